@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from mpiad import compat
 from mpiad.compat import Call
+from mpiad.transform import slopes
 from mpiad.transform.dataflow import has_derivative
 from mpiad.transform.plan import Values
 
@@ -37,16 +38,16 @@ def bind_safely(eqn: JaxprEqn, operands: Sequence[Any], is_careful: bool) -> lis
     if (is_singular or (is_careful and name in _SPREADING)) and has_derivative(eqn.outvars[0]):
         shape = jnp.broadcast_shapes(*map(jnp.shape, operands))
         return [_guarded(eqn, *(jnp.broadcast_to(operand, shape) for operand in operands))]
-    return compat.bind(eqn, operands)
+    return slopes.bind(eqn, operands)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _guarded(eqn: JaxprEqn, *operands: Any) -> Any:
-    return compat.bind(eqn, operands)[0]
+    return slopes.bind(eqn, operands)[0]
 
 
 def _forward(eqn: JaxprEqn, *operands: Any) -> tuple[Any, Any]:
-    return jax.vjp(lambda *args: compat.bind(eqn, args)[0], *operands)
+    return jax.vjp(lambda *args: slopes.bind(eqn, args)[0], *operands)
 
 
 def _backward(eqn: JaxprEqn, pullback: Any, y_bar: Any) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from mpiad import compat
 from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Scan, While
 from mpiad.errors import Error, located
 from mpiad.rules import RULES
-from mpiad.transform import solves
+from mpiad.transform import slopes, solves
 from mpiad.transform.plan import Plan, Stretch, Values, exactly
 
 Pairs = tuple[list[Any], list[Any]]
@@ -50,7 +50,7 @@ def _local(eqn: JaxprEqn, plan: Plan, operands: list[Any], dots: list[Any]) -> P
 
     def apply(*given: Any) -> list[Any]:
         replaced = dict(zip(moving, given))
-        return compat.bind(eqn, [replaced.get(position, operand) for position, operand in enumerate(operands)])
+        return slopes.bind(eqn, [replaced.get(position, operand) for position, operand in enumerate(operands)])
 
     return jax.jvp(apply, [operands[position] for position in moving], [dots[position] for position in moving])
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from mpiad.recorder import operations
-from mpiad.recorder.numpy import ufuncs
+from mpiad.recorder.numpy import ufunc_table
 from mpiad.recorder.session import ARRAY_TYPES, Call, Handler, Session, Unsupported, type_of
 from mpiad.recorder.shadow import TRACKED_DTYPES
 from mpiad.recorder.signatures import Entry, handler_of, recast, with_parameters
@@ -31,7 +31,7 @@ def _scan(ufunc: Any, x: Any, restarts: Any) -> Any:
 
     def step(total: Any, given: Any) -> tuple[Any, Any]:
         item, restart = given
-        total = jnp.where(restart, item, ufuncs.JAX[ufunc](total, item).astype(x.dtype))
+        total = jnp.where(restart, item, ufunc_table.JAX[ufunc](total, item).astype(x.dtype))
         return total, total
 
     return jnp.concatenate([x[:1], lax.scan(step, x[0], (x[1:], restarts[1:]))[1]])
@@ -56,7 +56,7 @@ def _reduce(ufunc: Any, array: Any, axis: Any = 0, keepdims: bool = False, **opt
 
 
 def _outer(ufunc: Any, a: Any, b: Any) -> Any:
-    return ufuncs.JAX[ufunc](a.reshape(a.shape + (1,) * b.ndim), b)
+    return ufunc_table.JAX[ufunc](a.reshape(a.shape + (1,) * b.ndim), b)
 
 
 def _reduce_segments(ufunc: Any, array: Any, members: Any, segments: Any, ends: Any, axis: int) -> Any:
@@ -70,7 +70,7 @@ def _reduce_segments(ufunc: Any, array: Any, members: Any, segments: Any, ends: 
 
 @functools.cache
 def _tabled(function: Callable[..., Any], signature: str, ufunc: Any) -> Handler:
-    if ufunc not in ufuncs.JAX or ufunc.signature:
+    if ufunc not in ufunc_table.JAX or ufunc.signature:
         raise Unsupported
     return handler_of(Entry(signature, functools.partial(function, ufunc)))
 
@@ -106,7 +106,7 @@ def _reduceat(
 
 @with_parameters
 def _at(session: Session, call: Call, ufunc: Any, array: Any, key: Any, /, *other: Any) -> None:
-    if ufunc not in ufuncs.JAX or type(array) not in ARRAY_TYPES or array.dtype not in TRACKED_DTYPES:
+    if ufunc not in ufunc_table.JAX or type(array) not in ARRAY_TYPES or array.dtype not in TRACKED_DTYPES:
         raise Unsupported
     tape, value, given = session.tape, session.operand(array), [session.operand(thing) for thing in other]
     call.run()
@@ -132,7 +132,7 @@ def _scatter(x: Any, positions: Any, updates: Any, *, how: str) -> Any:
 
 
 def _update(x: Any, targets: Any, chosen: Any, *others: Any, ufunc: Any) -> Any:
-    new = ufuncs.JAX[ufunc](*map(operations.gather, (x, *others), (targets, chosen)))
+    new = ufunc_table.JAX[ufunc](*map(operations.gather, (x, *others), (targets, chosen)))
     return operations.scatter(x, operations.cast(new, x.dtype), targets)
 
 

@@ -9,59 +9,11 @@ import numpy as np
 from jax import lax
 
 from mpiad.recorder import operations
+from mpiad.recorder.numpy.ufunc_table import IS_STEPWISE, JAX, PAIRS, direction
 from mpiad.recorder.session import ARRAY_TYPES, Call, Handler, Session, Unsupported, is_representable, type_of
 from mpiad.recorder.tape import Op, Value
 
-_SMOOTH = """
-    add subtract multiply true_divide power float_power remainder fmod negative positive reciprocal square sqrt cbrt
-    absolute fabs conjugate copysign maximum minimum fmax fmin hypot exp exp2 expm1 log log2 log10 log1p logaddexp
-    logaddexp2 sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh deg2rad rad2deg degrees
-    radians matmul vecdot matvec vecmat
-"""
-# Their derivative is zero, so their results are guarded and go on as passive data.
-_STEPWISE = """
-    floor ceil trunc rint sign floor_divide heaviside less less_equal greater greater_equal equal not_equal isnan isinf
-    isfinite signbit logical_and logical_or logical_not logical_xor spacing
-"""
 _STATIC_EXPONENTS = range(-4, 9)
-
-
-def _ldexp(x: Any, exponent: Any) -> Any:
-    return x * 2 ** lax.stop_gradient(exponent)
-
-
-def _exponent(x: Any) -> Any:
-    return jnp.frexp(lax.stop_gradient(x))[1]
-
-
-def _mantissa(x: Any) -> Any:
-    return _ldexp(x, -_exponent(x).astype(x.dtype))
-
-
-def _fraction(x: Any) -> Any:
-    return x - jnp.trunc(x)
-
-
-def _nextafter(x: Any, towards: Any) -> Any:
-    return x + lax.stop_gradient(jnp.nextafter(lax.stop_gradient(x), lax.stop_gradient(towards)) - x)
-
-
-def _direction(z: Any) -> Any:
-    return z / jnp.abs(jnp.where(z == 0, 1, z))
-
-
-JAX: dict[Any, Callable[..., Any]] = {
-    **{getattr(np, name): getattr(jnp, name) for name in (_SMOOTH + _STEPWISE).split() if hasattr(np, name)},
-    np.ldexp: _ldexp,
-    np.nextafter: _nextafter,
-}
-IS_STEPWISE = frozenset(getattr(np, name) for name in _STEPWISE.split())
-# For each of two results, its function and whether that is stepwise.
-PAIRS: dict[Any, tuple[tuple[Callable[..., Any], bool], ...]] = {
-    np.divmod: ((jnp.floor_divide, True), (jnp.remainder, False)),
-    np.frexp: ((_mantissa, False), (_exponent, True)),
-    np.modf: ((_fraction, False), (jnp.trunc, True)),
-}
 
 
 def apply(session: Session, ufunc: Any, inputs: Sequence[Any], call: Call, out: Any = None) -> Any:
@@ -84,7 +36,7 @@ def apply(session: Session, ufunc: Any, inputs: Sequence[Any], call: Call, out: 
         if type(result) is complex:  # Python's power of a negative float.
             dtype = np.dtype(complex)
     elif ufunc is np.sign and dtype.kind == "c":
-        function, is_stepwise = _direction, False
+        function, is_stepwise = direction, False
     op = elementwise(function, dtype)
     if kept and out is None and isinstance(result, np.ndarray):  # As for np.empty.
         np.copyto(result, 0, "unsafe", np.logical_not(mask))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpiad.recorder.numpy import ufuncs
+from mpiad.recorder.numpy import ufunc_table, ufuncs
 from mpiad.recorder.session import Call, Handler, Session, Unsupported, type_of
 from mpiad.recorder.signatures import Entry, handler_of
 
@@ -85,10 +85,10 @@ def _handlers() -> dict[Any, Handler]:
                 handlers[function] = handler_of(Entry("$p $q", _OF_SEQUENCES[name]))
             elif name in _OWN:
                 handlers[function] = _of_numbers(_OWN[name], dtype, False)
-            elif isinstance(ufunc, np.ufunc) and ufunc in ufuncs.PAIRS:
+            elif isinstance(ufunc, np.ufunc) and ufunc in ufunc_table.PAIRS:
                 handlers[function] = ufuncs.pair(ufunc)
-            elif isinstance(ufunc, np.ufunc) and ufunc in ufuncs.JAX:
-                handlers[function] = _of_numbers(ufuncs.JAX[ufunc], dtype, ufunc in ufuncs.IS_STEPWISE)
+            elif isinstance(ufunc, np.ufunc) and ufunc in ufunc_table.JAX:
+                handlers[function] = _of_numbers(ufunc_table.JAX[ufunc], dtype, ufunc in ufunc_table.IS_STEPWISE)
     return handlers | {vars(statistics)[name]: handler_of(Entry("$data", f)) for name, f in _STATISTICS.items()}
 
 

@@ -1,0 +1,58 @@
+"""The JAX function behind each of NumPy's elementwise functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_SMOOTH = """
+    add subtract multiply true_divide power float_power remainder fmod negative positive reciprocal square sqrt cbrt
+    absolute fabs conjugate copysign maximum minimum fmax fmin hypot exp exp2 expm1 log log2 log10 log1p logaddexp
+    logaddexp2 sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh deg2rad rad2deg degrees
+    radians matmul vecdot matvec vecmat
+"""
+# Their derivative is zero, so their results are guarded and go on as passive data.
+_STEPWISE = """
+    floor ceil trunc rint sign floor_divide heaviside less less_equal greater greater_equal equal not_equal isnan isinf
+    isfinite signbit logical_and logical_or logical_not logical_xor spacing
+"""
+
+
+def _ldexp(x: Any, exponent: Any) -> Any:
+    return x * 2 ** lax.stop_gradient(exponent)
+
+
+def _exponent(x: Any) -> Any:
+    return jnp.frexp(lax.stop_gradient(x))[1]
+
+
+def _mantissa(x: Any) -> Any:
+    return _ldexp(x, -_exponent(x).astype(x.dtype))
+
+
+def _fraction(x: Any) -> Any:
+    return x - jnp.trunc(x)
+
+
+def _nextafter(x: Any, towards: Any) -> Any:
+    return x + lax.stop_gradient(jnp.nextafter(lax.stop_gradient(x), lax.stop_gradient(towards)) - x)
+
+
+def direction(z: Any) -> Any:
+    return z / jnp.abs(jnp.where(z == 0, 1, z))
+
+
+JAX: dict[Any, Callable[..., Any]] = {
+    **{getattr(np, name): getattr(jnp, name) for name in (_SMOOTH + _STEPWISE).split() if hasattr(np, name)},
+    np.ldexp: _ldexp,
+    np.nextafter: _nextafter,
+}
+IS_STEPWISE = frozenset(getattr(np, name) for name in _STEPWISE.split())
+# For each of two results, its function and whether that is stepwise.
+PAIRS: dict[Any, tuple[tuple[Callable[..., Any], bool], ...]] = {
+    np.divmod: ((jnp.floor_divide, True), (jnp.remainder, False)),
+    np.frexp: ((_mantissa, False), (_exponent, True)),
+    np.modf: ((_fraction, False), (jnp.trunc, True)),
+}
