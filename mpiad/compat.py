@@ -61,6 +61,9 @@ _CALLS |= {"mpiad_objective": "body", "mpiad_group": "body"}
 # Calls with derivative or batching rules of their own, and the parameter that has the function itself.
 _CUSTOMISED = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "custom_vmap_call": "call"}
 _CUSTOMISED |= {"remat_opt": "fwd_jaxpr", "composite": "jaxpr", "mpiad_solve": "program"}
+_CUSTOMISED |= {"mpiad_wide": "program"}
+# Those whose programs JAX differentiates as they are.
+_WITH_BODIES = {*_CALLS, "cond", "custom_linear_solve", "scan", "while"}
 _JAX, _MPIAD = (os.path.dirname(file) + os.sep for file in (jax.__file__, __file__))
 
 
@@ -136,7 +139,7 @@ def structure(eqn: core.JaxprEqn) -> Call | Scan | Cond | While | CustomVjp | Li
         return _linear_solve(params["jaxprs"], params["const_lengths"], len(eqn.invars))
     if name == "mpiad_solve":
         return params["solve"]
-    if name in _CALLS:
+    if name in _CALLS and not library_function(eqn):
         return Call(closed(params[_CALLS[name]]))
     if name == "cond":
         return Cond(tuple(params["branches"]))
@@ -171,6 +174,20 @@ def site_of(eqn: core.JaxprEqn) -> Site | None:
 def is_of_jax(program: Program) -> bool:
     """Whether it was traced from one of JAX's own functions."""
     return (program.jaxpr.debug_info.func_filename or "").startswith(_JAX)
+
+
+def library_function(eqn: core.JaxprEqn) -> tuple[str, Program] | None:
+    """For a call of one of JAX's functions that has a rule of its own, or needs one, its name and its body.
+
+    Such a call is one operation, which no pass inlines.
+    """
+    name, params = eqn.primitive.name, eqn.params
+    if name != "custom_jvp_call" and (name != "jit" or params["name"] != "sinc"):
+        return None
+    (body,) = sub_programs(eqn)
+    if len(eqn.outvars) != 1 or params.get("num_consts") or not is_of_jax(body):
+        return None
+    return body.jaxpr.debug_info.func_name.removeprefix("_").removesuffix("_impl"), body
 
 
 def _linear_solve(programs: Any, lengths: Any, operands: int) -> LinearSolve:
@@ -234,6 +251,26 @@ def sub_programs(eqn: core.JaxprEqn) -> Iterator[Program]:
         for item in value if isinstance(value, tuple) else (value,):
             if isinstance(item, core.Jaxpr | Program):
                 yield closed(item)
+
+
+def bodies(eqn: core.JaxprEqn) -> Iterator[Program]:
+    """The programs of a call, a loop, a branch or a linear solve."""
+    return sub_programs(eqn) if eqn.primitive.name in _WITH_BODIES else iter(())
+
+
+def with_bodies(eqn: core.JaxprEqn, change: Callable[[Program], Program]) -> core.JaxprEqn:
+    """The equation with each of its programs changed to one of the same type. An open one must get no constants."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, Program):
+            return change(value)
+        if isinstance(value, core.Jaxpr):
+            return change(closed(value)).jaxpr
+        if isinstance(value, tuple) and any(isinstance(item, Program) for item in value):
+            return getattr(value, "_make", tuple)(map(changed, value))
+        return value
+
+    return eqn.replace(params={name: changed(value) for name, value in eqn.params.items()})
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> tuple[Program, Any]:

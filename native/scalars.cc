@@ -18,8 +18,9 @@ struct Instruction {
   std::int32_t first, second;
 };
 
+// A cotangent is divided by `divisor` first: a whole slope may be out of range where its product with that is not.
 struct Slopes {
-  double first, second = 0;
+  double first, second = 0, divisor = 1;
 };
 
 // With the sign of the divisor, as in Python.
@@ -75,11 +76,16 @@ Slopes Differentiate(Operation operation, double a, double b, double y) {
     case kAdd: return {1, 1};
     case kSubtract: return {1, -1};
     case kMultiply: return {b, a};
-    case kDivide: return {1 / b, -y / b};
-    case kPower: return {b == 0 ? 0 : b * std::pow(a, b - 1), a == 0 ? 0 : y * std::log(a)};
+    case kDivide: return {1, -y, b};
+    case kPower:
+      if (b < 0 && a != 0) return {b * y, a * y * std::log(a), a};
+      return {b == 0 ? 0 : b * std::pow(a, b - 1), a == 0 ? 0 : y * std::log(a)};
     case kRemainder: return {1, -std::round((a - y) / b)};
     case kHypot: return y == 0 ? Slopes{0} : Slopes{a / y, b / y};
-    case kArctan2: return {b / (a * a + b * b), -a / (a * a + b * b)};
+    case kArctan2: {
+      const double radius = std::hypot(a, b);
+      return {b / radius, -a / radius, radius};
+    }
     case kCopysign: return {(a < 0) == std::signbit(b) ? 1.0 : -1.0};
     case kMaximum:
     case kMinimum: return a == b ? Slopes{0.5, 0.5} : y == a ? Slopes{1, 0} : Slopes{0, 1};
@@ -89,7 +95,7 @@ Slopes Differentiate(Operation operation, double a, double b, double y) {
     case kSqrt: return {0.5 / y};
     case kCbrt: return {1 / (3 * y * y)};
     case kExp: return {y};
-    case kExpm1: return {y + 1};
+    case kExpm1: return {std::exp(a)};
     case kLog: return {1 / a};
     case kLog2: return {1 / (a * std::log(2.0))};
     case kLog10: return {1 / (a * std::log(10.0))};
@@ -102,7 +108,7 @@ Slopes Differentiate(Operation operation, double a, double b, double y) {
     case kArctan: return {1 / (1 + a * a)};
     case kSinh: return {std::cosh(a)};
     case kCosh: return {std::sinh(a)};
-    case kTanh: return {1 - y * y};
+    case kTanh: return {std::pow(std::cosh(a), -2)};
   }
   return {NAN, NAN};
 }
@@ -128,7 +134,7 @@ extern "C" __attribute__((visibility("default"))) void mpiad_scalars_reverse(con
     // A zero cotangent wins over an infinite slope: the program has discarded that value.
     if (bar == 0 || operation == kGiven) continue;
     const Slopes slopes = Differentiate(operation, values[first], values[second], values[slot]);
-    if (slopes.first != 0) bars[first] += bar * slopes.first;
-    if (slopes.second != 0) bars[second] += bar * slopes.second;
+    if (slopes.first != 0) bars[first] += bar / slopes.divisor * slopes.first;
+    if (slopes.second != 0) bars[second] += bar / slopes.divisor * slopes.second;
   }
 }

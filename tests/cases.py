@@ -2,18 +2,23 @@
 
 import functools
 import itertools
-import os
+import math
+import warnings
+from typing import NamedTuple
+from unittest import mock
 
-import jax
 import numpy as np
 from support import random
 
 import mpiad
+from mpiad.runtime import compiling
 
 BATCH = 40
-STEP = 1e-6
-# Set this to check jvp and hvp for every case. It takes minutes.
-ALL_MODES = bool(os.environ.get("MPIAD_TEST_ALL_MODES"))
+
+
+def quick_compilation():
+    """For large programs that run once, which mpiad would otherwise take for worth optimising."""
+    return mock.patch.object(compiling, "_LEAST_WORK", math.inf)
 
 
 def by_name(module, arguments):
@@ -55,56 +60,134 @@ def weights(arrays):
 
 
 def dot(xs, ys):
-    return sum(np.sum(x * y).real for x, y in zip(xs, ys, strict=True))
+    return np.sum(np.concatenate([[0], *map(np.ravel, map(np.multiply, xs, ys))])).real
 
 
-def moved(step):
-    return [x + step * (direction - 1) for x, direction in zip(inputs(), inputs(7))]
+def special_inputs():
+    """Zeros, units, ties, singular matrices, negative numbers, and tiny and huge ones. With each, its scale."""
+    a, v = inputs()
+    return {
+        "zeros": ([0 * a, 0 * v], 1),
+        "ones": ([a**0, v**0], 1),
+        "units": ([np.eye(3, k=1) - np.eye(3, k=-2), np.array([1.0, 0, -1])], 1),
+        "some zeros": ([a * [0, 1, -1], v * [-1, 1, 0]], 1),
+        "tiny": ([1e-20 * a, 1e-20 * v], 1e-20),
+        "huge": ([1e20 * a, 1e20 * v], 1e20),
+    }
+
+
+def direction(seed=7):
+    return [x - 1 for x in inputs(seed)]
+
+
+class Expected(NamedTuple):
+    """The first two derivatives of a weighted sum of the results along `direction`, and how well they are known."""
+
+    inputs: list
+    direction: list
+    bars: list
+    derivatives: np.ndarray
+    errors: np.ndarray
+
+
+def differences(expression, at, along, bars, step):
+    """The value, and the first two derivatives by central differences."""
+    ahead, here, behind = (
+        dot(bars, outputs(expression, *(x + h * dx for x, dx in zip(at, along)))) for h in (step, 0, -step)
+    )
+    return np.array([here, (ahead - behind) / (2 * step), (ahead - 2 * here + behind) / step**2])
+
+
+def ordinary(expression):
+    bars = weights(outputs(expression, *inputs()))
+    (value, slope, _), (_, _, bend) = (differences(expression, inputs(), direction(), bars, h) for h in (1e-6, 1e-4))
+    errors = [2e-6 * abs(slope) + 1e-8 * (1 + abs(value)), 1e-3 * abs(bend) + 2e-5 * (1 + abs(value))]
+    return Expected(inputs(), direction(), bars, np.array([slope, bend]), np.array(errors))
+
+
+def special(expression, at, scale, like):
+    """None unless the expression is smooth there, and has results like the ordinary ones."""
+    along, other = ([scale * x for x in direction(seed)] for seed in (7, 8))
+    with warnings.catch_warnings(action="error"):
+        warnings.simplefilter("ignore", DeprecationWarning)
+        try:
+            results = outputs(expression, *(x.copy() for x in at))
+            if [(y.shape, y.dtype) for y in results] != [(bar.shape, bar.dtype) for bar in like]:
+                return None
+            # Each result counts alike, whatever its size.
+            nearby = outputs(expression, *(x + dx for x, dx in zip(at, along)))
+            bars = [bar / (np.abs([y, z]).max(initial=0) or 1) for bar, y, z in zip(like, results, nearby)]
+            fine, coarse = (differences(expression, at, along, bars, step) for step in (1e-4, 2e-4))
+            across, diagonal = (differences(expression, at, d, bars, 1e-4) for d in (other, map_sum(along, other)))
+        except (ArithmeticError, LookupError, RuntimeError, ValueError, Warning):
+            return None
+    errors = np.array([1e-6, 1e-4]) * (1 + np.abs(fine).max())
+    # Along one line a median is straight, even at a tie.
+    is_smooth = (np.abs(fine - coarse)[1:] < errors / 2).all() and abs(fine + across - diagonal)[1] < errors[0]
+    return Expected(at, along, bars, fine[1:], errors) if is_smooth else None
+
+
+def map_sum(xs, ys):
+    return [x + y for x, y in zip(xs, ys)]
 
 
 class Cases:
     """Each expression takes a 3 by 3 matrix and a vector of three."""
 
-    def __init__(self, expressions, all_modes=ALL_MODES):
-        self.expressions, self.all_modes, self._slopes = expressions, all_modes, {}
+    def __init__(self, expressions, is_swept=False, refused=""):
+        """Those that are swept are checked at special inputs too, except for the names that may be `refused` there."""
+        self.expressions, self._is_swept, self._refused, self._faults = expressions, is_swept, refused.split(), {}
 
     def __iter__(self):
         return iter(self.expressions)
 
     def check(self, name):
-        if name not in self._slopes:
-            names = list(self)
-            batch = names[names.index(name) // BATCH * BATCH :][:BATCH]
+        names = list(self)
+        batch = names[names.index(name) // BATCH * BATCH :][:BATCH]
+        if name not in self._faults:
             try:
-                self._differentiate(batch)
-            except Exception:  # Each finds out for itself whether it is to blame.
-                self._slopes |= dict.fromkeys(batch)
-        if self._slopes[name] is None:
-            self._differentiate([name])
-        expression = self.expressions[name]
-        bars = weights(outputs(expression, *inputs()))
-        ahead, behind = (dot(bars, outputs(expression, *moved(step))) for step in (STEP, -STEP))
-        slope, *others = self._slopes[name]
-        np.testing.assert_allclose(slope, (ahead - behind) / (2 * STEP), rtol=2e-6, atol=1e-8 * (1 + abs(ahead)))
-        if others:
-            np.testing.assert_allclose(others[0], slope, rtol=1e-8, atol=1e-10)
-            ahead, here, behind = (dot(bars, outputs(expression, *moved(step))) for step in (1e-4, 0, -1e-4))
-            np.testing.assert_allclose(
-                others[1], (ahead - 2 * here + behind) / 1e-8, rtol=1e-3, atol=2e-5 * (1 + abs(here))
-            )
+                self._faults |= self._compare(batch)
+            except Exception as error:
+                self._faults |= dict.fromkeys(batch, error)
+        if isinstance(fault := self._faults[name], Exception):
+            self._compare([name])  # If this one is to blame, it shows its own exception.
+            raise AssertionError("This case passes alone, but its batch fails.") from fault
+        assert not fault, "\n".join(fault)
 
-    def _differentiate(self, names):
-        def fn(all_inputs):
-            return list(map(outputs, map(self.expressions.get, names), *zip(*all_inputs)))
+    def _compare(self, names):
+        expressions, faults = [self.expressions[name] for name in names], {name: [] for name in names}
+        usual = list(map(ordinary, expressions))
+        rounds = {"ordinary": usual}
+        for kind, (at, scale) in special_inputs().items() if self._is_swept else ():
+            # One that is not smooth there stays in the batch, so that what was compiled serves again.
+            rounds[kind] = [
+                (name not in self._refused and special(expression, at, scale, known.bars)) or known
+                for name, expression, known in zip(names, expressions, usual)
+            ]
+        for kind, expected in rounds.items():
+            for name, known, found in zip(names, expected, derivatives(expressions, expected)):
+                for mode, got, order in zip(("vjp", "jvp", "hvp"), found, (0, 0, 1)):
+                    if not abs(got - known.derivatives[order]) <= known.errors[order]:
+                        faults[name].append(f"{mode} at {kind} inputs: {got}, expected {known.derivatives[order]}")
+        return faults
 
-        primals, direction = [inputs() for _ in names], [x - 1 for x in inputs(7)]
-        results, pullback = mpiad.vjp(fn, primals)
-        bars = list(map(weights, results))
-        slopes = [[dot(gradient, direction) for gradient in pullback(bars)[0]]]
-        if self.all_modes:
-            tangents = ([direction] * len(names),)
-            slopes.append(list(map(dot, bars, mpiad.jvp(fn, (primals,), tangents)[1])))
-            flat = jax.tree.leaves(bars)
-            (products,) = mpiad.hvp(lambda x: dot(flat, [y for ys in fn(x) for y in ys]), (primals,), tangents)
-            slopes.append([dot(product, direction) for product in products])
-        self._slopes |= dict(zip(names, zip(*slopes)))
+
+def derivatives(expressions, expected):
+    """For each expression, its slope in reverse mode and in forward mode, and its second derivative.
+
+    The last two come from one program. In the Hessian of t f(x), the row of t is the tangent of f.
+    """
+    primals, bars = [[x.copy() for x in known.inputs] for known in expected], [known.bars for known in expected]
+    directions = [known.direction for known in expected]
+
+    def fn(all_inputs):
+        return list(map(outputs, expressions, *zip(*all_inputs)))
+
+    def objective(all_inputs, factors, bars):
+        return factors @ np.array([*map(dot, bars, fn(all_inputs))])
+
+    with quick_compilation():
+        (gradients,) = mpiad.vjp(fn, primals)[1](bars)
+        ones = np.ones(len(primals))
+        products, tangents = mpiad.hvp(functools.partial(objective, bars=bars), (primals, ones), (directions, 0 * ones))
+    return zip(map(dot, gradients, directions), tangents, map(dot, products, directions))

@@ -13,6 +13,7 @@ LAYERS = [
         "duals",
         "scripts",
         "compat",
+        "functions",
         "rules",
         "transform",
         "runtime",

@@ -89,7 +89,7 @@ ARGUMENTS = {
     "unwrap": lambda a, v: (9 * a,),
     "where": lambda a, v: (MASK, a, v),
 }
-FUNCTIONS = Cases(by_name(np, ARGUMENTS))
+FUNCTIONS = Cases(by_name(np, ARGUMENTS), is_swept=True)
 
 
 def test_every_function_of_the_table_has_a_case():

@@ -133,7 +133,8 @@ FUNCTIONS = Cases(
         "interpolate._ppoly.evaluate": lambda a, v: scipy.interpolate.PPoly(a, np.cumsum([0, *v]))(3 * v, 1),
         "sparse.linalg.factorized": lambda a, v: solvers.factorized(system(a, v))(v),
         "sparse.linalg.splu": lambda a, v: solvers.splu(system(a, v) * (1 + 1j * v[0])).solve(a, "H"),
-    }
+    },
+    is_swept=True,
 )
 
 

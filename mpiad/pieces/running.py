@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from mpiad import transform
+from mpiad.pieces.cotangents import Cotangents
 from mpiad.pieces.piece import Halves, Repeatable
 from mpiad.pieces.segments import Segment, divide
 from mpiad.runtime import progress
@@ -74,7 +75,7 @@ class Run:
     def reverse(self, tape: Any, trail: Trail, given: list[Any], is_last: bool = False) -> list[Any]:
         """If this `is_last` of the trail's reverse sweeps, it is emptied on the way."""
         left, states = (trail.left, trail.states) if is_last else (list(trail.left), list(trail.states))
-        bars = _Cotangents()
+        bars = Cotangents()
 
         def back(end: int, kept: list[Any]) -> None:
             for step in progress.counted("reverse sweep", self._steps[end - len(kept) : end][::-1]):
@@ -106,7 +107,7 @@ class Run:
             else:
                 back(len(left), left)
         slots = compress(range(len(self._wanted.active)), self._wanted.active)
-        return [bars[slot] if slot in bars else np.zeros(*self._types[slot]) for slot in slots]
+        return [bars.pop(slot) if slot in bars else np.zeros(*self._types[slot]) for slot in slots]
 
 
 def _advance(state: State, step: Step, sweep: Any, first: Any) -> Any:
@@ -115,18 +116,3 @@ def _advance(state: State, step: Step, sweep: Any, first: Any) -> Any:
     for slot in step.dying:
         state.pop(slot, None)
     return left
-
-
-class _Cotangents(dict[int, Any]):
-    def __init__(self) -> None:
-        self._sums: set[int] = set()  # The slots whose array was allocated here, and so may be added to in place.
-
-    def add(self, slots: Iterable[int], contributions: Sequence[Any]) -> None:
-        for slot, bar in zip(slots, contributions):
-            if slot in self._sums:
-                self[slot] += np.asarray(bar)
-            elif slot in self:
-                self[slot] = np.asarray(np.add(self[slot], np.asarray(bar)))
-                self._sums.add(slot)
-            else:
-                self[slot] = bar

@@ -13,6 +13,7 @@ from mpiad.errors import Error, located
 from mpiad.rules import RULES
 from mpiad.transform.activity import ACTIVITY
 from mpiad.transform.dataflow import equations
+from mpiad.transform.loop_totals import has_long_scan
 
 _CONSTRUCTS = dict.fromkeys(("custom_jvp_call", "call_hi_primitive"), "a jax.custom_jvp function or lax.custom_root")
 
@@ -106,6 +107,8 @@ class Plan:
         if isinstance(structure, Scan | compat.Cond) and self.is_careful:
             return True
         if (isinstance(structure, Scan) and not self.in_loop) or (self.levels and _has(Scan, eqn)):
+            return True
+        if has_long_scan(eqn):
             return True
         return bool(eqn.effects) or _has(compat.CustomVjp, eqn)  # That has no effect if only its rule communicates.
 

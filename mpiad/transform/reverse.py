@@ -18,7 +18,7 @@ from mpiad import compat, rules
 from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Scan, While
 from mpiad.errors import Error, located
 from mpiad.rules import RULES, Context, Reversal
-from mpiad.transform import checkpoints, solves
+from mpiad.transform import checkpoints, loop_totals, solves, sums
 from mpiad.transform.activity import useful_inputs, useful_loop_inputs, useful_while_inputs
 from mpiad.transform.dataflow import has_derivative
 from mpiad.transform.plan import Plan, Stretch, Values, exactly
@@ -80,7 +80,8 @@ def _reverse_stretch(
 
     if not seeded:
         return [], []
-    return inputs, jax.vjp(recompute, *values.read(inputs))[1]([cotangents.pop(variable) for variable in seeded])
+    _, pullback = jax.vjp(recompute, *values.read(inputs))
+    return inputs, sums.pulled_back(pullback, [cotangents.pop(variable) for variable in seeded], eqns)
 
 
 def _reverse_equation(
@@ -136,13 +137,17 @@ def _reverse_scan(
     consts, initial, xs = scan.split(operands)
     wanted = _active_among(plan, useful_loop_inputs(scan, [bar is not None for bar in bars]))
     wanted_consts, wanted_carries, _ = scan.split(wanted)
+    zeros = exactly(wanted_consts, [None] * len(consts), consts)
+
+    def opened(length: int, levels: int) -> list[Any]:
+        return loop_totals.opened(zeros, sum(count for count, _ in checkpoints.intervals(length, levels)) or length)
 
     def body(state: Any, sliced: Any) -> tuple[Any, list[Any]]:
         (totals, carry_bars), (x, (carries, trail), y_bars) = state, sliced
         args = consts + carries + x
         arg_bars = exactly(wanted, reverse(plan, tape, args, trail, carry_bars + y_bars), args)
         const_bars, carry_bars, x_bars = scan.split(arg_bars)
-        return (jax.tree.map(jnp.add, totals, const_bars), carry_bars), x_bars
+        return (loop_totals.added(totals, const_bars), carry_bars), x_bars
 
     def run(length: int, levels: int, state: Any, x: list[Any], inside: Any, y_bars: list[Any]) -> tuple[Any, Any]:
         if not (parts := checkpoints.intervals(length, levels)):
@@ -151,7 +156,9 @@ def _reverse_scan(
         def interval(length: int, state: Any, sliced: Any) -> tuple[Any, Any]:
             carries, (x, earlier, y_bars) = sliced
             again = sweep_scan(scan._replace(length=length), levels - 1, plan, tape, consts + carries + x, earlier)
-            return run(length, levels - 1, state, x, again.inside, y_bars)
+            start = opened(length, levels - 1), state[1]
+            (totals, carry_bars), x_bars = run(length, levels - 1, start, x, again.inside, y_bars)
+            return (loop_totals.added(state[0], loop_totals.closed(totals, zeros)), carry_bars), x_bars
 
         x_bars, order = [], 1 if scan.reverse else -1
         slices = zip(inside[0], checkpoints.cut((x, inside[1], y_bars), parts))
@@ -160,9 +167,9 @@ def _reverse_scan(
             x_bars.append(part)
         return state, checkpoints.joined(x_bars[::order])
 
-    state = exactly(wanted_consts, [None] * len(consts), consts), exactly(wanted_carries, bars, initial)
+    state = opened(scan.length, levels), exactly(wanted_carries, bars, initial)
     (const_bars, carry_bars), x_bars = run(scan.length, levels, state, xs, inside, bars[scan.carries :])
-    return list(const_bars + carry_bars + x_bars)
+    return list(loop_totals.closed(const_bars, zeros) + carry_bars + x_bars)
 
 
 def _reverse_while(
@@ -189,7 +196,7 @@ def _reverse_while(
         return previous, through_test(totals, carries, test_trail)
 
     totals = through_test(exactly(wanted, [None] * fixed + bars, operands), taped.results, last_test)
-    return lax.while_loop(lambda state: state[0] >= 0, iterate, (slot, totals))[1]
+    return loop_totals.while_loop(lambda state: state[0] >= 0, iterate, (slot, totals), fixed)[1]
 
 
 def _reverse_solve(

@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.recorder import indexing, iteration, unknown
-from mpiad.recorder.numpy import decompositions, moves, numpy_functions, numpy_table, records, ufuncs
+from mpiad.recorder.numpy import decompositions, moves, numpy_functions, numpy_table, quantiles, records, ufuncs
 from mpiad.recorder.session import ARRAY_TYPES, Call, Handler, Session, Unsupported, is_representable, type_of
 from mpiad.recorder.shadow import TRACKED_DTYPES
 from mpiad.recorder.signatures import (
@@ -268,6 +268,7 @@ BY_NAME: dict[str, Handler] = {
     **_TABLED,
     **_MOVES,
     **decompositions.NUMPY,
+    **quantiles.HANDLERS,
     **dict.fromkeys(numpy_table.REARRANGEMENTS, moves.rearrange),
     **dict.fromkeys(numpy_table.COPIES, copy),
     **dict.fromkeys(("nonzero", "flatnonzero", "argwhere"), _nonzero),

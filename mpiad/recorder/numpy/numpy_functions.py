@@ -95,6 +95,13 @@ def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: An
     return jnp.cov(m, y, rowvar, bias, ddof, **weights)
 
 
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
+    """Without the clipping to 1, which only removes rounding but would remove the curvature there too."""
+    c = jnp.cov(x, y, rowvar)
+    deviations = jnp.sqrt(jnp.diagonal(jnp.atleast_2d(c)).real)
+    return (c / deviations[:, None] / deviations).reshape(c.shape)
+
+
 def histogram2d(x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
     return jnp.histogram2d(x, y, bins, range, weights, density)
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from mpiad import functions
 from mpiad.recorder.numpy import numpy_functions as own
 from mpiad.recorder.signatures import Entry, find
 
@@ -21,10 +22,8 @@ _SIGNATURES = {
     "$a axis dtype out": "cumsum cumprod nancumsum nancumprod",
     "$x / axis dtype out include_initial": "cumulative_sum cumulative_prod",
     "$a axis out !overwrite_input keepdims": "median nanmedian",
-    "$a $q axis out !overwrite_input method keepdims": "percentile quantile nanpercentile nanquantile",
     "$a axis keepdims": "count_nonzero",
     "$a axis -kind =order -stable": "argsort",
-    "$x $y rowvar": "corrcoef",
     "$a $b out": "dot outer",
     "$a $b": "vdot inner kron linalg.solve linalg.outer linalg.matmul",
     "$a1 $a2 equal_nan": "array_equal",
@@ -46,7 +45,7 @@ _SIGNATURES = {
     "$A reps": "tile",
     "$v k": "diag diagflat",
     "$m k": "triu tril",
-    "$x": "sinc i0 isreal iscomplex isposinf isneginf",
+    "$x": "isreal iscomplex isposinf isneginf",
     "$val": "real imag",
     "$z deg": "angle",
     "$p $x": "polyval",
@@ -70,7 +69,7 @@ _SIGNATURES = {
     "$x / axis keepdims ord": "linalg.vector_norm",
     "$x / keepdims ord": "linalg.matrix_norm",
     "$x p": "linalg.cond",
-    "$a": "linalg.inv linalg.det linalg.slogdet",
+    "$a": "linalg.inv linalg.slogdet",
     "$a n": "linalg.matrix_power",
     "$a ind": "linalg.tensorinv",
     "$a n axis norm out": "fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft",
@@ -82,6 +81,7 @@ _OWN = {
     "around": Entry("$a decimals out", jnp.round, is_stepwise=True),
     "average": Entry("$a axis $weights returned keepdims", own.average),
     "bincount": Entry("#x $weights -minlength @shapes", own.bincount),
+    "corrcoef": Entry("$x $y rowvar", own.corrcoef),
     "cov": Entry("$m $y rowvar bias ddof #fweights $aweights", own.cov),
     "fft.fftfreq": Entry("n $d", lambda n, d: np.fft.fftfreq(n) / d),
     "fft.rfftfreq": Entry("n $d", lambda n, d: np.fft.rfftfreq(n) / d),
@@ -90,7 +90,9 @@ _OWN = {
     "gradient": Entry("$f $$varargs axis edge_order", own.gradient),
     "histogram": Entry("$a ?bins $range density $weights", own.histogram),
     "histogram2d": Entry("$x $y bins $range density $weights", own.histogram2d),
+    "i0": Entry("$x", functions.i0),
     "linalg.cholesky": Entry("$a upper", own.cholesky),
+    "linalg.det": Entry("$a", functions.det),
     "linalg.lstsq": Entry("$a $b rcond @shapes", own.lstsq, own.fits_with_all_but_noise),
     "linalg.pinv": Entry("$a rcond =hermitian rtol", own.pinv, own.drops_only_noise),
     "nan_to_num": Entry("$x -copy $nan $posinf $neginf", own.nan_to_num),
@@ -100,6 +102,7 @@ _OWN = {
     "polynomial.polynomial.polyfit": Entry("$x $y deg =rcond =full $w", lambda *a, **k: own.polyfit(*a, **k)[::-1]),
     "round": Entry("$a decimals out", jnp.round, is_stepwise=True),
     "select": Entry("*condlist *choicelist $default", own.select),
+    "sinc": Entry("$x", functions.sinc),
     "sort": Entry("$a axis -kind =order -stable", own.sort),
     "vander": Entry("$x N increasing", own.vander),
     **{f"polynomial.{name}": Entry("$x $c tensor", functools.partial(own.series, name)) for name in own.RECURRENCES},

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mpiad import functions
+
 _SMOOTH = """
-    add subtract multiply true_divide power float_power remainder fmod negative positive reciprocal square sqrt cbrt
-    absolute fabs conjugate copysign maximum minimum fmax fmin hypot exp exp2 expm1 log log2 log10 log1p logaddexp
-    logaddexp2 sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh deg2rad rad2deg degrees
-    radians matmul vecdot matvec vecmat
+    add subtract multiply true_divide power float_power remainder fmod negative positive reciprocal square cbrt
+    absolute fabs conjugate copysign maximum minimum fmax fmin exp exp2 expm1 log log2 log10 log1p sin cos tan arctan
+    arctan2 sinh cosh tanh arctanh deg2rad rad2deg degrees radians matmul vecdot matvec vecmat
 """
 # Their derivative is zero, so their results are guarded and go on as passive data.
 _STEPWISE = """
@@ -40,13 +41,35 @@ def _nextafter(x: Any, towards: Any) -> Any:
     return x + lax.stop_gradient(jnp.nextafter(lax.stop_gradient(x), lax.stop_gradient(towards)) - x)
 
 
+def _with_signed_zeros(function: Callable[[Any], Any], is_cut_real: bool) -> Callable[[Any], Any]:
+    """On a branch cut NumPy takes the side that the sign of the zero names, and XLA always the positive one."""
+
+    def mirrored(z: Any, flips: Any) -> Any:
+        return jnp.where(flips, jnp.conj(z) if is_cut_real else -z, z)
+
+    def sided(z: Any) -> Any:
+        if not jnp.iscomplexobj(z):
+            return function(z)
+        flips = jnp.signbit(z.imag if is_cut_real else z.real)
+        return mirrored(function(mirrored(z, flips)), flips)
+
+    return sided
+
+
 def direction(z: Any) -> Any:
     return z / jnp.abs(jnp.where(z == 0, 1, z))
 
 
 JAX: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): getattr(jnp, name) for name in (_SMOOTH + _STEPWISE).split() if hasattr(np, name)},
+    **{
+        getattr(np, name): _with_signed_zeros(getattr(jnp, name), is_cut_real=name != "arcsinh")
+        for name in ("arccos", "arccosh", "arcsin", "arcsinh", "sqrt")
+    },
+    np.hypot: functions.hypot,
     np.ldexp: _ldexp,
+    np.logaddexp: functions.logaddexp,
+    np.logaddexp2: functions.logaddexp2,
     np.nextafter: _nextafter,
 }
 IS_STEPWISE = frozenset(getattr(np, name) for name in _STEPWISE.split())

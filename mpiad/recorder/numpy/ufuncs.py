@@ -31,12 +31,12 @@ def apply(session: Session, ufunc: Any, inputs: Sequence[Any], call: Call, out: 
             dtype = np.promote_types(dtype, float)
         if exponent is not None and exponent.ndim == 0 and exponent.item() in _STATIC_EXPONENTS:
             function, operands = _integer_power(int(exponent.real)), operands[:1]
-        elif exponent is not None:
-            function = _fixed_power
         if type(result) is complex:  # Python's power of a negative float.
             dtype = np.dtype(complex)
     elif ufunc is np.sign and dtype.kind == "c":
         function, is_stepwise = direction, False
+    elif ufunc is np.heaviside and session.touches(inputs[1]):  # The second argument is the result at zero.
+        is_stepwise = False
     op = elementwise(function, dtype)
     if kept and out is None and isinstance(result, np.ndarray):  # As for np.empty.
         np.copyto(result, 0, "unsafe", np.logical_not(mask))
@@ -100,11 +100,6 @@ def pair(ufunc: Any) -> Handler:
 def _into(*operands: Any, op: Op, shape: tuple[int, ...], is_masked: bool) -> Any:
     result = jnp.broadcast_to(op.function(*operands[2 * is_masked :], **dict(op.params)), shape)
     return jnp.where(operands[0], result, operands[1]) if is_masked else result
-
-
-def _fixed_power(x: Any, exponent: Any) -> Any:
-    """JAX's derivative of `0.0 ** 0.0` is NaN."""
-    return jnp.power(jnp.where(exponent == 0, 1, x), exponent)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mpiad import functions
 from mpiad.recorder.numpy import ufunc_table, ufuncs
 from mpiad.recorder.session import Call, Handler, Session, Unsupported, type_of
 from mpiad.recorder.signatures import Entry, handler_of
@@ -29,7 +30,13 @@ def _gamma(x: Any) -> Any:
 
 
 def _hypot(*sides: Any) -> Any:
-    return jnp.hypot(*sides) if len(sides) == 2 else jnp.linalg.norm(jnp.stack(sides))
+    return functions.hypot(*sides) if len(sides) == 2 else functions.norm(jnp.stack(sides))
+
+
+def _remainder(x: Any, y: Any) -> Any:
+    """From the nearest multiple, or the even one of two. A rounded quotient would not tell which that is."""
+    rest = jnp.fmod(x, 2 * y)
+    return rest - y * jnp.round(rest / y)
 
 
 def _polar(z: Any) -> Any:
@@ -47,9 +54,9 @@ _OWN: dict[str, Callable[..., Any]] = {
     "phase": jnp.angle,
     "polar": _polar,
     "rect": lambda r, phi: r * jnp.exp(1j * phi),
-    "remainder": lambda x, y: x - y * jnp.round(x / y),
+    "remainder": _remainder,
 }
-_OF_SEQUENCES = {"dist": lambda p, q: jnp.linalg.norm(p - q), "sumprod": jnp.dot}
+_OF_SEQUENCES = {"dist": lambda p, q: functions.norm(p - q), "sumprod": jnp.dot}
 _STATISTICS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("fmean", "mean"), jnp.mean),
     "median": jnp.median,

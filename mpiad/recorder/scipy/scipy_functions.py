@@ -8,8 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy import linalg, ndimage, signal
+from jax.scipy import linalg, ndimage, signal, special
 
+from mpiad import functions
 from mpiad.recorder.numpy import numpy_functions
 from mpiad.recorder.numpy.numpy_functions import Shapes, hermitian
 from mpiad.recorder.scipy import host
@@ -18,6 +19,32 @@ _PADDING = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wra
 _PADDING |= {"grid-mirror": "symmetric", "grid-wrap": "wrap", "circular": "wrap", "symmetric": "symmetric"}
 
 _EXTENSIONS = {"grid-wrap": "wrap", "reflect": "reflect", "mirror": "mirror", "nearest": "nearest"}  # In JAX's words.
+
+
+def beta(a: Any, b: Any) -> Any:
+    signs = (special.gammasgn(lax.stop_gradient(x)) for x in (a, b, a + b))
+    return math.prod(signs) * jnp.exp(functions.betaln(a, b))
+
+
+def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False) -> Any:
+    """JAX's drops the terms whose weight is zero, and with them the derivative in that weight."""
+    if b is None:
+        return special.logsumexp(a, axis, keepdims=keepdims)
+    a, b = jnp.broadcast_arrays(a, b)
+    shift = lax.stop_gradient(jnp.max(a.real, axis, keepdims=True, initial=-jnp.inf, where=b != 0))
+    shift = jnp.where(jnp.isfinite(shift), shift, 0)
+    # A term with no weight may be NaN, or too large for exp. The slope in its weight is then as large as can be.
+    exponents, largest = a - shift, math.log(jnp.finfo(a.dtype).max) - 1
+    exponents = jnp.where((b != 0) | (exponents.real < largest), exponents, largest)
+    result = jnp.log(jnp.sum(b * jnp.exp(exponents), axis, keepdims=True)) + shift
+    return result if keepdims else jnp.squeeze(result, axis)
+
+
+def norm(a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    """BLAS scales a vector, so that its squares neither overflow nor vanish."""
+    if a.ndim == 1 and ord in (None, 2) and axis is None and not keepdims:
+        return functions.norm(a)
+    return jnp.linalg.norm(a, ord, axis, keepdims)
 
 
 def solve(a: Any, b: Any, lower: bool = False, assume_a: str | None = None, transposed: bool = False) -> Any:
@@ -64,7 +91,7 @@ def solveh_banded(ab: Any, b: Any, lower: bool = False) -> Any:
 
 
 def givens(f: Any, g: Any) -> Any:
-    r = jnp.where((f < 0) | ((f == 0) & (g < 0)), -1, 1) * jnp.hypot(f, g)
+    r = jnp.where((f < 0) | ((f == 0) & (g < 0)), -1, 1) * functions.hypot(f, g)
     return f / r, g / r, r
 
 

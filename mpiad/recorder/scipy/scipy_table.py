@@ -9,21 +9,19 @@ from typing import Any
 import jax.numpy as jnp
 from jax.scipy import linalg, special
 
+from mpiad import functions
 from mpiad.recorder.numpy import numpy_functions
 from mpiad.recorder.scipy import scipy_functions as own
 from mpiad.recorder.signatures import Entry
 
 # `jax.scipy.special` has these under the same name.
 _SPECIAL = {
-    "$x out": """
-        erf erfc erfcx erfinv ndtr ndtri log_ndtr gamma gammaln digamma expit logit entr i0 i0e i1 i1e exp1 dawsn
-    """,
-    "$x $y out": "xlogy xlog1py rel_entr kl_div beta betaln",
+    "$x out": "erf erfc erfinv ndtr gamma gammaln digamma expit logit entr i0e i1e",
     "~a $x out": "gammainc gammaincc",
     "~a ~b $x out": "betainc",
-    "#n $x": "polygamma",
-    "$a axis $b keepdims": "logsumexp",
 }
+# And `mpiad.functions` these.
+_FUNCTIONS = {"$x out": "dawsn erfcx exp1 i0 i1 log_ndtr ndtri", "$x $y out": "betaln rel_entr xlog1py xlogy", "~n $x": "polygamma"}
 _FAMILIES = {
     "chebyt": "chebyshev.chebval",
     "hermite": "hermite.hermval",
@@ -46,15 +44,23 @@ def _fits(a: Any, b: Any, cond: Any = None, *_: Any, **__: Any) -> bool:
 
 ENTRIES: dict[str, dict[str, Entry]] = {
     "special": {
-        **{name: Entry(spec, getattr(special, name)) for spec, names in _SPECIAL.items() for name in names.split()},
+        **{
+            name: Entry(spec, getattr(module, name))
+            for module, table in ((special, _SPECIAL), (functions, _FUNCTIONS))
+            for spec, names in table.items()
+            for name in names.split()
+        },
         **{f"{kind}v": Entry("~v $z out", own.bessel(f"{kind}v")) for kind in "jyik"},
         **{f"{kind}n": Entry("~v $z out", own.bessel(f"{kind}v")) for kind in "yk"},
         **{f"{kind}{order}": Entry("$x out", own.bessel(f"{kind}v", order)) for kind in "jyk" for order in (0, 1)},
         **{name: Entry("$x out", getattr(jnp, name)) for name in ("cbrt", "exp2", "expm1", "log1p")},
         **{f"eval_{name}": Entry("n $x out", partial(own.orthogonal, family)) for name, family in _FAMILIES.items()},
-        "erfcinv": Entry("$x out", lambda x: -special.ndtri(x / 2) / 2**0.5),
-        "log_expit": Entry("$x out", lambda x: -jnp.logaddexp(0, -x)),
+        "beta": Entry("$x $y out", own.beta),
+        "erfcinv": Entry("$x out", lambda x: -functions.ndtri(x / 2) / 2**0.5),
+        "kl_div": Entry("$x $y out", lambda x, y: functions.rel_entr(x, y) - x + y),
+        "log_expit": Entry("$x out", lambda x: -functions.logaddexp(jnp.zeros((), x.dtype), -x)),
         "log_softmax": Entry("$x axis", lambda x, axis=None: special.log_softmax(x, axis=axis)),
+        "logsumexp": Entry("$a axis $b keepdims", own.logsumexp),
         "softmax": Entry("$x axis", lambda x, axis=None: special.softmax(x, axis=axis)),
     },
     "linalg": {
@@ -63,14 +69,14 @@ ENTRIES: dict[str, dict[str, Entry]] = {
         "cho_solve": Entry("*c_and_lower $b !overwrite_b -check_finite", own.cho_solve),
         "cholesky": Entry("$a lower !overwrite_a -check_finite", own.cholesky),
         "circulant": Entry("$c", linalg.circulant),
-        "det": Entry("$a !overwrite_a -check_finite", jnp.linalg.det),
+        "det": Entry("$a !overwrite_a -check_finite", functions.det),
         "expm": Entry("$A", partial(linalg.expm, max_squarings=32)),
         "inv": Entry("$a !overwrite_a -check_finite", jnp.linalg.inv),
         "lstsq": Entry("$a $b cond !overwrite_a !overwrite_b -check_finite -lapack_driver @shapes", own.lstsq, _fits),
         "lu": Entry("$a permute_l !overwrite_a -check_finite", linalg.lu),
         "lu_factor": Entry("$a !overwrite_a -check_finite", linalg.lu_factor),
         "lu_solve": Entry("*lu_and_piv $b trans !overwrite_b -check_finite", own.lu_solve),
-        "norm": Entry("$a ord axis keepdims -check_finite", jnp.linalg.norm),
+        "norm": Entry("$a ord axis keepdims -check_finite", own.norm),
         "pinv": Entry(
             "$a =atol rtol -check_finite",
             lambda a, rtol=None: numpy_functions.pinv(a, rtol=rtol),
@@ -148,7 +154,7 @@ ENTRIES: dict[str, dict[str, Entry]] = {
         "ddot": Entry("$x $y", jnp.vdot),
         "dgemm": Entry("$alpha $a $b $beta $c trans_a trans_b !overwrite_c", own.gemm),
         "dgemv": Entry("$alpha $a $x $beta $y / trans !overwrite_y", own.gemv),
-        "dnrm2": Entry("$x", jnp.linalg.norm),
+        "dnrm2": Entry("$x", functions.norm),
     },
     # The rotations of gmres, whose other work is recorded through its source.
     "linalg.lapack": {"dlartg": Entry("$f $g", own.givens)},

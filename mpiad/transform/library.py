@@ -1,0 +1,72 @@
+"""Recognising calls of those functions of `jax.numpy` and `jax.scipy` that `mpiad.functions` has better versions of.
+
+A call keeps its function's name under JAX's transformations, so the name alone does not say what it computes.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from mpiad import compat, functions
+from mpiad.compat import Program
+from mpiad.transform.dataflow import equations
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    name: getattr(functions, name)
+    for name in ("dawsn", "erfcx", "i0", "i1", "log_ndtr", "logaddexp", "logaddexp2", "xlog1py", "xlogy")
+}
+
+
+def replacement(eqn: JaxprEqn) -> Callable[..., Any] | None:
+    """A function of the equation's operands that has its one result."""
+    if not (found := compat.library_function(eqn)):
+        return None
+    name, body = found
+    (result,) = body.out_avals
+    if name == "sinc":
+        return functions.sinc if _is_sinc(body) else None
+    if name in ("det", "det_2x2", "det_3x3"):
+        return functions.det if _has_batch_first(body) else None
+    if name not in _ELEMENTWISE or not _broadcasts_as_numpy(body):
+        return None
+    return lambda *args: _ELEMENTWISE[name](
+        *(jnp.broadcast_to(jnp.astype(x, result.dtype), result.shape) for x in args)
+    )
+
+
+def _is_sinc(body: Program) -> bool:
+    """And not a part of its derivative."""
+
+    def outline(program: Program) -> Counter[str]:
+        return Counter(eqn.primitive.name for eqn in equations(program) if eqn.primitive.name != "broadcast_in_dim")
+
+    if [aval.dtype for aval in body.in_avals] != [body.out_avals[0].dtype]:
+        return False
+    (call,) = compat.trace(jnp.sinc, compat.shape_of(body.in_avals[0]))[0].jaxpr.eqns
+    return outline(body) == outline(next(compat.sub_programs(call)))
+
+
+def _broadcasts_as_numpy(body: Program) -> bool:
+    """Under `jax.vmap` the operands may have their batches along other axes."""
+    for eqn in equations(body):
+        if eqn.primitive.name == "transpose":
+            return False
+        if eqn.primitive.name == "broadcast_in_dim":
+            axes, rank = tuple(eqn.params["broadcast_dimensions"]), len(eqn.params["shape"])
+            if axes != tuple(range(rank - len(axes), rank)):
+                return False
+    return True
+
+
+def _has_batch_first(body: Program) -> bool:
+    """Whether the matrices lie along the last two axes, which shapes alone do not show under `jax.vmap`."""
+    shape = body.in_avals[0].shape
+    for eqn in equations(body):
+        if eqn.invars and getattr(eqn.invars[0].aval, "shape", None) == shape:
+            name = eqn.primitive.name
+            if name in ("transpose", "slice", "lu"):
+                return name == "lu" or (name == "slice" and tuple(eqn.params["limit_indices"][:-2]) == shape[:-2])
+    return False
