@@ -67,7 +67,6 @@ double Evaluate(Operation operation, double a, double b) {
   return NAN;
 }
 
-// At a kink these are JAX's choices, so that a formula has one gradient whether it is applied to numbers or to arrays.
 Slopes Differentiate(Operation operation, double a, double b, double y) {
   switch (operation) {
     case kGiven: return {0};
@@ -107,6 +106,30 @@ Slopes Differentiate(Operation operation, double a, double b, double y) {
   return {NAN, NAN};
 }
 
+bool IsKink(Operation operation, double a, double b) {
+  switch (operation) {
+    case kMaximum:
+    case kMinimum: return a == b;
+    case kAbsolute:
+    case kCopysign: return a == 0;
+    case kHypot: return a == 0 && b == 0;
+    default: return false;
+  }
+}
+
+// Whether the value is finite here and the slope is not.
+bool IsAtRoot(Operation operation, double a, double b) {
+  switch (operation) {
+    case kSqrt:
+    case kCbrt: return a == 0;
+    case kPower: return a == 0 && b < 1;
+    case kArcsin:
+    case kArccos: return std::fabs(a) == 1;
+    case kArctan2: return a == 0 && b == 0;
+    default: return false;
+  }
+}
+
 }  // namespace
 
 // `values` holds the given slots, and gets the others.
@@ -118,7 +141,7 @@ extern "C" __attribute__((visibility("default"))) void mpiad_scalars_forward(con
   }
 }
 
-// `bars` holds the cotangents of the results, and gets those of the given slots.
+// `bars` holds the cotangents of the results, and gets those of the given slots. This is `Care.PINNED`.
 extern "C" __attribute__((visibility("default"))) void mpiad_scalars_reverse(const Instruction* code,
                                                                              std::int64_t length,
                                                                              const double* values, double* bars) {
@@ -126,9 +149,30 @@ extern "C" __attribute__((visibility("default"))) void mpiad_scalars_reverse(con
     const auto [operation, first, second] = code[slot];
     const double bar = bars[slot];
     // A zero cotangent wins over an infinite slope: the program has discarded that value.
-    if (bar == 0 || operation == kGiven) continue;
+    if (bar == 0 || operation == kGiven || IsAtRoot(operation, values[first], values[second])) continue;
     const Slopes slopes = Differentiate(operation, values[first], values[second], values[slot]);
     if (slopes.first != 0) bars[first] += bar * slopes.first;
     if (slopes.second != 0) bars[second] += bar * slopes.second;
+  }
+}
+
+// The same for `Care.WATCHFUL`, which mpiad/transform/kinks.py and singularities.py define.
+extern "C" __attribute__((visibility("default"))) void mpiad_scalars_reverse_watchfully(const Instruction* code,
+                                                                                        std::int64_t length,
+                                                                                        const double* values,
+                                                                                        double* bars) {
+  for (std::int64_t slot = length - 1; slot >= 0; --slot) {
+    const auto [operation, first, second] = code[slot];
+    const double bar = bars[slot], a = values[first], b = values[second];
+    const bool is_square = operation == kSquare || (operation == kMultiply && first == second);
+    if (operation == kGiven || (is_square && a == 0 && std::isnan(bar))) continue;
+    if (bar != 0 && IsKink(operation, a, b)) {
+      bars[first] = bars[second] = NAN;
+      continue;
+    }
+    const Slopes slopes = Differentiate(operation, a, b, values[slot]);
+    const bool selects = operation == kMaximum || operation == kMinimum;
+    if (!selects || slopes.first != 0) bars[first] += bar * slopes.first;
+    if (slopes.second != 0 || (!selects && first != second)) bars[second] += bar * slopes.second;
   }
 }

@@ -35,6 +35,7 @@ def printed(
     team, captured, compiled = evaluation.team, evaluation.captured, evaluation.compiled
     assert isinstance(compiled, Compiled)
     value, _, gradients = evaluation.value_and_grad(objective)
+    care, gradients = evaluation.by_convention(gradients)
     program, is_recorded = compiled.program, captured.real is not None
     constants = captured.inputs[len(evaluation.invocation.leaves) :]
     with team.together(), captured.semantics():
@@ -59,7 +60,7 @@ def printed(
             returns=bool(captured.outputs),
             weights=evaluation.weights,
             rank=team.rank,
-            is_careful=evaluation.is_careful,
+            care=care,
             is_recorded=is_recorded,
             has_guards=has_guards,
             survey=survey,

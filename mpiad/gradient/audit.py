@@ -11,6 +11,16 @@ from mpiad.runtime.team import Team
 
 ROUNDINGS = 1000
 
+_CHAOTIC = (
+    "A change of the arguments in their last digits moves the result as much: the program is chaotic and amplifies\n"
+    "rounding, as does a Krylov solver that is stopped before it converges. Shorten the run, or let the solver converge."
+)
+_UNSEEN = (
+    "Rounding does not explain that. An array may have been written behind the recorder's back, by compiled code or\n"
+    "while a request on it was open: wait for the request first, or give that code a rule with mpiad.register(...).\n"
+    "Otherwise mpiad computes one of the library's functions differently, which is a fault to report."
+)
+
 
 class NotANumber(Error):
     """A gradient has a NaN, though the result has none."""
@@ -26,16 +36,19 @@ def check_guards(team: Team, holds: Any, outputs: Sequence[Any]) -> None:
         raise GuardFailed
 
 
-def check_nan(team: Team, real: Sequence[Any], cotangents: Sequence[Any]) -> None:
-    """Collective."""
-    reports = team.gather([any(np.isnan(x).any() for x in arrays) for arrays in (real, cotangents)])
-    if any(in_gradient for _, in_gradient in reports) and not any(in_result for in_result, _ in reports):
-        raise NotANumber(
-            located(
-                "The gradient is NaN though the result is not. The function has no derivative here, as at the root or\n"
-                "the norm of zero, or an intermediate result overflows. Add a small number under the root, or rescale."
-            )
+def has_new_nan(team: Team, real: Sequence[Any], derivatives: Sequence[Any]) -> bool:
+    """Collective. Whether a derivative has a NaN on any rank, though the results have none."""
+    reports = team.gather([any(np.isnan(x).any() for x in arrays) for arrays in (real, derivatives)])
+    return any(in_derivative for _, in_derivative in reports) and not any(in_result for in_result, _ in reports)
+
+
+def no_derivative() -> NotANumber:
+    return NotANumber(
+        located(
+            "The gradient is NaN though the result is not. The function has no derivative here, as at the root of\n"
+            "zero, or an intermediate result overflows. Add a small number under the root, or rescale."
         )
+    )
 
 
 def check_losses(losses: Sequence[Loss], cotangents: Sequence[Any]) -> None:
@@ -58,8 +71,8 @@ def sensitivity(inputs: Sequence[Any], gradients: Sequence[Any]) -> float:
         return float(sum(np.nansum(np.abs(g) * (np.abs(x) + 1), dtype=float) for x, g in zip(inputs, gradients)))
 
 
-def check_replay(real: Any, replayed: Any, weights: Any, scale: float, epsilon: float) -> None:
-    """The replay differs from the real run if something wrote to an array unseen.
+def replay_differs(real: Any, replayed: Any, weights: Any, scale: float, epsilon: float) -> bool:
+    """It does if something wrote to an array unseen.
 
     Rounding alone makes a large relative difference near a minimum of zero, so the tolerance also follows `scale`,
     which is the objective's sensitivity.
@@ -69,12 +82,10 @@ def check_replay(real: Any, replayed: Any, weights: Any, scale: float, epsilon: 
         matters = (np.asarray(weights) != 0) & (real != replayed) & ~(np.isnan(real) & np.isnan(replayed))
         difference = np.sum(np.abs(weights * (real - replayed)), where=matters)
         tolerance = np.sqrt(epsilon) * np.nansum(np.abs(weights * replayed)) + ROUNDINGS * epsilon * scale
-    if not difference <= tolerance:
-        shown = f"{replayed.item()!r}, and the function gave {real.item()!r}" if real.size == 1 else "another result"
-        raise Error(
-            located(
-                f"Replaying what mpiad recorded gave {shown}.\nEither an array was written behind the recorder's back "
-                "(by compiled code, or while a request on it was open),\nor the program is chaotic and amplifies "
-                "rounding, as does a Krylov solver that is stopped before it converges."
-            )
-        )
+    return not difference <= tolerance
+
+
+def other_result(real: Any, replayed: Any, is_chaotic: bool) -> Error:
+    real, replayed = np.asarray(real), np.asarray(replayed)
+    shown = f"{replayed.item()!r}, and the function gave {real.item()!r}" if real.size == 1 else "another result"
+    return Error(located(f"Replaying what mpiad recorded gave {shown}.\n{_CHAOTIC if is_chaotic else _UNSEEN}"))

@@ -11,8 +11,10 @@ import numpy as np
 from mpiad import compat, transform
 from mpiad.errors import Error, Site, located, without_own_frames
 from mpiad.gradient.arguments import Invocation
+from mpiad.gradient.probing import Probing
+from mpiad.gradient.ties import Side
 from mpiad.pieces import Chain
-from mpiad.recorder import Loss, Recorder, Whole, is_representable, numpy_semantics
+from mpiad.recorder import Loss, Probe, Recorder, Whole, is_representable, numpy_semantics
 from mpiad.rules import Communicator
 from mpiad.runtime import backend, communicators
 from mpiad.runtime.team import Team
@@ -41,6 +43,9 @@ class Captured:
     is_recorded: bool = False
     unguardable: Site | None = None  # As in a `Recording`.
     replayed_aux: Callable[[list[Any]], Any] | None = None  # What a replay has for `aux`, if there can be one.
+    probe: Probe | None = None  # As in a `Recording`.
+    switches: Sequence[int] = ()  # As in a `Recording`, but among the inputs.
+    side: Side = Side()  # noqa: RUF009, since it is a tuple
 
 
 def private_twins(team: Team, used: list[Communicator]) -> dict[Communicator, Communicator]:
@@ -81,7 +86,7 @@ def _flatten_output(output: Any) -> tuple[list[Any], Any]:
 def _record(team: Team, invocation: Invocation, purpose: str) -> Captured:
     with team.together(communicates=True):
         in_pieces = purpose not in _NEED_ONE_JAXPR and not backend.model  # A model interprets one jaxpr.
-        recorder = Recorder(in_pieces, is_replayed=purpose == "jit")
+        recorder = Recorder(in_pieces, is_replayed=purpose == "jit", is_printed=purpose == "adjoint_source")
         try:
             result = invocation.run(recorder)
         except Exception as error:
@@ -94,9 +99,10 @@ def _record(team: Team, invocation: Invocation, purpose: str) -> Captured:
             recorder.output(leaf)
         replayed_aux = _replayed_aux(recorder, aux, len(real)) if purpose == "jit" else None
     recording = recorder.finish(team, lists_operands=purpose == "check")
+    leaves, probe = list(map(np.asarray, invocation.leaves)), recording.probe
     return Captured(
         program=recording.program,
-        inputs=[*map(np.asarray, invocation.leaves), *recording.constants],
+        inputs=[*leaves, *recording.constants],
         losses=[*(None for _ in invocation.leaves), *recording.losses],
         outputs=[jax.ShapeDtypeStruct(np.shape(leaf), np.asarray(leaf).dtype) for leaf in real],
         structure=structure,
@@ -107,6 +113,9 @@ def _record(team: Team, invocation: Invocation, purpose: str) -> Captured:
         is_recorded=True,
         unguardable=recording.unguardable,
         replayed_aux=replayed_aux,
+        probe=probe,
+        side=Probing(team, invocation, leaves, probe).side() if probe and probe.has_ties else Side(),
+        switches=[len(invocation.leaves) + number for number in recording.switches],
     )
 
 

@@ -59,9 +59,8 @@ class Compiled:
 
     def _adjoint(self, wanted: Wanted) -> transform.Adjoint:
         others = [False] * (len(self.program.out_avals) - len(wanted.seeded))
-        return transform.Adjoint(
-            self.program, wanted.active, [*wanted.seeded, *others], wanted.is_careful, wanted.budget
-        )
+        program = transform.treated(self.program, wanted.care)
+        return transform.Adjoint(program, wanted.active, [*wanted.seeded, *others], wanted.care, wanted.budget)
 
     def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self._made:

@@ -1,21 +1,30 @@
 """The collective steps of a gradient and of a pullback. The ranks agree after each that none has failed."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import nullcontext, suppress
+from itertools import compress
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpiad.gradient import agreement, audit, objective
+from mpiad.errors import Error, located
+from mpiad.gradient import agreement, audit, objective, ties
 from mpiad.gradient.arguments import Invocation, Objective, like, refuse_transformations
 from mpiad.gradient.capture import Captured, capture, private_twins
 from mpiad.gradient.compiled import Compiled
+from mpiad.gradient.limit import Derivative
+from mpiad.gradient.probing import Probing
+from mpiad.gradient.settling import Compute, Settling
 from mpiad.pieces import Chain
 from mpiad.rules import is_differentiable
+from mpiad.runtime import backend
 from mpiad.runtime.tape import Tape
 from mpiad.runtime.team import Team
-from mpiad.transform import Wanted
+from mpiad.transform import Care, Wanted
+
+_SINGLE = float(np.finfo(np.float32).eps)
 
 
 class Evaluation:
@@ -40,19 +49,16 @@ class Evaluation:
         used = self.compiled.comms
         self.adjoint_comms = dict(zip(used, used)) if self.captured.is_recorded else private_twins(team, used)
         self.seeds: tuple[list[bool], list[Any]] = [], []  # The outputs that the objective seeds, and with what.
+        self.outputs: list[Any] = []  # Their values.
         self.weights = objective.Weights([])
         self.unsummed: list[Any] = []  # The gradients before those of replicated leaves were summed.
-        self.is_careful = False
+        self.epsilon = max(team.gather(self.compiled.epsilon))
+        self._has_moved = False
+        # On a model of MPI only the messages matter, and half precision has too few digits to move the arguments.
+        self.care = Care.PLAIN if backend.model or self.epsilon > _SINGLE else Care.WATCHFUL
 
     def value_and_grad(self, chosen: Objective) -> tuple[Any, Any, list[Any]]:
         """The objective, the auxiliary data, and a gradient for each differentiated argument."""
-        try:
-            return self._value_and_grad(chosen)
-        except audit.NotANumber:
-            self.is_careful = True
-        return self._value_and_grad(chosen)
-
-    def _value_and_grad(self, chosen: Objective) -> tuple[Any, Any, list[Any]]:
         team, captured, returns = self.team, self.captured, bool(self.captured.outputs)
         with team.together():
             objective.check_output(captured, chosen, team.rank)
@@ -70,19 +76,16 @@ class Evaluation:
             return [np.full(o.shape, by_rank[team.rank], o.dtype) for o, seed in zip(captured.outputs, seeded) if seed]
 
         self.seeds = seeded, bars(weights.by_rank)
-        if not captured.is_recorded or is_in_doubt:
+        if is_in_doubt:
             results, reverse = self.sweep(seeded)
             gradients = reverse(bars(weights.by_rank))
         else:
-            # The ranks have matched a recording's messages already, so both sweeps can be one executable.
-            with team.together(), captured.semantics():
-                gradient = self.compiled.joined(self.wanted(seeded))
-            with captured.semantics():
-                results, cotangents = self.new_tape().run(gradient, captured.inputs, bars(weights.by_rank))
-            gradients = self.delivered(self._audited(results, seeded, bars(weights.by_rank), cotangents))
+            results, cotangents = self.both_sweeps(captured.inputs, self.care, *self.seeds)
+            gradients = self.delivered(self._audited(results, *self.seeds, cotangents))
+        self.outputs = list(compress(results, seeded))
         number = objective.evaluate(team, weights, (captured.real or results)[0] if returns else None)
         if is_in_doubt:
-            noise = audit.ROUNDINGS * max(team.gather(self.compiled.epsilon)) * abs(float(number))
+            noise = audit.ROUNDINGS * self.epsilon * abs(float(number))
             objective.check_same_gradients(team, gradients, reverse(bars(objective.other_weights(team))), noise)
         value = number[()] if captured.is_recorded else jnp.asarray(number)
         return value, captured.aux(results), jax.tree.unflatten(self.invocation.structure, gradients)
@@ -97,46 +100,104 @@ class Evaluation:
         results, reverse = self.sweep(seeded)
 
         def pullback(cotangent: Any) -> list[Any]:
-            nonlocal reverse
             self.team.check_alive()
             with self.team.together():
                 refuse_transformations()
                 bars = like(captured.outputs, captured.structure, cotangent, "cotangent", "output")
-            try:
-                gradients = reverse(bars)
-            except audit.NotANumber:
-                self.is_careful = True
-                _, reverse = self.sweep(seeded)
-                gradients = reverse(bars)
-            return list(jax.tree.unflatten(self.invocation.structure, gradients))
+            return list(jax.tree.unflatten(self.invocation.structure, reverse(bars)))
 
         output = jax.tree.unflatten(captured.structure, results[: len(seeded)] if leaves is None else leaves)
         return output, captured.aux(results), pullback
 
     def sweep(self, seeded: list[bool]) -> tuple[list[Any], Callable[..., list[Any]]]:
         """The program's results, and a function from the seeded outputs' cotangents to the leaves' gradients."""
+        results, reverse = self._sweep(self.captured.inputs, self.care, seeded)
+
+        def gradients(bars: list[Any], is_a_check: bool = False) -> list[Any]:
+            return self.delivered(self._audited(results, seeded, bars, reverse(bars), is_a_check))
+
+        return results, gradients
+
+    def both_sweeps(
+        self, inputs: list[Any], care: Care, seeded: list[bool], bars: list[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        """The program's results, and the cotangents of its active inputs."""
+        if not self.captured.is_recorded:
+            results, reverse = self._sweep(inputs, care, seeded)
+            return results, reverse(bars)
+        # The ranks have matched a recording's messages already, so both sweeps can be one executable.
+        with self.team.together(), self.captured.semantics():
+            gradient = self.compiled.joined(self.wanted(seeded, care))
+        with self.captured.semantics():
+            return cast(tuple[list[Any], list[Any]], self.new_tape().run(gradient, inputs, bars))
+
+    def _sweep(self, inputs: list[Any], care: Care, seeded: list[bool]) -> tuple[list[Any], Callable[..., list[Any]]]:
         semantics, tape = self.captured.semantics, self.new_tape()
         with self.team.together(), semantics():
-            sweep, reverse = self.compiled.split(self.wanted(seeded))
+            sweep, reverse = self.compiled.split(self.wanted(seeded, care))
         with semantics():
-            results, kept = tape.run(sweep, self.captured.inputs)
+            results, kept = tape.run(sweep, inputs)
         if not self.captured.is_recorded:
             tape.compare()
 
-        def gradients(bars: list[Any], tolerates_nan: bool = False) -> list[Any]:
+        def cotangents(bars: list[Any]) -> list[Any]:
             with semantics():
-                cotangents = tape.run(reverse, kept, bars)
-            return self.delivered(self._audited(results, seeded, bars, cotangents, tolerates_nan))
+                return cast(list[Any], tape.run(reverse, kept, bars))
 
-        return results, gradients
+        return results, cotangents
+
+    def settled(self, first: Derivative, given: list[Any], compute: Compute, is_of_inputs: bool = True) -> list[Any]:
+        """The derivative, from a `first` one that was taken with `self.care`, for `given` tangents or cotangents."""
+        captured = self.captured
+        has_nan = audit.has_new_nan(self.team, [*(captured.real or first.outputs), *given], first.arrays)
+        if not has_nan and not captured.side.redecides:
+            return first.arrays
+        if self.care is Care.WATCHFUL:
+            self._has_moved = True
+            settling = Settling(self.team, self.invocation, captured, self.epsilon, compute)
+            return (settling.of_a_recording if captured.is_recorded else settling.of_a_trace)(first, is_of_inputs)
+        if captured.side.needed_at:
+            raise Error(located(ties.BREAKS, captured.side.needed_at))
+        self.care = Care.GUARDED
+        arrays = compute(captured.inputs, self.care).arrays
+        if captured.is_recorded and audit.has_new_nan(self.team, [], arrays):
+            raise audit.no_derivative()
+        return arrays
+
+    def by_convention(self, gradients: list[Any]) -> tuple[Care, list[Any]]:
+        """For a program that cannot move its arguments, such as a printed one: the care it needs, and what it gives.
+
+        That is `gradients` from `value_and_grad`, except at a true kink, where it is JAX's choice among the sides.
+        """
+        if self.care is not Care.WATCHFUL or not self._has_moved:
+            return Care.GUARDED if self.care is Care.GUARDED else Care.PLAIN, gradients
+        count, side = len(self.invocation.leaves), self.captured.side
+        for care in (Care.PLAIN, Care.GUARDED):
+            usual = self._summed(self.both_sweeps(self.captured.inputs, care, *self.seeds)[1][:count])
+            if not audit.has_new_nan(self.team, [], usual):
+                break
+        self.captured.side = side._replace(sign=-side.sign)
+        results, cotangents = self.both_sweeps(self.captured.inputs, self.care, *self.seeds)
+        others = self._summed(self._audited(results, *self.seeds, cotangents))
+        self.captured.side = side
+        triples = zip(jax.tree.leaves(gradients), others, usual)
+        return care, [np.where(np.isclose(one, other), one, chosen) for one, other, chosen in triples]
+
+    def check_convergence(self, vectors: Sequence[Any]) -> None:
+        """Of the derivative along these vectors, which are like the leaves."""
+        captured, leaves = self.captured, self.captured.inputs[: len(self.invocation.leaves)]
+        if captured.probe and captured.probe.has_loops:
+            Probing(self.team, self.invocation, leaves, captured.probe).check_convergence(
+                vectors, captured.real is None
+            )
 
     def new_tape(self) -> Tape:
         return Tape(self.team, self.adjoint_comms, self.invocation.budget)
 
-    def wanted(self, seeded: list[bool]) -> Wanted:
+    def wanted(self, seeded: list[bool], care: Care = Care.PLAIN) -> Wanted:
         count = len(self.invocation.leaves)
         active = tuple(index < count or loss is not None for index, loss in enumerate(self.captured.losses))
-        return Wanted(active, tuple(seeded), self.is_careful, self.invocation.budget)
+        return Wanted(active, tuple(seeded), care, self.invocation.budget)
 
     def _tails_agree(self) -> bool:
         return len(set(self.team.gather(self.compiled.tail(self.captured.inputs, len(self.invocation.leaves))))) == 1
@@ -151,38 +212,65 @@ class Evaluation:
         seeded: list[bool],
         bars: list[Any],
         cotangents: list[Any],
-        tolerates_nan: bool = False,
+        is_a_check: bool = False,
     ) -> list[Any]:
-        """The leaves' gradients, once it is sure that a recording missed nothing that matters."""
-        captured, count = self.captured, len(self.invocation.leaves)
+        """The leaves' gradients, once it is sure that nothing that matters was missed.
+
+        If the sweep only `is_a_check` for lost derivatives, the gradients need not exist.
+        """
+        team, captured, count = self.team, self.captured, len(self.invocation.leaves)
+        if captured.is_recorded and captured.real is None:
+            audit.check_guards(team, results[-1], results[: len(seeded)])
+
+        def compute(inputs: list[Any], care: Care) -> Derivative:
+            results, cotangents = self.both_sweeps(inputs, care, seeded, bars)
+            return Derivative(list(compress(results, seeded)), cotangents)
+
+        first = Derivative(list(compress(results, seeded)), cotangents)
+        with suppress(audit.NotANumber) if is_a_check else nullcontext():
+            cotangents = self.settled(first, bars, compute)
         if not captured.is_recorded:
-            # A NaN that survives a careful plan is the function's own. It is returned, since loss scaling needs it.
-            if not self.is_careful:
-                audit.check_nan(self.team, [*(x for x, seed in zip(results, seeded) if seed), *bars], cotangents)
             return cotangents
-        if captured.real is None:
-            audit.check_guards(self.team, results[-1], results[: len(seeded)])
         gradients = [np.array(cotangent) for cotangent in cotangents[:count]]
-        if not tolerates_nan:
-            audit.check_nan(self.team, [*(captured.real or results[: len(seeded)]), *bars], cotangents)
-        if captured.real is None:
-            return gradients
-        with self.team.together():
-            audit.check_losses([loss for loss in captured.losses if loss], cotangents[count:])
-        reports = self.team.gather((audit.sensitivity(captured.inputs, gradients), self.compiled.epsilon))
-        scale, epsilon = sum(scale for scale, _ in reports), max(epsilon for _, epsilon in reports)
-        compared = [(real, replayed) for real, replayed, seed in zip(captured.real, results, seeded) if seed]
-        with self.team.together():
-            for (real, replayed), bar in zip(compared, bars):
-                audit.check_replay(real, replayed, np.asarray(bar), scale, epsilon)
+        if captured.real is not None:
+            with team.together():
+                audit.check_losses([loss for loss in captured.losses if loss], cotangents[count:])
+            self._compare_with_the_real_run(
+                first.outputs, list(compress(captured.real, seeded)), bars, gradients, compute
+            )
+        if not is_a_check:
+            self.check_convergence(self._summed(gradients))
         return gradients
+
+    def _compare_with_the_real_run(
+        self, outputs: list[Any], real: list[Any], bars: list[Any], gradients: list[Any], compute: Compute
+    ) -> None:
+        team, inputs = self.team, self.captured.inputs
+        scale = sum(team.gather(audit.sensitivity(inputs, gradients)))
+
+        def differing(others: list[Any]) -> list[tuple[Any, Any]]:
+            compared = zip(others, outputs, bars)
+            return [
+                (a, b) for a, b, bar in compared if audit.replay_differs(a, b, np.asarray(bar), scale, self.epsilon)
+            ]
+
+        if not any(team.gather(bool(wrong := differing(real)))):
+            return
+        nudged = [x * (1 + 4 * self.epsilon) if n < len(gradients) else x for n, x in enumerate(inputs)]
+        is_chaotic = any(team.gather(bool(differing(compute(list(map(np.asarray, nudged)), self.care).outputs))))
+        with team.together():
+            if wrong:
+                raise audit.other_result(*wrong[0], is_chaotic)
+
+    def _summed(self, gradients: Sequence[Any]) -> list[Any]:
+        """Over the ranks, for replicated arguments."""
+        pairs = zip(gradients, self.invocation.is_replicated)
+        return [self.team.sum(np.asarray(bar)).astype(bar.dtype) if shared else bar for bar, shared in pairs]
 
     def delivered(self, gradients: Sequence[Any]) -> list[Any]:
         """The leaves' gradients: summed for replicated arguments, and each of its argument's kind."""
         finished, self.unsummed = [], self.unsummed or list(gradients)
-        for leaf, gradient, shared in zip(self.invocation.leaves, gradients, self.invocation.is_replicated):
-            if shared:
-                gradient = self.team.sum(np.asarray(gradient)).astype(gradient.dtype)
+        for leaf, gradient in zip(self.invocation.leaves, self._summed(gradients)):
             if not self.captured.is_recorded:
                 finished.append(jnp.asarray(gradient))
             else:

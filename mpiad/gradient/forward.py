@@ -1,5 +1,6 @@
 """Forward mode, alone and over a gradient."""
 
+from itertools import compress
 from typing import Any
 
 import jax
@@ -10,7 +11,9 @@ from mpiad.gradient import audit
 from mpiad.gradient.arguments import Objective, like
 from mpiad.gradient.compiled import Compiled
 from mpiad.gradient.evaluation import Evaluation
+from mpiad.gradient.limit import Derivative
 from mpiad.rules import is_differentiable
+from mpiad.transform import Care
 
 
 def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
@@ -20,17 +23,26 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
     if captured.real is not None:
         # Only a reverse sweep shows whether the output depends on a value whose derivative was lost.
         _, reverse = evaluation.sweep(seeded)
-        reverse([_random(output) for output, seed in zip(captured.outputs, seeded) if seed], tolerates_nan=True)
-    with team.together(), captured.semantics():
-        forward = Compiled.of(evaluation.captured).forward(evaluation.wanted(seeded))
-    tape = evaluation.new_tape()
-    with captured.semantics():
-        results, result_dots = tape.run(forward, captured.inputs, dots + list(map(np.zeros_like, _lost(evaluation))))
-    if captured.real is None:
-        tape.compare()
-    else:
-        result_dots = list(map(np.array, result_dots))
-        audit.check_nan(team, [*captured.real, *dots], result_dots)
+        reverse([_random(output) for output, seed in zip(captured.outputs, seeded) if seed], is_a_check=True)
+        evaluation.check_convergence(dots)
+
+    def pushed(inputs: list[Any], care: Care) -> tuple[list[Any], list[Any]]:
+        with team.together(), captured.semantics():
+            forward = Compiled.of(captured).forward(evaluation.wanted(seeded, care))
+        tape = evaluation.new_tape()
+        with captured.semantics():
+            results, result_dots = tape.run(forward, inputs, dots + list(map(np.zeros_like, _lost(evaluation))))
+        if captured.real is None:
+            tape.compare()
+        return results, result_dots
+
+    def derivative(results: list[Any], result_dots: list[Any]) -> Derivative:
+        return Derivative(list(compress(results, seeded)), result_dots)
+
+    results, result_dots = pushed(captured.inputs, evaluation.care)
+    first = derivative(results, result_dots)
+    result_dots = evaluation.settled(first, dots, lambda *at: derivative(*pushed(*at)), is_of_inputs=False)
+    result_dots = list(map(jnp.asarray if captured.real is None else np.array, result_dots))
     outputs, remaining = captured.real or results[: len(seeded)], iter(result_dots)
     zeros = (jnp if captured.real is None else np).zeros_like
     leaves = [next(remaining) if seed else zeros(output) for output, seed in zip(outputs, seeded)]
@@ -44,12 +56,21 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
     dots, lost = _dots(evaluation, tangents), _lost(evaluation)
     evaluation.value_and_grad(chosen)  # It settles the objective and makes every check.
     seeded, bars = evaluation.seeds
-    with team.together(), captured.semantics():
-        product = Compiled.of(evaluation.captured).second_order(evaluation.wanted(seeded))
+    evaluation.check_convergence(dots)
 
     def run(dots: list[Any]) -> list[Any]:
-        with captured.semantics():
-            return evaluation.new_tape().run(product, captured.inputs, bars, dots)
+        def products(inputs: list[Any], care: Care) -> list[Any]:
+            with team.together(), captured.semantics():
+                product = Compiled.of(captured).second_order(evaluation.wanted(seeded, care))
+            with captured.semantics():
+                return list(evaluation.new_tape().run(product, inputs, bars, dots))
+
+        def compute(inputs: list[Any], care: Care) -> Derivative:
+            results, _ = evaluation.both_sweeps(inputs, care, seeded, bars)
+            return Derivative(list(compress(results, seeded)), products(inputs, care))
+
+        first = Derivative(evaluation.outputs, products(captured.inputs, evaluation.care))
+        return evaluation.settled(first, dots, compute)
 
     if any(team.gather(bool(lost))):
         # A lost value's cotangent is zero here, as at a minimum. It must also stay zero nearby.
@@ -59,7 +80,6 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
     products = run(dots + list(map(np.zeros_like, lost)))[: len(dots)]
     if captured.real is not None:
         products = list(map(np.array, products))
-        audit.check_nan(team, [*captured.real, *dots], products)
     return list(jax.tree.unflatten(evaluation.invocation.structure, evaluation.delivered(products)))
 
 

@@ -1,14 +1,15 @@
 """The pieces of one recording, and what can be known of them without running. Values live in numbered slots."""
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from mpiad import transform
-from mpiad.pieces.piece import Flags, Piece
-from mpiad.pieces.running import Run, Step
+from mpiad.pieces.piece import Flags, Halves, Piece
+from mpiad.pieces.running import Run, Step, forward
 from mpiad.runtime import progress
 
 
@@ -60,6 +61,15 @@ class Chain:
 
         return gradient
 
+    def forward(self) -> Callable[[Any, list[Any]], list[Any]]:
+        """`(tape, inputs) -> results`, which keeps nothing for a reverse sweep."""
+        used, steps = set(self._outputs), []
+        for piece, inputs, results in progress.counted("compiling", self._links[::-1]):
+            halves = Halves(piece.forward(len(inputs), len(results)), _never_reversed)
+            steps.append(Step(halves, inputs, results, [], [], [slot for slot in inputs if slot not in used], False))
+            used.update(inputs)
+        return functools.partial(forward, steps[::-1], self._outputs)
+
     def _run(self, wanted: transform.Wanted) -> Run:
         if wanted not in self._runs:
             self._runs[wanted] = self._planned(wanted)
@@ -76,7 +86,7 @@ class Chain:
             planned.append((link, active, seeded, [slot for slot in link.inputs if slot not in used]))
             used.update(link.inputs)
         halves = dict.fromkeys((link.piece, active, seeded) for link, active, seeded, _ in planned)
-        made = {key: key[0].halves(*key[1:], wanted.is_careful) for key in progress.counted("compiling", halves)}
+        made = {key: key[0].halves(*key[1:], wanted.care) for key in progress.counted("compiling", halves)}
         steps = [
             Step(
                 made[piece, a, s],
@@ -90,3 +100,7 @@ class Chain:
             for (piece, inputs, results), a, s, dying in reversed(planned)
         ]
         return Run(steps, self._types, self._outputs, wanted)
+
+
+def _never_reversed(*_: Any) -> NoReturn:
+    raise AssertionError("this sweep has kept nothing")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpiad.rules import Communicator
-from mpiad.transform import Sharing, Tail
+from mpiad.transform import Care, Sharing, Tail
 
 Flags = tuple[bool, ...]
 
@@ -55,5 +55,9 @@ class Piece(ABC):
         """That of these results together."""
 
     @abstractmethod
-    def halves(self, active: Flags, seeded: Flags, is_careful: bool) -> Halves:
+    def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
         """Compiles, if it has to."""
+
+    def forward(self, inputs: int, results: int) -> Sweep:
+        """A sweep that is never reversed, for a piece with so many inputs and results. Compiles, if it has to."""
+        return self.halves((False,) * inputs, (False,) * results, Care.PLAIN).sweep

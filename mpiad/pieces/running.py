@@ -61,7 +61,7 @@ class Run:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in types)
 
     def sweep(self, tape: Any, inputs: list[Any]) -> tuple[list[Any], Trail]:
-        state = dict(enumerate(jax.device_put(x) if x.nbytes > _WORTH_ONE_TRANSFER else x for x in inputs))
+        state = _entering(inputs)
         trail, starts = Trail([], []), {part.start for part in self._whole.parts}
         for number, step in enumerate(progress.counted("forward sweep", self._steps)):
             if number in starts:
@@ -107,6 +107,18 @@ class Run:
                 back(len(left), left)
         slots = compress(range(len(self._wanted.active)), self._wanted.active)
         return [bars[slot] if slot in bars else np.zeros(*self._types[slot]) for slot in slots]
+
+
+def forward(steps: list[Step], outputs: list[int], tape: Any, inputs: list[Any]) -> list[Any]:
+    """The results alone."""
+    state = _entering(inputs)
+    for step in progress.counted("checking nearby arguments", steps):
+        _advance(state, step, step.halves.sweep, tape)
+    return [state[slot] for slot in outputs]
+
+
+def _entering(inputs: list[Any]) -> State:
+    return dict(enumerate(jax.device_put(x) if x.nbytes > _WORTH_ONE_TRANSFER else x for x in inputs))
 
 
 def _advance(state: State, step: Step, sweep: Any, first: Any) -> Any:

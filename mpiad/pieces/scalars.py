@@ -49,7 +49,7 @@ class Decision(NamedTuple):
 
 
 class Store(NamedTuple):
-    """One result: a number, an input with some elements replaced, or whether decisions go as they did."""
+    """One result: a number, a row of several, an input with some elements replaced, or whether decisions go as they did."""
 
     dtype: np.dtype
     slots: list[int]
@@ -107,11 +107,11 @@ class Scalars(Piece):
             found |= set() if store.base is None else {store.base, f"write {store.positions}"}
         return frozenset(found)
 
-    def halves(self, active: Flags, seeded: Flags, is_careful: bool) -> Halves:
+    def halves(self, active: Flags, seeded: Flags, care: transform.Care) -> Halves:
         stores = [store for store, flag in zip(self._stores, seeded) if flag]
         return Halves(
             self._sweep,
-            lambda tape, values, bars: self._reverse(active, stores, values, bars),
+            lambda tape, values, bars: self._reverse(active, stores, care, values, bars),
             trail_bytes=8 * len(self._code),
         )
 
@@ -130,13 +130,15 @@ class Scalars(Piece):
                 numbers = values.tolist()
                 results.append(np.array(all(decision.holds(numbers) for decision in decisions)))
             elif base is None:
-                results.append(np.array(values[slots[0]], dtype))
+                results.append(np.array(values[slots[0] if len(slots) == 1 else slots], dtype))
             else:
                 results.append(np.array(arrays[base], order="C"))
                 results[-1].put(positions, values[slots])
         return results, values
 
-    def _reverse(self, active: Flags, stores: list[Store], values: np.ndarray, given: list[Any]) -> list[Any]:
+    def _reverse(
+        self, active: Flags, stores: list[Store], care: transform.Care, values: np.ndarray, given: list[Any]
+    ) -> list[Any]:
         bars, cotangents = np.zeros(len(values)), dict[int, np.ndarray]()
         for (_, slots, base, positions, _), bar in zip(stores, given):
             if base is None:
@@ -146,7 +148,7 @@ class Scalars(Piece):
                 np.add.at(bars, slots, kept.take(positions))
                 kept.put(positions, 0)
                 cotangents[base] = np.asarray(cotangents[base] + kept) if base in cotangents else kept
-        self._call("reverse", values, bars)
+        self._call("reverse_watchfully" if care is transform.Care.WATCHFUL else "reverse", values, bars)
         results = []
         for number, (shape, dtype, slots, positions) in enumerate(self._loads):
             if active[number]:

@@ -23,7 +23,7 @@ class Stack(Piece):
     def tail(self, results: Sequence[int]) -> transform.Tail:
         return frozenset(["stack", *range(len(self._given))])
 
-    def halves(self, active: Flags, seeded: Flags, is_careful: bool) -> Halves:
+    def halves(self, active: Flags, seeded: Flags, care: transform.Care) -> Halves:
         def sweep(tape: Any, inputs: list[Any]) -> tuple[list[Any], None]:
             return [np.array([np.asarray(x) for x in inputs], self._dtype)], None
 

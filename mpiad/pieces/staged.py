@@ -6,7 +6,7 @@ from functools import cache, cached_property
 import jax
 
 from mpiad import compat, transform
-from mpiad.pieces.piece import Flags, Halves, Piece, Repeatable
+from mpiad.pieces.piece import Flags, Halves, Piece, Repeatable, Sweep
 from mpiad.runtime.compiling import compile_ahead
 
 
@@ -16,7 +16,7 @@ class Staged(Piece):
         self.comms = transform.communicators(program)
         self.epsilon = transform.coarsest_epsilon(program)
         # A loop asks the same questions for every iteration. The answers go when the piece does.
-        for name in ("useful", "sharing", "halves"):
+        for name in ("useful", "sharing", "halves", "forward"):
             setattr(self, name, cache(getattr(self, name)))
 
     def useful(self, seeded: Flags) -> Flags:
@@ -32,8 +32,13 @@ class Staged(Piece):
     def _tails(self) -> list[transform.Tail]:
         return transform.tails(self._program)
 
-    def halves(self, active: Flags, seeded: Flags, is_careful: bool) -> Halves:
-        split = transform.Adjoint(self._program, active, seeded, is_careful).split()
+    def forward(self, inputs: int, results: int) -> Sweep:
+        shapes = list(map(compat.shape_of, self._program.in_avals))
+        run = compile_ahead(lambda args: compat.run(self._program, *args), (shapes,))
+        return lambda tape, args: (run(args), None)
+
+    def halves(self, active: Flags, seeded: Flags, care: transform.Care) -> Halves:
+        split = transform.Adjoint(transform.treated(self._program, care), active, seeded, care).split()
         reverse = (
             compile_ahead(*split.reverse) if any(active) or self.comms else split.reverse[0]
         )  # It is never called.

@@ -7,6 +7,7 @@ loops and staged.
 
 from mpiad.recorder.blocks import site_of
 from mpiad.recorder.calls import returns_passive_copy
+from mpiad.recorder.decisions.probe import Probe, Series, closes_in
 from mpiad.recorder.operations import numpy_semantics
 from mpiad.recorder.recording import Recorder, Recording, Whole
 from mpiad.recorder.registry import register
@@ -16,9 +17,12 @@ from mpiad.recorder.tape import Loss
 
 __all__ = [
     "Loss",
+    "Probe",
     "Recorder",
     "Recording",
+    "Series",
     "Whole",
+    "closes_in",
     "is_library",
     "is_representable",
     "module_code",

@@ -13,6 +13,7 @@ import numpy as np
 from numpy import float32, ndarray
 
 from mpiad.pieces import OPERATIONS, Decision
+from mpiad.recorder.decisions.log import Decisions, Source
 from mpiad.recorder.shadow import Buffer, Shadow, address
 from mpiad.recorder.stretches import DOUBLE, SINGLE, Stretch
 from mpiad.recorder.tape import CUT
@@ -41,18 +42,21 @@ FUNCTIONS |= {abs: FUNCTIONS[np.absolute], np.fabs: FUNCTIONS[np.absolute], pow:
 FUNCTIONS |= {operator.add: FUNCTIONS[np.add], operator.mul: FUNCTIONS[np.multiply]}
 # Their result is an argument, or has no derivative.
 DECISIONS: frozenset[Any] = frozenset(
-    {max, min, int, bool, round, math.floor, math.ceil, math.isnan, math.isinf, math.isfinite, math.isclose}
+    {max, min, int, bool, round, math.floor, math.ceil, math.isnan, math.isinf, math.isfinite}
     | {np.floor, np.ceil, np.rint, np.sign, np.isnan, np.isinf, np.isfinite}
 )
+_COMPARISONS: dict[Any, str] = {getattr(operator, name): name for name in ("lt", "le", "gt", "ge", "eq", "ne")}
+_COMPARISONS[bool] = "ne"
+_EXTREMES: dict[Any, int] = {max: OPERATIONS.index("maximum"), min: OPERATIONS.index("minimum")}
 CONVERSIONS: frozenset[Any] = FLOATS
 # What an operation may raise for some values and not for others. A program that catches one has taken a branch.
 FAILURES = (ArithmeticError, ValueError, RuntimeError, Warning)
 
 
 class Numbers:
-    def __init__(self, shadow: Shadow, keeps_guards: bool) -> None:
+    def __init__(self, shadow: Shadow, decisions: Decisions, keeps_guards: bool) -> None:
         self._shadow, self._tape, self._table = shadow, shadow.tape, shadow.scalars
-        self._keeps_guards = keeps_guards
+        self._decisions, self._keeps_guards = decisions, keeps_guards
 
     def computed(self, operation: int, result: Any, a: Any, b: Any, site: int) -> bool:
         """Note that `result` is the operation on two numbers, or on one that is given twice."""
@@ -81,7 +85,18 @@ class Numbers:
     def decided(self, function: Callable[..., Any], operands: tuple[Any, ...], site: int) -> Any:
         """Call a function of numbers on whose result the program's path may depend."""
         result, stretch, table = function(*operands), self._tape.stretch, self._table
-        if (stretch and stretch.is_flat and not self._keeps_guards) or table.keys().isdisjoint(map(id, operands)):
+        if table.keys().isdisjoint(map(id, operands)):
+            return result
+        if name := _COMPARISONS.get(function):
+            a, b = operands if operands[1:] else (*operands, 0)
+            if a is not b:
+                self._decisions.numbers(name, a, b, result, site, self._source)
+        elif function in (max, min) and len(tied := {id(x): x for x in operands if x == result}) > 1:
+            result = self._either(function, list(tied.values()), result, site)
+            stretch, operands = self._tape.stretch, (result, *(x for x in operands if x != result))
+            if not operands[1:]:
+                return result
+        if stretch and stretch.is_flat and not self._keeps_guards:
             return result
         if self._keeps_guards:
             stretch = stretch or self._open()
@@ -93,6 +108,22 @@ class Numbers:
         else:
             self._tape.mark(CUT)
         return result
+
+    def _either(self, function: Callable[..., Any], tied: list[Any], result: Any, site: int) -> Any:
+        """The `max` or `min` of equal numbers. Which of them it is stays open, as for arrays."""
+        if self._table.keys().isdisjoint(map(id, tied)):
+            return result
+        kind = type(result) if type(result) in FLOATS else float
+        result, *others = tied
+        for other in others:
+            self.computed(_EXTREMES[function], following := kind(result) * 1.0, result, other, site)
+            result = following
+        return result
+
+    def _source(self, number: Any) -> Source:
+        if (entry := self._table.get(id(number))) is None:
+            return None
+        return entry[1] if entry[2] is None else (entry[2], entry[1])
 
     def converted(self, result: Any, source: Any, site: int) -> None:
         if (entry := self._table.get(id(source))) and result is not source:
@@ -133,7 +164,7 @@ class Numbers:
         """What to call in place of a function of the tables above. `otherwise()` is what to call for arrays."""
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if args and not kwargs and REALS.issuperset(map(type, args)) and not (function is round and args[1:]):
+            if args and not kwargs and REALS.issuperset(map(type, args)) and not _is_special(function, args):
                 try:
                     if function in DECISIONS:
                         return self.decided(function, args, site)
@@ -202,6 +233,11 @@ class Numbers:
     def _narrowed(self, stretch: Stretch, number: Any, entry: Any, is_single: bool, site: int) -> int:
         slot: int = entry[1] if entry and entry[2] is stretch else self._slot(stretch, number, entry, site)
         return stretch.add(SINGLE, slot, slot, site) if is_single and type(number) is not float32 else slot
+
+
+def _is_special(function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether a call that is mostly a plain decision has to go the general way."""
+    return (function is round and len(args) > 1) or (function is np.sign and args[0] == 0)
 
 
 def _position(array: ndarray, buffer: Buffer, key: Any) -> int | None:

@@ -9,9 +9,10 @@ from numpy import ndarray
 from mpiad.errors import Site
 from mpiad.recorder import following, iteration, sources, unknown
 from mpiad.recorder.numpy import ufuncs
+from mpiad.recorder.reach import reachable
 from mpiad.recorder.scipy import sparse_calls
 from mpiad.recorder.scipy.sparse_entries import is_sparse
-from mpiad.recorder.session import ARRAY_TYPES, Call, Session, Unsupported
+from mpiad.recorder.session import ARRAY_TYPES, Call, Session, Unsupported, fresh
 from mpiad.recorder.shadow import SCALAR_TYPES
 from mpiad.recorder.tape import Op
 
@@ -72,7 +73,21 @@ def binary(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
         pass
     if (result := _through_source(session, call, name)) is not NotImplemented:
         return result
-    return unknown.follow(session, call, _describe(name, a, b), written=[a] if in_place else [])
+    result = unknown.follow(session, call, _describe(name, a, b), written=[a] if in_place else [])
+    if name in ("eq", "ne") and result is (name == "eq"):
+        _found_equal(session, a, b)
+    return result
+
+
+def _found_equal(session: Session, a: Any, b: Any) -> None:
+    """Two containers or objects are equal, and so are the numbers in them, which are alike in their order."""
+    numbers = [[x for x in reachable([thing]) if type(x) in SCALAR_TYPES] for thing in (a, b)]
+    if len(numbers[0]) != len(numbers[1]):  # One has integers where the other has floats.
+        numbers = [[*numbers[0], *numbers[1]], [fresh(x) for side in numbers for x in side]]
+    for x, y in zip(*numbers):
+        y = y if x == y else fresh(x)
+        if x is not y and session.touches(x, y):
+            session.decisions.compared("eq", (x, y), (session.operand(x), session.operand(y)), True)
 
 
 def can_hold_result(temporary: ndarray, other: Any) -> bool:
@@ -120,7 +135,8 @@ def truth(session: Session, value: Any, site: Site) -> None:
     if type(value) in _NUMERIC and np.size(value) == 1 and session.touches(value):
         session.tape.site = site
         try:
-            session.define(np.asarray(value).astype(bool), Op(_is_nonzero), [session.operand(value)])
+            session.tests_for_zero(value, operand := session.operand(value))
+            session.define(np.asarray(value).astype(bool), Op(_is_nonzero), [operand])
         except Unsupported:
             session.unguardable(session.causes([value]))
 

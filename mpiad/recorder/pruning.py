@@ -51,6 +51,9 @@ def prune(
             kept.append(node)
     kept.reverse()
 
+    for node in kept:  # The tape may have been pruned before, for other outputs.
+        for value in node.outputs if isinstance(node, Node) else ():
+            value.last_use = -1
     for position, node in enumerate(kept):
         for value in node.inputs if isinstance(node, Node) else ():
             value.last_use = position

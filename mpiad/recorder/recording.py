@@ -18,13 +18,14 @@ from mpiad.pieces import Chain
 from mpiad.recorder import guards, hooks, operations, rolling, sources, unknown
 from mpiad.recorder.blocks import make_block
 from mpiad.recorder.cutting import cut
+from mpiad.recorder.decisions.probe import Doubts, Probe
 from mpiad.recorder.mpi.linking import link
 from mpiad.recorder.operations import numpy_semantics
 from mpiad.recorder.pruning import prune
 from mpiad.recorder.session import Session, Unsupported, fresh, type_of
 from mpiad.recorder.stretches import stretch_of
 from mpiad.recorder.tape import CUT, Loss, Marker, Node, Op, Value
-from mpiad.runtime import progress
+from mpiad.runtime import backend, progress
 from mpiad.runtime.garbage import rare_full_collections
 from mpiad.runtime.team import Team
 
@@ -47,16 +48,18 @@ class Recording:
     losses: list[Loss | None]  # For each constant. The gradient is right only if it is zero for those with a loss.
     operands: list[tuple[Site, np.ndarray]]  # If asked for: each use of an inexact number or array that was captured.
     unguardable: Site | None  # If guards were kept: a line that makes the program wrong for any other arguments.
+    probe: Probe | None  # If any rank has decisions that may hold only at these arguments.
+    switches: list[int]  # The constant, if any, that has masks made anew. See `decisions/masks.py`.
 
 
 class Recorder:
     """Call `seed`, `run` and `output` on this rank alone, and then `finish` on all."""
 
-    def __init__(self, in_pieces: bool, is_replayed: bool = False) -> None:
+    def __init__(self, in_pieces: bool, is_replayed: bool = False, is_printed: bool = False) -> None:
         """One jaxpr always has guards. Pieces have them if they are to be replayed, and may then be one jaxpr too."""
         if hooks.current() is not None:
             raise Error(located("mpiad is already recording a function. Take this gradient outside that function."))
-        self._session = Session(in_pieces, keeps_guards=is_replayed or not in_pieces)
+        self._session = Session(in_pieces, keeps_guards=is_replayed or not in_pieces, may_redecide=not is_printed)
         self._session.tape.site = user_site()
         self._seeds: list[Value] = []
         self._outputs: list[Value] = []
@@ -118,21 +121,36 @@ class Recorder:
         entries = session.tape.flattened()
         session.log.saved.inputs = [*filter(None, [session.escaped.get("storage")])]
         nodes = [entry for entry in entries if isinstance(entry, Node)]
+        session.decisions.masks.finish(nodes)
+        doubts = Doubts(session.decisions)
         try:
             link(team, session.log, nodes)
         finally:
             session.log.close()
+        watched = doubts.drop_passive()
+        has_ties, has_loops = np.any(team.gather(doubts.kinds()), axis=0).tolist()
+        is_probed = (has_ties or has_loops) and not backend.model
         with team.together():
             for value, (site, reason) in session.tape.refusals:
                 if value.is_active:
                     raise LostDerivative(located(reason, site))
             refused = {value for value, _ in session.tape.refusals}
             frozen = guards.find_frozen(nodes, session.log, refused) if session.keeps_guards else []
+            probe = self._probe(entries, doubts, watched) if is_probed else None
+            if probe:
+                probe.has_ties, probe.has_loops = has_ties, has_loops
             entries, holds = prune(entries, session.log, self._outputs, session.keeps_guards)
             unguardable = guards.first_that_matters(frozen)
             program, constants = self._program(entries, [*self._outputs, holds], unguardable is None)
             data, losses = [np.asarray(v.data) for v in constants], [v.loss for v in constants]
-            return Recording(program, data, losses, list(_operands(entries)) if lists_operands else [], unguardable)
+            operands = list(_operands(entries)) if lists_operands else []
+            switches = [number for number, value in enumerate(constants) if value is session.decisions.masks.switch]
+            return Recording(program, data, losses, operands, unguardable, probe, switches)
+
+    def _probe(self, entries: list[Node | Marker], doubts: Doubts, watched: list[Value]) -> Probe:
+        entries, _ = prune(entries, self._session.log, watched, keeps_guards=False)
+        with numpy_semantics():
+            return doubts.probe(*cut(entries, self._seeds, watched), watched)
 
     def _program(
         self, entries: list[Node | Marker], outputs: list[Value], may_last: bool

@@ -13,6 +13,7 @@ from numpy import ndarray
 
 from mpiad.errors import Site
 from mpiad.recorder import operations
+from mpiad.recorder.decisions.log import Decisions
 from mpiad.recorder.mpi.messages import Log
 from mpiad.recorder.numbers import FLOATS, Numbers
 from mpiad.recorder.reach import reachable
@@ -63,11 +64,12 @@ class Call(NamedTuple):
 
 
 class Session:
-    def __init__(self, in_pieces: bool, keeps_guards: bool) -> None:
+    def __init__(self, in_pieces: bool, keeps_guards: bool, may_redecide: bool = True) -> None:
         self.tape, self.keeps_guards = Tape(), keeps_guards
         self.shadow = Shadow(self.tape)
+        self.decisions = Decisions(self.tape, may_redecide)
         # One jaxpr has no place for a flat stretch.
-        self.numbers = Numbers(self.shadow, keeps_guards) if in_pieces else None
+        self.numbers = Numbers(self.shadow, self.decisions, keeps_guards) if in_pieces else None
         self.log = Log(self.tape)
         self.thread = threading.get_ident()
         self.started, self.is_over = time.time(), False
@@ -81,14 +83,14 @@ class Session:
         return list(dict.fromkeys(filter(None, map(self.shadow.cause, reachable(things)))))
 
     def touches(self, *things: Any) -> bool:
-        shadow = self.shadow
+        shadow, masks = self.shadow, self.decisions.masks
         for thing in things:
             kind = type(thing)
             if kind in SCALAR_TYPES:
                 if id(thing) in shadow.scalars:
                     return True
             elif kind is ndarray and not thing.dtype.hasobject:
-                if shadow.find(thing):
+                if shadow.find(thing) or (masks.known and masks.owns(thing)):
                     return True
             elif kind not in _PASSIVE_TYPES and any(map(shadow.knows, reachable([thing]))):
                 return True
@@ -120,6 +122,8 @@ class Session:
                 raise Unsupported
             if buffer := self.shadow.find(array):
                 self.unguardable([buffer.value])
+            if mask := self.decisions.masks.value(array):
+                return mask
         return self.shadow.read(array)
 
     def stacked(self, items: Sequence[Value]) -> Value:
@@ -166,7 +170,13 @@ class Session:
 
     def guard(self, value: Value, expected: Any) -> None:
         if value.data is None:
+            self.decisions.masks.made(expected, value)
             self.tape.add(_GUARD, (value, self.tape.constant(np.asarray(expected))))
+
+    def tests_for_zero(self, thing: Any, value: Value) -> None:
+        """Note that the program's path depends on which entries are zero."""
+        if value.data is None and value.type[1] in TRACKED_DTYPES:
+            self.decisions.equal(value, self.tape.constant(np.array(0.0)), np.asarray(np.asarray(thing) == 0))
 
     def unguardable(self, causes: Sequence[Value]) -> None:
         if causes:

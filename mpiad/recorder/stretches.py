@@ -74,6 +74,7 @@ class Stretch:
     def close(self) -> None:
         site = self._tape.site
         if self.is_flat or len(self.code) > 4 * _LONGEST_EXPANDED:
+            self.is_flat = True
             self._flatten()
         else:
             self._expand()
@@ -89,6 +90,10 @@ class Stretch:
                 value = self._result(Store(dtype, [slot]), ())
             self._values[slot, dtype] = value
         return value
+
+    def row(self, slots: list[int]) -> Value:
+        """Of several slots of a closed, flat stretch."""
+        return self._result(Store(DOUBLE, slots), (len(slots),) if slots[1:] else ())
 
     def piece(self, is_needed: Sequence[bool] | None = None) -> Scalars:
         """A flat stretch, with all its results or with some."""

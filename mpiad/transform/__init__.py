@@ -6,12 +6,15 @@ from mpiad.transform.checkpoints import size_of, too_large
 from mpiad.transform.dataflow import coarsest_epsilon, communicators, equations
 from mpiad.transform.fingerprint import fingerprint
 from mpiad.transform.fusion import Fusion
+from mpiad.transform.kinks import treated
 from mpiad.transform.optimisation import optimised, work
+from mpiad.transform.plan import Care
 from mpiad.transform.sharing import Sharing, connects, shared_by_both, sharing, sharing_of_inputs
 from mpiad.transform.tail import Tail, describe, tails
 
 __all__ = [
     "Adjoint",
+    "Care",
     "Fusion",
     "Sharing",
     "Tail",
@@ -29,6 +32,7 @@ __all__ = [
     "size_of",
     "tails",
     "too_large",
+    "treated",
     "useful_inputs",
     "work",
 ]

@@ -12,7 +12,7 @@ from mpiad import compat
 from mpiad.compat import Program
 from mpiad.transform import checkpoints
 from mpiad.transform.custom_rules import with_forward_rules
-from mpiad.transform.plan import Plan, exactly
+from mpiad.transform.plan import Care, Plan, exactly
 from mpiad.transform.reverse import reverse
 from mpiad.transform.rewriting import with_plain_loops
 from mpiad.transform.sweep import received, sweep
@@ -30,7 +30,7 @@ class Wanted(NamedTuple):
 
     active: tuple[bool, ...]  # For each input.
     seeded: tuple[bool, ...]  # For the leading outputs.
-    is_careful: bool
+    care: Care
     budget: float  # The bytes that the tape may take.
 
 
@@ -64,7 +64,7 @@ class Adjoint:
         program: Program,
         active: Sequence[bool],
         seeded: Sequence[bool],
-        is_careful: bool = False,
+        care: Care = Care.PLAIN,
         budget: float = math.inf,
     ) -> None:
         program = with_plain_loops(program)
@@ -73,11 +73,11 @@ class Adjoint:
         self._bars = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a, seed in zip(program.out_avals, seeded) if seed]
 
         def needs_checkpoints() -> bool:
-            self._plan = Plan(program, active, is_careful, levels=1)
+            self._plan = Plan(program, active, care, levels=1)
             return self.split().trail_bytes > budget
 
         levels = checkpoints.choose_levels(program, budget, needs_checkpoints)
-        self._plan = Plan(program, active, is_careful, levels)
+        self._plan = Plan(program, active, care, levels)
 
     def joined(self) -> Staging:
         """`(tape, args, bars) -> (results, cotangents)`, and the shapes of its arguments."""
@@ -136,7 +136,7 @@ class Adjoint:
         program, used = compat.without_dead_code(program)
         program = with_forward_rules(program)
         active = [False, *self._active, *[False] * len(self._bars)]
-        plan = Plan(program, _select(active, used), is_careful=False)
+        plan = Plan(program, _select(active, used), Care.PLAIN)
 
         def product(tape: jax.Array, args: list[Any], bars: list[Any], dots: list[Any]) -> list[Any]:
             given = _select([tape, *args, *bars], used), _select(_spread(dots, active), used)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,6 +16,19 @@ from mpiad.transform.activity import ACTIVITY
 from mpiad.transform.dataflow import equations
 
 _CONSTRUCTS = dict.fromkeys(("custom_jvp_call", "call_hi_primitive"), "a jax.custom_jvp function or lax.custom_root")
+
+
+class Care(Enum):
+    """How a derivative treats kinks and infinite slopes. `kinks` and `singularities` carry it out."""
+
+    PLAIN = auto()  # JAX's conventions at kinks. A zero cotangent wins over the infinite slope of a root or a quotient.
+    GUARDED = auto()  # It wins over any infinity, at a cost.
+    WATCHFUL = auto()  # Nothing wins: the derivative is NaN if it has met a kink or a zero times an infinity.
+    PINNED = auto()  # As GUARDED, and a root of zero has no slope. It is for arguments that were moved off any tie.
+
+    @property
+    def guards_all(self) -> bool:
+        return self in (Care.GUARDED, Care.PINNED)
 
 
 @dataclass
@@ -70,13 +84,10 @@ class Plan:
     """`steps` holds stretches and, between them, the equations whose results the sweep tapes."""
 
     def __init__(
-        self, program: Program, active_inputs: Sequence[bool], is_careful: bool, levels: int = 0, in_loop: bool = False
+        self, program: Program, active_inputs: Sequence[bool], care: Care, levels: int = 0, in_loop: bool = False
     ) -> None:
-        """A careful plan guards against discarded infinities wherever they could be, at a cost.
-
-        With any `levels` it tapes every loop, and with more than one it checkpoints the long ones.
-        """
-        self.program, self.is_careful, self.levels, self.in_loop = program, is_careful, levels, in_loop
+        """With any `levels` it tapes every loop, and with more than one it checkpoints the long ones."""
+        self.program, self.care, self.levels, self.in_loop = program, care, levels, in_loop
         self.is_active = ACTIVITY.variables(program, active_inputs)
         self.steps: list[Stretch | JaxprEqn] = []
         self._inner: dict[int, list[Plan]] = {}
@@ -102,8 +113,8 @@ class Plan:
         if structure is not None and any(map(self.is_active, eqn.outvars)) and _has(compat.While, eqn):
             return True  # JAX cannot reverse one.
         # An outermost loop keeps only its carries when it is taped. Under `jax.vjp` it would keep far more.
-        # It would also be out of reach of a careful plan's guards, as would a branch.
-        if isinstance(structure, Scan | compat.Cond) and self.is_careful:
+        # It would also be out of reach of the guards against infinities, as would a branch.
+        if isinstance(structure, Scan | compat.Cond) and self.care.guards_all:
             return True
         if (isinstance(structure, Scan) and not self.in_loop) or (self.levels and _has(Scan, eqn)):
             return True
@@ -113,7 +124,7 @@ class Plan:
         active = list(map(self.is_active, eqn.invars))
 
         def plan(program: Program, inputs: Sequence[bool], in_loop: bool = self.in_loop) -> Plan:
-            return Plan(program, inputs, self.is_careful, self.levels, in_loop)
+            return Plan(program, inputs, self.care, self.levels, in_loop)
 
         match compat.structure(eqn):
             case compat.Call(body):

@@ -75,7 +75,7 @@ def _reverse_stretch(
         local.write(inputs, args)
         for eqn in reversed(eqns):
             with compat.origin(eqn):
-                local.write(eqn.outvars, bind_safely(eqn, local.read(eqn.invars), plan.is_careful))
+                local.write(eqn.outvars, bind_safely(eqn, local.read(eqn.invars), plan.care))
         return local.read(seeded)
 
     if not seeded:

@@ -68,7 +68,7 @@ def _taped(eqn: JaxprEqn, plan: Plan, tape: Any, operands: list[Any], dots: list
             return _while(loop, plans, tape, operands, dots)
         case CustomVjp(body) if tape is None:
             # In second order the rules have been applied already, and what they call counts as ordinary code.
-            return tangent(Plan(body, list(map(plan.is_active, eqn.invars)), plan.is_careful), None, operands, dots)
+            return tangent(Plan(body, list(map(plan.is_active, eqn.invars)), plan.care), None, operands, dots)
         case CustomVjp():
             raise Error(located("A jax.custom_vjp function has no forward mode. Use mpiad.vjp or mpiad.grad."))
         case LinearSolve() as solve:

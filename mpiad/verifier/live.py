@@ -171,7 +171,7 @@ def _both_sweeps(process: Process, comm: MPI.Intracomm, invocation: Invocation) 
             evaluation = Evaluation(team, invocation, {"the call": "verify"})
             outputs = evaluation.captured.outputs
             _, reverse = evaluation.sweep([True] * len(outputs))
-            reverse([np.ones(output.shape, output.dtype) for output in outputs], tolerates_nan=True)
+            reverse([np.ones(output.shape, output.dtype) for output in outputs], is_a_check=True)
     except Error as error:
         if is_rejection(error):
             raise

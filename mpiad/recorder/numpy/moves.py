@@ -132,6 +132,12 @@ def unique(session: Session, call: Call) -> Any:
     positions = np.take(np.arange(source.size).reshape(source.shape), firsts, axis)
     session.unguardable([value])
     session.define(target, _GATHER, (value, session.tape.constant(positions)))
+    if target.size < source.size:
+        _, firsts, inverse = np.unique(source, return_index=True, return_inverse=True, axis=axis, equal_nan=False)
+        own = np.arange(source.size).reshape(source.shape)
+        kept = np.take(own, firsts[inverse.ravel()], axis).reshape(source.shape)
+        stand_ins = session.tape.emit(_GATHER, (value, session.tape.constant(kept)), value.type)
+        session.decisions.equal(value, stand_ins, kept != own)
     return result
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.recorder import indexing, iteration, unknown
-from mpiad.recorder.numpy import decompositions, moves, numpy_functions, numpy_table, records, ufuncs
+from mpiad.recorder.numpy import comparing, decompositions, moves, numpy_functions, numpy_table, records, ufuncs
 from mpiad.recorder.session import ARRAY_TYPES, Call, Handler, Session, Unsupported, is_representable, type_of
 from mpiad.recorder.shadow import TRACKED_DTYPES
 from mpiad.recorder.signatures import (
@@ -43,6 +43,8 @@ def copy(session: Session, call: Call) -> Any:
     if not is_representable(result):
         return unknown.follow(session, Call(lambda _: result, (source,), {}, call.site), "this conversion")
     value = value or session.operand(source)
+    if type_of(result)[1].kind == "b":
+        session.tests_for_zero(source, value)
     if np.size(result) == 1:
         value = session.reshaped(value, np.shape(result))
     return session.assign(result, session.converted(value, type_of(result)))
@@ -105,7 +107,9 @@ def _einsum(session: Session, call: Call) -> Any:
 def _nonzero(session: Session, call: Call) -> Any:
     if len(call.things) != 1:
         raise Unsupported
-    session.define(np.asarray(call.things[0]) != 0, Op(_is_nonzero), [session.operand(call.things[0])])
+    session.decisions.masks.fix(thing := call.things[0])
+    session.tests_for_zero(thing, value := session.operand(thing))
+    session.define(np.asarray(thing) != 0, Op(_is_nonzero), [value])
     return call.run()
 
 
@@ -114,7 +118,7 @@ def _is_nonzero(x: Any) -> Any:
 
 
 def _where(session: Session, call: Call) -> Any:
-    return (_nonzero if len(call.args) == 1 else _TABLED["where"])(session, call)
+    return (_nonzero if len(call.args) == 1 else comparing.truth(_TABLED["where"]))(session, call)
 
 
 def _in_place(handler: Handler) -> Handler:
@@ -273,6 +277,10 @@ BY_NAME: dict[str, Handler] = {
     **dict.fromkeys(("nonzero", "flatnonzero", "argwhere"), _nonzero),
     **dict.fromkeys(("unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"), moves.unique),
     **{name: coarse(_TABLED[name]) for name in ("around", "round")},
+    **{name: comparing.truth(_TABLED[name]) for name in ("all", "count_nonzero")},
+    **{name: comparing.equality(_TABLED[name]) for name in ("array_equal", "array_equiv")},
+    **{name: comparing.closeness(_TABLED[name]) for name in ("allclose", "isclose")},
+    "any": comparing.truth(_TABLED["any"], only_if_false=True),
     "broadcast_arrays": moves.broadcast_arrays,
     "copyto": _copyto,
     "einsum": _einsum,

@@ -9,11 +9,14 @@ import numpy as np
 from jax import lax
 
 from mpiad.recorder import operations
+from mpiad.recorder.decisions.log import COMPARISONS
+from mpiad.recorder.decisions.masks import Uses
 from mpiad.recorder.numpy.ufunc_table import IS_STEPWISE, JAX, PAIRS, direction
 from mpiad.recorder.session import ARRAY_TYPES, Call, Handler, Session, Unsupported, is_representable, type_of
 from mpiad.recorder.tape import Op, Value
 
 _STATIC_EXPONENTS = range(-4, 9)
+_DECIDING = {*COMPARISONS, np.sign, np.logical_and, np.logical_or, np.logical_not, np.logical_xor}
 
 
 def apply(session: Session, ufunc: Any, inputs: Sequence[Any], call: Call, out: Any = None) -> Any:
@@ -22,6 +25,8 @@ def apply(session: Session, ufunc: Any, inputs: Sequence[Any], call: Call, out: 
     dtype, is_stepwise = common_dtype(inputs, operands), ufunc in IS_STEPWISE
     mask = call.kwargs.get("where", True)
     kept = [] if mask is True else [session.operand(mask), session.operand(0.0 if out is None else out)]
+    # The call may overwrite its operands.
+    compared = [np.array(x) if out is not None else x for x in inputs] if ufunc in _DECIDING else []
     result = call.run()
     if call.kwargs.get("dtype") is not None and not is_stepwise:
         dtype = np.dtype(call.kwargs["dtype"])
@@ -42,8 +47,27 @@ def apply(session: Session, ufunc: Any, inputs: Sequence[Any], call: Call, out: 
         np.copyto(result, 0, "unsafe", np.logical_not(mask))
     if kept or (out is not None and not ufunc.signature):
         op, operands = Op.of(_into, op=op, shape=np.shape(result), is_masked=bool(kept)), [*kept, *operands]
+    if name := COMPARISONS.get(ufunc):
+        session.decisions.compared(name, compared, operands[-2:], result)
+    elif ufunc is np.sign and is_stepwise and not kept and not np.all(compared[0]):
+        return _sign_of_zero(session, result, op, operands[0], compared[0])
+    elif ufunc is not np.sign:
+        for thing, value in zip(compared, operands[len(kept) :]):
+            session.tests_for_zero(thing, value)
     # What a mask leaves of `out` keeps its derivative.
     return note(session, result, op, operands, is_stepwise and not kept)
+
+
+def _sign_of_zero(session: Session, result: Any, op: Op, operand: Value, real: Any) -> Any:
+    """It stays on the tape, so that it can be taken anew at moved arguments."""
+    if operand.data is not None or not is_representable(result):
+        return result
+    decisions, value = session.decisions, session.tape.emit(op, [operand], type_of(result))
+    session.guard(value, result)
+    uses = Uses(selects=True) if decisions.masks.may_redecide else None
+    decisions.equal(operand, session.tape.constant(np.array(0.0)), np.asarray(np.asarray(real) == 0), uses)
+    kept = decisions.masks.redecided(value, result, uses) if uses else session.tape.constant(np.asarray(result))
+    return session.assign(result, kept)
 
 
 def common_dtype(inputs: Sequence[Any], operands: Sequence[Value]) -> np.dtype:

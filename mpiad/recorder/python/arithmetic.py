@@ -12,7 +12,7 @@ import numpy as np
 from mpiad.recorder import iteration, operators, sources
 from mpiad.recorder.numbers import REALS
 from mpiad.recorder.numpy import numpy_calls, ufuncs
-from mpiad.recorder.session import Call, Handler, Session, Unsupported, is_representable
+from mpiad.recorder.session import Call, Handler, Session, Unsupported, fresh, is_representable
 from mpiad.recorder.signatures import with_parameters
 from mpiad.recorder.tape import Op
 
@@ -57,6 +57,19 @@ def _round(session: Session, call: Call) -> Any:
         return ufuncs.apply(session, np.rint, call.args, call)
     session.unguardable(session.causes(call.things))
     return _coarsely(session, call)
+
+
+@with_parameters
+def _isclose(session: Session, call: Call, a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    if not session.touches(*call.things):
+        return call.run()
+    operands, result = [session.operand(number) for number in (a, b, rel_tol, abs_tol)], call.run()
+    session.decisions.close((a, b, rel_tol, abs_tol), operands, result)
+    return session.define(result, Op(_are_close), operands)
+
+
+def _are_close(a: Any, b: Any, rel_tol: Any, abs_tol: Any) -> Any:
+    return (a == b) | (jnp.abs(a - b) <= jnp.maximum(rel_tol * jnp.maximum(jnp.abs(a), jnp.abs(b)), abs_tol))
 
 
 def _sum(session: Session, call: Call) -> Any:
@@ -114,15 +127,19 @@ def _extreme(position: Callable[..., Any]) -> Handler:
         if items and (key := call.kwargs.get("key")):
             keys = list(map(key, items))
             best = handler(session, call._replace(args=(keys,), kwargs=call.kwargs | {"key": None}))
-            return next(item for item, found in zip(items, keys) if found is best)
+            return next(item for item, found in zip(items, keys) if found is best or found == best)
         result = call.function(items, **call.kwargs)
         session.tape.site = call.site
         if not all(isinstance(item, _NUMBERS) for item in items):
             session.unguardable(session.causes(items))
         elif session.numbers and REALS.issuperset(map(type, items)):
             if len(items) > 1:
-                session.numbers.decided(call.function, tuple(items), sources.site_number(call.site))
+                return session.numbers.decided(call.function, tuple(items), sources.site_number(call.site))
         elif session.touches(*items):
+            if len(tied := list({id(x): x for x in items if x == result}.values())) > 1 and session.touches(*tied):
+                # Which of them it is stays open, as for arrays.
+                extreme = Op(jnp.max if call.function is max else jnp.min)
+                return session.define(fresh(result + 0.0), extreme, [_stacked(session, items)])
             chosen = next(index for index, item in enumerate(items) if item is result)
             session.define(chosen, Op(position), [_stacked(session, items)])
         return result
@@ -138,6 +155,7 @@ HANDLERS: dict[Any, Handler] = {
     divmod: _divmod,
     round: _round,
     sum: _sum,
+    math.isclose: _isclose,
     math.fsum: _sum,
     math.prod: _product,
     itertools.accumulate: _accumulate,

@@ -1,0 +1,170 @@
+"""Whether a loop that stopped because its result had converged has let its derivative converge too.
+
+The derivative of the passes that ran is the solver's only if as many passes also solve nearby problems. So the probe
+follows the recorded path at moved arguments, and looks at the residual `r` where each loop ended. Its slope `r'` is the
+residual of the derivative, and the largest slope that the same line saw earlier is what that started from. Their ratio
+estimates the derivative's relative error.
+
+The arguments move along the gradient, so that a symmetry which the objective shares with the problem is kept. One probe
+settles most calls. Otherwise a ladder of steps tells a true slope, which is the same for all of them, from rounding
+and from higher orders. What the program tests may be a norm or its square, and both are tried.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from mpiad.errors import Error, located
+from mpiad.gradient.nearby import Direction
+from mpiad.recorder import Probe, Series, closes_in
+from mpiad.runtime.team import Team
+
+# The compared operands at the arguments moved by a step along a direction. It is collective.
+Operands = Callable[[Direction, float], np.ndarray]
+
+BOUND = 1e-4  # On the relative error of a derivative, unless the loop's own tolerance is looser.
+_STEPS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
+_FIRST = 1e-2
+# A derivative lags behind its value. Its residual may be this many tolerances, or the few if the tolerance is coarse.
+_LAG, _LEAST_LAG, _COARSE = 300, 30, 0.03
+_ALIKE = 3  # Two slopes are the same if they differ by no more than this factor.
+
+_IMPLICIT = (
+    "Say what the solver solves, with @mpiad.implicit(residual) on its function, to get the exact derivative.\n"
+    "If this test only saves work that would change nothing nearby either, wrap what it tests in mpiad.constant(...)."
+)
+STOPPED_EARLY = (
+    "This test ended a loop whose result had converged, and its derivative had not: at nearby arguments the loop would\n"
+    "have gone on. That happens after a warm start, or with a zero or symmetric right-hand side.\n" + _IMPLICIT
+)
+_SEARCHED = (
+    "This test steers a search, as in a bisection. Its result moves with the arguments only by taking other branches,\n"
+    "so the derivative of the path that ran is not the function's.\n" + _IMPLICIT
+)
+
+
+def check(team: Team, probe: Probe, base: np.ndarray, at: Callable[[float], np.ndarray], epsilon: float) -> None:
+    """Collective. `base` has the operands at the arguments, and `at(step)` gives them at moved ones."""
+    probed = {_FIRST: at(_FIRST)}
+    with np.errstate(all="ignore"):
+        loops = [_Loop(series, base, probed) for series in probe.loops]
+        for loop in loops:
+            loop.forget_corrected(loops)
+        searches = [series for series in probe.searches if _is_a_search(series, base, probed[_FIRST], epsilon)]
+        with team.together():
+            for series in searches:
+                raise Error(located(_SEARCHED, series.site))
+        for step in (-_FIRST, *(sign * step for step in _STEPS[::-1] if step != _FIRST for sign in (1, -1))):
+            if not any(team.gather(any(loop.is_in_doubt() for loop in loops))):
+                return
+            probed[step] = at(step)
+        with team.together():
+            for loop in loops:
+                if loop.is_in_doubt() and loop.has_stopped_early():
+                    raise Error(located(STOPPED_EARLY, loop.series.site))
+
+
+class _Loop:
+    """The tests of one line. An exit is one that found the residual below the tolerance."""
+
+    def __init__(self, series: Series, base: np.ndarray, probed: dict[float, np.ndarray]) -> None:
+        self.series, self._probed = series, probed
+        self._residuals, self._tolerances = base[:, series.entries]
+        self._is_met = (self._residuals >= 0) & (self._residuals < self._tolerances)
+        self._exits = self._is_met.copy()
+
+    def forget_corrected(self, loops: Sequence["_Loop"]) -> None:
+        """An outer solver's next pass corrects what an inner one left, as Newton's method does for a linear solve."""
+        numbers = np.flatnonzero(self._is_met)
+        for outer in loops:
+            for tests in outer._solves() if outer is not self else ():
+                first, last, end = np.searchsorted(self.series.positions[numbers], tests)
+                if end > last:
+                    # The first pass may come before the first test, and then has as many exits as the last.
+                    self._exits[numbers[max(0, first - (end - last) * outer._tests_last(self)) : last]] = False
+
+    def _tests_last(self, inner: "_Loop") -> bool:
+        return bool(inner.series.positions[0] < self.series.positions[0])
+
+    def _solves(self) -> list[np.ndarray]:
+        """For each time that the loop converged after some passes, the positions of its first and its last two tests."""
+        ends, found = np.flatnonzero(self._is_met), []
+        for start, end in zip([0, *(ends + 1)], ends):
+            residuals = self._residuals[start:end]
+            # What remains of an interval of time shrinks evenly, and corrects nothing.
+            if end > start and (end - start <= 3 or np.exp(np.log(residuals).mean()) < residuals.max() / 4):
+                found.append(self.series.positions[[start, end - 1, end]])
+        return found
+
+    def is_in_doubt(self) -> bool:
+        """Clears the exits that the probes so far show to be fine."""
+        for step in self._probed:
+            moved = self._moved(step)
+            if abs(step) >= _FIRST:  # Only a long step shows a slope at right angles to the residual.
+                is_still = np.abs(moved - self._residuals) <= _LEAST_LAG * _FIRST * self._tolerances
+                self._exits &= ~(is_still | (moved < self._residuals)) | self._is_blind(step)
+            self._exits &= ~np.all([self._most(step, p) <= BOUND * self._start(p) for p in (1, 2)], axis=0)
+        return bool(self._exits.any())
+
+    def has_stopped_early(self) -> bool:
+        if self._is_blind(_FIRST).any() and (self._is_blind(_FIRST) & self._is_blind(-_FIRST) & self._grows()).any():
+            return True
+        # What grows as the square of the step is either a squared norm, or a residual whose derivative is exact.
+        is_a_norm = any(self._is_linear(*pair, 1).any() for pair in zip(_STEPS, _STEPS[1:]))
+        return self._has_a_slope(1) or (not is_a_norm and self._has_a_slope(2))
+
+    def _has_a_slope(self, power: int) -> bool:
+        start, tolerances = self._start(power), self._tolerances ** (1 / power)
+        lag = np.clip(_COARSE * start, _LEAST_LAG * tolerances, _LAG * tolerances)
+        for number, (longer, shorter) in enumerate(zip(_STEPS, _STEPS[1:])):
+            slopes = self._least(longer, power)
+            is_off = self._exits & self._is_linear(longer, shorter, power) & (slopes > np.maximum(BOUND * start, lag))
+            for step in _STEPS[number + 2 :]:
+                is_off &= ~(_ALIKE * self._most(step, power) < slopes)
+            if is_off.any():
+                return True
+        return False
+
+    def _is_linear(self, longer: float, shorter: float, power: int) -> np.ndarray:
+        """Whether a residual is beyond the tolerance on both sides, and grows in proportion to the step."""
+        ratios = self._least(longer, power) / self._least(shorter, power)
+        is_beyond = np.minimum(self._moved(longer), self._moved(-longer)) > _ALIKE * np.maximum(
+            self._tolerances, self._residuals
+        )
+        return np.asarray(is_beyond & (ratios > 1 / _ALIKE) & (ratios < _ALIKE))
+
+    def _is_blind(self, step: float) -> np.ndarray:
+        """Whether a residual of exactly zero has moved, in a loop that never made a pass. No unit is needed for that."""
+        return np.asarray(self._is_met.all() & (self._residuals == 0) & (self._moved(step) > 0))
+
+    def _grows(self) -> np.ndarray:
+        return np.asarray((self._moved(_FIRST) > 100 * self._moved(_STEPS[-1])) & (self._moved(_STEPS[-1]) > 0))
+
+    def _moved(self, step: float) -> np.ndarray:
+        """The residuals, as if the tolerances had stayed as they were."""
+        residuals, tolerances = self._probed[step][:, self.series.entries]
+        return np.asarray(residuals * np.where(tolerances > 0, self._tolerances / tolerances, 1))
+
+    def _change(self, step: float, power: int) -> np.ndarray:
+        return np.asarray(np.abs(self._moved(step) ** (1 / power) - self._residuals ** (1 / power)) / abs(step))
+
+    def _least(self, step: float, power: int) -> np.ndarray:
+        """A lower bound on the slopes of the residuals, by the triangle inequality."""
+        return np.minimum(self._change(step, power), self._change(-step, power))
+
+    def _most(self, step: float, power: int) -> np.ndarray:
+        """An upper bound."""
+        return np.asarray((np.abs(self._moved(step)) ** (1 / power) + self._residuals ** (1 / power)) / abs(step))
+
+    def _start(self, power: int) -> float:
+        """The largest slope of any of the line's residuals, at the shortest step that was taken."""
+        changes = self._change(min(self._probed, key=abs), power)
+        return float(np.max(changes, where=np.isfinite(changes), initial=0))
+
+
+def _is_a_search(series: Series, base: np.ndarray, moved: np.ndarray, epsilon: float) -> bool:
+    """Whether tests that close in on a point are far closer to it than a small change of the arguments moves it."""
+    margins, moved_margins = (a - b for a, b in (base[:, series.entries], moved[:, series.entries]))
+    changes = np.abs(moved_margins - margins)
+    noise = 1000 * epsilon * np.abs(base[:, series.entries]).max()
+    return closes_in(margins, (changes > 2 * np.abs(margins)) & (changes > noise))

@@ -1,0 +1,108 @@
+"""A derivative at a kink or a singular point, as the limit of those at points that approach it along one direction.
+
+Nothing is tied at a generic point nearby, so every `max`, `abs` and root there has its true slope, and all of them take
+the same side. The limit is then the derivative if the function has one, and that of one side if not.
+
+The derivative is taken at two distances, and at a third unless those agree. If they approach a limit as a power of the
+distance, it is extrapolated. If they grow, there is none. If they merely differ, other kinks lie in between, and the
+closest point's derivative stands.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpiad.gradient.audit import ROUNDINGS
+from mpiad.runtime.team import Team
+
+_SHRINK = 4  # From one distance to the next.
+_WIDE = 2e-3  # A first distance that leaves any tolerance around a tie, and where cancellation does no harm.
+_SLOWEST = 0.9  # What a difference must shrink to from one distance to the next, if it is to vanish.
+_MISFIT = 0.1
+
+
+class Derivative(NamedTuple):
+    outputs: list[Any]  # Of the function.
+    arrays: list[Any]
+
+
+class Failure(Enum):
+    NOT_A_NUMBER = auto()  # The direction leaves the function's domain.
+    JUMP = auto()  # The function's value jumps along it.
+    GROWTH = auto()
+
+
+class Limit:
+    """Of the entries of a derivative that are in doubt. The others stay as they are. Methods are collective."""
+
+    def __init__(
+        self, team: Team, first: Derivative, in_doubt: Sequence[np.ndarray], units: Sequence[float], epsilon: float
+    ) -> None:
+        """`units` make the arrays comparable, and `epsilon` is the program's rounding error on any rank."""
+        self._team, self._first, self._in_doubt, self._epsilon = team, first, in_doubt, epsilon
+        self._units = np.concatenate([[], *(np.full(mask.sum(), unit) for mask, unit in zip(in_doubt, units))])
+        self._outputs = _joined(first.outputs)
+        self._noise = ROUNDINGS * epsilon * self._largest(self._outputs)
+
+    def along(self, at: Callable[[float], Derivative], must_be_wide: bool) -> list[np.ndarray] | Failure:
+        """`at(distance)` computes the derivative there. The distance is relative to the arguments' sizes."""
+        narrow = self._epsilon**0.57  # 1e-9 in double precision, and a thousand roundings in single.
+        found = Failure.GROWTH if must_be_wide else self._extrapolated(at, narrow, may_differ=True)
+        if found is Failure.GROWTH:
+            found = self._extrapolated(at, _WIDE, may_differ=False)
+        return found if isinstance(found, Failure) else self.filled(found / self._units)
+
+    def entries(self, arrays: Sequence[Any]) -> np.ndarray:
+        return _joined([np.asarray(array)[mask] for array, mask in zip(arrays, self._in_doubt)])
+
+    def filled(self, entries: np.ndarray) -> list[np.ndarray]:
+        arrays = [np.array(array) for array in self._first.arrays]
+        parts = np.split(entries, np.cumsum([mask.sum() for mask in self._in_doubt], dtype=int))
+        for array, mask, part in zip(arrays, self._in_doubt, parts):
+            array[mask] = part if array.dtype.kind == "c" else part.real
+        return arrays
+
+    def _extrapolated(self, at: Callable[[float], Derivative], step: float, may_differ: bool) -> np.ndarray | Failure:
+        samples, moves = list[np.ndarray](), list[float]()
+
+        def sample() -> bool:
+            derivative = at(step / _SHRINK ** len(samples))
+            samples.append(self.entries(derivative.arrays) * self._units)
+            moves.append(self._largest(_joined(derivative.outputs) - self._outputs))
+            return all(self._team.gather(not np.isnan(samples[-1]).any()))
+
+        with np.errstate(all="ignore"):
+            if not (sample() and sample()):
+                return Failure.NOT_A_NUMBER
+            if moves[1] > _SLOWEST * moves[0] and moves[1] > self._noise + step * self._largest(samples[0]):
+                return Failure.JUMP
+            if not all(self._team.gather(bool(np.isfinite(samples).all()))):
+                return Failure.GROWTH
+            if self._largest(samples[0] - samples[1]) <= self._epsilon**0.4 * self._largest(samples[0]) + self._noise:
+                return _continued(samples[0], samples[1], 1 / _SHRINK)
+            if not sample():
+                return Failure.NOT_A_NUMBER
+            earlier, later = samples[0] - samples[1], samples[1] - samples[2]
+            pairs = (earlier, earlier), (earlier, later), (later, later)
+            products = self._team.sum(np.array([np.vdot(a, b).real for a, b in pairs]))
+            ratio = products[1] / products[0]
+            is_a_power = ratio > 0 and products[2] - ratio * products[1] <= _MISFIT**2 * products[2]
+        if is_a_power:
+            return _continued(samples[1], samples[2], ratio) if ratio < _SLOWEST else Failure.GROWTH
+        is_bounded = self._largest(samples[2]) <= _SHRINK * self._largest(samples[0]) + self._noise
+        return samples[2] if is_bounded and may_differ else Failure.GROWTH
+
+    def _largest(self, numbers: np.ndarray) -> float:
+        return max(self._team.gather(float(np.max(np.abs(numbers), where=np.isfinite(numbers), initial=0))))
+
+
+def _continued(earlier: np.ndarray, later: np.ndarray, ratio: float) -> np.ndarray:
+    """The limit, if each difference is `ratio` times the last. What is far smaller than the correction is zero."""
+    correction = (later - earlier) * ratio / (1 - ratio)
+    return np.where(np.abs(later + correction) <= 1e-3 * np.abs(correction), 0, later + correction)
+
+
+def _joined(arrays: Sequence[Any]) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *(np.ravel(np.asarray(array)) for array in arrays)])

@@ -1,0 +1,189 @@
+"""A second, forward-only program from the same tape. It follows the recorded path and gives the compared operands."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpiad.errors import Site
+from mpiad.pieces import Chain
+from mpiad.recorder.decisions.log import Decisions, Sample, Source, Test, Tie
+from mpiad.recorder.decisions.statements import Role
+from mpiad.recorder.stretches import DOUBLE, Stretch
+from mpiad.recorder.tape import Value
+
+_NEAR, _SHORTEST_SEARCH = 0.03, 4
+
+
+class Series(NamedTuple):
+    """The tests of one line, in order."""
+
+    site: Site
+    positions: np.ndarray  # Among all tests.
+    entries: slice  # In a probe's operands.
+
+
+class Ties(NamedTuple):
+    """Each field has an item for every entry. The entries come first in a probe's operands."""
+
+    sites: list[Site]
+    sense: np.ndarray
+    ends_loop: np.ndarray
+    is_tolerance: np.ndarray
+    is_of_two_variables: np.ndarray
+    can_be_redecided: np.ndarray
+
+
+class Doubts:
+    """The decisions that are worth a probe. Made before the ranks link their tapes, since it adds results to nodes."""
+
+    def __init__(self, decisions: Decisions) -> None:
+        self._loops, self._searches = dict[Site, list[Test]](), dict[Site, list[Test]]()
+        for (site, role), tests in decisions.series.items():
+            if kept := _of_a_solver(tests) if role is Role.ENDS_LOOP else _of_a_search(tests):
+                (self._loops if role is Role.ENDS_LOOP else self._searches)[site] = kept
+        self._ties = [tie for tie in decisions.ties if not (tie.is_tolerance and tie.site in self._loops)]
+        tests = [test for series in (*self._loops.values(), *self._searches.values()) for test in series]
+        tests += [tie.operands for tie in self._ties if isinstance(tie.operands, Test)]
+        self._places = _places([source for test in tests for source in test.sources if source is not None])
+
+    def drop_passive(self) -> list[Value]:
+        """Once the tapes are linked. Returns the values that the probe has to compute."""
+
+        def is_active(operands: Test | Sample) -> bool:
+            return any(value.is_active for value in self._values(operands))
+
+        self._ties = [tie for tie in self._ties if is_active(tie.operands)]
+        self._loops, self._searches = (
+            {site: tests for site, tests in kind.items() if any(map(is_active, tests))}
+            for kind in (self._loops, self._searches)
+        )
+        return list(dict.fromkeys(v for operands in self._operands() for v in self._values(operands) if v.is_active))
+
+    def kinds(self) -> tuple[bool, bool]:
+        """Whether this rank has ties, and whether it has loops."""
+        return bool(self._ties), bool(self._loops or self._searches)
+
+    def probe(self, chain: Chain, constants: list[Value], outputs: list[Value]) -> "Probe":
+        starts = dict(zip(outputs, np.cumsum([0, *(np.prod(value.type[0], dtype=int) for value in outputs)])))
+        recorded, index, samples = list[tuple[float, float]](), list[Sequence[int]](), dict[int, slice]()
+        numbers = {value: number for number, value in enumerate(constants)}
+        for operands in self._operands():
+            if isinstance(operands, Test):
+                places = [self._places[source] if source else (None, 0) for source in operands.sources]
+                recorded.append((operands.a, operands.b))
+                index.append([starts[value] + offset if value in starts else -1 for value, offset in places])
+            else:
+                start, count = starts[operands.rows], _entries(operands)
+                recorded += [(np.nan, np.nan)] * count
+                index += [(start + count + n, start + 2 * count + n) for n in range(count)]
+                samples[numbers[operands.positions]] = slice(start, start + count)
+        ties = _tabulated([tie for tie in self._ties for _ in range(_entries(tie.operands))])
+        start, kinds = len(ties.sites), (list[Series](), list[Series]())
+        for series, kind in zip(kinds, (self._loops, self._searches)):
+            for site, tests in kind.items():
+                series.append(
+                    Series(site, np.array([t.position for t in tests]), slice(start, start := start + len(tests)))
+                )
+        arrays = np.array(recorded, float).reshape(-1, 2).T, np.array(index, int).reshape(-1, 2).T
+        return Probe(chain, [np.asarray(value.data) for value in constants], ties, *kinds, *arrays, samples)
+
+    def _operands(self) -> list[Test | Sample]:
+        series = (*self._loops.values(), *self._searches.values())
+        return [*(tie.operands for tie in self._ties), *(test for tests in series for test in tests)]
+
+    def _values(self, operands: Test | Sample) -> list[Value]:
+        if isinstance(operands, Sample):
+            return [operands.rows]
+        return [self._places[source][0] for source in operands.sources if source is not None]
+
+
+class Probe:
+    """Operands come as two rows, with a column for each entry of a tie and then for each test."""
+
+    def __init__(
+        self,
+        chain: Chain,
+        constants: list[np.ndarray],
+        ties: Ties,
+        loops: list[Series],
+        searches: list[Series],
+        recorded: np.ndarray,
+        index: np.ndarray,
+        samples: dict[int, slice],
+    ) -> None:
+        """`index` finds the operands in the chain's joined results, and `samples` the positions for some constants."""
+        self.chain, self.ties, self.loops, self.searches, self.recorded = chain, ties, loops, searches, recorded
+        self._constants, self._index, self._samples = constants, index, samples
+        self.has_ties = self.has_loops = False  # On any rank.
+        self._forward: Callable[..., list[Any]] | None = None
+
+    def compiled(self) -> Callable[[Any, list[Any]], np.ndarray]:
+        """`(tape, leaves) -> operands`. The first run chooses the entries of arrays that all later ones give."""
+        forward = self._forward = self._forward or self.chain.forward()
+
+        def operands(tape: Any, leaves: list[Any]) -> np.ndarray:
+            results = np.concatenate([*map(np.ravel, forward(tape, [*leaves, *self._constants])), [np.nan]])
+            for number, positions in self._samples.items():
+                self._constants[number] = results[positions].astype(np.int64)
+            return np.where(self._index < 0, self.recorded, results[self._index])
+
+        return operands
+
+
+def _entries(operands: Test | Sample) -> int:
+    return 1 if isinstance(operands, Test) else operands.rows.type[0][1]
+
+
+def _tabulated(ties: list[Tie]) -> Ties:
+    flags = [
+        (t.role is Role.ENDS_LOOP, t.is_tolerance, t.is_of_two_variables, bool(t.uses and t.uses.can_be_redecided))
+        for t in ties
+    ]
+    return Ties([t.site for t in ties], np.array([t.sense for t in ties]), *np.array(flags, bool).reshape(-1, 4).T)
+
+
+def _places(sources: list[Source]) -> dict[Source, tuple[Value, int]]:
+    """For each source, a value and a position in it. A stretch gives all its slots as one row."""
+    places, slots = dict[Source, tuple[Value, int]](), defaultdict[Stretch, list[int]](list)
+    for source in dict.fromkeys(sources):
+        if isinstance(source, Value):
+            places[source] = source, 0
+        elif source and source[0].is_flat:
+            slots[source[0]].append(source[1])
+        elif source:
+            places[source] = source[0].value(source[1], DOUBLE), 0
+    for stretch, wanted in slots.items():
+        row = stretch.row(wanted)
+        places |= {(stretch, slot): (row, position) for position, slot in enumerate(wanted)}
+    return places
+
+
+def _of_a_solver(tests: list[Test]) -> list[Test]:
+    """The tests as a residual and its tolerance, if one of them found the residual small enough."""
+    first, last = tests[0].sources, tests[-1]
+    is_swapped = first[0] is None or (first[1] is not None and last.a > last.b)
+    tests = [test._replace(a=test.b, b=test.a, sources=test.sources[::-1]) for test in tests] if is_swapped else tests
+    is_met = [0 <= test.a < test.b for test in tests]
+    runs_until_large = is_met[0] and not is_met[-1]  # As `while t < end` does.
+    only_selects = all(test.uses and test.uses.can_be_redecided for test in tests)
+    return tests if any(is_met) and not runs_until_large and not only_selects else []
+
+
+def _of_a_search(tests: list[Test]) -> list[Test]:
+    """The tests, if some of them close in on a point."""
+    margins = np.array([test.a - test.b for test in tests])
+    return tests if closes_in(margins, np.abs(margins) <= _NEAR * np.abs(margins).max()) else []
+
+
+def closes_in(margins: np.ndarray, is_close: np.ndarray) -> bool:
+    """Whether several close tests in a row go this way and that, or each halve the margin, as a bisection's do."""
+    edges = np.flatnonzero(np.diff(is_close, prepend=False, append=False)).reshape(-1, 2)
+    for start, end in edges[edges[:, 1] - edges[:, 0] >= _SHORTEST_SEARCH]:
+        run = margins[start:end]
+        with np.errstate(all="ignore"):
+            halvings = np.abs(run[1:] / run[:-1] - 0.5) < 0.1
+        if np.count_nonzero(np.diff(run > 0)) >= 2 or halvings.sum() >= _SHORTEST_SEARCH - 1:
+            return True
+    return False

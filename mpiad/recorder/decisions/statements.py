@@ -1,0 +1,161 @@
+"""What a comparison is for, from the statement that it stands in."""
+
+import ast
+import functools
+import linecache
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from enum import Enum, auto
+
+from mpiad.errors import Site
+
+
+class Role(Enum):
+    REPORTS = auto()  # It only decides what is printed, or whether to give up. No result depends on it.
+    ENDS_LOOP = auto()
+    STEERS_SEARCH = auto()  # It is made once for each pass of a loop that ends by a test, as in a bisection.
+    OTHER = auto()
+
+
+_OUTPUT = re.compile(r"p?print|debug|info|warn|warning|error|critical|write|flush|[aA]bort|exit|assert_\w+")
+_PURE = re.compile(
+    r"abs|all|allclose|any|array_equal|bool|count_nonzero|flatnonzero|float|format|int|isclose|join|len|max|mean|min"
+    r"|nonzero|norm|repr|round|sign|sqrt|str|sum|unique|where|allreduce|reduce|\w*Error|\w*Exception"
+)
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
+_ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
+
+
+def role_of(site: Site) -> Role:
+    return _roles("".join(linecache.getlines(site.file))).get(site.line, Role.OTHER)
+
+
+@functools.lru_cache(maxsize=64)
+def _roles(source: str) -> dict[int, Role]:
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, RecursionError):  # A notebook's cell may have magic in it.
+        return {}
+    places = list(_statements(tree, tree, None))
+    enders, reporters = _loop_enders(places), _reporters(places)
+    found = defaultdict[int, set[Role]](set)
+    for statement, _, loop in places:
+        role = Role.STEERS_SEARCH if loop and _ends_by_a_test(loop) else Role.OTHER
+        role = Role.ENDS_LOOP if statement in enders else Role.REPORTS if statement in reporters else role
+        head = _head(statement)
+        if any(isinstance(node, ast.Lambda) for part in head for node in ast.walk(part)):
+            role = Role.OTHER  # The comparison may be the lambda's.
+        for part in head:
+            for line in range(part.lineno, (part.end_lineno or part.lineno) + 1):
+                found[line].add(role)
+    # A line may have several statements, and counts as a report only if all are.
+    order = (Role.ENDS_LOOP, Role.STEERS_SEARCH, Role.OTHER, Role.REPORTS)
+    return {line: min(roles, key=order.index) for line, roles in found.items()}
+
+
+# A statement, its function or module, and the innermost loop around it there.
+_Place = tuple[ast.stmt, ast.AST, ast.stmt | None]
+
+
+def _statements(node: ast.AST, scope: ast.AST, loop: ast.stmt | None) -> Iterator[_Place]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.stmt):
+            yield child, scope, loop
+        if isinstance(child, _SCOPES):
+            yield from _statements(child, child, None)
+        elif not isinstance(child, ast.expr):
+            yield from _statements(child, scope, child if isinstance(child, ast.For | ast.While) else loop)
+
+
+def _head(statement: ast.stmt) -> list[ast.expr]:
+    """Its own expressions, without those of the statements inside it."""
+    parts = [part.context_expr if isinstance(part, ast.withitem) else part for part in ast.iter_child_nodes(statement)]
+    return [part for part in parts if isinstance(part, ast.expr)]
+
+
+def _ends_by_a_test(loop: ast.stmt) -> bool:
+    inside = _statements(loop, loop, loop)
+    return isinstance(loop, ast.While) or any(isinstance(s, ast.Break | ast.Return) and o is loop for s, _, o in inside)
+
+
+def _loop_enders(places: list[_Place]) -> set[ast.stmt]:
+    """The tests that end loops or skip them, and the statements that compute the flags which those tests read."""
+    iterating = {scope for s, scope, _ in places if isinstance(s, ast.For | ast.While) and _ends_by_a_test(s)}
+    tests = [(statement, scope) for statement, scope, _ in places if isinstance(statement, ast.If | ast.While)]
+    enders: set[ast.stmt] = {
+        test
+        for test, scope in tests
+        if isinstance(test, ast.While)
+        or (scope in iterating and any(isinstance(s, ast.Break | ast.Return) for s in (*test.body, *test.orelse)))
+    }
+    while True:
+        flags = {flag for ender in enders for part in _head(ender) for flag in _flags(part)}
+        more = {s for s, scope, _ in places if s not in enders and not flags.isdisjoint(_defined(s, scope))}
+        if not more:
+            return enders
+        enders |= more
+
+
+def _flags(expression: ast.AST) -> Iterator[str]:
+    """The names whose truth the expression may pass on."""
+    if isinstance(expression, ast.Compare):
+        other = expression.comparators[0]
+        if isinstance(other, ast.Constant) and other.value == 0 and isinstance(expression.ops[0], ast.Eq | ast.NotEq):
+            yield from _flags(expression.left)  # A count of those that are not done.
+    elif not isinstance(expression, ast.BinOp) or isinstance(expression.op, ast.BitAnd | ast.BitOr):
+        yield from _names([expression])
+        for child in ast.iter_child_nodes(expression):
+            yield from _flags(child)
+
+
+def _defined(statement: ast.stmt, scope: ast.AST) -> list[str]:
+    """The names that get their value from the statement. `if test: done = True` is one of these."""
+    if isinstance(statement, ast.Return) and isinstance(scope, ast.FunctionDef):
+        return [scope.name]
+    if isinstance(statement, ast.If):
+        constants = (s for s in statement.body if isinstance(getattr(s, "value", None), ast.Constant))
+        return [name for inner in constants for name in _defined(inner, scope)]
+    if isinstance(statement, _ASSIGNMENTS):
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        return _names([target.value if isinstance(target, ast.Subscript) else target for target in targets])
+    return []
+
+
+def _names(nodes: list[ast.AST]) -> list[str]:
+    return [n.id if isinstance(n, ast.Name) else n.attr for n in nodes if isinstance(n, ast.Name | ast.Attribute)]
+
+
+def _reporters(places: list[_Place]) -> set[ast.stmt]:
+    """The statements that only print, log or raise, and those whose results only such statements read."""
+    readers = defaultdict[tuple[ast.AST, str], set[ast.stmt]](set)
+    for statement, scope, _ in places:
+        # All that a nested function reads counts as read by its definition.
+        for part in [statement] if isinstance(statement, _SCOPES) else _head(statement):
+            for node in ast.walk(part):
+                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+                    readers[scope, node.id].add(statement)
+    declared = {name for s, _, _ in places if isinstance(s, ast.Global | ast.Nonlocal) for name in s.names}
+    reporters = set[ast.stmt]()
+
+    def reports(statement: ast.stmt, scope: ast.AST) -> bool:
+        if isinstance(statement, ast.If):
+            return reporters.issuperset([*statement.body, *statement.orelse]) and _only_reads(statement.test)
+        if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
+            uses = readers[scope, target.id] - {statement}
+            is_local = len(statement.targets) == 1 and target.id not in declared
+            return is_local and bool(uses) and uses <= reporters and _only_reads(statement.value)
+        return isinstance(statement, ast.Pass | ast.Raise | ast.Assert) or (
+            isinstance(statement, ast.Expr) and _only_reads(statement.value)
+        )
+
+    while more := {s for s, scope, _ in reversed(places) if s not in reporters and reports(s, scope)}:
+        reporters |= more
+    return reporters
+
+
+def _only_reads(expression: ast.expr) -> bool:
+    nodes = list(ast.walk(expression))
+    called = [_names([node.func]) or [""] for node in nodes if isinstance(node, ast.Call)]
+    is_known = all(_PURE.fullmatch(name) or _OUTPUT.fullmatch(name) for (name,) in called)
+    return is_known and not any(isinstance(node, ast.NamedExpr | ast.Yield | ast.YieldFrom) for node in nodes)
