@@ -8,23 +8,27 @@ estimates the derivative's relative error.
 The arguments move along the gradient, so that a symmetry which the objective shares with the problem is kept. One probe
 settles most calls. Otherwise a ladder of steps tells a true slope, which is the same for all of them, from rounding
 and from higher orders. What the program tests may be a norm or its square, and both are tried.
+
+A Krylov solver can also fail the other way: it converges at all nearby arguments, but its iterates depend on them so
+sharply that their derivative is far off, by fifty orders of magnitude for conjugate gradients on a high contrast. Its
+last residual then reacts even to a tiny step. Where one does, the derivative is compared with central differences of
+the recorded path, whose steps are too long to see the sharpness.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from mpiad.errors import Error, located
-from mpiad.gradient.nearby import Direction
+from mpiad.errors import Error, Site, located
 from mpiad.recorder import Probe, Series, closes_in
 from mpiad.runtime.team import Team
 
-# The compared operands at the arguments moved by a step along a direction. It is collective.
-Operands = Callable[[Direction, float], np.ndarray]
-
 BOUND = 1e-4  # On the relative error of a derivative, unless the loop's own tolerance is looser.
 _STEPS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
-_FIRST = 1e-2
+_FIRST, _TINY = 1e-2, 1e-5
+_DIFFERENCE_STEPS = (1e-3, 1e-2, 1e-4)
 # A derivative lags behind its value. Its residual may be this many tolerances, or the few if the tolerance is coarse.
 _LAG, _LEAST_LAG, _COARSE = 300, 30, 0.03
 _ALIKE = 3  # Two slopes are the same if they differ by no more than this factor.
@@ -37,10 +41,56 @@ STOPPED_EARLY = (
     "This test ended a loop whose result had converged, and its derivative had not: at nearby arguments the loop would\n"
     "have gone on. That happens after a warm start, or with a zero or symmetric right-hand side.\n" + _IMPLICIT
 )
+_UNSTABLE = (
+    "The result of this loop has converged, and its derivative has not: that is {:.1e} off, relative to differences.\n"
+    "The iterates of a Krylov solver can depend on the arguments far more sharply than the solution does.\n" + _IMPLICIT
+)
 _SEARCHED = (
     "This test steers a search, as in a bisection. Its result moves with the arguments only by taking other branches,\n"
     "so the derivative of the path that ran is not the function's.\n" + _IMPLICIT
 )
+
+
+class Claim(NamedTuple):
+    """A directional derivative to check. Both functions take a step along the direction, and are collective."""
+
+    operands: Callable[[float], np.ndarray]
+    values: Callable[[float], np.ndarray]  # This rank's share of what is differentiated.
+    slopes: np.ndarray
+    size: float  # That an error is relative to.
+    is_at_a_kink: bool  # Central differences then give the mean of the sides.
+
+
+def check_stability(team: Team, probe: Probe, base: np.ndarray, claim: Claim, epsilon: float) -> None:
+    """Collective. `base` has the operands at the arguments."""
+    with np.errstate(all="ignore"):
+        probed = {_TINY: claim.operands(_TINY)}
+        sharpest = max((_Loop(series, base, probed).sharpness() for series in probe.loops), default=(0, None))
+        sharpness, site = max(team.gather(sharpest), key=lambda found: found[0])
+        if sharpness > 1 and (error := _error(team, claim, epsilon)):
+            raise Error(located(_UNSTABLE.format(error), site))
+
+
+def _error(team: Team, claim: Claim, epsilon: float) -> float:
+    """The claim's relative error, if differences with two steps agree that it is above the bound. Otherwise zero."""
+
+    def norm(x: np.ndarray) -> float:
+        return float(np.sqrt(sum(team.gather(float(np.sum(np.abs(x) ** 2))))))
+
+    here, differences = claim.values(0), dict[float, np.ndarray]()
+    bound = max(BOUND, np.sqrt(epsilon) * 10) * claim.size
+    for step in _DIFFERENCE_STEPS:
+        ahead, behind = claim.values(step), claim.values(-step)
+        if not differences:  # Near a minimum the derivative vanishes, and an error that moves it a little is none.
+            bound += np.nan_to_num(BOUND * _FIRST * norm(ahead - 2 * here + behind) / step**2)
+        differences[step] = (ahead - behind) / (2 * step)
+        if step == _DIFFERENCE_STEPS[0] and norm(differences[step] - claim.slopes) <= bound:
+            return 0
+    for shorter, longer in pairwise(differences[step] for step in sorted(differences)):
+        error, size = norm(shorter - claim.slopes), norm(shorter)
+        if error > bound + _ALIKE * norm(longer - shorter) + claim.is_at_a_kink * 100 * (size + norm(here)):
+            return error / (size or claim.size)
+    return 0
 
 
 def check(team: Team, probe: Probe, base: np.ndarray, at: Callable[[float], np.ndarray], epsilon: float) -> None:
@@ -96,6 +146,12 @@ class _Loop:
                 found.append(self.series.positions[[start, end - 1, end]])
         return found
 
+    def sharpness(self) -> tuple[float, Site]:
+        """Above 1 if a tiny step has moved the residual at an exit by more than its derivative may lag."""
+        allowed = _LAG * _TINY * self._tolerances
+        changes = np.nan_to_num(np.abs(self._moved(_TINY) - self._residuals) / allowed, nan=0)
+        return float(np.max(changes, where=self._is_met, initial=0)), self.series.site
+
     def is_in_doubt(self) -> bool:
         """Clears the exits that the probes so far show to be fine."""
         for step in self._probed:
@@ -110,13 +166,13 @@ class _Loop:
         if self._is_blind(_FIRST).any() and (self._is_blind(_FIRST) & self._is_blind(-_FIRST) & self._grows()).any():
             return True
         # What grows as the square of the step is either a squared norm, or a residual whose derivative is exact.
-        is_a_norm = any(self._is_linear(*pair, 1).any() for pair in zip(_STEPS, _STEPS[1:]))
+        is_a_norm = any(self._is_linear(*pair, 1).any() for pair in pairwise(_STEPS))
         return self._has_a_slope(1) or (not is_a_norm and self._has_a_slope(2))
 
     def _has_a_slope(self, power: int) -> bool:
         start, tolerances = self._start(power), self._tolerances ** (1 / power)
         lag = np.clip(_COARSE * start, _LEAST_LAG * tolerances, _LAG * tolerances)
-        for number, (longer, shorter) in enumerate(zip(_STEPS, _STEPS[1:])):
+        for number, (longer, shorter) in enumerate(pairwise(_STEPS)):
             slopes = self._least(longer, power)
             is_off = self._exits & self._is_linear(longer, shorter, power) & (slopes > np.maximum(BOUND * start, lag))
             for step in _STEPS[number + 2 :]:

@@ -53,7 +53,7 @@ class Evaluation:
         self.weights = objective.Weights([])
         self.unsummed: list[Any] = []  # The gradients before those of replicated leaves were summed.
         self.epsilon = max(team.gather(self.compiled.epsilon))
-        self._has_moved = False
+        self.has_moved = False  # Whether a derivative has met a kink or a singular point.
         # On a model of MPI only the messages matter, and half precision has too few digits to move the arguments.
         self.care = Care.PLAIN if backend.model or self.epsilon > _SINGLE else Care.WATCHFUL
 
@@ -153,7 +153,7 @@ class Evaluation:
         if not has_nan and not captured.side.redecides:
             return first.arrays
         if self.care is Care.WATCHFUL:
-            self._has_moved = True
+            self.has_moved = True
             settling = Settling(self.team, self.invocation, captured, self.epsilon, compute)
             return (settling.of_a_recording if captured.is_recorded else settling.of_a_trace)(first, is_of_inputs)
         if captured.side.needed_at:
@@ -169,7 +169,7 @@ class Evaluation:
 
         That is `gradients` from `value_and_grad`, except at a true kink, where it is JAX's choice among the sides.
         """
-        if self.care is not Care.WATCHFUL or not self._has_moved:
+        if self.care is not Care.WATCHFUL or not self.has_moved:
             return Care.GUARDED if self.care is Care.GUARDED else Care.PLAIN, gradients
         count, side = len(self.invocation.leaves), self.captured.side
         for care in (Care.PLAIN, Care.GUARDED):
@@ -183,13 +183,12 @@ class Evaluation:
         triples = zip(jax.tree.leaves(gradients), others, usual)
         return care, [np.where(np.isclose(one, other), one, chosen) for one, other, chosen in triples]
 
-    def check_convergence(self, vectors: Sequence[Any]) -> None:
-        """Of the derivative along these vectors, which are like the leaves."""
+    def probing(self) -> Probing | None:
+        """What checks a derivative, if the path has loops that may have stopped too early for it."""
         captured, leaves = self.captured, self.captured.inputs[: len(self.invocation.leaves)]
-        if captured.probe and captured.probe.has_loops:
-            Probing(self.team, self.invocation, leaves, captured.probe).check_convergence(
-                vectors, captured.real is None
-            )
+        if not captured.probe or not captured.probe.has_loops:
+            return None
+        return Probing(self.team, self.invocation, leaves, captured.probe, is_replayed=captured.real is None)
 
     def new_tape(self) -> Tape:
         return Tape(self.team, self.adjoint_comms, self.invocation.budget)
@@ -238,8 +237,8 @@ class Evaluation:
             self._compare_with_the_real_run(
                 first.outputs, list(compress(captured.real, seeded)), bars, gradients, compute
             )
-        if not is_a_check:
-            self.check_convergence(self._summed(gradients))
+        if not is_a_check and (probing := self.probing()):
+            probing.check_gradient(self._summed(gradients), seeded, bars, self.has_moved)
         return gradients
 
     def _compare_with_the_real_run(

@@ -24,7 +24,6 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
         # Only a reverse sweep shows whether the output depends on a value whose derivative was lost.
         _, reverse = evaluation.sweep(seeded)
         reverse([_random(output) for output, seed in zip(captured.outputs, seeded) if seed], is_a_check=True)
-        evaluation.check_convergence(dots)
 
     def pushed(inputs: list[Any], care: Care) -> tuple[list[Any], list[Any]]:
         with team.together(), captured.semantics():
@@ -43,6 +42,9 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
     first = derivative(results, result_dots)
     result_dots = evaluation.settled(first, dots, lambda *at: derivative(*pushed(*at)), is_of_inputs=False)
     result_dots = list(map(jnp.asarray if captured.real is None else np.array, result_dots))
+    if probing := evaluation.probing():
+        outputs_at = probing.outputs
+        probing.check_tangents(dots, result_dots, lambda at: list(compress(outputs_at(at), seeded)), evaluation.has_moved)
     outputs, remaining = captured.real or results[: len(seeded)], iter(result_dots)
     zeros = (jnp if captured.real is None else np).zeros_like
     leaves = [next(remaining) if seed else zeros(output) for output, seed in zip(outputs, seeded)]
@@ -56,7 +58,6 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
     dots, lost = _dots(evaluation, tangents), _lost(evaluation)
     evaluation.value_and_grad(chosen)  # It settles the objective and makes every check.
     seeded, bars = evaluation.seeds
-    evaluation.check_convergence(dots)
 
     def run(dots: list[Any]) -> list[Any]:
         def products(inputs: list[Any], care: Care) -> list[Any]:
@@ -80,6 +81,13 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
     products = run(dots + list(map(np.zeros_like, lost)))[: len(dots)]
     if captured.real is not None:
         products = list(map(np.array, products))
+    if probing := evaluation.probing():
+
+        def gradients(leaves: list[Any]) -> list[Any]:
+            inputs = [*leaves, *captured.inputs[len(leaves) :]]
+            return evaluation.both_sweeps(inputs, evaluation.care, seeded, bars)[1][: len(leaves)]
+
+        probing.check_tangents(dots, products, gradients, evaluation.has_moved)
     return list(jax.tree.unflatten(evaluation.invocation.structure, evaluation.delivered(products)))
 
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpiad.gradient.audit import ROUNDINGS
+from mpiad.gradient.nearby import flat
 from mpiad.runtime.team import Team
 
 _SHRINK = 4  # From one distance to the next.
@@ -43,7 +44,7 @@ class Limit:
         """`units` make the arrays comparable, and `epsilon` is the program's rounding error on any rank."""
         self._team, self._first, self._in_doubt, self._epsilon = team, first, in_doubt, epsilon
         self._units = np.concatenate([[], *(np.full(mask.sum(), unit) for mask, unit in zip(in_doubt, units))])
-        self._outputs = _joined(first.outputs)
+        self._outputs = flat(first.outputs)
         self._noise = ROUNDINGS * epsilon * self._largest(self._outputs)
 
     def along(self, at: Callable[[float], Derivative], must_be_wide: bool) -> list[np.ndarray] | Failure:
@@ -55,7 +56,7 @@ class Limit:
         return found if isinstance(found, Failure) else self.filled(found / self._units)
 
     def entries(self, arrays: Sequence[Any]) -> np.ndarray:
-        return _joined([np.asarray(array)[mask] for array, mask in zip(arrays, self._in_doubt)])
+        return flat([np.asarray(array)[mask] for array, mask in zip(arrays, self._in_doubt)])
 
     def filled(self, entries: np.ndarray) -> list[np.ndarray]:
         arrays = [np.array(array) for array in self._first.arrays]
@@ -70,7 +71,7 @@ class Limit:
         def sample() -> bool:
             derivative = at(step / _SHRINK ** len(samples))
             samples.append(self.entries(derivative.arrays) * self._units)
-            moves.append(self._largest(_joined(derivative.outputs) - self._outputs))
+            moves.append(self._largest(flat(derivative.outputs) - self._outputs))
             return all(self._team.gather(not np.isnan(samples[-1]).any()))
 
         with np.errstate(all="ignore"):
@@ -102,7 +103,3 @@ def _continued(earlier: np.ndarray, later: np.ndarray, ratio: float) -> np.ndarr
     """The limit, if each difference is `ratio` times the last. What is far smaller than the correction is zero."""
     correction = (later - earlier) * ratio / (1 - ratio)
     return np.where(np.abs(later + correction) <= 1e-3 * np.abs(correction), 0, later + correction)
-
-
-def _joined(arrays: Sequence[Any]) -> np.ndarray:
-    return np.concatenate([np.zeros(0), *(np.ravel(np.asarray(array)) for array in arrays)])

@@ -66,6 +66,12 @@ class Neighbourhood:
             direction.append(np.where(v == 0, inward, change))
         return direction
 
+    def scaled(self, vectors: Sequence[Any]) -> tuple[Direction, float]:
+        """Collective. The direction of all the vectors together, and the factor that they were multiplied by."""
+        pairs = zip(vectors, self._sizes, self.units)
+        largest = max(self._team.gather(np.abs(flat([v / np.maximum(size, unit) for v, size, unit in pairs])).max(initial=0)))
+        return [np.asarray(vector) / (largest or 1) for vector in vectors], 1 / (largest or 1)
+
     def _pooled(self, numbers: Sequence[Any]) -> list[np.ndarray]:
         """For each variable, the numbers that the ranks have for its name."""
         by_name = defaultdict[str, list[Any]](list)
@@ -77,6 +83,11 @@ class Neighbourhood:
     def _generator(self, number: int, seed: int) -> np.random.Generator:
         owner = 0 if self._is_shared[number] else 1 + self._team.rank
         return np.random.default_rng([zlib.crc32(self._names[number].encode()), owner, seed])
+
+
+def flat(arrays: Sequence[Any]) -> np.ndarray:
+    """All entries in one row, in double precision."""
+    return np.concatenate([np.zeros(0), *(np.ravel(np.asarray(array)) for array in arrays)])
 
 
 def _signed_root(x: np.ndarray) -> np.ndarray:

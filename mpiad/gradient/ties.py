@@ -39,6 +39,10 @@ _CONTRADICTS = (
 )
 
 
+# The compared operands at the arguments moved by a step along a direction. It is collective.
+Operands = Callable[[Direction, float], np.ndarray]
+
+
 class Side(NamedTuple):
     """Where the recorded path holds. It is the same on all ranks."""
 
@@ -49,7 +53,7 @@ class Side(NamedTuple):
     needed_at: Site | None = None  # A line whose mask, as recorded, holds on no side.
 
 
-def side(team: Team, probe: Probe, near: Neighbourhood, operands: convergence.Operands, epsilon: float) -> Side:
+def side(team: Team, probe: Probe, near: Neighbourhood, operands: Operands, epsilon: float) -> Side:
     """Collective."""
     ties, step = probe.ties, 1e-4 if epsilon < 1e-10 else 1e-2
     if not any(team.gather(bool(ties.sites))):

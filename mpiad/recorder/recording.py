@@ -148,9 +148,10 @@ class Recorder:
             return Recording(program, data, losses, operands, unguardable, probe, switches)
 
     def _probe(self, entries: list[Node | Marker], doubts: Doubts, watched: list[Value]) -> Probe:
-        entries, _ = prune(entries, self._session.log, watched, keeps_guards=False)
+        outputs = [*watched, *self._outputs]
+        entries, _ = prune(entries, self._session.log, outputs, keeps_guards=False)
         with numpy_semantics():
-            return doubts.probe(*cut(entries, self._seeds, watched), watched)
+            return doubts.probe(*cut(entries, self._seeds, outputs), watched)
 
     def _program(
         self, entries: list[Node | Marker], outputs: list[Value], may_last: bool

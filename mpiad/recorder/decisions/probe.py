@@ -87,7 +87,7 @@ class Doubts:
                     Series(site, np.array([t.position for t in tests]), slice(start, start := start + len(tests)))
                 )
         arrays = np.array(recorded, float).reshape(-1, 2).T, np.array(index, int).reshape(-1, 2).T
-        return Probe(chain, [np.asarray(value.data) for value in constants], ties, *kinds, *arrays, samples)
+        return Probe(chain, [np.asarray(value.data) for value in constants], ties, *kinds, *arrays, samples, len(outputs))
 
     def _operands(self) -> list[Test | Sample]:
         series = (*self._loops.values(), *self._searches.values())
@@ -112,22 +112,27 @@ class Probe:
         recorded: np.ndarray,
         index: np.ndarray,
         samples: dict[int, slice],
+        watched: int,
     ) -> None:
-        """`index` finds the operands in the chain's joined results, and `samples` the positions for some constants."""
+        """The chain's first `watched` results are joined, and the others are the function's outputs.
+
+        In the joined ones, `index` finds the operands and `samples` the positions to give to some constants.
+        """
         self.chain, self.ties, self.loops, self.searches, self.recorded = chain, ties, loops, searches, recorded
-        self._constants, self._index, self._samples = constants, index, samples
+        self._constants, self._index, self._samples, self._watched = constants, index, samples, watched
         self.has_ties = self.has_loops = False  # On any rank.
         self._forward: Callable[..., list[Any]] | None = None
 
-    def compiled(self) -> Callable[[Any, list[Any]], np.ndarray]:
-        """`(tape, leaves) -> operands`. The first run chooses the entries of arrays that all later ones give."""
+    def compiled(self) -> Callable[[Any, list[Any]], tuple[np.ndarray, list[Any]]]:
+        """`(tape, leaves) -> operands, outputs`. The first run chooses the entries of arrays that all later ones give."""
         forward = self._forward = self._forward or self.chain.forward()
 
-        def operands(tape: Any, leaves: list[Any]) -> np.ndarray:
-            results = np.concatenate([*map(np.ravel, forward(tape, [*leaves, *self._constants])), [np.nan]])
+        def operands(tape: Any, leaves: list[Any]) -> tuple[np.ndarray, list[Any]]:
+            found = forward(tape, [*leaves, *self._constants])
+            results = np.concatenate([*map(np.ravel, found[: self._watched]), [np.nan]])
             for number, positions in self._samples.items():
                 self._constants[number] = results[positions].astype(np.int64)
-            return np.where(self._index < 0, self.recorded, results[self._index])
+            return np.where(self._index < 0, self.recorded, results[self._index]), found[self._watched :]
 
         return operands
 
