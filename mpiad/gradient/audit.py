@@ -36,10 +36,15 @@ def check_guards(team: Team, holds: Any, outputs: Sequence[Any]) -> None:
         raise GuardFailed
 
 
-def has_new_nan(team: Team, real: Sequence[Any], derivatives: Sequence[Any]) -> bool:
-    """Collective. Whether a derivative has a NaN on any rank, though the results have none."""
-    reports = team.gather([any(np.isnan(x).any() for x in arrays) for arrays in (real, derivatives)])
+def is_unsettled(team: Team, real: Sequence[Any], derivatives: Sequence[Any]) -> bool:
+    """Collective. Whether a derivative is not finite on some rank, though the results are numbers."""
+    reports = team.gather((any(np.isnan(x).any() for x in real), not all(np.isfinite(x).all() for x in derivatives)))
     return any(in_derivative for _, in_derivative in reports) and not any(in_result for in_result, _ in reports)
+
+
+def has_nan(team: Team, arrays: Sequence[Any]) -> bool:
+    """Collective."""
+    return any(team.gather(any(np.isnan(x).any() for x in arrays)))
 
 
 def no_derivative() -> NotANumber:

@@ -166,7 +166,8 @@ class _Loop:
         if self._is_blind(_FIRST).any() and (self._is_blind(_FIRST) & self._is_blind(-_FIRST) & self._grows()).any():
             return True
         # What grows as the square of the step is either a squared norm, or a residual whose derivative is exact.
-        is_a_norm = any(self._is_linear(*pair, 1).any() for pair in pairwise(_STEPS))
+        is_first = np.append(True, self._is_met[:-1])
+        is_a_norm = any((self._is_linear(*pair, 1) & is_first).any() for pair in pairwise(_STEPS))
         return self._has_a_slope(1) or (not is_a_norm and self._has_a_slope(2))
 
     def _has_a_slope(self, power: int) -> bool:
@@ -183,10 +184,11 @@ class _Loop:
 
     def _is_linear(self, longer: float, shorter: float, power: int) -> np.ndarray:
         """Whether a residual is beyond the tolerance on both sides, and grows in proportion to the step."""
-        ratios = self._least(longer, power) / self._least(shorter, power)
-        is_beyond = np.minimum(self._moved(longer), self._moved(-longer)) > _ALIKE * np.maximum(
-            self._tolerances, self._residuals
-        )
+        far, near = (np.minimum(self._moved(step), self._moved(-step)) for step in (longer, shorter))
+        is_beyond = far > _ALIKE * np.maximum(self._tolerances, self._residuals)
+        # The change is mostly at right angles to the residual.
+        far, near = (np.sqrt(np.abs(q ** (2 / power) - self._residuals ** (2 / power))) for q in (far, near))
+        ratios = far / longer / (near / shorter)
         return np.asarray(is_beyond & (ratios > 1 / _ALIKE) & (ratios < _ALIKE))
 
     def _is_blind(self, step: float) -> np.ndarray:

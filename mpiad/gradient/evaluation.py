@@ -149,8 +149,8 @@ class Evaluation:
     def settled(self, first: Derivative, given: list[Any], compute: Compute, is_of_inputs: bool = True) -> list[Any]:
         """The derivative, from a `first` one that was taken with `self.care`, for `given` tangents or cotangents."""
         captured = self.captured
-        has_nan = audit.has_new_nan(self.team, [*(captured.real or first.outputs), *given], first.arrays)
-        if not has_nan and not captured.side.redecides:
+        is_unsettled = audit.is_unsettled(self.team, [*(captured.real or first.outputs), *given], first.arrays)
+        if not is_unsettled and not captured.side.redecides:
             return first.arrays
         if self.care is Care.WATCHFUL:
             self.has_moved = True
@@ -160,7 +160,7 @@ class Evaluation:
             raise Error(located(ties.BREAKS, captured.side.needed_at))
         self.care = Care.GUARDED
         arrays = compute(captured.inputs, self.care).arrays
-        if captured.is_recorded and audit.has_new_nan(self.team, [], arrays):
+        if captured.is_recorded and audit.has_nan(self.team, arrays):
             raise audit.no_derivative()
         return arrays
 
@@ -174,7 +174,7 @@ class Evaluation:
         count, side = len(self.invocation.leaves), self.captured.side
         for care in (Care.PLAIN, Care.GUARDED):
             usual = self._summed(self.both_sweeps(self.captured.inputs, care, *self.seeds)[1][:count])
-            if not audit.has_new_nan(self.team, [], usual):
+            if not audit.has_nan(self.team, usual):
                 break
         self.captured.side = side._replace(sign=-side.sign)
         results, cotangents = self.both_sweeps(self.captured.inputs, self.care, *self.seeds)

@@ -44,7 +44,9 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
     result_dots = list(map(jnp.asarray if captured.real is None else np.array, result_dots))
     if probing := evaluation.probing():
         outputs_at = probing.outputs
-        probing.check_tangents(dots, result_dots, lambda at: list(compress(outputs_at(at), seeded)), evaluation.has_moved)
+        probing.check_tangents(
+            dots, result_dots, lambda at: list(compress(outputs_at(at), seeded)), evaluation.has_moved
+        )
     outputs, remaining = captured.real or results[: len(seeded)], iter(result_dots)
     zeros = (jnp if captured.real is None else np).zeros_like
     leaves = [next(remaining) if seed else zeros(output) for output, seed in zip(outputs, seeded)]

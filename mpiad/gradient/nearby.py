@@ -69,7 +69,9 @@ class Neighbourhood:
     def scaled(self, vectors: Sequence[Any]) -> tuple[Direction, float]:
         """Collective. The direction of all the vectors together, and the factor that they were multiplied by."""
         pairs = zip(vectors, self._sizes, self.units)
-        largest = max(self._team.gather(np.abs(flat([v / np.maximum(size, unit) for v, size, unit in pairs])).max(initial=0)))
+        largest = max(
+            self._team.gather(np.abs(flat([v / np.maximum(size, unit) for v, size, unit in pairs])).max(initial=0))
+        )
         return [np.asarray(vector) / (largest or 1) for vector in vectors], 1 / (largest or 1)
 
     def _pooled(self, numbers: Sequence[Any]) -> list[np.ndarray]:

@@ -17,7 +17,9 @@ from mpiad.runtime.team import Team
 
 
 class Probing:
-    def __init__(self, team: Team, invocation: Invocation, leaves: list[Any], probe: Probe, is_replayed: bool = False) -> None:
+    def __init__(
+        self, team: Team, invocation: Invocation, leaves: list[Any], probe: Probe, is_replayed: bool = False
+    ) -> None:
         """A replay has other leaves than those that were recorded."""
         self._team, self._probe, self._budget = team, probe, invocation.budget
         self._leaves, self._is_replicated, self._is_replayed = leaves, invocation.is_replicated, is_replayed

@@ -47,9 +47,11 @@ class Settling:
                 failures.add(found)
             if side.needed_at and Failure.JUMP not in failures:
                 raise Error(located(ties.BREAKS, side.needed_at))
-        if Failure.JUMP not in failures:
+        if Failure.JUMP in failures:
+            return self.by_convention(first)
+        if audit.has_nan(self._team, first.arrays):
             raise audit.no_derivative()
-        return self.by_convention(first)
+        return first.arrays
 
     def of_a_trace(self, first: Derivative, is_of_inputs: bool) -> list[Any]:
         """At a true kink it is JAX's. A NaN that is the function's own is returned, since loss scaling needs it."""
@@ -71,7 +73,7 @@ class Settling:
         return [np.where(np.isnan(old), new, old) for old, new in zip(first.arrays, arrays)]
 
     def _limit(self, first: Derivative, is_of_inputs: bool, everywhere: bool) -> Limit:
-        in_doubt = [np.asarray(np.isnan(array) | everywhere) for array in first.arrays]
+        in_doubt = [np.asarray(~np.isfinite(array) | everywhere) for array in first.arrays]
         units = self._near.units if is_of_inputs else [1.0] * len(in_doubt)
         return Limit(self._team, first, in_doubt, units, self._epsilon)
 

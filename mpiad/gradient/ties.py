@@ -19,7 +19,7 @@ from mpiad.recorder import Probe
 from mpiad.runtime.team import Team
 
 _ROUNDINGS = 16
-_SHORTER, _LEAST_GROWTH = 256, 8  # A margin that does not shrink with the step is rounding.
+_SHORTER, _LEAST_GROWTH = 256, 8  # A margin that does not shrink with the step is rounding, or that of two signs.
 _MOST_DIRECTIONS = 12
 _RESOLUTION = 1e-3  # Of the angle between the sides that two ties need.
 _MOST_COMPARED = 10_000  # Of such sides, from each rank.
@@ -74,7 +74,8 @@ def side(team: Team, probe: Probe, near: Neighbourhood, operands: Operands, epsi
     if not anywhere(ahead < 0):
         return Side(has_masks=anywhere((ahead > 0) & ties.can_be_redecided))
     behind = margins(inward, -step)
-    is_real = _by_line(ties.sites, np.abs(ahead) > _LEAST_GROWTH * np.abs(margins(inward, step / _SHORTER)), ahead != 0)
+    shrinks = np.abs(ahead) > _LEAST_GROWTH * np.abs(margins(inward, step / _SHORTER))
+    is_real = _by_line(ties.sites, shrinks | np.isin(np.abs(ahead), (1, 2)), ahead != 0)
     hard = is_real & ~ties.can_be_redecided
     broken = team.sum(np.array([[np.sum((m < 0) & kind) for kind in (hard, is_real)] for m in (ahead, behind)]))
     is_ahead = tuple(broken[0]) <= tuple(broken[1])

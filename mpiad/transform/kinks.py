@@ -121,7 +121,9 @@ def _watched_kink(eqn: JaxprEqn, operands: list[Any], results: list[Any]) -> lis
     if x.shape[axis] < 2:
         return results
     if name == "sort":
-        return [_watched(y, y, (y == jnp.roll(y, 1, axis)) | (y == jnp.roll(y, -1, axis))), *results[1:]]
+        # Any entry could come to a tied place. The weights keep their tangents from cancelling.
+        every = jnp.sum(x * jnp.sqrt(2 + lax.broadcasted_iota(x.dtype, x.shape, axis)), axis, keepdims=True)
+        return [_watched(y, every, (y == jnp.roll(y, 1, axis)) | (y == jnp.roll(y, -1, axis))), *results[1:]]
     earlier = jnp.roll(y, -1 if eqn.params["reverse"] else 1, axis)
     is_first = lax.broadcasted_iota(jnp.int32, x.shape, axis) == (x.shape[axis] - 1) * eqn.params["reverse"]
     return [_watched(y, x - earlier, (x == earlier) & ~is_first)]

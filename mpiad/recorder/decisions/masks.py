@@ -59,8 +59,8 @@ class Masks:
             return
         elif not (uses := self._of(node.inputs)):
             return
-        if type(result) is np.ndarray and result.ndim and result.dtype == bool and result.base is None:
-            self.known[id(result)], self._uses[value] = _Mask(result, self._tape.constant(result), value), uses
+        if type(result) is np.ndarray and result.ndim and result.dtype == bool:
+            self.known[_key(result)], self._uses[value] = _Mask(result, self._tape.constant(result), value), uses
         else:
             _fix(uses)
 
@@ -71,11 +71,11 @@ class Masks:
         return value
 
     def owns(self, array: np.ndarray) -> bool:
-        return id(array if array.base is None else array.base) in self.known
+        return _key(array) in self.known
 
     def value(self, array: np.ndarray) -> Value | None:
         """That of a known mask or a view of one, unless the program has written to it."""
-        if (mask := self.known.get(id(array if array.base is None else array.base))) is None:
+        if (mask := self.known.get(_key(array))) is None:
             return None
         is_intact = np.array_equal(mask.array, mask.recorded.data)  # type: ignore[arg-type]
         if is_intact and array is mask.array:
@@ -92,7 +92,7 @@ class Masks:
     def fix(self, key: Any) -> None:
         """Note that an index, or a part of one, is used as it is."""
         for part in key if type(key) is tuple else (key,):
-            if type(part) is np.ndarray and (mask := self.known.get(id(part if part.base is None else part.base))):
+            if type(part) is np.ndarray and (mask := self.known.get(_key(part))):
                 _fix(self._uses[mask.value])
 
     def finish(self, nodes: Sequence[Node]) -> None:
@@ -105,6 +105,10 @@ class Masks:
 
     def _of(self, values: Sequence[Value]) -> list[Uses]:
         return [uses for value in values for uses in self._uses.get(value, ())]
+
+
+def _key(array: np.ndarray) -> int:
+    return id(array if array.base is None else array.base)
 
 
 def _fix(all_uses: list[Uses]) -> None:

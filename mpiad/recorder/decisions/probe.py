@@ -39,6 +39,7 @@ class Doubts:
     """The decisions that are worth a probe. Made before the ranks link their tapes, since it adds results to nodes."""
 
     def __init__(self, decisions: Decisions) -> None:
+        self._switch = decisions.masks.switch  # The probe makes masks anew, as the program would.
         self._loops, self._searches = dict[Site, list[Test]](), dict[Site, list[Test]]()
         for (site, role), tests in decisions.series.items():
             if kept := _of_a_solver(tests) if role is Role.ENDS_LOOP else _of_a_search(tests):
@@ -87,7 +88,15 @@ class Doubts:
                     Series(site, np.array([t.position for t in tests]), slice(start, start := start + len(tests)))
                 )
         arrays = np.array(recorded, float).reshape(-1, 2).T, np.array(index, int).reshape(-1, 2).T
-        return Probe(chain, [np.asarray(value.data) for value in constants], ties, *kinds, *arrays, samples, len(outputs))
+        return Probe(
+            chain,
+            [np.array(True) if value is self._switch else np.asarray(value.data) for value in constants],
+            ties,
+            *kinds,
+            *arrays,
+            samples,
+            len(outputs),
+        )
 
     def _operands(self) -> list[Test | Sample]:
         series = (*self._loops.values(), *self._searches.values())

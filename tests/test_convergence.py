@@ -1,0 +1,227 @@
+"""Solver loops that are recorded as they ran: their gradient is the solution's, or there is an error."""
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from support import above, below, comm, line_of, rank, size
+
+import mpiad
+
+N = 12
+CELLS = (np.arange(N) + N * rank + 0.5) / (N * size)
+UNIFORM, SKEW, WAVY = np.ones(N), 1 + CELLS, 1.5 + np.sin(9 * CELLS)
+
+
+def apply(k, u):
+    padded = np.pad(u, 1)
+    comm.Sendrecv(padded[-2:-1], above, recvbuf=padded[:1], source=below)
+    comm.Sendrecv(padded[1:2], below, recvbuf=padded[-1:], source=above)
+    return (2 + k) * u - padded[2:] - padded[:-2]
+
+
+def dot(a, b):
+    return comm.allreduce(a @ b)
+
+
+def conjugate_gradients(k, b, u, tolerance=1e-10):
+    r = b - apply(k, u)
+    p, squared = r, dot(r, r)
+    while squared > tolerance**2:  # <-
+        q = apply(k, p)
+        step = squared / dot(p, q)
+        u, r, old = u + step * p, r - step * q, squared
+        squared = dot(r, r)
+        p = r + squared / old * p
+    return u
+
+
+def jacobi(k, b, u, tolerance=1e-10):
+    for _ in range(1000):
+        change = (b - apply(k, u)) / (2 + k)
+        u = u + change
+        if comm.allreduce(np.max(np.abs(change)), MPI.MAX) < tolerance:  # <-
+            break
+    return u
+
+
+def is_small(r, tolerance):
+    return comm.allreduce(bool(np.all(np.abs(r) < tolerance)), MPI.LAND)  # <-
+
+
+def richardson(k, b, u, tolerance=1e-10):
+    done = False
+    while not done:
+        u = u + 0.25 * (r := b - apply(k, u))
+        done = is_small(r, tolerance)
+    return u
+
+
+def refined(k, b, u, tolerance=1e-10):
+    """Each pass corrects what a coarse inner solve has left."""
+    while np.sqrt(dot(r := b - apply(k, u), r)) > tolerance:  # <-
+        u = u + jacobi(k, r, 0 * u, 0.01 * np.sqrt(mpiad.constant(dot(r, r))))
+    return u
+
+
+def exact(k, b, weights):
+    """The solution, and the gradient of `weights @ u**2` for k."""
+    k, b, weights = (np.concatenate(comm.allgather(x)) for x in (k, b, weights))
+    matrix = np.diag(2 + k) - np.eye(len(k), k=1) - np.eye(len(k), k=-1)
+    u = np.linalg.solve(matrix, b)
+    return [x[rank * N :][:N] for x in (u, -u * np.linalg.solve(matrix, 2 * weights * u))]
+
+
+def misfit(solve, b, start, weights=SKEW, tolerance=1e-10):
+    return lambda k: dot(weights, solve(k, b, start, tolerance) ** 2)
+
+
+SOLVERS = [conjugate_gradients, jacobi, richardson, refined]
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("solve", SOLVERS)
+def test_a_cold_start_has_its_gradient_and_a_warm_one_is_refused(solve):
+    u, expected = exact(WAVY, SKEW, SKEW)
+    np.testing.assert_allclose(mpiad.grad(misfit(solve, SKEW, 0 * u))(WAVY), expected, rtol=1e-6)
+    coarse = mpiad.grad(misfit(solve, SKEW, 0 * u, tolerance=1e-3))(WAVY)
+    np.testing.assert_allclose(coarse, expected, rtol=0.05)
+    line = line_of(is_small if solve is richardson else solve)
+    for start, tolerance in ((u, 1e-10), (u, 1e-3), ((1 + 1e-9) * u, 1e-10)):
+        with pytest.raises(mpiad.Error, match=rf"(?s){line}.*mpiad\.implicit"):
+            mpiad.grad(misfit(solve, SKEW, start, tolerance=tolerance))(WAVY)
+
+
+@pytest.mark.ranks(3)
+def test_a_symmetry_does_harm_only_if_the_objective_lacks_it():
+    k = 0.01 * UNIFORM
+    gradient = mpiad.grad(misfit(conjugate_gradients, UNIFORM, 0 * k, UNIFORM))(k)
+    np.testing.assert_allclose(gradient, exact(k, UNIFORM, UNIFORM)[1], rtol=1e-6)
+    with pytest.raises(mpiad.Error, match="its derivative ha"):
+        mpiad.grad(misfit(conjugate_gradients, UNIFORM, 0 * k))(k)
+
+
+@pytest.mark.ranks(3)
+def test_a_zero_right_hand_side_is_refused_whatever_its_unit():
+    for tolerance in (1e-10, 10.0):
+        with pytest.raises(mpiad.Error, match=line_of(conjugate_gradients)):
+            mpiad.grad(lambda b: dot(SKEW, conjugate_gradients(WAVY, b, 0 * WAVY, tolerance)))(np.zeros(N))  # noqa: B023
+
+
+@pytest.mark.ranks(3)
+def test_a_time_loop_may_start_each_solve_from_the_last():
+    def steady(k):
+        u = np.zeros(N)
+        for _ in range(30):  # The later solves end at once.
+            u = jacobi(k + 0.5, SKEW + 0.5 * u, u)
+        return dot(SKEW, u**2)
+
+    np.testing.assert_allclose(mpiad.grad(steady)(WAVY), exact(WAVY, SKEW, SKEW)[1], rtol=1e-6)
+
+
+def test_the_other_modes_are_checked_too():
+    fn = misfit(jacobi, SKEW, exact(WAVY, SKEW, SKEW)[0])
+    for attempt in (
+        lambda: mpiad.jvp(fn, (WAVY,), (SKEW,)),
+        lambda: mpiad.hvp(fn, (WAVY,), (SKEW,)),
+        lambda: mpiad.vjp(fn, WAVY)[1](1.0),
+    ):
+        with pytest.raises(mpiad.Error, match=line_of(jacobi)):
+            attempt()
+    cold, (ahead, behind) = (
+        misfit(jacobi, SKEW, 0 * WAVY),
+        (exact(WAVY + h * SKEW, SKEW, SKEW)[1] for h in (1e-5, -1e-5)),
+    )
+    np.testing.assert_allclose(mpiad.hvp(cold, (WAVY,), (SKEW,))[0], (ahead - behind) / 2e-5, rtol=1e-5)
+
+
+def cube_root(a, x=1.0):
+    while abs(x**3 - a) > 1e-12:
+        x -= (x**3 - a) / (3 * x * x)
+    return x
+
+
+def test_a_replay_is_checked_again():
+    def twice(a):
+        x = cube_root(a, 2.0)
+        return cube_root(a, x)
+
+    replayed = mpiad.grad(twice, jit=True)
+    for a in (3.0, 3.01, 8 + 1e-7):
+        assert replayed(a) == pytest.approx(a ** (-2 / 3) / 3)
+    with pytest.raises(mpiad.Error, match="its derivative had not"):
+        replayed(8.0)
+
+
+def test_a_loop_with_a_fixed_count_is_the_program():
+    def two_steps(a):
+        x = 1.0
+        for _ in range(2):
+            x += (a - x) / 4
+        if abs(x - a) > 1e-9:
+            print("not converged")
+        return x
+
+    assert mpiad.grad(two_steps)(1.0) == 1 - 0.75**2
+
+
+def bisection(a):
+    low, high = 0.0, 4.0
+    while high - low > 1e-6:
+        middle = (low + high) / 2
+        if middle**2 < a:  # <-
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+def bisections(a):
+    low, high = np.zeros(3), np.full(3, 4.0)
+    while np.max(high - low) > 1e-6:
+        middle = (low + high) / 2
+        is_below = middle**2 < a * np.array([0.5, 1, 2])  # <-
+        low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
+    return np.sum(low)
+
+
+@pytest.mark.parametrize(("search", "a"), [(bisection, 3.0), (bisection, 4.0), (bisections, 3.0)])
+def test_a_bisection_is_refused(search, a):
+    with pytest.raises(mpiad.Error, match=rf"(?s){line_of(search)}.*mpiad\.implicit"):
+        mpiad.grad(search)(a)
+
+
+def test_events_and_end_times_are_no_solvers():
+    def bouncing(gravity):
+        height, speed, t = 1.0, 0.0, 0.0
+        while 3.0 - t > 1e-12:
+            dt = min(0.01 / gravity**0.5, 3.0 - t)
+            if height < 0:
+                speed -= 400 * height * dt
+            speed -= (gravity + 0.2 * speed) * dt
+            height, t = height + speed * dt, t + dt
+        while abs(speed) > 1e-3:
+            speed *= 1 - 0.1 / gravity
+        return height + speed
+
+    slope = (bouncing(2.0 + 1e-7) - bouncing(2.0 - 1e-7)) / 2e-7
+    assert mpiad.grad(bouncing)(2.0) == pytest.approx(slope, rel=1e-5)
+
+
+def test_conjugate_gradients_on_a_high_contrast_is_refused():
+    x, y = np.meshgrid(*[np.linspace(0, 1, 16)] * 2)
+
+    def total(k):
+        across, along = (k[1:, 1:-1] + k[:-1, 1:-1]) / 2, (k[1:-1, 1:] + k[1:-1, :-1]) / 2
+        u, r = np.zeros((14, 14)), np.ones((14, 14))
+        p, squared = r, np.vdot(r, r)
+        while squared > 1e-16:  # <-
+            fluxes = across * np.diff(p, axis=0, prepend=0, append=0), along * np.diff(p, prepend=0, append=0)
+            q = -np.diff(fluxes[0], axis=0) - np.diff(fluxes[1])
+            step = squared / np.vdot(p, q)
+            u, r, old = u + step * p, r - step * q, squared
+            squared = np.vdot(r, r)
+            p = r + squared / old * p
+        return np.sum(x[1:-1, 1:-1] * u**2)
+
+    with pytest.raises(mpiad.Error, match=rf"(?s){line_of(total)}.*more sharply"):
+        mpiad.grad(total)(np.where((x - 0.6) ** 2 + (y - 0.4) ** 2 < 0.04, 100.0, 1.0))

@@ -1,0 +1,326 @@
+"""Gradients at special points: zeros, uniform fields and repeated arguments, where a path holds on few sides or none."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from mpi4py import MPI
+from support import comm, left, line_of, random, rank, right
+
+import mpiad
+
+W = np.array([1.0, 2.0, 3.5, 5.0])
+ZEROS, ONES = np.zeros(4), np.ones(4)
+
+
+def local(transformation, *args, **options):
+    return transformation(*args, comm=MPI.COMM_SELF, **options)
+
+
+def split_in_a_loop(x):
+    total = 0.0
+    for w, u in zip(W, x):
+        total += w * (max(u, 0.0) + min(0, u))
+    return total
+
+
+def clipped_in_place(x):
+    positive = x.copy()
+    positive[positive < 0] = 0
+    return W @ (positive + np.minimum(x, 0))
+
+
+def relu(u):
+    return u if u > 0 else 0.0
+
+
+def distances(x):
+    return np.sqrt(((x[:, None] - x[None, :]) ** 2))
+
+
+def potential(x):
+    r = distances(x)
+    with np.errstate(divide="ignore"):
+        return np.sum(np.where(r > 0, 1 / r, 0))
+
+
+def named_mask(x):
+    is_zero = x == 0
+    safe = np.where(is_zero, 1, x)
+    return W @ np.where(is_zero, 1, np.expm1(safe) / safe)
+
+
+def with_a_tolerance(x):
+    is_small = np.abs(x) < 1e-8
+    safe = np.where(is_small, 1, x)
+    return W @ np.where(is_small, 1, (np.exp(safe) - 1) / safe)
+
+
+def slopes_of_pairs(slope):
+    """Of a sum over both orders of all pairs of W's entries."""
+    return 2 * np.array([sum(np.sign(a - b) * slope(abs(a - b)) for b in W if a != b) for a in W])
+
+
+DIFFERENCES = np.diff(np.eye(4), axis=0).T @ W[1:]
+
+# Each is smooth at its point, though it is written with kinks, roots or tests that are not.
+SMOOTH = {
+    "max and min": (lambda x: W @ (np.maximum(x, 0) + np.minimum(x, 0)), ZEROS, W),
+    "softplus": (lambda x: W @ (np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))), ZEROS, W / 2),
+    "nested": (lambda x: W @ (np.maximum(np.maximum(x, 0), 0) - np.clip(x, 0, 1) + x), ZEROS, W),
+    "Python's": (split_in_a_loop, ZEROS, W),
+    "abs of a number": (lambda x: abs(x[0]) - 2 * max(x[0], 0) + math.fabs(-x[1]) - abs(x[1]), ZEROS, [-1, 0, 0, 0]),
+    "two wheres": (lambda x: W @ (np.where(x > 0, x, 0) + np.where(x < 0, x, 0)), ZEROS, W),
+    "masks as factors": (lambda x: W @ ((x > 0) * x + x * (x < 0).astype(float)), ZEROS, W),
+    "sign": (lambda x: W @ (np.sign(x) * abs(x)), ZEROS, W),
+    "a branch and a kink": (lambda x: relu(x[0]) + np.minimum(x, 0)[0], ZEROS, [1, 0, 0, 0]),
+    "a mask and a kink": (clipped_in_place, ZEROS, W),
+    "uniform": (lambda x: W[1:] @ (np.where((d := np.diff(x)) > 0, d, 0) + np.minimum(d, 0)), ONES, DIFFERENCES),
+    "median of three": (lambda x: np.max(x[:3]) + np.median(x[:3]) - np.max(-x[:3]), ONES, [1, 1, 1, 0]),
+    "sorted": (lambda x: np.sum(np.sort(x)[:2]) - np.sum(np.sort(-x)[:2]), ONES, ONES),
+    "where at zero": (lambda x: W @ np.where(x != 0, np.sin(x), 0), ZEROS, W),
+    "a named mask": (named_mask, ZEROS, W / 2),
+    "a tolerance": (with_a_tolerance, ZEROS, W / 2),
+    "isclose": (lambda x: W @ np.where(np.isclose(x, 1), 1, x**2), ONES, 2 * W),
+    "cube of a root": (lambda x: W @ np.cbrt(x) ** 3, ZEROS, W),
+    "root of a cube": (lambda x: W @ np.cbrt(x**3), ZEROS, W),
+    "square of a root": (lambda x: math.sqrt(x[0]) ** 2 + np.sum(np.sqrt(x) ** 3), ZEROS, [1, 0, 0, 0]),
+    "Chebyshev": (lambda x: W @ np.cos(3 * np.arccos(x)), np.array([1.0, -1, 1, 0]), W * [9, 9, 9, -3]),
+    "squared norm": (lambda x: np.linalg.norm(x - 1) ** 2 + W @ x, ONES, W),
+    "drag": (lambda x: x[0] * np.hypot(x[0], x[1]) + x[2] * np.sqrt(x[2] ** 2 + x[3] ** 2) + x[3], ZEROS, [0, 0, 0, 1]),
+    "root of a clamp": (lambda x: np.sum(np.sqrt(np.maximum(x - 3, 0))), W, [0, 0, 0.5**0.5, 0.125**0.5]),
+    "root of a product": (lambda x: np.sum(np.sqrt((x - 3) * (x > 3))), W, [0, 0, 0.5**0.5, 0.125**0.5]),
+    "all distances": (lambda x: np.sum(distances(x)), W, slopes_of_pairs(lambda r: 1)),
+    "discarded diagonal": (potential, W, slopes_of_pairs(lambda r: -1 / r**2)),
+}
+
+
+@pytest.mark.parametrize("name", SMOOTH)
+def test_a_smooth_function_has_its_gradient(name):
+    fn, x, expected = SMOOTH[name]
+    value, gradient = local(mpiad.value_and_grad, fn)(x)
+    assert value == fn(x)
+    np.testing.assert_allclose(gradient, expected, rtol=1e-5, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["softplus", "Python's", "two wheres", "cube of a root", "all distances"])
+def test_the_other_modes_agree(name):
+    fn, x, expected = SMOOTH[name]
+    np.testing.assert_allclose(local(mpiad.jvp, fn, (x,), (W,))[1], W @ expected, rtol=1e-6)
+    np.testing.assert_allclose(local(mpiad.vjp, fn, x)[1](2.0)[0], 2 * np.array(expected), rtol=1e-6, atol=1e-9)
+    replayed = local(mpiad.grad, fn, jit=True)
+    for _ in range(2):
+        np.testing.assert_allclose(replayed(x), expected, rtol=1e-6, atol=1e-9)
+
+
+def test_a_replay_that_meets_a_kink_for_the_first_time():
+    fn, x, expected = SMOOTH["softplus"]
+    replayed = local(mpiad.grad, fn, jit=True)
+    np.testing.assert_allclose(replayed(W), W / (1 + np.exp(-W)))
+    np.testing.assert_allclose(replayed(x), expected)
+
+
+def test_single_precision():
+    fn, x, expected = SMOOTH["softplus"]
+    gradient = local(mpiad.grad, fn)(x.astype(np.float32))
+    assert gradient.dtype == np.float32
+    np.testing.assert_allclose(gradient, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("fn", "x", "expected"),
+    [
+        (lambda x: np.linalg.norm(x - 1) ** 2, ONES, 2 * W),
+        (lambda x: np.sum(abs(np.fft.fft(x)) ** 2), ONES, 8 * W),
+        (lambda x: np.std(x) ** 2, ONES, (W - W.mean()) / 2),
+        (lambda x: np.sum(np.maximum(x, 0) ** 2 + np.minimum(x, 0) ** 2), ZEROS, 2 * W),
+    ],
+)
+def test_a_hessian_at_an_optimum(fn, x, expected):
+    np.testing.assert_allclose(local(mpiad.hvp, fn, (x,), (W,))[0], expected, rtol=1e-5)
+
+
+def test_a_true_kink_has_the_slope_of_one_side():
+    assert local(mpiad.grad, lambda x: abs(x) + max(x, 0) + min(x, 0))(0.0) in (0, 2)
+    assert sorted(local(mpiad.grad, lambda x: 3 * np.max(x) + np.min(x))(ONES)) == [0, 0, 1, 3]
+    assert np.linalg.norm(local(mpiad.grad, np.linalg.norm)(ZEROS)) == pytest.approx(1)
+
+
+def test_a_jump_has_the_slope_of_the_branch_that_ran():
+    np.testing.assert_allclose(local(mpiad.grad, lambda x: W @ (x + np.sign(x)))(ZEROS), W)
+    np.testing.assert_allclose(
+        local(mpiad.grad, lambda x: W @ (x % 1 + np.maximum(x, 1) + np.minimum(x, 1)))(ONES), 2 * W
+    )
+
+
+def test_an_infinite_slope_stays_infinite_or_is_an_error():
+    assert np.isposinf(local(mpiad.grad, np.sqrt)(0.0))
+    with pytest.raises(mpiad.Error, match="no derivative here"):
+        local(mpiad.grad, lambda x: 2 * np.sqrt(x) - np.sqrt(x))(0.0)
+
+
+def skipping(test):
+    def fn(x):
+        if test(x):
+            return np.sum(W)
+        return W @ np.exp(x)
+
+    return fn
+
+
+@dataclass
+class Parameters:
+    a: float
+    b: float
+
+
+def all_but_zeros(x):
+    y = W.copy()
+    y[x != 0] += x[x != 0]
+    return np.sum(y)
+
+
+def mask_that_also_indexes(x):
+    is_zero = x == 0
+    safe = np.where(is_zero, 1, x)
+    y = np.expm1(safe) / safe
+    y[is_zero] = 1
+    return W @ y
+
+
+def by_sign(x):
+    y = np.zeros(4)
+    y[x > 0] = x[x > 0]
+    y[x < 0] = x[x < 0]
+    return W @ y
+
+
+SHORTCUTS = {
+    "==": skipping(lambda x: x[0] == 0),
+    "not": skipping(lambda x: not x[0]),
+    "bool": skipping(lambda x: not bool(x[0])),
+    "any": skipping(lambda x: not x.any()),
+    "Python's any": skipping(lambda x: not any(x)),
+    "all equal": skipping(lambda x: np.all(x == 0)),
+    "count": skipping(lambda x: np.count_nonzero(x) == 0),
+    "as booleans": skipping(lambda x: not x.astype(bool).any()),
+    "logical": skipping(lambda x: np.logical_not(x).all()),
+    "norm": skipping(lambda x: not np.linalg.norm(x) > 0),
+    "squares": skipping(lambda x: x @ x <= 0),
+    "tolerance": skipping(lambda x: abs(x[0]) < 1e-12),
+    "tolerance of an array": skipping(lambda x: np.all(abs(x) < 1e-7)),
+    "array_equal": skipping(lambda x: np.array_equal(x, ZEROS)),
+    "allclose": skipping(lambda x: np.allclose(x + 1, ONES)),
+    "math.isclose": skipping(lambda x: math.isclose(x[0] + 1, 1)),
+    "lists": skipping(lambda x: list(x) == [0, 0, 0, 0]),
+    "dataclasses": skipping(lambda x: Parameters(x[0], x[1] + 1) == Parameters(0.0, 1.0)),
+    "sign": skipping(lambda x: np.sign(x[0]) == 0),
+    "complex": skipping(lambda x: x[0] * 1j == 0),
+    "nonzero": lambda x: np.sum(x[np.nonzero(x)]),
+    "unique": lambda x: W @ np.exp((found := np.unique(x, return_inverse=True))[0])[found[1]],
+    "trim_zeros": lambda x: np.sum(np.trim_zeros(x + np.array([0, 1, 1, 0]))),
+    "indexing": all_but_zeros,
+    "a mask that also indexes": mask_that_also_indexes,
+    "both signs": by_sign,
+    "both signs of numbers": lambda x: relu(x[0]) - relu(-2 * x[0]) / 2,
+}
+
+
+@pytest.mark.parametrize("name", SHORTCUTS)
+def test_a_path_that_holds_on_no_side_is_refused(name):
+    with pytest.raises(mpiad.Error, match=r"rank 0, test_ties.py:\d+\n.*\nThis test"):
+        local(mpiad.grad, SHORTCUTS[name])(ZEROS)
+
+
+def test_the_fixes_that_the_error_names_work():
+    x = 0.01 * W
+    np.testing.assert_allclose(local(mpiad.grad, SHORTCUTS["any"])(x), W * np.exp(x))
+
+    def series_near_zero(x):
+        return 1 + x / 2 if abs(mpiad.constant(x)) < 1e-8 else math.expm1(x) / x
+
+    assert local(mpiad.grad, series_near_zero)(0.0) == 0.5
+
+
+def reporting(x):
+    assert np.allclose(x, 0), "it starts at rest"
+    if not np.array_equal(x, x[::-1]):
+        raise ValueError("not symmetric")
+    count = np.count_nonzero(x)
+    if count == 0 or np.linalg.norm(x) == 0:
+        print(f"{count} cells, {np.sum(x != 0)}")
+    return W @ x
+
+
+def with_fixed_zeros(x):
+    padded = np.pad(x + 1, 1)
+    return W @ padded[padded != 0]
+
+
+def limited(x):
+    total = W @ x
+    for i in (1, 2):
+        a, b = x[i] - x[i - 1], x[i + 1] - x[i]
+        total += 0 if a * b <= 0 else min(a, b, key=abs) ** 2
+    return total
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        reporting,
+        with_fixed_zeros,
+        limited,
+        lambda x: W @ x + sum(relu(u) ** 2 for u in np.diff(x)),
+        lambda x: W @ x + np.sum(x[x > 1e-8]),
+        lambda x: W @ x + np.sum(x[x == x.max()] ** 2),
+        lambda x: W @ x if x[0] < 1 and abs(x[1]) < 0.01 else 0,
+    ],
+)
+def test_a_tie_that_does_no_harm_is_not_refused(fn):
+    np.testing.assert_allclose(local(mpiad.grad, fn)(ZEROS), W, atol=1e-12)
+
+
+@pytest.mark.ranks(3)
+def test_ties_across_ranks():
+    def upwind(u):
+        jump = comm.sendrecv(u[-1:], right, source=left) - u[:1]
+        flux = np.maximum(jump, 0) + np.where(jump < 0, jump, 0)
+        return comm.allreduce((rank + 1) * flux[0])
+
+    np.testing.assert_allclose(mpiad.grad(upwind)(np.ones(2)), [-rank - 1, right + 1])
+
+    def extremes(u):
+        largest = comm.allreduce(u[0], MPI.MAX)
+        return largest + sorted(comm.allgather(u[1]))[1] * 0 + comm.allreduce(u[0], MPI.MIN)
+
+    assert sorted(comm.allgather(mpiad.grad(extremes)(np.ones(2))[0])) == [0, 1, 1]
+
+
+@pytest.mark.ranks(3)
+def test_one_rank_s_shortcut_is_an_error_on_all():
+    def fn(x):
+        received = comm.sendrecv(x, right, source=left)
+        if received[0] != 0:  # <-
+            x = x * received
+        return comm.allreduce(np.sum(x))
+
+    with pytest.raises(mpiad.Error, match=f"rank 2, {line_of(fn)}"):
+        mpiad.grad(fn)(random(2) * (rank != 1))
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (lambda x: W @ (jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-abs(x)))), W / 2),
+        (lambda x: W @ jnp.where(x != 0, jnp.sin(x), 0), W),
+        (lambda x: jax.lax.cond(x[0] == 0, lambda: 0.0, lambda: 3 * x[0]), [3, 0, 0, 0]),
+        (lambda x: W @ jnp.sqrt(x) ** 2, W),
+        (lambda x: W @ jnp.maximum(x, 0), W / 2),  # A true kink, where JAX's choice stands.
+    ],
+)
+def test_a_traced_function(fn, expected):
+    np.testing.assert_allclose(local(mpiad.grad, fn)(jnp.zeros(4)), expected, rtol=1e-4)
