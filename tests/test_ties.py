@@ -1,4 +1,4 @@
-"""Gradients at special points: zeros, uniform fields and repeated arguments, where a path holds on few sides or none."""
+"""Gradients at special points: zeros, uniform fields and repeated arguments, where a path may hold on no side."""
 
 import math
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ def relu(u):
 
 
 def distances(x):
-    return np.sqrt(((x[:, None] - x[None, :]) ** 2))
+    return np.sqrt((x[:, None] - x[None, :]) ** 2)
 
 
 def potential(x):

@@ -13,7 +13,7 @@ ROUNDINGS = 1000
 
 _CHAOTIC = (
     "A change of the arguments in their last digits moves the result as much: the program is chaotic and amplifies\n"
-    "rounding, as does a Krylov solver that is stopped before it converges. Shorten the run, or let the solver converge."
+    "rounding, as does a Krylov solver that is stopped before it converges. Shorten the run, or let it converge."
 )
 _UNSEEN = (
     "Rounding does not explain that. An array may have been written behind the recorder's back, by compiled code or\n"

@@ -38,7 +38,7 @@ _IMPLICIT = (
     "If this test only saves work that would change nothing nearby either, wrap what it tests in mpiad.constant(...)."
 )
 STOPPED_EARLY = (
-    "This test ended a loop whose result had converged, and its derivative had not: at nearby arguments the loop would\n"
+    "This test ended a loop whose result had converged, and its derivative had not: at nearby arguments it would\n"
     "have gone on. That happens after a warm start, or with a zero or symmetric right-hand side.\n" + _IMPLICIT
 )
 _UNSTABLE = (
@@ -137,13 +137,13 @@ class _Loop:
         return bool(inner.series.positions[0] < self.series.positions[0])
 
     def _solves(self) -> list[np.ndarray]:
-        """For each time that the loop converged after some passes, the positions of its first and its last two tests."""
+        """For each time that it converged after some passes, the positions of its first and its last two tests."""
         ends, found = np.flatnonzero(self._is_met), []
         for start, end in zip([0, *(ends + 1)], ends):
             residuals = self._residuals[start:end]
             # What remains of an interval of time shrinks evenly, and corrects nothing.
             if end > start and (end - start <= 3 or np.exp(np.log(residuals).mean()) < residuals.max() / 4):
-                found.append(self.series.positions[[start, end - 1, end]])
+                found.append(self.series.positions[np.array([start, end - 1, end])])
         return found
 
     def sharpness(self) -> tuple[float, Site]:
@@ -192,7 +192,7 @@ class _Loop:
         return np.asarray(is_beyond & (ratios > 1 / _ALIKE) & (ratios < _ALIKE))
 
     def _is_blind(self, step: float) -> np.ndarray:
-        """Whether a residual of exactly zero has moved, in a loop that never made a pass. No unit is needed for that."""
+        """Whether a residual of exactly zero has moved, in a loop that never made a pass. That needs no unit."""
         return np.asarray(self._is_met.all() & (self._residuals == 0) & (self._moved(step) > 0))
 
     def _grows(self) -> np.ndarray:

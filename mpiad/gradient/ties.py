@@ -34,8 +34,8 @@ BREAKS = (
 )
 _CONTRADICTS = (
     "This test is tied, and so is the one at {}. No change of the arguments lets both go the way they did,\n"
-    "so the derivative of the path that ran is that of neither side. Make one the `else` of the other, write the choice\n"
-    "with np.where or np.maximum, or start from arguments that are not so special."
+    "so the derivative of the path that ran is that of neither side. Make one the `else` of the other, write the\n"
+    "choice with np.where or np.maximum, or start from arguments that are not so special."
 )
 
 

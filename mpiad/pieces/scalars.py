@@ -49,7 +49,7 @@ class Decision(NamedTuple):
 
 
 class Store(NamedTuple):
-    """One result: a number, a row of several, an input with some elements replaced, or whether decisions go as they did."""
+    """One result: a number, a row of several, an input with some elements replaced, or whether decisions hold."""
 
     dtype: np.dtype
     slots: list[int]

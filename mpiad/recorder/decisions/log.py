@@ -88,7 +88,7 @@ class Decisions:
         if (role := self._role(site := self._tape.site)) is Role.REPORTS:
             return
         with np.errstate(all="ignore"):
-            real = np.asarray(_closeness(*map(np.asarray, reals), np=np), float)
+            real = np.asarray(_closeness(*map(np.asarray, reals)), np.float64)
         value, one = self._tape.emit(Op(_closeness), values, (real.shape, DOUBLE)), self._tape.constant(np.array(1.0))
         uses = self.masks.uses(outcome)
         if role is Role.ENDS_LOOP and real.size:
@@ -108,16 +108,15 @@ class Decisions:
         sense = _ORDERINGS.get(name, 0) * (1 if outcome else -1)
         if a == b:
             self._tie(Tie(site, role, sense, test, is_of_two_variables=None not in origins))
-        elif sense and role is not Role.ENDS_LOOP and 0 <= min(a, b) < max(a, b) <= _WIDEST_TIE:
-            if origins[0 if a < b else 1] is not None:
-                self._tie(Tie(site, role, sense, test, is_tolerance=True))
+        elif sense and role is not Role.ENDS_LOOP and 0 <= min(a, b) < max(a, b) <= _WIDEST_TIE and origins[int(a > b)]:
+            self._tie(Tie(site, role, sense, test, is_tolerance=True))
 
     def _arrays(self, name: str, a: Any, b: Any, values: Sequence[Value], outcome: Any, role: Role) -> None:
         site, uses, order = self._tape.site, self.masks.uses(outcome), _ORDERINGS.get(name, 0)
         if (is_tied := a == b).any():
             sense = order * (1 if name in ("le", "ge") else -1)
             is_of_two = all(value.data is None for value in values)
-            self._tie(Tie(site, role, sense, self._sample(*values, is_tied), False, is_of_two, uses))
+            self._tie(Tie(site, role, sense, self._sample(values[0], values[1], is_tied), False, is_of_two, uses))
         if not order or "c" in (a.dtype.kind, b.dtype.kind):
             return
         if role is Role.STEERS_SEARCH:
@@ -184,9 +183,9 @@ def _caller_of_library() -> tuple[str, Site]:
     return package, Site(frame.f_code.co_filename, frame.f_lineno)
 
 
-def _closeness(a: Any, b: Any, rtol: Any, atol: Any, np: Any = jnp) -> Any:
-    """At most 1 for operands that are close."""
-    return np.where(a == b, 0, np.abs(a - b) / (atol + rtol * np.abs(b)))
+def _closeness(a: Any, b: Any, rtol: Any, atol: Any) -> Any:
+    """At most 1 for operands that are close, which are NumPy's or JAX's."""
+    return abs(a - b) / (atol + rtol * abs(b) + (a == b))
 
 
 def _middle(x: Any, *, shape: tuple[int, ...]) -> Any:

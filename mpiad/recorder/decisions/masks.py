@@ -55,9 +55,10 @@ class Masks:
         pending, self._pending = self._pending, None
         if pending and pending.is_watched:
             uses, value = [pending], self.redecided(value, result, pending)
-        elif not self._uses or not isinstance(node := self._tape.entries[-1], Node) or value not in node.outputs:
-            return
-        elif not (uses := self._of(node.inputs)):
+        else:
+            node = self._tape.entries[-1] if self._uses else None
+            uses = self._of(node.inputs) if isinstance(node, Node) and value in node.outputs else []
+        if not uses:
             return
         if type(result) is np.ndarray and result.ndim and result.dtype == bool:
             self.known[_key(result)], self._uses[value] = _Mask(result, self._tape.constant(result), value), uses

@@ -133,7 +133,7 @@ class Probe:
         self._forward: Callable[..., list[Any]] | None = None
 
     def compiled(self) -> Callable[[Any, list[Any]], tuple[np.ndarray, list[Any]]]:
-        """`(tape, leaves) -> operands, outputs`. The first run chooses the entries of arrays that all later ones give."""
+        """`(tape, leaves) -> operands, outputs`. The first run chooses the entries of arrays that later ones give."""
         forward = self._forward = self._forward or self.chain.forward()
 
         def operands(tape: Any, leaves: list[Any]) -> tuple[np.ndarray, list[Any]]:

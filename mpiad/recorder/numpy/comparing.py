@@ -1,4 +1,4 @@
-"""NumPy's functions that test whole arrays for zeros, equality or closeness. Each wraps a handler, and notes the ties."""
+"""NumPy's functions that test whole arrays for zeros, equality or closeness. These wrap their handlers to note ties."""
 
 from typing import Any
 
