@@ -153,7 +153,9 @@ def _fills(statement: ast.stmt, name: str) -> bool:
 
 
 def _own(node: ast.AST) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, (ast.stmt, *_SCOPES, *_COMPREHENSIONS)):
+    """Without recursion, since a formula may have thousands of terms."""
+    pending = list(ast.iter_child_nodes(node))
+    while pending:
+        if not isinstance(child := pending.pop(), (ast.stmt, *_SCOPES, *_COMPREHENSIONS)):
             yield child
-            yield from _own(child)
+            pending += ast.iter_child_nodes(child)
