@@ -31,6 +31,9 @@ _session: Session | None = None
 _numbers: Numbers | None = None
 _swap: sources.Swap = sources.Swap(None)
 
+# For good: a closure that is made during a recording keeps its instrumented code.
+builtins.__mpiad__ = sys.modules[__name__]  # type: ignore[attr-defined]
+
 
 def current() -> Session | None:
     return _session
@@ -39,8 +42,6 @@ def current() -> Session | None:
 @contextmanager
 def recording(session: Session, swap: sources.Swap) -> Iterator[None]:
     global _session, _numbers, _swap
-    # For good: a closure that is made during a recording keeps its instrumented code.
-    builtins.__mpiad__ = sys.modules[__name__]  # type: ignore[attr-defined]
     try:
         functions, session.log.windows = reach.instances(FunctionType, MPI.Win)
         swap.everything(functions)
@@ -288,3 +289,20 @@ for _name in operators.BINARY:
     setattr(_Operand, f"__{_name}__", _operand_method(globals()[_name]))
 
 chained = _Operand
+
+
+class term:
+    """An operand of a long formula, and the operator before it. `<` applies that to the result so far."""
+
+    __slots__ = ("name", "site", "value")
+
+    def __init__(self, value: Any, name: str, site: int) -> None:
+        self.value, self.name, self.site = value, name, site
+
+    def __lt__(self, following: "term") -> "term":
+        following.value = globals()[following.name](self.value, following.value, following.site)
+        return following
+
+
+def total(last: term, site: int) -> Any:
+    return last.value

@@ -1,300 +1,271 @@
-"""Rewrites Python source so that every operation that could touch a number passes through `hooks`.
+"""Rewrites a syntax tree so that every operation that could touch a number passes through `hooks`.
 
-Only expressions change, and the white space between their parts is kept, so every line keeps its number.
+Each new node takes the position of the one that it replaces, so tracebacks point into the user's own source. The tree
+is rewritten from its leaves up, without recursion, since a generated formula may have thousands of terms.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
-
-import libcst as cst
-from libcst import matchers
-from libcst.metadata import MetadataWrapper, PositionProvider
+import ast
+from collections.abc import Callable, Iterator
+from typing import Any
 
 HOOKS = "__mpiad__"
 _TEMPORARY = "__mpiad_value__"
 
 _BINARY = {
-    "Add": "add",
-    "Subtract": "sub",
-    "Multiply": "mul",
-    "Divide": "truediv",
-    "FloorDivide": "floordiv",
-    "Modulo": "mod",
-    "Power": "pow",
-    "MatrixMultiply": "matmul",
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.MatMult: "matmul",
 }
-_COMPARISONS = {
-    "LessThan": "lt",
-    "LessThanEqual": "le",
-    "GreaterThan": "gt",
-    "GreaterThanEqual": "ge",
-    "Equal": "eq",
-    "NotEqual": "ne",
-}
-_UNARY = {"Minus": "neg", "Plus": "pos"}
+_COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
+_UNARY = {ast.USub: "neg", ast.UAdd: "pos"}
 # These look at the frame that calls them.
 _LEFT_ALONE = {"super", "locals", "globals", "vars", "dir"}
 # The attributes through which an array's elements can be written, or its memory handed out.
 _INTERIOR = {"real", "imag", "flat", "ctypes", "__array_interface__"}
-_LITERALS = (cst.BaseNumber, cst.SimpleString)
-_RANGE_OF_LITERALS = matchers.Call(matchers.Name("range"), [matchers.ZeroOrMore(matchers.Arg(matchers.Integer()))])
-_OPEN, _CLOSE = (cst.LeftParen(),), (cst.RightParen(),)
+# The fields that hold no code to watch.
+_SKIPPED = {"annotation", "returns", "type_params", "pattern", "ctx", "op", "ops"}
+_DEEPEST_CHAIN = 40  # Python compiles a tree less deep than the source that it accepts.
 
 
-def instrument(source: str, register_site: Callable[[int, str], int]) -> str:
-    """`register_site(line, variable)` gives the number that hooks are called with."""
-    try:
-        wrapper = MetadataWrapper(cst.parse_module(source), unsafe_skip_copy=True)
-    except cst.ParserSyntaxError as error:
-        raise SyntaxError(error.message) from error
-    return wrapper.visit(_Instrumenter(register_site)).code
+def instrument(tree: ast.Module, register_site: Callable[[int, str], int]) -> ast.Module:
+    """Changes the tree in place. `register_site(line, variable)` gives the number that hooks are called with."""
+    instrumenter = _Instrumenter(register_site)
+    places = list(_places(tree))
+    for node, *_ in places:
+        instrumenter.survey(node)
+    for node, parent, field, index in reversed(places):
+        if rewrite := getattr(instrumenter, type(node).__name__, None):
+            new = rewrite(node)
+            if index is None:
+                setattr(parent, field, new)
+            else:
+                getattr(parent, field)[index : index + 1] = new if isinstance(new, list) else [new]
+    return tree
 
 
-def _argument(expression: Any) -> cst.BaseExpression:
-    if expression.lpar is _OPEN:
-        return expression.with_changes(lpar=(), rpar=())
-    if isinstance(expression, cst.Tuple | cst.Yield | cst.NamedExpr | cst.GeneratorExp) and not expression.lpar:
-        return expression.with_changes(lpar=list(_OPEN), rpar=_CLOSE)
-    return expression
+def _places(tree: ast.AST) -> Iterator[tuple[ast.AST, ast.AST, str, int | None]]:
+    """Each node with its parent, its field and its index there: parents first, and from left to right."""
+    pending: list[tuple[ast.AST, ast.AST, str, int | None]] = [(tree, tree, "", None)]
+    while pending:
+        yield (place := pending.pop())
+        node, children = place[0], []
+        for field, value in ast.iter_fields(node):
+            if field not in _SKIPPED and type(node).__name__ != "TypeAlias":
+                numbered: Any = enumerate(value) if isinstance(value, list) else [(None, value)]
+                children += [(child, node, field, index) for index, child in numbered if isinstance(child, ast.AST)]
+        pending += reversed(children)
 
 
-def _comma(before: Any, after: Any) -> cst.Comma:
-    return cst.Comma(whitespace_before=before, whitespace_after=after)
+def _at(original: Any, node: Any) -> Any:
+    return ast.copy_location(node, original)
 
 
-def _pattern(target: cst.BaseExpression) -> Any:
+def _pattern(target: ast.expr) -> Any:
     """How a target unpacks: a tuple with an entry for each element, which is `...` for a starred one."""
-    if not isinstance(target, cst.Tuple | cst.List):
+    if not isinstance(target, ast.Tuple | ast.List):
         return None
-    return tuple(... if isinstance(e, cst.StarredElement) else _pattern(e.value) for e in target.elements)
+    return tuple(... if isinstance(element, ast.Starred) else _pattern(element) for element in target.elts)
 
 
-def _literal(pattern: Any) -> cst.BaseExpression:
-    return cst.parse_expression(repr(pattern).replace("Ellipsis", "..."))
-
-
-def _parts(target: cst.BaseExpression) -> Iterator[cst.CSTNode]:
-    """A target, and all that is assigned through it."""
-    yield target
-    for element in target.elements if isinstance(target, cst.Tuple | cst.List) else ():
-        yield element
-        yield from _parts(element.value)
-
-
-def _key(node: cst.Subscript) -> cst.BaseExpression | None:
-    """The index as an expression, unless it has a slice or a star."""
-    indices: list[Any] = [element.slice for element in node.slice]
-    if not all(isinstance(index, cst.Index) and not index.star for index in indices):
-        return None
-    lpar, rpar = cst.LeftParen(node.lbracket.whitespace_after), cst.RightParen(node.rbracket.whitespace_before)
-    if len(indices) == 1 and not isinstance(node.slice[0].comma, cst.Comma):
-        value = indices[0].value
-        return cast(cst.BaseExpression, value.with_changes(lpar=[lpar, *value.lpar], rpar=[*value.rpar, rpar]))
-    return cst.Tuple([cst.Element(i.value, e.comma) for i, e in zip(indices, node.slice)], [lpar], [rpar])
-
-
-def _variable(target: cst.BaseExpression) -> str:
-    while isinstance(target, cst.Subscript):
+def _variable(target: ast.expr) -> str:
+    while isinstance(target, ast.Subscript):
         target = target.value
-    if isinstance(target, cst.Attribute):
-        return target.attr.value
-    return target.value if isinstance(target, cst.Name) else ""
+    return target.attr if isinstance(target, ast.Attribute) else getattr(target, "id", "")
 
 
-class _Instrumenter(cst.CSTTransformer):
-    METADATA_DEPENDENCIES = (PositionProvider,)
+def _is_literal(node: ast.AST | None) -> bool:
+    return isinstance(node, ast.Constant)
+
+
+def _is_range_of_literals(node: ast.expr) -> bool:
+    is_range = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "range"
+    return is_range and all(map(_is_literal, getattr(node, "args", ())))
+
+
+class _Instrumenter:
+    """A method that is named after a kind of node returns what replaces one, once its children have been replaced."""
 
     def __init__(self, register_site: Callable[[int, str], int]) -> None:
-        super().__init__()
         self._register_site = register_site
-        self._variables: dict[cst.CSTNode, str] = {}  # For the expressions whose result gets a name.
-        self._plain: set[cst.CSTNode] = set()  # Methods being called, and augmented targets.
-        self._targets: set[cst.CSTNode] = set()
+        self._variables: dict[ast.AST, str] = {}  # For the expressions whose result gets a name.
+        self._plain: set[ast.AST] = set()  # Methods being called, augmented targets, and the links of long chains.
+        self._chains: dict[ast.AST, list[ast.BinOp]] = {}
+        self._fixed_loops: set[ast.AST] = set()
 
-    def _hook(self, name: str, at: cst.CSTNode, *args: Any, like: Any = None) -> cst.Call:
-        """A call of the hook with these arguments and the site of `at`, in the parentheses of `like`."""
-        site = self._register_site(self.get_metadata(PositionProvider, at).start.line, self._variables.get(at, ""))
-        arguments = [arg if isinstance(arg, cst.Arg) else cst.Arg(_argument(arg)) for arg in args]
-        # Always in parentheses, since the original may touch a keyword, as in `return-x`.
-        lpar, rpar = (like.lpar, like.rpar) if like is not None and like.lpar else (_OPEN, _CLOSE)
-        function = cst.Attribute(cst.Name(HOOKS), cst.Name(name))
-        return cst.Call(function, [*arguments, cst.Arg(cst.Integer(str(site)))], lpar=lpar, rpar=rpar)
-
-    def _truth(self, at: cst.CSTNode, test: cst.BaseExpression) -> cst.BaseExpression:
-        return self._hook("truth", at, test)
-
-    def _unpacked(self, at: cst.CSTNode, value: Any, pattern: Any = ()) -> cst.Call:
-        return self._hook("unpack", at, value, _literal(pattern))
-
-    def on_visit(self, node: cst.CSTNode) -> bool:
-        if isinstance(node, cst.Import | cst.ImportFrom | cst.Annotation | cst.MatchPattern | cst.TypeAlias):
-            return False
-        if isinstance(node, cst.FormattedStringExpression) and node.equal:  # Its text is part of the output.
-            return False
-        if isinstance(node, cst.AssignTarget | cst.AnnAssign | cst.For | cst.CompFor | cst.Del | cst.AsName):
-            self._targets.update(_parts(node.name if isinstance(node, cst.AsName) else node.target))
-        if isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute):
+    def survey(self, node: ast.AST) -> None:
+        """Note what can only be seen before the node's children have been replaced."""
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
             self._plain.add(node.func)
-        elif isinstance(node, cst.Assign | cst.AnnAssign | cst.AugAssign) and node.value:
-            target = node.targets[0].target if isinstance(node, cst.Assign) else node.target
+        elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value:
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
             self._variables |= dict.fromkeys((node, node.value, target), _variable(target))
-            if isinstance(node, cst.AugAssign):
+            if isinstance(node, ast.AugAssign):
                 self._plain.add(target)
-        return True
+        elif isinstance(node, ast.For | ast.comprehension) and _is_range_of_literals(node.iter):
+            self._fixed_loops.add(node)
+        elif isinstance(node, ast.BinOp) and node not in self._plain:
+            links = [node]
+            while isinstance(left := links[-1].left, ast.BinOp) and type(left.op) in _BINARY:
+                links.append(left)
+            if len(links) > _DEEPEST_CHAIN and type(node.op) in _BINARY:
+                self._chains[node] = links[::-1]
+                self._plain.update(links[1:])
+
+    def _hook(self, name: str, at: Any, *args: Any) -> ast.Call:
+        """A call of the hook, with these nodes or constants and the site of `at`."""
+        site = self._register_site(at.lineno, self._variables.get(at, ""))
+        # Python would report a method's call at the line where the attribute ends.
+        start = ast.Pass(lineno=at.lineno, col_offset=at.col_offset, end_lineno=at.lineno, end_col_offset=at.col_offset)
+        function = _at(start, ast.Attribute(_at(start, ast.Name(HOOKS, ast.Load())), name, ast.Load()))
+        arguments = [arg if isinstance(arg, ast.expr) else _at(at, ast.Constant(arg)) for arg in (*args, site)]
+        return ast.copy_location(ast.Call(function, arguments, []), at)
 
     # Operators
 
-    def leave_BinaryOperation(self, original_node: cst.BinaryOperation, updated_node: cst.BinaryOperation) -> Any:
-        node, name = updated_node, _BINARY.get(type(updated_node.operator).__name__)
-        if name is None or (isinstance(node.left, _LITERALS) and isinstance(node.right, _LITERALS)):
+    def BinOp(self, node: ast.BinOp) -> ast.expr:
+        if links := self._chains.get(node):
+            # As a chain of comparisons, which is flat and still evaluates each operand only when its turn has come.
+            terms: list[ast.expr] = [self._hook("term", link, link.right, _BINARY[type(link.op)]) for link in links]
+            chain = ast.Compare(self._hook("term", node, links[0].left, ""), [ast.Lt() for _ in terms], terms)
+            return self._hook("total", node, _at(node, chain))
+        name = _BINARY.get(type(node.op))
+        if name is None or node in self._plain or (_is_literal(node.left) and _is_literal(node.right)):
             return node
-        return self._binary(name, original_node, node, node.operator, node.right)
+        return self._hook(name, node, node.left, node.right)
 
-    def _binary(self, name: str, at: cst.CSTNode, node: Any, operator: Any, right: Any) -> cst.Call:
-        left = cst.Arg(_argument(node.left), comma=_comma(operator.whitespace_before, operator.whitespace_after))
-        return self._hook(name, at, left, right, like=node)
+    def UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        if isinstance(node.op, ast.Not):
+            node.operand = self._hook("truth", node, node.operand)
+        elif type(node.op) in _UNARY and not _is_literal(node.operand):
+            return self._hook(_UNARY[type(node.op)], node, node.operand)
+        return node
 
-    def leave_UnaryOperation(self, original_node: cst.UnaryOperation, updated_node: cst.UnaryOperation) -> Any:
-        node, name = updated_node, _UNARY.get(type(updated_node.operator).__name__)
-        if isinstance(node.operator, cst.Not):
-            return node.with_changes(expression=self._truth(original_node, node.expression))
-        if name is None or isinstance(node.expression, _LITERALS):
-            return node
-        call = self._hook(name, original_node, node.expression, like=node)
-        return call.with_changes(whitespace_before_args=node.operator.whitespace_after)
-
-    def leave_Comparison(self, original_node: cst.Comparison, updated_node: cst.Comparison) -> Any:
-        node = updated_node
-        names = [_COMPARISONS.get(type(link.operator).__name__) for link in node.comparisons]
+    def Compare(self, node: ast.Compare) -> ast.expr:
+        names = [_COMPARISONS.get(type(op)) for op in node.ops]
         if len(names) == 1 and names[0]:
-            first = node.comparisons[0]
-            return self._binary(names[0], original_node, node, first.operator, first.comparator)
-        if all(isinstance(link.operator, cst.Is | cst.IsNot) for link in node.comparisons):
-            return node
-        hook = "chained" if all(names) else "pinned"
-        links = [c.with_changes(comparator=self._hook(hook, original_node, c.comparator)) for c in node.comparisons]
-        return node.with_changes(left=self._hook(hook, original_node, node.left), comparisons=links)
+            return self._hook(names[0], node, node.left, *node.comparators)
+        if not all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
+            hook = "chained" if all(names) else "pinned"
+            node.left, *node.comparators = (self._hook(hook, node, part) for part in (node.left, *node.comparators))
+        return node
 
-    def _member(self, at: cst.CSTNode, element: Any) -> Any:
-        """A set compares what is put in it."""
-        value = cst.List([cst.StarredElement(element.value)]) if type(element) is cst.StarredElement else element.value
-        return element if isinstance(value, _LITERALS) else element.with_changes(value=self._hook("pinned", at, value))
+    def BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        node.values[:-1] = [self._hook("truth", node, value) for value in node.values[:-1]]
+        return node
 
-    def leave_Set(self, original_node: cst.Set, updated_node: cst.Set) -> Any:
-        return updated_node.with_changes(elements=[self._member(original_node, e) for e in updated_node.elements])
-
-    def leave_SetComp(self, original_node: cst.SetComp, updated_node: cst.SetComp) -> Any:
-        return updated_node.with_changes(elt=self._hook("pinned", original_node, updated_node.elt))
-
-    def leave_BooleanOperation(self, original_node: cst.BooleanOperation, updated_node: cst.BooleanOperation) -> Any:
-        return updated_node.with_changes(left=self._truth(original_node, updated_node.left))
-
-    def leave_AugAssign(self, original_node: cst.AugAssign, updated_node: cst.AugAssign) -> Any:
-        node, target = updated_node, updated_node.target
-        name = _BINARY.get(type(node.operator).__name__.removesuffix("Assign"))
+    def AugAssign(self, node: ast.AugAssign) -> ast.stmt:
+        target, name = node.target, _BINARY.get(type(node.op))
         if name is None:
             return node
-        if isinstance(target, cst.Subscript | cst.Attribute):
-            hook = "updated_item" if isinstance(target, cst.Subscript) else "updated_attribute"
-            return node.with_changes(target=target.with_changes(value=self._hook(hook, original_node, target.value)))
-        operator: Any = node.operator
-        spacing = operator.whitespace_before, operator.whitespace_after
-        value = self._hook(f"i{name}", original_node, target.with_changes(lpar=(), rpar=()), node.value)
-        return cst.Assign([cst.AssignTarget(target, *spacing)], value, node.semicolon)
+        if isinstance(target, ast.Name):
+            value = self._hook(f"i{name}", node, _at(target, ast.Name(target.id, ast.Load())), node.value)
+            return ast.copy_location(ast.Assign([target], value), node)
+        hook = "updated_item" if isinstance(target, ast.Subscript) else "updated_attribute"
+        target.value = self._hook(hook, node, target.value)
+        return node
+
+    # Sets, which compare what is put in them
+
+    def Set(self, node: ast.Set) -> ast.expr:
+        for element in node.elts:
+            if isinstance(element, ast.Starred):
+                element.value = self._hook(
+                    "pinned", node, _at(node, ast.List([_at(node, ast.Starred(element.value, ast.Load()))], ast.Load()))
+                )
+        node.elts = [
+            e if isinstance(e, ast.Starred | ast.Constant) else self._hook("pinned", node, e) for e in node.elts
+        ]
+        return node
+
+    def SetComp(self, node: ast.SetComp) -> ast.expr:
+        node.elt = self._hook("pinned", node, node.elt)
+        return node
+
+    def Dict(self, node: ast.Dict) -> ast.expr:
+        node.values = [
+            value if key else self._hook("entries", value, value) for key, value in zip(node.keys, node.values)
+        ]
+        return node
 
     # Calls, items and attributes
 
-    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> Any:
-        if isinstance(updated_node.func, cst.Name) and updated_node.func.value in _LEFT_ALONE:
-            return updated_node
-        return updated_node.with_changes(func=self._hook("call", original_node, updated_node.func))
+    def Call(self, node: ast.Call) -> ast.expr:
+        if getattr(node.func, "id", "") not in _LEFT_ALONE:
+            node.func = self._hook("call", node, node.func)
+        return node
 
-    def leave_Subscript(self, original_node: cst.Subscript, updated_node: cst.Subscript) -> Any:
-        if original_node in self._plain:
-            return updated_node
-        if original_node not in self._targets and (key := _key(updated_node)):
-            comma = _comma(updated_node.whitespace_after_value, cst.SimpleWhitespace(""))
-            container = cst.Arg(_argument(updated_node.value), comma=comma)
-            return self._hook("at", original_node, container, key, like=updated_node)
-        hook = "sliced" if isinstance(updated_node.slice[0].slice, cst.Slice) else "item"
-        return updated_node.with_changes(value=self._hook(hook, original_node, updated_node.value))
+    def keyword(self, node: ast.keyword) -> ast.keyword:
+        if node.arg is None:
+            node.value = self._hook("entries", node, node.value)
+        return node
 
-    def leave_Attribute(self, original_node: cst.Attribute, updated_node: cst.Attribute) -> Any:
-        if original_node in self._plain:
-            return updated_node
-        hook = "interior" if updated_node.attr.value in _INTERIOR else "attribute"
-        return updated_node.with_changes(value=self._hook(hook, original_node, updated_node.value))
+    def Subscript(self, node: ast.Subscript) -> ast.expr:
+        if node in self._plain:
+            return node
+        parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+        if isinstance(node.ctx, ast.Load) and not any(isinstance(part, ast.Slice) for part in parts):
+            return self._hook("at", node, node.value, node.slice)
+        node.value = self._hook("sliced" if parts and isinstance(parts[0], ast.Slice) else "item", node, node.value)
+        return node
+
+    def Attribute(self, node: ast.Attribute) -> ast.expr:
+        if node not in self._plain:
+            node.value = self._hook("interior" if node.attr in _INTERIOR else "attribute", node, node.value)
+        return node
 
     # Iteration, which makes numbers that no other hook sees
 
-    def _loop(self, original: cst.For | cst.CompFor, node: Any) -> Any:
-        if node.asynchronous:
-            return node
-        hook = "fixed_loop" if matchers.matches(original.iter, _RANGE_OF_LITERALS) else "loop"
-        return node.with_changes(iter=self._hook(hook, original.iter, node.iter, _literal(_pattern(node.target))))
+    def For(self, node: ast.For | ast.comprehension) -> ast.AST:
+        if not getattr(node, "is_async", False):
+            hook = "fixed_loop" if node in self._fixed_loops else "loop"
+            node.iter = self._hook(hook, node.iter, node.iter, _pattern(node.target))
+        return node
 
-    def leave_For(self, original_node: cst.For, updated_node: cst.For) -> Any:
-        return self._loop(original_node, updated_node)
+    def comprehension(self, node: ast.comprehension) -> ast.AST:
+        node.ifs = [self._hook("truth", test, test) for test in node.ifs]
+        return self.For(node)
 
-    def leave_CompFor(self, original_node: cst.CompFor, updated_node: cst.CompFor) -> Any:
-        return self._loop(original_node, updated_node)
-
-    def leave_Assign(self, original_node: cst.Assign, updated_node: cst.Assign) -> Any:
-        node = updated_node
-        patterns = [_pattern(target.target) for target in node.targets]
+    def Assign(self, node: ast.Assign) -> ast.stmt | list[ast.stmt]:
+        patterns = list(map(_pattern, node.targets))
         if not any(patterns):
             return node
         if len(patterns) == 1:
-            return node.with_changes(value=self._unpacked(original_node, node.value, patterns[0]))
-        value = cst.Name(_TEMPORARY)
-        steps: Sequence[cst.BaseSmallStatement] = [
-            cst.Assign([cst.AssignTarget(value)], node.value),
-            *(
-                cst.Assign([target], self._unpacked(original_node, value, pattern) if pattern else value)
-                for target, pattern in zip(node.targets, patterns)
-            ),
-            cst.Del(value, semicolon=node.semicolon),
+            node.value = self._hook("unpack", node, node.value, patterns[0])
+            return node
+        stored, loaded, deleted = (_at(node, ast.Name(_TEMPORARY, use())) for use in (ast.Store, ast.Load, ast.Del))
+        steps = [
+            ast.Assign([target], self._hook("unpack", node, loaded, pattern) if pattern else loaded)
+            for target, pattern in zip(node.targets, patterns)
         ]
-        return cst.FlattenSentinel(steps)
+        return [_at(node, step) for step in (ast.Assign([stored], node.value), *steps, ast.Delete([deleted]))]
 
-    def leave_With(self, original_node: cst.With, updated_node: cst.With) -> Any:
-        items = [
-            item.with_changes(item=self._hook("entered", original_node, item.item, _literal(pattern)))
-            if item.asname and (pattern := _pattern(item.asname.name)) and not updated_node.asynchronous
-            else item
-            for item in updated_node.items
-        ]
-        return updated_node.with_changes(items=items)
+    def With(self, node: ast.With) -> ast.stmt:
+        for item in node.items:
+            if item.optional_vars and (pattern := _pattern(item.optional_vars)):
+                item.context_expr = self._hook("entered", node, item.context_expr, pattern)
+        return node
 
-    def leave_StarredElement(self, original_node: cst.StarredElement, updated_node: cst.StarredElement) -> Any:
-        if original_node in self._targets:
-            return updated_node
-        return updated_node.with_changes(value=self._unpacked(original_node, updated_node.value))
+    def Starred(self, node: ast.Starred | ast.YieldFrom) -> ast.expr:
+        if not isinstance(getattr(node, "ctx", None), ast.Store):
+            node.value = self._hook("unpack", node, node.value, ())
+        return node
 
-    def leave_Arg(self, original_node: cst.Arg, updated_node: cst.Arg) -> Any:
-        if updated_node.star == "**":
-            return self._entries(original_node, updated_node)
-        if updated_node.star == "*":
-            return updated_node.with_changes(value=self._unpacked(original_node, updated_node.value))
-        return updated_node
-
-    def _entries(self, original_node: Any, updated_node: Any) -> Any:
-        return updated_node.with_changes(value=self._hook("entries", original_node, updated_node.value))
-
-    leave_StarredDictElement = _entries
-
-    def leave_Yield(self, original_node: cst.Yield, updated_node: cst.Yield) -> Any:
-        if not isinstance(source := updated_node.value, cst.From):
-            return updated_node
-        return updated_node.with_changes(value=source.with_changes(item=self._unpacked(original_node, source.item)))
+    YieldFrom = Starred
 
     # Branches
 
-    def _branch(self, original_node: Any, updated_node: Any) -> Any:
-        return updated_node.with_changes(test=self._truth(original_node.test, updated_node.test))
+    def If(self, node: ast.If | ast.IfExp | ast.Assert) -> ast.AST:
+        node.test = self._hook("truth", node.test, node.test)
+        return node
 
-    leave_If = leave_IfExp = leave_CompIf = leave_Assert = _branch
+    IfExp = Assert = If
 
-    def leave_While(self, original_node: cst.While, updated_node: cst.While) -> Any:
-        test = self._truth(original_node.test, updated_node.test)
-        return updated_node.with_changes(test=cst.BooleanOperation(self._hook("again", original_node), cst.And(), test))
+    def While(self, node: ast.While) -> ast.stmt:
+        test = self._hook("truth", node.test, node.test)
+        node.test = _at(test, ast.BoolOp(ast.And(), [self._hook("again", test), test]))
+        return node

@@ -11,23 +11,20 @@ import ast
 import dis
 import functools
 import itertools
-import json
 import linecache
 import os
-import re
 import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from operator import attrgetter
-from pathlib import Path
 from types import CodeType, FunctionType, GeneratorType
 from typing import Any
 
-from mpiad import cache
 from mpiad.errors import Error, Site, located
 from mpiad.recorder import reach
+from mpiad.recorder.instrument import instrument
 from mpiad.scripts import is_library
 
 Edit = Callable[[ast.Module], ast.Module]
@@ -196,45 +193,25 @@ def _compile(
     filename: str, source: str, flags: int, edit: Edit | None
 ) -> dict[tuple[str, int], list[tuple[CodeType, CodeType]]]:
     """Each of the file's code objects, as it is and instrumented."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, 10_000))  # libcst takes several frames for each term of a long formula.
     try:
         with warnings.catch_warnings(action="ignore"):
-            plain, changed = (
-                compile(edit(ast.parse(text)) if edit else text, filename, "exec", flags, dont_inherit=True)
-                for text in (source, _instrumented_text(filename, source))
-            )
+            tree = instrument(ast.parse(source), lambda *place: site_number(Site(filename, *place)))
+            changed = compile(edit(tree) if edit else tree, filename, "exec", flags, dont_inherit=True)
+            try:
+                plain = compile(edit(ast.parse(source)) if edit else source, filename, "exec", flags, dont_inherit=True)
+            except RecursionError:  # The edited tree of a long formula. Unrecorded, the hooks only pass calls on.
+                plain = changed
     except (SyntaxError, RecursionError):
         return {}
-    finally:
-        sys.setrecursionlimit(limit)
     old, new = defaultdict(list), defaultdict(list)
     for code in _nested(plain):
         old[_key(code)].append(code)
-    for code in _nested(_without_columns(changed)):
+    for code in _nested(changed):
         new[_key(code)].append(code)
         _instrumented[id(code)] = code
     pairs = {key: list(zip(codes, new[key])) for key, codes in old.items() if len(codes) == len(new[key])}
     _plain.update((id(twin), code) for found in pairs.values() for code, twin in found)
     return pairs
-
-
-def _instrumented_text(filename: str, source: str) -> str:
-    """Sites have other numbers in every process, so on disk each is a mark and its place in a list."""
-    mark = next(str(number) for number in itertools.count(918273645) if str(number) not in source)
-    key = "source", source, sys.version, Path(__file__).with_name("instrument.py").read_text("utf-8")
-    if (entry := cache.load(*key)) is None:
-        from mpiad.recorder.instrument import instrument  # libcst is slow to import.
-
-        places: list[tuple[int, str]] = []
-
-        def register(line: int, variable: str) -> int:
-            places.append((line, variable))
-            return int(f"{mark}{len(places) - 1}")
-
-        cache.save(entry := json.dumps([instrument(source, register), places]).encode(), *key)
-    text, places = json.loads(entry)
-    return re.sub(rf"{mark}(\d+)", lambda found: str(site_number(Site(filename, *places[int(found[1])]))), text)
 
 
 def _key(code: CodeType) -> tuple[str, int]:
@@ -262,20 +239,3 @@ def _outline(code: CodeType) -> list[Any]:
 def _has_rewritten_asserts(code: CodeType) -> bool:
     """pytest compiles test modules from a changed syntax tree."""
     return any("@pytest_ar" in inner.co_names for inner in _nested(code))
-
-
-def _without_columns(code: CodeType) -> CodeType:
-    """Columns refer to the instrumented text, and tracebacks would underline the wrong part of the user's line."""
-    table, previous = bytearray(), code.co_firstlineno
-    for line, *_ in code.co_positions():
-        # One entry an instruction, in the format of CPython's locations.md: 13 is "no column" and 15 "no location".
-        table.append(0x80 | (15 if line is None else 13) << 3)
-        if line is not None:
-            delta = (line - previous) << 1 if line >= previous else (previous - line) << 1 | 1
-            while delta >= 64:
-                table.append(64 | delta & 63)
-                delta >>= 6
-            table.append(delta)
-            previous = line
-    constants = tuple(_without_columns(c) if isinstance(c, CodeType) else c for c in code.co_consts)
-    return code.replace(co_linetable=bytes(table), co_consts=constants)
