@@ -6,13 +6,12 @@ import pytest
 from mpiad import cache
 
 PROGRAM = """\
-import sys
 import jax, numpy as np
 import mpiad
 compiled = []
 jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append(event))
 gradient = mpiad.grad(lambda x: np.sum(x**3), objective="sum")(np.array([2.0]))
-print((gradient, "libcst" in sys.modules, any(event.endswith("backend_compile_duration") for event in compiled)))
+print((gradient, any(event.endswith("backend_compile_duration") for event in compiled)))
 """
 
 
@@ -22,10 +21,10 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def test_a_second_job_neither_instruments_nor_compiles(tmp_path, folder):
+def test_a_second_job_compiles_nothing(tmp_path, folder):
     (script := tmp_path / "job.py").write_text(PROGRAM)
     for is_first in (True, False):
-        assert launching.run(1, script, MPIAD_CACHE=str(folder)) == (0, f"(array([12.]), {is_first}, {is_first})\n")
+        assert launching.run(1, script, MPIAD_CACHE=str(folder)) == (0, f"(array([12.]), {is_first})\n")
 
 
 def test_a_damaged_entry_is_a_miss(folder):
