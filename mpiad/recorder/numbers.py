@@ -164,6 +164,8 @@ class Numbers:
         """What to call in place of a function of the tables above. `otherwise()` is what to call for arrays."""
 
         def watched(*args: Any, **kwargs: Any) -> Any:
+            if self._shadow.has_digits and not self._shadow.derived.keys().isdisjoint(map(id, args)):
+                return otherwise()(*args, **kwargs)
             if args and not kwargs and REALS.issuperset(map(type, args)) and not _is_special(function, args):
                 try:
                     if function in DECISIONS:

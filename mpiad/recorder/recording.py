@@ -15,7 +15,7 @@ import numpy as np
 from mpiad import compat
 from mpiad.errors import Error, LostDerivative, Site, located, user_site
 from mpiad.pieces import Chain
-from mpiad.recorder import guards, hooks, operations, rolling, sources, unknown
+from mpiad.recorder import guards, hooks, operations, rolling, sources, storage, unknown
 from mpiad.recorder.blocks import make_block
 from mpiad.recorder.cutting import cut
 from mpiad.recorder.decisions.probe import Doubts, Probe
@@ -118,6 +118,7 @@ class Recorder:
     @rare_full_collections()
     def finish(self, team: Team, lists_operands: bool) -> Recording:
         session = self._session
+        storage.link(session, team)
         entries = session.tape.flattened()
         session.log.saved.inputs = [*filter(None, [session.escaped.get("storage")])]
         nodes = [entry for entry in entries if isinstance(entry, Node)]

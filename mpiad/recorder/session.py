@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Container, Iterable, MutableMapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy import ndarray
@@ -20,6 +20,8 @@ from mpiad.recorder.reach import reachable
 from mpiad.recorder.shadow import SCALAR_TYPES, TRACKED_DTYPES, Shadow
 from mpiad.recorder.sources import site_number
 from mpiad.recorder.tape import Op, Tape, Type, Value
+
+T = TypeVar("T")
 
 _HARMLESS_OVERRIDES = {"__new__", "__init__", "__array_finalize__", "__array_priority__", "__repr__", "__str__"}
 _HARMLESS_OVERRIDES |= {"__doc__", "__module__", "__reduce__", "__setstate__"}
@@ -74,9 +76,15 @@ class Session:
         self.thread = threading.get_ident()
         self.started, self.is_over = time.time(), False
         self.escaped: dict[str, Value] = {}  # What has gone where later calls might fetch it from, by place.
-        self.written_files: set[str] = set()  # The names of those that tracked data has been saved in.
         self.lent: dict[str, MutableMapping[int, ndarray]] = {}  # Arrays over each library's memory.
         self.exposed: dict[int, ndarray] = {}  # Arrays whose address the program has taken.
+        self._kept: dict[type, Any] = {}
+
+    def kept(self, kind: type[T]) -> T:
+        """This recording's one object of a class, in which a module keeps its own state."""
+        if kind not in self._kept:
+            self._kept[kind] = kind()
+        return cast(T, self._kept[kind])
 
     def causes(self, things: Iterable[Any]) -> list[Value]:
         """The tracked values that can be reached from these things."""
@@ -202,7 +210,7 @@ class Session:
         if type(thing) in SCALAR_TYPES:
             shadow.track(thing, shadow.lose(thing, causes, reason))
         elif not isinstance(thing, ndarray):
-            shadow.taint(thing, shadow.depend([*causes, *filter(None, [shadow.cause(thing)])]))
+            shadow.tainted.note(thing, shadow.depend([*causes, *filter(None, [shadow.cause(thing)])]))
         elif thing.dtype in TRACKED_DTYPES:
             shadow.write(thing, shadow.lose(thing, causes, reason))
         elif thing.dtype.kind in "fcV":

@@ -95,6 +95,22 @@ class Stretch:
         """Of several slots of a closed, flat stretch."""
         return self._result(Store(DOUBLE, slots), (len(slots),) if slots[1:] else ())
 
+    def written(self, buffer: "Buffer") -> list[int]:
+        """The slots that an open stretch has stored in the buffer."""
+        return [self.cells[buffer][position] for position in list(self._writes.get(buffer, ()))]
+
+    def results(self) -> dict[Value, int]:
+        """The slot of each value that a closed stretch has given so far."""
+        return {value: slot for (slot, _), value in self._values.items()}
+
+    def definition(self, slot: int) -> tuple[int, int, int] | tuple[Value, int] | float:
+        """An operation and the slots of its operands, a value and a position in it, or a constant."""
+        operation, first, second = self.code[slot] if self._node else self.code[4 * slot : 4 * slot + 3]
+        if operation != GIVEN:
+            return int(operation), int(first), int(second)
+        loads = ((value, at) for value, slots in self._loads.items() for at in reversed(slots) if slots[at] == slot)
+        return self.constants[slot] if slot in self.constants else next(loads)
+
     def piece(self, is_needed: Sequence[bool] | None = None) -> Scalars:
         """A flat stretch, with all its results or with some."""
         loads = [Load(*value.type, list(slots.values()), list(slots)) for value, slots in self._loads.items()]
