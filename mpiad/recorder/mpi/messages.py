@@ -60,6 +60,7 @@ class Log:
         self.datatypes: dict[Any, np.ndarray | None] = {}  # The positions that derived datatypes select.
         self.saved = tape.add(Op(operations.dependence), [], _HANDLE)  # Active if any rank has saved active data.
         self.exposed = tape.add(Op(operations.dependence), [], _HANDLE)  # Likewise, if a window holds active data.
+        self.shared: list[Node] = []  # Likewise, for each file or text that one rank wrote and another read.
         self.windows: list[MPI.Win] = []
         self.fetches: list[tuple[Any, int, list[Any]]] = []  # The window, target and buffer of each open Get.
         self.refreshed: list[Node] = []  # Each stands for a window's memory, which other ranks may have written.
@@ -76,7 +77,7 @@ class Log:
     def pooled(self) -> list[Node]:
         """The nodes that are active on every rank if they are on any."""
         self.exposed.inputs = list(self._exposed)
-        return [self.saved, self.exposed]
+        return [self.saved, self.exposed, *self.shared]
 
     def close(self) -> None:
         for request in self.unwaited:
