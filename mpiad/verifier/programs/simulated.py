@@ -1,7 +1,6 @@
 """`import mpiad` on a simulated rank. The ranks share mpiad's modules, and each has its own of their variables."""
 
 import functools
-import sys
 from typing import TYPE_CHECKING, Any
 
 from mpiad import public  # noqa: F401, since it starts the runtime
@@ -29,7 +28,6 @@ def join(rank: "Rank") -> None:
     for variable in PerRank.every:
         surroundings.own(variable, value=variable.initial())
     surroundings.own(hooks, **dict.fromkeys(RECORDING))
-    surroundings.own(sys, meta_path=list(sys.meta_path))
     surroundings.exit_handlers.insert(0, lambda: backend.runtime().settle(0))
     world = lookup(rank.process, startup.private_world())
     world.context = world.context._replace(name="the default communicator of mpiad.ops")
