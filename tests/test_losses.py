@@ -3,7 +3,6 @@
 import array
 import ctypes
 import ctypes.util
-import functools
 import itertools
 import os
 import pickle
@@ -15,8 +14,10 @@ import types
 import numpy as np
 import pytest
 import scipy
+from leaking import assert_each_is_lost, assert_refused
 from matplotlib.lines import Line2D
 from mpi4py import MPI
+from PIL import Image
 from support import assert_gradient, comm, left, line_of, random, rank, right, weighted
 
 import mpiad
@@ -207,10 +208,6 @@ def record_array(x, folder):
     return particles.mass * 2  # <-
 
 
-def cache(x, folder, square=functools.cache(lambda s: s * s)):  # noqa: B008
-    return square(x[0])  # <-
-
-
 def whole_archive(x, folder):
     np.savez(folder / "x.npz", x=x)
     with np.load(folder / "x.npz") as archive:
@@ -286,7 +283,7 @@ LEAKS = [compiled_code, numpy_with_no_rule, positional_out, in_place_method, cal
 LEAKS += [iterator_that_computes_ahead, dropped_coefficient, library_property]
 LEAKS += [opaque_object, pickled, packed, through_a_file, by_address, memory_view]
 LEAKS += [structured, masked, evaluated, callable_object, iterator_object, old_generator, float_subclass]
-LEAKS += [record_array, cache, read_by_a_library, saved_under_another_name, items_of_a_file, buffer_of_bytes]
+LEAKS += [record_array, read_by_a_library, saved_under_another_name, items_of_a_file, buffer_of_bytes]
 LEAKS += [whole_archive, archive_as_keywords, kept_by_a_callback, compiled_field, property_of_a_table, items_of_a_table]
 LEAKS += [variable_in_a_string, lent_memory, read_from_a_plot, array_of_cythons]
 LEAKS += [joined_bytes, field_of_a_record, items_of_a_buffer]
@@ -360,21 +357,25 @@ def test_a_loss_on_one_rank_is_raised_on_all():
         mpiad.grad(fn)(1.0)
 
 
-def test_a_write_behind_the_recorders_back_is_noticed():
+def test_an_address_from_before_the_call():
     work = np.zeros(2)
-    raw = memoryview(work).cast("B")
+    address = work.ctypes.data
+    kept = library(f"lambda: ctypes.memset({address}, 0, 8)")
 
-    def clear():
-        ctypes.memset(address, 0, 8)
-
-    def fn(x):
+    def passed(x):
         work[:] = x
-        clear()
+        ctypes.memset(address, 0, 8)  # <-
         return work.sum()
 
-    address = ctypes.addressof(ctypes.c_char.from_buffer(raw))
+    def hidden(x):
+        work[:] = x
+        kept()
+        return work.sum()
+
+    with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(passed)}.*bare address"):
+        mpiad.grad(passed)(np.ones(2))
     with pytest.raises(mpiad.Error, match="behind the recorder's back"):
-        mpiad.grad(fn)(np.ones(2))
+        mpiad.grad(hidden)(np.ones(2))
 
 
 def test_rounding_at_a_minimum_of_zero_is_no_such_write():
@@ -456,3 +457,41 @@ def test_messages_that_hide_their_data():
     for fn in (own_pickling, bare_address, as_bytes):
         with pytest.raises(mpiad.LostDerivative, match=line_of(fn)):
             mpiad.grad(fn)(random(2))
+
+
+def test_operators_on_bits_of_a_librarys_class():
+    Scale = library_class(
+        "Scale",
+        "units",
+        __ror__="lambda self, x: 2 * x",
+        __lshift__="lambda self, x: 3 * x",
+        __init__="lambda self: None",
+    )
+
+    def piped(x):
+        return float(x[0]) | Scale()
+
+    def shifted(x):
+        result = Scale()
+        result <<= x
+        return result
+
+    assert_each_is_lost([piped, shifted])
+
+
+def test_a_pattern_that_reads_a_librarys_property():
+    def fn(x):
+        match shared(x):
+            case Series(doubled=y):
+                return y
+
+    assert_refused(fn, text="pattern")
+
+
+def test_an_object_that_writes_into_another():
+    def fn(x):
+        pixels = (image := Image.new("F", (1, 1))).load()
+        pixels[0, 0] = x[0]
+        return np.asarray(image)
+
+    assert_refused(fn, text="compiled object")

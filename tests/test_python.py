@@ -4,7 +4,7 @@ import ast
 import contextlib
 import copy
 import functools
-import importlib
+import importlib.util
 import itertools
 import linecache
 import logging
@@ -162,11 +162,35 @@ def decorators_and_protocols(x):
     return weighted(np.array([*solver, *table.values(), *(v * i for (i,), v in np.ndenumerate(x))]))
 
 
+class Mask(NamedTuple):
+    weight: float
+
+    def __or__(self, other):
+        return Mask(self.weight * other)
+
+
+def patterns_and_bits(x):
+    total = np.array([None, "2.5"], float)
+    total[0] = (Mask(x[0]) | x[1]).weight
+    total[1] *= x[(x > 0.7) & ~(x > 1.4)].sum() * (1 << 2 | 1)
+    for item in complex(x[0], x[1]), [x[2], {"rate": x[3]}], Pair(x[1], 3.0), 2:
+        match item:
+            case complex(real=a, imag=b) | [float(a), {"rate": b}] if a > 0:
+                total += a * b**2
+            case Pair(first, 3.0):
+                total *= first
+            case other:
+                total *= other
+    return weighted(total)
+
+
 PROGRAMS = [classes, module_state, closures_and_generators, unpacking, iterators, a_loop_that_writes_ahead, branches]
 
 
 @pytest.mark.parametrize(
-    "fn", [*PROGRAMS, decorators_and_protocols, readers, passive_arrays_that_change], ids=lambda fn: fn.__name__
+    "fn",
+    [*PROGRAMS, decorators_and_protocols, patterns_and_bits, readers, passive_arrays_that_change],
+    ids=lambda fn: fn.__name__,
 )
 def test_gradient(fn):
     assert_gradient(fn, random(4))
@@ -277,16 +301,40 @@ def test_a_module_that_is_imported_late(make_module, text):
     np.testing.assert_allclose(mpiad.grad(fn)(3.0), 6)
 
 
-def test_a_module_that_reads_active_data_as_it_loads(make_module):
+def imported():
+    import solver_module
+
+    return solver_module
+
+
+def executed():
+    spec = importlib.util.find_spec("solver_module")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+@pytest.mark.parametrize(
+    "load", [imported, executed, lambda: importlib.reload(imported())], ids=["import", "exec", "reload"]
+)
+def test_a_module_that_reads_active_data_as_it_loads(make_module, load):
     def fn(x):
         WORK[0] = x
-        import solver_module
-
-        return solver_module.square
+        return (module := load()).square, module
 
     make_module(b"import test_python\nsquare = test_python.WORK[0] ** 2\ndef f(): return 1 + square\n")
-    assert mpiad.grad(fn)(3.0) == 6
-    assert "__mpiad__" not in sys.modules["solver_module"].f.__code__.co_names
+    gradient, module = mpiad.grad(fn, has_aux=True)(3.0)
+    assert gradient == 6
+    assert "__mpiad__" not in module.f.__code__.co_names
+
+
+def test_source_in_a_string_that_imports_active_data():
+    def fn(x):
+        WORK[0] = x
+        exec("import test_python\nsquares = [test_python.WORK[0] ** 2 for _ in 'a']", scope := {})
+        return scope["squares"][0]
+
+    with pytest.raises(mpiad.LostDerivative, match="exec"):
+        mpiad.grad(fn)(3.0)
 
 
 def test_source_that_changed_after_its_import_is_not_used(make_module):

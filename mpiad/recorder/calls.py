@@ -6,8 +6,10 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import math
 import operator
 import threading
+import time
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,11 +18,11 @@ import jax
 import numpy as np
 
 from mpiad.errors import Site
-from mpiad.recorder import display, following, operations, registry, sources, unknown
+from mpiad.recorder import display, following, numba_calls, operations, registry, sources, unknown
 from mpiad.recorder.mpi import mpi_calls
 from mpiad.recorder.numbers import FAILURES
 from mpiad.recorder.numpy import callbacks, numpy_calls, numpy_table, random_calls, ufunc_methods, ufuncs
-from mpiad.recorder.python import arithmetic, iterators, math_calls, objects
+from mpiad.recorder.python import arithmetic, integers, iterators, keys, math_calls, objects, text, threads
 from mpiad.recorder.scipy import scipy_calls, sparse_calls, sparse_entries, sparse_items, sparse_solves
 from mpiad.recorder.session import Call, Handler, Session, Unsupported, is_representable
 from mpiad.recorder.tape import Op
@@ -29,12 +31,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Nothing that these return or change can carry a derivative that the shadow does not already know.
 _READERS = {
-    *(print, repr, str, format, ascii, len, isinstance, issubclass, type, id, range, slice, hasattr, callable, hash),
-    *(delattr, open, object, property, staticmethod, classmethod, functools.partial, itertools.repeat),
+    *(len, isinstance, issubclass, type, id, range, slice, hasattr, callable),
+    *(delattr, object, property, staticmethod, classmethod, functools.partial, itertools.repeat),
     *(types.SimpleNamespace, collections.namedtuple),
     *(dataclasses.replace, dataclasses.fields, *numpy_table.READERS),
 }
-_READING_PACKAGES = {"logging", "warnings", "_warnings", "pprint", "traceback", "typing", "contextlib"}
+_READING_PACKAGES = {"warnings", "_warnings", "traceback", "typing", "contextlib"}
 # The modules of decorators that do no more than pass the arguments and the result on.
 _DECORATORS = ("contextlib", "functools", "numpy._core._ufunc_config")
 _CACHE: Any = type(functools.cache(abs))
@@ -43,12 +45,17 @@ _EVALUATORS = {("numexpr", "evaluate"), ("pandas", "eval"), ("pandas", "query")}
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _CONTAINERS = (list, tuple, dict, set, frozenset, str, collections.deque, types.GeneratorType, BaseException)
 
+# These record nothing by themselves, so any thread may call them.
+_LIGHT: dict[Any, Handler] = text.HANDLERS | keys.HANDLERS | {str.join: iterators.join}
+_LIGHT_HANDLERS = {*_LIGHT.values(), text.log}
 _IF_TRACKED: dict[Any, Handler] = ufuncs.HANDLERS | math_calls.HANDLERS | numpy_calls.FUNCTIONS
 _ALWAYS: dict[Any, Handler] = arithmetic.HANDLERS | iterators.HANDLERS | objects.HANDLERS | callbacks.HANDLERS
 _ALWAYS |= dict.fromkeys((np.empty, np.empty_like, np.ndarray), numpy_calls.empty)
+_ALWAYS |= integers.HANDLERS | {f: integers.summing(_ALWAYS[f]) for f in (sum, math.prod, np.fromiter)}
 _FUNCTION_ARGUMENTS = iterators.FUNCTION_ARGUMENTS | callbacks.FUNCTION_ARGUMENTS
 _SPARSE_METHODS = sparse_calls.METHODS | {"setdiag": sparse_items.setdiag}
 _CONVERTERS = frozenset(map(id, (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)))
+_CONVERSIONS = {*numpy_table.COPIES, "fromiter", "full", "full_like"}
 _SECOND_THREAD = "{} is given active data by a second thread. mpiad records only the thread that called it."
 
 
@@ -84,12 +91,16 @@ def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> 
             return target
         if type(target) is functools.partial:
             return functools.partial(watch(target.func), *target.args, **target.keywords)
-        if type(function).__module__.startswith("numba.") and hasattr(function, "py_func"):
-            return functools.partial(watch(function.py_func), *bound) if bound else watch(function.py_func)
         if (handler := _find_handler(swap, function, bound)) is None:
             return target
-        if handler is unknown.call_unknown and (looping := callbacks.vectorized(session, target, watch, site)):
-            return looping
+        if handler in _LIGHT_HANDLERS:
+            return lambda *args, **kwargs: handler(session, Call(function, (*bound, *args), kwargs, site))
+        if handler is unknown.call_unknown:
+            numba_calls.prepare(session, swap)
+            if numba_calls.is_kernel(function):
+                return numba_calls.intercept(session, function, bound, watch, site)
+            if looping := callbacks.vectorized(session, target, watch, site):
+                return looping
 
     def intercepted(*args: Any, **kwargs: Any) -> Any:
         if _takes_a_factory(session, function, args):
@@ -100,6 +111,9 @@ def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> 
         if type(function) is np.ufunc or id(function) in _CONVERTERS:
             args = tuple(watch(arg.__array__)() if _stands_for_an_array(arg) else arg for arg in args)
         call = Call(function, (*bound, *args), kwargs, site)
+        return integers.calling(session, call, lambda: run(call)) if session.shadow.has_digits else run(call)
+
+    def run(call: Call) -> Any:
         session.tape.site = site
         if threading.get_ident() != session.thread:
             session.refuse(call, session.causes(call.things), _SECOND_THREAD)
@@ -110,9 +124,18 @@ def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> 
             return following.run(session, call, watch)
         except FAILURES:
             session.depends_on(call.things, site)
+            if twin := numba_calls.without_exceptions(session, function, watch):
+                return twin(*call.args)
             raise
 
+    if handler is unknown.call_unknown and threads.are_any(session) and _may_synchronise(function, site):
+        return threads.synchronising(session, intercepted, bound, site)
     return intercepted
+
+
+def _may_synchronise(function: Any, site: Site) -> bool:
+    is_waiting = function is time.sleep or unknown.package_of(function) in threads.PACKAGES
+    return is_waiting and not sources.has_twins(site.file)
 
 
 def _stands_for_an_array(thing: Any) -> bool:
@@ -151,16 +174,18 @@ def _find_handler(swap: sources.Swap, function: Any, bound: tuple[Any, ...]) -> 
     if not callable(function):
         return None
     with contextlib.suppress(TypeError):  # It may be unhashable.
+        if handler := _LIGHT.get(function):
+            return handler
         if function in _READERS:
             return None
         if handler := _ALWAYS.get(function):
-            return handler
+            return _watching_digits(function, handler)
         if handler := _IF_TRACKED.get(function):
-            return _if_tracked(handler)
+            return _watching_digits(function, _if_tracked(handler))
     if isinstance(function, _DESCRIPTORS):
         owner, name = function.__objclass__, function.__name__
         if issubclass(owner, np.ndarray | np.generic | float | complex) and name in numpy_calls.METHODS:
-            return _if_tracked(numpy_calls.METHODS[name])
+            return _watching_digits(function, _if_tracked(numpy_calls.METHODS[name]))
         if owner is np.ufunc and name in ufunc_methods.HANDLERS:
             return _if_tracked(ufunc_methods.HANDLERS[name])
         if owner is object or issubclass(owner, _CONTAINERS):
@@ -168,7 +193,7 @@ def _find_handler(swap: sources.Swap, function: Any, bound: tuple[Any, ...]) -> 
     if type(function) is operator.itemgetter:
         return objects.get_items
     if type(function) is _CACHE:
-        return objects.cached if _adopted(swap, function.__wrapped__) else unknown.call_unknown
+        return keys.cached if _adopted(swap, function.__wrapped__) else unknown.call_unknown
     if bound and isinstance(bound[0], random_calls.GENERATORS) and function.__name__ in random_calls.METHODS:
         return _if_tracked(random_calls.METHODS[function.__name__])
     if handler := _find_scipy_handler(function, bound):
@@ -176,6 +201,8 @@ def _find_handler(swap: sources.Swap, function: Any, bound: tuple[Any, ...]) -> 
     if getattr(function, "__globals__", {}).get("__name__") in _DECORATORS and _adopted(swap, inspect.unwrap(function)):
         return None
     package = unknown.package_of(function)
+    if package in ("logging", "pprint"):
+        return text.log
     if package in _READING_PACKAGES or getattr(function, "__module__", "") in _ASSERTIONS:
         return None
     if package == "_heapq":
@@ -185,7 +212,7 @@ def _find_handler(swap: sources.Swap, function: Any, bound: tuple[Any, ...]) -> 
     if package in display.HANDLERS:
         return display.HANDLERS[package]
     if package == "mpi4py":
-        return mpi_calls.find_handler(function, bound)
+        return (handler := mpi_calls.find_handler(function, bound)) and functools.partial(text.communicate, handler)
     if isinstance(function, type) and (handler := iterators.class_handler(function)):
         return handler
     if isinstance(function, type) and _only_stores(swap, function):
@@ -204,6 +231,17 @@ def _find_scipy_handler(function: Any, bound: tuple[Any, ...]) -> Handler | None
         return sparse_solves.solve_factorised
     is_candidate = isinstance(function, np.ufunc) or unknown.package_of(function) in ("scipy", "fortran")
     return scipy_calls.find_handler(function) if is_candidate else None
+
+
+@functools.cache
+def _watching_digits(function: Any, handler: Handler) -> Handler:
+    """Add to a handler, if the function may turn floats into integers or text, or the other way round."""
+    name = getattr(function, "__name__", "")
+    if name in _CONVERSIONS or (isinstance(function, type) and issubclass(function, int | float | complex | np.number)):
+        return text.parsing(integers.casting(handler))
+    if function in integers.ROUNDING_FUNCTIONS:
+        return integers.rounding(handler)
+    return integers.viewing(handler) if name == "view" else handler
 
 
 @functools.cache

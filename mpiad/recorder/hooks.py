@@ -1,6 +1,7 @@
 """What instrumented code calls. Every hook performs the real operation, and with no recording on it does no more.
 
-The last argument of each is the number of a site in `sources.SITES`.
+The last argument of each is the number of a site in `sources.SITES`. While integers have a lineage, an operator
+goes to `integers` first, which calls it again with `is_seen`.
 """
 
 import builtins
@@ -9,27 +10,33 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path, PurePath
 from types import FrameType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from mpiad.errors import Site
-from mpiad.recorder import calls, indexing, iteration, numbers, operators, properties, reach, sources
-from mpiad.recorder.numbers import FAILURES, REALS, Numbers
+from mpiad.recorder import calls, indexing, iteration, numba_calls, numbers, operators, properties, reach, sources
+from mpiad.recorder.numbers import FAILURES, FLOATS, REALS, Numbers
+from mpiad.recorder.python import bitwise, integers, keys, patterns, text, threads
 from mpiad.recorder.session import Call, Session
 from mpiad.recorder.sources import SITES
 from mpiad.recorder.tape import Marker
 from mpiad.runtime.mpi import MPI
 
-_PLAIN_CONTAINERS = frozenset({list, tuple, dict, str, range})
+_SEQUENCES = frozenset({list, tuple, range})
+_MAY_HOLD_TEXT = frozenset({str, bytes, np.str_, tuple, list, dict, type(Path()), type(PurePath())})
+_CONVERSIONS: dict[str, Callable[[Any], str]] = {"s": str, "r": repr, "a": ascii}
 _COUNTS_EVERY_REFERENCE = sys.version_info < (3, 14)
 _CALLERS_IN_A_LOOP_KEY = 8
 _ON_NUMBERS = frozenset(map(id, (*numbers.FUNCTIONS, *numbers.DECISIONS, *numbers.CONVERSIONS)))
+_ROUNDING = frozenset(map(id, integers.ROUNDING_FUNCTIONS))
 
 _session: Session | None = None
 _numbers: Numbers | None = None
 _swap: sources.Swap = sources.Swap(None)
+_digits: set[Session] = set()  # Those in which integers have a lineage. The verifier's ranks record in turns.
 
 # For good: a closure that is made during a recording keeps its instrumented code.
 builtins.__mpiad__ = sys.modules[__name__]  # type: ignore[attr-defined]
@@ -46,11 +53,16 @@ def recording(session: Session, swap: sources.Swap) -> Iterator[None]:
         functions, session.log.windows = reach.instances(FunctionType, MPI.Win)
         swap.everything(functions)
         _session, _numbers, _swap = session, session.numbers, swap
-        sys.meta_path.insert(0, swap)
-        yield
+        session.shadow.on_digits = partial(_digits.add, session)
+        numba_calls.prepare(session, swap)
+        threads.begin(session)
+        with swap.loading_modules():
+            yield
+        threads.end(session)
     finally:
-        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not swap]
         _session, _numbers, session.is_over = None, None, True
+        session.shadow.on_digits = lambda: None
+        _digits.discard(session)
         swap.undo()
 
 
@@ -59,7 +71,9 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
     decides = name in operators.COMPARISONS or name.endswith("floordiv")
     in_place = f"i{name}" if name in ("add", "sub", "mul", "truediv") and _COUNTS_EVERY_REFERENCE else None
 
-    def hook(a: Any, b: Any, site: int) -> Any:
+    def hook(a: Any, b: Any, site: int, is_seen: bool = False) -> Any:
+        if _digits and _session and not is_seen:
+            return integers.operate(_session, name, partial(hook, a, b, site, True), (a, b), SITES[site])
         first, second = type(a), type(b)
         if _session is None or (first is int and second is int):
             return real(a, b)
@@ -72,18 +86,60 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
             # Like NumPy, reuse a temporary. The hook's own reference to it would keep NumPy from doing so.
             if in_place and first is np.ndarray and sys.getrefcount(a) == 2 and operators.can_hold_result(a, b):
                 return operators.binary(_session, in_place, a, b, SITES[site])
+            if first in _MAY_HOLD_TEXT:
+                return _on_text(_session, name, a, b, SITES[site])
             return operators.binary(_session, name, a, b, SITES[site])
         except FAILURES:
             _session.depends_on([a, b], SITES[site])
+            if twin := numba_calls.without_exceptions(_session, real, partial(call, site=site)):
+                return twin(a, b)
             raise
 
+    def dividing(a: Any, b: Any, site: int) -> Any:
+        if _session is None or (type(a) is int and type(b) is int and not _digits):
+            return real(a, b)
+        return integers.rounded(_session, partial(hook, a, b, site), a, SITES[site], b)
+
+    return dividing if name.endswith(("floordiv", "mod")) else hook
+
+
+def _on_text(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
+    result = operators.binary(session, name, a, b, site)
+    if name in ("eq", "ne"):
+        if result is (name == "eq"):
+            keys.compared(session, a, b, site)
+        return result
+    return result if isinstance(a, tuple | list | dict) else text.operated(session, name, a, b, result)
+
+
+def _bitwise(name: str) -> Callable[[Any, Any, int], Any]:
+    real = bitwise.BINARY[name]
+
+    def hook(a: Any, b: Any, site: int) -> Any:
+        if _session is None or (type(a) is int and type(b) is int and not _digits):
+            return real(a, b)
+        return bitwise.apply(_session, name, (a, b), SITES[site])
+
     return hook
+
+
+def invert(a: Any, site: int) -> Any:
+    return ~a if _session is None else bitwise.apply(_session, "invert", (a,), SITES[site])
+
+
+def scaled(number: Any, scale: Any, is_reciprocal: bool, is_literal: bool, site: int) -> Any:
+    """A number that is about to be scaled, rounded at the site, and scaled back."""
+    if _session is not None:
+        integers.expect_step(_session, number if is_literal else None, scale, is_reciprocal, SITES[site])
+    return number
 
 
 def _unary(name: str) -> Callable[[Any, int], Any]:
     real, operation = getattr(operator, name), numbers.OPERATORS.get(name)
 
-    def hook(a: Any, site: int) -> Any:
+    def hook(a: Any, site: int, is_seen: bool = False) -> Any:
+        if _digits and _session and not is_seen:
+            return integers.operate(_session, name, partial(hook, a, site, True), (a,), SITES[site])
         if _numbers and operation and type(a) in REALS and _numbers.computed(operation, result := real(a), a, a, site):
             return result
         return real(a) if _session is None else operators.unary(_session, name, a, SITES[site])
@@ -91,14 +147,16 @@ def _unary(name: str) -> Callable[[Any, int], Any]:
     return hook
 
 
-globals().update({name: _binary(name) for name in operators.BINARY}, neg=_unary("neg"), pos=_unary("pos"))
+_OPERATORS = {name: _binary(name) for name in operators.BINARY} | {name: _bitwise(name) for name in bitwise.BINARY}
+globals().update(_OPERATORS, neg=_unary("neg"), pos=_unary("pos"))
 
 
 def call(function: Any, site: int) -> Any:
     if _session is None or sources.is_instrumented(function):
         return function
     if _numbers and id(function) in _ON_NUMBERS:
-        return _numbers.call(function, partial(calls.intercept, _session, _swap, function, SITES[site]), site)
+        called = _numbers.call(function, partial(calls.intercept, _session, _swap, function, SITES[site]), site)
+        return integers.rounding_numbers(_session, called, SITES[site]) if id(function) in _ROUNDING else called
     return calls.intercept(_session, _swap, function, SITES[site])
 
 
@@ -111,10 +169,64 @@ def truth(value: Any, site: int) -> Any:
 
 
 def pinned(value: Any, site: int) -> Any:
-    """An operand of `in`."""
+    """An operand of a comparison that no guard describes."""
     if _session is not None:
         operators.pin(_session, value, SITES[site])
     return value
+
+
+def contains(part: Any, container: Any, site: int) -> bool:
+    is_in = pinned(part, site) in pinned(container, site)
+    if _session is not None:
+        keys.contained(_session, container, part, is_in, partial(_OPERATORS["eq"], site=site), SITES[site])
+    return is_in
+
+
+def building(site: int) -> int:
+    """Before a display or a comprehension whose keys pass through `key` or `member`, and which goes to `built`."""
+    return 0 if _session is None else keys.building(_session)
+
+
+def key(thing: Any, site: int) -> Any:
+    return thing if _session is None else keys.offered(_session, thing)
+
+
+def member(thing: Any, site: int) -> Any:
+    return key(pinned(thing, site), site)
+
+
+def members(things: Any, site: int) -> list[Any]:
+    return [member(thing, site) for thing in things]
+
+
+def built(start: int, container: Any, site: int) -> Any:
+    return container if _session is None else keys.built(_session, container, start)
+
+
+def field(thing: Any, conversion: str, spec: str, site: int) -> str:
+    """A part of an f-string."""
+    shown = format(_CONVERSIONS[conversion](thing) if conversion else thing, spec)
+    return shown if _session is None else text.field(_session, thing, shown, spec)
+
+
+def joined(parts: tuple[str, ...], site: int) -> str:
+    return "".join(parts) if _session is None else text.joined(_session, "".join(parts), parts)
+
+
+def subject(thing: Any, site: int) -> Any:
+    """That of a `match` whose patterns compare values."""
+    if _session is not None:
+        keys.decides(_session, thing, SITES[site])
+    return thing
+
+
+def matched(thing: Any, values: tuple[Any, ...], site: int) -> None:
+    if _session is not None:
+        patterns.matched(_session, thing, values, partial(_OPERATORS["eq"], site=site), SITES[site])
+
+
+def bound(thing: Any, part: Any, attribute: str, site: int) -> Any:
+    return part if _session is None else patterns.bound(_session, thing, part, attribute, SITES[site])
 
 
 def unpack(value: Any, pattern: Any, site: int) -> Any:
@@ -153,29 +265,34 @@ class entered:
 def again(site: int) -> bool:
     """The head of a `while` loop. Its callers tell this run of the loop from one in another part of the program."""
     if _session is not None and not (_session.tape.stretch and _session.tape.stretch.is_flat):
-        key: list[int] = [site]
+        callers: list[int] = [site]
         frame: FrameType | None = sys._getframe(1)
-        while frame and (frame := frame.f_back) and len(key) <= _CALLERS_IN_A_LOOP_KEY:
-            key.append(frame.f_lasti)
-        _session.tape.mark(Marker(tuple(key), is_counted=True))
+        while frame and (frame := frame.f_back) and len(callers) <= _CALLERS_IN_A_LOOP_KEY:
+            callers.append(frame.f_lasti)
+        _session.tape.mark(Marker(tuple(callers), is_counted=True))
     return True
 
 
 def at(container: Any, key: Any, site: int) -> Any:
     """`container[key]`."""
     kind = type(container)
-    if _session is None or kind in _PLAIN_CONTAINERS:
+    if _session is None or kind in _SEQUENCES:
         return container[key]
     if kind is np.ndarray:
-        if (buffer := _session.shadow.find(container)) is None:
+        if (buffer := _session.shadow.find(container)) is None and not _digits:
             return container[key]
-        if _numbers and (number := _numbers.read(container, buffer, key, site)) is not None:
+        if buffer and _numbers and (number := _numbers.read(container, buffer, key, site)) is not None:
             return number
+    elif kind is dict and type(key) in (str, int):
+        if id(key) not in (shadow := _session.shadow).derived and not shadow.key_hashes:
+            return container[key]
+    elif kind is str:
+        return text.item(_session, container, key)
     return _perform(indexing.get_item, operator.getitem, SITES[site], container, key)
 
 
 def item(container: Any, site: int) -> Any:
-    return container if _session is None or type(container) in _PLAIN_CONTAINERS else _Items(container, site)
+    return container if _session is None or type(container) in _SEQUENCES else _Items(container, site)
 
 
 def sliced(container: Any, site: int) -> Any:
@@ -222,7 +339,7 @@ class _Items:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         container = self.container
-        is_number = type(container) is np.ndarray and type(value) in REALS
+        is_number = type(container) is np.ndarray and (type(value) in FLOATS or (type(value) in REALS and not _digits))
         if not (is_number and _numbers and _numbers.write(container, key, value, self.site)):
             _perform(indexing.set_item, operator.setitem, SITES[self.site], container, key, value)
 
@@ -280,13 +397,16 @@ class _Operand:
     def __init__(self, value: Any, site: int) -> None:
         self.value, self.site = value, site
 
+    def __contains__(self, part: "_Operand") -> bool:
+        return contains(part.value, self.value, self.site)
+
 
 def _operand_method(hook: Callable[[Any, Any, int], Any]) -> Callable[[_Operand, Any], Any]:
     return lambda self, other: hook(self.value, other.value if type(other) is _Operand else other, self.site)
 
 
-for _name in operators.BINARY:
-    setattr(_Operand, f"__{_name}__", _operand_method(globals()[_name]))
+for _name, _hook in _OPERATORS.items():
+    setattr(_Operand, f"__{_name.rstrip('_')}__", _operand_method(_hook))
 
 chained = _Operand
 
@@ -300,7 +420,7 @@ class term:
         self.value, self.name, self.site = value, name, site
 
     def __lt__(self, following: "term") -> "term":
-        following.value = globals()[following.name](self.value, following.value, following.site)
+        following.value = _OPERATORS[following.name](self.value, following.value, following.site)
         return following
 
 

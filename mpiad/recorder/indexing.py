@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,8 +10,9 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.errors import Site
-from mpiad.recorder import display, following, iteration, properties, sources, unknown
+from mpiad.recorder import display, following, iteration, lineage, properties, sources, unknown
 from mpiad.recorder.numpy import records
+from mpiad.recorder.python import integers, keys
 from mpiad.recorder.reach import CONTAINERS
 from mpiad.recorder.scipy import sparse_calls, sparse_items
 from mpiad.recorder.scipy.sparse_entries import is_intact, is_sparse
@@ -25,7 +27,11 @@ _NUMBER_PARTS = {"real": Op(jnp.real), "imag": Op(jnp.imag), "T": Op(jnp.asarray
 
 def get_item(session: Session, call: Call) -> Any:
     container, key = call.args
+    if type(container) is dict:
+        return keys.get(session, container, key, call.site, call.run)
     if type(container) in ARRAY_TYPES:
+        if session.shadow.has_digits and lineage.own(session.shadow, container):
+            return integers.computing(session, call.run, [container], call.site, repr(key))
         result = container[key]
         if not session.shadow.find(container) or container.dtype.hasobject:
             return result
@@ -62,12 +68,27 @@ def get_item(session: Session, call: Call) -> Any:
     if is_sparse(container):
         with contextlib.suppress(Unsupported):
             return sparse_items.get_item(session, call)
-    elif _is_transparent(container, "__getitem__"):
+    if _is_a_memo(container, "__getitem__"):
+        return keys.get(session, container, key, call.site, lambda: _get_other(session, call))
+    return _get_other(session, call)
+
+
+def _get_other(session: Session, call: Call) -> Any:
+    container, key = call.args
+    if _is_transparent(container, "__getitem__"):
         return call.run()
     method = getattr(type(container), "__getitem__", None)
     if (result := following.special(session, call, method, container, key)) is not NotImplemented:
         return result
-    return unknown.get_item(session, call)
+    return integers.from_bytes(session, container, unknown.get_item(session, call))
+
+
+def _is_a_memo(container: Any, method: str) -> bool:
+    """Whether this is a mapping that compares keys in code that is not instrumented, and is no file."""
+    is_standard = isinstance(container, dict) or unknown.package_of(type(container)) in ("collections", "weakref")
+    return (
+        is_standard and isinstance(container, Mapping) and not sources.is_instrumented(getattr(type(container), method))
+    )
 
 
 def entries(session: Session, mapping: Any, site: Site) -> Any:
@@ -90,6 +111,32 @@ def _join(*parts: Any, by_column: bool, dtype: np.dtype) -> Any:
 
 
 def set_item(session: Session, call: Call) -> None:
+    container, key, value = call.args
+    if type(container) is dict or _is_a_memo(container, "__setitem__"):
+        call.run() if type(container) is dict else _set_item(session, call)
+        if keys.is_watched(session, key):
+            keys.stored(session, container, key)
+    elif isinstance(container, ndarray) and not container.dtype.hasobject:
+        _set_elements(session, call)
+    elif not _is_transparent(container, "__setitem__") and lineage.inherited(session, [value]):
+        unknown.set_item(session, call, container)
+    else:
+        _set_item(session, call)
+
+
+def _set_elements(session: Session, call: Call) -> None:
+    """NumPy parses text that is assigned to floats, and rounds floats that are assigned to integers."""
+    array, _, value = call.args
+    found = None if lineage.is_inexact(value) else lineage.inherited(session, [value])
+    if array.dtype.kind in "iu":
+        integers.rounded(session, lambda: _set_item(session, call) or array, value, call.site)
+    else:
+        _set_item(session, call)
+    if found:
+        integers.stored(session, array, found)
+
+
+def _set_item(session: Session, call: Call) -> Any:
     container, key, value = call.args
     if isinstance(container, list) and isinstance(key, slice):
         container[key] = iteration.elements(session, value, call.site)
@@ -130,7 +177,9 @@ def store(session: Session, array: Any, key: Any, value: Any, call: Call) -> Any
         target = _view(array, key) if _is_basic(key) else None
         if target is not None and _is_same_view(target, value):  # The second half of `a[k] += v`.
             return call.run()
-        stored = session.operand(value)
+        # NumPy stores None as NaN, and a number as its text gives it.
+        is_converted = value is None or type(value) is str
+        stored = session.operand(np.asarray(value, array.dtype) if is_converted else value)
     except Unsupported:
         return unknown.set_item(session, call, array)
     result, shadow = call.run(), session.shadow

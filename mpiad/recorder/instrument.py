@@ -5,11 +5,14 @@ is rewritten from its leaves up, without recursion, since a generated formula ma
 """
 
 import ast
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mpiad.recorder import rescaling
+
 HOOKS = "__mpiad__"
-_TEMPORARY = "__mpiad_value__"
+_TEMPORARY, _SUBJECT = "__mpiad_value__", "__mpiad_subject__"
 
 _BINARY = {
     ast.Add: "add",
@@ -20,9 +23,14 @@ _BINARY = {
     ast.Mod: "mod",
     ast.Pow: "pow",
     ast.MatMult: "matmul",
+    ast.BitAnd: "and_",
+    ast.BitOr: "or_",
+    ast.BitXor: "xor_",
+    ast.LShift: "lshift_",
+    ast.RShift: "rshift_",
 }
 _COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
-_UNARY = {ast.USub: "neg", ast.UAdd: "pos"}
+_UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
 # These look at the frame that calls them.
 _LEFT_ALONE = {"super", "locals", "globals", "vars", "dir"}
 # The attributes through which an array's elements can be written, or its memory handed out.
@@ -82,6 +90,21 @@ def _is_literal(node: ast.AST | None) -> bool:
     return isinstance(node, ast.Constant)
 
 
+def _names(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+
+
+def _captures(pattern: ast.pattern) -> dict[str, str]:
+    """The names that a pattern binds, each with the attribute that it reads, if it does."""
+    nodes = list(ast.walk(pattern))
+    classes = [node for node in nodes if isinstance(node, ast.MatchClass)]
+    attributes: dict[ast.AST, str] = {
+        inner: name for node in classes for name, inner in zip(node.kwd_attrs, node.kwd_patterns)
+    }
+    names = ((getattr(node, "name", None) or getattr(node, "rest", None), node) for node in nodes)
+    return dict(sorted((name, attributes.get(node, "")) for name, node in names if name))
+
+
 def _is_range_of_literals(node: ast.expr) -> bool:
     is_range = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "range"
     return is_range and all(map(_is_literal, getattr(node, "args", ())))
@@ -96,6 +119,9 @@ class _Instrumenter:
         self._plain: set[ast.AST] = set()  # Methods being called, augmented targets, and the links of long chains.
         self._chains: dict[ast.AST, list[ast.BinOp]] = {}
         self._fixed_loops: set[ast.AST] = set()
+        self._assigned: dict[str, ast.expr] = {}  # In the function that is being surveyed.
+        self._subtracted: set[ast.AST] = set()
+        self._rescalings: dict[ast.AST, rescaling.Rescaling] = {}
 
     def survey(self, node: ast.AST) -> None:
         """Note what can only be seen before the node's children have been replaced."""
@@ -106,13 +132,21 @@ class _Instrumenter:
             self._variables |= dict.fromkeys((node, node.value, target), _variable(target))
             if isinstance(node, ast.AugAssign):
                 self._plain.add(target)
+                self._subtracted.update([node.value] if isinstance(node.op, ast.Sub) else [])
+            elif isinstance(target, ast.Name) and target.id not in _names(node.value):
+                self._assigned[target.id] = node.value
+        elif isinstance(node, ast.FunctionDef):
+            self._assigned = {}
         elif isinstance(node, ast.For | ast.comprehension) and _is_range_of_literals(node.iter):
             self._fixed_loops.add(node)
-        elif isinstance(node, ast.BinOp) and node not in self._plain:
+        elif isinstance(node, ast.BinOp):
+            self._subtracted.update([node.right] if isinstance(node.op, ast.Sub) else [])
+            if found := rescaling.find(node, self._assigned, node in self._subtracted):
+                self._rescalings[found.scaling] = found._replace(scale=copy.deepcopy(found.scale))
             links = [node]
-            while isinstance(left := links[-1].left, ast.BinOp) and type(left.op) in _BINARY:
+            while node not in self._plain and isinstance(left := links[-1].left, ast.BinOp):
                 links.append(left)
-            if len(links) > _DEEPEST_CHAIN and type(node.op) in _BINARY:
+            if len(links) > _DEEPEST_CHAIN:
                 self._chains[node] = links[::-1]
                 self._plain.update(links[1:])
 
@@ -133,10 +167,12 @@ class _Instrumenter:
             terms: list[ast.expr] = [self._hook("term", link, link.right, _BINARY[type(link.op)]) for link in links]
             chain = ast.Compare(self._hook("term", node, links[0].left, ""), [ast.Lt() for _ in terms], terms)
             return self._hook("total", node, _at(node, chain))
-        name = _BINARY.get(type(node.op))
-        if name is None or node in self._plain or (_is_literal(node.left) and _is_literal(node.right)):
+        if node in self._plain or (_is_literal(node.left) and _is_literal(node.right)):
             return node
-        return self._hook(name, node, node.left, node.right)
+        if found := self._rescalings.get(node):
+            facts = found.scale, found.is_reciprocal, _is_literal(found.scale)
+            setattr(node, found.unscaled, self._hook("scaled", found.rounding, getattr(node, found.unscaled), *facts))
+        return self._hook(_BINARY[type(node.op)], node, node.left, node.right)
 
     def UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         if isinstance(node.op, ast.Not):
@@ -149,9 +185,13 @@ class _Instrumenter:
         names = [_COMPARISONS.get(type(op)) for op in node.ops]
         if len(names) == 1 and names[0]:
             return self._hook(names[0], node, node.left, *node.comparators)
-        if not all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
-            hook = "chained" if all(names) else "pinned"
-            node.left, *node.comparators = (self._hook(hook, node, part) for part in (node.left, *node.comparators))
+        if len(names) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn):
+            test = self._hook("contains", node, node.left, *node.comparators)
+            return test if isinstance(node.ops[0], ast.In) else ast.copy_location(ast.UnaryOp(ast.Not(), test), node)
+        if not all(is_identity := [isinstance(op, ast.Is | ast.IsNot) for op in node.ops]):
+            hook = "pinned" if any(is_identity) else "chained"
+            node.left = self._hook(hook, node, node.left)
+            node.comparators = [self._hook(hook, node, part) for part in node.comparators]
         return node
 
     def BoolOp(self, node: ast.BoolOp) -> ast.expr:
@@ -159,9 +199,7 @@ class _Instrumenter:
         return node
 
     def AugAssign(self, node: ast.AugAssign) -> ast.stmt:
-        target, name = node.target, _BINARY.get(type(node.op))
-        if name is None:
-            return node
+        target, name = node.target, _BINARY[type(node.op)]
         if isinstance(target, ast.Name):
             value = self._hook(f"i{name}", node, _at(target, ast.Name(target.id, ast.Load())), node.value)
             return ast.copy_location(ast.Assign([target], value), node)
@@ -169,28 +207,43 @@ class _Instrumenter:
         target.value = self._hook(hook, node, target.value)
         return node
 
-    # Sets, which compare what is put in them
+    # Text
+
+    def JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
+        return self._hook("joined", node, _at(node, ast.Tuple(node.values, ast.Load())))
+
+    def FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
+        conversion = chr(node.conversion) if node.conversion > 0 else ""
+        return self._hook("field", node, node.value, conversion, node.format_spec or "")
+
+    # Sets and dicts, which compare their keys
+
+    def _key(self, node: ast.expr, hook: str = "key") -> ast.expr:
+        if isinstance(node, ast.Starred):
+            node.value = self._hook("members", node, node.value)
+        return node if isinstance(node, ast.Starred | ast.Constant) else self._hook(hook, node, node)
+
+    def _built(self, node: ast.expr) -> ast.expr:
+        return self._hook("built", node, self._hook("building", node), node)
 
     def Set(self, node: ast.Set) -> ast.expr:
-        for element in node.elts:
-            if isinstance(element, ast.Starred):
-                element.value = self._hook(
-                    "pinned", node, _at(node, ast.List([_at(node, ast.Starred(element.value, ast.Load()))], ast.Load()))
-                )
-        node.elts = [
-            e if isinstance(e, ast.Starred | ast.Constant) else self._hook("pinned", node, e) for e in node.elts
-        ]
-        return node
+        node.elts = [self._key(element, "member") for element in node.elts]
+        return node if all(map(_is_literal, node.elts)) else self._built(node)
 
     def SetComp(self, node: ast.SetComp) -> ast.expr:
-        node.elt = self._hook("pinned", node, node.elt)
-        return node
+        node.elt = self._key(node.elt, "member")
+        return self._built(node)
 
     def Dict(self, node: ast.Dict) -> ast.expr:
         node.values = [
             value if key else self._hook("entries", value, value) for key, value in zip(node.keys, node.values)
         ]
-        return node
+        node.keys = [key and self._key(key) for key in node.keys]
+        return node if all(key is None or _is_literal(key) for key in node.keys) else self._built(node)
+
+    def DictComp(self, node: ast.DictComp) -> ast.expr:
+        node.key = self._key(node.key)
+        return self._built(node)
 
     # Calls, items and attributes
 
@@ -268,4 +321,26 @@ class _Instrumenter:
     def While(self, node: ast.While) -> ast.stmt:
         test = self._hook("truth", node.test, node.test)
         node.test = _at(test, ast.BoolOp(ast.And(), [self._hook("again", test), test]))
+        return node
+
+    def Match(self, node: ast.Match) -> ast.stmt:
+        """A pattern is left as it is. Its guard starts with hooks that look at what it has compared and bound."""
+        at = node.subject
+        subject = _at(at, ast.Name(_SUBJECT, ast.Load()))
+        values = [[part.value for part in ast.walk(c.pattern) if isinstance(part, ast.MatchValue)] for c in node.cases]
+        value = self._hook("subject", at, at) if any(values) else at
+        node.subject = _at(at, ast.NamedExpr(_at(at, ast.Name(_SUBJECT, ast.Store())), value))
+        for case, compared in zip(node.cases, values):
+            where = case.pattern
+            steps = (
+                [self._hook("matched", where, subject, _at(where, ast.Tuple(compared, ast.Load())))] if compared else []
+            )
+            for name, attribute in (
+                {} if isinstance(where, ast.MatchAs) and not where.pattern else _captures(where).items()
+            ):
+                stored, loaded = (_at(where, ast.Name(name, use())) for use in (ast.Store, ast.Load))
+                steps.append(_at(where, ast.NamedExpr(stored, self._hook("bound", where, subject, loaded, attribute))))
+            tests = [_at(where, ast.List([*steps], ast.Load()))] if steps else []
+            tests += [self._hook("truth", case.guard, case.guard)] if case.guard else []
+            case.guard = _at(where, ast.BoolOp(ast.And(), tests)) if tests[1:] else next(iter(tests), None)
         return node

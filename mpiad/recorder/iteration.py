@@ -1,15 +1,17 @@
 """Iterating over arrays, which makes numbers that no other hook sees, and marking the iterations of loops."""
 
+import io
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MappingView
 from typing import Any
 
 import numpy as np
 
 from mpiad.errors import Site
-from mpiad.recorder import following, sources, unknown
+from mpiad.recorder import following, lineage, sources, unknown
 from mpiad.recorder.numpy import records
+from mpiad.recorder.python import integers, keys, text
 from mpiad.recorder.session import Call, Session
 from mpiad.recorder.shadow import TRACKED_DTYPES
 from mpiad.recorder.tape import Marker
@@ -22,8 +24,18 @@ _HANDING_ON = {"tqdm", "rich", *sys.stdlib_module_names} - {"array", "ctypes", "
 
 def elements(session: Session, iterable: Any, site: Site) -> Any:
     """Something that iterates as `iterable` does, with the shadow of each element."""
+    if type(iterable) in _COMMON:
+        return iterable
     method = getattr(type(iterable), "__iter__", None)
+    if isinstance(iterable, dict | set | frozenset | MappingView) and (doubted := keys.merged(session, iterable, site)):
+        return doubted
+    if isinstance(iterable, str):
+        return text.characters(session, iterable) if id(iterable) in session.shadow.derived else iterable
+    if isinstance(iterable, io.IOBase) and id(iterable) not in session.shadow.tainted:
+        return text.lines(session, iterable)
     if isinstance(iterable, np.ndarray):
+        if iterable.ndim == 1 and lineage.own(session.shadow, iterable):
+            return integers.items(session, iterable, site)
         if iterable.ndim == 1 and iterable.dtype in TRACKED_DTYPES:
             return _numbers(session, iterable, iter(iterable), itertools.count(), site)
         is_opaque = (
@@ -41,14 +53,13 @@ def elements(session: Session, iterable: Any, site: Site) -> Any:
         found = following.special(session, Call(iter, (iterable,), {}, site), method, iterable)
         return iterable if found is NotImplemented else found
     else:
-        is_opaque = id(iterable) in session.shadow.tainted or (_makes_items(iterable) and session.touches(iterable))
+        is_opaque = id(iterable) in session.shadow.tainted or id(iterable) in session.shadow.derived
+        is_opaque = is_opaque or (_makes_items(iterable) and session.touches(iterable))
     return _lost(session, iterable, iter(iterable), site) if is_opaque else iterable
 
 
 def _makes_items(iterable: Any) -> bool:
     """Whether code that is not instrumented may compute them, or copy them out of an array."""
-    if type(iterable) in _COMMON:
-        return False
     methods = filter(None, (getattr(type(iterable), name, None) for name in ("__iter__", "__next__", "__getitem__")))
     packages = {unknown.package_of(method) for method in methods if not sources.is_instrumented(method)}
     return isinstance(iterable, memoryview) or not packages <= _HANDING_ON
@@ -101,7 +112,8 @@ def _numbers(
 
 def _lost(session: Session, source: Any, iterator: Iterator[Any], site: Site) -> Iterator[Any]:
     call = Call(lambda _: next(iterator, _END), (source,), {}, site)
-    return _until_the_end(lambda: unknown.follow(session, call, f"iterating over a {type(source).__name__}"))
+    what = f"iterating over a {type(source).__name__}"
+    return _until_the_end(lambda: integers.from_bytes(session, source, unknown.follow(session, call, what)))
 
 
 def _until_the_end(advance: Callable[[], Any]) -> Iterator[Any]:

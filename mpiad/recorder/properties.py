@@ -13,7 +13,7 @@ from mpiad.recorder.session import Call, Session
 
 # The attributes of these have handlers of their own, keep the very objects that they are given, or hold no data.
 _HARMLESS = {"numpy", "mpi4py", "mpiad", "jax", "jaxlib", *display.HANDLERS, *sys.stdlib_module_names}
-_HARMLESS -= {"ctypes", "_ctypes", "multiprocessing"}
+_HARMLESS -= {"ctypes", "_ctypes", "multiprocessing", "pathlib"}
 _PLAIN_FIELDS = (MemberDescriptorType, type(vars(collections.namedtuple("Box", "item"))["item"]))
 _MISSING = object()
 

@@ -12,22 +12,22 @@ import numpy as np
 from mpiad.recorder import sources
 from mpiad.recorder.shadow import SCALAR_TYPES, origin
 
-_INERT_TYPES = frozenset(
-    {int, bool, str, type(None), range, type(...), np.ufunc, CodeType, FrameType, *weakref.ProxyTypes}
-)
+_EXACT_TYPES = frozenset({int, str, *(np.dtype(code).type for code in "bhilqBHILQ")})
+_INERT_TYPES = _EXACT_TYPES | {bool, type(None), range, type(...), np.ufunc, CodeType, FrameType, *weakref.ProxyTypes}
 _INERT_BASES = (type, ModuleType, np.dtype, np.integer, np.bool_)
 CONTAINERS = (list, tuple, set, frozenset, dict)
 
 
-def reachable(roots: Iterable[Any], through_functions: bool = True) -> Iterator[Any]:
-    """The arrays, the inexact numbers and the opaque objects behind `roots`."""
+def reachable(roots: Iterable[Any], through_functions: bool = True, with_exact: bool = False) -> Iterator[Any]:
+    """The arrays, the inexact numbers and the opaque objects behind `roots`, and if asked the strings and integers."""
     pending, seen = list(roots), dict[int, Any]()
     while pending:
         thing = pending.pop()
         kind = type(thing)
         if kind in _INERT_TYPES:
-            continue
-        if kind in SCALAR_TYPES:
+            if with_exact and kind in _EXACT_TYPES:
+                yield thing
+        elif kind in SCALAR_TYPES:
             yield thing
         elif kind is slice:
             pending += thing.start, thing.stop, thing.step
@@ -39,6 +39,15 @@ def reachable(roots: Iterable[Any], through_functions: bool = True) -> Iterator[
             if kind not in CONTAINERS and kind is not BuiltinFunctionType:
                 yield thing
             pending += _inside(thing)
+            if with_exact and kind is dict:  # The garbage collector skips keys that are all strings.
+                pending += thing
+
+
+def is_opaque(thing: Any) -> bool:
+    """Whether this is an object with a state of its own, other than an array, a number, a text or a container."""
+    kind = type(thing)
+    is_plain = kind in _INERT_TYPES or kind in SCALAR_TYPES or kind in (*CONTAINERS, bytes, slice)
+    return not is_plain and not issubclass(kind, (*_INERT_BASES, np.ndarray, FunctionType, BuiltinFunctionType))
 
 
 def _inside(thing: Any) -> list[Any]:
@@ -52,6 +61,14 @@ def _inside(thing: Any) -> list[Any]:
         return list(thing.operands)
     if isinstance(thing, np.broadcast):
         return list(thing.iters)
+    if fields := getattr(getattr(type(thing), "_numba_type_", None), "struct", None):  # That of a jitclass.
+        return [getattr(thing, name) for name in fields]
+    if (
+        type(thing).__module__ in ("numba.typed.typedlist", "numba.typed.typeddict")
+        and len(thing)
+        and "array(" in str(thing._numba_type_)
+    ):
+        return list(thing.values() if hasattr(thing, "values") else thing)
     return [*gc.get_referents(thing), getattr(type(thing), "__array__", None)]
 
 
@@ -65,13 +82,19 @@ def newness(given: Iterable[Any]) -> Callable[[Any], bool]:
     return lambda thing: id(owner(thing)) not in known
 
 
+def names_in(code: CodeType) -> list[str]:
+    """The globals and attributes that the code mentions, also in its comprehensions and inner functions."""
+    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in names_in(constant))
+    return [*code.co_names, *inner]
+
+
 def captured(function: Any) -> list[Any]:
     """What a function of the user's can get at without being given it."""
     if type(function) is not FunctionType:
         return []
     if sources.is_library(function.__code__.co_filename):
         return [getattr(function, "__wrapped__", None)]
-    names = function.__code__.co_names
+    names = names_in(function.__code__)
     found = [function.__globals__.get(name) for name in names]
     for namespace in [thing for thing in found if isinstance(thing, ModuleType | type)]:
         found += [vars(namespace).get(name) for name in names]

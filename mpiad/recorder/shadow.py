@@ -4,21 +4,24 @@ Numbers are known by identity. Arrays are known by the buffer that owns their me
 and a write through one view shows in all the others.
 """
 
-import contextlib
 import ctypes
 import functools
 import mmap
 import sys
 import weakref
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy import ndarray
 
 from mpiad.recorder import operations, regions
+from mpiad.recorder.identities import Identities
 from mpiad.recorder.tape import Op, Tape, Value
 from mpiad.runtime.mpi import MPI
+
+if TYPE_CHECKING:
+    from mpiad.recorder.lineage import Lineage
 
 TRACKED_DTYPES = frozenset(map(np.dtype, "efdFD"))
 SCALAR_TYPES = frozenset({float, complex, *(dtype.type for dtype in TRACKED_DTYPES)})
@@ -31,6 +34,10 @@ _SHARED_MEMORY = (
     "Send it as a message, or wrap it in mpiad.constant(...) if it should count as fixed."
 )
 _ALIAS = "Active data is written through np.nditer, ctypes or DLPack. Write to the array itself, or to a slice of it."
+_BITS = (
+    "Active data is read through an integer view that was made before the function began.\n"
+    "Compute with the floats, or take the view of mpiad.constant(...) if they should count as fixed."
+)
 _UNREADABLE = "mpiad cannot follow data through this dtype, or through a view that reinterprets its bytes."
 
 
@@ -58,6 +65,7 @@ def origin(array: ndarray) -> tuple[ndarray, Any]:
     while (base := array.base) is not None:
         while not isinstance(base, ndarray):
             behind = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
+            behind = base.parent if type(base).__name__ == "_MemInfo" else behind  # A view that numba has made.
             if behind is None or behind is base:  # An array of Cython's is its own base.
                 return array, base
             base = behind
@@ -102,7 +110,11 @@ class Shadow:
         # slot and the stretch that has the slot.
         self.scalars: dict[int, tuple[Any, Any, Any]] = {}
         self.most_scalars = _SPARE_SCALARS
-        self.tainted: dict[int, tuple[Any, Value]] = {}  # Opaque objects that were made from tracked data.
+        self.tainted = Identities[Value]()  # Opaque objects that were made from tracked data.
+        self.derived: Identities[Lineage] = Identities()  # Text and integers that were.
+        self.key_hashes: set[int] = set()  # Of the keys with tracked data that have been put in a dict or a set.
+        self.has_digits = False  # Whether integers or arrays of text are among the derived.
+        self.on_digits: Callable[[], None] = lambda: None
         self._buffers: dict[int, Buffer] = {}
         self._lent: dict[int, list[Buffer]] = {}
 
@@ -127,16 +139,36 @@ class Shadow:
         if type(thing) in SCALAR_TYPES:
             return None
         self.tape.settle()
+        return self.peek(thing)
+
+    def peek(self, thing: Any) -> Value | None:
+        """The cause of anything but a number, less what the open stretch has written."""
         if isinstance(thing, ndarray):
             buffer = self.find(thing)
             return buffer.value if buffer else None
         if type(thing) is MPI.buffer:  # It may have been made from a bare address.
-            start, end = thing.address, thing.address + max(1, thing.nbytes)
-            return next((b.value for b in self._all() if start < b.address + b.nbytes and b.address < end), None)
+            return self.at(thing.address, thing.nbytes)
         if lent := self._lent.get(id(thing)):  # Such as the bytearray behind np.frombuffer.
             return lent[0].value if len(lent) == 1 else self.depend([buffer.value for buffer in lent])
-        entry = self.tainted.get(id(thing))
-        return entry[1] if entry else None
+        return self.tainted.about(thing)
+
+    def at(self, start: int, nbytes: int = 1) -> Value | None:
+        """The value of the buffer that has memory at these addresses."""
+        end = start + max(1, nbytes)
+        return next((b.value for b in self._all() if start < b.address + b.nbytes and b.address < end), None)
+
+    def place(self, array: ndarray) -> Hashable:
+        """Which of its owner's elements an array shows."""
+        return address(array) - address(origin(array)[0]), array.shape, array.strides
+
+    def is_bits(self, array: ndarray) -> bool:
+        """Whether the array shows tracked floats as integers. The integer fields of records are no floats."""
+        return array.dtype.kind in "iu" and self.find(array) is not None and not origin(array)[0].dtype.names
+
+    def watch_digits(self) -> None:
+        if not self.has_digits:
+            self.has_digits = True
+            self.on_digits()
 
     def number(self, thing: Any) -> Value:
         """The value of a tracked number."""
@@ -148,13 +180,6 @@ class Shadow:
 
     def track(self, number: Any, value: Value) -> None:
         self.scalars[id(number)] = number, value, None
-
-    def taint(self, thing: Any, value: Value) -> None:
-        """By weak reference where that is possible, or a run would keep every figure and table that it makes."""
-        tainted, key = self.tainted, id(thing)
-        with contextlib.suppress(TypeError):
-            thing = weakref.ref(thing, lambda _: tainted.pop(key, None))
-        tainted[key] = thing, value
 
     def forget_unused_scalars(self) -> None:
         """Those that only this table still holds. An element loop makes millions."""
@@ -179,14 +204,17 @@ class Shadow:
         node.real = data
         return node.outputs[0]
 
-    def depend(self, causes: Sequence[Value]) -> Value:
-        return self.tape.emit(Op(operations.dependence), causes, ((), np.dtype(bool)))
+    def depend(self, causes: Sequence[Value], label: Hashable = None) -> Value:
+        """`label` tells apart things that depend on the same causes in different ways."""
+        return self.tape.emit(Op.of(operations.dependence, label=label), causes, ((), np.dtype(bool)))
 
     def read(self, array: ndarray, key: Any = None) -> Value:
         """The array's value, or that of `array[key]` for an index that makes no view."""
         self.tape.settle()
         buffer = self.find(array)
         if buffer is None or array.size == 0 or array.dtype not in TRACKED_DTYPES:
+            if buffer and not self.has_digits and self.is_bits(array):
+                self.tape.refuse(buffer.value, _BITS)
             return self.tape.constant(np.asarray(array if key is None else array[key]))
         layout = self._layout(buffer, array)
         if layout is None:
@@ -243,6 +271,8 @@ class Shadow:
         """From now on, whatever is read from the array's buffer is lost."""
         buffer = buffer or self.find(array) or self._allocate(array)
         buffer.value, buffer.is_readable, buffer.cell_dtype = self.depend(causes), False, None
+        if origin(array)[0].dtype.kind in "iu":
+            self.watch_digits()
 
     def adopt(self, array: ndarray) -> Buffer | None:
         """Start to track a passive array that is about to get a tracked element, unless its memory is borrowed."""

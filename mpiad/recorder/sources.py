@@ -17,9 +17,10 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from contextlib import ExitStack, contextmanager
+from importlib.machinery import SourceFileLoader
 from operator import attrgetter
-from types import CodeType, FunctionType, GeneratorType
+from types import CodeType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from mpiad.errors import Error, Site, located
@@ -40,6 +41,7 @@ _instrumented: dict[int, CodeType] = {}
 _plain: dict[int, CodeType] = {}  # By the identity of its instrumented twin.
 _replacements: dict[tuple[str, CodeType], CodeType | None] = {}
 _files_with_twins: set[str] = set()
+_loading: list["Swap"] = []  # The verifier's ranks record in turns, so there may be several.
 
 
 @functools.cache
@@ -52,16 +54,43 @@ def is_instrumented(function: Any) -> bool:
     return type(function) is FunctionType and id(function.__code__) in _instrumented
 
 
+def is_unseen(code: CodeType) -> bool:
+    """Whether this is the user's code as it was, in a frame that began before the recording did."""
+    return id(code) not in _instrumented and not is_library(code.co_filename)
+
+
 def is_unseen_generator(thing: Any) -> bool:
-    if type(thing) is not GeneratorType or id(thing.gi_code) in _instrumented:
+    return type(thing) is GeneratorType and is_unseen(thing.gi_code)
+
+
+def is_users_module(thing: Any) -> bool:
+    """A notebook's has no file."""
+    if not isinstance(thing, ModuleType):
         return False
-    return not is_library(thing.gi_code.co_filename)
+    return thing.__name__ == "__main__" or not is_library(getattr(thing, "__file__", None) or "<frozen>")
 
 
-class _Loader(SourceFileLoader):
-    def get_code(self, fullname: str) -> CodeType | None:
-        pair = module_code(self.path, self.get_source(fullname) or "")
-        return pair[1] if pair else super().get_code(fullname)
+@contextmanager
+def uninstrumented() -> Iterator[None]:
+    """Give all functions their own code for a while."""
+    pairs = [(function, function.__code__) for function in filter(is_instrumented, reach.instances(FunctionType)[0])]
+    for function, code in pairs:
+        function.__code__ = _plain.get(id(code), code)
+    try:
+        yield
+    finally:
+        for function, code in pairs:
+            function.__code__ = code
+
+
+def _get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+    """For every way to run a module's top level during a recording, since it may read tracked data."""
+    if _loading and (not is_library(loader.path) or name.partition(".")[0] == _loading[-1].package):
+        for swap in _loading:
+            swap.has_loaded = True
+        if pair := module_code(loader.path, loader.get_source(name) or ""):
+            return pair[1]
+    return super(SourceFileLoader, loader).get_code(name)
 
 
 class Swap:
@@ -71,19 +100,19 @@ class Swap:
         self._originals: list[tuple[FunctionType, CodeType]] = []
         package = str(getattr(entry, "__module__", "")).partition(".")[0]
         is_installed = is_library(getattr(sys.modules.get(package), "__file__", None) or "")
-        self._package = package if is_installed and package not in _NEVER_INSTRUMENTED else None
-        self._has_imported = False
+        self.package = package if is_installed and package not in _NEVER_INSTRUMENTED else None
+        self.has_loaded, self.cleanup = False, ExitStack()
         self._failed: set[FunctionType] = set()
 
     def is_users(self, function: FunctionType) -> bool:
         if not is_library(function.__code__.co_filename):
             return True
-        return str(function.__globals__.get("__name__")).partition(".")[0] == self._package
+        return str(function.__globals__.get("__name__")).partition(".")[0] == self.package
 
     def everything(self, functions: list[FunctionType]) -> None:
         """Instrument all of the user's functions now, because operators and properties call them unseen."""
         files = list(map(attrgetter("__code__.co_filename"), functions))
-        candidates = {file for file in set(files) if self._package or (not is_library(file) and _has_source(file))}
+        candidates = {file for file in set(files) if self.package or (not is_library(file) and _has_source(file))}
         for function in itertools.compress(functions, map(candidates.__contains__, files)):
             if self.is_users(function):
                 self._swap(function)
@@ -94,18 +123,23 @@ class Swap:
             self.everything(reach.instances(FunctionType)[0])
         return is_instrumented(function)
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        """As an entry of `sys.meta_path`. A module that is imported meanwhile may read tracked data as it loads."""
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, others), None)
-        if spec and type(spec.loader) is SourceFileLoader and not is_library(spec.loader.path):
-            spec.loader, self._has_imported = _Loader(spec.loader.name, spec.loader.path), True
-        return spec
+    @contextmanager
+    def loading_modules(self) -> Iterator[None]:
+        """The user's modules that load in the block are instrumented."""
+        _loading.append(self)
+        SourceFileLoader.get_code = _get_code  # type: ignore[assignment,method-assign]
+        try:
+            yield
+        finally:
+            _loading.remove(self)
+            if not _loading:
+                del SourceFileLoader.get_code
 
     def undo(self) -> None:
+        self.cleanup.close()
         for function, code in self._originals:
             function.__code__ = code
-        for function in filter(is_instrumented, reach.instances(FunctionType)[0] if self._has_imported else ()):
+        for function in filter(is_instrumented, reach.instances(FunctionType)[0] if self.has_loaded else ()):
             function.__code__ = _plain.get(id(function.__code__), function.__code__)
         # The next recording would find these alive and keep them in its turn, and all that they close over, for ever.
         self._originals, self._failed = [], set()

@@ -3,9 +3,12 @@
 That is an error only if the objective turns out to depend on it.
 """
 
+import builtins
 import ctypes
+import os
 import random
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from types import FunctionType
 from typing import Any
@@ -13,8 +16,9 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from mpiad.recorder import iterates, sources, storage
-from mpiad.recorder.reach import captured, newness, reachable
+from mpiad.recorder import iterates, lineage, sources, storage
+from mpiad.recorder.lineage import Lineage
+from mpiad.recorder.reach import captured, is_opaque, newness, reachable
 from mpiad.recorder.session import ARRAY_TYPES, Call, Session, Unsupported, fresh
 from mpiad.recorder.shadow import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.recorder.tape import Value
@@ -29,10 +33,19 @@ _TABLES = {"pandas", "xarray"}
 _TABLE_MUTATORS = re.compile(r"^__|^update$")
 _HAVE_COLUMNS = {"DataFrame", "Dataset", "DataArray"}  # Assigning to a name replaces a column, and overwrites nothing.
 # These write tracked data to files or bytes, and read back what may have been written.
-_STORAGE = {"pickle", "_pickle", "json", "_struct", "csv", "_csv", "_io", "h5py", "netCDF4", "zarr", "yaml", "pathlib"}
+_STORAGE = {"pickle", "_pickle", "json", "_struct", "csv", "_csv", "io", "_io", "pathlib"}
+_STORAGE |= {"h5py", "netCDF4", "zarr", "yaml"}
 # So do the functions with these names in the pure packages.
 _SAVERS = re.compile(r"save|dump|write|^to_|tofile|ToVTK")
 _LOADERS = re.compile(r"load|read|open|from(file|txt|regex|buffer)|memmap")
+_MOVERS = {"rename", "renames", "replace", "link", "symlink"}  # Those of `os`.
+_FILLERS = {"readinto", "readinto1", "read_direct", "pack_into"}
+# These may read any file: another program, or a descriptor.
+_ANY_FILE = re.compile(r"subprocess\.|mmap\.mmap$|(os|posix)\.(system|popen|spawn|posix_spawn|p?read)")
+# The standard modules that may keep a text for a later call. Any other package may.
+_KEEP_TEXT = {"_sqlite3", "sqlite3", "dbm", "shelve", "_socket", "socket", "ctypes", "_ctypes", "multiprocessing"}
+# What a package reads without being given it.
+_AMBIENT = {"argparse": lambda: sys.argv, "optparse": lambda: sys.argv}
 # NumPy's functions and methods that write to their first array without returning it.
 _MUTATORS = {"at", "copyto", "fill", "fill_diagonal", "itemset", "partition", "place", "put", "put_along_axis"}
 _MUTATORS |= {"putmask", "resize", "setfield", "setitem", "shuffle", "sort", "byteswap", "__setitem__", "__setstate__"}
@@ -43,6 +56,18 @@ _HIDDEN = "\nThe {} holds active data where mpiad cannot follow it. Compute with
 _MAY_HAVE_WRITTEN = (
     "mpiad has no derivative for {}, which may have written to it.\n"
     "If it changes no argument, say so with mpiad.register(..., reads_only=True)."
+)
+_BARE_ADDRESS = (
+    "{} is given the bare address of active data, so mpiad cannot tell what it writes to.\n"
+    "Pass array.ctypes.data_as(...), or say that it writes nothing with mpiad.register(..., reads_only=True)."
+)
+_UNKNOWN_OBJECT = (
+    "Active data is stored in a compiled object of unknown origin, and could be read through another.\n"
+    "Keep it in NumPy arrays, or wrap it in mpiad.constant(...) if it should count as fixed."
+)
+THROUGH_TEXT = (
+    "it was made from text or integers that hold the digits of active data, which have no derivative.\n"
+    "Pass the data on as floats and arrays."
 )
 HANDED_TO_JAX = (
     "Active data was handed to JAX in a function that is being recorded.\n"
@@ -90,16 +115,30 @@ def call_unknown(session: Session, call: Call) -> Any:
         session.refuse(call, session.causes(_whole(call).things), HANDED_TO_JAX)
         return call.run()
     if package in _STORAGE:
-        written = call.things[1:] if name in ("readinto", "read_direct") else ()
-        result = follow(session, _whole(call), name_of(call.function), written, storage.stored(session, call.things))
-        storage.save(session, call.things)
-        return result
+        return _call_storage(session, call, package, name)
+    if _ANY_FILE.match(name_of(call.function)):
+        return follow(session, call, name_of(call.function), call.args[:1], storage.run_a_program(session, call.things))
     return (_call_pure if package in _PURE else _call_foreign)(session, call, package)
+
+
+def _call_storage(session: Session, call: Call, package: str, name: str) -> Any:
+    is_saver, is_loader = bool(_SAVERS.search(name)), bool(_LOADERS.search(name))
+    is_reading = not is_saver and (package not in ("io", "_io") or "read" in name or name == "__next__")
+    loaded = storage.stored(session, call.things) if is_reading else []
+    result = follow(session, _whole(call), name_of(call.function), call.things[1:] if name in _FILLERS else (), loaded)
+    if not is_loader and not isinstance(result, lineage.TEXT):
+        is_sure = is_saver or package not in sys.stdlib_module_names
+        if is_saver or name in _MOVERS or session.touches(*call.things):
+            storage.save(session, call.things, loaded if name in _MOVERS else (), is_sure=is_sure)
+    return result
 
 
 def _call_pure(session: Session, call: Call, package: str) -> Any:
     name, whole = getattr(call.function, "__name__", ""), _whole(call)
-    causes, loaded = session.causes(whole.things), storage.stored(session, call.things) if _LOADERS.search(name) else []
+    is_mover = package in ("os", "posix") and name in _MOVERS
+    causes = session.causes(whole.things)
+    loaded = storage.stored(session, call.things) if is_mover or _LOADERS.search(name) else []
+    whole = _also_reaching(whole, [os.environ]) if call.function is os.getenv else whole
     before = snapshots(call.things) if causes else []
     written, receiver = _written_by_pure(call, name), _receiver(call, name)
     if package == "scipy" and "workers" not in call.kwargs:  # Workers would need the functions pickled.
@@ -108,8 +147,9 @@ def _call_pure(session: Session, call: Call, package: str) -> Any:
         result = follow(session, whole, name_of(call.function), written, loaded, keepers=receiver)
     else:
         result = follow(session, whole, name_of(call.function), written + receiver, loaded)
-    if causes and (_SAVERS.search(name) or storage.files(call.things)):
-        storage.save(session, call.things)
+    if is_mover or _SAVERS.search(name) or (causes and storage.files(call.things)):
+        is_sure = not isinstance(result, lineage.TEXT) or bool(storage.files([result]))
+        storage.save(session, call.things, loaded if is_mover else (), is_sure=is_sure)
     # A flag such as `overwrite_a` may have been given by position. And a library's own code passes blank arrays for
     # results, which stay blank where the program's data is zero.
     written = changed(before)
@@ -127,15 +167,35 @@ def _call_foreign(session: Session, call: Call, package: str) -> Any:
     if type(function) is FunctionType and not sources.is_library(function.__code__.co_filename):
         what += ", whose source is missing, has changed since it was loaded, or nests too deeply"
     extra = session.shadow.values() if package == "runpy" else [*filter(None, [session.escaped.get(package)])]
-    extra += storage.in_files(session, call.things)
+    # The standard library's readers share objects among their instances, so what they read is marked more narrowly.
+    read = storage.content(session, call.things)
+    loaded = [lineage.value(session, read)] if read else []
+    extra += [] if package in sys.stdlib_module_names else loaded
     extra += storage.lent(session, {package, *(package_of(type(thing)) for thing in call.things)})
-    is_compiled = isinstance(function, ctypes._CFuncPtr)  # type: ignore[attr-defined]
-    call = _also_reaching(_whole(call), [*captured(function), *(session.exposed.values() if is_compiled else ())])
+    things, unnamed = call.things, [*captured(function), _AMBIENT.get(package, list)()]
+    if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
+        unnamed += session.exposed.values()
+        session.refuse(call, _at_bare_addresses(session, things, unnamed), _BARE_ADDRESS)
+    call = _also_reaching(_whole(call), unnamed)
     causes = session.causes(call.things)
-    result = follow(session, call, what, call.things, extra)
+    result = follow(session, call, what, call.things, extra, read=read, is_parser=package == "configparser")
+    if causes or _SAVERS.search(what) or package == "shutil":
+        storage.save(session, things, loaded, is_sure=False)
+    may_keep_text = session.shadow.derived and (package in _KEEP_TEXT or package not in sys.stdlib_module_names)
+    if may_keep_text and (text := lineage.inherited(session, storage.without_names(session, things))):
+        causes.append(lineage.value(session, text))
     storage.escape(session, package, causes)
     storage.lend(session, package, result)
     return result
+
+
+def _at_bare_addresses(session: Session, things: Sequence[Any], known: Sequence[Any]) -> list[Value]:
+    """What integers and pointers lead to, other than the arrays that the call is known to reach."""
+    pointers = (ctypes.c_void_p, ctypes._Pointer, type(ctypes.byref(ctypes.c_int())))
+    addresses = [thing for thing in things if type(thing) is int and lineage.is_large(thing)]
+    addresses += [ctypes.cast(thing, ctypes.c_void_p).value or 0 for thing in things if isinstance(thing, pointers)]
+    reached = session.causes([*things, *known]) if addresses else []
+    return [value for value in map(session.shadow.at, addresses) if value and value not in reached]
 
 
 def _whole(call: Call) -> Call:
@@ -151,8 +211,12 @@ def get_item(session: Session, call: Call) -> Any:
 
 
 def set_item(session: Session, call: Call, container: Any) -> Any:
-    if package_of(type(container)) in _STORAGE:
+    if (package := package_of(type(container))) in _STORAGE:
         storage.save(session, call.things)
+    elif package == "builtins" and not hasattr(builtins, type(container).__name__):  # Its library gave it no module.
+        session.refuse(call, session.causes(call.args[2:]), _UNKNOWN_OBJECT)
+    elif package not in _PURE and package not in sys.stdlib_module_names:
+        storage.escape(session, package, session.causes(call.args[2:]))
     kind = f"an array of {container.dtype}" if type(container) in ARRAY_TYPES else f"a {type(container).__name__}"
     has_columns = package_of(type(container)) in _TABLES and type(container).__name__ in _HAVE_COLUMNS
     if has_columns and isinstance(call.args[1], str):
@@ -167,7 +231,9 @@ def access(session: Session, call: Call) -> Any:
     if value and package not in _TABLES:  # A setter may fill the object's arrays, but leaves the value as it is.
         is_other, parts = newness(reachable(value)), reachable([thing], through_functions=False)
         written = [part for part in parts if isinstance(part, ndarray) and is_other(part)]
-    result = follow(session, call, f"{type(thing).__name__}.{name}", written, storage.lent(session, {package}), keepers)
+    extra = storage.lent(session, {package})
+    extra += storage.in_files(session, [thing]) if package in _STORAGE and package != "pathlib" else []
+    result = follow(session, call, f"{type(thing).__name__}.{name}", written, extra, keepers)
     storage.lend(session, package, result)
     return result
 
@@ -204,22 +270,39 @@ def follow(
     written: Sequence[Any] = (),
     extra: Sequence[Value] = (),
     keepers: Sequence[Any] = (),
+    read: Lineage | None = None,
+    is_parser: bool = False,
 ) -> Any:
     """Run the call. If it could reach tracked data, or `extra`, then its results and `written` are lost.
 
-    So are the `keepers` and whatever is new in them, but not the arrays that they held before.
+    So are the `keepers` and whatever is new in them, but not the arrays that they held before. If the call reaches
+    only text or integers with a lineage, or has `read` some, then just the numbers are lost, and all else gets that
+    lineage. A call that `is_parser` computes nothing: a float that it returns is one of those in its text.
     """
     shadow = session.shadow
-    given = list(reachable(call.things))
-    causes = [*extra, *filter(None, map(shadow.cause, given))]
+    given = list(reachable(call.things, with_exact=True))
+    causes = [*extra, *filter(None, (shadow.cause(thing) for thing in given if type(thing) not in (int, str)))]
+    carriers = [thing for thing in given if lineage.own(shadow, thing)] if shadow.derived else []
     start = session.tape.position()
     result = call.run()
     # A callback may have fetched tracked data from anywhere.
     causes += session.tape.touched_since(start)
-    if not causes:
+    if not (causes or carriers or read):
         return result
     session.tape.site = call.site
-    causes, reason = [shadow.depend(causes)], _REASON.format(what)
+    if is_parser and type(result) is float:
+        carriers = [thing for thing in carriers if type(thing) is not str or _shows(thing, result)]
+    text = lineage.joined([lineage.own(shadow, thing) for thing in carriers], what)
+    if text and not lineage.inherited(session, storage.without_names(session, call.things)):
+        if session.keeps_guards and text.is_coarse and _LOADERS.search(what):  # A replay would not read another file.
+            session.unguardable([lineage.value(session, text)])
+        text = None
+    text = lineage.joined([text, read]) if read else text
+    if not causes:
+        return _made_from_text(session, result, text, given, [*written, *keepers]) if text else result
+    causes += [lineage.value(session, text)] if text else []
+    places = tuple(shadow.place(thing) for thing in given if isinstance(thing, ndarray))
+    causes, reason = [shadow.depend(causes, (what, places))], _REASON.format(what)
     reason += _hidden_in(session, call.things)
     known, is_new = {id(thing) for thing in given}, newness(given)
     is_seen = result is None or (type(result) in SCALAR_TYPES and id(result) not in known)  # A new float's uses are.
@@ -240,7 +323,49 @@ def follow(
     for thing in reachable([result, *keepers], through_functions=False):
         if is_new(thing) or any(thing is keeper for keeper in keepers):
             session.lose(thing, causes, reason)
-    return result
+    return _with_lineage(session, result, Lineage([*causes]), given, [*written, *keepers])
+
+
+def _with_lineage(session: Session, result: Any, found: Lineage, given: list[Any], written: list[Any]) -> Any:
+    """Give the lineage to the text and the large integers that a call has made."""
+    shadow = session.shadow
+    for holder in filter(is_opaque, written):
+        lineage.pass_on(session, holder, found, given)
+    if type(result) is str and any(result is thing for thing in given):
+        # An object that has swallowed a text hands out pieces of it, which Python may share with other code.
+        pieces = lineage.joined(lineage.of_one(shadow, x) for x in given if x is result or is_opaque(x))
+        return lineage.pass_on(session, "".join((result, "")), pieces) if pieces else result
+    lost = [thing for thing in lineage.exposed([result]) if type(thing) is bytes and shadow.knows(thing)]
+    return lineage.pass_on(session, result, found, [*given, *lost])
+
+
+def _made_from_text(session: Session, result: Any, text: Lineage, given: list[Any], written: list[Any]) -> Any:
+    """For a call that has reached no tracked number, but text or integers that were made from some."""
+    is_new = newness(given)
+    result = fresh(result) if type(result) in SCALAR_TYPES and is_new(result) else result
+    made = filter(is_new, reachable([result], through_functions=False))
+    filled = (x for x in reachable(written, through_functions=False) if is_new(x) or _is_writable(x))
+    for thing in filter(lineage.is_numeric, [*made, *filled]):
+        lineage.doubt(session, thing, text, THROUGH_TEXT)
+    # An object that is given the text, and does not hold it as it is, may have converted it.
+    holders = [*filter(is_new, lineage.exposed([result]))]
+    holders += [thing for thing in written if not lineage.is_textual(thing) and not _holds(session, thing, text)]
+    for holder in filter(is_opaque, holders):
+        lineage.give(session, holder, text)
+    return _with_lineage(session, result, text, given, written)
+
+
+def _holds(session: Session, thing: Any, text: Lineage) -> bool:
+    held = lineage.inherited(session, [thing])
+    return held is not None and set(text.parts) <= set(held.parts)
+
+
+def _is_writable(thing: Any) -> bool:
+    return isinstance(thing, ndarray) and thing.flags.writeable
+
+
+def _shows(text: str, number: float) -> bool:
+    return any(float(found) == abs(number) for found in re.findall(r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", text))
 
 
 def _hidden_in(session: Session, things: Sequence[Any]) -> str:

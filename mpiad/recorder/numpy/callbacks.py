@@ -106,34 +106,13 @@ def _numbers(session: Session, site: Site, array: np.ndarray) -> list[Any]:
 
 
 def vectorized(session: Session, target: Any, watch: Callable[[Any], Any], site: Site) -> Callable[..., Any] | None:
-    """What to call in place of a function made by NumPy's or numba's `vectorize`."""
-    if type(target) is np.vectorize and target.signature is None and callable(target.pyfunc):
-        function = watch(target.pyfunc)
-        return lambda *args, **kwargs: elementwise(
-            session, Call(function, args, kwargs, site), target.excluded, target.otypes
-        )
-    if type(target).__name__ != "DUFunc" or not type(target).__module__.startswith("numba."):
+    """What to call in place of a function made by `np.vectorize`."""
+    if type(target) is not np.vectorize or target.signature is not None or not callable(target.pyfunc):
         return None
-    function = watch(target._dispatcher.py_func)
-
-    def ufunc(*args: Any, out: Any = None) -> Any:
-        inputs, (out,) = args[: target.nin], args[target.nin :] or (out,)
-        result = elementwise(session, Call(function, inputs, {}, site), dtypes=[_numba_dtype(target, inputs)])
-        if out is None:
-            return indexing.get_item(session, Call(operator.getitem, (result, ()), {}, site))
-        indexing.set_item(session, Call(operator.setitem, (out, ..., result), {}, site))
-        return out
-
-    return ufunc
-
-
-def _numba_dtype(ufunc: Any, inputs: Any) -> Any:
-    """That of the first declared signature that takes the inputs. With none, it follows from all the results."""
-    dtypes = [np.asarray(thing).dtype for thing in inputs]
-    for taken, _, returned in (signature.partition("->") for signature in ufunc.types):
-        if all(map(np.can_cast, dtypes, taken)):
-            return np.dtype(returned)
-    return None
+    function = watch(target.pyfunc)
+    return lambda *args, **kwargs: elementwise(
+        session, Call(function, args, kwargs, site), target.excluded, target.otypes
+    )
 
 
 HANDLERS: dict[Any, Handler] = {

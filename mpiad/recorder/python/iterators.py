@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mpiad.recorder import indexing, iteration
+from mpiad.recorder.python import keys, text
 from mpiad.recorder.session import Call, Handler, Session, Unsupported
 from mpiad.recorder.signatures import with_parameters
 
@@ -35,9 +37,36 @@ def _pairs(session: Session, call: Call) -> Any:
     """For `dict` and its kin, which unpack what they iterate over."""
     if len(call.args) != 1:
         return call.run()
-    if hasattr(call.args[0], "keys"):
-        return call.function(indexing.entries(session, call.args[0], call.site), **call.kwargs)
-    return call.function(iteration.loop(session, call.args[0], (None, None), call.site), **call.kwargs)
+    start, source = keys.building(session), call.args[0]
+    if hasattr(source, "keys"):
+        pairs = indexing.entries(session, source, call.site)
+        for key in pairs if isinstance(call.function, functools.partial) else ():  # An update may overwrite entries.
+            keys.offered(session, key)
+    else:
+        pairs = (_offering(session, pair, call) for pair in iteration.loop(session, source, None, call.site))
+    return _built(session, call, call.function(pairs, **call.kwargs), start)
+
+
+def _offering(session: Session, pair: Any, call: Call) -> list[Any]:
+    parts = list(iteration.elements(session, pair, call.site))
+    return [*(keys.offered(session, key) for key in parts[:1]), *parts[1:]]
+
+
+def _built(session: Session, call: Call, result: Any, start: int) -> Any:
+    """The container is the result, or else the object of the method."""
+    container = call.function.args[0] if result is None and isinstance(call.function, functools.partial) else result
+    keys.built(session, container if isinstance(container, dict | set | frozenset) else (), start)
+    return result
+
+
+def _from_keys(session: Session, call: Call) -> Any:
+    start = keys.building(session)
+    offered = [[keys.offered(session, key) for key in iteration.elements(session, x, call.site)] for x in call.args[:1]]
+    return _built(session, call, call.function(*offered, *call.args[1:], **call.kwargs), start)
+
+
+def join(session: Session, call: Call) -> Any:
+    return text.join(session, call, lambda parts: iteration.elements(session, parts, call.site))
 
 
 def _ndenumerate(session: Session, call: Call) -> Any:
@@ -82,19 +111,28 @@ def _tested(session: Session, call: Call, thing: Any) -> Any:
     return _compared(session, call, thing) if isinstance(thing, float | complex | np.inexact | np.ndarray) else thing
 
 
-def _looking(look: Callable[[Session, Call, Any], Any]) -> Handler:
+def _looking(look: Callable[[Session, Call, Any], Any], is_always: bool = False) -> Handler:
     """For a function that compares or tests each element of its arguments."""
 
     def handler(session: Session, call: Call) -> Any:
         each = functools.partial(look, session, call)
         return call.function(*(map(each, iteration.elements(session, x, call.site)) for x in call.args), **call.kwargs)
 
-    return lambda session, call: (handler if session.keeps_guards else _iterating)(session, call)
+    return lambda session, call: (handler if is_always or session.keeps_guards else _iterating)(session, call)
+
+
+def _collecting(session: Session, call: Call) -> Any:
+    """For a function that puts the elements of its arguments in a set."""
+    start = keys.building(session)
+    result = _looking(lambda *args: keys.offered(session, _compared(*args)), is_always=True)(session, call)
+    return _built(session, call, result, start)
 
 
 @with_parameters
 def _member(session: Session, call: Call, container: Any, item: Any, /) -> Any:
-    return call.function(container, _compared(session, call, item))
+    call.function(container, _compared(session, call, item))
+    if call.function is set.add and keys.is_watched(session, item):
+        keys.stored(session, container, item)
 
 
 @with_parameters
@@ -133,6 +171,9 @@ def _sorting(session: Session, call: Call) -> Any:
 
 def _searching(session: Session, call: Call) -> Any:
     session.depends_on(call.things, call.site)
+    if call.args[1:] and call.function.__name__ == "index" and keys.is_watched(session, call.args[1]):
+        items, item = call.args[:2]
+        keys.contained(session, items, item, item in items, operator.eq, call.site)
     return call.run()
 
 
@@ -166,13 +207,14 @@ HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys(_EXTENDING, _method(_iterating)),
     **dict.fromkeys((dict, OrderedDict), _pairs),
     **dict.fromkeys(_UPDATING, _method(_pairs)),
-    **dict.fromkeys((set, frozenset), _looking(_compared)),
-    **dict.fromkeys(_COMBINING, _method(_looking(_compared))),
+    **dict.fromkeys((set, frozenset), _collecting),
+    **dict.fromkeys(_COMBINING, _method(_collecting)),
     **dict.fromkeys((set.add, set.discard, set.remove), _member),
     **dict.fromkeys((any, all), _looking(_tested)),
     **dict.fromkeys(_FILTERING, _filter),
     **dict.fromkeys((sorted, list.sort), _sorting),
     **dict.fromkeys(_SEARCHING, _searching),
+    dict.fromkeys: _from_keys,
     reversed: _reversed,
     functools.reduce: _reduce,
     itertools.chain.from_iterable: _chain_from_iterable,

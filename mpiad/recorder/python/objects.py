@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import operator
 import re
 import sys
@@ -10,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from mpiad.recorder import indexing, iteration, properties, sources, unknown
+from mpiad.recorder import indexing, iteration, lineage, properties, sources, unknown
 from mpiad.recorder.numpy import numpy_calls
-from mpiad.recorder.reach import reachable
+from mpiad.recorder.reach import captured, names_in, newness, reachable
 from mpiad.recorder.session import Call, Handler, Session, Unsupported, is_representable, type_of
-from mpiad.recorder.shadow import SCALAR_TYPES
 from mpiad.recorder.signatures import with_parameters
 
 
@@ -80,20 +80,12 @@ def _deepcopy(session: Session, call: Call) -> Any:
     return result
 
 
-def cached(session: Session, call: Call) -> Any:
-    """A cache that is keyed by a tracked number may answer from an earlier call, which had no derivative."""
-    keys = [thing for thing in call.things if type(thing).__hash__ is not object.__hash__]
-    if not session.touches(*keys):
-        return call.run()
-    return unknown.follow(session, Call(lambda *_: call.run(), tuple(keys), {}, call.site), "a cached function")
-
-
 def _next(session: Session, call: Call) -> Any:
     if call.args and sources.is_unseen_generator(call.args[0]):
         return unknown.resume(session, call)
-    if call.args and isinstance(call.args[0], np.flatiter):
+    if call.args and isinstance(call.args[0], np.flatiter | io.IOBase):
         return next(iter(iteration.elements(session, call.args[0], call.site)), *call.args[1:])
-    if call.args and id(call.args[0]) in session.shadow.tainted:
+    if call.args and (id(call.args[0]) in session.shadow.tainted or id(call.args[0]) in session.shadow.derived):
         raise Unsupported
     return call.run()
 
@@ -127,14 +119,19 @@ def _evaluate(session: Session, call: Call) -> Any:
     if not (scopes or call.kwargs):
         scopes = [frame.f_globals, frame.f_locals]
     code = compile(source.strip(), "<string>", call.function.__name__) if isinstance(source, str | bytes) else source
-    visible = [scope.get(name) for scope in (*scopes, *call.kwargs.values()) if scope for name in code.co_names]
-    widened = Call(lambda *_: call.function(source, *scopes, **call.kwargs), tuple(visible), {}, call.site)
-    result = unknown.follow(session, widened, call.function.__name__, written=visible)
-    if call.function is exec and (causes := session.causes(visible)):
-        made = [scope.get(name) for scope in scopes if scope for name in code.co_names]
-        for thing in reachable(made, through_functions=False):
-            if type(thing) in SCALAR_TYPES or isinstance(thing, np.ndarray):
-                session.lose(thing, causes, "mpiad has no derivative for exec.")
+    names, scopes_given = names_in(code), [scope for scope in (*scopes, *call.kwargs.values()) if hasattr(scope, "get")]
+    visible = [scope.get(name) for scope in scopes_given for name in names]
+    modules = [thing for thing in (*visible, *map(sys.modules.get, names)) if sources.is_users_module(thing)]
+    visible += [vars(module).get(name) for module in modules for name in names]
+    is_new = newness(reachable(visible))
+    widened = Call(lambda *_: call.function(source, *scopes, **call.kwargs), (source, *visible), {}, call.site)
+    found = lineage.of(session, widened.args) or lineage.of(session, map(captured, visible))
+    result = unknown.follow(session, widened, call.function.__name__, visible if session.touches(*visible) else ())
+    if call.function is exec and found:
+        made = [scope.get(name) for scope in scopes_given for name in names]
+        for thing in filter(lineage.is_inexact, reachable(made, through_functions=False)):
+            if is_new(thing):
+                lineage.doubt(session, thing, found, "mpiad has no derivative for exec.")
     return result
 
 

@@ -1,0 +1,335 @@
+"""Functions that numba compiles.
+
+The compiled kernel always runs, and its result and effects are the truth. If it is given tracked data, its Python
+function is then recorded on the same inputs. That is another program, with other integers, globals and random numbers,
+so wherever the two disagree the result is lost. They can agree by chance, as on a field of zeros, so the first call
+from each line also compares them on inputs that are slightly moved.
+"""
+
+import contextlib
+import copy
+import functools
+import io
+import math
+import pickle
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from mpiad.errors import Site
+from mpiad.recorder import indexing, lineage, sources, unknown
+from mpiad.recorder.numpy import callbacks
+from mpiad.recorder.python import integers
+from mpiad.recorder.reach import captured, newness, reachable
+from mpiad.recorder.session import Call, Session, is_representable, type_of
+from mpiad.recorder.shadow import SCALAR_TYPES
+
+_MOVE, _ROUNDINGS = 1e-3, 100
+_RESULT = -1
+_COMMUNICATES = "{} is given active data and calls numba-mpi, whose messages mpiad cannot see. Send them with mpi4py."
+_DIFFERS = (
+    "the compiled {} does not compute what its Python source does, which is all that mpiad can record.\n"
+    "Pass it random numbers and globals that change as arguments, and give its integers a type that cannot overflow."
+)
+_FAILED = object()
+
+Watch = Callable[[Any], Any]
+
+
+class _State:
+    def __init__(self) -> None:
+        self.is_listening = self.is_in_a_kernel = False
+        self.differences: dict[tuple[int, Site], set[int] | None] = {}  # On moved inputs, by kernel and line.
+
+
+def is_kernel(function: Any) -> bool:
+    is_numbas = type(function).__module__.startswith("numba.")
+    return is_numbas and (hasattr(function, "py_func") or type(function).__name__ == "DUFunc")
+
+
+def prepare(session: Session, swap: sources.Swap) -> None:
+    """Let numba compile the user's own code, rather than the instrumented one."""
+    if (event := sys.modules.get("numba.core.event")) is None or session.kept(_State).is_listening:
+        return
+    session.kept(_State).is_listening = True
+    stack: list[Any] = []
+
+    class Listener(event.Listener):  # type: ignore[name-defined]
+        def on_start(self, _: Any) -> None:
+            stack.append(contextlib.nullcontext() if stack else sources.uninstrumented())
+            stack[-1].__enter__()
+
+        def on_end(self, _: Any) -> None:
+            stack.pop().__exit__(None, None, None)
+
+    swap.cleanup.enter_context(event.install_listener("numba:compiler_lock", Listener()))
+
+
+def intercept(session: Session, kernel: Any, bound: tuple[Any, ...], watch: Watch, site: Site) -> Callable[..., Any]:
+    """What to call in place of a kernel."""
+    state, python = session.kept(_State), _python(session, kernel, watch, site)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call = Call(kernel, (*bound, *args), kwargs, site)
+        if state.is_in_a_kernel:
+            return python(*call.args, **kwargs)
+        outside, name = _outside(kernel), kernel.__name__
+        if any(getattr(thing, "__name__", "").startswith("numba_mpi") for thing in outside):
+            session.refuse(call, session.causes(call.things), _COMMUNICATES)
+            return call.run()
+        # Whether it sees the present value of a global depends on when it was compiled.
+        if session.touches(*(constants := [x for x in outside if lineage.is_inexact(x) or type(x) is tuple])):
+            return unknown.follow(
+                session, call, f"{name}, which reads an active global", call.things, session.causes(constants)
+            )
+        if any(id(thing) in session.shadow.tainted for thing in call.things):
+            return unknown.call_unknown(session, call)
+        if session.touches(*call.things):
+            return integers.calling(session, call, lambda: _record(session, call, python))
+        return integers.calling(session, call, lambda: _owned(call.run()))
+
+    return run
+
+
+def without_exceptions(session: Session, function: Any, watch: Watch) -> Callable[..., Any] | None:
+    """In a kernel, NumPy's version of an operator or of a function of `math`, which gives NaN or infinity instead."""
+    name = function.__name__.removeprefix("i") if unknown.package_of(function) == "_operator" else function.__name__
+    names = {"truediv": "divide", "floordiv": "floor_divide", "pow": "float_power"}
+    twin = getattr(np, names.get(name, name), None)
+    is_known = unknown.package_of(function) in (math.__name__, "_operator") and isinstance(twin, np.ufunc)
+    return watch(twin) if is_known and session.kept(_State).is_in_a_kernel else None
+
+
+def _source(kernel: Any) -> Any:
+    return kernel.py_func if hasattr(kernel, "py_func") else kernel._dispatcher.py_func
+
+
+def _outside(kernel: Any) -> list[Any]:
+    """The modules and variables that the kernel and those that it calls take from outside."""
+    kernels, found = [kernel], list[Any]()
+    for each in kernels:
+        *named, closure, _, _ = captured(_source(each)) if sources.is_instrumented(_source(each)) else [()] * 3
+        things = [*named, *(cell.cell_contents for cell in closure or ()), sys.modules.get(_source(each).__module__)]
+        kernels += [thing for thing in things if is_kernel(thing) and not any(thing is known for known in kernels)]
+        found += things
+    return found
+
+
+def _python(session: Session, kernel: Any, watch: Watch, site: Site) -> Callable[..., Any]:
+    function = watch(_source(kernel))
+
+    def cast(thing: Any, declared: Any) -> Any:
+        return watch(np.float32)(thing) if str(declared) == "float32" and lineage.is_inexact(thing) else thing
+
+    def typed(*args: Any, **kwargs: Any) -> Any:
+        """A declared signature narrows single numbers."""
+        if kernel._can_compile or len(kernel.signatures) != 1:
+            return function(*args, **kwargs)
+        (signature,) = kernel.nopython_signatures
+        return cast(function(*map(cast, args, signature.args), **kwargs), signature.return_type)
+
+    def ufunc(*args: Any, out: Any = None) -> Any:
+        inputs, (out,) = args[: kernel.nin], args[kernel.nin :] or (out,)
+        result = callbacks.elementwise(session, Call(function, inputs, {}, site), dtypes=[_dtype(kernel, inputs)])
+        if out is None:
+            return indexing.get_item(session, Call(ndarray.__getitem__, (result, ()), {}, site))
+        indexing.set_item(session, Call(ndarray.__setitem__, (out, ..., result), {}, site))
+        return out
+
+    return typed if hasattr(kernel, "py_func") else ufunc
+
+
+def _dtype(ufunc: Any, inputs: Any) -> Any:
+    """That of the first signature that takes the inputs."""
+    dtypes = [np.asarray(thing).dtype for thing in inputs]
+    signatures = (signature.partition("->") for signature in ufunc.types)
+    return next((np.dtype(result) for taken, _, result in signatures if all(map(np.can_cast, dtypes, taken))), None)
+
+
+def _record(session: Session, call: Call, python: Callable[..., Any]) -> Any:
+    found, spare = lineage.of(session, call.things), _mapped(call, _spare)
+    arrays, differences = _arrays(spare), session.kept(_State).differences
+    if (key := (id(call.function), call.site)) not in differences:
+        differences[key] = _differences_nearby(session, call, python)
+    before, values = [array.copy() for array in arrays], list(map(session.shadow.peek, arrays))
+    judge, truth = _Judge(session, call), _owned(call.run())
+    after = [array.copy() for array in arrays]
+    _refill(arrays, before)
+    recorded = _run_python(session, spare, python)
+    is_wrong = recorded is _FAILED or differences[key] is None
+    wrong = [
+        array
+        for number, (array, old, true, value) in enumerate(zip(arrays, before, after, values))
+        if number in (differences[key] or ())
+        or not judge.are_close(array, true)
+        or (is_wrong and ((old != true).any() or session.shadow.cause(array) is not value))
+    ]
+    _refill(arrays, after)
+    session.tape.site, reason = call.site, _DIFFERS.format(call.function.__name__)
+
+    def lost(thing: Any) -> Any:
+        assert found
+        return session.lose(thing, [lineage.value(session, found)], reason)
+
+    def adopted(true: Any, twin: Any) -> Any:
+        """The true result, with the derivative of the recorded one."""
+        if isinstance(true, tuple | list):
+            twins = twin if isinstance(twin, tuple | list) and len(twin) == len(true) else [_FAILED] * len(true)
+            return getattr(type(true), "_make", type(true))(map(adopted, true, twins))
+        if not newness(arrays)(true) or isinstance(true, int | np.integer | str | None):
+            return true
+        if not lineage.is_inexact(true) or not judge.are_close(twin, true):
+            return lost(true)
+        if type(true) in SCALAR_TYPES and type(twin) in SCALAR_TYPES:
+            return session.copied(true, twin)
+        return session.assign(true, session.converted(session.operand(twin), type_of(true)))
+
+    for array in wrong:
+        lost(array)
+    for original, used in zip(call.things, spare.things):
+        if used is not original and type(original) is list:
+            original[:] = adopted(original, used)
+        elif used is not original and session.touches(*filter(newness(arrays), reachable([used]))):
+            lost(original)
+    return adopted(truth, _FAILED if is_wrong or _RESULT in (differences[key] or ()) else recorded)
+
+
+class _Judge:
+    """Whether two results differ by more than rounding. Terms as large as the tracked inputs may have cancelled."""
+
+    def __init__(self, session: Session, call: Call) -> None:
+        inputs = [np.asarray(thing) for thing in lineage.exposed(call.things) if lineage.is_inexact(thing)]
+        dtypes = [x.dtype for x in inputs]
+        declared = str(getattr(call.function, "nopython_signatures", ""))
+        dtypes += [np.dtype(np.float32)] if "float32" in declared or "complex64" in declared else []
+        self.epsilon = max((float(np.finfo(dtype).eps) for dtype in dtypes), default=0.0)
+        tracked = (x for x in lineage.exposed(call.things) if lineage.is_inexact(x) and session.touches(x))
+        self.size = max(map(_size, tracked), default=0.0)
+
+    def are_close(self, recorded: Any, true: Any) -> bool:
+        if isinstance(true, tuple | list):
+            is_alike = isinstance(recorded, tuple | list) and len(recorded) == len(true)
+            return is_alike and all(map(self.are_close, recorded, true))
+        if not lineage.is_inexact(true):  # Only floats have a derivative that could be wrong.
+            names = true.dtype.names or () if isinstance(true, ndarray) else ()
+            return all(self.are_close(recorded[name], true[name]) for name in names)
+        if not is_representable(recorded) or np.shape(recorded) != np.shape(true):
+            return False
+        if np.all(recorded == true):
+            return True
+        epsilon = max(self.epsilon, float(np.finfo(np.asarray(true).dtype).eps))
+        tolerance = math.sqrt(epsilon) * _size(true) + _ROUNDINGS * epsilon * self.size
+        return np.allclose(recorded, true, 0, tolerance, equal_nan=True)
+
+
+def _size(x: Any) -> float:
+    return float(np.max(np.abs(x), where=np.isfinite(x), initial=0))
+
+
+def _differences_nearby(session: Session, call: Call, python: Callable[..., Any]) -> set[int] | None:
+    """The numbers of the arrays, and `_RESULT`, that differ on copies of the inputs that are slightly moved.
+
+    None if the kernel draws random numbers, since one more run would change the program's later draws.
+    """
+    if not all(
+        isinstance(x, ndarray | np.generic | int | float | complex | str | None) or is_kernel(x)
+        for x in lineage.exposed(call.things)
+    ):
+        return set()
+    ours, theirs = (_mapped(call, functools.partial(_moved, session, np.random.default_rng(0))) for _ in range(2))
+    with _aside(session):
+        randoms = pickle.dumps((np.random.get_state(), random.getstate()))
+        try:
+            recorded = python(*ours.args, **ours.kwargs)
+            if randoms != pickle.dumps((np.random.get_state(), random.getstate())):
+                return None
+            true = theirs.run()
+        except Exception:  # The moved inputs are not valid ones.
+            return set()
+    judge = _Judge(session, call)
+    pairs = {**dict(enumerate(zip(_arrays(ours), _arrays(theirs)))), _RESULT: (recorded, true)}
+    return {number for number, pair in pairs.items() if not judge.are_close(*pair)}
+
+
+def _moved(session: Session, generator: np.random.Generator, thing: Any) -> Any:
+    """A passive copy, of the same type to numba, which would otherwise compile it anew."""
+    if isinstance(thing, tuple | list):
+        return getattr(type(thing), "_make", type(thing))(_moved(session, generator, part) for part in thing)
+    moved = thing
+    if lineage.is_inexact(thing) and session.touches(thing):
+        moved = thing + _MOVE * (_size(thing) or 1) * generator.uniform(0.5, 1, np.shape(thing))
+    if not isinstance(thing, ndarray):
+        return thing if moved is thing else type(thing)(moved)
+    twin = np.empty_like(thing) if thing.flags.forc else np.empty((*thing.shape, 2), thing.dtype)[..., 0]
+    twin[...], twin.flags.writeable = moved, thing.flags.writeable
+    return twin
+
+
+def _arrays(call: Call) -> list[ndarray]:
+    """Those that the call may write to. One that is given twice is listed twice."""
+    things = (part for thing in lineage.exposed(call.things) for part in reachable([thing], through_functions=False))
+    return [thing for thing in things if isinstance(thing, ndarray) and thing.flags.writeable]
+
+
+def _owned(result: Any) -> Any:
+    """With memory of NumPy's own for each new array, on which the recorder is faster."""
+    if type(result) is tuple:
+        return tuple(map(_owned, result))
+    lender: Any = result.base if isinstance(result, ndarray) else None
+    is_new = type(lender).__name__ == "_MemInfo" and lender.parent is None and lender.refcount == 1
+    return result.copy("K") if is_new else result
+
+
+def _mapped(call: Call, function: Callable[[Any], Any]) -> Call:
+    return call._replace(args=tuple(map(function, call.args)), kwargs={k: function(v) for k, v in call.kwargs.items()})
+
+
+def _spare(thing: Any) -> Any:
+    """A copy of a container or a generator, for the second run to change. Arrays are refilled instead."""
+    if fields := getattr(getattr(type(thing), "_numba_type_", None), "struct", None):
+        return SimpleNamespace(**{name: getattr(thing, name) for name in fields})
+    if type(thing).__module__.startswith("numba.typed"):
+        return dict(thing) if hasattr(thing, "keys") else list(thing)
+    return (
+        copy.deepcopy(thing)
+        if isinstance(thing, np.random.Generator)
+        else thing.copy()
+        if type(thing) in (list, set)
+        else thing
+    )
+
+
+def _refill(arrays: Sequence[ndarray], contents: Sequence[ndarray]) -> None:
+    """Only where they differ, since a receive may be filling another part."""
+    for array, content in zip(arrays, contents):
+        np.copyto(array, content, where=array != content)
+
+
+def _run_python(session: Session, call: Call, python: Callable[..., Any]) -> Any:
+    with _aside(session), contextlib.suppress(Exception):
+        return python(*call.args, **call.kwargs)
+    return _FAILED
+
+
+@contextlib.contextmanager
+def _aside(session: Session) -> Iterator[None]:
+    """Around a run that the program must not notice."""
+    state, randoms = session.kept(_State), (np.random.get_state(), random.getstate())
+    state.is_in_a_kernel = True
+    try:
+        with (
+            contextlib.redirect_stdout(io.StringIO()),
+            np.errstate(all="ignore"),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield
+    finally:
+        state.is_in_a_kernel = False
+        np.random.set_state(randoms[0])
+        random.setstate(randoms[1])
