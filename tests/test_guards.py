@@ -44,7 +44,17 @@ def failing(attempt):
     return decide
 
 
+def matched(x):
+    match x[0]:
+        case 0.5:
+            return 1
+    return 0
+
+
 DECISIONS = {
+    "match": matched,
+    "key": lambda x: {"0.5": 1}.get(f"{x[0]:.1f}", 0),
+    "text": lambda x: int(f"{x[0]:.0f}"),
     "assigned to integers": assigned_to_integers,
     "heap": from_a_heap,
     "insort": inserted_in_order,
