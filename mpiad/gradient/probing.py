@@ -29,7 +29,11 @@ class Probing:
             self._run = probe.compiled()
 
     def side(self) -> ties.Side:
-        return ties.side(self._team, self._probe, self._near, self._operands, self._epsilon)
+        def operands(direction: Direction, step: float) -> np.ndarray:
+            """A tie with a lost value, as in `round(nu, 12) == last`, must not pass for one that stays."""
+            return self._run_for(self._near.moved(direction, step), drift=step)[0]
+
+        return ties.side(self._team, self._probe, self._near, operands, self._epsilon)
 
     def check_gradient(self, gradients: list[Any], seeded: list[bool], bars: list[Any], is_at_a_kink: bool) -> None:
         """Of the outputs' product with `bars`. Those of replicated leaves are summed already."""
@@ -80,8 +84,8 @@ class Probing:
     def _run_at(self, direction: Direction, step: float) -> tuple[np.ndarray, list[Any]]:
         return self._run_for(self._near.moved(direction, step))
 
-    def _run_for(self, leaves: list[Any]) -> tuple[np.ndarray, list[Any]]:
+    def _run_for(self, leaves: list[Any], drift: float = 0) -> tuple[np.ndarray, list[Any]]:
         comms = self._probe.chain.comms
         with numpy_semantics(), np.errstate(all="ignore"):
-            operands, outputs = Tape(self._team, dict(zip(comms, comms)), self._budget).run(self._run, leaves)
+            operands, outputs = Tape(self._team, dict(zip(comms, comms)), self._budget).run(self._run, leaves, drift)
         return operands, outputs

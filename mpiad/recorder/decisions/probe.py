@@ -96,6 +96,7 @@ class Doubts:
             *arrays,
             samples,
             len(outputs),
+            [number for number, value in enumerate(constants) if value.loss],
         )
 
     def _operands(self) -> list[Test | Sample]:
@@ -122,22 +123,32 @@ class Probe:
         index: np.ndarray,
         samples: dict[int, slice],
         watched: int,
+        lost: list[int],
     ) -> None:
         """The chain's first `watched` results are joined, and the others are the function's outputs.
 
-        In the joined ones, `index` finds the operands and `samples` the positions to give to some constants.
+        In the joined ones, `index` finds the operands and `samples` the positions to give to some constants. The
+        `lost` constants change with the arguments in a way that is unknown.
         """
         self.chain, self.ties, self.loops, self.searches, self.recorded = chain, ties, loops, searches, recorded
         self._constants, self._index, self._samples, self._watched = constants, index, samples, watched
+        self._lost = lost
         self.has_ties = self.has_loops = False  # On any rank.
         self._forward: Callable[..., list[Any]] | None = None
 
-    def compiled(self) -> Callable[[Any, list[Any]], tuple[np.ndarray, list[Any]]]:
-        """`(tape, leaves) -> operands, outputs`. The first run chooses the entries of arrays that later ones give."""
+    def compiled(self) -> Callable[..., tuple[np.ndarray, list[Any]]]:
+        """`(tape, leaves, drift) -> operands, outputs`. Lost values move by about `drift` times their size.
+
+        The first run chooses the entries of arrays that later ones give.
+        """
         forward = self._forward = self._forward or self.chain.forward()
 
-        def operands(tape: Any, leaves: list[Any]) -> tuple[np.ndarray, list[Any]]:
-            found = forward(tape, [*leaves, *self._constants])
+        def operands(tape: Any, leaves: list[Any], drift: float = 0) -> tuple[np.ndarray, list[Any]]:
+            constants = list(self._constants)
+            for number in self._lost if drift else ():
+                x, weights = constants[number], np.random.default_rng(number).uniform(0.5, 1.5, constants[number].shape)
+                constants[number] = np.asarray(x + drift * weights * np.where(x == 0, 1, -x), x.dtype)
+            found = forward(tape, [*leaves, *constants])
             results = np.concatenate([*map(np.ravel, found[: self._watched]), [np.nan]])
             for number, positions in self._samples.items():
                 self._constants[number] = results[positions].astype(np.int64)
