@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import scipy.sparse.linalg
 from leaking import POINT, assert_each_is_lost, assert_each_is_right, assert_refused, named, total
-from support import comm
+from support import comm, line_of
 
 import mpiad
 
@@ -142,6 +142,21 @@ def test_a_state_that_is_kept_beside_its_key(name):
     assert_refused(fn, text="Empty the cache")
 
 
+@pytest.mark.parametrize("key_of", [KEYS["number"], KEYS["rounded"], lambda x: float(str(x[0]))], ids=range(3))
+def test_a_state_that_is_kept_beside_a_set_of_numbers(key_of):
+    kept = {"seen": set()}
+
+    def fn(x):
+        if (key := key_of(x)) not in kept["seen"]:  # <-
+            kept["seen"].add(key)
+            kept["state"] = solve(x)
+        return kept["state"] + x[1]
+
+    np.testing.assert_allclose(mpiad.grad(fn)(POINT), [np.exp(1.5), 1, 0])
+    with pytest.raises(mpiad.Error, match=line_of(fn)):
+        mpiad.grad(fn)(POINT)
+
+
 MERGED = named(
     {
         "set": lambda x: sum(set(x)),
@@ -170,8 +185,16 @@ def test_a_history_and_a_table_are_free():
     def looks_up(x):
         return x * table[round(x[0], 2)] * table[f"{x[0]:.2f}"]
 
+    def stops_at_an_output_time(x):
+        time = x[0] / 4
+        time += min(x[1], 0.5 - time)
+        if str(x) in seen:
+            print("again")
+        return 2 * x if time in (0.25, 0.5) else x
+
+    seen = {str(POINT)}
     logs(POINT)
-    assert_each_is_right([logs, looks_up])
+    assert_each_is_right([logs, looks_up, stops_at_an_output_time])
 
 
 @pytest.mark.ranks(2)

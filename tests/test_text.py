@@ -57,7 +57,7 @@ IN_MEMORY = named(
         "one digit": lambda x: float(f"{x[2]:g}"),
         "percent": lambda x: float(("%s %.17g" % ("a", x[0])).split()[1]),  # noqa: UP031
         "percent by name": lambda x: float("%(a)r" % {"a": float(x[0])}),  # noqa: UP031
-        "format method": lambda x: float("{0.rate}".format(Settings(x[0]))),  # noqa: UP032
+        "format method": lambda x: float("{0.rate}".format(Settings(x[0]))),  # noqa: UP030, UP032
         "template": lambda x: float(string.Template("$a").substitute(a=x[0])),
         "hex": lambda x: float.fromhex(x[0].hex()),
         "complex": lambda x: complex(str(x[0] + 1j)).real,

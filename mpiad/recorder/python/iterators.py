@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
@@ -173,7 +172,9 @@ def _searching(session: Session, call: Call) -> Any:
     session.depends_on(call.things, call.site)
     if call.args[1:] and call.function.__name__ == "index" and keys.is_watched(session, call.args[1]):
         items, item = call.args[:2]
-        keys.contained(session, items, item, item in items, operator.eq, call.site)
+        keys.contained(
+            session, items, item, item in items, functools.partial(keys.found_equal, session, call.site), call.site
+        )
     return call.run()
 
 

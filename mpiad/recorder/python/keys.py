@@ -6,6 +6,7 @@ key is compared with the one that the entry was stored under, by `sameness`. If 
 are in doubt. If it has none, the hit itself is refused. Either is an error only if one of the two keys is active.
 """
 
+import functools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, KeysView, Mapping, MappingView, Sequence, Set, ValuesView
@@ -16,6 +17,7 @@ from numpy import ndarray
 
 from mpiad.errors import Site
 from mpiad.recorder import lineage
+from mpiad.recorder.decisions.statements import Role, role_of
 from mpiad.recorder.lineage import Lineage
 from mpiad.recorder.sameness import are_same
 from mpiad.recorder.session import Call, Handler, Session
@@ -169,19 +171,17 @@ def stored(session: Session, container: Any, key: Any) -> None:
         record.merged.parts += differences
 
 
-def found(session: Session, container: Any, key: Any, entry: Any, site: Site) -> None:
-    """After a key that is watched has found an entry, which is None in a set."""
-    if differences := _mismatch(session, key, _held(session, container, key)):
-        _distrust(session, entry, differences, site)
-
-
 def _distrust(session: Session, entry: Any, differences: list[Lineage], site: Site) -> None:
+    """After a hit on the entry, which is None if the container has only keys."""
+    if not differences:
+        return
     state, data = session.kept(_State), _data(entry)
     session.tape.site = site
     if not data:
         if site not in state.refusals:
             state.refusals[site] = Lineage([])
-            session.tape.refuse(lineage.value(session, state.refusals[site]), _MATCHED)
+            if role_of(site) is not Role.REPORTS:
+                session.tape.refuse(lineage.value(session, state.refusals[site]), _MATCHED)
         state.refusals[site].parts += differences
     for thing in data:
         if id(thing) not in state.doubts:
@@ -199,8 +199,7 @@ def _data(entry: Any) -> list[Any]:
 
 def compared(session: Session, a: Any, b: Any, site: Site) -> None:
     """After `a == b` has held. Floats are left to the guard on the comparison."""
-    if differences := list(_differences(session, a, b, with_floats=False)):
-        _distrust(session, None, differences, site)
+    _distrust(session, None, list(_differences(session, a, b, with_floats=False)), site)
 
 
 def get(session: Session, container: Any, key: Any, site: Site, lookup: Callable[[], Any]) -> Any:
@@ -211,9 +210,8 @@ def get(session: Session, container: Any, key: Any, site: Site, lookup: Callable
     is_hit = key in container
     differences = _mismatch(session, key, _held(session, container, key)) if is_hit else []
     entry = lookup()
-    if differences:
-        _distrust(session, entry, differences, site)
-    elif not is_hit and key in container:
+    _distrust(session, entry, differences, site)
+    if not is_hit and key in container:
         stored(session, container, key)
     return entry
 
@@ -221,25 +219,29 @@ def get(session: Session, container: Any, key: Any, site: Site, lookup: Callable
 def contained(
     session: Session, container: Any, key: Any, is_in: bool, equal: Callable[[Any, Any], Any], site: Site
 ) -> None:
-    """After a test with `in`. Where the key is passive, `equal` guards the comparison that held."""
+    """After a test with `in`. One among plain numbers, such as output times, is a comparison for `equal` to record."""
     if isinstance(container, ndarray) and is_in and session.touches(container, key):
         equal(container, key)
     if isinstance(container, (*lineage.TEXT, range, ndarray)):
         return
     if is_tracked := is_watched(session, key):
         decides(session, key, site)
-    if is_in and isinstance(container, KeysView) and not isinstance(container, dict):
-        container = _owner(container)
-    if is_in and is_tracked and isinstance(container, Mapping | Set):
-        found(session, container, key, container[key] if isinstance(container, Mapping) else None, site)
-    elif (
-        is_in and isinstance(container, Sequence | ValuesView) and (is_tracked or isinstance(key, int | float | tuple))
-    ):
+    if not is_in or not (is_tracked or isinstance(key, int | float | tuple)):
+        return
+    container = _owner(container) if isinstance(container, KeysView) else container
+    if isinstance(container, Sequence | ValuesView):
         held = next((other for other in container if other is key or other == key), _ABSENT)
-        if not is_tracked and session.touches(held):
+    elif is_tracked and isinstance(container, Mapping | Set):
+        held = _held(session, container, key)
+    else:
+        return
+    if isinstance(container, Mapping):
+        _distrust(session, container[key], _mismatch(session, key, held), site)
+    elif not is_tracked or (type(key) in SCALAR_TYPES and held is not _ABSENT):
+        if session.touches(held, key):
             equal(held, key)
-        elif differences := _mismatch(session, key, held):
-            _distrust(session, None, differences, site)
+    else:
+        _distrust(session, None, _mismatch(session, key, held), site)
 
 
 def _owner(view: Any) -> Any:
@@ -298,7 +300,7 @@ def cached(session: Session, call: Call) -> Any:
     misses = cache.cache_info().misses
     result = call.run()
     if cache.cache_info().misses == misses:
-        found(session, cache, key, result, call.site)
+        _distrust(session, result, _mismatch(session, key, _held(session, cache, key)), call.site)
     else:
         session.shadow.key_hashes.add(hash(key))
         session.kept(_State).record(cache).latest[key] = key
@@ -317,9 +319,16 @@ def _lookup(session: Session, call: Call) -> Any:
     return get(session, call.args[0], call.args[1], call.site, call.run) if call.args[1:] else call.run()
 
 
+def found_equal(session: Session, site: Site, a: Any, b: Any) -> None:
+    """For `contained`, where there is no hook to record the comparison."""
+    _distrust(session, None, list(_differences(session, a, b)), site)
+
+
 def _contains(session: Session, call: Call) -> Any:
     result = call.run()
-    contained(session, call.args[0], call.args[1], result, operator.eq, call.site)
+    contained(
+        session, call.args[0], call.args[1], result, functools.partial(found_equal, session, call.site), call.site
+    )
     return result
 
 
