@@ -163,6 +163,7 @@ MERGED = named(
         "display": lambda x: [*{x[0], x[1]}],
         "comprehension": lambda x: sum({v: v * v for v in x}.values()),
         "pairs": lambda x: dict(zip(x, np.sin(x)))[x[0]],
+        "counter": lambda x: sum(v * count for v, count in collections.Counter(x).items()),
         "fromkeys": lambda x: list(dict.fromkeys(x)),
         "with a constant": lambda x: [k for k, _ in {1.0: "a", x[0]: "b"}.items()],
     }

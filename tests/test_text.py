@@ -9,6 +9,7 @@ import csv
 import dataclasses
 import decimal
 import gzip
+import importlib.util
 import io
 import json
 import logging
@@ -27,7 +28,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from leaking import POINT, assert_each_is_lost, assert_each_is_right, named, total
+from leaking import POINT, assert_each_is_lost, assert_each_is_right, assert_refused, named, total
 from mpi4py import MPI
 from support import comm, left, line_of, rank, right
 
@@ -82,6 +83,9 @@ IN_MEMORY = named(
         "array of a list": lambda x: np.array([str(v) for v in x], float),
         "array of text": lambda x: x.astype(str)[[2, 0]].copy().astype(float),
         "element of such": lambda x: np.float64(np.char.mod("%g", x)[1]),
+        "vectorized": lambda x: np.vectorize(float)([str(v) for v in x]),
+        "fromiter": lambda x: np.fromiter((str(v) for v in x), float),
+        "compiled": lambda x: eval(compile(f"{x[0]}", "formula", "eval")),
         "fromstring": lambda x: np.fromstring(np.array2string(x)[1:-1], sep=" "),
         "loadtxt of lines": lambda x: np.loadtxt(io.StringIO(f"{x[0]} {x[1]}")),
         "file name": lambda x: float(Path(f"nu_{x[0]}.txt").stem[3:]),
@@ -137,6 +141,21 @@ def captured_output(x):
     return float(output.getvalue())
 
 
+class Transcript(list):
+    def write(self, piece):
+        self.append(piece)
+
+
+def own_stream(x):
+    print(x[0], file=(pieces := Transcript()))
+    return float(pieces[0])
+
+
+def filled(x):
+    (y := np.zeros(2)).fill(str(x[0]))
+    return y
+
+
 def table_in_memory(x):
     csv.writer(stream := io.StringIO()).writerow(x.tolist())
     stream.seek(0)
@@ -149,7 +168,7 @@ def environment(x):
 
 
 IN_MEMORY += [assigned, assigned_to_an_element, appended, option, option_from_a_deck, command_line, executed]
-IN_MEMORY += [captured_output, table_in_memory, environment]
+IN_MEMORY += [captured_output, own_stream, filled, table_in_memory, environment]
 
 
 def test_text_in_memory(monkeypatch):
@@ -263,6 +282,16 @@ def test_text_in_files(tmp_path):
     assert_each_is_lost(IN_FILES, tmp_path)
 
 
+def test_a_module_with_numbers_written_into_it(tmp_path):
+    def fn(x):
+        (tmp_path / "generated.py").write_text(f"rate = {x[0]}")
+        spec = importlib.util.spec_from_file_location("generated", tmp_path / "generated.py")
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module.rate
+
+    assert_refused(fn, text="module's source")
+
+
 def reports(x, folder):
     """Every number that it parses is also one that it shows."""
     print(x, f"{x[0]:g} {x[1] = }", "%s" % x[2])  # noqa: UP031
@@ -304,7 +333,7 @@ def keeps_a_result_beside_its_settings(x, folder):
 
 
 def reads_back_a_passive_file(x, folder):
-    np.savetxt(path := folder / f"run_{x[0]}" / "grid.txt" if x[0] == 1.5 else folder / "grid.txt", [1.5, 0.75, 2])
+    np.savetxt(path := folder / f"grid_{x[0]}.txt", [1.5, 0.75, 2])
     return x * np.loadtxt(path)
 
 

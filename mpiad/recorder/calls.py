@@ -56,6 +56,7 @@ _FUNCTION_ARGUMENTS = iterators.FUNCTION_ARGUMENTS | callbacks.FUNCTION_ARGUMENT
 _SPARSE_METHODS = sparse_calls.METHODS | {"setdiag": sparse_items.setdiag}
 _CONVERTERS = frozenset(map(id, (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)))
 _CONVERSIONS = {*numpy_table.COPIES, "fromiter", "full", "full_like"}
+_FILLERS = {"fill", "copyto", "put", "putmask", "place"}
 _SECOND_THREAD = "{} is given active data by a second thread. mpiad records only the thread that called it."
 
 
@@ -241,6 +242,8 @@ def _watching_digits(function: Any, handler: Handler) -> Handler:
         return text.parsing(integers.casting(handler))
     if function in integers.ROUNDING_FUNCTIONS:
         return integers.rounding(handler)
+    if name in _FILLERS:
+        return integers.filling(handler)
     return integers.viewing(handler) if name == "view" else handler
 
 

@@ -56,7 +56,7 @@ def recording(session: Session, swap: sources.Swap) -> Iterator[None]:
         session.shadow.on_digits = partial(_digits.add, session)
         numba_calls.prepare(session, swap)
         threads.begin(session)
-        with swap.loading_modules():
+        with swap.loading_modules(_loading):
             yield
         threads.end(session)
     finally:
@@ -64,6 +64,11 @@ def recording(session: Session, swap: sources.Swap) -> Iterator[None]:
         session.shadow.on_digits = lambda: None
         _digits.discard(session)
         swap.undo()
+
+
+def _loading(path: str) -> None:
+    if _session is not None:
+        text.loading(_session, path)
 
 
 def _binary(name: str) -> Callable[[Any, Any, int], Any]:

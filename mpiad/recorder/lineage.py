@@ -164,7 +164,7 @@ def _carries_digits(thing: Any, is_exposed: bool, if_small: bool) -> bool:
 def is_integer(thing: Any) -> bool:
     """Or an array of them."""
     if isinstance(thing, ndarray):
-        return thing.dtype.kind in "iu"
+        return thing.dtype.kind in "iumM"
     return isinstance(thing, int | np.integer) and type(thing) is not bool
 
 

@@ -88,6 +88,7 @@ def _get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
     if _loading and (not is_library(loader.path) or name.partition(".")[0] == _loading[-1].package):
         for swap in _loading:
             swap.has_loaded = True
+        _loading[-1].on_load(loader.path)
         if pair := module_code(loader.path, loader.get_source(name) or ""):
             return pair[1]
     return super(SourceFileLoader, loader).get_code(name)
@@ -124,8 +125,9 @@ class Swap:
         return is_instrumented(function)
 
     @contextmanager
-    def loading_modules(self) -> Iterator[None]:
-        """The user's modules that load in the block are instrumented."""
+    def loading_modules(self, on_load: Callable[[str], None]) -> Iterator[None]:
+        """The user's modules that load in the block are instrumented. `on_load` is called with the path of each."""
+        self.on_load = on_load
         _loading.append(self)
         SourceFileLoader.get_code = _get_code  # type: ignore[assignment,method-assign]
         try:

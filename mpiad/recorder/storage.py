@@ -88,7 +88,7 @@ def escape(session: Session, place: str, causes: list[Value]) -> None:
     if causes:
         _keep(session, place, causes)
         if place not in sys.stdlib_module_names:
-            _write(session, [_UNKNOWN_FILE], Lineage([*causes]))
+            write_elsewhere(session, Lineage([*causes]))
 
 
 def _keep(session: Session, place: str, causes: list[Value]) -> None:
@@ -98,6 +98,11 @@ def _keep(session: Session, place: str, causes: list[Value]) -> None:
 def _write(session: Session, places: Sequence[str], made_from: Lineage) -> None:
     for place in (*places, ANY_FILE) if places else ():
         session.kept(_Ledger).add(place, made_from)
+
+
+def write_elsewhere(session: Session, made_from: Lineage) -> None:
+    """Note a write that may have gone to any file that is new."""
+    _write(session, [_UNKNOWN_FILE], made_from)
 
 
 def save(session: Session, things: Sequence[Any], fetched: Sequence[Value] = (), *, is_sure: bool = True) -> None:
@@ -130,7 +135,7 @@ def write_text(session: Session, stream: Any, made_from: Lineage) -> None:
     elif stream is not sys.__stdout__ and stream is not sys.__stderr__:
         lineage.give(session, stream, made_from)
         if not str(name).startswith("<"):  # It was opened by descriptor, or in another folder.
-            _write(session, [_UNKNOWN_FILE], made_from)
+            write_elsewhere(session, made_from)
 
 
 def run_a_program(session: Session, things: Sequence[Any]) -> list[Value]:
@@ -177,10 +182,14 @@ def content(session: Session, things: Sequence[Any]) -> Lineage | None:
     ledger, parts = session.kept(_Ledger), list[Lineage | None]()
     for path in files(things):
         parts.append(ledger.before(place := os.path.realpath(path)))
-        if (changed := os.path.getmtime(path)) > session.started - _CLOCK_SLACK_SECONDS:
-            # Two clocks must be wrong before a write is taken to have come after this read.
-            moment = math.inf if changed >= session.started else time.time()
-            parts += ledger.before(_UNKNOWN_FILE), _Question(place, moment), _Question(_UNKNOWN_FILE, time.time())
+        changed = os.path.getmtime(path)
+        # Some file systems keep whole seconds.
+        is_new = changed >= (math.floor(session.started) if changed.is_integer() else session.started)
+        if changed > session.started - _CLOCK_SLACK_SECONDS:
+            # Both the file server's clock and the nodes' must be wrong for another rank's write to be missed.
+            parts.append(_Question(place, math.inf if is_new else time.time()))
+        if is_new:
+            parts += ledger.before(_UNKNOWN_FILE), _Question(_UNKNOWN_FILE, time.time())
     return lineage.joined(parts)
 
 

@@ -9,16 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpiad.errors import Site
-from mpiad.recorder import indexing, iteration
+from mpiad.recorder import indexing, iteration, lineage
 from mpiad.recorder.numpy import numpy_calls
+from mpiad.recorder.python import text
 from mpiad.recorder.session import Call, Handler, Session, Unsupported, is_representable
 from mpiad.recorder.signatures import give_up, with_parameters
 from mpiad.recorder.tape import Marker, Op, Value
 
 
 def _array(session: Session, site: Site, thing: Any, dtype: Any = None) -> np.ndarray:
-    call = Call(np.asarray, (thing, dtype), {}, site)
-    return numpy_calls.copy(session, call) if session.touches(thing) else call.run()
+    return _convert(session, Call(np.asarray, (thing, dtype), {}, site))
+
+
+@text.parsing
+def _convert(session: Session, call: Call) -> Any:
+    return numpy_calls.copy(session, call) if session.touches(call.args[0]) else call.run()
 
 
 @with_parameters
@@ -74,7 +79,7 @@ def _fromiter(session: Session, call: Call, iter: Any, dtype: Any, count: int = 
     session.tape.site = call.site
     real = Call(np.fromiter, (items, dtype, count), {}, call.site)
     try:
-        return numpy_calls.copy(session, real) if session.touches(items) else real.run()
+        return _convert(session, real)
     except Unsupported:
         return give_up(session, call, real.run(), session.causes(items))
 
@@ -101,6 +106,8 @@ def elementwise(session: Session, call: Call, excluded: Any = (), dtypes: Any = 
 def _numbers(session: Session, site: Site, array: np.ndarray) -> list[Any]:
     if array.ndim > 1:
         return [number for row in array for number in _numbers(session, site, row)]
+    if lineage.own(session.shadow, array):
+        return list(iteration.elements(session, np.atleast_1d(array), site))
     call = Call(np.ndarray.tolist, (np.atleast_1d(array),), {}, site)
     return numpy_calls.tolist(session, call) if not array.dtype.hasobject and session.touches(array) else call.run()
 

@@ -252,15 +252,21 @@ def calling(session: Session, call: Call, run: Callable[[], Any]) -> Any:
         sent = [lineage.own(session.shadow, thing) for thing in carriers if lineage.is_integer(thing)]
         session.refuse(call, [lineage.value(session, found) for found in sent if found and not found.is_digest], _SENT)
         return run()
-    if name in _FILLING and (found := lineage.inherited(session, things[1:])):
-        result = run()
-        stored(session, things[0], found)
+    if name == "array_equal":
+        return operate(session, name, run, things, call.site)
+    return computing(session, run, things, call.site, name)
+
+
+def filling(handler: Handler) -> Handler:
+    """For a function that stores its last argument in its first, which parses text and converts integers."""
+
+    def fill(session: Session, call: Call) -> Any:
+        result = handler(session, call)
+        if call.args[1:] and (found := lineage.inherited(session, call.args[1:][-1:])):
+            stored(session, call.args[0], found)
         return result
-    return (
-        operate(session, name, run, things, call.site)
-        if name == "array_equal"
-        else computing(session, run, things, call.site, name)
-    )
+
+    return fill
 
 
 def items(session: Session, array: ndarray, site: Site) -> Iterator[Any]:
@@ -269,7 +275,6 @@ def items(session: Session, array: ndarray, site: Site) -> Iterator[Any]:
         yield computing(session, functools.partial(operator.getitem, array, index), [array], site, index)
 
 
-_FILLING = {"fill", "copyto", "putmask", "place"}
 _DIVIDING = {"divmod", "floor_divide", "mod", "remainder", "fmod"}
 ROUNDING_FUNCTIONS = {
     *(int, round, divmod, math.floor, math.ceil, math.trunc, math.modf, math.fmod, math.remainder, np.ndarray.round),

@@ -1,5 +1,6 @@
 """Python's containers and iterators. They hand on the very objects that they are given, and some look at them."""
 
+import collections
 import functools
 import itertools
 from collections import OrderedDict, defaultdict, deque
@@ -62,6 +63,13 @@ def _from_keys(session: Session, call: Call) -> Any:
     start = keys.building(session)
     offered = [[keys.offered(session, key) for key in iteration.elements(session, x, call.site)] for x in call.args[:1]]
     return _built(session, call, call.function(*offered, *call.args[1:], **call.kwargs), start)
+
+
+@with_parameters
+def _count(session: Session, call: Call, counter: Any, iterable: Any, /) -> None:
+    start = keys.building(session)
+    call.function(counter, (keys.offered(session, key) for key in iteration.elements(session, iterable, call.site)))
+    keys.built(session, counter, start)
 
 
 def join(session: Session, call: Call) -> Any:
@@ -215,6 +223,7 @@ HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys(_FILTERING, _filter),
     **dict.fromkeys((sorted, list.sort), _sorting),
     **dict.fromkeys(_SEARCHING, _searching),
+    vars(collections)["_count_elements"]: _count,
     dict.fromkeys: _from_keys,
     reversed: _reversed,
     functools.reduce: _reduce,

@@ -125,8 +125,11 @@ def _evaluate(session: Session, call: Call) -> Any:
     visible += [vars(module).get(name) for module in modules for name in names]
     is_new = newness(reachable(visible))
     widened = Call(lambda *_: call.function(source, *scopes, **call.kwargs), (source, *visible), {}, call.site)
-    found = lineage.of(session, widened.args) or lineage.of(session, map(captured, visible))
-    result = unknown.follow(session, widened, call.function.__name__, visible if session.touches(*visible) else ())
+    read = session.shadow.derived.about(code)
+    found = read or lineage.of(session, widened.args) or lineage.of(session, map(captured, visible))
+    result = unknown.follow(
+        session, widened, call.function.__name__, visible if session.touches(*visible) else (), read=read
+    )
     if call.function is exec and found:
         made = [scope.get(name) for scope in scopes_given for name in names]
         for thing in filter(lineage.is_inexact, reachable(made, through_functions=False)):

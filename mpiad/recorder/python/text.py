@@ -10,14 +10,15 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
-from types import FunctionType
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
+from mpiad.errors import user_site
 from mpiad.recorder import lineage, sources, storage
-from mpiad.recorder.lineage import TEXT, Lineage
+from mpiad.recorder.lineage import A_NUMBER, TEXT, Lineage
 from mpiad.recorder.reach import is_opaque, reachable
 from mpiad.recorder.session import Call, Handler, Session
 from mpiad.recorder.shadow import SCALAR_TYPES
@@ -25,6 +26,10 @@ from mpiad.recorder.unknown import THROUGH_TEXT
 
 # As for `round`, at most five decimals are a step on purpose, and more only tidy a number.
 _COARSE_FORMAT = re.compile(r"\.[0-5][eEfFgG%]")
+_GENERATED = (
+    "This module's source has active data written into it, and a number in a text has no derivative.\n"
+    "Pass the data to the module's functions as arguments."
+)
 _PRINTING = ("__str__", "__repr__", "__format__")
 _NUMPY_MAKERS = (np.array2string, np.array_str, np.array_repr, np.format_float_positional, np.format_float_scientific)
 
@@ -106,10 +111,28 @@ def _method(session: Session, call: Call) -> Any:
     return _made(session, call.run(), lineage.joined(map(derived.about, call.things)), call.things)
 
 
+def _compile(session: Session, call: Call) -> Any:
+    found, code = lineage.inherited(session, call.args[:1]), call.run()
+    return lineage.give(session, code, found) if found else code
+
+
 def _print(session: Session, call: Call) -> None:
-    call.run()
-    if (stream := call.kwargs.get("file") or sys.stdout) is not sys.__stdout__:
-        _written(session, [stream], call.args)
+    stream = sys.stdout if call.kwargs.get("file") is None else call.kwargs["file"]
+    if stream is sys.__stdout__ or not (found := _shown(session, call.args)):
+        call.run()
+    elif _is_users(stream):  # Its `write` gets strings that `print` makes.
+
+        def write(piece: str) -> None:
+            stream.write(lineage.give(session, "".join((piece, "")), found) if A_NUMBER.search(piece) else piece)
+
+        print(*call.args, **call.kwargs | {"file": SimpleNamespace(write=write, flush=lambda: stream.flush())})
+    else:
+        call.run()
+        storage.write_text(session, stream, found)
+
+
+def _is_users(stream: Any) -> bool:
+    return sources.is_instrumented(getattr(type(stream), "write", None))
 
 
 def _write(session: Session, call: Call) -> Any:
@@ -147,10 +170,7 @@ def _streams_of(call: Call) -> Iterator[Any]:
 def _written(session: Session, streams: Iterable[Any], things: Iterable[Any]) -> None:
     if found := _shown(session, things):
         for stream in streams:
-            is_users = type(write := getattr(type(stream), "write", None)) is FunctionType and sources.is_instrumented(
-                write
-            )
-            inner = [part for part in reachable([stream]) if isinstance(part, io.IOBase)] if is_users else []
+            inner = [part for part in reachable([stream]) if isinstance(part, io.IOBase)] if _is_users(stream) else []
             for each in (stream, *inner):
                 storage.write_text(session, each, found)
 
@@ -162,6 +182,13 @@ def lines(session: Session, stream: io.IOBase) -> Any:
     if found is None:
         return stream
     return (lineage.pass_on(session, line, Lineage([found], number)) for number, line in enumerate(stream))
+
+
+def loading(session: Session, path: str) -> None:
+    """A module is about to run from this file."""
+    if found := storage.content(session, [path]):
+        session.tape.site = user_site()
+        session.tape.refuse(lineage.value(session, found), _GENERATED)
 
 
 def parsing(handler: Handler) -> Handler:
@@ -202,6 +229,8 @@ def communicate(handler: Handler, session: Session, call: Call) -> Any:
         if (_is_raw(thing) or isinstance(thing, TEXT)) and (found := lineage.own(shadow, thing)):
             is_named = is_pickled and isinstance(thing, TEXT)
             storage.send(session, storage.checksum(thing) if is_named else storage.BUFFERS, found)
+            if "write" in name.lower():  # It is a file's.
+                storage.write_elsewhere(session, found)
     result = handler(session, call)
     if not is_pickled:
         for buffer in filter(_is_raw, lineage.exposed(things)):
@@ -245,5 +274,6 @@ HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys((str.format, str.format_map, str.__mod__), _format),
     **dict.fromkeys((f for kind in (io.TextIOWrapper, io.StringIO) for f in _methods(kind, "write")), _write),
     io.IOBase.writelines: _write,
+    compile: _compile,
     print: _print,
 }
