@@ -18,6 +18,7 @@ import numpy as np
 
 from mpiad.errors import Site
 from mpiad.recorder import calls, indexing, iteration, numba_calls, numbers, operators, properties, reach, sources
+from mpiad.recorder.lineage import MANY_DIGITS
 from mpiad.recorder.numbers import FAILURES, FLOATS, REALS, Numbers
 from mpiad.recorder.python import bitwise, integers, keys, patterns, text, threads
 from mpiad.recorder.session import Call, Session
@@ -103,6 +104,8 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
     def dividing(a: Any, b: Any, site: int) -> Any:
         if _session is None or (type(a) is int and type(b) is int and not _digits):
             return real(a, b)
+        if type(a) in FLOATS and type(b) in FLOATS and -b < a / MANY_DIGITS < b and not _session.shadow.fine_lines:
+            return hook(a, b, site)
         return integers.rounded(_session, partial(hook, a, b, site), a, SITES[site], b)
 
     return dividing if name.endswith(("floordiv", "mod")) else hook
@@ -288,8 +291,9 @@ def at(container: Any, key: Any, site: int) -> Any:
             return container[key]
         if buffer and _numbers and (number := _numbers.read(container, buffer, key, site)) is not None:
             return number
-    elif kind is dict and type(key) in (str, int):
-        if id(key) not in (shadow := _session.shadow).derived and not shadow.key_hashes:
+    elif kind is dict:
+        is_plain = type(key) in (str, int) and id(key) not in _session.shadow.derived and not _session.shadow.key_hashes
+        if is_plain or not keys.is_watched(_session, key):
             return container[key]
     elif kind is str:
         return text.item(_session, container, key)
@@ -344,6 +348,9 @@ class _Items:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         container = self.container
+        if type(container) is dict and not (_session and keys.is_watched(_session, key)):
+            container[key] = value
+            return
         is_number = type(container) is np.ndarray and (type(value) in FLOATS or (type(value) in REALS and not _digits))
         if not (is_number and _numbers and _numbers.write(container, key, value, self.site)):
             _perform(indexing.set_item, operator.setitem, SITES[self.site], container, key, value)

@@ -43,10 +43,13 @@ class Lineage:
     def __init__(self, parts: "list[Lineage | Value | Slot]", label: Hashable = None) -> None:
         self.parts, self.label = parts, label
         self.node: Node | None = None
-        # Whether it shows so few digits that it stays the same for all arguments nearby.
-        self.is_coarse: bool = bool(parts) and all(isinstance(part, Lineage) and part.is_coarse for part in parts)
-        # Whether it is a hash or a checksum, from which no number can be had back.
-        self.is_digest: bool = bool(parts) and all(isinstance(part, Lineage) and part.is_digest for part in parts)
+        # Whether it shows so few digits that it stays the same for all arguments nearby, and whether it is a hash or
+        # a checksum, from which no number can be had back.
+        self.is_coarse: bool = parts != []
+        self.is_digest: bool = parts != []
+        for part in parts:
+            self.is_coarse = self.is_coarse and type(part) is Lineage and part.is_coarse
+            self.is_digest = self.is_digest and type(part) is Lineage and part.is_digest
 
 
 class OnTape(dict[Value, Lineage]):

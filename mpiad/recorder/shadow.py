@@ -113,6 +113,8 @@ class Shadow:
         self.tainted = Identities[Value]()  # Opaque objects that were made from tracked data.
         self.derived: Identities[Lineage] = Identities()  # Text and integers that were.
         self.key_hashes: set[int] = set()  # Of the keys with tracked data that have been put in a dict or a set.
+        # For the lines that are about to round by a fine step, the least result that counts as having many digits.
+        self.fine_lines: dict[tuple[str, int], float] = {}
         self.has_digits = False  # Whether integers or arrays of text are among the derived.
         self.on_digits: Callable[[], None] = lambda: None
         self._buffers: dict[int, Buffer] = {}

@@ -21,6 +21,7 @@ from numpy import ndarray
 from mpiad.errors import Site
 from mpiad.recorder import lineage
 from mpiad.recorder.lineage import MANY_DIGITS, Lineage
+from mpiad.recorder.numbers import FLOATS
 from mpiad.recorder.python import keys
 from mpiad.recorder.session import Call, Handler, Session
 from mpiad.recorder.shadow import SCALAR_TYPES, origin
@@ -39,10 +40,6 @@ _SENT = (
 _INDEXING = re.compile(r"arg|take|sorted$|digitize|nonzero|bincount|^(at|put|zeros|ones|empty|reshape|lexsort)$")
 
 
-class _FineLines(dict[tuple[str, int], float]):
-    """For the lines that are about to round by a fine step, the least result that counts as having many digits."""
-
-
 class _Made(list[Lineage]):
     """The lineages of the roundings that have given integers during the sum that is running, if one is."""
 
@@ -56,7 +53,7 @@ def expect_step(session: Session, unscaled: Any, scale: Any, is_reciprocal: bool
     then it takes a large result, or the zero at which an optimiser starts.
     """
     lines, size = (
-        session.kept(_FineLines),
+        session.shadow.fine_lines,
         abs(float(scale)) if isinstance(scale, int | float | np.integer | np.floating) else 0,
     )
     if size and (1 / size if is_reciprocal else size) < _COARSEST_FINE_STEP:
@@ -68,7 +65,7 @@ def expect_step(session: Session, unscaled: Any, scale: Any, is_reciprocal: bool
 
 def rounded(session: Session, run: Callable[[], Any], x: Any, site: Site, step: Any = 1) -> Any:
     """Call `run()`, which rounds x to multiples of the step, or gives what is left of it."""
-    least = session.kept(_FineLines).get(site[:2], MANY_DIGITS)
+    least = session.shadow.fine_lines.get(site[:2], MANY_DIGITS)
     if isinstance(x, float) and isinstance(step, int | float) and abs(x) < least * abs(step):
         return run()
     numbers = [*lineage.exposed([x]), step]
@@ -92,9 +89,15 @@ def rounding_numbers(session: Session, called: Callable[..., Any], site: Site) -
     """Around the short way for a function that rounds a single number."""
 
     def rounds(*args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or type(args[0]) not in SCALAR_TYPES:
+        x: Any = args[0] if args else None
+        if (
+            type(x) not in FLOATS
+            or (-MANY_DIGITS < x < MANY_DIGITS and not session.shadow.fine_lines)
+            or args[1:]
+            or kwargs
+        ):
             return called(*args, **kwargs)
-        return rounded(session, functools.partial(called, *args), args[0], site)
+        return rounded(session, functools.partial(called, x), x, site)
 
     return rounds
 

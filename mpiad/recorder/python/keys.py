@@ -98,9 +98,11 @@ def _lineage(session: Session, part: Any) -> Lineage | None:
 def is_watched(session: Session, key: Any) -> bool:
     """Whether the key holds tracked data, or may find the entry of one that does."""
     shadow = session.shadow
-    for part in _parts(key) if isinstance(key, tuple) else (key,):
-        if (type(part) not in (int, str) or id(part) in shadow.derived) and _made_from(session, part):
-            return True
+    for part in key if type(key) is tuple else (key,):
+        if type(part) not in (int, str) or id(part) in shadow.derived:
+            for leaf in _parts(part):
+                if _made_from(session, leaf):
+                    return True
     try:
         return bool(shadow.key_hashes) and hash(key) in shadow.key_hashes
     except TypeError:

@@ -45,7 +45,11 @@ def _shown(session: Session, things: Iterable[Any], template: str = "") -> Linea
         elif _has_a_librarys_text(type(thing)):
             parts.append(lineage.of(session, [thing]))
     found = lineage.joined(parts)
-    if found and len(_COARSE_FORMAT.findall(template)) >= sum(not part.is_coarse for part in parts if part):
+    if (
+        found
+        and template
+        and len(_COARSE_FORMAT.findall(template)) >= sum(not part.is_coarse for part in parts if part)
+    ):
         found.is_coarse = True
     return found
 
@@ -57,7 +61,11 @@ def _has_a_librarys_text(kind: type) -> bool:
 
 
 def _made(session: Session, result: Any, found: Lineage | None, given: Iterable[Any]) -> Any:
-    return lineage.pass_on(session, result, found, given) if found else result
+    if not found:
+        return result
+    if type(result) is str:  # As below, for the commonest case.
+        return result if id(result) in map(id, given) else lineage.give(session, result, found)
+    return lineage.pass_on(session, result, found, given)
 
 
 def field(session: Session, thing: Any, text: str, spec: str) -> str:
