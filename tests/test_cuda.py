@@ -4,6 +4,7 @@ import ctypes
 import subprocess
 from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from support import assert_gradient, comm, left, random, rank, right, score
 
 import mpiad
 from mpiad import compat, ops, transform
+from mpiad.cli import checkup
 from mpiad.rules import FUSED, RULES
 from mpiad.runtime import devices, lowering, native
 
@@ -138,6 +140,18 @@ def test_every_handler_with_messages_through_the_host_and_then_straight_to_mpi(d
 
 @on_the_stand_in
 @pytest.mark.ranks(2)
+def test_the_doctors_message_takes_the_direct_path(driver):
+    copied = []
+    for lends in (False, True):
+        driver.lend(lends)
+        driver.variable("bytes_to_host").value = 0
+        checkup._check_gradients(comm)
+        copied.append(driver.variable("bytes_to_host").value)
+    assert copied[0] - copied[1] > 1 << 20
+
+
+@on_the_stand_in
+@pytest.mark.ranks(2)
 @pytest.mark.sanitized
 def test_an_error_of_the_driver_is_raised(driver):
     fails = driver.variable("copies_fail", ctypes.c_bool)
@@ -183,7 +197,11 @@ def test_each_rank_takes_a_gpu(local_rank, visible, chosen, taken, shares, monke
     assert (environment.get("XLA_PYTHON_CLIENT_PREALLOCATE") == "false") == shares
 
 
-def test_a_setting_overrides_what_mpi_says_of_gpus(monkeypatch):
+def test_only_the_user_lets_mpi_have_device_addresses(monkeypatch):
+    monkeypatch.delenv("MPIAD_CUDA_MPI", raising=False)
+    with monkeypatch.context() as patch:  # An MPI that says yes to any question.
+        patch.setattr(ctypes, "CDLL", lambda path: mock.Mock(MPIX_Query_cuda_support=lambda: 1))
+        assert not native.mpi_reaches_gpus()
     for setting in (False, True):
         monkeypatch.setenv("MPIAD_CUDA_MPI", str(int(setting)))
         assert native.mpi_reaches_gpus() is setting

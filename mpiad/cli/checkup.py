@@ -18,10 +18,14 @@ from mpiad.runtime import devices, native
 from mpiad.runtime.mpi import MPI
 
 _MOST_RANKS_SHOWN = 8
+# A small message is copied, by mpiad and again by MPI. One of megabytes takes the path of a program's large ones.
+_LENGTH = 1 << 20
 _RING = """
 def ring(x, comm, left, right):
-    return comm.allreduce(x * comm.sendrecv(x**2, right, source=left))
+    return comm.allreduce(x @ comm.sendrecv(x**2, right, source=left))
 """
+_STRAIGHT = "goes straight to MPI. If the job crashes now, this MPI cannot reach these GPUs: unset MPIAD_CUDA_MPI."
+_COPIED = "is copied through the host. To see if MPI can take it straight, run this again with MPIAD_CUDA_MPI=1."
 
 
 def run(first: Callable[[], None] = lambda: None) -> int:
@@ -43,7 +47,7 @@ def _examine() -> None:
     for rank, place in enumerate(places[:_MOST_RANKS_SHOWN]):
         report(f"Rank {rank}", place)
     if jax.default_backend() != "cpu":
-        report("GPU data", "goes straight to MPI" if native.mpi_reaches_gpus() else "is copied through the host")
+        report("GPU data", _STRAIGHT if native.mpi_reaches_gpus() else _COPIED)
     elif devices.visible_gpus():
         report("Warning", 'There is a GPU that JAX does not use. To use it, `pip install "jax[cuda12]"`.')
     _check_gradients(comm)
@@ -51,12 +55,13 @@ def _examine() -> None:
 
 
 def _check_gradients(comm: MPI.Intracomm) -> None:
-    """Of the sum over a ring of each rank's number times the square of its left neighbour's."""
+    """Of the sum over a ring of each rank's numbers times the squares of its left neighbour's."""
     left, right = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
-    x, exact = np.array([1.0 + comm.rank]), (1.0 + left) ** 2 + 2 * (1.0 + comm.rank) * (1.0 + right)
+    ramp = np.linspace(1, 2, _LENGTH)
+    x, exact = ramp + comm.rank, (ramp + left) ** 2 + 2 * (ramp + comm.rank) * (ramp + right)
 
     def traced(x: jax.Array) -> jax.Array:
-        return ops.allreduce(x * ops.sendrecv(x**2, x, left, right), MPI.SUM)
+        return ops.allreduce(jnp.sum(x * ops.sendrecv(x**2, x, left, right)), MPI.SUM)
 
     with tempfile.TemporaryDirectory() as folder:  # The recorder does not look into mpiad's own files.
         (path := Path(folder, "ring.py")).write_text(_RING)
@@ -64,7 +69,7 @@ def _check_gradients(comm: MPI.Intracomm) -> None:
     for name, gradient in ("mpi4py + NumPy", recorded), ("JAX", api.grad(traced)(jnp.asarray(x))):
         if not all(comm.allgather(np.allclose(gradient, exact))):
             raise Error(
-                f"The gradient of a {name} program is wrong. On GPUs, try MPIAD_CUDA_MPI=0.\n"
+                f"The gradient of a {name} program is wrong. If MPIAD_CUDA_MPI is set, unset it.\n"
                 "Otherwise try another MPI, and report this with the lines above."
             )
 

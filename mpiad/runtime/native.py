@@ -83,11 +83,12 @@ def interrupts() -> int:
 
 
 def mpi_reaches_gpus() -> bool:
-    """Whether MPI may be given addresses on a GPU."""
-    if forced := settings.choice("MPIAD_CUDA_MPI", "0", "1"):
-        return forced == "1"
-    query = _find("MPIX_Query_cuda_support")
-    return query is not None and query() == 1
+    """Whether MPI may be given addresses on a GPU. Only the user can say.
+
+    `MPIX_Query_cuda_support` cannot: it speaks neither for UCX, nor for whether the batch system lets one rank open
+    another's GPU. An MPI that is given an address which it cannot reach crashes.
+    """
+    return settings.choice("MPIAD_CUDA_MPI", "0", "1") == "1"
 
 
 def handle(mpi_object: Any) -> ctypes.c_uint64:
@@ -152,14 +153,11 @@ def _start() -> None:
 
 
 def _address(name: str) -> int | None:
-    if function := _find(f"MPI_{name}"):
-        return ctypes.cast(function, ctypes.c_void_p).value
-    raise Error(located(f"The loaded MPI has no MPI_{name}. mpiad needs MPI 3.0 or later."))
-
-
-def _find(symbol: str) -> Any:
     """Look in the global scope first, so that a preloaded profiler sees the calls."""
-    return getattr(ctypes.CDLL(None), symbol, None) or getattr(ctypes.CDLL(MPI.__file__), symbol, None)
+    symbol = f"MPI_{name}"
+    if function := getattr(ctypes.CDLL(None), symbol, None) or getattr(ctypes.CDLL(MPI.__file__), symbol, None):
+        return ctypes.cast(function, ctypes.c_void_p).value
+    raise Error(located(f"The loaded MPI has no {symbol}. mpiad needs MPI 3.0 or later."))
 
 
 def _status_offset(field: str) -> int:
