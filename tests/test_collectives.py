@@ -153,13 +153,14 @@ def test_nonblocking_collectives_waited_for_in_different_orders():
 def test_neighbourhoods():
     def fn(x):
         grid = comm.Create_cart([size, 1], periods=[True, False])
-        graph = comm.Create_dist_graph_adjacent([left, left], [right, right])
-        faces, same, edges, ragged = np.ones((4, 2)), np.ones((4, 8)), np.zeros((2, 4)), np.zeros(4)
+        graph = comm.Create_dist_graph_adjacent([left] * 3, [right] * 3)
+        faces, same, edges, ragged = np.ones((4, 2)), np.ones((4, 8)), np.zeros((3, 2)), np.zeros(5)
         grid.Neighbor_alltoall(x, faces)
         grid.Neighbor_allgather(x, same)
-        graph.Ineighbor_alltoall(x, edges).Wait()
-        graph.Neighbor_alltoallv([x, ([1, 2], [5, 0])], [ragged, ([1, 2], [3, 0])])
-        objects = graph.neighbor_alltoall([x[0], {"a": x**2}])
+        graph.Ineighbor_alltoall(x[:6], edges).Wait()
+        # The counts read the same backwards, which is how MPICH 4.3 pairs them.
+        graph.Neighbor_alltoallv([x, ([1, 2, 1], [5, 0, 7])], [ragged, ([1, 2, 1], [3, 0, 4])])
+        objects = graph.neighbor_alltoall([x[0], {"a": x**2}, x[1]])
         grid.Free()
         graph.Free()
         return score(faces, same, edges, ragged, objects[0], objects[1]["a"])

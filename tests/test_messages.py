@@ -227,6 +227,20 @@ def test_the_users_open_wildcard_receive_catches_nothing_of_mpiads():
 
 
 @pytest.mark.ranks(3)
+def test_no_tag_of_the_users_is_taken_for_a_lower_case_collective():
+    tags = [comm.Get_attr(MPI.TAG_UB), 32767, 32766, 0][rank:]
+
+    def fn(x):
+        requests = [comm.isend(x[n], right, tag) for n, tag in enumerate(tags)]
+        swapped = comm.alltoall(x[-size:])
+        received = [comm.recv(source=left) for _ in range(4 - left)]
+        MPI.Request.waitall(requests)
+        return score(np.array(swapped), np.array(received))
+
+    assert_gradient(fn, np.ones(4 + size))
+
+
+@pytest.mark.ranks(3)
 def test_communicators_with_the_same_ranks_are_told_apart():
     first, second = comm.Dup(), comm.Dup()
 

@@ -13,12 +13,12 @@ from mpiad.ops.arguments import as_array
 from mpiad.ops.collective_call import Call, blocking
 from mpiad.ops.requests import Request
 from mpiad.rules import Collective
-from mpiad.runtime import communicators
+from mpiad.runtime import communicators, neighbourhoods
 from mpiad.runtime.mpi import MPI
 
 
-def _around(comm: MPI.Comm) -> communicators.Neighbourhood:
-    return communicators.neighbourhood(communicators.checked(comm))
+def _around(comm: MPI.Comm) -> neighbourhoods.Neighbourhood:
+    return neighbourhoods.as_in_the_standard(communicators.checked(comm))
 
 
 def _exchange(call: Call, comm: MPI.Comm, sendcounts: Any, recvcounts: Any, pieces: Any = None) -> Request:

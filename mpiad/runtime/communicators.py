@@ -1,7 +1,7 @@
 """From mpi4py's communicators to the numbers that compiled code knows them by, and back."""
 
 import functools
-from typing import NamedTuple, cast
+from typing import cast
 
 from mpiad.errors import Error, located
 from mpiad.rules import Communicator
@@ -60,25 +60,3 @@ def _forget(comm: MPI.Comm, keyval: int, known: Communicator) -> None:
     failure.drain()
     native.call("remove_comm", known.number)
     del _live[known]
-
-
-class Neighbourhood(NamedTuple):
-    """Each block of a neighbourhood collective that travels, with its peer: by peer, and then in matching order."""
-
-    sends: list[tuple[int, int]]
-    receives: list[tuple[int, int]]
-    outdegree: int
-    indegree: int
-
-
-def neighbourhood(comm: MPI.Comm) -> Neighbourhood:
-    topology = comm.Get_topology()
-    kinds = {MPI.CART: MPI.Cartcomm, MPI.GRAPH: MPI.Graphcomm, MPI.DIST_GRAPH: MPI.Distgraphcomm}
-    if topology not in kinds:
-        raise Error(located("comm has no topology. Make one with Create_cart or Create_dist_graph_adjacent."))
-    sources, dests = kinds[topology](comm).inoutedges
-    # On a Cartesian grid block s lands in block s ^ 1, which matters where both neighbours are one rank.
-    flip = int(topology == MPI.CART)
-    sends = sorted((pair for pair in enumerate(dests) if pair[1] != MPI.PROC_NULL), key=lambda pair: pair[1])
-    receives = [pair for pair in enumerate(sources) if pair[1] != MPI.PROC_NULL]
-    return Neighbourhood(sends, sorted(receives, key=lambda pair: (pair[1], pair[0] ^ flip)), len(dests), len(sources))

@@ -6,7 +6,7 @@ The n-th send on a channel is the n-th receive, and the n-th collective on a com
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -16,8 +16,8 @@ from mpiad.errors import Error, LostDerivative, located
 from mpiad.recorder import operations
 from mpiad.recorder.activity import Activity
 from mpiad.recorder.mpi.comms import UsedComm
-from mpiad.recorder.mpi.messages import Log, Message, Part
-from mpiad.recorder.tape import Node, Op, Type
+from mpiad.recorder.mpi.messages import COLLECTIVE_TAG, Log, Message, Part
+from mpiad.recorder.tape import Node, Op, Tape, Type
 from mpiad.rules import Collective, Context
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.team import Label, Team
@@ -40,6 +40,7 @@ _UNSEEN = (
     "Import mpiad before that request is made."
 )
 
+_PORTABLE_TAGS = 1 << 15  # Every MPI has so many, so a printed adjoint runs on any.
 _ANY_TYPE: Type = ((), np.dtype(float))  # For a collective in which no rank sends anything.
 
 
@@ -71,6 +72,7 @@ def link(team: Team, log: Log, nodes: Sequence[Node]) -> None:
     replayed = [
         (message, part) for message in log.messages for part in message.parts.values() if part.nodes[0].is_active
     ]
+    _choose_collective_tags(log.tape, replayed, labels)
     wanted = list(dict.fromkeys(labels[message.used] for message, _ in replayed))
     private, ops = dict(zip(wanted, team.private(wanted))), dict[Op, Op]()
     for message, part in replayed:
@@ -78,6 +80,25 @@ def link(team: Team, log: Log, nodes: Sequence[Node]) -> None:
             context = Context(private[labels[message.used]], node.site)
             op = Op(node.op.function, (*node.op.params, ("context", context), ("type", part.type or _ANY_TYPE)))
             node.op = ops.setdefault(op, op)
+
+
+def _choose_collective_tags(
+    tape: Tape, replayed: Sequence[tuple[Message, Part]], labels: dict[UsedComm, Label]
+) -> None:
+    """Replace `COLLECTIVE_TAG` by a tag that the program does not use from that sender to that receiver.
+
+    Both know all the messages that are replayed between them, so they pick the same one without talking.
+    """
+    routes: dict[Hashable, list[tuple[Message, Node]]] = defaultdict(list)
+    for message, part in replayed:
+        routes[labels[message.used], message.kind, message.peer].append((message, part.nodes[0]))
+    for posts in routes.values():
+        taken = {message.tag for message, _ in posts}
+        candidates = itertools.chain(reversed(range(_PORTABLE_TAGS)), itertools.count(_PORTABLE_TAGS))
+        free = next(tag for tag in candidates if tag not in taken)
+        for message, post in posts:
+            if message.tag == COLLECTIVE_TAG and message.peer is not None:
+                post.inputs = (*post.inputs[:-1], tape.integers((message.peer, free)))
 
 
 class _Exchange:
@@ -184,7 +205,7 @@ def _terms(message: Message, collective: Collective | None, peer: int, is_hearin
         sent = sends and collective.send[peer if kind in ("scatter", "alltoall") else 0]
         received = receives and collective.receive[0 if kind in ("bcast", "scatter") else peer]
     else:
-        sent = received = sum(collective.send)
+        return kind, collective.op, root, message.tag, collective.send
     return kind, collective.op, root, message.tag, (received, sent) if is_hearing else (sent, received)
 
 

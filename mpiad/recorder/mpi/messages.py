@@ -21,6 +21,8 @@ from mpiad.runtime import waiting
 from mpiad.runtime.mpi import MPI
 
 _HANDLE: Type = ((), np.dtype(np.int32))
+# For the messages that stand for a lower-case collective. No message can have it, and `linking` picks the real one.
+COLLECTIVE_TAG = -(1 << 30)
 
 # Called with the status and, for a pickled receive, the object.
 Completion = Callable[[MPI.Status, Any], None]

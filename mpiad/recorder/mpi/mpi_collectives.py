@@ -11,7 +11,7 @@ from mpiad.recorder.mpi.payloads import Packed
 from mpiad.recorder.mpi.persistent import parameters
 from mpiad.recorder.session import Call, Session
 from mpiad.rules import Collective
-from mpiad.runtime import communicators, specs
+from mpiad.runtime import neighbourhoods, specs
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.specs import Block
 
@@ -24,6 +24,7 @@ _USER_DEFINED = (
 
 
 class _Arguments(NamedTuple):
+    method: str
     comm: MPI.Comm
     sendbuf: Any
     recvbuf: Any
@@ -99,7 +100,7 @@ def _reduce_scatter(a: _Arguments) -> Layout:
 
 
 def _neighbours(a: _Arguments, send: Callable[[int], list[Block]]) -> Layout:
-    around = communicators.neighbourhood(a.comm)
+    around = neighbourhoods.as_paired_by(a.method, a.comm)
     sides = (send(around.outdegree), around.sends), (a.receive(around.indegree), around.receives)
     by_rank = [
         [[blocks[n] for n, peer in pairs if peer == rank] for rank in range(a.comm.Get_size())]
@@ -172,10 +173,10 @@ def prepare(
     session: Session, method: str, comm: MPI.Comm, given: dict[str, Any], number: int = 0
 ) -> Callable[[Call], Completion]:
     """From a collective's arguments to what records a start of it. `number` is a persistent request's."""
-    name, form = _METHODS[method]
+    name, form = _METHODS[method.removesuffix("_init")]
     kind, layout = _LAYOUTS[name]
     recvbuf, root = given.get("recvbuf", given.get("buf")), int(given.get("root", 0))
-    arguments = _Arguments(comm, given.get("sendbuf"), recvbuf, root, form, given.get("recvcounts"))
+    arguments = _Arguments(method, comm, given.get("sendbuf"), recvbuf, root, form, given.get("recvcounts"))
     op, blocks, dtype = operator_name(given.get("op", MPI.SUM)), list[Block](), None
     try:
         sides = layout(arguments)

@@ -8,21 +8,22 @@ import numpy as np
 from mpiad.recorder import iteration, operators
 from mpiad.recorder.mpi import pickles
 from mpiad.recorder.mpi.linking import OUTSIDE
+from mpiad.recorder.mpi.messages import COLLECTIVE_TAG
 from mpiad.recorder.mpi.mpi_collectives import operator_name, refuse_operator
 from mpiad.recorder.mpi.mpi_messages import assign_leaf, complete_pickled, pickled_values, refuse_opaque, replayed_as
 from mpiad.recorder.session import Call, Session, Unsupported, fresh, is_representable, type_of
 from mpiad.recorder.shadow import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.recorder.tape import Value
 from mpiad.rules import Collective
-from mpiad.runtime import communicators
+from mpiad.runtime import neighbourhoods
 from mpiad.runtime.mpi import MPI
 
 _Pairs = Sequence[tuple[int, Any]]  # Each a peer and an object.
 
 
 def _record_moves(session: Session, call: Call, comm: MPI.Comm, sent: _Pairs, received: _Pairs) -> None:
-    """As messages with the highest tag, which keeps them off the program's own channels."""
-    log, tag = session.log, MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 0
+    """As messages with a tag of their own, which keeps them off the program's channels."""
+    log, tag = session.log, COLLECTIVE_TAG
     receives = [log.post_receive(comm) for _ in received]
     sends = [log.post_send(comm, dest, tag, pickled_values(session, call, thing)) for dest, thing in sent]
     log.comms.use(comm).needs_label = True
@@ -99,7 +100,7 @@ def _alltoall(session: Session, call: Call, comm: MPI.Comm, sendobj: Any) -> Any
 
 
 def _neighbours(session: Session, call: Call, comm: MPI.Comm, sendobj: Any) -> Any:
-    around = communicators.neighbourhood(comm)
+    around = neighbourhoods.as_paired_by(call.function.__name__, comm)
     items = [sendobj] * around.outdegree
     if call.function.__name__.endswith("alltoall") and sendobj is not None:
         call, items = _listed(session, call, sendobj)

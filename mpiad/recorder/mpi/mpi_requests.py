@@ -45,8 +45,8 @@ def _prepare(session: Session, call: Call, request: MPI.Prequest) -> _Start:
         try:
             if name in _POINT_TO_POINT and comm.Is_intra():
                 return mpi_messages.prepare(session, call, MPI.Intracomm(comm), name, given)
-            if (method := name.removesuffix("_init")) in mpi_collectives.SIGNATURES and comm.Is_intra():
-                return mpi_collectives.prepare(session, method, MPI.Intracomm(comm), given, origin.number)
+            if name.removesuffix("_init") in mpi_collectives.SIGNATURES and comm.Is_intra():
+                return mpi_collectives.prepare(session, name, MPI.Intracomm(comm), given, origin.number)
             things = opaque.behind(given.values())
             return lambda start: opaque.settling(session, start, things, _UNFOLLOWED)
         finally:
