@@ -1,9 +1,9 @@
 """Which block of a neighbourhood collective lands where.
 
-That is in doubt only where several edges join the same two ranks, as in a periodic dimension of size 1 or 2. The standard
-pairs a graph's edges in order, and on a grid lands block s in block s ^ 1. MPICH 4.3 pairs them backwards, and Open MPI 5
-pairs a grid's in order unless the call is blocking. A recorded program has the derivative of what really happened, so its
-very call is tried once on this process alone, in a topology whose edges all lead back to it.
+That is in doubt only where several edges join the same two ranks, as in a periodic dimension of size 1 or 2. The
+standard pairs a graph's edges in order, and on a grid lands block s in block s ^ 1. MPICH 4.3 pairs them backwards, and
+Open MPI 5.0 pairs a grid's in order unless the call is blocking. A recorded program has the derivative of what really
+happened, so its very call is tried once on this process alone, in a topology whose edges all lead back to it.
 """
 
 import functools
