@@ -15,6 +15,7 @@ from mpiad.emit.source import AdjointSource
 from mpiad.errors import Error, located
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.evaluation import Evaluation
+from mpiad.gradient.races import capture_for_reuse
 from mpiad.gradient.script import ScriptInvocation
 from mpiad.recorder import Recorder
 from mpiad.runtime.team import Team
@@ -59,7 +60,7 @@ def of_call(
             leaves = range(first, first := first + len(list(parameters.paths(examples[position]))))
             role = "differentiated" if position in argnums else "data"
             given[position] = given[position]._replace(role=role, leaves=leaves)  # type: ignore[arg-type]
-        evaluation = Evaluation(team, invocation, options)
+        evaluation = Evaluation(team, invocation, options, capture_for_reuse)
         for position, before in objects.items():
             given[position] = given[position]._replace(example=parameters.unchanged(before, args[position]))
         return printed(evaluation, objective, _title(fn), given, argnums if is_tuple else argnums[0])
@@ -77,7 +78,7 @@ def of_call(
 
 def of_script(team: Team, invocation: ScriptInvocation, objective: Objective, options: dict[str, Any]) -> AdjointSource:
     """Collective. Each number or array in the variables is a parameter, also for ranks that do not have it."""
-    evaluation = Evaluation(team, invocation, options)
+    evaluation = Evaluation(team, invocation, options, capture_for_reuse)
     order = [variable.label for variable in invocation.variables]
     found = dict(pair for theirs in team.gather(list(zip(invocation.names, invocation.groups))) for pair in theirs)
     labels = sorted(found, key=lambda label: order.index(found[label]))

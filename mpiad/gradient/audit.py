@@ -42,6 +42,8 @@ def check_losses(losses: Sequence[Loss], cotangents: Sequence[Any]) -> None:
     """A value whose derivative was lost does no harm where its own cotangent is zero."""
     for (site, reason), cotangent in zip(losses, cotangents):
         if np.asarray(cotangent).any():
+            if "\n" in reason:  # It has a fix of its own.
+                raise LostDerivative(located(f"The objective depends on this result, and {reason}", site))
             remedy = "it one" if reason.startswith("mpiad has no derivative") else "the function around it a derivative"
             raise LostDerivative(
                 located(

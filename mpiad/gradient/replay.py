@@ -15,6 +15,7 @@ from mpiad.gradient import audit
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.capture import Captured, capture
 from mpiad.gradient.evaluation import Evaluation
+from mpiad.gradient.races import capture_for_reuse
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.team import Team
 
@@ -80,7 +81,7 @@ class Replayer:
             self._kept, captured = kept, kept[3]
             return dataclasses.replace(captured, inputs=[*map(np.asarray, invocation.leaves), *captured.inputs])
         del kept
-        captured = capture(team, invocation, "jit")
+        captured = capture_for_reuse(team, invocation, "jit")
         obstacle = (
             (captured.unguardable and (_UNGUARDABLE, captured.unguardable))
             or (captured.replayed_aux is None and (_OTHER_AUX, None))

@@ -153,7 +153,7 @@ class Numbers:
 
     def read(self, array: ndarray, buffer: Buffer, key: Any, site: int) -> Any:
         """`array[key]`, if that is one element."""
-        if (position := _position(array, buffer, key)) is None:
+        if (position := _position(array, buffer, key)) is None or (buffer.transits and _is_awaited(buffer, position)):
             return None
         result, stretch = array[key], self._tape.stretch or self._open()
         if (cells := stretch.cells.get(buffer)) is None:
@@ -175,6 +175,8 @@ class Numbers:
         if buffer is None and array.dtype in _DTYPES:
             buffer = self._shadow.adopt(array)
         if buffer is None or (position := _position(array, buffer, key)) is None:
+            return False
+        if buffer.transits and _is_awaited(buffer, position):
             return False
         array[key] = number
         stretch = self._tape.stretch or self._open()
@@ -202,6 +204,10 @@ class Numbers:
     def _narrowed(self, stretch: Stretch, number: Any, entry: Any, is_single: bool, site: int) -> int:
         slot: int = entry[1] if entry and entry[2] is stretch else self._slot(stretch, number, entry, site)
         return stretch.add(SINGLE, slot, slot, site) if is_single and type(number) is not float32 else slot
+
+
+def _is_awaited(buffer: Buffer, position: int) -> bool:
+    return any(transit.covers(position) for transit in buffer.transits)
 
 
 def _position(array: ndarray, buffer: Buffer, key: Any) -> int | None:

@@ -17,6 +17,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.recorder import operations, regions
+from mpiad.recorder.mpi.transit import Transit
 from mpiad.recorder.tape import Op, Tape, Value
 from mpiad.runtime.mpi import MPI
 
@@ -37,7 +38,7 @@ _UNREADABLE = "mpiad cannot follow data through this dtype, or through a view th
 class Buffer:
     """An allocation. `value` has its elements in memory order; if it is not `is_readable`, it only marks dependence."""
 
-    __slots__ = ("address", "cell_dtype", "dtype", "is_readable", "keep", "nbytes", "shape", "value")
+    __slots__ = ("address", "cell_dtype", "dtype", "is_readable", "keep", "nbytes", "shape", "transits", "value")
     value: Value
 
     def __init__(self, owner: ndarray) -> None:
@@ -46,6 +47,7 @@ class Buffer:
         self.is_readable = dense.dtype in TRACKED_DTYPES and dense.flags.c_contiguous
         self.cell_dtype: np.dtype | None = None  # Its dtype, if a stretch may read and write its elements.
         self.keep: Any = None
+        self.transits: tuple[Transit, ...] = ()  # The open receives into it.
 
 
 def address(array: ndarray) -> int:
@@ -129,6 +131,9 @@ class Shadow:
         self.tape.settle()
         if isinstance(thing, ndarray):
             buffer = self.find(thing)
+            if buffer and buffer.transits:
+                arrivals = [transit.cause() for transit in buffer.transits if transit.overlap(thing) is not None]
+                return self.depend([buffer.value, *arrivals]) if arrivals else buffer.value
             return buffer.value if buffer else None
         if type(thing) is MPI.buffer:  # It may have been made from a bare address.
             start, end = thing.address, thing.address + max(1, thing.nbytes)
@@ -188,6 +193,12 @@ class Shadow:
         buffer = self.find(array)
         if buffer is None or array.size == 0 or array.dtype not in TRACKED_DTYPES:
             return self.tape.constant(np.asarray(array if key is None else array[key]))
+        value = self._read(buffer, array, key)
+        for transit in buffer.transits:
+            value = transit.read(value, array, key)
+        return value
+
+    def _read(self, buffer: Buffer, array: ndarray, key: Any) -> Value:
         layout = self._layout(buffer, array)
         if layout is None:
             return self.lose(array if key is None else array[key], [buffer.value], _UNREADABLE)
@@ -211,6 +222,8 @@ class Shadow:
         if buffer is None and _is_alias(origin(array)[1]):
             self.tape.refuse(value, _ALIAS)
         buffer = buffer or self._allocate(array)
+        for transit in buffer.transits:
+            transit.write(array, key)
         if isinstance(buffer.keep, ndarray) and isinstance(origin(array)[1], MPI.buffer | mmap.mmap):
             self.tape.refuse(value, _SHARED_MEMORY)
         layout = self._layout(buffer, array)
@@ -223,7 +236,7 @@ class Shadow:
         type = frame, array.dtype
         region = regions.resolve(frame, offset, array.shape, strides) if key is None else None
         if region and region.is_whole:
-            if value.data is not None and origin(array)[1] is None:
+            if value.data is not None and origin(array)[1] is None and not buffer.transits:
                 del self._buffers[id(origin(array)[0])]
                 return
             if not region.is_identity:
@@ -251,6 +264,13 @@ class Shadow:
             return None
         buffer = self._allocate(array)
         buffer.value = self.tape.constant(_in_memory_order(owner))
+        return buffer
+
+    def held(self, array: ndarray) -> Buffer | None:
+        """The array's buffer, which is tracked from now on. None if its memory may be another array's."""
+        if (buffer := self.find(array)) is None and not _is_alias(origin(array)[1]):
+            buffer = self._allocate(array)
+            buffer.value = self.tape.constant(words(_in_memory_order(origin(array)[0])))
         return buffer
 
     def _allocate(self, array: ndarray) -> Buffer:
