@@ -15,6 +15,7 @@ import numpy as np
 from mpiad.errors import Error, LostDerivative, located
 from mpiad.recorder import operations
 from mpiad.recorder.activity import Activity
+from mpiad.recorder.mpi import transit
 from mpiad.recorder.mpi.comms import UsedComm
 from mpiad.recorder.mpi.messages import COLLECTIVE_TAG, Log, Message, Part
 from mpiad.recorder.tape import Node, Op, Tape, Type
@@ -66,6 +67,7 @@ def link(team: Team, log: Log, nodes: Sequence[Node]) -> None:
     for node in log.refreshed:
         if not node.is_active:
             node.op = Op(operations.lost)  # Which makes it the constant that it really was.
+    transit.settle(log.races)
     with team.together():
         exchange.raise_first_fault()
 

@@ -16,6 +16,7 @@ from mpiad import rules
 from mpiad.errors import Site
 from mpiad.recorder import operations
 from mpiad.recorder.mpi.comms import Comms, UsedComm
+from mpiad.recorder.mpi.transit import Transit
 from mpiad.recorder.tape import Node, Op, Tape, Type, Value
 from mpiad.runtime import waiting
 from mpiad.runtime.mpi import MPI
@@ -48,6 +49,7 @@ class Message:
     tag: int = 0  # For a collective, the number of its persistent request, if it has one.
     parts: dict[Hashable, Part] = field(default_factory=dict)  # By their paths in a pickled object.
     place: list[Node] = field(default_factory=list)  # On the tape, for a receive's posts.
+    transit: Transit | None = None  # For a nonblocking collective.
 
 
 class Log:
@@ -65,6 +67,7 @@ class Log:
         self.windows: list[MPI.Win] = []
         self.fetches: list[tuple[Any, int, list[Any]]] = []  # The window, target and buffer of each open Get.
         self.refreshed: list[Node] = []  # Each stands for a window's memory, which other ranks may have written.
+        self.races: list[Node] = []  # Each stands for elements that were touched before their receive's wait.
         self.unseen: list[MPI.Status] = []  # For each start of a persistent request of unknown origin, what it matched.
         self._exposed: dict[Value, None] = {}
 
@@ -129,7 +132,9 @@ class Log:
     def withdraw(self, count: int) -> None:
         """Keep only so many messages. mpi4py has rejected the calls of the others."""
         while len(self.messages) > count:
-            self.cancel_send(self.messages.pop())
+            self.cancel_send(message := self.messages.pop())
+            if message.transit:
+                message.transit.close()
 
     def post_share(
         self,

@@ -198,22 +198,37 @@ def prepare(
     collective = Collective(kind, _counts(sent, dtype), _counts(received, dtype), op, root)
     is_undefined = kind == "exscan" and comm.Get_rank() == 0
     source, target = sent.elements, received.elements
+    is_blocking = not method.startswith("I") and not method.endswith("_init")
+    awaited = None if is_blocking or is_undefined else _changing(session, kind, sides)
 
     def start(call: Call) -> Completion:
         operand = source.read(session)
         if dtype is not None and any(collective.send):
             operand = payloads.reinterpreted(session, operand, dtype)
-        part = session.log.post_share(session.log.start_collective(comm, number), collective, operand, dtype)
+        message = session.log.start_collective(comm, number)
+        part = session.log.post_share(message, collective, operand, dtype)
+        message.transit = transit = awaited and awaited.elements.awaited(session)
 
         def complete(status: MPI.Status, result: Any) -> None:
+            if transit:
+                transit.close()
             real = target.real()
             value = session.log.complete_share(part, real.view(dtype) if real.size else real)
             if real.size and not is_undefined:
                 target.write(session, payloads.reinterpreted(session, value, real.dtype))
+            if transit:
+                transit.arrived(value)
 
         return complete
 
     return start
+
+
+def _changing(session: Session, kind: str, sides: Layout) -> Packed | None:
+    """What a collective overwrites. A block that it only hands on, as at a broadcast's root, stays as it is."""
+    sent, received = ([block for group in side for block in group] for side in sides)
+    kept = set() if kind in (*_REDUCTIONS, "alltoall") else {(id(block.memory), block.start) for block in sent}
+    return payloads.gathered(session, [[block for block in received if (id(block.memory), block.start) not in kept]])
 
 
 def _travelling_dtype(sides: Sequence[Packed], reduced: Sequence[Block], op: str | None) -> np.dtype | None:

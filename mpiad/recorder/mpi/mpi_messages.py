@@ -8,6 +8,7 @@ from mpiad.recorder.mpi import opaque, payloads, pickles
 from mpiad.recorder.mpi.messages import Completion, Message
 from mpiad.recorder.mpi.payloads import Elements
 from mpiad.recorder.mpi.persistent import parameters
+from mpiad.recorder.mpi.transit import Transit
 from mpiad.recorder.reach import reachable
 from mpiad.recorder.session import Call, Session
 from mpiad.recorder.tape import Value
@@ -25,6 +26,7 @@ _OPAQUE = (
 class _Buffer(NamedTuple):
     elements: Elements | None
     things: list[Any]  # If its elements cannot be followed, the memory that it reaches.
+    transit: Transit | None = None  # For a nonblocking receive.
 
 
 def _resolve(session: Session, call: Call, spec: Any, peer: int = 0) -> Any:
@@ -83,7 +85,7 @@ def _post_send(
         values = pickled_values(session, call, data) if session.touches(data) else {}
         is_inexact = bool(pickles.leaves(data))
     else:
-        elements, things = _resolve(session, call, data)
+        elements, things, _ = _resolve(session, call, data)
         session.refuse(call, session.causes(things), opaque.BUFFER)
         if (is_inexact := elements is not None) and session.shadow.cause(elements.flat):
             values = {(): elements.read(session)}
@@ -101,10 +103,34 @@ def _post_receive(session: Session, call: Call, comm: MPI.Comm, buffer: Any, sou
     return _receiving(session, call, session.log.post_receive(comm), buffer)
 
 
+def _awaited(session: Session, call: Call, buffer: Any, source: int = 0) -> Any:
+    """What stands for the buffer of a nonblocking receive that is about to start."""
+    buffer = _resolve(session, call, buffer, source)
+    if not isinstance(buffer, _Buffer) or buffer.elements is None:
+        return buffer
+    session.tape.site = call.site
+    return buffer._replace(transit=buffer.elements.awaited(session))
+
+
+def _started(call: Call, buffer: Any) -> Any:
+    """The request of a nonblocking receive."""
+    try:
+        return call.run()
+    except BaseException:
+        _close(buffer)
+        raise
+
+
+def _close(buffer: Any) -> None:
+    if isinstance(buffer, _Buffer) and buffer.transit:
+        buffer.transit.close()
+
+
 def _receiving(session: Session, call: Call, message: Message, buffer: Any) -> Completion:
     buffer = _resolve(session, call, buffer)
 
     def complete(status: MPI.Status, received: Any) -> None:
+        _close(buffer)
         if status.Is_cancelled():
             return
         if _is_pickled(call):
@@ -116,6 +142,8 @@ def _receiving(session: Session, call: Call, message: Message, buffer: Any) -> C
             covered = buffer.elements.first(status.Get_count(MPI.BYTE))
             (value,) = session.log.complete_receive(message, status.source, status.tag, {(): covered.real()})
             covered.write(session, value)
+            if buffer.transit:
+                buffer.transit.arrived(value)
 
     return complete
 
@@ -141,8 +169,9 @@ def _send(
 def _irecv(
     session: Session, call: Call, comm: MPI.Comm, buf: Any = None, source: int = _ANY_SOURCE, tag: int = _ANY_TAG
 ) -> Any:
-    request = call.run()
-    return session.log.keep(request, _post_receive(session, call, comm, buf, source))
+    buffer = _awaited(session, call, buf, source)
+    request = _started(call, buffer)
+    return session.log.keep(request, _post_receive(session, call, comm, buffer, source))
 
 
 def _recv(
@@ -219,8 +248,9 @@ def _isendrecv(session: Session, call: Call, comm: MPI.Comm, *args: Any, **kwarg
     given = dict(zip(parameters(call.function), args)) | kwargs
     data, buffer = given.get("sendbuf", given.get("buf")), given.get("recvbuf", given.get("buf"))
     dest, tag, source = given["dest"], given.get("sendtag", 0), given.get("source", _ANY_SOURCE)
-    receiving = _post_receive(session, call, comm, buffer, source)
-    sending = _post_send(session, call, comm, data, dest, tag)
+    message = None if source == MPI.PROC_NULL else session.log.post_receive(comm)
+    sending = _post_send(session, call, comm, data, dest, tag)  # It may read the buffer, which is not awaited yet.
+    receiving = _receiving(session, call, message, _awaited(session, call, buffer)) if message else _nothing
     # The send goes from a copy and finishes by itself, so the receive's request stands for both.
     if dest != MPI.PROC_NULL:
         session.log.unwaited.append(comm.Isend([payloads.packed_bytes(data), MPI.BYTE], dest, tag))
@@ -241,7 +271,7 @@ def prepare(
     buffer = _resolve(session, call, given["buf"], peer)
     if "dest" in given:
         return lambda start: _post_send(session, start, comm, buffer, peer, given.get("tag", 0), method)
-    return lambda start: _post_receive(session, start, comm, buffer, peer)
+    return lambda start: _post_receive(session, start, comm, _awaited(session, start, buffer, peer), peer)
 
 
 def probe_and_match(session: Session, call: Call) -> Any:
@@ -258,9 +288,10 @@ def receive_matched(session: Session, call: Call) -> Any:
     if (entry := session.log.matched.pop(id(matched), None)) is None:
         return opaque.run(session, call, opaque.behind(call.things[1:]), opaque.BUFFER)
     given = dict(zip(parameters(call.function), args)) | call.kwargs
-    complete = _receiving(session, call, entry[1], given.get("buf"))
     if "status" not in parameters(call.function):
-        return session.log.keep(call.run(), complete)
+        buffer = _awaited(session, call, given.get("buf"))
+        return session.log.keep(_started(call, buffer), _receiving(session, call, entry[1], buffer))
+    complete = _receiving(session, call, entry[1], given.get("buf"))
     status = given["status"] = MPI.Status() if given.get("status") is None else given["status"]
     received = call.function(matched, **given)
     complete(status, received)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.recorder import operations
+from mpiad.recorder.mpi.transit import Transit
 from mpiad.recorder.session import ARRAY_TYPES, Session
 from mpiad.recorder.shadow import SCALAR_TYPES, TRACKED_DTYPES, address, origin, words
 from mpiad.recorder.tape import Op, Value
@@ -41,6 +42,10 @@ class Elements(NamedTuple):
 
     def write(self, session: Session, value: Value) -> None:
         session.shadow.write(self.flat, value, self.positions)
+
+    def awaited(self, session: Session) -> Transit:
+        """Note that a request which is about to start will fill them."""
+        return Transit(session.shadow, session.log.races, self.flat, self.positions)
 
 
 class Packed(NamedTuple):
