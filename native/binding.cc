@@ -66,6 +66,11 @@ class BindingOf final : public Binding {
     throw Error("unknown collective.");
   }
 
+  Handle SumChecksums(Collective& call, Handle comm) override {
+    return Post(mpi_.iallreduce, call.checksums.data(), call.totals.data(), static_cast<int>(call.totals.size()),
+                Narrow(mpi_.uint64), Narrow(mpi_.sum), Narrow(comm));
+  }
+
   void Cancel(Handle request) override {
     H narrow = Narrow(request);
     Call(mpi_.cancel, &narrow);

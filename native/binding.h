@@ -3,6 +3,7 @@
 // Python supplies the functions' addresses, the constants and the layout of a status, so one binary serves every MPI.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -28,7 +29,7 @@ struct Library {
   void *isend, *issend, *irecv, *iprobe, *test, *cancel, *test_cancelled, *get_count, *error_string;
   void *ibarrier, *ibcast, *ireduce, *iallreduce, *igatherv, *iscatterv, *iallgatherv, *ireduce_scatter, *ialltoallv,
       *iscan, *iexscan;
-  Handle byte;
+  Handle byte, uint64, sum;
   std::int32_t handle_size, status_size, source_offset, tag_offset;
   std::int32_t proc_null, any_source, any_tag, tag_bound;
   std::int32_t world_rank;
@@ -63,6 +64,8 @@ struct Collective {
   Handle op = 0;
   int root = 0;
   Counts send, receive;
+  // This rank's checksums, from mpiad/rules/agreement.py, and their sums. The first is zero if there is no check.
+  std::array<std::uint64_t, 2> checksums{}, totals{};
 };
 
 // Every call is nonblocking, returns its request, and throws `Error` when MPI reports one.
@@ -76,6 +79,8 @@ class Binding {
   virtual Handle Irecv(void* data, std::size_t bytes, Datatype type, int peer, int tag, Handle comm) = 0;
   // A broadcast uses `out` alone.
   virtual Handle Start(const Collective& call, const void* in, void* out, Datatype type, Handle comm) = 0;
+
+  virtual Handle SumChecksums(Collective& call, Handle comm) = 0;
 
   virtual void Cancel(Handle request) = 0;
   virtual bool Iprobe(Envelope& wanted, Handle comm) = 0;

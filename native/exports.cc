@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "cuda_memory.h"
+#include "departures.h"
 #include "interrupts.h"
 #include "runtime.h"
 
@@ -12,22 +13,23 @@
 
 namespace {
 
+using mpiad::Departures;
 using mpiad::Handle;
 using mpiad::Runtime;
 
 thread_local std::string text;
 
-template <class Result, class... Parameters, class... Args>
-int Guarded(Result (Runtime::*method)(Parameters...), Args... args) {
+template <class Owner, class Result, class... Parameters, class... Args>
+int Guarded(Result (Owner::*method)(Parameters...), Args... args) {
   try {
     if constexpr (std::is_void_v<Result>) {
-      (Runtime::Get().*method)(args...);
+      (Owner::Get().*method)(args...);
       return 0;
     } else if constexpr (std::is_same_v<Result, std::string>) {
-      text = (Runtime::Get().*method)(args...);
+      text = (Owner::Get().*method)(args...);
       return 0;
     } else {
-      return (Runtime::Get().*method)(args...);
+      return (Owner::Get().*method)(args...);
     }
   } catch (const std::exception& error) {
     Runtime::Get().KeepError(error.what());
@@ -47,8 +49,8 @@ MPIAD_EXPORT int mpiad_set_datatype(int number, Handle type, int size) {
 
 MPIAD_EXPORT int mpiad_add_operator(Handle op) { return Guarded(&Runtime::AddOperator, op); }
 
-MPIAD_EXPORT int mpiad_add_comm(Handle comm, int size, int is_private) {
-  return Guarded(&Runtime::AddComm, comm, size, is_private != 0);
+MPIAD_EXPORT int mpiad_add_comm(Handle comm, const int* members, int size, int is_private) {
+  return Guarded(&Runtime::AddComm, comm, members, size, is_private != 0);
 }
 
 MPIAD_EXPORT int mpiad_remove_comm(int comm) { return Guarded(&Runtime::RemoveComm, comm); }
@@ -66,6 +68,32 @@ MPIAD_EXPORT int mpiad_close_tape(int tape) { return Guarded(&Runtime::CloseTape
 MPIAD_EXPORT int mpiad_census(int tape) { return Guarded(&Runtime::Census, tape); }
 
 MPIAD_EXPORT int mpiad_usage() { return Guarded(&Runtime::Usage); }
+
+MPIAD_EXPORT int mpiad_start_departures(const mpiad::Library* library, Handle comm) {
+  return Guarded(&Departures::Start, *library, comm);
+}
+
+// The callbacks of an attribute of COMM_SELF, which need none of their arguments. MPI_Finalize deletes it first of all,
+// and by then Python may have ended.
+MPIAD_EXPORT int mpiad_depart() {
+  Guarded(&Departures::Finish);
+  return 0;
+}
+
+MPIAD_EXPORT int mpiad_copy_nothing(Handle, int, void*, void*, void*, int* is_copied) { return *is_copied = 0; }
+
+MPIAD_EXPORT int mpiad_group(const int* members, int size) {
+  return Guarded(&Departures::Group, members, size, Departures::kPython);
+}
+
+MPIAD_EXPORT int mpiad_enter(int group) { return Guarded(&Departures::Enter, group); }
+
+// These two also return -1 for nobody.
+MPIAD_EXPORT int mpiad_absentee(int group, int all_needed) {
+  return Guarded(&Departures::Absentee, group, all_needed != 0);
+}
+
+MPIAD_EXPORT int mpiad_gone_peer(int group, int place) { return Guarded(&Departures::GonePeer, group, place); }
 
 MPIAD_EXPORT void mpiad_set_cuda_lending(int lends) { mpiad::CudaMemory::SetLending(lends != 0); }
 

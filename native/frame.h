@@ -20,6 +20,7 @@ namespace ffi = xla::ffi;
 // would take longer than a small message does.
 struct Fields {
   std::int64_t comm, datatype, adjoint, bytes, mode, blocks, kind, root, op;
+  std::int64_t terms, balance;  // A collective's checksums.
   std::int64_t site_start, site_length;  // In the attribute `sites`.
   std::int64_t operand, result;  // Where its own begin, among those of a fused call.
   std::int64_t post, wait;  // The step of a fused call that is its other half, or -1.

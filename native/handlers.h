@@ -74,6 +74,7 @@ inline void Fused(const Frame& whole) {
 inline void Icollective(const Frame& f) {
   Collective call{static_cast<Collective::Kind>(f.fields.kind), 0, Int(f.fields.root), f.Counts("send"),
                   f.Counts("receive")};
+  call.checksums = {static_cast<std::uint64_t>(f.fields.terms), static_cast<std::uint64_t>(f.fields.balance)};
   const int op = Int(f.fields.op);
   f.SetInteger(0, Runtime::Get().Icollective(f.memory, f.GetCall(), std::move(call), op, f.Operand(1), f.Integer(2)));
 }

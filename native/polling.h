@@ -18,10 +18,11 @@ struct Patience {
 class Poller {
  public:
   // `describe` names the rank, the line and the call. It runs under the lock, if there is something to report.
-  Poller(Patience patience, std::function<std::string()> describe);
+  // `absentee` gives a rank that has finished although the wait needs it, or a negative number.
+  Poller(Patience patience, std::function<std::string()> describe, std::function<int()> absentee = {});
 
   // Call after each poll that found nothing. The lock is free meanwhile. Throws `PlacedError` at the
-  // timeout, or if Ctrl-C has been pressed during the wait.
+  // timeout, if there is an absentee, or if Ctrl-C has been pressed during the wait.
   void Pause(std::unique_lock<std::mutex>& lock);
   double Seconds() const { return seconds_; }
 
@@ -31,10 +32,25 @@ class Poller {
 
   Patience patience_;
   std::function<std::string()> describe_;
+  std::function<int()> absentee_;
   std::chrono::steady_clock::time_point start_;
   double seconds_ = 0;
+  double asked_at_ = 0;
   int spins_ = 0;
   int interrupts_;
+  bool reported_ = false;
+};
+
+// A program's own tests and probes that find nothing, with no pause and no other call between them. It may be working
+// meanwhile, so a long streak is reported and never ended.
+class Streak {
+ public:
+  void Extend(Patience patience, const std::function<std::string()>& describe);
+  void End() { is_open_ = false; }
+
+ private:
+  std::chrono::steady_clock::time_point start_, last_;
+  bool is_open_ = false;
   bool reported_ = false;
 };
 

@@ -1,6 +1,5 @@
 // The life of a request: its post, its turn on the channel if it is an adjoint, and its wait.
 
-#include <cstring>
 #include <utility>
 
 #include "runtime.h"
@@ -19,13 +18,6 @@ const char* const kCollectiveNames[] = {"barrier",   "bcast",          "reduce",
 
 // Where a collective's operand starts in its buffer: after the result, aligned, and never at the same address.
 std::size_t OperandOffset(std::size_t result_bytes) { return (result_bytes / 64 + 1) * 64; }
-
-// MPICH lets a scatter's block be shorter than its buffer. Then this mark, put at the buffer's end, is still there.
-constexpr std::uint64_t kUnwritten = 0x7ff4a1c3e59b6d27;
-
-bool IsMarked(const Collective& collective, std::size_t bytes) {
-  return collective.kind == Collective::kScatter && bytes >= sizeof kUnwritten;
-}
 
 }  // namespace
 
@@ -81,9 +73,15 @@ void Runtime::Launch(Request& request) {
   request.is_held = false;
   if (request.role != Role::kCollective && peer == library_.proc_null) return;
   const Datatype type = datatypes_.at(request.datatype);
-  const Handle comm = FindComm(request.comm).handle;
+  const Comm& on = FindComm(request.comm);
+  const Handle comm = on.handle;
+  request.group = on.group;
+  request.ranks = static_cast<std::uint64_t>(on.size);
   char* const data = request.data();
   if (request.role == Role::kCollective) {
+    Departures::Get().Enter(request.group);
+    // Waiting for the check before the post would hold up a rank that has other work or other requests.
+    if (request.collective->checksums[0]) request.checking = mpi_->SumChecksums(*request.collective, comm);
     request.handle = mpi_->Start(*request.collective, data + OperandOffset(bytes), data, type, comm);
   } else if (request.role == Role::kSend) {
     request.handle = mpi_->Isend(data, bytes, type, peer, tag, comm, request.mode == SendMode::kSynchronous);
@@ -95,6 +93,7 @@ void Runtime::Launch(Request& request) {
 
 RequestId Runtime::Post(const Call& call, Request&& request, RequestId reverses) {
   ReapLingering();
+  streak_.End();
   if (reverses) {
     open_.insert_or_assign(-reverses, std::move(request));
     for (const RequestId id : FindTape(call.tape).Release(reverses)) Launch(open_.at(-id));
@@ -162,7 +161,6 @@ RequestId Runtime::Icollective(Memory& memory, const Call& call, Collective coll
     request.buffer = pool_.Take(OperandOffset(bytes) + data.bytes);
     char* const result = request.buffer.data.get();
     memory.Read(collective.kind == Collective::kBcast ? result : result + OperandOffset(bytes), data);
-    if (IsMarked(collective, bytes)) std::memcpy(result + bytes - sizeof kUnwritten, &kUnwritten, sizeof kUnwritten);
     collective.op = operators_.at(static_cast<std::size_t>(op));
     request.collective = std::make_unique<Collective>(std::move(collective));
     return Post(call, std::move(request), reverses);
@@ -190,18 +188,42 @@ Runtime::Request Runtime::Claim(const Call& call, RequestId id, Role role) {
   return request;
 }
 
+// False while that is not known yet. A call on which the ranks disagree is never tested: it might fail in any way.
+bool Runtime::IsAgreed(Request& request) {
+  if (!request.checking) return true;
+  if (!mpi_->Test(*request.checking, nullptr)) return false;
+  const Collective& call = *request.collective;
+  if (call.totals[0] != call.checksums[0] * request.ranks || call.totals[1] != 0) {
+    throw PlacedError(DescribeWait(request) + ": the ranks disagree on this call. Here it sends " +
+                      std::to_string(call.send.total) + " and receives " + std::to_string(call.receive.total) +
+                      " elements.\nOn every rank, make the same call with the same shape, dtype, op and root, with "
+                      "counts that match,\nand under a jax.vmap of the same size. Off a scatter's root, pass an array "
+                      "shaped like one block.");
+  }
+  request.checking.reset();
+  return true;
+}
+
 bool Runtime::Test(Request& request) {
+  if (!IsAgreed(request)) return false;
   if (request.in_flight && mpi_->Test(request.handle, request.role == Role::kReceive ? &request.envelope : nullptr)) {
     request.in_flight = false;
   }
   return !request.in_flight;
 }
 
+int Runtime::Absentee(const Request& request) const {
+  Departures& departures = Departures::Get();
+  if (request.role == Role::kCollective) return departures.Absentee(request.group, false);
+  return departures.GonePeer(request.group, request.envelope.peer == library_.any_source ? -1 : request.envelope.peer);
+}
+
 // Polls until the request completes, or for `give_up_after` seconds if that is not negative.
 bool Runtime::Complete(Lock& lock, Request& request, double give_up_after) {
   try {
     if (Test(request)) return true;
-    Poller poller(patience_, [this, &request] { return DescribeWait(request); });
+    Poller poller(
+        patience_, [this, &request] { return DescribeWait(request); }, [this, &request] { return Absentee(request); });
     while (!Test(request)) {
       if (give_up_after >= 0 && poller.Seconds() >= give_up_after) return false;
       poller.Pause(lock);
@@ -264,11 +286,6 @@ void Runtime::WaitCollective(Memory& memory, const Call& call, RequestId id, Spa
     Request request = Claim(call, id, Role::kCollective);
     Complete(lock, request);
     if (request.envelope.bytes != result.bytes) throw Error("this request was posted for a result of another size.");
-    const char* const end = request.buffer.data.get() + result.bytes;
-    if (IsMarked(*request.collective, result.bytes) &&
-        std::memcmp(end - sizeof kUnwritten, &kUnwritten, sizeof kUnwritten) == 0) {
-      throw Error("the root scattered less than this rank expects. Off the root, pass an array shaped like one block.");
-    }
     memory.Write(result, request.buffer.data.get());
     pool_.Return(std::move(request.buffer));
   });
@@ -276,12 +293,19 @@ void Runtime::WaitCollective(Memory& memory, const Call& call, RequestId id, Spa
 
 int Runtime::Ready(const Call& call, const std::vector<RequestId>& ids, bool blocks) {
   return At(call, "waitany", [&](Lock& lock) {
-    Poller poller(patience_, [&] {
-      std::string text = Place(call.site, "waitany", false);
+    const auto describe = [&] {
+      std::string text = Place(call.site, blocks ? "waitany" : "test", false);
       for (const RequestId id : ids) {
         if (open_.count(id)) text += " [" + DescribeWait(open_.at(id)) + "]";
       }
       return text;
+    };
+    Poller poller(patience_, describe, [&] {
+      int absentee = Departures::kNobody;
+      for (const RequestId id : ids) {
+        if (open_.count(id) && (absentee = Absentee(open_.at(id))) < 0) break;
+      }
+      return absentee;
     });
     for (;; poller.Pause(lock)) {
       bool is_any_open = false;
@@ -291,7 +315,10 @@ int Runtime::Ready(const Call& call, const std::vector<RequestId>& ids, bool blo
         if (found->second.mode == SendMode::kBuffered || Test(found->second)) return static_cast<int>(index);
         is_any_open = true;
       }
-      if (!blocks) return -1;
+      if (!blocks) {
+        if (is_any_open) streak_.Extend(patience_, describe);
+        return -1;
+      }
       if (!is_any_open) throw Error("every one of these requests has been waited for already.");
     }
   });
@@ -302,13 +329,15 @@ std::optional<Envelope> Runtime::Probe(const Call& call, int peer, int tag, bool
     Envelope envelope{peer, tag, 0};
     if (peer == library_.proc_null) return envelope;
     CheckEnvelope(envelope, Role::kReceive, call.comm);
-    Poller poller(patience_, [&] {
-      Request wanted = Begin(call, "probe", Role::kReceive, 0);
-      wanted.envelope = envelope;
-      return DescribeWait(wanted);
-    });
+    Request wanted = Begin(call, "probe", Role::kReceive, 0);
+    wanted.envelope = envelope;
+    wanted.group = FindComm(call.comm).group;
+    const auto describe = [&] { return DescribeWait(wanted); };
+    Poller poller(patience_, describe, [&] { return Absentee(wanted); });
     for (; !mpi_->Iprobe(envelope, FindComm(call.comm).handle); poller.Pause(lock)) {
-      if (!blocks) return std::nullopt;
+      if (blocks) continue;
+      streak_.Extend(patience_, describe);
+      return std::nullopt;
     }
     return envelope;
   });

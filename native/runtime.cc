@@ -29,11 +29,11 @@ int Runtime::AddOperator(Handle op) {
   return static_cast<int>(operators_.size()) - 1;
 }
 
-int Runtime::AddComm(Handle comm, int size, bool is_private) {
+int Runtime::AddComm(Handle comm, const int* members, int size, bool is_private) {
   Lock lock(mutex_);
   const bool reuses = is_private && !vacant_comms_.empty();
   const int number = reuses ? vacant_comms_.extract(vacant_comms_.begin()).value() : next_comm_++;
-  comms_[number] = {comm, size, is_private};
+  comms_[number] = {comm, size, is_private, Departures::Get().Group(members, size, Departures::kCompiled)};
   return number;
 }
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "binding.h"
+#include "departures.h"
 #include "memory.h"
 #include "polling.h"
 #include "staging.h"
@@ -46,7 +47,7 @@ class Runtime {
   // On a private communicator, which carries only replayed and adjoint messages, a send never blocks. Its
   // number is used again once it is removed, so that equal programs stay equal. The user's own are not: compiled code
   // may still name one.
-  int AddComm(Handle comm, int size, bool is_private);
+  int AddComm(Handle comm, const int* members, int size, bool is_private);
   void RemoveComm(int comm);
   // A line for each kind of thing that the runtime holds: its name, and how many there are.
   std::string Usage();
@@ -93,6 +94,7 @@ class Runtime {
     Handle handle;
     int size;
     bool is_private;
+    int group;  // As `Departures` knows it.
   };
 
   struct Request {
@@ -103,6 +105,8 @@ class Runtime {
     SendMode mode = SendMode::kStandard;
     std::unique_ptr<Collective> collective;
     int comm = 0;
+    int group = 0;  // The communicator's, like `ranks`. It may be freed once the request has started.
+    std::uint64_t ranks = 0;
     int datatype = 0;
     int tape = 0;
     Envelope envelope;
@@ -110,6 +114,7 @@ class Runtime {
     char* lent = nullptr;  // In the place of the buffer.
     Handle handle = 0;
     bool in_flight = false;
+    std::optional<Handle> checking;  // The sum of a collective's checksums, until it has arrived.
     bool is_held = false;  // An adjoint that waits for its turn on the channel.
 
     char* data() const { return lent ? lent : buffer.data.get(); }
@@ -121,9 +126,11 @@ class Runtime {
     Request() = default;
     Request(Request&&) = default;
     Request& operator=(Request&&) = default;
-    // After a failure MPI may yet use the buffer, so it is never freed.
+    // After a failure MPI may yet use the buffer, and the counts, so they are never freed.
     ~Request() {
-      if (in_flight) static_cast<void>(buffer.data.release());
+      if (!in_flight) return;
+      static_cast<void>(buffer.data.release());
+      static_cast<void>(collective.release());
     }
   };
 
@@ -144,6 +151,8 @@ class Runtime {
   void Launch(Request& request);
   Request Claim(const Call& call, RequestId id, Role role);
   bool Test(Request& request);
+  bool IsAgreed(Request& request);
+  int Absentee(const Request& request) const;
   bool Complete(Lock& lock, Request& request, double give_up_after = -1);
   void Recall(Lock& lock, Request& request);
   void ReapLingering();
@@ -164,6 +173,7 @@ class Runtime {
   std::unordered_map<int, Tape> tapes_;
   RequestId last_request_ = 0;
   int last_tape_ = 0;
+  Streak streak_;
   std::string error_;
 };
 

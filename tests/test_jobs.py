@@ -51,8 +51,15 @@ def run(tmp_path):
         ),
         ("jax.jit(lambda x, to: ops.send(x @ x, to))(jnp.ones((900, 900)), 9)", "there is no rank 9"),
         ("ops.recv(1.0) if rank else os.kill(os.getpid(), 9)", "(?i)killed|signal 9"),
+        (
+            """
+            try: mpiad.grad(lambda x: 1 // 0 if rank else comm.recv())(1.0)
+            except ZeroDivisionError: pass
+            """,
+            r"rank 0, job.py:8: recv\(\) .*rank 1 has finished",
+        ),
     ],
-    ids=["in_a_recording", "beside_compiled_code", "exit", "in_a_handler", "in_an_unread_result", "killed"],
+    ids=["in_a_recording", "beside_compiled_code", "exit", "in_a_handler", "in_an_unread_result", "killed", "caught"],
 )
 def test_an_error_on_one_rank_ends_the_job(run, body, pattern):
     status, output = run(2, body)
@@ -91,6 +98,48 @@ def test_long_waits_name_their_calls_and_a_timeout_ends_them(run):
         assert f"rank 1, job.py:{call}: still waiting" in output, output
         assert f"rank 1, job.py:{call}: gave up at MPIAD_TIMEOUT" in output, output
     assert re.search(r"(?s)rank 1, job.py:18: still waiting.*rank 1, job.py:18\n.*did not reach", output), output
+
+
+def test_a_wait_for_a_rank_that_has_finished_is_an_error_and_no_other_wait_is(run):
+    body = """
+        from mpiad.runtime import waiting
+        waiting.REPORT_AFTER_SECONDS, pair = 0.3, comm.Split(rank // 2)
+        def attempt(call):
+            try: sys.stdout.write(f"<{rank} got {call()}>\\n")
+            except mpiad.Error as error: sys.stdout.write(f"{error}\\n")
+            sys.stdout.flush()
+        def late(x):
+            time.sleep(3 * rank)
+            while not rank and not pair.Iprobe(): pass
+            return pair.allreduce(x * pair.sendrecv(x, 1 - rank))
+        if rank == 2:  # It does its part in a collective, and is outside the gradient's comm.
+            ops.send(7.0, 0), ops.iallreduce(1.0, MPI.SUM)
+            sys.exit()
+        attempt(lambda: mpiad.grad(late, comm=pair)(2.0 + rank))
+        time.sleep(2.5 * rank)
+        attempt(lambda: ops.allreduce(1.0, MPI.SUM))
+        if rank:
+            attempt(lambda: ops.barrier())
+            request = ops.irecv(0.0, 0)
+            while not ops.test(request): pass
+        else:
+            attempt(lambda: ops.recv(0.0, 2))
+            attempt(lambda: ops.recv(0.0, 2))
+            ops.send(1.0, 1)
+        pair.Barrier()
+        mpiad.grad(abs)(1.0)
+        """
+    status, output = run(3, body)
+    assert status != 0
+    for text in (
+        *("<0 got 6.0>", "<1 got 4.0>", "<0 got 3.0>", "<1 got 3.0>", "<0 got 7.0>"),
+        "rank 0, job.py:16: Iprobe() in the recorded forward sweep: still polling",
+        "rank 1, job.py:25: barrier: rank 2 has finished",
+        "rank 1, job.py:27: test [rank 1, job.py:26: receive from rank 0 with ANY_TAG]: still polling",
+        "rank 0, job.py:30: receive from rank 2 with ANY_TAG: rank 2 has finished",
+    ):
+        assert text in output, output
+    assert re.search(r"(?s)job.py:33\n.*Rank 2 has finished.*replicated=", output), output
 
 
 def test_ctrl_c_ends_a_wait_in_compiled_code_and_one_under_recording(run):

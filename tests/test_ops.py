@@ -155,15 +155,45 @@ def test_a_second_wait_is_an_error_and_later_calls_still_work():
 
 
 @pytest.mark.ranks(2)
-def test_a_scatter_that_fills_only_part_of_the_result_is_refused():
-    def scatter():
-        return ops.scatter(jnp.ones((2, 3)), 0)  # <-
+def test_a_receive_under_vmap_does_not_take_a_smaller_batch_for_short_members():
+    def receive():
+        return jax.vmap(lambda x: ops.recv(x, 0))(jnp.ones((3, 3)))  # <-
 
     if rank == 0:
-        assert scatter().shape == (3,)
+        jax.vmap(lambda x: ops.send(x, 1))(jnp.ones((2, 3)))
     else:
-        with pytest.raises(mpiad.Error, match=f"rank 1, {line_of(scatter)}.*shaped like one block"):
-            scatter()
+        with pytest.raises(mpiad.Error, match=f"(?s)rank 1, {line_of(receive)}.*length of another batch"):
+            receive()
+
+
+def odd(usual, other):
+    return other if rank == 2 else usual
+
+
+# Every one but the first two moves as many bytes as the other ranks expect.
+DISAGREEMENTS = {
+    "batch": lambda c: jax.vmap(lambda x: ops.allreduce(x, MPI.SUM, comm=c))(jnp.ones(odd(2, 3))),
+    "scatter": lambda c: ops.scatter(jnp.ones((3, 2)), 0, comm=c),
+    "batch_and_shape": lambda c: jax.vmap(lambda x: ops.bcast(x, 0, comm=c))(jnp.ones(odd((2, 3), (3, 2)))),
+    "shape": lambda c: ops.gather(jnp.ones(odd((2, 3), (3, 2))), 1, comm=c),
+    "dtype": lambda c: ops.allgather(odd(1.0, 1), comm=c),
+    "op": lambda c: ops.allreduce(1.0, odd(MPI.SUM, MPI.MAX), comm=c),
+    "counts": lambda c: ops.reduce_scatter(jnp.ones(4), odd([1, 2, 1], [2, 1, 1]), MPI.SUM, comm=c),
+    "edges": lambda c: ops.neighbor_alltoallv(jnp.ones(3), [1, 2], odd([1, 2], [2, 1]), comm=c),
+    "under_grad": lambda c: mpiad.grad(lambda x: ops.scan(x, MPI.SUM, comm=c).sum(), objective=0)(
+        jnp.ones(odd((2, 3), (3, 2)))
+    ),
+}
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.sanitized
+def test_ranks_that_disagree_on_a_collective_all_get_an_error():
+    ring = comm.Create_dist_graph_adjacent([left, left], [right, right])
+    for call in DISAGREEMENTS.values():
+        with pytest.raises(mpiad.Error, match=rf"rank {rank}, test_ops.py:{call.__code__.co_firstlineno}: .*disagree"):
+            call(ring)
+    assert ops.allreduce(jnp.ones(odd((), (1, 1))), MPI.SUM, comm=ring) == 3
 
 
 @pytest.mark.sanitized

@@ -134,8 +134,9 @@ class _Function:
         team, mine = self.team(), np.array(bar, np.float64).reshape(1)
         bars = {int(rank): np.zeros(1) for rank in np.flatnonzero(askers)}
         requests = [team.comm.Irecv(theirs, rank) for rank, theirs in bars.items()]
-        for request in (*requests, *[team.comm.Isend(mine, rank) for rank in bars]):
-            waiting.wait(request, "the backward pass of this call, which is collective")
+        for rank, request in zip([*bars, *bars], [*requests, *[team.comm.Isend(mine, rank) for rank in bars]]):
+            absentee = functools.partial(team.company.gone_peer, rank)
+            waiting.wait(request, "the backward pass of this call, which is collective", absentee)
         given = [(team.members[rank], theirs[0].astype(bar.dtype)) for rank, theirs in bars.items() if theirs[0] != 0]
         for rank, other in given:
             if not objective.nearly_equal(given[0][1], other):

@@ -15,6 +15,7 @@ from mpiad.errors import Error, located
 from mpiad.ops.arguments import as_array, context_of
 from mpiad.ops.requests import Delivery, Request, wait
 from mpiad.rules import Collective
+from mpiad.rules.agreement import Layout
 from mpiad.runtime.mpi import MPI
 
 P = ParamSpec("P")
@@ -38,6 +39,7 @@ class Call:
         # MPI has no portable type for the short floats, and any adjoint may have to add them up.
         is_short = rules.is_differentiable(self.x.dtype) and self.x.dtype.itemsize < 4
         self.data = (self.x.astype(np.float32) if is_short else self.x).ravel()
+        self.layout = Layout(self.x.shape[1:])
 
     @staticmethod
     def joining(sendbufs: Any, recvbufs: Any, comm: Comm) -> tuple["Call", list[int], tuple[tuple[int, ...], ...]]:
@@ -49,6 +51,7 @@ class Call:
         if len(dtypes) > 1:
             raise Error(located("The arrays must all have one dtype. Make a call for each dtype."))
         call = Call(jnp.concatenate([jnp.zeros(0, *dtypes), *(array.ravel() for array in sent)]), comm)
+        call.layout = Layout()
         return call, [array.size for array in sent], tuple(like.shape for like in likes)
 
     def op(self, op: MPI.Op) -> str:
@@ -87,7 +90,7 @@ class Call:
         self, collective: Collective, shape: tuple[int, ...] | None, blocks: Any = None, pieces: Any = None
     ) -> Request:
         """On a rank whose `shape` is None, the result is `x`."""
-        data = self.data[: sum(collective.send)]
+        data, collective = self.data[: sum(collective.send)], collective._replace(layout=self.layout)
         handle, delivery = (
             rules.icollective(self.context, data, collective),
             Delivery(collective, shape, self.x.dtype, blocks, pieces),

@@ -16,12 +16,13 @@ from mpiad.ops.arguments import as_array, context_of
 from mpiad.ops.collective_call import Call, Comm, blocking
 from mpiad.ops.requests import Delivery, Request
 from mpiad.rules import Collective
+from mpiad.rules.agreement import Layout
 from mpiad.runtime.mpi import MPI
 
 
 def ibarrier(*, comm: Comm = None) -> Request:
     """Completes once every rank has reached its barrier."""
-    context, nothing, collective = context_of(comm), jnp.zeros(0, np.uint8), Collective("barrier")
+    context, nothing, collective = context_of(comm), jnp.zeros(0, np.uint8), Collective("barrier", layout=Layout())
     handle = rules.icollective(context, nothing, collective)
     return Request(handle, nothing, context.comm, nothing.dtype, Delivery(collective, None, nothing.dtype))
 

@@ -13,6 +13,7 @@ from mpiad.ops.arguments import as_array
 from mpiad.ops.collective_call import Call, blocking
 from mpiad.ops.requests import Request
 from mpiad.rules import Collective
+from mpiad.rules.agreement import balance
 from mpiad.runtime import communicators, neighbourhoods
 from mpiad.runtime.mpi import MPI
 
@@ -33,10 +34,17 @@ def _exchange(call: Call, comm: MPI.Comm, sendcounts: Any, recvcounts: Any, piec
         tuple(sum(sizes[block] for block, peer in pairs if peer == rank) for rank in range(call.size))
         for sizes, pairs in ((sent, around.sends), (received, around.receives))
     )
+    edges = balance(call.rank, _by_peer(around.sends, sent), _by_peer(around.receives, received))
+    call.layout = call.layout._replace(edges=edges)
     arriving = [block for block, _ in around.receives]
     places = dict(zip(arriving, itertools.accumulate((received[block] for block in arriving), initial=0)))
     blocks = tuple((size, places.get(block)) for block, size in enumerate(received))
     return call.post(Collective("alltoall", send, receive), (sum(receive_rows), *call.x.shape[1:]), blocks, pieces)
+
+
+def _by_peer(edges: Sequence[tuple[int, int]], sizes: Sequence[int]) -> list[tuple[int, list[int]]]:
+    groups = itertools.groupby(edges, key=lambda edge: edge[1])
+    return [(peer, [sizes[block] for block, _ in group]) for peer, group in groups]
 
 
 def ineighbor_alltoall(x: ArrayLike, *, comm: MPI.Comm) -> Request:

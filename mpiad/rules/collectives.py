@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from mpiad.duals import KINDS, PROSE
+from mpiad.rules.agreement import Layout
 from mpiad.rules.table import INTEGER, Communicator, Context, Reversal, Rule, integer
 
 _COMBINE: dict[str, Any] = {
@@ -31,12 +32,13 @@ class Collective(NamedTuple):
     receive: tuple[int, ...] = ()
     op: str = "SUM"
     root: int = 0
+    layout: Layout | None = None  # None if the ranks are known to agree on the call.
 
     @property
     def dual(self) -> "Collective | None":
         """None if the adjoint needs the operands."""
         kind = KINDS[self.kind].dual
-        return Collective(kind, self.receive, self.send, root=self.root) if kind and self.op == "SUM" else None
+        return self._replace(kind=kind, send=self.receive, receive=self.send) if kind and self.op == "SUM" else None
 
     @property
     def is_linear(self) -> bool:
@@ -44,10 +46,13 @@ class Collective(NamedTuple):
 
     def gathering(self, comm: Communicator) -> "Collective":
         """For a reduction, the call that gives every rank all the operands."""
-        return Collective("allgather", (sum(self.send),), (sum(self.send),) * len(comm.members))
+        count = (sum(self.send),)
+        return Collective("allgather", count, count * len(comm.members), layout=self.layout and Layout())
 
     def batched(self, size: int) -> "Collective":
-        return self._replace(send=tuple(size * n for n in self.send), receive=tuple(size * n for n in self.receive))
+        send, receive = (tuple(size * n for n in counts) for counts in (self.send, self.receive))
+        layout = self.layout and self.layout._replace(batch=(size, *self.layout.batch))
+        return self._replace(send=send, receive=receive, layout=layout)
 
     def reduced(self, operands: jax.Array) -> jax.Array:
         """From all ranks' operands to, for each rank, the rows from which its result is cut."""

@@ -81,14 +81,17 @@ def _wait_recv_batched(rule: Rule, operands: Sequence[Any], params: dict[str, An
     packed, *envelope = rule.primitive.bind(tape, request, jnp.zeros(old.size, old.dtype), **params)
     if not old.size:
         return [old, *envelope]
-    member_bytes = len(old) * old.dtype.itemsize
+    arrived, length = envelope[-1] // old.dtype.itemsize, old.size // len(old)
+    # A message has no shape, so one that could be fewer whole members must not be taken for shorter ones.
+    is_a_smaller_batch = (arrived > 0) & (arrived < old.size) & (arrived % length == 0)
     require(
         Context(params["comm"], params["site"]),
-        envelope[-1] % member_bytes == 0,
-        f"This receive is under a jax.vmap of {len(old)}, and its message does not have as many equal parts.\n"
-        "Send it under a jax.vmap of the same size, or with the batch as its first axis.",
+        (arrived % len(old) == 0) & ~is_a_smaller_batch,
+        f"This receive is under a jax.vmap of {len(old)}, and its message has the length of another batch.\n"
+        "Send it under a jax.vmap of the same size, or with the batch as its first axis, and receive each member\n"
+        "into a buffer of its own length.",
     )
-    count, places = envelope[-1] // member_bytes, jnp.arange(old.size // len(old), dtype=np.int32)
+    count, places = arrived // len(old), jnp.arange(length, dtype=np.int32)
     starts = count * jnp.arange(len(old), dtype=np.int32)
     members = packed.at[starts[:, None] + places[None]].get(mode="promise_in_bounds")
     return [jnp.where(places[None] < count, members, old.reshape(members.shape)).reshape(old.shape), *envelope]

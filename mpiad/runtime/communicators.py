@@ -36,8 +36,9 @@ def members(comm: MPI.Comm) -> tuple[int, ...]:
 def register(comm: MPI.Intracomm, is_private: bool = False) -> Communicator:
     """Local, so it may run at trace time. A private communicator carries only replayed and adjoint messages."""
     if (known := comm.Get_attr(_keyval())) is None:
-        number = native.call("add_comm", native.handle(comm), comm.size, is_private)
-        known = Communicator(number, comm.rank, members(comm))
+        ranks = members(comm)
+        number = native.call("add_comm", native.handle(comm), *native.integers(ranks), is_private)
+        known = Communicator(number, comm.rank, ranks)
         comm.Set_attr(_keyval(), known)
         _live[known] = comm
     return cast(Communicator, known)

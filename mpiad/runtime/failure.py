@@ -38,8 +38,11 @@ def end_job_on_errors() -> None:
     # A program with a handler of its own may want to go on.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         native.library().mpiad_count_interrupts()
+
+
+def finish_at_exit() -> None:
     atexit.register(_finish)
-    # MPI deletes the attributes of COMM_SELF first of all in MPI_Finalize.
+    # MPI deletes the attributes of COMM_SELF first of all in MPI_Finalize, the latest first.
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _finish()), True)
 
 

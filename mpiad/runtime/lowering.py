@@ -12,13 +12,14 @@ from jax.interpreters import mlir
 
 from mpiad import compat
 from mpiad.rules import FUSABLE, FUSED, KINDS, RULES, Step
+from mpiad.rules.agreement import checksums
 from mpiad.rules.table import Rule
 from mpiad.runtime import failure, native
 
 _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 # Mirrors `Fields` in native/frame.h.
 _FIELDS = (
-    *("comm", "datatype", "adjoint", "bytes", "mode", "blocks", "kind", "root", "op"),
+    *("comm", "datatype", "adjoint", "bytes", "mode", "blocks", "kind", "root", "op", "terms", "balance"),
     *("site_start", "site_length", "operand", "result", "post", "wait"),
 )
 _PASSED = 1 << 32  # `kPassed` there.
@@ -80,6 +81,7 @@ def _lower(primitive: Primitive, ctx: Any, *values: Any, **params: Any) -> Seque
         fields |= {"kind": list(KINDS).index(collective.kind), "root": collective.root}
         fields["op"] = native.operator_number(collective.op)
         dtype, data = params["dtype"], ctx.avals_in[1 + rule.data]
+        fields["terms"], fields["balance"] = checksums(collective, params["comm"].rank, (dtype.name, data.shape[1:]))
         row = math.prod(data.shape[1:]) * dtype.itemsize // native.mpi_datatype(dtype).size
         attributes |= {name: np.array(getattr(collective, name), np.int64) * row for name in ("send", "receive")}
     attributes |= _table([fields]) | operands.attributes()

@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import zlib
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
@@ -30,7 +31,7 @@ class _Library(ctypes.Structure):
 
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _FUNCTIONS),
-        ("byte", ctypes.c_uint64),
+        *((name, ctypes.c_uint64) for name in ("byte", "uint64", "sum")),
         *((name, ctypes.c_int32) for name in _INTEGERS),
     )
 
@@ -91,6 +92,19 @@ def mpi_reaches_gpus() -> bool:
     return settings.choice("MPIAD_CUDA_MPI", "0", "1") == "1"
 
 
+def start_departures(comm: MPI.Intracomm) -> None:
+    """Have MPI_Finalize call the library. mpi4py's own attributes would need a Python that is still running."""
+    _checked("start_departures", ctypes.byref(_description()), handle(comm))
+    key = ctypes.c_int()
+    _function("Comm_create_keyval")(library().mpiad_copy_nothing, library().mpiad_depart, ctypes.byref(key), None)
+    _function("Comm_set_attr")(handle(MPI.COMM_SELF), key, None)
+
+
+def integers(numbers: Sequence[int]) -> tuple[Any, int]:
+    """An array and its length, as the library takes them."""
+    return (ctypes.c_int * len(numbers))(*numbers), len(numbers)
+
+
 def handle(mpi_object: Any) -> ctypes.c_uint64:
     return ctypes.c_uint64(mpi_object.handle)
 
@@ -134,9 +148,17 @@ def _start() -> None:
                 "Leave mpi4py.rc.threads and mpi4py.rc.thread_level at their defaults."
             )
         )
-    description = _Library(
-        *map(_address, _FUNCTIONS),
+    seconds = map(ctypes.c_double, (waiting.REPORT_AFTER_SECONDS, waiting.timeout()))
+    _checked("start", ctypes.byref(_description()), *seconds)
+    library().mpiad_set_cuda_lending(mpi_reaches_gpus())
+
+
+def _description() -> _Library:
+    return _Library(
+        *(ctypes.cast(_function(name), ctypes.c_void_p) for name in _FUNCTIONS),
         byte=MPI.BYTE.handle,
+        uint64=MPI.UINT64_T.handle,
+        sum=MPI.SUM.handle,
         handle_size=MPI._sizeof(MPI.Comm),
         status_size=MPI._sizeof(MPI.Status),
         source_offset=_status_offset("source"),
@@ -147,16 +169,13 @@ def _start() -> None:
         tag_bound=MPI.COMM_WORLD.Get_attr(MPI.TAG_UB),
         world_rank=MPI.COMM_WORLD.rank,
     )
-    seconds = map(ctypes.c_double, (waiting.REPORT_AFTER_SECONDS, waiting.timeout()))
-    _checked("start", ctypes.byref(description), *seconds)
-    library().mpiad_set_cuda_lending(mpi_reaches_gpus())
 
 
-def _address(name: str) -> int | None:
+def _function(name: str) -> Any:
     """Look in the global scope first, so that a preloaded profiler sees the calls."""
     symbol = f"MPI_{name}"
     if function := getattr(ctypes.CDLL(None), symbol, None) or getattr(ctypes.CDLL(MPI.__file__), symbol, None):
-        return ctypes.cast(function, ctypes.c_void_p).value
+        return function
     raise Error(located(f"The loaded MPI has no {symbol}. mpiad needs MPI 3.0 or later."))
 
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from mpiad.errors import Error, located
-from mpiad.runtime import backend, devices, failure, settings, waiting
+from mpiad.runtime import backend, devices, failure, native, settings, waiting
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.replacing import replaced
 
@@ -47,6 +47,9 @@ def _start() -> MPI.Intracomm:
     failure.end_job_on_errors()
     _check_launcher()
     _share_node(world := _duplicate_world())
+    if world.size > 1:
+        native.start_departures(_duplicate_world())
+    failure.finish_at_exit()  # It runs first, since a rank with work in flight has not finished.
     return world
 
 

@@ -13,6 +13,7 @@ from mpi4py.run import set_abort_status
 from mpiad.errors import Error, located
 from mpiad.rules import Communicator
 from mpiad.runtime import communicators, failure, startup, waiting
+from mpiad.runtime.departures import Company
 from mpiad.runtime.mpi import MPI
 
 T = TypeVar("T")
@@ -32,9 +33,11 @@ class Team:
     """Methods are collective."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:
-        self.comm = waiting.duplicate(comm, _WHAT)
         self.rank, self.size = comm.rank, comm.size
         self.members = communicators.members(comm)
+        self.company = Company(self.members)
+        self.company.enter()
+        self.comm = waiting.duplicate(comm, _WHAT, self.company.absentee)
         self.failures = 0  # Of sweeps. Each retires the private communicators that earlier programs name.
         self._members = frozenset(self.members)
         self._private: dict[Label, MPI.Intracomm] = {}
@@ -94,15 +97,16 @@ class Team:
         gone, explained, fine = 0, self.size, 2 * self.size
         vote = np.array([fine if error is None else self.rank + (explained if waits else gone)])
         while self._unanswered:
-            waiting.wait(self._unanswered.pop()[0], _WHAT)
+            waiting.wait(self._unanswered.pop()[0], _WHAT, self.company.absentee)
         request = self.comm.Iallreduce(MPI.IN_PLACE, vote, MPI.MIN)
         if not waits:
+            self.company.enter()
             if not waiting.completes(request, _GRACE_SECONDS):
                 self._unanswered.append((request, vote))
                 if isinstance(error, SystemExit):
                     set_abort_status(1)
             return
-        waiting.wait(request, _WHAT)
+        self._wait(request)
         culprit = int(vote[0]) % self.size
         if vote[0] < explained:
             raise error or Error(located(f"Rank {self.members[culprit]} raised an exception. See its traceback."))
@@ -110,17 +114,22 @@ class Team:
             first = self.comm.bcast(error, culprit)
             raise error or first
 
+    def _wait(self, request: MPI.Request) -> None:
+        """For a collective that has just been posted."""
+        self.company.enter()
+        waiting.wait(request, _WHAT, self.company.absentee)
+
     def gather(self, item: T) -> list[T]:
-        waiting.wait(self.comm.Ibarrier(), _WHAT)
+        self._wait(self.comm.Ibarrier())
         return self.comm.allgather(item)
 
     def exchange(self, outgoing: Sequence[T]) -> list[T]:
-        waiting.wait(self.comm.Ibarrier(), _WHAT)
+        self._wait(self.comm.Ibarrier())
         return self.comm.alltoall(outgoing)
 
     def sum(self, array: np.ndarray) -> np.ndarray:
         total = np.array(array, np.result_type(array.dtype, np.float32), order="C")
-        waiting.wait(self.comm.Iallreduce(MPI.IN_PLACE, total), _WHAT)
+        self._wait(self.comm.Iallreduce(MPI.IN_PLACE, total))
         return total
 
     def identify(self, comms: Sequence[MPI.Comm], groups: Sequence[tuple[int, ...]] = ()) -> list[Label]:

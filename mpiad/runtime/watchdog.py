@@ -1,6 +1,7 @@
 """A thread that speaks for a rank that is stuck in a blocking mpi4py call, which nothing else can break into."""
 
 import functools
+import math
 import signal
 import sys
 import threading
@@ -9,15 +10,20 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from mpiad.runtime import backend, failure, native, waiting
+from mpiad.runtime.departures import Company
+from mpiad.runtime.mpi import MPI
+from mpiad.runtime.team import Team
 
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 2.0
 
 
 class _Wait(NamedTuple):
     since: float
     interrupts: int  # How many there had been by then.
+    company: Company  # None of them can finish before the function has returned on all.
     describe: Callable[..., str]
     args: tuple[Any, ...]
 
@@ -31,11 +37,36 @@ def watched(function: Callable[..., T], describe: Callable[..., str], *args: Any
     if backend.model:
         return function(*args)
     _start()
-    _wait = _Wait(time.monotonic(), native.interrupts(), describe, args)
+    _wait = _Wait(time.monotonic(), native.interrupts(), Team.running().company, describe, args)
     try:
         return function(*args)
     finally:
         _wait = None
+
+
+class Streak:
+    """A program's tests and probes, with no pause and no other MPI call between them.
+
+    It may be working meanwhile, so MPIAD_TIMEOUT does not end a streak.
+    """
+
+    def __init__(self) -> None:
+        self._since = self._last = self._reviewed = -math.inf
+        self._is_reported = False
+
+    def extend(self, describe: Callable[..., str], *args: Any) -> None:
+        if backend.model:
+            return
+        now = time.monotonic()
+        if now - self._last > _LONGEST_PAUSE_SECONDS:
+            self._since, self._reviewed, self._is_reported = now, now, False
+        self._last = now
+        if now - self._reviewed > waiting.ASK_EVERY_SECONDS:
+            self._reviewed, wait = now, _Wait(self._since, 0, Team.running().company, describe, args)
+            _end_job_if_left_alone(wait)
+            if now - self._since > waiting.REPORT_AFTER_SECONDS and not self._is_reported:
+                self._is_reported = True
+                _say(wait, f"still polling after {now - self._since:.0f} s.")
 
 
 @functools.cache
@@ -64,11 +95,18 @@ class _Watchdog:
             if self._interrupted == wait.since:
                 _end_job(wait, "interrupted.", 128 + signal.SIGINT)
             self._interrupted = wait.since
+        if seconds > waiting.ASK_EVERY_SECONDS and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+            _end_job_if_left_alone(wait)
         if 0 < waiting.timeout() < seconds:
             _end_job(wait, "gave up at MPIAD_TIMEOUT. Check that the other ranks make the matching call.", 1)
         if seconds > waiting.REPORT_AFTER_SECONDS and self._reported != wait.since:
             self._reported = wait.since
             _say(wait, f"still waiting after {seconds:.0f} s. MPIAD_TIMEOUT=SECONDS ends such a job.")
+
+
+def _end_job_if_left_alone(wait: _Wait) -> None:
+    if (rank := wait.company.absentee(all_needed=True)) is not None:
+        _end_job(wait, f"rank {rank} has finished, though the function has not returned on all ranks.", 1)
 
 
 def _say(wait: _Wait, text: str) -> None:

@@ -18,7 +18,7 @@ from mpiad.recorder import operations
 from mpiad.recorder.mpi.comms import Comms, UsedComm
 from mpiad.recorder.mpi.transit import Transit
 from mpiad.recorder.tape import Node, Op, Tape, Type, Value
-from mpiad.runtime import waiting
+from mpiad.runtime import waiting, watchdog
 from mpiad.runtime.mpi import MPI
 
 _HANDLE: Type = ((), np.dtype(np.int32))
@@ -69,6 +69,7 @@ class Log:
         self.refreshed: list[Node] = []  # Each stands for a window's memory, which other ranks may have written.
         self.races: list[Node] = []  # Each stands for elements that were touched before their receive's wait.
         self.unseen: list[MPI.Status] = []  # For each start of a persistent request of unknown origin, what it matched.
+        self.streak: watchdog.Streak | None = None  # If the last call was a test or a probe.
         self._exposed: dict[Value, None] = {}
 
     def keep(self, request: MPI.Request, complete: Completion) -> MPI.Request:

@@ -12,6 +12,7 @@ from mpiad.runtime import watchdog
 from mpiad.runtime.mpi import MPI
 
 _ENVELOPE = ("dest", "sendtag", "source", "recvtag", "tag", "root")
+_POLLS = ("test", "get_status", "iprobe", "improbe")
 _MOST_REQUESTS_SHOWN = 8
 
 # The call that made each request, by the request's identity, without its buffers.
@@ -31,6 +32,11 @@ class _Summary(NamedTuple):
 def watched(handler: Handler, session: Session, call: Call) -> Any:
     if threading.get_ident() != session.thread:  # A helper may rightly wait for as long as the program runs.
         return handler(session, call)
+    if getattr(call.function, "__name__", "").lower().startswith(_POLLS):
+        session.log.streak = session.log.streak or watchdog.Streak()
+        session.log.streak.extend(_describe, session, call)
+    else:
+        session.log.streak = None
     result = watchdog.watched(handler, _describe, session, call)
     if type(result) is MPI.Request:
         _posts.setdefault(session, {})[id(result)] = _summary(call, call.site)

@@ -63,11 +63,11 @@ class _Model(backend.Model):
 
     # The functions of native/exports.cc that Python calls.
 
-    def _add_comm(self, handle: Any, size: int, is_private: bool) -> int:
+    def _add_comm(self, handle: Any, members: Any, size: int, is_private: bool) -> int:
         process = _process()
         comm = process.comms[handle.value]
         if comm.original:
-            return native.call_library("add_comm", handle, size, is_private)
+            return native.call_library("add_comm", handle, members, size, is_private)
         number = _FIRST_NUMBER + process.count("numbered")
         if is_private:
             runtime().private[number] = comm.made
