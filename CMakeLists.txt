@@ -17,6 +17,7 @@ execute_process(
 add_library(mpiad_native MODULE
   native/binding.cc
   native/cuda_memory.cc
+  native/departures.cc
   native/entry_points.cc
   native/exports.cc
   native/interrupts.cc
