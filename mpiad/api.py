@@ -8,12 +8,13 @@ import jax
 
 from mpiad import compat
 from mpiad.emit.source import AdjointSource
-from mpiad.errors import Error, located
-from mpiad.gradient import arguments, checking, constants, forward, staged
+from mpiad.errors import Error, located, user_site
+from mpiad.gradient import arguments, checking, constants, forgotten, forward, staged
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.differentiable import call as call_differentiable
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.replay import Replayer
+from mpiad.gradient.replicated import Item, Replicated, items
 from mpiad.recorder import returns_passive_copy
 from mpiad.runtime import communicators, progress
 from mpiad.runtime.mpi import MPI
@@ -30,7 +31,7 @@ def value_and_grad(
     has_aux: bool = False,
     *,
     objective: Objective = None,
-    replicated: int | Sequence[int] = (),
+    replicated: Replicated | None = None,
     comm: MPI.Comm | None = None,
     jit: bool = False,
     memory: float | None = None,
@@ -47,7 +48,9 @@ def value_and_grad(
         has_aux: Whether `fn` returns a pair of the number and other data. The value is then such a pair too.
         objective: "sum" or "mean" of what the ranks return, or a rank for what that one returns. None means the one
             value that the program produced, and is an error if the ranks return values of their own.
-        replicated: The positions of arguments that are one variable shared by all ranks. Their gradients are summed.
+        replicated: What is one variable shared by all ranks, so that its gradients are summed: arguments' positions,
+            keys of a dict argument, or paths such as `[(0, "layer", "w")]`. All else is each rank's own. If it is not
+            given, a number that is equal on all ranks and whose gradients differ is an error; `()` allows that.
         comm: The ranks that take part, by default the world.
         jit: Record `fn` once and replay it for as long as its branches go the same way and its other arguments stay as
             they are. Globals, random numbers and prints are then frozen, as under `jax.jit`.
@@ -55,19 +58,21 @@ def value_and_grad(
             the node's memory, divided among its ranks.
     """
     _check_callable(fn)
-    positions, shared = arguments.positions(argnums, "argnums"), arguments.positions(replicated, "replicated")
+    positions, shared = arguments.positions(argnums), () if replicated is None else items(replicated)
     objective = arguments.check_objective(objective)
     memory, replayer = arguments.check_memory(memory), Replayer()
+    undeclared = user_site() if replicated is None else None  # The line that may have forgotten replicated=.
 
     @functools.wraps(fn, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        options = _options("grad", objective, shared, args) | {"jit=": bool(jit)}
+        options = _options("grad", objective, None if undeclared else shared, args) | {"jit=": bool(jit)}
         invocation = (
             Invocation.of(fn, args, kwargs, positions, shared, has_aux, memory) if compat.is_tracing() else None
         )
         # A rank may have no arrays, as a stage of a pipeline may have no weights.
         if invocation and (invocation.is_traced or not invocation.leaves):
-            value, aux, gradients = staged.value_and_grad(communicators.or_world(comm), invocation, objective, options)
+            everyone = communicators.or_world(comm)
+            value, aux, gradients = staged.value_and_grad(everyone, invocation, objective, options, undeclared)
         else:
             team, invocation = _invocation(comm, fn, args, kwargs, positions, shared, has_aux, memory)
             with progress.shown(team.rank == 0 and progress.is_first_call(fn)):
@@ -75,6 +80,8 @@ def value_and_grad(
                     value, aux, gradients = replayer.value_and_grad(team, invocation, options, objective)
                 else:
                     value, aux, gradients = Evaluation(team, invocation, options).value_and_grad(objective)
+            if undeclared:
+                forgotten.check(team, undeclared, invocation.names, invocation.leaves, jax.tree.leaves(gradients))
         return (value, aux) if has_aux else value, tuple(gradients) if isinstance(argnums, Sequence) else gradients[0]
 
     return differentiated
@@ -86,7 +93,7 @@ def grad(
     has_aux: bool = False,
     *,
     objective: Objective = None,
-    replicated: int | Sequence[int] = (),
+    replicated: Replicated | None = None,
     comm: MPI.Comm | None = None,
     jit: bool = False,
     memory: float | None = None,
@@ -104,17 +111,21 @@ def grad(
     return differentiated
 
 
-def vjp(fn: Callable[..., Any], *args: Any, has_aux: bool = False, comm: MPI.Comm | None = None) -> tuple[Any, ...]:
+def vjp(
+    fn: Callable[..., Any], *args: Any, has_aux: bool = False, replicated: Replicated = (), comm: MPI.Comm | None = None
+) -> tuple[Any, ...]:
     """Run `fn`, and return its output and a pullback, and with `has_aux` its other data. Both are collective.
 
     Each rank gives the pullback the cotangent of its own output, and gets a tuple with that of each of its arguments.
-    The pullback may be called any number of times.
+    Those of `replicated` arguments are summed over the ranks. The pullback may be called any number of times.
     """
-    evaluation = _evaluation(comm, {"the call": "vjp"}, fn, args, {}, range(len(args)), (), has_aux)
+    shared = items(replicated)
+    evaluation = _evaluation(comm, _options("vjp", None, shared, args), fn, args, {}, range(len(args)), shared, has_aux)
     if evaluation.invocation.is_traced:
         # This refuses a linear solve that needs an argument to be the same on all ranks.
         with evaluation.team.together():
-            evaluation.compiled.sharing([True] * len(evaluation.invocation.leaves), evaluation.team.members)
+            local = [not flag for flag in evaluation.invocation.is_replicated]
+            evaluation.compiled.sharing(local, evaluation.team.members)
     output, aux, reverse = evaluation.vjp()
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
@@ -137,11 +148,11 @@ def hvp(
     tangents: Sequence[Any],
     *,
     objective: Objective = None,
-    replicated: int | Sequence[int] = (),
+    replicated: Replicated = (),
     comm: MPI.Comm | None = None,
 ) -> tuple[Any, ...]:
     """The objective's Hessian times the tangents, as one product for each primal. The options are those of `grad`."""
-    primals, shared = _as_arguments(primals), arguments.positions(replicated, "replicated")
+    primals, shared = _as_arguments(primals), items(replicated)
     objective = arguments.check_objective(objective)
     options = _options("hvp", objective, shared, primals)
     return tuple(
@@ -153,7 +164,7 @@ def differentiable(
     fn: Callable[..., Any],
     *,
     objective: Objective = None,
-    replicated: int | Sequence[int] = (),
+    replicated: Replicated = (),
     comm: MPI.Comm | None = None,
 ) -> Callable[..., jax.Array]:
     """Make a JAX function that communicates safe under plain `jax.grad`, and so for optax and Equinox.
@@ -163,7 +174,7 @@ def differentiable(
     are traced, so Python's numbers and other leaves reach `fn` as they are.
     """
     _check_callable(fn)
-    objective, shared = arguments.check_objective(objective), arguments.positions(replicated, "replicated")
+    objective, shared = arguments.check_objective(objective), items(replicated)
 
     @functools.wraps(fn, updated=())
     def safe(*args: Any, **kwargs: Any) -> jax.Array:
@@ -184,7 +195,7 @@ def check(
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     objective: Objective = None,
-    replicated: int | Sequence[int] = (),
+    replicated: Replicated = (),
     comm: MPI.Comm | None = None,
 ) -> checking.Check:
     """Test the gradient at `args`, and raise on every rank if it is wrong. The options are those of `grad`.
@@ -192,7 +203,7 @@ def check(
     Rank 0 prints a table of errors and orders for each argument, and the result shows the same. `fn` runs about a dozen
     times for each, and must give the same number whenever it gets the same arguments.
     """
-    positions, shared = arguments.positions(argnums, "argnums"), arguments.positions(replicated, "replicated")
+    positions, shared = arguments.positions(argnums), items(replicated)
     objective = arguments.check_objective(objective)
     options = _options("check", objective, shared, args)
     team, invocation = _invocation(comm, fn, args, {}, positions, shared, has_aux)
@@ -207,7 +218,7 @@ def adjoint_source(
     *args: Any,
     argnums: int | Sequence[int] = 0,
     objective: Objective = None,
-    replicated: int | Sequence[int] = (),
+    replicated: Replicated = (),
     comm: MPI.Comm | None = None,
 ) -> AdjointSource:
     """Print the adjoint as a module that needs only NumPy and mpi4py. The options are those of `grad`.
@@ -217,7 +228,7 @@ def adjoint_source(
     """
     from mpiad.emit import calling  # libcst is slow to import, and JAX programs do not need it otherwise.
 
-    positions, shared = arguments.positions(argnums, "argnums"), arguments.positions(replicated, "replicated")
+    positions, shared = arguments.positions(argnums), items(replicated)
     objective = arguments.check_objective(objective)
     options = _options("adjoint_source", objective, shared, args)
     team, invocation = _invocation(comm, fn, args, {}, positions, shared)
@@ -244,7 +255,7 @@ def verify(
 
     if runs is not None and (not isinstance(runs, int) or runs < 1):
         raise Error(located(f"runs must be a number of runs, 1 or more, and is {runs!r}."))
-    positions = live.inexact_arguments(args) if argnums is None else arguments.positions(argnums, "argnums")
+    positions = live.inexact_arguments(args) if argnums is None else arguments.positions(argnums)
     team, invocation = _invocation(comm, fn, args, {}, positions)
     return live.verify(team, communicators.or_world(comm), invocation, Budget.of(runs))
 
@@ -262,9 +273,9 @@ def _invocation(comm: MPI.Comm | None, fn: Any, *described: Any) -> tuple[Team, 
     return team, invocation
 
 
-def _options(call: str, objective: Objective, shared: Sequence[int], args: Sequence[Any]) -> dict[str, Any]:
+def _options(call: str, objective: Objective, shared: Sequence[Item] | None, args: Sequence[Any]) -> dict[str, Any]:
     """What the ranks must agree on, under the names that an error gives it."""
-    replicated = sorted(position + len(args) * (position < 0) for position in shared)
+    replicated = shared and {item + len(args) * (item < 0) if isinstance(item, int) else item for item in shared}
     return {"the call": call, "objective=": objective, "replicated=": replicated}
 
 

@@ -15,7 +15,6 @@ FAILED, WRONG_CALL = 1, 2
 _AS_OPTIONS = {
     r'objective="?(\w+)"?': r"--objective \1",
     "objective=": "--objective",
-    "its position in replicated=": "it in --replicated",
     "replicated=": "--replicated",
     "If an argument is": "If a --wrt variable is",
     r"\b([Tt])he function\b(?! has no)": r"\1he script",

@@ -11,6 +11,7 @@ import numpy as np
 
 from mpiad import compat
 from mpiad.errors import Error, located
+from mpiad.gradient.replicated import Item, flags
 from mpiad.recorder import Recorder
 from mpiad.rules import is_differentiable
 from mpiad.runtime.startup import kept_running, memory_share
@@ -19,11 +20,11 @@ from mpiad.runtime.team import Team
 Objective = Literal["sum", "mean"] | int | None
 
 
-def positions(given: Any, option: str) -> tuple[int, ...]:
+def positions(given: Any) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, given if isinstance(given, Sequence) else [given]))
     except TypeError:
-        raise Error(located(f"{option} must be an argument's position or a tuple of them, and is {given!r}.")) from None
+        raise Error(located(f"argnums must be an argument's position or a tuple of them, and is {given!r}.")) from None
 
 
 def check_objective(objective: Any) -> Objective:
@@ -72,20 +73,17 @@ class Invocation:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         argnums: Sequence[int],
-        replicated: Sequence[int] = (),
+        replicated: Sequence[Item] = (),
         has_aux: bool = False,
         memory: float | None = None,
     ) -> "Invocation":
-        argnums, replicated = (
-            _normalised(argnums, len(args), "argnums"),
-            _normalised(replicated, len(args), "replicated"),
-        )
+        argnums = _normalised(argnums, len(args))
         flat, structure = jax.tree.flatten_with_path([args[position] for position in argnums])
         leaves = [leaf for _, leaf in flat]
         names = [f"Argument {argnums[path[0].idx]}{jax.tree_util.keystr(path[1:])}" for path, _ in flat]
         for leaf, name in zip(leaves, names):
             _check_leaf(leaf, name)
-        is_replicated = [argnums[path[0].idx] in replicated for path, _ in flat]
+        is_replicated = flags(replicated, args, argnums) if replicated else [False] * len(leaves)
         groups = [f"argument {argnums[path[0].idx]}" for path, _ in flat]
         return Invocation(fn, args, kwargs, argnums, has_aux, leaves, is_replicated, names, groups, structure, memory)
 
@@ -169,17 +167,15 @@ def _holds_jax_array(thing: Any) -> bool:
         return False
 
 
-def _normalised(given: Sequence[int], count: int, option: str) -> tuple[int, ...]:
+def _normalised(given: Sequence[int], count: int) -> tuple[int, ...]:
     for position in given:
         if not -count <= position < count:
             raise Error(
-                located(
-                    f"{option} names argument {position}, but {count} were passed by position. Pass it by position."
-                )
+                located(f"argnums names argument {position}, but {count} were passed by position. Pass it by position.")
             )
     result = tuple(position % count for position in given)
     if len(set(result)) < len(result):
-        raise Error(located(f"{option} names an argument twice: {tuple(given)}."))
+        raise Error(located(f"argnums names an argument twice: {tuple(given)}."))
     return result
 
 

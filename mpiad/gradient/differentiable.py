@@ -22,6 +22,7 @@ from mpiad.gradient.capture import Captured, trace
 from mpiad.gradient.compiled import Compiled, remembered
 from mpiad.gradient.embedding import INTEGER, callback, collective_step
 from mpiad.gradient.evaluation import Evaluation
+from mpiad.gradient.replicated import Item, flags
 from mpiad.recorder import Whole
 from mpiad.runtime import communicators, waiting
 from mpiad.runtime.backend import PerRank
@@ -36,7 +37,7 @@ def call(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     chosen: Objective,
-    replicated: Sequence[int],
+    replicated: Sequence[Item],
     comm: MPI.Comm | None,
 ) -> jax.Array:
     """All that JAX may be differentiating is an operand: the arguments' inexact arrays, and what `fn` closes over."""
@@ -47,7 +48,9 @@ def call(
         merged = ([given.get(n, x) for n, x in enumerate(leaves)] for given, (leaves, _) in zip(arrays, flat))
         return fn(*(jax.tree.unflatten(tree, leaves) for leaves, (_, tree) in zip(merged, flat)), **kwargs)
 
-    invocation = Invocation.of(of_arrays, arrays, {}, range(len(args)), replicated)
+    every = [x for leaves, _ in flat for x in leaves]
+    named = [flag for flag, x in zip(flags(replicated, args, range(len(args))), every) if _is_inexact_array(x)]
+    invocation = dataclasses.replace(Invocation.of(of_arrays, arrays, {}, range(len(args))), is_replicated=named)
     captured, count = trace(invocation), len(invocation.leaves)
     shared = tuple((name, n) for n, name in enumerate(invocation.names) if invocation.is_replicated[n])
     local = (

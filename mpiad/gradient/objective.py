@@ -14,7 +14,7 @@ from mpiad.runtime.team import Team
 _AGREEMENT = 1e-4
 _CHOOSE = (
     'Say which number you mean: objective="sum", objective="mean", or objective=RANK for what one rank returns.\n'
-    "If an argument is one variable that all ranks share, name its position in replicated=."
+    "If an argument is one variable that all ranks share, name it in replicated=."
 )
 
 

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpiad import compat, rules, transform
-from mpiad.errors import Error, located, user_site
-from mpiad.gradient import agreement, objective
+from mpiad.errors import Error, Site, located, user_site
+from mpiad.gradient import agreement, forgotten, objective
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.capture import private_twins, trace
 from mpiad.gradient.compiled import Compiled
@@ -31,8 +31,13 @@ _IN_DOUBT = (
 
 
 def value_and_grad(
-    comm: MPI.Intracomm, invocation: Invocation, chosen: Objective, options: dict[str, Any]
+    comm: MPI.Intracomm,
+    invocation: Invocation,
+    chosen: Objective,
+    options: dict[str, Any],
+    undeclared: Site | None = None,
 ) -> tuple[Any, Any, list[Any]]:
+    """`undeclared` is the line that made the gradient function, if that did not pass `replicated=`."""
     captured, count, site = trace(invocation), len(invocation.leaves), user_site()
     compiled, everyone, output = Compiled.of(captured), communicators.register(comm), next(iter(captured.outputs), None)
     objective.check_output(captured, chosen, comm.rank)
@@ -50,7 +55,8 @@ def value_and_grad(
         if output is not None
         else [None]
     )
-    shared = {name: n for n, name in enumerate(invocation.names) if invocation.is_replicated[n]}
+    names = invocation.names
+    shared = {name: n for n, name in enumerate(names) if invocation.is_replicated[n]}
     options = options | {"jax_enable_x64": jax.enable_x64.value}  # A callback's thread may have another.
     running: dict[int, tuple[Team, Tape, objective.Weights]] = {}
 
@@ -68,8 +74,11 @@ def value_and_grad(
         objective.evaluate(team, weights, value[0] if value else None)
         running[int(number)] = team, tape, weights
 
-    def end(number: np.ndarray) -> None:
-        running.pop(int(number))[1].settle()
+    def end(number: np.ndarray, *compared: np.ndarray) -> None:
+        team, tape, _ = running.pop(int(number))
+        tape.settle()
+        if undeclared:
+            forgotten.check(team, undeclared, names, compared[:count], compared[count:])
 
     def gradient(*inputs: Any) -> tuple[Any, list[Any], list[Any]]:
         tape, parts = callback(begin, site, [INTEGER] * 2, inputs)
@@ -88,7 +97,9 @@ def value_and_grad(
         value = total(mine, jnp.result_type(float))
         for position in shared.values():
             gradients[position] = total(gradients[position], jnp.promote_types(gradients[position].dtype, np.float32))
-        callback(end, site, [], [tape])
+        # Only a number's gradient is compared, so an array's can stay on its device.
+        compared = [*inputs[:count], *(x.ravel()[:1] for x in gradients)] if undeclared else []
+        callback(end, site, [], [tape, *compared])
         return value, results, gradients
 
     program, shapes = compat.trace(gradient, *captured.inputs)
