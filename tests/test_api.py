@@ -72,7 +72,8 @@ def test_sub_communicators(xp):
     assert mpiad.grad(lambda x: total(total(3 * x, row), column))(x) == 3
     with pytest.raises(mpiad.Error, match="objective="):
         mpiad.grad(lambda x: total(x, row))(x)
-    assert mpiad.value_and_grad(lambda x: total(rank * x, row), comm=row)(x) == ([1, 5][rank // 2], rank)
+    both = mpiad.value_and_grad(lambda x: total(rank * x, row), replicated=(), comm=row)
+    assert both(x) == ([1, 5][rank // 2], rank)
     with pytest.raises(mpiad.Error, match="not in comm="):
         mpiad.grad(total, comm=row)(x)
     row.Free()

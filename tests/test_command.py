@@ -45,7 +45,7 @@ def grad(tmp_path, capfd, monkeypatch):
 
 @pytest.mark.ranks(1, 3)
 def test_a_result_on_one_rank_as_text_and_in_a_file(grad):
-    status, output, _ = grad(SCRIPT, "--of J --wrt nu --wrt u@7 -o out.npz --check")
+    status, output, _ = grad(SCRIPT, "--of J --wrt nu --wrt u@7 --join u -o out.npz --check")
     assert status == 0
     if rank == 0:
         cubes = 2.0 * np.arange(1, size + 1) ** 3
@@ -55,6 +55,46 @@ def test_a_result_on_one_rank_as_text_and_in_a_file(grad):
             np.testing.assert_allclose([saved["J"], saved["nu"]], [cubes.sum() / 4, cubes.sum()])
             np.testing.assert_allclose([saved[f"nu.rank{r}"] for r in range(size)], cubes)
             np.testing.assert_allclose(saved["u"], 0.75 * np.repeat(np.arange(1, size + 1), 2) ** 2)
+
+
+@pytest.mark.ranks(3)
+def test_a_file_of_the_first_format_opens_and_has_the_same_keys(grad):
+    assert grad(SCRIPT, "--of J --wrt nu --wrt u@7 --join u -o out.npz")[0] == 0
+    if rank == 0:
+        with np.load(launching.ROOT / "tests/data/gradient_format_1.npz") as old, np.load("out.npz") as new:
+            assert (old.zip.comment, new.zip.comment) == (b"", b"mpiad grad, format 2")
+            np.testing.assert_equal(dict(new), dict(old))
+
+
+BLOCKS = """\
+import numpy as np
+from mpi4py import MPI
+comm = MPI.COMM_WORLD
+cart = comm.Split(0, -comm.rank).Create_cart([2, 2])
+whole = np.arange(35.0).reshape(5, 7)
+def block(i, j):
+    return np.array_split(np.array_split(whole, 2)[i], 2, axis=1)[j]
+weights = [block(*cart.coords), block(*divmod(comm.rank, 2)), np.array_split(whole, 4, 1)[comm.rank], np.ones((2, 2))]
+on_cart, on_grid, columns, unknown = fields = [np.ones_like(w) for w in weights]
+wrong = np.ones_like(columns)
+J = comm.allreduce(sum(np.sum(w * x) for w, x in zip(weights, fields)) + wrong.sum())
+"""
+
+
+@pytest.mark.ranks(4)
+def test_blocks_are_joined_as_the_user_says_and_never_by_guess(grad):
+    joins = {"on_cart": "=cart", "on_grid": "=2x2", "columns": "=1xn", "wrong": ""}
+    words = [f"--wrt {name} --join {name}{grid}" for name, grid in joins.items()]
+    status, _, errors = grad(BLOCKS, f"--of J --wrt unknown {' '.join(words)} -o out.npz")
+    assert status == 2
+    if rank == 0:
+        assert "unknown is saved rank by rank" in errors
+        assert "cannot put wrong together: blocks of shapes (5, 2), (5, 1) do not fit" in errors
+        with np.load("out.npz") as saved:
+            assert {key for key in saved if ".rank" not in key} == {"J", "on_cart", "on_grid", "columns"}
+            for name in ("on_cart", "on_grid", "columns"):
+                np.testing.assert_array_equal(saved[name], np.arange(35.0).reshape(5, 7))
+            assert saved["unknown.rank3"].shape == (2, 2)
 
 
 def test_it_starts_its_own_ranks_and_prints_only_json(tmp_path):
@@ -113,6 +153,9 @@ def test_arguments_and_modules_beside_the_script(grad):
         ("for nu in (1.0, 2.0):\n    J = nu\n", "--of J --wrt nu", "in the head of a block"),
         ("import numpy\nnu = 1.0\nu = nu * numpy.ones(3)\n", "--of u --wrt nu", "--of u: that is an array of shape"),
         (SQUARE, "--of J --wrt nu -o nowhere/out.npz", "nowhere"),
+        (SQUARE, "--of J --wrt nu --join u", "none of the --wrt variables"),
+        (SQUARE, "--of J --wrt nu --join nu=2,3", "a grid such as 2x3"),
+        (SQUARE, "--of J --wrt nu --join nu --replicated nu", "Give one or the other"),
         (SQUARE, "--of J --wrt nu -o model.py", "overwrite the script"),
     ],
 )

@@ -72,7 +72,7 @@ def test_reductions_with_ranks_that_are_not_recorded():
     if rank == 2:
         shared(1.0), shared(1.0)
     else:
-        assert mpiad.grad(lambda s: s * shared(1.0), objective="sum", comm=team)(2.0) == expected
+        assert mpiad.grad(lambda s: s * shared(1.0), objective="sum", replicated=(), comm=team)(2.0) == expected
         with pytest.raises(mpiad.Error, match=f"(?s){line_of(shared)}.*not in comm="):
             mpiad.grad(shared, objective="sum", comm=team)(2.0)
     team.Free()

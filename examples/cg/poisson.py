@@ -2,7 +2,7 @@
 
 An ordinary script, with no function to differentiate. For the gradient of its compliance:
 
-    mpiad grad poisson.py -n 3 --of compliance --wrt reaction --wrt conductivity@33 -o gradient.npz
+    mpiad grad poisson.py -n 3 --of compliance --wrt reaction --wrt conductivity@33 --join conductivity -o gradient.npz
 """
 
 import sys

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mpiad import public  # noqa: F401, since it starts the runtime
-from mpiad.cli import options, streams
+from mpiad.cli import joining, options, streams
 from mpiad.cli.results import Results, Share
 from mpiad.emit import calling
 from mpiad.emit.source import needs_constants
@@ -61,7 +61,9 @@ def gradient(script: Script, derivative: options.Derivative, args: argparse.Name
                 table = checking.check(team, invocation, derivative.objective, agreed)
         evaluation = Evaluation(team, invocation, agreed)
         value, _, _ = evaluation.value_and_grad(derivative.objective)
-    mine = list(map(Share, invocation.names, invocation.groups, invocation.is_replicated, evaluation.unsummed))
+    places, grids = joining.places(args.grids, invocation.namespace), list(map(args.grids.get, invocation.groups))
+    described = invocation.names, invocation.groups, invocation.is_replicated, evaluation.unsummed
+    mine = list(map(Share, *described, grids, map(places.get, grids)))
     streams.flush()
     shares = team.comm.gather(mine)
     with team.together():
@@ -71,10 +73,11 @@ def gradient(script: Script, derivative: options.Derivative, args: argparse.Name
                 print(results.json() if args.json else results.text(), file=stream)
                 if table:
                     print(table, file=sys.stderr if args.json else stream)
-            for hint in results.hints():
+            for hint in results.hints(is_saved=args.output is not None):
                 print("mpiad:", hint, file=sys.stderr)
             if args.output is not None:
                 results.save(args.output)
+            results.check_joined()
 
 
 def adjoint(script: Script, derivative: options.Derivative, path: Path | None, output: int) -> None:

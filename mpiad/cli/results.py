@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpiad import files
-from mpiad.errors import Error
+from mpiad.cli import joining
+from mpiad.errors import Error, WrongCall
 from mpiad.scripts import Variable
 
 _MOST_RANKS_LISTED = 16
+# The archive's comment, where no variable's name can clash with it. Format 1 has none, and joined arrays by guess.
+_FORMAT = b"mpiad grad, format 2"
 
 
 class Share(NamedTuple):
@@ -22,6 +25,8 @@ class Share(NamedTuple):
     variable: str
     is_replicated: bool
     gradient: np.ndarray
+    grid: str | None  # From `--join`.
+    place: joining.Place | None  # If that is a communicator.
 
 
 class Results:
@@ -34,12 +39,19 @@ class Results:
         for rank, theirs in enumerate(shares):
             for share in theirs:
                 self._by_rank[share.name][rank] = np.asarray(share.gradient)
-        self._replicated = {share.name for share in self._all if share.is_replicated}
+        self._misfits: list[str] = []
+        by_name: dict[str, list[Share]] = {name: [] for name in self._by_rank}
+        for share in self._all:
+            by_name[share.name].append(share)
+        self._wholes = {name: self._whole(theirs) for name, theirs in by_name.items()}
 
     def text(self) -> str:
         lines = [f"{self._result} = {self._value:.12g}"]
         for name, summary in self._summaries().items():
-            lines.append(f"d{self._result}/d{name}: {_described(summary.get('total', summary))}")
+            whole = _described(summary.get("total", summary))
+            if self._wholes[name] is None:
+                whole = f"{summary['shape'][0]} elements in all, norm {summary['norm']:.12g}"
+            lines.append(f"d{self._result}/d{name}: {whole}")
             lines[-1] += " in total" * ("total" in summary and len(summary["by_rank"]) > 1)
             by_rank = summary["by_rank"] if len(summary["by_rank"]) > 1 else []
             lines += [f"  rank {rank}: {_described(x)}" for rank, x in enumerate(by_rank[:_MOST_RANKS_LISTED])]
@@ -50,7 +62,13 @@ class Results:
     def json(self) -> str:
         return json.dumps(_as_json({"value": self._value, "gradients": self._summaries()}), allow_nan=False)
 
-    def hints(self) -> Iterator[str]:
+    def hints(self, is_saved: bool) -> Iterator[str]:
+        apart = {s.variable: s.name for s in self._all if is_saved and not s.grid and self._wholes[s.name] is None}
+        for label, name in apart.items():
+            yield (
+                f"{name} is saved rank by rank, as {name}.rankR. To have it as one array too, say how the blocks fit: "
+                f"--join {label} along the first axis, or --join {label}=2x3 on a grid."
+            )
         for variable in self._variables:
             if any(np.any(share.gradient) for share in self._all if share.variable == variable.label):
                 continue
@@ -65,29 +83,39 @@ class Results:
         arrays: dict[str, np.ndarray] = {}
         for name, by_rank in self._by_rank.items():
             arrays |= {f"{name}.rank{rank}": x for rank, x in enumerate(by_rank) if x is not None}
-            if (whole := self._whole(name)) is not None:
+            if (whole := self._wholes[name]) is not None:
                 arrays[name] = whole
         arrays.setdefault(self._result, np.array(self._value))
         try:
             # np.savez would take a variable named `file` for its own argument.
             with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+                archive.comment = _FORMAT
                 for name, array in arrays.items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.save(member, array)
         except OSError as error:
             raise Error(f"Cannot write {path}: {error.strerror}. Any file of that name is as it was.") from None
 
-    def _whole(self, name: str) -> np.ndarray | None:
-        """The sum over the ranks for a number or a replicated array. Other arrays are joined, if they fit."""
-        present = [x for x in self._by_rank[name] if x is not None]
-        if name in self._replicated or not any(x.ndim for x in present):
-            return np.asarray(np.sum(present, axis=0))
-        return np.concatenate(present) if len({(x.ndim, x.shape[1:]) for x in present}) == 1 else None
+    def check_joined(self) -> None:
+        """Last of all, so that the run's results are not lost."""
+        if self._misfits:
+            raise WrongCall("\n".join([*self._misfits, "All else is there, and so is each rank's block."]))
+
+    def _whole(self, shares: Sequence[Share]) -> np.ndarray | None:
+        """The sum over the ranks for a number or a replicated array. None for blocks whose layout is not known."""
+        first, blocks = shares[0], [np.asarray(share.gradient) for share in shares]
+        if first.is_replicated or len(blocks) == 1 or not any(x.ndim for x in blocks):
+            return np.asarray(np.sum(blocks, axis=0))
+        try:
+            return joining.joined(blocks, first.grid, [share.place for share in shares]) if first.grid else None
+        except ValueError as error:
+            self._misfits.append(f"--join cannot put {first.name} together: {error}.")
+            return None
 
     def _summaries(self) -> dict[str, dict[str, Any]]:
         summaries = {}
         for name, by_rank in self._by_rank.items():
-            whole, each = self._whole(name), [None if x is None else _summary(x) for x in by_rank]
+            whole, each = self._wholes[name], [None if x is None else _summary(x) for x in by_rank]
             if whole is None:
                 flat = np.concatenate([x.ravel() for x in by_rank if x is not None])
                 summaries[name] = _summary(flat) | {"by_rank": each}

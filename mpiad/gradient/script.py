@@ -29,7 +29,7 @@ class ScriptInvocation(Invocation):
     def __init__(self, script: Script, result: str, variables: Sequence[Variable], replicated: Sequence[str]) -> None:
         super().__init__(exec, (), {}, (), False, [], [], [], [], None)
         self.script, self.result, self.variables, self._replicated = script, result, variables, replicated
-        self._namespace: dict[str, Any] = {}
+        self.namespace: dict[str, Any] = {}  # The script's, as it stood at its end.
         self._shifts: dict[str, Any] = {}
         self._integers: list[str] = []  # The variables that have been made floats.
         codes = recording.module_code(script.path, script.source, partial(with_hooks, variables=variables))
@@ -56,19 +56,19 @@ class ScriptInvocation(Invocation):
                 for name in self._integers:
                     error.add_note(f"--wrt has made the integer {name} a float. A count or an index has no derivative.")
                 raise
-        self._namespace, self.structure = namespace, jax.tree.structure(self.leaves)
+        self.namespace, self.structure = namespace, jax.tree.structure(self.leaves)
         return namespace.get(self.result)
 
     def check_after_run(self, team: Team) -> None:
-        reports, script = team.gather((self.result in self._namespace, self.groups)), self.script
+        reports, script = team.gather((self.result in self.namespace, self.groups)), self.script
         for variable in self.variables:
             if not any(variable.label in groups for _, groups in reports):
                 problem = f"No rank ran this line, or {variable.name} holds no floats after it. Name another line."
                 raise WrongCall(located(problem, Site(script.path, variable.line)))
         if not any(has_result for has_result, _ in reports):
-            names = [name for name, value in self._namespace.items() if isinstance(value, (*_NUMBERS, np.ndarray))]
+            names = [name for name, value in self.namespace.items() if isinstance(value, (*_NUMBERS, np.ndarray))]
             raise WrongCall(f"No rank has a {self.result} when {script.name} ends. {near_matches(self.result, names)}")
-        kinds = [kind for kind in team.gather(_kind(self._namespace.get(self.result))) if kind]
+        kinds = [kind for kind in team.gather(_kind(self.namespace.get(self.result))) if kind]
         if kinds and _A_NUMBER not in kinds:
             raise WrongCall(
                 f"--of {self.result}: that is {kinds[0]} when the script ends, and a gradient is that of one number.\n"
