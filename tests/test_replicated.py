@@ -91,8 +91,8 @@ def test_entries_by_name_and_by_path_in_every_call(tmp_path):
 @pytest.mark.parametrize(
     ("named", "text"),
     [
-        (1.5, "must hold arguments' positions"),
-        ([("a", 0)], "must hold arguments' positions"),
+        (1.5, "must hold the positions"),
+        ([("a", 0)], "must hold the positions"),
         (2, "names argument 2, but 2 were passed"),
         ("c", "no argument is a dict with that key"),
         ("a", r"arguments 0 and 1 both have.*\[\(0, 'a'\)\]"),

@@ -27,7 +27,7 @@ def items(given: Any) -> tuple[Item, ...]:
     except (TypeError, IndexError):
         raise Error(
             located(
-                f'replicated must hold arguments\' positions, as in (0, 1), or entries of dicts, as in ("nu",) or\n'
+                'replicated must hold the positions of arguments, as in (0, 1), or entries of dicts, as in ("nu",) or\n'
                 f'[(0, "nu")], and is {given!r}.'
             )
         ) from None
@@ -50,9 +50,9 @@ def flags(named: Sequence[Item], args: Sequence[Any], argnums: Sequence[int]) ->
     return [any(leaf[: len(path)] == path for path in paths) for leaf in leaves]
 
 
-def _key(entry: Any) -> Hashable:
+def _key(entry: Any) -> Any:
     """From a step of one of JAX's paths."""
-    return next(getattr(entry, field) for field in ("key", "idx", "name") if hasattr(entry, field))  # type: ignore[no-any-return]
+    return next(getattr(entry, field) for field in ("key", "idx", "name") if hasattr(entry, field))
 
 
 def _path(item: Item, args: Sequence[Any], leaves: Sequence[tuple[Hashable, ...]]) -> tuple[Hashable, ...]:
