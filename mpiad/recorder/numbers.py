@@ -186,7 +186,7 @@ class Numbers:
 
     def read(self, array: ndarray, buffer: Buffer, key: Any, site: int) -> Any:
         """`array[key]`, if that is one element."""
-        if (position := _position(array, buffer, key)) is None:
+        if (position := _position(array, buffer, key)) is None or (buffer.transits and _is_awaited(buffer, position)):
             return None
         result, stretch = array[key], self._tape.stretch or self._open()
         if (cells := stretch.cells.get(buffer)) is None:
@@ -208,6 +208,8 @@ class Numbers:
         if buffer is None and array.dtype in _DTYPES:
             buffer = self._shadow.adopt(array)
         if buffer is None or (position := _position(array, buffer, key)) is None:
+            return False
+        if buffer.transits and _is_awaited(buffer, position):
             return False
         array[key] = number
         stretch = self._tape.stretch or self._open()
@@ -240,6 +242,10 @@ class Numbers:
 def _is_special(function: Any, args: tuple[Any, ...]) -> bool:
     """Whether a call that is mostly a plain decision has to go the general way."""
     return (function is round and len(args) > 1) or (function is np.sign and args[0] == 0)
+
+
+def _is_awaited(buffer: Buffer, position: int) -> bool:
+    return any(transit.covers(position) for transit in buffer.transits)
 
 
 def _position(array: ndarray, buffer: Buffer, key: Any) -> int | None:

@@ -11,7 +11,7 @@ from mpiad.recorder.mpi.payloads import Packed
 from mpiad.recorder.mpi.persistent import parameters
 from mpiad.recorder.session import Call, Session
 from mpiad.rules import Collective
-from mpiad.runtime import communicators, specs
+from mpiad.runtime import neighbourhoods, specs
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.specs import Block
 
@@ -24,6 +24,7 @@ _USER_DEFINED = (
 
 
 class _Arguments(NamedTuple):
+    method: str
     comm: MPI.Comm
     sendbuf: Any
     recvbuf: Any
@@ -99,7 +100,7 @@ def _reduce_scatter(a: _Arguments) -> Layout:
 
 
 def _neighbours(a: _Arguments, send: Callable[[int], list[Block]]) -> Layout:
-    around = communicators.neighbourhood(a.comm)
+    around = neighbourhoods.as_paired_by(a.method, a.comm)
     sides = (send(around.outdegree), around.sends), (a.receive(around.indegree), around.receives)
     by_rank = [
         [[blocks[n] for n, peer in pairs if peer == rank] for rank in range(a.comm.Get_size())]
@@ -172,10 +173,10 @@ def prepare(
     session: Session, method: str, comm: MPI.Comm, given: dict[str, Any], number: int = 0
 ) -> Callable[[Call], Completion]:
     """From a collective's arguments to what records a start of it. `number` is a persistent request's."""
-    name, form = _METHODS[method]
+    name, form = _METHODS[method.removesuffix("_init")]
     kind, layout = _LAYOUTS[name]
     recvbuf, root = given.get("recvbuf", given.get("buf")), int(given.get("root", 0))
-    arguments = _Arguments(comm, given.get("sendbuf"), recvbuf, root, form, given.get("recvcounts"))
+    arguments = _Arguments(method, comm, given.get("sendbuf"), recvbuf, root, form, given.get("recvcounts"))
     op, blocks, dtype = operator_name(given.get("op", MPI.SUM)), list[Block](), None
     try:
         sides = layout(arguments)
@@ -197,22 +198,37 @@ def prepare(
     collective = Collective(kind, _counts(sent, dtype), _counts(received, dtype), op, root)
     is_undefined = kind == "exscan" and comm.Get_rank() == 0
     source, target = sent.elements, received.elements
+    is_blocking = not method.startswith("I") and not method.endswith("_init")
+    awaited = None if is_blocking or is_undefined else _changing(session, kind, sides)
 
     def start(call: Call) -> Completion:
         operand = source.read(session)
         if dtype is not None and any(collective.send):
             operand = payloads.reinterpreted(session, operand, dtype)
-        part = session.log.post_share(session.log.start_collective(comm, number), collective, operand, dtype)
+        message = session.log.start_collective(comm, number)
+        part = session.log.post_share(message, collective, operand, dtype)
+        message.transit = transit = awaited and awaited.elements.awaited(session)
 
         def complete(status: MPI.Status, result: Any) -> None:
+            if transit:
+                transit.close()
             real = target.real()
             value = session.log.complete_share(part, real.view(dtype) if real.size else real)
             if real.size and not is_undefined:
                 target.write(session, payloads.reinterpreted(session, value, real.dtype))
+            if transit:
+                transit.arrived(value)
 
         return complete
 
     return start
+
+
+def _changing(session: Session, kind: str, sides: Layout) -> Packed | None:
+    """What a collective overwrites. A block that it only hands on, as at a broadcast's root, stays as it is."""
+    sent, received = ([block for group in side for block in group] for side in sides)
+    kept = set() if kind in (*_REDUCTIONS, "alltoall") else {(id(block.memory), block.start) for block in sent}
+    return payloads.gathered(session, [[block for block in received if (id(block.memory), block.start) not in kept]])
 
 
 def _travelling_dtype(sides: Sequence[Packed], reduced: Sequence[Block], op: str | None) -> np.dtype | None:
