@@ -22,6 +22,7 @@ from mpiad.gradient.capture import Captured, trace
 from mpiad.gradient.compiled import Compiled, remembered
 from mpiad.gradient.embedding import INTEGER, callback, collective_step
 from mpiad.gradient.evaluation import Evaluation
+from mpiad.gradient.replicated import Item, flags
 from mpiad.recorder import Whole
 from mpiad.runtime import communicators, waiting
 from mpiad.runtime.backend import PerRank
@@ -36,7 +37,7 @@ def call(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     chosen: Objective,
-    replicated: Sequence[int],
+    replicated: Sequence[Item],
     comm: MPI.Comm | None,
 ) -> jax.Array:
     """All that JAX may be differentiating is an operand: the arguments' inexact arrays, and what `fn` closes over."""
@@ -47,7 +48,9 @@ def call(
         merged = ([given.get(n, x) for n, x in enumerate(leaves)] for given, (leaves, _) in zip(arrays, flat))
         return fn(*(jax.tree.unflatten(tree, leaves) for leaves, (_, tree) in zip(merged, flat)), **kwargs)
 
-    invocation = Invocation.of(of_arrays, arrays, {}, range(len(args)), replicated)
+    every = [x for leaves, _ in flat for x in leaves]
+    named = [flag for flag, x in zip(flags(replicated, args, range(len(args))), every) if _is_inexact_array(x)]
+    invocation = dataclasses.replace(Invocation.of(of_arrays, arrays, {}, range(len(args))), is_replicated=named)
     captured, count = trace(invocation), len(invocation.leaves)
     shared = tuple((name, n) for n, name in enumerate(invocation.names) if invocation.is_replicated[n])
     local = (
@@ -134,8 +137,9 @@ class _Function:
         team, mine = self.team(), np.array(bar, np.float64).reshape(1)
         bars = {int(rank): np.zeros(1) for rank in np.flatnonzero(askers)}
         requests = [team.comm.Irecv(theirs, rank) for rank, theirs in bars.items()]
-        for request in (*requests, *[team.comm.Isend(mine, rank) for rank in bars]):
-            waiting.wait(request, "the backward pass of this call, which is collective")
+        for rank, request in zip([*bars, *bars], [*requests, *[team.comm.Isend(mine, rank) for rank in bars]]):
+            absentee = functools.partial(team.company.gone_peer, rank)
+            waiting.wait(request, "the backward pass of this call, which is collective", absentee)
         given = [(team.members[rank], theirs[0].astype(bar.dtype)) for rank, theirs in bars.items() if theirs[0] != 0]
         for rank, other in given:
             if not objective.nearly_equal(given[0][1], other):

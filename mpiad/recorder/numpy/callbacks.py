@@ -9,16 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpiad.errors import Site
-from mpiad.recorder import indexing, iteration
+from mpiad.recorder import indexing, iteration, lineage
 from mpiad.recorder.numpy import numpy_calls
+from mpiad.recorder.python import text
 from mpiad.recorder.session import Call, Handler, Session, Unsupported, is_representable
 from mpiad.recorder.signatures import give_up, with_parameters
 from mpiad.recorder.tape import Marker, Op, Value
 
 
 def _array(session: Session, site: Site, thing: Any, dtype: Any = None) -> np.ndarray:
-    call = Call(np.asarray, (thing, dtype), {}, site)
-    return numpy_calls.copy(session, call) if session.touches(thing) else call.run()
+    return _convert(session, Call(np.asarray, (thing, dtype), {}, site))
+
+
+@text.parsing
+def _convert(session: Session, call: Call) -> Any:
+    return numpy_calls.copy(session, call) if session.touches(call.args[0]) else call.run()
 
 
 @with_parameters
@@ -74,7 +79,7 @@ def _fromiter(session: Session, call: Call, iter: Any, dtype: Any, count: int = 
     session.tape.site = call.site
     real = Call(np.fromiter, (items, dtype, count), {}, call.site)
     try:
-        return numpy_calls.copy(session, real) if session.touches(items) else real.run()
+        return _convert(session, real)
     except Unsupported:
         return give_up(session, call, real.run(), session.causes(items))
 
@@ -101,39 +106,20 @@ def elementwise(session: Session, call: Call, excluded: Any = (), dtypes: Any = 
 def _numbers(session: Session, site: Site, array: np.ndarray) -> list[Any]:
     if array.ndim > 1:
         return [number for row in array for number in _numbers(session, site, row)]
+    if lineage.own(session.shadow, array):
+        return list(iteration.elements(session, np.atleast_1d(array), site))
     call = Call(np.ndarray.tolist, (np.atleast_1d(array),), {}, site)
     return numpy_calls.tolist(session, call) if not array.dtype.hasobject and session.touches(array) else call.run()
 
 
 def vectorized(session: Session, target: Any, watch: Callable[[Any], Any], site: Site) -> Callable[..., Any] | None:
-    """What to call in place of a function made by NumPy's or numba's `vectorize`."""
-    if type(target) is np.vectorize and target.signature is None and callable(target.pyfunc):
-        function = watch(target.pyfunc)
-        return lambda *args, **kwargs: elementwise(
-            session, Call(function, args, kwargs, site), target.excluded, target.otypes
-        )
-    if type(target).__name__ != "DUFunc" or not type(target).__module__.startswith("numba."):
+    """What to call in place of a function made by `np.vectorize`."""
+    if type(target) is not np.vectorize or target.signature is not None or not callable(target.pyfunc):
         return None
-    function = watch(target._dispatcher.py_func)
-
-    def ufunc(*args: Any, out: Any = None) -> Any:
-        inputs, (out,) = args[: target.nin], args[target.nin :] or (out,)
-        result = elementwise(session, Call(function, inputs, {}, site), dtypes=[_numba_dtype(target, inputs)])
-        if out is None:
-            return indexing.get_item(session, Call(operator.getitem, (result, ()), {}, site))
-        indexing.set_item(session, Call(operator.setitem, (out, ..., result), {}, site))
-        return out
-
-    return ufunc
-
-
-def _numba_dtype(ufunc: Any, inputs: Any) -> Any:
-    """That of the first declared signature that takes the inputs. With none, it follows from all the results."""
-    dtypes = [np.asarray(thing).dtype for thing in inputs]
-    for taken, _, returned in (signature.partition("->") for signature in ufunc.types):
-        if all(map(np.can_cast, dtypes, taken)):
-            return np.dtype(returned)
-    return None
+    function = watch(target.pyfunc)
+    return lambda *args, **kwargs: elementwise(
+        session, Call(function, args, kwargs, site), target.excluded, target.otypes
+    )
 
 
 HANDLERS: dict[Any, Handler] = {
