@@ -178,7 +178,7 @@ extern "C" __attribute__((visibility("default"))) void mpiad_scalars_reverse_wat
     }
     const Slopes slopes = Differentiate(operation, a, b, values[slot]);
     const bool selects = operation == kMaximum || operation == kMinimum;
-    if (!selects || slopes.first != 0) bars[first] += bar * slopes.first;
-    if (slopes.second != 0 || (!selects && first != second)) bars[second] += bar * slopes.second;
+    if (!selects || slopes.first != 0) bars[first] += bar / slopes.divisor * slopes.first;
+    if (slopes.second != 0 || (!selects && first != second)) bars[second] += bar / slopes.divisor * slopes.second;
   }
 }
