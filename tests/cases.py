@@ -2,23 +2,16 @@
 
 import functools
 import itertools
-import math
 import warnings
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
+from interpreting import IS_THOROUGH, quickly
 from support import random
 
 import mpiad
-from mpiad.runtime import compiling
 
 BATCH = 40
-
-
-def quick_compilation():
-    """For large programs that run once, which mpiad would otherwise take for worth optimising."""
-    return mock.patch.object(compiling, "_LEAST_WORK", math.inf)
 
 
 def by_name(module, arguments):
@@ -118,7 +111,8 @@ def special(expression, at, scale, like):
             nearby = outputs(expression, *(x + dx for x, dx in zip(at, along)))
             bars = [bar / (np.abs([y, z]).max(initial=0) or 1) for bar, y, z in zip(like, results, nearby)]
             fine, coarse = (differences(expression, at, along, bars, step) for step in (1e-4, 2e-4))
-            across, diagonal = (differences(expression, at, d, bars, 1e-4) for d in (other, map_sum(along, other)))
+            both = list(map(np.add, along, other))
+            across, diagonal = (differences(expression, at, d, bars, 1e-4) for d in (other, both))
         except (ArithmeticError, LookupError, RuntimeError, ValueError, Warning):
             return None
     errors = np.array([1e-6, 1e-4]) * (1 + np.abs(fine).max())
@@ -127,16 +121,12 @@ def special(expression, at, scale, like):
     return Expected(at, along, bars, fine[1:], errors) if is_smooth else None
 
 
-def map_sum(xs, ys):
-    return [x + y for x, y in zip(xs, ys)]
-
-
 class Cases:
     """Each expression takes a 3 by 3 matrix and a vector of three."""
 
-    def __init__(self, expressions, is_swept=False, refused=""):
-        """Those that are swept are checked at special inputs too, except for the names that may be `refused` there."""
-        self.expressions, self._is_swept, self._refused, self._faults = expressions, is_swept, refused.split(), {}
+    def __init__(self, expressions, all_modes=IS_THOROUGH, is_swept=False):
+        """Those that are swept are checked at special inputs too, wherever they are smooth."""
+        self.expressions, self._all_modes, self._is_swept, self._faults = expressions, all_modes, is_swept, {}
 
     def __iter__(self):
         return iter(self.expressions)
@@ -160,22 +150,20 @@ class Cases:
         rounds = {"ordinary": usual}
         for kind, (at, scale) in special_inputs().items() if self._is_swept else ():
             # One that is not smooth there stays in the batch, so that what was compiled serves again.
-            rounds[kind] = [
-                (name not in self._refused and special(expression, at, scale, known.bars)) or known
-                for name, expression, known in zip(names, expressions, usual)
-            ]
+            rounds[kind] = [special(f, at, scale, known.bars) or known for f, known in zip(expressions, usual)]
         for kind, expected in rounds.items():
-            for name, known, found in zip(names, expected, derivatives(expressions, expected)):
-                for mode, got, order in zip(("vjp", "jvp", "hvp"), found, (0, 0, 1)):
+            for mode, found in derivatives(expressions, expected, self._all_modes).items():
+                order = int(mode == "hvp")
+                for name, known, got in zip(names, expected, found, strict=True):
                     if not abs(got - known.derivatives[order]) <= known.errors[order]:
                         faults[name].append(f"{mode} at {kind} inputs: {got}, expected {known.derivatives[order]}")
         return faults
 
 
-def derivatives(expressions, expected):
-    """For each expression, its slope in reverse mode and in forward mode, and its second derivative.
+def derivatives(expressions, expected, all_modes):
+    """By mode, each expression's derivative along its direction.
 
-    The last two come from one program. In the Hessian of t f(x), the row of t is the tangent of f.
+    Forward mode and second order come from one program. In the Hessian of t f(x), the row of t is the tangent of f.
     """
     primals, bars = [[x.copy() for x in known.inputs] for known in expected], [known.bars for known in expected]
     directions = [known.direction for known in expected]
@@ -183,11 +171,14 @@ def derivatives(expressions, expected):
     def fn(all_inputs):
         return list(map(outputs, expressions, *zip(*all_inputs)))
 
-    def objective(all_inputs, factors, bars):
+    def objective(all_inputs, factors):
         return factors @ np.array([*map(dot, bars, fn(all_inputs))])
 
-    with quick_compilation():
-        (gradients,) = mpiad.vjp(fn, primals)[1](bars)
-        ones = np.ones(len(primals))
-        products, tangents = mpiad.hvp(functools.partial(objective, bars=bars), (primals, ones), (directions, 0 * ones))
-    return zip(map(dot, gradients, directions), tangents, map(dot, products, directions))
+    with quickly(has_slices_pass=True):
+        found = {"vjp": list(map(dot, mpiad.vjp(fn, primals)[1](bars)[0], directions))}
+    if all_modes:
+        with quickly():
+            ones = np.ones(len(primals))
+            products, found["jvp"] = mpiad.hvp(objective, (primals, ones), (directions, 0 * ones))
+        found["hvp"] = list(map(dot, products, directions))
+    return found

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 from cases import Cases, by_name
+from interpreting import IS_THOROUGH
 from support import assert_gradient, random, weighted
 
 import mpiad
@@ -89,7 +90,7 @@ ARGUMENTS = {
     "unwrap": lambda a, v: (9 * a,),
     "where": lambda a, v: (MASK, a, v),
 }
-FUNCTIONS = Cases(by_name(np, ARGUMENTS), is_swept=True)
+FUNCTIONS = Cases(by_name(np, ARGUMENTS), all_modes=True, is_swept=IS_THOROUGH)
 
 
 def test_every_function_of_the_table_has_a_case():

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import scipy
 from cases import Cases, by_name
+from interpreting import IS_THOROUGH
 from scipy import sparse
 from scipy.sparse import linalg as solvers
 from support import assert_gradient, comm, line_of, random, score, weighted
@@ -134,7 +135,8 @@ FUNCTIONS = Cases(
         "sparse.linalg.factorized": lambda a, v: solvers.factorized(system(a, v))(v),
         "sparse.linalg.splu": lambda a, v: solvers.splu(system(a, v) * (1 + 1j * v[0])).solve(a, "H"),
     },
-    is_swept=True,
+    all_modes=True,
+    is_swept=IS_THOROUGH,
 )
 
 

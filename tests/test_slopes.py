@@ -14,7 +14,7 @@ import exact
 import numpy as np
 import pytest
 import scipy.special
-from cases import quick_compilation
+from interpreting import quickly
 
 import mpiad
 from mpiad.recorder import numbers
@@ -181,7 +181,7 @@ def swept(way):
     named = [(name, rule) for name in names for rule in rules(name, np.dtype(dtype))]
     listed, rng = [rule for _, rule in named], np.random.default_rng(1)
     arguments, objective = [list(rule.arguments) for rule in listed], functools.partial(apply, listed)
-    with np.errstate(all="ignore"), quick_compilation():
+    with np.errstate(all="ignore"), quickly():
         columns = [mpiad.grad(objective)(arguments)]
         if is_second_order:
             directions = (rule.expected.scales * rng.uniform(0.5, 1, rule.expected.scales.shape) for rule in listed)

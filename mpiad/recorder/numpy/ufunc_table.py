@@ -56,6 +56,12 @@ def _with_signed_zeros(function: Callable[[Any], Any], is_cut_real: bool) -> Cal
     return sided
 
 
+def _arccosh(x: Any) -> Any:
+    """JAX's tests the sign of the result's real part, which would count as a kink all along the cut."""
+    y = lax.acosh(x)
+    return jnp.where(lax.stop_gradient(y).real < 0, -y, y) if jnp.iscomplexobj(x) else y
+
+
 def direction(z: Any) -> Any:
     return z / jnp.abs(jnp.where(z == 0, 1, z))
 
@@ -64,8 +70,9 @@ JAX: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): getattr(jnp, name) for name in (_SMOOTH + _STEPWISE).split() if hasattr(np, name)},
     **{
         getattr(np, name): _with_signed_zeros(getattr(jnp, name), is_cut_real=name != "arcsinh")
-        for name in ("arccos", "arccosh", "arcsin", "arcsinh", "sqrt")
+        for name in ("arccos", "arcsin", "arcsinh", "sqrt")
     },
+    np.arccosh: _with_signed_zeros(_arccosh, is_cut_real=True),
     np.hypot: functions.hypot,
     np.ldexp: _ldexp,
     np.logaddexp: functions.logaddexp,

@@ -1,0 +1,120 @@
+"""Running programs of thousands of small operations once, without the time that XLA takes to compile them.
+
+NumPy does arithmetic and moves elements. XLA still does every other operation, one at a time.
+"""
+
+import contextlib
+import gc
+import os
+from unittest import mock
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from mpiad import compat, transform
+from mpiad.gradient import compiled
+from mpiad.pieces import staged
+from mpiad.transform import slices
+
+# Set this to compile the tables' programs, and to check all their cases at special inputs too. It takes an hour.
+IS_THOROUGH = bool(os.environ.get("MPIAD_TEST_THOROUGH"))
+
+
+def _broadcast(x, shape, broadcast_dimensions, **_):
+    lengths = dict(zip(broadcast_dimensions, x.shape))
+    return np.broadcast_to(x.reshape([lengths.get(axis, 1) for axis in range(len(shape))]), shape)
+
+
+def _slice(x, start_indices, limit_indices, strides):
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+
+
+def _pad(x, fill, padding_config):
+    lengths = [n + max(n - 1, 0) * gap for n, (_, _, gap) in zip(x.shape, padding_config)]
+    room = [(max(low, 0), max(high, 0)) for low, high, _ in padding_config]
+    whole = np.full([low + n + high for n, (low, high) in zip(lengths, room)], fill)
+    whole[tuple(slice(low, low + n, gap + 1) for n, (low, _), (*_, gap) in zip(lengths, room, padding_config))] = x
+    return whole[tuple(slice(max(-low, 0), n + min(high, 0)) for n, (low, high, _) in zip(whole.shape, padding_config))]
+
+
+def _plainly(function):
+    return lambda *operands, **_: function(*operands)
+
+
+_UFUNCS = """
+    abs add add_any=add and=bitwise_and conj cos eq=equal exp ge=greater_equal gt=greater imag is_finite=isfinite
+    le=less_equal log lt=less max=maximum min=minimum mul=multiply ne=not_equal neg=negative not=invert or=bitwise_or
+    real sin square sub=subtract
+"""
+_NUMPY = {
+    **{pair.split("=")[0]: _plainly(getattr(np, pair.split("=")[-1])) for pair in _UFUNCS.split()},
+    **dict.fromkeys(("copy", "stop_gradient"), _plainly(np.asarray)),
+    "broadcast_in_dim": _broadcast,
+    "complex": lambda re, im: np.stack(np.broadcast_arrays(re, im), -1).view(np.result_type(re, 1j))[..., 0],
+    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
+    "convert_element_type": lambda x, new_dtype, **_: x if np.dtype(new_dtype).kind in "bc" else x.real,
+    "div": lambda a, b: a / b if a.dtype.kind in "fc" else (a - np.fmod(a, b)) // b,
+    "integer_pow": lambda x, y: x**y,
+    "iota": lambda shape, dimension, **_: np.indices(shape)[dimension],
+    "mpiad_alarm": lambda dot, is_tied: np.where(is_tied & (dot != 0), np.nan, 0),
+    "pad": _pad,
+    "reduce_sum": lambda x, axes, **_: x.sum(tuple(axes)),
+    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(new_sizes),
+    "rev": lambda x, dimensions: np.flip(x, tuple(dimensions)),
+    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
+    "slice": _slice,
+    "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes[:-1], dtype=int), axis),
+    "squeeze": lambda x, dimensions: x.squeeze(tuple(dimensions)),
+    "stack": lambda *xs, axis: np.stack(xs, axis),
+    "transpose": lambda x, permutation: x.transpose(permutation),
+}
+
+
+def _results(eqn, operands):
+    name = eqn.primitive.name
+    if name in _NUMPY:
+        found = _NUMPY[name](*operands, **eqn.params)
+        return found if eqn.primitive.multiple_results else [found]
+    if name in ("jit", "custom_jvp_call", "custom_vjp_call"):
+        return _run(next(compat.sub_programs(eqn)), operands)
+    if name == "cond":
+        return _run(compat.structure(eqn).branches[int(operands[0])], operands[1:])
+    return compat.bind(eqn, operands)
+
+
+def _run(program, args):
+    jaxpr = program.jaxpr
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*program.consts, *args), strict=True))
+
+    def read(atoms):
+        return [np.asarray(x.val if isinstance(x, Literal) else values[x], x.aval.dtype) for x in atoms]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, _results(eqn, read(eqn.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def _interpreted(function, shapes):
+    program, results = compat.trace(function, *shapes)
+    program = transform.optimised(compat.lowered(program))
+
+    def run(*args):
+        with np.errstate(all="ignore"):
+            return jax.tree.unflatten(jax.tree.structure(results), map(np.array, _run(program, jax.tree.leaves(args))))
+
+    return run
+
+
+@contextlib.contextmanager
+def quickly(is_compiled=False, has_slices_pass=False):
+    """With that pass, arrays of any size go through what otherwise only large ones do."""
+    with contextlib.ExitStack() as stack:
+        if has_slices_pass:
+            stack.enter_context(mock.patch.object(slices, "SMALLEST", 2))
+        for module in () if is_compiled or IS_THOROUGH else (compiled, staged):
+            stack.enter_context(mock.patch.object(module, "compile_ahead", _interpreted))
+        stack.enter_context(mock.patch("mpiad.runtime.compiling._LEAST_WORK", np.inf))
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(1_000_000)  # Tracing makes many objects and little garbage.
+        yield
