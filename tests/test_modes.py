@@ -263,6 +263,17 @@ def test_hvp_through_a_custom_rule_that_communicates():
     assert mpiad.hvp(lambda x: fn(x**2) ** 2, (jnp.array(1.0 + rank),), (1.0,)) == (4 * 14 + 8 * 6 * (1 + rank),)
 
 
+def test_hvp_through_a_solver_with_a_custom_rule_that_communicates_is_an_error():
+    @jax.custom_vjp
+    def root(a):
+        total = ops.allreduce(a, MPI.SUM)
+        return lax.while_loop(lambda y: abs(y * y - total) > 1e-9, lambda y: (y + total / y) / 2, 1.0)  # <-
+
+    root.defvjp(lambda a: (root(a),) * 2, lambda y, bar: (ops.allreduce(bar / (2 * y), MPI.SUM),))
+    with pytest.raises(mpiad.Error, match=rf"(?s){line_of(root.fun)}.*two gradients"):
+        mpiad.hvp(lambda a: root(a) ** 4, (jnp.array(1.0),), (1.0,))
+
+
 @pytest.mark.ranks(3)
 def test_a_custom_rule_that_communicates_only_backwards():
     weights = np.array([1.0, 2.0])

@@ -16,7 +16,7 @@ from mpiad.functions.elementary import (
     xlogy,
 )
 from mpiad.functions.rule import Tangent, with_tangents
-from mpiad.functions.special import betaln, dawsn, erfcx, exp1, i0, i1, log_ndtr, ndtri, polygamma, scaled_bessel_slope
+from mpiad.functions.special import betaln, dawsn, erfcx, exp1, i0, i1, log_ndtr, ndtr, ndtri, polygamma, scaled_bessel_slope
 
 __all__ = [
     "Tangent",
@@ -31,6 +31,7 @@ __all__ = [
     "log_ndtr",
     "logaddexp",
     "logaddexp2",
+    "ndtr",
     "ndtri",
     "norm",
     "polygamma",

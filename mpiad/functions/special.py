@@ -62,6 +62,7 @@ def _log_ndtr_slope(x: Any) -> Any:
 erfcx = with_tangents(_erfcx, lambda dot, _, x: dot * _erfcx_slope(x))
 dawsn = with_tangents(special.dawsn, lambda dot, _, x: dot * _dawsn_slope(x))
 log_ndtr = with_tangents(special.log_ndtr, lambda dot, _, x: dot * _log_ndtr_slope(x))
+ndtr = with_tangents(special.ndtr, lambda dot, _, x: dot * (jnp.exp(-x * x / 2) / math.sqrt(2 * math.pi)))
 ndtri = with_tangents(special.ndtri, lambda dot, y, _: dot * (math.sqrt(2 * math.pi) * jnp.exp(y * y / 2)))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from mpiad import compat
 from mpiad.compat import Program
 from mpiad.transform import checkpoints
-from mpiad.transform.custom_rules import with_forward_rules
+from mpiad.transform.custom_rules import require_formulas, with_forward_rules
 from mpiad.transform.plan import Care, Plan, exactly
 from mpiad.transform.reverse import reverse
 from mpiad.transform.rewriting import with_plain_loops
@@ -131,6 +131,7 @@ class Adjoint:
 
     def second_order(self) -> Staging:
         """`(tape, args, bars, dots) -> the tangents of the cotangents`: forward mode over sweep and reverse."""
+        require_formulas(self._plan.program)
         gradient, shapes = self.joined()
         program, _ = compat.trace(lambda *given: gradient(*given)[1], *shapes)
         program, used = compat.without_dead_code(program)

@@ -1,6 +1,7 @@
-"""Forward mode for a `jax.custom_vjp` function that does not communicate, which second order needs.
+"""Forward mode for a `jax.custom_vjp` function, which second order needs.
 
 It follows from the reverse rule, transposed. The function's own code may have another derivative, as bisection does.
+A rule that communicates cannot be transposed, so there the code must be a formula, whose derivative is the true one.
 """
 
 from collections.abc import Sequence
@@ -13,10 +14,34 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import JaxprEqn
 
 from mpiad import compat
-from mpiad.compat import Program
+from mpiad.compat import CustomVjp, LinearSolve, Program, Scan, While
 from mpiad.errors import Error, located
 from mpiad.transform.dataflow import equations, has_derivative
 from mpiad.transform.rewriting import Rewriter
+
+_NO_FORMULA = (
+    "mpiad.hvp would differentiate the code of a jax.custom_vjp function that communicates, and not use its rule.\n"
+    "This line makes the two differ: it stops a derivative, or steers a loop by the data.\n"
+    "Write a linear solve with lax.custom_linear_solve, or take the difference of two gradients instead."
+)
+
+
+def require_formulas(program: Program) -> None:
+    """Of the functions that communicate, and of their rules."""
+    for eqn in equations(program):
+        if isinstance(compat.structure(eqn), CustomVjp) and (rules := compat.traced_rules(eqn)):
+            _require_formula(rules, in_loop=False)
+
+
+def _require_formula(program: Program, in_loop: bool) -> None:
+    for eqn in program.jaxpr.eqns:
+        name, structure = eqn.primitive.name, compat.structure(eqn)
+        is_suspect = name == "stop_gradient" or (in_loop and name in ("eq", "ne", "lt", "le", "gt", "ge", "sign"))
+        if is_suspect and has_derivative(eqn.invars[0]):
+            raise Error(located(_NO_FORMULA, compat.site_of(eqn)))
+        if structure is not None and not isinstance(structure, LinearSolve):
+            for inner in compat.sub_programs(eqn):
+                _require_formula(inner, in_loop or isinstance(structure, Scan | While))
 
 
 class _ForwardRules(Rewriter):

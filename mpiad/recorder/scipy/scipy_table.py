@@ -16,12 +16,12 @@ from mpiad.recorder.signatures import Entry
 
 # `jax.scipy.special` has these under the same name.
 _SPECIAL = {
-    "$x out": "erf erfc erfinv ndtr gamma gammaln digamma expit logit entr i0e i1e",
+    "$x out": "erf erfc erfinv gamma gammaln digamma expit logit entr i0e i1e",
     "~a $x out": "gammainc gammaincc",
     "~a ~b $x out": "betainc",
 }
 # And `mpiad.functions` these.
-_FUNCTIONS = {"$x out": "dawsn erfcx exp1 i0 i1 log_ndtr ndtri", "$x $y out": "betaln rel_entr xlog1py xlogy", "~n $x": "polygamma"}
+_FUNCTIONS = {"$x out": "dawsn erfcx exp1 i0 i1 log_ndtr ndtr ndtri", "$x $y out": "betaln rel_entr xlog1py xlogy", "~n $x": "polygamma"}
 _FAMILIES = {
     "chebyt": "chebyshev.chebval",
     "hermite": "hermite.hermval",
