@@ -138,7 +138,7 @@ def jvp(
     fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], *, comm: MPI.Comm | None = None
 ) -> tuple[Any, Any]:
     """Run `fn(*primals)`, and return its output and how that changes as the ranks' primals move along the tangents."""
-    primals = _as_arguments(primals)
+    primals, tangents = _as_arguments(primals), arguments.snapshot(tangents)
     return forward.jvp(_evaluation(comm, {"the call": "jvp"}, fn, primals, {}, range(len(primals))), tangents)
 
 
@@ -152,7 +152,7 @@ def hvp(
     comm: MPI.Comm | None = None,
 ) -> tuple[Any, ...]:
     """The objective's Hessian times the tangents, as one product for each primal. The options are those of `grad`."""
-    primals, shared = _as_arguments(primals), items(replicated)
+    primals, tangents, shared = _as_arguments(primals), arguments.snapshot(tangents), items(replicated)
     objective = arguments.check_objective(objective)
     options = _options("hvp", objective, shared, primals)
     return tuple(

@@ -53,6 +53,14 @@ def named_mask(x):
     return W @ np.where(is_zero, 1, np.expm1(safe) / safe)
 
 
+def patched_at_zero(x):
+    is_zero = ~((x > 0) | (x < 0))
+    safe = np.where(is_zero, 1, x)
+    y = np.expm1(safe) / safe
+    y[is_zero] = 1
+    return W @ y
+
+
 def with_a_tolerance(x):
     is_small = np.abs(x) < 1e-8
     safe = np.where(is_small, 1, x)
@@ -83,6 +91,7 @@ SMOOTH = {
     "sorted": (lambda x: np.sum(np.sort(x)[:2]) - np.sum(np.sort(-x)[:2]), ONES, ONES),
     "where at zero": (lambda x: W @ np.where(x != 0, np.sin(x), 0), ZEROS, W),
     "a named mask": (named_mask, ZEROS, W / 2),
+    "combined masks": (patched_at_zero, ZEROS, W / 2),
     "a tolerance": (with_a_tolerance, ZEROS, W / 2),
     "isclose": (lambda x: W @ np.where(np.isclose(x, 1), 1, x**2), ONES, 2 * W),
     "cube of a root": (lambda x: W @ np.cbrt(x) ** 3, ZEROS, W),
@@ -187,7 +196,7 @@ def mask_that_also_indexes(x):
     is_zero = x == 0
     safe = np.where(is_zero, 1, x)
     y = np.expm1(safe) / safe
-    y[is_zero] = 1
+    y[is_zero] = np.exp(0 * x[is_zero])
     return W @ y
 
 

@@ -4,6 +4,7 @@ import numbers
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any, Literal
 
 import jax
@@ -66,6 +67,7 @@ class Invocation:
     groups: list[str]  # For each leaf, the name of its whole argument.
     structure: Any
     memory: float | None = None  # The bytes that the tape may take, if the user has said.
+    originals: Sequence[Any] = ()  # What the caller passed. The leaves are snapshots, which the run cannot change.
 
     @staticmethod
     def of(
@@ -79,13 +81,16 @@ class Invocation:
     ) -> "Invocation":
         argnums = _normalised(argnums, len(args))
         flat, structure = jax.tree.flatten_with_path([args[position] for position in argnums])
-        leaves = [leaf for _, leaf in flat]
+        originals = [leaf for _, leaf in flat]
         names = [f"Argument {argnums[path[0].idx]}{jax.tree_util.keystr(path[1:])}" for path, _ in flat]
-        for leaf, name in zip(leaves, names):
+        for leaf, name in zip(originals, names):
             _check_leaf(leaf, name)
-        is_replicated = flags(replicated, args, argnums) if replicated else [False] * len(leaves)
+        is_replicated = flags(replicated, args, argnums) if replicated else [False] * len(flat)
         groups = [f"argument {argnums[path[0].idx]}" for path, _ in flat]
-        return Invocation(fn, args, kwargs, argnums, has_aux, leaves, is_replicated, names, groups, structure, memory)
+        leaves = snapshot(originals)
+        return Invocation(
+            fn, args, kwargs, argnums, has_aux, leaves, is_replicated, names, groups, structure, memory, originals
+        )
 
     @property
     def budget(self) -> float:
@@ -106,7 +111,8 @@ class Invocation:
         with kept_running():
             if recorder is None:
                 return self.fn(*self.arguments(list(map(_copied, self.leaves))), **self.kwargs)
-            return recorder.run(self.fn, self.arguments(list(map(recorder.seed, self.leaves))), self.kwargs)
+            seeds = [recorder.seed(*pair) for pair in zip_longest(self.leaves, self.originals)]
+            return recorder.run(self.fn, self.arguments(seeds), self.kwargs)
 
     def check_after_run(self, team: Team) -> None:
         """Collective. For what cannot be known before the run, which for a function is nothing."""
@@ -117,7 +123,7 @@ class Invocation:
 
     def spared(self) -> "Invocation":
         """One to run in this one's place, which leaves the other array arguments as they are for the next run."""
-        return replace(self, args=list(map(_copied, self.args)))
+        return replace(self, args=list(map(_copied, self.args)), originals=())
 
     def split(self, result: Any) -> tuple[Any, Any]:
         """The output and the auxiliary data."""
@@ -147,6 +153,11 @@ def like(originals: Sequence[Any], structure: Any, given: Any, name: str, origin
                 )
             checked.append(array.astype(original.dtype))
     return checked
+
+
+def snapshot(tree: Any) -> Any:
+    """With copies of NumPy's arrays, which the function could overwrite."""
+    return jax.tree.map(lambda leaf: np.array(leaf, order="K") if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
 def shifted(leaf: Any, shift: Any) -> Any:

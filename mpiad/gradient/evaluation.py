@@ -94,8 +94,9 @@ class Evaluation:
         """The output, the auxiliary data and the pullback."""
         captured = self.captured
         seeded = [is_differentiable(output.dtype) for output in captured.outputs]
-        # The user may overwrite the arguments and the output before calling the pullback.
-        captured.inputs = [np.array(x) if isinstance(x, np.ndarray) else x for x in captured.inputs]
+        # The user may overwrite the output, and what a traced function closes over, before calling the pullback.
+        count = len(self.invocation.leaves)
+        captured.inputs[count:] = [np.array(x) if isinstance(x, np.ndarray) else x for x in captured.inputs[count:]]
         leaves, captured.real = captured.real, captured.real and [np.array(leaf) for leaf in captured.real]
         results, reverse = self.sweep(seeded)
 

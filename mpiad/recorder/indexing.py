@@ -29,6 +29,7 @@ def get_item(session: Session, call: Call) -> Any:
     container, key = call.args
     if type(container) is dict:
         return keys.get(session, container, key, call.site, call.run)
+    session.decisions.masks.fix(key)
     if type(container) in ARRAY_TYPES:
         if session.shadow.has_digits and lineage.own(session.shadow, container):
             return integers.computing(session, call.run, [container], call.site, repr(key))
@@ -138,6 +139,8 @@ def _set_elements(session: Session, call: Call) -> None:
 
 def _set_item(session: Session, call: Call) -> Any:
     container, key, value = call.args
+    if not _is_a_selection(session, container, key, value):
+        session.decisions.masks.fix(key)
     if isinstance(container, list) and isinstance(key, slice):
         container[key] = iteration.elements(session, value, call.site)
     elif type(container) is not ndarray and is_sparse(container):
@@ -188,9 +191,8 @@ def store(session: Session, array: Any, key: Any, value: Any, call: Call) -> Any
     array = np.asarray(array)
     if target is not None:
         shadow.write(target, session.converted(stored, type_of(target)))
-    elif _is_mask(key, array) and stored.type[0] == () and shadow.find(array):
-        # As a selection, this has the same shapes however many elements the mask picks.
-        operands = session.tape.constant(key), session.converted(stored, ((), array.dtype)), shadow.read(array)
+    elif _is_a_selection(session, array, key, value):
+        operands = session.operand(key), session.converted(stored, ((), array.dtype)), shadow.read(array)
         session.define(array, Op(jnp.where), operands)
     else:
         shape = np.broadcast_to(False, array.shape)[key].shape
@@ -265,8 +267,10 @@ def _is_same_view(a: ndarray, b: Any) -> bool:
     return address(a) == address(b)
 
 
-def _is_mask(key: Any, array: ndarray) -> bool:
-    return type(key) is ndarray and key.dtype == bool and key.shape == array.shape
+def _is_a_selection(session: Session, array: Any, key: Any, value: Any) -> bool:
+    """Whether this is `tracked[mask] = number`. As `np.where`, it has the same shapes however many entries it sets."""
+    is_mask = type(key) is ndarray and key.dtype == bool and type(array) is ndarray and key.shape == array.shape
+    return is_mask and isinstance(value, int | float | complex | np.number) and bool(session.shadow.find(array))
 
 
 def _unflattened(flat: np.flatiter, key: Any) -> tuple[ndarray, tuple[Any, ...]]:

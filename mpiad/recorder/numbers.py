@@ -218,6 +218,7 @@ class Numbers:
         else:
             slot = self._narrowed(stretch, number, entry, array.itemsize == 4, site)
         stretch.write(buffer, position, slot, site)
+        buffer.writes += 1
         return True
 
     def _expect(self, count: int) -> None:

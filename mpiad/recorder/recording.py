@@ -16,6 +16,7 @@ from mpiad import compat
 from mpiad.errors import Error, LostDerivative, Site, located, user_site
 from mpiad.pieces import Chain
 from mpiad.recorder import guards, hooks, operations, rolling, sources, storage, unknown
+from mpiad.recorder.aliases import Aliases
 from mpiad.recorder.blocks import make_block
 from mpiad.recorder.cutting import cut
 from mpiad.recorder.decisions.probe import Doubts, Probe
@@ -63,6 +64,7 @@ class Recorder:
         self._session.tape.site = user_site()
         self._seeds: list[Value] = []
         self._outputs: list[Value] = []
+        self._aliases = Aliases(self._session)
 
     def seed_in_place(self, variable: Any) -> None:
         """Make the program a function of an array or a fresh number too, while it runs.
@@ -82,14 +84,20 @@ class Recorder:
         session, copy = self._session, fresh(value)
         return session.assign(copy, session.operand(number)) if session.touches(number) else copy
 
-    def seed(self, argument: Any, has_derivative: bool = True) -> Any:
-        """A copy of an inexact array or number, which the program is to be a function of."""
+    def seed(self, argument: Any, original: Any = None, has_derivative: bool = True) -> Any:
+        """A copy of an inexact array or number, which the program is to be a function of.
+
+        `original` is the caller's array, of which the argument is a snapshot.
+        """
         copy = np.array(argument, order="K") if isinstance(argument, np.ndarray) else fresh(argument)
         self._seeds.append(value := Value(type_of(copy)))
         value.is_active = True
         if not has_derivative:
             value = self._session.tape.emit(Op(jax.lax.stop_gradient), (value,), value.type)
-        return self._session.assign(copy, value)
+        self._session.assign(copy, value)
+        if isinstance(original, np.ndarray):
+            self._aliases.add(original, copy, argument, value)
+        return copy
 
     @contextmanager
     def watching(self, entry: Any = None) -> Iterator[sources.Swap]:
@@ -104,6 +112,7 @@ class Recorder:
         with self.watching(entry) as swap:
             if type(entry) is FunctionType and swap.is_users(entry) and not swap.adopt(entry):
                 raise Error(located(sources.no_source(entry)))
+            self._aliases.watch()
             return hooks.call(fn, sources.site_number(site))(*args, **kwargs)
 
     def output(self, result: Any) -> None:
@@ -118,6 +127,7 @@ class Recorder:
     @rare_full_collections()
     def finish(self, team: Team, lists_operands: bool) -> Recording:
         session = self._session
+        self._aliases.restore()
         storage.link(session, team)
         entries = session.tape.flattened()
         session.log.saved.inputs = [*filter(None, [session.escaped.get("storage")])]

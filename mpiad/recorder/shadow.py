@@ -45,7 +45,7 @@ _UNREADABLE = "mpiad cannot follow data through this dtype, or through a view th
 class Buffer:
     """An allocation. `value` has its elements in memory order; if it is not `is_readable`, it only marks dependence."""
 
-    __slots__ = ("address", "cell_dtype", "dtype", "is_readable", "keep", "nbytes", "shape", "transits", "value")
+    __slots__ = ("address", "cell_dtype", "dtype", "is_readable", "keep", "nbytes", "shape", "transits", "value", "writes")
     value: Value
 
     def __init__(self, owner: ndarray) -> None:
@@ -53,6 +53,7 @@ class Buffer:
         self.address, self.nbytes, self.shape, self.dtype = address(owner), owner.nbytes, dense.shape, dense.dtype
         self.is_readable = dense.dtype in TRACKED_DTYPES and dense.flags.c_contiguous
         self.cell_dtype: np.dtype | None = None  # Its dtype, if a stretch may read and write its elements.
+        self.writes = 0  # Of single elements, which change `value` only when their stretch ends.
         self.keep: Any = None
         self.transits: tuple[Transit, ...] = ()  # The open receives into it.
 
@@ -119,15 +120,17 @@ class Shadow:
         self.fine_lines: dict[tuple[str, int], float] = {}
         self.has_digits = False  # Whether integers or arrays of text are among the derived.
         self.on_digits: Callable[[], None] = lambda: None
+        self.watched: set[int] = set()  # The identities of the owners whose every use is reported.
+        self.on_watched: Callable[[ndarray, int], None] = lambda array, owner: None
         self._buffers: dict[int, Buffer] = {}
         self._lent: dict[int, list[Buffer]] = {}
 
     def find(self, array: ndarray) -> Buffer | None:
-        if array.base is None:
-            return self._buffers.get(id(array))
-        owner, lender = origin(array)
+        owner, lender = (array, None) if array.base is None else origin(array)
+        if (key := id(owner)) in self.watched:
+            self.on_watched(array, key)
         if lender is None:
-            return self._buffers.get(id(owner))
+            return self._buffers.get(key)
         start, end = np.lib.array_utils.byte_bounds(owner)
         lent = self._all() if _is_alias(lender) else self._lent.get(id(lender), ())
         return next((known for known in lent if start < known.address + known.nbytes and known.address < end), None)

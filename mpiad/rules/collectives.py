@@ -3,7 +3,7 @@
 Data are rows, along the first axis, packed without gaps. Reduction operators go by their MPI names, such as "SUM".
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +33,8 @@ class Collective(NamedTuple):
     op: str = "SUM"
     root: int = 0
     layout: Layout | None = None  # None if the ranks are known to agree on the call.
+    # For MAX and MIN, what `transform/kinks.py` does to a result, given the differences of the operands behind it.
+    watch: Callable[[Any, Sequence[Any]], Any] | None = None
 
     @property
     def dual(self) -> "Collective | None":
@@ -56,7 +58,12 @@ class Collective(NamedTuple):
 
     def reduced(self, operands: jax.Array) -> jax.Array:
         """From all ranks' operands to, for each rank, the rows from which its result is cut."""
-        prefixes = lax.associative_scan(_COMBINE[self.op], operands)
+
+        def combine(first: jax.Array, second: jax.Array) -> Any:
+            result = _COMBINE[self.op](first, second)
+            return self.watch(result, [first - second]) if self.watch else result
+
+        prefixes = lax.associative_scan(combine, operands)
         if self.kind == "scan":
             return prefixes
         if self.kind == "exscan":

@@ -43,7 +43,11 @@ class _Sided(Rewriter):
 
     @classmethod
     def changes(cls, program: Program) -> bool:
-        return any(eqn.primitive.name in cls.names and has_derivative(eqn.invars[0]) for eqn in equations(program))
+        return any(map(cls.treats, equations(program)))
+
+    @classmethod
+    def treats(cls, eqn: JaxprEqn) -> bool:
+        return eqn.primitive.name in cls.names and has_derivative(eqn.invars[0])
 
     def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if (beats := _EXTREMES.get(eqn.primitive.name)) and _is_real(eqn.invars[0]):
@@ -81,7 +85,14 @@ class _Watched(_Sided):
         # For each mask, by its identity: the mask, and the differences of the operands that were compared to make it.
         self._margins: dict[int, tuple[Any, list[Any]]] = {}
 
+    @classmethod
+    def treats(cls, eqn: JaxprEqn) -> bool:
+        return super().treats(eqn) or _is_extreme_of_ranks(eqn)
+
     def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if _is_extreme_of_ranks(eqn):
+            collective = eqn.params["collective"]._replace(watch=_watched_at_zeros)
+            return compat.bind(eqn.replace(params=eqn.params | {"collective": collective}), operands)
         results, name = super().equation(eqn, operands), eqn.primitive.name
         margins = self._margins_of(operands)
         if name in _COMPARISONS and _is_real(eqn.invars[0]) and eqn.invars[0] is not eqn.invars[1]:
@@ -127,6 +138,11 @@ def _watched_kink(eqn: JaxprEqn, operands: list[Any], results: list[Any]) -> lis
     earlier = jnp.roll(y, -1 if eqn.params["reverse"] else 1, axis)
     is_first = lax.broadcasted_iota(jnp.int32, x.shape, axis) == (x.shape[axis] - 1) * eqn.params["reverse"]
     return [_watched(y, x - earlier, (x == earlier) & ~is_first)]
+
+
+def _is_extreme_of_ranks(eqn: JaxprEqn) -> bool:
+    collective = eqn.params.get("collective")
+    return bool(collective and collective.op in ("MAX", "MIN") and jnp.issubdtype(eqn.params["dtype"], jnp.floating))
 
 
 def _like(eqn: JaxprEqn, mask: Any, margin: Any) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 
 from mpiad.errors import Site
 from mpiad.recorder import operators, unknown
+from mpiad.recorder.numpy import ufuncs
 from mpiad.recorder.python import integers
 from mpiad.recorder.session import Call, Session
 
@@ -15,11 +16,18 @@ BINARY = {f"{name}_": getattr(operator, f"__{name}__") for name in _PLAIN}
 BINARY |= {f"i{name}_": getattr(operator, f"__i{name}__") for name in _PLAIN}
 # These compute no float. The containers hand on the very objects that they hold.
 _HARMLESS = (int, np.ndarray, np.generic, set, frozenset, dict, type)
+_LOGICAL = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor, "invert": np.logical_not}
 
 
 def apply(session: Session, name: str, operands: tuple[Any, ...], site: Site) -> Any:
     call = Call(BINARY.get(name, operator.invert), operands, {}, site)
     name, (first, *others) = name.rstrip("_"), operands
+    if (masks := session.decisions.masks).known:
+        are_masks = all(type(operand) is np.ndarray and operand.dtype == bool for operand in operands)
+        if are_masks and name in _LOGICAL and any(map(masks.owns, operands)):
+            session.tape.site = site
+            return ufuncs.apply(session, _LOGICAL[name], operands, call)
+        masks.fix(operands)
     is_users = operators.is_users(first, name) or (
         isinstance(first, _HARMLESS)
         and any(operators.is_users(other, "r" + name.removeprefix("i")) for other in others)

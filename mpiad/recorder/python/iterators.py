@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mpiad.recorder import indexing, iteration
+from mpiad.recorder import indexing, iteration, operators
 from mpiad.recorder.python import keys, text
 from mpiad.recorder.session import Call, Handler, Session, Unsupported
 from mpiad.recorder.signatures import with_parameters
@@ -115,23 +115,27 @@ def _compared(session: Session, call: Call, thing: Any) -> Any:
 
 def _tested(session: Session, call: Call, thing: Any) -> Any:
     """Whether anything else is true, such as a list or a request, does not depend on the data that it holds."""
-    return _compared(session, call, thing) if isinstance(thing, float | complex | np.inexact | np.ndarray) else thing
+    if isinstance(thing, float | complex | np.inexact | np.ndarray):
+        if np.size(thing) == 1 and not thing:  # Only zero is in doubt.
+            operators.truth(session, thing, call.site)
+        _compared(session, call, thing)
+    return thing
 
 
-def _looking(look: Callable[[Session, Call, Any], Any], is_always: bool = False) -> Handler:
+def _looking(look: Callable[[Session, Call, Any], Any]) -> Handler:
     """For a function that compares or tests each element of its arguments."""
 
     def handler(session: Session, call: Call) -> Any:
         each = functools.partial(look, session, call)
         return call.function(*(map(each, iteration.elements(session, x, call.site)) for x in call.args), **call.kwargs)
 
-    return lambda session, call: (handler if is_always or session.keeps_guards else _iterating)(session, call)
+    return handler
 
 
 def _collecting(session: Session, call: Call) -> Any:
     """For a function that puts the elements of its arguments in a set."""
     start = keys.building(session)
-    result = _looking(lambda *args: keys.offered(session, _compared(*args)), is_always=True)(session, call)
+    result = _looking(lambda *args: keys.offered(session, _compared(*args)))(session, call)
     return _built(session, call, result, start)
 
 
