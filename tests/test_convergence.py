@@ -1,5 +1,7 @@
 """Solver loops that are recorded as they ran: their gradient is the solution's, or there is an error."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from mpi4py import MPI
@@ -225,3 +227,32 @@ def test_conjugate_gradients_on_a_high_contrast_is_refused():
 
     with pytest.raises(mpiad.Error, match=rf"(?s){line_of(total)}.*more sharply"):
         mpiad.grad(total)(np.where((x - 0.6) ** 2 + (y - 0.4) ** 2 < 0.04, 100.0, 1.0))
+
+
+def traced_root(x, start, tested=lambda residual: residual):
+    """Of `u ** 3 + u = x`, by Newton's method."""
+
+    def goes_on(u):
+        return tested(mpiad.ops.allreduce(jnp.sum((u**3 + u - x) ** 2), MPI.SUM)) > 1e-11
+
+    return jax.lax.while_loop(goes_on, lambda u: u - (u**3 + u - x) / (3 * u**2 + 1), start).sum()  # <-
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("staged", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_a_traced_loop_that_stops_at_once(staged):
+    x, gradient = jnp.array([2.0, 10.0]), staged(mpiad.grad(traced_root, objective="sum", replicated=()))
+    np.testing.assert_allclose(gradient(x, jnp.zeros(2)), [1 / 4, 1 / 13], rtol=1e-4)
+    with pytest.raises(
+        (mpiad.Error, jax.errors.JaxRuntimeError), match=f"{line_of(traced_root)}(?s:.*)its derivative has not"
+    ):
+        jax.block_until_ready(gradient(x, jnp.array([1.0, 2.0])))
+    mpiad.compat.forget_failed_effects()
+    np.testing.assert_allclose(gradient(x, jnp.zeros(2)), [1 / 4, 1 / 13], rtol=1e-4)
+
+
+def test_a_traced_loop_in_forward_mode():
+    x, root = jnp.array([2.0]), jnp.ones(1)
+    with pytest.raises(mpiad.Error, match="its derivative has not"):
+        mpiad.jvp(lambda x: traced_root(x, root), (x,), (x,))
+    assert mpiad.jvp(lambda x: traced_root(x, root, mpiad.constant), (x,), (x,))[1] == 0

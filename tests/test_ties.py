@@ -333,3 +333,21 @@ def test_one_rank_s_shortcut_is_an_error_on_all():
 )
 def test_a_traced_function(fn, expected):
     np.testing.assert_allclose(local(mpiad.grad, fn)(jnp.zeros(4)), expected, rtol=1e-4)
+
+
+@pytest.mark.ranks(3)
+def test_under_jit_a_kink_on_one_rank_is_settled_on_all():
+    printed = []
+
+    def fn(x):
+        jax.debug.callback(printed.append, x) if rank == 1 else None
+        y = mpiad.ops.sendrecv(x, x, left, right)
+        return W @ (jnp.where(y != 0, jnp.sin(y), 0) + jnp.sqrt(y) ** 2 if rank == 0 else 2 * y)
+
+    gradient = jax.jit(mpiad.value_and_grad(fn, objective="sum", replicated=()))
+    value, found = gradient(jnp.zeros(4))
+    assert value == 0
+    np.testing.assert_allclose(found, 2 * W, rtol=1e-4)
+    np.testing.assert_allclose(gradient(jnp.ones(4))[1], W * (1 + np.cos(1) if right == 0 else 2), rtol=1e-5)
+    jax.effects_barrier()
+    assert len(printed) == 2 * (rank == 1)

@@ -2,9 +2,10 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from mpiad import compat, transform
+from mpiad.errors import Site, user_site
 from mpiad.gradient.capture import Captured
 from mpiad.recorder import Whole
 from mpiad.runtime import backend, progress
@@ -24,6 +25,7 @@ class Compiled:
         self.program = program
         self.comms = transform.communicators(program)
         self.epsilon = transform.coarsest_epsilon(program)
+        self.reports = any(map(transform.is_a_report, transform.equations(program)))
         self._made: dict[Hashable, Any] = {}
 
     @staticmethod
@@ -37,6 +39,16 @@ class Compiled:
         key = "sharing", tuple(local_inputs), members
         inputs = transform.sharing_of_inputs(local_inputs)
         return self._once(key, lambda: transform.sharing(self.program, inputs, members))
+
+    def deciding_loop(self, arguments: int) -> Site | None:
+        """The line of a while loop whose test depends on the first inputs."""
+
+        def site() -> Site | None:
+            active = [position < arguments for position in range(len(self.program.in_avals))]
+            loop = transform.deciding_loop(self.program, active)
+            return loop and (compat.site_of(loop) or user_site())
+
+        return cast(Site | None, self._once(("loop", arguments), site))
 
     def tail(self, inputs: Sequence[Any], arguments: int) -> frozenset[str]:
         return transform.describe(self._once("tail", lambda: transform.tails(self.program)[0]), inputs, arguments)

@@ -17,18 +17,16 @@ the recorded path, whose steps are too long to see the sharpness.
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
 from mpiad.errors import Error, Site, located
+from mpiad.gradient.differences import BOUND
 from mpiad.recorder import Probe, Series, closes_in
 from mpiad.runtime.team import Team
 
-BOUND = 1e-4  # On the relative error of a derivative, unless the loop's own tolerance is looser.
 _STEPS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 _FIRST, _TINY = 1e-2, 1e-5
-_DIFFERENCE_STEPS = (1e-3, 1e-2, 1e-4)
 # A derivative lags behind its value. Its residual may be this many tolerances, or the few if the tolerance is coarse.
 _LAG, _LEAST_LAG, _COARSE = 300, 30, 0.03
 _ALIKE = 3  # Two slopes are the same if they differ by no more than this factor.
@@ -51,46 +49,16 @@ _SEARCHED = (
 )
 
 
-class Claim(NamedTuple):
-    """A directional derivative to check. Both functions take a step along the direction, and are collective."""
-
-    operands: Callable[[float], np.ndarray]
-    values: Callable[[float], np.ndarray]  # This rank's share of what is differentiated.
-    slopes: np.ndarray
-    size: float  # That an error is relative to.
-    is_at_a_kink: bool  # Central differences then give the mean of the sides.
-
-
-def check_stability(team: Team, probe: Probe, base: np.ndarray, claim: Claim, epsilon: float) -> None:
-    """Collective. `base` has the operands at the arguments."""
+def check_stability(
+    team: Team, probe: Probe, base: np.ndarray, at: Callable[[float], np.ndarray], error: Callable[[], float]
+) -> None:
+    """Collective. `error` compares the derivative with differences along the direction of `at`. See `check`."""
     with np.errstate(all="ignore"):
-        probed = {_TINY: claim.operands(_TINY)}
+        probed = {_TINY: at(_TINY)}
         sharpest = max((_Loop(series, base, probed).sharpness() for series in probe.loops), default=(0, None))
         sharpness, site = max(team.gather(sharpest), key=lambda found: found[0])
-        if sharpness > 1 and (error := _error(team, claim, epsilon)):
-            raise Error(located(_UNSTABLE.format(error), site))
-
-
-def _error(team: Team, claim: Claim, epsilon: float) -> float:
-    """The claim's relative error, if differences with two steps agree that it is above the bound. Otherwise zero."""
-
-    def norm(x: np.ndarray) -> float:
-        return float(np.sqrt(sum(team.gather(float(np.sum(np.abs(x) ** 2))))))
-
-    here, differences = claim.values(0), dict[float, np.ndarray]()
-    bound = max(BOUND, np.sqrt(epsilon) * 10) * claim.size
-    for step in _DIFFERENCE_STEPS:
-        ahead, behind = claim.values(step), claim.values(-step)
-        if not differences:  # Near a minimum the derivative vanishes, and an error that moves it a little is none.
-            bound += np.nan_to_num(BOUND * _FIRST * norm(ahead - 2 * here + behind) / step**2)
-        differences[step] = (ahead - behind) / (2 * step)
-        if step == _DIFFERENCE_STEPS[0] and norm(differences[step] - claim.slopes) <= bound:
-            return 0
-    for shorter, longer in pairwise(differences[step] for step in sorted(differences)):
-        error, size = norm(shorter - claim.slopes), norm(shorter)
-        if error > bound + _ALIKE * norm(longer - shorter) + claim.is_at_a_kink * 100 * (size + norm(here)):
-            return error / (size or claim.size)
-    return 0
+        if sharpness > 1 and (found := error()):
+            raise Error(located(_UNSTABLE.format(found), site))
 
 
 def check(team: Team, probe: Probe, base: np.ndarray, at: Callable[[float], np.ndarray], epsilon: float) -> None:

@@ -9,22 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpiad.errors import Error, located
-from mpiad.gradient import agreement, audit, objective, ties
+from mpiad.errors import Error, Site, located
+from mpiad.gradient import agreement, audit, objective, ties, traced
 from mpiad.gradient.arguments import Invocation, Objective, like, refuse_transformations
 from mpiad.gradient.capture import Captured, capture, private_twins
 from mpiad.gradient.compiled import Compiled
-from mpiad.gradient.limit import Derivative
+from mpiad.gradient.differences import Claim, Values
+from mpiad.gradient.limit import Derivative, can_move
+from mpiad.gradient.nearby import Neighbourhood
 from mpiad.gradient.probing import Probing
-from mpiad.gradient.settling import Compute, Settling
+from mpiad.gradient.settling import Compute, of_a_recording
 from mpiad.pieces import Chain
 from mpiad.rules import is_differentiable
-from mpiad.runtime import backend
 from mpiad.runtime.tape import Tape
 from mpiad.runtime.team import Team
 from mpiad.transform import Care, Wanted
-
-_SINGLE = float(np.finfo(np.float32).eps)
 
 
 class Evaluation:
@@ -52,10 +51,13 @@ class Evaluation:
         self.outputs: list[Any] = []  # Their values.
         self.weights = objective.Weights([])
         self.unsummed: list[Any] = []  # The gradients before those of replicated leaves were summed.
-        self.epsilon = max(team.gather(self.compiled.epsilon))
+        loop = None if self.captured.is_recorded else Compiled.of(self.captured).deciding_loop(len(invocation.leaves))
+        epsilons, loops = zip(*team.gather((self.compiled.epsilon, loop)))
+        self.epsilon: float = max(epsilons)
+        # In a traced program, one that may stop too early.
+        self.loop: Site | None = next(filter(None, loops), None) if can_move(self.epsilon) else None
         self.has_moved = False  # Whether a derivative has met a kink or a singular point.
-        # On a model of MPI only the messages matter, and half precision has too few digits to move the arguments.
-        self.care = Care.PLAIN if backend.model or self.epsilon > _SINGLE else Care.WATCHFUL
+        self.care = Care.WATCHFUL if can_move(self.epsilon) else Care.PLAIN
 
     def value_and_grad(self, chosen: Objective) -> tuple[Any, Any, list[Any]]:
         """The objective, the auxiliary data, and a gradient for each differentiated argument."""
@@ -155,8 +157,13 @@ class Evaluation:
             return first.arrays
         if self.care is Care.WATCHFUL:
             self.has_moved = True
-            settling = Settling(self.team, self.invocation, captured, self.epsilon, compute)
-            return (settling.of_a_recording if captured.is_recorded else settling.of_a_trace)(first, is_of_inputs)
+            if captured.is_recorded:
+                return of_a_recording(self.team, self.invocation, captured, first, compute, self.epsilon, is_of_inputs)
+
+            def pinned(leaves: list[Any]) -> Derivative:
+                return compute(self._inputs_with(leaves), Care.PINNED)
+
+            return traced.settled(self.team, self._near(), first, pinned, self.epsilon, is_of_inputs)
         if captured.side.needed_at:
             raise Error(located(ties.BREAKS, captured.side.needed_at))
         self.care = Care.GUARDED
@@ -190,6 +197,23 @@ class Evaluation:
         if not captured.probe or not captured.probe.has_loops:
             return None
         return Probing(self.team, self.invocation, leaves, captured.probe, is_replayed=captured.real is None)
+
+    def check_loop(self, seeded: list[bool], claim: Callable[[Neighbourhood, Values], Claim]) -> None:
+        """Against differences of the seeded outputs, if a traced program has a loop that may have stopped too early."""
+        if self.loop:
+            care = Care.PINNED if Compiled.of(self.captured).reports else self.care
+
+            def outputs(leaves: list[Any]) -> list[Any]:
+                return list(compress(self._sweep(self._inputs_with(leaves), care, seeded)[0], seeded))
+
+            traced.check_loop(self.team, self.loop, claim(self._near(), outputs), self.epsilon)
+
+    def _near(self) -> Neighbourhood:
+        invocation = self.invocation
+        return Neighbourhood(self.team, invocation.leaves, invocation.names, invocation.is_replicated)
+
+    def _inputs_with(self, leaves: list[Any]) -> list[Any]:
+        return [*map(jnp.asarray, leaves), *self.captured.inputs[len(leaves) :]]
 
     def new_tape(self) -> Tape:
         return Tape(self.team, self.adjoint_comms, self.invocation.budget)
@@ -230,6 +254,12 @@ class Evaluation:
         with suppress(audit.NotANumber) if is_a_check else nullcontext():
             cotangents = self.settled(first, bars, compute)
         if not captured.is_recorded:
+            self.check_loop(
+                seeded,
+                lambda near, outputs: Claim.of_gradient(
+                    team, near, self._summed(cotangents), outputs, bars, first.outputs
+                ),
+            )
             return cotangents
         gradients = [np.array(cotangent) for cotangent in cotangents[:count]]
         if captured.real is not None:

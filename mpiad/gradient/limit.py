@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpiad.gradient.audit import ROUNDINGS
-from mpiad.gradient.nearby import flat
+from mpiad.gradient.nearby import Neighbourhood, flat
+from mpiad.runtime import backend
 from mpiad.runtime.team import Team
 
 _SHRINK = 4  # From one distance to the next.
@@ -24,9 +25,18 @@ _SLOWEST = 0.9  # What a difference must shrink to from one distance to the next
 _MISFIT = 0.1
 
 
+def can_move(epsilon: float) -> bool:
+    """On a model of MPI only the messages matter, and half precision has too few digits to move the arguments."""
+    return not backend.model and epsilon <= np.finfo(np.float32).eps
+
+
 class Derivative(NamedTuple):
     outputs: list[Any]  # Of the function.
     arrays: list[Any]
+
+    def completed(self, other: "Derivative") -> list[Any]:
+        """The arrays, with the other's entries in place of NaN."""
+        return [np.where(np.isnan(mine), theirs, mine) for mine, theirs in zip(self.arrays, other.arrays)]
 
 
 class Failure(Enum):
@@ -39,11 +49,22 @@ class Limit:
     """Of the entries of a derivative that are in doubt. The others stay as they are. Methods are collective."""
 
     def __init__(
-        self, team: Team, first: Derivative, in_doubt: Sequence[np.ndarray], units: Sequence[float], epsilon: float
+        self,
+        team: Team,
+        near: Neighbourhood,
+        first: Derivative,
+        is_of_inputs: bool,
+        epsilon: float,
+        everywhere: bool = False,
     ) -> None:
-        """`units` make the arrays comparable, and `epsilon` is the program's rounding error on any rank."""
-        self._team, self._first, self._in_doubt, self._epsilon = team, first, in_doubt, epsilon
-        self._units = np.concatenate([[], *(np.full(mask.sum(), unit) for mask, unit in zip(in_doubt, units))])
+        """In doubt is what is not finite, or else all of it. `epsilon` is the program's rounding error on any rank.
+
+        `is_of_inputs` if the derivative has an array for each variable that moves, whose units make them comparable.
+        """
+        self._team, self._first, self._epsilon = team, first, epsilon
+        self._in_doubt = [np.asarray(~np.isfinite(array) | everywhere) for array in first.arrays]
+        units = near.units if is_of_inputs else [1.0] * len(first.arrays)
+        self._units = np.concatenate([[], *(np.full(mask.sum(), unit) for mask, unit in zip(self._in_doubt, units))])
         self._outputs = flat(first.outputs)
         self._noise = ROUNDINGS * epsilon * self._largest(self._outputs)
 

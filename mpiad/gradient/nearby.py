@@ -19,7 +19,7 @@ class Neighbourhood:
     """Making one is collective. Variables of one name have the same unit on all ranks, and shared ones move alike."""
 
     def __init__(self, team: Team, variables: Sequence[Any], names: Sequence[str], is_shared: Sequence[bool]) -> None:
-        self._team, self._names, self._is_shared = team, names, is_shared
+        self._team, self._names, self.is_shared = team, names, is_shared
         self._variables = [np.asarray(x) for x in variables]
         sizes = [np.nan_to_num(np.abs(x).astype(float), posinf=0) for x in self._variables]
         medians = self._pooled([np.median(size[size > 0]) if size.any() else 0 for size in sizes])
@@ -83,7 +83,7 @@ class Neighbourhood:
         return [np.array(by_name[name]) for name in self._names]
 
     def _generator(self, number: int, seed: int) -> np.random.Generator:
-        owner = 0 if self._is_shared[number] else 1 + self._team.rank
+        owner = 0 if self.is_shared[number] else 1 + self._team.rank
         return np.random.default_rng([zlib.crc32(self._names[number].encode()), owner, seed])
 
 

@@ -19,10 +19,14 @@ from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.capture import private_twins, trace
 from mpiad.gradient.compiled import Compiled
 from mpiad.gradient.embedding import INTEGER, callback, collective_step
+from mpiad.gradient.limit import can_move
+from mpiad.gradient.review import Subject, reviewed
 from mpiad.runtime import communicators
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.tape import Tape
 from mpiad.runtime.team import Team
+from mpiad.transform import Care
+from mpiad.transform.adjoint import Split
 
 _IN_DOUBT = (
     "The ranks treat the shared result differently, and under a JAX transformation mpiad cannot confirm that they\n"
@@ -45,11 +49,7 @@ def value_and_grad(
     is_seeded = is_counted and output is not None and rules.is_differentiable(output.dtype)
     seeded = [is_seeded and not position for position in range(len(compiled.program.out_avals))]
     budget = invocation.budget
-    adjoint = transform.Adjoint(
-        compiled.program, [position < count for position in range(len(captured.inputs))], seeded, budget=budget
-    )
-    split = adjoint.split()
-    sweep, reverse = split.keeping_arguments(split.sweep[0]), split.reverse[0]
+    active = [position < count for position in range(len(captured.inputs))]
     sharing = (
         compiled.sharing([not flag for flag in invocation.is_replicated], everyone.members)
         if output is not None
@@ -60,8 +60,11 @@ def value_and_grad(
     options = options | {"jax_enable_x64": jax.enable_x64.value}  # A callback's thread may have another.
     running: dict[int, tuple[Team, Tape, objective.Weights]] = {}
 
+    def everyones_team() -> Team:
+        return Team.during_a_program(communicators.lookup(everyone))
+
     def begin(*inputs: np.ndarray) -> tuple[int, int]:
-        team = Team.during_a_program(communicators.lookup(everyone))
+        team = everyones_team()
         weights = choose(team, options, chosen, output is not None, sharing[0], compiled, inputs, count, shared)
         tape = Tape(team, private_twins(team, list(dict.fromkeys([everyone, *compiled.comms]))), budget)
         running[tape.number] = team, tape, weights
@@ -74,13 +77,11 @@ def value_and_grad(
         objective.evaluate(team, weights, value[0] if value else None)
         running[int(number)] = team, tape, weights
 
-    def end(number: np.ndarray, *compared: np.ndarray) -> None:
-        team, tape, _ = running.pop(int(number))
-        tape.settle()
-        if undeclared:
-            forgotten.check(team, undeclared, names, compared[:count], compared[count:])
+    def end(number: np.ndarray) -> None:
+        running.pop(int(number))[1].settle()
 
-    def gradient(*inputs: Any) -> tuple[Any, list[Any], list[Any]]:
+    def one_pass(split: Split, constants: Sequence[Any], leaves: list[Any]) -> tuple[Any, list[Any], list[Any]]:
+        sweep, reverse, inputs = split.keeping_arguments(split.sweep[0]), split.reverse[0], [*leaves, *constants]
         tape, parts = callback(begin, site, [INTEGER] * 2, inputs)
         results, kept = sweep(tape, list(inputs))
         callback(turn, site, [], [tape, *results[:is_counted]])
@@ -97,9 +98,26 @@ def value_and_grad(
         value = total(mine, jnp.result_type(float))
         for position in shared.values():
             gradients[position] = total(gradients[position], jnp.promote_types(gradients[position].dtype, np.float32))
-        # Only a number's gradient is compared, so an array's can stay on its device.
-        compared = [*inputs[:count], *(x.ravel()[:1] for x in gradients)] if undeclared else []
-        callback(end, site, [], [tape, *compared])
+        callback(end, site, [], [tape])
+        return value, results, gradients
+
+    def check_shares(*compared: np.ndarray) -> None:
+        assert undeclared
+        forgotten.check(everyones_team(), undeclared, names, compared[:count], compared[count:])
+
+    def gradient(*inputs: Any) -> tuple[Any, list[Any], list[Any]]:
+        passes = [
+            functools.partial(
+                one_pass, transform.Adjoint(program, active, seeded, care, budget).split(), inputs[count:]
+            )
+            for program, care in _programs(compiled)
+        ]
+        subject = Subject(
+            everyones_team, site, names, invocation.is_replicated, compiled.epsilon, compiled.deciding_loop(count)
+        )
+        value, results, gradients = reviewed(subject, passes, list(inputs[:count]), compiled.program.out_avals)
+        if undeclared:  # Only a number's gradient is compared, so an array's can stay on its device.
+            callback(check_shares, site, [], [*inputs[:count], *(x.ravel()[:1] for x in gradients)])
         return value, results, gradients
 
     program, shapes = compat.trace(gradient, *captured.inputs)
@@ -107,6 +125,14 @@ def value_and_grad(
     results = _WHOLE.bind(*captured.inputs, *program.consts, program=compat.with_consts_as_inputs(program))
     value, outputs, gradients = jax.tree.unflatten(jax.tree.structure(shapes), results)
     return value, captured.aux(outputs), jax.tree.unflatten(invocation.structure, gradients)
+
+
+def _programs(compiled: Compiled) -> list[tuple[compat.Program, Care]]:
+    """For the first pass and for any other. Without kinks, roots and prints, one serves both."""
+    cares = (Care.WATCHFUL, Care.PINNED) if can_move(compiled.epsilon) else ()
+    programs = [(transform.treated(compiled.program, care), care) for care in cares]
+    is_plain = all(program is compiled.program for program, _ in programs)
+    return [(compiled.program, Care.PLAIN)] if is_plain else programs
 
 
 def choose(

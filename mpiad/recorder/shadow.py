@@ -45,7 +45,18 @@ _UNREADABLE = "mpiad cannot follow data through this dtype, or through a view th
 class Buffer:
     """An allocation. `value` has its elements in memory order; if it is not `is_readable`, it only marks dependence."""
 
-    __slots__ = ("address", "cell_dtype", "dtype", "is_readable", "keep", "nbytes", "shape", "transits", "value", "writes")
+    __slots__ = (
+        "address",
+        "cell_dtype",
+        "dtype",
+        "is_readable",
+        "keep",
+        "nbytes",
+        "shape",
+        "transits",
+        "value",
+        "writes",
+    )
     value: Value
 
     def __init__(self, owner: ndarray) -> None:

@@ -36,6 +36,11 @@ def treated(program: Program, care: Care) -> Program:
     return rewriter().rewritten(program) if rewriter and rewriter.changes(program) else program
 
 
+def is_a_report(eqn: JaxprEqn) -> bool:
+    """Whether this is a print, or another callback with no result. A pinned program has none, since it is a repeat."""
+    return eqn.primitive.name in ("debug_print", "debug_callback", "io_callback") and not eqn.outvars
+
+
 class _Sided(Rewriter):
     """`max` and `min` become selects, so that an infinite cotangent does not reach the operand that lost."""
 
@@ -65,8 +70,14 @@ class _Sided(Rewriter):
 class _Pinned(_Sided):
     names: ClassVar[set[str]] = {*_EXTREMES, *_ROOTS}
 
+    @classmethod
+    def treats(cls, eqn: JaxprEqn) -> bool:
+        return super().treats(eqn) or is_a_report(eqn)
+
     def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         name = eqn.primitive.name
+        if is_a_report(eqn):
+            return []
         if name not in _ROOTS or not has_derivative(eqn.invars[0]):
             return super().equation(eqn, operands)
         x, *others = operands

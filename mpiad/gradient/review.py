@@ -1,0 +1,117 @@
+"""Settling and checking a gradient that is part of a larger JAX program, as `traced.py` does for a plain call.
+
+The procedures there choose points and ask for the gradient at each. Here they run in a callback, which cannot call
+compiled code. So the gradient is the body of a while loop, which normally makes one pass. When a procedure asks for a
+point that has no answer yet, it is abandoned and the loop makes another pass there. The procedure then starts again
+with one more answer. It is deterministic and collective, so all ranks make the same passes.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mpiad.errors import Site
+from mpiad.gradient import traced
+from mpiad.gradient.differences import Claim
+from mpiad.gradient.embedding import INTEGER, callback
+from mpiad.gradient.limit import Derivative, can_move
+from mpiad.gradient.nearby import Neighbourhood
+from mpiad.runtime.team import Team
+
+# From the leaves to the objective, the program's results and the gradients, summed where they are replicated.
+Gradient = Callable[[list[Any]], tuple[Any, list[Any], list[Any]]]
+
+
+class Subject(NamedTuple):
+    """What is reviewed, as far as it is known when it is traced."""
+
+    team: Callable[[], Team]
+    site: Site
+    names: Sequence[str]
+    is_replicated: Sequence[bool]
+    epsilon: float
+    loop: Site | None  # Where one depends on the arguments.
+
+
+class _Unanswered(Exception):
+    """Its argument has the leaves at which the gradient is needed."""
+
+
+@dataclass
+class _Review:
+    subject: Subject  # With the epsilon and the loop of any rank.
+    is_unsettled: bool
+    leaves: list[np.ndarray] = field(default_factory=list)
+    answers: list[Derivative] = field(default_factory=list)
+
+    def gradients(self) -> list[Any]:
+        subject, team = self.subject, self.subject.team()
+        first, *later = self.answers
+
+        def at(leaves: list[Any]) -> Derivative:
+            if not later:
+                raise _Unanswered(leaves)
+            return later.pop(0)
+
+        near = Neighbourhood(team, self.leaves, subject.names, subject.is_replicated)
+        gradients = traced.settled(team, near, first, at, subject.epsilon) if self.is_unsettled else first.arrays
+        if subject.loop:
+            bars = [1 / team.size]
+            claim = Claim.of_gradient(team, near, gradients, lambda leaves: at(leaves).outputs, bars, first.outputs)
+            traced.check_loop(team, subject.loop, claim, subject.epsilon)
+        return gradients
+
+
+def reviewed(
+    subject: Subject, gradients: Sequence[Gradient], leaves: list[Any], results: Sequence[Any]
+) -> tuple[Any, list[Any], list[Any]]:
+    """The first of the `gradients` is for the first pass, and the last for any other. `results` are avals."""
+    reviews, numbers = dict[int, _Review](), itertools.count(1)
+    shapes = [jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
+
+    def begin(number: np.ndarray, is_a_number: np.ndarray, is_finite: np.ndarray) -> list[Any]:
+        """The review's number, or zero if none is needed."""
+        if number:
+            return [number]
+        finite, epsilons, loops = zip(*subject.team().gather((bool(is_finite), subject.epsilon, subject.loop)))
+        if not is_a_number or not can_move(max(epsilons)) or (all(finite) and not any(loops)):
+            return [0]
+        agreed = subject._replace(epsilon=max(epsilons), loop=next(filter(None, loops), None))
+        reviews[new := next(numbers)] = _Review(agreed, is_unsettled=not all(finite))
+        return [new]
+
+    def advance(number: np.ndarray, value: np.ndarray, *arrays: np.ndarray) -> list[Any]:
+        """The number and the next leaves, or zero and the gradients."""
+        review, copies = reviews.pop(int(number)), list(map(np.array, arrays))
+        review.leaves = review.leaves or copies[: len(shapes)]
+        review.answers.append(Derivative([np.array(value)], copies[len(shapes) :]))
+        try:
+            return [0, *review.gradients()]
+        except _Unanswered as unanswered:
+            reviews[int(number)] = review
+            return [number, *unanswered.args[0]]
+
+    def one_pass(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        is_first, number, point, kept = state
+        value, outputs, found = lax.switch(1 - is_first, gradients, point)
+        is_finite = jnp.array([jnp.isfinite(x).all() for x in found], bool).all()
+        (number,) = callback(begin, subject.site, [INTEGER], [number, ~jnp.isnan(value), is_finite])
+        number, *point = lax.cond(
+            number > 0,
+            lambda: callback(advance, subject.site, [INTEGER, *shapes], [number, value, *point, *found]),
+            lambda: [number, *found],
+        )
+        return jnp.int32(0), number, point, lax.cond(is_first, lambda: (value, outputs), lambda: kept)
+
+    start = [lax.convert_element_type(leaf, shape.dtype) for leaf, shape in zip(leaves, shapes)]
+    nothing = jnp.zeros(()), [lax.full(aval.shape, 0, aval.dtype) for aval in results]
+    *_, found, (value, outputs) = lax.while_loop(
+        lambda state: state[0] + state[1] > 0, one_pass, (jnp.int32(1), jnp.int32(0), start, nothing)
+    )
+    return value, outputs, found

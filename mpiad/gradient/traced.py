@@ -1,0 +1,61 @@
+"""Settling and checking the derivative of a traced function. All of it is collective.
+
+Unlike a recording, a traced program makes its decisions anew wherever it runs. So it needs no probe: running it at
+moved arguments shows what the function does there.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mpiad.errors import Error, Site, located
+from mpiad.gradient.differences import Claim
+from mpiad.gradient.limit import Derivative, Failure, Limit
+from mpiad.gradient.nearby import Neighbourhood
+from mpiad.runtime.team import Team
+
+_SAME = 1e-4  # Two sides' derivatives that differ by less, relative to the largest, are the function's.
+_STOPPED_EARLY = (
+    "This loop's result has converged, and its derivative has not: that is {:.1e} off, relative to differences. That\n"
+    "happens after a warm start, with a zero or symmetric right-hand side, and in a bisection. Give the solver its\n"
+    "exact derivative with lax.custom_linear_solve or jax.custom_vjp. If the number of passes should count as fixed,\n"
+    "wrap what the loop tests in mpiad.constant(...)."
+)
+
+
+def settled(
+    team: Team,
+    near: Neighbourhood,
+    first: Derivative,
+    pinned: Callable[[list[Any]], Derivative],
+    epsilon: float,
+    is_of_inputs: bool = True,
+) -> list[Any]:
+    """From a watchful derivative that is not finite. `pinned` takes it again, at any leaves.
+
+    At a true kink the result is JAX's. A NaN that is the function's own is returned, since loss scaling needs it.
+    """
+    limit, inward = Limit(team, near, first, is_of_inputs, epsilon), near.inward()
+
+    def at(sign: int, step: float) -> Derivative:
+        return pinned(near.moved(inward, sign * step))
+
+    found = [limit.along(partial(at, sign), must_be_wide=False) for sign in (1, -1)]
+    sides = [limit.entries(arrays) for arrays in found if not isinstance(arrays, Failure)]
+    if not sides and Failure.JUMP not in found:
+        return first.arrays
+    usual = limit.entries(first.completed(at(1, 0)))
+    if not sides:
+        return limit.filled(usual)
+    tolerance = max(_SAME, 10 * epsilon**0.4) * max(team.gather(np.abs(sides).max(initial=0)))
+    is_kinked = np.abs(sides[0] - sides[-1]) > tolerance
+    return limit.filled(np.where(is_kinked | (np.abs(sides[0] - usual) <= tolerance), usual, sides[0]))
+
+
+def check_loop(team: Team, loop: Site, claim: Claim, epsilon: float) -> None:
+    """For a program with a while loop whose test depends on the arguments."""
+    with np.errstate(all="ignore"):
+        if error := claim.error(team, epsilon, is_at_a_kink=False, may_jump=True):
+            raise Error(located(_STOPPED_EARLY.format(error), loop))
