@@ -1,5 +1,7 @@
 """`mpiad.check` passes right gradients, and fails wrong ones on every rank."""
 
+import ctypes
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,14 +23,19 @@ def test_a_right_gradient_has_second_order_remainders(capsys):
     assert (table in capsys.readouterr().out) == (rank == 0)
 
 
-def through_a_string(x):
-    scale = float(repr(float(x[0]))) if rank == 1 else 1.0
+WORK = np.zeros(1)
+FIRST = ctypes.c_double.from_address(WORK.ctypes.data)
+
+
+def through_an_address(x):
+    WORK[0] = x[0]
+    scale = FIRST.value if rank == 1 else 1.0
     return score(x * scale)  # <-
 
 
 def test_a_leak_is_found_at_the_line_that_uses_it():
-    with pytest.raises(mpiad.LostDerivative, match=line_of(through_a_string)):
-        mpiad.check(through_a_string, random(3))
+    with pytest.raises(mpiad.LostDerivative, match=line_of(through_an_address)):
+        mpiad.check(through_an_address, random(3))
 
 
 def test_a_rule_that_is_wrong_on_one_rank():

@@ -45,7 +45,7 @@ def failing(attempt):
 
 
 def matched(x):
-    match x[0]:
+    match mpiad.constant(x[0]):
         case 0.5:
             return 1
     return 0

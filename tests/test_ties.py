@@ -244,6 +244,27 @@ def test_a_path_that_holds_on_no_side_is_refused(name):
         local(mpiad.grad, SHORTCUTS[name])(ZEROS)
 
 
+def stable_logistic(x):
+    score = np.array([[1.0, -1], [-2, 1]]) @ x
+    z, is_positive = np.exp(-abs(score)), score >= 0
+    y = z / (1 + z)
+    y[is_positive] = 1 / (1 + z[is_positive])
+    return W[:2] @ y
+
+
+def test_a_branch_and_a_kink_that_cannot_take_one_side_are_refused():
+    with pytest.raises(mpiad.Error, match=r"score >= 0\nThis test is tied, and the function also has a kink"):
+        local(mpiad.grad, lambda x: stable_logistic(x) + stable_logistic(x[::-1] * [2, 1]))(np.zeros(2))
+
+
+def test_a_count_of_ties_leaves_a_kink_alone():
+    def penalised(x):
+        return W @ x + np.sum(abs(x)), np.mean(np.diff(x) > 0)
+
+    gradient, _ = local(mpiad.grad, penalised, has_aux=True)(ZEROS)
+    np.testing.assert_allclose(abs(gradient - W), 1)
+
+
 def test_the_fixes_that_the_error_names_work():
     x = 0.01 * W
     np.testing.assert_allclose(local(mpiad.grad, SHORTCUTS["any"])(x), W * np.exp(x))

@@ -23,6 +23,7 @@ _SHRINK = 4  # From one distance to the next.
 _WIDE = 2e-3  # A first distance that leaves any tolerance around a tie, and where cancellation does no harm.
 _SLOWEST = 0.9  # What a difference must shrink to from one distance to the next, if it is to vanish.
 _MISFIT = 0.1
+_SAME = 1e-4
 
 
 def can_move(epsilon: float) -> bool:
@@ -78,6 +79,12 @@ class Limit:
 
     def entries(self, arrays: Sequence[Any]) -> np.ndarray:
         return flat([np.asarray(array)[mask] for array, mask in zip(arrays, self._in_doubt)])
+
+    def agree(self, arrays: Sequence[Any], others: Sequence[Any]) -> np.ndarray:
+        """For each of this rank's entries, whether two derivatives have it alike, relative to the largest."""
+        a, b = (self.entries(each) * self._units for each in (arrays, others))
+        tolerance = max(_SAME, 10 * self._epsilon**0.4) * self._largest(np.append(a, b)) + self._noise
+        return np.asarray(np.abs(a - b) <= tolerance)
 
     def filled(self, entries: np.ndarray) -> list[np.ndarray]:
         arrays = [np.array(array) for array in self._first.arrays]

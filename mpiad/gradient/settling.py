@@ -44,9 +44,16 @@ def of_a_recording(
     for redecides in (True, False) if side.has_masks else (False,):
         for sign in (side.sign, -side.sign):
             found = limit.along(partial(at, sign, redecides), must_be_wide=redecides and side.is_wide)
-            if not isinstance(found, Failure):
-                return found
-            failures.add(found)
+            if isinstance(found, Failure):
+                failures.add(found)
+                continue
+            if (
+                side.broken_at
+            ):  # The kinks may have taken other sides than the branches, so their sides must not matter.
+                other = limit.along(partial(at, -sign, redecides), must_be_wide=redecides and side.is_wide)
+                if not isinstance(other, Failure) and not all(team.gather(bool(limit.agree(found, other).all()))):
+                    raise Error(located(ties.MIXED, side.broken_at))
+            return found
         if side.needed_at and Failure.JUMP not in failures:
             raise Error(located(ties.BREAKS, side.needed_at))
     if Failure.JUMP in failures:  # The function has no derivative there, and this is that of the branch that ran.

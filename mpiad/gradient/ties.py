@@ -32,6 +32,11 @@ BREAKS = (
     "This test goes the way it did only at these very arguments, so the derivative of the path that ran is not the\n"
     "function's. It skips work or reuses a result where a value is exactly zero or unchanged." + _FIX
 )
+MIXED = (
+    "This test is tied, and the function also has a kink here, as abs and max do at a tie. mpiad cannot give both the\n"
+    "same side. Write the choice with np.where or np.maximum, or start from arguments that are not so special. If the\n"
+    "test has nothing to do with that kink, wrap what it tests in mpiad.constant(...)."
+)
 _CONTRADICTS = (
     "This test is tied, and so is the one at {}. No change of the arguments lets both go the way they did,\n"
     "so the derivative of the path that ran is that of neither side. Make one the `else` of the other, write the\n"
@@ -51,6 +56,7 @@ class Side(NamedTuple):
     has_masks: bool = False  # Whether any could be, on either side.
     is_wide: bool = False  # Whether one of those has a tolerance to get out of.
     needed_at: Site | None = None  # A line whose mask, as recorded, holds on no side.
+    broken_at: Site | None = None  # One whose branches, which cannot be taken anew, do not all hold on this side.
 
 
 def side(team: Team, probe: Probe, near: Neighbourhood, operands: Operands, epsilon: float) -> Side:
@@ -85,9 +91,10 @@ def side(team: Team, probe: Probe, near: Neighbourhood, operands: Operands, epsi
         _refuse_hard_ties(
             team, probe, hard, [ahead, behind], lambda seed, sign: margins(near.random(seed), sign * step)
         )
-    needed = [site for site in team.gather(_first(ties.sites, soft & is_thin)) if site]
+    is_broken = ((ahead if is_ahead else behind) < 0) & hard & ~ties.is_only_counted & ~ties.is_tolerance
+    lines = team.gather((_first(ties.sites, soft & is_thin), _first(ties.sites, is_broken)))
     flags = anywhere(soft), anywhere(ties.can_be_redecided), anywhere(soft & ties.is_tolerance)
-    return Side(1 if is_ahead else -1, *flags, next(iter(needed), None))
+    return Side(1 if is_ahead else -1, *flags, *(next(filter(None, sites), None) for sites in zip(*lines)))
 
 
 def _refuse_hard_ties(

@@ -16,7 +16,6 @@ from mpiad.gradient.limit import Derivative, Failure, Limit
 from mpiad.gradient.nearby import Neighbourhood
 from mpiad.runtime.team import Team
 
-_SAME = 1e-4  # Two sides' derivatives that differ by less, relative to the largest, are the function's.
 _STOPPED_EARLY = (
     "This loop's result has converged, and its derivative has not: that is {:.1e} off, relative to differences. That\n"
     "happens after a warm start, with a zero or symmetric right-hand side, and in a bisection. Give the solver its\n"
@@ -43,15 +42,14 @@ def settled(
         return pinned(near.moved(inward, sign * step))
 
     found = [limit.along(partial(at, sign), must_be_wide=False) for sign in (1, -1)]
-    sides = [limit.entries(arrays) for arrays in found if not isinstance(arrays, Failure)]
+    sides = [arrays for arrays in found if not isinstance(arrays, Failure)]
     if not sides and Failure.JUMP not in found:
         return first.arrays
-    usual = limit.entries(first.completed(at(1, 0)))
+    usual = first.completed(at(1, 0))
     if not sides:
-        return limit.filled(usual)
-    tolerance = max(_SAME, 10 * epsilon**0.4) * max(team.gather(np.abs(sides).max(initial=0)))
-    is_kinked = np.abs(sides[0] - sides[-1]) > tolerance
-    return limit.filled(np.where(is_kinked | (np.abs(sides[0] - usual) <= tolerance), usual, sides[0]))
+        return usual
+    is_usual = ~limit.agree(sides[0], sides[-1]) | limit.agree(sides[0], usual)
+    return limit.filled(np.where(is_usual, limit.entries(usual), limit.entries(sides[0])))
 
 
 def check_loop(team: Team, loop: Site, claim: Claim, epsilon: float) -> None:

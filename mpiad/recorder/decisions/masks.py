@@ -23,6 +23,7 @@ class Uses:
 
     is_watched: bool = False  # Whether the comparison is in doubt.
     selects: bool = False
+    indexes: bool = False
     is_fixed: bool = False
 
     @property
@@ -63,7 +64,8 @@ class Masks:
         if type(result) is np.ndarray and result.ndim and result.dtype == bool:
             self.known[_key(result)], self._uses[value] = _Mask(result, self._tape.constant(result), value), uses
         else:
-            _fix(uses)
+            for each in uses:
+                each.is_fixed = True
 
     def redecided(self, value: Value, recorded: Any, uses: Uses) -> Value:
         """What was recorded, or with the switch on, the value as it is computed."""
@@ -94,7 +96,8 @@ class Masks:
         """Note that an index, or a part of one, is used as it is."""
         for part in key if type(key) is tuple else (key,):
             if type(part) is np.ndarray and (mask := self.known.get(_key(part))):
-                _fix(self._uses[mask.value])
+                for uses in self._uses[mask.value]:
+                    uses.is_fixed = uses.indexes = True
 
     def finish(self, nodes: Sequence[Node]) -> None:
         """Find the masks that have selected among inexact values."""
@@ -110,8 +113,3 @@ class Masks:
 
 def _key(array: np.ndarray) -> int:
     return id(array if array.base is None else array.base)
-
-
-def _fix(all_uses: list[Uses]) -> None:
-    for uses in all_uses:
-        uses.is_fixed = True

@@ -33,6 +33,7 @@ class Ties(NamedTuple):
     is_tolerance: np.ndarray
     is_of_two_variables: np.ndarray
     can_be_redecided: np.ndarray
+    is_only_counted: np.ndarray  # A mask that neither selects nor indexes, as for an accuracy.
 
 
 class Doubts:
@@ -162,11 +163,13 @@ def _entries(operands: Test | Sample) -> int:
 
 
 def _tabulated(ties: list[Tie]) -> Ties:
-    flags = [
-        (t.role is Role.ENDS_LOOP, t.is_tolerance, t.is_of_two_variables, bool(t.uses and t.uses.can_be_redecided))
-        for t in ties
-    ]
-    return Ties([t.site for t in ties], np.array([t.sense for t in ties]), *np.array(flags, bool).reshape(-1, 4).T)
+    def flags(tie: Tie) -> tuple[bool, ...]:
+        uses = tie.uses
+        of_mask = (uses.can_be_redecided, not (uses.selects or uses.indexes)) if uses else (False, False)
+        return tie.role is Role.ENDS_LOOP, tie.is_tolerance, tie.is_of_two_variables, *of_mask
+
+    columns = np.array(list(map(flags, ties)), bool).reshape(-1, 5).T
+    return Ties([t.site for t in ties], np.array([t.sense for t in ties]), *columns)
 
 
 def _places(sources: list[Source]) -> dict[Source, tuple[Value, int]]:
