@@ -23,8 +23,8 @@ _NUDGE = 1e-9
 _LEAST_LEAK, _LARGEST_LEAK = 1e-13, 1e-4
 _LEAK = (
     "An operand of this line changes with the differentiated arguments, and mpiad took it for a constant.\n"
-    "Its derivative was lost earlier: in a string, a dict key or compiled code. Pass it on as a number or an array,\n"
-    "or wrap it in mpiad.constant(...) if it should count as fixed."
+    "Its derivative was lost earlier, as in compiled code that has kept an address. Pass it on as a number or\n"
+    "an array, or wrap it in mpiad.constant(...) if it should count as fixed."
 )
 _CAUSES = (
     "A derivative may have been lost or a rule be wrong, or the function has a kink, a jump or noise at this point.\n"
