@@ -45,9 +45,13 @@ def test_each_rank_may_checkpoint_in_its_own_way(fn, jit):
     with jax.enable_x64(True):
         args = random(64), 0.1
         args = tuple(map(jnp.asarray, args)) if fn is traced else args
-        want = mpiad.grad(fn, (0, 1), jit=jit)(*args)
+        want = mpiad.grad(fn, (0, 1), replicated=1, jit=jit)(*args)
         got = mpiad.grad(
-            fn, (0, 1), jit=jit, memory=[None, 70 * STATE, 55 * STATE if jit or fn is traced else 32 * STATE][rank]
+            fn,
+            (0, 1),
+            replicated=1,
+            jit=jit,
+            memory=[None, 70 * STATE, 55 * STATE if jit or fn is traced else 32 * STATE][rank],
         )(*args)
     for a, b in zip(got, want):
         np.testing.assert_allclose(a, b, rtol=1e-11)

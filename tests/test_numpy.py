@@ -369,4 +369,4 @@ def test_discarded_infinities_do_not_reach_the_gradient():
 
 def test_a_gradient_that_does_not_exist_is_an_error():
     with pytest.raises(mpiad.Error, match="no derivative here"):
-        mpiad.grad(lambda x: np.sqrt(np.sum(x**2)))(np.zeros(2))
+        mpiad.grad(lambda x: np.sum(np.sqrt(x) * np.cos(x) - np.sqrt(x) / 2))(np.zeros(2))

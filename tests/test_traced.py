@@ -307,7 +307,7 @@ def test_a_nan_that_is_sent_and_discarded_does_not_reach_the_gradient():
 
 def test_a_nan_of_the_function_s_own_is_returned_even_with_jit_disabled():
     with jax.disable_jit():
-        assert np.isnan(mpiad.grad(jnp.linalg.norm)(jnp.zeros(2))).all()
+        assert np.isnan(mpiad.grad(lambda x: jnp.sum(2 * jnp.sqrt(x) - jnp.sqrt(x)))(jnp.zeros(2))).all()
 
 
 def test_communication_in_a_custom_root_is_refused():

@@ -44,8 +44,7 @@ _FILLERS = {"readinto", "readinto1", "read_direct", "pack_into"}
 _ANY_FILE = re.compile(r"subprocess\.|mmap\.mmap$|(os|posix)\.(system|popen|spawn|posix_spawn|p?read)")
 # The standard modules that may keep a text for a later call. Any other package may.
 _KEEP_TEXT = {"_sqlite3", "sqlite3", "dbm", "shelve", "_socket", "socket", "ctypes", "_ctypes", "multiprocessing"}
-# What a package reads without being given it.
-_AMBIENT = {"argparse": lambda: sys.argv, "optparse": lambda: sys.argv}
+_READ_THE_COMMAND_LINE = {"argparse", "optparse"}
 # NumPy's functions and methods that write to their first array without returning it.
 _MUTATORS = {"at", "copyto", "fill", "fill_diagonal", "itemset", "partition", "place", "put", "put_along_axis"}
 _MUTATORS |= {"putmask", "resize", "setfield", "setitem", "shuffle", "sort", "byteswap", "__setitem__", "__setstate__"}
@@ -172,7 +171,7 @@ def _call_foreign(session: Session, call: Call, package: str) -> Any:
     loaded = [lineage.value(session, read)] if read else []
     extra += [] if package in sys.stdlib_module_names else loaded
     extra += storage.lent(session, {package, *(package_of(type(thing)) for thing in call.things)})
-    things, unnamed = call.things, [*captured(function), _AMBIENT.get(package, list)()]
+    things, unnamed = call.things, [*captured(function), *(sys.argv if package in _READ_THE_COMMAND_LINE else ())]
     if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
         unnamed += session.exposed.values()
         session.refuse(call, _at_bare_addresses(session, things, unnamed), _BARE_ADDRESS)

@@ -252,7 +252,9 @@ def calling(session: Session, call: Call, run: Callable[[], Any]) -> Any:
     if _INDEXING.search(name) or not (carriers := among(session, things)):
         return run()
     if package_of(call.function) == "mpi4py":
-        sent = [lineage.own(session.shadow, thing) for thing in carriers if lineage.is_integer(thing)]
+        # A view of floats as bytes is followed as the floats are.
+        made = [x for x in carriers if not (isinstance(x, ndarray) and x.itemsize == 1 and session.shadow.is_bits(x))]
+        sent = [lineage.own(session.shadow, thing) for thing in made if lineage.is_integer(thing)]
         session.refuse(call, [lineage.value(session, found) for found in sent if found and not found.is_digest], _SENT)
         return run()
     if name == "array_equal":
