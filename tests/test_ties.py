@@ -53,6 +53,14 @@ def named_mask(x):
     return W @ np.where(is_zero, 1, np.expm1(safe) / safe)
 
 
+def patched_at_zero(x):
+    is_zero = ~((x > 0) | (x < 0))
+    safe = np.where(is_zero, 1, x)
+    y = np.expm1(safe) / safe
+    y[is_zero] = 1
+    return W @ y
+
+
 def with_a_tolerance(x):
     is_small = np.abs(x) < 1e-8
     safe = np.where(is_small, 1, x)
@@ -83,6 +91,7 @@ SMOOTH = {
     "sorted": (lambda x: np.sum(np.sort(x)[:2]) - np.sum(np.sort(-x)[:2]), ONES, ONES),
     "where at zero": (lambda x: W @ np.where(x != 0, np.sin(x), 0), ZEROS, W),
     "a named mask": (named_mask, ZEROS, W / 2),
+    "combined masks": (patched_at_zero, ZEROS, W / 2),
     "a tolerance": (with_a_tolerance, ZEROS, W / 2),
     "isclose": (lambda x: W @ np.where(np.isclose(x, 1), 1, x**2), ONES, 2 * W),
     "cube of a root": (lambda x: W @ np.cbrt(x) ** 3, ZEROS, W),
@@ -187,7 +196,7 @@ def mask_that_also_indexes(x):
     is_zero = x == 0
     safe = np.where(is_zero, 1, x)
     y = np.expm1(safe) / safe
-    y[is_zero] = 1
+    y[is_zero] = np.exp(0 * x[is_zero])
     return W @ y
 
 
@@ -233,6 +242,27 @@ SHORTCUTS = {
 def test_a_path_that_holds_on_no_side_is_refused(name):
     with pytest.raises(mpiad.Error, match=r"rank 0, test_ties.py:\d+\n.*\nThis test"):
         local(mpiad.grad, SHORTCUTS[name])(ZEROS)
+
+
+def stable_logistic(x):
+    score = np.array([[1.0, -1], [-2, 1]]) @ x
+    z, is_positive = np.exp(-abs(score)), score >= 0
+    y = z / (1 + z)
+    y[is_positive] = 1 / (1 + z[is_positive])
+    return W[:2] @ y
+
+
+def test_a_branch_and_a_kink_that_cannot_take_one_side_are_refused():
+    with pytest.raises(mpiad.Error, match=r"score >= 0\nThis test is tied, and the function also has a kink"):
+        local(mpiad.grad, lambda x: stable_logistic(x) + stable_logistic(x[::-1] * [2, 1]))(np.zeros(2))
+
+
+def test_a_count_of_ties_leaves_a_kink_alone():
+    def penalised(x):
+        return W @ x + np.sum(abs(x)), np.mean(np.diff(x) > 0)
+
+    gradient, _ = local(mpiad.grad, penalised, has_aux=True)(ZEROS)
+    np.testing.assert_allclose(abs(gradient - W), 1)
 
 
 def test_the_fixes_that_the_error_names_work():
@@ -324,3 +354,21 @@ def test_one_rank_s_shortcut_is_an_error_on_all():
 )
 def test_a_traced_function(fn, expected):
     np.testing.assert_allclose(local(mpiad.grad, fn)(jnp.zeros(4)), expected, rtol=1e-4)
+
+
+@pytest.mark.ranks(3)
+def test_under_jit_a_kink_on_one_rank_is_settled_on_all():
+    printed = []
+
+    def fn(x):
+        jax.debug.callback(printed.append, x) if rank == 1 else None
+        y = mpiad.ops.sendrecv(x, x, left, right)
+        return W @ (jnp.where(y != 0, jnp.sin(y), 0) + jnp.sqrt(y) ** 2 if rank == 0 else 2 * y)
+
+    gradient = jax.jit(mpiad.value_and_grad(fn, objective="sum", replicated=()))
+    value, found = gradient(jnp.zeros(4))
+    assert value == 0
+    np.testing.assert_allclose(found, 2 * W, rtol=1e-4)
+    np.testing.assert_allclose(gradient(jnp.ones(4))[1], W * (1 + np.cos(1) if right == 0 else 2), rtol=1e-5)
+    jax.effects_barrier()
+    assert len(printed) == 2 * (rank == 1)
