@@ -11,6 +11,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import exact
+import jax
+import jax.numpy as jnp
+import jax.scipy.special
 import numpy as np
 import pytest
 import scipy.special
@@ -37,6 +40,12 @@ FUNCTIONS = {
     }.items()
     for name, function in functions.items()
     if function not in OTHERS
+}
+IN_JAX = {
+    function: twin
+    for name, function in FUNCTIONS.items()
+    if (module := {"numpy": jnp, "scipy": jax.scipy.special}.get(name.partition(".")[0]))
+    and (twin := getattr(module, name.partition(".")[2], None))
 }
 COMPLEX = """
     absolute angle arccos arccosh arcsin arcsinh arctan arctanh conjugate cos cosh divide exp exp2 expm1 log log10 log1p
@@ -125,6 +134,16 @@ def of_arrays(rules, arguments):
     return np.sum(np.concatenate([*map(term, rules, arguments, [rule.weights for rule in rules])]))
 
 
+def of_jax_arrays(rules, arguments):
+    def traced(rule):
+        function, parameters = rule.function, ()
+        if isinstance(function, functools.partial):
+            function, parameters = function.func, function.args
+        return rule._replace(function=functools.partial(IN_JAX[function], *parameters))
+
+    return jnp.sum(jnp.concatenate([*map(term, map(traced, rules), arguments, [rule.weights for rule in rules])]))
+
+
 def of_numbers(rules, arguments):
     """Each iteration does the same. A function that has run out of points starts again, with no weight."""
 
@@ -165,6 +184,7 @@ WAYS = {
     "float64": Way(of_arrays, float, of_modules("numpy", "scipy"), True),
     "float32": Way(of_arrays, np.float32, of_modules("numpy", "scipy"), False),
     "complex": Way(of_arrays, complex, [f"numpy.{name}" for name in COMPLEX.split()], True),
+    "traced": Way(of_jax_arrays, float, [n for n, f in FUNCTIONS.items() if f in IN_JAX and n not in ("numpy.ldexp","numpy.divmod", "numpy.frexp","numpy.modf","numpy.nextafter","scipy.exp1")], True),
     # To second order numbers go the way of arrays.
     "scalar_tape": Way(of_numbers, float, ON_THE_TAPE, False),
     "math": Way(of_numbers, float, [name for name in REAL if name not in ON_THE_TAPE and not is_own(name)], False),
@@ -181,7 +201,8 @@ def swept(way):
     named = [(name, rule) for name in names for rule in rules(name, np.dtype(dtype))]
     listed, rng = [rule for _, rule in named], np.random.default_rng(1)
     arguments, objective = [list(rule.arguments) for rule in listed], functools.partial(apply, listed)
-    with np.errstate(all="ignore"), quickly():
+    with np.errstate(all="ignore"), jax.enable_x64(apply is of_jax_arrays), quickly():
+        arguments = jax.tree.map(jnp.asarray, arguments) if apply is of_jax_arrays else arguments
         columns = [mpiad.grad(objective)(arguments)]
         if is_second_order:
             directions = (rule.expected.scales * rng.uniform(0.5, 1, rule.expected.scales.shape) for rule in listed)
