@@ -185,7 +185,7 @@ def library_function(eqn: core.JaxprEqn) -> tuple[str, Program] | None:
     if name != "custom_jvp_call" and (name != "jit" or params["name"] != "sinc"):
         return None
     (body,) = sub_programs(eqn)
-    if len(eqn.outvars) != 1 or params.get("num_consts") or not is_of_jax(body):
+    if len(eqn.outvars) != 1 or not is_of_jax(body):
         return None
     return body.jaxpr.debug_info.func_name.removeprefix("_").removesuffix("_impl"), body
 

@@ -58,8 +58,14 @@ def _rel_entr(x, y):
 
 # By NumPy's, SciPy's or Python's name. Of two results, this is the one that has a derivative.
 UNARY = {
-    **{name: getattr(mp, name) for name in "sqrt exp expm1 log log10 log1p sin cos tan sinh cosh tanh".split()},
-    **{name: getattr(mp, name) for name in "asin acos atan asinh acosh atanh erf erfc gamma digamma".split()},
+    **{
+        name: getattr(mp, name)
+        for name in ["sqrt", "exp", "expm1", "log", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh"]
+    },
+    **{
+        name: getattr(mp, name)
+        for name in ["asin", "acos", "atan", "asinh", "acosh", "atanh", "erf", "erfc", "gamma", "digamma"]
+    },
     **dict.fromkeys(("absolute", "fabs"), abs),
     **dict.fromkeys(("angle", "phase"), mp.arg),
     **dict.fromkeys(("deg2rad", "radians"), mp.radians),

@@ -80,7 +80,18 @@ def _results(eqn, operands):
         return _run(next(compat.sub_programs(eqn)), operands)
     if name == "cond":
         return _run(compat.structure(eqn).branches[int(operands[0])], operands[1:])
+    if name == "scan" and (scan := compat.structure(eqn)).length:
+        return _scanned(scan, *scan.split(operands))
     return compat.bind(eqn, operands)
+
+
+def _scanned(scan, consts, carries, xs):
+    rows, order = [], -1 if scan.reverse else 1
+    for n in range(scan.length)[::order]:
+        results = _run(scan.body, [*consts, *carries, *(x[n] for x in xs)])
+        carries = results[: scan.carries]
+        rows.append(results[scan.carries :])
+    return [*carries, *map(np.stack, zip(*rows[::order]))]
 
 
 def _run(program, args):

@@ -31,7 +31,9 @@ def scan(x):
 
 
 def loop(x):
-    return lax.while_loop(lambda s: s[0] < COUNT // 10, lambda s: (s[0] + 1, s[1] + x[0] * TENTH), (0, 0 * x[0]))[1] * 10
+    return (
+        lax.while_loop(lambda s: s[0] < COUNT // 10, lambda s: (s[0] + 1, s[1] + x[0] * TENTH), (0, 0 * x[0]))[1] * 10
+    )
 
 
 @pytest.mark.parametrize("fn", [gather, product, convolution, scan, loop])

@@ -4,6 +4,7 @@ import launching
 import numpy as np
 import pytest
 import scipy
+import test_slopes
 from cases import Cases, by_name
 from interpreting import IS_THOROUGH
 from scipy import sparse
@@ -36,14 +37,8 @@ def symmetric(a, v):
 
 
 DENSE = {
-    "special": {
-        "erf erfc erfcx erfinv erfcinv ndtr ndtri log_ndtr gamma gammaln digamma expit logit": lambda a, v: (v / 2,),
-        "entr i0 i0e i1 i1e exp1 dawsn j0 j1 y0 y1 k0 k1 cbrt exp2 expm1 log1p log_expit": lambda a, v: (v,),
-        "xlogy xlog1py rel_entr kl_div beta betaln": lambda a, v: (a[0], v),
-        "gammainc gammaincc jv yv iv kv yn kn polygamma": lambda a, v: (2, v),
+    "special": {  # The elementwise ones are in test_slopes.py.
         "softmax log_softmax": lambda a, v: (a,),
-        "eval_chebyt eval_hermite eval_laguerre eval_legendre": lambda a, v: (3, v),
-        "betainc": lambda a, v: (2, 1.5, v / 2),
         "logsumexp": lambda a, v: (a, 1, v),
     },
     "linalg": {
@@ -142,7 +137,8 @@ FUNCTIONS = Cases(
 
 def test_every_function_of_the_table_has_a_case():
     names = {f"{part}.{name}" for part in scipy_calls.PARTS for name in scipy_calls.by_name(part)}
-    assert set(FUNCTIONS) == {name for name in names if not name.startswith("sparse.is")}
+    swept = {name.replace("scipy", "special") for name in test_slopes.of_modules("scipy")}
+    assert {*FUNCTIONS, *swept} == {name for name in names if not name.startswith("sparse.is")}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

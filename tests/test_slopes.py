@@ -33,7 +33,9 @@ OTHERS |= {getattr(module, name) for module in (math, cmath) for name in ("isfin
 FUNCTIONS = {
     f"{module}.{name}": function
     for module, functions in {
-        "numpy": {f.__name__: f for f in (*ufuncs.HANDLERS, np.angle, np.i0, np.sinc) if not getattr(f, "signature", 0)},
+        "numpy": {
+            f.__name__: f for f in (*ufuncs.HANDLERS, np.angle, np.i0, np.sinc) if not getattr(f, "signature", 0)
+        },
         "math": {f.__name__: f for f in math_calls.HANDLERS if f.__module__ == "math"},
         "cmath": {f.__name__: f for f in math_calls.HANDLERS if f.__module__ == "cmath"},
         "scipy": {name: getattr(scipy.special, name) for name in scipy_table.ENTRIES["special"]},
@@ -41,11 +43,10 @@ FUNCTIONS = {
     for name, function in functions.items()
     if function not in OTHERS
 }
-IN_JAX = {
-    function: twin
-    for name, function in FUNCTIONS.items()
-    if (module := {"numpy": jnp, "scipy": jax.scipy.special}.get(name.partition(".")[0]))
-    and (twin := getattr(module, name.partition(".")[2], None))
+# Traced programs call JAX's versions. These have rules of their own there, or go through the primitives that have.
+IN_JAX = {f"numpy.{name}": getattr(jnp, name) for name in ["divide", "i0", "logaddexp", "logaddexp2", "power", "sinc"]}
+IN_JAX |= {
+    f"scipy.{name}": getattr(jax.scipy.special, name) for name in ["dawsn", "erfcx", "log_ndtr", "xlog1py", "xlogy"]
 }
 COMPLEX = """
     absolute angle arccos arccosh arcsin arcsinh arctan arctanh conjugate cos cosh divide exp exp2 expm1 log log10 log1p
@@ -135,13 +136,9 @@ def of_arrays(rules, arguments):
 
 
 def of_jax_arrays(rules, arguments):
-    def traced(rule):
-        function, parameters = rule.function, ()
-        if isinstance(function, functools.partial):
-            function, parameters = function.func, function.args
-        return rule._replace(function=functools.partial(IN_JAX[function], *parameters))
-
-    return jnp.sum(jnp.concatenate([*map(term, map(traced, rules), arguments, [rule.weights for rule in rules])]))
+    twins = {FUNCTIONS[name]: twin for name, twin in IN_JAX.items()}
+    rules = [rule._replace(function=twins[rule.function]) for rule in rules]
+    return jnp.sum(jnp.concatenate([*map(term, rules, arguments, [rule.weights for rule in rules])]))
 
 
 def of_numbers(rules, arguments):
@@ -184,7 +181,7 @@ WAYS = {
     "float64": Way(of_arrays, float, of_modules("numpy", "scipy"), True),
     "float32": Way(of_arrays, np.float32, of_modules("numpy", "scipy"), False),
     "complex": Way(of_arrays, complex, [f"numpy.{name}" for name in COMPLEX.split()], True),
-    "traced": Way(of_jax_arrays, float, [n for n, f in FUNCTIONS.items() if f in IN_JAX and n not in ("numpy.ldexp","numpy.divmod", "numpy.frexp","numpy.modf","numpy.nextafter","scipy.exp1")], True),
+    "traced": Way(of_jax_arrays, float, list(IN_JAX), True),
     # To second order numbers go the way of arrays.
     "scalar_tape": Way(of_numbers, float, ON_THE_TAPE, False),
     "math": Way(of_numbers, float, [name for name in REAL if name not in ON_THE_TAPE and not is_own(name)], False),
@@ -194,15 +191,16 @@ WAYS = {
 }
 
 
-@functools.cache
 def swept(way):
     """For each name, its rules with their gradients and, to second order, directions and products with the Hessian."""
     apply, dtype, names, is_second_order = WAYS[way]
     named = [(name, rule) for name in names for rule in rules(name, np.dtype(dtype))]
     listed, rng = [rule for _, rule in named], np.random.default_rng(1)
     arguments, objective = [list(rule.arguments) for rule in listed], functools.partial(apply, listed)
-    with np.errstate(all="ignore"), jax.enable_x64(apply is of_jax_arrays), quickly():
-        arguments = jax.tree.map(jnp.asarray, arguments) if apply is of_jax_arrays else arguments
+    is_traced = apply is of_jax_arrays
+    # XLA rewrites products and quotients, which could undo a formula's care. In float32 that shows soonest.
+    with np.errstate(all="ignore"), jax.enable_x64(is_traced), quickly(is_compiled=dtype is np.float32):
+        arguments = jax.tree.map(jnp.asarray, arguments) if is_traced else arguments
         columns = [mpiad.grad(objective)(arguments)]
         if is_second_order:
             directions = (rule.expected.scales * rng.uniform(0.5, 1, rule.expected.scales.shape) for rule in listed)
@@ -214,13 +212,12 @@ def swept(way):
     return results
 
 
-@pytest.mark.parametrize(("way", "name"), [(way, name) for way in WAYS for name in WAYS[way].names])
-def test_rule(way, name):
+def faults(way, results):
     """Each slope is right relative to itself, apart from what a few roundings of the arguments would change."""
     limits, is_complex, wrong = np.finfo(WAYS[way].dtype), WAYS[way].dtype is complex, []
     relative = 1e-4 if limits.bits == 32 else 1e-9
     rounding = 1e-11 if is_complex else 100 * float(limits.eps)  # The reference steps aside from a cut.
-    for rule, gradient, *second_order in swept(way)[name]:
+    for rule, gradient, *second_order in results:
         _, scales, first, second = rule.expected
         slopes, bends = np.abs(first).max(0), np.abs(second).sum(1).max(0)
         checks = [("gradient", gradient, first, relative * (slopes if is_complex else abs(first)) + rounding * bends)]
@@ -231,4 +228,10 @@ def test_rule(way, name):
         for what, got, expected, room in checks:
             for n in np.flatnonzero(~(np.abs(got - expected) <= room + 1e3 * float(limits.tiny)).all(0)):
                 wrong.append(f"{what} at {rule.arguments[:, n]}: {got[:, n]}, expected {expected[:, n]}")
+    return wrong
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_rules(way):
+    wrong = [f"{name}: {fault}" for name, results in swept(way).items() for fault in faults(way, results)]
     assert not wrong, "\n".join(wrong)

@@ -20,7 +20,7 @@ front_ends = pytest.mark.parametrize("xp", [np, jnp], ids=["recorded", "traced"]
 
 @pytest.fixture(autouse=True)
 def _settings():
-    with jax.enable_x64(True), quickly(), np.errstate(all="ignore"):
+    with jax.enable_x64(True), np.errstate(all="ignore"):
         yield
 
 
@@ -28,7 +28,7 @@ def special(xp):
     return scipy.special if xp is np else jax.scipy.special
 
 
-def test_quotients_whose_divisors_square_overflows_when_compiled():
+def test_quotients_whose_divisors_square_overflows():
     def logistic(xp, x):
         return xp.sum(xp.exp(x) / (1 + xp.exp(x)))
 
@@ -43,6 +43,7 @@ def cofactors(a):
 
 
 @front_ends
+@quickly()
 def test_determinants_of_every_rank(xp):
     low = random(4, 2) @ random(2, 4, seed=1)
     large = np.array([np.diag([0.0, 1, 2, 3]), np.eye(4, k=1), np.diag([0.0, 2, 0, 3]), low, 0 * low, random(4, 4)])
@@ -101,12 +102,24 @@ def test_all_pairwise_distances(xp):
     assert_allclose(mpiad.grad(fn)(xp.asarray(x)), expected, rtol=1e-6)
 
 
-METHODS = """
-    averaged_inverted_cdf closest_observation hazen higher interpolated_inverted_cdf inverted_cdf linear lower
-    median_unbiased midpoint nearest normal_unbiased weibull
-""".split()
+METHODS = [
+    "averaged_inverted_cdf",
+    "closest_observation",
+    "hazen",
+    "higher",
+    "interpolated_inverted_cdf",
+    "inverted_cdf",
+    "linear",
+    "lower",
+    "median_unbiased",
+    "midpoint",
+    "nearest",
+    "normal_unbiased",
+    "weibull",
+]
 
 
+@quickly()
 def test_quantiles_by_every_method_pick_the_elements_that_numpy_picks():
     q, holes = np.array([0, 0.25, 1 / 3, 0.5, 0.9, 1]), np.where(np.eye(2, 4), np.nan, 0)
 

@@ -16,7 +16,19 @@ from mpiad.functions.elementary import (
     xlogy,
 )
 from mpiad.functions.rule import Tangent, with_tangents
-from mpiad.functions.special import betaln, dawsn, erfcx, exp1, i0, i1, log_ndtr, ndtr, ndtri, polygamma, scaled_bessel_slope
+from mpiad.functions.special import (
+    betaln,
+    dawsn,
+    erfcx,
+    exp1,
+    i0,
+    i1,
+    log_ndtr,
+    ndtr,
+    ndtri,
+    polygamma,
+    scaled_bessel_slope,
+)
 
 __all__ = [
     "Tangent",

@@ -12,12 +12,14 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from mpiad import compat
 from mpiad.compat import Program
+from mpiad.functions import with_tangents
 from mpiad.transform.dataflow import equations, has_derivative
 from mpiad.transform.plan import Care
 from mpiad.transform.rewriting import Rewriter
@@ -95,6 +97,7 @@ class _Watched(_Sided):
     def __init__(self) -> None:
         # For each mask, by its identity: the mask, and the differences of the operands that were compared to make it.
         self._margins: dict[int, tuple[Any, list[Any]]] = {}
+        self._infinities: dict[int, Any] = {}  # The constants that are infinite, by their identity.
 
     @classmethod
     def treats(cls, eqn: JaxprEqn) -> bool:
@@ -106,6 +109,8 @@ class _Watched(_Sided):
             return compat.bind(eqn.replace(params=eqn.params | {"collective": collective}), operands)
         results, name = super().equation(eqn, operands), eqn.primitive.name
         margins = self._margins_of(operands)
+        if name in (*_RESHAPING, "convert_element_type") and self._is_infinite(operands[0]):
+            self._infinities[id(results[0])] = results[0]
         if name in _COMPARISONS and _is_real(eqn.invars[0]) and eqn.invars[0] is not eqn.invars[1]:
             self._margins[id(results[0])] = results[0], [operands[0] - operands[1]]
         elif margins and name in ("not", "and", "or", "xor", "convert_element_type"):
@@ -113,7 +118,8 @@ class _Watched(_Sided):
         elif margins and name in _RESHAPING:
             self._margins[id(results[0])] = results[0], [_like(eqn, operands[0], margin) for margin in margins]
         elif margins and name in ("select_n", "mul") and has_derivative(eqn.outvars[0]):
-            return [_watched_at_zeros(results[0], margins)]
+            y = _watched_at_zeros(results[0], margins)
+            return [_undecided_at_zeros(y, margins) if any(map(self._is_infinite, operands)) else y]
         elif name in _KINKS and has_derivative(eqn.outvars[0]):
             return _watched_kink(eqn, operands, results)
         return results
@@ -123,6 +129,11 @@ class _Watched(_Sided):
         if eqn.primitive.name != "cond" or not (margins := self._margins_of(operands[:1])):
             return results
         return [_watched_at_zeros(y, margins) if has_derivative(v) else y for y, v in zip(results, eqn.outvars)]
+
+    def _is_infinite(self, x: Any) -> bool:
+        if isinstance(x, jax.Array) or np.ndim(x):
+            return id(x) in self._infinities
+        return bool(np.isinf(x))
 
     def _margins_of(self, operands: Sequence[Any]) -> list[Any]:
         return [margin for operand in operands for margin in self._margins.get(id(operand), (None, ()))[1]]
@@ -168,6 +179,21 @@ def _watched_at_zeros(y: Any, margins: Sequence[Any]) -> Any:
     for margin in margins:
         y = _watched(y, margin, margin == 0)
     return y
+
+
+def _undecided_at_zeros(y: Any, margins: Sequence[Any]) -> Any:
+    """Where `y` is infinite its cotangent is zero even if it matters, as for a term of `logsumexp` with no weight."""
+    for margin in margins:
+        y = _undecided(y, jnp.broadcast_to(margin, y.shape).astype(y.dtype), (margin == 0) & jnp.isinf(y))
+    return y
+
+
+_undecided = with_tangents(
+    lambda y, margin, is_tied: y,
+    lambda dot, *_: dot,
+    lambda dot, *values: dot * jnp.where(values[-1], jnp.nan, 0),
+    lambda dot, *_: dot,
+)
 
 
 @jax.custom_jvp

@@ -14,9 +14,10 @@ from mpiad import compat, functions
 from mpiad.compat import Program
 from mpiad.transform.dataflow import equations
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    name: getattr(functions, name)
-    for name in ("dawsn", "erfcx", "i0", "i1", "log_ndtr", "logaddexp", "logaddexp2", "xlog1py", "xlogy")
+# With the number of arguments of each.
+_ELEMENTWISE = {
+    **dict.fromkeys(("dawsn", "erfcx", "i0", "i1", "log_ndtr"), 1),
+    **dict.fromkeys(("logaddexp", "logaddexp2", "xlog1py", "xlogy"), 2),
 }
 
 
@@ -32,9 +33,12 @@ def replacement(eqn: JaxprEqn) -> Callable[..., Any] | None:
         return functions.det if _has_batch_first(body) else None
     if name not in _ELEMENTWISE or not _broadcasts_as_numpy(body):
         return None
-    return lambda *args: _ELEMENTWISE[name](
-        *(jnp.broadcast_to(jnp.astype(x, result.dtype), result.shape) for x in args)
-    )
+
+    def call(*operands: Any) -> Any:
+        args = operands[-_ELEMENTWISE[name] :]  # Before them come the tables that JAX's version closes over.
+        return getattr(functions, name)(*(jnp.broadcast_to(jnp.astype(x, result.dtype), result.shape) for x in args))
+
+    return call
 
 
 def _is_sinc(body: Program) -> bool:

@@ -34,7 +34,7 @@ def _mantissa(x: Any) -> Any:
 
 
 def _fraction(x: Any) -> Any:
-    return x - jnp.trunc(x)
+    return x - jnp.trunc(lax.stop_gradient(x))
 
 
 def _nextafter(x: Any, towards: Any) -> Any:

@@ -21,7 +21,11 @@ _SPECIAL = {
     "~a ~b $x out": "betainc",
 }
 # And `mpiad.functions` these.
-_FUNCTIONS = {"$x out": "dawsn erfcx exp1 i0 i1 log_ndtr ndtr ndtri", "$x $y out": "betaln rel_entr xlog1py xlogy", "~n $x": "polygamma"}
+_FUNCTIONS = {
+    "$x out": "dawsn erfcx exp1 i0 i1 log_ndtr ndtr ndtri",
+    "$x $y out": "betaln rel_entr xlog1py xlogy",
+    "~n $x": "polygamma",
+}
 _FAMILIES = {
     "chebyt": "chebyshev.chebval",
     "hermite": "hermite.hermval",
