@@ -56,16 +56,12 @@ def _rel_entr(x, y):
     return x * mp.log(x / y) if min(x, y) > 0 else mp.nan
 
 
+_IN_MPMATH = """
+    acos acosh asin asinh atan atanh cos cosh digamma erf erfc exp expm1 gamma log log10 log1p sin sinh sqrt tan tanh
+"""
 # By NumPy's, SciPy's or Python's name. Of two results, this is the one that has a derivative.
 UNARY = {
-    **{
-        name: getattr(mp, name)
-        for name in ["sqrt", "exp", "expm1", "log", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh"]
-    },
-    **{
-        name: getattr(mp, name)
-        for name in ["asin", "acos", "atan", "asinh", "acosh", "atanh", "erf", "erfc", "gamma", "digamma"]
-    },
+    **{name: getattr(mp, name) for name in _IN_MPMATH.split()},
     **dict.fromkeys(("absolute", "fabs"), abs),
     **dict.fromkeys(("angle", "phase"), mp.arg),
     **dict.fromkeys(("deg2rad", "radians"), mp.radians),

@@ -17,7 +17,7 @@ from mpiad.gradient import compiled
 from mpiad.pieces import staged
 from mpiad.transform import slices
 
-# Set this to compile the tables' programs, and to check all their cases at special inputs too. It takes an hour.
+# Set this to compile the tables' programs, and to check all their cases at special inputs too.
 IS_THOROUGH = bool(os.environ.get("MPIAD_TEST_THOROUGH"))
 
 
@@ -38,14 +38,39 @@ def _pad(x, fill, padding_config):
     return whole[tuple(slice(max(-low, 0), n + min(high, 0)) for n, (low, high, _) in zip(whole.shape, padding_config))]
 
 
+def _places(x, indices, shape, numbers):
+    """An index of `x` for each element of a gather's result or a scatter's updates. None if one lies outside."""
+    window_axes, dropped, indexed, batched, batch_axes = numbers
+    grid = np.indices(shape)
+    batch = tuple(grid[axis] for axis in range(len(shape)) if axis not in window_axes)
+    offsets = dict(zip((axis for axis in range(x.ndim) if axis not in (*dropped, *batched)), grid[list(window_axes)]))
+    offsets |= {axis: batch[n] for axis, n in zip(batched, batch_axes)}
+    starts = dict(zip(indexed, np.moveaxis(indices[batch].astype(int), -1, 0)))
+    places = tuple(np.broadcast_to(starts.get(axis, 0) + offsets.get(axis, 0), shape) for axis in range(x.ndim))
+    return places if x.ndim and all(((i >= 0) & (i < n)).all() for i, n in zip(places, x.shape)) else None
+
+
+def _added_at(x, places, updates):
+    np.add.at(x, places, updates)
+    return x
+
+
+def _product(a, b, dimension_numbers, **_):
+    (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
+    shared = dict(zip((*b_summed, *b_batch), (*a_summed, *a_batch)))
+    b_labels = [shared.get(axis, a.ndim + axis) for axis in range(b.ndim)]
+    free = [label for label in (*range(a.ndim), *b_labels) if label not in shared.values()]
+    return np.einsum(a, range(a.ndim), b, b_labels, [*a_batch, *free])
+
+
 def _plainly(function):
     return lambda *operands, **_: function(*operands)
 
 
 _UFUNCS = """
-    abs add add_any=add and=bitwise_and conj cos eq=equal exp ge=greater_equal gt=greater imag is_finite=isfinite
-    le=less_equal log lt=less max=maximum min=minimum mul=multiply ne=not_equal neg=negative not=invert or=bitwise_or
-    real sin square sub=subtract
+    abs add add_any=add and=bitwise_and conj cos eq=equal exp floor ge=greater_equal gt=greater imag
+    is_finite=isfinite le=less_equal log lt=less max=maximum min=minimum mul=multiply ne=not_equal neg=negative
+    not=invert or=bitwise_or real sin square sub=subtract
 """
 _NUMPY = {
     **{pair.split("=")[0]: _plainly(getattr(np, pair.split("=")[-1])) for pair in _UFUNCS.split()},
@@ -55,10 +80,13 @@ _NUMPY = {
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
     "convert_element_type": lambda x, new_dtype, **_: x if np.dtype(new_dtype).kind in "bc" else x.real,
     "div": lambda a, b: a / b if a.dtype.kind in "fc" else (a - np.fmod(a, b)) // b,
+    "dot_general": _product,
     "integer_pow": lambda x, y: x**y,
     "iota": lambda shape, dimension, **_: np.indices(shape)[dimension],
     "mpiad_alarm": lambda dot, is_tied: np.where(is_tied & (dot != 0), np.nan, 0),
     "pad": _pad,
+    "reduce_and": lambda x, axes, **_: x.all(tuple(axes)),
+    "reduce_max": lambda x, axes, **_: x.max(tuple(axes)),
     "reduce_sum": lambda x, axes, **_: x.sum(tuple(axes)),
     "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(new_sizes),
     "rev": lambda x, dimensions: np.flip(x, tuple(dimensions)),
@@ -68,6 +96,7 @@ _NUMPY = {
     "squeeze": lambda x, dimensions: x.squeeze(tuple(dimensions)),
     "stack": lambda *xs, axis: np.stack(xs, axis),
     "transpose": lambda x, permutation: x.transpose(permutation),
+    "unstack": lambda x, axis: list(np.moveaxis(x, axis, 0)),
 }
 
 
@@ -76,6 +105,11 @@ def _results(eqn, operands):
     if name in _NUMPY:
         found = _NUMPY[name](*operands, **eqn.params)
         return found if eqn.primitive.multiple_results else [found]
+    if name in ("gather", "scatter-add"):
+        x, indices, *updates = operands
+        shape = (updates[0] if updates else eqn.outvars[0].aval).shape
+        if places := _places(x, indices, shape, eqn.params["dimension_numbers"]):
+            return [_added_at(x.copy(), places, *updates) if updates else x[places]]
     if name in ("jit", "custom_jvp_call", "custom_vjp_call"):
         return _run(next(compat.sub_programs(eqn)), operands)
     if name == "cond":

@@ -31,9 +31,10 @@ def scan(x):
 
 
 def loop(x):
-    return (
-        lax.while_loop(lambda s: s[0] < COUNT // 10, lambda s: (s[0] + 1, s[1] + x[0] * TENTH), (0, 0 * x[0]))[1] * 10
-    )
+    def step(state):
+        return state[0] + 1, state[1] + x[0] * TENTH
+
+    return 10 * lax.while_loop(lambda state: state[0] < COUNT // 10, step, (0, 0 * x[0]))[1]
 
 
 @pytest.mark.parametrize("fn", [gather, product, convolution, scan, loop])

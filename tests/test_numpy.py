@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+import test_slopes
 from cases import Cases, by_name
 from interpreting import IS_THOROUGH
 from support import assert_gradient, random, weighted
@@ -107,26 +108,22 @@ def elementwise(function):
     name = function.__name__
 
     def expression(a, v):
-        a = a + 1 if name in ("arccosh", "acosh") else a / 2
-        if name == "ldexp":
-            return function(a[0, 0], 3)
         if isinstance(function, np.ufunc):
             return function(v, a) if name == "vecmat" else function(*(a, v)[: function.nin])
         if name in ("dist", "sumprod"):
             return function(a[0], list(v))
         if function.__module__ == "statistics":
             return function(v.tolist())
-        count = 3 if name == "fma" else 1 + (name in TWO_NUMBERS)
-        return function(*(a[0, 0] * (1 + 0.5j if function.__module__ == "cmath" and count == 1 else 1), *v)[:count])
+        return function(a[0, 0])
 
     return expression
 
 
-TWO_NUMBERS = ("atan2", "copysign", "fmod", "hypot", "nextafter", "pow", "rect", "remainder")
-ELEMENTWISE = Cases(
+ELEMENTWISE = Cases(  # Those that test_slopes.py leaves out.
     {
         f"{getattr(function, '__module__', 'numpy')}.{function.__name__}": elementwise(function)
         for function in (*ufuncs.HANDLERS, *math_calls.HANDLERS)
+        if function not in test_slopes.FUNCTIONS.values()
     }
 )
 

@@ -17,7 +17,7 @@ import jax.scipy.special
 import numpy as np
 import pytest
 import scipy.special
-from interpreting import quickly
+from interpreting import IS_THOROUGH, quickly
 
 import mpiad
 from mpiad.recorder import numbers
@@ -177,9 +177,12 @@ class Way(NamedTuple):
 REAL = [*of_modules("math"), "cmath.rect"]
 COMPLEX_NUMBERS = [name for name in of_modules("cmath") if name not in REAL]
 ON_THE_TAPE = [name for name, function in FUNCTIONS.items() if function in numbers.FUNCTIONS]
+# Their formulas depend on the precision, or avoid an overflow.
+FRAGILE = [f"numpy.{name}" for name in ("arcsinh", "arctan2", "divide", "hypot", "power", "reciprocal", "sinc", "tanh")]
+FRAGILE += [f"scipy.{name}" for name in ("erfcx", "expit", "i1e")]
 WAYS = {
     "float64": Way(of_arrays, float, of_modules("numpy", "scipy"), True),
-    "float32": Way(of_arrays, np.float32, of_modules("numpy", "scipy"), False),
+    "float32": Way(of_arrays, np.float32, of_modules("numpy", "scipy") if IS_THOROUGH else FRAGILE, False),
     "complex": Way(of_arrays, complex, [f"numpy.{name}" for name in COMPLEX.split()], True),
     "traced": Way(of_jax_arrays, float, list(IN_JAX), True),
     # To second order numbers go the way of arrays.
