@@ -64,9 +64,9 @@ DECISIONS = {
     "set": lambda x: len(set(x[:1]).union([0.5])) == 1,
     "set display": lambda x: len({*x[:1], 0.5}) == 1,
     "set comprehension": lambda x: len({v for v in (x[0], 0.5)}) == 1,  # noqa: C416
-    "filter": lambda x: len(list(filter(None, x - 0.5))) == 1,
-    "any": lambda x: any(v - 0.5 for v in x[:1]),
-    "compress": lambda x: list(itertools.compress([1], x - 0.5)),
+    "filter": lambda x: len(list(filter(None, np.maximum(x[:1] - 1, 0)))) == 1,
+    "any": lambda x: any(v for v in np.maximum(x[:1] - 1, 0)),
+    "compress": lambda x: list(itertools.compress([1], np.maximum(x[:1] - 1, 0))),
     "groupby": lambda x: len(list(itertools.groupby([0.5, x[0]], abs))) == 1,
     "chosen by a library": lambda x: statistics.median_low([x[0], x[1]]) < 0.75,
     "constant in JAX": lambda x: int(jax.numpy.argmax(mpiad.constant(x))),
