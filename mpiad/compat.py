@@ -62,6 +62,8 @@ _CALLS |= {"mpiad_objective": "body", "mpiad_group": "body"}
 _CUSTOMISED = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "custom_vmap_call": "call"}
 _CUSTOMISED |= {"remat_opt": "fwd_jaxpr", "composite": "jaxpr", "mpiad_solve": "program"}
 _CUSTOMISED |= {"mpiad_wide": "program"}
+# From jax 0.12 on these have rules of their own, which would hide a zero weight and a root of zero from the passes.
+_BETTER_AS_CODE = ("hypot", "logsumexp")
 # Those whose programs JAX differentiates as they are.
 _WITH_BODIES = {*_CALLS, "cond", "custom_linear_solve", "scan", "while"}
 _JAX, _MPIAD = (os.path.dirname(file) + os.sep for file in (jax.__file__, __file__))
@@ -141,6 +143,8 @@ def structure(eqn: core.JaxprEqn) -> Call | Scan | Cond | While | CustomVjp | Li
         return params["solve"]
     if name in _CALLS and not library_function(eqn):
         return Call(closed(params[_CALLS[name]]))
+    if name == "custom_jvp_call" and _name_in_jax(body := closed(params["call_jaxpr"])) in _BETTER_AS_CODE:
+        return Call(body)
     if name == "cond":
         return Cond(tuple(params["branches"]))
     if name == "scan":
@@ -185,9 +189,11 @@ def library_function(eqn: core.JaxprEqn) -> tuple[str, Program] | None:
     if name != "custom_jvp_call" and (name != "jit" or params["name"] != "sinc"):
         return None
     (body,) = sub_programs(eqn)
-    if len(eqn.outvars) != 1 or not is_of_jax(body):
-        return None
-    return body.jaxpr.debug_info.func_name.removeprefix("_").removesuffix("_impl"), body
+    return (known, body) if len(eqn.outvars) == 1 and (known := _name_in_jax(body)) else None
+
+
+def _name_in_jax(body: Program) -> str | None:
+    return body.jaxpr.debug_info.func_name.removeprefix("_").removesuffix("_impl") if is_of_jax(body) else None
 
 
 def _linear_solve(programs: Any, lengths: Any, operands: int) -> LinearSolve:

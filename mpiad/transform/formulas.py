@@ -77,6 +77,7 @@ _TANGENTS: dict[str, tuple[Tangent | None, ...]] = {
     "acosh": (lambda dot, y, x: dot / _root(x - 1, x + 1, lambda: jnp.sinh(y)),),
     "asinh": (_asinh,),
     "atan2": (lambda dot, _, y, x: _angle(dot, x, y), lambda dot, _, y, x: _angle(dot, -y, x)),
+    "atanh": (lambda dot, _, x: dot / (1 + x) / (1 - x),),
     "bessel_i0e": (partial(_scaled_bessel, 0),),
     "bessel_i1e": (partial(_scaled_bessel, 1),),
     "digamma": (lambda dot, _, x: dot * functions.polygamma(jnp.ones((), x.dtype), x),),
