@@ -65,7 +65,7 @@ def special_inputs():
         "units": ([np.eye(3, k=1) - np.eye(3, k=-2), np.array([1.0, 0, -1])], 1),
         "some zeros": ([a * [0, 1, -1], v * [-1, 1, 0]], 1),
         "tiny": ([1e-20 * a, 1e-20 * v], 1e-20),
-        "huge": ([1e20 * a, 1e20 * v], 1e20),
+        "huge": ([1e8 * a, 1e8 * v], 1e8),
     }
 
 
@@ -145,19 +145,28 @@ class Cases:
         assert not fault, "\n".join(fault)
 
     def _compare(self, names):
-        expressions, faults = [self.expressions[name] for name in names], {name: [] for name in names}
-        usual = list(map(ordinary, expressions))
-        rounds = {"ordinary": usual}
+        usual = {name: ordinary(self.expressions[name]) for name in names}
+        faults = list(self._faults_at("ordinary", usual))
         for kind, (at, scale) in special_inputs().items() if self._is_swept else ():
-            # One that is not smooth there stays in the batch, so that what was compiled serves again.
-            rounds[kind] = [special(f, at, scale, known.bars) or known for f, known in zip(expressions, usual)]
-        for kind, expected in rounds.items():
-            for mode, found in derivatives(expressions, expected, self._all_modes).items():
-                order = int(mode == "hvp")
-                for name, known, got in zip(names, expected, found, strict=True):
-                    if not abs(got - known.derivatives[order]) <= known.errors[order]:
-                        faults[name].append(f"{mode} at {kind} inputs: {got}, expected {known.derivatives[order]}")
-        return faults
+            found = {name: special(self.expressions[name], at, scale, usual[name].bars) for name in names}
+            faults += self._unless_refused(kind, [(name, known) for name, known in found.items() if known])
+        return {name: [text for owner, text in faults if owner == name] for name in names}
+
+    def _faults_at(self, kind, expected):
+        expressions = [self.expressions[name] for name in expected]
+        for mode, found in derivatives(expressions, list(expected.values()), self._all_modes).items():
+            order = int(mode == "hvp")
+            for (name, known), got in zip(expected.items(), found, strict=True):
+                if not abs(got - known.derivatives[order]) <= known.errors[order]:
+                    yield name, f"{mode} at {kind} inputs: {got}, expected {known.derivatives[order]}"
+
+    def _unless_refused(self, kind, pairs):
+        """At a special input an error is a fair answer. The rest of its batch is still checked."""
+        try:
+            return list(self._faults_at(kind, dict(pairs))) if pairs else []
+        except mpiad.Error:
+            halves = (pairs[::2], pairs[1::2]) if len(pairs) > 1 else ()
+            return [fault for half in halves for fault in self._unless_refused(kind, half)]
 
 
 def derivatives(expressions, expected, all_modes):

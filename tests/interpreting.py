@@ -17,8 +17,8 @@ from mpiad.gradient import compiled
 from mpiad.pieces import staged
 from mpiad.transform import slices
 
-# Set this to compile the tables' programs, and to check all their cases at special inputs too.
-IS_THOROUGH = bool(os.environ.get("MPIAD_TEST_THOROUGH"))
+# Each of these makes the tables' tests take minutes. The first adds special inputs, and the second has XLA run all.
+IS_THOROUGH, _IS_COMPILED = (bool(os.environ.get(f"MPIAD_TEST_{name}")) for name in ("THOROUGH", "COMPILED"))
 
 
 def _broadcast(x, shape, broadcast_dimensions, **_):
@@ -157,7 +157,7 @@ def quickly(is_compiled=False, has_slices_pass=False):
     with contextlib.ExitStack() as stack:
         if has_slices_pass:
             stack.enter_context(mock.patch.object(slices, "SMALLEST", 2))
-        for module in () if is_compiled or IS_THOROUGH else (compiled, staged):
+        for module in () if is_compiled or _IS_COMPILED else (compiled, staged):
             stack.enter_context(mock.patch.object(module, "compile_ahead", _interpreted))
         stack.enter_context(mock.patch("mpiad.runtime.compiling._LEAST_WORK", np.inf))
         stack.callback(gc.set_threshold, *gc.get_threshold())

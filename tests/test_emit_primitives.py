@@ -56,6 +56,7 @@ CASES = {
     "products": lambda a, v: jnp.einsum("ij,ik,k->ij", a, a.T, v) + jnp.outer(v, a[0]) + v @ a,
     "solves": lambda a, v: jnp.linalg.solve(a + 2 * jnp.eye(3), v) + jnp.linalg.eigvalsh(a + a.T),
     "custom_jvp": lambda a, v: softened(a) * jax.random.normal(jax.random.key(0), (3,)) * v,
+    "own_slopes": lambda a, v: jnp.sinc(a) * jnp.logaddexp(a, v) / jnp.tanh(v) + jnp.linalg.det(a) * jnp.arcsinh(v),
     "scan_and_cond": swapping,
     "while": until_small,
 }
