@@ -122,16 +122,16 @@ TABLE = {
     f"{part}.{name}": make for part, table in DENSE.items() for names, make in table.items() for name in names.split()
 }
 TABLE |= {f"sparse.{name}": make for names, make in MATRICES.items() for name in names.split()}
-FUNCTIONS = Cases(
-    {name: densely(expression) for name, expression in by_name(scipy, TABLE).items()}
-    | {
-        "integrate.quad": lambda a, v: scipy.integrate.quad(lambda t, k: np.sin(k * t * t), v[0], 5, (a[0, 0],))[0],
-        "interpolate._ppoly.evaluate": lambda a, v: scipy.interpolate.PPoly(a, np.cumsum([0, *v]))(3 * v, 1),
-        "sparse.linalg.factorized": lambda a, v: solvers.factorized(system(a, v))(v),
-        "sparse.linalg.splu": lambda a, v: solvers.splu(system(a, v) * (1 + 1j * v[0])).solve(a, "H"),
-    },
-    all_modes=True,
-    is_swept=IS_THOROUGH,
+FUNCTIONS = {name: densely(expression) for name, expression in by_name(scipy, TABLE).items()} | {
+    "integrate.quad": lambda a, v: scipy.integrate.quad(lambda t, k: np.sin(k * t * t), v[0], 5, (a[0, 0],))[0],
+    "interpolate._ppoly.evaluate": lambda a, v: scipy.interpolate.PPoly(a, np.cumsum([0, *v]))(3 * v, 1),
+    "sparse.linalg.factorized": lambda a, v: solvers.factorized(system(a, v))(v),
+    "sparse.linalg.splu": lambda a, v: solvers.splu(system(a, v) * (1 + 1j * v[0])).solve(a, "H"),
+}
+# Sparse matrices have no slopes of their own. Their solvers are checked in all modes further down.
+OF_SPARSE = Cases({name: f for name, f in FUNCTIONS.items() if name.startswith("sparse.")})
+OF_DENSE = Cases(
+    {name: f for name, f in FUNCTIONS.items() if name not in OF_SPARSE}, all_modes=True, is_swept=IS_THOROUGH
 )
 
 
@@ -144,7 +144,7 @@ def test_every_function_of_the_table_has_a_case():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", list(FUNCTIONS))
 def test_function(name):
-    FUNCTIONS.check(name)
+    (OF_SPARSE if name in OF_SPARSE else OF_DENSE).check(name)
 
 
 def method(name):
