@@ -3,7 +3,7 @@
 from mpiad import ops
 from mpiad.api import adjoint_source, check, constant, differentiable, grad, hvp, jvp, value_and_grad, verify, vjp
 from mpiad.errors import Error, LostDerivative
-from mpiad.recorder import register
+from mpiad.recorder import implicit, register
 from mpiad.runtime import lowering, startup
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "differentiable",
     "grad",
     "hvp",
+    "implicit",
     "jvp",
     "ops",
     "register",

@@ -82,6 +82,8 @@ def _record(team: Team, invocation: Invocation, purpose: str) -> Captured:
     with team.together(communicates=True):
         in_pieces = purpose not in _NEED_ONE_JAXPR and not backend.model  # A model interprets one jaxpr.
         recorder = Recorder(in_pieces, is_replayed=purpose == "jit")
+        if not in_pieces and (purpose != "jvp" or backend.model):
+            recorder.needs_one_jaxpr()
         try:
             result = invocation.run(recorder)
         except Exception as error:

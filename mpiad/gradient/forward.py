@@ -22,7 +22,9 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
         _, reverse = evaluation.sweep(seeded)
         reverse([_random(output) for output, seed in zip(captured.outputs, seeded) if seed], tolerates_nan=True)
     with team.together(), captured.semantics():
-        forward = Compiled.of(evaluation.captured).forward(evaluation.wanted(seeded))
+        compiled, wanted = evaluation.compiled, evaluation.wanted(seeded)
+        forward = compiled.forward(wanted) if isinstance(compiled, Compiled) else compiled.tangent(wanted)
+        assert forward, "a call with no forward mode is refused as it is recorded"
     tape = evaluation.new_tape()
     with captured.semantics():
         results, result_dots = tape.run(forward, captured.inputs, dots + list(map(np.zeros_like, _lost(evaluation))))
@@ -67,7 +69,7 @@ def _dots(evaluation: Evaluation, tangents: Any) -> list[Any]:
     invocation = evaluation.invocation
     with evaluation.team.together(), evaluation.captured.semantics():
         given = list(tangents) if isinstance(tangents, tuple) else tangents
-        primals = Compiled.of(evaluation.captured).program.in_avals[: len(invocation.leaves)]
+        primals = list(map(jax.typeof, evaluation.captured.inputs[: len(invocation.leaves)]))
         dots = like(primals, invocation.structure, given, "tangent", "primal")
     evaluation.check_replicated(dots)
     return dots

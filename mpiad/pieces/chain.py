@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpiad import transform
-from mpiad.pieces.piece import Flags, Piece
+from mpiad.pieces import tangents
+from mpiad.pieces.piece import Flags, Piece, Tangent
 from mpiad.pieces.running import Run, Step
 from mpiad.runtime import progress
 
@@ -50,6 +51,9 @@ class Chain:
         """As for a whole jaxpr: `(tape, inputs) -> (results, kept)` and `(tape, kept, bars) -> cotangents`."""
         run = self._run(wanted)
         return [run.sweep, run.reverse]
+
+    def tangent(self, wanted: transform.Wanted) -> Tangent | None:
+        return tangents.of_links(self._links, self._types, self._is_active, self._outputs, wanted)
 
     def joined(self, wanted: transform.Wanted) -> Callable[..., Any]:
         run = self._run(wanted)

@@ -13,6 +13,8 @@ Flags = tuple[bool, ...]
 
 
 Sweep = Callable[[Any, list[Any]], tuple[Sequence[Any], Any]]
+# (tape, inputs, tangents of the active ones) -> results, tangents of the seeded ones
+Tangent = Callable[[Any, list[Any], list[Any]], tuple[Sequence[Any], Sequence[Any]]]
 
 
 class Repeatable(NamedTuple):
@@ -41,6 +43,10 @@ class Halves(NamedTuple):
 class Piece(ABC):
     comms: Sequence[Communicator] = ()
     epsilon = float(np.finfo(float).eps)  # The rounding error of the least precise dtype that it computes in.
+
+    def tangent(self, active: Flags, seeded: Flags, is_careful: bool) -> Tangent | None:
+        """Forward mode, if the piece has one. Compiles, if it has to."""
+        return None
 
     @abstractmethod
     def useful(self, seeded: Flags) -> Flags:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpiad import transform
-from mpiad.pieces.piece import Flags, Halves, Piece
+from mpiad.pieces.piece import Flags, Halves, Piece, Tangent
 
 
 class Stack(Piece):
@@ -19,6 +19,14 @@ class Stack(Piece):
 
     def sharing(self, inputs: tuple[transform.Sharing, ...], members: tuple[int, ...]) -> list[transform.Sharing]:
         return [reduce(transform.shared_by_both, inputs)]
+
+    def tangent(self, active: Flags, seeded: Flags, is_careful: bool) -> Tangent:
+        def push(tape: Any, inputs: list[Any], dots: list[Any]) -> tuple[list[Any], list[Any]]:
+            remaining = iter(dots)
+            filled = [next(remaining) if flag else np.zeros_like(x) for x, flag in zip(inputs, active)]
+            return [np.array(inputs, self._dtype)], [np.array(filled, self._dtype)] * any(seeded)
+
+        return push
 
     def tail(self, results: Sequence[int]) -> transform.Tail:
         return frozenset(["stack", *range(len(self._given))])

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 import jax
 
 from mpiad import compat, transform
-from mpiad.pieces.piece import Flags, Halves, Piece, Repeatable
+from mpiad.pieces.piece import Flags, Halves, Piece, Repeatable, Tangent
 from mpiad.runtime.compiling import compile_ahead
 
 
@@ -16,7 +16,7 @@ class Staged(Piece):
         self.comms = transform.communicators(program)
         self.epsilon = transform.coarsest_epsilon(program)
         # A loop asks the same questions for every iteration. The answers go when the piece does.
-        for name in ("useful", "sharing", "halves"):
+        for name in ("useful", "sharing", "halves", "tangent"):
             setattr(self, name, cache(getattr(self, name)))
 
     def useful(self, seeded: Flags) -> Flags:
@@ -24,6 +24,9 @@ class Staged(Piece):
 
     def sharing(self, inputs: tuple[transform.Sharing, ...], members: tuple[int, ...]) -> list[transform.Sharing]:
         return transform.sharing(self._program, inputs, members)
+
+    def tangent(self, active: Flags, seeded: Flags, is_careful: bool) -> Tangent:
+        return compile_ahead(*transform.Adjoint(self._program, active, seeded, is_careful).forward())
 
     def tail(self, results: Sequence[int]) -> transform.Tail:
         return transform.Tail().union(*(self._tails[result] for result in results))

@@ -11,6 +11,7 @@ from mpiad.recorder.operations import numpy_semantics
 from mpiad.recorder.recording import Recorder, Recording, Whole
 from mpiad.recorder.registry import register
 from mpiad.recorder.session import is_representable, passive_copy
+from mpiad.recorder.solvers.implicit import implicit
 from mpiad.recorder.sources import is_library, module_code
 from mpiad.recorder.tape import Loss
 
@@ -19,6 +20,7 @@ __all__ = [
     "Recorder",
     "Recording",
     "Whole",
+    "implicit",
     "is_library",
     "is_representable",
     "module_code",

@@ -15,6 +15,7 @@ import numpy as np
 from mpiad import compat, pieces
 from mpiad.recorder import operations
 from mpiad.recorder.blocks import Block, Body, make_block
+from mpiad.recorder.solvers.nodes import piece_of
 from mpiad.recorder.stretches import stretch_of
 from mpiad.recorder.tape import Marker, Node, Type, Value
 from mpiad.runtime import progress
@@ -46,6 +47,8 @@ def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Valu
             if (key := (run.body, sources, exported)) not in made:
                 made[key] = _staged(*key, tuple(value.type for value in inputs))
             links.append((made[key], inputs, [run.results[number] for number in exported]))
+        elif piece := piece_of(run):
+            links.append((piece, list(run.inputs), list(run.outputs)))
         else:
             is_needed = [value.last_use >= end for value in run.outputs]
             results = [value for value, flag in zip(run.outputs, is_needed) if flag]
@@ -74,7 +77,7 @@ def _runs(entries: Sequence[Node | Marker]) -> Iterator[tuple[list[Node] | Node,
             is_short = counts[entry] <= _FEW_ITERATIONS + 1 and last[entry] - first[entry] <= _FEW_NODES
             if is_short and not entry.is_counted:
                 continue
-        elif not (stretch_of(entry) or (entry.op.function is operations.stack and len(entry.inputs) > _MOST_STACKED)):
+        elif not _stands_alone(entry):
             run.append(entry)
             continue
         if run:
@@ -84,6 +87,11 @@ def _runs(entries: Sequence[Node | Marker]) -> Iterator[tuple[list[Node] | Node,
             yield entry, position + 1
     if run:
         yield run, len(entries)
+
+
+def _stands_alone(node: Node) -> bool:
+    is_long_stack = node.op.function is operations.stack and len(node.inputs) > _MOST_STACKED
+    return bool(is_long_stack or stretch_of(node) or piece_of(node))
 
 
 def _interpreted(node: Node, is_needed: list[bool]) -> pieces.Piece:

@@ -9,6 +9,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from mpiad.recorder import operations, sources, unknown
+from mpiad.recorder.scipy import stepping
 from mpiad.recorder.session import Call, Session
 from mpiad.recorder.tape import Loss, Node, Op
 
@@ -45,7 +46,8 @@ def run(session: Session, call: Call, watch: Callable[[Any], Any]) -> Any:
         if type(function).__name__ == "_ArrayFunctionDispatcher":
             function = function.__wrapped__
         if twin := _twin(session, call, function):
-            return _blaming(session, call, twin)
+            followed = functools.partial(_blaming, session, call, twin)
+            return stepping.intercept(session, call, followed) if stepping.is_intercepted(function) else followed()
     return unknown.call_unknown(session, call)
 
 
@@ -61,8 +63,9 @@ def _twin(session: Session, call: Call, function: Any) -> FunctionType | None:
 
 
 def _may_meet_tracked_data(session: Session, call: Call) -> bool:
-    """A callback may fetch it from anywhere."""
-    return any(isinstance(thing, _CALLBACKS) for thing in call.things) or session.touches(*call.things)
+    """A callback may fetch it from anywhere, and an ODE solver holds one."""
+    has_callback = any(isinstance(thing, _CALLBACKS) or stepping.is_solver(thing) for thing in call.things)
+    return has_callback or session.touches(*call.things)
 
 
 def _construct(cls: Any, watch: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +87,7 @@ def _blaming(session: Session, call: Call, function: Callable[..., Any]) -> Any:
     for node in tape.entries[entries:]:
         if isinstance(node, Node) and sources.has_twins(node.site.file):
             node.site = call.site
-            if node.op.function is operations.lost:
+            if node.op.function is operations.lost and node.op.params[0][1] not in stepping.REASONS:
                 node.op = Op.of(operations.lost, reason=reason)
     tape.refusals[refusals:] = [
         (value, Loss(call.site, reason) if sources.has_twins(loss.site.file) else loss)

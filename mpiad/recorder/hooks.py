@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from mpiad.errors import Site
-from mpiad.recorder import calls, indexing, iteration, numbers, operators, properties, reach, sources
+from mpiad.recorder import calls, indexing, iteration, numbers, operators, properties, reach, registry, sources
 from mpiad.recorder.numbers import FAILURES, REALS, Numbers
 from mpiad.recorder.session import Call, Session
 from mpiad.recorder.sources import SITES
@@ -51,6 +51,17 @@ def recording(session: Session, swap: sources.Swap) -> Iterator[None]:
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not swap]
         _session, _numbers, session.is_over = None, None, True
         swap.undo()
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Nothing is recorded in the block, which may make a recording of its own."""
+    global _session, _numbers, _swap
+    held, _session, _numbers = (_session, _numbers, _swap), None, None
+    try:
+        yield
+    finally:
+        _session, _numbers, _swap = held
 
 
 def _binary(name: str) -> Callable[[Any, Any, int], Any]:
@@ -94,7 +105,7 @@ globals().update({name: _binary(name) for name in operators.BINARY}, neg=_unary(
 
 
 def call(function: Any, site: int) -> Any:
-    if _session is None or sources.is_instrumented(function):
+    if _session is None or (sources.is_instrumented(function) and not registry.is_registered(function)):
         return function
     if _numbers and id(function) in _ON_NUMBERS:
         return _numbers.call(function, partial(calls.intercept, _session, _swap, function, SITES[site]), site)

@@ -7,6 +7,7 @@ import numpy as np
 
 from mpiad.recorder import operations
 from mpiad.recorder.mpi.messages import Log
+from mpiad.recorder.solvers.nodes import as_piece
 from mpiad.recorder.tape import CUT, Loss, Marker, Node, Op, Value
 
 _BOOLEAN = ((), np.dtype(bool))
@@ -32,7 +33,7 @@ def prune(
         elif node.op.function is operations.lost or (node in communication and not node.is_active):
             _make_constant(node)
         elif node.op.function not in _GUARDS:
-            candidates.append((node, node in communication))
+            candidates.append((node, node in communication or node.op.function is as_piece))
         elif node.is_active:
             if keeps_guards:
                 compared = node.inputs if node.op.function is operations.guard else ()

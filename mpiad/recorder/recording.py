@@ -22,6 +22,7 @@ from mpiad.recorder.mpi.linking import link
 from mpiad.recorder.operations import numpy_semantics
 from mpiad.recorder.pruning import prune
 from mpiad.recorder.session import Session, Unsupported, fresh, type_of
+from mpiad.recorder.solvers import linking as solvers
 from mpiad.recorder.stretches import stretch_of
 from mpiad.recorder.tape import CUT, Loss, Marker, Node, Op, Value
 from mpiad.runtime import progress
@@ -60,6 +61,12 @@ class Recorder:
         self._session.tape.site = user_site()
         self._seeds: list[Value] = []
         self._outputs: list[Value] = []
+        self._arguments: dict[Value, np.ndarray] = {}  # What each seed is in this run.
+        self._has_solvers = False
+
+    def needs_one_jaxpr(self) -> None:
+        """Call it before the run. Otherwise the program is a chain if it calls a solver, whatever else was asked."""
+        self._session.is_one_jaxpr = True
 
     def seed_in_place(self, variable: Any) -> None:
         """Make the program a function of an array or a fresh number too, while it runs.
@@ -70,6 +77,7 @@ class Recorder:
         session.tape.site, seed = user_site(), Value(type_of(variable))
         seed.is_active = True
         self._seeds.append(seed)
+        self._arguments[seed] = np.array(variable)
         if session.touches(variable):
             seed = session.tape.emit(Op(_also_moving_with), (seed, session.operand(variable)), seed.type)
         session.assign(variable, seed)
@@ -83,6 +91,7 @@ class Recorder:
         """A copy of an inexact array or number, which the program is to be a function of."""
         copy = np.array(argument, order="K") if isinstance(argument, np.ndarray) else fresh(argument)
         self._seeds.append(value := Value(type_of(copy)))
+        self._arguments[value] = np.array(copy)
         value.is_active = True
         if not has_derivative:
             value = self._session.tape.emit(Op(jax.lax.stop_gradient), (value,), value.type)
@@ -122,6 +131,7 @@ class Recorder:
             link(team, session.log, nodes)
         finally:
             session.log.close()
+        self._has_solvers = solvers.link(team, session, entries, self._arguments)
         with team.together():
             for value, (site, reason) in session.tape.refusals:
                 if value.is_active:
@@ -139,7 +149,8 @@ class Recorder:
     ) -> tuple[Chain | Whole, list[Value]]:
         """One jaxpr runs faster than pieces, but only pays if it is small and its path does not depend on the data."""
         session = self._session
-        if session.numbers is None or (session.keeps_guards and may_last and CUT not in entries):
+        is_steady = session.keeps_guards and may_last and CUT not in entries
+        if (session.numbers is None or is_steady) and not self._has_solvers:
             rolled = rolling.roll(session.tape, entries)
             if session.numbers is None or rolling.size(rolled) <= _LARGEST_WHOLE:
                 return _package(rolled, self._seeds, outputs)

@@ -15,42 +15,58 @@ from numpy import ndarray
 
 from mpiad import compat
 from mpiad.errors import Error, located
-from mpiad.recorder import operations, unknown
+from mpiad.recorder import operations, sources, unknown
 from mpiad.recorder.reach import captured
 from mpiad.recorder.session import ARRAY_TYPES, Call, Handler, Session, fresh, is_representable, type_of
 from mpiad.recorder.shadow import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.recorder.signatures import give_up
+from mpiad.recorder.solvers import adjoints
+from mpiad.recorder.solvers.footprint import Footprint
+from mpiad.recorder.solvers.unrecorded import Unrecorded, is_inexact
 from mpiad.recorder.tape import Op, Value
 
 _ROUNDINGS = 100
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+# The modules whose functions stand in the program in the place of others, as a solver does with its decorator.
+_RECORDING_THEMSELVES = ("mpiad.recorder.solvers.implicit", "mpiad.recorder.scipy.stepping")
 
 
 class _Rule(NamedTuple):
     function: Any  # Kept alive, since it is known by its identity.
-    jax_version: Callable[..., Any] | None
+    handler: Handler
 
 
 _rules: dict[Hashable, _Rule] = {}
 
 
 def register(
-    function: Callable[..., Any], jax_version: Callable[..., Any] | None = None, *, reads_only: bool = False
+    function: Callable[..., Any],
+    jax_version: Callable[..., Any] | None = None,
+    *,
+    adjoint: Callable[..., Any] | None = None,
+    reads_only: bool = False,
 ) -> None:
-    """Tell the recorder about a function that it cannot follow. Not collective.
+    """Give the recorder a rule for a function, which may be a library's or your own. Not collective. Pass one of:
 
-    `jax_version` takes the same arguments and computes the same result with JAX; its derivative is used. Instead,
-    `reads_only=True` declares that the function changes no argument and keeps nothing for later.
+    Args:
+        jax_version: Takes the same arguments and computes the same result with JAX. Its derivative is used.
+        adjoint: `adjoint(result_bar, result, *args)` returns a tuple with the cotangent of each positional argument.
+            It is written with NumPy, and both it and the function may communicate.
+        reads_only: Declares that the function changes no argument and keeps nothing for later.
     """
     if not callable(function):
         raise Error(located(f"mpiad.register takes a function, not a {type(function).__name__}. Do not call it."))
-    if (jax_version is None) != (reads_only is True):
-        raise Error(located("Write either mpiad.register(function, jax_version) or (function, reads_only=True)."))
+    if [jax_version is not None, adjoint is not None, reads_only is True].count(True) != 1:
+        forms = "mpiad.register(function, jax_version), (function, adjoint=...) or (function, reads_only=True)"
+        raise Error(located(f"Write either {forms}."))
+    if adjoint is not None and not callable(adjoint):
+        raise Error(located(f"adjoint must be a function written with NumPy, not a {type(adjoint).__name__}."))
     if jax_version is not None and not callable(jax_version):
         raise Error(located(f"jax_version must be a function written with JAX, not a {type(jax_version).__name__}."))
     if unknown.package_of(function) in ("mpi4py", "mpiad"):
         raise Error(located("MPI calls and mpiad's own functions cannot be registered: their rules are fixed."))
-    _rules[_key(function)] = _Rule(function, jax_version)
+    handler = functools.partial(adjoints.call_with_adjoint, adjoint) if adjoint else _read
+    _rules[_key(function)] = _Rule(function, functools.partial(_stand_in, jax_version) if jax_version else handler)
 
 
 def _key(function: Any) -> Hashable:
@@ -67,10 +83,10 @@ def is_registered(function: Any) -> bool:
 
 
 def find_handler(function: Any) -> Handler | None:
-    rule = _rules.get(_key(function)) if _rules else None
-    if rule is None:
-        return None
-    return _read if rule.jax_version is None else functools.partial(_stand_in, rule.jax_version)
+    if rule := _rules.get(_key(function)) if _rules else None:
+        return rule.handler
+    is_own = type(function) is types.FunctionType and function.__globals__.get("__name__") in _RECORDING_THEMSELVES
+    return (lambda _, call: call.run()) if is_own else None
 
 
 class _Arguments:
@@ -174,14 +190,17 @@ def _stand_in(jax_version: Callable[..., Any], session: Session, call: Call) -> 
     others += [jax_version, function if not inspect.isroutine(function) else None]
     rebuild = _flatten(session, (args, kwargs), found, others)
     hidden = session.causes(others)
+    if is_users := sources.is_instrumented(getattr(function, "__func__", function)):
+        reached = (x for x in Footprint(function, *others).things if not any(x is thing for thing in found))
+        hidden = [*hidden, *filter(None, map(session.shadow.cause, reached))]
     if not hidden and not session.touches(*found, *outs):
         return call.run()
     operands, inputs = [session.operand(thing) for thing in found], [np.array(thing) for thing in found]
-    causes, arguments = [*operands, *hidden], _Arguments(session, call)
-    result = call.run()
-    session.tape.site = call.site
-    for array in arguments.restore():
-        session.lose(array, causes, f"{name} has written to it, while its JAX version stands only for its result.")
+    causes, reason = (
+        [*operands, *hidden],
+        f"{name} has written to it, while its JAX version stands only for its result.",
+    )
+    result = (_run_unrecorded if is_users else _run_watched)(session, call, causes, reason)
     if hidden:
         why = f"{name} can reach active data that is not among its arguments, where its JAX version cannot see it."
         return give_up(session, call, _separate(result, [], outs), causes, why)
@@ -190,7 +209,7 @@ def _stand_in(jax_version: Callable[..., Any], session: Session, call: Call) -> 
         args, kwargs = rebuild(list(stand_ins))
         return [jax.numpy.asarray(leaf) for leaf in jax.tree.leaves(jax_version(*args, **kwargs))]
 
-    result = _separate(result, found, outs)
+    result = result if is_users else _separate(result, found, outs)
     results = jax.tree.leaves(result)
     with operations.numpy_semantics():
         try:
@@ -208,6 +227,22 @@ def _stand_in(jax_version: Callable[..., Any], session: Session, call: Call) -> 
     node = session.tape.add(Op.of(_replay, traced=traced), all_operands, *map(type_of, results))
     for item, value in zip(results, node.outputs):
         session.assign(item, value)
+    return result
+
+
+def _run_watched(session: Session, call: Call, causes: list[Value], reason: str) -> Any:
+    arguments, result = _Arguments(session, call), call.run()
+    session.tape.site = call.site
+    for array in arguments.restore():
+        session.lose(array, causes, reason)
+    return result
+
+
+def _run_unrecorded(session: Session, call: Call, causes: list[Value], reason: str) -> Any:
+    """The user's own code would be recorded otherwise, with all that made a rule necessary."""
+    run = Unrecorded(session, call)
+    result = jax.tree.map(lambda leaf: run.separate(leaf, None) if is_inexact(leaf) else leaf, run.result)
+    run.lose_the_rest(causes, reason)
     return result
 
 

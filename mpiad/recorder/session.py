@@ -69,6 +69,7 @@ class Session:
         # One jaxpr has no place for a flat stretch.
         self.numbers = Numbers(self.shadow, keeps_guards) if in_pieces else None
         self.log = Log(self.tape)
+        self.is_one_jaxpr = False  # Whether the program cannot be a chain of pieces, even if a call needs that.
         self.thread = threading.get_ident()
         self.started, self.is_over = time.time(), False
         self.escaped: dict[str, Value] = {}  # What has gone where later calls might fetch it from, by place.

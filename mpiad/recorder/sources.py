@@ -55,6 +55,11 @@ def is_instrumented(function: Any) -> bool:
     return type(function) is FunctionType and id(function.__code__) in _instrumented
 
 
+def plain_code(code: CodeType) -> CodeType:
+    """As it was before it was instrumented."""
+    return _plain.get(id(code), code)
+
+
 def is_unseen_generator(thing: Any) -> bool:
     if type(thing) is not GeneratorType or id(thing.gi_code) in _instrumented:
         return False

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from mpiad.recorder.numpy import decompositions, numpy_calls
-from mpiad.recorder.scipy import quadrature, sparse_calls, sparse_solves
+from mpiad.recorder.scipy import iterative, quadrature, sparse_calls, sparse_solves
 from mpiad.recorder.session import Handler
 from mpiad.recorder.signatures import handler_of
 
@@ -18,7 +18,7 @@ _handlers: dict[int, Handler] = {}  # By the identity of functions that their mo
 
 def by_name(part: str) -> dict[str, Handler]:
     if part.startswith("sparse"):
-        return sparse_calls.FUNCTIONS if part == "sparse" else sparse_solves.FUNCTIONS
+        return sparse_calls.FUNCTIONS if part == "sparse" else sparse_solves.FUNCTIONS | iterative.FUNCTIONS
     from mpiad.recorder.scipy import scipy_table
 
     handlers = {name: handler_of(entry) for name, entry in scipy_table.ENTRIES[part].items()}

@@ -1,25 +1,17 @@
-"""SciPy's sparse solvers. The adjoint of each is a direct solve with the transposed matrix."""
+"""SciPy's direct sparse solvers. The adjoint of each is a solve with the transposed matrix."""
 
 import weakref
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from mpiad.recorder import operations, unknown
 from mpiad.recorder.scipy import host
 from mpiad.recorder.scipy.sparse_calls import assign_dense
-from mpiad.recorder.scipy.sparse_entries import Entries, is_sparse, read, reordering
-from mpiad.recorder.session import Call, Handler, Session, Unsupported, type_of
+from mpiad.recorder.scipy.sparse_entries import read, reordering
+from mpiad.recorder.session import Call, Handler, Session, Unsupported
 from mpiad.recorder.signatures import give_up, overwriting, with_parameters
 from mpiad.recorder.tape import Op, Value
-
-_LOOSEST_RESIDUAL = 1e-4
-_NOT_CONVERGED = (
-    f"mpiad has no derivative for a Krylov solve that stops at a relative residual above {_LOOSEST_RESIDUAL},\n"
-    "or whose matrix is singular."
-)
 
 
 class _Factors(NamedTuple):
@@ -101,55 +93,7 @@ def solve_factorised(session: Session, call: Call, lu: Any, rhs: Any, trans: str
     return _solved(session, call.run(), Op.of(_solve if len(operands) == 4 else _substitute, trans=trans), operands)
 
 
-def _corrected(rows: Any, columns: Any, data: Any, b: Any, real: Any) -> Any:
-    """The solver's own result, with the derivative of the exact solution."""
-    exact = operations.cast(host.solve(rows, columns, data, b.reshape(real.shape)), real.dtype)
-    return exact + lax.stop_gradient(real - exact)
-
-
-@with_parameters
-def _krylov(session: Session, call: Call, A: Any, b: Any, x0: Any = None, **options: Any) -> Any:
-    if not (is_sparse(A) or type(A) is np.ndarray) or options.get("shift"):
-        if np.any(b):  # The iterations are recorded. With b = 0 there would be none.
-            raise Unsupported
-        causes, (x, status) = session.causes(call.things), unknown.call_unknown(session, call)
-        return give_up(session, call, np.array(x), causes), status  # SciPy has returned b itself.
-    entries, right = read(session, A), session.operand(b)
-    causes, kwargs = session.causes(call.things), dict(call.kwargs)
-    if callback := kwargs.get("callback"):
-        reason = "mpiad has no derivative for the iterates of a Krylov solver."
-        kwargs["callback"] = lambda iterate: callback(session.lose(np.array(iterate)[()], causes, reason))
-    with reordering(session, [A]):
-        x, status = call.function(*call.args, **kwargs)
-    session.tape.site = call.site
-    session.unguardable(causes)
-    if not _is_the_solution(A, entries, np.ravel(b), x):
-        return give_up(session, call, x, causes, _NOT_CONVERGED), status
-    # It is lost so that nothing takes it for passive data. No cotangent reaches it.
-    real = session.operand(session.lose(x.copy(), causes, _NOT_CONVERGED))
-    x = x.copy()  # With b = 0 SciPy returns b itself.
-    session.assign(x, session.tape.emit(Op(_corrected), [*entries.operands(session), right, real], type_of(x)))
-    return x, status
-
-
-def _is_the_solution(matrix: Any, entries: Entries, b: np.ndarray, x: np.ndarray) -> bool:
-    from scipy import sparse
-
-    if not np.linalg.norm(matrix @ x - b) <= _LOOSEST_RESIDUAL * np.linalg.norm(b):
-        return False
-    data = np.asarray(sparse.csr_array(matrix)[entries.rows, entries.columns]).astype(x.dtype)
-    _, firsts = np.unique(entries.rows * len(b) + entries.columns, return_index=True)
-    once = np.where(np.isin(np.arange(len(data)), firsts), data, 0)
-    factors = host.factorised(entries.rows, entries.columns, once, len(b))
-    if factors is None:
-        return False
-    # A singular matrix leaves a pivot that is only rounding, and so amplifies some vector beyond all measure.
-    probe = factors.solve(np.random.default_rng(0).uniform(0.5, 1.5, len(b)).astype(x.dtype))
-    return bool(np.abs(probe).max() * np.abs(data).max() * np.finfo(x.dtype).eps < 1e-2)
-
-
 FUNCTIONS: dict[str, Handler] = {
-    **dict.fromkeys(("bicg", "bicgstab", "cg", "cgs", "gmres", "lgmres", "minres", "qmr"), _krylov),
     **dict.fromkeys(("factorized", "splu"), _factorise),
     "spsolve": _spsolve,
     "spsolve_triangular": _spsolve_triangular,
