@@ -20,7 +20,7 @@ class Stack(Piece):
     def sharing(self, inputs: tuple[transform.Sharing, ...], members: tuple[int, ...]) -> list[transform.Sharing]:
         return [reduce(transform.shared_by_both, inputs)]
 
-    def tangent(self, active: Flags, seeded: Flags, is_careful: bool) -> Tangent:
+    def tangent(self, active: Flags, seeded: Flags, care: transform.Care) -> Tangent:
         def push(tape: Any, inputs: list[Any], dots: list[Any]) -> tuple[list[Any], list[Any]]:
             remaining = iter(dots)
             filled = [next(remaining) if flag else np.zeros_like(x) for x, flag in zip(inputs, active)]
@@ -31,7 +31,7 @@ class Stack(Piece):
     def tail(self, results: Sequence[int]) -> transform.Tail:
         return frozenset(["stack", *range(len(self._given))])
 
-    def halves(self, active: Flags, seeded: Flags, is_careful: bool) -> Halves:
+    def halves(self, active: Flags, seeded: Flags, care: transform.Care) -> Halves:
         def sweep(tape: Any, inputs: list[Any]) -> tuple[list[Any], None]:
             return [np.array([np.asarray(x) for x in inputs], self._dtype)], None
 

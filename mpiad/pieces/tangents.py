@@ -24,7 +24,7 @@ def of_links(
     for piece, inputs, results in reversed(links):
         key = piece, tuple([is_active[slot] for slot in inputs]), tuple([is_active[slot] for slot in results])
         if key not in made:
-            made[key] = piece.tangent(key[1], key[2], wanted.is_careful)
+            made[key] = piece.tangent(key[1], key[2], wanted.care)
         if (push := made[key]) is None:
             return None
         steps.append((push, inputs, results, [slot for slot in inputs if slot not in used]))

@@ -6,19 +6,22 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Container, Iterable, MutableMapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy import ndarray
 
 from mpiad.errors import Site
 from mpiad.recorder import operations
+from mpiad.recorder.decisions.log import Decisions
 from mpiad.recorder.mpi.messages import Log
 from mpiad.recorder.numbers import FLOATS, Numbers
 from mpiad.recorder.reach import reachable
 from mpiad.recorder.shadow import SCALAR_TYPES, TRACKED_DTYPES, Shadow
 from mpiad.recorder.sources import site_number
 from mpiad.recorder.tape import Op, Tape, Type, Value
+
+T = TypeVar("T")
 
 _HARMLESS_OVERRIDES = {"__new__", "__init__", "__array_finalize__", "__array_priority__", "__repr__", "__str__"}
 _HARMLESS_OVERRIDES |= {"__doc__", "__module__", "__reduce__", "__setstate__"}
@@ -63,33 +66,40 @@ class Call(NamedTuple):
 
 
 class Session:
-    def __init__(self, in_pieces: bool, keeps_guards: bool) -> None:
+    def __init__(self, in_pieces: bool, keeps_guards: bool, may_redecide: bool = True) -> None:
         self.tape, self.keeps_guards = Tape(), keeps_guards
         self.shadow = Shadow(self.tape)
+        self.decisions = Decisions(self.tape, may_redecide)
         # One jaxpr has no place for a flat stretch.
-        self.numbers = Numbers(self.shadow, keeps_guards) if in_pieces else None
+        self.numbers = Numbers(self.shadow, self.decisions, keeps_guards) if in_pieces else None
         self.log = Log(self.tape)
         self.is_one_jaxpr = False  # Whether the program cannot be a chain of pieces, even if a call needs that.
         self.thread = threading.get_ident()
         self.started, self.is_over = time.time(), False
         self.escaped: dict[str, Value] = {}  # What has gone where later calls might fetch it from, by place.
-        self.written_files: set[str] = set()  # The names of those that tracked data has been saved in.
         self.lent: dict[str, MutableMapping[int, ndarray]] = {}  # Arrays over each library's memory.
         self.exposed: dict[int, ndarray] = {}  # Arrays whose address the program has taken.
+        self._kept: dict[type, Any] = {}
+
+    def kept(self, kind: type[T]) -> T:
+        """This recording's one object of a class, in which a module keeps its own state."""
+        if kind not in self._kept:
+            self._kept[kind] = kind()
+        return cast(T, self._kept[kind])
 
     def causes(self, things: Iterable[Any]) -> list[Value]:
         """The tracked values that can be reached from these things."""
         return list(dict.fromkeys(filter(None, map(self.shadow.cause, reachable(things)))))
 
     def touches(self, *things: Any) -> bool:
-        shadow = self.shadow
+        shadow, masks = self.shadow, self.decisions.masks
         for thing in things:
             kind = type(thing)
             if kind in SCALAR_TYPES:
                 if id(thing) in shadow.scalars:
                     return True
             elif kind is ndarray and not thing.dtype.hasobject:
-                if shadow.find(thing):
+                if shadow.find(thing) or (masks.known and masks.owns(thing)):
                     return True
             elif kind not in _PASSIVE_TYPES and any(map(shadow.knows, reachable([thing]))):
                 return True
@@ -121,6 +131,8 @@ class Session:
                 raise Unsupported
             if buffer := self.shadow.find(array):
                 self.unguardable([buffer.value])
+            if mask := self.decisions.masks.value(array):
+                return mask
         return self.shadow.read(array)
 
     def stacked(self, items: Sequence[Value]) -> Value:
@@ -167,7 +179,13 @@ class Session:
 
     def guard(self, value: Value, expected: Any) -> None:
         if value.data is None:
+            self.decisions.masks.made(expected, value)
             self.tape.add(_GUARD, (value, self.tape.constant(np.asarray(expected))))
+
+    def tests_for_zero(self, thing: Any, value: Value) -> None:
+        """Note that the program's path depends on which entries are zero."""
+        if value.data is None and value.type[1] in TRACKED_DTYPES:
+            self.decisions.equal(value, self.tape.constant(np.array(0.0)), np.asarray(np.asarray(thing) == 0))
 
     def unguardable(self, causes: Sequence[Value]) -> None:
         if causes:
@@ -193,7 +211,7 @@ class Session:
         if type(thing) in SCALAR_TYPES:
             shadow.track(thing, shadow.lose(thing, causes, reason))
         elif not isinstance(thing, ndarray):
-            shadow.taint(thing, shadow.depend([*causes, *filter(None, [shadow.cause(thing)])]))
+            shadow.tainted.note(thing, shadow.depend([*causes, *filter(None, [shadow.cause(thing)])]))
         elif thing.dtype in TRACKED_DTYPES:
             shadow.write(thing, shadow.lose(thing, causes, reason))
         elif thing.dtype.kind in "fcV":

@@ -11,6 +11,7 @@ from mpiad.errors import Error
 from mpiad.pieces.piece import Flags, Halves
 from mpiad.pieces.solvers.gates import Faults, Unrecorded
 from mpiad.rules import Communicator
+from mpiad.transform import Care
 
 
 class Custom(Unrecorded):
@@ -36,7 +37,7 @@ class Custom(Unrecorded):
     def useful(self, seeded: Flags) -> Flags:
         return (False, *[True] * self._operands)
 
-    def halves(self, active: Flags, seeded: Flags, is_careful: bool) -> Halves:
+    def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
         def sweep(tape: Any, inputs: list[Any]) -> tuple[list[ndarray], Any]:
             results = self._function(_copies(inputs[1:])) if inputs[0] else self._recorded
             return results, (inputs, results)

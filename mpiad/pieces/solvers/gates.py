@@ -15,6 +15,7 @@ from mpiad.errors import Error
 from mpiad.pieces.piece import Flags, Halves, Piece, Repeatable, Tangent
 from mpiad.rules import Communicator
 from mpiad.runtime.team import Team
+from mpiad.transform import Care
 
 
 class Faults:
@@ -64,13 +65,13 @@ class _Gate(Unrecorded):
     def useful(self, seeded: Flags) -> Flags:
         return (False,) * len(self._arguments)
 
-    def halves(self, active: Flags, seeded: Flags, is_careful: bool) -> Halves:
+    def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
         def sweep(tape: Any, inputs: list[Any]) -> tuple[list[Any], None]:
             return self._forward(inputs), None
 
         return Halves(sweep, lambda tape, kept, bars: self._backward(), in_two_steps=lambda: self.repeating(sweep))
 
-    def tangent(self, active: Flags, seeded: Flags, is_careful: bool) -> Tangent:
+    def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent:
         return lambda tape, inputs, dots: (self._forward(inputs), [])
 
     def _forward(self, inputs: list[Any]) -> list[Any]:

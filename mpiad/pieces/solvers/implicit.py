@@ -26,6 +26,7 @@ from mpiad.pieces.solvers.residual import Evaluated, Residual, Runner
 from mpiad.pieces.solvers.vectors import Ranks
 from mpiad.rules import Communicator
 from mpiad.runtime.mpi import MPI
+from mpiad.transform import Care
 
 _NEWTON_STEPS = 8
 _NEWTON = krylov.Accuracy(1e-7, 1e-3)
@@ -75,8 +76,8 @@ class Implicit(Unrecorded):
     def useful(self, seeded: Flags) -> Flags:
         return (*self._residual.is_active, *[True] * self._starts)
 
-    def halves(self, active: Flags, seeded: Flags, is_careful: bool) -> Halves:
-        runner = Runner(self._residual, is_careful)
+    def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
+        runner = Runner(self._residual, care)
 
         def sweep(tape: Any, inputs: list[Any]) -> tuple[list[ndarray], Any]:
             results = self._forward(runner, inputs[: self._count])
@@ -91,8 +92,8 @@ class Implicit(Unrecorded):
 
         return Halves(sweep, reverse, (True,) * len(active), in_two_steps=lambda: self.repeating(sweep))
 
-    def tangent(self, active: Flags, seeded: Flags, is_careful: bool) -> Tangent | None:
-        runner = Runner(self._residual, is_careful)
+    def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent | None:
+        runner = Runner(self._residual, care)
 
         def push(tape: Any, inputs: list[Any], dots: list[Any]) -> tuple[list[ndarray], list[ndarray]]:
             parameters, count, unknowns = inputs[: self._count], sum(active[: self._count]), self._residual.unknowns

@@ -17,6 +17,7 @@ from mpiad.pieces.solvers.vectors import Packing
 from mpiad.runtime import native
 from mpiad.runtime.tape import Tape
 from mpiad.runtime.team import Team
+from mpiad.transform import Care
 
 
 class Residual(NamedTuple):
@@ -41,11 +42,11 @@ class Evaluated(NamedTuple):
 
 
 class Runner:
-    def __init__(self, residual: Residual, is_careful: bool) -> None:
+    def __init__(self, residual: Residual, care: Care) -> None:
         self._residual, (_, chain, constants, self._unknowns, self._equations, is_active) = residual, residual
         self._count, outputs = len(self._unknowns.types), len(self._equations.types) + len(self._unknowns.types)
         active = (*[True] * self._count, *is_active, *[False] * len(constants))
-        self._wanted = transform.Wanted(active, (True,) * outputs, is_careful, math.inf)
+        self._wanted = transform.Wanted(active, (True,) * outputs, care, math.inf)
         self._sweep, self._reverse = chain.split(self._wanted)
 
     def at(self, u: ndarray, parameters: Sequence[Any]) -> Evaluated:

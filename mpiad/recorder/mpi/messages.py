@@ -16,11 +16,14 @@ from mpiad import rules
 from mpiad.errors import Site
 from mpiad.recorder import operations
 from mpiad.recorder.mpi.comms import Comms, UsedComm
+from mpiad.recorder.mpi.transit import Transit
 from mpiad.recorder.tape import Node, Op, Tape, Type, Value
-from mpiad.runtime import waiting
+from mpiad.runtime import waiting, watchdog
 from mpiad.runtime.mpi import MPI
 
 _HANDLE: Type = ((), np.dtype(np.int32))
+# For the messages that stand for a lower-case collective. No message can have it, and `linking` picks the real one.
+COLLECTIVE_TAG = -(1 << 30)
 
 # Called with the status and, for a pickled receive, the object.
 Completion = Callable[[MPI.Status, Any], None]
@@ -46,6 +49,7 @@ class Message:
     tag: int = 0  # For a collective, the number of its persistent request, if it has one.
     parts: dict[Hashable, Part] = field(default_factory=dict)  # By their paths in a pickled object.
     place: list[Node] = field(default_factory=list)  # On the tape, for a receive's posts.
+    transit: Transit | None = None  # For a nonblocking collective.
 
 
 class Log:
@@ -60,10 +64,13 @@ class Log:
         self.datatypes: dict[Any, np.ndarray | None] = {}  # The positions that derived datatypes select.
         self.saved = tape.add(Op(operations.dependence), [], _HANDLE)  # Active if any rank has saved active data.
         self.exposed = tape.add(Op(operations.dependence), [], _HANDLE)  # Likewise, if a window holds active data.
+        self.shared: list[Node] = []  # Likewise, for each file or text that one rank wrote and another read.
         self.windows: list[MPI.Win] = []
         self.fetches: list[tuple[Any, int, list[Any]]] = []  # The window, target and buffer of each open Get.
         self.refreshed: list[Node] = []  # Each stands for a window's memory, which other ranks may have written.
+        self.races: list[Node] = []  # Each stands for elements that were touched before their receive's wait.
         self.unseen: list[MPI.Status] = []  # For each start of a persistent request of unknown origin, what it matched.
+        self.streak: watchdog.Streak | None = None  # If the last call was a test or a probe.
         self._exposed: dict[Value, None] = {}
 
     def keep(self, request: MPI.Request, complete: Completion) -> MPI.Request:
@@ -76,7 +83,7 @@ class Log:
     def pooled(self) -> list[Node]:
         """The nodes that are active on every rank if they are on any."""
         self.exposed.inputs = list(self._exposed)
-        return [self.saved, self.exposed]
+        return [self.saved, self.exposed, *self.shared]
 
     def close(self) -> None:
         for request in self.unwaited:
@@ -127,7 +134,9 @@ class Log:
     def withdraw(self, count: int) -> None:
         """Keep only so many messages. mpi4py has rejected the calls of the others."""
         while len(self.messages) > count:
-            self.cancel_send(self.messages.pop())
+            self.cancel_send(message := self.messages.pop())
+            if message.transit:
+                message.transit.close()
 
     def post_share(
         self,

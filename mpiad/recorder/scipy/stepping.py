@@ -34,9 +34,7 @@ _INTERCEPTED = (
     "RungeKutta._estimate_error_norm",
     "DOP853._estimate_error_norm",
 )
-_SURPRISE = float(
-    __import__("os").environ.get("S", 5)
-)  # An error norm that a smooth solution does not bring after an accepted step.
+_SURPRISE = 5  # An error norm that a smooth solution does not bring after an accepted step.
 _LENIENCE = 10  # A slope's local error is commonly a few times the solution's. After a failure it may not be.
 _FINEST = 1e-6  # No step is taken again for a smaller relative error.
 _COARSEST = 1e-5  # The relative tolerance of the shorter steps.
