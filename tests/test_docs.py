@@ -26,6 +26,13 @@ def test_the_wave_example(tmp_path):
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_newton_example():
+    assert "mpiad" not in (ROOT / "examples/newton/plate.py").read_text()
+    status, output = launching.run(3, ROOT / "examples/newton/calibrate.py", 3)
+    assert status == 0, output
+    assert "are recovered" in output
+
+
 def test_the_pages_programs(tmp_path):
     for page in PAGES:
         (tmp_path / f"{page.name}.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text())))

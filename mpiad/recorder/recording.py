@@ -30,7 +30,7 @@ from mpiad.runtime import backend, progress
 from mpiad.runtime.garbage import rare_full_collections
 from mpiad.runtime.team import Team
 
-_LARGEST_WHOLE = 600  # Operations.
+_LARGEST_WHOLE, _LARGEST_FOR_TANGENTS = 600, 4000  # Operations.
 
 
 class Whole(NamedTuple):
@@ -68,7 +68,7 @@ class Recorder:
         self._has_solvers = False
 
     def needs_one_jaxpr(self) -> None:
-        """Call it before the run. Otherwise the program is a chain if it calls a solver, whatever else was asked."""
+        """Call it before the run. Otherwise the program is a chain if it calls a solver or does not roll up."""
         self._session.is_one_jaxpr = True
 
     def seed_in_place(self, variable: Any) -> None:
@@ -172,7 +172,8 @@ class Recorder:
         is_steady = session.keeps_guards and may_last and CUT not in entries
         if (session.numbers is None or is_steady) and not self._has_solvers:
             rolled = rolling.roll(session.tape, entries)
-            if session.numbers is None or rolling.size(rolled) <= _LARGEST_WHOLE:
+            largest = _LARGEST_WHOLE if session.numbers else _LARGEST_FOR_TANGENTS
+            if session.is_one_jaxpr or rolling.size(rolled) <= largest:
                 return _package(rolled, self._seeds, outputs)
         with numpy_semantics():
             return cut(entries, self._seeds, outputs)

@@ -27,8 +27,8 @@ from mpiad.recorder.tape import Op, Value
 
 _ROUNDINGS = 100
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
-# The modules whose functions stand in the program in the place of others, as a solver does with its decorator.
-_RECORDING_THEMSELVES = ("mpiad.recorder.solvers.implicit", "mpiad.recorder.scipy.stepping")
+# The modules whose functions need no watching: `register`, and those that stand in the place of others.
+_RECORDING_THEMSELVES = (__name__, "mpiad.recorder.solvers.implicit", "mpiad.recorder.scipy.stepping")
 
 
 class _Rule(NamedTuple):

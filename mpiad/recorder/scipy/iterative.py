@@ -5,7 +5,6 @@ that of `mpiad.implicit`. A call that stops at its limit without converging is a
 made again, and its iterations are recorded.
 """
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +13,8 @@ import numpy as np
 from jax import lax
 
 from mpiad.recorder import following, operations, operators, unknown
+from mpiad.recorder.decisions.log import Test
+from mpiad.recorder.decisions.statements import Role
 from mpiad.recorder.scipy import host
 from mpiad.recorder.scipy.sparse_entries import Entries, is_sparse, read
 from mpiad.recorder.session import Call, Handler, Session, type_of
@@ -25,9 +26,8 @@ from mpiad.recorder.solvers.unrecorded import Unrecorded, frozen
 from mpiad.recorder.tape import Op
 
 _LOOSEST_RESIDUAL = 1e-4
+_DEFAULT_RTOL = 1e-5
 _SOLVED = (0, 1, 2, 4, 5)  # The reasons for which lsqr and lsmr stop, other than a limit.
-_COMMUNICATION = re.compile(r"(?i)i?(all)?(reduce|gatherv?|bcast|scatterv?|s?send|recv|sendrecv|alltoallv?)$")
-_ORDERS = re.compile(r"(?i)i?(bcast|scatterv?|s?send)$")
 _ITERATES = "mpiad has no derivative for the iterates of {}, nor for what else it computes beside its solution."
 
 
@@ -35,7 +35,7 @@ _ITERATES = "mpiad has no derivative for the iterates of {}, nor for what else i
 def _krylov(session: Session, call: Call, A: Any, b: Any, x0: Any = None, **options: Any) -> Any:
     is_matrix = (is_sparse(A) or type(A) is np.ndarray) and not options.get("shift")
     if not is_matrix and not _can_be_implicit(session, A):
-        return _followed(session, call, b)
+        return _checked(session, call, _followed(session, call, b), A, b, options)
     operands = [*read(session, A).operands(session), session.operand(b)] if is_matrix else []
     run = Unrecorded(session, call, again=A)
     (x, status), operator, right = run.result, _as_operator(A), np.ravel(b)
@@ -56,7 +56,8 @@ def _krylov(session: Session, call: Call, A: Any, b: Any, x0: Any = None, **opti
         return session.assign(x, session.tape.emit(Op(_solution), operands, type_of(x))), status
     if not has_converged or session.is_one_jaxpr:
         run.lose_the_rest(run.causes, _ITERATES.format(unknown.name_of(call.function)))
-        return _followed(session, call._replace(kwargs=call.kwargs | {"callback": None}), b)
+        result = _followed(session, call._replace(kwargs=call.kwargs | {"callback": None}), b)
+        return _checked(session, call, result, A, b, options)
 
     def residual(u: Any) -> Any:
         r = _minus(session, call, watched(call, operator.matvec)(u), watched(call, np.ravel)(b))
@@ -110,10 +111,7 @@ def _solved(
 
 
 def _can_be_implicit(session: Session, operator: Any) -> bool:
-    """An operator that starts by sending may be giving orders to ranks that are in a loop of their own."""
-    names = (name for code in Footprint(None, operator).codes for name in code.co_names)
-    first = next(filter(_COMMUNICATION.match, names), "")
-    return not session.is_one_jaxpr and not _ORDERS.match(first)
+    return not session.is_one_jaxpr and not Footprint(None, operator).may_give_orders
 
 
 def _followed(session: Session, call: Call, b: Any) -> Any:
@@ -122,6 +120,24 @@ def _followed(session: Session, call: Call, b: Any) -> Any:
         return following.run(session, call, partial(watched, call))
     causes, (x, *others) = session.causes(call.things), unknown.call_unknown(session, call)
     return give_up(session, call, np.array(x), causes), *others  # SciPy has returned b itself.
+
+
+def _checked(session: Session, call: Call, result: Any, A: Any, b: Any, options: dict[str, Any]) -> Any:
+    """Recorded iterations that have converged are judged as a loop of the user's is, by a first and a last residual."""
+    (x, status), series = result, session.decisions.series
+    if status or not np.any(b) or options.get("shift"):
+        return result
+    position = max((tests[-1].position for tests in series.values()), default=0)
+    tolerance = max(options.get("atol", 0), options.get("rtol", _DEFAULT_RTOL) * np.linalg.norm(b))
+    for u in (frozen(session, 2 * x, session.causes([x])), x):
+        misfit = _minus(session, call, watched(call, _as_operator(A).matvec)(u), watched(call, np.ravel)(b))
+        norm = watched(call, np.linalg.norm)(misfit)
+        if not session.touches(norm):
+            break
+        limit = max(tolerance, 2 * norm) if u is x else tolerance  # The solver's own residual is a recurrence.
+        test = Test(position, float(norm), float(limit), (session.operand(norm), None))
+        series.setdefault((call.site, Role.ENDS_LOOP), []).append(test)
+    return result
 
 
 def _minus(session: Session, call: Call, a: Any, b: Any) -> Any:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.recorder.numbers import REALS
-from mpiad.recorder.scipy.slopes import Directions, Peers, unnoticed
+from mpiad.recorder.scipy.slopes import Directions, Peers, tracked, unnoticed
 from mpiad.recorder.session import Call, Session, Unsupported, fresh
 from mpiad.recorder.signatures import give_up, with_parameters
 from mpiad.recorder.solvers.footprint import Footprint
@@ -32,6 +32,10 @@ _BISECTIONS = 10  # For each interval that `limit` allows.
 _MOST_IN_SEARCH = 200  # Bisections that look for jumps.
 _SMALLEST_RADIUS, _NOISIEST = 1e-12, 1e-2
 _UNRESOLVED = "the derivative of the integrand needs more intervals than limit= allows, or cannot be integrated."
+_UNCONTROLLED = (
+    "the integrand reads active zeros, whose terms quad does not resolve, and its messages keep mpiad from doing so.\n"
+    "Use a fixed rule, such as scipy.integrate.simpson on samples."
+)
 _JUMP = (
     "the integrand jumps at a point that moves with active data, which its values do not show.\n"
     "Split the integral there, so that the point is a limit of both parts."
@@ -65,7 +69,9 @@ def quad(session: Session, call: Call, func: Any, a: Any, b: Any, args: Any = ()
 
     result = call.function(noting, a, b, **options)
     session.tape.site = call.site
-    if not (causes := session.causes([values, a, b])):
+    footprint = Footprint(func, args, a, b)
+    # Values that are all passive may still have been chosen by active data, as those of a step are.
+    if not (causes := session.causes([values, a, b]) or session.causes(tracked(session, footprint))):
         return result
     rule = _Rule.of(np.array(fractions))
     weights = np.outer(rule.radii * rule.is_final, rule.weights).ravel()
@@ -73,7 +79,9 @@ def quad(session: Session, call: Call, func: Any, a: Any, b: Any, args: Any = ()
     give_up(session, call, result, causes)
     is_the_sum = abs(terms.sum() - result[0]) <= _TOLERANCE * np.abs(terms).sum()  # Near a kink it extrapolates.
 
-    footprint, peers = Footprint(func, args, a, b), Peers(session.log.messages[logged:])
+    peers = Peers(session.log.messages[logged:], footprint)
+    if not peers.can_agree and not all(map(np.all, tracked(session, Footprint(func, args)))):
+        return give_up(session, call, result, causes, _UNCONTROLLED)
     finer: list[_Interval] | None = None
     if peers.can_agree and not backend.model:
         directions = Directions(session, footprint, np.zeros(0), False, peers)

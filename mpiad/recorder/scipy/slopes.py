@@ -29,10 +29,11 @@ _WHAT = "the same step of this adaptive method"
 class Peers:
     """The ranks that a function talks to. They must call it equally often, so they agree on what steers the calls."""
 
-    def __init__(self, messages: Sequence[Message]) -> None:
+    def __init__(self, messages: Sequence[Message], footprint: Footprint) -> None:
         """Only a collective shows that all ranks of a communicator are there."""
         used = {message.used for message in messages}
-        self.can_agree = not used or (len(used) == 1 and any(message.kind == "collective" for message in messages))
+        is_collective = len(used) == 1 and any(message.kind == "collective" for message in messages)
+        self.can_agree = not used or (is_collective and not footprint.may_give_orders)
         self.comm = next((each.comm for each in used if len(each.members) > 1), None)
 
     def max(self, numbers: Any) -> Any:
@@ -49,8 +50,7 @@ class Directions:
     def __init__(
         self, session: Session, footprint: Footprint, leading: ndarray, is_tracked: bool, peers: Peers
     ) -> None:
-        things = [thing for thing in footprint.things if is_inexact(thing) and session.shadow.knows(thing)]
-        self._places = [place for place in map(_memory, things) if place.flags.writeable]
+        self._places = [place for place in map(_memory, tracked(session, footprint)) if place.flags.writeable]
         sizes = [leading.size * is_tracked, *(place.size for place in self._places)]
         self.count = _MOST_DIRECTIONS if peers.comm else min(_MOST_DIRECTIONS, sum(sizes))
         self._starts = np.cumsum(sizes)
@@ -92,6 +92,10 @@ class Directions:
         return np.where((counts % self.count == number) & np.isfinite(x), sizes * weights, 0) * (
             1 + 0.6j if x.dtype.kind == "c" else 1
         )
+
+
+def tracked(session: Session, footprint: Footprint) -> list[Any]:
+    return [thing for thing in footprint.things if is_inexact(thing) and session.shadow.knows(thing)]
 
 
 def _memory(thing: Any) -> ndarray:

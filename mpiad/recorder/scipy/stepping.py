@@ -24,7 +24,7 @@ from mpiad.recorder.session import Call, Session, fresh, type_of
 from mpiad.recorder.solvers.footprint import Footprint
 from mpiad.recorder.solvers.switching import current, paused, watched
 from mpiad.recorder.solvers.unrecorded import Unrecorded, always_active, frozen, with_derivative_of
-from mpiad.recorder.tape import Node, Op
+from mpiad.recorder.tape import Node, Op, Value
 from mpiad.runtime import backend
 
 _EXPLICIT, _IMPLICIT = ("RK23", "RK45", "DOP853"), ("Radau", "BDF")
@@ -47,7 +47,11 @@ _JUMP = (
     "Make the switch a smooth one or, if its time is known, integrate up to it and on from it in two calls."
 )
 _LEFT_BEHIND = "mpiad has no derivative for the inner state of an implicit ODE solver, only for its t and y."
-REASONS = (_NO_STEPS, _JUMP)
+_UNCONTROLLED = (
+    "the messages of the right-hand side keep mpiad from choosing steps that resolve the derivative.\n"
+    "Use a Runge-Kutta method, with a max_step= that would also suit a solution that is not at rest."
+)
+REASONS = (_NO_STEPS, _JUMP, _UNCONTROLLED)
 
 _controls: weakref.WeakKeyDictionary[Session, dict[int, "_Control"]] = weakref.WeakKeyDictionary()
 
@@ -97,13 +101,17 @@ class _Control:
             solver.h_abs = self._gated(session, solver.h_abs) if solver.t_old is None else solver.h_abs
             message = followed()
             if solver.status == "failed" or not self._prepare(session, logged, y, is_tracked):
+                if np.isinf(solver.max_step) and np.array_equal(solver.y, y):
+                    self._refuse_if_uncontrolled(session, call)
                 return message
         else:
             if self._peers is None:  # One call shows whom the function talks to.
                 with unnoticed(session, self._footprint, is_recorded=True):
                     watched(call, solver.fun_single)(t, y)
             if not self._prepare(session, logged, y, is_tracked):
-                return followed()
+                message = followed()
+                self._refuse_if_uncontrolled(session, call)
+                return message
             run = Unrecorded(session, call, again=solver)
             run.lose_the_rest([always_active()], _LEFT_BEHIND)
             if (message := run.result) or solver.status == "failed":
@@ -157,7 +165,7 @@ class _Control:
 
     def _prepare(self, session: Session, logged: int, y: ndarray, is_tracked: bool) -> bool:
         """Whether there are slopes to control. The program may give the function other data between steps."""
-        self._peers = peers = self._peers or Peers(session.log.messages[logged:])
+        self._peers = peers = self._peers or Peers(session.log.messages[logged:], self._footprint)
         if has_changed := self._footprint.has_changed():
             self._footprint = Footprint(self._solver._fun)
         if peers.can_agree and (has_changed or self._directions is None or peers.comm):
@@ -170,9 +178,13 @@ class _Control:
             self._slopes = self._directions.leading.astype(y.dtype)
         return True
 
-    def _give_up(self, session: Session, call: Call, reason: str) -> None:
+    def _refuse_if_uncontrolled(self, session: Session, call: Call) -> None:
+        if self._peers and not self._peers.can_agree and session.touches(self._solver.y):
+            self._give_up(session, call, _UNCONTROLLED, session.causes([self._solver.y]))
+
+    def _give_up(self, session: Session, call: Call, reason: str, causes: list[Value] | None = None) -> None:
         session.tape.site, self.pieces, self._has_failed = call.site, [], True
-        session.lose(self._solver.y, [always_active()], reason)
+        session.lose(self._solver.y, causes or [always_active()], reason)
 
     def _has_jumped(self, t: float, y: ndarray) -> bool:
         """Whether the step has crossed a jump of the function that moves with the data. No recorded call shows that."""

@@ -9,6 +9,7 @@ import functools
 import gc
 import operator
 import random
+import re
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -25,6 +26,7 @@ from mpiad.runtime.mpi import MPI
 _INERT = (int, str, bytes, type(None), range, np.ufunc, np.dtype, np.integer, np.bool_, CodeType, FrameType)
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 _BY_ANY_NAME = frozenset({"getattr", "setattr", "vars", "__dict__", "globals"})
+_ORDERS = re.compile(r"(?i)i?(bcast|scatterv?|[bs]?send)$")
 _PLUMBING = frozenset({"numpy", "scipy", "jax", "jaxlib", "mpi4py", "mpiad", "numba", *sys.stdlib_module_names})
 # Their closures only wrap what the user has given them.
 _WRAPPING = ("scipy.integrate", "scipy.sparse.linalg", "mpiad.recorder.solvers", "mpiad.recorder.scipy")
@@ -84,6 +86,11 @@ class Footprint:
         """Those with other ranks, once each."""
         found = {x.handle: x for x in self.objects.values() if isinstance(x, MPI.Intracomm) and x and x.size > 1}
         return list(found.values())
+
+    @property
+    def may_give_orders(self) -> bool:
+        """Whether its messages may go to ranks that serve them in a loop of their own, and are not in this call."""
+        return bool(self.comms) and any(map(_ORDERS.match, self.names))
 
     def has_changed(self) -> bool:
         """Whether a name stands for something else now."""

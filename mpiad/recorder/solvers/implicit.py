@@ -6,7 +6,7 @@ import inspect
 import operator
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
@@ -47,7 +47,7 @@ _NOT_A_RESULT = (
     "{} returns a {}, which mpiad cannot take apart. Return arrays, alone or in tuples, lists and dicts, or tell\n"
     "mpiad.implicit where the solution is: unknowns=lambda result, *args: result.x."
 )
-_WRONG_PARAMETERS = "The residual must take the solver's result and then all the solver's arguments: {}."
+_WRONG_PARAMETERS = "{} must take the solver's result and then the solver's arguments, and takes others."
 _WHICH_RANKS = (
     "mpiad cannot see which ranks solve this system together. Give mpiad.implicit their communicator as comm=, which\n"
     "is MPI.COMM_SELF if each rank solves alone."
@@ -136,17 +136,26 @@ def _bound(function: Callable[..., Any], call: Call, count: int) -> Callable[...
     with contextlib.suppress(ValueError):  # It may have no signature.
         signature = inspect.signature(function)
         ahead = int(next(iter(signature.parameters), "") == "self")
-        try:
-            signature.bind(*[None] * count, *args, **kwargs)
-        except TypeError:
-            try:
-                complete = inspect.signature(call.function).bind(*args, **kwargs)
-                complete.apply_defaults()
-                signature.bind(*[None] * count, *(args := complete.args), **(kwargs := complete.kwargs))
-            except TypeError as error:
-                problem = f"{unknown.name_of(function)}{signature} does not ({error})"
-                raise Error(located(_WRONG_PARAMETERS.format(problem), call.site)) from None
+        for args, kwargs in _selections(call, list(signature.parameters.values())[ahead + count :], ahead):
+            with contextlib.suppress(TypeError):
+                signature.bind(*[None] * count, *args, **kwargs)
+                break
+        else:
+            raise Error(located(_WRONG_PARAMETERS.format(f"{unknown.name_of(function)}{signature}"), call.site))
     return lambda *first: watched(call, function)(*args[:ahead], *first, *args[ahead:], **kwargs)
+
+
+def _selections(
+    call: Call, wanted: list[inspect.Parameter], ahead: int
+) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+    """The arguments to offer: all that were given, then the defaults too, then those it names, then the first few."""
+    yield call.args, call.kwargs
+    with contextlib.suppress(TypeError, ValueError):
+        complete = inspect.signature(call.function).bind(*call.args, **call.kwargs)
+        complete.apply_defaults()
+        yield complete.args, complete.kwargs
+        yield call.args[:ahead], {x.name: complete.arguments[x.name] for x in wanted if x.name in complete.arguments}
+    yield call.args[: ahead + sum(x.default is x.empty for x in wanted)], {}
 
 
 def record(session: Session, call: Call, run: Unrecorded, equation: Equation) -> Any:

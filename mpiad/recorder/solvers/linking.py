@@ -30,6 +30,10 @@ _ALONE = (
     "Rank {} does not take part in this solve, though the residual talks to it or it is in comm=.\n"
     "Call the solver, with mpiad.implicit around it, equally often on all its ranks."
 )
+_LOST = (
+    "If it uses something that the solver has made, such as a matrix, compute that again in the residual. Otherwise\n"
+    "give it a derivative with mpiad.register(...)."
+)
 _OPEN_REQUEST = "A request is posted outside the residual and completed inside, or the reverse. Do both inside."
 
 
@@ -151,7 +155,7 @@ def _carved(
             kept.append(entry)
         elif entry.op.function is operations.lost and entry.is_active and entry.outputs[0] in needed:
             text = f"The residual depends on this result, and {dict(entry.op.params)['reason']}\n"
-            loss = LostDerivative(located(text + "Give it a derivative with mpiad.register(...).", entry.site))
+            loss = LostDerivative(located(text + _LOST, entry.site))
         elif entry.op.function in _NEVER_STAGED or (entry in passive and not _context(entry)):
             continue  # Its results are constants.
         elif _context(entry) or nodes.piece_of(entry) or not needed.isdisjoint(entry.outputs):

@@ -23,6 +23,10 @@ from mpiad.recorder.solvers.footprint import Footprint
 from mpiad.recorder.solvers.switching import paused
 from mpiad.recorder.tape import Op, Value
 
+_RAISED = (
+    "{} ran unrecorded, may have written to it or made it, and has raised an exception.\n"
+    "Go on from a copy that was made before the call."
+)
 _SAVERS = re.compile(r"save|dump|write|tofile|^to_")
 _STATELESS = frozenset({"numpy", "scipy", "mpi4py", "mpiad", *sys.stdlib_module_names} - {"ctypes", "_ctypes"})
 
@@ -78,13 +82,21 @@ class Unrecorded:
         self._filled += [binding.value for binding in before.bindings.values() if binding.name in self._written]
         self._packages = {unknown.package_of(x if callable(x) else type(x)) for x in before.objects.values()}
         self._packages -= _STATELESS | {unknown.package_of(function) for function in before.functions}
-        with paused(before.functions):
-            self.result = call.run()
-        session.tape.site = call.site
-        self._after = Footprint(call.function, *call.things)
         self._rebound, self._places = own.assigned, list[ndarray]()
         self._doubtful: list[ndarray] = []
         self._results: dict[int, Any] = {}
+        try:
+            with paused(before.functions):
+                result = call.run()
+        except Exception as error:  # The program may go on with the last iterate.
+            self._ended((error.args, vars(error)))
+            self.lose_the_rest([always_active()], _RAISED.format(unknown.name_of(call.function)))
+            raise
+        self._ended(result)
+
+    def _ended(self, result: Any) -> None:
+        self._session.tape.site = self._call.site
+        self.result, self._after = result, Footprint(self._call.function, *self._call.things)
 
     @property
     def has_written(self) -> bool:
