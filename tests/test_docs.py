@@ -1,9 +1,11 @@
 """The example and the documentation's programs run, and its tables are those of the code."""
 
 import re
+import runpy
 import shutil
 
 import launching
+import pytest
 from launching import ROOT
 
 from mpiad import rules
@@ -26,11 +28,12 @@ def test_the_wave_example(tmp_path):
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_newton_example():
+@pytest.mark.ranks(3)
+def test_the_newton_example(monkeypatch):
     assert "mpiad" not in (ROOT / "examples/newton/plate.py").read_text()
-    status, output = launching.run(3, ROOT / "examples/newton/calibrate.py", 3)
-    assert status == 0, output
-    assert "are recovered" in output
+    monkeypatch.syspath_prepend(ROOT / "examples/newton")
+    monkeypatch.setattr("sys.argv", ["calibrate.py", "3"])
+    assert runpy.run_path(f"{ROOT}/examples/newton/calibrate.py")["found"] == pytest.approx([0.6, 1.8, 3], rel=1e-3)
 
 
 def test_the_pages_programs(tmp_path):

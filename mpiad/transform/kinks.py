@@ -36,6 +36,11 @@ def treated(program: Program, care: Care) -> Program:
     return rewriter().rewritten(program) if rewriter and rewriter.changes(program) else program
 
 
+def is_a_report(eqn: JaxprEqn) -> bool:
+    """Whether this is a print, or another callback with no result. A pinned program has none, since it is a repeat."""
+    return eqn.primitive.name in ("debug_print", "debug_callback", "io_callback") and not eqn.outvars
+
+
 class _Sided(Rewriter):
     """`max` and `min` become selects, so that an infinite cotangent does not reach the operand that lost."""
 
@@ -43,7 +48,11 @@ class _Sided(Rewriter):
 
     @classmethod
     def changes(cls, program: Program) -> bool:
-        return any(eqn.primitive.name in cls.names and has_derivative(eqn.invars[0]) for eqn in equations(program))
+        return any(map(cls.treats, equations(program)))
+
+    @classmethod
+    def treats(cls, eqn: JaxprEqn) -> bool:
+        return eqn.primitive.name in cls.names and has_derivative(eqn.invars[0])
 
     def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if (beats := _EXTREMES.get(eqn.primitive.name)) and _is_real(eqn.invars[0]):
@@ -61,8 +70,14 @@ class _Sided(Rewriter):
 class _Pinned(_Sided):
     names: ClassVar[set[str]] = {*_EXTREMES, *_ROOTS}
 
+    @classmethod
+    def treats(cls, eqn: JaxprEqn) -> bool:
+        return super().treats(eqn) or is_a_report(eqn)
+
     def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         name = eqn.primitive.name
+        if is_a_report(eqn):
+            return []
         if name not in _ROOTS or not has_derivative(eqn.invars[0]):
             return super().equation(eqn, operands)
         x, *others = operands
@@ -81,7 +96,14 @@ class _Watched(_Sided):
         # For each mask, by its identity: the mask, and the differences of the operands that were compared to make it.
         self._margins: dict[int, tuple[Any, list[Any]]] = {}
 
+    @classmethod
+    def treats(cls, eqn: JaxprEqn) -> bool:
+        return super().treats(eqn) or _is_extreme_of_ranks(eqn)
+
     def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if _is_extreme_of_ranks(eqn):
+            collective = eqn.params["collective"]._replace(watch=_watched_at_zeros)
+            return compat.bind(eqn.replace(params=eqn.params | {"collective": collective}), operands)
         results, name = super().equation(eqn, operands), eqn.primitive.name
         margins = self._margins_of(operands)
         if name in _COMPARISONS and _is_real(eqn.invars[0]) and eqn.invars[0] is not eqn.invars[1]:
@@ -127,6 +149,11 @@ def _watched_kink(eqn: JaxprEqn, operands: list[Any], results: list[Any]) -> lis
     earlier = jnp.roll(y, -1 if eqn.params["reverse"] else 1, axis)
     is_first = lax.broadcasted_iota(jnp.int32, x.shape, axis) == (x.shape[axis] - 1) * eqn.params["reverse"]
     return [_watched(y, x - earlier, (x == earlier) & ~is_first)]
+
+
+def _is_extreme_of_ranks(eqn: JaxprEqn) -> bool:
+    collective = eqn.params.get("collective")
+    return bool(collective and collective.op in ("MAX", "MIN") and jnp.issubdtype(eqn.params["dtype"], jnp.floating))
 
 
 def _like(eqn: JaxprEqn, mask: Any, margin: Any) -> Any:

@@ -103,7 +103,8 @@ def _memory(thing: Any) -> ndarray:
     if isinstance(thing, ndarray):
         return np.asarray(thing)
     dtype = np.asarray(thing).dtype
-    return np.ndarray((), dtype, (ctypes.c_char * dtype.itemsize).from_address(id(thing) + object.__basicsize__))
+    memory = (ctypes.c_char * dtype.itemsize).from_address(id(thing) + object.__basicsize__)
+    return np.ndarray((), dtype, memoryview(memory))
 
 
 @contextlib.contextmanager
