@@ -147,6 +147,21 @@ def test_an_adjoint_that_communicates():
         mpiad.grad(lambda u: total(applied(u, 2.0)))(K)
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("is_collective", [False, True])
+def test_a_message_from_a_solver_to_recorded_code_is_refused(is_collective):
+    def shared(u):
+        return comm.bcast(u) if is_collective else comm.sendrecv(u, above, source=below)  # <-
+
+    @mpiad.implicit(lambda u, k: u - k)
+    def telling(k):
+        shared(k)
+        return k
+
+    with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(shared)}.*runs\nunrecorded there"):
+        mpiad.grad(lambda k: B @ (shared(B) if rank else telling(k)), objective="sum")(K)
+
+
 W = np.array([1.0, 2.0, 4.0])
 
 
@@ -172,6 +187,19 @@ def test_a_recorded_loop_around_a_solver_is_checked():
     np.testing.assert_allclose(mpiad.grad(fn)(W, W), W**0.5 / 2, rtol=1e-4)
     with pytest.raises(mpiad.Error, match="its derivative had not"):
         mpiad.grad(fn)(W, W**0.5)
+
+
+def test_an_absolute_tolerance_in_a_decay():
+    @mpiad.implicit(lambda u, old, k: u - k * old)
+    def step(old, k):
+        return k * old if old.max() > 1e-7 else old
+
+    def fn(k, sizes):
+        return sum(W @ step(size * W, k) for size in sizes)
+
+    np.testing.assert_allclose(mpiad.grad(fn)(W, (1, 1e-8)), W**2, rtol=1e-7)
+    with pytest.raises(mpiad.Error, match="does not solve the residual"):
+        mpiad.grad(fn)(W, (1e-8,))
 
 
 def test_kinks_that_cancel_in_a_residual():

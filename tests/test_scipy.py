@@ -98,6 +98,7 @@ DENSE = {
         "spsolve": lambda a, v: (system(a, v), a),
         "spsolve_triangular": lambda a, v: (sparse.tril(system(a, v), format="csr"), v),
         "bicg bicgstab cg cgs gmres lgmres minres qmr": lambda a, v: (symmetric(a, v), a[1], v, {"rtol": 1e-13}),
+        "gcrotmk tfqmr": lambda a, v: (symmetric(a, v), a[1], v, {"rtol": 1e-13}),
     },
 }
 MATRICES = {
@@ -139,7 +140,9 @@ FUNCTIONS = Cases(
 
 def test_every_function_of_the_table_has_a_case():
     names = {f"{part}.{name}" for part in scipy_calls.PARTS for name in scipy_calls.by_name(part)}
-    assert set(FUNCTIONS) == {name for name in names if not name.startswith("sparse.is")}
+    assert {*FUNCTIONS, "sparse.linalg.lsqr", "sparse.linalg.lsmr"} == {
+        name for name in names if not name.startswith("sparse.is")
+    }
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -278,15 +281,6 @@ def test_implicit_steps_on_a_grid_too_large_for_a_dense_matrix():
     assert_gradient(fn, 0.7, random(n), rtol=1e-5)
 
 
-def unconverged(v):
-    return solvers.cg(LAPLACIAN + LAPLACIAN.T, v, maxiter=1)[0]  # <-
-
-
-def singular(v):
-    neumann = sparse.csr_array([[0.1, -0.1, 0], [-0.1, 0.8, -0.7], [0, -0.7, 0.7]])
-    return solvers.cg(neumann, v - v.mean())[0]  # <-
-
-
 def property_that_copies(v):
     return sparse.diags(v + 1j, 1).tolil().real.toarray()  # <-
 
@@ -295,22 +289,30 @@ def rows(v):
     return np.array([row.data for row in sparse.csr_matrix(np.diag(v))])  # <-
 
 
-def operator_at_zero(v):
-    operator = solvers.LinearOperator((3, 3), lambda x: 2 * x, dtype=float)
-    return solvers.cg(operator, zero(v))[0]  # <-
-
-
-def singular_integrand(v):
-    return scipy.integrate.quad(lambda t: v[0] / t**0.5, 0, 1)[0]  # <-
-
-
 def no_rule(v):
     return solvers.expm(sparse.diags(v, format="csc")) @ np.ones(3)  # <-
 
 
-@pytest.mark.parametrize(
-    "fn", [unconverged, singular, property_that_copies, rows, operator_at_zero, singular_integrand, no_rule]
-)
+def singular(v):
+    neumann = sparse.csr_array([[0.1, -0.1, 0], [-0.1, 0.8, -0.7], [0, -0.7, 0.7]])
+    return solvers.cg(neumann, v - v.mean(), v**2)[0]
+
+
+SOLVES = {
+    "unconverged": lambda v: solvers.cg(LAPLACIAN + LAPLACIAN.T, v, maxiter=1)[0],
+    "singular": singular,
+    "lsqr": lambda v: solvers.lsqr(LAPLACIAN, v, damp=v[0], atol=1e-14, btol=1e-14)[0],
+    "lsmr": lambda v: solvers.lsmr(LAPLACIAN, v, damp=v[0], atol=1e-14, btol=1e-14)[0],
+    "singular_integrand": lambda v: scipy.integrate.quad(lambda t: v[0] / t**0.5, 0, 1)[0],
+}
+
+
+@pytest.mark.parametrize("name", list(SOLVES))
+def test_a_call_with_no_direct_solve_for_its_adjoint(name):
+    assert_gradient(lambda v: weighted(SOLVES[name](v)), random(3), rtol=1e-5)
+
+
+@pytest.mark.parametrize("fn", [property_that_copies, rows, no_rule])
 def test_a_loss_names_its_line(fn):
     with pytest.raises(mpiad.LostDerivative, match=line_of(fn)):
         mpiad.grad(lambda v: weighted(fn(v)))(random(3))

@@ -11,6 +11,7 @@ The residual is evaluated at a few random points near the solution. That sorts t
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from mpiad.pieces.solvers.residual import Residual, Runner
 from mpiad.pieces.solvers.vectors import Packing, Ranks
 from mpiad.runtime.mpi import MPI
 
+DECAYED = 1e-2  # A solve is judged as if its sizes were at least this share of the `Peak`.
 _STEP = 1e-2
 _ROUNDINGS = 100
 _NOTHING = 1e-9  # A solution and a residual that are both below this are zeros that an absolute tolerance has left.
@@ -52,6 +54,17 @@ class Solution(NamedTuple):
     is_krylov: bool  # Whether the solver changes its start only within the range of the Jacobian.
 
 
+@dataclass
+class Peak:
+    """The largest sizes among the solves of one line so far.
+
+    Where a solution decays in time, an absolute tolerance ends up leaving a residual that is small only against these.
+    """
+
+    terms: float = 0
+    entry: float = 0
+
+
 class Equations(NamedTuple):
     rows: ndarray | slice  # Of the residual.
     columns: ndarray | slice  # For each of those, its unknown.
@@ -64,7 +77,13 @@ class Equations(NamedTuple):
 
 
 def examine(
-    ranks: Ranks, residual: Residual, runner: Runner, solution: Solution, parameters: Sequence[Any], epsilon: float
+    ranks: Ranks,
+    residual: Residual,
+    runner: Runner,
+    solution: Solution,
+    peak: Peak,
+    parameters: Sequence[Any],
+    epsilon: float,
 ) -> Equations:
     """Collective."""
     u, generator = residual.unknowns.pack(solution.u), np.random.default_rng([1, MPI.COMM_WORLD.rank])
@@ -103,7 +122,9 @@ def examine(
     # For a linear system, scaling the solution shows the right-hand side, and a random change shows the rounding.
     r, scaled = residual.equations.pack(solution.r), runner.at((1 + _STEP) * u, moved).r
     size, terms, noise = (ranks.largest(x) for x in (r, *(_finite(r - base) / _STEP for r in (scaled, r_near))))
-    is_small = size <= solution.tolerance * terms + _ROUNDINGS * epsilon * noise or is_nothing(size, scale)
+    peak.terms, peak.entry = max(peak.terms, terms), max(peak.entry, scale)
+    allowed = solution.tolerance * max(terms, DECAYED * peak.terms) + _ROUNDINGS * epsilon * noise
+    is_small = size <= allowed or is_nothing(size, scale)
     if not is_small and np.isfinite(solution.tolerance):
         fault = fault or NOT_SMALL.format(size / terms if terms else np.inf, solution.tolerance)
     is_plain = len(rows) == len(base) == len(u)

@@ -20,7 +20,7 @@ from numpy import ndarray
 from mpiad.errors import Error, LostDerivative, located
 from mpiad.pieces.piece import Flags, Halves, Tangent
 from mpiad.pieces.solvers import equations, krylov
-from mpiad.pieces.solvers.equations import Equations, Solution
+from mpiad.pieces.solvers.equations import Equations, Peak, Solution
 from mpiad.pieces.solvers.gates import Faults, Unrecorded
 from mpiad.pieces.solvers.residual import Evaluated, Residual, Runner
 from mpiad.pieces.solvers.vectors import Ranks
@@ -61,6 +61,7 @@ class Implicit(Unrecorded):
         ranks: Ranks,
         residual: Residual,
         solution: Solution,
+        peak: Peak,
         starts: int,
         suspects: Flags | None,
         loss: LostDerivative | None,
@@ -70,6 +71,7 @@ class Implicit(Unrecorded):
         self._count, self._starts, self._suspects, self._loss = len(residual.is_active), starts, suspects, loss
         types = (*residual.unknowns.types, *residual.equations.types)
         self.epsilon = max([residual.chain.epsilon, *(float(np.finfo(dtype).eps) for _, dtype in types)])
+        self._peak = peak
         self._equations: Equations | None = None
         self._epsilon = self.epsilon  # That of all ranks, once the equations are known.
 
@@ -108,8 +110,9 @@ class Implicit(Unrecorded):
     def _forward(self, runner: Runner, parameters: list[Any]) -> list[ndarray]:
         if self._equations is None:
             self._epsilon = float(self._ranks.max(self.epsilon))
-            found = equations.examine(self._ranks, self._residual, runner, self._solution, parameters, self._epsilon)
-            self._equations = found
+            self._equations = equations.examine(
+                self._ranks, self._residual, runner, self._solution, self._peak, parameters, self._epsilon
+            )
         if parameters[0]:
             return self._residual.unknowns.unpack(self._newton(runner, parameters))
         if self._equations.fault:
@@ -212,7 +215,8 @@ class Implicit(Unrecorded):
     def _check_objective(self, r_bar: ndarray, b: ndarray, u: ndarray) -> None:
         """The adjoint weighs the residual into the objective's error, which a badly scaled residual would hide."""
         ranks, r, tolerance = self._ranks, self._residual.equations.pack(self._solution.r), self._solution.tolerance
-        error, size = abs(float(ranks.sum(np.sum(r_bar * r).real))), ranks.norm(b) * ranks.norm(u)
+        error = abs(float(ranks.sum(np.sum(r_bar * r).real)))
+        size = ranks.norm(b) * max(ranks.norm(u), equations.DECAYED * self._peak.entry)
         is_nothing = equations.is_nothing(ranks.largest(r), ranks.largest(u))
         if error > 10 * max(tolerance, np.sqrt(self._epsilon)) * size and not is_nothing and np.isfinite(tolerance):
             self._fail(equations.NOT_SMALL.format(error / size if size else np.inf, tolerance))

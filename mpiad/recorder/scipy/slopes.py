@@ -60,7 +60,7 @@ class Directions:
         zeros = [start + np.flatnonzero(np.abs(x) < _ABOUT_ZERO) for x, start in zip(self._places, self._starts)]
         self.has_zeros = peers.max(np.isin(range(self.count), np.concatenate([[], *zeros]) % max(1, self.count))) > 0
         epsilon = float(peers.max(max(np.finfo(x.dtype).eps for x in (leading, *self._places))))
-        self.step = epsilon**0.38
+        self.step = epsilon ** (0.2 if session.is_one_jaxpr else 0.38)  # For hvp, second-order terms must show too.
         self.noise = 50 * epsilon / self.step  # Of a slope, relative to the function's value.
         self.is_relative = False  # Otherwise entries below 1 move as if they were 1, since they may be a start near 0.
 

@@ -2,4 +2,5 @@
 
 `unrecorded` makes such a call, and marks as lost whatever else it leaves behind, with the help of `footprint` and
 `stores`. `implicit` and `adjoints` put a node on the tape, and `linking` gives it its piece once activity is known.
+`strays` finds their messages to recorded code.
 """

@@ -5,19 +5,19 @@ on one rank that talks to another is the n-th call there that talks back. Each r
 a chain of its own. That gets other communicators, since it runs while the program's requests may be open.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mpiad.errors import Error, LostDerivative, located
+from mpiad.errors import Error, LostDerivative, Site, located
 from mpiad.pieces import solvers
 from mpiad.pieces.solvers.vectors import Packing
 from mpiad.recorder import operations
 from mpiad.recorder.cutting import cut
 from mpiad.recorder.session import Session
-from mpiad.recorder.solvers import nodes
+from mpiad.recorder.solvers import nodes, strays
 from mpiad.recorder.solvers.nodes import Solve
 from mpiad.recorder.tape import Marker, Node, Op, Value
 from mpiad.rules import Communicator
@@ -49,6 +49,7 @@ def link(team: Team, session: Session, entries: list[Node | Marker], arguments: 
     reports = team.gather((bool(live or calls.customs), list(map(_circles, live))))
     if session.is_one_jaxpr or not any(has_any for has_any, _ in reports):
         return False
+    strays.refuse(team, session.log.messages, has_unrecorded=bool(live or calls.customs))
     with team.together():
         groups = _groups(team, [circles for _, circles in reports], live)
         for solve in live:
@@ -62,13 +63,22 @@ def link(team: Team, session: Session, entries: list[Node | Marker], arguments: 
         for node, make in calls.customs:
             node.op = Op.of(nodes.as_piece, piece=make(everyone, faults))
         solutions = {value for solve in calls.solves for value in solve.node.outputs}
+        peaks = defaultdict[Site, solvers.Peak](solvers.Peak)
         for solve, group in zip(live, groups):
             ranks = solvers.Ranks(communicators.lookup(private[group, -_APART]) if len(group) > 1 else None)
             residual, parameters, loss = _carved(team, session, solve, private)
             is_read = {*parameters, *solutions}.issuperset(value for value in solve.causes if value.is_active)
             suspects = tuple(value not in solutions for value in parameters) if is_read else None
             piece = solvers.Implicit(
-                everyone, faults, ranks, residual, solve.solution, len(solve.start), suspects, loss
+                everyone,
+                faults,
+                ranks,
+                residual,
+                solve.solution,
+                peaks[solve.solution.site],
+                len(solve.start),
+                suspects,
+                loss,
             )
             solve.node.op, solve.node.inputs = Op.of(nodes.as_piece, piece=piece), [*parameters, *solve.start]
     site, entrance = session.tape.site, solvers.Entrance(team, everyone, faults, list(arguments.values()))
