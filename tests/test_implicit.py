@@ -242,6 +242,24 @@ def test_an_adjoint_system_that_needs_many_products(skew):
     np.testing.assert_allclose(mpiad.grad(lambda x: b @ linear(x))(b), np.linalg.solve(matrix.T, b), rtol=1e-7)
 
 
+def test_unknowns_in_very_different_units():
+    matrix, units = np.array([[3, 1, 0], [0.2, 4, 0.5], [0, 0.5, 2]]), np.array([1e-8, 1, 1e8])
+    linear = mpiad.implicit(lambda u, b: matrix @ (u / units) - b)(lambda b: units * np.linalg.solve(matrix, b))
+    np.testing.assert_allclose(mpiad.grad(lambda b: W @ (linear(b) / units))(W), np.linalg.solve(matrix.T, W))
+
+
+def test_a_tiny_result_passes_only_if_zero_is_the_solution():
+    stuck = mpiad.implicit(lambda u, b: u - b)(lambda b: 1e-12 * W)
+    np.testing.assert_allclose(mpiad.grad(lambda b: W @ stuck(b))(0 * W), W)
+    with pytest.raises(mpiad.Error, match="does not solve the residual"):
+        mpiad.grad(lambda b: W @ stuck(b))(2e-12 * W)
+
+
+def test_a_result_in_fortran_order():
+    a, root = np.outer(W, W[1:]), mpiad.implicit(cubed)(lambda a: np.asfortranarray(np.cbrt(a)))
+    np.testing.assert_allclose(mpiad.grad(lambda x: np.sum(a * root(x)))(a), np.cbrt(a) / 3)
+
+
 def test_a_boundary_value_must_be_set_in_the_residual():
     def unset(u, a):
         return np.append(0, u[1:] - 2 * u[:-1])

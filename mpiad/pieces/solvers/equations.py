@@ -26,7 +26,7 @@ from mpiad.runtime.mpi import MPI
 DECAYED = 1e-2  # A solve is judged as if its sizes were at least this share of the `Peak`.
 _STEP = 1e-2
 _ROUNDINGS = 100
-_NOTHING = 1e-9  # A solution and a residual that are both below this are zeros that an absolute tolerance has left.
+_NOTHING = 1e-9  # A solution and a residual that are both below this may be what an absolute tolerance left of zero.
 _NO_MATCH = (
     "mpiad cannot tell which entries of the solver's result the residual's equations belong to. The result has the\n"
     "shapes {}, and the residual {}. Return arrays of the result's shapes, with zeros where there is no equation."
@@ -124,7 +124,9 @@ def examine(
     size, terms, noise = (ranks.largest(x) for x in (r, *(_finite(r - base) / _STEP for r in (scaled, r_near))))
     peak.terms, peak.entry = max(peak.terms, terms), max(peak.entry, scale)
     allowed = solution.tolerance * max(terms, DECAYED * peak.terms) + _ROUNDINGS * epsilon * noise
-    is_small = size <= allowed or is_nothing(size, scale)
+    is_small = size <= allowed
+    if size and is_nothing(size, scale):  # A warm start may have left this much of a solution that is now zero.
+        is_small |= ranks.largest(runner.at(0 * u, moved).r) <= _STEP * size
     if not is_small and np.isfinite(solution.tolerance):
         fault = fault or NOT_SMALL.format(size / terms if terms else np.inf, solution.tolerance)
     is_plain = len(rows) == len(base) == len(u)

@@ -33,8 +33,8 @@ _NEWTON = krylov.Accuracy(1e-7, 1e-3)
 _NOT_CONVERGED = (
     "The {} system of this solve did not converge: its relative residual is {:.1e} after {} products.\n"
     "If the equations leave something open, such as the constant of a pure Neumann problem, fix it after the solver,\n"
-    "as by subtracting the mean. If they are ill-conditioned, give mpiad.implicit a preconditioner as transposed=, or\n"
-    "SciPy's solver one as M=."
+    "as by subtracting the mean. If they are ill-conditioned, bring the residual's equations to similar sizes, or give\n"
+    "mpiad.implicit a preconditioner as transposed=, or SciPy's solver one as M=."
 )
 _STALE = (
     "The objective depends on entry {} of the solver's result. The residual overwrites it, as it would a ghost cell,\n"

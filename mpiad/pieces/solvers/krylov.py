@@ -5,6 +5,9 @@ random products show whether it is symmetric and how its equations are scaled. A
 gradients. Whatever is left goes to flexible GCROT (de Sturler; Hicken and Zingg): restarted GMRES that keeps the
 corrections of its last cycles, and so does not stall where a plain restart would. Every stage starts from the best
 iterate so far, which is judged by its true residual.
+
+That residual says nothing of equations that are far smaller than others. If it is large once they are all brought to one
+size, the search goes on in the system that is scaled so.
 """
 
 from collections import deque
@@ -25,7 +28,7 @@ _CORRECTIONS_KEPT = 20
 _LONGEST_PLATEAU = 50_000  # The most iterations in which the residual need not halve. A small system gets fewer.
 _SLOW = 0.9  # A cycle that leaves this much of the residual is followed by a longer one.
 _STALLED = 1 - 1e-5  # A cycle that leaves this much of the residual is the last.
-_PROBES = 8
+_PROBES, _FEW_PROBES = 8, 2
 _BADLY_SCALED = 30  # The ratio of the largest equation's size to the smallest's.
 
 
@@ -67,10 +70,11 @@ def solve(
 
     search = _Search(ranks, viewed(apply), b.view(dtype), accuracy)
     try:
-        search.run(precondition and viewed(precondition), may_scale)
+        search.run(precondition := precondition and viewed(precondition), may_scale)
+        residual = search.balance(precondition) if may_scale else search.residual / search.initial
     except _NotFinite:
         return Outcome(np.full_like(b, np.nan), np.nan, search.products)
-    return Outcome(search.x.view(b.dtype) * scale, search.residual / search.initial, search.products)
+    return Outcome(search.x.view(b.dtype) * scale, residual, search.products)
 
 
 class _NotFinite(Exception):
@@ -91,7 +95,7 @@ class _Search:
             self._gcrot(None, _SHORT_CYCLE, patience=0)
         if self._is_done(is_slow=bool(precondition)):
             return
-        is_symmetric, weights = self._survey()
+        is_symmetric, weights = self._survey(_PROBES)
         weights = weights if may_scale else None
         size = int(self._ranks.sum(len(self._b)))
         patience = min(10 * size, _LONGEST_PLATEAU)
@@ -102,6 +106,19 @@ class _Search:
             self._gcrot(lambda v: weights * v, min(length, size), patience)
         if not self._is_done(is_symmetric or weights is not None):
             self._gcrot(None, min(length, size), patience)
+
+    def balance(self, precondition: Operator | None) -> float:
+        """Resolve the small equations too. Returns the relative residual by which to judge the result."""
+        norm, plain, enough = self._ranks.norm, self.residual / self.initial, self._enough / self.initial
+        for probes in (_FEW_PROBES, _PROBES):
+            weights = self._survey(probes)[1]
+            if weights is None or (left := norm(weights * self._r)) <= enough * (size := norm(weights * self._b)):
+                return plain
+        accuracy = Accuracy(self._wanted / self.initial * size / left, enough * size / left)
+        scaled = _Search(self._ranks, lambda x: weights * self._apply(x), weights * self._r, accuracy)
+        scaled.run(precondition and (lambda v: precondition(v / weights)), may_scale=False)
+        self.x = self.x + scaled.x
+        return scaled.residual / size
 
     def _is_done(self, is_slow: bool) -> bool:
         return self.residual <= (self._enough if is_slow else self._wanted)
@@ -115,11 +132,11 @@ class _Search:
         if (residual := self._ranks.norm(r)) < self.residual:
             self.x, self._r, self.residual = x, r, residual
 
-    def _survey(self) -> tuple[bool, ndarray | None]:
+    def _survey(self, probes: int) -> tuple[bool, ndarray | None]:
         """Whether the operator is symmetric and, if its rows differ much in size, weights that even them out."""
         generator, ranks = np.random.default_rng(MPI.COMM_WORLD.rank), self._ranks
         squares, pairs = np.zeros(len(self._b)), deque[tuple[ndarray, ndarray]](maxlen=2)
-        for _ in range(_PROBES):
+        for _ in range(probes):
             probe = generator.standard_normal(len(squares)).astype(self._b.dtype)
             pairs.append((probe, self._apply(probe)))
             squares += np.abs(pairs[-1][1]) ** 2
@@ -127,9 +144,8 @@ class _Search:
         is_symmetric = abs(ranks.sum(x @ ay - y @ ax)) <= 100 * self._wanted / self.initial * ranks.norm(ax)
         sizes = np.sqrt(squares)
         largest, smallest = ranks.max([sizes.max(initial=0), -sizes[sizes > 0].min(initial=np.inf)]) * [1, -1]
-        return bool(is_symmetric), 1 / np.where(
-            sizes > 0, sizes, largest
-        ) if largest > _BADLY_SCALED * smallest else None
+        is_badly_scaled = largest > _BADLY_SCALED * smallest
+        return bool(is_symmetric), 1 / np.where(sizes > 0, sizes, largest) if is_badly_scaled else None
 
     def _conjugate_gradients(self, weights: ndarray | None, patience: int) -> None:
         """With no conjugation in its products, so that it also serves a complex symmetric system."""

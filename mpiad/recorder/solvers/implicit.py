@@ -177,9 +177,9 @@ def record(session: Session, call: Call, run: Unrecorded, equation: Equation) ->
     def record_residual() -> None:
         tape.settle()
         tape.entries.append(node)  # Behind what the solver has lost, which the residual may read.
+        start, messages, customs = tape.position(), len(session.log.messages), len(calls.customs)
         for copy, value in zip(copies, node.outputs):
             session.assign(copy, value)
-        start, messages, customs = tape.position(), len(session.log.messages), len(calls.customs)
         calls.depth += 1
         try:
             r = _leaves_of_residual(call, equation.residual(_rebuilt(structure, leaves, copies)))

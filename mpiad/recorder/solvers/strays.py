@@ -5,6 +5,7 @@ The receiver would take them for passive. They show as more receives in its log 
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from mpiad.errors import LostDerivative, located
 from mpiad.recorder.mpi.messages import Message
@@ -19,7 +20,7 @@ _STRAY = (
 
 def refuse(team: Team, messages: Sequence[Message], has_unrecorded: bool) -> None:
     """Collective."""
-    sent, received, inexact = Counter[Hashable](), Counter[Hashable](), dict[Hashable, Message]()
+    sent, received, inexact = Counter[Hashable](), Counter[Hashable](), dict[Any, Message]()
     for message in messages:
         members, me = message.used.members, message.used.rank
         if message.kind != "receive":
