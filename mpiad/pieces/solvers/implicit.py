@@ -33,7 +33,7 @@ _NEWTON = krylov.Accuracy(1e-7, 1e-3)
 _NOT_CONVERGED = (
     "The {} system of this solve did not converge: its relative residual is {:.1e} after {} products.\n"
     "If the equations leave something open, such as the constant of a pure Neumann problem, fix it after the solver,\n"
-    "as by subtracting the mean. If they are ill-conditioned, bring the residual's equations to similar sizes, or give\n"
+    "as by subtracting the mean. If they are ill-conditioned, bring the equations to similar sizes, or give\n"
     "mpiad.implicit a preconditioner as transposed=, or SciPy's solver one as M=."
 )
 _STALE = (

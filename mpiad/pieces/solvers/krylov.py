@@ -6,8 +6,8 @@ gradients. Whatever is left goes to flexible GCROT (de Sturler; Hicken and Zingg
 corrections of its last cycles, and so does not stall where a plain restart would. Every stage starts from the best
 iterate so far, which is judged by its true residual.
 
-That residual says nothing of equations that are far smaller than others. If it is large once they are all brought to one
-size, the search goes on in the system that is scaled so.
+That residual says nothing of equations that are far smaller than others. If it is large once they are all brought to
+one size, the search goes on in the system that is scaled so.
 """
 
 from collections import deque

@@ -324,7 +324,7 @@ class _Control:
             with unnoticed(session, Footprint(solver)), paused():
                 extra = () if known or self._kind == "BDF" else (solver.fun_single(t, y),)
                 block = known.pop() if known else solver.jac(t, y, *extra) if solver.jac else solver.J
-                matrix = sparse.block_diag([block] * (len(z) // len(y)), "csc")
+                matrix = sparse.block_diag([sparse.coo_array(block)] * (len(z) // len(y)), "csc")
             if len(z) <= _LARGEST_DENSE:
                 return fixed(matrix.toarray())
             matrix.data = fixed(matrix.data)
