@@ -46,7 +46,7 @@ class Compiled:
         def site() -> Site | None:
             active = [position < arguments for position in range(len(self.program.in_avals))]
             loop = transform.deciding_loop(self.program, active)
-            return loop and (compat.site_of(loop) or user_site())
+            return (compat.site_of(loop) or user_site()) if loop else None
 
         return cast(Site | None, self._once(("loop", arguments), site))
 

@@ -28,7 +28,7 @@ _SAME = 1e-4
 
 def can_move(epsilon: float) -> bool:
     """On a model of MPI only the messages matter, and half precision has too few digits to move the arguments."""
-    return not backend.model and epsilon <= np.finfo(np.float32).eps
+    return not backend.model and epsilon <= float(np.finfo(np.float32).eps)
 
 
 class Derivative(NamedTuple):

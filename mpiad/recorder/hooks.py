@@ -177,7 +177,8 @@ def _unary(name: str) -> Callable[[Any, int], Any]:
     return hook
 
 
-_OPERATORS = {name: _binary(name) for name in operators.BINARY} | {name: _bitwise(name) for name in bitwise.BINARY}
+_OPERATORS: dict[str, Callable[..., Any]] = {name: _binary(name) for name in operators.BINARY}
+_OPERATORS |= {name: _bitwise(name) for name in bitwise.BINARY}
 globals().update(_OPERATORS, neg=_unary("neg"), pos=_unary("pos"))
 
 
