@@ -133,7 +133,7 @@ def _print(session: Session, call: Call) -> None:
         def write(piece: str) -> None:
             stream.write(lineage.give(session, "".join((piece, "")), found) if A_NUMBER.search(piece) else piece)
 
-        print(*call.args, **call.kwargs | {"file": SimpleNamespace(write=write, flush=lambda: stream.flush())})
+        call._replace(kwargs=call.kwargs | {"file": SimpleNamespace(write=write, flush=lambda: stream.flush())}).run()
     else:
         call.run()
         storage.write_text(session, stream, found)
