@@ -28,7 +28,9 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
 
     def pushed(inputs: list[Any], care: Care) -> tuple[list[Any], list[Any]]:
         with team.together(), captured.semantics():
-            forward = Compiled.of(captured).forward(evaluation.wanted(seeded, care))
+            compiled, wanted = evaluation.compiled, evaluation.wanted(seeded, care)
+            forward = compiled.forward(wanted) if isinstance(compiled, Compiled) else compiled.tangent(wanted)
+            assert forward, "a call with no forward mode is refused as it is recorded"
         tape = evaluation.new_tape()
         with captured.semantics():
             results, result_dots = tape.run(forward, inputs, dots + list(map(np.zeros_like, _lost(evaluation))))
@@ -99,7 +101,7 @@ def _dots(evaluation: Evaluation, tangents: Any) -> list[Any]:
     invocation = evaluation.invocation
     with evaluation.team.together(), evaluation.captured.semantics():
         given = list(tangents) if isinstance(tangents, tuple) else tangents
-        primals = Compiled.of(evaluation.captured).program.in_avals[: len(invocation.leaves)]
+        primals = list(map(jax.typeof, evaluation.captured.inputs[: len(invocation.leaves)]))
         dots = like(primals, invocation.structure, given, "tangent", "primal")
     evaluation.check_replicated(dots)
     return dots

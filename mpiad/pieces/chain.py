@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from mpiad import transform
-from mpiad.pieces.piece import Flags, Halves, Piece
+from mpiad.pieces import tangents
+from mpiad.pieces.piece import Flags, Halves, Piece, Tangent
 from mpiad.pieces.running import Run, Step, forward
 from mpiad.runtime import progress
 
@@ -51,6 +52,9 @@ class Chain:
         """As for a whole jaxpr: `(tape, inputs) -> (results, kept)` and `(tape, kept, bars) -> cotangents`."""
         run = self._run(wanted)
         return [run.sweep, run.reverse]
+
+    def tangent(self, wanted: transform.Wanted) -> Tangent | None:
+        return tangents.of_links(self._links, self._types, self._is_active, self._outputs, wanted)
 
     def joined(self, wanted: transform.Wanted) -> Callable[..., Any]:
         run = self._run(wanted)

@@ -12,6 +12,7 @@ from mpiad.recorder.operations import numpy_semantics
 from mpiad.recorder.recording import Recorder, Recording, Whole
 from mpiad.recorder.registry import register
 from mpiad.recorder.session import is_representable, passive_copy
+from mpiad.recorder.solvers.implicit import implicit
 from mpiad.recorder.sources import is_library, module_code
 from mpiad.recorder.tape import Loss
 
@@ -23,6 +24,7 @@ __all__ = [
     "Series",
     "Whole",
     "closes_in",
+    "implicit",
     "is_library",
     "is_representable",
     "module_code",

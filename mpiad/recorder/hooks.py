@@ -17,7 +17,18 @@ from typing import Any
 import numpy as np
 
 from mpiad.errors import Site
-from mpiad.recorder import calls, indexing, iteration, numba_calls, numbers, operators, properties, reach, sources
+from mpiad.recorder import (
+    calls,
+    indexing,
+    iteration,
+    numba_calls,
+    numbers,
+    operators,
+    properties,
+    reach,
+    registry,
+    sources,
+)
 from mpiad.recorder.lineage import MANY_DIGITS
 from mpiad.recorder.numbers import FAILURES, FLOATS, REALS, Numbers
 from mpiad.recorder.python import bitwise, integers, keys, patterns, text, threads
@@ -65,6 +76,17 @@ def recording(session: Session, swap: sources.Swap) -> Iterator[None]:
         session.shadow.on_digits = lambda: None
         _digits.discard(session)
         swap.undo()
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Nothing is recorded in the block, which may make a recording of its own."""
+    global _session, _numbers, _swap
+    held, _session, _numbers = (_session, _numbers, _swap), None, None
+    try:
+        yield
+    finally:
+        _session, _numbers, _swap = held
 
 
 def _loading(path: str) -> None:
@@ -155,12 +177,13 @@ def _unary(name: str) -> Callable[[Any, int], Any]:
     return hook
 
 
-_OPERATORS = {name: _binary(name) for name in operators.BINARY} | {name: _bitwise(name) for name in bitwise.BINARY}
+_OPERATORS: dict[str, Callable[..., Any]] = {name: _binary(name) for name in operators.BINARY}
+_OPERATORS |= {name: _bitwise(name) for name in bitwise.BINARY}
 globals().update(_OPERATORS, neg=_unary("neg"), pos=_unary("pos"))
 
 
 def call(function: Any, site: int) -> Any:
-    if _session is None or sources.is_instrumented(function):
+    if _session is None or (sources.is_instrumented(function) and not registry.is_registered(function)):
         return function
     if _numbers and id(function) in _ON_NUMBERS:
         called = _numbers.call(function, partial(calls.intercept, _session, _swap, function, SITES[site]), site)

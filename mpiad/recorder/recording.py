@@ -24,13 +24,14 @@ from mpiad.recorder.mpi.linking import link
 from mpiad.recorder.operations import numpy_semantics
 from mpiad.recorder.pruning import prune
 from mpiad.recorder.session import Session, Unsupported, fresh, type_of
+from mpiad.recorder.solvers import linking as solvers
 from mpiad.recorder.stretches import stretch_of
 from mpiad.recorder.tape import CUT, Loss, Marker, Node, Op, Value
 from mpiad.runtime import backend, progress
 from mpiad.runtime.garbage import rare_full_collections
 from mpiad.runtime.team import Team
 
-_LARGEST_WHOLE = 600  # Operations.
+_LARGEST_WHOLE, _LARGEST_FOR_TANGENTS = 600, 4000  # Operations.
 
 
 class Whole(NamedTuple):
@@ -65,6 +66,12 @@ class Recorder:
         self._seeds: list[Value] = []
         self._outputs: list[Value] = []
         self._aliases = Aliases(self._session)
+        self._arguments: dict[Value, np.ndarray] = {}  # What each seed is in this run.
+        self._has_solvers = False
+
+    def needs_one_jaxpr(self) -> None:
+        """Call it before the run. Otherwise the program is a chain if it calls a solver or does not roll up."""
+        self._session.is_one_jaxpr = True
 
     def seed_in_place(self, variable: Any) -> None:
         """Make the program a function of an array or a fresh number too, while it runs.
@@ -75,6 +82,7 @@ class Recorder:
         session.tape.site, seed = user_site(), Value(type_of(variable))
         seed.is_active = True
         self._seeds.append(seed)
+        self._arguments[seed] = np.array(variable)
         if session.touches(variable):
             seed = session.tape.emit(Op(_also_moving_with), (seed, session.operand(variable)), seed.type)
         session.assign(variable, seed)
@@ -91,6 +99,7 @@ class Recorder:
         """
         copy = np.array(argument, order="K") if isinstance(argument, np.ndarray) else fresh(argument)
         self._seeds.append(value := Value(type_of(copy)))
+        self._arguments[value] = argument if isinstance(original, np.ndarray) else np.array(copy)
         value.is_active = True
         if not has_derivative:
             value = self._session.tape.emit(Op(jax.lax.stop_gradient), (value,), value.type)
@@ -138,6 +147,7 @@ class Recorder:
             link(team, session.log, nodes)
         finally:
             session.log.close()
+        self._has_solvers = solvers.link(team, session, entries, self._arguments)
         watched = doubts.drop_passive()
         has_ties, has_loops = np.any(team.gather(doubts.kinds()), axis=0).tolist()
         is_probed = (has_ties or has_loops) and not backend.model
@@ -169,9 +179,11 @@ class Recorder:
     ) -> tuple[Chain | Whole, list[Value]]:
         """One jaxpr runs faster than pieces, but only pays if it is small and its path does not depend on the data."""
         session = self._session
-        if session.numbers is None or (session.keeps_guards and may_last and CUT not in entries):
+        is_steady = session.keeps_guards and may_last and CUT not in entries
+        if (session.numbers is None or is_steady) and not self._has_solvers:
             rolled = rolling.roll(session.tape, entries)
-            if session.numbers is None or rolling.size(rolled) <= _LARGEST_WHOLE:
+            largest = _LARGEST_WHOLE if session.numbers else _LARGEST_FOR_TANGENTS
+            if session.is_one_jaxpr or rolling.size(rolled) <= largest:
                 return _package(rolled, self._seeds, outputs)
         with numpy_semantics():
             return cut(entries, self._seeds, outputs)

@@ -54,6 +54,11 @@ def is_instrumented(function: Any) -> bool:
     return type(function) is FunctionType and id(function.__code__) in _instrumented
 
 
+def plain_code(code: CodeType) -> CodeType:
+    """As it was before it was instrumented."""
+    return _plain.get(id(code), code)
+
+
 def is_unseen(code: CodeType) -> bool:
     """Whether this is the user's code as it was, in a frame that began before the recording did."""
     return id(code) not in _instrumented and not is_library(code.co_filename)
