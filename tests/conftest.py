@@ -23,9 +23,6 @@ _outcomes = {}
 # A GPU is shared by this process and the jobs that it starts.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = launching.ENVIRONMENT["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
-# Optimising kernels that each run once would take longer than all the rest. Scripts that tests start still do.
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-
 if REPORTS:  # The ranks would clear out each other's folders.
     os.environ["PYTEST_DEBUG_TEMPROOT"] = tempfile.mkdtemp(dir=REPORTS)
 else:  # A cache of this run's own, which its jobs share.

@@ -84,6 +84,7 @@ SMOOTH = {
     "two wheres": (lambda x: W @ (np.where(x > 0, x, 0) + np.where(x < 0, x, 0)), ZEROS, W),
     "masks as factors": (lambda x: W @ ((x > 0) * x + x * (x < 0).astype(float)), ZEROS, W),
     "sign": (lambda x: W @ (np.sign(x) * abs(x)), ZEROS, W),
+    "heaviside": (lambda x: W @ (x * np.heaviside(x, 0) + x * np.heaviside(-x, 0)), ZEROS, W),
     "a branch and a kink": (lambda x: relu(x[0]) + np.minimum(x, 0)[0], ZEROS, [1, 0, 0, 0]),
     "a mask and a kink": (clipped_in_place, ZEROS, W),
     "uniform": (lambda x: W[1:] @ (np.where((d := np.diff(x)) > 0, d, 0) + np.minimum(d, 0)), ONES, DIFFERENCES),
@@ -347,6 +348,7 @@ def test_one_rank_s_shortcut_is_an_error_on_all():
     [
         (lambda x: W @ (jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-abs(x)))), W / 2),
         (lambda x: W @ jnp.where(x != 0, jnp.sin(x), 0), W),
+        (lambda x: W @ (x * jnp.where(x != 0, 1.0, 0.0) + x * (1.0 - (x == 0)) + x * jnp.sign(x) ** 2), 3 * W),
         (lambda x: jax.lax.cond(x[0] == 0, lambda: 0.0, lambda: 3 * x[0]), [3, 0, 0, 0]),
         (lambda x: W @ jnp.sqrt(x) ** 2, W),
         (lambda x: W @ jnp.maximum(x, 0), W / 2),  # A true kink, where JAX's choice stands.

@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
@@ -97,7 +96,6 @@ class _Watched(_Sided):
     def __init__(self) -> None:
         # For each mask, by its identity: the mask, and the differences of the operands that were compared to make it.
         self._margins: dict[int, tuple[Any, list[Any]]] = {}
-        self._infinities: dict[int, Any] = {}  # The constants that are infinite, by their identity.
 
     @classmethod
     def treats(cls, eqn: JaxprEqn) -> bool:
@@ -109,17 +107,16 @@ class _Watched(_Sided):
             return compat.bind(eqn.replace(params=eqn.params | {"collective": collective}), operands)
         results, name = super().equation(eqn, operands), eqn.primitive.name
         margins = self._margins_of(operands)
-        if name in (*_RESHAPING, "convert_element_type") and self._is_infinite(operands[0]):
-            self._infinities[id(results[0])] = results[0]
         if name in _COMPARISONS and _is_real(eqn.invars[0]) and eqn.invars[0] is not eqn.invars[1]:
             self._margins[id(results[0])] = results[0], [operands[0] - operands[1]]
+        elif margins and name == "convert_element_type" and has_derivative(eqn.outvars[0]):
+            return [_undecided_at_zeros(results[0], margins, True)]
         elif margins and name in ("not", "and", "or", "xor", "convert_element_type"):
             self._margins[id(results[0])] = results[0], margins
         elif margins and name in _RESHAPING:
             self._margins[id(results[0])] = results[0], [_like(eqn, operands[0], margin) for margin in margins]
-        elif margins and name in ("select_n", "mul") and has_derivative(eqn.outvars[0]):
-            y = _watched_at_zeros(results[0], margins)
-            return [_undecided_at_zeros(y, margins) if any(map(self._is_infinite, operands)) else y]
+        elif margins and name == "select_n" and has_derivative(eqn.outvars[0]):
+            return [_undecided_at_zeros(_watched_at_zeros(results[0], margins), margins, operands[1] != operands[-1])]
         elif name in _KINKS and has_derivative(eqn.outvars[0]):
             return _watched_kink(eqn, operands, results)
         return results
@@ -130,11 +127,6 @@ class _Watched(_Sided):
             return results
         return [_watched_at_zeros(y, margins) if has_derivative(v) else y for y, v in zip(results, eqn.outvars)]
 
-    def _is_infinite(self, x: Any) -> bool:
-        if isinstance(x, jax.Array) or np.ndim(x):
-            return id(x) in self._infinities
-        return bool(np.isinf(x))
-
     def _margins_of(self, operands: Sequence[Any]) -> list[Any]:
         return [margin for operand in operands for margin in self._margins.get(id(operand), (None, ()))[1]]
 
@@ -144,7 +136,7 @@ def _watched_kink(eqn: JaxprEqn, operands: list[Any], results: list[Any]) -> lis
     if not _is_real(eqn.invars[0]):
         return [_watched(y, jnp.real(x) + jnp.pi * jnp.imag(x), x == 0)] if name in ("abs", "sign") else results
     if name in ("abs", "sign"):
-        return [_watched_at_zeros(y, [x])]
+        return [_watched_at_zeros(y, [x]) if name == "abs" else _undecided_at_zeros(y, [x], True)]
     if name in ("max", "min", "clamp"):
         return [_watched_at_zeros(y, [a - b for a, b in pairwise(operands)])]
     if name in ("reduce_max", "reduce_min"):
@@ -181,10 +173,12 @@ def _watched_at_zeros(y: Any, margins: Sequence[Any]) -> Any:
     return y
 
 
-def _undecided_at_zeros(y: Any, margins: Sequence[Any]) -> Any:
-    """Where `y` is infinite its cotangent is zero even if it matters, as for a term of `logsumexp` with no weight."""
+def _undecided_at_zeros(y: Any, margins: Sequence[Any], jumps: Any) -> Any:
+    """Where `y` jumps, it matters even if its cotangent is zero, as the second factor of `x * (x != 0)` does."""
     for margin in margins:
-        y = _undecided(y, jnp.broadcast_to(margin, y.shape).astype(y.dtype), (margin == 0) & jnp.isinf(y))
+        y = _undecided(
+            y, jnp.broadcast_to(margin, y.shape).astype(y.dtype), jnp.broadcast_to((margin == 0) & jumps, y.shape)
+        )
     return y
 
 

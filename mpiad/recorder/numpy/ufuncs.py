@@ -16,7 +16,8 @@ from mpiad.recorder.session import ARRAY_TYPES, Call, Handler, Session, Unsuppor
 from mpiad.recorder.tape import Op, Value
 
 _STATIC_EXPONENTS = range(-4, 9)
-_DECIDING = {*COMPARISONS, np.sign, np.logical_and, np.logical_or, np.logical_not, np.logical_xor}
+_STEPS = (np.sign, np.heaviside)
+_DECIDING = {*COMPARISONS, *_STEPS, np.logical_and, np.logical_or, np.logical_not, np.logical_xor}
 
 
 def apply(session: Session, ufunc: Any, inputs: Sequence[Any], call: Call, out: Any = None) -> Any:
@@ -49,20 +50,21 @@ def apply(session: Session, ufunc: Any, inputs: Sequence[Any], call: Call, out: 
         op, operands = Op.of(_into, op=op, shape=np.shape(result), is_masked=bool(kept)), [*kept, *operands]
     if name := COMPARISONS.get(ufunc):
         session.decisions.compared(name, compared, operands[-2:], result)
-    elif ufunc is np.sign and is_stepwise and not kept and not np.all(compared[0]):
-        return _sign_of_zero(session, result, op, operands[0], compared[0])
-    elif ufunc is not np.sign:
+    elif ufunc in _STEPS:
+        if is_stepwise and not kept and not np.all(compared[0]):
+            return _step_at_zero(session, result, op, operands, compared[0])
+    else:
         for thing, value in zip(compared, operands[len(kept) :]):
             session.tests_for_zero(thing, value)
     # What a mask leaves of `out` keeps its derivative.
     return note(session, result, op, operands, is_stepwise and not kept)
 
 
-def _sign_of_zero(session: Session, result: Any, op: Op, operand: Value, real: Any) -> Any:
+def _step_at_zero(session: Session, result: Any, op: Op, operands: Sequence[Value], real: Any) -> Any:
     """It stays on the tape, so that it can be taken anew at moved arguments."""
-    if operand.data is not None or not is_representable(result):
+    if (operand := operands[0]).data is not None or not is_representable(result):
         return result
-    decisions, value = session.decisions, session.tape.emit(op, [operand], type_of(result))
+    decisions, value = session.decisions, session.tape.emit(op, operands, type_of(result))
     session.guard(value, result)
     uses = Uses(selects=True) if decisions.masks.may_redecide else None
     decisions.equal(operand, session.tape.constant(np.array(0.0)), np.asarray(np.asarray(real) == 0), uses)
