@@ -350,7 +350,7 @@ def test_one_rank_s_shortcut_is_an_error_on_all():
         (lambda x: W @ jnp.where(x != 0, jnp.sin(x), 0), W),
         (lambda x: W @ (x * jnp.where(x != 0, 1.0, 0.0) + x * (1.0 - (x == 0)) + x * jnp.sign(x) ** 2), 3 * W),
         (lambda x: jax.lax.cond(x[0] == 0, lambda: 0.0, lambda: 3 * x[0]), [3, 0, 0, 0]),
-        (lambda x: W @ jnp.sqrt(x) ** 2, W),
+        (lambda x: W**-8 @ jnp.sqrt(x) ** 2, W**-8),
         (lambda x: W @ jnp.maximum(x, 0), W / 2),  # A true kink, where JAX's choice stands.
     ],
 )

@@ -48,8 +48,10 @@ def settled(
     usual = first.completed(at(1, 0))
     if not sides:
         return usual
-    is_usual = ~limit.agree(sides[0], sides[-1]) | limit.agree(sides[0], usual)
-    return limit.filled(np.where(is_usual, limit.entries(usual), limit.entries(sides[0])))
+    one, other, chosen = map(limit.entries, (sides[0], sides[-1], usual))
+    # JAX's entry has no error of extrapolation, so it also stands wherever it is within that error of the sides.
+    is_close = np.abs(one - chosen) <= 10 * epsilon**0.4 * np.abs(one) + 3 * np.abs(one - other)
+    return limit.filled(np.where(is_close | ~limit.agree(sides[0], sides[-1]), chosen, one))
 
 
 def check_loop(team: Team, loop: Site, claim: Claim, epsilon: float) -> None:
