@@ -66,6 +66,13 @@ def test_a_file_of_the_first_format_opens_and_has_the_same_keys(grad):
             np.testing.assert_equal(dict(new), dict(old))
 
 
+def test_a_result_that_the_script_only_prints_is_no_report(grad):
+    source = "a = 0.0\nJ = 3 * a if a != 0 else 0.0\nK = 2 * a\nprint(J, K)\n"
+    status, _, errors = grad(source, "--of J --wrt a")
+    assert status != 0 and "only at these very arguments" in errors
+    assert "dK/da: 2" in grad(source, "--of K --wrt a")[1]
+
+
 BLOCKS = """\
 import numpy as np
 from mpi4py import MPI

@@ -51,7 +51,8 @@ class ScriptInvocation(Invocation):
             namespace = vars(main)
             namespace[HOOK] = lambda number: self._reach(self.variables[number], namespace, recorder)
             try:
-                exec(self._codes[recorder is not None], namespace)
+                with recording.script_with_result(self.script.path, self.result):
+                    exec(self._codes[recorder is not None], namespace)
             except (TypeError, IndexError) as error:
                 for name in self._integers:
                     error.add_note(f"--wrt has made the integer {name} a float. A count or an index has no derivative.")

@@ -8,6 +8,7 @@ loops and staged.
 from mpiad.recorder.blocks import site_of
 from mpiad.recorder.calls import returns_passive_copy
 from mpiad.recorder.decisions.probe import Probe, Series, closes_in
+from mpiad.recorder.decisions.statements import script_with_result
 from mpiad.recorder.operations import numpy_semantics
 from mpiad.recorder.recording import Recorder, Recording, Whole
 from mpiad.recorder.registry import register
@@ -32,5 +33,6 @@ __all__ = [
     "passive_copy",
     "register",
     "returns_passive_copy",
+    "script_with_result",
     "site_of",
 ]

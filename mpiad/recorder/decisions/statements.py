@@ -1,6 +1,7 @@
 """What a comparison is for, from the statement that it stands in."""
 
 import ast
+import contextlib
 import functools
 import linecache
 import re
@@ -27,18 +28,31 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
 
 
+_results: dict[str, str] = {}  # For the script that is running, the variable that is differentiated.
+
+
+@contextlib.contextmanager
+def script_with_result(path: str, name: str) -> Iterator[None]:
+    """No other top-level variable of this script is read from outside. Any of a module's may be."""
+    _results[path] = name
+    try:
+        yield
+    finally:
+        del _results[path]
+
+
 def role_of(site: Site) -> Role:
-    return _roles("".join(linecache.getlines(site.file))).get(site.line, Role.OTHER)
+    return _roles("".join(linecache.getlines(site.file)), _results.get(site.file)).get(site.line, Role.OTHER)
 
 
 @functools.lru_cache(maxsize=64)
-def _roles(source: str) -> dict[int, Role]:
+def _roles(source: str, result: str | None) -> dict[int, Role]:
     try:
         tree = ast.parse(source)
     except (SyntaxError, RecursionError):  # A notebook's cell may have magic in it.
         return {}
     places = list(_statements(tree, tree, None))
-    enders, reporters = _loop_enders(places), _reporters(places)
+    enders, reporters = _loop_enders(places), _reporters(places, result)
     found = defaultdict[int, set[Role]](set)
     for statement, _, loop in places:
         role = Role.STEERS_SEARCH if loop and _ends_by_a_test(loop) else Role.OTHER
@@ -126,7 +140,7 @@ def _names(nodes: list[ast.AST]) -> list[str]:
     return [n.id if isinstance(n, ast.Name) else n.attr for n in nodes if isinstance(n, ast.Name | ast.Attribute)]
 
 
-def _reporters(places: list[_Place]) -> set[ast.stmt]:
+def _reporters(places: list[_Place], result: str | None) -> set[ast.stmt]:
     """The statements that only print, log or raise, and those whose results only such statements read."""
     readers = defaultdict[tuple[ast.AST, str], set[ast.stmt]](set)
     for statement, scope, _ in places:
@@ -143,7 +157,8 @@ def _reporters(places: list[_Place]) -> set[ast.stmt]:
             return reporters.issuperset([*statement.body, *statement.orelse]) and _only_reads(statement.test)
         if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
             uses = readers[scope, target.id] - {statement}
-            is_local = len(statement.targets) == 1 and target.id not in declared
+            is_exported = isinstance(scope, ast.Module) and result in (None, target.id)
+            is_local = len(statement.targets) == 1 and target.id not in declared and not is_exported
             return is_local and bool(uses) and uses <= reporters and _only_reads(statement.value)
         return isinstance(statement, ast.Pass | ast.Raise | ast.Assert) or (
             isinstance(statement, ast.Expr) and _only_reads(statement.value)
