@@ -207,7 +207,24 @@ def by_sign(x):
     return W @ y
 
 
+def written_by_a_ufunc(x):
+    y = np.zeros(4)
+    if x[0] != 0:
+        np.sum([x, x], axis=0, out=y)
+    return W @ y
+
+
+def written_by_another_name(x):
+    y = np.zeros(4)
+    target = y if x[0] != 0 else 0 * W
+    target += x
+    print(target)
+    return W @ y
+
+
 SHORTCUTS = {
+    "out=": written_by_a_ufunc,
+    "another name": written_by_another_name,
     "==": skipping(lambda x: x[0] == 0),
     "not": skipping(lambda x: not x[0]),
     "bool": skipping(lambda x: not bool(x[0])),
@@ -285,6 +302,18 @@ def reporting(x):
     return W @ x
 
 
+def with_statistics(x):
+    peak, zeros = 0.0, 0
+    for entry in x:
+        if abs(entry) > peak:
+            peak = abs(entry)
+        if entry == 0:
+            zeros += 1
+    digits = np.log10(peak) if peak > 0 else -16
+    print(digits, zeros)
+    return W @ x
+
+
 def with_fixed_zeros(x):
     padded = np.pad(x + 1, 1)
     return W @ padded[padded != 0]
@@ -302,6 +331,7 @@ def limited(x):
     "fn",
     [
         reporting,
+        with_statistics,
         with_fixed_zeros,
         limited,
         lambda x: W @ x + sum(relu(u) ** 2 for u in np.diff(x)),

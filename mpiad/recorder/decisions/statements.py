@@ -23,7 +23,9 @@ _OUTPUT = re.compile(r"p?print|debug|info|warn|warning|error|critical|write|flus
 _PURE = re.compile(
     r"abs|all|allclose|any|array_equal|bool|count_nonzero|flatnonzero|float|format|int|isclose|join|len|max|mean|min"
     r"|nonzero|norm|repr|round|sign|sqrt|str|sum|unique|where|allreduce|reduce|\w*Error|\w*Exception"
+    r"|argmax|argmin|astype|dot|exp|isfinite|isinf|isnan|item|log|log2|log10|maximum|minimum|std|var|Wtime|perf_counter"
 )
+_ALL_VARIABLES = ("locals", "globals", "vars", "eval")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
 
@@ -56,7 +58,7 @@ def _roles(source: str, result: str | None) -> dict[int, Role]:
     found = defaultdict[int, set[Role]](set)
     for statement, _, loop in places:
         role = Role.STEERS_SEARCH if loop and _ends_by_a_test(loop) else Role.OTHER
-        role = Role.ENDS_LOOP if statement in enders else Role.REPORTS if statement in reporters else role
+        role = Role.REPORTS if statement in reporters else Role.ENDS_LOOP if statement in enders else role
         head = _head(statement)
         if any(isinstance(node, ast.Lambda) for part in head for node in ast.walk(part)):
             role = Role.OTHER  # The comparison may be the lambda's.
@@ -143,34 +145,59 @@ def _names(nodes: list[ast.AST]) -> list[str]:
 def _reporters(places: list[_Place], result: str | None) -> set[ast.stmt]:
     """The statements that only print, log or raise, and those whose results only such statements read."""
     readers = defaultdict[tuple[ast.AST, str], set[ast.stmt]](set)
+    borrowed = set[tuple[ast.AST, str]]()  # The variables that may hold an array which has another name.
     for statement, scope, _ in places:
+        is_a_count = isinstance(statement, ast.Assign) and _is_literal(statement.value)
         # All that a nested function reads counts as read by its definition.
         for part in [statement] if isinstance(statement, _SCOPES) else _head(statement):
             for node in ast.walk(part):
-                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+                if isinstance(node, ast.arg):
+                    borrowed.add((statement, node.arg))
+                elif isinstance(node, ast.Name) and (isinstance(node.ctx, ast.Load) or _is_updated(node, statement)):
                     readers[scope, node.id].add(statement)
+                elif isinstance(node, ast.Name) and not is_a_count:
+                    borrowed.add((scope, node.id))
     declared = {name for s, _, _ in places if isinstance(s, ast.Global | ast.Nonlocal) for name in s.names}
-    reporters = set[ast.stmt]()
+    # A running maximum reads itself, so all are reporters until they are shown not to be.
+    reporters = {statement for statement, _, _ in places}
+
+    def is_only_reported(target: ast.expr, scope: ast.AST) -> bool:
+        if not isinstance(target, ast.Name) or target.id in declared:
+            return False
+        is_exported = isinstance(scope, ast.Module) and result in (None, target.id)
+        return not is_exported and all(readers[scope, name] <= reporters for name in (target.id, *_ALL_VARIABLES))
 
     def reports(statement: ast.stmt, scope: ast.AST) -> bool:
-        if isinstance(statement, ast.If):
-            return reporters.issuperset([*statement.body, *statement.orelse]) and _only_reads(statement.test)
-        if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
-            uses = readers[scope, target.id] - {statement}
-            is_exported = isinstance(scope, ast.Module) and result in (None, target.id)
-            is_local = len(statement.targets) == 1 and target.id not in declared and not is_exported
-            return is_local and bool(uses) and uses <= reporters and _only_reads(statement.value)
-        return isinstance(statement, ast.Pass | ast.Raise | ast.Assert) or (
-            isinstance(statement, ast.Expr) and _only_reads(statement.value)
-        )
+        match statement:
+            case ast.If(test, body, orelse):
+                return reporters.issuperset([*body, *orelse]) and _only_reads(test)
+            case ast.Assign([target], value):
+                return is_only_reported(target, scope) and _only_reads(value)
+            case ast.AugAssign(ast.Name(name) as target, _, value):
+                is_own = isinstance(scope, ast.FunctionDef) and (scope, name) not in borrowed
+                return is_own and is_only_reported(target, scope) and _only_reads(value)
+            case ast.Expr(ast.Call(function)) if any(map(_PURE.fullmatch, _names([function]))):
+                return False  # Its result is dropped, so it writes to an argument.
+            case ast.Expr(value):
+                return _only_reads(value)
+        return isinstance(statement, ast.Pass | ast.Raise | ast.Assert)
 
-    while more := {s for s, scope, _ in reversed(places) if s not in reporters and reports(s, scope)}:
-        reporters |= more
+    while others := {s for s, scope, _ in places if s in reporters and not reports(s, scope)}:
+        reporters -= others
     return reporters
+
+
+def _is_literal(value: ast.expr) -> bool:
+    return all(map(_is_literal, value.elts)) if isinstance(value, ast.Tuple) else isinstance(value, ast.Constant)
+
+
+def _is_updated(name: ast.Name, statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.AugAssign) and name is statement.target
 
 
 def _only_reads(expression: ast.expr) -> bool:
     nodes = list(ast.walk(expression))
     called = [_names([node.func]) or [""] for node in nodes if isinstance(node, ast.Call)]
     is_known = all(_PURE.fullmatch(name) or _OUTPUT.fullmatch(name) for (name,) in called)
-    return is_known and not any(isinstance(node, ast.NamedExpr | ast.Yield | ast.YieldFrom) for node in nodes)
+    writes = any(isinstance(node, ast.keyword) and node.arg == "out" for node in nodes)
+    return is_known and not writes and not any(isinstance(n, ast.NamedExpr | ast.Yield | ast.YieldFrom) for n in nodes)
