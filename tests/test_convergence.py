@@ -209,6 +209,18 @@ def test_events_and_end_times_are_no_solvers():
     assert mpiad.grad(bouncing)(2.0) == pytest.approx(slope, rel=1e-5)
 
 
+def test_a_limit_against_a_blow_up_is_no_tolerance():
+    def growth(u):
+        step = 0
+        while step < 3 and abs(u) < 1e3:
+            u, step = 2 * u, step + 1
+            if not np.isfinite(u) or abs(u) > 1e6:
+                return 1e30
+        return u
+
+    assert mpiad.grad(growth)(0.0) == 8
+
+
 def test_conjugate_gradients_on_a_high_contrast_is_refused():
     x, y = np.meshgrid(*[np.linspace(0, 1, 16)] * 2)
 

@@ -22,13 +22,14 @@ import numpy as np
 
 from mpiad.errors import Error, Site, located
 from mpiad.gradient.differences import BOUND
-from mpiad.recorder import Probe, Series, closes_in
+from mpiad.recorder import Probe, Series, closes_in, leaves_when_large
 from mpiad.runtime.team import Team
 
 _STEPS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 _FIRST, _TINY = 1e-2, 1e-5
 # A derivative lags behind its value. Its residual may be this many tolerances, or the few if the tolerance is coarse.
 _LAG, _LEAST_LAG, _COARSE = 300, 30, 0.03
+_LEAST_LIMIT = 0.1  # Of a test that gives up when a number is large, as after a blow-up.
 _ALIKE = 3  # Two slopes are the same if they differ by no more than this factor.
 
 _IMPLICIT = (
@@ -90,6 +91,7 @@ class _Loop:
         self._residuals, self._tolerances = base[:, series.entries]
         self._is_met = (self._residuals >= 0) & (self._residuals < self._tolerances)
         self._exits = self._is_met.copy()
+        self._is_a_limit = leaves_when_large(series.site) & (self._tolerances >= _LEAST_LIMIT)
 
     def forget_corrected(self, loops: Sequence["_Loop"]) -> None:
         """An outer solver's next pass corrects what an inner one left, as Newton's method does for a linear solve."""
@@ -161,7 +163,7 @@ class _Loop:
 
     def _is_blind(self, step: float) -> np.ndarray:
         """Whether a residual of exactly zero has moved, in a loop that never made a pass. That needs no unit."""
-        return np.asarray(self._is_met.all() & (self._residuals == 0) & (self._moved(step) > 0))
+        return np.asarray(self._is_met.all() & ~self._is_a_limit & (self._residuals == 0) & (self._moved(step) > 0))
 
     def _grows(self) -> np.ndarray:
         return np.asarray((self._moved(_FIRST) > 100 * self._moved(_STEPS[-1])) & (self._moved(_STEPS[-1]) > 0))

@@ -8,7 +8,7 @@ loops and staged.
 from mpiad.recorder.blocks import site_of
 from mpiad.recorder.calls import returns_passive_copy
 from mpiad.recorder.decisions.probe import Probe, Series, closes_in
-from mpiad.recorder.decisions.statements import script_with_result
+from mpiad.recorder.decisions.statements import leaves_when_large, script_with_result
 from mpiad.recorder.operations import numpy_semantics
 from mpiad.recorder.recording import Recorder, Recording, Whole
 from mpiad.recorder.registry import register
@@ -28,6 +28,7 @@ __all__ = [
     "implicit",
     "is_library",
     "is_representable",
+    "leaves_when_large",
     "module_code",
     "numpy_semantics",
     "passive_copy",

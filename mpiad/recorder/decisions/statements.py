@@ -27,6 +27,7 @@ _PURE = re.compile(
 )
 _ALL_VARIABLES = ("locals", "globals", "vars", "eval")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
+_ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
 
 
@@ -47,13 +48,36 @@ def role_of(site: Site) -> Role:
     return _roles("".join(linecache.getlines(site.file)), _results.get(site.file)).get(site.line, Role.OTHER)
 
 
+def leaves_when_large(site: Site) -> bool:
+    """Whether the line reads as a limit, such as `if speed > 1e6: break`, and not as a tolerance."""
+    return site.line in _limits("".join(linecache.getlines(site.file)))
+
+
+@functools.lru_cache(maxsize=64)
+def _limits(source: str) -> set[int]:
+    lines = set[int]()
+    for statement, _, _ in _places(source):
+        if isinstance(statement, ast.If | ast.While):
+            leaves = isinstance(statement, ast.If) and any(
+                isinstance(s, ast.Break | ast.Return) for s in statement.body
+            )
+            if (leaves or isinstance(statement, ast.While)) and set(_holds_when_large(statement.test)) == {leaves}:
+                lines.update(range(statement.test.lineno, (statement.test.end_lineno or 0) + 1))
+    return lines
+
+
+def _holds_when_large(test: ast.AST) -> Iterator[bool]:
+    """For each ordering in a test, whether a large left operand makes the test true."""
+    if isinstance(test, ast.Compare):
+        yield from (isinstance(op, ast.Gt | ast.GtE) for op in test.ops if isinstance(op, _ORDERINGS))
+    is_negated = isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not | ast.Invert)
+    for child in ast.iter_child_nodes(test):
+        yield from (holds != is_negated for holds in _holds_when_large(child))
+
+
 @functools.lru_cache(maxsize=64)
 def _roles(source: str, result: str | None) -> dict[int, Role]:
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, RecursionError):  # A notebook's cell may have magic in it.
-        return {}
-    places = list(_statements(tree, tree, None))
+    places = _places(source)
     enders, reporters = _loop_enders(places), _reporters(places, result)
     found = defaultdict[int, set[Role]](set)
     for statement, _, loop in places:
@@ -72,6 +96,14 @@ def _roles(source: str, result: str | None) -> dict[int, Role]:
 
 # A statement, its function or module, and the innermost loop around it there.
 _Place = tuple[ast.stmt, ast.AST, ast.stmt | None]
+
+
+def _places(source: str) -> list[_Place]:
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, RecursionError):  # A notebook's cell may have magic in it.
+        return []
+    return list(_statements(tree, tree, None))
 
 
 def _statements(node: ast.AST, scope: ast.AST, loop: ast.stmt | None) -> Iterator[_Place]:
