@@ -192,6 +192,17 @@ def test_a_bisection_is_refused(search, a):
         mpiad.grad(search)(a)
 
 
+def test_a_switch_that_chatters_is_no_search():
+    def thermostat(power):
+        temperature, total, step = 0.0, 0.0, 0
+        while step < 200:
+            temperature += power * (0.011 if temperature < 1 else -0.0071)
+            total, step = total + temperature, step + 1
+        return total
+
+    assert mpiad.grad(thermostat)(0.7) == pytest.approx(thermostat(0.7) / 0.7)
+
+
 def test_events_and_end_times_are_no_solvers():
     def bouncing(gravity):
         height, speed, t = 1.0, 0.0, 0.0

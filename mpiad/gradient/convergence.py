@@ -19,6 +19,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from mpiad.errors import Error, Site, located
 from mpiad.gradient.differences import BOUND
@@ -30,6 +31,7 @@ _FIRST, _TINY = 1e-2, 1e-5
 # A derivative lags behind its value. Its residual may be this many tolerances, or the few if the tolerance is coarse.
 _LAG, _LEAST_LAG, _COARSE = 300, 30, 0.03
 _LEAST_LIMIT = 0.1  # Of a test that gives up when a number is large, as after a blow-up.
+_SHORTEST_CHATTER, _WIDEST_CHATTER = 48, 12  # In tests, and as a ratio of their margins.
 _ALIKE = 3  # Two slopes are the same if they differ by no more than this factor.
 
 _IMPLICIT = (
@@ -195,4 +197,14 @@ def _is_a_search(series: Series, base: np.ndarray, moved: np.ndarray, epsilon: f
     margins, moved_margins = (a - b for a, b in (base[:, series.entries], moved[:, series.entries]))
     changes = np.abs(moved_margins - margins)
     noise = 1000 * epsilon * np.abs(base[:, series.entries]).max()
-    return closes_in(margins, (changes > 2 * np.abs(margins)) & (changes > noise))
+    return closes_in(margins, (changes > 2 * np.abs(margins)) & (changes > noise) & ~_chatters(margins, noise))
+
+
+def _chatters(margins: np.ndarray, noise: float) -> np.ndarray:
+    """Which tests go this way and that by margins that keep one size, as those of friction or a thermostat do."""
+    if len(margins) < _SHORTEST_CHATTER:
+        return np.zeros(len(margins), bool)
+    sizes = sliding_window_view(sliding_window_view(np.abs(margins), 4).max(1), _SHORTEST_CHATTER - 3)
+    turns = sliding_window_view(np.diff(margins > 0), _SHORTEST_CHATTER - 1).sum(1)
+    starts = (turns >= 4) & (sizes.min(1) > np.maximum(sizes.max(1) / _WIDEST_CHATTER, noise))
+    return np.asarray(np.convolve(starts, np.ones(_SHORTEST_CHATTER)) > 0)
