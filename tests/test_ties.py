@@ -222,7 +222,17 @@ def written_by_another_name(x):
     return W @ y
 
 
+def left_by_an_exception(x):
+    try:
+        if x[0] == 0:
+            raise StopIteration
+        return W @ x
+    except StopIteration:
+        return 0 * x[0]
+
+
 SHORTCUTS = {
+    "an exception": left_by_an_exception,
     "out=": written_by_a_ufunc,
     "another name": written_by_another_name,
     "==": skipping(lambda x: x[0] == 0),

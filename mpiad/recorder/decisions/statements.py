@@ -190,6 +190,8 @@ def _reporters(places: list[_Place], result: str | None) -> set[ast.stmt]:
                 elif isinstance(node, ast.Name) and not is_a_count:
                     borrowed.add((scope, node.id))
     declared = {name for s, _, _ in places if isinstance(s, ast.Global | ast.Nonlocal) for name in s.names}
+    handlers = [handler.type for s, _, _ in places if isinstance(s, ast.Try) for handler in s.handlers if handler.type]
+    caught = {name for kinds in handlers for name in _names(getattr(kinds, "elts", [kinds]))}
     # A running maximum reads itself, so all are reporters until they are shown not to be.
     reporters = {statement for statement, _, _ in places}
 
@@ -208,6 +210,8 @@ def _reporters(places: list[_Place], result: str | None) -> set[ast.stmt]:
             case ast.AugAssign(ast.Name(name) as target, _, value):
                 is_own = isinstance(scope, ast.FunctionDef) and (scope, name) not in borrowed
                 return is_own and is_only_reported(target, scope) and _only_reads(value)
+            case ast.Raise(ast.Call(ast.expr() as kind) | (ast.expr() as kind)):
+                return caught.isdisjoint(_names([kind]))
             case ast.Expr(ast.Call(function)) if any(map(_PURE.fullmatch, _names([function]))):
                 return False  # Its result is dropped, so it writes to an argument.
             case ast.Expr(value):
