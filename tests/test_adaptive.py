@@ -59,5 +59,6 @@ def test_ranks_that_serve_the_function_get_no_extra_calls():
     assert gradient(1.0, lambda f: quad(f, 0, 2)[0]) == pytest.approx(2 * size)
     with pytest.raises(mpiad.LostDerivative, match="active zeros"):
         gradient(0.0, lambda f: quad(f, 0, 2)[0])
-    with pytest.raises(mpiad.LostDerivative, match="max_step="):
-        gradient(0.0, lambda f: solve_ivp(lambda t, y: f(t) - y, (0, 1), [0.0], "RK23", first_step=1).y[0, -1])
+    for a in (0.0, 1e-12):
+        with pytest.raises(mpiad.LostDerivative, match="max_step="):
+            gradient(a, lambda f: solve_ivp(lambda t, y: f(t) - y, (0, 1), [0.0], "RK23", first_step=1).y[0, -1])

@@ -49,7 +49,7 @@ _JUMP = (
 _LEFT_BEHIND = "mpiad has no derivative for the inner state of an implicit ODE solver, only for its t and y."
 _UNCONTROLLED = (
     "the messages of the right-hand side keep mpiad from choosing steps that resolve the derivative.\n"
-    "Use a Runge-Kutta method, with a max_step= that would also suit a solution that is not at rest."
+    "Use a Runge-Kutta method, with a max_step= that would also suit a rough solution, far from rest."
 )
 REASONS = (_NO_STEPS, _JUMP, _UNCONTROLLED)
 
@@ -101,7 +101,7 @@ class _Control:
             solver.h_abs = self._gated(session, solver.h_abs) if solver.t_old is None else solver.h_abs
             message = followed()
             if solver.status == "failed" or not self._prepare(session, logged, y, is_tracked):
-                if np.isinf(solver.max_step) and np.array_equal(solver.y, y):
+                if np.isinf(solver.max_step):
                     self._refuse_if_uncontrolled(session, call)
                 return message
         else:
