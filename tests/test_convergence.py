@@ -192,6 +192,17 @@ def test_a_bisection_is_refused(search, a):
         mpiad.grad(search)(a)
 
 
+def test_a_switch_that_chatters_is_no_search():
+    def thermostat(power):
+        temperature, total, step = 0.0, 0.0, 0
+        while step < 200:
+            temperature += power * (0.011 if temperature < 1 else -0.0071)
+            total, step = total + temperature, step + 1
+        return total
+
+    assert mpiad.grad(thermostat)(0.7) == pytest.approx(thermostat(0.7) / 0.7)
+
+
 def test_events_and_end_times_are_no_solvers():
     def bouncing(gravity):
         height, speed, t = 1.0, 0.0, 0.0
@@ -207,6 +218,18 @@ def test_events_and_end_times_are_no_solvers():
 
     slope = (bouncing(2.0 + 1e-7) - bouncing(2.0 - 1e-7)) / 2e-7
     assert mpiad.grad(bouncing)(2.0) == pytest.approx(slope, rel=1e-5)
+
+
+def test_a_limit_against_a_blow_up_is_no_tolerance():
+    def growth(u):
+        step = 0
+        while step < 3 and abs(u) < 1e3:
+            u, step = 2 * u, step + 1
+            if not np.isfinite(u) or abs(u) > 1e6:
+                return 1e30
+        return u
+
+    assert mpiad.grad(growth)(0.0) == 8
 
 
 def test_conjugate_gradients_on_a_high_contrast_is_refused():
