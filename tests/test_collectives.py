@@ -30,7 +30,8 @@ def test_reductions_of_buffers_and_floats(name):
 
 @pytest.mark.ranks(3)
 def test_a_tie_counts_once_and_a_zero_factor_has_a_gradient():
-    assert mpiad.grad(lambda s: comm.allreduce(s, MPI.MAX), replicated=())(2.0) == (rank == 0)
+    shares = comm.allgather(mpiad.grad(lambda s: comm.allreduce(s, MPI.MAX), replicated=())(2.0))
+    assert sorted(shares) == [0, 0, 1]
     assert mpiad.grad(lambda s: comm.allreduce(s, MPI.PROD))([2.0, 0.0, 5.0][rank]) == [0, 10, 0][rank]
 
 

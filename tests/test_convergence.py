@@ -267,7 +267,7 @@ def test_a_traced_loop_that_stops_at_once(staged):
     x, gradient = jnp.array([2.0, 10.0]), staged(mpiad.grad(traced_root, objective="sum", replicated=()))
     np.testing.assert_allclose(gradient(x, jnp.zeros(2)), [1 / 4, 1 / 13], rtol=1e-4)
     with pytest.raises(
-        (mpiad.Error, jax.errors.JaxRuntimeError), match=f"{line_of(traced_root)}(?s:.*)its derivative has not"
+        (mpiad.Error, jax.errors.JaxRuntimeError), match=f"{line_of(traced_root)}(?s:.*)whose derivative has not"
     ):
         jax.block_until_ready(gradient(x, jnp.array([1.0, 2.0])))
     mpiad.compat.forget_failed_effects()
@@ -276,6 +276,6 @@ def test_a_traced_loop_that_stops_at_once(staged):
 
 def test_a_traced_loop_in_forward_mode():
     x, root = jnp.array([2.0]), jnp.ones(1)
-    with pytest.raises(mpiad.Error, match="its derivative has not"):
+    with pytest.raises(mpiad.Error, match="whose derivative has not"):
         mpiad.jvp(lambda x: traced_root(x, root), (x,), (x,))
     assert mpiad.jvp(lambda x: traced_root(x, root, mpiad.constant), (x,), (x,))[1] == 0

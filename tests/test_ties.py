@@ -338,9 +338,22 @@ def limited(x):
     return total
 
 
+def with_a_stable_step(x):
+    dt, speed = 1.0, abs(x).max()
+    if speed > 1e-12:
+        dt = min(dt, 0.5 / speed)
+    return dt * W @ x
+
+
+def test_a_count_of_equal_numbers_is_refused():
+    with pytest.raises(mpiad.Error, match="counts keys that are equal"):
+        local(mpiad.grad, lambda x: 4 * x[0] if len(set(x)) == 1 else x.sum())(ONES)
+
+
 @pytest.mark.parametrize(
     "fn",
     [
+        with_a_stable_step,
         reporting,
         with_statistics,
         with_fixed_zeros,
@@ -414,3 +427,16 @@ def test_under_jit_a_kink_on_one_rank_is_settled_on_all():
     np.testing.assert_allclose(gradient(jnp.ones(4))[1], W * (1 + np.cos(1) if right == 0 else 2), rtol=1e-5)
     jax.effects_barrier()
     assert len(printed) == 2 * (rank == 1)
+
+
+@pytest.mark.parametrize(
+    "is_zero", [lambda x: ~jnp.any(x != 0), lambda x: jnp.linalg.norm(x) == 0, lambda x: abs(x) < 1e-2**4]
+)
+def test_a_traced_shortcut_is_refused(is_zero):
+    def fn(x):
+        return W @ jnp.where(is_zero(x), 0.0, jnp.sin(x))  # <-
+
+    gradient = local(mpiad.grad, fn)
+    np.testing.assert_allclose(gradient(jnp.ones(4)), W * np.cos(1), rtol=1e-5)
+    with pytest.raises(mpiad.Error, match=f"{line_of(fn)}(?s:.*)Take the shortcut out"):
+        gradient(jnp.zeros(4))

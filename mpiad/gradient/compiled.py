@@ -40,15 +40,15 @@ class Compiled:
         inputs = transform.sharing_of_inputs(local_inputs)
         return self._once(key, lambda: transform.sharing(self.program, inputs, members))
 
-    def deciding_loop(self, arguments: int) -> Site | None:
-        """The line of a while loop whose test depends on the first inputs."""
+    def first_shortcut(self, arguments: int) -> Site | None:
+        """The line of a decision that depends on the first inputs, and may skip work."""
 
         def site() -> Site | None:
             active = [position < arguments for position in range(len(self.program.in_avals))]
-            loop = transform.deciding_loop(self.program, active)
-            return (compat.site_of(loop) or user_site()) if loop else None
+            eqn = transform.first_shortcut(self.program, active)
+            return (compat.site_of(eqn) or user_site()) if eqn else None
 
-        return cast(Site | None, self._once(("loop", arguments), site))
+        return cast(Site | None, self._once(("shortcut", arguments), site))
 
     def tail(self, inputs: Sequence[Any], arguments: int) -> frozenset[str]:
         return transform.describe(self._once("tail", lambda: transform.tails(self.program)[0]), inputs, arguments)

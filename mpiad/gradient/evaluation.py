@@ -51,11 +51,13 @@ class Evaluation:
         self.outputs: list[Any] = []  # Their values.
         self.weights = objective.Weights([])
         self.unsummed: list[Any] = []  # The gradients before those of replicated leaves were summed.
-        loop = None if self.captured.is_recorded else Compiled.of(self.captured).deciding_loop(len(invocation.leaves))
-        epsilons, loops = zip(*team.gather((self.compiled.epsilon, loop)))
+        shortcut = (
+            None if self.captured.is_recorded else Compiled.of(self.captured).first_shortcut(len(invocation.leaves))
+        )
+        epsilons, shortcuts = zip(*team.gather((self.compiled.epsilon, shortcut)))
         self.epsilon: float = max(epsilons)
-        # In a traced program, one that may stop too early.
-        self.loop: Site | None = next(filter(None, loops), None) if can_move(self.epsilon) else None
+        # In a traced program, a decision that may skip work.
+        self.shortcut: Site | None = next(filter(None, shortcuts), None) if can_move(self.epsilon) else None
         self.has_moved = False  # Whether a derivative has met a kink or a singular point.
         self.care = Care.WATCHFUL if can_move(self.epsilon) else Care.PLAIN
 
@@ -198,15 +200,15 @@ class Evaluation:
             return None
         return Probing(self.team, self.invocation, leaves, captured.probe, is_replayed=captured.real is None)
 
-    def check_loop(self, seeded: list[bool], claim: Callable[[Neighbourhood, Values], Claim]) -> None:
-        """Against differences of the seeded outputs, if a traced program has a loop that may have stopped too early."""
-        if self.loop:
+    def check_shortcut(self, seeded: list[bool], claim: Callable[[Neighbourhood, Values], Claim]) -> None:
+        """Against differences of the seeded outputs, if a traced program has a decision that may have skipped work."""
+        if self.shortcut:
             care = Care.PINNED if Compiled.of(self.captured).reports else self.care
 
             def outputs(leaves: list[Any]) -> list[Any]:
                 return list(compress(self._sweep(self._inputs_with(leaves), care, seeded)[0], seeded))
 
-            traced.check_loop(self.team, self.loop, claim(self._near(), outputs), self.epsilon)
+            traced.check_shortcut(self.team, self.shortcut, claim(self._near(), outputs), self.epsilon)
 
     def _near(self) -> Neighbourhood:
         invocation = self.invocation
@@ -254,7 +256,7 @@ class Evaluation:
         with suppress(audit.NotANumber) if is_a_check else nullcontext():
             cotangents = self.settled(first, bars, compute)
         if not captured.is_recorded:
-            self.check_loop(
+            self.check_shortcut(
                 seeded,
                 lambda near, outputs: Claim.of_gradient(
                     team, near, self._summed(cotangents), outputs, bars, first.outputs

@@ -50,7 +50,7 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
         probing.check_tangents(
             dots, result_dots, lambda at: list(compress(outputs_at(at), seeded)), evaluation.has_moved
         )
-    evaluation.check_loop(seeded, lambda near, outputs: Claim.of_tangents(team, near, dots, outputs, result_dots))
+    evaluation.check_shortcut(seeded, lambda near, outputs: Claim.of_tangents(team, near, dots, outputs, result_dots))
     outputs, remaining = captured.real or results[: len(seeded)], iter(result_dots)
     zeros = (jnp if captured.real is None else np).zeros_like
     leaves = [next(remaining) if seed else zeros(output) for output, seed in zip(outputs, seeded)]

@@ -36,7 +36,7 @@ class Subject(NamedTuple):
     names: Sequence[str]
     is_replicated: Sequence[bool]
     epsilon: float
-    loop: Site | None  # Where one depends on the arguments.
+    shortcut: Site | None  # A decision that may skip work.
 
 
 class _Unanswered(Exception):
@@ -45,7 +45,7 @@ class _Unanswered(Exception):
 
 @dataclass
 class _Review:
-    subject: Subject  # With the epsilon and the loop of any rank.
+    subject: Subject  # With the epsilon and the shortcut of any rank.
     is_unsettled: bool
     leaves: list[np.ndarray] = field(default_factory=list)
     answers: list[Derivative] = field(default_factory=list)
@@ -61,10 +61,10 @@ class _Review:
 
         near = Neighbourhood(team, self.leaves, subject.names, subject.is_replicated)
         gradients = traced.settled(team, near, first, at, subject.epsilon) if self.is_unsettled else first.arrays
-        if subject.loop:
+        if subject.shortcut:
             bars = [1 / team.size]
             claim = Claim.of_gradient(team, near, gradients, lambda leaves: at(leaves).outputs, bars, first.outputs)
-            traced.check_loop(team, subject.loop, claim, subject.epsilon)
+            traced.check_shortcut(team, subject.shortcut, claim, subject.epsilon)
         return gradients
 
 
@@ -79,10 +79,10 @@ def reviewed(
         """The review's number, or zero if none is needed."""
         if number:
             return [number]
-        finite, epsilons, loops = zip(*subject.team().gather((bool(is_finite), subject.epsilon, subject.loop)))
-        if not is_a_number or not can_move(max(epsilons)) or (all(finite) and not any(loops)):
+        finite, epsilons, shortcuts = zip(*subject.team().gather((bool(is_finite), subject.epsilon, subject.shortcut)))
+        if not is_a_number or not can_move(max(epsilons)) or (all(finite) and not any(shortcuts)):
             return [0]
-        agreed = subject._replace(epsilon=max(epsilons), loop=next(filter(None, loops), None))
+        agreed = subject._replace(epsilon=max(epsilons), shortcut=next(filter(None, shortcuts), None))
         reviews[new := next(numbers)] = _Review(agreed, is_unsettled=not all(finite))
         return [new]
 

@@ -113,7 +113,7 @@ def value_and_grad(
             for program, care in _programs(compiled)
         ]
         subject = Subject(
-            everyones_team, site, names, invocation.is_replicated, compiled.epsilon, compiled.deciding_loop(count)
+            everyones_team, site, names, invocation.is_replicated, compiled.epsilon, compiled.first_shortcut(count)
         )
         value, results, gradients = reviewed(subject, passes, list(inputs[:count]), compiled.program.out_avals)
         if undeclared:  # Only a number's gradient is compared, so an array's can stay on its device.

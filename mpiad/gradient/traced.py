@@ -16,11 +16,11 @@ from mpiad.gradient.limit import Derivative, Failure, Limit
 from mpiad.gradient.nearby import Neighbourhood
 from mpiad.runtime.team import Team
 
-_STOPPED_EARLY = (
-    "This loop's result has converged, and its derivative has not: that is {:.1e} off, relative to differences. That\n"
-    "happens after a warm start, with a zero or symmetric right-hand side, and in a bisection. Give the solver its\n"
-    "exact derivative with lax.custom_linear_solve or jax.custom_vjp. If the number of passes should count as fixed,\n"
-    "wrap what the loop tests in mpiad.constant(...)."
+_SKIPS = (
+    "The derivative of the path that ran is {:.1e} off, relative to differences. This is the function's first loop or\n"
+    "choice that tests active data. Such a test may skip work at zeros, or end a solver whose result has converged\n"
+    "and whose derivative has not, as after a warm start. Take the shortcut out, or give the solver its derivative\n"
+    "with lax.custom_linear_solve or jax.custom_vjp. If the path should count as fixed, test mpiad.constant(...)."
 )
 
 
@@ -54,8 +54,8 @@ def settled(
     return limit.filled(np.where(is_close | ~limit.agree(sides[0], sides[-1]), chosen, one))
 
 
-def check_loop(team: Team, loop: Site, claim: Claim, epsilon: float) -> None:
-    """For a program with a while loop whose test depends on the arguments."""
+def check_shortcut(team: Team, site: Site, claim: Claim, epsilon: float) -> None:
+    """For a program that has one of the decisions in `transform/shortcuts.py`."""
     with np.errstate(all="ignore"):
         if error := claim.error(team, epsilon, is_at_a_kink=False, may_jump=True):
-            raise Error(located(_STOPPED_EARLY.format(error), loop))
+            raise Error(located(_SKIPS.format(error), site))

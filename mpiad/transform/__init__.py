@@ -4,13 +4,13 @@ from mpiad.transform.activity import useful_inputs
 from mpiad.transform.adjoint import Adjoint, Wanted
 from mpiad.transform.checkpoints import size_of, too_large
 from mpiad.transform.dataflow import coarsest_epsilon, communicators, equations
-from mpiad.transform.exits import deciding_loop
 from mpiad.transform.fingerprint import fingerprint
 from mpiad.transform.fusion import Fusion
 from mpiad.transform.kinks import is_a_report, treated
 from mpiad.transform.optimisation import optimised, work
 from mpiad.transform.plan import Care
 from mpiad.transform.sharing import Sharing, connects, shared_by_both, sharing, sharing_of_inputs
+from mpiad.transform.shortcuts import first_shortcut
 from mpiad.transform.tail import Tail, describe, tails
 
 __all__ = [
@@ -23,10 +23,10 @@ __all__ = [
     "coarsest_epsilon",
     "communicators",
     "connects",
-    "deciding_loop",
     "describe",
     "equations",
     "fingerprint",
+    "first_shortcut",
     "is_a_report",
     "optimised",
     "shared_by_both",

@@ -82,7 +82,10 @@ def _roles(source: str, result: str | None) -> dict[int, Role]:
     found = defaultdict[int, set[Role]](set)
     for statement, _, loop in places:
         role = Role.STEERS_SEARCH if loop and _ends_by_a_test(loop) else Role.OTHER
-        role = Role.REPORTS if statement in reporters else Role.ENDS_LOOP if statement in enders else role
+        if statement in reporters or _only_spares_a_division(statement):
+            role = Role.REPORTS
+        elif statement in enders and (isinstance(statement, ast.If | ast.While) or _may_compare(statement)):
+            role = Role.ENDS_LOOP
         head = _head(statement)
         if any(isinstance(node, ast.Lambda) for part in head for node in ast.walk(part)):
             role = Role.OTHER  # The comparison may be the lambda's.
@@ -92,6 +95,25 @@ def _roles(source: str, result: str | None) -> dict[int, Role]:
     # A line may have several statements, and counts as a report only if all are.
     order = (Role.ENDS_LOOP, Role.STEERS_SEARCH, Role.OTHER, Role.REPORTS)
     return {line: min(roles, key=order.index) for line, roles in found.items()}
+
+
+def _may_compare(statement: ast.stmt) -> bool:
+    return any(isinstance(node, ast.Compare | ast.Call) for node in ast.walk(statement))
+
+
+def _only_spares_a_division(statement: ast.stmt) -> bool:
+    """As `if speed > 0: dt = min(dt, c / speed)` does. Near zero the quotient loses, so both paths are the same."""
+    match statement:
+        case ast.If(
+            ast.Compare(ast.Name(tested), [ast.Gt() | ast.NotEq()], [ast.Constant() | ast.Name()]),
+            [ast.Assign([target], ast.Call(ast.Name("min") | ast.Attribute(attr="minimum"), [_, _] as limits))],
+            [],
+        ):
+            others = [limit for limit in limits if ast.unparse(limit) != ast.unparse(target)]
+            match others:
+                case [ast.BinOp(dividend, ast.Div(), ast.Name(divisor))]:
+                    return divisor == tested and tested not in _names(list(ast.walk(dividend)))
+    return False
 
 
 # A statement, its function or module, and the innermost loop around it there.
