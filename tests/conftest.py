@@ -5,7 +5,6 @@ aborts that job, since the other ranks may be waiting, and the remaining tests g
 """
 
 import atexit
-import collections
 import json
 import os
 import tempfile
@@ -32,18 +31,13 @@ else:  # A cache of this run's own, which its jobs share.
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--every", type=int, default=1, metavar="N", help="run every test, but only every Nth of its cases"
-    )
+    parser.addoption("--every", type=int, default=1, metavar="N", help="run only every Nth test")
 
 
 def pytest_collection_modifyitems(config, items):
-    seen, kept, dropped = collections.Counter(), [], []
-    for item in items:
-        (dropped if seen[item.function] % config.getoption("every") else kept).append(item)
-        seen[item.function] += 1
-    config.hook.pytest_deselected(items=dropped)
-    items[:] = kept
+    every = config.getoption("every")
+    config.hook.pytest_deselected(items=[item for number, item in enumerate(items) if number % every])
+    items[:] = items[::every]
 
 
 def pytest_configure(config):

@@ -180,8 +180,7 @@ def test_a_history_and_a_table_are_free():
 
     def logs(x):
         history[tuple(x)] = history[x.tobytes()] = value = total(x**2)
-        print(len(set(x * 0)))
-        print(history.setdefault(str(x), value))
+        print(len(set(x * 0)), history.setdefault(str(x), value))
         return history[tuple(x)]
 
     def looks_up(x):

@@ -345,11 +345,6 @@ def with_a_stable_step(x):
     return dt * W @ x
 
 
-def test_a_count_of_equal_numbers_is_refused():
-    with pytest.raises(mpiad.Error, match="counts keys that are equal"):
-        local(mpiad.grad, lambda x: 4 * x[0] if len(set(x)) == 1 else x.sum())(ONES)
-
-
 @pytest.mark.parametrize(
     "fn",
     [

@@ -31,7 +31,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Nothing that these return or change can carry a derivative that the shadow does not already know.
 _READERS = {
-    *(isinstance, issubclass, type, id, range, slice, hasattr, callable),
+    *(len, isinstance, issubclass, type, id, range, slice, hasattr, callable),
     *(delattr, object, property, staticmethod, classmethod, functools.partial, itertools.repeat),
     *(types.SimpleNamespace, collections.namedtuple),
     *(dataclasses.replace, dataclasses.fields, *numpy_table.READERS),

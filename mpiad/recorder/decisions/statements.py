@@ -7,6 +7,7 @@ import linecache
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextvars import ContextVar
 from enum import Enum, auto
 
 from mpiad.errors import Site
@@ -31,21 +32,25 @@ _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
 
 
-_results: dict[str, str] = {}  # For the script that is running, the variable that is differentiated.
+# The path of the script that this thread runs, and the variable that is differentiated.
+_script: ContextVar[tuple[str, str] | None] = ContextVar("script", default=None)
 
 
 @contextlib.contextmanager
 def script_with_result(path: str, name: str) -> Iterator[None]:
     """No other top-level variable of this script is read from outside. Any of a module's may be."""
-    _results[path] = name
+    token = _script.set((path, name))
     try:
         yield
     finally:
-        del _results[path]
+        _script.reset(token)
 
 
 def role_of(site: Site) -> Role:
-    return _roles("".join(linecache.getlines(site.file)), _results.get(site.file)).get(site.line, Role.OTHER)
+    path, name = _script.get() or ("", None)
+    return _roles("".join(linecache.getlines(site.file)), name if path == site.file else None).get(
+        site.line, Role.OTHER
+    )
 
 
 def leaves_when_large(site: Site) -> bool:

@@ -34,10 +34,6 @@ _MATCHED = (
     "A key that holds active data matches one from an earlier call, or from another variable with an equal value.\n"
     f"What was kept for that key has the wrong derivative.\n{_FIX}"
 )
-_COUNTED = (
-    "This counts keys that are equal only at these very arguments, so the path that follows holds nowhere else.\n"
-    "Count mpiad.constant(...) of them if that should stay fixed, or start from arguments that are not so special."
-)
 _MERGED = (
     "it comes from a dict or a set that has merged active keys, which are equal here and have different derivatives.\n"
     "Keep the numbers in a list or an array."
@@ -321,15 +317,6 @@ def _hash(session: Session, call: Call) -> Any:
     return lineage.pass_on(session, result, made_from, to_small_integers=True)
 
 
-def _count(session: Session, call: Call) -> Any:
-    """For `len`. Keys that are equal only at these arguments count as one."""
-    container = call.args[0] if call.args else None
-    record = session.kept(_State).records.get(id(container)) if session.shadow.key_hashes else None
-    if record and record.merged and role_of(call.site) is not Role.REPORTS:
-        session.refuse(call, [lineage.value(session, record.merged)], _COUNTED)
-    return call.run()
-
-
 def _lookup(session: Session, call: Call) -> Any:
     return get(session, call.args[0], call.args[1], call.site, call.run) if call.args[1:] else call.run()
 
@@ -360,5 +347,4 @@ HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys((dict.__contains__, set.__contains__, frozenset.__contains__, operator.contains), _contains),
     **dict.fromkeys((dict.__setitem__, OrderedDict.__setitem__), _store),
     hash: _hash,
-    len: _count,
 }

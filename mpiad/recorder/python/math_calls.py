@@ -4,7 +4,7 @@ import cmath
 import functools
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from mpiad import functions
+from mpiad.recorder import unknown
 from mpiad.recorder.numpy import ufunc_table, ufuncs
 from mpiad.recorder.session import Call, Handler, Session, Unsupported, type_of
 from mpiad.recorder.signatures import Entry, handler_of
@@ -83,13 +84,24 @@ def _of_numbers(function: Callable[..., Any], dtype: np.dtype, is_stepwise: bool
     return handler
 
 
+def _of_iterables(handler: Handler) -> Handler:
+    def listing(session: Session, call: Call) -> Any:
+        args = tuple(list(arg) if isinstance(arg, Iterator) else arg for arg in call.args)
+        try:
+            return handler(session, call._replace(args=args))
+        except Unsupported:  # The iterators are used up, so the call cannot be made as it was given.
+            return unknown.call_unknown(session, call._replace(args=args))
+
+    return listing
+
+
 def _handlers() -> dict[Any, Handler]:
     handlers: dict[Any, Handler] = {}
     for module, dtype in ((math, np.dtype(float)), (cmath, np.dtype(complex))):
         for name, function in vars(module).items():
             ufunc = vars(np).get(_NUMPY_NAMES.get(name, name))
             if name in _OF_SEQUENCES:
-                handlers[function] = handler_of(Entry("$p $q", _OF_SEQUENCES[name]))
+                handlers[function] = _of_iterables(handler_of(Entry("$p $q", _OF_SEQUENCES[name])))
             elif name in _OWN:
                 handlers[function] = _of_numbers(_OWN[name], dtype, False)
             elif isinstance(ufunc, np.ufunc) and ufunc in ufunc_table.PAIRS:
