@@ -188,7 +188,8 @@ def call(function: Any, site: int) -> Any:
     if _numbers and id(function) in _ON_NUMBERS:
         called = _numbers.call(function, partial(calls.intercept, _session, _swap, function, SITES[site]), site)
         return integers.rounding_numbers(_session, called, SITES[site]) if id(function) in _ROUNDING else called
-    return calls.intercept(_session, _swap, function, SITES[site])
+    called = calls.intercept(_session, _swap, function, SITES[site])
+    return _session.on_call(function, called, SITES[site]) if _session.on_call else called
 
 
 def truth(value: Any, site: int) -> Any:
