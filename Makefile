@@ -45,6 +45,7 @@ MEASURE := MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=1000000000 M
 	$(BIN)/mpiexec -n 2 $(BIN)/python
 
 bench: $(INSTALLED)
+	@$(BIN)/python benchmarks/costs.py
 	@$(MEASURE) benchmarks/gradients.py
 	@$(MEASURE) benchmarks/exchange.py
 	@$(MEASURE) benchmarks/memory.py jit

@@ -4,7 +4,7 @@ import statistics
 
 import jax
 import numpy as np
-from solvers import fields, heat, wave
+from solvers import fields, heat, noisy, wave
 from timing import REPEATS, ratio, report, seconds
 
 import mpiad
@@ -20,7 +20,8 @@ def cost(fn, args, **options):
 jitted, first = cost(heat, fields(512, 512), jit=True)
 report("Gradient for `u`, `jit=True` / forward run", jitted, 0.8)
 report("The same for `u` and `k`", cost(heat, fields(512, 512), jit=True, argnums=(0, 1))[0], 2.5)
-report("Gradient for `u`, recording on each call / forward run", cost(heat, fields(512, 512))[0], 2.5)
+report("Gradient for `u`, by default / forward run", cost(heat, fields(512, 512))[0], 0.8)
+report("The same where every call must run the function", cost(noisy(heat), fields(512, 512))[0], 2.5)
 report(
     "3-D wave, 64 x 64 x 64 a rank, swapped buffers, `jit=True` / forward run",
     cost(wave, fields(64, 64, 64), jit=True)[0],
@@ -30,7 +31,7 @@ report("First call less a later one, empty cache, in seconds", first, 3)
 report("The first row at ten times the steps", cost(heat, (*fields(512, 512), 1000), jit=True)[0])
 report("The first row at ten times the cells", cost(heat, fields(1620, 1620), jit=True)[0])
 report("The first row at 32 x 32 cells", cost(heat, fields(32, 32), jit=True)[0])
-report("The third row at 32 x 32 cells", cost(heat, fields(32, 32))[0])
+report("The fourth row at 32 x 32 cells", cost(noisy(heat), fields(32, 32))[0])
 
 compiling = []
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 from mpi4py import MPI
+from solvers import noisy
 
 import mpiad
 from mpiad import ops
@@ -53,7 +54,8 @@ def watch(what, call, x, count):
 
 
 watch("replays", mpiad.grad(recorded, jit=True), np.ones(1000), 10_000)
-watch("recordings", mpiad.grad(recorded), np.ones(1000), 10_000)
+watch("default calls", mpiad.grad(recorded), np.ones(1000), 10_000)
+watch("calls that must run the function", mpiad.grad(noisy(recorded)), np.ones(1000), 10_000)
 watch("traced calls", mpiad.grad(traced), jnp.ones(1000), 10_000)
 watch("recordings on new communicators", on_a_new_communicator, np.ones(1000), 1_000)
 watch("traced calls on new communicators", on_a_new_communicator, jnp.ones(1000), 1_000)

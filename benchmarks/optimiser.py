@@ -4,6 +4,7 @@ import statistics
 
 import numpy as np
 from mpi4py import MPI
+from solvers import noisy
 from timing import REPEATS, peak_gigabytes, report, seconds
 
 import mpiad
@@ -56,7 +57,7 @@ for operations in (1, 4):
     report("Its peak GB a rank", peak_gigabytes(), operations)
 
 for fn, shape in ((burgers, 1000), (limited, (30, 30))):
-    gradient = mpiad.grad(fn)
+    gradient = mpiad.grad(noisy(fn))
     gradient(field(shape, 0))
     ratios = [
         seconds(gradient, field(shape, seed)) / seconds(gradient, field(shape, seed)) for seed in range(1, 1 + REPEATS)

@@ -34,6 +34,11 @@ def wave(u, speed, steps=100):
     return comm.allreduce(np.sum(u**2))
 
 
+def noisy(fn):
+    """The function with a draw from NumPy's global generator, so that every call has to run it."""
+    return lambda *args: fn(*args) + 1e-9 * comm.allreduce(np.random.random())
+
+
 def fields(*shape):
     """A field with a layer of ghost cells, and a coefficient for each inner cell."""
     rng = np.random.default_rng(comm.rank)
