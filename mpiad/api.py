@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import jax
 
@@ -13,16 +15,19 @@ from mpiad.gradient import arguments, checking, constants, forgotten, forward, s
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.differentiable import call as call_differentiable
 from mpiad.gradient.evaluation import Evaluation
-from mpiad.gradient.replay import Replayer
 from mpiad.gradient.replicated import Item, Replicated, items
+from mpiad.gradient.statistics import Statistics
+from mpiad.gradient.traces import Traces
 from mpiad.recorder import returns_passive_copy
-from mpiad.runtime import communicators, progress
+from mpiad.runtime import communicators
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.team import Team
 from mpiad.verifier.report import Report
 from mpiad.verifier.search import Budget
 
 T = TypeVar("T")
+
+_statistics = WeakKeyDictionary[Callable[..., Any], Statistics]()  # By gradient function.
 
 
 def value_and_grad(
@@ -52,15 +57,15 @@ def value_and_grad(
             keys of a dict argument, or paths such as `[(0, "layer", "w")]`. All else is each rank's own. If it is not
             given, a number that is equal on all ranks and whose gradients differ is an error; `()` allows that.
         comm: The ranks that take part, by default the world.
-        jit: Record `fn` once and replay it for as long as its branches go the same way and its other arguments stay as
-            they are. Globals, random numbers and prints are then frozen, as under `jax.jit`.
+        jit: Skip the prints and other output of `fn` when a recording of it is replayed, and take unknown libraries to
+            have no state of their own. Without it, a replay has all the effects that running `fn` has.
         memory: The bytes that each rank's tape may take. Long loops are checkpointed to fit. By default it is half of
             the node's memory, divided among its ranks.
     """
     _check_callable(fn)
     positions, shared = arguments.positions(argnums), () if replicated is None else items(replicated)
     objective = arguments.check_objective(objective)
-    memory, replayer = arguments.check_memory(memory), Replayer()
+    memory, statistics = arguments.check_memory(memory), Statistics()
     undeclared = user_site() if replicated is None else None  # The line that may have forgotten replicated=.
 
     @functools.wraps(fn, updated=())
@@ -75,15 +80,13 @@ def value_and_grad(
             value, aux, gradients = staged.value_and_grad(everyone, invocation, objective, options, undeclared)
         else:
             team, invocation = _invocation(comm, fn, args, kwargs, positions, shared, has_aux, memory)
-            with progress.shown(team.rank == 0 and progress.is_first_call(fn)):
-                if jit:
-                    value, aux, gradients = replayer.value_and_grad(team, invocation, options, objective)
-                else:
-                    value, aux, gradients = Evaluation(team, invocation, options).value_and_grad(objective)
+            use = functools.partial(Evaluation.value_and_grad, chosen=objective)
+            value, aux, gradients = traces.evaluate(team, invocation, options, use, statistics)
             if undeclared:
                 forgotten.check(team, undeclared, invocation.names, invocation.leaves, jax.tree.leaves(gradients))
         return (value, aux) if has_aux else value, tuple(gradients) if isinstance(argnums, Sequence) else gradients[0]
 
+    traces, _statistics[differentiated] = Traces.of(fn, "grad", bool(jit), differentiated), statistics
     return differentiated
 
 
@@ -108,6 +111,7 @@ def grad(
         value, gradient = both(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient
 
+    _statistics[differentiated] = _statistics[both]
     return differentiated
 
 
@@ -120,7 +124,8 @@ def vjp(
     Those of `replicated` arguments are summed over the ranks. The pullback may be called any number of times.
     """
     shared = items(replicated)
-    evaluation = _evaluation(comm, _options("vjp", None, shared, args), fn, args, {}, range(len(args)), shared, has_aux)
+    team, invocation = _invocation(comm, fn, args, {}, range(len(args)), shared, has_aux)
+    evaluation = Evaluation(team, invocation, _options("vjp", None, shared, args))
     if evaluation.invocation.is_traced:
         # This refuses a linear solve that needs an argument to be the same on all ranks.
         with evaluation.team.together():
@@ -139,7 +144,9 @@ def jvp(
 ) -> tuple[Any, Any]:
     """Run `fn(*primals)`, and return its output and how that changes as the ranks' primals move along the tangents."""
     primals, tangents = _as_arguments(primals), arguments.snapshot(tangents)
-    return forward.jvp(_evaluation(comm, {"the call": "jvp"}, fn, primals, {}, range(len(primals))), tangents)
+    team, invocation = _invocation(comm, fn, primals, {}, range(len(primals)))
+    use = functools.partial(forward.jvp, tangents=tangents)
+    return Traces.of(fn, "jvp").evaluate(team, invocation, {"the call": "jvp"}, use)
 
 
 def hvp(
@@ -155,9 +162,19 @@ def hvp(
     primals, tangents, shared = _as_arguments(primals), arguments.snapshot(tangents), items(replicated)
     objective = arguments.check_objective(objective)
     options = _options("hvp", objective, shared, primals)
-    return tuple(
-        forward.hvp(_evaluation(comm, options, fn, primals, {}, range(len(primals)), shared), objective, tangents)
-    )
+    team, invocation = _invocation(comm, fn, primals, {}, range(len(primals)), shared)
+    use = functools.partial(forward.hvp, chosen=objective, tangents=tangents)
+    return tuple(Traces.of(fn, "hvp").evaluate(team, invocation, options, use))
+
+
+def stats(fn: Callable[..., Any]) -> Statistics:
+    """How often this rank's calls were recorded or replayed, why, and where their time went. Print it. Not collective.
+
+    `fn` is what `grad` or `value_and_grad` has made, or a function that was lately given to those, `jvp` or `hvp`.
+    """
+    _check_callable(fn)
+    own = [_statistics[fn]] if type(fn) is FunctionType and fn in _statistics else Traces.statistics_of(fn)
+    return Statistics.total(own)
 
 
 def differentiable(
@@ -258,10 +275,6 @@ def verify(
     positions = live.inexact_arguments(args) if argnums is None else arguments.positions(argnums)
     team, invocation = _invocation(comm, fn, args, {}, positions)
     return live.verify(team, communicators.or_world(comm), invocation, Budget.of(runs))
-
-
-def _evaluation(comm: MPI.Comm | None, options: dict[str, Any], fn: Any, *described: Any) -> Evaluation:
-    return Evaluation(*_invocation(comm, fn, *described), options)
 
 
 def _invocation(comm: MPI.Comm | None, fn: Any, *described: Any) -> tuple[Team, Invocation]:

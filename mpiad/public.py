@@ -1,7 +1,19 @@
 """What `import mpiad` gives and does."""
 
 from mpiad import ops
-from mpiad.api import adjoint_source, check, constant, differentiable, grad, hvp, jvp, value_and_grad, verify, vjp
+from mpiad.api import (
+    adjoint_source,
+    check,
+    constant,
+    differentiable,
+    grad,
+    hvp,
+    jvp,
+    stats,
+    value_and_grad,
+    verify,
+    vjp,
+)
 from mpiad.errors import Error, LostDerivative
 from mpiad.recorder import implicit, register
 from mpiad.runtime import lowering, startup
@@ -19,6 +31,7 @@ __all__ = [
     "jvp",
     "ops",
     "register",
+    "stats",
     "value_and_grad",
     "verify",
     "vjp",

@@ -1,8 +1,10 @@
 // What Python calls through ctypes. A function returns -1 when it fails, and `mpiad_take_error` then says why.
 
+#include <cstdlib>
 #include <exception>
 #include <string>
 #include <type_traits>
+#include <utility>
 
 #include "cuda_memory.h"
 #include "departures.h"
@@ -15,13 +17,25 @@ namespace {
 
 using mpiad::Departures;
 using mpiad::Handle;
+using mpiad::HostMemory;
+using mpiad::RequestId;
 using mpiad::Runtime;
 
 thread_local std::string text;
 
+template <class Body>
+int Caught(Body body) {
+  try {
+    return body();
+  } catch (const std::exception& error) {
+    Runtime::Get().KeepError(error.what());
+    return -1;
+  }
+}
+
 template <class Owner, class Result, class... Parameters, class... Args>
 int Guarded(Result (Owner::*method)(Parameters...), Args... args) {
-  try {
+  return Caught([&]() -> int {
     if constexpr (std::is_void_v<Result>) {
       (Owner::Get().*method)(args...);
       return 0;
@@ -31,10 +45,13 @@ int Guarded(Result (Owner::*method)(Parameters...), Args... args) {
     } else {
       return (Owner::Get().*method)(args...);
     }
-  } catch (const std::exception& error) {
-    Runtime::Get().KeepError(error.what());
-    return -1;
-  }
+  });
+}
+
+mpiad::Collective::Counts CountsOf(const int* counts, int size) {
+  mpiad::Collective::Counts all;
+  for (int n = 0; n < size; ++n) all.Add(static_cast<std::size_t>(counts[n]));
+  return all;
 }
 
 }  // namespace
@@ -68,6 +85,63 @@ MPIAD_EXPORT int mpiad_close_tape(int tape) { return Guarded(&Runtime::CloseTape
 MPIAD_EXPORT int mpiad_census(int tape) { return Guarded(&Runtime::Census, tape); }
 
 MPIAD_EXPORT int mpiad_usage() { return Guarded(&Runtime::Usage); }
+
+// The posts and waits of handlers.h, on the host's memory, for programs that are not compiled. A post that `reverses` a
+// request is an adjoint, and so is a wait for a negative one. Posts return the forward request.
+
+MPIAD_EXPORT int mpiad_isend(const char* site, int comm, int datatype, int tape, RequestId reverses, void* data,
+                             std::size_t bytes, int peer, int tag, int mode) {
+  return Caught([&] {
+    HostMemory host;
+    return std::abs(Runtime::Get().Isend(host, {site, comm, datatype, tape, reverses != 0}, {data, bytes}, peer, tag,
+                                         static_cast<mpiad::SendMode>(mode), reverses, {}));
+  });
+}
+
+MPIAD_EXPORT int mpiad_irecv(const char* site, int comm, int datatype, int tape, RequestId reverses, std::size_t bytes,
+                             int peer, int tag) {
+  return Caught([&] {
+    return std::abs(Runtime::Get().Irecv({site, comm, datatype, tape, reverses != 0}, bytes, peer, tag, reverses, {}));
+  });
+}
+
+MPIAD_EXPORT int mpiad_wait_send(const char* site, int comm, int datatype, int tape, RequestId id) {
+  return Caught([&] {
+    Runtime::Get().WaitSend({site, comm, datatype, tape, id < 0}, id);
+    return 0;
+  });
+}
+
+MPIAD_EXPORT int mpiad_wait_recv(const char* site, int comm, int datatype, int tape, RequestId id, void* data,
+                                 std::size_t bytes) {
+  return Caught([&] {
+    HostMemory host;
+    Runtime::Get().WaitRecv(host, {site, comm, datatype, tape, id < 0}, id, {data, bytes}, {data, bytes});
+    return 0;
+  });
+}
+
+MPIAD_EXPORT int mpiad_icollective(const char* site, int comm, int datatype, int tape, RequestId reverses, void* data,
+                                   std::size_t bytes, int kind, int op, int root, const int* send, int sends,
+                                   const int* receive, int receives, std::uint64_t terms, std::uint64_t balance) {
+  return Caught([&] {
+    HostMemory host;
+    mpiad::Collective collective{static_cast<mpiad::Collective::Kind>(kind), 0, root, CountsOf(send, sends),
+                                 CountsOf(receive, receives)};
+    collective.checksums = {terms, balance};
+    return std::abs(Runtime::Get().Icollective(host, {site, comm, datatype, tape, reverses != 0}, std::move(collective),
+                                               op, {data, bytes}, reverses));
+  });
+}
+
+MPIAD_EXPORT int mpiad_wait_collective(const char* site, int comm, int datatype, int tape, RequestId id, void* data,
+                                       std::size_t bytes) {
+  return Caught([&] {
+    HostMemory host;
+    Runtime::Get().WaitCollective(host, {site, comm, datatype, tape, id < 0}, id, {data, bytes});
+    return 0;
+  });
+}
 
 MPIAD_EXPORT int mpiad_start_departures(const mpiad::Library* library, Handle comm) {
   return Guarded(&Departures::Start, *library, comm);

@@ -52,8 +52,8 @@ void Runtime::CheckEnvelope(Envelope envelope, Role role, int comm) const {
 
 Runtime::Request Runtime::Prepare(const Call& call, Role role, Envelope envelope, RequestId reverses, Span lent) {
   Request request = Begin(call, role == Role::kSend ? "send" : "receive", role, reverses);
-  // An adjoint is as long as the message that really travelled.
-  if (reverses) envelope.bytes = FindTape(call.tape).Find(reverses).envelope.bytes;
+  // An adjoint has the peer, the tag and the length of the message that really travelled.
+  if (reverses) envelope = FindTape(call.tape).Find(reverses).envelope;
   if (envelope.peer == library_.proc_null) {
     request.envelope = {envelope.peer, 0, 0};
     return request;

@@ -5,10 +5,12 @@ aborts that job, since the other ranks may be waiting, and the remaining tests g
 """
 
 import atexit
+import collections
 import json
 import os
 import tempfile
 import time
+import zlib
 from pathlib import Path
 
 import launching
@@ -16,6 +18,7 @@ import pytest
 
 REPORTS = os.environ.get("MPIAD_TEST_REPORTS")  # Set on the ranks of such a job.
 SECONDS_PER_TEST = 300
+COMPILING = 3  # One test in so many.
 
 _outcomes = {}
 
@@ -32,6 +35,7 @@ else:  # A cache of this run's own, which its jobs share.
 
 def pytest_addoption(parser):
     parser.addoption("--every", type=int, default=1, metavar="N", help="run only every Nth test")
+    parser.addoption("--tier", choices=("mixed", "compiled", "default"), default="mixed", help="what runs the pieces")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -43,11 +47,44 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes): run the test under mpiexec, once for each size")
     config.addinivalue_line("markers", "sanitized: `make sanitize` runs the test too")
+    config.addinivalue_line("markers", "tiers: the test is about which pieces are compiled")
 
 
 @pytest.fixture(autouse=True)
 def _size():
     """Parametrised for tests on ranks."""
+
+
+@pytest.fixture(autouse=True)
+def _no_spare_traces(monkeypatch):
+    """A new gradient function would take over the recordings of an earlier test's."""
+    monkeypatch.setattr("mpiad.gradient.traces._spare", collections.OrderedDict())
+
+
+@pytest.fixture(autouse=True)
+def _tier(request, monkeypatch):
+    """Tests are too small for a piece to repay its compilation, so a fixed share of them compiles every piece."""
+    tier = request.config.getoption("tier")
+    is_chosen = zlib.crc32(request.node.nodeid.encode()) % COMPILING == 0 and not request.node.get_closest_marker(
+        "tiers"
+    )
+    if tier == "compiled" or (tier == "mixed" and is_chosen):
+        monkeypatch.setattr("mpiad.pieces.choosing.repays", lambda *_: True)
+
+
+@pytest.fixture
+def compilations():
+    import jax
+
+    seen = []
+
+    def note(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(note)
 
 
 def pytest_generate_tests(metafunc):
@@ -67,16 +104,17 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     if pyfuncitem.nodeid not in _outcomes:
         items = pyfuncitem.session.items
-        launch(size, [item.nodeid for item in items[items.index(pyfuncitem) :] if size_of(item) == size])
+        tests = [item.nodeid for item in items[items.index(pyfuncitem) :] if size_of(item) == size]
+        launch(size, tests, pyfuncitem.config.getoption("tier"))
     if failure := _outcomes[pyfuncitem.nodeid]:
         pytest.fail(failure, pytrace=False)
     return True
 
 
-def launch(size, tests):
+def launch(size, tests, tier):
     """Give an outcome to every test up to the first that does not pass on all ranks."""
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "output"), "w") as output:
-        arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--keep-duplicates", *tests]
+        arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--keep-duplicates", f"--tier={tier}", *tests]
         job = launching.start(size, *arguments, output=output, MPIAD_TEST_REPORTS=folder, MPIAD_TIMEOUT="100")
         progress, since = 0, time.monotonic()
         while job.poll() is None:

@@ -10,7 +10,7 @@ import jax, numpy as np
 import mpiad
 compiled = []
 jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append(event))
-gradient = mpiad.grad(lambda x: np.sum(x**3), objective="sum")(np.array([2.0]))
+gradient = mpiad.grad(lambda x: np.sum(np.cumprod(x) ** 3), objective="sum")(np.array([2.0]))
 print((gradient, any(event.endswith("backend_compile_duration") for event in compiled)))
 """
 

@@ -140,7 +140,9 @@ def test_every_handler_with_messages_through_the_host_and_then_straight_to_mpi(d
 
 @on_the_stand_in
 @pytest.mark.ranks(2)
-def test_the_doctors_message_takes_the_direct_path(driver):
+def test_the_doctors_message_takes_the_direct_path(driver, monkeypatch):
+    monkeypatch.setenv("MPIAD_REPLAY", "0")
+    monkeypatch.setattr("mpiad.pieces.choosing.repays", lambda *_: True)  # As on a GPU.
     copied = []
     for lends in (False, True):
         driver.lend(lends)

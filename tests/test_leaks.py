@@ -13,7 +13,6 @@ import mpiad
 from mpiad import ops
 from mpiad.gradient import compiled
 from mpiad.recorder import cutting
-from mpiad.recorder.mpi import mpi_waits
 from mpiad.runtime import communicators, native
 
 X = np.array([1.0 + rank])
@@ -36,11 +35,11 @@ def holdings():
     index = max(probe.py2f() & 0xFFFF for probe in probes)
     for probe in probes:
         probe.Free()
-    return native.usage() | {"registered": len(communicators._live), "posts": len(mpi_waits._posts), "index": index}
+    return native.usage() | {"registered": len(communicators._live), "index": index}
 
 
 def programs():
-    return len(compiled._programs), cutting._staged.cache_info().misses
+    return len(compiled._programs), cutting._piece.cache_info().misses
 
 
 def settled(step):
@@ -83,7 +82,7 @@ def test_new_functions_on_new_communicators():
             np.testing.assert_allclose(mpiad.grad(lambda x, c=new: fn(x, c), comm=new)(x), GRADIENT)
             new.Free()
 
-    before, made = settled(lambda: calls(recorded, X, 1)), programs()
+    before, made = settled(lambda: calls(recorded, X, 2)), programs()
     assert settled(lambda: calls(recorded, X, 12)) == before
     assert programs() == made, "a recorded program was compiled again"
     assert settled(lambda: calls(traced, jnp.asarray(X), 2)) == before

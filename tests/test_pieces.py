@@ -2,7 +2,6 @@
 
 import time
 
-import jax
 import numpy as np
 import pytest
 from support import assert_gradient, comm, left, random, right, weighted
@@ -10,19 +9,6 @@ from support import assert_gradient, comm, left, random, right, weighted
 import mpiad
 from mpiad.pieces import OPERATIONS
 from mpiad.runtime import progress
-
-
-@pytest.fixture
-def compilations():
-    seen = []
-
-    def note(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(note)
 
 
 def until_small(u):
@@ -79,12 +65,12 @@ def test_elements_of_float32_round_as_numpy_does():
     np.testing.assert_allclose(gradient, 0.3 ** np.arange(12)[::-1], rtol=1e-5)
 
 
-def test_only_a_long_first_call_shows_its_progress(monkeypatch, capsys):
+def test_a_long_call_shows_its_progress(monkeypatch, capsys):
     def fn(x):
         time.sleep(0.3)
         return 2 * x
 
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    for is_first in (True, False):
+    for call in ("first call", "call 2"):
         mpiad.grad(fn)(1.0)
-        assert ("mpiad: first call" in capsys.readouterr().err) == is_first
+        assert f"mpiad: {call}, 0 s" in capsys.readouterr().err

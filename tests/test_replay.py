@@ -1,8 +1,10 @@
 """`jit=True`: a replay gives what a new recording would, or there is a new recording."""
 
 import ctypes
+import os
 import re
 import types
+from unittest import mock
 
 import jax
 import numpy as np
@@ -16,19 +18,15 @@ cbrt = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(("cbrt", ctypes.CDLL(N
 
 
 def recordings(fn, *calls, **options):
-    """Make the calls with and without jit, compare them, and return which ones ran `fn` with it."""
-    runs = []
-
-    def counted(*args):
-        runs.append(None)
-        return fn(*args)
-
-    replayed, ran = mpiad.value_and_grad(counted, jit=True, **options), []
+    """Make the calls with and without replays, compare them, and return which ones were recorded all the same."""
+    replayed, ran = mpiad.value_and_grad(fn, jit=True, **options), []
     for args in calls:
-        args, before = args() if callable(args) else args, len(runs)
+        args, before = args() if callable(args) else args, mpiad.stats(replayed).recorded
         got = replayed(*args)
-        ran.append(len(runs) - before)
-        for a, b in zip(*map(jax.tree.leaves, (got, mpiad.value_and_grad(fn, **options)(*args))), strict=True):
+        ran.append(mpiad.stats(replayed).recorded - before)
+        with mock.patch.dict(os.environ, MPIAD_REPLAY="0"):
+            expected = mpiad.value_and_grad(fn, **options)(*args)
+        for a, b in zip(*map(jax.tree.leaves, (got, expected)), strict=True):
             assert type(a) is type(b)
             np.testing.assert_allclose(a, b, rtol=1e-5 if args[0].dtype == np.float32 else 1e-12)
     return ran

@@ -5,11 +5,14 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+from mpi4py import MPI
 from support import assert_gradient, comm, random, weighted
 
 from mpiad import compat
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.capture import capture
+from mpiad.recorder import recording, rolling
+from mpiad.recorder.session import Session
 from mpiad.runtime.team import Team
 from mpiad.transform.dataflow import equations
 
@@ -116,6 +119,63 @@ def test_random_loops(seed):
         return weighted(np.array(variables + saved))
 
     assert_rolled_and_in_pieces(fn, random(3))
+
+
+def limited_by_the_fastest_wave(u, steps):
+    t = 0.0
+    while t < 0.2 * steps:
+        dt = min(0.2 + 0.01 / comm.allreduce(np.abs(u).max(), op=MPI.MAX), 0.2 * steps - t)
+        u = u + dt * (step(u, 0) - u)
+        t += dt
+    return weighted(u)
+
+
+def with_stages_between_the_tests(u, steps):
+    t = 0.0
+    while t < 0.2 * steps:
+        for weight in (0.25, 0.5):
+            dt = max(0.1, 0.1 + 0.01 * u[0])
+            u = u + weight * dt * (step(u, 0) - u)
+        t += 2 * dt
+    return weighted(u)
+
+
+def checked_and_reported(u, steps):
+    log = []
+    for t in range(steps):
+        u = step(u, t)
+        if np.isnan(energy := float(u @ u)) or energy > 1e6:
+            raise FloatingPointError
+        if t % 7 == 0:
+            log.append(f"{t} {np.sqrt(comm.allreduce(energy)):.3f} {u.min():.3f}")
+    return weighted(u)
+
+
+def rolled_with_guards(monkeypatch, fn, x, *rest):
+    """As one jaxpr, though it was recorded for pieces."""
+
+    def whole(recorder, pruned, facts, may_last):
+        assert rolling.can_be_staged(pruned.entries)
+        return pruned.whole(facts, np.inf)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(recording.Recorder, "_recording", whole)
+        patch.setattr(recording, "Session", lambda in_pieces, **_: Session(in_pieces, keeps_guards=True))
+        captured = capture(Team.of(None), Invocation.of(fn, (x, *rest), {}, [0]), "grad")
+    with captured.semantics():
+        return captured, captured.program.stage()
+
+
+@pytest.mark.parametrize("fn", [limited_by_the_fastest_wave, with_stages_between_the_tests, checked_and_reported])
+def test_tests_on_single_numbers_roll_up_with_their_loop(monkeypatch, fn):
+    x = random(7)
+    (captured, short), (_, long) = (rolled_with_guards(monkeypatch, fn, x, steps) for steps in (50, 500))
+    assert len(list(equations(long))) < 1.5 * len(list(equations(short)))
+    with captured.semantics():
+        replay = jax.jit(partial(compat.run, short))
+        (value, holds), (_, holds_far_away) = (replay(moved, *captured.inputs[1:]) for moved in (x + 1e-6, 1e4 * x))
+    assert holds and not holds_far_away
+    np.testing.assert_allclose(value, fn(x + 1e-6, 50), rtol=1e-12)
 
 
 def test_a_new_input_or_new_passive_data_needs_no_new_program():

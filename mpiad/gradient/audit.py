@@ -92,6 +92,16 @@ def replay_differs(real: Any, replayed: Any, weights: Any, scale: float, epsilon
     return not difference <= tolerance
 
 
+def stale_replay() -> Error:
+    return Error(
+        located(
+            "The function gives another result than a replay of its last recording, though nothing that mpiad\n"
+            "compares has changed. It reads something that mpiad cannot see.\n"
+            "Set MPIAD_REPLAY=0 to record it on every call."
+        )
+    )
+
+
 def other_result(real: Any, replayed: Any, is_chaotic: bool) -> Error:
     real, replayed = np.asarray(real), np.asarray(replayed)
     shown = f"{replayed.item()!r}, and the function gave {real.item()!r}" if real.size == 1 else "another result"

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,22 +14,32 @@ from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.probing import Probing
 from mpiad.gradient.ties import Side
 from mpiad.pieces import Chain
-from mpiad.recorder import Loss, Probe, Recorder, Whole, is_representable, numpy_semantics
+from mpiad.recorder import Loss, Probe, Recorder, Recording, Whole, is_representable, numpy_semantics
+from mpiad.recorder.outside import Witness
 from mpiad.rules import Communicator
 from mpiad.runtime import backend, communicators
 from mpiad.runtime.team import Team
 
 _NUMERIC = (int, float, complex, np.number, np.bool_, np.ndarray, jax.Array)
 _NEED_ONE_JAXPR = ("jvp", "hvp", "adjoint_source")
+_MOST_AUX = 64  # Leaves. Each is a result of the compiled program.
 _TRACED = (
     "mpiad traces this function, because it is jitted or gets a JAX array. Use jax.numpy and mpiad.ops in it, or pass\n"
     "only NumPy arrays to have NumPy and mpi4py recorded."
 )
 
 
+class Run(NamedTuple):
+    """What the function has returned."""
+
+    leaves: list[Any]
+    structure: Any
+    aux: Any
+
+
 @dataclass
 class Captured:
-    """The program takes the invocation's leaves and then constants. Its first results are the output's leaves."""
+    """The program takes the invocation's leaves and then passive inputs. Its first results are the output's leaves."""
 
     program: Chain | Whole
     inputs: list[Any]
@@ -46,6 +56,27 @@ class Captured:
     probe: Probe | None = None  # As in a `Recording`.
     switches: Sequence[int] = ()  # As in a `Recording`, but among the inputs.
     side: Side = Side()  # noqa: RUF009, since it is a tuple
+    given: int = 0  # How many of a recording's inputs each call gives: the leaves, and a witness's variables.
+    kinds: Sequence[type] = ()  # Those of a recording's `outputs`.
+    guarded: int = 0  # As in a `Recording`.
+    as_one_jaxpr: Callable[[int], Recording | None] | None = None  # Likewise.
+    is_replayed: bool = False
+    meets_kinks: bool = False  # For a replay, whether the derivative did when the function was recorded.
+    run: Callable[[], Run] | None = None  # For a replay, if the function has to run too. It is collective.
+
+    def as_returned(self, results: list[Any]) -> list[Any]:
+        """The output's leaves, of the types that the function gives."""
+        return _like(self.kinds, results) if self.is_recorded else results[: len(self.outputs)]
+
+    def with_program(self, recording: Recording) -> "Captured":
+        return replace(
+            self,
+            program=recording.program,
+            inputs=[*self.inputs[: self.given], *recording.constants],
+            losses=[*[None] * self.given, *recording.losses],
+            switches=[self.given + number for number in recording.switches],
+            as_one_jaxpr=recording.as_one_jaxpr,
+        )
 
 
 def private_twins(team: Team, used: list[Communicator]) -> dict[Communicator, Communicator]:
@@ -63,9 +94,9 @@ def private_twins(team: Team, used: list[Communicator]) -> dict[Communicator, Co
 
 
 def capture(team: Team, invocation: Invocation, purpose: str) -> Captured:
-    """Collective. `purpose` is the name of the public function that was called, or "jit" for a replay to come."""
+    """Collective. `purpose` is the name of the public function that was called."""
     if not invocation.is_traced:
-        return _record(team, invocation, purpose)
+        return record(team, invocation, purpose)
     with team.together(communicates=True):  # It may make plain mpi4py calls while it is traced.
         return trace(invocation, keeps_numbers=purpose == "adjoint_source")
 
@@ -83,29 +114,44 @@ def _flatten_output(output: Any) -> tuple[list[Any], Any]:
     return leaves, structure
 
 
-def _record(team: Team, invocation: Invocation, purpose: str) -> Captured:
+def run_plainly(team: Team, invocation: Invocation) -> Run:
+    """Collective."""
+    with team.together(communicates=True):
+        result = _run(invocation, None)
+    with team.together():
+        output, aux = invocation.split(result)
+        return Run(*_flatten_output(output), aux)
+
+
+def _run(invocation: Invocation, recorder: Recorder | None) -> Any:
+    try:
+        return invocation.run(recorder)
+    except Exception as error:
+        error.__traceback__ = without_own_frames(error.__traceback__)
+        raise
+
+
+def record(team: Team, invocation: Invocation, purpose: str, witness: Witness | None = None) -> Captured:
+    """Collective. With a witness, the recording can be replayed."""
+    variables = list(map(np.array, witness.variables)) if witness else []
     with team.together(communicates=True):
         in_pieces = purpose not in _NEED_ONE_JAXPR and not backend.model  # A model interprets one jaxpr.
-        recorder = Recorder(in_pieces, is_replayed=purpose == "jit", is_printed=purpose == "adjoint_source")
+        recorder = Recorder(in_pieces, witness, is_printed=purpose == "adjoint_source")
         if not in_pieces and (purpose != "jvp" or backend.model):
             recorder.needs_one_jaxpr()
-        try:
-            result = invocation.run(recorder)
-        except Exception as error:
-            error.__traceback__ = without_own_frames(error.__traceback__)
-            raise
+        result = _run(invocation, recorder)
     with team.together():
         output, aux = invocation.split(result)
         real, structure = _flatten_output(output)
         for leaf in real:
             recorder.output(leaf)
-        replayed_aux = _replayed_aux(recorder, aux, len(real)) if purpose == "jit" else None
+        replayed_aux = _replayed_aux(recorder, aux, len(real)) if witness else None
     recording = recorder.finish(team, lists_operands=purpose == "check")
-    leaves, probe = list(map(np.asarray, invocation.leaves)), recording.probe
+    given = [*map(np.asarray, invocation.leaves), *variables]
     return Captured(
         program=recording.program,
-        inputs=[*leaves, *recording.constants],
-        losses=[*(None for _ in invocation.leaves), *recording.losses],
+        inputs=given,
+        losses=[],
         outputs=[jax.ShapeDtypeStruct(np.shape(leaf), np.asarray(leaf).dtype) for leaf in real],
         structure=structure,
         real=real,
@@ -115,26 +161,38 @@ def _record(team: Team, invocation: Invocation, purpose: str) -> Captured:
         is_recorded=True,
         unguardable=recording.unguardable,
         replayed_aux=replayed_aux,
-        probe=probe,
-        side=Probing(team, invocation, leaves, probe).side() if probe and probe.has_ties else Side(),
-        switches=[len(invocation.leaves) + number for number in recording.switches],
-    )
+        probe=recording.probe,
+        side=side_of(team, invocation, given, recording.probe),
+        given=len(given),
+        kinds=list(map(type, real)),
+        guarded=recording.guarded,
+    ).with_program(recording)
+
+
+def side_of(team: Team, invocation: Invocation, given: list[Any], probe: Probe | None) -> Side:
+    """Collective."""
+    return Probing(team, invocation, given, probe).side() if probe and probe.has_ties else Side()
 
 
 def _replayed_aux(recorder: Recorder, aux: Any, start: int) -> Callable[[list[Any]], Any] | None:
-    """Add the auxiliary data to the outputs. None if it has more than numbers and arrays."""
+    """Add the auxiliary data to the outputs. None if it has more than a few numbers and arrays."""
     try:
         leaves, structure = jax.tree.flatten(aux)
     except (TypeError, ValueError):
         return None
-    if not all(map(is_representable, leaves)):
+    is_plain = (
+        type(leaf) in (np.ndarray, int, bool, float, complex) or isinstance(leaf, np.generic) for leaf in leaves
+    )
+    if len(leaves) > _MOST_AUX or not all(is_plain) or not all(map(is_representable, leaves)):
         return None
     for leaf in leaves:
         recorder.output(leaf)
-    kinds = [np.array if isinstance(leaf, np.ndarray) else type(leaf) for leaf in leaves]
-    return lambda results: jax.tree.unflatten(
-        structure, [kind(np.asarray(x)) for kind, x in zip(kinds, results[start:])]
-    )
+    kinds = list(map(type, leaves))
+    return lambda results: jax.tree.unflatten(structure, _like(kinds, results[start:]))
+
+
+def _like(kinds: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    return [np.array(x).view(k) if issubclass(k, np.ndarray) else k(np.asarray(x)) for k, x in zip(kinds, results)]
 
 
 def trace(invocation: Invocation, keeps_numbers: bool = False) -> Captured:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpiad.errors import Error, Site, located
-from mpiad.gradient import agreement, audit, objective, ties, traced
+from mpiad.gradient import agreement, audit, convergence, objective, ties, traced
 from mpiad.gradient.arguments import Invocation, Objective, like, refuse_transformations
 from mpiad.gradient.capture import Captured, capture, private_twins
 from mpiad.gradient.compiled import Compiled
@@ -157,6 +157,8 @@ class Evaluation:
         is_unsettled = audit.is_unsettled(self.team, [*(captured.real or first.outputs), *given], first.arrays)
         if not is_unsettled and not captured.side.redecides:
             return first.arrays
+        if captured.is_replayed and captured.real is None and not captured.meets_kinks:
+            raise audit.GuardFailed  # A test may be tied here too, which only a recording shows.
         if self.care is Care.WATCHFUL:
             self.has_moved = True
             if captured.is_recorded:
@@ -195,10 +197,10 @@ class Evaluation:
 
     def probing(self) -> Probing | None:
         """What checks a derivative, if the path has loops that may have stopped too early for it."""
-        captured, leaves = self.captured, self.captured.inputs[: len(self.invocation.leaves)]
+        captured, given = self.captured, self.captured.inputs[: self.captured.given]
         if not captured.probe or not captured.probe.has_loops:
             return None
-        return Probing(self.team, self.invocation, leaves, captured.probe, is_replayed=captured.real is None)
+        return Probing(self.team, self.invocation, given, captured.probe, captured.is_replayed)
 
     def check_shortcut(self, seeded: list[bool], claim: Callable[[Neighbourhood, Values], Claim]) -> None:
         """Against differences of the seeded outputs, if a traced program has a decision that may have skipped work."""
@@ -245,8 +247,7 @@ class Evaluation:
         If the sweep only `is_a_check` for lost derivatives, the gradients need not exist.
         """
         team, captured, count = self.team, self.captured, len(self.invocation.leaves)
-        if captured.is_recorded and captured.real is None:
-            audit.check_guards(team, results[-1], results[: len(seeded)])
+        self.check_guards(results)
 
         def compute(inputs: list[Any], care: Care) -> Derivative:
             results, cotangents = self.both_sweeps(inputs, care, seeded, bars)
@@ -264,27 +265,45 @@ class Evaluation:
             )
             return cotangents
         gradients = [np.array(cotangent) for cotangent in cotangents[:count]]
-        if captured.real is not None:
+        if not captured.is_replayed:
             with team.together():
                 audit.check_losses([loss for loss in captured.losses if loss], cotangents[count:])
-            self._compare_with_the_real_run(
-                first.outputs, list(compress(captured.real, seeded)), bars, gradients, compute
-            )
+            self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute)
         if not is_a_check and (probing := self.probing()):
             probing.check_gradient(self._summed(gradients), seeded, bars, self.has_moved)
+        if self.run():
+            self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute)
         return gradients
 
+    def check_guards(self, results: list[Any]) -> None:
+        if self.captured.is_replayed and self.captured.real is None:
+            audit.check_guards(self.team, results[-1], results[: len(self.captured.outputs)])
+
+    def run(self) -> bool:
+        """Once a replay is sure to serve: run the function too, if that has to be done and has not been."""
+        captured = self.captured
+        run, captured.run = captured.run, None
+        if run:
+            captured.real, structure, aux = run()
+            captured.aux = lambda results: aux
+            with self.team.together():
+                shapes = [output.shape for output in captured.outputs]
+                if structure != captured.structure or list(map(np.shape, captured.real)) != shapes:
+                    raise audit.stale_replay()
+        return bool(run)
+
     def _compare_with_the_real_run(
-        self, outputs: list[Any], real: list[Any], bars: list[Any], gradients: list[Any], compute: Compute
+        self, outputs: list[Any], seeded: list[bool], bars: list[Any], gradients: list[Any], compute: Compute
     ) -> None:
-        team, inputs = self.team, self.captured.inputs
+        team, captured = self.team, self.captured
+        inputs, real = captured.inputs, list(compress(captured.real or (), seeded))
         scale = sum(team.gather(audit.sensitivity(inputs, gradients)))
+        # Rounding may have a solver stop one pass sooner or later in the function than in a replay.
+        epsilon = max(self.epsilon, convergence.BOUND**2 * bool(captured.is_replayed and captured.probe))
 
         def differing(others: list[Any]) -> list[tuple[Any, Any]]:
             compared = zip(others, outputs, bars)
-            return [
-                (a, b) for a, b, bar in compared if audit.replay_differs(a, b, np.asarray(bar), scale, self.epsilon)
-            ]
+            return [(a, b) for a, b, bar in compared if audit.replay_differs(a, b, np.asarray(bar), scale, epsilon)]
 
         if not any(team.gather(bool(wrong := differing(real)))):
             return
@@ -292,7 +311,8 @@ class Evaluation:
         is_chaotic = any(team.gather(bool(differing(compute(list(map(np.asarray, nudged)), self.care).outputs))))
         with team.together():
             if wrong:
-                raise audit.other_result(*wrong[0], is_chaotic)
+                is_stale = captured.is_replayed and not is_chaotic
+                raise audit.stale_replay() if is_stale else audit.other_result(*wrong[0], is_chaotic)
 
     def _summed(self, gradients: Sequence[Any]) -> list[Any]:
         """Over the ranks, for replicated arguments."""

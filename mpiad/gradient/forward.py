@@ -21,7 +21,7 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
     team, captured = evaluation.team, evaluation.captured
     seeded = [is_differentiable(output.dtype) for output in captured.outputs]
     dots = _dots(evaluation, tangents)
-    if captured.real is not None:
+    if captured.real is not None or captured.run:
         # Only a reverse sweep shows whether the output depends on a value whose derivative was lost.
         _, reverse = evaluation.sweep(seeded)
         reverse([_random(output) for output, seed in zip(captured.outputs, seeded) if seed], is_a_check=True)
@@ -34,7 +34,7 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
         tape = evaluation.new_tape()
         with captured.semantics():
             results, result_dots = tape.run(forward, inputs, dots + list(map(np.zeros_like, _lost(evaluation))))
-        if captured.real is None:
+        if not captured.is_recorded:
             tape.compare()
         return results, result_dots
 
@@ -42,19 +42,20 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
         return Derivative(list(compress(results, seeded)), result_dots)
 
     results, result_dots = pushed(captured.inputs, evaluation.care)
+    evaluation.check_guards(results)
     first = derivative(results, result_dots)
     result_dots = evaluation.settled(first, dots, lambda *at: derivative(*pushed(*at)), is_of_inputs=False)
-    result_dots = list(map(jnp.asarray if captured.real is None else np.array, result_dots))
+    result_dots = list(map(np.array if captured.is_recorded else jnp.asarray, result_dots))
     if probing := evaluation.probing():
         outputs_at = probing.outputs
         probing.check_tangents(
             dots, result_dots, lambda at: list(compress(outputs_at(at), seeded)), evaluation.has_moved
         )
     evaluation.check_shortcut(seeded, lambda near, outputs: Claim.of_tangents(team, near, dots, outputs, result_dots))
-    outputs, remaining = captured.real or results[: len(seeded)], iter(result_dots)
-    zeros = (jnp if captured.real is None else np).zeros_like
+    outputs, remaining = captured.real or captured.as_returned(results), iter(result_dots)
+    zeros = (np if captured.is_recorded else jnp).zeros_like
     leaves = [next(remaining) if seed else zeros(output) for output, seed in zip(outputs, seeded)]
-    if captured.real is not None:
+    if captured.is_recorded:
         leaves = [leaf if isinstance(output, np.ndarray) else leaf[()] for leaf, output in zip(leaves, outputs)]
     return jax.tree.unflatten(captured.structure, outputs), jax.tree.unflatten(captured.structure, leaves)
 
@@ -85,7 +86,7 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
         with team.together():
             audit.check_losses([loss for loss in captured.losses if loss], moved)
     products = run(dots + list(map(np.zeros_like, lost)))[: len(dots)]
-    if captured.real is not None:
+    if captured.is_recorded:
         products = list(map(np.array, products))
     if probing := evaluation.probing():
 

@@ -17,9 +17,10 @@ from mpiad.runtime.team import Team
 
 class Probing:
     def __init__(
-        self, team: Team, invocation: Invocation, leaves: list[Any], probe: Probe, is_replayed: bool = False
+        self, team: Team, invocation: Invocation, given: list[Any], probe: Probe, is_replayed: bool = False
     ) -> None:
-        """A replay has other leaves than those that were recorded."""
+        """`given` has the leaves and the variables. A replay has other ones than those that were recorded."""
+        leaves, self._variables = given[: len(invocation.leaves)], given[len(invocation.leaves) :]
         self._team, self._probe, self._budget = team, probe, invocation.budget
         self._leaves, self._is_replayed = leaves, is_replayed
         self._near = Neighbourhood(team, leaves, invocation.names, invocation.is_replicated)
@@ -72,5 +73,6 @@ class Probing:
     def _run_for(self, leaves: list[Any], drift: float = 0) -> tuple[np.ndarray, list[Any]]:
         comms = self._probe.chain.comms
         with numpy_semantics(), np.errstate(all="ignore"):
-            operands, outputs = Tape(self._team, dict(zip(comms, comms)), self._budget).run(self._run, leaves, drift)
+            tape = Tape(self._team, dict(zip(comms, comms)), self._budget)
+            operands, outputs = tape.run(self._run, [*leaves, *self._variables], drift)
         return operands, outputs

@@ -20,8 +20,12 @@ from mpiad.runtime.team import Team
 
 
 def capture_for_reuse(team: Team, invocation: Invocation, purpose: str) -> Captured:
-    """Collective. As `capture`. Its races are no losses if they cannot matter, and otherwise make it unguardable."""
-    captured = capture(team, invocation, purpose)
+    """Collective. As `capture`, with its races resolved."""
+    return resolved(team, invocation, capture(team, invocation, purpose))
+
+
+def resolved(team: Team, invocation: Invocation, captured: Captured) -> Captured:
+    """Collective. The races are no losses if they cannot matter, and otherwise make it unguardable."""
     races = {number: loss for number, loss in enumerate(captured.losses) if isinstance(loss, Race)}
     if not any(team.gather(bool(races))):
         return captured
@@ -29,12 +33,13 @@ def capture_for_reuse(team: Team, invocation: Invocation, purpose: str) -> Captu
     def results(spoil: Callable[[Any], Any]) -> list[Any]:
         inputs = [spoil(x) if number in races else x for number, x in enumerate(captured.inputs)]
         spoilt = dataclasses.replace(captured, inputs=inputs)
-        evaluation = Evaluation(team, invocation, {"the call": purpose}, lambda *_: spoilt)
+        evaluation = Evaluation(team, invocation, {"the call": "grad"}, lambda *_: spoilt)
         return evaluation.sweep([is_differentiable(output.dtype) for output in captured.outputs])[0]
 
     # The second run is for the functions that skip NaN. The last result says whether the guards hold.
     first, second = results(lambda x: np.full_like(x, np.nan)), results(lambda x: x + 1)
     if all(team.gather(bool(first[-1]) and all(map(np.array_equal, first, second)))):
-        return dataclasses.replace(captured, losses=[None if n in races else x for n, x in enumerate(captured.losses)])
+        losses = [None if n in races else x for n, x in enumerate(captured.losses)]
+        return dataclasses.replace(captured, losses=losses, as_one_jaxpr=None)
     site = next((race.site for race in races.values()), None)
     return dataclasses.replace(captured, unguardable=captured.unguardable or site)

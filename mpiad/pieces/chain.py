@@ -1,16 +1,16 @@
 """The pieces of one recording, and what can be known of them without running. Values live in numbered slots."""
 
-import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpiad import transform
-from mpiad.pieces import tangents
-from mpiad.pieces.piece import Flags, Halves, Piece, Tangent
-from mpiad.pieces.running import Run, Step, forward
+from mpiad.pieces import choosing, tangents
+from mpiad.pieces.piece import Flags, Piece, Tangent
+from mpiad.pieces.running import Forward, Run, Step, Trail
 from mpiad.runtime import progress
 
 
@@ -27,10 +27,15 @@ class Chain:
         self, links: list[Link], types: list[tuple[Any, np.dtype]], is_active: list[bool], outputs: list[int]
     ) -> None:
         self._links, self._types, self._is_active, self._outputs = links, types, is_active, outputs
-        self._runs: dict[transform.Wanted, Run] = {}  # For replays.
-        pieces = dict.fromkeys(link.piece for link in links)
+        self._runs: dict[transform.Wanted, tuple[dict[Piece, Piece], Run]] = {}  # For replays.
+        pieces = self._counts = Counter([link.piece for link in links])
         self.comms = list(dict.fromkeys(comm for piece in pieces for comm in piece.comms))
         self.epsilon = max([Piece.epsilon, *(piece.epsilon for piece in pieces)])
+
+    def repays_as_one(self, operations: int, calls: int) -> bool:
+        """Whether one program of this size is worth compiling in the chain's place, after so many calls."""
+        saving = sum([runs * (piece.overhead or choosing.CALLS) for piece, runs in self._counts.items()])
+        return choosing.repays(saving, operations, calls, 1)
 
     def sharing(self, local_inputs: Sequence[bool], members: tuple[int, ...]) -> list[transform.Sharing]:
         facts = [*transform.sharing_of_inputs(local_inputs), *[None] * (len(self._types) - len(local_inputs))]
@@ -49,9 +54,17 @@ class Chain:
         return transform.describe(frozenset(found), inputs, arguments)
 
     def split(self, wanted: transform.Wanted) -> list[Callable[..., Any]]:
-        """As for a whole jaxpr: `(tape, inputs) -> (results, kept)` and `(tape, kept, bars) -> cotangents`."""
+        """As for a whole jaxpr: `(tape, inputs) -> (results, kept)` and `(tape, kept, bars) -> cotangents`.
+
+        Like `joined` and `forward`, it compiles the pieces that have become worth it. So ask again for each call.
+        """
         run = self._run(wanted)
-        return [run.sweep, run.reverse]
+
+        def reverse(tape: Any, trail: Trail, bars: list[Any]) -> list[Any]:
+            self._has_run(wanted.care)
+            return run.reverse(tape, trail, bars)
+
+        return [run.sweep, reverse]
 
     def tangent(self, wanted: transform.Wanted) -> Tangent | None:
         return tangents.of_links(self._links, self._types, self._is_active, self._outputs, wanted)
@@ -60,6 +73,7 @@ class Chain:
         run = self._run(wanted)
 
         def gradient(tape: Any, inputs: list[Any], bars: list[Any]) -> tuple[list[Any], list[Any]]:
+            self._has_run(wanted.care)
             results, trail = run.sweep(tape, inputs)
             return results, run.reverse(tape, trail, bars, is_last=True)
 
@@ -67,19 +81,33 @@ class Chain:
 
     def forward(self) -> Callable[[Any, list[Any]], list[Any]]:
         """`(tape, inputs) -> results`, which keeps nothing for a reverse sweep."""
-        used, steps = set(self._outputs), []
+        executors, used, steps = self._executors(None), set(self._outputs), []
         for piece, inputs, results in progress.counted("compiling", self._links[::-1]):
-            halves = Halves(piece.forward(len(inputs), len(results)), _never_reversed)
+            halves = executors[piece].forward(len(inputs), len(results))
             steps.append(Step(halves, inputs, results, [], [], [slot for slot in inputs if slot not in used], False))
             used.update(inputs)
-        return functools.partial(forward, steps[::-1], self._outputs)
+        sweep = Forward(steps[::-1], self._types, self._outputs)
+
+        def outputs(tape: Any, inputs: list[Any]) -> list[Any]:
+            self._has_run(None)
+            return sweep.outputs(tape, inputs)
+
+        return outputs
+
+    def _executors(self, care: transform.Care | None) -> dict[Piece, Piece]:
+        return {piece: piece.executor(care, runs) for piece, runs in self._counts.items()}
+
+    def _has_run(self, care: transform.Care | None) -> None:
+        for piece, runs in self._counts.items():
+            piece.has_run(care, runs)
 
     def _run(self, wanted: transform.Wanted) -> Run:
-        if wanted not in self._runs:
-            self._runs[wanted] = self._planned(wanted)
-        return self._runs[wanted]
+        executors = self._executors(wanted.care)
+        if wanted not in self._runs or self._runs[wanted][0] != executors:
+            self._runs[wanted] = executors, self._planned(wanted, executors)
+        return self._runs[wanted][1]
 
-    def _planned(self, wanted: transform.Wanted) -> Run:
+    def _planned(self, wanted: transform.Wanted, executors: dict[Piece, Piece]) -> Run:
         is_active, used = self._is_active, set(self._outputs)
         useful = {slot for slot in compress(self._outputs, wanted.seeded) if is_active[slot]}
         planned: list[tuple[Link, Flags, Flags, list[int]]] = []
@@ -90,7 +118,7 @@ class Chain:
             planned.append((link, active, seeded, [slot for slot in link.inputs if slot not in used]))
             used.update(link.inputs)
         halves = dict.fromkeys((link.piece, active, seeded) for link, active, seeded, _ in planned)
-        made = {key: key[0].halves(*key[1:], wanted.care) for key in progress.counted("compiling", halves)}
+        made = {key: executors[key[0]].halves(*key[1:], wanted.care) for key in progress.counted("compiling", halves)}
         steps = [
             Step(
                 made[piece, a, s],
@@ -104,7 +132,3 @@ class Chain:
             for (piece, inputs, results), a, s, dying in reversed(planned)
         ]
         return Run(steps, self._types, self._outputs, wanted)
-
-
-def _never_reversed(*_: Any) -> NoReturn:
-    raise AssertionError("this sweep has kept nothing")

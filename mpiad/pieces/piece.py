@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -25,6 +25,18 @@ class Repeatable(NamedTuple):
     received_bytes: int
 
 
+class InPlace(NamedTuple):
+    """How a piece that works in NumPy's memory treats it. The numbers are those of inputs and of results.
+
+    Its reverse sweep is given the cotangents of the seeded results and then those that the active inputs have so far,
+    all as `cotangents` describes. It returns the latter, with its own share added.
+    """
+
+    overwrites: Sequence[int]  # The inputs that its sweep destroys.
+    holds: Sequence[int]  # Those whose memory is kept, or is that of a result.
+    gives: Sequence[int]  # The results whose memory nothing else holds.
+
+
 class Halves(NamedTuple):
     """Cotangents are passed for the seeded results alone, and returned for the active inputs alone."""
 
@@ -33,6 +45,7 @@ class Halves(NamedTuple):
     reads: Sequence[bool] = ()  # The inputs that are kept.
     trail_bytes: int = 0  # Those of what else is kept.
     in_two_steps: Callable[[], Repeatable] | None = None  # Compiles. None if the sweep can simply run twice.
+    in_place: InPlace | None = None
 
     def repeatable(self) -> Repeatable:
         if self.in_two_steps:
@@ -40,9 +53,21 @@ class Halves(NamedTuple):
         return Repeatable(lambda tape, inputs: (self.sweep(tape, inputs)[0], tape), self.sweep, 0)
 
 
+def never_reversed(*_: Any) -> NoReturn:
+    raise AssertionError("this sweep has kept nothing")
+
+
 class Piece(ABC):
     comms: Sequence[Communicator] = ()
     epsilon = float(np.finfo(float).eps)  # The rounding error of the least precise dtype that it computes in.
+    overhead: float | None = None  # As `choosing.overhead`, if it is not just that of a compiled call.
+
+    def executor(self, care: Care | None, runs: int) -> "Piece":
+        """The piece that stands for this one in a sweep with so many runs of it. With no care, none is reversed."""
+        return self
+
+    def has_run(self, care: Care | None, runs: int) -> None:  # noqa: B027
+        """For the next choice of an executor."""
 
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent | None:
         """Forward mode, if the piece has one. Compiles, if it has to."""
@@ -64,6 +89,6 @@ class Piece(ABC):
     def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
         """Compiles, if it has to."""
 
-    def forward(self, inputs: int, results: int) -> Sweep:
+    def forward(self, inputs: int, results: int) -> Halves:
         """A sweep that is never reversed, for a piece with so many inputs and results. Compiles, if it has to."""
-        return self.halves((False,) * inputs, (False,) * results, Care.PLAIN).sweep
+        return self.halves((False,) * inputs, (False,) * results, Care.PLAIN)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from mpiad import transform
-from mpiad.pieces.piece import Flags, Halves, Piece
+from mpiad.pieces import cotangents
+from mpiad.pieces.piece import Flags, Halves, InPlace, Piece
 from mpiad.runtime import native
 
 T = TypeVar("T")
@@ -63,6 +64,8 @@ class Scalars(Piece):
 
     def __init__(self, code: np.ndarray, constants: dict[int, float], loads: list[Load], stores: list[Store]) -> None:
         self._code, self._constants, self._loads, self._stores = code, constants, loads, stores
+        # Of the results that are made from one input, the last takes its memory.
+        self._heirs = {store.base: number for number, store in enumerate(stores) if store.base is not None}
         if (code[:, 0] == OPERATIONS.index("single")).any():
             self.epsilon = float(np.finfo(np.float32).eps)
 
@@ -109,10 +112,12 @@ class Scalars(Piece):
 
     def halves(self, active: Flags, seeded: Flags, care: transform.Care) -> Halves:
         stores = [store for store, flag in zip(self._stores, seeded) if flag]
+        numbers = [number for number, flag in enumerate(active) if flag]
         return Halves(
             self._sweep,
-            lambda tape, values, bars: self._reverse(active, stores, care, values, bars),
+            lambda tape, values, bars: self._reverse(numbers, stores, care, values, bars),
             trail_bytes=8 * len(self._code),
+            in_place=InPlace(list(self._heirs), (), range(len(self._stores))),
         )
 
     def _sweep(self, tape: Any, inputs: list[Any]) -> tuple[list[Any], np.ndarray]:
@@ -120,41 +125,43 @@ class Scalars(Piece):
         values[list(self._constants)] = list(self._constants.values())
         for array, load in zip(arrays, self._loads):
             if load.shape:
-                values[load.slots] = array.take(load.positions)
+                values[load.slots] = array.flat[load.positions]
             elif load.slots:
                 values[load.slots[0]] = array
         self._call("forward", values)
         results = []
-        for dtype, slots, base, positions, decisions in self._stores:
+        for number, (dtype, slots, base, positions, decisions) in enumerate(self._stores):
             if decisions:
                 numbers = values.tolist()
                 results.append(np.array(all(decision.holds(numbers) for decision in decisions)))
             elif base is None:
                 results.append(np.array(values[slots[0] if len(slots) == 1 else slots], dtype))
             else:
-                results.append(np.array(arrays[base], order="C"))
-                results[-1].put(positions, values[slots])
+                results.append(arrays[base] if self._heirs[base] == number else np.array(arrays[base], order="C"))
+                results[-1].flat[positions] = values[slots]
         return results, values
 
     def _reverse(
-        self, active: Flags, stores: list[Store], care: transform.Care, values: np.ndarray, given: list[Any]
+        self, active: list[int], stores: list[Store], care: transform.Care, values: np.ndarray, given: list[Any]
     ) -> list[Any]:
-        bars, cotangents = np.zeros(len(values)), dict[int, np.ndarray]()
-        for (_, slots, base, positions, _), bar in zip(stores, given):
+        bars, totals = np.zeros(len(values)), dict(zip(active, given[len(stores) :]))
+        for (dtype, slots, base, positions, _), bar in zip(stores, given):
+            if bar is None:
+                continue
             if base is None:
-                bars[slots[0]] += np.asarray(bar)
-            else:
-                kept = np.array(bar, order="C")
-                np.add.at(bars, slots, kept.take(positions))
-                kept.put(positions, 0)
-                cotangents[base] = np.asarray(cotangents[base] + kept) if base in cotangents else kept
+                bars[slots[0]] += bar
+                continue
+            np.add.at(bars, slots, bar.flat[positions])
+            if base in totals:
+                left = cotangents.owned(bar, bar.shape, dtype)
+                left.flat[positions] = 0
+                totals[base] = cotangents.plus(totals[base], left)
         self._call("reverse_watchfully" if care is transform.Care.WATCHFUL else "reverse", values, bars)
-        results = []
-        for number, (shape, dtype, slots, positions) in enumerate(self._loads):
-            if active[number]:
-                results.append(cotangents[number] if number in cotangents else np.zeros(shape, dtype))
-                results[-1].reshape(-1)[positions] += bars[slots]
-        return results
+        for number in active:
+            shape, dtype, slots, positions = self._loads[number]
+            totals[number] = cotangents.owned(totals[number], shape, dtype)
+            totals[number].flat[positions] += bars[slots]
+        return list(totals.values())
 
     def _call(self, direction: str, *arrays: np.ndarray) -> None:
         code, *others = (ctypes.c_void_p(array.ctypes.data) for array in (self._code, *arrays))

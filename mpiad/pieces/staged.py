@@ -6,7 +6,7 @@ from functools import cache, cached_property
 import jax
 
 from mpiad import compat, transform
-from mpiad.pieces.piece import Flags, Halves, Piece, Repeatable, Sweep, Tangent
+from mpiad.pieces.piece import Flags, Halves, Piece, Repeatable, Tangent, never_reversed
 from mpiad.runtime.compiling import compile_ahead
 
 
@@ -35,10 +35,10 @@ class Staged(Piece):
     def _tails(self) -> list[transform.Tail]:
         return transform.tails(self._program)
 
-    def forward(self, inputs: int, results: int) -> Sweep:
+    def forward(self, inputs: int, results: int) -> Halves:
         shapes = list(map(compat.shape_of, self._program.in_avals))
         run = compile_ahead(lambda args: compat.run(self._program, *args), (shapes,))
-        return lambda tape, args: (run(args), None)
+        return Halves(lambda tape, args: (run(args), None), never_reversed)
 
     def halves(self, active: Flags, seeded: Flags, care: transform.Care) -> Halves:
         split = transform.Adjoint(transform.treated(self._program, care), active, seeded, care).split()

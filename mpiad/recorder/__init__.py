@@ -10,7 +10,7 @@ from mpiad.recorder.calls import returns_passive_copy
 from mpiad.recorder.decisions.probe import Probe, Series, closes_in
 from mpiad.recorder.decisions.statements import leaves_when_large, script_with_result
 from mpiad.recorder.operations import numpy_semantics
-from mpiad.recorder.recording import Recorder, Recording, Whole
+from mpiad.recorder.recording import Recorder, Recording, Whole, entry_of, package_of
 from mpiad.recorder.registry import register
 from mpiad.recorder.session import is_representable, passive_copy
 from mpiad.recorder.solvers.implicit import implicit
@@ -25,12 +25,14 @@ __all__ = [
     "Series",
     "Whole",
     "closes_in",
+    "entry_of",
     "implicit",
     "is_library",
     "is_representable",
     "leaves_when_large",
     "module_code",
     "numpy_semantics",
+    "package_of",
     "passive_copy",
     "register",
     "returns_passive_copy",

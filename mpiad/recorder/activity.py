@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from mpiad.recorder import operations
-from mpiad.recorder.stretches import stretch_of
+from mpiad.recorder.stretches import flat, stretch_of
 from mpiad.recorder.tape import Node, Value
 
 
@@ -17,18 +17,29 @@ class Activity:
         # A flat stretch takes a pass over all its operations, so that is put off until its inputs have settled.
         self._flat: dict[Node, int] = {}  # With their positions.
         self._stale: list[tuple[int, Node]] = []
+        waiting, awaited, fired = self._waiting, self._waiting.keys(), self._fired
         for position, node in enumerate(nodes):
-            if node.op.function is operations.stopped:
+            if (function := node.op.function) is operations.stopped:
                 continue
-            if is_flat := stretch_of(node) is not None:
+            is_active = False
+            for value in node.inputs:
+                if is_active := value.is_active:
+                    break
+            if function is flat:
                 self._flat[node] = position
-            if is_active := any(value.is_active for value in node.inputs):
+            elif is_active and not node.is_active and awaited.isdisjoint(node.outputs):
+                node.is_active = True  # Nearly every node: nothing before it uses its results.
+                fired.append(node)
+                for value in node.outputs:
+                    value.is_active = True
+                continue
+            if is_active:
                 self.fire(node)
                 self._settle()
-            if is_flat or not is_active:
+            if function is flat or not is_active:
                 for value in node.inputs:
                     if value.data is None and not value.is_active:
-                        self._waiting[value].append(node)
+                        waiting[value].append(node)
 
     def take_fired(self) -> list[Node]:
         """The nodes that have become active since the last call."""

@@ -67,6 +67,7 @@ class Aliases:
     def restore(self) -> None:
         """A function may overwrite its parameter without changing the caller's array."""
         self._session.shadow.watched.clear()
+        self._session.shadow.on_watched = lambda array, owner: None  # Or only the collector could free the tape.
         for argument in self._by_copy.values():
             if argument.is_lent and _are_equal(argument.original, argument.agreed):
                 argument.original[...] = argument.passed

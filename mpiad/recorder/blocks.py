@@ -1,5 +1,6 @@
 """Runs of nodes with their values numbered away, so that two runs can be compared, and how to stage one."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -73,12 +74,22 @@ class Block(NamedTuple):
 def make_block(nodes: list[Node], known: dict[Body, Body]) -> Block:
     """Equal bodies are one object, which is kept in `known`."""
     numbers: dict[Value, int] = {}
-    steps, inputs = [], []
+    steps: list[Any] = []  # Plain tuples, which equal a `Step` and cost less.
+    inputs, count = list[Value](), 0
     for node in nodes:
-        sources = tuple([numbers.get(value, _INPUT) for value in node.inputs])
-        inputs += [value for value in node.inputs if value not in numbers]
-        steps.append(Step(node.op, node.site, sources, tuple([value.type for value in node.outputs])))
+        sources, types = [], []
+        for value in node.inputs:
+            if value in numbers:
+                sources.append(numbers[value])
+            else:
+                sources.append(_INPUT)
+                inputs.append(value)
         for value in node.outputs:
-            numbers[value] = len(numbers)
-    body = Body(tuple(steps), tuple([(value.type, value.data is None, value.loss) for value in inputs]))
-    return Block(nodes, known.setdefault(body, body), inputs, list(numbers))
+            numbers[value], count = count, count + 1
+            types.append(value.type)
+        steps.append((node.op, node.site, tuple(sources), tuple(types)))
+    sought = Body(tuple(steps), tuple([(value.type, value.data is None, value.loss) for value in inputs]))
+    if (body := known.get(sought)) is None:
+        sought.steps = tuple(itertools.starmap(Step, steps))
+        body = known[sought] = sought
+    return Block(nodes, body, inputs, list(numbers))

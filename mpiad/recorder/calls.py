@@ -1,7 +1,6 @@
 """Deciding what a call is: the user's own code, a mere reader, a call with a rule, or an unknown one."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -26,6 +25,7 @@ from mpiad.recorder.python import arithmetic, integers, iterators, keys, math_ca
 from mpiad.recorder.scipy import scipy_calls, sparse_calls, sparse_entries, sparse_items, sparse_solves
 from mpiad.recorder.session import Call, Handler, Session, Unsupported, is_representable
 from mpiad.recorder.tape import Op
+from mpiad.runtime.mpi import MPI
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,6 +43,8 @@ _CACHE: Any = type(functools.cache(abs))
 _ASSERTIONS = ("numpy.testing", "numpy.testing._private.utils")
 _EVALUATORS = {("numexpr", "evaluate"), ("pandas", "eval"), ("pandas", "query")}
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_MPI_FUNCTION: Any = type(MPI.Status.Get_count)
+_PLAIN = frozenset({np.ndarray, int, float, np.float64})
 _CONTAINERS = (list, tuple, dict, set, frozenset, str, collections.deque, types.GeneratorType, BaseException)
 
 # These record nothing by themselves, so any thread may call them.
@@ -83,10 +85,7 @@ def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> 
     function, bound = _unbound(target)
     if registry.is_registered(target):
         function, bound = target, ()
-
-    def watch(thing: Any) -> Any:
-        return list(map(watch, thing)) if type(thing) in (list, tuple) else intercept(session, swap, thing, site)
-
+    watch = functools.partial(_watched, session, swap, site)
     if (handler := registry.find_handler(function)) is None:
         if type(function) is types.FunctionType and swap.adopt(function):
             return target
@@ -104,12 +103,12 @@ def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> 
                 return looping
 
     def intercepted(*args: Any, **kwargs: Any) -> Any:
-        if _takes_a_factory(session, function, args):
+        if (function is iter or function is collections.defaultdict) and _takes_a_factory(session, function, args):
             args = (watch(args[0]), *args[1:])
         if place := _FUNCTION_ARGUMENTS.get(id(function)):
             args = tuple(watch(arg) if position in place else arg for position, arg in enumerate(args))
             kwargs = {name: watch(arg) if name in place else arg for name, arg in kwargs.items()}
-        if type(function) is np.ufunc or id(function) in _CONVERTERS:
+        if (type(function) is np.ufunc or id(function) in _CONVERTERS) and not _PLAIN.issuperset(map(type, args)):
             args = tuple(watch(arg.__array__)() if _stands_for_an_array(arg) else arg for arg in args)
         call = Call(function, (*bound, *args), kwargs, site)
         return integers.calling(session, call, lambda: run(call)) if session.shadow.has_digits else run(call)
@@ -120,8 +119,10 @@ def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> 
             session.refuse(call, session.causes(call.things), _SECOND_THREAD)
         try:
             if handler is not unknown.call_unknown:
-                with contextlib.suppress(Unsupported):
+                try:
                     return handler(session, call)
+                except Unsupported:
+                    pass
             return following.run(session, call, watch)
         except FAILURES:
             session.depends_on(call.things, site)
@@ -132,6 +133,12 @@ def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> 
     if handler is unknown.call_unknown and threads.are_any(session) and _may_synchronise(function, site):
         return threads.synchronising(session, intercepted, bound, site)
     return intercepted
+
+
+def _watched(session: Session, swap: sources.Swap, site: Site, thing: Any) -> Any:
+    if type(thing) in (list, tuple):
+        return [_watched(session, swap, site, part) for part in thing]
+    return intercept(session, swap, thing, site)
 
 
 def _may_synchronise(function: Any, site: Site) -> bool:
@@ -172,9 +179,11 @@ def _unbound(target: Any) -> tuple[Any, tuple[Any, ...]]:
 
 def _find_handler(swap: sources.Swap, function: Any, bound: tuple[Any, ...]) -> Handler | None:
     """None if the call can run unwatched."""
+    if type(function) is _MPI_FUNCTION and function.__module__ == MPI.__name__:
+        return _mpi_handler(function)
     if not callable(function):
         return None
-    with contextlib.suppress(TypeError):  # It may be unhashable.
+    try:
         if handler := _LIGHT.get(function):
             return handler
         if function in _READERS:
@@ -183,6 +192,8 @@ def _find_handler(swap: sources.Swap, function: Any, bound: tuple[Any, ...]) -> 
             return _watching_digits(function, handler)
         if handler := _IF_TRACKED.get(function):
             return _watching_digits(function, _if_tracked(handler))
+    except TypeError:  # It is unhashable.
+        pass
     if isinstance(function, _DESCRIPTORS):
         owner, name = function.__objclass__, function.__name__
         if issubclass(owner, np.ndarray | np.generic | float | complex) and name in numpy_calls.METHODS:
@@ -213,7 +224,7 @@ def _find_handler(swap: sources.Swap, function: Any, bound: tuple[Any, ...]) -> 
     if package in display.HANDLERS:
         return display.HANDLERS[package]
     if package == "mpi4py":
-        return (handler := mpi_calls.find_handler(function, bound)) and functools.partial(text.communicate, handler)
+        return _communicating(function)
     if isinstance(function, type) and (handler := iterators.class_handler(function)):
         return handler
     if isinstance(function, type) and _only_stores(swap, function):
@@ -223,6 +234,13 @@ def _find_handler(swap: sources.Swap, function: Any, bound: tuple[Any, ...]) -> 
     if getattr(function, "__name__", "") in ("_replace", "_asdict") and bound and isinstance(bound[0], tuple):
         return None
     return unknown.call_unknown
+
+
+def _communicating(function: Any) -> Handler | None:
+    return (handler := mpi_calls.find_handler(function)) and functools.partial(text.communicate, handler)
+
+
+_mpi_handler = functools.lru_cache(maxsize=512)(_communicating)
 
 
 def _find_scipy_handler(function: Any, bound: tuple[Any, ...]) -> Handler | None:

@@ -18,15 +18,13 @@ from mpiad.recorder.blocks import Block, Body, make_block
 from mpiad.recorder.solvers.nodes import piece_of
 from mpiad.recorder.stretches import stretch_of
 from mpiad.recorder.tape import Marker, Node, Type, Value
-from mpiad.runtime import progress
+from mpiad.recorder.translation import Source, translated
+from mpiad.runtime import backend, devices, progress
 
 # A loop over a few requests, directions or fields is part of the piece around it, unless that would grow too large.
 _FEW_ITERATIONS, _FEW_NODES = 9, 200
 _MOST_STACKED = 8
-_PIECES_KEPT = 1024
-
-# Where a body gets an input from: the piece's input of this number, or these integers.
-_Source = int | tuple[int, ...]
+_PIECES_KEPT = 4096
 
 
 def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Value]) -> tuple[pieces.Chain, list[Value]]:
@@ -39,20 +37,20 @@ def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Valu
             _forget_those_that_vary(fixed[run.body], run)
 
     made: dict[Any, pieces.Piece] = {}
-    links = []
+    links, may_interpret = [], devices.for_recordings().platform == "cpu" and not backend.model
     for run, end in progress.counted("tracing", runs):
         if isinstance(run, Block):
             inputs, sources = _inputs(run, fixed[run.body])
             exported = tuple([number for number, value in enumerate(run.results) if value.last_use >= end])
             if (key := (run.body, sources, exported)) not in made:
-                made[key] = _staged(*key, tuple(value.type for value in inputs))
+                made[key] = _piece(*key, tuple([value.type for value in inputs]), may_interpret)
             links.append((made[key], inputs, [run.results[number] for number in exported]))
         elif piece := piece_of(run):
             links.append((piece, list(run.inputs), list(run.outputs)))
         else:
             is_needed = [value.last_use >= end for value in run.outputs]
             results = [value for value, flag in zip(run.outputs, is_needed) if flag]
-            links.append((_interpreted(run, is_needed), list(run.inputs), results))
+            links.append((_on_its_own(run, is_needed), list(run.inputs), results))
 
     used = dict.fromkeys([*(value for _, inputs, _ in links for value in inputs), *outputs])
     constants = [value for value in used if value.data is not None]
@@ -68,7 +66,7 @@ def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Valu
 
 
 def _runs(entries: Sequence[Node | Marker]) -> Iterator[tuple[list[Node] | Node, int]]:
-    """Each run of nodes to compile, or node to interpret, and the position at which it ends."""
+    """Each run of nodes, or node that is a piece of its own, and the position at which it ends."""
     markers = [(entry, position) for position, entry in enumerate(entries) if isinstance(entry, Marker)]
     counts, last, first = Counter(marker for marker, _ in markers), dict(markers), dict(reversed(markers))
     run: list[Node] = []
@@ -94,7 +92,7 @@ def _stands_alone(node: Node) -> bool:
     return bool(is_long_stack or stretch_of(node) or piece_of(node))
 
 
-def _interpreted(node: Node, is_needed: list[bool]) -> pieces.Piece:
+def _on_its_own(node: Node, is_needed: list[bool]) -> pieces.Piece:
     if stretch := stretch_of(node):
         return stretch.piece(is_needed)
     return pieces.Stack([value.type[1] for value in node.inputs], node.outputs[0].type[1])
@@ -115,9 +113,9 @@ def _forget_those_that_vary(fixed: dict[int, tuple[int, ...] | None], block: Blo
             fixed[number] = None
 
 
-def _inputs(block: Block, fixed: dict[int, tuple[int, ...] | None]) -> tuple[list[Value], tuple[_Source, ...]]:
+def _inputs(block: Block, fixed: dict[int, tuple[int, ...] | None]) -> tuple[list[Value], tuple[Source, ...]]:
     """A computed value is passed once. A constant is passed for each use, since two may be equal by coincidence."""
-    inputs, sources, numbers = list[Value](), list[_Source](), dict[Value, int]()
+    inputs, sources, numbers = list[Value](), list[Source](), dict[Value, int]()
     for use, value in enumerate(block.inputs):
         if value.integers is not None and fixed[use] is not None:
             sources.append(value.integers)
@@ -132,11 +130,16 @@ def _inputs(block: Block, fixed: dict[int, tuple[int, ...] | None]) -> tuple[lis
 
 
 @functools.lru_cache(maxsize=_PIECES_KEPT)
-def _staged(
-    body: Body, sources: tuple[_Source, ...], exported: tuple[int, ...], types: tuple[Type, ...]
+def _piece(
+    body: Body, sources: tuple[Source, ...], exported: tuple[int, ...], types: tuple[Type, ...], may_interpret: bool
 ) -> pieces.Piece:
     def replay(*args: Any) -> list[Any]:
         results = body.stage([np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources])
         return [results[number] for number in exported]
 
-    return pieces.Staged(compat.trace(replay, *(jax.ShapeDtypeStruct(*type) for type in types))[0])
+    def staged() -> pieces.Piece:
+        with operations.numpy_semantics():
+            return pieces.Staged(compat.trace(replay, *(jax.ShapeDtypeStruct(*type) for type in types))[0])
+
+    code = translated(body, sources, exported, types) if may_interpret else None
+    return pieces.Interpreted(code, staged) if code else staged()

@@ -1,23 +1,24 @@
 """Whether a recording can stand for the program at other arguments, as long as its guards hold."""
 
-from collections.abc import Container, Sequence
+import math
+from collections.abc import Container, Iterable, Sequence
 
 from mpiad.errors import Site
 from mpiad.recorder import operations
 from mpiad.recorder.mpi.messages import Log
-from mpiad.recorder.tape import Node, Value
+from mpiad.recorder.tape import Marker, Node, Value
 
 _OPAQUE = (operations.failing_guard, operations.lost)
 
 
-def find_frozen(nodes: Sequence[Node], log: Log, refused: Container[Value]) -> list[Node]:
+def find_frozen(nodes: Sequence[Node], log: Log, refused: Container[Value], outside: Iterable[Value]) -> list[Node]:
     """The nodes of a linked tape that stand for something fixed which really changes with the arguments.
 
     What comes from `mpiad.constant` is passive and yet changes, so this also activates the guards on it. It may also go
-    where active data is `refused`, and the tape does not follow it there.
+    where active data is `refused`, and the tape does not follow it there. The same holds for values from `outside`.
     """
     posts = {part.nodes[0] for message in log.messages for part in message.parts.values()}
-    changing, frozen = set[Value](), []
+    changing, frozen = set(outside), []
     for node in nodes:
         function = node.op.function
         changes = not changing.isdisjoint(node.inputs) or (function is operations.stopped and node.inputs[0].is_active)
@@ -28,6 +29,12 @@ def find_frozen(nodes: Sequence[Node], log: Log, refused: Container[Value]) -> l
         if (function in _OPAQUE and (changes or node.is_active)) or (changes and leaves):
             frozen.append(node)
     return frozen
+
+
+def count_guarded(entries: Sequence[Node | Marker]) -> int:
+    """The entries of the masks and indices that must stay as they are, on a pruned tape."""
+    guarded = (x.inputs[1] for x in entries if type(x) is Node and x.op.function is operations.guard)
+    return sum(math.prod(value.type[0]) for value in guarded if value.type[0])
 
 
 def first_that_matters(frozen: Sequence[Node]) -> Site | None:

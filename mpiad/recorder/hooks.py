@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePath
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -19,23 +19,25 @@ import numpy as np
 from mpiad.errors import Site
 from mpiad.recorder import (
     calls,
+    census,
     indexing,
     iteration,
+    lineage,
     numba_calls,
     numbers,
     operators,
     properties,
-    reach,
     registry,
     sources,
 )
 from mpiad.recorder.lineage import MANY_DIGITS
 from mpiad.recorder.numbers import FAILURES, FLOATS, REALS, Numbers
+from mpiad.recorder.numpy.ufuncs import arithmetic
+from mpiad.recorder.operators import NUMERIC
 from mpiad.recorder.python import bitwise, integers, keys, patterns, text, threads
 from mpiad.recorder.session import Call, Session
 from mpiad.recorder.sources import SITES
 from mpiad.recorder.tape import Marker
-from mpiad.runtime.mpi import MPI
 
 _SEQUENCES = frozenset({list, tuple, range})
 _MAY_HOLD_TEXT = frozenset({str, bytes, np.str_, tuple, list, dict, type(Path()), type(PurePath())})
@@ -62,7 +64,7 @@ def current() -> Session | None:
 def recording(session: Session, swap: sources.Swap) -> Iterator[None]:
     global _session, _numbers, _swap
     try:
-        functions, session.log.windows = reach.instances(FunctionType, MPI.Win)
+        functions, session.log.windows = census.take(swap)
         swap.everything(functions)
         _session, _numbers, _swap = session, session.numbers, swap
         session.shadow.on_digits = partial(_digits.add, session)
@@ -97,6 +99,7 @@ def _loading(path: str) -> None:
 def _binary(name: str) -> Callable[[Any, Any, int], Any]:
     real, operation = getattr(operator, name), numbers.OPERATORS.get(name)
     decides = name in operators.COMPARISONS or name.endswith("floordiv")
+    ufunc = operators.BINARY[name] if name in operators.SMOOTH else None
     in_place = f"i{name}" if name in ("add", "sub", "mul", "truediv") and _COUNTS_EVERY_REFERENCE else None
 
     def hook(a: Any, b: Any, site: int, is_seen: bool = False) -> Any:
@@ -114,6 +117,9 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
             # Like NumPy, reuse a temporary. The hook's own reference to it would keep NumPy from doing so.
             if in_place and first is np.ndarray and sys.getrefcount(a) == 2 and operators.can_hold_result(a, b):
                 return operators.binary(_session, in_place, a, b, SITES[site])
+            is_plain = first in NUMERIC and second in NUMERIC
+            if ufunc and is_plain and (result := arithmetic(_session, ufunc, real, a, b, SITES[site])) is not None:
+                return result
             if first in _MAY_HOLD_TEXT:
                 return _on_text(_session, name, a, b, SITES[site])
             return operators.binary(_session, name, a, b, SITES[site])
@@ -135,6 +141,8 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
 
 def _on_text(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
     result = operators.binary(session, name, a, b, site)
+    if name in operators.COMPARISONS:
+        lineage.decides(session, [a, b], site)
     if name in ("eq", "ne"):
         if result is (name == "eq"):
             keys.compared(session, a, b, site)
@@ -204,6 +212,8 @@ def pinned(value: Any, site: int) -> Any:
     """An operand of a comparison that no guard describes."""
     if _session is not None:
         operators.pin(_session, value, SITES[site])
+        if isinstance(value, str | bytes | list | tuple):
+            lineage.decides(_session, [value], SITES[site])
     return value
 
 
@@ -315,6 +325,8 @@ def at(container: Any, key: Any, site: int) -> Any:
             return container[key]
         if buffer and _numbers and (number := _numbers.read(container, buffer, key, site)) is not None:
             return number
+        if not _digits and indexing.is_basic(key) and type(view := container[key]) is np.ndarray:
+            return view
     elif kind is dict:
         is_plain = type(key) in (str, int) and id(key) not in _session.shadow.derived and not _session.shadow.key_hashes
         if is_plain or not keys.is_watched(_session, key):
@@ -326,6 +338,16 @@ def at(container: Any, key: Any, site: int) -> Any:
 
 def item(container: Any, site: int) -> Any:
     return container if _session is None or type(container) in _SEQUENCES else _Items(container, site)
+
+
+def viewed(container: Any, site: int) -> Any:
+    """For a read whose index has only slices and literal integers. A view of an array records nothing."""
+    if _session is None:
+        return container
+    if type(container) is not np.ndarray or _digits:
+        return _Items(container, site)
+    _session.shadow.find(container)  # It may be an argument's other name.
+    return container
 
 
 def sliced(container: Any, site: int) -> Any:

@@ -11,16 +11,18 @@ from numpy import ndarray
 
 from mpiad.errors import Site
 from mpiad.recorder import display, following, iteration, lineage, properties, sources, unknown
+from mpiad.recorder.addresses import address
 from mpiad.recorder.numpy import records
 from mpiad.recorder.python import integers, keys
 from mpiad.recorder.reach import CONTAINERS
 from mpiad.recorder.scipy import sparse_calls, sparse_items
 from mpiad.recorder.scipy.sparse_entries import is_intact, is_sparse
-from mpiad.recorder.session import ARRAY_TYPES, Call, Handler, Session, Unsupported, type_of
-from mpiad.recorder.shadow import SCALAR_TYPES, TRACKED_DTYPES, address
+from mpiad.recorder.session import ARRAY_TYPES, Call, Handler, Session, Unsupported
+from mpiad.recorder.shadow import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.recorder.tape import Op
 
 _BASIC = (int, slice, type(None), type(...), np.integer)
+_PLAINLY_BASIC = frozenset({int, slice, type(None), type(...), np.int64})
 _SPARSE_COPIES = {"T", "mT", "A", "H", "real", "imag"}  # The attributes that may hold copies of the numbers.
 _NUMBER_PARTS = {"real": Op(jnp.real), "imag": Op(jnp.imag), "T": Op(jnp.asarray)}
 
@@ -45,7 +47,7 @@ def get_item(session: Session, call: Call) -> Any:
                 if is_view or not np.size(result)
                 else unknown.follow(session, call, f"indexing an array of {container.dtype}")
             )
-        if not _is_basic(key):
+        if not is_basic(key):
             return session.assign(
                 result, session.reshaped(session.shadow.read(np.asarray(container), key), np.shape(result))
             )
@@ -86,10 +88,10 @@ def _get_other(session: Session, call: Call) -> Any:
 
 def _is_a_memo(container: Any, method: str) -> bool:
     """Whether this is a mapping that compares keys in code that is not instrumented, and is no file."""
+    if type(container) is ndarray or not isinstance(container, Mapping):
+        return False
     is_standard = isinstance(container, dict) or unknown.package_of(type(container)) in ("collections", "weakref")
-    return (
-        is_standard and isinstance(container, Mapping) and not sources.is_instrumented(getattr(type(container), method))
-    )
+    return is_standard and not sources.is_instrumented(getattr(type(container), method))
 
 
 def entries(session: Session, mapping: Any, site: Site) -> Any:
@@ -113,7 +115,10 @@ def _join(*parts: Any, by_column: bool, dtype: np.dtype) -> Any:
 
 def set_item(session: Session, call: Call) -> None:
     container, key, value = call.args
-    if type(container) is dict or _is_a_memo(container, "__setitem__"):
+    if type(container) is ndarray is type(value) and _is_plain_store(container, key, value):
+        is_tracked = session.shadow.find(container) or session.shadow.find(value)
+        store(session, container, key, value, call) if is_tracked else call.run()
+    elif type(container) is dict or _is_a_memo(container, "__setitem__"):
         call.run() if type(container) is dict else _set_item(session, call)
         if keys.is_watched(session, key):
             keys.stored(session, container, key)
@@ -123,6 +128,11 @@ def set_item(session: Session, call: Call) -> None:
         unknown.set_item(session, call, container)
     else:
         _set_item(session, call)
+
+
+def _is_plain_store(array: ndarray, key: Any, value: ndarray) -> bool:
+    """Whether floats go into a slice of floats, which involves no mask, no text and no rounding."""
+    return array.dtype in TRACKED_DTYPES and value.dtype in TRACKED_DTYPES and is_basic(key)
 
 
 def _set_elements(session: Session, call: Call) -> None:
@@ -175,9 +185,9 @@ def _assign_with(handler: Handler, session: Session, call: Call) -> None:
 def store(session: Session, array: Any, key: Any, value: Any, call: Call) -> Any:
     """Run the call, which does `array[key] = value`."""
     try:
-        if type(array) not in ARRAY_TYPES or array.dtype not in TRACKED_DTYPES:
+        if (type(array) is not ndarray and type(array) not in ARRAY_TYPES) or array.dtype not in TRACKED_DTYPES:
             raise Unsupported
-        target = _view(array, key) if _is_basic(key) else None
+        target = _view(array, key) if is_basic(key) else None
         if target is not None and _is_same_view(target, value):  # The second half of `a[k] += v`.
             return call.run()
         # NumPy stores None as NaN, and a number as its text gives it.
@@ -188,10 +198,11 @@ def store(session: Session, array: Any, key: Any, value: Any, call: Call) -> Any
     result, shadow = call.run(), session.shadow
     if type(array) is np.matrix and target is not None and target.ndim == 1 and stored.type[0] == (target.size, 1):
         stored = session.reshaped(stored, target.shape)
-    array = np.asarray(array)
     if target is not None:
-        shadow.write(target, session.converted(stored, type_of(target)))
-    elif _is_a_selection(session, array, key, value):
+        shadow.write(target, session.converted(stored, (target.shape, target.dtype)))
+        return result
+    array = np.asarray(array)
+    if _is_a_selection(session, array, key, value):
         operands = session.operand(key), session.converted(stored, ((), array.dtype)), shadow.read(array)
         session.define(array, Op(jnp.where), operands)
     else:
@@ -238,9 +249,12 @@ def set_attribute(session: Session, call: Call) -> None:
         call.run()
 
 
-def _is_basic(key: Any) -> bool:
+def is_basic(key: Any) -> bool:
     """Whether the index makes a view."""
-    return all(isinstance(k, _BASIC) and type(k) is not bool for k in (key if type(key) is tuple else (key,)))
+    parts = key if type(key) is tuple else (key,)
+    return _PLAINLY_BASIC.issuperset(map(type, parts)) or all(
+        isinstance(part, _BASIC) and type(part) is not bool for part in parts
+    )
 
 
 def _is_field(session: Session, container: Any, key: Any) -> bool:

@@ -90,6 +90,12 @@ def _is_literal(node: ast.AST | None) -> bool:
     return isinstance(node, ast.Constant)
 
 
+def _keeps_a_view(index: ast.expr) -> bool:
+    literal = index.operand if isinstance(index, ast.UnaryOp) and isinstance(index.op, ast.USub) else index
+    is_basic = isinstance(literal, ast.Constant) and type(literal.value) in (int, type(None), type(...))
+    return is_basic or isinstance(index, ast.Slice)
+
+
 def _names(node: ast.AST) -> set[str]:
     return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
 
@@ -263,7 +269,11 @@ class _Instrumenter:
         parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
         if isinstance(node.ctx, ast.Load) and not any(isinstance(part, ast.Slice) for part in parts):
             return self._hook("at", node, node.value, node.slice)
-        node.value = self._hook("sliced" if parts and isinstance(parts[0], ast.Slice) else "item", node, node.value)
+        if isinstance(node.ctx, ast.Load) and all(map(_keeps_a_view, parts)):
+            hook = "viewed"
+        else:
+            hook = "sliced" if parts and isinstance(parts[0], ast.Slice) else "item"
+        node.value = self._hook(hook, node, node.value)
         return node
 
     def Attribute(self, node: ast.Attribute) -> ast.expr:

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
 
+from mpiad.errors import Site
 from mpiad.recorder import operations
 from mpiad.recorder.reach import reachable
 from mpiad.recorder.session import Session, fresh, is_representable
@@ -189,6 +190,13 @@ def node(session: Session, lineage: Lineage) -> Node:
 
 def value(session: Session, lineage: Lineage) -> Value:
     return node(session, lineage).outputs[0]
+
+
+def decides(session: Session, things: Iterable[Any], site: Site) -> None:
+    """Note that the program's path depends on the text among these things, for which there is no guard."""
+    if session.keeps_guards and (found := inherited(session, things)):
+        session.tape.site = site
+        session.unguardable([value(session, found)])
 
 
 def connect(session: Session) -> Iterator[Lineage]:

@@ -13,9 +13,10 @@ import numpy as np
 from numpy import float32, ndarray
 
 from mpiad.pieces import OPERATIONS, Decision
+from mpiad.recorder.addresses import address
 from mpiad.recorder.decisions.log import Decisions, Source
-from mpiad.recorder.shadow import Buffer, Shadow, address
-from mpiad.recorder.stretches import DOUBLE, SINGLE, Stretch
+from mpiad.recorder.shadow import Buffer, Shadow
+from mpiad.recorder.stretches import DOUBLE, SINGLE, Stretch, Test
 from mpiad.recorder.tape import CUT
 
 FLOATS = frozenset({float, np.float64, float32})
@@ -47,6 +48,19 @@ DECISIONS: frozenset[Any] = frozenset(
 )
 _COMPARISONS: dict[Any, str] = {getattr(operator, name): name for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 _COMPARISONS[bool] = "ne"
+_ORDERINGS = {
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+}
+# NumPy's name for each decision that one node can make again.
+_TESTS: dict[Any, str] = {getattr(operator, hook): name for hook, name in _ORDERINGS.items()}
+_TESTS |= {getattr(module, name): name for module in (np, math) for name in ("isnan", "isinf", "isfinite")}
+_ROUNDINGS: dict[Any, str] = {getattr(module, name): name for module in (np, math) for name in ("floor", "ceil")}
+_ROUNDINGS[int] = "trunc"
 _EXTREMES: dict[Any, int] = {max: OPERATIONS.index("maximum"), min: OPERATIONS.index("minimum")}
 CONVERSIONS: frozenset[Any] = FLOATS
 # What an operation may raise for some values and not for others. A program that catches one has taken a branch.
@@ -103,6 +117,9 @@ class Numbers:
             slots = [self._narrowed(stretch, x, table.get(id(x)), False, site) for x in operands]
             chosen = next(slot for slot, x in zip(slots, operands) if x is result) if function in (max, min) else None
             stretch.decisions.append(Decision(function, slots, result, chosen))
+            if not stretch.is_flat and (tests := _as_tests(function, operands, slots, result, site)):
+                stretch.note(*tests)
+                return result
         if stretch:
             stretch.is_flat = True
         else:
@@ -238,6 +255,22 @@ class Numbers:
     def _narrowed(self, stretch: Stretch, number: Any, entry: Any, is_single: bool, site: int) -> int:
         slot: int = entry[1] if entry and entry[2] is stretch else self._slot(stretch, number, entry, site)
         return stretch.add(SINGLE, slot, slot, site) if is_single and type(number) is not float32 else slot
+
+
+def _as_tests(function: Any, operands: Sequence[Any], slots: list[int], result: Any, site: int) -> list[Test] | None:
+    """What nodes have to find for the decision to come out the same. None if they cannot tell."""
+    if float32 in map(type, operands) or any(x != x for x in operands):
+        return None
+    if function in _TESTS:
+        return [Test(_TESTS[function], slots, bool(result), site)]
+    if function in _ROUNDINGS and len(slots) == 1:
+        return [Test(_ROUNDINGS[function], slots, float(result), site)]
+    if function is not min and function is not max:
+        return None
+    # Python keeps what it has, unless a later number is strictly better.
+    name, chosen = "less" if function is min else "greater", [x is result for x in operands].index(True)
+    earlier = [Test(name, (slots[chosen], slot), True, site) for slot in slots[:chosen]]
+    return earlier + [Test(name, (slot, slots[chosen]), False, site) for slot in slots[chosen + 1 :]]
 
 
 def _is_special(function: Any, args: tuple[Any, ...]) -> bool:

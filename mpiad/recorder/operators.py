@@ -38,14 +38,15 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "
 BINARY: dict[str, np.ufunc] = {**_ARITHMETIC, **COMPARISONS, **{f"i{name}": f for name, f in _ARITHMETIC.items()}}
 UNARY: dict[str, np.ufunc] = {"neg": np.negative, "pos": np.positive, "abs": np.absolute}
 
-_NUMERIC = frozenset({int, bool, ndarray, *SCALAR_TYPES, *(np.dtype(code).type for code in "?bhilqBHILQ")})
+NUMERIC = frozenset({int, bool, ndarray, *SCALAR_TYPES, *(np.dtype(code).type for code in "?bhilqBHILQ")})
+SMOOTH = frozenset(prefix + name for name in ("add", "sub", "mul", "truediv") for prefix in ("", "i"))
 _SMALLEST_REUSED = 256 << 10  # Bytes, as in NumPy.
 _SEQUENCES = (list, tuple, str, set, frozenset, dict)
 
 
 def binary(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
     real = getattr(operator, name)
-    if type(a) not in _NUMERIC or type(b) not in _NUMERIC:
+    if type(a) not in NUMERIC or type(b) not in NUMERIC:
         if is_users(a, name) or (not isinstance(a, ndarray | np.generic) and is_users(b, _reflected(name))):
             return real(a, b)
         if isinstance(a, list) and name == "iadd" and not isinstance(b, ndarray):  # With an array, NumPy adds.
@@ -64,10 +65,11 @@ def binary(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
     session.tape.site = site
     call, in_place = Call(real, (a, b), {}, site), name not in _ARITHMETIC and name not in COMPARISONS
     try:
-        if (type(a) not in _NUMERIC and is_sparse(a)) or (type(b) not in _NUMERIC and is_sparse(b)):
+        if (type(a) not in NUMERIC and is_sparse(a)) or (type(b) not in NUMERIC and is_sparse(b)):
             return sparse_calls.operate(session, call, name)
-        is_product = name.removeprefix("i") in ("mul", "pow") and np.matrix in (type(a), type(b))
-        if not is_product and any(type(thing) in _NUMERIC or type(thing) in ARRAY_TYPES for thing in (a, b)):
+        kinds = type(a), type(b)
+        is_product = np.matrix in kinds and name.removeprefix("i") in ("mul", "pow")
+        if not is_product and (not NUMERIC.isdisjoint(kinds) or any(kind in ARRAY_TYPES for kind in kinds)):
             return ufuncs.apply(session, BINARY[name], (a, b), call)
     except Unsupported:
         pass
@@ -100,7 +102,7 @@ def can_hold_result(temporary: ndarray, other: Any) -> bool:
 
 def _through_source(session: Session, call: Call, name: str) -> Any:
     a, b = call.args
-    if type(a) in _NUMERIC and (not isinstance(a, ndarray | np.generic) or _defers_to(a, b) or type(b) is np.matrix):
+    if type(a) in NUMERIC and (not isinstance(a, ndarray | np.generic) or _defers_to(a, b) or type(b) is np.matrix):
         is_in_place_on_an_array = isinstance(a, ndarray) and name.startswith("i")
         method = None if is_in_place_on_an_array else _method(b, _reflected(name))
         return following.special(session, call, method, b, a)
@@ -117,7 +119,7 @@ def _only_arranges(thing: Any, name: str) -> bool:
 
 def unary(session: Session, name: str, a: Any, site: Site) -> Any:
     real = getattr(operator, name)
-    if is_users(a, name) or not session.touches(a):
+    if (type(a) not in NUMERIC and is_users(a, name)) or not session.touches(a):
         return real(a)
     session.tape.site = site
     call = Call(real, (a,), {}, site)
@@ -132,7 +134,7 @@ def unary(session: Session, name: str, a: Any, site: Site) -> Any:
 
 def truth(session: Session, value: Any, site: Site) -> None:
     """Guard a branch on a number itself, as in `if residual:`."""
-    if type(value) in _NUMERIC and np.size(value) == 1 and session.touches(value):
+    if type(value) in NUMERIC and np.size(value) == 1 and session.touches(value):
         session.tape.site = site
         try:
             session.tests_for_zero(value, operand := session.operand(value))
@@ -142,7 +144,7 @@ def truth(session: Session, value: Any, site: Site) -> None:
 
 
 def pin(session: Session, value: Any, site: Site) -> None:
-    if type(value) in _NUMERIC or type(value) in (list, tuple):
+    if type(value) in NUMERIC or type(value) in (list, tuple):
         session.tape.site = site
         items = value if type(value) in (list, tuple) else [value]
         session.unguardable([*filter(None, map(session.shadow.cause, items))])

@@ -8,10 +8,9 @@ import numpy as np
 from mpiad.recorder import operations
 from mpiad.recorder.mpi.messages import Log
 from mpiad.recorder.solvers.nodes import as_piece
-from mpiad.recorder.tape import CUT, Loss, Marker, Node, Op, Value
+from mpiad.recorder.tape import CUT, Loss, Marker, Node, Value
 
 _BOOLEAN = ((), np.dtype(bool))
-_GUARDS = (operations.guard, operations.failing_guard)
 
 
 def prune(
@@ -24,40 +23,38 @@ def prune(
     """
     communication = {node for message in log.messages for part in message.parts.values() for node in part.nodes}
     holds = Value(_BOOLEAN, np.array(True))
-    candidates: list[tuple[Node | Marker, bool]] = []
+    candidates: list[Node | Marker] = []
     for node in entries:
-        if isinstance(node, Marker):
-            candidates.append((node, True))
-        elif node.op.function is operations.dependence:
+        if type(node) is not Node:
+            candidates.append(node)
+        elif (function := node.op.function) is operations.dependence:
             continue
-        elif node.op.function is operations.lost or (node in communication and not node.is_active):
+        elif function is operations.lost or (not node.is_active and node in communication):
             _make_constant(node)
-        elif node.op.function not in _GUARDS:
-            candidates.append((node, node in communication or node.op.function is as_piece))
+        elif function is not operations.guard and function is not operations.failing_guard:
+            candidates.append(node)
         elif node.is_active:
             if keeps_guards:
-                compared = node.inputs if node.op.function is operations.guard else ()
-                chained = Node(Op(node.op.function), (holds, *compared), (Value(_BOOLEAN),), node.site)
-                candidates.append((chained, True))
-                (holds,) = chained.outputs
+                compared = node.inputs if function is operations.guard else ()
+                candidates.append(Node(node.op, (holds, *compared), (holds := Value(_BOOLEAN),), node.site))
             if not node.inputs[0].type[0]:
-                candidates.append((CUT, True))
+                candidates.append(CUT)
 
     needed, kept = {*outputs, holds}, list[Node | Marker]()
-    for node, is_root in reversed(candidates):
-        if isinstance(node, Marker):
-            kept.append(node)
-        elif is_root or not needed.isdisjoint(node.outputs):
+    for node in reversed(candidates):
+        if type(node) is Node:
+            if needed.isdisjoint(node.outputs) and node not in communication and node.op.function is not as_piece:
+                continue
             needed.update(node.inputs)
-            kept.append(node)
+            for value in node.outputs:  # The tape may have been pruned before, for other outputs.
+                value.last_use = -1
+        kept.append(node)
     kept.reverse()
 
-    for node in kept:  # The tape may have been pruned before, for other outputs.
-        for value in node.outputs if isinstance(node, Node) else ():
-            value.last_use = -1
     for position, node in enumerate(kept):
-        for value in node.inputs if isinstance(node, Node) else ():
-            value.last_use = position
+        if type(node) is Node:
+            for value in node.inputs:
+                value.last_use = position
     for value in (*outputs, holds):
         value.last_use = sys.maxsize
     return kept, holds

@@ -103,11 +103,15 @@ def captured(function: Any) -> list[Any]:
 
 def instances(*classes: type) -> list[list[Any]]:
     """For each class, all its objects. One pass over the heap takes tens of milliseconds, so it serves them all."""
+    return instances_among(gc.get_objects(), *classes)
+
+
+def instances_among(things: list[Any], *classes: type) -> list[list[Any]]:
     families = [[kind] for kind in classes]
     for family in families:
         for kind in family:
             family += kind.__subclasses__()
-    found = _of_types(gc.get_objects(), chain(*families))
+    found = _of_types(things, chain(*families))
     return [_of_types(found, family) for family in families]
 
 

@@ -2,11 +2,12 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +23,12 @@ from mpiad.recorder.cutting import cut
 from mpiad.recorder.decisions.probe import Doubts, Probe
 from mpiad.recorder.mpi.linking import link
 from mpiad.recorder.operations import numpy_semantics
+from mpiad.recorder.outside import Witness
 from mpiad.recorder.pruning import prune
 from mpiad.recorder.session import Session, Unsupported, fresh, type_of
 from mpiad.recorder.solvers import linking as solvers
 from mpiad.recorder.stretches import stretch_of
-from mpiad.recorder.tape import CUT, Loss, Marker, Node, Op, Value
+from mpiad.recorder.tape import Loss, Marker, Node, Op, Tape, Value
 from mpiad.runtime import backend, progress
 from mpiad.runtime.garbage import rare_full_collections
 from mpiad.runtime.team import Team
@@ -43,7 +45,10 @@ class Whole(NamedTuple):
 
 @dataclass
 class Recording:
-    """The program takes the seeds and then `constants`. It returns the outputs, and whether its guards hold."""
+    """The program takes the seeds, a witness's variables and then `constants`.
+
+    It returns the outputs, and whether its guards hold.
+    """
 
     program: Chain | Whole
     constants: list[np.ndarray]
@@ -52,16 +57,19 @@ class Recording:
     unguardable: Site | None  # If guards were kept: a line that makes the program wrong for any other arguments.
     probe: Probe | None  # If any rank has decisions that may hold only at these arguments.
     switches: list[int]  # The constant, if any, that has masks made anew. See `decisions/masks.py`.
+    guarded: int = 0  # How many entries of masks and indices the guards compare.
+    as_one_jaxpr: "Callable[[int], Recording | None] | None" = None  # As a `_Rollable`, for pieces to be replayed.
 
 
 class Recorder:
     """Call `seed`, `run` and `output` on this rank alone, and then `finish` on all."""
 
-    def __init__(self, in_pieces: bool, is_replayed: bool = False, is_printed: bool = False) -> None:
-        """One jaxpr always has guards. Pieces have them if they are to be replayed, and may then be one jaxpr too."""
+    def __init__(self, in_pieces: bool, witness: Witness | None = None, is_printed: bool = False) -> None:
+        """One jaxpr always has guards. Pieces have them if there is a witness, since they are then to be replayed."""
         if hooks.current() is not None:
             raise Error(located("mpiad is already recording a function. Take this gradient outside that function."))
-        self._session = Session(in_pieces, keeps_guards=is_replayed or not in_pieces, may_redecide=not is_printed)
+        self._session = Session(in_pieces, keeps_guards=bool(witness) or not in_pieces, may_redecide=not is_printed)
+        self._witness = witness
         self._session.tape.site = user_site()
         self._seeds: list[Value] = []
         self._outputs: list[Value] = []
@@ -117,12 +125,16 @@ class Recorder:
             yield swap
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        entry, site = _entry(fn), user_site()
+        entry, site = entry_of(fn), user_site()
         with self.watching(entry) as swap:
             if type(entry) is FunctionType and swap.is_users(entry) and not swap.adopt(entry):
                 raise Error(located(sources.no_source(entry)))
             self._aliases.watch()
-            return hooks.call(fn, sources.site_number(site))(*args, **kwargs)
+            if witness := self._witness:
+                self._seeds += witness.starts
+                self._arguments |= {value: np.array(x) for value, x in zip(witness.starts, witness.variables)}
+            with witness.watching(self._session) if witness else nullcontext():
+                return hooks.call(fn, sources.site_number(site))(*args, **kwargs)
 
     def output(self, result: Any) -> None:
         """Make a number or an array one of the program's outputs."""
@@ -135,8 +147,10 @@ class Recorder:
 
     @rare_full_collections()
     def finish(self, team: Team, lists_operands: bool) -> Recording:
-        session = self._session
+        session, witness = self._session, self._witness
         self._aliases.restore()
+        if witness:
+            witness.finish(team)
         storage.link(session, team)
         entries = session.tape.flattened()
         session.log.saved.inputs = [*filter(None, [session.escaped.get("storage")])]
@@ -156,17 +170,18 @@ class Recorder:
                 if value.is_active:
                     raise LostDerivative(located(reason, site))
             refused = {value for value, _ in session.tape.refusals}
-            frozen = guards.find_frozen(nodes, session.log, refused) if session.keeps_guards else []
+            outside = [witness.changing, *witness.starts] if witness else []
+            frozen = guards.find_frozen(nodes, session.log, refused, outside) if session.keeps_guards else []
             probe = self._probe(entries, doubts, watched) if is_probed else None
             if probe:
                 probe.has_ties, probe.has_loops = has_ties, has_loops
             entries, holds = prune(entries, session.log, self._outputs, session.keeps_guards)
+            pruned = _Pruned(entries, self._seeds, [*self._outputs, holds], session.decisions.masks.switch)
             unguardable = guards.first_that_matters(frozen)
-            program, constants = self._program(entries, [*self._outputs, holds], unguardable is None)
-            data, losses = [np.asarray(v.data) for v in constants], [v.loss for v in constants]
             operands = list(_operands(entries)) if lists_operands else []
-            switches = [number for number, value in enumerate(constants) if value is session.decisions.masks.switch]
-            return Recording(program, data, losses, operands, unguardable, probe, switches)
+            facts = _Facts(operands, unguardable, probe, guards.count_guarded(entries) if witness else 0)
+            may_last = bool(witness and not witness.testimony.obstacle and not unguardable)
+            return self._recording(pruned, facts, may_last)
 
     def _probe(self, entries: list[Node | Marker], doubts: Doubts, watched: list[Value]) -> Probe:
         outputs = [*watched, *self._outputs]
@@ -174,19 +189,67 @@ class Recorder:
         with numpy_semantics():
             return doubts.probe(*cut(entries, self._seeds, outputs), watched)
 
-    def _program(
-        self, entries: list[Node | Marker], outputs: list[Value], may_last: bool
-    ) -> tuple[Chain | Whole, list[Value]]:
-        """One jaxpr runs faster than pieces, but only pays if it is small and its path does not depend on the data."""
+    def _recording(self, pruned: "_Pruned", facts: "_Facts", may_last: bool) -> Recording:
+        """One jaxpr runs faster than pieces, but only pays if it is small and its path is taken again."""
         session = self._session
-        is_steady = session.keeps_guards and may_last and CUT not in entries
-        if (session.numbers is None or is_steady) and not self._has_solvers:
-            rolled = rolling.roll(session.tape, entries)
-            largest = _LARGEST_WHOLE if session.numbers else _LARGEST_FOR_TANGENTS
-            if session.is_one_jaxpr or rolling.size(rolled) <= largest:
-                return _package(rolled, self._seeds, outputs)
+        if session.numbers is None:
+            largest = math.inf if session.is_one_jaxpr else _LARGEST_FOR_TANGENTS
+            return (not self._has_solvers and pruned.whole(facts, largest)) or pruned.in_pieces(facts)
+        if not may_last or not rolling.can_be_staged(pruned.entries):
+            return pruned.in_pieces(facts)
+        recording = pruned.in_pieces(facts)
+        return replace(recording, as_one_jaxpr=_Rollable(pruned, facts, cast(Chain, recording.program)))
+
+
+class _Facts(NamedTuple):
+    """The fields of a `Recording` that do not depend on the form of its program."""
+
+    operands: list[tuple[Site, np.ndarray]]
+    unguardable: Site | None
+    probe: Probe | None
+    guarded: int
+
+
+class _Pruned(NamedTuple):
+    entries: list[Node | Marker]
+    seeds: list[Value]
+    outputs: list[Value]
+    switch: Value
+
+    def in_pieces(self, facts: _Facts) -> Recording:
         with numpy_semantics():
-            return cut(entries, self._seeds, outputs)
+            return self._recording(*cut(self.entries, self.seeds, self.outputs), facts)
+
+    def whole(self, facts: _Facts, largest: float) -> Recording | None:
+        rolled = rolling.roll(Tape(), self.entries)
+        return self.packaged(rolled, facts) if rolling.size(rolled) <= largest else None
+
+    def packaged(self, rolled: list[Node], facts: _Facts) -> Recording:
+        return self._recording(*_package(rolled, self.seeds, self.outputs), facts)
+
+    def _recording(self, program: Chain | Whole, constants: list[Value], facts: _Facts) -> Recording:
+        data, losses = [np.asarray(value.data) for value in constants], [value.loss for value in constants]
+        switches = [number for number, value in enumerate(constants) if value is self.switch]
+        return Recording(program, data, losses, switches=switches, **facts._asdict())
+
+
+@dataclass
+class _Rollable:
+    pruned: _Pruned | None  # None once it has turned out too large.
+    facts: _Facts
+    chain: Chain
+    size: int = 0  # Until it has been rolled.
+
+    def __call__(self, calls: int) -> Recording | None:
+        """The chain as one jaxpr, if that is worth compiling after so many calls."""
+        if not (pruned := self.pruned) or not self.chain.repays_as_one(self.size, calls):
+            return None
+        self.size = rolling.size(rolled := rolling.roll(Tape(), pruned.entries))
+        if self.size > _LARGEST_WHOLE:
+            self.pruned = None
+        elif self.chain.repays_as_one(self.size, calls):
+            return pruned.packaged(rolled, self.facts)
+        return None
 
 
 def _also_moving_with(seed: Any, earlier: Any) -> Any:
@@ -203,12 +266,17 @@ def _operands(entries: Sequence[Node | Marker]) -> Iterator[tuple[Site, np.ndarr
                     yield node.site, value.data
 
 
-def _entry(fn: Any) -> Any:
+def entry_of(fn: Any) -> Any:
     """The function whose source matters most."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     fn = inspect.unwrap(getattr(fn, "__func__", fn))
     return fn if isinstance(fn, FunctionType | type) else getattr(type(fn), "__call__", fn)  # noqa: B004
+
+
+def package_of(fn: Any) -> str | None:
+    """The function's, if it is installed and yet counts as the user's."""
+    return sources.Swap(entry_of(fn)).package
 
 
 def _package(nodes: list[Node], seeds: list[Value], outputs: list[Value]) -> tuple[Whole, list[Value]]:

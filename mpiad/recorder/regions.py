@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,8 @@ from jax import lax
 from mpiad.recorder.tape import Op
 
 Shape = tuple[int, ...]
+
+_WAYS = 4
 
 
 class Box(NamedTuple):
@@ -37,22 +40,48 @@ class Region(NamedTuple):
     is_identity: bool
 
 
-@functools.lru_cache(maxsize=1 << 16)
+class _Fit(NamedTuple):
+    """A way to see a view as a box, if its start leaves room for it."""
+
+    region: Region  # With no starts.
+    shift: int  # From the view's first element to the box's.
+    axes: tuple[tuple[int, int, int], ...]  # For each of the frame's, its pitch, its length and the last start.
+
+
 def resolve(frame: Shape, offset: int, shape: Shape, strides: Shape) -> Region | None:
     """None if the view is no box, and so needs `positions`."""
-    axes = [(size, stride) for size, stride in zip(shape, strides) if size > 1]
-    merged = _merged(axes)
-    for buffer, view in ((frame, axes), (frame, merged), (frame, _split(merged, frame)), ((math.prod(frame),), merged)):
-        if found := _fit(buffer, offset, view, shape):
-            box, starts = found
-            is_whole = box.sizes == buffer
-            is_identity = is_whole and shape == frame and not box.flipped and _is_ascending(box)
-            return Region(Op.of(read_box, box=box), Op.of(write_box, box=box), starts, is_whole, is_identity)
+    for way in range(_WAYS):
+        if fit := _fitted(frame, shape, strides, way):
+            (read, write, _, is_whole, is_identity), shift, axes = fit
+            starts: Shape = ()
+            for pitch, length, last in axes:
+                if (start := (offset + shift) // pitch % length) > last:
+                    break
+                starts += (start,)
+            else:
+                return Region(read, write, starts, is_whole, is_identity)
     return None
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _fitted(frame: Shape, shape: Shape, strides: Shape, way: int) -> _Fit | None:
+    """The ways are: with the view's own axes, with those merged, with those split again, and in a flat buffer."""
+    axes = [(size, stride) for size, stride in zip(shape, strides) if size > 1]
+    axes = _merged(axes) if way else axes
+    box = _fit((math.prod(frame),) if way == _WAYS - 1 else frame, _split(axes, frame) if way == 2 else axes, shape)
+    if box is None:
+        return None
+    is_whole = box.sizes == box.frame
+    is_identity = is_whole and shape == frame and not box.flipped and _is_ascending(box)
+    region = Region(Op.of(read_box, box=box), Op.of(write_box, box=box), (), is_whole, is_identity)
+    shift = sum([(size - 1) * stride for size, stride in axes if stride < 0])
+    return _Fit(region, shift, tuple(zip(_pitches(box.frame), box.frame, map(operator.sub, box.frame, box.extents))))
 
 
 def positions(offset: int, shape: Shape, strides: Shape) -> np.ndarray:
     """For each element of the view, its position in the flattened buffer."""
+    if len(shape) == 1 and strides[0]:
+        return np.arange(offset, offset + shape[0] * strides[0], strides[0], dtype=np.int64)
     result = np.array(offset, np.int64)
     for size, stride in zip(shape, strides):
         result = np.add.outer(result, np.arange(size) * stride)
@@ -87,25 +116,25 @@ def _split(axes: list[tuple[int, int]], frame: Shape) -> list[tuple[int, int]]:
     return [*axes[:-1], (size, pitch), *(axis for axis in inner if axis[0] > 1)]
 
 
-def _fit(frame: Shape, offset: int, axes: list[tuple[int, int]], shape: Shape) -> tuple[Box, Shape] | None:
-    pitches = [math.prod(frame[axis + 1 :]) for axis in range(len(frame))]
-    offset += sum((size - 1) * stride for size, stride in axes if stride < 0)
-    starts = tuple(offset // pitch % length for pitch, length in zip(pitches, frame))
+def _pitches(frame: Shape) -> list[int]:
+    return [math.prod(frame[axis + 1 :]) for axis in range(len(frame))]
+
+
+def _fit(frame: Shape, axes: list[tuple[int, int]], shape: Shape) -> Box | None:
+    pitches = _pitches(frame)
     sizes, steps, flipped, order = [1] * len(frame), [1] * len(frame), [], []
     for size, stride in axes:
         axis = next((a for a, pitch in enumerate(pitches) if frame[a] > 1 and stride % pitch == 0), None)
         if stride == 0 or axis is None or axis in order:
             return None
         sizes[axis], steps[axis] = size, abs(stride) // pitches[axis]
-        if starts[axis] + (size - 1) * steps[axis] >= frame[axis]:
-            return None
         order.append(axis)
         if stride < 0:
             flipped.append(axis)
     if order == sorted(order):
         order = []
     order += [axis for axis in range(len(frame)) if axis not in order]
-    return Box(frame, tuple(sizes), tuple(steps), tuple(flipped), tuple(order), shape), starts
+    return Box(frame, tuple(sizes), tuple(steps), tuple(flipped), tuple(order), shape)
 
 
 def _cut(x: Any, starts: Any, extents: Shape) -> jax.Array:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from mpiad.recorder import loops
 from mpiad.recorder.blocks import Block, Body, Step, make_block
+from mpiad.recorder.solvers.nodes import as_piece
+from mpiad.recorder.stretches import flat
 from mpiad.recorder.tape import CUT, Marker, Node, Tape
 from mpiad.recorder.wiring import TooIrregular, wire
 
@@ -25,7 +27,13 @@ class _Open:
     ends: list[int] = field(default_factory=list)
 
 
+def can_be_staged(entries: Sequence[Node | Marker]) -> bool:
+    """Whether a pruned tape can be one jaxpr, which has no place for a flat stretch or a solver's own piece."""
+    return {flat, as_piece}.isdisjoint([entry.op.function for entry in entries if type(entry) is Node])
+
+
 def roll(tape: Tape, entries: Sequence[Node | Marker]) -> list[Node]:
+    """For a pruned tape that `can_be_staged`. Its cuts are ignored: the guards at them are nodes like any other."""
     roller, top = _Roller(tape), _Open()
     stack: dict[Hashable, _Open] = {None: top}  # By marker, innermost last.
 
@@ -36,7 +44,7 @@ def roll(tape: Tape, entries: Sequence[Node | Marker]) -> list[Node]:
 
     innermost = top
     for position, entry in enumerate(entries):
-        if isinstance(entry, Node):
+        if type(entry) is Node:
             innermost.current.append(entry)
             continue
         if entry == CUT:

@@ -41,7 +41,7 @@ class _ArrayTypes:
 
 
 ARRAY_TYPES: Container[type] = cast(Any, _ArrayTypes())
-_PASSIVE_TYPES = frozenset({int, bool, str, type(None)})
+_PASSIVE_TYPES = frozenset({int, bool, str, type(None), type(...), type})
 _GUARD = Op(operations.guard)
 
 
@@ -111,11 +111,16 @@ class Session:
         """The value of a number, an array or a nested sequence of them."""
         if id(thing) in self.shadow.scalars:
             return self.shadow.number(thing)
-        if type(thing) in ARRAY_TYPES:
+        kind: Any = type(thing)
+        if kind is ndarray or _is_array_type(kind):
             array = thing
         elif id(thing) in self.shadow.tainted:
             raise Unsupported
-        elif type(thing) is int and abs(thing) >= 1 << 63:
+        elif kind is float or (kind is int and -(1 << 63) < thing < 1 << 63):
+            if self.tape.stretch:
+                self.tape.settle()
+            return self.tape.number(thing)
+        elif kind is int:
             array = np.asarray(float(thing)) if abs(thing) < 1e308 else np.asarray(None)
         elif isinstance(thing, list | tuple | deque) and self.touches(thing):
             if self.numbers and (packed := self.numbers.packed(thing, site_number(self.tape.site))) is not None:
@@ -135,7 +140,7 @@ class Session:
                 self.unguardable([buffer.value])
             if mask := self.decisions.masks.value(array):
                 return mask
-        return self.shadow.read(array)
+        return self.shadow.read_from(self.shadow.find(array), array)
 
     def stacked(self, items: Sequence[Value]) -> Value:
         if len({item.type[0] for item in items}) != 1:
@@ -155,6 +160,9 @@ class Session:
 
     def define(self, result: Any, op: Op, operands: Sequence[Value]) -> Any:
         """Note that `result`, which the real call has just made or filled, is `op` of the operands."""
+        if type(result) is ndarray and result.dtype in TRACKED_DTYPES:
+            self.shadow.write(result, self.tape.emit(op, operands, (result.shape, result.dtype)))
+            return result
         if not is_representable(result):
             return self.lose(result, operands, "mpiad cannot follow data through this type.")
         if type(result) is np.matrix:
@@ -222,13 +230,13 @@ class Session:
 
 
 def type_of(thing: Any) -> Type:
-    array = np.asarray(thing)
+    array = thing if type(thing) is ndarray else np.asarray(thing)
     return array.shape, array.dtype
 
 
 def is_representable(thing: Any) -> bool:
     """Whether this is a number or an array that JAX has a dtype for."""
-    if type(thing) in SCALAR_TYPES:
+    if type(thing) in SCALAR_TYPES or (type(thing) is ndarray and thing.dtype in TRACKED_DTYPES):
         return True
     if type(thing) not in ARRAY_TYPES and not isinstance(thing, int | np.generic):
         return False

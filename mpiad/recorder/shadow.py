@@ -6,19 +6,23 @@ and a write through one view shows in all the others.
 
 import ctypes
 import functools
+import math
 import mmap
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy import ndarray
 
 from mpiad.recorder import operations, regions
+from mpiad.recorder.addresses import address, bounds
 from mpiad.recorder.identities import Identities
 from mpiad.recorder.mpi.transit import Transit
-from mpiad.recorder.tape import Op, Tape, Value
+from mpiad.recorder.tape import Op, Tape, Type, Value
 from mpiad.runtime.mpi import MPI
 
 if TYPE_CHECKING:
@@ -27,8 +31,9 @@ if TYPE_CHECKING:
 TRACKED_DTYPES = frozenset(map(np.dtype, "efdFD"))
 SCALAR_TYPES = frozenset({float, complex, *(dtype.type for dtype in TRACKED_DTYPES)})
 
-_POINTER_AT = ctypes.c_size_t.from_address
+_CELL_DTYPES = frozenset(map(np.dtype, "fd"))
 _SPARE_SCALARS = 1 << 12
+_POSITIONS_KEPT = 8
 _GATHER, _SCATTER = Op(operations.gather), Op(operations.scatter)
 _SHARED_MEMORY = (
     "Active data is written to a window or a mapped file, where other ranks could read it unseen.\n"
@@ -49,29 +54,30 @@ class Buffer:
         "address",
         "cell_dtype",
         "dtype",
+        "is_lent",
         "is_readable",
         "keep",
         "nbytes",
         "shape",
         "transits",
+        "type",
         "value",
         "writes",
     )
     value: Value
 
-    def __init__(self, owner: ndarray) -> None:
-        dense = words(_in_memory_order(owner))
-        self.address, self.nbytes, self.shape, self.dtype = address(owner), owner.nbytes, dense.shape, dense.dtype
-        self.is_readable = dense.dtype in TRACKED_DTYPES and dense.flags.c_contiguous
-        self.cell_dtype: np.dtype | None = None  # Its dtype, if a stretch may read and write its elements.
+    def __init__(self, owner: ndarray, is_lent: bool) -> None:
+        dense, self.is_readable = owner, owner.flags.c_contiguous and owner.dtype in TRACKED_DTYPES
+        if not self.is_readable:
+            dense = words(_in_memory_order(owner))
+            self.is_readable = dense.dtype in TRACKED_DTYPES and dense.flags.c_contiguous
+        self.type = self.shape, self.dtype = dense.shape, dense.dtype
+        self.address, self.nbytes, self.is_lent = address(owner), owner.nbytes, is_lent
+        # Its dtype, if a stretch may read and write its elements.
+        self.cell_dtype = self.dtype if self.is_readable and not is_lent and self.dtype in _CELL_DTYPES else None
         self.writes = 0  # Of single elements, which change `value` only when their stretch ends.
         self.keep: Any = None
         self.transits: tuple[Transit, ...] = ()  # The open receives into it.
-
-
-def address(array: ndarray) -> int:
-    """From the first field of NumPy's array structure. The array interface takes ten times as long."""
-    return _POINTER_AT(id(array) + object.__basicsize__).value
 
 
 def origin(array: ndarray) -> tuple[ndarray, Any]:
@@ -135,14 +141,20 @@ class Shadow:
         self.on_watched: Callable[[ndarray, int], None] = lambda array, owner: None
         self._buffers: dict[int, Buffer] = {}
         self._lent: dict[int, list[Buffer]] = {}
+        self._boxes: dict[Hashable, tuple[regions.Region, Value, Type] | None] = {}
+        self._positions = functools.lru_cache(_POSITIONS_KEPT)(regions.positions)
 
     def find(self, array: ndarray) -> Buffer | None:
-        owner, lender = (array, None) if array.base is None else origin(array)
+        owner, lender = array.base, None
+        if owner is None:
+            owner = array
+        elif type(owner) is not ndarray or owner.base is not None:
+            owner, lender = origin(array)
         if (key := id(owner)) in self.watched:
             self.on_watched(array, key)
         if lender is None:
             return self._buffers.get(key)
-        start, end = np.lib.array_utils.byte_bounds(owner)
+        start, end = bounds(owner)
         lent = self._all() if _is_alias(lender) else self._lent.get(id(lender), ())
         return next((known for known in lent if start < known.address + known.nbytes and known.address < end), None)
 
@@ -156,7 +168,8 @@ class Shadow:
             return self.number(thing)
         if type(thing) in SCALAR_TYPES:
             return None
-        self.tape.settle()
+        if self.tape.stretch:
+            self.tape.settle()
         return self.peek(thing)
 
     def peek(self, thing: Any) -> Value | None:
@@ -204,10 +217,10 @@ class Shadow:
 
     def forget_unused_scalars(self) -> None:
         """Those that only this table still holds. An element loop makes millions."""
-        probe = (float(len(self.scalars)),)
-        unused = sys.getrefcount(probe[0])
-        for key in [key for key, entry in self.scalars.items() if sys.getrefcount(entry[0]) <= unused]:
-            del self.scalars[key]
+        entries = [*self.scalars.values(), (float(len(self.scalars)),)]
+        *counts, unused = map(sys.getrefcount, map(itemgetter(0), entries))
+        for entry in compress(entries, map(unused.__ge__, counts)):
+            del self.scalars[id(entry[0])]
         self.most_scalars = 2 * len(self.scalars) + _SPARE_SCALARS
 
     def values(self) -> list[Value]:
@@ -231,16 +244,37 @@ class Shadow:
 
     def read(self, array: ndarray, key: Any = None) -> Value:
         """The array's value, or that of `array[key]` for an index that makes no view."""
-        self.tape.settle()
-        buffer = self.find(array)
-        if buffer is None or array.size == 0 or array.dtype not in TRACKED_DTYPES:
+        return self.read_from(self.find(array), array, key)
+
+    def read_from(self, buffer: Buffer | None, array: ndarray, key: Any = None) -> Value:
+        """For a caller that has found the array's buffer."""
+        if (tape := self.tape).stretch:
+            tape.settle()
+        if buffer and key is None and (box := self._box(buffer, array)):
+            region, starts, type = box
+            value = buffer.value if region.is_identity else tape.emit(region.read, (buffer.value, starts), type)
+        elif buffer and array.size and array.dtype in TRACKED_DTYPES:
+            value = self._read(buffer, array, key)
+        else:
             if buffer and not self.has_digits and self.is_bits(array):
-                self.tape.refuse(buffer.value, _BITS)
-            return self.tape.constant(np.asarray(array if key is None else array[key]))
-        value = self._read(buffer, array, key)
+                tape.refuse(buffer.value, _BITS)
+            return tape.constant(np.asarray(array if key is None else array[key]))
         for transit in buffer.transits:
             value = transit.read(value, array, key)
         return value
+
+    def _box(self, buffer: Buffer, array: ndarray) -> tuple[regions.Region, Value, Type] | None:
+        """The region, its start and the view's type, for the commonest view: a box of an owner's own elements."""
+        if array.dtype is not buffer.dtype or buffer.is_lent or not buffer.is_readable:
+            return None
+        key = address(array) - buffer.address, array.shape, array.strides, buffer.type
+        try:
+            return self._boxes[key]
+        except KeyError:
+            layout = self._layout(buffer, array) if array.size else None
+        region = layout and regions.resolve(buffer.shape, layout[0], array.shape, layout[1])
+        box = self._boxes[key] = region and (region, self.tape.integers(region.starts), (array.shape, array.dtype))
+        return box
 
     def _read(self, buffer: Buffer, array: ndarray, key: Any) -> Value:
         layout = self._layout(buffer, array)
@@ -249,7 +283,7 @@ class Shadow:
         content, (offset, strides) = self._content(buffer, buffer.value, array), layout
         region = regions.resolve(content.type[0], offset, array.shape, strides) if key is None else None
         if region is None:
-            positions = regions.positions(offset, array.shape, strides)
+            positions = self._positions(offset, array.shape, strides)
             positions = np.asarray(positions if key is None else positions[key])
             return self.tape.emit(_GATHER, (content, self.tape.constant(positions)), (positions.shape, array.dtype))
         if region.is_identity:
@@ -258,9 +292,14 @@ class Shadow:
 
     def write(self, array: ndarray, value: Value, key: Any = None) -> None:
         """Note that `value` has just been stored in the array, or in `array[key]`. It has that shape and dtype."""
-        self.tape.settle()
+        if self.tape.stretch:
+            self.tape.settle()
         buffer = self.find(array)
         if 0 in value.type[0] or (buffer is None and value.data is not None):
+            return
+        is_new = buffer is None and key is None and array.base is None and array.flags.c_contiguous
+        if is_new and array.dtype in TRACKED_DTYPES:
+            self._track(array).value = value
             return
         old = buffer.value if buffer else None
         if buffer is None and _is_alias(origin(array)[1]):
@@ -268,7 +307,14 @@ class Shadow:
         buffer = buffer or self._allocate(array)
         for transit in buffer.transits:
             transit.write(array, key)
-        if isinstance(buffer.keep, ndarray) and isinstance(origin(array)[1], MPI.buffer | mmap.mmap):
+        if old and key is None and (box := self._box(buffer, array)):
+            if not box[0].is_whole:
+                buffer.value = self.tape.emit(box[0].write, (old, value, box[1]), buffer.type)
+                return
+            if box[0].is_identity and value.data is None:
+                buffer.value = value
+                return
+        if buffer.is_lent and isinstance(origin(array)[1], MPI.buffer | mmap.mmap):
             self.tape.refuse(value, _SHARED_MEMORY)
         layout = self._layout(buffer, array)
         if layout is None:
@@ -290,7 +336,7 @@ class Shadow:
             if region:
                 value = self.tape.emit(region.write, (content, value, self.tape.integers(region.starts)), type)
             else:
-                positions = regions.positions(offset, array.shape, strides)
+                positions = self._positions(offset, array.shape, strides)
                 value = self._scatter(content, value, np.asarray(positions if key is None else positions[key]))
         if in_pairs:
             value = self.tape.emit(Op(operations.from_pairs), (value,), (buffer.shape, buffer.dtype))
@@ -312,6 +358,12 @@ class Shadow:
         buffer.value = self.tape.constant(_in_memory_order(owner))
         return buffer
 
+    def track_alone(self, array: ndarray, value: Value) -> None:
+        """Track a contiguous array as if it were all of its owner, of which the program can reach no more."""
+        owner = origin(array)[0]
+        buffer = self._buffers[id(owner)] = Buffer(array, is_lent=False)
+        buffer.keep, buffer.value = weakref.ref(owner, functools.partial(self._buffers.pop, id(owner))), value
+
     def held(self, array: ndarray) -> Buffer | None:
         """The array's buffer, which is tracked from now on. None if its memory may be another array's."""
         if (buffer := self.find(array)) is None and not _is_alias(origin(array)[1]):
@@ -321,15 +373,17 @@ class Shadow:
 
     def _allocate(self, array: ndarray) -> Buffer:
         owner, lender = origin(array)
-        buffer, buffers, key = Buffer(owner), self._buffers, id(owner)
         if lender is None:
-            # By weak reference: holding temporaries would stop NumPy from reusing their memory.
-            buffer.keep = weakref.ref(owner, lambda _: buffers.pop(key, None))
-            buffers[key] = buffer
-            buffer.cell_dtype = buffer.dtype if buffer.is_readable and buffer.dtype.char in "fd" else None
-        else:
-            buffer.keep = owner
-            self._lent.setdefault(id(lender), []).append(buffer)
+            return self._track(owner)
+        buffer = Buffer(owner, is_lent=True)
+        buffer.keep = owner
+        self._lent.setdefault(id(lender), []).append(buffer)
+        return buffer
+
+    def _track(self, owner: ndarray) -> Buffer:
+        """By weak reference: holding temporaries would stop NumPy from reusing their memory."""
+        buffer = self._buffers[id(owner)] = Buffer(owner, False)
+        buffer.keep = weakref.ref(owner, functools.partial(self._buffers.pop, id(owner)))
         return buffer
 
     @staticmethod
@@ -341,10 +395,10 @@ class Shadow:
             return None
         offset = address(array) - buffer.address
         if array.base is not None and origin(array)[1] is not None:
-            start, end = np.lib.array_utils.byte_bounds(array)
+            start, end = bounds(array)
             if start < buffer.address or end > buffer.address + buffer.nbytes:
                 return None
-        if offset % size or any(stride % size for stride in array.strides):
+        if math.gcd(offset, size, *array.strides) != size:
             return None
         return offset // size, tuple([stride // size for stride in array.strides])
 
@@ -361,8 +415,10 @@ class Shadow:
         return self.tape.constant(words(copy))
 
     def _scatter(self, content: Value, value: Value, positions: ndarray) -> Value:
-        distinct, from_the_end = np.unique(positions.ravel()[::-1], return_index=True)
-        if distinct.size < positions.size:  # The last write to a position wins.
-            winners = self.tape.constant(positions.size - 1 - from_the_end)
-            value, positions = self.tape.emit(_GATHER, (value, winners), (distinct.shape, value.type[1])), distinct
+        flat = positions.ravel()
+        if not (flat[1:] > flat[:-1]).all():  # A mask's ascend, and so need no sorting.
+            distinct, from_the_end = np.unique(flat[::-1], return_index=True)
+            if distinct.size < positions.size:  # The last write to a position wins.
+                winners = self.tape.constant(positions.size - 1 - from_the_end)
+                value, positions = self.tape.emit(_GATHER, (value, winners), (distinct.shape, value.type[1])), distinct
         return self.tape.emit(_SCATTER, (content, value, self.tape.constant(positions)), content.type)

@@ -25,12 +25,13 @@ from numpy import ndarray
 from mpiad.recorder import iteration, operations, unknown
 from mpiad.recorder.reach import reachable
 from mpiad.recorder.session import ARRAY_TYPES, Call, Handler, Session, Unsupported, is_representable, type_of
-from mpiad.recorder.shadow import TRACKED_DTYPES, origin
+from mpiad.recorder.shadow import SCALAR_TYPES, TRACKED_DTYPES, origin
 from mpiad.recorder.tape import Op, Type, Value
 
 _ALIASES = {"a_min": "min", "a_max": "max", "output": "out"}
 _SOURCE_NAMES = ("a", "ar", "arr", "array", "ary", "m", "object", "x")
 _LONG_SEQUENCE = 8
+_PRECISIONS = {dtype: np.finfo(dtype).dtype for dtype in TRACKED_DTYPES}
 
 
 class Entry(NamedTuple):
@@ -38,6 +39,7 @@ class Entry(NamedTuple):
     function: Callable[..., Any]
     applies: Callable[..., bool] | None = None  # Whether the function's derivative is right for the real arguments.
     is_stepwise: bool = False  # The derivative is zero, so the results are guarded and go on as passive data.
+    is_regular: bool = False  # If JAX gives NumPy's shapes for some lengths above 1, it does for all.
 
 
 class _Slot(NamedTuple):
@@ -145,7 +147,7 @@ def _apply(*operands: Any, function: Callable[..., Any], args: Any, kwargs: Any,
     return jax.tree.leaves(function(*fill(args), **dict(fill(kwargs))))
 
 
-def _bind(session: Session, signature: list[str], call: Call) -> _Bound:
+def _bind(session: Session, signature: list[tuple[str, str]], call: Call) -> _Bound:
     operands: list[Value] = []
 
     def slot(thing: Any, keeps_dtype: bool = False) -> _Slot:
@@ -172,9 +174,10 @@ def _bind(session: Session, signature: list[str], call: Call) -> _Bound:
 
     positional, named = list(call.args), {_ALIASES.get(name, name): thing for name, thing in call.kwargs.items()}
     args, kwargs, out, overwrites, has_gap = list[Hashable](), list[Hashable](), None, False, False
-    for parameter in signature:
-        mark, name = parameter[0], parameter.lstrip("$*#~?-!=")
-        if parameter.startswith("$$"):
+    for mark, name in signature:
+        if not positional and not named:
+            break
+        if mark == "$$":
             args += map(slot, positional)
             positional, has_gap = [], True
             continue
@@ -212,8 +215,27 @@ def _shapes(op: Op, types: tuple[Type, ...]) -> list[tuple[int, ...]] | None:
     return [leaf.shape for leaf in results]
 
 
+@functools.lru_cache(maxsize=4096)
+def _agreements(op: Op, kinds: Hashable) -> list[bool]:
+    return []
+
+
+def _has_shapes(op: Op, operands: Sequence[Value], shapes: list[tuple[int, ...]], is_regular: bool) -> bool:
+    """Asking JAX takes a millisecond, which a program whose arrays grow and shrink would pay at every step."""
+    types = tuple([value.type for value in operands])
+    if not is_regular:
+        return _shapes(op, types) == shapes
+    kinds = tuple([(dtype, *[length if length < 2 else 2 for length in shape]) for shape, dtype in types])
+    if not (agreed := _agreements(op, kinds)) and _shapes(op, types) == shapes:
+        agreed.append(True)
+    return bool(agreed)
+
+
 def _precision(types: list[Type]) -> np.dtype | None:
-    return next((np.finfo(dtype).dtype for _, dtype in types if dtype in TRACKED_DTYPES), None)
+    for _, dtype in types:
+        if dtype in TRACKED_DTYPES:
+            return _PRECISIONS[dtype]
+    return None
 
 
 def _holds(condition: Callable[..., bool], call: Call) -> bool:
@@ -224,29 +246,36 @@ def _holds(condition: Callable[..., bool], call: Call) -> bool:
 
 
 def handler_of(entry: Entry) -> Handler:
-    signature = entry.signature.replace("@shapes", "").split()
+    signature = [
+        ("$$" if parameter.startswith("$$") else parameter[0], parameter.lstrip("$*#~?-!="))
+        for parameter in entry.signature.replace("@shapes", "").split()
+    ]
 
     def handler(session: Session, call: Call) -> Any:
         operands, args, kwargs, out, overwrites = _bind(session, signature, call)
         applies = entry.applies is None or _holds(entry.applies, call)
-        with overwriting(session, call, overwrites):
+        if overwrites:
+            with overwriting(session, call, True):
+                result = call.run()
+        else:
             result = call.run()
-        results = jax.tree.leaves(out if result is None else result)
-        if out is None and not overwrites and all_views(results, call.things):
+        is_number = type(result) in SCALAR_TYPES
+        results = [result] if is_number else jax.tree.leaves(out if result is None else result)
+        if out is None and not overwrites and not is_number and all_views(results, call.things):
             return result
         if not applies or not all(map(is_representable, results)):
             give_up(session, call, results, operands)
             return result
-        types = [type_of(item) for item in results]
+        types = list(map(type_of, results))
         shapes = [shape for shape, _ in types]
         if "@shapes" in entry.signature:
             kwargs += (("shapes", tuple(shapes)),)
         if entry.applies:
             session.unguardable(operands)
         op = Op.of(_apply, function=entry.function, args=args, kwargs=kwargs, dtype=_precision(types))
-        if any(type(item) is np.matrix for item in results):
+        if np.matrix in map(type, results):
             op = Op.of(operations.as_matrices, op=op, shapes=tuple(shapes))
-        if _shapes(op, tuple(value.type for value in operands)) != shapes:
+        if not _has_shapes(op, operands, shapes, entry.is_regular):
             give_up(session, call, results, operands)
             return result
         for item, value in zip(results, session.tape.add(op, operands, *types).outputs):

@@ -115,18 +115,20 @@ class Swap:
             return True
         return str(function.__globals__.get("__name__")).partition(".")[0] == self.package
 
-    def everything(self, functions: list[FunctionType]) -> None:
-        """Instrument all of the user's functions now, because operators and properties call them unseen."""
+    def users_among(self, functions: list[FunctionType]) -> list[FunctionType]:
         files = list(map(attrgetter("__code__.co_filename"), functions))
         candidates = {file for file in set(files) if self.package or (not is_library(file) and _has_source(file))}
-        for function in itertools.compress(functions, map(candidates.__contains__, files)):
-            if self.is_users(function):
-                self._swap(function)
+        return list(filter(self.is_users, itertools.compress(functions, map(candidates.__contains__, files))))
+
+    def everything(self, functions: list[FunctionType]) -> None:
+        """Instrument all of the user's functions now, because operators and properties call them unseen."""
+        for function in functions:
+            self._swap(function)
 
     def adopt(self, function: FunctionType) -> bool:
         """Whether a function is instrumented, once it has had its chance. It may come from a late import."""
         if function not in self._failed and self.is_users(function) and self._swap(function):
-            self.everything(reach.instances(FunctionType)[0])
+            self.everything(self.users_among(reach.instances(FunctionType)[0]))
         return is_instrumented(function)
 
     @contextmanager

@@ -1,11 +1,13 @@
 """Stretches of work on single real numbers, which go on a flat tape as three integers an operation.
 
-A stretch ends at the next work on arrays. If it has been a whole iteration of a loop, or has branched, it stays flat.
-Otherwise it is a line or two between array operations, and becomes ordinary nodes that XLA can fuse with them.
+A stretch ends at the next work on arrays. If it has been a whole iteration of a loop, or has branched in a way that no
+node can guard, it stays flat. Otherwise it is a line or two between array operations, and becomes ordinary nodes that
+XLA can fuse with them, and that roll up with their loop.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,14 +16,24 @@ from mpiad.errors import Site
 from mpiad.pieces import OPERATIONS, Decision, Load, Scalars, Store
 from mpiad.recorder import operations, regions
 from mpiad.recorder.sources import SITES
-from mpiad.recorder.tape import CUT, Node, Op, Tape, Value
+from mpiad.recorder.tape import CUT, Marker, Node, Op, Tape, Value
 
 if TYPE_CHECKING:
     from mpiad.recorder.shadow import Buffer
 
 GIVEN, SINGLE = OPERATIONS.index("given"), OPERATIONS.index("single")
 DOUBLE, _FLOAT = np.dtype(float), np.dtype(np.float32)
+_GUARD = Op(operations.guard)
 _LONGEST_EXPANDED = 64
+
+
+class Test(NamedTuple):
+    """A part of a decision: NumPy's function of this name, of some slots, and what it gave."""
+
+    name: str
+    slots: Sequence[int]
+    outcome: bool | float
+    site: int
 
 
 class Stretch:
@@ -31,14 +43,16 @@ class Stretch:
         self.cells: dict[Buffer, dict[int, int]] = {}  # The slots of the elements that were read or written.
         self.decisions: list[Decision] = []
         self.is_flat = False
-        self.starts_an_iteration = tape.is_at_an_iteration()
         self._tape = tape
+        # If it starts an iteration: each marker that it has met, with the length of the code at that time.
+        self._markers = {entry: 0 for entry in tape.entries[-1:] if type(entry) is Marker}
         self._interned: dict[float, int] = {}
         self._loads: dict[Value, dict[int, int]] = {}  # By position.
         self._writes: dict[Buffer, dict[int, int]] = {}  # By position, the site.
         self._stores: list[Store] = []
         self._values: dict[tuple[int, np.dtype], Value] = {}
-        self._node: Node | None = None
+        self._results: list[Value] | None = None  # The outputs of its node, once it has been closed flat.
+        self._between: dict[int, list[Test | Marker]] = {}  # By the last slot before them.
         self._constant_sites: list[int] = []
 
     def add(self, operation: int, first: int, second: int, site: int) -> int:
@@ -66,6 +80,17 @@ class Stretch:
             self.cells.setdefault(buffer, {})
         self._writes[buffer][position], self.cells[buffer][position] = site, slot
 
+    def note(self, *events: Test | Marker) -> None:
+        """They go on the tape at this point, unless the stretch stays flat."""
+        self._between.setdefault((len(self.code) >> 2) - 1, []).extend(events)
+
+    def takes(self, marker: Marker) -> bool:
+        """Whether the stretch goes on past the start of an iteration, to see if that has any work on arrays."""
+        if self._markers:
+            self.is_flat = self._markers.setdefault(marker, len(self.code)) < len(self.code)
+            self.note(marker)
+        return bool(self._markers)
+
     def _given(self, site: int) -> int:
         slot = len(self.code) >> 2
         self.code += (GIVEN, slot, slot, site)
@@ -79,12 +104,14 @@ class Stretch:
         else:
             self._expand()
         self._tape.site = site
-        self.cells, self._writes, self._interned = {}, {}, {}
+        self.cells, self._writes, self._interned, self._between = {}, {}, {}, {}
+        if self.is_flat:
+            del self._tape  # The tape refers to it now, and a cycle would outlive the recording.
 
     def value(self, slot: int, dtype: np.dtype) -> Value:
         """Of a slot of a closed stretch."""
         if (value := self._values.get((slot, dtype))) is None:
-            if self._node is None:
+            if self._results is None:
                 value = self._converted(self._values[slot, DOUBLE], dtype)
             else:
                 value = self._result(Store(dtype, [slot]), ())
@@ -105,7 +132,7 @@ class Stretch:
 
     def definition(self, slot: int) -> tuple[int, int, int] | tuple[Value, int] | float:
         """An operation and the slots of its operands, a value and a position in it, or a constant."""
-        operation, first, second = self.code[slot] if self._node else self.code[4 * slot : 4 * slot + 3]
+        operation, first, second = self.code[4 * slot : 4 * slot + 3] if self._results is None else self.code[slot]
         if operation != GIVEN:
             return int(operation), int(first), int(second)
         loads = ((value, at) for value, slots in self._loads.items() for at in reversed(slots) if slots[at] == slot)
@@ -126,24 +153,25 @@ class Stretch:
             self._loads.setdefault(buffer.value, {})
         self._tape.site = SITES[self.code[3]]
         self._constant_sites = [self.code[4 * slot + 3] for slot in self.constants]
-        self.code = np.array(self.code, np.int32).reshape(-1, 4)[:, :3].copy()
+        self.code = np.fromiter(self.code, np.int32, len(self.code)).reshape(-1, 4)[:, :3].copy()
         self._tape.flat_operations += len(self.code)
-        self._node = self._tape.add(Op.of(flat, stretch=self), list(self._loads))
+        node = self._tape.add(Op.of(flat, stretch=self), list(self._loads))
+        node.outputs = self._results = []
         if self.decisions:
             slots, true = [slot for decision in self.decisions for slot in decision.slots], np.array(True)
             holds = self._result(Store(true.dtype, slots, decisions=self.decisions), ())
-            self._tape.add(Op(operations.guard), (holds, self._tape.constant(true)))
+            self._tape.add(_GUARD, (holds, self._tape.constant(true)))
         self._tape.mark(CUT)
         for buffer, written in self._writes.items():
-            cells, base = self.cells[buffer], self._node.inputs.index(buffer.value)
+            cells, base = self.cells[buffer], node.inputs.index(buffer.value)
             store = Store(buffer.dtype, [cells[position] for position in written], base, list(written))
             buffer.value = self._result(store, buffer.shape)
 
     def _result(self, store: Store, shape: tuple[int, ...]) -> Value:
-        node: Any = self._node
+        assert self._results is not None
         self._stores.append(store)
-        node.outputs.append(Value((shape, store.dtype)))
-        return node.outputs[-1]
+        self._results.append(value := Value((shape, store.dtype)))
+        return value
 
     def _expand(self) -> None:
         tape, values = self._tape, list[Value]()
@@ -151,7 +179,7 @@ class Stretch:
         for slot, (operation, first, second, site) in enumerate(zip(*[iter(self.code)] * 4)):
             tape.site = SITES[site]
             if slot in self.constants:
-                value = tape.constant(np.array(self.constants[slot]))
+                value = tape.number(self.constants[slot])
             elif operation == GIVEN:
                 value = self._element(*loaded[slot])
             elif operation == SINGLE:
@@ -159,10 +187,16 @@ class Stretch:
             else:
                 name = OPERATIONS[operation]
                 operands = (values[first], values[second])[: getattr(np, name).nin]
-                op = Op.of(operations.elementwise, apply=getattr(jnp, name), dtype=DOUBLE)
-                value = tape.emit(op, operands, ((), DOUBLE))
+                value = tape.emit(_in_doubles(name), operands, ((), DOUBLE))
             values.append(self._values.setdefault((slot, value.type[1]), value))
             self._values[slot, DOUBLE] = values[-1] = self._converted(value, DOUBLE)
+            for event in self._between.get(slot, ()):
+                if isinstance(event, Marker):
+                    tape.mark(event)
+                    continue
+                tape.site, expected = SITES[event.site], tape.constant(np.array(event.outcome))
+                found = tape.emit(_in_doubles(event.name), [values[each] for each in event.slots], expected.type)
+                tape.add(_GUARD, (found, expected))
         for buffer, written in self._writes.items():
             for position, site in written.items():
                 tape.site = SITES[site]
@@ -181,6 +215,11 @@ class Stretch:
         if value.type[1] == dtype:
             return value
         return self._tape.emit(Op.of(operations.convert, shape=(), dtype=dtype), (value,), ((), dtype))
+
+
+@functools.cache
+def _in_doubles(name: str) -> Op:
+    return Op.of(operations.elementwise, apply=getattr(jnp, name), dtype=DOUBLE)
 
 
 def _cell(shape: tuple[int, ...], position: int) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpiad.errors import Site
+from mpiad.recorder.addresses import have_same_bytes
 
 Type = tuple[tuple[int, ...], np.dtype]
 
@@ -69,11 +70,13 @@ class Tape:
         self.stretch: Any = None  # The work on single numbers that follows the last entry, if there is any.
         self.flat_operations = 0
         self._interned: dict[Hashable, Value] = {}
+        self._numbers: dict[tuple[float, type], Value] = {}
         self._snapshots: dict[Hashable, Value] = {}
 
     def add(self, op: Op, inputs: Sequence[Value], *types: Type) -> Node:
-        self.settle()
-        node = Node(op, inputs, [Value(type) for type in types], self.site)
+        if self.stretch:
+            self.settle()
+        node = Node(op, inputs, list(map(Value, types)), self.site)
         self.entries.append(node)
         return node
 
@@ -90,15 +93,11 @@ class Tape:
 
     def mark(self, marker: Marker) -> None:
         if stretch := self.stretch:
-            stretch.is_flat = stretch.is_flat or stretch.starts_an_iteration
-            if stretch.is_flat:
+            if stretch.is_flat or stretch.takes(marker):
                 return
             self.settle()
         if not self.entries or self.entries[-1] != marker:
             self.entries.append(marker)
-
-    def is_at_an_iteration(self) -> bool:
-        return bool(self.entries) and type(self.entries[-1]) is Marker
 
     def settle(self) -> None:
         """Turn the open stretch into entries."""
@@ -121,12 +120,21 @@ class Tape:
 
     def flattened(self) -> list[Node | Marker]:
         self.settle()
-        return [item for entry in self.entries for item in (entry if isinstance(entry, list) else (entry,))]
+        entries: list[Any] = self.entries
+        return [item for entry in entries for item in (entry if type(entry) is list else (entry,))]
 
     def integers(self, numbers: tuple[int, ...]) -> Value:
         if (value := self._interned.get(numbers)) is None:
             data = np.array(numbers, np.int64)
             value = self._interned[numbers] = Value((data.shape, data.dtype), data, numbers)
+        return value
+
+    def number(self, number: float) -> Value:
+        """The constant for one of Python's floats or integers."""
+        if (value := self._numbers.get(key := (number, type(number)))) is None:
+            value = self.constant(np.asarray(number))
+            if number and number == number:  # Zeros of both signs are equal, and no NaN is.
+                self._numbers[key] = value
         return value
 
     def constant(self, array: np.ndarray) -> Value:
@@ -140,16 +148,10 @@ class Tape:
         # A few elements tell most arrays apart, and the last one that looked like this is the one worth comparing.
         hint = type, array.flat[:: array.size // 13 + 1].tobytes()
         for key in ((hint, self.site), hint):
-            if (value := self._snapshots.get(key)) is not None and _same_bytes(value.data, array):
+            value = self._snapshots.get(key)
+            if value is not None and value.data is not None and have_same_bytes(value.data, array):
                 break
         else:
             value = self._snapshots[hint] = Value(type, np.array(array, order="C"))
         self._snapshots[hint, self.site] = value
         return value
-
-
-def _same_bytes(snapshot: Any, array: np.ndarray) -> bool:
-    if array.dtype.kind == "c":
-        return _same_bytes(snapshot.real, array.real) and _same_bytes(snapshot.imag, array.imag)
-    bits = f"u{array.itemsize}"
-    return bool((snapshot.view(bits) == array.view(bits)).all())

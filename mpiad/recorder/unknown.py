@@ -34,7 +34,8 @@ _TABLE_MUTATORS = re.compile(r"^__|^update$")
 _HAVE_COLUMNS = {"DataFrame", "Dataset", "DataArray"}  # Assigning to a name replaces a column, and overwrites nothing.
 # These write tracked data to files or bytes, and read back what may have been written.
 _STORAGE = {"pickle", "_pickle", "json", "_struct", "csv", "_csv", "io", "_io", "pathlib"}
-_STORAGE |= {"h5py", "netCDF4", "zarr", "yaml"}
+_STORES = {"h5py", "netCDF4", "zarr"}
+_STORAGE |= {*_STORES, "yaml"}
 # So do the functions with these names in the pure packages.
 _SAVERS = re.compile(r"save|dump|write|^to_|tofile|ToVTK")
 _LOADERS = re.compile(r"load|read|open|from(file|txt|regex|buffer)|memmap")
@@ -304,8 +305,7 @@ def follow(
     causes, reason = [shadow.depend(causes, (what, places))], _REASON.format(what)
     reason += _hidden_in(session, call.things)
     known, is_new = {id(thing) for thing in given}, newness(given)
-    is_seen = result is None or (type(result) in SCALAR_TYPES and id(result) not in known)  # A new float's uses are.
-    if not is_seen or _may_hold_a_decision(written):
+    if not _are_uses_seen(result, known, what) or _may_hold_a_decision(written):
         session.unguardable(causes)
 
     for thing in reachable(written, through_functions=False):
@@ -323,6 +323,13 @@ def follow(
         if is_new(thing) or any(thing is keeper for keeper in keepers):
             session.lose(thing, causes, reason)
     return _with_lineage(session, result, Lineage([*causes]), given, [*written, *keepers])
+
+
+def _are_uses_seen(result: Any, known: set[int], what: str) -> bool:
+    """Whether a decision on a call's result would be noticed. That of a saver is a count or a part of the file."""
+    if type(result) in SCALAR_TYPES or type(result) is str:
+        return id(result) not in known
+    return result is None or package_of(type(result)) in _STORES or (type(result) is int and "write" in what)
 
 
 def _with_lineage(session: Session, result: Any, found: Lineage, given: list[Any], written: list[Any]) -> Any:

@@ -1,17 +1,15 @@
-"""Telling the user what a long first call is doing.
+"""Telling the user what a long call is doing.
 
 The work only notes where it is. A thread prints that, and only once the call has turned out to be long.
 """
 
-import inspect
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from mpiad.runtime.backend import PerRank
 
@@ -22,7 +20,6 @@ _BETWEEN_LINES_SECONDS = 10.0
 _BETWEEN_UPDATES_SECONDS = 0.5
 
 _state = PerRank[Callable[[], str]](lambda: lambda: "preparing")
-_called: set[Any] = set()
 
 
 @contextmanager
@@ -42,24 +39,16 @@ def counted(what: str, items: Collection[T]) -> Iterator[T]:
             done += 1
 
 
-def is_first_call(fn: Any) -> bool:
-    """By its code, since an optimiser's callback may make a new closure and a new gradient function every time."""
-    while isinstance(fn, partial):
-        fn = fn.func
-    key = getattr(inspect.unwrap(fn), "__code__", type(fn))
-    is_first = key not in _called
-    _called.add(key)
-    return is_first
-
-
 @contextmanager
-def shown(is_wanted: bool) -> Iterator[None]:
+def shown(is_wanted: bool, call: int = 1) -> Iterator[None]:
     """On a terminal one line is kept up to date. Under mpiexec, which passes text through a pipe, lines are added."""
     if not is_wanted or os.environ.get("MPIAD_PROGRESS") == "0":
         yield
         return
     finished = threading.Event()
-    thread = threading.Thread(target=_report, args=(finished,), daemon=True)
+    thread = threading.Thread(
+        target=_report, args=(finished, "first call" if call == 1 else f"call {call}"), daemon=True
+    )
     thread.start()
     try:
         yield
@@ -68,12 +57,12 @@ def shown(is_wanted: bool) -> Iterator[None]:
         thread.join()
 
 
-def _report(finished: threading.Event) -> None:
+def _report(finished: threading.Event, what: str) -> None:
     start, in_place = time.monotonic(), sys.stderr.isatty()
     if finished.wait(QUIET_SECONDS):
         return
     while True:
-        line = f"mpiad: first call, {time.monotonic() - start:.0f} s: {_state.value()}"
+        line = f"mpiad: {what}, {time.monotonic() - start:.0f} s: {_state.value()}"
         print(f"\r{line}\033[K" if in_place else f"{line}\n", end="", file=sys.stderr, flush=True)
         if finished.wait(_BETWEEN_UPDATES_SECONDS if in_place else _BETWEEN_LINES_SECONDS):
             break

@@ -28,7 +28,7 @@ class _Wait(NamedTuple):
     args: tuple[Any, ...]
 
 
-_wait: _Wait | None = None
+_wait: tuple[Any, ...] | None = None  # The fields of a `_Wait`.
 
 
 def watched(function: Callable[..., T], describe: Callable[..., str], *args: Any) -> T:
@@ -37,7 +37,7 @@ def watched(function: Callable[..., T], describe: Callable[..., str], *args: Any
     if backend.model:
         return function(*args)
     _start()
-    _wait = _Wait(time.monotonic(), native.interrupts(), Team.running().company, describe, args)
+    _wait = time.monotonic(), native.interrupts(), Team.running().company, describe, args
     try:
         return function(*args)
     finally:
@@ -86,9 +86,10 @@ class _Watchdog:
             time.sleep(_TICK_SECONDS)
             self._review(_wait)
 
-    def _review(self, wait: _Wait | None) -> None:
-        if wait is None:
+    def _review(self, fields: tuple[Any, ...] | None) -> None:
+        if fields is None:
             return
+        wait = _Wait(*fields)
         seconds = time.monotonic() - wait.since
         if wait.interrupts != native.interrupts():
             # A call that ends within a tick raises KeyboardInterrupt as usual.

@@ -10,11 +10,21 @@ _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 @functools.cache
 def is_library(filename: str) -> bool:
+    """The first recording asks about every file that is loaded."""
+    if filename.startswith(("<frozen", _OWN)):
+        return True
+    is_plain = os.path.isabs(filename) and not os.path.islink(filename)
+    return _is_installed(os.path.dirname(filename if is_plain else os.path.realpath(filename)))
+
+
+@functools.cache
+def _is_installed(folder: str) -> bool:
+    path = os.path.realpath(folder) + os.sep
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep)) or path.startswith(_roots())
+
+
+@functools.cache
+def _roots() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
     roots = [paths["stdlib"], paths["purelib"], paths["platlib"], *site.getsitepackages(), site.getusersitepackages()]
-    path = os.path.realpath(filename)
-    return (
-        filename.startswith(("<frozen", _OWN))
-        or not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
-        or path.startswith(tuple(os.path.realpath(root) + os.sep for root in roots))
-    )
+    return tuple(os.path.realpath(root) + os.sep for root in roots)

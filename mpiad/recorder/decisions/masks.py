@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpiad.recorder import operations, regions
-from mpiad.recorder.shadow import address
+from mpiad.recorder.addresses import address
 from mpiad.recorder.tape import Node, Op, Tape, Value
 
 

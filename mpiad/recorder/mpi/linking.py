@@ -4,15 +4,16 @@ Activity spreads in rounds: each rank follows its own tape, then tells its peers
 The n-th send on a channel is the n-th receive, and the n-th collective on a communicator is the same on all its ranks.
 """
 
+import functools
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpiad.errors import Error, LostDerivative, located
+from mpiad.errors import Error, LostDerivative, Site, located
 from mpiad.recorder import operations
 from mpiad.recorder.activity import Activity
 from mpiad.recorder.mpi import transit
@@ -75,13 +76,16 @@ def link(team: Team, log: Log, nodes: Sequence[Node]) -> None:
         (message, part) for message in log.messages for part in message.parts.values() if part.nodes[0].is_active
     ]
     _choose_collective_tags(log.tape, replayed, labels)
-    wanted = list(dict.fromkeys(labels[message.used] for message, _ in replayed))
-    private, ops = dict(zip(wanted, team.private(wanted))), dict[Op, Op]()
+    wanted = list(dict.fromkeys([labels[message.used] for message, _ in replayed]))
+    private = dict(zip(wanted, team.private(wanted)))
+
+    @functools.cache
+    def linked(op: Op, used: UsedComm, site: Site, type: Type) -> Op:
+        return Op(op.function, (*op.params, ("context", Context(private[labels[used]], site)), ("type", type)))
+
     for message, part in replayed:
         for node in part.nodes:
-            context = Context(private[labels[message.used]], node.site)
-            op = Op(node.op.function, (*node.op.params, ("context", context), ("type", part.type or _ANY_TYPE)))
-            node.op = ops.setdefault(op, op)
+            node.op = linked(node.op, message.used, node.site, part.type or _ANY_TYPE)
 
 
 def _choose_collective_tags(
@@ -91,6 +95,8 @@ def _choose_collective_tags(
 
     Both know all the messages that are replayed between them, so they pick the same one without talking.
     """
+    if COLLECTIVE_TAG not in {message.tag for message, _ in replayed}:
+        return
     routes: dict[Hashable, list[tuple[Message, Node]]] = defaultdict(list)
     for message, part in replayed:
         routes[labels[message.used], message.kind, message.peer].append((message, part.nodes[0]))
@@ -107,10 +113,11 @@ class _Exchange:
     def __init__(self, team: Team, log: Log, labels: dict[UsedComm, Label]) -> None:
         self._team, self._faults = team, list[Error]()
         self._team_ranks = {member: rank for rank, member in enumerate(team.members)}
-        self._totals = Counter[tuple[str, Hashable]]()
+        self._totals = defaultdict[tuple[str, Hashable], int](int)
         self._arrivals: dict[tuple[Hashable, int], Message] = {}
         self._departures: dict[Node, tuple[Message, Hashable, int, Hashable]] = {}
         self._told: set[Part] = set()
+        self._includes = functools.cache(lambda used: team.includes(used.members))
         self._unseen = {(status.source, status.tag) for status in log.unseen}
         for message in log.messages:
             used = message.used
@@ -132,13 +139,13 @@ class _Exchange:
     def spread(self, activity: Activity, pooled: Sequence[Node]) -> None:
         complaints: list[tuple[int, _Notice, str]] = []
         while True:
-            outgoing: list[list[tuple[_Notice, str]]] = [[] for _ in range(self._team.size)]
-            for node in (fired := activity.take_fired()):
-                if departure := self._departures.get(node):
-                    for rank, notice in self._announce(*departure):
-                        outgoing[rank].append((notice, ""))
+            # A notice travels as a plain tuple, which pickles several times as fast.
+            outgoing: list[list[tuple[tuple[Any, ...], str]]] = [[] for _ in range(self._team.size)]
+            for departure in filter(None, map(self._departures.get, fired := activity.take_fired())):
+                for rank, fields in self._announce(*departure):
+                    outgoing[rank].append((fields, ""))
             for rank, notice, complaint in complaints:
-                outgoing[rank].append((notice, complaint))
+                outgoing[rank].append((tuple(notice), complaint))
             is_busy = any(outgoing) or any(node in fired for node in pooled)
             complaints, flags = [], [node.is_active for node in pooled]
             incoming = self._team.exchange([(is_busy, flags, notices) for notices in outgoing])
@@ -147,7 +154,8 @@ class _Exchange:
             for rank, (_, flags, notices) in enumerate(incoming):
                 for node in itertools.compress(pooled, flags):
                     activity.fire(node)
-                for notice, complaint in notices:
+                for fields, complaint in notices:
+                    notice = _Notice(*fields)
                     if complaint:
                         self._blame(notice, complaint)
                     elif complaint := self._hear(activity, notice):
@@ -157,19 +165,18 @@ class _Exchange:
         if self._faults:
             raise self._faults[0]
 
-    def _announce(self, message: Message, channel: Hashable, ordinal: int, path: Hashable) -> list[tuple[int, _Notice]]:
+    def _announce(self, message: Message, channel: Hashable, ordinal: int, path: Hashable) -> list[tuple[int, Any]]:
+        """The fields of a notice for each rank that needs one."""
         part, used = message.parts[path], message.used
-        if not self._team.includes(used.members):
+        if not self._includes(used):
             self._faults.append(Error(located(OUTSIDE, message.site)))
             return []
-        if message.kind == "send" and message.peer is not None:
-            peers = [message.peer]
-        else:
-            peers = [] if part in self._told else list(range(len(used.members)))
         common = channel, ordinal, self._totals[message.kind, channel], path, part.type, used.rank
+        if message.kind == "send" and message.peer is not None:
+            return [(self._team_ranks[used.members[message.peer]], (*common, None))]
         return [
-            (self._team_ranks[used.members[peer]], _Notice(*common, _terms(message, part.collective, peer)))
-            for peer in peers
+            (self._team_ranks[member], (*common, _terms(message, part.collective, peer)))
+            for peer, member in enumerate(() if part in self._told else used.members)
         ]
 
     def _hear(self, activity: Activity, notice: _Notice) -> str:
@@ -178,7 +185,7 @@ class _Exchange:
         if message is None or self._totals[message.kind, notice.channel] != notice.total:
             return _UNMATCHED.format(me)
         part = message.parts.get(notice.path)
-        if part is None or (part.type and notice.type and _extent(part.type) != _extent(notice.type)):
+        if part is None or (part.type != notice.type and _differ(part.type, notice.type)):
             return _MISMATCHED.format(_describe(notice.type), me)
         if _terms(message, part.collective, notice.rank, is_hearing=True) != notice.terms:
             return _MISCOUNTED.format(me)
@@ -211,8 +218,8 @@ def _terms(message: Message, collective: Collective | None, peer: int, is_hearin
     return kind, collective.op, root, message.tag, (received, sent) if is_hearing else (sent, received)
 
 
-def _extent(type: Type) -> tuple[int, object]:
-    return math.prod(type[0]), type[1]
+def _differ(a: Type | None, b: Type | None) -> bool:
+    return a is not None and b is not None and (math.prod(a[0]), a[1]) != (math.prod(b[0]), b[1])
 
 
 def _describe(type: Type | None) -> str:

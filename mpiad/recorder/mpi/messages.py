@@ -4,6 +4,7 @@ A receiver cannot tell whether a message is active. So every inexact one is reco
 decides once the ranks have compared their logs.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -24,6 +25,8 @@ from mpiad.runtime.mpi import MPI
 _HANDLE: Type = ((), np.dtype(np.int32))
 # For the messages that stand for a lower-case collective. No message can have it, and `linking` picks the real one.
 COLLECTIVE_TAG = -(1 << 30)
+
+_op = functools.lru_cache(maxsize=1024)(Op.of)
 
 # Called with the status and, for a pickled receive, the object.
 Completion = Callable[[MPI.Status, Any], None]
@@ -58,6 +61,7 @@ class Log:
         self.messages: list[Message] = []  # In the order of their posts.
         self.comms = Comms()
         self.requests: dict[int, tuple[MPI.Request, Completion]] = {}  # Those that are open.
+        self.posts: dict[int, tuple[Any, ...]] = {}  # The call that made each request, for the watchdog to name.
         self.persistent: dict[int, tuple[MPI.Prequest, Any]] = {}  # Each with what records a start of it.
         self.matched: dict[int, tuple[MPI.Message, Message]] = {}  # What a matched probe took off its channel.
         self.unwaited: list[MPI.Request] = []  # Sends that mpiad made for the program.
@@ -93,17 +97,17 @@ class Log:
     def post_send(
         self, comm: MPI.Comm, dest: int, tag: int, payloads: Mapping[Any, Value], mode: str = "standard"
     ) -> Message:
-        message = self._add(Message("send", self.comms.use(comm), self.tape.site, int(dest), int(tag)))
+        self.messages.append(message := Message("send", self.comms.use(comm), self.tape.site, int(dest), int(tag)))
         for path, payload in payloads.items():
             if payload.data is None:
                 envelope = self.tape.integers((int(dest), int(tag)))
-                post = self.tape.add(Op.of(_isend, mode=mode), (payload, envelope), _HANDLE)
+                post = self.tape.add(_op(_isend, mode=mode), (payload, envelope), _HANDLE)
                 message.parts[path] = Part(payload.type, [post])
         return message
 
     def complete_send(self, message: Message) -> None:
         for part in message.parts.values():
-            part.nodes.append(self.tape.add(Op(_wait_send), part.nodes[0].outputs))
+            part.nodes.append(self.tape.add(_op(_wait_send), part.nodes[0].outputs))
 
     def cancel_send(self, message: Message) -> None:
         for part in message.parts.values():
@@ -111,7 +115,7 @@ class Log:
         message.peer, message.parts = None, {}
 
     def post_receive(self, comm: MPI.Comm) -> Message:
-        message = self._add(Message("receive", self.comms.use(comm), self.tape.site))
+        self.messages.append(message := Message("receive", self.comms.use(comm), self.tape.site))
         self.tape.entries.append(message.place)
         return message
 
@@ -119,17 +123,20 @@ class Log:
         """The replay is pinned to the source and the tag that really matched."""
         message.peer, message.tag = source, tag
         envelope = self.tape.integers((source, tag))
+        values: list[Value] = []
         for path, real in arrived.items():
             data = np.array(real, order="C")
-            post = Node(Op(_irecv), (envelope,), (Value(_HANDLE),), message.site)
-            wait = self.tape.add(Op(_wait_recv), post.outputs, (data.shape, data.dtype))
+            post = Node(_op(_irecv), (envelope,), (Value(_HANDLE),), message.site)
+            wait = self.tape.add(_op(_wait_recv), post.outputs, type := (data.shape, data.dtype))
             wait.real = data
             message.place.append(post)
-            message.parts[path] = Part((data.shape, data.dtype), [post, wait])
-        return [part.nodes[1].outputs[0] for part in message.parts.values()]
+            message.parts[path] = Part(type, [post, wait])
+            values += wait.outputs
+        return values
 
     def start_collective(self, comm: MPI.Comm, number: int = 0) -> Message:
-        return self._add(Message("collective", self.comms.use(comm), self.tape.site, tag=number))
+        self.messages.append(message := Message("collective", self.comms.use(comm), self.tape.site, tag=number))
+        return message
 
     def withdraw(self, count: int) -> None:
         """Keep only so many messages. mpi4py has rejected the calls of the others."""
@@ -147,21 +154,17 @@ class Log:
         path: Hashable = (),
     ) -> Part:
         """Add a part to a collective. A rank that neither sends nor receives anything may not know its dtype."""
-        post = self.tape.add(Op.of(_icollective, collective=collective), (operand,), _HANDLE)
+        post = self.tape.add(_op(_icollective, collective=collective), (operand,), _HANDLE)
         message.parts[path] = Part(None if dtype is None else ((), dtype), [post], collective)
         return message.parts[path]
 
     def complete_share(self, part: Part, real: Any) -> Value:
         post, data = part.nodes[0], np.array(real, order="C")
-        op = Op.of(_wait_collective, collective=part.collective, shape=data.shape)
+        op = _op(_wait_collective, collective=part.collective, shape=data.shape)
         wait = self.tape.add(op, (*post.outputs, *post.inputs), (data.shape, data.dtype))
         wait.real = data
         part.nodes.append(wait)
         return wait.outputs[0]
-
-    def _add(self, message: Message) -> Message:
-        self.messages.append(message)
-        return message
 
 
 # `linking` gives these their `context` and `type`.

@@ -36,7 +36,7 @@ _PKL5 = (
 persistent.install()
 
 
-def find_handler(function: Any, bound: tuple[Any, ...]) -> Handler | None:
+def find_handler(function: Any) -> Handler | None:
     """None if the call can run unwatched."""
     handler = _find_handler(function)
     return handler and functools.partial(mpi_waits.watched, functools.partial(_watching_windows, handler))
@@ -68,7 +68,7 @@ def _find_handler(function: Any) -> Handler | None:
 
 
 def _watching_windows(handler: Handler, session: Session, call: Call) -> Any:
-    if not (windows := mpi_memory.windows(session)):
+    if not (windows := session.log.windows and mpi_memory.windows(session)):
         return handler(session, call)
     mpi_memory.expose(session, call, windows)
     result = handler(session, call)

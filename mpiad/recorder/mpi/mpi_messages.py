@@ -1,5 +1,6 @@
 """mpi4py's point-to-point calls. The user's messages stay exactly as they are."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ class _Buffer(NamedTuple):
 
 def _resolve(session: Session, call: Call, spec: Any, peer: int = 0) -> Any:
     """What stands for an upper-case call's buffer from now on, when its datatype may have been freed."""
-    if isinstance(spec, _Buffer) or peer == MPI.PROC_NULL or _is_pickled(call):
+    if type(spec) is _Buffer or peer == MPI.PROC_NULL or _is_pickled(call):
         return spec
     elements = payloads.select(session, spec)
     return _Buffer(elements, opaque.behind([spec]) if elements is None else [])
@@ -86,14 +87,19 @@ def _post_send(
         is_inexact = bool(pickles.leaves(data))
     else:
         elements, things, _ = _resolve(session, call, data)
-        session.refuse(call, session.causes(things), opaque.BUFFER)
-        if (is_inexact := elements is not None) and session.shadow.cause(elements.flat):
-            values = {(): elements.read(session)}
-    is_buffered = "bsend" in (method or call.function.__name__).lower()
-    message = session.log.post_send(comm, dest, tag, values, "buffered" if is_buffered else "standard")
+        if not (is_inexact := elements is not None):
+            session.refuse(call, session.causes(things), opaque.BUFFER)
+        elif buffer := session.shadow.find(elements.flat):
+            values = {(): session.shadow.read_from(buffer, *elements)}
+    message = session.log.post_send(comm, dest, tag, values, _mode(method or call.function.__name__))
     # The receiver cannot tell passive from active, and both ends must want a label or neither.
     message.used.needs_label |= is_inexact
     return lambda status, _: (session.log.cancel_send if status.Is_cancelled() else session.log.complete_send)(message)
+
+
+@functools.cache
+def _mode(method: str) -> str:
+    return "buffered" if "bsend" in method.lower() else "standard"
 
 
 def _post_receive(session: Session, call: Call, comm: MPI.Comm, buffer: Any, source: int) -> Completion:
@@ -106,10 +112,10 @@ def _post_receive(session: Session, call: Call, comm: MPI.Comm, buffer: Any, sou
 def _awaited(session: Session, call: Call, buffer: Any, source: int = 0) -> Any:
     """What stands for the buffer of a nonblocking receive that is about to start."""
     buffer = _resolve(session, call, buffer, source)
-    if not isinstance(buffer, _Buffer) or buffer.elements is None:
+    if type(buffer) is not _Buffer or buffer.elements is None:
         return buffer
     session.tape.site = call.site
-    return buffer._replace(transit=buffer.elements.awaited(session))
+    return _Buffer(buffer.elements, buffer.things, buffer.elements.awaited(session))
 
 
 def _started(call: Call, buffer: Any) -> Any:
@@ -122,7 +128,7 @@ def _started(call: Call, buffer: Any) -> Any:
 
 
 def _close(buffer: Any) -> None:
-    if isinstance(buffer, _Buffer) and buffer.transit:
+    if type(buffer) is _Buffer and buffer.transit:
         buffer.transit.close()
 
 
@@ -133,7 +139,7 @@ def _receiving(session: Session, call: Call, message: Message, buffer: Any) -> C
         _close(buffer)
         if status.Is_cancelled():
             return
-        if _is_pickled(call):
+        if type(buffer) is not _Buffer:
             complete_pickled(session, message, status.source, status.tag, received)
         elif buffer.elements is None:
             session.log.complete_receive(message, status.source, status.tag, {})

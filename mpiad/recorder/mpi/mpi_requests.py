@@ -1,5 +1,6 @@
 """Starting and completing mpi4py's requests."""
 
+import functools
 import gc
 from collections.abc import Callable
 from typing import Any
@@ -73,8 +74,7 @@ def _start_unseen(session: Session, call: Call, request: MPI.Prequest) -> Comple
 def complete(session: Session, call: Call) -> Any:
     """Every form of Wait, Test and Get_status."""
     name = call.function.__name__
-    is_single = not name.endswith(("all", "any", "some"))
-    is_plural = name.endswith(("all", "some"))
+    is_single, is_plural = _form(name)
     keyword, receiver = "statuses" if is_plural else "status", call.args[: 0 if is_single else 1]
     given = call.args[len(receiver) :]
     subject = given[0] if given else call.kwargs["requests"]
@@ -88,6 +88,12 @@ def complete(session: Session, call: Call) -> Any:
         if entry := session.log.requests.pop(id(requests[index]), None):
             entry[1](status, received)
     return result
+
+
+@functools.cache
+def _form(name: str) -> tuple[bool, bool]:
+    """Whether the call takes one request, and whether it may complete several."""
+    return not name.endswith(("all", "any", "some")), name.endswith(("all", "some"))
 
 
 def _completed(name: str, result: Any, count: int) -> list[tuple[int, Any]]:

@@ -1,9 +1,11 @@
 """Telling the watchdog which mpi4py call a recorded program is in, and whom that call waits for."""
 
+import functools
 import threading
-import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from mpiad.errors import Site
 from mpiad.recorder.mpi import persistent
@@ -12,11 +14,9 @@ from mpiad.runtime import watchdog
 from mpiad.runtime.mpi import MPI
 
 _ENVELOPE = ("dest", "sendtag", "source", "recvtag", "tag", "root")
+_IN_ENVELOPES = (int, np.integer, MPI.Comm)
 _POLLS = ("test", "get_status", "iprobe", "improbe")
 _MOST_REQUESTS_SHOWN = 8
-
-# The call that made each request, by the request's identity, without its buffers.
-_posts: weakref.WeakKeyDictionary[Session, dict[int, "_Summary"]] = weakref.WeakKeyDictionary()
 
 
 class _Summary(NamedTuple):
@@ -32,15 +32,26 @@ class _Summary(NamedTuple):
 def watched(handler: Handler, session: Session, call: Call) -> Any:
     if threading.get_ident() != session.thread:  # A helper may rightly wait for as long as the program runs.
         return handler(session, call)
-    if getattr(call.function, "__name__", "").lower().startswith(_POLLS):
+    if _is_a_poll(getattr(call.function, "__name__", "")):
         session.log.streak = session.log.streak or watchdog.Streak()
         session.log.streak.extend(_describe, session, call)
     else:
         session.log.streak = None
     result = watchdog.watched(handler, _describe, session, call)
     if type(result) is MPI.Request:
-        _posts.setdefault(session, {})[id(result)] = _summary(call, call.site)
+        session.log.posts[id(result)] = _without_buffers(call)
     return result
+
+
+@functools.cache
+def _is_a_poll(name: str) -> bool:
+    return name.lower().startswith(_POLLS)
+
+
+def _without_buffers(call: Call) -> tuple[Any, ...]:
+    """The fields of a call, which keep none of the program's memory alive."""
+    args = [thing if isinstance(thing, _IN_ENVELOPES) else None for thing in call.args]
+    return call.function, args, call.kwargs and _envelope(call.kwargs), call.site
 
 
 def _describe(session: Session, call: Call) -> str:
@@ -55,7 +66,8 @@ def _describe(session: Session, call: Call) -> str:
 
 def _post(session: Session, request: MPI.Request) -> _Summary | None:
     if not isinstance(request, MPI.Prequest):
-        return _posts.get(session, {}).get(id(request))
+        post = session.log.posts.get(id(request))
+        return _summary(Call(*post), post[-1]) if post else None
     origin = persistent.origin(request)
     return origin and _Summary(origin.method.__name__, _envelope(origin.arguments))
 

@@ -8,9 +8,10 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.recorder import operations
+from mpiad.recorder.addresses import address
 from mpiad.recorder.mpi.transit import Transit
 from mpiad.recorder.session import ARRAY_TYPES, Session
-from mpiad.recorder.shadow import SCALAR_TYPES, TRACKED_DTYPES, address, origin, words
+from mpiad.recorder.shadow import SCALAR_TYPES, TRACKED_DTYPES, origin, words
 from mpiad.recorder.tape import Op, Value
 from mpiad.runtime.backend import PerRank
 from mpiad.runtime.mpi import MPI
@@ -19,6 +20,7 @@ from mpiad.runtime.specs import Block, blocks, is_bottom, memory
 # What reading a specification raises if mpi4py would reject it, or if only mpi4py can read it, as on a GPU.
 UNPARSED = (TypeError, ValueError, IndexError, KeyError, AttributeError, BufferError, MPI.Exception)
 
+_IN_EVERY_MPI = frozenset(map(np.dtype, "fdFD"))
 _self = PerRank[MPI.Comm](lambda: MPI.COMM_NULL)
 
 
@@ -31,7 +33,7 @@ class Elements(NamedTuple):
     def first(self, nbytes: int) -> "Elements":
         count = nbytes // self.flat.itemsize
         if self.positions is None:
-            return Elements(self.flat[:count])
+            return self if count == self.flat.size else Elements(self.flat[:count])
         return Elements(self.flat, self.positions[:count])
 
     def real(self) -> ndarray:
@@ -55,6 +57,8 @@ class Packed(NamedTuple):
 
 def select(session: Session, spec: Any) -> Elements | None:
     """For a point-to-point call that mpi4py has accepted. None as for `gathered`."""
+    if type(spec) is ndarray and spec.dtype in _IN_EVERY_MPI and spec.size:
+        return Elements(spec.ravel(order="K"))
     try:
         packed = gathered(session, [blocks(spec)])
     except UNPARSED:

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy import ndarray
-from numpy.lib.array_utils import byte_bounds
 
 from mpiad.errors import Site
 from mpiad.recorder import operations
+from mpiad.recorder.addresses import address, bounds
 from mpiad.recorder.tape import Loss, Node, Op, Tape, Value
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Transit:
         """Make it before the post, while the buffer has only its old contents. `races` collects the lost values."""
         self._tape: Tape = shadow.tape
         self._shadow, self._races, self._flat, self._positions = shadow, races, flat, positions
-        self._site, self._bounds = self._tape.site, byte_bounds(flat)
+        self._site, self._bounds = self._tape.site, bounds(flat)
         self._buffer: Buffer | None = shadow.held(flat) if flat.size else None
         self._mask: ndarray | None = None
         self._writes: list[tuple[ndarray, Any, Site]] = []
@@ -55,7 +55,7 @@ class Transit:
     def close(self) -> None:
         """Before the message is written to the shadow."""
         if self._buffer:
-            self._buffer.transits = tuple(other for other in self._buffer.transits if other is not self)
+            self._buffer.transits = tuple([other for other in self._buffer.transits if other is not self])
 
     def arrived(self, message: Value) -> None:
         """After the message has been written to the shadow."""
@@ -87,13 +87,13 @@ class Transit:
     def overlap(self, array: ndarray, key: Any = None) -> ndarray | None:
         """Which elements of `array[key]` it fills, or None for none."""
         assert self._buffer
-        start, end = byte_bounds(array)
+        start, end = bounds(array)
         if end <= self._bounds[0] or self._bounds[1] <= start:
             return None
         if start < self._buffer.address or end > self._buffer.address + self._buffer.nbytes:
             mask = np.ones(array.shape, bool)
         else:
-            mask = ndarray(array.shape, bool, self._bytes(), array.ctypes.data - self._buffer.address, array.strides)
+            mask = ndarray(array.shape, bool, self._bytes(), address(array) - self._buffer.address, array.strides)
         mask = np.asarray(mask if key is None else mask[key])
         return mask if mask.any() else None
 

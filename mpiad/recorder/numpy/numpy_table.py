@@ -76,6 +76,10 @@ _SIGNATURES = {
     "$a s axes norm out": "fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2 fft.fftn fft.ifftn fft.rfftn fft.irfftn",
     "$x axes": "fft.fftshift fft.ifftshift",
 }
+_REGULAR = """
+    sum prod mean max min amax amin argmax argmin any all var std cumsum count_nonzero dot outer vdot inner diff clip
+    append where concatenate stack hstack vstack column_stack linalg.norm
+"""
 _OWN = {
     "arange": Entry("$start $stop $step -dtype @shapes", own.arange, lambda *_, **__: True),
     "around": Entry("$a decimals out", jnp.round, is_stepwise=True),
@@ -148,7 +152,11 @@ def _present(names: str) -> dict[str, Any]:
 
 
 ENTRIES: dict[str, Entry] = {
-    **{name: Entry(spec, find(jnp, name)) for spec, names in _SIGNATURES.items() for name in _present(names)},
+    **{
+        name: Entry(spec, find(jnp, name), is_regular=name in _REGULAR.split())
+        for spec, names in _SIGNATURES.items()
+        for name in _present(names)
+    },
     **{name: entry for name, entry in _OWN.items() if find(np, name)},
 }
 MOVES = {name: spec for spec, name in _MOVES.items()}

@@ -8,21 +8,46 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mpiad.errors import Site
 from mpiad.recorder import operations
 from mpiad.recorder.decisions.log import COMPARISONS
 from mpiad.recorder.decisions.masks import Uses
 from mpiad.recorder.numpy.ufunc_table import IS_STEPWISE, JAX, PAIRS, direction
 from mpiad.recorder.session import ARRAY_TYPES, Call, Handler, Session, Unsupported, is_representable, type_of
+from mpiad.recorder.shadow import TRACKED_DTYPES
 from mpiad.recorder.tape import Op, Value
 
 _STATIC_EXPONENTS = range(-4, 9)
+_LARGE_MATRIX = 1 << 12  # Elements.
 _STEPS = (np.sign, np.heaviside)
+_WEAK = frozenset({int, float, complex})  # A Python number does not widen an array.
 _DECIDING = {*COMPARISONS, *_STEPS, np.logical_and, np.logical_or, np.logical_not, np.logical_xor}
+
+
+def arithmetic(session: Session, ufunc: Any, real: Callable[[Any, Any], Any], a: Any, b: Any, site: Site) -> Any:
+    """The short way for `+`, `-`, `*` and `/` on numbers and plain arrays. None if it has not called `real`."""
+    shadow = session.shadow
+    first = shadow.find(a) if type(a) is np.ndarray and a.dtype in TRACKED_DTYPES else None
+    second = shadow.find(b) if type(b) is np.ndarray and b.dtype in TRACKED_DTYPES else None
+    if first is None and second is None:
+        return None
+    session.tape.site = site
+    try:
+        x = shadow.read_from(first, a) if first else session.operand(a)
+        y = shadow.read_from(second, b) if second else session.operand(b)
+    except Unsupported:
+        return None
+    one: Any = type(a) if type(a) in _WEAK else x.type[1]
+    other: Any = type(b) if type(b) in _WEAK else y.type[1]
+    op = _promoting(ufunc, one, other)
+    return session.define(real(a, b), op, (x, y))
 
 
 def apply(session: Session, ufunc: Any, inputs: Sequence[Any], call: Call, out: Any = None) -> Any:
     """Run the call, which computes `ufunc(*inputs)` and returns the array that it filled, if it filled one."""
-    operands = [session.operand(thing) for thing in inputs]
+    if ufunc is np.matmul:
+        inputs = _with_the_matrix_as_stored(*inputs)
+    operands = list(map(session.operand, inputs))
     dtype, is_stepwise = common_dtype(inputs, operands), ufunc in IS_STEPWISE
     mask = call.kwargs.get("where", True)
     kept = [] if mask is True else [session.operand(mask), session.operand(0.0 if out is None else out)]
@@ -60,6 +85,15 @@ def apply(session: Session, ufunc: Any, inputs: Sequence[Any], call: Call, out: 
     return note(session, result, op, operands, is_stepwise and not kept)
 
 
+def _with_the_matrix_as_stored(a: Any, b: Any) -> tuple[Any, Any]:
+    """`A.T @ x` as `x @ A`, so that both products with a large matrix share one snapshot of it."""
+    if type(a) is np.ndarray is type(b) and a.ndim + b.ndim == 3:
+        matrix = a if a.ndim == 2 else b
+        if matrix.size > _LARGE_MATRIX and not matrix.flags.c_contiguous and matrix.flags.f_contiguous:
+            return b.T, a.T
+    return a, b
+
+
 def _step_at_zero(session: Session, result: Any, op: Op, operands: Sequence[Value], real: Any) -> Any:
     """It stays on the tape, so that it can be taken anew at moved arguments."""
     if (operand := operands[0]).data is not None or not is_representable(result):
@@ -73,8 +107,19 @@ def _step_at_zero(session: Session, result: Any, op: Op, operands: Sequence[Valu
 
 
 def common_dtype(inputs: Sequence[Any], operands: Sequence[Value]) -> np.dtype:
-    """A Python number does not widen an array."""
-    return np.result_type(*[t if type(t) in (int, float, complex) else v.type[1] for t, v in zip(inputs, operands)])
+    kinds: list[Any] = [type(t) if type(t) in _WEAK else v.type[1] for t, v in zip(inputs, operands)]
+    return _promoted(*kinds)
+
+
+@functools.cache
+def _promoted(*kinds: Any) -> np.dtype:
+    """Each is a dtype, or the class of a Python number."""
+    return np.result_type(*[kind() if isinstance(kind, type) else kind for kind in kinds])
+
+
+@functools.cache
+def _promoting(ufunc: Any, *kinds: Any) -> Op:
+    return elementwise(JAX[ufunc], _promoted(*kinds))
 
 
 def note(session: Session, result: Any, op: Op, operands: Sequence[Value], is_stepwise: bool) -> Any:
@@ -87,6 +132,8 @@ def note(session: Session, result: Any, op: Op, operands: Sequence[Value], is_st
 
 
 def _outs(ufunc: Any, call: Call, *keywords: str) -> tuple[Any, ...]:
+    if len(call.args) == ufunc.nin and not call.kwargs:
+        return (None,)
     given = call.args[ufunc.nin :] or call.kwargs.get("out")
     outs = given if type(given) is tuple else (given,)
     if len(call.args) < ufunc.nin or set(call.kwargs) - {"out", "order", "casting", "subok", *keywords}:

@@ -232,7 +232,7 @@ def converted(session: Session, result: Any, found: Lineage, call: Call) -> Any:
 def communicate(handler: Handler, session: Session, call: Call) -> Any:
     """For a call of mpi4py. A receiver cannot tell what a text was made from, so it asks once the function has run."""
     name, shadow = getattr(call.function, "__name__", ""), session.shadow
-    is_pickled, things = name[:1].islower(), call.things[1:]
+    is_pickled, things = name[:1].islower(), (call.things if call.kwargs else call.args)[1:]
     for thing in reachable(things, through_functions=False, with_exact=True) if shadow.derived else ():
         if (_is_raw(thing) or isinstance(thing, TEXT)) and (found := lineage.own(shadow, thing)):
             is_named = is_pickled and isinstance(thing, TEXT)
@@ -241,12 +241,22 @@ def communicate(handler: Handler, session: Session, call: Call) -> Any:
                 storage.write_elsewhere(session, found)
     result = handler(session, call)
     if not is_pickled:
-        for buffer in filter(_is_raw, lineage.exposed(things)):
+        for buffer in _raw_buffers(things):
             if not name.lower().endswith("send") and not lineage.own(shadow, buffer):
                 lineage.give(session, buffer, storage.received(session, storage.BUFFERS))
     elif not (lineage.is_inexact(result) or isinstance(result, int | None)):
         _received(session, result)
     return result
+
+
+def _raw_buffers(things: Iterable[Any]) -> list[Any]:
+    found = []
+    for thing in things:
+        if (kind := type(thing)) is list or kind is tuple:
+            found += _raw_buffers(thing)
+        elif (kind is ndarray or kind is bytearray) and _is_raw(thing):
+            found.append(thing)
+    return found
 
 
 def _is_raw(thing: Any) -> bool:

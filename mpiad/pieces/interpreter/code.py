@@ -1,0 +1,137 @@
+"""A straight-line program of NumPy calls, each of which knows its derivative. Values live in numbered slots."""
+
+import math
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpiad.rules import Communicator
+from mpiad.transform import Care
+
+Shape = tuple[int, ...]
+TAPE, RESULT = 0, -1  # The slot of the tape's number, and what stands for an instruction's own.
+
+
+class NoRule(Exception):
+    """The interpreter has no instruction for an operation, or for this use of it."""
+
+
+class Variable(NamedTuple):
+    slot: int
+    shape: Shape
+    dtype: np.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_inexact(self) -> bool:
+        return self.dtype.kind in "fc"
+
+
+class Gives(Enum):
+    """What a pull returns. `cotangents` says who may change which array."""
+
+    NEW = auto()  # The operand's share, in memory of its own.
+    SAME = auto()  # That share, perhaps in the memory of the result's cotangent.
+    TOTAL = auto()  # The operand's whole cotangent. It is given the one so far, after the result's.
+
+
+class Pull(NamedTuple):
+    """From a result's cotangent, and then the values in some slots, to an operand's. Both are in double precision."""
+
+    function: Callable[..., Any]
+    reads: Sequence[int] = ()
+    gives: Gives = Gives.NEW
+
+
+class Memory(Enum):
+    """That of a result."""
+
+    NEW = auto()
+    VIEW = auto()  # It may be the first operand's.
+    OVERWRITES = auto()  # It is the first operand's, which is destroyed. That operand's pull alone may change a bar.
+
+
+class Message(NamedTuple):
+    """A post or a wait. Its adjoint is always run, since a peer waits for it."""
+
+    comm: Communicator
+    # From the result's cotangent or None, and then the values in `reads`, to that of the first operand or None.
+    adjoint: Callable[[Care], Callable[..., Any]]
+    reads: Sequence[int]
+    sends: bool = False  # Whether the first operand is data that leaves.
+    shared_at: str = ""  # The line of a collective that gives all its ranks one result.
+
+
+class Instruction(NamedTuple):
+    value: Callable[..., Any]
+    operands: Sequence[Variable]
+    result: Variable
+    pull: Callable[[int, Care], Pull | None] | None  # For the operand of this number. None if no derivative passes.
+    memory: Memory
+    work: int  # In elements.
+    message: Message | None
+    origin: Any  # What the instruction is a part of.
+
+
+class Code:
+    def __init__(self, types: Sequence[tuple[Shape, np.dtype]]) -> None:
+        """The inputs have these types, and the slots after the tape's."""
+        self.inputs = [Variable(slot, shape, dtype) for slot, (shape, dtype) in enumerate(types, 1)]
+        self.variables = [Variable(TAPE, (), np.dtype(np.int32)), *self.inputs]
+        self.constants: dict[int, np.ndarray] = {}
+        self.instructions: list[Instruction] = []
+        self.outputs: list[Variable] = []
+        self.origin: Any = None  # That of the next instructions.
+
+    @property
+    def tape(self) -> Variable:
+        return self.variables[TAPE]
+
+    def constant(self, value: Any, dtype: Any) -> Variable:
+        array = self.constants[len(self.variables)] = np.array(value, dtype)
+        self.variables.append(Variable(len(self.variables), array.shape, array.dtype))
+        return self.variables[-1]
+
+    def emit(
+        self,
+        value: Callable[..., Any],
+        operands: Sequence[Variable],
+        shape: Shape,
+        dtype: np.dtype,
+        pull: Callable[[int, Care], Pull | None] | None = None,
+        memory: Memory = Memory.NEW,
+        work: int | None = None,
+        message: Message | None = None,
+    ) -> Variable:
+        """`value` must return just this type, as an array or one of NumPy's numbers."""
+        result = Variable(len(self.variables), shape, dtype)
+        self.variables.append(result)
+        if work is None:
+            work = 0 if memory is Memory.VIEW else math.prod(shape)
+        pull = pull if dtype.kind in "fc" else None
+        self.instructions.append(Instruction(value, operands, result, pull, memory, work, message, self.origin))
+        return result
+
+    def linear(
+        self,
+        value: Callable[[Any], Any],
+        x: Variable,
+        shape: Shape,
+        transposed: Callable[[Any], Any],
+        memory: Memory = Memory.NEW,
+        dtype: np.dtype | None = None,
+        work: int | None = None,
+    ) -> Variable:
+        def pull(number: int, care: Care) -> Pull:
+            return Pull(transposed, (), Gives.SAME)
+
+        return self.emit(value, (x,), shape, x.dtype if dtype is None else dtype, pull, memory, work)

@@ -1,0 +1,61 @@
+"""The native library's posts and waits on NumPy's memory, for programs that are not compiled.
+
+They match those of a compiled peer, and a request may be posted here and waited for in compiled code, or the other way.
+A post that `reverses` a request is an adjoint, and so is a wait for a negative one.
+"""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from mpiad.rules import KINDS, Collective, Context
+from mpiad.rules.agreement import checksums
+from mpiad.rules.point_to_point import MODES
+from mpiad.runtime import native
+
+
+class Requests:
+    """Those of one line of the program, for one communicator and dtype."""
+
+    def __init__(self, context: Context, dtype: np.dtype) -> None:
+        self._rank, self._dtype = context.comm.rank, dtype
+        self._call = str(context.site).encode(errors="replace"), context.comm.number, native.datatype_number(dtype)
+
+    def isend(self, tape: int, x: Any, dest: int = 0, tag: int = 0, mode: str = "standard", reverses: int = 0) -> int:
+        data = np.ascontiguousarray(x, self._dtype)
+        return native.call_library("isend", *self._call, tape, reverses, *_span(data), dest, tag, MODES.index(mode))
+
+    def irecv(self, tape: int, count: int = 0, source: int = 0, tag: int = 0, reverses: int = 0) -> int:
+        size = ctypes.c_size_t(count * self._dtype.itemsize)
+        return native.call_library("irecv", *self._call, tape, reverses, size, source, tag)
+
+    def wait_send(self, tape: int, request: int) -> None:
+        native.call_library("wait_send", *self._call, tape, request)
+
+    def wait_recv(self, tape: int, request: int, shape: tuple[int, ...]) -> np.ndarray:
+        """A short message leaves zeros."""
+        data = np.zeros(shape, self._dtype)
+        native.call_library("wait_recv", *self._call, tape, request, *_span(data))
+        return data
+
+    def icollective(self, tape: int, rows: Any, collective: Collective, reverses: int = 0) -> int:
+        data = np.ascontiguousarray(rows, self._dtype)
+        width = data.shape[1] if data.ndim > 1 else 1
+        return native.call_library(
+            "icollective",
+            *(*self._call, tape, reverses, *_span(data)),
+            *(list(KINDS).index(collective.kind), native.operator_number(collective.op), int(collective.root)),
+            *native.integers([width * count for count in collective.send]),
+            *native.integers([width * count for count in collective.receive]),
+            *map(ctypes.c_int64, checksums(collective, self._rank, (self._dtype.name, data.shape[1:]))),
+        )
+
+    def wait_collective(self, tape: int, request: int, shape: tuple[int, ...]) -> np.ndarray:
+        data = np.empty(shape, self._dtype)
+        native.call_library("wait_collective", *self._call, tape, request, *_span(data))
+        return data
+
+
+def _span(data: np.ndarray) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
+    return ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(data.nbytes)
