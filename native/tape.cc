@@ -1,5 +1,8 @@
 #include "tape.h"
 
+#include <algorithm>
+#include <cstring>
+#include <iterator>
 #include <sstream>
 #include <utility>
 
@@ -7,6 +10,13 @@ namespace mpiad {
 namespace {
 
 constexpr std::size_t kSamples = 61;
+// Beyond this the reverse would seem to hang. With ten checkpoints no loop is long enough to get there.
+constexpr int kMostRepetitions = 64;
+
+// The end of what `Tape::Store` gets. Its start is the iteration, and what lies between is the record.
+struct Footer {
+  std::int32_t loop, depth, seeks, lasting_gibibytes, lasting_bytes;
+};
 
 std::uint64_t Mix(std::uint64_t state, std::uint64_t value) { return (state ^ value) * 0x100000001b3 + 1; }
 
@@ -35,14 +45,137 @@ void Tape::Add(RequestId id, int comm, Role role, Envelope envelope, int datatyp
   messages_.push_back({id, comm, role, envelope, datatype, &*known});
 }
 
-int Tape::Store(std::vector<char> bytes) {
-  if ((room_ -= static_cast<double>(bytes.size())) < 0) {
-    throw Error("after " + std::to_string(stored_.size()) +
-                " iterations, while loops have filled the tape. Raise memory= if the node has room, or give the loop a "
-                "fixed length, which lets mpiad checkpoint it.");
+void Loop::Keep(int iteration, std::vector<char> record) {
+  DropAfter(iteration);
+  if (!firm_.empty() && firm_.back().iteration == iteration) return;
+  bytes_ += record.size() - lasting_ * remains_.erase(iteration);
+  firm_.push_back({iteration, 0, std::move(record)});
+}
+
+Loop::Checkpoint* Loop::Find(int iteration) {
+  Checkpoint* found = nullptr;
+  for (std::vector<Checkpoint>* list : {&firm_, &spare_}) {
+    const auto after = std::partition_point(list->begin(), list->end(),
+                                            [&](const Checkpoint& other) { return other.iteration <= iteration; });
+    if (after != list->begin() && (!found || after[-1].iteration > found->iteration)) found = &after[-1];
   }
-  stored_.push_back(std::move(bytes));
-  return static_cast<int>(stored_.size()) - 1;
+  return found;
+}
+
+int Loop::Latest(int iteration) {
+  const Checkpoint* found = Find(iteration);
+  return found ? found->iteration : -1;
+}
+
+std::vector<char>& Loop::Record(int iteration) {
+  Checkpoint* found = Find(iteration);
+  return found && found->iteration == iteration ? found->record : remains_.at(iteration);
+}
+
+void Loop::DropLast(std::vector<Checkpoint>& list) {
+  const std::vector<char>& record = list.back().record;
+  if (lasting_) remains_[list.back().iteration].assign(record.data(), record.data() + lasting_);
+  bytes_ -= record.size() - lasting_;
+  list.pop_back();
+}
+
+void Loop::DropAfter(int iteration) {
+  for (std::vector<Checkpoint>* list : {&firm_, &spare_}) {
+    while (!list->empty() && list->back().iteration > iteration) DropLast(*list);
+  }
+  if (!spare_.empty() && (firm_.empty() || firm_.back().iteration < spare_.back().iteration)) {
+    std::move(spare_.begin(), spare_.end(), std::back_inserter(firm_));
+    spare_.clear();
+  }
+  if (firm_.empty()) {
+    firm_.shrink_to_fit();
+    spare_.shrink_to_fit();
+  }
+}
+
+void Loop::Thin() {
+  if (!spare_.empty()) return DropLast(spare_);
+  Checkpoint last = std::move(firm_.back());
+  firm_.pop_back();
+  last.level = firm_.back().level + 1;
+  DropLast(firm_);
+  const auto lower = std::partition_point(firm_.begin(), firm_.end(),
+                                          [&](const Checkpoint& other) { return other.level >= last.level; });
+  std::move(lower, firm_.end(), std::back_inserter(spare_));
+  firm_.erase(lower, firm_.end());
+  firm_.push_back(std::move(last));
+}
+
+int Tape::Store(std::vector<char> bytes) {
+  std::int32_t iteration;
+  Footer footer;
+  if (bytes.size() < sizeof iteration + sizeof footer) throw Error("malformed custom call: it has no footer.");
+  std::memcpy(&iteration, bytes.data(), sizeof iteration);
+  std::memcpy(&footer, bytes.data() + bytes.size() - sizeof footer, sizeof footer);
+  bytes.resize(bytes.size() - sizeof footer);
+  if (iteration < 0) throw Error("a while loop has run more than 2**31 times, which is too long to reverse.");
+  if (footer.loop < 0) {
+    const std::size_t lasting = (static_cast<std::size_t>(footer.lasting_gibibytes) << 30) +
+                                static_cast<std::size_t>(footer.lasting_bytes);
+    footer.loop = static_cast<int>(loops_.size());
+    loops_.emplace_back(lasting ? sizeof iteration + lasting : 0).depth = static_cast<std::size_t>(footer.depth);
+  }
+  Loop& loop = Enter(footer.loop);
+  loop.due = iteration;
+  if (footer.seeks) return loop.Latest(iteration);
+  if (!loop.whole()) holders_.insert(footer.loop);
+  room_ += static_cast<double>(loop.bytes());
+  loop.Keep(iteration, std::move(bytes));
+  room_ -= static_cast<double>(loop.bytes());
+  while (room_ < 0) {
+    if (!MakeRoom() || loop.repetitions() > kMostRepetitions) {
+      throw Error("after " + std::to_string(iteration) +
+                  " iterations, while loops have filled the tape even with checkpoints. It must hold all that their "
+                  "messages brought, and several of their states. Raise memory= if the node has room.");
+    }
+  }
+  return footer.loop;
+}
+
+const std::vector<char>& Tape::Load(int number) {
+  Loop& loop = Enter(number);
+  std::vector<char>& record = loop.Record(loop.due--);
+  const std::int32_t is_whole = loop.due >= 0 && loop.Latest(loop.due) == loop.due;
+  std::memcpy(record.data(), &is_whole, sizeof is_whole);
+  return record;
+}
+
+Loop& Tape::Enter(int number) {
+  Loop& loop = loops_.at(static_cast<std::size_t>(number));
+  running_.resize(loop.depth + 1, -1);
+  running_.back() = number;
+  return loop;
+}
+
+// A loop that is not running gives up all its records, since that costs just one more run of it. Of the others the
+// largest gives up one, but never that which is due.
+bool Tape::MakeRoom() {
+  const auto release = [&](Loop& loop, auto drop) {
+    const std::size_t bytes = loop.bytes(), whole = loop.whole();
+    drop();
+    room_ += static_cast<double>(bytes - loop.bytes());
+    return loop.whole() < whole;
+  };
+  for (const int number : holders_) {
+    Loop& loop = loops_[static_cast<std::size_t>(number)];
+    if (std::find(running_.begin(), running_.end(), number) == running_.end()) {
+      release(loop, [&] { loop.DropAfter(-1); });
+      holders_.erase(holders_.find(number));
+      return true;
+    }
+  }
+  Loop* largest = nullptr;
+  for (const int number : holders_) {
+    Loop& loop = loops_[static_cast<std::size_t>(number)];
+    if (release(loop, [&] { loop.DropAfter(loop.due); })) return true;
+    if (loop.droppable_bytes() > (largest ? largest->droppable_bytes() : 0)) largest = &loop;
+  }
+  return largest && release(*largest, [&] { largest->Thin(); });
 }
 
 std::string Tape::Census() const {

@@ -39,6 +39,47 @@ struct Message {
 
 std::uint64_t Digest(Memory& memory, Span data);
 
+// The records of one run of a while loop. To make room it drops all but the lasting part of some, and the reverse
+// computes those again from the last whole one before them. Which ones go follows Wang, Moin and Iaccarino's dynamic
+// checkpointing: it needs no length in advance, and the repetitions grow with the logarithm of that.
+class Loop {
+ public:
+  // `lasting` is the bytes at the start of each record that cannot be computed again.
+  explicit Loop(std::size_t lasting) : lasting_(lasting) {}
+
+  void Keep(int iteration, std::vector<char> record);
+  std::vector<char>& Record(int iteration);
+  // The last iteration up to this one whose record is whole, or -1.
+  int Latest(int iteration);
+  void DropAfter(int iteration);
+  // Drops one record, but not the last. There must be two.
+  void Thin();
+
+  std::size_t bytes() const { return bytes_; }
+  std::size_t whole() const { return firm_.size() + spare_.size(); }
+  std::size_t droppable_bytes() const { return whole() > 1 ? whole() * firm_.back().record.size() : 0; }
+  // How often an iteration may have to run again.
+  int repetitions() const { return firm_.empty() ? 0 : firm_.front().level; }
+
+  int due = 0;  // The iteration that is read next.
+  std::size_t depth = 0;
+
+ private:
+  struct Checkpoint {
+    int iteration;
+    int level;
+    std::vector<char> record;
+  };
+  Checkpoint* Find(int iteration);
+  void DropLast(std::vector<Checkpoint>& list);
+
+  std::size_t lasting_;
+  std::size_t bytes_ = 0;
+  // Both are in the order of iterations. A checkpoint is spare if a later one has a higher level.
+  std::vector<Checkpoint> firm_, spare_;
+  std::map<int, std::vector<char>> remains_;
+};
+
 class Tape {
  public:
   // `budget` is the bytes that may be stored.
@@ -51,9 +92,9 @@ class Tape {
   Message& Find(RequestId id);
   const std::vector<Message>& messages() const { return messages_; }
 
-  // Values that a loop of unknown length keeps for its reverse. Reading one leaves it in place.
+  // `keep`, `seek` and `recall` of mpiad/rules/storage.py. Reading a record leaves it in place.
   int Store(std::vector<char> bytes);
-  const std::vector<char>& Load(int slot) const { return stored_.at(static_cast<std::size_t>(slot)); }
+  const std::vector<char>& Load(int number);
 
   // A line for each channel of sends or receives, for the ranks to compare: its communicator, peer, tag and
   // direction, a digest of its messages in order, their number, and the site of the last.
@@ -70,11 +111,15 @@ class Tape {
  private:
   using Channel = std::tuple<int, int, int, Role>;
   static Channel ChannelOf(const Message& message);
+  Loop& Enter(int number);
+  bool MakeRoom();
 
   double room_;
   std::unordered_map<int, int> adjoint_comms_;
   std::set<std::string, std::less<>> sites_;
-  std::vector<std::vector<char>> stored_;
+  std::vector<Loop> loops_;
+  std::set<int> holders_;     // The loops that may have whole records.
+  std::vector<int> running_;  // The loop that was used last, and those around it, by depth.
   std::vector<Message> messages_;
   std::unordered_map<RequestId, std::size_t> positions_;
   std::optional<std::map<Channel, std::vector<Message*>>> channels_;

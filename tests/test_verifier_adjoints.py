@@ -63,6 +63,28 @@ def test_an_interpreted_adjoint_gives_the_gradient_of_the_native_one():
         np.testing.assert_allclose([found[number] for number in range(3)], real, rtol=1e-12)
 
 
+def test_nested_while_loops_in_a_checkpointed_scan_on_the_model():
+    def repeated(count, step, x):
+        return jax.lax.while_loop(lambda state: state[0] < count, lambda state: (state[0] + 1, step(state[1])), (0, x))[
+            1
+        ]
+
+    def fn(x, first=lambda x: ops.allreduce(x[0], MPI.SUM)):
+        def shot(_, x):
+            return repeated(2, lambda x: repeated(2, lambda x: x + jnp.sin(x + first(x)) / 50, x), x)
+
+        return jax.lax.fori_loop(0, 16, shot, x).sum()
+
+    def differentiate():
+        importlib.import_module("mpiad")
+        found.append(mpiad.grad(fn, memory=20_000)(x))
+
+    x, found = jnp.linspace(0, 1, 256), []
+    report = simulating.call(1, differentiate)
+    assert report.ok, str(report)
+    np.testing.assert_allclose(found[0], jax.jacfwd(lambda x: fn(x, lambda x: x[0]))(x), rtol=1e-3)
+
+
 def test_a_recorded_gradient_and_its_events(tmp_path):
     report = verify(tmp_path, 3, EXCHANGE, worlds=(worlds := []))
     assert report.ok, str(report)

@@ -69,7 +69,7 @@ class _Assembly:
         is_seeded = f.returns and is_differentiable(program.out_avals[0].dtype) and (f.weights.must_be_equal or weight)
         seeded = [bool(is_seeded) and not number for number in range(len(program.out_avals))]
         active = [number in wanted for number in range(len(inputs))]
-        split = transform.Adjoint(program, active, seeded, f.care).split()
+        split = transform.Adjoint(program, active, seeded, f.care, is_printed=True).split()
         (sweep, _), (reverse, _) = (compat.trace(half, *shapes) for half, shapes in (split.sweep, split.reverse))
 
         b.effect("# Forward sweep", [])

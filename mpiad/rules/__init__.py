@@ -5,7 +5,7 @@ from mpiad.rules.collectives import KINDS, Collective, collect, icollective, wai
 from mpiad.rules.description import markdown
 from mpiad.rules.fused import FUSABLE, FUSED, Step, fused
 from mpiad.rules.point_to_point import MODES, drop, irecv, isend, probe, ready, wait_recv, wait_send
-from mpiad.rules.storage import load, store
+from mpiad.rules.storage import NEW_LOOP, append, keep, load, recall, seek
 from mpiad.rules.table import (
     RULES,
     Communicator,
@@ -23,6 +23,7 @@ __all__ = [
     "FUSED",
     "KINDS",
     "MODES",
+    "NEW_LOOP",
     "RULES",
     "Collective",
     "Communicator",
@@ -30,6 +31,7 @@ __all__ = [
     "Reversal",
     "Rule",
     "Step",
+    "append",
     "collect",
     "drop",
     "fused",
@@ -39,13 +41,15 @@ __all__ = [
     "is_differentiable",
     "is_key",
     "isend",
+    "keep",
     "load",
     "markdown",
     "probe",
     "ready",
+    "recall",
     "refuse_differentiation",
     "require",
-    "store",
+    "seek",
     "wait_collective",
     "wait_recv",
     "wait_send",

@@ -66,6 +66,7 @@ class Adjoint:
         seeded: Sequence[bool],
         care: Care = Care.PLAIN,
         budget: float = math.inf,
+        is_printed: bool = False,
     ) -> None:
         program = with_plain_loops(program)
         self._active, self._seeded = active, seeded
@@ -77,7 +78,7 @@ class Adjoint:
             return self.split().trail_bytes > budget
 
         levels = checkpoints.choose_levels(program, budget, needs_checkpoints)
-        self._plan = Plan(program, active, care, levels)
+        self._plan = Plan(program, active, care, levels, is_printed=is_printed)
 
     def joined(self) -> Staging:
         """`(tape, args, bars) -> (results, cotangents)`, and the shapes of its arguments."""

@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 
 from mpiad import compat
-from mpiad.compat import Call, Cond, Program, Scan
+from mpiad.compat import Call, Cond, Program, Scan, While
 from mpiad.errors import Error, located
 
 _SHORTEST_LOOP = 8
 _MOST_LEVELS = 5
+_RUN = 12  # The bytes that say where a while loop has left its records.
 
 
 def intervals(length: int, levels: int) -> list[tuple[int, int]]:
@@ -84,6 +85,8 @@ def _estimate(program: Program, levels: int) -> tuple[int, int]:
                 inner = [_estimate(branch, levels) for branch in branches]
             case Scan() as scan:
                 inner = [_loop_estimate(scan, levels, *_estimate(scan.body, levels))]
+            case While(test):
+                inner = [(results + _RUN, _RUN), _estimate(test, levels)]
             case _ if eqn.effects:
                 inner = [(results, results)]
         held, received = held + sum(a for a, _ in inner), received + sum(b for _, b in inner)

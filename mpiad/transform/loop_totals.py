@@ -69,23 +69,41 @@ def closed(totals: Sequence[Any], zeros: Sequence[Any]) -> list[Any]:
     return [None if total is None else total.astype(zero.dtype) for total, zero in zip(plain, zeros)]
 
 
-def while_loop(goes_on: Callable[[State], Any], iterate: Callable[[State], State], state: State, count: int) -> State:
-    """As `lax.while_loop`, where an iteration adds to the first `count` cotangents in the state's list."""
-    first = state[1][:count]
-    block = min((longest(total.dtype) for total in first if total is not None), default=math.inf)
-    if block == math.inf:
-        return lax.while_loop(goes_on, iterate, state)
-    zeros = jax.tree.map(jnp.zeros_like, first)
+def counted_down(iterate: Callable[[State], State], state: State, count: int) -> list[Any]:
+    """The state's cotangents once its position is negative. An iteration adds to the first `count` of them."""
+    if _block(state[1][:count]) == math.inf:
+        return lax.while_loop(lambda state: state[0] >= 0, iterate, state)[1]
 
-    def run_block(outer: tuple[State, list[Any]]) -> tuple[State, list[Any]]:
+    def flagged(state: State) -> tuple[Any, State]:
+        state = iterate(state)
+        return state[0] >= 0, state
+
+    return in_stages(lambda position: None, flagged, state, count)
+
+
+def in_stages(
+    prepare: Callable[[Any], None], iterate: Callable[[State], tuple[Any, State]], state: State, count: int
+) -> list[Any]:
+    """As `counted_down`, where an iteration also says whether the next can follow it without a `prepare`."""
+    first = state[1][:count]
+    block, zeros = _block(first), jax.tree.map(jnp.zeros_like, first)
+
+    def goes_on(inner: tuple[Any, Any, State]) -> Any:
+        return inner[1] if block == math.inf else inner[1] & (inner[0] < int(block))
+
+    def run_stage(outer: tuple[State, list[Any]]) -> tuple[State, list[Any]]:
         (position, bars), totals = outer
-        _, (position, bars) = lax.while_loop(
-            lambda inner: (inner[0] < int(block)) & goes_on(inner[1]),
-            lambda inner: (inner[0] + 1, iterate(inner[1])),
-            (0, (position, zeros + bars)),
+        prepare(position)
+        start = None if block == math.inf else jnp.int32(0), jnp.bool(True), (position, zeros + bars)
+        *_, (position, bars) = lax.while_loop(
+            goes_on, lambda inner: (None if inner[0] is None else inner[0] + 1, *iterate(inner[2])), start
         )
         return (position, bars[count:]), added(totals, bars)
 
     start = (state[0], state[1][count:]), added(opened(zeros, math.inf), first)
-    (position, bars), totals = lax.while_loop(lambda outer: goes_on(outer[0]), run_block, start)
-    return position, closed(totals, zeros) + bars
+    (_, bars), totals = lax.while_loop(lambda outer: outer[0][0] >= 0, run_stage, start)
+    return closed(totals, zeros) + bars
+
+
+def _block(totals: Sequence[Any]) -> float:
+    return min((longest(total.dtype) for total in totals if total is not None), default=math.inf)

@@ -85,10 +85,21 @@ class Plan:
     """`steps` holds stretches and, between them, the equations whose results the sweep tapes."""
 
     def __init__(
-        self, program: Program, active_inputs: Sequence[bool], care: Care, levels: int = 0, in_loop: bool = False
+        self,
+        program: Program,
+        active_inputs: Sequence[bool],
+        care: Care,
+        levels: int = 0,
+        in_loop: bool = False,
+        depth: int = 0,
+        is_printed: bool = False,
     ) -> None:
-        """With any `levels` it tapes every loop, and with more than one it checkpoints the long ones."""
+        """With any `levels` it tapes every loop, and with more than one it checkpoints the long ones.
+
+        `depth` counts the while loops around the program. Those of one that `is_printed` keep every iteration.
+        """
         self.program, self.care, self.levels, self.in_loop = program, care, levels, in_loop
+        self.depth, self.is_printed = depth, is_printed
         self.is_active = ACTIVITY.variables(program, active_inputs)
         self.steps: list[Stretch | JaxprEqn] = []
         self._inner: dict[int, list[Plan]] = {}
@@ -127,7 +138,8 @@ class Plan:
         active = list(map(self.is_active, eqn.invars))
 
         def plan(program: Program, inputs: Sequence[bool], in_loop: bool = self.in_loop) -> Plan:
-            return Plan(program, inputs, self.care, self.levels, in_loop)
+            depth = self.depth + (eqn.primitive.name == "while")
+            return Plan(program, inputs, self.care, self.levels, in_loop, depth, self.is_printed)
 
         match compat.structure(eqn):
             case compat.Call(body):

@@ -23,7 +23,7 @@ from mpiad.transform.activity import useful_inputs, useful_loop_inputs, useful_w
 from mpiad.transform.dataflow import has_derivative
 from mpiad.transform.plan import Plan, Stretch, Values, exactly
 from mpiad.transform.singularities import bind_safely
-from mpiad.transform.sweep import Taped, sweep_scan
+from mpiad.transform.sweep import Taped, restore, sweep_scan
 
 
 def reverse(plan: Plan, tape: jax.Array, args: Sequence[Any], trail: list[Taped], bars: Sequence[Any]) -> list[Any]:
@@ -175,7 +175,7 @@ def _reverse_scan(
 def _reverse_while(
     loop: While, plans: list[Plan], tape: jax.Array, operands: list[Any], taped: Taped, bars: list[Any]
 ) -> list[Any]:
-    (test, body), first, (slot, last_test, shapes) = plans, loop.test_consts, taped.inside
+    (test, body), first, (run, last_test) = plans, loop.test_consts, taped.inside
     consts = loop.loop.split(operands[first:])[0]
     fixed = first + len(consts)
     active = [*map(test.is_active, loop.test.jaxpr.invars[:first]), *map(body.is_active, body.program.jaxpr.invars)]
@@ -188,15 +188,25 @@ def _reverse_while(
         tested = reverse(test, tape, operands[:first] + carries, trail, [None])
         return added(totals, [*tested[:first], *[None] * len(consts), *tested[first:]])
 
-    def iterate(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
-        slot, totals = state
-        previous, carries, test_trail, body_trail = rules.load(tape, slot, shapes.value)
+    def through_iteration(totals: list[Any], carries: list[Any], test_trail: Any, body_trail: Any) -> list[Any]:
         arg_bars = reverse(body, tape, consts + carries, body_trail, totals[fixed:])
         totals = added(exactly(wanted, totals[:fixed] + [None] * len(carries), operands), [None] * first + arg_bars)
-        return previous, through_test(totals, carries, test_trail)
+        return through_test(totals, carries, test_trail)
+
+    def from_the_list(state: loop_totals.State) -> loop_totals.State:
+        previous, *record = rules.load(tape, state[0], run.layout.shapes)
+        return previous, through_iteration(state[1], *record)
+
+    def from_the_store(state: loop_totals.State) -> tuple[Any, loop_totals.State]:
+        is_whole, (_, *record) = run.layout.recall(tape, run.loop)
+        return is_whole, (state[0] - 1, through_iteration(state[1], *record))
 
     totals = through_test(exactly(wanted, [None] * fixed + bars, operands), taped.results, last_test)
-    return loop_totals.while_loop(lambda state: state[0] >= 0, iterate, (slot, totals), fixed)[1]
+    if body.is_printed:
+        return loop_totals.counted_down(from_the_list, (run.loop, totals), fixed)
+    return loop_totals.in_stages(
+        partial(restore, loop, plans, operands, run), from_the_store, (run.iterations - 1, totals), fixed
+    )
 
 
 def _reverse_solve(

@@ -18,6 +18,7 @@ from mpiad.rules import RULES
 from mpiad.transform import checkpoints, solves
 from mpiad.transform.dataflow import has_derivative
 from mpiad.transform.plan import Plan, Stretch, Values
+from mpiad.transform.records import Layout, Run
 
 
 class Taped(NamedTuple):
@@ -25,13 +26,6 @@ class Taped(NamedTuple):
 
     results: list[Any]
     inside: Any
-
-
-@jax.tree_util.register_static
-class Shapes:
-    """Those of what a loop has stored, as a part of the trail that holds no arrays."""
-
-    value: Any
 
 
 def sweep(plan: Plan, tape: jax.Array, args: Sequence[Any], earlier: Any = None) -> tuple[list[Any], list[Taped]]:
@@ -63,6 +57,8 @@ def received(plan: Plan, trail: list[Taped]) -> list[Any]:
             case Scan() as scan:
                 is_checkpointed = checkpoints.intervals(scan.length, plan.levels)
                 parts.append(taped.inside[1] if is_checkpointed else received(plans[0], taped.inside[1]))
+            case While():
+                parts.append((taped.inside[0], received(plans[0], taped.inside[1])))
             case _:
                 parts.append(taped)
     return parts
@@ -77,10 +73,12 @@ def _sweep_equation(eqn: JaxprEqn, plan: Plan, tape: jax.Array, operands: list[A
             return _sweep_cond(plans, tape, operands, earlier)
         case Scan() as scan:
             return sweep_scan(scan, plan.levels, plans[0], tape, operands, earlier)
+        case While() as loop if earlier is None:
+            return _sweep_while(loop, plan, plans, tape, operands)
+        case While() as loop:
+            return _repeat_while(loop, plans, operands, *earlier)
         case _ if earlier is not None:
             return cast(Taped, earlier)
-        case While() as loop:
-            return _sweep_while(loop, plans, tape, operands)
         case CustomVjp(_, consts):
             # The user's rules may communicate, so the forward one runs here, once, and its pullback is the trail.
             moving = [
@@ -122,26 +120,64 @@ def sweep_scan(scan: Scan, levels: int, plan: Plan, tape: jax.Array, operands: l
     return Taped(state + ys, (starts, arrived))
 
 
-def _sweep_while(loop: While, plans: list[Plan], tape: jax.Array, operands: list[Any]) -> Taped:
-    """Each iteration goes into the runtime's store with the slot of the one before, so the trail is one integer."""
+def _sweep_while(loop: While, plan: Plan, plans: list[Plan], tape: jax.Array, operands: list[Any]) -> Taped:
+    """Each iteration goes into the runtime's store. Inside are the place of those, and the trail of the last test."""
     (test, body), first = plans, loop.test_consts
     consts, initial, _ = loop.loop.split(operands[first:])
-    shapes = Shapes()
+    layout = Layout(plan.depth)
     swept = _TracedOnce(test, tape, operands[:first] + initial)
 
-    def tested(slot: Any, carries: list[Any]) -> tuple[Any, ...]:
+    def tested(place: Any, count: Any, carries: list[Any]) -> tuple[Any, ...]:
         (goes_on,), trail = swept(operands[:first] + carries)
-        return goes_on, slot, carries, trail
+        return goes_on, place, count, carries, trail
 
     def iterate(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        _, slot, carries, test_trail = state
+        _, place, count, carries, test_trail = state
         results, trail = sweep(body, tape, consts + carries)
-        kept = slot, carries, test_trail, trail
-        shapes.value = jax.tree.map(lambda leaf: compat.shape_of(jax.typeof(leaf)), kept)
-        return tested(rules.store(tape, kept), results)
+        lead = place if plan.is_printed else (received(test, test_trail), received(body, trail))
+        layout.describe(record := (lead, carries, test_trail, trail))
+        if plan.is_printed:
+            return tested(rules.append(tape, record), None, results)
+        return tested(layout.keep(tape, place, count, record), count + 1, results)
 
-    _, slot, final, last_test = lax.while_loop(lambda state: state[0], iterate, tested(jnp.int32(-1), initial))
-    return Taped(final, (slot, last_test, shapes))
+    start = tested(rules.NEW_LOOP, None if plan.is_printed else jnp.int32(0), initial)
+    _, place, count, final, last_test = lax.while_loop(lambda state: state[0], iterate, start)
+    return Taped(final, (Run(None if plan.is_printed else tape, place, count, layout), last_test))
+
+
+def _repeat_while(loop: While, plans: list[Plan], operands: list[Any], run: Run, last_test: Any) -> Taped:
+    """The store stays as it is."""
+    (test, body), first = plans, loop.test_consts
+    consts, initial, _ = loop.loop.split(operands[first:])
+
+    def iterate(iteration: Any, carries: list[Any]) -> list[Any]:
+        return sweep(body, run.tape, consts + carries, run.layout.received(run.tape, run.loop, iteration)[1])[0]
+
+    final = lax.fori_loop(jnp.int32(0), run.iterations, iterate, initial)
+    return Taped(final, (run, sweep(test, run.tape, operands[:first] + final, last_test)[1]))
+
+
+def restore(loop: While, plans: list[Plan], operands: list[Any], run: Run, due: jax.Array) -> None:
+    """Make this iteration's record whole and the next to be read, by going on from the last that is whole."""
+    (test, body), first, (tape, number, _, layout) = plans, loop.test_consts, run
+    consts, initial, _ = loop.loop.split(operands[first:])
+    latest = rules.seek(tape, number, layout.depth, due)
+
+    def checkpoint() -> Any:
+        rules.seek(tape, number, layout.depth, latest)
+        return layout.recall(tape, number)[1][1]
+
+    def iterate(iteration: Any, carries: list[Any]) -> list[Any]:
+        earlier = layout.received(tape, number, iteration)
+        _, test_trail = sweep(test, tape, operands[:first] + carries, earlier[0])
+        results, trail = sweep(body, tape, consts + carries, earlier[1])
+        layout.keep(tape, number, iteration, (earlier, carries, test_trail, trail))
+        return results
+
+    def advance() -> None:
+        lax.fori_loop(jnp.maximum(latest, 0), due + 1, iterate, lax.cond(latest < 0, lambda: initial, checkpoint))
+
+    lax.cond(latest < due, advance, lambda: None)
 
 
 def _sweep_cond(plans: list[Plan], tape: jax.Array, operands: list[Any], earlier: Any) -> Taped:

@@ -22,7 +22,7 @@ from mpiad.verifier.mpi import Process, requests
 from mpiad.verifier.mpi.failures import Invalid, rejection
 from mpiad.verifier.mpi.process import Label
 from mpiad.verifier.programs import collectives
-from mpiad.verifier.programs.tapes import Message, Tape
+from mpiad.verifier.programs.tapes import Loop, Message, Tape
 
 _NOT_OPEN = "this request is not open.\nWait for each request once, and use what that wait returns."
 _OUTSIDE = "this request was posted outside the differentiated function.\nPost it and wait for it inside."
@@ -243,9 +243,19 @@ class Runtime:
             raise Error(text)
         return []
 
-    def _store(self, call: _Call, *values: Any) -> list[int]:
-        self.tapes[call.tape].stored.append(values)
-        return [len(self.tapes[call.tape].stored) - 1]
+    def _store(self, call: _Call, iteration: Any, *rest: Any, depth: int, lasting: int | None) -> list[int]:
+        """There is no budget here, so every record stays whole."""
+        (*arrays, number, _), loops = rest, self.tapes[call.tape].loops
+        if number < 0:
+            number = len(loops)
+            loops.append(Loop())
+        loops[number].due = int(iteration)
+        if lasting is None:
+            return [int(iteration)]
+        loops[number].records.append(arrays)
+        return [int(number)]
 
-    def _load(self, call: _Call, slot: Any, *, types: Sequence[Any]) -> Sequence[Any]:
-        return self.tapes[call.tape].stored[int(slot)][: len(types)]  # type: ignore[no-any-return]
+    def _load(self, call: _Call, number: Any, *, types: Sequence[Any]) -> Sequence[Any]:
+        loop = self.tapes[call.tape].loops[number]
+        loop.due -= 1
+        return [int(loop.due >= 0), *loop.records[loop.due + 1]][: len(types)]

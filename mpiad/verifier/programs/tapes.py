@@ -26,10 +26,16 @@ class Message:
 
 
 @dataclass
+class Loop:
+    records: list[list[Any]] = field(default_factory=list)  # By iteration.
+    due: int = 0  # The iteration that is read next.
+
+
+@dataclass
 class Tape:
     adjoint_comms: dict[int, int] = field(default_factory=dict)
     messages: dict[int, Message] = field(default_factory=dict)  # By request.
-    stored: list[Any] = field(default_factory=list)
+    loops: list[Loop] = field(default_factory=list)
     channels: dict[Any, list[int]] | None = None  # During a reverse sweep, the requests whose adjoints are still due.
 
     def start_reverse(self) -> None:
