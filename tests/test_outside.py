@@ -22,14 +22,22 @@ import os
 import pickle
 import random
 import re
+import statistics
 import sys
+import threading
 import time
 import types
 import warnings
+import weakref
 
 import h5py
+import matplotlib.path
+import numba
 import numpy as np
 import pytest
+import scipy.io
+import scipy.io.wavfile
+import scipy.optimize
 import scipy.sparse
 import scipy.sparse.linalg
 import scipy.stats
@@ -360,6 +368,31 @@ def output_that_is_switched_on(folder):
     return weights, lambda: setattr(model, "verbose", True), nothing
 
 
+@case(READS)
+def an_error_that_is_raised_and_caught(folder):
+    def weights(x):
+        try:
+            raise KeyError("dt")
+        except KeyError:
+            return functools.partial(max, 1.0)(2.0)
+
+    return weights, nothing, nothing
+
+
+@case(READS)
+def the_level_of_a_logger(folder):
+    log = logging.getLogger(f"level{folder.name}")
+    log.setLevel(10)
+    return lambda x: float(log.level), lambda: log.setLevel(20), nothing
+
+
+@case(READS)
+def a_variable_of_the_thread(folder):
+    local = threading.local()
+    local.weights = [1.0, 2.0]
+    return lambda x: sum(local.weights), lambda: local.weights.append(4.0), nothing
+
+
 # These have effects, so they run beside the replay.
 
 
@@ -488,6 +521,49 @@ def a_warning(folder):
     return weights, nothing, nothing
 
 
+@case(WRITES)
+def an_attribute_that_is_set_by_a_computed_name(folder):
+    model, letter = Model(), "k"
+    return lambda x: setattr(model, "pea" + letter, x.max()) or 2.0, nothing, lambda: model.peak
+
+
+@case(WRITES)
+def a_key_that_is_replaced(folder):
+    latest = {}
+
+    def weights(x):
+        latest.clear()
+        latest["n"] = 1
+        return 2.0
+
+    return weights, lambda: latest.update(m=latest.pop("n")), lambda: latest
+
+
+@case(WRITES)
+def a_sound(folder):
+    def weights(x):
+        scipy.io.wavfile.write(folder / "x.wav", 8000, np.ones(N))
+        return 2.0
+
+    return weights, lambda: os.remove(folder / "x.wav"), lambda: os.listdir(folder)
+
+
+@case(WRITES)
+def a_library_that_is_given_a_file(folder):
+    def weights(x):
+        pickle.Pickler(file).dump(N)
+        return 2.0
+
+    file = (folder / "x").open("wb")
+    weakref.finalize(weights, file.close)
+    return weights, nothing, file.tell
+
+
+@case(WRITES)
+def an_optimiser_that_reports(folder):
+    return lambda x: scipy.optimize.fmin(lambda t: (t[0] - 2) ** 2, [1.0]), nothing, nothing
+
+
 # No replay could stand for these.
 
 
@@ -577,6 +653,56 @@ def a_compiled_library(folder):
     library = ctypes.CDLL(None)
     library.srand(1)
     return lambda x: float(library.rand() % 7 + 1), nothing, nothing
+
+
+@case(RECORDS)
+def a_file_that_is_named_without_its_suffix(folder):
+    def save(number=1.0):
+        scipy.io.savemat(folder / "w.mat", {"w": np.full(N, number)})
+        aged(folder / "w.mat")
+
+    save()
+    return lambda x: scipy.io.loadmat(str(folder / "w"))["w"][0], lambda: save(2.0), nothing
+
+
+def numbers_in(folder):
+    def save(number=1.0):
+        np.savetxt(folder / "w", np.full(N, number))
+        aged(folder / "w")
+
+    save()
+    return folder / "w", lambda: save(2.0)
+
+
+@case(RECORDS)
+def a_file_that_is_named_last(folder):
+    path, change = numbers_in(folder)
+    return lambda x: np.loadtxt(dtype=float, fname=path), change, nothing
+
+
+@case(RECORDS)
+def files_that_a_library_reads(folder):
+    path, change = numbers_in(folder)
+    return lambda x: sum(map(np.loadtxt, [path])), change, nothing
+
+
+@case(RECORDS)
+def a_dataset_that_is_rewritten(folder):
+    dataset = h5py.File(folder / "w.h5", "w").create_dataset("w", data=np.ones(N))
+    return lambda x: dataset[:], lambda: dataset.write_direct(np.full(N, 2.0)), nothing
+
+
+@case(RECORDS)
+def a_shape_of_a_plotting_library(folder):
+    path = matplotlib.path.Path(np.ones((N, 2)))
+    return lambda x: path.vertices[:, 0], lambda: path.vertices.fill(2.0), nothing
+
+
+@case(RECORDS)
+def a_function_inside_a_ufunc(folder):
+    scales = [2.0]
+    scaled = np.frompyfunc(lambda n: scales[0] * n, 1, 1)
+    return lambda x: scaled(np.arange(N)).astype(float), lambda: scales.insert(0, 3.0), nothing
 
 
 def outcomes(build, folder, gradient_of):
@@ -674,15 +800,35 @@ def test_a_clock_that_is_computed_with_is_read_anew():
     assert len({gradient(np.zeros(N))[0] for _ in range(4)}) == 4
 
 
-def test_an_error_that_the_function_catches_takes_its_other_path():
+@pytest.mark.parametrize("jit", [False, True])
+def test_an_error_that_the_function_catches_takes_its_other_path(jit):
     def fn(x):
         try:
             return min(1 / float(x[0]), 5.0) * x[1]
         except ZeroDivisionError:
             return 7.0 * x[1]
 
-    gradient = mpiad.grad(fn, comm=MPI.COMM_SELF)
+    gradient = mpiad.grad(fn, comm=MPI.COMM_SELF, jit=jit)
     assert [gradient(np.array([first, 1.0]))[1] for first in (0.1, 0.1, 0.0)] == [5, 5, 7]
+
+
+def test_an_assertion_of_numpys_is_checked_on_every_call():
+    gradient = with_mpiad(lambda x: np.testing.assert_array_less(x, 2) or 1.0)
+    for _ in range(3):
+        gradient(np.ones(N))
+    with pytest.raises(AssertionError):
+        gradient(np.full(N, 3.0))
+
+
+def test_a_median_that_is_an_integer_is_not_replayed():
+    gradient = with_mpiad(lambda x: statistics.median([float(x[0]), 0, 5]))
+    assert [gradient(np.array([first, 1.0, 1.0]))[2] for first in (-1.0, -0.5, 0.25, 0.5)] == [0, 0, 0.25, 0.5]
+
+
+def test_auxiliary_dictionaries_keep_their_order():
+    gradient = mpiad.grad(lambda x: (x @ x, {"z": x[0], "a": [{"y": x[1], "b": 1}]}), has_aux=True, comm=MPI.COMM_SELF)
+    assert len({repr(gradient(np.ones(N))[1]) for _ in range(3)}) == 1
+    assert mpiad.stats(gradient).replayed == 2
 
 
 def test_an_overflow_raises_where_the_user_has_asked_for_that():
@@ -726,6 +872,52 @@ def test_a_branch_on_a_batch_is_guarded():
     gradient = mpiad.grad(lambda w, batch: np.sum(w * batch * (2 if batch[0] > 0 else 3)), comm=MPI.COMM_SELF)
     firsts = [gradient(np.ones(N), np.full(N, first))[0] for first in (1.0, 2.0, 3.0, -1.0, -2.0)]
     assert firsts == [2, 4, 6, -3, -6]
+
+
+@numba.njit
+def wrapped(w):
+    return np.int8(np.int64(100 * w[0]))
+
+
+def by_entries(w):
+    matrix = scipy.sparse.lil_array((N, N))
+    for i in range(N):
+        matrix[i, i] = 2 * w[i]
+    return matrix.nnz
+
+
+def resized(w):
+    grown = 2 * w
+    grown.resize(2 * N, refcheck=False)
+    return grown.sum()
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [
+        lambda w: scipy.sparse.csr_array(np.diag(w)).data.mean(),
+        lambda w: len(scipy.sparse.coo_array(np.outer(w, w + 1)).row),
+        lambda w: (scipy.sparse.eye_array(N) - np.eye(N)).sum() + scipy.sparse.diags_array(w).tocsr().nnz,
+        lambda w: (scipy.sparse.eye_array(N, format="csr") * w).tolil().nnz,
+        lambda w: np.polymul(w, [1.0, 2.0])[0],
+        by_entries,
+        resized,
+        wrapped,
+    ],
+)
+def test_a_batch_is_computed_with_as_in_a_plain_run(weight):
+    gradient = mpiad.grad(lambda x, w: np.sum(weight(w) * x), comm=MPI.COMM_SELF)
+    for first in (1.0, 2.0, 3.0, 0.0):
+        w = np.array([first, 0.0, 2.0])
+        np.testing.assert_allclose(gradient(np.ones(N), w), weight(w), rtol=1e-12)
+
+
+def test_a_sparse_matrix_times_a_batch_is_replayed():
+    matrix = scipy.sparse.diags_array([1.0, 2.0, 3.0]).tocsr()
+    gradient = mpiad.grad(lambda x, w: x @ (matrix @ w), comm=MPI.COMM_SELF)
+    for first in (1.0, 2.0, 3.0, 4.0):
+        np.testing.assert_array_equal(gradient(np.ones(N), np.full(N, first)), first * matrix.diagonal())
+    assert mpiad.stats(gradient).recorded == 2
 
 
 def test_each_shot_has_its_own_recording():

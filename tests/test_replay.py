@@ -9,6 +9,8 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+import scipy.sparse
+from mpi4py import MPI
 from support import comm, left, line_of, random, rank, right, score
 
 import mpiad
@@ -63,6 +65,21 @@ def test_a_branch_that_changes_on_one_rank_is_recorded_again(decide):
 
 def test_the_larger_of_two_numbers_is_guarded():
     assert recordings(lambda x: score(max(x[0], x[1])), *[(np.array([a, 2.0]),) for a in (1, 1.5, 3)]) == [1, 0, 1]
+
+
+@pytest.mark.parametrize("floor", [0, np.float32(0)], ids=["int", "float32"])
+def test_a_maximum_that_a_narrower_type_has_won_is_not_replayed(floor):
+    def fn(x):
+        return score(x * comm.allreduce(x[0] if rank else floor, MPI.MAX))
+
+    assert recordings(fn, *[(np.array([first - rank / 30]),) for first in (-1.0, 0.3, 0.4)]) == [1, 1, 0]
+
+
+def test_a_batch_that_meets_another_ranks_active_data_keeps_its_derivative():
+    def fn(x, w):
+        return score(scipy.sparse.diags_array(comm.allreduce(w if rank else w * x)) @ x)
+
+    assert recordings(fn, *[(random(3), random(3, seed=seed)) for seed in range(3)])[:2] == [1, 1]
 
 
 def test_only_the_keys_of_a_sort_or_an_extreme_count():

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import scipy.sparse
 from mpi4py import MPI
 from support import assert_gradient, comm, left, random, rank, right, score, size, weighted
 
@@ -187,6 +188,20 @@ def test_a_replayed_loop_over_a_triangle_compiles_nothing(fn, compilations):
         np.testing.assert_allclose(slope, (fn(x + 1e-6 * direction) - fn(x - 1e-6 * direction)) / 2e-6, rtol=1e-6)
         np.testing.assert_array_equal(x, random(14, 14, seed=seed))
     assert not compilations
+
+
+def test_long_shifts_compile_nothing(compilations):
+    assert_gradient(lambda x: weighted(np.roll(x, 5), np.roll(x * x, (-3, 4), (0, 1))), random(6, 7))
+    assert not compilations
+
+
+@pytest.mark.parametrize(
+    "product", [np.outer, lambda x, c: scipy.sparse.diags_array(c) @ x], ids=["outer", "sparse product"]
+)
+def test_an_infinity_that_is_discarded_leaves_the_gradient_alone(product):
+    factors = np.array([2.0, np.inf])
+    gradient = mpiad.grad(lambda x: product(x, factors).flat[0])
+    np.testing.assert_array_equal(gradient(np.ones(2)), [2, 0])
 
 
 def test_kinks_that_cancel_do_so_in_every_tier():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -187,8 +187,21 @@ def _replayed_aux(recorder: Recorder, aux: Any, start: int) -> Callable[[list[An
         return None
     for leaf in leaves:
         recorder.output(leaf)
-    kinds = list(map(type, leaves))
-    return lambda results: jax.tree.unflatten(structure, _like(kinds, results[start:]))
+    kinds, orders = list(map(type, leaves)), list(map(list, _dictionaries(aux)))
+
+    def rebuilt(results: list[Any]) -> Any:
+        tree = jax.tree.unflatten(structure, _like(kinds, results[start:]))
+        for dictionary, keys in zip(_dictionaries(tree), orders):  # JAX has sorted them.
+            dictionary.update({key: dictionary.pop(key) for key in keys})
+        return tree
+
+    return rebuilt
+
+
+def _dictionaries(tree: Any) -> list[dict[Any, Any]]:
+    nodes: list[Any] = []
+    jax.tree.leaves(tree, is_leaf=cast(Any, nodes.append))  # It sees every node, and takes none for a leaf.
+    return [node for node in nodes if isinstance(node, dict)]
 
 
 def _like(kinds: Sequence[Any], results: Sequence[Any]) -> list[Any]:

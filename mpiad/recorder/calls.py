@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from mpiad.errors import Site
-from mpiad.recorder import display, following, numba_calls, operations, registry, sources, unknown
+from mpiad.recorder import display, following, numba_calls, operations, registry, sources, unknown, variables
 from mpiad.recorder.mpi import mpi_calls
 from mpiad.recorder.numbers import FAILURES
 from mpiad.recorder.numpy import callbacks, numpy_calls, numpy_table, random_calls, ufunc_methods, ufuncs
@@ -196,6 +196,8 @@ def _find_handler(swap: sources.Swap, function: Any, bound: tuple[Any, ...]) -> 
         pass
     if isinstance(function, _DESCRIPTORS):
         owner, name = function.__objclass__, function.__name__
+        if function is np.ndarray.resize:
+            return _releasing(_if_tracked(numpy_calls.METHODS[name]))
         if issubclass(owner, np.ndarray | np.generic | float | complex) and name in numpy_calls.METHODS:
             return _watching_digits(function, _if_tracked(numpy_calls.METHODS[name]))
         if owner is np.ufunc and name in ufunc_methods.HANDLERS:
@@ -209,7 +211,8 @@ def _find_handler(swap: sources.Swap, function: Any, bound: tuple[Any, ...]) -> 
     if bound and isinstance(bound[0], random_calls.GENERATORS) and function.__name__ in random_calls.METHODS:
         return _if_tracked(random_calls.METHODS[function.__name__])
     if handler := _find_scipy_handler(function, bound):
-        return _if_given_a_function(handler)
+        handler, module = _if_given_a_function(handler), str(getattr(function, "__module__", ""))
+        return _releasing(handler) if module.startswith("scipy.sparse._") and function.__name__ != "dot" else handler
     if getattr(function, "__globals__", {}).get("__name__") in _DECORATORS and _adopted(swap, inspect.unwrap(function)):
         return None
     package = unknown.package_of(function)
@@ -268,6 +271,15 @@ def _watching_digits(function: Any, handler: Handler) -> Handler:
 @functools.cache
 def _if_tracked(handler: Handler) -> Handler:
     return lambda session, call: handler(session, call) if session.touches(*call.things) else call.run()
+
+
+@functools.cache
+def _releasing(handler: Handler) -> Handler:
+    def releasing(session: Session, call: Call) -> Any:
+        variables.release(session, call)
+        return handler(session, call)
+
+    return releasing
 
 
 @functools.cache

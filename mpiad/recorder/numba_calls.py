@@ -23,7 +23,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.errors import Site
-from mpiad.recorder import indexing, lineage, sources, unknown
+from mpiad.recorder import indexing, lineage, sources, unknown, variables
 from mpiad.recorder.numpy import callbacks
 from mpiad.recorder.python import integers
 from mpiad.recorder.reach import captured, newness, reachable
@@ -79,6 +79,7 @@ def intercept(session: Session, kernel: Any, bound: tuple[Any, ...], watch: Watc
         call = Call(kernel, (*bound, *args), kwargs, site)
         if state.is_in_a_kernel:
             return python(*call.args, **kwargs)
+        variables.release(session, call)
         outside, name = _outside(kernel), kernel.__name__
         if any(getattr(thing, "__name__", "").startswith("numba_mpi") for thing in outside):
             session.refuse(call, session.causes(call.things), _COMMUNICATES)

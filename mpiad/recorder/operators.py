@@ -7,7 +7,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.errors import Site
-from mpiad.recorder import following, iteration, sources, unknown
+from mpiad.recorder import following, iteration, sources, unknown, variables
 from mpiad.recorder.numpy import ufuncs
 from mpiad.recorder.reach import reachable
 from mpiad.recorder.scipy import sparse_calls
@@ -66,7 +66,9 @@ def binary(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
     call, in_place = Call(real, (a, b), {}, site), name not in _ARITHMETIC and name not in COMPARISONS
     try:
         if (type(a) not in NUMERIC and is_sparse(a)) or (type(b) not in NUMERIC and is_sparse(b)):
-            return sparse_calls.operate(session, call, name)
+            if name != "matmul" or (is_sparse(a) and is_sparse(b)):
+                variables.release(session, call)
+            return sparse_calls.operate(session, call, name) if session.touches(a, b) else call.run()
         kinds = type(a), type(b)
         is_product = np.matrix in kinds and name.removeprefix("i") in ("mul", "pow")
         if not is_product and (not NUMERIC.isdisjoint(kinds) or any(kind in ARRAY_TYPES for kind in kinds)):

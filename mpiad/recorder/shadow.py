@@ -215,6 +215,12 @@ class Shadow:
     def track(self, number: Any, value: Value) -> None:
         self.scalars[id(number)] = number, value, None
 
+    def forget(self, thing: Any) -> None:
+        """Take a number, or all the memory that an array's owner has, for passive from now on."""
+        self.scalars.pop(id(thing), None)
+        if isinstance(thing, ndarray):
+            self._buffers.pop(id(origin(thing)[0]), None)
+
     def forget_unused_scalars(self) -> None:
         """Those that only this table still holds. An element loop makes millions."""
         entries = [*self.scalars.values(), (float(len(self.scalars)),)]

@@ -49,8 +49,8 @@ class Layout:
         return [leaves[source] for source in self._sources]
 
     def _filled(self, shapes: Any, arrays: list[Any]) -> Any:
-        structure = jax.tree.structure(shapes)
-        return jax.tree.unflatten(structure, [arrays[place] for place in self._places[: structure.num_leaves]])
+        leaves, structure = jax.tree.flatten(shapes)
+        return jax.tree.unflatten(structure, [arrays[place] for place in self._places[: len(leaves)]])
 
 
 class Run(NamedTuple):

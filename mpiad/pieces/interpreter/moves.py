@@ -85,8 +85,12 @@ def flip(code: Code, x: Variable, axes: Shape) -> Variable:
 
 
 def roll(code: Code, x: Variable, shift: Any, axis: Any = None) -> Variable:
-    back = np.negative(shift)
-    return code.linear(lambda x: np.roll(x, shift, axis), x, x.shape, lambda bar: np.roll(bar, back, axis))
+    steps = shift if isinstance(shift, Variable) else code.constant(shift, np.int64)
+
+    def pull(number: int, care: Care) -> Pull | None:
+        return None if number else Pull(lambda bar, steps: np.roll(bar, -steps.astype(int), axis), (steps.slot,))
+
+    return code.emit(lambda x, steps: np.roll(x, steps, axis), (x, steps), x.shape, x.dtype, pull)
 
 
 def triangle(function: Any, code: Code, x: Variable, k: int = 0) -> Variable:

@@ -1,7 +1,7 @@
 """Instructions for products of vectors and matrices, dense and sparse. No matrix is copied."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,19 @@ def _product(a: Any, b: Any, dtype: np.dtype) -> Any:
     return a @ b
 
 
+def _guarded(function: Callable[..., Any], care: Care) -> Callable[..., Any]:
+    """For a pull that is linear in the last value that it reads. A zero cotangent may win over infinities there."""
+
+    def guarded(bar: Any, *values: Any) -> Any:
+        *indices, factor = values
+        if (is_finite := np.isfinite(factor)).all():
+            return function(bar, *values)
+        is_reached = function((bar != 0) * 1.0, *indices, ~is_finite * 1.0) != 0
+        return np.where(is_reached, function(bar, *values), function(bar, *indices, np.where(is_finite, factor, 0)))
+
+    return guarded if care.guards_all else function
+
+
 def matmul(code: Code, a: Variable, b: Variable) -> Variable:
     a, b = _inexact(code, (a, b))
     if a.ndim > 2 and b.ndim <= 2:
@@ -51,7 +64,8 @@ def matmul(code: Code, a: Variable, b: Variable) -> Variable:
         return part if part.shape == b.shape else moves.summed_to(b.shape, part)
 
     def pull(number: int, care: Care) -> Pull:
-        return Pull(of_second, (a.slot,)) if number else Pull(of_first, (b.slot,))
+        function, other = (of_second, a) if number else (of_first, b)
+        return Pull(_guarded(function, care), (other.slot,))
 
     # XLA multiplies no faster, so there is no work to save.
     return code.emit(np.matmul, (a, b), (*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), dtype, pull, work=0)
@@ -112,6 +126,6 @@ def sparse_product(code: Code, rows: Variable, columns: Variable, data: Variable
 
     def pull(number: int, care: Care) -> Pull:
         function, other = (of_data, x) if number == 2 else (of_dense, data)
-        return Pull(function, (rows.slot, columns.slot, other.slot))
+        return Pull(_guarded(function, care), (rows.slot, columns.slot, other.slot))
 
     return code.emit(product, (rows, columns, data, x), (height, *x.shape[1:]), x.dtype, pull, work=data.size)

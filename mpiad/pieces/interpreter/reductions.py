@@ -46,7 +46,9 @@ def extreme(ufunc: Any, code: Code, x: Variable, axis: Axis = None, *, keepdims:
             is_extreme, bar = x == y.reshape(kept), bar.reshape(kept)
             count = np.add.reduce(is_extreme, axes, keepdims=True)
             share = bar / count
-            return is_extreme * (slopes.alarmed(share, bar, count > 1) if care is Care.WATCHFUL else share)
+            if care is Care.WATCHFUL:
+                return is_extreme * slopes.alarmed(share, bar, count > 1)
+            return np.where(is_extreme, share, 0)
 
         return Pull(spread, (x.slot, RESULT))
 

@@ -143,6 +143,8 @@ def _reduce(session: Session, call: Call, comm: MPI.Comm, sendobj: Any, op: Any 
     value = session.log.complete_share(part, real)
     if result is None:
         return None
+    if name in ("MAX", "MIN") and type_of(result)[1] != np.promote_types(operand.type[1], dtype):
+        session.unguardable([value])  # Another winner would give the result another type.
     return session.assign(
         fresh(result) if type(result) in SCALAR_TYPES else result, session.converted(value, type_of(result))
     )

@@ -56,8 +56,8 @@ _KINDS = [
     (Kind.LOAD, r"numpy\.(load|loadtxt|genfromtxt|fromfile|fromregex)|scipy\.(loadmat|load_npz|mmread)"),
     (Kind.LOAD, r"pathlib\.read_(text|bytes)|pandas\.read_(csv|table|json|pickle|parquet)"),
     (Kind.OUTPUT, r"builtins\.print|(io|csv|pathlib|gzip)\.(write\w*|flush)|(pickle|json|yaml)\.(safe_)?dump"),
-    (Kind.OUTPUT, r"numpy\.(save\w*|tofile|dump|set_?printoptions|seterr)|scipy\.(savemat|save_npz|mmwrite)"),
-    (Kind.OUTPUT, r"(pandas|xarray)\.(to_(csv|json|pickle|parquet|hdf|netcdf|zarr|excel)|info|plot)"),
+    (Kind.OUTPUT, r"(numpy|scipy|pandas|xarray)\.(\w*(save|write|dump|assert_)\w*|to_\w+|info|plot|show\w*)"),
+    (Kind.OUTPUT, r"numpy\.(tofile|set_?printoptions|seterr|asarray_chkfinite)"),
     (Kind.OUTPUT, r"(os|posix|pathlib)\.(makedirs|mkdir|fsync|touch|remove|unlink|rename|replace)|time\.sleep"),
     (Kind.OUTPUT, r"(logging|pprint|h5py|netCDF4|meshio|pyevtk)\.(?!read)\w+|warnings\.warn|gc\.collect"),
     (Kind.OUTPUT, rf"({'|'.join(display.HANDLERS)})\.(?!get|imread|ginput)\w+|contextlib\.redirect_\w+"),
@@ -68,6 +68,7 @@ _KINDS = [
 ]
 _PATTERNS = [(kind, re.compile(pattern)) for kind, pattern in _KINDS]
 _OF_MPI = re.compile(r"\w*[cC]omm|Request|Prequest|Status|Datatype|Group|Message|Compute_dims|Get_\w+")
+_DRAWN = frozenset({"Artist", "Colorbar", "FigureCanvasBase", "AbstractMovieWriter", "PdfPages"})
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _BOOKKEEPING = re.compile(r"__(dict|weakref|doc|module|slot\w+|annot\w+|dataclass_\w+|orig_\w+|parameters)__|_abc_impl")
 _WRAPPING = ("contextlib", "functools", "numpy")  # Their decorators take the name of what they wrap.
@@ -101,6 +102,8 @@ def kind_of(function: Any) -> Kind:
         package = home
     if found := next((kind for kind, pattern in _PATTERNS if pattern.fullmatch(f"{package}.{name}")), None):
         return found
+    if str(getattr(function, "__module__", "")).startswith("scipy.optimize"):  # Many of them report their progress.
+        return Kind.OUTPUT
     if package == "mpi4py":
         owner = getattr(function, "__qualname__", "").partition(".")[0]
         return Kind.MESSAGE if _OF_MPI.fullmatch(owner) else Kind.WORLD
@@ -130,10 +133,32 @@ def is_a_namespace(kind: type) -> bool:
 
 
 def is_unchanging(thing: Any) -> bool:
-    kinds = np.ufunc, np.dtype, jax.Array, re.Pattern, types.MethodDescriptorType, types.WrapperDescriptorType
+    if isinstance(thing, np.ufunc):
+        return not wraps_a_function(thing)
+    kinds = np.dtype, jax.Array, re.Pattern, types.MethodDescriptorType, types.WrapperDescriptorType
     name = type(thing).__name__
     is_named = name in ("_ArrayFunctionDispatcher", "cython_function_or_method", "_tuplegetter", "getset_descriptor")
     return isinstance(thing, kinds) or is_named or sparse_solves.is_factorisation(type(thing)) or _is_of_blas(thing)
+
+
+def wraps_a_function(thing: Any) -> bool:
+    """Whether `np.frompyfunc` has made it."""
+    return isinstance(thing, np.ufunc) and thing.__name__.endswith("(vectorized)")
+
+
+def is_an_open_store(thing: Any) -> bool:
+    """Whether this is a part of an HDF5 file that may be written to."""
+    return (
+        type(thing).__module__.startswith("h5py.")
+        and hasattr(type(thing), "file")
+        and bool(thing)
+        and thing.file.mode != "r"
+    )
+
+
+def is_a_stream_to_write(thing: Any) -> bool:
+    is_a_file = isinstance(thing, io.IOBase) and not isinstance(thing, io.StringIO | io.BytesIO)
+    return thing is sys.stdout or thing is sys.stderr or (is_a_file and not thing.closed and thing.writable())
 
 
 def is_an_outlet(thing: Any) -> bool:
@@ -141,7 +166,7 @@ def is_an_outlet(thing: Any) -> bool:
     if isinstance(thing, io.IOBase):
         return thing is sys.stdout or thing is sys.stderr or thing.closed or not thing.readable()
     module = type(thing).__module__
-    is_drawn = module.startswith("matplotlib.") and module != "matplotlib.widgets"
+    is_drawn = module.startswith("matplotlib.") and any(base.__name__ in _DRAWN for base in type(thing).__mro__)
     return is_drawn or isinstance(thing, (logging.Logger, logging.LoggerAdapter, *_LOCKS)) or module == "_csv"
 
 

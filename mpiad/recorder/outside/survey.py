@@ -11,10 +11,12 @@ import functools
 import gc
 import importlib.util
 import io
+import logging
 import operator
 import os
 import pickle
 import sys
+import threading
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, MappingView, Sequence
@@ -206,7 +208,7 @@ class Survey:
         self._identity(code)
         self.functions.append(function)
         found = mentions.of(code.co_filename, code, self.hints.distrusted)
-        if found.handler and not self.trusts:
+        if found.handler:
             raise _Stop("This catches errors, which a replay would not raise", Site(code.co_filename, found.handler))
         if is_a_kernel and not _IN_A_KERNEL.isdisjoint((*found.variables, *found.attributes)):
             raise _Stop("This kernel prints or draws random numbers", Site(code.co_filename, code.co_firstlineno))
@@ -343,6 +345,12 @@ class Survey:
         """A library's object, or one whose class derives from the library's `base`."""
         if libraries.is_unchanging(thing):
             self._identity(thing)
+        elif isinstance(thing, logging.Logger):
+            self.marks += thing.level, thing.getEffectiveLevel(), thing.disabled
+        elif base is threading.local:
+            self._inner([vars(thing)])
+        elif libraries.wraps_a_function(thing):
+            raise _Stop(f"The function can call `{self.labels[-1][1]}`, and mpiad cannot tell what that reads")
         elif libraries.is_an_outlet(thing) or base.__name__ == "_lru_list_elem":
             return
         elif base is BuiltinFunctionType:
@@ -389,12 +397,12 @@ class Survey:
         self.marks.append(getattr(thing, "handle", None))
 
     def _opaque(self, thing: Any) -> None:
-        if not self.trusts:
+        if not self.trusts or libraries.is_an_open_store(thing):
             what = f"`{self.labels[-1][1]}`, a {type(thing).__name__}"
             raise _Stop(f"The function can read {what}, and mpiad cannot tell whether that has changed")
         self._identity(thing)
         fields = _fields(thing, type(thing))
-        self._inner(x for _, x in fields if type(x) in _ATOMS or isinstance(x, ndarray | jax.Array))
+        self._inner(x for _, x in fields if _is_data(x))
 
     # What was put aside
 
@@ -431,10 +439,16 @@ class Survey:
             self.aside.append(repr(thing))
         elif type(thing) in _DATA and len(thing) <= _FEW:
             self.aside.append(len(thing))
-            for part in thing.values() if isinstance(thing, dict) else thing:
+            for part in (*thing, *thing.values()) if isinstance(thing, dict) else thing:
                 self._mark_aside(part)
         else:
             self.aside = None
+
+
+def _is_data(thing: Any, depth: int = 2) -> bool:
+    if type(thing) in _DATA and depth:
+        return all(_is_data(part, depth - 1) for part in (thing.values() if isinstance(thing, dict) else thing))
+    return type(thing) in _ATOMS or isinstance(thing, ndarray | jax.Array)
 
 
 def _fields(thing: Any, kind: type) -> list[tuple[str, Any]]:

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from mpiad.errors import Site
-from mpiad.recorder import lineage, numba_calls, registry, sources, unknown
+from mpiad.recorder import lineage, numba_calls, registry, sources, unknown, variables
 from mpiad.recorder.mpi import persistent
 from mpiad.recorder.outside import libraries, snapshot
 from mpiad.recorder.outside.libraries import Kind
@@ -39,6 +39,7 @@ _CLOCK_SLACK_SECONDS = 0.05  # A file's time stamp may lag behind the clock.
 _MOST_READ = 1 << 28  # Bytes of a file.
 _SEEDING = frozenset({"seed", "Random", "RandomState"})
 _READ_BY_NAME = frozenset({"getattr", "hasattr", "attrgetter", "methodcaller"})
+_WRITE_BY_NAME = frozenset({"setattr", "delattr", "__setattr__", "__delattr__"})
 _OUTSIDERS = "The function communicates with ranks that are not in comm="
 _DATA = frozenset({np.ndarray, int, float, np.float64, str, bool, type(None), range, slice})
 
@@ -81,6 +82,7 @@ class Witness:
         self._session, session.on_call = session, self._seen
         for array, value in zip(self.variables, self.starts):
             session.shadow.track_alone(array, value)
+        variables.begin(session, self.starts)
         for code in [f.__code__ for f in self._survey.functions if not sources.is_instrumented(f)]:
             self._refuse(f"mpiad cannot see what {code.co_qualname} does", Site(code.co_filename, code.co_firstlineno))
         with replaced(random, _urandom=self._entropy):
@@ -101,7 +103,7 @@ class Witness:
         is_as_it_was = before.has_same_aside(after) and all(
             map(operator.is_, self._survey.containers, after.containers)
         )
-        testimony.keeps_records = not is_as_it_was or any(map(self._is_active, after.things))
+        testimony.keeps_records |= not is_as_it_was or any(map(self._is_active, after.things))
         self._session.on_call = None
 
     def _has_drawn(self, number: int) -> bool:
@@ -203,8 +205,11 @@ class Witness:
 
     def _call(self, kind: Kind, target: Any, called: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
         function, bound = _unbound(target)
-        given, name = (*bound, *getattr(target, "args", ()), *args), getattr(function, "__name__", "")
-        named = getattr(target, "keywords", {}) | kwargs if type(target) is functools.partial else kwargs
+        given, named, name = (*bound, *args), kwargs, getattr(function, "__name__", "")
+        if type(target) is functools.partial:
+            given, named = (*bound, *target.args, *args), target.keywords | kwargs
+        if kind is Kind.PURE and any(map(libraries.is_a_stream_to_write, (*given[len(bound) :], *named.values()))):
+            kind = Kind.OUTPUT
         if kind is Kind.PURE or kind is Kind.OUTPUT or kind is Kind.UNKNOWN:
             self._inspect(function, given, named, site)
         if kind is Kind.PURE:
@@ -217,7 +222,7 @@ class Witness:
                 os.path.splitext(os.fspath(x))[0] for x in given[:1] if isinstance(x, str | os.PathLike)
             )
         elif kind is Kind.LOAD:
-            self._loading(next(iter((*given, *named.values())), None), site)
+            self._loading(given, site, must_exist=True)
         elif kind is Kind.QUERY:
             ask = functools.partial(_answer, functools.partial(target, *args, **kwargs))
             self.testimony.answers.setdefault(f"{name}({', '.join(map(str, given))})", (ask, ask()))
@@ -245,6 +250,7 @@ class Witness:
                 testimony.output = testimony.output or site
             with replaced(random, _urandom=os.urandom):  # A `RandomState` asks for a seed even if it is given one.
                 return run()
+        testimony.keeps_records |= name in _WRITE_BY_NAME
         if is_global and number not in self._seeded:
             self._refuse("This uses the global generator of random numbers, without seeding it first", site)
         elif name in ("errstate", "seterr") and not {"ignore", "warn", None}.issuperset(kwargs.values()):
@@ -268,14 +274,18 @@ class Witness:
             return self._session.lose(opened, [self.changing], "") if is_a_store and mode[0] in "ar" else opened
         if "+" in mode:
             self._refuse("This file is both read and written", site)
-        self._loading(path, site)
+        self._loading(args, site)
         return run()
 
-    def _loading(self, path: Any, site: Site) -> None:
-        if not isinstance(path, str | os.PathLike):
+    def _loading(self, args: tuple[Any, ...], site: Site, must_exist: bool = False) -> None:
+        """A library may look for a missing file under other names."""
+        path = args[0] if args else 0
+        if not isinstance(path, str | bytes | os.PathLike):
             if isinstance(path, int):  # A stream was opened in the function, or is one that the survey refuses.
-                self._refuse("This reads from outside the program", site)
-        elif (name := os.fspath(path)) not in self.testimony.answers:
+                self._refuse("mpiad cannot tell which file this reads", site)
+        elif must_exist and not os.path.exists(path):
+            self._refuse("mpiad cannot tell which file this reads", site, will_pass=True)
+        elif (name := os.fsdecode(path)) not in self.testimony.answers:
             changed = os.path.getmtime(name) if os.path.exists(name) else -math.inf
             started = self._session.started - (1 if changed.is_integer() else _CLOCK_SLACK_SECONDS)
             if changed >= started or os.path.splitext(name)[0] in self._written:
@@ -300,8 +310,9 @@ class Witness:
             kind = type(thing)
             if callable(thing) and not isinstance(thing, type) and not (kind is MPI.Op and thing.is_predefined):
                 inner, bound = _unbound(thing)
-                is_fine = self._kind(inner, bound, site) in (None, Kind.PURE) and inner not in (getattr, vars)
-                if not (is_fine or self._trusts) or any(map(libraries.is_global_generator, bound)):
+                harmless = (None, Kind.PURE, *(Kind.OUTPUT, Kind.UNKNOWN) * self._trusts)
+                is_fine = self._kind(inner, bound, site) in harmless and inner not in (getattr, vars, setattr)
+                if not is_fine or any(map(libraries.is_global_generator, bound)):
                     self._refuse(f"{unknown.name_of(inner)} is called where mpiad cannot see it", site)
             is_named = self._survey.is_users(kind) or libraries.is_a_namespace(kind)
             if reads_attributes and is_named and kind not in hints.opened:

@@ -95,6 +95,18 @@ def _of_iterables(handler: Handler) -> Handler:
     return listing
 
 
+def _statistic(function: Callable[..., Any]) -> Handler:
+    """Of mixed numbers it may give an integer, which the least change would turn into a float."""
+    handler = handler_of(Entry("$data", function))
+
+    def checked(session: Session, call: Call) -> Any:
+        if isinstance(result := handler(session, call), int | np.integer):
+            session.depends_on(call.things, call.site)
+        return result
+
+    return checked
+
+
 def _handlers() -> dict[Any, Handler]:
     handlers: dict[Any, Handler] = {}
     for module, dtype in ((math, np.dtype(float)), (cmath, np.dtype(complex))):
@@ -108,7 +120,7 @@ def _handlers() -> dict[Any, Handler]:
                 handlers[function] = ufuncs.pair(ufunc)
             elif isinstance(ufunc, np.ufunc) and ufunc in ufunc_table.JAX:
                 handlers[function] = _of_numbers(ufunc_table.JAX[ufunc], dtype, ufunc in ufunc_table.IS_STEPWISE)
-    return handlers | {vars(statistics)[name]: handler_of(Entry("$data", f)) for name, f in _STATISTICS.items()}
+    return handlers | {vars(statistics)[name]: _statistic(f) for name, f in _STATISTICS.items()}
 
 
 HANDLERS = _handlers()

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from mpiad.recorder import variables
 from mpiad.recorder.scipy import sparse_entries
 from mpiad.recorder.scipy.sparse_calls import assign_dense, joined, move
 from mpiad.recorder.scipy.sparse_entries import OF_NUMBERS, Entries, is_sparse, read, write
@@ -65,6 +66,7 @@ def _tracked(session: Session, matrix: Any, row: int, column: int) -> Value | No
 
 def set_item(session: Session, call: Call) -> Any:
     matrix, key, new = call.args
+    variables.release(session, call._replace(args=(new,)))
     # `lil` and `dok` leave their other numbers alone, and looking at all of them would make assembly quadratic.
     if not session.touches(new) and (matrix.format in OF_NUMBERS or not session.touches(matrix)):
         return call.run()
