@@ -24,12 +24,12 @@ def test_a_right_gradient_has_second_order_remainders(capsys):
 
 
 WORK = np.zeros(1)
-FIRST = ctypes.c_double.from_address(WORK.ctypes.data)
+FIRST = eval(f"lambda: ctypes.c_double.from_address({WORK.ctypes.data}).value", {"ctypes": ctypes})  # It has no source.
 
 
 def through_an_address(x):
     WORK[0] = x[0]
-    scale = FIRST.value if rank == 1 else 1.0
+    scale = FIRST() if rank == 1 else 1.0
     return score(x * scale)  # <-
 
 

@@ -98,8 +98,9 @@ def test_a_symmetry_does_harm_only_if_the_objective_lacks_it():
     k = 0.01 * UNIFORM
     gradient = mpiad.grad(misfit(conjugate_gradients, UNIFORM, 0 * k, UNIFORM))(k)
     np.testing.assert_allclose(gradient, exact(k, UNIFORM, UNIFORM)[1], rtol=1e-6)
-    with pytest.raises(mpiad.Error, match="its derivative ha"):
-        mpiad.grad(misfit(conjugate_gradients, UNIFORM, 0 * k))(k)
+    for tolerance in (1e-10, 1e-4):
+        with pytest.raises(mpiad.Error, match="its derivative ha"):
+            mpiad.grad(misfit(conjugate_gradients, UNIFORM, 0 * k, tolerance=tolerance))(k)
 
 
 @pytest.mark.ranks(3)
@@ -166,9 +167,9 @@ def test_a_loop_with_a_fixed_count_is_the_program():
     assert mpiad.grad(two_steps)(1.0) == 1 - 0.75**2
 
 
-def bisection(a):
+def bisection(a, tolerance=1e-6):
     low, high = 0.0, 4.0
-    while high - low > 1e-6:
+    while high - low > tolerance:
         middle = (low + high) / 2
         if middle**2 < a:  # <-
             low = middle
@@ -190,6 +191,13 @@ def bisections(a):
 def test_a_bisection_is_refused(search, a):
     with pytest.raises(mpiad.Error, match=rf"(?s){line_of(search)}.*mpiad\.implicit"):
         mpiad.grad(search)(a)
+
+
+@pytest.mark.parametrize("tolerance", [1e-3, 1e-2])
+def test_a_coarse_bisection_is_refused(tolerance):
+    for a in np.random.default_rng(0).uniform(0.5, 15, 30):
+        with pytest.raises(mpiad.Error, match=line_of(bisection)):
+            mpiad.grad(bisection)(a, tolerance)
 
 
 def test_a_switch_that_chatters_is_no_search():

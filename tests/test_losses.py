@@ -7,6 +7,7 @@ import itertools
 import os
 import pickle
 import struct
+import subprocess
 import sys
 import threading
 import types
@@ -355,6 +356,45 @@ def test_a_loss_on_one_rank_is_raised_on_all():
 
     with pytest.raises(mpiad.LostDerivative, match=f"rank 2, {line_of(fn)}"):
         mpiad.grad(fn)(1.0)
+
+
+@pytest.mark.parametrize(
+    ("overlay", "read"),
+    [
+        (lambda array: ctypes.c_double.from_address(array.ctypes.data), lambda number: number.value),
+        (lambda array: ctypes.cast(array.ctypes.data, ctypes.POINTER(ctypes.c_double)), lambda pointer: pointer[1]),
+        (lambda array: (ctypes.c_double * 2).from_address(array.ctypes.data), lambda numbers: sum(numbers)),
+    ],
+    ids=["number", "pointer", "array"],
+)
+def test_an_object_of_ctypes_over_an_array_from_before_the_call(overlay, read):
+    work = np.zeros(2)
+    other = overlay(work)
+
+    def fn(x):
+        work[:] = x
+        return x[0] * read(other)
+
+    with pytest.raises(mpiad.LostDerivative):
+        mpiad.grad(fn)(np.ones(2))
+
+
+def test_a_library_of_the_users_that_has_kept_an_address(tmp_path):
+    source = 'double *u; extern "C" { void keep(double *p) { u = p; } double first() { return *u; } }'
+    command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "own.so"]
+    subprocess.run(command, input=source, text=True, check=True, timeout=60)
+    own, work = ctypes.CDLL(str(tmp_path / "own.so")), np.full(2, 3.0)
+    own.first.restype = ctypes.c_double
+    own.keep(work.ctypes.data_as(ctypes.c_void_p))
+
+    def fn(x, fixed=lambda number: number):
+        work[:] = x
+        return x[0] * fixed(own.first())  # <-
+
+    assert mpiad.grad(lambda x: np.sum(x * own.first()))(np.ones(2)).tolist() == [3, 3]
+    with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(fn)}.*kept the address"):
+        mpiad.grad(fn)(np.ones(2))
+    assert mpiad.grad(fn)(np.full(2, 2.0), mpiad.constant).tolist() == [2, 0]
 
 
 def test_an_address_from_before_the_call():

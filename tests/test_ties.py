@@ -133,11 +133,41 @@ def test_a_replay_that_meets_a_kink_for_the_first_time():
     np.testing.assert_allclose(replayed(x), expected)
 
 
+def test_a_single_precision_objective_under_jit_with_doubles_enabled():
+    with jax.enable_x64(True):
+        value, gradient = jax.jit(local(mpiad.value_and_grad, lambda x: x @ x))(jnp.ones(2, np.float32))
+    assert (value, value.dtype, gradient.tolist()) == (2, np.float32, [2, 2])
+
+
+@pytest.mark.parametrize("staged", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_a_shortcut_in_half_precision(staged):
+    gradient = staged(local(mpiad.grad, lambda x: jnp.sum(jnp.where(jnp.any(x != 0), jnp.sin(x), 0))))
+    np.testing.assert_allclose(gradient(jnp.zeros(4, jnp.float16)), 1, rtol=0.01)
+
+
 def test_single_precision():
     fn, x, expected = SMOOTH["softplus"]
     gradient = local(mpiad.grad, fn)(x.astype(np.float32))
     assert gradient.dtype == np.float32
     np.testing.assert_allclose(gradient, expected, rtol=1e-5)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize(
+    ("xp", "dtype", "staged"),
+    [(np, np.float16, lambda f: f), (jnp, jnp.float16, lambda f: f), (jnp, jnp.bfloat16, jax.jit)],
+    ids=["recorded", "traced", "jit"],
+)
+def test_kinks_in_half_precision(xp, dtype, staged, start):
+    def fn(x):
+        u = x - start
+        return xp.sum(xp.where(u > 0, u, 0) + xp.where(u < 0, u, 0) + xp.maximum(u, 0) + xp.log1p(xp.exp(-abs(u))))
+
+    x = xp.asarray(start + (u := W * [1, rank, rank, 0]), dtype)
+    gradient = staged(mpiad.grad(fn, objective="sum", replicated=()))(x)
+    assert gradient.dtype == dtype
+    np.testing.assert_allclose(np.asarray(gradient, float), 1 + 1 / (1 + np.exp(-u)), rtol=0.02)
 
 
 @pytest.mark.parametrize(
@@ -262,6 +292,13 @@ SHORTCUTS = {
     "indexing": all_but_zeros,
     "a mask that also indexes": mask_that_also_indexes,
     "both signs": by_sign,
+    "argmax and argmin": lambda x: x[np.argmax(x[:2])] + x[x[:2].argmin()],
+    "argmax by rows": lambda x: np.sum(x[(rows := x.reshape(2, 2)).argmax(1)] + x[np.argmin(rows.T, axis=0)]),
+    "argsort both ways": lambda x: np.sum(x[np.argsort(x)[:2]] + x[np.argsort(-x)[:2]]),
+    "argmax and max": lambda x: x[::-1][np.argmax(x[::-1])] - np.max(x),
+    "the size of a set": skipping(lambda x: len(set(x)) == 1),
+    "sorted both ways": lambda x: sorted(x[:2])[0] + sorted(x[:2], reverse=True)[0],
+    "extremes by a key": lambda x: x[max((0, 1), key=lambda i: x[i])] + min(zip(x[:2], "ab"))[0],
     "both signs of numbers": lambda x: relu(x[0]) - relu(-2 * x[0]) / 2,
 }
 
@@ -353,6 +390,9 @@ def with_a_stable_step(x):
         with_statistics,
         with_fixed_zeros,
         limited,
+        lambda x: np.sum((W * x)[np.argsort(x)]),
+        lambda x: sum(w * u for u, w in sorted(zip(x, W))),
+        lambda x: W @ x + x[np.argmax(abs(x))] ** 2,
         lambda x: W @ x + sum(relu(u) ** 2 for u in np.diff(x)),
         lambda x: W @ x + np.sum(x[x > 1e-8]),
         lambda x: W @ x + np.sum(x[x == x.max()] ** 2),
@@ -399,6 +439,11 @@ def test_one_rank_s_shortcut_is_an_error_on_all():
         (lambda x: W @ (x * jnp.where(x != 0, 1.0, 0.0) + x * (1.0 - (x == 0)) + x * jnp.sign(x) ** 2), 3 * W),
         (lambda x: jax.lax.cond(x[0] == 0, lambda: 0.0, lambda: 3 * x[0]), [3, 0, 0, 0]),
         (lambda x: W**-8 @ jnp.sqrt(x) ** 2, W**-8),
+        (lambda x: x[jnp.argmax(x[:2])] + x[jnp.argmin(x[:2])], [1, 1, 0, 0]),
+        (lambda x: jnp.sum(x[jnp.argsort(x)[:2]] + x[jnp.argsort(-x)[:2]]), ONES),
+        (lambda x: jnp.sum(jax.lax.top_k(x, 2)[0] - jax.lax.top_k(-x, 2)[0]), ONES),
+        (lambda x: x[:2] @ (jax.nn.one_hot(x[:2].argmax(), 2) + jax.nn.one_hot(x[:2].argmin(), 2)), [1, 1, 0, 0]),
+        (lambda x: x[jnp.argmax(x)], [1, 0, 0, 0]),
         (lambda x: W @ jnp.maximum(x, 0), W / 2),  # A true kink, where JAX's choice stands.
     ],
 )

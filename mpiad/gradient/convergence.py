@@ -23,13 +23,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from mpiad.errors import Error, Site, located
 from mpiad.gradient.differences import BOUND
-from mpiad.recorder import Probe, Series, closes_in, leaves_when_large
+from mpiad.recorder import Probe, Series, closes_in, keep_halving, leaves_when_large
 from mpiad.runtime.team import Team
 
 _STEPS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 _FIRST, _TINY = 1e-2, 1e-5
 # A derivative lags behind its value. Its residual may be this many tolerances, or the few if the tolerance is coarse.
 _LAG, _LEAST_LAG, _COARSE = 300, 30, 0.03
+_SUDDEN = 1e-3  # A residual of fewer tolerances has not crept down to its end, so nothing excuses a lag.
 _LEAST_LIMIT = 0.1  # Of a test that gives up when a number is large, as after a blow-up.
 _SHORTEST_CHATTER, _WIDEST_CHATTER = 48, 12  # In tests, and as a ratio of their margins.
 _ALIKE = 3  # Two slopes are the same if they differ by no more than this factor.
@@ -145,6 +146,7 @@ class _Loop:
     def _has_a_slope(self, power: int) -> bool:
         start, tolerances = self._start(power), self._tolerances ** (1 / power)
         lag = np.clip(_COARSE * start, _LEAST_LAG * tolerances, _LAG * tolerances)
+        lag = np.where(self._residuals ** (1 / power) < _SUDDEN * tolerances, _LEAST_LAG * tolerances, lag)
         for number, (longer, shorter) in enumerate(pairwise(_STEPS)):
             slopes = self._least(longer, power)
             is_off = self._exits & self._is_linear(longer, shorter, power) & (slopes > np.maximum(BOUND * start, lag))
@@ -197,7 +199,8 @@ def _is_a_search(series: Series, base: np.ndarray, moved: np.ndarray, epsilon: f
     margins, moved_margins = (a - b for a, b in (base[:, series.entries], moved[:, series.entries]))
     changes = np.abs(moved_margins - margins)
     noise = 1000 * epsilon * np.abs(base[:, series.entries]).max()
-    return closes_in(margins, (changes > 2 * np.abs(margins)) & (changes > noise) & ~_chatters(margins, noise))
+    is_close = (changes > 2 * np.abs(margins)) | keep_halving(margins, changes)
+    return closes_in(margins, is_close & (changes > noise) & ~_chatters(margins, noise))
 
 
 def _chatters(margins: np.ndarray, noise: float) -> np.ndarray:

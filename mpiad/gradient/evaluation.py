@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpiad.errors import Error, Site, located
-from mpiad.gradient import agreement, audit, convergence, objective, ties, traced
+from mpiad.gradient import agreement, audit, coarse, convergence, objective, ties, traced
 from mpiad.gradient.arguments import Invocation, Objective, like, refuse_transformations
 from mpiad.gradient.capture import Captured, capture, private_twins
 from mpiad.gradient.compiled import Compiled
@@ -57,9 +57,9 @@ class Evaluation:
         epsilons, shortcuts = zip(*team.gather((self.compiled.epsilon, shortcut)))
         self.epsilon: float = max(epsilons)
         # In a traced program, a decision that may skip work.
-        self.shortcut: Site | None = next(filter(None, shortcuts), None) if can_move(self.epsilon) else None
+        self.shortcut: Site | None = next(filter(None, shortcuts), None) if can_move() else None
         self.has_moved = False  # Whether a derivative has met a kink or a singular point.
-        self.care = Care.WATCHFUL if can_move(self.epsilon) else Care.PLAIN
+        self.care = Care.WATCHFUL if can_move() else Care.PLAIN
 
     def value_and_grad(self, chosen: Objective) -> tuple[Any, Any, list[Any]]:
         """The objective, the auxiliary data, and a gradient for each differentiated argument."""
@@ -155,6 +155,7 @@ class Evaluation:
         """The derivative, from a `first` one that was taken with `self.care`, for `given` tangents or cotangents."""
         captured = self.captured
         is_unsettled = audit.is_unsettled(self.team, [*(captured.real or first.outputs), *given], first.arrays)
+        is_unsettled |= bool(self.shortcut) and coarse.applies(self.epsilon)  # Differences could not check it.
         if not is_unsettled and not captured.side.redecides:
             return first.arrays
         if captured.is_replayed and captured.real is None and not captured.meets_kinks:
@@ -204,7 +205,7 @@ class Evaluation:
 
     def check_shortcut(self, seeded: list[bool], claim: Callable[[Neighbourhood, Values], Claim]) -> None:
         """Against differences of the seeded outputs, if a traced program has a decision that may have skipped work."""
-        if self.shortcut:
+        if self.shortcut and not coarse.applies(self.epsilon):
             care = Care.PINNED if Compiled.of(self.captured).reports else self.care
 
             def outputs(leaves: list[Any]) -> list[Any]:

@@ -26,9 +26,9 @@ _MISFIT = 0.1
 _SAME = 1e-4
 
 
-def can_move(epsilon: float) -> bool:
-    """On a model of MPI only the messages matter, and half precision has too few digits to move the arguments."""
-    return not backend.model and epsilon <= float(np.finfo(np.float32).eps)
+def can_move() -> bool:
+    """On a model of MPI only the messages matter."""
+    return not backend.model
 
 
 class Derivative(NamedTuple):

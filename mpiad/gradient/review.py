@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 from mpiad.errors import Site
-from mpiad.gradient import traced
+from mpiad.gradient import coarse, traced
 from mpiad.gradient.differences import Claim
 from mpiad.gradient.embedding import INTEGER, callback
 from mpiad.gradient.limit import Derivative, can_move
@@ -60,6 +60,8 @@ class _Review:
             return later.pop(0)
 
         near = Neighbourhood(team, self.leaves, subject.names, subject.is_replicated)
+        if coarse.applies(subject.epsilon):
+            return traced.settled(team, near, first, at, subject.epsilon)
         gradients = traced.settled(team, near, first, at, subject.epsilon) if self.is_unsettled else first.arrays
         if subject.shortcut:
             bars = [1 / team.size]
@@ -69,9 +71,12 @@ class _Review:
 
 
 def reviewed(
-    subject: Subject, gradients: Sequence[Gradient], leaves: list[Any], results: Sequence[Any]
+    subject: Subject, gradients: Sequence[Gradient], leaves: list[Any], results: Sequence[Any], dtype: Any
 ) -> tuple[Any, list[Any], list[Any]]:
-    """The first of the `gradients` is for the first pass, and the last for any other. `results` are avals."""
+    """The first of the `gradients` is for the first pass, and the last for any other.
+
+    `results` are avals, and `dtype` is the objective's.
+    """
     reviews, numbers = dict[int, _Review](), itertools.count(1)
     shapes = [jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
 
@@ -80,7 +85,7 @@ def reviewed(
         if number:
             return [number]
         finite, epsilons, shortcuts = zip(*subject.team().gather((bool(is_finite), subject.epsilon, subject.shortcut)))
-        if not is_a_number or not can_move(max(epsilons)) or (all(finite) and not any(shortcuts)):
+        if not is_a_number or not can_move() or (all(finite) and not any(shortcuts)):
             return [0]
         agreed = subject._replace(epsilon=max(epsilons), shortcut=next(filter(None, shortcuts), None))
         reviews[new := next(numbers)] = _Review(agreed, is_unsettled=not all(finite))
@@ -110,7 +115,7 @@ def reviewed(
         return jnp.int32(0), number, point, lax.cond(is_first, lambda: (value, outputs), lambda: kept)
 
     start = [lax.convert_element_type(leaf, shape.dtype) for leaf, shape in zip(leaves, shapes)]
-    nothing = jnp.zeros(()), [lax.full(aval.shape, 0, aval.dtype) for aval in results]
+    nothing = jnp.zeros((), dtype), [lax.full(aval.shape, 0, aval.dtype) for aval in results]
     *_, found, (value, outputs) = lax.while_loop(
         lambda state: state[0] + state[1] > 0, one_pass, (jnp.int32(1), jnp.int32(0), start, nothing)
     )

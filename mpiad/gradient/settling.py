@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpiad.errors import Error, located
-from mpiad.gradient import audit, ties
+from mpiad.gradient import audit, coarse, ties
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.capture import Captured
 from mpiad.gradient.limit import Derivative, Failure, Limit
@@ -41,6 +41,11 @@ def of_a_recording(
         changed |= dict.fromkeys(captured.switches, np.array(redecides))
         return compute([changed.get(n, x) for n, x in enumerate(captured.inputs)], Care.PINNED)
 
+    if coarse.applies(epsilon):
+        arrays = coarse.settled(team, first, lambda sign, step: at(sign, step > 0, step), epsilon)
+        if audit.has_nan(team, arrays):
+            raise audit.no_derivative()
+        return arrays
     for redecides in (True, False) if side.has_masks else (False,):
         for sign in (side.sign, -side.sign):
             found = limit.along(partial(at, sign, redecides), must_be_wide=redecides and side.is_wide)

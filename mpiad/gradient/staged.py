@@ -80,12 +80,13 @@ def value_and_grad(
     def end(number: np.ndarray) -> None:
         running.pop(int(number))[1].settle()
 
+    dtype = output.dtype if is_seeded and output is not None else jnp.result_type(float)
+
     def one_pass(split: Split, constants: Sequence[Any], leaves: list[Any]) -> tuple[Any, list[Any], list[Any]]:
         sweep, reverse, inputs = split.keeping_arguments(split.sweep[0]), split.reverse[0], [*leaves, *constants]
         tape, parts = callback(begin, site, [INTEGER] * 2, inputs)
         results, kept = sweep(tape, list(inputs))
         callback(turn, site, [], [tape, *results[:is_counted]])
-        dtype = output.dtype if is_seeded and output is not None else jnp.result_type(float)
         weight = jnp.where(parts > 0, 1 / jnp.maximum(parts, 1).astype(dtype), 0)
         gradients = reverse(tape, kept, [jnp.broadcast_to(weight, results[0].shape)] if is_seeded else [])
 
@@ -115,7 +116,7 @@ def value_and_grad(
         subject = Subject(
             everyones_team, site, names, invocation.is_replicated, compiled.epsilon, compiled.first_shortcut(count)
         )
-        value, results, gradients = reviewed(subject, passes, list(inputs[:count]), compiled.program.out_avals)
+        value, results, gradients = reviewed(subject, passes, list(inputs[:count]), compiled.program.out_avals, dtype)
         if undeclared:  # Only a number's gradient is compared, so an array's can stay on its device.
             callback(check_shares, site, [], [*inputs[:count], *(x.ravel()[:1] for x in gradients)])
         return value, results, gradients
@@ -129,7 +130,7 @@ def value_and_grad(
 
 def _programs(compiled: Compiled) -> list[tuple[compat.Program, Care]]:
     """For the first pass and for any other. Without kinks, roots and prints, one serves both."""
-    cares = (Care.WATCHFUL, Care.PINNED) if can_move(compiled.epsilon) else ()
+    cares = (Care.WATCHFUL, Care.PINNED) if can_move() else ()
     programs = [(transform.treated(compiled.program, care), care) for care in cares]
     is_plain = all(program is compiled.program for program, _ in programs)
     return [(compiled.program, Care.PLAIN)] if is_plain else programs

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mpiad.errors import Error, Site, located
+from mpiad.gradient import coarse
 from mpiad.gradient.differences import Claim
 from mpiad.gradient.limit import Derivative, Failure, Limit
 from mpiad.gradient.nearby import Neighbourhood
@@ -41,6 +42,8 @@ def settled(
     def at(sign: int, step: float) -> Derivative:
         return pinned(near.moved(inward, sign * step))
 
+    if coarse.applies(epsilon):
+        return coarse.settled(team, first, at, epsilon)
     found = [limit.along(partial(at, sign), must_be_wide=False) for sign in (1, -1)]
     sides = [arrays for arrays in found if not isinstance(arrays, Failure)]
     if not sides and Failure.JUMP not in found:

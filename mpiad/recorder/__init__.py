@@ -7,7 +7,7 @@ loops and staged.
 
 from mpiad.recorder.blocks import site_of
 from mpiad.recorder.calls import returns_passive_copy
-from mpiad.recorder.decisions.probe import Probe, Series, closes_in
+from mpiad.recorder.decisions.probe import Probe, Series, closes_in, keep_halving
 from mpiad.recorder.decisions.statements import leaves_when_large, script_with_result
 from mpiad.recorder.operations import numpy_semantics
 from mpiad.recorder.recording import Recorder, Recording, Whole, entry_of, package_of
@@ -29,6 +29,7 @@ __all__ = [
     "implicit",
     "is_library",
     "is_representable",
+    "keep_halving",
     "leaves_when_large",
     "module_code",
     "numpy_semantics",

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from mpiad.errors import Site
-from mpiad.recorder import display, following, numba_calls, operations, registry, sources, unknown, variables
+from mpiad.recorder import display, following, numba_calls, operations, operators, registry, sources, unknown, variables
 from mpiad.recorder.mpi import mpi_calls
 from mpiad.recorder.numbers import FAILURES
 from mpiad.recorder.numpy import callbacks, numpy_calls, numpy_table, random_calls, ufunc_methods, ufuncs
@@ -31,7 +31,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Nothing that these return or change can carry a derivative that the shadow does not already know.
 _READERS = {
-    *(len, isinstance, issubclass, type, id, range, slice, hasattr, callable),
+    *(isinstance, issubclass, type, id, range, slice, hasattr, callable),
     *(delattr, object, property, staticmethod, classmethod, functools.partial, itertools.repeat),
     *(types.SimpleNamespace, collections.namedtuple),
     *(dataclasses.replace, dataclasses.fields, *numpy_table.READERS),
@@ -82,6 +82,8 @@ def returns_passive_copy(function: F) -> F:
 
 def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> Any:
     """What to call in place of `target`."""
+    if target is len:
+        return functools.partial(_length, session, site)
     function, bound = _unbound(target)
     if registry.is_registered(target):
         function, bound = target, ()
@@ -133,6 +135,12 @@ def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> 
     if handler is unknown.call_unknown and threads.are_any(session) and _may_synchronise(function, site):
         return threads.synchronising(session, intercepted, bound, site)
     return intercepted
+
+
+def _length(session: Session, site: Site, thing: Any) -> int:
+    for pair in keys.counted(session, thing) if session.shadow.key_hashes else ():
+        operators.binary(session, "eq", *pair, site)
+    return len(thing)
 
 
 def _watched(session: Session, swap: sources.Swap, site: Site, thing: Any) -> Any:

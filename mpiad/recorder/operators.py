@@ -119,6 +119,13 @@ def _only_arranges(thing: Any, name: str) -> bool:
     return all(method is None or getattr(method, "__objclass__", None) in (int, *_SEQUENCES) for method in methods)
 
 
+def ordered(session: Session, first: Any, second: Any, is_descending: bool, site: Site) -> None:
+    """Note that Python has put one key before another. That matters if they are equal numbers, or start with such."""
+    a, b = (key[0] if isinstance(key, tuple | list) and key else key for key in (first, second))
+    if a is not b and isinstance(a, float | np.floating) and isinstance(b, float | np.floating) and a == b:
+        binary(session, "ge" if is_descending else "le", a, b, site)
+
+
 def unary(session: Session, name: str, a: Any, site: Site) -> Any:
     real = getattr(operator, name)
     if (type(a) not in NUMERIC and is_users(a, name)) or not session.touches(a):

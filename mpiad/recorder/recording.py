@@ -126,6 +126,8 @@ class Recorder:
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         entry, site = entry_of(fn), user_site()
+        passed = (*args, *kwargs.values())
+        self._session.roots = [fn, *(x for x in passed if type(x) is not np.ndarray or not self._session.touches(x))]
         with self.watching(entry) as swap:
             if type(entry) is FunctionType and swap.is_users(entry) and not swap.adopt(entry):
                 raise Error(located(sources.no_source(entry)))
@@ -149,6 +151,7 @@ class Recorder:
     def finish(self, team: Team, lists_operands: bool) -> Recording:
         session, witness = self._session, self._witness
         self._aliases.restore()
+        session.roots = []
         if witness:
             witness.finish(team)
         storage.link(session, team)

@@ -79,6 +79,7 @@ class Session:
         self.escaped: dict[str, Value] = {}  # What has gone where later calls might fetch it from, by place.
         self.lent: dict[str, MutableMapping[int, ndarray]] = {}  # Arrays over each library's memory.
         self.exposed: dict[int, ndarray] = {}  # Arrays whose address the program has taken.
+        self.roots: list[Any] = []  # What leads to the arrays from before the call.
         # It sees each function that the program calls and what stands in for that, and returns what is to be called.
         self.on_call: Callable[[Any, Any, Site], Any] | None = None
         self._kept: dict[type, Any] = {}

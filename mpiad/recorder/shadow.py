@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 TRACKED_DTYPES = frozenset(map(np.dtype, "efdFD"))
 SCALAR_TYPES = frozenset({float, complex, *(dtype.type for dtype in TRACKED_DTYPES)})
 
+_C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes._Pointer)
 _CELL_DTYPES = frozenset(map(np.dtype, "fd"))
 _SPARE_SCALARS = 1 << 12
 _POSITIONS_KEPT = 8
@@ -182,9 +183,17 @@ class Shadow:
             return buffer.value if buffer else None
         if type(thing) is MPI.buffer:  # It may have been made from a bare address.
             return self.at(thing.address, thing.nbytes)
+        if isinstance(thing, _C_DATA) and (value := self._behind(thing)):
+            return value
         if lent := self._lent.get(id(thing)):  # Such as the bytearray behind np.frombuffer.
             return lent[0].value if len(lent) == 1 else self.depend([buffer.value for buffer in lent])
         return self.tainted.about(thing)
+
+    def _behind(self, thing: Any) -> Value | None:
+        """For an object of ctypes, which may have been laid over an array or point into one."""
+        if isinstance(thing, ctypes._Pointer):
+            return self.at(ctypes.cast(thing, ctypes.c_void_p).value or 0)
+        return self.at(ctypes.addressof(thing), ctypes.sizeof(thing))
 
     def at(self, start: int, nbytes: int = 1) -> Value | None:
         """The value of the buffer that has memory at these addresses."""

@@ -45,6 +45,7 @@ _FILLERS = {"readinto", "readinto1", "read_direct", "pack_into"}
 _ANY_FILE = re.compile(r"subprocess\.|mmap\.mmap$|(os|posix)\.(system|popen|spawn|posix_spawn|p?read)")
 # The standard modules that may keep a text for a later call. Any other package may.
 _KEEP_TEXT = {"_sqlite3", "sqlite3", "dbm", "shelve", "_socket", "socket", "ctypes", "_ctypes", "multiprocessing"}
+_C_LIBRARY = re.compile(r"lib[cm]\.")
 _READ_THE_COMMAND_LINE = {"argparse", "optparse"}
 # NumPy's functions and methods that write to their first array without returning it.
 _MUTATORS = {"at", "copyto", "fill", "fill_diagonal", "itemset", "partition", "place", "put", "put_along_axis"}
@@ -176,6 +177,9 @@ def _call_foreign(session: Session, call: Call, package: str) -> Any:
     if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
         unnamed += session.exposed.values()
         session.refuse(call, _at_bare_addresses(session, things, unnamed), _BARE_ADDRESS)
+    if _is_users_own_build(function) and not session.touches(*things, *unnamed):
+        extra += session.causes(x for x in reachable(session.roots) if isinstance(x, ndarray))
+        what += ", which may have kept the address of an array that now holds active data"
     call = _also_reaching(_whole(call), unnamed)
     causes = session.causes(call.things)
     result = follow(session, call, what, call.things, extra, read=read, is_parser=package == "configparser")
@@ -187,6 +191,17 @@ def _call_foreign(session: Session, call: Call, package: str) -> Any:
     storage.escape(session, package, causes)
     storage.lend(session, package, result)
     return result
+
+
+def _is_users_own_build(function: Any) -> bool:
+    """Whether this is compiled code that was not installed as a package, nor is a part of the C library."""
+    if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
+        paths = [getattr(holder, "_name", None) for holder in (function._objects or {}).values()]
+        return any(path and not _C_LIBRARY.match(os.path.basename(path)) for path in paths)
+    if (package := package_of(function)) == "_cffi_backend":
+        return True
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    return path.endswith(".so") and not sources.is_library(path)
 
 
 def _at_bare_addresses(session: Session, things: Sequence[Any], known: Sequence[Any]) -> list[Value]:

@@ -6,7 +6,7 @@ then taken again at slightly moved arguments (`gradient/limit.py`), of the *pinn
 still zero there is zero all around, and has no slope.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -28,6 +28,7 @@ _EXTREMES = {"max": jnp.greater, "min": jnp.less}
 _KINKS = {*_EXTREMES, *_COMPARISONS, "abs", "sign", "clamp", "reduce_max", "reduce_min", "cummax", "cummin", "sort"}
 # For each primitive whose value is finite where its slope is not, the magnitude of the operand there.
 _ROOTS = {"sqrt": 0, "cbrt": 0, "pow": 0, "atan2": 0, "asin": 1, "acos": 1, "acosh": 1}
+_CHOICES = {"argmax", "argmin", "sort", "top_k"}  # They give the places of entries, in an order of their own at a tie.
 _RESHAPING = {"broadcast_in_dim", "reshape", "squeeze"}
 
 
@@ -91,11 +92,13 @@ class _Pinned(_Sided):
 
 
 class _Watched(_Sided):
-    names: ClassVar[set[str]] = _KINKS
+    names: ClassVar[set[str]] = _KINKS | _CHOICES
 
     def __init__(self) -> None:
         # For each mask, by its identity: the mask, and the differences of the operands that were compared to make it.
         self._margins: dict[int, tuple[Any, list[Any]]] = {}
+        # For each index that a choice has made: the index, a number that moves with the entries, and whether any tie.
+        self._indices: dict[int, tuple[Any, tuple[Any, Any]]] = {}
 
     @classmethod
     def treats(cls, eqn: JaxprEqn) -> bool:
@@ -105,7 +108,7 @@ class _Watched(_Sided):
         if _is_extreme_of_ranks(eqn):
             collective = eqn.params["collective"]._replace(watch=_watched_at_zeros)
             return compat.bind(eqn.replace(params=eqn.params | {"collective": collective}), operands)
-        results, name = super().equation(eqn, operands), eqn.primitive.name
+        results, name = self._with_indices(eqn, operands, super().equation(eqn, operands)), eqn.primitive.name
         margins = self._margins_of(operands)
         if name in _COMPARISONS and _is_real(eqn.invars[0]) and eqn.invars[0] is not eqn.invars[1]:
             self._margins[id(results[0])] = results[0], [operands[0] - operands[1]]
@@ -126,6 +129,26 @@ class _Watched(_Sided):
         if eqn.primitive.name != "cond" or not (margins := self._margins_of(operands[:1])):
             return results
         return [_watched_at_zeros(y, margins) if has_derivative(v) else y for y, v in zip(results, eqn.outvars)]
+
+    def finish(self, results: Sequence[Any]) -> list[Any]:
+        """What becomes of an index beyond the edge of a loop is not followed, so the numbers beside it are watched."""
+        choices = self._choices_of(results)
+        return [_watched_at_choices(y, choices, _watched) for y in results]
+
+    def _with_indices(self, eqn: JaxprEqn, operands: list[Any], results: list[Any]) -> list[Any]:
+        choices, name = self._choices_of(operands), eqn.primitive.name
+        kept = int(name == "sort")  # Its keys are watched entry by entry.
+        if name in _CHOICES and _is_real(eqn.invars[0]) and results[kept:]:
+            choices.append(_choice(eqn, operands[0], results))
+        if not choices:
+            return results
+        joined = sum(probe for probe, _ in choices), jnp.array([is_tied for _, is_tied in choices]).any()
+        self._indices |= {id(y): (y, joined) for y, v in zip(results, eqn.outvars) if not has_derivative(v)}
+        watch = _undecided if name == "convert_element_type" else _watched
+        return [*results[:kept], *(_watched_at_choices(y, [joined], watch) for y in results[kept:])]
+
+    def _choices_of(self, operands: Sequence[Any]) -> list[tuple[Any, Any]]:
+        return [self._indices[id(x)][1] for x in operands if id(x) in self._indices]
 
     def _margins_of(self, operands: Sequence[Any]) -> list[Any]:
         return [margin for operand in operands for margin in self._margins.get(id(operand), (None, ()))[1]]
@@ -152,6 +175,25 @@ def _watched_kink(eqn: JaxprEqn, operands: list[Any], results: list[Any]) -> lis
     earlier = jnp.roll(y, -1 if eqn.params["reverse"] else 1, axis)
     is_first = lax.broadcasted_iota(jnp.int32, x.shape, axis) == (x.shape[axis] - 1) * eqn.params["reverse"]
     return [_watched(y, x - earlier, (x == earlier) & ~is_first)]
+
+
+def _choice(eqn: JaxprEqn, x: Any, results: list[Any]) -> tuple[Any, Any]:
+    name, fixed = eqn.primitive.name, lax.stop_gradient(x)
+    if name in ("argmax", "argmin"):
+        axis = eqn.params["axes"][0]
+        chosen = (jnp.max if name == "argmax" else jnp.min)(fixed, axis, keepdims=True)
+    else:
+        axis, chosen = eqn.params.get("dimension", eqn.params.get("axis", -1)), results[0]
+    is_tied = jnp.any(jnp.diff(chosen, axis=axis) == 0)
+    if name != "sort" and chosen.shape[axis]:
+        is_tied |= jnp.any(jnp.sum(fixed == jnp.take(chosen, jnp.array([-1]), axis), axis) > 1)
+    return jnp.sum(x * jnp.sqrt(2 + lax.broadcasted_iota(x.dtype, x.shape, axis % x.ndim))), is_tied
+
+
+def _watched_at_choices(y: Any, choices: Sequence[tuple[Any, Any]], watch: Callable[..., Any]) -> Any:
+    for probe, is_tied in choices if choices and jnp.issubdtype(jnp.result_type(y), jnp.inexact) else ():
+        y = watch(y, jnp.broadcast_to(probe, jnp.shape(y)).astype(y.dtype), jnp.broadcast_to(is_tied, jnp.shape(y)))
+    return y
 
 
 def _is_extreme_of_ranks(eqn: JaxprEqn) -> bool:

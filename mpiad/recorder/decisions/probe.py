@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from mpiad.errors import Site
 from mpiad.pieces import Chain
@@ -13,7 +14,7 @@ from mpiad.recorder.decisions.statements import Role
 from mpiad.recorder.stretches import DOUBLE, Stretch
 from mpiad.recorder.tape import Value
 
-_NEAR, _SHORTEST_SEARCH = 0.03, 4
+_NEAR, _SHORTEST_SEARCH, _HALVINGS = 0.03, 4, 8
 
 
 class Series(NamedTuple):
@@ -202,7 +203,21 @@ def _of_a_solver(tests: list[Test]) -> list[Test]:
 def _of_a_search(tests: list[Test]) -> list[Test]:
     """The tests, if some of them close in on a point."""
     margins = np.array([test.a - test.b for test in tests])
-    return tests if closes_in(margins, np.abs(margins) <= _NEAR * np.abs(margins).max()) else []
+    is_close = (np.abs(margins) <= _NEAR * np.abs(margins).max()) | keep_halving(margins, np.ones(len(tests)))
+    return tests if closes_in(margins, is_close) else []
+
+
+def keep_halving(margins: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """Which tests are in a run whose margins halve, or by chance shrink more, while their slopes stay.
+
+    That shows a bisection that ends before it comes close.
+    """
+    if len(margins) < _HALVINGS:
+        return np.zeros(len(margins), bool)
+    scaled = sliding_window_view(np.abs(margins), _HALVINGS) * 2.0 ** np.arange(_HALVINGS)
+    slopes = sliding_window_view(slopes, _HALVINGS)
+    starts = (scaled[:, 3:].max(1) < 3 * scaled[:, :3].max(1)) & (3 * slopes.min(1) > slopes.max(1))
+    return np.asarray(np.convolve(starts, np.ones(_HALVINGS)) > 0)
 
 
 def closes_in(margins: np.ndarray, is_close: np.ndarray) -> bool:

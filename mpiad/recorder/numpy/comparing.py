@@ -1,10 +1,12 @@
-"""NumPy's functions that test whole arrays for zeros, equality or closeness. These wrap their handlers to note ties."""
+"""NumPy's functions that test arrays for zeros, equality, closeness or order. These wrap handlers to note ties."""
 
 from typing import Any
 
 import numpy as np
 
+from mpiad.recorder import operations
 from mpiad.recorder.session import Call, Handler, Session
+from mpiad.recorder.tape import Op
 
 
 def truth(handler: Handler, only_if_false: bool = False) -> Handler:
@@ -24,6 +26,32 @@ def equality(handler: Handler) -> Handler:
         if result := handler(session, call):
             operands = call.things[:2]
             session.decisions.compared("eq", operands, list(map(session.operand, operands)), result)
+        return result
+
+    return noting
+
+
+def choosing(handler: Handler, name: str) -> Handler:
+    """For `np.argsort`, `np.argmax` and their kin. Of equal entries, each takes one for the smaller."""
+
+    def noting(session: Session, call: Call) -> Any:
+        result, given = handler(session, call), dict(zip(("a", "axis"), call.args)) | call.kwargs
+        real, axis = np.asarray(given["a"]), given.get("axis", -1 if name == "argsort" else None)
+        if real.dtype.kind != "f" or real.size < 2:
+            return result
+        own: Any = np.arange(real.size).reshape(real.shape)
+        own, axis = (own.ravel(), 0) if axis is None else (own, axis % real.ndim)
+        shape = (*own.shape[:axis], -1, *own.shape[axis + 1 :])
+        chosen = np.take_along_axis(own, np.reshape(np.asarray(result), shape), axis)
+        if name == "argsort":
+            pair = np.delete(chosen, -1, axis), np.delete(chosen, 0, axis)
+        else:
+            pair = (own, chosen) if name.endswith("max") else (chosen, own)
+        smaller, larger = np.broadcast_arrays(*pair)
+        if (is_tied := (real.ravel()[smaller] == real.ravel()[larger]) & (smaller != larger)).any():
+            tape, value, places = session.tape, session.operand(given["a"]), (smaller[is_tied], larger[is_tied])
+            a, b = (tape.emit(Op(operations.gather), (value, tape.constant(p)), (p.shape, real.dtype)) for p in places)
+            session.decisions.ordered(a, b, np.ones(len(places[0]), bool))
         return result
 
     return noting

@@ -33,6 +33,7 @@ from mpiad.recorder.signatures import (
 )
 from mpiad.recorder.tape import Op
 
+_CHOICES = ("argmax", "argmin", "argsort", "nanargmax", "nanargmin")
 _STENCIL_REACH = 2
 _MOST_DECIMALS = 5
 _DROPPED_ZERO = "{} drops a coefficient that is zero here but has a derivative. Use np.polyval, or move off zero."
@@ -290,6 +291,7 @@ BY_NAME: dict[str, Handler] = {
     **{name: comparing.truth(_TABLED[name]) for name in ("all", "count_nonzero")},
     **{name: comparing.equality(_TABLED[name]) for name in ("array_equal", "array_equiv")},
     **{name: comparing.closeness(_TABLED[name]) for name in ("allclose", "isclose")},
+    **{name: comparing.choosing(_TABLED[name], name) for name in _CHOICES},
     "any": comparing.truth(_TABLED["any"], only_if_false=True),
     "broadcast_arrays": moves.broadcast_arrays,
     "copyto": _copyto,

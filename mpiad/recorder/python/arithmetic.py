@@ -127,11 +127,16 @@ def _extreme(position: Callable[..., Any]) -> Handler:
         if items and (key := call.kwargs.get("key")):
             keys = list(map(key, items))
             best = handler(session, call._replace(args=(keys,), kwargs=call.kwargs | {"key": None}))
-            return next(item for item, found in zip(items, keys) if found is best or found == best)
+            chosen = next(index for index, found in enumerate(keys) if found is best or found == best)
+            for other in keys[chosen + 1 :]:
+                operators.ordered(session, keys[chosen], other, call.function is max, call.site)
+            return items[chosen]
         result = call.function(items, **call.kwargs)
         session.tape.site = call.site
         if not all(isinstance(item, _NUMBERS) for item in items):
-            session.unguardable(session.causes(items))
+            session.unguardable(causes := session.causes(items))
+            for other in items if causes else ():
+                operators.ordered(session, result, other, call.function is max, call.site)
         elif session.numbers and REALS.issuperset(map(type, items)):
             if len(items) > 1:
                 return session.numbers.decided(call.function, tuple(items), sources.site_number(call.site))

@@ -170,14 +170,19 @@ def _groupby(session: Session, call: Call, iterable: Any, key: Any = None) -> An
 
 def _sorting(session: Session, call: Call) -> Any:
     """Particles that are sorted by their numbers stay in that order however they move."""
-    key = call.kwargs.get("key")
+    key, is_descending, found = call.kwargs.get("key"), bool(call.kwargs.get("reverse")), list[Any]()
 
     def compared(item: Any) -> Any:
-        session.depends_on([found := item if key is None else key(item)], call.site)
-        return found
+        found.append(item if key is None else key(item))
+        session.depends_on(found[-1:], call.site)
+        return found[-1]
 
     keyed = call._replace(kwargs=call.kwargs | {"key": compared})
-    return _iterating(session, keyed) if call.function is sorted else keyed.run()
+    result = _iterating(session, keyed) if call.function is sorted else keyed.run()
+    if all(isinstance(x[0] if isinstance(x, tuple | list) and x else x, int | float | np.floating) for x in found):
+        for pair in itertools.pairwise(sorted(found, reverse=is_descending)):
+            operators.ordered(session, *pair, is_descending, call.site)
+    return result
 
 
 def _searching(session: Session, call: Call) -> Any:

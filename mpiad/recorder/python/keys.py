@@ -49,6 +49,7 @@ class _Record:
         self.container = container  # So that no other takes its identity.
         self.latest: dict[Hashable, Any] = {}  # The key that each entry was last stored under, if it holds another.
         self.merged: Lineage | None = None
+        self.pairs: list[tuple[Any, Any]] = []  # Of the numbers in keys that have merged since it was last counted.
 
 
 class _State:
@@ -171,6 +172,7 @@ def stored(session: Session, container: Any, key: Any) -> None:
     if held is not _ABSENT and (differences := list(_differences(session, key, held))):
         record.merged = record.merged or Lineage([])
         record.merged.parts += differences
+        record.pairs += [pair for pair in zip(_parts(key), _parts(held)) if type(pair[0]) in SCALAR_TYPES]
 
 
 def _distrust(session: Session, entry: Any, differences: list[Lineage], site: Site) -> None:
@@ -290,6 +292,14 @@ def merged(session: Session, container: Any, site: Site) -> Iterator[Any] | None
             yield doubted(item)
 
     return items()
+
+
+def counted(session: Session, container: Any) -> list[tuple[Any, Any]]:
+    """After `len`: the pairs of numbers that have to be equal for it to give what it gave."""
+    if not (record := session.kept(_State).records.get(id(container))):
+        return []
+    pairs, record.pairs = record.pairs, []
+    return pairs
 
 
 def cached(session: Session, call: Call) -> Any:

@@ -1,0 +1,46 @@
+"""Kinks and shortcuts in half precision, which has too few digits for a limit or for differences. It is all collective.
+
+If an entry of the derivative has one value at four points around the arguments and another at the arguments themselves,
+the function is smooth there and the value around them is the right one. All other entries stay as JAX gives them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mpiad.gradient.limit import Derivative
+from mpiad.runtime.team import Team
+
+_ROUNDINGS = 4
+_FLAT = 0.25  # The most that the derivative varies around the arguments, relative to its distance from the one there.
+
+
+def applies(epsilon: float) -> bool:
+    return epsilon > float(np.finfo(np.float32).eps)
+
+
+def settled(team: Team, first: Derivative, at: Callable[[int, float], Derivative], epsilon: float) -> list[Any]:
+    """`at(sign, distance)` takes the derivative again, with no watch for kinks."""
+    arrays = first.completed(at(1, 0))
+    found = list(map(_wide, arrays))
+    for step in (epsilon / 16, _ROUNDINGS * epsilon):  # The first moves only zeros.
+        samples: list[list[np.ndarray]] = []
+        for distance in (step, 2 * step):
+            samples += [list(map(_wide, at(sign, distance).arrays)) for sign in (1, -1)]
+            are_off = [_is_off(here, np.array(around), epsilon) for here, *around in zip(found, *samples)]
+            if not any(team.gather(any(map(np.any, are_off)))):
+                break
+        found = [np.where(is_off, (a + b) / 2, here) for is_off, here, a, b in zip(are_off, found, *samples[:2])]
+    return [new.astype(old.dtype) for new, old in zip(found, arrays)]
+
+
+def _is_off(here: np.ndarray, around: np.ndarray, epsilon: float) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        mean = around[:2].mean(0)
+        gap, noise = np.abs(here - mean), _ROUNDINGS * epsilon * np.abs(mean).max(initial=0)
+        return np.asarray((np.abs(around - mean).max(0) < _FLAT * gap) & (gap > noise))
+
+
+def _wide(array: Any) -> np.ndarray:
+    return np.asarray(array, complex if np.iscomplexobj(array) else float)
