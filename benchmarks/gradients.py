@@ -9,29 +9,26 @@ from timing import REPEATS, ratio, report, seconds
 
 import mpiad
 
+WARM_UP = 4  # Calls. A program is compiled once it has come back.
+
 
 def cost(fn, args, **options):
-    """Also the seconds by which the first call is longer than a later one."""
+    """Also the seconds by which the first calls are longer than as many later ones."""
     gradient = mpiad.grad(fn, **options)
-    extra = seconds(gradient, *args) - seconds(gradient, *args)
-    return ratio(lambda: gradient(*args), lambda: fn(args[0].copy(), *args[1:])), extra
+    times = [seconds(gradient, *args) for _ in range(WARM_UP + 1)]
+    return ratio(lambda: gradient(*args), lambda: fn(args[0].copy(), *args[1:])), sum(times) - len(times) * times[-1]
 
 
-jitted, first = cost(heat, fields(512, 512), jit=True)
-report("Gradient for `u`, `jit=True` / forward run", jitted, 0.8)
-report("The same for `u` and `k`", cost(heat, fields(512, 512), jit=True, argnums=(0, 1))[0], 2.5)
-report("Gradient for `u`, by default / forward run", cost(heat, fields(512, 512))[0], 0.8)
-report("The same where every call must run the function", cost(noisy(heat), fields(512, 512))[0], 2.5)
-report(
-    "3-D wave, 64 x 64 x 64 a rank, swapped buffers, `jit=True` / forward run",
-    cost(wave, fields(64, 64, 64), jit=True)[0],
-    1.2,
-)
-report("First call less a later one, empty cache, in seconds", first, 3)
-report("The first row at ten times the steps", cost(heat, (*fields(512, 512), 1000), jit=True)[0])
-report("The first row at ten times the cells", cost(heat, fields(1620, 1620), jit=True)[0])
-report("The first row at 32 x 32 cells", cost(heat, fields(32, 32), jit=True)[0])
-report("The fourth row at 32 x 32 cells", cost(noisy(heat), fields(32, 32))[0])
+plain, first = cost(heat, fields(512, 512))
+report("Gradient for `u` / forward run", plain, 0.8)
+report("The same for `u` and `k`", cost(heat, fields(512, 512), argnums=(0, 1))[0], 2.5)
+report("Gradient for `u` where every call must run the function", cost(noisy(heat), fields(512, 512))[0], 2.5)
+report("3-D wave, 64 x 64 x 64 a rank, swapped buffers", cost(wave, fields(64, 64, 64))[0], 1.2)
+report("Recording and compiling the first row, empty cache, in seconds", first, 3)
+report("The first row at ten times the steps", cost(heat, (*fields(512, 512), 1000))[0])
+report("The first row at ten times the cells", cost(heat, fields(1620, 1620))[0])
+report("The first row at 32 x 32 cells and 2,000 steps", cost(heat, (*fields(32, 32), 2000))[0])
+report("The third row at that size", cost(noisy(heat), (*fields(32, 32), 2000))[0])
 
 compiling = []
 
@@ -44,10 +41,12 @@ def note(event, duration, **details):
 def compile_seconds(steps, rows):
     """A new shape is a new program."""
     compiling.clear()
-    mpiad.grad(heat, jit=True)(np.ones((rows, 34)), 1.0, steps)
+    gradient = mpiad.grad(heat)
+    for _ in range(WARM_UP):
+        gradient(np.ones((rows, 34)), 1.0, steps)
     return sum(compiling)
 
 
 jax.monitoring.register_event_duration_secs_listener(note)
-ratios = [compile_seconds(5000, 40 + 2 * n) / compile_seconds(50, 41 + 2 * n) for n in range(REPEATS)]
-report("Compiling 5,000 steps / 50 steps", statistics.median(ratios))
+ratios = [compile_seconds(10_000, 40 + 2 * n) / compile_seconds(2000, 41 + 2 * n) for n in range(REPEATS)]
+report("Compiling 10,000 steps / 2,000 steps", statistics.median(ratios))
