@@ -61,9 +61,9 @@ DECISIONS = {
     "sorted by key": lambda x: sorted(range(2), key=lambda i: x[i])[0],
     "sorted by a library's key": lambda x: sorted([x[0] - 1.25, 0.5], key=abs)[0] > 0.4,
     "extreme by key": lambda x: max(range(2), key=x.__getitem__),
-    "set": lambda x: len(set(x[:1]).union([0.5])) == 1,
-    "set display": lambda x: len({*x[:1], 0.5}) == 1,
-    "set comprehension": lambda x: len({v for v in (x[0], 0.5)}) == 1,  # noqa: C416
+    "set": lambda x: len(set(np.maximum(x[:1], 1)).union([1.0])) == 1,
+    "set display": lambda x: len({*np.maximum(x[:1], 1), 1.0}) == 1,
+    "set comprehension": lambda x: len({v for v in (np.maximum(x[0], 1), 1.0)}) == 1,  # noqa: C416
     "filter": lambda x: len(list(filter(None, np.maximum(x[:1] - 1, 0)))) == 1,
     "any": lambda x: any(v for v in np.maximum(x[:1] - 1, 0)),
     "compress": lambda x: list(itertools.compress([1], np.maximum(x[:1] - 1, 0))),
