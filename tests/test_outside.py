@@ -19,6 +19,7 @@ import json
 import logging
 import operator
 import os
+import pathlib
 import pickle
 import random
 import re
@@ -501,6 +502,16 @@ def snapshots(folder):
         return 2.0
 
     return weights, lambda: os.remove(folder / "out" / "x.npy"), lambda: np.load(folder / "out" / "x.npy").tolist()
+
+
+@case(WRITES)
+def numbered_snapshots(folder):
+    def weights(x):
+        for step in range(3):
+            np.save(pathlib.Path(folder, f"x_{step}").with_suffix(".npy"), step * x)
+        return 2.0
+
+    return weights, nothing, lambda: np.load(folder / "x_2.npy").tolist()
 
 
 @case(WRITES)

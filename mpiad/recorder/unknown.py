@@ -10,6 +10,7 @@ import random
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 from types import FunctionType
 from typing import Any
 
@@ -125,6 +126,7 @@ def call_unknown(session: Session, call: Call) -> Any:
 def _call_storage(session: Session, call: Call, package: str, name: str) -> Any:
     is_saver, is_loader = bool(_SAVERS.search(name)), bool(_LOADERS.search(name))
     is_reading = not is_saver and (package not in ("io", "_io") or "read" in name or name == "__next__")
+    is_reading &= package != "pathlib" or not (isinstance(call.function, type) or hasattr(PurePath, name))
     loaded = storage.stored(session, call.things) if is_reading else []
     result = follow(session, _whole(call), name_of(call.function), call.things[1:] if name in _FILLERS else (), loaded)
     if not is_loader and not isinstance(result, lineage.TEXT):

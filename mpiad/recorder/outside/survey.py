@@ -16,6 +16,7 @@ import operator
 import os
 import pickle
 import sys
+import tempfile
 import threading
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -347,6 +348,8 @@ class Survey:
             self._identity(thing)
         elif isinstance(thing, logging.Logger):
             self.marks += thing.level, thing.getEffectiveLevel(), thing.disabled
+        elif base is tempfile.TemporaryDirectory:
+            self.marks.append(thing.name)
         elif base is threading.local:
             self._inner([vars(thing)])
         elif libraries.wraps_a_function(thing):
