@@ -1,8 +1,7 @@
 """What a gradient costs on the programs in workloads.py and kernels.py. Run it without mpiexec.
 
-Each program runs by default and with `jit=True`, in a job of its own with an empty cache. Each call gets a new input,
-as under an optimiser. The last gradient is checked against central differences, and the exit status is 1 if one is
-wrong or missing.
+Each program runs in a job of its own with an empty cache. Each call gets a new input, as under an optimiser. The last
+gradient is checked against central differences, and the exit status is 1 if one is wrong or missing.
 """
 
 import argparse
@@ -17,7 +16,7 @@ from pathlib import Path
 
 RANKS = {"workloads": 2, "kernels": 1}
 MODES = "default", "jit"
-LATER_CALLS = 3
+COMPILING_CALLS, LATER_CALLS = 3, 3  # After the first. A program is compiled once it has come back.
 # With glibc's default thresholds, page faults would slow NumPy's baseline.
 SETTINGS = {"MALLOC_MMAP_THRESHOLD_": "1000000000", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
 SETTINGS |= {"OPENBLAS_NUM_THREADS": "1", "MPIAD_PROGRESS": "0"}
@@ -45,13 +44,14 @@ def measure(suite, name, scale, jit, results):
         return [comm.allreduce(time, MPI.MAX) for time in times]
 
     first = both(near(start, 0.01))[1]
+    compiling = sum(both(near(start, 0.01))[1] for _ in range(COMPILING_CALLS))
     later = [both(args := near(start, 0.01)) for _ in range(LATER_CALLS)]
     ahead = near(args, 1e-7)
     change = objective(*ahead) - objective(*(2 * x - moved for x, moved in zip(args, ahead)))
     predicted = comm.allreduce(sum(2 * np.sum(bar * (moved - x)) for bar, moved, x in zip(bars, ahead, args)))
     forward, ratio = statistics.median(run for run, _ in later), statistics.median(call / run for run, call in later)
     if comm.rank == 0:
-        Path(results).write_text(json.dumps([forward, first, ratio, float(abs(predicted / change - 1))]))
+        Path(results).write_text(json.dumps([forward, first, compiling, ratio, float(abs(predicted / change - 1))]))
 
 
 def launch(suite, name, jit, options):
@@ -79,22 +79,23 @@ def launch(suite, name, jit, options):
 
 def table(suite, names, options):
     """Print it, and return whether every gradient was right."""
-    columns = [f"{mode}: {figure}" for mode in options.modes for figure in ("first call, s", "later call / run")]
+    headings = "First call, s", "Next three, s", "Later call / run"
+    columns = [heading + ", `jit=True`" * (mode == "jit") for mode in options.modes for heading in headings]
     print(row(suite.title(), "Run, ms", *columns), row(*["---"] * (2 + len(columns))), sep="\n", flush=True)
     ratios = {mode: [] for mode in options.modes}
     for name in names:
         forward, cells = "", []
         for mode in options.modes:
             if isinstance(figures := launch(suite, name, mode == "jit", options), str):
-                cells += ["", figures]
+                cells += ["", "", figures]
                 continue
-            run, first, ratio, error = figures
+            run, first, compiling, ratio, error = figures
             forward, is_right = forward or f"{1e3 * run:.1f}", error < 1e-3
-            cells += [f"{first:.1f}", f"{ratio:.2f}" if is_right else f"WRONG by {error:.1e}"]
+            cells += [f"{first:.1f}", f"{compiling:.1f}", f"{ratio:.2f}" if is_right else f"WRONG by {error:.1e}"]
             ratios[mode] += [ratio] * is_right
         print(row(name, forward, *cells), flush=True)
     means = [f"{statistics.geometric_mean(found):.2f}" if found else "" for found in ratios.values()]
-    print(row("Geometric mean", "", *(cell for mean in means for cell in ("", mean))), end="\n\n")
+    print(row("Geometric mean", "", *(cell for mean in means for cell in ("", "", mean))), end="\n\n")
     return all(len(found) == len(names) for found in ratios.values())
 
 
@@ -105,9 +106,9 @@ def row(*cells):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="programs, or 'workloads' or 'kernels' (default: all)")
-    parser.add_argument("--timeout", type=float, default=30, help="seconds for each program")
+    parser.add_argument("--timeout", type=float, default=90, help="seconds for each program")
     parser.add_argument("--scale", type=float, default=1, help="a factor for the programs' steps or sizes")
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES, help="(default: both)")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES[:1], help="with no option, or with jit=True")
     options = parser.parse_args()
     suites = {suite: programs_of(suite) for suite in RANKS}
     wanted = set(options.names or suites)

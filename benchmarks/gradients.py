@@ -22,7 +22,7 @@ def cost(fn, args, **options):
 plain, first = cost(heat, fields(512, 512))
 report("Gradient for `u` / forward run", plain, 0.8)
 report("The same for `u` and `k`", cost(heat, fields(512, 512), argnums=(0, 1))[0], 2.5)
-report("Gradient for `u` where every call must run the function", cost(noisy(heat), fields(512, 512))[0], 2.5)
+report("Gradient for `u` where every call must be recorded", cost(noisy(heat), fields(512, 512))[0], 2.5)
 report("3-D wave, 64 x 64 x 64 a rank, swapped buffers", cost(wave, fields(64, 64, 64))[0], 1.2)
 report("Recording and compiling the first row, empty cache, in seconds", first, 3)
 report("The first row at ten times the steps", cost(heat, (*fields(512, 512), 1000))[0])
