@@ -253,6 +253,16 @@ def written_by_another_name(x):
     return W @ y
 
 
+def hottest(u):
+    return int(np.argmax(u))
+
+
+def by_a_helper(x):
+    hot = hottest(x[:2])
+    cold = 0 + np.argmin(x[:2])
+    return np.take(x, hot) + x[cold]
+
+
 def left_by_an_exception(x):
     try:
         if x[0] == 0:
@@ -293,6 +303,7 @@ SHORTCUTS = {
     "a mask that also indexes": mask_that_also_indexes,
     "both signs": by_sign,
     "argmax and argmin": lambda x: x[np.argmax(x[:2])] + x[x[:2].argmin()],
+    "argmax in a helper": by_a_helper,
     "argmax by rows": lambda x: np.sum(x[(rows := x.reshape(2, 2)).argmax(1)] + x[np.argmin(rows.T, axis=0)]),
     "argsort both ways": lambda x: np.sum(x[np.argsort(x)[:2]] + x[np.argsort(-x)[:2]]),
     "argmax and max": lambda x: x[::-1][np.argmax(x[::-1])] - np.max(x),
@@ -324,7 +335,7 @@ def test_a_branch_and_a_kink_that_cannot_take_one_side_are_refused():
 
 def test_a_count_of_ties_leaves_a_kink_alone():
     def penalised(x):
-        return W @ x + np.sum(abs(x)), np.mean(np.diff(x) > 0)
+        return W @ x + np.sum(abs(x)), np.mean(np.diff(x) > 0) + np.mean(x.reshape(2, 2).argmax(1) == 0)
 
     gradient, _ = local(mpiad.grad, penalised, has_aux=True)(ZEROS)
     np.testing.assert_allclose(abs(gradient - W), 1)
@@ -367,6 +378,12 @@ def with_fixed_zeros(x):
     return W @ padded[padded != 0]
 
 
+def with_the_places_of_extremes(x):
+    places = [int(np.argmax(x)), int(np.argmin(x))]
+    print(np.unravel_index(x.argmax(), (2, 2)), np.unravel_index(x.argmin(), (2, 2)))
+    return W @ x + 0 * len(places)
+
+
 def limited(x):
     total = W @ x
     for i in (1, 2):
@@ -390,6 +407,7 @@ def with_a_stable_step(x):
         with_statistics,
         with_fixed_zeros,
         limited,
+        with_the_places_of_extremes,
         lambda x: np.sum((W * x)[np.argsort(x)]),
         lambda x: sum(w * u for u, w in sorted(zip(x, W))),
         lambda x: W @ x + x[np.argmax(abs(x))] ** 2,

@@ -26,11 +26,14 @@ _PURE = re.compile(
     r"|nonzero|norm|repr|round|sign|sqrt|str|sum|unique|where|allreduce|reduce|\w*Error|\w*Exception"
     r"|argmax|argmin|astype|dot|exp|isfinite|isinf|isnan|item|log|log2|log10|maximum|minimum|std|var|Wtime|perf_counter"
 )
+_TAKING = re.compile(r"take\w*|put\w*|choose|delete|insert|at|bincount")
+_CHOOSING = re.compile(r"(nan)?arg(max|min|sort)")
 _ALL_VARIABLES = ("locals", "globals", "vars", "eval")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
 
+_Variable = tuple[ast.AST | None, str]  # With its scope. An attribute or a function has none.
 
 # The path of the script that this thread runs, and the variable that is differentiated.
 _script: ContextVar[tuple[str, str] | None] = ContextVar("script", default=None)
@@ -56,6 +59,46 @@ def role_of(site: Site) -> Role:
 def leaves_when_large(site: Site) -> bool:
     """Whether the line reads as a limit, such as `if speed > 1e6: break`, and not as a tolerance."""
     return site.line in _limits("".join(linecache.getlines(site.file)))
+
+
+def makes_an_index(site: Site) -> bool:
+    """Whether what the line chooses, as by `argmax`, may pick entries, and is not just a label or a note."""
+    return site.line in _index_makers("".join(linecache.getlines(site.file)))
+
+
+@functools.lru_cache(maxsize=64)
+def _index_makers(source: str) -> set[int]:
+    places = _places(source)
+    reporters, indices, lines = _reporters(places, None), set[_Variable](), set[int]()
+    while True:
+        count = len(indices)
+        for statement, scope in [(s, scope) for s, scope, _ in places if s not in reporters]:
+            for node in [node for part in _indices(statement, scope, indices) for node in ast.walk(part)]:
+                indices.update(_variables([node], scope))
+                if isinstance(node, ast.Call):
+                    indices.update((None, name) for name in _names([node.func]))
+                    if any(map(_CHOOSING.fullmatch, _names([node.func]))):
+                        lines.update(range(node.lineno, (node.end_lineno or 0) + 1))
+        if len(indices) == count:
+            return lines
+
+
+def _indices(statement: ast.stmt, scope: ast.AST, known: set[_Variable]) -> Iterator[ast.AST]:
+    """The parts of a statement that serve as indices, or that give a value to something which is `known` to."""
+    nodes = [node for part in _head(statement) for node in ast.walk(part)]
+    for node in nodes:
+        if isinstance(node, ast.Subscript):
+            yield node.slice
+        elif isinstance(node, ast.Call) and any(map(_TAKING.fullmatch, _names([node.func]))):
+            yield from (*node.args, *node.keywords)
+    given = _variables([node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)], scope)
+    given += [(None, getattr(scope, "name", ""))] if isinstance(statement, ast.Return) else []
+    if not known.isdisjoint(given):
+        yield from _head(statement)
+
+
+def _variables(nodes: list[ast.AST], scope: ast.AST) -> list[_Variable]:
+    return [(scope if isinstance(node, ast.Name) else None, name) for node in nodes for name in _names([node])]
 
 
 @functools.lru_cache(maxsize=64)

@@ -37,7 +37,7 @@ def choosing(handler: Handler, name: str) -> Handler:
     def noting(session: Session, call: Call) -> Any:
         result, given = handler(session, call), dict(zip(("a", "axis"), call.args)) | call.kwargs
         real, axis = np.asarray(given["a"]), given.get("axis", -1 if name == "argsort" else None)
-        if real.dtype.kind != "f" or real.size < 2:
+        if real.dtype.kind != "f" or real.size < 2 or not session.decisions.makes_an_index(call.site):
             return result
         own: Any = np.arange(real.size).reshape(real.shape)
         own, axis = (own.ravel(), 0) if axis is None else (own, axis % real.ndim)
