@@ -379,6 +379,27 @@ def test_an_object_of_ctypes_over_an_array_from_before_the_call(overlay, read):
         mpiad.grad(fn)(np.ones(2))
 
 
+@pytest.mark.parametrize(
+    "point",
+    [
+        lambda address: ctypes.cast(address, ctypes.POINTER(ctypes.c_double)),
+        lambda address: ctypes.byref(ctypes.c_double.from_address(address)),
+    ],
+    ids=["pointer", "reference"],
+)
+def test_a_write_through_a_pointer_from_before_the_call(point):
+    work = np.zeros(2)
+    pointer = point(work.ctypes.data)
+
+    def fn(x):
+        work[:] = x
+        ctypes.memset(pointer, 0, 8)  # <-
+        return work.sum()
+
+    with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(fn)}.*bare address"):
+        mpiad.grad(fn)(np.zeros(2))
+
+
 def test_a_library_of_the_users_that_has_kept_an_address(tmp_path):
     source = 'double *u; extern "C" { void keep(double *p) { u = p; } double first() { return *u; } }'
     command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "own.so"]

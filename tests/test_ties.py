@@ -145,6 +145,12 @@ def test_a_shortcut_in_half_precision(staged):
     np.testing.assert_allclose(gradient(jnp.zeros(4, jnp.float16)), 1, rtol=0.01)
 
 
+@pytest.mark.parametrize("fn", [named_mask, lambda x: W @ np.where(abs(x) < 1e-4, 0, np.sin(x))])
+def test_a_mask_that_holds_on_no_side_is_refused_in_half_precision(fn):
+    with pytest.raises(mpiad.Error, match="only at these very arguments"):
+        local(mpiad.grad, fn)(ZEROS.astype(np.float16))
+
+
 def test_single_precision():
     fn, x, expected = SMOOTH["softplus"]
     gradient = local(mpiad.grad, fn)(x.astype(np.float32))

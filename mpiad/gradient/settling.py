@@ -42,6 +42,8 @@ def of_a_recording(
         return compute([changed.get(n, x) for n, x in enumerate(captured.inputs)], Care.PINNED)
 
     if coarse.applies(epsilon):
+        if side.needed_at:  # The recorded path holds on no side, so no entry of its derivative can be left standing.
+            raise Error(located(ties.BREAKS, side.needed_at))
         arrays = coarse.settled(team, first, lambda sign, step: at(sign, step > 0, step), epsilon)
         if audit.has_nan(team, arrays):
             raise audit.no_derivative()

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 TRACKED_DTYPES = frozenset(map(np.dtype, "efdFD"))
 SCALAR_TYPES = frozenset({float, complex, *(dtype.type for dtype in TRACKED_DTYPES)})
 
-_C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes._Pointer)
+C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes._Pointer)
 _CELL_DTYPES = frozenset(map(np.dtype, "fd"))
 _SPARE_SCALARS = 1 << 12
 _POSITIONS_KEPT = 8
@@ -183,7 +183,7 @@ class Shadow:
             return buffer.value if buffer else None
         if type(thing) is MPI.buffer:  # It may have been made from a bare address.
             return self.at(thing.address, thing.nbytes)
-        if isinstance(thing, _C_DATA) and (value := self._behind(thing)):
+        if isinstance(thing, C_DATA) and (value := self._behind(thing)):
             return value
         if lent := self._lent.get(id(thing)):  # Such as the bytearray behind np.frombuffer.
             return lent[0].value if len(lent) == 1 else self.depend([buffer.value for buffer in lent])

@@ -21,7 +21,7 @@ from mpiad.recorder import iterates, lineage, sources, storage
 from mpiad.recorder.lineage import Lineage
 from mpiad.recorder.reach import captured, is_opaque, newness, reachable
 from mpiad.recorder.session import ARRAY_TYPES, Call, Session, Unsupported, fresh
-from mpiad.recorder.shadow import SCALAR_TYPES, TRACKED_DTYPES
+from mpiad.recorder.shadow import C_DATA, SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.recorder.tape import Value
 
 # These write only where they are told to and keep nothing for later.
@@ -211,7 +211,9 @@ def _at_bare_addresses(session: Session, things: Sequence[Any], known: Sequence[
     pointers = (ctypes.c_void_p, ctypes._Pointer, type(ctypes.byref(ctypes.c_int())))
     addresses = [thing for thing in things if type(thing) is int and lineage.is_large(thing)]
     addresses += [ctypes.cast(thing, ctypes.c_void_p).value or 0 for thing in things if isinstance(thing, pointers)]
-    reached = session.causes([*things, *known]) if addresses else []
+    # An object of ctypes shows what is in an array, but does not lead to the array, which could be marked as lost.
+    holders = [x for x in reachable([*things, *known]) if not isinstance(x, C_DATA)] if addresses else []
+    reached = set(map(session.shadow.cause, holders))
     return [value for value in map(session.shadow.at, addresses) if value and value not in reached]
 
 
