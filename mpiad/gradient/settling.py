@@ -34,7 +34,7 @@ def of_a_recording(
     names = [*invocation.names, *(f"input {n} of rank {team.rank}" for n in moving[count:])]
     shared = [*invocation.is_replicated, *[False] * (len(moving) - count)]
     near = Neighbourhood(team, [captured.inputs[n] for n in moving], names, shared)
-    limit, inward = Limit(team, near, first, is_of_inputs, epsilon, everywhere=side.redecides), near.inward()
+    inward = near.inward()
 
     def at(sign: int, redecides: bool, step: float) -> Derivative:
         changed = dict(zip(moving, near.moved(inward, sign * step)))
@@ -48,6 +48,7 @@ def of_a_recording(
         if audit.has_nan(team, arrays):
             raise audit.no_derivative()
         return arrays
+    limit = Limit(team, near, first, is_of_inputs, epsilon, everywhere=side.redecides)
     for redecides in (True, False) if side.has_masks else (False,):
         for sign in (side.sign, -side.sign):
             found = limit.along(partial(at, sign, redecides), must_be_wide=redecides and side.is_wide)

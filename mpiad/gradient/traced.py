@@ -37,13 +37,14 @@ def settled(
 
     At a true kink the result is JAX's. A NaN that is the function's own is returned, since loss scaling needs it.
     """
-    limit, inward = Limit(team, near, first, is_of_inputs, epsilon), near.inward()
+    inward = near.inward()
 
     def at(sign: int, step: float) -> Derivative:
         return pinned(near.moved(inward, sign * step))
 
     if coarse.applies(epsilon):
         return coarse.settled(team, first, at, epsilon)
+    limit = Limit(team, near, first, is_of_inputs, epsilon)
     found = [limit.along(partial(at, sign), must_be_wide=False) for sign in (1, -1)]
     sides = [arrays for arrays in found if not isinstance(arrays, Failure)]
     if not sides and Failure.JUMP not in found:

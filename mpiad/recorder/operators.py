@@ -66,9 +66,10 @@ def binary(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
     call, in_place = Call(real, (a, b), {}, site), name not in _ARITHMETIC and name not in COMPARISONS
     try:
         if (type(a) not in NUMERIC and is_sparse(a)) or (type(b) not in NUMERIC and is_sparse(b)):
-            if name != "matmul" or (is_sparse(a) and is_sparse(b)):
-                variables.release(session, call)
-            return sparse_calls.operate(session, call, name) if session.touches(a, b) else call.run()
+            keeps_zeros = name != "matmul" or (is_sparse(a) and is_sparse(b))
+            if keeps_zeros and variables.release(session, call) and not session.touches(a, b):
+                return call.run()
+            return sparse_calls.operate(session, call, name)
         kinds = type(a), type(b)
         is_product = np.matrix in kinds and name.removeprefix("i") in ("mul", "pow")
         if not is_product and (not NUMERIC.isdisjoint(kinds) or any(kind in ARRAY_TYPES for kind in kinds)):
@@ -119,9 +120,14 @@ def _only_arranges(thing: Any, name: str) -> bool:
     return all(method is None or getattr(method, "__objclass__", None) in (int, *_SEQUENCES) for method in methods)
 
 
+def leading(key: Any) -> Any:
+    """What Python compares first."""
+    return key[0] if isinstance(key, tuple | list) and key else key
+
+
 def ordered(session: Session, first: Any, second: Any, is_descending: bool, site: Site) -> None:
     """Note that Python has put one key before another. That matters if they are equal numbers, or start with such."""
-    a, b = (key[0] if isinstance(key, tuple | list) and key else key for key in (first, second))
+    a, b = leading(first), leading(second)
     if a is not b and isinstance(a, float | np.floating) and isinstance(b, float | np.floating) and a == b:
         binary(session, "ge" if is_descending else "le", a, b, site)
 

@@ -36,11 +36,11 @@ def begin(session: Session, values: Iterable[Value]) -> None:
     session.kept(_Variables).values.update(values)
 
 
-def release(session: Session, call: Call) -> None:
-    """Stop tracking whatever the call is given that depends on variables alone."""
+def release(session: Session, call: Call) -> bool:
+    """Stop tracking whatever the call is given that depends on variables alone. Returns whether there was any."""
     known, shadow = session.kept(_Variables), session.shadow
     if not known.values:
-        return
+        return False
     causes = [(thing, cause) for thing in reachable(call.things) if (cause := shadow.cause(thing))]
     start, known.position = known.position, session.tape.position()
     for entry in session.tape.entries[start:]:
@@ -50,3 +50,4 @@ def release(session: Session, call: Call) -> None:
     session.refuse(call, [cause for _, cause in released], _MISTAKEN)
     for thing, _ in released:
         shadow.forget(thing)
+    return bool(released)

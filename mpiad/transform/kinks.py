@@ -169,8 +169,7 @@ def _watched_kink(eqn: JaxprEqn, operands: list[Any], results: list[Any]) -> lis
     if x.shape[axis] < 2:
         return results
     if name == "sort":
-        # Any entry could come to a tied place. The weights keep their tangents from cancelling.
-        every = jnp.sum(x * jnp.sqrt(2 + lax.broadcasted_iota(x.dtype, x.shape, axis)), axis, keepdims=True)
+        every = jnp.sum(_weighted(x, axis), axis, keepdims=True)  # Any entry could come to a tied place.
         return [_watched(y, every, (y == jnp.roll(y, 1, axis)) | (y == jnp.roll(y, -1, axis))), *results[1:]]
     earlier = jnp.roll(y, -1 if eqn.params["reverse"] else 1, axis)
     is_first = lax.broadcasted_iota(jnp.int32, x.shape, axis) == (x.shape[axis] - 1) * eqn.params["reverse"]
@@ -187,7 +186,12 @@ def _choice(eqn: JaxprEqn, x: Any, results: list[Any]) -> tuple[Any, Any]:
     is_tied = jnp.any(jnp.diff(chosen, axis=axis) == 0)
     if name != "sort" and chosen.shape[axis]:
         is_tied |= jnp.any(jnp.sum(fixed == jnp.take(chosen, jnp.array([-1]), axis), axis) > 1)
-    return jnp.sum(x * jnp.sqrt(2 + lax.broadcasted_iota(x.dtype, x.shape, axis % x.ndim))), is_tied
+    return jnp.sum(_weighted(x, axis % x.ndim)), is_tied
+
+
+def _weighted(x: Any, axis: int) -> Any:
+    """So that the entries' tangents do not cancel in a sum along the axis."""
+    return x * jnp.sqrt(2 + lax.broadcasted_iota(x.dtype, x.shape, axis))
 
 
 def _watched_at_choices(y: Any, choices: Sequence[tuple[Any, Any]], watch: Callable[..., Any]) -> Any:

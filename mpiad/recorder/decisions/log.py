@@ -103,10 +103,10 @@ class Decisions:
         if where.any() and (role := self._role(site := self._tape.site)) is not Role.REPORTS:
             self._tie(Tie(site, role, 0, self._sample(a, b, where), uses=uses))
 
-    def ordered(self, a: Value, b: Value, where: np.ndarray) -> None:
-        """Note that the program relies on `a <= b` in these entries, which are equal."""
-        if where.any() and (role := self._role(site := self._tape.site)) is not Role.REPORTS:
-            self._tie(Tie(site, role, -1, self._sample(a, b, where), is_of_two_variables=True))
+    def ordered(self, a: Value, b: Value) -> None:
+        """Note that the program relies on `a <= b` for two arrays that are equal."""
+        if (role := self._role(site := self._tape.site)) is not Role.REPORTS:
+            self._tie(Tie(site, role, -1, self._sample(a, b, np.ones(a.type[0], bool)), is_of_two_variables=True))
 
     def _numbers(self, name: str, a: Any, b: Any, outcome: bool, site: Site, origins: Any) -> None:
         if (role := self._role(site)) is Role.REPORTS or not (math.isfinite(a) and math.isfinite(b)):

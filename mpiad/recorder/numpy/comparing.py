@@ -51,7 +51,7 @@ def choosing(handler: Handler, name: str) -> Handler:
         if (is_tied := (real.ravel()[smaller] == real.ravel()[larger]) & (smaller != larger)).any():
             tape, value, places = session.tape, session.operand(given["a"]), (smaller[is_tied], larger[is_tied])
             a, b = (tape.emit(Op(operations.gather), (value, tape.constant(p)), (p.shape, real.dtype)) for p in places)
-            session.decisions.ordered(a, b, np.ones(len(places[0]), bool))
+            session.decisions.ordered(a, b)
         return result
 
     return noting

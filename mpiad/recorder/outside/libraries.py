@@ -7,6 +7,7 @@ import logging
 import random
 import re
 import sys
+import tempfile
 import threading
 import types
 from collections.abc import Callable
@@ -139,6 +140,15 @@ def is_unchanging(thing: Any) -> bool:
     name = type(thing).__name__
     is_named = name in ("_ArrayFunctionDispatcher", "cython_function_or_method", "_tuplegetter", "getset_descriptor")
     return isinstance(thing, kinds) or is_named or sparse_solves.is_factorisation(type(thing)) or _is_of_blas(thing)
+
+
+def readable_parts(thing: Any, base: type) -> list[Any]:
+    """All that a program can learn from it, for a few classes where a copy would not show that. Otherwise nothing."""
+    if isinstance(thing, logging.Logger):
+        return [thing.level, thing.getEffectiveLevel(), thing.disabled]
+    if base is tempfile.TemporaryDirectory:
+        return [thing.name]
+    return [vars(thing)] if base is threading.local else []
 
 
 def wraps_a_function(thing: Any) -> bool:

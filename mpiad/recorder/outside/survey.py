@@ -11,13 +11,10 @@ import functools
 import gc
 import importlib.util
 import io
-import logging
 import operator
 import os
 import pickle
 import sys
-import tempfile
-import threading
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, MappingView, Sequence
@@ -346,12 +343,8 @@ class Survey:
         """A library's object, or one whose class derives from the library's `base`."""
         if libraries.is_unchanging(thing):
             self._identity(thing)
-        elif isinstance(thing, logging.Logger):
-            self.marks += thing.level, thing.getEffectiveLevel(), thing.disabled
-        elif base is tempfile.TemporaryDirectory:
-            self.marks.append(thing.name)
-        elif base is threading.local:
-            self._inner([vars(thing)])
+        elif parts := libraries.readable_parts(thing, base):
+            self._inner(parts)
         elif libraries.wraps_a_function(thing):
             raise _Stop(f"The function can call `{self.labels[-1][1]}`, and mpiad cannot tell what that reads")
         elif libraries.is_an_outlet(thing) or base.__name__ == "_lru_list_elem":

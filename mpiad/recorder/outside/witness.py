@@ -310,7 +310,7 @@ class Witness:
             kind = type(thing)
             if callable(thing) and not isinstance(thing, type) and not (kind is MPI.Op and thing.is_predefined):
                 inner, bound = _unbound(thing)
-                harmless = (None, Kind.PURE, *(Kind.OUTPUT, Kind.UNKNOWN) * self._trusts)
+                harmless = (None, Kind.PURE, Kind.OUTPUT, Kind.UNKNOWN) if self._trusts else (None, Kind.PURE)
                 is_fine = self._kind(inner, bound, site) in harmless and inner not in (getattr, vars, setattr)
                 if not is_fine or any(map(libraries.is_global_generator, bound)):
                     self._refuse(f"{unknown.name_of(inner)} is called where mpiad cannot see it", site)

@@ -179,7 +179,8 @@ def _sorting(session: Session, call: Call) -> Any:
 
     keyed = call._replace(kwargs=call.kwargs | {"key": compared})
     result = _iterating(session, keyed) if call.function is sorted else keyed.run()
-    if all(isinstance(x[0] if isinstance(x, tuple | list) and x else x, int | float | np.floating) for x in found):
+    firsts = list(map(operators.leading, found))
+    if all(isinstance(x, int | float | np.floating) for x in firsts) and session.touches(*firsts):
         for pair in itertools.pairwise(sorted(found, reverse=is_descending)):
             operators.ordered(session, *pair, is_descending, call.site)
     return result
