@@ -20,6 +20,7 @@ add_library(mpiad_native MODULE
   native/departures.cc
   native/entry_points.cc
   native/exports.cc
+  native/fused.cc
   native/interrupts.cc
   native/polling.cc
   native/requests.cc
@@ -30,6 +31,9 @@ add_library(mpiad_native MODULE
 target_include_directories(mpiad_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(mpiad_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(mpiad_native PRIVATE -Wall -Wextra -Wshadow -Wconversion $<$<BOOL:${MPIAD_WERROR}>:-Werror>)
+# These let its loops be vectorised, and keep each operation's rounding.
+set_source_files_properties(native/fused.cc PROPERTIES
+  COMPILE_OPTIONS "-fopenmp-simd;-fno-math-errno;-fno-trapping-math;-ffp-contract=off")
 if(MPIAD_SANITIZE)
   target_compile_options(mpiad_native PRIVATE -fsanitize=address,undefined -fno-sanitize-recover=all -g1)
   target_compile_definitions(mpiad_native PRIVATE _GLIBCXX_ASSERTIONS)

@@ -18,7 +18,7 @@ import pytest
 
 REPORTS = os.environ.get("MPIAD_TEST_REPORTS")  # Set on the ranks of such a job.
 SECONDS_PER_TEST = 300
-COMPILING = 3  # One test in so many.
+TIERS = "compiled", "fused", "default"
 
 _outcomes = {}
 
@@ -35,7 +35,7 @@ else:  # A cache of this run's own, which its jobs share.
 
 def pytest_addoption(parser):
     parser.addoption("--every", type=int, default=1, metavar="N", help="run only every Nth test")
-    parser.addoption("--tier", choices=("mixed", "compiled", "default"), default="mixed", help="what runs the pieces")
+    parser.addoption("--tier", choices=("mixed", *TIERS), default="mixed", help="what runs the pieces")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -63,13 +63,20 @@ def _no_spare_traces(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _tier(request, monkeypatch):
-    """Tests are too small for a piece to repay its compilation, so a fixed share of them compiles every piece."""
+    """Tests are too small for a piece to repay being compiled or fused, so a fixed third of them does each always."""
     tier = request.config.getoption("tier")
-    is_chosen = zlib.crc32(request.node.nodeid.encode()) % COMPILING == 0 and not request.node.get_closest_marker(
-        "tiers"
-    )
-    if tier == "compiled" or (tier == "mixed" and is_chosen):
+    if tier == "mixed" and not request.node.get_closest_marker("tiers"):
+        tier = TIERS[zlib.crc32(request.node.nodeid.encode()) % len(TIERS)]
+    if tier == "compiled":
         monkeypatch.setattr("mpiad.pieces.choosing.repays", lambda *_: True)
+    elif tier == "fused":
+        request.getfixturevalue("all_fused")
+
+
+@pytest.fixture
+def all_fused(monkeypatch):
+    monkeypatch.setattr("mpiad.pieces.choosing.repays_fusing", lambda *_: True)
+    monkeypatch.setattr("mpiad.pieces.interpreter.fused.grouping._FEWEST_MEMBERS", 1)
 
 
 @pytest.fixture

@@ -56,17 +56,28 @@ def test_new_shapes_compile_nothing(fn, compilations):
     assert not compilations
 
 
-def test_a_piece_is_compiled_once_its_shapes_have_come_back(compilations):
+def test_a_loop_on_small_arrays_is_compiled_once_its_shapes_have_come_back(compilations):
     def fn(u):
-        for _ in range(60):
-            u = u + 0.1 * np.sin(u) * (1 - u * u) - 0.01 * np.cos(u) * u
+        for _ in range(1500):
+            u = u + 1e-4 * np.sin(u) * (1 - u * u) - 1e-4 * np.cos(u) * u
         return np.sum(u * u)
 
     counts = []
     for seed in range(3):
-        assert_gradient(fn, random(20_000, seed=seed))
+        assert_gradient(fn, random(20, seed=seed))
         counts.append(len(compilations))
     assert counts[0] == 0 < counts[1] == counts[2]
+
+
+def test_a_loop_on_large_arrays_is_fused_and_never_compiled(compilations):
+    def fn(u):
+        for _ in range(60):
+            u[1:-1] += 0.1 * (u[2:] - 2 * u[1:-1] + u[:-2]) * u[1:-1]
+        return np.sum(u * u)
+
+    for seed in range(4):
+        assert_gradient(fn, random(20_000, seed=seed))
+    assert not compilations
 
 
 def test_an_operation_without_a_rule_compiles_only_its_own_piece(compilations):

@@ -1,4 +1,4 @@
-"""A piece that NumPy runs, until it has run so often that it is worth compiling."""
+"""A piece that NumPy runs, with fused loops once it has run a little, until it is worth compiling."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from mpiad import transform
 from mpiad.pieces import choosing
-from mpiad.pieces.interpreter import Code, flows, sweeps
+from mpiad.pieces.interpreter import Code, flows, fused, sweeps
 from mpiad.pieces.piece import Flags, Halves, Piece, Tangent
 from mpiad.transform import Care
 
@@ -17,26 +17,37 @@ _EPSILONS = {char: float(np.finfo(char).eps) for char in "efdFD"}
 
 
 class Interpreted(Piece):
-    def __init__(self, code: Code, stage: Callable[[], Piece]) -> None:
+    def __init__(self, code: Code, stage: Callable[[], Piece], order: sweeps.Order | None = None) -> None:
         """`stage` makes the same piece as a jaxpr. The analyses never ask that one, so all ranks answer alike."""
-        self._code, self._stage = code, stage
+        self._code, self._stage, self._order = code, stage, order or code.instructions
         messages = [instruction.message for instruction in code.instructions if instruction.message]
         self.comms = list(dict.fromkeys([message.comm for message in messages]))
         chars = {instruction.result.dtype.char for instruction in code.instructions}
         self.epsilon = max([Piece.epsilon, *(_EPSILONS.get(char, 0) for char in chars)])
-        self._saving, self.overhead = choosing.saving(code), choosing.overhead(code)
+        self._gain = choosing.gain_by_fusing(code)
         self._runs = Counter[Care | None]()
         self._answers: dict[tuple[Any, ...], Any] = {}  # A loop asks the same questions for every iteration.
 
     def executor(self, care: Care | None, runs: int) -> Piece:
-        return (
-            self._staged
-            if choosing.repays(self._saving, len(self._code.instructions), self._runs[care], runs)
-            else self
-        )
+        size, past = len(self._code.instructions), self._runs[care]
+        if choosing.repays(self._gain, size, past, runs) and choosing.repays(self._saving, size, past, runs):
+            return self._staged
+        return self._fused if choosing.repays_fusing(self._gain, size, past, runs) else self
 
     def has_run(self, care: Care | None, runs: int) -> None:
         self._runs[care] += runs
+
+    @cached_property
+    def overhead(self) -> float:  # type: ignore[override]
+        return choosing.overhead(self._code, self._fused._order)
+
+    @property
+    def _saving(self) -> float:
+        return choosing.saving(self.overhead)
+
+    @cached_property
+    def _fused(self) -> "Interpreted":
+        return Interpreted(self._code, self._stage, fused.grouped(self._code))
 
     @cached_property
     def _staged(self) -> Piece:
@@ -44,7 +55,8 @@ class Interpreted(Piece):
 
     def _asked(self, *question: Any) -> Any:
         if (answer := self._answers.get(question)) is None:
-            answer = self._answers[question] = question[0](self._code, *question[1:])
+            is_a_sweep = question[0] in (sweeps.halves, sweeps.forward_only)
+            answer = self._answers[question] = question[0](self._code, *[self._order] * is_a_sweep, *question[1:])
         return answer
 
     def useful(self, seeded: Flags) -> Flags:

@@ -127,7 +127,7 @@ def _inner(code: Code, a: Variable, b: Variable) -> Variable:
 
 def _vdot(code: Code, a: Variable, b: Variable) -> Variable:
     a = apply(code, np.conjugate, a) if a.dtype.kind == "c" else a
-    return products.matmul(code, moves.ravel(code, a), moves.ravel(code, b))
+    return products.dot(code, a, moves.reshape(code, b, a.shape))
 
 
 def _outer(code: Code, a: Variable, b: Variable) -> Variable:

@@ -118,14 +118,6 @@ def _scatter_with(code: Code, x: Variable, positions: Variable, updates: Variabl
     )
 
 
-def _from_pairs(code: Code, pairs: Variable) -> Variable:
-    def joined(pairs: Any) -> Any:
-        return np.array(pairs, order="C").view(dtype)[..., 0]
-
-    dtype = np.promote_types(pairs.dtype, np.complex64)
-    return code.linear(joined, pairs, pairs.shape[:-1], lambda bar: np.stack([bar.real, -bar.imag], -1), dtype=dtype)
-
-
 def _dense_product(code: Code, *operands: Variable, shape: Any, dtype: Any, is_left: bool) -> Variable:
     rows, columns = operands[:2]
     data, x = (moves.cast(code, x, dtype) for x in operands[2:])
@@ -146,6 +138,20 @@ def _middle(code: Code, x: Variable, *, shape: tuple[int, ...]) -> Variable:
     return parts.gather(code, x, code.constant(position, np.int64))
 
 
+def _sampled(code: Code, *operands: Variable) -> Variable:
+    def rows(a: Any, b: Any, among: Any, positions: Any) -> Any:
+        a, b = (np.broadcast_to(x, among.shape).reshape(-1) for x in (a, b))
+        if "c" in (a.dtype.kind, b.dtype.kind):
+            a, b = np.abs(a - b), np.zeros(a.shape)
+        width, tied = -(-among.size // positions.size), np.flatnonzero(among)
+        gaps = np.full((positions.size, width), -1.0)
+        gaps.flat[tied] = np.nan_to_num(np.abs(a[tied].astype(float) - b[tied]))
+        chosen = np.where(positions < 0, gaps.argmax(1) + width * np.arange(positions.size), positions)
+        return np.stack([chosen, *(np.where(gaps.max(1) >= 0, x.take(chosen, mode="clip"), np.nan) for x in (a, b))])
+
+    return code.emit(rows, operands, (3, operands[3].size), np.dtype(float), work=operands[2].size)
+
+
 def _icollective(code: Code, x: Variable, *, collective: Any, context: Any, type: Type) -> Variable:
     return messages.icollective(code, x, collective, np.promote_types(type[1], np.float32), context)
 
@@ -163,6 +169,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     jnp.add: lambda code, a, b: elementwise.apply(code, np.add, a, b),
     jnp.asarray: lambda code, x: x,
     log._middle: _middle,
+    log._sampled: _sampled,
     mpi._icollective: _icollective,
     mpi._irecv: lambda code, envelope, context, type: messages.irecv(code, envelope, type[0], type[1], context),
     mpi._isend: lambda code, x, envelope, mode, context, type: messages.isend(code, x, envelope, mode, context),
@@ -173,7 +180,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     operations.convert: _convert,
     operations.elementwise: _elementwise,
     operations.failing_guard: lambda code, holds: code.constant(False, bool),
-    operations.from_pairs: _from_pairs,
+    operations.from_pairs: moves.from_pairs,
     operations.gather: parts.gather,
     operations.guard: lambda code, *operands: code.emit(_holds, operands, (), _BOOLEAN, work=operands[1].size // 4),
     operations.join: lambda code, *items: compositions.concatenate(code, items, None),
@@ -181,7 +188,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     operations.scatter: _scatter,
     operations.stack: lambda code, *items, dtype: moves.stack(code, [moves.cast(code, x, dtype) for x in items], 0),
     operations.stopped: moves.stopped,
-    operations.to_pairs: lambda code, z: moves.stack(code, [moves.real(code, z), moves.imag(code, z)], -1),
+    operations.to_pairs: moves.to_pairs,
     regions.read_box: parts.read_box,
     regions.replace: _replace,
     regions.write_box: parts.write_box,

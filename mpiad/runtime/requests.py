@@ -21,6 +21,7 @@ class Requests:
     def __init__(self, context: Context, dtype: np.dtype) -> None:
         self._rank, self._dtype = context.comm.rank, dtype
         self._call = str(context.site).encode(errors="replace"), context.comm.number, native.datatype_number(dtype)
+        self._described: dict[tuple[Collective, tuple[int, ...]], tuple[Any, ...]] = {}
 
     def isend(self, tape: int, x: Any, dest: int = 0, tag: int = 0, mode: str = "standard", reverses: int = 0) -> int:
         data = np.ascontiguousarray(x, self._dtype)
@@ -41,14 +42,17 @@ class Requests:
 
     def icollective(self, tape: int, rows: Any, collective: Collective, reverses: int = 0) -> int:
         data = np.ascontiguousarray(rows, self._dtype)
-        width = data.shape[1] if data.ndim > 1 else 1
-        return native.call_library(
-            "icollective",
-            *(*self._call, tape, reverses, *_span(data)),
+        if (described := self._described.get(key := (collective, data.shape[1:]))) is None:
+            described = self._described[key] = self._description(*key)
+        return native.call_library("icollective", *self._call, tape, reverses, *_span(data), *described)
+
+    def _description(self, collective: Collective, row: tuple[int, ...]) -> tuple[Any, ...]:
+        width = row[0] if row else 1
+        return (
             *(list(KINDS).index(collective.kind), native.operator_number(collective.op), int(collective.root)),
             *native.integers([width * count for count in collective.send]),
             *native.integers([width * count for count in collective.receive]),
-            *map(ctypes.c_int64, checksums(collective, self._rank, (self._dtype.name, data.shape[1:]))),
+            *map(ctypes.c_int64, checksums(collective, self._rank, (self._dtype.name, row))),
         )
 
     def wait_collective(self, tape: int, request: int, shape: tuple[int, ...]) -> np.ndarray:

@@ -71,6 +71,13 @@ class Message(NamedTuple):
     shared_at: str = ""  # The line of a collective that gives all its ranks one result.
 
 
+class Form(NamedTuple):
+    """What an instruction does, for `fused` to do it too."""
+
+    kind: str
+    detail: Any = None
+
+
 class Instruction(NamedTuple):
     value: Callable[..., Any]
     operands: Sequence[Variable]
@@ -80,6 +87,7 @@ class Instruction(NamedTuple):
     work: int  # In elements.
     message: Message | None
     origin: Any  # What the instruction is a part of.
+    form: Form | None
 
 
 class Code:
@@ -111,6 +119,7 @@ class Code:
         memory: Memory = Memory.NEW,
         work: int | None = None,
         message: Message | None = None,
+        form: Form | None = None,
     ) -> Variable:
         """`value` must return just this type, as an array or one of NumPy's numbers."""
         result = Variable(len(self.variables), shape, dtype)
@@ -118,7 +127,7 @@ class Code:
         if work is None:
             work = 0 if memory is Memory.VIEW else math.prod(shape)
         pull = pull if dtype.kind in "fc" else None
-        self.instructions.append(Instruction(value, operands, result, pull, memory, work, message, self.origin))
+        self.instructions.append(Instruction(value, operands, result, pull, memory, work, message, self.origin, form))
         return result
 
     def linear(
@@ -130,8 +139,9 @@ class Code:
         memory: Memory = Memory.NEW,
         dtype: np.dtype | None = None,
         work: int | None = None,
+        form: Form | None = None,
     ) -> Variable:
         def pull(number: int, care: Care) -> Pull:
             return Pull(transposed, (), Gives.SAME)
 
-        return self.emit(value, (x,), shape, x.dtype if dtype is None else dtype, pull, memory, work)
+        return self.emit(value, (x,), shape, x.dtype if dtype is None else dtype, pull, memory, work, form=form)

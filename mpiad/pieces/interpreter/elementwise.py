@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from mpiad.pieces.interpreter import moves, slopes
-from mpiad.pieces.interpreter.code import RESULT, Code, Gives, NoRule, Pull, Shape, Variable
+from mpiad.pieces.interpreter.code import RESULT, Code, Form, Gives, NoRule, Pull, Shape, Variable
 from mpiad.transform import Care
 
 _BOOLEAN = np.dtype(bool)
 _ARITHMETIC = (np.add, np.subtract, np.multiply, np.divide)
+_FORMS = {ufunc: Form(ufunc.__name__) for ufunc in (*slopes.OF_REAL_NUMBERS, *slopes.TESTS)}
 
 
 def apply(code: Code, ufunc: Any, *operands: Variable, dtype: np.dtype | None = None) -> Variable:
@@ -19,13 +20,16 @@ def apply(code: Code, ufunc: Any, *operands: Variable, dtype: np.dtype | None = 
     first, last = operands[0], operands[-1]
     if dtype is None:
         dtype = np.promote_types(first.dtype, last.dtype)
+    if ufunc is np.divide and dtype.kind == "c" and last.dtype.char == dtype.char.lower():
+        # NumPy's own quotient of complex numbers does just this then, and is many times slower.
+        return apply(code, np.multiply, first, apply(code, np.reciprocal, last), dtype=dtype)
     if first.dtype != dtype or last.dtype != dtype:
         # NumPy converts an integer on the way.
         is_exact = ufunc in _ARITHMETIC and dtype.char in "dD" and dtype in (first.dtype, last.dtype)
         operands = tuple([x if is_exact and not x.is_inexact else moves.cast(code, x, dtype) for x in operands])
     shape = _broadcast(first.shape, last.shape)
     if ufunc in slopes.TESTS:
-        return code.emit(ufunc, operands, shape, _BOOLEAN)
+        return code.emit(ufunc, operands, shape, _BOOLEAN, form=_FORMS[ufunc])
     if dtype.kind == "f" and ufunc in slopes.STEPWISE:
         return code.emit(ufunc, operands, shape, dtype)
     if ufunc is np.multiply and first is last:
@@ -36,7 +40,7 @@ def apply(code: Code, ufunc: Any, *operands: Variable, dtype: np.dtype | None = 
     if ufunc is np.absolute and dtype.kind == "c":
         dtype = np.finfo(dtype).dtype
     pull = functools.partial(_pull, table[ufunc], ufunc in slopes.SINGULAR, operands, shape)
-    return code.emit(ufunc, operands, shape, dtype, pull)
+    return code.emit(ufunc, operands, shape, dtype, pull, form=_FORMS[ufunc])
 
 
 def integer_power(code: Code, x: Variable, exponent: int) -> Variable:
@@ -57,7 +61,7 @@ def integer_power(code: Code, x: Variable, exponent: int) -> Variable:
         return _multiplied(a, exponent) if exponent > 0 else 1 / _multiplied(a, -exponent)
 
     pull = functools.partial(_pull, (rising if exponent > 0 else falling,), exponent < 0, (x,), x.shape)
-    return code.emit(power, (x,), x.shape, x.dtype, pull)
+    return code.emit(power, (x,), x.shape, x.dtype, pull, form=Form("integer_power", exponent))
 
 
 def _multiplied(a: Any, times: int) -> Any:

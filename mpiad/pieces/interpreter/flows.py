@@ -14,7 +14,7 @@ _ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
 def useful_inputs(code: Code, seeded: Flags) -> Flags:
     useful = {x.slot for x in compress(code.outputs, seeded)}
-    for _, operands, result, pull, _, _, message, _ in reversed(code.instructions):
+    for _, operands, result, pull, _, _, message, _, _ in reversed(code.instructions):
         if message and message.sends:
             useful.add(operands[0].slot)
         elif pull and result.slot in useful:
@@ -24,7 +24,7 @@ def useful_inputs(code: Code, seeded: Flags) -> Flags:
 
 def sharing(code: Code, inputs: Sequence[transform.Sharing], members: tuple[int, ...]) -> list[transform.Sharing]:
     facts = [None, *inputs, *[None] * (len(code.variables) - len(inputs) - 1)]
-    for _, operands, result, pull, _, _, message, _ in code.instructions:
+    for _, operands, result, pull, _, _, message, _, _ in code.instructions:
         if pull or (message and result.is_inexact):
             fact = reduce(transform.shared_by_both, [facts[x.slot] for x in operands])
             if message and message.shared_at:
@@ -38,7 +38,7 @@ def sharing(code: Code, inputs: Sequence[transform.Sharing], members: tuple[int,
 
 def tail(code: Code, results: Sequence[int]) -> transform.Tail:
     reached, found = {code.outputs[number].slot for number in results}, set[str | int]()
-    for value, operands, result, _, _, _, message, origin in reversed(code.instructions):
+    for value, operands, result, _, _, _, message, origin, _ in reversed(code.instructions):
         if result.slot not in reached:
             continue
         if not message:

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from mpiad.pieces.cotangents import owned, wide
-from mpiad.pieces.interpreter.code import Code, Gives, Memory, NoRule, Pull, Shape, Variable
+from mpiad.pieces.interpreter.code import Code, Form, Gives, Memory, NoRule, Pull, Shape, Variable
 from mpiad.transform import Care
+
+_BROADCAST, _CAST, _RESHAPE, _WHERE = map(Form, ("broadcast", "cast", "reshape", "where"))
 
 
 def same(x: Any) -> Any:
@@ -40,6 +42,30 @@ def imag(code: Code, z: Variable) -> Variable:
     return code.linear(np.imag, z, z.shape, lambda bar: bar * -1j, Memory.VIEW, np.finfo(z.dtype).dtype)
 
 
+def to_pairs(code: Code, z: Variable) -> Variable:
+    """The real and the imaginary parts, along a new last axis."""
+    dtype = np.finfo(z.dtype).dtype
+    return code.linear(_pairs, z, (*z.shape, 2), lambda bar: _conjugated(_joined(bar)), Memory.VIEW, dtype)
+
+
+def from_pairs(code: Code, pairs: Variable) -> Variable:
+    dtype = np.promote_types(pairs.dtype, np.complex64)
+    return code.linear(_joined, pairs, pairs.shape[:-1], lambda bar: _pairs(_conjugated(bar)), Memory.VIEW, dtype)
+
+
+def _pairs(z: Any) -> Any:
+    return np.asarray(z, order="C")[..., None].view(z.real.dtype)
+
+
+def _joined(pairs: Any) -> Any:
+    return np.asarray(pairs, order="C").view(np.promote_types(pairs.dtype, np.complex64))[..., 0]
+
+
+def _conjugated(bar: Any) -> Any:
+    bar = np.asarray(bar, complex)
+    return np.conjugate(bar, out=bar if bar.flags.writeable else None)
+
+
 def cast(code: Code, x: Variable, dtype: np.dtype) -> Variable:
     """A complex number that is stored as a real one drops its imaginary part."""
     if x.dtype == dtype:
@@ -47,7 +73,9 @@ def cast(code: Code, x: Variable, dtype: np.dtype) -> Variable:
     if x.dtype.kind == "c" and dtype.kind not in "cb":
         return cast(code, real(code, x), dtype)
     back = np.real if dtype.kind == "c" and x.dtype.kind != "c" else same
-    return code.linear(lambda x: x.astype(dtype), x, x.shape, back, dtype=dtype)
+    return code.linear(
+        lambda x: x.astype(dtype), x, x.shape, back, dtype=dtype, form=_CAST if dtype.kind == "f" else None
+    )
 
 
 def promoted(code: Code, operands: Sequence[Variable]) -> list[Variable]:
@@ -58,7 +86,9 @@ def promoted(code: Code, operands: Sequence[Variable]) -> list[Variable]:
 def reshape(code: Code, x: Variable, shape: Shape) -> Variable:
     if x.shape == shape:
         return x
-    return code.linear(lambda x: x.reshape(shape), x, shape, lambda bar: bar.reshape(x.shape), Memory.VIEW)
+    return code.linear(
+        lambda x: x.reshape(shape), x, shape, lambda bar: bar.reshape(x.shape), Memory.VIEW, form=_RESHAPE
+    )
 
 
 def ravel(code: Code, x: Variable) -> Variable:
@@ -69,7 +99,7 @@ def broadcast(code: Code, x: Variable, shape: Shape) -> Variable:
     if x.size == math.prod(shape):
         return reshape(code, x, shape)
     back = functools.partial(summed_to, x.shape)
-    return code.linear(lambda x: np.broadcast_to(x, shape), x, shape, back, Memory.VIEW)
+    return code.linear(lambda x: np.broadcast_to(x, shape), x, shape, back, Memory.VIEW, form=_BROADCAST)
 
 
 def transpose(code: Code, x: Variable, order: Sequence[int]) -> Variable:
@@ -110,7 +140,8 @@ def sliced(code: Code, x: Variable, axis: int, start: int, stop: int) -> Variabl
         return total
 
     shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
-    return code.emit(lambda x: x[index], (x,), shape, x.dtype, lambda *_: Pull(added, (), Gives.TOTAL), Memory.VIEW)
+    pull, form = Pull(added, (), Gives.TOTAL), Form("slice", (axis, start))
+    return code.emit(lambda x: x[index], (x,), shape, x.dtype, lambda *_: pull, Memory.VIEW, form=form)
 
 
 def concatenate(code: Code, parts: Sequence[Variable], axis: int) -> Variable:
@@ -154,4 +185,4 @@ def where(code: Code, condition: Variable, a: Variable, b: Variable) -> Variable
 
         return Pull(chosen, (condition.slot,))
 
-    return code.emit(np.where, (condition, a, b), shape, a.dtype, pull)
+    return code.emit(np.where, (condition, a, b), shape, a.dtype, pull, form=_WHERE if a.is_inexact else None)

@@ -1,14 +1,17 @@
 """Instructions that read and write parts of an array. They and their derivatives cost the size of the part."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from mpiad.pieces.cotangents import owned, wide
-from mpiad.pieces.interpreter.code import Code, Gives, Memory, Pull, Shape, Variable
+from mpiad.pieces.interpreter.code import Code, Form, Gives, Memory, Pull, Shape, Variable
 from mpiad.transform import Care
+
+_GATHER, _SCATTER = Form("gather"), Form("scatter")
+_MOST = 0.75  # Of an array. A fused loop writes that much to a new one.
 
 
 class Box(Protocol):
@@ -28,29 +31,32 @@ class Box(Protocol):
     def shape(self) -> Shape: ...
 
 
-def _viewer(box: Box) -> Callable[[Any, Any], Any]:
+def _viewer(box: Box, fixed: Shape | None) -> Callable[[Any, Any], Any]:
     """From an array with the frame's shape and the starts to a view with the box's elements in order."""
     spans = [(size * step, step) for size, step in zip(box.sizes, box.steps)]
     flipped, order = box.flipped, box.order
 
-    def cut_any(whole: Any, starts: Any) -> Any:
-        return whole[(*[slice(at, at + span, step) for at, (span, step) in zip(starts.tolist(), spans)], ...)]
+    def index(starts: Sequence[int]) -> tuple[Any, ...]:
+        return *[slice(at, at + span, step) for at, (span, step) in zip(starts, spans)], ...
 
-    def cut_matrix(whole: Any, starts: Any) -> Any:
-        """The commonest case, in half the time."""
-        (row, column), ((height, down), (width, across)) = starts.tolist(), spans
-        return whole[row : row + height : down, column : column + width : across]
+    known = None if fixed is None else index(fixed)
 
-    cut = cut_matrix if len(spans) == 2 else cut_any
+    def cut(whole: Any, starts: Any) -> Any:
+        return whole[known or index(starts.tolist())]
+
     if flipped:
         return lambda whole, starts: np.flip(cut(whole, starts), flipped).transpose(order)
     return cut if list(order) == sorted(order) else lambda whole, starts: cut(whole, starts).transpose(order)
 
 
+def _fixed(code: Code, starts: Variable) -> Shape | None:
+    return tuple(code.constants[starts.slot].tolist()) if starts.slot in code.constants else None
+
+
 def read_box(code: Code, x: Variable, starts: Variable, box: Box) -> Variable:
     """A small part is copied, so that it does not stop the array from being overwritten or freed."""
-    view, frame, shape, size = _viewer(box), box.frame, box.shape, math.prod(box.shape)
-    is_small = 2 * size < x.size
+    fixed = _fixed(code, starts)
+    view, frame, shape, is_small = _viewer(box, fixed), box.frame, box.shape, 2 * math.prod(box.shape) < x.size
 
     def read(x: Any, starts: Any) -> Any:
         part = view(x.reshape(frame), starts)
@@ -68,11 +74,14 @@ def read_box(code: Code, x: Variable, starts: Variable, box: Box) -> Variable:
     def pull(number: int, care: Care) -> Pull:
         return Pull(added, (starts.slot,), Gives.TOTAL)
 
-    return code.emit(read, (x, starts), shape, x.dtype, pull, Memory.NEW if is_small else Memory.VIEW, size)
+    if is_small:
+        return code.emit(read, (x, starts), shape, x.dtype, pull)
+    form = None if fixed is None else Form("box", (box, fixed))
+    return code.emit(read, (x, starts), shape, x.dtype, pull, Memory.VIEW, form=form)
 
 
 def write_box(code: Code, x: Variable, update: Variable, starts: Variable, box: Box) -> Variable:
-    view, frame = _viewer(box), box.frame
+    view, frame = _viewer(box, fixed := _fixed(code, starts)), box.frame
 
     def write(x: Any, update: Any, starts: Any) -> Any:
         whole = x.reshape(frame)
@@ -91,7 +100,10 @@ def write_box(code: Code, x: Variable, update: Variable, starts: Variable, box: 
     def pull(number: int, care: Care) -> Pull:
         return Pull(written, (starts.slot,)) if number else Pull(left, (starts.slot,), Gives.SAME)
 
-    return code.emit(write, (x, update, starts), x.shape, x.dtype, pull, Memory.OVERWRITES, update.size)
+    is_inside = fixed and update.size > _MOST * x.size and (frame, box.sizes) == (x.shape, update.shape)
+    is_plain = is_inside and max(box.steps) == 1 and box.shape == box.sizes and update.dtype == x.dtype
+    form = Form("write", (box, fixed)) if is_plain else None
+    return code.emit(write, (x, update, starts), x.shape, x.dtype, pull, Memory.OVERWRITES, update.size, form=form)
 
 
 def gather(code: Code, x: Variable, positions: Variable) -> Variable:
@@ -105,7 +117,7 @@ def gather(code: Code, x: Variable, positions: Variable) -> Variable:
     def pull(number: int, care: Care) -> Pull:
         return Pull(added, (positions.slot,), Gives.TOTAL)
 
-    return code.emit(_taken, (x, positions), positions.shape, x.dtype, pull)
+    return code.emit(_taken, (x, positions), positions.shape, x.dtype, pull, form=_GATHER)
 
 
 def scatter(code: Code, x: Variable, update: Variable, positions: Variable) -> Variable:
@@ -134,7 +146,8 @@ def scatter_add(code: Code, x: Variable, update: Variable, positions: Variable) 
     def pull(number: int, care: Care) -> Pull:
         return Pull(_taken, (positions.slot,)) if number else Pull(np.asarray, (), Gives.SAME)
 
-    return code.emit(add, (x, update, positions), x.shape, x.dtype, pull, Memory.OVERWRITES, update.size)
+    form = _SCATTER if update.shape == positions.shape and 2 * update.size >= x.size else None  # That copies `x`.
+    return code.emit(add, (x, update, positions), x.shape, x.dtype, pull, Memory.OVERWRITES, update.size, form=form)
 
 
 def accumulate(code: Code, terms: Variable, positions: Variable, size: int) -> Variable:
@@ -148,7 +161,7 @@ def accumulate(code: Code, terms: Variable, positions: Variable, size: int) -> V
     def pull(number: int, care: Care) -> Pull:
         return Pull(_taken, (positions.slot,))
 
-    return code.emit(summed, (terms, positions), (size,), terms.dtype, pull, work=terms.size)
+    return code.emit(summed, (terms, positions), (size,), terms.dtype, pull, work=terms.size, form=_SCATTER)
 
 
 def _taken(x: Any, positions: Any) -> Any:

@@ -8,9 +8,10 @@ import numpy as np
 
 from mpiad.pieces.cotangents import wide
 from mpiad.pieces.interpreter import moves
-from mpiad.pieces.interpreter.code import Code, NoRule, Pull, Shape, Variable
+from mpiad.pieces.interpreter.code import Code, Form, NoRule, Pull, Shape, Variable
 from mpiad.transform import Care
 
+_DOT = Form("sum")
 _LONGEST_SINGLE = 4096  # The most terms that are added in less than double precision.
 _WORTH_A_PATH = 100_000  # The multiplications from which `np.einsum` should look for the fastest order.
 
@@ -41,7 +42,22 @@ def _guarded(function: Callable[..., Any], care: Care) -> Callable[..., Any]:
     return guarded if care.guards_all else function
 
 
+def dot(code: Code, a: Variable, b: Variable) -> Variable:
+    """The sum of the products of two arrays with one shape."""
+    a, b = _inexact(code, (a, b))
+
+    def summed(x: Any, y: Any) -> Any:
+        return x.reshape(-1) @ y.reshape(-1)
+
+    def pull(number: int, care: Care) -> Pull:
+        return Pull(_guarded(np.multiply, care), ((a if number else b).slot,))
+
+    return code.emit(np.matmul if a.ndim == 1 else summed, (a, b), (), a.dtype, pull, work=a.size, form=_DOT)
+
+
 def matmul(code: Code, a: Variable, b: Variable) -> Variable:
+    if a.ndim == b.ndim == 1:
+        return dot(code, a, b)
     a, b = _inexact(code, (a, b))
     if a.ndim > 2 and b.ndim <= 2:
         rows = moves.reshape(code, a, (math.prod(a.shape[:-1]), a.shape[-1]))
@@ -53,13 +69,13 @@ def matmul(code: Code, a: Variable, b: Variable) -> Variable:
 
     def of_first(bar: Any, y: Any) -> Any:
         if b.ndim == 1:
-            return bar * y if a.ndim == 1 else bar[:, None] * y
+            return bar[:, None] * y
         part = _product(y, bar, dtype) if a.ndim == 1 else _product(bar, y.mT, dtype)
         return part if part.shape == a.shape else moves.summed_to(a.shape, part)
 
     def of_second(bar: Any, x: Any) -> Any:
         if a.ndim == 1:
-            return bar * x if b.ndim == 1 else x[:, None] * bar
+            return x[:, None] * bar
         part = _product(x.mT, bar, dtype)
         return part if part.shape == b.shape else moves.summed_to(b.shape, part)
 

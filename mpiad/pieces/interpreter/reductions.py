@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mpiad.pieces.interpreter import slopes
-from mpiad.pieces.interpreter.code import RESULT, Code, NoRule, Pull, Shape, Variable
+from mpiad.pieces.interpreter.code import RESULT, Code, Form, NoRule, Pull, Shape, Variable
 from mpiad.transform import Care
 
 Axis = int | Sequence[int] | None
@@ -32,7 +32,7 @@ def total(code: Code, x: Variable, axis: Axis = None, *, keepdims: bool = False)
         # A view saves a pass over memory, and takes longer to make than a small array.
         return np.broadcast_to(bar.reshape(kept), x.shape) if x.size > 4096 else np.full(x.shape, bar.reshape(kept))
 
-    return code.linear(summed, x, shape, spread, work=x.size)
+    return code.linear(summed, x, shape, spread, work=x.size, form=Form("sum", kept))
 
 
 def extreme(ufunc: Any, code: Code, x: Variable, axis: Axis = None, *, keepdims: bool = False) -> Variable:

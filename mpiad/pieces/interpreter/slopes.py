@@ -30,6 +30,14 @@ def _square(bar: Any, a: Any, care: Care) -> Any:
     return part
 
 
+def _of_divisor(bar: Any, b: Any, y: Any, care: Care) -> Any:
+    """A dividend of zero wins over an undecided cotangent, which still reaches that dividend if it can move."""
+    part = -(bar * y) / b
+    if care is Care.WATCHFUL and (is_undecided := np.isnan(bar)).any():
+        return np.where(is_undecided & (y == 0), 0, part)
+    return part
+
+
 def _absolute(bar: Any, a: Any, care: Care) -> Any:
     is_complex = a.dtype.kind == "c"
     part = bar * (a.conjugate() / np.where(a == 0, 1, abs(a))) if is_complex else np.where(a >= 0, bar, -bar)
@@ -93,7 +101,7 @@ OF_ALL_NUMBERS: dict[Any, tuple[Slope, ...]] = {
     np.positive: (same,),
     np.conjugate: (lambda bar: np.conjugate(bar),),
     np.multiply: (lambda bar, b: bar * b, lambda bar, a: bar * a),
-    np.divide: (lambda bar, b: bar / b, lambda bar, b, y: -(bar * y) / b),
+    np.divide: (lambda bar, b: bar / b, _of_divisor),
     np.reciprocal: (lambda bar, a, y: bar / a * -y,),
     np.square: (_square,),
     np.absolute: (_absolute,),

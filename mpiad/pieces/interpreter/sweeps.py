@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from mpiad.pieces.cotangents import plus, shared
-from mpiad.pieces.interpreter.code import RESULT, TAPE, Code, Gives, Instruction, Memory
+from mpiad.pieces.interpreter.code import RESULT, TAPE, Code, Gives, Instruction, Memory, Variable
+from mpiad.pieces.interpreter.fused import Group
 from mpiad.pieces.piece import Flags, Halves, InPlace, Repeatable, never_reversed
 from mpiad.transform import Care
 
@@ -19,7 +20,9 @@ _Reader = Callable[[Sequence[Any]], Sequence[Any]]  # From all values to some.
 _Forward = tuple[Callable[..., Any], _Reader, int, list[int]]
 # The slot that it adds to, a pull's function and what it reads, and what it gives.
 _Pull = tuple[int, Callable[..., Any], _Reader, Gives | None]
-_Backward = tuple[int, bool, list[_Pull]]  # A result's slot, whether it is a message's, and the pulls.
+# A result's slot, whether it is a message's, and the pulls. Or else a group's reverse loop, and what that reads.
+_Backward = tuple[int, bool, list[_Pull]] | tuple[None, Callable[..., None], _Reader]
+Order = Sequence[Instruction | Group]  # All of a code's instructions, in an order in which they can run.
 
 _NEW, _SAME, _TOTAL = Gives.NEW, Gives.SAME, Gives.TOTAL
 _SHARED = None  # As `SAME`, where a later pull gets the same cotangent.
@@ -28,15 +31,15 @@ _WORTH_FREEING = 512  # Elements.
 _NOTHING = itemgetter(slice(0))
 
 
-def halves(code: Code, active: Flags, seeded: Flags, care: Care) -> Halves:
-    reverse = _Reverse(code, active, seeded, care)
-    forward = _Sweep(code, list(reverse.kept))
+def halves(code: Code, order: Order, active: Flags, seeded: Flags, care: Care) -> Halves:
+    reverse = _Reverse(code, order, active, seeded, care)
+    forward = _Sweep(code, order, list(reverse.kept))
     return forward.halves(forward.with_tape)._replace(reverse=reverse.run)
 
 
-def forward_only(code: Code) -> Halves:
+def forward_only(code: Code, order: Order) -> Halves:
     """Its messages go on no tape."""
-    forward = _Sweep(code, [])
+    forward = _Sweep(code, order, [])
     return forward.halves(lambda tape, inputs: forward.run(0, inputs))
 
 
@@ -47,7 +50,7 @@ def _reader(slots: Sequence[int]) -> _Reader:
 
 
 class _Reverse:
-    def __init__(self, code: Code, active: Flags, seeded: Flags, care: Care) -> None:
+    def __init__(self, code: Code, order: Order, active: Flags, seeded: Flags, care: Care) -> None:
         self.kept: dict[int, int] = {}  # For each slot that a pull reads, its place after the tape.
         self._care, self._slots = care, len(code.variables)
         self._active = [x.slot for x in compress(code.inputs, active)]
@@ -55,7 +58,12 @@ class _Reverse:
         moving, reached = _moving(code, self._active), set(self._given)
         self._given += self._active
         self._steps: list[_Backward] = []
-        for instruction in reversed(code.instructions):
+        for instruction in reversed(order):
+            if isinstance(instruction, Group):
+                reads, targets, run = instruction.reverse(moving, reached, care)
+                reached.update(targets)
+                self._steps.append((None, run, self._keeping(reads, TAPE)))
+                continue
             result = instruction.result.slot
             if message := instruction.message:
                 target, read = instruction.operands[0].slot, self._keeping(message.reads, result)
@@ -93,7 +101,11 @@ class _Reverse:
         for slot, bar in zip(self._given, given):
             bars[slot] = bar if bars[slot] is None else plus(bars[slot], bar)
         given.clear()
-        for result, is_message, pulls in self._steps:
+        for step in self._steps:
+            if step[0] is None:
+                step[1](bars, step[2](values))
+                continue
+            result, is_message, pulls = step
             bar, bars[result] = bars[result], None
             if is_message:
                 bars[TAPE] = None
@@ -127,7 +139,7 @@ def _moving(code: Code, active: list[int]) -> set[int]:
 
 
 class _Sweep:
-    def __init__(self, code: Code, kept: list[int]) -> None:
+    def __init__(self, code: Code, order: Order, kept: list[int]) -> None:
         self._code, self._kept, self._outputs = code, kept, [x.slot for x in code.outputs]
         self._keep, self._give = _reader(kept), _reader(self._outputs)
         self._rest = list(map(code.constants.get, range(1 + len(code.inputs), len(code.variables))))
@@ -137,25 +149,14 @@ class _Sweep:
                 owners[instruction.result.slot] = owners[instruction.operands[0].slot]
         self._overwritten: set[int] = set()
         self._messages: set[int] = set()  # The slots of their results.
-        self._steps = self._planned()
+        self._steps = self._planned(order)
 
-    def _planned(self) -> list[_Forward]:
-        owners, steps = self._owners, []
+    def _planned(self, order: Order) -> list[_Forward]:
+        owners, steps = self._owners, list[_Forward]()
         needed = {TAPE, *self._kept, *self._outputs}
         busy = {*[owners[slot] for slot in needed], *self._code.constants}
-        for value, operands, (result, shape, _), _, memory, _, message, _ in reversed(self._code.instructions):
-            if message:
-                self._messages.add(result)
-            elif result not in needed:
-                continue
-            slots = [x.slot for x in operands]
-            if memory is _OVERWRITES:
-                first = slots[0]
-                busy.update([owners[slot] for slot in slots[1:]])
-                if owners[first] == first and first not in busy and shape:
-                    self._overwritten.add(first)
-                else:
-                    value = functools.partial(_on_a_copy, value)
+
+        def add(value: Callable[..., Any], operands: Sequence[Variable], result: int) -> None:
             dying = []
             for x in operands:
                 if x.slot not in needed:
@@ -163,7 +164,29 @@ class _Sweep:
                     busy.add(owners[x.slot])
                     if x.shape and x.size >= _WORTH_FREEING:
                         dying.append(x.slot)
-            steps.append((value, _reader(slots), result, dying))
+            steps.append((value, _reader([x.slot for x in operands]), result, dying))
+
+        for instruction in reversed(order):
+            if isinstance(instruction, Group):
+                if wanted := [slot for slot in instruction.members if slot in needed]:
+                    # The list of its results waits in the slot of the first, which is filled last.
+                    steps += [(itemgetter(n), _reader(wanted[:1]), slot, []) for n, slot in enumerate(wanted)]
+                    loop = instruction.forward(wanted)
+                    add(loop.run, loop.operands, wanted[0])
+                continue
+            value, operands, (result, shape, _), _, memory, _, message, _, _ = instruction
+            if message:
+                self._messages.add(result)
+            elif result not in needed:
+                continue
+            if memory is _OVERWRITES:
+                first = operands[0].slot
+                busy.update([owners[x.slot] for x in operands[1:]])
+                if owners[first] == first and first not in busy and shape:
+                    self._overwritten.add(first)
+                else:
+                    value = functools.partial(_on_a_copy, value)
+            add(value, operands, result)
         return steps[::-1]
 
     def halves(self, sweep: Callable[..., Any]) -> Halves:
