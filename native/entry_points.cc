@@ -20,6 +20,9 @@ ffi::Error OnCuda(CUstream_st* stream, ffi::RemainingArgs args, ffi::RemainingRe
   return Run(body, memory, args, rets, attrs);
 }
 
+// Its result is its operand's memory. See mpiad/transform/fences.py.
+ffi::Error Fence(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) { return ffi::Error::Success(); }
+
 }  // namespace
 }  // namespace mpiad
 
@@ -33,3 +36,4 @@ ffi::Error OnCuda(CUstream_st* stream, ffi::RemainingArgs args, ffi::RemainingRe
                     xla::ffi::Ffi::Bind().Ctx<xla::ffi::PlatformStream<CUstream_st*>>())
 
 MPIAD_FOR_EACH_HANDLER(MPIAD_ENTRY_POINTS)
+MPIAD_ENTRY_POINT(mpiad_fence, mpiad::Fence, xla::ffi::Ffi::Bind())

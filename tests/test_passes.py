@@ -12,6 +12,7 @@ from support import above, assert_gradient, below, comm, left, random, rank, rig
 
 import mpiad
 from mpiad import compat, ops, transform
+from mpiad.runtime import compiling
 from mpiad.transform import slices
 
 INNER = slice(1, -1)
@@ -151,3 +152,28 @@ def test_a_failed_fused_call_takes_back_its_receive():
     with pytest.raises(mpiad.Error, match="no rank 7"):
         mpiad.grad(jax.jit(fn))(x, 7)
     np.testing.assert_array_equal(mpiad.grad(jax.jit(fn))(x, 0), x)
+
+
+def unrolled(x, steps):
+    for _ in range(steps):
+        x = 0.5 * (x + x * ops.sendrecv(x, x, 0, 0))
+    return x.sum()
+
+
+def test_the_code_for_an_unrolled_loop_of_messages_is_linear_in_its_length(monkeypatch):
+    def instructions(steps):
+        made.clear()
+        x = random(4).astype(np.float32) / 40
+        expected = jax.grad(lambda x: lax.fori_loop(0, steps, lambda _, x: 0.5 * (x + x * x), x).sum())(x)
+        np.testing.assert_allclose(mpiad.grad(unrolled)(jnp.asarray(x), steps), expected, rtol=1e-4)
+        return np.array([executable.as_text().count(" = ") for executable in made])
+
+    made, compile = [], compiling._through_the_cache
+    monkeypatch.setattr(compiling, "_through_the_cache", lambda *args: made.append(compile(*args)) or made[-1])
+    assert (instructions(60) < 3.8 * instructions(20)).tolist() == [True, True]
+
+
+@pytest.mark.parametrize(("steps", "has_fences"), [(6, False), (40, True)])
+def test_a_loop_has_fences_only_if_its_body_is_long(steps, has_fences):
+    program = adjoint(lambda x: lax.map(lambda row: unrolled(row, steps), x).sum(), jnp.ones((50, 4)))
+    assert ("mpiad_fence" in names(program)) == has_fences

@@ -15,6 +15,7 @@ from mpiad.rules import FUSABLE, FUSED, KINDS, RULES, Step
 from mpiad.rules.agreement import checksums
 from mpiad.rules.table import Rule
 from mpiad.runtime import failure, native
+from mpiad.transform import FENCE
 
 _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 # Mirrors `Fields` in native/frame.h.
@@ -34,6 +35,8 @@ def install() -> None:
             # A cached lowering would not see which operands are constants.
             mlir.register_lowering(primitive, lower, platform=platform, cacheable=False)
         primitive.def_impl(functools.partial(_run_eagerly, primitive))
+    jax.ffi.register_ffi_target(FENCE.name, jax.ffi.pycapsule(native.library().mpiad_fence), platform="cpu")
+    mlir.register_lowering(FENCE, jax.ffi.ffi_lowering(FENCE.name, operand_output_aliases={0: 0}), platform="cpu")
 
 
 def _target(primitive: Primitive) -> str:

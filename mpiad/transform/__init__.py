@@ -4,6 +4,7 @@ from mpiad.transform.activity import useful_inputs
 from mpiad.transform.adjoint import Adjoint, Wanted
 from mpiad.transform.checkpoints import size_of, too_large
 from mpiad.transform.dataflow import coarsest_epsilon, communicators, equations
+from mpiad.transform.fences import FENCE
 from mpiad.transform.fingerprint import fingerprint
 from mpiad.transform.fusion import Fusion
 from mpiad.transform.kinks import is_a_report, treated
@@ -14,6 +15,7 @@ from mpiad.transform.shortcuts import first_shortcut
 from mpiad.transform.tail import Tail, describe, tails
 
 __all__ = [
+    "FENCE",
     "Adjoint",
     "Care",
     "Fusion",

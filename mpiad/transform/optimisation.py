@@ -4,7 +4,7 @@ import math
 
 from mpiad import compat
 from mpiad.compat import Program, Scan, While
-from mpiad.transform import fusion, slices
+from mpiad.transform import fences, fusion, slices
 from mpiad.transform.dataflow import equations, largest_array
 
 
@@ -12,7 +12,7 @@ def optimised(program: Program) -> Program:
     """Each pass takes time, so it runs only where it can gain some."""
     if max(map(largest_array, equations(program)), default=0) >= slices.SMALLEST:
         program = slices.Slices().rewritten(program)
-    return fusion.Fusion().rewritten(program) if fusion.is_worthwhile(program) else program
+    return fences.fenced(fusion.Fusion().rewritten(program) if fusion.is_worthwhile(program) else program)
 
 
 def work(program: Program) -> float:
