@@ -11,6 +11,7 @@ from mpi4py import MPI
 from support import comm, left, line_of, random, rank, right
 
 import mpiad
+from mpiad.gradient.evaluation import Evaluation
 
 W = np.array([1.0, 2.0, 3.5, 5.0])
 ZEROS, ONES = np.zeros(4), np.ones(4)
@@ -124,6 +125,23 @@ def test_the_other_modes_agree(name):
     replayed = local(mpiad.grad, fn, jit=True)
     for _ in range(2):
         np.testing.assert_allclose(replayed(x), expected, rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.parametrize("front_end", [np, jnp], ids=["recorded", "traced"])
+def test_a_kink_at_a_zero_dividend_is_none_for_the_divisor(front_end, monkeypatch):
+    def speeds(depth, momentum):
+        return (W * (abs(momentum / depth) + front_end.maximum(momentum / depth, 0) + depth**2)).sum()
+
+    def is_smooth(depth, momentum):
+        return (W * (abs(momentum / depth) - 2 * front_end.maximum(momentum / depth, 0))).sum()
+
+    cares, wanted = [], Evaluation.wanted
+    monkeypatch.setattr(Evaluation, "wanted", lambda *args: cares.append(args[-1]) or wanted(*args))
+    monkeypatch.setattr("mpiad.pieces.choosing.repays", lambda *_: True)
+    depth, momentum = front_end.asarray(W), front_end.asarray([0.0, 0.0, 7.0, 0.0])
+    np.testing.assert_allclose(local(mpiad.grad, speeds)(depth, momentum), 2 * W**2 - [0, 0, 4, 0], rtol=1e-6)
+    assert len(cares) == 1, "the gradient was taken again"
+    np.testing.assert_allclose(local(mpiad.grad, is_smooth, 1)(depth, momentum), -ONES, rtol=1e-3)
 
 
 def test_a_replay_that_meets_a_kink_for_the_first_time():

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 
 from mpiad import compat
 from mpiad.compat import Call
@@ -37,6 +37,10 @@ def bind_safely(eqn: JaxprEqn, operands: Sequence[Any], care: Care) -> list[Any]
     if not eqn.outvars or not has_derivative(eqn.outvars[0]):
         return slopes.bind(eqn, operands)
     if care is Care.WATCHFUL:
+        if name == "div" and not isinstance(eqn.invars[1], Literal):
+            a, b = operands
+            is_flat = (a == 0) & (jnp.abs(b) > 0)
+            operands = [a, _divisor(jnp.broadcast_to(b, is_flat.shape), is_flat)]
         return [_square(operands[0])] if _is_square(eqn) else slopes.bind(eqn, operands)
     is_singular = name in _SINGULAR or (name == "integer_pow" and eqn.params["y"] < 0)
     if is_singular or (care.guards_all and name in _SPREADING):
@@ -81,6 +85,15 @@ def _square(x: Any) -> Any:
     return x * x
 
 
+@jax.custom_vjp
+def _divisor(b: Any, is_flat: Any) -> Any:
+    """That of a zero has no slope, as the depth has none in `abs(momentum / depth)` at rest.
+
+    An undecided cotangent still reaches the dividend, and so raises its alarm if that can move.
+    """
+    return b
+
+
 @jax.custom_jvp
 def _cleared(x_bar: Any, is_flat: Any) -> Any:
     return jnp.where(is_flat, 0, x_bar)
@@ -91,5 +104,6 @@ def _square_backward(x: Any, y_bar: Any) -> tuple[Any]:
 
 
 _square.defvjp(lambda x: (x * x, x), _square_backward)
-# The second derivative of a square is not zero, so there the NaN must pass.
+_divisor.defvjp(lambda b, is_flat: (b, is_flat), lambda is_flat, bar: (_cleared(bar, is_flat & jnp.isnan(bar)), None))
+# The second derivatives of a square and of a quotient are not zero, so there the NaN must pass.
 _cleared.defjvp(lambda operands, dots: (_cleared(*operands), dots[0]))
