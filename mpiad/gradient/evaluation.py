@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mpiad import compat
 from mpiad.errors import Error, Site, located
 from mpiad.gradient import agreement, audit, coarse, convergence, objective, ties, traced
 from mpiad.gradient.arguments import Invocation, Objective, like, refuse_transformations
@@ -60,6 +61,10 @@ class Evaluation:
         self.shortcut: Site | None = next(filter(None, shortcuts), None) if can_move() else None
         self.has_moved = False  # Whether a derivative has met a kink or a singular point.
         self.care = Care.WATCHFUL if can_move() else Care.PLAIN
+
+    @property
+    def jaxpr(self) -> compat.Program:
+        return Compiled.of(self.captured).program
 
     def value_and_grad(self, chosen: Objective) -> tuple[Any, Any, list[Any]]:
         """The objective, the auxiliary data, and a gradient for each differentiated argument."""
