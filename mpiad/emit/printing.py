@@ -21,7 +21,6 @@ from mpiad.emit.variables import identifier
 from mpiad.errors import Error, located
 from mpiad.gradient.arguments import Objective
 from mpiad.gradient.capture import private_twins
-from mpiad.gradient.compiled import Compiled
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.rules import RULES, Communicator
 from mpiad.runtime.team import Label, Team
@@ -32,11 +31,10 @@ def printed(
     evaluation: Evaluation, objective: Objective, title: str, given: Sequence[Parameter], returned: int | Sequence[int]
 ) -> AdjointSource:
     """The gradient is computed first, with all its checks, and the module has to reproduce it."""
-    team, captured, compiled = evaluation.team, evaluation.captured, evaluation.compiled
-    assert isinstance(compiled, Compiled)
+    team, captured = evaluation.team, evaluation.captured
     value, _, gradients = evaluation.value_and_grad(objective)
     care, gradients = evaluation.by_convention(gradients)
-    program, is_recorded = compiled.program, captured.real is not None
+    program, is_recorded = evaluation.jaxpr, captured.real is not None
     constants = captured.inputs[len(evaluation.invocation.leaves) :]
     with team.together(), captured.semantics():
         for loss in filter(None, captured.losses):
@@ -74,7 +72,7 @@ def printed(
     wanted = {n for parameter in given if parameter.role == "differentiated" for n in parameter.leaves}
     order = [n for position in np.atleast_1d(returned) for n in given[position].leaves if n in wanted]
     expected = jax.tree.leaves(gradients)
-    _verify(team, source, given, [value, *(expected[n] for n in order)], compiled.epsilon)
+    _verify(team, source, given, [value, *(expected[n] for n in order)], evaluation.epsilon)
     return source
 
 
