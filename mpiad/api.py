@@ -130,7 +130,7 @@ def vjp(
         # This refuses a linear solve that needs an argument to be the same on all ranks.
         with evaluation.team.together():
             local = [not flag for flag in evaluation.invocation.is_replicated]
-            evaluation.compiled.sharing(local, evaluation.team.members)
+            evaluation.chain.sharing(local, evaluation.team.members)
     output, aux, reverse = evaluation.vjp()
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:

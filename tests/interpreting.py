@@ -13,7 +13,6 @@ import numpy as np
 from jax.extend.core import Literal
 
 from mpiad import compat, transform
-from mpiad.gradient import compiled
 from mpiad.pieces import staged
 from mpiad.transform import slices
 
@@ -157,8 +156,8 @@ def quickly(is_compiled=False, has_slices_pass=False):
     with contextlib.ExitStack() as stack:
         if has_slices_pass:
             stack.enter_context(mock.patch.object(slices, "SMALLEST", 2))
-        for module in () if is_compiled or _IS_COMPILED else (compiled, staged):
-            stack.enter_context(mock.patch.object(module, "compile_ahead", _interpreted))
+        if not is_compiled and not _IS_COMPILED:
+            stack.enter_context(mock.patch.object(staged, "compile_ahead", _interpreted))
         stack.enter_context(mock.patch("mpiad.runtime.compiling._LEAST_WORK", np.inf))
         stack.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(1_000_000)  # Tracing makes many objects and little garbage.

@@ -11,7 +11,7 @@ from support import comm, left, rank, right
 
 import mpiad
 from mpiad import ops
-from mpiad.gradient import compiled
+from mpiad.pieces import staged
 from mpiad.recorder import cutting
 from mpiad.runtime import communicators, native
 
@@ -39,7 +39,7 @@ def holdings():
 
 
 def programs():
-    return len(compiled._programs), cutting._piece.cache_info().misses
+    return len(staged._programs), cutting._piece.cache_info().misses
 
 
 def settled(step):

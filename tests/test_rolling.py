@@ -19,8 +19,7 @@ from mpiad.transform.dataflow import equations
 
 def record(fn, x, *rest):
     captured = capture(Team.of(None), Invocation.of(fn, (x, *rest), {}, [0]), "jvp")
-    with captured.semantics():
-        return captured, captured.program.stage()
+    return captured, captured.program.staged.program
 
 
 def assert_rolled_and_in_pieces(fn, x):
@@ -162,8 +161,7 @@ def rolled_with_guards(monkeypatch, fn, x, *rest):
         patch.setattr(recording.Recorder, "_recording", whole)
         patch.setattr(recording, "Session", lambda in_pieces, **_: Session(in_pieces, keeps_guards=True))
         captured = capture(Team.of(None), Invocation.of(fn, (x, *rest), {}, [0]), "grad")
-    with captured.semantics():
-        return captured, captured.program.stage()
+    return captured, captured.program.staged.program
 
 
 @pytest.mark.parametrize("fn", [limited_by_the_fastest_wave, with_stages_between_the_tests, checked_and_reported])
@@ -182,7 +180,7 @@ def test_a_new_input_or_new_passive_data_needs_no_new_program():
     def fn(u, measured):
         return np.sum((in_place(u, 8) - measured) ** 2)
 
-    first, second = (record(fn, random(7, seed=seed), random(3, seed=seed))[0].program.key for seed in (0, 1))
+    first, second = (record(fn, random(7, seed=seed), random(3, seed=seed))[0].program.staged for seed in (0, 1))
     assert first == second
 
 

@@ -286,7 +286,7 @@ def test_custom_rules_and_the_numbers_of_a_jitted_function_do_not_compile_again(
         return lambda x: jax.nn.relu(rounded(x))
 
     def key(fn, *args):
-        return capture.trace(Invocation.of(fn, (jnp.array(1.0), *args), {}, [0])).program.key
+        return capture.trace(Invocation.of(fn, (jnp.array(1.0), *args), {}, [0])).program.staged
 
     product = jax.jit(lambda x, k: k * x)
     assert key(with_slope(2.0)) == key(with_slope(2.0))

@@ -1,4 +1,4 @@
-"""Getting a jaxpr from the user's function, by tracing it or by recording it."""
+"""Getting a chain from the user's function, by tracing it or by recording it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -13,8 +13,8 @@ from mpiad.errors import Error, Site, located, without_own_frames
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.probing import Probing
 from mpiad.gradient.ties import Side
-from mpiad.pieces import Chain
-from mpiad.recorder import Loss, Probe, Recorder, Recording, Whole, is_representable, numpy_semantics
+from mpiad.pieces import Chain, Staged
+from mpiad.recorder import Loss, Probe, Recorder, Recording, is_representable, numpy_semantics
 from mpiad.recorder.outside import Witness
 from mpiad.rules import Communicator
 from mpiad.runtime import backend, communicators
@@ -41,7 +41,7 @@ class Run(NamedTuple):
 class Captured:
     """The program takes the invocation's leaves and then passive inputs. Its first results are the output's leaves."""
 
-    program: Chain | Whole
+    program: Chain
     inputs: list[Any]
     losses: list[Loss | None]  # For each input.
     outputs: list[jax.ShapeDtypeStruct]
@@ -238,7 +238,7 @@ def trace(invocation: Invocation, keeps_numbers: bool = False) -> Captured:
         return jax.tree.unflatten(aux_structure, leaves)
 
     return Captured(
-        program=Whole((transform.fingerprint(program), count, jax.enable_x64.value), lambda: program),
+        program=Chain.of(Staged.of((transform.fingerprint(program), count, jax.enable_x64.value), lambda: program)),
         inputs=[*invocation.leaves, *closed.consts],
         losses=[None] * (count + len(closed.consts)),
         outputs=outputs,

@@ -57,7 +57,7 @@ class _Checker:
             self._evaluation = Evaluation(team, invocation.spared(), options)
         value, _, gradients = self._evaluation.value_and_grad(chosen)
         self._value, self._gradients = float(value), jax.tree.leaves(gradients)
-        self._epsilon = max(team.gather(self._evaluation.compiled.epsilon))
+        self._epsilon = self._evaluation.epsilon
         self._directions = list(map(self._direction, range(len(self._gradients))))
 
     def verdict(self) -> Check:

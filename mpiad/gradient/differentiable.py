@@ -19,11 +19,10 @@ from mpiad.errors import Error, Site, blaming, located, user_site
 from mpiad.gradient import objective, staged
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.capture import Captured, trace
-from mpiad.gradient.compiled import Compiled, remembered
 from mpiad.gradient.embedding import INTEGER, callback, collective_step
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.replicated import Item, flags
-from mpiad.recorder import Whole
+from mpiad.pieces import remembered
 from mpiad.runtime import communicators, waiting
 from mpiad.runtime.backend import PerRank
 from mpiad.runtime.mpi import MPI
@@ -58,8 +57,7 @@ def call(
         *(isinstance(x, jax.core.Tracer) and _is_inexact_array(x) for x in captured.inputs[count:]),
     )
     everyone, site = communicators.register(communicators.or_world(comm)), user_site()
-    assert isinstance(captured.program, Whole)
-    key = captured.program.key, captured.structure, chosen, everyone, shared, local, site
+    key = captured.program.staged, captured.structure, chosen, everyone, shared, local, site
     make = functools.partial(_Function, captured, chosen, everyone, comm, dict(shared), local, site)
     function = remembered(_functions.value, key, make)
     # With no operand at all, JAX could take the call for a constant.
@@ -86,15 +84,15 @@ class _Function:
         objective.check_output(captured, chosen, everyone.rank)
         self.chosen, self.everyone, self.shared, self.site = chosen, everyone, shared, site
         self.options = {"the call": "differentiable", "objective=": chosen, "jax_enable_x64": jax.enable_x64.value}
-        compiled, structure, returns = Compiled.of(captured), captured.structure, bool(captured.outputs)
-        program = compiled.program
+        chain, structure, returns = captured.program, captured.structure, bool(captured.outputs)
+        program = chain.staged.program
         self._jitted = jax.jit(lambda *inputs: jax.tree.unflatten(structure, compat.run(program, *inputs[:-1])))
         is_counted = returns and chosen in (None, "sum", "mean", everyone.rank)
 
         def weigh(*arrays: np.ndarray) -> list[int]:
             team, inputs = self.team(), arrays[: len(local)]
-            sharing = compiled.sharing(local, everyone.members)[0] if returns and chosen is None else None
-            weights = staged.choose(team, self.options, chosen, returns, sharing, compiled, inputs, len(local), shared)
+            sharing = chain.sharing(local, everyone.members)[0] if returns and chosen is None else None
+            weights = staged.choose(team, self.options, chosen, returns, sharing, chain, inputs, len(local), shared)
             objective.evaluate(team, weights, arrays[-1] if is_counted else None)
             return [staged.divisor(weights, team)]
 

@@ -14,13 +14,11 @@ from mpiad.errors import Error, Site, located
 from mpiad.gradient import agreement, audit, coarse, convergence, objective, ties, traced
 from mpiad.gradient.arguments import Invocation, Objective, like, refuse_transformations
 from mpiad.gradient.capture import Captured, capture, private_twins
-from mpiad.gradient.compiled import Compiled
 from mpiad.gradient.differences import Claim, Values
 from mpiad.gradient.limit import Derivative, can_move
 from mpiad.gradient.nearby import Neighbourhood
 from mpiad.gradient.probing import Probing
 from mpiad.gradient.settling import Compute, of_a_recording
-from mpiad.pieces import Chain
 from mpiad.rules import is_differentiable
 from mpiad.runtime.tape import Tape
 from mpiad.runtime.team import Team
@@ -42,20 +40,16 @@ class Evaluation:
         self.check_replicated(invocation.leaves)
         self.captured: Captured = source(team, invocation, options["the call"])
         invocation.check_after_run(team)
-        with team.together(), self.captured.semantics():
-            program = self.captured.program
-            self.compiled = program if isinstance(program, Chain) else Compiled.of(self.captured)
+        self.chain = self.captured.program
         # A recorded program's communicators are private already.
-        used = self.compiled.comms
+        used = self.chain.comms
         self.adjoint_comms = dict(zip(used, used)) if self.captured.is_recorded else private_twins(team, used)
         self.seeds: tuple[list[bool], list[Any]] = [], []  # The outputs that the objective seeds, and with what.
         self.outputs: list[Any] = []  # Their values.
         self.weights = objective.Weights([])
         self.unsummed: list[Any] = []  # The gradients before those of replicated leaves were summed.
-        shortcut = (
-            None if self.captured.is_recorded else Compiled.of(self.captured).first_shortcut(len(invocation.leaves))
-        )
-        epsilons, shortcuts = zip(*team.gather((self.compiled.epsilon, shortcut)))
+        shortcut = None if self.captured.is_recorded else self.chain.staged.shortcut(len(invocation.leaves))
+        epsilons, shortcuts = zip(*team.gather((self.chain.epsilon, shortcut)))
         self.epsilon: float = max(epsilons)
         # In a traced program, a decision that may skip work.
         self.shortcut: Site | None = next(filter(None, shortcuts), None) if can_move() else None
@@ -64,7 +58,7 @@ class Evaluation:
 
     @property
     def jaxpr(self) -> compat.Program:
-        return Compiled.of(self.captured).program
+        return self.chain.staged.program
 
     def value_and_grad(self, chosen: Objective) -> tuple[Any, Any, list[Any]]:
         """The objective, the auxiliary data, and a gradient for each differentiated argument."""
@@ -74,7 +68,7 @@ class Evaluation:
             # For a traced program, this also refuses a linear solve that needs an argument to be the same on all ranks.
             may_be_shared = (chosen is None or not captured.is_recorded) and team.size > 1
             local = [not shared for shared in self.invocation.is_replicated]
-            sharing = self.compiled.sharing(local, team.members)[0] if returns and may_be_shared else None
+            sharing = self.chain.sharing(local, team.members)[0] if returns and may_be_shared else None
         self.weights, self.unsummed = objective.choose(team, chosen, returns, sharing), []
         weights = self.weights
         is_in_doubt = weights.must_be_equal and not self._tails_agree()
@@ -137,14 +131,14 @@ class Evaluation:
             return results, reverse(bars)
         # The ranks have matched a recording's messages already, so both sweeps can be one executable.
         with self.team.together(), self.captured.semantics():
-            gradient = self.compiled.joined(self.wanted(seeded, care))
+            gradient = self.chain.joined(self.wanted(seeded, care))
         with self.captured.semantics():
             return cast(tuple[list[Any], list[Any]], self.new_tape().run(gradient, inputs, bars))
 
     def _sweep(self, inputs: list[Any], care: Care, seeded: list[bool]) -> tuple[list[Any], Callable[..., list[Any]]]:
         semantics, tape = self.captured.semantics, self.new_tape()
         with self.team.together(), semantics():
-            sweep, reverse = self.compiled.split(self.wanted(seeded, care))
+            sweep, reverse = self.chain.split(self.wanted(seeded, care))
         with semantics():
             results, kept = tape.run(sweep, inputs)
         if not self.captured.is_recorded:
@@ -211,7 +205,7 @@ class Evaluation:
     def check_shortcut(self, seeded: list[bool], claim: Callable[[Neighbourhood, Values], Claim]) -> None:
         """Against differences of the seeded outputs, if a traced program has a decision that may have skipped work."""
         if self.shortcut and not coarse.applies(self.epsilon):
-            care = Care.PINNED if Compiled.of(self.captured).reports else self.care
+            care = Care.PINNED if self.chain.staged.reports else self.care
 
             def outputs(leaves: list[Any]) -> list[Any]:
                 return list(compress(self._sweep(self._inputs_with(leaves), care, seeded)[0], seeded))
@@ -234,7 +228,7 @@ class Evaluation:
         return Wanted(active, tuple(seeded), care, self.invocation.budget)
 
     def _tails_agree(self) -> bool:
-        return len(set(self.team.gather(self.compiled.tail(self.captured.inputs, len(self.invocation.leaves))))) == 1
+        return len(set(self.team.gather(self.chain.tail(self.captured.inputs, len(self.invocation.leaves))))) == 1
 
     def check_replicated(self, leaves: Sequence[Any]) -> None:
         named = zip(self.invocation.names, leaves, self.invocation.is_replicated)

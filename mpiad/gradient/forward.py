@@ -9,7 +9,6 @@ import numpy as np
 
 from mpiad.gradient import audit
 from mpiad.gradient.arguments import Objective, like
-from mpiad.gradient.compiled import Compiled
 from mpiad.gradient.differences import Claim
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.limit import Derivative
@@ -28,8 +27,7 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
 
     def pushed(inputs: list[Any], care: Care) -> tuple[list[Any], list[Any]]:
         with team.together(), captured.semantics():
-            compiled, wanted = evaluation.compiled, evaluation.wanted(seeded, care)
-            forward = compiled.forward(wanted) if isinstance(compiled, Compiled) else compiled.tangent(wanted)
+            forward = evaluation.chain.tangent(evaluation.wanted(seeded, care))
             assert forward, "a call with no forward mode is refused as it is recorded"
         tape = evaluation.new_tape()
         with captured.semantics():
@@ -69,7 +67,7 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
     def run(dots: list[Any]) -> list[Any]:
         def products(inputs: list[Any], care: Care) -> list[Any]:
             with team.together(), captured.semantics():
-                product = Compiled.of(captured).second_order(evaluation.wanted(seeded, care))
+                product = evaluation.chain.staged.second_order(evaluation.wanted(seeded, care))
             with captured.semantics():
                 return list(evaluation.new_tape().run(product, inputs, bars, dots))
 

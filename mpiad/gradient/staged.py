@@ -17,10 +17,10 @@ from mpiad.errors import Error, Site, located, user_site
 from mpiad.gradient import agreement, forgotten, objective
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.capture import private_twins, trace
-from mpiad.gradient.compiled import Compiled
 from mpiad.gradient.embedding import INTEGER, callback, collective_step
 from mpiad.gradient.limit import can_move
 from mpiad.gradient.review import Subject, reviewed
+from mpiad.pieces import Chain
 from mpiad.runtime import communicators
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.tape import Tape
@@ -43,15 +43,16 @@ def value_and_grad(
 ) -> tuple[Any, Any, list[Any]]:
     """`undeclared` is the line that made the gradient function, if that did not pass `replicated=`."""
     captured, count, site = trace(invocation), len(invocation.leaves), user_site()
-    compiled, everyone, output = Compiled.of(captured), communicators.register(comm), next(iter(captured.outputs), None)
+    chain, everyone, output = captured.program, communicators.register(comm), next(iter(captured.outputs), None)
+    jaxpr = chain.staged.program
     objective.check_output(captured, chosen, comm.rank)
     is_counted = output is not None and chosen in (None, "sum", "mean", comm.rank)
     is_seeded = is_counted and output is not None and rules.is_differentiable(output.dtype)
-    seeded = [is_seeded and not position for position in range(len(compiled.program.out_avals))]
+    seeded = [is_seeded and not position for position in range(len(jaxpr.out_avals))]
     budget = invocation.budget
     active = [position < count for position in range(len(captured.inputs))]
     sharing = (
-        compiled.sharing([not flag for flag in invocation.is_replicated], everyone.members)
+        chain.sharing([not flag for flag in invocation.is_replicated], everyone.members)
         if output is not None
         else [None]
     )
@@ -65,8 +66,8 @@ def value_and_grad(
 
     def begin(*inputs: np.ndarray) -> tuple[int, int]:
         team = everyones_team()
-        weights = choose(team, options, chosen, output is not None, sharing[0], compiled, inputs, count, shared)
-        tape = Tape(team, private_twins(team, list(dict.fromkeys([everyone, *compiled.comms]))), budget)
+        weights = choose(team, options, chosen, output is not None, sharing[0], chain, inputs, count, shared)
+        tape = Tape(team, private_twins(team, list(dict.fromkeys([everyone, *chain.comms]))), budget)
         running[tape.number] = team, tape, weights
         return tape.number, divisor(weights, team)
 
@@ -111,12 +112,12 @@ def value_and_grad(
             functools.partial(
                 one_pass, transform.Adjoint(program, active, seeded, care, budget).split(), inputs[count:]
             )
-            for program, care in _programs(compiled)
+            for program, care in _programs(jaxpr)
         ]
         subject = Subject(
-            everyones_team, site, names, invocation.is_replicated, compiled.epsilon, compiled.first_shortcut(count)
+            everyones_team, site, names, invocation.is_replicated, chain.epsilon, chain.staged.shortcut(count)
         )
-        value, results, gradients = reviewed(subject, passes, list(inputs[:count]), compiled.program.out_avals, dtype)
+        value, results, gradients = reviewed(subject, passes, list(inputs[:count]), jaxpr.out_avals, dtype)
         if undeclared:  # Only a number's gradient is compared, so an array's can stay on its device.
             callback(check_shares, site, [], [*inputs[:count], *(x.ravel()[:1] for x in gradients)])
         return value, results, gradients
@@ -128,12 +129,12 @@ def value_and_grad(
     return value, captured.aux(outputs), jax.tree.unflatten(invocation.structure, gradients)
 
 
-def _programs(compiled: Compiled) -> list[tuple[compat.Program, Care]]:
+def _programs(jaxpr: compat.Program) -> list[tuple[compat.Program, Care]]:
     """For the first pass and for any other. Without kinks, roots and prints, one serves both."""
     cares = (Care.WATCHFUL, Care.PINNED) if can_move() else ()
-    programs = [(transform.treated(compiled.program, care), care) for care in cares]
-    is_plain = all(program is compiled.program for program, _ in programs)
-    return [(compiled.program, Care.PLAIN)] if is_plain else programs
+    programs = [(transform.treated(jaxpr, care), care) for care in cares]
+    is_plain = all(program is jaxpr for program, _ in programs)
+    return [(jaxpr, Care.PLAIN)] if is_plain else programs
 
 
 def choose(
@@ -142,7 +143,7 @@ def choose(
     chosen: Objective,
     returns: bool,
     sharing: transform.Sharing,
-    compiled: Compiled,
+    chain: Chain,
     inputs: Sequence[np.ndarray],
     arguments: int,
     shared: dict[str, int],
@@ -151,7 +152,7 @@ def choose(
     agreement.check_options(team, options | {"the front end": "traced (JAX), under a transformation"})
     agreement.check_replicated(team, {name: inputs[position] for name, position in shared.items()})
     weights = objective.choose(team, chosen, returns, sharing)
-    if weights.must_be_equal and len(set(team.gather(compiled.tail(inputs, arguments)))) > 1:
+    if weights.must_be_equal and len(set(team.gather(chain.tail(inputs, arguments)))) > 1:
         raise Error(located(_IN_DOUBT))
     return weights
 

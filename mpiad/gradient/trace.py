@@ -4,12 +4,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import numpy as np
 
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.capture import Captured, Run, side_of
-from mpiad.recorder import Whole, outside
+from mpiad.recorder import outside
 from mpiad.runtime.team import Team
 
 
@@ -90,9 +89,6 @@ class Trace:
 
 
 def _on_the_device(captured: Captured) -> list[Any]:
-    """The constants, with blanks before them. Pieces move their own."""
-    constants = captured.inputs[captured.given :]
+    """The constants, with blanks before them."""
     with captured.semantics():
-        return [None] * captured.given + (
-            jax.device_put(constants) if isinstance(captured.program, Whole) else constants
-        )
+        return [None] * captured.given + captured.program.placed(captured.inputs[captured.given :])

@@ -225,8 +225,8 @@ class _Call:
         self._replayed, self._reason, self._has_run = trace, reason_to_run, False
         # A path that depends on the data has to last a while before it is worth compiling as a whole.
         is_in_doubt = self.traces.has_strayed or trace.captured.guarded >= _MANY_GUARDED
-        if trace.replays >= 2 * is_in_doubt:
-            with self.statistics.timing("recording"):
+        with self.team.together(), self.statistics.timing("recording"):
+            if trace.replays >= 2 * is_in_doubt:
                 trace.compile_as_one()
 
         def run() -> Run:

@@ -1,7 +1,8 @@
-"""A recorded program as a chain of pieces that are called in turn. NumPy runs each until it is worth compiling.
+"""Every program that is differentiated is a chain of pieces, which are called in turn.
 
-What is compiled then depends only on the set of pieces, never on their order or number. So a new trip count or branch
-pattern costs nothing, where one executable for the whole program would have to be compiled again.
+A recording starts as many, and NumPy runs each until it is worth compiling. What is compiled then depends only on the
+set of pieces, never on their order or number, so a new trip count or branch pattern costs nothing. A traced function is
+one `Staged` piece, and so is a recording once it has been rolled up.
 """
 
 from mpiad.pieces.chain import Chain, Link
@@ -9,7 +10,7 @@ from mpiad.pieces.interpreted import Interpreted
 from mpiad.pieces.piece import Piece
 from mpiad.pieces.scalars import OPERATIONS, Decision, Load, Scalars, Store
 from mpiad.pieces.stack import Stack
-from mpiad.pieces.staged import Staged
+from mpiad.pieces.staged import Staged, remembered
 
 __all__ = [
     "OPERATIONS",
@@ -23,4 +24,5 @@ __all__ = [
     "Stack",
     "Staged",
     "Store",
+    "remembered",
 ]

@@ -1,16 +1,18 @@
-"""The pieces of one recording, and what can be known of them without running. Values live in numbered slots."""
+"""A program as a list of pieces, and what can be known of them without running. Values live in numbered slots."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from mpiad import transform
 from mpiad.pieces import choosing, tangents
 from mpiad.pieces.piece import Flags, Piece, Tangent
 from mpiad.pieces.running import Forward, Run, Step, Trail
+from mpiad.pieces.staged import Staged
 from mpiad.runtime import progress
 
 
@@ -23,6 +25,8 @@ class Link(NamedTuple):
 class Chain:
     """The program's inputs are the first slots. `is_active` says for each slot whether it can have a derivative."""
 
+    only: Staged | None = None  # The piece that takes all inputs and gives all outputs. It is called with no slots.
+
     def __init__(
         self, links: list[Link], types: list[tuple[Any, np.dtype]], is_active: list[bool], outputs: list[int]
     ) -> None:
@@ -31,6 +35,24 @@ class Chain:
         pieces = self._counts = Counter([link.piece for link in links])
         self.comms = list(dict.fromkeys(comm for piece in pieces for comm in piece.comms))
         self.epsilon = max([Piece.epsilon, *(piece.epsilon for piece in pieces)])
+
+    @staticmethod
+    def of(piece: Staged) -> "Chain":
+        """That of a traced function, or of a recording that has been rolled up."""
+        inputs, avals = len(piece.program.in_avals), [*piece.program.in_avals, *piece.program.out_avals]
+        link = Link(piece, tuple(range(inputs)), range(inputs, len(avals)))
+        chain = Chain([link], [(a.shape, a.dtype) for a in avals], [True] * len(avals), list(link.results))
+        chain.only = piece
+        return chain
+
+    @property
+    def staged(self) -> Staged:
+        assert self.only, "a call that needs one jaxpr is recorded as one"
+        return self.only
+
+    def placed(self, constants: list[Any]) -> list[Any]:
+        """Inputs that are to be given again and again. Several pieces move their own, as each sweep needs them."""
+        return list(jax.device_put(constants)) if self.only else constants
 
     def repays_as_one(self, operations: int, calls: int) -> bool:
         """Whether one program of this size is worth compiling in the chain's place, after so many calls."""
@@ -54,10 +76,12 @@ class Chain:
         return transform.describe(frozenset(found), inputs, arguments)
 
     def split(self, wanted: transform.Wanted) -> list[Callable[..., Any]]:
-        """As for a whole jaxpr: `(tape, inputs) -> (results, kept)` and `(tape, kept, bars) -> cotangents`.
+        """`(tape, inputs) -> (results, kept)` and `(tape, kept, bars) -> cotangents`.
 
         Like `joined` and `forward`, it compiles the pieces that have become worth it. So ask again for each call.
         """
+        if self.only:
+            return self.only.split(wanted)
         run = self._run(wanted)
 
         def reverse(tape: Any, trail: Trail, bars: list[Any]) -> list[Any]:
@@ -67,9 +91,14 @@ class Chain:
         return [run.sweep, reverse]
 
     def tangent(self, wanted: transform.Wanted) -> Tangent | None:
+        if self.only:
+            return self.only.tangent(wanted.active, wanted.seeded, wanted.care)
         return tangents.of_links(self._links, self._types, self._is_active, self._outputs, wanted)
 
     def joined(self, wanted: transform.Wanted) -> Callable[..., Any]:
+        """`(tape, inputs, bars) -> (results, cotangents)`."""
+        if self.only:
+            return self.only.joined(wanted)
         run = self._run(wanted)
 
         def gradient(tape: Any, inputs: list[Any], bars: list[Any]) -> tuple[list[Any], list[Any]]:

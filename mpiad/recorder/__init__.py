@@ -10,7 +10,7 @@ from mpiad.recorder.calls import returns_passive_copy
 from mpiad.recorder.decisions.probe import Probe, Series, closes_in, keep_halving
 from mpiad.recorder.decisions.statements import leaves_when_large, script_with_result
 from mpiad.recorder.operations import numpy_semantics
-from mpiad.recorder.recording import Recorder, Recording, Whole, entry_of, package_of
+from mpiad.recorder.recording import Recorder, Recording, entry_of, package_of
 from mpiad.recorder.registry import register
 from mpiad.recorder.session import is_representable, passive_copy
 from mpiad.recorder.solvers.implicit import implicit
@@ -23,7 +23,6 @@ __all__ = [
     "Recorder",
     "Recording",
     "Series",
-    "Whole",
     "closes_in",
     "entry_of",
     "implicit",

@@ -1,13 +1,13 @@
-"""Running a function once, for real, and staging what it did as a jaxpr."""
+"""Running a function once, for real, and making a chain of what it did."""
 
 import functools
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from types import FunctionType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ import numpy as np
 
 from mpiad import compat
 from mpiad.errors import Error, LostDerivative, Site, located, user_site
-from mpiad.pieces import Chain
+from mpiad.pieces import Chain, Staged
 from mpiad.recorder import guards, hooks, operations, rolling, sources, storage, unknown
 from mpiad.recorder.aliases import Aliases
 from mpiad.recorder.blocks import make_block
@@ -36,13 +36,6 @@ from mpiad.runtime.team import Team
 _LARGEST_WHOLE, _LARGEST_FOR_TANGENTS = 600, 4000  # Operations.
 
 
-class Whole(NamedTuple):
-    """A program as one jaxpr."""
-
-    key: Hashable  # Equal for equal programs.
-    stage: Callable[[], compat.Program]
-
-
 @dataclass
 class Recording:
     """The program takes the seeds, a witness's variables and then `constants`.
@@ -50,7 +43,7 @@ class Recording:
     It returns the outputs, and whether its guards hold.
     """
 
-    program: Chain | Whole
+    program: Chain
     constants: list[np.ndarray]
     losses: list[Loss | None]  # For each constant. The gradient is right only if it is zero for those with a loss.
     operands: list[tuple[Site, np.ndarray]]  # If asked for: each use of an inexact number or array that was captured.
@@ -78,7 +71,7 @@ class Recorder:
         self._has_solvers = False
 
     def needs_one_jaxpr(self) -> None:
-        """Call it before the run. Otherwise the program is a chain if it calls a solver or does not roll up."""
+        """Call it before the run. Otherwise the program has several pieces if it calls a solver or does not roll up."""
         self._session.is_one_jaxpr = True
 
     def seed_in_place(self, variable: Any) -> None:
@@ -201,7 +194,7 @@ class Recorder:
         if not may_last or not rolling.can_be_staged(pruned.entries):
             return pruned.in_pieces(facts)
         recording = pruned.in_pieces(facts)
-        return replace(recording, as_one_jaxpr=_Rollable(pruned, facts, cast(Chain, recording.program)))
+        return replace(recording, as_one_jaxpr=_Rollable(pruned, facts, recording.program))
 
 
 class _Facts(NamedTuple):
@@ -230,7 +223,7 @@ class _Pruned(NamedTuple):
     def packaged(self, rolled: list[Node], facts: _Facts) -> Recording:
         return self._recording(*_package(rolled, self.seeds, self.outputs), facts)
 
-    def _recording(self, program: Chain | Whole, constants: list[Value], facts: _Facts) -> Recording:
+    def _recording(self, program: Chain, constants: list[Value], facts: _Facts) -> Recording:
         data, losses = [np.asarray(value.data) for value in constants], [value.loss for value in constants]
         switches = [number for number, value in enumerate(constants) if value is self.switch]
         return Recording(program, data, losses, switches=switches, **facts._asdict())
@@ -282,7 +275,7 @@ def package_of(fn: Any) -> str | None:
     return sources.Swap(entry_of(fn)).package
 
 
-def _package(nodes: list[Node], seeds: list[Value], outputs: list[Value]) -> tuple[Whole, list[Value]]:
+def _package(nodes: list[Node], seeds: list[Value], outputs: list[Value]) -> tuple[Chain, list[Value]]:
     """Only the numbers that shape the program are part of it. Other constants may differ from call to call."""
     _, body, inputs, results = make_block(nodes, {})
     constants = [v for v in dict.fromkeys([*inputs, *outputs]) if v.data is not None and v.integers is None]
@@ -295,4 +288,6 @@ def _package(nodes: list[Node], seeds: list[Value], outputs: list[Value]) -> tup
         return [operations.concrete(values[number]) for number in returned]
 
     shapes = [jax.ShapeDtypeStruct(*type) for type in types]
-    return Whole((body, sources, types, returned), lambda: compat.trace(replay, *shapes)[0]), constants
+    with numpy_semantics():
+        staged = Staged.of((body, sources, types, returned), lambda: compat.trace(replay, *shapes)[0])
+    return Chain.of(staged), constants

@@ -186,7 +186,7 @@ def _read(process: Process, evaluation: Evaluation) -> None:
         process.lack(_UNPROVEN.format(site, what))
 
     inputs, outputs = evaluation.captured.inputs, evaluation.captured.outputs
-    gradient = evaluation.compiled.joined(evaluation.wanted([True] * len(outputs)))
+    gradient = evaluation.chain.joined(evaluation.wanted([True] * len(outputs)))
     program, _ = compat.trace(gradient, np.int32(0), inputs, outputs)
     known = [
         UNKNOWN if is_differentiable(x.dtype) else given for x, given in zip(program.in_avals[1:], [*inputs, *outputs])
