@@ -125,13 +125,8 @@ def vjp(
     """
     shared = items(replicated)
     team, invocation = _invocation(comm, fn, args, {}, range(len(args)), shared, has_aux)
-    evaluation = Evaluation(team, invocation, _options("vjp", None, shared, args))
-    if evaluation.invocation.is_traced:
-        # This refuses a linear solve that needs an argument to be the same on all ranks.
-        with evaluation.team.together():
-            local = [not flag for flag in evaluation.invocation.is_replicated]
-            evaluation.chain.sharing(local, evaluation.team.members)
-    output, aux, reverse = evaluation.vjp()
+    options = _options("vjp", None, shared, args)
+    output, aux, reverse = Traces.of(fn, "vjp").evaluate(team, invocation, options, Evaluation.vjp)
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         return tuple(reverse(cotangent))
@@ -170,7 +165,7 @@ def hvp(
 def stats(fn: Callable[..., Any]) -> Statistics:
     """How often this rank's calls were recorded or replayed, why, and where their time went. Print it. Not collective.
 
-    `fn` is what `grad` or `value_and_grad` has made, or a function that was lately given to those, `jvp` or `hvp`.
+    `fn` is what `grad` or `value_and_grad` has made, or a function that was lately given to any derivative.
     """
     _check_callable(fn)
     own = [_statistics[fn]] if type(fn) is FunctionType and fn in _statistics else Traces.statistics_of(fn)

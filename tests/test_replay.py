@@ -1,6 +1,7 @@
 """`jit=True`: a replay gives what a new recording would, or there is a new recording."""
 
 import ctypes
+import gc
 import os
 import re
 import types
@@ -14,8 +15,11 @@ from mpi4py import MPI
 from support import comm, left, line_of, random, rank, right, score
 
 import mpiad
+from mpiad.pieces import running
+from mpiad.runtime import native
 
 pytestmark = pytest.mark.ranks(3)
+only_replays = pytest.mark.filterwarnings("ignore")  # If they are errors, the function is run too.
 cbrt = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(("cbrt", ctypes.CDLL(None)))
 
 
@@ -133,3 +137,100 @@ def test_a_recording_that_failed_is_not_replayed():
     for _ in range(2):
         with pytest.raises(mpiad.LostDerivative):
             gradient(random(1))
+
+
+def squared_if_large(x):
+    return np.sum(comm.sendrecv(x * x if x[0] > 1 else x, right, source=left))
+
+
+@pytest.mark.tiers
+@pytest.mark.parametrize("rolling_ranks", [(), (0,)], ids=["pieces", "one rank has one executable"])
+@only_replays
+def test_a_path_that_has_changed_is_not_reversed(rolling_ranks, monkeypatch):
+    sweeps, reverse = [], running.Run.reverse
+    monkeypatch.setattr(running.Run, "reverse", lambda *args: sweeps.append(1) or reverse(*args))
+    monkeypatch.setattr("mpiad.pieces.Chain.repays_as_one", lambda *_: rank in rolling_ranks)
+    gradient = mpiad.grad(squared_if_large, objective="sum")
+    for first in (1.5, 2.5):
+        np.testing.assert_allclose(gradient(np.array([first, 3.0])), [2 * first, 6])
+    sweeps.clear()
+    gc.collect()
+    before = native.usage()
+    np.testing.assert_allclose(gradient(np.array([0.5 if rank == 1 else 2.0, 3.0])), [1, 1] if rank == 1 else [4, 6])
+    assert len(sweeps) == (2 if rolling_ranks and rank else 1)
+    assert native.usage() == before
+    assert (mpiad.stats(gradient).recorded, mpiad.stats(gradient).replayed) == (2, 1)
+
+
+@only_replays
+def test_a_pullback_outlives_the_recording_that_it_came_from():
+    weights = np.array([1.0, 2.0])
+
+    def fn(x):
+        return {"y": weights * comm.sendrecv(x * x if x[0] > 1 else x, right, source=left), "count": 3}
+
+    calls = []
+    for first, weight in [(1.5, 2), (2.5, 2), (3.5, 2), (0.5, 2), (0.25, 2), (0.25, 5), (0.75, 7), (0.5, 9)]:
+        x, weights[1] = np.array([first, 3.0]), weight
+        output, pullback = mpiad.vjp(fn, x)
+        assert type(output["count"]) is int
+        np.testing.assert_allclose(output["y"], fn(x)["y"])
+        calls.append((pullback, weights * (2 * x if first > 1 else 1)))
+        x[:] = output["y"][:] = -1
+    assert mpiad.stats(fn).replayed >= 4
+    for pullback, expected in calls[::-1] + calls:
+        np.testing.assert_allclose(pullback({"y": np.full(2, rank + 1.0), "count": 0})[0], (right + 1) * expected)
+
+
+def test_vjp_has_the_functions_effects_before_it_returns(capsys):
+    def fn(x):
+        print("ran")
+        return np.sin(x), [x[0], "text"]
+
+    for x in (random(2), random(2, seed=1)):
+        y, pullback, aux = mpiad.vjp(fn, x, has_aux=True)
+        assert (capsys.readouterr().out, aux) == ("ran\n", [x[0], "text"])
+        y[:] = 0
+        np.testing.assert_allclose(pullback(np.ones(2))[0], np.cos(x))
+        assert not capsys.readouterr().out
+    assert mpiad.stats(fn).replayed_and_run == 1
+
+
+def in_a_long_loop(x):
+    total = 0.0
+    for n in range(400):
+        total += x[n % 2] if x[n % 2] > 0 else 0.0
+    return total / 200 + np.minimum(x, 0).sum()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: np.sum(np.maximum(x, 0) + np.minimum(x, 0)),
+        lambda x: np.sum(np.where(x > 0, x, 0) + np.minimum(x, 0)),
+        in_a_long_loop,
+    ],
+    ids=["kinks", "a mask", "branches"],
+)
+@only_replays
+def test_a_replay_in_vjp_that_meets_a_kink_for_the_first_time(fn):
+    for x in (-1.0, -2.0, 0.0):
+        np.testing.assert_allclose(mpiad.vjp(fn, np.full(2, x))[1](1.0)[0], [1, 1], rtol=1e-6)
+    assert mpiad.stats(fn).replayed
+
+
+def test_vjp_keeps_no_recording_that_is_wrong_for_some_cotangent():
+    def lost(x):
+        return np.array([x[0], cbrt(x[0])])
+
+    def overwritten(x):
+        y = 2 * x
+        ctypes.memset(y.__array_interface__["data"][0] + 8, 0, 8)
+        return y
+
+    for fn in (lost, overwritten):
+        for seed in range(2):
+            _, pullback = mpiad.vjp(fn, random(2, seed=seed))
+            with pytest.raises(mpiad.Error):
+                pullback(np.array([0.0, 1.0]))
+        assert mpiad.stats(fn).recorded == 2

@@ -92,6 +92,22 @@ def replay_differs(real: Any, replayed: Any, weights: Any, scale: float, epsilon
     return not difference <= tolerance
 
 
+def doubt_about(losses: Sequence[Loss | None], real: Sequence[Any], replayed: Sequence[Any], epsilon: float) -> str:
+    """Why a recording may not serve every cotangent, if it may not. No gradient is known yet to weigh its errors."""
+    if any(losses):
+        return "The output may depend on a value whose derivative was lost"
+    for a, b in zip(real, replayed):
+        a, b = np.asarray(a, complex), np.asarray(b, complex)
+        if not np.allclose(a, b, np.sqrt(epsilon), ROUNDINGS * epsilon * np.abs(np.nan_to_num(a)).max(initial=0)):
+            return "A replay does not give the function's output to within rounding"
+    return ""
+
+
+def random_like(shaped: Any) -> np.ndarray:
+    real, imaginary = np.random.default_rng(0).uniform(0.5, 1.5, (2, *shaped.shape))
+    return np.asarray(real + 1j * imaginary if shaped.dtype.kind == "c" else real, shaped.dtype)
+
+
 def stale_replay() -> Error:
     return Error(
         located(

@@ -59,6 +59,7 @@ class Captured:
     given: int = 0  # How many of a recording's inputs each call gives: the leaves, and a witness's variables.
     kinds: Sequence[type] = ()  # Those of a recording's `outputs`.
     guarded: int = 0  # As in a `Recording`.
+    has_guards: bool = False  # Likewise.
     as_one_jaxpr: Callable[[int], Recording | None] | None = None  # Likewise.
     is_replayed: bool = False
     meets_kinks: bool = False  # For a replay, whether the derivative did when the function was recorded.
@@ -166,6 +167,7 @@ def record(team: Team, invocation: Invocation, purpose: str, witness: Witness | 
         given=len(given),
         kinds=list(map(type, real)),
         guarded=recording.guarded,
+        has_guards=recording.has_guards,
     ).with_program(recording)
 
 

@@ -49,7 +49,12 @@ class Evaluation:
         self.weights = objective.Weights([])
         self.unsummed: list[Any] = []  # The gradients before those of replicated leaves were summed.
         shortcut = None if self.captured.is_recorded else self.chain.staged.shortcut(len(invocation.leaves))
-        epsilons, shortcuts = zip(*team.gather((self.chain.epsilon, shortcut)))
+        facts = self.chain.epsilon, shortcut, self.captured.has_guards, bool(self.chain.only)
+        epsilons, shortcuts, guarded, rolled = zip(*team.gather(facts))
+        self._has_guards = any(guarded)
+        # The ranks can vote between the sweeps only if none of them has both in one executable.
+        self._votes_early = self.captured.is_replayed and self._has_guards and not any(rolled)
+        self.doubt = ""  # Why a recording must not be replayed, though the call has succeeded.
         self.epsilon: float = max(epsilons)
         # In a traced program, a decision that may skip work.
         self.shortcut: Site | None = next(filter(None, shortcuts), None) if can_move() else None
@@ -79,11 +84,12 @@ class Evaluation:
             return [np.full(o.shape, by_rank[team.rank], o.dtype) for o, seed in zip(captured.outputs, seeded) if seed]
 
         self.seeds = seeded, bars(weights.by_rank)
-        if is_in_doubt:
-            results, reverse = self.sweep(seeded)
+        if is_in_doubt or self._votes_early:
+            results, reverse = self.sweep(seeded, is_reversed_once=not is_in_doubt)
             gradients = reverse(bars(weights.by_rank))
         else:
             results, cotangents = self.both_sweeps(captured.inputs, self.care, *self.seeds)
+            self.check_guards(results)
             gradients = self.delivered(self._audited(results, *self.seeds, cotangents))
         self.outputs = list(compress(results, seeded))
         number = objective.evaluate(team, weights, (captured.real or results)[0] if returns else None)
@@ -95,13 +101,22 @@ class Evaluation:
 
     def vjp(self) -> tuple[Any, Any, Callable[[Any], list[Any]]]:
         """The output, the auxiliary data and the pullback."""
-        captured = self.captured
+        team, captured, count = self.team, self.captured, len(self.invocation.leaves)
         seeded = [is_differentiable(output.dtype) for output in captured.outputs]
-        # The user may overwrite the output, and what a traced function closes over, before calling the pullback.
-        count = len(self.invocation.leaves)
-        captured.inputs[count:] = [np.array(x) if isinstance(x, np.ndarray) else x for x in captured.inputs[count:]]
-        leaves, captured.real = captured.real, captured.real and [np.array(leaf) for leaf in captured.real]
+        if not captured.is_recorded:
+            with team.together():  # This refuses a linear solve that needs an argument to be the same on all ranks.
+                self.chain.sharing([not shared for shared in self.invocation.is_replicated], team.members)
+            # The user may overwrite what the function closes over before calling the pullback.
+            captured.inputs[count:] = [np.array(x) if isinstance(x, np.ndarray) else x for x in captured.inputs[count:]]
         results, reverse = self.sweep(seeded)
+        if not captured.is_replayed:
+            self.doubt = audit.doubt_about(captured.losses, captured.real or (), results, self.epsilon)
+        elif (self._has_guards or captured.probe) and not captured.meets_kinks:
+            reverse(self.random_bars(), is_a_check=True)  # Once the call has returned, it is too late to record it.
+        captured.meets_kinks = True
+        self.run()
+        leaves = captured.as_returned(results) if captured.real is None else captured.real
+        captured.real = captured.real and [np.array(leaf) for leaf in leaves]  # The output may be overwritten too.
 
         def pullback(cotangent: Any) -> list[Any]:
             self.team.check_alive()
@@ -110,12 +125,16 @@ class Evaluation:
                 bars = like(captured.outputs, captured.structure, cotangent, "cotangent", "output")
             return list(jax.tree.unflatten(self.invocation.structure, reverse(bars)))
 
-        output = jax.tree.unflatten(captured.structure, results[: len(seeded)] if leaves is None else leaves)
-        return output, captured.aux(results), pullback
+        return jax.tree.unflatten(captured.structure, leaves), captured.aux(results), pullback
 
-    def sweep(self, seeded: list[bool]) -> tuple[list[Any], Callable[..., list[Any]]]:
+    def random_bars(self) -> list[Any]:
+        """Cotangents that reach all that any others do."""
+        return [audit.random_like(output) for output in self.captured.outputs if is_differentiable(output.dtype)]
+
+    def sweep(self, seeded: list[bool], is_reversed_once: bool = False) -> tuple[list[Any], Callable[..., list[Any]]]:
         """The program's results, and a function from the seeded outputs' cotangents to the leaves' gradients."""
-        results, reverse = self._sweep(self.captured.inputs, self.care, seeded)
+        results, reverse = self._sweep(self.captured.inputs, self.care, seeded, is_reversed_once)
+        self.check_guards(results)
 
         def gradients(bars: list[Any], is_a_check: bool = False) -> list[Any]:
             return self.delivered(self._audited(results, seeded, bars, reverse(bars), is_a_check))
@@ -135,10 +154,12 @@ class Evaluation:
         with self.captured.semantics():
             return cast(tuple[list[Any], list[Any]], self.new_tape().run(gradient, inputs, bars))
 
-    def _sweep(self, inputs: list[Any], care: Care, seeded: list[bool]) -> tuple[list[Any], Callable[..., list[Any]]]:
+    def _sweep(
+        self, inputs: list[Any], care: Care, seeded: list[bool], is_reversed_once: bool = False
+    ) -> tuple[list[Any], Callable[..., list[Any]]]:
         semantics, tape = self.captured.semantics, self.new_tape()
         with self.team.together(), semantics():
-            sweep, reverse = self.chain.split(self.wanted(seeded, care))
+            sweep, reverse = self.chain.split(self.wanted(seeded, care), is_reversed_once)
         with semantics():
             results, kept = tape.run(sweep, inputs)
         if not self.captured.is_recorded:
@@ -247,7 +268,6 @@ class Evaluation:
         If the sweep only `is_a_check` for lost derivatives, the gradients need not exist.
         """
         team, captured, count = self.team, self.captured, len(self.invocation.leaves)
-        self.check_guards(results)
 
         def compute(inputs: list[Any], care: Care) -> Derivative:
             results, cotangents = self.both_sweeps(inputs, care, seeded, bars)
@@ -271,7 +291,8 @@ class Evaluation:
             self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute)
         if not is_a_check and (probing := self.probing()):
             probing.check_gradient(self._summed(gradients), seeded, bars, self.has_moved)
-        if self.run():
+        self.run()
+        if captured.is_replayed and captured.real is not None:
             self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute)
         return gradients
 
@@ -279,7 +300,7 @@ class Evaluation:
         if self.captured.is_replayed and self.captured.real is None:
             audit.check_guards(self.team, results[-1], results[: len(self.captured.outputs)])
 
-    def run(self) -> bool:
+    def run(self) -> None:
         """Once a replay is sure to serve: run the function too, if that has to be done and has not been."""
         captured = self.captured
         run, captured.run = captured.run, None
@@ -290,7 +311,6 @@ class Evaluation:
                 shapes = [output.shape for output in captured.outputs]
                 if structure != captured.structure or list(map(np.shape, captured.real)) != shapes:
                     raise audit.stale_replay()
-        return bool(run)
 
     def _compare_with_the_real_run(
         self, outputs: list[Any], seeded: list[bool], bars: list[Any], gradients: list[Any], compute: Compute

@@ -23,7 +23,7 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
     if captured.real is not None or captured.run:
         # Only a reverse sweep shows whether the output depends on a value whose derivative was lost.
         _, reverse = evaluation.sweep(seeded)
-        reverse([_random(output) for output, seed in zip(captured.outputs, seeded) if seed], is_a_check=True)
+        reverse(evaluation.random_bars(), is_a_check=True)
 
     def pushed(inputs: list[Any], care: Care) -> tuple[list[Any], list[Any]]:
         with team.together(), captured.semantics():
@@ -80,7 +80,7 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
 
     if any(team.gather(bool(lost))):
         # A lost value's cotangent is zero here, as at a minimum. It must also stay zero nearby.
-        moved = run([_random(x) for x in (*dots, *lost)])[len(dots) :]
+        moved = run([audit.random_like(x) for x in (*dots, *lost)])[len(dots) :]
         with team.together():
             audit.check_losses([loss for loss in captured.losses if loss], moved)
     products = run(dots + list(map(np.zeros_like, lost)))[: len(dots)]
@@ -108,8 +108,3 @@ def _dots(evaluation: Evaluation, tangents: Any) -> list[Any]:
 
 def _lost(evaluation: Evaluation) -> list[np.ndarray]:
     return [value for value, loss in zip(evaluation.captured.inputs, evaluation.captured.losses) if loss]
-
-
-def _random(shaped: Any) -> np.ndarray:
-    real, imaginary = np.random.default_rng(0).uniform(0.5, 1.5, (2, *shaped.shape))
-    return np.asarray(real + 1j * imaginary if shaped.dtype.kind == "c" else real, shaped.dtype)

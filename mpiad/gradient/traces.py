@@ -153,7 +153,8 @@ class _Call:
             statistics.traced = 1
         else:
             statistics.recorded, traces.misses = 1, traces.misses + 1
-            if self._made:
+            traces.obstacle = evaluation.doubt or traces.obstacle
+            if self._made and not evaluation.doubt:
                 evaluation.captured.meets_kinks = evaluation.has_moved
                 traces.keep(self._made(evaluation.captured))
         statistics.reasons.update([self._reason] if self._reason else [])

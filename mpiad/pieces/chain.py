@@ -75,7 +75,7 @@ class Chain:
                 found.update(operands[item] if isinstance(item, int) else item for item in piece.tail(reached))
         return transform.describe(frozenset(found), inputs, arguments)
 
-    def split(self, wanted: transform.Wanted) -> list[Callable[..., Any]]:
+    def split(self, wanted: transform.Wanted, is_reversed_once: bool = False) -> list[Callable[..., Any]]:
         """`(tape, inputs) -> (results, kept)` and `(tape, kept, bars) -> cotangents`.
 
         Like `joined` and `forward`, it compiles the pieces that have become worth it. So ask again for each call.
@@ -86,7 +86,7 @@ class Chain:
 
         def reverse(tape: Any, trail: Trail, bars: list[Any]) -> list[Any]:
             self._has_run(wanted.care)
-            return run.reverse(tape, trail, bars)
+            return run.reverse(tape, trail, bars, is_reversed_once)
 
         return [run.sweep, reverse]
 
@@ -99,12 +99,11 @@ class Chain:
         """`(tape, inputs, bars) -> (results, cotangents)`."""
         if self.only:
             return self.only.joined(wanted)
-        run = self._run(wanted)
+        sweep, reverse = self.split(wanted, is_reversed_once=True)
 
         def gradient(tape: Any, inputs: list[Any], bars: list[Any]) -> tuple[list[Any], list[Any]]:
-            self._has_run(wanted.care)
-            results, trail = run.sweep(tape, inputs)
-            return results, run.reverse(tape, trail, bars, is_last=True)
+            results, trail = sweep(tape, inputs)
+            return results, reverse(tape, trail, bars)
 
         return gradient
 

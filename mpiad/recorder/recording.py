@@ -51,6 +51,7 @@ class Recording:
     probe: Probe | None  # If any rank has decisions that may hold only at these arguments.
     switches: list[int]  # The constant, if any, that has masks made anew. See `decisions/masks.py`.
     guarded: int = 0  # How many entries of masks and indices the guards compare.
+    has_guards: bool = False  # Whether the last result can be false.
     as_one_jaxpr: "Callable[[int], Recording | None] | None" = None  # As a `_Rollable`, for pieces to be replayed.
 
 
@@ -175,7 +176,8 @@ class Recorder:
             pruned = _Pruned(entries, self._seeds, [*self._outputs, holds], session.decisions.masks.switch)
             unguardable = guards.first_that_matters(frozen)
             operands = list(_operands(entries)) if lists_operands else []
-            facts = _Facts(operands, unguardable, probe, guards.count_guarded(entries) if witness else 0)
+            guarded = guards.count_guarded(entries) if witness else 0
+            facts = _Facts(operands, unguardable, probe, guarded, has_guards=holds.data is None)
             may_last = bool(witness and not witness.testimony.obstacle and not unguardable)
             return self._recording(pruned, facts, may_last)
 
@@ -204,6 +206,7 @@ class _Facts(NamedTuple):
     unguardable: Site | None
     probe: Probe | None
     guarded: int
+    has_guards: bool
 
 
 class _Pruned(NamedTuple):
