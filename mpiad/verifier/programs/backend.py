@@ -12,12 +12,14 @@ import jax
 import jax.numpy as jnp
 
 from mpiad import compat
+from mpiad.pieces.interpreter import messages
 from mpiad.recorder.mpi import persistent
 from mpiad.rules import RULES
 from mpiad.runtime import backend, native
 from mpiad.runtime.replacing import replaced
 from mpiad.verifier.mpi import Process
 from mpiad.verifier.programs.interpreter import Interpreter
+from mpiad.verifier.programs.requests import Requests
 from mpiad.verifier.programs.runtime import Runtime
 from mpiad.verifier.programs.tapes import Tape
 
@@ -113,6 +115,7 @@ def installed() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(replaced(backend, model=_Model()))
         stack.enter_context(compat.interpreting_ordered(_interpret))
+        stack.enter_context(replaced(messages, Requests=functools.partial(Requests, runtime)))
         for primitive, rule in RULES.items():
             stack.enter_context(replaced(primitive, impl=functools.partial(_run_eagerly, rule.name)))
         persistent.install()
