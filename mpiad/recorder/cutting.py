@@ -37,13 +37,13 @@ def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Valu
             _forget_those_that_vary(fixed[run.body], run)
 
     made: dict[Any, pieces.Piece] = {}
-    links, may_interpret = [], devices.for_recordings().platform == "cpu" and not backend.model
+    links, may_interpret = [], devices.for_recordings().platform == "cpu"
     for run, end in progress.counted("tracing", runs):
         if isinstance(run, Block):
             inputs, sources = _inputs(run, fixed[run.body])
             exported = tuple([number for number, value in enumerate(run.results) if value.last_use >= end])
             if (key := (run.body, sources, exported)) not in made:
-                made[key] = _piece(*key, tuple([value.type for value in inputs]), may_interpret)
+                made[key] = _piece(*key, tuple([value.type for value in inputs]), may_interpret, bool(backend.model))
             links.append((made[key], inputs, [run.results[number] for number in exported]))
         elif piece := piece_of(run):
             links.append((piece, list(run.inputs), list(run.outputs)))
@@ -131,8 +131,15 @@ def _inputs(block: Block, fixed: dict[int, tuple[int, ...] | None]) -> tuple[lis
 
 @functools.lru_cache(maxsize=_PIECES_KEPT)
 def _piece(
-    body: Body, sources: tuple[Source, ...], exported: tuple[int, ...], types: tuple[Type, ...], may_interpret: bool
+    body: Body,
+    sources: tuple[Source, ...],
+    exported: tuple[int, ...],
+    types: tuple[Type, ...],
+    may_interpret: bool,
+    on_model: bool = False,
 ) -> pieces.Piece:
+    """One that is made `on_model` sends its messages to the verifier, so the real ranks must not find it."""
+
     def replay(*args: Any) -> list[Any]:
         results = body.stage([np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources])
         return [results[number] for number in exported]
