@@ -1,6 +1,7 @@
 """Programs that use mpiad, on simulated ranks and through `mpiad.verify`."""
 
 import ast
+import functools
 import importlib
 import json
 import shutil
@@ -20,6 +21,7 @@ from support import comm, left, line_of, rank, right
 
 import mpiad
 from mpiad import cli, ops, rules
+from mpiad.recorder import cutting
 from mpiad.rules import point_to_point
 from mpiad.verifier.programs import simulated
 
@@ -95,6 +97,30 @@ def test_a_recorded_gradient_and_its_events(tmp_path):
     assert (forward.kind, forward.sweep, forward.partner.rank) == ("receive", "forward", 0)
 
 
+MIXED = """
+    import mpiad
+    def mixed(x):
+        first, second, total = np.zeros(2), np.zeros(4), np.zeros(4)
+        receives = [comm.Irecv(first, MPI.ANY_SOURCE, 3), comm.Irecv(second, left, MPI.ANY_TAG)]
+        MPI.Request.Waitall([comm.Isend(x[:2], right, 3), comm.Isend(10 * x, right, 3), *receives[::-1]])
+        for n in range(100):
+            second[n % 4] += 0.04 * x[n % 4]
+        comm.Allreduce(second, total)
+        return total.sum() + comm.allreduce(first.sum() * (rank + 1)) + comm.allreduce(x[3] * rank, MPI.MAX)
+    expected = 11 + np.array([right + 1, right + 1, 0, 2 * (rank == 2)])
+    np.testing.assert_allclose(mpiad.grad(mixed)(a), expected)
+    """
+
+
+@pytest.mark.tiers
+@pytest.mark.parametrize("compiled_ranks", [(), (1,)], ids=["NumPy", "one rank compiles"])
+def test_the_model_runs_the_pieces_that_real_ranks_do(compiled_ranks, tmp_path, monkeypatch, compilations):
+    monkeypatch.setattr("mpiad.pieces.choosing.repays", lambda *_: comm.rank in compiled_ranks)
+    report = verify(tmp_path, 3, MIXED)
+    assert report.ok, str(report)
+    assert compiled_ranks or not compilations
+
+
 def keeping_any_tag(call):
     point_to_point.isend(call.context, call.data_bar(), call.results[1], MPI.ANY_TAG, reverses=call.operands[0])
 
@@ -107,6 +133,8 @@ def with_unswapped_tags(call):
 def test_a_broken_rule_is_reported_in_the_adjoint(broken, kind, tmp_path, monkeypatch):
     (rule,) = [rule for rule in rules.RULES.values() if rule.name == "wait_recv"]
     monkeypatch.setattr(rule, "adjoint", broken)
+    monkeypatch.setattr("mpiad.pieces.choosing.repays", lambda *_: True)
+    monkeypatch.setattr(cutting, "_piece", functools.cache(cutting._piece.__wrapped__))  # No other test may find these.
     (finding,) = verify(tmp_path, 3, EXCHANGE).findings
     assert (finding.kind, finding.sweep) == (kind, "adjoint")
     assert {site.line for site in finding.sites} == marked(EXCHANGE)

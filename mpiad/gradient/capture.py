@@ -21,7 +21,8 @@ from mpiad.runtime import backend, communicators
 from mpiad.runtime.team import Team
 
 _NUMERIC = (int, float, complex, np.number, np.bool_, np.ndarray, jax.Array)
-_NEED_ONE_JAXPR = ("jvp", "hvp", "adjoint_source")
+_NEED_ONE_JAXPR = ("hvp", "adjoint_source")
+_ROLLED_AT_ONCE = ("jvp", *_NEED_ONE_JAXPR)
 _MOST_AUX = 64  # Leaves. Each is a result of the compiled program.
 _TRACED = (
     "mpiad traces this function, because it is jitted or gets a JAX array. Use jax.numpy and mpiad.ops in it, or pass\n"
@@ -136,9 +137,8 @@ def record(team: Team, invocation: Invocation, purpose: str, witness: Witness | 
     """Collective. With a witness, the recording can be replayed."""
     variables = list(map(np.array, witness.variables)) if witness else []
     with team.together(communicates=True):
-        in_pieces = purpose not in _NEED_ONE_JAXPR and not backend.model  # A model interprets one jaxpr.
-        recorder = Recorder(in_pieces, witness, is_printed=purpose == "adjoint_source")
-        if not in_pieces and (purpose != "jvp" or backend.model):
+        recorder = Recorder(purpose not in _ROLLED_AT_ONCE, witness, is_printed=purpose == "adjoint_source")
+        if purpose in _NEED_ONE_JAXPR or backend.model:  # The model does not run a solver's own piece either.
             recorder.needs_one_jaxpr()
         result = _run(invocation, recorder)
     with team.together():
