@@ -1,4 +1,4 @@
-"""Getting a jaxpr from the user's function, by tracing it or by recording it."""
+"""Getting a chain from the user's function, by tracing it or by recording it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -13,15 +13,16 @@ from mpiad.errors import Error, Site, located, without_own_frames
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.probing import Probing
 from mpiad.gradient.ties import Side
-from mpiad.pieces import Chain
-from mpiad.recorder import Loss, Probe, Recorder, Recording, Whole, is_representable, numpy_semantics
+from mpiad.pieces import Chain, Staged
+from mpiad.recorder import Loss, Probe, Recorder, Recording, is_representable, numpy_semantics
 from mpiad.recorder.outside import Witness
 from mpiad.rules import Communicator
 from mpiad.runtime import backend, communicators
 from mpiad.runtime.team import Team
 
 _NUMERIC = (int, float, complex, np.number, np.bool_, np.ndarray, jax.Array)
-_NEED_ONE_JAXPR = ("jvp", "hvp", "adjoint_source")
+_NEED_ONE_JAXPR = ("hvp", "adjoint_source")
+_ROLLED_AT_ONCE = ("jvp", *_NEED_ONE_JAXPR)
 _MOST_AUX = 64  # Leaves. Each is a result of the compiled program.
 _TRACED = (
     "mpiad traces this function, because it is jitted or gets a JAX array. Use jax.numpy and mpiad.ops in it, or pass\n"
@@ -41,7 +42,7 @@ class Run(NamedTuple):
 class Captured:
     """The program takes the invocation's leaves and then passive inputs. Its first results are the output's leaves."""
 
-    program: Chain | Whole
+    program: Chain
     inputs: list[Any]
     losses: list[Loss | None]  # For each input.
     outputs: list[jax.ShapeDtypeStruct]
@@ -59,6 +60,7 @@ class Captured:
     given: int = 0  # How many of a recording's inputs each call gives: the leaves, and a witness's variables.
     kinds: Sequence[type] = ()  # Those of a recording's `outputs`.
     guarded: int = 0  # As in a `Recording`.
+    has_guards: bool = False  # Likewise.
     as_one_jaxpr: Callable[[int], Recording | None] | None = None  # Likewise.
     is_replayed: bool = False
     meets_kinks: bool = False  # For a replay, whether the derivative did when the function was recorded.
@@ -135,9 +137,8 @@ def record(team: Team, invocation: Invocation, purpose: str, witness: Witness | 
     """Collective. With a witness, the recording can be replayed."""
     variables = list(map(np.array, witness.variables)) if witness else []
     with team.together(communicates=True):
-        in_pieces = purpose not in _NEED_ONE_JAXPR and not backend.model  # A model interprets one jaxpr.
-        recorder = Recorder(in_pieces, witness, is_printed=purpose == "adjoint_source")
-        if not in_pieces and (purpose != "jvp" or backend.model):
+        recorder = Recorder(purpose not in _ROLLED_AT_ONCE, witness, is_printed=purpose == "adjoint_source")
+        if purpose in _NEED_ONE_JAXPR or backend.model:  # The model does not run a solver's own piece either.
             recorder.needs_one_jaxpr()
         result = _run(invocation, recorder)
     with team.together():
@@ -166,6 +167,7 @@ def record(team: Team, invocation: Invocation, purpose: str, witness: Witness | 
         given=len(given),
         kinds=list(map(type, real)),
         guarded=recording.guarded,
+        has_guards=recording.has_guards,
     ).with_program(recording)
 
 
@@ -238,7 +240,7 @@ def trace(invocation: Invocation, keeps_numbers: bool = False) -> Captured:
         return jax.tree.unflatten(aux_structure, leaves)
 
     return Captured(
-        program=Whole((transform.fingerprint(program), count, jax.enable_x64.value), lambda: program),
+        program=Chain.of(Staged.of((transform.fingerprint(program), count, jax.enable_x64.value), lambda: program)),
         inputs=[*invocation.leaves, *closed.consts],
         losses=[None] * (count + len(closed.consts)),
         outputs=outputs,

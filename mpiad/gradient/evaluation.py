@@ -9,17 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mpiad import compat
 from mpiad.errors import Error, Site, located
 from mpiad.gradient import agreement, audit, coarse, convergence, objective, ties, traced
 from mpiad.gradient.arguments import Invocation, Objective, like, refuse_transformations
 from mpiad.gradient.capture import Captured, capture, private_twins
-from mpiad.gradient.compiled import Compiled
 from mpiad.gradient.differences import Claim, Values
 from mpiad.gradient.limit import Derivative, can_move
 from mpiad.gradient.nearby import Neighbourhood
 from mpiad.gradient.probing import Probing
 from mpiad.gradient.settling import Compute, of_a_recording
-from mpiad.pieces import Chain
 from mpiad.rules import is_differentiable
 from mpiad.runtime.tape import Tape
 from mpiad.runtime.team import Team
@@ -41,25 +40,30 @@ class Evaluation:
         self.check_replicated(invocation.leaves)
         self.captured: Captured = source(team, invocation, options["the call"])
         invocation.check_after_run(team)
-        with team.together(), self.captured.semantics():
-            program = self.captured.program
-            self.compiled = program if isinstance(program, Chain) else Compiled.of(self.captured)
+        self.chain = self.captured.program
         # A recorded program's communicators are private already.
-        used = self.compiled.comms
+        used = self.chain.comms
         self.adjoint_comms = dict(zip(used, used)) if self.captured.is_recorded else private_twins(team, used)
         self.seeds: tuple[list[bool], list[Any]] = [], []  # The outputs that the objective seeds, and with what.
         self.outputs: list[Any] = []  # Their values.
         self.weights = objective.Weights([])
         self.unsummed: list[Any] = []  # The gradients before those of replicated leaves were summed.
-        shortcut = (
-            None if self.captured.is_recorded else Compiled.of(self.captured).first_shortcut(len(invocation.leaves))
-        )
-        epsilons, shortcuts = zip(*team.gather((self.compiled.epsilon, shortcut)))
+        shortcut = None if self.captured.is_recorded else self.chain.staged.shortcut(len(invocation.leaves))
+        facts = self.chain.epsilon, shortcut, self.captured.has_guards, bool(self.chain.only)
+        epsilons, shortcuts, guarded, rolled = zip(*team.gather(facts))
+        self._has_guards = any(guarded)
+        # The ranks can vote between the sweeps only if none of them has both in one executable.
+        self._votes_early = self.captured.is_replayed and self._has_guards and not any(rolled)
+        self.doubt = ""  # Why a recording must not be replayed, though the call has succeeded.
         self.epsilon: float = max(epsilons)
         # In a traced program, a decision that may skip work.
         self.shortcut: Site | None = next(filter(None, shortcuts), None) if can_move() else None
         self.has_moved = False  # Whether a derivative has met a kink or a singular point.
         self.care = Care.WATCHFUL if can_move() else Care.PLAIN
+
+    @property
+    def jaxpr(self) -> compat.Program:
+        return self.chain.staged.program
 
     def value_and_grad(self, chosen: Objective) -> tuple[Any, Any, list[Any]]:
         """The objective, the auxiliary data, and a gradient for each differentiated argument."""
@@ -69,7 +73,7 @@ class Evaluation:
             # For a traced program, this also refuses a linear solve that needs an argument to be the same on all ranks.
             may_be_shared = (chosen is None or not captured.is_recorded) and team.size > 1
             local = [not shared for shared in self.invocation.is_replicated]
-            sharing = self.compiled.sharing(local, team.members)[0] if returns and may_be_shared else None
+            sharing = self.chain.sharing(local, team.members)[0] if returns and may_be_shared else None
         self.weights, self.unsummed = objective.choose(team, chosen, returns, sharing), []
         weights = self.weights
         is_in_doubt = weights.must_be_equal and not self._tails_agree()
@@ -80,11 +84,12 @@ class Evaluation:
             return [np.full(o.shape, by_rank[team.rank], o.dtype) for o, seed in zip(captured.outputs, seeded) if seed]
 
         self.seeds = seeded, bars(weights.by_rank)
-        if is_in_doubt:
-            results, reverse = self.sweep(seeded)
+        if is_in_doubt or self._votes_early:
+            results, reverse = self.sweep(seeded, is_reversed_once=not is_in_doubt)
             gradients = reverse(bars(weights.by_rank))
         else:
             results, cotangents = self.both_sweeps(captured.inputs, self.care, *self.seeds)
+            self.check_guards(results)
             gradients = self.delivered(self._audited(results, *self.seeds, cotangents))
         self.outputs = list(compress(results, seeded))
         number = objective.evaluate(team, weights, (captured.real or results)[0] if returns else None)
@@ -96,13 +101,22 @@ class Evaluation:
 
     def vjp(self) -> tuple[Any, Any, Callable[[Any], list[Any]]]:
         """The output, the auxiliary data and the pullback."""
-        captured = self.captured
+        team, captured, count = self.team, self.captured, len(self.invocation.leaves)
         seeded = [is_differentiable(output.dtype) for output in captured.outputs]
-        # The user may overwrite the output, and what a traced function closes over, before calling the pullback.
-        count = len(self.invocation.leaves)
-        captured.inputs[count:] = [np.array(x) if isinstance(x, np.ndarray) else x for x in captured.inputs[count:]]
-        leaves, captured.real = captured.real, captured.real and [np.array(leaf) for leaf in captured.real]
+        if not captured.is_recorded:
+            with team.together():  # This refuses a linear solve that needs an argument to be the same on all ranks.
+                self.chain.sharing([not shared for shared in self.invocation.is_replicated], team.members)
+            # The user may overwrite what the function closes over before calling the pullback.
+            captured.inputs[count:] = [np.array(x) if isinstance(x, np.ndarray) else x for x in captured.inputs[count:]]
         results, reverse = self.sweep(seeded)
+        if not captured.is_replayed:
+            self.doubt = audit.doubt_about(captured.losses, captured.real or (), results, self.epsilon)
+        elif (self._has_guards or captured.probe) and not captured.meets_kinks:
+            reverse(self.random_bars(), is_a_check=True)  # Once the call has returned, it is too late to record it.
+        captured.meets_kinks = True
+        self.run()
+        leaves = captured.as_returned(results) if captured.real is None else captured.real
+        captured.real = captured.real and [np.array(leaf) for leaf in leaves]  # The output may be overwritten too.
 
         def pullback(cotangent: Any) -> list[Any]:
             self.team.check_alive()
@@ -111,12 +125,16 @@ class Evaluation:
                 bars = like(captured.outputs, captured.structure, cotangent, "cotangent", "output")
             return list(jax.tree.unflatten(self.invocation.structure, reverse(bars)))
 
-        output = jax.tree.unflatten(captured.structure, results[: len(seeded)] if leaves is None else leaves)
-        return output, captured.aux(results), pullback
+        return jax.tree.unflatten(captured.structure, leaves), captured.aux(results), pullback
 
-    def sweep(self, seeded: list[bool]) -> tuple[list[Any], Callable[..., list[Any]]]:
+    def random_bars(self) -> list[Any]:
+        """Cotangents that reach all that any others do."""
+        return [audit.random_like(output) for output in self.captured.outputs if is_differentiable(output.dtype)]
+
+    def sweep(self, seeded: list[bool], is_reversed_once: bool = False) -> tuple[list[Any], Callable[..., list[Any]]]:
         """The program's results, and a function from the seeded outputs' cotangents to the leaves' gradients."""
-        results, reverse = self._sweep(self.captured.inputs, self.care, seeded)
+        results, reverse = self._sweep(self.captured.inputs, self.care, seeded, is_reversed_once)
+        self.check_guards(results)
 
         def gradients(bars: list[Any], is_a_check: bool = False) -> list[Any]:
             return self.delivered(self._audited(results, seeded, bars, reverse(bars), is_a_check))
@@ -132,14 +150,16 @@ class Evaluation:
             return results, reverse(bars)
         # The ranks have matched a recording's messages already, so both sweeps can be one executable.
         with self.team.together(), self.captured.semantics():
-            gradient = self.compiled.joined(self.wanted(seeded, care))
+            gradient = self.chain.joined(self.wanted(seeded, care))
         with self.captured.semantics():
             return cast(tuple[list[Any], list[Any]], self.new_tape().run(gradient, inputs, bars))
 
-    def _sweep(self, inputs: list[Any], care: Care, seeded: list[bool]) -> tuple[list[Any], Callable[..., list[Any]]]:
+    def _sweep(
+        self, inputs: list[Any], care: Care, seeded: list[bool], is_reversed_once: bool = False
+    ) -> tuple[list[Any], Callable[..., list[Any]]]:
         semantics, tape = self.captured.semantics, self.new_tape()
         with self.team.together(), semantics():
-            sweep, reverse = self.compiled.split(self.wanted(seeded, care))
+            sweep, reverse = self.chain.split(self.wanted(seeded, care), is_reversed_once)
         with semantics():
             results, kept = tape.run(sweep, inputs)
         if not self.captured.is_recorded:
@@ -206,7 +226,7 @@ class Evaluation:
     def check_shortcut(self, seeded: list[bool], claim: Callable[[Neighbourhood, Values], Claim]) -> None:
         """Against differences of the seeded outputs, if a traced program has a decision that may have skipped work."""
         if self.shortcut and not coarse.applies(self.epsilon):
-            care = Care.PINNED if Compiled.of(self.captured).reports else self.care
+            care = Care.PINNED if self.chain.staged.reports else self.care
 
             def outputs(leaves: list[Any]) -> list[Any]:
                 return list(compress(self._sweep(self._inputs_with(leaves), care, seeded)[0], seeded))
@@ -229,7 +249,7 @@ class Evaluation:
         return Wanted(active, tuple(seeded), care, self.invocation.budget)
 
     def _tails_agree(self) -> bool:
-        return len(set(self.team.gather(self.compiled.tail(self.captured.inputs, len(self.invocation.leaves))))) == 1
+        return len(set(self.team.gather(self.chain.tail(self.captured.inputs, len(self.invocation.leaves))))) == 1
 
     def check_replicated(self, leaves: Sequence[Any]) -> None:
         named = zip(self.invocation.names, leaves, self.invocation.is_replicated)
@@ -248,7 +268,6 @@ class Evaluation:
         If the sweep only `is_a_check` for lost derivatives, the gradients need not exist.
         """
         team, captured, count = self.team, self.captured, len(self.invocation.leaves)
-        self.check_guards(results)
 
         def compute(inputs: list[Any], care: Care) -> Derivative:
             results, cotangents = self.both_sweeps(inputs, care, seeded, bars)
@@ -272,7 +291,8 @@ class Evaluation:
             self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute)
         if not is_a_check and (probing := self.probing()):
             probing.check_gradient(self._summed(gradients), seeded, bars, self.has_moved)
-        if self.run():
+        self.run()
+        if captured.is_replayed and captured.real is not None:
             self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute)
         return gradients
 
@@ -280,7 +300,7 @@ class Evaluation:
         if self.captured.is_replayed and self.captured.real is None:
             audit.check_guards(self.team, results[-1], results[: len(self.captured.outputs)])
 
-    def run(self) -> bool:
+    def run(self) -> None:
         """Once a replay is sure to serve: run the function too, if that has to be done and has not been."""
         captured = self.captured
         run, captured.run = captured.run, None
@@ -291,7 +311,6 @@ class Evaluation:
                 shapes = [output.shape for output in captured.outputs]
                 if structure != captured.structure or list(map(np.shape, captured.real)) != shapes:
                     raise audit.stale_replay()
-        return bool(run)
 
     def _compare_with_the_real_run(
         self, outputs: list[Any], seeded: list[bool], bars: list[Any], gradients: list[Any], compute: Compute
