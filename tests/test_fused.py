@@ -62,7 +62,9 @@ def formula(seed, shape, is_exact=False):
         for _ in range(24):
             value = combined(operand(), operand())
             values.append(value / (1 + abs(value) / 4))
-        return values[-1] + values[-2] + values[-3] if is_exact else weighted(*values[::5], *arrays) + np.sum(values[-1])
+        return (
+            values[-1] + values[-2] + values[-3] if is_exact else weighted(*values[::5], *arrays) + np.sum(values[-1])
+        )
 
     return fn
 

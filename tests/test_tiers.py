@@ -113,7 +113,7 @@ def test_ranks_and_the_ends_of_a_request_may_be_in_different_tiers(budget, monke
     assert_gradient(fn, random(20), **({"memory": budget} if budget else {}))
 
 
-def scrambling(seed, n):
+def scrambling(seed, n, is_cut_by_tests=True):
     """A program that reads, writes and updates random slices, some of which overlap or stay in use."""
 
     def fn(x, y):
@@ -148,7 +148,7 @@ def scrambling(seed, n):
                         a[0] = np.concatenate([b[0, 1:], c[-1, :1]]) ** 3 / 50
                     case 7:
                         total = total + np.sum(a * b)
-            if total < np.inf:  # This ends a piece.
+            if is_cut_by_tests and total < np.inf:  # This ends a piece.
                 total = 0.9 * total
         return total + weighted(*arrays)
 

@@ -31,6 +31,7 @@ class Trace:
     testimony: outside.Testimony
     captured: Captured  # Its inputs begin with the constants.
     replays: int = 0
+    is_flattened: bool = False
 
     @staticmethod
     def of(
@@ -71,9 +72,12 @@ class Trace:
             return "The function may store or show something that it does not compute with"
         return "Warnings about floating-point numbers are errors" if outside.are_warnings_errors() else ""
 
-    def compile_as_one(self) -> None:
-        """If its pieces can be one jaxpr, and have run often enough to repay compiling that."""
-        captured = self.captured
+    def improve(self, budget: float) -> None:
+        """Flatten its small pieces. Then make all one jaxpr, if they can be and have run often enough to repay that."""
+        captured, given = self.captured, self.captured.given
+        if not self.is_flattened:
+            captured.program.flatten(dict(enumerate(captured.inputs[given:], given)), budget)
+            self.is_flattened = True
         if captured.as_one_jaxpr and (recording := captured.as_one_jaxpr(self.replays + 1)):
             self.captured = captured.with_program(recording)
             self.captured.inputs = _on_the_device(self.captured)

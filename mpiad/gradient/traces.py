@@ -228,7 +228,7 @@ class _Call:
         is_in_doubt = self.traces.has_strayed or trace.captured.guarded >= _MANY_GUARDED
         with self.team.together(), self.statistics.timing("recording"):
             if trace.replays >= 2 * is_in_doubt:
-                trace.compile_as_one()
+                trace.improve(self.invocation.budget)
 
         def run() -> Run:
             self._has_run = True

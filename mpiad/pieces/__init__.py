@@ -5,10 +5,11 @@ set of pieces, never on their order or number, so a new trip count or branch pat
 one `Staged` piece, and so is a recording once it has been rolled up.
 """
 
-from mpiad.pieces.chain import Chain, Link
+from mpiad.pieces.chain import Chain
 from mpiad.pieces.interpreted import Interpreted
-from mpiad.pieces.piece import Piece
-from mpiad.pieces.scalars import OPERATIONS, Decision, Load, Scalars, Store
+from mpiad.pieces.piece import Link, Piece
+from mpiad.pieces.scalars import Decision, Load, Scalars, Store
+from mpiad.pieces.slots import OPERATIONS
 from mpiad.pieces.stack import Stack
 from mpiad.pieces.staged import Staged, remembered
 

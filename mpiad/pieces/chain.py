@@ -1,25 +1,19 @@
 """A program as a list of pieces, and what can be known of them without running. Values live in numbered slots."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from mpiad import transform
-from mpiad.pieces import choosing, tangents
-from mpiad.pieces.piece import Flags, Piece, Tangent
+from mpiad.pieces import choosing, flattening, tangents
+from mpiad.pieces.piece import Flags, Link, Piece, Tangent
 from mpiad.pieces.running import Forward, Run, Step, Trail
 from mpiad.pieces.staged import Staged
 from mpiad.runtime import progress
-
-
-class Link(NamedTuple):
-    piece: Piece
-    inputs: tuple[int, ...]
-    results: Sequence[int]
 
 
 class Chain:
@@ -31,6 +25,8 @@ class Chain:
         self, links: list[Link], types: list[tuple[Any, np.dtype]], is_active: list[bool], outputs: list[int]
     ) -> None:
         self._links, self._types, self._is_active, self._outputs = links, types, is_active, outputs
+        self._recorded = links  # For the analyses, whose answers must not depend on how a rank runs them.
+        self._sharings: dict[tuple[Any, ...], list[transform.Sharing]] = {}
         self._runs: dict[transform.Wanted, tuple[dict[Piece, Piece], Run]] = {}  # For replays.
         pieces = self._counts = Counter([link.piece for link in links])
         self.comms = list(dict.fromkeys(comm for piece in pieces for comm in piece.comms))
@@ -54,14 +50,26 @@ class Chain:
         """Inputs that are to be given again and again. Several pieces move their own, as each sweep needs them."""
         return list(jax.device_put(constants)) if self.only else constants
 
+    def flatten(self, constants: Mapping[int, Any], budget: float) -> None:
+        """For later calls, in which the integers and masks among the `constants` are as they are now."""
+        if not self.only:
+            fixed = {slot: x for slot, x in constants.items() if x.dtype.kind in "iu" or (x.dtype == bool and x.ndim)}
+            self._links = flattening.flattened(self._recorded, self._types, self._outputs, fixed, budget)
+            self._counts, self._runs = Counter([link.piece for link in self._links]), {}
+
     def repays_as_one(self, operations: int, calls: int) -> bool:
         """Whether one program of this size is worth compiling in the chain's place, after so many calls."""
         saving = sum([runs * (piece.overhead or choosing.CALLS) for piece, runs in self._counts.items()])
         return choosing.repays(saving, operations, calls, 1)
 
     def sharing(self, local_inputs: Sequence[bool], members: tuple[int, ...]) -> list[transform.Sharing]:
+        if (key := (*local_inputs, members)) not in self._sharings:
+            self._sharings[key] = self._sharing(local_inputs, members)
+        return self._sharings[key]
+
+    def _sharing(self, local_inputs: Sequence[bool], members: tuple[int, ...]) -> list[transform.Sharing]:
         facts = [*transform.sharing_of_inputs(local_inputs), *[None] * (len(self._types) - len(local_inputs))]
-        for piece, inputs, results in self._links:
+        for piece, inputs, results in self._recorded:
             for slot, fact in zip(results, piece.sharing(tuple([facts[slot] for slot in inputs]), members)):
                 facts[slot] = fact
         return [facts[slot] for slot in self._outputs]
@@ -69,7 +77,7 @@ class Chain:
     def tail(self, inputs: Sequence[Any], arguments: int) -> frozenset[str]:
         """That of the first output."""
         found: set[str | int] = {self._outputs[0]}
-        for piece, operands, results in reversed(self._links):
+        for piece, operands, results in reversed(self._recorded):
             if reached := [number for number, slot in enumerate(results) if slot in found]:
                 found.difference_update(results)
                 found.update(operands[item] if isinstance(item, int) else item for item in piece.tail(reached))
@@ -93,7 +101,7 @@ class Chain:
     def tangent(self, wanted: transform.Wanted) -> Tangent | None:
         if self.only:
             return self.only.tangent(wanted.active, wanted.seeded, wanted.care)
-        return tangents.of_links(self._links, self._types, self._is_active, self._outputs, wanted)
+        return tangents.of_links(self._recorded, self._types, self._is_active, self._outputs, wanted)
 
     def joined(self, wanted: transform.Wanted) -> Callable[..., Any]:
         """`(tape, inputs, bars) -> (results, cotangents)`."""

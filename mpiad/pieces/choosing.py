@@ -14,6 +14,7 @@ CALLS, _COMPILED_ELEMENT, _PASSED_ELEMENT = 70_000, 1.5, 1.0
 _COMPILATION, _COMPILED_INSTRUCTION = 200e6, 10e6
 # Shapes that have come back from an earlier sweep will probably do so many more times.
 _FORESIGHT = 8
+_FLAT_ELEMENT, _FEWEST_CALLS = 8, 100
 
 
 def gain_by_fusing(code: Code) -> float:
@@ -44,6 +45,15 @@ def repays(saving: float, instructions: int, past: int, coming: int) -> bool:
 
 def repays_fusing(gain: float, instructions: int, past: int, coming: int) -> bool:
     return _runs(past, coming) * gain > instructions * _FUSED_INSTRUCTION
+
+
+def gain_by_flattening(operations: int, calls: int) -> float:
+    """What each run gains if a flat tape has so many operations in place of these calls of NumPy."""
+    return calls * _INSTRUCTION - operations * _FLAT_ELEMENT
+
+
+def repays_flattening(operations: int, calls: int) -> bool:
+    return calls >= _FEWEST_CALLS and gain_by_flattening(2 * operations, calls) > 0
 
 
 def _runs(past: int, coming: int) -> int:

@@ -9,8 +9,9 @@ import numpy as np
 
 from mpiad import transform
 from mpiad.pieces import choosing
-from mpiad.pieces.interpreter import Code, flows, fused, sweeps
+from mpiad.pieces.interpreter import Code, elements, flows, fused, sweeps
 from mpiad.pieces.piece import Flags, Halves, Piece, Tangent
+from mpiad.pieces.slots import Writer
 from mpiad.transform import Care
 
 _EPSILONS = {char: float(np.finfo(char).eps) for char in "efdFD"}
@@ -40,6 +41,14 @@ class Interpreted(Piece):
     @cached_property
     def overhead(self) -> float:  # type: ignore[override]
         return choosing.overhead(self._code, self._fused._order)
+
+    @cached_property
+    def as_elements(self) -> tuple[int, int] | None:  # type: ignore[override]
+        count = elements.count(self._code)
+        return None if count is None else (count, 3 + len(self._code.instructions))
+
+    def on_slots(self, writer: Writer) -> Halves:
+        return elements.on_slots(self._code, writer)
 
     @property
     def _saving(self) -> float:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from mpiad.pieces.slots import Writer
 from mpiad.rules import Communicator
 from mpiad.transform import Care, Sharing, Tail
 
@@ -61,6 +62,8 @@ class Piece(ABC):
     comms: Sequence[Communicator] = ()
     epsilon = float(np.finfo(float).eps)  # The rounding error of the least precise dtype that it computes in.
     overhead: float | None = None  # As `choosing.overhead`, if it is not just that of a compiled call.
+    # If it can be on a flat tape: how many operations it has there, and about how many of NumPy's calls that saves.
+    as_elements: tuple[int, int] | None = None
 
     def executor(self, care: Care | None, runs: int) -> "Piece":
         """The piece that stands for this one in a sweep with so many runs of it. With no care, none is reversed."""
@@ -68,6 +71,10 @@ class Piece(ABC):
 
     def has_run(self, care: Care | None, runs: int) -> None:  # noqa: B027
         """For the next choice of an executor."""
+
+    def on_slots(self, writer: Writer) -> Halves:
+        """A sweep that writes the piece to a flat tape. It takes and gives arrays of slots in place of doubles."""
+        raise NotImplementedError
 
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent | None:
         """Forward mode, if the piece has one. Compiles, if it has to."""
@@ -92,3 +99,11 @@ class Piece(ABC):
     def forward(self, inputs: int, results: int) -> Halves:
         """A sweep that is never reversed, for a piece with so many inputs and results. Compiles, if it has to."""
         return self.halves((False,) * inputs, (False,) * results, Care.PLAIN)
+
+
+class Link(NamedTuple):
+    """One call of a piece in a chain, with the slots of what it takes and gives."""
+
+    piece: Piece
+    inputs: tuple[int, ...]
+    results: Sequence[int]

@@ -12,16 +12,11 @@ import numpy as np
 
 from mpiad import transform
 from mpiad.pieces import cotangents
-from mpiad.pieces.piece import Flags, Halves, InPlace, Piece
+from mpiad.pieces.piece import Flags, Halves, InPlace, Piece, never_reversed
+from mpiad.pieces.slots import OPERATIONS, Writer
 from mpiad.runtime import native
 
 T = TypeVar("T")
-
-# After the first two these are NumPy's names. "single" rounds to float32; all else is in double precision.
-OPERATIONS = """
-    given single add subtract multiply divide power remainder hypot arctan2 copysign maximum minimum negative absolute
-    square sqrt cbrt exp expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan sinh cosh tanh
-""".split()  # noqa: SIM905
 
 
 class Load(NamedTuple):
@@ -29,8 +24,8 @@ class Load(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    slots: list[int]
-    positions: list[int]  # In the flattened input, and distinct.
+    slots: Any
+    positions: Any  # In the flattened input, and distinct.
 
 
 class Decision(NamedTuple):
@@ -50,10 +45,10 @@ class Decision(NamedTuple):
 
 
 class Store(NamedTuple):
-    """One result: a number, a row of several, an input with some elements replaced, or whether decisions hold."""
+    """One result: a number, an array of them, an input with some elements replaced, or whether decisions hold."""
 
     dtype: np.dtype
-    slots: list[int]
+    slots: Any  # An array with the result's shape, if it has no base.
     base: int | None = None
     positions: Sequence[int] = ()
     decisions: Sequence[Decision] = ()
@@ -66,6 +61,8 @@ class Scalars(Piece):
         self._code, self._constants, self._loads, self._stores = code, constants, loads, stores
         # Of the results that are made from one input, the last takes its memory.
         self._heirs = {store.base: number for number, store in enumerate(stores) if store.base is not None}
+        if not any(store.decisions for store in stores):
+            self.as_elements = len(code), 4 * (len(loads) + len(stores))
         if (code[:, 0] == OPERATIONS.index("single")).any():
             self.epsilon = float(np.finfo(np.float32).eps)
 
@@ -83,7 +80,7 @@ class Scalars(Piece):
         results = []
         for store in self._stores:
             joined = passive if store.base is None else inputs[store.base]
-            for fact in {facts[slot] for slot in store.slots}:
+            for fact in {facts[slot] for slot in np.ravel(store.slots).tolist()}:
                 joined = join(joined, fact)
             results.append(joined)
         return results
@@ -96,7 +93,7 @@ class Scalars(Piece):
 
     def tail(self, results: Sequence[int]) -> transform.Tail:
         stores, reached, found = [self._stores[result] for result in results], set[int](), set[str | int]()
-        pending = [slot for store in stores for slot in store.slots]
+        pending = [slot for store in stores for slot in np.ravel(store.slots).tolist()]
         while pending:
             if (slot := pending.pop()) not in reached:
                 reached.add(slot)
@@ -117,29 +114,43 @@ class Scalars(Piece):
             self._sweep,
             lambda tape, values, bars: self._reverse(numbers, stores, care, values, bars),
             trail_bytes=8 * len(self._code),
-            in_place=InPlace(list(self._heirs), (), range(len(self._stores))),
+            in_place=self._in_place(),
         )
 
     def _sweep(self, tape: Any, inputs: list[Any]) -> tuple[list[Any], np.ndarray]:
         values, arrays = np.zeros(len(self._code)), list(map(np.asarray, inputs))
         values[list(self._constants)] = list(self._constants.values())
         for array, load in zip(arrays, self._loads):
-            if load.shape:
-                values[load.slots] = array.flat[load.positions]
-            elif load.slots:
-                values[load.slots[0]] = array
+            if len(load.slots):
+                values[load.slots] = (array.reshape(-1) if array.flags.c_contiguous else array.flat)[load.positions]
         self._call("forward", values)
+        return self._results(values, arrays), values
+
+    def on_slots(self, writer: Writer) -> Halves:
+        def sweep(tape: Any, inputs: list[Any]) -> tuple[list[Any], None]:
+            arrays, known = list(map(np.asarray, inputs)), []
+            for array, (_, dtype, slots, positions) in zip(arrays, self._loads):
+                taken = array.flat[positions]
+                known.append((slots, taken if dtype.kind == "f" else writer.constant(taken)))
+            return self._results(writer.copy(self._code, self._constants, known), arrays), None
+
+        return Halves(sweep, never_reversed, in_place=self._in_place())
+
+    def _in_place(self) -> InPlace:
+        return InPlace(list(self._heirs), (), range(len(self._stores)))
+
+    def _results(self, values: np.ndarray, arrays: list[np.ndarray]) -> list[Any]:
         results = []
         for number, (dtype, slots, base, positions, decisions) in enumerate(self._stores):
             if decisions:
                 numbers = values.tolist()
                 results.append(np.array(all(decision.holds(numbers) for decision in decisions)))
             elif base is None:
-                results.append(np.array(values[slots[0] if len(slots) == 1 else slots], dtype))
+                results.append(np.asarray(values[slots], dtype if values.dtype.kind == "f" else None))
             else:
                 results.append(arrays[base] if self._heirs[base] == number else np.array(arrays[base], order="C"))
                 results[-1].flat[positions] = values[slots]
-        return results, values
+        return results
 
     def _reverse(
         self, active: list[int], stores: list[Store], care: transform.Care, values: np.ndarray, given: list[Any]
@@ -149,7 +160,7 @@ class Scalars(Piece):
             if bar is None:
                 continue
             if base is None:
-                bars[slots[0]] += bar
+                np.add.at(bars, np.ravel(slots), np.ravel(bar))
                 continue
             np.add.at(bars, slots, bar.flat[positions])
             if base in totals:
@@ -159,8 +170,8 @@ class Scalars(Piece):
         self._call("reverse_watchfully" if care is transform.Care.WATCHFUL else "reverse", values, bars)
         for number in active:
             shape, dtype, slots, positions = self._loads[number]
-            totals[number] = cotangents.owned(totals[number], shape, dtype)
-            totals[number].flat[positions] += bars[slots]
+            total = totals[number] = np.asarray(cotangents.owned(totals[number], shape, dtype), order="C")
+            total.reshape(-1)[positions] += bars[slots]
         return list(totals.values())
 
     def _call(self, direction: str, *arrays: np.ndarray) -> None:

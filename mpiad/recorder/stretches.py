@@ -114,13 +114,13 @@ class Stretch:
             if self._results is None:
                 value = self._converted(self._values[slot, DOUBLE], dtype)
             else:
-                value = self._result(Store(dtype, [slot]), ())
+                value = self._result(Store(dtype, slot), ())
             self._values[slot, dtype] = value
         return value
 
     def row(self, slots: list[int]) -> Value:
         """Of several slots of a closed, flat stretch."""
-        return self._result(Store(DOUBLE, slots), (len(slots),) if slots[1:] else ())
+        return self._result(Store(DOUBLE, slots if slots[1:] else slots[0]), (len(slots),) if slots[1:] else ())
 
     def written(self, buffer: "Buffer") -> list[int]:
         """The slots that an open stretch has stored in the buffer."""

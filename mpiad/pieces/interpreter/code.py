@@ -72,10 +72,13 @@ class Message(NamedTuple):
 
 
 class Form(NamedTuple):
-    """What an instruction does, for `fused` to do it too."""
+    """What an instruction does, for `fused` and `elements` to do it too."""
 
     kind: str
     detail: Any = None
+
+
+MOVE = Form("move")  # Its result has only elements of its inexact operands.
 
 
 class Instruction(NamedTuple):

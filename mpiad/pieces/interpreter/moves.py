@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mpiad.pieces.cotangents import owned, wide
-from mpiad.pieces.interpreter.code import Code, Form, Gives, Memory, NoRule, Pull, Shape, Variable
+from mpiad.pieces.interpreter.code import MOVE, Code, Form, Gives, Memory, NoRule, Pull, Shape, Variable
 from mpiad.transform import Care
 
 _BROADCAST, _CAST, _RESHAPE, _WHERE = map(Form, ("broadcast", "cast", "reshape", "where"))
@@ -106,12 +106,12 @@ def transpose(code: Code, x: Variable, order: Sequence[int]) -> Variable:
     if list(order) == sorted(order):
         return x
     shape, back = tuple([x.shape[axis] for axis in order]), [order.index(axis) for axis in range(x.ndim)]
-    return code.linear(lambda x: x.transpose(order), x, shape, lambda bar: bar.transpose(back), Memory.VIEW)
+    return code.linear(lambda x: x.transpose(order), x, shape, lambda bar: bar.transpose(back), Memory.VIEW, form=MOVE)
 
 
 def flip(code: Code, x: Variable, axes: Shape) -> Variable:
     flipped = functools.partial(np.flip, axis=axes)
-    return code.linear(flipped, x, x.shape, flipped, Memory.VIEW) if axes else x
+    return code.linear(flipped, x, x.shape, flipped, Memory.VIEW, form=MOVE) if axes else x
 
 
 def roll(code: Code, x: Variable, shift: Any, axis: Any = None) -> Variable:
@@ -120,7 +120,14 @@ def roll(code: Code, x: Variable, shift: Any, axis: Any = None) -> Variable:
     def pull(number: int, care: Care) -> Pull | None:
         return None if number else Pull(lambda bar, steps: np.roll(bar, -steps.astype(int), axis), (steps.slot,))
 
-    return code.emit(lambda x, steps: np.roll(x, steps, axis), (x, steps), x.shape, x.dtype, pull)
+    return code.emit(
+        lambda x, steps: np.roll(x, steps, axis),
+        (x, steps),
+        x.shape,
+        x.dtype,
+        pull,
+        form=None if steps.is_inexact else MOVE,
+    )
 
 
 def triangle(function: Any, code: Code, x: Variable, k: int = 0) -> Variable:
@@ -154,7 +161,7 @@ def concatenate(code: Code, parts: Sequence[Variable], axis: int) -> Variable:
         return Pull(lambda bar: bar[index], (), Gives.SAME)
 
     shape = (*first.shape[:axis], ends[-1], *first.shape[axis + 1 :])
-    return code.emit(lambda *parts: np.concatenate(parts, axis), parts, shape, first.dtype, pull)
+    return code.emit(lambda *parts: np.concatenate(parts, axis), parts, shape, first.dtype, pull, form=MOVE)
 
 
 def stack(code: Code, items: Sequence[Variable], axis: int) -> Variable:
@@ -169,7 +176,9 @@ def stack(code: Code, items: Sequence[Variable], axis: int) -> Variable:
     def stacked(*items: Any) -> Any:
         return np.stack(items, axis) if axis else np.array(items)
 
-    return code.emit(stacked, items, (*first.shape[:axis], len(items), *first.shape[axis:]), first.dtype, pull)
+    return code.emit(
+        stacked, items, (*first.shape[:axis], len(items), *first.shape[axis:]), first.dtype, pull, form=MOVE
+    )
 
 
 def where(code: Code, condition: Variable, a: Variable, b: Variable) -> Variable:

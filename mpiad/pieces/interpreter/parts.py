@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from mpiad.pieces.cotangents import owned, wide
-from mpiad.pieces.interpreter.code import Code, Form, Gives, Memory, Pull, Shape, Variable
+from mpiad.pieces.interpreter.code import MOVE, Code, Form, Gives, Memory, Pull, Shape, Variable
 from mpiad.transform import Care
 
 _GATHER, _SCATTER = Form("gather"), Form("scatter")
@@ -75,8 +75,8 @@ def read_box(code: Code, x: Variable, starts: Variable, box: Box) -> Variable:
         return Pull(added, (starts.slot,), Gives.TOTAL)
 
     if is_small:
-        return code.emit(read, (x, starts), shape, x.dtype, pull)
-    form = None if fixed is None else Form("box", (box, fixed))
+        return code.emit(read, (x, starts), shape, x.dtype, pull, form=MOVE)
+    form = MOVE if fixed is None else Form("box", (box, fixed))
     return code.emit(read, (x, starts), shape, x.dtype, pull, Memory.VIEW, form=form)
 
 
@@ -102,7 +102,7 @@ def write_box(code: Code, x: Variable, update: Variable, starts: Variable, box: 
 
     is_inside = fixed and update.size > _MOST * x.size and (frame, box.sizes) == (x.shape, update.shape)
     is_plain = is_inside and max(box.steps) == 1 and box.shape == box.sizes and update.dtype == x.dtype
-    form = Form("write", (box, fixed)) if is_plain else None
+    form = Form("write", (box, fixed)) if is_plain else MOVE
     return code.emit(write, (x, update, starts), x.shape, x.dtype, pull, Memory.OVERWRITES, update.size, form=form)
 
 
@@ -134,7 +134,7 @@ def scatter(code: Code, x: Variable, update: Variable, positions: Variable) -> V
     def pull(number: int, care: Care) -> Pull:
         return Pull(_taken, (positions.slot,)) if number else Pull(left, (positions.slot,), Gives.SAME)
 
-    return code.emit(write, (x, update, positions), x.shape, x.dtype, pull, Memory.OVERWRITES, update.size)
+    return code.emit(write, (x, update, positions), x.shape, x.dtype, pull, Memory.OVERWRITES, update.size, form=MOVE)
 
 
 def scatter_add(code: Code, x: Variable, update: Variable, positions: Variable) -> Variable:

@@ -11,7 +11,7 @@ from mpiad.pieces.interpreter import moves
 from mpiad.pieces.interpreter.code import Code, Form, NoRule, Pull, Shape, Variable
 from mpiad.transform import Care
 
-_DOT = Form("sum")
+_DOT, _MATMUL = Form("sum"), Form("matmul")
 _LONGEST_SINGLE = 4096  # The most terms that are added in less than double precision.
 _WORTH_A_PATH = 100_000  # The multiplications from which `np.einsum` should look for the fastest order.
 
@@ -84,7 +84,8 @@ def matmul(code: Code, a: Variable, b: Variable) -> Variable:
         return Pull(_guarded(function, care), (other.slot,))
 
     # XLA multiplies no faster, so there is no work to save.
-    return code.emit(np.matmul, (a, b), (*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), dtype, pull, work=0)
+    shape = *batch, *a.shape[-2:-1], *b.shape[1:][-1:]
+    return code.emit(np.matmul, (a, b), shape, dtype, pull, work=0, form=None if b.ndim > 2 else _MATMUL)
 
 
 def einsum(code: Code, subscripts: str, *given: Variable) -> Variable:
