@@ -250,3 +250,18 @@ def test_slopes_at_special_points_are_those_of_the_compiled_piece(care, monkeypa
     for n, one, other in zip(owners, found, expected):
         is_defined = np.isfinite(values[n])
         np.testing.assert_allclose(one[is_defined], other[is_defined], rtol=1e-12, err_msg=functions[n].__name__)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, h: weighted(*np.gradient(x), np.gradient(x, h, axis=-1), *np.gradient(x[:2], 0.5, h)),
+        lambda x, h: weighted(np.pad(x, 1), np.pad(x, ((0, 2), (3, 1)), constant_values=h)),
+        lambda x, h: weighted(np.pad(x, (2, 1), "edge"), h * np.pad(x, ((4, 0), (1, 2)), mode="wrap")),
+        lambda x, h: weighted(x - h * np.round(3 * x / h)),
+    ],
+    ids=["gradient", "pad", "edges", "round"],
+)
+def test_functions_that_stencils_use_compile_nothing(fn, compilations):
+    assert_gradient(fn, random(4, 5), random())
+    assert not compilations

@@ -3,6 +3,7 @@
 Each takes the code and then the function's own parameters. A call with one that is missing here is compiled instead.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -62,6 +63,46 @@ def _diff(code: Code, a: Variable, n: int = 1, axis: int = -1) -> Variable:
     for length in range(a.shape[axis], a.shape[axis] - n, -1):
         a = apply(code, np.subtract, moves.sliced(code, a, axis, 1, length), moves.sliced(code, a, axis, 0, length - 1))
     return a
+
+
+def _gradient(code: Code, f: Variable, *spacings: Variable, axis: Axis = None, edge_order: int = 1) -> list[Variable]:
+    if edge_order != 1 or not f.is_inexact or any(h.shape for h in spacings):
+        raise NoRule
+    axes = range(f.ndim) if axis is None else [n % f.ndim for n in np.atleast_1d(axis).tolist()]
+
+    def slopes(along: int, h: Variable) -> Variable:
+        def between(start: int, stop: int, apart: int, distance: Variable) -> Variable:
+            ends = moves.sliced(code, f, along, start + apart, stop + apart), moves.sliced(code, f, along, start, stop)
+            return apply(code, np.divide, apply(code, np.subtract, *ends), distance)
+
+        last = f.shape[along] - 2
+        inner = between(0, last, 2, apply(code, np.add, h, h))
+        return moves.concatenate(code, [between(0, 1, 1, h), inner, between(last, last + 1, 1, h)], along)
+
+    return list(map(slopes, axes, itertools.cycle(spacings or [code.constant(1, f.dtype)])))
+
+
+def _pad(code: Code, array: Variable, pad_width: Any, mode: str = "constant", constant_values: Any = None) -> Variable:
+    fill = code.constant(0, array.dtype) if constant_values is None else moves.cast(code, constant_values, array.dtype)
+    widths = np.broadcast_to(pad_width, (array.ndim, 2))
+    if mode not in ("constant", "edge", "wrap") or fill.shape or (mode == "wrap" and (array.shape < widths.T).any()):
+        raise NoRule
+    for axis, (before, after) in enumerate(widths.tolist()):
+        length, shape = array.shape[axis], array.shape
+        bounds = {"edge": [(0, 1), (length - 1, length)], "wrap": [(length - before, length), (0, after)]}.get(mode)
+        sources = [moves.sliced(code, array, axis, *each) for each in bounds] if bounds else [fill, fill]
+        first, last = (
+            moves.broadcast(code, source, (*shape[:axis], width, *shape[axis + 1 :]))
+            for source, width in zip(sources, (before, after))
+        )
+        array = moves.concatenate(code, [first, array, last], axis)
+    return array
+
+
+def _round(code: Code, a: Variable, decimals: int = 0) -> Variable:
+    if decimals:
+        raise NoRule
+    return apply(code, np.rint, a)
 
 
 def _divided(code: Code, x: Variable, count: float) -> Variable:
@@ -152,7 +193,7 @@ def _over_axes(
 
 
 # By their names in `numpy_table`.
-FUNCTIONS: dict[str, Callable[..., Variable]] = {
+FUNCTIONS: dict[str, Callable[..., Variable | list[Variable]]] = {
     "append": lambda code, arr, values, axis=None: concatenate(code, (arr, values), axis),
     "bincount": lambda code, x, weights, *, shapes: parts.accumulate(code, weights, x, shapes[0][0]),
     "clip": _clip,
@@ -170,14 +211,17 @@ FUNCTIONS: dict[str, Callable[..., Variable]] = {
     "fft.ifftn": partial(_over_axes, np.fft.ifft, None),
     "fft.irfft": fourier.to_real,
     "fft.rfft": fourier.from_real,
+    "gradient": _gradient,
     "hstack": _hstack,
     "imag": moves.imag,
     "inner": _inner,
     "linalg.norm": _norm,
     "mean": _mean,
     "outer": _outer,
+    "pad": _pad,
     "real": moves.real,
     "roll": moves.roll,
+    "round": _round,
     "stack": _stack,
     "std": lambda code, *args, **kwargs: apply(code, np.sqrt, _var(code, *args, **kwargs)),
     "sum": total,

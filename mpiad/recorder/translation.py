@@ -39,10 +39,10 @@ def translated(body: Body, sources: Sequence[Source], exported: Sequence[int], t
         for op, _, origins, made in body.steps:
             code.origin = op
             result = _of(code, op, *[next(remaining) if origin < 0 else results[origin] for origin in origins])
-            if made:
-                if len(made) > 1 or result.shape != made[0][0]:
-                    return None
-                results.append(moves.cast(code, result, made[0][1]))
+            found = result if type(result) is list else [result] * bool(made)
+            if [x.shape for x in found] != [shape for shape, _ in made]:
+                raise NoRule
+            results += [moves.cast(code, x, dtype) for x, (_, dtype) in zip(found, made)]
     except NoRule:
         return None
     code.outputs = [results[number] for number in exported]
@@ -67,7 +67,7 @@ def _elementwise(code: Code, *operands: Variable, apply: Any, dtype: np.dtype) -
     raise NoRule
 
 
-def _apply(code: Code, *operands: Variable, function: Any, args: Any, kwargs: Any, dtype: Any) -> Variable:
+def _apply(code: Code, *operands: Variable, function: Any, args: Any, kwargs: Any, dtype: Any) -> Any:
     def fill(item: Any) -> Any:
         if not isinstance(item, signatures._Slot):
             return tuple(map(fill, item)) if type(item) is tuple else item

@@ -65,6 +65,8 @@ def _pinned(part: Any, care: Care, is_stuck: Callable[[], Any]) -> Any:
 def _power_in_base(bar: Any, a: Any, b: Any, care: Care) -> Any:
     if b.ndim == 0 and b > 0:
         part = bar * (b * a ** (b - 1))
+    elif b.ndim == 0 and b < 0:
+        part = bar / a * (b * a**b)
     else:
         falls, base = b < 0, np.where((a == 0) & (b == 0), 1, a)
         part = bar / np.where(falls, a, 1) * (b * base ** np.where(falls, b, b - 1))
