@@ -17,6 +17,7 @@ from support import comm, left, line_of, random, rank, right, score
 import mpiad
 from mpiad.pieces import running
 from mpiad.runtime import native
+from mpiad.runtime.compiling import compile_ahead
 
 pytestmark = pytest.mark.ranks(3)
 only_replays = pytest.mark.filterwarnings("ignore")  # If they are errors, the function is run too.
@@ -234,3 +235,24 @@ def test_vjp_keeps_no_recording_that_is_wrong_for_some_cotangent():
             with pytest.raises(mpiad.Error):
                 pullback(np.array([0.0, 1.0]))
         assert mpiad.stats(fn).recorded == 2
+
+
+@only_replays
+@pytest.mark.tiers
+def test_a_rolled_recording_is_one_executable(monkeypatch):
+    def fn(x):
+        for _ in range(9):
+            x = comm.sendrecv(weights * x, right, source=left)
+        return x.sum()
+
+    def counted(*args):
+        executable = compile_ahead(*args)
+        return lambda *given: calls.append(given) or executable(*given)
+
+    calls, weights, gradient = [], np.linspace(1, 2, 7), mpiad.grad(fn, objective="sum")
+    monkeypatch.setattr("mpiad.pieces.staged.compile_ahead", counted)
+    monkeypatch.setattr("mpiad.pieces.Chain.repays_as_one", lambda *_: True)
+    for seed in range(3):
+        np.testing.assert_allclose(gradient(random(7, seed=seed)), weights**9)
+    (_, (_, *constants), _), (_, (_, *again), _) = calls
+    assert constants and all(isinstance(x, jax.Array) and x is y for x, y in zip(constants, again))
