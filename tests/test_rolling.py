@@ -13,6 +13,7 @@ from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.capture import capture
 from mpiad.recorder import recording, rolling
 from mpiad.recorder.session import Session
+from mpiad.recorder.tape import Tape
 from mpiad.runtime.team import Team
 from mpiad.transform.dataflow import equations
 
@@ -153,9 +154,9 @@ def checked_and_reported(u, steps):
 def rolled_with_guards(monkeypatch, fn, x, *rest):
     """As one jaxpr, though it was recorded for pieces."""
 
-    def whole(recorder, pruned, facts, may_last):
+    def whole(recorder, pruned, may_last):
         assert rolling.can_be_staged(pruned.entries)
-        return pruned.whole(facts, np.inf)
+        return pruned.chained(recording._package, rolling.roll(Tape(), pruned.entries))
 
     with monkeypatch.context() as patch:
         patch.setattr(recording.Recorder, "_recording", whole)

@@ -2,10 +2,9 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -72,7 +71,7 @@ class Recorder:
         self._has_solvers = False
 
     def needs_one_jaxpr(self) -> None:
-        """Call it before the run. Otherwise the program has several pieces if it calls a solver or does not roll up."""
+        """Call it before the run. No solver then gets a piece of its own, and a tape of any size is rolled up."""
         self._session.is_one_jaxpr = True
 
     def seed_in_place(self, variable: Any) -> None:
@@ -173,13 +172,18 @@ class Recorder:
             if probe:
                 probe.has_ties, probe.has_loops = has_ties, has_loops
             entries, holds = prune(entries, session.log, self._outputs, session.keeps_guards)
-            pruned = _Pruned(entries, self._seeds, [*self._outputs, holds], session.decisions.masks.switch)
             unguardable = guards.first_that_matters(frozen)
-            operands = list(_operands(entries)) if lists_operands else []
-            guarded = guards.count_guarded(entries) if witness else 0
-            facts = _Facts(operands, unguardable, probe, guarded, has_guards=holds.data is None)
+            recording = functools.partial(
+                Recording,
+                operands=list(_operands(entries)) if lists_operands else [],
+                unguardable=unguardable,
+                probe=probe,
+                guarded=guards.count_guarded(entries) if witness else 0,
+                has_guards=holds.data is None,
+            )
+            pruned = _Pruned(entries, self._seeds, [*self._outputs, holds], session.decisions.masks.switch, recording)
             may_last = bool(witness and not witness.testimony.obstacle and not unguardable)
-            return self._recording(pruned, facts, may_last)
+            return self._recording(pruned, may_last)
 
     def _probe(self, entries: list[Node | Marker], doubts: Doubts, watched: list[Value]) -> Probe:
         outputs = [*watched, *self._outputs]
@@ -187,26 +191,16 @@ class Recorder:
         with numpy_semantics():
             return doubts.probe(*cut(entries, self._seeds, outputs), watched)
 
-    def _recording(self, pruned: "_Pruned", facts: "_Facts", may_last: bool) -> Recording:
+    def _recording(self, pruned: "_Pruned", may_last: bool) -> Recording:
         """One jaxpr runs faster than pieces, but only pays if it is small and its path is taken again."""
-        session = self._session
-        if session.numbers is None:
-            largest = math.inf if session.is_one_jaxpr else _LARGEST_FOR_TANGENTS
-            return (not self._has_solvers and pruned.whole(facts, largest)) or pruned.in_pieces(facts)
-        if not may_last or not rolling.can_be_staged(pruned.entries):
-            return pruned.in_pieces(facts)
-        recording = pruned.in_pieces(facts)
-        return replace(recording, as_one_jaxpr=_Rollable(pruned, facts, recording.program))
-
-
-class _Facts(NamedTuple):
-    """The fields of a `Recording` that do not depend on the form of its program."""
-
-    operands: list[tuple[Site, np.ndarray]]
-    unguardable: Site | None
-    probe: Probe | None
-    guarded: int
-    has_guards: bool
+        if self._session.numbers is None and not self._has_solvers:
+            rolled = rolling.roll(Tape(), pruned.entries)
+            if self._session.is_one_jaxpr or rolling.size(rolled) <= _LARGEST_FOR_TANGENTS:
+                return pruned.chained(_package, rolled)
+        recording = pruned.chained(cut, pruned.entries)
+        if may_last and self._session.numbers and rolling.can_be_staged(pruned.entries):
+            recording.as_one_jaxpr = _Rollable(pruned, recording.program)
+        return recording
 
 
 class _Pruned(NamedTuple):
@@ -214,40 +208,30 @@ class _Pruned(NamedTuple):
     seeds: list[Value]
     outputs: list[Value]
     switch: Value
+    recording: Callable[..., Recording]  # It has the fields that do not depend on the chain.
 
-    def in_pieces(self, facts: _Facts) -> Recording:
+    def chained(self, make: Callable[..., tuple[Chain, list[Value]]], entries: Sequence[Node | Marker]) -> Recording:
         with numpy_semantics():
-            return self._recording(*cut(self.entries, self.seeds, self.outputs), facts)
-
-    def whole(self, facts: _Facts, largest: float) -> Recording | None:
-        rolled = rolling.roll(Tape(), self.entries)
-        return self.packaged(rolled, facts) if rolling.size(rolled) <= largest else None
-
-    def packaged(self, rolled: list[Node], facts: _Facts) -> Recording:
-        return self._recording(*_package(rolled, self.seeds, self.outputs), facts)
-
-    def _recording(self, program: Chain, constants: list[Value], facts: _Facts) -> Recording:
+            chain, constants = make(entries, self.seeds, self.outputs)
         data, losses = [np.asarray(value.data) for value in constants], [value.loss for value in constants]
-        switches = [number for number, value in enumerate(constants) if value is self.switch]
-        return Recording(program, data, losses, switches=switches, **facts._asdict())
+        return self.recording(chain, data, losses, switches=[n for n, v in enumerate(constants) if v is self.switch])
 
 
 @dataclass
 class _Rollable:
     pruned: _Pruned | None  # None once it has turned out too large.
-    facts: _Facts
     chain: Chain
     size: int = 0  # Until it has been rolled.
 
     def __call__(self, calls: int) -> Recording | None:
-        """The chain as one jaxpr, if that is worth compiling after so many calls."""
+        """The chain as one piece, if that is worth compiling after so many calls."""
         if not (pruned := self.pruned) or not self.chain.repays_as_one(self.size, calls):
             return None
         self.size = rolling.size(rolled := rolling.roll(Tape(), pruned.entries))
         if self.size > _LARGEST_WHOLE:
             self.pruned = None
         elif self.chain.repays_as_one(self.size, calls):
-            return pruned.packaged(rolled, self.facts)
+            return pruned.chained(_package, rolled)
         return None
 
 
@@ -291,6 +275,5 @@ def _package(nodes: list[Node], seeds: list[Value], outputs: list[Value]) -> tup
         return [operations.concrete(values[number]) for number in returned]
 
     shapes = [jax.ShapeDtypeStruct(*type) for type in types]
-    with numpy_semantics():
-        staged = Staged.of((body, sources, types, returned), lambda: compat.trace(replay, *shapes)[0])
+    staged = Staged.of((body, sources, types, returned), lambda: compat.trace(replay, *shapes)[0])
     return Chain.of(staged), constants
