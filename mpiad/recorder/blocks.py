@@ -1,7 +1,8 @@
 """Runs of nodes with their values numbered away, so that two runs can be compared, and how to stage one."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,8 @@ from mpiad.recorder.operations import Row
 from mpiad.recorder.tape import Node, Op, Type, Value
 
 _INPUT = -1
+_OP, _SITE, _INPUTS, _OUTPUTS, _TYPE = map(attrgetter, ("op", "site", "inputs", "outputs", "type"))
+_join = itertools.chain.from_iterable
 _sites: dict[str, Site] = {}  # By their scopes, which have no room for a path.
 
 
@@ -39,7 +42,9 @@ class Body:
     __slots__ = ("_hash", "inputs", "steps")
 
     def __init__(self, steps: tuple[Step, ...], inputs: tuple[Hashable, ...]) -> None:
-        self.steps, self.inputs, self._hash = steps, inputs, hash((steps, inputs))
+        # JAX's elementwise functions are slow to hash, and the sites tell them apart well enough.
+        hashed = [step[1:] if step[0].function is operations.elementwise else step for step in steps]
+        self.steps, self.inputs, self._hash = steps, inputs, hash((inputs, *hashed))
 
     def __hash__(self) -> int:
         return self._hash
@@ -71,25 +76,30 @@ class Block(NamedTuple):
     results: list[Value]
 
 
-def make_block(nodes: list[Node], known: dict[Body, Body]) -> Block:
-    """Equal bodies are one object, which is kept in `known`."""
-    numbers: dict[Value, int] = {}
-    steps: list[Any] = []  # Plain tuples, which equal a `Step` and cost less.
-    inputs, count = list[Value](), 0
-    for node in nodes:
-        sources, types = [], []
-        for value in node.inputs:
-            if value in numbers:
-                sources.append(numbers[value])
-            else:
-                sources.append(_INPUT)
-                inputs.append(value)
-        for value in node.outputs:
-            numbers[value], count = count, count + 1
-            types.append(value.type)
-        steps.append((node.op, node.site, tuple(sources), tuple(types)))
-    sought = Body(tuple(steps), tuple([(value.type, value.data is None, value.loss) for value in inputs]))
-    if (body := known.get(sought)) is None:
-        sought.steps = tuple(itertools.starmap(Step, steps))
-        body = known[sought] = sought
-    return Block(nodes, body, inputs, list(numbers))
+def make_block(nodes: list[Node], known: dict[Any, Body]) -> Block:
+    """Equal bodies are one object. `known` has each under itself, and the latest of each outline under that.
+
+    An outline is all of a body but its operations, column by column, so a run that was seen before makes no steps.
+    """
+    taken, made, ops = list(map(_INPUTS, nodes)), list(map(_OUTPUTS, nodes)), list(map(_OP, nodes))
+    operands, results = list(_join(taken)), list(_join(made))
+    numbers = dict(zip(results, itertools.count()))
+    inputs = list(itertools.filterfalse(numbers.__contains__, operands))
+    outline = sites, counts, sources, lengths, types, kinds = (
+        tuple(map(_SITE, nodes)),
+        tuple(map(len, taken)),
+        tuple(map(numbers.get, operands, itertools.repeat(_INPUT))),
+        tuple(map(len, made)),
+        tuple(map(_TYPE, results)),
+        tuple([(value.type, value.data is None, value.loss) for value in inputs]),
+    )
+    if (body := known.get(outline)) is None or ops != list(map(_OP, body.steps)):
+        rows = zip(ops, sites, _divided(sources, counts), _divided(types, lengths))
+        body = Body(tuple(map(tuple.__new__, itertools.repeat(Step), rows)), kinds)
+        body = known[outline] = known.setdefault(body, body)
+    return Block(nodes, body, inputs, results)
+
+
+def _divided(items: tuple[Any, ...], lengths: Sequence[int]) -> Iterator[tuple[Any, ...]]:
+    ends = list(itertools.accumulate(lengths))
+    return map(items.__getitem__, map(slice, [0, *ends], ends))

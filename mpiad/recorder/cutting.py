@@ -15,8 +15,8 @@ import numpy as np
 from mpiad import compat, pieces
 from mpiad.recorder import operations
 from mpiad.recorder.blocks import Block, Body, make_block
-from mpiad.recorder.solvers.nodes import piece_of
-from mpiad.recorder.stretches import stretch_of
+from mpiad.recorder.solvers.nodes import as_piece, piece_of
+from mpiad.recorder.stretches import flat, stretch_of
 from mpiad.recorder.tape import Marker, Node, Type, Value
 from mpiad.recorder.translation import Source, translated
 from mpiad.runtime import backend, devices, progress
@@ -25,26 +25,33 @@ from mpiad.runtime import backend, devices, progress
 _FEW_ITERATIONS, _FEW_NODES = 9, 200
 _MOST_STACKED = 8
 _PIECES_KEPT = 4096
+_MANY_BODIES, _HASHES_KEPT = 64, 1 << 16
+_MAY_STAND_ALONE = frozenset({operations.stack, flat, as_piece})
+
+_seen: set[int] = set()  # The hashes of bodies that have been cut.
 
 
 def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Value]) -> tuple[pieces.Chain, list[Value]]:
     """The chain takes the seeds, and then the constants that are returned beside it."""
-    known: dict[Body, Body] = {}
+    known: dict[Any, Body] = {}
     runs = [(run if isinstance(run, Node) else make_block(run, known), end) for run, end in _runs(entries)]
-    fixed = {body: _fixed_integers(body) for body in known}
-    for run, _ in runs:
-        if isinstance(run, Block):
-            _forget_those_that_vary(fixed[run.body], run)
+    blocks = [run for run, _ in runs if isinstance(run, Block)]
+    may_interpret = devices.for_recordings().platform == "cpu" and not backend.model
+    fleeting = _fleeting(Counter([block.body for block in blocks])) if may_interpret else set()
+    fixed = {body: {} if body in fleeting else _fixed_integers(body) for body in known.values()}
+    for block in blocks:
+        _forget_those_that_vary(fixed[block.body], block)
 
     made: dict[Any, pieces.Piece] = {}
-    links, may_interpret = [], devices.for_recordings().platform == "cpu" and not backend.model
+    links = []
     for run, end in progress.counted("tracing", runs):
         if isinstance(run, Block):
             inputs, sources = _inputs(run, fixed[run.body])
             exported = tuple([number for number, value in enumerate(run.results) if value.last_use >= end])
-            if (key := (run.body, sources, exported)) not in made:
-                made[key] = _piece(*key, tuple([value.type for value in inputs]), may_interpret)
-            links.append((made[key], inputs, [run.results[number] for number in exported]))
+            if (piece := made.get(key := (run.body, sources, exported))) is None:
+                make = _new_piece if run.body in fleeting else _piece
+                piece = made[key] = make(*key, tuple([value.type for value in inputs]), may_interpret)
+            links.append((piece, inputs, [run.results[number] for number in exported]))
         elif piece := piece_of(run):
             links.append((piece, list(run.inputs), list(run.outputs)))
         else:
@@ -65,13 +72,27 @@ def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Valu
     return chain, constants
 
 
-def _runs(entries: Sequence[Node | Marker]) -> Iterator[tuple[list[Node] | Node, int]]:
+def _fleeting(counts: Counter[Body]) -> set[Body]:
+    """The bodies that are not worth keeping for later calls: new ones that run once, if there are many of them.
+
+    Where shapes follow the data, they would fill the caches, and each full collection of garbage would visit them all.
+    """
+    new = {body for body, count in counts.items() if count == 1 and hash(body) not in _seen}
+    if len(_seen) > _HASHES_KEPT:
+        _seen.clear()
+    _seen.update(map(hash, counts))
+    return new if len(new) > _MANY_BODIES else set()
+
+
+def _runs(entries: Sequence[Any]) -> Iterator[tuple[list[Node] | Node, int]]:
     """Each run of nodes, or node that is a piece of its own, and the position at which it ends."""
-    markers = [(entry, position) for position, entry in enumerate(entries) if isinstance(entry, Marker)]
-    counts, last, first = Counter(marker for marker, _ in markers), dict(markers), dict(reversed(markers))
-    run: list[Node] = []
-    for position, entry in enumerate(entries):
-        if isinstance(entry, Marker):
+    others = [(x, at) for at, x in enumerate(entries) if type(x) is not Node or x.op.function in _MAY_STAND_ALONE]
+    counts, last, first = Counter([entry for entry, _ in others]), dict(others), dict(reversed(others))
+    run, start = list[Node](), 0
+    for entry, position in others:
+        run += entries[start:position]
+        start = position + 1
+        if type(entry) is not Node:
             is_short = counts[entry] <= _FEW_ITERATIONS + 1 and last[entry] - first[entry] <= _FEW_NODES
             if is_short and not entry.is_counted:
                 continue
@@ -81,9 +102,9 @@ def _runs(entries: Sequence[Node | Marker]) -> Iterator[tuple[list[Node] | Node,
         if run:
             yield run, position
             run = []
-        if isinstance(entry, Node):
+        if type(entry) is Node:
             yield entry, position + 1
-    if run:
+    if run := [*run, *entries[start:]]:
         yield run, len(entries)
 
 
@@ -129,8 +150,7 @@ def _inputs(block: Block, fixed: dict[int, tuple[int, ...] | None]) -> tuple[lis
     return inputs, tuple(sources)
 
 
-@functools.lru_cache(maxsize=_PIECES_KEPT)
-def _piece(
+def _new_piece(
     body: Body, sources: tuple[Source, ...], exported: tuple[int, ...], types: tuple[Type, ...], may_interpret: bool
 ) -> pieces.Piece:
     def replay(*args: Any) -> list[Any]:
@@ -143,3 +163,6 @@ def _piece(
 
     code = translated(body, sources, exported, types) if may_interpret else None
     return pieces.Interpreted(code, staged) if code else staged()
+
+
+_piece = functools.lru_cache(maxsize=_PIECES_KEPT)(_new_piece)

@@ -11,6 +11,7 @@ from mpiad.recorder.solvers.nodes import as_piece
 from mpiad.recorder.tape import CUT, Loss, Marker, Node, Value
 
 _BOOLEAN = ((), np.dtype(bool))
+_SPECIAL = frozenset({operations.dependence, operations.lost, operations.guard, operations.failing_guard, as_piece})
 
 
 def prune(
@@ -22,33 +23,35 @@ def prune(
     of them hold.
     """
     communication = {node for message in log.messages for part in message.parts.values() for node in part.nodes}
-    holds = Value(_BOOLEAN, np.array(True))
-    candidates: list[Node | Marker] = []
-    for node in entries:
+    # The walk is backwards, so `earlier` stands for the guards that it has yet to meet.
+    earlier = holds = Value(_BOOLEAN)
+    needed, kept = set(outputs), list[Node | Marker]()
+    for node in reversed(entries):
         if type(node) is not Node:
-            candidates.append(node)
-        elif (function := node.op.function) is operations.dependence:
+            kept.append(node)
+        elif (function := node.op.function) not in _SPECIAL and node not in communication:
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                kept.append(node)
+                for value in node.outputs:  # The tape may have been pruned before, for other outputs.
+                    value.last_use = -1
+        elif function is operations.guard or function is operations.failing_guard:
+            if node.is_active and not node.inputs[0].type[0]:
+                kept.append(CUT)
+            if node.is_active and keeps_guards:
+                compared, later, earlier = node.inputs if function is operations.guard else (), earlier, Value(_BOOLEAN)
+                needed.update(compared)
+                kept.append(Node(node.op, (earlier, *compared), (later,), node.site))
+        elif function is operations.dependence:
             continue
         elif function is operations.lost or (not node.is_active and node in communication):
             _make_constant(node)
-        elif function is not operations.guard and function is not operations.failing_guard:
-            candidates.append(node)
-        elif node.is_active:
-            if keeps_guards:
-                compared = node.inputs if function is operations.guard else ()
-                candidates.append(Node(node.op, (holds, *compared), (holds := Value(_BOOLEAN),), node.site))
-            if not node.inputs[0].type[0]:
-                candidates.append(CUT)
-
-    needed, kept = {*outputs, holds}, list[Node | Marker]()
-    for node in reversed(candidates):
-        if type(node) is Node:
-            if needed.isdisjoint(node.outputs) and node not in communication and node.op.function is not as_piece:
-                continue
+        else:
             needed.update(node.inputs)
-            for value in node.outputs:  # The tape may have been pruned before, for other outputs.
+            kept.append(node)
+            for value in node.outputs:
                 value.last_use = -1
-        kept.append(node)
+    earlier.data = np.array(True)
     kept.reverse()
 
     for position, node in enumerate(kept):
