@@ -145,3 +145,13 @@ def test_jax_is_not_asked_about_each_length_of_a_growing_array():
     recorder, before = Recorder(in_pieces=True), signatures._shapes.cache_info().misses
     recorder.run(fn, [recorder.seed(random(2)), 50], {})
     assert signatures._shapes.cache_info().misses - before <= 2
+
+
+def test_collections_between_recordings_bring_on_no_walk_of_the_heap(monkeypatch):
+    u, generations, get_objects = random(6, 6), [], gc.get_objects
+    record(stencil, u, 1)
+    monkeypatch.setattr(gc, "get_objects", lambda *asked: generations.append(asked) or get_objects(*asked))
+    for generation in (1, 2, 1):
+        gc.collect(generation)
+        record(stencil, u, 1)
+    assert () not in generations
