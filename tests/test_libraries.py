@@ -136,7 +136,7 @@ def test_records_in_messages():
 
 @pytest.fixture
 def libm(monkeypatch):
-    monkeypatch.setattr("mpiad.recorder.registry._rules", {})
+    monkeypatch.setattr("mpiad.recorder.registry.RULES", {})
     library = ctypes.CDLL(ctypes.util.find_library("m"))
     library.cbrt.restype, library.cbrt.argtypes = ctypes.c_double, [ctypes.c_double]
     return library

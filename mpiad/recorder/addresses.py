@@ -5,21 +5,23 @@ import ctypes
 from numpy import ndarray
 from numpy.lib.array_utils import byte_bounds
 
-_POINTER_AT, _FIRST_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
+# Memory as words, from the end of an object's header. So `FIRST_FIELDS[id(thing) >> WORD_BITS]` is the first field.
+FIRST_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
+WORD_BITS = ctypes.sizeof(ctypes.c_size_t).bit_length() - 1
 _memcmp = ctypes.PyDLL(None).memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 def address(array: ndarray) -> int:
-    """From the first field of NumPy's array structure. The array interface takes ten times as long."""
-    return _POINTER_AT(id(array) + _FIRST_FIELD).value
+    """From the first field of NumPy's array structure. The array interface takes many times as long."""
+    return FIRST_FIELDS[id(array) >> WORD_BITS]  # type: ignore[no-any-return]
 
 
 def bounds(array: ndarray) -> tuple[int, int]:
     """The address of its first byte, and the one after its last."""
     if not array.flags.c_contiguous:
         return byte_bounds(array)
-    return (start := address(array)), start + array.nbytes
+    return (start := FIRST_FIELDS[id(array) >> WORD_BITS]), start + array.nbytes
 
 
 def have_same_bytes(dense: ndarray, other: ndarray) -> bool:

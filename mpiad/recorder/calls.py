@@ -17,7 +17,18 @@ import jax
 import numpy as np
 
 from mpiad.errors import Site
-from mpiad.recorder import display, following, numba_calls, operations, operators, registry, sources, unknown, variables
+from mpiad.recorder import (
+    display,
+    following,
+    interruptions,
+    numba_calls,
+    operations,
+    operators,
+    registry,
+    sources,
+    unknown,
+    variables,
+)
 from mpiad.recorder.mpi import mpi_calls
 from mpiad.recorder.numbers import FAILURES
 from mpiad.recorder.numpy import callbacks, numpy_calls, numpy_table, random_calls, ufunc_methods, ufuncs
@@ -43,6 +54,7 @@ _CACHE: Any = type(functools.cache(abs))
 _ASSERTIONS = ("numpy.testing", "numpy.testing._private.utils")
 _EVALUATORS = {("numexpr", "evaluate"), ("pandas", "eval"), ("pandas", "query")}
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_ARRAY_METHODS: dict[str, Any] = {name: x for name, x in vars(np.ndarray).items() if isinstance(x, _DESCRIPTORS)}
 _MPI_FUNCTION: Any = type(MPI.Status.Get_count)
 _PLAIN = frozenset({np.ndarray, int, float, np.float64})
 _CONTAINERS = (list, tuple, dict, set, frozenset, str, collections.deque, types.GeneratorType, BaseException)
@@ -52,6 +64,7 @@ _LIGHT: dict[Any, Handler] = text.HANDLERS | keys.HANDLERS | {str.join: iterator
 _LIGHT_HANDLERS = {*_LIGHT.values(), text.log}
 _IF_TRACKED: dict[Any, Handler] = ufuncs.HANDLERS | math_calls.HANDLERS | numpy_calls.FUNCTIONS
 _ALWAYS: dict[Any, Handler] = arithmetic.HANDLERS | iterators.HANDLERS | objects.HANDLERS | callbacks.HANDLERS
+_ALWAYS |= interruptions.HANDLERS
 _ALWAYS |= dict.fromkeys((np.empty, np.empty_like, np.ndarray), numpy_calls.empty)
 _ALWAYS |= integers.HANDLERS | {f: integers.summing(_ALWAYS[f]) for f in (sum, math.prod, np.fromiter)}
 _FUNCTION_ARGUMENTS = iterators.FUNCTION_ARGUMENTS | callbacks.FUNCTION_ARGUMENTS
@@ -60,6 +73,9 @@ _CONVERTERS = frozenset(map(id, (np.array, np.asarray, np.asanyarray, np.asconti
 _CONVERSIONS = {*numpy_table.COPIES, "fromiter", "full", "full_like"}
 _FILLERS = {"fill", "copyto", "put", "putmask", "place"}
 _SECOND_THREAD = "{} is given active data by a second thread. mpiad records only the thread that called it."
+
+# By the identity of each tabled function that has been called: itself, what makes the call, and its handler.
+_routes: dict[int, tuple[Any, Callable[..., Any], Handler | None]] = {}
 
 
 def returns_passive_copy(function: F) -> F:
@@ -77,14 +93,18 @@ def returns_passive_copy(function: F) -> F:
         return result
 
     _ALWAYS[function] = handler
+    _routes.clear()
     return function
 
 
 def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> Any:
     """What to call in place of `target`."""
+    function, bound = (target, ()) if id(target) in _routes else _unbound(target)
+    if (route := _routes.get(id(function))) and not (registry.RULES and _is_registered(target, function)):
+        _, run, handler = route
+        return functools.partial(run, session, swap, site, function, handler, *bound) if handler else target
     if target is len:
         return functools.partial(_length, session, site)
-    function, bound = _unbound(target)
     if registry.is_registered(target):
         function, bound = target, ()
     watch = functools.partial(_watched, session, swap, site)
@@ -93,48 +113,92 @@ def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> 
             return target
         if type(target) is functools.partial:
             return functools.partial(watch(target.func), *target.args, **target.keywords)
-        if (handler := _find_handler(swap, function, bound)) is None:
+        if (handler := _tabled_handler(function)) is not unknown.call_unknown:
+            if type(function) is not types.BuiltinMethodType or not isinstance(function.__self__, type):
+                _routes[id(function)] = function, _runner(function, handler), handler  # A class's is new each time.
+        else:
+            handler = _find_handler(swap, function, bound)
+        if handler is None:
             return target
-        if handler in _LIGHT_HANDLERS:
-            return lambda *args, **kwargs: handler(session, Call(function, (*bound, *args), kwargs, site))
         if handler is unknown.call_unknown:
             numba_calls.prepare(session, swap)
             if numba_calls.is_kernel(function):
                 return numba_calls.intercept(session, function, bound, watch, site)
             if looping := callbacks.vectorized(session, target, watch, site):
                 return looping
-
-    def intercepted(*args: Any, **kwargs: Any) -> Any:
-        if (function is iter or function is collections.defaultdict) and _takes_a_factory(session, function, args):
-            args = (watch(args[0]), *args[1:])
-        if place := _FUNCTION_ARGUMENTS.get(id(function)):
-            args = tuple(watch(arg) if position in place else arg for position, arg in enumerate(args))
-            kwargs = {name: watch(arg) if name in place else arg for name, arg in kwargs.items()}
-        if (type(function) is np.ufunc or id(function) in _CONVERTERS) and not _PLAIN.issuperset(map(type, args)):
-            args = tuple(watch(arg.__array__)() if _stands_for_an_array(arg) else arg for arg in args)
-        call = Call(function, (*bound, *args), kwargs, site)
-        return integers.calling(session, call, lambda: run(call)) if session.shadow.has_digits else run(call)
-
-    def run(call: Call) -> Any:
-        session.tape.site = site
-        if threading.get_ident() != session.thread:
-            session.refuse(call, session.causes(call.things), _SECOND_THREAD)
-        try:
-            if handler is not unknown.call_unknown:
-                try:
-                    return handler(session, call)
-                except Unsupported:
-                    pass
-            return following.run(session, call, watch)
-        except FAILURES:
-            session.depends_on(call.things, site)
-            if twin := numba_calls.without_exceptions(session, function, watch):
-                return twin(*call.args)
-            raise
-
+    intercepted = functools.partial(_runner(function, handler), session, swap, site, function, handler, *bound)
     if handler is unknown.call_unknown and threads.are_any(session) and _may_synchronise(function, site):
         return threads.synchronising(session, intercepted, bound, site)
     return intercepted
+
+
+def _is_registered(target: Any, function: Any) -> bool:
+    return registry.is_registered(target) or registry.is_registered(function)
+
+
+def _runner(function: Any, handler: Handler | None) -> Callable[..., Any]:
+    """Which of the functions below makes the call. They take the same arguments."""
+    if handler in _LIGHT_HANDLERS:
+        return _run_light
+    if function is iter or function is collections.defaultdict or id(function) in _FUNCTION_ARGUMENTS:
+        return _run_with_functions
+    return _run_converting if type(function) is np.ufunc or id(function) in _CONVERTERS else _run
+
+
+def _run_light(
+    session: Session, swap: sources.Swap, site: Site, function: Any, handler: Handler, /, *args: Any, **kwargs: Any
+) -> Any:
+    return handler(session, Call(function, args, kwargs, site))
+
+
+def _run_with_functions(
+    session: Session, swap: sources.Swap, site: Site, function: Any, handler: Handler, /, *args: Any, **kwargs: Any
+) -> Any:
+    watch = functools.partial(_watched, session, swap, site)
+    if (function is iter or function is collections.defaultdict) and _takes_a_factory(session, function, args):
+        args = (watch(args[0]), *args[1:])
+    if place := _FUNCTION_ARGUMENTS.get(id(function)):
+        args = tuple(watch(arg) if position in place else arg for position, arg in enumerate(args))
+        kwargs = {name: watch(arg) if name in place else arg for name, arg in kwargs.items()}
+    return _run(session, swap, site, function, handler, *args, **kwargs)
+
+
+def _run_converting(
+    session: Session, swap: sources.Swap, site: Site, function: Any, handler: Handler, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not _PLAIN.issuperset(map(type, args)):
+        args = tuple(intercept(session, swap, x.__array__, site)() if _stands_for_an_array(x) else x for x in args)
+    return _run(session, swap, site, function, handler, *args, **kwargs)
+
+
+def _run(
+    session: Session, swap: sources.Swap, site: Site, function: Any, handler: Handler, /, *args: Any, **kwargs: Any
+) -> Any:
+    call = tuple.__new__(Call, (function, args, kwargs, site))
+    if session.shadow.has_digits:
+        return integers.calling(session, call, functools.partial(_handle, session, swap, handler, call))
+    return _handle(session, swap, handler, call)
+
+
+def _handle(session: Session, swap: sources.Swap, handler: Handler, call: Call) -> Any:
+    if handler is unknown.call_unknown:
+        interruptions.safe_point()
+    session.tape.site = site = call.site
+    if threading.get_ident() != session.thread:
+        session.refuse(call, session.causes(call.things), _SECOND_THREAD)
+    try:
+        if handler is not unknown.call_unknown:
+            try:
+                return handler(session, call)
+            except Unsupported:
+                pass
+        return following.run(session, call, functools.partial(_watched, session, swap, site))
+    except FAILURES:
+        session.depends_on(call.things, site)
+        watch = functools.partial(_watched, session, swap, site)
+        if twin := numba_calls.without_exceptions(session, call.function, watch):
+            return twin(*call.args)
+        raise
 
 
 def _length(session: Session, site: Site, thing: Any) -> int:
@@ -172,6 +236,8 @@ def _unbound(target: Any) -> tuple[Any, tuple[Any, ...]]:
         return target.__func__, (target.__self__,)
     if kind is types.BuiltinMethodType or kind is types.MethodWrapperType:
         owner = target.__self__
+        if type(owner) is np.ndarray and (method := _ARRAY_METHODS.get(target.__name__)):
+            return method, (owner,)
         if owner is not None and not isinstance(owner, types.ModuleType | type):
             # It may have come through super(), past an override.
             for base in type(owner).__mro__:
@@ -185,12 +251,10 @@ def _unbound(target: Any) -> tuple[Any, tuple[Any, ...]]:
     return target, ()
 
 
-def _find_handler(swap: sources.Swap, function: Any, bound: tuple[Any, ...]) -> Handler | None:
-    """None if the call can run unwatched."""
+def _tabled_handler(function: Any) -> Handler | None:
+    """For one of a fixed set of functions, whose handler depends on nothing else. Otherwise that of unknown calls."""
     if type(function) is _MPI_FUNCTION and function.__module__ == MPI.__name__:
-        return _mpi_handler(function)
-    if not callable(function):
-        return None
+        return _communicating(function)
     try:
         if handler := _LIGHT.get(function):
             return handler
@@ -212,6 +276,13 @@ def _find_handler(swap: sources.Swap, function: Any, bound: tuple[Any, ...]) -> 
             return _if_tracked(ufunc_methods.HANDLERS[name])
         if owner is object or issubclass(owner, _CONTAINERS):
             return None
+    return unknown.call_unknown
+
+
+def _find_handler(swap: sources.Swap, function: Any, bound: tuple[Any, ...]) -> Handler | None:
+    """For any other function. None if the call can run unwatched."""
+    if not callable(function):
+        return None
     if type(function) is operator.itemgetter:
         return objects.get_items
     if type(function) is _CACHE:
@@ -251,9 +322,6 @@ def _communicating(function: Any) -> Handler | None:
     return (handler := mpi_calls.find_handler(function)) and functools.partial(text.communicate, handler)
 
 
-_mpi_handler = functools.lru_cache(maxsize=512)(_communicating)
-
-
 def _find_scipy_handler(function: Any, bound: tuple[Any, ...]) -> Handler | None:
     if bound and sparse_entries.is_sparse(bound[0]):
         return _SPARSE_METHODS.get(function.__name__)
@@ -278,7 +346,10 @@ def _watching_digits(function: Any, handler: Handler) -> Handler:
 
 @functools.cache
 def _if_tracked(handler: Handler) -> Handler:
-    return lambda session, call: handler(session, call) if session.touches(*call.things) else call.run()
+    def if_tracked(session: Session, call: Call) -> Any:
+        return handler(session, call) if session.touches(*(call.things if call.kwargs else call.args)) else call.run()
+
+    return if_tracked
 
 
 @functools.cache

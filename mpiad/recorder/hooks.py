@@ -10,17 +10,20 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from gc import get_count
 from pathlib import Path, PurePath
 from types import FrameType
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from mpiad.errors import Site
 from mpiad.recorder import (
     calls,
     census,
     indexing,
+    interruptions,
     iteration,
     lineage,
     numba_calls,
@@ -32,14 +35,16 @@ from mpiad.recorder import (
 )
 from mpiad.recorder.lineage import MANY_DIGITS
 from mpiad.recorder.numbers import FAILURES, FLOATS, REALS, Numbers
-from mpiad.recorder.numpy.ufuncs import arithmetic
-from mpiad.recorder.operators import NUMERIC
+from mpiad.recorder.numpy.ufuncs import DIRECT, NUMERIC, direct
+from mpiad.recorder.operators import SMALLEST_REUSED
 from mpiad.recorder.python import bitwise, integers, keys, patterns, text, threads
 from mpiad.recorder.session import Call, Session
 from mpiad.recorder.sources import SITES
 from mpiad.recorder.tape import Marker
+from mpiad.runtime.garbage import YOUNG_OBJECTS
 
 _SEQUENCES = frozenset({list, tuple, range})
+_RECORDS = frozenset({np.recarray, np.record})
 _MAY_HOLD_TEXT = frozenset({str, bytes, np.str_, tuple, list, dict, type(Path()), type(PurePath())})
 _CONVERSIONS: dict[str, Callable[[Any], str]] = {"s": str, "r": repr, "a": ascii}
 _COUNTS_EVERY_REFERENCE = sys.version_info < (3, 14)
@@ -70,7 +75,7 @@ def recording(session: Session, swap: sources.Swap) -> Iterator[None]:
         session.shadow.on_digits = partial(_digits.add, session)
         numba_calls.prepare(session, swap)
         threads.begin(session)
-        with swap.loading_modules(_loading):
+        with swap.loading_modules(_loading), interruptions.postponed():
             yield
         threads.end(session)
     finally:
@@ -99,8 +104,9 @@ def _loading(path: str) -> None:
 def _binary(name: str) -> Callable[[Any, Any, int], Any]:
     real, operation = getattr(operator, name), numbers.OPERATORS.get(name)
     decides = name in operators.COMPARISONS or name.endswith("floordiv")
-    ufunc = operators.BINARY[name] if name in operators.SMOOTH else None
-    in_place = f"i{name}" if name in ("add", "sub", "mul", "truediv") and _COUNTS_EVERY_REFERENCE else None
+    ufunc = operators.BINARY[name] if operators.BINARY[name] in DIRECT else None
+    reuses = name in ("add", "sub", "mul", "truediv") and _COUNTS_EVERY_REFERENCE
+    in_place = getattr(operator, f"i{name}") if reuses else None
 
     def hook(a: Any, b: Any, site: int, is_seen: bool = False) -> Any:
         if _digits and _session and not is_seen:
@@ -114,12 +120,14 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
                     return _numbers.decided(real, (a, b), site)
                 if operation and _numbers.computed(operation, result := real(a, b), a, b, site):
                     return result
-            # Like NumPy, reuse a temporary. The hook's own reference to it would keep NumPy from doing so.
-            if in_place and first is np.ndarray and sys.getrefcount(a) == 2 and operators.can_hold_result(a, b):
-                return operators.binary(_session, in_place, a, b, SITES[site])
-            is_plain = first in NUMERIC and second in NUMERIC
-            if ufunc and is_plain and (result := arithmetic(_session, ufunc, real, a, b, SITES[site])) is not None:
-                return result
+            if ufunc and first in NUMERIC and second in NUMERIC:
+                # Like NumPy, reuse a temporary. The hook's own reference to it would keep NumPy from doing so.
+                is_spare = first is ndarray and a.nbytes >= SMALLEST_REUSED and sys.getrefcount(a) == 2
+                run = in_place if is_spare and in_place and operators.can_hold_result(a, b) else real
+                if (result := direct(_session, ufunc, run, SITES[site], a, b)) is not None:
+                    return result
+                if run is in_place:
+                    return operators.binary(_session, f"i{name}", a, b, SITES[site])
             if first in _MAY_HOLD_TEXT:
                 return _on_text(_session, name, a, b, SITES[site])
             return operators.binary(_session, name, a, b, SITES[site])
@@ -306,6 +314,8 @@ class entered:
 
 def again(site: int) -> bool:
     """The head of a `while` loop. Its callers tell this run of the loop from one in another part of the program."""
+    if _session is not None and (get_count()[0] > YOUNG_OBJECTS or interruptions.PENDING):
+        interruptions.safe_point()
     if _session is not None and not (_session.tape.stretch and _session.tape.stretch.is_flat):
         callers: list[int] = [site]
         frame: FrameType | None = sys._getframe(1)
@@ -323,6 +333,9 @@ def at(container: Any, key: Any, site: int) -> Any:
     if kind is np.ndarray:
         if (buffer := _session.shadow.find(container)) is None and not _digits:
             return container[key]
+        if type(key) is ndarray and buffer and not _digits and container.dtype is buffer.cell_dtype and key.ndim:
+            _session.tape.site = SITES[site]
+            return indexing.select(_session, container, buffer, key)
         if buffer and _numbers and (number := _numbers.read(container, buffer, key, site)) is not None:
             return number
         if not _digits and indexing.is_basic(key) and type(view := container[key]) is np.ndarray:
@@ -344,9 +357,12 @@ def viewed(container: Any, site: int) -> Any:
     """For a read whose index has only slices and literal integers. A view of an array records nothing."""
     if _session is None:
         return container
-    if type(container) is not np.ndarray or _digits:
+    if type(container) is not ndarray or _digits:
         return _Items(container, site)
-    _session.shadow.find(container)  # It may be an argument's other name.
+    base = container.base
+    is_direct = base is None or (type(base) is ndarray and base.base is None)
+    if id(container if base is None else base) in _session.shadow.watched or not is_direct:
+        _session.shadow.find(container)  # It may be an argument's other name.
     return container
 
 
@@ -358,7 +374,7 @@ def attribute(thing: Any, site: int) -> Any:
     if _session is None:
         return thing
     shadow = _session.shadow
-    is_watched = id(thing) in shadow.scalars or id(thing) in shadow.tainted or type(thing) in (np.recarray, np.record)
+    is_watched = id(thing) in shadow.scalars or id(thing) in shadow.tainted or type(thing) in _RECORDS
     return _Attributes(thing, SITES[site]) if is_watched or properties.has_any(thing) else thing
 
 

@@ -18,7 +18,7 @@ from mpiad.recorder.reach import CONTAINERS
 from mpiad.recorder.scipy import sparse_calls, sparse_items
 from mpiad.recorder.scipy.sparse_entries import is_intact, is_sparse
 from mpiad.recorder.session import ARRAY_TYPES, Call, Handler, Session, Unsupported
-from mpiad.recorder.shadow import SCALAR_TYPES, TRACKED_DTYPES
+from mpiad.recorder.shadow import SCALAR_TYPES, TRACKED_DTYPES, Buffer
 from mpiad.recorder.tape import Op
 
 _BASIC = (int, slice, type(None), type(...), np.integer)
@@ -74,6 +74,14 @@ def get_item(session: Session, call: Call) -> Any:
     if _is_a_memo(container, "__getitem__"):
         return keys.get(session, container, key, call.site, lambda: _get_other(session, call))
     return _get_other(session, call)
+
+
+def select(session: Session, array: ndarray, buffer: Buffer, key: ndarray) -> Any:
+    """`array[key]` for tracked floats and a mask or an index array."""
+    if session.decisions.masks.known:
+        session.decisions.masks.fix(key)
+    session.shadow.write(result := array[key], session.shadow.read_from(buffer, array, key))
+    return result
 
 
 def _get_other(session: Session, call: Call) -> Any:

@@ -4,17 +4,19 @@ import io
 import itertools
 import sys
 from collections.abc import Callable, Iterator, MappingView
+from gc import get_count
 from typing import Any
 
 import numpy as np
 
 from mpiad.errors import Site
-from mpiad.recorder import following, lineage, sources, unknown
+from mpiad.recorder import following, interruptions, lineage, sources, unknown
 from mpiad.recorder.numpy import records
 from mpiad.recorder.python import integers, keys, text
 from mpiad.recorder.session import Call, Session
 from mpiad.recorder.shadow import TRACKED_DTYPES
 from mpiad.recorder.tape import Marker
+from mpiad.runtime.garbage import YOUNG_OBJECTS
 
 _END = NotImplemented
 _COMMON = frozenset({range, list, tuple, zip, enumerate})
@@ -99,6 +101,8 @@ def _marked(session: Session, iterator: Iterator[Any], pattern: Any, site: Site,
     mark(marker)
     for item in iterator:
         yield unpack(session, item, pattern, site) if pattern else item
+        if get_count()[0] > YOUNG_OBJECTS or interruptions.PENDING:
+            interruptions.safe_point()
         mark(marker)
 
 

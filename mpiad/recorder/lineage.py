@@ -176,6 +176,9 @@ def is_large(number: Any, least: float = MANY_DIGITS) -> bool:
     """Whether a number, or one in an array, is so large. An infinity is not."""
     if isinstance(number, int):
         return abs(number) >= least
+    is_real = type(number) is ndarray and number.dtype.kind in "fiu" and number.size
+    if is_real and -least < number.min().item() and number.max().item() < least:  # With no temporaries.
+        return False
     sizes = np.abs(np.asarray(number, None if np.iscomplexobj(number) else float))
     return bool(sizes.max(initial=0, where=np.isfinite(sizes)) >= least)
 

@@ -9,6 +9,7 @@ from numpy import ndarray
 from mpiad.errors import Site
 from mpiad.recorder import following, iteration, sources, unknown, variables
 from mpiad.recorder.numpy import ufuncs
+from mpiad.recorder.numpy.ufuncs import NUMERIC
 from mpiad.recorder.reach import reachable
 from mpiad.recorder.scipy import sparse_calls
 from mpiad.recorder.scipy.sparse_entries import is_sparse
@@ -38,9 +39,7 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "
 BINARY: dict[str, np.ufunc] = {**_ARITHMETIC, **COMPARISONS, **{f"i{name}": f for name, f in _ARITHMETIC.items()}}
 UNARY: dict[str, np.ufunc] = {"neg": np.negative, "pos": np.positive, "abs": np.absolute}
 
-NUMERIC = frozenset({int, bool, ndarray, *SCALAR_TYPES, *(np.dtype(code).type for code in "?bhilqBHILQ")})
-SMOOTH = frozenset(prefix + name for name in ("add", "sub", "mul", "truediv") for prefix in ("", "i"))
-_SMALLEST_REUSED = 256 << 10  # Bytes, as in NumPy.
+SMALLEST_REUSED = 256 << 10  # Bytes, as in NumPy.
 _SEQUENCES = (list, tuple, str, set, frozenset, dict)
 
 
@@ -97,7 +96,7 @@ def _found_equal(session: Session, a: Any, b: Any) -> None:
 
 def can_hold_result(temporary: ndarray, other: Any) -> bool:
     """Whether arithmetic on an array that nothing else refers to may be done in place, and gains by it."""
-    if temporary.nbytes < _SMALLEST_REUSED or temporary.base is not None or not temporary.flags.writeable:
+    if temporary.nbytes < SMALLEST_REUSED or temporary.base is not None or not temporary.flags.writeable:
         return False
     is_alike = type(other) is ndarray and (other.shape, other.dtype) == (temporary.shape, temporary.dtype)
     return temporary.dtype.char in "fd" and (is_alike or type(other) in (int, float, temporary.dtype.type))
@@ -134,6 +133,8 @@ def ordered(session: Session, first: Any, second: Any, is_descending: bool, site
 
 def unary(session: Session, name: str, a: Any, site: Site) -> Any:
     real = getattr(operator, name)
+    if type(a) is ndarray and (result := ufuncs.direct(session, UNARY[name], real, site, a)) is not None:
+        return result
     if (type(a) not in NUMERIC and is_users(a, name)) or not session.touches(a):
         return real(a)
     session.tape.site = site

@@ -36,7 +36,7 @@ class _Rule(NamedTuple):
     handler: Handler
 
 
-_rules: dict[Hashable, _Rule] = {}
+RULES: dict[Hashable, _Rule] = {}
 
 
 def register(
@@ -66,7 +66,7 @@ def register(
     if unknown.package_of(function) in ("mpi4py", "mpiad"):
         raise Error(located("MPI calls and mpiad's own functions cannot be registered: their rules are fixed."))
     handler = functools.partial(adjoints.call_with_adjoint, adjoint) if adjoint else _read
-    _rules[_key(function)] = _Rule(function, functools.partial(_stand_in, jax_version) if jax_version else handler)
+    RULES[_key(function)] = _Rule(function, functools.partial(_stand_in, jax_version) if jax_version else handler)
 
 
 def _key(function: Any) -> Hashable:
@@ -79,11 +79,11 @@ def _key(function: Any) -> Hashable:
 
 
 def is_registered(function: Any) -> bool:
-    return bool(_rules) and _key(function) in _rules
+    return bool(RULES) and _key(function) in RULES
 
 
 def find_handler(function: Any) -> Handler | None:
-    if rule := _rules.get(_key(function)) if _rules else None:
+    if rule := RULES.get(_key(function)) if RULES else None:
         return rule.handler
     is_own = type(function) is types.FunctionType and function.__globals__.get("__name__") in _RECORDING_THEMSELVES
     return (lambda _, call: call.run()) if is_own else None

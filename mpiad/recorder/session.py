@@ -42,6 +42,7 @@ class _ArrayTypes:
 
 ARRAY_TYPES: Container[type] = cast(Any, _ArrayTypes())
 _PASSIVE_TYPES = frozenset({int, bool, str, type(None), type(...), type})
+_SCALAR_DTYPES: dict[type, np.dtype] = {kind: np.dtype(cast(Any, kind)) for kind in SCALAR_TYPES}
 _GUARD = Op(operations.guard)
 
 
@@ -110,10 +111,14 @@ class Session:
 
     def operand(self, thing: Any) -> Value:
         """The value of a number, an array or a nested sequence of them."""
-        if id(thing) in self.shadow.scalars:
-            return self.shadow.number(thing)
         kind: Any = type(thing)
-        if kind is ndarray or _is_array_type(kind):
+        if kind is ndarray:
+            if value := self.shadow.value_of(thing, self.tape.site):
+                return value
+            array = thing
+        elif id(thing) in self.shadow.scalars:
+            return self.shadow.number(thing)
+        elif kind is not float and kind is not int and _is_array_type(kind):
             array = thing
         elif id(thing) in self.shadow.tainted:
             raise Unsupported
@@ -161,8 +166,10 @@ class Session:
 
     def define(self, result: Any, op: Op, operands: Sequence[Value]) -> Any:
         """Note that `result`, which the real call has just made or filled, is `op` of the operands."""
-        if type(result) is ndarray and result.dtype in TRACKED_DTYPES:
-            self.shadow.write(result, self.tape.emit(op, operands, (result.shape, result.dtype)))
+        if type(result) is ndarray and self.shadow.define(result, op, operands):
+            return result
+        if (dtype := _SCALAR_DTYPES.get(type(result))) is not None:
+            self.shadow.track(result, self.tape.emit(op, operands, ((), dtype)))
             return result
         if not is_representable(result):
             return self.lose(result, operands, "mpiad cannot follow data through this type.")
@@ -191,7 +198,8 @@ class Session:
     def guard(self, value: Value, expected: Any) -> None:
         if value.data is None:
             self.decisions.masks.made(expected, value)
-            self.tape.add(_GUARD, (value, self.tape.constant(np.asarray(expected))))
+            if self.keeps_guards or not value.type[0]:  # One on a single value is also where the tape is cut.
+                self.tape.add(_GUARD, (value, self.tape.constant(np.asarray(expected))))
 
     def tests_for_zero(self, thing: Any, value: Value) -> None:
         """Note that the program's path depends on which entries are zero."""

@@ -18,8 +18,9 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy import ndarray
 
+from mpiad.errors import Site
 from mpiad.recorder import operations, regions
-from mpiad.recorder.addresses import address, bounds
+from mpiad.recorder.addresses import FIRST_FIELDS, WORD_BITS, address, bounds
 from mpiad.recorder.identities import Identities
 from mpiad.recorder.mpi.transit import Transit
 from mpiad.recorder.tape import Op, Tape, Type, Value
@@ -32,7 +33,7 @@ TRACKED_DTYPES = frozenset(map(np.dtype, "efdFD"))
 SCALAR_TYPES = frozenset({float, complex, *(dtype.type for dtype in TRACKED_DTYPES)})
 
 C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes._Pointer)
-_CELL_DTYPES = frozenset(map(np.dtype, "fd"))
+_HAS_CELLS = {dtype: dtype.char in "fd" for dtype in TRACKED_DTYPES}  # Whether stretches take its elements.
 _SPARE_SCALARS = 1 << 12
 _POSITIONS_KEPT = 8
 _GATHER, _SCATTER = Op(operations.gather), Op(operations.scatter)
@@ -48,37 +49,54 @@ _BITS = (
 _UNREADABLE = "mpiad cannot follow data through this dtype, or through a view that reinterprets its bytes."
 
 
-class Buffer:
-    """An allocation. `value` has its elements in memory order; if it is not `is_readable`, it only marks dependence."""
+class Buffer(weakref.ref[ndarray]):
+    """An allocation, as a weak reference to its owner: holding a temporary would stop NumPy from reusing its memory.
 
-    __slots__ = (
-        "address",
-        "cell_dtype",
-        "dtype",
-        "is_lent",
-        "is_readable",
-        "keep",
-        "nbytes",
-        "shape",
-        "transits",
-        "type",
-        "value",
-        "writes",
-    )
+    `value` has its elements in memory order; if it is not `is_readable`, it only marks dependence.
+    """
+
+    __slots__ = ("address", "cell_dtype", "is_readable", "transits", "type", "value", "writes")
+    __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__
+    is_lent = False
+
+    address: int
+    cell_dtype: np.dtype | None  # Its dtype, if a stretch may read and write its elements.
+    is_readable: bool
+    transits: tuple[Transit, ...]  # The open receives into it.
+    type: Type
     value: Value
+    writes: int  # Of single elements, which change `value` only when their stretch ends.
 
-    def __init__(self, owner: ndarray, is_lent: bool) -> None:
-        dense, self.is_readable = owner, owner.flags.c_contiguous and owner.dtype in TRACKED_DTYPES
+    def cover(self, array: ndarray) -> "Buffer":
+        """Stand for this array's memory."""
+        dense, self.is_readable = array, array.flags.c_contiguous and array.dtype in TRACKED_DTYPES
         if not self.is_readable:
-            dense = words(_in_memory_order(owner))
+            dense = words(_in_memory_order(array))
             self.is_readable = dense.dtype in TRACKED_DTYPES and dense.flags.c_contiguous
-        self.type = self.shape, self.dtype = dense.shape, dense.dtype
-        self.address, self.nbytes, self.is_lent = address(owner), owner.nbytes, is_lent
-        # Its dtype, if a stretch may read and write its elements.
-        self.cell_dtype = self.dtype if self.is_readable and not is_lent and self.dtype in _CELL_DTYPES else None
-        self.writes = 0  # Of single elements, which change `value` only when their stretch ends.
-        self.keep: Any = None
-        self.transits: tuple[Transit, ...] = ()  # The open receives into it.
+        self.type, self.address, self.writes, self.transits = (dense.shape, dense.dtype), address(array), 0, ()
+        self.cell_dtype = dense.dtype if self.is_readable and not self.is_lent and _HAS_CELLS[dense.dtype] else None
+        return self
+
+    @property
+    def shape(self) -> regions.Shape:
+        return self.type[0]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.type[1]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.type[0]) * self.type[1].itemsize
+
+
+class _LentBuffer(Buffer):
+    """Of an array over a foreign object's memory. It keeps both alive."""
+
+    __slots__ = ("owner",)
+    is_lent = True
+
+    owner: ndarray
 
 
 def origin(array: ndarray) -> tuple[ndarray, Any]:
@@ -140,9 +158,11 @@ class Shadow:
         self.on_digits: Callable[[], None] = lambda: None
         self.watched: set[int] = set()  # The identities of the owners whose every use is reported.
         self.on_watched: Callable[[ndarray, int], None] = lambda array, owner: None
+        # By their owners' identities. One whose owner has died stays until another array takes its place.
         self._buffers: dict[int, Buffer] = {}
         self._lent: dict[int, list[Buffer]] = {}
         self._boxes: dict[Hashable, tuple[regions.Region, Value, Type] | None] = {}
+        self._selections: dict[bytes, Value] = {}  # The positions that the last few masks have selected.
         self._positions = functools.lru_cache(_POSITIONS_KEPT)(regions.positions)
 
     def find(self, array: ndarray) -> Buffer | None:
@@ -154,7 +174,8 @@ class Shadow:
         if (key := id(owner)) in self.watched:
             self.on_watched(array, key)
         if lender is None:
-            return self._buffers.get(key)
+            buffer = self._buffers.get(key)
+            return buffer if buffer is not None and buffer() is owner else None
         start, end = bounds(owner)
         lent = self._all() if _is_alias(lender) else self._lent.get(id(lender), ())
         return next((known for known in lent if start < known.address + known.nbytes and known.address < end), None)
@@ -244,7 +265,8 @@ class Shadow:
         return [*(buffer.value for buffer in self._all()), *(self.number(entry[0]) for entry in self.scalars.values())]
 
     def _all(self) -> list[Buffer]:
-        return [*self._buffers.values(), *(buffer for lent in self._lent.values() for buffer in lent)]
+        owned = [buffer for buffer in list(self._buffers.values()) if buffer() is not None]
+        return [*owned, *(buffer for lent in self._lent.values() for buffer in lent)]
 
     def lose(self, real: Any, causes: Sequence[Value], reason: str) -> Value:
         """A value for a real result whose derivative is unknown, if any of the causes turns out to be active."""
@@ -260,6 +282,31 @@ class Shadow:
     def read(self, array: ndarray, key: Any = None) -> Value:
         """The array's value, or that of `array[key]` for an index that makes no view."""
         return self.read_from(self.find(array), array, key)
+
+    def value_of(self, array: ndarray, site: Site) -> Value | None:
+        """Find and read an array in one step. None unless it is tracked and inexact."""
+        owner = array.base
+        if owner is None:
+            owner = array
+        key = id(owner)
+        buffer = self._buffers.get(key)
+        if buffer is None or buffer() is not owner or key in self.watched:
+            if array.dtype not in TRACKED_DTYPES or (buffer := self.find(array)) is None:
+                return None
+        elif array.dtype is buffer.type[1] and buffer.is_readable and not buffer.transits:
+            tape = self.tape
+            if tape.stretch:
+                tape.settle()
+            tape.site = site
+            if owner is array and array.shape == buffer.type[0] and array.flags.c_contiguous:
+                return buffer.value
+            if box := self._box(buffer, array):
+                region, starts, type = box
+                return buffer.value if region.is_identity else tape.emit(region.read, (buffer.value, starts), type)
+        elif array.dtype not in TRACKED_DTYPES:
+            return None
+        self.tape.site = site
+        return self.read_from(buffer, array)
 
     def read_from(self, buffer: Buffer | None, array: ndarray, key: Any = None) -> Value:
         """For a caller that has found the array's buffer."""
@@ -280,9 +327,9 @@ class Shadow:
 
     def _box(self, buffer: Buffer, array: ndarray) -> tuple[regions.Region, Value, Type] | None:
         """The region, its start and the view's type, for the commonest view: a box of an owner's own elements."""
-        if array.dtype is not buffer.dtype or buffer.is_lent or not buffer.is_readable:
+        if array.dtype is not buffer.type[1] or buffer.is_lent or not buffer.is_readable:
             return None
-        key = address(array) - buffer.address, array.shape, array.strides, buffer.type
+        key = FIRST_FIELDS[id(array) >> WORD_BITS] - buffer.address, array.shape, array.strides, buffer.type
         try:
             return self._boxes[key]
         except KeyError:
@@ -298,12 +345,47 @@ class Shadow:
         content, (offset, strides) = self._content(buffer, buffer.value, array), layout
         region = regions.resolve(content.type[0], offset, array.shape, strides) if key is None else None
         if region is None:
-            positions = self._positions(offset, array.shape, strides)
-            positions = np.asarray(positions if key is None else positions[key])
-            return self.tape.emit(_GATHER, (content, self.tape.constant(positions)), (positions.shape, array.dtype))
+            positions = self._selected(offset, array.shape, strides, key)
+            return self.tape.emit(_GATHER, (content, positions), (positions.type[0], array.dtype))
         if region.is_identity:
             return content
         return self.tape.emit(region.read, (content, self.tape.integers(region.starts)), (array.shape, array.dtype))
+
+    def _selected(self, offset: int, shape: regions.Shape, strides: regions.Shape, key: Any) -> Value:
+        """The positions of `view[key]` in the buffer. For a vector, a mask or an index array is nearly that already."""
+        if type(key) is ndarray and not offset and strides == (1,):
+            if key.dtype.kind == "b" and key.shape == shape:
+                if (mask := key.tobytes()) not in self._selections:
+                    self._selections = dict(list(self._selections.items())[1 - _POSITIONS_KEPT :])
+                    self._selections[mask] = self.tape.constant(key.nonzero()[0], is_private=True)
+                return self._selections[mask]
+            if key.dtype == np.int64 and key.size and key.min() >= 0:
+                return self.tape.constant(key)
+        positions = self._positions(offset, shape, strides)
+        return self.tape.constant(np.asarray(positions if key is None else positions[key]), is_private=True)
+
+    def define(self, array: ndarray, op: Op, operands: Sequence[Value]) -> bool:
+        """Note that the array has just been filled with `op` of the operands. Does nothing unless it is inexact."""
+        dtype = array.dtype
+        if (has_cells := _HAS_CELLS.get(dtype)) is None:
+            return False
+        key, type = id(array), (array.shape, dtype)
+        value = self.tape.emit(op, operands, type)
+        if array.base is None and array.size and array.flags.c_contiguous and key not in self.watched:
+            buffer = self._buffers.get(key)
+            if buffer is None or buffer() is None:  # A temporary, for which this is `cover`.
+                buffer = self._buffers[key] = Buffer(array)
+                buffer.type = type
+                buffer.value = value
+                buffer.address = FIRST_FIELDS[key >> WORD_BITS]
+                buffer.cell_dtype = dtype if has_cells else None
+                buffer.is_readable, buffer.writes, buffer.transits = True, 0, ()
+                return True
+            if buffer.type == type and buffer.is_readable and not buffer.transits:
+                buffer.value = value
+                return True
+        self.write(array, value)
+        return True
 
     def write(self, array: ndarray, value: Value, key: Any = None) -> None:
         """Note that `value` has just been stored in the array, or in `array[key]`. It has that shape and dtype."""
@@ -375,9 +457,10 @@ class Shadow:
 
     def track_alone(self, array: ndarray, value: Value) -> None:
         """Track a contiguous array as if it were all of its owner, of which the program can reach no more."""
-        owner = origin(array)[0]
-        buffer = self._buffers[id(owner)] = Buffer(array, is_lent=False)
-        buffer.keep, buffer.value = weakref.ref(owner, functools.partial(self._buffers.pop, id(owner))), value
+        owner, lender = origin(array)
+        if lender is None:
+            buffer = self._buffers[id(owner)] = Buffer(owner).cover(array)
+            buffer.value = value
 
     def held(self, array: ndarray) -> Buffer | None:
         """The array's buffer, which is tracked from now on. None if its memory may be another array's."""
@@ -390,23 +473,21 @@ class Shadow:
         owner, lender = origin(array)
         if lender is None:
             return self._track(owner)
-        buffer = Buffer(owner, is_lent=True)
-        buffer.keep = owner
-        self._lent.setdefault(id(lender), []).append(buffer)
+        buffer = _LentBuffer(owner)
+        buffer.owner = owner
+        self._lent.setdefault(id(lender), []).append(buffer.cover(owner))
         return buffer
 
     def _track(self, owner: ndarray) -> Buffer:
-        """By weak reference: holding temporaries would stop NumPy from reusing their memory."""
-        buffer = self._buffers[id(owner)] = Buffer(owner, False)
-        buffer.keep = weakref.ref(owner, functools.partial(self._buffers.pop, id(owner)))
+        buffer = self._buffers[id(owner)] = Buffer(owner).cover(owner)
         return buffer
 
     @staticmethod
     def _layout(buffer: Buffer, array: ndarray) -> tuple[int, regions.Shape] | None:
         """The view's offset and strides in its own elements, which may be the halves of complex ones."""
         dtype, size = array.dtype, array.itemsize
-        is_half = dtype != buffer.dtype and buffer.dtype.kind == "c" and dtype == np.finfo(buffer.dtype).dtype
-        if not buffer.is_readable or not (dtype == buffer.dtype or is_half):
+        whole = buffer.type[1]
+        if not buffer.is_readable or not (dtype == whole or (whole.kind == "c" and dtype == np.finfo(whole).dtype)):
             return None
         offset = address(array) - buffer.address
         if array.base is not None and origin(array)[1] is not None:
@@ -418,7 +499,7 @@ class Shadow:
         return offset // size, tuple([stride // size for stride in array.strides])
 
     def _content(self, buffer: Buffer, value: Value, array: ndarray) -> Value:
-        if array.dtype == buffer.dtype:
+        if array.dtype == buffer.type[1]:
             return value
         return self.tape.emit(Op(operations.to_pairs), (value,), ((*buffer.shape, 2), array.dtype))
 

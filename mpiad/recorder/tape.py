@@ -1,6 +1,8 @@
 """The tape: what the program did to tracked data, as operations in single-assignment form."""
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import compress, count, repeat
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +11,8 @@ from mpiad.errors import Site
 from mpiad.recorder.addresses import have_same_bytes
 
 Type = tuple[tuple[int, ...], np.dtype]
+
+_new = object.__new__
 
 
 class Loss(NamedTuple):
@@ -83,9 +87,18 @@ class Tape:
     def emit(self, op: Op, inputs: Sequence[Value], type: Type) -> Value:
         if self.stretch:
             self.settle()
-        output = Value(type)
-        self.entries.append(Node(op, inputs, (output,), self.site))
-        return output
+        # As their constructors would, at half the cost. Nearly every value and node is made here.
+        value, node = _new(Value), _new(Node)
+        value.type = type
+        value.data = value.integers = value.loss = node.real = None
+        value.is_active = node.is_active = False
+        value.last_use = -1
+        node.op = op
+        node.inputs = inputs
+        node.outputs = (value,)
+        node.site = self.site
+        self.entries.append(node)
+        return value
 
     def refuse(self, value: Value, reason: str) -> None:
         """An error, if the value turns out to be active."""
@@ -121,7 +134,12 @@ class Tape:
     def flattened(self) -> list[Node | Marker]:
         self.settle()
         entries: list[Any] = self.entries
-        return [item for entry in entries for item in (entry if type(entry) is list else (entry,))]
+        flat, start = list[Node | Marker](), 0
+        for place in compress(count(), map(is_, map(type, entries), repeat(list))):
+            flat += entries[start:place]
+            flat += entries[place]
+            start = place + 1
+        return flat + entries[start:]
 
     def integers(self, numbers: tuple[int, ...]) -> Value:
         if (value := self._interned.get(numbers)) is None:
@@ -137,8 +155,11 @@ class Tape:
                 self._numbers[key] = value
         return value
 
-    def constant(self, array: np.ndarray) -> Value:
-        """A snapshot. Equal snapshots are mostly one value, which lets a loop treat it as invariant."""
+    def constant(self, array: np.ndarray, is_private: bool = False) -> Value:
+        """A snapshot. Equal snapshots are mostly one value, which lets a loop treat it as invariant.
+
+        An array that `is_private` will never be written to, and needs no copy.
+        """
         type = array.shape, array.dtype
         if array.nbytes <= 4096:
             content = type, array.tobytes()
@@ -152,6 +173,6 @@ class Tape:
             if value is not None and value.data is not None and have_same_bytes(value.data, array):
                 break
         else:
-            value = self._snapshots[hint] = Value(type, np.array(array, order="C"))
+            value = self._snapshots[hint] = Value(type, np.array(array, order="C", copy=None if is_private else True))
         self._snapshots[hint, self.site] = value
         return value

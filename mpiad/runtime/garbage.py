@@ -4,23 +4,38 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_YOUNG_OBJECTS = 10_000  # About as many steps of a recorded program as Python's own threshold is of a plain one.
+YOUNG_OBJECTS = 10_000  # About as many steps of a recorded program as Python's own threshold is of a plain one.
+_OVERDUE = 500_000
 _RARELY = 1000
 
 
 @contextmanager
-def rare_full_collections() -> Iterator[None]:
+def rare_full_collections(young_objects: int = YOUNG_OBJECTS) -> Iterator[None]:
     """A log is millions of objects that all stay alive, and visiting them again and again doubles the time.
 
     In the block, the collector visits each new object once. A log that has no cycles, and is dropped within the block,
     is never visited again.
     """
     thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], _YOUNG_OBJECTS), _RARELY, _RARELY)
+    gc.set_threshold(thresholds[0] and max(thresholds[0], young_objects), _RARELY, _RARELY)
     try:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+@contextmanager
+def collections_on_request() -> Iterator[None]:
+    """Likewise, but the block has to call `collect_young`. The collector steps in only when that is long overdue."""
+    with rare_full_collections(_OVERDUE):
+        yield
+
+
+def collect_young() -> None:
+    """If it is time to, and the program has not turned the collector off."""
+    young, middle, _ = gc.get_count()
+    if young > YOUNG_OBJECTS and gc.isenabled() and gc.get_threshold()[0]:
+        gc.collect(int(middle > _RARELY))
 
 
 def catch_up() -> None:

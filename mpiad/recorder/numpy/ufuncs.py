@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy import ndarray
 
 from mpiad.errors import Site
 from mpiad.recorder import operations
@@ -14,7 +15,7 @@ from mpiad.recorder.decisions.log import COMPARISONS
 from mpiad.recorder.decisions.masks import Uses
 from mpiad.recorder.numpy.ufunc_table import IS_STEPWISE, JAX, PAIRS, direction
 from mpiad.recorder.session import ARRAY_TYPES, Call, Handler, Session, Unsupported, is_representable, type_of
-from mpiad.recorder.shadow import TRACKED_DTYPES
+from mpiad.recorder.shadow import SCALAR_TYPES
 from mpiad.recorder.tape import Op, Value
 
 _STATIC_EXPONENTS = range(-4, 9)
@@ -23,24 +24,41 @@ _STEPS = (np.sign, np.heaviside)
 _WEAK = frozenset({int, float, complex})  # A Python number does not widen an array.
 _DECIDING = {*COMPARISONS, *_STEPS, np.logical_and, np.logical_or, np.logical_not, np.logical_xor}
 
+NUMERIC = frozenset({int, bool, ndarray, *SCALAR_TYPES, *(np.dtype(code).type for code in "?bhilqBHILQ")})
+DIRECT = frozenset(JAX) - IS_STEPWISE - {np.float_power}  # A call of one of these decides nothing, and is one node.
 
-def arithmetic(session: Session, ufunc: Any, real: Callable[[Any, Any], Any], a: Any, b: Any, site: Site) -> Any:
-    """The short way for `+`, `-`, `*` and `/` on numbers and plain arrays. None if it has not called `real`."""
+
+def direct(session: Session, ufunc: Any, real: Callable[..., Any], site: Site, a: Any, b: Any = None) -> Any:
+    """The short way for a ufunc of `DIRECT`, on one or two operands of `NUMERIC`. None if it has not called `real`."""
     shadow = session.shadow
-    first = shadow.find(a) if type(a) is np.ndarray and a.dtype in TRACKED_DTYPES else None
-    second = shadow.find(b) if type(b) is np.ndarray and b.dtype in TRACKED_DTYPES else None
-    if first is None and second is None:
+    one: Any = type(a)
+    other: Any = type(b)
+    if ufunc is np.matmul and _with_the_matrix_as_stored(a, b)[0] is not a:
         return None
-    session.tape.site = site
+    if ufunc is np.power and (
+        one is not ndarray or (other is not int and other is not float) or id(b) in shadow.scalars
+    ):
+        return None
+    x = shadow.value_of(a, site) if one is ndarray else None
+    y = shadow.value_of(b, site) if other is ndarray else None
+    if x is None and y is None:
+        if id(a) not in shadow.scalars and id(b) not in shadow.scalars:
+            return None
+        session.tape.site = site
     try:
-        x = shadow.read_from(first, a) if first else session.operand(a)
-        y = shadow.read_from(second, b) if second else session.operand(b)
+        x = x or session.operand(a)
+        if b is None:
+            return session.define(real(a), _promoting(ufunc, one if one in _WEAK else x.type[1]), (x,))
+        y = y or session.operand(b)
     except Unsupported:
         return None
-    one: Any = type(a) if type(a) in _WEAK else x.type[1]
-    other: Any = type(b) if type(b) in _WEAK else y.type[1]
-    op = _promoting(ufunc, one, other)
-    return session.define(real(a, b), op, (x, y))
+    op = _promoting(ufunc, one if one in _WEAK else x.type[1], other if other in _WEAK else y.type[1])
+    if ufunc is np.power and b in _STATIC_EXPONENTS:
+        return session.define(real(a, b), elementwise(_integer_power(int(b)), _promoted(x.type[1], other)), (x,))
+    result = real(a, b)
+    return (
+        result if type(result) is ndarray and shadow.define(result, op, (x, y)) else session.define(result, op, (x, y))
+    )
 
 
 def apply(session: Session, ufunc: Any, inputs: Sequence[Any], call: Call, out: Any = None) -> Any:
@@ -145,6 +163,9 @@ def _outs(ufunc: Any, call: Call, *keywords: str) -> tuple[Any, ...]:
 
 def call_ufunc(session: Session, call: Call) -> Any:
     ufunc: Any = call.function
+    is_plain = len(call.args) == ufunc.nin and not call.kwargs and NUMERIC.issuperset(map(type, call.args))
+    if is_plain and ufunc in DIRECT and (result := direct(session, ufunc, ufunc, call.site, *call.args)) is not None:
+        return result
     if ufunc is np.vecdot and set(call.kwargs) == {"axis"} and len(call.args) == 2:
         operands = [session.operand(arg) for arg in call.args]
         op = Op.of(_vecdot, axis=int(call.kwargs["axis"]), dtype=common_dtype(call.args, operands))

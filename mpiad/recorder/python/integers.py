@@ -72,7 +72,7 @@ def rounded(session: Session, run: Callable[[], Any], x: Any, site: Site, step: 
     if not all(lineage.is_inexact(n) or lineage.is_integer(n) for n in numbers) or not session.touches(x, step):
         return run()
     with np.errstate(all="ignore"):
-        is_fine = lineage.is_large(np.divide(x, step), least)
+        is_fine = lineage.is_large(x if type(step) is int and step == 1 else np.divide(x, step), least)
     found = lineage.of(session, [x, step], "rounded") if is_fine else None
     result = run()
     if found is None:
