@@ -21,6 +21,7 @@ from mpiad.gradient.trace import Trace, signature
 from mpiad.recorder import entry_of, outside, package_of
 from mpiad.recorder.outside import Obstacle, Snapshot, Survey, Witness
 from mpiad.runtime import backend, progress, settings
+from mpiad.runtime.garbage import rare_full_collections
 from mpiad.runtime.startup import memory_share
 from mpiad.runtime.team import Team
 
@@ -71,6 +72,7 @@ class Traces:
     def statistics_of(fn: Any) -> list[Statistics]:
         return [traces.statistics for (key, _, _), traces in _spare.items() if key == _key(fn)]
 
+    @rare_full_collections()  # Until the tape has been dropped.
     def evaluate(
         self,
         team: Team,
