@@ -58,17 +58,23 @@ def prepare(session: Session, swap: sources.Swap) -> None:
     if (event := sys.modules.get("numba.core.event")) is None or session.kept(_State).is_listening:
         return
     session.kept(_State).is_listening = True
-    stack: list[Any] = []
+    swap.cleanup.enter_context(event.install_listener("numba:compiler_lock", _listener(event.Listener)()))
 
-    class Listener(event.Listener):  # type: ignore[name-defined]
+
+@functools.cache
+def _listener(base: type) -> type:
+    class Listener(base):  # type: ignore[misc]
+        def __init__(self) -> None:
+            self._stack: list[Any] = []
+
         def on_start(self, _: Any) -> None:
-            stack.append(contextlib.nullcontext() if stack else sources.uninstrumented())
-            stack[-1].__enter__()
+            self._stack.append(contextlib.nullcontext() if self._stack else sources.uninstrumented())
+            self._stack[-1].__enter__()
 
         def on_end(self, _: Any) -> None:
-            stack.pop().__exit__(None, None, None)
+            self._stack.pop().__exit__(None, None, None)
 
-    swap.cleanup.enter_context(event.install_listener("numba:compiler_lock", Listener()))
+    return Listener
 
 
 def intercept(session: Session, kernel: Any, bound: tuple[Any, ...], watch: Watch, site: Site) -> Callable[..., Any]:

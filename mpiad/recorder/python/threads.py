@@ -59,11 +59,18 @@ class _Threads(dict[int, _Thread]):
 
 def begin(session: Session) -> None:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    for ident, frame in sys._current_frames().items():
+    for ident, frame in _other_frames(session).items():
         # The verifier's ranks are threads, and share nothing.
-        if ident != session.thread and not backend.model and (frames := _unseen(frame)):
+        if not backend.model and (frames := _unseen(frame)):
             thread = session.kept(_Threads)[ident] = _Thread(names.get(ident, ""), frames)
             _remember(session, thread, reachable([thing for thing, _ in _named(frames)], through_functions=False))
+
+
+def _other_frames(session: Session) -> dict[int, FrameType]:
+    """With the recording's own they would be in a cycle, and keep all that its callers hold."""
+    frames = sys._current_frames()
+    frames.pop(session.thread, None)
+    return frames
 
 
 def are_any(session: Session) -> bool:
@@ -106,7 +113,7 @@ def end(session: Session) -> None:
 
 def _running(session: Session) -> Iterator[tuple[_Thread, list[FrameType]]]:
     """One that has ended has no frames, but what it left may still be fetched."""
-    frames = sys._current_frames()
+    frames = _other_frames(session)
     for ident, thread in session.kept(_Threads).items():
         thread.frames = _unseen(frames.get(ident)) or thread.frames
         yield thread, thread.frames
