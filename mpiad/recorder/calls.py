@@ -99,7 +99,9 @@ def returns_passive_copy(function: F) -> F:
 
 def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> Any:
     """What to call in place of `target`."""
-    function, bound = (target, ()) if id(target) in _routes else _unbound(target)
+    if (route := _routes.get(id(target))) and not registry.RULES:
+        return functools.partial(route[1], session, swap, site, target, route[2]) if route[2] else target
+    function, bound = _unbound(target)
     if (route := _routes.get(id(function))) and not (registry.RULES and _is_registered(target, function)):
         _, run, handler = route
         return functools.partial(run, session, swap, site, function, handler, *bound) if handler else target

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from gc import get_count
 from pathlib import Path, PurePath
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -105,8 +105,7 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
     real, operation = getattr(operator, name), numbers.OPERATORS.get(name)
     decides = name in operators.COMPARISONS or name.endswith("floordiv")
     ufunc = operators.BINARY[name] if operators.BINARY[name] in DIRECT else None
-    reuses = name in ("add", "sub", "mul", "truediv") and _COUNTS_EVERY_REFERENCE
-    in_place = getattr(operator, f"i{name}") if reuses else None
+    in_place = f"i{name}" if name in ("add", "sub", "mul", "truediv") and _COUNTS_EVERY_REFERENCE else None
 
     def hook(a: Any, b: Any, site: int, is_seen: bool = False) -> Any:
         if _digits and _session and not is_seen:
@@ -120,14 +119,13 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
                     return _numbers.decided(real, (a, b), site)
                 if operation and _numbers.computed(operation, result := real(a, b), a, b, site):
                     return result
-            if ufunc and first in NUMERIC and second in NUMERIC:
-                # Like NumPy, reuse a temporary. The hook's own reference to it would keep NumPy from doing so.
-                is_spare = first is ndarray and a.nbytes >= SMALLEST_REUSED and sys.getrefcount(a) == 2
-                run = in_place if is_spare and in_place and operators.can_hold_result(a, b) else real
-                if (result := direct(_session, ufunc, run, SITES[site], a, b)) is not None:
-                    return result
-                if run is in_place:
-                    return operators.binary(_session, f"i{name}", a, b, SITES[site])
+            # Like NumPy, reuse a temporary. The hook's own reference to it would keep NumPy from doing so.
+            is_large = first is ndarray and a.nbytes >= SMALLEST_REUSED
+            if is_large and in_place and sys.getrefcount(a) == 2 and operators.can_hold_result(a, b):
+                return _OPERATORS[in_place](a, b, site, True)
+            is_plain = ufunc and first in NUMERIC and second in NUMERIC
+            if is_plain and (result := direct(_session, ufunc, real, SITES[site], a, b)) is not None:
+                return result
             if first in _MAY_HOLD_TEXT:
                 return _on_text(_session, name, a, b, SITES[site])
             return operators.binary(_session, name, a, b, SITES[site])
@@ -199,7 +197,9 @@ globals().update(_OPERATORS, neg=_unary("neg"), pos=_unary("pos"))
 
 
 def call(function: Any, site: int) -> Any:
-    if _session is None or (sources.is_instrumented(function) and not registry.is_registered(function)):
+    if _session is None:
+        return function
+    if type(function) is FunctionType and sources.is_instrumented(function) and not registry.is_registered(function):
         return function
     if _numbers and id(function) in _ON_NUMBERS:
         called = _numbers.call(function, partial(calls.intercept, _session, _swap, function, SITES[site]), site)
@@ -332,6 +332,8 @@ def at(container: Any, key: Any, site: int) -> Any:
         return container[key]
     if kind is np.ndarray:
         if (buffer := _session.shadow.find(container)) is None and not _digits:
+            return container[key]
+        if type(key) is int and container.ndim > 1 and not _digits:
             return container[key]
         if type(key) is ndarray and buffer and not _digits and container.dtype is buffer.cell_dtype and key.ndim:
             _session.tape.site = SITES[site]

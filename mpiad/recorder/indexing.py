@@ -80,7 +80,7 @@ def select(session: Session, array: ndarray, buffer: Buffer, key: ndarray) -> An
     """`array[key]` for tracked floats and a mask or an index array."""
     if session.decisions.masks.known:
         session.decisions.masks.fix(key)
-    session.shadow.write(result := array[key], session.shadow.read_from(buffer, array, key))
+    session.shadow.gather(result := array[key], buffer, array, key)
     return result
 
 

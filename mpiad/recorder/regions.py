@@ -48,6 +48,7 @@ class _Fit(NamedTuple):
     axes: tuple[tuple[int, int, int], ...]  # For each of the frame's, its pitch, its length and the last start.
 
 
+@functools.lru_cache(maxsize=1 << 10)
 def resolve(frame: Shape, offset: int, shape: Shape, strides: Shape) -> Region | None:
     """None if the view is no box, and so needs `positions`."""
     for way in range(_WAYS):

@@ -105,7 +105,13 @@ class Session:
             elif kind is ndarray and not thing.dtype.hasobject:
                 if shadow.find(thing) or (masks.known and masks.owns(thing)):
                     return True
-            elif kind not in _PASSIVE_TYPES and any(map(shadow.knows, reachable([thing]))):
+            elif kind in _PASSIVE_TYPES:
+                continue
+            elif (kind is list or kind is tuple) and thing and type(thing[0]) is ndarray and shadow.find(thing[0]):
+                return True
+            elif kind is tuple and _PASSIVE_TYPES.issuperset(map(type, thing)):
+                continue
+            elif any(map(shadow.knows, reachable([thing]))):
                 return True
         return False
 
@@ -118,9 +124,7 @@ class Session:
             array = thing
         elif id(thing) in self.shadow.scalars:
             return self.shadow.number(thing)
-        elif kind is not float and kind is not int and _is_array_type(kind):
-            array = thing
-        elif id(thing) in self.shadow.tainted:
+        elif id(thing) in self.shadow.tainted and not _is_array_type(kind):
             raise Unsupported
         elif kind is float or (kind is int and -(1 << 63) < thing < 1 << 63):
             if self.tape.stretch:
@@ -128,6 +132,8 @@ class Session:
             return self.tape.number(thing)
         elif kind is int:
             array = np.asarray(float(thing)) if abs(thing) < 1e308 else np.asarray(None)
+        elif _is_array_type(kind):
+            array = thing
         elif isinstance(thing, list | tuple | deque) and self.touches(thing):
             if self.numbers and (packed := self.numbers.packed(thing, site_number(self.tape.site))) is not None:
                 return self.shadow.read(packed)
@@ -144,7 +150,7 @@ class Session:
                 raise Unsupported
             if buffer := self.shadow.find(array):
                 self.unguardable([buffer.value])
-            if mask := self.decisions.masks.value(array):
+            if self.decisions.masks.known and (mask := self.decisions.masks.value(array)):
                 return mask
         return self.shadow.read_from(self.shadow.find(array), array)
 

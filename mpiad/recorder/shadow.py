@@ -10,6 +10,7 @@ import math
 import mmap
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
 from operator import itemgetter
@@ -34,6 +35,7 @@ SCALAR_TYPES = frozenset({float, complex, *(dtype.type for dtype in TRACKED_DTYP
 
 C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes._Pointer)
 _HAS_CELLS = {dtype: dtype.char in "fd" for dtype in TRACKED_DTYPES}  # Whether stretches take its elements.
+_HALVES = {dtype: np.finfo(dtype).dtype for dtype in TRACKED_DTYPES}
 _SPARE_SCALARS = 1 << 12
 _POSITIONS_KEPT = 8
 _GATHER, _SCATTER = Op(operations.gather), Op(operations.scatter)
@@ -136,6 +138,12 @@ def _is_alias(lender: Any) -> bool:
     return isinstance(lender, np.nditer | ctypes.Array | ctypes._Pointer)
 
 
+def _is_all_of(buffer: Buffer, array: ndarray) -> bool:
+    """Whether the array shows just what the buffer's value has."""
+    is_alike = (array.shape, array.dtype) == buffer.type and buffer.is_readable and array.flags.c_contiguous
+    return is_alike and array.size > 0 and FIRST_FIELDS[id(array) >> WORD_BITS] == buffer.address
+
+
 def _in_memory_order(owner: ndarray) -> ndarray:
     if owner.flags.c_contiguous:
         return np.asarray(owner)
@@ -162,7 +170,7 @@ class Shadow:
         self._buffers: dict[int, Buffer] = {}
         self._lent: dict[int, list[Buffer]] = {}
         self._boxes: dict[Hashable, tuple[regions.Region, Value, Type] | None] = {}
-        self._selections: dict[bytes, Value] = {}  # The positions that the last few masks have selected.
+        self._selections = deque[tuple[bytes, Value]](maxlen=_POSITIONS_KEPT)  # The last masks, and their positions.
         self._positions = functools.lru_cache(_POSITIONS_KEPT)(regions.positions)
 
     def find(self, array: ndarray) -> Buffer | None:
@@ -291,7 +299,8 @@ class Shadow:
         key = id(owner)
         buffer = self._buffers.get(key)
         if buffer is None or buffer() is not owner or key in self.watched:
-            if array.dtype not in TRACKED_DTYPES or (buffer := self.find(array)) is None:
+            is_passive = owner is array and key not in self.watched
+            if is_passive or array.dtype not in TRACKED_DTYPES or (buffer := self.find(array)) is None:
                 return None
         elif array.dtype is buffer.type[1] and buffer.is_readable and not buffer.transits:
             tape = self.tape
@@ -312,7 +321,9 @@ class Shadow:
         """For a caller that has found the array's buffer."""
         if (tape := self.tape).stretch:
             tape.settle()
-        if buffer and key is None and (box := self._box(buffer, array)):
+        if buffer and key is None and _is_all_of(buffer, array):
+            value = buffer.value
+        elif buffer and key is None and (box := self._box(buffer, array)):
             region, starts, type = box
             value = buffer.value if region.is_identity else tape.emit(region.read, (buffer.value, starts), type)
         elif buffer and array.size and array.dtype in TRACKED_DTYPES:
@@ -355,33 +366,43 @@ class Shadow:
         """The positions of `view[key]` in the buffer. For a vector, a mask or an index array is nearly that already."""
         if type(key) is ndarray and not offset and strides == (1,):
             if key.dtype.kind == "b" and key.shape == shape:
-                if (mask := key.tobytes()) not in self._selections:
-                    self._selections = dict(list(self._selections.items())[1 - _POSITIONS_KEPT :])
-                    self._selections[mask] = self.tape.constant(key.nonzero()[0], is_private=True)
-                return self._selections[mask]
+                mask = key.tobytes()
+                for known, selected in self._selections:
+                    if known == mask:
+                        return selected
+                self._selections.appendleft((mask, selected := self.tape.constant(key.nonzero()[0], is_private=True)))
+                return selected
             if key.dtype == np.int64 and key.size and key.min() >= 0:
                 return self.tape.constant(key)
         positions = self._positions(offset, shape, strides)
         return self.tape.constant(np.asarray(positions if key is None else positions[key]), is_private=True)
 
+    def gather(self, result: ndarray, buffer: Buffer, array: ndarray, key: ndarray) -> None:
+        """Note that `result` is `array[key]`, for a mask or an index array."""
+        if array.strides == (array.itemsize,) and not buffer.transits and _is_all_of(buffer, array):
+            self.tape.settle()
+            self.define(result, _GATHER, (buffer.value, self._selected(0, array.shape, (1,), key)))
+        else:
+            self.write(result, self.read_from(buffer, array, key))
+
     def define(self, array: ndarray, op: Op, operands: Sequence[Value]) -> bool:
         """Note that the array has just been filled with `op` of the operands. Does nothing unless it is inexact."""
-        dtype = array.dtype
-        if (has_cells := _HAS_CELLS.get(dtype)) is None:
+        if (has_cells := _HAS_CELLS.get(dtype := array.dtype)) is None:
             return False
-        key, type = id(array), (array.shape, dtype)
-        value = self.tape.emit(op, operands, type)
-        if array.base is None and array.size and array.flags.c_contiguous and key not in self.watched:
+        value = self.tape.emit(op, operands, (array.shape, dtype))
+        if array.base is None and array.size and array.flags.c_contiguous and (key := id(array)) not in self.watched:
             buffer = self._buffers.get(key)
-            if buffer is None or buffer() is None:  # A temporary, for which this is `cover`.
+            if buffer is None or buffer() is None:  # A temporary, for which this is `Buffer.cover`.
                 buffer = self._buffers[key] = Buffer(array)
-                buffer.type = type
+                buffer.type = value.type
                 buffer.value = value
                 buffer.address = FIRST_FIELDS[key >> WORD_BITS]
                 buffer.cell_dtype = dtype if has_cells else None
-                buffer.is_readable, buffer.writes, buffer.transits = True, 0, ()
+                buffer.is_readable = True
+                buffer.writes = 0
+                buffer.transits = ()
                 return True
-            if buffer.type == type and buffer.is_readable and not buffer.transits:
+            if buffer.type == value.type and buffer.is_readable and not buffer.transits:
                 buffer.value = value
                 return True
         self.write(array, value)
@@ -413,6 +434,9 @@ class Shadow:
                 return
         if buffer.is_lent and isinstance(origin(array)[1], MPI.buffer | mmap.mmap):
             self.tape.refuse(value, _SHARED_MEMORY)
+        if key is None and value.data is None and _is_all_of(buffer, array):
+            buffer.value = value
+            return
         layout = self._layout(buffer, array)
         if layout is None:
             self.obscure(array, [value] if old is None else [value, old], buffer)
@@ -487,7 +511,7 @@ class Shadow:
         """The view's offset and strides in its own elements, which may be the halves of complex ones."""
         dtype, size = array.dtype, array.itemsize
         whole = buffer.type[1]
-        if not buffer.is_readable or not (dtype == whole or (whole.kind == "c" and dtype == np.finfo(whole).dtype)):
+        if not buffer.is_readable or not (dtype == whole or (whole.kind == "c" and dtype == _HALVES[whole])):
             return None
         offset = address(array) - buffer.address
         if array.base is not None and origin(array)[1] is not None:

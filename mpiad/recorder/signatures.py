@@ -16,7 +16,8 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -28,9 +29,15 @@ from mpiad.recorder.session import ARRAY_TYPES, Call, Handler, Session, Unsuppor
 from mpiad.recorder.shadow import SCALAR_TYPES, TRACKED_DTYPES, origin
 from mpiad.recorder.tape import Op, Type, Value
 
+T = TypeVar("T")
+
+_TYPE = attrgetter("type")
 _ALIASES = {"a_min": "min", "a_max": "max", "output": "out"}
 _SOURCE_NAMES = ("a", "ar", "arr", "array", "ary", "m", "object", "x")
 _LONG_SEQUENCE = 8
+_FORMS_KEPT = 256
+_ATOMS = frozenset({int, bool, str, type(None), type})
+_ARRAYS, _INTEGERS = frozenset({ndarray}), frozenset({int})
 _PRECISIONS = {dtype: np.finfo(dtype).dtype for dtype in TRACKED_DTYPES}
 
 
@@ -55,6 +62,14 @@ class _Bound(NamedTuple):
     kwargs: tuple[Hashable, ...]
     out: Any
     overwrites: bool
+
+
+class _Form(NamedTuple):
+    """What has been worked out for the calls of a function that differ only in their arrays."""
+
+    args: tuple[Hashable, ...]
+    kwargs: tuple[Hashable, ...]
+    ops: dict[Hashable, Op]  # By the types of the one result and of the operands.
 
 
 def find(module: Any, path: str) -> Any:
@@ -102,6 +117,10 @@ def as_list(result: Any) -> list[Any]:
 
 
 def all_views(results: Sequence[Any], things: Sequence[Any]) -> bool:
+    if len(results) == 1 and things and type(results[0]) is ndarray is type(things[0]):
+        base = results[0].base
+        if type(base) is ndarray and (base is things[0] or base is things[0].base):
+            return True
     owners = {id(origin(thing)[0]) for thing in things if isinstance(thing, ndarray)}
     return all(isinstance(result, ndarray) and id(origin(result)[0]) in owners for result in results)
 
@@ -198,6 +217,36 @@ def _bind(session: Session, signature: list[tuple[str, str]], call: Call) -> _Bo
     return _Bound(operands, tuple(args), tuple(kwargs), out, bool(overwrites))
 
 
+def _form_of(call: Call) -> tuple[Hashable, list[ndarray]]:
+    """All of a call but its arrays, and those. None unless the rest is constants, and no array is given by name."""
+    form, arrays = list[Hashable](), list[ndarray]()
+    for thing in call.args:
+        if (kind := type(thing)) is ndarray:
+            arrays.append(thing)
+            form.append(kind)
+        elif kind in _ATOMS:
+            form.append((kind, thing))
+        elif kind in (list, tuple) and 0 < len(thing) <= _LONG_SEQUENCE and _ARRAYS.issuperset(map(type, thing)):
+            arrays += thing
+            form.append(len(thing))
+        else:
+            return None, arrays
+    for name, thing in call.kwargs.items():
+        if (kind := type(thing)) not in _ATOMS and not (kind is tuple and _INTEGERS.issuperset(map(type, thing))):
+            return None, arrays
+        form.append((name, kind, thing))
+    return tuple(form), arrays
+
+
+def _takes_as_operands(signature: list[tuple[str, str]], args: Sequence[Any]) -> bool:
+    """Whether each array among the arguments of a form is an operand, whatever it holds."""
+    marks = [mark if name != "out" else "" for mark, name in signature]
+    return "$$" not in marks and all(
+        type(thing) in _ATOMS or mark in (("$", "#") if type(thing) is ndarray else ("*",))
+        for mark, thing in zip(marks, args)
+    )
+
+
 def _is_count_or_name(thing: Any) -> bool:
     return isinstance(thing, int | np.integer | str)
 
@@ -245,20 +294,52 @@ def _holds(condition: Callable[..., bool], call: Call) -> bool:
         return False
 
 
+def _is_new(result: Any, arrays: Sequence[ndarray]) -> bool:
+    """Whether this is an array with memory of its own, which none of the others shows."""
+    if type(result) is not ndarray or result.base is not None:
+        return False
+    for array in arrays:  # noqa: SIM110, since a generator is slower
+        if array is result or array.base is result:
+            return False
+    return True
+
+
+def _remembered(table: dict[Hashable, T], key: Hashable, value: T) -> T:
+    if len(table) >= _FORMS_KEPT:
+        table.clear()
+    table[key] = value
+    return value
+
+
 def handler_of(entry: Entry) -> Handler:
     signature = [
         ("$$" if parameter.startswith("$$") else parameter[0], parameter.lstrip("$*#~?-!="))
         for parameter in entry.signature.replace("@shapes", "").split()
     ]
 
+    forms: dict[Hashable, _Form] = {}
+    is_plain = entry.applies is None and not entry.is_stepwise
+
     def handler(session: Session, call: Call) -> Any:
-        operands, args, kwargs, out, overwrites = _bind(session, signature, call)
+        key, arrays = _form_of(call)
+        if form := forms.get(key):
+            operands, args, kwargs, out, overwrites = list(map(session.operand, arrays)), *form[:2], None, False
+        else:
+            operands, args, kwargs, out, overwrites = _bind(session, signature, call)
+            is_of_arrays = key and len(operands) == len(arrays) and _takes_as_operands(signature, call.args)
+            if is_plain and is_of_arrays and not overwrites:
+                form = _remembered(forms, key, _Form(args, kwargs, {}))
         applies = entry.applies is None or _holds(entry.applies, call)
         if overwrites:
             with overwriting(session, call, True):
                 result = call.run()
         else:
-            result = call.run()
+            result = call.function(*call.args, **call.kwargs)
+        typed: Hashable = None
+        if form and (type(result) in SCALAR_TYPES or _is_new(result, arrays)):
+            typed = type(result), getattr(result, "dtype", None), getattr(result, "shape", ()), *map(_TYPE, operands)
+            if op := form.ops.get(typed):
+                return session.define(result, op, operands)
         is_number = type(result) in SCALAR_TYPES
         results = [result] if is_number else jax.tree.leaves(out if result is None else result)
         if out is None and not overwrites and not is_number and all_views(results, call.things):
@@ -278,6 +359,8 @@ def handler_of(entry: Entry) -> Handler:
         if not _has_shapes(op, operands, shapes, entry.is_regular):
             give_up(session, call, results, operands)
             return result
+        if form and typed and types[0][1] in TRACKED_DTYPES:
+            _remembered(form.ops, typed, op)
         for item, value in zip(results, session.tape.add(op, operands, *types).outputs):
             if entry.is_stepwise:
                 session.guard(value, item)

@@ -39,7 +39,10 @@ persistent.install()
 def find_handler(function: Any) -> Handler | None:
     """None if the call can run unwatched."""
     handler = _find_handler(function)
-    return handler and functools.partial(mpi_waits.watched, functools.partial(_watching_windows, handler))
+    if handler is None:
+        return None
+    is_poll = mpi_waits.is_a_poll(getattr(function, "__name__", ""))
+    return functools.partial(mpi_waits.watched, handler, functools.partial(_watching_windows, handler), is_poll)
 
 
 def _find_handler(function: Any) -> Handler | None:
@@ -68,7 +71,7 @@ def _find_handler(function: Any) -> Handler | None:
 
 
 def _watching_windows(handler: Handler, session: Session, call: Call) -> Any:
-    if not (windows := session.log.windows and mpi_memory.windows(session)):
+    if not (windows := mpi_memory.windows(session)):
         return handler(session, call)
     mpi_memory.expose(session, call, windows)
     result = handler(session, call)
@@ -77,16 +80,18 @@ def _watching_windows(handler: Handler, session: Session, call: Call) -> Any:
 
 
 def _comm_call(session: Session, call: Call) -> Any:
-    comm, name, comms = call.args[0] if call.args else None, call.function.__name__, session.log.comms
-    if name.endswith("_init"):  # No data moves until the request is started.
+    comm, name = call.args[0] if call.args else None, call.function.__name__
+    signature = _SIGNATURES.get(name)
+    if signature is None and name.endswith("_init"):  # No data moves until the request is started.
         return call.run()
     if not isinstance(comm, MPI.Comm) or not comm or MPI.Comm.Is_inter(comm) or threading.get_ident() != session.thread:
         return _refuse_active(session, call)
-    if signature := _SIGNATURES.get(name):
+    if signature:
         if not _accepts(call.function, len(call.args), tuple(call.kwargs)):
             return call.run()  # mpi4py says what is wrong.
         # The calls that mpiad adds must not go to the overrides of a subclass.
         return signature(session, call, MPI.Intracomm(comm), *call.args[1:], **call.kwargs)
+    comms = session.log.comms
     if name.lower() in ("mprobe", "improbe"):
         return mpi_messages.probe_and_match(session, call)
     if name in ("Free", "free", "Disconnect") and comm not in (MPI.COMM_WORLD, MPI.COMM_SELF):

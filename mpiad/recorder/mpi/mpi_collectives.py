@@ -1,21 +1,23 @@
 """mpi4py's collectives on buffers, blocking and not. Each is replayed as one packed collective of `rules`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from mpiad.recorder.addresses import address
 from mpiad.recorder.mpi import opaque, payloads
 from mpiad.recorder.mpi.messages import Completion
-from mpiad.recorder.mpi.payloads import Packed
+from mpiad.recorder.mpi.payloads import Elements, Packed
 from mpiad.recorder.mpi.persistent import parameters
 from mpiad.recorder.session import Call, Session
+from mpiad.recorder.shadow import TRACKED_DTYPES
 from mpiad.rules import Collective
 from mpiad.runtime import neighbourhoods, specs
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.specs import Block
 
-_OPERATORS = ("SUM", "PROD", "MAX", "MIN")
+_OPERATORS = {getattr(MPI, name).handle: name for name in ("SUM", "PROD", "MAX", "MIN")}
 _REDUCTIONS = ("reduce", "allreduce", "reduce_scatter", "scan", "exscan")
 _USER_DEFINED = (
     "mpiad has no derivative for {} with this operator, and active data is involved.\n"
@@ -132,9 +134,22 @@ _METHODS = {
     if hasattr(MPI.Cartcomm, method)
 }
 
+# Their layout follows from the sizes of the buffers and of the communicator.
+_BY_SIZE = frozenset(_LAYOUTS) - {"reduce_scatter", "neighbor_allgather", "neighbor_alltoall"}
+_PLANS_KEPT = 256
+
+
+class _Plan(NamedTuple):
+    collective: Collective
+    dtype: np.dtype | None
+    parts: tuple[tuple[int, slice], tuple[int, slice]]  # Of what is sent and what is received.
+
+
+_plans: dict[Hashable, _Plan] = {}  # By what `_plain` gives.
+
 
 def operator_name(op: Any) -> str | None:
-    return next((name for name in _OPERATORS if isinstance(op, MPI.Op) and op == getattr(MPI, name)), None)
+    return _OPERATORS.get(op.handle) if isinstance(op, MPI.Op) else None
 
 
 def refuse_operator(session: Session, call: Call, things: Sequence[Any]) -> None:
@@ -176,8 +191,14 @@ def prepare(
     name, form = _METHODS[method.removesuffix("_init")]
     kind, layout = _LAYOUTS[name]
     recvbuf, root = given.get("recvbuf", given.get("buf")), int(given.get("root", 0))
+    op = operator_name(given["op"]) if "op" in given else "SUM"
+    is_blocking, buffers = method[0] != "I" and not method.endswith("_init"), (given.get("sendbuf"), recvbuf)
+    key = _plain(method, comm, root, op, buffers) if is_blocking and not form and name in _BY_SIZE else None
+    if plan := _plans.get(key):
+        source, target = [Elements(buffers[which].ravel(order="K")[part]) for which, part in plan.parts]
+        return _starting(session, comm, number, plan.collective, plan.dtype, source, target, None)
     arguments = _Arguments(method, comm, given.get("sendbuf"), recvbuf, root, form, given.get("recvcounts"))
-    op, blocks, dtype = operator_name(given.get("op", MPI.SUM)), list[Block](), None
+    blocks, dtype = list[Block](), None
     try:
         sides = layout(arguments)
         blocks = [block for side in sides for group in side for block in group]
@@ -196,10 +217,54 @@ def prepare(
         return start_unfollowed
 
     collective = Collective(kind, _counts(sent, dtype), _counts(received, dtype), op, root)
-    is_undefined = kind == "exscan" and comm.Get_rank() == 0
     source, target = sent.elements, received.elements
-    is_blocking = not method.startswith("I") and not method.endswith("_init")
-    awaited = None if is_blocking or is_undefined else _changing(session, kind, sides)
+    if key and all(parts := (_part(buffers, source), _part(buffers, target))):
+        if len(_plans) >= _PLANS_KEPT:
+            _plans.clear()
+        _plans[key] = _Plan(collective, dtype, cast(Any, parts))
+    awaited = None if is_blocking or _is_undefined(collective, comm) else _changing(session, kind, sides)
+    return _starting(session, comm, number, collective, dtype, source, target, awaited)
+
+
+def _plain(method: str, comm: MPI.Comm, root: int, op: str | None, buffers: Sequence[Any]) -> Hashable:
+    """All that a call's layout depends on, if its buffers are bare arrays that lie apart. Otherwise None."""
+    key: list[Hashable] = [method, comm.Get_size(), comm.Get_rank(), root, op]
+    for buffer in buffers:
+        if type(buffer) is np.ndarray and buffer.dtype in TRACKED_DTYPES and buffer.flags.forc:
+            key.append((buffer.dtype, buffer.size))
+        elif buffer is None or buffer is MPI.IN_PLACE:
+            key.append(buffer is None)
+        else:
+            return None
+    are_arrays = type(buffers[0]) is type(buffers[1]) is np.ndarray
+    return None if are_arrays and np.may_share_memory(*buffers) else tuple(key)
+
+
+def _part(buffers: Sequence[Any], elements: Elements) -> tuple[int, slice] | None:
+    """The buffer that has the elements, and where."""
+    flat = elements.flat
+    for number, buffer in enumerate(buffers if elements.positions is None else ()):
+        if type(buffer) is np.ndarray and buffer.dtype == flat.dtype and np.may_share_memory(buffer, flat):
+            start = (address(flat) - address(buffer)) // flat.itemsize
+            return number, slice(start, start + flat.size)
+    return None
+
+
+def _is_undefined(collective: Collective, comm: MPI.Comm) -> bool:
+    return collective.kind == "exscan" and comm.Get_rank() == 0
+
+
+def _starting(
+    session: Session,
+    comm: MPI.Comm,
+    number: int,
+    collective: Collective,
+    dtype: np.dtype | None,
+    source: Elements,
+    target: Elements,
+    awaited: Packed | None,
+) -> Callable[[Call], Completion]:
+    is_undefined = _is_undefined(collective, comm)
 
     def start(call: Call) -> Completion:
         operand = source.read(session)

@@ -120,6 +120,12 @@ def _reduce(session: Session, call: Call, comm: MPI.Comm, sendobj: Any, op: Any 
         return call.run()
     operand = session.operand(sendobj) if is_representable(sendobj) else None
     result = _run(session, call)
+    is_alike = type(result) is type(sendobj) and type(result) in SCALAR_TYPES
+    if kind == "allreduce" and is_alike and name and operand:  # One number, with no broadcasting or promotion.
+        message, collective = session.log.start_collective(comm), Collective(kind, (1,), (1,), name, int(root))
+        operand = session.converted(operand, type_of(result))
+        part = session.log.post_share(message, collective, operand, operand.type[1])
+        return session.assign(fresh(result), session.log.complete_share(part, result))
     # All ranks must record the same thing, and only an allreduce shows each of them what the others gave.
     if kind == "allreduce" and is_representable(result):
         types, operand = [type_of(result)], operand or _as_array(session, sendobj)

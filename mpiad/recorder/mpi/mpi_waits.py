@@ -1,6 +1,5 @@
 """Telling the watchdog which mpi4py call a recorded program is in, and whom that call waits for."""
 
-import functools
 import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from mpiad.runtime.mpi import MPI
 
 _ENVELOPE = ("dest", "sendtag", "source", "recvtag", "tag", "root")
 _IN_ENVELOPES = (int, np.integer, MPI.Comm)
+_INTEGERS = frozenset({int})
 _POLLS = ("test", "get_status", "iprobe", "improbe")
 _MOST_REQUESTS_SHOWN = 8
 
@@ -29,10 +29,11 @@ class _Summary(NamedTuple):
         return f"{self.name}({arguments})" + (f" of {self.site}" if self.site else "")
 
 
-def watched(handler: Handler, session: Session, call: Call) -> Any:
+def watched(plain: Handler, with_windows: Handler, is_poll: bool, session: Session, call: Call) -> Any:
+    handler = with_windows if session.log.windows else plain
     if threading.get_ident() != session.thread:  # A helper may rightly wait for as long as the program runs.
         return handler(session, call)
-    if _is_a_poll(getattr(call.function, "__name__", "")):
+    if is_poll:
         session.log.streak = session.log.streak or watchdog.Streak()
         session.log.streak.extend(_describe, session, call)
     else:
@@ -43,15 +44,18 @@ def watched(handler: Handler, session: Session, call: Call) -> Any:
     return result
 
 
-@functools.cache
-def _is_a_poll(name: str) -> bool:
+def is_a_poll(name: str) -> bool:
     return name.lower().startswith(_POLLS)
 
 
 def _without_buffers(call: Call) -> tuple[Any, ...]:
     """The fields of a call, which keep none of the program's memory alive."""
-    args = [thing if isinstance(thing, _IN_ENVELOPES) else None for thing in call.args]
-    return call.function, args, call.kwargs and _envelope(call.kwargs), call.site
+    function, args, kwargs, site = call
+    if len(args) > 1 and _INTEGERS.issuperset(map(type, args[2:])) and type(args[1]) is np.ndarray:
+        kept = (args[0], None, *args[2:])
+    else:
+        kept = tuple([thing if isinstance(thing, _IN_ENVELOPES) else None for thing in args])
+    return function, kept, kwargs and _envelope(kwargs), site
 
 
 def _describe(session: Session, call: Call) -> str:

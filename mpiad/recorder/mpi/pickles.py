@@ -40,7 +40,12 @@ def leaves(thing: Any) -> dict[Path, Any]:
 
 def take_apart(thing: Any, has_arrived: bool = False) -> tuple[dict[Path, Any], list[Any]]:
     """An object's inexact arrays, numbers and tables, and the parts that cannot be entered."""
-    found, hidden, seen = dict[Path, Any](), list[Any](), dict[int, Any]()
+    if type(thing) in (list, tuple) and all(type(x) is ndarray and x.dtype in TRACKED_DTYPES for x in thing):
+        firsts = {id(x): number for number, x in reversed(list(enumerate(thing)))}
+        return {(number,): thing[number] for number in sorted(firsts.values())}, []
+    found: dict[Path, Any] = {}
+    hidden: list[Any] = []
+    seen: dict[int, Any] = {}
     pending: list[tuple[Path, Any]] = [((), thing)]
     while pending:
         path, thing = pending.pop()

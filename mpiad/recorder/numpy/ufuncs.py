@@ -21,6 +21,7 @@ from mpiad.recorder.tape import Op, Value
 _STATIC_EXPONENTS = range(-4, 9)
 _LARGE_MATRIX = 1 << 12  # Elements.
 _STEPS = (np.sign, np.heaviside)
+_FUSSY = frozenset({np.matmul, np.power})
 _WEAK = frozenset({int, float, complex})  # A Python number does not widen an array.
 _DECIDING = {*COMPARISONS, *_STEPS, np.logical_and, np.logical_or, np.logical_not, np.logical_xor}
 
@@ -30,35 +31,41 @@ DIRECT = frozenset(JAX) - IS_STEPWISE - {np.float_power}  # A call of one of the
 
 def direct(session: Session, ufunc: Any, real: Callable[..., Any], site: Site, a: Any, b: Any = None) -> Any:
     """The short way for a ufunc of `DIRECT`, on one or two operands of `NUMERIC`. None if it has not called `real`."""
+    if ufunc in _FUSSY and not _is_direct(session, ufunc, a, b):
+        return None
     shadow = session.shadow
     one: Any = type(a)
     other: Any = type(b)
-    if ufunc is np.matmul and _with_the_matrix_as_stored(a, b)[0] is not a:
-        return None
-    if ufunc is np.power and (
-        one is not ndarray or (other is not int and other is not float) or id(b) in shadow.scalars
-    ):
-        return None
     x = shadow.value_of(a, site) if one is ndarray else None
     y = shadow.value_of(b, site) if other is ndarray else None
-    if x is None and y is None:
-        if id(a) not in shadow.scalars and id(b) not in shadow.scalars:
+    if x is None or y is None:
+        if x is y and id(a) not in shadow.scalars and id(b) not in shadow.scalars:
             return None
         session.tape.site = site
-    try:
-        x = x or session.operand(a)
-        if b is None:
-            return session.define(real(a), _promoting(ufunc, one if one in _WEAK else x.type[1]), (x,))
-        y = y or session.operand(b)
-    except Unsupported:
-        return None
-    op = _promoting(ufunc, one if one in _WEAK else x.type[1], other if other in _WEAK else y.type[1])
-    if ufunc is np.power and b in _STATIC_EXPONENTS:
-        return session.define(real(a, b), elementwise(_integer_power(int(b)), _promoted(x.type[1], other)), (x,))
+        try:
+            x = x or session.operand(a)
+            if b is None:
+                return session.define(real(a), _promoting(ufunc, one if one in _WEAK else x.type[1]), (x,))
+            if ufunc is np.power and b in _STATIC_EXPONENTS:
+                return session.define(
+                    real(a, b), elementwise(_integer_power(int(b)), _promoted(x.type[1], other)), (x,)
+                )
+            y = y or session.operand(b)
+        except Unsupported:
+            return None
+        op = _promoting(ufunc, one if one in _WEAK else x.type[1], other if other in _WEAK else y.type[1])
+    else:
+        op = _promoting(ufunc, x.type[1], y.type[1])
     result = real(a, b)
-    return (
-        result if type(result) is ndarray and shadow.define(result, op, (x, y)) else session.define(result, op, (x, y))
-    )
+    if type(result) is ndarray and shadow.define(result, op, (x, y)):
+        return result
+    return session.define(result, op, (x, y))
+
+
+def _is_direct(session: Session, ufunc: Any, a: Any, b: Any) -> bool:
+    if ufunc is np.matmul:
+        return _with_the_matrix_as_stored(a, b)[0] is a
+    return type(a) is ndarray and type(b) in (int, float) and id(b) not in session.shadow.scalars
 
 
 def apply(session: Session, ufunc: Any, inputs: Sequence[Any], call: Call, out: Any = None) -> Any:

@@ -249,12 +249,17 @@ def communicate(handler: Handler, session: Session, call: Call) -> Any:
     return result
 
 
+_MAY_HOLD_BYTES = frozenset({list, tuple, ndarray, bytearray})
+
+
 def _raw_buffers(things: Iterable[Any]) -> list[Any]:
     found = []
     for thing in things:
-        if (kind := type(thing)) is list or kind is tuple:
+        if (kind := type(thing)) not in _MAY_HOLD_BYTES or (kind is ndarray and thing.dtype.kind in "fc"):
+            continue
+        if kind is list or kind is tuple:
             found += _raw_buffers(thing)
-        elif (kind is ndarray or kind is bytearray) and _is_raw(thing):
+        elif _is_raw(thing):
             found.append(thing)
     return found
 
@@ -267,6 +272,8 @@ def _is_raw(thing: Any) -> bool:
 
 def _received(session: Session, result: Any) -> None:
     if is_opaque(result) and type(result).__module__.startswith("mpi4py"):
+        return
+    if type(result) in (list, tuple) and all(type(x) is ndarray and x.dtype.kind in "fc" for x in result):
         return
     for thing in reachable([result], through_functions=False, with_exact=True):
         if _is_raw(thing):
