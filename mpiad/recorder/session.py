@@ -42,6 +42,7 @@ class _ArrayTypes:
 
 ARRAY_TYPES: Container[type] = cast(Any, _ArrayTypes())
 _PASSIVE_TYPES = frozenset({int, bool, str, type(None), type(...), type})
+_SCALAR_DTYPES: dict[type, np.dtype] = {kind: np.dtype(cast(Any, kind)) for kind in SCALAR_TYPES}
 _GUARD = Op(operations.guard)
 
 
@@ -104,18 +105,26 @@ class Session:
             elif kind is ndarray and not thing.dtype.hasobject:
                 if shadow.find(thing) or (masks.known and masks.owns(thing)):
                     return True
-            elif kind not in _PASSIVE_TYPES and any(map(shadow.knows, reachable([thing]))):
+            elif kind in _PASSIVE_TYPES:
+                continue
+            elif (kind is list or kind is tuple) and thing and type(thing[0]) is ndarray and shadow.find(thing[0]):
+                return True
+            elif kind is tuple and _PASSIVE_TYPES.issuperset(map(type, thing)):
+                continue
+            elif any(map(shadow.knows, reachable([thing]))):
                 return True
         return False
 
     def operand(self, thing: Any) -> Value:
         """The value of a number, an array or a nested sequence of them."""
-        if id(thing) in self.shadow.scalars:
-            return self.shadow.number(thing)
         kind: Any = type(thing)
-        if kind is ndarray or _is_array_type(kind):
+        if kind is ndarray:
+            if value := self.shadow.value_of(thing, self.tape.site):
+                return value
             array = thing
-        elif id(thing) in self.shadow.tainted:
+        elif id(thing) in self.shadow.scalars:
+            return self.shadow.number(thing)
+        elif id(thing) in self.shadow.tainted and not _is_array_type(kind):
             raise Unsupported
         elif kind is float or (kind is int and -(1 << 63) < thing < 1 << 63):
             if self.tape.stretch:
@@ -123,6 +132,8 @@ class Session:
             return self.tape.number(thing)
         elif kind is int:
             array = np.asarray(float(thing)) if abs(thing) < 1e308 else np.asarray(None)
+        elif _is_array_type(kind):
+            array = thing
         elif isinstance(thing, list | tuple | deque) and self.touches(thing):
             if self.numbers and (packed := self.numbers.packed(thing, site_number(self.tape.site))) is not None:
                 return self.shadow.read(packed)
@@ -139,7 +150,7 @@ class Session:
                 raise Unsupported
             if buffer := self.shadow.find(array):
                 self.unguardable([buffer.value])
-            if mask := self.decisions.masks.value(array):
+            if self.decisions.masks.known and (mask := self.decisions.masks.value(array)):
                 return mask
         return self.shadow.read_from(self.shadow.find(array), array)
 
@@ -161,8 +172,10 @@ class Session:
 
     def define(self, result: Any, op: Op, operands: Sequence[Value]) -> Any:
         """Note that `result`, which the real call has just made or filled, is `op` of the operands."""
-        if type(result) is ndarray and result.dtype in TRACKED_DTYPES:
-            self.shadow.write(result, self.tape.emit(op, operands, (result.shape, result.dtype)))
+        if type(result) is ndarray and self.shadow.define(result, op, operands):
+            return result
+        if (dtype := _SCALAR_DTYPES.get(type(result))) is not None:
+            self.shadow.track(result, self.tape.emit(op, operands, ((), dtype)))
             return result
         if not is_representable(result):
             return self.lose(result, operands, "mpiad cannot follow data through this type.")
@@ -191,7 +204,8 @@ class Session:
     def guard(self, value: Value, expected: Any) -> None:
         if value.data is None:
             self.decisions.masks.made(expected, value)
-            self.tape.add(_GUARD, (value, self.tape.constant(np.asarray(expected))))
+            if self.keeps_guards or not value.type[0]:  # One on a single value is also where the tape is cut.
+                self.tape.add(_GUARD, (value, self.tape.constant(np.asarray(expected))))
 
     def tests_for_zero(self, thing: Any, value: Value) -> None:
         """Note that the program's path depends on which entries are zero."""
