@@ -10,7 +10,7 @@ from support import assert_gradient, comm, left, random, rank, right, score, siz
 
 import mpiad
 from mpiad.errors import Site
-from mpiad.pieces import Interpreted, choosing
+from mpiad.pieces import Interpreted, Staged, choosing
 from mpiad.pieces.interpreter import slopes
 from mpiad.recorder import cutting
 from mpiad.recorder.blocks import Body, Step
@@ -59,7 +59,7 @@ def test_new_shapes_compile_nothing(fn, compilations):
 def test_a_loop_on_small_arrays_is_compiled_once_its_shapes_have_come_back(compilations):
     def fn(u):
         for _ in range(1500):
-            u = u + 1e-4 * np.sin(u) * (1 - u * u) - 1e-4 * np.cos(u) * u
+            u = u + 1e-4 * np.sin(u) * (1 - u * u) - 1e-4 * comm.allreduce(u)
         return np.sum(u * u)
 
     counts = []
@@ -88,6 +88,19 @@ def test_an_operation_without_a_rule_compiles_only_its_own_piece(compilations):
 
     assert_gradient(fn, random(30))
     assert len(compilations) == 2  # Its two sweeps.
+
+
+def test_such_an_operation_among_large_arrays_is_compiled_by_itself(monkeypatch):
+    def fn(u):
+        for n in range(12):
+            slope = u[2:] - u[:-2]
+            u[1:-1] += 0.1 * slope * np.logaddexp(slope, u[1:-1]) + 0.01 * u[n] * (u[2:] - 2 * u[1:-1] + u[:-2])
+        return weighted(u)
+
+    staged, make = [], Staged.__init__
+    monkeypatch.setattr(Staged, "__init__", lambda piece, program: staged.append(program) or make(piece, program))
+    assert_gradient(fn, random(20_000))
+    assert [len(program.in_avals) for program in staged] == [2]
 
 
 @pytest.mark.ranks(3)

@@ -5,8 +5,10 @@ either, and there are only so many. Equal runs are one piece, in this recording 
 """
 
 import functools
+import itertools
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +26,7 @@ from mpiad.runtime import backend, devices, progress
 # A loop over a few requests, directions or fields is part of the piece around it, unless that would grow too large.
 _FEW_ITERATIONS, _FEW_NODES = 9, 200
 _MOST_STACKED = 8
+_MOST_APART, _WORTH_A_CALL = 4, 100_000  # Steps that are compiled by themselves, and the other elements for each.
 _PIECES_KEPT = 4096
 _MANY_BODIES, _HASHES_KEPT = 64, 1 << 16
 _MAY_STAND_ALONE = frozenset({operations.stack, flat, as_piece})
@@ -42,18 +45,27 @@ def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Valu
     for block in blocks:
         _forget_those_that_vary(fixed[block.body], block)
 
-    made: dict[Any, pieces.Piece] = {}
+    made: dict[Any, pieces.Piece | list[int]] = {}
     links = []
+
+    def add(block: Block, end: int, later: Collection[Value] = ()) -> None:
+        """Its results are needed if the tape reads them after `end`, or a `later` part of the same run does."""
+        inputs, sources = _inputs(block, fixed[block.body])
+        exported = tuple([n for n, value in enumerate(block.results) if value.last_use >= end or value in later])
+        if (piece := made.get(key := (block.body, sources, exported))) is None:
+            make = _new_piece if block.body in fleeting else _piece
+            piece = made[key] = make(*key, tuple([value.type for value in inputs]), may_interpret, bool(backend.model))
+        if isinstance(piece, pieces.Piece):
+            links.append((piece, inputs, [block.results[number] for number in exported]))
+            return
+        for start, stop in itertools.pairwise(piece):
+            part = make_block(block.nodes[start:stop], known)
+            _forget_those_that_vary(fixed.setdefault(part.body, _fixed_integers(part.body)), part)
+            add(part, end, {*later, *(value for node in block.nodes[stop:] for value in node.inputs)})
+
     for run, end in progress.counted("tracing", runs):
         if isinstance(run, Block):
-            inputs, sources = _inputs(run, fixed[run.body])
-            exported = tuple([number for number, value in enumerate(run.results) if value.last_use >= end])
-            if (piece := made.get(key := (run.body, sources, exported))) is None:
-                make = _new_piece if run.body in fleeting else _piece
-                piece = made[key] = make(
-                    *key, tuple([value.type for value in inputs]), may_interpret, bool(backend.model)
-                )
-            links.append((piece, inputs, [run.results[number] for number in exported]))
+            add(run, end)
         elif piece := piece_of(run):
             links.append((piece, list(run.inputs), list(run.outputs)))
         else:
@@ -159,8 +171,11 @@ def _new_piece(
     types: tuple[Type, ...],
     may_interpret: bool,
     on_model: bool = False,
-) -> pieces.Piece:
-    """One that is made `on_model` sends its messages to the verifier, so the real ranks must not find it."""
+) -> pieces.Piece | list[int]:
+    """Or the bounds of the body's parts, if a few steps that have to be compiled are better off by themselves.
+
+    One that is made `on_model` sends its messages to the verifier, so the real ranks must not find it.
+    """
 
     def replay(*args: Any) -> list[Any]:
         results = body.stage([np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources])
@@ -170,8 +185,17 @@ def _new_piece(
         with operations.numpy_semantics():
             return pieces.Staged(compat.trace(replay, *(jax.ShapeDtypeStruct(*type) for type in types))[0])
 
-    code = translated(body, sources, exported, types) if may_interpret else None
-    return pieces.Interpreted(code, staged) if code else staged()
+    if not may_interpret:
+        return staged()
+    code, lacking = translated(body, sources, exported, types)
+    if not lacking:
+        return pieces.Interpreted(code, staged)
+    elements = sum(
+        [math.prod(shape) for n, step in enumerate(body.steps) if n not in lacking for shape, _ in step.types]
+    )
+    if len(lacking) > _MOST_APART or elements < len(lacking) * _WORTH_A_CALL:
+        return staged()
+    return sorted({0, len(body.steps), *set(lacking) ^ {n + 1 for n in lacking}})
 
 
 _piece = functools.lru_cache(maxsize=_PIECES_KEPT)(_new_piece)

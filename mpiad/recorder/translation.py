@@ -31,22 +31,25 @@ _FUNCTIONS = {numpy_table.ENTRIES[name].function: function for name, function in
 _TESTS = {getattr(jnp, name): getattr(np, name) for name in ("all", "any", "argmax", "argmin", "count_nonzero")}
 
 
-def translated(body: Body, sources: Sequence[Source], exported: Sequence[int], types: Sequence[Type]) -> Code | None:
-    """None if the interpreter lacks a rule."""
-    code, results = Code(types), list[Variable]()
+def translated(
+    body: Body, sources: Sequence[Source], exported: Sequence[int], types: Sequence[Type]
+) -> tuple[Code, list[int]]:
+    """With the numbers of the steps that the interpreter has no rule for. The code can run only if there are none."""
+    code, results, lacking = Code(types), list[Variable](), []
     remaining = iter([code.constant(s, np.int64) if isinstance(s, tuple) else code.inputs[s] for s in sources])
-    try:
-        for op, _, origins, made in body.steps:
-            code.origin = op
+    for number, (op, _, origins, made) in enumerate(body.steps):
+        code.origin = op
+        try:
             result = _of(code, op, *[next(remaining) if origin < 0 else results[origin] for origin in origins])
             found = result if type(result) is list else [result] * bool(made)
             if [x.shape for x in found] != [shape for shape, _ in made]:
                 raise NoRule
             results += [moves.cast(code, x, dtype) for x, (_, dtype) in zip(found, made)]
-    except NoRule:
-        return None
+        except NoRule:
+            lacking.append(number)
+            results += [code.emit(np.empty, (), *each) for each in made]
     code.outputs = [results[number] for number in exported]
-    return code
+    return code, lacking
 
 
 def _of(code: Code, op: Op, *operands: Variable) -> Any:
