@@ -16,8 +16,8 @@ namespace {
 using Index = std::int64_t;
 
 constexpr int kAxes = 6, kRow = kAxes - 2, kColumn = kAxes - 1;
-constexpr Index kLine = 8;     // Doubles in a cache line.
-constexpr Index kNarrow = 8;   // Rows shorter than this are moved a column at a time.
+constexpr Index kLine = 8;    // Doubles in a cache line.
+constexpr Index kNarrow = 8;  // Rows shorter than this are moved a column at a time.
 
 // In the order of `OPERATIONS` and `TYPES` in assembly.py.
 enum Operation : Index {
@@ -27,6 +27,12 @@ enum Operation : Index {
   kSigned, kShare, kAlarmed, kCleared, kGuarded,
 };
 enum Type : Index { kDouble, kFloat, kInt64, kInt32, kBool };
+
+// NumPy takes any byte but zero for true.
+struct Flag {
+  std::uint8_t byte;
+  explicit operator double() const { return byte != 0; }
+};
 
 // A strided part of an array. All is counted in elements.
 struct Window {
@@ -210,7 +216,7 @@ class Loop {
       case kFloat: return LoadFrom<float>(step);
       case kInt64: return LoadFrom<std::int64_t>(step);
       case kInt32: return LoadFrom<std::int32_t>(step);
-      case kBool: return LoadFrom<std::uint8_t>(step);
+      case kBool: return LoadFrom<Flag>(step);
     }
   }
 
@@ -234,7 +240,7 @@ class Loop {
 #pragma omp simd
         for (Index lane = 0; lane < kLanes; ++lane) lanes[lane] += x[n + lane];
       }
-      for (Index lane = 0; lane < 4; ++lane) sum += (lanes[lane] + lanes[lane + 4]) + (lanes[lane + 8] + lanes[lane + 12]);
+      for (Index k = 0; k < 4; ++k) sum += (lanes[k] + lanes[k + 4]) + (lanes[k + 8] + lanes[k + 12]);
     }
     for (; n < count; ++n) sum += x[n];
     return sum;

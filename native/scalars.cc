@@ -162,13 +162,14 @@ extern "C" __attribute__((visibility("default"))) void mpiad_scalars_reverse(con
   }
 }
 
-// The same for `Care.WATCHFUL`, which mpiad/transform/kinks.py and singularities.py define.
-extern "C" __attribute__((visibility("default"))) void mpiad_scalars_reverse_watchfully(const Instruction* code,
-                                                                                        std::int64_t length,
-                                                                                        const double* values,
-                                                                                        double* bars) {
+// The same for `Care.WATCHFUL`, which mpiad/transform/kinks.py and singularities.py define. No zero wins there, so
+// `is_reached` marks the slots that have a cotangent at all.
+extern "C" __attribute__((visibility("default"))) void mpiad_scalars_reverse_watchfully(
+    const Instruction* code, std::int64_t length, const double* values, double* bars, bool* is_reached) {
   for (std::int64_t slot = length - 1; slot >= 0; --slot) {
+    if (!is_reached[slot]) continue;
     const auto [operation, first, second] = code[slot];
+    is_reached[first] = is_reached[second] = true;
     const double bar = bars[slot], a = values[first], b = values[second];
     const bool is_square = operation == kSquare || (operation == kMultiply && first == second);
     if (operation == kGiven || (is_square && a == 0 && std::isnan(bar))) continue;

@@ -86,6 +86,22 @@ def test_writes_in_place_leave_what_is_still_needed(seed, flat_tapes):
     assert flat_tapes
 
 
+def test_an_infinity_that_only_the_auxiliary_data_has_leaves_the_replay_alone(flat_tapes):
+    def fn(x):
+        a, note = x.copy(), 0.0
+        for i in range(1, len(x)):
+            a[:i] += 0.01 * a[i] * x[:i]
+            with np.errstate(all="ignore"):
+                note = note + np.sum(np.log(x[:i] - x[0]))
+        return np.sum(a * a), note
+
+    gradient = mpiad.grad(fn, has_aux=True, jit=True)
+    first, *later = (gradient(np.linspace(0.1, 0.9, 40))[0] for _ in range(4))
+    np.testing.assert_allclose(later, [first] * 3)
+    assert flat_tapes
+    assert mpiad.stats(gradient).recorded == 1
+
+
 @pytest.mark.ranks(3)
 def test_between_messages_and_beside_a_rank_with_too_little_memory(flat_tapes):
     def fn(a):

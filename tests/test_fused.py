@@ -106,9 +106,14 @@ def test_a_replay_rounds_as_numpy_does(shape, dtype):
     np.testing.assert_array_equal(result, fn(*arrays), strict=True)
 
 
+def test_any_byte_but_zero_is_a_true_flag():
+    mask = np.resize(np.array([0, 255, 1, 7], np.uint8), 40).view(bool)
+    np.testing.assert_array_equal(mpiad.grad(lambda x: np.sum(x * mask + x))(random(40)), np.resize([1, 2, 2, 2], 40))
+
+
 def both_ways(code, inputs, care, bars):
     for order in (code.instructions, fused.grouped(code)):
-        halves = sweeps.halves(code, order, tuple(x.is_inexact for x in code.inputs), (True,) * len(bars), care)
+        halves = sweeps.halves(code, tuple(x.is_inexact for x in code.inputs), (True,) * len(bars), care, order)
         with np.errstate(all="ignore"):
             results, kept = halves.sweep(0, list(map(np.copy, inputs)))
             yield results, halves.reverse(0, kept, [*map(np.copy, bars), *[None] * len(inputs)]), halves

@@ -556,3 +556,12 @@ def test_an_object_that_writes_into_another():
         return np.asarray(image)
 
     assert_refused(fn, text="compiled object")
+
+
+def test_jvp_sees_a_lost_derivative_in_outputs_that_cancel():
+    def fn(x):
+        y = scipy.optimize.brentq(lambda t: t**3 + t - x[0], -9, 9) + x[0]
+        return y, -y
+
+    with pytest.raises(mpiad.LostDerivative, match="brentq"):
+        mpiad.jvp(fn, (np.array([2.0]),), (np.ones(1),))

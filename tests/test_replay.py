@@ -220,6 +220,18 @@ def test_a_replay_in_vjp_that_meets_a_kink_for_the_first_time(fn):
     assert mpiad.stats(fn).replayed
 
 
+@pytest.mark.ranks(1, 2)
+def test_a_replay_in_vjp_whose_outputs_cancel():
+    def fn(x):
+        flux = np.minimum(x[0], 0) if x[0] <= 0 else x[0]
+        inflow = comm.sendrecv(flux, right, source=left)
+        return flux - inflow if comm.size > 1 else flux, -flux * (comm.size == 1)
+
+    for point in (-1.0, 0.0):
+        pullback = mpiad.vjp(fn, np.array([point]))[1]
+        np.testing.assert_allclose(pullback((1.0 * (rank == 0), 0.0))[0], [1 - 2 * rank])
+
+
 def test_vjp_keeps_no_recording_that_is_wrong_for_some_cotangent():
     def lost(x):
         return np.array([x[0], cbrt(x[0])])

@@ -98,14 +98,16 @@ def doubt_about(losses: Sequence[Loss | None], real: Sequence[Any], replayed: Se
         return "The output may depend on a value whose derivative was lost"
     for a, b in zip(real, replayed):
         a, b = np.asarray(a, complex), np.asarray(b, complex)
-        if not np.allclose(a, b, np.sqrt(epsilon), ROUNDINGS * epsilon * np.abs(np.nan_to_num(a)).max(initial=0)):
+        if not np.allclose(a, b, np.sqrt(epsilon), ROUNDINGS * epsilon * np.abs(a[np.isfinite(a)]).max(initial=0)):
             return "A replay does not give the function's output to within rounding"
     return ""
 
 
-def random_like(shaped: Any) -> np.ndarray:
-    real, imaginary = np.random.default_rng(0).uniform(0.5, 1.5, (2, *shaped.shape))
-    return np.asarray(real + 1j * imaginary if shaped.dtype.kind == "c" else real, shaped.dtype)
+def random_like(team: Team, arrays: Sequence[Any]) -> list[np.ndarray]:
+    """No two are alike, on any ranks, so that what one array adds and another takes away does not cancel."""
+    generator = np.random.default_rng(team.rank)
+    pairs = [(generator.uniform(0.5, 1.5, (2, *x.shape)), x.dtype) for x in arrays]
+    return [np.asarray(re + 1j * im if dtype.kind == "c" else re, dtype) for (re, im), dtype in pairs]
 
 
 def stale_replay() -> Error:

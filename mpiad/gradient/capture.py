@@ -63,7 +63,7 @@ class Captured:
     has_guards: bool = False  # Likewise.
     as_one_jaxpr: Callable[[int], Recording | None] | None = None  # Likewise.
     is_replayed: bool = False
-    meets_kinks: bool = False  # For a replay, whether the derivative did when the function was recorded.
+    may_meet_kinks: bool = False  # Whether a replay settles one. If not, the function is recorded again.
     run: Callable[[], Run] | None = None  # For a replay, if the function has to run too. It is collective.
 
     def as_returned(self, results: list[Any]) -> list[Any]:

@@ -111,9 +111,9 @@ class Evaluation:
         results, reverse = self.sweep(seeded)
         if not captured.is_replayed:
             self.doubt = audit.doubt_about(captured.losses, captured.real or (), results, self.epsilon)
-        elif (self._has_guards or captured.probe) and not captured.meets_kinks:
+        elif (self._has_guards or captured.probe) and not captured.may_meet_kinks:
             reverse(self.random_bars(), is_a_check=True)  # Once the call has returned, it is too late to record it.
-        captured.meets_kinks = True
+        captured.may_meet_kinks = True
         self.run()
         leaves = captured.as_returned(results) if captured.real is None else captured.real
         captured.real = captured.real and [np.array(leaf) for leaf in leaves]  # The output may be overwritten too.
@@ -129,7 +129,7 @@ class Evaluation:
 
     def random_bars(self) -> list[Any]:
         """Cotangents that reach all that any others do."""
-        return [audit.random_like(output) for output in self.captured.outputs if is_differentiable(output.dtype)]
+        return audit.random_like(self.team, [x for x in self.captured.outputs if is_differentiable(x.dtype)])
 
     def sweep(self, seeded: list[bool], is_reversed_once: bool = False) -> tuple[list[Any], Callable[..., list[Any]]]:
         """The program's results, and a function from the seeded outputs' cotangents to the leaves' gradients."""
@@ -178,7 +178,7 @@ class Evaluation:
         is_unsettled |= bool(self.shortcut) and coarse.applies(self.epsilon)  # Differences could not check it.
         if not is_unsettled and not captured.side.redecides:
             return first.arrays
-        if captured.is_replayed and captured.real is None and not captured.meets_kinks:
+        if captured.is_replayed and captured.real is None and not captured.may_meet_kinks:
             raise audit.GuardFailed  # A test may be tied here too, which only a recording shows.
         if self.care is Care.WATCHFUL:
             self.has_moved = True

@@ -80,7 +80,7 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
 
     if any(team.gather(bool(lost))):
         # A lost value's cotangent is zero here, as at a minimum. It must also stay zero nearby.
-        moved = run([audit.random_like(x) for x in (*dots, *lost)])[len(dots) :]
+        moved = run(audit.random_like(team, [*dots, *lost]))[len(dots) :]
         with team.together():
             audit.check_losses([loss for loss in captured.losses if loss], moved)
     products = run(dots + list(map(np.zeros_like, lost)))[: len(dots)]

@@ -157,7 +157,7 @@ class _Call:
             statistics.recorded, traces.misses = 1, traces.misses + 1
             traces.obstacle = evaluation.doubt or traces.obstacle
             if self._made and not evaluation.doubt:
-                evaluation.captured.meets_kinks = evaluation.has_moved
+                evaluation.captured.may_meet_kinks = evaluation.has_moved
                 traces.keep(self._made(evaluation.captured))
         statistics.reasons.update([self._reason] if self._reason else [])
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ class Interpreted(Piece):
         self.comms = list(dict.fromkeys([message.comm for message in messages]))
         chars = {instruction.result.dtype.char for instruction in code.instructions}
         self.epsilon = max([Piece.epsilon, *(_EPSILONS.get(char, 0) for char in chars)])
+        self._halves = partial(sweeps.halves, order=self._order)
+        self._forward_only = partial(sweeps.forward_only, order=self._order)
         self._gain = choosing.gain_by_fusing(code)
         self._runs = Counter[Care | None]()
         self._answers: dict[tuple[Any, ...], Any] = {}  # A loop asks the same questions for every iteration.
@@ -64,8 +66,7 @@ class Interpreted(Piece):
 
     def _asked(self, *question: Any) -> Any:
         if (answer := self._answers.get(question)) is None:
-            is_a_sweep = question[0] in (sweeps.halves, sweeps.forward_only)
-            answer = self._answers[question] = question[0](self._code, *[self._order] * is_a_sweep, *question[1:])
+            answer = self._answers[question] = question[0](self._code, *question[1:])
         return answer
 
     def useful(self, seeded: Flags) -> Flags:
@@ -78,10 +79,10 @@ class Interpreted(Piece):
         return self._asked(flows.tail, tuple(results))
 
     def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
-        return self._asked(sweeps.halves, active, seeded, care)
+        return self._asked(self._halves, active, seeded, care)
 
     def forward(self, inputs: int, results: int) -> Halves:
-        return self._asked(sweeps.forward_only)
+        return self._asked(self._forward_only)
 
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent | None:
         return self._staged.tangent(active, seeded, care)

@@ -156,9 +156,11 @@ class Scalars(Piece):
         self, active: list[int], stores: list[Store], care: transform.Care, values: np.ndarray, given: list[Any]
     ) -> list[Any]:
         bars, totals = np.zeros(len(values)), dict(zip(active, given[len(stores) :]))
+        is_reached = np.zeros(len(values), bool)
         for (dtype, slots, base, positions, _), bar in zip(stores, given):
             if bar is None:
                 continue
+            is_reached[slots] = True
             if base is None:
                 np.add.at(bars, np.ravel(slots), np.ravel(bar))
                 continue
@@ -167,7 +169,10 @@ class Scalars(Piece):
                 left = cotangents.owned(bar, bar.shape, dtype)
                 left.flat[positions] = 0
                 totals[base] = cotangents.plus(totals[base], left)
-        self._call("reverse_watchfully" if care is transform.Care.WATCHFUL else "reverse", values, bars)
+        if care is transform.Care.WATCHFUL:
+            self._call("reverse_watchfully", values, bars, is_reached)
+        else:
+            self._call("reverse", values, bars)
         for number in active:
             shape, dtype, slots, positions = self._loads[number]
             total = totals[number] = np.asarray(cotangents.owned(totals[number], shape, dtype), order="C")

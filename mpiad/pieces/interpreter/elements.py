@@ -21,7 +21,8 @@ _FORMULAS = frozenset({*OPERATIONS, "cast", "integer_power", "matmul", "sum"} - 
 def count(code: Code) -> int | None:
     """How many operations that takes. None unless all results are doubles that the flat tape can compute."""
     total = 0
-    for _, operands, result, _, _, _, _, _, form in code.instructions:
+    for instruction in code.instructions:
+        form, operands, result = instruction.form, instruction.operands, instruction.result
         if form is None or result.dtype.char != "d" or any(x.dtype.char in "efFD" for x in operands):
             return None
         if form.kind == "matmul":

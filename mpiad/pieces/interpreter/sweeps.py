@@ -31,7 +31,7 @@ _WORTH_FREEING = 512  # Elements.
 _NOTHING = itemgetter(slice(0))
 
 
-def halves(code: Code, order: Order, active: Flags, seeded: Flags, care: Care) -> Halves:
+def halves(code: Code, active: Flags, seeded: Flags, care: Care, order: Order) -> Halves:
     reverse = _Reverse(code, order, active, seeded, care)
     forward = _Sweep(code, order, list(reverse.kept))
     return forward.halves(forward.with_tape)._replace(reverse=reverse.run)
