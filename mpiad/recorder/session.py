@@ -42,7 +42,7 @@ class _ArrayTypes:
 
 ARRAY_TYPES: Container[type] = cast(Any, _ArrayTypes())
 _PASSIVE_TYPES = frozenset({int, bool, str, type(None), type(...), type})
-_SCALAR_DTYPES: dict[type, np.dtype] = {kind: np.dtype(cast(Any, kind)) for kind in SCALAR_TYPES}
+_SCALAR_DTYPES: dict[Any, np.dtype] = {kind: np.dtype(cast(Any, kind)) for kind in SCALAR_TYPES}
 _GUARD = Op(operations.guard)
 
 

@@ -273,8 +273,9 @@ class Shadow:
         return [*(buffer.value for buffer in self._all()), *(self.number(entry[0]) for entry in self.scalars.values())]
 
     def _all(self) -> list[Buffer]:
-        owned = [buffer for buffer in list(self._buffers.values()) if buffer() is not None]
-        return [*owned, *(buffer for lent in self._lent.values() for buffer in lent)]
+        for key in [key for key, buffer in list(self._buffers.items()) if buffer() is None]:
+            self._buffers.pop(key, None)
+        return [*self._buffers.values(), *(buffer for lent in self._lent.values() for buffer in lent)]
 
     def lose(self, real: Any, causes: Sequence[Value], reason: str) -> Value:
         """A value for a real result whose derivative is unknown, if any of the causes turns out to be active."""

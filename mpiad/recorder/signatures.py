@@ -93,11 +93,17 @@ def with_parameters(function: Callable[..., Any]) -> Handler:
     """A handler from a function that takes the session, the call, and then the call's own parameters."""
     signature = inspect.signature(function)
 
-    def handler(session: Session, call: Call) -> Any:
+    @functools.lru_cache(_FORMS_KEPT)
+    def accepts(positional: int, *keywords: str) -> bool:
         try:
-            signature.bind(session, call, *call.args, **call.kwargs)
+            signature.bind(*[None] * (2 + positional), **dict.fromkeys(keywords))
         except TypeError:
-            raise Unsupported from None
+            return False
+        return True
+
+    def handler(session: Session, call: Call) -> Any:
+        if not accepts(len(call.args), *call.kwargs):
+            raise Unsupported
         return function(session, call, *call.args, **call.kwargs)
 
     return handler
@@ -148,7 +154,7 @@ def _frozen(thing: Any) -> Hashable:
     if isinstance(thing, ndarray | np.generic):
         thing = thing.tolist()
     if isinstance(thing, list | tuple | range):
-        return tuple(map(_frozen, thing))
+        return tuple(thing if _INTEGERS.issuperset(map(type, thing)) else map(_frozen, thing))
     if not isinstance(thing, int | float | str | type | np.dtype | None):
         raise Unsupported
     return thing
@@ -219,12 +225,13 @@ def _bind(session: Session, signature: list[tuple[str, str]], call: Call) -> _Bo
 
 def _form_of(call: Call) -> tuple[Hashable, list[ndarray]]:
     """All of a call but its arrays, and those. None unless the rest is constants, and no array is given by name."""
-    form, arrays = list[Hashable](), list[ndarray]()
+    form: list[Any] = []
+    arrays: list[ndarray] = []
     for thing in call.args:
         if (kind := type(thing)) is ndarray:
             arrays.append(thing)
             form.append(kind)
-        elif kind in _ATOMS:
+        elif kind in _ATOMS or (kind is tuple and _INTEGERS.issuperset(map(type, thing))):
             form.append((kind, thing))
         elif kind in (list, tuple) and 0 < len(thing) <= _LONG_SEQUENCE and _ARRAYS.issuperset(map(type, thing)):
             arrays += thing
@@ -242,9 +249,13 @@ def _takes_as_operands(signature: list[tuple[str, str]], args: Sequence[Any]) ->
     """Whether each array among the arguments of a form is an operand, whatever it holds."""
     marks = [mark if name != "out" else "" for mark, name in signature]
     return "$$" not in marks and all(
-        type(thing) in _ATOMS or mark in (("$", "#") if type(thing) is ndarray else ("*",))
+        mark in ("$", "#") if type(thing) is ndarray else (mark == "*") == _is_of_arrays(thing)
         for mark, thing in zip(marks, args)
     )
+
+
+def _is_of_arrays(thing: Any) -> bool:
+    return type(thing) in (list, tuple) and ndarray in map(type, thing)
 
 
 def _is_count_or_name(thing: Any) -> bool:
@@ -335,7 +346,7 @@ def handler_of(entry: Entry) -> Handler:
                 result = call.run()
         else:
             result = call.function(*call.args, **call.kwargs)
-        typed: Hashable = None
+        typed: Any = None
         if form and (type(result) in SCALAR_TYPES or _is_new(result, arrays)):
             typed = type(result), getattr(result, "dtype", None), getattr(result, "shape", ()), *map(_TYPE, operands)
             if op := form.ops.get(typed):

@@ -192,7 +192,8 @@ def prepare(
     kind, layout = _LAYOUTS[name]
     recvbuf, root = given.get("recvbuf", given.get("buf")), int(given.get("root", 0))
     op = operator_name(given["op"]) if "op" in given else "SUM"
-    is_blocking, buffers = method[0] != "I" and not method.endswith("_init"), (given.get("sendbuf"), recvbuf)
+    is_blocking = method[0] != "I" and not method.endswith("_init")
+    buffers: tuple[Any, Any] = given.get("sendbuf"), recvbuf
     key = _plain(method, comm, root, op, buffers) if is_blocking and not form and name in _BY_SIZE else None
     if plan := _plans.get(key):
         source, target = [Elements(buffers[which].ravel(order="K")[part]) for which, part in plan.parts]

@@ -95,7 +95,8 @@ def _fill_diagonal(session: Session, call: Call) -> Any:
 @with_parameters
 def _roll(session: Session, call: Call, a: Any, shift: Any, axis: Any = None) -> Any:
     """A stencil's shifts compile to plain slices. Longer ones tend to change from step to step."""
-    return (_TABLED["roll"] if np.all(np.abs(shift) <= _STENCIL_REACH) else _long_roll)(session, call)
+    is_short = abs(shift) <= _STENCIL_REACH if type(shift) is int else (np.abs(shift) <= _STENCIL_REACH).all()
+    return (_TABLED["roll"] if is_short else _long_roll)(session, call)
 
 
 def _einsum(session: Session, call: Call) -> Any:
