@@ -66,7 +66,7 @@ def elements(u, steps):
     return u.sum()
 
 
-@pytest.mark.parametrize(("fn", "most"), [(halos, 440), (stencil, 340), (functions, 270), (elements, 210)])
+@pytest.mark.parametrize(("fn", "most"), [(halos, 300), (stencil, 120), (functions, 155), (elements, 200)])
 def test_python_calls_a_step(fn, most):
     """From the first hook to the chain of pieces."""
     record(fn, u := random(6, 6), 20)

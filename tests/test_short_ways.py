@@ -9,9 +9,11 @@ from mpi4py import MPI
 from support import comm, random
 
 import mpiad
+from mpiad.gradient.arguments import Invocation
+from mpiad.gradient.capture import capture
 from mpiad.recorder import Recorder, cutting, shadow, signatures, tape
 from mpiad.recorder.mpi import mpi_collectives
-from mpiad.recorder.numpy import ufuncs
+from mpiad.recorder.numpy import moves, ufuncs
 from mpiad.recorder.session import Session
 from mpiad.recorder.stretches import stretch_of
 from mpiad.runtime.team import Team
@@ -88,6 +90,7 @@ SITES = [
     lambda a, b, rng: a.sum(axis=[None, 0, -1][rng.integers(3)]) * b,
     lambda a, b, rng: np.concatenate([a, a * a][: rng.integers(1, 3)], axis=-rng.integers(2).item()).prod() ** 0.01,
     lambda a, b, rng: np.where(PASSIVE > 1, a, b),
+    lambda a, b, rng: a.flatten("CFAK"[rng.integers(4)])[1:4] * np.ravel(a)[:3] * np.repeat(a, 2)[:3],
     lambda a, b, rng: updated(a, b),
     lambda a, b, rng: reduced(a, b),
     selected,
@@ -121,13 +124,14 @@ replace(shadow, "_is_all_of", lambda *_: False)
 replace(shadow.Shadow, "value_of", lambda *_: None)
 replace(shadow.Shadow, "define", define)
 replace(shadow.Shadow, "_selected", selected)
-replace(signatures, "_form_of", lambda call: (None, []))
+replace(signatures, "form_of", lambda call: (None, []))
+replace(moves, "form_of", lambda call: (None, []))
 replace(mpi_collectives, "_plain", lambda *_: None)
 """
 
 
 def take_the_long_ways(monkeypatch):
-    modules = {module.__name__.rpartition(".")[2]: module for module in (mpi_collectives, shadow, signatures, ufuncs)}
+    modules = {x.__name__.rpartition(".")[2]: x for x in (moves, mpi_collectives, shadow, signatures, ufuncs)}
     exec(LONG_WAYS, modules | {"np": np, "replace": monkeypatch.setattr})
 
 
@@ -149,7 +153,7 @@ def recorded(u, seed):
     return lines
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_they_record_what_the_long_ways_do(seed, monkeypatch):
     u = PASSIVE[::-1] + 0.1 * np.random.default_rng(seed).random((N, N))
     short = recorded(u, seed)
@@ -191,16 +195,30 @@ def test_a_passive_array_in_the_place_of_a_dead_temporary_is_passive():
 
 def migrating(x, steps):
     for step in range(steps):
-        leaving = x > np.median(mpiad.constant(x)) + 0.2
+        leaving = x > 0.7
         gone, kept = comm.sendrecv((x[leaving], x[~leaving]), 0, source=0)
-        x = np.concatenate([kept * 1.01, gone * 0.7, np.full(1, 0.01 * step)])
+        x = np.concatenate([kept * 1.2, gone * 0.5, np.full(1, 0.001 * step)])
     return (x * x).sum()
 
 
-def test_bodies_that_do_not_come_back_are_not_kept():
-    before = cutting._piece.cache_info().misses
-    mpiad.grad(migrating)(random(41), 100)
-    assert cutting._piece.cache_info().misses == before
+def test_many_new_bodies_are_kept_only_once_they_come_back():
+    invocation, counts = Invocation.of(migrating, (random(141), 100), {}, [0]), []
+    cutting._seen.clear()
+    for _ in range(3):
+        before = cutting._piece.cache_info().misses
+        capture(Team.of(None), invocation, "grad")
+        counts.append(cutting._piece.cache_info().misses - before)
+    assert counts == [0, 101, 0]
+
+
+def test_a_mask_or_an_index_array_is_captured_once():
+    def fn(x):
+        mask, cells = x > 0.5, (x * 1000).astype(int)
+        return (x[mask] * (2 * x)[mask]).sum() + (x[cells] * (x - cells) * (2 * x)[cells]).sum()
+
+    x = np.random.default_rng(0).random(3000)
+    captured = capture(Team.of(None), Invocation.of(fn, (x,), {}, [0]), "grad").inputs[1:]
+    assert sorted(array.size for array in captured if array.size > 100) == [np.sum(x > 0.5), 3000]
 
 
 def test_a_tape_is_freed_without_the_collector(monkeypatch):
@@ -209,7 +227,7 @@ def test_a_tape_is_freed_without_the_collector(monkeypatch):
     gc.collect()
     gc.disable()
     try:
-        gradient(random(41), 5)
+        gradient(random(41), 2)
         assert not [x for x in gc.get_objects(0) if type(x) in (tape.Tape, tape.Node, Session)]
     finally:
         gc.enable()

@@ -49,8 +49,9 @@ def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Valu
             inputs, sources = _inputs(run, fixed[run.body])
             exported = tuple([number for number, value in enumerate(run.results) if value.last_use >= end])
             if (piece := made.get(key := (run.body, sources, exported))) is None:
-                make = _new_piece if run.body in fleeting else _piece
-                piece = made[key] = make(*key, tuple([value.type for value in inputs]), may_interpret)
+                types = tuple([value.type for value in inputs])
+                piece = _interpreted(*key, types) if run.body in fleeting else None
+                piece = made[key] = piece or _piece(*key, types, may_interpret)
             links.append((piece, inputs, [run.results[number] for number in exported]))
         elif piece := piece_of(run):
             links.append((piece, list(run.inputs), list(run.outputs)))
@@ -150,19 +151,26 @@ def _inputs(block: Block, fixed: dict[int, tuple[int, ...] | None]) -> tuple[lis
     return inputs, tuple(sources)
 
 
-def _new_piece(
+@functools.lru_cache(maxsize=_PIECES_KEPT)
+def _piece(
     body: Body, sources: tuple[Source, ...], exported: tuple[int, ...], types: tuple[Type, ...], may_interpret: bool
+) -> pieces.Piece:
+    return (may_interpret and _interpreted(body, sources, exported, types)) or _staged(body, sources, exported, types)
+
+
+def _interpreted(
+    body: Body, sources: tuple[Source, ...], exported: tuple[int, ...], types: tuple[Type, ...]
+) -> pieces.Piece | None:
+    code = translated(body, sources, exported, types)
+    return pieces.Interpreted(code, functools.partial(_staged, body, sources, exported, types)) if code else None
+
+
+def _staged(
+    body: Body, sources: tuple[Source, ...], exported: tuple[int, ...], types: tuple[Type, ...]
 ) -> pieces.Piece:
     def replay(*args: Any) -> list[Any]:
         results = body.stage([np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources])
         return [results[number] for number in exported]
 
-    def staged() -> pieces.Piece:
-        with operations.numpy_semantics():
-            return pieces.Staged(compat.trace(replay, *(jax.ShapeDtypeStruct(*type) for type in types))[0])
-
-    code = translated(body, sources, exported, types) if may_interpret else None
-    return pieces.Interpreted(code, staged) if code else staged()
-
-
-_piece = functools.lru_cache(maxsize=_PIECES_KEPT)(_new_piece)
+    with operations.numpy_semantics():
+        return pieces.Staged(compat.trace(replay, *(jax.ShapeDtypeStruct(*type) for type in types))[0])

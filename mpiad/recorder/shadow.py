@@ -171,6 +171,7 @@ class Shadow:
         self._lent: dict[int, list[Buffer]] = {}
         self._boxes: dict[Hashable, tuple[regions.Region, Value, Type] | None] = {}
         self._selections = deque[tuple[bytes, Value]](maxlen=_POSITIONS_KEPT)  # The last masks, and their positions.
+        self._are_positions: dict[Value, bool] = {}  # Whether an index array has no negative entry.
         self._positions = functools.lru_cache(_POSITIONS_KEPT)(regions.positions)
 
     def find(self, array: ndarray) -> Buffer | None:
@@ -373,8 +374,11 @@ class Shadow:
                         return selected
                 self._selections.appendleft((mask, selected := self.tape.constant(key.nonzero()[0], is_private=True)))
                 return selected
-            if key.dtype == np.int64 and key.size and key.min() >= 0:
-                return self.tape.constant(key)
+            if key.dtype == np.int64 and key.size:
+                if (indices := self.tape.constant(key)) not in self._are_positions:
+                    self._are_positions[indices] = key.min() >= 0
+                if self._are_positions[indices]:
+                    return indices
         positions = self._positions(offset, shape, strides)
         return self.tape.constant(np.asarray(positions if key is None else positions[key]), is_private=True)
 

@@ -223,7 +223,7 @@ def _bind(session: Session, signature: list[tuple[str, str]], call: Call) -> _Bo
     return _Bound(operands, tuple(args), tuple(kwargs), out, bool(overwrites))
 
 
-def _form_of(call: Call) -> tuple[Hashable, list[ndarray]]:
+def form_of(call: Call) -> tuple[Hashable, list[ndarray]]:
     """All of a call but its arrays, and those. None unless the rest is constants, and no array is given by name."""
     form: list[Any] = []
     arrays: list[ndarray] = []
@@ -332,7 +332,7 @@ def handler_of(entry: Entry) -> Handler:
     is_plain = entry.applies is None and not entry.is_stepwise
 
     def handler(session: Session, call: Call) -> Any:
-        key, arrays = _form_of(call)
+        key, arrays = form_of(call)
         if form := forms.get(key):
             operands, args, kwargs, out, overwrites = list(map(session.operand, arrays)), *form[:2], None, False
         else:

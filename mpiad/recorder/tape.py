@@ -76,6 +76,7 @@ class Tape:
         self._interned: dict[Hashable, Value] = {}
         self._numbers: dict[tuple[float, type], Value] = {}
         self._snapshots: dict[Hashable, Value] = {}
+        self._transposed: dict[Value, Value] = {}
 
     def add(self, op: Op, inputs: Sequence[Value], *types: Type) -> Node:
         if self.stretch:
@@ -166,13 +167,21 @@ class Tape:
             if (value := self._interned.get(content)) is None:
                 value = self._interned[content] = Value(type, np.array(array, order="C"))
             return value
-        # A few elements tell most arrays apart, and the last one that looked like this is the one worth comparing.
-        hint = type, array.flat[:: array.size // 13 + 1].tobytes()
-        for key in ((hint, self.site), hint):
-            value = self._snapshots.get(key)
-            if value is not None and value.data is not None and have_same_bytes(value.data, array):
-                break
-        else:
+        if not array.flags.c_contiguous and array.flags.f_contiguous and (stored := self._earlier(array.T)[1]):
+            if stored not in self._transposed:  # So it was compared in the order of its memory, which is faster.
+                self._transposed[stored] = Value(type, np.array(array, order="C"))
+            return self._transposed[stored]
+        hint, value = self._earlier(array)
+        if value is None:
             value = self._snapshots[hint] = Value(type, np.array(array, order="C", copy=None if is_private else True))
         self._snapshots[hint, self.site] = value
         return value
+
+    def _earlier(self, array: np.ndarray) -> tuple[Hashable, Value | None]:
+        """A few elements tell most arrays apart, and the last snapshot that had them is the one worth comparing."""
+        hint = array.shape, array.dtype, array.flat[:: array.size // 13 + 1].tobytes()
+        at_the_site, anywhere = self._snapshots.get((hint, self.site)), self._snapshots.get(hint)
+        for value in (at_the_site,) if anywhere is at_the_site else (at_the_site, anywhere):
+            if value is not None and value.data is not None and have_same_bytes(value.data, array):
+                return hint, value
+        return hint, None

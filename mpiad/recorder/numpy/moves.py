@@ -1,5 +1,6 @@
 """Calls that only move elements. Running one again on the elements' numbers shows where each goes."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,10 +9,11 @@ from numpy import ndarray
 
 from mpiad.recorder import operations, unknown
 from mpiad.recorder.session import ARRAY_TYPES, Call, Handler, Session, Unsupported, is_representable, type_of
-from mpiad.recorder.signatures import all_views, as_list, give_up, of_one_source, recast
+from mpiad.recorder.signatures import all_views, as_list, form_of, give_up, of_one_source, recast
 from mpiad.recorder.tape import Op, Value
 
 _GATHER = Op(operations.gather)
+_RESHAPES = frozenset({np.reshape, np.ravel, ndarray.reshape, ndarray.ravel, ndarray.flatten})  # Unless given an order.
 
 
 class Numbering:
@@ -58,16 +60,38 @@ def rearrange(session: Session, call: Call) -> Any:
     if not all(map(is_representable, results)) or any(type_of(r)[1] != np.asarray(source).dtype for r in results):
         return unknown.follow(session, Call(lambda _: result, (source,), {}, call.site), "this rearrangement")
     value = value or session.operand(source)
+    for item, positions in zip(results, _sources_of(session, call)):
+        if positions is None:
+            session.assign(item, session.reshaped(value, np.shape(item)))
+        else:
+            session.define(item, _GATHER, (value, positions))
+    return result
+
+
+class _Known(dict[Hashable, list[Value | None]]):
+    """What `_sources_of` has found, by the call and the layout of its array."""
+
+
+def _sources_of(session: Session, call: Call) -> list[Value | None]:
+    """For each result, the positions of its elements in the source, or None if they are all of those in order."""
+    source, (form, arrays) = call.args[0], form_of(call)
+    is_plain = form and len(arrays) == 1 and type(source) is ndarray
+    key = is_plain and (call.function, form, source.shape, source.strides, source.itemsize)
+    if key and call.function in _RESHAPES and str not in map(type, call.things):
+        return [None]
+    if key and key in session.kept(_Known):
+        return session.kept(_Known)[key]
     asks_if_fortran = any(isinstance(thing, str) and thing == "A" for thing in call.things) and np.ndim(source) > 1
     numbers = np.empty_like(source, np.int64, order="A" if asks_if_fortran else "K")
     numbers[...] = np.arange(numbers.size).reshape(numbers.shape)
     function = call.function if not _is_scalar_method(call) else getattr(ndarray, call.function.__name__)
-    for item, positions in zip(results, map(np.asarray, as_list(function(numbers, *call.args[1:], **call.kwargs)))):
-        if positions.size == numbers.size and (positions.ravel() == np.arange(numbers.size)).all():
-            session.assign(item, session.reshaped(value, positions.shape))
-        else:
-            session.define(item, _GATHER, (value, session.tape.constant(positions)))
-    return result
+    found: list[Value | None] = []
+    for positions in map(np.asarray, as_list(function(numbers, *call.args[1:], **call.kwargs))):
+        is_in_order = positions.size == numbers.size and (positions.ravel() == np.arange(numbers.size)).all()
+        found.append(None if is_in_order else session.tape.constant(positions))
+    if key:
+        session.kept(_Known)[key] = found
+    return found
 
 
 def _is_scalar_method(call: Call) -> bool:
