@@ -42,6 +42,7 @@ from mpiad.recorder.session import Call, Session
 from mpiad.recorder.sources import SITES
 from mpiad.recorder.tape import Marker
 from mpiad.runtime.garbage import YOUNG_OBJECTS
+from mpiad.runtime.mpi import MPI
 
 _SEQUENCES = frozenset({list, tuple, range})
 _RECORDS = frozenset({np.recarray, np.record})
@@ -69,7 +70,8 @@ def current() -> Session | None:
 def recording(session: Session, swap: sources.Swap) -> Iterator[None]:
     global _session, _numbers, _swap
     try:
-        functions, session.log.windows = census.take(swap)
+        functions, windows = census.take(swap)
+        session.log.windows = [window for window in windows if window is not MPI.WIN_NULL]
         swap.everything(functions)
         _session, _numbers, _swap = session, session.numbers, swap
         session.shadow.on_digits = partial(_digits.add, session)

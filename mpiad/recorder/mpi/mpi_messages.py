@@ -34,6 +34,10 @@ def _resolve(session: Session, call: Call, spec: Any, peer: int = 0) -> Any:
     """What stands for an upper-case call's buffer from now on, when its datatype may have been freed."""
     if type(spec) is _Buffer or peer == MPI.PROC_NULL or _is_pickled(call):
         return spec
+    return _resolved(session, spec)
+
+
+def _resolved(session: Session, spec: Any) -> _Buffer:
     elements = payloads.select(session, spec)
     return _Buffer(elements, opaque.behind([spec]) if elements is None else [])
 
@@ -86,7 +90,7 @@ def _post_send(
         values = pickled_values(session, call, data) if session.touches(data) else {}
         is_inexact = bool(pickles.leaves(data))
     else:
-        elements, things, _ = _resolve(session, call, data)
+        elements, things, _ = data if type(data) is _Buffer else _resolved(session, data)
         if not (is_inexact := elements is not None):
             session.refuse(call, session.causes(things), opaque.BUFFER)
         elif buffer := session.shadow.find(elements.flat):
@@ -133,7 +137,7 @@ def _close(buffer: Any) -> None:
 
 
 def _receiving(session: Session, call: Call, message: Message, buffer: Any) -> Completion:
-    buffer = _resolve(session, call, buffer)
+    buffer = buffer if type(buffer) is _Buffer else _resolve(session, call, buffer)
 
     def complete(status: MPI.Status, received: Any) -> None:
         _close(buffer)
