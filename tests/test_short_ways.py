@@ -11,7 +11,7 @@ from support import comm, random
 import mpiad
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.capture import capture
-from mpiad.recorder import Recorder, cutting, shadow, signatures, tape
+from mpiad.recorder import Recorder, cutting, indexing, shadow, signatures, tape
 from mpiad.recorder.mpi import mpi_collectives
 from mpiad.recorder.numpy import moves, ufuncs
 from mpiad.recorder.session import Session
@@ -62,6 +62,8 @@ def updated(a, b):
     c = np.ones((N, N)) * a
     c[1:] *= (b * np.ones((N, N)))[1:]
     c += b
+    c[:, ::2] = c[:, 1::2]
+    c[0] = np.roll(a * np.ones((N, N)), np.array([1, -2]), axis=(0, 1))[1]
     return c
 
 
@@ -120,6 +122,7 @@ def selected(self, offset, shape, strides, key):
 
 replace(ufuncs, "_FUSSY", ufuncs.DIRECT)
 replace(ufuncs, "_is_direct", lambda *_: False)
+replace(indexing, "store_in_view", lambda *_: False)
 replace(shadow, "_is_all_of", lambda *_: False)
 replace(shadow.Shadow, "value_of", lambda *_: None)
 replace(shadow.Shadow, "define", define)
@@ -131,7 +134,7 @@ replace(mpi_collectives, "_plain", lambda *_: None)
 
 
 def take_the_long_ways(monkeypatch):
-    modules = {x.__name__.rpartition(".")[2]: x for x in (moves, mpi_collectives, shadow, signatures, ufuncs)}
+    modules = {x.__name__.rpartition(".")[2]: x for x in (indexing, moves, mpi_collectives, shadow, signatures, ufuncs)}
     exec(LONG_WAYS, modules | {"np": np, "replace": monkeypatch.setattr})
 
 

@@ -410,12 +410,18 @@ class _Items:
         self.container, self.site = container, site
 
     def __getitem__(self, key: Any) -> Any:
+        """For an index that has a slice in it."""
+        if type(self.container) is ndarray and not _digits and (type(key) is slice or indexing.is_basic(key)):
+            return viewed(self.container, self.site)[key]
         return at(self.container, key, self.site)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         container = self.container
         if type(container) is dict and not (_session and keys.is_watched(_session, key)):
             container[key] = value
+            return
+        are_arrays = type(container) is ndarray is type(value)
+        if are_arrays and _session and indexing.store_in_view(_session, container, key, value, SITES[self.site]):
             return
         is_number = type(container) is np.ndarray and (type(value) in FLOATS or (type(value) in REALS and not _digits))
         if not (is_number and _numbers and _numbers.write(container, key, value, self.site)):

@@ -123,10 +123,7 @@ def _join(*parts: Any, by_column: bool, dtype: np.dtype) -> Any:
 
 def set_item(session: Session, call: Call) -> None:
     container, key, value = call.args
-    if type(container) is ndarray is type(value) and _is_plain_store(container, key, value):
-        is_tracked = session.shadow.find(container) or session.shadow.find(value)
-        store(session, container, key, value, call) if is_tracked else call.run()
-    elif type(container) is dict or _is_a_memo(container, "__setitem__"):
+    if type(container) is dict or _is_a_memo(container, "__setitem__"):
         call.run() if type(container) is dict else _set_item(session, call)
         if keys.is_watched(session, key):
             keys.stored(session, container, key)
@@ -138,9 +135,19 @@ def set_item(session: Session, call: Call) -> None:
         _set_item(session, call)
 
 
-def _is_plain_store(array: ndarray, key: Any, value: ndarray) -> bool:
-    """Whether floats go into a slice of floats, which involves no mask, no text and no rounding."""
-    return array.dtype in TRACKED_DTYPES and value.dtype in TRACKED_DTYPES and is_basic(key)
+def store_in_view(session: Session, array: ndarray, key: Any, value: ndarray, site: Site) -> bool:
+    """Do `array[key] = value` if floats go into a view of floats, which involves no mask, no text and no rounding."""
+    if array.dtype not in TRACKED_DTYPES or value.dtype not in TRACKED_DTYPES or not is_basic(key):
+        return False
+    shadow, session.tape.site = session.shadow, site
+    target = _view(array, key) if shadow.find(array) or shadow.find(value) else None
+    if target is None or (target.shape == value.shape and _is_same_view(target, value)):  # As after `a[k] += v`.
+        array[key] = value
+        return True
+    stored = shadow.value_of(value, site) or session.operand(value)
+    array[key] = value
+    shadow.write(target, session.converted(stored, (target.shape, target.dtype)))
+    return True
 
 
 def _set_elements(session: Session, call: Call) -> None:

@@ -96,6 +96,9 @@ def _fill_diagonal(session: Session, call: Call) -> Any:
 def _roll(session: Session, call: Call, a: Any, shift: Any, axis: Any = None) -> Any:
     """A stencil's shifts compile to plain slices. Longer ones tend to change from step to step."""
     is_short = abs(shift) <= _STENCIL_REACH if type(shift) is int else (np.abs(shift) <= _STENCIL_REACH).all()
+    is_row = type(shift) is ndarray and shift.ndim == 1 and shift.dtype.kind == "i" and len(call.args) > 1
+    if is_short and is_row and not session.touches(shift):  # As integers, it is a part of the call's form.
+        call = Call(call.function, (a, tuple(shift.tolist()), *call.args[2:]), call.kwargs, call.site)
     return (_TABLED["roll"] if is_short else _long_roll)(session, call)
 
 
