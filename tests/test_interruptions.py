@@ -2,7 +2,6 @@
 
 import gc
 import signal
-import time
 import weakref
 
 import numpy as np
@@ -13,6 +12,7 @@ from mpiad.recorder import stretches
 from mpiad.runtime.garbage import YOUNG_OBJECTS
 
 STEPS = 40
+latest = [1.0]  # A number of the stretch that is open.
 
 
 def decay(x, between=lambda: None):
@@ -20,18 +20,19 @@ def decay(x, between=lambda: None):
     u = x.copy()
     for _ in range(STEPS):
         between()
-        u = u * (0.5 + 0.25 * 2.0 * x.sum() / x.sum())
+        total = x.sum()
+        latest[:] = [0.5 + 0.5 * total / total]
+        u = u * latest[0]
     return (u * u).sum()
 
 
-class Stopwatch:
+class Monitor:
     def __init__(self):
-        self.start, self.seconds, self.laps = 0.0, 0.0, 0
+        self.mean, self.calls = 0.0, 0
 
     def __call__(self, *_):
-        now = time.perf_counter()
-        self.seconds, self.start = self.seconds + 0.5 * (now - self.start), now
-        self.laps += 1
+        self.mean = 0.5 * (self.mean + latest[0])
+        self.calls += 1
 
 
 @pytest.fixture
@@ -54,16 +55,16 @@ def assert_right(fn=decay):
 
 
 def test_a_callback_of_the_collector_may_compute(while_a_stretch_closes):
-    kept, stopwatch = [], Stopwatch()
+    kept, monitor = [], Monitor()
     while_a_stretch_closes(
         eval("lambda: kept.extend([] for _ in range(count))", {"kept": kept, "count": YOUNG_OBJECTS})
     )
-    gc.callbacks.append(stopwatch)
+    gc.callbacks.append(monitor)
     try:
         assert_right()
     finally:
-        gc.callbacks.remove(stopwatch)
-    assert stopwatch.laps >= STEPS
+        gc.callbacks.remove(monitor)
+    assert monitor.calls >= STEPS
 
 
 def test_what_a_finalizer_computes_is_recorded(while_a_stretch_closes):
@@ -82,7 +83,7 @@ def test_what_a_finalizer_computes_is_recorded(while_a_stretch_closes):
         def litter():
             cycle = Cycle()
             cycle.itself = cycle
-            weakref.finalize(cycle, Stopwatch())
+            weakref.finalize(cycle, Monitor())
 
         result = decay(x, litter)
         gc.collect()
@@ -94,19 +95,19 @@ def test_what_a_finalizer_computes_is_recorded(while_a_stretch_closes):
 
 @pytest.mark.parametrize("is_set_inside", [False, True])
 def test_a_signal_handler_may_compute(while_a_stretch_closes, is_set_inside):
-    stopwatch, previous = Stopwatch(), signal.getsignal(signal.SIGUSR2)
+    monitor, previous = Monitor(), signal.getsignal(signal.SIGUSR2)
     while_a_stretch_closes(signal.raise_signal, signal.SIGUSR2)
 
     def fn(x):
         if is_set_inside:
-            signal.signal(signal.SIGUSR2, stopwatch)
-        assert signal.getsignal(signal.SIGUSR2) is stopwatch
+            signal.signal(signal.SIGUSR2, monitor)
+        assert signal.getsignal(signal.SIGUSR2) is monitor
         return decay(x)
 
     try:
-        signal.signal(signal.SIGUSR2, signal.SIG_IGN if is_set_inside else stopwatch)
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN if is_set_inside else monitor)
         assert_right(fn)
-        assert signal.getsignal(signal.SIGUSR2) is stopwatch
+        assert signal.getsignal(signal.SIGUSR2) is monitor
     finally:
         signal.signal(signal.SIGUSR2, previous)
-    assert stopwatch.laps >= STEPS
+    assert monitor.calls >= STEPS
