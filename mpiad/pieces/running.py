@@ -166,6 +166,7 @@ class Run(Forward):
             unwind(self._whole.parts, states)
         else:
             back(len(left), left)
+        unwind = None  # type: ignore[assignment]  # Its cycle with itself would keep the whole chain alive.
         slots = compress(range(len(self._wanted.active)), self._wanted.active)
         return [bars.pop(slot) for slot in slots]
 
