@@ -53,8 +53,9 @@ def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Valu
         inputs, sources = _inputs(block, fixed[block.body])
         exported = tuple([n for n, value in enumerate(block.results) if value.last_use >= end or value in later])
         if (piece := made.get(key := (block.body, sources, exported))) is None:
-            make = _new_piece if block.body in fleeting else _piece
-            piece = made[key] = make(*key, tuple([value.type for value in inputs]), may_interpret, bool(backend.model))
+            types = tuple([value.type for value in inputs])
+            piece = _interpreted(*key, types) if block.body in fleeting else None
+            piece = made[key] = piece or _piece(*key, types, may_interpret, bool(backend.model))
         if isinstance(piece, pieces.Piece):
             links.append((piece, inputs, [block.results[number] for number in exported]))
             return
@@ -164,7 +165,8 @@ def _inputs(block: Block, fixed: dict[int, tuple[int, ...] | None]) -> tuple[lis
     return inputs, tuple(sources)
 
 
-def _new_piece(
+@functools.lru_cache(maxsize=_PIECES_KEPT)
+def _piece(
     body: Body,
     sources: tuple[Source, ...],
     exported: tuple[int, ...],
@@ -172,30 +174,31 @@ def _new_piece(
     may_interpret: bool,
     on_model: bool = False,
 ) -> pieces.Piece | list[int]:
-    """Or the bounds of the body's parts, if a few steps that have to be compiled are better off by themselves.
+    """One that is made `on_model` sends its messages to the verifier, so the real ranks must not find it."""
+    return (may_interpret and _interpreted(body, sources, exported, types)) or _staged(body, sources, exported, types)
 
-    One that is made `on_model` sends its messages to the verifier, so the real ranks must not find it.
-    """
 
-    def replay(*args: Any) -> list[Any]:
-        results = body.stage([np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources])
-        return [results[number] for number in exported]
-
-    def staged() -> pieces.Piece:
-        with operations.numpy_semantics():
-            return pieces.Staged(compat.trace(replay, *(jax.ShapeDtypeStruct(*type) for type in types))[0])
-
-    if not may_interpret:
-        return staged()
+def _interpreted(
+    body: Body, sources: tuple[Source, ...], exported: tuple[int, ...], types: tuple[Type, ...]
+) -> pieces.Piece | list[int] | None:
+    """Or the bounds of the body's parts, if a few steps that have to be compiled are better off by themselves."""
     code, lacking = translated(body, sources, exported, types)
     if not lacking:
-        return pieces.Interpreted(code, staged)
+        return pieces.Interpreted(code, functools.partial(_staged, body, sources, exported, types))
     elements = sum(
         [math.prod(shape) for n, step in enumerate(body.steps) if n not in lacking for shape, _ in step.types]
     )
     if len(lacking) > _MOST_APART or elements < len(lacking) * _WORTH_A_CALL:
-        return staged()
+        return None
     return sorted({0, len(body.steps), *set(lacking) ^ {n + 1 for n in lacking}})
 
 
-_piece = functools.lru_cache(maxsize=_PIECES_KEPT)(_new_piece)
+def _staged(
+    body: Body, sources: tuple[Source, ...], exported: tuple[int, ...], types: tuple[Type, ...]
+) -> pieces.Piece:
+    def replay(*args: Any) -> list[Any]:
+        results = body.stage([np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources])
+        return [results[number] for number in exported]
+
+    with operations.numpy_semantics():
+        return pieces.Staged(compat.trace(replay, *(jax.ShapeDtypeStruct(*type) for type in types))[0])
