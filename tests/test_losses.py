@@ -9,6 +9,7 @@ import pickle
 import struct
 import subprocess
 import sys
+import sysconfig
 import threading
 import types
 
@@ -416,6 +417,111 @@ def test_a_library_of_the_users_that_has_kept_an_address(tmp_path):
     with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(fn)}.*kept the address"):
         mpiad.grad(fn)(np.ones(2))
     assert mpiad.grad(fn)(np.full(2, 2.0), mpiad.constant).tolist() == [2, 0]
+
+
+class Field:
+    """Its array is found only through a method."""
+
+    def fill(self, x):
+        WORK[:] = x
+
+
+WORK = np.full(2, 3.0)
+EXTENSION = """
+#include <Python.h>
+static double *kept;
+static double *data(PyObject *array) {
+  Py_buffer view;
+  PyObject_GetBuffer(array, &view, PyBUF_SIMPLE);
+  PyBuffer_Release(&view);
+  return (double *)view.buf;
+}
+static PyObject *keep(PyObject *, PyObject *array) { kept = data(array); Py_RETURN_NONE; }
+static PyObject *first(PyObject *, PyObject *) { return PyFloat_FromDouble(*kept); }
+static PyObject *fetch(PyObject *, PyObject *array) { *data(array) = *kept; Py_RETURN_NONE; }
+static PyMethodDef methods[] = {{"keep", keep, METH_O}, {"first", first, METH_NOARGS}, {"fetch", fetch, METH_O}, {}};
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "meshes._core", nullptr, -1, methods};
+PyMODINIT_FUNC PyInit__core() { return PyModule_Create(&module); }
+"""
+MESHES = """
+from meshes._core import fetch, first, keep
+class Mesh:
+    def __init__(self, points): self.points, self.middles = points, points[1:] / 2 + points[:-1] / 2
+    def draw(self, labels): pass
+    energy = property(lambda self: first())
+"""
+
+
+@pytest.fixture(scope="module")
+def meshes(tmp_path_factory):
+    """An installed package."""
+    (folder := tmp_path_factory.mktemp("keeper") / "site-packages/meshes").mkdir(parents=True)
+    (folder / "__init__.py").write_text(MESHES)
+    command = ["c++", "-shared", "-fPIC", "-I", sysconfig.get_path("include"), "-xc++", "-", "-o", folder / "_core.so"]
+    subprocess.run(command, input=EXTENSION, text=True, check=True, timeout=60)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder.parent)
+        yield __import__("meshes")
+
+
+def test_an_installed_package_that_has_kept_an_address(meshes):
+    field, grid, mesh = Field(), np.array([1.0, 2.0]), meshes.Mesh(np.ones(2))
+
+    def fetched(start):
+        meshes.fetch(out := np.full(1, start))
+        return out[0]
+
+    def given_in_the_call(x):
+        meshes.keep(work := np.ones(2))
+        work[:] = x
+        return x[0] * meshes.first()
+
+    def reading(read):
+        return lambda x: (field.fill(x), x[1] * read())[1]
+
+    def only_drawn(x):
+        field.fill(x)
+        meshes.Mesh(grid).draw(grid)
+        return grid @ WORK
+
+    def stored_anew(x):
+        field.u = 2 * x
+        return meshes.Mesh(grid).middles[0] * field.u[0]
+
+    with pytest.raises(mpiad.LostDerivative, match="kept the address"):
+        mpiad.grad(given_in_the_call)(np.ones(2))
+    meshes.keep(WORK)
+    for read in (lambda: meshes.first(), lambda: fetched(7.0), lambda: fetched(0.0), lambda: mesh.energy):
+        with pytest.raises(mpiad.LostDerivative, match="kept the address"):
+            mpiad.grad(reading(read))(np.array([0.0, 1.0]))
+    assert mpiad.grad(reading(lambda: mpiad.constant(meshes.first())))(np.full(2, 5.0)).tolist() == [0, 5]
+    assert mpiad.grad(only_drawn)(np.ones(2)).tolist() == [1, 2]
+    assert mpiad.grad(stored_anew)(np.ones(2)).tolist() == [3, 0]
+    middle = reading(lambda: meshes.Mesh(grid).middles[0])
+    with pytest.raises(mpiad.LostDerivative, match="reads_only=True"):
+        mpiad.grad(middle)(np.ones(2))
+    mpiad.register(meshes.Mesh, reads_only=True)
+    assert mpiad.grad(middle)(np.ones(2)).tolist() == [0, 1.5]
+
+
+def test_fortran_and_functions_with_no_source_that_have_kept_an_address():
+    work, out = np.zeros(2), np.zeros(1)
+    peek = library(f"lambda: ctypes.c_double.from_address({work.ctypes.data}).value")
+    move = library(f"lambda: ctypes.memmove({out.ctypes.data}, {work.ctypes.data}, 8)")
+    routine = type("fortran", (), {"__module__": "builtins", "__call__": np.ndarray.item.__get__(work[:1])})()
+
+    def reading(read):
+        def fn(x):
+            work[:] = x
+            return x[0] * read()
+
+        return mpiad.grad(fn)(np.full(2, 2.0))
+
+    for read in (lambda: (move(), out[0])[1], peek, routine):
+        with pytest.raises(mpiad.LostDerivative):
+            reading(read)
+    assert reading(library("lambda: np.sqrt(9.0)")).tolist() == [3, 0]
+    assert reading(lambda: scipy.linalg.lapack.dlamch("B")).tolist() == [2, 0]
 
 
 def test_an_address_from_before_the_call():

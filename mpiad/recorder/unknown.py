@@ -18,6 +18,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.recorder import iterates, lineage, sources, storage
+from mpiad.recorder.keepers import Kept, arrays_among, has_compiled_code, is_own_build
 from mpiad.recorder.lineage import Lineage
 from mpiad.recorder.reach import captured, is_opaque, newness, reachable
 from mpiad.recorder.session import ARRAY_TYPES, Call, Session, Unsupported, fresh
@@ -46,7 +47,8 @@ _FILLERS = {"readinto", "readinto1", "read_direct", "pack_into"}
 _ANY_FILE = re.compile(r"subprocess\.|mmap\.mmap$|(os|posix)\.(system|popen|spawn|posix_spawn|p?read)")
 # The standard modules that may keep a text for a later call. Any other package may.
 _KEEP_TEXT = {"_sqlite3", "sqlite3", "dbm", "shelve", "_socket", "socket", "ctypes", "_ctypes", "multiprocessing"}
-_C_LIBRARY = re.compile(r"lib[cm]\.")
+# These keep no array's address.
+_KNOWN = {*_PURE, *_STORAGE, "jax", "jaxlib", "ml_dtypes", "mpi4py", "mpiad", "numba", "matplotlib", "mpl_toolkits"}
 _READ_THE_COMMAND_LINE = {"argparse", "optparse"}
 # NumPy's functions and methods that write to their first array without returning it.
 _MUTATORS = {"at", "copyto", "fill", "fill_diagonal", "itemset", "partition", "place", "put", "put_along_axis"}
@@ -58,6 +60,11 @@ _HIDDEN = "\nThe {} holds active data where mpiad cannot follow it. Compute with
 _MAY_HAVE_WRITTEN = (
     "mpiad has no derivative for {}, which may have written to it.\n"
     "If it changes no argument, say so with mpiad.register(..., reads_only=True)."
+)
+_KEPT = ", which may have kept the address of an array that now holds active data"
+_KEPT_FIX = (
+    "\nIf it reads only its arguments, say so with mpiad.register(..., reads_only=True). Otherwise register its\n"
+    "derivative, or wrap the result in mpiad.constant(...) if it should count as fixed"
 )
 _BARE_ADDRESS = (
     "{} is given the bare address of active data, so mpiad cannot tell what it writes to.\n"
@@ -179,14 +186,22 @@ def _call_foreign(session: Session, call: Call, package: str) -> Any:
     if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
         unnamed += session.exposed.values()
         session.refuse(call, _at_bare_addresses(session, things, unnamed), _BARE_ADDRESS)
-    if _is_users_own_build(function) and not session.touches(*things, *unnamed):
-        extra += session.causes(x for x in reachable(session.roots) if isinstance(x, ndarray))
-        what += ", which may have kept the address of an array that now holds active data"
+    kept, is_own = session.kept(Kept), is_own_build(function, package)
     call = _also_reaching(_whole(call), unnamed)
     causes = session.causes(call.things)
-    result = follow(session, call, what, call.things, extra, read=read, is_parser=package == "configparser")
+    suspected = kept.causes(session, things) if is_own or _is_a_keeper(package) else []
+    is_given_more = extra or not kept.suspected.issuperset(causes) or any(map(sources.is_instrumented, things))
+    if suspected and not is_own and not is_given_more:
+        result, causes = _follow_suspect(session, call, what, suspected), []
+    else:
+        what += _KEPT if suspected and not causes else ""
+        before = snapshots(kept.passive(session)) if suspected and is_own else []
+        is_parser = package == "configparser"
+        result = follow(session, call, what, call.things, extra + suspected, read=read, is_parser=is_parser)
+        for array in changed(before):
+            session.lose(array, suspected, no_derivative(function))
     if causes or _SAVERS.search(what) or package == "shutil":
-        storage.save(session, things, loaded, is_sure=False)
+        storage.save(session, things, loaded + suspected, is_sure=False)
     may_keep_text = session.shadow.derived and (package in _KEEP_TEXT or package not in sys.stdlib_module_names)
     if may_keep_text and (text := lineage.inherited(session, storage.without_names(session, things))):
         causes.append(lineage.value(session, text))
@@ -195,15 +210,20 @@ def _call_foreign(session: Session, call: Call, package: str) -> Any:
     return result
 
 
-def _is_users_own_build(function: Any) -> bool:
-    """Whether this is compiled code that was not installed as a package, nor is a part of the C library."""
-    if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
-        paths = [getattr(holder, "_name", None) for holder in (function._objects or {}).values()]
-        return any(path and not _C_LIBRARY.match(os.path.basename(path)) for path in paths)
-    if (package := package_of(function)) == "_cffi_backend":
-        return True
-    path = getattr(sys.modules.get(package), "__file__", None) or ""
-    return path.endswith(".so") and not sources.is_library(path)
+def _is_a_keeper(package: str) -> bool:
+    """Whether an installed package has compiled code of which nothing is known."""
+    return package not in _KNOWN and has_compiled_code(package)
+
+
+def _follow_suspect(session: Session, call: Call, what: str, suspected: list[Value]) -> Any:
+    """Of its arguments, only those that it changes are lost, and blank ones, which may be there to take a result."""
+    before = snapshots(arrays_among(call.things))
+    result = follow(session, call, f"{what}{_KEPT}.{_KEPT_FIX}", extra=suspected)
+    written = [*changed(before), *(array for array, _ in before if _is_blank(session, array))]
+    for array in written:
+        session.lose(array, suspected, _MAY_HAVE_WRITTEN.format(what + _KEPT))
+    session.kept(Kept).suspected.update(session.causes([result, *written]))
+    return result
 
 
 def _at_bare_addresses(session: Session, things: Sequence[Any], known: Sequence[Any]) -> list[Value]:
@@ -226,6 +246,7 @@ def get_item(session: Session, call: Call) -> Any:
     """The container may be a file, or an array in one."""
     container = call.args[0]
     extra = storage.in_files(session, [container]) if package_of(type(container)) in _STORAGE else []
+    extra += session.kept(Kept).causes(session) if _is_a_keeper(package_of(type(container))) else []
     return follow(session, call, f"indexing a {type(container).__name__}", extra=extra)
 
 
@@ -252,7 +273,11 @@ def access(session: Session, call: Call) -> Any:
         written = [part for part in parts if isinstance(part, ndarray) and is_other(part)]
     extra = storage.lent(session, {package})
     extra += storage.in_files(session, [thing]) if package in _STORAGE and package != "pathlib" else []
-    result = follow(session, call, f"{type(thing).__name__}.{name}", written, extra, keepers)
+    suspected = session.kept(Kept).causes(session, value) if _is_a_keeper(package) else []
+    what = f"{type(thing).__name__}.{name}"
+    if suspected and not value and not session.touches(thing):
+        what, extra = what + _KEPT, extra + suspected
+    result = follow(session, call, what, written, extra, keepers)
     storage.lend(session, package, result)
     return result
 
