@@ -167,8 +167,8 @@ def test_a_loop_with_a_fixed_count_is_the_program():
     assert mpiad.grad(two_steps)(1.0) == 1 - 0.75**2
 
 
-def bisection(a, tolerance=1e-6):
-    low, high = 0.0, 4.0
+def bisection(a, tolerance=1e-6, high=4.0):
+    low = 0.0
     while high - low > tolerance:
         middle = (low + high) / 2
         if middle**2 < a:  # <-
@@ -198,6 +198,84 @@ def test_a_coarse_bisection_is_refused(tolerance):
     for a in np.random.default_rng(0).uniform(0.5, 15, 30):
         with pytest.raises(mpiad.Error, match=line_of(bisection)):
             mpiad.grad(bisection)(a, tolerance)
+
+
+def by_steps(a):
+    x, step = 0.0, 2.0
+    while step > 0.2:
+        if (x + step) ** 2 < a:  # <-
+            x += step
+        step /= 2
+    return x
+
+
+def is_below(x, a):
+    return x * x < a  # <-
+
+
+def by_residual(a):
+    low, high = 0.0, 4.0
+    for _ in range(50):
+        middle = low + 0.5 * (high - low)
+        if abs(middle**2 - a) < 0.1:
+            return middle
+        low, high = (middle, high) if is_below(middle, a) else (low, middle)
+
+
+def golden_section(a):
+    low, high = 0.0, 4.0
+    while high - low > 1:
+        c, d = high - 0.618 * (high - low), low + 0.618 * (high - low)
+        if (c - a) ** 2 < (d - a) ** 2:  # <-
+            high = d
+        else:
+            low = c
+    return low
+
+
+@pytest.mark.parametrize(
+    ("search", "place"),
+    [
+        *((lambda a, tolerance=tolerance: bisection(a, tolerance), bisection) for tolerance in (3, 0.3, 0.04)),
+        (lambda a: bisection(a, 0.3, 1 + a), bisection),
+        (by_steps, by_steps),
+        (by_residual, is_below),
+        (golden_section, golden_section),
+    ],
+)
+def test_a_bisection_of_few_passes_is_refused(search, place):
+    for a in (1.3, 3.0, 7.7):
+        with pytest.raises(mpiad.Error, match=rf"(?s){line_of(place)}.*mpiad\.implicit"):
+            mpiad.grad(search)(a)
+
+
+def safeguarded(a):
+    low, high, x = 0.0, 4.0, 3.9
+    while high - low > 1e-14 and abs(x**3 - a) > 1e-12:
+        if x**3 < a:
+            low = x
+        else:
+            high = x
+        x -= (x**3 - a) / (3 * x * x)
+        if not low < x < high:
+            x = (low + high) / 2
+    return x
+
+
+def looked_up(a):
+    table, low, high = np.arange(9.0), 0, 8
+    while high - low > 1:
+        middle = (low + high) // 2
+        if table[middle] < a:
+            low = middle
+        else:
+            high = middle
+    return a ** (1 / table[low])
+
+
+@pytest.mark.parametrize("search", [safeguarded, looked_up, lambda a: cube_root(a, bisection(a, 0.3))])
+def test_a_bracket_that_only_finds_a_start_is_not_refused(search):
+    assert mpiad.grad(search)(3.3) == pytest.approx(3.3 ** (-2 / 3) / 3)
 
 
 def test_a_switch_that_chatters_is_no_search():

@@ -199,6 +199,8 @@ def _is_a_search(series: Series, base: np.ndarray, moved: np.ndarray, epsilon: f
     margins, moved_margins = (a - b for a, b in (base[:, series.entries], moved[:, series.entries]))
     changes = np.abs(moved_margins - margins)
     noise = 1000 * epsilon * np.abs(base[:, series.entries]).max()
+    if series.is_bisection and (changes > noise).any():
+        return True
     is_close = (changes > 2 * np.abs(margins)) | keep_halving(margins, changes)
     return closes_in(margins, is_close & (changes > noise) & ~_chatters(margins, noise))
 

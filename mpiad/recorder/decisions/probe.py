@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from mpiad.errors import Site
 from mpiad.pieces import Chain
+from mpiad.recorder.decisions.brackets import loop_of_bracket
 from mpiad.recorder.decisions.log import Decisions, Sample, Source, Test, Tie
 from mpiad.recorder.decisions.statements import Role
 from mpiad.recorder.stretches import DOUBLE, Stretch
@@ -23,6 +24,7 @@ class Series(NamedTuple):
     site: Site
     positions: np.ndarray  # Among all tests.
     entries: slice  # In a probe's operands.
+    is_bisection: bool  # Whether they narrow a bracket whose result nothing refines.
 
 
 class Ties(NamedTuple):
@@ -44,8 +46,10 @@ class Doubts:
         self._switch = decisions.masks.switch  # The probe makes masks anew, as the program would.
         self._loops, self._searches = dict[Site, list[Test]](), dict[Site, list[Test]]()
         for (site, role), tests in decisions.series.items():
-            if kept := _of_a_solver(tests) if role is Role.ENDS_LOOP else _of_a_search(tests):
-                (self._loops if role is Role.ENDS_LOOP else self._searches)[site] = kept
+            if role is Role.ENDS_LOOP and (kept := _of_a_solver(tests)):
+                self._loops[site] = kept
+            elif role is not Role.ENDS_LOOP and (loop_of_bracket(site) or _is_a_search(tests)):
+                self._searches[site] = tests
         self._ties = [tie for tie in decisions.ties if not (tie.is_tolerance and tie.site in self._loops)]
         tests = [test for series in (*self._loops.values(), *self._searches.values()) for test in series]
         tests += [tie.operands for tie in self._ties if isinstance(tie.operands, Test)]
@@ -86,9 +90,8 @@ class Doubts:
         start, kinds = len(ties.sites), (list[Series](), list[Series]())
         for series, kind in zip(kinds, (self._loops, self._searches)):
             for site, tests in kind.items():
-                series.append(
-                    Series(site, np.array([t.position for t in tests]), slice(start, start := start + len(tests)))
-                )
+                entries = slice(start, start := start + len(tests))
+                series.append(Series(site, _positions(tests), entries, self._is_bisection(site, tests)))
         arrays = np.array(recorded, float).reshape(-1, 2).T, np.array(index, int).reshape(-1, 2).T
         return Probe(
             chain,
@@ -100,6 +103,15 @@ class Doubts:
             len(outputs),
             [number for number, value in enumerate(constants) if value.loss],
         )
+
+    def _is_bisection(self, site: Site, tests: list[Test]) -> bool:
+        """A solver that runs after it, and is not one that each of its passes calls, may be Newton's method."""
+        if not (lines := loop_of_bracket(site)):
+            return False
+        own = _positions(tests)
+        solvers = (_positions(t) for s, t in self._loops.items() if s.file != site.file or s.line not in lines)
+        later = (np.searchsorted(theirs, own) for theirs in solvers if theirs[-1] > own[-1])
+        return all(len(own) > 1 and np.diff(counts).all() for counts in later)
 
     def _operands(self) -> list[Test | Sample]:
         series = (*self._loops.values(), *self._searches.values())
@@ -159,6 +171,10 @@ class Probe:
         return operands
 
 
+def _positions(tests: list[Test]) -> np.ndarray:
+    return np.array([test.position for test in tests])
+
+
 def _entries(operands: Test | Sample) -> int:
     return 1 if isinstance(operands, Test) else operands.rows.type[0][1]
 
@@ -200,11 +216,11 @@ def _of_a_solver(tests: list[Test]) -> list[Test]:
     return tests if any(is_met) and not runs_until_large and not only_selects else []
 
 
-def _of_a_search(tests: list[Test]) -> list[Test]:
-    """The tests, if some of them close in on a point."""
+def _is_a_search(tests: list[Test]) -> bool:
+    """Whether some of the tests close in on a point."""
     margins = np.array([test.a - test.b for test in tests])
     is_close = (np.abs(margins) <= _NEAR * np.abs(margins).max()) | keep_halving(margins, np.ones(len(tests)))
-    return tests if closes_in(margins, is_close) else []
+    return closes_in(margins, is_close)
 
 
 def keep_halving(margins: np.ndarray, slopes: np.ndarray) -> np.ndarray:

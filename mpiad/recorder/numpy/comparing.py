@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from mpiad.recorder import operations
+from mpiad.recorder.decisions.choices import Choices
 from mpiad.recorder.session import Call, Handler, Session
 from mpiad.recorder.tape import Op
 
@@ -37,7 +38,7 @@ def choosing(handler: Handler, name: str) -> Handler:
     def noting(session: Session, call: Call) -> Any:
         result, given = handler(session, call), dict(zip(("a", "axis"), call.args)) | call.kwargs
         real, axis = np.asarray(given["a"]), given.get("axis", -1 if name == "argsort" else None)
-        if real.dtype.kind != "f" or real.size < 2 or not session.decisions.makes_an_index(call.site):
+        if real.dtype.kind != "f" or real.size < 2:
             return result
         own: Any = np.arange(real.size).reshape(real.shape)
         own, axis = (own.ravel(), 0) if axis is None else (own, axis % real.ndim)
@@ -48,7 +49,8 @@ def choosing(handler: Handler, name: str) -> Handler:
         else:
             pair = (own, chosen) if name.endswith("max") else (chosen, own)
         smaller, larger = np.broadcast_arrays(*pair)
-        if (is_tied := (real.ravel()[smaller] == real.ravel()[larger]) & (smaller != larger)).any():
+        is_tied = (real.ravel()[smaller] == real.ravel()[larger]) & (smaller != larger)
+        if is_tied.any() and session.kept(Choices).makes_an_index(call.site, name):
             tape, value, places = session.tape, session.operand(given["a"]), (smaller[is_tied], larger[is_tied])
             a, b = (tape.emit(Op(operations.gather), (value, tape.constant(p)), (p.shape, real.dtype)) for p in places)
             session.decisions.ordered(a, b)
