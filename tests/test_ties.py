@@ -145,6 +145,80 @@ def test_a_shortcut_in_half_precision(staged):
     np.testing.assert_allclose(gradient(jnp.zeros(4, jnp.float16)), 1, rtol=0.01)
 
 
+def patched(x, is_zero):
+    safe = jnp.where(is_zero, 1, x)
+    return jnp.sum(W.astype(x.dtype) * jnp.where(is_zero, 1, jnp.expm1(safe) / safe))
+
+
+@pytest.mark.parametrize("staged", [lambda f: f, jax.jit], ids=["plain", "jit"])
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_what_rounding_would_hide_in_half_precision(dtype, staged):
+    for fn in (lambda x: patched(x, x == 0), lambda x: patched(x, jnp.all(x == 0))):
+        gradient = staged(local(mpiad.grad, fn))(jnp.zeros(4, dtype))
+        assert gradient.dtype == dtype
+        np.testing.assert_allclose(np.asarray(gradient, float), W / 2, rtol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_patched_formula_that_cancels(dtype):
+    def fn(x, numerator):
+        safe = jnp.where(x == 0, 1, x)
+        return jnp.sum(W.astype(dtype) * jnp.where(x == 0, 1, numerator(safe) / safe))
+
+    for numerator in (jnp.expm1, lambda x: jnp.exp(x) - 1):
+        np.testing.assert_allclose(local(mpiad.grad, fn)(jnp.zeros(4, dtype), numerator), W / 2, rtol=0.05)
+
+
+def test_a_recorded_formula_that_cancels_in_half_precision_is_refused():
+    def fn(x):
+        is_zero = ~((x > 0) | (x < 0))
+        safe = np.where(is_zero, 1, x)
+        return W @ np.where(is_zero, 1, (np.exp(safe) - 1) / safe)
+
+    with pytest.raises(mpiad.Error, match="Compute in float32"):
+        local(mpiad.grad, fn)(ZEROS.astype(np.float16))
+
+
+def test_the_other_modes_in_half_precision():
+    x, along = jnp.zeros(4, jnp.bfloat16), jnp.ones(4, jnp.bfloat16)
+    slope = local(mpiad.jvp, lambda x: patched(x, jnp.all(x == 0)), (x,), (along,))[1]
+    (product,) = local(mpiad.hvp, lambda x: jnp.sum(jnp.maximum(x, 0) ** 2 + jnp.minimum(x, 0) ** 2), (x,), (along,))
+    assert slope.dtype == product.dtype == x.dtype
+    np.testing.assert_allclose(np.asarray([slope, *product], float), [W.sum() / 2, 2, 2, 2, 2], rtol=0.02)
+    with pytest.raises(mpiad.Error, match="Take the shortcut out"):
+        local(mpiad.grad, lambda x: jnp.sum(jnp.where(abs(x) < 9e-5, 0, jnp.sin(x))))(x.astype(jnp.float16))
+
+
+@jax.custom_vjp
+def squashed(x):
+    return jnp.tanh(x)
+
+
+squashed.defvjp(lambda x: (jnp.tanh(x), x), lambda x, bar: (bar / jnp.cosh(x) ** 2,))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("staged", [lambda f: f, jax.jit], ids=["plain", "jit"])
+@pytest.mark.parametrize(("is_guarded", "width"), [(False, 128), (True, 4), (True, 128)])
+def test_a_network_in_half_precision(is_guarded, width, staged):
+    def loss(weights, batch):
+        def layer(h, w):
+            return jax.nn.relu(jnp.maximum(h @ w, 0) @ w.T) / 2 + squashed(h), None
+
+        h, _ = jax.lax.scan(jax.checkpoint(layer), batch, weights)
+        errors = jax.nn.softplus(h[:, np.array([0, 2, 2])]) * jax.random.bernoulli(jax.random.key(0), 0.9, (width, 3))
+        count, total = jnp.sum(errors > 0, dtype=h.dtype), reduced(jnp.sum(errors))
+        return jnp.where(count > 0, total / width, 0) if is_guarded else total / width
+
+    weights = jnp.asarray(np.random.default_rng(0).normal(size=(2, width, width)) / width**0.5, jnp.bfloat16)
+    weights, batch = weights.at[0, :, 1].set(0), jnp.asarray(random(width, width) - 1, jnp.bfloat16)
+    reduced = lambda x: x  # noqa: E731
+    expected = comm.allreduce(np.asarray(jax.grad(loss)(weights.astype(np.float32), batch.astype(np.float32))))
+    reduced = lambda x: mpiad.ops.allreduce(x, MPI.SUM)  # noqa: E731
+    gradient = staged(mpiad.grad(loss, objective="mean", replicated=0))(weights, batch)
+    assert np.linalg.norm(np.asarray(gradient, float) - expected) < 0.03 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize("fn", [named_mask, lambda x: W @ np.where(abs(x) < 1e-4, 0, np.sin(x))])
 def test_a_mask_that_holds_on_no_side_is_refused_in_half_precision(fn):
     with pytest.raises(mpiad.Error, match="only at these very arguments"):
@@ -269,6 +343,43 @@ def by_a_helper(x):
     return np.take(x, hot) + x[cold]
 
 
+def entry_at(u, place):
+    return u[place]
+
+
+def extremes(u):
+    return np.sum(u), np.argmax(u), np.argmin(u)
+
+
+def by_arguments(x):
+    _, hot, cold = extremes(x[:2])
+    return entry_at(x, hot) + entry_at(x, place=cold)
+
+
+@dataclass
+class Span:
+    start: int
+    stop: int
+
+
+def note(places, u):
+    places.append(np.argmax(u))
+    places.append(np.argmin(u))
+
+
+def by_an_object_and_a_message(x):
+    note(found := [], x[:2])
+    span = Span(*MPI.COMM_SELF.sendrecv(found, 0))
+    return x[span.start] + x[span.stop]
+
+
+def by_branches(x):
+    total = x[0] if np.argmax(x[:2]) == 0 else x[1]
+    if np.argmin(x[:2]) == 0:
+        return total + x[0]
+    return total + x[1]
+
+
 def left_by_an_exception(x):
     try:
         if x[0] == 0:
@@ -310,6 +421,12 @@ SHORTCUTS = {
     "both signs": by_sign,
     "argmax and argmin": lambda x: x[np.argmax(x[:2])] + x[x[:2].argmin()],
     "argmax in a helper": by_a_helper,
+    "argmax as an argument": by_arguments,
+    "argmax in an object": by_an_object_and_a_message,
+    "argmax in a branch": by_branches,
+    "argmax for a roll": lambda x: np.roll(x, -np.argmax(x[:2]))[0] + np.roll(x, -np.argmin(x[:2]))[0],
+    "argmax as a mask": lambda x: x @ (np.arange(4) == x[:2].argmax()) + np.sum(x * (np.arange(4) == x[:2].argmin())),
+    "argmax for where": lambda x: np.where(x[:2].argmax(), x[1], x[0]) + np.where(x[:2].argmin() == 1, x[1], x[0]),
     "argmax by rows": lambda x: np.sum(x[(rows := x.reshape(2, 2)).argmax(1)] + x[np.argmin(rows.T, axis=0)]),
     "argsort both ways": lambda x: np.sum(x[np.argsort(x)[:2]] + x[np.argsort(-x)[:2]]),
     "argmax and max": lambda x: x[::-1][np.argmax(x[::-1])] - np.max(x),
@@ -345,6 +462,41 @@ def test_a_count_of_ties_leaves_a_kink_alone():
 
     gradient, _ = local(mpiad.grad, penalised, has_aux=True)(ZEROS)
     np.testing.assert_allclose(abs(gradient - W), 1)
+
+
+def test_a_choice_is_followed_into_another_file(tmp_path, monkeypatch):
+    (tmp_path / "peaks.py").write_text("def of(u):\n    return u.argmax()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    peaks = __import__("peaks")
+    with pytest.raises(mpiad.Error, match=r"peaks.py:2\n.*\nThis test is tied"):
+        local(mpiad.grad, lambda x: x[peaks.of(x[:2])] + x[peaks.of(-x[:2])])(ZEROS)
+
+
+def count_right(labels, guesses):
+    hits = 0
+    for label, guess in zip(labels, guesses):
+        if label == guess:
+            hits += 1
+    return 100 * hits / len(labels)
+
+
+def test_accuracies_and_the_places_of_peaks_are_no_indices():
+    diary, spacing = [], 0.25
+
+    def watched(x):
+        summed, top, bottom = extremes_to_show(x)
+        print(f"peak at {top}", bottom)
+        diary.append({"peak": top * spacing, "trough": MPI.COMM_SELF.allreduce(bottom)})
+        guessed = x.reshape(2, 2).argmax(1)
+        scores = count_right([0, 1], guessed), np.sqrt(np.mean(guessed == [0, 1]))
+        return W @ x + np.sum(abs(x)) + np.sin(summed) ** 2, (scores, top)
+
+    gradient, _ = local(mpiad.grad, watched, has_aux=True)(ZEROS)
+    np.testing.assert_allclose(abs(gradient - W), 1)
+
+
+def extremes_to_show(u):
+    return np.sum(u), int(np.argmax(u)), np.argmin(u)
 
 
 def test_the_fixes_that_the_error_names_work():

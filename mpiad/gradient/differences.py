@@ -54,7 +54,7 @@ class Claim(NamedTuple):
     @staticmethod
     def of_tangents(team: Team, near: Neighbourhood, dots: list[Any], values: Values, found: list[Any]) -> "Claim":
         """`found` is the derivative of the values along the dots."""
-        direction, factor = near.scaled(dots)
+        direction, factor = near.scaled([np.asarray(dot, np.result_type(dot.dtype, float)) for dot in dots])
         slopes = flat(found) * factor
         size = np.sqrt(sum(team.gather(np.vdot(slopes, slopes).real)))
         return Claim(direction, lambda step: flat(values(near.moved(direction, step))), slopes, size)

@@ -44,6 +44,7 @@ class Failure(Enum):
     NOT_A_NUMBER = auto()  # The direction leaves the function's domain.
     JUMP = auto()  # The function's value jumps along it.
     GROWTH = auto()
+    ROUNDING = auto()  # Its value and its derivative are erratic.
 
 
 class Limit:
@@ -75,6 +76,8 @@ class Limit:
         found = Failure.GROWTH if must_be_wide else self._extrapolated(at, narrow, may_differ=True)
         if found is Failure.GROWTH:
             found = self._extrapolated(at, _WIDE, may_differ=False)
+        if found is Failure.ROUNDING:
+            found = self._beyond_rounding(at)
         return found if isinstance(found, Failure) else self.filled(found / self._units)
 
     def entries(self, arrays: Sequence[Any]) -> np.ndarray:
@@ -93,6 +96,15 @@ class Limit:
             array[mask] = part if array.dtype.kind == "c" else part.real
         return arrays
 
+    def _beyond_rounding(self, at: Callable[[float], Derivative]) -> np.ndarray | Failure:
+        """For a formula that cancels near the point, as `(exp(x) - 1) / x` does."""
+        step = max(_WIDE, self._epsilon**0.16)
+        with np.errstate(all="ignore"):
+            far, near = (self.entries(at(step / n).arrays) * self._units for n in (1, _SHRINK))
+            is_finite = all(self._team.gather(bool(np.isfinite([far, near]).all())))
+            is_steady = is_finite and self._largest(far - near) <= _MISFIT * self._largest(near)
+        return _continued(far, near, 1 / _SHRINK) if is_steady else Failure.JUMP
+
     def _extrapolated(self, at: Callable[[float], Derivative], step: float, may_differ: bool) -> np.ndarray | Failure:
         samples, moves = list[np.ndarray](), list[float]()
 
@@ -106,7 +118,8 @@ class Limit:
             if not (sample() and sample()):
                 return Failure.NOT_A_NUMBER
             if moves[1] > _SLOWEST * moves[0] and moves[1] > self._noise + step * self._largest(samples[0]):
-                return Failure.JUMP
+                is_erratic = self._largest(samples[0] - samples[1]) > self._largest(samples[0]) / 2
+                return Failure.ROUNDING if is_erratic and moves[1] > (1 + _MISFIT) * moves[0] else Failure.JUMP
             if not all(self._team.gather(bool(np.isfinite(samples).all()))):
                 return Failure.GROWTH
             if self._largest(samples[0] - samples[1]) <= self._epsilon**0.4 * self._largest(samples[0]) + self._noise:

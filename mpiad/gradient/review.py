@@ -6,6 +6,7 @@ point that has no answer yet, it is abandoned and the loop makes another pass th
 with one more answer. It is deterministic and collective, so all ranks make the same passes.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,12 +18,13 @@ import numpy as np
 from jax import lax
 
 from mpiad.errors import Site
-from mpiad.gradient import coarse, traced
+from mpiad.gradient import traced
 from mpiad.gradient.differences import Claim
 from mpiad.gradient.embedding import INTEGER, callback
 from mpiad.gradient.limit import Derivative, can_move
 from mpiad.gradient.nearby import Neighbourhood
 from mpiad.runtime.team import Team
+from mpiad.transform.widening import wide_dtype
 
 # From the leaves to the objective, the program's results and the gradients, summed where they are replicated.
 Gradient = Callable[[list[Any]], tuple[Any, list[Any], list[Any]]]
@@ -60,12 +62,12 @@ class _Review:
             return later.pop(0)
 
         near = Neighbourhood(team, self.leaves, subject.names, subject.is_replicated)
-        if coarse.applies(subject.epsilon):
-            return traced.settled(team, near, first, at, subject.epsilon)
-        gradients = traced.settled(team, near, first, at, subject.epsilon) if self.is_unsettled else first.arrays
+        gradients, is_wide = first.arrays, traced.is_widened(subject.epsilon)
+        if self.is_unsettled or is_wide:
+            gradients = traced.settled(team, near, first, at, subject.epsilon, bool(subject.shortcut))
         if subject.shortcut:
-            bars = [1 / team.size]
-            claim = Claim.of_gradient(team, near, gradients, lambda leaves: at(leaves).outputs, bars, first.outputs)
+            bars, here = [1 / team.size], None if is_wide else first.outputs
+            claim = Claim.of_gradient(team, near, gradients, lambda leaves: at(leaves).outputs, bars, here)
             traced.check_shortcut(team, subject.shortcut, claim, subject.epsilon)
         return gradients
 
@@ -75,10 +77,15 @@ def reviewed(
 ) -> tuple[Any, list[Any], list[Any]]:
     """The first of the `gradients` is for the first pass, and the last for any other.
 
-    `results` are avals, and `dtype` is the objective's.
+    `results` are avals, and `dtype` is the objective's. Only the first pass computes in half precision.
     """
     reviews, numbers = dict[int, _Review](), itertools.count(1)
-    shapes = [jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
+    own = [jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
+    shapes = [shape.update(dtype=wide_dtype(shape.dtype)) for shape in own]
+
+    def widely(gradient: Gradient, types: Sequence[Any], point: list[Any]) -> tuple[Any, list[Any], list[Any]]:
+        value, outputs, found = gradient(_converted(point, types))
+        return value.astype(wide_dtype(dtype)), _converted(outputs, results), _converted(found, shapes)
 
     def begin(number: np.ndarray, is_a_number: np.ndarray, is_finite: np.ndarray) -> list[Any]:
         """The review's number, or zero if none is needed."""
@@ -104,7 +111,7 @@ def reviewed(
 
     def one_pass(state: tuple[Any, ...]) -> tuple[Any, ...]:
         is_first, number, point, kept = state
-        value, outputs, found = lax.switch(1 - is_first, gradients, point)
+        value, outputs, found = lax.switch(1 - is_first, passes, point)
         is_finite = jnp.array([jnp.isfinite(x).all() for x in found], bool).all()
         (number,) = callback(begin, subject.site, [INTEGER], [number, ~jnp.isnan(value), is_finite])
         number, *point = lax.cond(
@@ -114,9 +121,16 @@ def reviewed(
         )
         return jnp.int32(0), number, point, lax.cond(is_first, lambda: (value, outputs), lambda: kept)
 
+    passes = [functools.partial(widely, gradient, types) for gradient, types in zip(gradients, (own, shapes))]
     start = [lax.convert_element_type(leaf, shape.dtype) for leaf, shape in zip(leaves, shapes)]
-    nothing = jnp.zeros((), dtype), [lax.full(aval.shape, 0, aval.dtype) for aval in results]
+    nothing = jnp.zeros((), wide_dtype(dtype)), [lax.full(aval.shape, 0, aval.dtype) for aval in results]
     *_, found, (value, outputs) = lax.while_loop(
         lambda state: state[0] + state[1] > 0, one_pass, (jnp.int32(1), jnp.int32(0), start, nothing)
     )
-    return value, outputs, found
+    return value.astype(dtype), outputs, _converted(found, own)
+
+
+def _converted(arrays: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+    return [
+        x if jax.typeof(x).dtype == t.dtype else lax.convert_element_type(x, t.dtype) for x, t in zip(arrays, types)
+    ]

@@ -44,7 +44,7 @@ def of_a_recording(
     if coarse.applies(epsilon):
         if side.needed_at:  # The recorded path holds on no side, so no entry of its derivative can be left standing.
             raise Error(located(ties.BREAKS, side.needed_at))
-        arrays = coarse.settled(team, first, lambda sign, step: at(sign, step > 0, step), epsilon)
+        arrays = coarse.settled(team, first, lambda sign, step: at(sign, step > 0, step), epsilon, side.redecides)
         if audit.has_nan(team, arrays):
             raise audit.no_derivative()
         return arrays

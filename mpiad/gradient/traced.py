@@ -1,22 +1,24 @@
 """Settling and checking the derivative of a traced function. All of it is collective.
 
 Unlike a recording, a traced program makes its decisions anew wherever it runs. So it needs no probe: running it at
-moved arguments shows what the function does there.
+moved arguments shows what the function does there. If it computes in half precision, what runs there is its wide form
+(`transform/widening.py`), which gives derivatives in single precision.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from mpiad.errors import Error, Site, located
-from mpiad.gradient import coarse
 from mpiad.gradient.differences import Claim
 from mpiad.gradient.limit import Derivative, Failure, Limit
 from mpiad.gradient.nearby import Neighbourhood
 from mpiad.runtime.team import Team
+from mpiad.transform.widening import wide_dtype
 
+_SINGLE = float(np.finfo(np.float32).eps)
 _SKIPS = (
     "The derivative of the path that ran is {:.1e} off, relative to differences. This is the function's first loop or\n"
     "choice that tests active data. Such a test may skip work at zeros, or end a solver whose result has converged\n"
@@ -25,41 +27,54 @@ _SKIPS = (
 )
 
 
+def is_widened(epsilon: float) -> bool:
+    return epsilon > _SINGLE
+
+
+def wide(arrays: Sequence[Any]) -> list[np.ndarray]:
+    return [np.asarray(x, wide_dtype(x.dtype)) for x in map(np.asarray, arrays)]
+
+
 def settled(
     team: Team,
     near: Neighbourhood,
     first: Derivative,
     pinned: Callable[[list[Any]], Derivative],
     epsilon: float,
+    has_shortcut: bool,
     is_of_inputs: bool = True,
 ) -> list[Any]:
     """From a watchful derivative that is not finite. `pinned` takes it again, at any leaves.
 
     At a true kink the result is JAX's. A NaN that is the function's own is returned, since loss scaling needs it.
+    In half precision a derivative that `has_shortcut` is taken again as a whole, so that differences can check it.
     """
     inward = near.inward()
 
     def at(sign: int, step: float) -> Derivative:
         return pinned(near.moved(inward, sign * step))
 
-    if coarse.applies(epsilon):
-        return coarse.settled(team, first, at, epsilon)
+    here, watchful = cache(partial(at, 1, 0)), wide(first.arrays)
+    if is_widened(epsilon):
+        arrays = [np.where(has_shortcut & np.isfinite(x), np.nan, x) for x in watchful]
+        first, epsilon = Derivative(here().outputs, arrays), _SINGLE
     limit = Limit(team, near, first, is_of_inputs, epsilon)
     found = [limit.along(partial(at, sign), must_be_wide=False) for sign in (1, -1)]
     sides = [arrays for arrays in found if not isinstance(arrays, Failure)]
     if not sides and Failure.JUMP not in found:
-        return first.arrays
-    usual = first.completed(at(1, 0))
+        return watchful
+    usual = first.completed(here())
     if not sides:
         return usual
     one, other, chosen = map(limit.entries, (sides[0], sides[-1], usual))
-    # JAX's entry has no error of extrapolation, so it also stands wherever it is within that error of the sides.
+    # JAX's entry stands at a true kink, where it is not far outside the sides. It has no error of extrapolation, so it
+    # also stands wherever it is within that error of them. Sides that differ by rounding alone do not save it.
     is_close = np.abs(one - chosen) <= 10 * epsilon**0.4 * np.abs(one) + 3 * np.abs(one - other)
-    return limit.filled(np.where(is_close | ~limit.agree(sides[0], sides[-1]), chosen, one))
+    return limit.filled(np.where(is_close, chosen, (one + other) / 2))
 
 
 def check_shortcut(team: Team, site: Site, claim: Claim, epsilon: float) -> None:
     """For a program that has one of the decisions in `transform/shortcuts.py`."""
     with np.errstate(all="ignore"):
-        if error := claim.error(team, epsilon, is_at_a_kink=False, may_jump=True):
+        if error := claim.error(team, min(epsilon, _SINGLE), is_at_a_kink=False, may_jump=True):
             raise Error(located(_SKIPS.format(error), site))
