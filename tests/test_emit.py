@@ -244,6 +244,66 @@ def test_arguments_of_every_kind_and_a_branch(load, tmp_path):
         function(*given)
 
 
+W = np.array([1.0, 2.0, 3.5])
+
+
+def patched(x):
+    safe = jnp.where(x == 0, 1, x)
+    return W @ jnp.where(x == 0, 1, (jnp.exp(safe) - 1) / safe)
+
+
+@pytest.mark.parametrize(
+    ("xp", "fn", "expected"),
+    [
+        (np, lambda x: W @ (np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))), W / 2),
+        (np, lambda x: W @ np.sqrt(-x) ** 2, -W),
+        (np, lambda x: (x[0] if x[0] > 0 else 0) + np.minimum(x, 0)[0], [1, 0, 0]),
+        (np, lambda x: W @ np.maximum(x, 0), W / 2),  # A true kink, where JAX's choice stands.
+        (np, lambda x: W @ np.tanh(np.minimum(x, 1) * 1e13), W * 1e13),
+        (jnp, lambda x: W @ jnp.where(x != 0, jnp.sin(x), 0), W),
+        (jnp, patched, W / 2),
+    ],
+)
+def test_kinks_at_other_arguments_and_at_its_own(xp, fn, expected, load):
+    with jax.enable_x64():
+        for start in (-W, 0 * W):
+            gradient = load(mpiad.adjoint_source(fn, xp.asarray(start)))(np.zeros(3))[1]
+            np.testing.assert_allclose(gradient, expected, rtol=1e-4, atol=1e-9)
+
+
+@pytest.mark.ranks(3)
+def test_a_kink_between_ranks(load):
+    def fn(u, params):
+        jump = params["scale"] * (comm.sendrecv(u, right, source=left) - u) + params["shifts"][0]
+        return comm.allreduce((rank + 1) * np.sum(np.maximum(jump, 0) * 2 - abs(jump) if rank else jump))
+
+    function = load(mpiad.adjoint_source(fn, random(2), {"scale": 1.0, "shifts": (1.0,)}, argnums=(1, 0), replicated=1))
+    value, (params_bar, u_bar) = function(np.ones(2), {"scale": 2, "shifts": [0.0]})
+    assert (value, params_bar) == (0, {"scale": pytest.approx(0, abs=1e-8), "shifts": pytest.approx((12,))})
+    np.testing.assert_allclose(u_bar, 2 * (right - rank))
+
+
+@pytest.mark.ranks(2)
+def test_a_traced_shortcut_at_other_arguments(load):
+    def root(x, start):
+        def goes_on(u):
+            return ops.allreduce(jnp.sum((u**3 + u - x) ** 2), MPI.SUM) > 1e-14
+
+        return lax.while_loop(goes_on, lambda u: u - (u**3 + u - x) / (3 * u**2 + 1), start).sum()  # <-
+
+    x = np.array([2.0, 10.0])
+    with jax.enable_x64():
+        function = load(mpiad.adjoint_source(root, jnp.asarray(x), jnp.zeros(2), objective="sum", replicated=()))
+    np.testing.assert_allclose(function(x, np.zeros(2))[1], [1 / 4, 1 / 13], rtol=1e-5)
+    with pytest.raises(ValueError, match=f"central differences.*{line_of(root)}"):
+        function(x, np.array([1.0, 2.0]))
+
+
+def test_a_program_with_no_kink_runs_its_sweeps_once():
+    source = mpiad.adjoint_source(lambda x: np.sum(x**2) if x[0] > 0 else x[1], W)
+    assert "return sweeps(x, *comms)" in str(source)
+
+
 def test_the_attributes_of_a_fixed_object_are_checked(load):
     def fn(x, grid):
         grid.calls += 1

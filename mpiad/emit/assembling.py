@@ -22,9 +22,9 @@ Share = tuple[list[Line], dict[str, np.ndarray]]
 
 
 def assembled(
-    title: str, given: Sequence[Parameter], groups: Mapping[str, Any], shares: Sequence[Share]
+    title: str, given: Sequence[Parameter], groups: Mapping[str, Any], shares: Sequence[Share], result: str
 ) -> AdjointSource:
-    """`shares` has each rank's statements, and the constants that they name."""
+    """`shares` has each rank's statements, and the constants that they name. `result` calls `sweeps`."""
     by_rank, arrays = _with_constants(shares)
     digest = hashlib.blake2b(digest_size=8)
     for key, data in arrays.items():
@@ -38,7 +38,7 @@ def assembled(
     if used := [name for name in ("rank", "size") if re.search(rf"(?<![.\w]){name}\b", code(lines))]:
         lines.insert(0, Line(f"{', '.join(used)} = {', '.join(f'comm.{name}' for name in used)}"))
     splits = f", groups={list(groups.values())}" * bool(groups)
-    call = Line(f"return sweeps({', '.join([*names, '*comms'])})")
+    call = Line(f"return {result}")
     functions = [
         Line(
             f"def value_and_grad({', '.join([*names, '*', 'comm=MPI.COMM_WORLD'])}):",

@@ -12,6 +12,7 @@ import numpy as np
 from mpiad import compat, recorder
 from mpiad.emit import messages, parameters
 from mpiad.emit.assembling import assembled
+from mpiad.emit.doubts import doubts_of
 from mpiad.emit.function import Function
 from mpiad.emit.lowering import FAILING_GUARD, GUARD, UNREPEATABLE
 from mpiad.emit.marks import Marked
@@ -68,8 +69,9 @@ def printed(
             reserved=["comm", *groups],
         ).statements()
     shares = team.gather((lines, {name: constant.data for name, constant in named.items()}))
+    result = doubts_of(evaluation, program, given).call([parameter.name for parameter in given], returned)
     with team.together():
-        source = assembled(title, given, groups, shares) if team.rank == 0 else None
+        source = assembled(title, given, groups, shares, result) if team.rank == 0 else None
     source = team.comm.bcast(source)
     wanted = {n for parameter in given if parameter.role == "differentiated" for n in parameter.leaves}
     order = [n for position in np.atleast_1d(returned) for n in given[position].leaves if n in wanted]
@@ -115,24 +117,36 @@ def _communicators(
 
 
 def _verify(team: Team, source: AdjointSource, given: Sequence[Parameter], expected: list[Any], epsilon: float) -> None:
+    """At a true kink beside a tied branch, the module may take another side than mpiad. Its sweeps must agree then."""
     with team.together(), tempfile.TemporaryDirectory() as folder:
         source.save(path := Path(folder, "adjoint.py"))
-        function = runpy.run_path(str(path))["value_and_grad"]
-        with team.together(communicates=True):
-            try:
-                got = jax.tree.leaves(function(*(parameter.example for parameter in given), comm=team.comm))
-            except ValueError as error:
-                raise Error(
-                    located(f"The printed adjoint fails for these very arguments: {error}\n{_SENSITIVE}")
-                ) from None
+        module = runpy.run_path(str(path))
+
+        def difference() -> float:
+            with team.together(communicates=True):
+                try:
+                    got = module["value_and_grad"](*(parameter.example for parameter in given), comm=team.comm)
+                except ValueError as error:
+                    text = f"The printed adjoint fails for these very arguments: {error}\n{_SENSITIVE}"
+                    raise Error(located(text)) from None
+            return _difference(team, jax.tree.leaves(got), expected, epsilon)
+
+        if (found := difference()) and "Nearby" in module:
+            module["Nearby"].settled = lambda nearby: nearby
+            found = difference()
+        if found:
+            raise Error(located(f"The printed adjoint differs from mpiad.grad by {found:.3g}.\n{_SENSITIVE}"))
+
+
+def _difference(team: Team, got: list[Any], expected: list[Any], epsilon: float) -> float:
+    """The largest, or zero if rounding explains it."""
     pairs = [(np.asarray(ours), np.asarray(theirs)) for ours, theirs in zip(got, expected, strict=True)]
     with np.errstate(all="ignore"):
         differences = [np.where(np.isnan(a) & np.isfinite(b), np.inf, a - b) for a, b in pairs]
         sizes = [[np.nanmax(np.abs(x), initial=0) for x in (d, b)] for d, (_, b) in zip(differences, pairs)]
     reports = team.gather((np.max(sizes, axis=0), epsilon))
     (difference, scale), epsilon = np.max([size for size, _ in reports], axis=0), max(eps for _, eps in reports)
-    if difference > epsilon ** (1 / 3) * scale + epsilon**0.5:
-        raise Error(located(f"The printed adjoint differs from mpiad.grad by {difference:.3g}.\n{_SENSITIVE}"))
+    return float(difference) if difference > epsilon ** (1 / 3) * scale + epsilon**0.5 else 0
 
 
 _SENSITIVE = (

@@ -91,6 +91,117 @@ class Decisions:
         agree(self.comm, self.problem)
 
 
+class Nearby:
+    """The sweeps at the arguments and around them. Methods are collective. `argnums` is as for `mpiad.grad`."""
+
+    def __init__(self, sweeps: Any, args: Any, comms: Any, argnums: Any, epsilon: float, replicated: Any = ()) -> None:
+        self.sweeps, self.args, self.comms, self.argnums = sweeps, args, comms, argnums
+        self.epsilon, self.replicated, self.comm = epsilon, replicated, comms[0]
+        self.value, self.first = sweeps(*args, *comms)
+        self.gradient = self.leaves(self.first)
+
+    def result(self) -> tuple[Any, Any]:
+        found = self.mapped(lambda path, x, bar: self.gradient[path].astype(bar.dtype)[()], self.first)
+        return self.value, tuple(found.values()) if isinstance(self.argnums, tuple) else found[self.argnums]
+
+    def settled(self) -> "Nearby":
+        """At a tie, the sweeps follow a convention. Where both sides agree on another slope, that is the right one."""
+        is_open = {path: np.ones(bar.shape, bool) for path, bar in self.gradient.items()}
+        for step in (self.epsilon**0.57, self.epsilon**0.33):  # The second is for a formula that cancels at the first.
+            one = self.side(step)
+            if one is not None and not self.anywhere(
+                is_open[p] & ~self.is_close(one[p], self.gradient[p]) for p in is_open
+            ):
+                break
+            other = self.side(-step)
+            if (one is None) != (other is None):
+                one, other = (one, self.side(4 * step)) if other is None else (other, self.side(-4 * step))
+            for path, bar in self.gradient.items() if None not in (one, other) else ():
+                mean, agrees = (one[path] + other[path]) / 2, self.is_close(one[path], other[path])
+                stands = self.is_close(one[path] + bar - mean, one[path])
+                is_outside = ~(np.abs(bar - mean) <= 10 * np.abs(one[path] - other[path]))
+                self.gradient[path] = np.where(is_open[path] & (agrees | is_outside) & ~stands, mean, bar)
+                is_open[path] &= ~(agrees | stands)
+            if not self.anywhere(is_open.values()):
+                break
+        return self
+
+    def side(self, step: float) -> Any:
+        """The gradient there. None if a decision goes another way, or the function jumps or has no derivative."""
+        try:
+            value, gradient, changes = self.moved(step)
+        except ValueError as error:
+            if "decides otherwise" not in str(error):
+                raise
+            return None
+        expected = self.comm.allreduce(
+            sum(np.abs(gradient[path] * changes[path]).sum() for path in changes) * abs(step)
+        )
+        jumps = not abs(value - self.value) <= 10 * expected + 100 * self.epsilon * abs(self.value)
+        return None if self.anywhere([jumps]) else gradient
+
+    def moved(self, step: float, has_signs: bool = False) -> tuple[Any, Any, Any]:
+        """The value and the gradient after a step in a fixed direction, and that. Zeros grow and all else shrinks."""
+        changes = {}
+
+        def move(path: str, x: Any, bar: Any) -> Any:
+            x, owner = np.asarray(x, bar.dtype), 0 if path in self.replicated else 1 + self.comm.rank
+            a, b, c = np.random.default_rng([owner, *path.encode()]).uniform(0.5, 1.5, (3, *x.shape))
+            size = np.where(np.isfinite(x) & (x != 0), -x, np.abs(x).max(initial=0, where=np.isfinite(x)) or 1)
+            changes[path] = size * (a + 0.5j * b if x.dtype.kind == "c" else a) * np.where(has_signs & (c < 1), -1, 1)
+            return (x + step * changes[path]).astype(x.dtype)
+
+        args = dict(enumerate(self.args)) | self.mapped(move, self.first)
+        value, gradient = self.sweeps(*args.values(), *self.comms)
+        return value, self.leaves(gradient), changes
+
+    def mapped(self, function: Any, gradient: Any) -> dict[int, Any]:
+        """By position, the arguments with `function(path, x, x_bar)` for each leaf."""
+
+        def walk(path: str, x: Any, bar: Any) -> Any:
+            if isinstance(bar, dict):
+                return {key: walk(f"{path}[{key!r}]", x[key], bar[key]) for key in bar}
+            if isinstance(bar, list | tuple):
+                return type(bar)(walk(f"{path}[{n}]", x[n], part) for n, part in enumerate(bar))
+            return None if bar is None else function(path, x, np.asarray(bar))
+
+        pairs = zip(self.argnums, gradient) if isinstance(self.argnums, tuple) else [(self.argnums, gradient)]
+        return {n: walk(f"[{n}]", self.args[n], bar) for n, bar in pairs}
+
+    def leaves(self, gradient: Any) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        self.mapped(lambda path, x, bar: found.setdefault(path, bar), gradient)
+        return found
+
+    def is_close(self, a: Any, b: Any) -> Any:
+        return np.abs(a - b) <= min(0.1, 10 * self.epsilon**0.4) * np.abs(b).max(initial=0, where=np.isfinite(b))
+
+    def anywhere(self, flags: Any) -> bool:
+        return bool(self.comm.allreduce(any(map(np.any, flags)), MPI.LOR))
+
+
+def without_shortcut(nearby: Nearby, line: str) -> tuple[Any, Any]:
+    """The result, unless central differences with two steps agree that its gradient is off."""
+    comm, found = nearby.comm, {}
+    for step in (1e-3, 1e-2, 1e-4):
+        (ahead, _, changes), (behind, _, _) = nearby.moved(step, has_signs=True), nearby.moved(-step, has_signs=True)
+        found[step], bend = (ahead - behind) / (2 * step), abs(ahead - 2 * nearby.value + behind) / step
+        if step == 1e-3:
+            own = [path for path in changes if comm.rank == 0 or path not in nearby.replicated]
+            terms = np.concatenate([[], *(np.real(nearby.gradient[path] * changes[path]).ravel() for path in own)])
+            slope, squares = comm.allreduce(np.array([terms.sum(), terms @ terms]))
+            bound = max(1e-4, 10 * nearby.epsilon**0.5) * squares**0.5 + 1e-3 * bend
+            if not nearby.anywhere([abs(found[step] - slope) > bound]):
+                return nearby.result()
+    doubts = [(found[short], abs(found[long] - found[short])) for short, long in ((1e-4, 1e-3), (1e-3, 1e-2))]
+    if nearby.anywhere(abs(d - slope) > bound + bend + 3 * doubt and doubt <= 0.1 * abs(d) for d, doubt in doubts):
+        raise ValueError(
+            f"The gradient differs from central differences. A test such as that at {line} skips work at these very "
+            "arguments, or ends a solver before its derivative has converged. Start from other arguments."
+        )
+    return nearby.result()
+
+
 def saved(rank: int) -> dict[str, Any]:
     """The rank's large constants, from the file beside this one."""
     path = Path(__file__).with_suffix(".npz")

@@ -1,0 +1,55 @@
+"""Whether a printed adjoint has to look around its arguments, and the call of `support` that does so."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mpiad import compat, transform
+from mpiad.emit import parameters
+from mpiad.emit.parameters import Parameter
+from mpiad.gradient.evaluation import Evaluation
+from mpiad.transform import Care
+
+
+class Doubts(NamedTuple):
+    """They are the same on all ranks."""
+
+    has_kinks: bool
+    shortcut: str  # The line of a traced decision that may skip work, if there is one.
+    epsilon: float
+    replicated: list[str]  # The paths of such leaves, as `Nearby` spells them.
+
+    def call(self, names: Sequence[str], returned: int | Sequence[int]) -> str:
+        """What `value_and_grad` returns."""
+        if not (self.has_kinks or self.shortcut):
+            return f"sweeps({', '.join([*names, '*comms'])})"
+        positions = returned if isinstance(returned, int) else tuple(returned)
+        shared = f", replicated={self.replicated}" * bool(self.replicated)
+        nearby = f"Nearby(sweeps, [{', '.join(names)}], comms, {positions}, {self.epsilon:.2g}{shared})"
+        result = f"{nearby}.settled()" if self.has_kinks else nearby
+        return f"without_shortcut({result}, {self.shortcut!r})" if self.shortcut else f"{result}.result()"
+
+
+def doubts_of(evaluation: Evaluation, program: compat.Program, given: Sequence[Parameter]) -> Doubts:
+    """Collective."""
+    team, is_replicated = evaluation.team, evaluation.invocation.is_replicated
+    with team.together(), evaluation.captured.semantics():
+        has_kinks = _has_kinks(program, len(evaluation.captured.outputs))
+    replicated = [
+        f"[{position}]{path}".replace('"', "'")
+        for position, parameter in enumerate(given)
+        for number, (path, _) in zip(parameter.leaves, parameters.paths(parameter.example))
+        if parameter.role == "differentiated" and is_replicated[number]
+    ]
+    shortcut = str(evaluation.shortcut or "")
+    return Doubts(bool(np.any(team.gather(has_kinks))), shortcut, evaluation.epsilon, replicated)
+
+
+def _has_kinks(program: compat.Program, outputs: int) -> bool:
+    """Or roots. The comparisons of a recording's guards do not count."""
+    needed, _ = compat.trace(
+        lambda *args: compat.run(program, *args)[:outputs], *map(compat.shape_of, program.in_avals)
+    )
+    needed, _ = compat.without_dead_code(needed)
+    return any(transform.treated(needed, care) is not needed for care in (Care.WATCHFUL, Care.PINNED))
