@@ -58,13 +58,42 @@ def run(tmp_path):
             """,
             r"rank 0, job.py:8: recv\(\) .*rank 1 has finished",
         ),
+        (
+            """
+            mpiad.runtime.watchdog.PATIENCE_SECONDS = 3
+            for _ in range(2):
+                try: mpiad.grad(lambda x: comm.allreduce(x * (1 // (1 - rank))))(1.0)
+                except ZeroDivisionError: pass
+            """,
+            r"rank 0, job.py:10: allreduce\(\) .*rank 1 has raised ZeroDivisionError.*raise it on all ranks",
+        ),
     ],
-    ids=["in_a_recording", "beside_compiled_code", "exit", "in_a_handler", "in_an_unread_result", "killed", "caught"],
+    ids=[
+        "in_a_recording",
+        "beside_compiled_code",
+        "exit",
+        "in_a_handler",
+        "in_an_unread_result",
+        "killed",
+        "caught",
+        "goes_on",
+    ],
 )
 def test_an_error_on_one_rank_ends_the_job(run, body, pattern):
     status, output = run(2, body)
     assert status != 0
     assert re.search(pattern, output), output
+
+
+def test_an_exception_that_all_ranks_catch_does_not_end_a_later_wait(run):
+    body = """
+        mpiad.runtime.watchdog.PATIENCE_SECONDS = 0.5
+        try: mpiad.grad(lambda x: 1 // 0 if rank else time.sleep(3))(1.0)
+        except (ZeroDivisionError, mpiad.Error): pass
+        print(f"<{mpiad.grad(lambda x: time.sleep(2 * rank) or comm.allreduce(x * x))(1.0 + rank)}>")
+        """
+    status, output = run(2, body)
+    assert status == 0 and "<2.0>" in output and "<4.0>" in output, output
 
 
 def test_long_waits_name_their_calls_and_a_timeout_ends_them(run):

@@ -1,9 +1,16 @@
-"""Whether a rank that this one waits for has finished. native/departures.h has the protocol."""
+"""Whether a rank that this one waits for has finished, or has left the function by an exception.
+
+native/departures.h has the protocol for the first.
+"""
 
 import functools
+import threading
 from collections.abc import Sequence
 
 from mpiad.runtime import backend, native
+from mpiad.runtime.mpi import MPI
+
+_LONGEST_NOTICE = 200  # Characters. A message this short is sent at once.
 
 
 class Company:
@@ -28,6 +35,37 @@ class Company:
     @functools.cached_property
     def _number(self) -> int:
         return int(native.library().mpiad_group(*native.integers(self._members)))
+
+
+class Notices:
+    """From a rank that has raised an exception, to those that have not come to the vote on it."""
+
+    def __init__(self, comm: MPI.Intracomm, members: Sequence[int]) -> None:
+        """Collective, as is `free`. A model of MPI finds a wait that cannot end by itself."""
+        self.votes = 0  # That this rank has posted.
+        self._comm = MPI.COMM_NULL if backend.model else comm.Dup()
+        self._members, self._lock = members, threading.Lock()
+        self._sent: list[MPI.Request] = []
+        self._latest = 0, ""
+
+    def post(self, error: BaseException | None) -> None:
+        if self._comm:
+            rank, others = self._comm.rank, range(self._comm.size)
+            notice = self.votes, f"rank {self._members[rank]} has raised {error!r}"[:_LONGEST_NOTICE]
+            self._sent = [request for request in self._sent if not request.Test()]
+            self._sent += [self._comm.isend(notice, other) for other in others if other != rank]
+
+    def current(self) -> str:
+        """One about the vote that this rank has yet to come to, if any has arrived. Any thread may ask."""
+        with self._lock:
+            while self._comm and (message := self._comm.improbe()):
+                self._latest = max(self._latest, message.recv())
+        return self._latest[1] if self._latest[0] > self.votes else ""
+
+    def free(self) -> None:
+        if self._comm:
+            self.current()
+            self._comm.Free()
 
 
 def _rank(answer: int) -> int | None:

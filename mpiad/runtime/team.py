@@ -12,8 +12,8 @@ from mpi4py.run import set_abort_status
 
 from mpiad.errors import Error, located
 from mpiad.rules import Communicator
-from mpiad.runtime import communicators, failure, startup, waiting
-from mpiad.runtime.departures import Company
+from mpiad.runtime import backend, communicators, failure, startup, waiting
+from mpiad.runtime.departures import Company, Notices
 from mpiad.runtime.mpi import MPI
 
 T = TypeVar("T")
@@ -43,6 +43,9 @@ class Team:
         self._private: dict[Label, MPI.Intracomm] = {}
         self._labels: dict[Communicator, Label] = {}
         self._unanswered: list[tuple[MPI.Request, np.ndarray]] = []
+        self.notices = Notices(self.comm, self.members)
+        if not backend.model:  # mpi4py's first reduction of objects blocks all threads, and the watchdog too.
+            MPI.Intracomm(comm).allreduce(0)
 
     @staticmethod
     def of(comm: MPI.Comm | None) -> "Team":
@@ -67,6 +70,7 @@ class Team:
         return self._members.issuperset(members)
 
     def free(self) -> None:
+        self.notices.free()
         for comm in (*self._private.values(), self.comm):
             comm.Free()
 
@@ -99,16 +103,19 @@ class Team:
         while self._unanswered:
             waiting.wait(self._unanswered.pop()[0], _WHAT, self.company.absentee)
         request = self.comm.Iallreduce(MPI.IN_PLACE, vote, MPI.MIN)
+        self.notices.votes += 1
         if not waits:
             self.company.enter()
             if not waiting.completes(request, _GRACE_SECONDS):
                 self._unanswered.append((request, vote))
+                self.notices.post(error)
                 if isinstance(error, SystemExit):
                     set_abort_status(1)
             return
         self._wait(request)
         culprit = int(vote[0]) % self.size
         if vote[0] < explained:
+            self.notices.current()
             raise error or Error(located(f"Rank {self.members[culprit]} raised an exception. See its traceback."))
         if vote[0] < fine:
             first = self.comm.bcast(error, culprit)

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from mpiad.runtime import backend, failure, native, waiting
-from mpiad.runtime.departures import Company
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.team import Team
 
@@ -18,12 +17,15 @@ T = TypeVar("T")
 
 _TICK_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 2.0
+PATIENCE_SECONDS = 20.0  # Once a rank has raised an exception. The wait may be for another that is merely slow.
+
+_RAISE_TOGETHER = "To catch an exception and go on, raise it on all ranks, for example after an allreduce of a flag."
 
 
 class _Wait(NamedTuple):
     since: float
     interrupts: int  # How many there had been by then.
-    company: Company  # None of them can finish before the function has returned on all.
+    team: Team  # None of its ranks can finish before the function has returned on all.
     describe: Callable[..., str]
     args: tuple[Any, ...]
 
@@ -37,7 +39,7 @@ def watched(function: Callable[..., T], describe: Callable[..., str], *args: Any
     if backend.model:
         return function(*args)
     _start()
-    _wait = time.monotonic(), native.interrupts(), Team.running().company, describe, args
+    _wait = time.monotonic(), native.interrupts(), Team.running(), describe, args
     try:
         return function(*args)
     finally:
@@ -62,7 +64,7 @@ class Streak:
             self._since, self._reviewed, self._is_reported = now, now, False
         self._last = now
         if now - self._reviewed > waiting.ASK_EVERY_SECONDS:
-            self._reviewed, wait = now, _Wait(self._since, 0, Team.running().company, describe, args)
+            self._reviewed, wait = now, _Wait(self._since, 0, Team.running(), describe, args)
             _end_job_if_left_alone(wait)
             if now - self._since > waiting.REPORT_AFTER_SECONDS and not self._is_reported:
                 self._is_reported = True
@@ -106,8 +108,10 @@ class _Watchdog:
 
 
 def _end_job_if_left_alone(wait: _Wait) -> None:
-    if (rank := wait.company.absentee(all_needed=True)) is not None:
+    if (rank := wait.team.company.absentee(all_needed=True)) is not None:
         _end_job(wait, f"rank {rank} has finished, though the function has not returned on all ranks.", 1)
+    if (notice := wait.team.notices.current()) and time.monotonic() - wait.since > PATIENCE_SECONDS:
+        _end_job(wait, f"{notice}, and has left the function. {_RAISE_TOGETHER}", 1)
 
 
 def _say(wait: _Wait, text: str) -> None:
