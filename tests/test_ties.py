@@ -380,6 +380,19 @@ def by_branches(x):
     return total + x[1]
 
 
+def by_rolling(x):
+    both = np.roll(x, -np.argmax(x[:2])) + np.roll(x, -np.argmin(x[:2]))
+    return both[0]
+
+
+def by_masks(x):
+    return np.sum(x * (np.arange(4) == x[:2].argmax())) + np.sum(x * (np.arange(4) == x[:2].argmin()))
+
+
+def by_selecting(x):
+    return np.where(x[:2].argmax(), x[1], x[0]) + np.where(x[:2].argmin() == 1, x[1], x[0])
+
+
 def left_by_an_exception(x):
     try:
         if x[0] == 0:
@@ -424,9 +437,9 @@ SHORTCUTS = {
     "argmax as an argument": by_arguments,
     "argmax in an object": by_an_object_and_a_message,
     "argmax in a branch": by_branches,
-    "argmax for a roll": lambda x: np.roll(x, -np.argmax(x[:2]))[0] + np.roll(x, -np.argmin(x[:2]))[0],
-    "argmax as a mask": lambda x: x @ (np.arange(4) == x[:2].argmax()) + np.sum(x * (np.arange(4) == x[:2].argmin())),
-    "argmax for where": lambda x: np.where(x[:2].argmax(), x[1], x[0]) + np.where(x[:2].argmin() == 1, x[1], x[0]),
+    "argmax for a roll": by_rolling,
+    "argmax as a mask": by_masks,
+    "argmax for where": by_selecting,
     "argmax by rows": lambda x: np.sum(x[(rows := x.reshape(2, 2)).argmax(1)] + x[np.argmin(rows.T, axis=0)]),
     "argsort both ways": lambda x: np.sum(x[np.argsort(x)[:2]] + x[np.argsort(-x)[:2]]),
     "argmax and max": lambda x: x[::-1][np.argmax(x[::-1])] - np.max(x),

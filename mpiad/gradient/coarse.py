@@ -41,7 +41,8 @@ def settled(
             are_off = [_is_off(here, np.array(around), epsilon) for here, *around in zip(found, *samples)]
             if not is_patched and not any(team.gather(any(map(np.any, are_off)))):
                 break
-        found = [np.where(is_off, (a + b) / 2, here) for is_off, here, a, b in zip(are_off, found, *samples[:2])]
+        with np.errstate(all="ignore"):
+            found = [np.where(is_off, (a + b) / 2, here) for is_off, here, a, b in zip(are_off, found, *samples[:2])]
     if is_patched:
         with team.together():
             found = [_among(here, np.array(around)) for here, *around in zip(found, *samples)]

@@ -19,6 +19,7 @@ from mpiad.runtime.team import Team
 from mpiad.transform.widening import wide_dtype
 
 _SINGLE = float(np.finfo(np.float32).eps)
+_WIDENED = 1e-5  # An epsilon by which a few percent pass, which is about all that half precision can tell.
 _SKIPS = (
     "The derivative of the path that ran is {:.1e} off, relative to differences. This is the function's first loop or\n"
     "choice that tests active data. Such a test may skip work at zeros, or end a solver whose result has converged\n"
@@ -76,5 +77,5 @@ def settled(
 def check_shortcut(team: Team, site: Site, claim: Claim, epsilon: float) -> None:
     """For a program that has one of the decisions in `transform/shortcuts.py`."""
     with np.errstate(all="ignore"):
-        if error := claim.error(team, min(epsilon, _SINGLE), is_at_a_kink=False, may_jump=True):
+        if error := claim.error(team, _WIDENED if is_widened(epsilon) else epsilon, is_at_a_kink=False, may_jump=True):
             raise Error(located(_SKIPS.format(error), site))

@@ -195,7 +195,7 @@ def _call_foreign(session: Session, call: Call, package: str) -> Any:
         result, causes = _follow_suspect(session, call, what, suspected), []
     else:
         what += _KEPT if suspected and not causes else ""
-        before = snapshots(kept.passive(session)) if suspected and is_own else []
+        before = snapshots(kept.passive(session)) if suspected else []
         is_parser = package == "configparser"
         result = follow(session, call, what, call.things, extra + suspected, read=read, is_parser=is_parser)
         for array in changed(before):
@@ -217,12 +217,13 @@ def _is_a_keeper(package: str) -> bool:
 
 def _follow_suspect(session: Session, call: Call, what: str, suspected: list[Value]) -> Any:
     """Of its arguments, only those that it changes are lost, and blank ones, which may be there to take a result."""
-    before = snapshots(arrays_among(call.things))
+    kept, given = session.kept(Kept), snapshots(arrays_among(call.things))
+    others = snapshots(filter(newness(array for array, _ in given), kept.passive(session)))
     result = follow(session, call, f"{what}{_KEPT}.{_KEPT_FIX}", extra=suspected)
-    written = [*changed(before), *(array for array, _ in before if _is_blank(session, array))]
+    written = [*changed(given + others), *(array for array, _ in given if _is_blank(session, array))]
     for array in written:
         session.lose(array, suspected, _MAY_HAVE_WRITTEN.format(what + _KEPT))
-    session.kept(Kept).suspected.update(session.causes([result, *written]))
+    kept.suspected.update(session.causes([result, *written]))
     return result
 
 
