@@ -21,8 +21,8 @@ _programs: OrderedDict[Hashable, "Compiled"] = OrderedDict()
 class Compiled:
     """Nothing here is collective: one rank may have to compile where the others do not."""
 
-    def __init__(self, program: compat.Program) -> None:
-        self.program = program
+    def __init__(self, program: compat.Program, is_traced: bool) -> None:
+        self.program, self._is_traced = program, is_traced
         self.comms = transform.communicators(program)
         self.epsilon = transform.coarsest_epsilon(program)
         self.reports = any(map(transform.is_a_report, transform.equations(program)))
@@ -33,7 +33,7 @@ class Compiled:
         assert isinstance(captured.program, Whole)
         key, stage = captured.program
         programs = backend.model.programs() if backend.model else _programs
-        return remembered(programs, key, lambda: Compiled(stage()))
+        return remembered(programs, key, lambda: Compiled(stage(), not captured.is_recorded))
 
     def sharing(self, local_inputs: Sequence[bool], members: tuple[int, ...]) -> list[transform.Sharing]:
         key = "sharing", tuple(local_inputs), members
@@ -69,9 +69,14 @@ class Compiled:
     def second_order(self, wanted: Wanted) -> Callable[..., Any]:
         return self._once(("second order", wanted), lambda: _compile(*self._adjoint(wanted).second_order()))
 
+    def treated(self, care: transform.Care, active: Sequence[bool]) -> compat.Program:
+        """At moved arguments, a traced program runs in single precision at least."""
+        program = transform.treated(self.program, care)
+        return transform.widened(program, active) if self._is_traced and care is transform.Care.PINNED else program
+
     def _adjoint(self, wanted: Wanted) -> transform.Adjoint:
         others = [False] * (len(self.program.out_avals) - len(wanted.seeded))
-        program = transform.treated(self.program, wanted.care)
+        program = self.treated(wanted.care, wanted.active)
         return transform.Adjoint(program, wanted.active, [*wanted.seeded, *others], wanted.care, wanted.budget)
 
     def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpiad.errors import Error, Site, located
-from mpiad.gradient import agreement, audit, coarse, convergence, objective, ties, traced
+from mpiad.gradient import agreement, audit, convergence, objective, ties, traced
 from mpiad.gradient.arguments import Invocation, Objective, like, refuse_transformations
 from mpiad.gradient.capture import Captured, capture, private_twins
 from mpiad.gradient.compiled import Compiled
@@ -129,7 +129,7 @@ class Evaluation:
         """The program's results, and the cotangents of its active inputs."""
         if not self.captured.is_recorded:
             results, reverse = self._sweep(inputs, care, seeded)
-            return results, reverse(bars)
+            return results, reverse(self.taken(bars, care))
         # The ranks have matched a recording's messages already, so both sweeps can be one executable.
         with self.team.together(), self.captured.semantics():
             gradient = self.compiled.joined(self.wanted(seeded, care))
@@ -155,7 +155,7 @@ class Evaluation:
         """The derivative, from a `first` one that was taken with `self.care`, for `given` tangents or cotangents."""
         captured = self.captured
         is_unsettled = audit.is_unsettled(self.team, [*(captured.real or first.outputs), *given], first.arrays)
-        is_unsettled |= bool(self.shortcut) and coarse.applies(self.epsilon)  # Differences could not check it.
+        is_unsettled |= bool(self.shortcut) and traced.is_widened(self.epsilon)
         if not is_unsettled and not captured.side.redecides:
             return first.arrays
         if captured.is_replayed and captured.real is None and not captured.meets_kinks:
@@ -168,7 +168,9 @@ class Evaluation:
             def pinned(leaves: list[Any]) -> Derivative:
                 return compute(self._inputs_with(leaves), Care.PINNED)
 
-            return traced.settled(self.team, self._near(), first, pinned, self.epsilon, is_of_inputs)
+            return traced.settled(
+                self.team, self._near(), first, pinned, self.epsilon, bool(self.shortcut), is_of_inputs
+            )
         if captured.side.needed_at:
             raise Error(located(ties.BREAKS, captured.side.needed_at))
         self.care = Care.GUARDED
@@ -205,8 +207,8 @@ class Evaluation:
 
     def check_shortcut(self, seeded: list[bool], claim: Callable[[Neighbourhood, Values], Claim]) -> None:
         """Against differences of the seeded outputs, if a traced program has a decision that may have skipped work."""
-        if self.shortcut and not coarse.applies(self.epsilon):
-            care = Care.PINNED if Compiled.of(self.captured).reports else self.care
+        if self.shortcut:
+            care = Care.PINNED if Compiled.of(self.captured).reports or traced.is_widened(self.epsilon) else self.care
 
             def outputs(leaves: list[Any]) -> list[Any]:
                 return list(compress(self._sweep(self._inputs_with(leaves), care, seeded)[0], seeded))
@@ -215,7 +217,12 @@ class Evaluation:
 
     def _near(self) -> Neighbourhood:
         invocation = self.invocation
-        return Neighbourhood(self.team, invocation.leaves, invocation.names, invocation.is_replicated)
+        return Neighbourhood(self.team, traced.wide(invocation.leaves), invocation.names, invocation.is_replicated)
+
+    def taken(self, seeds: list[Any], care: Care) -> list[Any]:
+        """Tangents or cotangents, as the program with this care takes them."""
+        is_wide = care is Care.PINNED and not self.captured.is_recorded and traced.is_widened(self.epsilon)
+        return traced.wide(seeds) if is_wide else seeds
 
     def _inputs_with(self, leaves: list[Any]) -> list[Any]:
         return [*map(jnp.asarray, leaves), *self.captured.inputs[len(leaves) :]]
@@ -258,11 +265,10 @@ class Evaluation:
         with suppress(audit.NotANumber) if is_a_check else nullcontext():
             cotangents = self.settled(first, bars, compute)
         if not captured.is_recorded:
+            here = None if traced.is_widened(self.epsilon) else first.outputs
             self.check_shortcut(
                 seeded,
-                lambda near, outputs: Claim.of_gradient(
-                    team, near, self._summed(cotangents), outputs, bars, first.outputs
-                ),
+                lambda near, outputs: Claim.of_gradient(team, near, self._summed(cotangents), outputs, bars, here),
             )
             return cotangents
         gradients = [np.array(cotangent) for cotangent in cotangents[:count]]
@@ -325,7 +331,7 @@ class Evaluation:
         finished, self.unsummed = [], self.unsummed or list(gradients)
         for leaf, gradient in zip(self.invocation.leaves, self._summed(gradients)):
             if not self.captured.is_recorded:
-                finished.append(jnp.asarray(gradient))
+                finished.append(jnp.asarray(gradient, jnp.result_type(leaf)))
             else:
                 finished.append(gradient if isinstance(leaf, np.ndarray) else gradient[()])
         return finished

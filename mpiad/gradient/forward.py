@@ -31,9 +31,9 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
             compiled, wanted = evaluation.compiled, evaluation.wanted(seeded, care)
             forward = compiled.forward(wanted) if isinstance(compiled, Compiled) else compiled.tangent(wanted)
             assert forward, "a call with no forward mode is refused as it is recorded"
-        tape = evaluation.new_tape()
+        tape, zeros = evaluation.new_tape(), list(map(np.zeros_like, _lost(evaluation)))
         with captured.semantics():
-            results, result_dots = tape.run(forward, inputs, dots + list(map(np.zeros_like, _lost(evaluation))))
+            results, result_dots = tape.run(forward, inputs, evaluation.taken(dots, care) + zeros)
         if not captured.is_recorded:
             tape.compare()
         return results, result_dots
@@ -52,6 +52,7 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
             dots, result_dots, lambda at: list(compress(outputs_at(at), seeded)), evaluation.has_moved
         )
     evaluation.check_shortcut(seeded, lambda near, outputs: Claim.of_tangents(team, near, dots, outputs, result_dots))
+    result_dots = [dot.astype(old.dtype, copy=False) for dot, old in zip(result_dots, first.arrays)]
     outputs, remaining = captured.real or captured.as_returned(results), iter(result_dots)
     zeros = (np if captured.is_recorded else jnp).zeros_like
     leaves = [next(remaining) if seed else zeros(output) for output, seed in zip(outputs, seeded)]
@@ -71,7 +72,9 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
             with team.together(), captured.semantics():
                 product = Compiled.of(captured).second_order(evaluation.wanted(seeded, care))
             with captured.semantics():
-                return list(evaluation.new_tape().run(product, inputs, bars, dots))
+                return list(
+                    evaluation.new_tape().run(product, inputs, *(evaluation.taken(x, care) for x in (bars, dots)))
+                )
 
         def compute(inputs: list[Any], care: Care) -> Derivative:
             results, _ = evaluation.both_sweeps(inputs, care, seeded, bars)

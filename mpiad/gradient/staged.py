@@ -87,7 +87,7 @@ def value_and_grad(
         tape, parts = callback(begin, site, [INTEGER] * 2, inputs)
         results, kept = sweep(tape, list(inputs))
         callback(turn, site, [], [tape, *results[:is_counted]])
-        weight = jnp.where(parts > 0, 1 / jnp.maximum(parts, 1).astype(dtype), 0)
+        weight = jnp.where(parts > 0, 1 / jnp.maximum(parts, 1).astype(results[0].dtype if is_seeded else dtype), 0)
         gradients = reverse(tape, kept, [jnp.broadcast_to(weight, results[0].shape)] if is_seeded else [])
 
         def total(x: jax.Array, wide: Any) -> jax.Array:
@@ -111,7 +111,7 @@ def value_and_grad(
             functools.partial(
                 one_pass, transform.Adjoint(program, active, seeded, care, budget).split(), inputs[count:]
             )
-            for program, care in _programs(compiled)
+            for program, care in _programs(compiled, active)
         ]
         subject = Subject(
             everyones_team, site, names, invocation.is_replicated, compiled.epsilon, compiled.first_shortcut(count)
@@ -128,10 +128,10 @@ def value_and_grad(
     return value, captured.aux(outputs), jax.tree.unflatten(invocation.structure, gradients)
 
 
-def _programs(compiled: Compiled) -> list[tuple[compat.Program, Care]]:
+def _programs(compiled: Compiled, active: Sequence[bool]) -> list[tuple[compat.Program, Care]]:
     """For the first pass and for any other. Without kinks, roots and prints, one serves both."""
     cares = (Care.WATCHFUL, Care.PINNED) if can_move() else ()
-    programs = [(transform.treated(compiled.program, care), care) for care in cares]
+    programs = [(compiled.treated(care, active), care) for care in cares]
     is_plain = all(program is compiled.program for program, _ in programs)
     return [(compiled.program, Care.PLAIN)] if is_plain else programs
 

@@ -21,6 +21,7 @@ from mpiad.recorder.aliases import Aliases
 from mpiad.recorder.blocks import make_block
 from mpiad.recorder.cutting import cut
 from mpiad.recorder.decisions.probe import Doubts, Probe
+from mpiad.recorder.keepers import Kept
 from mpiad.recorder.mpi.linking import link
 from mpiad.recorder.operations import numpy_semantics
 from mpiad.recorder.outside import Witness
@@ -128,6 +129,7 @@ class Recorder:
         entry, site = entry_of(fn), user_site()
         passed = (*args, *kwargs.values())
         self._session.roots = [fn, *(x for x in passed if type(x) is not np.ndarray or not self._session.touches(x))]
+        self._session.kept(Kept).begin(self._session, entry)
         with self.watching(entry) as swap:
             if type(entry) is FunctionType and swap.is_users(entry) and not swap.adopt(entry):
                 raise Error(located(sources.no_source(entry)))

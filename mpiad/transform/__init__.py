@@ -12,6 +12,7 @@ from mpiad.transform.plan import Care
 from mpiad.transform.sharing import Sharing, connects, shared_by_both, sharing, sharing_of_inputs
 from mpiad.transform.shortcuts import first_shortcut
 from mpiad.transform.tail import Tail, describe, tails
+from mpiad.transform.widening import widened
 
 __all__ = [
     "Adjoint",
@@ -37,5 +38,6 @@ __all__ = [
     "too_large",
     "treated",
     "useful_inputs",
+    "widened",
     "work",
 ]

@@ -6,7 +6,6 @@ Most comparisons cost one test here and leave nothing. Two kinds are kept:
 - A `Test` is one of the comparisons that end a loop or steer a search. All of a line's tests are kept, as a series.
 """
 
-import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -19,7 +18,7 @@ import numpy as np
 from mpiad.errors import Site
 from mpiad.recorder import sources
 from mpiad.recorder.decisions.masks import Masks, Uses
-from mpiad.recorder.decisions.statements import Role, makes_an_index, role_of
+from mpiad.recorder.decisions.statements import Role, role_of
 from mpiad.recorder.stretches import DOUBLE, Stretch
 from mpiad.recorder.tape import Op, Tape, Value
 
@@ -65,7 +64,6 @@ class Decisions:
         self.series: dict[tuple[Site, Role], list[Test]] = {}
         self.masks = Masks(tape, may_redecide)
         self._tape, self._count = tape, 0
-        self.makes_an_index = functools.cache(makes_an_index)
         self._roles: dict[int | Site, Role | None] = {}
 
     def numbers(self, name: str, a: Any, b: Any, outcome: Any, site: int, source: Callable[[Any], Source]) -> None:
