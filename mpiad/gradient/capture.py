@@ -239,8 +239,9 @@ def trace(invocation: Invocation, keeps_numbers: bool = False) -> Captured:
         leaves = [next(computed) if traced else leaf for traced, leaf in zip(is_traced, aux_leaves)]
         return jax.tree.unflatten(aux_structure, leaves)
 
+    key = transform.fingerprint(program), count, jax.enable_x64.value
     return Captured(
-        program=Chain.of(Staged.of((transform.fingerprint(program), count, jax.enable_x64.value), lambda: program)),
+        program=Chain.of(Staged.of(key, lambda: program, is_traced=True)),
         inputs=[*invocation.leaves, *closed.consts],
         losses=[None] * (count + len(closed.consts)),
         outputs=outputs,

@@ -20,7 +20,7 @@ from mpiad.gradient.capture import private_twins, trace
 from mpiad.gradient.embedding import INTEGER, callback, collective_step
 from mpiad.gradient.limit import can_move
 from mpiad.gradient.review import Subject, reviewed
-from mpiad.pieces import Chain
+from mpiad.pieces import Chain, Staged
 from mpiad.runtime import communicators
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.tape import Tape
@@ -88,7 +88,7 @@ def value_and_grad(
         tape, parts = callback(begin, site, [INTEGER] * 2, inputs)
         results, kept = sweep(tape, list(inputs))
         callback(turn, site, [], [tape, *results[:is_counted]])
-        weight = jnp.where(parts > 0, 1 / jnp.maximum(parts, 1).astype(dtype), 0)
+        weight = jnp.where(parts > 0, 1 / jnp.maximum(parts, 1).astype(results[0].dtype if is_seeded else dtype), 0)
         gradients = reverse(tape, kept, [jnp.broadcast_to(weight, results[0].shape)] if is_seeded else [])
 
         def total(x: jax.Array, wide: Any) -> jax.Array:
@@ -112,7 +112,7 @@ def value_and_grad(
             functools.partial(
                 one_pass, transform.Adjoint(program, active, seeded, care, budget).split(), inputs[count:]
             )
-            for program, care in _programs(jaxpr)
+            for program, care in _programs(chain.staged, active)
         ]
         subject = Subject(
             everyones_team, site, names, invocation.is_replicated, chain.epsilon, chain.staged.shortcut(count)
@@ -129,12 +129,12 @@ def value_and_grad(
     return value, captured.aux(outputs), jax.tree.unflatten(invocation.structure, gradients)
 
 
-def _programs(jaxpr: compat.Program) -> list[tuple[compat.Program, Care]]:
+def _programs(staged: Staged, active: Sequence[bool]) -> list[tuple[compat.Program, Care]]:
     """For the first pass and for any other. Without kinks, roots and prints, one serves both."""
     cares = (Care.WATCHFUL, Care.PINNED) if can_move() else ()
-    programs = [(transform.treated(jaxpr, care), care) for care in cares]
-    is_plain = all(program is jaxpr for program, _ in programs)
-    return [(jaxpr, Care.PLAIN)] if is_plain else programs
+    programs = [(staged.treated(care, active), care) for care in cares]
+    is_plain = all(program is staged.program for program, _ in programs)
+    return [(staged.program, Care.PLAIN)] if is_plain else programs
 
 
 def choose(

@@ -35,16 +35,22 @@ def _once(method: F) -> F:
 
 
 class Staged(Piece):
-    def __init__(self, program: compat.Program) -> None:
-        self.program = program
+    def __init__(self, program: compat.Program, is_traced: bool = False) -> None:
+        self.program, self._is_traced = program, is_traced
         self.comms = transform.communicators(program)
         self.epsilon = transform.coarsest_epsilon(program)
         self._answers: dict[Hashable, Any] = {}
 
     @staticmethod
-    def of(key: Hashable, stage: Callable[[], compat.Program]) -> "Staged":
+    def of(key: Hashable, stage: Callable[[], compat.Program], is_traced: bool = False) -> "Staged":
         """A whole program. It is kept for as long as calls keep producing its key."""
-        return remembered(backend.model.programs() if backend.model else _programs, key, lambda: Staged(stage()))
+        programs = backend.model.programs() if backend.model else _programs
+        return remembered(programs, key, lambda: Staged(stage(), is_traced))
+
+    def treated(self, care: Care, active: Sequence[bool]) -> compat.Program:
+        """At moved arguments, a traced program runs in single precision at least."""
+        program = transform.treated(self.program, care)
+        return transform.widened(program, active) if self._is_traced and care is Care.PINNED else program
 
     @_once
     def useful(self, seeded: Flags) -> Flags:
@@ -116,7 +122,7 @@ class Staged(Piece):
 
     def _adjoint(self, active: Flags, seeded: Flags, care: Care, budget: float = math.inf) -> transform.Adjoint:
         others = [False] * (len(self.program.out_avals) - len(seeded))
-        return transform.Adjoint(transform.treated(self.program, care), active, [*seeded, *others], care, budget)
+        return transform.Adjoint(self.treated(care, active), active, [*seeded, *others], care, budget)
 
 
 def remembered(kept: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
