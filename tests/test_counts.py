@@ -97,7 +97,7 @@ def test_later_recordings_neither_collect_nor_walk_the_whole_heap(monkeypatch):
         for _ in range(2):
             record(stencil, u, 1000)
     assert not started
-    assert () not in generations
+    assert (None,) not in generations
 
 
 @pytest.mark.parametrize("generation", [0, 1, 2])
@@ -154,4 +154,4 @@ def test_collections_between_recordings_bring_on_no_walk_of_the_heap(monkeypatch
     for generation in (1, 2, 1):
         gc.collect(generation)
         record(stencil, u, 1)
-    assert () not in generations
+    assert (None,) not in generations

@@ -2,14 +2,16 @@
 
 import gc
 import signal
+import sys
+import threading
 import weakref
 
 import numpy as np
 import pytest
 
 import mpiad
-from mpiad.recorder import stretches
-from mpiad.runtime.garbage import YOUNG_OBJECTS
+from mpiad.recorder import reach, stretches
+from mpiad.runtime.garbage import YOUNG_OBJECTS, collections_on_request, rare_full_collections
 
 STEPS = 40
 latest = [1.0]  # A number of the stretch that is open.
@@ -111,3 +113,36 @@ def test_a_signal_handler_may_compute(while_a_stretch_closes, is_set_inside):
     finally:
         signal.signal(signal.SIGUSR2, previous)
     assert monitor.calls >= STEPS
+
+
+def test_a_walk_over_the_heap_leaves_another_threads_tuples_alone():
+    errors, is_over, interval = [], threading.Event(), sys.getswitchinterval()
+
+    def build():
+        while not is_over.is_set():
+            try:
+                tuple(number for number in range(3000))
+            except SystemError as error:
+                errors.append(error)
+
+    sys.setswitchinterval(1e-4)
+    (thread := threading.Thread(target=build)).start()
+    try:
+        for _ in range(10):
+            assert reach.instances(Monitor, threading.Thread)[1].count(thread) == 1
+    finally:
+        is_over.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+    assert not errors
+
+
+def test_the_collectors_thresholds_come_back_when_two_threads_calls_overlap():
+    before, first, second = gc.get_threshold(), rare_full_collections(), collections_on_request()
+    first.__enter__()
+    second.__enter__()
+    during = gc.get_threshold()
+    first.__exit__(None, None, None)
+    meanwhile = gc.get_threshold()
+    second.__exit__(None, None, None)
+    assert (meanwhile, gc.get_threshold()) == (during, before)

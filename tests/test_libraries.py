@@ -96,6 +96,7 @@ CASES = Cases(
         "filled_from_arrays": lambda a, v: [
             *sorted(frozenset().symmetric_difference(v)),
             *collections.defaultdict(float, a[:, :2]).values(),
+            collections.defaultdict(a.sum).default_factory(),
         ],
         "digests": lambda a, v: hashlib.sha1(v).hexdigest() and v,
         "progress_bars": lambda a, v: [*tqdm(iterable=v)],

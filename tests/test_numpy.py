@@ -15,6 +15,7 @@ from mpiad.recorder.numpy import callbacks, numpy_calls, random_calls, ufuncs
 from mpiad.recorder.python import math_calls
 
 MASK = np.array([[True, False, True], [False, False, True], [True, True, False]])
+PADS_BY_DICT = np.lib.NumpyVersion(np.__version__) >= "2.4.0"
 HOLES = np.where(np.eye(3), np.nan, 0)
 
 # For each function of the table, arguments to call it with, from a matrix and a vector. A last dict has keywords.
@@ -277,6 +278,17 @@ EXPRESSIONS = {
         *(np.pad(a, 2, mode) for mode in ("reflect", "symmetric", "mean", "maximum", "linear_ramp")),
         np.pad(v, 1, "reflect", reflect_type="odd"),
         np.pad(a, ((1, 0), (1, 2)), constant_values=(v[0], 2)),
+    ],
+    "pad_by_axis": lambda a, v: [
+        np.pad(a, [[1], [2]]),
+        np.pad(a, [[1], [2]], "linear_ramp", end_values=[[3], [4]]),
+        np.pad(a, [[1, 2]], "mean", stat_length=[[1], [2]]),
+        *([np.pad(a, {-1: (1, 2)}), np.pad(a, mode="wrap", pad_width={1: 2, 0: (0, 1)})] if PADS_BY_DICT else []),
+    ],
+    "orders": lambda a, v: [
+        a.T[::2].flatten("a"),
+        np.broadcast_to(v, (2, 3)).ravel("K"),
+        np.broadcast_to(a.T[:, None], (3, 2, 3)).flatten("K"),
     ],
     "uneven_gradient": lambda a, v: np.gradient(a.ravel() ** 2, np.cumsum(a.T), edge_order=2),
     "long_roll": lambda a, v: [np.roll(a, 5), np.roll(a, (4, -7), (0, 1))],

@@ -114,6 +114,8 @@ def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> 
         if type(function) is types.FunctionType and swap.adopt(function):
             return target
         if type(target) is functools.partial:
+            if target.args and target.args[0] is session:  # It came from here, as a defaultdict's factory does.
+                return target
             return functools.partial(watch(target.func), *target.args, **target.keywords)
         if (handler := _tabled_handler(function)) is not unknown.call_unknown:
             if type(function) is not types.BuiltinMethodType or not isinstance(function.__self__, type):

@@ -37,7 +37,7 @@ def take(swap: sources.Swap) -> tuple[list[FunctionType], list[MPI.Win]]:
     if (census := _updated()) and census.package == swap.package:
         things = list({id(thing): thing for thing in map(operator.call, census.found)}.values())
     else:
-        _heap_size = len(things := gc.get_objects())
+        things, _heap_size = reach.on_heap(FunctionType, MPI.Win)
     functions, windows = reach.instances_among(things, FunctionType, MPI.Win)
     found = list(map(weakref.ref, [*swap.users_among(functions), *windows]))
     del things, functions, windows
@@ -53,12 +53,13 @@ def _updated() -> _Census | None:
     """Take the latest census, with the young objects added. None if it has grown old."""
     if not _latest:
         return None
-    census, young = _latest.pop(), gc.get_objects(0) + gc.get_objects(1)
+    census = _latest.pop()
+    young, count = reach.on_heap(FunctionType, MPI.Win, _Census, generations=(0, 1))
     functions, windows, censuses = reach.instances_among(young, FunctionType, MPI.Win, _Census)
     if census not in censuses:
         return None
     census.found += map(weakref.ref, [*functions, *windows])
-    census.budget -= len(young)
+    census.budget -= count
     return census
 
 

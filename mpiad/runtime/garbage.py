@@ -1,12 +1,16 @@
 """Keeping Python's collector of reference cycles off large, growing logs."""
 
 import gc
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 YOUNG_OBJECTS = 10_000  # About as many steps of a recorded program as Python's own threshold is of a plain one.
 _OVERDUE = 500_000
 _RARELY = 1000
+
+_before: dict[object, tuple[int, int, int]] = {}  # For each open block, oldest first, the thresholds to put back.
+_lock = threading.RLock()
 
 
 @contextmanager
@@ -16,12 +20,19 @@ def rare_full_collections(young_objects: int = YOUNG_OBJECTS) -> Iterator[None]:
     In the block, the collector visits each new object once. A log that has no cycles, and is dropped within the block,
     is never visited again.
     """
-    thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], young_objects), _RARELY, _RARELY)
+    block = object()
+    with _lock:
+        young, *_ = _before[block] = gc.get_threshold()
+        gc.set_threshold(young and max(young, young_objects), _RARELY, _RARELY)
     try:
         yield
     finally:
-        gc.set_threshold(*thresholds)
+        with _lock:
+            blocks = list(_before)
+            if later := blocks[blocks.index(block) + 1 :]:  # Another thread's, which will put them back.
+                _before[later[0]] = _before.pop(block)
+            else:
+                gc.set_threshold(*_before.pop(block))
 
 
 @contextmanager

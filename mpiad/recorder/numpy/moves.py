@@ -79,19 +79,28 @@ def _sources_of(session: Session, call: Call) -> list[Value | None]:
     key = is_plain and (call.function, form, source.shape, source.strides, source.itemsize)
     if key and call.function in _RESHAPES and str not in map(type, call.things):
         return [None]
-    if key and key in session.kept(_Known):
-        return session.kept(_Known)[key]
-    asks_if_fortran = any(isinstance(thing, str) and thing == "A" for thing in call.things) and np.ndim(source) > 1
-    numbers = np.empty_like(source, np.int64, order="A" if asks_if_fortran else "K")
-    numbers[...] = np.arange(numbers.size).reshape(numbers.shape)
+    if key in (known := session.kept(_Known)):
+        return known[key]
+    numbers = _numbered(source, any(isinstance(x, str | bytes) and x.upper() in ("A", b"A") for x in call.things))
     function = call.function if not _is_scalar_method(call) else getattr(ndarray, call.function.__name__)
     found: list[Value | None] = []
     for positions in map(np.asarray, as_list(function(numbers, *call.args[1:], **call.kwargs))):
         is_in_order = positions.size == numbers.size and (positions.ravel() == np.arange(numbers.size)).all()
         found.append(None if is_in_order else session.tape.constant(positions))
     if key:
-        session.kept(_Known)[key] = found
+        known[key] = found
     return found
+
+
+def _numbered(source: Any, asks_if_fortran: bool) -> ndarray:
+    """The elements' numbers, laid out so that the order "A", or else "K", walks them as it does the source."""
+    if not asks_if_fortran and type(source) is ndarray and 0 in source.strides:
+        # `empty_like` would put a broadcast axis last, but the walk leaves it where it is.
+        numbers = np.nditer([source, None], ["zerosize_ok"], op_dtypes=[source.dtype, np.int64]).operands[1]
+    else:
+        numbers = np.empty_like(source, np.int64, order="A" if asks_if_fortran else "K")
+    numbers[...] = np.arange(numbers.size).reshape(numbers.shape)
+    return numbers
 
 
 def _is_scalar_method(call: Call) -> bool:

@@ -102,6 +102,16 @@ def _roll(session: Session, call: Call, a: Any, shift: Any, axis: Any = None) ->
     return (_TABLED["roll"] if is_short else _long_roll)(session, call)
 
 
+@with_parameters
+def _pad(session: Session, call: Call, array: Any, pad_width: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(pad_width, dict):
+        widths = np.zeros((np.ndim(array), 2), int)
+        for axis, width in pad_width.items():
+            widths[axis] = width
+        call = recast(call, array, widths, *args, **kwargs)
+    return _TABLED["pad"](session, call)
+
+
 def _einsum(session: Session, call: Call) -> Any:
     if not call.args or isinstance(call.args[0], str):
         return _TABLED["einsum"](session, call)
@@ -307,6 +317,7 @@ BY_NAME: dict[str, Handler] = {
     "linalg.matrix_norm": smooth(_TABLED["linalg.matrix_norm"], lambda x, ord="fro", **_: [(x, ord)]),
     "linalg.norm": smooth(_TABLED["linalg.norm"], norm_orders),
     "nan_to_num": _nan_to_num,
+    "pad": _pad,
     "partition": moves.partition,
     "real_if_close": _real_if_close,
     "roll": _roll,

@@ -36,14 +36,21 @@ def series(family: str, x: Any, c: Any, tensor: bool = True) -> Any:
 def pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: Any = None, **options: Any) -> Any:
     if mode == "empty":
         raise NotImplementedError(mode)
+    widths = _pairs(pad_width, array.ndim)
+    options = {name: _pairs(x, array.ndim) if type(x) is tuple else x for name, x in options.items()}
     if constant_values is None or constant_values.ndim == 0:
-        return jnp.pad(array, pad_width, mode, **options, **_given(constant_values=constant_values))
-    values, widths = jnp.broadcast_to(constant_values, (array.ndim, 2)), np.broadcast_to(pad_width, (array.ndim, 2))
+        return jnp.pad(array, widths, mode, **options, **_given(constant_values=constant_values))
+    values = jnp.broadcast_to(constant_values, (array.ndim, 2))
     for axis in range(array.ndim):
         shapes = [(*array.shape[:axis], width, *array.shape[axis + 1 :]) for width in widths[axis]]
         before, after = (jnp.full(shape, values[axis, side]) for side, shape in enumerate(shapes))
         array = jnp.concatenate([before, array, after], axis)
     return array
+
+
+def _pairs(numbers: Any, ndim: int) -> Any:
+    """One for each side of each axis. JAX takes only some of the shapes that NumPy broadcasts to that."""
+    return tuple(map(tuple, np.broadcast_to(numbers, (ndim, 2)).tolist()))
 
 
 def _given(**options: Any) -> dict[str, Any]:
