@@ -91,6 +91,7 @@ def full_collections():
 
 def test_later_recordings_neither_collect_nor_walk_the_whole_heap(monkeypatch):
     u, generations, get_objects = random(6, 6), [], gc.get_objects
+    gc.collect()
     with rare_full_collections(), full_collections() as started:
         record(stencil, u, 20)
         monkeypatch.setattr(gc, "get_objects", lambda *asked: generations.append(asked) or get_objects(*asked))

@@ -11,6 +11,7 @@ import pytest
 
 import mpiad
 from mpiad.recorder import reach, stretches
+from mpiad.runtime import garbage
 from mpiad.runtime.garbage import YOUNG_OBJECTS, collections_on_request, rare_full_collections
 
 STEPS = 40
@@ -146,3 +147,44 @@ def test_the_collectors_thresholds_come_back_when_two_threads_calls_overlap():
     meanwhile = gc.get_threshold()
     second.__exit__(None, None, None)
     assert (meanwhile, gc.get_threshold()) == (during, before)
+
+
+def test_what_a_handler_raises_during_a_collection_is_not_lost():
+    def alarm(*_):
+        raise TimeoutError
+
+    kept, previous = [], signal.signal(signal.SIGUSR2, alarm)
+    callback = eval("lambda *_: kept and signal.raise_signal(signal.SIGUSR2)", {"signal": signal, "kept": kept})
+
+    def fn(x):
+        try:
+            return decay(x, lambda: kept.extend(map(list, [()] * YOUNG_OBJECTS)))
+        finally:
+            kept.clear()
+
+    gc.callbacks.append(callback)
+    try:
+        with pytest.raises(TimeoutError):
+            assert_right(fn)
+    finally:
+        gc.callbacks.remove(callback)
+        signal.signal(signal.SIGUSR2, previous)
+
+
+def test_the_cycles_that_a_caller_drops_between_calls_are_freed(monkeypatch):
+    class Model:
+        def __init__(self):
+            self.loss = self.squares
+
+        def squares(self, x):
+            return (x * x).sum()
+
+    assert garbage._resident() > 0 or sys.platform != "linux"
+    alive, gradient = weakref.WeakSet(), mpiad.grad(lambda x, model: model.loss(x))
+    monkeypatch.setenv("MPIAD_REPLAY", "0")
+    monkeypatch.setattr(garbage, "_least_resident", sys.maxsize)
+    monkeypatch.setattr(garbage, "_resident", eval("lambda: 10 + len(alive)", {"alive": alive}))
+    for _ in range(40):
+        alive.add(model := Model())
+        gradient(np.ones(2), model)
+    assert len(alive) < 20

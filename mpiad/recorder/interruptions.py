@@ -18,6 +18,7 @@ from mpiad.runtime import garbage
 
 # These modules keep the books. They neither block nor call the program's code.
 _BOOKKEEPING = tuple(f"mpiad.recorder.{name}" for name in ("numbers", "stretches", "tape", "shadow", "decisions"))
+_BOOKKEEPING += (garbage.__name__,)  # The collector would swallow what a handler raises in one of its callbacks.
 _SIGNALS = [number for number in signal.valid_signals() if isinstance(number, signal.Signals)]
 
 PENDING: dict[int, "_Patient"] = {}  # By the signal's number.

@@ -1,6 +1,7 @@
 """Keeping Python's collector of reference cycles off large, growing logs."""
 
 import gc
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +9,12 @@ from contextlib import contextmanager
 YOUNG_OBJECTS = 10_000  # About as many steps of a recorded program as Python's own threshold is of a plain one.
 _OVERDUE = 500_000
 _RARELY = 1000
+_SOONEST = 10  # Collections of the young between two full ones, as Python has it.
+_GROWTH = 1.5  # Of the process's memory, after which a full collection is due.
 
 _before: dict[object, tuple[int, int, int]] = {}  # For each open block, oldest first, the thresholds to put back.
 _lock = threading.RLock()
+_least_resident = sys.maxsize  # Since `catch_up` last made a full collection.
 
 
 @contextmanager
@@ -50,6 +54,27 @@ def collect_young() -> None:
 
 
 def catch_up() -> None:
-    """Collect the young generations, which such a block puts off, unless the program has turned the collector off."""
-    if gc.isenabled() and gc.get_threshold()[0]:
+    """Collect the young generations, which such a block puts off, unless the program has turned the collector off.
+
+    That makes all that is alive old, and restarts the count which would bring on a collection. So in a loop of calls
+    nothing else would free the cycles that the caller drops, and now and then this collects them too.
+    """
+    global _least_resident
+    if not gc.isenabled() or not gc.get_threshold()[0]:
+        return
+    since_a_full_one, resident = gc.get_count()[2], _resident()
+    _least_resident = min(_least_resident, resident)
+    if since_a_full_one > _RARELY or (since_a_full_one > _SOONEST and resident > _GROWTH * _least_resident):
+        gc.collect()
+        _least_resident = _resident()
+    else:
         gc.collect(1)
+
+
+def _resident() -> int:
+    """The process's pages that are in memory. Zero if the system does not say."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            return int(file.read(64).split()[1])
+    except OSError:
+        return 0
