@@ -176,6 +176,10 @@ class Loop {
     const Window& w = windows_[window];
     const Index down = w.strides[kRow], across = w.strides[kColumn];
     const Index rows = IsDense(w) ? 1 : rows_, columns = IsDense(w) ? count_ : columns_;
+    if (columns == 2 && down == 1 && across == 0) {
+      for (Index i = 0; i < rows; ++i) visit(corner[i], 2 * i), visit(corner[i], 2 * i + 1);
+      return;
+    }
     if (columns < kNarrow) {
       for (Index j = 0; j < columns; ++j) {
         for (Index i = 0; i < rows; ++i) visit(corner[i * down + j * across], i * columns + j);
@@ -187,6 +191,9 @@ class Loop {
       if (across == 1) {
 #pragma omp simd
         for (Index j = 0; j < columns; ++j) visit(row[j], i * columns + j);
+      } else if (across == 2) {  // One of two interleaved fields, or a part of complex numbers.
+#pragma omp simd
+        for (Index j = 0; j < columns; ++j) visit(row[2 * j], i * columns + j);
       } else {
         for (Index j = 0; j < columns; ++j) visit(row[j * across], i * columns + j);
       }

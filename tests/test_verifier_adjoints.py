@@ -161,7 +161,7 @@ def test_an_import_that_a_rank_leaves_out(tmp_path):
 
 
 def test_every_global_of_mpiads_is_each_ranks_own():
-    """A new one should be a `PerRank`. Those of the runtime that are listed here are never set on the model."""
+    """A new one should be a `PerRank`. Those that are listed here are never set on the model."""
     declared = {
         name
         for path in (ROOT / "mpiad").rglob("*.py")
@@ -170,7 +170,8 @@ def test_every_global_of_mpiads_is_each_ranks_own():
         if isinstance(node, ast.Global)
         for name in node.names
     }
-    assert declared == {*simulated.RECORDING, "_wait", "_ranks_on_node"}
+    never_set = "_wait", "_ranks_on_node", "_is_recording", "_heap_size", "_least_resident"
+    assert declared == {*simulated.RECORDING, *never_set}
 
 
 # The command

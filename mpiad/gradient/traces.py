@@ -229,6 +229,7 @@ class _Call:
         # A path that depends on the data has to last a while before it is worth compiling as a whole.
         is_in_doubt = self.traces.has_strayed or trace.captured.guarded >= _MANY_GUARDED
         with self.team.together(), self.statistics.timing("recording"):
+            trace.captured.program.is_on_trial = trace.captured.guarded >= _MANY_GUARDED and not trace.replays
             if trace.replays >= 2 * is_in_doubt:
                 trace.improve(self.invocation.budget)
 

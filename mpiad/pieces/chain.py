@@ -20,6 +20,7 @@ class Chain:
     """The program's inputs are the first slots. `is_active` says for each slot whether it can have a derivative."""
 
     only: Staged | None = None  # The piece that takes all inputs and gives all outputs. It is called with no slots.
+    is_on_trial = False  # Whether its path may never come back, so that no faster executor is worth making.
 
     def __init__(
         self, links: list[Link], types: list[tuple[Any, np.dtype]], is_active: list[bool], outputs: list[int]
@@ -138,6 +139,8 @@ class Chain:
             piece.has_run(care, runs)
 
     def _run(self, wanted: transform.Wanted) -> Run:
+        if self.is_on_trial and wanted in self._runs:
+            return self._runs[wanted][1]
         executors = self._executors(wanted.care)
         if wanted not in self._runs or self._runs[wanted][0] != executors:
             self._runs[wanted] = executors, self._planned(wanted, executors)

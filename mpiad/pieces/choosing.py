@@ -7,14 +7,15 @@ from mpiad.pieces.interpreter import Code
 from mpiad.pieces.interpreter.fused import Group
 from mpiad.pieces.interpreter.sweeps import Order
 
-_STEP, _INSTRUCTION, _MESSAGE, _ELEMENT = 10_000, 3_000, 14_000, 2.5
-_GROUP, _FUSED_ELEMENT, _FUSED_INSTRUCTION = 12_000, 0.6, 100_000
-# Compiled, a piece is fused too. But its calls are slow, and it copies whole results and makes whole cotangents.
-CALLS, _COMPILED_ELEMENT, _PASSED_ELEMENT = 70_000, 1.5, 1.0
-_COMPILATION, _COMPILED_INSTRUCTION = 200e6, 10e6
+_STEP, _INSTRUCTION, _MESSAGE, _ELEMENT = 8_000, 2_000, 3_000, 1.6
+_GROUP, _FUSED_ELEMENT, _FUSED_INSTRUCTION = 8_000, 0.6, 70_000
+# XLA saves Python's share, and its loops are slower than the fused ones. A piece that it runs by itself has slow calls,
+# copies whole results and makes whole cotangents.
+CALLS, _COMPILED_ELEMENT, _PASSED_ELEMENT = 50_000, 1.0, 1.0
+_COMPILATION, _COMPILED_INSTRUCTION = 300e6, 12e6
 # Shapes that have come back from an earlier sweep will probably do so many more times.
 _FORESIGHT = 8
-_FLAT_ELEMENT, _FEWEST_CALLS = 8, 100
+_FLAT_ELEMENT, _FEWEST_CALLS = 5, 100
 
 
 def gain_by_fusing(code: Code) -> float:
@@ -22,20 +23,21 @@ def gain_by_fusing(code: Code) -> float:
     return sum([_INSTRUCTION + x.work * (_ELEMENT - _FUSED_ELEMENT) for x in code.instructions])
 
 
-def overhead(code: Code, order: Order) -> float:
+def overhead(order: Order) -> float:
     """What each run of the fused code gains if it is compiled as a part of a larger program."""
-    total = _STEP - _PASSED_ELEMENT * sum([x.size for x in (*code.inputs, *code.outputs) if x.is_inexact])
+    total: float = _STEP
     for step in order:
         if isinstance(step, Group):
-            total += _GROUP
+            total += _GROUP + sum([x.work for x in step.members.values()]) * (_FUSED_ELEMENT - _COMPILED_ELEMENT)
         else:
             total += _MESSAGE if step.message else _INSTRUCTION + step.work * (_ELEMENT - _COMPILED_ELEMENT)
     return total
 
 
-def saving(overhead: float) -> float:
+def saving(code: Code, overhead: float) -> float:
     """What it gains if it is compiled by itself."""
-    return overhead - _STEP - CALLS
+    passed = sum([x.size for x in (*code.inputs, *code.outputs) if x.is_inexact])
+    return overhead - _STEP - CALLS - passed * _PASSED_ELEMENT
 
 
 def repays(saving: float, instructions: int, past: int, coming: int) -> bool:

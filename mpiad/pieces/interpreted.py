@@ -42,7 +42,7 @@ class Interpreted(Piece):
 
     @cached_property
     def overhead(self) -> float:  # type: ignore[override]
-        return choosing.overhead(self._code, self._fused._order)
+        return choosing.overhead(self._fused._order)
 
     @cached_property
     def as_elements(self) -> tuple[int, int] | None:  # type: ignore[override]
@@ -52,9 +52,9 @@ class Interpreted(Piece):
     def on_slots(self, writer: Writer) -> Halves:
         return elements.on_slots(self._code, writer)
 
-    @property
+    @cached_property
     def _saving(self) -> float:
-        return choosing.saving(self.overhead)
+        return choosing.saving(self._code, self.overhead)
 
     @cached_property
     def _fused(self) -> "Interpreted":

@@ -48,8 +48,8 @@ def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Valu
     made: dict[Any, pieces.Piece | list[int]] = {}
     links = []
 
-    def add(block: Block, end: int, later: Collection[Value] = ()) -> None:
-        """Its results are needed if the tape reads them after `end`, or a `later` part of the same run does."""
+    def add(block: Block, end: int, later: Collection[Value]) -> list[tuple[Block, Collection[Value]]]:
+        """Or give its parts. A result is needed if the tape reads it after `end`, or a `later` part of the run does."""
         inputs, sources = _inputs(block, fixed[block.body])
         exported = tuple([n for n, value in enumerate(block.results) if value.last_use >= end or value in later])
         if (piece := made.get(key := (block.body, sources, exported))) is None:
@@ -58,15 +58,19 @@ def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Valu
             piece = made[key] = piece or _piece(*key, types, may_interpret, bool(backend.model))
         if isinstance(piece, pieces.Piece):
             links.append((piece, inputs, [block.results[number] for number in exported]))
-            return
+            return []
+        parts = list[tuple[Block, Collection[Value]]]()
         for start, stop in itertools.pairwise(piece):
             part = make_block(block.nodes[start:stop], known)
             _forget_those_that_vary(fixed.setdefault(part.body, _fixed_integers(part.body)), part)
-            add(part, end, {*later, *(value for node in block.nodes[stop:] for value in node.inputs)})
+            parts.append((part, {*later, *(value for node in block.nodes[stop:] for value in node.inputs)}))
+        return parts
 
     for run, end in progress.counted("tracing", runs):
         if isinstance(run, Block):
-            add(run, end)
+            pending = add(run, end, ())  # If `add` called itself, only the collector could free the tape.
+            while pending:
+                pending[:1] = add(pending[0][0], end, pending[0][1])
         elif piece := piece_of(run):
             links.append((piece, list(run.inputs), list(run.outputs)))
         else:

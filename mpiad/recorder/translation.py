@@ -70,20 +70,21 @@ def _elementwise(code: Code, *operands: Variable, apply: Any, dtype: np.dtype) -
     raise NoRule
 
 
-def _apply(code: Code, *operands: Variable, function: Any, args: Any, kwargs: Any, dtype: Any) -> Any:
-    def fill(item: Any) -> Any:
-        if not isinstance(item, signatures._Slot):
-            return tuple(map(fill, item)) if type(item) is tuple else item
-        x = operands[item.number]
-        return x if item.keeps_dtype or dtype is None else moves.cast(code, x, np.promote_types(x.dtype, dtype))
+def _filled(code: Code, operands: Sequence[Variable], dtype: Any, item: Any) -> Any:
+    if not isinstance(item, signatures._Slot):
+        return tuple([_filled(code, operands, dtype, part) for part in item]) if type(item) is tuple else item
+    x = operands[item.number]
+    return x if item.keeps_dtype or dtype is None else moves.cast(code, x, np.promote_types(x.dtype, dtype))
 
+
+def _apply(code: Code, *operands: Variable, function: Any, args: Any, kwargs: Any, dtype: Any) -> Any:
     if (test := _TESTS.get(function)) and len(args) == len(operands) == 1 and not kwargs:
         result = _BOOLEAN if test in (np.all, np.any) else np.dtype(np.int64)
         return code.emit(lambda x: result.type(test(x)), operands, (), result, work=operands[0].size)
     if (composition := _FUNCTIONS.get(function)) is None:
         raise NoRule
     try:
-        return composition(code, *fill(args), **dict(fill(kwargs)))
+        return composition(code, *_filled(code, operands, dtype, args), **dict(_filled(code, operands, dtype, kwargs)))
     except TypeError:  # It lacks one of these parameters.
         raise NoRule from None
 

@@ -15,6 +15,7 @@ from mpiad.errors import Error, located
 from mpiad.runtime import backend, settings, waiting
 from mpiad.runtime.mpi import MPI
 
+DATA_FIELD = object.__basicsize__  # Where the structure of a NumPy array has the address of its elements.
 _FUNCTIONS = (
     *("Isend", "Issend", "Irecv", "Iprobe", "Test", "Cancel", "Test_cancelled", "Get_count", "Error_string"),
     *("Ibarrier", "Ibcast", "Ireduce", "Iallreduce", "Igatherv", "Iscatterv", "Iallgatherv", "Ireduce_scatter"),

@@ -62,4 +62,5 @@ class Requests:
 
 
 def _span(data: np.ndarray) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
-    return ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(data.nbytes)
+    """The pointer is the array's own field, so the array must outlive the call. `data.ctypes` is five times as slow."""
+    return ctypes.c_void_p.from_address(id(data) + native.DATA_FIELD), ctypes.c_size_t(data.nbytes)

@@ -57,6 +57,7 @@ def read_box(code: Code, x: Variable, starts: Variable, box: Box) -> Variable:
     """A small part is copied, so that it does not stop the array from being overwritten or freed."""
     fixed = _fixed(code, starts)
     view, frame, shape, is_small = _viewer(box, fixed), box.frame, box.shape, 2 * math.prod(box.shape) < x.size
+    is_whole, inverse = box.sizes == frame and not box.flipped, sorted(box.order, key=box.order.__getitem__)
 
     def read(x: Any, starts: Any) -> Any:
         part = view(x.reshape(frame), starts)
@@ -71,8 +72,11 @@ def read_box(code: Code, x: Variable, starts: Variable, box: Box) -> Variable:
             part += bar.reshape(part.shape)
         return whole.reshape(x.shape)
 
+    def rearranged(bar: Any) -> Any:
+        return bar.reshape([frame[axis] for axis in box.order]).transpose(inverse).reshape(x.shape)
+
     def pull(number: int, care: Care) -> Pull:
-        return Pull(added, (starts.slot,), Gives.TOTAL)
+        return Pull(rearranged, (), Gives.SAME) if is_whole else Pull(added, (starts.slot,), Gives.TOTAL)
 
     if is_small:
         return code.emit(read, (x, starts), shape, x.dtype, pull, form=MOVE)

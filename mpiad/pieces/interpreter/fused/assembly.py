@@ -26,7 +26,6 @@ _WRITES = frozenset({"store", "increase", "decrease", "scatter"})
 _CACHED = 3072  # The doubles that all registers together may have.
 _TILES = 128, 512  # The least and the most that each has.
 _LONG_ROW = 64  # Such a row is a tile by itself, so a stencil's operands are used where they lie.
-_FIRST_FIELD = object.__basicsize__  # Of NumPy's array structure: the address of the elements.
 
 
 class _Step(NamedTuple):
@@ -170,7 +169,7 @@ def _runner(program: bytes, variables: list[Variable]) -> Callable[[Sequence[Any
     def run(given: Sequence[Any]) -> None:
         arrays = list(map(asarray, given, dtypes, orders))
         is_fitting = [array.size for array in arrays] == sizes
-        if not (is_fitting and function(program, pack(*map(id, arrays)), count, _FIRST_FIELD)):
+        if not (is_fitting and function(program, pack(*map(id, arrays)), count, native.DATA_FIELD)):
             raise AssertionError("a fused loop was given arrays that it does not fit")
 
     return run

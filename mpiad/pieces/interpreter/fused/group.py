@@ -4,7 +4,6 @@ The forward loop stores only the results that are asked for. The reverse loop co
 read, and adds each operand's share straight to the cotangent of the array that the operand is a window of.
 """
 
-import functools
 import math
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
@@ -191,14 +190,13 @@ class _Backward:
 
     def worth_keeping(self) -> set[int]:
         """The results that take far less memory than the arrays which they are computed from."""
-        group = self._group
+        group, found = self._group, dict[int, frozenset[Variable]]()
 
-        @functools.cache
         def sources(x: Variable) -> frozenset[Variable]:
-            if (member := group.members.get(x.slot)) is None:
-                return frozenset([group.window(x).array] * x.is_inexact)
-            return frozenset().union(*map(sources, member.operands))
+            return found[x.slot] if x.slot in group.members else frozenset([group.window(x).array] * x.is_inexact)
 
+        for slot, member in group.members.items():
+            found[slot] = frozenset().union(*map(sources, member.operands))
         held, kept = set[Variable](), set[int]()
         for x in sorted(self._asked, key=lambda x: len(sources(x)) + (x.slot in group.members)):
             new = sum([array.size * array.dtype.itemsize for array in sources(x) - held])
