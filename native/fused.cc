@@ -52,12 +52,17 @@ struct Program {
   Index lengths[kAxes], tile_rows, tile_columns, registers, windows, steps, invariant;
 };
 
+const Window* WindowsOf(const Program& program) { return reinterpret_cast<const Window*>(&program + 1); }
+const Step* StepsOf(const Program& program) {
+  return reinterpret_cast<const Step*>(WindowsOf(program) + program.windows);
+}
+
 class Loop {
  public:
   Loop(const Program& program, char* const* arrays)
       : program_(program),
-        windows_(reinterpret_cast<const Window*>(&program + 1)),
-        steps_(reinterpret_cast<const Step*>(windows_ + program.windows)),
+        windows_(WindowsOf(program)),
+        steps_(StepsOf(program)),
         arrays_(arrays),
         // An odd number of lines keeps the registers out of each other's cache sets.
         pitch_(((program.tile_rows * program.tile_columns + kLine - 1) / kLine | 1) * kLine) {
@@ -313,18 +318,31 @@ class Loop {
 [[gnu::flatten, gnu::target("avx2")]] bool RunWide(const Program& program, char* const* arrays) {
   return Loop(program, arrays).Run();
 }
+
+[[gnu::flatten, gnu::target("avx512dq")]] bool RunWidest(const Program& program, char* const* arrays) {
+  return Loop(program, arrays).Run();
+}
+
+// Or takes roots. Other loops wait for memory, and the widest vectors make them slower.
+bool Divides(const Program& program) {
+  const Step* steps = StepsOf(program);
+  return std::any_of(steps, steps + program.steps,
+                     [](const Step& step) { return step.operation == kDivide || step.operation == kSqrt; });
+}
 #endif
 
 }  // namespace
 
 // Each of the `count` holders has the address of an array's elements, `field` bytes from its own.
-extern "C" __attribute__((visibility("default"))) int mpiad_fused(const void* program, char* const* holders, int count,
+extern "C" __attribute__((visibility("default"))) int mpiad_fused(const void* words, char* const* holders, int count,
                                                                   int field) {
+  const auto* program = static_cast<const Program*>(words);
   thread_local std::vector<char*> arrays;
   arrays.clear();
   for (int n = 0; n < count; ++n) arrays.push_back(*reinterpret_cast<char* const*>(holders[n] + field));
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2")) return RunWide(*static_cast<const Program*>(program), arrays.data());
+  if (__builtin_cpu_supports("avx512dq") && Divides(*program)) return RunWidest(*program, arrays.data());
+  if (__builtin_cpu_supports("avx2")) return RunWide(*program, arrays.data());
 #endif
-  return Run(*static_cast<const Program*>(program), arrays.data());
+  return Run(*program, arrays.data());
 }
