@@ -68,6 +68,10 @@ class Staged(Piece):
         return transform.tails(self.program)
 
     @cached_property
+    def may_be_patched(self) -> bool:
+        return transform.may_be_patched(self.program)
+
+    @cached_property
     def reports(self) -> bool:
         return any(map(transform.is_a_report, transform.equations(self.program)))
 

@@ -11,7 +11,7 @@ from mpiad.transform.kinks import is_a_report, treated
 from mpiad.transform.optimisation import optimised, work
 from mpiad.transform.plan import Care
 from mpiad.transform.sharing import Sharing, connects, shared_by_both, sharing, sharing_of_inputs
-from mpiad.transform.shortcuts import first_shortcut
+from mpiad.transform.shortcuts import first_shortcut, may_be_patched
 from mpiad.transform.tail import Tail, describe, tails
 from mpiad.transform.widening import widened
 
@@ -31,6 +31,7 @@ __all__ = [
     "fingerprint",
     "first_shortcut",
     "is_a_report",
+    "may_be_patched",
     "optimised",
     "shared_by_both",
     "sharing",

@@ -14,9 +14,10 @@ from jax.extend.core import JaxprEqn, Literal
 from mpiad import compat
 from mpiad.compat import Call, CustomVjp, LinearSolve, Program, While
 from mpiad.rules import RULES
-from mpiad.transform.dataflow import Flow, has_derivative
+from mpiad.transform.dataflow import Flow, equations, has_derivative
 
 _WIDEST_TOLERANCE = 1e-4
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 class _Fact(IntEnum):
@@ -58,7 +59,7 @@ class _Dependence(Flow[_Fact]):
 
 def _decides(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
-    if name not in ("eq", "ne", "lt", "le", "gt", "ge") or eqn.invars[0] is eqn.invars[1]:
+    if name not in _COMPARISONS or eqn.invars[0] is eqn.invars[1]:
         return name in ("reduce_or", "reduce_and")
     tolerances = (abs(atom.val) for atom in eqn.invars if isinstance(atom, Literal))
     return not getattr(eqn.outvars[0].aval, "shape", ()) or any(0 < x <= _WIDEST_TOLERANCE for x in tolerances)
@@ -68,3 +69,13 @@ def first_shortcut(program: Program, active: Sequence[bool]) -> JaxprEqn | None:
     dependence = _Dependence(passive=_Fact.PASSIVE, join=max, communicated=lambda eqn, operands: _Fact.ACTIVE)
     dependence.variables(program, list(map(_Fact, active)))
     return next(iter(dependence.found), None)
+
+
+def may_be_patched(program: Program) -> bool:
+    """Whether it both compares floats and divides by a variable, as `where(x == 0, 1, sin(x) / x)` does."""
+    named = [(eqn.primitive.name, eqn.invars, eqn.params) for eqn in equations(program)]
+    compares = any(name in _COMPARISONS and has_derivative(xs[0]) and xs[0] is not xs[1] for name, xs, _ in named)
+    return compares and any(
+        name in ("pow", "rsqrt") or (not isinstance(xs[1], Literal) if name == "div" else params.get("y", 0) < 0)
+        for name, xs, params in named
+    )
