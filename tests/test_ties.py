@@ -187,6 +187,52 @@ def test_a_patched_formula_that_cancels(dtype):
         np.testing.assert_allclose(local(mpiad.grad, fn)(jnp.zeros(4, dtype), numerator), W / 2, rtol=0.05)
 
 
+CANCELLING = {  # The formula, and its value and two derivatives at zero.
+    "cos": (lambda xp, x: (1 - xp.cos(x)) / x, 0, 1 / 2, 0),
+    "sin": (lambda xp, x: (x - xp.sin(x)) / x**2, 0, 1 / 6, 0),
+    "root": (lambda xp, x: (xp.sqrt(1 + x * x) - 1) / x, 0, 1 / 2, 0),
+    "log": (lambda xp, x: xp.log(1 + x * x) / x, 0, 1, 0),
+    "exp": (lambda xp, x: (xp.exp(x) - 1 - x) / x**2, 1 / 2, 1 / 6, 1 / 12),
+}
+
+
+def patching(xp, formula, value):
+    return lambda x: xp.sum(xp.where(x == 0, value, formula(xp, xp.where(x == 0, 1, x))))
+
+
+@pytest.mark.parametrize("name", CANCELLING)
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_a_formula_that_rounds_to_a_constant(xp, name):
+    formula, value, slope, bend = CANCELLING[name]
+    fn = patching(xp, formula, value)
+    np.testing.assert_allclose(local(mpiad.grad, fn)(xp.zeros(300, np.float32)), slope, atol=0.02)
+    with jax.enable_x64():
+        x, along = xp.array([0, 1.3]), xp.array([1.0, 0])
+        difference = (formula(np, 1.3 + 1e-6) - formula(np, 1.3 - 1e-6)) / 2e-6
+        np.testing.assert_allclose(local(mpiad.grad, fn)(x), [slope, difference], atol=1e-5)
+        assert local(mpiad.jvp, fn, (x,), (along,))[1] == pytest.approx(slope, abs=1e-5)
+        np.testing.assert_allclose(local(mpiad.hvp, fn, (x,), (along,))[0], [bend, 0], atol=1e-4)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("xp", "staged"), [(np, lambda f: f), (jnp, jax.jit)])
+def test_a_formula_that_rounds_to_a_constant_on_one_rank(xp, staged):
+    def fn(x):
+        return xp.sum(xp.where(x > 0, (1 - xp.cos(x)) / xp.where(x > 0, x, 1), xp.where(x < 0, x / 2, 0)))
+
+    with jax.enable_x64():
+        gradient = staged(mpiad.grad(fn, objective="sum", replicated=()))(xp.full(4, -1.0 * rank))
+    np.testing.assert_allclose(gradient, 1 / 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_a_kink_or_a_bend_beside_a_patch_is_no_rounding(xp):
+    for beside in (lambda x: xp.maximum(x - 1e-6, 0) + xp.minimum(x + 1e-6, 0), lambda x: x**3 / (x * x + 1e-11)):
+        with jax.enable_x64():
+            fn = patching(xp, lambda xp, x, beside=beside: xp.sin(x) ** 2 / x + beside(x), 0)
+            np.testing.assert_allclose(local(mpiad.grad, fn)(xp.zeros(300)), 1, rtol=1e-5)
+
+
 def test_a_recorded_formula_that_cancels_in_half_precision_is_refused():
     def fn(x):
         is_zero = ~((x > 0) | (x < 0))

@@ -188,9 +188,8 @@ class Evaluation:
             def pinned(leaves: list[Any]) -> Derivative:
                 return compute(self._inputs_with(leaves), Care.PINNED)
 
-            return traced.settled(
-                self.team, self._near(), first, pinned, self.epsilon, bool(self.shortcut), is_of_inputs
-            )
+            doubts = bool(self.shortcut), self.chain.staged.may_be_patched
+            return traced.settled(self.team, self._near(), first, pinned, self.epsilon, *doubts, is_of_inputs)
         if captured.side.needed_at:
             raise Error(located(ties.BREAKS, captured.side.needed_at))
         self.care = Care.GUARDED

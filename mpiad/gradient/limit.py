@@ -5,16 +5,18 @@ the same side. The limit is then the derivative if the function has one, and tha
 
 The derivative is taken at two distances, and at a third unless those agree. If they approach a limit as a power of the
 distance, it is extrapolated. If they grow, there is none. If they merely differ, other kinks lie in between, and the
-closest point's derivative stands.
+closest point's derivative stands. `cancellation` has what to do if rounding spoils the closest points.
 """
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpiad.gradient.audit import ROUNDINGS
+from mpiad.gradient.cancellation import before_noise
 from mpiad.gradient.nearby import Neighbourhood, flat
 from mpiad.runtime import backend
 from mpiad.runtime.team import Team
@@ -24,6 +26,9 @@ _WIDE = 2e-3  # A first distance that leaves any tolerance around a tie, and whe
 _SLOWEST = 0.9  # What a difference must shrink to from one distance to the next, if it is to vanish.
 _MISFIT = 0.1
 _SAME = 1e-4
+
+# From a distance to the entries that are in doubt there, and to how far the function's value has moved.
+_Sample = Callable[[float], tuple[np.ndarray, float]]
 
 
 def can_move() -> bool:
@@ -44,7 +49,6 @@ class Failure(Enum):
     NOT_A_NUMBER = auto()  # The direction leaves the function's domain.
     JUMP = auto()  # The function's value jumps along it.
     GROWTH = auto()
-    ROUNDING = auto()  # Its value and its derivative are erratic.
 
 
 class Limit:
@@ -70,14 +74,25 @@ class Limit:
         self._outputs = flat(first.outputs)
         self._noise = ROUNDINGS * epsilon * self._largest(self._outputs)
 
-    def along(self, at: Callable[[float], Derivative], must_be_wide: bool) -> list[np.ndarray] | Failure:
+    def along(
+        self, at: Callable[[float], Derivative], must_be_wide: bool, may_be_patched: bool
+    ) -> list[np.ndarray] | Failure:
         """`at(distance)` computes the derivative there. The distance is relative to the arguments' sizes."""
-        narrow = self._epsilon**0.57  # 1e-9 in double precision, and a thousand roundings in single.
-        found = Failure.GROWTH if must_be_wide else self._extrapolated(at, narrow, may_differ=True)
-        if found is Failure.GROWTH:
-            found = self._extrapolated(at, _WIDE, may_differ=False)
-        if found is Failure.ROUNDING:
-            found = self._beyond_rounding(at)
+
+        def sample(step: float) -> tuple[np.ndarray, float]:
+            derivative = at(step)
+            return self.entries(derivative.arrays) * self._units, self._largest(
+                flat(derivative.outputs) - self._outputs
+            )
+
+        # The narrow one is 1e-9 in double precision, and a thousand roundings in single.
+        step, kept = _WIDE if must_be_wide else self._epsilon**0.57, cache(sample)
+        with np.errstate(all="ignore"):
+            found = self._extrapolated(kept, step, may_differ=not must_be_wide)
+            if found is Failure.JUMP or (may_be_patched and found is not Failure.NOT_A_NUMBER):
+                found = self._beyond_rounding(sample, found, kept(step / _SHRINK)[0])
+            if found is Failure.GROWTH and not must_be_wide:
+                found = self._extrapolated(sample, _WIDE, may_differ=False)
         return found if isinstance(found, Failure) else self.filled(found / self._units)
 
     def entries(self, arrays: Sequence[Any]) -> np.ndarray:
@@ -96,41 +111,50 @@ class Limit:
             array[mask] = part if array.dtype.kind == "c" else part.real
         return arrays
 
-    def _beyond_rounding(self, at: Callable[[float], Derivative]) -> np.ndarray | Failure:
-        """For a formula that cancels near the point, as `(exp(x) - 1) / x` does."""
-        step = max(_WIDE, self._epsilon**0.16)
-        with np.errstate(all="ignore"):
-            far, near = (self.entries(at(step / n).arrays) * self._units for n in (1, _SHRINK))
-            is_finite = all(self._team.gather(bool(np.isfinite([far, near]).all())))
-            is_steady = is_finite and self._largest(far - near) <= _MISFIT * self._largest(near)
-        return _continued(far, near, 1 / _SHRINK) if is_steady else Failure.JUMP
+    def _beyond_rounding(self, at: _Sample, found: np.ndarray | Failure, closest: np.ndarray) -> np.ndarray | Failure:
+        """What was found, with better entries where a formula cancels. A failure may be due to those alone."""
+        step, bound = self._epsilon**0.16 / _SHRINK, np.inf
+        if isinstance(found, Failure):
+            (entries, far), (_, near) = at(step), at(step / _SHRINK)
+            if self._jumps(step, entries, far, near):
+                return found
+            bound = 2 * self._largest(entries) + self._noise
+        else:
+            closest = found
+        better = before_noise(lambda step: at(step)[0], closest, self._epsilon, self._largest)
+        is_kept = np.isnan(better)
+        if not self._largest(~is_kept) or self._largest(is_kept & ~(np.abs(closest) <= bound)):
+            return found
+        return np.where(is_kept, closest, better)
 
-    def _extrapolated(self, at: Callable[[float], Derivative], step: float, may_differ: bool) -> np.ndarray | Failure:
+    def _jumps(self, step: float, entries: np.ndarray, far: float, near: float) -> bool:
+        """From how far the value has moved at this distance and at the next."""
+        return near > _SLOWEST * far and near > self._noise + step * self._largest(entries)
+
+    def _extrapolated(self, at: _Sample, step: float, may_differ: bool) -> np.ndarray | Failure:
         samples, moves = list[np.ndarray](), list[float]()
 
         def sample() -> bool:
-            derivative = at(step / _SHRINK ** len(samples))
-            samples.append(self.entries(derivative.arrays) * self._units)
-            moves.append(self._largest(flat(derivative.outputs) - self._outputs))
-            return all(self._team.gather(not np.isnan(samples[-1]).any()))
+            entries, move = at(step / _SHRINK ** len(samples))
+            samples.append(entries)
+            moves.append(move)
+            return all(self._team.gather(not np.isnan(entries).any()))
 
-        with np.errstate(all="ignore"):
-            if not (sample() and sample()):
-                return Failure.NOT_A_NUMBER
-            if moves[1] > _SLOWEST * moves[0] and moves[1] > self._noise + step * self._largest(samples[0]):
-                is_erratic = self._largest(samples[0] - samples[1]) > self._largest(samples[0]) / 2
-                return Failure.ROUNDING if is_erratic and moves[1] > (1 + _MISFIT) * moves[0] else Failure.JUMP
-            if not all(self._team.gather(bool(np.isfinite(samples).all()))):
-                return Failure.GROWTH
-            if self._largest(samples[0] - samples[1]) <= self._epsilon**0.4 * self._largest(samples[0]) + self._noise:
-                return _continued(samples[0], samples[1], 1 / _SHRINK)
-            if not sample():
-                return Failure.NOT_A_NUMBER
-            earlier, later = samples[0] - samples[1], samples[1] - samples[2]
-            pairs = (earlier, earlier), (earlier, later), (later, later)
-            products = self._team.sum(np.array([np.vdot(a, b).real for a, b in pairs]))
-            ratio = products[1] / products[0]
-            is_a_power = ratio > 0 and products[2] - ratio * products[1] <= _MISFIT**2 * products[2]
+        if not (sample() and sample()):
+            return Failure.NOT_A_NUMBER
+        if self._jumps(step, samples[0], *moves):
+            return Failure.JUMP
+        if not all(self._team.gather(bool(np.isfinite(samples).all()))):
+            return Failure.GROWTH
+        if self._largest(samples[0] - samples[1]) <= self._epsilon**0.4 * self._largest(samples[0]) + self._noise:
+            return _continued(samples[0], samples[1], 1 / _SHRINK)
+        if not sample():
+            return Failure.NOT_A_NUMBER
+        earlier, later = samples[0] - samples[1], samples[1] - samples[2]
+        pairs = (earlier, earlier), (earlier, later), (later, later)
+        products = self._team.sum(np.array([np.vdot(a, b).real for a, b in pairs]))
+        ratio = products[1] / products[0]
+        is_a_power = ratio > 0 and products[2] - ratio * products[1] <= _MISFIT**2 * products[2]
         if is_a_power:
             return _continued(samples[1], samples[2], ratio) if ratio < _SLOWEST else Failure.GROWTH
         is_bounded = self._largest(samples[2]) <= _SHRINK * self._largest(samples[0]) + self._noise

@@ -39,6 +39,7 @@ class Subject(NamedTuple):
     is_replicated: Sequence[bool]
     epsilon: float
     shortcut: Site | None  # A decision that may skip work.
+    may_be_patched: bool
 
 
 class _Unanswered(Exception):
@@ -64,7 +65,9 @@ class _Review:
         near = Neighbourhood(team, self.leaves, subject.names, subject.is_replicated)
         gradients, is_wide = first.arrays, traced.is_widened(subject.epsilon)
         if self.is_unsettled or is_wide:
-            gradients = traced.settled(team, near, first, at, subject.epsilon, bool(subject.shortcut))
+            gradients = traced.settled(
+                team, near, first, at, subject.epsilon, bool(subject.shortcut), subject.may_be_patched
+            )
         if subject.shortcut:
             bars, here = [1 / team.size], None if is_wide else first.outputs
             claim = Claim.of_gradient(team, near, gradients, lambda leaves: at(leaves).outputs, bars, here)

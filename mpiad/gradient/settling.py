@@ -49,16 +49,19 @@ def of_a_recording(
             raise audit.no_derivative()
         return arrays
     limit = Limit(team, near, first, is_of_inputs, epsilon, everywhere=side.redecides)
+
+    def along(sign: int, redecides: bool) -> list[np.ndarray] | Failure:
+        return limit.along(partial(at, sign, redecides), redecides and side.is_wide, may_be_patched=redecides)
+
     for redecides in (True, False) if side.has_masks else (False,):
         for sign in (side.sign, -side.sign):
-            found = limit.along(partial(at, sign, redecides), must_be_wide=redecides and side.is_wide)
+            found = along(sign, redecides)
             if isinstance(found, Failure):
                 failures.add(found)
                 continue
-            if (
-                side.broken_at
-            ):  # The kinks may have taken other sides than the branches, so their sides must not matter.
-                other = limit.along(partial(at, -sign, redecides), must_be_wide=redecides and side.is_wide)
+            # The kinks may have taken other sides than the branches, so their sides must not matter.
+            if side.broken_at:
+                other = along(-sign, redecides)
                 if not isinstance(other, Failure) and not all(team.gather(bool(limit.agree(found, other).all()))):
                     raise Error(located(ties.MIXED, side.broken_at))
             return found

@@ -114,9 +114,8 @@ def value_and_grad(
             )
             for program, care in _programs(chain.staged, active)
         ]
-        subject = Subject(
-            everyones_team, site, names, invocation.is_replicated, chain.epsilon, chain.staged.shortcut(count)
-        )
+        doubts = chain.staged.shortcut(count), chain.staged.may_be_patched
+        subject = Subject(everyones_team, site, names, invocation.is_replicated, chain.epsilon, *doubts)
         value, results, gradients = reviewed(subject, passes, list(inputs[:count]), jaxpr.out_avals, dtype)
         if undeclared:  # Only a number's gradient is compared, so an array's can stay on its device.
             callback(check_shares, site, [], [*inputs[:count], *(x.ravel()[:1] for x in gradients)])

@@ -43,6 +43,7 @@ def settled(
     pinned: Callable[[list[Any]], Derivative],
     epsilon: float,
     has_shortcut: bool,
+    may_be_patched: bool,
     is_of_inputs: bool = True,
 ) -> list[Any]:
     """From a watchful derivative that is not finite. `pinned` takes it again, at any leaves.
@@ -60,7 +61,8 @@ def settled(
         arrays = [np.where(has_shortcut & np.isfinite(x), np.nan, x) for x in watchful]
         first, epsilon = Derivative(here().outputs, arrays), _SINGLE
     limit = Limit(team, near, first, is_of_inputs, epsilon)
-    found = [limit.along(partial(at, sign), must_be_wide=False) for sign in (1, -1)]
+    may_be_patched = any(team.gather(may_be_patched))
+    found = [limit.along(partial(at, sign), must_be_wide=False, may_be_patched=may_be_patched) for sign in (1, -1)]
     sides = [arrays for arrays in found if not isinstance(arrays, Failure)]
     if not sides and Failure.JUMP not in found:
         return watchful
