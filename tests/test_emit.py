@@ -262,6 +262,8 @@ def patched(x):
         (np, lambda x: W @ np.tanh(np.minimum(x, 1) * 1e13), W * 1e13),
         (jnp, lambda x: W @ jnp.where(x != 0, jnp.sin(x), 0), W),
         (jnp, patched, W / 2),
+        (jnp, lambda x: W @ ((1 - jnp.cos(x)) / jnp.where(x == 0, 1, x)), W / 2),
+        (jnp, lambda x: W @ ((x - jnp.sin(x)) / jnp.where(x == 0, 1, x * x)), W / 6),
     ],
 )
 def test_kinks_at_other_arguments_and_at_its_own(xp, fn, expected, load):
@@ -269,6 +271,29 @@ def test_kinks_at_other_arguments_and_at_its_own(xp, fn, expected, load):
         for start in (-W, 0 * W):
             gradient = load(mpiad.adjoint_source(fn, xp.asarray(start)))(np.zeros(3))[1]
             np.testing.assert_allclose(gradient, expected, rtol=1e-4, atol=1e-9)
+
+
+def test_tied_branches_that_hold_on_neither_side(load):
+    def fn(x):
+        total = x[0] if x[0] > 0 else 0  # <-
+        total += 2 * x[1] if x[1] >= 0 else 0
+        return total + np.minimum(x, 0)[0] * x[2] + abs(x[2])
+
+    function = load(mpiad.adjoint_source(fn, np.array([-1.0, 1.0, 1.0])))
+    with pytest.raises(ValueError, match=f"{line_of(fn)} is tied.*other arguments"):
+        function(np.array([0.0, 0.0, 1.0]))
+    np.testing.assert_allclose(function(np.array([-1e-300, 0.0, 1.0]))[1], [1, 2, 1])
+
+
+def test_tied_branches_with_no_kink_and_ties_that_stay(load):
+    def fn(x):
+        return (x[0] if x[0] > 0 else 0) + (2 * x[1] if x[1] >= 0 else 0) + abs(x[2])
+
+    def fixed(x):
+        return np.sum(np.maximum(x, 0) + np.minimum(x, 0)) if 0 * x[0] == 0 else x[0]
+
+    np.testing.assert_allclose(load(mpiad.adjoint_source(fn, W - 1.5))(np.array([0.0, 0.0, 1.0]))[1], [0, 2, 1])
+    np.testing.assert_allclose(load(mpiad.adjoint_source(fixed, W))(0 * W)[1], 1)
 
 
 @pytest.mark.ranks(3)

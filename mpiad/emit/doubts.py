@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from mpiad import compat, transform
 from mpiad.emit import parameters
 from mpiad.emit.parameters import Parameter
@@ -16,6 +14,7 @@ class Doubts(NamedTuple):
     """They are the same on all ranks."""
 
     has_kinks: bool
+    may_be_patched: bool
     shortcut: str  # The line of a traced decision that may skip work, if there is one.
     epsilon: float
     replicated: list[str]  # The paths of such leaves, as `Nearby` spells them.
@@ -27,7 +26,7 @@ class Doubts(NamedTuple):
         positions = returned if isinstance(returned, int) else tuple(returned)
         shared = f", replicated={self.replicated}" * bool(self.replicated)
         nearby = f"Nearby(sweeps, [{', '.join(names)}], comms, {positions}, {self.epsilon:.2g}{shared})"
-        result = f"{nearby}.settled()" if self.has_kinks else nearby
+        result = f"{nearby}.settled({'may_be_patched=True' * self.may_be_patched})" if self.has_kinks else nearby
         return f"without_shortcut({result}, {self.shortcut!r})" if self.shortcut else f"{result}.result()"
 
 
@@ -43,7 +42,10 @@ def doubts_of(evaluation: Evaluation, program: compat.Program, given: Sequence[P
         if parameter.role == "differentiated" and is_replicated[number]
     ]
     shortcut = str(evaluation.shortcut or "")
-    return Doubts(bool(np.any(team.gather(has_kinks))), shortcut, evaluation.epsilon, replicated)
+    may_be_patched = not evaluation.captured.is_recorded and transform.may_be_patched(program)
+    return Doubts(
+        any(team.gather(has_kinks)), any(team.gather(may_be_patched)), shortcut, evaluation.epsilon, replicated
+    )
 
 
 def _has_kinks(program: compat.Program, outputs: int) -> bool:

@@ -13,6 +13,7 @@ import libcst as cst
 from mpiad.emit import support
 from mpiad.emit.merging import STRING
 from mpiad.emit.writing import Line
+from mpiad.gradient import cancellation
 
 _WIDTH, _INDENT = 120, 4
 # For each block of imports, the statement behind each name.
@@ -180,7 +181,8 @@ class _WithoutTypes(cst.CSTTransformer):
 
 @functools.cache
 def _helpers() -> dict[str, tuple[Any, set[str]]]:
-    """The definitions of `support`, each with the names that it uses."""
-    statements = cst.parse_module(inspect.getsource(support)).visit(_WithoutTypes()).body
+    """The definitions of `support` and `cancellation`, each with the names that it uses."""
+    source = inspect.getsource(support) + inspect.getsource(cancellation)
+    statements = cst.parse_module(source).visit(_WithoutTypes()).body
     definitions = [node for node in statements if isinstance(node, cst.FunctionDef | cst.ClassDef)]
     return {node.name.value: (node, _names(cst.Module([node]).code)) for node in definitions}

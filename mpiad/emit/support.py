@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from mpiad.gradient.cancellation import before_noise
+
 # A module has the values that these had when it was printed.
 PROC_NULL, ANY_SOURCE, ANY_TAG, DIGEST = MPI.PROC_NULL, MPI.ANY_SOURCE, MPI.ANY_TAG, ""
 
@@ -88,7 +90,8 @@ class Decisions:
             self.problem = f"On rank {self.comm.rank}, {line} decides otherwise than when this adjoint was printed."
 
     def confirm(self) -> None:
-        agree(self.comm, self.problem)
+        if self.comm.name != "unchecked":
+            agree(self.comm, self.problem)
 
 
 class Nearby:
@@ -104,19 +107,23 @@ class Nearby:
         found = self.mapped(lambda path, x, bar: self.gradient[path].astype(bar.dtype)[()], self.first)
         return self.value, tuple(found.values()) if isinstance(self.argnums, tuple) else found[self.argnums]
 
-    def settled(self) -> "Nearby":
+    def settled(self, may_be_patched: bool = False) -> "Nearby":
         """At a tie, the sweeps follow a convention. Where both sides agree on another slope, that is the right one."""
         is_open = {path: np.ones(bar.shape, bool) for path, bar in self.gradient.items()}
-        for step in (self.epsilon**0.57, self.epsilon**0.33):  # The second is for a formula that cancels at the first.
+        narrow, wide = self.epsilon**0.57, self.epsilon**0.33  # The second is for a formula that cancels at the first.
+        steps = [narrow, wide]
+        for step in steps:
             one = self.side(step)
-            if one is not None and not self.anywhere(
-                is_open[p] & ~self.is_close(one[p], self.gradient[p]) for p in is_open
-            ):
+            if isinstance(one, dict) and not self.anywhere(is_open[p] & self.differs(one, p) for p in is_open):
                 break
             other = self.side(-step)
-            if (one is None) != (other is None):
-                one, other = (one, self.side(4 * step)) if other is None else (other, self.side(-4 * step))
-            for path, bar in self.gradient.items() if None not in (one, other) else ():
+            if step <= narrow and isinstance(one, ValueError) and isinstance(other, ValueError):
+                if step < narrow:
+                    return self.on_its_path(one)
+                steps[1] = 16 * self.epsilon  # The branches may only be close to a tie.
+            if isinstance(one, dict) != isinstance(other, dict):
+                one, other = (one, self.side(4 * step)) if isinstance(one, dict) else (other, self.side(-4 * step))
+            for path, bar in self.gradient.items() if isinstance(one, dict) and isinstance(other, dict) else ():
                 mean, agrees = (one[path] + other[path]) / 2, self.is_close(one[path], other[path])
                 stands = self.is_close(one[path] + bar - mean, one[path])
                 is_outside = ~(np.abs(bar - mean) <= 10 * np.abs(one[path] - other[path]))
@@ -124,21 +131,60 @@ class Nearby:
                 is_open[path] &= ~(agrees | stands)
             if not self.anywhere(is_open.values()):
                 break
+        return self.beyond_rounding() if may_be_patched else self
+
+    def on_its_path(self, reason: ValueError) -> "Nearby":
+        """For branches that are tied and hold on neither side. A kink could cancel with them, so there must be none."""
+        self.comm.name = "unchecked"
+        sides = [self.moved(sign * 16 * self.epsilon)[1] for sign in (1, -1)]
+        self.comm.name = ""
+        if self.anywhere(self.differs(side, path) for side in sides for path in side):
+            line = str(reason).partition(" decides otherwise")[0]
+            raise ValueError(f"{line} is tied, and the function has a kink here too. Start from other arguments.")
+        return self
+
+    def beyond_rounding(self) -> "Nearby":
+        """For a formula that is patched at the arguments, and cancels around them."""
+
+        def joined(gradient: Any) -> Any:
+            return np.concatenate([[], *map(np.ravel, gradient.values())])
+
+        def at(sign: int, step: float) -> Any:
+            return joined(self.moved(sign * step)[1])
+
+        def largest(x: Any) -> float:
+            return float(self.comm.allreduce(np.abs(x).max(initial=0, where=np.isfinite(x)), MPI.MAX))
+
+        found = joined(self.gradient)
+        one = before_noise(functools.partial(at, 1), found, self.epsilon, largest)
+        if self.anywhere([np.isfinite(one)]) and self.side(self.epsilon**0.16 / 16):
+            other = before_noise(
+                functools.partial(at, -1), closest := at(-1, self.epsilon**0.57), self.epsilon, largest
+            )
+            other = np.where(np.isnan(other), closest, other)
+            agrees = ~(np.abs(one - other) > 0.1 * np.abs(one))  # Or the other side is outside the domain.
+            found = np.where(np.isnan(one), found, np.where(agrees, one, joined(self.leaves(self.first))))
+            for path, bar in self.gradient.items():
+                part, found = np.split(found, [bar.size])
+                self.gradient[path] = (part if np.iscomplexobj(bar) else part.real).reshape(bar.shape)
         return self
 
     def side(self, step: float) -> Any:
-        """The gradient there. None if a decision goes another way, or the function jumps or has no derivative."""
+        """The gradient there. None if the function jumps or has no derivative, or the error if a branch differs."""
         try:
             value, gradient, changes = self.moved(step)
         except ValueError as error:
             if "decides otherwise" not in str(error):
                 raise
-            return None
+            return error
         expected = self.comm.allreduce(
             sum(np.abs(gradient[path] * changes[path]).sum() for path in changes) * abs(step)
         )
         jumps = not abs(value - self.value) <= 10 * expected + 100 * self.epsilon * abs(self.value)
         return None if self.anywhere([jumps]) else gradient
+
+    def differs(self, gradient: Any, path: str) -> Any:
+        return ~self.is_close(gradient[path], self.gradient[path])
 
     def moved(self, step: float, has_signs: bool = False) -> tuple[Any, Any, Any]:
         """The value and the gradient after a step in a fixed direction, and that. Zeros grow and all else shrinks."""
