@@ -419,6 +419,33 @@ def test_a_library_of_the_users_that_has_kept_an_address(tmp_path):
     assert mpiad.grad(fn)(np.full(2, 2.0), mpiad.constant).tolist() == [2, 0]
 
 
+def test_a_library_that_writes_the_values_which_an_array_holds_already(tmp_path):
+    source = """double *u, *v; extern "C" { void keep(double *p, double *q) { u = p; v = q; }
+        void square() { *v = *u * *u; } void triple(double a) { *v = 3 * a; }
+        void relax() { *u = u[1]; } void tick() {} }"""
+    command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "own.so"]
+    subprocess.run(command, input=source, text=True, check=True, timeout=60)
+    own, u, v = ctypes.CDLL(str(tmp_path / "own.so")), np.zeros(2), np.zeros(1)
+    own.keep(*(array.ctypes.data_as(ctypes.c_void_p) for array in (u, v)))
+    own.triple.argtypes = [ctypes.c_double]
+
+    def by_state(x, step):
+        u[:] = x
+        step()  # <-
+        return u[0] + v[0]
+
+    def by_a_number(x, step):
+        step(x[0])  # <-
+        return x[0] + v[0]
+
+    for fn, step in ((by_state, own.square), (by_state, own.relax), (by_a_number, own.triple)):
+        fn(np.ones(2), step)
+        with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(fn)}.*kept the address.*reads_only=True"):
+            mpiad.grad(fn)(np.ones(2), step)
+    mpiad.register(own.tick, reads_only=True)
+    assert mpiad.grad(by_state)(np.ones(2), own.tick).tolist() == [1, 0]
+
+
 class Field:
     """Its array is found only through a method."""
 
@@ -481,7 +508,7 @@ def test_an_installed_package_that_has_kept_an_address(meshes):
 
     def only_drawn(x):
         field.fill(x)
-        meshes.Mesh(grid).draw(grid)
+        mesh.draw(grid)
         return grid @ WORK
 
     def stored_anew(x):
@@ -495,6 +522,9 @@ def test_an_installed_package_that_has_kept_an_address(meshes):
         with pytest.raises(mpiad.LostDerivative, match="kept the address"):
             mpiad.grad(reading(read))(np.array([0.0, 1.0]))
     assert mpiad.grad(reading(lambda: mpiad.constant(meshes.first())))(np.full(2, 5.0)).tolist() == [0, 5]
+    with pytest.raises(mpiad.LostDerivative, match="reads_only=True"):
+        mpiad.grad(only_drawn)(np.ones(2))
+    mpiad.register(meshes.Mesh.draw, reads_only=True)
     assert mpiad.grad(only_drawn)(np.ones(2)).tolist() == [1, 2]
     assert mpiad.grad(stored_anew)(np.ones(2)).tolist() == [3, 0]
     middle = reading(lambda: meshes.Mesh(grid).middles[0])
@@ -541,6 +571,9 @@ def test_an_address_from_before_the_call():
 
     with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(passed)}.*bare address"):
         mpiad.grad(passed)(np.ones(2))
+    with pytest.raises(mpiad.LostDerivative, match="kept the address"):
+        mpiad.grad(hidden)(np.ones(2))
+    mpiad.register(kept, reads_only=True)
     with pytest.raises(mpiad.Error, match="behind the recorder's back"):
         mpiad.grad(hidden)(np.ones(2))
 

@@ -1,4 +1,4 @@
-"""Compiled code that may have kept the address of an array, and so can read it without being given it."""
+"""Compiled code that may have kept the address of an array, and so can read and write it without being given it."""
 
 import ctypes
 import functools
@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 from numpy import ndarray
 
 from mpiad.recorder import sources
-from mpiad.recorder.reach import reachable
+from mpiad.recorder.reach import newness, reachable
 from mpiad.recorder.session import Session
 from mpiad.recorder.shadow import origin
 from mpiad.recorder.solvers.footprint import Footprint
@@ -30,10 +30,10 @@ class Kept:
     """The arrays whose address may be known: those from before the call, and those that such code has been given."""
 
     def __init__(self) -> None:
-        self.suspected: set[Value] = set()  # What is lost for this reason alone.
         self._arrays = WeakValueDictionary[int, ndarray]()
         self._has_earlier, self._code = False, None
         self._causes, self._joined = set[Value](), list[Value]()
+        self._lost = set[Value | None]()  # What `lose` has made from all the causes so far.
 
     def begin(self, session: Session, entry: Any) -> None:
         """Later on, the arrays that the function has made and stored would pass for earlier ones."""
@@ -47,14 +47,24 @@ class Kept:
         _without_keepers.discard(self._code)
         if not self._has_earlier:
             self._note_earlier(session, is_late=True)
-        if new := [value for value in session.causes(self._arrays.values()) if value not in self._causes]:
-            self._causes.update(new)
-            self._joined = [session.shadow.depend([*self._joined, *new])]
-        self._note(arrays_among(given))
+        self._join(session, session.causes(self._arrays.values()))
+        self._note(_arrays_among(given))
         return self._joined
 
-    def passive(self, session: Session) -> list[ndarray]:
-        return [array for array in self._arrays.values() if not session.touches(array)]
+    def lose(self, session: Session, causes: list[Value], given: Iterable[Any], reason: str) -> None:
+        """After such a call. An array that looks the same may have been written too, as when a call is repeated."""
+        self._join(session, causes)
+        is_other = newness(array for array in _arrays_among(given) if origin(array)[0] is array)
+        for array in list(filter(is_other, self._arrays.values())) if self._joined else ():
+            if array.flags.writeable and session.shadow.cause(array) not in self._lost:
+                session.lose(array, self._joined, reason)
+                self._lost.update(lost := session.causes([array]))
+                self._causes.update(lost)
+
+    def _join(self, session: Session, causes: list[Value]) -> None:
+        if new := [value for value in causes if value not in self._causes]:
+            self._causes.update(new)
+            self._joined, self._lost = [session.shadow.depend([*self._joined, *new])], set()
 
     def _note_earlier(self, session: Session, is_late: bool) -> None:
         self._has_earlier = True
@@ -114,5 +124,5 @@ def _is_of_scipy(routine: Any) -> bool:
     return any(routine is thing for module in modules for thing in list(getattr(module, "__dict__", {}).values()))
 
 
-def arrays_among(things: Iterable[Any]) -> list[ndarray]:
+def _arrays_among(things: Iterable[Any]) -> list[ndarray]:
     return [thing for thing in reachable(things, through_functions=False) if isinstance(thing, ndarray)]

@@ -18,7 +18,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.recorder import iterates, lineage, sources, storage
-from mpiad.recorder.keepers import Kept, arrays_among, has_compiled_code, is_own_build
+from mpiad.recorder.keepers import Kept, has_compiled_code, is_own_build
 from mpiad.recorder.lineage import Lineage
 from mpiad.recorder.reach import captured, is_opaque, newness, reachable
 from mpiad.recorder.session import ARRAY_TYPES, Call, Session, Unsupported, fresh
@@ -49,6 +49,37 @@ _ANY_FILE = re.compile(r"subprocess\.|mmap\.mmap$|(os|posix)\.(system|popen|spaw
 _KEEP_TEXT = {"_sqlite3", "sqlite3", "dbm", "shelve", "_socket", "socket", "ctypes", "_ctypes", "multiprocessing"}
 # These keep no array's address.
 _KNOWN = {*_PURE, *_STORAGE, "jax", "jaxlib", "ml_dtypes", "mpi4py", "mpiad", "numba", "matplotlib", "mpl_toolkits"}
+# Nor do these, which are for files, pictures, settings, logs and watching a run.
+_KNOWN |= {
+    "tables",
+    "h5netcdf",
+    "cftime",
+    "numcodecs",
+    "pyarrow",
+    "polars",
+    "fastparquet",
+    "adios2",
+    "astropy",
+    "cfgrib",
+}
+_KNOWN |= {
+    "eccodes",
+    "pygrib",
+    "rasterio",
+    "osgeo",
+    "fiona",
+    "segyio",
+    "nibabel",
+    "blosc",
+    "blosc2",
+    "lz4",
+    "zstandard",
+}
+_KNOWN |= {"vtk", "vtkmodules", "pyvista", "cartopy", "contourpy", "kiwisolver", "cv2", "av", "plotly", "bokeh", "yt"}
+_KNOWN |= {"ruamel", "tomli", "orjson", "ujson", "simplejson", "msgpack", "lxml", "regex", "markupsafe", "pydantic"}
+_KNOWN |= {"pydantic_core", "google", "grpc", "sqlalchemy", "wrapt", "tornado", "zmq", "IPython", "ipykernel", "tqdm"}
+_KNOWN |= {"rich", "colorama", "loguru", "wandb", "mlflow", "tensorboard", "tensorboardX", "psutil", "pynvml", "memray"}
+_KNOWN |= {"threadpoolctl", "line_profiler", "pyinstrument", "coverage", "setproctitle"}
 _READ_THE_COMMAND_LINE = {"argparse", "optparse"}
 # NumPy's functions and methods that write to their first array without returning it.
 _MUTATORS = {"at", "copyto", "fill", "fill_diagonal", "itemset", "partition", "place", "put", "put_along_axis"}
@@ -65,6 +96,10 @@ _KEPT = ", which may have kept the address of an array that now holds active dat
 _KEPT_FIX = (
     "\nIf it reads only its arguments, say so with mpiad.register(..., reads_only=True). Otherwise register its\n"
     "derivative, or wrap the result in mpiad.constant(...) if it should count as fixed"
+)
+_MAY_KNOW = (
+    "mpiad has no derivative for {}, which may have kept the address of this array and written to it.\n"
+    "If it reads only its arguments and writes to no array, say so with mpiad.register(..., reads_only=True)."
 )
 _BARE_ADDRESS = (
     "{} is given the bare address of active data, so mpiad cannot tell what it writes to.\n"
@@ -186,20 +221,15 @@ def _call_foreign(session: Session, call: Call, package: str) -> Any:
     if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
         unnamed += session.exposed.values()
         session.refuse(call, _at_bare_addresses(session, things, unnamed), _BARE_ADDRESS)
-    kept, is_own = session.kept(Kept), is_own_build(function, package)
+    kept, may_keep = session.kept(Kept), is_own_build(function, package) or _is_a_keeper(package)
     call = _also_reaching(_whole(call), unnamed)
-    causes = session.causes(call.things)
-    suspected = kept.causes(session, things) if is_own or _is_a_keeper(package) else []
-    is_given_more = extra or not kept.suspected.issuperset(causes) or any(map(sources.is_instrumented, things))
-    if suspected and not is_own and not is_given_more:
-        result, causes = _follow_suspect(session, call, what, suspected), []
-    else:
-        what += _KEPT if suspected and not causes else ""
-        before = snapshots(kept.passive(session)) if suspected else []
-        is_parser = package == "configparser"
-        result = follow(session, call, what, call.things, extra + suspected, read=read, is_parser=is_parser)
-        for array in changed(before):
-            session.lose(array, suspected, no_derivative(function))
+    causes, suspected = session.causes(call.things), kept.causes(session, things) if may_keep else []
+    reason = f"{what}{_KEPT}.{_KEPT_FIX}" if suspected and not causes else what
+    result = follow(
+        session, call, reason, call.things, extra + suspected, read=read, is_parser=package == "configparser"
+    )
+    if may_keep:
+        kept.lose(session, causes + extra, call.things, _MAY_KNOW.format(what))
     if causes or _SAVERS.search(what) or package == "shutil":
         storage.save(session, things, loaded + suspected, is_sure=False)
     may_keep_text = session.shadow.derived and (package in _KEEP_TEXT or package not in sys.stdlib_module_names)
@@ -213,18 +243,6 @@ def _call_foreign(session: Session, call: Call, package: str) -> Any:
 def _is_a_keeper(package: str) -> bool:
     """Whether an installed package has compiled code of which nothing is known."""
     return package not in _KNOWN and has_compiled_code(package)
-
-
-def _follow_suspect(session: Session, call: Call, what: str, suspected: list[Value]) -> Any:
-    """Of its arguments, only those that it changes are lost, and blank ones, which may be there to take a result."""
-    kept, given = session.kept(Kept), snapshots(arrays_among(call.things))
-    others = snapshots(filter(newness(array for array, _ in given), kept.passive(session)))
-    result = follow(session, call, f"{what}{_KEPT}.{_KEPT_FIX}", extra=suspected)
-    written = [*changed(given + others), *(array for array, _ in given if _is_blank(session, array))]
-    for array in written:
-        session.lose(array, suspected, _MAY_HAVE_WRITTEN.format(what + _KEPT))
-    kept.suspected.update(session.causes([result, *written]))
-    return result
 
 
 def _at_bare_addresses(session: Session, things: Sequence[Any], known: Sequence[Any]) -> list[Value]:
