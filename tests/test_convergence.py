@@ -273,7 +273,94 @@ def looked_up(a):
     return a ** (1 / table[low])
 
 
-@pytest.mark.parametrize("search", [safeguarded, looked_up, lambda a: cube_root(a, bisection(a, 0.3))])
+def bracketed(a):
+    low, high = 0.0, 4.0
+    while high - low > 0.3:
+        x = (low + high) / 2
+        low, high = (x, high) if x**3 < a else (low, x)
+    print("starting from", x)
+    for _ in range(50):
+        step = (x**3 - a) / (3 * x * x)
+        x = min(max(x - step, low), high)
+        if abs(step) < 1e-12:
+            break
+    return x
+
+
+class Root:
+    def guess(self, a):
+        self.x = bisection(a, 1e-5)
+
+    def polish(self, a):
+        while abs(self.x**3 - a) > 1e-12:
+            self.x -= (self.x**3 - a) / (3 * self.x**2)
+
+    def __call__(self, a):
+        self.guess(a)
+        self.polish(a)
+        return self.x
+
+
+def for_each(a):
+    starts = []
+    for weight in (1, 1.2):
+        starts.append(bisection(a * weight, 0.3))
+    return np.mean([cube_root(a, start) for start in starts])
+
+
+def also_added(a):
+    x = bisection(a, 0.3)
+    rough = 2 * x
+    x = cube_root(a, x)
+    return x + rough
+
+
+def also_stored(a):
+    (root := Root()).guess(a)
+    return cube_root(a, 1.0) * root.x
+
+
+def also_filled(a):
+    def fill(out):
+        out[0] = bisection(a, 0.3)
+
+    fill(found := np.zeros(1))
+    return cube_root(a, 1.0) * found[0]
+
+
+def also_captured(a):
+    def scaled(y):
+        return x * y
+
+    x = bisection(a, 0.3)
+    return scaled(cube_root(a, x))
+
+
+def in_the_next_step(a):
+    x, total = 1.0, 0.0
+    for _ in range(2):
+        total += x
+        x = bisection(a, 0.3)
+        total += cube_root(a, x)
+    return total
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda a: bisection(a, 0.3) + cube_root(a, 1.0),
+        lambda a: cube_root(a + bisection(a, 0.3), 1.0),
+        *(also_added, also_stored, also_filled, also_captured, in_the_next_step),
+    ],
+)
+def test_a_later_solver_does_not_excuse_a_bisection(fn):
+    with pytest.raises(mpiad.Error, match=rf"(?s){line_of(bisection)}.*mpiad\.implicit"):
+        mpiad.grad(fn)(3.3)
+
+
+@pytest.mark.parametrize(
+    "search", [safeguarded, looked_up, lambda a: cube_root(a, bisection(a, 0.3)), bracketed, Root(), for_each]
+)
 def test_a_bracket_that_only_finds_a_start_is_not_refused(search):
     assert mpiad.grad(search)(3.3) == pytest.approx(3.3 ** (-2 / 3) / 3)
 

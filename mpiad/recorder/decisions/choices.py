@@ -16,7 +16,7 @@ from typing import NamedTuple
 from mpiad.errors import Site
 from mpiad.recorder import sources
 from mpiad.recorder.decisions.statements import reporters_among, result_of
-from mpiad.recorder.decisions.syntax import lines_of, names_of, places_in
+from mpiad.recorder.decisions.syntax import lines_of, locals_of, names_of, places_in
 
 # What a call does with such an argument: show it, pass it on, keep it in its object, or count a mask's entries.
 _SHOWS = re.compile(
@@ -110,7 +110,6 @@ class _Flow:
         self._files, self._starts = files, starts
         self._held = dict[_Variable, _Holds]()
         self._scope: ast.AST | None = None
-        self._locals = functools.cache(_locals)
         self._outermost = dict[ast.AST, ast.AST]()
         self._defined = defaultdict[str, list[ast.FunctionDef | ast.ClassDef]](list)
         for definition in (definition for file in files.values() for definition in file.definitions):
@@ -337,7 +336,7 @@ class _Flow:
         return functools.reduce(_Holds.__or__, map(self._of, nodes), _Holds.NOTHING)
 
     def _variable(self, name: str) -> _Variable:
-        return self._scope if self._scope and name in self._locals(self._scope) else None, name
+        return self._scope if self._scope and name in locals_of(self._scope) else None, name
 
     def _at(self, *variables: _Variable) -> _Holds:
         found = [self._held[variable] for variable in variables if variable in self._held]
@@ -350,12 +349,3 @@ class _Flow:
 
 def _defines(statement: ast.stmt) -> bool:
     return any(isinstance(node, _Function | ast.ClassDef) for node in ast.walk(statement))
-
-
-def _locals(function: ast.AST) -> set[str]:
-    """With those of the functions inside it."""
-    nodes = list(ast.walk(function))
-    names = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    names |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    names |= {node.name for node in nodes[1:] if isinstance(node, ast.FunctionDef)}
-    return names - {name for node in nodes if isinstance(node, ast.Global) for name in node.names}

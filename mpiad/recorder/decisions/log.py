@@ -6,6 +6,7 @@ Most comparisons cost one test here and leave nothing. Two kinds are kept:
 - A `Test` is one of the comparisons that end a loop or steer a search. All of a line's tests are kept, as a series.
 """
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -17,7 +18,9 @@ import numpy as np
 
 from mpiad.errors import Site
 from mpiad.recorder import sources
+from mpiad.recorder.decisions.brackets import loop_of_bracket
 from mpiad.recorder.decisions.masks import Masks, Uses
+from mpiad.recorder.decisions.starts import Caller, callers
 from mpiad.recorder.decisions.statements import Role, role_of
 from mpiad.recorder.stretches import DOUBLE, Stretch
 from mpiad.recorder.tape import Op, Tape, Value
@@ -62,6 +65,8 @@ class Decisions:
     def __init__(self, tape: Tape, may_redecide: bool) -> None:
         self.ties: list[Tie] = []
         self.series: dict[tuple[Site, Role], list[Test]] = {}
+        self.stacks: dict[Site, set[tuple[Caller, ...]]] = {}  # Of the tests that steer a bisection.
+        self.loop_of_bracket = functools.cache(loop_of_bracket)
         self.masks = Masks(tape, may_redecide)
         self._tape, self._count = tape, 0
         self._roles: dict[int | Site, Role | None] = {}
@@ -148,6 +153,8 @@ class Decisions:
         test = Test(self._count, float(a), float(b), origins, uses)
         if role is not Role.OTHER and not sources.has_twins(site.file):
             self.series.setdefault((site, role), []).append(test)
+            if role is Role.STEERS_SEARCH and self.loop_of_bracket(site):
+                self.stacks.setdefault(site, set()).add(callers())
         return test
 
     def _tie(self, tie: Tie) -> None:

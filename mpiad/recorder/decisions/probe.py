@@ -11,6 +11,7 @@ from mpiad.errors import Site
 from mpiad.pieces import Chain
 from mpiad.recorder.decisions.brackets import loop_of_bracket
 from mpiad.recorder.decisions.log import Decisions, Sample, Source, Test, Tie
+from mpiad.recorder.decisions.starts import is_only_a_start
 from mpiad.recorder.decisions.statements import Role
 from mpiad.recorder.stretches import DOUBLE, Stretch
 from mpiad.recorder.tape import Value
@@ -24,7 +25,7 @@ class Series(NamedTuple):
     site: Site
     positions: np.ndarray  # Among all tests.
     entries: slice  # In a probe's operands.
-    is_bisection: bool  # Whether they narrow a bracket whose result nothing refines.
+    is_bisection: bool  # Whether they narrow a bracket.
 
 
 class Ties(NamedTuple):
@@ -44,6 +45,7 @@ class Doubts:
 
     def __init__(self, decisions: Decisions) -> None:
         self._switch = decisions.masks.switch  # The probe makes masks anew, as the program would.
+        self._stacks = decisions.stacks
         self._loops, self._searches = dict[Site, list[Test]](), dict[Site, list[Test]]()
         for (site, role), tests in decisions.series.items():
             if role is Role.ENDS_LOOP and (kept := _of_a_solver(tests)):
@@ -66,6 +68,7 @@ class Doubts:
             {site: tests for site, tests in kind.items() if any(map(is_active, tests))}
             for kind in (self._loops, self._searches)
         )
+        self._searches = {site: tests for site, tests in self._searches.items() if not self._finds_a_start(site)}
         return list(dict.fromkeys(v for operands in self._operands() for v in self._values(operands) if v.is_active))
 
     def kinds(self) -> tuple[bool, bool]:
@@ -91,7 +94,7 @@ class Doubts:
         for series, kind in zip(kinds, (self._loops, self._searches)):
             for site, tests in kind.items():
                 entries = slice(start, start := start + len(tests))
-                series.append(Series(site, _positions(tests), entries, self._is_bisection(site, tests)))
+                series.append(Series(site, _positions(tests), entries, bool(loop_of_bracket(site))))
         arrays = np.array(recorded, float).reshape(-1, 2).T, np.array(index, int).reshape(-1, 2).T
         return Probe(
             chain,
@@ -104,14 +107,13 @@ class Doubts:
             [number for number, value in enumerate(constants) if value.loss],
         )
 
-    def _is_bisection(self, site: Site, tests: list[Test]) -> bool:
-        """A solver that runs after it, and is not one that each of its passes calls, may be Newton's method."""
-        if not (lines := loop_of_bracket(site)):
+    def _finds_a_start(self, site: Site) -> bool:
+        if not (lines := loop_of_bracket(site)) or site not in self._stacks:
             return False
-        own = _positions(tests)
-        solvers = (_positions(t) for s, t in self._loops.items() if s.file != site.file or s.line not in lines)
-        later = (np.searchsorted(theirs, own) for theirs in solvers if theirs[-1] > own[-1])
-        return all(len(own) > 1 and np.diff(counts).all() for counts in later)
+        end = self._searches[site][-1].position
+        solvers = [s for s, tests in self._loops.items() if tests[-1].position > end]
+        solvers = [s for s in solvers if s.file != site.file or s.line not in lines]
+        return bool(solvers) and is_only_a_start(site, lines, self._stacks[site], solvers)
 
     def _operands(self) -> list[Test | Sample]:
         series = (*self._loops.values(), *self._searches.values())

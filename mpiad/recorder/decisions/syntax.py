@@ -1,6 +1,7 @@
 """Reading a file's statements, and the names that they use."""
 
 import ast
+import functools
 from collections.abc import Iterator
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
@@ -80,3 +81,13 @@ def with_their_flags(tests: set[ast.stmt], places: list[Place]) -> set[ast.stmt]
 
 def lines_of(node: ast.expr | ast.stmt) -> range:
     return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def locals_of(function: ast.AST) -> set[str]:
+    """With those of the functions inside it. A module has none."""
+    nodes = [] if isinstance(function, ast.Module) else list(ast.walk(function))
+    names = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    names |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    names |= {node.name for node in nodes[1:] if isinstance(node, ast.FunctionDef)}
+    return names - {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
