@@ -308,6 +308,69 @@ def for_each(a):
     return np.mean([cube_root(a, start) for start in starts])
 
 
+def by_chords(a):
+    def solve(x, slope):
+        while abs(x[0] ** 3 - a) > 1e-12:
+            x -= (x**3 - a) / slope
+
+    x = np.full(1, bisection(a, 0.3))
+    solve(x, 3 * x * x)
+    return x[0]
+
+
+def with_a_line_search(a):
+    x = 1.0
+    while abs(x**3 - a) > 1e-12:
+        direction, low, high = (a - x**3) / (3 * x * x), 0.0, 2.0
+        while high - low > 0.1:
+            length = (low + high) / 2
+            low, high = (low, length) if ((x + length * direction) ** 3 - a) * direction > 0 else (length, high)
+        x = x + length * direction
+    return x
+
+
+def only_shown_or_fixed(a):
+    print(root := bisection(a, 0.3))
+    return a ** (1 / (2 + int(root))) + mpiad.constant(root)
+
+
+def in_each_pass(a):
+    x = 1.0
+    while abs(change := (a + bisection(a, 0.3) - x) * 0.5) > 1e-12:
+        x += change
+    return x
+
+
+def in_a_residual(a):
+    x, change = 1.0, 1.0
+    while abs(change) > 1e-12:
+        residual = a + bisection(a, 0.3) - x
+        change = 0.5 * residual
+        x += change
+    return x
+
+
+def safeguarded_later(a):
+    low = bisection(a, 0.3) - 1
+    x = low + 1
+    if abs(x**3 - a) < 1e-12:
+        return x
+    for _ in range(50):
+        if abs(x**3 - a) < 1e-12:
+            return x
+        x -= (x**3 - a) / (3 * x * x)
+        if x < low:
+            x = low
+
+
+def also_returned(a):
+    x = start = bisection(a, 0.3)
+    for _ in range(50):
+        if abs(x**3 - a) < 1e-12:
+            return x + start
+        x -= (x**3 - a) / (3 * x * x)
+
+
 def also_added(a):
     x = bisection(a, 0.3)
     rough = 2 * x
@@ -350,7 +413,8 @@ def in_the_next_step(a):
     [
         lambda a: bisection(a, 0.3) + cube_root(a, 1.0),
         lambda a: cube_root(a + bisection(a, 0.3), 1.0),
-        *(also_added, also_stored, also_filled, also_captured, in_the_next_step),
+        *(also_added, also_stored, also_filled, also_captured, in_the_next_step, in_each_pass, in_a_residual),
+        also_returned,
     ],
 )
 def test_a_later_solver_does_not_excuse_a_bisection(fn):
@@ -359,7 +423,11 @@ def test_a_later_solver_does_not_excuse_a_bisection(fn):
 
 
 @pytest.mark.parametrize(
-    "search", [safeguarded, looked_up, lambda a: cube_root(a, bisection(a, 0.3)), bracketed, Root(), for_each]
+    "search",
+    [
+        *(safeguarded, looked_up, lambda a: cube_root(a, bisection(a, 0.3)), bracketed, Root(), for_each),
+        *(by_chords, with_a_line_search, only_shown_or_fixed, safeguarded_later),
+    ],
 )
 def test_a_bracket_that_only_finds_a_start_is_not_refused(search):
     assert mpiad.grad(search)(3.3) == pytest.approx(3.3 ** (-2 / 3) / 3)

@@ -16,13 +16,9 @@ from typing import NamedTuple
 from mpiad.errors import Site
 from mpiad.recorder import sources
 from mpiad.recorder.decisions.statements import reporters_among, result_of
-from mpiad.recorder.decisions.syntax import lines_of, locals_of, names_of, places_in
+from mpiad.recorder.decisions.syntax import SHOWS, lines_of, locals_of, names_of, places_in
 
-# What a call does with such an argument: show it, pass it on, keep it in its object, or count a mask's entries.
-_SHOWS = re.compile(
-    r"p?print|debug|info|warn|warning|error|log|write\w*|save\w*|dumps?|format|join|str|repr|len|isinstance|\w*Error"
-    r"|plot|semilog[xy]|hist|imshow|ax[hv]line|annotate|(set_)?title|set_postfix|set_description|assert_\w+"
-)
+# What a call does with such an argument: pass it on, keep it in its object, or count a mask's entries.
 _PASSES = re.compile(
     r"int\d*|float\d*|bool|abs|round|min|max|any|all|item|tolist|astype|copy|ravel|flatten|reshape|squeeze|divmod"
     r"|list|tuple|dict|set|zip|enumerate|reversed|items|values|keys|pop|SimpleNamespace|Counter|DataFrame|constant"
@@ -41,11 +37,12 @@ class _Holds(Flag):
     NOTHING = 0
     PLACE = auto()
     MASK = auto()  # A comparison of one, which picks as a factor too.
+    PICKED = auto()  # A value that one has picked. It may be shown and stored, but any result may be the objective.
     MAKER = auto()  # A function that returns either.
     FILLED = auto()  # It was stored into, so its other names hold the same.
 
 
-_CHOICE = _Holds.PLACE | _Holds.MASK
+_CHOICE = _Holds.PLACE | _Holds.MASK | _Holds.PICKED
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _Variable = tuple[ast.AST | None, str | int]  # With its outermost function, if it is local. Or a part of a result.
 
@@ -86,7 +83,7 @@ def _may_pick(path: str, line: int, function: str, texts: tuple[tuple[str, str, 
     is_top = any(line in lines_of(s) and not _defines(s) for s in files[path].statements)
     scripts = {name for name, _, result in texts if result or (is_top and name == path)}
     try:
-        _Flow(files, starts).spread(scripts)
+        _Flow(files, starts).spread(scripts, {result for _, _, result in texts if result})
     except (_Picks, RecursionError):
         return True
     return not starts  # The function has another name there.
@@ -119,13 +116,15 @@ class _Flow:
         self._libraries = {name for name, module in imports if module.rpartition(".")[2] not in own}
         self._reporters = set[ast.stmt]().union(*(file.reporters for file in files.values()))
 
-    def spread(self, scripts: set[str]) -> None:
+    def spread(self, scripts: set[str], results: set[str]) -> None:
         """Raises `_Picks`."""
         tops = [s for path, file in self._files.items() for s in file.statements if path in scripts or _defines(s)]
         before = None
         while before != (before := (dict(self._held), len(self._outermost))):
             for statement in tops:
                 self._visit(statement, None)
+        if _Holds.PICKED in self._at(*((None, name) for name in results)):
+            raise _Picks
 
     def _visit(self, statement: ast.stmt, function: _Function | None) -> None:
         match statement:
@@ -137,7 +136,11 @@ class _Flow:
             case ast.Assign(targets, value):
                 for target in targets:
                     self._bind(target, value)
+            case ast.AugAssign(ast.Subscript(counts, index), ast.Add(), ast.Constant(1)):
+                self._fill(counts, _picked(self._of(index)))
             case ast.AugAssign(target, operator, value):
+                if _Holds.PICKED in self._of(value):  # It may be added in place.
+                    raise _Picks
                 self._give(target, self._of(ast.BinOp(target, operator, value)))
             case ast.AnnAssign(target, _, ast.expr() as value) | ast.For(target, value):
                 self._bind(target, value)
@@ -170,7 +173,9 @@ class _Flow:
         return maker
 
     def _return(self, function: _Function | None, value: ast.expr) -> None:
-        self._add((function, "<result>"), self._of(value))
+        if _Holds.PICKED in (holds := self._of(value)):
+            raise _Picks
+        self._add((function, "<result>"), holds)
         if isinstance(value, ast.Tuple) and not any(isinstance(part, ast.Starred) for part in value.elts):
             for position, part in enumerate(value.elts):
                 self._add((function, position), self._of(part))
@@ -209,6 +214,8 @@ class _Flow:
                 self._add((None, name), holds)
             case ast.Subscript(container, index):
                 self._forbid(index)
+                if _Holds.PICKED in holds and not isinstance(getattr(index, "value", None), str):
+                    raise _Picks  # An array may have views by any name.
                 self._fill(container, holds)
             case ast.Starred(part) | ast.NamedExpr(part) | ast.Call(ast.Attribute(part, "setdefault")):
                 self._give(part, holds)
@@ -233,8 +240,7 @@ class _Flow:
                 holds = self._of(owner) | self._at((None, name))
                 return _Holds.NOTHING if name in _LAYOUT else holds
             case ast.Subscript(container, index):
-                self._forbid(index)
-                return self._of(container)
+                return self._of(container) | _picked(self._of(index))
             case ast.Call():
                 return self._call(node)
             case ast.Lambda():
@@ -249,7 +255,8 @@ class _Flow:
             case ast.IfExp(test, _, _):
                 self._forbid(test)
             case ast.Compare() | ast.BinOp(ast.Constant(1), ast.Sub()):
-                return _Holds.MASK if self._of_parts(node) & _CHOICE else _Holds.NOTHING
+                holds = self._of_parts(node)
+                return _Holds.MASK | holds & _Holds.PICKED if holds & _CHOICE else _Holds.NOTHING
             case ast.BinOp(a, ast.Mult() | ast.MatMult() as operator, b) if ast.Constant not in (type(a), type(b)):
                 holds = self._of_all([a, b])
                 if holds & (_Holds.MASK if isinstance(operator, ast.Mult) else _CHOICE):
@@ -278,12 +285,16 @@ class _Flow:
                 return made
         if _Holds.MAKER in called or (_Holds.MAKER in every and _APPLIES.fullmatch(name)):
             made |= _Holds.PLACE | _Holds.MAKER
-        if not (holds := every & _CHOICE) or _SHOWS.fullmatch(name):
+        if _Holds.PICKED in every and (_FILLS.fullmatch(name) or "out" in (k.arg for k in call.keywords)):
+            raise _Picks
+        if not (holds := every & _CHOICE) or SHOWS.fullmatch(name):
             return made
         if _KEEPS.fullmatch(name) and isinstance(call.func, ast.Attribute) and not self._is_of_a_library(call):
             self._fill(call.func.value, holds)
         elif _COUNTS.fullmatch(name):
-            return made | holds & _Holds.PLACE
+            return made | holds & ~_Holds.MASK
+        elif name == "bincount":
+            return made | _Holds.PICKED
         elif _FILLS.fullmatch(name) and len(call.args) > 1 and not any(given[2:]):
             self._fill(call.args[1], holds)
         elif _SENDS.fullmatch(name) and not any(given[1:]):
@@ -345,6 +356,10 @@ class _Flow:
     def _add(self, variable: _Variable, holds: _Holds) -> None:
         if holds:
             self._held[variable] = holds | self._held.get(variable, holds)
+
+
+def _picked(index: _Holds) -> _Holds:
+    return _Holds.PICKED if index & _CHOICE else _Holds.NOTHING
 
 
 def _defines(statement: ast.stmt) -> bool:

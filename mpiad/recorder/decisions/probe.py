@@ -113,7 +113,7 @@ class Doubts:
         end = self._searches[site][-1].position
         solvers = [s for s, tests in self._loops.items() if tests[-1].position > end]
         solvers = [s for s in solvers if s.file != site.file or s.line not in lines]
-        return bool(solvers) and is_only_a_start(site, lines, self._stacks[site], solvers)
+        return is_only_a_start(site, lines, self._stacks[site], solvers)
 
     def _operands(self) -> list[Test | Sample]:
         series = (*self._loops.values(), *self._searches.values())

@@ -1,4 +1,4 @@
-"""Whether the result of a bisection is only the start of a solver, whose solution does not depend on it.
+"""Whether the result of a bisection is only a solver's start or step length, on which its solution does not depend.
 
 The result is followed by name, statement by statement: out through the calls that were running, and into the functions
 that it is given to. A solver's loop clears the variables that it iterates on. Whatever else is made from it is rough.
@@ -15,10 +15,12 @@ from typing import NamedTuple
 from mpiad.errors import Site
 from mpiad.recorder import sources
 from mpiad.recorder.decisions.statements import result_of
-from mpiad.recorder.decisions.syntax import head_of, lines_of, locals_of, names_of, places_in, statements_in
+from mpiad.recorder.decisions.syntax import SHOWS, head_of, lines_of, locals_of, names_of, places_in, statements_in
 
 _RESULT = "<result>"
 _BOUNDS = {"min", "max", "minimum", "maximum", "clip"}
+_FIXES = {"constant", "int", "floor", "ceil", "len"}
+_KEEPS = {"append", "extend", "insert", "add", "update", "fill", "put"}
 _LIBRARIES = {"np", "numpy", "math", "scipy"}
 _DEEPEST = 8
 
@@ -66,6 +68,8 @@ class _Flow:
         self._scopes = {path: _scopes_in("".join(linecache.getlines(path))) for path in paths}
         self._rough, self._origins = set[str](), set[ast.AST]()  # The bisection's loop, or the calls that lead to it.
         self._left = set[str]()  # What is rough after those calls.
+        self._cleared = set[str]()  # The parameters that the last function has left clear, and has not rebound.
+        self._steps = set[ast.BinOp]()  # What solvers add to their iterates.
         self._running, self._is_solving = list[tuple[str, _Scope]](), False
 
     def ends(self, file: str, loop: range, stack: Sequence[Caller]) -> bool:
@@ -106,6 +110,8 @@ class _Flow:
         self._run([ast.Return(scope.body)] if isinstance(scope, ast.Lambda) else scope.body)
         self._running.pop()
         found, (self._rough, self._is_solving) = self._rough, outer
+        rebound = {name for s in ast.walk(scope) if isinstance(s, ast.Assign) for name in names_of([*s.targets])}
+        self._cleared = _borrowed(scope) - found - rebound
         return found - locals_of(scope)
 
     def _run(self, body: Sequence[ast.stmt]) -> None:
@@ -113,10 +119,16 @@ class _Flow:
             match statement:
                 case ast.For() | ast.While():
                     self._loop(statement)
-                case ast.If(test) if self._tests_a_solver(test):
-                    pass  # It may skip the loop, which `gradient/convergence.py` checks.
-                case ast.If(test) if self._is_solving and not self._rough.isdisjoint(_read(test)):
-                    pass  # A safeguard that keeps the iterates in the bracket.
+                case ast.If(test, chosen, other) if not self._is_solving and self._may_skip_a_solver(test):
+                    before = set(self._rough)  # It skips the loop, which `gradient/convergence.py` checks.
+                    self._rough -= _read(test)
+                    self._run(chosen)
+                    self._rough |= before
+                    self._either([], other)
+                case ast.If(_, [ast.Assign(_, value)], other) if self._is_solving and self._is_a_safeguard(
+                    statement, value
+                ):
+                    self._either([], other)
                 case ast.If(test, chosen, other):
                     self._is_rough(test)
                     self._either(chosen, other)
@@ -133,12 +145,21 @@ class _Flow:
                 case _:
                     if self._are_rough(head_of(statement)):
                         self._keep(statement)
-                    handlers = [
-                        handler.body for handler in getattr(statement, "handlers", getattr(statement, "cases", []))
-                    ]
+                    arms = getattr(statement, "handlers", getattr(statement, "cases", []))
                     self._run(getattr(statement, "body", []))
-                    self._either([], *handlers, getattr(statement, "orelse", []))
+                    self._either([], *(arm.body for arm in arms), getattr(statement, "orelse", []))
                     self._run(getattr(statement, "finalbody", []))
+
+    def _may_skip_a_solver(self, test: ast.expr) -> bool:
+        """Whether it has the same tolerance as a solver's test in this function."""
+        tests = (node for node in ast.walk(self._running[-1][1]) if isinstance(node, ast.Compare))
+        bound = ast.unparse(test.comparators[0]) if isinstance(test, ast.Compare) else ""
+        alike = (other for other in tests if ast.unparse(other.comparators[0]) == bound)
+        return any(map(self._tests_a_solver, (test, *alike)))
+
+    def _is_a_safeguard(self, statement: ast.If, value: ast.expr) -> bool:
+        """As `if not low < x < high: x = (low + high) / 2` is."""
+        return _read(value) <= self._rough and not self._rough.isdisjoint(_read(statement.test))
 
     def _either(self, *bodies: Sequence[ast.stmt]) -> None:
         before, after = self._rough, set[str]()
@@ -157,12 +178,15 @@ class _Flow:
             for target in _stored(loop):
                 self._give(target, True)
         elif tests:
-            self._rough -= _iterates(loop, tests)
+            self._rough -= (iterates := _iterates(loop, tests))
+            self._steps |= _steps(loop, iterates)
             self._is_solving = True
         before = None
         while before != (before := set(self._rough)):
             if isinstance(loop, ast.For):
                 self._draw(loop.target, loop.iter)
+            else:
+                self._is_rough(loop.test)
             self._run(loop.body)
             self._rough |= before
         self._is_solving = was_solving
@@ -216,11 +240,16 @@ class _Flow:
     def _keep(self, statement: ast.stmt) -> None:
         """A call whose result is dropped may store it in its object, or in a buffer as `Allreduce` does."""
         match statement:
-            case ast.Expr(ast.Call(ast.Attribute(owner, name), args) as call) if not self._callees(call):
-                if name in ("append", "extend", "insert", "add", "update", "fill", "put"):
-                    self._give(ast.Subscript(owner, owner), True)
-                for argument in args if name[0].isupper() or name == "copyto" else ():
-                    self._rough |= _read(argument)
+            case ast.Expr(ast.Call(function, args) as call) if not self._callees(call):
+                name = "".join(names_of([function]))
+                if name in _KEEPS and isinstance(function, ast.Attribute):
+                    self._give(ast.Subscript(function.value, function.value), True)
+                elif name in ("Allreduce", "Allgather", "Bcast", "copyto"):
+                    self._rough |= _read(*args) - {"MPI"}
+                elif not SHOWS.fullmatch(name) or name.startswith(("write", "save", "dump")):
+                    raise _Escapes
+            case ast.Expr(ast.YieldFrom()):
+                raise _Escapes
 
     def _is_rough(self, node: ast.AST) -> bool:
         match node:
@@ -230,6 +259,11 @@ class _Flow:
                 return True
             case ast.Name() | ast.Attribute() if self._callees(call := ast.Call(node, [], [])):
                 return self._call(call)  # A property, or a function that other code may call.
+            case ast.BinOp(a, ast.Div(), b) if node in self._steps:  # Such as a frozen slope.
+                self._is_rough(b)
+                return self._is_rough(a)
+            case ast.BinOp(a, _, b) if node in self._steps:
+                return not all(map(self._is_searched, list(filter(self._is_rough, (a, b)))))
             case ast.NamedExpr(target, value):
                 self._assign([target], value)
             case ast.ListComp(item, loops) | ast.GeneratorExp(item, loops):
@@ -237,6 +271,15 @@ class _Flow:
                     self._draw(loop.target, loop.iter)
                 return self._is_rough(item)
         return self._are_rough(ast.iter_child_nodes(node)) and not isinstance(node, ast.Compare)
+
+    def _is_searched(self, factor: ast.expr) -> bool:
+        """Whether it is the bisection's very result, as a step length is."""
+        assignments = (
+            s for s in ast.walk(self._running[-1][1]) if isinstance(s, ast.Assign) and s.value in self._origins
+        )
+        loops = (node for node in self._origins if isinstance(node, ast.stmt))
+        found = [target for s in (*assignments, *loops) for target in _stored(s)]
+        return factor in self._origins or (isinstance(factor, ast.Name) and factor.id in _read(*found))
 
     def _are_rough(self, nodes: Iterable[ast.AST]) -> bool:
         """Whether any is. All are followed."""
@@ -249,8 +292,11 @@ class _Flow:
         if call in self._origins:
             self._rough |= self._left - {_RESULT}
             return _RESULT in self._left or bool(given)
-        if self._is_solving and _BOUNDS.issuperset(names_of([call.func]) or [""]):
+        name = "".join(names_of([call.func]))
+        if name in _FIXES or (self._is_solving and name in _BOUNDS):
             return False
+        if given and (name.lower().endswith(("send", "sendrecv")) or "out" in keys):
+            raise _Escapes
         shared = self._rough - locals_of(self._running[-1][1]) - {_RESULT}
         is_unpacked = None in keys or any(isinstance(part, ast.Starred) for part in call.args)
         if not callees and isinstance(call.func, ast.Name) and call.func.id in locals_of(self._running[-1][1]):
@@ -269,7 +315,9 @@ class _Flow:
             else:
                 rough = {name for n, name in enumerate(names) if n in given or name in given}
             after |= self._after(file, callee, (shared - locals_of(callee)) | rough)
-        self._rough = (self._rough - shared) | (after - {_RESULT})
+            solved = [x.id for name, x in zip(names, call.args) if name in self._cleared and isinstance(x, ast.Name)]
+            cleared = set(solved if len(callees) == 1 and not is_unpacked and _works_in_place(callee) else ())
+        self._rough = (self._rough - shared - cleared) | (after - {_RESULT})
         return is_rough or _RESULT in after
 
     def _callees(self, call: ast.Call) -> list[tuple[str, ast.FunctionDef]]:
@@ -297,6 +345,20 @@ def _iterates(loop: ast.stmt, tests: list[ast.expr]) -> set[str]:
     return {name for stored, _ in made for name in stored & names}
 
 
+def _steps(loop: ast.stmt, iterates: set[str]) -> set[ast.BinOp]:
+    """The products and quotients that it adds to an iterate, as in `u += length * d`, also by way of another."""
+    assignments = [s for s in ast.walk(loop) if isinstance(s, ast.Assign)]
+    values = {ast.unparse(s.targets[0]): s.value for s in assignments}
+    updates = (s for s in ast.walk(loop) if isinstance(s, ast.AugAssign) and isinstance(s.op, ast.Add | ast.Sub))
+    added = [(s.target, s.value) for s in updates]
+    for name, value in values.items():
+        match values.get(ast.unparse(value), value):
+            case ast.BinOp(old, ast.Add() | ast.Sub(), step) if ast.unparse(old) == name:
+                added.append((old, step))
+    steps = (values.get(ast.unparse(step), step) for old, step in added if _read(old, is_whole=False) <= iterates)
+    return {step for step in steps if isinstance(step, ast.BinOp) and isinstance(step.op, ast.Mult | ast.Div)}
+
+
 def _stored(statement: ast.stmt) -> list[ast.expr]:
     nodes = (node for node in ast.walk(statement) if isinstance(node, ast.Name | ast.Attribute | ast.Subscript))
     return [node for node in nodes if isinstance(node.ctx, ast.Store)]
@@ -308,6 +370,12 @@ def _read(*nodes: ast.AST, is_whole: bool = True) -> set[str]:
         return _read(*(n for node in nodes for n in ast.walk(node) if not isinstance(n, ast.Subscript)), is_whole=False)
     inner = (name for n in nodes if isinstance(n, ast.Subscript) for name in _read(n.value, is_whole=False))
     return {*inner, *("." * isinstance(n, ast.Attribute) + name for n in nodes for name in names_of([n]))}
+
+
+def _works_in_place(function: ast.FunctionDef) -> bool:
+    """Whether it has no other way to hand back a result, so that what it solves for must be an array."""
+    has_result = any(isinstance(s, ast.Return) and s.value for s in ast.walk(function))
+    return not has_result and _read(*_stored(function), is_whole=False) <= locals_of(function)
 
 
 def _name_of(scope: _Scope) -> str:

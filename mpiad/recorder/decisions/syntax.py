@@ -2,10 +2,16 @@
 
 import ast
 import functools
+import re
 from collections.abc import Iterator
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
+# The calls that only show or save their arguments.
+SHOWS = re.compile(
+    r"p?print|debug|info|warn|warning|error|log|write\w*|save\w*|dumps?|format|join|str|repr|len|isinstance|\w*Error"
+    r"|plot|semilog[xy]|hist|imshow|ax[hv]line|annotate|(set_)?title|set_postfix|set_description|assert_\w+"
+)
 
 # A statement, its function or module, and the innermost loop around it there.
 Place = tuple[ast.stmt, ast.AST, ast.stmt | None]
