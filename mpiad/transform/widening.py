@@ -1,7 +1,8 @@
 """A program that computes in half precision, as one that computes in single.
 
 Half precision has too few digits for a limit or for differences, so those are taken of the wide program. Its messages
-are wide too. An operation that depends on the bits, or that calls code which cannot be traced, stays as it is.
+are wide too. An operation that depends on the bits, or that calls code which cannot be traced, stays as it is. So
+does what is made from passive data in half precision, such as random numbers.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 
 from mpiad import compat
 from mpiad.compat import Program
@@ -46,6 +47,8 @@ class _Widening(Rewriter):
         return [_converted(x, wide_dtype(jax.typeof(x).dtype)) if _is_array(x) else x for x in values]
 
     def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if _is_passive(eqn, operands):
+            return compat.bind(eqn, operands)
         name, operands = eqn.primitive.name, self.concrete(operands)
         has_rules = name in ("custom_jvp_call", "custom_vjp_call")
         is_rule_collective = has_rules and (eqn.effects or compat.structure(eqn))
@@ -106,6 +109,13 @@ def _with_wide_rules(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     else:
         (function := jax.custom_vjp(lambda *args: _run(body, args))).defvjp(lambda *a: (function(*a), a), cotangents)
     return list(function(*operands))
+
+
+def _is_passive(eqn: JaxprEqn, operands: Sequence[Any]) -> bool:
+    """Active values are wide. A message has to be wide on all ranks, whatever it holds."""
+    floats = [x for atom, x in zip(eqn.invars, operands) if has_derivative(atom) and type(atom) is not Literal]
+    are_narrow = all(wide_dtype(jax.typeof(x).dtype) != jax.typeof(x).dtype for x in floats)
+    return are_narrow and not eqn.effects and not list(compat.sub_programs(eqn))
 
 
 def _narrowed(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
