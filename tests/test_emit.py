@@ -262,6 +262,8 @@ def patched(x):
         (np, lambda x: W @ np.tanh(np.minimum(x, 1) * 1e13), W * 1e13),
         (jnp, lambda x: W @ jnp.where(x != 0, jnp.sin(x), 0), W),
         (jnp, patched, W / 2),
+        (jnp, lambda x: W @ ((x - jnp.sin(x)) / jnp.where(x * x > 0, x * x, 1)), W / 6),
+        (jnp, lambda x: W @ ((x - jnp.sin(x)) / jnp.where(abs(x) > 0, x * x, 1)), W / 6),
         (jnp, lambda x: W @ ((1 - jnp.cos(x)) / jnp.where(x == 0, 1, x)), W / 2),
         (jnp, lambda x: W @ ((x - jnp.sin(x)) / jnp.where(x == 0, 1, x * x)), W / 6),
     ],
@@ -271,6 +273,14 @@ def test_kinks_at_other_arguments_and_at_its_own(xp, fn, expected, load):
         for start in (-W, 0 * W):
             gradient = load(mpiad.adjoint_source(fn, xp.asarray(start)))(np.zeros(3))[1]
             np.testing.assert_allclose(gradient, expected, rtol=1e-4, atol=1e-9)
+
+
+def test_many_kinks_nearby_are_no_cancellation(load):
+    def huber(r):
+        return jnp.sum(jnp.where(abs(r) < 1, r * r / 2, abs(r) - 0.5) * (r != 9)) / (1 + r @ r) ** 0.1
+
+    r = jnp.asarray(np.random.default_rng(0).normal(size=20_000), np.float32)
+    np.testing.assert_allclose(load(mpiad.adjoint_source(huber, r))(np.asarray(r))[1], jax.grad(huber)(r), atol=1e-4)
 
 
 def test_tied_branches_that_hold_on_neither_side(load):

@@ -215,14 +215,19 @@ def test_a_formula_that_rounds_to_a_constant(xp, name):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("xp", "staged"), [(np, lambda f: f), (jnp, jax.jit)])
-def test_a_formula_that_rounds_to_a_constant_on_one_rank(xp, staged):
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_a_formula_that_rounds_to_a_constant_on_one_rank(xp):
     def fn(x):
         return xp.sum(xp.where(x > 0, (1 - xp.cos(x)) / xp.where(x > 0, x, 1), xp.where(x < 0, x / 2, 0)))
 
     with jax.enable_x64():
-        gradient = staged(mpiad.grad(fn, objective="sum", replicated=()))(xp.full(4, -1.0 * rank))
+        gradient = mpiad.grad(fn, objective="sum", replicated=())(xp.full(4, -1.0 * rank))
     np.testing.assert_allclose(gradient, 1 / 2, rtol=1e-5)
+
+
+def test_a_formula_that_rounds_to_a_constant_under_jit():
+    gradient = jax.jit(local(mpiad.grad, patching(jnp, CANCELLING["cos"][0], 0)))(jnp.zeros(4))
+    np.testing.assert_allclose(gradient, 1 / 2, atol=0.01)
 
 
 @pytest.mark.parametrize("xp", [np, jnp])
@@ -251,6 +256,14 @@ def test_the_other_modes_in_half_precision():
     np.testing.assert_allclose(np.asarray([slope, *product], float), [W.sum() / 2, 2, 2, 2, 2], rtol=0.02)
     with pytest.raises(mpiad.Error, match="Take the shortcut out"):
         local(mpiad.grad, lambda x: jnp.sum(jnp.where(abs(x) < 9e-5, 0, jnp.sin(x))))(x.astype(jnp.float16))
+
+
+def test_random_numbers_stay_those_of_half_precision():
+    def noise():
+        return jax.random.normal(jax.random.key(0), (500,), jnp.bfloat16)
+
+    gradient = local(mpiad.grad, lambda x: jnp.where(jnp.any(x != 0), x @ noise(), 0))(jnp.ones(500, jnp.bfloat16))
+    np.testing.assert_array_equal(gradient, noise())
 
 
 @jax.custom_vjp
@@ -444,6 +457,20 @@ def by_branches(x):
     return total + x[1]
 
 
+def by_notes(x):
+    notes = {"found": []}
+    notes["found"].append(x[np.argmax(x[:2])])
+    notes["found"].append(x[np.argmin(x[:2])])
+    return np.sum(notes["found"])
+
+
+def by_a_view(x):
+    view = (y := np.zeros(2))[:1]
+    view += x[np.argmax(x[:2])]
+    view += x[np.argmin(x[:2])]
+    return y[0]
+
+
 def by_rolling(x):
     both = np.roll(x, -np.argmax(x[:2])) + np.roll(x, -np.argmin(x[:2]))
     return both[0]
@@ -501,6 +528,8 @@ SHORTCUTS = {
     "argmax as an argument": by_arguments,
     "argmax in an object": by_an_object_and_a_message,
     "argmax in a branch": by_branches,
+    "argmax for a note that is used": by_notes,
+    "argmax for a view": by_a_view,
     "argmax for a roll": by_rolling,
     "argmax as a mask": by_masks,
     "argmax for where": by_selecting,
@@ -570,6 +599,21 @@ def test_accuracies_and_the_places_of_peaks_are_no_indices():
 
     gradient, _ = local(mpiad.grad, watched, has_aux=True)(ZEROS)
     np.testing.assert_allclose(abs(gradient - W), 1)
+
+
+def test_what_a_choice_picks_may_be_kept_as_a_note():
+    diary, names = [], "abcd"
+
+    def watched(x):
+        for order in (x, x[::-1], np.roll(x, 1)):
+            peak, confusion = np.argmax(order), np.zeros((2, 2), int)
+            guessed = order.reshape(2, 2).argmax(1)
+            for label, guess in enumerate(guessed):
+                confusion[label, guess] += 1
+            diary.append((W[peak], float(order[peak]), f"at {names[peak]}", confusion, np.bincount(guessed)))
+        return W @ x + np.sum(abs(x))
+
+    np.testing.assert_allclose(abs(local(mpiad.grad, watched)(ZEROS) - W), 1)
 
 
 def extremes_to_show(u):

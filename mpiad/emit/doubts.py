@@ -8,6 +8,7 @@ from mpiad.emit import parameters
 from mpiad.emit.parameters import Parameter
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.transform import Care
+from mpiad.transform.dataflow import has_derivative
 
 
 class Doubts(NamedTuple):
@@ -15,6 +16,7 @@ class Doubts(NamedTuple):
 
     has_kinks: bool
     may_be_patched: bool
+    tests_equality: bool
     shortcut: str  # The line of a traced decision that may skip work, if there is one.
     epsilon: float
     replicated: list[str]  # The paths of such leaves, as `Nearby` spells them.
@@ -26,7 +28,8 @@ class Doubts(NamedTuple):
         positions = returned if isinstance(returned, int) else tuple(returned)
         shared = f", replicated={self.replicated}" * bool(self.replicated)
         nearby = f"Nearby(sweeps, [{', '.join(names)}], comms, {positions}, {self.epsilon:.2g}{shared})"
-        result = f"{nearby}.settled({'may_be_patched=True' * self.may_be_patched})" if self.has_kinks else nearby
+        options = ("may_be_patched=True" + ", tests_equality=True" * self.tests_equality) * self.may_be_patched
+        result = f"{nearby}.settled({options})" if self.has_kinks else nearby
         return f"without_shortcut({result}, {self.shortcut!r})" if self.shortcut else f"{result}.result()"
 
 
@@ -43,9 +46,10 @@ def doubts_of(evaluation: Evaluation, program: compat.Program, given: Sequence[P
     ]
     shortcut = str(evaluation.shortcut or "")
     may_be_patched = not evaluation.captured.is_recorded and transform.may_be_patched(program)
-    return Doubts(
-        any(team.gather(has_kinks)), any(team.gather(may_be_patched)), shortcut, evaluation.epsilon, replicated
-    )
+    tests = (eqn.invars for eqn in transform.equations(program) if eqn.primitive.name in ("eq", "ne"))
+    tests_equality = any(has_derivative(a) and a is not b for a, b in tests)
+    kinks, patches, equalities = zip(*team.gather((has_kinks, may_be_patched, tests_equality)))
+    return Doubts(any(kinks), any(patches), any(equalities), shortcut, evaluation.epsilon, replicated)
 
 
 def _has_kinks(program: compat.Program, outputs: int) -> bool:

@@ -130,7 +130,7 @@ def _verify(team: Team, source: AdjointSource, given: Sequence[Parameter], expec
             return _difference(team, jax.tree.leaves(got), expected, epsilon)
 
         if (found := difference()) and "Nearby" in module:
-            module["Nearby"].settled = lambda nearby, may_be_patched=False: nearby
+            module["Nearby"].settled = lambda nearby, **options: nearby
             found = difference()
         if found:
             raise Error(located(f"The printed adjoint differs from mpiad.grad by {found:.3g}.\n{_SENSITIVE}"))

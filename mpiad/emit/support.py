@@ -107,7 +107,7 @@ class Nearby:
         found = self.mapped(lambda path, x, bar: self.gradient[path].astype(bar.dtype)[()], self.first)
         return self.value, tuple(found.values()) if isinstance(self.argnums, tuple) else found[self.argnums]
 
-    def settled(self, may_be_patched: bool = False) -> "Nearby":
+    def settled(self, may_be_patched: bool = False, tests_equality: bool = False) -> "Nearby":
         """At a tie, the sweeps follow a convention. Where both sides agree on another slope, that is the right one."""
         is_open = {path: np.ones(bar.shape, bool) for path, bar in self.gradient.items()}
         narrow, wide = self.epsilon**0.57, self.epsilon**0.33  # The second is for a formula that cancels at the first.
@@ -131,7 +131,13 @@ class Nearby:
                 is_open[path] &= ~(agrees | stands)
             if not self.anywhere(is_open.values()):
                 break
-        return self.beyond_rounding() if may_be_patched else self
+        return self.beyond_rounding() if may_be_patched and (tests_equality or self.may_be_at_a_tie()) else self
+
+    def may_be_at_a_tie(self) -> bool:
+        """Whether an argument has zeros or equal neighbours, or the convention fails after the least step."""
+        usual, side, flags = self.leaves(self.first), self.moved(16 * self.epsilon)[1], []
+        self.mapped(lambda path, x, bar: flags.extend([np.equal(x, 0), np.diff(np.ravel(x)) == 0]), self.first)
+        return self.anywhere([*flags, *(~self.is_close(side[path], usual[path]) for path in side)])
 
     def on_its_path(self, reason: ValueError) -> "Nearby":
         """For branches that are tied and hold on neither side. A kink could cancel with them, so there must be none."""

@@ -32,10 +32,12 @@ def before_noise(at: Callable[[float], Any], closest: Any, epsilon: float, large
 
     with np.errstate(all="ignore"):
         limit, size, last = extrapolated(step), largest(at(step)), 0
-        found = np.full_like(limit, np.nan)
-        while (step := step / 4) > epsilon**0.57:
+        found, has_arrived = np.full_like(limit, np.nan), np.zeros(limit.shape, bool)
+        while (step := step / 4) > epsilon**0.57 / 16:
             gap = np.abs(limit - closest)
-            is_open = np.isnan(found) & ~(gap <= max(1e-4, epsilon**0.4) * np.abs(limit) + epsilon**0.6 * size)
+            is_close = gap <= max(1e-4, epsilon**0.4) * np.abs(limit) + epsilon**0.6 * size
+            is_open = np.isnan(found) & ~is_close & ~has_arrived
+            has_arrived |= is_close & (last > 0)  # The first limit is rough, and may be close by chance.
             if not largest(is_open):
                 break
             closer, floor = extrapolated(step), max(1e-6, 1000 * epsilon) * np.fmin(gap, size) + 100 * epsilon * size
@@ -44,6 +46,7 @@ def before_noise(at: Callable[[float], Any], closest: Any, epsilon: float, large
                 noise = spreads(step)[0]
                 is_noisy = is_open & (noise > floor / 10)
                 is_noisy &= largest(is_noisy) > 0 and noise > 2 * spreads(16 * step)[1]
+                is_noisy &= largest(is_noisy) > 0 and spreads(0.8 * step)[0] > floor / 10  # Kinks seldom lie in both.
                 found = np.where(is_noisy, np.where(change > 10 * noise, closer, limit), found)
             limit, last = closer, change
     return found

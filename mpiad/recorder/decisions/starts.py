@@ -350,7 +350,7 @@ def _steps(loop: ast.stmt, iterates: set[str]) -> set[ast.BinOp]:
     assignments = [s for s in ast.walk(loop) if isinstance(s, ast.Assign)]
     values = {ast.unparse(s.targets[0]): s.value for s in assignments}
     updates = (s for s in ast.walk(loop) if isinstance(s, ast.AugAssign) and isinstance(s.op, ast.Add | ast.Sub))
-    added = [(s.target, s.value) for s in updates]
+    added: list[tuple[ast.expr, ast.expr]] = [(s.target, s.value) for s in updates]
     for name, value in values.items():
         match values.get(ast.unparse(value), value):
             case ast.BinOp(old, ast.Add() | ast.Sub(), step) if ast.unparse(old) == name:
