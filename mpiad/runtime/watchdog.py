@@ -1,12 +1,13 @@
 """A thread that speaks for a rank that is stuck in a blocking mpi4py call, which nothing else can break into."""
 
+import contextlib
 import functools
 import math
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from mpiad.runtime import backend, failure, native, waiting
@@ -31,6 +32,7 @@ class _Wait(NamedTuple):
 
 
 _wait: tuple[Any, ...] | None = None  # The fields of a `_Wait`.
+_work: _Wait | None = None
 
 
 def watched(function: Callable[..., T], describe: Callable[..., str], *args: Any) -> T:
@@ -44,6 +46,21 @@ def watched(function: Callable[..., T], describe: Callable[..., str], *args: Any
         return function(*args)
     finally:
         _wait = None
+
+
+@contextlib.contextmanager
+def unrecorded(describe: Callable[[], str]) -> Iterator[None]:
+    """For code whose mpi4py calls are not seen. It may be working, so only another rank's leaving ends the job."""
+    global _work
+    if backend.model:
+        yield
+        return
+    _start()
+    outer, _work = _work, _Wait(time.monotonic(), 0, Team.running(), describe, ())
+    try:
+        yield
+    finally:
+        _work = outer
 
 
 class Streak:
@@ -82,11 +99,19 @@ class _Watchdog:
     def __init__(self) -> None:
         self._reported: float | None = None
         self._interrupted: float | None = None
+        self._last_quiet = -math.inf  # When there was last no notice.
 
     def run(self) -> None:
         while True:
             time.sleep(_TICK_SECONDS)
             self._review(_wait)
+            self._review_work(_work)
+
+    def _review_work(self, work: _Wait | None) -> None:
+        now = time.monotonic()
+        if work and now - work.since > waiting.ASK_EVERY_SECONDS and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+            self._last_quiet = self._last_quiet if work.team.notices.current() else now
+            _end_job_if_left_alone(work._replace(since=max(work.since, self._last_quiet)))
 
     def _review(self, fields: tuple[Any, ...] | None) -> None:
         if fields is None:
