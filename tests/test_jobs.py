@@ -67,6 +67,16 @@ def run(tmp_path):
             """,
             r"rank 0, job.py:10: allreduce\(\) .*rank 1 has raised ZeroDivisionError.*raise it on all ranks",
         ),
+        (
+            """
+            mpiad.runtime.watchdog.PATIENCE_SECONDS = 3
+            solve = mpiad.implicit(lambda u, a: u - a)(lambda a: comm.allreduce(a * (1 // (1 - rank))))
+            for _ in range(2):
+                try: mpiad.grad(lambda x: comm.allreduce(solve(x)))(1.0)
+                except ZeroDivisionError: pass
+            """,
+            r"rank 0, job.py:11: .*rank 1 has raised ZeroDivisionError",
+        ),
     ],
     ids=[
         "in_a_recording",
@@ -77,6 +87,7 @@ def run(tmp_path):
         "killed",
         "caught",
         "goes_on",
+        "goes_on_from_a_solver",
     ],
 )
 def test_an_error_on_one_rank_ends_the_job(run, body, pattern):

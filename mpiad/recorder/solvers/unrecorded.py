@@ -8,7 +8,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ from mpiad.recorder.solvers import stores
 from mpiad.recorder.solvers.footprint import Footprint
 from mpiad.recorder.solvers.switching import paused
 from mpiad.recorder.tape import Op, Value
+from mpiad.runtime import watchdog
+from mpiad.runtime.mpi import MPI
 
 _RAISED = (
     "{} ran unrecorded, may have written to it or made it, and has raised an exception.\n"
@@ -86,13 +88,16 @@ class Unrecorded:
         self._doubtful: list[ndarray] = []
         self._results: dict[int, Any] = {}
         try:
-            with paused(before.functions):
+            with paused(before.functions), watchdog.unrecorded(self._describe) if before.comms else nullcontext():
                 result = call.run()
         except Exception as error:  # The program may go on with the last iterate.
             self._ended((error.args, vars(error)))
             self.lose_the_rest([always_active()], _RAISED.format(unknown.name_of(call.function)))
             raise
         self._ended(result)
+
+    def _describe(self) -> str:
+        return f"rank {MPI.COMM_WORLD.rank}, {self._call.site}: {unknown.name_of(self._call.function)}()"
 
     def _ended(self, result: Any) -> None:
         self._session.tape.site = self._call.site
