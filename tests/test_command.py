@@ -214,3 +214,18 @@ def test_the_conjugate_gradient_example(grad):
     status, output, _ = grad(script, f"{words} --check -- 6")
     assert status == 0
     assert "passes the Taylor test" in comm.bcast(output)
+
+
+def test_a_bisection_that_finds_a_solvers_start(grad):
+    source = """
+        low, high = 0.0, 4.0
+        a = 8.0
+        while high - low > 0.3:
+            x = (low + high) / 2 + 0.01
+            low, high = (x, high) if x**3 < a else (low, x)
+        while abs(x**3 - a) > 1e-12:
+            x -= (x**3 - a) / (3 * x * x)
+        rough = x + low
+        """
+    assert "dx/da: 0.08333333" in grad(source, "--of x --wrt a")[1]
+    assert "as in a bisection" in grad(source, "--of rough --wrt a")[2]

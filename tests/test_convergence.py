@@ -1,5 +1,7 @@
 """Solver loops that are recorded as they ran: their gradient is the solution's, or there is an error."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -431,6 +433,13 @@ def test_a_later_solver_does_not_excuse_a_bisection(fn):
 )
 def test_a_bracket_that_only_finds_a_start_is_not_refused(search):
     assert mpiad.grad(search)(3.3) == pytest.approx(3.3 ** (-2 / 3) / 3)
+
+
+def test_a_bracket_and_a_solver_in_an_installed_package(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "roots.py").write_text(inspect.getsource(bracketed))
+    monkeypatch.syspath_prepend(folder)
+    assert mpiad.grad(__import__("roots").bracketed)(3.3) == pytest.approx(3.3 ** (-2 / 3) / 3)
 
 
 def test_a_switch_that_chatters_is_no_search():

@@ -31,6 +31,7 @@ class Caller(NamedTuple):
     file: str
     line: int
     function: str
+    result: str | None  # The variable that is differentiated, if the file is the script.
 
 
 class _Escapes(Exception):
@@ -38,14 +39,14 @@ class _Escapes(Exception):
 
 
 def callers() -> tuple[Caller, ...]:
-    """The user's frames in the recording, from the innermost."""
+    """The frames in the recording, other than mpiad's, from the innermost."""
     frame: FrameType | None = sys._getframe()
     found = list[Caller]()
     while frame and not (module := str(frame.f_globals.get("__name__"))).startswith("mpiad.gradient"):
         path, name = frame.f_code.co_filename, frame.f_code.co_name
         is_a_comprehension = name.startswith("<") and name not in ("<lambda>", "<module>")
-        if not (module.startswith("mpiad.") or sources.is_library(path) or is_a_comprehension):
-            found.append(Caller(path, frame.f_lineno, name))
+        if not (module.startswith("mpiad.") or is_a_comprehension):
+            found.append(Caller(path, frame.f_lineno, name, result_of(path)))
         frame = frame.f_back
     return tuple(found)
 
@@ -73,6 +74,7 @@ class _Flow:
         self._running, self._is_solving = list[tuple[str, _Scope]](), False
 
     def ends(self, file: str, loop: range, stack: Sequence[Caller]) -> bool:
+        stack = [caller for caller in stack if caller.file in self._scopes]
         inside = [n for n, caller in enumerate(stack) if caller.file == file and caller.line in loop]
         rough, callee = set[str](), ""
         for caller in stack[inside[0] :] if inside else ():
@@ -91,11 +93,11 @@ class _Flow:
             if not rough:
                 return True
             if isinstance(scope, ast.Module):
-                return result_of(caller.file) not in (None, *rough)
+                return caller.result not in (None, *rough)
         return bool(inside) and _RESULT not in rough
 
     def _scope_of(self, caller: Caller) -> _Scope:
-        for scope in reversed(self._scopes.get(caller.file, [])):
+        for scope in reversed(self._scopes[caller.file]):
             if _name_of(scope) == caller.function and (isinstance(scope, ast.Module) or caller.line in lines_of(scope)):
                 return scope
         raise _Escapes
