@@ -1,5 +1,7 @@
 """Solver loops that are recorded as they ran: their gradient is the solution's, or there is an error."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -273,9 +275,171 @@ def looked_up(a):
     return a ** (1 / table[low])
 
 
-@pytest.mark.parametrize("search", [safeguarded, looked_up, lambda a: cube_root(a, bisection(a, 0.3))])
+def bracketed(a):
+    low, high = 0.0, 4.0
+    while high - low > 0.3:
+        x = (low + high) / 2
+        low, high = (x, high) if x**3 < a else (low, x)
+    print("starting from", x)
+    for _ in range(50):
+        step = (x**3 - a) / (3 * x * x)
+        x = min(max(x - step, low), high)
+        if abs(step) < 1e-12:
+            break
+    return x
+
+
+class Root:
+    def guess(self, a):
+        self.x = bisection(a, 1e-5)
+
+    def polish(self, a):
+        while abs(self.x**3 - a) > 1e-12:
+            self.x -= (self.x**3 - a) / (3 * self.x**2)
+
+    def __call__(self, a):
+        self.guess(a)
+        self.polish(a)
+        return self.x
+
+
+def for_each(a):
+    starts = []
+    for weight in (1, 1.2):
+        starts.append(bisection(a * weight, 0.3))
+    return np.mean([cube_root(a, start) for start in starts])
+
+
+def by_chords(a):
+    def solve(x, slope):
+        while abs(x[0] ** 3 - a) > 1e-12:
+            x -= (x**3 - a) / slope
+
+    x = np.full(1, bisection(a, 0.3))
+    solve(x, 3 * x * x)
+    return x[0]
+
+
+def with_a_line_search(a):
+    x = 1.0
+    while abs(x**3 - a) > 1e-12:
+        direction, low, high = (a - x**3) / (3 * x * x), 0.0, 2.0
+        while high - low > 0.1:
+            length = (low + high) / 2
+            low, high = (low, length) if ((x + length * direction) ** 3 - a) * direction > 0 else (length, high)
+        x = x + length * direction
+    return x
+
+
+def only_shown_or_fixed(a):
+    print(root := bisection(a, 0.3))
+    return a ** (1 / (2 + int(root))) + mpiad.constant(root)
+
+
+def in_each_pass(a):
+    x = 1.0
+    while abs(change := (a + bisection(a, 0.3) - x) * 0.5) > 1e-12:
+        x += change
+    return x
+
+
+def in_a_residual(a):
+    x, change = 1.0, 1.0
+    while abs(change) > 1e-12:
+        residual = a + bisection(a, 0.3) - x
+        change = 0.5 * residual
+        x += change
+    return x
+
+
+def safeguarded_later(a):
+    low = bisection(a, 0.3) - 1
+    x = low + 1
+    if abs(x**3 - a) < 1e-12:
+        return x
+    for _ in range(50):
+        if abs(x**3 - a) < 1e-12:
+            return x
+        x -= (x**3 - a) / (3 * x * x)
+        if x < low:
+            x = low
+
+
+def also_returned(a):
+    x = start = bisection(a, 0.3)
+    for _ in range(50):
+        if abs(x**3 - a) < 1e-12:
+            return x + start
+        x -= (x**3 - a) / (3 * x * x)
+
+
+def also_added(a):
+    x = bisection(a, 0.3)
+    rough = 2 * x
+    x = cube_root(a, x)
+    return x + rough
+
+
+def also_stored(a):
+    (root := Root()).guess(a)
+    return cube_root(a, 1.0) * root.x
+
+
+def also_filled(a):
+    def fill(out):
+        out[0] = bisection(a, 0.3)
+
+    fill(found := np.zeros(1))
+    return cube_root(a, 1.0) * found[0]
+
+
+def also_captured(a):
+    def scaled(y):
+        return x * y
+
+    x = bisection(a, 0.3)
+    return scaled(cube_root(a, x))
+
+
+def in_the_next_step(a):
+    x, total = 1.0, 0.0
+    for _ in range(2):
+        total += x
+        x = bisection(a, 0.3)
+        total += cube_root(a, x)
+    return total
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda a: bisection(a, 0.3) + cube_root(a, 1.0),
+        lambda a: cube_root(a + bisection(a, 0.3), 1.0),
+        *(also_added, also_stored, also_filled, also_captured, in_the_next_step, in_each_pass, in_a_residual),
+        also_returned,
+    ],
+)
+def test_a_later_solver_does_not_excuse_a_bisection(fn):
+    with pytest.raises(mpiad.Error, match=rf"(?s){line_of(bisection)}.*mpiad\.implicit"):
+        mpiad.grad(fn)(3.3)
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        *(safeguarded, looked_up, lambda a: cube_root(a, bisection(a, 0.3)), bracketed, Root(), for_each),
+        *(by_chords, with_a_line_search, only_shown_or_fixed, safeguarded_later),
+    ],
+)
 def test_a_bracket_that_only_finds_a_start_is_not_refused(search):
     assert mpiad.grad(search)(3.3) == pytest.approx(3.3 ** (-2 / 3) / 3)
+
+
+def test_a_bracket_and_a_solver_in_an_installed_package(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "roots.py").write_text(inspect.getsource(bracketed))
+    monkeypatch.syspath_prepend(folder)
+    assert mpiad.grad(__import__("roots").bracketed)(3.3) == pytest.approx(3.3 ** (-2 / 3) / 3)
 
 
 def test_a_switch_that_chatters_is_no_search():
