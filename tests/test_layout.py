@@ -18,6 +18,7 @@ LAYERS = [
         "transform",
         "runtime",
         "ops",
+        "kernels",
         "pieces",
         "recorder",
     ),

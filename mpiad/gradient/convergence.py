@@ -22,7 +22,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mpiad.errors import Error, Site, located
-from mpiad.gradient.differences import BOUND
+from mpiad.gradient.differences import BOUND, Claim
 from mpiad.recorder import Probe, Series, closes_in, keep_halving, leaves_when_large
 from mpiad.runtime.team import Team
 
@@ -47,10 +47,22 @@ _UNSTABLE = (
     "The result of this loop has converged, and its derivative has not: that is {:.1e} off, relative to differences.\n"
     "The iterates of a Krylov solver can depend on the arguments far more sharply than the solution does.\n" + _IMPLICIT
 )
+_IN_A_KERNEL = (
+    "The derivative of the path that ran is {:.1e} off, relative to differences. This test in a kernel may have skipped\n"
+    "work within a tolerance, or ended a solver whose result had converged and whose derivative had not. Take the\n"
+    "shortcut out, or say what the solver solves, with mpiad.implicit(residual) around the kernel."
+)
 _SEARCHED = (
     "This test steers a search, as in a bisection. Its result moves with the arguments only by taking other branches,\n"
     "so the derivative of the path that ran is not the function's.\n" + _IMPLICIT
 )
+
+
+def check_kernel(team: Team, site: Site, claim: Claim, epsilon: float) -> None:
+    """Collective. A kernel decides anew at moved arguments, so differences show what its test has left out."""
+    with np.errstate(all="ignore"):
+        if error := claim.error(team, epsilon, is_at_a_kink=False, may_jump=True):
+            raise Error(located(_IN_A_KERNEL.format(error), site))
 
 
 def check_stability(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from itertools import compress
 from typing import Any, cast
 
@@ -58,6 +59,7 @@ class Evaluation:
         self.epsilon: float = max(epsilons)
         # In a traced program, a decision that may skip work.
         self.shortcut: Site | None = next(filter(None, shortcuts), None) if can_move() else None
+        self._shortcuts: list[Site] = []  # Those that a recording's kernels have met.
         self.has_moved = False  # Whether a derivative has met a kink or a singular point.
         self.care = Care.WATCHFUL if can_move() else Care.PLAIN
 
@@ -225,8 +227,12 @@ class Evaluation:
         return Probing(self.team, self.invocation, given, captured.probe, captured.is_replayed)
 
     def check_shortcut(self, seeded: list[bool], claim: Callable[[Neighbourhood, Values], Claim]) -> None:
-        """Against differences of the seeded outputs, if a traced program has a decision that may have skipped work."""
-        if self.shortcut:
+        """Against differences of the seeded outputs, if a traced program or a kernel may have skipped work."""
+        if self.captured.is_recorded:
+            for site in [site for sites in self.team.gather(self._shortcuts) for site in sites][:1]:
+                outputs_at = partial(self._outputs_at, seeded)
+                convergence.check_kernel(self.team, site, claim(self._near(), outputs_at), self.epsilon)
+        elif self.shortcut:
             care = Care.PINNED if self.chain.staged.reports or traced.is_widened(self.epsilon) else self.care
 
             def outputs(leaves: list[Any]) -> list[Any]:
@@ -234,9 +240,14 @@ class Evaluation:
 
             traced.check_shortcut(self.team, self.shortcut, claim(self._near(), outputs), self.epsilon)
 
+    def _outputs_at(self, seeded: list[bool], leaves: list[Any]) -> list[Any]:
+        inputs = [*leaves, *self.captured.inputs[len(leaves) :]]
+        return list(compress(self._sweep(inputs, self.care, seeded)[0], seeded))
+
     def _near(self) -> Neighbourhood:
         invocation = self.invocation
-        return Neighbourhood(self.team, traced.wide(invocation.leaves), invocation.names, invocation.is_replicated)
+        leaves = invocation.leaves if self.captured.is_recorded else traced.wide(invocation.leaves)
+        return Neighbourhood(self.team, leaves, invocation.names, invocation.is_replicated)
 
     def taken(self, seeds: list[Any], care: Care) -> list[Any]:
         """Tangents or cotangents, as the program with this care takes them."""
@@ -247,7 +258,9 @@ class Evaluation:
         return [*map(jnp.asarray, leaves), *self.captured.inputs[len(leaves) :]]
 
     def new_tape(self) -> Tape:
-        return Tape(self.team, self.adjoint_comms, self.invocation.budget)
+        tape = Tape(self.team, self.adjoint_comms, self.invocation.budget)
+        tape.shortcuts = self._shortcuts
+        return tape
 
     def wanted(self, seeded: list[bool], care: Care = Care.PLAIN) -> Wanted:
         count = len(self.invocation.leaves)
@@ -282,12 +295,13 @@ class Evaluation:
         first = Derivative(list(compress(results, seeded)), cotangents)
         with suppress(audit.NotANumber) if is_a_check else nullcontext():
             cotangents = self.settled(first, bars, compute)
-        if not captured.is_recorded:
+        if not (captured.is_recorded and is_a_check):
             here = None if traced.is_widened(self.epsilon) else first.outputs
             self.check_shortcut(
                 seeded,
-                lambda near, outputs: Claim.of_gradient(team, near, self._summed(cotangents), outputs, bars, here),
+                lambda near, outputs: Claim.of_gradient(team, near, self._summed(cotangents[:count]), outputs, bars, here),
             )
+        if not captured.is_recorded:
             return cotangents
         gradients = [np.array(cotangent) for cotangent in cotangents[:count]]
         if not captured.is_replayed:

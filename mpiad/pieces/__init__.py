@@ -7,6 +7,7 @@ one `Staged` piece, and so is a recording once it has been rolled up.
 
 from mpiad.pieces.chain import Chain
 from mpiad.pieces.interpreted import Interpreted
+from mpiad.pieces.kernel import KernelCall, Parameter, inputs_among, lenders_of
 from mpiad.pieces.piece import Link, Piece
 from mpiad.pieces.scalars import Decision, Load, Scalars, Store
 from mpiad.pieces.slots import OPERATIONS
@@ -18,12 +19,16 @@ __all__ = [
     "Chain",
     "Decision",
     "Interpreted",
+    "KernelCall",
     "Link",
     "Load",
+    "Parameter",
     "Piece",
     "Scalars",
     "Stack",
     "Staged",
     "Store",
+    "inputs_among",
+    "lenders_of",
     "remembered",
 ]

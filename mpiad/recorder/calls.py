@@ -126,8 +126,8 @@ def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> 
             return target
         if handler is unknown.call_unknown:
             numba_calls.prepare(session, swap)
-            if numba_calls.is_kernel(function):
-                return numba_calls.intercept(session, function, bound, watch, site)
+            if kernel := numba_calls.kernel_of(function, bound):
+                return numba_calls.intercept(session, kernel, bound, watch, site)
             if looping := callbacks.vectorized(session, target, watch, site):
                 return looping
     intercepted = functools.partial(_runner(function, handler), session, swap, site, function, handler, *bound)

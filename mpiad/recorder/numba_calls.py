@@ -17,18 +17,22 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy import ndarray
 
-from mpiad.errors import Site
+from mpiad.errors import Site, located
 from mpiad.recorder import indexing, lineage, sources, unknown, variables
 from mpiad.recorder.numpy import callbacks
 from mpiad.recorder.python import integers
 from mpiad.recorder.reach import captured, newness, reachable
 from mpiad.recorder.session import Call, Session, is_representable, type_of
 from mpiad.recorder.shadow import SCALAR_TYPES
+from mpiad.runtime.mpi import MPI
+
+if TYPE_CHECKING:
+    from mpiad.recorder.kernel_nodes import Arguments
 
 _MOVE, _ROUNDINGS = 1e-3, 100
 _RESULT = -1
@@ -37,7 +41,9 @@ _DIFFERS = (
     "the compiled {} does not compute what its Python source does, which is all that mpiad can record.\n"
     "Pass it random numbers and globals that change as arguments, and give its integers a type that cannot overflow."
 )
+_UNTRANSLATED = "The kernel {} is recorded as Python, which is far slower, since it uses {}."
 _FAILED = object()
+_told: set[str] = set()
 
 Watch = Callable[[Any], Any]
 
@@ -46,11 +52,19 @@ class _State:
     def __init__(self) -> None:
         self.is_listening = self.is_in_a_kernel = False
         self.differences: dict[tuple[int, Site], set[int] | None] = {}  # On moved inputs, by kernel and line.
+        self.untranslated: set[tuple[int, Site]] = set()
+        self.checked: set[Any] = set()
 
 
 def is_kernel(function: Any) -> bool:
     is_numbas = type(function).__module__.startswith("numba.")
     return is_numbas and (hasattr(function, "py_func") or type(function).__name__ == "DUFunc")
+
+
+def kernel_of(function: Any, bound: tuple[Any, ...]) -> Any:
+    """The kernel that a call runs, if it runs one. That may be a method of a jitclass."""
+    methods = getattr(getattr(type(bound[0]), "_numba_type_", None), "jit_methods", {}) if bound else {}
+    return function if is_kernel(function) else methods.get(getattr(function, "__name__", None))
 
 
 def prepare(session: Session, swap: sources.Swap) -> None:
@@ -85,7 +99,6 @@ def intercept(session: Session, kernel: Any, bound: tuple[Any, ...], watch: Watc
         call = Call(kernel, (*bound, *args), kwargs, site)
         if state.is_in_a_kernel:
             return python(*call.args, **kwargs)
-        variables.release(session, call)
         outside, name = _outside(kernel), kernel.__name__
         if any(getattr(thing, "__name__", "").startswith("numba_mpi") for thing in outside):
             session.refuse(call, session.causes(call.things), _COMMUNICATES)
@@ -97,11 +110,51 @@ def intercept(session: Session, kernel: Any, bound: tuple[Any, ...], watch: Watc
             )
         if any(id(thing) in session.shadow.tainted for thing in call.things):
             return unknown.call_unknown(session, call)
+        if session.touches(*call.things) and (arguments := _generated(session, call)):
+            return integers.calling(session, call, lambda: arguments.record(lambda: _owned(call.run())))
+        variables.release(session, call)
         if session.touches(*call.things):
             return integers.calling(session, call, lambda: _record(session, call, python))
         return integers.calling(session, call, lambda: _owned(call.run()))
 
     return run
+
+
+def _generated(session: Session, call: Call) -> "Arguments | None":
+    """The call as one node, unless it has to be recorded as Python."""
+    from mpiad.kernels import Unknown
+    from mpiad.recorder.kernel_nodes import Arguments
+
+    state, key = session.kept(_State), (id(call.function), call.site)
+    if session.is_one_jaxpr or key in state.untranslated:
+        return None
+    try:
+        arguments = Arguments(session, call)
+        if (kernel := arguments.kernel) not in state.checked:
+            kernel.prepare(is_reversed=bool(session.numbers))
+            if arguments.can_be_copied and not _is_the_same(session, call, arguments):
+                raise Unknown("something that its source does not show, such as a global that has changed")
+            state.checked.add(kernel)
+    except Unknown as error:
+        state.untranslated.add(key)
+        text = located(_UNTRANSLATED.format(call.function.__name__, error), error.site or call.site)
+        if text not in _told and MPI.COMM_WORLD.rank == 0:
+            print("mpiad:", text, file=sys.stderr, flush=True)
+        _told.add(text)
+        return None
+    return arguments
+
+
+def _is_the_same(session: Session, call: Call, arguments: "Arguments") -> bool:
+    """Whether the translation computes what the compiled kernel does, on copies that are slightly moved."""
+    judge = _Judge(session, call)
+    for generator in (np.random.default_rng(0), None):
+        ours = [np.array(_moved(session, generator, x) if generator else x, order="C") for x in arguments.inputs]
+        with _aside(session), contextlib.suppress(Exception):  # The moved inputs may not be valid ones.
+            true, theirs = arguments.run_on(ours)
+            found = arguments.kernel.forward([parameter.of(ours) for parameter in arguments.parameters])
+            return judge.are_close([*found, *ours], [*true, *theirs])
+    return False
 
 
 def without_exceptions(session: Session, function: Any, watch: Watch) -> Callable[..., Any] | None:

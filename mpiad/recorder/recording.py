@@ -195,7 +195,7 @@ class Recorder:
 
     def _recording(self, pruned: "_Pruned", may_last: bool) -> Recording:
         """One jaxpr runs faster than pieces, but only pays if it is small and its path is taken again."""
-        if self._session.numbers is None and not self._has_solvers:
+        if self._session.numbers is None and not self._has_solvers and rolling.can_be_staged(pruned.entries):
             rolled = rolling.roll(Tape(), pruned.entries)
             if self._session.is_one_jaxpr or rolling.size(rolled) <= _LARGEST_FOR_TANGENTS:
                 return pruned.chained(_package, rolled)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mpiad.errors import Error, located
+from mpiad.errors import Error, Site, located
 from mpiad.rules import Communicator
 from mpiad.runtime import failure, native
 from mpiad.runtime.mpi import MPI
@@ -18,13 +18,23 @@ from mpiad.runtime.team import Team
 class Tape:
     """Freed with this object, so also when the reverse sweep never runs."""
 
+    _open = weakref.WeakValueDictionary[int, "Tape"]()
+
     def __init__(self, team: Team, adjoint_comms: Mapping[Communicator, Communicator], budget: float) -> None:
-        """What while loops store may take `budget` bytes."""
+        """What while loops store may take `budget` bytes, and so may a kernel's adjoint."""
+        self.budget = budget
+        self.shortcuts: list[Site] = []  # The first test in a kernel that may have skipped work.
+        self.fault: Error | None = None  # It is raised when the sweep has ended, since other ranks wait until then.
         self._team, self._adjoint_comms = team, adjoint_comms
         self.number = native.call("open_tape", ctypes.c_double(budget))
+        self._open[self.number] = self
         weakref.finalize(self, native.call, "close_tape", self.number)
         for comm, adjoint in adjoint_comms.items():
             native.call("set_adjoint_comm", self.number, comm.number, adjoint.number)
+
+    @staticmethod
+    def of(number: Any) -> "Tape":
+        return Tape._open[int(number)]
 
     def run(self, sweep: Callable[..., Any], *args: Any, waits_for_effects: bool = True) -> Any:
         """Collective. Call `sweep(tape, *args)`, and return once none of its messages is in flight."""
@@ -37,6 +47,8 @@ class Tape:
                     if waits_for_effects:
                         jax.effects_barrier()
                 native.call("settle_tape", self.number)
+                if self.fault:
+                    raise self.fault
         except BaseException:
             self._team.retire_private()
             raise

@@ -1,0 +1,212 @@
+"""Indexing and whole-array expressions, as loops over single numbers."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import types
+
+from mpiad.kernels import numbers
+from mpiad.kernels.building import ONE, TRUE, ZERO, Builder, Names, constant, result_type
+from mpiad.kernels.form import Kind, Unknown, Var
+
+Indices = Sequence[Var]
+
+
+@dataclass
+class Lazy:
+    """An array whose elements are computed where they are used. It lasts no longer than its expression."""
+
+    shape: tuple[Var, ...]
+    dtype: np.dtype
+    element: Callable[[Indices], Var]
+    sources: frozenset[Var]
+
+    @property
+    def type(self) -> Any:
+        return types.Array(numba.from_dtype(self.dtype), len(self.shape), "C")
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, Lazy) or (isinstance(value, Var) and value.is_array)
+
+
+def lazy(builder: Builder, x: Any) -> Lazy:
+    """Of an array, a number or a nested tuple."""
+    if isinstance(x, Lazy):
+        return x
+    if isinstance(x, tuple) and x:
+        items = [lazy(builder, item) for item in x]
+        x = builder.new((constant(len(items)), *items[0].shape), np.result_type(*(item.dtype for item in items)))
+        for number, item in enumerate(items):
+            assign(builder, x, constant(number), item)
+    if not isinstance(x, Var):
+        raise Unknown(f"a {type(x).__name__} as an array")
+    if not x.is_array:
+        return Lazy((), x.dtype, lambda _: x, frozenset())
+    return Lazy(builder.shape(x), x.dtype, functools.partial(builder.load, x), frozenset([x]))
+
+
+def stored(builder: Builder, x: Any) -> Any:
+    """The value, with an array in place of a lazy one."""
+    if not isinstance(x, Lazy):
+        return x
+    array = builder.new(x.shape, x.dtype)
+    each(builder, x.shape, lambda indices: builder.store(array, indices, x.element(indices)))
+    return array
+
+
+def fold(builder: Builder, shape: Indices, first: Any, step: Callable[[Any, Indices], Any], outer: Indices = ()) -> Any:
+    """`step(total, indices)` for all indices in turn."""
+    if not shape:
+        return step(first, outer)
+
+    def body(index: Var, names: Names) -> tuple[Names, Var]:
+        return {"total": fold(builder, shape[1:], names["total"], step, (*outer, index))}, TRUE
+
+    return builder.loop((ZERO, shape[0], ONE), {"total": first}, body)["total"]
+
+
+def each(builder: Builder, shape: Indices, visit: Callable[[Indices], None]) -> None:
+    fold(builder, shape, None, lambda _, indices: visit(indices))
+
+
+def _broadcast(builder: Builder, x: Lazy, shape: Indices, indices: Indices) -> Var:
+    if len(x.shape) > len(shape):
+        raise Unknown("an assignment of an array with more axes than its target")
+    skipped = len(shape) - len(x.shape)
+    return x.element(
+        [
+            index if own == length else builder.let(Kind.NUMBER, "{} if {} != 1 else 0", (index, own), types.int64)
+            for index, own, length in zip(indices[skipped:], x.shape, shape[skipped:])
+        ]
+    )
+
+
+def mapped(builder: Builder, function: Callable[..., Var], operands: Sequence[Any], dtype: np.dtype) -> Lazy | Var:
+    """A function of numbers, for operands that are broadcast."""
+
+    def longer(a: Var, b: Var) -> Var:
+        return builder.let(Kind.NUMBER, "{0} if {0} != 1 else {1}", (a, b), types.int64)
+
+    arrays = [lazy(builder, x) for x in operands]
+    axes = range(-max(len(x.shape) for x in arrays), 0)
+    lengths = (dict.fromkeys(x.shape[axis] for x in arrays if len(x.shape) >= -axis) for axis in axes)
+    shape = tuple(functools.reduce(longer, along) for along in lengths)
+
+    def element(indices: Indices) -> Var:
+        return numbers.cast(builder, function(*(_broadcast(builder, x, shape, indices) for x in arrays)), dtype)
+
+    return Lazy(shape, dtype, element, frozenset().union(*(x.sources for x in arrays))) if shape else element(())
+
+
+def elementwise(builder: Builder, function: Any, *operands: Any) -> Lazy | Var:
+    """For numbers and arrays. On arrays it follows NumPy's rules for types, as numba has them."""
+    if not any(map(is_array, operands)):
+        return numbers.apply(builder, function, *operands)
+    function = numbers.OPERATORS[function][1] if function in numbers.OPERATORS else function
+    if not all(isinstance(x, Lazy | Var) for x in operands):
+        raise Unknown(f"{function.__name__} of an array and something other than a number")
+    dtype = Var("", result_type(function, *(x.type for x in operands))).dtype
+
+    def converted(x: Var, number: int) -> Var:
+        is_exponent = function is np.power and number and x.dtype.kind == "i"
+        is_kept = is_exponent or dtype.kind not in "fc" or x.dtype.kind == "c"
+        return x if is_kept else numbers.cast(builder, x, np.finfo(dtype).dtype)
+
+    def compute(*items: Var) -> Var:
+        applied = operator.pow if function is np.power else function
+        return numbers.apply(builder, applied, *map(converted, items, range(len(items))))
+
+    return mapped(builder, compute, operands, dtype)
+
+
+def view(builder: Builder, array: Var, text: str, operands: Indices, ndim: int, layout: str = "A") -> Var:
+    return builder.let(Kind.VIEW, text, (array, *operands), array.type.copy(ndim=ndim, layout=layout))
+
+
+def _items(array: Var, key: Any) -> list[Any]:
+    """With an item for every axis."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    used = sum(item is not None and item is not ... for item in items)
+    at = next((number for number, item in enumerate(items) if item is ...), len(items))
+    return [*items[:at], *[slice(None)] * (array.type.ndim - used), *items[at + 1 :]]
+
+
+def _part(builder: Builder, array: Var, items: list[Any]) -> Var:
+    texts, operands, kinds = list[str](), list[Var](), list[Any]()
+    for item in items:
+        if isinstance(item, slice):
+            bounds = (item.start, item.stop, item.step)[: 2 + (item.step is not None)]
+            texts.append(":".join("" if bound is None else "{}" for bound in bounds))
+            operands += [numbers.index(builder, bound) for bound in bounds if bound is not None]
+            kinds.append(types.slice2_type if item.step is None else types.slice3_type)
+        else:
+            texts.append("None" if item is None else "{}")
+            operands += [] if item is None else [numbers.index(builder, item)]
+            kinds.append(types.none if item is None else types.int64)
+    if set(texts) <= {":"}:
+        return array
+    while texts[-1] == ":":
+        del texts[-1], kinds[-1]
+    type = result_type(operator.getitem, array.type, types.Tuple(kinds) if kinds[1:] else kinds[0])
+    return view(builder, array, f"{{}}[{', '.join(texts)}]", operands, type.ndim, type.layout)
+
+
+def _places(builder: Builder, array: Var, items: list[Any]) -> tuple[Var, Indices, Callable[[Indices], Indices]]:
+    """The array or a view of it, the shape of what the items select, and where each of those elements is."""
+    lists = [number for number, item in enumerate(items) if is_array(item)]
+    if not lists:
+        part = _part(builder, array, items)
+        return part, builder.shape(part), lambda indices: indices
+    at, *others = lists
+    positions, before = lazy(builder, stored(builder, items[at])), items[:at]
+    is_adjacent = all(isinstance(x, slice) for x in items[at + 1 :]) and len({type(x) for x in before}) < 2
+    if others or positions.dtype.kind not in "iu" or not (is_adjacent or at == 0):
+        raise Unknown("a mask or several arrays as an index")
+    part = _part(builder, array, [*before, slice(None), *items[at + 1 :]])
+    start = sum(not isinstance(x, Var) for x in before)
+    end, whole = start + len(positions.shape), builder.shape(part)
+
+    def place(indices: Indices) -> Indices:
+        return *indices[:start], numbers.index(builder, positions.element(indices[start:end])), *indices[end:]
+
+    return part, (*whole[:start], *positions.shape, *whole[start + 1 :]), place
+
+
+def item(builder: Builder, array: Var, key: Any) -> Lazy | Var:
+    items = _items(array, key)
+    if all(map(numbers.is_a_number, items)):
+        return builder.load(array, [numbers.index(builder, x) for x in items])
+    part, shape, place = _places(builder, array, items)
+    if not any(map(is_array, items)):
+        return part
+    return Lazy(tuple(shape), array.dtype, lambda indices: builder.load(part, place(indices)), frozenset([part]))
+
+
+def assign(builder: Builder, array: Var, key: Any, value: Any, combine: Any = None) -> None:
+    """`array[key] = value`, or with `combine` an update in place."""
+    items, source = _items(array, key), lazy(builder, value)
+    if all(map(numbers.is_a_number, items)) and not source.shape and not combine:
+        return builder.store(array, [numbers.index(builder, x) for x in items], source.element(()))
+    if is_array(key) and key.dtype.kind == "b" and key.type.ndim == array.type.ndim and not source.shape:
+        mask = lazy(builder, stored(builder, key))
+
+        def visit(at: Indices) -> None:
+            builder.choose(mask.element(at), lambda: builder.store(array, at, source.element(())), lambda: None)
+
+        return each(builder, mask.shape, visit)
+    owner, owners = builder.owners.get(array), [builder.owners.get(x) for x in source.sources]
+    if owners and (owner is None or None in owners or owner in owners):
+        source = lazy(builder, stored(builder, source))
+    part, shape, place = _places(builder, array, items)
+
+    def write(indices: Indices) -> None:
+        new, at = _broadcast(builder, source, shape, indices), place(indices)
+        builder.store(part, at, numbers.apply(builder, combine, builder.load(part, at), new) if combine else new)
+
+    each(builder, shape, write)

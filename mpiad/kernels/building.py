@@ -1,0 +1,218 @@
+"""Making statements, with the types that numba gives them. A value is a `Var`, a tuple of values, or any other object."""
+
+import functools
+import math
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import errors, types
+from numba.core.registry import cpu_target
+
+from mpiad.errors import Site
+from mpiad.kernels.form import Block, Branch, Carry, Effect, Kind, Let, Loop, Merge, Store, Unknown, Var
+
+Names = dict[str, Any]
+
+UNSET = object()  # A variable that has no value yet.
+MIXED = object()  # One whose values have no common type, which is no fault unless it is read.
+_MOST_STATEMENTS = 50_000
+
+
+def constant(number: Any) -> Var:
+    def text(x: float) -> str:
+        return repr(x) if math.isfinite(x) else "np.nan" if x != x else "np.inf" if x > 0 else "-np.inf"
+
+    plain = number.item() if isinstance(number, np.generic) else number
+    name = f"complex({text(plain.real)}, {text(plain.imag)})" if isinstance(plain, complex) else text(plain)
+    type = numba.typeof(number)
+    if type != numba.typeof(plain):
+        name = f"np.{number.dtype.name}({name})"
+    return Var(f"({name})" if name.startswith("-") else name, type, plain)
+
+
+ZERO, ONE, FALSE, TRUE = map(constant, (0, 1, False, True))
+
+
+def spelled(dtype: np.dtype) -> str:
+    return "np.bool_" if dtype.kind == "b" else f"np.{dtype.name}"
+
+
+@functools.cache
+def result_type(function: Any, *operands: Any) -> Any:
+    context = cpu_target.typing_context
+    context.refresh()
+    try:
+        signature = context.resolve_function_type(context.resolve_value_type(function), operands, {})
+    except (errors.NumbaError, ValueError):
+        signature = None
+    if signature is None:
+        raise Unknown(f"{getattr(function, '__name__', function)} of {', '.join(map(str, operands))}")
+    return types.unliteral(signature.return_type)
+
+
+def common_type(*given: Any) -> Any:
+    return cpu_target.typing_context.unify_types(*given)
+
+
+def like(items: tuple[Any, ...], parts: Any) -> tuple[Any, ...]:
+    """A tuple of the same kind, which may have names."""
+    return tuple(parts) if type(items) is tuple else items._make(parts)  # type: ignore[attr-defined, no-any-return]
+
+
+def leaves(value: Any) -> list[Var]:
+    if isinstance(value, tuple):
+        return [leaf for item in value for leaf in leaves(item)]
+    return [value] if isinstance(value, Var) else []
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.block: Block = []
+        self.site = Site("", 0)
+        self.hint = "t"  # What new variables are named after.
+        self.owners: dict[Var, object] = {}  # Arrays with different owners share no memory. Some have none.
+        self.shapes: dict[Var, tuple[Var, ...]] = {}
+        self._known = ChainMap[Any, Var]()
+        self._names = Counter[str]()
+        self._writes = 0
+
+    def variable(self, type: Any, hint: str = "") -> Var:
+        hint = (hint or self.hint).lstrip("$")
+        self._names[hint] += 1
+        if self._names.total() > _MOST_STATEMENTS:
+            raise Unknown(f"more than {_MOST_STATEMENTS:,} operations")
+        return Var(f"{hint}_{self._names[hint]}", type)
+
+    def let(self, kind: Kind, text: str, operands: Sequence[Var], type: Any, rule: str = "") -> Var:
+        """What has been computed already is not computed again."""
+        if not isinstance(type, types.Number | types.Boolean | types.Array):
+            raise Unknown(f"a value of type {type}")
+        key = text, *operands, self._writes * (kind is Kind.LOAD)
+        if kind in (Kind.NEW, Kind.OPAQUE) or key not in self._known:
+            result = self._known[key] = self.variable(type)
+            self.block.append(Let(result, kind, text, operands, self.site, rule))
+            if result.is_array:
+                self.owners[result] = self.owners.get(operands[0]) if kind is Kind.VIEW else result
+        return self._known[key]
+
+    def new(self, shape: Sequence[Var], dtype: np.dtype, function: str = "empty") -> Var:
+        text = f"np.{function}(({'{}, ' * len(shape)}), {spelled(dtype)})"
+        array = self.let(Kind.NEW, text, shape, types.Array(numba.from_dtype(dtype), len(shape), "C"))
+        self.shapes[array] = tuple(shape)
+        return array
+
+    def shape(self, array: Var) -> tuple[Var, ...]:
+        axes = range(array.type.ndim)
+        return self.shapes.get(array) or tuple(
+            self.let(Kind.LENGTH, f"{{}}.shape[{axis}]", [array], types.int64) for axis in axes
+        )
+
+    def load(self, array: Var, indices: Sequence[Var]) -> Var:
+        return self.let(Kind.LOAD, f"{{}}[{', '.join(['{}'] * len(indices)) or '()'}]", [array, *indices], array.type.dtype)
+
+    def store(self, array: Var, indices: Sequence[Var], value: Var) -> None:
+        self._writes += 1
+        self.block.append(Store(array, indices, value))
+
+    def fail(self) -> None:
+        self.block.append(Effect("raise ValueError"))
+
+    @contextmanager
+    def _inside(self, block: Block) -> Iterator[Block]:
+        outer = self.block, self._known
+        self.block, self._known = block, self._known.new_child()
+        try:
+            yield block
+        finally:
+            self.block, self._known = outer
+
+    def branch(self, test: Var, *ways: Callable[[], Names]) -> Names:
+        """The names that either of the two ways leaves."""
+        if test.value is not None:
+            return ways[not test.value]()
+        arms, found, merges = list[Block](), list[Names](), list[Merge]()
+        for way in ways:
+            with self._inside([]) as arm:
+                found.append(way())
+            arms.append(arm)
+
+        def merged(name: str, a: Any, b: Any) -> Any:
+            if a is UNSET or b is UNSET:
+                with self._inside(arms[b is UNSET]):
+                    a, b = (self._blank(b), b) if a is UNSET else (a, self._blank(a))
+            if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
+                return like(a, (merged(name, *pair) for pair in zip(a, b)))
+            if a is b or (isinstance(a, Var) and a == b):
+                return a
+            if not (isinstance(a, Var) and isinstance(b, Var) and (type := common_type(a.type, b.type))):
+                return MIXED
+            merges.append(Merge(self.variable(type, name), (a, b)))
+            return merges[-1].result
+
+        names = {name: merged(name, *(each.get(name, UNSET) for each in found)) for name in found[0] | found[1]}
+        self.block.append(Branch(test, arms, merges))
+        return names
+
+    def choose(self, test: Var, one: Callable[[], Any], other: Callable[[], Any]) -> Any:
+        hint = self.hint
+        if (chosen := self.branch(test, lambda: {hint: one()}, lambda: {hint: other()})[hint]) is MIXED:
+            raise Unknown("a choice between values with no common type")
+        return chosen
+
+    def loop(self, bounds: Sequence[Var], names: Names, body: Callable[[Var, Names], tuple[Names, Var]]) -> Names:
+        """What becomes of the names. The body is given them and the index, and gives them and whether to go on.
+
+        It is read again until the types of what it carries have settled.
+        """
+        model = names
+        while True:
+            self._writes += 1
+            index, inner = self.variable(types.int64, "i"), {n: self._alike(n, x) for n, x in model.items()}
+            with self._inside([]) as block:
+                after, again = body(index, dict(inner))
+            widened = {name: _widened(inner.get(name, UNSET), x) for name, x in after.items()}
+            if _types(widened) == _types(inner):
+                break
+            model = widened
+        carries, results = list[Carry](), {name: self._alike(name, x) for name, x in inner.items()}
+        for name, result in results.items():
+            if result is not MIXED:
+                first = names[name] if name in names else self._blank(result)
+                carries += map(Carry, *map(leaves, (inner[name], first, after[name], result)))
+        count = self.variable(types.int64, "passes")
+        can_end = again != TRUE or len(bounds) == 1
+        self.block.append(Loop(index, bounds, block, carries, again if can_end else None, count))
+        self._writes += 1
+        return results
+
+    def _alike(self, name: str, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return like(value, (self._alike(name, item) for item in value))
+        return self.variable(value.type, name) if isinstance(value, Var) else value
+
+    def _blank(self, value: Any) -> Any:
+        """What stands for a value where that is not set."""
+        if isinstance(value, tuple):
+            return like(value, map(self._blank, value))
+        if not isinstance(value, Var):
+            return value
+        return self.new([ZERO] * value.type.ndim, value.dtype) if value.is_array else constant(value.dtype.type(0))
+
+
+def _widened(old: Any, new: Any) -> Any:
+    if old is UNSET or old is new:
+        return new
+    if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+        items = list(map(_widened, old, new))
+        return MIXED if any(item is MIXED for item in items) else like(old, items)
+    if isinstance(old, Var) and isinstance(new, Var) and (type := common_type(old.type, new.type)):
+        return Var("", type)
+    return MIXED
+
+
+def _types(names: Names) -> dict[str, Any]:
+    return {name: (x is MIXED, [leaf.type for leaf in leaves(x)]) for name, x in names.items()}

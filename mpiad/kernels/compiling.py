@@ -1,0 +1,47 @@
+"""Compiling generated source with numba, through the cache on disk."""
+
+import cmath
+import functools
+import hashlib
+import math
+import pickle
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import compiler, errors, serialize
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+from mpiad import cache
+from mpiad.kernels.form import Unknown
+
+# None of these assumes that numbers are finite.
+_FAST = {"nsz", "reassoc", "contract", "arcp"}
+
+
+@functools.lru_cache(maxsize=256)
+@global_compiler_lock  # type: ignore[untyped-decorator]
+def compiled(source: str, parameters: tuple[Any, ...], is_fast: bool) -> Callable[..., Any]:
+    """The source defines one function. The result does not check the types of its arguments."""
+    context = cpu_target.target_context
+    surroundings = numba.__version__, np.__version__, platform.python_version(), context.codegen().magic_tuple()
+    key = "kernel", source, repr((parameters, is_fast, surroundings))
+    if entry := cache.load(*key):
+        context.refresh()
+        return compiler.CompileResult._rebuild(context, *pickle.loads(entry)).entry_point  # type: ignore[no-any-return]
+    names: dict[str, Any] = {}
+    exec(source, {"__name__": __name__, "np": np, "math": math, "cmath": cmath}, names)
+    (function,) = names.values()
+    # Machine code from the cache is linked by its name, so no two may have the same.
+    function.__qualname__ += hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+    try:
+        kernel = numba.njit(parameters, error_model="numpy", fastmath=_FAST if is_fast else {"nsz"})(function)
+    except errors.NumbaError as error:
+        raise Unknown("something whose translation numba cannot compile") from error
+    (result,) = kernel.overloads.values()
+    if not result.library.has_dynamic_globals:
+        cache.save(serialize.dumps(result._reduce()), *key)
+    return result.entry_point  # type: ignore[no-any-return]

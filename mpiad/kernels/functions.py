@@ -1,0 +1,227 @@
+"""Builtins and NumPy's functions that make statements directly. Each takes the builder and then the call's arguments."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numba
+import numpy as np
+
+from mpiad.kernels import arrays, numbers
+from mpiad.kernels.arrays import Indices, Lazy, lazy, stored
+from mpiad.kernels.building import FALSE, ONE, TRUE, ZERO, Builder, common_type, constant, result_type
+from mpiad.kernels.form import Kind, Unknown, Var
+
+
+@dataclass
+class Counted:
+    """What a for loop runs over."""
+
+    bounds: Sequence[Var]
+    item: Callable[[Var], Any]
+
+
+def picked(builder: Builder, items: tuple[Any, ...], at: Any) -> Any:
+    if isinstance(at, slice):
+        bounds = [bound and numbers.index(builder, bound).value for bound in (at.start, at.stop, at.step)]
+        if sum(bound is None for bound in bounds) > sum(bound is None for bound in (at.start, at.stop, at.step)):
+            raise Unknown("a slice of a tuple whose bounds are not constants")
+        return items[slice(*bounds)]
+    at = numbers.index(builder, at)
+    if at.value is not None or len(items) == 1:
+        return items[at.value or 0]
+    last = numbers.apply(builder, operator.mod, at, constant(len(items)))
+    is_last = numbers.apply(builder, operator.eq, last, constant(len(items) - 1))
+    return builder.choose(is_last, lambda: items[-1], lambda: picked(builder, items[:-1], last))
+
+
+def counted(builder: Builder, x: Any) -> Counted:
+    if isinstance(x, Counted):
+        return x
+    if isinstance(x, tuple):
+        return Counted((ZERO, constant(len(x)), ONE), functools.partial(picked, builder, x))
+    if not arrays.is_array(x):
+        raise Unknown(f"a loop over a {type(x).__name__}")
+    return Counted((ZERO, length(builder, x), ONE), functools.partial(arrays.item, builder, stored(builder, x)))
+
+
+def _from_zero(builder: Builder, x: Any) -> Counted:
+    found = counted(builder, x)
+    start, _, step = found.bounds
+    if (start, step) == (ZERO, ONE):
+        return found
+    count = builder.let(Kind.NUMBER, "len(range({}, {}, {}))", found.bounds, numba.int64)
+    place = functools.partial(builder.let, Kind.NUMBER, "{} + {} * {}", type=numba.int64)
+    return Counted((ZERO, count, ONE), lambda index: found.item(place((start, index, step))))
+
+
+def _range(builder: Builder, *given: Any) -> Counted:
+    bounds = [numbers.index(builder, x) for x in given]
+    return Counted([*[ZERO] * (len(bounds) == 1), *bounds, ONE][:3], lambda index: index)
+
+
+def _enumerate(builder: Builder, x: Any, start: Any = ZERO) -> Counted:
+    found = _from_zero(builder, x)
+    return Counted(found.bounds, lambda i: (numbers.apply(builder, operator.add, i, start), found.item(i)))
+
+
+def _zip(builder: Builder, *given: Any) -> Counted:
+    found = [_from_zero(builder, x) for x in given]
+    count = _extreme(min, builder, tuple(x.bounds[1] for x in found))
+    return Counted((ZERO, count, ONE), lambda index: tuple(x.item(index) for x in found))
+
+
+def length(builder: Builder, x: Any) -> Var:
+    return constant(len(x)) if isinstance(x, tuple) else lazy(builder, x).shape[0]
+
+
+def size(builder: Builder, x: Any) -> Var:
+    return functools.reduce(functools.partial(numbers.apply, builder, operator.mul), lazy(builder, x).shape, ONE)
+
+
+def _extreme(function: Any, builder: Builder, *items: Any) -> Any:
+    if len(items) == 1 and arrays.is_array(items[0]):
+        return FUNCTIONS[np.max if function is max else np.min](builder, items[0])
+    return functools.reduce(functools.partial(numbers.apply, builder, function), items if items[1:] else items[0])
+
+
+def _dtype(thing: Any, default: Any = float) -> np.dtype:
+    if (dtype := numbers.dtype_of(default if thing is None else thing)) is None:
+        raise Unknown(f"the dtype {thing}")
+    return dtype
+
+
+def _shape(builder: Builder, shape: Any) -> list[Var]:
+    return [numbers.index(builder, x) for x in (shape if isinstance(shape, tuple) else [shape])]
+
+
+def _new(name: str, builder: Builder, shape: Any, dtype: Any = None) -> Var:
+    return builder.new(_shape(builder, shape), _dtype(dtype), name)
+
+
+def _new_like(name: str, builder: Builder, a: Any, dtype: Any = None) -> Var:
+    model = lazy(builder, a)
+    return builder.new(model.shape, _dtype(dtype, model.dtype), name)
+
+
+def _array(builder: Builder, a: Any, dtype: Any = None) -> Any:
+    source = lazy(builder, a)
+    if isinstance(a, tuple) and dtype is None:
+        return next(iter(source.sources))
+    return stored(builder, arrays.mapped(builder, lambda x: x, [source], _dtype(dtype, source.dtype)))
+
+
+def _as_array(layouts: str, builder: Builder, a: Any, dtype: Any = None) -> Any:
+    is_kept = arrays.is_array(a) and a.type.layout in layouts and _dtype(dtype, a.dtype) == a.dtype
+    return a if is_kept else _array(builder, a, dtype)
+
+
+def _reshape(builder: Builder, a: Any, *shape: Any) -> Var:
+    lengths = _shape(builder, shape if shape[1:] else shape[0])
+    text = f"{{}}.reshape(({'{}, ' * len(lengths)}))"
+    return arrays.view(builder, stored(builder, _as_array("C", builder, a)), text, lengths, len(lengths), "C")
+
+
+def _ravel(builder: Builder, a: Any) -> Any:
+    return a if a.type.ndim == 1 and a.type.layout == "C" else _reshape(builder, a, constant(-1))
+
+
+def _transpose(builder: Builder, a: Any) -> Any:
+    layout = {"C": "F", "F": "C"}.get(a.type.layout, "A")
+    return a if a.type.ndim < 2 else arrays.view(builder, stored(builder, a), "{}.T", (), a.type.ndim, layout)
+
+
+def _where(builder: Builder, condition: Any, x: Any, y: Any) -> Any:
+    def select(test: Var, a: Var, b: Var) -> Any:
+        return builder.choose(numbers.truth(builder, test), lambda: a, lambda: b)
+
+    type = common_type(*(numba.from_dtype(lazy(builder, each).dtype) for each in (x, y)))
+    return arrays.mapped(builder, select, (condition, x, y), _dtype(type))
+
+
+def _reduce(combine: Any, first: Any, builder: Builder, a: Any, axis: Any = None) -> Any:
+    """With no `first`, it starts from the first element."""
+    source = lazy(builder, a)
+    dtype = np.dtype(np.int64) if first is not None and source.dtype.kind in "bi" else source.dtype
+    along = 0 if axis is None else numbers.index(builder, axis).value
+    if along is None or (first is None and axis is not None):
+        raise Unknown("a reduction along this axis")
+    along %= max(1, len(source.shape))
+
+    def reduced(outer: Indices) -> Any:
+        def step(total: Var, inner: Indices) -> Var:
+            element = source.element((*outer[:along], *inner, *outer[along:]))
+            if combine in (operator.or_, operator.and_):
+                element = numbers.truth(builder, element)
+            return numbers.apply(builder, combine, total, element)
+
+        if first is not None:
+            start = first if isinstance(first, Var) else constant(dtype.type(first))
+        elif dtype.kind == "f":  # The first element would be tied with itself.
+            start = constant(dtype.type(-np.inf if combine is np.maximum else np.inf))
+        else:
+            start = source.element([ZERO] * len(source.shape))
+        return arrays.fold(builder, source.shape if axis is None else source.shape[along : along + 1], start, step)
+
+    shape = () if axis is None else (*source.shape[:along], *source.shape[along + 1 :])
+    return stored(builder, Lazy(shape, dtype, reduced, source.sources)) if shape else reduced(())
+
+
+def _concatenate(builder: Builder, items: Any, axis: Any = ZERO) -> Var:
+    parts, along = [lazy(builder, x) for x in items], numbers.index(builder, axis).value
+    if along is None:
+        raise Unknown("np.concatenate along an axis that is no constant")
+    ends, shape = [ZERO], list(parts[0].shape)
+    for part in parts:
+        ends.append(numbers.apply(builder, operator.add, ends[-1], part.shape[along]))
+    shape[along] = ends[-1]
+    joined = builder.new(shape, np.result_type(*(part.dtype for part in parts)))
+    for part, start, stop in zip(parts, ends, ends[1:]):
+        arrays.assign(builder, joined, (*[slice(None)] * (along % len(shape)), slice(start, stop)), part)
+    return joined
+
+
+def _opaque(function: Any, builder: Builder, *given: Any) -> Var:
+    operands = [stored(builder, x) for x in given]
+    if not all(isinstance(x, Var) for x in operands):
+        raise Unknown(f"np.{function.__name__} with these arguments")
+    text, type = f"np.{function.__name__}({'{}, ' * len(given)})", result_type(function, *(x.type for x in operands))
+    return builder.let(Kind.OPAQUE, text, operands, type, function.__name__)
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((range, numba.prange), _range),
+    enumerate: _enumerate,
+    zip: _zip,
+    len: length,
+    type: lambda builder, x: x.dtype,
+    print: lambda builder, *_: None,
+    divmod: lambda builder, a, b: tuple(numbers.apply(builder, f, a, b) for f in (operator.floordiv, operator.mod)),
+    **{f: functools.partial(_extreme, f) for f in (min, max)},
+    **{getattr(np, name): functools.partial(_new, name) for name in ("empty", "zeros", "ones")},
+    **{getattr(np, f"{name}_like"): functools.partial(_new_like, name) for name in ("empty", "zeros", "ones")},
+    **dict.fromkeys((np.array, np.copy, np.ndarray.astype), _array),
+    np.asarray: functools.partial(_as_array, "CFA"),
+    np.ascontiguousarray: functools.partial(_as_array, "C"),
+    np.reshape: _reshape,
+    np.ravel: _ravel,
+    np.transpose: _transpose,
+    np.shape: lambda builder, a: lazy(builder, a).shape,
+    np.size: size,
+    np.ndim: lambda builder, a: constant(len(lazy(builder, a).shape)),
+    np.where: _where,
+    np.sum: functools.partial(_reduce, operator.add, 0),
+    np.prod: functools.partial(_reduce, operator.mul, 1),
+    **dict.fromkeys((np.max, np.amax), functools.partial(_reduce, np.maximum, None)),
+    **dict.fromkeys((np.min, np.amin), functools.partial(_reduce, np.minimum, None)),
+    np.any: functools.partial(_reduce, operator.or_, FALSE),
+    np.all: functools.partial(_reduce, operator.and_, TRUE),
+    np.concatenate: _concatenate,
+    # These only read their arguments, and make a new result.
+    **{
+        getattr(np, name): functools.partial(_opaque, getattr(np, name))
+        for name in ("arange", "linspace", "eye", "identity", "searchsorted", "argsort", "sort", "unique", "bincount")
+    },
+}

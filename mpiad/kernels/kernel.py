@@ -1,0 +1,158 @@
+"""One kernel for one set of types, as functions of flat lists of numbers and arrays."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
+
+from mpiad.errors import Site
+from mpiad.kernels import twins, writing
+from mpiad.kernels.arrays import stored
+from mpiad.kernels.building import leaves, like
+from mpiad.kernels.compiling import compiled
+from mpiad.kernels.flows import Activity, Memories
+from mpiad.kernels.form import Effect, Function, Store, Unknown, Var, results_of, sliced, walk
+from mpiad.kernels.reading import Reader
+from mpiad.kernels.reversing import Adjoint
+from mpiad.transform import Care
+
+
+class Leaf(NamedTuple):
+    """It stands for a number or an array among the arguments."""
+
+    type: Any  # numba's.
+    memory: int  # The same for arrays that overlap.
+    is_active: bool
+
+
+class Instance(NamedTuple):
+    """It stands for that of a jitclass."""
+
+    type: Any
+    fields: tuple[Any, ...]
+
+
+class Notes(NamedTuple):
+    """What a derivative has met."""
+
+    is_tied: bool
+    shortcut: Site | None  # A test that may have skipped work, or ended a solver.
+    has_fitted: bool = True
+
+
+class Kernel:
+    """Its parameters are the leaves in order. Making one, or asking for a derivative, may raise `Unknown`."""
+
+    @global_compiler_lock  # type: ignore[untyped-decorator]
+    def __init__(self, function: Any, args: Any, kwargs: Any, flat: Sequence[Leaf]) -> None:
+        """The arguments, and the pairs of keywords and arguments, have `...` for each leaf."""
+        reader, given = Reader(), list[tuple[Var, Leaf]]()
+        builder = reader.builder
+
+        def entered(thing: Any) -> Any:
+            if thing is ...:
+                leaf = flat[len(given)]
+                given.append((x := builder.variable(leaf.type, "x"), leaf))
+                builder.owners[x] = leaf.memory
+                return x
+            if isinstance(thing, Instance):
+                return SimpleNamespace(__numba__=thing.type, **dict(zip(thing.type.struct, map(entered, thing.fields))))
+            return like(thing, map(entered, thing)) if isinstance(thing, tuple) else thing
+
+        try:
+            result = stored(builder, reader.call(function, *entered(args), **dict(entered(kwargs))))
+            results = list(_results(result))
+        except Unknown as error:
+            error.site = error.site or builder.site
+            raise
+        except (AttributeError, IndexError, KeyError, TypeError) as error:
+            unknown = Unknown("a call or an attribute in a form that has no translation")
+            unknown.site = builder.site
+            raise unknown from error
+        self.name, self._tables = function.__name__, [table for _, table in reader.outside.values()]
+        self._is_fast = bool(getattr(function, "targetoptions", {}).get("fastmath"))
+        self._count, self._sites = len(given), list[Site]()
+        parameters = [*(x for x, _ in given), *(x for x, _ in reader.outside.values())]
+        body = sliced(builder.block, set(results), lambda statement: isinstance(statement, Store | Effect))
+        self._function = Function(parameters, body, results)
+        groups = ([x for x, leaf in given if leaf.memory == memory] for memory in {leaf.memory for _, leaf in given})
+        memories = self._memories = Memories(self._function, groups)
+        self.writes = [memories.of(x) in memories.written for x, _ in given]
+        self._activity = Activity(self._function, memories, [x for x, leaf in given if leaf.is_active])
+        self._given = [x for x in parameters if x in self._activity.active]
+        self.is_active = [x in self._activity.active for x, _ in given]
+        self.has_derivative = [x in self._activity.active for x in results]
+        self.returns_array = [x.is_array for x in results]
+        computed = [*parameters, *(x for statement in walk(body) for x in results_of(statement))]
+        self.epsilon = max(float(np.finfo(x.dtype if x.is_inexact else float).eps) for x in computed)
+        source = writing.definition("forward", parameters, writing.lines(body), results)
+        self._forward = self._compiled(source, [])
+        self.adjoint, self.tangent = functools.cache(self._adjoint), functools.cache(self._tangent)
+
+    def prepare(self, is_reversed: bool) -> None:
+        """Compile the derivative that is needed first."""
+        if self._given:
+            (self.adjoint if is_reversed else self.tangent)(Care.WATCHFUL)
+
+    def forward(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        return self._forward(*values, *self._tables)  # type: ignore[no-any-return]
+
+    def _compiled(self, source: str, more: Sequence[Any]) -> Callable[..., Any]:
+        return compiled(source, (*(x.type for x in self._function.parameters), *more), self._is_fast)
+
+    def _spare(self) -> list[np.ndarray]:
+        """Derivatives for the global arrays that may take the place of active ones."""
+        pairs = zip(self._function.parameters[self._count :], self._tables)
+        return [np.zeros(table.shape, twins.twin(x, "").dtype) for x, table in pairs if x in self._given]
+
+    def _notes(self, is_tied: bool, shortcut: int, has_fitted: bool = True) -> Notes:
+        return Notes(is_tied, self._sites[shortcut - 1] if shortcut else self._activity.exit, has_fitted)
+
+    def _adjoint(self, care: Care) -> "Reverse":
+        function, given = self._function, self._given
+        adjoint = Adjoint(f"{self.name}_adjoint", function, self._memories, self._activity, given, care, self._sites)
+        bars = [twins.twin(x, "").type for x in given if x.is_array]
+        seeds = [twins.twin(x, "").type for x, flag in zip(function.results, self.has_derivative) if flag]
+        seeds = [type.copy(layout="C") if isinstance(type, numba.types.Array) else type for type in seeds]
+        entry = self._compiled(adjoint.source, [*bars, *seeds, numba.float64])
+
+        def run(values: Sequence[Any], bars: Sequence[Any], seeds: Sequence[Any], limit: float) -> Any:
+            is_tied, shortcut, has_fitted, *numbers = entry(*values, *self._tables, *bars, *self._spare(), *seeds, limit)
+            return numbers, self._notes(is_tied, shortcut, has_fitted)
+
+        own = function.parameters[: self._count]
+        writes = [self._memories.of(x) in adjoint.writes for x in own]
+        return Reverse(run, [x in adjoint.reads for x in own], writes, adjoint.source)
+
+    def _tangent(self, care: Care) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
+        """From the values and the active ones' tangents to the results, their tangents and the notes."""
+        source = twins.tangent("tangent", self._function, self._activity, self._given, care, self._sites)
+        entry, count = self._compiled(source, [twins.twin(x, "").type for x in self._given]), len(self.has_derivative)
+
+        def run(values: Sequence[Any], dots: Sequence[Any]) -> Any:
+            is_tied, shortcut, *found = entry(*values, *self._tables, *dots, *self._spare())
+            return found[:count], found[count:], self._notes(is_tied, shortcut)
+
+        return run
+
+
+class Reverse(NamedTuple):
+    # (values, the active arrays' cotangents, those of the results, bytes) -> the active numbers' cotangents, notes
+    run: Callable[[Sequence[Any], Sequence[Any], Sequence[Any], float], tuple[list[Any], Notes]]
+    reads: list[bool]  # For each parameter, whether its contents matter.
+    writes: list[bool]
+    source: str
+
+
+def _results(value: Any) -> Iterator[Var]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _results(item)
+    elif value is not None and not isinstance(value, Var):
+        raise Unknown(f"a {type(value).__name__} as its result")
+    else:
+        yield from leaves(value)

@@ -1,0 +1,71 @@
+"""Calls of what numba has compiled: which version takes the arguments, and the casts that come with it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import types
+from numba.core.dispatcher import Dispatcher
+from numba.core.registry import cpu_target
+from numba.np.numpy_support import ufunc_find_matching_loop
+from numba.np.ufunc.dufunc import DUFunc
+
+from mpiad.kernels import arrays, numbers
+from mpiad.kernels.building import Builder, like
+from mpiad.kernels.form import Unknown, Var
+
+Inline = Callable[..., Any]  # From a Python function, its compiled version or None, and the arguments.
+
+
+def is_compiled(function: Any) -> bool:
+    return isinstance(function, Dispatcher | DUFunc)
+
+
+def call(builder: Builder, inline: Inline, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if isinstance(function, DUFunc):
+        return _of_a_ufunc(builder, inline, function, *args, **kwargs)
+    if function.locals or function.targetoptions.get("forceobj"):
+        raise Unknown("locals= or object mode")
+    given = tuple(_type(x) for x in args)
+    compiled = function.overloads.get(given) or next(iter(function.overloads.values()), None)
+    if function._can_compile:
+        return inline(function.py_func, compiled, *args, **kwargs)
+    signature = function.nopython_signatures[0]
+    if function.nopython_signatures[1:]:
+        signature = cpu_target.typing_context.resolve_overload(function, function.nopython_signatures, given, {})
+    if signature is None or kwargs or len(signature.args) != len(args):
+        raise Unknown("keywords or defaults with a declared signature")
+    result = inline(function.py_func, compiled, *(_cast(builder, *pair) for pair in zip(args, signature.args)))
+    return _cast(builder, result, signature.return_type)
+
+
+def _type(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return types.Tuple(list(map(_type, value)))
+    return value.type if isinstance(value, Var | arrays.Lazy) else types.none
+
+
+def _cast(builder: Builder, value: Any, type: Any) -> Any:
+    if isinstance(value, tuple) and isinstance(type, types.BaseTuple):
+        return like(value, (_cast(builder, *pair) for pair in zip(value, type)))
+    dtype = numbers.dtype_of(type)
+    return value if dtype is None else numbers.cast(builder, value, dtype)
+
+
+def _of_a_ufunc(builder: Builder, inline: Inline, ufunc: Any, *args: Any, out: Any = None) -> Any:
+    operands, (out,) = [arrays.lazy(builder, x) for x in args[: ufunc.nin]], args[ufunc.nin :] or (out,)
+    given = [numba.from_dtype(x.dtype) for x in operands]
+    if not (loop := ufunc_find_matching_loop(ufunc, given)) or not (ufunc._frozen or loop.inputs == given):
+        ufunc._compile_for_argtys(tuple(given))
+        loop = ufunc_find_matching_loop(ufunc, given)
+
+    def compute(*items: Var) -> Any:
+        compiled = next(iter(ufunc._dispatcher.overloads.values()), None)
+        return inline(ufunc._dispatcher.py_func, compiled, *(_cast(builder, *pair) for pair in zip(items, loop.inputs)))
+
+    result = arrays.mapped(builder, compute, operands, np.dtype(str(loop.outputs[0]).replace("boolean", "bool")))
+    if out is None:
+        return result
+    arrays.assign(builder, out, ..., result)
+    return out

@@ -1,0 +1,65 @@
+"""From a kernel's form to lines of Python."""
+
+from collections.abc import Iterable, Sequence
+
+from mpiad.kernels.form import Block, Branch, Effect, Let, Loop, Store, Var
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines] or ["    pass"]
+
+
+def listed(items: Iterable[object]) -> str:
+    return ", ".join(map(format, items))
+
+
+def element(array: object, indices: Sequence[Var]) -> str:
+    return f"{array}[{listed(indices) or '()'}]"
+
+
+def definition(name: str, parameters: Iterable[object], body: Iterable[str], results: Sequence[object]) -> str:
+    ending = f"return ({listed(results)}{',' * (len(results) == 1)})"
+    return "\n".join([f"def {name}({listed(parameters)}):", *indented([*body, ending]), ""])
+
+
+def conditional(test: Var, one: Sequence[str], other: Sequence[str]) -> list[str]:
+    if not one:
+        return [f"if not {test}:", *indented(other)] if other else []
+    return [f"if {test}:", *indented(one), *(["else:", *indented(other)] if other else [])]
+
+
+def upward(loop: Loop) -> str:
+    return f"for {loop.index} in range({listed(loop.bounds[: 2 + (loop.bounds[2].value != 1)])}):"
+
+
+def lines(block: Block) -> list[str]:
+    found = list[str]()
+    for statement in block:
+        match statement:
+            case Let(result, _, text, operands):
+                found.append(f"{result} = {text.format(*operands)}")
+            case Store(array, indices, value):
+                found.append(f"{element(array, indices)} = {value}")
+            case Effect(text):
+                found += text.splitlines()
+            case Branch(test, arms, merges):
+                ends = ([f"{merge.result} = {merge.values[n]}" for merge in merges] for n in range(2))
+                found += conditional(test, *([*lines(arm), *end] for arm, end in zip(arms, ends)))
+            case Loop():
+                found += _loop(statement)
+    return found
+
+
+def _loop(loop: Loop) -> list[str]:
+    carries, body, is_a_range = loop.carries, lines(loop.body), len(loop.bounds) > 1
+    before, moves = [f"{c.inner} = {c.first}" for c in carries], [(f"{c.inner}", c.next) for c in carries]
+    if loop.again:
+        before += [f"{loop.count} = 0", *[f"{loop.index}_again = {loop.bounds[0]}"] * (not is_a_range)]
+        body.append(f"{loop.count} += 1")
+        moves.append((f"{loop.index}_again", loop.again))
+    if moves:
+        body.append(" = ".join(map(listed, zip(*moves))))
+    if loop.again and is_a_range:
+        body += [f"if not {loop.index}_again:", "    break"]
+    head = upward(loop) if is_a_range else f"while {loop.index}_again:"
+    return [*before, head, *indented(body), *(f"{c.result} = {c.inner}" for c in carries)]

@@ -1,0 +1,175 @@
+"""A call of a numba kernel as one node, whose piece has the kernel's generated derivatives."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from typing import Any
+
+import numba
+import numpy as np
+from numpy import ndarray
+
+from mpiad.kernels import Instance, Kernel, Leaf, Unknown
+from mpiad.pieces import KernelCall, Parameter, inputs_among, lenders_of
+from mpiad.recorder import operations
+from mpiad.recorder.addresses import address
+from mpiad.recorder.session import Call, Session, type_of
+from mpiad.recorder.shadow import origin
+from mpiad.recorder.solvers import nodes
+from mpiad.recorder.tape import Op
+
+_NUMBERS = bool | int | float | complex | np.number | np.bool_
+
+
+class Arguments:
+    """The numbers and arrays in a call, and the inputs that its node has for them."""
+
+    def __init__(self, session: Session, call: Call) -> None:
+        self.things: list[Any] = []
+        self.can_be_copied = True  # An instance of a jitclass cannot.
+        self._kinds: list[type] = []  # Of the tuples, which are equal whatever their names.
+        shapes = self._shapes = self._flattened((call.args, tuple(call.kwargs.items())))
+        groups = _overlapping(self.things)
+        numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
+        # Arrays that overlap are views of one input.
+        self.inputs = [_whole([x for x, own in zip(self.things, groups) if own == group]) for group in numbers]
+        self.parameters = [_parameter(x, numbers[g], self.inputs[numbers[g]]) for x, g in zip(self.things, groups)]
+        leaves = [Leaf(_type(x, p), p.input, session.touches(x)) for x, p in zip(self.things, self.parameters)]
+        self._session, self._call = session, call
+        self.kernel, self._made = _translated(call.function, shapes, tuple(leaves), tuple(self._kinds))
+        written = compress(self.things, self.kernel.writes)
+        if not self.can_be_copied and any(origin(array)[1] is not None for array in written):
+            raise Unknown("an instance of a jitclass, and writes to an array that numba has made")
+
+    def _flattened(self, thing: Any) -> Any:
+        """With `...` for each number and array."""
+        if isinstance(thing, tuple):
+            self._kinds.append(type(thing))
+            return getattr(thing, "_make", tuple)(map(self._flattened, thing))
+        if isinstance(thing, _NUMBERS) or (isinstance(thing, ndarray) and thing.dtype.kind in "biufc"):
+            self.things.append(thing)
+            return ...
+        if kind := getattr(type(thing), "_numba_type_", None):
+            if hasattr(kind, "jit_methods"):
+                self.can_be_copied = False
+                return Instance(kind, tuple(self._flattened(getattr(thing, name)) for name in kind.struct))
+        elif thing is None or isinstance(thing, str | type | np.dtype):
+            return thing
+        if hasattr(thing, "py_func"):
+            return thing
+        raise Unknown(f"an argument that is a {'record array' if isinstance(thing, ndarray) else type(thing).__name__}")
+
+    def run_on(self, inputs: Sequence[ndarray]) -> tuple[list[Any], list[ndarray]]:
+        """What the user's kernel returns for copies of other inputs, and what becomes of those."""
+        copies = [_laid_out(x, whole) for x, whole in zip(inputs, self.inputs)]
+        remaining = (_like(thing, parameter.of(copies)) for thing, parameter in zip(self.things, self.parameters))
+        args, kwargs = _filled(self._shapes, (self._call.args, tuple(self._call.kwargs.items())), remaining)
+        return _returned(self._call.function(*args, **dict(kwargs))), copies
+
+    def record(self, run: Any) -> Any:
+        """`run` makes the real call."""
+        session, kernel, site = self._session, self.kernel, self._call.site
+        session.tape.site = site
+        operands = list(map(session.operand, self.inputs))
+        results = list(_returned(truth := run()))
+        types = tuple([value.type for value in operands]), tuple(map(type_of, results))
+        key = tuple(self.parameters), *types, tuple(lenders_of(results, self.inputs)), site
+        piece = self._made(*key)
+        written, active = (inputs_among(self.parameters, flags) for flags in (kernel.writes, kernel.is_active))
+        things = [*(self.inputs[number] for number in written), *results]
+        session.tape.site = site
+        node = session.tape.add(Op.of(nodes.as_piece, piece=piece), operands, *map(type_of, things), nodes.BOOLEAN)
+        session.guard(node.outputs[-1], True)
+        has_derivative = [*(number in active for number in written), *kernel.has_derivative]
+        for thing, value, flag in zip(things, node.outputs, has_derivative):
+            if not flag and value.type[1].kind in "fc":
+                value = session.tape.emit(Op(operations.stopped), (value,), value.type)
+            session.assign(thing, value)
+        return truth
+
+
+@functools.lru_cache(maxsize=256)
+def _translated(function: Any, shapes: Any, leaves: tuple[Leaf, ...], kinds: Any) -> tuple[Kernel, Any]:
+    """With what makes its pieces, which are one wherever they are alike."""
+    kernel = Kernel(function, *shapes, leaves)
+    return kernel, functools.lru_cache(maxsize=64)(functools.partial(KernelCall, kernel))
+
+
+def _laid_out(x: ndarray, like: Any) -> ndarray:
+    """A copy that is contiguous only if the other is."""
+    copy = np.empty((*x.shape, 1 + (not np.asarray(like).flags.c_contiguous)), x.dtype)[..., 0]
+    copy[...] = x
+    return copy
+
+
+def _like(thing: Any, other: Any) -> Any:
+    """Of the same kind to numba, which would otherwise compile the kernel anew, with its globals as they are now."""
+    if not isinstance(thing, ndarray):
+        return type(thing)(other)
+    other = other.view()
+    other.flags.writeable = thing.flags.writeable
+    return other
+
+
+def _filled(shape: Any, thing: Any, leaves: Iterator[Any]) -> Any:
+    if isinstance(shape, tuple):
+        return getattr(thing, "_make", tuple)(_filled(*pair, leaves) for pair in zip(shape, thing))
+    return next(leaves) if shape is ... else thing
+
+
+def _returned(result: Any) -> list[Any]:
+    if isinstance(result, tuple | list):
+        return [leaf for item in result for leaf in _returned(item)]
+    return [] if result is None else [result]
+
+
+def _overlapping(things: Sequence[Any]) -> list[int]:
+    """A number for each, which is the same for arrays that share memory."""
+    groups = list(range(len(things)))
+    arrays = [(number, x) for number, x in enumerate(things) if isinstance(x, ndarray)]
+    for place, (later, b) in enumerate(arrays):
+        for earlier, a in arrays[:place]:
+            if np.shares_memory(a, b):
+                groups = [groups[earlier] if group == groups[later] else group for group in groups]
+    return groups
+
+
+def _whole(group: Sequence[Any]) -> Any:
+    """An array in Fortran's order is taken as its transpose, which the tape has as it lies."""
+    first = group[0]
+    if not isinstance(first, ndarray):
+        return first
+    if any(_place(x) != _place(first) for x in group):
+        first = origin(first)[0]
+        is_within = (origin(x)[0] is first and x.dtype == first.dtype and x.flags.aligned for x in group)
+        if not first.flags.forc or not all(is_within):
+            raise Unknown("arguments that overlap, and are no plain views of one array")
+    return first.T if first.flags.f_contiguous and not first.flags.c_contiguous else first
+
+
+def _place(array: ndarray) -> Any:
+    return address(array), array.shape, array.strides, array.dtype
+
+
+def _parameter(thing: Any, number: int, whole: Any) -> Parameter:
+    if not isinstance(thing, ndarray) or thing is whole or _place(thing) == _place(whole):
+        return Parameter(number, isinstance(thing, ndarray))
+    offset, *strides = (n // thing.itemsize for n in (address(thing) - address(whole), *thing.strides))
+    return Parameter(number, True, (thing.shape, offset, tuple(strides)))
+
+
+def _type(thing: Any, parameter: Parameter) -> Any:
+    if not parameter.is_array:
+        return _type_of_numbers(type(thing))
+    is_c, is_f = not parameter.view or thing.flags.c_contiguous, thing.flags.f_contiguous
+    return _type_of_arrays(thing.dtype, thing.ndim, "C" if is_c else "F" if is_f else "A")
+
+
+@functools.cache
+def _type_of_numbers(kind: type) -> Any:
+    return numba.from_dtype(np.dtype(kind))
+
+
+@functools.cache
+def _type_of_arrays(dtype: np.dtype, ndim: int, layout: str) -> Any:
+    return numba.types.Array(numba.from_dtype(dtype), ndim, layout)
