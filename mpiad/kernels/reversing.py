@@ -89,6 +89,7 @@ class Adjoint:
         self._memories, self._active, self._varied = memories, activity.active, activity.varied
         self._care, self._sites = care, sites
         self._saved: list[Var] = []
+        self._rows: list[str] = []  # The lines that make the buffers of split loops.
         self._read: set[Var] = set()  # The memories whose contents are needed.
         body = Twins(activity.active, "bar").added(function.body)
         self._kept_whole = {x for array in activity.active if memories.of(array) in memories.moved for x in [_bar(array)]}
@@ -108,7 +109,7 @@ class Adjoint:
         self.reads = {x for x in function.parameters if not x.is_array or memories.of(x) in self._read}
         self.writes = {memories.of(x.array) for x in walk(forward) if isinstance(x, Store)}
         starts = [*(f"{note} = {start}" for note, start in NOTES.items()), "held = 0"]
-        text = [*starts, *(f"{x}_saved = []" for x in self._saved), *lines(forward), *scope.lines]
+        text = [*starts, *(f"{x}_saved = []" for x in self._saved), *lines(forward), *self._rows, *scope.lines]
         parameters = [*function.parameters, *(_bar(x) for x in given if x.is_array), *seeds, "limit"]
         self.source = definition(name, parameters, text, [*NOTES, True, *map(_bar, numbers)])
 
@@ -215,8 +216,9 @@ class Adjoint:
         if inner.lines:
             deferred = [let for let in deferred if let.result in inner.started]
             for let in deferred:
-                size = f"max(0, {loop.bounds[1]} - {loop.bounds[0]})"
-                scope.write(f"{let.result}_shares = np.empty({size}, np.{_bar(let.result).dtype})")
+                row, size = f"{let.result}_shares", f"{loop.bounds[1]} - {loop.bounds[0]}"
+                self._rows.append(f"{row} = np.empty(0, np.{_bar(let.result).dtype})")
+                scope.lines += [f"if len({row}) < {size}:", f"    {row} = np.empty({size}, {row}.dtype)"]
             head = upward(loop) if is_free and len(self._saved) == saved else _downward(loop)
             scope.write(head, [*loop.bounds[:3] * (len(loop.bounds) > 1), *[loop.count] * bool(loop.again)])
             scope.lines += indented(inner.lines)

@@ -1,7 +1,7 @@
-"""The dependence test for an innermost loop's adjoint.
+"""The dependence test for a loop's adjoint.
 
-A stencil reads several neighbours, so its adjoint adds to several places of one array in each pass, and does not
-vectorise. If the passes can run in any order, each of those sums gets a loop of its own, which does.
+If the passes can run in any order, the adjoint runs upward too, which memory serves twice as fast. A stencil's adjoint
+adds to several places of one array in each pass, and so does not vectorise. Each such sum then gets a loop of its own.
 """
 
 from collections import Counter
@@ -13,27 +13,22 @@ from mpiad.kernels.form import Kind, Let, Loop, Store, Var, results_of, sliced, 
 
 def is_order_free(loop: Loop, memories: Memories, active: Container[Var]) -> bool:
     """Whether each pass writes elements of its own, and no other pass reads them."""
-    statements = list(walk(loop.body))
-    if loop.again or loop.bounds[2].value != 1 or any(isinstance(x, Loop) for x in statements):
+    if loop.again or loop.bounds[2].value != 1 or any(carry.inner.is_array for carry in loop.carries):
         return False
-    if any(carry.inner.is_array for carry in loop.carries):
-        return False
+    statements, inner = list(walk(loop.body)), _inner(loop)
     stores = [(x.array, *x.indices) for x in statements if isinstance(x, Store) and x.array in active]
     loads = [tuple(x.operands) for x in statements if isinstance(x, Let) and x.kind is Kind.LOAD]
-    written, inner = {memories.of(array) for array, *_ in stores}, _inner(loop)
-    places = {place for place in (*stores, *loads) if memories.of(place[0]) in written}
-    # A range from below zero could reach an element twice.
-    is_own = all(array not in inner and _is_own(loop, indices) for array, *indices in places)
-    return not places or (len(places) == len(written) and is_own and (loop.bounds[0].value or 0) >= 0)
+    written = {memories.of(array) for array, *_ in stores}
+    places = [place for place in (*stores, *loads) if memories.of(place[0]) in written]
+    if any(place[0] in inner or loop.index not in place for place in places):
+        return False
+    is_distinct = loop.bounds[0].value is not None and loop.bounds[0].value >= 0  # Below zero, an index wraps around.
+    return not places or (is_distinct and len({(x[0], x.index(loop.index)) for x in places}) == len(written))
 
 
 def _inner(loop: Loop) -> set[Var]:
     defined = (x for statement in walk(loop.body) for x in results_of(statement))
     return {loop.index, *(carry.inner for carry in loop.carries), *defined}
-
-
-def _is_own(loop: Loop, indices: Sequence[Var]) -> bool:
-    return loop.index in indices and loop.bounds[0].value is not None
 
 
 def crowded_loads(loop: Loop, memories: Memories, active: Container[Var]) -> list[Let]:
@@ -50,4 +45,5 @@ def crowded_loads(loop: Loop, memories: Memories, active: Container[Var]) -> lis
     loads = [x for x in loads if is_regular(x) and memories.of(x.operands[0]) not in written]
     counts = Counter(memories.of(x.operands[0]) for x in loads)
     is_short = loop.bounds[1].value is not None and loop.bounds[1].value < 16
-    return [x for x in loads if counts[memories.of(x.operands[0])] > 1 and not is_short]
+    is_innermost = not any(isinstance(x, Loop) for x in walk(loop.body))
+    return [x for x in loads if counts[memories.of(x.operands[0])] > 1 and is_innermost and not is_short]
