@@ -11,7 +11,7 @@ from support import comm, left, line_of, rank, right
 import mpiad
 
 RATE = 0.1
-PIXELS = np.full(3, 200, np.uint8)
+PIXELS, TABLE = np.full(3, 200, np.uint8), np.ones(1)
 
 
 @numba.njit
@@ -23,6 +23,16 @@ def frozen(x, out):
 @numba.njit
 def widening(x, pixels):
     return x[0] * (pixels[0] + pixels[1])
+
+
+@numba.njit
+def in_a_list(x, pixels):
+    return x[0] * sum([pixels[0] + pixels[1] for _ in range(1)])
+
+
+@numba.njit
+def tabled(x):
+    return x * TABLE[0]
 
 
 @numba.njit
@@ -66,6 +76,14 @@ def overflowing(x):
     return widening(x, PIXELS)
 
 
+def outdated(x):
+    return tabled(x)
+
+
+def listed(x):
+    return in_a_list(x, PIXELS)
+
+
 def random(x):
     return noisy(x[0])
 
@@ -74,11 +92,16 @@ def random(x):
 def changed_rate(monkeypatch):
     frozen(POINT, np.zeros(3))
     monkeypatch.setitem(globals(), "RATE", 0.5)
+    tabled(POINT)
+    TABLE[0] = 2
+    yield
+    TABLE[0] = 1
 
 
 @pytest.mark.parametrize("point", [POINT, np.zeros(3)], ids=["generic", "zeros"])
 def test_a_kernel_that_differs_from_its_source(changed_rate, point):
-    assert_each_is_lost([stale, overflowing, random], point=point)
+    assert_each_is_right([stale, overflowing], point=point)
+    assert_each_is_lost([outdated, listed, random], point=point)
 
 
 def test_a_global_that_is_active(changed_rate):
@@ -123,7 +146,7 @@ def test_results_and_effects_are_those_of_the_compiled_kernel(changed_rate):
 def test_what_was_received_may_be_passive():
     def fn(x, sent):
         theirs = comm.sendrecv(x if sent else POINT, right, source=left)
-        return comm.allreduce(x[0] * widening(theirs, PIXELS))  # <-
+        return comm.allreduce(x[0] * in_a_list(theirs, PIXELS))  # <-
 
     np.testing.assert_allclose(mpiad.grad(fn)(POINT + rank, False), [600, 0, 0])
     with pytest.raises(mpiad.LostDerivative, match=line_of(fn)):

@@ -48,9 +48,9 @@ _UNSTABLE = (
     "The iterates of a Krylov solver can depend on the arguments far more sharply than the solution does.\n" + _IMPLICIT
 )
 _IN_A_KERNEL = (
-    "The derivative of the path that ran is {:.1e} off, relative to differences. This test in a kernel may have skipped\n"
-    "work within a tolerance, or ended a solver whose result had converged and whose derivative had not. Take the\n"
-    "shortcut out, or say what the solver solves, with mpiad.implicit(residual) around the kernel."
+    "The derivative of the path that ran is {:.1e} off, relative to differences. This test in a kernel may have\n"
+    "skipped work within a tolerance, or ended a solver whose result had converged and whose derivative had not.\n"
+    "Take the shortcut out, or say what the solver solves, with mpiad.implicit(residual) around the kernel."
 )
 _SEARCHED = (
     "This test steers a search, as in a bisection. Its result moves with the arguments only by taking other branches,\n"

@@ -299,7 +299,9 @@ class Evaluation:
             here = None if traced.is_widened(self.epsilon) else first.outputs
             self.check_shortcut(
                 seeded,
-                lambda near, outputs: Claim.of_gradient(team, near, self._summed(cotangents[:count]), outputs, bars, here),
+                lambda near, outputs: Claim.of_gradient(
+                    team, near, self._summed(cotangents[:count]), outputs, bars, here
+                ),
             )
         if not captured.is_recorded:
             return cotangents

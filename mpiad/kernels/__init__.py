@@ -5,6 +5,7 @@
 """
 
 from mpiad.kernels.form import Unknown
-from mpiad.kernels.kernel import Instance, Kernel, Leaf, Notes
+from mpiad.kernels.kernel import Instance, Kernel, Leaf, Notes, Outline, in_parts, read
+from mpiad.kernels.outlining import Part
 
-__all__ = ["Instance", "Kernel", "Leaf", "Notes", "Unknown"]
+__all__ = ["Instance", "Kernel", "Leaf", "Notes", "Outline", "Part", "Unknown", "in_parts", "read"]

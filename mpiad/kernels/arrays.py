@@ -201,7 +201,8 @@ def assign(builder: Builder, array: Var, key: Any, value: Any, combine: Any = No
 
         return each(builder, mask.shape, visit)
     owner, owners = builder.owners.get(array), [builder.owners.get(x) for x in source.sources]
-    if owners and (owner is None or None in owners or owner in owners):
+    is_as_it_goes = combine and isinstance(value, Var)  # numba does not copy such an operand, even if it overlaps.
+    if owners and not is_as_it_goes and (owner is None or None in owners or owner in owners):
         source = lazy(builder, stored(builder, source))
     part, shape, place = _places(builder, array, items)
 

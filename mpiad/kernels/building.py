@@ -1,4 +1,4 @@
-"""Making statements, with the types that numba gives them. A value is a `Var`, a tuple of values, or any other object."""
+"""Making statements, with numba's types. A value is a `Var`, a tuple of values, or any other object."""
 
 import functools
 import math
@@ -13,7 +13,21 @@ from numba.core import errors, types
 from numba.core.registry import cpu_target
 
 from mpiad.errors import Site
-from mpiad.kernels.form import Block, Branch, Carry, Effect, Kind, Let, Loop, Merge, Store, Unknown, Var
+from mpiad.kernels.form import (
+    REQUEST,
+    Block,
+    Branch,
+    Carry,
+    Effect,
+    Kind,
+    Let,
+    Loop,
+    Merge,
+    Message,
+    Store,
+    Unknown,
+    Var,
+)
 
 Names = dict[str, Any]
 
@@ -112,11 +126,19 @@ class Builder:
         )
 
     def load(self, array: Var, indices: Sequence[Var]) -> Var:
-        return self.let(Kind.LOAD, f"{{}}[{', '.join(['{}'] * len(indices)) or '()'}]", [array, *indices], array.type.dtype)
+        return self.let(
+            Kind.LOAD, f"{{}}[{', '.join(['{}'] * len(indices)) or '()'}]", [array, *indices], array.type.dtype
+        )
 
     def store(self, array: Var, indices: Sequence[Var], value: Var) -> None:
         self._writes += 1
         self.block.append(Store(array, indices, value))
+
+    def send(self, name: str, arguments: tuple[Any, ...], posts: bool) -> Var | None:
+        self._writes += 1
+        request = self.variable(types.Array(numba.from_dtype(REQUEST), 1, "C"), "request") if posts else None
+        self.block.append(Message(name, leaves(arguments), arguments, request, self.site))
+        return request
 
     def fail(self) -> None:
         self.block.append(Effect("raise ValueError"))

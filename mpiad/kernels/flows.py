@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from mpiad.errors import Site
 from mpiad.kernels import slopes
-from mpiad.kernels.form import Function, Kind, Let, Loop, Statement, Store, Unknown, Var, moves_of, sliced, walk
+from mpiad.kernels.form import Block, Function, Kind, Let, Loop, Statement, Store, Unknown, Var, moves_of, sliced, walk
 
 _ONLY_LOCATE = {"searchsorted"}
 
@@ -55,16 +55,17 @@ class Activity:
         for let in lets:
             is_known = slopes.is_known(let) if let.kind is Kind.NUMBER else let.rule in _ONLY_LOCATE
             if let.kind in (Kind.NUMBER, Kind.OPAQUE) and not is_known and not self.varied.isdisjoint(let.operands):
-                error = Unknown(f"{let.rule} of active data")
-                error.site = let.site
-                raise error
-        self.exit = next(filter(None, (self._exit(x) for x in statements if isinstance(x, Loop))), None)
+                raise Unknown(f"{let.rule} of active data", let.site)
+        exits = (self._test([x], {x.count}) for x in statements if isinstance(x, Loop) and x.again)
+        self.exit = next(filter(None, exits), None)  # A test that may end a loop, as a solver's does.
+        flags = {x for x in function.results if x.dtype.kind == "b"}
+        # The caller's branch on such a result would go unchecked at a tie, or at the end of its own solver.
+        if not self.exit and (site := self._test(function.body, flags)):
+            raise Unknown("a test of active data as its result", site)
 
-    def _exit(self, loop: Loop) -> Site | None:
-        """A test of active data that may end the loop, as a solver's does."""
-        if not loop.again:
-            return None
-        lets = (x for x in walk(sliced([loop], {loop.count})) if isinstance(x, Let))
+    def _test(self, block: Block, results: set[Var]) -> Site | None:
+        """One of active data, on which these results depend."""
+        lets = (x for x in walk(sliced(block, results)) if isinstance(x, Let))
         return next((let.site for let in lets if slopes.doubts(let, self.varied, 0)), None)
 
 

@@ -10,12 +10,17 @@ from numba.core import types
 from numba.np.numpy_support import as_dtype
 
 from mpiad.errors import Site
+from mpiad.runtime.mpi import MPI
+
+REQUEST = np.dtype(np.intc if MPI._sizeof(MPI.Request) == 4 else np.uintp)  # As numba-mpi has them.
 
 
 class Unknown(Exception):
     """A construct that has no translation. The text completes "it uses ..."."""
 
-    site: Site | None = None
+    def __init__(self, text: str, site: Site | None = None) -> None:
+        super().__init__(text)
+        self.site = site
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,15 @@ class Effect:
     operands: Sequence[Var] = ()
 
 
+@dataclass(eq=False)
+class Message(Effect):
+    """A call of numba-mpi, whose name is the text."""
+
+    arguments: tuple[Any, ...] = ()
+    result: Var | None = None  # A request.
+    site: Site = Site("", 0)  # noqa: RUF009, since it is a tuple
+
+
 class Merge(NamedTuple):
     result: Var
     values: tuple[Var, Var]
@@ -130,8 +144,8 @@ def walk(block: Block) -> Iterator[Statement]:
 
 def results_of(statement: Statement) -> list[Var]:
     match statement:
-        case Let():
-            return [statement.result]
+        case Let(result) | Message(result=Var() as result):
+            return [result]
         case Branch():
             return [merge.result for merge in statement.merges]
         case Loop():

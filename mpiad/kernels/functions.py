@@ -1,4 +1,4 @@
-"""Builtins and NumPy's functions that make statements directly. Each takes the builder and then the call's arguments."""
+"""Builtins and NumPy's functions that make statements directly. Each takes the builder first."""
 
 import functools
 import operator

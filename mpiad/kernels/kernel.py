@@ -15,7 +15,8 @@ from mpiad.kernels.arrays import stored
 from mpiad.kernels.building import leaves, like
 from mpiad.kernels.compiling import compiled
 from mpiad.kernels.flows import Activity, Memories
-from mpiad.kernels.form import Effect, Function, Store, Unknown, Var, results_of, sliced, walk
+from mpiad.kernels.form import Block, Effect, Function, Message, Store, Unknown, Var, results_of, sliced, walk
+from mpiad.kernels.outlining import Part, outlined
 from mpiad.kernels.reading import Reader
 from mpiad.kernels.reversing import Adjoint
 from mpiad.transform import Care
@@ -44,42 +45,65 @@ class Notes(NamedTuple):
     has_fitted: bool = True
 
 
+class Outline(NamedTuple):
+    """A call that has been read. Its parameters are the leaves, and then the global arrays in `tables`."""
+
+    parameters: list[Var]
+    tables: list[np.ndarray]
+    body: Block
+    result: Any
+
+
+@global_compiler_lock  # type: ignore[untyped-decorator]
+def read(function: Any, args: Any, kwargs: Any, flat: Sequence[Leaf]) -> Outline:
+    """The arguments, and the pairs of keywords and arguments, have `...` for each leaf."""
+    reader, given = Reader(), list[Var]()
+    builder = reader.builder
+
+    def entered(thing: Any) -> Any:
+        if thing is ...:
+            leaf = flat[len(given)]
+            given.append(x := builder.variable(leaf.type, "x"))
+            builder.owners[x] = leaf.memory
+            return x
+        if isinstance(thing, Instance):
+            return SimpleNamespace(__numba__=thing.type, **dict(zip(thing.type.struct, map(entered, thing.fields))))
+        return like(thing, map(entered, thing)) if isinstance(thing, tuple) else thing
+
+    try:
+        result = stored(builder, reader.call(function, *entered(args), **dict(entered(kwargs))))
+        body = sliced(builder.block, set(_results(result)), lambda statement: isinstance(statement, Store | Effect))
+    except Unknown as error:
+        raise Unknown(str(error), builder.site) from None
+    except (AttributeError, IndexError, KeyError, TypeError) as error:
+        raise Unknown("a call or an attribute in a form that has no translation", builder.site) from error
+    outside = reader.outside.values()
+    return Outline([*given, *(x for x, _ in outside)], [table for _, table in outside], body, result)
+
+
+def in_parts(outline: Outline) -> Outline:
+    """For a kernel that has messages."""
+    return outline._replace(body=outlined(Function(outline.parameters, outline.body, leaves(outline.result))))
+
+
 class Kernel:
     """Its parameters are the leaves in order. Making one, or asking for a derivative, may raise `Unknown`."""
 
-    @global_compiler_lock  # type: ignore[untyped-decorator]
     def __init__(self, function: Any, args: Any, kwargs: Any, flat: Sequence[Leaf]) -> None:
-        """The arguments, and the pairs of keywords and arguments, have `...` for each leaf."""
-        reader, given = Reader(), list[tuple[Var, Leaf]]()
-        builder = reader.builder
-
-        def entered(thing: Any) -> Any:
-            if thing is ...:
-                leaf = flat[len(given)]
-                given.append((x := builder.variable(leaf.type, "x"), leaf))
-                builder.owners[x] = leaf.memory
-                return x
-            if isinstance(thing, Instance):
-                return SimpleNamespace(__numba__=thing.type, **dict(zip(thing.type.struct, map(entered, thing.fields))))
-            return like(thing, map(entered, thing)) if isinstance(thing, tuple) else thing
-
-        try:
-            result = stored(builder, reader.call(function, *entered(args), **dict(entered(kwargs))))
-            results = list(_results(result))
-        except Unknown as error:
-            error.site = error.site or builder.site
-            raise
-        except (AttributeError, IndexError, KeyError, TypeError) as error:
-            unknown = Unknown("a call or an attribute in a form that has no translation")
-            unknown.site = builder.site
-            raise unknown from error
-        self.name, self._tables = function.__name__, [table for _, table in reader.outside.values()]
+        """The function may be a `Part`, whose arguments are just its parameters. The rest is as for `read`."""
+        if isinstance(function, Part):
+            self._function, self._tables = function.function, []
+        else:
+            outline = read(function, args, kwargs, flat)
+            self._function = Function(outline.parameters, outline.body, leaves(outline.result))
+            self._tables = outline.tables
+        parameters, body, results = self._function
+        if any(isinstance(statement, Message) for statement in walk(body)):
+            raise Unknown("numba-mpi")
+        self.name = getattr(function, "__name__", "kernel")
         self._is_fast = bool(getattr(function, "targetoptions", {}).get("fastmath"))
-        self._count, self._sites = len(given), list[Site]()
-        parameters = [*(x for x, _ in given), *(x for x, _ in reader.outside.values())]
-        body = sliced(builder.block, set(results), lambda statement: isinstance(statement, Store | Effect))
-        self._function = Function(parameters, body, results)
-        groups = ([x for x, leaf in given if leaf.memory == memory] for memory in {leaf.memory for _, leaf in given})
+        self._count, self._sites, given = len(flat), list[Site](), list(zip(parameters, flat))
+        groups = ([x for x, leaf in given if leaf.memory == memory] for memory in {leaf.memory for leaf in flat})
         memories = self._memories = Memories(self._function, groups)
         self.writes = [memories.of(x) in memories.written for x, _ in given]
         self._activity = Activity(self._function, memories, [x for x, leaf in given if leaf.is_active])
@@ -88,7 +112,9 @@ class Kernel:
         self.has_derivative = [x in self._activity.active for x in results]
         self.returns_array = [x.is_array for x in results]
         computed = [*parameters, *(x for statement in walk(body) for x in results_of(statement))]
-        self.epsilon = max(float(np.finfo(x.dtype if x.is_inexact else float).eps) for x in computed)
+        self.epsilon = (
+            max(float(np.finfo(x.dtype if x.is_inexact else float).eps) for x in computed) if computed else 0.0
+        )
         source = writing.definition("forward", parameters, writing.lines(body), results)
         self._forward = self._compiled(source, [])
         self.adjoint, self.tangent = functools.cache(self._adjoint), functools.cache(self._tangent)
@@ -121,7 +147,9 @@ class Kernel:
         entry = self._compiled(adjoint.source, [*bars, *seeds, numba.float64])
 
         def run(values: Sequence[Any], bars: Sequence[Any], seeds: Sequence[Any], limit: float) -> Any:
-            is_tied, shortcut, has_fitted, *numbers = entry(*values, *self._tables, *bars, *self._spare(), *seeds, limit)
+            is_tied, shortcut, has_fitted, *numbers = entry(
+                *values, *self._tables, *bars, *self._spare(), *seeds, limit
+            )
             return numbers, self._notes(is_tied, shortcut, has_fitted)
 
         own = function.parameters[: self._count]

@@ -54,7 +54,7 @@ def is_a_number(value: Any) -> bool:
 def is_elementwise(function: Any) -> bool:
     name = getattr(function, "__name__", "")
     if isinstance(function, np.ufunc):
-        return getattr(np, name, None) is function and function.nout == 1 and not function.signature
+        return function.nout == 1 and not function.signature and getattr(np, name, None) is function
     is_of_math = any(getattr(module, name, None) is function for module in (math, cmath))
     return is_of_math or any(function is known for known in (*OPERATORS, *_PARTS, np.angle, round, complex))
 
@@ -73,7 +73,9 @@ def apply(builder: Builder, function: Any, *operands: Any) -> Var:
     if function in OPERATORS:
         text, name = OPERATORS[function][0], OPERATORS[function][1].__name__
     elif function in _PARTS:
-        return builder.let(Kind.NUMBER, _PARTS[function], operands, getattr(given[0], "underlying_float", given[0]), name)
+        return builder.let(
+            Kind.NUMBER, _PARTS[function], operands, getattr(given[0], "underlying_float", given[0]), name
+        )
     elif function in (min, max):
         return builder.let(Kind.NUMBER, f"{name}({holes})", operands, common_type(*given), _RULES[name])
     else:

@@ -11,6 +11,7 @@ import operator
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, EnumType
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -23,6 +24,7 @@ from mpiad.kernels import arrays, functions, library, numbers, signatures
 from mpiad.kernels.arrays import stored
 from mpiad.kernels.building import FALSE, MIXED, TRUE, Builder, Names, constant, like
 from mpiad.kernels.form import Unknown, Var
+from mpiad.runtime.mpi import MPI
 
 _SKIPS, _BREAKS, _RETURNS, _RESULT = "$skips", "$breaks", "$returns", "$result"
 _JUMPS = {ast.Continue: (_SKIPS,), ast.Break: (_SKIPS, _BREAKS), ast.Return: (_SKIPS, _BREAKS, _RETURNS)}
@@ -30,6 +32,8 @@ _NAMES = "Add Sub Mult Div FloorDiv Mod Pow LShift RShift BitAnd BitOr BitXor Lt
 _OPERATORS = {getattr(ast, name): f for name, f in zip(_NAMES.split(), numbers.OPERATORS)} | {ast.MatMult: np.matmul}
 _PROPERTIES = {"shape": np.shape, "size": np.size, "ndim": np.ndim, "T": np.transpose, "real": np.real, "imag": np.imag}
 _DEEPEST = 40
+MESSAGES = {"send", "recv", "sendrecv", "isend", "irecv", "wait", "waitall", "barrier", "bcast", "allreduce", "reduce"}
+MESSAGES |= {"scatter", "gather", "allgather"}
 
 
 @dataclass
@@ -46,7 +50,7 @@ class Reader:
 
     def value(self, thing: Any) -> Any:
         """For an object from outside the function."""
-        if isinstance(thing, bool | int | float | complex | np.number | np.bool_):
+        if isinstance(thing, bool | int | float | complex | np.number | np.bool_) and not isinstance(thing, Enum):
             return constant(thing)
         if isinstance(thing, tuple):
             return like(thing, map(self.value, thing))
@@ -68,6 +72,8 @@ class Reader:
             out = kwargs.pop("out", args[-1])
             arrays.assign(builder, out, ..., self.call(function, *args[: function.nin], **kwargs))
             return out
+        if str(getattr(function, "__module__", "")).startswith("numba_mpi."):
+            return self._message(getattr(function, "py_func", function), *args, **kwargs)
         if signatures.is_compiled(function):
             return signatures.call(builder, self._inlined, function, args, kwargs)
         if isinstance(function, FunctionType) and function.__module__ == library.__name__:
@@ -83,6 +89,17 @@ class Reader:
         if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_make"):
             return function(*(stored(builder, x) for x in args), **{k: stored(builder, x) for k, x in kwargs.items()})
         raise Unknown(getattr(function, "__name__", f"a call of a {type(function).__name__}"))
+
+    def _message(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+        if (name := function.__name__) in ("rank", "size"):
+            return constant(np.intc(getattr(MPI.COMM_WORLD, name)))
+        if name not in MESSAGES:
+            raise Unknown(f"numba_mpi.{name}")
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        given = tuple(self.value(stored(self.builder, x)) for x in bound.arguments.values())
+        request, status = self.builder.send(name, given, posts=name in ("isend", "irecv")), constant(np.intc(0))
+        return (status, request) if request else status
 
     def _inlined(self, function: FunctionType, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._depth > _DEEPEST:
@@ -141,7 +158,7 @@ class _Frame:
                 self._builder.site = Site(self._function.__code__.co_filename, statement.lineno)
             self._builder.hint = "t"
             if isinstance(statement, ast.If) and (_jumps(statement.body) or _jumps(statement.orelse)):
-                arms = ([*arm, *rest * (not _jumps(arm))] for arm in (statement.body, statement.orelse))
+                arms = (arm if _jumps(arm) else [*arm, *rest] for arm in (statement.body, statement.orelse))
                 return self._branch(self._test(statement.test), *arms)
             self._statement(statement)
             if self.names[_SKIPS] != FALSE:
@@ -197,6 +214,7 @@ class _Frame:
         self, loop: ast.For | ast.While, bounds: Sequence[Var], begin: Callable[[Var], None], test: ast.expr | None
     ) -> None:
         builder, before, nodes = self._builder, self.names, list(ast.walk(loop))
+        site = builder.site
         bound = [x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
         if returns := any(isinstance(x, ast.Return) for x in nodes):
             bound += _RETURNS, _RESULT
@@ -208,6 +226,7 @@ class _Frame:
             self.names = before | carried | {_RETURNS: FALSE}
             begin(index)
             self.read(loop.body)
+            builder.site = site
             again = builder.choose(self.names[_BREAKS], lambda: FALSE, lambda: self._test(test) if test else TRUE)
             return {name: self.names[name] for name in bound if name in self.names}, again
 
@@ -335,6 +354,6 @@ class _Frame:
             return _Method(owner.__numba__.jit_methods[name], owner)
         if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
             return getattr(owner, name)
-        if not isinstance(owner, ModuleType | np.dtype):
+        if not isinstance(owner, ModuleType | np.dtype | EnumType):
             raise Unknown(f"`.{name}` of a {type(owner).__name__}")
         return self._reader.value(getattr(owner, name))

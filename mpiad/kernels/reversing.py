@@ -1,7 +1,7 @@
 """A kernel's adjoint: one function that runs forward as far as it has to, and then backward.
 
 The reverse of a block begins by getting back those of its variables that the adjoint statements read. One that follows
-from what is there anyway is computed again. Any other is appended to a list at the end of the forward block, and popped.
+from what is there anyway is computed again. Any other is popped from a list that the forward block appends to.
 The forward sweep is only what those lists need, so a kernel that overwrites nothing that it reads has none.
 """
 
@@ -92,7 +92,9 @@ class Adjoint:
         self._rows: list[str] = []  # The lines that make the buffers of split loops.
         self._read: set[Var] = set()  # The memories whose contents are needed.
         body = Twins(activity.active, "bar").added(function.body)
-        self._kept_whole = {x for array in activity.active if memories.of(array) in memories.moved for x in [_bar(array)]}
+        self._kept_whole = {
+            x for array in activity.active if memories.of(array) in memories.moved for x in [_bar(array)]
+        }
         scope, seeds = _Scope([*function.parameters, *_defined(body)]), []
         for number, result in enumerate(function.results):
             if result in self._active:
@@ -220,7 +222,7 @@ class Adjoint:
                 self._rows.append(f"{row} = np.empty(0, np.{_bar(let.result).dtype})")
                 scope.lines += [f"if len({row}) < {size}:", f"    {row} = np.empty({size}, {row}.dtype)"]
             head = upward(loop) if is_free and len(self._saved) == saved else _downward(loop)
-            scope.write(head, [*loop.bounds[:3] * (len(loop.bounds) > 1), *[loop.count] * bool(loop.again)])
+            scope.write(head, [*(loop.bounds if loop.bounds[1:] else ()), *[loop.count] * bool(loop.again)])
             scope.lines += indented(inner.lines)
             for let in deferred:
                 array, *indices = let.operands

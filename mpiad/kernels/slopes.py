@@ -1,7 +1,7 @@
 """The derivative of each function of numbers, as text.
 
-`a` and `b` are the operands, and `y` is the result. `d` is an operand's tangent or, since a product with a number is its
-own transpose, the result's cotangent.
+`a` and `b` are the operands, and `y` is the result. `d` is an operand's tangent or, since a product with a number is
+its own transpose, the result's cotangent.
 """
 
 from collections.abc import Container
@@ -39,7 +39,10 @@ _SLOPES = {
     "arcsin": ("{d} / np.sqrt((1 - {a}) * (1 + {a}))",),
     "arccos": ("-{d} / np.sqrt((1 - {a}) * (1 + {a}))",),
     "arctan": ("{d} / (1 + {a} * {a})",),
-    "arctan2": ("{d} * {b} / np.hypot({a}, {b}) / np.hypot({a}, {b})", "-{d} * {a} / np.hypot({a}, {b}) / np.hypot({a}, {b})"),
+    "arctan2": (
+        "{d} * {b} / np.hypot({a}, {b}) / np.hypot({a}, {b})",
+        "-{d} * {a} / np.hypot({a}, {b}) / np.hypot({a}, {b})",
+    ),
     "sinh": ("{d} * np.cosh({a})",),
     "cosh": ("{d} * np.sinh({a})",),
     "tanh": ("{d} / np.cosh({a}) ** 2",),
@@ -64,8 +67,9 @@ _OF_COMPLEX |= {"sqrt", "exp", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh
 _TO_REAL = {"real": "{d}", "imag": "-1j * {d}", "absolute": "{d} * np.conjugate({a}) / {y}", "angle": "-1j * {d} / {a}"}
 _ROOTS = {"sqrt": "{y}", "cbrt": "{y}", "hypot": "{y}", "power": "{a}", "absolute": "{y}"}  # No slope where that is 0.
 _ORDERINGS = {"less", "less_equal", "greater", "greater_equal"}
+COMPARISONS = {*_ORDERINGS, "equal", "not_equal"}
 _KINKS = {"absolute": "{a} == 0", "maximum": "{a} == {b}", "minimum": "{a} == {b}"}
-_TIES = {**dict.fromkeys((*_ORDERINGS, "equal", "not_equal"), "{a} == {b}"), "sign": "{a} == 0"}
+_TIES = {**dict.fromkeys(COMPARISONS, "{a} == {b}"), "sign": "{a} == 0"}
 _TIES |= {"copysign": "{a} == 0 or {b} == 0"}
 _STEPWISE = {"floor", "ceil", "trunc", "rint", "round", "floor_divide", "sign", "isnan", "isinf", "isfinite", "cast"}
 _WIDEST_TIE = 1e-4  # As for a recording.

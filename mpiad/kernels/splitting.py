@@ -5,7 +5,7 @@ adds to several places of one array in each pass, and so does not vectorise. Eac
 """
 
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Container
 
 from mpiad.kernels.flows import Memories
 from mpiad.kernels.form import Kind, Let, Loop, Store, Var, results_of, sliced, walk

@@ -93,7 +93,9 @@ class _Tangents(Twins):
         return list(map(Effect, texts))
 
 
-def tangent(name: str, function: Function, activity: Activity, given: Sequence[Var], care: Care, sites: list[Site]) -> str:
+def tangent(
+    name: str, function: Function, activity: Activity, given: Sequence[Var], care: Care, sites: list[Site]
+) -> str:
     """It takes the parameters and the tangents of the `given` ones. It returns the notes, the results and theirs."""
     tangents = _Tangents(activity, care, sites)
     body = [*(f"{note} = {start}" for note, start in NOTES.items()), *writing.lines(tangents.added(function.body))]

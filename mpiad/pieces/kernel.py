@@ -11,7 +11,7 @@ import numpy as np
 from mpiad import transform
 from mpiad.errors import Error, Site, located
 from mpiad.pieces.cotangents import owned, plus, wide
-from mpiad.pieces.piece import Flags, Halves, InPlace, Piece, Tangent, never_reversed
+from mpiad.pieces.piece import Flags, Halves, InPlace, Piece, Tangent
 from mpiad.runtime.tape import Tape
 from mpiad.transform import Care
 
@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from mpiad.kernels import Kernel, Notes
 
 Type = tuple[tuple[int, ...], np.dtype]
+Lenders = tuple[tuple[int, Any], ...]  # Numbers, each with where in that array a result lies.
 
+_FAILURES = ValueError, IndexError, MemoryError
 _TOO_LARGE = (
     "The adjoint of {} would store more than the {:,.0f} bytes that memory= allows.\n"
-    "Call the kernel for a few steps at a time, so that the run can be checkpointed between the calls, or raise memory=."
+    "Call the kernel for a few steps at a time, so that checkpoints can lie between the calls, or raise memory=."
 )
 
 
@@ -53,7 +55,7 @@ class KernelCall(Piece):
         parameters: Sequence[Parameter],
         inputs: Sequence[Type],
         results: Sequence[Type],
-        lenders: Sequence[tuple[int, ...]],
+        lenders: Sequence[Lenders],
         site: Site,
     ) -> None:
         self._kernel, self._parameters, self._site, self.epsilon = kernel, parameters, site, kernel.epsilon
@@ -80,18 +82,20 @@ class KernelCall(Piece):
 
     def _finished(self, arrays: list[Any], found: Sequence[Any] | None) -> list[Any]:
         """After a failure the other ranks must not be left waiting, so the sweep goes on, and a guard ends it."""
-        shapes = [shape for shape, _ in self._results]
-        has_run = found is not None and [*map(np.shape, found)] == shapes and lenders_of(found, arrays) == self._lenders
-        returned = zip(found if has_run and found else map(np.zeros, shapes), self._results, self._lenders)
+        given = [np.zeros(*type) for type in self._results] if found is None else found
+        returned = zip(given, self._results, lenders := lenders_of(given, arrays))
         results = [np.array(x, dtype, order="C", copy=bool(lent) or None) for x, (_, dtype), lent in returned]
-        return [*(arrays[number] for number in self._written), *results, np.array(has_run)]
+        is_alike = found is not None and lenders == self._lenders
+        return [*(arrays[number] for number in self._written), *results, np.array(is_alike)]
 
-    def _run(self, arrays: list[Any]) -> list[Any]:
+    def _fitting(self, found: Sequence[Any]) -> Sequence[Any] | None:
+        return found if [*map(np.shape, found)] == [shape for shape, _ in self._results] else None
+
+    def _run(self, arrays: list[Any]) -> Sequence[Any] | None:
         try:
-            found = self._kernel.forward(self._values(arrays))
-        except (ValueError, IndexError, MemoryError):
-            found = None
-        return self._finished(arrays, found)
+            return self._fitting(self._kernel.forward(self._values(arrays)))
+        except _FAILURES:
+            return None
 
     def _is_in_doubt(self, tape: Any, notes: "Notes", care: Care) -> bool:
         record = Tape.of(tape)
@@ -104,17 +108,21 @@ class KernelCall(Piece):
     def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
         gives = range(self._count)
         if not any(active) or not any(seeded) or not self._active:
-            in_place = InPlace(self._written, (), gives)
-            sweep = lambda tape, inputs: (self._run(self._arrays(inputs, ())), None)  # noqa: E731
-            passed = (lambda tape, kept, given: given[sum(seeded) :]) if any(active) else never_reversed
-            return Halves(sweep, passed, in_place=in_place)
+
+            def sweep(tape: Any, inputs: list[Any]) -> tuple[list[Any], None]:
+                arrays = self._arrays(inputs, ())
+                return self._finished(arrays, self._run(arrays)), None
+
+            return Halves(
+                sweep, lambda tape, kept, given: given[sum(seeded) :], in_place=InPlace(self._written, (), gives)
+            )
         adjoint = self._kernel.adjoint(care)
         read, changed = (inputs_among(self._parameters, flags) for flags in (adjoint.reads, adjoint.writes))
         copied = [number for number in self._written if number in read]
 
         def forward(tape: Any, inputs: list[Any]) -> tuple[list[Any], Any]:
-            results = self._run(self._arrays(inputs, copied))
-            return results, ([inputs[number] for number in read] if results[-1] else None)
+            found = self._run(arrays := self._arrays(inputs, copied))
+            return self._finished(arrays, found), None if found is None else [inputs[number] for number in read]
 
         def reverse(tape: Any, kept: list[Any] | None, given: list[Any]) -> list[Any]:
             remaining = iter(given)
@@ -167,10 +175,10 @@ class KernelCall(Piece):
             ]
             try:
                 found, moved, notes = run(self._values(arrays), [parameter.of(dots) for parameter in self._active])
-            except (ValueError, IndexError, MemoryError):
+            except _FAILURES:
                 found = None
-            results = self._finished(arrays, found)
-            if not results[-1] or self._is_in_doubt(tape, notes, care):
+            results = self._finished(arrays, found := found if found is None else self._fitting(found))
+            if found is None or self._is_in_doubt(tape, notes, care):
                 moved = [math.nan] * self._count
             else:
                 moved = [*(dots[number] for number in self._written), *moved]
@@ -183,9 +191,16 @@ def inputs_among(parameters: Sequence[Parameter], flags: Sequence[bool]) -> list
     return sorted({parameter.input for parameter in compress(parameters, flags)})
 
 
-def lenders_of(results: Sequence[Any], inputs: Sequence[Any]) -> list[tuple[int, ...]]:
+def lenders_of(results: Sequence[Any], inputs: Sequence[Any]) -> list[Lenders]:
+    """A result that is part of a strided input has no place that a replay could compare, so that is recorded again."""
+
+    def place(part: np.ndarray, whole: np.ndarray) -> Any:
+        return part.ctypes.data - whole.ctypes.data, part.strides
+
     return [
-        tuple([n for n, x in enumerate([*inputs, *results[:number]]) if np.may_share_memory(result, x)])
+        tuple(
+            [(n, place(result, x)) for n, x in enumerate([*inputs, *results[:number]]) if np.shares_memory(result, x)]
+        )
         if isinstance(result, np.ndarray)
         else ()
         for number, result in enumerate(results)

@@ -127,7 +127,7 @@ def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> 
         if handler is unknown.call_unknown:
             numba_calls.prepare(session, swap)
             if kernel := numba_calls.kernel_of(function, bound):
-                return numba_calls.intercept(session, kernel, bound, watch, site)
+                return numba_calls.intercept(session, kernel, bound, functools.partial(_watched, session, swap), site)
             if looping := callbacks.vectorized(session, target, watch, site):
                 return looping
     intercepted = functools.partial(_runner(function, handler), session, swap, site, function, handler, *bound)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from enum import Enum
 from itertools import compress
 from typing import Any
 
@@ -9,55 +10,70 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-from mpiad.kernels import Instance, Kernel, Leaf, Unknown
+from mpiad.kernels import Instance, Kernel, Leaf, Outline, Unknown, in_parts, read
 from mpiad.pieces import KernelCall, Parameter, inputs_among, lenders_of
 from mpiad.recorder import operations
 from mpiad.recorder.addresses import address
 from mpiad.recorder.session import Call, Session, type_of
 from mpiad.recorder.shadow import origin
 from mpiad.recorder.solvers import nodes
-from mpiad.recorder.tape import Op
+from mpiad.recorder.tape import Op, Value
 
 _NUMBERS = bool | int | float | complex | np.number | np.bool_
 
 
-class Arguments:
-    """The numbers and arrays in a call, and the inputs that its node has for them."""
+class _Flat:
+    """The numbers and arrays in a call."""
 
-    def __init__(self, session: Session, call: Call) -> None:
+    def __init__(self, call: Call) -> None:
         self.things: list[Any] = []
         self.can_be_copied = True  # An instance of a jitclass cannot.
         self._kinds: list[type] = []  # Of the tuples, which are equal whatever their names.
-        shapes = self._shapes = self._flattened((call.args, tuple(call.kwargs.items())))
-        groups = _overlapping(self.things)
-        numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
-        # Arrays that overlap are views of one input.
-        self.inputs = [_whole([x for x, own in zip(self.things, groups) if own == group]) for group in numbers]
-        self.parameters = [_parameter(x, numbers[g], self.inputs[numbers[g]]) for x, g in zip(self.things, groups)]
-        leaves = [Leaf(_type(x, p), p.input, session.touches(x)) for x, p in zip(self.things, self.parameters)]
-        self._session, self._call = session, call
-        self.kernel, self._made = _translated(call.function, shapes, tuple(leaves), tuple(self._kinds))
-        written = compress(self.things, self.kernel.writes)
-        if not self.can_be_copied and any(origin(array)[1] is not None for array in written):
-            raise Unknown("an instance of a jitclass, and writes to an array that numba has made")
+        self._shapes = self._flattened((call.args, tuple(call.kwargs.items())))
+        self._groups = _overlapping(self.things)
 
     def _flattened(self, thing: Any) -> Any:
         """With `...` for each number and array."""
         if isinstance(thing, tuple):
             self._kinds.append(type(thing))
             return getattr(thing, "_make", tuple)(map(self._flattened, thing))
+        if thing is None or isinstance(thing, str | type | np.dtype | Enum) or hasattr(thing, "py_func"):
+            return thing
         if isinstance(thing, _NUMBERS) or (isinstance(thing, ndarray) and thing.dtype.kind in "biufc"):
             self.things.append(thing)
             return ...
-        if kind := getattr(type(thing), "_numba_type_", None):
-            if hasattr(kind, "jit_methods"):
-                self.can_be_copied = False
-                return Instance(kind, tuple(self._flattened(getattr(thing, name)) for name in kind.struct))
-        elif thing is None or isinstance(thing, str | type | np.dtype):
-            return thing
-        if hasattr(thing, "py_func"):
-            return thing
+        kind: Any = getattr(type(thing), "_numba_type_", None)
+        if hasattr(kind, "jit_methods"):
+            self.can_be_copied = False
+            return Instance(kind, tuple(self._flattened(getattr(thing, name)) for name in kind.struct))
         raise Unknown(f"an argument that is a {'record array' if isinstance(thing, ndarray) else type(thing).__name__}")
+
+
+def outline_of(call: Call) -> tuple[Outline, list[Any]]:
+    """For a kernel that has messages. With the numbers and arrays that it is given."""
+    flat = _Flat(call)
+    leaves = [Leaf(_type(x, is_as_it_lies=True), group, False) for x, group in zip(flat.things, flat._groups)]
+    return _outline(call.function, flat._shapes, tuple(leaves), tuple(flat._kinds)), flat.things
+
+
+@functools.lru_cache(maxsize=256)
+def _outline(function: Any, shapes: Any, leaves: tuple[Leaf, ...], kinds: Any) -> Outline:
+    return in_parts(read(function, *shapes, leaves))
+
+
+class Arguments(_Flat):
+    """With the inputs that the call's node has for them. Arrays that overlap are views of one input."""
+
+    def __init__(self, session: Session, call: Call) -> None:
+        super().__init__(call)
+        self._session, self._call, things, groups = session, call, self.things, self._groups
+        numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
+        self.inputs = [_whole([x for x, own in zip(things, groups) if own == group]) for group in numbers]
+        self.parameters = [_parameter(x, numbers[g], self.inputs[numbers[g]]) for x, g in zip(things, groups)]
+        leaves = [Leaf(_type(x, bool(p.view)), p.input, session.touches(x)) for x, p in zip(things, self.parameters)]
+        self.kernel, self._made = _translated(call.function, self._shapes, tuple(leaves), tuple(self._kinds))
+        if not self.can_be_copied and any(origin(x)[1] is not None for x in compress(things, self.kernel.writes)):
+            raise Unknown("an instance of a jitclass, and writes to an array that numba has made")
 
     def run_on(self, inputs: Sequence[ndarray]) -> tuple[list[Any], list[ndarray]]:
         """What the user's kernel returns for copies of other inputs, and what becomes of those."""
@@ -73,26 +89,41 @@ class Arguments:
         operands = list(map(session.operand, self.inputs))
         results = list(_returned(truth := run()))
         types = tuple([value.type for value in operands]), tuple(map(type_of, results))
-        key = tuple(self.parameters), *types, tuple(lenders_of(results, self.inputs)), site
-        piece = self._made(*key)
+        lenders = lenders_of(results, self.inputs)
+        piece = self._made(tuple(self.parameters), *types, tuple(lenders), site)
         written, active = (inputs_among(self.parameters, flags) for flags in (kernel.writes, kernel.is_active))
         things = [*(self.inputs[number] for number in written), *results]
         session.tape.site = site
         node = session.tape.add(Op.of(nodes.as_piece, piece=piece), operands, *map(type_of, things), nodes.BOOLEAN)
         session.guard(node.outputs[-1], True)
         has_derivative = [*(number in active for number in written), *kernel.has_derivative]
-        for thing, value, flag in zip(things, node.outputs, has_derivative):
+        is_a_view = [*[False] * len(written), *(any(n < len(operands) for n, _ in found) for found in lenders)]
+        for thing, value, flag, is_there in zip(things, node.outputs, has_derivative, is_a_view):
+            if is_there:
+                continue
             if not flag and value.type[1].kind in "fc":
                 value = session.tape.emit(Op(operations.stopped), (value,), value.type)
-            session.assign(thing, value)
+            _assign(session, thing, value)
         return truth
 
 
 @functools.lru_cache(maxsize=256)
 def _translated(function: Any, shapes: Any, leaves: tuple[Leaf, ...], kinds: Any) -> tuple[Kernel, Any]:
     """With what makes its pieces, which are one wherever they are alike."""
-    kernel = Kernel(function, *shapes, leaves)
+    kernel = Kernel(function, shapes[0], shapes[1], leaves)
     return kernel, functools.lru_cache(maxsize=64)(functools.partial(KernelCall, kernel))
+
+
+def _assign(session: Session, thing: Any, value: Value) -> None:
+    """The elements that an open receive may be filling are taken to be ones that the kernel has left alone."""
+    buffer = session.shadow.find(thing) if isinstance(thing, ndarray) else None
+    masks = [mask for transit in (buffer.transits if buffer else ()) if (mask := transit.overlap(thing)) is not None]
+    if not masks:
+        session.assign(thing, value)
+        return
+    positions = session.tape.constant(np.flatnonzero(is_free := ~np.any(masks, axis=0)), is_private=True)
+    part = session.tape.emit(Op(operations.gather), (value, positions), (positions.type[0], value.type[1]))
+    session.shadow.write(thing, part, is_free)
 
 
 def _laid_out(x: ndarray, like: Any) -> ndarray:
@@ -158,16 +189,16 @@ def _parameter(thing: Any, number: int, whole: Any) -> Parameter:
     return Parameter(number, True, (thing.shape, offset, tuple(strides)))
 
 
-def _type(thing: Any, parameter: Parameter) -> Any:
-    if not parameter.is_array:
-        return _type_of_numbers(type(thing))
-    is_c, is_f = not parameter.view or thing.flags.c_contiguous, thing.flags.f_contiguous
+def _type(thing: Any, is_as_it_lies: bool) -> Any:
+    if not isinstance(thing, ndarray):
+        return _type_of_numbers(np.dtype(type(thing)))
+    is_c, is_f = not is_as_it_lies or thing.flags.c_contiguous, thing.flags.f_contiguous
     return _type_of_arrays(thing.dtype, thing.ndim, "C" if is_c else "F" if is_f else "A")
 
 
 @functools.cache
-def _type_of_numbers(kind: type) -> Any:
-    return numba.from_dtype(np.dtype(kind))
+def _type_of_numbers(dtype: np.dtype) -> Any:
+    return numba.from_dtype(dtype)
 
 
 @functools.cache

@@ -16,19 +16,19 @@ import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy import ndarray
 
-from mpiad.errors import Site, located
+from mpiad.errors import Error, Site, located
 from mpiad.recorder import indexing, lineage, sources, unknown, variables
 from mpiad.recorder.numpy import callbacks
 from mpiad.recorder.python import integers
 from mpiad.recorder.reach import captured, newness, reachable
 from mpiad.recorder.session import Call, Session, is_representable, type_of
-from mpiad.recorder.shadow import SCALAR_TYPES
+from mpiad.recorder.shadow import SCALAR_TYPES, owned
 from mpiad.runtime.mpi import MPI
 
 if TYPE_CHECKING:
@@ -36,7 +36,10 @@ if TYPE_CHECKING:
 
 _MOVE, _ROUNDINGS = 1e-3, 100
 _RESULT = -1
-_COMMUNICATES = "{} is given active data and calls numba-mpi, whose messages mpiad cannot see. Send them with mpi4py."
+_COMMUNICATES = (
+    "mpiad cannot follow this kernel, which calls numba-mpi and uses {}.\n"
+    "Move that into a kernel of its own, or send the messages with mpi4py."
+)
 _DIFFERS = (
     "the compiled {} does not compute what its Python source does, which is all that mpiad can record.\n"
     "Pass it random numbers and globals that change as arguments, and give its integers a type that cannot overflow."
@@ -46,6 +49,7 @@ _FAILED = object()
 _told: set[str] = set()
 
 Watch = Callable[[Any], Any]
+WatchAt = Callable[[Site, Any], Any]
 
 
 class _State:
@@ -61,10 +65,19 @@ def is_kernel(function: Any) -> bool:
     return is_numbas and (hasattr(function, "py_func") or type(function).__name__ == "DUFunc")
 
 
+def _is_of_numba_mpi(thing: Any) -> bool:
+    name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", "")
+    return str(name).partition(".")[0] == "numba_mpi" and not isinstance(thing, type)
+
+
 def kernel_of(function: Any, bound: tuple[Any, ...]) -> Any:
     """The kernel that a call runs, if it runs one. That may be a method of a jitclass."""
     methods = getattr(getattr(type(bound[0]), "_numba_type_", None), "jit_methods", {}) if bound else {}
-    return function if is_kernel(function) else methods.get(getattr(function, "__name__", None))
+    return (
+        function
+        if is_kernel(function) or _is_of_numba_mpi(function)
+        else methods.get(getattr(function, "__name__", None))
+    )
 
 
 def prepare(session: Session, swap: sources.Swap) -> None:
@@ -91,33 +104,53 @@ def _listener(base: type) -> type:
     return Listener
 
 
-def intercept(session: Session, kernel: Any, bound: tuple[Any, ...], watch: Watch, site: Site) -> Callable[..., Any]:
+def intercept(session: Session, kernel: Any, bound: tuple[Any, ...], at: WatchAt, site: Site) -> Callable[..., Any]:
     """What to call in place of a kernel."""
-    state, python = session.kept(_State), _python(session, kernel, watch, site)
+    state = session.kept(_State)
+    if _is_of_numba_mpi(kernel):
+        return lambda *args, **kwargs: _communicating(session, Call(kernel, args, kwargs, site), at)
+    python = _python(session, kernel, functools.partial(at, site), site)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         call = Call(kernel, (*bound, *args), kwargs, site)
         if state.is_in_a_kernel:
             return python(*call.args, **kwargs)
         outside, name = _outside(kernel), kernel.__name__
-        if any(getattr(thing, "__name__", "").startswith("numba_mpi") for thing in outside):
-            session.refuse(call, session.causes(call.things), _COMMUNICATES)
-            return call.run()
         # Whether it sees the present value of a global depends on when it was compiled.
         if session.touches(*(constants := [x for x in outside if lineage.is_inexact(x) or type(x) is tuple])):
             return unknown.follow(
                 session, call, f"{name}, which reads an active global", call.things, session.causes(constants)
             )
+        if any(map(_is_of_numba_mpi, outside)):
+            return _communicating(session, call, at)
         if any(id(thing) in session.shadow.tainted for thing in call.things):
             return unknown.call_unknown(session, call)
         if session.touches(*call.things) and (arguments := _generated(session, call)):
-            return integers.calling(session, call, lambda: arguments.record(lambda: _owned(call.run())))
+            return integers.calling(session, call, lambda: arguments.record(lambda: owned(call.run())))
         variables.release(session, call)
         if session.touches(*call.things):
             return integers.calling(session, call, lambda: _record(session, call, python))
-        return integers.calling(session, call, lambda: _owned(call.run()))
+        return integers.calling(session, call, lambda: owned(call.run()))
 
     return run
+
+
+def _communicating(session: Session, call: Call, at: WatchAt) -> Any:
+    """Whatever it is given, since a peer may send it active data."""
+    from mpiad.kernels import Unknown
+    from mpiad.recorder import kernel_messages, kernel_nodes
+
+    try:
+        outline, things = kernel_nodes.outline_of(call)
+    except Unknown as error:
+        session.refuse(
+            call, session.causes(call.things), _COMMUNICATES.format(error).replace("{", "{{").replace("}", "}}")
+        )
+        return call.run()
+    try:
+        return kernel_messages.run(session, outline, things, at, call.site)
+    except Unknown as error:
+        raise Error(located(_COMMUNICATES.format(error), error.site or call.site)) from None
 
 
 def _generated(session: Session, call: Call) -> "Arguments | None":
@@ -150,11 +183,12 @@ def _is_the_same(session: Session, call: Call, arguments: "Arguments") -> bool:
     judge = _Judge(session, call)
     for generator in (np.random.default_rng(0), None):
         ours = [np.array(_moved(session, generator, x) if generator else x, order="C") for x in arguments.inputs]
+        true = None
         with _aside(session), contextlib.suppress(Exception):  # The moved inputs may not be valid ones.
             true, theirs = arguments.run_on(ours)
             found = arguments.kernel.forward([parameter.of(ours) for parameter in arguments.parameters])
             return judge.are_close([*found, *ours], [*true, *theirs])
-    return False
+    return true is None  # The real call is then about to raise.
 
 
 def without_exceptions(session: Session, function: Any, watch: Watch) -> Callable[..., Any] | None:
@@ -218,7 +252,7 @@ def _record(session: Session, call: Call, python: Callable[..., Any]) -> Any:
     if (key := (id(call.function), call.site)) not in differences:
         differences[key] = _differences_nearby(session, call, python)
     before, values = [array.copy() for array in arrays], list(map(session.shadow.peek, arrays))
-    judge, truth = _Judge(session, call), _owned(call.run())
+    judge, truth = _Judge(session, call), owned(call.run())
     after = [array.copy() for array in arrays]
     _refill(arrays, before)
     recorded = _run_python(session, spare, python)
@@ -335,15 +369,6 @@ def _arrays(call: Call) -> list[ndarray]:
     """Those that the call may write to. One that is given twice is listed twice."""
     things = (part for thing in lineage.exposed(call.things) for part in reachable([thing], through_functions=False))
     return [thing for thing in things if isinstance(thing, ndarray) and thing.flags.writeable]
-
-
-def _owned(result: Any) -> Any:
-    """With memory of NumPy's own for each new array, on which the recorder is faster."""
-    if type(result) is tuple:
-        return tuple(map(_owned, result))
-    lender: Any = result.base if isinstance(result, ndarray) else None
-    is_new = type(lender).__name__ == "_MemInfo" and lender.parent is None and lender.refcount == 1
-    return result.copy("K") if is_new else result
 
 
 def _mapped(call: Call, function: Callable[[Any], Any]) -> Call:

@@ -114,6 +114,15 @@ def origin(array: ndarray) -> tuple[ndarray, Any]:
     return array, None
 
 
+def owned(result: Any) -> Any:
+    """With memory of NumPy's own for each array that numba has made, on which the recorder is faster."""
+    if type(result) is tuple:
+        return tuple(map(owned, result))
+    lender: Any = result.base if isinstance(result, ndarray) else None
+    is_new = type(lender).__name__ == "_MemInfo" and lender.parent is None and lender.refcount == 1
+    return result.copy("K") if is_new else result
+
+
 @functools.cache
 def word_dtype(dtype: np.dtype) -> np.dtype | None:
     """For a structured dtype, that of its inexact fields, if they have the same one and are aligned for it."""

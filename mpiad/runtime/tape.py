@@ -14,11 +14,11 @@ from mpiad.runtime import failure, native
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.team import Team
 
+_open = weakref.WeakValueDictionary[int, "Tape"]()
+
 
 class Tape:
     """Freed with this object, so also when the reverse sweep never runs."""
-
-    _open = weakref.WeakValueDictionary[int, "Tape"]()
 
     def __init__(self, team: Team, adjoint_comms: Mapping[Communicator, Communicator], budget: float) -> None:
         """What while loops store may take `budget` bytes, and so may a kernel's adjoint."""
@@ -27,14 +27,14 @@ class Tape:
         self.fault: Error | None = None  # It is raised when the sweep has ended, since other ranks wait until then.
         self._team, self._adjoint_comms = team, adjoint_comms
         self.number = native.call("open_tape", ctypes.c_double(budget))
-        self._open[self.number] = self
+        _open[self.number] = self
         weakref.finalize(self, native.call, "close_tape", self.number)
         for comm, adjoint in adjoint_comms.items():
             native.call("set_adjoint_comm", self.number, comm.number, adjoint.number)
 
     @staticmethod
     def of(number: Any) -> "Tape":
-        return Tape._open[int(number)]
+        return _open[int(number)]
 
     def run(self, sweep: Callable[..., Any], *args: Any, waits_for_effects: bool = True) -> Any:
         """Collective. Call `sweep(tape, *args)`, and return once none of its messages is in flight."""

@@ -1,0 +1,81 @@
+"""A kernel that calls numba-mpi, as the messages and the parts between them. Each part is a kernel of its own."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mpiad.kernels import slopes
+from mpiad.kernels.form import (
+    Block,
+    Branch,
+    Effect,
+    Function,
+    Let,
+    Loop,
+    Message,
+    Statement,
+    Var,
+    moves_of,
+    results_of,
+    walk,
+)
+
+
+@dataclass(eq=False)
+class Part(Effect):
+    """It stands in a block for the statements of its function."""
+
+    function: Function = Function((), [], ())  # noqa: RUF009, since it is a tuple
+
+
+def outlined(function: Function) -> Block:
+    """Only messages, parts, tests of floats, and the branches and loops that hold messages are left."""
+    uses = _uses(function.body) + Counter(function.results)
+    return _outlined(function.body, uses)
+
+
+def _outlined(block: Block, uses: Counter[Var]) -> Block:
+    found: Block = []
+    for stays, statements in itertools.groupby(block, _stays):
+        if not stays:
+            found.append(_part(list(statements), uses))
+            continue
+        for statement in statements:
+            if isinstance(statement, Branch):
+                statement = replace(statement, arms=[_outlined(arm, uses) for arm in statement.arms])
+            elif isinstance(statement, Loop):
+                statement = replace(statement, body=_outlined(statement.body, uses))
+            found.append(statement)
+    return found
+
+
+def _stays(statement: Statement) -> bool:
+    """A test that may steer the messages is left to the recorder, which checks ties and the ends of solvers."""
+    if isinstance(statement, Let):
+        return statement.rule in slopes.COMPARISONS and any(x.is_inexact for x in statement.operands)
+    return any(isinstance(inner, Message) for inner in walk([statement]))
+
+
+def _part(block: Block, uses: Counter[Var]) -> Part:
+    own, statements = _uses(block), list(walk(block))
+    loops = [x for x in statements if isinstance(x, Loop)]
+    defined = {*(x for s in statements for x in results_of(s)), *(c.inner for x in loops for c in x.carries)}
+    defined |= {loop.index for loop in loops}
+    parameters = [x for x in own if x not in defined and x.value is None]
+    results = [x for statement in block for x in results_of(statement) if uses[x] > own[x]]
+    return Part("", function=Function(parameters, block, results))
+
+
+def _uses(block: Block) -> Counter[Var]:
+    return Counter(x for statement in walk(block) for x in _read(statement))
+
+
+def _read(statement: Statement) -> Sequence[Any]:
+    moved = [source for _, source in moves_of(statement)]
+    if isinstance(statement, Branch):
+        return statement.test, *moved
+    if isinstance(statement, Loop):
+        return *statement.bounds, *filter(None, [statement.again]), *moved
+    return statement.operands
