@@ -1,4 +1,4 @@
-"""What a gradient costs on the programs in workloads.py and kernels.py. Run it without mpiexec.
+"""What a gradient costs on the programs in workloads.py, kernels.py and compiled.py. Run it without mpiexec.
 
 Each program runs in a job of its own with an empty cache. Each call gets a new input, as under an optimiser. The last
 gradient is checked against central differences, and the exit status is 1 if one is wrong or missing.
@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-RANKS = {"workloads": 2, "kernels": 1}
+RANKS = {"workloads": 2, "kernels": 1, "compiled": 2}
 MODES = "default", "jit"
 COMPILING_CALLS, LATER_CALLS = 3, 3  # After the first. A program is compiled once it has come back.
 # With glibc's default thresholds, page faults would slow NumPy's baseline.
@@ -105,7 +105,7 @@ def row(*cells):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="programs, or 'workloads' or 'kernels' (default: all)")
+    parser.add_argument("names", nargs="*", help="programs, or the name of a file of them (default: all)")
     parser.add_argument("--timeout", type=float, default=90, help="seconds for each program")
     parser.add_argument("--scale", type=float, default=1, help="a factor for the programs' steps or sizes")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES[:1], help="with no option, or with jit=True")

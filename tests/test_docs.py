@@ -28,6 +28,11 @@ def test_the_wave_example(tmp_path):
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.ranks(2)
+def test_the_burgers_example():
+    assert runpy.run_path(f"{ROOT}/examples/burgers/calibrate.py")["found"] == pytest.approx(0.25, rel=1e-3)
+
+
 @pytest.mark.ranks(3)
 def test_the_newton_example(monkeypatch):
     assert "mpiad" not in (ROOT / "examples/newton/plate.py").read_text()
