@@ -47,6 +47,10 @@ class Chain:
         assert self.only, "a call that needs one jaxpr is recorded as one"
         return self.only
 
+    @property
+    def has_solvers(self) -> bool:
+        return any(link.piece.is_a_solver for link in self._recorded)
+
     def placed(self, constants: list[Any]) -> list[Any]:
         """Inputs that are to be given again and again. Several pieces move their own, as each sweep needs them."""
         return list(jax.device_put(constants)) if self.only else constants

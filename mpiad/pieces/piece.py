@@ -64,6 +64,7 @@ class Piece(ABC):
     overhead: float | None = None  # As `choosing.overhead`, if it is not just that of a compiled call.
     # If it can be on a flat tape: how many operations it has there, and about how many of NumPy's calls that saves.
     as_elements: tuple[int, int] | None = None
+    is_a_solver = False  # Whether it iterates or runs the user's code, and so may fail at other inputs.
 
     def executor(self, care: Care | None, runs: int) -> "Piece":
         """The piece that stands for this one in a sweep with so many runs of it. With no care, none is reversed."""

@@ -37,6 +37,8 @@ class Faults:
 class Unrecorded(Piece):
     """A piece that the ranks run whether or not they use its results, and that nothing can be known of beforehand."""
 
+    is_a_solver = True
+
     def sharing(self, inputs: tuple[transform.Sharing, ...], members: tuple[int, ...]) -> Sequence[transform.Sharing]:
         """An objective that comes from here counts as shared if the ranks' values and gradients turn out to agree."""
         return [None] * self.results
