@@ -1,22 +1,27 @@
 """Whether what `argmax` or `argsort` has chosen may pick among values, or is only a label, a count or a note.
 
-The result is followed by name through all of the user's files: into calls, out of returns, and through containers and
-messages. Whatever is not known to be harmless counts as picking.
+The result is followed by name through the files that the function can reach: into calls, out of returns, and through
+containers and messages. Whatever is not known to be harmless counts as picking.
 """
 
 import ast
+import dis
 import functools
 import linecache
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from enum import Flag, auto
-from typing import NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple
 
 from mpiad.errors import Site
 from mpiad.recorder import sources
+from mpiad.recorder.decisions.starts import callers
 from mpiad.recorder.decisions.statements import reporters_among, result_of
 from mpiad.recorder.decisions.syntax import SHOWS, lines_of, locals_of, names_of, places_in
+from mpiad.recorder.solvers.footprint import Footprint
 
 # What a call does with such an argument: pass it on, keep it in its object, or count a mask's entries.
 _PASSES = re.compile(
@@ -29,6 +34,7 @@ _COUNTS = re.compile(r"sum|mean|average|count_nonzero|array_equal")
 _FILLS = re.compile(r"Allreduce|Reduce|Allgatherv?|Gatherv?")
 _SENDS, _RECEIVES = re.compile(r"i?[bs]?send|sendrecv"), re.compile(r"recv|sendrecv|wait\w*|test\w*")
 _APPLIES = re.compile(r"map|partial|vectorize|apply_along_axis|min|max|sorted")
+_FINDS_CODE = {"import_module", "__import__", "modules", "eval", "exec", "globals", "run_path", "run_module"}
 _LAYOUT = {"shape", "size", "ndim", "dtype"}
 _MESSAGE = None, "<message>"
 
@@ -62,16 +68,35 @@ class Choices:
     """The answers of one recording."""
 
     def __init__(self) -> None:
-        self.makes_an_index = functools.cache(_makes_an_index)
+        self._answers, self._paths = dict[tuple[Site, str], bool](), set[str]()
+
+    def makes_an_index(self, site: Site, function: str, roots: Sequence[Any]) -> bool:
+        """For the call of `function` on that line. `roots` has the recorded function and its arguments."""
+        if sources.has_twins(site.file):
+            return False
+        if (site, function) not in self._answers:
+            self._paths = self._paths or _reached_from(roots)
+            paths = sorted({site.file, *self._paths, *(c.file for c in callers() if not sources.is_library(c.file))})
+            texts = tuple((path, "".join(linecache.getlines(path)), result_of(path)) for path in paths)
+            self._answers[site, function] = _may_pick(site.file, site.line, function, texts)
+        return self._answers[site, function]
 
 
-def _makes_an_index(site: Site, function: str) -> bool:
-    """For the call of `function` on that line."""
-    if sources.has_twins(site.file):
-        return False
-    paths = sorted(path for path in {site.file, *(s.file for s in sources.SITES)} if not sources.has_twins(path))
-    texts = tuple((path, "".join(linecache.getlines(path)), result_of(path)) for path in paths)
-    return _may_pick(site.file, site.line, function, texts)
+def _reached_from(roots: Sequence[Any]) -> set[str]:
+    """The files whose functions may run. That is all of them for a script, or if the user's code is found by name."""
+    found, paths = Footprint(*roots), {site.file for site in sources.SITES if not sources.has_twins(site.file)}
+    if not found.functions or not found.names.isdisjoint(_FINDS_CODE) or any(map(_imports_ones_own, found.codes)):
+        return paths
+    return paths & {function.__code__.co_filename for function in found.functions}
+
+
+def _imports_ones_own(code: CodeType) -> bool:
+    steps = (step for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME")
+    modules = (sys.modules.get(step.argval) for step in steps)
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return any(module is None or sources.is_users_module(module) for module in modules) or any(
+        map(_imports_ones_own, inner)
+    )
 
 
 @functools.lru_cache(maxsize=64)

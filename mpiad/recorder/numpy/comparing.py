@@ -50,7 +50,7 @@ def choosing(handler: Handler, name: str) -> Handler:
             pair = (own, chosen) if name.endswith("max") else (chosen, own)
         smaller, larger = np.broadcast_arrays(*pair)
         is_tied = (real.ravel()[smaller] == real.ravel()[larger]) & (smaller != larger)
-        if is_tied.any() and session.kept(Choices).makes_an_index(call.site, name):
+        if is_tied.any() and session.kept(Choices).makes_an_index(call.site, name, session.roots):
             tape, value, places = session.tape, session.operand(given["a"]), (smaller[is_tied], larger[is_tied])
             a, b = (tape.emit(Op(operations.gather), (value, tape.constant(p)), (p.shape, real.dtype)) for p in places)
             session.decisions.ordered(a, b)
