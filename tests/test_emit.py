@@ -262,6 +262,7 @@ def patched(x):
         (np, lambda x: W @ np.tanh(np.minimum(x, 1) * 1e13), W * 1e13),
         (jnp, lambda x: W @ jnp.where(x != 0, jnp.sin(x), 0), W),
         (jnp, patched, W / 2),
+        (jnp, lambda x: W @ ((1 - jnp.cos(1e-3 * x)) / jnp.where(x == 0, 1, 1e-6 * x)), W / 2),
         (jnp, lambda x: W @ ((x - jnp.sin(x)) / jnp.where(x * x > 0, x * x, 1)), W / 6),
         (jnp, lambda x: W @ ((x - jnp.sin(x)) / jnp.where(abs(x) > 0, x * x, 1)), W / 6),
         (jnp, lambda x: W @ ((1 - jnp.cos(x)) / jnp.where(x == 0, 1, x)), W / 2),
@@ -281,6 +282,15 @@ def test_many_kinks_nearby_are_no_cancellation(load):
 
     r = jnp.asarray(np.random.default_rng(0).normal(size=20_000), np.float32)
     np.testing.assert_allclose(load(mpiad.adjoint_source(huber, r))(np.asarray(r))[1], jax.grad(huber)(r), atol=1e-4)
+
+
+def test_a_guard_beside_a_value_that_is_held_fixed(load):
+    def fn(x):
+        return jnp.where(x @ x > 1e-10, W @ x, 0) + x @ lax.stop_gradient(x + 1)
+
+    function = load(mpiad.adjoint_source(fn, jnp.asarray(W)))
+    np.testing.assert_allclose(function(1 + 0 * W)[1], W + 2)
+    np.testing.assert_allclose(function(0 * W)[1], W + 1)
 
 
 def test_tied_branches_that_hold_on_neither_side(load):

@@ -1,7 +1,9 @@
 """Gradients at special points: zeros, uniform fields and repeated arguments, where a path may hold on no side."""
 
 import math
+import runpy
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -212,6 +214,84 @@ def test_a_formula_that_rounds_to_a_constant(xp, name):
         np.testing.assert_allclose(local(mpiad.grad, fn)(x), [slope, difference], atol=1e-5)
         assert local(mpiad.jvp, fn, (x,), (along,))[1] == pytest.approx(slope, abs=1e-5)
         np.testing.assert_allclose(local(mpiad.hvp, fn, (x,), (along,))[0], [bend, 0], atol=1e-4)
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_a_formula_that_cancels_in_any_unit(xp):
+    def fn(x, k, formula, value):
+        return patching(xp, lambda xp, x: formula(xp, k * x) / k, value / k)(x)
+
+    gradient, (cos, *_), (exp, *_) = local(mpiad.grad, fn), CANCELLING["cos"], CANCELLING["exp"]
+    for k in (100, 0.05, 1e-4):
+        np.testing.assert_allclose(gradient(xp.zeros(2000, np.float32), k, cos, 0), 1 / 2, atol=0.005)
+    with jax.enable_x64():
+        for k in (1e3, 1e-4, 1e-9):
+            np.testing.assert_allclose(gradient(xp.zeros(300), k, cos, 0), 1 / 2, atol=1e-4)
+        np.testing.assert_allclose(gradient(xp.zeros(300), 1e-6, exp, 1 / 2), 1 / 6, atol=2e-5)
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_a_formula_that_has_no_digits_before_the_rest_bends_is_refused(xp):
+    fn = patching(xp, lambda xp, x: (1 - xp.cos(1e-5 * x)) / (1e-10 * x) + xp.sin(x), 0)
+    with jax.enable_x64(), pytest.raises(mpiad.Error, match="too few digits"):
+        local(mpiad.grad, fn)(xp.zeros(4))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_kinks_and_saturation_are_no_rounding(dtype):
+    a, y = (np.random.default_rng(0).normal(size=shape).astype(dtype) for shape in ((3000, 200), 3000))
+    for loss, expected in ((lambda r: abs(r - y), -np.sign(y)), (lambda r: (np.tanh(30 * r) - y) ** 2, -60 * y)):
+        gradient = local(mpiad.grad, lambda x, loss: np.sum(loss(a @ np.where(x != 0, x, 0) / 20)))
+        expected = expected @ a / 20
+        np.testing.assert_allclose(gradient(np.zeros(200, dtype), loss), expected, atol=0.03 * abs(expected).max())
+    assert local(mpiad.grad, lambda x: np.sum(abs(np.where(x != 0, x, 0) - 0.001)))(np.zeros(1, dtype)) == -1
+
+
+@pytest.mark.parametrize("kink", [1e-3, 1e-4, 1e-5, 1e-6])
+def test_a_kink_beside_a_tolerance(kink):
+    def fn(x, scales):
+        beside = np.maximum(x - kink, 0) + np.minimum(x + kink, 0)
+        return np.sum(np.where(abs(scales * x) < 1e-8, 0, np.sin(x)) + beside)
+
+    np.testing.assert_allclose(local(mpiad.grad, fn)(np.zeros(100), 1), 1, rtol=1e-5)
+    if kink > 1e-5:  # Some entries take far longer to leave it.
+        scales = np.where(np.arange(100) % 10 == 3, 0.01, 1)
+        np.testing.assert_allclose(local(mpiad.grad, fn)(np.zeros(100), scales), 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("staged", [lambda f: f, jax.jit])
+def test_a_guard_beside_a_value_that_is_held_fixed(staged):
+    def clipped(x):
+        norm = jnp.sqrt(x @ x)
+        return W @ jnp.where(norm > 100, x / norm, x * jax.lax.stop_gradient(x))
+
+    def skipping(x):
+        return jnp.where(jnp.any(x != 0), W @ x, 0) + x @ jax.lax.stop_gradient(x + 1)
+
+    x = jnp.ones(4)
+    np.testing.assert_allclose(staged(local(mpiad.grad, clipped))(x), W)
+    assert local(mpiad.jvp, clipped, (x,), (x,))[1] == W.sum()
+    with pytest.raises(Exception, match="skip work at zeros"):
+        jax.block_until_ready(local(mpiad.grad, skipping)(0 * x))
+
+
+def test_the_names_in_an_unrelated_module_make_no_index(tmp_path):
+    (path := tmp_path / "other.py").write_text("def pick(model, x):\n    return x[model.summit]\n")
+    pick, model = runpy.run_path(str(path))["pick"], SimpleNamespace(summit=0)
+
+    def fn(x, use):
+        model.summit = np.argmax(x)
+        high = use(model, x)
+        model.summit = np.argmin(x)
+        return high + use(model, x) + np.sum(abs(x))
+
+    with pytest.raises(mpiad.Error, match="tied"):
+        local(mpiad.grad, fn)(ZEROS, pick)
+    np.testing.assert_allclose(abs(local(mpiad.grad, fn)(ZEROS, use)), 1)
+
+
+def use(model, x):
+    return 0.0
 
 
 @pytest.mark.ranks(2)

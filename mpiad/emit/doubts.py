@@ -18,6 +18,7 @@ class Doubts(NamedTuple):
     may_be_patched: bool
     tests_equality: bool
     shortcut: str  # The line of a traced decision that may skip work, if there is one.
+    by_slopes: bool  # Whether that cannot be checked by differences.
     epsilon: float
     replicated: list[str]  # The paths of such leaves, as `Nearby` spells them.
 
@@ -29,8 +30,10 @@ class Doubts(NamedTuple):
         shared = f", replicated={self.replicated}" * bool(self.replicated)
         nearby = f"Nearby(sweeps, [{', '.join(names)}], comms, {positions}, {self.epsilon:.2g}{shared})"
         options = ("may_be_patched=True" + ", tests_equality=True" * self.tests_equality) * self.may_be_patched
+        options += ", reach=0.6" * bool(options and self.shortcut)  # A loop might never end far from the arguments.
         result = f"{nearby}.settled({options})" if self.has_kinks else nearby
-        return f"without_shortcut({result}, {self.shortcut!r})" if self.shortcut else f"{result}.result()"
+        line = repr(self.shortcut) + ", by_slopes=True" * self.by_slopes
+        return f"without_shortcut({result}, {line})" if self.shortcut else f"{result}.result()"
 
 
 def doubts_of(evaluation: Evaluation, program: compat.Program, given: Sequence[Parameter]) -> Doubts:
@@ -45,11 +48,12 @@ def doubts_of(evaluation: Evaluation, program: compat.Program, given: Sequence[P
         if parameter.role == "differentiated" and is_replicated[number]
     ]
     shortcut = str(evaluation.shortcut or "")
+    by_slopes = bool(shortcut) and evaluation.is_judged_by_slopes()
     may_be_patched = not evaluation.captured.is_recorded and transform.may_be_patched(program)
     tests = (eqn.invars for eqn in transform.equations(program) if eqn.primitive.name in ("eq", "ne"))
     tests_equality = any(has_derivative(a) and a is not b for a, b in tests)
     kinks, patches, equalities = zip(*team.gather((has_kinks, may_be_patched, tests_equality)))
-    return Doubts(any(kinks), any(patches), any(equalities), shortcut, evaluation.epsilon, replicated)
+    return Doubts(any(kinks), any(patches), any(equalities), shortcut, by_slopes, evaluation.epsilon, replicated)
 
 
 def _has_kinks(program: compat.Program, outputs: int) -> bool:

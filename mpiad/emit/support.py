@@ -107,7 +107,7 @@ class Nearby:
         found = self.mapped(lambda path, x, bar: self.gradient[path].astype(bar.dtype)[()], self.first)
         return self.value, tuple(found.values()) if isinstance(self.argnums, tuple) else found[self.argnums]
 
-    def settled(self, may_be_patched: bool = False, tests_equality: bool = False) -> "Nearby":
+    def settled(self, may_be_patched: bool = False, tests_equality: bool = False, reach: float = np.inf) -> "Nearby":
         """At a tie, the sweeps follow a convention. Where both sides agree on another slope, that is the right one."""
         is_open = {path: np.ones(bar.shape, bool) for path, bar in self.gradient.items()}
         narrow, wide = self.epsilon**0.57, self.epsilon**0.33  # The second is for a formula that cancels at the first.
@@ -131,7 +131,7 @@ class Nearby:
                 is_open[path] &= ~(agrees | stands)
             if not self.anywhere(is_open.values()):
                 break
-        return self.beyond_rounding() if may_be_patched and (tests_equality or self.may_be_at_a_tie()) else self
+        return self.beyond_rounding(reach) if may_be_patched and (tests_equality or self.may_be_at_a_tie()) else self
 
     def may_be_at_a_tie(self) -> bool:
         """Whether an argument has zeros or equal neighbours, or the convention fails after the least step."""
@@ -149,20 +149,22 @@ class Nearby:
             raise ValueError(f"{line} is tied, and the function has a kink here too. Start from other arguments.")
         return self
 
-    def beyond_rounding(self) -> "Nearby":
-        """For a formula that is patched at the arguments, and cancels around them."""
+    def beyond_rounding(self, reach: float) -> "Nearby":
+        """For a formula that is patched at the arguments, and cancels around them. No step exceeds `reach`."""
 
         def joined(gradient: Any) -> Any:
             return np.concatenate([[], *map(np.ravel, gradient.values())])
 
         def at(sign: int, step: float) -> Any:
-            return joined(self.moved(sign * step)[1])
+            return joined(self.moved(sign * step)[1]) if step < reach else np.nan * found
 
         def largest(x: Any) -> float:
             return float(self.comm.allreduce(np.abs(x).max(initial=0, where=np.isfinite(x)), MPI.MAX))
 
         found = joined(self.gradient)
         one = before_noise(functools.partial(at, 1), found, self.epsilon, largest)
+        if self.anywhere([np.isinf(one)]):
+            raise ValueError("A formula that is patched here cancels too much for a slope. Start from other arguments.")
         if self.anywhere([np.isfinite(one)]) and self.side(self.epsilon**0.16 / 16):
             other = before_noise(
                 functools.partial(at, -1), closest := at(-1, self.epsilon**0.57), self.epsilon, largest
@@ -232,16 +234,24 @@ class Nearby:
         return bool(self.comm.allreduce(any(map(np.any, flags)), MPI.LOR))
 
 
-def without_shortcut(nearby: Nearby, line: str) -> tuple[Any, Any]:
-    """The result, unless central differences with two steps agree that its gradient is off."""
+def without_shortcut(nearby: Nearby, line: str, by_slopes: bool = False) -> tuple[Any, Any]:
+    """The result, unless central differences with two steps, or else gradients, agree that its gradient is off."""
     comm, found = nearby.comm, {}
+
+    def along(gradient: Any, changes: Any) -> Any:
+        own = [path for path in changes if comm.rank == 0 or path not in nearby.replicated]
+        terms = np.concatenate([[], *(np.real(gradient[path] * changes[path]).ravel() for path in own)])
+        return comm.allreduce(np.array([terms.sum(), terms @ terms]))
+
+    def rise(step: float) -> tuple[Any, Any]:
+        value, gradient, changes = nearby.moved(step, has_signs=True)
+        return step * along(gradient, changes)[0] if by_slopes else value - nearby.value, changes
+
     for step in (1e-3, 1e-2, 1e-4):
-        (ahead, _, changes), (behind, _, _) = nearby.moved(step, has_signs=True), nearby.moved(-step, has_signs=True)
-        found[step], bend = (ahead - behind) / (2 * step), abs(ahead - 2 * nearby.value + behind) / step
+        (ahead, changes), (behind, _) = rise(step), rise(-step)
+        found[step], bend = (ahead - behind) / (2 * step), abs(ahead + behind) / step
         if step == 1e-3:
-            own = [path for path in changes if comm.rank == 0 or path not in nearby.replicated]
-            terms = np.concatenate([[], *(np.real(nearby.gradient[path] * changes[path]).ravel() for path in own)])
-            slope, squares = comm.allreduce(np.array([terms.sum(), terms @ terms]))
+            slope, squares = along(nearby.gradient, changes)
             bound = max(1e-4, 10 * nearby.epsilon**0.5) * squares**0.5 + 1e-3 * bend
             if not nearby.anywhere([abs(found[step] - slope) > bound]):
                 return nearby.result()

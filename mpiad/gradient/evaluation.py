@@ -224,15 +224,29 @@ class Evaluation:
             return None
         return Probing(self.team, self.invocation, given, captured.probe, captured.is_replayed)
 
-    def check_shortcut(self, seeded: list[bool], claim: Callable[[Neighbourhood, Values], Claim]) -> None:
-        """Against differences of the seeded outputs, if a traced program has a decision that may have skipped work."""
+    def check_shortcut(
+        self,
+        seeded: list[bool],
+        found: list[Any],
+        compute: Compute,
+        claim: Callable[[Neighbourhood, Values, list[Any]], Claim],
+    ) -> None:
+        """Of a derivative that was `found`, if a traced program has a decision that may have skipped work."""
         if self.shortcut:
             care = Care.PINNED if self.chain.staged.reports or traced.is_widened(self.epsilon) else self.care
 
             def outputs(leaves: list[Any]) -> list[Any]:
                 return list(compress(self._sweep(self._inputs_with(leaves), care, seeded)[0], seeded))
 
-            traced.check_shortcut(self.team, self.shortcut, claim(self._near(), outputs), self.epsilon)
+            def at(step: float) -> Claim:
+                inputs = self._inputs_with(near.moved(first.direction, step))
+                return claim(near, outputs, compute(inputs, Care.PINNED).arrays)
+
+            first = claim(near := self._near(), outputs, found)
+            traced.check_shortcut(self.team, self.shortcut, first, self.epsilon, self.is_judged_by_slopes, at)
+
+    def is_judged_by_slopes(self) -> bool:
+        return traced.is_judged_by_slopes(self.team, self.jaxpr, len(self.invocation.leaves))
 
     def _near(self) -> Neighbourhood:
         invocation = self.invocation
@@ -286,7 +300,9 @@ class Evaluation:
             here = None if traced.is_widened(self.epsilon) else first.outputs
             self.check_shortcut(
                 seeded,
-                lambda near, outputs: Claim.of_gradient(team, near, self._summed(cotangents), outputs, bars, here),
+                cotangents,
+                compute,
+                lambda near, outputs, found: Claim.of_gradient(team, near, self._summed(found), outputs, bars, here),
             )
             return cotangents
         gradients = [np.array(cotangent) for cotangent in cotangents[:count]]

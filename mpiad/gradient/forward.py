@@ -39,17 +39,22 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
     def derivative(results: list[Any], result_dots: list[Any]) -> Derivative:
         return Derivative(list(compress(results, seeded)), result_dots)
 
+    def compute(inputs: list[Any], care: Care) -> Derivative:
+        return derivative(*pushed(inputs, care))
+
     results, result_dots = pushed(captured.inputs, evaluation.care)
     evaluation.check_guards(results)
     first = derivative(results, result_dots)
-    result_dots = evaluation.settled(first, dots, lambda *at: derivative(*pushed(*at)), is_of_inputs=False)
+    result_dots = evaluation.settled(first, dots, compute, is_of_inputs=False)
     result_dots = list(map(np.array if captured.is_recorded else jnp.asarray, result_dots))
     if probing := evaluation.probing():
         outputs_at = probing.outputs
         probing.check_tangents(
             dots, result_dots, lambda at: list(compress(outputs_at(at), seeded)), evaluation.has_moved
         )
-    evaluation.check_shortcut(seeded, lambda near, outputs: Claim.of_tangents(team, near, dots, outputs, result_dots))
+    evaluation.check_shortcut(
+        seeded, result_dots, compute, lambda near, outputs, found: Claim.of_tangents(team, near, dots, outputs, found)
+    )
     result_dots = [dot.astype(old.dtype, copy=False) for dot, old in zip(result_dots, first.arrays)]
     outputs, remaining = captured.real or captured.as_returned(results), iter(result_dots)
     zeros = (np if captured.is_recorded else jnp).zeros_like

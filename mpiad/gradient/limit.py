@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpiad.errors import Error, located
 from mpiad.gradient.audit import ROUNDINGS
 from mpiad.gradient.cancellation import before_noise
 from mpiad.gradient.nearby import Neighbourhood, flat
@@ -22,10 +23,16 @@ from mpiad.runtime import backend
 from mpiad.runtime.team import Team
 
 _SHRINK = 4  # From one distance to the next.
-_WIDE = 2e-3  # A first distance that leaves any tolerance around a tie, and where cancellation does no harm.
+_WIDE = 2e-3  # A first distance that leaves any tolerance around a tie, and where cancellation does little harm.
+_REACH = 0.6  # No entry changes its sign within this distance.
 _SLOWEST = 0.9  # What a difference must shrink to from one distance to the next, if it is to vanish.
 _MISFIT = 0.1
 _SAME = 1e-4
+_CANCELS = (
+    "A mask patches a formula at these very arguments, and around them the formula cancels, as (1 - cos(x)) / x does\n"
+    "around zero. Rounding leaves too few digits for its slope. Write it in a form that does not cancel, as with\n"
+    "np.expm1, np.sinc or a series, or start from other arguments."
+)
 
 # From a distance to the entries that are in doubt there, and to how far the function's value has moved.
 _Sample = Callable[[float], tuple[np.ndarray, float]]
@@ -61,13 +68,16 @@ class Limit:
         first: Derivative,
         is_of_inputs: bool,
         epsilon: float,
+        is_confined: bool,
         everywhere: bool = False,
     ) -> None:
         """In doubt is what is not finite, or else all of it. `epsilon` is the program's rounding error on any rank.
 
         `is_of_inputs` if the derivative has an array for each variable that moves, whose units make them comparable.
+        `is_confined` if the program has a solver, which might fail or never end far from the arguments.
         """
         self._team, self._first, self._epsilon = team, first, epsilon
+        self._reach = _REACH if is_confined else np.inf
         self._in_doubt = [np.asarray(~np.isfinite(array) | everywhere) for array in first.arrays]
         units = near.units if is_of_inputs else [1.0] * len(first.arrays)
         self._units = np.concatenate([[], *(np.full(mask.sum(), unit) for mask, unit in zip(self._in_doubt, units))])
@@ -75,9 +85,12 @@ class Limit:
         self._noise = ROUNDINGS * epsilon * self._largest(self._outputs)
 
     def along(
-        self, at: Callable[[float], Derivative], must_be_wide: bool, may_be_patched: bool
+        self, at: Callable[[float], Derivative], may_be_patched: bool, tolerance: float = 0
     ) -> list[np.ndarray] | Failure:
-        """`at(distance)` computes the derivative there. The distance is relative to the arguments' sizes."""
+        """`at(distance)` computes the derivative there. Distances are relative to the arguments' sizes.
+
+        Those below `tolerance` do not leave a mask.
+        """
 
         def sample(step: float) -> tuple[np.ndarray, float]:
             derivative = at(step)
@@ -86,12 +99,12 @@ class Limit:
             )
 
         # The narrow one is 1e-9 in double precision, and a thousand roundings in single.
-        step, kept = _WIDE if must_be_wide else self._epsilon**0.57, cache(sample)
+        step, kept = min(_WIDE, max(self._epsilon**0.57, tolerance * _SHRINK**2)), cache(sample)
         with np.errstate(all="ignore"):
-            found = self._extrapolated(kept, step, may_differ=not must_be_wide)
+            found = self._extrapolated(kept, step, may_differ=step < _WIDE)
             if found is Failure.JUMP or (may_be_patched and found is not Failure.NOT_A_NUMBER):
                 found = self._beyond_rounding(sample, found, kept(step / _SHRINK)[0])
-            if found is Failure.GROWTH and not must_be_wide:
+            if found is Failure.GROWTH and step < _WIDE:
                 found = self._extrapolated(sample, _WIDE, may_differ=False)
         return found if isinstance(found, Failure) else self.filled(found / self._units)
 
@@ -116,12 +129,19 @@ class Limit:
         step, bound = self._epsilon**0.16 / _SHRINK, np.inf
         if isinstance(found, Failure):
             (entries, far), (_, near) = at(step), at(step / _SHRINK)
-            if self._jumps(step, entries, far, near):
+            is_a_jump = self._jumps(step, entries, far, near)
+            if is_a_jump and near < far / _SLOWEST:  # One that grows may be rounding too.
                 return found
-            bound = 2 * self._largest(entries) + self._noise
+            bound = 2 * (np.abs(entries) if is_a_jump else self._largest(entries)) + self._noise
         else:
             closest = found
-        better = before_noise(lambda step: at(step)[0], closest, self._epsilon, self._largest)
+
+        def within_reach(step: float) -> np.ndarray:
+            return at(step)[0] if step < self._reach else np.full_like(closest, np.nan)
+
+        better = before_noise(within_reach, closest, self._epsilon, self._largest)
+        if self._largest(np.isinf(better)):
+            raise Error(located(_CANCELS))
         is_kept = np.isnan(better)
         if not self._largest(~is_kept) or self._largest(is_kept & ~(np.abs(closest) <= bound)):
             return found

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mpiad.compat import Program
 from mpiad.errors import Site
 from mpiad.gradient import traced
 from mpiad.gradient.differences import Claim
@@ -40,6 +41,7 @@ class Subject(NamedTuple):
     epsilon: float
     shortcut: Site | None  # A decision that may skip work.
     may_be_patched: bool
+    program: Program
 
 
 class _Unanswered(Exception):
@@ -70,8 +72,15 @@ class _Review:
             )
         if subject.shortcut:
             bars, here = [1 / team.size], None if is_wide else first.outputs
-            claim = Claim.of_gradient(team, near, gradients, lambda leaves: at(leaves).outputs, bars, here)
-            traced.check_shortcut(team, subject.shortcut, claim, subject.epsilon)
+
+            def claim(found: list[Any]) -> Claim:
+                return Claim.of_gradient(team, near, found, lambda leaves: at(leaves).outputs, bars, here)
+
+            def after(step: float) -> Claim:
+                return claim(at(near.moved(own.direction, step)).arrays)
+
+            by_slopes = functools.partial(traced.is_judged_by_slopes, team, subject.program, len(self.leaves))
+            traced.check_shortcut(team, subject.shortcut, own := claim(gradients), subject.epsilon, by_slopes, after)
         return gradients
 
 

@@ -48,10 +48,11 @@ def of_a_recording(
         if audit.has_nan(team, arrays):
             raise audit.no_derivative()
         return arrays
-    limit = Limit(team, near, first, is_of_inputs, epsilon, everywhere=side.redecides)
+    has_solvers = any(team.gather(captured.program.has_solvers))
+    limit = Limit(team, near, first, is_of_inputs, epsilon, has_solvers, everywhere=side.redecides)
 
     def along(sign: int, redecides: bool) -> list[np.ndarray] | Failure:
-        return limit.along(partial(at, sign, redecides), redecides and side.is_wide, may_be_patched=redecides)
+        return limit.along(partial(at, sign, redecides), redecides, side.tolerance * redecides)
 
     for redecides in (True, False) if side.has_masks else (False,):
         for sign in (side.sign, -side.sign):

@@ -114,7 +114,7 @@ def value_and_grad(
             )
             for program, care in _programs(chain.staged, active)
         ]
-        doubts = chain.staged.shortcut(count), chain.staged.may_be_patched
+        doubts = chain.staged.shortcut(count), chain.staged.may_be_patched, chain.staged.program
         subject = Subject(everyones_team, site, names, invocation.is_replicated, chain.epsilon, *doubts)
         value, results, gradients = reviewed(subject, passes, list(inputs[:count]), jaxpr.out_avals, dtype)
         if undeclared:  # Only a number's gradient is compared, so an array's can stay on its device.

@@ -7,6 +7,7 @@ opposite sides, as `u > 0` and `u < 0` do when both are false. That is an error,
 made anew at moved arguments.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ class Side(NamedTuple):
     sign: int = 1  # Of the inward direction.
     redecides: bool = False  # Whether masks have to be made anew there.
     has_masks: bool = False  # Whether any could be, on either side.
-    is_wide: bool = False  # Whether one of those has a tolerance to get out of.
+    tolerance: float = 0  # A step that gets out of those that have a tolerance.
     needed_at: Site | None = None  # A line whose mask, as recorded, holds on no side.
     broken_at: Site | None = None  # One whose branches, which cannot be taken anew, do not all hold on this side.
 
@@ -93,8 +94,14 @@ def side(team: Team, probe: Probe, near: Neighbourhood, operands: Operands, epsi
         )
     is_broken = ((ahead if is_ahead else behind) < 0) & hard & ~ties.is_only_counted & ~ties.is_tolerance
     lines = team.gather((_first(ties.sites, soft & is_thin), _first(ties.sites, is_broken)))
-    flags = anywhere(soft), anywhere(ties.can_be_redecided), anywhere(soft & ties.is_tolerance)
-    return Side(1 if is_ahead else -1, *flags, *(next(filter(None, sites), None) for sites in zip(*lines)))
+    sign, leave, tolerance = 1 if is_ahead else -1, soft & ties.is_tolerance, 0.0
+    if anywhere(leave):  # The shortest step that is enough crosses the fewest other kinks.
+        steps = step / 4.0 ** np.arange(10)
+        tolerance = steps[
+            bisect_left(steps[1:], True, key=lambda s: anywhere(leave & (margins(inward, sign * s) >= 0)))
+        ]
+    flags = anywhere(soft), anywhere(ties.can_be_redecided)
+    return Side(sign, *flags, tolerance, *(next(filter(None, sites), None) for sites in zip(*lines)))
 
 
 def _refuse_hard_ties(

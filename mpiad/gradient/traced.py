@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from mpiad import transform
+from mpiad.compat import Program
 from mpiad.errors import Error, Site, located
 from mpiad.gradient.differences import Claim
 from mpiad.gradient.limit import Derivative, Failure, Limit
@@ -60,9 +62,9 @@ def settled(
     if is_widened(epsilon):
         arrays = [np.where(has_shortcut & np.isfinite(x), np.nan, x) for x in watchful]
         first, epsilon = Derivative(here().outputs, arrays), _SINGLE
-    limit = Limit(team, near, first, is_of_inputs, epsilon)
+    limit = Limit(team, near, first, is_of_inputs, epsilon, is_confined=has_shortcut)
     may_be_patched = any(team.gather(may_be_patched))
-    found = [limit.along(partial(at, sign), must_be_wide=False, may_be_patched=may_be_patched) for sign in (1, -1)]
+    found = [limit.along(partial(at, sign), may_be_patched) for sign in (1, -1)]
     sides = [arrays for arrays in found if not isinstance(arrays, Failure)]
     if not sides and Failure.JUMP not in found:
         return watchful
@@ -76,8 +78,24 @@ def settled(
     return limit.filled(np.where(is_close, chosen, (one + other) / 2))
 
 
-def check_shortcut(team: Team, site: Site, claim: Claim, epsilon: float) -> None:
-    """For a program that has one of the decisions in `transform/shortcuts.py`."""
+def is_judged_by_slopes(team: Team, program: Program, arguments: int) -> bool:
+    """Whether derivatives nearby have to stand in for differences, which would move what is to be held fixed."""
+    active = [n < arguments for n in range(len(program.in_avals))]
+    facts = transform.holds_values_fixed(program, active), transform.has_a_shortcut_in_a_loop(program, active)
+    holds, loops = zip(*team.gather(facts))
+    return any(holds) and not any(loops)
+
+
+def check_shortcut(
+    team: Team, site: Site, claim: Claim, epsilon: float, by_slopes: Callable[[], bool], at: Callable[[float], Claim]
+) -> None:
+    """For a program that has one of the decisions in `transform/shortcuts.py`. `at` makes the claim after a step."""
+
+    def error_of(claim: Claim) -> float:
+        return claim.error(team, _WIDENED if is_widened(epsilon) else epsilon, is_at_a_kink=False, may_jump=True)
+
     with np.errstate(all="ignore"):
-        if error := claim.error(team, _WIDENED if is_widened(epsilon) else epsilon, is_at_a_kink=False, may_jump=True):
+        if (error := error_of(claim)) and by_slopes():
+            error = error_of(claim._replace(values=lambda step: step * (at(step) if step else claim).slopes))
+        if error:
             raise Error(located(_SKIPS.format(error), site))

@@ -142,14 +142,15 @@ def _middle(code: Code, x: Variable, *, shape: tuple[int, ...]) -> Variable:
     return parts.gather(code, x, code.constant(position, np.int64))
 
 
-def _sampled(code: Code, *operands: Variable) -> Variable:
+def _sampled(code: Code, *operands: Variable, is_last: bool) -> Variable:
     def rows(a: Any, b: Any, among: Any, positions: Any) -> Any:
         a, b = (np.broadcast_to(x, among.shape).reshape(-1) for x in (a, b))
         if "c" in (a.dtype.kind, b.dtype.kind):
             a, b = np.abs(a - b), np.zeros(a.shape)
         width, tied = -(-among.size // positions.size), np.flatnonzero(among)
         gaps = np.full((positions.size, width), -1.0)
-        gaps.flat[tied] = np.nan_to_num(np.abs(a[tied].astype(float) - b[tied]))
+        x, y = a[tied].astype(float), b[tied]
+        gaps.flat[tied] = np.nan_to_num(np.divide(y, x, out=0 * x, where=x > y) if is_last else np.abs(x - y))
         chosen = np.where(positions < 0, gaps.argmax(1) + width * np.arange(positions.size), positions)
         return np.stack([chosen, *(np.where(gaps.max(1) >= 0, x.take(chosen, mode="clip"), np.nan) for x in (a, b))])
 

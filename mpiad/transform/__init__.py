@@ -11,7 +11,7 @@ from mpiad.transform.kinks import is_a_report, treated
 from mpiad.transform.optimisation import optimised, work
 from mpiad.transform.plan import Care
 from mpiad.transform.sharing import Sharing, connects, shared_by_both, sharing, sharing_of_inputs
-from mpiad.transform.shortcuts import first_shortcut, may_be_patched
+from mpiad.transform.shortcuts import first_shortcut, has_a_shortcut_in_a_loop, holds_values_fixed, may_be_patched
 from mpiad.transform.tail import Tail, describe, tails
 from mpiad.transform.widening import widened
 
@@ -30,6 +30,8 @@ __all__ = [
     "equations",
     "fingerprint",
     "first_shortcut",
+    "has_a_shortcut_in_a_loop",
+    "holds_values_fixed",
     "is_a_report",
     "may_be_patched",
     "optimised",

@@ -12,7 +12,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Literal
 
 from mpiad import compat
-from mpiad.compat import Call, CustomVjp, LinearSolve, Program, While
+from mpiad.compat import Call, CustomVjp, LinearSolve, Program, Scan, While
 from mpiad.rules import RULES
 from mpiad.transform.dataflow import Flow, equations, has_derivative
 
@@ -66,9 +66,47 @@ def _decides(eqn: JaxprEqn) -> bool:
 
 
 def first_shortcut(program: Program, active: Sequence[bool]) -> JaxprEqn | None:
+    return next(iter(_shortcuts(program, active)), None)
+
+
+def has_a_shortcut_in_a_loop(program: Program, active: Sequence[bool]) -> bool:
+    """Such a one may end a solver, and then spoils the derivative at the points nearby too."""
+    loops = [eqn for eqn in equations(program) if isinstance(compat.structure(eqn), While | Scan)]
+    inside = [eqn for loop in loops for body in compat.sub_programs(loop) for eqn in equations(body)]
+    return not set(map(id, loops + inside)).isdisjoint(map(id, _shortcuts(program, active)))
+
+
+def _shortcuts(program: Program, active: Sequence[bool]) -> list[JaxprEqn]:
     dependence = _Dependence(passive=_Fact.PASSIVE, join=max, communicated=lambda eqn, operands: _Fact.ACTIVE)
     dependence.variables(program, list(map(_Fact, active)))
-    return next(iter(dependence.found), None)
+    return dependence.found
+
+
+def holds_values_fixed(program: Program, active: Sequence[bool]) -> bool:
+    """Whether the user's `stop_gradient` reaches a result or a message, so that differences are not the derivative."""
+    sent = list[_Fact]()
+
+    def communicated(eqn: JaxprEqn, operands: _Fact) -> _Fact:
+        sent.append(operands)
+        return _Fact.ACTIVE
+
+    facts = _Holding(passive=_Fact.PASSIVE, join=max, communicated=communicated).outputs(program, [*map(_Fact, active)])
+    return _Fact.DECIDED in facts + sent
+
+
+@dataclass(frozen=True)
+class _Holding(Flow[_Fact]):
+    """Here a value counts as decided if it depends on an active one that is held fixed."""
+
+    def computed(self, eqn: JaxprEqn, operands: _Fact) -> _Fact:
+        is_held = operands and eqn.primitive.name == "stop_gradient" and not _is_only_a_shift(eqn)
+        return _Fact.DECIDED if is_held else operands
+
+
+def _is_only_a_shift(eqn: JaxprEqn) -> bool:
+    """As in JAX's softmax and logsumexp, whose results do not depend on it."""
+    frames: Sequence[Any] = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
+    return any(frame.file_name.endswith(("jax/_src/nn/functions.py", "jax/_src/ops/special.py")) for frame in frames)
 
 
 def may_be_patched(program: Program) -> bool:

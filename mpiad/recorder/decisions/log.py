@@ -90,7 +90,7 @@ class Decisions:
 
     def close(self, reals: Sequence[Any], values: Sequence[Value], outcome: Any) -> None:
         """Note `abs(a - b) <= atol + rtol * abs(b)`, from these four operands."""
-        if (role := self._role(site := self._tape.site)) is Role.REPORTS:
+        if (role := self._role(self._tape.site)) is Role.REPORTS:
             return
         with np.errstate(all="ignore"):
             real = np.asarray(_closeness(*map(np.asarray, reals)), np.float64)
@@ -99,7 +99,7 @@ class Decisions:
         if role is Role.ENDS_LOOP and real.size:
             self._largest(real, value, 1.0, None, uses)
         if (is_close := real <= 1).any():
-            self._tie(Tie(site, role, -1, self._sample(value, one, is_close), is_tolerance=True, uses=uses))
+            self._inside(role, value, one, is_close, uses)
 
     def equal(self, a: Value, b: Value, where: np.ndarray, uses: Uses | None = None) -> None:
         """Note that the program relies on these entries being equal."""
@@ -139,7 +139,13 @@ class Decisions:
         if role is Role.ENDS_LOOP:
             self._largest(small, value, float(tolerance), bound if bound.data is None else None, uses)
         if tolerance <= _WIDEST_TIE and (is_inside := (small >= 0) & (small < tolerance)).any():
-            self._tie(Tie(site, role, -1, self._sample(value, bound, is_inside), is_tolerance=True, uses=uses))
+            self._inside(role, value, bound, is_inside, uses)
+
+    def _inside(self, role: Role, value: Value, bound: Value, among: np.ndarray, uses: Uses | None) -> None:
+        """For a mask, the entries that are last to leave the tolerance are watched too."""
+        for is_last in (False, True) if uses and among.size > SAMPLES else (False,):
+            sample = self._sample(value, bound, among, is_last)
+            self._tie(Tie(self._tape.site, role, -1, sample, is_tolerance=True, uses=uses))
 
     def _largest(self, real: np.ndarray, value: Value, tolerance: float, bound: Source, uses: Uses | None) -> None:
         """A loop that tests an array ends when its largest entry is small enough."""
@@ -167,11 +173,11 @@ class Decisions:
         if tie.uses:
             tie.uses.is_watched = True
 
-    def _sample(self, a: Value, b: Value, among: np.ndarray) -> Sample:
+    def _sample(self, a: Value, b: Value, among: np.ndarray, is_last: bool = False) -> Sample:
         count = min(among.size, SAMPLES)
         positions = Value(((count,), np.dtype(np.int64)), np.full(count, -1, np.int64))
         operands = a, b, self._tape.constant(np.asarray(among)), positions
-        return Sample(self._tape.emit(Op(_sampled), operands, ((3, count), DOUBLE)), positions)
+        return Sample(self._tape.emit(Op.of(_sampled, is_last=is_last), operands, ((3, count), DOUBLE)), positions)
 
     def _emit(self, function: Callable[..., Any], value: Value, **params: Any) -> Value | None:
         return self._tape.emit(Op.of(function, **params), (value,), ((), DOUBLE)) if value.data is None else None
@@ -204,13 +210,16 @@ def _middle(x: Any, *, shape: tuple[int, ...]) -> Any:
     return jnp.broadcast_to(x, shape).ravel()[math.prod(shape) // 2]
 
 
-def _sampled(a: Any, b: Any, among: Any, positions: Any) -> Any:
-    """One entry from each of as many equal parts as there are positions. Where a part has none, its row is NaN."""
+def _sampled(a: Any, b: Any, among: Any, positions: Any, *, is_last: bool) -> Any:
+    """One entry from each of as many equal parts as there are positions. Where a part has none, its row is NaN.
+
+    The operands differ most there, or if `is_last` the first has only just passed the second.
+    """
     a, b, among = (jnp.broadcast_to(x, among.shape).ravel() for x in (a, b, among))
     if jnp.iscomplexobj(a) or jnp.iscomplexobj(b):
         a, b = jnp.abs(a - b), jnp.zeros(a.shape)
     a, b, width = a.astype(DOUBLE), b.astype(DOUBLE), -(-among.size // positions.size)
-    gaps = jnp.where(among, jnp.nan_to_num(jnp.abs(a - b)), -1)
+    gaps = jnp.where(among, jnp.nan_to_num(jnp.where(a > b, b / a, 0) if is_last else jnp.abs(a - b)), -1)
     parts = jnp.pad(gaps, (0, width * positions.size - among.size), constant_values=-1).reshape(-1, width)
     chosen = jnp.where(positions < 0, parts.argmax(1) + width * jnp.arange(positions.size), positions)
     is_tied = parts.max(1) >= 0
