@@ -276,6 +276,14 @@ def test_kinks_at_other_arguments_and_at_its_own(xp, fn, expected, load):
             np.testing.assert_allclose(gradient, expected, rtol=1e-4, atol=1e-9)
 
 
+def test_a_patch_away_from_zero(load):
+    def fn(x):
+        return jnp.sum((x - w - jnp.sin(x - w)) / jnp.where(x == w, 1, (x - w) ** 2))
+
+    w = W.astype(np.float32)
+    np.testing.assert_allclose(load(mpiad.adjoint_source(fn, jnp.ones(3) / 2))(w)[1], 1 / 6, atol=0.01)
+
+
 def test_many_kinks_nearby_are_no_cancellation(load):
     def huber(r):
         return jnp.sum(jnp.where(abs(r) < 1, r * r / 2, abs(r) - 0.5) * (r != 9)) / (1 + r @ r) ** 0.1
@@ -286,9 +294,9 @@ def test_many_kinks_nearby_are_no_cancellation(load):
 
 def test_a_guard_beside_a_value_that_is_held_fixed(load):
     def fn(x):
-        return jnp.where(x @ x > 1e-10, W @ x, 0) + x @ lax.stop_gradient(x + 1)
+        return jnp.where(x @ x > 1e-10, W.astype(np.float32) @ x, 0) + x @ lax.stop_gradient(x + 1)
 
-    function = load(mpiad.adjoint_source(fn, jnp.asarray(W)))
+    function = load(mpiad.adjoint_source(fn, jnp.ones(3)))
     np.testing.assert_allclose(function(1 + 0 * W)[1], W + 2)
     np.testing.assert_allclose(function(0 * W)[1], W + 1)
 

@@ -263,10 +263,10 @@ def test_a_kink_beside_a_tolerance(kink):
 def test_a_guard_beside_a_value_that_is_held_fixed(staged):
     def clipped(x):
         norm = jnp.sqrt(x @ x)
-        return W @ jnp.where(norm > 100, x / norm, x * jax.lax.stop_gradient(x))
+        return W.astype(np.float32) @ jnp.where(norm > 100, x / norm, x * jax.lax.stop_gradient(x))
 
     def skipping(x):
-        return jnp.where(jnp.any(x != 0), W @ x, 0) + x @ jax.lax.stop_gradient(x + 1)
+        return jnp.where(jnp.any(x != 0), jnp.sum(x), 0) + x @ jax.lax.stop_gradient(x + 1)
 
     x = jnp.ones(4)
     np.testing.assert_allclose(staged(local(mpiad.grad, clipped))(x), W)

@@ -131,7 +131,13 @@ class Nearby:
                 is_open[path] &= ~(agrees | stands)
             if not self.anywhere(is_open.values()):
                 break
-        return self.beyond_rounding(reach) if may_be_patched and (tests_equality or self.may_be_at_a_tie()) else self
+        is_in_doubt = may_be_patched and (self.may_be_at_a_tie() or (tests_equality and not self.is_steady()))
+        return self.beyond_rounding(reach) if is_in_doubt else self
+
+    def is_steady(self) -> bool:
+        """Whether the gradients at two distances, where most formulas have digits, lead back to this one."""
+        near, far = (self.moved(self.epsilon**0.16 / shrink)[1] for shrink in (16, 4))
+        return not self.anywhere(self.differs({p: (4 * near[p] - far[p]) / 3}, p) for p in near)
 
     def may_be_at_a_tie(self) -> bool:
         """Whether an argument has zeros or equal neighbours, or the convention fails after the least step."""
