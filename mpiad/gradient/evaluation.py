@@ -226,19 +226,33 @@ class Evaluation:
             return None
         return Probing(self.team, self.invocation, given, captured.probe, captured.is_replayed)
 
-    def check_shortcut(self, seeded: list[bool], claim: Callable[[Neighbourhood, Values], Claim]) -> None:
-        """Against differences of the seeded outputs, if a traced program or a kernel may have skipped work."""
+    def check_shortcut(
+        self,
+        seeded: list[bool],
+        found: list[Any],
+        compute: Compute,
+        claim: Callable[[Neighbourhood, Values, list[Any]], Claim],
+    ) -> None:
+        """Of a derivative that was `found`, if a test in a traced program or a kernel may have skipped work."""
         if self.captured.is_recorded:
             for site in [site for sites in self.team.gather(self._shortcuts) for site in sites][:1]:
-                outputs_at = partial(self._outputs_at, seeded)
-                convergence.check_kernel(self.team, site, claim(self._near(), outputs_at), self.epsilon)
+                claimed = claim(self._near(), partial(self._outputs_at, seeded), found)
+                convergence.check_kernel(self.team, site, claimed, self.epsilon)
         elif self.shortcut:
             care = Care.PINNED if self.chain.staged.reports or traced.is_widened(self.epsilon) else self.care
 
             def outputs(leaves: list[Any]) -> list[Any]:
                 return list(compress(self._sweep(self._inputs_with(leaves), care, seeded)[0], seeded))
 
-            traced.check_shortcut(self.team, self.shortcut, claim(self._near(), outputs), self.epsilon)
+            def at(step: float) -> Claim:
+                inputs = self._inputs_with(near.moved(first.direction, step))
+                return claim(near, outputs, compute(inputs, Care.PINNED).arrays)
+
+            first = claim(near := self._near(), outputs, found)
+            traced.check_shortcut(self.team, self.shortcut, first, self.epsilon, self.is_judged_by_slopes, at)
+
+    def is_judged_by_slopes(self) -> bool:
+        return traced.is_judged_by_slopes(self.team, self.jaxpr, len(self.invocation.leaves))
 
     def _outputs_at(self, seeded: list[bool], leaves: list[Any]) -> list[Any]:
         inputs = [*leaves, *self.captured.inputs[len(leaves) :]]
@@ -299,9 +313,9 @@ class Evaluation:
             here = None if traced.is_widened(self.epsilon) else first.outputs
             self.check_shortcut(
                 seeded,
-                lambda near, outputs: Claim.of_gradient(
-                    team, near, self._summed(cotangents[:count]), outputs, bars, here
-                ),
+                cotangents[:count],
+                compute,
+                lambda near, outputs, found: Claim.of_gradient(team, near, self._summed(found), outputs, bars, here),
             )
         if not captured.is_recorded:
             return cotangents

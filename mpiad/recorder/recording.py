@@ -146,7 +146,7 @@ class Recorder:
     def finish(self, team: Team, lists_operands: bool) -> Recording:
         session, witness = self._session, self._witness
         self._aliases.restore()
-        session.roots = []
+        roots, session.roots = session.roots, []
         if witness:
             witness.finish(team)
         storage.link(session, team)
@@ -154,7 +154,7 @@ class Recorder:
         session.log.saved.inputs = [*filter(None, [session.escaped.get("storage")])]
         nodes = [entry for entry in entries if isinstance(entry, Node)]
         session.decisions.masks.finish(nodes)
-        doubts = Doubts(session.decisions)
+        doubts = Doubts(session.decisions, roots)
         try:
             link(team, session.log, nodes)
         finally:

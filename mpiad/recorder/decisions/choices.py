@@ -1,7 +1,7 @@
 """Whether what `argmax` or `argsort` has chosen may pick among values, or is only a label, a count or a note.
 
-The result is followed by name through all of the user's files: into calls, out of returns, and through containers and
-messages. Whatever is not known to be harmless counts as picking.
+The result is followed by name through the files that the function can reach: into calls, out of returns, and through
+containers and messages. Whatever is not known to be harmless counts as picking.
 """
 
 import ast
@@ -11,10 +11,12 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from enum import Flag, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mpiad.errors import Site
 from mpiad.recorder import sources
+from mpiad.recorder.decisions.files import reached_from
+from mpiad.recorder.decisions.starts import callers
 from mpiad.recorder.decisions.statements import reporters_among, result_of
 from mpiad.recorder.decisions.syntax import SHOWS, lines_of, locals_of, names_of, places_in
 
@@ -62,16 +64,18 @@ class Choices:
     """The answers of one recording."""
 
     def __init__(self) -> None:
-        self.makes_an_index = functools.cache(_makes_an_index)
+        self._answers, self._paths = dict[tuple[Site, str], bool](), set[str]()
 
-
-def _makes_an_index(site: Site, function: str) -> bool:
-    """For the call of `function` on that line."""
-    if sources.has_twins(site.file):
-        return False
-    paths = sorted(path for path in {site.file, *(s.file for s in sources.SITES)} if not sources.has_twins(path))
-    texts = tuple((path, "".join(linecache.getlines(path)), result_of(path)) for path in paths)
-    return _may_pick(site.file, site.line, function, texts)
+    def makes_an_index(self, site: Site, function: str, roots: Sequence[Any]) -> bool:
+        """For the call of `function` on that line. `roots` has the recorded function and its arguments."""
+        if sources.has_twins(site.file):
+            return False
+        if (site, function) not in self._answers:
+            self._paths = self._paths or reached_from(roots)
+            paths = sorted({site.file, *self._paths, *(c.file for c in callers() if not sources.is_library(c.file))})
+            texts = tuple((path, "".join(linecache.getlines(path)), result_of(path)) for path in paths)
+            self._answers[site, function] = _may_pick(site.file, site.line, function, texts)
+        return self._answers[site, function]
 
 
 @functools.lru_cache(maxsize=64)
