@@ -101,6 +101,7 @@ class Code:
         self.constants: dict[int, np.ndarray] = {}
         self.instructions: list[Instruction] = []
         self.outputs: list[Variable] = []
+        self.transposes: set[int] = set()  # The slots of matrices that are views of their transposes.
         self.origin: Any = None  # That of the next instructions.
 
     @property

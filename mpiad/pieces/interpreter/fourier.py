@@ -28,7 +28,10 @@ def transform(function: Any, code: Code, x: Variable, n: Any = None, axis: int =
     def transformed(z: Any) -> Any:
         return function(z, None, axis, norm)
 
-    return code.linear(transformed, moves.cast(code, x, _complex(x)), x.shape, transformed, work=0)
+    def back(bar: Any) -> Any:
+        return function(bar, None, axis, norm, bar if bar.flags.carray and bar.dtype.kind == "c" else None)
+
+    return code.linear(transformed, moves.cast(code, x, _complex(x)), x.shape, back, work=0)
 
 
 def from_real(code: Code, x: Variable, n: Any = None, axis: int = -1, norm: Any = None) -> Variable:

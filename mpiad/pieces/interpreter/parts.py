@@ -81,6 +81,8 @@ def read_box(code: Code, x: Variable, starts: Variable, box: Box) -> Variable:
     if is_small:
         return code.emit(read, (x, starts), shape, x.dtype, pull, form=MOVE)
     form = MOVE if fixed is None else Form("box", (box, fixed))
+    if is_whole and tuple(box.order) == (1, 0):
+        code.transposes.add(len(code.variables))
     return code.emit(read, (x, starts), shape, x.dtype, pull, Memory.VIEW, form=form)
 
 

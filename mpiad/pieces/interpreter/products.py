@@ -66,16 +66,22 @@ def matmul(code: Code, a: Variable, b: Variable) -> Variable:
         row = matmul(code, moves.reshape(code, a, (1, a.size)), b)
         return moves.reshape(code, row, (*b.shape[:-2], b.shape[-1]))
     dtype, batch = a.dtype, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.ndim > 2 else ()
+    # A cotangent is made in the order of its array's memory, or it would be copied before anything is added to it.
+    turned = [a.ndim == b.ndim == 2 and x.slot in code.transposes for x in (a, b)]
 
     def of_first(bar: Any, y: Any) -> Any:
         if b.ndim == 1:
             return bar[:, None] * y
+        if turned[0]:
+            return _product(y, bar.T, dtype).T
         part = _product(y, bar, dtype) if a.ndim == 1 else _product(bar, y.mT, dtype)
         return part if part.shape == a.shape else moves.summed_to(a.shape, part)
 
     def of_second(bar: Any, x: Any) -> Any:
         if a.ndim == 1:
             return x[:, None] * bar
+        if turned[1]:
+            return _product(bar.T, x, dtype).T
         part = _product(x.mT, bar, dtype)
         return part if part.shape == b.shape else moves.summed_to(b.shape, part)
 
