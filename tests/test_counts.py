@@ -13,6 +13,7 @@ from support import assert_gradient, comm, random
 import mpiad
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.capture import capture
+from mpiad.gradient.probing import Probing
 from mpiad.recorder import Recorder, signatures
 from mpiad.runtime.garbage import rare_full_collections
 from mpiad.runtime.team import Team
@@ -156,3 +157,19 @@ def test_collections_between_recordings_bring_on_no_walk_of_the_heap(monkeypatch
         gc.collect(generation)
         record(stencil, u, 1)
     assert (None,) not in generations
+
+
+@pytest.mark.tiers
+def test_a_replay_of_a_solver_is_probed_only_at_moved_arguments(monkeypatch):
+    def fn(a):
+        x = np.zeros(3)
+        while np.linalg.norm(change := (a - x) / 2) > 1e-9:
+            x += change
+        return x.sum()
+
+    gradient, runs, run_for = mpiad.grad(fn), [], Probing._run_for
+    gradient(np.full(3, 1.0))
+    monkeypatch.setattr(Probing, "_run_for", lambda self, leaves: runs.append(leaves[0]) or run_for(self, leaves))
+    np.testing.assert_allclose(gradient(np.full(3, 1.01)), 1)
+    assert mpiad.stats(gradient).recorded == 1
+    assert runs and all((x != 1.01).any() for x in runs)

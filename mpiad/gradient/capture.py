@@ -60,6 +60,7 @@ class Captured:
     given: int = 0  # How many of a recording's inputs each call gives: the leaves, and a witness's variables.
     kinds: Sequence[type] = ()  # Those of a recording's `outputs`.
     guarded: int = 0  # As in a `Recording`.
+    watched: int | None = None  # Likewise.
     has_guards: bool = False  # Likewise.
     as_one_jaxpr: Callable[[int], Recording | None] | None = None  # Likewise.
     is_replayed: bool = False
@@ -77,6 +78,7 @@ class Captured:
             inputs=[*self.inputs[: self.given], *recording.constants],
             losses=[*[None] * self.given, *recording.losses],
             switches=[self.given + number for number in recording.switches],
+            watched=recording.watched,
             as_one_jaxpr=recording.as_one_jaxpr,
         )
 

@@ -50,9 +50,9 @@ class Evaluation:
         self.weights = objective.Weights([])
         self.unsummed: list[Any] = []  # The gradients before those of replicated leaves were summed.
         shortcut = None if self.captured.is_recorded else self.chain.staged.shortcut(len(invocation.leaves))
-        facts = self.chain.epsilon, shortcut, self.captured.has_guards, bool(self.chain.only)
-        epsilons, shortcuts, guarded, rolled = zip(*team.gather(facts))
-        self._has_guards = any(guarded)
+        facts = self.chain.epsilon, shortcut, self.captured.has_guards, bool(self.chain.only), self.captured.watched
+        epsilons, shortcuts, guarded, rolled, watched = zip(*team.gather(facts))
+        self._has_guards, self._all_watch = any(guarded), None not in watched
         # The ranks can vote between the sweeps only if none of them has both in one executable.
         self._votes_early = self.captured.is_replayed and self._has_guards and not any(rolled)
         self.doubt = ""  # Why a recording must not be replayed, though the call has succeeded.
@@ -219,12 +219,15 @@ class Evaluation:
         triples = zip(jax.tree.leaves(gradients), others, usual)
         return care, [np.where(np.isclose(one, other), one, chosen) for one, other, chosen in triples]
 
-    def probing(self) -> Probing | None:
+    def probing(self, results: Sequence[Any] = ()) -> Probing | None:
         """What checks a derivative, if the path has loops that may have stopped too early for it."""
         captured, given = self.captured, self.captured.inputs[: self.captured.given]
         if not captured.probe or not captured.probe.has_loops:
             return None
-        return Probing(self.team, self.invocation, given, captured.probe, captured.is_replayed)
+        base = None if captured.is_replayed else captured.probe.recorded
+        if captured.is_replayed and results and self._all_watch:
+            base = captured.probe.operands_in(results[-1 - (captured.watched or 0) : -1])
+        return Probing(self.team, self.invocation, given, captured.probe, base)
 
     def check_shortcut(
         self,
@@ -324,7 +327,7 @@ class Evaluation:
             with team.together():
                 audit.check_losses([loss for loss in captured.losses if loss], cotangents[count:])
             self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute)
-        if not is_a_check and (probing := self.probing()):
+        if not is_a_check and (probing := self.probing(results)):
             probing.check_gradient(self._summed(gradients), seeded, bars, self.has_moved)
         self.run()
         if captured.is_replayed and captured.real is not None:

@@ -17,12 +17,12 @@ from mpiad.runtime.team import Team
 
 class Probing:
     def __init__(
-        self, team: Team, invocation: Invocation, given: list[Any], probe: Probe, is_replayed: bool = False
+        self, team: Team, invocation: Invocation, given: list[Any], probe: Probe, base: np.ndarray | None = None
     ) -> None:
-        """`given` has the leaves and the variables. A replay has other ones than those that were recorded."""
+        """`given` has the leaves and the variables. `base` has the probe's operands for those, if they are known."""
         leaves, self._variables = given[: len(invocation.leaves)], given[len(invocation.leaves) :]
         self._team, self._probe, self._budget = team, probe, invocation.budget
-        self._leaves, self._is_replayed = leaves, is_replayed
+        self._leaves, self._known = leaves, base
         self._near = Neighbourhood(team, leaves, invocation.names, invocation.is_replicated)
         self._epsilon = max(team.gather(probe.chain.epsilon))
         with team.together(), numpy_semantics():
@@ -65,7 +65,7 @@ class Probing:
 
     @cached_property
     def _base(self) -> np.ndarray:
-        return self._run_for(self._leaves)[0] if self._is_replayed else self._probe.recorded
+        return self._run_for(self._leaves)[0] if self._known is None else self._known
 
     def _operands(self, direction: Direction, step: float) -> np.ndarray:
         return self._run_for(self._near.moved(direction, step))[0]

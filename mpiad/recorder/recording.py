@@ -51,6 +51,7 @@ class Recording:
     probe: Probe | None  # If any rank has decisions that may hold only at these arguments.
     switches: list[int]  # The constant, if any, that has masks made anew. See `decisions/masks.py`.
     guarded: int = 0  # How many entries of masks and indices the guards compare.
+    watched: int | None = None  # If the results before the last are all that the probe watches, how many they are.
     has_guards: bool = False  # Whether the last result can be false.
     as_one_jaxpr: "Callable[[int], Recording | None] | None" = None  # As a `_Rollable`, for pieces to be replayed.
 
@@ -173,7 +174,8 @@ class Recorder:
             probe = self._probe(entries, doubts, watched) if is_probed else None
             if probe:
                 probe.has_ties, probe.has_loops = has_ties, has_loops
-            entries, holds = prune(entries, session.log, self._outputs, session.keeps_guards)
+            shown = watched if witness and has_loops and not has_ties else None  # That spares a replay one probe.
+            entries, holds = prune(entries, session.log, [*self._outputs, *(shown or ())], session.keeps_guards)
             unguardable = guards.first_that_matters(frozen)
             recording = functools.partial(
                 Recording,
@@ -185,7 +187,7 @@ class Recorder:
             )
             pruned = _Pruned(entries, self._seeds, [*self._outputs, holds], session.decisions.masks.switch, recording)
             may_last = bool(witness and not witness.testimony.obstacle and not unguardable)
-            return self._recording(pruned, may_last)
+            return self._recording(pruned, may_last, shown)
 
     def _probe(self, entries: list[Node | Marker], doubts: Doubts, watched: list[Value]) -> Probe:
         outputs = [*watched, *self._outputs]
@@ -193,13 +195,15 @@ class Recorder:
         with numpy_semantics():
             return doubts.probe(*cut(entries, self._seeds, outputs), watched)
 
-    def _recording(self, pruned: "_Pruned", may_last: bool) -> Recording:
+    def _recording(self, pruned: "_Pruned", may_last: bool, watched: list[Value] | None) -> Recording:
         """One jaxpr runs faster than pieces, but only pays if it is small and its path is taken again."""
         if self._session.numbers is None and not self._has_solvers and rolling.can_be_staged(pruned.entries):
             rolled = rolling.roll(Tape(), pruned.entries)
             if self._session.is_one_jaxpr or rolling.size(rolled) <= _LARGEST_FOR_TANGENTS:
                 return pruned.chained(_package, rolled)
-        recording = pruned.chained(cut, pruned.entries)
+        *outputs, holds = pruned.outputs
+        recording = pruned._replace(outputs=[*outputs, *(watched or ()), holds]).chained(cut, pruned.entries)
+        recording.watched = None if watched is None else len(watched)
         if may_last and self._session.numbers and rolling.can_be_staged(pruned.entries):
             recording.as_one_jaxpr = _Rollable(pruned, recording.program)
         return recording

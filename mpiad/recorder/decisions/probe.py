@@ -167,12 +167,15 @@ class Probe:
                 x, weights = constants[number], np.random.default_rng(number).uniform(0.5, 1.5, constants[number].shape)
                 constants[number] = np.asarray(x + drift * weights * np.where(x == 0, 1, -x), x.dtype)
             found = forward(tape, [*leaves, *constants])
-            results = np.concatenate([*map(np.ravel, found[: self._watched]), [np.nan]])
-            for number, positions in self._samples.items():
-                self._constants[number] = results[positions].astype(np.int64)
-            return np.where(self._index < 0, self.recorded, results[self._index]), found[self._watched :]
+            return self.operands_in(found[: self._watched]), found[self._watched :]
 
         return operands
+
+    def operands_in(self, watched: Sequence[Any]) -> np.ndarray:
+        results = np.concatenate([*map(np.ravel, watched), [np.nan]])
+        for number, positions in self._samples.items():
+            self._constants[number] = results[positions].astype(np.int64)
+        return np.where(self._index < 0, self.recorded, results[self._index])
 
 
 def _positions(tests: list[Test]) -> np.ndarray:
