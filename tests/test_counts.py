@@ -173,3 +173,19 @@ def test_a_replay_of_a_solver_is_probed_only_at_moved_arguments(monkeypatch):
     np.testing.assert_allclose(gradient(np.full(3, 1.01)), 1)
     assert mpiad.stats(gradient).recorded == 1
     assert runs and all((x != 1.01).any() for x in runs)
+
+
+@pytest.mark.tiers
+def test_a_loop_over_the_rows_of_a_large_array_is_never_compiled(compilations):
+    """XLA would copy the array in each pass."""
+
+    def fn(x):
+        x = x.copy()
+        for i in range(1, len(x)):
+            x[i] += np.sin(x[i - 1])
+        return x.sum()
+
+    gradient = mpiad.grad(fn)
+    for seed in range(30):
+        gradient(random(300, 400, seed=seed))
+    assert not compilations

@@ -23,9 +23,12 @@ def gain_by_fusing(code: Code) -> float:
     return sum([_INSTRUCTION + x.work * (_ELEMENT - _FUSED_ELEMENT) for x in code.instructions])
 
 
-def overhead(order: Order) -> float:
-    """What each run of the fused code gains if it is compiled as a part of a larger program."""
-    total: float = _STEP
+def overhead(code: Code, order: Order) -> float:
+    """What each run of the fused code gains if it is compiled as a part of a larger program.
+
+    XLA may copy a whole array, or make its whole cotangent, where the code works on only a few of its elements.
+    """
+    total = _STEP - _PASSED_ELEMENT * max(0, _passed(code) - sum([x.work for x in code.instructions]))
     for step in order:
         if isinstance(step, Group):
             total += _GROUP + sum([x.work for x in step.members.values()]) * (_FUSED_ELEMENT - _COMPILED_ELEMENT)
@@ -36,8 +39,11 @@ def overhead(order: Order) -> float:
 
 def saving(code: Code, overhead: float) -> float:
     """What it gains if it is compiled by itself."""
-    passed = sum([x.size for x in (*code.inputs, *code.outputs) if x.is_inexact])
-    return overhead - _STEP - CALLS - passed * _PASSED_ELEMENT
+    return overhead - _STEP - CALLS - _passed(code) * _PASSED_ELEMENT
+
+
+def _passed(code: Code) -> int:
+    return sum([x.size for x in (*code.inputs, *code.outputs) if x.is_inexact])
 
 
 def repays(saving: float, instructions: int, past: int, coming: int) -> bool:

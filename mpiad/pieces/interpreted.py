@@ -42,7 +42,7 @@ class Interpreted(Piece):
 
     @cached_property
     def overhead(self) -> float:  # type: ignore[override]
-        return choosing.overhead(self._fused._order)
+        return choosing.overhead(self._code, self._fused._order)
 
     @cached_property
     def as_elements(self) -> tuple[int, int] | None:  # type: ignore[override]
