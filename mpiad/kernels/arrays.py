@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numba
@@ -25,10 +25,18 @@ class Lazy:
     dtype: np.dtype
     element: Callable[[Indices], Var]
     sources: frozenset[Var]
+    is_a_view: bool = False  # To numba.
 
     @property
     def type(self) -> Any:
         return types.Array(numba.from_dtype(self.dtype), len(self.shape), "C")
+
+
+@dataclass
+class Items:
+    """A list of numbers. It has none of an array's operators."""
+
+    array: Var
 
 
 def is_array(value: Any) -> bool:
@@ -57,6 +65,8 @@ def stored(builder: Builder, x: Any) -> Any:
         return x
     array = builder.new(x.shape, x.dtype)
     each(builder, x.shape, lambda indices: builder.store(array, indices, x.element(indices)))
+    if x.is_a_view:
+        builder.stand_ins.add(array)
     return array
 
 
@@ -75,28 +85,32 @@ def each(builder: Builder, shape: Indices, visit: Callable[[Indices], None]) -> 
     fold(builder, shape, None, lambda _, indices: visit(indices))
 
 
-def _broadcast(builder: Builder, x: Lazy, shape: Indices, indices: Indices) -> Var:
-    if len(x.shape) > len(shape):
+def broadcast_shape(builder: Builder, shapes: Sequence[Indices]) -> tuple[Var, ...]:
+    def longer(a: Var, b: Var) -> Var:
+        return builder.let(Kind.NUMBER, "{0} if {0} != 1 else {1}", (a, b), types.int64)
+
+    axes = range(-max(map(len, shapes)), 0)
+    return tuple(functools.reduce(longer, dict.fromkeys(x[axis] for x in shapes if len(x) >= -axis)) for axis in axes)
+
+
+def broadcast_indices(builder: Builder, own: Indices, shape: Indices, indices: Indices) -> Indices:
+    """Those for an array of its `own` shape."""
+    if (skipped := len(shape) - len(own)) < 0:
         raise Unknown("an assignment of an array with more axes than its target")
-    skipped = len(shape) - len(x.shape)
-    return x.element(
-        [
-            index if own == length else builder.let(Kind.NUMBER, "{} if {} != 1 else 0", (index, own), types.int64)
-            for index, own, length in zip(indices[skipped:], x.shape, shape[skipped:])
-        ]
-    )
+    return [
+        index if mine == length else builder.let(Kind.NUMBER, "{} if {} != 1 else 0", (index, mine), types.int64)
+        for index, mine, length in zip(indices[skipped:], own, shape[skipped:])
+    ]
+
+
+def _broadcast(builder: Builder, x: Lazy, shape: Indices, indices: Indices) -> Var:
+    return x.element(broadcast_indices(builder, x.shape, shape, indices))
 
 
 def mapped(builder: Builder, function: Callable[..., Var], operands: Sequence[Any], dtype: np.dtype) -> Lazy | Var:
     """A function of numbers, for operands that are broadcast."""
-
-    def longer(a: Var, b: Var) -> Var:
-        return builder.let(Kind.NUMBER, "{0} if {0} != 1 else {1}", (a, b), types.int64)
-
     arrays = [lazy(builder, x) for x in operands]
-    axes = range(-max(len(x.shape) for x in arrays), 0)
-    lengths = (dict.fromkeys(x.shape[axis] for x in arrays if len(x.shape) >= -axis) for axis in axes)
-    shape = tuple(functools.reduce(longer, along) for along in lengths)
+    shape = broadcast_shape(builder, [x.shape for x in arrays])
 
     def element(indices: Indices) -> Var:
         return numbers.cast(builder, function(*(_broadcast(builder, x, shape, indices) for x in arrays)), dtype)
@@ -111,6 +125,8 @@ def elementwise(builder: Builder, function: Any, *operands: Any) -> Lazy | Var:
     function = numbers.OPERATORS[function][1] if function in numbers.OPERATORS else function
     if not all(isinstance(x, Lazy | Var) for x in operands):
         raise Unknown(f"{function.__name__} of an array and something other than a number")
+    if function is np.real and operands[0].dtype.kind != "c":
+        return operands[0]  # type: ignore[no-any-return]
     dtype = Var("", result_type(function, *(x.type for x in operands))).dtype
 
     def converted(x: Var, number: int) -> Var:
@@ -122,7 +138,8 @@ def elementwise(builder: Builder, function: Any, *operands: Any) -> Lazy | Var:
         applied = operator.pow if function is np.power else function
         return numbers.apply(builder, applied, *map(converted, items, range(len(items))))
 
-    return mapped(builder, compute, operands, dtype)
+    result = mapped(builder, compute, operands, dtype)
+    return replace(result, is_a_view=True) if isinstance(result, Lazy) and function in (np.real, np.imag) else result
 
 
 def view(builder: Builder, array: Var, text: str, operands: Indices, ndim: int, layout: str = "A") -> Var:
@@ -149,12 +166,27 @@ def _part(builder: Builder, array: Var, items: list[Any]) -> Var:
             texts.append("None" if item is None else "{}")
             operands += [] if item is None else [numbers.index(builder, item)]
             kinds.append(types.none if item is None else types.int64)
+    for axis, item in enumerate(item for item in items if item is not None):
+        if not isinstance(item, slice):
+            builder.check(array, axis, numbers.index(builder, item))
     if set(texts) <= {":"}:
         return array
     while texts[-1] == ":":
         del texts[-1], kinds[-1]
     type = result_type(operator.getitem, array.type, types.Tuple(kinds) if kinds[1:] else kinds[0])
     return view(builder, array, f"{{}}[{', '.join(texts)}]", operands, type.ndim, type.layout)
+
+
+def unravelled(builder: Builder, position: Var, shape: Indices) -> tuple[Var, ...]:
+    indices = list[Var]()
+    for length in shape[:0:-1]:
+        indices.append(numbers.apply(builder, operator.mod, position, length))
+        position = numbers.apply(builder, operator.floordiv, position, length)
+    return (position, *indices[::-1]) if shape else ()
+
+
+def _true_ones(builder: Builder, mask: Var) -> Var:
+    return builder.let(Kind.OPAQUE, "np.flatnonzero({})", [mask], types.int64[::1], "flatnonzero")
 
 
 def _places(builder: Builder, array: Var, items: list[Any]) -> tuple[Var, Indices, Callable[[Indices], Indices]]:
@@ -164,10 +196,16 @@ def _places(builder: Builder, array: Var, items: list[Any]) -> tuple[Var, Indice
         part = _part(builder, array, items)
         return part, builder.shape(part), lambda indices: indices
     at, *others = lists
-    positions, before = lazy(builder, stored(builder, items[at])), items[:at]
+    if items[at].dtype.kind == "b" and items[at].type.ndim == array.type.ndim > 1:
+        found, whole = _true_ones(builder, stored(builder, items[at])), builder.shape(array)
+        return array, builder.shape(found), lambda indices: unravelled(builder, builder.load(found, indices), whole)
+    chosen = stored(builder, items[at])
+    if chosen.dtype.kind == "b" and chosen.type.ndim == 1:
+        chosen = _true_ones(builder, chosen)
+    positions, before = lazy(builder, chosen), items[:at]
     is_adjacent = all(isinstance(x, slice) for x in items[at + 1 :]) and len({type(x) for x in before}) < 2
     if others or positions.dtype.kind not in "iu" or not (is_adjacent or at == 0):
-        raise Unknown("a mask or several arrays as an index")
+        raise Unknown("several arrays as an index, or a mask for some of the axes")
     part = _part(builder, array, [*before, slice(None), *items[at + 1 :]])
     start = sum(not isinstance(x, Var) for x in before)
     end, whole = start + len(positions.shape), builder.shape(part)
@@ -190,7 +228,7 @@ def item(builder: Builder, array: Var, key: Any) -> Lazy | Var:
 
 def assign(builder: Builder, array: Var, key: Any, value: Any, combine: Any = None) -> None:
     """`array[key] = value`, or with `combine` an update in place."""
-    items, source = _items(array, key), lazy(builder, value)
+    items, source = _items(array, key), lazy(builder, value.array if isinstance(value, Items) else value)
     if all(map(numbers.is_a_number, items)) and not source.shape and not combine:
         return builder.store(array, [numbers.index(builder, x) for x in items], source.element(()))
     if is_array(key) and key.dtype.kind == "b" and key.type.ndim == array.type.ndim and not source.shape:

@@ -90,6 +90,9 @@ class Builder:
         self.hint = "t"  # What new variables are named after.
         self.owners: dict[Var, object] = {}  # Arrays with different owners share no memory. Some have none.
         self.shapes: dict[Var, tuple[Var, ...]] = {}
+        self.written: list[object] = []  # The owner of each store's array.
+        self.stand_ins: set[object] = set()  # The owners of copies that take the place of views.
+        self._unsure: set[Var] = set()  # Numbers, and shapes of arrays, that may follow from floats.
         self._known = ChainMap[Any, Var]()
         self._names = Counter[str]()
         self._writes = 0
@@ -109,6 +112,9 @@ class Builder:
         if kind in (Kind.NEW, Kind.OPAQUE) or key not in self._known:
             result = self._known[key] = self.variable(type)
             self.block.append(Let(result, kind, text, operands, self.site, rule))
+            is_a_float = kind is Kind.NUMBER and any(x.is_inexact and x.value is None for x in operands)
+            if is_a_float or kind in (Kind.LOAD, Kind.OPAQUE) or not self._unsure.isdisjoint(operands):
+                self._unsure.add(result)
             if result.is_array:
                 self.owners[result] = self.owners.get(operands[0]) if kind is Kind.VIEW else result
         return self._known[key]
@@ -125,13 +131,28 @@ class Builder:
             self.let(Kind.LENGTH, f"{{}}.shape[{axis}]", [array], types.int64) for axis in axes
         )
 
+    def check(self, array: Var, axis: int, index: Var) -> None:
+        """Sweeps also run at moved arguments and on stale paths, where the program would not have gone."""
+        if index in self._unsure or array in self._unsure:
+            length = self.shape(array)[axis]
+            if (text := f"if not -{length} <= {index} < {length}:\n    raise IndexError") not in self._known:
+                self._known[text] = index
+                self.block.append(Effect(text, (index, length)))
+
     def load(self, array: Var, indices: Sequence[Var]) -> Var:
+        for axis, index in enumerate(indices):
+            self.check(array, axis, index)
         return self.let(
             Kind.LOAD, f"{{}}[{', '.join(['{}'] * len(indices)) or '()'}]", [array, *indices], array.type.dtype
         )
 
     def store(self, array: Var, indices: Sequence[Var], value: Var) -> None:
+        if self.owners.get(array) in self.stand_ins:
+            raise Unknown("an assignment through `.real`, `.imag` or `.flat`")
+        for axis, index in enumerate(indices):
+            self.check(array, axis, index)
         self._writes += 1
+        self.written.append(self.owners.get(array))
         self.block.append(Store(array, indices, value))
 
     def send(self, name: str, arguments: tuple[Any, ...], posts: bool) -> Var | None:
@@ -173,6 +194,8 @@ class Builder:
             if not (isinstance(a, Var) and isinstance(b, Var) and (type := common_type(a.type, b.type))):
                 return MIXED
             merges.append(Merge(self.variable(type, name), (a, b)))
+            if not a.is_array and not self._unsure.isdisjoint((test, a, b)):
+                self._unsure.add(merges[-1].result)
             return merges[-1].result
 
         names = {name: merged(name, *(each.get(name, UNSET) for each in found)) for name in found[0] | found[1]}
@@ -194,9 +217,11 @@ class Builder:
         while True:
             self._writes += 1
             index, inner = self.variable(types.int64, "i"), {n: self._alike(n, x) for n, x in model.items()}
+            if not self._unsure.isdisjoint(bounds):
+                self._unsure.add(index)
             with self._inside([]) as block:
                 after, again = body(index, dict(inner))
-            widened = {name: _widened(inner.get(name, UNSET), x) for name, x in after.items()}
+            widened = inner | {name: _widened(inner.get(name, UNSET), x) for name, x in after.items()}
             if _types(widened) == _types(inner):
                 break
             model = widened
@@ -204,7 +229,9 @@ class Builder:
         for name, result in results.items():
             if result is not MIXED:
                 first = names[name] if name in names else self._blank(result)
-                carries += map(Carry, *map(leaves, (inner[name], first, after[name], result)))
+                with self._inside(block):
+                    last = after[name] if name in after else self._blank(result)
+                carries += map(Carry, *map(leaves, (inner[name], first, last, result)))
         count = self.variable(types.int64, "passes")
         can_end = again != TRUE or len(bounds) == 1
         self.block.append(Loop(index, bounds, block, carries, again if can_end else None, count))
@@ -214,7 +241,12 @@ class Builder:
     def _alike(self, name: str, value: Any) -> Any:
         if isinstance(value, tuple):
             return like(value, (self._alike(name, item) for item in value))
-        return self.variable(value.type, name) if isinstance(value, Var) else value
+        if not isinstance(value, Var):
+            return value
+        alike = self.variable(value.type, name)
+        if not alike.is_array:
+            self._unsure.add(alike)
+        return alike
 
     def _blank(self, value: Any) -> Any:
         """What stands for a value where that is not set."""

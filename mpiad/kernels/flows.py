@@ -6,7 +6,7 @@ from mpiad.errors import Site
 from mpiad.kernels import slopes
 from mpiad.kernels.form import Block, Function, Kind, Let, Loop, Statement, Store, Unknown, Var, moves_of, sliced, walk
 
-_ONLY_LOCATE = {"searchsorted"}
+_ONLY_LOCATE = {"searchsorted", "argsort", "digitize"}
 
 
 class Memories:

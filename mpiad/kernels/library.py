@@ -5,51 +5,16 @@ from typing import Any
 import numpy as np
 
 
-def dot(a: Any, b: Any) -> Any:
-    if a.ndim == 1 and b.ndim == 1:
-        return np.sum(a * b)
-    if b.ndim == 1:
-        column = np.empty(len(a), a.dtype)
-        for i in range(len(a)):
-            column[i] = np.sum(a[i] * b)
-        return column
-    if a.ndim == 1:
-        return dot(b.T, a)
-    product = np.zeros((len(a), b.shape[1]), a.dtype)
-    for i in range(len(a)):
-        for k in range(len(b)):
-            factor = a[i, k]
-            for j in range(b.shape[1]):
-                product[i, j] += factor * b[k, j]
-    return product
+def fixed(x: Any) -> Any:
+    """The number with no derivative. The reader has its own version."""
 
 
-def vdot(a: Any, b: Any) -> Any:
-    return np.sum(np.conjugate(a) * b)
+def order_of(a: Any) -> Any:
+    """`np.argsort` with no check for ties. The reader has its own version."""
 
 
-def outer(a: Any, b: Any) -> Any:
-    return a.ravel()[:, None] * b.ravel()
-
-
-def cross(a: Any, b: Any) -> Any:
-    (x, y, z), (u, v, w) = a, b
-    return np.array((y * w - z * v, z * u - x * w, x * v - y * u))
-
-
-def trace(a: Any) -> Any:
-    total = a.dtype.type(0)
-    for i in range(min(a.shape)):
-        total += a[i, i]
-    return total
-
-
-def norm(x: Any) -> Any:
-    return np.sqrt(np.sum((x * np.conjugate(x)).real))
-
-
-def mean(a: Any) -> Any:
-    return np.sum(a) / a.size
+def mean(a: Any, axis: Any = None) -> Any:
+    return np.sum(a) / a.size if axis is None else np.sum(a, axis) / a.shape[axis]
 
 
 def var(a: Any) -> Any:
@@ -89,8 +54,12 @@ def cumsum(a: Any) -> Any:
     return sums
 
 
-def diff(a: Any) -> Any:
-    return a[..., 1:] - a[..., :-1]
+def diff(a: Any, n: Any = 1) -> Any:
+    steps = a[..., 1:] - a[..., :-1] if n > 0 else a.copy()
+    if n > 1:
+        for _ in range(n - 1):
+            steps = steps[..., 1:] - steps[..., :-1]
+    return steps
 
 
 def roll(a: Any, shift: Any) -> Any:
@@ -118,19 +87,134 @@ def flatten(a: Any) -> Any:
     return a.copy().ravel()
 
 
-def total(items: Any) -> Any:
-    found = 0
+def total(items: Any, start: Any = 0) -> Any:
+    found = start
     for item in items:
         found = found + item
     return found
 
 
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
+    first, end = (0, start) if stop is None else (start, stop)
+    count = max(0, int(np.ceil((end - first) / step)))
+    array = np.empty(count, type(first + end + step) if dtype is None else dtype)
+    for i in range(count):
+        array[i] = first + i * step
+    return array
+
+
+def linspace(start: Any, stop: Any, num: Any = 50) -> Any:
+    array = np.arange(num) * ((stop - start) / max(1, num - 1)) + start
+    if num > 1:
+        array[-1] = stop
+    return array
+
+
+def argsort(a: Any) -> Any:
+    order = order_of(a)
+    for i in range(1, len(a)):
+        assert not a[order[i]] < a[order[i - 1]]  # The test is there to find ties.
+    return order
+
+
+def sort(a: Any) -> Any:
+    if a.ndim == 1:
+        return a[argsort(a)]
+    rows = a.copy()
+    for i in range(len(a)):
+        rows[i] = sort(a[i])
+    return rows
+
+
+def sort_in_place(a: Any) -> None:
+    a[...] = sort(a)
+
+
+def interp(x: Any, xp: Any, fp: Any) -> Any:
+    if np.ndim(x) > 0:
+        points = np.asarray(x).ravel()
+        values = np.empty(len(points), type(1.0 * fp[0]))
+        for i in range(len(points)):
+            values[i] = interp(points[i], xp, fp)
+        return values.reshape(np.shape(x))
+    if x < xp[0] or len(xp) == 1:
+        return 1.0 * fp[0]
+    if x >= xp[-1]:
+        return 1.0 * fp[-1]
+    low, high = 0, len(xp) - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fixed(xp[middle]) <= fixed(x) else (low, middle)
+    assert not x < xp[low]  # The test is there to find ties.
+    return fp[low] + (fp[high] - fp[low]) / (xp[high] - xp[low]) * (x - xp[low])
+
+
+def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
+    sums, shorter = np.zeros(len(a) + len(v) - 1, (a[:0] * v[:0]).dtype), min(len(a), len(v))
+    for j in range(len(v)):
+        for i in range(len(a)):
+            sums[i + j] += a[i] * v[j]
+    if mode == "full":
+        return sums
+    start = shorter - 1 if mode == "valid" else (shorter - 1) // 2
+    return sums[start : start + max(len(a), len(v)) - (shorter - 1) * (mode == "valid")].copy()
+
+
+def correlate(a: Any, v: Any, mode: Any = "valid") -> Any:
+    return convolve(a, np.conjugate(v[::-1]), mode)
+
+
+def append(arr: Any, values: Any, axis: Any = None) -> Any:
+    if axis is not None:
+        return np.concatenate((arr, values), axis)
+    return np.concatenate((row_of(arr), row_of(values)))
+
+
+def row_of(x: Any) -> Any:
+    return np.array((x,)) if np.ndim(x) == 0 else np.asarray(x).ravel()
+
+
+def flatnonzero(a: Any) -> Any:
+    return np.nonzero(a.ravel())[0]
+
+
+def count_nonzero(a: Any) -> Any:
+    return np.sum(a != 0)
+
+
+def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
+    sums = np.zeros(max(minlength, x.max() + 1 if len(x) else 0), np.int64 if weights is None else np.float64)
+    for i in range(len(x)):
+        sums[x[i]] += 1 if weights is None else weights[i]
+    return sums
+
+
+def rounded(a: Any) -> Any:
+    return np.rint(a)
+
+
+def item(a: Any) -> Any:
+    return row_of(a)[0]
+
+
+def appended(array: Any, count: Any, number: Any) -> Any:
+    """For a list, which is the first `count` elements."""
+    if count == len(array):
+        longer = np.empty(2 * count + 8, array.dtype)
+        longer[:count] = array
+        array = longer
+    array[count] = number
+    return array, count + 1
+
+
 FUNCTIONS: dict[Any, Any] = {
-    **{getattr(np, f.__name__): f for f in (dot, vdot, outer, cross, trace, mean, var, std, clip, argmax, argmin)},
-    **{getattr(np, f.__name__): f for f in (cumsum, diff, roll, full, full_like)},
-    np.matmul: dot,
-    np.linalg.norm: norm,
+    **{getattr(np, f.__name__): f for f in (mean, var, std, clip, argmax, argmin, cumsum, diff, roll, full, full_like)},
+    **{getattr(np, f.__name__): f for f in (arange, linspace, argsort, sort, interp, convolve, correlate, append)},
+    **{getattr(np, f.__name__): f for f in (flatnonzero, count_nonzero, bincount)},
+    **dict.fromkeys((np.round, np.around), rounded),
     np.ndarray.fill: fill,
     np.ndarray.flatten: flatten,
+    np.ndarray.item: item,
+    np.ndarray.sort: sort_in_place,
     sum: total,
 }

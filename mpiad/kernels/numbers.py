@@ -44,7 +44,7 @@ _FOLDED |= {operator.eq, operator.ne}
 _RULES = {"fabs": "absolute", "pow": "power", "float_power": "power", "max": "maximum", "fmax": "maximum"}
 _RULES |= {"min": "minimum", "fmin": "minimum", "deg2rad": "radians", "rad2deg": "degrees", "phase": "angle"}
 _RULES |= {name: f"arc{name[1:]}" for name in ("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh")}
-_PARTS = {np.real: "{}.real", np.imag: "{}.imag"}
+_PARTS = {np.real: "({}).real", np.imag: "({}).imag"}
 
 
 def is_a_number(value: Any) -> bool:
@@ -84,6 +84,8 @@ def apply(builder: Builder, function: Any, *operands: Any) -> Var:
         text = f"{prefix}{name}({holes})"
     if function is round and operands[1:]:
         name = "round to digits"
+    elif function is np.sign and operands[0].dtype.kind == "c":
+        name = "the complex sign"
     return builder.let(Kind.NUMBER, text, operands, result_type(function, *given), _RULES.get(name, name))
 
 
@@ -111,5 +113,7 @@ def dtype_of(thing: Any) -> np.dtype | None:
     """The one that this names, if it names one."""
     if isinstance(thing, types.Number | types.Boolean):
         return Var("", thing).dtype
+    if isinstance(thing, str):
+        return np.dtype(thing)
     is_a_type = isinstance(thing, type) and issubclass(thing, np.number | np.bool_ | int | float | complex)
     return np.dtype(thing) if is_a_type or isinstance(thing, np.dtype) else None

@@ -72,6 +72,7 @@ _KINKS = {"absolute": "{a} == 0", "maximum": "{a} == {b}", "minimum": "{a} == {b
 _TIES = {**dict.fromkeys(COMPARISONS, "{a} == {b}"), "sign": "{a} == 0"}
 _TIES |= {"copysign": "{a} == 0 or {b} == 0"}
 _STEPWISE = {"floor", "ceil", "trunc", "rint", "round", "floor_divide", "sign", "isnan", "isinf", "isfinite", "cast"}
+_STEPWISE |= {"signbit", "fixed"}
 _WIDEST_TIE = 1e-4  # As for a recording.
 
 
@@ -82,7 +83,11 @@ def _formulas(let: Let) -> tuple[str, ...]:
 
 
 def has_slope(let: Let) -> bool:
-    return let.result.is_inexact and (let.rule in _SLOPES or let.rule in _TO_REAL) and bool(_formulas(let))
+    return (
+        let.result.is_inexact
+        and (let.rule in _SLOPES or let.rule in _TO_REAL)
+        and len(_formulas(let)) >= len(let.operands)
+    )
 
 
 def is_known(let: Let) -> bool:
@@ -100,7 +105,7 @@ def product(let: Let, number: int, d: str, care: Care) -> tuple[str, list[Var]]:
     text = _formulas(let)[number] or "0.0"
     exponent = let.operands[1].value if let.rule == "power" else None
     if exponent in (0, 1, 2):
-        text = ("0.0", "{d}", "{d} * 2 * {a}")[int(exponent)]
+        text = ("0.0", "{d}", "{d} * 2 * {a}")[int(exponent.real)]
     elif exponent is not None:
         text = f"{{d}} * {{b}} * {{a}} ** ({exponent - 1!r})"
     if care is Care.PINNED and let.rule in _ROOTS:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.typed import List
 from numpy import ndarray
 
 from mpiad.kernels import Instance, Kernel, Leaf, Outline, Unknown, in_parts, read
@@ -20,6 +21,7 @@ from mpiad.recorder.solvers import nodes
 from mpiad.recorder.tape import Op, Value
 
 _NUMBERS = bool | int | float | complex | np.number | np.bool_
+_LONGEST_LIST = 32  # Each item becomes a parameter.
 
 
 class _Flat:
@@ -37,6 +39,8 @@ class _Flat:
         if isinstance(thing, tuple):
             self._kinds.append(type(thing))
             return getattr(thing, "_make", tuple)(map(self._flattened, thing))
+        if isinstance(thing, list | List) and len(thing) <= _LONGEST_LIST:
+            return tuple(map(self._flattened, thing))  # A kernel that changes it has no translation.
         if thing is None or isinstance(thing, str | type | np.dtype | Enum) or hasattr(thing, "py_func"):
             return thing
         if isinstance(thing, _NUMBERS) or (isinstance(thing, ndarray) and thing.dtype.kind in "biufc"):
@@ -144,7 +148,7 @@ def _like(thing: Any, other: Any) -> Any:
 
 def _filled(shape: Any, thing: Any, leaves: Iterator[Any]) -> Any:
     if isinstance(shape, tuple):
-        return getattr(thing, "_make", tuple)(_filled(*pair, leaves) for pair in zip(shape, thing))
+        return getattr(thing, "_make", type(thing))([_filled(*pair, leaves) for pair in zip(shape, thing)])
     return next(leaves) if shape is ... else thing
 
 

@@ -16,7 +16,7 @@ import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -62,7 +62,7 @@ class _State:
 
 def is_kernel(function: Any) -> bool:
     is_numbas = type(function).__module__.startswith("numba.")
-    return is_numbas and (hasattr(function, "py_func") or type(function).__name__ == "DUFunc")
+    return is_numbas and (hasattr(function, "py_func") or type(function).__name__ in ("DUFunc", "GUFunc"))
 
 
 def _is_of_numba_mpi(thing: Any) -> bool:
@@ -115,7 +115,7 @@ def intercept(session: Session, kernel: Any, bound: tuple[Any, ...], at: WatchAt
         call = Call(kernel, (*bound, *args), kwargs, site)
         if state.is_in_a_kernel:
             return python(*call.args, **kwargs)
-        outside, name = _outside(kernel), kernel.__name__
+        outside, name = _outside(kernel, *filter(is_kernel, lineage.exposed(call.things))), kernel.__name__
         # Whether it sees the present value of a global depends on when it was compiled.
         if session.touches(*(constants := [x for x in outside if lineage.is_inexact(x) or type(x) is tuple])):
             return unknown.follow(
@@ -128,6 +128,8 @@ def intercept(session: Session, kernel: Any, bound: tuple[Any, ...], at: WatchAt
         if session.touches(*call.things) and (arguments := _generated(session, call)):
             return integers.calling(session, call, lambda: arguments.record(lambda: owned(call.run())))
         variables.release(session, call)
+        if session.touches(*call.things) and type(kernel).__name__ == "GUFunc":
+            return unknown.call_unknown(session, call)
         if session.touches(*call.things):
             return integers.calling(session, call, lambda: _record(session, call, python))
         return integers.calling(session, call, lambda: owned(call.run()))
@@ -183,12 +185,18 @@ def _is_the_same(session: Session, call: Call, arguments: "Arguments") -> bool:
     judge = _Judge(session, call)
     for generator in (np.random.default_rng(0), None):
         ours = [np.array(_moved(session, generator, x) if generator else x, order="C") for x in arguments.inputs]
-        true = None
         with _aside(session), contextlib.suppress(Exception):  # The moved inputs may not be valid ones.
-            true, theirs = arguments.run_on(ours)
-            found = arguments.kernel.forward([parameter.of(ours) for parameter in arguments.parameters])
+            # The translation goes first, since it checks its indices.
+            given, found = (
+                [x.copy() for x in ours],
+                arguments.kernel.forward([p.of(ours) for p in arguments.parameters]),
+            )
+            true, theirs = arguments.run_on(given)
             return judge.are_close([*found, *ours], [*true, *theirs])
-    return true is None  # The real call is then about to raise.
+    with _aside(session), contextlib.suppress(Exception):
+        arguments.run_on(arguments.inputs)
+        return False
+    return True  # The real call is about to raise.
 
 
 def without_exceptions(session: Session, function: Any, watch: Watch) -> Callable[..., Any] | None:
@@ -201,16 +209,17 @@ def without_exceptions(session: Session, function: Any, watch: Watch) -> Callabl
 
 
 def _source(kernel: Any) -> Any:
-    return kernel.py_func if hasattr(kernel, "py_func") else kernel._dispatcher.py_func
+    return getattr(getattr(kernel, "_dispatcher", kernel), "py_func", kernel)
 
 
-def _outside(kernel: Any) -> list[Any]:
-    """The modules and variables that the kernel and those that it calls take from outside."""
-    kernels, found = [kernel], list[Any]()
+def _outside(*given: Any) -> list[Any]:
+    """The modules and variables that the kernels and the functions that they call take from outside."""
+    kernels, found = list(given), list[Any]()
     for each in kernels:
         *named, closure, _, _ = captured(_source(each)) if sources.is_instrumented(_source(each)) else [()] * 3
         things = [*named, *(cell.cell_contents for cell in closure or ()), sys.modules.get(_source(each).__module__)]
-        kernels += [thing for thing in things if is_kernel(thing) and not any(thing is known for known in kernels)]
+        called = (thing for thing in things if is_kernel(thing) or type(thing) is FunctionType)
+        kernels += [thing for thing in called if not any(thing is known for known in kernels)]
         found += things
     return found
 
