@@ -75,7 +75,7 @@ def read(function: Any, args: Any, kwargs: Any, flat: Sequence[Leaf]) -> Outline
         body = sliced(builder.block, set(_results(result)), lambda statement: isinstance(statement, Store | Effect))
     except Unknown as error:
         raise Unknown(str(error), builder.site) from None
-    except (AttributeError, IndexError, KeyError, TypeError) as error:
+    except Exception as error:  # What is read was written for numba, and may ask anything of the reader.
         raise Unknown("a call or an attribute in a form that has no translation", builder.site) from error
     outside = reader.outside.values()
     return Outline([*given, *(x for x, _ in outside)], [table for _, table in outside], body, result)
