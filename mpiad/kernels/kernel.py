@@ -19,6 +19,7 @@ from mpiad.kernels.form import Block, Effect, Function, Message, Store, Unknown,
 from mpiad.kernels.outlining import Part, outlined
 from mpiad.kernels.reading import Reader
 from mpiad.kernels.reversing import Adjoint
+from mpiad.kernels.ties import Ties
 from mpiad.transform import Care
 
 
@@ -108,6 +109,7 @@ class Kernel:
         self.writes = [memories.of(x) in memories.written for x, _ in given]
         self._activity = Activity(self._function, memories, [x for x, leaf in given if leaf.is_active])
         self._given = [x for x in parameters if x in self._activity.active]
+        self.ties = Ties(self._function, memories, self._activity, self._tables)
         self.is_active = [x in self._activity.active for x, _ in given]
         self.has_derivative = [x in self._activity.active for x in results]
         self.returns_array = [x.is_array for x in results]

@@ -68,7 +68,7 @@ def norm(x: Any, ord: Any = None) -> Any:
     return np.sum(np.abs(x) ** ord) ** (1 / ord)
 
 
-def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:  # noqa: N803, since the names are NumPy's
+def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
     array = np.zeros((N, N if M is None else M), dtype)
     for i in range(max(0, -k), min(N, array.shape[1] - k)):
         array[i, i + k] = 1

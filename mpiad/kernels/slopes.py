@@ -6,6 +6,7 @@ its own transpose, the result's cotangent.
 
 from collections.abc import Container
 
+from mpiad.kernels.building import constant
 from mpiad.kernels.form import Let, Var
 from mpiad.transform import Care
 
@@ -107,7 +108,7 @@ def product(let: Let, number: int, d: str, care: Care) -> tuple[str, list[Var]]:
     if exponent in (0, 1, 2):
         text = ("0.0", "{d}", "{d} * 2 * {a}")[int(exponent.real)]
     elif exponent is not None:
-        text = f"{{d}} * {{b}} * {{a}} ** ({exponent - 1!r})"
+        text = f"{{d}} * {{b}} * {{a}} ** {constant(exponent - 1)}"
     if care is Care.PINNED and let.rule in _ROOTS:
         keeps = " or {b} == 1" * (let.rule == "power")
         text = f"({text} if {_ROOTS[let.rule]} != 0{keeps} else 0.0)"

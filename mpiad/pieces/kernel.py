@@ -92,6 +92,8 @@ class KernelCall(Piece):
         return found if [*map(np.shape, found)] == [shape for shape, _ in self._results] else None
 
     def _run(self, arrays: list[Any]) -> Sequence[Any] | None:
+        if self._kernel.ties.matter(arrays, self._parameters):
+            return None  # A recording has its own way with that.
         try:
             return self._fitting(self._kernel.forward(self._values(arrays)))
         except _FAILURES:
@@ -173,11 +175,12 @@ class KernelCall(Piece):
                 np.array(next(remaining), wide(dtype), order="C") if flag else np.zeros(shape, wide(dtype))
                 for flag, (shape, dtype) in zip(active, self._inputs)
             ]
+            is_undecided = self._kernel.ties.matter(arrays, self._parameters)
             try:
                 found, moved, notes = run(self._values(arrays), [parameter.of(dots) for parameter in self._active])
             except _FAILURES:
                 found = None
-            results = self._finished(arrays, found := found if found is None else self._fitting(found))
+            results = self._finished(arrays, found := None if found is None or is_undecided else self._fitting(found))
             if found is None or self._is_in_doubt(tape, notes, care):
                 moved = [math.nan] * self._count
             else:

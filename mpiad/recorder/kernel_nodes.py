@@ -78,6 +78,8 @@ class Arguments(_Flat):
         self.kernel, self._made = _translated(call.function, self._shapes, tuple(leaves), tuple(self._kinds))
         if not self.can_be_copied and any(origin(x)[1] is not None for x in compress(things, self.kernel.writes)):
             raise Unknown("an instance of a jitclass, and writes to an array that numba has made")
+        if self.kernel.ties.matter(self.inputs, self.parameters):
+            raise Unknown("a test that is tied here, and that decides an output with no derivative")
 
     def run_on(self, inputs: Sequence[ndarray]) -> tuple[list[Any], list[ndarray]]:
         """What the user's kernel returns for copies of other inputs, and what becomes of those."""

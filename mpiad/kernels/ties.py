@@ -1,0 +1,81 @@
+"""Outputs that have no derivative, such as counts and masks, and that a tied test of active data may have decided.
+
+No cotangent reaches them, so the adjoint would not notice the tie, while the caller may branch on them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mpiad.kernels import slopes, writing
+from mpiad.kernels.compiling import compiled
+from mpiad.kernels.flows import Activity, Memories
+from mpiad.kernels.form import Block, Branch, Effect, Function, Let, Loop, Statement, Store, Var, sliced, walk
+
+_ROUNDINGS = 1000
+
+
+class Ties:
+    def __init__(self, function: Function, memories: Memories, activity: Activity, tables: Sequence[Any]) -> None:
+        self._memories, self._varied, self._tables = memories, activity.varied, tables
+        self._parameters = function.parameters
+        self._written = [x for x in function.parameters if memories.of(x) in memories.written]
+        outputs = [x for x in (*function.results, *self._written) if x not in activity.varied]
+        lets = (x for x in walk(self._needed(function.body, outputs, False)) if isinstance(x, Let))
+        self._tests = {let for let in lets if slopes.doubts(let, activity.varied, 0)}
+        self._run: Callable[..., Any] | None = None
+        if self._tests:
+            body = ["is_tied = False", *writing.lines(self._watched(self._needed(function.body, outputs, True)))]
+            source = writing.definition("ties", function.parameters, body, ["is_tied", *outputs])
+            self._run = compiled(source, tuple(x.type for x in function.parameters), False)
+
+    def _needed(self, body: Block, outputs: Sequence[Var], with_checks: bool) -> Block:
+        read = set(map(self._memories.of, outputs))
+
+        def matters(x: Statement) -> bool:
+            return self._memories.of(x.array) in read if isinstance(x, Store) else with_checks and isinstance(x, Effect)
+
+        while True:
+            known, block = len(read), sliced(body, set(outputs), matters)
+            read.update(memory for statement in walk(block) for memory in self._memories.read_by(statement))
+            if len(read) == known:
+                return block
+
+    def _watched(self, block: Block) -> Block:
+        found: Block = []
+        for statement in block:
+            if isinstance(statement, Branch):
+                statement = replace(statement, arms=list(map(self._watched, statement.arms)))
+            elif isinstance(statement, Loop):
+                statement = replace(statement, body=self._watched(statement.body))
+            elif isinstance(statement, Let) and statement in self._tests:
+                found.append(Effect(*slopes.doubts(statement, self._varied, 0)[0]))
+            found.append(statement)
+        return found
+
+    def matter(self, inputs: Sequence[Any], takers: Sequence[Any]) -> bool:
+        """Whether there is a tie, and the outputs differ on either side of it. `takers` are the call's `Parameter`s."""
+        if (run := self._run) is None:
+            return False
+        moving, written = (
+            {t.input for t, x in zip(takers, self._parameters) if x in xs} for xs in (self._varied, self._written)
+        )
+
+        def outputs(side: int) -> Any:
+            arrays = [np.array(x, order="C", copy=n in written or bool(side) or None) for n, x in enumerate(inputs)]
+            for number in moving if side else ():
+                x, shares = arrays[number], np.random.default_rng(number).uniform(-1, 1, arrays[number].shape)
+                size = np.max(np.abs(x), where=np.isfinite(x), initial=0) or 1
+                x += side * _ROUNDINGS * np.finfo(x.dtype).eps * size * shares
+            try:
+                return run(*(taker.of(arrays) for taker in takers), *self._tables)
+            except (ValueError, IndexError):  # The program cannot go there.
+                return None
+
+        is_tied, *here = outputs(0) or [False]
+        sides = (outputs(side) for side in (1, -1) if is_tied)
+        return any(
+            not np.array_equal(a, b, equal_nan=True) for there in sides if there for a, b in zip(here, there[1:])
+        )
