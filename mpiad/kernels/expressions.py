@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from mpiad.kernels.reading import Reader
 
 _NAMES = "Add Sub Mult Div FloorDiv Mod Pow LShift RShift BitAnd BitOr BitXor Lt LtE Gt GtE Eq NotEq USub UAdd Invert"
-OPERATORS = {getattr(ast, name): f for name, f in zip(_NAMES.split(), numbers.OPERATORS)} | {ast.MatMult: np.matmul}
-_PROPERTIES = {"shape": np.shape, "size": np.size, "ndim": np.ndim, "T": np.transpose, "real": np.real, "imag": np.imag}
+OPERATORS: dict[type, Any] = {getattr(ast, name): f for name, f in zip(_NAMES.split(), numbers.OPERATORS)} | {ast.MatMult: np.matmul}
+_PROPERTIES: dict[str, Any] = {"shape": np.shape, "size": np.size, "ndim": np.ndim, "T": np.transpose, "real": np.real, "imag": np.imag}
 _PROPERTIES |= {"flat": np.flatiter}
 _METHODS = {"astype", "fill", "flatten", "item", "sort"}  # No function of NumPy's does the same.
 

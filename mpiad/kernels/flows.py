@@ -49,6 +49,8 @@ class Activity:
         varied = _closure(map(of, given), [(source, result) for result, source in edges])
         outputs = [*function.results, *(x for x in function.parameters if of(x) in memories.written)]
         active = varied & _closure(map(of, outputs), edges)
+        carries = (carry for x in statements if isinstance(x, Loop) for carry in x.carries)
+        active |= {of(carry.result) for carry in carries if of(carry.inner) in active}  # Even if nothing reads them.
         lets = [x for x in statements if isinstance(x, Let)]
         everything = [*function.parameters, *(x.result for x in lets), *(a for x in statements for a, _ in moves_of(x))]
         self.varied, self.active = ({x for x in everything if of(x) in each} for each in (varied, active))

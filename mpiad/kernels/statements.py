@@ -228,7 +228,7 @@ class Frame(Expressions):
         if self.names.get(name) is not _LIST:
             return super()._named(name)
         array, count = self.names.get(_contents(name)) or (self._builder.new([ZERO], np.dtype(float)), ZERO)
-        return Items(arrays.item(self._builder, array, slice(count)))
+        return Items(stored(self._builder, arrays.item(self._builder, array, slice(count))))
 
     def _begin_list(self, name: str, items: Items | None) -> None:
         self.names[name] = _LIST

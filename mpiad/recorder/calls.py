@@ -21,6 +21,7 @@ from mpiad.recorder import (
     display,
     following,
     interruptions,
+    jitclasses,
     numba_calls,
     operations,
     operators,
@@ -126,6 +127,8 @@ def intercept(session: Session, swap: sources.Swap, target: Any, site: Site) -> 
             return target
         if handler is unknown.call_unknown:
             numba_calls.prepare(session, swap)
+            if jitclasses.is_a_jitclass(function):
+                return numba_calls.constructor(session, function, watch, site)
             if kernel := numba_calls.kernel_of(function, bound):
                 return numba_calls.intercept(session, kernel, bound, functools.partial(_watched, session, swap), site)
             if looping := callbacks.vectorized(session, target, watch, site):
@@ -313,7 +316,7 @@ def _find_handler(swap: sources.Swap, function: Any, bound: tuple[Any, ...]) -> 
         return _communicating(function)
     if isinstance(function, type) and (handler := iterators.class_handler(function)):
         return handler
-    if isinstance(function, type) and _only_stores(swap, function):
+    if isinstance(function, type) and not jitclasses.is_a_jitclass(function) and _only_stores(swap, function):
         return None
     if bound and _is_generated_init(type(bound[0]), function):
         return None

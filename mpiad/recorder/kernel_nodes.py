@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator, Sequence
 from enum import Enum
-from itertools import compress
 from typing import Any
 
 import numba
@@ -13,7 +12,7 @@ from numpy import ndarray
 
 from mpiad.kernels import Instance, Kernel, Leaf, Outline, Unknown, in_parts, read
 from mpiad.pieces import KernelCall, Parameter, inputs_among, lenders_of
-from mpiad.recorder import operations
+from mpiad.recorder import jitclasses, operations
 from mpiad.recorder.addresses import address
 from mpiad.recorder.session import Call, Session, type_of
 from mpiad.recorder.shadow import origin
@@ -49,7 +48,7 @@ class _Flat:
         kind: Any = getattr(type(thing), "_numba_type_", None)
         if hasattr(kind, "jit_methods"):
             self.can_be_copied = False
-            return Instance(kind, tuple(self._flattened(getattr(thing, name)) for name in kind.struct))
+            return Instance(kind, tuple(map(self._flattened, jitclasses.fields(thing).values())))
         raise Unknown(f"an argument that is a {'record array' if isinstance(thing, ndarray) else type(thing).__name__}")
 
 
@@ -76,8 +75,6 @@ class Arguments(_Flat):
         self.parameters = [_parameter(x, numbers[g], self.inputs[numbers[g]]) for x, g in zip(things, groups)]
         leaves = [Leaf(_type(x, bool(p.view)), p.input, session.touches(x)) for x, p in zip(things, self.parameters)]
         self.kernel, self._made = _translated(call.function, self._shapes, tuple(leaves), tuple(self._kinds))
-        if not self.can_be_copied and any(origin(x)[1] is not None for x in compress(things, self.kernel.writes)):
-            raise Unknown("an instance of a jitclass, and writes to an array that numba has made")
         if self.kernel.ties.matter(self.inputs, self.parameters):
             raise Unknown("a test that is tied here, and that decides an output with no derivative")
 

@@ -23,7 +23,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.errors import Error, Site, located
-from mpiad.recorder import indexing, lineage, sources, unknown, variables
+from mpiad.recorder import indexing, jitclasses, lineage, properties, sources, unknown, variables
 from mpiad.recorder.numpy import callbacks
 from mpiad.recorder.python import integers
 from mpiad.recorder.reach import captured, newness, reachable
@@ -133,6 +133,26 @@ def intercept(session: Session, kernel: Any, bound: tuple[Any, ...], at: WatchAt
         if session.touches(*call.things):
             return integers.calling(session, call, lambda: _record(session, call, python))
         return integers.calling(session, call, lambda: owned(call.run()))
+
+    return run
+
+
+def constructor(session: Session, cls: Any, watch: Watch, site: Site) -> Callable[..., Any]:
+    """What to call in place of a jitclass."""
+
+    def python(*args: Any, **kwargs: Any) -> Any:
+        watch(cls.class_type.methods["__init__"])(made := _stand_in(cls.class_type.instance_type), *args, **kwargs)
+        return made
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call = Call(cls, args, kwargs, site)
+        if session.kept(_State).is_in_a_kernel:
+            return python(*args, **kwargs)
+        if session.touches(*(x for x in _outside(cls.class_type.methods["__init__"]) if lineage.is_inexact(x))):
+            return unknown.follow(session, call, cls.__name__, extra=session.shadow.values())
+        if any(id(thing) in session.shadow.tainted for thing in call.things):
+            return unknown.call_unknown(session, call)
+        return _record(session, call, python) if session.touches(*call.things) else call.run()
 
     return run
 
@@ -285,6 +305,14 @@ def _record(session: Session, call: Call, python: Callable[..., Any]) -> Any:
         if isinstance(true, tuple | list):
             twins = twin if isinstance(twin, tuple | list) and len(twin) == len(true) else [_FAILED] * len(true)
             return getattr(type(true), "_make", type(true))(map(adopted, true, twins))
+        if jitclasses.names_in(true):
+            for name in jitclasses.names_in(true):
+                own, other = getattr(true, name), getattr(twin, name, _FAILED)
+                if isinstance(own, ndarray | np.generic | int | float | complex) or jitclasses.names_in(own):
+                    properties.keep(session, true, name, adopted(own, other))
+                elif other is _FAILED or session.touches(other):
+                    lost(true)
+            return true
         if not newness(arrays)(true) or isinstance(true, int | np.integer | str | None):
             return true
         if not lineage.is_inexact(true) or not judge.are_close(twin, true):
@@ -298,6 +326,8 @@ def _record(session: Session, call: Call, python: Callable[..., Any]) -> Any:
     for original, used in zip(call.things, spare.things):
         if used is not original and type(original) is list:
             original[:] = adopted(original, used)
+        elif jitclasses.names_in(original):
+            adopted(original, _FAILED if is_wrong else used)
         elif used is not original and session.touches(*filter(newness(arrays), reachable([used]))):
             lost(original)
     return adopted(truth, _FAILED if is_wrong or _RESULT in (differences[key] or ()) else recorded)
@@ -386,8 +416,9 @@ def _mapped(call: Call, function: Callable[[Any], Any]) -> Call:
 
 def _spare(thing: Any) -> Any:
     """A copy of a container or a generator, for the second run to change. Arrays are refilled instead."""
-    if fields := getattr(getattr(type(thing), "_numba_type_", None), "struct", None):
-        return SimpleNamespace(**{name: getattr(thing, name) for name in fields})
+    if jitclasses.names_in(thing):
+        fields = {name: _spare(x) for name, x in jitclasses.fields(thing).items()}
+        return _stand_in(type(thing)._numba_type_, **fields)
     if type(thing).__module__.startswith("numba.typed"):
         return dict(thing) if hasattr(thing, "keys") else list(thing)
     return (
@@ -397,6 +428,13 @@ def _spare(thing: Any) -> Any:
         if type(thing) in (list, set)
         else thing
     )
+
+
+def _stand_in(kind: Any, /, **fields: Any) -> Any:
+    """A plain object, for an instance of a jitclass."""
+    members = {name: method.py_func for name, method in kind.jit_methods.items() if name != "__init__"}
+    members |= {name: property(*(ways[way].py_func for way in ways)) for name, ways in kind.jit_props.items()}
+    return type(kind.classname, (SimpleNamespace,), members)(**fields)
 
 
 def _refill(arrays: Sequence[ndarray], contents: Sequence[ndarray]) -> None:

@@ -7,9 +7,12 @@ import sys
 from types import MemberDescriptorType
 from typing import Any
 
-from mpiad.recorder import display, following, sources, unknown
+import numpy as np
+
+from mpiad.recorder import display, following, jitclasses, sources, unknown
 from mpiad.recorder.reach import reachable
 from mpiad.recorder.session import Call, Session
+from mpiad.recorder.shadow import SCALAR_TYPES
 
 # The attributes of these have handlers of their own, keep the very objects that they are given, or hold no data.
 _HARMLESS = {"numpy", "mpi4py", "mpiad", "jax", "jaxlib", *display.HANDLERS, *sys.stdlib_module_names}
@@ -28,6 +31,8 @@ def has_any(thing: Any) -> bool:
 
 def read(session: Session, call: Call) -> Any:
     thing, name = call.args
+    if name in jitclasses.names_in(thing):
+        return jitclasses.field(thing, name)
     names = _names_in(type(thing))
     if name in names:
         return _through(session, call, "fget")
@@ -37,6 +42,11 @@ def read(session: Session, call: Call) -> Any:
 
 def write(session: Session, call: Call) -> None:
     thing, name, value = call.args
+    if name in jitclasses.names_in(thing) and isinstance(value, float | int | np.number | np.ndarray):
+        call.run()
+        if not isinstance(number := getattr(thing, name), np.ndarray):  # An array is shared.
+            keep(session, thing, name, session.copied(number, value) if type(number) in SCALAR_TYPES else number)
+        return
     names = _names_in(type(thing))
     if name in names or unknown.is_table(thing):
         _through(session, call, "fset")
@@ -46,6 +56,17 @@ def write(session: Session, call: Call) -> None:
         held = {id(part): part for part in reachable([thing])}
         if any(id(part) not in held for part in filter(session.shadow.knows, reachable([value]))):
             unknown.access(session, call._replace(function=lambda *_: None))
+
+
+class _Kept(dict[int, jitclasses.Numbers]):
+    pass
+
+
+def keep(session: Session, instance: Any, name: str, value: Any) -> None:
+    """Note what a field of a jitclass has been given."""
+    numbers = jitclasses.numbers_of(instance)
+    session.kept(_Kept)[id(numbers)] = numbers
+    numbers[name] = value if type(value) in SCALAR_TYPES else None
 
 
 def _through(session: Session, call: Call, accessor: str) -> Any:

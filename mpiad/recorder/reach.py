@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mpiad.recorder import sources
+from mpiad.recorder import jitclasses, sources
 from mpiad.recorder.shadow import SCALAR_TYPES, origin
 
 _EXACT_TYPES = frozenset({int, str, *(np.dtype(code).type for code in "bhilqBHILQ")})
@@ -61,8 +61,8 @@ def _inside(thing: Any) -> list[Any]:
         return list(thing.operands)
     if isinstance(thing, np.broadcast):
         return list(thing.iters)
-    if fields := getattr(getattr(type(thing), "_numba_type_", None), "struct", None):  # That of a jitclass.
-        return [getattr(thing, name) for name in fields]
+    if jitclasses.names_in(thing):
+        return list(jitclasses.fields(thing).values())
     if (
         type(thing).__module__ in ("numba.typed.typedlist", "numba.typed.typeddict")
         and len(thing)

@@ -140,6 +140,11 @@ def words(array: ndarray) -> ndarray:
     return array[..., None].view(word) if isinstance(word, np.dtype) else array
 
 
+def _identity(lender: Any) -> int:
+    """numba makes a new lender each time that it hands out the same memory."""
+    return lender.data if type(lender).__name__ == "_MemInfo" else id(lender)
+
+
 def _is_alias(lender: Any) -> bool:
     """Whether the memory may be another array's, which cannot be reached from here."""
     if type(lender).__name__ == "PyCapsule":
@@ -195,7 +200,7 @@ class Shadow:
             buffer = self._buffers.get(key)
             return buffer if buffer is not None and buffer() is owner else None
         start, end = bounds(owner)
-        lent = self._all() if _is_alias(lender) else self._lent.get(id(lender), ())
+        lent = self._all() if _is_alias(lender) else self._lent.get(_identity(lender), ())
         return next((known for known in lent if start < known.address + known.nbytes and known.address < end), None)
 
     def knows(self, thing: Any) -> bool:
@@ -513,7 +518,7 @@ class Shadow:
             return self._track(owner)
         buffer = _LentBuffer(owner)
         buffer.owner = owner
-        self._lent.setdefault(id(lender), []).append(buffer.cover(owner))
+        self._lent.setdefault(_identity(lender), []).append(buffer.cover(owner))
         return buffer
 
     def _track(self, owner: ndarray) -> Buffer:
