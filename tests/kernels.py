@@ -6,8 +6,9 @@ from collections import namedtuple
 
 import numba
 import numpy as np
-from numba import njit, prange
+from numba import literal_unroll, njit, prange
 from numba.experimental import jitclass
+from numba.extending import register_jitable
 
 WEIGHTS, ORDER = np.array([0.25, 0.5, 0.25]), 3
 Model = namedtuple("Model", "rate field steps")
@@ -177,6 +178,82 @@ class Springs:
         return total
 
 
+@jitclass([("rate", numba.float64), ("u", numba.float64[:]), ("old", numba.float64[:]), ("steps", numba.int32)])
+class Solver:
+    def __init__(self, rate, u):
+        self.rate, self.u, self.old, self.steps = rate / 4, u, np.zeros(len(u)), 0
+
+    def step(self):
+        self.old, self.u = self.u, self.u - self.rate * self.u**2 + self.old / 2
+        self.steps += 1
+
+    def run(self, count):
+        for i in range(count):
+            self.step()
+            if i:
+                self.rate *= self.u[0]
+
+
+@numba.guvectorize(["void(f4[:], f4, f4[:], f4[:])", "void(f8[:], f8, f8[:], f8[:])"], "(n),()->(n),()")
+def filtered(x, weight, out, last):
+    last[0] = 0
+    for i in range(len(x)):
+        out[i] = last[0] = last[0] * weight + x[i]
+
+
+@register_jitable
+def squares(items):
+    total = 0.0
+    for item in literal_unroll(items):
+        total += item * item
+    return total
+
+
+@numba.stencil(cval=1.0)
+def smoothed(u, rate):
+    return u[-1, 0] * u[0, 2] + rate * u[0, 0]
+
+
+@njit(locals={"whole": numba.int32})
+def constructs(rows, a, x):
+    def scaled(value, factor=2.0):
+        return value * factor * x[2]
+
+    total, whole, found = squares((1, x[4])), 3 * x[0], []
+    for at, value in np.ndenumerate(smoothed(a, x[1])):
+        total += scaled(value) * at[0] / 9
+    for i, j in np.ndindex(2, 3):
+        if j in (0, 2):
+            found.append(rows[i][j] * whole)
+    for value in a.flat:
+        if value > 2:
+            break
+    else:
+        total *= x[0]
+    return total * np.array([value * x[5] for value in found])
+
+
+@njit
+def selections(a, x):
+    y = np.interp(x, np.linspace(x[0] / 9, 2, 6), a[0])
+    y[x > 1] *= x[0]
+    return np.hstack((y, np.sort(x), np.convolve(x, np.diag(a, 3))))
+
+
+@njit
+def solved(a, x):
+    return np.linalg.solve(a, x)
+
+
+def through_a_solver(a, x):
+    solver = Solver(x[0], a[0])
+    solver.old[:] = x
+    solver.run(2)
+    solver.rate += x[1] / 9
+    solver.run(1)
+    return solver.u * solver.rate * solver.steps
+
+
 def after(kernel, array, *args):
     kernel(array, *args)
     return array
@@ -224,4 +301,9 @@ CALLS = {
     "tuples": lambda a, x: STEP(Model(a[0, 0], x, 2), source=a[1, 1] / 9),
     "vectorize": lambda a, x: harmonic(a, x) + declared(x[::-1], 2),
     "jitclass": lambda a, x: SPRINGS.energy(a[0] * x),
+    "fields": through_a_solver,
+    "guvectorize": lambda a, x: math.prod(filtered(a, x)),
+    "constructs": lambda a, x: constructs([a[0], a[1]], a, x),
+    "selections": selections,
+    "solve": solved,
 }

@@ -3,6 +3,7 @@
 import math
 import random as draws
 import re
+from types import SimpleNamespace
 
 import kernels
 import numba
@@ -19,7 +20,9 @@ from mpiad.recorder import numba_calls
 
 @pytest.fixture
 def generated(monkeypatch):
-    monkeypatch.setattr(numba_calls, "_record", lambda *_: pytest.fail("a kernel was recorded as Python"))
+    monkeypatch.setattr(
+        numba_calls, "_UNTRANSLATED", SimpleNamespace(format=lambda _, reason: pytest.fail(str(reason)))
+    )
 
 
 def assert_both_modes(fn, *args):
@@ -211,6 +214,42 @@ def test_a_replay_notices_other_counts_and_exceptions(generated):
         gradient(np.array([-1.0, 1, 1]))
 
 
+@numba.njit
+def deposited(x, cells):
+    last = 0.0
+    for position in x:
+        cells[int(position * len(cells))] += position * position + 0 * last
+        last = position
+
+
+def test_moved_arguments_and_stale_paths_stay_within_bounds(generated):
+    def fn(x):
+        deposited(x if x.max() < 1 else x / 1e9, (padded := np.zeros(5))[:4])
+        return padded.sum()
+
+    gradient = mpiad.grad(fn)
+    np.testing.assert_allclose(gradient(np.array([0.1, 0.99999])), [0.2, 1.99998])
+    np.testing.assert_allclose(gradient(np.array([0.0, 5e8])), [0, 1e-9])
+    assert mpiad.jvp(fn, (np.full(2, 0.5),), (np.ones(2),))[1] == 2
+
+
+@numba.njit
+def any_moves(x):
+    count = 0
+    for value in x:
+        if value != 0 and value >= value:  # <-
+            count += 1
+    return count
+
+
+def test_a_tie_that_decides_a_count_is_noticed(capsys):
+    gradient = mpiad.grad(lambda x: x.sum() * any_moves(x) / 2)
+    np.testing.assert_allclose(gradient(np.ones(2)), 1)
+    assert "recorded as Python" not in capsys.readouterr().err
+    with pytest.raises(mpiad.Error, match=line_of(any_moves.py_func)):
+        mpiad.grad(lambda x: x.sum() if any_moves(x) else 0 * x.sum())(np.zeros(2))
+
+
 def test_what_an_adjoint_stores_counts_against_the_budget(generated):
     def fn(u):
         return kernels.jacobi(u, 1e-4, 400).sum()
@@ -222,7 +261,7 @@ def test_what_an_adjoint_stores_counts_against_the_budget(generated):
 def test_an_unknown_construct_is_recorded_with_one_notice(capsys):
     @numba.njit
     def collected(x):
-        squares = [v * v for v in x]  # <-
+        squares = {0: x[0] * x[0], 1: x[1] * x[1]}  # <-
         return squares[0] + squares[1]
 
     for _ in range(2):

@@ -26,8 +26,8 @@ def widening(x, pixels):
 
 
 @numba.njit
-def in_a_list(x, pixels):
-    return x[0] * sum([pixels[0] + pixels[1] for _ in range(1)])
+def in_a_dict(x, pixels):
+    return x[0] * {0: pixels[0] + pixels[1]}[0]
 
 
 @numba.njit
@@ -80,8 +80,8 @@ def outdated(x):
     return tabled(x)
 
 
-def listed(x):
-    return in_a_list(x, PIXELS)
+def keyed(x):
+    return in_a_dict(x, PIXELS)
 
 
 def random(x):
@@ -101,7 +101,7 @@ def changed_rate(monkeypatch):
 @pytest.mark.parametrize("point", [POINT, np.zeros(3)], ids=["generic", "zeros"])
 def test_a_kernel_that_differs_from_its_source(changed_rate, point):
     assert_each_is_right([stale, overflowing], point=point)
-    assert_each_is_lost([outdated, listed, random], point=point)
+    assert_each_is_lost([outdated, keyed, random], point=point)
 
 
 def test_a_global_that_is_active(changed_rate):
@@ -146,7 +146,7 @@ def test_results_and_effects_are_those_of_the_compiled_kernel(changed_rate):
 def test_what_was_received_may_be_passive():
     def fn(x, sent):
         theirs = comm.sendrecv(x if sent else POINT, right, source=left)
-        return comm.allreduce(x[0] * in_a_list(theirs, PIXELS))  # <-
+        return comm.allreduce(x[0] * in_a_dict(theirs, PIXELS))  # <-
 
     np.testing.assert_allclose(mpiad.grad(fn)(POINT + rank, False), [600, 0, 0])
     with pytest.raises(mpiad.LostDerivative, match=line_of(fn)):

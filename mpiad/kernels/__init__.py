@@ -4,8 +4,9 @@
 `reversing` its adjoint, and `compiling` hands those back to numba.
 """
 
+from mpiad.kernels.fields import Assigning
 from mpiad.kernels.form import Unknown
 from mpiad.kernels.kernel import Instance, Kernel, Leaf, Notes, Outline, in_parts, read
 from mpiad.kernels.outlining import Part
 
-__all__ = ["Instance", "Kernel", "Leaf", "Notes", "Outline", "Part", "Unknown", "in_parts", "read"]
+__all__ = ["Assigning", "Instance", "Kernel", "Leaf", "Notes", "Outline", "Part", "Unknown", "in_parts", "read"]

@@ -196,16 +196,13 @@ def _places(builder: Builder, array: Var, items: list[Any]) -> tuple[Var, Indice
         part = _part(builder, array, items)
         return part, builder.shape(part), lambda indices: indices
     at, *others = lists
-    if items[at].dtype.kind == "b" and items[at].type.ndim == array.type.ndim > 1:
-        found, whole = _true_ones(builder, stored(builder, items[at])), builder.shape(array)
-        return array, builder.shape(found), lambda indices: unravelled(builder, builder.load(found, indices), whole)
     chosen = stored(builder, items[at])
     if chosen.dtype.kind == "b" and chosen.type.ndim == 1:
         chosen = _true_ones(builder, chosen)
     positions, before = lazy(builder, chosen), items[:at]
     is_adjacent = all(isinstance(x, slice) for x in items[at + 1 :]) and len({type(x) for x in before}) < 2
     if others or positions.dtype.kind not in "iu" or not (is_adjacent or at == 0):
-        raise Unknown("several arrays as an index, or a mask for some of the axes")
+        raise Unknown("several arrays as an index, or a mask with several axes")
     part = _part(builder, array, [*before, slice(None), *items[at + 1 :]])
     start = sum(not isinstance(x, Var) for x in before)
     end, whole = start + len(positions.shape), builder.shape(part)

@@ -165,7 +165,7 @@ class Builder:
         self.block.append(Effect("raise ValueError"))
 
     @contextmanager
-    def _inside(self, block: Block) -> Iterator[Block]:
+    def inside(self, block: Block) -> Iterator[Block]:
         outer = self.block, self._known
         self.block, self._known = block, self._known.new_child()
         try:
@@ -179,13 +179,13 @@ class Builder:
             return ways[not test.value]()
         arms, found, merges = list[Block](), list[Names](), list[Merge]()
         for way in ways:
-            with self._inside([]) as arm:
+            with self.inside([]) as arm:
                 found.append(way())
             arms.append(arm)
 
         def merged(name: str, a: Any, b: Any) -> Any:
             if a is UNSET or b is UNSET:
-                with self._inside(arms[b is UNSET]):
+                with self.inside(arms[b is UNSET]):
                     a, b = (self._blank(b), b) if a is UNSET else (a, self._blank(a))
             if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
                 return like(a, (merged(name, *pair) for pair in zip(a, b)))
@@ -219,7 +219,7 @@ class Builder:
             index, inner = self.variable(types.int64, "i"), {n: self._alike(n, x) for n, x in model.items()}
             if not self._unsure.isdisjoint(bounds):
                 self._unsure.add(index)
-            with self._inside([]) as block:
+            with self.inside([]) as block:
                 after, again = body(index, dict(inner))
             widened = inner | {name: _widened(inner.get(name, UNSET), x) for name, x in after.items()}
             if _types(widened) == _types(inner):
@@ -229,7 +229,7 @@ class Builder:
         for name, result in results.items():
             if result is not MIXED:
                 first = names[name] if name in names else self._blank(result)
-                with self._inside(block):
+                with self.inside(block):
                     last = after[name] if name in after else self._blank(result)
                 carries += map(Carry, *map(leaves, (inner[name], first, last, result)))
         count = self.variable(types.int64, "passes")

@@ -11,18 +11,28 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpiad.kernels import arrays, functions, numbers
+from mpiad.kernels import arrays, fields, functions, numbers
 from mpiad.kernels.arrays import Items, Lazy, stored
 from mpiad.kernels.building import FALSE, MIXED, Names, constant
 from mpiad.kernels.definitions import Tree
 from mpiad.kernels.form import Unknown, Var
+from mpiad.kernels.stencils import Relative
 
 if TYPE_CHECKING:
     from mpiad.kernels.reading import Reader
 
 _NAMES = "Add Sub Mult Div FloorDiv Mod Pow LShift RShift BitAnd BitOr BitXor Lt LtE Gt GtE Eq NotEq USub UAdd Invert"
-OPERATORS: dict[type, Any] = {getattr(ast, name): f for name, f in zip(_NAMES.split(), numbers.OPERATORS)} | {ast.MatMult: np.matmul}
-_PROPERTIES: dict[str, Any] = {"shape": np.shape, "size": np.size, "ndim": np.ndim, "T": np.transpose, "real": np.real, "imag": np.imag}
+OPERATORS: dict[type, Any] = {getattr(ast, name): f for name, f in zip(_NAMES.split(), numbers.OPERATORS)} | {
+    ast.MatMult: np.matmul
+}
+_PROPERTIES: dict[str, Any] = {
+    "shape": np.shape,
+    "size": np.size,
+    "ndim": np.ndim,
+    "T": np.transpose,
+    "real": np.real,
+    "imag": np.imag,
+}
 _PROPERTIES |= {"flat": np.flatiter}
 _METHODS = {"astype", "fill", "flatten", "item", "sort"}  # No function of NumPy's does the same.
 
@@ -133,6 +143,8 @@ class Expressions:
     def _item(self, owner: Any, key: Any) -> Any:
         if isinstance(owner, tuple):
             return functions.picked(self._builder, owner, key)
+        if isinstance(owner, Relative):
+            return owner.item(self._builder, key)
         if isinstance(owner, Items) and not isinstance(key, slice):
             owner = owner.array
         if not arrays.is_array(owner):
@@ -150,6 +162,8 @@ class Expressions:
                 return self._reader.call(_PROPERTIES[name], owner)
             return self._method(getattr(np.ndarray if name in _METHODS else np, name), owner)
         if isinstance(owner, SimpleNamespace):  # An instance of a jitclass.
+            if (key := fields.key(owner, name)) in self.names:
+                return self.names[key]
             if hasattr(owner, name):
                 return getattr(owner, name)
             if name in owner.__numba__.jit_props:

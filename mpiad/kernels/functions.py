@@ -166,6 +166,11 @@ def _axis(builder: Builder, axis: Any, count: int) -> int:
     return along % max(1, count)  # type: ignore[no-any-return]
 
 
+def _swapaxes(builder: Builder, a: Any, axis1: Any, axis2: Any) -> Any:
+    one, other = (_axis(builder, axis, a.type.ndim) for axis in (axis1, axis2))
+    return _transpose(builder, a, tuple(constant({one: other, other: one}.get(n, n)) for n in range(a.type.ndim)))
+
+
 def _expand_dims(builder: Builder, a: Any, axis: Any) -> Any:
     return arrays.item(builder, stored(builder, a), (*[slice(None)] * _axis(builder, axis, a.type.ndim + 1), None))
 
@@ -279,6 +284,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((np.array, np.copy, np.ndarray.astype), _array),
     np.asarray: functools.partial(as_array, "CFA"),
     np.ascontiguousarray: functools.partial(as_array, "C"),
+    np.asfortranarray: functools.partial(as_array, "F"),
+    np.swapaxes: _swapaxes,
     np.reshape: _reshape,
     np.ravel: _ravel,
     np.flatiter: _flat,

@@ -189,6 +189,22 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
     return sums
 
 
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0) -> Any:
+    return np.sum((y[..., 1:] + y[..., :-1]) * (dx if x is None else np.diff(x)), -1) / 2
+
+
+def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
+    return np.all(np.isclose(a, b, rtol, atol))
+
+
+def take(a: Any, indices: Any) -> Any:
+    return a.ravel()[indices]
+
+
+def atleast_1d(a: Any) -> Any:
+    return row_of(a) if np.ndim(a) == 0 else a
+
+
 def rounded(a: Any) -> Any:
     return np.rint(a)
 
@@ -210,7 +226,8 @@ def appended(array: Any, count: Any, number: Any) -> Any:
 FUNCTIONS: dict[Any, Any] = {
     **{getattr(np, f.__name__): f for f in (mean, var, std, clip, argmax, argmin, cumsum, diff, roll, full, full_like)},
     **{getattr(np, f.__name__): f for f in (arange, linspace, argsort, sort, interp, convolve, correlate, append)},
-    **{getattr(np, f.__name__): f for f in (flatnonzero, count_nonzero, bincount)},
+    **{getattr(np, f.__name__): f for f in (flatnonzero, count_nonzero, bincount, allclose, take, atleast_1d)},
+    np.trapezoid: trapezoid,
     **dict.fromkeys((np.round, np.around), rounded),
     np.ndarray.fill: fill,
     np.ndarray.flatten: flatten,

@@ -19,7 +19,12 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
             column[i] = np.sum(a[i] * b)
         return column
     if a.ndim == 1:
-        return dot(b.T, a)
+        row = np.zeros(b.shape[1], a.dtype)
+        for k in range(len(a)):
+            weight = a[k]
+            for j in range(len(row)):
+                row[j] += weight * b[k, j]
+        return row
     b = b.copy()  # If it were overwritten later, the adjoint would store an element for each multiplication.
     product = np.zeros((len(a), b.shape[1]), a.dtype)
     for i in range(len(a)):

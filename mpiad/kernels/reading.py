@@ -7,8 +7,9 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.stencils.stencil import StencilFunc
 
-from mpiad.kernels import arrays, definitions, functions, library, linear, numbers, signatures
+from mpiad.kernels import arrays, definitions, fields, functions, library, linear, numbers, signatures, stencils
 from mpiad.kernels.arrays import stored
 from mpiad.kernels.building import Builder, Names, constant, like
 from mpiad.kernels.expressions import Inner
@@ -27,6 +28,7 @@ class Reader:
     def __init__(self) -> None:
         self.builder = Builder()
         self.outside: dict[int, tuple[Var, np.ndarray]] = {}  # The global arrays, which become parameters.
+        self.frame: Frame | None = None
         self._depth = 0
 
     def value(self, thing: Any) -> Any:
@@ -55,6 +57,8 @@ class Reader:
             return out
         if str(getattr(function, "__module__", "")).startswith("numba_mpi."):
             return self._message(getattr(function, "py_func", function), *args, **kwargs)
+        if isinstance(function, StencilFunc):
+            return stencils.call(builder, self._inlined, function, *args, **kwargs)
         if signatures.is_compiled(function):
             return signatures.call(builder, self._inlined, function, args, kwargs)
         if function in _WRITTEN_OUT:
@@ -105,6 +109,7 @@ class Reader:
             definitions.outside_of(function, compiled),
         )
         self._depth += 1
-        result = Frame(self, file, outside, names, casts).result_of(definitions.tree_of(function))
+        frame = Frame(self, file, outside, names if self.frame else names | fields.entered(args), casts)
+        result = frame.result_of(definitions.tree_of(function))
         self._depth -= 1
-        return result
+        return result if self.frame else fields.left(result, args, frame.changed)

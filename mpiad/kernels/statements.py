@@ -11,7 +11,7 @@ import numba
 import numpy as np
 
 from mpiad.errors import Site
-from mpiad.kernels import arrays, functions, library, numbers
+from mpiad.kernels import arrays, fields, functions, library, numbers
 from mpiad.kernels.arrays import Items, stored
 from mpiad.kernels.building import FALSE, MIXED, TRUE, ZERO, Names, constant
 from mpiad.kernels.definitions import Tree, body_of
@@ -26,6 +26,10 @@ _JUMPS = {ast.Continue: (_SKIPS,), ast.Break: (_SKIPS, _BREAKS), ast.Return: (_S
 # The value of a name that has a list. `_contents(name)` has an array and how much of that is used, and is not set while
 # the list is empty, since the type of its items is not known then.
 _LIST = object()
+
+
+class _Assigns(Exception):
+    """A loop has turned out to assign to these fields, and has to be read again."""
 
 
 def _contents(name: str) -> str:
@@ -50,13 +54,20 @@ class Frame(Expressions):
 
     def __init__(self, reader: "Reader", file: str, outside: Names, names: Names, casts: Names) -> None:
         super().__init__(reader, outside, names | dict.fromkeys(_JUMPS[ast.Return], FALSE))
-        self._file, self._casts = file, casts
+        self._file, self._casts, self._block = file, casts, self._builder.block
         self.names.pop(_RESULT, None)
 
     def result_of(self, tree: Tree) -> Any:
         builder = self._builder
-        outer = builder.site, builder.hint
+        outer, caller, self._reader.frame = (builder.site, builder.hint), self._reader.frame, self
+        self.names |= (before := fields.among((caller or self).names))
         self.read(body_of(tree))
+        self.changed = {name: self.names[name] for name, x in before.items() if self.names[name] is not x}
+        if caller and self.changed:
+            if caller._block is not builder.block:
+                raise Unknown("a call that assigns to a field, in a part of an expression that may be skipped")
+            caller.names = caller.names | self.changed
+        self._reader.frame = caller
         if (result := self.names.get(_RESULT)) is MIXED:
             raise Unknown("results with no common type")
         if result is not None:  # A path that reaches the end gives None in its place.
@@ -69,7 +80,7 @@ class Frame(Expressions):
             rest = statements[number + 1 :]
             if self._file:
                 self._builder.site = Site(self._file, statement.lineno)
-            self._builder.hint = "t"
+            self._builder.hint, self._block = "t", self._builder.block
             if isinstance(statement, ast.If) and (_jumps(statement.body) or _jumps(statement.orelse)):
                 arms = (arm if _jumps(arm) else [*arm, *rest] for arm in (statement.body, statement.orelse))
                 return self._branch(self._test(statement.test), *arms)
@@ -93,6 +104,11 @@ class Frame(Expressions):
         match statement:
             case ast.Assign([ast.Name(name)], ast.List([])):
                 self._begin_list(name, None)
+            case ast.Assign([ast.Tuple(targets) as target], ast.Tuple(values) as value):
+                self._bind(target, self._value(value))
+                for one, given in zip(targets, values):
+                    if isinstance(one, ast.Name) and isinstance(given, ast.List) and not given.elts:
+                        self._begin_list(one.id, None)
             case ast.Assign([ast.Name(name)], ast.ListComp() | ast.BinOp(ast.List(), ast.Mult()) as value):
                 self._begin_list(name, self._value(value))
             case ast.Assign([ast.Name(name)], ast.List() as value):
@@ -146,12 +162,18 @@ class Frame(Expressions):
                 raise Unknown(f"`{ast.unparse(statement).splitlines()[0]}`")
 
     def _loop(
-        self, loop: ast.For | ast.While, bounds: Sequence[Var], begin: Callable[[Var], None], test: ast.expr | None
+        self,
+        loop: ast.For | ast.While,
+        bounds: Sequence[Var],
+        begin: Callable[[Var], None],
+        test: ast.expr | None,
+        carried_fields: Sequence[str] = (),
     ) -> None:
         builder, before, nodes = self._builder, self.names, list(ast.walk(loop))
         site = builder.site
         bound = [x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
         bound += [_contents(name) for name in (*bound, *map(_appended_to, nodes)) if name]
+        bound += carried_fields
         if returns := any(isinstance(x, ast.Return) for x in nodes):
             bound += _RETURNS, _RESULT
         updated = [x.target.id for x in nodes if isinstance(x, ast.AugAssign) and isinstance(x.target, ast.Name)]
@@ -164,11 +186,17 @@ class Frame(Expressions):
             self.read(loop.body)
             builder.site = site
             again = builder.choose(self.names[_BREAKS], lambda: FALSE, lambda: self._test(test) if test else TRUE)
+            if more := [n for n, x in fields.among(before).items() if self.names[n] is not x and n not in bound]:
+                raise _Assigns(*more)
             after = {name: self.names[name] for name in bound if name in self.names}
             return after | {_HAS_BROKEN: self.names[_BREAKS]}, again
 
         first = {name: before[name] for name in bound if name in before} | {_HAS_BROKEN: FALSE}
-        self.names = before | builder.loop(bounds, first, body)
+        try:
+            self.names = before | builder.loop(bounds, first, body)
+        except _Assigns as found:
+            self.names = before
+            return self._loop(loop, bounds, begin, test, [*carried_fields, *found.args])
         if returns:
             self.names |= dict.fromkeys(_JUMPS[ast.Return], self.names[_RETURNS])
         if loop.orelse:
@@ -188,6 +216,11 @@ class Frame(Expressions):
                     self._bind(*pair)
             case ast.Subscript(owner, key) if arrays.is_array(array := self._target(owner, key)):
                 arrays.assign(builder, array, self._value(key), value)
+            case ast.Attribute(owner, name) if (field := fields.key(self._value(owner), name)) in self.names:
+                old, new = self.names[field], stored(builder, value)
+                if not (isinstance(new, Var) and new.is_array == old.is_array):
+                    raise Unknown(f"an assignment to `{ast.unparse(target)}`")
+                self.names[field] = new if new.is_array else numbers.cast(builder, new, old.dtype)
             case _:
                 raise Unknown(f"an assignment to `{ast.unparse(target)}`")
 
@@ -256,5 +289,5 @@ class Frame(Expressions):
         self.names = dict(before)
         self._begin_list(name, None)
         self._statement(statement)
-        items, self.names = self._named(name), before
+        items, self.names = self._named(name), before | fields.among(self.names)
         return items  # type: ignore[no-any-return]

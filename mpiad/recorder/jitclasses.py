@@ -24,14 +24,14 @@ def names_in(thing: Any) -> Any:
     return getattr(getattr(type(thing), "_numba_type_", None), "struct", ())
 
 
-def _address(instance: Any) -> int:
+def address(instance: Any) -> int:
     """One instance may have several Python objects."""
     offset = sys.modules["numba.experimental.jitclass._box"].box_dataptr_offset
     return ctypes.c_size_t.from_address(id(instance) + offset).value
 
 
 def field(instance: Any, name: str) -> Any:
-    found, kept = getattr(instance, name), _numbers.get(_address(instance), Numbers()).get(name)
+    found, kept = getattr(instance, name), _numbers.get(address(instance), Numbers()).get(name)
     return kept if kept is not None and (kept == found or kept != kept) else found
 
 
@@ -41,6 +41,6 @@ def fields(instance: Any) -> dict[str, Any]:
 
 def numbers_of(instance: Any) -> Numbers:
     """They last as long as the caller holds them."""
-    found = _numbers.setdefault(_address(instance), Numbers())
+    found = _numbers.setdefault(address(instance), Numbers())
     found.instance = instance
     return found

@@ -10,9 +10,9 @@ import numpy as np
 from numba.typed import List
 from numpy import ndarray
 
-from mpiad.kernels import Instance, Kernel, Leaf, Outline, Unknown, in_parts, read
+from mpiad.kernels import Assigning, Instance, Kernel, Leaf, Outline, Unknown, in_parts, read
 from mpiad.pieces import KernelCall, Parameter, inputs_among, lenders_of
-from mpiad.recorder import jitclasses, operations
+from mpiad.recorder import jitclasses, operations, properties
 from mpiad.recorder.addresses import address
 from mpiad.recorder.session import Call, Session, type_of
 from mpiad.recorder.shadow import origin
@@ -28,10 +28,10 @@ class _Flat:
 
     def __init__(self, call: Call) -> None:
         self.things: list[Any] = []
-        self.can_be_copied = True  # An instance of a jitclass cannot.
+        self._instances: list[int] = []  # The addresses of those of jitclasses.
         self._kinds: list[type] = []  # Of the tuples, which are equal whatever their names.
         self._shapes = self._flattened((call.args, tuple(call.kwargs.items())))
-        self._groups = _overlapping(self.things)
+        self._groups, self.can_be_copied = _overlapping(self.things), not self._instances
 
     def _flattened(self, thing: Any) -> Any:
         """With `...` for each number and array."""
@@ -47,7 +47,7 @@ class _Flat:
             return ...
         kind: Any = getattr(type(thing), "_numba_type_", None)
         if hasattr(kind, "jit_methods"):
-            self.can_be_copied = False
+            self._instances.append(jitclasses.address(thing))
             return Instance(kind, tuple(map(self._flattened, jitclasses.fields(thing).values())))
         raise Unknown(f"an argument that is a {'record array' if isinstance(thing, ndarray) else type(thing).__name__}")
 
@@ -61,7 +61,9 @@ def outline_of(call: Call) -> tuple[Outline, list[Any]]:
 
 @functools.lru_cache(maxsize=256)
 def _outline(function: Any, shapes: Any, leaves: tuple[Leaf, ...], kinds: Any) -> Outline:
-    return in_parts(read(function, *shapes, leaves))
+    if isinstance((outline := read(function, *shapes, leaves)).result, Assigning):
+        raise Unknown("an assignment to a field of a jitclass")
+    return in_parts(outline)
 
 
 class Arguments(_Flat):
@@ -75,6 +77,10 @@ class Arguments(_Flat):
         self.parameters = [_parameter(x, numbers[g], self.inputs[numbers[g]]) for x, g in zip(things, groups)]
         leaves = [Leaf(_type(x, bool(p.view)), p.input, session.touches(x)) for x, p in zip(things, self.parameters)]
         self.kernel, self._made = _translated(call.function, self._shapes, tuple(leaves), tuple(self._kinds))
+        changes = zip(call.args, self.kernel.result.fields) if isinstance(self.kernel.result, Assigning) else ()
+        self._assigned = [(x, name) for x, values in changes for name, v in zip(jitclasses.names_in(x), values) if v]
+        if self._assigned and len(set(self._instances)) < len(self._instances):
+            raise Unknown("an assignment to a field of an instance that it is given twice")
         if self.kernel.ties.matter(self.inputs, self.parameters):
             raise Unknown("a test that is tied here, and that decides an output with no derivative")
 
@@ -90,7 +96,10 @@ class Arguments(_Flat):
         session, kernel, site = self._session, self.kernel, self._call.site
         session.tape.site = site
         operands = list(map(session.operand, self.inputs))
-        results = list(_returned(truth := run()))
+        results = _returned(truth := run())
+        for instance, name in self._assigned:
+            results.append(getattr(instance, name))
+            properties.keep(session, instance, name, results[-1])
         types = tuple([value.type for value in operands]), tuple(map(type_of, results))
         lenders = lenders_of(results, self.inputs)
         piece = self._made(tuple(self.parameters), *types, tuple(lenders), site)

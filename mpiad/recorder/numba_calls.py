@@ -24,6 +24,7 @@ from numpy import ndarray
 
 from mpiad.errors import Error, Site, located
 from mpiad.recorder import indexing, jitclasses, lineage, properties, sources, unknown, variables
+from mpiad.recorder.numba_kinds import is_kernel, source_of
 from mpiad.recorder.numpy import callbacks
 from mpiad.recorder.python import integers
 from mpiad.recorder.reach import captured, newness, reachable
@@ -58,11 +59,6 @@ class _State:
         self.differences: dict[tuple[int, Site], set[int] | None] = {}  # On moved inputs, by kernel and line.
         self.untranslated: set[tuple[int, Site]] = set()
         self.checked: set[Any] = set()
-
-
-def is_kernel(function: Any) -> bool:
-    is_numbas = type(function).__module__.startswith("numba.")
-    return is_numbas and (hasattr(function, "py_func") or type(function).__name__ in ("DUFunc", "GUFunc"))
 
 
 def _is_of_numba_mpi(thing: Any) -> bool:
@@ -229,7 +225,7 @@ def without_exceptions(session: Session, function: Any, watch: Watch) -> Callabl
 
 
 def _source(kernel: Any) -> Any:
-    return getattr(getattr(kernel, "_dispatcher", kernel), "py_func", kernel)
+    return source_of(kernel) or kernel
 
 
 def _outside(*given: Any) -> list[Any]:
@@ -238,7 +234,7 @@ def _outside(*given: Any) -> list[Any]:
     for each in kernels:
         *named, closure, _, _ = captured(_source(each)) if sources.is_instrumented(_source(each)) else [()] * 3
         things = [*named, *(cell.cell_contents for cell in closure or ()), sys.modules.get(_source(each).__module__)]
-        called = (thing for thing in things if is_kernel(thing) or type(thing) is FunctionType)
+        called = (thing for thing in things if source_of(thing) or type(thing) is FunctionType)
         kernels += [thing for thing in called if not any(thing is known for known in kernels)]
         found += things
     return found

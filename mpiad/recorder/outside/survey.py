@@ -28,7 +28,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.errors import Site
-from mpiad.recorder import numba_calls, registry, sources
+from mpiad.recorder import numba_kinds, registry, sources
 from mpiad.recorder.mpi import persistent
 from mpiad.recorder.outside import libraries, mentions
 from mpiad.recorder.shadow import origin
@@ -354,9 +354,9 @@ class Survey:
             self._visit(None if libraries.is_global_generator(thing.__self__) else thing.__self__)
         elif base is _CACHE:
             self._inner([thing.__wrapped__, *gc.get_referents(thing)])
-        elif numba_calls.is_kernel(thing) and hasattr(thing, "py_func"):
+        elif source := numba_kinds.source_of(thing):
             self._identity(thing)
-            self._function(thing.py_func, is_a_kernel=True)
+            self._function(source, is_a_kernel=True)
         elif base is weakref.ref:
             self._visit(thing())
         elif thing is os.environ:

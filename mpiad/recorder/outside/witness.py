@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from mpiad.errors import Site
-from mpiad.recorder import lineage, numba_calls, registry, sources, unknown, variables
+from mpiad.recorder import lineage, numba_kinds, registry, sources, unknown, variables
 from mpiad.recorder.mpi import persistent
 from mpiad.recorder.outside import libraries, snapshot
 from mpiad.recorder.outside.libraries import Kind
@@ -189,7 +189,7 @@ class Witness:
             return None
         if type(function) is FunctionType and function.__code__.co_filename == "<string>":
             return None
-        if numba_calls.is_kernel(function) or (type(function) is not FunctionType and hasattr(function, "cache_info")):
+        if numba_kinds.is_kernel(function) or (type(function) is not FunctionType and hasattr(function, "cache_info")):
             function = getattr(function, "py_func", None) or getattr(function, "__wrapped__", function)
             return None if type(function) is FunctionType and self._survey.is_users(function) else Kind.UNKNOWN
         self._kinds[id(function)] = (kind := libraries.kind_of(function)), function
@@ -344,7 +344,7 @@ def _unbound(target: Any) -> tuple[Any, tuple[Any, ...]]:
             return getattr(type(owner), target.__name__, target), (owner,)
     elif callable(target) and not isinstance(target, FunctionType | type):
         method = type(target).__call__
-        if type(method) is FunctionType and not numba_calls.is_kernel(target):
+        if type(method) is FunctionType and not numba_kinds.is_kernel(target):
             return method, (target,)
     return target, ()
 

@@ -20,6 +20,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.recorder import sources
+from mpiad.recorder.numba_kinds import source_of
 from mpiad.recorder.shadow import SCALAR_TYPES
 from mpiad.runtime.mpi import MPI
 
@@ -114,8 +115,8 @@ class Footprint:
             self._module(thing)
         elif issubclass(kind, type):
             self._class(thing)
-        elif kind.__module__.startswith("numba.") and hasattr(thing, "py_func"):
-            self._pending.append(thing.py_func)
+        elif source := source_of(thing):
+            self._pending.append(source)
         elif issubclass(kind, dict):
             self.containers.append(thing)
             for key, value in dict.items(thing):
