@@ -93,15 +93,15 @@ class Kernel:
     def __init__(self, function: Any, args: Any, kwargs: Any, flat: Sequence[Leaf]) -> None:
         """The function may be a `Part`, whose arguments are just its parameters. The rest is as for `read`."""
         if isinstance(function, Part):
-            self._function, self._tables = function.function, []
+            self._function, self._tables, self.result = function.function, [], None
         else:
             outline = read(function, args, kwargs, flat)
             self._function = Function(outline.parameters, outline.body, leaves(outline.result))
-            self._tables = outline.tables
+            self._tables, self.result = outline.tables, outline.result
         parameters, body, results = self._function
         if any(isinstance(statement, Message) for statement in walk(body)):
             raise Unknown("numba-mpi")
-        self.name = getattr(function, "__name__", "kernel")
+        self.name = getattr(function, "__name__", "kernel").strip("<>")
         self._is_fast = bool(getattr(function, "targetoptions", {}).get("fastmath"))
         self._count, self._sites, given = len(flat), list[Site](), list(zip(parameters, flat))
         groups = ([x for x, leaf in given if leaf.memory == memory] for memory in {leaf.memory for leaf in flat})
