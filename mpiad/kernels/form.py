@@ -20,7 +20,7 @@ class Unknown(Exception):
 
     def __init__(self, text: str, site: Site | None = None) -> None:
         super().__init__(text)
-        self.site = site
+        self.site = site if site and site.file else None
 
 
 @dataclass(frozen=True)

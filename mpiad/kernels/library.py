@@ -193,6 +193,10 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0) -> Any:
     return np.sum((y[..., 1:] + y[..., :-1]) * (dx if x is None else np.diff(x)), -1) / 2
 
 
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
+    return (np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b) | np.isinf(b) & (a == b)
+
+
 def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
     return np.all(np.isclose(a, b, rtol, atol))
 
@@ -226,7 +230,7 @@ def appended(array: Any, count: Any, number: Any) -> Any:
 FUNCTIONS: dict[Any, Any] = {
     **{getattr(np, f.__name__): f for f in (mean, var, std, clip, argmax, argmin, cumsum, diff, roll, full, full_like)},
     **{getattr(np, f.__name__): f for f in (arange, linspace, argsort, sort, interp, convolve, correlate, append)},
-    **{getattr(np, f.__name__): f for f in (flatnonzero, count_nonzero, bincount, allclose, take, atleast_1d)},
+    **{getattr(np, f.__name__): f for f in (flatnonzero, count_nonzero, bincount, isclose, allclose, take, atleast_1d)},
     np.trapezoid: trapezoid,
     **dict.fromkeys((np.round, np.around), rounded),
     np.ndarray.fill: fill,

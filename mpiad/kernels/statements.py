@@ -49,6 +49,13 @@ def _appended_to(node: ast.AST) -> str | None:
     return None
 
 
+def _changed_by(node: ast.AST) -> str | None:
+    match node:
+        case ast.Subscript(ast.Name(name), _, ast.Store()):
+            return name
+    return _appended_to(node)
+
+
 class Frame(Expressions):
     """One call. `file` is empty for a library's function, whose lines are not reported. `casts` is numba's `locals`."""
 
@@ -61,6 +68,7 @@ class Frame(Expressions):
         builder = self._builder
         outer, caller, self._reader.frame = (builder.site, builder.hint), self._reader.frame, self
         self.names |= (before := fields.among((caller or self).names))
+        self._changed_lists = set(map(_changed_by, ast.walk(tree)))  # Any other list is as good as a tuple.
         self.read(body_of(tree))
         self.changed = {name: self.names[name] for name, x in before.items() if self.names[name] is not x}
         if caller and self.changed:
@@ -111,7 +119,7 @@ class Frame(Expressions):
                         self._begin_list(one.id, None)
             case ast.Assign([ast.Name(name)], ast.ListComp() | ast.BinOp(ast.List(), ast.Mult()) as value):
                 self._begin_list(name, self._value(value))
-            case ast.Assign([ast.Name(name)], ast.List() as value):
+            case ast.Assign([ast.Name(name)], ast.List() as value) if name in self._changed_lists:
                 items = self._value(value)
                 if all(map(numbers.is_a_number, items)):
                     self._begin_list(name, Items(self._reader.call(np.array, items)))
