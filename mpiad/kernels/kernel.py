@@ -19,6 +19,7 @@ from mpiad.kernels.form import Block, Effect, Function, Message, Store, Unknown,
 from mpiad.kernels.outlining import Part, outlined
 from mpiad.kernels.reading import Reader
 from mpiad.kernels.reversing import Adjoint
+from mpiad.kernels.ties import Ties
 from mpiad.transform import Care
 
 
@@ -75,7 +76,7 @@ def read(function: Any, args: Any, kwargs: Any, flat: Sequence[Leaf]) -> Outline
         body = sliced(builder.block, set(_results(result)), lambda statement: isinstance(statement, Store | Effect))
     except Unknown as error:
         raise Unknown(str(error), builder.site) from None
-    except (AttributeError, IndexError, KeyError, TypeError) as error:
+    except Exception as error:  # What is read was written for numba, and may ask anything of the reader.
         raise Unknown("a call or an attribute in a form that has no translation", builder.site) from error
     outside = reader.outside.values()
     return Outline([*given, *(x for x, _ in outside)], [table for _, table in outside], body, result)
@@ -92,15 +93,15 @@ class Kernel:
     def __init__(self, function: Any, args: Any, kwargs: Any, flat: Sequence[Leaf]) -> None:
         """The function may be a `Part`, whose arguments are just its parameters. The rest is as for `read`."""
         if isinstance(function, Part):
-            self._function, self._tables = function.function, []
+            self._function, self._tables, self.result = function.function, [], None
         else:
             outline = read(function, args, kwargs, flat)
             self._function = Function(outline.parameters, outline.body, leaves(outline.result))
-            self._tables = outline.tables
+            self._tables, self.result = outline.tables, outline.result
         parameters, body, results = self._function
         if any(isinstance(statement, Message) for statement in walk(body)):
             raise Unknown("numba-mpi")
-        self.name = getattr(function, "__name__", "kernel")
+        self.name = getattr(function, "__name__", "kernel").strip("<>")
         self._is_fast = bool(getattr(function, "targetoptions", {}).get("fastmath"))
         self._count, self._sites, given = len(flat), list[Site](), list(zip(parameters, flat))
         groups = ([x for x, leaf in given if leaf.memory == memory] for memory in {leaf.memory for leaf in flat})
@@ -108,6 +109,7 @@ class Kernel:
         self.writes = [memories.of(x) in memories.written for x, _ in given]
         self._activity = Activity(self._function, memories, [x for x, leaf in given if leaf.is_active])
         self._given = [x for x in parameters if x in self._activity.active]
+        self.ties = Ties(self._function, memories, self._activity, self._tables)
         self.is_active = [x in self._activity.active for x, _ in given]
         self.has_derivative = [x in self._activity.active for x in results]
         self.returns_array = [x.is_array for x in results]
