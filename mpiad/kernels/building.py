@@ -132,7 +132,7 @@ class Builder:
 
     def store(self, array: Var, indices: Sequence[Var], value: Var) -> None:
         self._writes += 1
-        self.block.append(Store(array, indices, value))
+        self.block.append(Store(array, indices, value, self.site))
 
     def send(self, name: str, arguments: tuple[Any, ...], posts: bool) -> Var | None:
         self._writes += 1

@@ -30,6 +30,7 @@ class Var:
     name: str
     type: Any = field(compare=False)
     value: Any = field(default=None, compare=False)
+    names: list[str] = field(default_factory=list, compare=False)  # What the user calls it.
 
     def __format__(self, _: str) -> str:
         return self.name
@@ -71,6 +72,7 @@ class Store:
     array: Var
     indices: Sequence[Var]
     value: Var
+    site: Site = Site("", 0)  # noqa: RUF009, since it is a tuple
 
     @property
     def operands(self) -> Sequence[Var]:
@@ -151,6 +153,13 @@ def results_of(statement: Statement) -> list[Var]:
         case Loop():
             return [statement.count, *(carry.result for carry in statement.carries)]
     return []
+
+
+def within(block: Block) -> list[Var]:
+    """The variables that it defines, at any depth."""
+    loops = [x for x in walk(block) if isinstance(x, Loop)]
+    inner = [*(x.index for x in loops), *(carry.inner for x in loops for carry in x.carries)]
+    return [*inner, *(x for statement in walk(block) for x in results_of(statement))]
 
 
 def moves_of(statement: Statement) -> list[tuple[Var, Var]]:

@@ -238,7 +238,9 @@ class _Frame:
         builder = self._builder
         match target:
             case ast.Name(name):
-                self.names[name] = stored(builder, value)
+                self.names[name] = value = stored(builder, value)
+                if isinstance(value, Var) and value.value is None:
+                    value.names.append(name)
             case ast.Tuple(targets) | ast.List(targets):
                 items = [self._item(value, constant(number)) for number in range(len(targets))]
                 for pair in zip(targets, items):

@@ -85,6 +85,11 @@ def has_slope(let: Let) -> bool:
     return let.result.is_inexact and (let.rule in _SLOPES or let.rule in _TO_REAL) and bool(_formulas(let))
 
 
+def is_a_root(let: Let) -> bool:
+    exponent = let.operands[1].value if let.rule == "power" else None
+    return let.rule in _ROOTS and not (isinstance(exponent, int | float) and exponent >= 1)
+
+
 def is_known(let: Let) -> bool:
     """Whether it is known what becomes of its operands' derivatives."""
     return has_slope(let) or let.rule in _STEPWISE or let.rule in _TIES
