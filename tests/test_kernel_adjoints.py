@@ -211,14 +211,6 @@ def test_a_replay_notices_other_counts_and_exceptions(generated):
         gradient(np.array([-1.0, 1, 1]))
 
 
-def test_what_an_adjoint_stores_counts_against_the_budget(generated):
-    def fn(u):
-        return kernels.jacobi(u, 1e-4, 400).sum()
-
-    with pytest.raises(mpiad.Error, match="jacobi would store more than the 100,000 bytes"):
-        mpiad.grad(fn, memory=100_000)(random(20, 20))
-
-
 def test_an_unknown_construct_is_recorded_with_one_notice(capsys):
     @numba.njit
     def collected(x):

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,8 +24,8 @@ Lenders = tuple[tuple[int, Any], ...]  # Numbers, each with where in that array 
 
 _FAILURES = ValueError, IndexError, MemoryError
 _TOO_LARGE = (
-    "The adjoint of {} would store more than the {:,.0f} bytes that memory= allows.\n"
-    "Call the kernel for a few steps at a time, so that checkpoints can lie between the calls, or raise memory=."
+    "The adjoint of {} would store more than the {:,.0f} bytes that memory= allows, even with checkpoints.\n"
+    "It needs what one pass of an outermost loop overwrites, and a few copies of that loop's arrays. Raise memory=."
 )
 
 
@@ -41,6 +42,17 @@ class Parameter(NamedTuple):
             return x if self.is_array else x.item()
         shape, offset, strides = self.view
         return np.ndarray(shape, x.dtype, x, offset * x.itemsize, [stride * x.itemsize for stride in strides])
+
+
+@dataclass(frozen=True, eq=False)
+class Described:
+    """What a call is made from, for printing it."""
+
+    kernel: "Kernel"
+    parameters: Sequence[Parameter]
+    inputs: Sequence[Type]
+    results: Sequence[Type]
+    lenders: Sequence[Lenders]
 
 
 class KernelCall(Piece):
@@ -60,6 +72,7 @@ class KernelCall(Piece):
     ) -> None:
         self._kernel, self._parameters, self._site, self.epsilon = kernel, parameters, site, kernel.epsilon
         self._inputs, self._results, self._lenders = inputs, results, list(lenders)
+        self.described = Described(kernel, parameters, inputs, results, lenders)
         self._written = inputs_among(parameters, kernel.writes)
         self._active = list(compress(parameters, kernel.is_active))
         self._count = len(self._written) + len(results) + 1
@@ -132,7 +145,8 @@ class KernelCall(Piece):
                 if kept is not None:
                     known = dict(zip(read, kept))
                     inputs = [known[n] if n in known else np.empty(*type) for n, type in enumerate(self._inputs)]
-                    notes = self._pull(adjoint.run, self._arrays(inputs, changed), bars, totals, Tape.of(tape).budget)
+                    arrays = functools.partial(self._arrays, inputs, changed)
+                    notes = self._pull(adjoint.run, arrays, bars, totals, Tape.of(tape).budget)
                 if not notes or self._is_in_doubt(tape, notes, care):
                     totals = [np.full(shape, math.nan, wide(dtype)) for shape, dtype in self._inputs]
             return list(compress(totals, active))
@@ -140,19 +154,19 @@ class KernelCall(Piece):
         in_place = InPlace([number for number in self._written if number not in read], read, gives)
         return Halves(forward, reverse, [number in read for number in range(len(active))], in_place=in_place)
 
-    def _pull(self, run: Any, arrays: list[Any], bars: list[Any], totals: list[Any], limit: float) -> Any:
+    def _pull(self, run: Any, arrays: Any, bars: list[Any], totals: list[Any], limit: float) -> Any:
         """Add to the totals. The cotangent of a written array turns into that of what it held before."""
 
         def changeable(bar: Any, type: Type) -> np.ndarray:
             return np.asarray(owned(bar, *type), wide(type[1]), order="C")
 
-        ends, twins = dict(zip(self._written, bars)), list[Any]([None] * len(arrays))
+        ends, twins = dict(zip(self._written, bars)), list[Any]([None] * len(self._inputs))
         for number in {parameter.input for parameter in self._active if parameter.is_array}:
             twins[number] = changeable(ends.get(number, totals[number]), self._inputs[number])
         results = zip(bars[len(ends) :], self._results, self._kernel.returns_array)
         seeds = [Parameter(0, is_array).of([changeable(bar, type)]) for bar, type, is_array in results]
         numbers, notes = run(
-            self._values(arrays),
+            lambda: self._values(arrays()),
             [parameter.of(twins) for parameter in self._active if parameter.is_array],
             list(compress(seeds, self._kernel.has_derivative)),
             limit,

@@ -149,6 +149,6 @@ def _of_a_part(session: Session, call: Call) -> Any:
 
     if not session.touches(*call.args):
         return forward()
-    if session.is_one_jaxpr:
-        raise Unknown("active data. That serves grad, vjp and jvp, and not hvp, adjoint_source or the verifier")
+    if session.is_one_jaxpr and not session.is_printed:
+        raise Unknown("active data. That serves grad, vjp, jvp and adjoint_source, and not hvp or the verifier")
     return arguments.record(forward)

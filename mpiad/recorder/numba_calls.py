@@ -159,12 +159,12 @@ def _generated(session: Session, call: Call) -> "Arguments | None":
     from mpiad.recorder.kernel_nodes import Arguments
 
     state, key = session.kept(_State), (id(call.function), call.site)
-    if session.is_one_jaxpr or key in state.untranslated:
+    if (session.is_one_jaxpr and not session.is_printed) or key in state.untranslated:
         return None
     try:
         arguments = Arguments(session, call)
         if (kernel := arguments.kernel) not in state.checked:
-            kernel.prepare(is_reversed=bool(session.numbers))
+            kernel.prepare(is_reversed=bool(session.numbers) or session.is_printed)
             if arguments.can_be_copied and not _is_the_same(session, call, arguments):
                 raise Unknown("something that its source does not show, such as a global that has changed")
             state.checked.add(kernel)

@@ -75,6 +75,7 @@ class Session:
         self.numbers = Numbers(self.shadow, self.decisions, keeps_guards) if in_pieces else None
         self.log = Log(self.tape)
         self.is_one_jaxpr = False  # Whether the program cannot be a chain of pieces, even if a call needs that.
+        self.is_printed = False  # Then that jaxpr may have equations for kernels, which cannot be run.
         self.thread = threading.get_ident()
         self.started, self.is_over = time.time(), False
         self.escaped: dict[str, Value] = {}  # What has gone where later calls might fetch it from, by place.
