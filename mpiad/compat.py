@@ -383,6 +383,11 @@ def set_jvp(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
     )
 
 
+def zero_tangent(x: Any) -> Any:
+    """What a rule for `set_jvp` gives for a result that does not move."""
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
 def instantiated(bar: Any) -> Any:
     """The cotangent that a transposition rule gets, as an array."""
     return ad.instantiate_zeros(bar)

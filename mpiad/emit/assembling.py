@@ -22,7 +22,12 @@ Share = tuple[list[Line], dict[str, np.ndarray]]
 
 
 def assembled(
-    title: str, given: Sequence[Parameter], groups: Mapping[str, Any], shares: Sequence[Share], result: str
+    title: str,
+    given: Sequence[Parameter],
+    groups: Mapping[str, Any],
+    shares: Sequence[Share],
+    result: str,
+    kernels: Sequence[Line],
 ) -> AdjointSource:
     """`shares` has each rank's statements, and the constants that they name. `result` calls `sweeps`."""
     by_rank, arrays = _with_constants(shares)
@@ -45,6 +50,7 @@ def assembled(
             bodies=[[Line(f"with private(comm, ranks={size}{splits}) as comms:", bodies=[[call]])]],
         ),
         Line(f"def sweeps({', '.join([*names, 'comm', *groups])}):", bodies=[lines]),
+        *kernels,
     ]
     summary = (
         f"The adjoint of {re.sub(r'[^ -~]', '?', title)} on {size} rank{'s' * (size > 1)}, printed by mpiad.\n\n"

@@ -11,6 +11,7 @@ from mpiad import compat, transform
 from mpiad.emit import arrays, elementwise, literals, parameters, requests
 from mpiad.emit.calls import Calls
 from mpiad.emit.graph import OBJECT, Block, Origin, Type, Value
+from mpiad.emit.kernel_functions import Kernels
 from mpiad.emit.lowering import Lowering
 from mpiad.emit.marks import Marked
 from mpiad.emit.messages import Survey
@@ -40,6 +41,7 @@ class Function:
     survey: Survey | None
     comms: Mapping[Communicator, str]
     reserved: Sequence[str]
+    kernels: Kernels
 
     def statements(self) -> tuple[list[Line], dict[str, Value]]:
         """With the constants that they name."""
@@ -49,7 +51,7 @@ class Function:
 class _Assembly:
     def __init__(self, function: Function) -> None:
         self._function = function
-        self._lowering = Lowering(function.marked, self._communicate, function.is_recorded)
+        self._lowering = Lowering(function.marked, self._communicate, function.is_recorded, function.kernels)
         self._b = self._lowering.b
         self._calls = function.survey and Calls(function.survey, function.comms)
         self._requests = self._object("requests", "Requests()")

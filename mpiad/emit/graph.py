@@ -72,6 +72,7 @@ Kind = Literal[
     "update",  # A statement that changes its first argument, which is then its result.
     "own",  # Its argument, in memory that nothing else holds.
     "call",  # An expression with an effect. Its value is assigned to the results.
+    "change",  # A call that changes its first `detail` arguments, which it owns. They are then its first results.
     "loop",
     "branch",  # Its text has a line for the head of each block.
     "refused",  # Its text says why. It does no harm if it is dead.

@@ -9,12 +9,14 @@ from jax.extend.core import JaxprEqn, Literal
 
 from mpiad import compat
 from mpiad.compat import Cond, Program, Scan, While
-from mpiad.emit import arrays, elementwise, indices, literals, marks
+from mpiad.emit import arrays, elementwise, indices, kernel_calls, literals, marks
 from mpiad.emit.builder import Builder
 from mpiad.emit.graph import Block, Origin, Type, Value
 from mpiad.emit.indices import At
+from mpiad.emit.kernel_functions import Kernels
 from mpiad.emit.primitives import PRIMITIVES
 from mpiad.emit.step import Step, Unprintable, is_of_numpy
+from mpiad.pieces.kernel_equations import ADJOINT, CALL
 from mpiad.rules import RULES
 
 GUARD, FAILING_GUARD = "guard", "failing_guard"  # The recorder's functions.
@@ -28,12 +30,22 @@ UNREPEATABLE = (
 _DROPPED = ("debug_print", "debug_callback", "inspect_sharding")
 
 
+def _are_one_constant(values: Sequence[Value]) -> bool:
+    return values[0].data is not None and values[0] is values[1]
+
+
 class Lowering:
-    def __init__(self, marked: marks.Marked, communicate: Callable[[Step], Sequence[Value]], is_recorded: bool) -> None:
+    def __init__(
+        self,
+        marked: marks.Marked,
+        communicate: Callable[[Step], Sequence[Value]],
+        is_recorded: bool,
+        kernels: Kernels | None = None,
+    ) -> None:
         self.b = Builder()
         self.decisions: Value | None = None  # What guards report to.
         self._places, self._messages = marked.places, marked.messages
-        self._communicate, self._is_recorded = communicate, is_recorded
+        self._communicate, self._is_recorded, self._kernels = communicate, is_recorded, kernels
         self._number: int | None = None
 
     def run(self, program: Program, args: Sequence[Value]) -> list[Value]:
@@ -76,6 +88,8 @@ class Lowering:
             return args
         if eqn.primitive in RULES:
             return self._communicate(step)
+        if eqn.primitive in (CALL, ADJOINT):
+            return kernel_calls.lower(step, self._kernels) if self._kernels else step.several("")
         if name in _DROPPED:
             return []
         if (called := params["name"] if self._is_recorded and name == "jit" else "") in (GUARD, FAILING_GUARD):
@@ -115,7 +129,7 @@ class Lowering:
         holds, *compared = step.args
         if not compared:
             self.b.add("refused", UNREPEATABLE, [], has_effect=True)
-        elif self.decisions and self.b.origin.phase == "forward":
+        elif self.decisions and self.b.origin.phase == "forward" and not _are_one_constant(compared):
             line = literals.string(str(self.b.origin.place and self.b.origin.place.site))
             self.b.effect(f"{{0}}.expect({{1}}, {{2}}, {line})", [self.decisions, *compared])
         return [holds]

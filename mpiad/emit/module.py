@@ -10,7 +10,7 @@ from typing import Any
 
 import libcst as cst
 
-from mpiad.emit import support
+from mpiad.emit import kernel_support, support
 from mpiad.emit.merging import STRING
 from mpiad.emit.writing import Line
 from mpiad.gradient import cancellation
@@ -18,9 +18,13 @@ from mpiad.gradient import cancellation
 _WIDTH, _INDENT = 120, 4
 # For each block of imports, the statement behind each name.
 _IMPORTS = (
-    {name: f"import {name}" for name in ("collections", "contextlib", "functools", "itertools", "math", "types")}
+    {
+        name: f"import {name}"
+        for name in ("cmath", "collections", "contextlib", "functools", "itertools", "math", "types")
+    }
     | {"Path": "from pathlib import Path"},
     {
+        "numba": "import numba",
         "np": "import numpy as np",
         "MPI": "from mpi4py import MPI",
         "special": "from scipy import special",
@@ -182,7 +186,7 @@ class _WithoutTypes(cst.CSTTransformer):
 @functools.cache
 def _helpers() -> dict[str, tuple[Any, set[str]]]:
     """The definitions of `support` and `cancellation`, each with the names that it uses."""
-    source = inspect.getsource(support) + inspect.getsource(cancellation)
+    source = inspect.getsource(support) + inspect.getsource(kernel_support) + inspect.getsource(cancellation)
     statements = cst.parse_module(source).visit(_WithoutTypes()).body
     definitions = [node for node in statements if isinstance(node, cst.FunctionDef | cst.ClassDef)]
     return {node.name.value: (node, _names(cst.Module([node]).code)) for node in definitions}

@@ -14,6 +14,7 @@ from mpiad.emit import messages, parameters
 from mpiad.emit.assembling import assembled
 from mpiad.emit.doubts import doubts_of
 from mpiad.emit.function import Function
+from mpiad.emit.kernel_functions import Kernels
 from mpiad.emit.lowering import FAILING_GUARD, GUARD, UNREPEATABLE
 from mpiad.emit.marks import Marked
 from mpiad.emit.parameters import Parameter
@@ -35,15 +36,17 @@ def printed(
     team, captured = evaluation.team, evaluation.captured
     value, _, gradients = evaluation.value_and_grad(objective)
     care, gradients = evaluation.by_convention(gradients)
-    program, is_recorded = evaluation.jaxpr, captured.real is not None
-    constants = captured.inputs[len(evaluation.invocation.leaves) :]
     with team.together(), captured.semantics():
         for loss in filter(None, captured.losses):
             raise Error(located(UNREPEATABLE, loss.site))
         if captured.unguardable:
             raise Error(located(UNREPEATABLE, captured.unguardable))
+        captured = captured.with_program(captured.printable()) if captured.printable else captured
+        program, is_recorded = captured.program.staged.program, captured.real is not None
+        constants = captured.inputs[len(evaluation.invocation.leaves) :]
         site_of = recorder.site_of if is_recorded else compat.site_of
         marked = Marked(program, _leaf_names(given), site_of, (GUARD, FAILING_GUARD) if is_recorded else ())
+    kernels = Kernels(team, program, [parameter.name for parameter in given], evaluation.has_moved)
     labels = _labels(team, program, is_recorded)
     with captured.semantics():
         survey = messages.survey(team, marked, constants, labels, is_recorded)
@@ -64,12 +67,14 @@ def printed(
             has_guards=has_guards,
             survey=survey,
             comms={comm: names[label] for comm, label in labels.items()},
-            reserved=["comm", *groups],
+            reserved=["comm", *groups, *kernels.reserved],
+            kernels=kernels,
         ).statements()
     shares = team.gather((lines, {name: constant.data for name, constant in named.items()}))
-    result = doubts_of(evaluation, program, given).call([parameter.name for parameter in given], returned)
+    doubts = kernels.with_theirs(doubts_of(evaluation, program, given))
+    result = doubts.call([parameter.name for parameter in given], returned)
     with team.together():
-        source = assembled(title, given, groups, shares, result) if team.rank == 0 else None
+        source = assembled(title, given, groups, shares, result, kernels.functions) if team.rank == 0 else None
     source = team.comm.bcast(source)
     wanted = {n for parameter in given if parameter.role == "differentiated" for n in parameter.leaves}
     order = [n for position in np.atleast_1d(returned) for n in given[position].leaves if n in wanted]

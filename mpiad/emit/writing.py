@@ -124,7 +124,9 @@ class _Writer:
         taken = [Expression.of(first)] if first else []
         taken += map(self.variables.take, op.args[len(taken) :])
         # A number of Python's takes on the dtype of the array that it meets.
-        dtypes = {x.dtype for x in op.args if x.data is None} if op.detail is not None else set()
+        dtypes = (
+            {x.dtype for x in op.args if x.data is None} if op.detail is not None and op.kind != "change" else set()
+        )
         texts = [
             ("0" if op.rule == "=" and x.equals(0) else literals.bare(x.data))
             if x.is_uniform and not x.shape and (x.dtype in dtypes or (op.has_effect and x.dtype.kind == "i"))
@@ -222,10 +224,15 @@ class _Writer:
     def _own(self, op: Op) -> None:
         self.variables.bind(op.results[0], Expression.of(self._owned(op.args[0], op.results[0], op)))
 
-    def _call(self, op: Op) -> None:
+    def _change(self, op: Op) -> None:
+        for value, result in zip(op.args[: op.detail], op.results):
+            self.variables.bind(result, self.variables.peek(value))
+        self._call(op, op.detail)
+
+    def _call(self, op: Op, first: int = 0) -> None:
         text, _ = self._filled(op)
         names = []
-        for result in op.results:
+        for result in op.results[first:]:
             names.append(self._name(result, op.origin) if self.variables.uses[result] else "_")
             self.variables.bind(result, Expression.of(names[-1]))
         self._say(f"{', '.join(names)} = {text}" if set(names) - {"_"} else text, op.origin, op.note)

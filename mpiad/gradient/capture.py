@@ -62,6 +62,7 @@ class Captured:
     guarded: int = 0  # As in a `Recording`.
     has_guards: bool = False  # Likewise.
     as_one_jaxpr: Callable[[int], Recording | None] | None = None  # Likewise.
+    printable: Callable[[], Recording] | None = None  # Likewise.
     is_replayed: bool = False
     may_meet_kinks: bool = False  # Whether a replay settles one. If not, the function is recorded again.
     run: Callable[[], Run] | None = None  # For a replay, if the function has to run too. It is collective.
@@ -78,6 +79,7 @@ class Captured:
             losses=[*[None] * self.given, *recording.losses],
             switches=[self.given + number for number in recording.switches],
             as_one_jaxpr=recording.as_one_jaxpr,
+            printable=recording.printable,
         )
 
 

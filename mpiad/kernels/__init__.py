@@ -7,5 +7,7 @@
 from mpiad.kernels.form import Unknown
 from mpiad.kernels.kernel import Instance, Kernel, Leaf, Notes, Outline, in_parts, read
 from mpiad.kernels.outlining import Part
+from mpiad.kernels.printing import Printed
+from mpiad.kernels.writing import Source
 
-__all__ = ["Instance", "Kernel", "Leaf", "Notes", "Outline", "Part", "Unknown", "in_parts", "read"]
+__all__ = ["Instance", "Kernel", "Leaf", "Notes", "Outline", "Part", "Printed", "Source", "Unknown", "in_parts", "read"]

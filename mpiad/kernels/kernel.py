@@ -1,6 +1,7 @@
 """One kernel for one set of types, as functions of flat lists of numbers and arrays."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,9 +17,12 @@ from mpiad.kernels.building import leaves, like
 from mpiad.kernels.compiling import compiled
 from mpiad.kernels.flows import Activity, Memories
 from mpiad.kernels.form import Block, Effect, Function, Message, Store, Unknown, Var, results_of, sliced, walk
+from mpiad.kernels.naming import Names
 from mpiad.kernels.outlining import Part, outlined
+from mpiad.kernels.printing import Printed, printed
 from mpiad.kernels.reading import Reader
-from mpiad.kernels.reversing import Adjoint
+from mpiad.kernels.reversing import Adjoint, Storage
+from mpiad.kernels.tidying import tidied
 from mpiad.transform import Care
 
 
@@ -60,18 +64,22 @@ def read(function: Any, args: Any, kwargs: Any, flat: Sequence[Leaf]) -> Outline
     reader, given = Reader(), list[Var]()
     builder = reader.builder
 
-    def entered(thing: Any) -> Any:
+    def entered(thing: Any, name: str) -> Any:
         if thing is ...:
             leaf = flat[len(given)]
-            given.append(x := builder.variable(leaf.type, "x"))
+            given.append(x := builder.variable(leaf.type, name))
             builder.owners[x] = leaf.memory
             return x
         if isinstance(thing, Instance):
-            return SimpleNamespace(__numba__=thing.type, **dict(zip(thing.type.struct, map(entered, thing.fields))))
-        return like(thing, map(entered, thing)) if isinstance(thing, tuple) else thing
+            fields = zip(thing.type.struct, thing.fields)
+            return SimpleNamespace(__numba__=thing.type, **{own: entered(x, own) for own, x in fields})
+        if isinstance(thing, tuple):
+            return like(thing, map(entered, thing, getattr(thing, "_fields", [name] * len(thing))))
+        return thing
 
     try:
-        result = stored(builder, reader.call(function, *entered(args), **dict(entered(kwargs))))
+        positional = list(map(entered, args, _names(function, len(args))))
+        result = stored(builder, reader.call(function, *positional, **{key: entered(x, key) for key, x in kwargs}))
         body = sliced(builder.block, set(_results(result)), lambda statement: isinstance(statement, Store | Effect))
     except Unknown as error:
         raise Unknown(str(error), builder.site) from None
@@ -79,6 +87,12 @@ def read(function: Any, args: Any, kwargs: Any, flat: Sequence[Leaf]) -> Outline
         raise Unknown("a call or an attribute in a form that has no translation", builder.site) from error
     outside = reader.outside.values()
     return Outline([*given, *(x for x, _ in outside)], [table for _, table in outside], body, result)
+
+
+def _names(function: Any, count: int) -> list[str]:
+    """Of its first parameters."""
+    python = getattr(getattr(function, "_dispatcher", function), "py_func", None)
+    return [*(inspect.signature(python).parameters if python else ()), *["x"] * count][:count]
 
 
 def in_parts(outline: Outline) -> Outline:
@@ -115,8 +129,8 @@ class Kernel:
         self.epsilon = (
             max(float(np.finfo(x.dtype if x.is_inexact else float).eps) for x in computed) if computed else 0.0
         )
-        source = writing.definition("forward", parameters, writing.lines(body), results)
-        self._forward = self._compiled(source, [])
+        self._names = Names(self._function)
+        self._forward = self._compiled(writing.definition("forward", parameters, writing.lines(body), results), [])
         self.adjoint, self.tangent = functools.cache(self._adjoint), functools.cache(self._tangent)
 
     def prepare(self, is_reversed: bool) -> None:
@@ -127,8 +141,13 @@ class Kernel:
     def forward(self, values: Sequence[Any]) -> tuple[Any, ...]:
         return self._forward(*values, *self._tables)  # type: ignore[no-any-return]
 
+    def printed(self, care: Care) -> Printed:
+        adjoint = self._reversed(care, Storage.PRINTED)
+        return printed(self._function, self._names, self._memories, self._activity, adjoint, self._tables)
+
     def _compiled(self, source: str, more: Sequence[Any]) -> Callable[..., Any]:
-        return compiled(source, (*(x.type for x in self._function.parameters), *more), self._is_fast)
+        types = *(x.type for x in self._function.parameters), *more
+        return compiled(str(tidied(source, self._names)), types, self._is_fast)
 
     def _spare(self) -> list[np.ndarray]:
         """Derivatives for the global arrays that may take the place of active ones."""
@@ -138,23 +157,28 @@ class Kernel:
     def _notes(self, is_tied: bool, shortcut: int, has_fitted: bool = True) -> Notes:
         return Notes(is_tied, self._sites[shortcut - 1] if shortcut else self._activity.exit, has_fitted)
 
+    def _reversed(self, care: Care, storage: Storage) -> Adjoint:
+        known = self._function, self._memories, self._activity, self._given
+        return Adjoint("adjoint", *known, care, self._sites, storage)
+
     def _adjoint(self, care: Care) -> "Reverse":
-        function, given = self._function, self._given
-        adjoint = Adjoint(f"{self.name}_adjoint", function, self._memories, self._activity, given, care, self._sites)
+        function, given, adjoint = self._function, self._given, self._reversed(care, Storage.LIMITED)
         bars = [twins.twin(x, "").type for x in given if x.is_array]
         seeds = [twins.twin(x, "").type for x, flag in zip(function.results, self.has_derivative) if flag]
         seeds = [type.copy(layout="C") if isinstance(type, numba.types.Array) else type for type in seeds]
-        entry = self._compiled(adjoint.source, [*bars, *seeds, numba.float64])
+        entry = self._compiled(adjoint.source, types := [*bars, *seeds, numba.float64])
+        in_segments = functools.cache(lambda: self._compiled(self._reversed(care, Storage.SEGMENTS).source, types))
 
-        def run(values: Sequence[Any], bars: Sequence[Any], seeds: Sequence[Any], limit: float) -> Any:
-            is_tied, shortcut, has_fitted, *numbers = entry(
-                *values, *self._tables, *bars, *self._spare(), *seeds, limit
-            )
+        def run(values: Callable[[], Sequence[Any]], bars: Sequence[Any], seeds: Sequence[Any], limit: float) -> Any:
+            others = *self._tables, *bars, *self._spare(), *seeds, limit
+            is_tied, shortcut, has_fitted, *numbers = entry(*values(), *others)
+            if not has_fitted:  # It has given up in its forward sweep, so the cotangents are as they were.
+                is_tied, shortcut, has_fitted, *numbers = in_segments()(*values(), *others)
             return numbers, self._notes(is_tied, shortcut, has_fitted)
 
         own = function.parameters[: self._count]
         writes = [self._memories.of(x) in adjoint.writes for x in own]
-        return Reverse(run, [x in adjoint.reads for x in own], writes, adjoint.source)
+        return Reverse(run, [x in adjoint.reads for x in own], writes)
 
     def _tangent(self, care: Care) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
         """From the values and the active ones' tangents to the results, their tangents and the notes."""
@@ -169,11 +193,11 @@ class Kernel:
 
 
 class Reverse(NamedTuple):
-    # (values, the active arrays' cotangents, those of the results, bytes) -> the active numbers' cotangents, notes
-    run: Callable[[Sequence[Any], Sequence[Any], Sequence[Any], float], tuple[list[Any], Notes]]
+    # From what makes the values, the active arrays' cotangents, those of the results, and the limit in bytes,
+    # to the active numbers' cotangents and the notes.
+    run: Callable[[Callable[[], Sequence[Any]], Sequence[Any], Sequence[Any], float], tuple[list[Any], Notes]]
     reads: list[bool]  # For each parameter, whether its contents matter.
     writes: list[bool]
-    source: str
 
 
 def _results(value: Any) -> Iterator[Var]:

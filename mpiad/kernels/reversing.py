@@ -5,9 +5,9 @@ from what is there anyway is computed again. Any other is popped from a list tha
 The forward sweep is only what those lists need, so a kernel that overwrites nothing that it reads has none.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 
 from mpiad.errors import Site
 from mpiad.kernels import slopes, splitting
@@ -23,12 +23,16 @@ from mpiad.kernels.form import (
     Statement,
     Store,
     Var,
+    blocks_in,
     results_of,
     sliced,
     walk,
+    within,
 )
+from mpiad.kernels.increments import increments
+from mpiad.kernels.segments import Save, Segments, segment, stored
 from mpiad.kernels.twins import NOTES, Twins, line_number, twin
-from mpiad.kernels.writing import conditional, definition, element, indented, lines, listed, upward
+from mpiad.kernels.writing import conditional, definition, element, indented, lines, listed, marked, recomputed, upward
 from mpiad.transform import Care
 
 
@@ -49,9 +53,10 @@ class _Scope:
         self.reached: dict[Var, None] = {}  # The outer numbers whose cotangents it adds to.
         self.reads: set[Var] = set()
         self.lines: list[str] = []
+        self.site: Site | None = None  # Of the statement that is being reversed.
 
     def write(self, line: str, reads: Iterable[Var] = ()) -> None:
-        self.lines.append(line)
+        self.lines.append(marked(line, self.site))
         self.reads.update(reads)
 
     def start(self, x: Var) -> None:
@@ -67,6 +72,14 @@ class _Scope:
             self.reads |= scope.reads
             for x in scope.reached:
                 self.start(x)
+
+
+class Storage(Enum):
+    """How an adjoint keeps what it needs."""
+
+    LIMITED = auto()
+    SEGMENTS = auto()  # Likewise within the limit, but with checkpoints.
+    PRINTED = auto()  # It takes no limit, and returns neither notes nor whether it has fitted.
 
 
 class Adjoint:
@@ -85,20 +98,22 @@ class Adjoint:
         given: Sequence[Var],
         care: Care,
         sites: list[Site],
+        storage: Storage = Storage.LIMITED,
     ) -> None:
         self._memories, self._active, self._varied = memories, activity.active, activity.varied
-        self._care, self._sites = care, sites
+        self._care, self._sites, self._storage = care, sites, storage
         self._saved: list[Var] = []
         self._rows: list[str] = []  # The lines that make the buffers of split loops.
         self._read: set[Var] = set()  # The memories whose contents are needed.
+        self._depth = 0  # Of loops.
+        self._segmented: dict[Var, tuple[list[str], list[Var]]] = {}  # By index: a segment's reverse, and what it pops.
         body = Twins(activity.active, "bar").added(function.body)
-        self._kept_whole = {
-            x for array in activity.active if memories.of(array) in memories.moved for x in [_bar(array)]
-        }
+        self._kept_whole = {_bar(array) for array in activity.active if memories.of(array) in memories.moved}
+        self._increments = increments(Function(function.parameters, body, function.results), memories)
         scope, seeds = _Scope([*function.parameters, *_defined(body)]), []
         for number, result in enumerate(function.results):
             if result in self._active:
-                seeds.append(seed := f"seed_{number}")
+                seeds.append(seed := f"result{number + 1 if function.results[1:] else ''}_bar")
                 if result.is_array:
                     scope.write(f"{_bar(result)} += {seed}", [_bar(result)])
                 self._add(scope, result, seed)
@@ -106,14 +121,20 @@ class Adjoint:
         numbers = [x for x in given if not x.is_array]
         for x in numbers:
             scope.start(x)
-        failure = f"return {listed([*NOTES, False, *map(_zero, numbers)])}"
-        forward = self._limited(self._needed(forward, scope.reads), failure)
+        self._failure = f"return {listed([*NOTES, False, *map(_zero, numbers)])}"
+        forward = self._needed(forward, scope.reads)
         self.reads = {x for x in function.parameters if not x.is_array or memories.of(x) in self._read}
         self.writes = {memories.of(x.array) for x in walk(forward) if isinstance(x, Store)}
+        self._lists = [f"{x}_saved" for x in self._saved]
+        parameters = [*function.parameters, *(_bar(x) for x in given if x.is_array), *seeds]
+        results: list[object] = list(map(_bar, numbers))
+        if storage is not Storage.PRINTED:
+            forward, parameters, results = self._limited(forward), [*parameters, "limit"], [*NOTES, True, *results]
         starts = [*(f"{note} = {start}" for note, start in NOTES.items()), "held = 0"]
-        text = [*starts, *(f"{x}_saved = []" for x in self._saved), *lines(forward), *self._rows, *scope.lines]
-        parameters = [*function.parameters, *(_bar(x) for x in given if x.is_array), *seeds, "limit"]
-        self.source = definition(name, parameters, text, [*NOTES, True, *map(_bar, numbers)])
+        sweeps = [*(f"{x} = []" for x in self._lists), *lines(forward)], [*self._rows, *self._filled(scope.lines)]
+        has_both = storage is Storage.PRINTED and any(isinstance(x, Loop) for x in walk(forward))
+        text = [*starts, *sweeps[0], *['"# Reverse sweep"'] * has_both, *sweeps[1]]
+        self.source = definition(name, parameters, text, results)
 
     def _needed(self, forward: Block, live: set[Var]) -> Block:
         def matters(statement: Statement) -> bool:
@@ -129,14 +150,38 @@ class Adjoint:
     def _note_reads(self, block: Block) -> None:
         self._read.update(memory for statement in walk(block) for memory in self._memories.read_by(statement))
 
-    def _limited(self, forward: Block, failure: str) -> Block:
-        """Each pass of an outermost loop that saves something checks the limit."""
-        sizes = [f"len({x}_saved) * {64 if x.is_array else x.dtype.itemsize}" for x in self._saved]
-        check = Effect(f"if {' + '.join(['held', *sizes])} > limit:\n    {failure}")
-        return [
-            replace(x, body=[*x.body, check]) if isinstance(x, Loop) and any("_saved" in s for s in lines([x])) else x
-            for x in forward
-        ]
+    def _limited(self, block: Block, depth: int = 0) -> Block:
+        """A loop that saves something checks the limit in each pass, if it is outermost or has deep ones in it."""
+        found: Block = []
+        for statement in block:
+            if isinstance(statement, Branch):
+                statement = replace(statement, arms=[self._limited(arm, depth) for arm in statement.arms])
+            elif isinstance(statement, Loop) and any(isinstance(x, Save) for x in walk(statement.body)):
+                body = self._limited(statement.body, depth + 1)
+                if statement.index in self._segmented:
+                    found += self._in_segments(replace(statement, body=body))
+                    continue
+                if not depth or _height(statement.body) > 1:
+                    unless = " and not made" * (self._storage is Storage.SEGMENTS)  # A shorter segment may do then.
+                    body.append(Save(f"if {stored(self._saved)} > limit{unless}:\n    {self._failure}"))
+                statement = replace(statement, body=body)
+            found.append(statement)
+        return found
+
+    def _in_segments(self, loop: Loop) -> Block:
+        """What stands for it in the forward sweep."""
+        segments = Segments(loop, lambda x: self._memories.of(x) in self.writes, self._kept_whole)
+        backward, saved = self._segmented[loop.index]
+        backward[:] = segments.reverse(backward, saved, self._failure)
+        self._lists += segments.lists
+        return segments.forward(self._failure)
+
+    def _filled(self, reverse: Sequence[str]) -> Iterator[str]:
+        """A line with just a loop's index holds the place of its segments."""
+        places = {index.name: backward for index, (backward, _) in self._segmented.items()}
+        for line in reverse:
+            margin = line.removesuffix(own := line.lstrip())
+            yield from (margin + each for each in places.get(own, [own]))
 
     def _add(self, scope: _Scope, x: Var, share: str, source: Var | None = None, reads: Iterable[Var] = ()) -> None:
         if x in self._active and not x.is_array:
@@ -151,6 +196,7 @@ class Adjoint:
         forward: Block = []
         tainted = self._tainted(block, ())
         for statement in reversed(block):
+            scope.site = statement.site if isinstance(statement, Let | Store) else None
             match statement:
                 case Branch():
                     forward.append(self._branch(scope, statement))
@@ -161,14 +207,21 @@ class Adjoint:
                     if array in self._active:
                         place = element(_bar(array), indices)
                         self._add(scope, value, place, array)
-                        scope.write(f"{place} = 0", [_bar(array), *indices])
+                        scope.reads.update([_bar(array), *indices])
+                        if value not in self._increments:
+                            scope.write(f"{place} = 0")
                 case Let():
-                    for text, reads in slopes.doubts(statement, self._varied, line_number(self._sites, statement.site)):
+                    for text, reads in self._doubts(statement):
                         forward.append(Effect(text, reads)) if statement.result in tainted else scope.write(text, reads)
                     forward.append(statement)
                     if statement.result in scope.started:
                         self._pull(scope, statement, buffers.get(statement))
+        scope.site = None
         return forward[::-1]
+
+    def _doubts(self, let: Let) -> list[tuple[str, list[Var]]]:
+        is_noted = self._storage is not Storage.PRINTED
+        return slopes.doubts(let, self._varied, line_number(self._sites, let.site)) if is_noted else []
 
     def _pull(self, scope: _Scope, let: Let, buffer: str | None) -> None:
         bar = format(_bar(let.result))
@@ -178,10 +231,10 @@ class Adjoint:
             array, *indices = let.operands
             scope.write(f"{element(_bar(array), indices)} += {bar}", [_bar(array), *indices])
         else:
-            if kink := slopes.kink(let, f"{bar} != 0"):
+            if self._storage is not Storage.PRINTED and (kink := slopes.kink(let, f"{bar} != 0")):
                 scope.write(*kink)
             for number, x in enumerate(let.operands):
-                if x in self._active:
+                if x in self._active and (number or let.result not in self._increments):
                     share, reads = slopes.product(let, number, bar, self._care)
                     self._add(scope, x, share, let.result, reads)
 
@@ -204,10 +257,14 @@ class Adjoint:
         inner, saved = _Scope([*carried, *_defined(loop.body)]), len(self._saved)
         for carry in carries:
             self._add(inner, carry.next, format(_bar(carry.result)), carry.result)
-        is_free = not carries and splitting.is_order_free(loop, self._memories, self._active)
-        deferred = splitting.crowded_loads(loop, self._memories, self._active) if is_free else []
+        may_be_cut = self._storage is Storage.SEGMENTS and not self._depth
+        is_free = not carries and not may_be_cut and splitting.is_order_free(loop, self._memories, self._active)
+        is_split = is_free and self._storage is not Storage.PRINTED  # That is faster, and harder to read.
+        deferred = splitting.crowded_loads(loop, self._memories, self._active) if is_split else []
         buffers = {let: f"{let.result}_shares[{loop.index} - {loop.bounds[0]}]" for let in deferred}
+        self._depth += 1
         body = self._through(inner, loop.body, buffers)
+        self._depth -= 1
         for carry in carries:
             inner.start(carry.inner)
             inner.write(f"{_bar(carry.result)} = {_bar(carry.inner)}")
@@ -222,8 +279,12 @@ class Adjoint:
                 self._rows.append(f"{row} = np.empty(0, np.{_bar(let.result).dtype})")
                 scope.lines += [f"if len({row}) < {size}:", f"    {row} = np.empty({size}, {row}.dtype)"]
             head = upward(loop) if is_free and len(self._saved) == saved else _downward(loop)
-            scope.write(head, [*(loop.bounds if loop.bounds[1:] else ()), *[loop.count] * bool(loop.again)])
-            scope.lines += indented(inner.lines)
+            scope.reads.update(loop.bounds if loop.bounds[1:] else (), [loop.count] * bool(loop.again))
+            if may_be_cut and self._saved[saved:]:
+                self._segmented[loop.index] = [_downward(segment(loop)), *indented(inner.lines)], self._saved[saved:]
+                scope.lines.append(loop.index.name)
+            else:
+                scope.lines += [head, *indented(inner.lines)]
             for let in deferred:
                 array, *indices = let.operands
                 places = lines(sliced(loop.body, reads := set(indices)))
@@ -264,25 +325,24 @@ class Adjoint:
                 saved += wanted
             else:
                 again[:0] = needed
-                reads.update(live.difference(_within(needed)))
+                reads.update(live - (set(within(needed)) - set(_defined(needed))))
         saved += [x for x in carried if x in reads]
         self._saved += saved
         self._note_reads(again)
-        scope.lines[:0] = [*(f"{x} = {x}_saved.pop()" for x in saved), *lines(again)]
+        scope.lines[:0] = [*(f"{x} = {x}_saved.pop()" for x in saved), *map(recomputed, lines(again))]
         reads.difference_update(scope.own)
-        held = [Effect(f"held += {x}.nbytes", [x]) for x in saved if x.is_array and x not in carried]
-        return [*block, *(Effect(f"{x}_saved.append({x})", [x]) for x in saved), *held]
+        counted = [x for x in saved if x.is_array and x not in carried and self._storage is not Storage.PRINTED]
+        held = [Save(f"held += {x}.nbytes", [x]) for x in counted]
+        return [*block, *(Save(f"{x}_saved.append({x})", [x]) for x in saved), *held]
 
 
 def _defined(block: Block) -> list[Var]:
     return [x for statement in block for x in results_of(statement)]
 
 
-def _within(block: Block) -> Counter[Var]:
-    """The variables that are defined in the block's branches and loops."""
-    loops = [x for x in walk(block) if isinstance(x, Loop)]
-    inner = [*(x.index for x in loops), *(carry.inner for x in loops for carry in x.carries)]
-    return Counter([*inner, *_defined(list(walk(block)))]) - Counter(_defined(block))
+def _height(block: Block) -> int:
+    """How deeply its loops nest."""
+    return max((isinstance(x, Loop) + _height(inner) for x in block for inner in blocks_in(x)), default=0)
 
 
 def _downward(loop: Loop) -> str:

@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Container
 
 from mpiad.kernels.flows import Memories
-from mpiad.kernels.form import Kind, Let, Loop, Store, Var, results_of, sliced, walk
+from mpiad.kernels.form import Kind, Let, Loop, Store, Var, sliced, walk, within
 
 
 def is_order_free(loop: Loop, memories: Memories, active: Container[Var]) -> bool:
     """Whether each pass writes elements of its own, and no other pass reads them."""
     if loop.again or loop.bounds[2].value != 1 or any(carry.inner.is_array for carry in loop.carries):
         return False
-    statements, inner = list(walk(loop.body)), _inner(loop)
+    statements, inner = list(walk(loop.body)), set(within([loop]))
     stores = [(x.array, *x.indices) for x in statements if isinstance(x, Store) and x.array in active]
     loads = [tuple(x.operands) for x in statements if isinstance(x, Let) and x.kind is Kind.LOAD]
     written = {memories.of(array) for array, *_ in stores}
@@ -26,14 +26,9 @@ def is_order_free(loop: Loop, memories: Memories, active: Container[Var]) -> boo
     return not places or (is_distinct and len({(x[0], x.index(loop.index)) for x in places}) == len(written))
 
 
-def _inner(loop: Loop) -> set[Var]:
-    defined = (x for statement in walk(loop.body) for x in results_of(statement))
-    return {loop.index, *(carry.inner for carry in loop.carries), *defined}
-
-
 def crowded_loads(loop: Loop, memories: Memories, active: Container[Var]) -> list[Let]:
     """For a loop whose order is free: the loads that share their array with others, at places that follow the index."""
-    inner, carried = _inner(loop), {carry.inner for carry in loop.carries}
+    inner, carried = set(within([loop])), {carry.inner for carry in loop.carries}
 
     def is_regular(let: Let) -> bool:
         places = sliced(loop.body, reads := set(let.operands))

@@ -51,11 +51,15 @@ class Twins:
                     more = [Merge(self.of(x), (self.of(a), self.of(b))) for x, (a, b) in merges if self.has(x)]
                     found.append(Branch(test, list(map(self.added, arms)), [*merges, *more]))
                 case Loop(carries=carries):
-                    others = [Carry(*map(self.of, carry)) for carry in carries if self.has(carry.inner)]
+                    others = [self._carried(carry) for carry in carries if self.has(carry.inner)]
                     found.append(replace(statement, body=self.added(statement.body), carries=[*carries, *others]))
                 case _:
                     found += [statement, *self._beside(statement)]
         return found
+
+    def _carried(self, carry: Carry) -> Carry:
+        """Its result is not active if only the loop reads it."""
+        return Carry(self.of(carry.inner), self.of(carry.first), self.of(carry.next), twin(carry.result, self._suffix))
 
     def _beside(self, statement: Let | Store | Effect) -> Block:
         if not isinstance(statement, Let) or not self.has(statement.result):
@@ -79,7 +83,7 @@ class _Tangents(Twins):
 
     def _beside(self, statement: Let | Store | Effect) -> Block:
         if isinstance(statement, Store) and self.has(statement.array):
-            return [Store(self.of(statement.array), statement.indices, self.of(statement.value))]
+            return [replace(statement, array=self.of(statement.array), value=self.of(statement.value))]
         if not isinstance(statement, Let) or statement.kind is not Kind.NUMBER:
             return super()._beside(statement)
         texts = [text for text, _ in slopes.doubts(statement, self._varied, line_number(self._sites, statement.site))]
@@ -90,7 +94,7 @@ class _Tangents(Twins):
             texts.append(f"{self.of(result)} = ({total}){'.real' * is_part}")
             if kink := slopes.kink(statement, " | ".join(f"({dot} != 0)" for dot in dots.values())):
                 texts.append(kink[0])
-        return list(map(Effect, texts))
+        return [Effect(writing.marked(text, statement.site)) for text in texts]
 
 
 def tangent(

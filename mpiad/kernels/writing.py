@@ -1,8 +1,33 @@
 """From a kernel's form to lines of Python."""
 
+import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+from mpiad.errors import Site
 from mpiad.kernels.form import Block, Branch, Effect, Let, Loop, Store, Var
+
+
+class Source(NamedTuple):
+    """The user's line behind a generated statement."""
+
+    site: Site
+    is_recomputed: bool
+
+
+def marked(line: str, site: Site | None) -> str:
+    """With a comment that `tidying` reads. The user's text stays out of the source."""
+    return f"{line}  # {site.line} {site.file.encode(errors='surrogatepass').hex()}" if site and site.line else line
+
+
+def recomputed(line: str) -> str:
+    return f"{line} again" if "  # " in line else line
+
+
+def source_of(line: str) -> Source | None:
+    if not (found := re.search(r"  # (\d+) (\w*)( again)?$", line)):
+        return None
+    return Source(Site(bytes.fromhex(found[2]).decode(errors="surrogatepass"), int(found[1])), bool(found[3]))
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -36,10 +61,10 @@ def lines(block: Block) -> list[str]:
     found = list[str]()
     for statement in block:
         match statement:
-            case Let(result, _, text, operands):
-                found.append(f"{result} = {text.format(*operands)}")
-            case Store(array, indices, value):
-                found.append(f"{element(array, indices)} = {value}")
+            case Let(result, _, text, operands, site):
+                found.append(marked(f"{result} = {text.format(*operands)}", site))
+            case Store(array, indices, value, site):
+                found.append(marked(f"{element(array, indices)} = {value}", site))
             case Effect(text):
                 found += text.splitlines()
             case Branch(test, arms, merges):

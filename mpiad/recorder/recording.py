@@ -14,7 +14,7 @@ import numpy as np
 
 from mpiad import compat
 from mpiad.errors import Error, LostDerivative, Site, located, user_site
-from mpiad.pieces import Chain, Staged
+from mpiad.pieces import Chain, KernelCall, Staged, kernel_equations
 from mpiad.recorder import guards, hooks, operations, rolling, sources, storage, unknown
 from mpiad.recorder.aliases import Aliases
 from mpiad.recorder.blocks import make_block
@@ -27,6 +27,7 @@ from mpiad.recorder.outside import Witness
 from mpiad.recorder.pruning import prune
 from mpiad.recorder.session import Session, Unsupported, fresh, type_of
 from mpiad.recorder.solvers import linking as solvers
+from mpiad.recorder.solvers.nodes import piece_of
 from mpiad.recorder.stretches import stretch_of
 from mpiad.recorder.tape import Loss, Marker, Node, Op, Tape, Value
 from mpiad.runtime import backend, progress
@@ -53,6 +54,7 @@ class Recording:
     guarded: int = 0  # How many entries of masks and indices the guards compare.
     has_guards: bool = False  # Whether the last result can be false.
     as_one_jaxpr: "Callable[[int], Recording | None] | None" = None  # As a `_Rollable`, for pieces to be replayed.
+    printable: "Callable[[], Recording] | None" = None  # If it is to be printed, and has pieces because of kernels.
 
 
 class Recorder:
@@ -63,7 +65,7 @@ class Recorder:
         if hooks.current() is not None:
             raise Error(located("mpiad is already recording a function. Take this gradient outside that function."))
         self._session = Session(in_pieces, keeps_guards=bool(witness) or not in_pieces, may_redecide=not is_printed)
-        self._witness = witness
+        self._session.is_printed, self._witness = is_printed, witness
         self._session.tape.site = user_site()
         self._seeds: list[Value] = []
         self._outputs: list[Value] = []
@@ -200,6 +202,10 @@ class Recorder:
             if self._session.is_one_jaxpr or rolling.size(rolled) <= _LARGEST_FOR_TANGENTS:
                 return pruned.chained(_package, rolled)
         recording = pruned.chained(cut, pruned.entries)
+        if self._session.is_printed:
+            recording.printable = lambda: pruned.chained(
+                _package, rolling.roll(Tape(), _with_equations(pruned.entries))
+            )
         if may_last and self._session.numbers and rolling.can_be_staged(pruned.entries):
             recording.as_one_jaxpr = _Rollable(pruned, recording.program)
         return recording
@@ -235,6 +241,17 @@ class _Rollable:
         elif self.chain.repays_as_one(self.size, calls):
             return pruned.chained(_package, rolled)
         return None
+
+
+def _with_equations(entries: Sequence[Node | Marker]) -> list[Node | Marker]:
+    """In place of the kernels' pieces."""
+    found = list(entries)
+    for number, node in enumerate(entries):
+        if isinstance(node, Node) and isinstance(piece := piece_of(node), KernelCall):
+            op = Op.of(kernel_equations.staged, call=piece.described)
+            found[number] = staged = Node(op, node.inputs, node.outputs, node.site)
+            staged.is_active = node.is_active
+    return found
 
 
 def _also_moving_with(seed: Any, earlier: Any) -> Any:
