@@ -6,7 +6,7 @@ import kernels
 import numba
 import numpy as np
 import pytest
-from support import comm, left, random, right, weighted
+from support import comm, left, line_of, random, right, weighted
 
 import mpiad
 
@@ -82,6 +82,8 @@ def test_a_result_of_another_shape_is_refused(tmp_path):
 
 @numba.njit
 def patched(x):
+    if abs(x - 5) < 1e-6:  # <-
+        return np.sin(5.0)
     return np.sin(x) if x != 0 else 0.0
 
 
@@ -95,9 +97,9 @@ def root(a):
 
 def test_ties_and_solvers_are_checked_at_other_arguments(tmp_path):
     _, module = printed(tmp_path, lambda x, a: patched(x) + root(a), 1.0, 9.0)
-    assert module(0.0, 16.0)[1] == pytest.approx((1, 0.125))
-    with pytest.raises(ValueError, match="test_emit_kernels"):
-        module(1.0, 4.0)
+    assert module(0.0, 4.0)[1] == pytest.approx((1, 0.25))
+    with pytest.raises(ValueError, match=line_of(patched.py_func)):
+        module(5 + 1e-8, 9.0)
 
 
 @numba.njit

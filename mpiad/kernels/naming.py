@@ -10,7 +10,7 @@ from mpiad.kernels.form import Block, Function, Kind, Let, Loop, Store, blocks_i
 from mpiad.kernels.twins import twin
 
 # The name of a variable in the form, and what the derivatives add to it.
-_NAME = re.compile(r"(.+_\d+)((?:_bar|_dot)?(?:_saved|_shares|_again)?)")
+_NAME = re.compile(r"(.+_\d+)((?:_bar|_dot)?(?:_saved|_shares)?)")
 
 
 class Names:
@@ -34,7 +34,8 @@ class Names:
                 letters = [self._indices.get(index.name, "") for index in place]
                 is_short = bool(letters) and all(len(letter) == 1 for letter in letters)
                 stems.setdefault(x.name, f"{stems[array.name]}_{''.join(letters) if is_short else 'item'}")
-        self._stems = stems | self._indices
+        self._tests = {f"{index}_again": "goes_on" for index in self._indices}
+        self._stems = stems | self._indices | self._tests
 
     def is_named(self, name: str) -> bool:
         """Whether it is a variable of the user's, or the twin of one."""
@@ -44,6 +45,7 @@ class Names:
         nodes = [x for x in _in_order(function) if isinstance(x, ast.Name | ast.arg)]
         olds = [x.id if isinstance(x, ast.Name) else x.arg for x in nodes]
         parts = {old: found.groups() for old in olds if (found := _NAME.fullmatch(old)) and found[1] in self.variables}
+        parts |= {old: (old, "") for old in olds if old in self._tests}
         suffixes: dict[str, list[str]] = {}
         for base, suffix in parts.values():
             suffixes.setdefault(base, []).append(suffix)

@@ -34,10 +34,19 @@ def tidied(source: str, names: Names) -> Tidy:
         x: site for x in ast.walk(function) if isinstance(x, ast.stmt) and (site := source_of(texts[x.lineno - 1]))
     }
     for _ in range(_ROUNDS):
+        _drop_idle_counters(function, names)
         function.body = _Inliner(names, sites).block(function.body, set())
     names.rename(function)
     spelling.simplify(function, sites)
     return Tidy(function, sites)
+
+
+def _drop_idle_counters(function: ast.FunctionDef, names: Names) -> None:
+    read = {x.id for x in _names(function)}
+    idle = {name for name, x in names.variables.items() if name not in read and not x.is_array}
+    for block in [block for x in ast.walk(function) if isinstance(x, ast.stmt) for block in _blocks(x) if block]:
+        kept = (x for x in block if not isinstance(x, ast.AugAssign) or getattr(x.target, "id", "") not in idle)
+        block[:] = list(kept) or [ast.Pass()]
 
 
 class _Flow(NamedTuple):
