@@ -170,7 +170,7 @@ def test_every_global_of_mpiads_is_each_ranks_own():
         if isinstance(node, ast.Global)
         for name in node.names
     }
-    never_set = "_wait", "_ranks_on_node", "_is_recording", "_heap_size", "_least_resident"
+    never_set = "_wait", "_work", "_ranks_on_node", "_is_recording", "_heap_size", "_least_resident"
     assert declared == {*simulated.RECORDING, *never_set}
 
 

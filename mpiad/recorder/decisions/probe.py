@@ -43,7 +43,9 @@ class Ties(NamedTuple):
 class Doubts:
     """The decisions that are worth a probe. Made before the ranks link their tapes, since it adds results to nodes."""
 
-    def __init__(self, decisions: Decisions) -> None:
+    def __init__(self, decisions: Decisions, roots: Sequence[Any]) -> None:
+        """`roots` has the recorded function and its arguments."""
+        self._roots = roots
         self._switch = decisions.masks.switch  # The probe makes masks anew, as the program would.
         self._stacks = decisions.stacks
         self._loops, self._searches = dict[Site, list[Test]](), dict[Site, list[Test]]()
@@ -113,7 +115,7 @@ class Doubts:
         end = self._searches[site][-1].position
         solvers = [s for s, tests in self._loops.items() if tests[-1].position > end]
         solvers = [s for s in solvers if s.file != site.file or s.line not in lines]
-        return is_only_a_start(site, lines, self._stacks[site], solvers)
+        return is_only_a_start(site, lines, self._stacks[site], solvers, self._roots)
 
     def _operands(self) -> list[Test | Sample]:
         series = (*self._loops.values(), *self._searches.values())

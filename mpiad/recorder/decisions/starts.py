@@ -8,12 +8,13 @@ import ast
 import functools
 import linecache
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mpiad.errors import Site
 from mpiad.recorder import sources
+from mpiad.recorder.decisions.files import reached_from
 from mpiad.recorder.decisions.statements import result_of
 from mpiad.recorder.decisions.syntax import SHOWS, head_of, lines_of, locals_of, names_of, places_in, statements_in
 
@@ -51,9 +52,12 @@ def callers() -> tuple[Caller, ...]:
     return tuple(found)
 
 
-def is_only_a_start(site: Site, loop: range, stacks: Iterable[Sequence[Caller]], solvers: Iterable[Site]) -> bool:
+def is_only_a_start(
+    site: Site, loop: range, stacks: Collection[Sequence[Caller]], solvers: Iterable[Site], roots: Sequence[Any]
+) -> bool:
     """For the bisection on these lines of the site's file. `solvers` has the tests that end the others' loops."""
-    paths = {site.file, *(s.file for s in sources.SITES)}
+    running = {caller.file for stack in stacks for caller in stack} & {each.file for each in sources.SITES}
+    paths = {site.file, *running, *reached_from(roots)}
     flow = _Flow([path for path in paths if not sources.has_twins(path)], set(solvers))
     try:
         return all(flow.ends(site.file, loop, stack) for stack in stacks)
