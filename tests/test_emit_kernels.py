@@ -27,7 +27,7 @@ def assert_differences(fn, module, *args):
 
 
 @numba.njit
-def diffused(u, new, rate):
+def step(u, new, rate):
     for i in range(1, len(u) - 1):
         curvature = u[i - 1] - 2 * u[i] + u[i + 1]  # """ \N{BULLET} {0}
         new[i] += rate * u[i] * curvature
@@ -37,13 +37,13 @@ def ring(u, rate):
     u, new = np.pad(u, 1), np.zeros(len(u) + 2)
     for _ in range(12):
         comm.Sendrecv(u[-2:-1], right, recvbuf=u[:1], source=left)
-        diffused(u, new, rate * (1 + comm.rank))
+        step(u, new, rate * (1 + comm.rank))
         u, new = new, u
     return comm.allreduce(np.sum(u[1:-1] ** 2))
 
 
 ADJOINT = '''
-def diffused_adjoint(u, rate, u_bar, new_bar):
+def step_adjoint(u, rate, u_bar, new_bar):
     rate_bar = 0.0
     for i in range(1, u.shape[0] - 1):
         # Recompute test_emit_kernels.py:32  curvature = u[i - 1] - 2 * u[i] + u[i + 1] # """ \\N{BULLET} {0}
@@ -55,7 +55,7 @@ def diffused_adjoint(u, rate, u_bar, new_bar):
 @pytest.mark.ranks(2)
 def test_a_stencil_is_a_function_that_the_loop_calls(tmp_path):
     text, module = printed(tmp_path, ring, random(6), 0.1, replicated=())
-    assert ADJOINT in text and "for step in reversed(range(" in text and "import mpiad" not in text
+    assert ADJOINT in text and "for i in reversed(range(" in text and "import mpiad" not in text
     assert_differences(ring, module, random(6, seed=3), 0.15)
 
 
@@ -100,20 +100,3 @@ def test_ties_and_solvers_are_checked_at_other_arguments(tmp_path):
     assert module(0.0, 4.0)[1] == pytest.approx((1, 0.25))
     with pytest.raises(ValueError, match=line_of(patched.py_func)):
         module(5 + 1e-8, 9.0)
-
-
-@numba.njit
-def products(x, seed):
-    running = 1.0
-    for i in range(len(x)):
-        running *= seed * x[i]
-        x[i] = running
-    return seed, seed * x[0]
-
-
-def test_a_carry_that_only_its_loop_reads():
-    def fn(x, seed):
-        return weighted(*products(x, seed), x)
-
-    x_bar, seed_bar = mpiad.grad(fn, (0, 1))(x := random(4), 0.5)
-    assert mpiad.jvp(fn, (x, 0.5), (np.ones(4), 1.0))[1] == pytest.approx(x_bar.sum() + seed_bar)

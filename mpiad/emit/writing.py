@@ -26,7 +26,7 @@ class Line:
     is_exact: bool = False  # Whether it is only the same on another rank if its numbers are too.
 
 
-def write(block: Block, reserved: Iterable[str]) -> tuple[list[Line], dict[str, Value]]:
+def write(block: Block, reserved: Sequence[str]) -> tuple[list[Line], dict[str, Value]]:
     """The statements, and the constants that they name. The block's parameters are variables already."""
     graph.prune(block)
     _refuse_unprintable(block)
@@ -75,13 +75,12 @@ def _with_clearing_last(ops: Sequence[Op]) -> list[Op]:
 
 
 class _Writer:
-    def __init__(self, block: Block, reserved: Iterable[str]) -> None:
+    def __init__(self, block: Block, reserved: Sequence[str]) -> None:
         ops = [op for op, _ in graph.walk(block)]
         depth = max((sum(outer.kind == "loop" for outer in around) for _, around in graph.walk(block)), default=0)
         labels = {value.label for op in ops for value in op.results} | {param.name for param in block.params}
-        self._counters = [name for name in (*_COUNTERS, *(f"i_{n}" for n in range(depth))) if name not in labels][
-            :depth
-        ]
+        counters = *_COUNTERS, *(f"i_{n}" for n in range(depth))
+        self._counters = [name for name in counters if name not in labels and name not in reserved][:depth]
         self.variables = variables = Variables([*reserved, *self._counters])
         self._lines: list[Line] = []
         self._wanted: dict[Value, str] = {}  # The variable that an output of a block has to end up in.

@@ -58,6 +58,8 @@ class _Speller(ast.NodeTransformer):
                 bounds[:] = map(_folded, bounds)
                 if len(bounds) == 2 and _integer(bounds[0]) == 0:
                     del bounds[0]
+            case ast.Call(ast.Attribute(ast.Name("np"), "float64"), [ast.Constant(int(whole))]):
+                return ast.Constant(float(whole))
             case ast.Subscript(_, key) as item:
                 item.slice = ast.Tuple(list(map(_folded, key.elts))) if isinstance(key, ast.Tuple) else _folded(key)
             case ast.UnaryOp(ast.USub(), ast.UnaryOp(ast.USub(), ast.Constant() as number)):

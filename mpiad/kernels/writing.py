@@ -4,8 +4,13 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from numba.core import types
+
 from mpiad.errors import Site
 from mpiad.kernels.form import Block, Branch, Effect, Let, Loop, Store, Var
+
+_SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<", "greater": ">"}
+_OPERATORS = {f"np.{name}({{}}, {{}})": f"{{}} {symbol} {{}}" for name, symbol in _SYMBOLS.items()}  # For doubles.
 
 
 class Source(NamedTuple):
@@ -62,6 +67,8 @@ def lines(block: Block) -> list[str]:
     for statement in block:
         match statement:
             case Let(result, _, text, operands, site):
+                is_double = all(x.type == types.float64 for x in operands)
+                text = _OPERATORS.get(text, text) if is_double else text
                 found.append(marked(f"{result} = {text.format(*operands)}", site))
             case Store(array, indices, value, site):
                 found.append(marked(f"{element(array, indices)} = {value}", site))

@@ -1,4 +1,4 @@
-"""A kernel whose adjoint would store more than `memory=` reverses its outermost loops in segments."""
+"""The loops of generated derivatives: their checkpoints within `memory=`, and what they carry."""
 
 import numba
 import numpy as np
@@ -48,3 +48,20 @@ def test_loops_of_other_kinds():
 
     assert_gradient(fn, *(args := (random(12), random(12, seed=1) / 4, 0.01)))
     assert_checkpointed(fn, (40_000, 12_000), *args)
+
+
+@numba.njit
+def products(x, seed):
+    running = 1.0
+    for i in range(len(x)):
+        running *= seed * x[i]
+        x[i] = running
+    return seed, seed * x[0]
+
+
+def test_a_carry_that_only_its_loop_reads():
+    def fn(x, seed):
+        return weighted(*products(x, seed), x)
+
+    x_bar, seed_bar = mpiad.grad(fn, (0, 1))(x := random(4), 0.5)
+    assert mpiad.jvp(fn, (x, 0.5), (np.ones(4), 1.0))[1] == pytest.approx(x_bar.sum() + seed_bar)
