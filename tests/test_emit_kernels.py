@@ -59,10 +59,9 @@ def test_a_stencil_is_a_function_that_the_loop_calls(tmp_path):
     assert_differences(ring, module, random(6, seed=3), 0.15)
 
 
-@pytest.mark.parametrize("name", ["jumps", "overlapping"])
-def test_a_kernel(tmp_path, name):
+def test_arguments_may_overlap(tmp_path):
     def fn(a, x):
-        return weighted(kernels.CALLS[name](a, x))
+        return weighted(kernels.overlapping(a, x))
 
     _, module = printed(tmp_path, fn, a := random(6, 6), x := random(6))
     assert_differences(fn, module, a * 1.001, x * 1.1)
@@ -78,6 +77,20 @@ def test_a_result_of_another_shape_is_refused(tmp_path):
     np.testing.assert_allclose(module(np.array([3.25, 2, 3, 4]))[1][0], [0, 4, 6, 0])
     with pytest.raises(ValueError, match="test_emit_kernels"):
         module(np.array([4.5, 1, 2, 3]))
+
+
+@numba.njit
+def invert(x):
+    assert x[0] > 0
+    x[0] = 1 / x[0]
+
+
+@pytest.mark.ranks(2)
+def test_an_exception_on_one_rank_ends_all(tmp_path):
+    _, module = printed(tmp_path, lambda x: comm.allreduce(kernels.after(invert, x).sum()), np.ones(2))
+    np.testing.assert_allclose(module(np.full(2, 2.0))[1][0], [-0.25, 1])
+    with pytest.raises(ValueError, match=r"kernels\.py"):
+        module(np.full(2, 1.0 - 2 * comm.rank))
 
 
 @numba.njit

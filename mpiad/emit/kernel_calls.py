@@ -79,17 +79,20 @@ class _Call:
         types = [Type(*type) for type in call.results]
         may_differ = any(r.may_shape_results and inputs[p.input].data is None for p, r in self._pairs)
         are_shared = any(number >= len(call.inputs) for lenders in call.lenders for number, _ in lenders)
-        is_checked = any(call.kernel.returns_array) and (may_differ or are_shared or self._printed.may_return_a_table)
-        if is_checked:
-            self._dense.update(self._arrays)
+        returns_arrays = any(call.kernel.returns_array)
+        is_checked = returns_arrays and (may_differ or are_shared or self._printed.may_return_a_table)
+        is_checked |= self._printed.may_raise
+        compared = self._arrays if is_checked and returns_arrays else []
+        self._dense.update(compared)
         for number in sorted({*written, *self._dense}):
             inputs[number] = self._own(inputs[number], number)
         self._args = [inputs[number] for number in written]
         text = f"{self._name}({', '.join(self._passed(p, inputs[p.input]) for p, _ in self._pairs)})"
         if is_checked:
-            lenders = ", ".join(self._hole(inputs[n]) if n in self._arrays else "None" for n in range(len(call.inputs)))
-            expected = [(type.shape, list(found)) for type, found in zip(types, call.lenders)]
-            text = f"as_recorded({text if types[1:] else f'[{text}]'}, [{lenders}], {expected})"
+            lenders = [self._hole(inputs[n]) if n in compared else "None" for n in range(len(call.inputs))]
+            expected = [(shape, dtype.name, list(found)) for (shape, dtype), found in zip(types, call.lenders)]
+            text = f"as_recorded(lambda: {text}, [{', '.join(lenders) if compared else ''}], {expected})"
+            text += "[0]" * (not types)
         found = self._called(text, self._args[: len(written)], [*types, *[_BOOLEAN] * is_checked])
         results = list(map(self._of_numpy, found))
         return results if is_checked else [*results, self._b.constant(True)]
@@ -119,7 +122,11 @@ class _Call:
             )
         numbers = [p.input for p, role in self._pairs if role.is_active and not p.is_array]
         types = [Type((), np.dtype(wide(inputs[number].dtype))) for number in numbers]
-        found = self._called(f"{self._name}_adjoint({', '.join(texts)})", list(twins.values()), types)
+        text = f"{self._name}_adjoint({', '.join(texts)})"
+        if self._printed.may_raise:  # It can only do so in a sweep at moved arguments whose decisions go unchecked.
+            text = f"as_recorded(lambda: {text}, [], {[((), dtype.name, []) for _, dtype in types]})"
+            types = [*types, _BOOLEAN] if types else []
+        found = self._called(text, list(twins.values()), types)
         bars = dict(zip([*twins, *numbers], found))
         for number in numbers:
             bars[number].hint = f"{self._labels[number]}_bar"

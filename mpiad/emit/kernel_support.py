@@ -11,13 +11,21 @@ def part_of(array: Any, shape: Any, offset: int, strides: Any) -> Any:
     return np.ndarray(shape, array.dtype, array, offset * size, [stride * size for stride in strides])
 
 
-def as_recorded(results: Any, arrays: Any, expected: Any) -> Any:
-    """Copies of a kernel's results, and whether their shapes and the memory that they share are as expected."""
-    arrays, copies, found = list(arrays), [], []
-    for result, (shape, _) in zip(results, expected):
+def as_recorded(call: Any, arrays: Any, expected: Any) -> Any:
+    """Copies of a kernel's results, and whether it has run and their shapes and shared memory are as expected.
+
+    If not, the sweep has to go on all the same, since other ranks wait for it.
+    """
+    blanks = [np.zeros(shape, dtype) for shape, dtype, _ in expected]
+    try:
+        results = call() if expected[1:] else [call()]
+    except (ValueError, IndexError):
+        return *blanks, False
+    arrays = list(arrays)
+    for result, (shape, _, shared) in zip(results, expected):
         others = [(n, x) for n, x in enumerate(arrays) if x is not None and np.shares_memory(result, x)]
-        found.append((np.shape(result), [(n, (result.ctypes.data - x.ctypes.data, result.strides)) for n, x in others]))
-        # The sweep has to go on, since other ranks wait for it.
-        copies.append(np.array(result) if np.shape(result) == shape else np.zeros(shape, result.dtype))
+        places = [(n, (result.ctypes.data - x.ctypes.data, result.strides)) for n, x in others]
+        if np.shape(result) != shape or places != shared:
+            return *blanks, False
         arrays.append(result)
-    return *copies, found == expected
+    return *(np.array(result) for result, _ in zip(results, expected)), True

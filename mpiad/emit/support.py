@@ -136,12 +136,12 @@ class Nearby:
 
     def is_steady(self) -> bool:
         """Whether the gradients at two distances, where most formulas have digits, lead back to this one."""
-        near, far = (self.moved(self.epsilon**0.16 / shrink)[1] for shrink in (16, 4))
+        near, far = (self.there(self.epsilon**0.16 / shrink) for shrink in (16, 4))
         return not self.anywhere(self.differs({p: (4 * near[p] - far[p]) / 3}, p) for p in near)
 
     def may_be_at_a_tie(self) -> bool:
         """Whether an argument has zeros or equal neighbours, or the convention fails after the least step."""
-        usual, side, flags = self.leaves(self.first), self.moved(16 * self.epsilon)[1], []
+        usual, side, flags = self.leaves(self.first), self.there(16 * self.epsilon), []
         self.mapped(lambda path, x, bar: flags.extend([np.equal(x, 0), np.diff(np.ravel(x)) == 0]), self.first)
         return self.anywhere([*flags, *(~self.is_close(side[path], usual[path]) for path in side)])
 
@@ -162,7 +162,7 @@ class Nearby:
             return np.concatenate([[], *map(np.ravel, gradient.values())])
 
         def at(sign: int, step: float) -> Any:
-            return joined(self.moved(sign * step)[1]) if step < reach else np.nan * found
+            return joined(self.there(sign * step)) if step < reach else np.nan * found
 
         def largest(x: Any) -> float:
             return float(self.comm.allreduce(np.abs(x).max(initial=0, where=np.isfinite(x)), MPI.MAX))
@@ -196,6 +196,15 @@ class Nearby:
         )
         jumps = not abs(value - self.value) <= 10 * expected + 100 * self.epsilon * abs(self.value)
         return None if self.anywhere([jumps]) else gradient
+
+    def there(self, step: float) -> Any:
+        """The gradient, which is NaN if a branch differs."""
+        try:
+            return self.moved(step)[1]
+        except ValueError as error:
+            if "decides otherwise" not in str(error):
+                raise
+            return {path: np.nan * bar for path, bar in self.gradient.items()}
 
     def differs(self, gradient: Any, path: str) -> Any:
         return ~self.is_close(gradient[path], self.gradient[path])
@@ -243,6 +252,7 @@ class Nearby:
 def without_shortcut(nearby: Nearby, line: str, by_slopes: bool = False) -> tuple[Any, Any]:
     """The result, unless central differences with two steps, or else gradients, agree that its gradient is off."""
     comm, found = nearby.comm, {}
+    comm.name = "unchecked"  # The differences are those of the recorded path.
 
     def along(gradient: Any, changes: Any) -> Any:
         own = [path for path in changes if comm.rank == 0 or path not in nearby.replicated]

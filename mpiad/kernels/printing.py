@@ -8,7 +8,7 @@ import numpy as np
 from mpiad.errors import Site
 from mpiad.kernels import slopes, writing
 from mpiad.kernels.flows import Activity, Memories
-from mpiad.kernels.form import Function, Kind, Let, Var, sliced, walk
+from mpiad.kernels.form import Effect, Function, Kind, Let, Var, sliced, walk
 from mpiad.kernels.naming import Names
 from mpiad.kernels.reversing import Adjoint
 from mpiad.kernels.tidying import Tidy, tidied
@@ -33,6 +33,7 @@ class Printed(NamedTuple):
     roles: list[Role]
     tables: list[np.ndarray]  # The last parameters.
     may_return_a_table: bool
+    may_raise: bool
     has_kinks: bool
     has_tests: bool  # Of active data.
     shortcut: Site | None  # A test that may skip work, or end a solver.
@@ -74,7 +75,8 @@ def printed(
     shortcut = activity.exit or next((let.site for let, found in doubts if found[1:]), None)
     roles = list(map(role, parameters, forward.function.args.args))
     lends = not {*map(memories.of, results)}.isdisjoint(map(memories.of, parameters[len(parameters) - len(tables) :]))
-    return Printed(forward, reverse, takes, roles, tables, lends, has_kinks, bool(doubts), shortcut)
+    may_raise = any(isinstance(statement, Effect) for statement in walk(body))
+    return Printed(forward, reverse, takes, roles, tables, lends, may_raise, has_kinks, bool(doubts), shortcut)
 
 
 def _plain(tidy: Tidy) -> Tidy:
