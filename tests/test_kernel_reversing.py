@@ -3,32 +3,14 @@
 import numba
 import numpy as np
 import pytest
-from kernels import jacobi
 from support import assert_gradient, random, weighted
 
 import mpiad
 
 
-def assert_checkpointed(fn, budgets, *args):
-    everything = tuple(range(len(args)))
-    expected = mpiad.grad(fn, everything)(*map(np.copy, args))
-    for budget in budgets:
-        for ours, theirs in zip(mpiad.grad(fn, everything, memory=budget)(*map(np.copy, args)), expected):
-            np.testing.assert_allclose(ours, theirs, rtol=1e-11)
-
-
-def test_a_time_loop_fits_or_is_refused():
-    def fn(u, rate):
-        return weighted(jacobi(u, rate, 401))
-
-    assert_checkpointed(fn, (1_000_000, 200_000, 70_000), random(20, 20), 1e-4)
-    with pytest.raises(mpiad.Error, match="jacobi would store more than the 20,000 bytes"):
-        mpiad.grad(fn, (0, 1), memory=20_000)(random(20, 20), 1e-4)
-
-
 @numba.njit
 def leapfrog(u, source, speed, end):
-    """It lies in a branch, makes its arrays anew, and ends with a loop that overwrites what the first has read."""
+    """It lies in a branch, makes its arrays anew, and ends with a loop that swaps and overwrites what it has read."""
     if end < 0:
         return 0.0
     old, time, energy = u, 0, 0.0
@@ -38,16 +20,24 @@ def leapfrog(u, source, speed, end):
             new[i] = 0.7 * u[i] - 0.2 * old[i] + speed * u[i - 1] * u[i + 1] + source[i] * source[i - 1]
         old, u, energy, time = u, new, 0.99 * energy + speed * new[3] ** 2, time + 1
     for step in range(600, 0, -3):
-        source[step % 7] = np.sin(source[step % 5] + u[step % 11])
+        old[step % 7] = np.sin(source[step % 5] + u[step % 11])
+        old, source = source, old
     return energy * old[2]
 
 
-def test_loops_of_other_kinds():
+def test_loops_are_checkpointed_or_refused():
     def fn(u, source, speed):
         return leapfrog(u, source, speed, 300) + weighted(source)
 
     assert_gradient(fn, *(args := (random(12), random(12, seed=1) / 4, 0.01)))
-    assert_checkpointed(fn, (40_000, 12_000), *args)
+
+    def gradient(budget):
+        return np.hstack(mpiad.grad(fn, (0, 1, 2), memory=budget)(*map(np.copy, args)))
+
+    for budget in (60_000, 12_000):
+        np.testing.assert_allclose(gradient(budget), gradient(10**9), rtol=1e-11)
+    with pytest.raises(mpiad.Error, match="leapfrog would store more than the 2,000 bytes"):
+        gradient(2_000)
 
 
 @numba.njit
