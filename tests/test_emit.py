@@ -58,7 +58,7 @@ def test_the_halo_example_is_printed_as_the_manual_shows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "examples/halo")
     monkeypatch.syspath_prepend(tmp_path)
-    usage, loop = excerpts("docs/printing.md")
+    usage, loop, _ = excerpts("docs/printing.md")
     names = {"heat": (heat := __import__("heat")), "np": np, "mpiad": mpiad}
     exec(usage, names)
     text, printed = str(names["source"]), names["heat_adjoint"].value_and_grad
