@@ -23,6 +23,7 @@ from mpiad.kernels.printing import Printed, printed
 from mpiad.kernels.reading import Reader
 from mpiad.kernels.reversing import Adjoint, Storage
 from mpiad.kernels.tidying import tidied
+from mpiad.kernels.ties import Ties
 from mpiad.transform import Care
 
 
@@ -83,7 +84,7 @@ def read(function: Any, args: Any, kwargs: Any, flat: Sequence[Leaf]) -> Outline
         body = sliced(builder.block, set(_results(result)), lambda statement: isinstance(statement, Store | Effect))
     except Unknown as error:
         raise Unknown(str(error), builder.site) from None
-    except (AttributeError, IndexError, KeyError, TypeError) as error:
+    except Exception as error:  # What is read was written for numba, and may ask anything of the reader.
         raise Unknown("a call or an attribute in a form that has no translation", builder.site) from error
     outside = reader.outside.values()
     return Outline([*given, *(x for x, _ in outside)], [table for _, table in outside], body, result)
@@ -122,6 +123,7 @@ class Kernel:
         self.writes = [memories.of(x) in memories.written for x, _ in given]
         self._activity = Activity(self._function, memories, [x for x, leaf in given if leaf.is_active])
         self._given = [x for x in parameters if x in self._activity.active]
+        self.ties = Ties(self._function, memories, self._activity, self._tables)
         self.is_active = [x in self._activity.active for x, _ in given]
         self.has_derivative = [x in self._activity.active for x in results]
         self.returns_array = [x.is_array for x in results]

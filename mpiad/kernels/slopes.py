@@ -6,6 +6,7 @@ its own transpose, the result's cotangent.
 
 from collections.abc import Container
 
+from mpiad.kernels.building import constant
 from mpiad.kernels.form import Let, Var
 from mpiad.transform import Care
 
@@ -72,6 +73,7 @@ _KINKS = {"absolute": "{a} == 0", "maximum": "{a} == {b}", "minimum": "{a} == {b
 _TIES = {**dict.fromkeys(COMPARISONS, "{a} == {b}"), "sign": "{a} == 0"}
 _TIES |= {"copysign": "{a} == 0 or {b} == 0"}
 _STEPWISE = {"floor", "ceil", "trunc", "rint", "round", "floor_divide", "sign", "isnan", "isinf", "isfinite", "cast"}
+_STEPWISE |= {"signbit", "fixed"}
 _WIDEST_TIE = 1e-4  # As for a recording.
 
 
@@ -82,7 +84,11 @@ def _formulas(let: Let) -> tuple[str, ...]:
 
 
 def has_slope(let: Let) -> bool:
-    return let.result.is_inexact and (let.rule in _SLOPES or let.rule in _TO_REAL) and bool(_formulas(let))
+    return (
+        let.result.is_inexact
+        and (let.rule in _SLOPES or let.rule in _TO_REAL)
+        and len(_formulas(let)) >= len(let.operands)
+    )
 
 
 def is_a_root(let: Let) -> bool:
@@ -105,9 +111,9 @@ def product(let: Let, number: int, d: str, care: Care) -> tuple[str, list[Var]]:
     text = _formulas(let)[number] or "0.0"
     exponent = let.operands[1].value if let.rule == "power" else None
     if exponent in (0, 1, 2):
-        text = ("0.0", "{d}", "{d} * 2 * {a}")[int(exponent)]
+        text = ("0.0", "{d}", "{d} * 2 * {a}")[int(exponent.real)]
     elif exponent is not None:
-        text = f"{{d}} * {{b}} * {{a}} ** ({exponent - 1!r})"
+        text = f"{{d}} * {{b}} * {{a}} ** {constant(exponent - 1)}"
     if care is Care.PINNED and let.rule in _ROOTS:
         keeps = " or {b} == 1" * (let.rule == "power")
         text = f"({text} if {_ROOTS[let.rule]} != 0{keeps} else 0.0)"

@@ -3,16 +3,16 @@
 import functools
 from collections.abc import Iterator, Sequence
 from enum import Enum
-from itertools import compress
 from typing import Any
 
 import numba
 import numpy as np
+from numba.typed import List
 from numpy import ndarray
 
 from mpiad.kernels import Instance, Kernel, Leaf, Outline, Unknown, in_parts, read
 from mpiad.pieces import KernelCall, Parameter, inputs_among, lenders_of
-from mpiad.recorder import operations
+from mpiad.recorder import jitclasses, operations
 from mpiad.recorder.addresses import address
 from mpiad.recorder.session import Call, Session, type_of
 from mpiad.recorder.shadow import origin
@@ -20,6 +20,7 @@ from mpiad.recorder.solvers import nodes
 from mpiad.recorder.tape import Op, Value
 
 _NUMBERS = bool | int | float | complex | np.number | np.bool_
+_LONGEST_LIST = 32  # Each item becomes a parameter.
 
 
 class _Flat:
@@ -37,6 +38,8 @@ class _Flat:
         if isinstance(thing, tuple):
             self._kinds.append(type(thing))
             return getattr(thing, "_make", tuple)(map(self._flattened, thing))
+        if isinstance(thing, list | List) and len(thing) <= _LONGEST_LIST:
+            return tuple(map(self._flattened, thing))  # A kernel that changes it has no translation.
         if thing is None or isinstance(thing, str | type | np.dtype | Enum) or hasattr(thing, "py_func"):
             return thing
         if isinstance(thing, _NUMBERS) or (isinstance(thing, ndarray) and thing.dtype.kind in "biufc"):
@@ -45,7 +48,7 @@ class _Flat:
         kind: Any = getattr(type(thing), "_numba_type_", None)
         if hasattr(kind, "jit_methods"):
             self.can_be_copied = False
-            return Instance(kind, tuple(self._flattened(getattr(thing, name)) for name in kind.struct))
+            return Instance(kind, tuple(map(self._flattened, jitclasses.fields(thing).values())))
         raise Unknown(f"an argument that is a {'record array' if isinstance(thing, ndarray) else type(thing).__name__}")
 
 
@@ -72,8 +75,8 @@ class Arguments(_Flat):
         self.parameters = [_parameter(x, numbers[g], self.inputs[numbers[g]]) for x, g in zip(things, groups)]
         leaves = [Leaf(_type(x, bool(p.view)), p.input, session.touches(x)) for x, p in zip(things, self.parameters)]
         self.kernel, self._made = _translated(call.function, self._shapes, tuple(leaves), tuple(self._kinds))
-        if not self.can_be_copied and any(origin(x)[1] is not None for x in compress(things, self.kernel.writes)):
-            raise Unknown("an instance of a jitclass, and writes to an array that numba has made")
+        if self.kernel.ties.matter(self.inputs, self.parameters):
+            raise Unknown("a test that is tied here, and that decides an output with no derivative")
 
     def run_on(self, inputs: Sequence[ndarray]) -> tuple[list[Any], list[ndarray]]:
         """What the user's kernel returns for copies of other inputs, and what becomes of those."""
@@ -144,7 +147,7 @@ def _like(thing: Any, other: Any) -> Any:
 
 def _filled(shape: Any, thing: Any, leaves: Iterator[Any]) -> Any:
     if isinstance(shape, tuple):
-        return getattr(thing, "_make", tuple)(_filled(*pair, leaves) for pair in zip(shape, thing))
+        return getattr(thing, "_make", type(thing))([_filled(*pair, leaves) for pair in zip(shape, thing)])
     return next(leaves) if shape is ... else thing
 
 

@@ -16,14 +16,14 @@ import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy import ndarray
 
 from mpiad.errors import Error, Site, located
-from mpiad.recorder import indexing, lineage, sources, unknown, variables
+from mpiad.recorder import indexing, jitclasses, lineage, properties, sources, unknown, variables
 from mpiad.recorder.numpy import callbacks
 from mpiad.recorder.python import integers
 from mpiad.recorder.reach import captured, newness, reachable
@@ -62,7 +62,7 @@ class _State:
 
 def is_kernel(function: Any) -> bool:
     is_numbas = type(function).__module__.startswith("numba.")
-    return is_numbas and (hasattr(function, "py_func") or type(function).__name__ == "DUFunc")
+    return is_numbas and (hasattr(function, "py_func") or type(function).__name__ in ("DUFunc", "GUFunc"))
 
 
 def _is_of_numba_mpi(thing: Any) -> bool:
@@ -115,7 +115,7 @@ def intercept(session: Session, kernel: Any, bound: tuple[Any, ...], at: WatchAt
         call = Call(kernel, (*bound, *args), kwargs, site)
         if state.is_in_a_kernel:
             return python(*call.args, **kwargs)
-        outside, name = _outside(kernel), kernel.__name__
+        outside, name = _outside(kernel, *filter(is_kernel, lineage.exposed(call.things))), kernel.__name__
         # Whether it sees the present value of a global depends on when it was compiled.
         if session.touches(*(constants := [x for x in outside if lineage.is_inexact(x) or type(x) is tuple])):
             return unknown.follow(
@@ -128,9 +128,31 @@ def intercept(session: Session, kernel: Any, bound: tuple[Any, ...], at: WatchAt
         if session.touches(*call.things) and (arguments := _generated(session, call)):
             return integers.calling(session, call, lambda: arguments.record(lambda: owned(call.run())))
         variables.release(session, call)
+        if session.touches(*call.things) and type(kernel).__name__ == "GUFunc":
+            return unknown.call_unknown(session, call)
         if session.touches(*call.things):
             return integers.calling(session, call, lambda: _record(session, call, python))
         return integers.calling(session, call, lambda: owned(call.run()))
+
+    return run
+
+
+def constructor(session: Session, cls: Any, watch: Watch, site: Site) -> Callable[..., Any]:
+    """What to call in place of a jitclass."""
+
+    def python(*args: Any, **kwargs: Any) -> Any:
+        watch(cls.class_type.methods["__init__"])(made := _stand_in(cls.class_type.instance_type), *args, **kwargs)
+        return made
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call = Call(cls, args, kwargs, site)
+        if session.kept(_State).is_in_a_kernel:
+            return python(*args, **kwargs)
+        if session.touches(*(x for x in _outside(cls.class_type.methods["__init__"]) if lineage.is_inexact(x))):
+            return unknown.follow(session, call, cls.__name__, extra=session.shadow.values())
+        if any(id(thing) in session.shadow.tainted for thing in call.things):
+            return unknown.call_unknown(session, call)
+        return _record(session, call, python) if session.touches(*call.things) else call.run()
 
     return run
 
@@ -183,12 +205,18 @@ def _is_the_same(session: Session, call: Call, arguments: "Arguments") -> bool:
     judge = _Judge(session, call)
     for generator in (np.random.default_rng(0), None):
         ours = [np.array(_moved(session, generator, x) if generator else x, order="C") for x in arguments.inputs]
-        true = None
         with _aside(session), contextlib.suppress(Exception):  # The moved inputs may not be valid ones.
-            true, theirs = arguments.run_on(ours)
-            found = arguments.kernel.forward([parameter.of(ours) for parameter in arguments.parameters])
+            # The translation goes first, since it checks its indices.
+            given, found = (
+                [x.copy() for x in ours],
+                arguments.kernel.forward([p.of(ours) for p in arguments.parameters]),
+            )
+            true, theirs = arguments.run_on(given)
             return judge.are_close([*found, *ours], [*true, *theirs])
-    return true is None  # The real call is then about to raise.
+    with _aside(session), contextlib.suppress(Exception):
+        arguments.run_on(arguments.inputs)
+        return False
+    return True  # The real call is about to raise.
 
 
 def without_exceptions(session: Session, function: Any, watch: Watch) -> Callable[..., Any] | None:
@@ -201,16 +229,17 @@ def without_exceptions(session: Session, function: Any, watch: Watch) -> Callabl
 
 
 def _source(kernel: Any) -> Any:
-    return kernel.py_func if hasattr(kernel, "py_func") else kernel._dispatcher.py_func
+    return getattr(getattr(kernel, "_dispatcher", kernel), "py_func", kernel)
 
 
-def _outside(kernel: Any) -> list[Any]:
-    """The modules and variables that the kernel and those that it calls take from outside."""
-    kernels, found = [kernel], list[Any]()
+def _outside(*given: Any) -> list[Any]:
+    """The modules and variables that the kernels and the functions that they call take from outside."""
+    kernels, found = list(given), list[Any]()
     for each in kernels:
         *named, closure, _, _ = captured(_source(each)) if sources.is_instrumented(_source(each)) else [()] * 3
         things = [*named, *(cell.cell_contents for cell in closure or ()), sys.modules.get(_source(each).__module__)]
-        kernels += [thing for thing in things if is_kernel(thing) and not any(thing is known for known in kernels)]
+        called = (thing for thing in things if is_kernel(thing) or type(thing) is FunctionType)
+        kernels += [thing for thing in called if not any(thing is known for known in kernels)]
         found += things
     return found
 
@@ -276,6 +305,14 @@ def _record(session: Session, call: Call, python: Callable[..., Any]) -> Any:
         if isinstance(true, tuple | list):
             twins = twin if isinstance(twin, tuple | list) and len(twin) == len(true) else [_FAILED] * len(true)
             return getattr(type(true), "_make", type(true))(map(adopted, true, twins))
+        if jitclasses.names_in(true):
+            for name in jitclasses.names_in(true):
+                own, other = getattr(true, name), getattr(twin, name, _FAILED)
+                if isinstance(own, ndarray | np.generic | int | float | complex) or jitclasses.names_in(own):
+                    properties.keep(session, true, name, adopted(own, other))
+                elif other is _FAILED or session.touches(other):
+                    lost(true)
+            return true
         if not newness(arrays)(true) or isinstance(true, int | np.integer | str | None):
             return true
         if not lineage.is_inexact(true) or not judge.are_close(twin, true):
@@ -289,6 +326,8 @@ def _record(session: Session, call: Call, python: Callable[..., Any]) -> Any:
     for original, used in zip(call.things, spare.things):
         if used is not original and type(original) is list:
             original[:] = adopted(original, used)
+        elif jitclasses.names_in(original):
+            adopted(original, _FAILED if is_wrong else used)
         elif used is not original and session.touches(*filter(newness(arrays), reachable([used]))):
             lost(original)
     return adopted(truth, _FAILED if is_wrong or _RESULT in (differences[key] or ()) else recorded)
@@ -377,8 +416,9 @@ def _mapped(call: Call, function: Callable[[Any], Any]) -> Call:
 
 def _spare(thing: Any) -> Any:
     """A copy of a container or a generator, for the second run to change. Arrays are refilled instead."""
-    if fields := getattr(getattr(type(thing), "_numba_type_", None), "struct", None):
-        return SimpleNamespace(**{name: getattr(thing, name) for name in fields})
+    if jitclasses.names_in(thing):
+        fields = {name: _spare(x) for name, x in jitclasses.fields(thing).items()}
+        return _stand_in(type(thing)._numba_type_, **fields)
     if type(thing).__module__.startswith("numba.typed"):
         return dict(thing) if hasattr(thing, "keys") else list(thing)
     return (
@@ -388,6 +428,13 @@ def _spare(thing: Any) -> Any:
         if type(thing) in (list, set)
         else thing
     )
+
+
+def _stand_in(kind: Any, /, **fields: Any) -> Any:
+    """A plain object, for an instance of a jitclass."""
+    members = {name: method.py_func for name, method in kind.jit_methods.items() if name != "__init__"}
+    members |= {name: property(*(ways[way].py_func for way in ways)) for name, ways in kind.jit_props.items()}
+    return type(kind.classname, (SimpleNamespace,), members)(**fields)
 
 
 def _refill(arrays: Sequence[ndarray], contents: Sequence[ndarray]) -> None:
