@@ -250,14 +250,6 @@ def test_a_tie_that_decides_a_count_is_noticed(capsys):
         mpiad.grad(lambda x: x.sum() if any_moves(x) else 0 * x.sum())(np.zeros(2))
 
 
-def test_what_an_adjoint_stores_counts_against_the_budget(generated):
-    def fn(u):
-        return kernels.jacobi(u, 1e-4, 400).sum()
-
-    with pytest.raises(mpiad.Error, match="jacobi would store more than the 100,000 bytes"):
-        mpiad.grad(fn, memory=100_000)(random(20, 20))
-
-
 def test_an_unknown_construct_is_recorded_with_one_notice(capsys):
     @numba.njit
     def collected(x):

@@ -26,7 +26,7 @@ class Line:
     is_exact: bool = False  # Whether it is only the same on another rank if its numbers are too.
 
 
-def write(block: Block, reserved: Iterable[str]) -> tuple[list[Line], dict[str, Value]]:
+def write(block: Block, reserved: Sequence[str]) -> tuple[list[Line], dict[str, Value]]:
     """The statements, and the constants that they name. The block's parameters are variables already."""
     graph.prune(block)
     _refuse_unprintable(block)
@@ -75,13 +75,12 @@ def _with_clearing_last(ops: Sequence[Op]) -> list[Op]:
 
 
 class _Writer:
-    def __init__(self, block: Block, reserved: Iterable[str]) -> None:
+    def __init__(self, block: Block, reserved: Sequence[str]) -> None:
         ops = [op for op, _ in graph.walk(block)]
         depth = max((sum(outer.kind == "loop" for outer in around) for _, around in graph.walk(block)), default=0)
         labels = {value.label for op in ops for value in op.results} | {param.name for param in block.params}
-        self._counters = [name for name in (*_COUNTERS, *(f"i_{n}" for n in range(depth))) if name not in labels][
-            :depth
-        ]
+        counters = *_COUNTERS, *(f"i_{n}" for n in range(depth))
+        self._counters = [name for name in counters if name not in labels and name not in reserved][:depth]
         self.variables = variables = Variables([*reserved, *self._counters])
         self._lines: list[Line] = []
         self._wanted: dict[Value, str] = {}  # The variable that an output of a block has to end up in.
@@ -124,7 +123,9 @@ class _Writer:
         taken = [Expression.of(first)] if first else []
         taken += map(self.variables.take, op.args[len(taken) :])
         # A number of Python's takes on the dtype of the array that it meets.
-        dtypes = {x.dtype for x in op.args if x.data is None} if op.detail is not None else set()
+        dtypes = (
+            {x.dtype for x in op.args if x.data is None} if op.detail is not None and op.kind != "change" else set()
+        )
         texts = [
             ("0" if op.rule == "=" and x.equals(0) else literals.bare(x.data))
             if x.is_uniform and not x.shape and (x.dtype in dtypes or (op.has_effect and x.dtype.kind == "i"))
@@ -222,10 +223,15 @@ class _Writer:
     def _own(self, op: Op) -> None:
         self.variables.bind(op.results[0], Expression.of(self._owned(op.args[0], op.results[0], op)))
 
-    def _call(self, op: Op) -> None:
+    def _change(self, op: Op) -> None:
+        for value, result in zip(op.args[: op.detail], op.results):
+            self.variables.bind(result, self.variables.peek(value))
+        self._call(op, op.detail)
+
+    def _call(self, op: Op, first: int = 0) -> None:
         text, _ = self._filled(op)
         names = []
-        for result in op.results:
+        for result in op.results[first:]:
             names.append(self._name(result, op.origin) if self.variables.uses[result] else "_")
             self.variables.bind(result, Expression.of(names[-1]))
         self._say(f"{', '.join(names)} = {text}" if set(names) - {"_"} else text, op.origin, op.note)

@@ -63,6 +63,7 @@ class Captured:
     watched: int | None = None  # Likewise.
     has_guards: bool = False  # Likewise.
     as_one_jaxpr: Callable[[int], Recording | None] | None = None  # Likewise.
+    printable: Callable[[], Recording] | None = None  # Likewise.
     is_replayed: bool = False
     may_meet_kinks: bool = False  # Whether a replay settles one. If not, the function is recorded again.
     run: Callable[[], Run] | None = None  # For a replay, if the function has to run too. It is collective.
@@ -80,6 +81,7 @@ class Captured:
             switches=[self.given + number for number in recording.switches],
             watched=recording.watched,
             as_one_jaxpr=recording.as_one_jaxpr,
+            printable=recording.printable,
         )
 
 

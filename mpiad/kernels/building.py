@@ -153,7 +153,7 @@ class Builder:
             self.check(array, axis, index)
         self._writes += 1
         self.written.append(self.owners.get(array))
-        self.block.append(Store(array, indices, value))
+        self.block.append(Store(array, indices, value, self.site))
 
     def send(self, name: str, arguments: tuple[Any, ...], posts: bool) -> Var | None:
         self._writes += 1

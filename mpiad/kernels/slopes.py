@@ -91,6 +91,11 @@ def has_slope(let: Let) -> bool:
     )
 
 
+def is_a_root(let: Let) -> bool:
+    exponent = let.operands[1].value if let.rule == "power" else None
+    return let.rule in _ROOTS and not (isinstance(exponent, int | float) and exponent >= 1)
+
+
 def is_known(let: Let) -> bool:
     """Whether it is known what becomes of its operands' derivatives."""
     return has_slope(let) or let.rule in _STEPWISE or let.rule in _TIES

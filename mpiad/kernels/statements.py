@@ -218,6 +218,8 @@ class Frame(Expressions):
             case ast.Name(name):
                 dtype = numbers.dtype_of(self._casts.get(name))
                 self.names[name] = stored(builder, value) if dtype is None else numbers.cast(builder, value, dtype)
+                if isinstance(bound := self.names[name], Var) and bound.value is None:
+                    bound.names.append(name)
             case ast.Tuple(targets) | ast.List(targets):
                 items = [self._item(value, constant(number)) for number in range(len(targets))]
                 for pair in zip(targets, items):

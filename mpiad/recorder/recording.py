@@ -14,7 +14,7 @@ import numpy as np
 
 from mpiad import compat
 from mpiad.errors import Error, LostDerivative, Site, located, user_site
-from mpiad.pieces import Chain, Staged
+from mpiad.pieces import Chain, KernelCall, Staged, kernel_equations
 from mpiad.recorder import guards, hooks, operations, rolling, sources, storage, unknown
 from mpiad.recorder.aliases import Aliases
 from mpiad.recorder.blocks import make_block
@@ -27,6 +27,7 @@ from mpiad.recorder.outside import Witness
 from mpiad.recorder.pruning import prune
 from mpiad.recorder.session import Session, Unsupported, fresh, type_of
 from mpiad.recorder.solvers import linking as solvers
+from mpiad.recorder.solvers.nodes import piece_of
 from mpiad.recorder.stretches import stretch_of
 from mpiad.recorder.tape import Loss, Marker, Node, Op, Tape, Value
 from mpiad.runtime import backend, progress
@@ -54,6 +55,7 @@ class Recording:
     watched: int | None = None  # If the results before the last are all that the probe watches, how many they are.
     has_guards: bool = False  # Whether the last result can be false.
     as_one_jaxpr: "Callable[[int], Recording | None] | None" = None  # As a `_Rollable`, for pieces to be replayed.
+    printable: "Callable[[], Recording] | None" = None  # If it is to be printed, and has pieces because of kernels.
 
 
 class Recorder:
@@ -64,7 +66,7 @@ class Recorder:
         if hooks.current() is not None:
             raise Error(located("mpiad is already recording a function. Take this gradient outside that function."))
         self._session = Session(in_pieces, keeps_guards=bool(witness) or not in_pieces, may_redecide=not is_printed)
-        self._witness = witness
+        self._session.is_printed, self._witness = is_printed, witness
         self._session.tape.site = user_site()
         self._seeds: list[Value] = []
         self._outputs: list[Value] = []
@@ -204,6 +206,8 @@ class Recorder:
         *outputs, holds = pruned.outputs
         recording = pruned._replace(outputs=[*outputs, *(watched or ()), holds]).chained(cut, pruned.entries)
         recording.watched = None if watched is None else len(watched)
+        if self._session.is_printed:
+            recording.printable = pruned.with_equations
         if may_last and self._session.numbers and rolling.can_be_staged(pruned.entries):
             recording.as_one_jaxpr = _Rollable(pruned, recording.program)
         return recording
@@ -221,6 +225,16 @@ class _Pruned(NamedTuple):
             chain, constants = make(entries, self.seeds, self.outputs)
         data, losses = [np.asarray(value.data) for value in constants], [value.loss for value in constants]
         return self.recording(chain, data, losses, switches=[n for n, v in enumerate(constants) if v is self.switch])
+
+    def with_equations(self) -> Recording:
+        """One jaxpr, with an equation in place of each kernel's piece."""
+        entries = list(self.entries)
+        for number, node in enumerate(entries):
+            if isinstance(node, Node) and isinstance(piece := piece_of(node), KernelCall):
+                op = Op.of(kernel_equations.staged, call=piece.described)
+                entries[number] = staged = Node(op, node.inputs, node.outputs, node.site)
+                staged.is_active = node.is_active
+        return self.chained(_package, rolling.roll(Tape(), entries))
 
 
 @dataclass
