@@ -6,6 +6,7 @@ import numba
 import numpy as np
 import pytest
 from leaking import POINT, assert_each_is_lost, assert_each_is_right, assert_refused
+from numba.experimental import jitclass
 from support import comm, left, line_of, rank, right
 
 import mpiad
@@ -76,6 +77,24 @@ def overflowing(x):
     return widening(x, PIXELS)
 
 
+@numba.njit
+def to_nine_digits(x):
+    return np.floor(x * 1e9) / 1e9
+
+
+@jitclass([("scale", numba.float64)])
+class Scaler:
+    def __init__(self, scale):
+        self.scale = scale
+
+    def tabled(self, x):
+        return self.scale * x * TABLE[0]
+
+
+def by_a_method(x):
+    return Scaler(2.0).tabled(x)
+
+
 def outdated(x):
     return tabled(x)
 
@@ -93,6 +112,7 @@ def changed_rate(monkeypatch):
     frozen(POINT, np.zeros(3))
     monkeypatch.setitem(globals(), "RATE", 0.5)
     tabled(POINT)
+    by_a_method(POINT)
     TABLE[0] = 2
     yield
     TABLE[0] = 1
@@ -101,7 +121,12 @@ def changed_rate(monkeypatch):
 @pytest.mark.parametrize("point", [POINT, np.zeros(3)], ids=["generic", "zeros"])
 def test_a_kernel_that_differs_from_its_source(changed_rate, point):
     assert_each_is_right([stale, overflowing], point=point)
-    assert_each_is_lost([outdated, keyed, random], point=point)
+    assert_each_is_lost([outdated, keyed, random, by_a_method], point=point)
+
+
+def test_rounding_to_many_digits():
+    with pytest.raises(mpiad.LostDerivative, match="rounded to many digits"):
+        mpiad.grad(to_nine_digits)(0.3)
 
 
 def test_a_global_that_is_active(changed_rate):

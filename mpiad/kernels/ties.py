@@ -3,7 +3,7 @@
 No cotangent reaches them, so the adjoint would not notice the tie, while the caller may branch on them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from mpiad.kernels.flows import Activity, Memories
 from mpiad.kernels.form import Block, Branch, Effect, Function, Let, Loop, Statement, Store, Var, sliced, walk
 
 _ROUNDINGS = 1000
+_ROUNDS, _MANY_DIGITS = {"floor", "ceil", "trunc", "rint", "round", "floor_divide", "cast"}, 10**7
 
 
 class Ties:
@@ -27,7 +28,10 @@ class Ties:
         self._tests = {let for let in lets if slopes.doubts(let, activity.varied, 0)}
         self._run: Callable[..., Any] | None = None
         if self._tests:
-            body = ["is_tied = False", *writing.lines(self._watched(self._needed(function.body, outputs, True)))]
+            body = [
+                "is_tied = False",
+                *writing.lines(_preceded(self._needed(function.body, outputs, True), self._watch)),
+            ]
             source = writing.definition("ties", function.parameters, body, ["is_tied", *outputs])
             self._run = compiled(source, tuple(x.type for x in function.parameters), False)
 
@@ -43,17 +47,8 @@ class Ties:
             if len(read) == known:
                 return block
 
-    def _watched(self, block: Block) -> Block:
-        found: Block = []
-        for statement in block:
-            if isinstance(statement, Branch):
-                statement = replace(statement, arms=list(map(self._watched, statement.arms)))
-            elif isinstance(statement, Loop):
-                statement = replace(statement, body=self._watched(statement.body))
-            elif isinstance(statement, Let) and statement in self._tests:
-                found.append(Effect(*slopes.doubts(statement, self._varied, 0)[0]))
-            found.append(statement)
-        return found
+    def _watch(self, let: Let) -> Block:
+        return [Effect(*slopes.doubts(let, self._varied, 0)[0])] if let in self._tests else []
 
     def matter(self, inputs: Sequence[Any], takers: Sequence[Any]) -> bool:
         """Whether there is a tie, and the outputs differ on either side of it. `takers` are the call's `Parameter`s."""
@@ -79,3 +74,28 @@ class Ties:
         return any(
             not np.array_equal(a, b, equal_nan=True) for there in sides if there for a, b in zip(here, there[1:])
         )
+
+
+def refusing_digits(block: Block, varied: Container[Var]) -> Block:
+    """It raises where active data is rounded to so many digits that the result stands for the number itself."""
+
+    def check(let: Let) -> Block:
+        if let.rule not in _ROUNDS or let.result in varied or not any(x in varied for x in let.operands):
+            return []
+        size = " / ".join(f"abs({x})" for x in let.operands)
+        return [Effect(f"if {_MANY_DIGITS} <= {size} < np.inf:\n    raise ValueError", let.operands)]
+
+    return _preceded(block, check)
+
+
+def _preceded(block: Block, before: Callable[[Let], Block]) -> Block:
+    found: Block = []
+    for statement in block:
+        if isinstance(statement, Branch):
+            statement = replace(statement, arms=[_preceded(arm, before) for arm in statement.arms])
+        elif isinstance(statement, Loop):
+            statement = replace(statement, body=_preceded(statement.body, before))
+        elif isinstance(statement, Let):
+            found += before(statement)
+        found.append(statement)
+    return found

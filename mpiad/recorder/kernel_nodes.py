@@ -29,9 +29,10 @@ class _Flat:
     def __init__(self, call: Call) -> None:
         self.things: list[Any] = []
         self._instances: list[int] = []  # The addresses of those of jitclasses.
+        self._fields: list[int] = []  # The things that lie in those.
         self._kinds: list[type] = []  # Of the tuples, which are equal whatever their names.
         self._shapes = self._flattened((call.args, tuple(call.kwargs.items())))
-        self._groups, self.can_be_copied = _overlapping(self.things), not self._instances
+        self._groups = _overlapping(self.things)
 
     def _flattened(self, thing: Any) -> Any:
         """With `...` for each number and array."""
@@ -48,7 +49,9 @@ class _Flat:
         kind: Any = getattr(type(thing), "_numba_type_", None)
         if hasattr(kind, "jit_methods"):
             self._instances.append(jitclasses.address(thing))
-            return Instance(kind, tuple(map(self._flattened, jitclasses.fields(thing).values())))
+            start, fields = len(self.things), tuple(map(self._flattened, jitclasses.fields(thing).values()))
+            self._fields += range(start, len(self.things))
+            return Instance(kind, fields)
         raise Unknown(f"an argument that is a {'record array' if isinstance(thing, ndarray) else type(thing).__name__}")
 
 
@@ -81,6 +84,11 @@ class Arguments(_Flat):
         self._assigned = [(x, name) for x, values in changes for name, v in zip(jitclasses.names_in(x), values) if v]
         if self._assigned and len(set(self._instances)) < len(self._instances):
             raise Unknown("an assignment to a field of an instance that it is given twice")
+        # An instance cannot be copied, so a trial run has the real one, and must leave it as it is.
+        self.held = {self.parameters[number].input for number in self._fields}
+        self.can_be_tried = not self._assigned and self.held.isdisjoint(
+            inputs_among(self.parameters, self.kernel.writes)
+        )
         if self.kernel.ties.matter(self.inputs, self.parameters):
             raise Unknown("a test that is tied here, and that decides an output with no derivative")
 
@@ -155,6 +163,9 @@ def _like(thing: Any, other: Any) -> Any:
 
 
 def _filled(shape: Any, thing: Any, leaves: Iterator[Any]) -> Any:
+    if isinstance(shape, Instance):
+        _filled(shape.fields, tuple(jitclasses.fields(thing).values()), leaves)
+        return thing
     if isinstance(shape, tuple):
         return getattr(thing, "_make", type(thing))([_filled(*pair, leaves) for pair in zip(shape, thing)])
     return next(leaves) if shape is ... else thing

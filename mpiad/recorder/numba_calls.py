@@ -183,8 +183,10 @@ def _generated(session: Session, call: Call) -> "Arguments | None":
         arguments = Arguments(session, call)
         if (kernel := arguments.kernel) not in state.checked:
             kernel.prepare(is_reversed=bool(session.numbers) or session.is_printed)
-            if arguments.can_be_copied and not _is_the_same(session, call, arguments):
-                raise Unknown("something that its source does not show, such as a global that has changed")
+            if arguments.can_be_tried and not _is_the_same(session, call, arguments):
+                if arguments.held:  # The Python function would differ too, and cannot be tried with an instance.
+                    state.differences[key] = None
+                raise Unknown("something that a translation would get wrong, such as a global that has changed")
             state.checked.add(kernel)
     except Unknown as error:
         state.untranslated.add(key)
@@ -200,7 +202,9 @@ def _is_the_same(session: Session, call: Call, arguments: "Arguments") -> bool:
     """Whether the translation computes what the compiled kernel does, on copies that are slightly moved."""
     judge = _Judge(session, call)
     for generator in (np.random.default_rng(0), None):
-        ours = [np.array(_moved(session, generator, x) if generator else x, order="C") for x in arguments.inputs]
+        inputs = enumerate(arguments.inputs)
+        moved = (_moved(session, generator, x) if generator and n not in arguments.held else x for n, x in inputs)
+        ours = [np.array(x, order="C") for x in moved]
         with _aside(session), contextlib.suppress(Exception):  # The moved inputs may not be valid ones.
             # The translation goes first, since it checks its indices.
             given, found = (
