@@ -126,7 +126,7 @@ def test_a_kernel_that_differs_from_its_source(changed_rate, point):
 
 def test_rounding_to_many_digits():
     with pytest.raises(mpiad.LostDerivative, match="rounded to many digits"):
-        mpiad.grad(to_nine_digits)(0.3)
+        mpiad.grad(to_nine_digits)(math.pi)
 
 
 def test_a_global_that_is_active(changed_rate):

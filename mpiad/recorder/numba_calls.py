@@ -214,7 +214,7 @@ def _is_the_same(session: Session, call: Call, arguments: "Arguments") -> bool:
             true, theirs = arguments.run_on(given)
             return judge.are_close([*found, *ours], [*true, *theirs])
     with _aside(session), contextlib.suppress(Exception):
-        arguments.run_on(arguments.inputs)
+        arguments.run_on(list(map(np.asarray, arguments.inputs)))
         return False
     return True  # The real call is about to raise.
 
