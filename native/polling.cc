@@ -16,6 +16,19 @@ constexpr double kYieldSeconds = 0.02;
 constexpr std::chrono::microseconds kNap{100};
 constexpr double kAskEverySeconds = 0.5;
 constexpr std::chrono::seconds kLongestPause{2};
+constexpr std::chrono::microseconds kLongYield{5}, kBetweenMoves{1000};
+
+// Two ranks that yield to each other stay on one core for a tenth of a second, though another is idle. A thread that
+// wakes from a sleep is given the idle one.
+void Yield() {
+  thread_local std::chrono::steady_clock::time_point moved;
+  const auto start = std::chrono::steady_clock::now();
+  std::this_thread::yield();
+  if (const auto now = std::chrono::steady_clock::now(); now - start > kLongYield && now - moved > kBetweenMoves) {
+    moved = now;
+    std::this_thread::sleep_for(kLongYield);
+  }
+}
 
 }  // namespace
 
@@ -36,7 +49,7 @@ void Poller::Rest() {
   }
   seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
   if (seconds_ < kYieldSeconds) {
-    std::this_thread::yield();
+    Yield();
   } else {
     std::this_thread::sleep_for(kNap);
   }

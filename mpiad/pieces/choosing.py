@@ -4,6 +4,7 @@ The figures are nanoseconds for both sweeps, roughly as measured on one core. On
 """
 
 from mpiad.pieces.interpreter import Code
+from mpiad.pieces.interpreter.code import MOVE
 from mpiad.pieces.interpreter.fused import Group
 from mpiad.pieces.interpreter.sweeps import Order
 
@@ -33,7 +34,8 @@ def overhead(code: Code, order: Order) -> float:
         if isinstance(step, Group):
             total += _GROUP + sum([x.work for x in step.members.values()]) * (_FUSED_ELEMENT - _COMPILED_ELEMENT)
         else:
-            total += _MESSAGE if step.message else _INSTRUCTION + step.work * (_ELEMENT - _COMPILED_ELEMENT)
+            work = 0 if step.form is MOVE else step.work  # XLA copies no faster.
+            total += _MESSAGE if step.message else _INSTRUCTION + work * (_ELEMENT - _COMPILED_ELEMENT)
     return total
 
 
