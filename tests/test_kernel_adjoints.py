@@ -197,7 +197,7 @@ def test_a_solver_has_its_derivative_or_is_refused(generated):
 @numba.njit
 def leading(x):
     assert x[0] > 0
-    count = int(x[0])
+    count = int(x[0]) // int(x[1])
     return x[:count] ** 2, count
 
 
@@ -212,6 +212,9 @@ def test_a_replay_notices_other_counts_and_exceptions(generated):
     assert mpiad.stats(gradient).recorded == 2
     with pytest.raises(AssertionError):
         gradient(np.array([-1.0, 1, 1]))
+    gradient(np.array([0.5, 1, 1]))
+    with pytest.raises(ZeroDivisionError):
+        gradient(np.array([0.5, 0.5, 1]))
 
 
 @numba.njit

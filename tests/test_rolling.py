@@ -154,7 +154,7 @@ def checked_and_reported(u, steps):
 def rolled_with_guards(monkeypatch, fn, x, *rest):
     """As one jaxpr, though it was recorded for pieces."""
 
-    def whole(recorder, pruned, may_last):
+    def whole(recorder, pruned, *_):
         assert rolling.can_be_staged(pruned.entries)
         return pruned.chained(recording._package, rolling.roll(Tape(), pruned.entries))
 

@@ -23,7 +23,7 @@ from mpiad.kernels.printing import Printed, printed
 from mpiad.kernels.reading import Reader
 from mpiad.kernels.reversing import Adjoint, Storage
 from mpiad.kernels.tidying import tidied
-from mpiad.kernels.ties import Ties, refusing_digits
+from mpiad.kernels.ties import Ties, with_checks
 from mpiad.transform import Care
 
 
@@ -132,7 +132,7 @@ class Kernel:
             max(float(np.finfo(x.dtype if x.is_inexact else float).eps) for x in computed) if computed else 0.0
         )
         self._names = Names(self._function)
-        lines = writing.lines(refusing_digits(body, self._activity.varied))
+        lines = writing.lines(with_checks(body, self._activity.varied))
         self._forward = self._compiled(writing.definition("forward", parameters, lines, results), [])
         self.adjoint, self.tangent = functools.cache(self._adjoint), functools.cache(self._tangent)
 

@@ -35,11 +35,11 @@ class Ties:
             source = writing.definition("ties", function.parameters, body, ["is_tied", *outputs])
             self._run = compiled(source, tuple(x.type for x in function.parameters), False)
 
-    def _needed(self, body: Block, outputs: Sequence[Var], with_checks: bool) -> Block:
+    def _needed(self, body: Block, outputs: Sequence[Var], has_checks: bool) -> Block:
         read = set(map(self._memories.of, outputs))
 
         def matters(x: Statement) -> bool:
-            return self._memories.of(x.array) in read if isinstance(x, Store) else with_checks and isinstance(x, Effect)
+            return self._memories.of(x.array) in read if isinstance(x, Store) else has_checks and isinstance(x, Effect)
 
         while True:
             known, block = len(read), sliced(body, set(outputs), matters)
@@ -76,10 +76,12 @@ class Ties:
         )
 
 
-def refusing_digits(block: Block, varied: Container[Var]) -> Block:
-    """It raises where active data is rounded to so many digits that the result stands for the number itself."""
+def with_checks(block: Block, varied: Container[Var]) -> Block:
+    """It raises where an integer is divided by zero, and where active data is rounded to many digits."""
 
     def check(let: Let) -> Block:
+        if let.rule in ("floor_divide", "remainder") and not let.result.is_inexact and not let.operands[1].value:
+            return [Effect(f"if {let.operands[1]} == 0:\n    raise ValueError", let.operands)]
         if let.rule not in _ROUNDS or let.result in varied or not any(x in varied for x in let.operands):
             return []
         size = " / ".join(f"abs({x})" for x in let.operands)
