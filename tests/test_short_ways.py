@@ -18,6 +18,8 @@ from mpiad.recorder.session import Session
 from mpiad.recorder.stretches import stretch_of
 from mpiad.runtime.team import Team
 
+pytestmark = pytest.mark.filterwarnings("ignore:Setting the shape on a NumPy array")  # Programs still do.
+
 N = 6
 PASSIVE = np.linspace(0.5, 1.5, N * N).reshape(N, N)
 
