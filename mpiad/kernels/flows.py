@@ -4,7 +4,21 @@ from collections.abc import Iterable, Sequence
 
 from mpiad.errors import Site
 from mpiad.kernels import slopes
-from mpiad.kernels.form import Block, Function, Kind, Let, Loop, Statement, Store, Unknown, Var, moves_of, sliced, walk
+from mpiad.kernels.form import (
+    Block,
+    Effect,
+    Function,
+    Kind,
+    Let,
+    Loop,
+    Statement,
+    Store,
+    Unknown,
+    Var,
+    moves_of,
+    sliced,
+    walk,
+)
 
 _ONLY_LOCATE = {"searchsorted", "argsort", "digitize"}
 
@@ -38,6 +52,21 @@ class Memories:
     def read_by(self, statement: Statement) -> list[Var]:
         is_a_read = isinstance(statement, Let) and statement.kind in (Kind.LOAD, Kind.OPAQUE)
         return [self.of(x) for x in statement.operands if x.is_array] if is_a_read else []  # type: ignore[union-attr]
+
+    def read_in(self, block: Block) -> set[Var]:
+        return {memory for statement in walk(block) for memory in self.read_by(statement)}
+
+    def needed(self, block: Block, live: set[Var], read: set[Var], with_effects: bool = True) -> Block:
+        """As `sliced`, with the writes to the memories that are `read`. Those that it reads itself are added."""
+
+        def matters(x: Statement) -> bool:
+            return self.of(x.array) in read if isinstance(x, Store) else with_effects and isinstance(x, Effect)
+
+        while True:
+            known, kept = len(read), sliced(block, live, matters)
+            read.update(self.read_in(kept))
+            if len(read) == known:
+                return kept
 
 
 class Activity:

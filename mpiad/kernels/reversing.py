@@ -137,18 +137,10 @@ class Adjoint:
         self.source = definition(name, parameters, text, results)
 
     def _needed(self, forward: Block, live: set[Var]) -> Block:
-        def matters(statement: Statement) -> bool:
-            is_read = isinstance(statement, Store) and self._memories.of(statement.array) in self._read
-            return is_read or isinstance(statement, Effect)
-
-        while True:
-            known, block = len(self._read), sliced(forward, live, matters)
-            self._note_reads(block)
-            if len(self._read) == known:
-                return block
+        return self._memories.needed(forward, live, self._read)
 
     def _note_reads(self, block: Block) -> None:
-        self._read.update(memory for statement in walk(block) for memory in self._memories.read_by(statement))
+        self._read.update(self._memories.read_in(block))
 
     def _limited(self, block: Block, depth: int = 0) -> Block:
         """A loop that saves something checks the limit in each pass, if it is outermost or has deep ones in it."""

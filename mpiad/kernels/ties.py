@@ -12,7 +12,7 @@ import numpy as np
 from mpiad.kernels import slopes, writing
 from mpiad.kernels.compiling import compiled
 from mpiad.kernels.flows import Activity, Memories
-from mpiad.kernels.form import Block, Branch, Effect, Function, Let, Loop, Statement, Store, Var, sliced, walk
+from mpiad.kernels.form import Block, Branch, Effect, Function, Let, Loop, Var, walk
 
 _ROUNDINGS = 1000
 _ROUNDS, _MANY_DIGITS = {"floor", "ceil", "trunc", "rint", "round", "floor_divide", "cast"}, 10**7
@@ -36,16 +36,7 @@ class Ties:
             self._run = compiled(source, tuple(x.type for x in function.parameters), False)
 
     def _needed(self, body: Block, outputs: Sequence[Var], has_checks: bool) -> Block:
-        read = set(map(self._memories.of, outputs))
-
-        def matters(x: Statement) -> bool:
-            return self._memories.of(x.array) in read if isinstance(x, Store) else has_checks and isinstance(x, Effect)
-
-        while True:
-            known, block = len(read), sliced(body, set(outputs), matters)
-            read.update(memory for statement in walk(block) for memory in self._memories.read_by(statement))
-            if len(read) == known:
-                return block
+        return self._memories.needed(body, set(outputs), set(map(self._memories.of, outputs)), has_checks)
 
     def _watch(self, let: Let) -> Block:
         return [Effect(*slopes.doubts(let, self._varied, 0)[0])] if let in self._tests else []

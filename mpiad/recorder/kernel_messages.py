@@ -10,6 +10,7 @@ from numpy import ndarray
 
 from mpiad.errors import Site
 from mpiad.kernels import Outline, Part, Unknown, form
+from mpiad.kernels.building import like
 from mpiad.recorder.kernel_nodes import Arguments
 from mpiad.recorder.session import Call, Session
 from mpiad.recorder.shadow import owned
@@ -103,7 +104,7 @@ def run(session: Session, outline: Outline, things: list[Any], watch: Watch, sit
 
     def of(x: Any) -> Any:
         if isinstance(x, tuple):
-            return getattr(x, "_make", tuple)(map(of, x))
+            return like(x, map(of, x))
         return x if not isinstance(x, form.Var) else values[x] if x.value is None else x.value
 
     def move(pairs: Iterable[tuple[form.Var, form.Var]]) -> None:
