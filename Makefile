@@ -8,7 +8,7 @@ TESTS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 # Python edits take effect at once. A new module or a change in native/ needs a new install.
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*) $(dir $(wildcard mpiad/__init__.py mpiad/*/__init__.py))
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*) $(dir $(wildcard mpiad/__init__.py mpiad/*/__init__.py mpiad/*/*/__init__.py))
 
 # Open MPI otherwise refuses to run as root, or with more ranks than cores.
 export OMPI_ALLOW_RUN_AS_ROOT := 1
@@ -32,7 +32,7 @@ sanitize: $(INSTALLED)
 	MPIAD_NATIVE=$(abspath $(VENV))/sanitized/mpiad/runtime/libmpiad_native.so \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=64 \
-		$(BIN)/python -m pytest -q --capture=sys -m sanitized $$(grep -l mark.sanitized tests/*.py)
+		$(BIN)/python -m pytest -q --capture=sys -m sanitized $$(grep -l mark.sanitized -r tests --include=*.py)
 
 lint: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --group lint

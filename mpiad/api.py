@@ -9,19 +9,19 @@ from weakref import WeakKeyDictionary
 import jax
 
 from mpiad import compat
-from mpiad.emit.source import AdjointSource
+from mpiad.capture import returns_passive_copy
 from mpiad.errors import Error, located, user_site
 from mpiad.gradient import arguments, checking, constants, forgotten, forward, staged
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.differentiable import call as call_differentiable
 from mpiad.gradient.evaluation import Evaluation
+from mpiad.gradient.replay.cache import Traces
+from mpiad.gradient.replay.statistics import Statistics
 from mpiad.gradient.replicated import Item, Replicated, items
-from mpiad.gradient.statistics import Statistics
-from mpiad.gradient.traces import Traces
-from mpiad.recorder import returns_passive_copy
+from mpiad.printer.source import AdjointSource
 from mpiad.runtime import communicators
+from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
-from mpiad.runtime.team import Team
 from mpiad.verifier.report import Report
 from mpiad.verifier.search import Budget
 
@@ -79,11 +79,11 @@ def value_and_grad(
             everyone = communicators.or_world(comm)
             value, aux, gradients = staged.value_and_grad(everyone, invocation, objective, options, undeclared)
         else:
-            team, invocation = _invocation(comm, fn, args, kwargs, positions, shared, has_aux, memory)
+            group, invocation = _invocation(comm, fn, args, kwargs, positions, shared, has_aux, memory)
             use = functools.partial(Evaluation.value_and_grad, chosen=objective)
-            value, aux, gradients = traces.evaluate(team, invocation, options, use, statistics)
+            value, aux, gradients = traces.evaluate(group, invocation, options, use, statistics)
             if undeclared:
-                forgotten.check(team, undeclared, invocation.names, invocation.leaves, jax.tree.leaves(gradients))
+                forgotten.check(group, undeclared, invocation.names, invocation.leaves, jax.tree.leaves(gradients))
         return (value, aux) if has_aux else value, tuple(gradients) if isinstance(argnums, Sequence) else gradients[0]
 
     traces, _statistics[differentiated] = Traces.of(fn, "grad", bool(jit), differentiated), statistics
@@ -124,9 +124,9 @@ def vjp(
     Those of `replicated` arguments are summed over the ranks. The pullback may be called any number of times.
     """
     shared = items(replicated)
-    team, invocation = _invocation(comm, fn, args, {}, range(len(args)), shared, has_aux)
+    group, invocation = _invocation(comm, fn, args, {}, range(len(args)), shared, has_aux)
     options = _options("vjp", None, shared, args)
-    output, aux, reverse = Traces.of(fn, "vjp").evaluate(team, invocation, options, Evaluation.vjp)
+    output, aux, reverse = Traces.of(fn, "vjp").evaluate(group, invocation, options, Evaluation.vjp)
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         return tuple(reverse(cotangent))
@@ -139,9 +139,9 @@ def jvp(
 ) -> tuple[Any, Any]:
     """Run `fn(*primals)`, and return its output and how that changes as the ranks' primals move along the tangents."""
     primals, tangents = _as_arguments(primals), arguments.snapshot(tangents)
-    team, invocation = _invocation(comm, fn, primals, {}, range(len(primals)))
+    group, invocation = _invocation(comm, fn, primals, {}, range(len(primals)))
     use = functools.partial(forward.jvp, tangents=tangents)
-    return Traces.of(fn, "jvp").evaluate(team, invocation, {"the call": "jvp"}, use)
+    return Traces.of(fn, "jvp").evaluate(group, invocation, {"the call": "jvp"}, use)
 
 
 def hvp(
@@ -157,9 +157,9 @@ def hvp(
     primals, tangents, shared = _as_arguments(primals), arguments.snapshot(tangents), items(replicated)
     objective = arguments.check_objective(objective)
     options = _options("hvp", objective, shared, primals)
-    team, invocation = _invocation(comm, fn, primals, {}, range(len(primals)), shared)
+    group, invocation = _invocation(comm, fn, primals, {}, range(len(primals)), shared)
     use = functools.partial(forward.hvp, chosen=objective, tangents=tangents)
-    return tuple(Traces.of(fn, "hvp").evaluate(team, invocation, options, use))
+    return tuple(Traces.of(fn, "hvp").evaluate(group, invocation, options, use))
 
 
 def stats(fn: Callable[..., Any]) -> Statistics:
@@ -218,9 +218,9 @@ def check(
     positions, shared = arguments.positions(argnums), items(replicated)
     objective = arguments.check_objective(objective)
     options = _options("check", objective, shared, args)
-    team, invocation = _invocation(comm, fn, args, {}, positions, shared, has_aux)
-    result = checking.check(team, invocation, objective, options)
-    if team.rank == 0:
+    group, invocation = _invocation(comm, fn, args, {}, positions, shared, has_aux)
+    result = checking.check(group, invocation, objective, options)
+    if group.rank == 0:
         print(result, flush=True)
     return result
 
@@ -238,13 +238,15 @@ def adjoint_source(
     The module defines `value_and_grad(*args)`, for as many ranks and for arguments of the same shapes. `str()` of the
     result is its text, and `.save(path)` writes it with its large constants.
     """
-    from mpiad.emit import calling  # libcst is slow to import, and JAX programs do not need it otherwise.
+    from mpiad.printer import (
+        calling,  # libcst is slow to import, and JAX programs do not need it otherwise.
+    )
 
     positions, shared = arguments.positions(argnums), items(replicated)
     objective = arguments.check_objective(objective)
     options = _options("adjoint_source", objective, shared, args)
-    team, invocation = _invocation(comm, fn, args, {}, positions, shared)
-    return calling.of_call(team, invocation, isinstance(argnums, Sequence), objective, options)
+    group, invocation = _invocation(comm, fn, args, {}, positions, shared)
+    return calling.of_call(group, invocation, isinstance(argnums, Sequence), objective, options)
 
 
 def verify(
@@ -268,17 +270,17 @@ def verify(
     if runs is not None and (not isinstance(runs, int) or runs < 1):
         raise Error(located(f"runs must be a number of runs, 1 or more, and is {runs!r}."))
     positions = live.inexact_arguments(args) if argnums is None else arguments.positions(argnums)
-    team, invocation = _invocation(comm, fn, args, {}, positions)
-    return live.verify(team, communicators.or_world(comm), invocation, Budget.of(runs))
+    group, invocation = _invocation(comm, fn, args, {}, positions)
+    return live.verify(group, communicators.or_world(comm), invocation, Budget.of(runs))
 
 
-def _invocation(comm: MPI.Comm | None, fn: Any, *described: Any) -> tuple[Team, Invocation]:
+def _invocation(comm: MPI.Comm | None, fn: Any, *described: Any) -> tuple[Group, Invocation]:
     arguments.refuse_transformations()
-    team = Team.of(comm)
-    with team.together():
+    group = Group.of(comm)
+    with group.together():
         _check_callable(fn)
         invocation = Invocation.of(fn, *described)
-    return team, invocation
+    return group, invocation
 
 
 def _options(call: str, objective: Objective, shared: Sequence[Item] | None, args: Sequence[Any]) -> dict[str, Any]:

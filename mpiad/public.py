@@ -14,8 +14,8 @@ from mpiad.api import (
     verify,
     vjp,
 )
+from mpiad.capture import implicit, register
 from mpiad.errors import Error, LostDerivative
-from mpiad.recorder import implicit, register
 from mpiad.runtime import lowering, startup
 
 __all__ = [

@@ -20,7 +20,7 @@ ffi::Error OnCuda(CUstream_st* stream, ffi::RemainingArgs args, ffi::RemainingRe
   return Run(body, memory, args, rets, attrs);
 }
 
-// Its result is its operand's memory. See mpiad/transform/fences.py.
+// Its result is its operand's memory. See mpiad/transform/optimise/fences.py.
 ffi::Error Fence(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) { return ffi::Error::Success(); }
 
 }  // namespace

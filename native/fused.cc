@@ -1,4 +1,4 @@
-// One loop over arrays that does many elementwise operations. mpiad/pieces/interpreter/fused/assembly.py writes it.
+// One loop over arrays that does many elementwise operations. mpiad/execute/interpreter/fused/assembly.py writes it.
 //
 // The elements are taken a tile at a time, and each step runs over the whole tile. So intermediate results stay in the
 // first-level cache, and the cost of choosing a step is spread over many elements. Every operation rounds as NumPy's
@@ -138,7 +138,7 @@ class Loop {
       case kWhere: return Map(step, [](D condition, D a, D b) { return condition != 0 ? a : b; });
       case kAddProduct: return Map(step, [](D total, D a, D b) { return total + a * b; });
       case kSubtractProduct: return Map(step, [](D total, D a, D b) { return total - a * b; });
-      // The rest are parts of slopes, and mpiad/pieces/interpreter/slopes.py has their reasons.
+      // The rest are parts of slopes, and mpiad/execute/interpreter/slopes.py has their reasons.
       case kSigned: return Map(step, [](D bar, D a, D) { return a >= 0 ? bar : -bar; });
       case kShare: return Map(step, [](D bar, D a, D b) { return a < b ? 0 : bar * (a > b ? 1 : 0.5); });
       case kAlarmed: return Map(step, [](D bar, D a, D b) { return (a == b) & (bar != 0) ? kNan : bar; });

@@ -1,11 +1,11 @@
-// Running a flat tape of operations on single numbers, forward and backward. mpiad/pieces/scalars.py owns the arrays.
+// Running a flat tape of operations on single numbers, forward and backward. mpiad/execute/scalars.py owns the arrays.
 
 #include <cmath>
 #include <cstdint>
 
 namespace {
 
-// In the order of `OPERATIONS` in mpiad/pieces/scalars.py.
+// In the order of `OPERATIONS` in mpiad/execute/scalars.py.
 enum Operation : std::int32_t {
   kGiven, kSingle, kAdd, kSubtract, kMultiply, kDivide, kPower, kRemainder, kHypot, kArctan2, kCopysign,
   kMaximum, kMinimum, kNegative, kAbsolute, kSquare, kSqrt, kCbrt, kExp, kExpm1, kLog, kLog2, kLog10, kLog1p,
@@ -162,7 +162,7 @@ extern "C" __attribute__((visibility("default"))) void mpiad_scalars_reverse(con
   }
 }
 
-// The same for `Care.WATCHFUL`, which mpiad/transform/kinks.py and singularities.py define. No zero wins there, so
+// The same for `Care.WATCHFUL`, which mpiad/transform/special/kinks.py and singularities.py define. No zero wins there, so
 // `is_reached` marks the slots that have a cotangent at all.
 extern "C" __attribute__((visibility("default"))) void mpiad_scalars_reverse_watchfully(
     const Instruction* code, std::int64_t length, const double* values, double* bars, bool* is_reached) {

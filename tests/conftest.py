@@ -35,7 +35,7 @@ else:  # A cache of this run's own, which its jobs share.
 
 def pytest_addoption(parser):
     parser.addoption("--every", type=int, default=1, metavar="N", help="run only every Nth test")
-    parser.addoption("--tier", choices=("mixed", *TIERS), default="mixed", help="what runs the pieces")
+    parser.addoption("--tier", choices=("mixed", *TIERS), default="mixed", help="what runs the blocks")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -47,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes): run the test under mpiexec, once for each size")
     config.addinivalue_line("markers", "sanitized: `make sanitize` runs the test too")
-    config.addinivalue_line("markers", "tiers: the test is about which pieces are compiled")
+    config.addinivalue_line("markers", "tiers: the test is about which blocks are compiled")
 
 
 @pytest.fixture(autouse=True)
@@ -58,25 +58,25 @@ def _size():
 @pytest.fixture(autouse=True)
 def _no_spare_traces(monkeypatch):
     """A new gradient function would take over the recordings of an earlier test's."""
-    monkeypatch.setattr("mpiad.gradient.traces._spare", collections.OrderedDict())
+    monkeypatch.setattr("mpiad.gradient.replay.cache._spare", collections.OrderedDict())
 
 
 @pytest.fixture(autouse=True)
 def _tier(request, monkeypatch):
-    """Tests are too small for a piece to repay being compiled or fused, so a fixed third of them does each always."""
+    """Tests are too small for a block to repay being compiled or fused, so a fixed third of them does each always."""
     tier = request.config.getoption("tier")
     if tier == "mixed" and not request.node.get_closest_marker("tiers"):
         tier = TIERS[zlib.crc32(request.node.nodeid.encode()) % len(TIERS)]
     if tier == "compiled":
-        monkeypatch.setattr("mpiad.pieces.choosing.repays", lambda *_: True)
+        monkeypatch.setattr("mpiad.execute.choosing.repays", lambda *_: True)
     elif tier == "fused":
         request.getfixturevalue("all_fused")
 
 
 @pytest.fixture
 def all_fused(monkeypatch):
-    monkeypatch.setattr("mpiad.pieces.choosing.repays_fusing", lambda *_: True)
-    monkeypatch.setattr("mpiad.pieces.interpreter.fused.grouping._FEWEST_MEMBERS", 1)
+    monkeypatch.setattr("mpiad.execute.choosing.repays_fusing", lambda *_: True)
+    monkeypatch.setattr("mpiad.execute.interpreter.fused.grouping._FEWEST_MEMBERS", 1)
 
 
 @pytest.fixture

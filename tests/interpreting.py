@@ -13,8 +13,8 @@ import numpy as np
 from jax.extend.core import Literal
 
 from mpiad import compat, transform
-from mpiad.pieces import staged
-from mpiad.transform import slices
+from mpiad.execute import staged
+from mpiad.transform.optimise import slices
 
 # Each of these makes the tables' tests take minutes. The first adds special inputs, and the second has XLA run all.
 IS_THOROUGH, _IS_COMPILED = (bool(os.environ.get(f"MPIAD_TEST_{name}")) for name in ("THOROUGH", "COMPILED"))

@@ -19,10 +19,11 @@ LAYERS = [
         "runtime",
         "ops",
         "kernels",
-        "pieces",
-        "recorder",
+        "execute",
+        "trace",
+        "capture",
     ),
-    *("gradient", "emit", "verifier", "diagrams", "api", "public", "cli", "__init__", "__main__"),
+    *("gradient", "printer", "verifier", "diagrams", "api", "public", "cli", "__init__", "__main__"),
 ]
 # A simulated rank runs `import mpiad` itself, and a report draws itself in Jupyter.
 EXCEPTIONS = {("verifier", "public"), ("verifier", "diagrams")}
@@ -42,7 +43,7 @@ def test_imports_point_downward():
         (path.parts[0].removesuffix(".py"), name.split(".")[1]) for path, name in imports() if name.startswith("mpiad.")
     }
     assert {(user, used) for user, used in pairs if LAYERS.index(used) > LAYERS.index(user)} <= EXCEPTIONS
-    assert ("recorder", "transform") not in pairs, "the recorder knows nothing of derivatives"
+    assert ("capture", "transform") not in pairs, "the recorder knows nothing of derivatives"
 
 
 def test_only_one_module_reaches_into_jax():

@@ -9,15 +9,15 @@ from typing import Any
 from mpiad import public  # noqa: F401, since it starts the runtime
 from mpiad.cli import joining, options, streams
 from mpiad.cli.results import Results, Share
-from mpiad.emit import calling
-from mpiad.emit.source import needs_constants
 from mpiad.errors import Error, without_own_frames
 from mpiad.gradient import checking
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.script import ScriptInvocation
+from mpiad.printer import calling
+from mpiad.printer.source import needs_constants
 from mpiad.runtime import failure, progress, waiting
+from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
-from mpiad.runtime.team import Team
 from mpiad.scripts import Script
 
 _GRACE_SECONDS = 2.0
@@ -45,28 +45,28 @@ def run(work: Callable[[], None]) -> int:
 
 def _prepared(
     call: str, script: Script, derivative: options.Derivative
-) -> tuple[Team, ScriptInvocation, dict[str, Any]]:
+) -> tuple[Group, ScriptInvocation, dict[str, Any]]:
     """The last is the options on which the ranks must agree."""
     result, variables, replicated, objective = derivative
     agreed = {"the call": call, "objective=": objective, "replicated=": replicated}
-    return Team.of(None), ScriptInvocation(script, result, variables, replicated), agreed
+    return Group.of(None), ScriptInvocation(script, result, variables, replicated), agreed
 
 
 def gradient(script: Script, derivative: options.Derivative, args: argparse.Namespace, output: int) -> None:
-    team, invocation, agreed = _prepared("grad", script, derivative)
+    group, invocation, agreed = _prepared("grad", script, derivative)
     table = None
-    with progress.shown(team.rank == 0):
+    with progress.shown(group.rank == 0):
         if args.check:  # First, so that the script's files are those of the run that was not perturbed.
             with streams.no_output():
-                table = checking.check(team, invocation, derivative.objective, agreed)
-        evaluation = Evaluation(team, invocation, agreed)
+                table = checking.check(group, invocation, derivative.objective, agreed)
+        evaluation = Evaluation(group, invocation, agreed)
         value, _, _ = evaluation.value_and_grad(derivative.objective)
     places, grids = joining.places(args.grids, invocation.namespace), list(map(args.grids.get, invocation.groups))
     described = invocation.names, invocation.groups, invocation.is_replicated, evaluation.unsummed
     mine = list(map(Share, *described, grids, map(places.get, grids)))
     streams.flush()
-    shares = team.comm.gather(mine)
-    with team.together():
+    shares = group.comm.gather(mine)
+    with group.together():
         if shares is not None:
             results = Results(derivative.result, float(value), derivative.variables, shares)
             with open(output, "w", encoding="utf-8") as stream:
@@ -81,12 +81,12 @@ def gradient(script: Script, derivative: options.Derivative, args: argparse.Name
 
 
 def adjoint(script: Script, derivative: options.Derivative, path: Path | None, output: int) -> None:
-    team, invocation, agreed = _prepared("adjoint_source", script, derivative)
-    with progress.shown(team.rank == 0):
-        source = calling.of_script(team, invocation, derivative.objective, agreed)
+    group, invocation, agreed = _prepared("adjoint_source", script, derivative)
+    with progress.shown(group.rank == 0):
+        source = calling.of_script(group, invocation, derivative.objective, agreed)
     streams.flush()
-    with team.together():
-        if team.rank == 0:
+    with group.together():
+        if group.rank == 0:
             if path is not None:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 source.save(path)

@@ -77,12 +77,12 @@ class _Gradient:
         import mpiad  # noqa: F401, since that is collective
         from mpiad.gradient.evaluation import Evaluation
         from mpiad.gradient.script import ScriptInvocation
-        from mpiad.runtime.team import Team
+        from mpiad.runtime.group import Group
 
         result, variables, replicated, objective = self._derivative
         try:
             self._invocation = self._invocation or ScriptInvocation(self._script, result, variables, replicated)
-            Evaluation(Team.of(None), copy.copy(self._invocation), {"the call": "grad"}).value_and_grad(objective)
+            Evaluation(Group.of(None), copy.copy(self._invocation), {"the call": "grad"}).value_and_grad(objective)
         except WrongCall as error:
             self.wrong_call = error
             raise

@@ -13,16 +13,16 @@ from mpiad.verifier.model import Operation
 _FEWEST_TIMES = 3
 _MOST_PERIODS = 64  # That are tried at one place.
 
-Block = list[Call]  # Each rank's calls are in their order.
+Phase = list[Call]  # Each rank's calls are in their order.
 
 
 class Loop(NamedTuple):
-    body: "list[Block | Loop]"  # Its first iteration.
+    body: "list[Phase | Loop]"  # Its first iteration.
     times: int
 
 
-def folded(lanes: Mapping[int, Sequence[Call]], is_active: Callable[[Operation], bool]) -> list[Block | Loop]:
-    def likeness(block: Block) -> Hashable:
+def folded(lanes: Mapping[int, Sequence[Call]], is_active: Callable[[Operation], bool]) -> list[Phase | Loop]:
+    def likeness(block: Phase) -> Hashable:
         """Tags may count the iterations, so they make no difference."""
         return tuple(
             (
@@ -42,7 +42,7 @@ def folded(lanes: Mapping[int, Sequence[Call]], is_active: Callable[[Operation],
     return list(_loops([blocks[n] for n in order], [kinds[n] for n in order]))
 
 
-def _blocks(lanes: Mapping[int, Sequence[Call]]) -> list[Block]:
+def _blocks(lanes: Mapping[int, Sequence[Call]]) -> list[Phase]:
     """The strongly connected components, by Kosaraju's method, where calls that share a message lead to each other."""
     calls = [call for lane in lanes.values() for call in lane]
     later, earlier = defaultdict(list), defaultdict(list)
@@ -74,7 +74,7 @@ def _depth_first(start: Call, edges: Mapping[Call, Sequence[Call]], seen: set[Ca
 
 
 def _iteration_by_iteration(
-    lanes: Mapping[int, Sequence[Call]], blocks: Sequence[Block], kinds: Sequence[int]
+    lanes: Mapping[int, Sequence[Call]], blocks: Sequence[Phase], kinds: Sequence[int]
 ) -> Iterator[int]:
     """Of the blocks that could come next, that whose kind has been seen least does. So no rank runs ahead."""
     owners = {call: number for number, block in enumerate(blocks) for call in block}
@@ -94,7 +94,7 @@ def _iteration_by_iteration(
         yield number
 
 
-def _loops(blocks: Sequence[Block], kinds: Sequence[int]) -> Iterator[Block | Loop]:
+def _loops(blocks: Sequence[Phase], kinds: Sequence[int]) -> Iterator[Phase | Loop]:
     following, latest = [0] * len(kinds), dict[int, int]()
     for place in reversed(range(len(kinds))):
         following[place], latest[kinds[place]] = latest.get(kinds[place], len(kinds)), place

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from mpiad.diagrams.calls import Call
-from mpiad.diagrams.folding import Block, Loop
+from mpiad.diagrams.folding import Loop, Phase
 from mpiad.diagrams.shapes import Fold
 from mpiad.verifier.model import Operation
 
@@ -12,7 +12,7 @@ MOST_ROWS = 400
 
 
 class Layout:
-    def __init__(self, parts: Sequence[Block | Loop]) -> None:
+    def __init__(self, parts: Sequence[Phase | Loop]) -> None:
         self.spans: dict[Call, tuple[int, int]] = {}
         self.folds: list[Fold] = []
         self.rows = 0
@@ -20,7 +20,7 @@ class Layout:
         self._posted: dict[Operation, int] = {}
         self._place(parts, 0)
 
-    def _place(self, parts: Sequence[Block | Loop], depth: int) -> None:
+    def _place(self, parts: Sequence[Phase | Loop], depth: int) -> None:
         calls: list[Call] = []
         for part in parts:
             if not isinstance(part, Loop):

@@ -7,11 +7,11 @@ import numpy as np
 
 from mpiad.errors import Error, located
 from mpiad.gradient.objective import nearly_equal
-from mpiad.runtime.team import Team
+from mpiad.runtime.group import Group
 
 
-def check_options(team: Team, options: Mapping[str, Any]) -> None:
-    first, *others = team.gather(options)
+def check_options(group: Group, options: Mapping[str, Any]) -> None:
+    first, *others = group.gather(options)
     for rank, theirs in enumerate(others, 1):
         for name in first:
             if theirs.get(name) != first[name]:
@@ -24,10 +24,10 @@ def check_options(team: Team, options: Mapping[str, Any]) -> None:
                 )
 
 
-def check_replicated(team: Team, leaves: Mapping[str, Any]) -> None:
+def check_replicated(group: Group, leaves: Mapping[str, Any]) -> None:
     mine = {name: np.asarray(leaf) for name, leaf in leaves.items()}
-    first = team.comm.bcast(mine)
-    with team.together():
+    first = group.comm.bcast(mine)
+    with group.together():
         for name in (*first, *mine):
             if (
                 list(first) != list(mine)

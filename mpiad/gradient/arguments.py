@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from mpiad import compat
+from mpiad.capture import Recorder
 from mpiad.errors import Error, located
 from mpiad.gradient.replicated import Item, flags
-from mpiad.recorder import Recorder
 from mpiad.rules import is_differentiable
+from mpiad.runtime.group import Group
 from mpiad.runtime.startup import kept_running, memory_share
-from mpiad.runtime.team import Team
 
 Objective = Literal["sum", "mean"] | int | None
 
@@ -114,7 +114,7 @@ class Invocation:
             seeds = [recorder.seed(*pair) for pair in zip_longest(self.leaves, self.originals)]
             return recorder.run(self.fn, self.arguments(seeds), self.kwargs)
 
-    def check_after_run(self, team: Team) -> None:
+    def check_after_run(self, group: Group) -> None:
         """Collective. For what cannot be known before the run, which for a function is nothing."""
 
     def moved(self, shifts: Sequence[Any]) -> "Invocation":

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from mpiad.capture import Loss
 from mpiad.errors import Error, LostDerivative, located
-from mpiad.recorder import Loss
-from mpiad.runtime.team import Team
+from mpiad.runtime.group import Group
 
 ROUNDINGS = 1000
 
@@ -30,21 +30,21 @@ class GuardFailed(Exception):
     """A replay has left the path that was recorded."""
 
 
-def check_guards(team: Team, holds: Any, outputs: Sequence[Any]) -> None:
+def check_guards(group: Group, holds: Any, outputs: Sequence[Any]) -> None:
     """Collective. Where a replay gives NaN or infinity, the program itself may raise an exception, or catch one."""
-    if not all(team.gather(bool(holds) and all(np.isfinite(np.asarray(x)).all() for x in outputs))):
+    if not all(group.gather(bool(holds) and all(np.isfinite(np.asarray(x)).all() for x in outputs))):
         raise GuardFailed
 
 
-def is_unsettled(team: Team, real: Sequence[Any], derivatives: Sequence[Any]) -> bool:
+def is_unsettled(group: Group, real: Sequence[Any], derivatives: Sequence[Any]) -> bool:
     """Collective. Whether a derivative is not finite on some rank, though the results are numbers."""
-    reports = team.gather((any(np.isnan(x).any() for x in real), not all(np.isfinite(x).all() for x in derivatives)))
+    reports = group.gather((any(np.isnan(x).any() for x in real), not all(np.isfinite(x).all() for x in derivatives)))
     return any(in_derivative for _, in_derivative in reports) and not any(in_result for in_result, _ in reports)
 
 
-def has_nan(team: Team, arrays: Sequence[Any]) -> bool:
+def has_nan(group: Group, arrays: Sequence[Any]) -> bool:
     """Collective."""
-    return any(team.gather(any(np.isnan(x).any() for x in arrays)))
+    return any(group.gather(any(np.isnan(x).any() for x in arrays)))
 
 
 def no_derivative() -> NotANumber:
@@ -103,9 +103,9 @@ def doubt_about(losses: Sequence[Loss | None], real: Sequence[Any], replayed: Se
     return ""
 
 
-def random_like(team: Team, arrays: Sequence[Any]) -> list[np.ndarray]:
+def random_like(group: Group, arrays: Sequence[Any]) -> list[np.ndarray]:
     """No two are alike, on any ranks, so that what one array adds and another takes away does not cancel."""
-    generator = np.random.default_rng(team.rank)
+    generator = np.random.default_rng(group.rank)
     pairs = [(generator.uniform(0.5, 1.5, (2, *x.shape)), x.dtype) for x in arrays]
     return [np.asarray(re + 1j * im if dtype.kind == "c" else re, dtype) for (re, im), dtype in pairs]
 

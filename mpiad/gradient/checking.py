@@ -12,11 +12,11 @@ import numpy as np
 from mpiad.errors import Error, LostDerivative, located
 from mpiad.gradient import constants, objective
 from mpiad.gradient.arguments import Invocation, Objective
-from mpiad.gradient.capture import capture
 from mpiad.gradient.evaluation import Evaluation
+from mpiad.gradient.front_ends import capture
 from mpiad.gradient.taylor import TaylorTest
 from mpiad.runtime import failure
-from mpiad.runtime.team import Team
+from mpiad.runtime.group import Group
 
 _NUDGE = 1e-9
 # A captured operand that moves by less than the first is rounding. By more than the second, it is a step or a tie.
@@ -43,18 +43,18 @@ class Check:
         return "\n".join([*map(str, self._tests), f"The gradient {verdict} the Taylor test."])
 
 
-def check(team: Team, invocation: Invocation, chosen: Objective, options: dict[str, Any]) -> Check:
+def check(group: Group, invocation: Invocation, chosen: Objective, options: dict[str, Any]) -> Check:
     """Collective."""
-    return _Checker(team, invocation, chosen, options).verdict()
+    return _Checker(group, invocation, chosen, options).verdict()
 
 
 class _Checker:
-    def __init__(self, team: Team, invocation: Invocation, chosen: Objective, options: dict[str, Any]) -> None:
-        self._team, self._constants = team, list[Any]()
+    def __init__(self, group: Group, invocation: Invocation, chosen: Objective, options: dict[str, Any]) -> None:
+        self._group, self._constants = group, list[Any]()
         self._random_states = random.getstate(), np.random.get_state()
         self._invocation = invocation
         with constants.noting(self._constants):
-            self._evaluation = Evaluation(team, invocation.spared(), options)
+            self._evaluation = Evaluation(group, invocation.spared(), options)
         value, _, gradients = self._evaluation.value_and_grad(chosen)
         self._value, self._gradients = float(value), jax.tree.leaves(gradients)
         self._epsilon = self._evaluation.epsilon
@@ -72,8 +72,8 @@ class _Checker:
         self._value = again
         if self._evaluation.captured.real is not None:
             self._record_again()
-        groups = dict.fromkeys(group for theirs in self._team.gather(self._invocation.groups) for group in theirs)
-        tests = list(map(self._taylor_test, groups))
+        arguments = dict.fromkeys(argument for theirs in self._group.gather(self._invocation.groups) for argument in theirs)
+        tests = list(map(self._taylor_test, arguments))
         if faults := [fault for test in tests if (fault := test.fault())]:
             raise Error(located("\n".join([*faults, _CAUSES, str(Check(tests))])))
         return Check(tests)
@@ -81,31 +81,31 @@ class _Checker:
     def _direction(self, number: int) -> np.ndarray:
         """Each element moves in proportion to its size, so none changes its sign."""
         invocation = self._invocation
-        x, owner = np.asarray(invocation.leaves[number]), 0 if invocation.is_replicated[number] else self._team.rank
+        x, owner = np.asarray(invocation.leaves[number]), 0 if invocation.is_replicated[number] else self._group.rank
         rng = np.random.default_rng([zlib.crc32(invocation.names[number].encode()), owner])
         parts = rng.uniform(0.5, 1, (2, *x.shape)) * rng.choice([-1, 1], (2, *x.shape))
         sizes = np.nan_to_num(np.abs(x).astype(float), posinf=0)
         sizes = np.where(sizes > 0, sizes, sizes.mean() if sizes.any() else 1)
         return np.asarray(sizes * (parts[0] + 1j * parts[1] if x.dtype.kind == "c" else parts[0]))
 
-    def _terms(self, group: str | None) -> np.ndarray:
+    def _terms(self, argument: str | None) -> np.ndarray:
         """The slope along the directions of one argument or of all, and the sum of the squares of its terms."""
         total, invocation = np.zeros(2), self._invocation
         for number, (gradient, direction) in enumerate(zip(self._gradients, self._directions)):
-            if group in (None, invocation.groups[number]) and not (
-                invocation.is_replicated[number] and self._team.rank
+            if argument in (None, invocation.groups[number]) and not (
+                invocation.is_replicated[number] and self._group.rank
             ):
                 terms = np.real(np.asarray(gradient).astype(direction.dtype) * direction)
                 total += terms.sum(), np.sum(terms**2)
-        return np.asarray(np.sum(self._team.gather(total), axis=0))
+        return np.asarray(np.sum(self._group.gather(total), axis=0))
 
     def _noise(self) -> float:
         return float(100 * self._epsilon * np.sqrt(self._terms(None)[1]))
 
-    def _taylor_test(self, group: str) -> TaylorTest:
-        slope, squares = self._terms(group)
-        directions = [d * (theirs == group) for d, theirs in zip(self._directions, self._invocation.groups)]
-        test = TaylorTest(group, self._value, float(slope), float(np.sqrt(squares)), self._epsilon)
+    def _taylor_test(self, argument: str) -> TaylorTest:
+        slope, squares = self._terms(argument)
+        directions = [d * (theirs == argument) for d, theirs in zip(self._directions, self._invocation.groups)]
+        test = TaylorTest(argument, self._value, float(slope), float(np.sqrt(squares)), self._epsilon)
         return test.run(lambda h: self._objective([h * direction for direction in directions]))
 
     @contextmanager
@@ -117,10 +117,10 @@ class _Checker:
 
     def _objective(self, shifts: list[Any]) -> float:
         """From a run of the program itself."""
-        with self._team.together(communicates=True), self._repeating():
+        with self._group.together(communicates=True), self._repeating():
             output, _ = self._invocation.split(self._invocation.moved(shifts).run(None))
             failure.drain()
-        return float(objective.evaluate(self._team, self._evaluation.weights, output))
+        return float(objective.evaluate(self._group, self._evaluation.weights, output))
 
     def _record_again(self) -> None:
         """What is captured as a constant must not change with the arguments.
@@ -131,8 +131,8 @@ class _Checker:
         for h in (0, _NUDGE):
             with self._repeating():
                 moved = self._invocation.moved([h * direction for direction in self._directions])
-                recordings.append(capture(self._team, moved, "check").operands)
-        with self._team.together(), np.errstate(all="ignore"):
+                recordings.append(capture(self._group, moved, "check").operands)
+        with self._group.together(), np.errstate(all="ignore"):
             for (site, first), (same_site, second) in zip(*recordings):
                 if site != same_site or first.shape != second.shape:
                     return  # A tie has sent the program along another path.

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mpiad.recorder import passive_copy
+from mpiad.capture import passive_copy
 from mpiad.runtime.backend import PerRank
 
 _noted = PerRank[list[Any] | None](lambda: None)

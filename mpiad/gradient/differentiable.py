@@ -16,17 +16,17 @@ import numpy as np
 
 from mpiad import compat, ops, rules
 from mpiad.errors import Error, Site, blaming, located, user_site
+from mpiad.execute import remembered
 from mpiad.gradient import objective, staged
 from mpiad.gradient.arguments import Invocation, Objective
-from mpiad.gradient.capture import Captured, trace
 from mpiad.gradient.embedding import INTEGER, callback, collective_step
 from mpiad.gradient.evaluation import Evaluation
+from mpiad.gradient.front_ends import Captured, trace
 from mpiad.gradient.replicated import Item, flags
-from mpiad.pieces import remembered
 from mpiad.runtime import communicators, waiting
 from mpiad.runtime.backend import PerRank
+from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
-from mpiad.runtime.team import Team
 
 _functions: PerRank[OrderedDict[Hashable, "_Function"]] = PerRank(OrderedDict)
 
@@ -90,11 +90,11 @@ class _Function:
         is_counted = returns and chosen in (None, "sum", "mean", everyone.rank)
 
         def weigh(*arrays: np.ndarray) -> list[int]:
-            team, inputs = self.team(), arrays[: len(local)]
+            group, inputs = self.group(), arrays[: len(local)]
             sharing = chain.sharing(local, everyone.members)[0] if returns and chosen is None else None
-            weights = staged.choose(team, self.options, chosen, returns, sharing, chain, inputs, len(local), shared)
-            objective.evaluate(team, weights, arrays[-1] if is_counted else None)
-            return [staged.divisor(weights, team)]
+            weights = staged.choose(group, self.options, chosen, returns, sharing, chain, inputs, len(local), shared)
+            objective.evaluate(group, weights, arrays[-1] if is_counted else None)
+            return [staged.divisor(weights, group)]
 
         def body(*inputs: Any) -> list[jax.Array]:
             outputs = compat.run(program, *inputs[:-1])[:is_counted]
@@ -108,8 +108,8 @@ class _Function:
     def __repr__(self) -> str:
         return f"differentiable at {self.site}"
 
-    def team(self) -> Team:
-        return Team.during_a_program(communicators.lookup(self.everyone))
+    def group(self) -> Group:
+        return Group.during_a_program(communicators.lookup(self.everyone))
 
     def evaluate(self, inputs: Sequence[Any], moving: Sequence[int]) -> list[Any]:
         """The value, which ranks JAX is differentiating, and the gradients of the inputs at the `moving` positions.
@@ -125,20 +125,20 @@ class _Function:
             if compat.is_tracing():
                 value, _, gradients = staged.value_and_grad(comm, invocation, self.chosen, self.options)
             else:
-                value, _, gradients = Evaluation(Team.of(comm), invocation, self.options).value_and_grad(self.chosen)
+                value, _, gradients = Evaluation(Group.of(comm), invocation, self.options).value_and_grad(self.chosen)
         flags = jax.ShapeDtypeStruct((len(self.everyone.members),), np.int32)
-        (askers,) = callback(lambda: [self.team().gather(bool(moving))], self.site, [flags], [])
+        (askers,) = callback(lambda: [self.group().gather(bool(moving))], self.site, [flags], [])
         return [value.astype(float), askers, *(gradients[positions.index(position)] for position in moving)]
 
     def agree(self, askers: np.ndarray, bar: np.ndarray) -> list[np.ndarray]:
         """Collective among the `askers`. A rank whose cotangent is zero ignores the result, and adopts the others'."""
-        team, mine = self.team(), np.array(bar, np.float64).reshape(1)
+        group, mine = self.group(), np.array(bar, np.float64).reshape(1)
         bars = {int(rank): np.zeros(1) for rank in np.flatnonzero(askers)}
-        requests = [team.comm.Irecv(theirs, rank) for rank, theirs in bars.items()]
-        for rank, request in zip([*bars, *bars], [*requests, *[team.comm.Isend(mine, rank) for rank in bars]]):
-            absentee = functools.partial(team.company.gone_peer, rank)
+        requests = [group.comm.Irecv(theirs, rank) for rank, theirs in bars.items()]
+        for rank, request in zip([*bars, *bars], [*requests, *[group.comm.Isend(mine, rank) for rank in bars]]):
+            absentee = functools.partial(group.company.gone_peer, rank)
             waiting.wait(request, "the backward pass of this call, which is collective", absentee)
-        given = [(team.members[rank], theirs[0].astype(bar.dtype)) for rank, theirs in bars.items() if theirs[0] != 0]
+        given = [(group.members[rank], theirs[0].astype(bar.dtype)) for rank, theirs in bars.items() if theirs[0] != 0]
         for rank, other in given:
             if not objective.nearly_equal(given[0][1], other):
                 raise Error(

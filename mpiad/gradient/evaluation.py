@@ -12,46 +12,47 @@ import numpy as np
 
 from mpiad import compat
 from mpiad.errors import Error, Site, located
-from mpiad.gradient import agreement, audit, convergence, objective, ties, traced
+from mpiad.gradient import agreement, audit, objective
 from mpiad.gradient.arguments import Invocation, Objective, like, refuse_transformations
-from mpiad.gradient.capture import Captured, capture, private_twins
-from mpiad.gradient.differences import Claim, Values
-from mpiad.gradient.limit import Derivative, can_move
-from mpiad.gradient.nearby import Neighbourhood
-from mpiad.gradient.probing import Probing
-from mpiad.gradient.settling import Compute, of_a_recording
+from mpiad.gradient.front_ends import Captured, capture, private_twins
+from mpiad.gradient.special import convergence, ties, traced
+from mpiad.gradient.special.differences import Claim, Values
+from mpiad.gradient.special.limit import Derivative, can_move
+from mpiad.gradient.special.nearby import Neighbourhood
+from mpiad.gradient.special.probing import Probing
+from mpiad.gradient.special.settling import Compute, of_a_recording
 from mpiad.rules import is_differentiable
+from mpiad.runtime.group import Group
 from mpiad.runtime.tape import Tape
-from mpiad.runtime.team import Team
-from mpiad.transform import Care, Wanted
+from mpiad.transform import Care, DiffSpec
 
 
 class Evaluation:
     def __init__(
         self,
-        team: Team,
+        group: Group,
         invocation: Invocation,
         options: dict[str, Any],
-        source: Callable[[Team, Invocation, str], Captured] = capture,
+        source: Callable[[Group, Invocation, str], Captured] = capture,
     ) -> None:
-        self.team, self.invocation = team, invocation
+        self.group, self.invocation = group, invocation
         front_end = "traced (JAX)" if invocation.is_traced else "recorded (NumPy)"
         x64 = invocation.is_traced and jax.enable_x64.value
-        agreement.check_options(team, options | {"the front end": front_end, "jax_enable_x64": x64})
+        agreement.check_options(group, options | {"the front end": front_end, "jax_enable_x64": x64})
         self.check_replicated(invocation.leaves)
-        self.captured: Captured = source(team, invocation, options["the call"])
-        invocation.check_after_run(team)
+        self.captured: Captured = source(group, invocation, options["the call"])
+        invocation.check_after_run(group)
         self.chain = self.captured.program
         # A recorded program's communicators are private already.
         used = self.chain.comms
-        self.adjoint_comms = dict(zip(used, used)) if self.captured.is_recorded else private_twins(team, used)
+        self.adjoint_comms = dict(zip(used, used)) if self.captured.is_recorded else private_twins(group, used)
         self.seeds: tuple[list[bool], list[Any]] = [], []  # The outputs that the objective seeds, and with what.
         self.outputs: list[Any] = []  # Their values.
         self.weights = objective.Weights([])
         self.unsummed: list[Any] = []  # The gradients before those of replicated leaves were summed.
         shortcut = None if self.captured.is_recorded else self.chain.staged.shortcut(len(invocation.leaves))
         facts = self.chain.epsilon, shortcut, self.captured.has_guards, bool(self.chain.only), self.captured.watched
-        epsilons, shortcuts, guarded, rolled, watched = zip(*team.gather(facts))
+        epsilons, shortcuts, guarded, rolled, watched = zip(*group.gather(facts))
         self._has_guards, self._all_watch = any(guarded), None not in watched
         # The ranks can vote between the sweeps only if none of them has both in one executable.
         self._votes_early = self.captured.is_replayed and self._has_guards and not any(rolled)
@@ -69,21 +70,21 @@ class Evaluation:
 
     def value_and_grad(self, chosen: Objective) -> tuple[Any, Any, list[Any]]:
         """The objective, the auxiliary data, and a gradient for each differentiated argument."""
-        team, captured, returns = self.team, self.captured, bool(self.captured.outputs)
-        with team.together():
-            objective.check_output(captured, chosen, team.rank)
+        group, captured, returns = self.group, self.captured, bool(self.captured.outputs)
+        with group.together():
+            objective.check_output(captured, chosen, group.rank)
             # For a traced program, this also refuses a linear solve that needs an argument to be the same on all ranks.
-            may_be_shared = (chosen is None or not captured.is_recorded) and team.size > 1
+            may_be_shared = (chosen is None or not captured.is_recorded) and group.size > 1
             local = [not shared for shared in self.invocation.is_replicated]
-            sharing = self.chain.sharing(local, team.members)[0] if returns and may_be_shared else None
-        self.weights, self.unsummed = objective.choose(team, chosen, returns, sharing), []
+            sharing = self.chain.sharing(local, group.members)[0] if returns and may_be_shared else None
+        self.weights, self.unsummed = objective.choose(group, chosen, returns, sharing), []
         weights = self.weights
         is_in_doubt = weights.must_be_equal and not self._tails_agree()
-        is_counted = is_in_doubt or weights.by_rank[team.rank] != 0
+        is_counted = is_in_doubt or weights.by_rank[group.rank] != 0
         seeded = [is_counted and is_differentiable(output.dtype) for output in captured.outputs]
 
         def bars(by_rank: list[float]) -> list[Any]:
-            return [np.full(o.shape, by_rank[team.rank], o.dtype) for o, seed in zip(captured.outputs, seeded) if seed]
+            return [np.full(o.shape, by_rank[group.rank], o.dtype) for o, seed in zip(captured.outputs, seeded) if seed]
 
         self.seeds = seeded, bars(weights.by_rank)
         if is_in_doubt or self._votes_early:
@@ -94,20 +95,20 @@ class Evaluation:
             self.check_guards(results)
             gradients = self.delivered(self._audited(results, *self.seeds, cotangents))
         self.outputs = list(compress(results, seeded))
-        number = objective.evaluate(team, weights, (captured.real or results)[0] if returns else None)
+        number = objective.evaluate(group, weights, (captured.real or results)[0] if returns else None)
         if is_in_doubt:
             noise = audit.ROUNDINGS * self.epsilon * abs(float(number))
-            objective.check_same_gradients(team, gradients, reverse(bars(objective.other_weights(team))), noise)
+            objective.check_same_gradients(group, gradients, reverse(bars(objective.other_weights(group))), noise)
         value = number[()] if captured.is_recorded else jnp.asarray(number)
         return value, captured.aux(results), jax.tree.unflatten(self.invocation.structure, gradients)
 
     def vjp(self) -> tuple[Any, Any, Callable[[Any], list[Any]]]:
         """The output, the auxiliary data and the pullback."""
-        team, captured, count = self.team, self.captured, len(self.invocation.leaves)
+        group, captured, count = self.group, self.captured, len(self.invocation.leaves)
         seeded = [is_differentiable(output.dtype) for output in captured.outputs]
         if not captured.is_recorded:
-            with team.together():  # This refuses a linear solve that needs an argument to be the same on all ranks.
-                self.chain.sharing([not shared for shared in self.invocation.is_replicated], team.members)
+            with group.together():  # This refuses a linear solve that needs an argument to be the same on all ranks.
+                self.chain.sharing([not shared for shared in self.invocation.is_replicated], group.members)
             # The user may overwrite what the function closes over before calling the pullback.
             captured.inputs[count:] = [np.array(x) if isinstance(x, np.ndarray) else x for x in captured.inputs[count:]]
         results, reverse = self.sweep(seeded)
@@ -121,8 +122,8 @@ class Evaluation:
         captured.real = captured.real and [np.array(leaf) for leaf in leaves]  # The output may be overwritten too.
 
         def pullback(cotangent: Any) -> list[Any]:
-            self.team.check_alive()
-            with self.team.together():
+            self.group.check_alive()
+            with self.group.together():
                 refuse_transformations()
                 bars = like(captured.outputs, captured.structure, cotangent, "cotangent", "output")
             return list(jax.tree.unflatten(self.invocation.structure, reverse(bars)))
@@ -131,7 +132,7 @@ class Evaluation:
 
     def random_bars(self) -> list[Any]:
         """Cotangents that reach all that any others do."""
-        return audit.random_like(self.team, [x for x in self.captured.outputs if is_differentiable(x.dtype)])
+        return audit.random_like(self.group, [x for x in self.captured.outputs if is_differentiable(x.dtype)])
 
     def sweep(self, seeded: list[bool], is_reversed_once: bool = False) -> tuple[list[Any], Callable[..., list[Any]]]:
         """The program's results, and a function from the seeded outputs' cotangents to the leaves' gradients."""
@@ -151,7 +152,7 @@ class Evaluation:
             results, reverse = self._sweep(inputs, care, seeded)
             return results, reverse(self.taken(bars, care))
         # The ranks have matched a recording's messages already, so both sweeps can be one executable.
-        with self.team.together(), self.captured.semantics():
+        with self.group.together(), self.captured.semantics():
             gradient = self.chain.joined(self.wanted(seeded, care))
         with self.captured.semantics():
             return cast(tuple[list[Any], list[Any]], self.new_tape().run(gradient, inputs, bars))
@@ -160,7 +161,7 @@ class Evaluation:
         self, inputs: list[Any], care: Care, seeded: list[bool], is_reversed_once: bool = False
     ) -> tuple[list[Any], Callable[..., list[Any]]]:
         semantics, tape = self.captured.semantics, self.new_tape()
-        with self.team.together(), semantics():
+        with self.group.together(), semantics():
             sweep, reverse = self.chain.split(self.wanted(seeded, care), is_reversed_once)
         with semantics():
             results, kept = tape.run(sweep, inputs)
@@ -176,7 +177,7 @@ class Evaluation:
     def settled(self, first: Derivative, given: list[Any], compute: Compute, is_of_inputs: bool = True) -> list[Any]:
         """The derivative, from a `first` one that was taken with `self.care`, for `given` tangents or cotangents."""
         captured = self.captured
-        is_unsettled = audit.is_unsettled(self.team, [*(captured.real or first.outputs), *given], first.arrays)
+        is_unsettled = audit.is_unsettled(self.group, [*(captured.real or first.outputs), *given], first.arrays)
         is_unsettled |= bool(self.shortcut) and traced.is_widened(self.epsilon)
         if not is_unsettled and not captured.side.redecides:
             return first.arrays
@@ -185,18 +186,18 @@ class Evaluation:
         if self.care is Care.WATCHFUL:
             self.has_moved = True
             if captured.is_recorded:
-                return of_a_recording(self.team, self.invocation, captured, first, compute, self.epsilon, is_of_inputs)
+                return of_a_recording(self.group, self.invocation, captured, first, compute, self.epsilon, is_of_inputs)
 
             def pinned(leaves: list[Any]) -> Derivative:
                 return compute(self._inputs_with(leaves), Care.PINNED)
 
             doubts = bool(self.shortcut), self.chain.staged.may_be_patched
-            return traced.settled(self.team, self._near(), first, pinned, self.epsilon, *doubts, is_of_inputs)
+            return traced.settled(self.group, self._near(), first, pinned, self.epsilon, *doubts, is_of_inputs)
         if captured.side.needed_at:
             raise Error(located(ties.BREAKS, captured.side.needed_at))
         self.care = Care.GUARDED
         arrays = compute(captured.inputs, self.care).arrays
-        if captured.is_recorded and audit.has_nan(self.team, arrays):
+        if captured.is_recorded and audit.has_nan(self.group, arrays):
             raise audit.no_derivative()
         return arrays
 
@@ -210,7 +211,7 @@ class Evaluation:
         count, side = len(self.invocation.leaves), self.captured.side
         for care in (Care.PLAIN, Care.GUARDED):
             usual = self._summed(self.both_sweeps(self.captured.inputs, care, *self.seeds)[1][:count])
-            if not audit.has_nan(self.team, usual):
+            if not audit.has_nan(self.group, usual):
                 break
         self.captured.side = side._replace(sign=-side.sign)
         results, cotangents = self.both_sweeps(self.captured.inputs, self.care, *self.seeds)
@@ -227,7 +228,7 @@ class Evaluation:
         base = None if captured.is_replayed else captured.probe.recorded
         if captured.is_replayed and results and self._all_watch:
             base = captured.probe.operands_in(results[-1 - (captured.watched or 0) : -1])
-        return Probing(self.team, self.invocation, given, captured.probe, base)
+        return Probing(self.group, self.invocation, given, captured.probe, base)
 
     def check_shortcut(
         self,
@@ -238,9 +239,9 @@ class Evaluation:
     ) -> None:
         """Of a derivative that was `found`, if a test in a traced program or a kernel may have skipped work."""
         if self.captured.is_recorded:
-            for site in [site for sites in self.team.gather(self._shortcuts) for site in sites][:1]:
+            for site in [site for sites in self.group.gather(self._shortcuts) for site in sites][:1]:
                 claimed = claim(self._near(), partial(self._outputs_at, seeded), found)
-                convergence.check_kernel(self.team, site, claimed, self.epsilon)
+                convergence.check_kernel(self.group, site, claimed, self.epsilon)
         elif self.shortcut:
             care = Care.PINNED if self.chain.staged.reports or traced.is_widened(self.epsilon) else self.care
 
@@ -252,10 +253,10 @@ class Evaluation:
                 return claim(near, outputs, compute(inputs, Care.PINNED).arrays)
 
             first = claim(near := self._near(), outputs, found)
-            traced.check_shortcut(self.team, self.shortcut, first, self.epsilon, self.is_judged_by_slopes, at)
+            traced.check_shortcut(self.group, self.shortcut, first, self.epsilon, self.is_judged_by_slopes, at)
 
     def is_judged_by_slopes(self) -> bool:
-        return traced.is_judged_by_slopes(self.team, self.jaxpr, len(self.invocation.leaves))
+        return traced.is_judged_by_slopes(self.group, self.jaxpr, len(self.invocation.leaves))
 
     def _outputs_at(self, seeded: list[bool], leaves: list[Any]) -> list[Any]:
         inputs = [*leaves, *self.captured.inputs[len(leaves) :]]
@@ -264,7 +265,7 @@ class Evaluation:
     def _near(self) -> Neighbourhood:
         invocation = self.invocation
         leaves = invocation.leaves if self.captured.is_recorded else traced.wide(invocation.leaves)
-        return Neighbourhood(self.team, leaves, invocation.names, invocation.is_replicated)
+        return Neighbourhood(self.group, leaves, invocation.names, invocation.is_replicated)
 
     def taken(self, seeds: list[Any], care: Care) -> list[Any]:
         """Tangents or cotangents, as the program with this care takes them."""
@@ -275,21 +276,21 @@ class Evaluation:
         return [*map(jnp.asarray, leaves), *self.captured.inputs[len(leaves) :]]
 
     def new_tape(self) -> Tape:
-        tape = Tape(self.team, self.adjoint_comms, self.invocation.budget)
+        tape = Tape(self.group, self.adjoint_comms, self.invocation.budget)
         tape.shortcuts = self._shortcuts
         return tape
 
-    def wanted(self, seeded: list[bool], care: Care = Care.PLAIN) -> Wanted:
+    def wanted(self, seeded: list[bool], care: Care = Care.PLAIN) -> DiffSpec:
         count = len(self.invocation.leaves)
         active = tuple(index < count or loss is not None for index, loss in enumerate(self.captured.losses))
-        return Wanted(active, tuple(seeded), care, self.invocation.budget)
+        return DiffSpec(active, tuple(seeded), care, self.invocation.budget)
 
     def _tails_agree(self) -> bool:
-        return len(set(self.team.gather(self.chain.tail(self.captured.inputs, len(self.invocation.leaves))))) == 1
+        return len(set(self.group.gather(self.chain.tail(self.captured.inputs, len(self.invocation.leaves))))) == 1
 
     def check_replicated(self, leaves: Sequence[Any]) -> None:
         named = zip(self.invocation.names, leaves, self.invocation.is_replicated)
-        agreement.check_replicated(self.team, {name: leaf for name, leaf, shared in named if shared})
+        agreement.check_replicated(self.group, {name: leaf for name, leaf, shared in named if shared})
 
     def _audited(
         self,
@@ -303,7 +304,7 @@ class Evaluation:
 
         If the sweep only `is_a_check` for lost derivatives, the gradients need not exist.
         """
-        team, captured, count = self.team, self.captured, len(self.invocation.leaves)
+        group, captured, count = self.group, self.captured, len(self.invocation.leaves)
 
         def compute(inputs: list[Any], care: Care) -> Derivative:
             results, cotangents = self.both_sweeps(inputs, care, seeded, bars)
@@ -318,13 +319,13 @@ class Evaluation:
                 seeded,
                 cotangents[:count],
                 compute,
-                lambda near, outputs, found: Claim.of_gradient(team, near, self._summed(found), outputs, bars, here),
+                lambda near, outputs, found: Claim.of_gradient(group, near, self._summed(found), outputs, bars, here),
             )
         if not captured.is_recorded:
             return cotangents
         gradients = [np.array(cotangent) for cotangent in cotangents[:count]]
         if not captured.is_replayed:
-            with team.together():
+            with group.together():
                 audit.check_losses([loss for loss in captured.losses if loss], cotangents[count:])
             self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute)
         if not is_a_check and (probing := self.probing(results)):
@@ -336,7 +337,7 @@ class Evaluation:
 
     def check_guards(self, results: list[Any]) -> None:
         if self.captured.is_replayed and self.captured.real is None:
-            audit.check_guards(self.team, results[-1], results[: len(self.captured.outputs)])
+            audit.check_guards(self.group, results[-1], results[: len(self.captured.outputs)])
 
     def run(self) -> None:
         """Once a replay is sure to serve: run the function too, if that has to be done and has not been."""
@@ -345,7 +346,7 @@ class Evaluation:
         if run:
             captured.real, structure, aux = run()
             captured.aux = lambda results: aux
-            with self.team.together():
+            with self.group.together():
                 shapes = [output.shape for output in captured.outputs]
                 if structure != captured.structure or list(map(np.shape, captured.real)) != shapes:
                     raise audit.stale_replay()
@@ -353,9 +354,9 @@ class Evaluation:
     def _compare_with_the_real_run(
         self, outputs: list[Any], seeded: list[bool], bars: list[Any], gradients: list[Any], compute: Compute
     ) -> None:
-        team, captured = self.team, self.captured
+        group, captured = self.group, self.captured
         inputs, real = captured.inputs, list(compress(captured.real or (), seeded))
-        scale = sum(team.gather(audit.sensitivity(inputs, gradients)))
+        scale = sum(group.gather(audit.sensitivity(inputs, gradients)))
         # Rounding may have a solver stop one pass sooner or later in the function than in a replay.
         epsilon = max(self.epsilon, convergence.BOUND**2 * bool(captured.is_replayed and captured.probe))
 
@@ -363,11 +364,11 @@ class Evaluation:
             compared = zip(others, outputs, bars)
             return [(a, b) for a, b, bar in compared if audit.replay_differs(a, b, np.asarray(bar), scale, epsilon)]
 
-        if not any(team.gather(bool(wrong := differing(real)))):
+        if not any(group.gather(bool(wrong := differing(real)))):
             return
         nudged = [x * (1 + 4 * self.epsilon) if n < len(gradients) else x for n, x in enumerate(inputs)]
-        is_chaotic = any(team.gather(bool(differing(compute(list(map(np.asarray, nudged)), self.care).outputs))))
-        with team.together():
+        is_chaotic = any(group.gather(bool(differing(compute(list(map(np.asarray, nudged)), self.care).outputs))))
+        with group.together():
             if wrong:
                 is_stale = captured.is_replayed and not is_chaotic
                 raise audit.stale_replay() if is_stale else audit.other_result(*wrong[0], is_chaotic)
@@ -375,7 +376,7 @@ class Evaluation:
     def _summed(self, gradients: Sequence[Any]) -> list[Any]:
         """Over the ranks, for replicated arguments."""
         pairs = zip(gradients, self.invocation.is_replicated)
-        return [self.team.sum(np.asarray(bar)).astype(bar.dtype) if shared else bar for bar, shared in pairs]
+        return [self.group.sum(np.asarray(bar)).astype(bar.dtype) if shared else bar for bar, shared in pairs]
 
     def delivered(self, gradients: Sequence[Any]) -> list[Any]:
         """The leaves' gradients: summed for replicated arguments, and each of its argument's kind."""

@@ -10,7 +10,7 @@ import numpy as np
 from mpiad.errors import Error, Site, located
 from mpiad.gradient.objective import nearly_equal
 from mpiad.runtime.backend import PerRank
-from mpiad.runtime.team import Team
+from mpiad.runtime.group import Group
 
 _SAMPLES = 8
 _ADVICE = (
@@ -38,39 +38,39 @@ class _Sample(NamedTuple):
         return is_same or (self.share is not None and nearly_equal(self.elements, other.elements))
 
 
-def check(team: Team, site: Site, names: Sequence[str], leaves: Sequence[Any], shares: Sequence[Any]) -> None:
+def check(group: Group, site: Site, names: Sequence[str], leaves: Sequence[Any], shares: Sequence[Any]) -> None:
     """Collective, after a gradient for which `replicated=` was not given. `site` is where it could have been.
 
     A number that is equal on all ranks is an error if its shares differ, and such an array gets a notice. The ranks
     compare a few elements of each leaf, so unless those are equal this costs one small allgather.
     """
-    if team.size == 1:
+    if group.size == 1:
         return
     mine = {
         name: (np.asarray(x), share) for name, x, share in zip(names, leaves, shares) if (site, name) not in _told.value
     }
-    reports = team.gather({name: _Sample.of(*pair) for name, pair in mine.items()})
+    reports = group.gather({name: _Sample.of(*pair) for name, pair in mine.items()})
     arrays = []
     for name, first in reports[0].items():
         if not all(name in report and first.matches(report[name]) for report in reports):
             continue
         if first.share is None:
             arrays.append(name)
-        elif found := _different_shares(team, name, [report[name].share for report in reports]):
+        elif found := _different_shares(group, name, [report[name].share for report in reports]):
             if not first.shape:
                 raise Error(located(f"{found}\n{_ADVICE}", site))
-            _tell(team, site, name, found)
+            _tell(group, site, name, found)
     if arrays:
-        for name, *digests in zip(arrays, *team.gather([_digest(mine[name][0]) for name in arrays])):
+        for name, *digests in zip(arrays, *group.gather([_digest(mine[name][0]) for name in arrays])):
             if len(set(digests)) == 1 and None not in digests:
-                _tell(team, site, name, f"{name} is equal on all ranks.")
+                _tell(group, site, name, f"{name} is equal on all ranks.")
 
 
-def _different_shares(team: Team, name: str, shares: Sequence[Any]) -> str:
+def _different_shares(group: Group, name: str, shares: Sequence[Any]) -> str:
     """A sentence that says so, or none."""
-    for rank, share in zip(team.members, shares):
+    for rank, share in zip(group.members, shares):
         if share.tobytes() != shares[0].tobytes() and not nearly_equal(shares[0], share):
-            where = f"{shares[0]} on rank {team.members[0]} and {share} on rank {rank}"
+            where = f"{shares[0]} on rank {group.members[0]} and {share} on rank {rank}"
             return f"{name} is equal on all ranks, but its gradient is {where}."
     return ""
 
@@ -80,7 +80,7 @@ def _digest(x: np.ndarray) -> int | None:
     return None if not x.size or (x == x.flat[0]).all() else zlib.crc32(x.tobytes())
 
 
-def _tell(team: Team, site: Site, name: str, found: str) -> None:
+def _tell(group: Group, site: Site, name: str, found: str) -> None:
     _told.value.add((site, name))
-    if team.rank == 0:
+    if group.rank == 0:
         print("mpiad:", located(f"{found}\n{_ADVICE}", site), file=sys.stderr, flush=True)

@@ -9,15 +9,15 @@ import numpy as np
 
 from mpiad.gradient import audit
 from mpiad.gradient.arguments import Objective, like
-from mpiad.gradient.differences import Claim
 from mpiad.gradient.evaluation import Evaluation
-from mpiad.gradient.limit import Derivative
+from mpiad.gradient.special.differences import Claim
+from mpiad.gradient.special.limit import Derivative
 from mpiad.rules import is_differentiable
 from mpiad.transform import Care
 
 
 def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
-    team, captured = evaluation.team, evaluation.captured
+    group, captured = evaluation.group, evaluation.captured
     seeded = [is_differentiable(output.dtype) for output in captured.outputs]
     dots = _dots(evaluation, tangents)
     if captured.real is not None or captured.run:
@@ -26,7 +26,7 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
         reverse(evaluation.random_bars(), is_a_check=True)
 
     def pushed(inputs: list[Any], care: Care) -> tuple[list[Any], list[Any]]:
-        with team.together(), captured.semantics():
+        with group.together(), captured.semantics():
             forward = evaluation.chain.tangent(evaluation.wanted(seeded, care))
             assert forward, "a call with no forward mode is refused as it is recorded"
         tape, zeros = evaluation.new_tape(), list(map(np.zeros_like, _lost(evaluation)))
@@ -53,7 +53,7 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
             dots, result_dots, lambda at: list(compress(outputs_at(at), seeded)), evaluation.has_moved
         )
     evaluation.check_shortcut(
-        seeded, result_dots, compute, lambda near, outputs, found: Claim.of_tangents(team, near, dots, outputs, found)
+        seeded, result_dots, compute, lambda near, outputs, found: Claim.of_tangents(group, near, dots, outputs, found)
     )
     result_dots = [dot.astype(old.dtype, copy=False) for dot, old in zip(result_dots, first.arrays)]
     outputs, remaining = captured.real or captured.as_returned(results), iter(result_dots)
@@ -65,14 +65,14 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
 
 
 def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
-    team, captured = evaluation.team, evaluation.captured
+    group, captured = evaluation.group, evaluation.captured
     dots, lost = _dots(evaluation, tangents), _lost(evaluation)
     evaluation.value_and_grad(chosen)  # It settles the objective and makes every check.
     seeded, bars = evaluation.seeds
 
     def run(dots: list[Any]) -> list[Any]:
         def products(inputs: list[Any], care: Care) -> list[Any]:
-            with team.together(), captured.semantics():
+            with group.together(), captured.semantics():
                 product = evaluation.chain.staged.second_order(evaluation.wanted(seeded, care))
             with captured.semantics():
                 return list(
@@ -86,10 +86,10 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
         first = Derivative(evaluation.outputs, products(captured.inputs, evaluation.care))
         return evaluation.settled(first, dots, compute)
 
-    if any(team.gather(bool(lost))):
+    if any(group.gather(bool(lost))):
         # A lost value's cotangent is zero here, as at a minimum. It must also stay zero nearby.
-        moved = run(audit.random_like(team, [*dots, *lost]))[len(dots) :]
-        with team.together():
+        moved = run(audit.random_like(group, [*dots, *lost]))[len(dots) :]
+        with group.together():
             audit.check_losses([loss for loss in captured.losses if loss], moved)
     products = run(dots + list(map(np.zeros_like, lost)))[: len(dots)]
     if captured.is_recorded:
@@ -106,7 +106,7 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
 
 def _dots(evaluation: Evaluation, tangents: Any) -> list[Any]:
     invocation = evaluation.invocation
-    with evaluation.team.together(), evaluation.captured.semantics():
+    with evaluation.group.together(), evaluation.captured.semantics():
         given = list(tangents) if isinstance(tangents, tuple) else tangents
         primals = list(map(jax.typeof, evaluation.captured.inputs[: len(invocation.leaves)]))
         dots = like(primals, invocation.structure, given, "tangent", "primal")

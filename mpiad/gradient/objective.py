@@ -8,8 +8,8 @@ import numpy as np
 from mpiad import transform
 from mpiad.errors import Error, located
 from mpiad.gradient.arguments import Objective
-from mpiad.gradient.capture import Captured
-from mpiad.runtime.team import Team
+from mpiad.gradient.front_ends import Captured
+from mpiad.runtime.group import Group
 
 _AGREEMENT = 1e-4
 _CHOOSE = (
@@ -40,17 +40,17 @@ def check_output(captured: Captured, objective: Objective, rank: int) -> None:
     raise Error(located(f"A gradient is that of one real number, and the function returned {problem}."))
 
 
-def choose(team: Team, objective: Objective, returns: bool, sharing: transform.Sharing) -> Weights:
+def choose(group: Group, objective: Objective, returns: bool, sharing: transform.Replication) -> Weights:
     """Collective. Every rank comes to the same answer or the same error."""
-    reports = team.gather((returns, sharing))
+    reports = group.gather((returns, sharing))
     ranks = [rank for rank, (returned, _) in enumerate(reports) if returned]
 
     def weights(chosen: Container[int], weight: float = 1.0) -> list[float]:
-        return [weight * (rank in chosen) for rank in range(team.size)]
+        return [weight * (rank in chosen) for rank in range(group.size)]
 
     if isinstance(objective, int):
-        if not 0 <= objective < team.size:
-            raise Error(located(f"objective={objective}, but the ranks are 0 to {team.size - 1}."))
+        if not 0 <= objective < group.size:
+            raise Error(located(f"objective={objective}, but the ranks are 0 to {group.size - 1}."))
         if objective not in ranks:
             raise Error(located(f"objective={objective}, but that rank returned None. Name a rank that returns it."))
         return Weights(weights([objective]))
@@ -58,9 +58,9 @@ def choose(team: Team, objective: Objective, returns: bool, sharing: transform.S
         raise Error(located("The function returned None on every rank. Return the number to differentiate."))
     if objective is not None or len(ranks) == 1:
         return Weights(weights(set(ranks), 1 / len(ranks) if objective == "mean" else 1.0))
-    if len(ranks) < team.size:
-        raise Error(located(f"{len(ranks)} of {team.size} ranks returned a number.\n{_CHOOSE}"))
-    if not transform.connects([groups for _, groups in reports], team.members):
+    if len(ranks) < group.size:
+        raise Error(located(f"{len(ranks)} of {group.size} ranks returned a number.\n{_CHOOSE}"))
+    if not transform.connects([groups for _, groups in reports], group.members):
         raise Error(
             located(
                 "Each rank returned a number of its own: it depends on active data that no allreduce or broadcast has\n"
@@ -70,10 +70,10 @@ def choose(team: Team, objective: Objective, returns: bool, sharing: transform.S
     return Weights(weights([0]), must_be_equal=True)
 
 
-def evaluate(team: Team, weights: Weights, output: Any) -> np.ndarray:
+def evaluate(group: Group, weights: Weights, output: Any) -> np.ndarray:
     """Collective. The objective's value, from this rank's output."""
-    is_counted = output is not None and (weights.must_be_equal or weights.by_rank[team.rank] != 0)
-    outputs: list[Any] = team.gather(np.asarray(output).reshape(()) if is_counted else None)
+    is_counted = output is not None and (weights.must_be_equal or weights.by_rank[group.rank] != 0)
+    outputs: list[Any] = group.gather(np.asarray(output).reshape(()) if is_counted else None)
     if weights.must_be_equal:
         for rank, other in enumerate(outputs):
             if not nearly_equal(outputs[0], other):
@@ -81,17 +81,17 @@ def evaluate(team: Team, weights: Weights, output: Any) -> np.ndarray:
     return np.asarray(sum(weight * other for weight, other in zip(weights.by_rank, outputs) if weight))
 
 
-def other_weights(team: Team) -> list[float]:
+def other_weights(group: Group) -> list[float]:
     """Unequal weights that also add up to one. They give the same gradient only if the ranks share one function."""
-    weights = np.sqrt(np.arange(2, team.size + 2))
+    weights = np.sqrt(np.arange(2, group.size + 2))
     return list(weights / weights.sum())
 
 
-def check_same_gradients(team: Team, first: Sequence[Any], second: Sequence[Any], noise: float) -> None:
+def check_same_gradients(group: Group, first: Sequence[Any], second: Sequence[Any], noise: float) -> None:
     """Collective."""
     pairs = [(np.asarray(a, complex), np.asarray(b, complex)) for a, b in zip(first, second)]
     sizes = [(np.nanmax(abs(a - b), initial=0), np.nanmax(abs(a), initial=0)) for a, b in pairs]
-    difference, scale = np.max([(0, 0), *(size for theirs in team.gather(sizes) for size in theirs)], axis=0)
+    difference, scale = np.max([(0, 0), *(size for theirs in group.gather(sizes) for size in theirs)], axis=0)
     if difference > _AGREEMENT * scale + noise:
         raise Error(located(f"The ranks returned equal numbers, but they are different functions.\n{_CHOOSE}"))
 

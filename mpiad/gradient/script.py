@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from mpiad import recorder as recording
+from mpiad import capture as recording
+from mpiad.capture import Recorder
 from mpiad.errors import Error, Site, WrongCall, located
 from mpiad.gradient import agreement
 from mpiad.gradient.arguments import Invocation, shifted
-from mpiad.recorder import Recorder
+from mpiad.runtime.group import Group
 from mpiad.runtime.startup import kept_running
-from mpiad.runtime.team import Team
 from mpiad.scripts import HOOK, Script, Variable, near_matches, with_hooks
 
 _NUMBERS = (float, complex, np.float16, np.float32, np.float64, np.complex64, np.complex128)
@@ -60,8 +60,8 @@ class ScriptInvocation(Invocation):
         self.namespace, self.structure = namespace, jax.tree.structure(self.leaves)
         return namespace.get(self.result)
 
-    def check_after_run(self, team: Team) -> None:
-        reports, script = team.gather((self.result in self.namespace, self.groups)), self.script
+    def check_after_run(self, group: Group) -> None:
+        reports, script = group.gather((self.result in self.namespace, self.groups)), self.script
         for variable in self.variables:
             if not any(variable.label in groups for _, groups in reports):
                 problem = f"No rank ran this line, or {variable.name} holds no floats after it. Name another line."
@@ -69,14 +69,14 @@ class ScriptInvocation(Invocation):
         if not any(has_result for has_result, _ in reports):
             names = [name for name, value in self.namespace.items() if isinstance(value, (*_NUMBERS, np.ndarray))]
             raise WrongCall(f"No rank has a {self.result} when {script.name} ends. {near_matches(self.result, names)}")
-        kinds = [kind for kind in team.gather(_kind(self.namespace.get(self.result))) if kind]
+        kinds = [kind for kind in group.gather(_kind(self.namespace.get(self.result))) if kind]
         if kinds and _A_NUMBER not in kinds:
             raise WrongCall(
                 f"--of {self.result}: that is {kinds[0]} when the script ends, and a gradient is that of one number.\n"
                 "Name a number, or add a line that makes one, such as a sum of squares."
             )
         shared = zip(self.names, self.leaves, self.is_replicated)
-        agreement.check_replicated(team, {name: leaf for name, leaf, is_shared in shared if is_shared})
+        agreement.check_replicated(group, {name: leaf for name, leaf, is_shared in shared if is_shared})
 
     def _reach(self, variable: Variable, namespace: dict[str, Any], recorder: Recorder | None) -> None:
         """Runs just after the variable's line."""

@@ -14,17 +14,17 @@ import numpy as np
 
 from mpiad import compat, rules, transform
 from mpiad.errors import Error, Site, located, user_site
+from mpiad.execute import Chain, Staged
 from mpiad.gradient import agreement, forgotten, objective
 from mpiad.gradient.arguments import Invocation, Objective
-from mpiad.gradient.capture import private_twins, trace
 from mpiad.gradient.embedding import INTEGER, callback, collective_step
-from mpiad.gradient.limit import can_move
-from mpiad.gradient.review import Subject, reviewed
-from mpiad.pieces import Chain, Staged
+from mpiad.gradient.front_ends import private_twins, trace
+from mpiad.gradient.special.limit import can_move
+from mpiad.gradient.special.review import Subject, reviewed
 from mpiad.runtime import communicators
+from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.tape import Tape
-from mpiad.runtime.team import Team
 from mpiad.transform import Care
 from mpiad.transform.adjoint import Split
 
@@ -59,24 +59,24 @@ def value_and_grad(
     names = invocation.names
     shared = {name: n for n, name in enumerate(names) if invocation.is_replicated[n]}
     options = options | {"jax_enable_x64": jax.enable_x64.value}  # A callback's thread may have another.
-    running: dict[int, tuple[Team, Tape, objective.Weights]] = {}
+    running: dict[int, tuple[Group, Tape, objective.Weights]] = {}
 
-    def everyones_team() -> Team:
-        return Team.during_a_program(communicators.lookup(everyone))
+    def everyones_group() -> Group:
+        return Group.during_a_program(communicators.lookup(everyone))
 
     def begin(*inputs: np.ndarray) -> tuple[int, int]:
-        team = everyones_team()
-        weights = choose(team, options, chosen, output is not None, sharing[0], chain, inputs, count, shared)
-        tape = Tape(team, private_twins(team, list(dict.fromkeys([everyone, *chain.comms]))), budget)
-        running[tape.number] = team, tape, weights
-        return tape.number, divisor(weights, team)
+        group = everyones_group()
+        weights = choose(group, options, chosen, output is not None, sharing[0], chain, inputs, count, shared)
+        tape = Tape(group, private_twins(group, list(dict.fromkeys([everyone, *chain.comms]))), budget)
+        running[tape.number] = group, tape, weights
+        return tape.number, divisor(weights, group)
 
     def turn(number: np.ndarray, *value: np.ndarray) -> None:
-        team, tape, weights = running.pop(int(number))
+        group, tape, weights = running.pop(int(number))
         tape.settle()
         tape.compare()
-        objective.evaluate(team, weights, value[0] if value else None)
-        running[int(number)] = team, tape, weights
+        objective.evaluate(group, weights, value[0] if value else None)
+        running[int(number)] = group, tape, weights
 
     def end(number: np.ndarray) -> None:
         running.pop(int(number))[1].settle()
@@ -105,7 +105,7 @@ def value_and_grad(
 
     def check_shares(*compared: np.ndarray) -> None:
         assert undeclared
-        forgotten.check(everyones_team(), undeclared, names, compared[:count], compared[count:])
+        forgotten.check(everyones_group(), undeclared, names, compared[:count], compared[count:])
 
     def gradient(*inputs: Any) -> tuple[Any, list[Any], list[Any]]:
         passes = [
@@ -115,7 +115,7 @@ def value_and_grad(
             for program, care in _programs(chain.staged, active)
         ]
         doubts = chain.staged.shortcut(count), chain.staged.may_be_patched, chain.staged.program
-        subject = Subject(everyones_team, site, names, invocation.is_replicated, chain.epsilon, *doubts)
+        subject = Subject(everyones_group, site, names, invocation.is_replicated, chain.epsilon, *doubts)
         value, results, gradients = reviewed(subject, passes, list(inputs[:count]), jaxpr.out_avals, dtype)
         if undeclared:  # Only a number's gradient is compared, so an array's can stay on its device.
             callback(check_shares, site, [], [*inputs[:count], *(x.ravel()[:1] for x in gradients)])
@@ -137,28 +137,28 @@ def _programs(staged: Staged, active: Sequence[bool]) -> list[tuple[compat.Progr
 
 
 def choose(
-    team: Team,
+    group: Group,
     options: dict[str, Any],
     chosen: Objective,
     returns: bool,
-    sharing: transform.Sharing,
+    sharing: transform.Replication,
     chain: Chain,
     inputs: Sequence[np.ndarray],
     arguments: int,
     shared: dict[str, int],
 ) -> objective.Weights:
     """Collective. `shared` has the replicated inputs' positions, by name."""
-    agreement.check_options(team, options | {"the front end": "traced (JAX), under a transformation"})
-    agreement.check_replicated(team, {name: inputs[position] for name, position in shared.items()})
-    weights = objective.choose(team, chosen, returns, sharing)
-    if weights.must_be_equal and len(set(team.gather(chain.tail(inputs, arguments)))) > 1:
+    agreement.check_options(group, options | {"the front end": "traced (JAX), under a transformation"})
+    agreement.check_replicated(group, {name: inputs[position] for name, position in shared.items()})
+    weights = objective.choose(group, chosen, returns, sharing)
+    if weights.must_be_equal and len(set(group.gather(chain.tail(inputs, arguments)))) > 1:
         raise Error(located(_IN_DOUBT))
     return weights
 
 
-def divisor(weights: objective.Weights, team: Team) -> int:
+def divisor(weights: objective.Weights, group: Group) -> int:
     """One over this rank's weight, or zero. Unlike the weight, it is exact in any precision."""
-    weight = weights.by_rank[team.rank]
+    weight = weights.by_rank[group.rank]
     return round(1 / weight) if weight else 0
 
 

@@ -4,12 +4,12 @@
 `reversing` its adjoint, and `compiling` hands those back to numba.
 """
 
-from mpiad.kernels.fields import Assigning
 from mpiad.kernels.form import Unknown
 from mpiad.kernels.kernel import Instance, Kernel, Leaf, Notes, Outline, in_parts, read
 from mpiad.kernels.outlining import Part
-from mpiad.kernels.printing import Printed
-from mpiad.kernels.writing import Source
+from mpiad.kernels.read.fields import Assigning
+from mpiad.kernels.write.printing import Printed
+from mpiad.kernels.write.writing import Source
 
 __all__ = [
     "Assigning",

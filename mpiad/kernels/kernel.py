@@ -11,19 +11,31 @@ import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 
 from mpiad.errors import Site
-from mpiad.kernels import twins, writing
-from mpiad.kernels.arrays import stored
-from mpiad.kernels.building import leaves, like
-from mpiad.kernels.compiling import compiled
-from mpiad.kernels.flows import Activity, Memories
-from mpiad.kernels.form import Block, Effect, Function, Message, Store, Unknown, Var, results_of, sliced, walk
-from mpiad.kernels.naming import Names
+from mpiad.kernels.differentiate import twins
+from mpiad.kernels.differentiate.flows import Activity, Memories
+from mpiad.kernels.differentiate.reversing import Adjoint, Storage
+from mpiad.kernels.differentiate.ties import Ties, with_checks
+from mpiad.kernels.form import (
+    Block,
+    Effect,
+    Function,
+    Message,
+    Store,
+    Unknown,
+    Var,
+    results_of,
+    sliced,
+    walk,
+)
 from mpiad.kernels.outlining import Part, outlined
-from mpiad.kernels.printing import Printed, printed
-from mpiad.kernels.reading import Reader
-from mpiad.kernels.reversing import Adjoint, Storage
-from mpiad.kernels.tidying import tidied
-from mpiad.kernels.ties import Ties, with_checks
+from mpiad.kernels.read.arrays import stored
+from mpiad.kernels.read.building import leaves, like
+from mpiad.kernels.read.reading import Reader
+from mpiad.kernels.write import writing
+from mpiad.kernels.write.compiling import compiled
+from mpiad.kernels.write.naming import Names
+from mpiad.kernels.write.printing import Printed, printed
+from mpiad.kernels.write.tidying import tidied
 from mpiad.transform import Care
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mpiad.kernels import slopes
+from mpiad.kernels.differentiate import slopes
 from mpiad.kernels.form import (
     Block,
     Branch,

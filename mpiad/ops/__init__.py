@@ -82,7 +82,19 @@ from mpiad.ops.point_to_point import (
     sendrecv_replace,
     ssend,
 )
-from mpiad.ops.requests import Request, cancel, free, test, testall, testany, testsome, wait, waitall, waitany, waitsome
+from mpiad.ops.requests import (
+    Request,
+    cancel,
+    free,
+    test,
+    testall,
+    testany,
+    testsome,
+    wait,
+    waitall,
+    waitany,
+    waitsome,
+)
 
 __all__ = [
     "PersistentRequest",

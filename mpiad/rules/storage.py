@@ -12,7 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpiad.errors import user_site
-from mpiad.rules.table import INTEGER, Communicator, Context, Rule, integer, is_differentiable, is_key
+from mpiad.rules.table import (
+    INTEGER,
+    Communicator,
+    Context,
+    Rule,
+    integer,
+    is_differentiable,
+    is_key,
+)
 
 NEW_LOOP = np.int32(-1)
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from mpiad.runtime import backend, failure, native, waiting
+from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
-from mpiad.runtime.team import Team
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ _RAISE_TOGETHER = "To catch an exception and go on, raise it on all ranks, for e
 class _Wait(NamedTuple):
     since: float
     interrupts: int  # How many there had been by then.
-    team: Team  # None of its ranks can finish before the function has returned on all.
+    group: Group  # None of its ranks can finish before the function has returned on all.
     describe: Callable[..., str]
     args: tuple[Any, ...]
 
@@ -41,7 +41,7 @@ def watched(function: Callable[..., T], describe: Callable[..., str], *args: Any
     if backend.model:
         return function(*args)
     _start()
-    _wait = time.monotonic(), native.interrupts(), Team.running(), describe, args
+    _wait = time.monotonic(), native.interrupts(), Group.running(), describe, args
     try:
         return function(*args)
     finally:
@@ -56,7 +56,7 @@ def unrecorded(describe: Callable[[], str]) -> Iterator[None]:
         yield
         return
     _start()
-    outer, _work = _work, _Wait(time.monotonic(), 0, Team.running(), describe, ())
+    outer, _work = _work, _Wait(time.monotonic(), 0, Group.running(), describe, ())
     try:
         yield
     finally:
@@ -81,7 +81,7 @@ class Streak:
             self._since, self._reviewed, self._is_reported = now, now, False
         self._last = now
         if now - self._reviewed > waiting.ASK_EVERY_SECONDS:
-            self._reviewed, wait = now, _Wait(self._since, 0, Team.running(), describe, args)
+            self._reviewed, wait = now, _Wait(self._since, 0, Group.running(), describe, args)
             _end_job_if_left_alone(wait)
             if now - self._since > waiting.REPORT_AFTER_SECONDS and not self._is_reported:
                 self._is_reported = True
@@ -110,7 +110,7 @@ class _Watchdog:
     def _review_work(self, work: _Wait | None) -> None:
         now = time.monotonic()
         if work and now - work.since > waiting.ASK_EVERY_SECONDS and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
-            self._last_quiet = self._last_quiet if work.team.notices.current() else now
+            self._last_quiet = self._last_quiet if work.group.notices.current() else now
             _end_job_if_left_alone(work._replace(since=max(work.since, self._last_quiet)))
 
     def _review(self, fields: tuple[Any, ...] | None) -> None:
@@ -133,9 +133,9 @@ class _Watchdog:
 
 
 def _end_job_if_left_alone(wait: _Wait) -> None:
-    if (rank := wait.team.company.absentee(all_needed=True)) is not None:
+    if (rank := wait.group.company.absentee(all_needed=True)) is not None:
         _end_job(wait, f"rank {rank} has finished, though the function has not returned on all ranks.", 1)
-    if (notice := wait.team.notices.current()) and time.monotonic() - wait.since > PATIENCE_SECONDS:
+    if (notice := wait.group.notices.current()) and time.monotonic() - wait.since > PATIENCE_SECONDS:
         _end_job(wait, f"{notice}, and has left the function. {_RAISE_TOGETHER}", 1)
 
 

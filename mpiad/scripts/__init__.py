@@ -2,6 +2,13 @@
 
 from mpiad.scripts.libraries import is_library
 from mpiad.scripts.script import Script
-from mpiad.scripts.variables import HOOK, Variable, check_result, find_variable, near_matches, with_hooks
+from mpiad.scripts.variables import (
+    HOOK,
+    Variable,
+    check_result,
+    find_variable,
+    near_matches,
+    with_hooks,
+)
 
 __all__ = ["HOOK", "Script", "Variable", "check_result", "find_variable", "is_library", "near_matches", "with_hooks"]

@@ -25,7 +25,7 @@ _TAPE = jax.ShapeDtypeStruct((), np.int32)
 Staging = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
-class Wanted(NamedTuple):
+class DiffSpec(NamedTuple):
     """Which derivative of a program."""
 
     active: tuple[bool, ...]  # For each input.
@@ -38,7 +38,7 @@ class Split(NamedTuple):
     sweep: Staging  # (tape, args) -> results, trail
     reverse: Staging  # (tape, kept, bars) -> cotangents, where `kept` is the arguments that it reads and the trail
     reads: list[bool]
-    trail_bytes: int
+    residual_bytes: int
     # For a caller that checkpoints: the sweep in two steps.
     once: Staging  # (tape, args) -> results, received
     again: Staging  # (received, args) -> results, trail
@@ -75,7 +75,7 @@ class Adjoint:
 
         def needs_checkpoints() -> bool:
             self._plan = Plan(program, active, care, levels=1)
-            return self.split().trail_bytes > budget
+            return self.split().residual_bytes > budget
 
         levels = checkpoints.choose_levels(program, budget, needs_checkpoints)
         self._plan = Plan(program, active, care, levels, is_printed=is_printed)
@@ -116,7 +116,7 @@ class Adjoint:
             sweep=(first, (_TAPE, self._args)),
             reverse=(second, shapes),
             reads=is_kept[: len(self._args)],
-            trail_bytes=checkpoints.size_of(_select(jax.tree.leaves(trail), is_kept[len(self._args) :])),
+            residual_bytes=checkpoints.size_of(_select(jax.tree.leaves(trail), is_kept[len(self._args) :])),
             once=(once, (_TAPE, self._args)),
             again=(again, (received(self._plan, trail), self._args)),
         )

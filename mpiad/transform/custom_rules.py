@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from mpiad import compat
 from mpiad.compat import CustomVjp, LinearSolve, Program, Scan, While
 from mpiad.errors import Error, located
-from mpiad.transform.dataflow import equations, has_derivative
+from mpiad.transform.analysis.dataflow import equations, has_derivative
 from mpiad.transform.rewriting import Rewriter
 
 _NO_FORMULA = (

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from mpiad import compat, functions
 from mpiad.compat import Program
-from mpiad.transform.dataflow import equations
+from mpiad.transform.analysis.dataflow import equations
 
 # With the number of arguments of each.
 _ELEMENTWISE = {

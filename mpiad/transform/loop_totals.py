@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from mpiad import compat
 from mpiad.compat import Scan
-from mpiad.transform.dataflow import has_derivative
+from mpiad.transform.analysis.dataflow import has_derivative
 
 State = tuple[Any, list[Any]]
 

@@ -12,8 +12,8 @@ from mpiad import compat
 from mpiad.compat import Program, Scan
 from mpiad.errors import Error, located
 from mpiad.rules import RULES
-from mpiad.transform.activity import ACTIVITY
-from mpiad.transform.dataflow import equations
+from mpiad.transform.analysis.activity import ACTIVITY
+from mpiad.transform.analysis.dataflow import equations
 from mpiad.transform.loop_totals import has_long_scan
 
 _CONSTRUCTS = dict.fromkeys(("custom_jvp_call", "call_hi_primitive"), "a jax.custom_jvp function or lax.custom_root")

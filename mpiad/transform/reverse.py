@@ -19,10 +19,10 @@ from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Scan, While
 from mpiad.errors import Error, located
 from mpiad.rules import RULES, Context, Reversal
 from mpiad.transform import checkpoints, loop_totals, solves, sums
-from mpiad.transform.activity import useful_inputs, useful_loop_inputs, useful_while_inputs
-from mpiad.transform.dataflow import has_derivative
+from mpiad.transform.analysis.activity import useful_inputs, useful_loop_inputs, useful_while_inputs
+from mpiad.transform.analysis.dataflow import has_derivative
 from mpiad.transform.plan import Plan, Stretch, Values, exactly
-from mpiad.transform.singularities import bind_safely
+from mpiad.transform.special.singularities import bind_safely
 from mpiad.transform.sweep import Taped, restore, sweep_scan
 
 

@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn
 
 from mpiad import compat
 from mpiad.compat import Call, Cond, Program, Scan, While
-from mpiad.transform.dataflow import equations
+from mpiad.transform.analysis.dataflow import equations
 from mpiad.transform.plan import Values
 
 

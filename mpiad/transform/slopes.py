@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 from mpiad import compat, functions
 from mpiad.compat import Program
 from mpiad.transform import formulas, library
-from mpiad.transform.dataflow import has_derivative
+from mpiad.transform.analysis.dataflow import has_derivative
 from mpiad.transform.plan import Values
 
 

@@ -18,7 +18,7 @@ from jax.interpreters import mlir
 from mpiad import compat, rules
 from mpiad.compat import Call, Cond, LinearSolve, Program, Scan, System, While
 from mpiad.errors import Error, located
-from mpiad.transform.dataflow import Flow, equations, shares_result
+from mpiad.transform.analysis.dataflow import Flow, equations, shares_result
 from mpiad.transform.plan import Values
 
 Vector = Sequence[Any]

@@ -19,7 +19,7 @@ from jax.interpreters import mlir
 
 from mpiad import compat
 from mpiad.compat import Program
-from mpiad.transform.dataflow import equations, has_derivative, largest_array
+from mpiad.transform.analysis.dataflow import equations, has_derivative, largest_array
 from mpiad.transform.loop_totals import longest
 from mpiad.transform.rewriting import Rewriter
 

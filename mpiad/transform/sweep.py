@@ -16,7 +16,7 @@ from mpiad import compat, rules
 from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Scan, While
 from mpiad.rules import RULES
 from mpiad.transform import checkpoints, solves
-from mpiad.transform.dataflow import has_derivative
+from mpiad.transform.analysis.dataflow import has_derivative
 from mpiad.transform.plan import Plan, Stretch, Values
 from mpiad.transform.records import Layout, Run
 

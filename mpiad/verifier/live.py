@@ -8,15 +8,15 @@ import jax
 import numpy as np
 
 from mpiad import compat
+from mpiad.capture.mpi import persistent
 from mpiad.diagrams import drawing
 from mpiad.errors import Error, Site
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.evaluation import Evaluation
-from mpiad.recorder.mpi import persistent
 from mpiad.rules import is_differentiable
 from mpiad.runtime import startup
+from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
-from mpiad.runtime.team import Team
 from mpiad.verifier import mpi, surroundings
 from mpiad.verifier.model import Arrival, Context, Operation, Reply, Step, World
 from mpiad.verifier.mpi import Abandoned, Process, buffers, communicators
@@ -27,7 +27,7 @@ from mpiad.verifier.programs.interpreter import UNKNOWN, Interpreter
 from mpiad.verifier.report import Report
 from mpiad.verifier.search import Budget, explore
 
-_TAG = 1  # On the team's communicator.
+_TAG = 1  # On the group's communicator.
 _SPIN_SECONDS, _NAP_SECONDS = 1e-4, 1e-4
 _UNPROVEN = "{}: unproven from here on, since {} depends on data. `mpiad verify SCRIPT` checks it for one input."
 _OUTSIDE = "{}: the communicator has ranks that are not in comm=."
@@ -45,13 +45,13 @@ def inexact_arguments(args: Sequence[Any]) -> list[int]:
     return [position for position, arg in enumerate(args) if is_inexact(arg)]
 
 
-def verify(team: Team, comm: MPI.Intracomm, invocation: Invocation, budget: Budget) -> Report:
+def verify(group: Group, comm: MPI.Intracomm, invocation: Invocation, budget: Budget) -> Report:
     """Collective."""
     if Process.current:
         Process.current.lack("mpiad.verify cannot run on simulated ranks.")
-    rank = _Rank(team, comm, _AnyOutput(**vars(invocation)))
+    rank = _Rank(group, comm, _AnyOutput(**vars(invocation)))
     with mpi.installed(), backend.installed(), surroundings.skipped_sleep():
-        return rank.lead(budget) if team.rank == 0 else rank.follow()
+        return rank.lead(budget) if group.rank == 0 else rank.follow()
 
 
 class _AnyOutput(Invocation):
@@ -64,21 +64,21 @@ class _AnyOutput(Invocation):
 
 
 class _Rank:
-    def __init__(self, team: Team, comm: MPI.Intracomm, invocation: Invocation) -> None:
-        self._team, self._comm, self._invocation = team, comm, invocation
-        self._me = team.members[team.rank]
+    def __init__(self, group: Group, comm: MPI.Intracomm, invocation: Invocation) -> None:
+        self._group, self._comm, self._invocation = group, comm, invocation
+        self._me = group.members[group.rank]
         self._nap, self._clock = time.sleep, time.monotonic
         self._worlds: list[World] = []
 
     def lead(self, budget: Budget) -> Report:
-        report = explore(self._team.members, self._lead_run, budget, "runs=")
+        report = explore(self._group.members, self._lead_run, budget, "runs=")
         report = drawing.illustrated(report, self._worlds)
-        for rank in self._team.members[1:]:
+        for rank in self._group.members[1:]:
             self._send(report, rank)
         return report
 
     def follow(self) -> Report:
-        leader = self._team.members[0]
+        leader = self._group.members[0]
 
         def port(step: Step) -> Reply | None:
             self._send(step, leader)
@@ -101,11 +101,11 @@ class _Rank:
         world.next()  # This rank's own turn is the first.
         if last := self._run(port):
             port(last)
-        for rank in self._team.members[1:]:
+        for rank in self._group.members[1:]:
             self._send(None, rank)
 
     def _run(self, port: Callable[[Step], Reply | None]) -> Step | None:
-        process = _LiveProcess(self._team, port)
+        process = _LiveProcess(self._group, port)
         buffers.forget_datatypes()
         Process.current = process
         try:
@@ -115,14 +115,14 @@ class _Rank:
             communicators.end(process)
 
     def _send(self, thing: Any, rank: int) -> None:
-        real.Comm.send(self._team.comm, thing, self._team.members.index(rank), _TAG)
+        real.Comm.send(self._group.comm, thing, self._group.members.index(rank), _TAG)
 
     def _receive(self, rank: int) -> Any:
         """Only one rank has work at a time, so the others leave their cores to it."""
-        source, start = self._team.members.index(rank), self._clock()
-        while not real.Comm.Iprobe(self._team.comm, source, _TAG):
+        source, start = self._group.members.index(rank), self._clock()
+        while not real.Comm.Iprobe(self._group.comm, source, _TAG):
             self._nap(_NAP_SECONDS * (self._clock() - start > _SPIN_SECONDS))
-        return real.Comm.recv(self._team.comm, None, source, _TAG)
+        return real.Comm.recv(self._group.comm, None, source, _TAG)
 
 
 class _LiveProcess(Process):
@@ -130,7 +130,7 @@ class _LiveProcess(Process):
 
     is_live = True
 
-    def __init__(self, team: Team, port: Callable[[Step], Reply | None]) -> None:
+    def __init__(self, group: Group, port: Callable[[Step], Reply | None]) -> None:
         """`port` returns None once the run is over."""
 
         def wait(step: Step) -> Reply:
@@ -139,8 +139,8 @@ class _LiveProcess(Process):
                 raise Abandoned
             return reply
 
-        super().__init__(team.members[team.rank], wait)
-        self._team, self._adopted = team, dict[int, Any]()
+        super().__init__(group.members[group.rank], wait)
+        self._group, self._adopted = group, dict[int, Any]()
         size, private = MPI.COMM_WORLD.size, startup.private_world()
         communicators.begin(self, size)
         self.comms[private.handle] = communicators.Comm(
@@ -148,7 +148,7 @@ class _LiveProcess(Process):
         )
 
     def post(self, operation: Operation, listener: Callable[[Arrival], None]) -> None:
-        if not self._team.includes(operation.context.members):
+        if not self._group.includes(operation.context.members):
             self.lack(_OUTSIDE.format(operation.site))
         super().post(operation, listener)
 
@@ -162,13 +162,13 @@ class _LiveProcess(Process):
 
 def _both_sweeps(process: Process, comm: MPI.Intracomm, invocation: Invocation) -> None:
     try:
-        team = Team.during_a_program(comm)
-        if not any(team.gather(invocation.leaves != [] or invocation.is_traced)):
+        group = Group.during_a_program(comm)
+        if not any(group.gather(invocation.leaves != [] or invocation.is_traced)):
             invocation.run(None)
         elif invocation.is_traced:
-            _read(process, Evaluation(team, invocation, {"the call": "verify"}))
+            _read(process, Evaluation(group, invocation, {"the call": "verify"}))
         else:
-            evaluation = Evaluation(team, invocation, {"the call": "verify"})
+            evaluation = Evaluation(group, invocation, {"the call": "verify"})
             outputs = evaluation.captured.outputs
             _, reverse = evaluation.sweep([True] * len(outputs))
             reverse([np.ones(output.shape, output.dtype) for output in outputs], is_a_check=True)

@@ -254,8 +254,8 @@ def _create_keyval(
 
 
 def _keeps_attributes(process: Process, comm: Comm) -> bool:
-    """Whether the real MPI does. A team of mpiad's makes communicators, so one that is real must stay out of a run."""
-    return comm.original is not None and not process.is_team
+    """Whether the real MPI does. A `runtime.group.Group` of mpiad's makes communicators, so one that is real must stay out of a run."""
+    return comm.original is not None and not process.is_group
 
 
 @stand_in(MPI.Comm, "Get_attr")

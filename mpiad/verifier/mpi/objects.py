@@ -79,7 +79,7 @@ def _gather(process: Process, comm: MPI.Comm, sendobj: Any, root: int = 0) -> An
 @stand_in(MPI.Comm, "allgather")
 def _allgather(process: Process, comm: MPI.Comm, sendobj: Any) -> Any:
     found = lookup(process, comm)
-    if process.is_team:
+    if process.is_group:
         return list(_pooled(process, found, sendobj))
     return _move(process, found, found.members, _pickled(sendobj))
 
@@ -87,7 +87,7 @@ def _allgather(process: Process, comm: MPI.Comm, sendobj: Any) -> Any:
 @stand_in(MPI.Comm, "alltoall")
 def _alltoall(process: Process, comm: MPI.Comm, sendobj: Any) -> Any:
     found = lookup(process, comm)
-    if process.is_team:
+    if process.is_group:
         return [theirs[found.rank] for theirs in _pooled(process, found, sendobj)]
     return _move(process, found, found.members, _by_rank(found, sendobj))
 

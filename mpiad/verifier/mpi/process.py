@@ -76,12 +76,12 @@ class Process:
     @property
     def is_internal(self) -> bool:
         """Whether the running call is mpiad's own. Most of the recorder's are the program's, passed on."""
-        return self.caller.startswith(("mpiad.runtime.", "mpiad.gradient.", "mpiad.recorder.mpi.mpi_objects"))
+        return self.caller.startswith(("mpiad.runtime.", "mpiad.gradient.", "mpiad.capture.mpi.mpi_objects"))
 
     @property
-    def is_team(self) -> bool:
+    def is_group(self) -> bool:
         """Whether the running call is one of those by which mpiad's ranks agree."""
-        return self.caller == "mpiad.runtime.team"
+        return self.caller == "mpiad.runtime.group"
 
     def operation(self, kind: Any, context: Context, **fields: Any) -> Operation:
         self._count += 1

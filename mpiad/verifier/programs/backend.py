@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from mpiad import compat
-from mpiad.pieces.interpreter import messages
-from mpiad.recorder.mpi import persistent
+from mpiad.capture.mpi import persistent
+from mpiad.execute.interpreter import messages
 from mpiad.rules import RULES
 from mpiad.runtime import backend, native
 from mpiad.runtime.replacing import replaced

@@ -18,7 +18,7 @@ from mpiad import compat, transform
 from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Program, Scan, While
 from mpiad.errors import Site, user_site
 from mpiad.rules import RULES, is_key
-from mpiad.transform.dataflow import equations
+from mpiad.transform.analysis.dataflow import equations
 
 UNKNOWN: Any = type("Unknown", (), {})()
 

@@ -1,4 +1,4 @@
-"""What takes the place of `runtime/requests.py` on the model, for the pieces that NumPy runs."""
+"""What takes the place of `runtime/requests.py` on the model, for the blocks that NumPy runs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

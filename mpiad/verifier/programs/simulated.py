@@ -4,7 +4,8 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from mpiad import public  # noqa: F401, since it starts the runtime
-from mpiad.recorder import hooks, reach
+from mpiad.capture.dispatch import hooks
+from mpiad.capture.memory import reach
 from mpiad.runtime import startup
 from mpiad.runtime.backend import PerRank
 from mpiad.runtime.replacing import replaced

@@ -1,0 +1,41 @@
+"""From a Python + NumPy + mpi4py program to a jaxpr.
+
+The program runs once on real values with its source instrumented, so its control flow, prints, errors and wildcards
+are the original's. What it does to tracked data goes on a tape. That is linked across ranks, pruned, rolled into
+loops and staged.
+"""
+
+from mpiad.capture.decisions.probe import Probe, Series, closes_in, keep_halving
+from mpiad.capture.decisions.statements import leaves_when_large, script_with_result
+from mpiad.capture.dispatch.calls import returns_passive_copy
+from mpiad.capture.dispatch.registry import register
+from mpiad.capture.instrument.sources import is_library, module_code
+from mpiad.capture.recording import Recorder, Recording, entry_of, package_of
+from mpiad.capture.session import is_representable, passive_copy
+from mpiad.capture.solvers.implicit import implicit
+from mpiad.trace.spans import site_of
+from mpiad.trace.tape import Loss
+from mpiad.trace.tape_ops import numpy_semantics
+
+__all__ = [
+    "Loss",
+    "Probe",
+    "Recorder",
+    "Recording",
+    "Series",
+    "closes_in",
+    "entry_of",
+    "implicit",
+    "is_library",
+    "is_representable",
+    "keep_halving",
+    "leaves_when_large",
+    "module_code",
+    "numpy_semantics",
+    "package_of",
+    "passive_copy",
+    "register",
+    "returns_passive_copy",
+    "script_with_result",
+    "site_of",
+]

@@ -1,0 +1,255 @@
+"""A second, forward-only program from the same tape. It follows the recorded path and gives the compared operands."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from mpiad.capture.decisions.brackets import loop_of_bracket
+from mpiad.capture.decisions.log import Decisions, Sample, Source, Test, Tie
+from mpiad.capture.decisions.starts import is_only_a_start
+from mpiad.capture.decisions.statements import Role
+from mpiad.errors import Site
+from mpiad.execute import Chain
+from mpiad.trace.stretches import DOUBLE, Stretch
+from mpiad.trace.tape import Value
+
+_NEAR, _SHORTEST_SEARCH, _HALVINGS = 0.03, 4, 8
+
+
+class Series(NamedTuple):
+    """The tests of one line, in order."""
+
+    site: Site
+    positions: np.ndarray  # Among all tests.
+    entries: slice  # In a probe's operands.
+    is_bisection: bool  # Whether they narrow a bracket.
+
+
+class Ties(NamedTuple):
+    """Each field has an item for every entry. The entries come first in a probe's operands."""
+
+    sites: list[Site]
+    sense: np.ndarray
+    ends_loop: np.ndarray
+    is_tolerance: np.ndarray
+    is_of_two_variables: np.ndarray
+    can_be_redecided: np.ndarray
+    is_only_counted: np.ndarray  # A mask that neither selects nor indexes, as for an accuracy.
+
+
+class Doubts:
+    """The decisions that are worth a probe. Made before the ranks link their tapes, since it adds results to nodes."""
+
+    def __init__(self, decisions: Decisions, roots: Sequence[Any]) -> None:
+        """`roots` has the recorded function and its arguments."""
+        self._roots = roots
+        self._switch = decisions.masks.switch  # The probe makes masks anew, as the program would.
+        self._stacks = decisions.stacks
+        self._loops, self._searches = dict[Site, list[Test]](), dict[Site, list[Test]]()
+        for (site, role), tests in decisions.series.items():
+            if role is Role.ENDS_LOOP and (kept := _of_a_solver(tests)):
+                self._loops[site] = kept
+            elif role is not Role.ENDS_LOOP and (loop_of_bracket(site) or _is_a_search(tests)):
+                self._searches[site] = tests
+        self._ties = [tie for tie in decisions.ties if not (tie.is_tolerance and tie.site in self._loops)]
+        tests = [test for series in (*self._loops.values(), *self._searches.values()) for test in series]
+        tests += [tie.operands for tie in self._ties if isinstance(tie.operands, Test)]
+        self._places = _places([source for test in tests for source in test.sources if source is not None])
+
+    def drop_passive(self) -> list[Value]:
+        """Once the tapes are linked. Returns the values that the probe has to compute."""
+
+        def is_active(operands: Test | Sample) -> bool:
+            return any(value.is_active for value in self._values(operands))
+
+        self._ties = [tie for tie in self._ties if is_active(tie.operands)]
+        self._loops, self._searches = (
+            {site: tests for site, tests in kind.items() if any(map(is_active, tests))}
+            for kind in (self._loops, self._searches)
+        )
+        self._searches = {site: tests for site, tests in self._searches.items() if not self._finds_a_start(site)}
+        return list(dict.fromkeys(v for operands in self._operands() for v in self._values(operands) if v.is_active))
+
+    def kinds(self) -> tuple[bool, bool]:
+        """Whether this rank has ties, and whether it has loops."""
+        return bool(self._ties), bool(self._loops or self._searches)
+
+    def probe(self, chain: Chain, constants: list[Value], outputs: list[Value]) -> "Probe":
+        starts = dict(zip(outputs, np.cumsum([0, *(np.prod(value.type[0], dtype=int) for value in outputs)])))
+        recorded, index, samples = list[tuple[float, float]](), list[Sequence[int]](), dict[int, slice]()
+        numbers = {value: number for number, value in enumerate(constants)}
+        for operands in self._operands():
+            if isinstance(operands, Test):
+                places = [self._places[source] if source else (None, 0) for source in operands.sources]
+                recorded.append((operands.a, operands.b))
+                index.append([starts[value] + offset if value in starts else -1 for value, offset in places])
+            else:
+                start, count = starts[operands.rows], _entries(operands)
+                recorded += [(np.nan, np.nan)] * count
+                index += [(start + count + n, start + 2 * count + n) for n in range(count)]
+                samples[numbers[operands.positions]] = slice(start, start + count)
+        ties = _tabulated([tie for tie in self._ties for _ in range(_entries(tie.operands))])
+        start, kinds = len(ties.sites), (list[Series](), list[Series]())
+        for series, kind in zip(kinds, (self._loops, self._searches)):
+            for site, tests in kind.items():
+                entries = slice(start, start := start + len(tests))
+                series.append(Series(site, _positions(tests), entries, bool(loop_of_bracket(site))))
+        arrays = np.array(recorded, float).reshape(-1, 2).T, np.array(index, int).reshape(-1, 2).T
+        return Probe(
+            chain,
+            [np.array(True) if value is self._switch else np.asarray(value.data) for value in constants],
+            ties,
+            *kinds,
+            *arrays,
+            samples,
+            len(outputs),
+            [number for number, value in enumerate(constants) if value.loss],
+        )
+
+    def _finds_a_start(self, site: Site) -> bool:
+        if not (lines := loop_of_bracket(site)) or site not in self._stacks:
+            return False
+        end = self._searches[site][-1].position
+        solvers = [s for s, tests in self._loops.items() if tests[-1].position > end]
+        solvers = [s for s in solvers if s.file != site.file or s.line not in lines]
+        return is_only_a_start(site, lines, self._stacks[site], solvers, self._roots)
+
+    def _operands(self) -> list[Test | Sample]:
+        series = (*self._loops.values(), *self._searches.values())
+        return [*(tie.operands for tie in self._ties), *(test for tests in series for test in tests)]
+
+    def _values(self, operands: Test | Sample) -> list[Value]:
+        if isinstance(operands, Sample):
+            return [operands.rows]
+        return [self._places[source][0] for source in operands.sources if source is not None]
+
+
+class Probe:
+    """Operands come as two rows, with a column for each entry of a tie and then for each test."""
+
+    def __init__(
+        self,
+        chain: Chain,
+        constants: list[np.ndarray],
+        ties: Ties,
+        loops: list[Series],
+        searches: list[Series],
+        recorded: np.ndarray,
+        index: np.ndarray,
+        samples: dict[int, slice],
+        watched: int,
+        lost: list[int],
+    ) -> None:
+        """The chain's first `watched` results are joined, and the others are the function's outputs.
+
+        In the joined ones, `index` finds the operands and `samples` the positions to give to some constants. The
+        `lost` constants change with the arguments in a way that is unknown.
+        """
+        self.chain, self.ties, self.loops, self.searches, self.recorded = chain, ties, loops, searches, recorded
+        self._constants, self._index, self._samples, self._watched = constants, index, samples, watched
+        self._lost = lost
+        self.has_ties = self.has_loops = False  # On any rank.
+        self._forward: Callable[..., list[Any]] | None = None
+
+    def compiled(self) -> Callable[..., tuple[np.ndarray, list[Any]]]:
+        """`(tape, leaves, drift) -> operands, outputs`. Lost values move by about `drift` times their size.
+
+        The first run chooses the entries of arrays that later ones give.
+        """
+        forward = self._forward = self._forward or self.chain.forward()
+
+        def operands(tape: Any, leaves: list[Any], drift: float = 0) -> tuple[np.ndarray, list[Any]]:
+            constants = list(self._constants)
+            for number in self._lost if drift else ():
+                x, weights = constants[number], np.random.default_rng(number).uniform(0.5, 1.5, constants[number].shape)
+                constants[number] = np.asarray(x + drift * weights * np.where(x == 0, 1, -x), x.dtype)
+            found = forward(tape, [*leaves, *constants])
+            return self.operands_in(found[: self._watched]), found[self._watched :]
+
+        return operands
+
+    def operands_in(self, watched: Sequence[Any]) -> np.ndarray:
+        results = np.concatenate([*map(np.ravel, watched), [np.nan]])
+        for number, positions in self._samples.items():
+            self._constants[number] = results[positions].astype(np.int64)
+        return np.where(self._index < 0, self.recorded, results[self._index])
+
+
+def _positions(tests: list[Test]) -> np.ndarray:
+    return np.array([test.position for test in tests])
+
+
+def _entries(operands: Test | Sample) -> int:
+    return 1 if isinstance(operands, Test) else operands.rows.type[0][1]
+
+
+def _tabulated(ties: list[Tie]) -> Ties:
+    def flags(tie: Tie) -> tuple[bool, ...]:
+        uses = tie.uses
+        of_mask = (uses.can_be_redecided, not (uses.selects or uses.indexes)) if uses else (False, False)
+        return tie.role is Role.ENDS_LOOP, tie.is_tolerance, tie.is_of_two_variables, *of_mask
+
+    columns = np.array(list(map(flags, ties)), bool).reshape(-1, 5).T
+    return Ties([t.site for t in ties], np.array([t.sense for t in ties]), *columns)
+
+
+def _places(sources: list[Source]) -> dict[Source, tuple[Value, int]]:
+    """For each source, a value and a position in it. A stretch gives all its slots as one row."""
+    places, slots = dict[Source, tuple[Value, int]](), defaultdict[Stretch, list[int]](list)
+    for source in dict.fromkeys(sources):
+        if isinstance(source, Value):
+            places[source] = source, 0
+        elif source and source[0].is_flat:
+            slots[source[0]].append(source[1])
+        elif source:
+            places[source] = source[0].value(source[1], DOUBLE), 0
+    for stretch, wanted in slots.items():
+        row = stretch.row(wanted)
+        places |= {(stretch, slot): (row, position) for position, slot in enumerate(wanted)}
+    return places
+
+
+def _of_a_solver(tests: list[Test]) -> list[Test]:
+    """The tests as a residual and its tolerance, if one of them found the residual small enough."""
+    first, last = tests[0].sources, tests[-1]
+    is_swapped = first[0] is None or (first[1] is not None and last.a > last.b)
+    tests = [test._replace(a=test.b, b=test.a, sources=test.sources[::-1]) for test in tests] if is_swapped else tests
+    is_met = [0 <= test.a < test.b for test in tests]
+    runs_until_large = is_met[0] and not is_met[-1]  # As `while t < end` does.
+    only_selects = all(test.uses and test.uses.can_be_redecided for test in tests)
+    return tests if any(is_met) and not runs_until_large and not only_selects else []
+
+
+def _is_a_search(tests: list[Test]) -> bool:
+    """Whether some of the tests close in on a point."""
+    margins = np.array([test.a - test.b for test in tests])
+    is_close = (np.abs(margins) <= _NEAR * np.abs(margins).max()) | keep_halving(margins, np.ones(len(tests)))
+    return closes_in(margins, is_close)
+
+
+def keep_halving(margins: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """Which tests are in a run whose margins halve, or by chance shrink more, while their slopes stay.
+
+    That shows a bisection that ends before it comes close.
+    """
+    if len(margins) < _HALVINGS:
+        return np.zeros(len(margins), bool)
+    scaled = sliding_window_view(np.abs(margins), _HALVINGS) * 2.0 ** np.arange(_HALVINGS)
+    slopes = sliding_window_view(slopes, _HALVINGS)
+    starts = (scaled[:, 3:].max(1) < 3 * scaled[:, :3].max(1)) & (3 * slopes.min(1) > slopes.max(1))
+    return np.asarray(np.convolve(starts, np.ones(_HALVINGS)) > 0)
+
+
+def closes_in(margins: np.ndarray, is_close: np.ndarray) -> bool:
+    """Whether several close tests in a row go this way and that, or each halve the margin, as a bisection's do."""
+    edges = np.flatnonzero(np.diff(is_close, prepend=False, append=False)).reshape(-1, 2)
+    for start, end in edges[edges[:, 1] - edges[:, 0] >= _SHORTEST_SEARCH]:
+        run = margins[start:end]
+        with np.errstate(all="ignore"):
+            halvings = np.abs(run[1:] / run[:-1] - 0.5) < 0.1
+        if np.count_nonzero(np.diff(run > 0)) >= 2 or halvings.sum() >= _SHORTEST_SEARCH - 1:
+            return True
+    return False

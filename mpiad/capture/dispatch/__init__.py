@@ -1,0 +1,1 @@
+"""The hooks that instrumented code calls, and how each finds the handler of an operation."""

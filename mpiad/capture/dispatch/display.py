@@ -1,0 +1,59 @@
+"""Plots and progress bars, which change nothing."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mpiad.capture.dispatch import iteration, unknown
+from mpiad.capture.session import Call, Handler, Session
+
+
+def is_shown(thing: Any) -> bool:
+    """Whether this is a bar or a part of a plot."""
+    return unknown.package_of(type(thing)) in HANDLERS
+
+
+def show(session: Session, call: Call, what: str = "") -> Any:
+    """What comes back may have been computed from the data, as a histogram's counts and a contour's points are."""
+    result = call.run()
+    # Searching a whole figure on every call would be slow, so its parts answer for themselves.
+    things = call.function, *call.things
+    causes = [*filter(None, map(session.shadow.cause, filter(is_shown, things)))]
+    causes += session.causes(itertools.filterfalse(is_shown, things))
+    if causes:
+        is_setter = result is None or result is True  # A bar's `update` says whether it has drawn.
+        reason = f"mpiad has no derivative for {what or unknown.name_of(call.function)}."
+        for part in filter(is_shown, call.args[:1]) if is_setter else _made(session, result):
+            session.lose(part, causes, reason)
+    return result
+
+
+def _made(session: Session, result: Any) -> Iterator[Any]:
+    if type(result) in (list, tuple):
+        for item in result:
+            yield from _made(session, item)
+    elif isinstance(result, np.ndarray | float):
+        yield from () if session.shadow.knows(result) else [result]
+    elif isinstance(result, Iterator) or is_shown(result):
+        yield result
+
+
+def _progress(session: Session, call: Call) -> Any:
+    """A bar hands on the elements of what it is given."""
+
+    def seen(thing: Any) -> Any:
+        return iteration.elements(session, thing, call.site) if session.touches(thing) else thing
+
+    is_bar = unknown.package_of(call.function) == "tqdm" and isinstance(call.function, type)
+    if not is_bar and getattr(call.function, "__name__", "") != "track":
+        return show(session, call)
+    return call.function(*map(seen, call.args), **{name: seen(thing) for name, thing in call.kwargs.items()})
+
+
+# By package.
+HANDLERS: dict[str, Handler] = {
+    **dict.fromkeys(("matplotlib", "mpl_toolkits", "seaborn", "plotly", "IPython"), show),
+    **dict.fromkeys(("tqdm", "rich"), _progress),
+}

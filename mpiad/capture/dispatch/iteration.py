@@ -1,0 +1,128 @@
+"""Iterating over arrays, which makes numbers that no other hook sees, and marking the iterations of loops."""
+
+import io
+import itertools
+import sys
+from collections.abc import Callable, Iterator, MappingView
+from gc import get_count
+from typing import Any
+
+import numpy as np
+
+from mpiad.capture.dispatch import following, interruptions, unknown
+from mpiad.capture.instrument import sources
+from mpiad.capture.memory import lineage
+from mpiad.capture.memory.shadow import TRACKED_DTYPES
+from mpiad.capture.numpy import records
+from mpiad.capture.python import integers, keys, text
+from mpiad.capture.session import Call, Session
+from mpiad.errors import Site
+from mpiad.runtime.garbage import YOUNG_OBJECTS
+from mpiad.trace import sites
+from mpiad.trace.tape import Marker
+
+_END = NotImplemented
+_COMMON = frozenset({range, list, tuple, zip, enumerate})
+# The packages whose iterators hand on the very objects that they were given.
+_HANDING_ON = {"tqdm", "rich", *sys.stdlib_module_names} - {"array", "ctypes", "_ctypes"}
+
+
+def elements(session: Session, iterable: Any, site: Site) -> Any:
+    """Something that iterates as `iterable` does, with the shadow of each element."""
+    if type(iterable) in _COMMON:
+        return iterable
+    method = getattr(type(iterable), "__iter__", None)
+    if isinstance(iterable, dict | set | frozenset | MappingView) and (doubted := keys.merged(session, iterable, site)):
+        return doubted
+    if isinstance(iterable, str):
+        return text.characters(session, iterable) if id(iterable) in session.shadow.derived else iterable
+    if isinstance(iterable, io.IOBase) and id(iterable) not in session.shadow.tainted:
+        return text.lines(session, iterable)
+    if isinstance(iterable, np.ndarray):
+        if iterable.ndim == 1 and lineage.own(session.shadow, iterable):
+            return integers.items(session, iterable, site)
+        if iterable.ndim == 1 and iterable.dtype in TRACKED_DTYPES:
+            return _numbers(session, iterable, iter(iterable), itertools.count(), site)
+        is_opaque = (
+            iterable.ndim == 1 and not records.are_records(iterable) and session.shadow.find(iterable) is not None
+        )
+    elif isinstance(iterable, np.flatiter) and iterable.base.dtype in TRACKED_DTYPES:
+        array = iterable.base
+        return _numbers(session, array, iterable, itertools.islice(np.ndindex(array.shape), iterable.index, None), site)
+    elif sources.is_unseen_generator(iterable):
+        call = Call(next, (iterable, _END), {}, site)
+        return _until_the_end(lambda: unknown.resume(session, call))
+    elif sources.is_instrumented(method) and not hasattr(iterable, "__next__"):
+        return elements(session, iter(iterable), site)
+    elif following.is_followed(method) and id(iterable) not in session.shadow.tainted:
+        found = following.special(session, Call(iter, (iterable,), {}, site), method, iterable)
+        return iterable if found is NotImplemented else found
+    else:
+        is_opaque = id(iterable) in session.shadow.tainted or id(iterable) in session.shadow.derived
+        is_opaque = is_opaque or (_makes_items(iterable) and session.touches(iterable))
+    return _lost(session, iterable, iter(iterable), site) if is_opaque else iterable
+
+
+def _makes_items(iterable: Any) -> bool:
+    """Whether code that is not instrumented may compute them, or copy them out of an array."""
+    methods = filter(None, (getattr(type(iterable), name, None) for name in ("__iter__", "__next__", "__getitem__")))
+    packages = {unknown.package_of(method) for method in methods if not sources.is_instrumented(method)}
+    return isinstance(iterable, memoryview) or not packages <= _HANDING_ON
+
+
+def element(session: Session, array: np.ndarray, index: Any, site: Site) -> Any:
+    """`array[index]`, where that is one number."""
+    array, session.tape.site = np.asarray(array), site
+    if session.numbers and (buffer := session.shadow.find(array)):
+        number = session.numbers.read(array, buffer, index, sites.site_number(site))
+        if number is not None:
+            return number
+    key: Any = (*index, ...) if type(index) is tuple else (index, ...)
+    return session.assign(array[index], session.shadow.read(array[key]))
+
+
+def unpack(session: Session, value: Any, pattern: Any, site: Site) -> Any:
+    """As `elements`, at every level of a target such as `(x, y), *rest`."""
+    items = elements(session, value, site)
+    if not any(isinstance(inner, tuple) for inner in pattern):
+        return items
+    items = list(items)
+    star = pattern.index(...) if ... in pattern else len(pattern)
+    for position, inner in enumerate(pattern):
+        index = position if position < star else position - len(pattern)
+        if isinstance(inner, tuple) and -len(items) <= index < len(items):
+            items[index] = unpack(session, items[index], inner, site)
+    return items
+
+
+def loop(session: Session, iterable: Any, pattern: Any, site: Site, is_counted: bool = False) -> Iterator[Any]:
+    return _marked(session, iter(elements(session, iterable, site)), pattern, site, Marker(object(), is_counted))
+
+
+def _marked(session: Session, iterator: Iterator[Any], pattern: Any, site: Site, marker: Marker) -> Iterator[Any]:
+    mark = session.tape.mark
+    mark(marker)
+    for item in iterator:
+        yield unpack(session, item, pattern, site) if pattern else item
+        if get_count()[0] > YOUNG_OBJECTS or interruptions.PENDING:
+            interruptions.safe_point()
+        mark(marker)
+
+
+def _numbers(
+    session: Session, array: np.ndarray, numbers: Iterator[Any], indices: Iterator[Any], site: Site
+) -> Iterator[Any]:
+    """Looks at the shadow for each element, since the loop may write to the array."""
+    for index, number in zip(indices, numbers):
+        yield element(session, array, index, site) if session.shadow.find(array) else number
+
+
+def _lost(session: Session, source: Any, iterator: Iterator[Any], site: Site) -> Iterator[Any]:
+    call = Call(lambda _: next(iterator, _END), (source,), {}, site)
+    what = f"iterating over a {type(source).__name__}"
+    return _until_the_end(lambda: integers.from_bytes(session, source, unknown.follow(session, call, what)))
+
+
+def _until_the_end(advance: Callable[[], Any]) -> Iterator[Any]:
+    while (item := advance()) is not _END:
+        yield item

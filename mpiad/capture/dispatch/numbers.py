@@ -1,0 +1,310 @@
+"""The short way from an operation on single real numbers, or on one element of an array, to the open stretch.
+
+Element loops spend all their time here. A method that returns None or False has done nothing, and the caller goes the
+general way.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy import float32, ndarray
+
+from mpiad.capture.decisions.log import Decisions, Source
+from mpiad.capture.memory.shadow import Buffer, Shadow
+from mpiad.execute import OPERATIONS, Decision
+from mpiad.trace.addresses import address
+from mpiad.trace.stretches import DOUBLE, SINGLE, Stretch, Test
+from mpiad.trace.tape import CUT
+
+FLOATS = frozenset({float, np.float64, float32})
+_INTEGERS = frozenset({int, np.int64, np.int32})
+REALS = FLOATS | _INTEGERS | {bool}
+_DTYPES = frozenset(map(np.dtype, "fd"))
+_ADD, _POWER, _SQUARE = map(OPERATIONS.index, ("add", "power", "square"))
+_FEW = 8  # More numbers than this are not worth compiling for.
+
+_OPERATORS = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "mod": "remainder"}
+_OPERATORS |= {"pow": "power", "neg": "negative"}
+# By the name of an operator's hook.
+OPERATORS = {prefix + hook: OPERATIONS.index(name) for hook, name in _OPERATORS.items() for prefix in ("", "i")}
+
+_IN_MATH = {"power": "pow", "absolute": "fabs"} | {name: f"a{name[3:]}" for name in OPERATIONS if name[:3] == "arc"}
+# For each function, its operation and the number of its arguments. The remainder of `math` is another one.
+FUNCTIONS: dict[Any, tuple[int, int]] = {
+    function: (number, getattr(np, name).nin)
+    for number, name in enumerate(OPERATIONS[2:], 2)
+    for function in (getattr(np, name), getattr(math, _IN_MATH.get(name, name), None))
+    if function not in (None, math.remainder)
+}
+FUNCTIONS |= {abs: FUNCTIONS[np.absolute], np.fabs: FUNCTIONS[np.absolute], pow: FUNCTIONS[np.power]}
+FUNCTIONS |= {operator.add: FUNCTIONS[np.add], operator.mul: FUNCTIONS[np.multiply]}
+# Their result is an argument, or has no derivative.
+DECISIONS: frozenset[Any] = frozenset(
+    {max, min, int, bool, round, math.floor, math.ceil, math.isnan, math.isinf, math.isfinite}
+    | {np.floor, np.ceil, np.rint, np.sign, np.isnan, np.isinf, np.isfinite}
+)
+_COMPARISONS: dict[Any, str] = {getattr(operator, name): name for name in ("lt", "le", "gt", "ge", "eq", "ne")}
+_COMPARISONS[bool] = "ne"
+_ORDERINGS = {
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+}
+# NumPy's name for each decision that one node can make again.
+_TESTS: dict[Any, str] = {getattr(operator, hook): name for hook, name in _ORDERINGS.items()}
+_TESTS |= {getattr(module, name): name for module in (np, math) for name in ("isnan", "isinf", "isfinite")}
+_ROUNDINGS: dict[Any, str] = {getattr(module, name): name for module in (np, math) for name in ("floor", "ceil")}
+_ROUNDINGS[int] = "trunc"
+_EXTREMES: dict[Any, int] = {max: OPERATIONS.index("maximum"), min: OPERATIONS.index("minimum")}
+CONVERSIONS: frozenset[Any] = FLOATS
+# What an operation may raise for some values and not for others. A program that catches one has taken a branch.
+FAILURES = (ArithmeticError, ValueError, RuntimeError, Warning)
+
+
+class Numbers:
+    def __init__(self, shadow: Shadow, decisions: Decisions, keeps_guards: bool) -> None:
+        self._shadow, self._tape, self._table = shadow, shadow.tape, shadow.scalars
+        self._decisions, self._keeps_guards = decisions, keeps_guards
+
+    def computed(self, operation: int, result: Any, a: Any, b: Any, site: int) -> bool:
+        """Note that `result` is the operation on two numbers, or on one that is given twice."""
+        table = self._table
+        first, second = table.get(id(a)), table.get(id(b))
+        if first is None and second is None:
+            return True
+        if (kind := type(result)) not in FLOATS:
+            return False
+        if operation == _POWER and second is None:
+            if b == 0:
+                return True
+            if b == 2:
+                operation, b, second = _SQUARE, a, first
+        stretch = self._tape.stretch or self._open()
+        x = first[1] if first and first[2] is stretch else self._slot(stretch, a, first, site)
+        y = second[1] if second and second[2] is stretch else self._slot(stretch, b, second, site)
+        code = stretch.code
+        slot = len(code) >> 2
+        code += (operation, x, y, site)
+        table[id(result)] = result, stretch.add(SINGLE, slot, slot, site) if kind is float32 else slot, stretch
+        if len(table) > self._shadow.most_scalars:
+            self._shadow.forget_unused_scalars()
+        return True
+
+    def decided(self, function: Callable[..., Any], operands: tuple[Any, ...], site: int) -> Any:
+        """Call a function of numbers on whose result the program's path may depend."""
+        result, stretch, table = function(*operands), self._tape.stretch, self._table
+        if table.keys().isdisjoint(map(id, operands)):
+            return result
+        if name := _COMPARISONS.get(function):
+            a, b = operands if operands[1:] else (*operands, 0)
+            if a is not b:
+                self._decisions.numbers(name, a, b, result, site, self._source)
+        elif function in (max, min) and len(tied := {id(x): x for x in operands if x == result}) > 1:
+            result = self._either(function, list(tied.values()), result, site)
+            stretch, operands = self._tape.stretch, (result, *(x for x in operands if x != result))
+            if not operands[1:]:
+                return result
+        if stretch and stretch.is_flat and not self._keeps_guards:
+            return result
+        if self._keeps_guards:
+            stretch = stretch or self._open()
+            slots = [self._narrowed(stretch, x, table.get(id(x)), False, site) for x in operands]
+            chosen = next(slot for slot, x in zip(slots, operands) if x is result) if function in (max, min) else None
+            stretch.decisions.append(Decision(function, slots, result, chosen))
+            if not stretch.is_flat and (tests := _as_tests(function, operands, slots, result, site)):
+                stretch.note(*tests)
+                return result
+        if stretch:
+            stretch.is_flat = True
+        else:
+            self._tape.mark(CUT)
+        return result
+
+    def _either(self, function: Callable[..., Any], tied: list[Any], result: Any, site: int) -> Any:
+        """The `max` or `min` of equal numbers. Which of them it is stays open, as for arrays."""
+        if self._table.keys().isdisjoint(map(id, tied)):
+            return result
+        kind = type(result) if type(result) in FLOATS else float
+        result, *others = tied
+        for other in others:
+            self.computed(_EXTREMES[function], following := kind(result) * 1.0, result, other, site)
+            result = following
+        return result
+
+    def _source(self, number: Any) -> Source:
+        if (entry := self._table.get(id(number))) is None:
+            return None
+        return entry[1] if entry[2] is None else (entry[2], entry[1])
+
+    def converted(self, result: Any, source: Any, site: int) -> None:
+        if (entry := self._table.get(id(source))) and result is not source:
+            stretch = self._tape.stretch or self._open()
+            slot = self._narrowed(stretch, source, entry, type(result) is float32, site)
+            self._table[id(result)] = result, slot, stretch
+
+    def summed(self, result: Any, addends: Sequence[Any], site: int) -> None:
+        self._expect(len(addends))
+        total = 0.0
+        for addend in addends:
+            self.computed(_ADD, following := total + addend, total, addend, site)
+            total = following
+        self.converted(result, total, site)
+
+    def packed(self, nested: Any, site: int) -> ndarray | None:
+        """The array of a nested sequence of many numbers, if stretches have made some of them."""
+        numbers = nested
+        while numbers and {list, tuple}.issuperset(map(type, numbers)):
+            numbers = [number for row in numbers for number in row]
+        if len(numbers) <= _FEW or not REALS.issuperset(map(type, numbers)):
+            return None
+        if not any(entry and entry[2] for entry in map(self._table.get, map(id, numbers))):
+            return None
+        try:
+            array = np.array(nested)
+        except ValueError:
+            return None
+        if array.dtype not in _DTYPES:
+            return None
+        self._expect(len(numbers))
+        flat = array.reshape(-1)
+        for position, number in enumerate(numbers):
+            self.write(flat, position, number, site)
+        return array
+
+    def call(self, function: Any, otherwise: Callable[[], Any], site: int) -> Callable[..., Any]:
+        """What to call in place of a function of the tables above. `otherwise()` is what to call for arrays."""
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self._shadow.has_digits and not self._shadow.derived.keys().isdisjoint(map(id, args)):
+                return otherwise()(*args, **kwargs)
+            if args and not kwargs and REALS.issuperset(map(type, args)) and not _is_special(function, args):
+                try:
+                    if function in DECISIONS:
+                        return self.decided(function, args, site)
+                    result = function(*args)
+                except FAILURES:
+                    pass  # The general way fails again, and notes it.
+                else:
+                    if function in CONVERSIONS:
+                        self.converted(result, args[0], site)
+                        return result
+                    operation, count = FUNCTIONS[function]
+                    if len(args) == count and self.computed(operation, result, args[0], args[-1], site):
+                        return result
+            return otherwise()(*args, **kwargs)
+
+        return watched
+
+    def read(self, array: ndarray, buffer: Buffer, key: Any, site: int) -> Any:
+        """`array[key]`, if that is one element."""
+        if (position := _position(array, buffer, key)) is None or (buffer.transits and _is_awaited(buffer, position)):
+            return None
+        result, stretch = array[key], self._tape.stretch or self._open()
+        if (cells := stretch.cells.get(buffer)) is None:
+            cells = stretch.cells[buffer] = {}
+        if (slot := cells.get(position)) is None:
+            slot = cells[position] = stretch.load(buffer.value, position, site)
+        if slot not in stretch.constants:
+            self._table[id(result)] = result, slot, stretch
+            if len(self._table) > self._shadow.most_scalars:
+                self._shadow.forget_unused_scalars()
+        return result
+
+    def write(self, array: ndarray, key: Any, number: Any, site: int) -> bool:
+        """Do `array[key] = number`, if that is one element."""
+        entry, buffer = self._table.get(id(number)), self._shadow.find(array)
+        if buffer is None and entry is None:
+            array[key] = number
+            return True
+        if buffer is None and array.dtype in _DTYPES:
+            buffer = self._shadow.adopt(array)
+        if buffer is None or (position := _position(array, buffer, key)) is None:
+            return False
+        if buffer.transits and _is_awaited(buffer, position):
+            return False
+        array[key] = number
+        stretch = self._tape.stretch or self._open()
+        if entry is None:
+            slot = stretch.constant(array[key], site)
+        else:
+            slot = self._narrowed(stretch, number, entry, array.itemsize == 4, site)
+        stretch.write(buffer, position, slot, site)
+        buffer.writes += 1
+        return True
+
+    def _expect(self, count: int) -> None:
+        if count > _FEW:
+            (self._tape.stretch or self._open()).is_flat = True
+
+    def _open(self) -> Stretch:
+        stretch = self._tape.stretch = Stretch(self._tape)
+        return stretch
+
+    def _slot(self, stretch: Stretch, number: Any, entry: Any, site: int) -> int:
+        if entry is None:
+            return stretch.constant(number, site)
+        _, value, earlier = entry
+        return stretch.load(earlier.value(value, DOUBLE) if earlier else value, 0, site)
+
+    def _narrowed(self, stretch: Stretch, number: Any, entry: Any, is_single: bool, site: int) -> int:
+        slot: int = entry[1] if entry and entry[2] is stretch else self._slot(stretch, number, entry, site)
+        return stretch.add(SINGLE, slot, slot, site) if is_single and type(number) is not float32 else slot
+
+
+def _as_tests(function: Any, operands: Sequence[Any], slots: list[int], result: Any, site: int) -> list[Test] | None:
+    """What nodes have to find for the decision to come out the same. None if they cannot tell."""
+    if float32 in map(type, operands) or any(x != x for x in operands):
+        return None
+    if function in _TESTS:
+        return [Test(_TESTS[function], slots, bool(result), site)]
+    if function in _ROUNDINGS and len(slots) == 1:
+        return [Test(_ROUNDINGS[function], slots, float(result), site)]
+    if function is not min and function is not max:
+        return None
+    # Python keeps what it has, unless a later number is strictly better.
+    name, chosen = "less" if function is min else "greater", [x is result for x in operands].index(True)
+    earlier = [Test(name, (slots[chosen], slot), True, site) for slot in slots[:chosen]]
+    return earlier + [Test(name, (slot, slots[chosen]), False, site) for slot in slots[chosen + 1 :]]
+
+
+def _is_special(function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether a call that is mostly a plain decision has to go the general way."""
+    return (function is round and len(args) > 1) or (function is np.sign and args[0] == 0)
+
+
+def _is_awaited(buffer: Buffer, position: int) -> bool:
+    return any(transit.covers(position) for transit in buffer.transits)
+
+
+def _position(array: ndarray, buffer: Buffer, key: Any) -> int | None:
+    """That of one element in its buffer, if the key picks one."""
+    strides = array.strides
+    if array.dtype is not buffer.cell_dtype:
+        return None
+    if type(key) is int and len(strides) == 1 and key >= 0:
+        offset = key * strides[0]
+    elif type(key) is not tuple:
+        return _position(array, buffer, (key,))
+    elif len(key) == 2 == len(strides) and type(i := key[0]) is int is type(j := key[1]) and i >= 0 <= j:
+        offset = i * strides[0] + j * strides[1]  # As below, for the commonest case.
+    elif len(key) != len(strides):
+        return None
+    else:
+        offset = axis = 0
+        for index in key:
+            if type(index) is not int:
+                if type(index) not in _INTEGERS:
+                    return None
+                index = int(index)
+            offset += (index if index >= 0 else index + array.shape[axis]) * strides[axis]
+            axis += 1  # noqa: SIM113, since enumerate is slower
+    if array.base is None:
+        return offset // array.itemsize
+    position, misalignment = divmod(offset + address(array) - buffer.address, array.itemsize)
+    return None if misalignment else position

@@ -1,0 +1,98 @@
+"""Attributes that a library computes or converts, in code that is not instrumented."""
+
+import collections
+import dataclasses
+import inspect
+import sys
+from types import MemberDescriptorType
+from typing import Any
+
+import numpy as np
+
+from mpiad.capture.dispatch import display, following, unknown
+from mpiad.capture.instrument import sources
+from mpiad.capture.memory.reach import reachable
+from mpiad.capture.memory.shadow import SCALAR_TYPES
+from mpiad.capture.numba import jitclasses
+from mpiad.capture.session import Call, Session
+
+# The attributes of these have handlers of their own, keep the very objects that they are given, or hold no data.
+_HARMLESS = {"numpy", "mpi4py", "mpiad", "jax", "jaxlib", *display.HANDLERS, *sys.stdlib_module_names}
+_HARMLESS -= {"ctypes", "_ctypes", "multiprocessing", "pathlib"}
+_PLAIN_FIELDS = (MemberDescriptorType, type(vars(collections.namedtuple("Box", "item"))["item"]))
+_MISSING = object()
+
+_names: dict[type, set[str]] = {}
+
+
+def has_any(thing: Any) -> bool:
+    """Asked for every attribute in the program, so it spares a call."""
+    names = _names.get(type(thing))
+    return bool(_names_in(type(thing)) if names is None else names)
+
+
+def read(session: Session, call: Call) -> Any:
+    thing, name = call.args
+    if name in jitclasses.names_in(thing):
+        return jitclasses.field(thing, name)
+    names = _names_in(type(thing))
+    if name in names:
+        return _through(session, call, "fget")
+    is_caught = "__getattr__" in names and inspect.getattr_static(thing, name, _MISSING) is _MISSING
+    return unknown.access(session, call) if is_caught else call.run()
+
+
+def write(session: Session, call: Call) -> None:
+    thing, name, value = call.args
+    if name in jitclasses.names_in(thing) and isinstance(value, float | int | np.number | np.ndarray):
+        call.run()
+        if not isinstance(number := getattr(thing, name), np.ndarray):  # An array is shared.
+            keep(session, thing, name, session.copied(number, value) if type(number) in SCALAR_TYPES else number)
+        return
+    names = _names_in(type(thing))
+    if name in names or unknown.is_table(thing):
+        _through(session, call, "fset")
+        return
+    call.run()
+    if "__setattr__" in names and session.touches(value):
+        held = {id(part): part for part in reachable([thing])}
+        if any(id(part) not in held for part in filter(session.shadow.knows, reachable([value]))):
+            unknown.access(session, call._replace(function=lambda *_: None))
+
+
+class _Kept(dict[int, jitclasses.Numbers]):
+    pass
+
+
+def keep(session: Session, instance: Any, name: str, value: Any) -> None:
+    """Note what a field of a jitclass has been given."""
+    numbers = jitclasses.numbers_of(instance)
+    session.kept(_Kept)[id(numbers)] = numbers
+    numbers[name] = value if type(value) in SCALAR_TYPES else None
+
+
+def _through(session: Session, call: Call, accessor: str) -> Any:
+    thing, name, *value = call.args
+    method = getattr(getattr(type(thing), name, None), accessor, None)
+    if sources.is_instrumented(method):
+        return call.run()
+    result = following.special(session, call, method, thing, *value)
+    return unknown.access(session, call) if result is NotImplemented else result
+
+
+def _names_in(kind: type) -> set[str]:
+    if (names := _names.get(kind)) is None:
+        owners = {name: base for base in reversed(kind.__mro__) for name in vars(base)}
+        names = _names[kind] = {name for name, base in owners.items() if _is_computed(base, name, vars(base)[name])}
+    return names
+
+
+def _is_computed(owner: type, name: str, member: Any) -> bool:
+    package = unknown.package_of(owner)
+    if package in _HARMLESS:
+        return package == "numpy" and type(member) is property
+    if name in ("__getattr__", "__setattr__"):
+        return not sources.is_instrumented(member) and not dataclasses.is_dataclass(owner)
+    if name.startswith("__") or isinstance(member, _PLAIN_FIELDS) or not hasattr(type(member), "__set__"):
+        return False
+    return not sources.is_instrumented(getattr(member, "fget", type(member).__set__))

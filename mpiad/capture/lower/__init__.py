@@ -1,0 +1,1 @@
+"""From a pruned tape to a chain of blocks, each with the code that its executor runs."""

@@ -1,0 +1,247 @@
+"""NumPy's functions in terms of the interpreter's instructions.
+
+Each takes the code and then the function's own parameters. A call with one that is missing here is compiled instead.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mpiad.execute.interpreter import (
+    Code,
+    NoRule,
+    Variable,
+    fourier,
+    moves,
+    parts,
+    products,
+    reductions,
+)
+from mpiad.execute.interpreter.elementwise import apply
+from mpiad.execute.interpreter.reductions import Axis, total
+
+
+def _items(arrays: Sequence[Variable]) -> Sequence[Variable]:
+    """A long sequence has been stacked already."""
+    if isinstance(arrays, Variable):
+        raise NoRule
+    return arrays
+
+
+def _with_axes(code: Code, x: Variable, ndim: int) -> Variable:
+    return moves.reshape(code, x, (1,) * (ndim - x.ndim) + x.shape)
+
+
+def concatenate(code: Code, arrays: Any, axis: int | None = 0) -> Variable:
+    if isinstance(arrays, Variable) and axis == 0:
+        return moves.reshape(code, arrays, (math.prod(arrays.shape[:2]), *arrays.shape[2:]))
+    if axis is None:
+        return moves.concatenate(code, [moves.ravel(code, x) for x in _items(arrays)], 0)
+    return moves.concatenate(code, _items(arrays), axis)
+
+
+def _stack(code: Code, arrays: Any, axis: int = 0) -> Variable:
+    if not isinstance(arrays, Variable):
+        return moves.stack(code, arrays, axis)
+    order = list(range(1, arrays.ndim))
+    order.insert(axis % arrays.ndim, 0)
+    return moves.transpose(code, arrays, order)
+
+
+def _hstack(code: Code, tup: Any) -> Variable:
+    arrays = [_with_axes(code, x, 1) for x in _items(tup)]
+    return moves.concatenate(code, arrays, min(arrays[0].ndim - 1, 1))
+
+
+def _vstack(code: Code, tup: Any) -> Variable:
+    return moves.concatenate(code, [_with_axes(code, x, 2) for x in _items(tup)], 0)
+
+
+def _column_stack(code: Code, tup: Any) -> Variable:
+    return moves.concatenate(code, [x if x.ndim > 1 else moves.reshape(code, x, (x.size, 1)) for x in _items(tup)], 1)
+
+
+def _diff(code: Code, a: Variable, n: int = 1, axis: int = -1) -> Variable:
+    axis %= a.ndim
+    if n >= a.shape[axis]:
+        raise NoRule
+    for length in range(a.shape[axis], a.shape[axis] - n, -1):
+        a = apply(code, np.subtract, moves.sliced(code, a, axis, 1, length), moves.sliced(code, a, axis, 0, length - 1))
+    return a
+
+
+def _gradient(code: Code, f: Variable, *spacings: Variable, axis: Axis = None, edge_order: int = 1) -> list[Variable]:
+    if edge_order != 1 or not f.is_inexact or any(h.shape for h in spacings):
+        raise NoRule
+    axes = range(f.ndim) if axis is None else [n % f.ndim for n in np.atleast_1d(axis).tolist()]
+
+    def slopes(along: int, h: Variable) -> Variable:
+        def between(start: int, stop: int, apart: int, distance: Variable) -> Variable:
+            ends = moves.sliced(code, f, along, start + apart, stop + apart), moves.sliced(code, f, along, start, stop)
+            return apply(code, np.divide, apply(code, np.subtract, *ends), distance)
+
+        last = f.shape[along] - 2
+        inner = between(0, last, 2, apply(code, np.add, h, h))
+        return moves.concatenate(code, [between(0, 1, 1, h), inner, between(last, last + 1, 1, h)], along)
+
+    return list(map(slopes, axes, itertools.cycle(spacings or [code.constant(1, f.dtype)])))
+
+
+def _pad(code: Code, array: Variable, pad_width: Any, mode: str = "constant", constant_values: Any = None) -> Variable:
+    fill = code.constant(0, array.dtype) if constant_values is None else moves.cast(code, constant_values, array.dtype)
+    widths = np.broadcast_to(pad_width, (array.ndim, 2))
+    if mode not in ("constant", "edge", "wrap") or fill.shape or (mode == "wrap" and (array.shape < widths.T).any()):
+        raise NoRule
+    for axis, (before, after) in enumerate(widths.tolist()):
+        length, shape = array.shape[axis], array.shape
+        bounds = {"edge": [(0, 1), (length - 1, length)], "wrap": [(length - before, length), (0, after)]}.get(mode)
+        sources = [moves.sliced(code, array, axis, *each) for each in bounds] if bounds else [fill, fill]
+        first, last = (
+            moves.broadcast(code, source, (*shape[:axis], width, *shape[axis + 1 :]))
+            for source, width in zip(sources, (before, after))
+        )
+        array = moves.concatenate(code, [first, array, last], axis)
+    return array
+
+
+def _round(code: Code, a: Variable, decimals: int = 0) -> Variable:
+    if decimals:
+        raise NoRule
+    return apply(code, np.rint, a)
+
+
+def _divided(code: Code, x: Variable, count: float) -> Variable:
+    if x.dtype.char == "e":  # NumPy adds those in a higher precision.
+        raise NoRule
+    return apply(code, np.divide, x, code.constant(count, x.dtype))
+
+
+def _mean(code: Code, a: Variable, axis: Axis = None, *, keepdims: bool = False) -> Variable:
+    summed = total(code, a, axis, keepdims=keepdims)
+    return _divided(code, summed, a.size // max(summed.size, 1))
+
+
+def _squares(code: Code, x: Variable, axis: Axis, keepdims: bool) -> Variable:
+    if x.dtype.char not in "fd":
+        raise NoRule
+    return total(code, apply(code, np.square, x), axis, keepdims=keepdims)
+
+
+def _var(code: Code, a: Variable, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Variable:
+    summed = _squares(code, apply(code, np.subtract, a, _mean(code, a, axis, keepdims=True)), axis, keepdims)
+    return _divided(code, summed, max(a.size // max(summed.size, 1) - ddof, 0))
+
+
+def _norm(code: Code, x: Variable, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Variable:
+    is_of_vectors = isinstance(axis, int) or x.ndim == 1
+    if ord not in (None, 2 if is_of_vectors else "fro"):
+        raise NoRule
+    return apply(code, np.sqrt, _squares(code, x, axis, keepdims))
+
+
+def _cumsum(code: Code, a: Variable, axis: int | None = None) -> Variable:
+    return reductions.running_total(code, moves.ravel(code, a) if axis is None else a, axis or 0)
+
+
+def _clip(code: Code, a: Variable, min: Variable | None = None, max: Variable | None = None) -> Variable:
+    a = a if min is None else apply(code, np.maximum, min, a)
+    return a if max is None else apply(code, np.minimum, max, a)
+
+
+def _tensordot(code: Code, a: Variable, b: Variable, axes: Any = 2) -> Variable:
+    given = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    first, second = ([axis % x.ndim for axis in np.atleast_1d(some).tolist()] for x, some in zip((a, b), given))
+    rows, columns = ([axis for axis in range(x.ndim) if axis not in some] for x, some in ((a, first), (b, second)))
+
+    def matrix(x: Variable, down: list[int], across: list[int]) -> Variable:
+        shape = tuple([math.prod(x.shape[axis] for axis in some) for some in (down, across)])
+        return moves.reshape(code, moves.transpose(code, x, down + across), shape)
+
+    product = products.matmul(code, matrix(a, rows, first), matrix(b, second, columns))
+    return moves.reshape(code, product, (*(a.shape[axis] for axis in rows), *(b.shape[axis] for axis in columns)))
+
+
+def _dot(code: Code, a: Variable, b: Variable) -> Variable:
+    if not a.shape or not b.shape:
+        return apply(code, np.multiply, a, b)
+    return products.matmul(code, a, b) if b.ndim <= 2 else _tensordot(code, a, b, (-1, -2))
+
+
+def _inner(code: Code, a: Variable, b: Variable) -> Variable:
+    return _tensordot(code, a, b, (-1, -1)) if a.shape and b.ndim > 1 else _dot(code, a, b)
+
+
+def _vdot(code: Code, a: Variable, b: Variable) -> Variable:
+    a = apply(code, np.conjugate, a) if a.dtype.kind == "c" else a
+    return products.dot(code, a, moves.reshape(code, b, a.shape))
+
+
+def _outer(code: Code, a: Variable, b: Variable) -> Variable:
+    """As a product of matrices, whose cotangents need no array of the result's size."""
+    return products.matmul(code, moves.reshape(code, a, (a.size, 1)), moves.reshape(code, b, (1, b.size)))
+
+
+def _trace(code: Code, a: Variable) -> Variable:
+    if a.ndim != 2:
+        raise NoRule
+    return total(code, parts.gather(code, a, code.constant(np.arange(min(a.shape)) * (a.shape[1] + 1), np.int64)))
+
+
+def _over_axes(
+    function: Any, default: Any, code: Code, a: Variable, s: Any = None, axes: Any = None, norm: Any = None
+) -> Variable:
+    if s is not None:
+        raise NoRule
+    for axis in reversed(axes if axes is not None else default or range(a.ndim)):
+        a = fourier.transform(function, code, a, None, axis, norm)
+    return a
+
+
+# By their names in `numpy_table`.
+FUNCTIONS: dict[str, Callable[..., Variable | list[Variable]]] = {
+    "append": lambda code, arr, values, axis=None: concatenate(code, (arr, values), axis),
+    "bincount": lambda code, x, weights, *, shapes: parts.accumulate(code, weights, x, shapes[0][0]),
+    "clip": _clip,
+    "column_stack": _column_stack,
+    "concatenate": concatenate,
+    "cumsum": _cumsum,
+    "diff": _diff,
+    "dot": _dot,
+    "einsum": products.einsum,
+    "fft.fft": partial(fourier.transform, np.fft.fft),
+    "fft.fft2": partial(_over_axes, np.fft.fft, (-2, -1)),
+    "fft.fftn": partial(_over_axes, np.fft.fft, None),
+    "fft.ifft": partial(fourier.transform, np.fft.ifft),
+    "fft.ifft2": partial(_over_axes, np.fft.ifft, (-2, -1)),
+    "fft.ifftn": partial(_over_axes, np.fft.ifft, None),
+    "fft.irfft": fourier.to_real,
+    "fft.rfft": fourier.from_real,
+    "gradient": _gradient,
+    "hstack": _hstack,
+    "imag": moves.imag,
+    "inner": _inner,
+    "linalg.norm": _norm,
+    "mean": _mean,
+    "outer": _outer,
+    "pad": _pad,
+    "real": moves.real,
+    "roll": moves.roll,
+    "round": _round,
+    "stack": _stack,
+    "std": lambda code, *args, **kwargs: apply(code, np.sqrt, _var(code, *args, **kwargs)),
+    "sum": total,
+    "tensordot": _tensordot,
+    "trace": _trace,
+    "tril": partial(moves.triangle, np.tril),
+    "triu": partial(moves.triangle, np.triu),
+    "var": _var,
+    "vdot": _vdot,
+    "vstack": _vstack,
+    "where": moves.where,
+    **dict.fromkeys(("max", "amax"), partial(reductions.extreme, np.maximum)),
+    **dict.fromkeys(("min", "amin"), partial(reductions.extreme, np.minimum)),
+}

@@ -1,0 +1,262 @@
+"""Which tracked data a string or an integer was made from.
+
+Text and integers have no derivative, but they can hold all the digits of a number, and a number that is made from them
+again has lost its own. Most text is only printed, so making some records nothing: it gets a `Lineage`, which points at
+the values that it shows, and hands that on to whatever is made from it. Only when a float comes of it does the lineage
+become a node on the tape, as the cause of a lost value.
+
+Unlike a tracked number, an object with a lineage is passive to every rule, and may be sent, saved or used as a name.
+"""
+
+import numbers
+import os
+import re
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpy import ndarray
+
+from mpiad.capture.memory.reach import reachable
+from mpiad.capture.memory.shadow import SCALAR_TYPES, TRACKED_DTYPES, Shadow, origin
+from mpiad.capture.session import Session, fresh, is_representable
+from mpiad.errors import Site
+from mpiad.trace import tape_ops
+from mpiad.trace.stretches import DOUBLE, Stretch
+from mpiad.trace.tape import Node, Op, Value
+
+# A whole number of this size holds more digits of a float than an index or a count plausibly does.
+MANY_DIGITS = 10**7
+# Where a number starts in a text, as opposed to the digit in a name such as "utf-8".
+A_NUMBER = re.compile(r"(?<![A-Za-z\d])(?<![A-Za-z]-)\d")
+TEXT = (str, bytes)
+_SHARED_INTEGERS = range(-5, 257)
+
+Slot = tuple[Stretch, int]
+
+
+class Lineage:
+    """`label` tells apart things that are made from the same parts, such as two slices of one array."""
+
+    __slots__ = ("is_coarse", "is_digest", "label", "node", "parts")
+
+    def __init__(self, parts: "list[Lineage | Value | Slot]", label: Hashable = None) -> None:
+        self.parts, self.label = parts, label
+        self.node: Node | None = None
+        # Whether it shows so few digits that it stays the same for all arguments nearby, and whether it is a hash or
+        # a checksum, from which no number can be had back.
+        self.is_coarse: bool = parts != []
+        self.is_digest: bool = parts != []
+        for part in parts:
+            self.is_coarse = self.is_coarse and type(part) is Lineage and part.is_coarse
+            self.is_digest = self.is_digest and type(part) is Lineage and part.is_digest
+
+
+class OnTape(dict[Value, Lineage]):
+    """The lineages that have become nodes, by their outputs."""
+
+
+class _OwnInteger(int):
+    """Python has only one of each small integer, which could not be told from the program's other zeros and ones."""
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (int(self),)
+
+
+def of(session: Session, things: Iterable[Any], label: Hashable = None) -> Lineage | None:
+    """The lineage of something that is made from these things, or None if they hold nothing tracked."""
+    parts = reachable(things, through_functions=False, with_exact=True)
+    return joined([of_one(session.shadow, part) for part in parts], label)
+
+
+def inherited(session: Session, things: Iterable[Any], label: Hashable = None) -> Lineage | None:
+    """As `of`, but only for the text and the integers among the things."""
+    if not session.shadow.derived:
+        return None
+    parts = reachable(things, through_functions=False, with_exact=True)
+    return joined([own(session.shadow, part) for part in parts], label)
+
+
+def joined(parts: Iterable[Lineage | Value | None], label: Hashable = None) -> Lineage | None:
+    found: list[Any] = [part for part in parts if part]
+    return Lineage(found, label) if found else None
+
+
+def of_one(shadow: Shadow, thing: Any) -> Lineage | None:
+    """It leaves the tape as it is, so any thread may ask."""
+    if entry := shadow.scalars.get(id(thing)):
+        _, value, stretch = entry
+        return Lineage([value if stretch is None else (stretch, value)])
+    if type(thing) in SCALAR_TYPES:
+        return None
+    if isinstance(thing, ndarray) and (buffer := shadow.find(thing)):
+        stretch = shadow.tape.stretch
+        slots = stretch.written(buffer) if stretch else []
+        return Lineage([buffer.value, *((stretch, slot) for slot in slots)], shadow.place(thing))
+    cause = shadow.peek(thing)
+    return joined([own(shadow, thing), cause]) if cause else own(shadow, thing)
+
+
+def own(shadow: Shadow, thing: Any) -> Lineage | None:
+    """The lineage that this very object has been given, or for an array the owner of its memory."""
+    if not isinstance(thing, ndarray):
+        return shadow.derived.about(thing)
+    if thing.dtype in TRACKED_DTYPES:
+        return None
+    if shadow.is_bits(thing):
+        return of_one(shadow, thing)
+    found = shadow.derived.about(owner := origin(thing)[0])
+    return found if found is None or owner is thing else Lineage([found], shadow.place(thing))
+
+
+def give(session: Session, thing: Any, lineage: Lineage) -> Any:
+    """Give the lineage to a new object. Returns it, or an equal one where Python shares it with other code."""
+    if type(thing) in TEXT and len(thing) <= 1:
+        if not thing or type(thing) is bytes:
+            return thing
+        thing = "".join((thing, ""))
+    elif type(thing) is int and thing in _SHARED_INTEGERS:
+        thing = _OwnInteger(thing)
+    shadow, holder = session.shadow, origin(thing)[0] if isinstance(thing, ndarray) else thing
+    earlier = shadow.derived.about(holder)
+    shadow.derived.note(holder, Lineage([earlier, lineage]) if earlier else lineage)
+    return thing
+
+
+def pass_on(
+    session: Session, result: Any, lineage: Lineage, given: Iterable[Any] = (), *, to_small_integers: bool = False
+) -> Any:
+    """Give the lineage to the text and the integers in a call's result, but for what it was `given`.
+
+    Returns the result, which may have been replaced as by `give`.
+    """
+    old, count = {id(thing) for thing in given}, 0
+
+    def visit(thing: Any, is_exposed: bool) -> Any:
+        nonlocal count
+        if id(thing) in old:
+            return thing
+        if type(thing) in (list, tuple) and is_exposed:
+            old.add(id(thing))
+            items = [visit(item, True) for item in thing]
+            if type(thing) is tuple:
+                return tuple(items)
+            thing[:] = items
+        elif _carries_digits(thing, is_exposed, to_small_integers):
+            if not isinstance(thing, TEXT):
+                session.shadow.watch_digits()
+            count += 1
+            return give(session, thing, Lineage([lineage], count))
+        elif is_exposed and not isinstance(thing, ndarray):
+            for part in reachable([thing], through_functions=False, with_exact=True):
+                visit(part, False)
+        return thing
+
+    return visit(result, True)
+
+
+def _carries_digits(thing: Any, is_exposed: bool, if_small: bool) -> bool:
+    """Deep inside a result, a string or an integer may be one of the library's own constants."""
+    if isinstance(thing, str):
+        return is_exposed or (len(thing) > 1 and bool(A_NUMBER.search(thing)))
+    if isinstance(thing, ndarray) and thing.dtype.kind in "SU":
+        return True
+    return isinstance(thing, bytes) or (is_exposed and is_integer(thing) and (if_small or is_large(thing)))
+
+
+def is_integer(thing: Any) -> bool:
+    """Or an array of them."""
+    if isinstance(thing, ndarray):
+        return thing.dtype.kind in "iumM"
+    return isinstance(thing, int | np.integer) and type(thing) is not bool
+
+
+def is_large(number: Any, least: float = MANY_DIGITS) -> bool:
+    """Whether a number, or one in an array, is so large. An infinity is not."""
+    if isinstance(number, int):
+        return abs(number) >= least
+    is_real = type(number) is ndarray and number.dtype.kind in "fiu" and number.size
+    if is_real and -least < number.min().item() and number.max().item() < least:  # With no temporaries.
+        return False
+    sizes = np.abs(np.asarray(number, None if np.iscomplexobj(number) else float))
+    return bool(sizes.max(initial=0, where=np.isfinite(sizes)) >= least)
+
+
+def node(session: Session, lineage: Lineage) -> Node:
+    """One that is active if the lineage has an active part, even a part that is added later."""
+    if lineage.node is None:
+        lineage.node = session.tape.add(Op(tape_ops.dependence), [], ((), np.dtype(bool)))
+        session.kept(OnTape)[lineage.node.outputs[0]] = lineage
+    return lineage.node
+
+
+def value(session: Session, lineage: Lineage) -> Value:
+    return node(session, lineage).outputs[0]
+
+
+def decides(session: Session, things: Iterable[Any], site: Site) -> None:
+    """Note that the program's path depends on the text among these things, for which there is no guard."""
+    if session.keeps_guards and (found := inherited(session, things)):
+        session.tape.site = site
+        session.unguardable([value(session, found)])
+
+
+def connect(session: Session) -> Iterator[Lineage]:
+    """Once the function has run, give the nodes their inputs. Yields the lineages that have no parts yet."""
+    on_tape = session.kept(OnTape)
+    session.tape.settle()
+    unconnected = [lineage for lineage in on_tape.values() if not node(session, lineage).inputs]
+    for root in unconnected:
+        inputs, pending, seen = list[Value](), list(root.parts), set[Lineage]()
+        while pending:
+            part = pending.pop()
+            if not isinstance(part, Lineage):
+                inputs.append(part if isinstance(part, Value) else part[0].value(part[1], DOUBLE))
+            elif part.node or not part.parts:
+                unconnected += [] if part.node else [part]
+                inputs.append(value(session, part))
+            elif part not in seen:
+                seen.add(part)
+                pending += part.parts
+        node(session, root).inputs = list(dict.fromkeys(inputs))
+        if not root.parts:
+            yield root
+
+
+def doubt(session: Session, thing: Any, lineage: Lineage, reason: str) -> Any:
+    """Note that a number or an array has lost a part of its derivative, if the lineage turns out to be active.
+
+    If it does not, the thing keeps the derivative that it has.
+    """
+    causes = [value(session, lineage)]
+    if not session.shadow.knows(thing) or not is_representable(thing):
+        return session.lose(thing, causes, reason)
+    zero = session.shadow.lose(np.zeros_like(thing), causes, reason)
+    return session.define(thing, Op(jnp.add), [session.operand(thing), zero])
+
+
+def doubt_copy(session: Session, number: Any, lineage: Lineage, reason: str) -> Any:
+    """As `doubt`, for a number that other parts of the program may hold too."""
+    return doubt(session, session.copied(fresh(number), number), lineage, reason)
+
+
+def is_inexact(thing: Any) -> bool:
+    return type(thing) in SCALAR_TYPES or (isinstance(thing, ndarray) and thing.dtype in TRACKED_DTYPES)
+
+
+def is_numeric(thing: Any) -> bool:
+    """Whether an object must be lost, rather than get a lineage. A Decimal is, since operators compute with it."""
+    if isinstance(thing, ndarray):
+        return thing.dtype.kind in "fcV"
+    return isinstance(thing, numbers.Number) and not is_integer(thing)
+
+
+def is_textual(thing: Any) -> bool:
+    return isinstance(thing, (*TEXT, os.PathLike))
+
+
+def exposed(things: Sequence[Any]) -> Iterator[Any]:
+    """The things, with lists and tuples opened."""
+    for thing in things:
+        yield from exposed(thing) if type(thing) in (list, tuple) else [thing]

@@ -1,0 +1,43 @@
+"""What a solver with no rule hands to the user's functions. It depends on what they returned, and they may keep it."""
+
+from functools import partial, wraps
+from typing import Any
+
+from mpiad.capture.instrument import sources
+from mpiad.capture.memory.reach import newness, reachable
+from mpiad.capture.memory.shadow import SCALAR_TYPES
+from mpiad.capture.session import Call, Session, fresh
+from mpiad.trace.tape import Value
+
+
+def losing(session: Session, call: Call, causes: list[Value], reason: str) -> Call:
+    """The call, with functions whose arguments are lost from the moment that the solver has met tracked data."""
+    start, is_new = session.tape.position(), newness(reachable(call.things))
+
+    def lost(thing: Any) -> Any:
+        if type(thing) in SCALAR_TYPES and is_new(thing):
+            thing = fresh(thing)
+        for part in filter(is_new, reachable([thing], through_functions=False)):
+            session.lose(part, causes, reason)
+        return thing
+
+    def watched(function: Any) -> Any:
+        if not sources.is_instrumented(getattr(function, "__func__", function)) and type(function) is not partial:
+            return function
+
+        @wraps(function)
+        def callback(*args: Any, **kwargs: Any) -> Any:
+            nonlocal causes, start
+            if session.is_over:
+                return function(*args, **kwargs)
+            if touched := session.tape.touched_since(start):
+                causes = [session.shadow.depend([*causes, *touched])]
+            if causes:
+                session.tape.site = call.site
+                args, kwargs = tuple(map(lost, args)), {name: lost(thing) for name, thing in kwargs.items()}
+            start = session.tape.position()
+            return function(*args, **kwargs)
+
+        return callback
+
+    return call._replace(args=tuple(map(watched, call.args)), kwargs={k: watched(v) for k, v in call.kwargs.items()})

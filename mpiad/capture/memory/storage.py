@@ -1,0 +1,243 @@
+"""Tracked data that has left for a file, a library or another rank as text, and the calls that may get it back.
+
+Each rank keeps a ledger of what it has written, by the name of the place. A read gets the lineage of what this rank
+wrote there before. If the file is new, the read also gets a question, an empty lineage that `link` answers once the
+function has run: did another rank write active data there earlier?
+"""
+
+import bisect
+import contextlib
+import io
+import math
+import operator
+import os
+import sys
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+from numpy import ndarray
+
+from mpiad.capture.memory import lineage
+from mpiad.capture.memory.lineage import Lineage
+from mpiad.capture.memory.reach import reachable
+from mpiad.capture.memory.shadow import origin
+from mpiad.capture.session import Session
+from mpiad.runtime.group import Group
+from mpiad.trace.tape import Value
+
+# Places other than a file's path or a message's checksum.
+ANY_FILE, BUFFERS, _UNKNOWN_FILE = "any file", "raw messages", "a file that mpiad has no name for"
+
+_CLOCK_SLACK_SECONDS = 1
+# Where open files and the arrays in them have their path.
+_PATH_ATTRIBUTES = tuple(map(operator.attrgetter, ("filename", "file.filename", "name")))
+_ADDED_SUFFIXES = ("", ".npy", ".npz", ".mat", ".mtx")
+
+
+class _Question(Lineage):
+    __slots__ = ("place", "time")
+
+    def __init__(self, place: str, time: float) -> None:
+        super().__init__([])
+        self.place, self.time = place, time
+
+
+class _Ledger(dict[str, list[tuple[float, Lineage]]]):
+    """For each place, the time of each write, and the lineage of all writes up to that one."""
+
+    def add(self, place: str, made_from: Lineage) -> None:
+        writes = self.setdefault(place, [])
+        writes.append((time.time(), Lineage([writes[-1][1], made_from]) if writes else made_from))
+
+    def before(self, place: str, moment: float = math.inf) -> Lineage | None:
+        writes = self.get(place, [])
+        count = bisect.bisect(writes, moment, key=operator.itemgetter(0))
+        return writes[count - 1][1] if count else None
+
+
+def link(session: Session, group: Group) -> None:
+    """Collective. Complete the lineages on the tape with what the other ranks have written.
+
+    What a rank wrote may have come from a third, so an answer can raise more questions.
+    """
+    ledger, answered = session.kept(_Ledger), set[Lineage]()
+    while True:
+        questions = [q for q in lineage.connect(session) if isinstance(q, _Question) and q not in answered]
+        asked = group.gather(_latest((question.place, question.time) for question in questions))
+        if not any(asked):
+            return
+        others = _latest(pair for rank, theirs in enumerate(asked) if rank != group.rank for pair in theirs.items())
+        written = {place: [found] for place, moment in others.items() if (found := ledger.before(place, moment))}
+        places = sorted(set[str]().union(*group.gather(set(written))))
+        answers = {place: Lineage([*written.get(place, ())]) for place in places}
+        session.log.shared += [lineage.node(session, answer) for answer in answers.values()]
+        for question in questions:
+            question.parts += filter(None, [answers.get(question.place)])
+        answered.update(questions)
+
+
+def _latest(times: Iterable[tuple[str, float]]) -> dict[str, float]:
+    return dict(sorted(times, key=operator.itemgetter(1)))
+
+
+def escape(session: Session, place: str, causes: list[Value]) -> None:
+    """Note that tracked data has gone to a package, or to "storage", which may put it in a file of its own choice."""
+    if causes:
+        _keep(session, place, causes)
+        if place not in sys.stdlib_module_names:
+            write_elsewhere(session, Lineage([*causes]))
+
+
+def _keep(session: Session, place: str, causes: list[Value]) -> None:
+    session.escaped[place] = session.shadow.depend([*causes, *filter(None, [session.escaped.get(place)])])
+
+
+def _write(session: Session, places: Sequence[str], made_from: Lineage) -> None:
+    for place in (*places, ANY_FILE) if places else ():
+        session.kept(_Ledger).add(place, made_from)
+
+
+def write_elsewhere(session: Session, made_from: Lineage) -> None:
+    """Note a write that may have gone to any file that is new."""
+    _write(session, [_UNKNOWN_FILE], made_from)
+
+
+def save(session: Session, things: Sequence[Any], fetched: Sequence[Value] = (), *, is_sure: bool = True) -> None:
+    """After a call that has written the things, and what it `fetched`, to the files and streams among them.
+
+    Unless it `is_sure` to have written, a call that names no file has not.
+    """
+    causes = session.causes(things)
+    data = [thing for thing in things if not (lineage.is_textual(thing) and _saved_files([thing]))]
+    if not (made_from := lineage.joined([*causes, *fetched, lineage.inherited(session, data)])):
+        return
+    streams = [thing for thing in reachable(things, through_functions=False) if isinstance(thing, io.IOBase)]
+    places = _saved_files([*things, *streams])
+    if causes and (is_sure or places):
+        _keep(session, "storage", causes)
+    for stream in streams:
+        if causes and isinstance(stream, io.BytesIO):
+            session.lose(stream, causes, "")
+        else:
+            write_text(session, stream, made_from)
+    is_elsewhere = (is_sure and not places and not streams) or any(map(os.path.isdir, _paths(things)))
+    _write(session, [*places, *[_UNKNOWN_FILE] * is_elsewhere], made_from)
+
+
+def write_text(session: Session, stream: Any, made_from: Lineage) -> None:
+    """Note that text has been written to a stream. This leaves the tape as it is."""
+    name = getattr(stream, "name", "<")
+    if places := _saved_files([stream]):
+        _write(session, places, made_from)
+    elif stream is not sys.__stdout__ and stream is not sys.__stderr__:
+        lineage.give(session, stream, made_from)
+        if not str(name).startswith("<"):  # It was opened by descriptor, or in another folder.
+            write_elsewhere(session, made_from)
+
+
+def run_a_program(session: Session, things: Sequence[Any]) -> list[Value]:
+    """For a call that starts another process, which may read any file and write any other. What it may have read."""
+    ledger = session.kept(_Ledger)
+    given = lineage.of(session, [*things, os.environ])
+    read = Lineage([*filter(None, [given, ledger.before(ANY_FILE)]), _Question(ANY_FILE, time.time())])
+    ledger.add(_UNKNOWN_FILE, read)
+    return [lineage.value(session, read)]
+
+
+def send(session: Session, place: str, made_from: Lineage) -> None:
+    session.kept(_Ledger).add(place, made_from)
+
+
+def received(session: Session, place: str) -> Lineage:
+    """What this rank or another may have sent."""
+    return Lineage([*filter(None, [session.kept(_Ledger).before(place)]), _Question(place, math.inf)])
+
+
+def checksum(text: str | bytes) -> str:
+    """The place of a text that travels in a message."""
+    return f"message {zlib.crc32(text.encode(errors='replace') if isinstance(text, str) else text)}"
+
+
+def lend(session: Session, package: str, result: Any) -> None:
+    """Note an array over a library's own memory. What the program writes there, the library's next call may read."""
+    if isinstance(result, ndarray) and not session.touches(result):
+        owner, lender = origin(result)
+        if lender is not None or not owner.flags.owndata:
+            session.lent.setdefault(package, WeakValueDictionary())[id(owner)] = owner
+
+
+def lent(session: Session, packages: set[str]) -> list[Value]:
+    return session.causes(array for package in packages for array in session.lent.get(package, {}).values())
+
+
+def on_any_rank(session: Session) -> list[Value]:
+    return [*session.escaped.values(), *session.log.saved.outputs]
+
+
+def content(session: Session, things: Sequence[Any]) -> Lineage | None:
+    """That of the files among the things."""
+    ledger, parts = session.kept(_Ledger), list[Lineage | None]()
+    for path in files(things):
+        parts.append(ledger.before(place := os.path.realpath(path)))
+        changed = os.path.getmtime(path)
+        # Some file systems keep whole seconds.
+        is_new = changed >= (math.floor(session.started) if changed.is_integer() else session.started)
+        if changed > session.started - _CLOCK_SLACK_SECONDS:
+            # Both the file server's clock and the nodes' must be wrong for another rank's write to be missed.
+            parts.append(_Question(place, math.inf if is_new else time.time()))
+        if is_new:
+            parts += ledger.before(_UNKNOWN_FILE), _Question(_UNKNOWN_FILE, time.time())
+    return lineage.joined(parts)
+
+
+def in_files(session: Session, things: Sequence[Any]) -> list[Value]:
+    found = content(session, things)
+    return [lineage.value(session, found)] if found else []
+
+
+def stored(session: Session, things: Sequence[Any]) -> list[Value]:
+    """What a call that reads may get back. Text, bytes and streams have their own record of what they hold."""
+    source = next((thing for thing in things if not callable(thing)), None)
+    is_a_store = type(source).__module__.partition(".")[0] not in {"numpy", *sys.stdlib_module_names}
+    is_unknown = not files(things) and (is_a_store or any(map(os.path.isdir, _paths(things))))
+    return list(session.escaped.values()) if is_unknown else in_files(session, things)
+
+
+def is_only_a_name(session: Session, thing: Any) -> bool:
+    """Whether the thing stands for a file, and the numbers in its name do not matter.
+
+    They do if they pick out a file that an earlier call has left, which is then a cache of results.
+    """
+    if not (paths := _saved_files([thing])):
+        return False
+    made_from = lineage.inherited(session, [thing])
+    return not made_from or made_from.is_coarse or os.path.getmtime(paths[0]) >= session.started
+
+
+def without_names(session: Session, things: Sequence[Any]) -> list[Any]:
+    return [thing for thing in things if not is_only_a_name(session, thing)]
+
+
+def files(things: Sequence[Any]) -> list[Any]:
+    return list(filter(os.path.isfile, _paths(things)))
+
+
+def _saved_files(things: Sequence[Any]) -> list[str]:
+    """NumPy and SciPy add a suffix as they save."""
+    names = (os.fsdecode(path) + suffix for path in _paths(things) for suffix in _ADDED_SUFFIXES)
+    return [os.path.realpath(name) for name in names if os.path.isfile(name)]
+
+
+def _paths(things: Sequence[Any]) -> Iterator[Any]:
+    for thing in things:
+        if isinstance(thing, str | os.PathLike):
+            yield thing
+            continue
+        for attribute in _PATH_ATTRIBUTES:
+            with contextlib.suppress(Exception):  # A closed file may raise anything.
+                if isinstance(path := attribute(thing), str | os.PathLike):
+                    yield path
+                    break

@@ -1,0 +1,110 @@
+"""The communicators that a recording uses, makes and frees, and names for them that all their ranks share."""
+
+import ctypes
+import functools
+import heapq
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from mpiad.errors import Error, located
+from mpiad.runtime import communicators
+from mpiad.runtime.group import FIRST_FREE_NUMBER, Group, Label
+from mpiad.runtime.mpi import MPI
+
+_UNSEEN = (
+    "Some ranks make a communicator inside the function with a call that mpiad does not see, and others with one\n"
+    "that it does. Make it with the same code on every rank, or before the function begins."
+)
+
+
+@dataclass(eq=False)
+class UsedComm:
+    comm: MPI.Comm  # COMM_NULL once it is gone.
+    members: tuple[int, ...]
+    rank: int
+    needs_label: bool = False  # Whether it carries anything inexact.
+    birth: int | None = None  # If it was made in the recording, its place among those made with the same members.
+
+
+class Comms:
+    def __init__(self) -> None:
+        self._used: dict[UsedComm, None] = {}
+        # For each one made with these members, how many had been made when it was freed.
+        self._deaths: dict[tuple[int, ...], list[float]] = defaultdict(list)
+        self._kept: list[MPI.Comm] = []
+
+    def use(self, comm: MPI.Comm) -> UsedComm:
+        """By an attribute, which dies with the communicator however it is freed. Its handle may be used again."""
+        used: Any = MPI.Comm.Get_attr(comm, _keyval())
+        if used not in self._used:
+            plain = MPI.Intracomm(comm)
+            used = UsedComm(plain, communicators.members(plain), plain.Get_rank())
+            plain.Set_attr(_keyval(), used)
+            self._used[used] = None
+        return used  # type: ignore[no-any-return]
+
+    def is_recorded(self, comm: MPI.Comm) -> bool:
+        """Whether all its ranks are in the recording. Others would not take part in a call that mpiad adds."""
+        return Group.running().includes(self.use(comm).members)
+
+    def made(self, comm: MPI.Comm) -> None:
+        """By a blocking call. Those come in the same order on all the members."""
+        used = self.use(comm)
+        used.birth = len(self._deaths[used.members])
+        self._deaths[used.members].append(math.inf)
+
+    def release(self, comm: MPI.Comm, may_keep: bool) -> bool:
+        """Note that the program frees it. Returns whether that is left to `close`.
+
+        The ranks may yet need an older communicator to agree on which it was. To the program it is COMM_NULL from now.
+        """
+        used = self.use(comm)
+        if used.birth is not None:
+            deaths = self._deaths[used.members]
+            deaths[used.birth] = len(deaths)
+        elif may_keep and self.is_recorded(comm):
+            self._kept.append(used.comm)
+            ctypes.memmove(MPI._addressof(comm), MPI._addressof(MPI.COMM_NULL), MPI._sizeof(comm))
+            return True
+        used.comm = MPI.COMM_NULL
+        return False
+
+    def close(self) -> None:
+        while self._kept:
+            self._kept.pop(0).Free()
+
+    def labels(self, group: Group) -> dict[UsedComm, Label]:
+        """Collective. For those that need one and lie within the group."""
+        inside = [used for used in self._used if used.needs_label and group.includes(used.members)]
+        older = [used for used in inside if used.birth is None]
+        labels = dict(zip(older, group.identify([used.comm for used in older], [used.members for used in older])))
+        deaths = dict(zip(group.members, group.gather(dict(self._deaths))))
+        with group.together():
+            slots = functools.cache(lambda rank_set: _slots([deaths[member].get(rank_set, []) for member in rank_set]))
+            for used in inside:
+                if used.birth is not None:
+                    labels[used] = used.members, FIRST_FREE_NUMBER - slots(used.members)[used.birth]
+        return labels
+
+
+def _slots(deaths: list[list[float]]) -> list[int]:
+    """A communicator takes the label of one that every member had freed by then, so a loop needs only a few.
+
+    Each rank's posts on the old one precede those on the new one, so they match in the same way on one channel.
+    """
+    if len(set(map(len, deaths))) > 1:
+        raise Error(located(_UNSEEN))
+    slots, vacant, taken = [], list[int](), list[tuple[float, int]]()
+    for birth, theirs in enumerate(zip(*deaths)):
+        while taken and taken[0][0] <= birth:
+            heapq.heappush(vacant, heapq.heappop(taken)[1])
+        slots.append(heapq.heappop(vacant) if vacant else len(taken))
+        heapq.heappush(taken, (max(theirs), slots[-1]))
+    return slots
+
+
+@functools.cache
+def _keyval() -> int:
+    return MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, used: setattr(used, "comm", MPI.COMM_NULL))

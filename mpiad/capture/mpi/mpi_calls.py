@@ -1,0 +1,127 @@
+"""Deciding what an mpi4py call is, and refusing active data in those that move it out of the recorder's sight."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from mpiad.capture.mpi import (
+    mpi_collectives,
+    mpi_memory,
+    mpi_messages,
+    mpi_objects,
+    mpi_requests,
+    mpi_waits,
+    opaque,
+    persistent,
+)
+from mpiad.capture.session import Call, Handler, Session
+from mpiad.runtime.mpi import MPI
+from mpiad.runtime.startup import finalize_at_exit
+
+_SIGNATURES = mpi_messages.SIGNATURES | mpi_collectives.SIGNATURES | mpi_objects.SIGNATURES
+_COMPLETIONS = ("wait", "test", "get_status")
+_CONSTRUCTORS = ("Dup", "Clone", "Create", "Split", "Sub")
+_REFUSAL = (
+    "mpiad has no derivative for {}, and active data is involved.\n"
+    "Use sends, receives and collectives on an intracommunicator, from the thread that called mpiad,\n"
+    "or wrap data that should count as fixed in mpiad.constant(...)."
+)
+_PKL5 = (
+    "mpiad has no derivative for {} of mpi4py.util.pkl5, and active data is involved.\n"
+    "Make the call on MPI.Intracomm(comm), or wrap data that should count as fixed in mpiad.constant(...)."
+)
+
+persistent.install()
+
+
+def find_handler(function: Any) -> Handler | None:
+    """None if the call can run unwatched."""
+    handler = _find_handler(function)
+    if handler is None:
+        return None
+    is_poll = mpi_waits.is_a_poll(getattr(function, "__name__", ""))
+    return functools.partial(mpi_waits.watched, handler, functools.partial(_watching_windows, handler), is_poll)
+
+
+def _find_handler(function: Any) -> Handler | None:
+    owner, _, name = getattr(function, "__qualname__", "").rpartition(".")
+    if (module := getattr(function, "__module__", "")) != MPI.__name__:
+        return functools.partial(_refuse_active, reason=_PKL5 if module == "mpi4py.util.pkl5" else _REFUSAL)
+    if owner.lower().endswith("comm"):
+        return _comm_call
+    if owner == "Request" and name.lower().startswith(_COMPLETIONS):
+        return mpi_requests.complete
+    if owner == "Prequest" and name.startswith("Start"):
+        return mpi_requests.start
+    if owner == "Message" and name.lower().endswith(("probe", "recv")):
+        return mpi_messages.receive_matched if name.lower().endswith("recv") else mpi_messages.probe_and_match
+    if owner == "Datatype" and name.lower() == "free":
+        return _free_datatype
+    if name == "Finalize":  # It was imported by name, and so has escaped `kept_running`.
+        return lambda session, call: finalize_at_exit()
+    if owner == "File":
+        return mpi_memory.file_call
+    if owner == "Win":
+        return mpi_memory.window_call
+    if owner in ("Status", "Request", "Prequest", "Group", "Info") or name in ("Wtime", "Status"):
+        return None
+    return _refuse_active
+
+
+def _watching_windows(handler: Handler, session: Session, call: Call) -> Any:
+    if not (windows := mpi_memory.windows(session)):
+        return handler(session, call)
+    mpi_memory.expose(session, call, windows)
+    result = handler(session, call)
+    mpi_memory.refresh(session, windows)
+    return result
+
+
+def _comm_call(session: Session, call: Call) -> Any:
+    comm, name = call.args[0] if call.args else None, call.function.__name__
+    signature = _SIGNATURES.get(name)
+    if signature is None and name.endswith("_init"):  # No data moves until the request is started.
+        return call.run()
+    if not isinstance(comm, MPI.Comm) or not comm or MPI.Comm.Is_inter(comm) or threading.get_ident() != session.thread:
+        return _refuse_active(session, call)
+    if signature:
+        if not _accepts(call.function, len(call.args), tuple(call.kwargs)):
+            return call.run()  # mpi4py says what is wrong.
+        # The calls that mpiad adds must not go to the overrides of a subclass.
+        return signature(session, call, MPI.Intracomm(comm), *call.args[1:], **call.kwargs)
+    comms = session.log.comms
+    if name.lower() in ("mprobe", "improbe"):
+        return mpi_messages.probe_and_match(session, call)
+    if name in ("Free", "free", "Disconnect") and comm not in (MPI.COMM_WORLD, MPI.COMM_SELF):
+        return None if comms.release(comm, may_keep=name != "Disconnect") else call.run()
+    if name.lower() in ("barrier", "ibarrier"):
+        comms.use(comm).needs_label = True
+    result = _refuse_active(session, call)
+    if name.startswith(_CONSTRUCTORS) and isinstance(result, MPI.Comm) and result and not MPI.Comm.Is_inter(result):
+        comms.made(result)
+    return result
+
+
+@functools.cache
+def _accepts(function: Callable[..., Any], positional: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * positional, **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+def _refuse_active(session: Session, call: Call, reason: str = _REFUSAL) -> Any:
+    # MPI does not see the attributes that a subclass gives a communicator.
+    things = [thing for thing in call.things if not isinstance(thing, MPI.Comm)]
+    if getattr(call.function, "__name__", "")[:1].isupper():
+        return opaque.run(session, call, opaque.behind(things), reason)
+    session.refuse(call, session.causes(things), reason)
+    return call.run()
+
+
+def _free_datatype(session: Session, call: Call) -> Any:
+    session.log.datatypes.clear()  # Its handle may be used again.
+    return call.run()

@@ -1,0 +1,91 @@
+"""Telling the watchdog which mpi4py call a recorded program is in, and whom that call waits for."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpiad.capture.mpi import persistent
+from mpiad.capture.session import Call, Handler, Session
+from mpiad.errors import Site
+from mpiad.runtime import watchdog
+from mpiad.runtime.mpi import MPI
+
+_ENVELOPE = ("dest", "sendtag", "source", "recvtag", "tag", "root")
+_IN_ENVELOPES = (int, np.integer, MPI.Comm)
+_INTEGERS = frozenset({int})
+_POLLS = ("test", "get_status", "iprobe", "improbe")
+_MOST_REQUESTS_SHOWN = 8
+
+
+class _Summary(NamedTuple):
+    name: str
+    envelope: dict[str, Any]
+    site: Site | None = None
+
+    def __str__(self) -> str:
+        arguments = ", ".join(f"{name}={_spelt(name, value)}" for name, value in self.envelope.items())
+        return f"{self.name}({arguments})" + (f" of {self.site}" if self.site else "")
+
+
+def watched(plain: Handler, with_windows: Handler, is_poll: bool, session: Session, call: Call) -> Any:
+    handler = with_windows if session.log.windows else plain
+    if threading.get_ident() != session.thread:  # A helper may rightly wait for as long as the program runs.
+        return handler(session, call)
+    if is_poll:
+        session.log.streak = session.log.streak or watchdog.Streak()
+        session.log.streak.extend(_describe, session, call)
+    else:
+        session.log.streak = None
+    result = watchdog.watched(handler, _describe, session, call)
+    if type(result) is MPI.Request:
+        session.log.posts[id(result)] = _without_buffers(call)
+    return result
+
+
+def is_a_poll(name: str) -> bool:
+    return name.lower().startswith(_POLLS)
+
+
+def _without_buffers(call: Call) -> tuple[Any, ...]:
+    """The fields of a call, which keep none of the program's memory alive."""
+    function, args, kwargs, site = call
+    if len(args) > 1 and _INTEGERS.issuperset(map(type, args[2:])) and type(args[1]) is np.ndarray:
+        kept = (args[0], None, *args[2:])
+    else:
+        kept = tuple([thing if isinstance(thing, _IN_ENVELOPES) else None for thing in args])
+    return function, kept, kwargs and _envelope(kwargs), site
+
+
+def _describe(session: Session, call: Call) -> str:
+    things = [item for thing in call.things for item in (thing if isinstance(thing, list | tuple) else [thing])]
+    requests = [thing for thing in things if isinstance(thing, MPI.Request) and thing]
+    posts = [str(post) for request in requests if (post := _post(session, request))]
+    if len(posts) > _MOST_REQUESTS_SHOWN:
+        posts[_MOST_REQUESTS_SHOWN:] = [f"{len(posts) - _MOST_REQUESTS_SHOWN} more"]
+    awaited = f" for {', '.join(posts)}" if posts else ""
+    return f"rank {MPI.COMM_WORLD.rank}, {call.site}: {_summary(call)}{awaited} in the recorded forward sweep"
+
+
+def _post(session: Session, request: MPI.Request) -> _Summary | None:
+    if not isinstance(request, MPI.Prequest):
+        post = session.log.posts.get(id(request))
+        return _summary(Call(*post), post[-1]) if post else None
+    origin = persistent.origin(request)
+    return origin and _Summary(origin.method.__name__, _envelope(origin.arguments))
+
+
+def _summary(call: Call, site: Site | None = None) -> _Summary:
+    is_on_comm = call.args and isinstance(call.args[0], MPI.Comm)
+    given = dict(zip(persistent.parameters(call.function), call.args[1:])) if is_on_comm else {}
+    return _Summary(getattr(call.function, "__name__", "a call"), _envelope(given | call.kwargs), site)
+
+
+def _envelope(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: arguments[name] for name in _ENVELOPE if name in arguments}
+
+
+def _spelt(name: str, value: Any) -> str:
+    special = ["ANY_TAG"] if name.endswith("tag") else ["ANY_SOURCE", "PROC_NULL"]
+    return next((word for word in special if getattr(MPI, word) == value), str(value))

@@ -1,0 +1,121 @@
+"""MPI calls that are not replayed: what memory they can reach, and keeping the shadow true to it."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from mpiad.capture.memory.reach import reachable
+from mpiad.capture.memory.shadow import SCALAR_TYPES, TRACKED_DTYPES, origin
+from mpiad.capture.mpi import payloads
+from mpiad.capture.session import Call, Session
+from mpiad.runtime import specs
+from mpiad.runtime.mpi import MPI
+from mpiad.runtime.specs import Block
+from mpiad.trace.tape import Value
+
+BUFFER = (
+    "{} is given active data in a buffer that mpiad cannot follow.\n"
+    "Use NumPy arrays, not addresses, with one precision on both sides and a datatype that fits it.\n"
+    "If the data should count as fixed, wrap it in mpiad.constant(...)."
+)
+
+
+def behind(arguments: Iterable[Any], blocks: Iterable[Block] = ()) -> list[Any]:
+    """A call's arguments, and the memory that its datatypes reach by address."""
+    things, blocks = list(arguments), list(blocks)
+    for spec in things:
+        if isinstance(spec, list | tuple):
+            with contextlib.suppress(*payloads.UNPARSED):
+                blocks += specs.blocks(spec)
+    for block in blocks:
+        with contextlib.suppress(*payloads.UNPARSED):
+            if block.length and (specs.is_address(block.memory) or not block.datatype.is_predefined):
+                start = block.start + (0 if specs.is_bottom(block.memory) else MPI.Get_address(block.memory))
+                things += [_alias(*span) for span in _spans(block.datatype, block.length, start) if span[0] > 0]
+    return things
+
+
+def _spans(datatype: MPI.Datatype, count: int, start: int) -> list[tuple[int, int]]:
+    """Ranges of addresses, each in one allocation. Only a datatype with displacements in bytes joins several."""
+    if not count or not datatype.size:
+        return []
+    if datatype.is_predefined:
+        return [(start, start + count * datatype.extent)]
+    inner, combiner, given = datatype.decode()
+    types = given.get("datatypes", [inner])
+    if combiner in ("STRUCT", "HINDEXED", "HINDEXED_BLOCK"):
+        places = given["displacements"]
+        lengths = given.get("blocklengths") or [given["blocklength"]] * len(places)
+        members = zip(types if combiner == "STRUCT" else types * len(places), lengths, places)
+        spans = [span for type, length, place in members for span in _spans(type, length, start + place)]
+    elif combiner in ("DUP", "RESIZED", "CONTIGUOUS"):
+        spans = _spans(inner, given.get("count", 1), start)
+    else:
+        spans = [(start + datatype.true_lb, start + datatype.true_ub)]
+    for type in types:
+        type.free()
+    last = (count - 1) * datatype.extent
+    return [(low + min(0, last), high + max(0, last)) for low, high in spans]
+
+
+def _alias(start: int, end: int) -> ndarray:
+    """Never read. The shadow finds a ctypes array's memory by its address."""
+    return np.frombuffer(memoryview((ctypes.c_char * (end - start)).from_address(start)), np.uint8)
+
+
+def arrays(things: Iterable[Any]) -> Iterator[ndarray]:
+    """The writable memory behind the things."""
+    for thing in reachable(things, through_functions=False):
+        if type(thing) is MPI.buffer:
+            if isinstance(thing.obj, ndarray):
+                yield thing.obj
+            elif thing.address and not thing.readonly:
+                yield _alias(thing.address, thing.address + max(1, thing.nbytes))
+        elif isinstance(thing, ndarray):
+            if thing.flags.writeable and not thing.dtype.hasobject:
+                yield thing
+        elif type(thing) not in SCALAR_TYPES and not isinstance(thing, memoryview | MPI.Win):
+            with contextlib.suppress(*payloads.UNPARSED):
+                if (array := np.frombuffer(thing, np.uint8)).flags.writeable:
+                    yield array
+
+
+def overwrite(session: Session, things: Sequence[Any], reason: str, causes: Sequence[Value] = ()) -> None:
+    """Note that data that depends on the causes has just been stored somewhere in the things."""
+    for array in arrays(things):
+        cause = session.shadow.cause(array)
+        if every := [*causes, *filter(None, [cause])]:
+            if array.dtype in TRACKED_DTYPES:
+                session.lose(array, every, reason)
+            elif cause or array.dtype.kind in "fcV" or array.itemsize == 1:
+                session.shadow.obscure(array, every)
+
+
+def settle(session: Session, call: Call, things: Sequence[Any], reason: str) -> None:
+    """Refuse active data in the things. Other data may be tracked too, and the call may have made its record stale."""
+    causes = session.causes(things)
+    session.refuse(call, causes, reason)
+    for array in arrays(things) if causes else ():
+        if cause := session.shadow.cause(array):
+            owner = origin(array)[0]
+            if owner.dtype in TRACKED_DTYPES:
+                session.shadow.write(owner, session.tape.constant(owner))
+            else:
+                session.shadow.obscure(array, [cause])
+
+
+def run(session: Session, call: Call, things: Sequence[Any], reason: str) -> Any:
+    """Another rank may get the data, so marking it as lost here would not be enough."""
+    result = call.run()
+    complete = settling(session, call, things, reason)
+    return session.log.keep(result, complete) if isinstance(result, MPI.Request) else result
+
+
+def settling(session: Session, call: Call, things: Sequence[Any], reason: str) -> Callable[..., None]:
+    """Settle now, and return what does so again when a request completes."""
+    settle(session, call, things, reason)
+    return lambda *_: settle(session, call, things, reason)

@@ -1,0 +1,169 @@
+"""What a message holds: the elements that one of mpi4py's buffer specifications selects."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from mpiad.capture.memory.shadow import SCALAR_TYPES, TRACKED_DTYPES, origin, words
+from mpiad.capture.mpi.transit import Transit
+from mpiad.capture.session import ARRAY_TYPES, Session
+from mpiad.runtime.backend import PerRank
+from mpiad.runtime.mpi import MPI
+from mpiad.runtime.specs import Block, blocks, is_bottom, memory
+from mpiad.trace import tape_ops
+from mpiad.trace.addresses import address
+from mpiad.trace.tape import Op, Value
+
+# What reading a specification raises if mpi4py would reject it, or if only mpi4py can read it, as on a GPU.
+UNPARSED = (TypeError, ValueError, IndexError, KeyError, AttributeError, BufferError, MPI.Exception)
+
+_IN_EVERY_MPI = frozenset(map(np.dtype, "fdFD"))
+_self = PerRank[MPI.Comm](lambda: MPI.COMM_NULL)
+
+
+class Elements(NamedTuple):
+    """The inexact elements that a buffer specification selects, in the order in which they travel."""
+
+    flat: ndarray
+    positions: ndarray | None = None  # Within `flat`, for a derived datatype.
+
+    def first(self, nbytes: int) -> "Elements":
+        count = nbytes // self.flat.itemsize
+        if self.positions is None:
+            return self if count == self.flat.size else Elements(self.flat[:count])
+        return Elements(self.flat, self.positions[:count])
+
+    def real(self) -> ndarray:
+        return self.flat if self.positions is None else self.flat[self.positions]
+
+    def read(self, session: Session) -> Value:
+        return session.shadow.read(self.flat, self.positions)
+
+    def write(self, session: Session, value: Value) -> None:
+        session.shadow.write(self.flat, value, self.positions)
+
+    def awaited(self, session: Session) -> Transit:
+        """Note that a request which is about to start will fill them."""
+        return Transit(session.shadow, session.log.races, self.flat, self.positions)
+
+
+class Packed(NamedTuple):
+    elements: Elements
+    counts: tuple[int, ...]
+
+
+def select(session: Session, spec: Any) -> Elements | None:
+    """For a point-to-point call that mpi4py has accepted. None as for `gathered`."""
+    if type(spec) is ndarray and spec.dtype in _IN_EVERY_MPI and spec.size:
+        return Elements(spec.ravel(order="K"))
+    try:
+        packed = gathered(session, [blocks(spec)])
+    except UNPARSED:
+        return None
+    return packed.elements if packed and not is_bottom(memory(spec)) else None
+
+
+def gathered(session: Session, groups: Sequence[Sequence[Block]]) -> Packed | None:
+    """The elements of blocks of one buffer, and how many each group has.
+
+    None if the buffer is not an inexact array, or if a datatype splits its elements.
+    """
+    every = [block for group in groups for block in group if block.length and block.datatype.size]
+    array: Any = every[0].memory if every else next((block.memory for group in groups for block in group), None)
+    array = words(array) if type(array) is ndarray else array
+    if isinstance(array, np.generic) and type(array) in SCALAR_TYPES:
+        number, array = array, np.array(array)
+        session.assign(array, session.operand(number))
+    elif every and not (isinstance(array, ndarray) and array.dtype in TRACKED_DTYPES):
+        array = _as_inexact(session, array, every[0].datatype)
+    is_inexact = type(array) in ARRAY_TYPES and array.dtype in TRACKED_DTYPES
+    if not every:
+        return Packed(Elements(np.zeros(0, array.dtype if is_inexact else float)), (0,) * len(groups))
+    # The array's dtype counts, not the datatype: float64 that is sent and received as MPI.FLOAT arrives intact.
+    sizes = [sum(block.length * block.datatype.size for block in group) for group in groups]
+    if not is_inexact or any(nbytes % array.itemsize for nbytes in (*sizes, *(block.start for block in every))):
+        return None
+    counts = tuple(size // array.itemsize for size in sizes)
+    start, end = every[0].start, every[0].start + sum(sizes)
+    is_dense = all(block.datatype.is_predefined and block.datatype.size == block.datatype.extent for block in every)
+    is_one_run = all(b.start == a.start + a.length * a.datatype.size for a, b in itertools.pairwise(every))
+    if is_dense and is_one_run and start >= 0 and end <= array.nbytes:
+        flat = np.asarray(array).ravel(order="K")
+        return Packed(Elements(flat[start // array.itemsize : end // array.itemsize]), counts)
+    elements = _through_datatypes(session, array, every)
+    return elements and Packed(elements, counts)
+
+
+def _as_inexact(session: Session, thing: Any, datatype: MPI.Datatype) -> ndarray | None:
+    """An array for the memory of a memoryview, a view of bytes or a lender, if that is known to be an array's."""
+    if isinstance(thing, ndarray):
+        raw = np.asarray(thing).ravel(order="K").view(np.uint8) if thing.base is not None else None
+    else:
+        raw = None if is_bottom(thing) or type(thing) is MPI.buffer else np.frombuffer(thing, np.uint8)
+    if raw is None:
+        return None
+    owner, lender = origin(raw)
+    if lender is None:
+        dtype = owner.dtype
+    elif datatype.is_predefined and session.shadow.cause(raw):
+        dtype = np.dtype(datatype.typestr or "B")
+    else:
+        return None
+    return raw.view(dtype) if dtype in TRACKED_DTYPES and not raw.size % dtype.itemsize else None
+
+
+def reinterpreted(session: Session, value: Value, dtype: np.dtype) -> Value:
+    """A flat value's bytes as complex numbers or as their halves."""
+    (count,), old = value.type
+    if old == dtype:
+        return value
+    if dtype.kind == "c":
+        pairs = session.reshaped(value, (count // 2, 2))
+        return session.tape.emit(Op(tape_ops.from_pairs), (pairs,), ((count // 2,), dtype))
+    return session.reshaped(session.tape.emit(Op(tape_ops.to_pairs), (value,), ((count, 2), dtype)), (2 * count,))
+
+
+def _through_datatypes(session: Session, array: ndarray, every: Sequence[Block]) -> Elements | None:
+    """As in C, a datatype may reach past the view that it starts from, into the rest of the allocation."""
+    owner = words(origin(array)[0])
+    if owner.dtype != array.dtype or not (owner.flags.c_contiguous or owner.flags.f_contiguous):
+        return None
+    flat, offset, known, found = owner.ravel(order="K"), address(array) - address(owner), session.log.datatypes, []
+    for _, start, count, datatype in every:
+        if (key := (datatype.handle, count, offset + start, flat.size, flat.dtype)) not in known:
+            known[key] = _positions(datatype, count, offset + start, flat)
+        if (positions := known[key]) is None:
+            return None
+        found.append(positions)
+    return Elements(flat, np.concatenate(found))
+
+
+def _positions(datatype: MPI.Datatype, count: int, start: int, flat: ndarray) -> ndarray | None:
+    """Packing a buffer whose words hold their own positions shows what any datatype selects."""
+    low, span = datatype.Get_true_extent()
+    last = (count - 1) * datatype.extent
+    width = flat.itemsize // 4
+    inside = start + low + min(0, last) >= 0 and start + low + span + max(0, last) <= flat.nbytes
+    if not inside or not width or count * datatype.size % flat.itemsize:
+        return None
+    numbered, packed = np.arange(flat.size * width, dtype=np.uint32), np.empty(count * datatype.size // 4, np.uint32)
+    source = MPI.buffer.fromaddress(address(numbered) + start, 0)
+    _private_self().Sendrecv([source, count, datatype], 0, recvbuf=[packed, MPI.BYTE], source=0)
+    firsts = packed[::width].astype(np.int64)
+    is_whole = (firsts % width == 0).all() and (packed.reshape(-1, width) == firsts[:, None] + np.arange(width)).all()
+    return firsts // width if is_whole else None
+
+
+def packed_bytes(spec: Any) -> bytearray:
+    (block,) = blocks(spec)
+    packed = bytearray(block.length * block.datatype.size)
+    _private_self().Sendrecv(spec, 0, recvbuf=[packed, MPI.BYTE], source=0)
+    return packed
+
+
+def _private_self() -> MPI.Comm:
+    _self.value = _self.value or MPI.COMM_SELF.Split()  # One that was made on the verifier's model is null afterwards.
+    return _self.value

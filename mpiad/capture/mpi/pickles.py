@@ -1,0 +1,111 @@
+"""The arrays and numbers in a pickled object, by names that are the same in the copy."""
+
+import collections
+import dataclasses
+import functools
+import types
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from numpy import matrix, ndarray
+
+from mpiad.capture.dispatch.unknown import is_table
+from mpiad.capture.memory.shadow import SCALAR_TYPES, TRACKED_DTYPES, word_dtype, words
+
+# The way from an object to one of its parts. A count would not do: a hidden part may arrive as an array.
+Path = tuple[Hashable, ...]
+
+_ATOMS = (int, str, bool, type(None))  # Bytes may have been made from tracked data.
+_PICKLING = ("__new__", "__reduce_ex__", "__reduce__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
+# For each container, what else pickle calls to empty it and to fill the copy.
+_MAPPING, _SEQUENCE = ("items", "__setitem__"), ("__iter__", "append", "extend")
+_CONTAINERS: dict[type, tuple[str, ...]] = {
+    collections.OrderedDict: _MAPPING,
+    collections.defaultdict: _MAPPING,
+    collections.Counter: (*_MAPPING, "__init__", "__iter__", "update"),
+    collections.deque: _SEQUENCE,
+    dict: _MAPPING,
+    list: _SEQUENCE,
+    tuple: ("__iter__",),
+    types.SimpleNamespace: (),
+    object: (),
+}
+_PICKLED_WITHOUT_ATTRIBUTES = (collections.defaultdict, collections.Counter)
+
+
+def leaves(thing: Any) -> dict[Path, Any]:
+    """Those of an object that has arrived."""
+    return take_apart(thing, has_arrived=True)[0]
+
+
+def take_apart(thing: Any, has_arrived: bool = False) -> tuple[dict[Path, Any], list[Any]]:
+    """An object's inexact arrays, numbers and tables, and the parts that cannot be entered."""
+    if type(thing) in (list, tuple) and all(type(x) is ndarray and x.dtype in TRACKED_DTYPES for x in thing):
+        firsts = {id(x): number for number, x in reversed(list(enumerate(thing)))}
+        return {(number,): thing[number] for number in sorted(firsts.values())}, []
+    found: dict[Path, Any] = {}
+    hidden: list[Any] = []
+    seen: dict[int, Any] = {}
+    pending: list[tuple[Path, Any]] = [((), thing)]
+    while pending:
+        path, thing = pending.pop()
+        kind: Any = type(thing)
+        if kind in SCALAR_TYPES:
+            found[path] = thing
+        elif kind not in _ATOMS and id(thing) not in seen:
+            seen[id(thing)] = thing
+            parts: list[tuple[Hashable, Any]] = []
+            if kind in (ndarray, matrix) and thing.dtype in TRACKED_DTYPES:
+                found[path] = thing
+            elif is_table(thing):
+                found[(*path, "table")] = thing
+            elif kind is ndarray and word_dtype(thing.dtype) is not None:
+                found[path] = words(thing)
+            elif kind is ndarray and thing.dtype == object:
+                parts += enumerate(thing.flat)
+            elif _is_pickled_as_it_is(kind):
+                parts += _items(thing)
+                hidden += dict.keys(thing) if isinstance(thing, dict) else ()
+                if kind not in (dict, list, tuple) and not isinstance(thing, _PICKLED_WITHOUT_ATTRIBUTES):
+                    parts += _attributes(thing, has_arrived)
+            else:
+                hidden.append(thing)
+            pending += [((*path, step), part) for step, part in reversed(parts) if type(part) not in _ATOMS]
+    return found, hidden
+
+
+def _items(thing: Any) -> Iterable[tuple[Hashable, Any]]:
+    """By key where that can travel, since a constructor may have filled the copy in another order."""
+    if isinstance(thing, dict):
+        return _sorted(((key,) if _is_atomic(key) else n, item) for n, (key, item) in enumerate(thing.items()))
+    return enumerate(thing) if isinstance(thing, list | tuple | collections.deque) else ()
+
+
+def _sorted(parts: Iterable[tuple[Hashable, Any]]) -> list[tuple[Hashable, Any]]:
+    """The leaves are replayed on one channel, so both ends must post them in the same order."""
+    return sorted(parts, key=lambda part: repr(part[0]))
+
+
+def _is_atomic(key: Any) -> bool:
+    return type(key) in (*_ATOMS, bytes) or (type(key) is tuple and all(map(_is_atomic, key)))
+
+
+def _attributes(thing: Any, has_arrived: bool) -> list[tuple[Hashable, Any]]:
+    """A __getstate__ of the object's own chooses the attributes that the copy gets."""
+    is_plain = has_arrived or (dataclasses.is_dataclass(thing) and hasattr(thing, "__slots__"))
+    kind: Any = object if is_plain else type(thing)
+    state = kind.__getstate__(thing)
+    halves = state if isinstance(state, tuple) else (state,)  # The __dict__, and the slots.
+    return _sorted((str(name), value) for half in halves if isinstance(half, dict) for name, value in half.items())
+
+
+@functools.cache
+def _is_pickled_as_it_is(kind: type) -> bool:
+    """Whether no code of the class's own stands between the object's contents and the copy's."""
+    if getattr(getattr(kind, "__setstate__", None), "__module__", None) in ("dataclasses", "scipy.sparse._coo"):
+        return True
+    base = next(base for base in _CONTAINERS if issubclass(kind, base))
+    names = (*_PICKLING, *_CONTAINERS[base])
+    if base is tuple:
+        base = next((named for named in reversed(kind.__mro__) if "_fields" in vars(named)), tuple)
+    return kind is not object and all(getattr(kind, name, None) is getattr(base, name, None) for name in names)

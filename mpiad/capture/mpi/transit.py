@@ -1,0 +1,127 @@
+"""The elements that open receives will fill, and what the program does to them too early.
+
+Until its wait, a receive's buffer holds the old data or the new, as timing has it. MPI forbids touching it, yet
+programs do, mostly without harm: they copy a whole field while its halo travels, or send a row with a corner that
+nobody uses. So such a read is not refused. The elements that it takes from the buffer become constants whose cotangent
+must be zero, and only an objective that depends on them is an error. A write races with the message in the same way, so
+the elements that it touches are such constants after the wait.
+
+Reads of the rest of the array cost one comparison of address ranges, or a look at a mask where the two interleave.
+"""
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy import ndarray
+
+from mpiad.errors import Site
+from mpiad.trace import tape_ops
+from mpiad.trace.addresses import address, bounds
+from mpiad.trace.tape import Loss, Node, Op, Tape, Value
+
+if TYPE_CHECKING:
+    from mpiad.capture.memory.shadow import Buffer, Shadow
+
+_READ = (
+    "it reads a buffer that the call at {} may still be filling.\n"
+    "Wait for that request first, or read only the elements that it does not receive into."
+)
+_WRITE = (
+    "it writes to a buffer that the call at {} may still be filling.\n"
+    "Wait for that request first, or write only to the elements that it does not receive into."
+)
+
+
+class Race(Loss):
+    """Of elements that were touched while a receive into them was open."""
+
+
+class Transit:
+    """An open receive into `flat`, or into those `positions` of it. `Shadow` reports every access to its buffer."""
+
+    def __init__(self, shadow: "Shadow", races: list[Node], flat: ndarray, positions: ndarray | None) -> None:
+        """Make it before the post, while the buffer has only its old contents. `races` collects the lost values."""
+        self._tape: Tape = shadow.tape
+        self._shadow, self._races, self._flat, self._positions = shadow, races, flat, positions
+        self._site, self._bounds = self._tape.site, bounds(flat)
+        self._buffer: Buffer | None = shadow.held(flat) if flat.size else None
+        self._mask: ndarray | None = None
+        self._writes: list[tuple[ndarray, Any, Site]] = []
+        self._arrival: Node | None = None
+        if self._buffer:
+            self._buffer.transits += (self,)
+
+    def close(self) -> None:
+        """Before the message is written to the shadow."""
+        if self._buffer:
+            self._buffer.transits = tuple([other for other in self._buffer.transits if other is not self])
+
+    def arrived(self, message: Value) -> None:
+        """After the message has been written to the shadow."""
+        if self._arrival:
+            self._arrival.inputs = (message,)
+        for array, key, site in self._writes:
+            mask = self.overlap(array, key)
+            assert mask is not None
+            self._shadow.write(array, self._lost(self._shadow.read(array, key), array, key, mask, _WRITE, site), key)
+
+    def cause(self) -> Value:
+        """Active if the message turns out to be."""
+        self._arrival = self._arrival or self._tape.add(Op(tape_ops.dependence), (), ((), np.dtype(bool)))
+        return self._arrival.outputs[0]
+
+    def read(self, value: Value, array: ndarray, key: Any) -> Value:
+        """What stands for `array[key]`, which the shadow has as `value`."""
+        mask = self.overlap(array, key)
+        return value if mask is None else self._lost(value, array, key, mask, _READ, self._tape.site)
+
+    def write(self, array: ndarray, key: Any) -> None:
+        if self.overlap(array, key) is not None:
+            self._writes.append((array, copy.deepcopy(key), self._tape.site))
+
+    def covers(self, position: int) -> bool:
+        """Whether it fills this element of the buffer."""
+        return bool(self._bytes()[position * self._flat.itemsize])
+
+    def overlap(self, array: ndarray, key: Any = None) -> ndarray | None:
+        """Which elements of `array[key]` it fills, or None for none."""
+        assert self._buffer
+        start, end = bounds(array)
+        if end <= self._bounds[0] or self._bounds[1] <= start:
+            return None
+        if start < self._buffer.address or end > self._buffer.address + self._buffer.nbytes:
+            mask = np.ones(array.shape, bool)
+        else:
+            mask = ndarray(array.shape, bool, self._bytes(), address(array) - self._buffer.address, array.strides)
+        mask = np.asarray(mask if key is None else mask[key])
+        return mask if mask.any() else None
+
+    def _bytes(self) -> ndarray:
+        """A flag for each byte of the buffer."""
+        assert self._buffer
+        if self._mask is None:
+            self._mask = np.zeros(self._buffer.nbytes, bool)
+            start, end = (max(0, bound - self._buffer.address) for bound in self._bounds)
+            elements = self._mask[start:end].reshape(-1, self._flat.itemsize)
+            elements[... if self._positions is None else self._positions] = True
+        return self._mask
+
+    def _lost(self, value: Value, array: ndarray, key: Any, mask: ndarray, reason: str, site: Site) -> Value:
+        """`value` with the masked elements lost, if it or the message is active. They are as the program saw them."""
+        tape, real = self._tape, np.asarray(array if key is None else array[key])[mask]
+        op = Op.of(tape_ops.lost, reason=reason.format(self._site))
+        node = tape.add(op, (value, self.cause()), (real.shape, real.dtype))
+        node.site, node.real = site, real
+        self._races.append(node)
+        return tape.emit(
+            Op(tape_ops.scatter), (value, *node.outputs, tape.constant(np.flatnonzero(mask))), value.type
+        )
+
+
+def settle(races: list[Node]) -> None:
+    """Once activity is known. Whether these losses keep a recording from being replayed is decided later."""
+    for node in races:
+        if node.is_active:
+            node.outputs[0].loss = Race(node.site, dict(node.op.params)["reason"])
+        node.inputs, node.is_active = (), False

@@ -1,0 +1,285 @@
+"""Recording eigenvalue, singular value and QR decompositions.
+
+LAPACK is free to choose signs, phases and, for `eig`, the order. The replay is given the real run's choices as
+integers. What has no derivative, such as a vector of a repeated eigenvalue, is lost: an error only if it is used.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpy import ndarray
+
+from mpiad.capture.dispatch.signatures import give_up, overwriting, with_parameters
+from mpiad.capture.numpy import factors
+from mpiad.capture.session import Call, Handler, Session, Unsupported, type_of
+from mpiad.trace.tape import Op, Value
+
+KINK = "it has no derivative here, since eigenvalues or singular values are repeated or zero."
+_UNDEFINED = (
+    "it uses vectors that the matrix does not determine: those of repeated or zero\n"
+    "eigenvalues or singular values, or those beyond its rank."
+)
+_BOOLEAN = ((), np.dtype(bool))
+
+
+class _Decomposition:
+    """Runs the real call, and records its results one by one."""
+
+    def __init__(self, session: Session, call: Call, *matrices: Any, overwrites: Any = False) -> None:
+        self.session = session
+        given = [session.operand(matrix) for matrix in matrices]
+        self.dtype = np.result_type(np.float32, *(value.type[1] for value in given))
+        if any(len(value.type[0]) < 2 or 0 in value.type[0] for value in given):
+            raise Unsupported
+        self.inputs = [session.converted(value, (value.type[0], self.dtype)) for value in given]
+        self.shape = given[0].type[0]
+        with overwriting(session, call, overwrites):
+            self.result = call.run()
+        if call.function.__module__.startswith("scipy"):  # Its drivers are not JAX's, and choose other signs.
+            session.unguardable(given)
+
+    def constants(self, *arrays: Any) -> list[Value]:
+        return [self.session.tape.constant(np.asarray(array)) for array in arrays]
+
+    def lost(self, real: ndarray, reason: str) -> Value:
+        self.session.unguardable(self.inputs)
+        return self.session.operand(self.session.lose(np.array(real), self.inputs, reason))
+
+    def values(self, w: Value, real: ndarray, first: ndarray, is_zero: ndarray, is_singular: bool = False) -> Value:
+        tape = self.session.tape
+        if _has_clusters(first, is_zero):
+            slack = self.lost(np.zeros(*w.type), KINK)
+            return tape.emit(Op(factors.settled), [w, *self.constants(first, is_zero), slack], w.type)
+        if real.dtype.kind != "c":
+            self.session.guard(tape.emit(Op.of(factors.are_apart, from_zero=is_singular), [w], _BOOLEAN), True)
+        return w
+
+    def phases(self, v: Value, real: ndarray, row: int | None = None) -> tuple[Value, ndarray]:
+        """The factors that turn the columns into the real ones, and the columns for which no factor is known.
+
+        LAPACK makes one entry of a complex column real: that in `row`, or else the largest.
+        """
+        pivots = np.argmax(np.abs(real) * np.where(real.imag == 0, 1, 0.5), -2)
+        if row is not None and real.dtype.kind == "c":
+            pivots[...] = row % real.shape[-2]
+        entries, noise = np.take_along_axis(real, pivots[..., None, :], -2)[..., 0, :], factors.tolerance(real.dtype)
+        scale = np.abs(real).max(-2)
+        is_free = (np.abs(entries.imag) > noise * scale) | (np.abs(entries.real) < np.sqrt(noise) * scale)
+        operands = [v, *self.constants(pivots, np.where(entries.real < 0, -1, 1))]
+        shape = (*pivots.shape[:-1], 1, pivots.shape[-1])
+        turns, are_ones = self.session.tape.add(Op(factors.phases), operands, (shape, v.type[1]), _BOOLEAN).outputs
+        self.session.guard(are_ones, True)
+        return turns, is_free
+
+    def turned(self, v: Value, turns: Value) -> Value:
+        return self.session.tape.emit(Op(jnp.multiply), (v, turns), v.type)
+
+    def patched(self, x: Value, real: ndarray, is_undefined: ndarray) -> Value:
+        if x.type[0] == real.shape and not is_undefined.any():
+            return x
+        filler = self.lost(real, _UNDEFINED) if is_undefined.any() else self.constants(np.zeros_like(real))[0]
+        operands = x, *self.constants(is_undefined), filler
+        return self.session.tape.emit(Op(factors.patched), operands, (real.shape, x.type[1]))
+
+    def assign(self, real: ndarray, value: Value) -> None:
+        self.session.assign(real, self.session.converted(value, type_of(real)))
+
+
+def _clusters(w: ndarray, with_zero: bool = False) -> tuple[ndarray, ndarray]:
+    """For each value, the position of the first in its cluster, and whether that cluster is at zero."""
+    reach = factors.tolerance(w.dtype) * np.abs(w).max(-1, keepdims=True)
+    is_close = np.abs(w[..., :, None] - w[..., None, :]) <= reach[..., None]
+    first = np.argmax(is_close, -1)
+    while (first != (lower := np.where(is_close, first[..., None, :], w.shape[-1]).min(-1))).any():
+        first = lower
+    return first, with_zero & (first == first[..., -1:]) & (np.abs(w[..., -1:]) <= reach)
+
+
+def _has_clusters(first: ndarray, is_zero: ndarray) -> bool:
+    return bool(_is_repeated(first).any() or is_zero.any())
+
+
+def _is_repeated(first: ndarray) -> ndarray:
+    return np.sum(first[..., :, None] == first[..., None, :], -1) > 1
+
+
+def _widened(is_undefined: ndarray, real: ndarray) -> ndarray:
+    """From a flag for each of the leading columns, one for all, as a row."""
+    extra = np.ones((*is_undefined.shape[:-1], real.shape[-1] - is_undefined.shape[-1]), bool)
+    return np.concatenate([is_undefined, extra], -1)[..., None, :]
+
+
+def _hermitian(d: _Decomposition, lower: bool, spectrum: ndarray | None = None, subset: Any = None) -> Any:
+    """With a `subset` of the eigenvalues, `spectrum` has them all."""
+    real_w, real_v = d.result if isinstance(d.result, tuple) else (d.result, None)
+    spectrum = real_w if spectrum is None else spectrum
+    tape, (first, is_zero) = d.session.tape, _clusters(spectrum)
+    op = Op.of(factors.eigh, lower=bool(lower), refines=_has_clusters(first, is_zero))
+    types = (d.shape[:-1], np.finfo(d.dtype).dtype), (d.shape, d.dtype)
+    w, v = tape.add(op, [*d.constants(first), *d.inputs], *types).outputs
+    w, is_repeated = d.values(w, spectrum, first, is_zero), _is_repeated(first)
+    if subset is not None:
+        start, stop = int(subset[0]), int(subset[1]) + 1
+        cut, is_repeated = Op.of(factors.columns, start=start, stop=stop), is_repeated[..., start:stop]
+        w, v = (tape.emit(cut, [x], ((*x.type[0][:-1], stop - start), x.type[1])) for x in (w, v))
+    d.assign(real_w, w)
+    if real_v is not None:
+        turns, is_free = d.phases(v, real_v, 0 if lower else -1)
+        d.assign(real_v, d.patched(d.turned(v, turns), real_v, _widened(is_repeated | is_free, real_v)))
+    return d.result
+
+
+def _general(session: Session, call: Call, a: Any, overwrites: Any = False) -> Any:
+    matrix, d = np.array(a), _Decomposition(session, call, a, overwrites=overwrites)
+    real_w, real_v = d.result if isinstance(d.result, tuple) else (d.result, None)
+    basis = np.linalg.eig(matrix)[1] if real_v is None else real_v
+    if (np.linalg.cond(basis) * np.sqrt(factors.tolerance(basis.dtype)) > 1).any():  # The matrix is defective.
+        return give_up(session, call, d.result, d.inputs, KINK)
+    session.unguardable(d.inputs)
+    first, is_zero = _clusters(real_w)
+    ranks, dtype = np.argsort(np.argsort(factors.sorting_key(real_w))), np.promote_types(d.dtype, np.complex64)
+    op = Op.of(factors.eig, refines=_has_clusters(first, is_zero))
+    w, v = session.tape.add(
+        op, [*d.constants(first, ranks), *d.inputs], (d.shape[:-1], dtype), (d.shape, dtype)
+    ).outputs
+    d.assign(real_w, d.values(w, real_w.astype(dtype), first, is_zero))
+    if real_v is not None:
+        turns, is_free = d.phases(v, real_v)
+        d.assign(real_v, d.patched(d.turned(v, turns), real_v, _widened(_is_repeated(first) | is_free, real_v)))
+    return d.result
+
+
+def _singular(d: _Decomposition) -> Any:
+    real_u, real_s, real_vh = d.result if isinstance(d.result, tuple) else (None, d.result, None)
+    tape, (*batch, m, n), k = d.session.tape, d.shape, real_s.shape[-1]
+    first, is_zero = _clusters(real_s, with_zero=True)
+    types = ((*batch, k), np.finfo(d.dtype).dtype), ((*batch, m, k), d.dtype), ((*batch, n, k), d.dtype)
+    op = Op.of(factors.svd, refines=_has_clusters(first, is_zero))
+    s, u, v = tape.add(op, [*d.constants(first, is_zero), *d.inputs], *types).outputs
+    d.assign(real_s, d.values(s, real_s, first, is_zero, is_singular=True))
+    if real_u is None or real_vh is None:
+        return d.result
+    real_v, is_complex = real_vh.mT.conj(), d.dtype.kind == "c"
+    shared = None
+    if is_complex:
+        shared = d.phases(v, real_v[..., :k], 0) if m >= n else d.phases(u, real_u[..., :k], 0)
+    made = []
+    for x, real in ((u, real_u), (v, real_v)):
+        turns, is_free = shared or d.phases(x, real[..., :k])
+        # A lone zero still determines its vector on the side that has no other null vectors.
+        is_undefined = _is_repeated(first) | is_free | (is_zero & (is_complex or real.shape[-2] > k))
+        made.append(d.patched(d.turned(x, turns), real, _widened(is_undefined, real)))
+    d.assign(real_u, made[0])
+    d.assign(real_vh, tape.emit(Op(factors.adjoint), made[1:], (real_vh.shape, d.dtype)))
+    return d.result
+
+
+def _triangular(session: Session, call: Call, a: Any, overwrites: Any = False) -> Any:
+    scales, d = np.abs(a).max(-2) if np.ndim(a) > 1 else None, _Decomposition(session, call, a, overwrites=overwrites)
+    *real_q, real_r = d.result if isinstance(d.result, tuple) else [d.result]
+    (*batch, m, n), diagonal = d.shape, np.diagonal(real_r, 0, -2, -1).real
+    k = min(m, n)
+    types = ((*batch, m, k), d.dtype), ((*batch, k, n), d.dtype), _BOOLEAN
+    operands = [*d.constants(np.where(diagonal < 0, -1, 1)), *d.inputs]
+    q, r, is_as_recorded = session.tape.add(Op(factors.qr), operands, *types).outputs
+    session.guard(is_as_recorded, True)
+    is_undefined = np.logical_or.accumulate(np.abs(diagonal) <= factors.tolerance(d.dtype) * scales[..., :k], -1)  # type: ignore[index]
+    rows = np.zeros((*real_r.shape[:-1], 1), bool)
+    rows[..., :k, 0] = is_undefined
+    d.assign(real_r, d.patched(r, real_r, rows))
+    for real in real_q:
+        d.assign(real, d.patched(q, real, _widened(is_undefined, real)))
+    return d.result
+
+
+def _require(condition: Any) -> None:
+    if not condition:
+        raise Unsupported
+
+
+@with_parameters
+def _eigh(session: Session, call: Call, a: Any, UPLO: str = "L") -> Any:
+    return _hermitian(_Decomposition(session, call, a), UPLO.upper() == "L")
+
+
+@with_parameters
+def _eig(session: Session, call: Call, a: Any) -> Any:
+    return _general(session, call, a)
+
+
+@with_parameters
+def _svd(
+    session: Session, call: Call, a: Any, full_matrices: Any = True, compute_uv: Any = True, hermitian: Any = False
+) -> Any:
+    _require(not hermitian)
+    return _singular(_Decomposition(session, call, a))
+
+
+@with_parameters
+def _qr(session: Session, call: Call, a: Any, mode: str = "reduced") -> Any:
+    _require(mode in ("reduced", "complete", "r"))
+    return _triangular(session, call, a)
+
+
+def _overwrites(options: dict[str, Any], *harmless: str) -> bool:
+    """Whether SciPy's further keywords let it overwrite its arguments. An unknown one must be off."""
+    known = {"check_finite", "overwrite_a", "overwrite_b", *harmless}
+    _require(all(name in known or option is None or option is False for name, option in options.items()))
+    return bool(options.get("overwrite_a") or options.get("overwrite_b"))
+
+
+@with_parameters
+def _scipy_eigh(
+    session: Session, call: Call, a: Any, b: Any = None, *, lower: Any = True, subset_by_index: Any = None, **more: Any
+) -> Any:
+    overwrites, spectrum = _overwrites(more, "eigvals_only", "driver"), None
+    if subset_by_index is not None:
+        spectrum = call.function(a, b, lower=lower)
+        spectrum = spectrum[0] if isinstance(spectrum, tuple) else spectrum
+    d = _Decomposition(session, call, *([a] if b is None else [a, b]), overwrites=overwrites)
+    return _hermitian(d, lower, spectrum, subset_by_index)
+
+
+@with_parameters
+def _tridiagonal(session: Session, call: Call, d: Any, e: Any, *, eigvals_only: Any = False) -> Any:
+    _require(np.ndim(d) == 1 and np.shape(e) == (len(d) - 1,))
+    operands = [session.operand(d), session.operand(e)]
+    matrix = session.define(np.diag(d) + np.diag(e, -1), Op(_lower_band), operands)
+    return _hermitian(_Decomposition(session, call, matrix), True)
+
+
+def _lower_band(d: Any, e: Any) -> Any:
+    return jnp.diag(d) + jnp.diag(e, -1)
+
+
+@with_parameters
+def _scipy_eig(session: Session, call: Call, a: Any, **more: Any) -> Any:
+    return _general(session, call, a, _overwrites(more, "right"))
+
+
+@with_parameters
+def _scipy_svd(session: Session, call: Call, a: Any, full_matrices: Any = True, **more: Any) -> Any:
+    _require(call.function.__name__ == "svd" or len(call.args) == 1)
+    return _singular(_Decomposition(session, call, a, overwrites=_overwrites(more, "compute_uv", "lapack_driver")))
+
+
+@with_parameters
+def _scipy_qr(session: Session, call: Call, a: Any, *, mode: str = "full", **more: Any) -> Any:
+    _require(mode in ("full", "economic", "r"))
+    return _triangular(session, call, a, _overwrites(more, "lwork"))
+
+
+NUMPY: dict[str, Handler] = {
+    **dict.fromkeys(("linalg.eigh", "linalg.eigvalsh"), _eigh),
+    **dict.fromkeys(("linalg.eig", "linalg.eigvals"), _eig),
+    **dict.fromkeys(("linalg.svd", "linalg.svdvals"), _svd),
+    "linalg.qr": _qr,
+}
+SCIPY: dict[str, Handler] = {
+    **dict.fromkeys(("eigh", "eigvalsh"), _scipy_eigh),
+    **dict.fromkeys(("eig", "eigvals"), _scipy_eig),
+    **dict.fromkeys(("svd", "svdvals"), _scipy_svd),
+    **dict.fromkeys(("eigh_tridiagonal", "eigvalsh_tridiagonal"), _tridiagonal),
+    "qr": _scipy_qr,
+}

@@ -1,0 +1,357 @@
+"""The handlers of NumPy's functions and methods: those of `numpy_table`, and a few with code of their own."""
+
+import string
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpy import ndarray
+
+from mpiad.capture.dispatch import indexing, iteration, unknown
+from mpiad.capture.dispatch.signatures import (
+    all_views,
+    as_list,
+    find,
+    give_up,
+    handler_of,
+    of_one_source,
+    recast,
+    with_parameters,
+)
+from mpiad.capture.memory.shadow import TRACKED_DTYPES
+from mpiad.capture.numpy import (
+    comparing,
+    decompositions,
+    moves,
+    numpy_functions,
+    numpy_table,
+    quantiles,
+    records,
+    ufuncs,
+)
+from mpiad.capture.session import (
+    ARRAY_TYPES,
+    Call,
+    Handler,
+    Session,
+    Unsupported,
+    is_representable,
+    type_of,
+)
+from mpiad.trace.tape import Op
+
+_CHOICES = ("argmax", "argmin", "argsort", "nanargmax", "nanargmin")
+_STENCIL_REACH = 2
+_MOST_DECIMALS = 5
+_DROPPED_ZERO = "{} drops a coefficient that is zero here but has a derivative. Use np.polyval, or move off zero."
+_TABLED = {name: handler_of(entry) for name, entry in numpy_table.ENTRIES.items()}
+_MOVES = {name: moves.handler_of(find(np, name), spec) for name, spec in numpy_table.MOVES.items()}
+_long_roll = handler_of(numpy_table.ENTRIES["roll"]._replace(signature="$a #shift axis"))
+
+
+def copy(session: Session, call: Call) -> Any:
+    """For a call that returns its first argument, or a copy of it that may have another dtype."""
+    call = of_one_source(session, call)
+    source = call.args[0]
+    value = None if type(source) in ARRAY_TYPES and source.dtype in TRACKED_DTYPES else session.operand(source)
+    result = call.run()
+    if result is source or all_views([result], [source]):
+        return result
+    if not is_representable(result):
+        return unknown.follow(session, Call(lambda _: result, (source,), {}, call.site), "this conversion")
+    value = value or session.operand(source)
+    if type_of(result)[1].kind == "b":
+        session.tests_for_zero(source, value)
+    if np.size(result) == 1:
+        value = session.reshaped(value, np.shape(result))
+    return session.assign(result, session.converted(value, type_of(result)))
+
+
+def _full_like(session: Session, call: Call) -> Any:
+    fill = call.args[1] if len(call.args) > 1 else call.kwargs.get("fill_value")
+    return copy(session, recast(call, fill)) if session.touches(fill) else call.run()
+
+
+def _assignment(key: Callable[[ndarray], Any]) -> Handler:
+    def handler(session: Session, call: Call) -> Any:
+        if len(call.args) != 2 or set(call.kwargs) - {"casting"} or type(call.args[0]) not in ARRAY_TYPES:
+            raise Unsupported
+        return indexing.store(session, call.args[0], key(call.args[0]), call.args[1], call)
+
+    return handler
+
+
+@with_parameters
+def _copyto(session: Session, call: Call, dst: Any, src: Any, casting: Any = None, where: Any = True) -> Any:
+    if type(dst) not in ARRAY_TYPES or dst.dtype not in TRACKED_DTYPES:
+        raise Unsupported
+    if where is True:
+        return indexing.store(session, dst, ..., src, call)
+    mask, new, old = (session.operand(thing) for thing in (where, src, dst))
+    call.run()
+    session.define(dst, Op(jnp.where), (mask, session.converted(new, type_of(dst)), old))
+    return None
+
+
+def _fill_diagonal(session: Session, call: Call) -> Any:
+    if len(call.things) != 2 or np.ndim(call.things[1]) or call.kwargs:
+        return _MOVES["fill_diagonal"](session, call)
+    return _assignment(lambda a: np.diag_indices(min(a.shape), a.ndim))(session, call)
+
+
+@with_parameters
+def _roll(session: Session, call: Call, a: Any, shift: Any, axis: Any = None) -> Any:
+    """A stencil's shifts compile to plain slices. Longer ones tend to change from step to step."""
+    is_short = abs(shift) <= _STENCIL_REACH if type(shift) is int else (np.abs(shift) <= _STENCIL_REACH).all()
+    is_row = type(shift) is ndarray and shift.ndim == 1 and shift.dtype.kind == "i" and len(call.args) > 1
+    if is_short and is_row and not session.touches(shift):  # As integers, it is a part of the call's form.
+        call = Call(call.function, (a, tuple(shift.tolist()), *call.args[2:]), call.kwargs, call.site)
+    return (_TABLED["roll"] if is_short else _long_roll)(session, call)
+
+
+@with_parameters
+def _pad(session: Session, call: Call, array: Any, pad_width: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(pad_width, dict):
+        widths = np.zeros((np.ndim(array), 2), int)
+        for axis, width in pad_width.items():
+            widths[axis] = width
+        call = recast(call, array, widths, *args, **kwargs)
+    return _TABLED["pad"](session, call)
+
+
+def _einsum(session: Session, call: Call) -> Any:
+    if not call.args or isinstance(call.args[0], str):
+        return _TABLED["einsum"](session, call)
+    letters = string.ascii_uppercase + string.ascii_lowercase
+    pairs = len(call.args) // 2 * 2
+    try:
+        *inputs, output = (
+            "".join("..." if label is ... else letters[label] for label in labels)
+            for labels in (*call.args[1::2], *(call.args[pairs:] or [()]))
+        )
+    except (TypeError, IndexError):
+        raise Unsupported from None
+    subscripts = ",".join(inputs) + (f"->{output}" if call.args[pairs:] else "")
+    return _TABLED["einsum"](session, recast(call, subscripts, *call.args[:pairs:2], **call.kwargs))
+
+
+def _nonzero(session: Session, call: Call) -> Any:
+    if len(call.things) != 1:
+        raise Unsupported
+    session.decisions.masks.fix(thing := call.things[0])
+    session.tests_for_zero(thing, value := session.operand(thing))
+    session.define(np.asarray(thing) != 0, Op(_is_nonzero), [value])
+    return call.run()
+
+
+def _is_nonzero(x: Any) -> Any:
+    return x != 0
+
+
+def _where(session: Session, call: Call) -> Any:
+    return (_nonzero if len(call.args) == 1 else comparing.truth(_TABLED["where"]))(session, call)
+
+
+def _in_place(handler: Handler) -> Handler:
+    """For a call that leaves in its first argument what the handler's function returns."""
+
+    def writing(session: Session, call: Call) -> Any:
+        if not call.args or type(target := call.args[0]) not in ARRAY_TYPES:
+            raise Unsupported
+        returned = []
+
+        def run() -> ndarray:
+            returned.append(call.run())
+            return target.copy()
+
+        result = handler(session, recast(Call(run, (), {}, call.site), *call.args, **call.kwargs))
+        session.assign(target, session.operand(result))
+        return returned[0]
+
+    return writing
+
+
+def _nan_to_num(session: Session, call: Call) -> Any:
+    copies = call.args[1] if len(call.args) > 1 else call.kwargs.get("copy", True)
+    writes = not copies and isinstance(call.things[0], ndarray)
+    return (_in_place(_TABLED["nan_to_num"]) if writes else _TABLED["nan_to_num"])(session, call)
+
+
+def _real_if_close(session: Session, call: Call) -> Any:
+    session.unguardable(session.causes(call.things))
+    return copy(session, call)
+
+
+def coarse(handler: Handler) -> Handler:
+    """For rounding. A program that keeps many decimals only tidies its numbers, and zero is not the slope it has."""
+
+    def checked(session: Session, call: Call) -> Any:
+        decimals = call.args[1] if len(call.args) > 1 else call.kwargs.get("decimals", call.kwargs.get("ndigits"))
+        if isinstance(decimals, int | np.integer) and decimals > _MOST_DECIMALS:
+            return unknown.follow(
+                session, call, f"rounding to {decimals} decimals", [call.kwargs.get("out"), *call.args[2:]]
+            )
+        return handler(session, call)
+
+    return checked
+
+
+def smooth(handler: Handler, orders: Callable[..., list[tuple[Any, Any]]]) -> Handler:
+    """For a function of singular values. `orders` gives the matrices and the orders of the norms that it takes."""
+
+    def checked(session: Session, call: Call) -> Any:
+        result = handler(session, call)
+        for matrix, order in orders(*call.args, **call.kwargs):
+            if order in (2, -2, "nuc") and np.ndim(matrix) > 1:
+                causes = session.causes(call.things)
+                session.unguardable(causes)
+                if numpy_functions.has_kink(matrix, order):
+                    return give_up(session, call, result, causes, decompositions.KINK)
+        return result
+
+    return checked
+
+
+def definite(handler: Handler) -> Handler:
+    """For a Cholesky factorisation, which programs try as a test. JAX's gives NaN where the real one raises."""
+
+    def guarded(session: Session, call: Call) -> Any:
+        result = handler(session, call)
+        factor = as_list(result)[0]
+        session.define(np.isnan(factor), Op(jnp.isnan), [session.operand(factor)])
+        return result
+
+    return guarded
+
+
+def norm_orders(x: Any, ord: Any = None, axis: Any = None, *_: Any, **__: Any) -> list[tuple[Any, Any]]:
+    if axis is None:
+        return [(x, ord)]
+    return [(np.moveaxis(x, axis, (-2, -1)), ord)] if np.size(axis) == 2 else []
+
+
+def _item(session: Session, call: Call) -> Any:
+    source, *index = call.args
+    if not isinstance(source, ndarray):
+        return session.copied(call.run(), source)
+    if source.dtype not in TRACKED_DTYPES:
+        raise Unsupported
+    result, key = call.run(), index[0] if index and type(index[0]) is tuple else tuple(index)
+    if len(key) != source.ndim:
+        key = np.unravel_index(key[0] % source.size if key else 0, source.shape)
+    return session.copied(result, iteration.element(session, source, key, call.site))
+
+
+def tolist(session: Session, call: Call) -> Any:
+    (source,) = call.args
+    if not isinstance(source, ndarray) or source.ndim == 0:
+        return _item(session, call)
+    if source.dtype not in TRACKED_DTYPES:
+        raise Unsupported
+    result = call.run()
+
+    def track(items: list[Any], array: ndarray) -> None:
+        for item, part in zip(items, iteration.loop(session, array, None, call.site)):
+            if array.ndim > 1:
+                track(item, part)
+            else:
+                session.copied(item, part)
+
+    track(result, np.asarray(source))
+    return result
+
+
+def _resize(session: Session, call: Call) -> Any:
+    """With the same size it is a new shape for the same memory."""
+    array, *shape = call.args
+    if np.prod(shape) != array.size:
+        raise Unsupported
+    return call.run()
+
+
+def _conjugate(session: Session, call: Call) -> Any:
+    if len(call.things) > 1:
+        raise Unsupported
+    return (
+        ufuncs.apply(session, np.conjugate, call.args, call) if np.iscomplexobj(call.args[0]) else copy(session, call)
+    )
+
+
+def _without_zeros(*ends: int) -> Handler:
+    """For a function of polynomials that is recorded through its source, and drops zero coefficients at these ends."""
+
+    def handler(session: Session, call: Call) -> Any:
+        coefficients = np.ravel(call.things[0])
+        if coefficients.size > 1 and not coefficients[list(ends)].all():
+            session.refuse(call, session.causes(call.things), _DROPPED_ZERO)
+        raise Unsupported
+
+    return handler
+
+
+def empty(session: Session, call: Call) -> Any:
+    """Whatever was in the memory would be captured with it: it could be NaN, and it would differ in every iteration."""
+    if call.function is ndarray and (call.args[2:] or "buffer" in call.kwargs):
+        raise Unsupported
+    result = call.run()
+    if type(result) is ndarray and result.dtype in TRACKED_DTYPES:
+        result.fill(0)
+    return result
+
+
+BY_NAME: dict[str, Handler] = {
+    **_TABLED,
+    **_MOVES,
+    **decompositions.NUMPY,
+    **quantiles.HANDLERS,
+    **dict.fromkeys(numpy_table.REARRANGEMENTS, moves.rearrange),
+    **dict.fromkeys(numpy_table.COPIES, copy),
+    **dict.fromkeys(("nonzero", "flatnonzero", "argwhere"), _nonzero),
+    **dict.fromkeys(("unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"), moves.unique),
+    **{name: coarse(_TABLED[name]) for name in ("around", "round")},
+    **{name: comparing.truth(_TABLED[name]) for name in ("all", "count_nonzero")},
+    **{name: comparing.equality(_TABLED[name]) for name in ("array_equal", "array_equiv")},
+    **{name: comparing.closeness(_TABLED[name]) for name in ("allclose", "isclose")},
+    **{name: comparing.choosing(_TABLED[name], name) for name in _CHOICES},
+    "any": comparing.truth(_TABLED["any"], only_if_false=True),
+    "broadcast_arrays": moves.broadcast_arrays,
+    "copyto": _copyto,
+    "einsum": _einsum,
+    "fill_diagonal": _fill_diagonal,
+    "full_like": _full_like,
+    "linalg.cholesky": definite(_TABLED["linalg.cholesky"]),
+    "linalg.cond": smooth(_TABLED["linalg.cond"], lambda x, p=None: [(x, 2), (x, -2)] if p in (None, 2, -2) else []),
+    "linalg.matrix_norm": smooth(_TABLED["linalg.matrix_norm"], lambda x, ord="fro", **_: [(x, ord)]),
+    "linalg.norm": smooth(_TABLED["linalg.norm"], norm_orders),
+    "nan_to_num": _nan_to_num,
+    "pad": _pad,
+    "partition": moves.partition,
+    "real_if_close": _real_if_close,
+    "roll": _roll,
+    "where": _where,
+}
+BY_NAME |= {name: records.moving(BY_NAME[name], count) for name, count in records.MOVES.items()}
+BY_NAME["sort"] = records.sorting(BY_NAME["sort"])
+FUNCTIONS: dict[Any, Handler] = {
+    **{find(np, name): handler for name, handler in BY_NAME.items()},
+    **dict.fromkeys((np.dtype(code).type for code in "efdFD?bhilBHIL"), copy),
+    np.poly1d: _without_zeros(0),
+    np.polynomial.polyutils.trimseq: _without_zeros(-1),
+    np.roots: _without_zeros(0, -1),
+}
+METHODS: dict[str, Handler] = {
+    **{name: BY_NAME[name] for name in numpy_table.METHODS},
+    **dict.fromkeys(numpy_table.REARRANGING_METHODS, moves.rearrange),
+    **dict.fromkeys(("astype", "__copy__", "__array__", "__float__", "__complex__"), copy),
+    **dict.fromkeys(("conj", "conjugate"), _conjugate),
+    "compress": moves.swapped(_MOVES["compress"]),
+    "choose": _MOVES["choose"],
+    "copy": BY_NAME["copy"],
+    "fill": _assignment(lambda array: ...),
+    "item": _item,
+    "partition": moves.partition,
+    "resize": _resize,
+    "sort": records.sorting(_in_place(_TABLED["sort"])),
+    "tolist": tolist,
+}

@@ -1,0 +1,100 @@
+"""Structured arrays, such as those of particles.
+
+The shadow sees one as a table of floats, so a field is a view like any other. What is left is to move whole records.
+The bytes of other fields are carried along, and are never read as floats.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from mpiad.capture.memory.shadow import origin, word_dtype, words
+from mpiad.capture.session import Call, Handler, Session, Unsupported
+from mpiad.trace import tape_ops
+from mpiad.trace.tape import Op
+
+_GATHER = Op(tape_ops.gather)
+# These make an array from the records of their first arguments.
+MOVES = dict.fromkeys(("array", "concatenate", "copy", "delete", "hstack", "repeat", "roll", "take"), 1) | {"append": 2}
+
+
+def are_records(thing: Any) -> bool:
+    """A structured array that the shadow can read, or one of its elements."""
+    return type(thing) in (ndarray, np.void) and word_dtype(thing.dtype) is not None
+
+
+def _moved(session: Session, call: Call, sources: Any, pick: Callable[[Any], Any], target: Any = None) -> Any:
+    """`pick` does to the records' numbers what the call does to the records. They go to `target`, or are returned."""
+    found: list[ndarray] = []
+
+    def numbered(thing: Any) -> Any:
+        if type(thing) in (list, tuple):
+            return list(map(numbered, thing))
+        if not are_records(thing) or id(thing) in session.shadow.tainted or (found and thing.dtype != found[0].dtype):
+            raise Unsupported
+        start = sum(array.size for array in found)
+        found.append(np.asarray(thing))
+        return np.arange(start, start + thing.size).reshape(thing.shape)
+
+    numbers = numbered(sources)
+    if call.kwargs.get("dtype", found[0].dtype) != found[0].dtype or "out" in call.kwargs:
+        raise Unsupported
+    values = [session.operand(words(array)) for array in found]
+    result = call.run()
+    filled = words(np.asarray(result if target is None else target))
+    if target is None and any(np.may_share_memory(filled, array) for array in found):
+        return result
+    width = filled.shape[-1]
+    positions = np.asarray(pick(numbers))[..., None] * width + np.arange(width)
+    joined = session.tape.emit(Op(tape_ops.join), values, ((sum(a.size for a in found) * width,), filled.dtype))
+    session.define(filled, _GATHER, (joined, session.tape.constant(positions)))
+    return result
+
+
+def moving(handler: Handler, count: int) -> Handler:
+    """For a function of `MOVES`, which `handler` follows for other arrays."""
+
+    def either(session: Session, call: Call) -> Any:
+        first = call.args[0] if call.args else None
+        if not are_records(first[0] if type(first) in (list, tuple) and first else first):
+            return handler(session, call)
+        others = call.args[count:]
+        if session.touches(*others, *call.kwargs.values()) or (others and call.function is np.array):
+            raise Unsupported
+        kwargs = {name: thing for name, thing in call.kwargs.items() if name != "dtype"}
+        function = np.copy if call.function.__name__ == "copy" else call.function
+        return _moved(session, call, call.args[:count], lambda numbers: function(*numbers, *others, **kwargs))
+
+    return either
+
+
+def sorting(handler: Handler) -> Handler:
+    """For `np.sort` and the method, which sorts in place."""
+
+    def either(session: Session, call: Call) -> Any:
+        if not call.args or not are_records(array := call.args[0]) or array.ndim != 1:
+            return handler(session, call)
+        order = np.argsort(*call.args, **call.kwargs)
+        session.unguardable(session.causes([array]))
+        return _moved(session, call, array, lambda _: order, None if call.function is np.sort else array)
+
+    return either
+
+
+def get_item(session: Session, call: Call) -> Any:
+    array, key = call.args
+    return _moved(session, call, array, lambda numbers: numbers[key])
+
+
+def set_item(session: Session, call: Call) -> Any:
+    array, key, new = call.args
+    if array.dtype != origin(array)[0].dtype:  # A view of some of the fields.
+        raise Unsupported
+
+    def stored(numbers: list[Any]) -> Any:
+        numbers[0][key] = numbers[1]
+        return numbers[0]
+
+    return _moved(session, call, [array, new], stored, array)

@@ -1,0 +1,470 @@
+"""A walk over all that a function can get at by name: arguments, globals, closures, attributes and imports.
+
+It leaves a flat list of marks, which are equal for two walks only if the function would find the same things. Of the
+user's own objects, classes and modules it follows just the attributes that some code on the way mentions, so a history
+that a callback keeps beside the model does not count. A name that the code only stores to or prints is put aside: it
+cannot change the result, only what the function leaves behind.
+"""
+
+import builtins
+import functools
+import gc
+import importlib.util
+import io
+import operator
+import os
+import pickle
+import sys
+import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator, MappingView, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy import ndarray
+
+from mpiad.capture.dispatch import registry
+from mpiad.capture.instrument import sources
+from mpiad.capture.memory.shadow import origin
+from mpiad.capture.mpi import persistent
+from mpiad.capture.numba import numba_kinds
+from mpiad.capture.outside import libraries, mentions
+from mpiad.errors import Site
+from mpiad.runtime.mpi import MPI
+
+_MOST_THINGS, _FEW = 200_000, 16
+_EXACT = frozenset({int, bool, str, bytes, type(None), type(...), range, type(NotImplemented)})
+_INEXACT = frozenset({float, complex, np.float64, np.float32})
+_ATOMS = _EXACT | _INEXACT
+_COLLECTIONS = (list, tuple, set, frozenset, deque, MappingView)
+_DATA = frozenset({list, tuple, set, deque, dict, defaultdict, OrderedDict, Counter})
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset", "fdel"),
+    functools.cached_property: ("func",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+_CACHE = type(functools.cache(abs))
+_ALL_ATTRIBUTES = frozenset({"__dict__", "__getattribute__", "__getstate__"})
+_LIBRARY = -1  # In the place of an attribute's owner.
+_CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
+_IN_A_KERNEL = frozenset({"random", "print", "objmode"})
+
+
+class Obstacle(NamedTuple):
+    """Why a recording cannot serve again."""
+
+    reason: str
+    site: Site | None = None
+    will_pass: bool = False  # Whether the next recording may not have it.
+
+
+class _Stop(Exception):
+    """Its arguments are those of an `Obstacle`."""
+
+
+@dataclass
+class Hints:
+    """What earlier surveys and runs have shown, which the code does not say."""
+
+    names: set[str] = field(default_factory=set)  # Attributes that are read by a computed name.
+    opened: set[type] = field(default_factory=set)  # A library may read any attribute of their objects.
+    distrusted: frozenset[str] = frozenset()  # As for `mentions.of`.
+
+
+class Memory(NamedTuple):
+    """Arrays with one owner."""
+
+    label: str
+    arrays: list[ndarray]
+    is_direct: bool  # Whether the first is the program's own, and not a part of a library's object.
+
+
+class Survey:
+    def __init__(
+        self, roots: dict[str, Any], arguments: Sequence[Any], package: str | None, hints: Hints, trusts: bool
+    ) -> None:
+        """`arguments` are the differentiated ones, as the caller passed them. `package` is installed, and counts as the
+        user's. A survey that `trusts` takes the objects of unknown libraries for unchanging.
+        """
+        self.roots, self.arguments, self.package, self.hints, self.trusts = roots, arguments, package, hints, trusts
+        self.is_users = functools.partial(libraries.is_users, package)
+        self._bases: dict[type, tuple[list[type], bool]] = {}
+        self.obstacle: Obstacle | None = None
+        try:
+            while suspects := self._walk():
+                hints.distrusted |= suspects
+        except _Stop as stop:
+            self.obstacle = Obstacle(*stop.args)
+        except RecursionError:
+            self.obstacle = Obstacle("The objects that the function can reach are nested too deeply to compare")
+
+    def again(self) -> "Survey":
+        return Survey(self.roots, self.arguments, self.package, self.hints, self.trusts)
+
+    def _walk(self) -> frozenset[str]:
+        """Returns the names that it took for those of a library's functions, and found to be the user's."""
+        self.marks: list[Any] = []
+        self.labels: list[tuple[int, str]] = []  # Where the marks of each name begin.
+        self.aside: list[Any] | None = []  # The marks of what was put aside. None if that is too much to compare.
+        self.things: list[Any] = []
+        self.containers: list[Any] = []  # The program's own, with its arrays.
+        self.held: list[Any] = []  # What the marks name by identity.
+        self.memories: dict[int, Memory] = {}  # By owner.
+        self.functions: list[FunctionType] = []  # The user's.
+        self.comms: list[MPI.Intracomm] = []
+        self.names = set(self.hints.names)
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._unnamed = defaultdict[str, list[Any]](list)
+        self._stored: set[str] = set()  # Attributes that were put aside.
+        self._put_aside: list[tuple[str, Any]] = []
+        self._compared: set[str] = set()  # The fields of dataclasses, which `==` reads with no mention of them.
+        self._callees, self._own_callees, self._is_direct = set[str](), set[str](), True
+        self.shared = {id(origin(x)[0]) for x in self.arguments if isinstance(x, ndarray)}  # The arguments' owners.
+        for name, root in self.roots.items():
+            self._follow(name, root)
+        while self._take_back():
+            pass
+        for name in sorted(self._compared - self._stored):
+            self.marks += [repr(thing) for _, thing in self._unnamed.get(name, ()) if type(thing) in _ATOMS]
+        for name in sorted(self._stored):
+            self._put_aside += [(name, thing) for _, thing in self._unnamed.get(name, ())]
+        for _, thing in self._put_aside:
+            self._mark_aside(thing)
+        self._mark_overlaps()
+        return frozenset(self._callees & self._own_callees) - self.hints.distrusted
+
+    def _mark_overlaps(self) -> None:
+        """Which differentiated arguments share memory with each other, or with what the function reaches by name."""
+        self.labels.append((len(self.marks), "the memory of the arguments"))
+        firsts = {key: (memory.label, memory.arrays[0]) for key, memory in self.memories.items() if key in self.shared}
+        for position, array in enumerate(self.arguments):
+            if isinstance(array, ndarray):
+                name, first = firsts.setdefault(id(origin(array)[0]), (str(position), array))
+                self.marks += name, first is array or array.ctypes.data - first.ctypes.data
+
+    def _follow(self, name: str, thing: Any) -> None:
+        if callable(thing) and name not in self._own_callees and not libraries.is_own_member(thing, self.is_users):
+            self._own_callees.add(name)
+        self.labels.append((len(self.marks), name))
+        self.marks.append(name)
+        self._visit(thing)
+
+    def _visit(self, thing: Any) -> None:
+        kind = type(thing)
+        self.things.append(thing)
+        if kind in _ATOMS:
+            self.marks += kind, thing if kind in _EXACT else repr(complex(thing))
+        elif seen := self._seen.get(id(thing)):
+            self.marks.append(seen[0])
+        elif len(self.marks) > 2 * _MOST_THINGS:
+            raise _Stop(f"The function can reach more than {_MOST_THINGS:,} objects, which take too long to compare")
+        else:
+            self._seen[id(thing)] = len(self.marks), thing
+            self._open(thing, kind)
+
+    def _open(self, thing: Any, kind: type) -> None:
+        if registry.is_registered(thing):
+            self._inner(getattr(registry.find_handler(thing), "args", ()))
+        if kind is FunctionType:
+            self._function(thing)
+        elif issubclass(kind, ModuleType):
+            self._module(thing)
+        elif issubclass(kind, type):
+            self._class(thing)
+        elif kind in _WRAPPERS:
+            self.marks.append(kind)
+            for name in _WRAPPERS[kind]:
+                self._visit(getattr(thing, name))
+        else:
+            self._instance(thing, kind)
+
+    def _identity(self, thing: Any) -> None:
+        self.marks.append(id(thing))
+        self.held.append(thing)
+
+    def _inner(self, parts: Iterable[Any]) -> None:
+        """The parts of a library's object, which may be copies that were made for the occasion."""
+        was_direct, self._is_direct = self._is_direct, False
+        for part in parts:
+            self._visit(part)
+        self._is_direct = was_direct
+
+    # Names
+
+    def _function(self, function: FunctionType, is_a_kernel: bool = False) -> None:
+        code = sources.plain_code(function.__code__)
+        if not self.is_users(function):
+            self._identity(code)
+            if not libraries.is_own_member(function, self.is_users) and code.co_filename != "<string>":
+                self._cells(function, ())  # It may wrap one of the user's.
+            return
+        self._identity(code)
+        self.functions.append(function)
+        found = mentions.of(code.co_filename, code, self.hints.distrusted)
+        if found.handler:
+            raise _Stop("This catches errors, which a replay would not raise", Site(code.co_filename, found.handler))
+        if is_a_kernel and not _IN_A_KERNEL.isdisjoint((*found.variables, *found.attributes)):
+            raise _Stop("This kernel prints or draws random numbers", Site(code.co_filename, code.co_firstlineno))
+        self._callees |= found.callees
+        self._visit(function.__defaults__)
+        self._visit(function.__kwdefaults__)
+        self._cells(function, found.aside)
+        self._attributes(vars(function).items())
+        namespace = function.__globals__
+        is_all = "globals" in found.variables
+        for name in [name for name in namespace if name[:2] != "__"] if is_all else found.variables:
+            if name in namespace or hasattr(builtins, name):
+                self._variable(name, namespace.get(name, getattr(builtins, name, None)), found.aside)
+        for name in found.modules:
+            with suppress(ImportError, KeyError):
+                self._visit(sys.modules[importlib.util.resolve_name(name, namespace.get("__package__"))])
+        self._stored.update(found.aside.intersection(found.attributes))
+        self._mention(name for name in found.attributes if name not in found.aside)
+        self._mention(["__dict__"] if "vars" in found.variables or "dir" in found.variables else [])
+
+    def _cells(self, function: FunctionType, aside: Collection[str]) -> None:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            try:
+                content = cell.cell_contents
+            except ValueError:  # It is empty.
+                continue
+            self._variable(name, content, aside)
+
+    def _variable(self, name: str, thing: Any, aside: Collection[str]) -> None:
+        if name in aside:
+            self._put_aside.append((name, thing))
+        else:
+            self._follow(name, thing)
+
+    def _module(self, module: ModuleType) -> None:
+        if self.is_users(module):
+            self._identity(module)
+            self._attributes(item for item in vars(module).items() if item[0][:2] != "__" or item[0] == "__getattr__")
+        else:
+            self.marks.append(module.__name__)
+            for name, thing in libraries.variables(module):
+                if name in self.names:
+                    self._follow(name, thing)
+                else:
+                    self._unnamed[name].append((_LIBRARY, thing))
+
+    def _class(self, kind: type) -> None:
+        self._identity(kind)
+        if not self.is_users(kind):
+            return
+        for base in (type(kind), *kind.__bases__):
+            self._visit(base)
+            if base not in (object, type) and not self.is_users(base):  # Its methods call those that override them.
+                self._mention(_members(base))
+        self._mention(vars(kind).get("__match_args__", ()))
+        members = [item for item in vars(kind).items() if type(item[1]) is not MemberDescriptorType]
+        self._attributes(item for item in members if not libraries.is_bookkeeping(item[0]))
+
+    def _attributes(self, items: Iterable[tuple[str, Any]], are_read: bool = False) -> None:
+        """Python reads those with special names by itself."""
+        are_read = are_read or not _ALL_ATTRIBUTES.isdisjoint(self.names)
+        owner = len(self.marks)
+        for name, thing in list(items):
+            if are_read or name in self.names or (name[:2] == "__" == name[-2:] and name not in _CONSTRUCTORS):
+                self.marks.append(owner)
+                self._follow(name, thing)
+            else:
+                self._unnamed[name].append((owner, thing))
+
+    def _mention(self, names: Iterable[str]) -> None:
+        self.names.update(new := [name for name in names if name not in self.names])
+        for name in new if _ALL_ATTRIBUTES.isdisjoint(new) else list(self._unnamed):
+            for owner, thing in self._unnamed.pop(name, ()):
+                if owner == _LIBRARY and name not in self.names:
+                    self._unnamed[name].append((owner, thing))
+                else:
+                    self.marks.append(owner)
+                    self._follow(name, thing)
+
+    # Objects
+
+    def _instance(self, thing: Any, kind: type) -> None:
+        self._visit(kind)
+        if kind not in self._bases:
+            bases: Any = [base for base in kind.__mro__ if not self.is_users(base)]
+            self._bases[kind] = bases, all(map(libraries.is_stateless, bases))
+        bases, is_plain = self._bases[kind]
+        if self._is_direct and issubclass(kind, list | dict | set | ndarray):
+            self.containers.append(thing)
+        if bases[0] is not kind or libraries.is_a_namespace(kind):
+            if is_opened := kind in self.hints.opened:
+                self._mention([*_members(kind), *_CONSTRUCTORS])
+            self._compared.update(getattr(kind, "__dataclass_fields__", ()))
+            self._attributes(_fields(thing, kind), is_opened or not is_plain)
+        if issubclass(kind, ndarray):
+            self._array(thing)
+        elif issubclass(kind, dict | MappingProxyType):
+            self._visit(getattr(kind, "default_factory", None) and thing.default_factory)
+            for items in (dict.keys, dict.values) if issubclass(kind, dict) else (kind.keys, kind.values):
+                self._items(items(thing))
+        elif base := next((base for base in bases if issubclass(base, _COLLECTIONS)), None):
+            self._items(base.__iter__(thing))
+        elif issubclass(kind, int | float | complex | str | bytes) and kind.__module__ != np.__name__:
+            self.marks.append(next(base for base in bases if base in _ATOMS).__getnewargs__(thing))
+        elif not is_plain:
+            self._foreign(thing, next(base for base in bases if not libraries.is_stateless(base)))
+
+    def _items(self, items: Iterable[Any]) -> None:
+        things = list(items)
+        self.marks.append(len(things))
+        if len(things) > _FEW and _ATOMS.issuperset(map(type, things)):
+            self.marks.append(pickle.dumps(things))
+            self.things += things
+        else:
+            for thing in things:
+                self._visit(thing)
+
+    def _array(self, array: ndarray) -> None:
+        self.marks.append((array.dtype, array.shape, array.strides, array.flags.writeable))
+        if type(array) not in (ndarray, np.memmap) and not self.is_users(type(array)):
+            self._inner(getattr(array, "__dict__", {}).values())
+        if array.dtype.hasobject:
+            self._inner([array.tolist()])
+            return
+        owner, lender = origin(array)
+        key = id(owner if lender is None else lender)
+        memory = self.memories.setdefault(key, Memory(self.labels[-1][1], [], self._is_direct))
+        memory.arrays.append(array)
+        first = memory.arrays[0]
+        if first is not array:
+            self.marks += self._seen[id(first)][0], array.ctypes.data - first.ctypes.data
+
+    def _foreign(self, thing: Any, base: type) -> None:
+        """A library's object, or one whose class derives from the library's `base`."""
+        if libraries.is_unchanging(thing):
+            self._identity(thing)
+        elif parts := libraries.readable_parts(thing, base):
+            self._inner(parts)
+        elif libraries.wraps_a_function(thing):
+            raise _Stop(f"The function can call `{self.labels[-1][1]}`, and mpiad cannot tell what that reads")
+        elif libraries.is_an_outlet(thing) or base.__name__ == "_lru_list_elem":
+            return
+        elif base is BuiltinFunctionType:
+            self.marks.append(thing.__qualname__)
+            self._visit(None if libraries.is_global_generator(thing.__self__) else thing.__self__)
+        elif base is _CACHE:
+            self._inner([thing.__wrapped__, *gc.get_referents(thing)])
+        elif source := numba_kinds.source_of(thing):
+            self._identity(thing)
+            self._function(source, is_a_kernel=True)
+        elif base is weakref.ref:
+            self._visit(thing())
+        elif thing is os.environ:
+            self.marks.append(dict(thing))
+        elif base.__module__ == MPI.__name__ and base is not MPI.Status:
+            self._of_mpi(thing)
+        elif isinstance(thing, Iterator | io.IOBase):
+            raise _Stop(f"The function can read from `{self.labels[-1][1]}`, which moves on as it is read")
+        elif base in (operator.attrgetter, operator.methodcaller):
+            self.marks.append(repr(thing))
+            self._mention(["__dict__"])
+        elif not (libraries.is_plain(base) and self._state(thing, base)):
+            self._opaque(thing)
+
+    def _state(self, thing: Any, base: type) -> bool:
+        """What a copy would be made from, if there can be one."""
+        if base is not type(thing):  # The user's class may be no use to pickle, and its fields are followed already.
+            return all(map(libraries.is_written_in_python, base.__mro__[:-1]))
+        try:
+            parts = thing.__reduce_ex__(4)
+        except Exception:
+            return False
+        self._inner([parts] if isinstance(parts, str) else [*parts[:3], *(list(part or ()) for part in parts[3:5])])
+        return True
+
+    def _of_mpi(self, thing: Any) -> None:
+        if isinstance(thing, MPI.Prequest) and (made := persistent.origin(thing)):
+            self._inner([made.comm, made.arguments])
+        elif isinstance(thing, MPI.Intracomm):
+            self.comms += [thing] if thing else []
+        elif thing and not (isinstance(thing, MPI.Datatype | MPI.Group) or getattr(thing, "is_predefined", False)):
+            raise _Stop(f"The function can use `{self.labels[-1][1]}`, whose state is inside MPI")
+        self._identity(thing)
+        self.marks.append(getattr(thing, "handle", None))
+
+    def _opaque(self, thing: Any) -> None:
+        if not self.trusts or libraries.is_an_open_store(thing):
+            what = f"`{self.labels[-1][1]}`, a {type(thing).__name__}"
+            raise _Stop(f"The function can read {what}, and mpiad cannot tell whether that has changed")
+        self._identity(thing)
+        fields = _fields(thing, type(thing))
+        self._inner(x for _, x in fields if _is_data(x))
+
+    # What was put aside
+
+    def _take_back(self) -> bool:
+        """Follow what was put aside and may matter after all. Returns whether there was any."""
+        marks, variables, self._put_aside = len(self.marks), self._put_aside, []
+        for name, thing in variables:
+            self._variable(name, thing, [name] if self._is_apart(thing) else [])
+        for name in sorted(self._stored):
+            if not all(self._is_apart(thing) for _, thing in self._unnamed.get(name, ())):
+                self._mention([name])
+        return len(self.marks) > marks
+
+    def _is_apart(self, thing: Any, depth: int = 2) -> bool:
+        """Whether using it runs none of the user's code, and changes nothing that has another name."""
+        kind = type(thing)
+        if kind in _ATOMS or (kind is tuple and not depth):
+            return True
+        if kind is ndarray:
+            owner, lender = origin(thing)
+            return lender is None and id(owner) not in self.memories and id(owner) not in self.shared
+        if kind in _DATA:
+            latest = deque(thing.values() if isinstance(thing, dict) else thing, _FEW if depth else 0)
+            is_own = kind is tuple or id(thing) not in self._seen
+            return is_own and all(self._is_apart(part, depth - 1) for part in latest)
+        is_code = isinstance(thing, ModuleType) or callable(thing) or hasattr(kind, "__get__")
+        return not (is_code or self.is_users(kind) or libraries.is_a_namespace(kind) or id(thing) in self._seen)
+
+    def _mark_aside(self, thing: Any) -> None:
+        if self.aside is None or libraries.is_an_outlet(thing) or isinstance(thing, MPI.Comm):
+            return
+        self.things.append(thing)
+        if type(thing) in _ATOMS or isinstance(thing, os.PathLike):
+            self.aside.append(repr(thing))
+        elif type(thing) in _DATA and len(thing) <= _FEW:
+            self.aside.append(len(thing))
+            for part in (*thing, *thing.values()) if isinstance(thing, dict) else thing:
+                self._mark_aside(part)
+        else:
+            self.aside = None
+
+
+def _is_data(thing: Any, depth: int = 2) -> bool:
+    if type(thing) in _DATA and depth:
+        return all(_is_data(part, depth - 1) for part in (thing.values() if isinstance(thing, dict) else thing))
+    return type(thing) in _ATOMS or isinstance(thing, ndarray | jax.Array)
+
+
+def _fields(thing: Any, kind: type) -> list[tuple[str, Any]]:
+    """Read without running any of the class's code."""
+    fields = list(object.__getattribute__(thing, "__dict__").items()) if kind.__dictoffset__ else []
+    for base in kind.__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            with suppress(AttributeError):  # It is not set.
+                fields += [(name, slot.__get__(thing))] if type(slot) is MemberDescriptorType else []
+    return fields
+
+
+def _members(kind: type) -> list[str]:
+    return [name for base in kind.__mro__ for name in vars(base) if name[:2] != "__"]

@@ -1,0 +1,224 @@
+"""`scipy.integrate.quad`. Its result is a weighted sum of the integrand's values, which are recorded as they come.
+
+QUADPACK chooses its intervals from the integrand alone, and does not resolve a term that happens to be zero. So the
+integrand's slopes along a few directions are integrated too, unrecorded, with further bisections. If that changes their
+integrals, the integrand is recorded on the finer intervals, and gives its derivative to QUADPACK's result.
+"""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from numpy import ndarray
+
+from mpiad.capture.dispatch.numbers import REALS
+from mpiad.capture.dispatch.signatures import give_up, with_parameters
+from mpiad.capture.scipy.slopes import Directions, Peers, tracked, unnoticed
+from mpiad.capture.session import Call, Session, Unsupported, fresh
+from mpiad.capture.solvers.footprint import Footprint
+from mpiad.capture.solvers.switching import paused, watched
+from mpiad.capture.solvers.unrecorded import with_derivative_of
+from mpiad.runtime import backend
+from mpiad.trace.tape import Marker, Op
+
+# QUADPACK takes this many points in each interval, and the outermost lie at this fraction of its half-width.
+_POINTS, _OUTERMOST = 21, 0.9956571630258081
+_TOLERANCE = 1e-10
+_FINEST, _COARSEST = 1e-7, 1e-5  # The relative tolerances of the slopes' integrals.
+_BISECTIONS = 10  # For each interval that `limit` allows.
+_MOST_IN_SEARCH = 200  # Bisections that look for jumps.
+_SMALLEST_RADIUS, _NOISIEST = 1e-12, 1e-2
+_UNRESOLVED = "the derivative of the integrand needs more intervals than limit= allows, or cannot be integrated."
+_UNCONTROLLED = (
+    "the integrand reads active zeros, whose terms quad does not resolve, and its messages keep mpiad from doing so.\n"
+    "Use a fixed rule, such as scipy.integrate.simpson on samples."
+)
+_JUMP = (
+    "the integrand jumps at a point that moves with active data, which its values do not show.\n"
+    "Split the integral there, so that the point is a limit of both parts."
+)
+
+_Interval = tuple[float, float]  # Its centre and its radius.
+
+
+@with_parameters
+def quad(session: Session, call: Call, func: Any, a: Any, b: Any, args: Any = (), **options: Any) -> Any:
+    is_python = isinstance(getattr(func, "__func__", func), FunctionType | functools.partial)
+    is_plain = options.keys() <= {"epsabs", "epsrel", "limit", "full_output"} and REALS.issuperset(map(type, (a, b)))
+    if not (is_python and is_plain and np.isfinite(b - a) and a != b):
+        raise Unsupported
+    limits, marker = [session.operand(a), session.operand(b)], Marker(object(), is_counted=True)
+    fractions, values, logged = list[float](), list[Any](), len(session.log.messages)
+    args = args if isinstance(args, tuple) else (args,)
+
+    def noting(t: float) -> Any:
+        session.tape.mark(marker)
+        fractions.append(float((t - a) / (b - a)))
+        if session.touches(a, b):
+            session.define(t, Op(_between), [*limits, session.operand(fractions[-1])])
+        value = watched(call, func)(t, *args)
+        values.append(session.copied(np.array(value, float).item(), value))
+        return value
+
+    def integral(total: float, weights: ndarray) -> float:
+        session.tape.site = call.site
+        return session.define(total, Op(_integral), [*limits, session.operand(weights), session.operand(values)])
+
+    result = call.function(noting, a, b, **options)
+    session.tape.site = call.site
+    footprint = Footprint(func, args, a, b)
+    # Values that are all passive may still have been chosen by active data, as those of a step are.
+    if not (causes := session.causes([values, a, b]) or session.causes(tracked(session, footprint))):
+        return result
+    rule = _Rule.of(np.array(fractions))
+    weights = np.outer(rule.radii * rule.is_final, rule.weights).ravel()
+    terms = (b - a) * weights * values
+    give_up(session, call, result, causes)
+    is_the_sum = abs(terms.sum() - result[0]) <= _TOLERANCE * np.abs(terms).sum()  # Near a kink it extrapolates.
+
+    peers = Peers(session.log.messages[logged:], footprint)
+    if not peers.can_agree and not all(map(np.all, tracked(session, Footprint(func, args)))):
+        return give_up(session, call, result, causes, _UNCONTROLLED)
+    finer: list[_Interval] | None = None
+    if peers.can_agree and not backend.model:
+        directions = Directions(session, footprint, np.zeros(0), False, peers)
+        size = float(peers.max(np.abs(terms).sum()))
+        slopes = _Slopes(lambda x: (b - a) * float(func(a + (b - a) * x, *args)), size, directions, peers, rule)
+        tolerance = float(np.clip(options.get("epsrel", 0), _FINEST, _COARSEST))
+        try:
+            with unnoticed(session, footprint), paused():
+                finer, is_needed = slopes.intervals(abs(b - a), tolerance, _BISECTIONS * options.get("limit", 50))
+        except _Unresolved as error:
+            return give_up(session, call, result, causes, str(error))
+        finer = finer if peers.max(is_needed or not is_the_sum) else None
+    if finer:
+        values.clear()
+        with unnoticed(session, footprint, is_recorded=True):
+            for fraction in np.concatenate([centre + radius * rule.nodes for centre, radius in finer]):
+                noting(fresh(float(a + (b - a) * fraction)))
+        weights = np.outer([radius for _, radius in finer], rule.weights).ravel()
+        with_derivative_of(session, result[0], integral(float((b - a) * weights @ values), weights))
+    elif is_the_sum:
+        integral(result[0], weights)
+    return result
+
+
+def _between(a: Any, b: Any, fraction: Any) -> Any:
+    return a + (b - a) * fraction
+
+
+def _integral(a: Any, b: Any, weights: Any, values: Any) -> Any:
+    return (b - a) * jnp.dot(weights, values)
+
+
+class _Rule(NamedTuple):
+    """QUADPACK's intervals, as parts of the one from 0 to 1."""
+
+    centres: ndarray
+    radii: ndarray
+    is_final: ndarray  # Whether it was not bisected later.
+    nodes: ndarray  # Between -1 and 1.
+    weights: ndarray  # Those that integrate polynomials exactly.
+
+    @staticmethod
+    def of(fractions: ndarray) -> "_Rule":
+        points = fractions.reshape(-1, _POINTS)
+        centres, radii = points.mean(1), np.ptp(points, axis=1) / (2 * _OUTERMOST)
+        nodes = (points[0] - centres[0]) / radii[0]
+        weights = np.linalg.solve(np.polynomial.legendre.legvander(nodes, _POINTS - 1).T, 2 * np.eye(_POINTS)[0])
+        is_bisected = np.triu(np.abs(centres - centres[:, None]) < radii[:, None], 1).any(1)
+        return _Rule(centres, radii, ~is_bisected, nodes, weights)
+
+
+class _Unresolved(Exception):
+    """Its text says why no intervals will do."""
+
+
+class _Slopes:
+    """Those of an integrand between 0 and 1, whose own size is about `size`."""
+
+    def __init__(
+        self, integrand: Callable[[float], float], size: float, directions: Directions, peers: Peers, rule: _Rule
+    ) -> None:
+        self._integrand, self._size, self._directions, self._peers = integrand, size, directions, peers
+        self._rule, self._first = rule, list(zip(rule.centres[rule.is_final], rule.radii[rule.is_final]))
+
+    def intervals(self, length: float, tolerance: float, bisections: int) -> tuple[list[_Interval], bool]:
+        """Those that resolve the slopes, and whether they give other integrals than QUADPACK's do."""
+        if not self._directions.count:
+            return self._first, False
+        try:
+            self._look_for_jumps(length)
+            return self._bisected(tolerance, bisections)
+        except _Unresolved:  # A tiny parameter may have moved too far.
+            self._directions.is_relative = True
+        self._look_for_jumps(length)
+        return self._bisected(tolerance, bisections)
+
+    def _bisected(self, tolerance: float, bisections: int) -> tuple[list[_Interval], bool]:
+        intervals, integrals = list(self._first), functools.cache(self._integrals)
+        error = _errors(lambda interval: integrals(interval)[0])
+        first = sum(integrals(interval)[0] for interval in intervals)
+        for _ in range(bisections):
+            total, size = np.sum(list(map(integrals, intervals)), axis=0)
+            scale = size + self._directions.noise * self._size / tolerance + np.finfo(float).tiny
+            errors = np.array(list(map(error, intervals))) / scale
+            worst, left = errors.max(1).argmax(), errors.sum(0).max()
+            if left <= tolerance or intervals[worst][1] < _SMALLEST_RADIUS:
+                break
+            intervals += _halves(intervals.pop(worst))
+        # The integrand's own noise, such as that of an inner solver, leaves an error that no interval reduces.
+        is_needed = (np.abs(total - first) > max(10 * tolerance, 3 * left) * scale).any()
+        if not left <= (10 * _COARSEST if is_needed else _NOISIEST):
+            raise _Unresolved(_UNRESOLVED)
+        return intervals, bool(is_needed)
+
+    def _look_for_jumps(self, length: float) -> None:
+        """Bisection closes in on each of them, and so it lies next to an interval's edge."""
+        step, intervals, rule = self._directions.step, list(self._first), self._rule
+        shift = step / max(1, length)  # How far the data's change may move one.
+        error = _errors(lambda x: self._peers.max(x[1] * rule.weights @ self._values(x[0] + x[1] * rule.nodes)))
+        while len(intervals) < len(self._first) + _MOST_IN_SEARCH:
+            errors = np.array([error(interval) * (interval[1] > shift / 1000) for interval in intervals])
+            if not errors.max() > max(1e-12 * self._size, errors.sum() / 20):  # Noise is spread over many.
+                break
+            intervals += _halves(intervals.pop(errors.argmax()))
+        edges = np.sort([centre - radius for centre, radius in intervals])[1:]
+        gaps = np.minimum(shift, np.minimum(edges, 1 - edges)) / 100
+        points = np.concatenate([edges - gaps, edges + gaps])
+        base = self._values(points)
+        full, half = (np.abs(self._changes(points, base, size)) for size in (step, step / 2))
+        if ((full > 10 * step * (self._size + self._peers.max(np.abs(base)))) & (half > 0.9 * full)).any():
+            raise _Unresolved(_JUMP)
+
+    def _integrals(self, interval: _Interval) -> ndarray:
+        """Of the slopes, and of their sizes."""
+        (centre, radius), step = interval, self._directions.step
+        points = centre + radius * self._rule.nodes
+        slopes = self._changes(points, self._values(points), step) / step
+        return np.asarray(radius * np.array([slopes, np.abs(slopes)]) @ self._rule.weights)
+
+    def _changes(self, points: ndarray, base: ndarray, step: float) -> ndarray:
+        numbers = range(self._directions.count)
+        return self._peers.max(
+            [self._directions.change(n, step, base, lambda _: self._values(points)) for n in numbers]
+        )
+
+    def _values(self, points: ndarray) -> ndarray:
+        try:
+            return np.array(list(map(self._integrand, points.tolist())))
+        except (ArithmeticError, ValueError):  # A point has been rounded to a singularity.
+            raise _Unresolved(_UNRESOLVED) from None
+
+
+def _halves(interval: _Interval) -> list[_Interval]:
+    centre, radius = interval
+    return [(centre - radius / 2, radius / 2), (centre + radius / 2, radius / 2)]
+
+
+def _errors(integral: Callable[[_Interval], Any]) -> Callable[[_Interval], Any]:
+    integral = functools.cache(integral)
+    return functools.cache(lambda interval: np.abs(integral(interval) - sum(map(integral, _halves(interval)))))

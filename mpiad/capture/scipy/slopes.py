@@ -1,0 +1,118 @@
+"""How the function of an adaptive method changes with the tracked data that it can reach, by finite differences.
+
+These slopes only choose steps: the derivative is still that of what is recorded. The data is moved where it lies, since
+the function may fetch it from anywhere. Its entries are dealt out to a few directions, so that a parameter with a large
+effect does not hide one with a small effect. The program sees nothing of the extra calls.
+"""
+
+import contextlib
+import ctypes
+import io
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from mpiad.capture.mpi.messages import Message
+from mpiad.capture.session import Session
+from mpiad.capture.solvers.footprint import Footprint, Snapshot
+from mpiad.capture.solvers.unrecorded import is_inexact
+from mpiad.runtime import waiting
+from mpiad.runtime.mpi import MPI
+
+_MOST_DIRECTIONS = 4
+_ABOUT_ZERO = 1e-6
+_WHAT = "the same step of this adaptive method"
+
+
+class Peers:
+    """The ranks that a function talks to. They must call it equally often, so they agree on what steers the calls."""
+
+    def __init__(self, messages: Sequence[Message], footprint: Footprint) -> None:
+        """Only a collective shows that all ranks of a communicator are there."""
+        used = {message.used for message in messages}
+        is_collective = len(used) == 1 and any(message.kind == "collective" for message in messages)
+        self.can_agree = not used or (is_collective and not footprint.may_give_orders)
+        self.comm = next((each.comm for each in used if len(each.members) > 1), None)
+
+    def max(self, numbers: Any) -> Any:
+        if not self.comm:
+            return np.asarray(numbers)[()]
+        array = np.array(numbers, np.result_type(np.asarray(numbers), float), order="C")
+        waiting.wait(self.comm.Iallreduce(MPI.IN_PLACE, array.reshape(-1).view(float), MPI.MAX), _WHAT)
+        return array[()]
+
+
+class Directions:
+    """`leading` has a row for each, with the change of what the caller moves itself. Its tracked entries come first."""
+
+    def __init__(
+        self, session: Session, footprint: Footprint, leading: ndarray, is_tracked: bool, peers: Peers
+    ) -> None:
+        self._places = [place for place in map(_memory, tracked(session, footprint)) if place.flags.writeable]
+        sizes = [leading.size * is_tracked, *(place.size for place in self._places)]
+        self.count = _MOST_DIRECTIONS if peers.comm else min(_MOST_DIRECTIONS, sum(sizes))
+        self._starts = np.cumsum(sizes)
+        self.leading = is_tracked * np.array([self._change(leading, 0, n, False) for n in range(self.count)])
+        self._changes: dict[tuple[int, bool], list[ndarray]] = {}
+        # The function's own values say nothing of what a parameter would do that is about zero.
+        zeros = [start + np.flatnonzero(np.abs(x) < _ABOUT_ZERO) for x, start in zip(self._places, self._starts)]
+        self.has_zeros = peers.max(np.isin(range(self.count), np.concatenate([[], *zeros]) % max(1, self.count))) > 0
+        epsilon = float(peers.max(max(np.finfo(x.dtype).eps for x in (leading, *self._places))))
+        self.step = epsilon ** (0.2 if session.is_one_jaxpr else 0.38)  # For hvp, second-order terms must show too.
+        self.noise = 50 * epsilon / self.step  # Of a slope, relative to the function's value.
+        self.is_relative = False  # Otherwise entries below 1 move as if they were 1, since they may be a start near 0.
+
+    @contextlib.contextmanager
+    def moved(self, number: int, step: float) -> Iterator[None]:
+        originals = [place.copy() for place in self._places]
+        if (key := (number, self.is_relative)) not in self._changes:
+            self._changes[key] = [self._change(x, start, *key) for x, start in zip(originals, self._starts)]
+        try:
+            for place, original, change in zip(self._places, originals, self._changes[key]):
+                place[...] = original + step * change
+            yield
+        finally:
+            for place, original in zip(self._places, originals):
+                place[...] = original
+
+    def change(self, number: int, step: float, base: Any, function: Callable[[float], Any]) -> Any:
+        """`function(step) - base`, with the data moved by the step. Zero if the function fails on both sides."""
+        for sign in (1, -1):
+            with contextlib.suppress(Exception), self.moved(number, sign * step):
+                if np.isfinite(difference := sign * (function(sign * step) - base)).all():
+                    return difference
+        return np.zeros_like(base)
+
+    def _change(self, x: ndarray, start: int, number: int, is_relative: bool) -> ndarray:
+        counts = start + np.arange(x.size).reshape(x.shape)
+        sizes = np.where(x == 0, 1, np.abs(x)) if is_relative else np.maximum(np.abs(x), 1)
+        weights = 0.5 + counts**2 * 0.6180339887 % 1
+        return np.where((counts % self.count == number) & np.isfinite(x), sizes * weights, 0) * (
+            1 + 0.6j if x.dtype.kind == "c" else 1
+        )
+
+
+def tracked(session: Session, footprint: Footprint) -> list[Any]:
+    return [thing for thing in footprint.things if is_inexact(thing) and session.shadow.knows(thing)]
+
+
+def _memory(thing: Any) -> ndarray:
+    """A tracked number is an object that the recorded run has made, and its value follows the object's header."""
+    if isinstance(thing, ndarray):
+        return np.asarray(thing)
+    dtype = np.asarray(thing).dtype
+    memory = (ctypes.c_char * dtype.itemsize).from_address(id(thing) + object.__basicsize__)
+    return np.ndarray((), dtype, memoryview(memory))
+
+
+@contextlib.contextmanager
+def unnoticed(session: Session, footprint: Footprint, is_recorded: bool = False) -> Iterator[None]:
+    """Around calls that the program itself would not have made. What they print, draw and store is undone."""
+    snapshot = Snapshot(footprint)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
+            yield
+    finally:
+        snapshot.restore(keeps=lambda array: is_recorded and session.touches(array))

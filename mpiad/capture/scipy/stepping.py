@@ -1,0 +1,352 @@
+"""The steps of `solve_ivp` and its solver classes, with error control for the derivative.
+
+SciPy chooses steps from the solution alone: at rest they grow tenfold each time, and the derivative is unstable on
+them. So the solution's slopes along a few directions are integrated too, with rates from finite differences.
+
+A Runge-Kutta step is recorded as it is, and tried once more, unrecorded, on the slopes. Mostly it suits them too. If
+not, the same interval is crossed again by a recorded solver for the solution and the slopes together, which takes the
+shorter steps that they need. The program keeps the values of the first step, with the derivative of the second. Radau
+and BDF always go that way, since their Newton iterations also stop by the solution alone.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from mpiad.capture.scipy.slopes import Directions, Peers, unnoticed
+from mpiad.capture.session import Call, Session, fresh, type_of
+from mpiad.capture.solvers.footprint import Footprint
+from mpiad.capture.solvers.switching import current, paused, watched
+from mpiad.capture.solvers.unrecorded import Unrecorded, always_active, frozen, with_derivative_of
+from mpiad.runtime import backend
+from mpiad.trace import tape_ops
+from mpiad.trace.tape import Node, Op, Value
+
+_EXPLICIT, _IMPLICIT = ("RK23", "RK45", "DOP853"), ("Radau", "BDF")
+_INTERCEPTED = (
+    "OdeSolver.step",
+    "OdeSolver.dense_output",
+    "RungeKutta._estimate_error_norm",
+    "DOP853._estimate_error_norm",
+)
+_SURPRISE = 5  # An error norm that a smooth solution does not bring after an accepted step.
+_LENIENCE = 10  # A slope's local error is commonly a few times the solution's. After a failure it may not be.
+_FINEST = 1e-6  # No step is taken again for a smaller relative error.
+_COARSEST = 1e-5  # The relative tolerance of the shorter steps.
+_MOST_STEPS = 50_000  # For one of the solver's.
+_BISECTIONS = 40
+_LARGEST_DENSE = 64
+_NO_STEPS = "mpiad has found no steps that resolve the derivative of this solution."
+_JUMP = (
+    "the right-hand side jumps at a time or a state that moves with active data, which its values do not show.\n"
+    "Make the switch a smooth one or, if its time is known, integrate up to it and on from it in two calls."
+)
+_LEFT_BEHIND = "mpiad has no derivative for the inner state of an implicit ODE solver, only for its t and y."
+_UNCONTROLLED = (
+    "the messages of the right-hand side keep mpiad from choosing steps that resolve the derivative.\n"
+    "Use a Runge-Kutta method, with a max_step= that would also suit a rough solution, far from rest."
+)
+REASONS = (_NO_STEPS, _JUMP, _UNCONTROLLED)
+
+_controls: weakref.WeakKeyDictionary[Session, dict[int, "_Control"]] = weakref.WeakKeyDictionary()
+
+
+def intercept(session: Session, call: Call, followed: Callable[[], Any]) -> Any:
+    """For `step` and `dense_output` of a solver. `followed()` records the call through its source."""
+    solver, controls = call.args[0], _controls.setdefault(session, {})
+    kind = next((base for base in type(solver).__mro__ if base.__module__.startswith("scipy.")), object).__name__
+    if kind not in (*_EXPLICIT, *_IMPLICIT) or getattr(solver, "is_companion", False) or backend.model:
+        return followed()
+    control = controls.get(id(solver)) or controls.setdefault(id(solver), _Control(solver, kind))
+    if call.function.__name__ == "_estimate_error_norm":
+        return control.steering(session, followed())
+    if call.function.__name__ == "step":
+        return control.step(session, call, followed)
+    return control.dense_output(session, call) if control.pieces else followed()
+
+
+def is_solver(thing: Any) -> bool:
+    base = sys.modules.get("scipy.integrate._ivp.base")
+    return base is not None and isinstance(thing, base.OdeSolver)
+
+
+def is_intercepted(function: Any) -> bool:
+    return function.__qualname__ in _INTERCEPTED
+
+
+class _Control:
+    def __init__(self, solver: Any, kind: str) -> None:
+        self._solver, self._kind = solver, kind
+        self._footprint = Footprint(solver._fun)
+        self._peers: Peers | None = None
+        self._has_failed = False
+        self._gates: list[Node] | None = []  # Those that the step sizes pass through. None once the sizes are fixed.
+        self._directions: Directions | None = None
+        self._slopes: Any = None  # A row for each direction.
+        self._is_tracked = False  # Whether the initial values were.
+        self._short_step, self._lenience = np.inf, _LENIENCE
+        self.pieces: list[Any] = []  # The interpolants of the shorter steps, if the last step has needed any.
+
+    def step(self, session: Session, call: Call, followed: Callable[[], Any]) -> Any:
+        solver, logged, self.pieces = self._solver, len(session.log.messages), []
+        t, y, is_tracked = solver.t, solver.y, session.touches(solver.y)
+        if solver.status != "running" or t == solver.t_bound or not solver.n or self._has_failed:
+            return followed()
+        if self._kind in _EXPLICIT:
+            solver.h_abs = self._gated(session, solver.h_abs) if solver.t_old is None else solver.h_abs
+            message = followed()
+            if solver.status == "failed" or not self._prepare(session, logged, y, is_tracked):
+                if np.isinf(solver.max_step):
+                    self._refuse_if_uncontrolled(session, call)
+                return message
+        else:
+            if self._peers is None:  # One call shows whom the function talks to.
+                with unnoticed(session, self._footprint, is_recorded=True):
+                    watched(call, solver.fun_single)(t, y)
+            if not self._prepare(session, logged, y, is_tracked):
+                message = followed()
+                self._refuse_if_uncontrolled(session, call)
+                return message
+            run = Unrecorded(session, call, again=solver)
+            run.lose_the_rest([always_active()], _LEFT_BEHIND)
+            if (message := run.result) or solver.status == "failed":
+                return message
+        with unnoticed(session, self._footprint), paused():
+            has_jumped = self._has_jumped(t, y)
+            is_fine = has_jumped or (self._kind in _EXPLICIT and self._suits_the_slopes(t, y))
+        if has_jumped:
+            self._give_up(session, call, _JUMP)
+        elif not is_fine:
+            self._cross_again(session, call, t, y)
+        return message
+
+    def steering(self, session: Session, norm: Any) -> Any:
+        """For an error norm, from which the next step's size follows."""
+        if norm > _SURPRISE and self._solver.t_old is not None:
+            self._fix_sizes()
+        return self._gated(session, norm)
+
+    def _gated(self, session: Session, number: Any) -> Any:
+        if not session.touches(number):
+            return number
+        op = Op(tape_ops.stopped if self._gates is None else _identity)
+        node = session.tape.add(op, [session.operand(number)], type_of(number))
+        if self._gates is not None:
+            self._gates.append(node)
+        return session.assign(fresh(number), node.outputs[0])
+
+    def _fix_sizes(self) -> None:
+        """Also those of the steps so far."""
+        for node in self._gates or ():
+            node.op = Op(tape_ops.stopped)
+        self._gates = None
+
+    def dense_output(self, session: Session, call: Call) -> Callable[[Any], Any]:
+        from scipy.integrate import OdeSolution
+
+        with paused():
+            plain, pieces = call.run(), OdeSolution([self.pieces[0].t_old, *(x.t for x in self.pieces)], self.pieces)
+        size, recording = self._solver.n, weakref.ref(session)
+
+        def interpolant(t: Any) -> Any:
+            with paused():
+                y = plain(t)
+            if (session := recording()) and session is current():
+                with_derivative_of(session, y, watched(call, pieces)(t)[:size])
+            return y
+
+        vars(interpolant).update(t_old=plain.t_old, t=plain.t, t_min=plain.t_min, t_max=plain.t_max)
+        return interpolant
+
+    def _prepare(self, session: Session, logged: int, y: ndarray, is_tracked: bool) -> bool:
+        """Whether there are slopes to control. The program may give the function other data between steps."""
+        self._peers = peers = self._peers or Peers(session.log.messages[logged:], self._footprint)
+        if has_changed := self._footprint.has_changed():
+            self._footprint = Footprint(self._solver._fun)
+        if peers.can_agree and (has_changed or self._directions is None or peers.comm):
+            self._is_tracked = is_tracked if self._slopes is None else self._is_tracked
+            self._directions = Directions(session, self._footprint, y, self._is_tracked, peers)
+        if not self._directions or not self._directions.count:
+            self._directions = None
+            return False
+        if self._slopes is None or len(self._slopes) != self._directions.count:
+            self._slopes = self._directions.leading.astype(y.dtype)
+        return True
+
+    def _refuse_if_uncontrolled(self, session: Session, call: Call) -> None:
+        if self._peers and not self._peers.can_agree and session.touches(self._solver.y):
+            self._give_up(session, call, _UNCONTROLLED, session.causes([self._solver.y]))
+
+    def _give_up(self, session: Session, call: Call, reason: str, causes: list[Value] | None = None) -> None:
+        session.tape.site, self.pieces, self._has_failed = call.site, [], True
+        session.lose(self._solver.y, causes or [always_active()], reason)
+
+    def _has_jumped(self, t: float, y: ndarray) -> bool:
+        """Whether the step has crossed a jump of the function that moves with the data. No recorded call shows that."""
+        assert self._directions and self._peers
+        solver, largest = self._solver, self._peers.max
+
+        def at(fraction: float) -> tuple[float, ndarray, ndarray]:
+            point = t + fraction * (solver.t - t), y + fraction * (solver.y - y)
+            return *point, np.array(np.broadcast_to(solver.fun_single(*point), len(y)))
+
+        def gap(a: float, b: float) -> float:
+            return float(largest(np.abs(at(a)[2] - at(b)[2]).max()))
+
+        at, ends = functools.cache(at), (0.0, 1.0)
+        for _ in range(_BISECTIONS):
+            jump, middle = gap(*ends), sum(ends) / 2
+            ends = max((ends[0], middle), (middle, ends[1]), key=lambda pair: gap(*pair))
+            if not gap(*ends) > 0.75 * jump:
+                return False
+        size = float(largest(np.abs(at(0.0)[2]).max()))
+        for time, state, f in map(at, ends):
+            changes = self._changes(time, np.concatenate([state, *self._slopes]), f)[0]
+            if largest(np.abs(changes).max()) > 0.5 * jump > 100 * self._directions.step * size:
+                return True
+        return False
+
+    def _suits_the_slopes(self, t: float, y: ndarray) -> bool:
+        solver, z = self._solver, np.concatenate([y, *self._slopes])
+        assert self._directions
+        finest, coarsest = _FINEST / np.max(solver.rtol), _COARSEST / np.max(solver.rtol)
+        factors = np.maximum(
+            finest, np.where(self._directions.has_zeros, min(self._lenience, coarsest), self._lenience)
+        )
+        rtol, atol = self._tolerances(y, np.r_[1, factors])
+        rtol[: len(y)], atol[: len(y)] = 1, 1e100
+        length = abs(solver.t - t)
+        pilot = _companion(self._kind)(self._rates, t, z, solver.t, rtol=rtol, atol=atol, first_step=length)
+        norms = list[float]()
+
+        def accept(norm: float) -> float:
+            norms.append(self._agreed(norm))
+            return 0.0
+
+        pilot.finish_norm = accept
+        pilot.h_abs = 2 * length  # Rounding must not leave a second step.
+        pilot.step()
+        if norms[0] < 1:
+            self._slopes = pilot.y[len(y) :].reshape(self._slopes.shape)
+        return bool(norms[0] < 1)
+
+    def _cross_again(self, session: Session, call: Call, t: float, y: ndarray) -> None:
+        """The end of the interval counts as fixed, unless it is the end of the integration."""
+        solver, size, causes, self._lenience = self._solver, len(y), [always_active()], 1
+
+        self._fix_sizes()
+
+        def fixed(x: Any) -> Any:
+            return frozen(session, x, causes)
+
+        def rates(t: float, z: ndarray) -> ndarray:
+            f = watched(call, solver.fun_single)(t, z[:size])
+            f = watched(call, np.array)(f)  # The function may return a buffer that it uses again.
+            with unnoticed(session, self._footprint), paused():
+                slopes = self._slope_rates(t, z, f)
+            return watched(call, np.concatenate)([watched(call, np.broadcast_to)(f, size), fixed(slopes)])
+
+        end = solver.t_bound if solver.t == solver.t_bound else fixed(solver.t)
+        rtol, atol = self._tolerances(y, np.full(1 + len(self._slopes), min(1, _COARSEST / np.max(solver.rtol))))
+        options = {"rtol": rtol.max(), "atol": fixed(atol), "first_step": fixed(min(self._short_step, abs(end - t)))}
+        if self._kind in _IMPLICIT:
+            options["jac"] = self._jacobian(session, fixed)
+        with unnoticed(session, Footprint(solver), is_recorded=True):
+            z = watched(call, np.concatenate)([y, fixed(self._slopes.ravel())])
+            kind = _companion("Radau" if self._kind in _IMPLICIT else self._kind.replace("RK23", "RK45"))
+            companion = watched(call, kind)(rates, t, z, end, **options)
+            companion.finish_norm = lambda norm: fixed(self._agreed(norm))
+            while companion.status == "running" and len(self.pieces) < _MOST_STEPS:
+                self._short_step = float(companion.h_abs)
+                watched(call, companion.step)()
+                self.pieces += [watched(call, companion.dense_output)()] if companion.status != "failed" else []
+            self._short_step = max(self._short_step, float(companion.h_abs))
+            session.tape.site, solution = call.site, solver.y.copy()
+            if companion.status == "finished":
+                self._slopes = companion.y[size:].reshape(self._slopes.shape).copy()
+                with_derivative_of(session, solution, companion.y[:size])
+            else:
+                return self._give_up(session, call, _NO_STEPS)
+            rate = watched(call, np.array)(watched(call, solver.fun_single)(end, solution))
+        solver.t, solver.y = end, solution
+        if self._kind in _EXPLICIT:
+            solver.f, solver.h_abs = with_derivative_of(session, solver.f.copy(), rate), fixed(solver.h_abs)
+
+    def _tolerances(self, y: ndarray, factors: ndarray) -> tuple[ndarray, ndarray]:
+        """For the solution and the slopes. They are multiples of the solver's, down to the slopes' noise."""
+        assert self._directions
+        solver, noise, slopes = self._solver, self._directions.noise, np.abs(self._slopes)
+        rtol = np.maximum(factors[:, None] * solver.rtol, noise) + np.zeros(len(y))
+        atol = factors[:, None] * solver.atol + noise * np.abs(y) + np.finfo(float).tiny ** 0.25
+        atol[1:] += np.maximum(noise, 0.01 * rtol[1:]) * slopes.max(1, keepdims=True)
+        return rtol.ravel(), atol.ravel()
+
+    def _rates(self, t: float, z: ndarray) -> ndarray:
+        f = np.array(np.broadcast_to(self._solver.fun_single(t, z[: self._solver.n]), self._solver.n))
+        return np.concatenate([f, self._slope_rates(t, z, f)])
+
+    def _slope_rates(self, t: float, z: ndarray, f: ndarray) -> ndarray:
+        assert self._peers
+        rates = np.divide(*self._changes(t, z, f))
+        # The ranks of an implicit method all hold the whole solution, and its iterations must see the same slopes.
+        return np.ravel(self._peers.max(rates) if self._kind in _IMPLICIT else rates)
+
+    def _changes(self, t: float, z: ndarray, f: ndarray) -> tuple[ndarray, ndarray]:
+        """The function's along each direction, and the steps that make them. These keep the solution's change small."""
+        assert self._directions and self._peers
+        solver, directions = self._solver, self._directions
+        y, *slopes = z.reshape(-1, solver.n)
+        sizes = np.abs(y) + np.maximum(solver.atol / solver.rtol, 1e-3 * np.abs(y).max() or 1e-30)
+        steps = directions.step / self._peers.max(np.maximum(1, np.nan_to_num(np.abs(slopes) / sizes).max(1)))
+
+        def change(number: int) -> ndarray:
+            return directions.change(number, steps[number], f, lambda h: solver.fun_single(t, y + h * slopes[number]))
+
+        return np.array(list(map(change, range(len(slopes))))), steps[:, None]
+
+    def _agreed(self, norm: float) -> float:
+        assert self._peers
+        return float(self._peers.max(np.nan_to_num(norm, nan=1e100)))
+
+    def _jacobian(self, session: Session, fixed: Callable[[Any], Any]) -> Callable[[float, ndarray], Any]:
+        """For Newton's iterations, the solver's own on each diagonal block. At first, the one that it has now."""
+        from scipy import sparse
+
+        solver, known = self._solver, [self._solver.J]
+
+        def jacobian(t: float, z: ndarray) -> Any:
+            y = z[: solver.n].copy()
+            with unnoticed(session, Footprint(solver)), paused():
+                extra = () if known or self._kind == "BDF" else (solver.fun_single(t, y),)
+                block = known.pop() if known else solver.jac(t, y, *extra) if solver.jac else solver.J
+                matrix = sparse.block_diag([sparse.coo_array(block)] * (len(z) // len(y)), "csc")
+            if len(z) <= _LARGEST_DENSE:
+                return fixed(matrix.toarray())
+            matrix.data = fixed(matrix.data)
+            return matrix
+
+        return jacobian
+
+
+def _identity(x: Any) -> Any:
+    return x
+
+
+@functools.cache
+def _companion(kind: str) -> type:
+    """A solver class that is never controlled itself. A Runge-Kutta one has its error go through `finish_norm`."""
+    from scipy import integrate
+
+    base = getattr(integrate, kind)
+
+    def norm(self: Any, *args: Any) -> Any:
+        with paused():
+            found = base._estimate_error_norm(self, *args)
+        return self.finish_norm(found)
+
+    return type(kind, (base,), {"is_companion": True, "_estimate_error_norm": norm, "__module__": base.__module__})

@@ -1,0 +1,177 @@
+"""A program as a list of blocks, and what can be known of them without running. Values live in numbered slots."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+import jax
+import numpy as np
+
+from mpiad import transform
+from mpiad.execute import choosing, flattening, tangents
+from mpiad.execute.block import Block, Flags, Link, Tangent
+from mpiad.execute.running import Forward, Run, Step, Trail
+from mpiad.execute.staged import Staged
+from mpiad.runtime import progress
+
+
+class Chain:
+    """The program's inputs are the first slots. `is_active` says for each slot whether it can have a derivative."""
+
+    only: Staged | None = None  # The block that takes all inputs and gives all outputs. It is called with no slots.
+    is_on_trial = False  # Whether its path may never come back, so that no faster executor is worth making.
+
+    def __init__(
+        self, links: list[Link], types: list[tuple[Any, np.dtype]], is_active: list[bool], outputs: list[int]
+    ) -> None:
+        self._links, self._types, self._is_active, self._outputs = links, types, is_active, outputs
+        self._recorded = links  # For the analyses, whose answers must not depend on how a rank runs them.
+        self._sharings: dict[tuple[Any, ...], list[transform.Replication]] = {}
+        self._runs: dict[transform.DiffSpec, tuple[dict[Block, Block], Run]] = {}  # For replays.
+        blocks = self._counts = Counter([link.block for link in links])
+        self.comms = list(dict.fromkeys(comm for block in blocks for comm in block.comms))
+        self.epsilon = max([Block.epsilon, *(block.epsilon for block in blocks)])
+
+    @staticmethod
+    def of(block: Staged) -> "Chain":
+        """That of a traced function, or of a recording that has been rolled up."""
+        inputs, avals = len(block.program.in_avals), [*block.program.in_avals, *block.program.out_avals]
+        link = Link(block, tuple(range(inputs)), range(inputs, len(avals)))
+        chain = Chain([link], [(a.shape, a.dtype) for a in avals], [True] * len(avals), list(link.results))
+        chain.only = block
+        return chain
+
+    @property
+    def staged(self) -> Staged:
+        assert self.only, "a call that needs one jaxpr is recorded as one"
+        return self.only
+
+    @property
+    def has_solvers(self) -> bool:
+        return any(link.block.is_a_solver for link in self._recorded)
+
+    def placed(self, constants: list[Any]) -> list[Any]:
+        """Inputs that are to be given again and again. Several blocks move their own, as each sweep needs them."""
+        return list(jax.device_put(constants)) if self.only else constants
+
+    def flatten(self, constants: Mapping[int, Any], budget: float) -> None:
+        """For later calls, in which the integers and masks among the `constants` are as they are now."""
+        if not self.only:
+            fixed = {slot: x for slot, x in constants.items() if x.dtype.kind in "iu" or (x.dtype == bool and x.ndim)}
+            self._links = flattening.flattened(self._recorded, self._types, self._outputs, fixed, budget)
+            self._counts, self._runs = Counter([link.block for link in self._links]), {}
+
+    def repays_as_one(self, operations: int, calls: int) -> bool:
+        """Whether one program of this size is worth compiling in the chain's place, after so many calls."""
+        saving = sum([runs * (block.overhead or choosing.CALLS) for block, runs in self._counts.items()])
+        return choosing.repays(saving, operations, calls, 1)
+
+    def sharing(self, local_inputs: Sequence[bool], members: tuple[int, ...]) -> list[transform.Replication]:
+        if (key := (*local_inputs, members)) not in self._sharings:
+            self._sharings[key] = self._sharing(local_inputs, members)
+        return self._sharings[key]
+
+    def _sharing(self, local_inputs: Sequence[bool], members: tuple[int, ...]) -> list[transform.Replication]:
+        facts = [*transform.sharing_of_inputs(local_inputs), *[None] * (len(self._types) - len(local_inputs))]
+        for block, inputs, results in self._recorded:
+            for slot, fact in zip(results, block.sharing(tuple([facts[slot] for slot in inputs]), members)):
+                facts[slot] = fact
+        return [facts[slot] for slot in self._outputs]
+
+    def tail(self, inputs: Sequence[Any], arguments: int) -> frozenset[str]:
+        """That of the first output."""
+        found: set[str | int] = {self._outputs[0]}
+        for block, operands, results in reversed(self._recorded):
+            if reached := [number for number, slot in enumerate(results) if slot in found]:
+                found.difference_update(results)
+                found.update(operands[item] if isinstance(item, int) else item for item in block.tail(reached))
+        return transform.describe(frozenset(found), inputs, arguments)
+
+    def split(self, wanted: transform.DiffSpec, is_reversed_once: bool = False) -> list[Callable[..., Any]]:
+        """`(tape, inputs) -> (results, kept)` and `(tape, kept, bars) -> cotangents`.
+
+        Like `joined` and `forward`, it compiles the blocks that have become worth it. So ask again for each call.
+        """
+        if self.only:
+            return self.only.split(wanted)
+        run = self._run(wanted)
+
+        def reverse(tape: Any, trail: Trail, bars: list[Any]) -> list[Any]:
+            self._has_run(wanted.care)
+            return run.reverse(tape, trail, bars, is_reversed_once)
+
+        return [run.sweep, reverse]
+
+    def tangent(self, wanted: transform.DiffSpec) -> Tangent | None:
+        if self.only:
+            return self.only.tangent(wanted.active, wanted.seeded, wanted.care)
+        return tangents.of_links(self._recorded, self._types, self._is_active, self._outputs, wanted)
+
+    def joined(self, wanted: transform.DiffSpec) -> Callable[..., Any]:
+        """`(tape, inputs, bars) -> (results, cotangents)`."""
+        if self.only:
+            return self.only.joined(wanted)
+        sweep, reverse = self.split(wanted, is_reversed_once=True)
+
+        def gradient(tape: Any, inputs: list[Any], bars: list[Any]) -> tuple[list[Any], list[Any]]:
+            results, trail = sweep(tape, inputs)
+            return results, reverse(tape, trail, bars)
+
+        return gradient
+
+    def forward(self) -> Callable[[Any, list[Any]], list[Any]]:
+        """`(tape, inputs) -> results`, which keeps nothing for a reverse sweep."""
+        executors, used, steps = self._executors(None), set(self._outputs), []
+        for block, inputs, results in progress.counted("compiling", self._links[::-1]):
+            halves = executors[block].forward(len(inputs), len(results))
+            steps.append(Step(halves, inputs, results, [], [], [slot for slot in inputs if slot not in used], False))
+            used.update(inputs)
+        sweep = Forward(steps[::-1], self._types, self._outputs)
+
+        def outputs(tape: Any, inputs: list[Any]) -> list[Any]:
+            self._has_run(None)
+            return sweep.outputs(tape, inputs)
+
+        return outputs
+
+    def _executors(self, care: transform.Care | None) -> dict[Block, Block]:
+        return {block: block.executor(care, runs) for block, runs in self._counts.items()}
+
+    def _has_run(self, care: transform.Care | None) -> None:
+        for block, runs in self._counts.items():
+            block.has_run(care, runs)
+
+    def _run(self, wanted: transform.DiffSpec) -> Run:
+        if self.is_on_trial and wanted in self._runs:
+            return self._runs[wanted][1]
+        executors = self._executors(wanted.care)
+        if wanted not in self._runs or self._runs[wanted][0] != executors:
+            self._runs[wanted] = executors, self._planned(wanted, executors)
+        return self._runs[wanted][1]
+
+    def _planned(self, wanted: transform.DiffSpec, executors: dict[Block, Block]) -> Run:
+        is_active, used = self._is_active, set(self._outputs)
+        useful = {slot for slot in compress(self._outputs, wanted.seeded) if is_active[slot]}
+        planned: list[tuple[Link, Flags, Flags, list[int]]] = []
+        for link in reversed(self._links):
+            seeded = tuple([slot in useful for slot in link.results])
+            active = tuple([flag and is_active[slot] for flag, slot in zip(link.block.useful(seeded), link.inputs)])
+            useful.update(compress(link.inputs, active))
+            planned.append((link, active, seeded, [slot for slot in link.inputs if slot not in used]))
+            used.update(link.inputs)
+        halves = dict.fromkeys((link.block, active, seeded) for link, active, seeded, _ in planned)
+        made = {key: executors[key[0]].halves(*key[1:], wanted.care) for key in progress.counted("compiling", halves)}
+        steps = [
+            Step(
+                made[block, a, s],
+                inputs,
+                results,
+                [*compress(inputs, a)],
+                [*compress(results, s)],
+                dying,
+                bool(block.comms),
+            )
+            for (block, inputs, results), a, s, dying in reversed(planned)
+        ]
+        return Run(steps, self._types, self._outputs, wanted)

@@ -1,0 +1,76 @@
+"""A pass over a chain that is replayed: a run of blocks on short arrays becomes one flat tape of single numbers.
+
+Each pass of a loop over a triangle has new shapes, so nothing that is compiled for one serves the next, and NumPy
+spends its time being called. On the flat tape an element costs a few nanoseconds, and a slice costs nothing.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mpiad.execute import choosing
+from mpiad.execute.block import Link
+from mpiad.execute.running import Forward, Step
+from mpiad.execute.scalars import Load, Scalars, Store
+from mpiad.execute.slots import Writer
+
+_MOST_ROWS = 4_000_000  # In all of a chain's flat tapes. Each takes 12 bytes for good, and 16 in a call.
+_BYTES_A_ROW = 32  # Of the budget, which leaves most of it to the other blocks.
+
+Type = tuple[Any, np.dtype]
+
+
+def flattened(
+    links: Sequence[Link], types: Sequence[Type], outputs: Sequence[int], fixed: Mapping[int, Any], budget: float
+) -> list[Link]:
+    """`fixed` has the integers and masks that are the same in every call, by slot."""
+    last_use = {slot: number for number, link in enumerate(links) for slot in link.inputs}
+    last_use |= dict.fromkeys(outputs, len(links))
+
+    def is_suited(link: Link) -> bool:
+        if (size := link.block.as_elements) is None or choosing.gain_by_flattening(*size) <= 0:
+            return False
+        has_doubles = all(types[slot][1].char == "d" for slot in link.results)
+        return has_doubles and all(types[slot][1].char == "d" or slot in fixed for slot in link.inputs)
+
+    kept, room, end = list[Link](), min(_MOST_ROWS, budget / _BYTES_A_ROW), 0
+    for is_a_candidate, group in itertools.groupby(links, is_suited):
+        run = list(group)
+        end += len(run)
+        if is_a_candidate and len(run) > 1:
+            made = [slot for link in run for slot in link.results]
+            taken = list({slot for link in run for slot in link.inputs}.difference(made))
+            given = [slot for slot in made if last_use.get(slot, 0) >= end]
+            passed = sum([math.prod(types[slot][0]) for slot in (*taken, *given)])
+            rows, calls = np.sum([link.block.as_elements for link in run], axis=0).tolist()  # type: ignore[arg-type]
+            if rows + passed <= room and choosing.repays_flattening(rows + passed, calls):
+                run, room = [_as_one(run, types, taken, given, fixed)], room - rows - passed
+        kept += run
+    return kept
+
+
+def _as_one(
+    run: list[Link], types: Sequence[Type], taken: list[int], given: list[int], fixed: Mapping[int, Any]
+) -> Link:
+    writer, made = Writer(), [slot for link in run for slot in link.results]
+    number = {slot: n for n, slot in enumerate([*taken, *made])}.__getitem__
+    halves = {block: block.on_slots(writer) for block in {link.block for link in run}}
+    steps, used = list[Step](), set(map(number, given))
+    for block, operands, results in reversed(run):
+        inputs = list(map(number, operands))
+        dying = [slot for slot in inputs if slot not in used]
+        steps.append(Step(halves[block], inputs, list(map(number, results)), [], [], dying, False))
+        used.update(inputs)
+    starts = {slot: writer.given(types[slot][0]) for slot in taken if slot not in fixed}
+    sweep = Forward(steps[::-1], [types[slot] for slot in (*taken, *made)], list(map(number, given)))
+    ends = sweep.outputs(0, [starts[slot] if slot in starts else fixed[slot] for slot in taken])
+    code, constants, slots = writer.finish(ends)
+    loads = []
+    for slot, start in starts.items():
+        positions = np.flatnonzero((own := slots[start.ravel()]) >= 0)
+        loads.append(Load(*types[slot], own[positions], positions))
+    stores = [Store(np.dtype(float), np.asarray(slots[end])) for end in ends]
+    return Link(Scalars(code, constants, loads, stores), tuple(starts), given)

@@ -1,0 +1,105 @@
+"""Instructions for NumPy's elementwise functions."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mpiad.execute.interpreter import moves, slopes
+from mpiad.execute.interpreter.code import RESULT, Code, Form, Gives, NoRule, Pull, Shape, Variable
+from mpiad.transform import Care
+
+_BOOLEAN = np.dtype(bool)
+_ARITHMETIC = (np.add, np.subtract, np.multiply, np.divide)
+_FORMS = {ufunc: Form(ufunc.__name__) for ufunc in (*slopes.OF_REAL_NUMBERS, *slopes.TESTS)}
+
+
+def apply(code: Code, ufunc: Any, *operands: Variable, dtype: np.dtype | None = None) -> Variable:
+    """It computes in `dtype`, or else in that of the operands together."""
+    first, last = operands[0], operands[-1]
+    if dtype is None:
+        dtype = np.promote_types(first.dtype, last.dtype)
+    if ufunc is np.divide and dtype.kind == "c" and last.dtype.char == dtype.char.lower():
+        # NumPy's own quotient of complex numbers does just this then, and is many times slower.
+        return apply(code, np.multiply, first, apply(code, np.reciprocal, last), dtype=dtype)
+    if first.dtype != dtype or last.dtype != dtype:
+        # NumPy converts an integer on the way.
+        is_exact = ufunc in _ARITHMETIC and dtype.char in "dD" and dtype in (first.dtype, last.dtype)
+        operands = tuple([x if is_exact and not x.is_inexact else moves.cast(code, x, dtype) for x in operands])
+    shape = _broadcast(first.shape, last.shape)
+    if ufunc in slopes.TESTS:
+        return code.emit(ufunc, operands, shape, _BOOLEAN, form=_FORMS[ufunc])
+    if dtype.kind == "f" and ufunc in slopes.STEPWISE:
+        return code.emit(ufunc, operands, shape, dtype)
+    if ufunc is np.multiply and first is last:
+        ufunc, operands = np.square, operands[:1]
+    table = slopes.OF_REAL_NUMBERS if dtype.kind == "f" else slopes.OF_ALL_NUMBERS
+    if dtype.kind not in "fc" or ufunc not in table:
+        raise NoRule
+    if ufunc is np.absolute and dtype.kind == "c":
+        dtype = np.finfo(dtype).dtype
+    pull = functools.partial(_pull, table[ufunc], ufunc in slopes.SINGULAR, operands, shape)
+    return code.emit(ufunc, operands, shape, dtype, pull, form=_FORMS[ufunc])
+
+
+def integer_power(code: Code, x: Variable, exponent: int) -> Variable:
+    if not x.is_inexact:
+        raise NoRule
+    if exponent == 0:
+        return code.emit(np.ones_like, (x,), x.shape, x.dtype)
+    if exponent in (1, 2):
+        return x if exponent == 1 else apply(code, np.square, x)
+
+    def rising(bar: Any, a: Any) -> Any:
+        return bar * (exponent * _multiplied(a, exponent - 1))
+
+    def falling(bar: Any, a: Any, y: Any) -> Any:
+        return bar / a * (exponent * y)
+
+    def power(a: Any) -> Any:
+        return _multiplied(a, exponent) if exponent > 0 else 1 / _multiplied(a, -exponent)
+
+    pull = functools.partial(_pull, (rising if exponent > 0 else falling,), exponent < 0, (x,), x.shape)
+    return code.emit(power, (x,), x.shape, x.dtype, pull, form=Form("integer_power", exponent))
+
+
+def _multiplied(a: Any, times: int) -> Any:
+    """NumPy's own power takes ten times as long."""
+    if times == 1:
+        return a
+    half = np.square(_multiplied(a, times // 2))
+    return half * a if times % 2 else half
+
+
+def _broadcast(a: Shape, b: Shape) -> Shape:
+    return a if a == b or not b else b if not a else np.broadcast_shapes(a, b)
+
+
+def _pull(
+    table: Sequence[slopes.Slope],
+    is_singular: bool,
+    operands: Sequence[Variable],
+    shape: Shape,
+    number: int,
+    care: Care,
+) -> Pull:
+    slope, own = table[number], operands[number].shape
+    names = slope.__code__.co_varnames[1 : slope.__code__.co_argcount]
+    reads = [RESULT if name == "y" else operands[name == "b"].slot for name in names if name != "care"]
+    gives = Gives.SAME if slope is moves.same else Gives.NEW
+    if "care" in names:
+        slope = functools.partial(slope, care=care)
+    if names and (care.guards_all or (is_singular and care is not Care.WATCHFUL)):
+        slope = functools.partial(_guarded, slope)
+    return Pull(slope if own == shape else functools.partial(_summed, slope, own), reads, gives)
+
+
+def _guarded(slope: Callable[..., Any], bar: Any, *values: Any) -> Any:
+    """A zero cotangent wins over an infinite slope."""
+    part = slope(bar, *values)
+    return np.where(is_nan & (bar == 0), 0, part) if (is_nan := np.isnan(part)).any() else part
+
+
+def _summed(slope: Callable[..., Any], shape: Shape, bar: Any, *values: Any) -> Any:
+    return moves.summed_to(shape, slope(bar, *values))

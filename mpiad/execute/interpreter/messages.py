@@ -1,0 +1,135 @@
+"""Instructions for posts and waits. Their adjoints send just what those in `rules/` send, so a peer may be compiled."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mpiad.execute.cotangents import wide
+from mpiad.execute.interpreter import moves, slopes
+from mpiad.execute.interpreter.code import RESULT, TAPE, Code, Message, NoRule, Shape, Variable
+from mpiad.rules import KINDS, Collective, Context
+from mpiad.runtime.requests import Requests
+from mpiad.transform import Care
+
+_HANDLE = np.dtype(np.int32)
+_EXTREMES = {"MAX": np.argmax, "MIN": np.argmin}
+
+
+def _requests(context: Context, dtype: np.dtype) -> Requests:
+    if dtype.kind not in "fc":
+        raise NoRule
+    return Requests(context, dtype)
+
+
+def _without_data(code: Code, call: Callable[..., Any], operands: Sequence[Variable], message: Message) -> Variable:
+    """Its result is a request, if anything."""
+    return code.emit(lambda *args: np.int32(call(*args) or 0), (*operands, code.tape), (), _HANDLE, message=message)
+
+
+def isend(code: Code, x: Variable, envelope: Variable, mode: str, context: Context) -> Variable:
+    requests = _requests(context, x.dtype)
+
+    def post(x: Any, envelope: Any, tape: int) -> int:
+        dest, tag = envelope.tolist()
+        return requests.isend(tape, x, dest, tag, mode)
+
+    def adjoint(bar: None, request: Any, tape: int) -> Any:
+        return requests.wait_recv(tape, -int(request), x.shape).astype(wide(x.dtype), copy=False)
+
+    return _without_data(code, post, (x, envelope), Message(context.comm, lambda care: adjoint, (RESULT, TAPE), True))
+
+
+def wait_send(code: Code, request: Variable, dtype: np.dtype, context: Context) -> None:
+    requests = _requests(context, dtype)
+
+    def adjoint(bar: None, request: Any, tape: int) -> None:
+        requests.irecv(tape, reverses=int(request))
+
+    message = Message(context.comm, lambda care: adjoint, (request.slot, TAPE))
+    _without_data(code, lambda request, tape: requests.wait_send(tape, int(request)), (request,), message)
+
+
+def irecv(code: Code, envelope: Variable, shape: Shape, dtype: np.dtype, context: Context) -> Variable:
+    requests = _requests(context, dtype)
+
+    def post(envelope: Any, tape: int) -> int:
+        return requests.irecv(tape, math.prod(shape), *envelope.tolist())
+
+    def adjoint(bar: None, request: Any, tape: int) -> None:
+        requests.wait_send(tape, -int(request))
+
+    return _without_data(code, post, (envelope,), Message(context.comm, lambda care: adjoint, (RESULT, TAPE)))
+
+
+def wait_recv(code: Code, request: Variable, shape: Shape, dtype: np.dtype, context: Context) -> Variable:
+    requests = _requests(context, dtype)
+
+    def wait(request: Any, tape: int) -> Any:
+        return requests.wait_recv(tape, int(request), shape)
+
+    def adjoint(bar: Any, request: Any, tape: int) -> None:
+        requests.isend(tape, np.zeros(shape, dtype) if bar is None else bar, reverses=int(request))
+
+    message = Message(context.comm, lambda care: adjoint, (request.slot, TAPE))
+    return code.emit(wait, (request, code.tape), shape, dtype, message=message)
+
+
+def _check(collective: Collective, dtype: np.dtype) -> None:
+    is_extreme = collective.op in _EXTREMES and collective.kind in ("reduce", "allreduce") and dtype.kind == "f"
+    if not collective.dual and not is_extreme:
+        raise NoRule
+
+
+def icollective(code: Code, x: Variable, collective: Collective, dtype: np.dtype, context: Context) -> Variable:
+    _check(collective, dtype)
+    requests, comm = _requests(context, dtype), context.comm
+    x = moves.ravel(code, moves.cast(code, x, dtype))
+
+    def of_a_sum(bar: None, request: Any, tape: int) -> Any:
+        part = requests.wait_collective(tape, -int(request), (sum(collective.send),))
+        return part.astype(wide(dtype), copy=False)
+
+    def of_an_extreme(care: Care, bar: None, request: Any, tape: int) -> Any:
+        """At a tie, the lowest rank takes the whole cotangent."""
+        pairs = requests.wait_collective(tape, -int(request), (len(comm.members), x.size, 2))
+        values, bar = pairs[..., 0], pairs[..., 1].sum(0, float)
+        winners = _EXTREMES[collective.op](values, 0)
+        part, is_level = np.where(winners == comm.rank, bar, 0), values == values[winners, np.arange(x.size)]
+        return slopes.alarmed(part, bar, is_level[comm.rank] & (is_level.sum(0) > 1)) if care is Care.WATCHFUL else part
+
+    def adjoint(care: Care) -> Callable[..., Any]:
+        return of_a_sum if collective.dual else functools.partial(of_an_extreme, care)
+
+    message = Message(comm, adjoint, (RESULT, TAPE), True, _shared_at(collective, context))
+    return _without_data(code, lambda x, tape: requests.icollective(tape, x, collective), (x,), message)
+
+
+def wait_collective(
+    code: Code, request: Variable, x: Variable, collective: Collective, dtype: np.dtype, context: Context
+) -> Variable:
+    """`x` is what was posted."""
+    _check(collective, dtype)
+    requests, comm, dual, count = _requests(context, dtype), context.comm, collective.dual, sum(collective.receive)
+
+    def wait(request: Any, x: Any, tape: int) -> Any:
+        return requests.wait_collective(tape, int(request), (count,))
+
+    def adjoint(bar: Any, request: Any, tape: int, posted: Any = None) -> None:
+        bar = np.zeros(count) if bar is None else bar
+        if dual:
+            requests.icollective(tape, bar, dual, int(request))
+        else:
+            pairs = np.zeros((x.size, 2), dtype)
+            pairs[:, 0], pairs[:count, 1] = posted.reshape(-1), bar
+            requests.icollective(tape, pairs, collective.gathering(comm), int(request))
+
+    reads = (request.slot, TAPE) if dual else (request.slot, TAPE, x.slot)
+    message = Message(comm, lambda care: adjoint, reads, False, _shared_at(collective, context))
+    return code.emit(wait, (request, x, code.tape), (count,), dtype, message=message)
+
+
+def _shared_at(collective: Collective, context: Context) -> str:
+    return str(context.site) if KINDS[collective.kind].shares_result else ""

@@ -1,0 +1,164 @@
+"""The derivatives of NumPy's elementwise functions. They follow `transform/formulas.py` and `transform/kinks.py`.
+
+A slope multiplies `bar`. The names of its other parameters say what must be kept for it: `a` and `b` are the operands,
+and `y` is the result. It may also ask for the `care`, last.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mpiad.execute.interpreter.moves import same
+from mpiad.transform import Care
+
+Slope = Callable[..., Any]
+
+
+def alarmed(part: Any, bar: Any, is_tied: Any) -> Any:
+    """NaN where a derivative passes through a kink."""
+    return np.where(is_tied & (bar != 0), np.nan, part) if is_tied.any() else part
+
+
+def _square(bar: Any, a: Any, care: Care) -> Any:
+    """Its zero slope wins over an undecided cotangent."""
+    part = bar * a
+    part += part
+    if care is Care.WATCHFUL and (is_undecided := np.isnan(bar)).any():
+        return np.where(is_undecided & (a == 0), 0, part)
+    return part
+
+
+def _of_divisor(bar: Any, b: Any, y: Any, care: Care) -> Any:
+    """A dividend of zero wins over an undecided cotangent, which still reaches that dividend if it can move."""
+    part = -(bar * y) / b
+    if care is Care.WATCHFUL and (is_undecided := np.isnan(bar)).any():
+        return np.where(is_undecided & (y == 0), 0, part)
+    return part
+
+
+def _absolute(bar: Any, a: Any, care: Care) -> Any:
+    is_complex = a.dtype.kind == "c"
+    part = bar * (a.conjugate() / np.where(a == 0, 1, abs(a))) if is_complex else np.where(a >= 0, bar, -bar)
+    return alarmed(part, bar, a == 0) if care is Care.WATCHFUL else part
+
+
+def _sign(bar: Any, a: Any, care: Care) -> Any:
+    return bar * np.where(a == 0, np.nan, 0) if care is Care.WATCHFUL else np.zeros_like(bar)
+
+
+def _if_larger(bar: Any, own: Any, other: Any, care: Care) -> Any:
+    wins = own > other
+    part, is_level = np.where(wins, bar, 0), ~(wins | (own < other))
+    if not is_level.any():
+        return part
+    part = np.where(is_level, bar / 2, part)
+    return alarmed(part, bar, own == other) if care is Care.WATCHFUL else part
+
+
+def _pinned(part: Any, care: Care, is_stuck: Callable[[], Any]) -> Any:
+    """A root that is still zero at moved arguments has no slope."""
+    return np.where(is_stuck(), 0, part) if care is Care.PINNED else part
+
+
+def _power_in_base(bar: Any, a: Any, b: Any, care: Care) -> Any:
+    if b.ndim == 0 and b > 0:
+        part = bar * (b * a ** (b - 1))
+    elif b.ndim == 0 and b < 0:
+        part = bar / a * (b * a**b)
+    else:
+        falls, base = b < 0, np.where((a == 0) & (b == 0), 1, a)
+        part = bar / np.where(falls, a, 1) * (b * base ** np.where(falls, b, b - 1))
+    return _pinned(part, care, lambda: (a == 0) & (b < 2) & (b != 1))
+
+
+def _power_in_exponent(bar: Any, a: Any, b: Any, y: Any, care: Care) -> Any:
+    return _pinned(bar * (np.log(np.where(a == 0, 1, a)) * y), care, lambda: (a == 0) & (b < 2) & (b != 1))
+
+
+def _angle(bar: Any, along: Any, across: Any, care: Care) -> Any:
+    radius = np.hypot(along, across)
+    return _pinned(bar / radius * (along / radius), care, lambda: radius == 0)
+
+
+def _arcsin(bar: Any, a: Any, care: Care) -> Any:
+    return _pinned(bar / np.sqrt((1 - a) * (1 + a)), care, lambda: abs(a) == 1)
+
+
+def _wrapped(part: Any, y: Any, care: Care) -> Any:
+    """A remainder jumps at zero, which matters even where its cotangent is zero."""
+    return np.where((y == 0) & (care is Care.WATCHFUL), np.nan, part)
+
+
+def _negated(bar: Any) -> Any:
+    return -bar
+
+
+# These hold for complex operands too.
+OF_ALL_NUMBERS: dict[Any, tuple[Slope, ...]] = {
+    np.add: (same, same),
+    np.subtract: (same, _negated),
+    np.negative: (_negated,),
+    np.positive: (same,),
+    np.conjugate: (lambda bar: np.conjugate(bar),),
+    np.multiply: (lambda bar, b: bar * b, lambda bar, a: bar * a),
+    np.divide: (lambda bar, b: bar / b, _of_divisor),
+    np.reciprocal: (lambda bar, a, y: bar / a * -y,),
+    np.square: (_square,),
+    np.absolute: (_absolute,),
+    np.exp: (lambda bar, y: bar * y,),
+    np.sin: (lambda bar, a: bar * np.cos(a),),
+    np.cos: (lambda bar, a: bar * -np.sin(a),),
+}
+OF_REAL_NUMBERS: dict[Any, tuple[Slope, ...]] = {
+    **OF_ALL_NUMBERS,
+    np.fabs: (_absolute,),
+    np.sign: (_sign,),
+    np.maximum: (
+        lambda bar, a, b, care: _if_larger(bar, a, b, care),
+        lambda bar, a, b, care: _if_larger(bar, b, a, care),
+    ),
+    np.minimum: (
+        lambda bar, a, b, care: _if_larger(bar, b, a, care),
+        lambda bar, a, b, care: _if_larger(bar, a, b, care),
+    ),
+    np.remainder: (
+        lambda bar, y, care: _wrapped(bar, y, care),
+        lambda bar, a, b, y, care: _wrapped(bar * -np.rint((a - y) / b), y, care),
+    ),
+    np.power: (_power_in_base, _power_in_exponent),
+    np.sqrt: (lambda bar, y, care: _pinned(bar * (0.5 / y), care, lambda: y == 0),),
+    np.cbrt: (lambda bar, y, care: _pinned(bar / (3 * y * y), care, lambda: y == 0),),
+    np.exp2: (lambda bar, y: bar * (math.log(2) * y),),
+    np.expm1: (lambda bar, a: bar * np.exp(a),),
+    np.log: (lambda bar, a: bar / a,),
+    np.log2: (lambda bar, a: bar / math.log(2) / a,),
+    np.log10: (lambda bar, a: bar / math.log(10) / a,),
+    np.log1p: (lambda bar, a: bar / (1 + a),),
+    np.tan: (lambda bar, y: bar * (1 + y * y),),
+    np.arcsin: (_arcsin,),
+    np.arccos: (lambda bar, a, care: -_arcsin(bar, a, care),),
+    np.arctan: (lambda bar, a: bar / (1 + a * a),),
+    np.arctan2: (lambda bar, a, b, care: _angle(bar, b, a, care), lambda bar, a, b, care: _angle(bar, -a, b, care)),
+    np.sinh: (lambda bar, a: bar * np.cosh(a),),
+    np.cosh: (lambda bar, a: bar * np.sinh(a),),
+    np.tanh: (lambda bar, a: bar / np.square(np.cosh(a)),),
+    np.arcsinh: (lambda bar, a: bar / np.hypot(a, 1),),
+    np.arctanh: (lambda bar, a: bar / (1 + a) / (1 - a),),
+    **dict.fromkeys((np.deg2rad, np.radians), (lambda bar: bar * (math.pi / 180),)),
+    **dict.fromkeys((np.rad2deg, np.degrees), (lambda bar: bar * (180 / math.pi),)),
+}
+# The slope is infinite somewhere in or at the edge of the domain.
+SINGULAR = frozenset(
+    getattr(np, name)
+    for name in "divide reciprocal power sqrt cbrt log log2 log10 log1p arcsin arccos arctan2 arctanh".split()  # noqa: SIM905
+)
+# No derivative passes.
+STEPWISE = frozenset((np.floor, np.ceil, np.trunc, np.rint, np.floor_divide))
+TESTS = frozenset(
+    (
+        *(np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal, np.isnan, np.isinf),
+        *(np.isfinite, np.signbit, np.logical_and, np.logical_or, np.logical_not, np.logical_xor),
+    )
+)

@@ -1,0 +1,253 @@
+"""The two sweeps of a program: what the first must keep, which arrays it may overwrite, and the loops that run them."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import compress
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from mpiad.execute.block import Flags, Halves, InPlace, Repeatable, never_reversed
+from mpiad.execute.cotangents import plus, shared
+from mpiad.execute.interpreter.code import RESULT, TAPE, Code, Gives, Instruction, Memory, Variable
+from mpiad.execute.interpreter.fused import Nest
+from mpiad.transform import Care
+
+_Reader = Callable[[Sequence[Any]], Sequence[Any]]  # From all values to some.
+# A function, its operands, the slot of its result, and those of large arrays that are needed no longer.
+_Forward = tuple[Callable[..., Any], _Reader, int, list[int]]
+# The slot that it adds to, a pull's function and what it reads, and what it gives.
+_Pull = tuple[int, Callable[..., Any], _Reader, Gives | None]
+# A result's slot, whether it is a message's, and the pulls. Or else a nest's reverse loop, and what that reads.
+_Backward = tuple[int, bool, list[_Pull]] | tuple[None, Callable[..., None], _Reader]
+Order = Sequence[Instruction | Nest]  # All of a code's instructions, in an order in which they can run.
+
+_NEW, _SAME, _TOTAL = Gives.NEW, Gives.SAME, Gives.TOTAL
+_SHARED = None  # As `SAME`, where a later pull gets the same cotangent.
+_VIEW, _OVERWRITES = Memory.VIEW, Memory.OVERWRITES
+_WORTH_FREEING = 512  # Elements.
+_NOTHING = itemgetter(slice(0))
+
+
+def halves(code: Code, active: Flags, seeded: Flags, care: Care, order: Order) -> Halves:
+    reverse = _Reverse(code, order, active, seeded, care)
+    forward = _Sweep(code, order, list(reverse.kept))
+    return forward.halves(forward.with_tape)._replace(reverse=reverse.run)
+
+
+def forward_only(code: Code, order: Order) -> Halves:
+    """Its messages go on no tape."""
+    forward = _Sweep(code, order, [])
+    return forward.halves(lambda tape, inputs: forward.run(0, inputs))
+
+
+def _reader(slots: Sequence[int]) -> _Reader:
+    if len(slots) > 1:
+        return itemgetter(*slots)
+    return itemgetter(slice(slots[0], slots[0] + 1)) if slots else _NOTHING
+
+
+class _Reverse:
+    def __init__(self, code: Code, order: Order, active: Flags, seeded: Flags, care: Care) -> None:
+        self.kept: dict[int, int] = {}  # For each slot that a pull reads, its place after the tape.
+        self._care, self._slots = care, len(code.variables)
+        self._active = [x.slot for x in compress(code.inputs, active)]
+        self._given = [x.slot for x in compress(code.outputs, seeded)]
+        moving, reached = _moving(code, self._active), set(self._given)
+        self._given += self._active
+        self._steps: list[_Backward] = []
+        for instruction in reversed(order):
+            if isinstance(instruction, Nest):
+                reads, targets, run = instruction.reverse(moving, reached, care)
+                reached.update(targets)
+                self._steps.append((None, run, self._keeping(reads, TAPE)))
+                continue
+            result = instruction.result.slot
+            if message := instruction.message:
+                target, read = instruction.operands[0].slot, self._keeping(message.reads, result)
+                # What arrives for a passive operand goes to the tape's slot, which nobody reads.
+                pull: _Pull = target if target in moving else TAPE, message.adjoint(care), read, _NEW
+                self._steps.append((result, True, [pull]))
+                if message.sends:
+                    reached.add(target)
+            elif result in reached and result in moving:
+                self._steps.append((result, False, self._pulls(instruction, moving, reached)))
+
+    def _keeping(self, slots: Sequence[int], result: int) -> _Reader:
+        kept = self.kept
+        return _reader([slot and kept.setdefault(result if slot == RESULT else slot, len(kept) + 1) for slot in slots])
+
+    def _pulls(self, instruction: Instruction, moving: set[int], reached: set[int]) -> list[_Pull]:
+        """Those that pass the cotangent on come last, and the very last is that of the first operand."""
+        assert instruction.pull
+        others: list[_Pull] = []
+        passing: list[_Pull] = []
+        for number, (slot, _, _) in enumerate(instruction.operands):
+            if slot in moving and (pull := instruction.pull(number, self._care)):
+                function, reads, gives = pull
+                read = self._keeping(reads, instruction.result.slot) if reads else _NOTHING
+                reached.add(slot)
+                if gives is _SAME:
+                    passing.append((slot, function, read, _SHARED if passing else _SAME))
+                else:
+                    others.append((slot, function, read, gives))
+        return others + passing[::-1]
+
+    def run(self, tape: Any, kept: Sequence[Any], given: list[Any]) -> list[Any]:
+        bars: list[Any] = [None] * self._slots
+        values = int(tape), *kept
+        for slot, bar in zip(self._given, given):
+            bars[slot] = bar if bars[slot] is None else plus(bars[slot], bar)
+        given.clear()
+        for step in self._steps:
+            if step[0] is None:
+                step[1](bars, step[2](values))
+                continue
+            result, is_message, pulls = step
+            bar, bars[result] = bars[result], None
+            if is_message:
+                bars[TAPE] = None
+            elif bar is None:
+                continue
+            for slot, function, read, gives in pulls:
+                total = bars[slot]
+                if gives is _TOTAL:
+                    bars[slot] = function(bar, total, *read(values))
+                elif total is not None:
+                    bars[slot] = plus(total, function(bar, *read(values)))
+                else:
+                    if gives is _SHARED:
+                        bar = shared(bar)
+                    bars[slot] = function(bar, *read(values))
+        return [bars[slot] for slot in self._active]
+
+
+def _moving(code: Code, active: list[int]) -> set[int]:
+    """The slots that can have a derivative."""
+    moving = set(active)
+    for instruction in code.instructions:
+        if instruction.pull:
+            for slot, _, _ in instruction.operands:
+                if slot in moving:
+                    moving.add(instruction.result.slot)
+                    break
+        elif instruction.message and instruction.result.is_inexact:
+            moving.add(instruction.result.slot)
+    return moving
+
+
+class _Sweep:
+    def __init__(self, code: Code, order: Order, kept: list[int]) -> None:
+        self._code, self._kept, self._outputs = code, kept, [x.slot for x in code.outputs]
+        self._keep, self._give = _reader(kept), _reader(self._outputs)
+        self._rest = list(map(code.constants.get, range(1 + len(code.inputs), len(code.variables))))
+        owners = self._owners = list(range(len(code.variables)))  # For each slot, the one whose memory it may have.
+        for instruction in code.instructions:
+            if instruction.memory is _VIEW:
+                owners[instruction.result.slot] = owners[instruction.operands[0].slot]
+        self._overwritten: set[int] = set()
+        self._messages: set[int] = set()  # The slots of their results.
+        self._steps = self._planned(order)
+
+    def _planned(self, order: Order) -> list[_Forward]:
+        owners, steps = self._owners, list[_Forward]()
+        needed = {TAPE, *self._kept, *self._outputs}
+        busy = {*[owners[slot] for slot in needed], *self._code.constants}
+
+        def add(value: Callable[..., Any], operands: Sequence[Variable], result: int) -> None:
+            dying = []
+            for x in operands:
+                if x.slot not in needed:
+                    needed.add(x.slot)
+                    busy.add(owners[x.slot])
+                    if x.shape and x.size >= _WORTH_FREEING:
+                        dying.append(x.slot)
+            steps.append((value, _reader([x.slot for x in operands]), result, dying))
+
+        for instruction in reversed(order):
+            if isinstance(instruction, Nest):
+                if wanted := [slot for slot in instruction.members if slot in needed]:
+                    # The list of its results waits in the slot of the first, which is filled last.
+                    steps += [(itemgetter(n), _reader(wanted[:1]), slot, []) for n, slot in enumerate(wanted)]
+                    loop = instruction.forward(wanted)
+                    add(loop.run, loop.operands, wanted[0])
+                continue
+            value, operands, (result, shape, _), _, memory, _, message, _, _ = instruction
+            if message:
+                self._messages.add(result)
+            elif result not in needed:
+                continue
+            if memory is _OVERWRITES:
+                first = operands[0].slot
+                busy.update([owners[x.slot] for x in operands[1:]])
+                if owners[first] == first and first not in busy and shape:
+                    self._overwritten.add(first)
+                else:
+                    value = functools.partial(_on_a_copy, value)
+            add(value, operands, result)
+        return steps[::-1]
+
+    def halves(self, sweep: Callable[..., Any]) -> Halves:
+        code, owners, count = self._code, self._owners, len(self._code.inputs)
+        kept = {owners[slot] for slot in self._kept}
+        holders = Counter([*kept, *code.constants, *[owners[slot] for slot in self._outputs]])
+        in_place = InPlace(
+            [slot - 1 for slot in self._overwritten if slot <= count],
+            [slot - 1 for slot in holders if 0 < slot <= count],
+            [n for n, slot in enumerate(self._outputs) if slot > count and holders[slot] == 1 and owners[slot] == slot],
+        )
+        trail = sum([_bytes(code, slot) for slot in kept if slot > count])
+        reads = [x.slot in kept for x in code.inputs]
+        return Halves(sweep, never_reversed, reads, trail, self._in_two_steps if self._messages else None, in_place)
+
+    def with_tape(self, tape: Any, inputs: list[Any]) -> tuple[list[Any], Sequence[Any]]:
+        return self.run(int(tape), inputs)
+
+    def run(self, tape: Any, inputs: list[Any], steps: Sequence[_Forward] = ()) -> tuple[list[Any], Sequence[Any]]:
+        values = [tape, *map(np.asarray, inputs), *self._rest]
+        for value, read, result, dying in steps or self._steps:
+            values[result] = value(*read(values))
+            for slot in dying:
+                values[slot] = None
+        return list(map(np.asarray, self._give(values))), self._keep(values)
+
+    def _in_two_steps(self) -> Repeatable:
+        return self._repeatable
+
+    @functools.cached_property
+    def _repeatable(self) -> Repeatable:
+        """The tape's slot then holds a log of what messages bring. It has copies, since results may be overwritten."""
+        once, again = list(self._steps), list(self._steps)
+        for number, (value, read, result, dying) in enumerate(self._steps):
+            if result in self._messages:
+                once[number] = functools.partial(_logging, value), read, result, dying
+                again[number] = _logged, _reader([TAPE]), result, dying
+
+        def first(tape: Any, inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+            log: list[Any] = []
+            return self.run((int(tape), log), inputs, once)[0], log
+
+        size = sum([_bytes(self._code, slot) for slot in self._messages])
+        return Repeatable(first, lambda log, inputs: self.run(iter(log), inputs, again), size)
+
+
+def _bytes(code: Code, slot: int) -> int:
+    return code.variables[slot].size * code.variables[slot].dtype.itemsize
+
+
+def _on_a_copy(value: Callable[..., Any], first: Any, *others: Any) -> Any:
+    return value(np.array(first, order="C"), *others)
+
+
+def _logging(value: Callable[..., Any], *operands: Any) -> Any:
+    """A message's last operand is the tape."""
+    tape, log = operands[-1]
+    result = value(*operands[:-1], tape)
+    log.append(np.array(result))
+    return result
+
+
+def _logged(log: Any) -> Any:
+    return np.array(next(log))

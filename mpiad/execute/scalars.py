@@ -1,0 +1,184 @@
+"""A block that is a flat tape of operations on single numbers, which native/scalars.cc interprets.
+
+As a jaxpr, the adjoint of each element's read or write would cost the size of its array, and every pattern of branches
+would be another program. Here an operation costs the same whatever the arrays, and nothing is compiled.
+"""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from mpiad import transform
+from mpiad.execute import cotangents
+from mpiad.execute.block import Block, Flags, Halves, InPlace, never_reversed
+from mpiad.execute.slots import OPERATIONS, Writer
+from mpiad.runtime import native
+
+T = TypeVar("T")
+
+
+class Load(NamedTuple):
+    """What the tape takes from one input."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    slots: Any
+    positions: Any  # In the flattened input, and distinct.
+
+
+class Decision(NamedTuple):
+    """A function of some slots, and what it gave in the recorded run."""
+
+    function: Callable[..., Any]
+    slots: list[int]
+    outcome: Any
+    chosen: int | None  # If the outcome was one of the operands itself, its slot.
+
+    def holds(self, values: list[float]) -> bool:
+        try:
+            outcome = self.function(*[values[slot] for slot in self.slots])
+        except (ArithmeticError, TypeError, ValueError):
+            return False
+        return bool(outcome == (self.outcome if self.chosen is None else values[self.chosen]))
+
+
+class Store(NamedTuple):
+    """One result: a number, an array of them, an input with some elements replaced, or whether decisions hold."""
+
+    dtype: np.dtype
+    slots: Any  # An array with the result's shape, if it has no base.
+    base: int | None = None
+    positions: Sequence[int] = ()
+    decisions: Sequence[Decision] = ()
+
+
+class Scalars(Block):
+    """Row n of `code` is an operation and the slots of its operands, and makes slot n. A given slot names itself."""
+
+    def __init__(self, code: np.ndarray, constants: dict[int, float], loads: list[Load], stores: list[Store]) -> None:
+        self._code, self._constants, self._loads, self._stores = code, constants, loads, stores
+        # Of the results that are made from one input, the last takes its memory.
+        self._heirs = {store.base: number for number, store in enumerate(stores) if store.base is not None}
+        if not any(store.decisions for store in stores):
+            self.as_elements = len(code), 4 * (len(loads) + len(stores))
+        if (code[:, 0] == OPERATIONS.index("single")).any():
+            self.epsilon = float(np.finfo(np.float32).eps)
+
+    def spread(self, inputs: Sequence[T], passive: T, join: Callable[[T, T], T]) -> list[T]:
+        """Carry a fact from the inputs to the results."""
+        if all(fact == inputs[0] for fact in inputs):
+            return [inputs[0]] * len(self._stores)
+        facts = [passive] * len(self._code)
+        for fact, load in zip(inputs, self._loads):
+            for slot in load.slots:
+                facts[slot] = fact
+        for slot, (first, second) in enumerate(zip(self._code[:, 1].tolist(), self._code[:, 2].tolist())):
+            a, b = facts[first], facts[second]
+            facts[slot] = a if a is b or b is passive else b if a is passive else join(a, b)
+        results = []
+        for store in self._stores:
+            joined = passive if store.base is None else inputs[store.base]
+            for fact in {facts[slot] for slot in np.ravel(store.slots).tolist()}:
+                joined = join(joined, fact)
+            results.append(joined)
+        return results
+
+    def useful(self, seeded: Flags) -> Flags:
+        return (any(seeded),) * len(self._loads)
+
+    def sharing(self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]) -> list[transform.Replication]:
+        return self.spread(inputs, None, transform.shared_by_both)
+
+    def tail(self, results: Sequence[int]) -> transform.Tail:
+        stores, reached, found = [self._stores[result] for result in results], set[int](), set[str | int]()
+        pending = [slot for store in stores for slot in np.ravel(store.slots).tolist()]
+        while pending:
+            if (slot := pending.pop()) not in reached:
+                reached.add(slot)
+                operation, *operands = self._code[slot].tolist()
+                found.add(repr(self._constants.get(slot, OPERATIONS[operation])))
+                pending += operands
+        for number, load in enumerate(self._loads):
+            if positions := [position for slot, position in zip(load.slots, load.positions) if slot in reached]:
+                found |= {number, f"read {positions}"}
+        for store in stores:
+            found |= set() if store.base is None else {store.base, f"write {store.positions}"}
+        return frozenset(found)
+
+    def halves(self, active: Flags, seeded: Flags, care: transform.Care) -> Halves:
+        stores = [store for store, flag in zip(self._stores, seeded) if flag]
+        numbers = [number for number, flag in enumerate(active) if flag]
+        return Halves(
+            self._sweep,
+            lambda tape, values, bars: self._reverse(numbers, stores, care, values, bars),
+            residual_bytes=8 * len(self._code),
+            in_place=self._in_place(),
+        )
+
+    def _sweep(self, tape: Any, inputs: list[Any]) -> tuple[list[Any], np.ndarray]:
+        values, arrays = np.zeros(len(self._code)), list(map(np.asarray, inputs))
+        values[list(self._constants)] = list(self._constants.values())
+        for array, load in zip(arrays, self._loads):
+            if len(load.slots):
+                values[load.slots] = (array.reshape(-1) if array.flags.c_contiguous else array.flat)[load.positions]
+        self._call("forward", values)
+        return self._results(values, arrays), values
+
+    def on_slots(self, writer: Writer) -> Halves:
+        def sweep(tape: Any, inputs: list[Any]) -> tuple[list[Any], None]:
+            arrays, known = list(map(np.asarray, inputs)), []
+            for array, (_, dtype, slots, positions) in zip(arrays, self._loads):
+                taken = array.flat[positions]
+                known.append((slots, taken if dtype.kind == "f" else writer.constant(taken)))
+            return self._results(writer.copy(self._code, self._constants, known), arrays), None
+
+        return Halves(sweep, never_reversed, in_place=self._in_place())
+
+    def _in_place(self) -> InPlace:
+        return InPlace(list(self._heirs), (), range(len(self._stores)))
+
+    def _results(self, values: np.ndarray, arrays: list[np.ndarray]) -> list[Any]:
+        results = []
+        for number, (dtype, slots, base, positions, decisions) in enumerate(self._stores):
+            if decisions:
+                numbers = values.tolist()
+                results.append(np.array(all(decision.holds(numbers) for decision in decisions)))
+            elif base is None:
+                results.append(np.asarray(values[slots], dtype if values.dtype.kind == "f" else None))
+            else:
+                results.append(arrays[base] if self._heirs[base] == number else np.array(arrays[base], order="C"))
+                results[-1].flat[positions] = values[slots]
+        return results
+
+    def _reverse(
+        self, active: list[int], stores: list[Store], care: transform.Care, values: np.ndarray, given: list[Any]
+    ) -> list[Any]:
+        bars, totals = np.zeros(len(values)), dict(zip(active, given[len(stores) :]))
+        is_reached = np.zeros(len(values), bool)
+        for (dtype, slots, base, positions, _), bar in zip(stores, given):
+            if bar is None:
+                continue
+            is_reached[slots] = True
+            if base is None:
+                np.add.at(bars, np.ravel(slots), np.ravel(bar))
+                continue
+            np.add.at(bars, slots, bar.flat[positions])
+            if base in totals:
+                left = cotangents.owned(bar, bar.shape, dtype)
+                left.flat[positions] = 0
+                totals[base] = cotangents.plus(totals[base], left)
+        if care is transform.Care.WATCHFUL:
+            self._call("reverse_watchfully", values, bars, is_reached)
+        else:
+            self._call("reverse", values, bars)
+        for number in active:
+            shape, dtype, slots, positions = self._loads[number]
+            total = totals[number] = np.asarray(cotangents.owned(totals[number], shape, dtype), order="C")
+            total.reshape(-1)[positions] += bars[slots]
+        return list(totals.values())
+
+    def _call(self, direction: str, *arrays: np.ndarray) -> None:
+        code, *others = (ctypes.c_void_p(array.ctypes.data) for array in (self._code, *arrays))
+        getattr(native.library(), f"mpiad_scalars_{direction}")(code, ctypes.c_int64(len(self._code)), *others)

@@ -1,0 +1,10 @@
+"""The blocks for calls that ran unrecorded: a solver with a residual, and a function with an adjoint of its own."""
+
+from mpiad.execute.solvers.custom import Custom
+from mpiad.execute.solvers.equations import Peak, Solution
+from mpiad.execute.solvers.gates import Entrance, Exit, Faults
+from mpiad.execute.solvers.implicit import Implicit
+from mpiad.execute.solvers.residual import Residual
+from mpiad.execute.solvers.vectors import Ranks
+
+__all__ = ["Custom", "Entrance", "Exit", "Faults", "Implicit", "Peak", "Ranks", "Residual", "Solution"]

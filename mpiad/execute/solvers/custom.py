@@ -1,0 +1,59 @@
+"""A block that is a function of the user's, with an adjoint of the user's. Both may communicate."""
+
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from mpiad.errors import Error
+from mpiad.execute.block import Flags, Halves
+from mpiad.execute.solvers.gates import Faults, Unrecorded
+from mpiad.rules import Communicator
+from mpiad.transform import Care
+
+
+class Custom(Unrecorded):
+    """Its first input says whether the others may differ from the recorded ones. Only then is the function called.
+
+    `adjoint(bars, results, operands)` gives a cotangent for each operand, or an error if the user's has given others.
+    """
+
+    def __init__(
+        self,
+        everyone: Communicator,
+        faults: Faults,
+        *,
+        function: Callable[[list[ndarray]], list[ndarray]],
+        adjoint: Callable[[list[ndarray], list[ndarray], list[ndarray]], list[ndarray] | Error],
+        operands: int,
+        recorded: list[ndarray],
+    ) -> None:
+        super().__init__(everyone, len(recorded))
+        self._faults, self._function, self._adjoint = faults, function, adjoint
+        self._operands, self._recorded = operands, recorded
+
+    def useful(self, seeded: Flags) -> Flags:
+        return (False, *[True] * self._operands)
+
+    def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
+        def sweep(tape: Any, inputs: list[Any]) -> tuple[list[ndarray], Any]:
+            results = self._function(_copies(inputs[1:])) if inputs[0] else self._recorded
+            return results, (inputs, results)
+
+        def reverse(tape: Any, kept: Any, given: list[Any]) -> list[Any]:
+            (inputs, results), remaining = kept, iter(_copies(given))
+            bars = [next(remaining) if flag else np.zeros_like(x) for x, flag in zip(results, seeded)]
+            cotangents = self._adjoint(bars, _copies(results), _copies(inputs[1:]))
+            if isinstance(cotangents, Error):
+                self._faults.note(cotangents)
+                cotangents = list(map(np.zeros_like, inputs[1:]))
+            return list(compress(cotangents, active[1:]))
+
+        return Halves(sweep, reverse, (True,) * len(active), in_two_steps=lambda: self.repeating(sweep))
+
+
+def _copies(arrays: Sequence[Any]) -> list[ndarray]:
+    """The user's code may overwrite what it is given."""
+    return list(map(np.array, arrays))

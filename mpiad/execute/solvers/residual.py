@@ -1,0 +1,93 @@
+"""A recorded residual as a function of vectors, with its derivatives. All that runs it is collective."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import compress
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy import ndarray
+
+from mpiad import transform
+from mpiad.execute.block import Tangent
+from mpiad.execute.chain import Chain
+from mpiad.execute.solvers.vectors import Packing
+from mpiad.runtime import native
+from mpiad.runtime.group import Group
+from mpiad.runtime.tape import Tape
+from mpiad.transform import Care
+
+
+class Residual(NamedTuple):
+    """The chain takes the unknowns, the parameters and the constants. The first parameter is the entrance's result.
+
+    It returns the residual and then the unknowns, as the residual has left its copy of them.
+    """
+
+    group: Group
+    chain: Chain
+    constants: list[ndarray]
+    unknowns: Packing
+    equations: Packing
+    is_active: tuple[bool, ...]  # For each parameter.
+
+
+class Evaluated(NamedTuple):
+    r: ndarray
+    after: ndarray
+    # From cotangents of these two to that of the unknowns, and those of the active parameters.
+    pullback: Callable[[ndarray, ndarray | None], tuple[ndarray, list[Any]]]
+
+
+class Runner:
+    def __init__(self, residual: Residual, care: Care) -> None:
+        self._residual, (_, chain, constants, self._unknowns, self._equations, is_active) = residual, residual
+        self._count, outputs = len(self._unknowns.types), len(self._equations.types) + len(self._unknowns.types)
+        active = (*[True] * self._count, *is_active, *[False] * len(constants))
+        self._wanted = transform.DiffSpec(active, (True,) * outputs, care, math.inf)
+        self._sweep, self._reverse = chain.split(self._wanted)
+
+    def at(self, u: ndarray, parameters: Sequence[Any]) -> Evaluated:
+        tape = self._tape()
+        results, kept = _settled(tape, self._sweep, self._inputs(u, parameters))
+        zeros = jax.device_put(self._unknowns.unpack(np.zeros_like(u)))
+
+        def pullback(r_bar: ndarray, after_bar: ndarray | None) -> tuple[ndarray, list[Any]]:
+            bars = [*self._equations.unpack(r_bar), *(zeros if after_bar is None else self._unknowns.unpack(after_bar))]
+            cotangents = _settled(tape, self._reverse, kept, bars)
+            return self._unknowns.pack(cotangents[: self._count]), cotangents[self._count :]
+
+        return Evaluated(*self._packed(results), pullback)
+
+    @cached_property
+    def tangent(self) -> Tangent | None:
+        """Local."""
+        return self._residual.chain.tangent(self._wanted)
+
+    def push(
+        self, u: ndarray, parameters: Sequence[Any], u_dot: ndarray, dots: Sequence[Any] | None = None
+    ) -> tuple[ndarray, ndarray]:
+        """The tangents of the residual and of the unknowns after it. By default the parameters stand still."""
+        assert self.tangent
+        dots = dots or [np.zeros(x.shape, x.dtype) for x in compress(parameters, self._residual.is_active)]
+        given = self._inputs(u, parameters), [*self._unknowns.unpack(u_dot), *dots]
+        return self._packed(_settled(self._tape(), self.tangent, *given)[1])
+
+    def _inputs(self, u: ndarray, parameters: Sequence[Any]) -> list[Any]:
+        return [*self._unknowns.unpack(u), *parameters, *self._residual.constants]
+
+    def _packed(self, results: Sequence[Any]) -> tuple[ndarray, ndarray]:
+        count = len(self._equations.types)
+        return self._equations.pack(results[:count]), self._unknowns.pack(results[count:])
+
+    def _tape(self) -> Tape:
+        return Tape(self._residual.group, {comm: comm for comm in self._residual.chain.comms}, math.inf)
+
+
+def _settled(tape: Tape, sweep: Callable[..., Any], *args: Any) -> Any:
+    """`Tape.run` would wait for ranks that have no part in this system."""
+    results = sweep(np.int32(tape.number), *args)
+    native.call("settle_tape", tape.number)
+    return results

@@ -1,0 +1,143 @@
+"""A block that is a jaxpr, with all that has been compiled from it. One rank may compile where the others do not."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, cached_property
+from typing import Any, TypeVar, cast
+
+import jax
+
+from mpiad import compat, transform
+from mpiad.errors import Site, user_site
+from mpiad.execute.block import Block, Flags, Halves, Repeatable, Tangent, never_reversed
+from mpiad.runtime import backend, progress
+from mpiad.runtime.compiling import compile_ahead
+from mpiad.transform import Care, DiffSpec
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_KEPT = 32
+_programs: OrderedDict[Hashable, "Staged"] = OrderedDict()
+_compiling = progress.doing(lambda: "compiling")
+
+
+def _once(method: F) -> F:
+    """Every iteration and every call asks the same questions. The answers go at once when the block does."""
+
+    def asked(block: "Staged", *args: Hashable) -> Any:
+        if (question := (method, *args)) not in block._answers:
+            block._answers[question] = method(block, *args)
+        return block._answers[question]
+
+    return cast(F, asked)
+
+
+class Staged(Block):
+    def __init__(self, program: compat.Program, is_traced: bool = False) -> None:
+        self.program, self._is_traced = program, is_traced
+        self.comms = transform.communicators(program)
+        self.epsilon = transform.coarsest_epsilon(program)
+        self._answers: dict[Hashable, Any] = {}
+
+    @staticmethod
+    def of(key: Hashable, stage: Callable[[], compat.Program], is_traced: bool = False) -> "Staged":
+        """A whole program. It is kept for as long as calls keep producing its key."""
+        programs = backend.model.programs() if backend.model else _programs
+        return remembered(programs, key, lambda: Staged(stage(), is_traced))
+
+    def treated(self, care: Care, active: Sequence[bool]) -> compat.Program:
+        """At moved arguments, a traced program runs in single precision at least."""
+        program = transform.treated(self.program, care)
+        return transform.widened(program, active) if self._is_traced and care is Care.PINNED else program
+
+    @_once
+    def useful(self, seeded: Flags) -> Flags:
+        return tuple(transform.useful_inputs(self.program, seeded))
+
+    @_once
+    def sharing(self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]) -> list[transform.Replication]:
+        return transform.sharing(self.program, inputs, members)
+
+    def tail(self, results: Sequence[int]) -> transform.Tail:
+        return transform.Tail().union(*(self._tails[result] for result in results))
+
+    @cached_property
+    def _tails(self) -> list[transform.Tail]:
+        return transform.tails(self.program)
+
+    @cached_property
+    def may_be_patched(self) -> bool:
+        return transform.may_be_patched(self.program)
+
+    @cached_property
+    def reports(self) -> bool:
+        return any(map(transform.is_a_report, transform.equations(self.program)))
+
+    @_once
+    def shortcut(self, arguments: int) -> Site | None:
+        """The line of the first decision that depends on the first inputs, and may skip work."""
+        eqn = transform.first_shortcut(self.program, [n < arguments for n in range(len(self.program.in_avals))])
+        return (compat.site_of(eqn) or user_site()) if eqn else None
+
+    @_once
+    def forward(self, inputs: int, results: int) -> Halves:
+        shapes = list(map(compat.shape_of, self.program.in_avals))
+        run = _compile(lambda args: compat.run(self.program, *args), (shapes,))
+        return Halves(lambda tape, args: (run(args), None), never_reversed)
+
+    @_once
+    def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
+        split = self._adjoint(active, seeded, care).split()
+        reverse = _compile(*split.reverse) if any(active) or self.comms else never_reversed
+
+        @cache
+        def in_two_steps() -> Repeatable:
+            size = transform.size_of(jax.tree.leaves(split.again[1][0]))
+            return Repeatable(_compile(*split.once), split.keeping_arguments(_compile(*split.again)), size)
+
+        sweep = split.keeping_arguments(_compile(*split.sweep))
+        return Halves(sweep, reverse, split.reads, split.residual_bytes, in_two_steps if self.comms else None)
+
+    @_once
+    @_compiling
+    def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent:
+        return _compile(*self._adjoint(active, seeded, care).forward())
+
+    # These serve a chain that has no other link. The budget is then met by checkpoints in the block's own loops.
+
+    @_once
+    @_compiling
+    def split(self, wanted: DiffSpec) -> list[Callable[..., Any]]:
+        split = self._adjoint(*wanted).split()
+        return [split.keeping_arguments(_compile(*split.sweep)), _compile(*split.reverse)]
+
+    @_once
+    @_compiling
+    def joined(self, wanted: DiffSpec) -> Callable[..., Any]:
+        return _compile(*self._adjoint(*wanted).joined())
+
+    @_once
+    @_compiling
+    def second_order(self, wanted: DiffSpec) -> Callable[..., Any]:
+        """`(tape, inputs, bars, dots) -> the tangents of the cotangents`."""
+        return _compile(*self._adjoint(*wanted).second_order())
+
+    def _adjoint(self, active: Flags, seeded: Flags, care: Care, budget: float = math.inf) -> transform.Adjoint:
+        others = [False] * (len(self.program.out_avals) - len(seeded))
+        return transform.Adjoint(self.treated(care, active), active, [*seeded, *others], care, budget)
+
+
+def remembered(kept: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
+    """What was used longest ago makes room."""
+    if key not in kept:
+        kept[key] = make()
+        if len(kept) > _KEPT:
+            kept.popitem(last=False)
+    kept.move_to_end(key)
+    return kept[key]
+
+
+def _compile(function: Callable[..., Any], shapes: tuple[Any, ...]) -> Callable[..., Any]:
+    return (backend.model.compile if backend.model else compile_ahead)(function, shapes)

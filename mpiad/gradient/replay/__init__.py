@@ -1,0 +1,1 @@
+"""Keeping recordings, and deciding when one may stand for a later call."""

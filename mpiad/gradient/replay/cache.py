@@ -1,0 +1,283 @@
+"""The trace cache of one gradient function: whether a call is recorded or replayed, and which recordings are kept.
+
+The ranks vote on every choice, so nothing depends on their caches being alike.
+"""
+
+import sys
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from mpiad.capture import entry_of, outside, package_of
+from mpiad.capture.outside import Obstacle, Snapshot, Survey, Witness
+from mpiad.errors import Error, located
+from mpiad.gradient import audit
+from mpiad.gradient.arguments import Invocation
+from mpiad.gradient.evaluation import Evaluation
+from mpiad.gradient.front_ends import Captured, Run, capture, record, run_plainly
+from mpiad.gradient.replay import races
+from mpiad.gradient.replay.kept import Trace, signature
+from mpiad.gradient.replay.statistics import Statistics
+from mpiad.runtime import backend, progress, settings
+from mpiad.runtime.garbage import rare_full_collections
+from mpiad.runtime.group import Group
+from mpiad.runtime.startup import memory_share
+
+T = TypeVar("T")
+
+_MOST_TRACES, _SHARE_OF_MEMORY = 32, 0.25
+_MOST_SPARE = 4  # Caches that wait for the next gradient function of the same code.
+_PATIENCE, _LONGEST_PAUSE = 4, 32  # In calls that were recorded in a row.
+_BYTES_A_SECOND = 250e6  # So much may be compared for each second that a recording takes.
+_QUICK_SECONDS = 0.05
+_MANY_GUARDED = 1000  # So many entries of masks and indices are unlikely to stay as they are.
+_UNGUARDABLE = "What happens here depends on the arguments or the clock in a way that a replay could not check"
+
+_spare: OrderedDict[tuple[Hashable, str, bool], "Traces"] = OrderedDict()
+_numbers = [0]  # The least that no trace of this process has had.
+
+
+class _Vote(NamedTuple):
+    traces: dict[int, str]  # Those that stand for the call, each with why the function must run too, if it must.
+    reason: str  # Why none does.
+    may_keep: bool
+    number: int
+
+
+class Traces:
+    def __init__(self, is_jit: bool) -> None:
+        self.is_jit, self.hints, self.statistics = is_jit, outside.Hints(), Statistics()
+        self.kept: list[Trace] = []  # The one that was used last comes first.
+        self.owner: Callable[[], Any] = lambda: None
+        self.misses = 0  # Of the latest calls.
+        self.has_strayed = False  # Whether a guard has ever failed.
+        self.takes_variables, self.has_spoken = True, False
+        self.recording_seconds = 0.0
+        self.obstacle = ""  # Why the last recording that could have been kept was not.
+
+    @staticmethod
+    def of(fn: Any, call: str, is_jit: bool = False, owner: Any = None) -> "Traces":
+        """An optimiser's callback may make a new closure and a new gradient function every time, for the same code."""
+        key = _key(fn), call, is_jit
+        if (traces := _spare.pop(key, None)) is None or traces.owner() is not None:
+            traces = Traces(is_jit)
+        _spare[key], traces.owner = traces, weakref.ref(owner) if owner else lambda: None
+        if len(_spare) > _MOST_SPARE:
+            _spare.popitem(last=False)
+        return traces
+
+    @staticmethod
+    def statistics_of(fn: Any) -> list[Statistics]:
+        return [traces.statistics for (key, _, _), traces in _spare.items() if key == _key(fn)]
+
+    @rare_full_collections()  # Until the tape has been dropped.
+    def evaluate(
+        self,
+        group: Group,
+        invocation: Invocation,
+        options: dict[str, Any],
+        use: Callable[[Evaluation], T],
+        statistics: Statistics | None = None,
+    ) -> T:
+        """Collective. What `use` makes of the call."""
+        if backend.model:  # The verifier explores runs.
+            return use(Evaluation(group, invocation, options))
+        call = _Call(self, group, invocation)
+        try:
+            with progress.shown(group.rank == 0, self.statistics.calls + 1), call.statistics.timing("differentiating"):
+                return call.evaluate(options, use)
+        finally:
+            for each in filter(None, (self.statistics, statistics)):
+                each.add(call.statistics)
+
+    def is_worth_keeping(self) -> bool:
+        """A recording costs more if it is to be kept, so that is tried ever less often while none is replayed."""
+        misses = self.misses
+        return misses < _PATIENCE or misses % _LONGEST_PAUSE == 0 or (misses > _PATIENCE and misses.bit_count() == 1)
+
+    def keep(self, trace: Trace) -> None:
+        room, kept = _SHARE_OF_MEMORY * memory_share(), [trace]
+        for other in self.kept[: _MOST_TRACES - 1]:
+            if other is not trace and sum(each.nbytes for each in kept) + other.nbytes <= room:
+                kept.append(other)
+        self.kept = kept
+
+    def drop(self, trace: Trace) -> None:
+        self.kept = [other for other in self.kept if other is not trace]
+
+
+@dataclass
+class _Call:
+    traces: Traces
+    group: Group
+    invocation: Invocation
+
+    def __post_init__(self) -> None:
+        self.statistics = Statistics()
+        self._replayed: Trace | None = None
+        self._made: Callable[[Captured], Trace] | None = None
+        self._reason, self._has_run = "", False
+        self._variables: list[int] = []
+
+    def evaluate(self, options: dict[str, Any], use: Callable[[Evaluation], T]) -> T:
+        traces, failures = self.traces, self.group.failures
+        try:
+            result = use(evaluation := Evaluation(self.group, self.invocation, options, self._source))
+        except (audit.GuardFailed, Error) as error:
+            if (trace := self._replayed) is None:
+                raise
+            traces.drop(trace)
+            if self._has_run or self.group.failures != failures:
+                raise
+            # The function itself shows what is wrong here, if anything is.
+            self._replayed, self._variables = None, trace.snapshot.variables
+            self._reason = (
+                "The arguments take the function along another path"
+                if isinstance(error, audit.GuardFailed)
+                else "A replay has failed a check"
+            )
+            traces.has_strayed = True
+            traces.misses += _PATIENCE * (trace.captured.guarded >= _MANY_GUARDED and not trace.replays)
+        else:
+            self._finish(evaluation)
+            return result
+        return self.evaluate(options, use)
+
+    def _finish(self, evaluation: Evaluation) -> None:
+        traces, statistics = self.traces, self.statistics
+        if trace := self._replayed:
+            trace.replays, traces.misses = trace.replays + 1, 0
+            statistics.replayed, statistics.replayed_and_run = int(not self._has_run), int(self._has_run)
+            traces.kept = [trace, *(other for other in traces.kept if other is not trace)]
+        elif self.invocation.is_traced:
+            statistics.traced = 1
+        else:
+            statistics.recorded, traces.misses = 1, traces.misses + 1
+            traces.obstacle = evaluation.doubt or traces.obstacle
+            if self._made and not evaluation.doubt:
+                evaluation.captured.may_meet_kinks = evaluation.has_moved
+                traces.keep(self._made(evaluation.captured))
+        statistics.reasons.update([self._reason] if self._reason else [])
+
+    def _source(self, group: Group, invocation: Invocation, purpose: str) -> Captured:
+        if invocation.is_traced:
+            return capture(group, invocation, purpose)
+        traces, key = self.traces, signature(group, invocation)
+        with self.statistics.timing("comparing"):
+            with group.together():
+                is_on = settings.choice("MPIAD_REPLAY", "0", "1") != "0"
+            survey = self._survey() if is_on and (traces.kept or traces.is_worth_keeping()) else None
+            votes = group.gather(self._vote(key, survey) if is_on else _Vote({}, "MPIAD_REPLAY is 0", False, 0))
+        for trace in traces.kept:
+            if survey and all(trace.number in vote.traces for vote in votes):
+                reason = self._first([vote.traces[trace.number] for vote in votes])
+                if not (reason and trace.testimony.is_racy):
+                    return self._replay(trace, survey, reason)
+        self._reason = self._reason or self._first([vote.reason for vote in votes]) or "The ranks' recordings differ"
+        if not survey or not all(vote.may_keep for vote in votes):
+            return self._record(purpose, None)
+        number = max(vote.number for vote in votes)
+        _numbers[0] = number + 1
+        with self.statistics.timing("comparing"):
+            snapshot = Snapshot(survey, [n for n in self._variables if outside.can_vary(survey, n)])
+        witness = Witness(survey, snapshot)
+        captured, testimony = self._record(purpose, witness), witness.testimony
+        if self._can_be_kept(captured, testimony, bool(snapshot.variables), witness.seconds):
+            self._made = lambda captured: Trace.of(number, key, snapshot, testimony, captured)
+        return captured
+
+    def _survey(self) -> Survey:
+        invocation, traces = self.invocation, self.traces
+        roots = {f"argument {n}": arg for n, arg in enumerate(invocation.args) if n not in invocation.argnums}
+        roots |= {f"{name}=": arg for name, arg in invocation.kwargs.items()}
+        roots |= {"the function": invocation.fn}
+        survey = Survey(roots, invocation.originals, package_of(invocation.fn), traces.hints, traces.is_jit)
+        if not survey.obstacle:
+            if outside.size(survey) > max(outside.MOST_COPIED, _BYTES_A_SECOND * traces.recording_seconds):
+                survey.obstacle = Obstacle("The arrays that the function can reach take too long to compare")
+            elif outside.has_messages(survey):
+                survey.obstacle = Obstacle("A message was waiting when the function was called")
+        return survey
+
+    def _vote(self, key: Hashable, survey: Survey | None) -> _Vote:
+        traces = self.traces
+        if survey and survey.obstacle:
+            self._note(survey.obstacle, is_first=self.group.rank == 0)
+        if not survey or survey.obstacle:
+            return _Vote({}, traces.obstacle or "No recording has been replayed lately", False, 0)
+        valid, reasons = {}, []
+        for trace in traces.kept:
+            reason, changed = trace.difference(key, survey)
+            reasons.append(reason)
+            if not reason:
+                valid[trace.number] = trace.need_to_run(survey)
+                self._variables = trace.snapshot.variables
+            elif changed and traces.takes_variables and all(outside.can_vary(survey, n) for n in changed):
+                self._variables = sorted({*self._variables, *trace.snapshot.variables, *changed})
+        reason = "" if valid else traces.obstacle or next(iter(reasons), "The first call")
+        return _Vote(valid, reason, traces.is_worth_keeping(), _numbers[0])
+
+    def _first(self, reasons: list[str]) -> str:
+        """This rank's own, or else another's."""
+        others = (f"On rank {member}: {reason}" for member, reason in zip(self.group.members, reasons) if reason)
+        return reasons[self.group.rank] or next(others, "")
+
+    def _replay(self, trace: Trace, survey: Survey, reason_to_run: str) -> Captured:
+        self._replayed, self._reason, self._has_run = trace, reason_to_run, False
+        # A path that depends on the data has to last a while before it is worth compiling as a whole.
+        is_in_doubt = self.traces.has_strayed or trace.captured.guarded >= _MANY_GUARDED
+        with self.group.together(), self.statistics.timing("recording"):
+            trace.captured.program.is_on_trial = trace.captured.guarded >= _MANY_GUARDED and not trace.replays
+            if trace.replays >= 2 * is_in_doubt:
+                trace.improve(self.invocation.budget)
+
+        def run() -> Run:
+            self._has_run = True
+            with self.statistics.timing("running"):
+                return run_plainly(self.group, self.invocation)
+
+        return trace.replay(self.group, self.invocation, survey, run if reason_to_run else None)
+
+    def _record(self, purpose: str, witness: Witness | None) -> Captured:
+        traces, group, start = self.traces, self.group, time.perf_counter()
+        with self.statistics.timing("recording"):
+            captured = record(group, self.invocation, purpose, witness)
+        traces.recording_seconds = time.perf_counter() - start
+        return races.resolved(group, self.invocation, captured) if witness else captured
+
+    def _can_be_kept(
+        self, captured: Captured, testimony: outside.Testimony, has_variables: bool, seconds: float
+    ) -> bool:
+        """Collective. `seconds` are those that a survey takes."""
+        traces, obstacle = self.traces, testimony.obstacle
+        if captured.unguardable:
+            obstacle = obstacle or Obstacle(_UNGUARDABLE, captured.unguardable)
+        if seconds > max(_QUICK_SECONDS, traces.recording_seconds / 2) and not traces.is_jit:
+            obstacle = obstacle or Obstacle("The objects that the function can reach take too long to compare")
+        reports = self.group.gather((obstacle, testimony.is_racy))
+        testimony.is_racy = any(is_racy for _, is_racy in reports)
+        obstacles = [(rank, found) for rank, (found, _) in enumerate(reports) if found]
+        traces.obstacle = ""
+        if obstacles:
+            traces.takes_variables &= not (has_variables and any(o.reason == _UNGUARDABLE for _, o in obstacles))
+            self._note(obstacle or obstacles[0][1], obstacles[0][0] == self.group.rank and not has_variables)
+        return not obstacles
+
+    def _note(self, obstacle: Obstacle, is_first: bool) -> None:
+        """The first rank that has one says so once, if replays were asked for."""
+        traces = self.traces
+        traces.obstacle = f"{obstacle.reason} ({obstacle.site})" if obstacle.site else obstacle.reason
+        if traces.is_jit and is_first and not traces.has_spoken and not obstacle.will_pass:
+            traces.has_spoken = True
+            text = located(
+                f"{obstacle.reason},\nso despite jit=True the function is recorded on every call.", obstacle.site
+            )
+            print("mpiad:", text, file=sys.stderr, flush=True)
+
+
+def _key(fn: Any) -> Any:
+    entry = entry_of(fn)
+    return getattr(entry, "__code__", type(fn))

@@ -1,0 +1,1 @@
+"""From a kernel's form to its adjoint and its tangent."""

@@ -1,0 +1,127 @@
+"""What is known of a kernel's variables: which arrays may share memory, what is active, and what is overwritten."""
+
+from collections.abc import Iterable, Sequence
+
+from mpiad.errors import Site
+from mpiad.kernels.differentiate import slopes
+from mpiad.kernels.form import (
+    Block,
+    Effect,
+    Function,
+    Kind,
+    Let,
+    Loop,
+    Statement,
+    Store,
+    Unknown,
+    Var,
+    moves_of,
+    sliced,
+    walk,
+)
+
+_ONLY_LOCATE = {"searchsorted", "argsort", "digitize"}
+
+
+class Memories:
+    """Arrays that may share memory have the same *memory*, which one of them stands for."""
+
+    def __init__(self, function: Function, overlapping: Iterable[Sequence[Var]]) -> None:
+        self._parents: dict[Var, Var] = {}
+        statements = list(walk(function.body))
+        moves = [pair for statement in statements for pair in moves_of(statement) if pair[0].is_array]
+        views = [(x.result, x.operands[0]) for x in statements if isinstance(x, Let) and x.kind is Kind.VIEW]
+        for first, *others in (*overlapping, *moves, *views):
+            for other in others:
+                if self.of(other) != self.of(first):
+                    self._parents[self.of(other)] = self.of(first)
+        self.moved = {self.of(array) for array, _ in moves}  # Branches or loops choose among their arrays.
+        self.written: set[Var] = set()
+        self.overwritten: set[Statement] = set()  # The reads that a write may follow.
+        for outermost in reversed(function.body):
+            inside = list(walk([outermost]))
+            self.written.update(self.of(x.array) for x in inside if isinstance(x, Store))
+            self.overwritten.update(x for x in inside if not self.written.isdisjoint(self.read_by(x)))
+
+    def of(self, x: Var) -> Var:
+        """A number stands for itself."""
+        while x in self._parents:
+            x = self._parents[x]
+        return x
+
+    def read_by(self, statement: Statement) -> list[Var]:
+        is_a_read = isinstance(statement, Let) and statement.kind in (Kind.LOAD, Kind.OPAQUE)
+        return [self.of(x) for x in statement.operands if x.is_array] if is_a_read else []  # type: ignore[union-attr]
+
+    def read_in(self, block: Block) -> set[Var]:
+        return {memory for statement in walk(block) for memory in self.read_by(statement)}
+
+    def needed(self, block: Block, live: set[Var], read: set[Var], with_effects: bool = True) -> Block:
+        """As `sliced`, with the writes to the memories that are `read`. Those that it reads itself are added."""
+
+        def matters(x: Statement) -> bool:
+            return self.of(x.array) in read if isinstance(x, Store) else with_effects and isinstance(x, Effect)
+
+        while True:
+            known, kept = len(read), sliced(block, live, matters)
+            read.update(self.read_in(kept))
+            if len(read) == known:
+                return kept
+
+
+class Activity:
+    """A variable is *varied* if it has a derivative, and *active* if that also reaches a result."""
+
+    def __init__(self, function: Function, memories: Memories, given: Iterable[Var]) -> None:
+        statements, of = list(walk(function.body)), memories.of
+        edges = [(of(a), of(b)) for statement in statements for a, b in _flows(statement)]
+        varied = _closure(map(of, given), [(source, result) for result, source in edges])
+        outputs = [*function.results, *(x for x in function.parameters if of(x) in memories.written)]
+        active = varied & _closure(map(of, outputs), edges)
+        carries = (carry for x in statements if isinstance(x, Loop) for carry in x.carries)
+        active |= {of(carry.result) for carry in carries if of(carry.inner) in active}  # Even if nothing reads them.
+        lets = [x for x in statements if isinstance(x, Let)]
+        everything = [*function.parameters, *(x.result for x in lets), *(a for x in statements for a, _ in moves_of(x))]
+        self.varied, self.active = ({x for x in everything if of(x) in each} for each in (varied, active))
+        for let in lets:
+            is_known = slopes.is_known(let) if let.kind is Kind.NUMBER else let.rule in _ONLY_LOCATE
+            if let.kind in (Kind.NUMBER, Kind.OPAQUE) and not is_known and not self.varied.isdisjoint(let.operands):
+                raise Unknown(f"{let.rule} of active data", let.site)
+        exits = (self._test([x], {x.count}) for x in statements if isinstance(x, Loop) and x.again)
+        self.exit = next(filter(None, exits), None)  # A test that may end a loop, as a solver's does.
+        flags = {x for x in function.results if x.dtype.kind == "b"}
+        # The caller's branch on such a result would go unchecked at a tie, or at the end of its own solver.
+        if not self.exit and (site := self._test(function.body, flags)):
+            raise Unknown("a test of active data as its result", site)
+
+    def _test(self, block: Block, results: set[Var]) -> Site | None:
+        """One of active data, on which these results depend."""
+        lets = (x for x in walk(sliced(block, results)) if isinstance(x, Let))
+        return next((let.site for let in lets if slopes.doubts(let, self.varied, 0)), None)
+
+
+def _flows(statement: Statement) -> list[tuple[Var, Var]]:
+    """Each result with a source of its derivative."""
+    match statement:
+        case Let(result, Kind.LOAD, _, [array, *_]):
+            pairs = [(result, array)]
+        case Let(result, Kind.NUMBER, _, operands) if slopes.has_slope(statement):
+            pairs = [(result, x) for x in operands]
+        case Store(array, _, value):
+            pairs = [(array, value)]
+        case _:
+            pairs = moves_of(statement)
+    return [(a, b) for a, b in pairs if a.is_inexact and b.is_inexact]
+
+
+def _closure(start: Iterable[Var], edges: Iterable[tuple[Var, Var]]) -> set[Var]:
+    following: dict[Var, list[Var]] = {}
+    for a, b in edges:
+        following.setdefault(a, []).append(b)
+    found = {x for x in start if x.is_inexact}
+    pending = list(found)
+    while pending:
+        new = set(following.get(pending.pop(), ())) - found
+        found |= new
+        pending += new
+    return found

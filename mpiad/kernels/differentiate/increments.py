@@ -1,0 +1,29 @@
+"""Finding `a[i] += x`, whose adjoint reads the element's cotangent and leaves it as it is."""
+
+from collections import Counter
+
+from mpiad.kernels.differentiate.flows import Memories
+from mpiad.kernels.form import Function, Kind, Let, Store, Var, blocks_in, moves_of, walk
+
+
+def increments(function: Function, memories: Memories) -> set[Var]:
+    """The sums and differences that do nothing but replace their first operand in its array."""
+    statements, found = list(walk(function.body)), set[Var]()
+    uses = Counter(x for statement in statements for x in getattr(statement, "operands", ()))
+    uses.update([*function.results, *(source for statement in statements for _, source in moves_of(statement))])
+    for block in (function.body, *(inner for statement in statements for inner in blocks_in(statement))):
+        sums: dict[Var, Var] = {}
+        loads: dict[Var, dict[Var, list[Var]]] = {}  # By memory: those that no write has followed, with their places.
+        for statement in block:
+            match statement:
+                case Let(result, Kind.LOAD, _, operands):
+                    loads.setdefault(memories.of(operands[0]), {})[result] = list(operands)
+                case Let(result, Kind.NUMBER, _, [first, _], _, "add" | "subtract") if uses[result] == 1:
+                    sums[result] = first
+                case Store(array, indices, value) if value in sums:
+                    if loads.get(memories.of(array), {}).get(sums[value]) == [array, *indices]:
+                        found.add(value)
+            for store in walk([statement]):
+                if isinstance(store, Store):
+                    loads.pop(memories.of(store.array), None)
+    return found

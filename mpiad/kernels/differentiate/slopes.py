@@ -1,0 +1,142 @@
+"""The derivative of each function of numbers, as text.
+
+`a` and `b` are the operands, and `y` is the result. `d` is an operand's tangent or, since a product with a number is
+its own transpose, the result's cotangent.
+"""
+
+from collections.abc import Container
+
+from mpiad.kernels.form import Let, Var
+from mpiad.kernels.read.building import constant
+from mpiad.transform import Care
+
+_SLOPES = {
+    "add": ("{d}", "{d}"),
+    "subtract": ("{d}", "-{d}"),
+    "multiply": ("{d} * {b}", "{d} * {a}"),
+    "divide": ("{d} / {b}", "-{d} * {y} / {b}"),
+    "negative": ("-{d}",),
+    "positive": ("{d}",),
+    "cast": ("{d}",),
+    "power": ("{d} * {b} * {a} ** ({b} - 1)", "({d} * {y} * np.log({a}) if {y} != 0 else 0.0)"),
+    "remainder": ("{d}", "-{d} * np.rint(({a} - {y}) / {b})"),
+    "fmod": ("{d}", "-{d} * np.rint(({a} - {y}) / {b})"),
+    "square": ("{d} * 2 * {a}",),
+    "reciprocal": ("-{d} * {y} * {y}",),
+    "sqrt": ("{d} / (2 * {y})",),
+    "cbrt": ("{d} / (3 * {y} * {y})",),
+    "hypot": ("{d} * {a} / {y}", "{d} * {b} / {y}"),
+    "exp": ("{d} * {y}",),
+    "exp2": ("{d} * {y} * np.log(2.0)",),
+    "expm1": ("{d} * np.exp({a})",),
+    "log": ("{d} / {a}",),
+    "log2": ("{d} / {a} / np.log(2.0)",),
+    "log10": ("{d} / {a} / np.log(10.0)",),
+    "log1p": ("{d} / (1 + {a})",),
+    "logaddexp": ("{d} * np.exp({a} - {y})", "{d} * np.exp({b} - {y})"),
+    "sin": ("{d} * np.cos({a})",),
+    "cos": ("-{d} * np.sin({a})",),
+    "tan": ("{d} * (1 + {y} * {y})",),
+    "arcsin": ("{d} / np.sqrt((1 - {a}) * (1 + {a}))",),
+    "arccos": ("-{d} / np.sqrt((1 - {a}) * (1 + {a}))",),
+    "arctan": ("{d} / (1 + {a} * {a})",),
+    "arctan2": (
+        "{d} * {b} / np.hypot({a}, {b}) / np.hypot({a}, {b})",
+        "-{d} * {a} / np.hypot({a}, {b}) / np.hypot({a}, {b})",
+    ),
+    "sinh": ("{d} * np.cosh({a})",),
+    "cosh": ("{d} * np.sinh({a})",),
+    "tanh": ("{d} / np.cosh({a}) ** 2",),
+    "arcsinh": ("{d} / np.hypot({a}, 1.0)",),
+    "arccosh": ("{d} / np.sqrt({a} - 1) / np.sqrt({a} + 1)",),
+    "arctanh": ("{d} / (1 - {a}) / (1 + {a})",),
+    "erf": ("{d} * 2 / np.sqrt(np.pi) * np.exp(-{a} * {a})",),
+    "erfc": ("-{d} * 2 / np.sqrt(np.pi) * np.exp(-{a} * {a})",),
+    "radians": ("{d} * (np.pi / 180)",),
+    "degrees": ("{d} * (180 / np.pi)",),
+    "absolute": ("({d} if {a} >= 0 else -{d})",),
+    "copysign": ("({d} if ({a} >= 0) == ({y} >= 0) else -{d})", ""),
+    "maximum": ("({d} if {y} == {a} else 0.0)", "(0.0 if {y} == {a} else {d})"),
+    "minimum": ("({d} if {y} == {a} else 0.0)", "(0.0 if {y} == {a} else {d})"),
+    "conjugate": ("np.conjugate({d})",),
+    "real": ("{d}.real",),
+    "complex": ("{d}", "1j * {d}"),
+}
+_OF_COMPLEX = {"add", "subtract", "multiply", "divide", "negative", "positive", "cast", "power", "square", "reciprocal"}
+_OF_COMPLEX |= {"sqrt", "exp", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh", "conjugate"}
+# From complex to real. The tangent is the real part of this.
+_TO_REAL = {"real": "{d}", "imag": "-1j * {d}", "absolute": "{d} * np.conjugate({a}) / {y}", "angle": "-1j * {d} / {a}"}
+_ROOTS = {"sqrt": "{y}", "cbrt": "{y}", "hypot": "{y}", "power": "{a}", "absolute": "{y}"}  # No slope where that is 0.
+_ORDERINGS = {"less", "less_equal", "greater", "greater_equal"}
+COMPARISONS = {*_ORDERINGS, "equal", "not_equal"}
+_KINKS = {"absolute": "{a} == 0", "maximum": "{a} == {b}", "minimum": "{a} == {b}"}
+_TIES = {**dict.fromkeys(COMPARISONS, "{a} == {b}"), "sign": "{a} == 0"}
+_TIES |= {"copysign": "{a} == 0 or {b} == 0"}
+_STEPWISE = {"floor", "ceil", "trunc", "rint", "round", "floor_divide", "sign", "isnan", "isinf", "isfinite", "cast"}
+_STEPWISE |= {"signbit", "fixed"}
+_WIDEST_TIE = 1e-4  # As for a recording.
+
+
+def _formulas(let: Let) -> tuple[str, ...]:
+    if any(x.dtype.kind == "c" for x in let.operands):
+        return (_TO_REAL[let.rule],) if let.rule in _TO_REAL else _SLOPES[let.rule] * (let.rule in _OF_COMPLEX)
+    return _SLOPES.get(let.rule, ())
+
+
+def has_slope(let: Let) -> bool:
+    return (
+        let.result.is_inexact
+        and (let.rule in _SLOPES or let.rule in _TO_REAL)
+        and len(_formulas(let)) >= len(let.operands)
+    )
+
+
+def is_a_root(let: Let) -> bool:
+    exponent = let.operands[1].value if let.rule == "power" else None
+    return let.rule in _ROOTS and not (isinstance(exponent, int | float) and exponent >= 1)
+
+
+def is_known(let: Let) -> bool:
+    """Whether it is known what becomes of its operands' derivatives."""
+    return has_slope(let) or let.rule in _STEPWISE or let.rule in _TIES
+
+
+def _filled(text: str, let: Let, d: str = "") -> tuple[str, list[Var]]:
+    holes = dict(zip("ab", let.operands), y=let.result)
+    return text.format(**holes, d=d), [x for hole, x in holes.items() if f"{{{hole}}}" in text]
+
+
+def product(let: Let, number: int, d: str, care: Care) -> tuple[str, list[Var]]:
+    """That of `d` and the slope for an operand, with the variables that it reads."""
+    text = _formulas(let)[number] or "0.0"
+    exponent = let.operands[1].value if let.rule == "power" else None
+    if exponent in (0, 1, 2):
+        text = ("0.0", "{d}", "{d} * 2 * {a}")[int(exponent.real)]
+    elif exponent is not None:
+        text = f"{{d}} * {{b}} * {{a}} ** {constant(exponent - 1)}"
+    if care is Care.PINNED and let.rule in _ROOTS:
+        keeps = " or {b} == 1" * (let.rule == "power")
+        text = f"({text} if {_ROOTS[let.rule]} != 0{keeps} else 0.0)"
+    if care is not Care.WATCHFUL and text.strip("-") != "{d}":
+        text = f"({text} if {{d}} != 0 else 0.0)"
+    return _filled(text, let, d)
+
+
+def kink(let: Let, moving: str) -> tuple[str, list[Var]] | None:
+    """A statement that notes if a derivative has passed a point with no slope."""
+    if let.rule not in _KINKS or let.operands[0].dtype.kind == "c":
+        return None
+    return _filled(f"is_tied |= ({_KINKS[let.rule]}) & ({{d}})", let, moving)
+
+
+def doubts(let: Let, varied: Container[Var], line: int) -> list[tuple[str, list[Var]]]:
+    """Statements that note if a comparison is tied, or finds a number within a tiny tolerance."""
+    if let.rule not in _TIES or not any(x in varied for x in let.operands):
+        return []
+    found = [_filled(f"is_tied |= {_TIES[let.rule]}", let)]
+    for small, large in ("ab", "ba") if let.rule in _ORDERINGS else ():
+        x, bound = (let.operands["ab".index(hole)] for hole in (small, large))
+        if x in varied and (bound not in varied if bound.value is None else 0 < bound.value <= _WIDEST_TIE):
+            inside = f"(0 <= {{{small}}}) & ({{{small}}} < {{{large}}}) & ({{{large}}} <= {_WIDEST_TIE})"
+            found.append(_filled(f"shortcut = max(shortcut, {line} * ({inside}))", let))
+    return found

@@ -1,0 +1,120 @@
+"""Giving active variables a twin for their derivative. For numbers that is the tangent program.
+
+An array's twin is made, viewed, merged and carried just as the array is, so twins share memory wherever arrays do.
+"""
+
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
+from numba.core import types
+
+from mpiad.errors import Site
+from mpiad.kernels.differentiate import slopes
+from mpiad.kernels.differentiate.flows import Activity
+from mpiad.kernels.form import (
+    Block,
+    Branch,
+    Carry,
+    Effect,
+    Function,
+    Kind,
+    Let,
+    Loop,
+    Merge,
+    Store,
+    Var,
+)
+from mpiad.kernels.read.building import constant, spelled
+from mpiad.kernels.write import writing
+from mpiad.transform import Care
+
+NOTES = {"is_tied": "False", "shortcut": "0"}  # What a derivative returns first, with the values that they start from.
+
+
+def twin(x: Var, suffix: str) -> Var:
+    """It has double precision."""
+    wide = types.complex128 if x.dtype.kind == "c" else types.float64
+    return Var(f"{x}_{suffix}", x.type.copy(dtype=wide) if x.is_array else wide)
+
+
+def line_number(sites: list[Site], site: Site) -> int:
+    """What the note `shortcut` has for a line."""
+    if site not in sites:
+        sites.append(site)
+    return 1 + sites.index(site)
+
+
+class Twins:
+    """Of the arrays."""
+
+    def __init__(self, active: Container[Var], suffix: str) -> None:
+        self._active, self._suffix = active, suffix
+
+    def has(self, x: Var) -> bool:
+        return x.is_array and x in self._active
+
+    def of(self, x: Var) -> Var:
+        return twin(x, self._suffix) if x in self._active else constant(0.0)
+
+    def added(self, block: Block) -> Block:
+        found: Block = []
+        for statement in block:
+            match statement:
+                case Branch(test, arms, merges):
+                    more = [Merge(self.of(x), (self.of(a), self.of(b))) for x, (a, b) in merges if self.has(x)]
+                    found.append(Branch(test, list(map(self.added, arms)), [*merges, *more]))
+                case Loop(carries=carries):
+                    others = [self._carried(carry) for carry in carries if self.has(carry.inner)]
+                    found.append(replace(statement, body=self.added(statement.body), carries=[*carries, *others]))
+                case _:
+                    found += [statement, *self._beside(statement)]
+        return found
+
+    def _carried(self, carry: Carry) -> Carry:
+        """Its result is not active if only the loop reads it."""
+        return Carry(self.of(carry.inner), self.of(carry.first), self.of(carry.next), twin(carry.result, self._suffix))
+
+    def _beside(self, statement: Let | Store | Effect) -> Block:
+        if not isinstance(statement, Let) or not self.has(statement.result):
+            return []
+        result, operands = self.of(statement.result), statement.operands
+        if statement.kind in (Kind.VIEW, Kind.LOAD):
+            return [replace(statement, result=result, operands=[self.of(operands[0]), *operands[1:]])]
+        shape = f"({'{}, ' * len(operands)})"
+        if statement.kind is Kind.OPAQUE:
+            shape, operands = "{}.shape", [statement.result]
+        return [Let(result, Kind.NEW, f"np.zeros({shape}, {spelled(result.dtype)})", operands, statement.site)]
+
+
+class _Tangents(Twins):
+    def __init__(self, activity: Activity, care: Care, sites: list[Site]) -> None:
+        super().__init__(activity.active, "dot")
+        self._varied, self._care, self._sites = activity.varied, care, sites
+
+    def has(self, x: Var) -> bool:
+        return x in self._active
+
+    def _beside(self, statement: Let | Store | Effect) -> Block:
+        if isinstance(statement, Store) and self.has(statement.array):
+            return [replace(statement, array=self.of(statement.array), value=self.of(statement.value))]
+        if not isinstance(statement, Let) or statement.kind is not Kind.NUMBER:
+            return super()._beside(statement)
+        texts = [text for text, _ in slopes.doubts(statement, self._varied, line_number(self._sites, statement.site))]
+        if self.has(result := statement.result):
+            dots = {n: format(self.of(x)) for n, x in enumerate(statement.operands) if self.has(x)}
+            total = " + ".join(slopes.product(statement, n, dot, self._care)[0] for n, dot in dots.items())
+            is_part = result.dtype.kind == "f" and statement.operands[0].dtype.kind == "c"
+            texts.append(f"{self.of(result)} = ({total}){'.real' * is_part}")
+            if kink := slopes.kink(statement, " | ".join(f"({dot} != 0)" for dot in dots.values())):
+                texts.append(kink[0])
+        return [Effect(writing.marked(text, statement.site)) for text in texts]
+
+
+def tangent(
+    name: str, function: Function, activity: Activity, given: Sequence[Var], care: Care, sites: list[Site]
+) -> str:
+    """It takes the parameters and the tangents of the `given` ones. It returns the notes, the results and theirs."""
+    tangents = _Tangents(activity, care, sites)
+    body = [*(f"{note} = {start}" for note, start in NOTES.items()), *writing.lines(tangents.added(function.body))]
+    results = [*NOTES, *function.results, *map(tangents.of, function.results)]
+    return writing.definition(name, [*function.parameters, *(twin(x, "dot") for x in given)], body, results)

@@ -1,0 +1,1 @@
+"""From a kernel's source to its form, with the types that numba gives it."""

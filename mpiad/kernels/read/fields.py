@@ -1,0 +1,42 @@
+"""The fields of a jitclass, as variables that every frame of a call has. A callee hands them back as it leaves them."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from mpiad.kernels.form import Var
+from mpiad.kernels.read.building import Names
+
+_PREFIX = "$field_"
+
+
+class Assigning(NamedTuple):
+    """The result of a kernel that assigns to fields."""
+
+    result: Any
+    fields: tuple[tuple[Var | None, ...], ...]  # For each argument. None for a field that is as it was.
+
+
+def key(instance: Any, name: str) -> str:
+    return f"{_PREFIX}{getattr(instance, '__place__', '')}_{name}"
+
+
+def among(names: Names) -> Names:
+    return {name: x for name, x in names.items() if name.startswith(_PREFIX)}
+
+
+def _names(thing: Any) -> Sequence[str]:
+    return list(thing.__numba__.struct) if isinstance(thing, SimpleNamespace) else []
+
+
+def entered(args: Sequence[Any]) -> Names:
+    """The numbers and arrays in the instances among a kernel's arguments."""
+    for place, thing in enumerate(args):
+        if _names(thing):
+            thing.__place__ = place
+    return {key(x, name): getattr(x, name) for x in args for name in _names(x) if isinstance(getattr(x, name), Var)}
+
+
+def left(result: Any, args: Sequence[Any], changed: Names) -> Any:
+    values = tuple(tuple(changed.get(key(thing, name)) for name in _names(thing)) for thing in args)
+    return Assigning(result, values) if changed else result

@@ -1,0 +1,99 @@
+"""Calls of what numba has compiled: which version takes the arguments, and the casts that come with it."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import errors, types
+from numba.core.dispatcher import Dispatcher
+from numba.core.registry import cpu_target
+from numba.np.numpy_support import ufunc_find_matching_loop
+from numba.np.ufunc.dufunc import DUFunc
+from numba.np.ufunc.gufunc import GUFunc
+
+from mpiad.kernels.form import Unknown, Var
+from mpiad.kernels.read import arrays, generalized, numbers
+from mpiad.kernels.read.building import Builder, like
+
+Inline = Callable[..., Any]  # From a Python function, its compiled version or None, its `locals`, and the arguments.
+
+
+def is_compiled(function: Any) -> bool:
+    return isinstance(function, Dispatcher | DUFunc | GUFunc)
+
+
+def call(builder: Builder, inline: Inline, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if isinstance(function, DUFunc):
+        return _of_a_ufunc(builder, inline, function, *args, **kwargs)
+    if isinstance(function, GUFunc):
+        return generalized.call(builder, inline, function, *args, **kwargs)
+    if function.targetoptions.get("forceobj"):
+        raise Unknown("object mode")
+    given = tuple(_type(x) for x in args)
+    compiled = function.overloads.get(given) or next(iter(function.overloads.values()), None)
+    if function._can_compile:
+        return inline(function.py_func, compiled, function.locals, *args, **kwargs)
+    args = inspect.signature(function.py_func).bind(*args, **kwargs).args
+    signature, given = function.nopython_signatures[0], tuple(map(_type, args))
+    if function.nopython_signatures[1:]:
+        signature = cpu_target.typing_context.resolve_overload(function, function.nopython_signatures, given, {})
+    if signature is None or len(signature.args) != len(args):
+        raise Unknown("defaults with a declared signature")
+    result = inline(
+        function.py_func, compiled, function.locals, *(_cast(builder, *pair) for pair in zip(args, signature.args))
+    )
+    return _cast(builder, result, signature.return_type)
+
+
+def implementation(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> FunctionType | None:
+    """What `register_jitable` or `overload` has given numba for these arguments."""
+    context = cpu_target.typing_context
+    context.refresh()
+    with suppress(ValueError, errors.NumbaError):
+        for template in getattr(context.resolve_value_type(function), "templates", ()):
+            with suppress(AttributeError, TypeError, errors.NumbaError):
+                found = template._overload_func(*map(_type, args), **{k: _type(x) for k, x in kwargs.items()})
+                if isinstance(found, FunctionType):
+                    return found
+    return None
+
+
+def _type(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return types.BaseTuple.from_types(list(map(_type, value)), type(value))
+    if isinstance(value, Var | arrays.Lazy):
+        return value.type
+    with suppress(ValueError):
+        return numba.typeof(value)
+    return types.pyobject
+
+
+def _cast(builder: Builder, value: Any, type: Any) -> Any:
+    if isinstance(value, tuple) and isinstance(type, types.BaseTuple):
+        return like(value, (_cast(builder, *pair) for pair in zip(value, type)))
+    dtype = numbers.dtype_of(type)
+    return value if dtype is None else numbers.cast(builder, value, dtype)
+
+
+def _of_a_ufunc(builder: Builder, inline: Inline, ufunc: Any, *args: Any, out: Any = None) -> Any:
+    operands, (out,) = [arrays.lazy(builder, x) for x in args[: ufunc.nin]], args[ufunc.nin :] or (out,)
+    given = [numba.from_dtype(x.dtype) for x in operands]
+    if not (loop := ufunc_find_matching_loop(ufunc, given)) or not (ufunc._frozen or loop.inputs == given):
+        ufunc._compile_for_argtys(tuple(given))
+        loop = ufunc_find_matching_loop(ufunc, given)
+
+    def compute(*items: Var) -> Any:
+        compiled = next(iter(ufunc._dispatcher.overloads.values()), None)
+        return inline(
+            ufunc._dispatcher.py_func, compiled, {}, *(_cast(builder, *pair) for pair in zip(items, loop.inputs))
+        )
+
+    result = arrays.mapped(builder, compute, operands, np.dtype(str(loop.outputs[0]).replace("boolean", "bool")))
+    if out is None:
+        return result
+    arrays.assign(builder, out, ..., result)
+    return out

@@ -1,0 +1,1 @@
+"""From a form to Python text, which is compiled or printed."""

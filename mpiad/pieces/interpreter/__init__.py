@@ -1,9 +1,0 @@
-"""Running and reversing a piece in NumPy, which compiles nothing and so does not mind new shapes.
-
-`code` is the form of a program, and `sweeps` runs it. Each of the other modules adds one family of instructions, with
-derivatives that behave as the transformer's do for every degree of `Care`.
-"""
-
-from mpiad.pieces.interpreter.code import Code, NoRule, Variable
-
-__all__ = ["Code", "NoRule", "Variable"]

@@ -1,0 +1,65 @@
+"""Whether a printed adjoint has to look around its arguments, and the call of `support` that does so."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mpiad import compat, transform
+from mpiad.gradient.evaluation import Evaluation
+from mpiad.printer import parameters
+from mpiad.printer.parameters import Parameter
+from mpiad.transform import Care
+from mpiad.transform.analysis.dataflow import has_derivative
+
+
+class Doubts(NamedTuple):
+    """They are the same on all ranks."""
+
+    has_kinks: bool
+    may_be_patched: bool
+    tests_equality: bool
+    shortcut: str  # The line of a traced decision that may skip work, if there is one.
+    by_slopes: bool  # Whether that cannot be checked by differences.
+    epsilon: float
+    replicated: list[str]  # The paths of such leaves, as `Nearby` spells them.
+
+    def call(self, names: Sequence[str], returned: int | Sequence[int]) -> str:
+        """What `value_and_grad` returns."""
+        if not (self.has_kinks or self.shortcut):
+            return f"sweeps({', '.join([*names, '*comms'])})"
+        positions = returned if isinstance(returned, int) else tuple(returned)
+        shared = f", replicated={self.replicated}" * bool(self.replicated)
+        nearby = f"Nearby(sweeps, [{', '.join(names)}], comms, {positions}, {self.epsilon:.2g}{shared})"
+        options = ("may_be_patched=True" + ", tests_equality=True" * self.tests_equality) * self.may_be_patched
+        options += ", reach=0.6" * bool(options and self.shortcut)  # A loop might never end far from the arguments.
+        result = f"{nearby}.settled({options})" if self.has_kinks else nearby
+        line = repr(self.shortcut) + ", by_slopes=True" * self.by_slopes
+        return f"without_shortcut({result}, {line})" if self.shortcut else f"{result}.result()"
+
+
+def doubts_of(evaluation: Evaluation, program: compat.Program, given: Sequence[Parameter]) -> Doubts:
+    """Collective."""
+    group, is_replicated = evaluation.group, evaluation.invocation.is_replicated
+    with group.together(), evaluation.captured.semantics():
+        has_kinks = _has_kinks(program, len(evaluation.captured.outputs))
+    replicated = [
+        f"[{position}]{path}".replace('"', "'")
+        for position, parameter in enumerate(given)
+        for number, (path, _) in zip(parameter.leaves, parameters.paths(parameter.example))
+        if parameter.role == "differentiated" and is_replicated[number]
+    ]
+    shortcut = str(evaluation.shortcut or "")
+    by_slopes = bool(shortcut) and evaluation.is_judged_by_slopes()
+    may_be_patched = not evaluation.captured.is_recorded and transform.may_be_patched(program)
+    tests = (eqn.invars for eqn in transform.equations(program) if eqn.primitive.name in ("eq", "ne"))
+    tests_equality = any(has_derivative(a) and a is not b for a, b in tests)
+    kinks, patches, equalities = zip(*group.gather((has_kinks, may_be_patched, tests_equality)))
+    return Doubts(any(kinks), any(patches), any(equalities), shortcut, by_slopes, evaluation.epsilon, replicated)
+
+
+def _has_kinks(program: compat.Program, outputs: int) -> bool:
+    """Or roots. The comparisons of a recording's guards do not count."""
+    needed, _ = compat.trace(
+        lambda *args: compat.run(program, *args)[:outputs], *map(compat.shape_of, program.in_avals)
+    )
+    needed, _ = compat.without_dead_code(needed)
+    return any(transform.treated(needed, care) is not needed for care in (Care.WATCHFUL, Care.PINNED))

@@ -1,0 +1,84 @@
+"""The numba functions of a printed module: each kernel that some rank calls, and its adjoint."""
+
+import ast
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from mpiad import compat
+from mpiad.execute.kernel_equations import CALL
+from mpiad.gradient.special import cancellation
+from mpiad.printer import kernel_support
+from mpiad.printer.doubts import Doubts
+from mpiad.printer.places import place
+from mpiad.printer.write.variables import Variables, identifier
+from mpiad.printer.write.writing import Line
+from mpiad.runtime.group import Group
+from mpiad.transform import Care
+from mpiad.transform.analysis.dataflow import equations
+
+if TYPE_CHECKING:
+    from mpiad.kernels import Kernel, Printed, Source
+
+# With Python's error model, a division by zero would raise where the gradient has no use for it.
+_DECORATOR = '@numba.njit(error_model="numpy")'
+_TAKEN = "value_and_grad", "numba", "cmath", "comm", *vars(kernel_support), *vars(cancellation)
+
+
+class Kernels:
+    def __init__(self, group: Group, program: compat.Program, parameters: Iterable[str], is_guarded: bool) -> None:
+        """Collective. Slopes that are not guarded may multiply an infinity by zero."""
+        with group.together():
+            called = [eqn.params["call"].kernel for eqn in equations(program) if eqn.primitive is CALL]
+            care = Care.GUARDED if is_guarded else Care.WATCHFUL
+            self.printed: dict[Kernel, Printed] = {kernel: kernel.printed(care) for kernel in dict.fromkeys(called)}
+            keys = {kernel: (kernel.name, str(x.forward), str(x.adjoint)) for kernel, x in self.printed.items()}
+            own = {
+                keys[kernel]: [_definition(*tidy) for tidy in (x.forward, x.adjoint)]
+                for kernel, x in self.printed.items()
+            }
+        facts = [(x.has_kinks, x.has_tests, x.shortcut) for x in self.printed.values()]
+        shares = group.gather((own, facts))
+        self._facts = [fact for _, theirs in shares for fact in theirs]
+        self.functions: list[Line] = []
+        self.reserved = list(_TAKEN) * bool(self._facts)
+        taken, names = Variables([*parameters, *_TAKEN]).reserved, dict[tuple[str, str, str], str]()
+        for key, pair in {key: pair for theirs, _ in shares for key, pair in theirs.items()}.items():
+            stem = identifier(key[0].strip("_"))
+            candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+            name = names[key] = next(x for x in candidates if taken.isdisjoint([x, f"{x}_adjoint"]))
+            for own_name, (head, body) in zip((name, f"{name}_adjoint"), pair):
+                self.functions.append(Line(f"{_DECORATOR}\ndef {own_name}({head}):", bodies=[body]))
+                self.reserved.append(own_name)
+                taken.add(own_name)
+        self.names = {kernel: names[key] for kernel, key in keys.items()}
+
+    def with_theirs(self, doubts: Doubts) -> Doubts:
+        """A kernel decides its tests anew, as a traced program does."""
+        has_kinks, has_tests = (any(fact[n] for fact in self._facts) for n in range(2))
+        return doubts._replace(
+            has_kinks=doubts.has_kinks or has_kinks or has_tests,
+            may_be_patched=doubts.may_be_patched or has_tests,
+            tests_equality=doubts.tests_equality or has_tests,
+            shortcut=doubts.shortcut or next((str(site) for _, _, site in self._facts if site), ""),
+        )
+
+
+def _definition(function: ast.FunctionDef, sites: "Mapping[ast.stmt, Source]") -> tuple[str, list[Line]]:
+    return ast.unparse(function.args), list(_lines(function.body, sites))
+
+
+def _lines(block: Sequence[ast.stmt], sites: "Mapping[ast.stmt, Source]") -> Iterator[Line]:
+    for statement in block:
+        source = sites.get(statement)
+        heading = f"{'Recompute ' * source.is_recomputed}{place(source.site)}" if source else ""
+        if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):  # A comment.
+            yield Line(str(statement.value.value))
+        elif isinstance(statement, ast.If | ast.For | ast.While):
+            head = copy.copy(statement)
+            head.body, head.orelse = [], []
+            bodies = [list(_lines(body, sites)) for body in (statement.body, statement.orelse) if body]
+            yield Line(ast.unparse(head) + "\nelse:" * bool(statement.orelse), heading, bodies=bodies)
+        else:
+            yield Line(ast.unparse(statement), heading)

@@ -1,0 +1,234 @@
+"""The MPI primitives as calls of mpi4py, for messages whose envelopes are known."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mpiad.printer import literals
+from mpiad.printer.graph import OBJECT, Origin, Type, Value
+from mpiad.printer.lower import arrays
+from mpiad.printer.lower.step import Step
+from mpiad.printer.messages import POSTS, WAITS, Message, Survey, is_void
+from mpiad.rules import MODES, RULES, Collective, Communicator
+from mpiad.runtime.mpi import MPI
+
+Wait = Callable[[Step], Value | None]  # Emits a message's wait, and gives what arrived.
+
+_RESULTS = dict.fromkeys(("reduce", "allreduce", "reduce_scatter", "scan", "exscan"), "reduced")
+_RESULTS |= dict.fromkeys(("gather", "allgather"), "gathered")
+
+
+def collective_call(step: Step, x: str, y: str) -> tuple[str, str]:
+    """The blocking method and its arguments. No rank knows that all counts are equal unless it is given them all."""
+    call: Collective = step.param("collective")
+    row = math.prod(step.args[1].shape[1:])
+    sent, received = ([row * int(count) for count in counts] for counts in (call.send, call.receive))
+    op, root = "" if call.op == "SUM" else f", MPI.{call.op}", f", root={call.root}"
+    match call.kind:
+        case "barrier":
+            return "Barrier", ""
+        case "bcast":
+            return "Bcast", f"{y}{root}"
+        case "gather":
+            return "Gatherv", f"{x}, {f'[{y}, {received}]' if received else None}{root}"
+        case "scatter":
+            return "Scatterv", f"{f'[{x}, {sent}]' if sent else None}, {y}{root}"
+        case "allgather" if len(set(received)) > 1:
+            return "Allgatherv", f"{x}, [{y}, {received}]"
+        case "reduce_scatter":
+            return "Reduce_scatter", f"{x}, {y}, {sent}{op}"
+        case "alltoall":
+            return "Alltoallv", f"[{x}, {sent}], [{y}, {received}]"
+    return call.kind.capitalize(), f"{x}, {y}{op}{root * (call.kind == 'reduce')}"
+
+
+def result_type(step: Step) -> Type:
+    """That of the collective which this step posts."""
+    x = step.args[1]
+    return Type((int(sum(step.param("collective").receive)), *x.shape[1:]), x.dtype)
+
+
+def starts_as_operand(step: Step) -> bool:
+    """Whether a collective's result buffer does."""
+    call = step.param("collective")
+    return call.kind == "bcast" and call.root == step.param("comm").rank
+
+
+class _Call(NamedTuple):
+    method: str  # The blocking one.
+    terms: str
+    args: list[Value]
+    receives: bool = False  # Into the first argument.
+
+
+class Calls:
+    def __init__(self, survey: Survey, comms: Mapping[Communicator, str]) -> None:
+        self._survey, self._comms = survey, comms
+        self._open: dict[tuple[Message, bool], Wait] = {}  # By the message, and whether it is the adjoint.
+        self._envelopes: dict[Message, list[Value]] = {}
+        self._held: dict[Message, tuple[Message, Step, Origin]] = {}  # By the one that it is behind.
+        self._collectives: dict[Message, str] = {}
+
+    def lower(self, step: Step) -> Sequence[Value]:
+        """Requests are numbers in a jaxpr. Those are dead here, where each has a variable."""
+        b, name, is_adjoint = step.b, RULES[step.eqn.primitive].name, step.param("adjoint")
+        message = self._survey.by_number.get(-1 if step.number is None else step.number)
+        if name in POSTS:
+            if message and not is_void(message):
+                self._post_in_turn(message, step)
+            return [b.constant(0, np.int32)]
+        if message is None or is_void(message):  # None in a branch that is never taken.
+            envelope = [b.constant(number, np.int32) for number in (MPI.PROC_NULL, 0, 0)]
+            old = [step.args[2] if name == "wait_recv" else b.filled(0, step.type)] if name != "wait_send" else []
+            return [*old, *envelope][: len(step.types)]
+        arrived, envelope = self._open.pop((message, is_adjoint))(step), self._envelopes[message]
+        if arrived is None:
+            return envelope
+        data = arrays.reshape(b, arrived, step.type.shape)
+        return [data] if WAITS[name] == "collective" else [data, *envelope, b.constant(message.bytes, np.int32)]
+
+    def _post_in_turn(self, message: Message, step: Step, why: str = "") -> None:
+        is_adjoint = step.param("adjoint")
+        if is_adjoint and message.behind and (message.behind, True) not in self._open:
+            self._held[message.behind] = message, step, step.b.origin
+            return
+        self._open[message, is_adjoint] = self._post(message, step, why)
+        if is_adjoint and message in self._held:
+            earlier, its_step, origin = self._held.pop(message)
+            with step.b.at(origin):
+                self._post_in_turn(earlier, its_step, ". It was held until here, since messages match in posting order")
+
+    def _post(self, message: Message, step: Step, why: str) -> Wait:
+        """In both sweeps, an exchange posts its receive first and waits for that first. So it can follow the send."""
+        b, role = step.b, POSTS[RULES[step.eqn.primitive].name]
+        given = zip((message.peer, message.tag), step.args[2:4] if role != "collective" else [])
+        self._envelopes[message] = [b.constant(n, np.int32) if isinstance(n, int) else value for n, value in given]
+        if role == "collective":
+            return self._collective(message, step, why)
+        if message.other_half:
+            return _nothing if role == "receive" else self._sendrecv(message, message.other_half, step)
+        if role == "send":
+            return self._send(message, step, why)
+        if message.is_half:
+            return lambda waiting: self._receive(message, step, why)(waiting)
+        return self._receive(message, step, why)
+
+    def _send(self, message: Message, step: Step, why: str) -> Wait:
+        is_blocking, side = message.is_blocking and not message.is_half, self._side(message)
+        method, x = "Ssend" if MODES[step.param("mode")] == "synchronous" else "Send", _contiguous(step)
+        call = _Call(method, f"{_spec(x, 0)}, dest={{1}}, tag={{2}}", [x, *self._envelope(message)])
+        note = self._note(message, step, "send") + why
+        return self._start(message, step, call, note, "" if is_blocking else f"send_{side}" if side else "sending")
+
+    def _receive(self, message: Message, step: Step, why: str) -> Wait:
+        is_blocking, side = message.is_blocking or message.is_half, self._side(message)
+        y = self._inbox(message, step, self._note(message, step, "receive") + why)
+        call = _Call("Recv", f"{_spec(y, 0)}, source={{1}}, tag={{2}}", [y, *self._envelope(message)], receives=True)
+        return self._start(message, step, call, "", "" if is_blocking else f"receive_{side}" if side else "receiving")
+
+    def _sendrecv(self, out: Message, back: Message, step: Step) -> Wait:
+        note = f", whose receive matched {_tag(back)}"
+        if step.param("adjoint"):
+            note = f", which sent with {_tag(back)} and matched {_tag(out)}, goes the other way"
+        y, x = self._inbox(back, step, note), _contiguous(step)
+        terms = f"{_spec(x, 1)}, dest={{2}}, sendtag={{3}}, recvbuf={_spec(y, 0)}, source={{4}}, recvtag={{5}}"
+        call = _Call("Sendrecv", terms, [y, x, *self._envelope(out), *self._envelope(back)], receives=True)
+        self._open[back, step.param("adjoint")] = self._start(back, step, call, "", "")
+        return _nothing
+
+    def _collective(self, message: Message, step: Step, why: str) -> Wait:
+        method, terms = collective_call(step, "{1}", "{0}")
+        self._collectives.setdefault(message, method.removesuffix("v"))
+        note = self._note(message, step, method.removesuffix("v")) + why
+        name = _RESULTS.get(step.param("collective").kind, "received") + "_bar" * step.param("adjoint")
+        if starts_as_operand(step):
+            args = [_contiguous(step, note)]
+            args[0].name = name
+        else:
+            operands = [_contiguous(step)] if "{1}" in terms else []
+            args = [_empty(step, result_type(step), name, note), *operands]
+            for operand in operands:
+                operand.hint = "share"
+        request = "" if self._is_blocking(message) else "request"
+        return self._start(message, step, _Call(method, terms, args, receives=True), "", request)
+
+    def _start(self, message: Message, step: Step, call: _Call, note: str, name: str) -> Wait:
+        """`name` is the request's. Without one, the call blocks."""
+        comm, buffer = self._comms[message.comm], call.args[: call.receives]
+        if not name:
+            arrived = _completed(step, f"{comm}.{call.method}({call.terms})", call.args, call.receives, note)
+            return lambda _: arrived
+        (request,) = step.b.effect(f"{comm}.I{call.method.lower()}({call.terms})", call.args, OBJECT, note=note)
+        request.name = name
+        is_noted = step.param("adjoint") and not message.is_half
+        note = f", {self._described(message, is_short=True)}, becomes a wait" if is_noted else ""
+        # The request of a reduction does not keep its operand alive, so a variable must until the wait.
+        held = [*buffer, request, *(call.args[1:] if message.role == "collective" else [])]
+        return lambda step: _completed(step, f"{{{len(buffer)}}}.Wait()", held, call.receives, note)
+
+    def _inbox(self, message: Message, step: Step, note: str) -> Value:
+        name = f"from_{side}" if (side := self._side(message)) else "received"
+        return _empty(step, Type(message.type.shape or (1,), message.type.dtype), name, note)
+
+    def _envelope(self, message: Message) -> list[Value]:
+        return list(map(arrays.as_number, self._envelopes[message]))
+
+    def _side(self, message: Message) -> str:
+        return message.direction if self._survey.has_directions else ""
+
+    def _is_blocking(self, message: Message) -> bool:
+        """Whether the program's own call counts as that."""
+        if message.role == "collective":
+            return message.is_blocking and self._survey.has_blocking_collectives
+        return message.is_blocking or message.is_half
+
+    def _described(self, message: Message, is_short: bool = False) -> str:
+        if message.role == "collective":
+            return _with_article(self._collectives[message])
+        return f"a {message.role} {'with' if message.role == 'send' or is_short else 'that matched'} {_tag(message)}"
+
+    def _note(self, message: Message, step: Step, became: str) -> str:
+        if not step.param("adjoint"):
+            return f", {self._described(message)}" if message.role == "receive" else ""
+        completed = "" if self._is_blocking(message) else "which completed "
+        return f", {completed}{self._described(message)}, becomes {_with_article(became)}"
+
+
+def _nothing(step: Step) -> None:
+    """The wait for what is complete already."""
+
+
+def _completed(step: Step, text: str, args: list[Value], receives: bool, note: str) -> Value | None:
+    if not receives:
+        step.b.effect(text, args, note=note)
+        return None
+    (arrived,) = step.b.add("update", text, args, args[0].type, rule="arrival", has_effect=True, note=note)
+    arrived.hint = args[0].label
+    return arrived
+
+
+def _contiguous(step: Step, note: str = "") -> Value:
+    """What the step sends, in memory that nothing else holds."""
+    data = arrays.reshape(step.b, step.args[1], step.args[1].shape or (1,))
+    return step.b.add("compute", "{0}", [data], data.type, rule="contiguous", note=note)[0]
+
+
+def _empty(step: Step, type: Type, name: str, note: str) -> Value:
+    (buffer,) = step.b.add("compute", literals.making("empty", type), [], type, note=note)
+    buffer.hint = name
+    return buffer
+
+
+def _spec(x: Value, position: int) -> str:
+    """Not every MPI has a datatype for float16."""
+    return f"[{{{position}}}, MPI.BYTE]" if x.dtype == np.float16 else f"{{{position}}}"
+
+
+def _tag(message: Message) -> str:
+    return f"tag {message.tag}" if isinstance(message.tag, int) else "a tag that varies"
+
+
+def _with_article(noun: str) -> str:
+    return f"{'an' if noun[0] in 'AE' else 'a'} {noun}"

@@ -1,0 +1,135 @@
+"""The same program with its statements numbered and its variables named, in ways that survive the transformer.
+
+A number travels in each equation's name stack. A name is an identity primitive, whose transpose names the cotangent.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var
+
+from mpiad import compat
+from mpiad.compat import Call, Cond, Program, Scan, While
+from mpiad.errors import Site
+from mpiad.printer.places import Place, place
+from mpiad.rules import RULES
+from mpiad.transform.plan import Values
+
+_NUMBER = re.compile(r"@(\d+)@")
+_RESHAPING = ("reshape", "broadcast_in_dim", "convert_element_type", "squeeze")
+
+NAMED = Primitive("mpiad_named")
+NAMED.def_abstract_eval(lambda x, name: x)
+NAMED.def_impl(lambda x, name: x)
+compat.set_jvp(NAMED, lambda xs, dots, name: (NAMED.bind(*xs, name=name), NAMED.bind(*dots, name=name)))
+compat.set_transposition(NAMED, lambda bar, x, name: [NAMED.bind(compat.instantiated(bar), name=f"{name}_bar")])
+
+
+def number_of(eqn: JaxprEqn) -> int | None:
+    """That of the marked equation which this one computes, recomputes or reverses."""
+    numbers = _NUMBER.findall(str(eqn.source_info.name_stack))
+    return int(numbers[-1]) if numbers else None
+
+
+class Marked:
+    def __init__(
+        self, program: Program, names: Sequence[str], site_of: Callable[[JaxprEqn], Site | None], kept: Sequence[str]
+    ) -> None:
+        """`names` are those of the leading inputs. Calls are inlined, except those of the functions named in `kept`."""
+        self.places: list[Place | None] = []  # By number.
+        self.messages: set[int] = set()  # The numbers of MPI calls.
+        self._site_of, self._kept = site_of, kept
+        shapes = map(compat.shape_of, program.in_avals)
+        self.program, _ = compat.trace(lambda *args: self._run(program, args, names), *shapes)
+
+    def _run(self, program: Program, args: Sequence[Any], names: Sequence[str] = (), outer: Place | None = None) -> Any:
+        jaxpr, values = program.jaxpr, Values.entering(program, args)
+        is_opaque = compat.is_of_jax(program)  # Its equations have the lines of the first call that traced it.
+        sites = [None if is_opaque or _is_control(eqn) else self._site_of(eqn) for eqn in jaxpr.eqns]
+        places = [place(site) if site else outer for site in sites]
+        known = _names(program, [found if found != outer else None for found in places])
+        known |= {variable: name for variable, name in zip(jaxpr.invars, names) if name}
+
+        def name(variables: Sequence[Var]) -> None:
+            for variable in filter(known.get, variables):
+                values.write([variable], [NAMED.bind(*values.read([variable]), name=known[variable])])
+
+        name(jaxpr.invars)
+        for eqn, here in zip(jaxpr.eqns, places):
+            outside = ["" if isinstance(atom, Literal) else known.get(atom, "") for atom in eqn.invars]
+            values.write(eqn.outvars, self._equation(eqn, values.read(eqn.invars), outside, here))
+            name(eqn.outvars)
+        return values.read(jaxpr.outvars)
+
+    def _equation(self, eqn: JaxprEqn, operands: list[Any], names: list[str], here: Place | None) -> Sequence[Any]:
+        def run(program: Program, args: Sequence[Any], names: Sequence[str] = ()) -> list[Any]:
+            return list(self._run(program, args, names, here))
+
+        match compat.structure(eqn):
+            case Call(body) if eqn.params.get("name") not in self._kept:
+                return run(body, operands)
+            case Cond(branches):
+                return lax.switch(
+                    operands[0], [lambda b=branch: run(b, operands[1:], names[1:]) for branch in branches]
+                )
+            case Scan() as scan:
+                consts, initial, xs = scan.split(operands)
+
+                def step(carries: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
+                    results = run(scan.body, consts + carries + x, names[: scan.consts])
+                    return results[: scan.carries], results[scan.carries :]
+
+                final, ys = lax.scan(step, initial, xs, scan.length, scan.reverse)
+                return final + ys
+            case While(test, first, loop) if not test.out_avals[0].shape:  # Otherwise it is under jax.vmap.
+                consts, initial, _ = loop.split(operands[first:])
+                return lax.while_loop(
+                    lambda carries: run(test, operands[:first] + carries)[0],
+                    lambda carries: run(loop.body, consts + carries, names[first : first + loop.consts]),
+                    initial,
+                )
+        if eqn.primitive in RULES:
+            self.messages.add(len(self.places))
+        self.places.append(here)
+        with jax.named_scope(f"@{len(self.places) - 1}@"), eqn.ctx.manager:
+            return compat.bind(eqn, operands)
+
+
+def _is_control(eqn: JaxprEqn) -> bool:
+    """What is in a loop or a branch has lines of its own, and the sums that its reverse adds have none."""
+    return isinstance(compat.structure(eqn), Scan | While | Cond)
+
+
+def _names(program: Program, places: Sequence[Place | None]) -> dict[Var, str]:
+    """A value is named by the statement that makes it, or else by one that uses it."""
+    jaxpr, names = program.jaxpr, dict[Var, str]()
+    last_use = {atom: n for n, eqn in enumerate(jaxpr.eqns) for atom in eqn.invars if not isinstance(atom, Literal)}
+    last_use |= {atom: len(places) for atom in jaxpr.outvars if not isinstance(atom, Literal)}
+    inputs = {variable: variable for variable in jaxpr.invars}  # A statement's, also by their other forms.
+    for here, group in itertools.groupby(range(len(places)), places.__getitem__):
+        numbers = list(group)
+        eqns = [jaxpr.eqns[n] for n in numbers]
+        if here is None:
+            continue
+        results = [v for eqn in eqns for v in eqn.outvars if last_use.get(v, -1) > numbers[-1]]
+        if len(targets := here.targets()) == len(results):
+            names |= {variable: target for variable, target in zip(results, targets) if target}
+        for eqn in eqns:
+            for position, atom in enumerate(eqn.invars):
+                if isinstance(atom, Literal) or atom not in inputs:
+                    continue
+                if eqn.primitive.name in _RESHAPING:
+                    inputs[eqn.outvars[0]] = inputs[atom]
+                elif name := here.operand(eqn.primitive.name, position):
+                    names.setdefault(inputs[atom], name)
+        inputs |= {variable: variable for variable in results if len(targets) != 1}
+    for eqn, here in zip(jaxpr.eqns, places):
+        is_update = eqn.primitive.name.startswith(("dynamic_update_slice", "scatter"))
+        name = names.get(eqn.invars[0], "") if is_update and not isinstance(eqn.invars[0], Literal) else ""
+        if name and names.get(eqn.outvars[0]) in (None, here and here.function):
+            names[eqn.outvars[0]] = name
+    return names

@@ -1,0 +1,100 @@
+"""The printed function's parameters, and how their leaves are reached in its text."""
+
+import inspect
+import keyword
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType, SimpleNamespace
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from mpiad.printer import literals
+from mpiad.printer.write.variables import Variables
+
+_SEQUENCES = (list, tuple)
+
+
+class Parameter(NamedTuple):
+    """Data may have other values in a later call, but get no gradient. What is fixed must stay as it was."""
+
+    name: str
+    role: Literal["differentiated", "data", "fixed"]
+    # Dicts, lists and tuples of numbers and arrays, with `...` for what cannot be compared. Or an object's attributes.
+    example: Any
+    leaves: Sequence[int] = ()  # Their places among the program's inputs.
+
+
+def names_of(fn: Callable[..., Any], count: int) -> list[str]:
+    """Those of its first positional parameters."""
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [*names, *(f"argument_{position}" for position in range(len(names), count))][:count]
+
+
+def usable(names: Sequence[str]) -> list[str]:
+    """Distinct identifiers that hide nothing which the text needs."""
+    variables, chosen = Variables(["comm", "comm_bar"]), list[str]()
+    for name in names:
+        chosen.append(variables.name(name, chosen))
+    return chosen
+
+
+def snapshot(thing: Any) -> Any:
+    """An example that a run cannot change."""
+    if type(thing) is dict and len(kinds := set(map(type, thing))) <= 1 and kinds <= {str, int}:
+        return {key: snapshot(thing[key]) for key in sorted(thing)}
+    if type(thing) in _SEQUENCES or (isinstance(thing, tuple) and hasattr(thing, "_fields")):
+        return (list if type(thing) is list else tuple)(map(snapshot, thing))
+    if isinstance(thing, np.ndarray | np.generic | jax.Array) and getattr(thing.dtype, "char", "O") in "?bBhHiIlLefdFD":
+        return np.array(thing)
+    return thing if type(thing) in (bool, int, float, complex, str, type(None)) else ...
+
+
+def attributes(thing: Any) -> dict[str, Any]:
+    """Snapshots of an object's public ones, as far as they can be compared."""
+    held = {} if isinstance(thing, ModuleType | type) else getattr(thing, "__dict__", {})
+    names = (name for name in held if name.isidentifier() and name[0] != "_" and not keyword.iskeyword(name))
+    return {name: example for name in names if is_whole(example := snapshot(held[name]))}
+
+
+def unchanged(before: dict[str, Any], thing: Any) -> Any:
+    """An example of an object, without the attributes that a run has changed. Those are its work space."""
+    after = attributes(thing)
+    kept = {name: old for name, old in before.items() if pickle.dumps(old) == pickle.dumps(after.get(name, ...))}
+    return SimpleNamespace(**kept) if kept else ...
+
+
+def is_whole(example: Any) -> bool:
+    return not any(leaf is ... or isinstance(leaf, SimpleNamespace) for _, leaf in paths(example))
+
+
+def paths(example: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The subscripts that lead to each leaf, in JAX's order, and the leaf."""
+    if isinstance(example, (dict, *_SEQUENCES)):
+        for key in example if isinstance(example, dict) else range(len(example)):
+            yield from paths(example[key], f"{path}[{_key(key)}]")
+    elif example is not None:
+        yield path, example
+
+
+def rebuilt(example: Any, leaf: Callable[[Any], str], keeps_tuples: bool) -> str:
+    """An operation's text for the same structure."""
+    if isinstance(example, dict):
+        items = (f"{_key(key)}: {rebuilt(item, leaf, keeps_tuples)}" for key, item in example.items())
+        return f"{{{{{', '.join(items)}}}}}"
+    if isinstance(example, SimpleNamespace):
+        items = (f"{name}={rebuilt(item, leaf, keeps_tuples)}" for name, item in vars(example).items())
+        return f"types.SimpleNamespace({', '.join(items)})"
+    if isinstance(example, _SEQUENCES):
+        listed = "".join(f"{rebuilt(item, leaf, keeps_tuples)}, " for item in example)
+        return f"({listed})" if keeps_tuples and isinstance(example, tuple) else f"[{listed}]"
+    return "None" if example is None else leaf(example)
+
+
+def _key(key: str | int) -> str:
+    return literals.string(key) if isinstance(key, str) else str(key)

@@ -1,0 +1,168 @@
+"""One text for all ranks. Numbers that differ become expressions of the rank, and other differences become an `if`.
+
+The ranks' statements are aligned as by diff. Whatever the alignment, each rank runs just its own, in their order.
+"""
+
+import difflib
+import itertools
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from mpiad.printer.write.writing import Line
+
+T = TypeVar("T")
+
+STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_NUMBER = re.compile(rf"{STRING}|(?<![\w.])(\d+(?:\.\d*)?(?:e[+-]?\d+)?)")
+_TAG = re.compile(r"(?<=tag )\d+")
+_PEER = re.compile(r"\bcomm\b.*\b(dest|source)=\(?$")
+_LONGEST_TABLE = 24
+
+
+@dataclass
+class _Shared:
+    """A statement of several ranks."""
+
+    key: Hashable
+    by_rank: dict[int, Line]
+    bodies: list[list["_Shared"]] = field(default_factory=list)
+
+
+class Merger:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.tables: dict[str, str] = {}  # The names of those that are too long to stand in a statement.
+
+    def merge(self, by_rank: Sequence[list[Line]]) -> list[Line]:
+        """The longest come first, since the others are mostly parts of them."""
+        merged: list[_Shared] = []
+        for rank in sorted(range(self._size), key=lambda rank: -_length(by_rank[rank])):
+            merged = _aligned(merged, by_rank[rank], rank)
+        return self._lines(merged, set(range(self._size)))
+
+    def _lines(self, shared: list[_Shared], everyone: set[int]) -> list[Line]:
+        lines, remaining = list[Line](), set[int]()  # The ranks that the `if` just before has not taken.
+        for ranks, group in itertools.groupby(shared, lambda statement: set(statement.by_rank)):
+            body = list(map(self._line, group))
+            if ranks == everyone:
+                lines, remaining = lines + body, set()
+            elif ranks <= remaining:
+                lines[-1].text += "\nelse:" if ranks == remaining else f"\nelif {self._test(ranks, remaining)}:"
+                lines[-1].bodies.append(body)
+                remaining -= ranks
+            else:
+                lines.append(Line(f"if {self._test(ranks, everyone)}:", bodies=[body]))
+                remaining = everyone - ranks
+        return lines
+
+    def _line(self, shared: _Shared) -> Line:
+        first, ranks = next(iter(shared.by_rank.values())), set(shared.by_rank)
+        numbers = {rank: iter(_NUMBER.findall(line.text)) for rank, line in sorted(shared.by_rank.items())}
+
+        def expression(match: re.Match[str]) -> str:
+            found = {rank: next(theirs) for rank, theirs in numbers.items()}
+            return self._formula(found, bool(_PEER.search(first.text[: match.start()]))) if match[1] else match[0]
+
+        tags = zip(*(map(int, _TAG.findall(line.note)) for line in shared.by_rank.values()))
+        note = _TAG.sub(lambda _: _listed(sorted(set(next(tags)))), first.note)
+        bodies = [self._lines(body, ranks) for body in shared.bodies]
+        return Line(_NUMBER.sub(expression, first.text), first.heading, note, bodies)
+
+    def _formula(self, found: Mapping[int, str], is_peer: bool) -> str:
+        texts = list(dict.fromkeys(found.values()))
+        is_neighbour = is_peer and len(found) == 1 and texts[0] in (str(min(found) - 1), str(min(found) + 1))
+        if len(texts) == 1 and not is_neighbour:
+            return texts[0]
+        if all(map(str.isdecimal, texts)) and (formula := self._counting(found, is_peer)):
+            return f"({formula})"
+        if len(texts) == 2:
+            rare, usual = sorted(texts, key=list(found.values()).count)
+            test = self._test({rank for rank in found if found[rank] == rare}, set(found))
+            if len(test) <= _LONGEST_TABLE:
+                return f"({rare} if {test} else {usual})"
+        table = f"({', '.join(found.get(rank, 'None') for rank in range(self._size))})"
+        if len(table) > _LONGEST_TABLE:
+            table = self.tables.setdefault(table, f"BY_RANK_{len(self.tables) + 1}")
+        return f"({table}[rank])"
+
+    def _counting(self, found: Mapping[int, str], is_peer: bool) -> str | None:
+        """Two numbers always lie on a line, so it takes a third to believe in one, except for peers."""
+        numbers, size = {rank: int(text) for rank, text in found.items()}, self._size
+        if len(offsets := {number - rank for rank, number in numbers.items()}) == 1 and (is_peer or len(found) > 2):
+            return _shifted(offsets.pop())
+        if len(offsets := {(number - rank) % size for rank, number in numbers.items()}) == 1:
+            offset = offsets.pop()
+            if max(numbers.values()) < size and (is_peer or len(found) > 2):
+                return f"({_shifted(offset - size * (2 * offset > size))}) % size"
+        return None
+
+    def _test(self, ranks: set[int], among: set[int]) -> str:
+        low, high, others = min(ranks), max(ranks), sorted(among - ranks)
+        last = "size - 1" if self._size > 2 else "1"
+        tests = {
+            "rank == 0": {0},
+            "rank > 0": range(1, self._size),
+            f"rank < {last}": range(self._size - 1),
+            f"rank == {last}": {self._size - 1},
+            f"rank == {low}": {low},
+            f"0 < rank < {last}": range(1, self._size - 1),
+            f"rank != {others[0]}": among - {others[0]},
+            f"rank >= {low}": range(low, self._size),
+            f"rank <= {high}": range(high + 1),
+            f"{low} <= rank <= {high}": range(low, high + 1),
+        }
+        for period in range(2, self._size // 2 + 1):
+            tests[f"rank % {period} == {low % period}"] = range(low % period, self._size, period)
+            tests[f"rank % {period} != {others[0] % period}"] = {r for r in among if (r - others[0]) % period}
+        found = (test for test, passing in tests.items() if among.intersection(passing) == ranks)
+        return next(found, f"rank in {tuple(sorted(ranks))}")
+
+
+def _listed(tags: Sequence[int]) -> str:
+    return " or ".join(map(str, tags)) if len(tags) < 4 else f"{tags[0]} to {tags[-1]}"
+
+
+def _shifted(offset: int) -> str:
+    return f"rank {'+-'[offset < 0]} {abs(offset)}" if offset else "rank"
+
+
+def _length(lines: list[Line]) -> int:
+    return len(lines) + sum(_length(body) for line in lines for body in line.bodies)
+
+
+def _key(line: Line) -> Hashable:
+    text = line.text if line.is_exact else _NUMBER.sub(lambda match: "0" if match[1] else match[0], line.text)
+    return text, line.heading, _TAG.sub("0", line.note)
+
+
+def _aligned(merged: list[_Shared], lines: list[Line], rank: int) -> list[_Shared]:
+    """Equal sequences of loops are paired first. A diff might pair one time loop with the next."""
+    ours = [n for n, shared in enumerate(merged) if shared.bodies]
+    theirs = [n for n, line in enumerate(lines) if line.bodies]
+    if [merged[n].key for n in ours] != [_key(lines[n]) for n in theirs]:
+        return _diffed(merged, lines, rank)
+    stretches = zip(_cut(merged, ours), _cut(lines, theirs))
+    return [shared for old, new in stretches for shared in _diffed(old, new, rank)]
+
+
+def _cut(items: list[T], places: Sequence[int]) -> list[list[T]]:
+    """The items at these places, each by itself, and the stretches around them."""
+    cuts = [0, *(place + after for place in places for after in (0, 1)), len(items)]
+    return [items[start:end] for start, end in itertools.pairwise(cuts)]
+
+
+def _diffed(merged: list[_Shared], lines: list[Line], rank: int) -> list[_Shared]:
+    ours, theirs, result = [shared.key for shared in merged], list(map(_key, lines)), list[_Shared]()
+    edits = [("equal", 0, len(ours), 0, len(ours))]
+    if ours != theirs:
+        edits = list(difflib.SequenceMatcher(None, ours, theirs, autojunk=len(theirs) > 2000).get_opcodes())
+    for edit, start, end, first, last in edits:
+        result += merged[start:end]
+        if edit != "equal":
+            result += [_Shared(theirs[n], {}, [[] for _ in lines[n].bodies]) for n in range(first, last)]
+        for shared, line in zip(result[len(result) - (last - first) :], lines[first:last]):
+            shared.by_rank[rank] = line
+            shared.bodies = [_aligned(body, own, rank) for body, own in zip(shared.bodies, line.bodies)]
+    return result

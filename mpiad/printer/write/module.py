@@ -1,0 +1,192 @@
+"""Putting the module together with libcst: the function, its comments, and what it needs from `support`."""
+
+import ast
+import functools
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import libcst as cst
+
+from mpiad.gradient.special import cancellation
+from mpiad.printer import kernel_support, support
+from mpiad.printer.write.merging import STRING
+from mpiad.printer.write.writing import Line
+
+_WIDTH, _INDENT = 120, 4
+# For each block of imports, the statement behind each name.
+_IMPORTS = (
+    {
+        name: f"import {name}"
+        for name in ("cmath", "collections", "contextlib", "functools", "itertools", "math", "types")
+    }
+    | {"Path": "from pathlib import Path"},
+    {
+        "numba": "import numba",
+        "np": "import numpy as np",
+        "MPI": "from mpi4py import MPI",
+        "special": "from scipy import special",
+    },
+)
+_BLANK = cst.EmptyLine(indent=False)
+
+
+def module(
+    summary: str, about: str, functions: Sequence[Line], constants: Mapping[str, str], settings: Mapping[str, Any]
+) -> str:
+    """`about` is the first function's docstring. Of the `settings`, only those that are used appear."""
+    bodies = [list(_Statements().of(function.bodies[0], 1)) for function in functions]
+    bodies[0].insert(0, _docstring(about, 1))
+    own = [_compound(f.text, [body]).with_changes(leading_lines=[_BLANK] * 2) for f, body in zip(functions, bodies)]
+    needed, helpers = _names(cst.Module(own).code), _helpers()
+    while more := {name for found in needed & helpers.keys() for name in helpers[found][1]} - needed:
+        needed |= more
+    assigned = {name: repr(value).replace("'", '"') for name, value in settings.items() if name in needed} | {
+        **constants
+    }
+    groups = [[line for name, line in block.items() if name in needed] for block in _IMPORTS]
+    groups.append([_wrapped(f"{name} = {value}", 0) for name, value in assigned.items()])
+    top = [
+        cst.parse_statement(line).with_changes(leading_lines=[_BLANK] * (not number))
+        for group in groups
+        for number, line in enumerate(group)
+    ]
+    definitions = [definition for name, (definition, _) in helpers.items() if name in needed]
+    return cst.Module([_docstring(summary, 0), *top, *own, *definitions]).code
+
+
+class _Statements:
+    """A heading is given once for consecutive statements, whichever ranks they are for."""
+
+    def __init__(self) -> None:
+        self._heading = ""
+
+    def of(self, lines: Sequence[Line], depth: int) -> Iterator[Any]:
+        comments = list[cst.EmptyLine]()
+        for line in lines:
+            if line.text.startswith(("#", "for ", "while ")):
+                self._heading = ""
+            if line.text.startswith("#"):
+                comments = [_BLANK, cst.EmptyLine(comment=cst.Comment(line.text))]
+                continue
+            comments += [cst.EmptyLine(comment=cst.Comment(text)) for text in self._comment(line, depth)]
+            if line.bodies:
+                node = _compound(_without_idle_parts(line), [list(self.of(body, depth + 1)) for body in line.bodies])
+            else:
+                node = cst.parse_statement(_wrapped(_tidy(line.text), depth))
+            yield node.with_changes(leading_lines=comments)
+            comments = []
+
+    def _comment(self, line: Line, depth: int) -> list[str]:
+        """The user's text cannot end the comment, or hide anything in it."""
+        is_new, self._heading = line.heading not in ("", self._heading), line.heading or self._heading
+        heading, room = "".join(c if c.isprintable() else "?" for c in line.heading), _WIDTH - _INDENT * depth - 2
+        texts = [heading if len(heading) <= room else f"{heading[: room - 3].rsplit(' ', 1)[0]} ..."] if is_new else []
+        if line.note and len(heading + line.note) <= room:
+            texts = [heading + line.note]
+        elif line.note:
+            texts += textwrap.wrap(heading.partition("  ")[0] + line.note, max(room, 40))
+        return [f"# {text}" for text in texts]
+
+
+def _without_idle_parts(line: Line) -> str:
+    """A counter that nothing reads, and a last `else` that does nothing."""
+    if (loop := re.match(r"for (\w+) in ", line.text)) and not re.search(rf"\b{loop[1]}\b", code(line.bodies[0])):
+        return f"for _ in {line.text[loop.end() :]}"
+    return line.text if line.bodies[-1] else line.text.removesuffix("\nelse:")
+
+
+def code(lines: Sequence[Line]) -> str:
+    """For looking up names in it."""
+    return "\n".join(text for line in lines for text in (line.text, *map(code, line.bodies)))
+
+
+def _compound(heads: str, bodies: Sequence[Sequence[Any]]) -> Any:
+    def filled(node: Any, body: Sequence[Any], *others: Sequence[Any]) -> Any:
+        node = node.with_changes(body=cst.IndentedBlock(body))
+        return node.with_changes(orelse=filled(node.orelse, *others)) if getattr(node, "orelse", None) else node
+
+    skeleton = _tidy(re.sub(r":$", ": pass", heads, flags=re.MULTILINE))
+    return filled(cst.parse_statement("\n".join(_wrapped(line, 0) for line in skeleton.split("\n"))), *bodies)
+
+
+def _docstring(text: str, depth: int) -> Any:
+    width = _WIDTH - _INDENT * depth - 3
+    paragraphs = [textwrap.fill(re.sub(r'["\\]', "?", part), width) for part in text.split("\n\n")]
+    inside = textwrap.indent("\n\n".join(paragraphs), " " * _INDENT * depth).lstrip()
+    ending = "\n" + " " * _INDENT * depth if "\n" in inside else ""
+    return cst.SimpleStatementLine([cst.Expr(cst.SimpleString(f'"""{inside}{ending}"""'))])
+
+
+def _tidy(text: str) -> str:
+    """With only the parentheses that it needs, and in the usual style."""
+    (statement,) = ast.parse(text).body
+    text = ast.unparse(statement)
+    match statement:
+        case ast.Assign(value=ast.Tuple([_, _, *_]) as listed) | ast.Return(ast.Tuple([_, _, *_]) as listed):
+            start = len(text) - len(ast.unparse(listed))
+            text = text[:start] + text[start + 1 : -1]
+
+    def restyled(match: re.Match[str]) -> str:
+        found = match[0]
+        return "**" if found == " ** " else found if '"' in found else f'"{found[1:-1]}"'
+
+    return re.sub(rf"{STRING}|(?<=\w) \*\* (?=\d)", restyled, text)
+
+
+def _wrapped(text: str, depth: int) -> str:
+    """A long statement is broken at spaces between brackets, and if that will do only after commas."""
+    room = _WIDTH - _INDENT * depth
+    if len(text) <= room:
+        return text
+    if assignment := re.match(r"([\w, ]+ [-+*/]?= |return )(?![\w.]+\()", text):
+        text = f"{assignment[0]}({text[assignment.end() :]})"
+        if len(text) - assignment.end() - 2 <= room - _INDENT:
+            return f"{assignment[0]}(\n{' ' * _INDENT}{text[assignment.end() + 1 : -1]}\n)"
+    words = _words(text, only_at_commas=True)
+    if max(map(len, words)) > room - _INDENT:
+        words = _words(text, only_at_commas=False)
+    lines = [words[0]]
+    for word in words[1:]:
+        if len(lines[-1]) + 1 + len(word) > room:
+            lines.append(" " * (_INDENT - 1))
+        lines[-1] += f" {word}"
+    return "\n".join(lines)
+
+
+def _words(text: str, only_at_commas: bool) -> list[str]:
+    words, level = [""], 0
+    for token in re.findall(rf"{STRING}|.", text):
+        level += (token in "([{") - (token in ")]}")
+        if token == " " and level and (words[-1].endswith(",") or not only_at_commas):
+            words.append("")
+        else:
+            words[-1] += token
+    return words
+
+
+def _names(code: str) -> set[str]:
+    return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
+
+
+class _WithoutTypes(cst.CSTTransformer):
+    def leave_Param(self, original_node: cst.Param, updated_node: cst.Param) -> cst.Param:
+        equal = cst.AssignEqual(*[cst.SimpleWhitespace("")] * 2) if updated_node.default else updated_node.equal
+        return updated_node.with_changes(annotation=None, equal=equal)
+
+    def leave_FunctionDef(self, original_node: cst.FunctionDef, updated_node: cst.FunctionDef) -> cst.FunctionDef:
+        return updated_node.with_changes(returns=None)
+
+    def leave_AnnAssign(self, original_node: cst.AnnAssign, updated_node: Any) -> cst.Assign:
+        return cst.Assign([cst.AssignTarget(updated_node.target)], updated_node.value)
+
+
+@functools.cache
+def _helpers() -> dict[str, tuple[Any, set[str]]]:
+    """The definitions of `support` and `cancellation`, each with the names that it uses."""
+    source = inspect.getsource(support) + inspect.getsource(kernel_support) + inspect.getsource(cancellation)
+    statements = cst.parse_module(source).visit(_WithoutTypes()).body
+    definitions = [node for node in statements if isinstance(node, cst.FunctionDef | cst.ClassDef)]
+    return {node.name.value: (node, _names(cst.Module([node]).code)) for node in definitions}

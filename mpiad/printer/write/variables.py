@@ -1,0 +1,98 @@
+"""Which expression stands for each value at a point of the text, and which names are free there.
+
+No two variables share memory. A view is never given a variable: its text is repeated wherever it is used, and it is
+copied if the array behind it is about to change.
+"""
+
+import builtins
+import itertools
+import keyword
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from mpiad.printer import literals, support
+from mpiad.printer.graph import Origin, Value
+
+_RESERVED = {
+    *keyword.kwlist,
+    *vars(builtins),
+    *vars(support),
+    "rank",
+    "size",
+    "special",
+    "constants",
+    "sweeps",
+    "comms",
+}
+
+
+class Expression(NamedTuple):
+    text: str
+    kind: Literal["variable", "view", "fresh"]  # A constant is a view, since it must not change.
+    reads: frozenset[str] = frozenset()
+    origin: Origin = Origin()
+    augments: tuple[str, str] = ("", "")  # A variable, and the rest of a statement that makes it this value.
+
+    @staticmethod
+    def of(name: str) -> "Expression":
+        return Expression(name, "variable", frozenset({name}))
+
+
+class Variables:
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self.live: dict[Value, Expression] = {}
+        self.uses = Counter[Value]()  # Those that are still to come.
+        self.constants: dict[Value, str] = {}
+        self.stems: dict[str, str] = {}  # For each name, the one that was asked for.
+        self.reserved = _RESERVED | set(reserved)
+
+    def bind(self, value: Value, expression: Expression) -> None:
+        if self.uses[value] > 0:
+            self.live[value] = expression
+
+    def peek(self, value: Value) -> Expression:
+        if value.data is None:
+            return self.live[value]
+        if value in self.constants:
+            return Expression(self.constants[value], "view")
+        return Expression(short_form(value) or "", "fresh")
+
+    def take(self, value: Value) -> Expression:
+        expression = self.peek(value)
+        self.uses[value] -= 1
+        if not self.uses[value]:
+            self.live.pop(value, None)
+        return expression
+
+    def readers(self, name: str) -> list[Value]:
+        return [value for value, expression in self.live.items() if name in expression.reads]
+
+    def name(self, stem: str, taken: Iterable[str] = ()) -> str:
+        """One that nothing still to come reads."""
+        busy = {*taken, *(name for expression in self.live.values() for name in expression.reads)}
+        word = identifier(stem)
+        candidates = itertools.chain([word], (f"{word}_{number}" for number in itertools.count(2)))
+        name = next(name for name in candidates if name not in busy and name not in self.reserved)
+        self.stems[name] = stem
+        return name
+
+
+def identifier(text: str) -> str:
+    words = text if text.isidentifier() else re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
+    return words if words.isidentifier() and words.strip("_") else f"x_{words}".rstrip("_")
+
+
+def short_form(constant: Value) -> str | None:
+    """The text of a constant that needs no name."""
+    data = constant.data
+    if not constant.shape:
+        return literals.scalar(data[()])
+    if constant.is_uniform:
+        return literals.uniform(data)
+    if data.ndim == 1 and data.dtype.kind in "iuf" and np.array_equal(data, np.arange(len(data))):
+        return f"np.arange({len(data)}{'' if data.dtype == np.int64 else ', dtype=' + literals.dtype(data.dtype)})"
+    return None

@@ -1,0 +1,105 @@
+"""Runs of nodes with their values numbered away, so that two runs can be compared, and how to stage one."""
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from mpiad.errors import Site
+from mpiad.trace import tape_ops
+from mpiad.trace.tape import Node, Op, Type, Value
+from mpiad.trace.tape_ops import Row
+
+_INPUT = -1
+_OP, _SITE, _INPUTS, _OUTPUTS, _TYPE = map(attrgetter, ("op", "site", "inputs", "outputs", "type"))
+_join = itertools.chain.from_iterable
+_sites: dict[str, Site] = {}  # By their scopes, which have no room for a path.
+
+
+def _scope(site: Site) -> str:
+    _sites[scope := f"{site}:{site.variable}"] = site
+    return scope
+
+
+def site_of(eqn: JaxprEqn) -> Site | None:
+    """The user's line behind an equation of a recorded program."""
+    return _sites.get(str(eqn.source_info.name_stack).partition("/")[0])
+
+
+class Step(NamedTuple):
+    op: Op
+    site: Site
+    sources: tuple[int, ...]  # For each operand, an earlier result of the body, or `_INPUT` for its next input.
+    types: tuple[Type, ...]
+
+
+class Body:
+    """What a span does. Every use of an outside value is an input of its own, so coincidences do not show."""
+
+    __slots__ = ("_hash", "inputs", "steps")
+
+    def __init__(self, steps: tuple[Step, ...], inputs: tuple[Hashable, ...]) -> None:
+        # JAX's elementwise functions are slow to hash, and the sites tell them apart well enough.
+        hashed = [step[1:] if step[0].function is tape_ops.elementwise else step for step in steps]
+        self.steps, self.inputs, self._hash = steps, inputs, hash((inputs, *hashed))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Body) and (self.steps, self.inputs) == (other.steps, other.inputs))
+
+    def stage(self, inputs: Sequence[Any]) -> list[Any]:
+        """Apply the steps to JAX values, and return the results of all. Each carries the user's line and variable."""
+        remaining, results = iter(inputs), list[Any]()
+        for op, site, sources, types in self.steps:
+            operands = [next(remaining) if source == _INPUT else results[source] for source in sources]
+            with jax.named_scope(_scope(site)):
+                if op.function is not tape_ops.stack:
+                    operands = list(map(tape_ops.concrete, operands))
+                made = op.function(*operands, **dict(op.params))
+                for result, (shape, dtype) in zip(made if isinstance(made, list) else [made], types, strict=True):
+                    if not isinstance(result, Row):
+                        assert result.shape == shape, f"{site}: staged as {result.shape}, but {shape} in the real run"
+                        result = tape_ops.cast(result, dtype)
+                    results.append(result)
+        return results
+
+
+class Span(NamedTuple):
+    nodes: list[Node]
+    body: Body
+    inputs: list[Value]
+    results: list[Value]
+
+
+def make_span(nodes: list[Node], known: dict[Any, Body]) -> Span:
+    """Equal bodies are one object. `known` has each under itself, and the latest of each outline under that.
+
+    An outline is all of a body but its operations, column by column, so a run that was seen before makes no steps.
+    """
+    taken, made, ops = list(map(_INPUTS, nodes)), list(map(_OUTPUTS, nodes)), list(map(_OP, nodes))
+    operands, results = list(_join(taken)), list(_join(made))
+    numbers = dict(zip(results, itertools.count()))
+    inputs = list(itertools.filterfalse(numbers.__contains__, operands))
+    outline = sites, counts, sources, lengths, types, kinds = (
+        tuple(map(_SITE, nodes)),
+        tuple(map(len, taken)),
+        tuple(map(numbers.get, operands, itertools.repeat(_INPUT))),
+        tuple(map(len, made)),
+        tuple(map(_TYPE, results)),
+        tuple([(value.type, value.data is None, value.loss) for value in inputs]),
+    )
+    if (body := known.get(outline)) is None or ops != list(map(_OP, body.steps)):
+        rows = zip(ops, sites, _divided(sources, counts), _divided(types, lengths))
+        body = Body(tuple(map(tuple.__new__, itertools.repeat(Step), rows)), kinds)
+        body = known[outline] = known.setdefault(body, body)
+    return Span(nodes, body, inputs, results)
+
+
+def _divided(items: tuple[Any, ...], lengths: Sequence[int]) -> Iterator[tuple[Any, ...]]:
+    ends = list(itertools.accumulate(lengths))
+    return map(items.__getitem__, map(slice, [0, *ends], ends))

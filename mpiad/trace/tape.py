@@ -1,0 +1,187 @@
+"""The tape: what the program did to tracked data, as operations in single-assignment form."""
+
+from collections.abc import Callable, Hashable, Sequence
+from itertools import compress, count, repeat
+from operator import is_
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpiad.errors import Site
+from mpiad.trace.addresses import have_same_bytes
+
+Type = tuple[tuple[int, ...], np.dtype]
+
+_new = object.__new__
+
+
+class Loss(NamedTuple):
+    """Where a derivative was lost, and a sentence on why."""
+
+    site: Site
+    reason: str
+
+
+class Value:
+    """An array or a number at one moment. A constant has `data`; any other value is an argument or a node's output."""
+
+    __slots__ = ("data", "integers", "is_active", "last_use", "loss", "type")
+
+    def __init__(self, type: Type, data: np.ndarray | None = None, integers: tuple[int, ...] | None = None) -> None:
+        self.type, self.data = type, data
+        self.integers = integers  # The data of a constant that the compiler should see: a slice's start, a peer, a tag.
+        self.loss: Loss | None = None  # Set on a constant that should have had a derivative.
+        self.is_active = False  # Known only once the ranks have compared their tapes.
+        self.last_use = -1
+
+
+class Op(NamedTuple):
+    """A JAX function and its static keyword arguments."""
+
+    function: Callable[..., Any]
+    params: tuple[tuple[str, Any], ...] = ()
+
+    @staticmethod
+    def of(function: Callable[..., Any], /, **params: Any) -> "Op":
+        return Op(function, tuple(params.items()))
+
+
+class Node:
+    __slots__ = ("inputs", "is_active", "op", "outputs", "real", "site")
+
+    def __init__(self, op: Op, inputs: Sequence[Value], outputs: Sequence[Value], site: Site) -> None:
+        self.op, self.inputs, self.outputs, self.site = op, inputs, outputs, site
+        self.is_active = False
+        self.real: np.ndarray | None = None  # What the output really was, where that cannot be computed locally.
+
+
+class Marker(NamedTuple):
+    """The start of an iteration. Markers only guide rolling and cutting: any placement gives a right program."""
+
+    loop: Hashable
+    is_counted: bool = False  # Whether the number of iterations is likely to change, even if it is small now.
+
+
+CUT = Marker(None, True)  # Belongs to no loop. It stands where the program's path depends on its data.
+
+
+class Tape:
+    def __init__(self) -> None:
+        # A list holds the place of a receive's post, whose nodes are known only at its wait.
+        self.entries: list[Node | Marker | list[Node]] = []
+        self.site = Site("", 0)
+        self.refusals: list[tuple[Value, Loss]] = []
+        self.stretch: Any = None  # The work on single numbers that follows the last entry, if there is any.
+        self.flat_operations = 0
+        self._interned: dict[Hashable, Value] = {}
+        self._numbers: dict[tuple[float, type], Value] = {}
+        self._snapshots: dict[Hashable, Value] = {}
+        self._transposed: dict[Value, Value] = {}
+
+    def add(self, op: Op, inputs: Sequence[Value], *types: Type) -> Node:
+        if self.stretch:
+            self.settle()
+        node = Node(op, inputs, list(map(Value, types)), self.site)
+        self.entries.append(node)
+        return node
+
+    def emit(self, op: Op, inputs: Sequence[Value], type: Type) -> Value:
+        if self.stretch:
+            self.settle()
+        # As their constructors would, at half the cost. Nearly every value and node is made here.
+        value, node = _new(Value), _new(Node)
+        value.type = type
+        value.data = value.integers = value.loss = node.real = None
+        value.is_active = node.is_active = False
+        value.last_use = -1
+        node.op = op
+        node.inputs = inputs
+        node.outputs = (value,)
+        node.site = self.site
+        self.entries.append(node)
+        return value
+
+    def refuse(self, value: Value, reason: str) -> None:
+        """An error, if the value turns out to be active."""
+        self.refusals.append((value, Loss(self.site, reason)))
+
+    def mark(self, marker: Marker) -> None:
+        if stretch := self.stretch:
+            if stretch.is_flat or stretch.takes(marker):
+                return
+            self.settle()
+        if not self.entries or self.entries[-1] != marker:
+            self.entries.append(marker)
+
+    def settle(self) -> None:
+        """Turn the open stretch into entries."""
+        if stretch := self.stretch:
+            self.stretch = None
+            stretch.close()
+
+    def length(self) -> int:
+        """Roughly, in operations. Another thread may ask."""
+        stretch = self.stretch
+        return len(self.entries) + self.flat_operations + (len(stretch.code) // 4 if stretch else 0)
+
+    def position(self) -> int:
+        self.settle()
+        return len(self.entries)
+
+    def touched_since(self, position: int) -> list[Value]:
+        nodes = [entry for entry in self.entries[position : self.position()] if isinstance(entry, Node)]
+        return [value for node in nodes for value in (*node.inputs, *node.outputs) if value.data is None]
+
+    def flattened(self) -> list[Node | Marker]:
+        self.settle()
+        entries: list[Any] = self.entries
+        flat, start = list[Node | Marker](), 0
+        for place in compress(count(), map(is_, map(type, entries), repeat(list))):
+            flat += entries[start:place]
+            flat += entries[place]
+            start = place + 1
+        return flat + entries[start:]
+
+    def integers(self, numbers: tuple[int, ...]) -> Value:
+        if (value := self._interned.get(numbers)) is None:
+            data = np.array(numbers, np.int64)
+            value = self._interned[numbers] = Value((data.shape, data.dtype), data, numbers)
+        return value
+
+    def number(self, number: float) -> Value:
+        """The constant for one of Python's floats or integers."""
+        if (value := self._numbers.get(key := (number, type(number)))) is None:
+            value = self.constant(np.asarray(number))
+            if number and number == number:  # Zeros of both signs are equal, and no NaN is.
+                self._numbers[key] = value
+        return value
+
+    def constant(self, array: np.ndarray, is_private: bool = False) -> Value:
+        """A snapshot. Equal snapshots are mostly one value, which lets a loop treat it as invariant.
+
+        An array that `is_private` will never be written to, and needs no copy.
+        """
+        type = array.shape, array.dtype
+        if array.nbytes <= 4096:
+            content = type, array.tobytes()
+            if (value := self._interned.get(content)) is None:
+                value = self._interned[content] = Value(type, np.array(array, order="C"))
+            return value
+        if not array.flags.c_contiguous and array.flags.f_contiguous and (stored := self._earlier(array.T)[1]):
+            if stored not in self._transposed:  # So it was compared in the order of its memory, which is faster.
+                self._transposed[stored] = Value(type, np.array(array, order="C"))
+            return self._transposed[stored]
+        hint, value = self._earlier(array)
+        if value is None:
+            value = self._snapshots[hint] = Value(type, np.array(array, order="C", copy=None if is_private else True))
+        self._snapshots[hint, self.site] = value
+        return value
+
+    def _earlier(self, array: np.ndarray) -> tuple[Hashable, Value | None]:
+        """A few elements tell most arrays apart, and the last snapshot that had them is the one worth comparing."""
+        hint = array.shape, array.dtype, array.flat[:: array.size // 13 + 1].tobytes()
+        at_the_site, anywhere = self._snapshots.get((hint, self.site)), self._snapshots.get(hint)
+        for value in (at_the_site,) if anywhere is at_the_site else (at_the_site, anywhere):
+            if value is not None and value.data is not None and have_same_bytes(value.data, array):
+                return hint, value
+        return hint, None

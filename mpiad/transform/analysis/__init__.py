@@ -1,0 +1,1 @@
+"""Facts about a jaxpr's values, found without changing it."""

@@ -1,0 +1,1 @@
+"""Passes that make a program faster to compile or to run, and keep its meaning."""

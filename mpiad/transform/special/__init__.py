@@ -1,0 +1,1 @@
+"""Passes that find and handle kinks, singular points and skipped work."""

@@ -1,0 +1,127 @@
+"""Replayed loops over short arrays, which run as one flat tape of single numbers."""
+
+import numpy as np
+import pytest
+from support import comm, left, random, right, score, weighted
+from test_tiers import by_columns, by_entries, eliminating, of_many_kinds, scrambling
+
+import mpiad
+from mpiad.execute import flattening
+from mpiad.execute.interpreter import sweeps
+
+pytestmark = pytest.mark.tiers
+
+
+@pytest.fixture
+def flat_tapes(monkeypatch):
+    made, make = [], flattening._as_one
+    monkeypatch.setattr(flattening, "_as_one", lambda run, *others: made.append(len(run)) or make(run, *others))
+    return made
+
+
+def assert_replays(fn, *shapes, **options):
+    gradient = mpiad.value_and_grad(fn, tuple(range(len(shapes))), **options)
+    for seed in range(4):
+        args, directions = ([random(*shape, seed=n + k) for k, shape in enumerate(shapes)] for n in (seed, 9))
+        value, bars = gradient(*args)
+        ahead, behind = (fn(*(x + h * (d - 1) for x, d in zip(args, directions))) for h in (1e-6, -1e-6))
+        slope = comm.allreduce(sum(np.sum(bar * (d - 1)) for bar, d in zip(bars, directions)))
+        np.testing.assert_allclose(slope, (ahead - behind) / 2e-6, rtol=1e-5)
+        np.testing.assert_allclose(value, fn(*args), rtol=1e-12)
+    assert mpiad.stats(gradient).recorded == 1
+
+
+def levinson(r):
+    r, y = r / 100, np.zeros(len(r))
+    alpha, beta, y[0] = -r[0], 1.0, -r[0]
+    for k in range(1, len(r)):
+        beta *= 1 - alpha * alpha
+        alpha = -(r[k] + np.dot(np.flip(r[:k]), y[:k])) / beta
+        y[:k] += alpha * np.flip(y[:k])
+        y[k] = alpha
+    return weighted(y)
+
+
+def rows_and_elements(a):
+    a = a.copy()
+    for i in range(1, len(a) - 1):
+        a[i, 1:-1] += a[i - 1, :-2] + a[i + 1, 2:] ** 3 / 9
+        for j in range(1, len(a) - 1):
+            a[i, j] = (a[i, j] + np.sin(a[i, j - 1])) / 3
+    return weighted(a)
+
+
+def moved_about(a):
+    order, mask, rows = np.random.default_rng(0).permutation(len(a)), np.arange(len(a)) % 3 == 0, []
+    for i in range(1, len(a)):
+        block = np.concatenate([a[:i, order], np.stack([a[i] * np.arange(len(a)), np.roll(a[0], i)])])
+        row = np.where(mask, block.mean(0), 2.0) + (block.T @ block).sum(1) / 1e3 + a[:i, 0] @ a[:i] / 9 + a[:0].sum()
+        a = a + np.maximum(row, 2.05)[:, None] / 99
+        a[order[:i], i] = abs(row[:i]) ** -2
+        rows.append(row)
+    return weighted(a, *rows)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize(
+    ("fn", "shape"),
+    [
+        *((fn, (30,)) for fn in (by_columns, eliminating, levinson)),
+        *((fn, (14, 14)) for fn in (by_entries, rows_and_elements, moved_about)),
+    ],
+)
+def test_loops_over_short_slices(fn, shape, flat_tapes, compilations):
+    assert_replays(fn, shape)
+    assert flat_tapes
+    assert not compilations
+
+
+def test_blocks_that_have_no_flat_form_stay():
+    assert_replays(of_many_kinds, (14, 14))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_writes_in_place_leave_what_is_still_needed(seed, flat_tapes):
+    assert_replays(scrambling(seed, 6, is_cut_by_tests=False), (6, 6), (6, 6))
+    assert flat_tapes
+
+
+def test_an_infinity_that_only_the_auxiliary_data_has_leaves_the_replay_alone(flat_tapes):
+    def fn(x):
+        a, note = x.copy(), 0.0
+        for i in range(1, len(x)):
+            a[:i] += 0.01 * a[i] * x[:i]
+            with np.errstate(all="ignore"):
+                note = note + np.sum(np.log(x[:i] - x[0]))
+        return np.sum(a * a), note
+
+    gradient = mpiad.grad(fn, has_aux=True, jit=True)
+    first, *later = (gradient(np.linspace(0.1, 0.9, 40))[0] for _ in range(4))
+    np.testing.assert_allclose(later, [first] * 3)
+    assert flat_tapes
+    assert mpiad.stats(gradient).recorded == 1
+
+
+@pytest.mark.ranks(3)
+def test_between_messages_and_beside_a_rank_with_too_little_memory(flat_tapes):
+    def fn(a):
+        for _ in range(2):
+            a = comm.sendrecv(a * by_entries(a) / 1e4, right, source=left)
+        return score(a)
+
+    assert_replays(fn, (9, 9), memory=1e9 if comm.rank else 1e4)
+    assert bool(flat_tapes) == bool(comm.rank)
+
+
+def test_a_replayed_triangle_takes_as_few_calls_at_any_size(monkeypatch):
+    counts = []
+    for n in (10, 20):
+        gradient = mpiad.grad(by_entries)
+        for seed in range(2):
+            gradient(random(n, n, seed=seed))
+        with monkeypatch.context() as patch:
+            calls, run = [], sweeps._Sweep.run
+            patch.setattr(sweeps._Sweep, "run", lambda *args, calls=calls, run=run: calls.append(0) or run(*args))
+            gradient(random(n, n, seed=2))
+        counts.append(len(calls))
+    assert counts[1] == counts[0] < 5
