@@ -1,4 +1,7 @@
-"""Simulations whose loops are in numba, on a ring of ranks. They are laid out as those in workloads.py are."""
+"""Simulations whose loops are in numba, on a ring of ranks.
+
+They are laid out as those in workloads.py are.
+"""
 
 import numba
 import numpy as np
@@ -47,7 +50,11 @@ def numba_pairs(steps=40):
     """Soft spheres, with a force between all pairs that are within a cutoff."""
 
     def energy(start, stiffness):
-        places, velocities, everyone = start.copy(), np.zeros_like(start), np.empty((comm.size * len(start), 3))
+        places, velocities, everyone = (
+            start.copy(),
+            np.zeros_like(start),
+            np.empty((comm.size * len(start), 3)),
+        )
         for _ in range(steps):
             comm.Allgather(places, everyone)
             _accelerate(velocities, places, everyone, stiffness)

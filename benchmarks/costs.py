@@ -1,7 +1,10 @@
-"""What a gradient costs on the programs in workloads.py, kernels.py and compiled.py. Run it without mpiexec.
+"""What a gradient costs on the programs in workloads.py, kernels.py and compiled.py.
 
-Each program runs in a job of its own with an empty cache. Each call gets a new input, as under an optimiser. The last
-gradient is checked against central differences, and the exit status is 1 if one is wrong or missing.
+Run it without mpiexec.
+
+Each program runs in a job of its own with an empty cache. Each call gets a new input, as under an
+optimiser. The last gradient is checked against central differences, and the exit status is 1 if one
+is wrong or missing.
 """
 
 import argparse
@@ -32,7 +35,10 @@ def measure(suite, name, scale, jit, results):
 
     comm, build = MPI.COMM_WORLD, getattr(importlib.import_module(suite), name)
     objective, start = build(max(3, round(scale * build.__defaults__[0])))
-    gradient, rng = mpiad.grad(objective, tuple(range(len(start))), jit=jit), np.random.default_rng(comm.rank)
+    gradient, rng = (
+        mpiad.grad(objective, tuple(range(len(start))), jit=jit),
+        np.random.default_rng(comm.rank),
+    )
     bars = []
 
     def near(args, distance):
@@ -48,10 +54,17 @@ def measure(suite, name, scale, jit, results):
     later = [both(args := near(start, 0.01)) for _ in range(LATER_CALLS)]
     ahead = near(args, 1e-7)
     change = objective(*ahead) - objective(*(2 * x - moved for x, moved in zip(args, ahead)))
-    predicted = comm.allreduce(sum(2 * np.sum(bar * (moved - x)) for bar, moved, x in zip(bars, ahead, args)))
-    forward, ratio = statistics.median(run for run, _ in later), statistics.median(call / run for run, call in later)
+    predicted = comm.allreduce(
+        sum(2 * np.sum(bar * (moved - x)) for bar, moved, x in zip(bars, ahead, args))
+    )
+    forward, ratio = (
+        statistics.median(run for run, _ in later),
+        statistics.median(call / run for run, call in later),
+    )
     if comm.rank == 0:
-        Path(results).write_text(json.dumps([forward, first, compiling, ratio, float(abs(predicted / change - 1))]))
+        Path(results).write_text(
+            json.dumps([forward, first, compiling, ratio, float(abs(predicted / change - 1))])
+        )
 
 
 def launch(suite, name, jit, options):
@@ -61,7 +74,14 @@ def launch(suite, name, jit, options):
         results = Path(folder, "results.json")
         call = f"import costs; costs.measure{(suite, name, options.scale, jit, str(results))}"
         job = subprocess.Popen(
-            [beside if beside.exists() else "mpiexec", "-n", str(RANKS[suite]), sys.executable, "-c", call],
+            [
+                beside if beside.exists() else "mpiexec",
+                "-n",
+                str(RANKS[suite]),
+                sys.executable,
+                "-c",
+                call,
+            ],
             cwd=Path(__file__).parent,
             env=SETTINGS | os.environ | {"MPIAD_CACHE": str(Path(folder, "cache"))},
             stdin=subprocess.DEVNULL,
@@ -74,14 +94,23 @@ def launch(suite, name, jit, options):
         finally:
             job.terminate()  # Killed outright, mpiexec could not end its ranks.
             job.wait()
-        return json.loads(results.read_text()) if results.exists() else f"exit status {job.returncode}"
+        return (
+            json.loads(results.read_text()) if results.exists() else f"exit status {job.returncode}"
+        )
 
 
 def table(suite, names, options):
     """Print it, and return whether every gradient was right."""
     headings = "First call, s", "Next three, s", "Later call / run"
-    columns = [heading + ", `jit=True`" * (mode == "jit") for mode in options.modes for heading in headings]
-    print(row(suite.title(), "Run, ms", *columns), row(*["---"] * (2 + len(columns))), sep="\n", flush=True)
+    columns = [
+        heading + ", `jit=True`" * (mode == "jit") for mode in options.modes for heading in headings
+    ]
+    print(
+        row(suite.title(), "Run, ms", *columns),
+        row(*["---"] * (2 + len(columns))),
+        sep="\n",
+        flush=True,
+    )
     ratios = {mode: [] for mode in options.modes}
     for name in names:
         forward, cells = "", []
@@ -91,11 +120,19 @@ def table(suite, names, options):
                 continue
             run, first, compiling, ratio, error = figures
             forward, is_right = forward or f"{1e3 * run:.1f}", error < 1e-3
-            cells += [f"{first:.1f}", f"{compiling:.1f}", f"{ratio:.2f}" if is_right else f"WRONG by {error:.1e}"]
+            cells += [
+                f"{first:.1f}",
+                f"{compiling:.1f}",
+                f"{ratio:.2f}" if is_right else f"WRONG by {error:.1e}",
+            ]
             ratios[mode] += [ratio] * is_right
         print(row(name, forward, *cells), flush=True)
-    means = [f"{statistics.geometric_mean(found):.2f}" if found else "" for found in ratios.values()]
-    print(row("Geometric mean", "", *(cell for mean in means for cell in ("", "", mean))), end="\n\n")
+    means = [
+        f"{statistics.geometric_mean(found):.2f}" if found else "" for found in ratios.values()
+    ]
+    print(
+        row("Geometric mean", "", *(cell for mean in means for cell in ("", "", mean))), end="\n\n"
+    )
     return all(len(found) == len(names) for found in ratios.values())
 
 
@@ -105,16 +142,28 @@ def row(*cells):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="programs, or the name of a file of them (default: all)")
+    parser.add_argument(
+        "names", nargs="*", help="programs, or the name of a file of them (default: all)"
+    )
     parser.add_argument("--timeout", type=float, default=90, help="seconds for each program")
-    parser.add_argument("--scale", type=float, default=1, help="a factor for the programs' steps or sizes")
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES[:1], help="with no option, or with jit=True")
+    parser.add_argument(
+        "--scale", type=float, default=1, help="a factor for the programs' steps or sizes"
+    )
+    parser.add_argument(
+        "--modes",
+        nargs="+",
+        choices=MODES,
+        default=MODES[:1],
+        help="with no option, or with jit=True",
+    )
     options = parser.parse_args()
     suites = {suite: programs_of(suite) for suite in RANKS}
     wanted = set(options.names or suites)
     if unknown := wanted.difference(suites, *suites.values()):
         parser.error(f"there is no program called {', '.join(sorted(unknown))}")
-    chosen = {suite: [name for name in names if wanted & {suite, name}] for suite, names in suites.items()}
+    chosen = {
+        suite: [name for name in names if wanted & {suite, name}] for suite, names in suites.items()
+    }
     verdicts = [table(suite, names, options) for suite, names in chosen.items() if names]
     return not all(verdicts)
 
@@ -122,7 +171,9 @@ def main():
 def programs_of(suite):
     """In a process of its own, since one that has started MPI cannot always launch a job."""
     code = f"import {suite}; print(*(build.__name__ for build in {suite}.PROGRAMS))"
-    return subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent, text=True).split()
+    return subprocess.check_output(
+        [sys.executable, "-c", code], cwd=Path(__file__).parent, text=True
+    ).split()
 
 
 if __name__ == "__main__":

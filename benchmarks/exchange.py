@@ -11,7 +11,9 @@ from mpiad import ops
 
 @jax.jit
 def compiled(sent, count):
-    return jax.lax.fori_loop(0, count, lambda _, old: ops.sendrecv(sent, old, up, down), jnp.zeros_like(sent))
+    return jax.lax.fori_loop(
+        0, count, lambda _, old: ops.sendrecv(sent, old, up, down), jnp.zeros_like(sent)
+    )
 
 
 def plain(sent, count):
@@ -26,5 +28,9 @@ def cost(size, count):
     return ratio(lambda: compiled(on_device, count).block_until_ready(), lambda: plain(sent, count))
 
 
-for name, size, count, aim in (("8 B", 8, 50_000, 0.5), ("8 KiB", 8 << 10, 20_000, 1.0), ("8 MiB", 8 << 20, 100, 1.5)):
+for name, size, count, aim in (
+    ("8 B", 8, 50_000, 0.5),
+    ("8 KiB", 8 << 10, 20_000, 1.0),
+    ("8 MiB", 8 << 20, 100, 1.5),
+):
     report(f"An exchange of {name} in a compiled loop / in an mpi4py loop", cost(size, count), aim)

@@ -16,13 +16,19 @@ def cost(fn, args, **options):
     """Also the seconds by which the first calls are longer than as many later ones."""
     gradient = mpiad.grad(fn, **options)
     times = [seconds(gradient, *args) for _ in range(WARM_UP + 1)]
-    return ratio(lambda: gradient(*args), lambda: fn(args[0].copy(), *args[1:])), sum(times) - len(times) * times[-1]
+    return ratio(lambda: gradient(*args), lambda: fn(args[0].copy(), *args[1:])), sum(times) - len(
+        times
+    ) * times[-1]
 
 
 plain, first = cost(heat, fields(512, 512))
 report("Gradient for `u` / forward run", plain, 0.8)
 report("The same for `u` and `k`", cost(heat, fields(512, 512), argnums=(0, 1))[0], 2.5)
-report("Gradient for `u` where every call must be recorded", cost(noisy(heat), fields(512, 512))[0], 2.5)
+report(
+    "Gradient for `u` where every call must be recorded",
+    cost(noisy(heat), fields(512, 512))[0],
+    2.5,
+)
 report("3-D wave, 64 x 64 x 64 a rank, swapped buffers", cost(wave, fields(64, 64, 64))[0], 1.2)
 report("Recording and compiling the first row, empty cache, in seconds", first, 3)
 report("The first row at ten times the steps", cost(heat, (*fields(512, 512), 1000))[0])
@@ -48,5 +54,7 @@ def compile_seconds(steps, rows):
 
 
 jax.monitoring.register_event_duration_secs_listener(note)
-ratios = [compile_seconds(10_000, 40 + 2 * n) / compile_seconds(2000, 41 + 2 * n) for n in range(REPEATS)]
+ratios = [
+    compile_seconds(10_000, 40 + 2 * n) / compile_seconds(2000, 41 + 2 * n) for n in range(REPEATS)
+]
 report("Compiling 10,000 steps / 2,000 steps", statistics.median(ratios))

@@ -129,5 +129,14 @@ def matrix_chain(n=500):
     return objective, (uniform(n, n) / n, dominant(n), uniform(n, n + 1))
 
 
-PROGRAMS = [cholesky, lu, covariance, forward_substitution, two_products, three_point_stencil, gram_schmidt, jacobi_2d]
+PROGRAMS = [
+    cholesky,
+    lu,
+    covariance,
+    forward_substitution,
+    two_products,
+    three_point_stencil,
+    gram_schmidt,
+    jacobi_2d,
+]
 PROGRAMS += [softmax, tridiagonal, matrix_chain]

@@ -1,4 +1,7 @@
-"""What is left after 10,000 gradient calls and 1,000 new communicators. An argument, such as 0.1, scales both."""
+"""What is left after 10,000 gradient calls and 1,000 new communicators.
+
+An argument, such as 0.1, scales both.
+"""
 
 import gc
 import os
@@ -26,7 +29,9 @@ def recorded(x, comm=world):
 
 
 def traced(x, comm=world):
-    return ops.allreduce(jnp.sum(x * ops.sendrecv(x**2, x, left, right, comm=comm)), MPI.SUM, comm=comm)
+    return ops.allreduce(
+        jnp.sum(x * ops.sendrecv(x**2, x, left, right, comm=comm)), MPI.SUM, comm=comm
+    )
 
 
 def on_a_new_communicator(x):
@@ -38,7 +43,11 @@ def on_a_new_communicator(x):
 def holdings():
     gc.collect()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return {"kB": pages * os.sysconf("SC_PAGE_SIZE") // 1000, "objects": len(gc.get_objects()), **native.usage()}
+    return {
+        "kB": pages * os.sysconf("SC_PAGE_SIZE") // 1000,
+        "objects": len(gc.get_objects()),
+        **native.usage(),
+    }
 
 
 def watch(what, call, x, count):
@@ -48,9 +57,15 @@ def watch(what, call, x, count):
     before = holdings()
     for _ in range(count):
         call(x)
-    growth = {name: world.allreduce(after - before[name], MPI.MAX) for name, after in holdings().items()}
+    growth = {
+        name: world.allreduce(after - before[name], MPI.MAX) for name, after in holdings().items()
+    }
     if world.rank == 0:
-        print(f"{count:,} {what}:", ", ".join(f"{name} {change:+}" for name, change in growth.items()), flush=True)
+        print(
+            f"{count:,} {what}:",
+            ", ".join(f"{name} {change:+}" for name, change in growth.items()),
+            flush=True,
+        )
 
 
 watch("replays", mpiad.grad(recorded, jit=True), np.ones(1000), 10_000)

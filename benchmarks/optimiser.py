@@ -1,4 +1,6 @@
-"""What an optimiser's calls cost: fresh inputs against repeated ones, and loops over single elements."""
+"""What an optimiser's calls cost: fresh inputs against repeated ones, and loops over single
+elements.
+"""
 
 import statistics
 
@@ -14,7 +16,9 @@ left, right = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
 
 
 def burgers(u):
-    """The number of steps follows the largest speed, and each step solves a system until it has converged."""
+    """The number of steps follows the largest speed, and each step solves a system until it has
+    converged.
+    """
     t = 0.0
     while t < 1.0:
         dt = min(0.05 / comm.allreduce(np.abs(u).max(), op=MPI.MAX), 1.0 - t + 1e-12)
@@ -53,13 +57,22 @@ gradient = mpiad.grad(limited)
 gradient(field((102, 102), 0), 1)
 for operations in (1, 4):
     took = seconds(gradient, field((102, 102), 0), 25 * operations)
-    report(f"Element loop of {operations} million arithmetic operations, in seconds", took, 10 * operations)
+    report(
+        f"Element loop of {operations} million arithmetic operations, in seconds",
+        took,
+        10 * operations,
+    )
     report("Its peak GB a rank", peak_gigabytes(), operations)
 
 for fn, shape in ((burgers, 1000), (limited, (30, 30))):
     gradient = mpiad.grad(noisy(fn))
     gradient(field(shape, 0))
     ratios = [
-        seconds(gradient, field(shape, seed)) / seconds(gradient, field(shape, seed)) for seed in range(1, 1 + REPEATS)
+        seconds(gradient, field(shape, seed)) / seconds(gradient, field(shape, seed))
+        for seed in range(1, 1 + REPEATS)
     ]
-    report(f"A call on a fresh input / on a repeated one, `{fn.__name__}`", statistics.median(ratios), 2)
+    report(
+        f"A call on a fresh input / on a repeated one, `{fn.__name__}`",
+        statistics.median(ratios),
+        2,
+    )

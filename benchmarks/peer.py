@@ -1,4 +1,6 @@
-"""The heat solver in JAX: its gradient with mpiad.ops, beside that of its port to mpi4jax. `make bench-peer` runs it.
+"""The heat solver in JAX: its gradient with mpiad.ops, beside that of its port to mpi4jax.
+
+`make bench-peer` runs it.
 
 The ring is periodic, since mpi4jax's gradient is wrong with PROC_NULL.
 """
@@ -30,10 +32,16 @@ def heat(library, u, k):
 
 u, k = solvers.fields(512, 512)
 direction = np.random.default_rng(solvers.comm.rank).standard_normal(u.shape)
-slope = (solvers.heat(u + direction, k) - solvers.heat(u - direction, k)) / 2  # Exact, since it is quadratic.
+# Exact, since it is quadratic.
+slope = (solvers.heat(u + direction, k) - solvers.heat(u - direction, k)) / 2
 args = jnp.asarray(u), jnp.asarray(k)
-ours, theirs = mpiad.grad(functools.partial(heat, mpiad.ops)), jax.jit(jax.grad(functools.partial(heat, mpi4jax)))
+ours, theirs = (
+    mpiad.grad(functools.partial(heat, mpiad.ops)),
+    jax.jit(jax.grad(functools.partial(heat, mpi4jax))),
+)
 for gradient in (ours, theirs):
-    np.testing.assert_allclose(solvers.comm.allreduce(np.vdot(gradient(*args), direction)), slope, rtol=1e-7)
+    np.testing.assert_allclose(
+        solvers.comm.allreduce(np.vdot(gradient(*args), direction)), slope, rtol=1e-7
+    )
 cost = ratio(lambda: ours(*args).block_until_ready(), lambda: theirs(*args).block_until_ready())
 report("Gradient for `u` of the solver in JAX: mpiad / mpi4jax under `jit(grad)`", cost, 0.5)

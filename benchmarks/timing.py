@@ -29,4 +29,6 @@ def report(measure, figure, aim=""):
 
 
 def peak_gigabytes():
-    return MPI.COMM_WORLD.allreduce(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, MPI.MAX)
+    return MPI.COMM_WORLD.allreduce(
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, MPI.MAX
+    )

@@ -28,7 +28,9 @@ def measure(script, ranks, steps):
     """The seconds on the clock and on the CPU, and the peak of memory in megabytes."""
     start = time.perf_counter()
     command = [sys.executable, "-m", "mpiad", "verify", script, "-n", str(ranks), "--", str(steps)]
-    job = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"MPIAD_PROGRESS": "0"})
+    job = subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, env=os.environ | {"MPIAD_PROGRESS": "0"}
+    )
     _, status, usage = os.wait4(job.pid, 0)
     assert status == 0
     return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024

@@ -1,4 +1,6 @@
-"""Simulations of the kinds that people differentiate, in plain mpi4py + NumPy on a ring of ranks. `costs.py` runs them.
+"""Simulations of the kinds that people differentiate, in plain mpi4py + NumPy on a ring of ranks.
+
+`costs.py` runs them.
 
 Each function returns an objective and its arguments. Its one parameter sets the length of the run.
 """
@@ -55,7 +57,10 @@ def seismic(steps=601):
 
 def lattice_boltzmann(steps=200):
     """D2Q9 flow through a porous medium, with the populations along the middle axis."""
-    ex, ey = (np.array(e)[:, None] for e in ([0, 1, 0, -1, 0, 1, -1, -1, 1], [0, 0, 1, 0, -1, 1, 1, -1, -1]))
+    ex, ey = (
+        np.array(e)[:, None]
+        for e in ([0, 1, 0, -1, 0, 1, -1, -1, 1], [0, 0, 1, 0, -1, 1, 1, -1, -1])
+    )
     weights = np.choose(ex**2 + ey**2, [16, 4, 1]) / 36
 
     def throughput(drag, relaxation):
@@ -102,7 +107,9 @@ def conjugate_gradients(n=150):
 
 
 def shallow_water(duration=60):
-    """Lax-Friedrichs fluxes over a bed, with a time step that follows the CFL condition up to a final time."""
+    """Lax-Friedrichs fluxes over a bed, with a time step that follows the CFL condition up to a
+    final time.
+    """
     cells = 16_000
 
     def swell(level, bed):
@@ -126,7 +133,9 @@ def shallow_water(duration=60):
 
 
 def spectral(steps=150):
-    """The nonlinear Schroedinger equation by split steps, with a distributed transpose in each 2-D transform."""
+    """The nonlinear Schroedinger equation by split steps, with a distributed transpose in each 2-D
+    transform.
+    """
     rows = 192 // comm.size
     n = rows * comm.size
     k = 2 * np.pi * np.fft.fftfreq(n)
@@ -170,7 +179,9 @@ def unstructured(steps=250):
 
 
 def particles(steps=120):
-    """Grains that a wind carries from rank to rank, so that the arrays' lengths change on nearly every step."""
+    """Grains that a wind carries from rank to rank, so that the arrays' lengths change on nearly
+    every step.
+    """
     count, nodes = 25_000, 48
 
     def spread(start, wind):
@@ -186,11 +197,16 @@ def particles(steps=120):
             grains = np.vstack([grains[stays], arrivals])
         return comm.allreduce(np.sum(grains[:, 1] ** 2))
 
-    return spread, (uniform(0.2, 1.0, count), 1 + 0.3 * np.cos(np.linspace(0, 4 * np.pi, nodes + 1)))
+    return spread, (
+        uniform(0.2, 1.0, count),
+        1 + 0.3 * np.cos(np.linspace(0, 4 * np.pi, nodes + 1)),
+    )
 
 
 def training(steps=160):
-    """A classifier trained with momentum on each rank's share of the data, and its loss on a held-out batch."""
+    """A classifier trained with momentum on each rank's share of the data, and its loss on a
+    held-out batch.
+    """
     images = uniform(-1, 1, 33, 200, 80)
     classes = np.eye(10)[np.argmax(images[..., :10], axis=2)]
 
@@ -205,7 +221,10 @@ def training(steps=160):
             batch = images[step % 32]
             features, chances = predict(batch, *weights)
             surprise = (chances - classes[step % 32]) / len(batch)
-            slopes = batch.T @ ((1 - features**2) * (surprise @ weights[1].T)), features.T @ surprise
+            slopes = (
+                batch.T @ ((1 - features**2) * (surprise @ weights[1].T)),
+                features.T @ surprise,
+            )
             for layer, slope in enumerate(slopes):
                 total = np.empty_like(slope)
                 comm.Allreduce(slope, total)
@@ -226,15 +245,24 @@ def python_loops(sweeps=50):
             exchange(potential)
             for i in range(1, rows + 1):
                 for j in range(1, columns + 1):
-                    around = potential[i - 1, j] + potential[i + 1, j] + potential[i, j - 1] + potential[i, j + 1]
-                    potential[i, j] += factor * ((around + charge[i - 1, j - 1]) / 4 - potential[i, j])
+                    around = (
+                        potential[i - 1, j]
+                        + potential[i + 1, j]
+                        + potential[i, j - 1]
+                        + potential[i, j + 1]
+                    )
+                    potential[i, j] += factor * (
+                        (around + charge[i - 1, j - 1]) / 4 - potential[i, j]
+                    )
         return comm.allreduce(np.sum(charge * potential[INNER]))
 
     return charge_energy, (uniform(-1, 2, rows, columns), 1.3)
 
 
 def printing(steps=400):
-    """Gray-Scott patterns, with a line of diagnostics every 20 steps and a snapshot on disk every 100."""
+    """Gray-Scott patterns, with a line of diagnostics every 20 steps and a snapshot on disk every
+    100.
+    """
     folder = tempfile.TemporaryDirectory()
 
     def yield_of_reaction(seed, feed):
@@ -257,7 +285,9 @@ def printing(steps=400):
 
 
 class Transport:
-    """Advection and diffusion by Heun's method, in work arrays that are made once and kept between runs."""
+    """Advection and diffusion by Heun's method, in work arrays that are made once and kept between
+    runs.
+    """
 
     def __init__(self, n):
         self.field, self.trial = np.zeros((2, n + 2, n + 2))
@@ -290,5 +320,13 @@ def solver_object(steps=250):
     return remaining, (uniform(0.5, 1.0, 180, 180), uniform(0.2, 0.6, 180, 180))
 
 
-PROGRAMS = [small_grid, seismic, lattice_boltzmann, conjugate_gradients, shallow_water, spectral, unstructured]
+PROGRAMS = [
+    small_grid,
+    seismic,
+    lattice_boltzmann,
+    conjugate_gradients,
+    shallow_water,
+    spectral,
+    unstructured,
+]
 PROGRAMS += [particles, training, python_loops, printing, solver_object]

@@ -18,12 +18,13 @@ def _is_the_command() -> bool:
 
 
 if not _is_the_command():
-    from mpiad.public import *  # noqa: F403
+    from mpiad.public import *  # noqa: F403, RUF100
     from mpiad.public import __all__ as __all__
 else:
 
     def __getattr__(name: str) -> object:
-        # `from mpiad import a_module` asks here before it imports the module, and must not load everything.
+        # `from mpiad import a_module` asks here before it imports the module, and must not load
+        # everything.
         if name != "ops" and (name.startswith("__") or _util.find_spec(f"mpiad.{name}")):
             raise AttributeError(name)
         return getattr(_importlib.import_module("mpiad.public"), name)

@@ -1,4 +1,7 @@
-"""Results that are slow to make, kept on disk. Many ranks may use the folder at once, and it is safe to delete."""
+"""Results that are slow to make, kept on disk.
+
+Many ranks may use the folder at once, and it is safe to delete.
+"""
 
 import functools
 import hashlib
@@ -34,7 +37,9 @@ def save(value: bytes, *key: str) -> None:
 
 def _path(key: tuple[str, ...]) -> Path | None:
     """Entries are code, so a folder that others could write to is not used."""
-    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mpiad")
+    default = os.path.join(
+        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mpiad"
+    )
     if not (folder := os.environ.get("MPIAD_CACHE", default)):
         return None
     try:
@@ -44,13 +49,18 @@ def _path(key: tuple[str, ...]) -> Path | None:
         return None
     if status.st_uid != os.getuid() or status.st_mode & 0o002:
         return None
-    return Path(folder, hashlib.sha256(repr(key).encode(errors="backslashreplace")).hexdigest() + ".mpiad")
+    return Path(
+        folder, hashlib.sha256(repr(key).encode(errors="backslashreplace")).hexdigest() + ".mpiad"
+    )
 
 
 @functools.cache
 def _make_room(folder: Path) -> None:
     """Once a process. The oldest entries go."""
-    entries = sorted(((path.stat(), path) for path in folder.glob("*.mpiad")), key=lambda entry: -entry[0].st_mtime)
+    entries = sorted(
+        ((path.stat(), path) for path in folder.glob("*.mpiad")),
+        key=lambda entry: -entry[0].st_mtime,
+    )
     total = 0
     for status, path in entries:
         if (total := total + status.st_size) > _MOST_BYTES:

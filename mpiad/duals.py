@@ -1,4 +1,7 @@
-"""What each MPI operation becomes in the adjoint, in words. It is apart from `rules`, since diagrams need no JAX."""
+"""What each MPI operation becomes in the adjoint, in words.
+
+It is apart from `rules`, since diagrams need no JAX.
+"""
 
 from typing import NamedTuple
 
@@ -13,22 +16,30 @@ BY_GATHERING = "gathers all ranks' operands and cotangents, and reverses the red
 
 # In the order of `Collective::Kind` in native/binding.h.
 KINDS = {
-    "barrier": Kind(None, "nothing: adjoint messages name their source and tag, so they need no synchronisation"),
+    "barrier": Kind(
+        None, "nothing: adjoint messages name their source and tag, so they need no synchronisation"
+    ),
     "bcast": Kind("reduce", "sums the cotangents on the root", shares_result=True),
     "reduce": Kind("bcast", "broadcasts the root's cotangent"),
     "allreduce": Kind("allreduce", "sums the cotangents over all ranks", shares_result=True),
     "gather": Kind("scatter", "scatters the root's cotangent"),
     "scatter": Kind("gather", "gathers the cotangents on the root"),
-    "allgather": Kind("reduce_scatter", "sums the cotangents and gives each rank its own part", shares_result=True),
+    "allgather": Kind(
+        "reduce_scatter", "sums the cotangents and gives each rank its own part", shares_result=True
+    ),
     "reduce_scatter": Kind("allgather", "gathers the cotangents on all ranks"),
-    "alltoall": Kind("alltoall", "the same, with the counts exchanged; neighbourhood collectives are sparse ones"),
+    "alltoall": Kind(
+        "alltoall", "the same, with the counts exchanged; neighbourhood collectives are sparse ones"
+    ),
     "scan": Kind(None, BY_GATHERING),
     "exscan": Kind(None, BY_GATHERING),
 }
 
 # By the name of the rule.
 PROSE = {
-    "icollective": "waits for the adjoint collective and adds its result to the cotangent of the data",
+    "icollective": (
+        "waits for the adjoint collective and adds its result to the cotangent of the data"
+    ),
     "wait_collective": "posts the adjoint collective",
     "isend": "waits for the adjoint receive and adds what arrived to the cotangent of the data",
     "irecv": "waits for the adjoint send",

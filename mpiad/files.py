@@ -16,12 +16,17 @@ def check_writable(path: str) -> None:
     if os.path.exists(path) and not os.path.isfile(path):
         raise WrongCall(f"Cannot write {path}: it is not an ordinary file. Name another.")
     if not os.path.isdir(folder) or not os.access(folder, os.W_OK | os.X_OK):
-        raise WrongCall(f"Cannot write {path}: the folder {folder} does not exist or is not writable.")
+        raise WrongCall(
+            f"Cannot write {path}: the folder {folder} does not exist or is not writable."
+        )
 
 
 @contextmanager
 def replacing(path: str | os.PathLike[str], is_durable: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once the block has succeeded. A durable one survives a power cut."""
+    """A file that takes the place of `path` once the block has succeeded.
+
+    A durable one survives a power cut.
+    """
     target = os.path.realpath(path)
     temporary = os.path.join(os.path.dirname(target), f".mpiad-{os.urandom(8).hex()}.part")
     try:

@@ -8,12 +8,14 @@ namespace mpiad {
 namespace {
 
 constexpr std::size_t kStatusBytes = 128;
-constexpr std::size_t kErrorBytes = 4096;  // MPI_MAX_ERROR_STRING is at most 1024 in the known MPIs.
+constexpr std::size_t kErrorBytes =
+    4096;  // MPI_MAX_ERROR_STRING is at most 1024 in the known MPIs.
 
 int Count(std::size_t bytes, Datatype type) {
   const std::size_t count = bytes / type.size;
   if (count > INT_MAX) {
-    throw Error("a message of " + std::to_string(count) + " elements is more than MPI can count. Send it in parts.");
+    throw Error("a message of " + std::to_string(count) +
+                " elements is more than MPI can count. Send it in parts.");
   }
   return static_cast<int>(count);
 }
@@ -30,11 +32,13 @@ class BindingOf final : public Binding {
     return Post(function, data, Count(bytes, type), Narrow(type.handle), peer, tag, Narrow(comm));
   }
 
-  Handle Irecv(void* data, std::size_t bytes, Datatype type, int peer, int tag, Handle comm) override {
+  Handle Irecv(void* data, std::size_t bytes, Datatype type, int peer, int tag,
+               Handle comm) override {
     return Post(mpi_.irecv, data, Count(bytes, type), Narrow(type.handle), peer, tag, Narrow(comm));
   }
 
-  Handle Start(const Collective& call, const void* in, void* out, Datatype datatype, Handle communicator) override {
+  Handle Start(const Collective& call, const void* in, void* out, Datatype datatype,
+               Handle communicator) override {
     const H type = Narrow(datatype.handle), op = Narrow(call.op), comm = Narrow(communicator);
     const Collective::Counts &send = call.send, &receive = call.receive;
     const int *sends = send.counts.data(), *receives = receive.counts.data();
@@ -48,16 +52,19 @@ class BindingOf final : public Binding {
       case Collective::kAllreduce:
         return Post(mpi_.iallreduce, in, out, send.total, type, op, comm);
       case Collective::kGather:
-        return Post(mpi_.igatherv, in, send.total, type, out, receives, receive.starts.data(), type, call.root, comm);
+        return Post(mpi_.igatherv, in, send.total, type, out, receives, receive.starts.data(), type,
+                    call.root, comm);
       case Collective::kScatter:
-        return Post(mpi_.iscatterv, in, sends, send.starts.data(), type, out, receive.total, type, call.root, comm);
+        return Post(mpi_.iscatterv, in, sends, send.starts.data(), type, out, receive.total, type,
+                    call.root, comm);
       case Collective::kAllgather:
-        return Post(mpi_.iallgatherv, in, send.total, type, out, receives, receive.starts.data(), type, comm);
+        return Post(mpi_.iallgatherv, in, send.total, type, out, receives, receive.starts.data(),
+                    type, comm);
       case Collective::kReduceScatter:
         return Post(mpi_.ireduce_scatter, in, out, sends, type, op, comm);
       case Collective::kAlltoall:
-        return Post(mpi_.ialltoallv, in, sends, send.starts.data(), type, out, receives, receive.starts.data(), type,
-                    comm);
+        return Post(mpi_.ialltoallv, in, sends, send.starts.data(), type, out, receives,
+                    receive.starts.data(), type, comm);
       case Collective::kScan:
         return Post(mpi_.iscan, in, out, send.total, type, op, comm);
       case Collective::kExscan:
@@ -67,8 +74,9 @@ class BindingOf final : public Binding {
   }
 
   Handle SumChecksums(Collective& call, Handle comm) override {
-    return Post(mpi_.iallreduce, call.checksums.data(), call.totals.data(), static_cast<int>(call.totals.size()),
-                Narrow(mpi_.uint64), Narrow(mpi_.sum), Narrow(comm));
+    return Post(mpi_.iallreduce, call.checksums.data(), call.totals.data(),
+                static_cast<int>(call.totals.size()), Narrow(mpi_.uint64), Narrow(mpi_.sum),
+                Narrow(comm));
   }
 
   void Cancel(Handle request) override {
@@ -151,7 +159,9 @@ std::unique_ptr<Binding> Binding::Create(const Library& library) {
     if (library.handle_size == 4) return std::make_unique<BindingOf<std::uint32_t>>(library);
     if (library.handle_size == 8) return std::make_unique<BindingOf<std::uint64_t>>(library);
   }
-  throw Error("this MPI's handles or statuses have a size that mpiad does not know. Use MPICH or Open MPI.");
+  throw Error(
+      "this MPI's handles or statuses have a size that mpiad does not know. Use MPICH or Open "
+      "MPI.");
 }
 
 }  // namespace mpiad

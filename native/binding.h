@@ -1,6 +1,7 @@
 // The MPI that mpi4py loaded, called without mpi.h.
 //
-// Python supplies the functions' addresses, the constants and the layout of a status, so one binary serves every MPI.
+// Python supplies the functions' addresses, the constants and the layout of a status, so one binary
+// serves every MPI.
 #pragma once
 
 #include <array>
@@ -27,8 +28,8 @@ struct PlacedError : Error {
 // Mirrored by `_Library` in mpiad/runtime/native.py.
 struct Library {
   void *isend, *issend, *irecv, *iprobe, *test, *cancel, *test_cancelled, *get_count, *error_string;
-  void *ibarrier, *ibcast, *ireduce, *iallreduce, *igatherv, *iscatterv, *iallgatherv, *ireduce_scatter, *ialltoallv,
-      *iscan, *iexscan;
+  void *ibarrier, *ibcast, *ireduce, *iallreduce, *igatherv, *iscatterv, *iallgatherv,
+      *ireduce_scatter, *ialltoallv, *iscan, *iexscan;
   Handle byte, uint64, sum;
   std::int32_t handle_size, status_size, source_offset, tag_offset;
   std::int32_t proc_null, any_source, any_tag, tag_bound;
@@ -47,11 +48,23 @@ struct Envelope {
   std::size_t bytes = 0;
 };
 
-// Counts are in elements: one for each rank where MPI takes a vector, and otherwise one, or none if nothing travels.
+// Counts are in elements: one for each rank where MPI takes a vector, and otherwise one, or none if
+// nothing travels.
 struct Collective {
   // In the order of `KINDS` in mpiad/rules/collectives.py.
-  enum Kind { kBarrier, kBcast, kReduce, kAllreduce, kGather, kScatter, kAllgather, kReduceScatter, kAlltoall, kScan,
-              kExscan };
+  enum Kind {
+    kBarrier,
+    kBcast,
+    kReduce,
+    kAllreduce,
+    kGather,
+    kScatter,
+    kAllgather,
+    kReduceScatter,
+    kAlltoall,
+    kScan,
+    kExscan
+  };
 
   // What MPI points into until the call completes.
   struct Counts {
@@ -64,7 +77,8 @@ struct Collective {
   Handle op = 0;
   int root = 0;
   Counts send, receive;
-  // This rank's checksums, from mpiad/rules/agreement.py, and their sums. The first is zero if there is no check.
+  // This rank's checksums, from mpiad/rules/agreement.py, and their sums. The first is zero if
+  // there is no check.
   std::array<std::uint64_t, 2> checksums{}, totals{};
 };
 
@@ -74,17 +88,20 @@ class Binding {
   static std::unique_ptr<Binding> Create(const Library& library);
   virtual ~Binding() = default;
 
-  virtual Handle Isend(const void* data, std::size_t bytes, Datatype type, int peer, int tag, Handle comm,
-                       bool is_synchronous) = 0;
-  virtual Handle Irecv(void* data, std::size_t bytes, Datatype type, int peer, int tag, Handle comm) = 0;
+  virtual Handle Isend(const void* data, std::size_t bytes, Datatype type, int peer, int tag,
+                       Handle comm, bool is_synchronous) = 0;
+  virtual Handle Irecv(void* data, std::size_t bytes, Datatype type, int peer, int tag,
+                       Handle comm) = 0;
   // A broadcast uses `out` alone.
-  virtual Handle Start(const Collective& call, const void* in, void* out, Datatype type, Handle comm) = 0;
+  virtual Handle Start(const Collective& call, const void* in, void* out, Datatype type,
+                       Handle comm) = 0;
 
   virtual Handle SumChecksums(Collective& call, Handle comm) = 0;
 
   virtual void Cancel(Handle request) = 0;
   virtual bool Iprobe(Envelope& wanted, Handle comm) = 0;
-  // Whether the request has completed. Pass `matched` for a receive only; if cancelled, it is one from PROC_NULL.
+  // Whether the request has completed. Pass `matched` for a receive only; if cancelled, it is one
+  // from PROC_NULL.
   virtual bool Test(Handle& request, Envelope* matched) = 0;
 };
 

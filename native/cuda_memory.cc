@@ -83,7 +83,9 @@ class BlockPool {
   std::vector<char*> idle_;
 };
 
-DevicePointer Address(Span span, std::size_t offset = 0) { return reinterpret_cast<DevicePointer>(span.data) + offset; }
+DevicePointer Address(Span span, std::size_t offset = 0) {
+  return reinterpret_cast<DevicePointer>(span.data) + offset;
+}
 
 std::atomic<bool> is_lending{false};
 
@@ -94,7 +96,8 @@ void CudaMemory::SetLending(bool lends) { is_lending = lends; }
 CudaMemory::~CudaMemory() {
   if (!has_entered_) return;
   // After a failure, copies may still be under way. A block that they might yet touch is given up.
-  if (block_ && (reserved_ == 0 || Driver::Get().cuStreamSynchronize(stream_) == 0)) BlockPool::Get().Return(block_);
+  if (block_ && (reserved_ == 0 || Driver::Get().cuStreamSynchronize(stream_) == 0))
+    BlockPool::Get().Return(block_);
   CUctx_st* context = nullptr;
   Driver::Get().cuCtxPopCurrent_v2(&context);
 }
@@ -131,7 +134,8 @@ void CudaMemory::Write(Span target, const void* host) {
 void CudaMemory::Copy(Span target, Span source) {
   if (target.bytes == 0 || target.data == source.data) return;
   Enter();
-  Check(Driver::Get().cuMemcpyDtoDAsync_v2(Address(target), Address(source), target.bytes, stream_));
+  Check(
+      Driver::Get().cuMemcpyDtoDAsync_v2(Address(target), Address(source), target.bytes, stream_));
 }
 
 // MPI knows nothing of the stream, so the kernels that use these buffers must have ended.

@@ -9,7 +9,8 @@ namespace {
 constexpr int kQuestionTag = 1, kAnswerTag = 2;
 constexpr std::size_t kBytes = sizeof(std::uint64_t);
 constexpr std::chrono::milliseconds kNap{1};
-// A finished rank's last message may still be on its way. Messages have no count, since mpi4py may have sent them.
+// A finished rank's last message may still be on its way. Messages have no count, since mpi4py may
+// have sent them.
 constexpr std::chrono::seconds kDelivery{5};
 
 }  // namespace
@@ -26,7 +27,8 @@ void Departures::Start(const Library& library, Handle comm) {
   comm_ = comm;
 }
 
-// Every rank gets here in the end, so every question is answered. The barrier then shows that none is left.
+// Every rank gets here in the end, so every question is answered. The barrier then shows that none
+// is left.
 void Departures::Finish() {
   const std::lock_guard lock(mutex_);
   if (!mpi_) return;
@@ -44,7 +46,8 @@ void Departures::AnswerOthers() {
   for (Envelope asker = anyone; mpi_->Iprobe(asker, comm_); asker = anyone) {
     std::uint64_t key = 0;
     Complete(mpi_->Irecv(&key, kBytes, {library_.byte, 1}, asker.peer, kQuestionTag, comm_));
-    Complete(mpi_->Isend(&entered_[key], kBytes, {library_.byte, 1}, asker.peer, kAnswerTag, comm_, false));
+    Complete(mpi_->Isend(&entered_[key], kBytes, {library_.byte, 1}, asker.peer, kAnswerTag, comm_,
+                         false));
   }
 }
 
@@ -74,8 +77,10 @@ Departures::Question& Departures::Ask(int rank, std::uint64_t key) {
   Question& question = found->second;
   if (is_new) {
     question.key = key;
-    question.receiving = mpi_->Irecv(&question.answer, kBytes, {library_.byte, 1}, rank, kAnswerTag, comm_);
-    question.sending = mpi_->Isend(&question.key, kBytes, {library_.byte, 1}, rank, kQuestionTag, comm_, false);
+    question.receiving =
+        mpi_->Irecv(&question.answer, kBytes, {library_.byte, 1}, rank, kAnswerTag, comm_);
+    question.sending =
+        mpi_->Isend(&question.key, kBytes, {library_.byte, 1}, rank, kQuestionTag, comm_, false);
   }
   return question;
 }
@@ -88,7 +93,8 @@ bool Departures::IsAnswered(Question& question) {
   return question.answered.has_value();
 }
 
-// Each rank begins with the member after itself, so in a large job a finished rank is soon asked by someone.
+// Each rank begins with the member after itself, so in a large job a finished rank is soon asked by
+// someone.
 int Departures::Absentee(int group, bool all_needed) {
   const std::lock_guard lock(mutex_);
   if (!mpi_) return kNobody;

@@ -15,13 +15,16 @@ ffi::Error OnHost(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Diction
 }
 
 template <Body body>
-ffi::Error OnCuda(CUstream_st* stream, ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attrs) {
+ffi::Error OnCuda(CUstream_st* stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                  ffi::Dictionary attrs) {
   CudaMemory memory(stream);
   return Run(body, memory, args, rets, attrs);
 }
 
 // Its result is its operand's memory. See mpiad/transform/optimise/fences.py.
-ffi::Error Fence(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) { return ffi::Error::Success(); }
+ffi::Error Fence(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
+  return ffi::Error::Success();
+}
 
 }  // namespace
 }  // namespace mpiad

@@ -1,4 +1,5 @@
-// What Python calls through ctypes. A function returns -1 when it fails, and `mpiad_take_error` then says why.
+// What Python calls through ctypes. A function returns -1 when it fails, and `mpiad_take_error`
+// then says why.
 
 #include <cstdlib>
 #include <exception>
@@ -61,7 +62,8 @@ MPIAD_EXPORT int mpiad_start(const mpiad::Library* library, double report_after,
 }
 
 MPIAD_EXPORT int mpiad_set_datatype(int number, Handle type, int size) {
-  return Guarded(&Runtime::SetDatatype, number, mpiad::Datatype{type, static_cast<std::size_t>(size)});
+  return Guarded(&Runtime::SetDatatype, number,
+                 mpiad::Datatype{type, static_cast<std::size_t>(size)});
 }
 
 MPIAD_EXPORT int mpiad_add_operator(Handle op) { return Guarded(&Runtime::AddOperator, op); }
@@ -86,22 +88,25 @@ MPIAD_EXPORT int mpiad_census(int tape) { return Guarded(&Runtime::Census, tape)
 
 MPIAD_EXPORT int mpiad_usage() { return Guarded(&Runtime::Usage); }
 
-// The posts and waits of handlers.h, on the host's memory, for programs that are not compiled. A post that `reverses` a
-// request is an adjoint, and so is a wait for a negative one. Posts return the forward request.
+// The posts and waits of handlers.h, on the host's memory, for programs that are not compiled. A
+// post that `reverses` a request is an adjoint, and so is a wait for a negative one. Posts return
+// the forward request.
 
-MPIAD_EXPORT int mpiad_isend(const char* site, int comm, int datatype, int tape, RequestId reverses, void* data,
-                             std::size_t bytes, int peer, int tag, int mode) {
+MPIAD_EXPORT int mpiad_isend(const char* site, int comm, int datatype, int tape, RequestId reverses,
+                             void* data, std::size_t bytes, int peer, int tag, int mode) {
   return Caught([&] {
     HostMemory host;
-    return std::abs(Runtime::Get().Isend(host, {site, comm, datatype, tape, reverses != 0}, {data, bytes}, peer, tag,
+    return std::abs(Runtime::Get().Isend(host, {site, comm, datatype, tape, reverses != 0},
+                                         {data, bytes}, peer, tag,
                                          static_cast<mpiad::SendMode>(mode), reverses, {}));
   });
 }
 
-MPIAD_EXPORT int mpiad_irecv(const char* site, int comm, int datatype, int tape, RequestId reverses, std::size_t bytes,
-                             int peer, int tag) {
+MPIAD_EXPORT int mpiad_irecv(const char* site, int comm, int datatype, int tape, RequestId reverses,
+                             std::size_t bytes, int peer, int tag) {
   return Caught([&] {
-    return std::abs(Runtime::Get().Irecv({site, comm, datatype, tape, reverses != 0}, bytes, peer, tag, reverses, {}));
+    return std::abs(Runtime::Get().Irecv({site, comm, datatype, tape, reverses != 0}, bytes, peer,
+                                         tag, reverses, {}));
   });
 }
 
@@ -112,30 +117,32 @@ MPIAD_EXPORT int mpiad_wait_send(const char* site, int comm, int datatype, int t
   });
 }
 
-MPIAD_EXPORT int mpiad_wait_recv(const char* site, int comm, int datatype, int tape, RequestId id, void* data,
-                                 std::size_t bytes) {
+MPIAD_EXPORT int mpiad_wait_recv(const char* site, int comm, int datatype, int tape, RequestId id,
+                                 void* data, std::size_t bytes) {
   return Caught([&] {
     HostMemory host;
-    Runtime::Get().WaitRecv(host, {site, comm, datatype, tape, id < 0}, id, {data, bytes}, {data, bytes});
+    Runtime::Get().WaitRecv(host, {site, comm, datatype, tape, id < 0}, id, {data, bytes},
+                            {data, bytes});
     return 0;
   });
 }
 
-MPIAD_EXPORT int mpiad_icollective(const char* site, int comm, int datatype, int tape, RequestId reverses, void* data,
-                                   std::size_t bytes, int kind, int op, int root, const int* send, int sends,
-                                   const int* receive, int receives, std::uint64_t terms, std::uint64_t balance) {
+MPIAD_EXPORT int mpiad_icollective(const char* site, int comm, int datatype, int tape,
+                                   RequestId reverses, void* data, std::size_t bytes, int kind,
+                                   int op, int root, const int* send, int sends, const int* receive,
+                                   int receives, std::uint64_t terms, std::uint64_t balance) {
   return Caught([&] {
     HostMemory host;
-    mpiad::Collective collective{static_cast<mpiad::Collective::Kind>(kind), 0, root, CountsOf(send, sends),
-                                 CountsOf(receive, receives)};
+    mpiad::Collective collective{static_cast<mpiad::Collective::Kind>(kind), 0, root,
+                                 CountsOf(send, sends), CountsOf(receive, receives)};
     collective.checksums = {terms, balance};
-    return std::abs(Runtime::Get().Icollective(host, {site, comm, datatype, tape, reverses != 0}, std::move(collective),
-                                               op, {data, bytes}, reverses));
+    return std::abs(Runtime::Get().Icollective(host, {site, comm, datatype, tape, reverses != 0},
+                                               std::move(collective), op, {data, bytes}, reverses));
   });
 }
 
-MPIAD_EXPORT int mpiad_wait_collective(const char* site, int comm, int datatype, int tape, RequestId id, void* data,
-                                       std::size_t bytes) {
+MPIAD_EXPORT int mpiad_wait_collective(const char* site, int comm, int datatype, int tape,
+                                       RequestId id, void* data, std::size_t bytes) {
   return Caught([&] {
     HostMemory host;
     Runtime::Get().WaitCollective(host, {site, comm, datatype, tape, id < 0}, id, {data, bytes});
@@ -147,14 +154,16 @@ MPIAD_EXPORT int mpiad_start_departures(const mpiad::Library* library, Handle co
   return Guarded(&Departures::Start, *library, comm);
 }
 
-// The callbacks of an attribute of COMM_SELF, which need none of their arguments. MPI_Finalize deletes it first of all,
-// and by then Python may have ended.
+// The callbacks of an attribute of COMM_SELF, which need none of their arguments. MPI_Finalize
+// deletes it first of all, and by then Python may have ended.
 MPIAD_EXPORT int mpiad_depart() {
   Guarded(&Departures::Finish);
   return 0;
 }
 
-MPIAD_EXPORT int mpiad_copy_nothing(Handle, int, void*, void*, void*, int* is_copied) { return *is_copied = 0; }
+MPIAD_EXPORT int mpiad_copy_nothing(Handle, int, void*, void*, void*, int* is_copied) {
+  return *is_copied = 0;
+}
 
 MPIAD_EXPORT int mpiad_group(const int* members, int size) {
   return Guarded(&Departures::Group, members, size, Departures::kPython);
@@ -167,7 +176,9 @@ MPIAD_EXPORT int mpiad_absentee(int group, int all_needed) {
   return Guarded(&Departures::Absentee, group, all_needed != 0);
 }
 
-MPIAD_EXPORT int mpiad_gone_peer(int group, int place) { return Guarded(&Departures::GonePeer, group, place); }
+MPIAD_EXPORT int mpiad_gone_peer(int group, int place) {
+  return Guarded(&Departures::GonePeer, group, place);
+}
 
 MPIAD_EXPORT void mpiad_set_cuda_lending(int lends) { mpiad::CudaMemory::SetLending(lends != 0); }
 

@@ -1,7 +1,7 @@
 // A custom call's operands, results and attributes, as mpiad/runtime/lowering.py lays them out.
 //
-// Operands and results are those of the primitives in mpiad/rules/, less the operands that only give a shape. The
-// ordering token follows each list.
+// Operands and results are those of the primitives in mpiad/rules/, less the operands that only
+// give a shape. The ordering token follows each list.
 #pragma once
 
 #include <cstdint>
@@ -16,14 +16,14 @@ namespace mpiad {
 
 namespace ffi = xla::ffi;
 
-// What is known of a call when it is compiled. Mirrors `_FIELDS` in mpiad/runtime/lowering.py. Looking each up by name
-// would take longer than a small message does.
+// What is known of a call when it is compiled. Mirrors `_FIELDS` in mpiad/runtime/lowering.py.
+// Looking each up by name would take longer than a small message does.
 struct Fields {
   std::int64_t comm, datatype, adjoint, bytes, mode, blocks, kind, root, op;
-  std::int64_t terms, balance;  // A collective's checksums.
+  std::int64_t terms, balance;           // A collective's checksums.
   std::int64_t site_start, site_length;  // In the attribute `sites`.
-  std::int64_t operand, result;  // Where its own begin, among those of a fused call.
-  std::int64_t post, wait;  // The step of a fused call that is its other half, or -1.
+  std::int64_t operand, result;          // Where its own begin, among those of a fused call.
+  std::int64_t post, wait;               // The step of a fused call that is its other half, or -1.
 };
 
 inline int Int(std::int64_t field) { return static_cast<int>(field); }
@@ -31,17 +31,22 @@ inline std::size_t Size(std::int64_t field) { return static_cast<std::size_t>(fi
 
 // XLA's checked access to a buffer takes longer than all else that is done with a small one.
 struct Arguments : ffi::RemainingArgs {
-  XLA_FFI_Buffer* operator[](std::size_t n) const { return static_cast<XLA_FFI_Buffer*>(args()->args[offset() + n]); }
+  XLA_FFI_Buffer* operator[](std::size_t n) const {
+    return static_cast<XLA_FFI_Buffer*>(args()->args[offset() + n]);
+  }
 };
 
 struct Returns : ffi::RemainingRets {
-  XLA_FFI_Buffer* operator[](std::size_t n) const { return static_cast<XLA_FFI_Buffer*>(rets()->rets[offset() + n]); }
+  XLA_FFI_Buffer* operator[](std::size_t n) const {
+    return static_cast<XLA_FFI_Buffer*>(rets()->rets[offset() + n]);
+  }
 };
 
 // One invocation of a custom call, or one step of a fused one.
 class Frame {
  public:
-  // The attribute `steps` has the fields of each step, and `operands` has an entry for each operand.
+  // The attribute `steps` has the fields of each step, and `operands` has an entry for each
+  // operand.
   Frame(Memory& device, ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attrs)
       : memory(device), args_{args}, rets_{rets}, attrs_(attrs) {
     Enter(0);
@@ -49,12 +54,15 @@ class Frame {
 
   Span Operand(std::size_t n) const { return SpanOf(Buffer(args_, Entry(n) - kPassed)); }
   Span Result(std::size_t n) const { return SpanOf(ResultBuffer(n)); }
-  std::string_view Text(const char* name) const { return Checked(attrs_.get<std::string_view>(name)); }
+  std::string_view Text(const char* name) const {
+    return Checked(attrs_.get<std::string_view>(name));
+  }
 
   std::int32_t Integer(std::size_t index) const {
     const std::int64_t entry = Entry(index);
     std::int32_t value = Int(entry);
-    if (entry >= kPassed) memory.Read(&value, {Buffer(args_, entry - kPassed).untyped_data(), sizeof value});
+    if (entry >= kPassed)
+      memory.Read(&value, {Buffer(args_, entry - kPassed).untyped_data(), sizeof value});
     return value;
   }
 
@@ -64,7 +72,8 @@ class Frame {
 
   std::vector<Span> Operands(std::size_t first) const {
     std::vector<Span> spans;
-    for (std::size_t index = first; index < operands_.size(); ++index) spans.push_back(Operand(index));
+    for (std::size_t index = first; index < operands_.size(); ++index)
+      spans.push_back(Operand(index));
     return spans;
   }
 
@@ -89,15 +98,20 @@ class Frame {
     return step;
   }
 
-  std::string_view Site() const { return sites_.substr(Size(fields.site_start), Size(fields.site_length)); }
-  Call GetCall() const { return {Site(), Int(fields.comm), Int(fields.datatype), Integer(0), fields.adjoint != 0}; }
+  std::string_view Site() const {
+    return sites_.substr(Size(fields.site_start), Size(fields.site_length));
+  }
+  Call GetCall() const {
+    return {Site(), Int(fields.comm), Int(fields.datatype), Integer(0), fields.adjoint != 0};
+  }
 
   Memory& memory;
   Fields fields;
 
  private:
   static constexpr std::size_t kFields = sizeof(Fields) / sizeof(std::int64_t);
-  // An operand's entry is this plus its place among XLA's buffers, or else it is the integer itself.
+  // An operand's entry is this plus its place among XLA's buffers, or else it is the integer
+  // itself.
   static constexpr std::int64_t kPassed = std::int64_t{1} << 32;
 
   void Enter(std::size_t step) {
@@ -110,11 +124,14 @@ class Frame {
   }
 
   std::int64_t Entry(std::size_t n) const {
-    if (Size(fields.operand) + n >= operands_.size()) throw Error("malformed custom call: it has too few operands.");
+    if (Size(fields.operand) + n >= operands_.size())
+      throw Error("malformed custom call: it has too few operands.");
     return operands_[Size(fields.operand) + n];
   }
 
-  ffi::AnyBuffer ResultBuffer(std::size_t n) const { return Buffer(rets_, fields.result + std::int64_t(n)); }
+  ffi::AnyBuffer ResultBuffer(std::size_t n) const {
+    return Buffer(rets_, fields.result + std::int64_t(n));
+  }
 
   template <class Buffers>
   static ffi::AnyBuffer Buffer(const Buffers& buffers, std::int64_t place) {

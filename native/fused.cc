@@ -1,8 +1,9 @@
-// One loop over arrays that does many elementwise operations. mpiad/execute/interpreter/fused/assembly.py writes it.
+// One loop over arrays that does many elementwise operations.
+// mpiad/execute/interpreter/fused/assembly.py writes it.
 //
-// The elements are taken a tile at a time, and each step runs over the whole tile. So intermediate results stay in the
-// first-level cache, and the cost of choosing a step is spread over many elements. Every operation rounds as NumPy's
-// does: none is contracted with another.
+// The elements are taken a tile at a time, and each step runs over the whole tile. So intermediate
+// results stay in the first-level cache, and the cost of choosing a step is spread over many
+// elements. Every operation rounds as NumPy's does: none is contracted with another.
 
 #include <algorithm>
 #include <cmath>
@@ -21,10 +22,35 @@ constexpr Index kNarrow = 8;  // Rows shorter than this are moved a column at a 
 
 // In the order of `OPERATIONS` and `TYPES` in assembly.py.
 enum Operation : Index {
-  kLoad, kGather, kConstant, kStore, kIncrease, kDecrease, kScatter,
-  kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum, kNegative, kAbsolute, kSqrt, kSingle,
-  kLess, kLessEqual, kEqual, kNotEqual, kWhere, kAddProduct, kSubtractProduct,
-  kSigned, kShare, kAlarmed, kCleared, kGuarded,
+  kLoad,
+  kGather,
+  kConstant,
+  kStore,
+  kIncrease,
+  kDecrease,
+  kScatter,
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kMaximum,
+  kMinimum,
+  kNegative,
+  kAbsolute,
+  kSqrt,
+  kSingle,
+  kLess,
+  kLessEqual,
+  kEqual,
+  kNotEqual,
+  kWhere,
+  kAddProduct,
+  kSubtractProduct,
+  kSigned,
+  kShare,
+  kAlarmed,
+  kCleared,
+  kGuarded,
 };
 enum Type : Index { kDouble, kFloat, kInt64, kInt32, kBool };
 
@@ -41,18 +67,22 @@ struct Window {
   Index size, offset, strides[kAxes];
 };
 
-// `first` to `third` are registers. A step that touches memory has a window, and may have one of positions in it.
+// `first` to `third` are registers. A step that touches memory has a window, and may have one of
+// positions in it.
 struct Step {
   Operation operation;
   Index result, first, second, third, window, positions;
 };
 
-// It is followed by its windows and its steps. The first `invariant` steps give the same for every tile.
+// It is followed by its windows and its steps. The first `invariant` steps give the same for every
+// tile.
 struct Program {
   Index lengths[kAxes], tile_rows, tile_columns, registers, windows, steps, invariant;
 };
 
-const Window* WindowsOf(const Program& program) { return reinterpret_cast<const Window*>(&program + 1); }
+const Window* WindowsOf(const Program& program) {
+  return reinterpret_cast<const Window*>(&program + 1);
+}
 const Step* StepsOf(const Program& program) {
   return reinterpret_cast<const Step*>(WindowsOf(program) + program.windows);
 }
@@ -70,7 +100,8 @@ class Loop {
     thread_local std::vector<const double*> values;
     thread_local std::vector<Index> offsets;
     memory_ = Reserve(memory, (program.registers + 1) * pitch_);
-    memory_ += kLine - static_cast<Index>(reinterpret_cast<std::uintptr_t>(memory_) / sizeof(double) % kLine);
+    memory_ += kLine - static_cast<Index>(reinterpret_cast<std::uintptr_t>(memory_) /
+                                          sizeof(double) % kLine);
     values_ = Reserve(values, program.registers + 1);
     offsets_ = Reserve(offsets, program.windows);
   }
@@ -98,7 +129,8 @@ class Loop {
  private:
   template <class T>
   static T* Reserve(std::vector<T>& vector, Index count) {
-    if (vector.size() < static_cast<std::size_t>(count)) vector.resize(static_cast<std::size_t>(count));
+    if (vector.size() < static_cast<std::size_t>(count))
+      vector.resize(static_cast<std::size_t>(count));
     return vector.data();
   }
 
@@ -114,36 +146,65 @@ class Loop {
     constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
     using D = double;
     switch (step.operation) {
-      case kLoad: return Load(step);
-      case kGather: return Gather(step);
-      case kConstant: return static_cast<void>(std::fill_n(Result(step), count_, static_cast<D>(step.positions)));
-      case kStore: return Store(step);
-      case kIncrease: return Accumulate(step, [](D total, D x) { return total + x; });
-      case kDecrease: return Accumulate(step, [](D total, D x) { return total - x; });
-      case kScatter: return Scatter(step);
-      case kAdd: return Map(step, [](D a, D b, D) { return a + b; });
-      case kSubtract: return Map(step, [](D a, D b, D) { return a - b; });
-      case kMultiply: return Map(step, [](D a, D b, D) { return a * b; });
-      case kDivide: return Map(step, [](D a, D b, D) { return a / b; });
-      case kMaximum: return Map(step, [](D a, D b, D) { return (a > b) | (a != a) ? a : b; });
-      case kMinimum: return Map(step, [](D a, D b, D) { return (a < b) | (a != a) ? a : b; });
-      case kNegative: return Map(step, [](D a, D, D) { return -a; });
-      case kAbsolute: return Map(step, [](D a, D, D) { return std::fabs(a); });
-      case kSqrt: return Map(step, [](D a, D, D) { return std::sqrt(a); });
-      case kSingle: return Map(step, [](D a, D, D) { return static_cast<D>(static_cast<float>(a)); });
-      case kLess: return Map(step, [](D a, D b, D) { return a < b ? 1.0 : 0.0; });
-      case kLessEqual: return Map(step, [](D a, D b, D) { return a <= b ? 1.0 : 0.0; });
-      case kEqual: return Map(step, [](D a, D b, D) { return a == b ? 1.0 : 0.0; });
-      case kNotEqual: return Map(step, [](D a, D b, D) { return a != b ? 1.0 : 0.0; });
-      case kWhere: return Map(step, [](D condition, D a, D b) { return condition != 0 ? a : b; });
-      case kAddProduct: return Map(step, [](D total, D a, D b) { return total + a * b; });
-      case kSubtractProduct: return Map(step, [](D total, D a, D b) { return total - a * b; });
+      case kLoad:
+        return Load(step);
+      case kGather:
+        return Gather(step);
+      case kConstant:
+        return static_cast<void>(std::fill_n(Result(step), count_, static_cast<D>(step.positions)));
+      case kStore:
+        return Store(step);
+      case kIncrease:
+        return Accumulate(step, [](D total, D x) { return total + x; });
+      case kDecrease:
+        return Accumulate(step, [](D total, D x) { return total - x; });
+      case kScatter:
+        return Scatter(step);
+      case kAdd:
+        return Map(step, [](D a, D b, D) { return a + b; });
+      case kSubtract:
+        return Map(step, [](D a, D b, D) { return a - b; });
+      case kMultiply:
+        return Map(step, [](D a, D b, D) { return a * b; });
+      case kDivide:
+        return Map(step, [](D a, D b, D) { return a / b; });
+      case kMaximum:
+        return Map(step, [](D a, D b, D) { return (a > b) | (a != a) ? a : b; });
+      case kMinimum:
+        return Map(step, [](D a, D b, D) { return (a < b) | (a != a) ? a : b; });
+      case kNegative:
+        return Map(step, [](D a, D, D) { return -a; });
+      case kAbsolute:
+        return Map(step, [](D a, D, D) { return std::fabs(a); });
+      case kSqrt:
+        return Map(step, [](D a, D, D) { return std::sqrt(a); });
+      case kSingle:
+        return Map(step, [](D a, D, D) { return static_cast<D>(static_cast<float>(a)); });
+      case kLess:
+        return Map(step, [](D a, D b, D) { return a < b ? 1.0 : 0.0; });
+      case kLessEqual:
+        return Map(step, [](D a, D b, D) { return a <= b ? 1.0 : 0.0; });
+      case kEqual:
+        return Map(step, [](D a, D b, D) { return a == b ? 1.0 : 0.0; });
+      case kNotEqual:
+        return Map(step, [](D a, D b, D) { return a != b ? 1.0 : 0.0; });
+      case kWhere:
+        return Map(step, [](D condition, D a, D b) { return condition != 0 ? a : b; });
+      case kAddProduct:
+        return Map(step, [](D total, D a, D b) { return total + a * b; });
+      case kSubtractProduct:
+        return Map(step, [](D total, D a, D b) { return total - a * b; });
       // The rest are parts of slopes, and mpiad/execute/interpreter/slopes.py has their reasons.
-      case kSigned: return Map(step, [](D bar, D a, D) { return a >= 0 ? bar : -bar; });
-      case kShare: return Map(step, [](D bar, D a, D b) { return a < b ? 0 : bar * (a > b ? 1 : 0.5); });
-      case kAlarmed: return Map(step, [](D bar, D a, D b) { return (a == b) & (bar != 0) ? kNan : bar; });
-      case kCleared: return Map(step, [](D bar, D a, D) { return (a == 0) & (bar != bar) ? 0 : bar; });
-      case kGuarded: return Map(step, [](D part, D bar, D) { return (bar == 0) & (part != part) ? 0 : part; });
+      case kSigned:
+        return Map(step, [](D bar, D a, D) { return a >= 0 ? bar : -bar; });
+      case kShare:
+        return Map(step, [](D bar, D a, D b) { return a < b ? 0 : bar * (a > b ? 1 : 0.5); });
+      case kAlarmed:
+        return Map(step, [](D bar, D a, D b) { return (a == b) & (bar != 0) ? kNan : bar; });
+      case kCleared:
+        return Map(step, [](D bar, D a, D) { return (a == 0) & (bar != bar) ? 0 : bar; });
+      case kGuarded:
+        return Map(step, [](D part, D bar, D) { return (bar == 0) & (part != part) ? 0 : part; });
     }
   }
 
@@ -153,7 +214,8 @@ class Loop {
     return own;
   }
 
-  // The result may be in the register of an operand. A step with fewer than three repeats its first.
+  // The result may be in the register of an operand. A step with fewer than three repeats its
+  // first.
   template <class Function>
   void Map(const Step& step, Function function) {
     const double *a = values_[step.first], *b = values_[step.second], *c = values_[step.third];
@@ -212,10 +274,12 @@ class Loop {
     if (w.strides[kColumn] == 0 && columns_ >= kNarrow) {
       const T* corner = Corner<T>(step.window);
       for (Index i = 0; i < rows_; ++i) {
-        std::fill_n(result + i * columns_, columns_, static_cast<double>(corner[i * w.strides[kRow]]));
+        std::fill_n(result + i * columns_, columns_,
+                    static_cast<double>(corner[i * w.strides[kRow]]));
       }
     } else {
-      Each<T>(step.window, [result](T element, Index n) { result[n] = static_cast<double>(element); });
+      Each<T>(step.window,
+              [result](T element, Index n) { result[n] = static_cast<double>(element); });
     }
   }
 
@@ -225,10 +289,14 @@ class Loop {
         if (!IsDense(windows_[step.window])) return LoadFrom<double>(step);
         values_[step.result] = Corner<double>(step.window);
         return;
-      case kFloat: return LoadFrom<float>(step);
-      case kInt64: return LoadFrom<std::int64_t>(step);
-      case kInt32: return LoadFrom<std::int32_t>(step);
-      case kBool: return LoadFrom<Flag>(step);
+      case kFloat:
+        return LoadFrom<float>(step);
+      case kInt64:
+        return LoadFrom<std::int64_t>(step);
+      case kInt32:
+        return LoadFrom<std::int32_t>(step);
+      case kBool:
+        return LoadFrom<Flag>(step);
     }
   }
 
@@ -240,7 +308,9 @@ class Loop {
 
   void Store(const Step& step) {
     const Type type = windows_[step.window].type;
-    type == kDouble ? StoreAs<double>(step) : type == kFloat ? StoreAs<float>(step) : StoreAs<std::uint8_t>(step);
+    type == kDouble  ? StoreAs<double>(step)
+    : type == kFloat ? StoreAs<float>(step)
+                     : StoreAs<std::uint8_t>(step);
   }
 
   static double Sum(const double* x, Index count) {
@@ -252,7 +322,8 @@ class Loop {
 #pragma omp simd
         for (Index lane = 0; lane < kLanes; ++lane) lanes[lane] += x[n + lane];
       }
-      for (Index k = 0; k < 4; ++k) sum += (lanes[k] + lanes[k + 4]) + (lanes[k + 8] + lanes[k + 12]);
+      for (Index k = 0; k < 4; ++k)
+        sum += (lanes[k] + lanes[k + 4]) + (lanes[k + 8] + lanes[k + 12]);
     }
     for (; n < count; ++n) sum += x[n];
     return sum;
@@ -272,17 +343,21 @@ class Loop {
         total = combine(total, Sum(x + i * columns_, columns_));
       }
     } else {
-      Each<double>(step.window, [x, combine](double& total, Index n) { total = combine(total, x[n]); });
+      Each<double>(step.window,
+                   [x, combine](double& total, Index n) { total = combine(total, x[n]); });
     }
   }
 
-  // As `Each`, for the elements at the step's positions. Those are dense, and count from the end if negative.
+  // As `Each`, for the elements at the step's positions. Those are dense, and count from the end if
+  // negative.
   template <class Visit>
   void EachAt(const Step& step, Visit visit) {
-    const Index *positions = Corner<Index>(step.positions), size = windows_[step.window].size, count = count_;
+    const Index *positions = Corner<Index>(step.positions), size = windows_[step.window].size,
+                count = count_;
     double* array = reinterpret_cast<double*>(arrays_[windows_[step.window].array]);
     for (Index n = 0; n < count; ++n) {
-      if (const Index at = positions[n]; static_cast<std::uint64_t>(at) < static_cast<std::uint64_t>(size)) {
+      if (const Index at = positions[n];
+          static_cast<std::uint64_t>(at) < static_cast<std::uint64_t>(size)) {
         visit(array[at], n);
       } else if (at < 0 && at >= -size) {
         visit(array[at + size], n);
@@ -306,42 +381,50 @@ class Loop {
   char* const* arrays_;
   Index pitch_;
   double* memory_;
-  const double** values_;  // Where each register's tile is: in its own memory, or still in an array.
-  Index* offsets_;         // Of each window in this plane.
+  const double**
+      values_;      // Where each register's tile is: in its own memory, or still in an array.
+  Index* offsets_;  // Of each window in this plane.
   Index row_ = 0, column_ = 0, rows_ = 0, columns_ = 0, count_ = 0;
   bool is_inside_ = true;
 };
 
-[[gnu::flatten]] bool Run(const Program& program, char* const* arrays) { return Loop(program, arrays).Run(); }
+[[gnu::flatten]] bool Run(const Program& program, char* const* arrays) {
+  return Loop(program, arrays).Run();
+}
 
 #if defined(__x86_64__)
 [[gnu::flatten, gnu::target("avx2")]] bool RunWide(const Program& program, char* const* arrays) {
   return Loop(program, arrays).Run();
 }
 
-[[gnu::flatten, gnu::target("avx512dq")]] bool RunWidest(const Program& program, char* const* arrays) {
+[[gnu::flatten, gnu::target("avx512dq")]] bool RunWidest(const Program& program,
+                                                         char* const* arrays) {
   return Loop(program, arrays).Run();
 }
 
 // Or takes roots. Other loops wait for memory, and the widest vectors make them slower.
 bool Divides(const Program& program) {
   const Step* steps = StepsOf(program);
-  return std::any_of(steps, steps + program.steps,
-                     [](const Step& step) { return step.operation == kDivide || step.operation == kSqrt; });
+  return std::any_of(steps, steps + program.steps, [](const Step& step) {
+    return step.operation == kDivide || step.operation == kSqrt;
+  });
 }
 #endif
 
 }  // namespace
 
 // Each of the `count` holders has the address of an array's elements, `field` bytes from its own.
-extern "C" __attribute__((visibility("default"))) int mpiad_fused(const void* words, char* const* holders, int count,
+extern "C" __attribute__((visibility("default"))) int mpiad_fused(const void* words,
+                                                                  char* const* holders, int count,
                                                                   int field) {
   const auto* program = static_cast<const Program*>(words);
   thread_local std::vector<char*> arrays;
   arrays.clear();
-  for (int n = 0; n < count; ++n) arrays.push_back(*reinterpret_cast<char* const*>(holders[n] + field));
+  for (int n = 0; n < count; ++n)
+    arrays.push_back(*reinterpret_cast<char* const*>(holders[n] + field));
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512dq") && Divides(*program)) return RunWidest(*program, arrays.data());
+  if (__builtin_cpu_supports("avx512dq") && Divides(*program))
+    return RunWidest(*program, arrays.data());
   if (__builtin_cpu_supports("avx2")) return RunWide(*program, arrays.data());
 #endif
   return Run(*program, arrays.data());

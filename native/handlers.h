@@ -1,4 +1,5 @@
-// The custom calls' bodies: from XLA's operands and attributes to the runtime. A device adds only its `Memory`.
+// The custom calls' bodies: from XLA's operands and attributes to the runtime. A device adds only
+// its `Memory`.
 #pragma once
 
 #include <cstdint>
@@ -14,15 +15,16 @@ namespace mpiad {
 // `lent` is memory that stays as it is until the request has been waited for, or is empty.
 inline RequestId PostSend(const Frame& f, Span lent) {
   const auto mode = static_cast<SendMode>(f.fields.mode);
-  const RequestId id =
-      Runtime::Get().Isend(f.memory, f.GetCall(), f.Operand(1), f.Integer(2), f.Integer(3), mode, f.Integer(4), lent);
+  const RequestId id = Runtime::Get().Isend(f.memory, f.GetCall(), f.Operand(1), f.Integer(2),
+                                            f.Integer(3), mode, f.Integer(4), lent);
   f.SetInteger(0, id);
   return id;
 }
 
 inline RequestId PostReceive(const Frame& f, Span lent) {
   const auto bytes = Size(f.fields.bytes);
-  const RequestId id = Runtime::Get().Irecv(f.GetCall(), bytes, f.Integer(1), f.Integer(2), f.Integer(3), lent);
+  const RequestId id =
+      Runtime::Get().Irecv(f.GetCall(), bytes, f.Integer(1), f.Integer(2), f.Integer(3), lent);
   f.SetInteger(0, id);
   return id;
 }
@@ -34,7 +36,8 @@ inline void FinishSend(const Frame& f, RequestId id) {
 }
 
 inline void FinishReceive(const Frame& f, RequestId id) {
-  const Envelope got = Runtime::Get().WaitRecv(f.memory, f.GetCall(), id, f.Operand(2), f.Result(0));
+  const Envelope got =
+      Runtime::Get().WaitRecv(f.memory, f.GetCall(), id, f.Operand(2), f.Result(0));
   f.SetInteger(1, got.peer);
   f.SetInteger(2, got.tag);
   f.SetInteger(3, static_cast<std::int32_t>(got.bytes));
@@ -62,7 +65,8 @@ inline void Fused(const Frame& whole) {
       } else if (kind == kIrecv) {
         ids[number] = PostReceive(f, lends ? whole.Step(Size(f.fields.wait)).Result(0) : Span{});
       } else {
-        (kind == kWaitSend ? FinishSend : FinishReceive)(f, post < 0 ? f.Integer(1) : ids.at(Size(post)));
+        (kind == kWaitSend ? FinishSend : FinishReceive)(
+            f, post < 0 ? f.Integer(1) : ids.at(Size(post)));
       }
     }
   } catch (const std::exception&) {
@@ -72,11 +76,13 @@ inline void Fused(const Frame& whole) {
 }
 
 inline void Icollective(const Frame& f) {
-  Collective call{static_cast<Collective::Kind>(f.fields.kind), 0, Int(f.fields.root), f.Counts("send"),
-                  f.Counts("receive")};
-  call.checksums = {static_cast<std::uint64_t>(f.fields.terms), static_cast<std::uint64_t>(f.fields.balance)};
+  Collective call{static_cast<Collective::Kind>(f.fields.kind), 0, Int(f.fields.root),
+                  f.Counts("send"), f.Counts("receive")};
+  call.checksums = {static_cast<std::uint64_t>(f.fields.terms),
+                    static_cast<std::uint64_t>(f.fields.balance)};
   const int op = Int(f.fields.op);
-  f.SetInteger(0, Runtime::Get().Icollective(f.memory, f.GetCall(), std::move(call), op, f.Operand(1), f.Integer(2)));
+  f.SetInteger(0, Runtime::Get().Icollective(f.memory, f.GetCall(), std::move(call), op,
+                                             f.Operand(1), f.Integer(2)));
 }
 
 inline void WaitCollective(const Frame& f) {
@@ -90,7 +96,8 @@ inline void Ready(const Frame& f) {
 }
 
 inline void Probe(const Frame& f) {
-  const auto found = Runtime::Get().Probe(f.GetCall(), f.Integer(1), f.Integer(2), f.fields.blocks != 0);
+  const auto found =
+      Runtime::Get().Probe(f.GetCall(), f.Integer(1), f.Integer(2), f.fields.blocks != 0);
   const Envelope envelope = found.value_or(Envelope{});
   f.SetInteger(0, found.has_value());
   f.SetInteger(1, envelope.peer);
@@ -100,9 +107,13 @@ inline void Probe(const Frame& f) {
 
 inline void Drop(const Frame& f) { Runtime::Get().Drop(f.GetCall(), f.Integer(1)); }
 
-inline void Store(const Frame& f) { f.SetInteger(0, Runtime::Get().Store(f.memory, f.GetCall(), f.Operands(1))); }
+inline void Store(const Frame& f) {
+  f.SetInteger(0, Runtime::Get().Store(f.memory, f.GetCall(), f.Operands(1)));
+}
 
-inline void Load(const Frame& f) { Runtime::Get().Load(f.memory, f.GetCall(), f.Integer(1), f.Results()); }
+inline void Load(const Frame& f) {
+  Runtime::Get().Load(f.memory, f.GetCall(), f.Integer(1), f.Results());
+}
 
 inline void Require(const Frame& f) {
   if (!f.Integer(1)) throw PlacedError(std::string(f.Text("text")));
@@ -114,8 +125,8 @@ inline ffi::Error Failure(const std::string& text) {
 }
 
 // No exception may unwind into XLA.
-inline ffi::Error Run(void (*body)(const Frame&), Memory& memory, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                      ffi::Dictionary attrs) {
+inline ffi::Error Run(void (*body)(const Frame&), Memory& memory, ffi::RemainingArgs args,
+                      ffi::RemainingRets rets, ffi::Dictionary attrs) {
   std::string_view site = "compiled code";
   try {
     const Frame frame(memory, args, rets, attrs);

@@ -1,4 +1,5 @@
-// Ctrl-C. Python acts on it only between bytecodes, which a rank that waits in compiled code never reaches.
+// Ctrl-C. Python acts on it only between bytecodes, which a rank that waits in compiled code never
+// reaches.
 #pragma once
 
 namespace mpiad {

@@ -1,4 +1,5 @@
-// Where XLA's buffers live. The runtime reaches them only through this interface, so it serves any device.
+// Where XLA's buffers live. The runtime reaches them only through this interface, so it serves any
+// device.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +12,9 @@ struct Span {
   void* data;
   std::size_t bytes;
 
-  Span From(std::size_t offset) const { return {static_cast<char*>(data) + offset, bytes - offset}; }
+  Span From(std::size_t offset) const {
+    return {static_cast<char*>(data) + offset, bytes - offset};
+  }
   Span First(std::size_t count) const { return {data, count}; }
 };
 
@@ -34,7 +37,8 @@ class HostMemory final : public Memory {
  public:
   void Read(void* host, Span source) override { Move(host, source.data, source.bytes); }
   void Sample(char* host, Span source, std::size_t step) override {
-    for (std::size_t at = 0; at < source.bytes; at += step) *host++ = static_cast<const char*>(source.data)[at];
+    for (std::size_t at = 0; at < source.bytes; at += step)
+      *host++ = static_cast<const char*>(source.data)[at];
   }
   void Write(Span target, const void* host) override { Move(target.data, host, target.bytes); }
   void Copy(Span target, Span source) override { Move(target.data, source.data, target.bytes); }

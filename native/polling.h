@@ -17,12 +17,14 @@ struct Patience {
 // The state of one wait.
 class Poller {
  public:
-  // `describe` names the rank, the line and the call. It runs under the lock, if there is something to report.
-  // `absentee` gives a rank that has finished although the wait needs it, or a negative number.
-  Poller(Patience patience, std::function<std::string()> describe, std::function<int()> absentee = {});
+  // `describe` names the rank, the line and the call. It runs under the lock, if there is something
+  // to report. `absentee` gives a rank that has finished although the wait needs it, or a negative
+  // number.
+  Poller(Patience patience, std::function<std::string()> describe,
+         std::function<int()> absentee = {});
 
-  // Call after each poll that found nothing. The lock is free meanwhile. Throws `PlacedError` at the
-  // timeout, if there is an absentee, or if Ctrl-C has been pressed during the wait.
+  // Call after each poll that found nothing. The lock is free meanwhile. Throws `PlacedError` at
+  // the timeout, if there is an absentee, or if Ctrl-C has been pressed during the wait.
   void Pause(std::unique_lock<std::mutex>& lock);
   double Seconds() const { return seconds_; }
 
@@ -41,8 +43,8 @@ class Poller {
   bool reported_ = false;
 };
 
-// A program's own tests and probes that find nothing, with no pause and no other call between them. It may be working
-// meanwhile, so a long streak is reported and never ended.
+// A program's own tests and probes that find nothing, with no pause and no other call between them.
+// It may be working meanwhile, so a long streak is reported and never ended.
 class Streak {
  public:
   void Extend(Patience patience, const std::function<std::string()>& describe);

@@ -13,10 +13,12 @@ constexpr double kSendGraceSeconds = 0.002;
 constexpr std::size_t kSmallestLoan = 1 << 10;
 constexpr double kRecallSeconds = 1;
 
-const char* const kCollectiveNames[] = {"barrier",   "bcast",          "reduce",   "allreduce", "gather", "scatter",
-                                        "allgather", "reduce_scatter", "alltoall", "scan",      "exscan"};
+const char* const kCollectiveNames[] = {"barrier",  "bcast",   "reduce",    "allreduce",
+                                        "gather",   "scatter", "allgather", "reduce_scatter",
+                                        "alltoall", "scan",    "exscan"};
 
-// Where a collective's operand starts in its buffer: after the result, aligned, and never at the same address.
+// Where a collective's operand starts in its buffer: after the result, aligned, and never at the
+// same address.
 std::size_t OperandOffset(std::size_t result_bytes) { return (result_bytes / 64 + 1) * 64; }
 
 }  // namespace
@@ -37,20 +39,23 @@ Runtime::Request Runtime::Begin(const Call& call, const char* name, Role role, R
 void Runtime::CheckEnvelope(Envelope envelope, Role role, int comm) const {
   const int size = FindComm(comm).size;
   const bool is_send = role == Role::kSend;
-  if ((envelope.peer < 0 || envelope.peer >= size) && (is_send || envelope.peer != library_.any_source)) {
-    throw Error("there is no rank " + std::to_string(envelope.peer) + " among " + std::to_string(size) +
-                ". Use MPI.PROC_NULL where there is no neighbour.");
+  if ((envelope.peer < 0 || envelope.peer >= size) &&
+      (is_send || envelope.peer != library_.any_source)) {
+    throw Error("there is no rank " + std::to_string(envelope.peer) + " among " +
+                std::to_string(size) + ". Use MPI.PROC_NULL where there is no neighbour.");
   }
-  if ((envelope.tag < 0 || envelope.tag > library_.tag_bound) && (is_send || envelope.tag != library_.any_tag)) {
-    throw Error("tag " + std::to_string(envelope.tag) + " is not between 0 and " + std::to_string(library_.tag_bound) +
-                ". Only a receive may use ANY_TAG.");
+  if ((envelope.tag < 0 || envelope.tag > library_.tag_bound) &&
+      (is_send || envelope.tag != library_.any_tag)) {
+    throw Error("tag " + std::to_string(envelope.tag) + " is not between 0 and " +
+                std::to_string(library_.tag_bound) + ". Only a receive may use ANY_TAG.");
   }
   if (envelope.bytes > static_cast<std::size_t>(std::numeric_limits<int>::max())) {
     throw Error("the message has 2 GiB or more. Send it in parts.");
   }
 }
 
-Runtime::Request Runtime::Prepare(const Call& call, Role role, Envelope envelope, RequestId reverses, Span lent) {
+Runtime::Request Runtime::Prepare(const Call& call, Role role, Envelope envelope,
+                                  RequestId reverses, Span lent) {
   Request request = Begin(call, role == Role::kSend ? "send" : "receive", role, reverses);
   // An adjoint has the peer, the tag and the length of the message that really travelled.
   if (reverses) envelope = FindTape(call.tape).Find(reverses).envelope;
@@ -80,11 +85,15 @@ void Runtime::Launch(Request& request) {
   char* const data = request.data();
   if (request.role == Role::kCollective) {
     Departures::Get().Enter(request.group);
-    // Waiting for the check before the post would hold up a rank that has other work or other requests.
-    if (request.collective->checksums[0]) request.checking = mpi_->SumChecksums(*request.collective, comm);
-    request.handle = mpi_->Start(*request.collective, data + OperandOffset(bytes), data, type, comm);
+    // Waiting for the check before the post would hold up a rank that has other work or other
+    // requests.
+    if (request.collective->checksums[0])
+      request.checking = mpi_->SumChecksums(*request.collective, comm);
+    request.handle =
+        mpi_->Start(*request.collective, data + OperandOffset(bytes), data, type, comm);
   } else if (request.role == Role::kSend) {
-    request.handle = mpi_->Isend(data, bytes, type, peer, tag, comm, request.mode == SendMode::kSynchronous);
+    request.handle =
+        mpi_->Isend(data, bytes, type, peer, tag, comm, request.mode == SendMode::kSynchronous);
   } else {
     request.handle = mpi_->Irecv(data, bytes, type, peer, tag, comm);
   }
@@ -102,20 +111,24 @@ RequestId Runtime::Post(const Call& call, Request&& request, RequestId reverses)
   do last_request_ = Next(last_request_);
   while (open_.count(last_request_));
   if (call.tape && !call.adjoint) {
-    FindTape(call.tape).Add(last_request_, call.comm, request.role, request.envelope, call.datatype, call.site);
+    FindTape(call.tape).Add(last_request_, call.comm, request.role, request.envelope, call.datatype,
+                            call.site);
   }
   Launch(request);
   open_.emplace(last_request_, std::move(request));
   return last_request_;
 }
 
-RequestId Runtime::Isend(Memory& memory, const Call& call, Span data, int peer, int tag, SendMode mode,
-                         RequestId reverses, Span lent) {
+RequestId Runtime::Isend(Memory& memory, const Call& call, Span data, int peer, int tag,
+                         SendMode mode, RequestId reverses, Span lent) {
   return At(call, "send", [&](Lock&) {
     // A send that may outlast its wait needs bytes of its own.
-    const bool may_linger = mode == SendMode::kBuffered || call.adjoint || FindComm(call.comm).is_private;
-    Request request = Prepare(call, Role::kSend, {peer, tag, data.bytes}, reverses, may_linger ? Span{} : lent);
-    if (request.envelope.bytes > data.bytes) throw Error("the cotangent is shorter than its message.");
+    const bool may_linger =
+        mode == SendMode::kBuffered || call.adjoint || FindComm(call.comm).is_private;
+    Request request =
+        Prepare(call, Role::kSend, {peer, tag, data.bytes}, reverses, may_linger ? Span{} : lent);
+    if (request.envelope.bytes > data.bytes)
+      throw Error("the cotangent is shorter than its message.");
     request.mode = mode;
     if (!request.lent) memory.Read(request.data(), data.First(request.envelope.bytes));
     if (!call.tape || call.adjoint) return Post(call, std::move(request), reverses);
@@ -126,7 +139,8 @@ RequestId Runtime::Isend(Memory& memory, const Call& call, Span data, int peer, 
   });
 }
 
-RequestId Runtime::Irecv(const Call& call, std::size_t bytes, int peer, int tag, RequestId reverses, Span lent) {
+RequestId Runtime::Irecv(const Call& call, std::size_t bytes, int peer, int tag, RequestId reverses,
+                         Span lent) {
   return At(call, "receive", [&](Lock&) {
     return Post(call, Prepare(call, Role::kReceive, {peer, tag, bytes}, reverses, lent), reverses);
   });
@@ -139,7 +153,8 @@ void Runtime::Recall(const std::vector<RequestId>& ids) {
   }
 }
 
-// After a failure, MPI must let go of XLA's memory. A send that is past cancelling can only be given some time.
+// After a failure, MPI must let go of XLA's memory. A send that is past cancelling can only be
+// given some time.
 void Runtime::Recall(Lock& lock, Request& request) {
   if (!request.lent || !request.in_flight) return;
   try {
@@ -151,16 +166,18 @@ void Runtime::Recall(Lock& lock, Request& request) {
   }
 }
 
-RequestId Runtime::Icollective(Memory& memory, const Call& call, Collective collective, int op, Span data,
-                               RequestId reverses) {
+RequestId Runtime::Icollective(Memory& memory, const Call& call, Collective collective, int op,
+                               Span data, RequestId reverses) {
   const char* const name = kCollectiveNames[collective.kind];
   return At(call, name, [&](Lock&) {
     Request request = Begin(call, name, Role::kCollective, reverses);
-    const std::size_t bytes = static_cast<std::size_t>(collective.receive.total) * datatypes_.at(call.datatype).size;
+    const std::size_t bytes =
+        static_cast<std::size_t>(collective.receive.total) * datatypes_.at(call.datatype).size;
     request.envelope.bytes = bytes;
     request.buffer = pool_.Take(OperandOffset(bytes) + data.bytes);
     char* const result = request.buffer.data.get();
-    memory.Read(collective.kind == Collective::kBcast ? result : result + OperandOffset(bytes), data);
+    memory.Read(collective.kind == Collective::kBcast ? result : result + OperandOffset(bytes),
+                data);
     collective.op = operators_.at(static_cast<std::size_t>(op));
     request.collective = std::make_unique<Collective>(std::move(collective));
     return Post(call, std::move(request), reverses);
@@ -180,24 +197,30 @@ Runtime::Request Runtime::Claim(const Call& call, RequestId id, Role role) {
   }
   const auto found = open_.find(id);
   if (found == open_.end() || found->second.role != role) {
-    throw Error("this request is not open. Wait for each request once, and use what that wait returns.");
+    throw Error(
+        "this request is not open. Wait for each request once, and use what that wait returns.");
   }
-  if (found->second.is_held) throw Error("its turn on the channel never came: the sweeps ran out of order.");
+  if (found->second.is_held)
+    throw Error("its turn on the channel never came: the sweeps ran out of order.");
   Request request = std::move(found->second);
   open_.erase(found);
   return request;
 }
 
-// False while that is not known yet. A call on which the ranks disagree is never tested: it might fail in any way.
+// False while that is not known yet. A call on which the ranks disagree is never tested: it might
+// fail in any way.
 bool Runtime::IsAgreed(Request& request) {
   if (!request.checking) return true;
   if (!mpi_->Test(*request.checking, nullptr)) return false;
   const Collective& call = *request.collective;
   if (call.totals[0] != call.checksums[0] * request.ranks || call.totals[1] != 0) {
     throw PlacedError(DescribeWait(request) + ": the ranks disagree on this call. Here it sends " +
-                      std::to_string(call.send.total) + " and receives " + std::to_string(call.receive.total) +
-                      " elements.\nOn every rank, make the same call with the same shape, dtype, op and root, with "
-                      "counts that match,\nand under a jax.vmap of the same size. Off a scatter's root, pass an array "
+                      std::to_string(call.send.total) + " and receives " +
+                      std::to_string(call.receive.total) +
+                      " elements.\nOn every rank, make the same call with the same shape, dtype, "
+                      "op and root, with "
+                      "counts that match,\nand under a jax.vmap of the same size. Off a scatter's "
+                      "root, pass an array "
                       "shaped like one block.");
   }
   request.checking.reset();
@@ -206,7 +229,8 @@ bool Runtime::IsAgreed(Request& request) {
 
 bool Runtime::Test(Request& request) {
   if (!IsAgreed(request)) return false;
-  if (request.in_flight && mpi_->Test(request.handle, request.role == Role::kReceive ? &request.envelope : nullptr)) {
+  if (request.in_flight &&
+      mpi_->Test(request.handle, request.role == Role::kReceive ? &request.envelope : nullptr)) {
     request.in_flight = false;
   }
   return !request.in_flight;
@@ -215,7 +239,8 @@ bool Runtime::Test(Request& request) {
 int Runtime::Absentee(const Request& request) const {
   Departures& departures = Departures::Get();
   if (request.role == Role::kCollective) return departures.Absentee(request.group, false);
-  return departures.GonePeer(request.group, request.envelope.peer == library_.any_source ? -1 : request.envelope.peer);
+  return departures.GonePeer(
+      request.group, request.envelope.peer == library_.any_source ? -1 : request.envelope.peer);
 }
 
 // Polls until the request completes, or for `give_up_after` seconds if that is not negative.
@@ -223,7 +248,8 @@ bool Runtime::Complete(Lock& lock, Request& request, double give_up_after) {
   try {
     if (Test(request)) return true;
     Poller poller(
-        patience_, [this, &request] { return DescribeWait(request); }, [this, &request] { return Absentee(request); });
+        patience_, [this, &request] { return DescribeWait(request); },
+        [this, &request] { return Absentee(request); });
     while (!Test(request)) {
       if (give_up_after >= 0 && poller.Seconds() >= give_up_after) return false;
       poller.Pause(lock);
@@ -248,8 +274,8 @@ Envelope Runtime::WaitSend(const Call& call, RequestId id) {
   return At(call, "wait", [&](Lock& lock) {
     Request request = Claim(call, id, Role::kSend);
     const Envelope envelope = request.envelope;
-    // The user's program may have relied on buffering, which MPI need not grant again. The runtime owns the bytes,
-    // so it can.
+    // The user's program may have relied on buffering, which MPI need not grant again. The runtime
+    // owns the bytes, so it can.
     const bool is_buffered = request.mode == SendMode::kBuffered || IsPrivate(request.comm);
     if (Complete(lock, request, is_buffered ? kSendGraceSeconds : -1)) {
       pool_.Return(std::move(request.buffer));
@@ -285,7 +311,8 @@ void Runtime::WaitCollective(Memory& memory, const Call& call, RequestId id, Spa
   At(call, "wait", [&](Lock& lock) {
     Request request = Claim(call, id, Role::kCollective);
     Complete(lock, request);
-    if (request.envelope.bytes != result.bytes) throw Error("this request was posted for a result of another size.");
+    if (request.envelope.bytes != result.bytes)
+      throw Error("this request was posted for a result of another size.");
     memory.Write(result, request.buffer.data.get());
     pool_.Return(std::move(request.buffer));
   });
@@ -312,7 +339,8 @@ int Runtime::Ready(const Call& call, const std::vector<RequestId>& ids, bool blo
       for (std::size_t index = 0; index < ids.size(); ++index) {
         const auto found = open_.find(ids[index]);
         if (found == open_.end()) continue;
-        if (found->second.mode == SendMode::kBuffered || Test(found->second)) return static_cast<int>(index);
+        if (found->second.mode == SendMode::kBuffered || Test(found->second))
+          return static_cast<int>(index);
         is_any_open = true;
       }
       if (!blocks) {

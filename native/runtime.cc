@@ -33,7 +33,8 @@ int Runtime::AddComm(Handle comm, const int* members, int size, bool is_private)
   Lock lock(mutex_);
   const bool reuses = is_private && !vacant_comms_.empty();
   const int number = reuses ? vacant_comms_.extract(vacant_comms_.begin()).value() : next_comm_++;
-  comms_[number] = {comm, size, is_private, Departures::Get().Group(members, size, Departures::kCompiled)};
+  comms_[number] = {comm, size, is_private,
+                    Departures::Get().Group(members, size, Departures::kCompiled)};
   return number;
 }
 
@@ -45,7 +46,8 @@ void Runtime::RemoveComm(int comm) {
 
 const Runtime::Comm& Runtime::FindComm(int comm) const {
   const auto found = comms_.find(comm);
-  if (found == comms_.end()) throw Error("its communicator has been freed. Free it after the last call that uses it.");
+  if (found == comms_.end())
+    throw Error("its communicator has been freed. Free it after the last call that uses it.");
   return found->second;
 }
 
@@ -56,8 +58,8 @@ bool Runtime::IsPrivate(int comm) const {
 
 std::string Runtime::Usage() {
   Lock lock(mutex_);
-  return "requests " + std::to_string(open_.size() + lingering_.size()) + "\ntapes " + std::to_string(tapes_.size()) +
-         "\ncommunicators " + std::to_string(comms_.size());
+  return "requests " + std::to_string(open_.size() + lingering_.size()) + "\ntapes " +
+         std::to_string(tapes_.size()) + "\ncommunicators " + std::to_string(comms_.size());
 }
 
 // Errors
@@ -73,8 +75,8 @@ std::string Runtime::TakeError() {
 }
 
 std::string Runtime::Place(std::string_view site, const char* name, bool adjoint) const {
-  return "rank " + std::to_string(library_.world_rank) + ", " + std::string(site) + ": " + (adjoint ? "adjoint " : "") +
-         name;
+  return "rank " + std::to_string(library_.world_rank) + ", " + std::string(site) + ": " +
+         (adjoint ? "adjoint " : "") + name;
 }
 
 std::string Runtime::Describe(const Request& request) const {
@@ -82,14 +84,19 @@ std::string Runtime::Describe(const Request& request) const {
   if (request.role == Role::kCollective) return place;
   const bool is_send = request.role == Role::kSend;
   const Envelope& envelope = request.envelope;
-  if (envelope.peer == library_.proc_null) return place + (is_send ? " to" : " from") + " PROC_NULL";
+  if (envelope.peer == library_.proc_null)
+    return place + (is_send ? " to" : " from") + " PROC_NULL";
   return place + (is_send ? " to " : " from ") +
-         (envelope.peer == library_.any_source ? "ANY_SOURCE" : "rank " + std::to_string(envelope.peer)) + " with " +
+         (envelope.peer == library_.any_source ? "ANY_SOURCE"
+                                               : "rank " + std::to_string(envelope.peer)) +
+         " with " +
          (envelope.tag == library_.any_tag ? "ANY_TAG" : "tag " + std::to_string(envelope.tag));
 }
 
 std::string Runtime::DescribeWait(const Request& request) const {
-  return Describe(request) + (request.adjoint ? " in the reverse sweep" : request.tape ? " in the forward sweep" : "");
+  return Describe(request) + (request.adjoint ? " in the reverse sweep"
+                              : request.tape  ? " in the forward sweep"
+                                              : "");
 }
 
 // Tapes
@@ -123,13 +130,15 @@ std::string Runtime::Census(int tape) {
 void Runtime::CloseTape(int tape) {
   Lock lock(mutex_);
   TakeLingering(tape);
-  for (auto open = open_.begin(); open != open_.end();) open = open->second.tape == tape ? open_.erase(open) : ++open;
+  for (auto open = open_.begin(); open != open_.end();)
+    open = open->second.tape == tape ? open_.erase(open) : ++open;
   tapes_.erase(tape);
 }
 
 std::deque<Runtime::Request> Runtime::TakeLingering(int tape) {
   std::deque<Request> taken, others;
-  for (Request& request : lingering_) (request.tape == tape ? taken : others).push_back(std::move(request));
+  for (Request& request : lingering_)
+    (request.tape == tape ? taken : others).push_back(std::move(request));
   lingering_ = std::move(others);
   return taken;
 }
@@ -140,7 +149,8 @@ Tape& Runtime::FindTape(int tape) {
   return found->second;
 }
 
-// The tape, with its forward sweep at an end: a send that nobody waited for lingers, and such a receive is an error.
+// The tape, with its forward sweep at an end: a send that nobody waited for lingers, and such a
+// receive is an error.
 Tape& Runtime::ReversedTape(int id) {
   Tape& tape = FindTape(id);
   if (tape.reversing()) return tape;
@@ -148,7 +158,8 @@ Tape& Runtime::ReversedTape(int id) {
     const auto open = open_.find(message.id);
     if (open == open_.end()) continue;
     if (message.role != Role::kSend) {
-      throw PlacedError(Describe(open->second) + ": never waited for. Wait for it inside the differentiated function.");
+      throw PlacedError(Describe(open->second) +
+                        ": never waited for. Wait for it inside the differentiated function.");
     }
     lingering_.push_back(std::move(open->second));
     open_.erase(open);
@@ -174,7 +185,8 @@ void Runtime::Load(Memory& memory, const Call& call, int slot, const std::vector
     const std::vector<char>& bytes = FindTape(call.tape).Load(slot);
     std::size_t offset = 0;
     for (const Span value : values) {
-      if (offset + value.bytes > bytes.size()) throw Error("the reverse reads more than the sweep stored.");
+      if (offset + value.bytes > bytes.size())
+        throw Error("the reverse reads more than the sweep stored.");
       memory.Write(value, bytes.data() + offset);
       offset += value.bytes;
     }

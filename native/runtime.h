@@ -20,17 +20,19 @@
 
 namespace mpiad {
 
-// What every custom call carries. Communicators, datatypes and operators are indices into tables that Python fills,
-// because Open MPI's handles change from run to run and would defeat XLA's compilation cache.
+// What every custom call carries. Communicators, datatypes and operators are indices into tables
+// that Python fills, because Open MPI's handles change from run to run and would defeat XLA's
+// compilation cache.
 struct Call {
   std::string_view site;  // The user's file and line.
   int comm = 0;
   int datatype = 0;  // The same number on all ranks.
-  int tape = 0;  // Zero for a call that will not be reversed.
+  int tape = 0;      // Zero for a call that will not be reversed.
   bool adjoint = false;
 };
 
-// In the order of `MODES` in mpiad/rules/point_to_point.py. The runtime owns the bytes, so a buffered send needs no more.
+// In the order of `MODES` in mpiad/rules/point_to_point.py. The runtime owns the bytes, so a
+// buffered send needs no more.
 enum class SendMode { kStandard, kSynchronous, kBuffered };
 
 inline int Next(int last) { return last == std::numeric_limits<int>::max() ? 1 : last + 1; }
@@ -38,15 +40,16 @@ inline int Next(int last) { return last == std::numeric_limits<int>::max() ? 1 :
 // Thread-safe. Methods throw `Error`, with the rank and the user's line.
 class Runtime {
  public:
-  // Lives until the process ends: MPI may still point into its buffers when static objects are destroyed.
+  // Lives until the process ends: MPI may still point into its buffers when static objects are
+  // destroyed.
   static Runtime& Get();
 
   void Start(const Library& library, Patience patience);
   void SetDatatype(int number, Datatype type);
   int AddOperator(Handle op);
-  // On a private communicator, which carries only replayed and adjoint messages, a send never blocks. Its
-  // number is used again once it is removed, so that equal programs stay equal. The user's own are not: compiled code
-  // may still name one.
+  // On a private communicator, which carries only replayed and adjoint messages, a send never
+  // blocks. Its number is used again once it is removed, so that equal programs stay equal. The
+  // user's own are not: compiled code may still name one.
   int AddComm(Handle comm, const int* members, int size, bool is_private);
   void RemoveComm(int comm);
   // A line for each kind of thing that the runtime holds: its name, and how many there are.
@@ -54,22 +57,26 @@ class Runtime {
 
   int OpenTape(double budget);
   void SetAdjointComm(int tape, int comm, int adjoint);
-  // Ends a sweep in either direction: waits for the sends that are still under way. Tape zero has the untaped ones.
+  // Ends a sweep in either direction: waits for the sends that are still under way. Tape zero has
+  // the untaped ones.
   void SettleTape(int tape);
   std::string Census(int tape);
   // Gives up whatever the tape still has in flight, which is nothing unless a sweep has failed.
   void CloseTape(int tape);
 
-  // An adjoint call names the forward request that it `reverses`; a forward call passes zero. A large message may
-  // travel from or into `lent` without a copy. Then `Recall` must end its request if its wait does not.
-  RequestId Isend(Memory& memory, const Call& call, Span data, int peer, int tag, SendMode mode, RequestId reverses,
+  // An adjoint call names the forward request that it `reverses`; a forward call passes zero. A
+  // large message may travel from or into `lent` without a copy. Then `Recall` must end its request
+  // if its wait does not.
+  RequestId Isend(Memory& memory, const Call& call, Span data, int peer, int tag, SendMode mode,
+                  RequestId reverses, Span lent);
+  RequestId Irecv(const Call& call, std::size_t bytes, int peer, int tag, RequestId reverses,
                   Span lent);
-  RequestId Irecv(const Call& call, std::size_t bytes, int peer, int tag, RequestId reverses, Span lent);
   void Recall(const std::vector<RequestId>& ids);
   Envelope WaitSend(const Call& call, RequestId id);
   // `result` gets the message, and `old` where the message does not reach.
   Envelope WaitRecv(Memory& memory, const Call& call, RequestId id, Span old, Span result);
-  RequestId Icollective(Memory& memory, const Call& call, Collective collective, int op, Span data, RequestId reverses);
+  RequestId Icollective(Memory& memory, const Call& call, Collective collective, int op, Span data,
+                        RequestId reverses);
   void WaitCollective(Memory& memory, const Call& call, RequestId id, Span result);
 
   // The index of an open request that a wait would not block on, or -1.
@@ -81,7 +88,8 @@ class Runtime {
   int Store(Memory& memory, const Call& call, const std::vector<Span>& values);
   void Load(Memory& memory, const Call& call, int slot, const std::vector<Span>& values);
 
-  // An asynchronous error is lost if nobody reads the result, so the first is also kept here until it is taken.
+  // An asynchronous error is lost if nobody reads the result, so the first is also kept here until
+  // it is taken.
   void KeepError(const std::string& error);
   std::string TakeError();
   // What an error begins with: the rank, the line and the call.
@@ -105,17 +113,18 @@ class Runtime {
     SendMode mode = SendMode::kStandard;
     std::unique_ptr<Collective> collective;
     int comm = 0;
-    int group = 0;  // The communicator's, like `ranks`. It may be freed once the request has started.
+    int group =
+        0;  // The communicator's, like `ranks`. It may be freed once the request has started.
     std::uint64_t ranks = 0;
     int datatype = 0;
     int tape = 0;
     Envelope envelope;
-    Staging buffer;  // For a collective, its result and then its operand.
+    Staging buffer;        // For a collective, its result and then its operand.
     char* lent = nullptr;  // In the place of the buffer.
     Handle handle = 0;
     bool in_flight = false;
     std::optional<Handle> checking;  // The sum of a collective's checksums, until it has arrived.
-    bool is_held = false;  // An adjoint that waits for its turn on the channel.
+    bool is_held = false;            // An adjoint that waits for its turn on the channel.
 
     char* data() const { return lent ? lent : buffer.data.get(); }
     std::uint64_t Digest(Memory& device) const {
@@ -145,7 +154,8 @@ class Runtime {
   Tape& ReversedTape(int tape);
 
   Request Begin(const Call& call, const char* name, Role role, RequestId reverses);
-  Request Prepare(const Call& call, Role role, Envelope envelope, RequestId reverses, Span lent = {});
+  Request Prepare(const Call& call, Role role, Envelope envelope, RequestId reverses,
+                  Span lent = {});
   void CheckEnvelope(Envelope envelope, Role role, int comm) const;
   RequestId Post(const Call& call, Request&& request, RequestId reverses);
   void Launch(Request& request);

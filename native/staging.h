@@ -1,6 +1,7 @@
 // Pooled host buffers for messages in flight.
 //
-// XLA may move or overwrite an operand as soon as a custom call returns, so an open request owns its bytes.
+// XLA may move or overwrite an operand as soon as a custom call returns, so an open request owns
+// its bytes.
 #pragma once
 
 #include <array>
@@ -22,7 +23,8 @@ class StagingPool {
   void Return(Staging buffer);
 
  private:
-  std::array<std::vector<Staging>, std::numeric_limits<std::size_t>::digits> idle_;  // By their power.
+  std::array<std::vector<Staging>, std::numeric_limits<std::size_t>::digits>
+      idle_;  // By their power.
   std::size_t idle_bytes_ = 0;
 };
 

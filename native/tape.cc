@@ -10,15 +10,19 @@ namespace mpiad {
 namespace {
 
 constexpr std::size_t kSamples = 61;
-// Beyond this the reverse would seem to hang. With ten checkpoints no loop is long enough to get there.
+// Beyond this the reverse would seem to hang. With ten checkpoints no loop is long enough to get
+// there.
 constexpr int kMostRepetitions = 64;
 
-// The end of what `Tape::Store` gets. Its start is the iteration, and what lies between is the record.
+// The end of what `Tape::Store` gets. Its start is the iteration, and what lies between is the
+// record.
 struct Footer {
   std::int32_t loop, depth, seeks, lasting_gibibytes, lasting_bytes;
 };
 
-std::uint64_t Mix(std::uint64_t state, std::uint64_t value) { return (state ^ value) * 0x100000001b3 + 1; }
+std::uint64_t Mix(std::uint64_t state, std::uint64_t value) {
+  return (state ^ value) * 0x100000001b3 + 1;
+}
 
 }  // namespace
 
@@ -28,17 +32,20 @@ std::uint64_t Digest(Memory& memory, Span data) {
   char samples[2 * kSamples];
   memory.Sample(samples, data, step);
   std::uint64_t digest = data.bytes;
-  for (std::size_t n = 0; n * step < data.bytes; ++n) digest = Mix(digest, static_cast<unsigned char>(samples[n]));
+  for (std::size_t n = 0; n * step < data.bytes; ++n)
+    digest = Mix(digest, static_cast<unsigned char>(samples[n]));
   return digest;
 }
 
 int Tape::AdjointComm(int comm) const {
   const auto found = adjoint_comms_.find(comm);
-  if (found == adjoint_comms_.end()) throw Error("this communicator has no duplicate for its adjoint.");
+  if (found == adjoint_comms_.end())
+    throw Error("this communicator has no duplicate for its adjoint.");
   return found->second;
 }
 
-void Tape::Add(RequestId id, int comm, Role role, Envelope envelope, int datatype, std::string_view site) {
+void Tape::Add(RequestId id, int comm, Role role, Envelope envelope, int datatype,
+               std::string_view site) {
   auto known = sites_.find(site);
   if (known == sites_.end()) known = sites_.emplace(site).first;
   positions_[id] = messages_.size();
@@ -55,9 +62,11 @@ void Loop::Keep(int iteration, std::vector<char> record) {
 Loop::Checkpoint* Loop::Find(int iteration) {
   Checkpoint* found = nullptr;
   for (std::vector<Checkpoint>* list : {&firm_, &spare_}) {
-    const auto after = std::partition_point(list->begin(), list->end(),
-                                            [&](const Checkpoint& other) { return other.iteration <= iteration; });
-    if (after != list->begin() && (!found || after[-1].iteration > found->iteration)) found = &after[-1];
+    const auto after =
+        std::partition_point(list->begin(), list->end(),
+                             [&](const Checkpoint& other) { return other.iteration <= iteration; });
+    if (after != list->begin() && (!found || after[-1].iteration > found->iteration))
+      found = &after[-1];
   }
   return found;
 }
@@ -99,8 +108,9 @@ void Loop::Thin() {
   firm_.pop_back();
   last.level = firm_.back().level + 1;
   DropLast(firm_);
-  const auto lower = std::partition_point(firm_.begin(), firm_.end(),
-                                          [&](const Checkpoint& other) { return other.level >= last.level; });
+  const auto lower = std::partition_point(firm_.begin(), firm_.end(), [&](const Checkpoint& other) {
+    return other.level >= last.level;
+  });
   std::move(lower, firm_.end(), std::back_inserter(spare_));
   firm_.erase(lower, firm_.end());
   firm_.push_back(std::move(last));
@@ -109,16 +119,19 @@ void Loop::Thin() {
 int Tape::Store(std::vector<char> bytes) {
   std::int32_t iteration;
   Footer footer;
-  if (bytes.size() < sizeof iteration + sizeof footer) throw Error("malformed custom call: it has no footer.");
+  if (bytes.size() < sizeof iteration + sizeof footer)
+    throw Error("malformed custom call: it has no footer.");
   std::memcpy(&iteration, bytes.data(), sizeof iteration);
   std::memcpy(&footer, bytes.data() + bytes.size() - sizeof footer, sizeof footer);
   bytes.resize(bytes.size() - sizeof footer);
-  if (iteration < 0) throw Error("a while loop has run more than 2**31 times, which is too long to reverse.");
+  if (iteration < 0)
+    throw Error("a while loop has run more than 2**31 times, which is too long to reverse.");
   if (footer.loop < 0) {
     const std::size_t lasting = (static_cast<std::size_t>(footer.lasting_gibibytes) << 30) +
                                 static_cast<std::size_t>(footer.lasting_bytes);
     footer.loop = static_cast<int>(loops_.size());
-    loops_.emplace_back(lasting ? sizeof iteration + lasting : 0).depth = static_cast<std::size_t>(footer.depth);
+    loops_.emplace_back(lasting ? sizeof iteration + lasting : 0).depth =
+        static_cast<std::size_t>(footer.depth);
   }
   Loop& loop = Enter(footer.loop);
   loop.due = iteration;
@@ -129,9 +142,11 @@ int Tape::Store(std::vector<char> bytes) {
   room_ -= static_cast<double>(loop.bytes());
   while (room_ < 0) {
     if (!MakeRoom() || loop.repetitions() > kMostRepetitions) {
-      throw Error("after " + std::to_string(iteration) +
-                  " iterations, while loops have filled the tape even with checkpoints. It must hold all that their "
-                  "messages brought, and several of their states. Raise memory= if the node has room.");
+      throw Error(
+          "after " + std::to_string(iteration) +
+          " iterations, while loops have filled the tape even with checkpoints. It must hold all "
+          "that their "
+          "messages brought, and several of their states. Raise memory= if the node has room.");
     }
   }
   return footer.loop;
@@ -152,8 +167,8 @@ Loop& Tape::Enter(int number) {
   return loop;
 }
 
-// A loop that is not running gives up all its records, since that costs just one more run of it. Of the others the
-// largest gives up one, but never that which is due.
+// A loop that is not running gives up all its records, since that costs just one more run of it. Of
+// the others the largest gives up one, but never that which is due.
 bool Tape::MakeRoom() {
   const auto release = [&](Loop& loop, auto drop) {
     const std::size_t bytes = loop.bytes(), whole = loop.whole();
@@ -188,15 +203,15 @@ std::string Tape::Census() const {
   for (const Message& message : messages_) {
     if (message.role == Role::kCollective) continue;
     Total& total = totals[ChannelOf(message)];
-    total = {Mix(Mix(total.digest, message.digest), static_cast<std::uint64_t>(message.datatype)), total.count + 1,
-             message.site};
+    total = {Mix(Mix(total.digest, message.digest), static_cast<std::uint64_t>(message.datatype)),
+             total.count + 1, message.site};
   }
   std::ostringstream text;
   for (const auto& [channel, total] : totals) {
     const auto [comm, peer, tag, role] = channel;
     const bool is_send = role == Role::kSend;
-    text << comm << ' ' << peer << ' ' << tag << ' ' << is_send << ' ' << total.digest << ' ' << total.count << ' '
-         << *total.site << '\n';
+    text << comm << ' ' << peer << ' ' << tag << ' ' << is_send << ' ' << total.digest << ' '
+         << total.count << ' ' << *total.site << '\n';
   }
   return text.str();
 }
@@ -204,7 +219,9 @@ std::string Tape::Census() const {
 Message& Tape::Find(RequestId id) {
   const auto found = positions_.find(id);
   if (found == positions_.end()) {
-    throw Error("this request was posted outside the differentiated function. Post it and wait for it inside.");
+    throw Error(
+        "this request was posted outside the differentiated function. Post it and wait for it "
+        "inside.");
   }
   return messages_[found->second];
 }

@@ -1,9 +1,10 @@
 // The messages of one forward sweep, and the order in which their adjoints may be posted.
 //
-// Messages on one channel (communicator, peer, tag, direction) match in the order of their posts, but an adjoint is
-// posted where its message was waited for, and two ranks may wait in different orders. So an adjoint is held until
-// those of all later messages on its channel have gone out: both ends then post in exactly the reverse order. The
-// collectives of a communicator are one channel too.
+// Messages on one channel (communicator, peer, tag, direction) match in the order of their posts,
+// but an adjoint is posted where its message was waited for, and two ranks may wait in different
+// orders. So an adjoint is held until those of all later messages on its channel have gone out:
+// both ends then post in exactly the reverse order. The collectives of a communicator are one
+// channel too.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +22,8 @@
 
 namespace mpiad {
 
-// A request as compiled code sees it. Forward requests are positive, and the adjoint of `id` is `-id`.
+// A request as compiled code sees it. Forward requests are positive, and the adjoint of `id` is
+// `-id`.
 using RequestId = std::int32_t;
 
 enum class Role { kReceive, kSend, kCollective };
@@ -39,9 +41,10 @@ struct Message {
 
 std::uint64_t Digest(Memory& memory, Span data);
 
-// The records of one run of a while loop. To make room it drops all but the lasting part of some, and the reverse
-// computes those again from the last whole one before them. Which ones go follows Wang, Moin and Iaccarino's dynamic
-// checkpointing: it needs no length in advance, and the repetitions grow with the logarithm of that.
+// The records of one run of a while loop. To make room it drops all but the lasting part of some,
+// and the reverse computes those again from the last whole one before them. Which ones go follows
+// Wang, Moin and Iaccarino's dynamic checkpointing: it needs no length in advance, and the
+// repetitions grow with the logarithm of that.
 class Loop {
  public:
   // `lasting` is the bytes at the start of each record that cannot be computed again.
@@ -57,7 +60,9 @@ class Loop {
 
   std::size_t bytes() const { return bytes_; }
   std::size_t whole() const { return firm_.size() + spare_.size(); }
-  std::size_t droppable_bytes() const { return whole() > 1 ? whole() * firm_.back().record.size() : 0; }
+  std::size_t droppable_bytes() const {
+    return whole() > 1 ? whole() * firm_.back().record.size() : 0;
+  }
   // How often an iteration may have to run again.
   int repetitions() const { return firm_.empty() ? 0 : firm_.front().level; }
 
@@ -88,7 +93,8 @@ class Tape {
   void SetAdjointComm(int comm, int adjoint) { adjoint_comms_[comm] = adjoint; }
   int AdjointComm(int comm) const;
 
-  void Add(RequestId id, int comm, Role role, Envelope envelope, int datatype, std::string_view site);
+  void Add(RequestId id, int comm, Role role, Envelope envelope, int datatype,
+           std::string_view site);
   Message& Find(RequestId id);
   const std::vector<Message>& messages() const { return messages_; }
 
@@ -96,8 +102,8 @@ class Tape {
   int Store(std::vector<char> bytes);
   const std::vector<char>& Load(int number);
 
-  // A line for each channel of sends or receives, for the ranks to compare: its communicator, peer, tag and
-  // direction, a digest of its messages in order, their number, and the site of the last.
+  // A line for each channel of sends or receives, for the ranks to compare: its communicator, peer,
+  // tag and direction, a digest of its messages in order, their number, and the site of the last.
   std::string Census() const;
 
   // Sorts the messages into channels. Every receive must have completed.
@@ -105,7 +111,8 @@ class Tape {
   void EndReverse() { channels_.reset(); }
   bool reversing() const { return channels_.has_value(); }
 
-  // Notes that the adjoint of `id` is ready, and returns the messages whose adjoints go out now, in order.
+  // Notes that the adjoint of `id` is ready, and returns the messages whose adjoints go out now, in
+  // order.
   std::vector<RequestId> Release(RequestId id);
 
  private:

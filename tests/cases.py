@@ -1,4 +1,7 @@
-"""Checks many small expressions against finite differences. They share a compilation, but each has its own inputs."""
+"""Checks many small expressions against finite differences.
+
+They share a compilation, but each has its own inputs.
+"""
 
 import functools
 import itertools
@@ -18,7 +21,9 @@ def by_name(module, arguments):
     """Cases from names that are separated by spaces, and what to call each with."""
 
     def case(name, make):
-        function = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+        function = functools.reduce(
+            lambda owner, part: getattr(owner, part, None), name.split("."), module
+        )
 
         def expression(a, v):
             args = make(a, v)
@@ -49,7 +54,10 @@ def outputs(expression, a, v):
 def weights(arrays):
     rng = np.random.default_rng(1)
     pairs = [rng.normal(size=(2, *x.shape)) for x in arrays]
-    return [np.asarray(p[0] + 1j * p[1] if x.dtype.kind == "c" else p[0], x.dtype) for x, p in zip(arrays, pairs)]
+    return [
+        np.asarray(p[0] + 1j * p[1] if x.dtype.kind == "c" else p[0], x.dtype)
+        for x, p in zip(arrays, pairs)
+    ]
 
 
 def dot(xs, ys):
@@ -57,7 +65,10 @@ def dot(xs, ys):
 
 
 def special_inputs():
-    """Zeros, units, ties, singular matrices, negative numbers, and tiny and huge ones. With each, its scale."""
+    """Zeros, units, ties, singular matrices, negative numbers, and tiny and huge ones.
+
+    With each, its scale.
+    """
     a, v = inputs()
     return {
         "zeros": ([0 * a, 0 * v], 1),
@@ -74,7 +85,9 @@ def direction(seed=7):
 
 
 class Expected(NamedTuple):
-    """The first two derivatives of a weighted sum of the results along `direction`, and how well they are known."""
+    """The first two derivatives of a weighted sum of the results along `direction`, and how well
+    they are known.
+    """
 
     inputs: list
     direction: list
@@ -86,15 +99,21 @@ class Expected(NamedTuple):
 def differences(expression, at, along, bars, step):
     """The value, and the first two derivatives by central differences."""
     ahead, here, behind = (
-        dot(bars, outputs(expression, *(x + h * dx for x, dx in zip(at, along)))) for h in (step, 0, -step)
+        dot(bars, outputs(expression, *(x + h * dx for x, dx in zip(at, along))))
+        for h in (step, 0, -step)
     )
     return np.array([here, (ahead - behind) / (2 * step), (ahead - 2 * here + behind) / step**2])
 
 
 def ordinary(expression):
     bars = weights(outputs(expression, *inputs()))
-    (value, slope, _), (_, _, bend) = (differences(expression, inputs(), direction(), bars, h) for h in (1e-6, 1e-4))
-    errors = [2e-6 * abs(slope) + 1e-8 * (1 + abs(value)), 1e-3 * abs(bend) + 2e-5 * (1 + abs(value))]
+    (value, slope, _), (_, _, bend) = (
+        differences(expression, inputs(), direction(), bars, h) for h in (1e-6, 1e-4)
+    )
+    errors = [
+        2e-6 * abs(slope) + 1e-8 * (1 + abs(value)),
+        1e-3 * abs(bend) + 2e-5 * (1 + abs(value)),
+    ]
     return Expected(inputs(), direction(), bars, np.array([slope, bend]), np.array(errors))
 
 
@@ -109,7 +128,10 @@ def special(expression, at, scale, like):
                 return None
             # Each result counts alike, whatever its size.
             nearby = outputs(expression, *(x + dx for x, dx in zip(at, along)))
-            bars = [bar / (np.abs([y, z]).max(initial=0) or 1) for bar, y, z in zip(like, results, nearby)]
+            bars = [
+                bar / (np.abs([y, z]).max(initial=0) or 1)
+                for bar, y, z in zip(like, results, nearby)
+            ]
             fine, coarse = (differences(expression, at, along, bars, step) for step in (1e-4, 2e-4))
             both = list(map(np.add, along, other))
             across, diagonal = (differences(expression, at, d, bars, 1e-4) for d in (other, both))
@@ -117,7 +139,9 @@ def special(expression, at, scale, like):
             return None
     errors = np.array([1e-6, 1e-4]) * (1 + np.abs(fine).max())
     # Along one line a median is straight, even at a tie.
-    is_smooth = (np.abs(fine - coarse)[1:] < errors / 2).all() and abs(fine + across - diagonal)[1] < errors[0]
+    is_smooth = (np.abs(fine - coarse)[1:] < errors / 2).all() and abs(fine + across - diagonal)[
+        1
+    ] < errors[0]
     return Expected(at, along, bars, fine[1:], errors) if is_smooth else None
 
 
@@ -126,7 +150,12 @@ class Cases:
 
     def __init__(self, expressions, all_modes=IS_THOROUGH, is_swept=False):
         """Those that are swept are checked at special inputs too, wherever they are smooth."""
-        self.expressions, self._all_modes, self._is_swept, self._faults = expressions, all_modes, is_swept, {}
+        self.expressions, self._all_modes, self._is_swept, self._faults = (
+            expressions,
+            all_modes,
+            is_swept,
+            {},
+        )
 
     def __iter__(self):
         return iter(self.expressions)
@@ -148,17 +177,26 @@ class Cases:
         usual = {name: ordinary(self.expressions[name]) for name in names}
         faults = list(self._faults_at("ordinary", usual))
         for kind, (at, scale) in special_inputs().items() if self._is_swept else ():
-            found = {name: special(self.expressions[name], at, scale, usual[name].bars) for name in names}
-            faults += self._unless_refused(kind, [(name, known) for name, known in found.items() if known])
+            found = {
+                name: special(self.expressions[name], at, scale, usual[name].bars) for name in names
+            }
+            faults += self._unless_refused(
+                kind, [(name, known) for name, known in found.items() if known]
+            )
         return {name: [text for owner, text in faults if owner == name] for name in names}
 
     def _faults_at(self, kind, expected):
         expressions = [self.expressions[name] for name in expected]
-        for mode, found in derivatives(expressions, list(expected.values()), self._all_modes).items():
+        for mode, found in derivatives(
+            expressions, list(expected.values()), self._all_modes
+        ).items():
             order = int(mode == "hvp")
             for (name, known), got in zip(expected.items(), found, strict=True):
                 if not abs(got - known.derivatives[order]) <= known.errors[order]:
-                    yield name, f"{mode} at {kind} inputs: {got}, expected {known.derivatives[order]}"
+                    yield (
+                        name,
+                        f"{mode} at {kind} inputs: {got}, expected {known.derivatives[order]}",
+                    )
 
     def _unless_refused(self, kind, pairs):
         """At a special input an error is a fair answer. The rest of its batch is still checked."""
@@ -172,9 +210,13 @@ class Cases:
 def derivatives(expressions, expected, all_modes):
     """By mode, each expression's derivative along its direction.
 
-    Forward mode and second order come from one program. In the Hessian of t f(x), the row of t is the tangent of f.
+    Forward mode and second order come from one program. In the Hessian of t f(x), the row of t is
+    the tangent of f.
     """
-    primals, bars = [[x.copy() for x in known.inputs] for known in expected], [known.bars for known in expected]
+    primals, bars = (
+        [[x.copy() for x in known.inputs] for known in expected],
+        [known.bars for known in expected],
+    )
     directions = [known.direction for known in expected]
 
     def fn(all_inputs):

@@ -1,7 +1,10 @@
-"""Runs tests marked `@pytest.mark.ranks(2, 3)` on that many real ranks. Any other test runs here, on one.
+"""Runs tests marked `@pytest.mark.ranks(2, 3)` on that many real ranks.
 
-Starting ranks takes seconds, so all selected tests of one size share a job: pytest itself, on every rank. A failure
-aborts that job, since the other ranks may be waiting, and the remaining tests get a new one.
+Any other test runs here, on one.
+
+Starting ranks takes seconds, so all selected tests of one size share a job: pytest itself, on every
+rank. A failure aborts that job, since the other ranks may be waiting, and the remaining tests get a
+new one.
 """
 
 import atexit
@@ -23,7 +26,9 @@ TIERS = "compiled", "fused", "default"
 _outcomes = {}
 
 # A GPU is shared by this process and the jobs that it starts.
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = launching.ENVIRONMENT["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = launching.ENVIRONMENT[
+    "XLA_PYTHON_CLIENT_PREALLOCATE"
+] = "false"
 
 if REPORTS:  # The ranks would clear out each other's folders.
     os.environ["PYTEST_DEBUG_TEMPROOT"] = tempfile.mkdtemp(dir=REPORTS)
@@ -35,17 +40,23 @@ else:  # A cache of this run's own, which its jobs share.
 
 def pytest_addoption(parser):
     parser.addoption("--every", type=int, default=1, metavar="N", help="run only every Nth test")
-    parser.addoption("--tier", choices=("mixed", *TIERS), default="mixed", help="what runs the blocks")
+    parser.addoption(
+        "--tier", choices=("mixed", *TIERS), default="mixed", help="what runs the blocks"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
     every = config.getoption("every")
-    config.hook.pytest_deselected(items=[item for number, item in enumerate(items) if number % every])
+    config.hook.pytest_deselected(
+        items=[item for number, item in enumerate(items) if number % every]
+    )
     items[:] = items[::every]
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "ranks(*sizes): run the test under mpiexec, once for each size")
+    config.addinivalue_line(
+        "markers", "ranks(*sizes): run the test under mpiexec, once for each size"
+    )
     config.addinivalue_line("markers", "sanitized: `make sanitize` runs the test too")
     config.addinivalue_line("markers", "tiers: the test is about which blocks are compiled")
 
@@ -63,7 +74,9 @@ def _no_spare_traces(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _tier(request, monkeypatch):
-    """Tests are too small for a block to repay being compiled or fused, so a fixed third of them does each always."""
+    """Tests are too small for a block to repay being compiled or fused, so a fixed third of them
+    does each always.
+    """
     tier = request.config.getoption("tier")
     if tier == "mixed" and not request.node.get_closest_marker("tiers"):
         tier = TIERS[zlib.crc32(request.node.nodeid.encode()) % len(TIERS)]
@@ -101,7 +114,11 @@ def pytest_generate_tests(metafunc):
 
 def size_of(item):
     is_skipped = any(marker.args[0] for marker in item.iter_markers("skipif"))
-    return item.callspec.params["_size"] if item.get_closest_marker("ranks") and not is_skipped else None
+    return (
+        item.callspec.params["_size"]
+        if item.get_closest_marker("ranks") and not is_skipped
+        else None
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -121,17 +138,37 @@ def pytest_pyfunc_call(pyfuncitem):
 def launch(size, tests, tier):
     """Give an outcome to every test up to the first that does not pass on all ranks."""
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "output"), "w") as output:
-        arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--keep-duplicates", f"--tier={tier}", *tests]
-        job = launching.start(size, *arguments, output=output, MPIAD_TEST_REPORTS=folder, MPIAD_TIMEOUT="100")
+        arguments = [
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            "--keep-duplicates",
+            f"--tier={tier}",
+            *tests,
+        ]
+        job = launching.start(
+            size, *arguments, output=output, MPIAD_TEST_REPORTS=folder, MPIAD_TIMEOUT="100"
+        )
         progress, since = 0, time.monotonic()
         while job.poll() is None:
             time.sleep(0.1)
-            if (written := sum(path.stat().st_size for path in Path(folder).glob("*.json"))) > progress:
+            if (
+                written := sum(path.stat().st_size for path in Path(folder).glob("*.json"))
+            ) > progress:
                 progress, since = written, time.monotonic()
             elif time.monotonic() - since > SECONDS_PER_TEST:
                 launching.stop(job)
-        reports = [json.loads(line) for path in Path(folder).glob("*.json") for line in path.read_text().splitlines()]
-        died = f"The job hung or died, with status {job.returncode}:\n{Path(folder, 'output').read_text()[-4000:]}"
+        reports = [
+            json.loads(line)
+            for path in Path(folder).glob("*.json")
+            for line in path.read_text().splitlines()
+        ]
+        died = (
+            "The job hung or died, with status"
+            f" {job.returncode}:\n{Path(folder, 'output').read_text()[-4000:]}"
+        )
     for test in tests:
         failures = [failure for name, failure in reports if name == test]
         is_complete = len(failures) == size and (job.returncode == 0 or test != tests[-1])

@@ -1,4 +1,6 @@
-"""The elementwise functions in mpmath, and their derivatives from differences with hundreds of digits."""
+"""The elementwise functions in mpmath, and their derivatives from differences with hundreds of
+digits.
+"""
 
 import functools
 import itertools
@@ -33,14 +35,18 @@ def _erfcinv(p):
     if p > 1:
         return -_erfcinv(2 - p)
     x = mp.sqrt(-mp.log(p))
-    for _ in range(14):  # Newton's method on the logarithm. mpmath's own inverse is slow in the tails.
+    # Newton's method on the logarithm. mpmath's own inverse is slow in the tails.
+    for _ in range(14):
         tail = mp.erfc(x)
         x += mp.log(tail / p) * tail * mp.exp(x * x) * mp.sqrt(mp.pi) / 2
     return x
 
 
 def _bessel(kind, order, x):
-    """mpmath takes a slow limit at whole orders. Just beside them, the second kinds follow from the first."""
+    """mpmath takes a slow limit at whole orders.
+
+    Just beside them, the second kinds follow from the first.
+    """
     if kind in "ij" or x > 100:
         return getattr(mp, f"bessel{kind}")(order, x)
     if x <= 0:
@@ -141,22 +147,33 @@ WITH_PARAMETERS = {
 class Derivatives(NamedTuple):
     """Of the real part of `weight` times the function, in each real number among the arguments."""
 
-    weight: complex  # About 1 / |value|, as under a logarithm. With it, a slope that underflows by itself matters.
+    # About 1 / |value|, as under a logarithm. With it, a slope that underflows by itself matters.
+    weight: complex
     scales: np.ndarray  # For each of those numbers, a change that is as large as it is.
     first: np.ndarray
-    second: np.ndarray  # Row i is the change of `first[i]` when each number in turn moves by its scale.
+    # Row i is the change of `first[i]` when each number in turn moves by its scale.
+    second: np.ndarray
 
 
 def derivatives(function, point, is_real):
-    """None where the function is not smooth. A zero imaginary or real part lies on the side of its sign."""
+    """None where the function is not smooth.
+
+    A zero imaginary or real part lies on the side of its sign.
+    """
     is_complex = isinstance(point[0], complex)
     parts = [part for x in point for part in ((x.real, x.imag) if is_complex else (x,))]
-    scales = [abs(x) or min([1, *map(abs, filter(None, point))]) for x in point for _ in range(1 + is_complex)]
+    scales = [
+        abs(x) or min([1, *map(abs, filter(None, point))])
+        for x in point
+        for _ in range(1 + is_complex)
+    ]
     if is_complex and all(point):
         parts = [x or np.copysign(1e-12 * scale, x) for x, scale in zip(parts, scales)]
 
     def at(steps):
-        xs = [mp.mpf(x) + step * mp.mpf(STEP) * scale for x, step, scale in zip(parts, steps, scales)]
+        xs = [
+            mp.mpf(x) + step * mp.mpf(STEP) * scale for x, step, scale in zip(parts, steps, scales)
+        ]
         value = function(*(map(mp.mpc, xs[::2], xs[1::2]) if is_complex else xs))
         return _real(value) if is_real else value
 
@@ -165,9 +182,13 @@ def derivatives(function, point, is_real):
         with mp.workdps(digits):
             try:
                 value, first, second = _differences(at, len(parts))
-                if digits < most and min(map(abs, second.flat)) * STEP**2 <= abs(value) * mp.mpf(10) ** (15 - digits):
+                if digits < most and min(map(abs, second.flat)) * STEP**2 <= abs(value) * mp.mpf(
+                    10
+                ) ** (15 - digits):
                     continue
-                _, *others = _differences(lambda steps: at([n + 3 + i for i, n in enumerate(steps)]), len(parts))
+                _, *others = _differences(
+                    lambda steps: at([n + 3 + i for i, n in enumerate(steps)]), len(parts)
+                )
             except (ArithmeticError, ValueError):
                 return None
             break
@@ -175,21 +196,31 @@ def derivatives(function, point, is_real):
     found, others = [*first, *second.flat], [*others[0], *others[1].flat]
     if not all(abs(x - other) <= 1e-10 * max(map(abs, found)) for x, other in zip(found, others)):
         return None
-    weight = (1 if is_real else mp.mpc(0.6, 0.8)) / (abs(value) if 1e-300 < abs(value) < 1e300 else 1)
+    weight = (1 if is_real else mp.mpc(0.6, 0.8)) / (
+        abs(value) if 1e-300 < abs(value) < 1e300 else 1
+    )
     noise = abs(value) * mp.mpf(10) ** (5 - digits) / STEP**2
     first, second = [x * (abs(x) > noise) for x in first], second * (abs(second) > noise)
-    first, *second = ([float(mp.re(weight * x / s)) for x, s in zip(row, scales)] for row in (first, *second))
+    first, *second = (
+        [float(mp.re(weight * x / s)) for x, s in zip(row, scales)] for row in (first, *second)
+    )
     return Derivatives(complex(weight), np.array(scales), np.array(first), np.array(second).T)
 
 
 def _differences(at, count):
     """The value, the gradient and the Hessian, in units of the scales."""
     h, units = mp.mpf(STEP), np.eye(count, dtype=int)
-    value, ahead, behind = at([0] * count), [*map(at, units.tolist())], [*map(at, (-units).tolist())]
+    value, ahead, behind = (
+        at([0] * count),
+        [*map(at, units.tolist())],
+        [*map(at, (-units).tolist())],
+    )
     second = np.zeros((count, count), object)
     for i, j in itertools.combinations_with_replacement(range(count), 2):
         if i == j:
             second[i, i] = (ahead[i] - 2 * value + behind[i]) / h**2
         else:
-            second[i, j] = second[j, i] = (at((units[i] + units[j]).tolist()) - ahead[i] - ahead[j] + value) / h**2
+            second[i, j] = second[j, i] = (
+                at((units[i] + units[j]).tolist()) - ahead[i] - ahead[j] + value
+            ) / h**2
     return value, [(a - b) / (2 * h) for a, b in zip(ahead, behind)], second

@@ -1,4 +1,5 @@
-"""Running programs of thousands of small operations once, without the time that XLA takes to compile them.
+"""Running programs of thousands of small operations once, without the time that XLA takes to
+compile them.
 
 NumPy does arithmetic and moves elements. XLA still does every other operation, one at a time.
 """
@@ -16,8 +17,11 @@ from mpiad import compat, transform
 from mpiad.execute import staged
 from mpiad.transform.optimise import slices
 
-# Each of these makes the tables' tests take minutes. The first adds special inputs, and the second has XLA run all.
-IS_THOROUGH, _IS_COMPILED = (bool(os.environ.get(f"MPIAD_TEST_{name}")) for name in ("THOROUGH", "COMPILED"))
+# Each of these makes the tables' tests take minutes. The first adds special inputs, and the second
+# has XLA run all.
+IS_THOROUGH, _IS_COMPILED = (
+    bool(os.environ.get(f"MPIAD_TEST_{name}")) for name in ("THOROUGH", "COMPILED")
+)
 
 
 def _broadcast(x, shape, broadcast_dimensions, **_):
@@ -33,20 +37,44 @@ def _pad(x, fill, padding_config):
     lengths = [n + max(n - 1, 0) * gap for n, (_, _, gap) in zip(x.shape, padding_config)]
     room = [(max(low, 0), max(high, 0)) for low, high, _ in padding_config]
     whole = np.full([low + n + high for n, (low, high) in zip(lengths, room)], fill)
-    whole[tuple(slice(low, low + n, gap + 1) for n, (low, _), (*_, gap) in zip(lengths, room, padding_config))] = x
-    return whole[tuple(slice(max(-low, 0), n + min(high, 0)) for n, (low, high, _) in zip(whole.shape, padding_config))]
+    whole[
+        tuple(
+            slice(low, low + n, gap + 1)
+            for n, (low, _), (*_, gap) in zip(lengths, room, padding_config)
+        )
+    ] = x
+    return whole[
+        tuple(
+            slice(max(-low, 0), n + min(high, 0))
+            for n, (low, high, _) in zip(whole.shape, padding_config)
+        )
+    ]
 
 
 def _places(x, indices, shape, numbers):
-    """An index of `x` for each element of a gather's result or a scatter's updates. None if one lies outside."""
+    """An index of `x` for each element of a gather's result or a scatter's updates.
+
+    None if one lies outside.
+    """
     window_axes, dropped, indexed, batched, batch_axes = numbers
     grid = np.indices(shape)
     batch = tuple(grid[axis] for axis in range(len(shape)) if axis not in window_axes)
-    offsets = dict(zip((axis for axis in range(x.ndim) if axis not in (*dropped, *batched)), grid[list(window_axes)]))
+    offsets = dict(
+        zip(
+            (axis for axis in range(x.ndim) if axis not in (*dropped, *batched)),
+            grid[list(window_axes)],
+        )
+    )
     offsets |= {axis: batch[n] for axis, n in zip(batched, batch_axes)}
     starts = dict(zip(indexed, np.moveaxis(indices[batch].astype(int), -1, 0)))
-    places = tuple(np.broadcast_to(starts.get(axis, 0) + offsets.get(axis, 0), shape) for axis in range(x.ndim))
-    return places if x.ndim and all(((i >= 0) & (i < n)).all() for i, n in zip(places, x.shape)) else None
+    places = tuple(
+        np.broadcast_to(starts.get(axis, 0) + offsets.get(axis, 0), shape) for axis in range(x.ndim)
+    )
+    return (
+        places
+        if x.ndim and all(((i >= 0) & (i < n)).all() for i, n in zip(places, x.shape))
+        else None
+    )
 
 
 def _added_at(x, places, updates):
@@ -75,9 +103,15 @@ _NUMPY = {
     **{pair.split("=")[0]: _plainly(getattr(np, pair.split("=")[-1])) for pair in _UFUNCS.split()},
     **dict.fromkeys(("copy", "stop_gradient"), _plainly(np.asarray)),
     "broadcast_in_dim": _broadcast,
-    "complex": lambda re, im: np.stack(np.broadcast_arrays(re, im), -1).view(np.result_type(re, 1j))[..., 0],
+    "complex": (
+        lambda re, im: np.stack(np.broadcast_arrays(re, im), -1).view(np.result_type(re, 1j))[
+            ..., 0
+        ]
+    ),
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
-    "convert_element_type": lambda x, new_dtype, **_: x if np.dtype(new_dtype).kind in "bc" else x.real,
+    "convert_element_type": lambda x, new_dtype, **_: (
+        x if np.dtype(new_dtype).kind in "bc" else x.real
+    ),
     "div": lambda a, b: a / b if a.dtype.kind in "fc" else (a - np.fmod(a, b)) // b,
     "dot_general": _product,
     "integer_pow": lambda x, y: x**y,
@@ -87,7 +121,11 @@ _NUMPY = {
     "reduce_and": lambda x, axes, **_: x.all(tuple(axes)),
     "reduce_max": lambda x, axes, **_: x.max(tuple(axes)),
     "reduce_sum": lambda x, axes, **_: x.sum(tuple(axes)),
-    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(new_sizes),
+    "reshape": (
+        lambda x, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(
+            new_sizes
+        )
+    ),
     "rev": lambda x, dimensions: np.flip(x, tuple(dimensions)),
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
     "slice": _slice,
@@ -132,7 +170,9 @@ def _run(program, args):
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*program.consts, *args), strict=True))
 
     def read(atoms):
-        return [np.asarray(x.val if isinstance(x, Literal) else values[x], x.aval.dtype) for x in atoms]
+        return [
+            np.asarray(x.val if isinstance(x, Literal) else values[x], x.aval.dtype) for x in atoms
+        ]
 
     for eqn in jaxpr.eqns:
         values.update(zip(eqn.outvars, _results(eqn, read(eqn.invars)), strict=True))
@@ -145,7 +185,9 @@ def _interpreted(function, shapes):
 
     def run(*args):
         with np.errstate(all="ignore"):
-            return jax.tree.unflatten(jax.tree.structure(results), map(np.array, _run(program, jax.tree.leaves(args))))
+            return jax.tree.unflatten(
+                jax.tree.structure(results), map(np.array, _run(program, jax.tree.leaves(args)))
+            )
 
     return run
 

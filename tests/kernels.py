@@ -1,4 +1,7 @@
-"""Kernels as people write them. Each entry of `CALLS` is a function of a square matrix and a vector."""
+"""Kernels as people write them.
+
+Each entry of `CALLS` is a function of a square matrix and a vector.
+"""
 
 import cmath
 import math
@@ -29,7 +32,9 @@ def jacobi(u, rate, steps=3):
     for _ in range(steps):
         for i in range(1, len(u) - 1):
             for j in range(1, u.shape[1] - 1):
-                new[i, j] = u[i, j] + rate * u[i, j] * (u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1])
+                new[i, j] = u[i, j] + rate * u[i, j] * (
+                    u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1]
+                )
         u, new = new, u
     return u
 
@@ -96,7 +101,9 @@ def jumps(a, x):
             continue
         j = 0
         while True:
-            total = total * 0.9 + row[j] * x[j] if row[j] > 0.9 and j % 2 else total + math.sin(row[j])
+            total = (
+                total * 0.9 + row[j] * x[j] if row[j] > 0.9 and j % 2 else total + math.sin(row[j])
+            )
             j += 1
             if j == len(row) or (0.6 < row[j] < 0.8):
                 break
@@ -131,7 +138,9 @@ def whole_arrays(a, x):
 def waves(x, shift):
     z = np.zeros(len(x), np.complex128)
     for i in range(len(x)):
-        z[i] = cmath.exp(1j * x[i]) * z[i - 1].conjugate() + complex(x[i], shift) ** 2 / (2 + 1j * shift)
+        z[i] = cmath.exp(1j * x[i]) * z[i - 1].conjugate() + complex(x[i], shift) ** 2 / (
+            2 + 1j * shift
+        )
     return abs(z[-1]) + z[1].imag, z
 
 
@@ -178,7 +187,14 @@ class Springs:
         return total
 
 
-@jitclass([("rate", numba.float64), ("u", numba.float64[:]), ("old", numba.float64[:]), ("steps", numba.int32)])
+@jitclass(
+    [
+        ("rate", numba.float64),
+        ("u", numba.float64[:]),
+        ("old", numba.float64[:]),
+        ("steps", numba.int32),
+    ]
+)
 class Solver:
     def __init__(self, rate, u):
         self.rate, self.u, self.old, self.steps = rate / 4, u, np.zeros(len(u)), 0
@@ -194,7 +210,9 @@ class Solver:
                 self.rate *= self.u[0]
 
 
-@numba.guvectorize(["void(f4[:], f4, f4[:], f4[:])", "void(f8[:], f8, f8[:], f8[:])"], "(n),()->(n),()")
+@numba.guvectorize(
+    ["void(f4[:], f4, f4[:], f4[:])", "void(f8[:], f8, f8[:], f8[:])"], "(n),()->(n),()"
+)
 def filtered(x, weight, out, last):
     last[0] = 0
     for i in range(len(x)):

@@ -19,7 +19,10 @@ ENVIRONMENT = dict(os.environ) | {
 
 
 def is_a_rank():
-    """Whether this is a rank of a job that runs tests. The fixtures of those tests also run in its parent."""
+    """Whether this is a rank of a job that runs tests.
+
+    The fixtures of those tests also run in its parent.
+    """
     return "MPIAD_TEST_REPORTS" in os.environ
 
 
@@ -48,7 +51,9 @@ def stop(job):
 
 def run(ranks, script, *arguments, timeout=400, **environment):
     """The exit status and the output of a script."""
-    with start(ranks, script, *arguments, output=subprocess.PIPE, cwd=Path(script).parent, **environment) as job:
+    with start(
+        ranks, script, *arguments, output=subprocess.PIPE, cwd=Path(script).parent, **environment
+    ) as job:
         try:
             output, _ = job.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:

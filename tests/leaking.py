@@ -1,4 +1,7 @@
-"""Checks many small programs in one recording. Each takes a vector of its own, and whatever else is given."""
+"""Checks many small programs in one recording.
+
+Each takes a vector of its own, and whatever else is given.
+"""
 
 import inspect
 import re
@@ -34,7 +37,8 @@ def assert_inside(program, error):
 def assert_each_is_lost(programs, *args, point=POINT):
     """Each result raises an error that names a line of its own program."""
     results, pullback = mpiad.vjp(
-        lambda xs: [total(program(x, *args)) for program, x in zip(programs, xs)], [point.copy() for _ in programs]
+        lambda xs: [total(program(x, *args)) for program, x in zip(programs, xs)],
+        [point.copy() for _ in programs],
     )
     for number, program in enumerate(programs):
         try:
@@ -54,11 +58,14 @@ def assert_refused(program, *args, point=POINT, text=""):
 def assert_each_is_right(programs, *args, point=POINT, step=1e-6):
     """Against central differences of the plain programs."""
     values, pullback = mpiad.vjp(
-        lambda xs: [total(program(x, *args)) for program, x in zip(programs, xs)], [point.copy() for _ in programs]
+        lambda xs: [total(program(x, *args)) for program, x in zip(programs, xs)],
+        [point.copy() for _ in programs],
     )
     direction = np.cos(np.arange(point.size))
     for program, value, gradient in zip(programs, values, pullback([1.0] * len(programs))[0]):
-        ahead, here, behind = (total(program(point + h * direction, *args)) for h in (step, 0, -step))
+        ahead, here, behind = (
+            total(program(point + h * direction, *args)) for h in (step, 0, -step)
+        )
         assert ahead != behind, f"{program.__name__} does not depend on its argument"
         np.testing.assert_allclose(value, here, rtol=1e-12, err_msg=program.__name__)
         slope = (ahead - behind) / (2 * step)

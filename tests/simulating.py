@@ -29,7 +29,9 @@ def verify(folder, ranks, body, runs=1000, **options):
 
 def call(ranks, function, runs=1000, **options):
     """With a function in the place of a script."""
-    return scripts.verify(Script(__file__), ranks, Budget.of(runs), lambda namespace: function(), **options)
+    return scripts.verify(
+        Script(__file__), ranks, Budget.of(runs), lambda namespace: function(), **options
+    )
 
 
 def kinds(report):
@@ -38,4 +40,8 @@ def kinds(report):
 
 def marked(body):
     """The numbers of the lines that end in `# <-`."""
-    return {number for number, line in enumerate((PRELUDE + body).splitlines(), 1) if line.endswith("# <-")}
+    return {
+        number
+        for number, line in enumerate((PRELUDE + body).splitlines(), 1)
+        if line.endswith("# <-")
+    }

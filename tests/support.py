@@ -21,10 +21,17 @@ def random(*shape, seed=0):
 
 
 def weighted(*arrays):
-    """A sum in which no two elements, arrays or ranks have the same weight, so that no mix-up cancels."""
+    """A sum in which no two elements, arrays or ranks have the same weight, so that no mix-up
+    cancels.
+    """
     total = 0.0
     for number, array in enumerate(arrays):
-        weights = np.arange(np.size(array)).reshape(np.shape(array)) / (1 + np.size(array)) + 2 * number + rank / 3 + 1
+        weights = (
+            np.arange(np.size(array)).reshape(np.shape(array)) / (1 + np.size(array))
+            + 2 * number
+            + rank / 3
+            + 1
+        )
         total = total + (weights * abs(array + 0.25) ** 2).sum()
     return total
 
@@ -46,14 +53,20 @@ def assert_gradient(fn, *args, rtol=1e-6, **options):
     for position, (arg, gradient) in enumerate(zip(args, gradients)):
         assert np.shape(gradient) == np.shape(arg)
         direction, h = random(*np.shape(arg), seed=99 + position) - 0.9, 1e-6
-        ahead, behind = (plain([*args[:position], arg + s * direction, *args[position + 1 :]]) for s in (h, -h))
+        ahead, behind = (
+            plain([*args[:position], arg + s * direction, *args[position + 1 :]]) for s in (h, -h)
+        )
         slope = comm.allreduce(float(np.sum(np.asarray(gradient) * direction)))
         assert ahead != behind, "the function does not depend on this argument"
-        np.testing.assert_allclose(slope, (ahead - behind) / (2 * h), rtol=rtol, atol=1e-8 * abs(float(value)))
+        np.testing.assert_allclose(
+            slope, (ahead - behind) / (2 * h), rtol=rtol, atol=1e-8 * abs(float(value))
+        )
 
 
 def line_of(fn, marker="# <-"):
     """`file:line` of the line in `fn` that ends in the marker."""
     lines, first = inspect.getsourcelines(fn)
-    (number,) = [first + offset for offset, line in enumerate(lines) if line.rstrip().endswith(marker)]
+    (number,) = [
+        first + offset for offset, line in enumerate(lines) if line.rstrip().endswith(marker)
+    ]
     return f"{fn.__module__}.py:{number}\\b"

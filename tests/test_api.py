@@ -15,11 +15,19 @@ front_ends = pytest.mark.parametrize("xp", [np, jnp], ids=["recorded", "traced"]
 
 
 def total(x, over=None):
-    return ops.allreduce(x, MPI.SUM, comm=over) if isinstance(x, jax.Array) else (over or comm).allreduce(x)
+    return (
+        ops.allreduce(x, MPI.SUM, comm=over)
+        if isinstance(x, jax.Array)
+        else (over or comm).allreduce(x)
+    )
 
 
 def shifted(x):
-    return ops.sendrecv(x, x, left, right) if isinstance(x, jax.Array) else comm.sendrecv(x, right, source=left)
+    return (
+        ops.sendrecv(x, x, left, right)
+        if isinstance(x, jax.Array)
+        else comm.sendrecv(x, right, source=left)
+    )
 
 
 @pytest.mark.ranks(3)
@@ -29,7 +37,9 @@ def shifted(x):
     [("sum", 84, [26, 38, 50]), ("mean", 28, [26 / 3, 38 / 3, 50 / 3]), (2, 42, [6, 12, 32])],
 )
 def test_explicit_objectives(xp, objective, value, gradient):
-    got = mpiad.value_and_grad(lambda x: x * total(x**2), objective=objective)(xp.array([1.0 + rank]))
+    got = mpiad.value_and_grad(lambda x: x * total(x**2), objective=objective)(
+        xp.array([1.0 + rank])
+    )
     assert_allclose(got[0], value, rtol=1e-6)
     assert_allclose(got[1], [gradient[rank]], rtol=1e-6)
 
@@ -42,7 +52,10 @@ def test_the_one_value_counts_once(xp):
         return result if rank == 1 else None
 
     for fn in (lambda x: total(x**2), on_one_rank):
-        assert [float(n) for n in mpiad.value_and_grad(fn)(xp.array(1.0 + rank))] == [14, 2 + 2 * rank]
+        assert [float(n) for n in mpiad.value_and_grad(fn)(xp.array(1.0 + rank))] == [
+            14,
+            2 + 2 * rank,
+        ]
 
 
 @pytest.mark.ranks(3)
@@ -58,7 +71,15 @@ def test_the_one_value_counts_once(xp):
         lambda x: total(x * (np.arange(3) == rank))[rank],
         lambda x: [mpiad.constant, abs, abs][rank](total(x)),
     ],
-    ids=["local", "received", "local_factor", "passive_factor", "two_of_three", "own_element", "constant_on_one"],
+    ids=[
+        "local",
+        "received",
+        "local_factor",
+        "passive_factor",
+        "two_of_three",
+        "own_element",
+        "constant_on_one",
+    ],
 )
 def test_an_ambiguous_objective_is_refused_even_if_the_numbers_are_equal(xp, fn):
     with pytest.raises(mpiad.Error, match=r"(?s)objective=.*replicated="):
@@ -125,7 +146,11 @@ def test_pytrees_keywords_and_aux(xp):
     (value, aux), gradient = mpiad.value_and_grad(fn, -1, True)("name", tree, power=2)
     assert (value, aux["label"], aux["twice"].tolist()) == (30, "name", [2, 4])
     assert jax.tree.structure(gradient) == jax.tree.structure(tree)
-    assert (gradient["a"].tolist(), gradient["b"][0], gradient["b"][2].shape) == ([6, 12], 5, (2, 0))
+    assert (gradient["a"].tolist(), gradient["b"][0], gradient["b"][2].shape) == (
+        [6, 12],
+        5,
+        (2, 0),
+    )
     assert mpiad.grad(fn, (1,), has_aux=True)("other", tree, power=1)[1]["label"] == "other"
 
 
@@ -162,7 +187,12 @@ def test_numpy_goes_in_and_comes_out(dtype):
     x = np.asfortranarray(random(2, 3).astype(dtype))
     before = x.copy()
     value, (x_bar, s_bar) = mpiad.value_and_grad(overwrite, (0, 1))(x, 1.0)
-    assert (type(value), type(x_bar), x_bar.dtype, type(s_bar)) == (dtype, np.ndarray, dtype, np.float64)
+    assert (type(value), type(x_bar), x_bar.dtype, type(s_bar)) == (
+        dtype,
+        np.ndarray,
+        dtype,
+        np.float64,
+    )
     assert x_bar.flags.writeable
     assert_allclose(x_bar, 2 * x, rtol=4 * np.finfo(dtype).eps)
     assert (x == before).all()
@@ -171,7 +201,9 @@ def test_numpy_goes_in_and_comes_out(dtype):
 
 def test_one_object_passed_twice_is_two_variables():
     x, s = np.ones(1), 2.0
-    assert mpiad.grad(lambda a, b, c, d: a[0] + 2 * b[0] + 3 * c + 4 * d, (0, 1, 2))(x, x, s, s) == (1, 2, 3)
+    assert mpiad.grad(lambda a, b, c, d: a[0] + 2 * b[0] + 3 * c + 4 * d, (0, 1, 2))(
+        x, x, s, s
+    ) == (1, 2, 3)
 
 
 def test_side_effects_happen_once_a_call_and_changed_globals_are_seen():
@@ -190,7 +222,12 @@ def test_side_effects_happen_once_a_call_and_changed_globals_are_seen():
 
 @front_ends
 def test_constant(xp):
-    assert mpiad.grad(lambda x: x * mpiad.constant({"x": x})["x"] * mpiad.constant(x * 1))(xp.array(3.0)) == 9
+    assert (
+        mpiad.grad(lambda x: x * mpiad.constant({"x": x})["x"] * mpiad.constant(x * 1))(
+            xp.array(3.0)
+        )
+        == 9
+    )
 
 
 @pytest.mark.ranks(2)
@@ -214,7 +251,9 @@ def test_a_fault_on_one_rank_is_raised_on_all():
         mpiad.grad(total)([np, jnp][rank].ones(1))
     with jax.enable_x64(bool(rank)), pytest.raises(mpiad.Error, match="disagree on jax_enable_x64"):
         mpiad.grad(total)(jnp.ones(1))
-    with pytest.raises([mpiad.Error, ZeroDivisionError][rank], match=["Rank 1 raised", "by zero"][rank]):
+    with pytest.raises(
+        [mpiad.Error, ZeroDivisionError][rank], match=["Rank 1 raised", "by zero"][rank]
+    ):
         mpiad.grad(fails_late)(1.0)
     assert mpiad.grad(total)(1.0) == 1
 
@@ -245,5 +284,7 @@ def test_a_fault_on_one_rank_is_raised_on_all():
     ],
 )
 def test_bad_input(call, text):
-    with pytest.raises(mpiad.Error, match=rf"(?s)rank 0, test_api.py:{call.__code__.co_firstlineno}\b.*{text}"):
+    with pytest.raises(
+        mpiad.Error, match=rf"(?s)rank 0, test_api.py:{call.__code__.co_firstlineno}\b.*{text}"
+    ):
         call()

@@ -10,7 +10,11 @@ from launching import ROOT
 
 from mpiad import rules
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text()
+]
 
 
 def test_the_halo_example():
@@ -30,7 +34,9 @@ def test_the_wave_example(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_the_burgers_example():
-    assert runpy.run_path(f"{ROOT}/examples/burgers/calibrate.py")["found"] == pytest.approx(0.25, rel=1e-3)
+    assert runpy.run_path(f"{ROOT}/examples/burgers/calibrate.py")["found"] == pytest.approx(
+        0.25, rel=1e-3
+    )
 
 
 @pytest.mark.ranks(3)
@@ -38,15 +44,22 @@ def test_the_newton_example(monkeypatch):
     assert "mpiad" not in (ROOT / "examples/newton/plate.py").read_text()
     monkeypatch.syspath_prepend(ROOT / "examples/newton")
     monkeypatch.setattr("sys.argv", ["calibrate.py", "3"])
-    assert runpy.run_path(f"{ROOT}/examples/newton/calibrate.py")["found"] == pytest.approx([0.6, 1.8, 3], rel=1e-3)
+    assert runpy.run_path(f"{ROOT}/examples/newton/calibrate.py")["found"] == pytest.approx(
+        [0.6, 1.8, 3], rel=1e-3
+    )
 
 
 def test_the_pages_programs(tmp_path):
     for page in PAGES:
-        (tmp_path / f"{page.name}.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text())))
+        (tmp_path / f"{page.name}.py").write_text(
+            "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
+        )
     shutil.copy(ROOT / "examples/halo/heat.py", tmp_path)
     script = tmp_path / "pages.py"
-    script.write_text("import runpy\n" + "".join(f"runpy.run_path('{tmp_path / page.name}.py')\n" for page in PAGES))
+    script.write_text(
+        "import runpy\n"
+        + "".join(f"runpy.run_path('{tmp_path / page.name}.py')\n" for page in PAGES)
+    )
     status, output = launching.run(3, script)
     assert status == 0, output
 
@@ -59,7 +72,10 @@ def test_links_lead_somewhere():
             path = page.parent / (target or page.name)
             assert path.exists(), (page.name, target)
             text = path.read_text() if heading else ""
-            titles = {re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in re.findall(r"#+ (.*)", text.lower())}
+            titles = {
+                re.sub(r"[^\w -]", "", title).replace(" ", "-")
+                for title in re.findall(r"#+ (.*)", text.lower())
+            }
             assert not heading or heading in titles, (page.name, target, heading)
 
 

@@ -40,9 +40,13 @@ def test_gradient_equals_that_of_the_serial_solver():
     whole = np.random.default_rng(0).uniform(0, 1, 13)
     with jax.enable_x64(True):
         value, (u_bar, k_bar) = jax.value_and_grad(serial, (0, 1))(whole, 0.8)
-    got, gradients = mpiad.value_and_grad(parallel, (0, 1), replicated=(1,))(np.array_split(whole, size)[rank], 0.8)
+    got, gradients = mpiad.value_and_grad(parallel, (0, 1), replicated=(1,))(
+        np.array_split(whole, size)[rank], 0.8
+    )
     np.testing.assert_allclose(got, value, rtol=1e-12)
-    np.testing.assert_allclose(gradients[0], np.array_split(np.asarray(u_bar), size)[rank], rtol=1e-11)
+    np.testing.assert_allclose(
+        gradients[0], np.array_split(np.asarray(u_bar), size)[rank], rtol=1e-11
+    )
     np.testing.assert_allclose(gradients[1], k_bar, rtol=1e-11)
 
 
@@ -53,7 +57,9 @@ def test_wave_with_three_rotating_buffers(jit):
         old, new, trace = u.copy(), np.zeros_like(u), []
         for step in range(23):
             receives = [comm.Irecv(u[0], below), comm.Irecv(u[-1], above)]
-            MPI.Request.Waitall([comm.Isend(u[-2], above, 8), *receives, comm.Isend(u[1], below, rank)])
+            MPI.Request.Waitall(
+                [comm.Isend(u[-2], above, 8), *receives, comm.Isend(u[1], below, rank)]
+            )
             centre = u[1:-1, 1:-1]
             laplacian = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * centre
             new[1:-1, 1:-1] = 2 * centre - old[1:-1, 1:-1] + 0.1 * speed**2 * laplacian

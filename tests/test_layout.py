@@ -12,6 +12,7 @@ LAYERS = [
         "cache",
         "duals",
         "scripts",
+        "typing",
         "compat",
         "functions",
         "rules",
@@ -23,7 +24,17 @@ LAYERS = [
         "trace",
         "capture",
     ),
-    *("gradient", "printer", "verifier", "diagrams", "api", "public", "cli", "__init__", "__main__"),
+    *(
+        "gradient",
+        "printer",
+        "verifier",
+        "diagrams",
+        "api",
+        "public",
+        "cli",
+        "__init__",
+        "__main__",
+    ),
 ]
 # A simulated rank runs `import mpiad` itself, and a report draws itself in Jupyter.
 EXCEPTIONS = {("verifier", "public"), ("verifier", "diagrams")}
@@ -34,15 +45,23 @@ def imports():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for alias in node.names:
-                    name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+                    name = (
+                        f"{node.module}.{alias.name}"
+                        if isinstance(node, ast.ImportFrom)
+                        else alias.name
+                    )
                     yield path.relative_to(ROOT / "mpiad"), name
 
 
 def test_imports_point_downward():
     pairs = {
-        (path.parts[0].removesuffix(".py"), name.split(".")[1]) for path, name in imports() if name.startswith("mpiad.")
+        (path.parts[0].removesuffix(".py"), name.split(".")[1])
+        for path, name in imports()
+        if name.startswith("mpiad.")
     }
-    assert {(user, used) for user, used in pairs if LAYERS.index(used) > LAYERS.index(user)} <= EXCEPTIONS
+    assert {
+        (user, used) for user, used in pairs if LAYERS.index(used) > LAYERS.index(user)
+    } <= EXCEPTIONS
     assert ("capture", "transform") not in pairs, "the recorder knows nothing of derivatives"
 
 

@@ -1,4 +1,7 @@
-"""Programs that call most of mpi4py, and return all that they see. They are for three ranks, real or simulated."""
+"""Programs that call most of mpi4py, and return all that they see.
+
+They are for three ranks, real or simulated.
+"""
 
 import array
 import itertools
@@ -27,7 +30,13 @@ def named(*ranks):
 
 
 def seen(status):
-    return *named(status.source), status.tag, status.Get_count(MPI.DOUBLE), status.Get_count(), status.Is_cancelled()
+    return (
+        *named(status.source),
+        status.tag,
+        status.Get_count(MPI.DOUBLE),
+        status.Get_count(),
+        status.Is_cancelled(),
+    )
 
 
 def messages():
@@ -35,18 +44,38 @@ def messages():
     status = MPI.Status()
     comm.Sendrecv(numbers(2 + rank), right, rank, got := blank(6), left, status=status)
     yield got, seen(status)
-    comm.Sendrecv([numbers(9), (3, 2), "d"], right, recvbuf=[got := blank(6), 4, 1, MPI.DOUBLE], source=left)
+    comm.Sendrecv(
+        [numbers(9), (3, 2), "d"], right, recvbuf=[got := blank(6), 4, 1, MPI.DOUBLE], source=left
+    )
     yield got
-    comm.Sendrecv_replace(got := np.asfortranarray(numbers(6, np.int16).reshape(2, 3)), left, source=right)
+    comm.Sendrecv_replace(
+        got := np.asfortranarray(numbers(6, np.int16).reshape(2, 3)), left, source=right
+    )
     yield got
     comm.Sendrecv(b"rank%d" % rank, right, recvbuf=(got := bytearray(7)), source=left)
-    comm.Sendrecv(array.array("i", [rank, 5]), right, recvbuf=(other := array.array("i", [0] * 3)), source=left)
+    comm.Sendrecv(
+        array.array("i", [rank, 5]),
+        right,
+        recvbuf=(other := array.array("i", [0] * 3)),
+        source=left,
+    )
     yield got, other
-    comm.Sendrecv(None, MPI.PROC_NULL, recvbuf=(got := blank(1)), source=MPI.PROC_NULL, status=status)
+    comm.Sendrecv(
+        None, MPI.PROC_NULL, recvbuf=(got := blank(1)), source=MPI.PROC_NULL, status=status
+    )
     yield got, seen(status), comm.recv(source=MPI.PROC_NULL)
     sends = [comm.isend({"tag": tag, "data": numbers(2)}, right, tag) for tag in (4, 5, 4)]
-    yield comm.probe(left, 5, status), status.tag, [comm.recv(source=left, tag=tag) for tag in (5, 4)]
-    yield comm.mprobe(left).recv(status), status.tag, MPI.Request.waitall(sends), sends[0] == MPI.REQUEST_NULL
+    yield (
+        comm.probe(left, 5, status),
+        status.tag,
+        [comm.recv(source=left, tag=tag) for tag in (5, 4)],
+    )
+    yield (
+        comm.mprobe(left).recv(status),
+        status.tag,
+        MPI.Request.waitall(sends),
+        sends[0] == MPI.REQUEST_NULL,
+    )
     sent, message = comm.Issend(numbers(3), right, 9), comm.Mprobe(left, status=status)
     message.Irecv(got := blank(status.Get_count(MPI.DOUBLE))).Wait()
     yield got, sent.Wait(), bool(message), comm.sendrecv((rank, "x"), left, source=right)
@@ -66,11 +95,23 @@ def requests():
         sent += 1
     for request in pair:
         request.Free()
-    for name in ("Waitany", "waitany", "Testany", "testany", "Waitsome", "waitsome", "Testsome", "testall"):
+    for name in (
+        "Waitany",
+        "waitany",
+        "Testany",
+        "testany",
+        "Waitsome",
+        "waitsome",
+        "Testsome",
+        "testall",
+    ):
         yield getattr(MPI.Request, name)([MPI.REQUEST_NULL, pair[0]])
     for name in ("waitany", "waitsome"):
         sending = comm.isend(rank, right)
-        yield getattr(MPI.Request, name)([MPI.REQUEST_NULL, comm.irecv(source=left)]), sending.wait()
+        yield (
+            getattr(MPI.Request, name)([MPI.REQUEST_NULL, comm.irecv(source=left)]),
+            sending.wait(),
+        )
     receiving, sending = comm.irecv(source=left, tag=2), comm.isend([rank], right, 2)
     while not (result := MPI.Request.testall([receiving, sending]))[0]:
         pass
@@ -91,12 +132,19 @@ def datatypes():
     comm.Sendrecv(numbers(3), right, recvbuf=[grid, corner], source=left)
     comm.Allgather(numbers(3), [got := blank(12), 1, resized])
     yield grid, got
-    records = np.array([(comm.rank, 0.5), (7, 1.5)], np.dtype([("n", "i4"), ("x", "f8")], align=True))
+    records = np.array(
+        [(comm.rank, 0.5), (7, 1.5)], np.dtype([("n", "i4"), ("x", "f8")], align=True)
+    )
     record = dtlib.from_numpy_dtype(records.dtype).Commit()
     comm.Bcast([records, record], 2)
-    comm.Allreduce(MPI.IN_PLACE, [pairs := np.array([(comm.rank % 2, comm.rank)], "i4"), MPI.TWOINT], MPI.MAXLOC)
+    comm.Allreduce(
+        MPI.IN_PLACE,
+        [pairs := np.array([(comm.rank % 2, comm.rank)], "i4"), MPI.TWOINT],
+        MPI.MAXLOC,
+    )
     comm.Alltoallw(
-        [numbers(12), [1] * 3, [0, 8, 16], [resized] * 3], [got := blank(9), [3] * 3, [48, 24, 0], [MPI.DOUBLE] * 3]
+        [numbers(12), [1] * 3, [0, 8, 16], [resized] * 3],
+        [got := blank(9), [3] * 3, [48, 24, 0], [MPI.DOUBLE] * 3],
     )
     yield records, pairs, got
     for datatype in (corner, resized, record):
@@ -108,7 +156,14 @@ def collectives():
     calls = [
         ("Bcast", lambda: [numbers(3), 1]),
         ("Gather", lambda: [numbers(2), blank(6), 2]),
-        ("Gather", lambda: [MPI.IN_PLACE if rank == 1 else numbers(2), numbers(6) if rank == 1 else None, 1]),
+        (
+            "Gather",
+            lambda: [
+                MPI.IN_PLACE if rank == 1 else numbers(2),
+                numbers(6) if rank == 1 else None,
+                1,
+            ],
+        ),
         ("Gatherv", lambda: [numbers(counts[rank]), vector(blank(9)), 1]),
         ("Scatter", lambda: [numbers(6), MPI.IN_PLACE if rank == 2 else blank(2), 2]),
         ("Scatterv", lambda: [[numbers(6), counts], blank(counts[rank]), 1]),
@@ -139,17 +194,40 @@ def collectives():
 def objects():
     rank = comm.rank
     yield comm.bcast(mine := [rank], 1), comm.bcast(mine, rank - rank) is mine, comm.barrier()
-    yield comm.gather(rank, 2), comm.allgather(str(rank)), comm.scatter("abc" if rank == 1 else None, 1)
-    yield comm.alltoall([(rank, other) for other in range(3)]), comm.reduce([rank], root=1), comm.scan(numbers(2))
-    yield comm.exscan(rank + 2, MPI.PROD), comm.allreduce((rank % 2, rank), MPI.MAXLOC), comm.allreduce(rank, max)
+    yield (
+        comm.gather(rank, 2),
+        comm.allgather(str(rank)),
+        comm.scatter("abc" if rank == 1 else None, 1),
+    )
+    yield (
+        comm.alltoall([(rank, other) for other in range(3)]),
+        comm.reduce([rank], root=1),
+        comm.scan(numbers(2)),
+    )
+    yield (
+        comm.exscan(rank + 2, MPI.PROD),
+        comm.allreduce((rank % 2, rank), MPI.MAXLOC),
+        comm.allreduce(rank, max),
+    )
 
 
 def communicators():
     rank, world = comm.rank, comm.Get_group()
     part = comm.Split(MPI.UNDEFINED if rank == 1 else 0, -rank)
-    yield part == MPI.COMM_NULL or (part.rank, part.size, part.allgather(rank), part.group.Translate_ranks())
-    group = MPI.Group.Union(world.Incl([2]), MPI.Group.Difference(world, world.Range_incl([(1, 2, 1)])))
-    yield named(group.rank, *world.Translate_ranks(None, group)), group.size, world.Excl([0]).Compare(group)
+    yield part == MPI.COMM_NULL or (
+        part.rank,
+        part.size,
+        part.allgather(rank),
+        part.group.Translate_ranks(),
+    )
+    group = MPI.Group.Union(
+        world.Incl([2]), MPI.Group.Difference(world, world.Range_incl([(1, 2, 1)]))
+    )
+    yield (
+        named(group.rank, *world.Translate_ranks(None, group)),
+        group.size,
+        world.Excl([0]).Compare(group),
+    )
     for made in (comm.Create(group), comm.Create_group(group) if rank != 1 else MPI.COMM_NULL):
         yield made and made.Compare(part) and made.gather(rank) if made else None
         made.free()
@@ -159,7 +237,13 @@ def communicators():
     request.Wait()
     first.Set_attr(keyval, rank)
     second = type("Mine", (MPI.Intracomm,), {})(first).Dup()
-    yield type(second).__name__, second.Get_attr(keyval), second.Compare(comm), second == first, comm.Get_name()
+    yield (
+        type(second).__name__,
+        second.Get_attr(keyval),
+        second.Compare(comm),
+        second == first,
+        comm.Get_name(),
+    )
     for made in (first, second, part):
         made.free()
     yield deleted, bool(first), MPI.COMM_SELF.allreduce(rank), comm.Get_attr(MPI.TAG_UB)
@@ -176,7 +260,12 @@ def topologies():
         grid.indegree,
         grid.is_topo,
     )
-    yield grid.neighbor_allgather(rank), grid.Sub([False, True]).topo, grid.Sub([True, False]).size, grid.topology
+    yield (
+        grid.neighbor_allgather(rank),
+        grid.Sub([False, True]).topo,
+        grid.Sub([True, False]).size,
+        grid.topology,
+    )
     line = comm.Create_cart([3], periods=True)
     line.Neighbor_alltoall(numbers(4), got := blank(4))
     yield got, line.neighbor_alltoall(["down", "up"]), bool(comm.Create_cart([2]))
@@ -185,7 +274,11 @@ def topologies():
     yield got, graph.topo, graph.dims
     ring = comm.Create_dist_graph_adjacent([left, left], [right, right], [1, 2], [3, 4])
     ring.Ineighbor_alltoallv([numbers(3), [1, 2]], [got := blank(4), ([1, 2], [3, 0])]).Wait()
-    yield got, ring.Get_dist_neighbors(), comm.Create_dist_graph([rank], [1], [right]).Get_dist_neighbors()
+    yield (
+        got,
+        ring.Get_dist_neighbors(),
+        comm.Create_dist_graph([rank], [1], [right]).Get_dist_neighbors(),
+    )
 
 
 PROGRAMS = [messages, requests, datatypes, collectives, objects, communicators, topologies]

@@ -1,4 +1,5 @@
-"""Viscous Burgers flow on a ring of ranks, with its loop in numba, and the viscosity that explains a measured state.
+"""Viscous Burgers flow on a ring of ranks, with its loop in numba, and the viscosity that explains
+a measured state.
 
 mpiexec -n 2 python examples/burgers/calibrate.py
 """

@@ -1,4 +1,6 @@
-"""Heat conduction in a rod, split over the ranks. Plain mpi4py and NumPy: this file knows nothing of gradients.
+"""Heat conduction in a rod, split over the ranks.
+
+Plain mpi4py and NumPy: this file knows nothing of gradients.
 
 Run it with `mpiexec -n 3 python heat.py`.
 """

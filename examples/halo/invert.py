@@ -1,4 +1,5 @@
-"""Recover the rod's initial temperature from its final one, with the gradient of the solver in heat.py.
+"""Recover the rod's initial temperature from its final one, with the gradient of the solver in
+heat.py.
 
 Run it with `mpiexec -n 3 python invert.py`.
 """
@@ -28,7 +29,9 @@ misfit, gradient = value_and_grad(guess, measured)
 
 direction, h = np.random.default_rng(rank).standard_normal(guess.size), 1e-5
 slope = dot(gradient, direction)
-differences = (heat.misfit(guess + h * direction, measured) - heat.misfit(guess - h * direction, measured)) / (2 * h)
+differences = (
+    heat.misfit(guess + h * direction, measured) - heat.misfit(guess - h * direction, measured)
+) / (2 * h)
 say(f"Slope along a random direction on {comm.size} ranks")
 say(f"  mpiad               {slope:+.9f}")
 say(f"  finite differences  {differences:+.9f}")

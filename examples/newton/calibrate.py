@@ -1,7 +1,8 @@
 """Find the parameters of the plate in plate.py from its temperature, with scipy.optimize.
 
-The optimiser asks for the gradient where it has just asked for the value, so the warm-started solver does not iterate
-at all. `mpiad.implicit` gives it the derivative of its solution all the same.
+The optimiser asks for the gradient where it has just asked for the value, so the warm-started
+solver does not iterate at all. `mpiad.implicit` gives it the derivative of its solution all the
+same.
 
 Run it with `mpiexec -n 3 python calibrate.py [CELLS]`.
 """
@@ -28,7 +29,9 @@ def misfit(logarithms):
 
 # Every rank runs the same optimiser, so each needs the whole gradient.
 gradient = mpiad.grad(misfit, replicated=(0,))
-result = minimize(misfit, np.zeros(3), jac=gradient, method="L-BFGS-B", options={"gtol": 1e-7, "ftol": 0})
+result = minimize(
+    misfit, np.zeros(3), jac=gradient, method="L-BFGS-B", options={"gtol": 1e-7, "ftol": 0}
+)
 found = np.exp(result.x)
 assert np.allclose(found, truth, rtol=1e-3), found
 if comm.rank == 0:

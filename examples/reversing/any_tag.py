@@ -1,6 +1,7 @@
 """The receives leave the tag open, as mpi4py's do by default. For 2 ranks.
 
-With the argument `by-hand`, an adjoint follows that was written by swapping sends and receives. It hangs.
+With the argument `by-hand`, an adjoint follows that was written by swapping sends and receives. It
+hangs.
 """
 
 import sys

@@ -1,4 +1,7 @@
-"""Two messages with the same peer and tag, which are waited for in the opposite order. For 2 ranks."""
+"""Two messages with the same peer and tag, which are waited for in the opposite order.
+
+For 2 ranks.
+"""
 
 import numpy as np
 from mpi4py import MPI

@@ -1,4 +1,7 @@
-"""Each cell of a rod becomes the mean of its neighbours, ten times over. For any number of ranks."""
+"""Each cell of a rod becomes the mean of its neighbours, ten times over.
+
+For any number of ranks.
+"""
 
 import numpy as np
 from mpi4py import MPI

@@ -29,14 +29,23 @@ class Strip:
     def laplacian(self, field):
         padded = np.pad(field, 1)
         requests = [self.comm.Irecv(padded[0], self.above), self.comm.Irecv(padded[-1], self.below)]
-        requests += [self.comm.Isend(padded[1], self.above), self.comm.Isend(padded[-2], self.below)]
+        requests += [
+            self.comm.Isend(padded[1], self.above),
+            self.comm.Isend(padded[-2], self.below),
+        ]
         MPI.Request.Waitall(requests)
-        return padded[2:, 1:-1] + padded[:-2, 1:-1] + padded[1:-1, 2:] + padded[1:-1, :-2] - 4 * field
+        return (
+            padded[2:, 1:-1] + padded[:-2, 1:-1] + padded[1:-1, 2:] + padded[1:-1, :-2] - 4 * field
+        )
 
     def shot(self, speed, source):
         """What this strip's receivers hear from one source."""
         previous, field, traces = np.zeros_like(speed), np.zeros_like(speed), []
-        sources, receivers, courant = self.owned(source[None]), self.owned(RECEIVERS), (speed * DT) ** 2
+        sources, receivers, courant = (
+            self.owned(source[None]),
+            self.owned(RECEIVERS),
+            (speed * DT) ** 2,
+        )
         for step in range(STEPS):
             following = 2 * field - previous + courant * self.laplacian(field)
             phase = (np.pi * (step * DT - 14) / 14) ** 2
@@ -46,5 +55,8 @@ class Strip:
         return np.array(traces)
 
     def misfit(self, speed, observed):
-        local = sum(np.sum((self.shot(speed, source) - heard) ** 2) for source, heard in zip(SOURCES, observed))
+        local = sum(
+            np.sum((self.shot(speed, source) - heard) ** 2)
+            for source, heard in zip(SOURCES, observed)
+        )
         return self.comm.allreduce(local / 2)

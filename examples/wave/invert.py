@@ -1,4 +1,6 @@
-"""Finds a fast inclusion from the waves that cross it, and saves a picture. Needs SciPy and Matplotlib.
+"""Finds a fast inclusion from the waves that cross it, and saves a picture.
+
+Needs SciPy and Matplotlib.
 
 mpiexec -n 3 python invert.py [PICTURE] [ITERATIONS]
 """
@@ -34,15 +36,22 @@ def objective(speeds):
 
 start = np.ones(np.prod(shape))
 bounds, options = scipy.optimize.Bounds(0.9, 1.3), {"maxiter": iterations}
-result = scipy.optimize.minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
+result = scipy.optimize.minimize(
+    objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
+)
 initial, truth = strip.misfit(np.ones_like(truth), observed), whole(truth)
 
 if comm.rank == 0:
     figure = Figure(figsize=(8, 3.5), layout="constrained")
-    for axes, title, speed in zip(figure.subplots(1, 2), ("True speed", "Found"), (truth, result.x.reshape(shape))):
+    for axes, title, speed in zip(
+        figure.subplots(1, 2), ("True speed", "Found"), (truth, result.x.reshape(shape))
+    ):
         image = axes.imshow(speed, vmin=0.98, vmax=1.15)
         axes.plot(*acoustics.RECEIVERS.T[::-1], "w.", *acoustics.SOURCES.T[::-1], "r*")
         axes.set_title(title)
     figure.colorbar(image, ax=figure.axes)
     figure.savefig(picture)
-    print(f"{result.nfev} gradients reduced the misfit to {result.fun / initial:.2%} of the first. See {picture}.")
+    print(
+        f"{result.nfev} gradients reduced the misfit to {result.fun / initial:.2%} of the first."
+        f" See {picture}."
+    )

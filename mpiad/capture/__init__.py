@@ -1,8 +1,8 @@
 """From a Python + NumPy + mpi4py program to a jaxpr.
 
-The program runs once on real values with its source instrumented, so its control flow, prints, errors and wildcards
-are the original's. What it does to tracked data goes on a tape. That is linked across ranks, pruned, rolled into
-loops and staged.
+The program runs once on real values with its source instrumented, so its control flow, prints,
+errors and wildcards are the original's. What it does to tracked data goes on a tape. That is linked
+across ranks, pruned, rolled into loops and staged.
 """
 
 from mpiad.capture.decisions.probe import Probe, Series, closes_in, keep_halving

@@ -49,26 +49,44 @@ class Recording:
 
     program: Chain
     constants: list[np.ndarray]
-    losses: list[Loss | None]  # For each constant. The gradient is right only if it is zero for those with a loss.
-    operands: list[tuple[Site, np.ndarray]]  # If asked for: each use of an inexact number or array that was captured.
-    unguardable: Site | None  # If guards were kept: a line that makes the program wrong for any other arguments.
+    # For each constant. The gradient is right only if it is zero for those with a loss.
+    losses: list[Loss | None]
+    # If asked for: each use of an inexact number or array that was captured.
+    operands: list[tuple[Site, np.ndarray]]
+    # If guards were kept: a line that makes the program wrong for any other arguments.
+    unguardable: Site | None
     probe: Probe | None  # If any rank has decisions that may hold only at these arguments.
     switches: list[int]  # The constant, if any, that has masks made anew. See `decisions/masks.py`.
     guarded: int = 0  # How many entries of masks and indices the guards compare.
-    watched: int | None = None  # If the results before the last are all that the probe watches, how many they are.
+    # If the results before the last are all that the probe watches, how many they are.
+    watched: int | None = None
     has_guards: bool = False  # Whether the last result can be false.
-    as_one_jaxpr: "Callable[[int], Recording | None] | None" = None  # As a `_Rollable`, for blocks to be replayed.
-    printable: "Callable[[], Recording] | None" = None  # If it is to be printed, and has blocks because of kernels.
+    # As a `_Rollable`, for blocks to be replayed.
+    as_one_jaxpr: "Callable[[int], Recording | None] | None" = None
+    # If it is to be printed, and has blocks because of kernels.
+    printable: "Callable[[], Recording] | None" = None
 
 
 class Recorder:
     """Call `seed`, `run` and `output` on this rank alone, and then `finish` on all."""
 
-    def __init__(self, in_blocks: bool, witness: Witness | None = None, is_printed: bool = False) -> None:
-        """One jaxpr always has guards. Blocks have them if there is a witness, since they are then to be replayed."""
+    def __init__(
+        self, in_blocks: bool, witness: Witness | None = None, is_printed: bool = False
+    ) -> None:
+        """One jaxpr always has guards.
+
+        Blocks have them if there is a witness, since they are then to be replayed.
+        """
         if hooks.current() is not None:
-            raise Error(located("mpiad is already recording a function. Take this gradient outside that function."))
-        self._session = Session(in_blocks, keeps_guards=bool(witness) or not in_blocks, may_redecide=not is_printed)
+            raise Error(
+                located(
+                    "mpiad is already recording a function. Take this gradient outside that"
+                    " function."
+                )
+            )
+        self._session = Session(
+            in_blocks, keeps_guards=bool(witness) or not in_blocks, may_redecide=not is_printed
+        )
         self._session.is_printed, self._witness = is_printed, witness
         self._session.tape.site = user_site()
         self._seeds: list[Value] = []
@@ -78,7 +96,10 @@ class Recorder:
         self._has_solvers = False
 
     def needs_one_jaxpr(self) -> None:
-        """Call it before the run. No solver then gets a block of its own, and a tape of any size is rolled up."""
+        """Call it before the run.
+
+        No solver then gets a block of its own, and a tape of any size is rolled up.
+        """
         self._session.is_one_jaxpr = True
 
     def seed_in_place(self, variable: Any) -> None:
@@ -92,7 +113,9 @@ class Recorder:
         self._seeds.append(seed)
         self._arguments[seed] = np.array(variable)
         if session.touches(variable):
-            seed = session.tape.emit(Op(_also_moving_with), (seed, session.operand(variable)), seed.type)
+            seed = session.tape.emit(
+                Op(_also_moving_with), (seed, session.operand(variable)), seed.type
+            )
         session.assign(variable, seed)
 
     def renewed(self, number: Any, value: Any) -> Any:
@@ -105,7 +128,9 @@ class Recorder:
 
         `original` is the caller's array, of which the argument is a snapshot.
         """
-        copy = np.array(argument, order="K") if isinstance(argument, np.ndarray) else fresh(argument)
+        copy = (
+            np.array(argument, order="K") if isinstance(argument, np.ndarray) else fresh(argument)
+        )
         self._seeds.append(value := Value(type_of(copy)))
         self._arguments[value] = argument if isinstance(original, np.ndarray) else np.array(copy)
         value.is_active = True
@@ -127,7 +152,10 @@ class Recorder:
     def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         entry, site = entry_of(fn), user_site()
         passed = (*args, *kwargs.values())
-        self._session.roots = [fn, *(x for x in passed if type(x) is not np.ndarray or not self._session.touches(x))]
+        self._session.roots = [
+            fn,
+            *(x for x in passed if type(x) is not np.ndarray or not self._session.touches(x)),
+        ]
         self._session.kept(Kept).begin(self._session, entry)
         with self.watching(entry) as swap:
             if type(entry) is FunctionType and swap.is_users(entry) and not swap.adopt(entry):
@@ -135,7 +163,9 @@ class Recorder:
             self._aliases.watch()
             if witness := self._witness:
                 self._seeds += witness.starts
-                self._arguments |= {value: np.array(x) for value, x in zip(witness.starts, witness.variables)}
+                self._arguments |= {
+                    value: np.array(x) for value, x in zip(witness.starts, witness.variables)
+                }
             with witness.watching(self._session) if witness else nullcontext():
                 return hooks.call(fn, sites.site_number(site))(*args, **kwargs)
 
@@ -146,7 +176,9 @@ class Recorder:
         try:
             self._outputs.append(self._session.operand(result))
         except Unsupported:
-            raise Error(located(f"mpiad cannot differentiate a {type(result).__name__}. Return arrays.")) from None
+            raise Error(
+                located(f"mpiad cannot differentiate a {type(result).__name__}. Return arrays.")
+            ) from None
 
     @rare_full_collections()
     def finish(self, group: Group, lists_operands: bool) -> Recording:
@@ -175,12 +207,19 @@ class Recorder:
                     raise LostDerivative(located(reason, site))
             refused = {value for value, _ in session.tape.refusals}
             outside = [witness.changing, *witness.starts] if witness else []
-            frozen = guards.find_frozen(nodes, session.log.posts(), refused, outside) if session.keeps_guards else []
+            frozen = (
+                guards.find_frozen(nodes, session.log.post_nodes(), refused, outside)
+                if session.keeps_guards
+                else []
+            )
             probe = self._probe(entries, doubts, watched) if is_probed else None
             if probe:
                 probe.has_ties, probe.has_loops = has_ties, has_loops
-            shown = watched if witness and has_loops and not has_ties else None  # That spares a replay one probe.
-            entries, holds = prune(entries, session.log.nodes(), [*self._outputs, *(shown or ())], session.keeps_guards)
+            # That spares a replay one probe.
+            shown = watched if witness and has_loops and not has_ties else None
+            entries, holds = prune(
+                entries, session.log.nodes(), [*self._outputs, *(shown or ())], session.keeps_guards
+            )
             unguardable = guards.first_that_matters(frozen)
             recording = functools.partial(
                 Recording,
@@ -190,7 +229,13 @@ class Recorder:
                 guarded=guards.count_guarded(entries) if witness else 0,
                 has_guards=holds.data is None,
             )
-            pruned = _Pruned(entries, self._seeds, [*self._outputs, holds], session.decisions.masks.switch, recording)
+            pruned = _Pruned(
+                entries,
+                self._seeds,
+                [*self._outputs, holds],
+                session.decisions.masks.switch,
+                recording,
+            )
             may_last = bool(witness and not witness.testimony.obstacle and not unguardable)
             return self._recording(pruned, may_last, shown)
 
@@ -200,14 +245,24 @@ class Recorder:
         with numpy_semantics():
             return doubts.probe(*cut(entries, self._seeds, outputs), watched)
 
-    def _recording(self, pruned: "_Pruned", may_last: bool, watched: list[Value] | None) -> Recording:
-        """One jaxpr runs faster than blocks, but only pays if it is small and its path is taken again."""
-        if self._session.numbers is None and not self._has_solvers and rolling.can_be_staged(pruned.entries):
+    def _recording(
+        self, pruned: "_Pruned", may_last: bool, watched: list[Value] | None
+    ) -> Recording:
+        """One jaxpr runs faster than blocks, but only pays if it is small and its path is taken
+        again.
+        """
+        if (
+            self._session.numbers is None
+            and not self._has_solvers
+            and rolling.can_be_staged(pruned.entries)
+        ):
             rolled = rolling.roll(Tape(), pruned.entries)
             if self._session.is_one_jaxpr or rolling.size(rolled) <= _LARGEST_FOR_TANGENTS:
                 return pruned.chained(_package, rolled)
         *outputs, holds = pruned.outputs
-        recording = pruned._replace(outputs=[*outputs, *(watched or ()), holds]).chained(cut, pruned.entries)
+        recording = pruned._replace(outputs=[*outputs, *(watched or ()), holds]).chained(
+            cut, pruned.entries
+        )
         recording.watched = None if watched is None else len(watched)
         if self._session.is_printed:
             recording.printable = pruned.with_equations
@@ -223,11 +278,18 @@ class _Pruned(NamedTuple):
     switch: Value
     recording: Callable[..., Recording]  # It has the fields that do not depend on the chain.
 
-    def chained(self, make: Callable[..., tuple[Chain, list[Value]]], entries: Sequence[Node | Marker]) -> Recording:
+    def chained(
+        self, make: Callable[..., tuple[Chain, list[Value]]], entries: Sequence[Node | Marker]
+    ) -> Recording:
         with numpy_semantics():
             chain, constants = make(entries, self.seeds, self.outputs)
-        data, losses = [np.asarray(value.data) for value in constants], [value.loss for value in constants]
-        return self.recording(chain, data, losses, switches=[n for n, v in enumerate(constants) if v is self.switch])
+        data, losses = (
+            [np.asarray(value.data) for value in constants],
+            [value.loss for value in constants],
+        )
+        return self.recording(
+            chain, data, losses, switches=[n for n, v in enumerate(constants) if v is self.switch]
+        )
 
     def with_equations(self) -> Recording:
         """One jaxpr, with an equation in place of each kernel's block."""
@@ -277,7 +339,7 @@ def entry_of(fn: Any) -> Any:
     while isinstance(fn, functools.partial):
         fn = fn.func
     fn = inspect.unwrap(getattr(fn, "__func__", fn))
-    return fn if isinstance(fn, FunctionType | type) else getattr(type(fn), "__call__", fn)  # noqa: B004
+    return fn if isinstance(fn, FunctionType | type) else getattr(type(fn), "__call__", fn)  # noqa: B004, RUF100
 
 
 def package_of(fn: Any) -> str | None:
@@ -285,16 +347,31 @@ def package_of(fn: Any) -> str | None:
     return sources.CodePatcher(entry_of(fn)).package
 
 
-def _package(nodes: list[Node], seeds: list[Value], outputs: list[Value]) -> tuple[Chain, list[Value]]:
-    """Only the numbers that shape the program are part of it. Other constants may differ from call to call."""
+def _package(
+    nodes: list[Node], seeds: list[Value], outputs: list[Value]
+) -> tuple[Chain, list[Value]]:
+    """Only the numbers that shape the program are part of it.
+
+    Other constants may differ from call to call.
+    """
     _, body, inputs, results = make_span(nodes, {})
-    constants = [v for v in dict.fromkeys([*inputs, *outputs]) if v.data is not None and v.integers is None]
+    constants = [
+        v for v in dict.fromkeys([*inputs, *outputs]) if v.data is not None and v.integers is None
+    ]
     numbers = {value: number for number, value in enumerate([*seeds, *constants, *results])}
     sources = tuple(numbers[v] if v.integers is None else v.integers for v in inputs)
-    types, returned = tuple(value.type for value in (*seeds, *constants)), tuple(numbers[value] for value in outputs)
+    types, returned = (
+        tuple(value.type for value in (*seeds, *constants)),
+        tuple(numbers[value] for value in outputs),
+    )
 
     def replay(*args: Any) -> list[Any]:
-        values = [*args, *body.stage([np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources])]
+        values = [
+            *args,
+            *body.stage(
+                [np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources]
+            ),
+        ]
         return [tape_ops.concrete(values[number]) for number in returned]
 
     shapes = [jax.ShapeDtypeStruct(*type) for type in types]

@@ -23,13 +23,22 @@ from mpiad.trace.tape import Op, Tape, Type, Value
 
 T = TypeVar("T")
 
-_HARMLESS_OVERRIDES = {"__new__", "__init__", "__array_finalize__", "__array_priority__", "__repr__", "__str__"}
+_HARMLESS_OVERRIDES = {
+    "__new__",
+    "__init__",
+    "__array_finalize__",
+    "__array_priority__",
+    "__repr__",
+    "__str__",
+}
 _HARMLESS_OVERRIDES |= {"__doc__", "__module__", "__reduce__", "__setstate__"}
 
 
 @functools.cache
 def _is_array_type(kind: type) -> bool:
-    """A subclass may add to ndarray, but not change it as masked arrays do. np.matrix is provided for."""
+    """A subclass may add to ndarray, but not change it as masked arrays do. np.matrix is provided
+    for.
+    """
     if kind in (np.memmap, np.matrix) or not issubclass(kind, ndarray):
         return issubclass(kind, ndarray)
     added = {name for base in kind.__mro__ if base not in ndarray.__mro__ for name in vars(base)}
@@ -74,15 +83,20 @@ class Session:
         # One jaxpr has no place for a flat stretch.
         self.numbers = Numbers(self.shadow, self.decisions, keeps_guards) if in_blocks else None
         self.log = Log(self.tape)
-        self.is_one_jaxpr = False  # Whether the program cannot be a chain of blocks, even if a call needs that.
-        self.is_printed = False  # Then that jaxpr may have equations for kernels, which cannot be run.
+        # Whether the program cannot be a chain of blocks, even if a call needs that.
+        self.is_one_jaxpr = False
+        # Then that jaxpr may have equations for kernels, which cannot be run.
+        self.is_printed = False
         self.thread = threading.get_ident()
         self.started, self.is_over = time.time(), False
-        self.escaped: dict[str, Value] = {}  # What has gone where later calls might fetch it from, by place.
-        self.lent: dict[str, MutableMapping[int, ndarray]] = {}  # Arrays over each library's memory.
+        # What has gone where later calls might fetch it from, by place.
+        self.escaped: dict[str, Value] = {}
+        # Arrays over each library's memory.
+        self.lent: dict[str, MutableMapping[int, ndarray]] = {}
         self.exposed: dict[int, ndarray] = {}  # Arrays whose address the program has taken.
         self.roots: list[Any] = []  # What leads to the arrays from before the call.
-        # It sees each function that the program calls and what stands in for that, and returns what is to be called.
+        # It sees each function that the program calls and what stands in for that, and returns what
+        # is to be called.
         self.on_call: Callable[[Any, Any, Site], Any] | None = None
         self._kept: dict[type, Any] = {}
 
@@ -108,7 +122,12 @@ class Session:
                     return True
             elif kind in _PASSIVE_TYPES:
                 continue
-            elif (kind is list or kind is tuple) and thing and type(thing[0]) is ndarray and shadow.find(thing[0]):
+            elif (
+                (kind is list or kind is tuple)
+                and thing
+                and type(thing[0]) is ndarray
+                and shadow.find(thing[0])
+            ):
                 return True
             elif kind is tuple and _PASSIVE_TYPES.issuperset(map(type, thing)):
                 continue
@@ -136,7 +155,10 @@ class Session:
         elif _is_array_type(kind):
             array = thing
         elif isinstance(thing, list | tuple | deque) and self.touches(thing):
-            if self.numbers and (packed := self.numbers.packed(thing, site_number(self.tape.site))) is not None:
+            if (
+                self.numbers
+                and (packed := self.numbers.packed(thing, site_number(self.tape.site))) is not None
+            ):
                 return self.shadow.read(packed)
             return self.stacked([self.operand(item) for item in thing])
         elif isinstance(thing, int | float | complex | np.generic | list | tuple | range):
@@ -159,7 +181,9 @@ class Session:
         if len({item.type[0] for item in items}) != 1:
             raise Unsupported
         dtype = np.result_type(*{item.type[1] for item in items})
-        return self.tape.emit(Op.of(tape_ops.stack, dtype=dtype), items, ((len(items), *items[0].type[0]), dtype))
+        return self.tape.emit(
+            Op.of(tape_ops.stack, dtype=dtype), items, ((len(items), *items[0].type[0]), dtype)
+        )
 
     def converted(self, value: Value, type: Type) -> Value:
         if value.type == type:
@@ -169,7 +193,9 @@ class Session:
     def reshaped(self, value: Value, shape: tuple[int, ...]) -> Value:
         if value.type[0] == shape:
             return value
-        return self.tape.emit(Op.of(tape_ops.reshape, shape=shape), (value,), (shape, value.type[1]))
+        return self.tape.emit(
+            Op.of(tape_ops.reshape, shape=shape), (value,), (shape, value.type[1])
+        )
 
     def define(self, result: Any, op: Op, operands: Sequence[Value]) -> Any:
         """Note that `result`, which the real call has just made or filled, is `op` of the operands."""
@@ -205,13 +231,16 @@ class Session:
     def guard(self, value: Value, expected: Any) -> None:
         if value.data is None:
             self.decisions.masks.made(expected, value)
-            if self.keeps_guards or not value.type[0]:  # One on a single value is also where the tape is cut.
+            # One on a single value is also where the tape is cut.
+            if self.keeps_guards or not value.type[0]:
                 self.tape.add(_GUARD, (value, self.tape.constant(np.asarray(expected))))
 
     def tests_for_zero(self, thing: Any, value: Value) -> None:
         """Note that the program's path depends on which entries are zero."""
         if value.data is None and value.type[1] in TRACKED_DTYPES:
-            self.decisions.equal(value, self.tape.constant(np.array(0.0)), np.asarray(np.asarray(thing) == 0))
+            self.decisions.equal(
+                value, self.tape.constant(np.array(0.0)), np.asarray(np.asarray(thing) == 0)
+            )
 
     def unguardable(self, causes: Sequence[Value]) -> None:
         if causes:
@@ -224,20 +253,28 @@ class Session:
             self.unguardable(self.causes(things))
 
     def refuse(self, call: Call, causes: Sequence[Value], reason: str) -> None:
-        """The run goes on, so that every rank reaches the point where the error is raised. `{}` names the call."""
+        """The run goes on, so that every rank reaches the point where the error is raised.
+
+        `{}` names the call.
+        """
         if causes:
             self.tape.site = call.site
             self.tape.refuse(
-                self.shadow.depend(causes), reason.format(getattr(call.function, "__qualname__", "A call"))
+                self.shadow.depend(causes),
+                reason.format(getattr(call.function, "__qualname__", "A call")),
             )
 
     def lose(self, thing: Any, causes: Sequence[Value], reason: str) -> Any:
-        """Note that an array, a number or an opaque object depends on the causes in a way that is unknown."""
+        """Note that an array, a number or an opaque object depends on the causes in a way that is
+        unknown.
+        """
         shadow = self.shadow
         if type(thing) in SCALAR_TYPES:
             shadow.track(thing, shadow.lose(thing, causes, reason))
         elif not isinstance(thing, ndarray):
-            shadow.tainted.note(thing, shadow.depend([*causes, *filter(None, [shadow.cause(thing)])]))
+            shadow.tainted.note(
+                thing, shadow.depend([*causes, *filter(None, [shadow.cause(thing)])])
+            )
         elif thing.dtype in TRACKED_DTYPES:
             shadow.write(thing, shadow.lose(thing, causes, reason))
         elif thing.dtype.kind in "fcV":

@@ -12,7 +12,12 @@ from mpiad.scripts import Script
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_script(parser, needs_ranks=False)
     options.add_derivative(parser, is_required=True)
-    parser.add_argument("-o", dest="output", metavar="FOLDER", help="save it there as SCRIPT_adjoint.py, with its .npz")
+    parser.add_argument(
+        "-o",
+        dest="output",
+        metavar="FOLDER",
+        help="save it there as SCRIPT_adjoint.py, with its .npz",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -32,5 +37,8 @@ def _module_path(folder: str, script: Script) -> Path:
     path = Path(folder, f"{Path(script.path).stem}_adjoint.py")
     nearest = next(parent for parent in path.absolute().parents if parent.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise WrongCall(f"Cannot write to {folder}: {nearest} is not a folder that you can write to. Name another.")
+        raise WrongCall(
+            f"Cannot write to {folder}: {nearest} is not a folder that you can write to. Name"
+            " another."
+        )
     return path

@@ -18,14 +18,21 @@ from mpiad.runtime import devices, native
 from mpiad.runtime.mpi import MPI
 
 _MOST_RANKS_SHOWN = 8
-# A small message is copied, by mpiad and again by MPI. One of megabytes takes the path of a program's large ones.
+# A small message is copied, by mpiad and again by MPI. One of megabytes takes the path of a
+# program's large ones.
 _LENGTH = 1 << 20
 _RING = """
 def ring(x, comm, left, right):
     return comm.allreduce(x @ comm.sendrecv(x**2, right, source=left))
 """
-_STRAIGHT = "goes straight to MPI. If the job crashes now, this MPI cannot reach these GPUs: unset MPIAD_CUDA_MPI."
-_COPIED = "is copied through the host. To see if MPI can take it straight, run this again with MPIAD_CUDA_MPI=1."
+_STRAIGHT = (
+    "goes straight to MPI. If the job crashes now, this MPI cannot reach these GPUs: unset"
+    " MPIAD_CUDA_MPI."
+)
+_COPIED = (
+    "is copied through the host. To see if MPI can take it straight, run this again with"
+    " MPIAD_CUDA_MPI=1."
+)
 
 
 def run(first: Callable[[], None] = lambda: None) -> int:
@@ -43,15 +50,23 @@ def _examine() -> None:
             show(subject, text)
 
     kinds = ", ".join(f"{device} ({device.device_kind})" for device in jax.local_devices())
-    places = comm.allgather(f"{MPI.Get_processor_name()}: {kinds}; recordings use {devices.for_recordings()}")
+    places = comm.allgather(
+        f"{MPI.Get_processor_name()}: {kinds}; recordings use {devices.for_recordings()}"
+    )
     for rank, place in enumerate(places[:_MOST_RANKS_SHOWN]):
         report(f"Rank {rank}", place)
     if jax.default_backend() != "cpu":
         report("GPU data", _STRAIGHT if native.mpi_reaches_gpus() else _COPIED)
     elif devices.visible_gpus():
-        report("Warning", 'There is a GPU that JAX does not use. To use it, `pip install "jax[cuda12]"`.')
+        report(
+            "Warning",
+            'There is a GPU that JAX does not use. To use it, `pip install "jax[cuda12]"`.',
+        )
     _check_gradients(comm)
-    report("Gradient", f"right on {comm.size} rank{'s' * (comm.size > 1)}, for mpi4py + NumPy and for JAX")
+    report(
+        "Gradient",
+        f"right on {comm.size} rank{'s' * (comm.size > 1)}, for mpi4py + NumPy and for JAX",
+    )
 
 
 def _check_gradients(comm: MPI.Intracomm) -> None:
@@ -63,7 +78,8 @@ def _check_gradients(comm: MPI.Intracomm) -> None:
     def traced(x: jax.Array) -> jax.Array:
         return ops.allreduce(jnp.sum(x * ops.sendrecv(x**2, x, left, right)), MPI.SUM)
 
-    with tempfile.TemporaryDirectory() as folder:  # The recorder does not look into mpiad's own files.
+    # The recorder does not look into mpiad's own files.
+    with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "ring.py")).write_text(_RING)
         recorded = api.grad(runpy.run_path(str(path))["ring"])(x, comm, left, right)
     for name, gradient in ("mpi4py + NumPy", recorded), ("JAX", api.grad(traced)(jnp.asarray(x))):

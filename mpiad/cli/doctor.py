@@ -1,4 +1,6 @@
-"""Show the MPI, launcher, JAX and devices in use, try a gradient on two ranks, and say how to mend what is wrong."""
+"""Show the MPI, launcher, JAX and devices in use, try a gradient on two ranks, and say how to mend
+what is wrong.
+"""
 
 import argparse
 import os
@@ -34,7 +36,10 @@ def run(args: argparse.Namespace) -> int:
     if (found := shutil.which("mpiexec")) is None:
         show("Warning", f"There is no mpiexec on PATH. Add {os.path.dirname(launcher)} to it.")
     elif not launching.belongs(found):
-        show("Warning", f"{found}, the first on PATH, belongs to another MPI. Start your jobs with {launcher}.")
+        show(
+            "Warning",
+            f"{found}, the first on PATH, belongs to another MPI. Start your jobs with {launcher}.",
+        )
     _try_ranks(launcher)
     return 0
 
@@ -48,9 +53,19 @@ def _show_software() -> None:
 
     vendor, version = MPI.get_vendor()
     show("Python", f"{platform.python_version()}, {sys.executable}")
-    show("Packages", ", ".join(f"{name} {_version(name)}" for name in ("mpiad", "jax", "jaxlib", "mpi4py", "numpy")))
-    show("MPI", f"{vendor} {'.'.join(map(str, version))}, {launching.library() or 'at an unknown path'}")
-    settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("MPIAD_")]
+    show(
+        "Packages",
+        ", ".join(
+            f"{name} {_version(name)}" for name in ("mpiad", "jax", "jaxlib", "mpi4py", "numpy")
+        ),
+    )
+    show(
+        "MPI",
+        f"{vendor} {'.'.join(map(str, version))}, {launching.library() or 'at an unknown path'}",
+    )
+    settings = [
+        f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("MPIAD_")
+    ]
     show("Settings", " ".join(settings) or "none")
 
 
@@ -63,7 +78,9 @@ def _version(package: str) -> str:
 
 def _try_ranks(launcher: str) -> None:
     command = [launcher, "-n", str(_RANKS), sys.executable, "-m", "mpiad.cli.checkup"]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, env=launching.environment(_RANKS)) as job:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, env=launching.environment(_RANKS)
+    ) as job:
         try:
             status = job.wait(_PATIENCE_SECONDS)
         except subprocess.TimeoutExpired:
@@ -73,7 +90,8 @@ def _try_ranks(launcher: str) -> None:
             outcome = f"ended with status {status}"
     if status:
         raise Error(
-            f"The gradient on {_RANKS} ranks {outcome}. If the lines above do not give the remedy, try MPI alone:\n"
-            f"    {launcher} -n {_RANKS} {sys.executable} -m mpi4py.bench helloworld\n"
-            "Where only the batch system may start ranks, run `srun -n 2 mpiad doctor` in an allocation."
+            f"The gradient on {_RANKS} ranks {outcome}. If the lines above do not give the remedy,"
+            f" try MPI alone:\n    {launcher} -n {_RANKS} {sys.executable} -m mpi4py.bench"
+            " helloworld\nWhere only the batch system may start ranks, run `srun -n 2 mpiad"
+            " doctor` in an allocation."
         )

@@ -13,7 +13,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_derivative(parser, is_required=False)
     verify.add_runs(parser)
     parser.add_argument(
-        "-o", dest="output", metavar="FILE.html|.svg", help="also write a page to step through, or a picture"
+        "-o",
+        dest="output",
+        metavar="FILE.html|.svg",
+        help="also write a page to step through, or a picture",
     )
 
 
@@ -33,7 +36,9 @@ def run(args: argparse.Namespace) -> int:
         if contents.is_inexact(operation):
             inexact.add(operation)
 
-    report = verify.explored(script, args, gradient, worlds=worlds, on_post=None if gradient else note)
+    report = verify.explored(
+        script, args, gradient, worlds=worlds, on_post=None if gradient else note
+    )
     diagram = drawing.draw(report, worlds, None if gradient else inexact)
     if args.output is not None:
         diagram.save(args.output)

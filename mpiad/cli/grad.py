@@ -12,17 +12,25 @@ from mpiad.scripts import Script
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_script(parser, needs_ranks=False)
     options.add_derivative(parser, is_required=True)
-    parser.add_argument("--check", action="store_true", help="test the gradient, which runs the script a dozen times")
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="test the gradient, which runs the script a dozen times",
+    )
     parser.add_argument("-o", dest="output", metavar="FILE.npz", help="save the gradients")
     parser.add_argument(
         "--join",
         action="append",
         default=[],
         metavar="NAME[=GRID]",
-        help="save the ranks' blocks as one array: along the first axis, on a grid such as 2x3 or 1xn, or on that of "
-        "the script's Cartesian communicator of this name",
+        help=(
+            "save the ranks' blocks as one array: along the first axis, on a grid such as 2x3 or"
+            " 1xn, or on that of the script's Cartesian communicator of this name"
+        ),
     )
-    parser.add_argument("--json", action="store_true", help="print JSON, and the script's prints on standard error")
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON, and the script's prints on standard error"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,4 +1,7 @@
-"""Starting a command's ranks, with the mpiexec of the MPI that mpi4py loads. Another's would start lone ranks."""
+"""Starting a command's ranks, with the mpiexec of the MPI that mpi4py loads.
+
+Another's would start lone ranks.
+"""
 
 import ctypes
 import os
@@ -23,7 +26,10 @@ def become_ranks(count: int | None, words: Sequence[str]) -> None:
     size = next(filter(None, map(os.environ.get, _SIZES)), None)
     if size or (size := settings.slurm_tasks()) != "1":
         if size != str(count):
-            raise WrongCall(f"-n {count}, but a launcher has started {size} ranks already. Leave out one or the other.")
+            raise WrongCall(
+                f"-n {count}, but a launcher has started {size} ranks already. Leave out one or the"
+                " other."
+            )
         return
     launcher = mpiexec()
     command = [launcher, "-n", str(count), sys.executable, "-m", "mpiad", *words]
@@ -31,11 +37,16 @@ def become_ranks(count: int | None, words: Sequence[str]) -> None:
 
 
 def is_launched() -> bool:
-    return any(name in os.environ for name in (*_SIZES, "PMIX_RANK", "PMI_RANK")) or settings.slurm_tasks() != "1"
+    return (
+        any(name in os.environ for name in (*_SIZES, "PMIX_RANK", "PMI_RANK"))
+        or settings.slurm_tasks() != "1"
+    )
 
 
 def environment(count: int) -> dict[str, str]:
-    """With more ranks than cores, Open MPI would refuse to start, and MPICH's waiting ranks would keep their cores."""
+    """With more ranks than cores, Open MPI would refuse to start, and MPICH's waiting ranks would
+    keep their cores.
+    """
     defaults = {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
     if count > (os.cpu_count() or 1):
         defaults["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
@@ -55,15 +66,21 @@ def load_without_starting() -> Any:
 def belongs(launcher: str) -> bool:
     """Whether it is of the same family as the MPI that mpi4py loads."""
     try:
-        said = subprocess.run([launcher, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=30).stdout
+        said = subprocess.run(
+            [launcher, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=30
+        ).stdout
     except (OSError, subprocess.TimeoutExpired):
         return False
-    return (b"Open MPI" in said or b"OpenRTE" in said) == (load_without_starting().get_vendor()[0] == "Open MPI")
+    return (b"Open MPI" in said or b"OpenRTE" in said) == (
+        load_without_starting().get_vendor()[0] == "Open MPI"
+    )
 
 
 def mpiexec() -> str:
     vendor = load_without_starting().get_vendor()[0]
-    if path := next(filter(belongs, _candidates("openmpi" if vendor == "Open MPI" else "mpich")), None):
+    if path := next(
+        filter(belongs, _candidates("openmpi" if vendor == "Open MPI" else "mpich")), None
+    ):
         return path
     raise Error(
         f"mpi4py loads {vendor}, and its mpiexec is neither beside that library nor on PATH.\n"

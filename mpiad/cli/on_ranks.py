@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mpiad import public  # noqa: F401, since it starts the runtime
+from mpiad import public  # noqa: F401, RUF100
 from mpiad.cli import joining, options, streams
 from mpiad.cli.results import Results, Share
 from mpiad.errors import Error, without_own_frames
@@ -33,7 +33,10 @@ def run(work: Callable[[], None]) -> int:
             failure.abort(options.report(error))
         return int(comm.bcast(options.report(error) if comm.rank == 0 else None))
     except SystemExit as ending:
-        print(f"mpiad: on rank {comm.rank} the script failed with sys.exit({ending.code!r}).", file=sys.stderr)
+        print(
+            f"mpiad: on rank {comm.rank} the script failed with sys.exit({ending.code!r}).",
+            file=sys.stderr,
+        )
         failure.abort(options.FAILED)
     except Exception as error:
         error.__traceback__ = without_own_frames(error.__traceback__) or error.__traceback__
@@ -52,16 +55,22 @@ def _prepared(
     return Group.of(None), ScriptInvocation(script, result, variables, replicated), agreed
 
 
-def gradient(script: Script, derivative: options.Derivative, args: argparse.Namespace, output: int) -> None:
+def gradient(
+    script: Script, derivative: options.Derivative, args: argparse.Namespace, output: int
+) -> None:
     group, invocation, agreed = _prepared("grad", script, derivative)
     table = None
     with progress.shown(group.rank == 0):
-        if args.check:  # First, so that the script's files are those of the run that was not perturbed.
+        # First, so that the script's files are those of the run that was not perturbed.
+        if args.check:
             with streams.no_output():
                 table = checking.check(group, invocation, derivative.objective, agreed)
         evaluation = Evaluation(group, invocation, agreed)
         value, _, _ = evaluation.value_and_grad(derivative.objective)
-    places, grids = joining.places(args.grids, invocation.namespace), list(map(args.grids.get, invocation.groups))
+    places, grids = (
+        joining.places(args.grids, invocation.namespace),
+        list(map(args.grids.get, invocation.groups)),
+    )
     described = invocation.names, invocation.groups, invocation.is_replicated, evaluation.unsummed
     mine = list(map(Share, *described, grids, map(places.get, grids)))
     streams.flush()
@@ -91,6 +100,9 @@ def adjoint(script: Script, derivative: options.Derivative, path: Path | None, o
                 path.parent.mkdir(parents=True, exist_ok=True)
                 source.save(path)
             elif needs_constants(source):
-                print("mpiad: this module needs an .npz of constants to run. -o FOLDER saves both.", file=sys.stderr)
+                print(
+                    "mpiad: this module needs an .npz of constants to run. -o FOLDER saves both.",
+                    file=sys.stderr,
+                )
             with open(output, "w", encoding="utf-8") as stream:
                 stream.write(str(source) if path is None else f"Wrote {path}\n")

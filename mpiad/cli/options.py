@@ -31,18 +31,30 @@ class Derivative(NamedTuple):
 
 
 def add_script(parser: argparse.ArgumentParser, needs_ranks: bool) -> None:
-    parser.add_argument("script", metavar="SCRIPT", help="an mpi4py program, as you would pass it to python")
-    parser.add_argument("-n", type=count_of("ranks"), required=needs_ranks, metavar="N", help="the number of ranks")
+    parser.add_argument(
+        "script", metavar="SCRIPT", help="an mpi4py program, as you would pass it to python"
+    )
+    parser.add_argument(
+        "-n", type=count_of("ranks"), required=needs_ranks, metavar="N", help="the number of ranks"
+    )
 
 
 def add_derivative(parser: argparse.ArgumentParser, is_required: bool) -> None:
-    parser.add_argument("--of", required=is_required, metavar="NAME", help="the top-level variable that is the result")
+    parser.add_argument(
+        "--of",
+        required=is_required,
+        metavar="NAME",
+        help="the top-level variable that is the result",
+    )
     parser.add_argument(
         "--wrt",
         required=is_required,
         action="append",
         metavar="NAME[@LINE]",
-        help="a top-level variable to differentiate with respect to, as it is assigned or as it stands after LINE",
+        help=(
+            "a top-level variable to differentiate with respect to, as it is assigned or as it"
+            " stands after LINE"
+        ),
     )
     parser.add_argument(
         "--objective",
@@ -65,11 +77,17 @@ def derivative(script: Script, args: argparse.Namespace) -> Derivative:
     result, texts = check_result(script, args.of), list(dict.fromkeys(args.wrt))
     variables = [find_variable(script, text) for text in texts]
     counts = Counter(variable.name for variable in variables)
-    variables = [v._replace(label=text) if counts[v.name] > 1 else v for v, text in zip(variables, texts)]
-    names = {text: v.name for text, v in zip(texts, variables) for text in (text, text.partition("@")[0])}
+    variables = [
+        v._replace(label=text) if counts[v.name] > 1 else v for v, text in zip(variables, texts)
+    ]
+    names = {
+        text: v.name for text, v in zip(texts, variables) for text in (text, text.partition("@")[0])
+    }
     for name in args.replicated:
         if name not in names:
-            raise WrongCall(f"--replicated {name}: that is none of the --wrt variables, {', '.join(texts)}.")
+            raise WrongCall(
+                f"--replicated {name}: that is none of the --wrt variables, {', '.join(texts)}."
+            )
     if isinstance(args.objective, int) and args.n and args.objective >= args.n:
         raise WrongCall(f"--objective {args.objective}, but the ranks are 0 to {args.n - 1}.")
     return Derivative(result, variables, [names[name] for name in args.replicated], args.objective)
@@ -84,14 +102,18 @@ def report(error: Error) -> int:
 def in_terms_of_options(error: Error) -> str:
     lines = str(error).split("\n")
     for pattern, replacement in _AS_OPTIONS.items():
-        lines = [line if line.startswith(" ") else re.sub(pattern, replacement, line) for line in lines]
+        lines = [
+            line if line.startswith(" ") else re.sub(pattern, replacement, line) for line in lines
+        ]
     return "\n".join(lines)
 
 
 def count_of(things: str) -> Callable[[str], int]:
     def count(text: str) -> int:
         if not text.isdecimal() or not int(text):
-            raise argparse.ArgumentTypeError(f"expected a number of {things}, 1 or more, and got {text!r}")
+            raise argparse.ArgumentTypeError(
+                f"expected a number of {things}, 1 or more, and got {text!r}"
+            )
         return int(text)
 
     return count

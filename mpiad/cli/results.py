@@ -14,7 +14,8 @@ from mpiad.errors import Error, WrongCall
 from mpiad.scripts import Variable
 
 _MOST_RANKS_LISTED = 16
-# The archive's comment, where no variable's name can clash with it. Format 1 has none, and joined arrays by guess.
+# The archive's comment, where no variable's name can clash with it. Format 1 has none, and joined
+# arrays by guess.
 _FORMAT = b"mpiad grad, format 2"
 
 
@@ -30,12 +31,18 @@ class Share(NamedTuple):
 
 
 class Results:
-    def __init__(self, result: str, value: float, variables: Sequence[Variable], shares: list[list[Share]]) -> None:
+    def __init__(
+        self, result: str, value: float, variables: Sequence[Variable], shares: list[list[Share]]
+    ) -> None:
         self._result, self._value, self._variables = result, value, variables
         order = [variable.label for variable in variables]
-        self._all = sorted((share for theirs in shares for share in theirs), key=lambda s: order.index(s.variable))
+        self._all = sorted(
+            (share for theirs in shares for share in theirs), key=lambda s: order.index(s.variable)
+        )
         # None for a rank on which the variable has no value.
-        self._by_rank: dict[str, list[Any]] = {share.name: [None] * len(shares) for share in self._all}
+        self._by_rank: dict[str, list[Any]] = {
+            share.name: [None] * len(shares) for share in self._all
+        }
         for rank, theirs in enumerate(shares):
             for share in theirs:
                 self._by_rank[share.name][rank] = np.asarray(share.gradient)
@@ -54,29 +61,44 @@ class Results:
             lines.append(f"d{self._result}/d{name}: {whole}")
             lines[-1] += " in total" * ("total" in summary and len(summary["by_rank"]) > 1)
             by_rank = summary["by_rank"] if len(summary["by_rank"]) > 1 else []
-            lines += [f"  rank {rank}: {_described(x)}" for rank, x in enumerate(by_rank[:_MOST_RANKS_LISTED])]
+            lines += [
+                f"  rank {rank}: {_described(x)}"
+                for rank, x in enumerate(by_rank[:_MOST_RANKS_LISTED])
+            ]
             if len(by_rank) > _MOST_RANKS_LISTED:
-                lines.append(f"  and {len(by_rank) - _MOST_RANKS_LISTED} more ranks, which --json and -o have")
+                lines.append(
+                    f"  and {len(by_rank) - _MOST_RANKS_LISTED} more ranks, which --json and -o"
+                    " have"
+                )
         return "\n".join(lines)
 
     def json(self) -> str:
-        return json.dumps(_as_json({"value": self._value, "gradients": self._summaries()}), allow_nan=False)
+        return json.dumps(
+            _as_json({"value": self._value, "gradients": self._summaries()}), allow_nan=False
+        )
 
     def hints(self, is_saved: bool) -> Iterator[str]:
-        apart = {s.variable: s.name for s in self._all if is_saved and not s.grid and self._wholes[s.name] is None}
+        apart = {
+            s.variable: s.name
+            for s in self._all
+            if is_saved and not s.grid and self._wholes[s.name] is None
+        }
         for label, name in apart.items():
             yield (
-                f"{name} is saved rank by rank, as {name}.rankR. To have it as one array too, say how the blocks fit: "
-                f"--join {label} along the first axis, or --join {label}=2x3 on a grid."
+                f"{name} is saved rank by rank, as {name}.rankR. To have it as one array too, say"
+                f" how the blocks fit: --join {label} along the first axis, or --join {label}=2x3"
+                " on a grid."
             )
         for variable in self._variables:
-            if any(np.any(share.gradient) for share in self._all if share.variable == variable.label):
+            if any(
+                np.any(share.gradient) for share in self._all if share.variable == variable.label
+            ):
                 continue
             name, line = variable.name, next(iter(variable.filled_at), "LINE")
             later = f"line {line}" if variable.filled_at else "a later line"
             yield (
-                f"the gradient for {name} as it stands after line {variable.line} is zero. If {later} fills it, "
-                f"you may mean --wrt {name}@{line}."
+                f"the gradient for {name} as it stands after line {variable.line} is zero. If"
+                f" {later} fills it, you may mean --wrt {name}@{line}."
             )
 
     def save(self, path: str) -> None:
@@ -94,20 +116,31 @@ class Results:
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.save(member, array)
         except OSError as error:
-            raise Error(f"Cannot write {path}: {error.strerror}. Any file of that name is as it was.") from None
+            raise Error(
+                f"Cannot write {path}: {error.strerror}. Any file of that name is as it was."
+            ) from None
 
     def check_joined(self) -> None:
         """Last of all, so that the run's results are not lost."""
         if self._misfits:
-            raise WrongCall("\n".join([*self._misfits, "All else is there, and so is each rank's block."]))
+            raise WrongCall(
+                "\n".join([*self._misfits, "All else is there, and so is each rank's block."])
+            )
 
     def _whole(self, shares: Sequence[Share]) -> np.ndarray | None:
-        """The sum over the ranks for a number or a replicated array. None for blocks whose layout is not known."""
+        """The sum over the ranks for a number or a replicated array.
+
+        None for blocks whose layout is not known.
+        """
         first, blocks = shares[0], [np.asarray(share.gradient) for share in shares]
         if first.is_replicated or len(blocks) == 1 or not any(x.ndim for x in blocks):
             return np.asarray(np.sum(blocks, axis=0))
         try:
-            return joining.joined(blocks, first.grid, [share.place for share in shares]) if first.grid else None
+            return (
+                joining.joined(blocks, first.grid, [share.place for share in shares])
+                if first.grid
+                else None
+            )
         except ValueError as error:
             self._misfits.append(f"--join cannot put {first.name} together: {error}.")
             return None
@@ -120,12 +153,18 @@ class Results:
                 flat = np.concatenate([x.ravel() for x in by_rank if x is not None])
                 summaries[name] = _summary(flat) | {"by_rank": each}
             else:
-                summaries[name] = (_summary(whole) if whole.ndim else {"total": whole.item()}) | {"by_rank": each}
+                summaries[name] = (_summary(whole) if whole.ndim else {"total": whole.item()}) | {
+                    "by_rank": each
+                }
         return summaries
 
 
 def _summary(x: np.ndarray) -> Any:
-    return {"shape": x.shape, "norm": float(np.linalg.norm(np.abs(x).astype(float).ravel()))} if x.ndim else x.item()
+    return (
+        {"shape": x.shape, "norm": float(np.linalg.norm(np.abs(x).astype(float).ravel()))}
+        if x.ndim
+        else x.item()
+    )
 
 
 def _described(summary: Any) -> str:
@@ -139,5 +178,7 @@ def _as_json(thing: Any) -> Any:
     if isinstance(thing, dict):
         return {key: _as_json(value) for key, value in thing.items()}
     if isinstance(thing, list | tuple | complex):
-        return list(map(_as_json, (thing.real, thing.imag) if isinstance(thing, complex) else thing))
+        return list(
+            map(_as_json, (thing.real, thing.imag) if isinstance(thing, complex) else thing)
+        )
     return None if isinstance(thing, float) and not math.isfinite(thing) else thing

@@ -1,4 +1,7 @@
-"""Where a script's own output goes. Descriptors are redirected, so that this holds for compiled code too."""
+"""Where a script's own output goes.
+
+Descriptors are redirected, so that this holds for compiled code too.
+"""
 
 import ctypes
 import os
@@ -28,7 +31,10 @@ def nothing_printed() -> Iterator[None]:
 
 
 def reserve_output() -> int:
-    """Return a descriptor for standard output. All else goes to standard error for good, even at exit."""
+    """Return a descriptor for standard output.
+
+    All else goes to standard error for good, even at exit.
+    """
     flush()
     reserved = os.dup(1)
     os.dup2(2, 1)

@@ -19,7 +19,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_script(parser, needs_ranks=True)
     options.add_derivative(parser, is_required=False)
     add_runs(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON, and the script's prints on standard error")
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON, and the script's prints on standard error"
+    )
 
 
 def add_runs(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +47,9 @@ def gradient_of(script: Script, args: argparse.Namespace) -> "_Gradient | None":
     return _Gradient(script, options.derivative(script, args)) if is_adjoint else None
 
 
-def explored(script: Script, args: argparse.Namespace, gradient: "_Gradient | None", **watchers: Any) -> "Report":
+def explored(
+    script: Script, args: argparse.Namespace, gradient: "_Gradient | None", **watchers: Any
+) -> "Report":
     from mpiad.verifier import scripts, search
 
     budget = search.Budget.of(args.runs)
@@ -74,15 +78,19 @@ class _Gradient:
         self.wrong_call: WrongCall | None = None
 
     def __call__(self, namespace: dict[str, Any]) -> None:
-        import mpiad  # noqa: F401, since that is collective
+        import mpiad  # noqa: F401, RUF100
         from mpiad.gradient.evaluation import Evaluation
         from mpiad.gradient.script import ScriptInvocation
         from mpiad.runtime.group import Group
 
         result, variables, replicated, objective = self._derivative
         try:
-            self._invocation = self._invocation or ScriptInvocation(self._script, result, variables, replicated)
-            Evaluation(Group.of(None), copy.copy(self._invocation), {"the call": "grad"}).value_and_grad(objective)
+            self._invocation = self._invocation or ScriptInvocation(
+                self._script, result, variables, replicated
+            )
+            Evaluation(
+                Group.of(None), copy.copy(self._invocation), {"the call": "grad"}
+            ).value_and_grad(objective)
         except WrongCall as error:
             self.wrong_call = error
             raise

@@ -30,7 +30,11 @@ def line_of(thing: Operation | Step) -> Site:
 def envelope(operation: Operation) -> tuple[int, int]:
     """The peer and the tag, as they matched."""
     partner = operation.partner
-    return (partner.rank, partner.tag) if partner and operation.kind != "send" else (operation.peer, operation.tag)
+    return (
+        (partner.rank, partner.tag)
+        if partner and operation.kind != "send"
+        else (operation.peer, operation.tag)
+    )
 
 
 def companions(operation: Operation) -> list[Operation]:
@@ -44,7 +48,9 @@ def companions(operation: Operation) -> list[Operation]:
 
 def forward(rank: int, steps: Sequence[Step]) -> list[Call]:
     """Without mpiad's own, which include running a recording again."""
-    posted = [op for step in steps for op in step.posts if op.sweep == "forward" and not op.is_internal]
+    posted = [
+        op for step in steps for op in step.posts if op.sweep == "forward" and not op.is_internal
+    ]
     recorded = {line_of(operation) for operation in posted if not operation.is_interpreted}
     own = {op for op in posted if not (op.is_interpreted and line_of(op) in recorded)}
     return [call for step in steps for call in _of_step(rank, step, own)]
@@ -52,11 +58,18 @@ def forward(rank: int, steps: Sequence[Step]) -> list[Call]:
 
 def _of_step(rank: int, step: Step, own: set[Operation]) -> Iterator[Call]:
     is_stuck = step.completed is None
-    waits = [op for op in (step.operations if step.completed is None else step.completed) if op in own]
+    waits = [
+        op for op in (step.operations if step.completed is None else step.completed) if op in own
+    ]
     blocking = [op for op in step.posts if op in waits and _is_blocking(op, step)]
     for operation in step.posts:
         if operation in own and operation not in blocking and operation.kind != "probe":
-            yield Call(rank, "i" * operation.is_interpreted + _name(operation), line_of(operation), [operation])
+            yield Call(
+                rank,
+                "i" * operation.is_interpreted + _name(operation),
+                line_of(operation),
+                [operation],
+            )
     if waits and step.wants != "cancel":
         name = joined(map(_name, blocking)) or step.call
         yield Call(rank, name, line_of(step), blocking, waits, is_stuck)

@@ -22,7 +22,11 @@ def _is_inexact(payload: Payload) -> bool:
         for opcode, argument, _ in pickletools.genops(payload.data):
             word = argument if isinstance(argument, str) else ""
             has_dtype |= word == "dtype"
-            if opcode.name.endswith("FLOAT") or word == "complex" or (has_dtype and re.fullmatch(r"[fc]\d+", word)):
+            if (
+                opcode.name.endswith("FLOAT")
+                or word == "complex"
+                or (has_dtype and re.fullmatch(r"[fc]\d+", word))
+            ):
                 return True
     except ValueError:  # The program has given mpi4py another serialiser, so there is no telling.
         return True

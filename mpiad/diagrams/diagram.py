@@ -11,7 +11,10 @@ from mpiad.errors import Site, WrongCall
 
 @dataclass(frozen=True, repr=False)
 class Diagram:
-    """The communication of a program beside that of its adjoint. It prints as text, and displays in Jupyter."""
+    """The communication of a program beside that of its adjoint.
+
+    It prints as text, and displays in Jupyter.
+    """
 
     ranks: list[int]
     panels: list[Panel]
@@ -23,7 +26,10 @@ class Diagram:
         return text.render(self.ranks, self.panels, self.reasons)
 
     def _repr_html_(self) -> str:
-        return f'<div style="overflow:auto">{svg.render(self.ranks, self.panels)}</div>' + page.table(self.reasons, {})
+        return (
+            f'<div style="overflow:auto">{svg.render(self.ranks, self.panels)}</div>'
+            + page.table(self.reasons, {})
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .svg picture, or an .html page that steps through the messages."""
@@ -39,5 +45,8 @@ class Diagram:
 
 def check_path(path: str) -> None:
     if not path.lower().endswith((".svg", ".html")):
-        raise WrongCall(f"Cannot write {path}: a diagram is a picture or a page. End the name with .svg or .html.")
+        raise WrongCall(
+            f"Cannot write {path}: a diagram is a picture or a page. End the name with .svg or"
+            " .html."
+        )
     files.check_writable(path)

@@ -1,4 +1,7 @@
-"""Finding repeated iterations. The run is cut wherever no request is open, so no arrow leaves a fold."""
+"""Finding repeated iterations.
+
+The run is cut wherever no request is open, so no arrow leaves a fold.
+"""
 
 import graphlib
 import heapq
@@ -21,7 +24,9 @@ class Loop(NamedTuple):
     times: int
 
 
-def folded(lanes: Mapping[int, Sequence[Call]], is_active: Callable[[Operation], bool]) -> list[Phase | Loop]:
+def folded(
+    lanes: Mapping[int, Sequence[Call]], is_active: Callable[[Operation], bool]
+) -> list[Phase | Loop]:
     def likeness(block: Phase) -> Hashable:
         """Tags may count the iterations, so they make no difference."""
         return tuple(
@@ -43,14 +48,18 @@ def folded(lanes: Mapping[int, Sequence[Call]], is_active: Callable[[Operation],
 
 
 def _blocks(lanes: Mapping[int, Sequence[Call]]) -> list[Phase]:
-    """The strongly connected components, by Kosaraju's method, where calls that share a message lead to each other."""
+    """The strongly connected components, by Kosaraju's method, where calls that share a message
+    lead to each other.
+    """
     calls = [call for lane in lanes.values() for call in lane]
     later, earlier = defaultdict(list), defaultdict(list)
     edges = [pair for lane in lanes.values() for pair in itertools.pairwise(lane)]
     firsts: dict[Hashable, Call] = {}
     for call in calls:
         for op in call.operations:
-            first = firsts.setdefault(op.round or (op.partner if op.kind == "receive" else None) or op, call)
+            first = firsts.setdefault(
+                op.round or (op.partner if op.kind == "receive" else None) or op, call
+            )
             edges += [(first, call), (call, first)]
     for start, end in edges:
         later[start].append(end)
@@ -58,11 +67,16 @@ def _blocks(lanes: Mapping[int, Sequence[Call]]) -> list[Phase]:
     seen: set[Call] = set()
     finished = [reached for call in calls for reached in _depth_first(call, later, seen)]
     seen, places = set(), {call: place for place, call in enumerate(calls)}
-    blocks = (sorted(_depth_first(call, earlier, seen), key=places.__getitem__) for call in reversed(finished))
+    blocks = (
+        sorted(_depth_first(call, earlier, seen), key=places.__getitem__)
+        for call in reversed(finished)
+    )
     return list(filter(None, blocks))
 
 
-def _depth_first(start: Call, edges: Mapping[Call, Sequence[Call]], seen: set[Call]) -> Iterator[Call]:
+def _depth_first(
+    start: Call, edges: Mapping[Call, Sequence[Call]], seen: set[Call]
+) -> Iterator[Call]:
     stack = [] if start in seen else [(start, iter(edges[start]))]
     seen.add(start)
     while stack:
@@ -76,7 +90,10 @@ def _depth_first(start: Call, edges: Mapping[Call, Sequence[Call]], seen: set[Ca
 def _iteration_by_iteration(
     lanes: Mapping[int, Sequence[Call]], blocks: Sequence[Phase], kinds: Sequence[int]
 ) -> Iterator[int]:
-    """Of the blocks that could come next, that whose kind has been seen least does. So no rank runs ahead."""
+    """Of the blocks that could come next, that whose kind has been seen least does.
+
+    So no rank runs ahead.
+    """
     owners = {call: number for number, block in enumerate(blocks) for call in block}
     sorter = graphlib.TopologicalSorter[int](dict.fromkeys(range(len(blocks)), ()))
     for lane in lanes.values():
@@ -114,5 +131,7 @@ def _loops(blocks: Sequence[Phase], kinds: Sequence[int]) -> Iterator[Phase | Lo
 
 
 def _repeats(kinds: Sequence[int], start: int, period: int) -> int:
-    end = next((n for n in range(start + period, len(kinds)) if kinds[n] != kinds[n - period]), len(kinds))
+    end = next(
+        (n for n in range(start + period, len(kinds)) if kinds[n] != kinds[n - period]), len(kinds)
+    )
     return (end - start) // period

@@ -39,15 +39,33 @@ class Layout:
         queues: dict[int, deque[Call]] = defaultdict(deque)
         for call in calls:
             queues[call.rank].append(call)
-        free, here = dict.fromkeys(queues, self.rows), {operation for call in calls for operation in call.posts}
-        while heads := [queue[0] for rank, queue in queues.items() if queue and free[rank] < MOST_ROWS]:
+        free, here = (
+            dict.fromkeys(queues, self.rows),
+            {operation for call in calls for operation in call.posts},
+        )
+        while heads := [
+            queue[0] for rank, queue in queues.items() if queue and free[rank] < MOST_ROWS
+        ]:
             for call in heads:
                 self._posted |= dict.fromkeys(call.posts, free[call.rank])
-            ready = [call for call in heads if all(op in self._posted or op not in here for op, _ in _causes(call))]
+            ready = [
+                call
+                for call in heads
+                if all(op in self._posted or op not in here for op, _ in _causes(call))
+            ]
             # None is ready if a rank has left a collective before another entered it.
             for call in ready or [max(heads, key=lambda call: any(op.round for op in call.waits))]:
                 top = free[call.rank]
-                bottom = max([top, *(self._posted[op] + gap for op, gap in _causes(call) if op in self._posted)])
+                bottom = max(
+                    [
+                        top,
+                        *(
+                            self._posted[op] + gap
+                            for op, gap in _causes(call)
+                            if op in self._posted
+                        ),
+                    ]
+                )
                 sends = any(operation.kind == "send" for operation in call.posts)
                 bottom = max(bottom, top + (sends and call.is_stuck))
                 self.spans[call] = top if sends else bottom, bottom
@@ -60,4 +78,6 @@ class Layout:
 def _causes(call: Call) -> list[tuple[Operation, int]]:
     """The posts that it waits for, and how many rows after each it can return."""
     causes = [(op.partner, 1) for op in call.waits if op.kind != "send" and op.partner]
-    return causes + [(other, 0) for op in call.waits if op.round for other in op.round.operations.values()]
+    return causes + [
+        (other, 0) for op in call.waits if op.round for other in op.round.operations.values()
+    ]

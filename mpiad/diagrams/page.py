@@ -15,7 +15,9 @@ def anchors(source: Mapping[Site, str]) -> dict[Site, int]:
     return {site: number for number, site in enumerate(source)}
 
 
-def render(picture: str, reasons: Sequence[Reason], source: Mapping[Site, str], verdict: str) -> str:
+def render(
+    picture: str, reasons: Sequence[Reason], source: Mapping[Site, str], verdict: str
+) -> str:
     template = string.Template(Path(__file__).with_name("page.html").read_text("utf-8"))
     return template.substitute(
         picture=picture,
@@ -29,7 +31,11 @@ def table(reasons: Sequence[Reason], lines: Mapping[Site, int]) -> str:
     rows = ["<tr>" + "".join(f"<th>{heading}</th>" for heading in HEADINGS)]
     for reason in reasons:
         cells = "".join(f"<td>{_escaped(str(cell))}</td>" for cell in reason)
-        rows.append(f'<tr data-line="{lines[reason.site]}">{cells}' if reason.site in lines else f"<tr>{cells}")
+        rows.append(
+            f'<tr data-line="{lines[reason.site]}">{cells}'
+            if reason.site in lines
+            else f"<tr>{cells}"
+        )
     return "<table>" + "</tr>\n".join(rows) + "</tr></table>" if reasons else ""
 
 
@@ -38,7 +44,10 @@ def _listing(source: Mapping[Site, str]) -> Iterator[str]:
         yield f"<h2>{_escaped(os.path.basename(file))}</h2>\n"
         for site, anchor in lines:
             yield "<div>...</div>\n" * (site.line > 1 and Site(file, site.line - 1) not in source)
-            yield f'<div data-line="{anchor}"><span>{site.line}</span>{_escaped(source[site])}</div>\n'
+            yield (
+                "<div"
+                f' data-line="{anchor}"><span>{site.line}</span>{_escaped(source[site])}</div>\n'
+            )
 
 
 def _escaped(text: str) -> str:

@@ -12,29 +12,59 @@ from mpiad.verifier.model import ANY, Fault, Operation
 
 
 class Painter:
-    def __init__(self, lanes: Mapping[int, Sequence[Call]], twin: Callable[[Operation], int | None]) -> None:
+    def __init__(
+        self, lanes: Mapping[int, Sequence[Call]], twin: Callable[[Operation], int | None]
+    ) -> None:
         """`twin` is None for an operation that is passive."""
-        self._twin, self._layout = twin, Layout(folded(lanes, lambda operation: twin(operation) is not None))
+        self._twin, self._layout = (
+            twin,
+            Layout(folded(lanes, lambda operation: twin(operation) is not None)),
+        )
         self._spans = self._layout.spans
         self._posts = {operation: call for call in self._spans for operation in call.posts}
         self._waits = {operation: call for call in self._spans for operation in call.waits}
 
     def panel(self, sweep: str, faults: Sequence[Fault]) -> Panel:
         cycles = [fault for fault in faults if fault.cycle and fault.sweep == sweep]
-        links = [*self._requests(), *sorted(self._transfers(), key=lambda link: max(row for _, row in link.points))]
+        links = [
+            *self._requests(),
+            *sorted(self._transfers(), key=lambda link: max(row for _, row in link.points)),
+        ]
         links += [link for fault in cycles for link in self._cycle(fault)]
         notes = [f"{fault.kind}: {wording.cycle(fault.cycle)}" for fault in cycles]
         notes += [f"Only the first {MOST_ROWS} rows are drawn."] * self._layout.is_cut
         notes += ["No communication."] * (not self._spans)
-        return Panel(sweep, self._layout.rows, list(map(self._mark, self._spans)), links, self._layout.folds, notes)
+        return Panel(
+            sweep,
+            self._layout.rows,
+            list(map(self._mark, self._spans)),
+            links,
+            self._layout.folds,
+            notes,
+        )
 
     def _mark(self, call: Call) -> Mark:
         sends = [_address(op) for op in call.posts if op.kind in ("send", "collective")]
         receives = [_address(op) for op in call.operations if op.kind in ("receive", "probe")]
-        wildcards = [word for op in call.posts if not op.share for word in _words(op) if word.startswith("ANY")]
+        wildcards = [
+            word
+            for op in call.posts
+            if not op.share
+            for word in _words(op)
+            if word.startswith("ANY")
+        ]
         is_active = any(self._twin(operation) is not None for operation in call.operations)
         return Mark(
-            *(call.rank, *self._spans[call], call.name, call.site, sends, receives, wildcards, bool(call.waits)),
+            *(
+                call.rank,
+                *self._spans[call],
+                call.name,
+                call.site,
+                sends,
+                receives,
+                wildcards,
+                bool(call.waits),
+            ),
             state="stuck" if call.is_stuck else "active" if is_active else "passive",
         )
 
@@ -56,12 +86,19 @@ class Painter:
                 continue
             ends = [end for end in companions(operation) if end in self._posts]
             seen.update(ends)
-            calls = [calls[end] for end in ends for calls in (self._posts, self._waits) if end in calls]
+            calls = [
+                calls[end] for end in ends for calls in (self._posts, self._waits) if end in calls
+            ]
             sites, twin = tuple(dict.fromkeys(call.site for call in calls)), self._twin(operation)
             if operation.share:
                 label = _address(operation)
-                story = f"{call.name} on {wording.ranks(end.rank for end in ends)}" + f", {label}" * bool(label)
-                yield Link("collective", list(map(self._end, ends)), label, story + ".", sites, twin)
+                story = (
+                    f"{call.name} on {wording.ranks(end.rank for end in ends)}"
+                    + f", {label}" * bool(label)
+                )
+                yield Link(
+                    "collective", list(map(self._end, ends)), label, story + ".", sites, twin
+                )
             else:
                 points = [self._start(operation), *map(self._end, ends[1:])]
                 label, heads_left = f"tag {operation.tag}", operation.peer < operation.rank
@@ -86,7 +123,9 @@ def _words(operation: Operation) -> list[str]:
 
 def _address(operation: Operation) -> str:
     if share := operation.share:
-        return " ".join(filter(None, [share.operator, "" if share.root is None else f"root {share.root}"]))
+        return " ".join(
+            filter(None, [share.operator, "" if share.root is None else f"root {share.root}"])
+        )
     return " ".join(["->" if operation.kind == "send" else "<-", *_words(operation)])
 
 

@@ -10,7 +10,9 @@ from mpiad.duals import BY_GATHERING, KINDS, PROSE
 from mpiad.verifier.model import ANY, Operation
 
 _MOST_VALUES = 4
-_HELD = "it is held back until the adjoints of later posts on its channel are out, or they would cross"
+_HELD = (
+    "it is held back until the adjoints of later posts on its channel are out, or they would cross"
+)
 _POSTS = {"send": "isend", "receive": "irecv", "collective": "icollective"}
 _WAITS = {"send": "wait_send", "receive": "wait_recv", "collective": "wait_collective"}
 
@@ -23,16 +25,31 @@ def table(lanes: Mapping[int, Sequence[Call]], adjoint: Adjoint, passive: str) -
     groups = defaultdict(list)
     for call in (call for lane in lanes.values() for call in lane):
         # A line that waits for sends and for receives has a row for each.
-        kinds = {operation.kind for operation in call.waits if operation in active and not call.posts}
-        groups[call.site, call.name + (f" for a {kinds.pop()}" if len(kinds) == 1 else "")].append(call)
+        kinds = {
+            operation.kind for operation in call.waits if operation in active and not call.posts
+        }
+        groups[call.site, call.name + (f" for a {kinds.pop()}" if len(kinds) == 1 else "")].append(
+            call
+        )
     reasons = []
     for (site, name), calls in sorted(groups.items(), key=lambda group: group[0][0]):
         became = [dual for call in calls for dual in duals[call]]
         operations = [operation for call in calls for operation in call.posts or call.waits]
-        texts = [text for call in calls for text in _prose(call, active)] or [_why_not(operations[0], passive)]
-        texts += _wildcards([op for call in calls for op in call.waits if op in active and op.kind == "receive"])
+        texts = [text for call in calls for text in _prose(call, active)] or [
+            _why_not(operations[0], passive)
+        ]
+        texts += _wildcards(
+            [op for call in calls for op in call.waits if op in active and op.kind == "receive"]
+        )
         texts += [_HELD] * any(dual.is_held for dual in became)
-        reasons.append(Reason(site, name, joined(d.name for d in became) or "none", "; ".join(dict.fromkeys(texts))))
+        reasons.append(
+            Reason(
+                site,
+                name,
+                joined(d.name for d in became) or "none",
+                "; ".join(dict.fromkeys(texts)),
+            )
+        )
     return reasons
 
 
@@ -60,6 +77,10 @@ def _why_not(operation: Operation, passive: str) -> str:
 
 def _wildcards(receives: Sequence[Operation]) -> Iterator[str]:
     for place, (wildcard, noun) in enumerate((("ANY_SOURCE", "rank"), ("ANY_TAG", "tag"))):
-        if values := sorted({envelope(op)[place] for op in receives if (op.peer, op.tag)[place] == ANY}):
-            shown = ", ".join(map(str, values[:_MOST_VALUES])) + ", ..." * (len(values) > _MOST_VALUES)
+        if values := sorted(
+            {envelope(op)[place] for op in receives if (op.peer, op.tag)[place] == ANY}
+        ):
+            shown = ", ".join(map(str, values[:_MOST_VALUES])) + ", ..." * (
+                len(values) > _MOST_VALUES
+            )
             yield f"{wildcard} becomes {noun} {shown}"

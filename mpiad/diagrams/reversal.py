@@ -17,7 +17,12 @@ from mpiad.verifier.programs.tapes import Message, Tape
 _OPERATORS = ("", "SUM", "PROD", "MAX", "MIN")  # Those that have a derivative.
 _MESSAGES = "messages"
 # What the recorder makes of collectives on pickled objects.
-_RECORDED_AS = {"allgather": "bcast", "gather": _MESSAGES, "scatter": _MESSAGES, "alltoall": _MESSAGES}
+_RECORDED_AS = {
+    "allgather": "bcast",
+    "gather": _MESSAGES,
+    "scatter": _MESSAGES,
+    "alltoall": _MESSAGES,
+}
 
 
 class Adjoint(NamedTuple):
@@ -45,23 +50,33 @@ def is_gathered(operation: Operation) -> bool:
 
 
 def has_rule(operation: Operation) -> bool:
-    return not operation.share or (kind_of(operation) in KINDS and operation.share.operator in _OPERATORS)
+    return not operation.share or (
+        kind_of(operation) in KINDS and operation.share.operator in _OPERATORS
+    )
 
 
 def mirrored(lanes: Mapping[int, Sequence[Call]], inexact: Collection[Operation]) -> Adjoint:
     adjoints: dict[Operation, Operation] = {}
-    for operation in (operation for lane in lanes.values() for call in lane for operation in call.posts):
+    for operation in (
+        operation for lane in lanes.values() for call in lane for operation in call.posts
+    ):
         if operation in inexact and operation not in adjoints and has_rule(operation):
             ends = companions(operation)
             if len(ends) == (len(operation.context.members) if operation.share else 2):
-                adjoints |= zip(ends, _dual_collective(ends) if operation.share else _dual_message(*ends))
+                adjoints |= zip(
+                    ends, _dual_collective(ends) if operation.share else _dual_message(*ends)
+                )
     calls = {rank: list(_calls(lane, _mirror(lane, adjoints))) for rank, lane in lanes.items()}
     return Adjoint(calls, {adjoint: operation for operation, adjoint in adjoints.items()})
 
 
 def _dual_message(send: Operation, receive: Operation) -> list[Operation]:
-    back = Operation("receive", send.rank, 0, "", send.site, send.context, receive.rank, send.tag, is_done=True)
-    out = Operation("send", receive.rank, 0, "", receive.site, send.context, send.rank, send.tag, is_done=True)
+    back = Operation(
+        "receive", send.rank, 0, "", send.site, send.context, receive.rank, send.tag, is_done=True
+    )
+    out = Operation(
+        "send", receive.rank, 0, "", receive.site, send.context, send.rank, send.tag, is_done=True
+    )
     back.partner, out.partner = out, back
     return [back, out]
 
@@ -74,7 +89,15 @@ def _dual_collective(ends: Sequence[Operation]) -> list[Operation]:
     share = Share(name, (), root=root, operator="SUM" if "reduce" in name else "")
     round.operations = {
         end.rank: Operation(
-            "collective", end.rank, 0, name, end.site, end.context, share=share, round=round, is_done=True
+            "collective",
+            end.rank,
+            0,
+            name,
+            end.site,
+            end.context,
+            share=share,
+            round=round,
+            is_done=True,
         )
         for end in ends
     }
@@ -86,21 +109,33 @@ def _mirror(lane: Sequence[Call], adjoints: Mapping[Operation, Operation]) -> It
     comms = {key: number for number, key in enumerate({op.context.key for op in active.values()})}
     tape, (_, waited) = Tape(), _places(lane)
     tape.messages = {
-        n: Message(comms[op.context.key], op.kind, op.site, None, *envelope(op)) for n, op in active.items()
+        n: Message(comms[op.context.key], op.kind, op.site, None, *envelope(op))
+        for n, op in active.items()
     }
     tape.start_reverse()
     for place, call in reversed(list(enumerate(lane))):
         for operation in reversed(call.operations):
             if operation in adjoints and waited[operation] == place:
                 for released in map(active.__getitem__, tape.release(operation.number)):
-                    yield _Event(adjoints[released], True, lane[waited[released]].site, waited[released])
-        yield from (_Event(adjoints[op], False, call.site, place) for op in reversed(call.posts) if op in adjoints)
+                    yield _Event(
+                        adjoints[released], True, lane[waited[released]].site, waited[released]
+                    )
+        yield from (
+            _Event(adjoints[op], False, call.site, place)
+            for op in reversed(call.posts)
+            if op in adjoints
+        )
 
 
 def _places(lane: Sequence[Call]) -> tuple[dict[Operation, int], dict[Operation, int]]:
-    """Where each operation is posted, and where it is waited for. One that never is ends where it begins."""
+    """Where each operation is posted, and where it is waited for.
+
+    One that never is ends where it begins.
+    """
     posted = {operation: place for place, call in enumerate(lane) for operation in call.posts}
-    return posted, posted | {operation: place for place, call in enumerate(lane) for operation in call.waits}
+    return posted, posted | {
+        operation: place for place, call in enumerate(lane) for operation in call.waits
+    }
 
 
 def observed(lanes: Mapping[int, Sequence[Call]], steps: Mapping[int, Sequence[Step]]) -> Adjoint:
@@ -109,8 +144,12 @@ def observed(lanes: Mapping[int, Sequence[Call]], steps: Mapping[int, Sequence[S
         places = _places(lane)
         posts = {operation.number: operation for step in steps[rank] for operation in step.posts}
         for sweep in _sweeps(steps[rank]):
-            reversing = [op for step in sweep for op in step.posts if op.sweep == "adjoint" and op.reverses]
-            adjoint.origins.update(_origins({op: posts[op.reverses or 0] for op in reversing}, places[0]))
+            reversing = [
+                op for step in sweep for op in step.posts if op.sweep == "adjoint" and op.reverses
+            ]
+            adjoint.origins.update(
+                _origins({op: posts[op.reverses or 0] for op in reversing}, places[0])
+            )
             adjoint.lanes[rank] += _calls(lane, _events(sweep, adjoint.origins, *places))
     return adjoint
 
@@ -127,10 +166,14 @@ def _sweeps(steps: Sequence[Step]) -> Iterator[list[Step]]:
     yield sweep
 
 
-def _origins(reverses: Mapping[Operation, Operation], own: Collection[Operation]) -> dict[Operation, Operation]:
-    """An adjoint reverses the second run of a recording, which has the program's lines, envelopes and order.
+def _origins(
+    reverses: Mapping[Operation, Operation], own: Collection[Operation]
+) -> dict[Operation, Operation]:
+    """An adjoint reverses the second run of a recording, which has the program's lines, envelopes
+    and order.
 
-    That run leaves out passive messages, and has one for each array in a pickle. So the two are paired by count.
+    That run leaves out passive messages, and has one for each array in a pickle. So the two are
+    paired by count.
     """
     start = min((operation.number for operation in reverses.values()), default=0)
     recorded, replayed, origins = defaultdict(list), defaultdict(list), {}
@@ -162,7 +205,10 @@ def _events(
     posted: Mapping[Operation, int],
     waited: Mapping[Operation, int],
 ) -> Iterator[_Event]:
-    """The runtime puts off the wait for a send until the sweep's end. It is drawn where the adjoint asks for it."""
+    """The runtime puts off the wait for a send until the sweep's end.
+
+    It is drawn where the adjoint asks for it.
+    """
     events, put_off = [], []
     for step in sweep:
         for is_post, operations in ((True, step.posts), (False, step.operations)):
@@ -183,9 +229,13 @@ def _lateness(event: _Event) -> float:
 def _calls(lane: Sequence[Call], events: Iterable[_Event]) -> Iterator[Call]:
     """A post and its wait that reverse one call are one blocking call."""
     reached = len(lane)
-    for (place, site, _), group in itertools.groupby(events, lambda e: (e.place, e.site, e.operation.round)):
+    for (place, site, _), group in itertools.groupby(
+        events, lambda e: (e.place, e.site, e.operation.round)
+    ):
         same = list(group)
-        posts, waits = ([event.operation for event in same if event.is_post == side] for side in (True, False))
+        posts, waits = (
+            [event.operation for event in same if event.is_post == side] for side in (True, False)
+        )
         rank, origin = same[0].operation.rank, lane[place] if place >= 0 else None
         blocking = [operation for operation in posts if operation in waits]
         for operation in posts:
@@ -194,7 +244,15 @@ def _calls(lane: Sequence[Call], events: Iterable[_Event]) -> Iterator[Call]:
                 yield Call(rank, name, site, [operation], origin=origin, is_held=place > reached)
         if waits:
             is_stuck = any(not operation.is_done for operation in waits)
-            yield Call(rank, _name(blocking) if blocking else "Wait", site, blocking, waits, is_stuck, origin)
+            yield Call(
+                rank,
+                _name(blocking) if blocking else "Wait",
+                site,
+                blocking,
+                waits,
+                is_stuck,
+                origin,
+            )
         reached = min(reached, place) if origin else reached
 
 

@@ -1,4 +1,7 @@
-"""What a diagram consists of. Positions are a rank of the world and a row, and time runs down the rows."""
+"""What a diagram consists of.
+
+Positions are a rank of the world and a row, and time runs down the rows.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -69,4 +72,6 @@ class Reason(NamedTuple):
 
 def printable(text: str) -> str:
     """Control characters would command a terminal, and XML forbids them."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text.expandtabs())
+    return "".join(
+        letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text.expandtabs()
+    )

@@ -11,15 +11,32 @@ from mpiad.errors import Site
 _ROW, _TOP, _MARGIN, _LETTER = 34, 74, 44, 6.8
 _MOST_SPELT_OUT = 6  # With more ranks, labels are short.
 _NARROWEST = 300
-_COLOURS = {"forward": "#0b5cad", "adjoint": "#b45309", "passive": "#8a919c", "stuck": "#c81e1e", "ink": "#1f2937"}
-_HALO = {"stroke": "white", "stroke-width": "3", "stroke-linejoin": "round", "paint-order": "stroke"}
+_COLOURS = {
+    "forward": "#0b5cad",
+    "adjoint": "#b45309",
+    "passive": "#8a919c",
+    "stuck": "#c81e1e",
+    "ink": "#1f2937",
+}
+_HALO = {
+    "stroke": "white",
+    "stroke-width": "3",
+    "stroke-linejoin": "round",
+    "paint-order": "stroke",
+}
 _LEGEND = "○ post", "● wait or blocking call", "grey: no adjoint"
-_ALONG = 0.3, 0.7, 0.4, 0.6, 0.2, 0.8, 0.5, 0.25, 0.75, 0.35, 0.65  # Where on an arrow its label may be.
+# Where on an arrow its label may be.
+_ALONG = 0.3, 0.7, 0.4, 0.6, 0.2, 0.8, 0.5, 0.25, 0.75, 0.35, 0.65
 
 
-def render(ranks: Sequence[int], panels: Sequence[Panel], anchors: Mapping[Site, int] | None = None) -> str:
+def render(
+    ranks: Sequence[int], panels: Sequence[Panel], anchors: Mapping[Site, int] | None = None
+) -> str:
     """`anchors` are the numbers by which a page knows the lines of the source."""
-    root = Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "font-family": "sans-serif", "font-size": "11"})
+    root = Element(
+        "svg",
+        {"xmlns": "http://www.w3.org/2000/svg", "font-family": "sans-serif", "font-size": "11"},
+    )
     _add(root, "rect", width="100%", height="100%", fill="white")
     left, bottom = 0.0, 0.0
     for panel in panels:
@@ -27,12 +44,19 @@ def render(ranks: Sequence[int], panels: Sequence[Panel], anchors: Mapping[Site,
         left, bottom = left + canvas.width, max(bottom, canvas.draw())
     legend = "\u2003".join([*_LEGEND, *["*: wildcard"] * (len(ranks) > _MOST_SPELT_OUT)])
     _add(root, "text", legend, x=12, y=bottom + 16, fill=_COLOURS["passive"])
-    root.attrib |= {"width": f"{left:g}", "height": f"{bottom + 28:g}", "viewBox": f"0 0 {left:g} {bottom + 28:g}"}
+    root.attrib |= {
+        "width": f"{left:g}",
+        "height": f"{bottom + 28:g}",
+        "viewBox": f"0 0 {left:g} {bottom + 28:g}",
+    }
     return tostring(root, encoding="unicode") + "\n"
 
 
 def _add(parent: Element, tag: str, text: str = "", **attributes: object) -> Element:
-    values = {k.replace("_", "-"): f"{v:g}" if isinstance(v, float) else str(v) for k, v in attributes.items()}
+    values = {
+        k.replace("_", "-"): f"{v:g}" if isinstance(v, float) else str(v)
+        for k, v in attributes.items()
+    }
     element = SubElement(parent, tag, values)
     element.text = text
     return element
@@ -48,7 +72,9 @@ def _covered(x: float, y: float, text: str) -> set[tuple[int, int]]:
 
 
 class _Canvas:
-    def __init__(self, group: Element, ranks: Sequence[int], panel: Panel, anchors: Mapping[Site, int] | None) -> None:
+    def __init__(
+        self, group: Element, ranks: Sequence[int], panel: Panel, anchors: Mapping[Site, int] | None
+    ) -> None:
         self._group, self._panel, self._anchors = group, panel, anchors
         self._is_short = len(ranks) > _MOST_SPELT_OUT
         self._taken: set[tuple[int, int]] = set()  # Small squares that hold text.
@@ -60,13 +86,25 @@ class _Canvas:
     def draw(self) -> float:
         """Return where it ends."""
         group, panel = self._group, self._panel
-        _add(group, "text", panel.sweep.capitalize(), x=12, y=22, font_size=15, fill=_COLOURS[panel.sweep])
-        bottom = _TOP + _ROW * (panel.rows - 0.4 + 0.5 * any(link.kind == "cycle" for link in panel.links))
+        _add(
+            group,
+            "text",
+            panel.sweep.capitalize(),
+            x=12,
+            y=22,
+            font_size=15,
+            fill=_COLOURS[panel.sweep],
+        )
+        bottom = _TOP + _ROW * (
+            panel.rows - 0.4 + 0.5 * any(link.kind == "cycle" for link in panel.links)
+        )
         for fold in sorted(panel.folds, key=lambda fold: fold.depth):
             self._fold(fold)
         for rank in self._places:
             x, _ = self._at((rank, 0))
-            _add(group, "text", f"rank {rank}", x=x, y=46, text_anchor="middle", fill=_COLOURS["ink"])
+            _add(
+                group, "text", f"rank {rank}", x=x, y=46, text_anchor="middle", fill=_COLOURS["ink"]
+            )
             _add(group, "line", x1=x, y1=52, x2=x, y2=bottom, stroke="#c4c9d1")
         for mark in panel.marks:
             self._taken |= _covered(*self._label_at(mark), "".join(self._label(mark)))
@@ -96,17 +134,42 @@ class _Canvas:
 
     def _fold(self, fold: Fold) -> None:
         x, y = 8 + 6 * fold.depth, _TOP + _ROW * fold.top - 10
-        size = {"width": self.width - 2 * x, "height": _ROW * (fold.bottom - fold.top) + 26 - 3 * fold.depth}
+        size = {
+            "width": self.width - 2 * x,
+            "height": _ROW * (fold.bottom - fold.top) + 26 - 3 * fold.depth,
+        }
         _add(self._group, "rect", "", x=x, y=y, rx=6, fill="#f5f7fa", stroke="#aab1bc", **size)
-        _add(self._group, "text", fold.heading, x=_MARGIN + 6, y=y + 16, font_weight="bold", fill=_COLOURS["ink"])
+        _add(
+            self._group,
+            "text",
+            fold.heading,
+            x=_MARGIN + 6,
+            y=y + 16,
+            font_weight="bold",
+            fill=_COLOURS["ink"],
+        )
 
     def _mark(self, mark: Mark) -> None:
         colour = _COLOURS[self._panel.sweep if mark.state == "active" else mark.state]
         (x, top), (_, bottom) = self._at((mark.rank, mark.top)), self._at((mark.rank, mark.bottom))
         group = _add(self._group, "g")
-        _add(group, "title", printable(" ".join([f"{mark.site}:", mark.name, *mark.sends, *mark.receives])))
+        _add(
+            group,
+            "title",
+            printable(" ".join([f"{mark.site}:", mark.name, *mark.sends, *mark.receives])),
+        )
         fill = colour if mark.waits else "white"
-        _add(group, "rect", x=x - 4, y=top - 4, width=8, height=bottom - top + 8, rx=4, fill=fill, stroke=colour)
+        _add(
+            group,
+            "rect",
+            x=x - 4,
+            y=top - 4,
+            width=8,
+            height=bottom - top + 8,
+            rx=4,
+            fill=fill,
+            stroke=colour,
+        )
         name, line, envelope = self._label(mark)
         ink = _COLOURS["ink"] if mark.state == "active" else colour
         x, y = self._label_at(mark)
@@ -121,22 +184,42 @@ class _Canvas:
             _add(self._group, "path", d=f"M{x},{top} Q{bow}", fill="none", stroke="#aab1bc")
             return
         is_passive = link.twin is None and link.kind != "cycle"
-        colour = _COLOURS["stuck" if link.kind == "cycle" else "passive" if is_passive else self._panel.sweep]
+        colour = _COLOURS[
+            "stuck" if link.kind == "cycle" else "passive" if is_passive else self._panel.sweep
+        ]
         group = _add(self._group, "g", fill=colour, stroke=colour)
         if self._anchors is not None:
-            group.set("data-lines", " ".join(str(self._anchors[site]) for site in link.sites if site in self._anchors))
+            group.set(
+                "data-lines",
+                " ".join(str(self._anchors[site]) for site in link.sites if site in self._anchors),
+            )
             group.set("data-sweep", self._panel.sweep)
             if link.twin not in (None, UNPAIRED):
                 group.set("data-twin", str(link.twin))
         _add(group, "title", printable(link.story))
         dashes = {"stroke-dasharray": "4 3"} if is_passive else {}
         if link.kind == "collective":
-            _add(group, "polyline", "", points=_path(*points), fill="none", stroke_width=3, opacity=0.55, **dashes)
-            self._caption(group, printable(link.label), [(points[0][0] + x, points[0][1] + 9) for x in (36, 96)])
+            _add(
+                group,
+                "polyline",
+                "",
+                points=_path(*points),
+                fill="none",
+                stroke_width=3,
+                opacity=0.55,
+                **dashes,
+            )
+            self._caption(
+                group,
+                printable(link.label),
+                [(points[0][0] + x, points[0][1] + 9) for x in (36, 96)],
+            )
         else:
             self._arrow(group, link, points, dashes)
 
-    def _arrow(self, group: Element, link: Link, points: Sequence[tuple[int, int]], dashes: dict[str, str]) -> None:
+    def _arrow(
+        self, group: Element, link: Link, points: Sequence[tuple[int, int]], dashes: dict[str, str]
+    ) -> None:
         x0, y0 = points[0]
         astray = x0 + self._column * 2 // 5 * (-1 if link.heads_left else 1), y0 + _ROW // 2
         x1, y1 = points[1] if len(points) > 1 else astray
@@ -146,17 +229,33 @@ class _Canvas:
         length = math.hypot(x1 - bend_x, y1 - bend_y)
         dx, dy = (x1 - bend_x) / length, (y1 - bend_y) / length
         tip, (x, y) = (x1 - 5 * dx, y1 - 5 * dy), (x1 - 13 * dx, y1 - 13 * dy)
-        _add(group, "path", "", d=f"M{x0},{y0} Q{_path((bend_x, bend_y), (x, y))}", fill="none", **dashes)
-        _add(group, "polygon", points=_path(tip, (x - 3 * dy, y + 3 * dx), (x + 3 * dy, y - 3 * dx)))
+        _add(
+            group,
+            "path",
+            "",
+            d=f"M{x0},{y0} Q{_path((bend_x, bend_y), (x, y))}",
+            fill="none",
+            **dashes,
+        )
+        _add(
+            group, "polygon", points=_path(tip, (x - 3 * dy, y + 3 * dx), (x + 3 * dy, y - 3 * dx))
+        )
         controls = (x0, bend_x, x1), (y0, bend_y, y1)
         along = [0.5] if link.kind == "cycle" or len(points) == 1 else _ALONG
-        places = [[(1 - t) ** 2 * a + 2 * t * (1 - t) * b + t**2 * c for a, b, c in controls] for t in along]
+        places = [
+            [(1 - t) ** 2 * a + 2 * t * (1 - t) * b + t**2 * c for a, b, c in controls]
+            for t in along
+        ]
         label = link.label.removeprefix("tag ") if self._is_short else link.label
         self._caption(group, label, places)
 
     def _caption(self, group: Element, text: str, places: Sequence[Sequence[float]]) -> None:
         """At the first of the places where it covers the least of other text."""
-        options = [(x, y + 4, _covered(x - len(text) * _LETTER / 2, y + 4, text)) for x, y in places]
+        options = [
+            (x, y + 4, _covered(x - len(text) * _LETTER / 2, y + 4, text)) for x, y in places
+        ]
         x, y, covered = min(options, key=lambda option: len(option[2] & self._taken))
         self._taken |= covered
-        _add(group, "text", text, x=round(x), y=round(y), text_anchor="middle", font_size=10, **_HALO)
+        _add(
+            group, "text", text, x=round(x), y=round(y), text_anchor="middle", font_size=10, **_HALO
+        )

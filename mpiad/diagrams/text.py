@@ -37,14 +37,26 @@ def _panel(ranks: Sequence[int], panel: Panel, width: int) -> list[str]:
     while len(shown) > 2 and 2 * margin + sum(widths[rank] + len(_GAP) for rank in shown) > width:
         del shown[(len(shown) + 1) // 2]
     if len(shown) < len(ranks):
-        notes = [*notes, f"{len(ranks) - len(shown)} more ranks do not fit. A picture has them all."]
-    lines = [_GAP.join(columns[rank][row].ljust(widths[rank]) for rank in shown) for row in range(1 + panel.rows)]
+        notes = [
+            *notes,
+            f"{len(ranks) - len(shown)} more ranks do not fit. A picture has them all.",
+        ]
+    lines = [
+        _GAP.join(columns[rank][row].ljust(widths[rank]) for rank in shown)
+        for row in range(1 + panel.rows)
+    ]
     edges = [["  "] * margin for _ in lines]
     for fold in panel.folds:
         lines[1 + fold.top] = fold.heading
         for row in range(fold.top, fold.bottom + 1):
-            edges[1 + row][fold.depth] = "/ " if row == fold.top else "\\ " if row == fold.bottom else "| "
-    return [panel.sweep.capitalize(), *("".join(edge) + line for edge, line in zip(edges, lines)), *notes]
+            edges[1 + row][fold.depth] = (
+                "/ " if row == fold.top else "\\ " if row == fold.bottom else "| "
+            )
+    return [
+        panel.sweep.capitalize(),
+        *("".join(edge) + line for edge, line in zip(edges, lines)),
+        *notes,
+    ]
 
 
 def _cells(mark: Mark) -> dict[int, str]:
@@ -60,4 +72,6 @@ def _table(reasons: Sequence[Reason], width: int) -> Iterator[str]:
     for *cells, reason in rows:
         start = "".join(map(str.ljust, cells, widths))
         room = max(width, len(start) + _NARROWEST_REASON)
-        yield from textwrap.wrap(reason, room, initial_indent=start, subsequent_indent=" " * len(start))
+        yield from textwrap.wrap(
+            reason, room, initial_indent=start, subsequent_indent=" " * len(start)
+        )

@@ -1,8 +1,9 @@
 """Every program that is differentiated is a chain of blocks, which are called in turn.
 
-A recording starts as many, and NumPy runs each until it is worth compiling. What is compiled then depends only on the
-set of blocks, never on their order or number, so a new trip count or branch pattern costs nothing. A traced function is
-one `Staged` block, and so is a recording once it has been rolled up.
+A recording starts as many, and NumPy runs each until it is worth compiling. What is compiled then
+depends only on the set of blocks, never on their order or number, so a new trip count or branch
+pattern costs nothing. A traced function is one `Staged` block, and so is a recording once it has
+been rolled up.
 """
 
 from mpiad.execute.block import Block, Link

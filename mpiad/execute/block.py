@@ -27,10 +27,13 @@ class Repeatable(NamedTuple):
 
 
 class InPlace(NamedTuple):
-    """How a block that works in NumPy's memory treats it. The numbers are those of inputs and of results.
+    """How a block that works in NumPy's memory treats it.
 
-    Its reverse sweep is given the cotangents of the seeded results and then those that the active inputs have so far,
-    all as `cotangents` describes. It returns the latter, with its own share added.
+    The numbers are those of inputs and of results.
+
+    Its reverse sweep is given the cotangents of the seeded results and then those that the active
+    inputs have so far, all as `cotangents` describes. It returns the latter, with its own share
+    added.
     """
 
     overwrites: Sequence[int]  # The inputs that its sweep destroys.
@@ -45,7 +48,8 @@ class Halves(NamedTuple):
     reverse: Callable[[Any, Any, list[Any]], Sequence[Any]]  # (tape, kept, bars) -> cotangents
     reads: Sequence[bool] = ()  # The inputs that are kept.
     residual_bytes: int = 0  # Those of what else is kept.
-    in_two_steps: Callable[[], Repeatable] | None = None  # Compiles. None if the sweep can simply run twice.
+    # Compiles. None if the sweep can simply run twice.
+    in_two_steps: Callable[[], Repeatable] | None = None
     in_place: InPlace | None = None
 
     def repeatable(self) -> Repeatable:
@@ -60,21 +64,31 @@ def never_reversed(*_: Any) -> NoReturn:
 
 class Block(ABC):
     comms: Sequence[Communicator] = ()
-    epsilon = float(np.finfo(float).eps)  # The rounding error of the least precise dtype that it computes in.
-    overhead: float | None = None  # As `choosing.overhead`, if it is not just that of a compiled call.
-    # If it can be on a flat tape: how many operations it has there, and about how many of NumPy's calls that saves.
+    # The rounding error of the least precise dtype that it computes in.
+    epsilon = float(np.finfo(float).eps)
+    # As `choosing.overhead`, if it is not just that of a compiled call.
+    overhead: float | None = None
+    # If it can be on a flat tape: how many operations it has there, and about how many of NumPy's
+    # calls that saves.
     as_elements: tuple[int, int] | None = None
-    is_a_solver = False  # Whether it iterates or runs the user's code, and so may fail at other inputs.
+    # Whether it iterates or runs the user's code, and so may fail at other inputs.
+    is_a_solver = False
 
     def executor(self, care: Care | None, runs: int) -> "Block":
-        """The block that stands for this one in a sweep with so many runs of it. With no care, none is reversed."""
+        """The block that stands for this one in a sweep with so many runs of it.
+
+        With no care, none is reversed.
+        """
         return self
 
-    def has_run(self, care: Care | None, runs: int) -> None:  # noqa: B027
+    def has_run(self, care: Care | None, runs: int) -> None:  # noqa: B027, RUF100
         """For the next choice of an executor."""
 
     def on_slots(self, writer: Writer) -> Halves:
-        """A sweep that writes the block to a flat tape. It takes and gives arrays of slots in place of doubles."""
+        """A sweep that writes the block to a flat tape.
+
+        It takes and gives arrays of slots in place of doubles.
+        """
         raise NotImplementedError
 
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent | None:
@@ -86,7 +100,9 @@ class Block(ABC):
         """The inputs that may reach one of these results, or a message."""
 
     @abstractmethod
-    def sharing(self, inputs: tuple[Replication, ...], members: tuple[int, ...]) -> Sequence[Replication]:
+    def sharing(
+        self, inputs: tuple[Replication, ...], members: tuple[int, ...]
+    ) -> Sequence[Replication]:
         """That of each result, given that of each input."""
 
     @abstractmethod
@@ -98,7 +114,10 @@ class Block(ABC):
         """Compiles, if it has to."""
 
     def forward(self, inputs: int, results: int) -> Halves:
-        """A sweep that is never reversed, for a block with so many inputs and results. Compiles, if it has to."""
+        """A sweep that is never reversed, for a block with so many inputs and results.
+
+        Compiles, if it has to.
+        """
         return self.halves((False,) * inputs, (False,) * results, Care.PLAIN)
 
 

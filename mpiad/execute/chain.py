@@ -1,4 +1,7 @@
-"""A program as a list of blocks, and what can be known of them without running. Values live in numbered slots."""
+"""A program as a list of blocks, and what can be known of them without running.
+
+Values live in numbered slots.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -17,16 +20,26 @@ from mpiad.runtime import progress
 
 
 class Chain:
-    """The program's inputs are the first slots. `is_active` says for each slot whether it can have a derivative."""
+    """The program's inputs are the first slots.
 
-    only: Staged | None = None  # The block that takes all inputs and gives all outputs. It is called with no slots.
-    is_on_trial = False  # Whether its path may never come back, so that no faster executor is worth making.
+    `is_active` says for each slot whether it can have a derivative.
+    """
+
+    # The block that takes all inputs and gives all outputs. It is called with no slots.
+    only: Staged | None = None
+    # Whether its path may never come back, so that no faster executor is worth making.
+    is_on_trial = False
 
     def __init__(
-        self, links: list[Link], types: list[tuple[Any, np.dtype]], is_active: list[bool], outputs: list[int]
+        self,
+        links: list[Link],
+        types: list[tuple[Any, np.dtype]],
+        is_active: list[bool],
+        outputs: list[int],
     ) -> None:
         self._links, self._types, self._is_active, self._outputs = links, types, is_active, outputs
-        self._recorded = links  # For the analyses, whose answers must not depend on how a rank runs them.
+        # For the analyses, whose answers must not depend on how a rank runs them.
+        self._recorded = links
         self._sharings: dict[tuple[Any, ...], list[transform.Replication]] = {}
         self._runs: dict[transform.DiffSpec, tuple[dict[Block, Block], Run]] = {}  # For replays.
         blocks = self._counts = Counter([link.block for link in links])
@@ -36,9 +49,14 @@ class Chain:
     @staticmethod
     def of(block: Staged) -> "Chain":
         """That of a traced function, or of a recording that has been rolled up."""
-        inputs, avals = len(block.program.in_avals), [*block.program.in_avals, *block.program.out_avals]
+        inputs, avals = (
+            len(block.program.in_avals),
+            [*block.program.in_avals, *block.program.out_avals],
+        )
         link = Link(block, tuple(range(inputs)), range(inputs, len(avals)))
-        chain = Chain([link], [(a.shape, a.dtype) for a in avals], [True] * len(avals), list(link.results))
+        chain = Chain(
+            [link], [(a.shape, a.dtype) for a in avals], [True] * len(avals), list(link.results)
+        )
         chain.only = block
         return chain
 
@@ -52,30 +70,54 @@ class Chain:
         return any(link.block.is_a_solver for link in self._recorded)
 
     def placed(self, constants: list[Any]) -> list[Any]:
-        """Inputs that are to be given again and again. Several blocks move their own, as each sweep needs them."""
+        """Inputs that are to be given again and again.
+
+        Several blocks move their own, as each sweep needs them.
+        """
         return list(jax.device_put(constants)) if self.only else constants
 
     def flatten(self, constants: Mapping[int, Any], budget: float) -> None:
-        """For later calls, in which the integers and masks among the `constants` are as they are now."""
+        """For later calls, in which the integers and masks among the `constants` are as they are
+        now.
+        """
         if not self.only:
-            fixed = {slot: x for slot, x in constants.items() if x.dtype.kind in "iu" or (x.dtype == bool and x.ndim)}
-            self._links = flattening.flattened(self._recorded, self._types, self._outputs, fixed, budget)
+            fixed = {
+                slot: x
+                for slot, x in constants.items()
+                if x.dtype.kind in "iu" or (x.dtype == bool and x.ndim)
+            }
+            self._links = flattening.flattened(
+                self._recorded, self._types, self._outputs, fixed, budget
+            )
             self._counts, self._runs = Counter([link.block for link in self._links]), {}
 
     def repays_as_one(self, operations: int, calls: int) -> bool:
-        """Whether one program of this size is worth compiling in the chain's place, after so many calls."""
-        saving = sum([runs * (block.overhead or choosing.CALLS) for block, runs in self._counts.items()])
+        """Whether one program of this size is worth compiling in the chain's place, after so many
+        calls.
+        """
+        saving = sum(
+            [runs * (block.overhead or choosing.CALLS) for block, runs in self._counts.items()]
+        )
         return choosing.repays(saving, operations, calls, 1)
 
-    def sharing(self, local_inputs: Sequence[bool], members: tuple[int, ...]) -> list[transform.Replication]:
+    def sharing(
+        self, local_inputs: Sequence[bool], members: tuple[int, ...]
+    ) -> list[transform.Replication]:
         if (key := (*local_inputs, members)) not in self._sharings:
             self._sharings[key] = self._sharing(local_inputs, members)
         return self._sharings[key]
 
-    def _sharing(self, local_inputs: Sequence[bool], members: tuple[int, ...]) -> list[transform.Replication]:
-        facts = [*transform.sharing_of_inputs(local_inputs), *[None] * (len(self._types) - len(local_inputs))]
+    def _sharing(
+        self, local_inputs: Sequence[bool], members: tuple[int, ...]
+    ) -> list[transform.Replication]:
+        facts = [
+            *transform.sharing_of_inputs(local_inputs),
+            *[None] * (len(self._types) - len(local_inputs)),
+        ]
         for block, inputs, results in self._recorded:
-            for slot, fact in zip(results, block.sharing(tuple([facts[slot] for slot in inputs]), members)):
+            for slot, fact in zip(
+                results, block.sharing(tuple([facts[slot] for slot in inputs]), members)
+            ):
                 facts[slot] = fact
         return [facts[slot] for slot in self._outputs]
 
@@ -85,13 +127,19 @@ class Chain:
         for block, operands, results in reversed(self._recorded):
             if reached := [number for number, slot in enumerate(results) if slot in found]:
                 found.difference_update(results)
-                found.update(operands[item] if isinstance(item, int) else item for item in block.tail(reached))
+                found.update(
+                    operands[item] if isinstance(item, int) else item
+                    for item in block.tail(reached)
+                )
         return transform.describe(frozenset(found), inputs, arguments)
 
-    def split(self, wanted: transform.DiffSpec, is_reversed_once: bool = False) -> list[Callable[..., Any]]:
+    def split(
+        self, wanted: transform.DiffSpec, is_reversed_once: bool = False
+    ) -> list[Callable[..., Any]]:
         """`(tape, inputs) -> (results, kept)` and `(tape, kept, bars) -> cotangents`.
 
-        Like `joined` and `forward`, it compiles the blocks that have become worth it. So ask again for each call.
+        Like `joined` and `forward`, it compiles the blocks that have become worth it. So ask again
+        for each call.
         """
         if self.only:
             return self.only.split(wanted)
@@ -106,7 +154,9 @@ class Chain:
     def tangent(self, wanted: transform.DiffSpec) -> Tangent | None:
         if self.only:
             return self.only.tangent(wanted.active, wanted.seeded, wanted.care)
-        return tangents.of_links(self._recorded, self._types, self._is_active, self._outputs, wanted)
+        return tangents.of_links(
+            self._recorded, self._types, self._is_active, self._outputs, wanted
+        )
 
     def joined(self, wanted: transform.DiffSpec) -> Callable[..., Any]:
         """`(tape, inputs, bars) -> (results, cotangents)`."""
@@ -125,7 +175,17 @@ class Chain:
         executors, used, steps = self._executors(None), set(self._outputs), []
         for block, inputs, results in progress.counted("compiling", self._links[::-1]):
             halves = executors[block].forward(len(inputs), len(results))
-            steps.append(Step(halves, inputs, results, [], [], [slot for slot in inputs if slot not in used], False))
+            steps.append(
+                Step(
+                    halves,
+                    inputs,
+                    results,
+                    [],
+                    [],
+                    [slot for slot in inputs if slot not in used],
+                    False,
+                )
+            )
             used.update(inputs)
         sweep = Forward(steps[::-1], self._types, self._outputs)
 
@@ -156,12 +216,22 @@ class Chain:
         planned: list[tuple[Link, Flags, Flags, list[int]]] = []
         for link in reversed(self._links):
             seeded = tuple([slot in useful for slot in link.results])
-            active = tuple([flag and is_active[slot] for flag, slot in zip(link.block.useful(seeded), link.inputs)])
+            active = tuple(
+                [
+                    flag and is_active[slot]
+                    for flag, slot in zip(link.block.useful(seeded), link.inputs)
+                ]
+            )
             useful.update(compress(link.inputs, active))
-            planned.append((link, active, seeded, [slot for slot in link.inputs if slot not in used]))
+            planned.append(
+                (link, active, seeded, [slot for slot in link.inputs if slot not in used])
+            )
             used.update(link.inputs)
         halves = dict.fromkeys((link.block, active, seeded) for link, active, seeded, _ in planned)
-        made = {key: executors[key[0]].halves(*key[1:], wanted.care) for key in progress.counted("compiling", halves)}
+        made = {
+            key: executors[key[0]].halves(*key[1:], wanted.care)
+            for key in progress.counted("compiling", halves)
+        }
         steps = [
             Step(
                 made[block, a, s],

@@ -1,17 +1,20 @@
-"""What runs a block: NumPy, fused loops or XLA. That follows from counts and sizes alone, never from a clock.
+"""What runs a block: NumPy, fused loops or XLA.
 
-The figures are nanoseconds for both sweeps, roughly as measured on one core. Only their ratios matter.
+That follows from counts and sizes alone, never from a clock.
+
+The figures are nanoseconds for both sweeps, roughly as measured on one core. Only their ratios
+matter.
 """
 
 from mpiad.execute.interpreter import Code
 from mpiad.execute.interpreter.code import MOVE
-from mpiad.execute.interpreter.fused import Group
+from mpiad.execute.interpreter.fused import Nest
 from mpiad.execute.interpreter.sweeps import Order
 
 _STEP, _INSTRUCTION, _MESSAGE, _ELEMENT = 8_000, 2_000, 3_000, 1.6
 _GROUP, _FUSED_ELEMENT, _FUSED_INSTRUCTION = 8_000, 0.6, 70_000
-# XLA saves Python's share, and its loops are slower than the fused ones. A block that it runs by itself has slow calls,
-# copies whole results and makes whole cotangents.
+# XLA saves Python's share, and its loops are slower than the fused ones. A block that it runs by
+# itself has slow calls, copies whole results and makes whole cotangents.
 CALLS, _COMPILED_ELEMENT, _PASSED_ELEMENT = 50_000, 1.0, 1.0
 _COMPILATION, _COMPILED_INSTRUCTION = 300e6, 12e6
 # Shapes that have come back from an earlier sweep will probably do so many more times.
@@ -27,15 +30,22 @@ def gain_by_fusing(code: Code) -> float:
 def overhead(code: Code, order: Order) -> float:
     """What each run of the fused code gains if it is compiled as a part of a larger program.
 
-    XLA may copy a whole array, or make its whole cotangent, where the code works on only a few of its elements.
+    XLA may copy a whole array, or make its whole cotangent, where the code works on only a few of
+    its elements.
     """
-    total = _STEP - _PASSED_ELEMENT * max(0, _passed(code) - sum([x.work for x in code.instructions]))
+    total = _STEP - _PASSED_ELEMENT * max(
+        0, _passed(code) - sum([x.work for x in code.instructions])
+    )
     for step in order:
-        if isinstance(step, Group):
-            total += _GROUP + sum([x.work for x in step.members.values()]) * (_FUSED_ELEMENT - _COMPILED_ELEMENT)
+        if isinstance(step, Nest):
+            total += _GROUP + sum([x.work for x in step.members.values()]) * (
+                _FUSED_ELEMENT - _COMPILED_ELEMENT
+            )
         else:
             work = 0 if step.form is MOVE else step.work  # XLA copies no faster.
-            total += _MESSAGE if step.message else _INSTRUCTION + work * (_ELEMENT - _COMPILED_ELEMENT)
+            total += (
+                _MESSAGE if step.message else _INSTRUCTION + work * (_ELEMENT - _COMPILED_ELEMENT)
+            )
     return total
 
 
@@ -49,7 +59,10 @@ def _passed(code: Code) -> int:
 
 
 def repays(saving: float, instructions: int, past: int, coming: int) -> bool:
-    """Whether compiling does. `past` and `coming` count the block's runs, in earlier sweeps and in the next."""
+    """Whether compiling does.
+
+    `past` and `coming` count the block's runs, in earlier sweeps and in the next.
+    """
     return _runs(past, coming) * saving > _COMPILATION + instructions * _COMPILED_INSTRUCTION
 
 

@@ -1,7 +1,8 @@
 """Sums of cotangents, which are added to in place.
 
-A cotangent is None until something reaches it. One that is writeable has a single holder, who may change it. Any other
-is copied first. Work in place is done in double precision, so that a long sum loses nothing.
+A cotangent is None until something reaches it. One that is writeable has a single holder, who may
+change it. Any other is copied first. Work in place is done in double precision, so that a long sum
+loses nothing.
 """
 
 from collections import Counter
@@ -11,7 +12,8 @@ from typing import Any
 import numpy as np
 
 _DOUBLE, _COMPLEX = np.dtype(float), np.dtype(complex)
-_MOST_TERMS = {"e": 4, "f": 256, "F": 256}  # By dtype, those that are summed before a sum goes on in double precision.
+# By dtype, those that are summed before a sum goes on in double precision.
+_MOST_TERMS = {"e": 4, "f": 256, "F": 256}
 
 
 def wide(dtype: np.dtype) -> np.dtype:
@@ -70,12 +72,18 @@ class Cotangents:
         if slot in self._lent:
             return self._lent.pop(slot)
         total = self._sums.pop(slot, None)
-        return np.zeros(*self._types[slot]) if total is None else np.asarray(total, self._types[slot][1])
+        return (
+            np.zeros(*self._types[slot])
+            if total is None
+            else np.asarray(total, self._types[slot][1])
+        )
 
     def take(self, slot: int) -> Any:
         """For work in place."""
         total = shared(self._lent.pop(slot)) if slot in self._lent else self._sums.pop(slot, None)
-        return total if total is None or total.dtype.char in "dD" else total.astype(wide(total.dtype))
+        return (
+            total if total is None or total.dtype.char in "dD" else total.astype(wide(total.dtype))
+        )
 
     def give_back(self, slots: Iterable[int], totals: Iterable[Any]) -> None:
         sums = self._sums

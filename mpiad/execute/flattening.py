@@ -1,7 +1,9 @@
-"""A pass over a chain that is replayed: a run of blocks on short arrays becomes one flat tape of single numbers.
+"""A pass over a chain that is replayed: a run of blocks on short arrays becomes one flat tape of
+single numbers.
 
-Each pass of a loop over a triangle has new shapes, so nothing that is compiled for one serves the next, and NumPy
-spends its time being called. On the flat tape an element costs a few nanoseconds, and a slice costs nothing.
+Each pass of a loop over a triangle has new shapes, so nothing that is compiled for one serves the
+next, and NumPy spends its time being called. On the flat tape an element costs a few nanoseconds,
+and a slice costs nothing.
 """
 
 import itertools
@@ -17,14 +19,19 @@ from mpiad.execute.running import Forward, Step
 from mpiad.execute.scalars import Load, Scalars, Store
 from mpiad.execute.slots import Writer
 
-_MOST_ROWS = 4_000_000  # In all of a chain's flat tapes. Each takes 12 bytes for good, and 16 in a call.
+# In all of a chain's flat tapes. Each takes 12 bytes for good, and 16 in a call.
+_MOST_ROWS = 4_000_000
 _BYTES_A_ROW = 32  # Of the budget, which leaves most of it to the other blocks.
 
 Type = tuple[Any, np.dtype]
 
 
 def flattened(
-    links: Sequence[Link], types: Sequence[Type], outputs: Sequence[int], fixed: Mapping[int, Any], budget: float
+    links: Sequence[Link],
+    types: Sequence[Type],
+    outputs: Sequence[int],
+    fixed: Mapping[int, Any],
+    budget: float,
 ) -> list[Link]:
     """`fixed` has the integers and masks that are the same in every call, by slot."""
     last_use = {slot: number for number, link in enumerate(links) for slot in link.inputs}
@@ -34,7 +41,9 @@ def flattened(
         if (size := link.block.as_elements) is None or choosing.gain_by_flattening(*size) <= 0:
             return False
         has_doubles = all(types[slot][1].char == "d" for slot in link.results)
-        return has_doubles and all(types[slot][1].char == "d" or slot in fixed for slot in link.inputs)
+        return has_doubles and all(
+            types[slot][1].char == "d" or slot in fixed for slot in link.inputs
+        )
 
     kept, room, end = list[Link](), min(_MOST_ROWS, budget / _BYTES_A_ROW), 0
     for is_a_candidate, group in itertools.groupby(links, is_suited):
@@ -53,7 +62,11 @@ def flattened(
 
 
 def _as_one(
-    run: list[Link], types: Sequence[Type], taken: list[int], given: list[int], fixed: Mapping[int, Any]
+    run: list[Link],
+    types: Sequence[Type],
+    taken: list[int],
+    given: list[int],
+    fixed: Mapping[int, Any],
 ) -> Link:
     writer, made = Writer(), [slot for link in run for slot in link.results]
     number = {slot: n for n, slot in enumerate([*taken, *made])}.__getitem__
@@ -65,7 +78,9 @@ def _as_one(
         steps.append(Step(halves[block], inputs, list(map(number, results)), [], [], dying, False))
         used.update(inputs)
     starts = {slot: writer.given(types[slot][0]) for slot in taken if slot not in fixed}
-    sweep = Forward(steps[::-1], [types[slot] for slot in (*taken, *made)], list(map(number, given)))
+    sweep = Forward(
+        steps[::-1], [types[slot] for slot in (*taken, *made)], list(map(number, given))
+    )
     ends = sweep.outputs(0, [starts[slot] if slot in starts else fixed[slot] for slot in taken])
     code, constants, slots = writer.finish(ends)
     loads = []

@@ -18,8 +18,13 @@ _EPSILONS = {char: float(np.finfo(char).eps) for char in "efdFD"}
 
 
 class Interpreted(Block):
-    def __init__(self, code: Code, stage: Callable[[], Block], order: sweeps.Order | None = None) -> None:
-        """`stage` makes the same block as a jaxpr. The analyses never ask that one, so all ranks answer alike."""
+    def __init__(
+        self, code: Code, stage: Callable[[], Block], order: sweeps.Order | None = None
+    ) -> None:
+        """`stage` makes the same block as a jaxpr.
+
+        The analyses never ask that one, so all ranks answer alike.
+        """
         self._code, self._stage, self._order = code, stage, order or code.instructions
         messages = [instruction.message for instruction in code.instructions if instruction.message]
         self.comms = list(dict.fromkeys([message.comm for message in messages]))
@@ -29,11 +34,14 @@ class Interpreted(Block):
         self._forward_only = partial(sweeps.forward_only, order=self._order)
         self._gain = choosing.gain_by_fusing(code)
         self._runs = Counter[Care | None]()
-        self._answers: dict[tuple[Any, ...], Any] = {}  # A loop asks the same questions for every iteration.
+        # A loop asks the same questions for every iteration.
+        self._answers: dict[tuple[Any, ...], Any] = {}
 
     def executor(self, care: Care | None, runs: int) -> Block:
         size, past = len(self._code.instructions), self._runs[care]
-        if choosing.repays(self._gain, size, past, runs) and choosing.repays(self._saving, size, past, runs):
+        if choosing.repays(self._gain, size, past, runs) and choosing.repays(
+            self._saving, size, past, runs
+        ):
             return self._staged
         return self._fused if choosing.repays_fusing(self._gain, size, past, runs) else self
 
@@ -72,7 +80,9 @@ class Interpreted(Block):
     def useful(self, seeded: Flags) -> Flags:
         return self._asked(flows.useful_inputs, seeded)
 
-    def sharing(self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]) -> list[transform.Replication]:
+    def sharing(
+        self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]
+    ) -> list[transform.Replication]:
         return self._asked(flows.sharing, inputs, members)
 
     def tail(self, results: Sequence[int]) -> transform.Tail:

@@ -42,9 +42,13 @@ class Trail:
 
 
 class Forward:
-    """A block that overwrites an input is given the array itself if nothing else holds or needs it, and else a copy."""
+    """A block that overwrites an input is given the array itself if nothing else holds or needs it,
+    and else a copy.
+    """
 
-    def __init__(self, steps: list[Step], types: list[tuple[Any, np.dtype]], outputs: list[int]) -> None:
+    def __init__(
+        self, steps: list[Step], types: list[tuple[Any, np.dtype]], outputs: list[int]
+    ) -> None:
         self._steps, self._types, self._outputs = steps, types, outputs
         self._copied: dict[int, list[int]] = {}  # By step, the numbers of those inputs.
         self._given_up: set[int] = set()  # The slots that are overwritten.
@@ -64,7 +68,9 @@ class Forward:
             own.update([results[n] for n in gives])
         # Those that are better handed to JAX once.
         repeated = (slot for slot, count in Counter(passed).items() if count > 1)
-        self._moved = {slot for slot in repeated if _bytes(types[slot]) > _WORTH_ONE_TRANSFER} - self._given_up
+        self._moved = {
+            slot for slot in repeated if _bytes(types[slot]) > _WORTH_ONE_TRANSFER
+        } - self._given_up
 
     @np.errstate(all="ignore")
     def outputs(self, tape: Any, inputs: list[Any]) -> list[Any]:
@@ -75,7 +81,9 @@ class Forward:
         return [state[slot] for slot in self._outputs]
 
     def _entering(self, inputs: list[Any]) -> State:
-        return {slot: jax.device_put(x) if slot in self._moved else x for slot, x in enumerate(inputs)}
+        return {
+            slot: jax.device_put(x) if slot in self._moved else x for slot, x in enumerate(inputs)
+        }
 
     def _advance(self, state: State, number: int, sweep: Any, first: Any) -> Any:
         halves, inputs, slots, _, _, dying, _ = self._steps[number]
@@ -97,7 +105,11 @@ class Forward:
 
 class Run(Forward):
     def __init__(
-        self, steps: list[Step], types: list[tuple[Any, np.dtype]], outputs: list[int], wanted: transform.DiffSpec
+        self,
+        steps: list[Step],
+        types: list[tuple[Any, np.dtype]],
+        outputs: list[int],
+        wanted: transform.DiffSpec,
     ) -> None:
         super().__init__(steps, types, outputs)
         self._wanted = wanted
@@ -114,7 +126,9 @@ class Run(Forward):
             self._whole = divide(kept, np.cumsum([0, *changes]).tolist(), received, wanted.budget)
 
     def _bytes(self, slots: Iterable[int]) -> int:
-        return sum([_bytes(self._types[slot]) for slot in slots if slot >= len(self._wanted.active)])
+        return sum(
+            [_bytes(self._types[slot]) for slot in slots if slot >= len(self._wanted.active)]
+        )
 
     @np.errstate(all="ignore")
     def sweep(self, tape: Any, inputs: list[Any]) -> tuple[list[Any], Trail]:
@@ -128,9 +142,13 @@ class Run(Forward):
         return [state[slot] for slot in self._outputs], trail
 
     @np.errstate(all="ignore")
-    def reverse(self, tape: Any, trail: Trail, given: list[Any], is_last: bool = False) -> list[Any]:
+    def reverse(
+        self, tape: Any, trail: Trail, given: list[Any], is_last: bool = False
+    ) -> list[Any]:
         """If this `is_last` of the trail's reverse sweeps, it is emptied on the way."""
-        left, states = (trail.left, trail.states) if is_last else (list(trail.left), list(trail.states))
+        left, states = (
+            (trail.left, trail.states) if is_last else (list(trail.left), list(trail.states))
+        )
         bars = Cotangents(self._types)
 
         def back(end: int, kept: list[Any]) -> None:
@@ -142,7 +160,10 @@ class Run(Forward):
                     taken = [*map(bars.take, step.seeded), *map(bars.take, step.active)]
                     bars.give_back(step.active, step.halves.reverse(tape, own, taken))
                 else:
-                    bars.add(step.active, step.halves.reverse(tape, own, [bars.pop(slot) for slot in step.seeded]))
+                    bars.add(
+                        step.active,
+                        step.halves.reverse(tape, own, [bars.pop(slot) for slot in step.seeded]),
+                    )
 
         def again(state: State, number: int) -> Any:
             return self._advance(state, number, self._repeatable[number].again, left[number])

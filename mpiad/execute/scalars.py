@@ -1,7 +1,8 @@
 """A block that is a flat tape of operations on single numbers, which native/scalars.cc interprets.
 
-As a jaxpr, the adjoint of each element's read or write would cost the size of its array, and every pattern of branches
-would be another program. Here an operation costs the same whatever the arrays, and nothing is compiled.
+As a jaxpr, the adjoint of each element's read or write would cost the size of its array, and every
+pattern of branches would be another program. Here an operation costs the same whatever the arrays,
+and nothing is compiled.
 """
 
 import ctypes
@@ -45,7 +46,9 @@ class Decision(NamedTuple):
 
 
 class Store(NamedTuple):
-    """One result: a number, an array of them, an input with some elements replaced, or whether decisions hold."""
+    """One result: a number, an array of them, an input with some elements replaced, or whether
+    decisions hold.
+    """
 
     dtype: np.dtype
     slots: Any  # An array with the result's shape, if it has no base.
@@ -55,12 +58,19 @@ class Store(NamedTuple):
 
 
 class Scalars(Block):
-    """Row n of `code` is an operation and the slots of its operands, and makes slot n. A given slot names itself."""
+    """Row n of `code` is an operation and the slots of its operands, and makes slot n.
 
-    def __init__(self, code: np.ndarray, constants: dict[int, float], loads: list[Load], stores: list[Store]) -> None:
+    A given slot names itself.
+    """
+
+    def __init__(
+        self, code: np.ndarray, constants: dict[int, float], loads: list[Load], stores: list[Store]
+    ) -> None:
         self._code, self._constants, self._loads, self._stores = code, constants, loads, stores
         # Of the results that are made from one input, the last takes its memory.
-        self._heirs = {store.base: number for number, store in enumerate(stores) if store.base is not None}
+        self._heirs = {
+            store.base: number for number, store in enumerate(stores) if store.base is not None
+        }
         if not any(store.decisions for store in stores):
             self.as_elements = len(code), 4 * (len(loads) + len(stores))
         if (code[:, 0] == OPERATIONS.index("single")).any():
@@ -74,7 +84,9 @@ class Scalars(Block):
         for fact, load in zip(inputs, self._loads):
             for slot in load.slots:
                 facts[slot] = fact
-        for slot, (first, second) in enumerate(zip(self._code[:, 1].tolist(), self._code[:, 2].tolist())):
+        for slot, (first, second) in enumerate(
+            zip(self._code[:, 1].tolist(), self._code[:, 2].tolist())
+        ):
             a, b = facts[first], facts[second]
             facts[slot] = a if a is b or b is passive else b if a is passive else join(a, b)
         results = []
@@ -88,11 +100,17 @@ class Scalars(Block):
     def useful(self, seeded: Flags) -> Flags:
         return (any(seeded),) * len(self._loads)
 
-    def sharing(self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]) -> list[transform.Replication]:
+    def sharing(
+        self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]
+    ) -> list[transform.Replication]:
         return self.spread(inputs, None, transform.shared_by_both)
 
     def tail(self, results: Sequence[int]) -> transform.Tail:
-        stores, reached, found = [self._stores[result] for result in results], set[int](), set[str | int]()
+        stores, reached, found = (
+            [self._stores[result] for result in results],
+            set[int](),
+            set[str | int](),
+        )
         pending = [slot for store in stores for slot in np.ravel(store.slots).tolist()]
         while pending:
             if (slot := pending.pop()) not in reached:
@@ -101,7 +119,9 @@ class Scalars(Block):
                 found.add(repr(self._constants.get(slot, OPERATIONS[operation])))
                 pending += operands
         for number, load in enumerate(self._loads):
-            if positions := [position for slot, position in zip(load.slots, load.positions) if slot in reached]:
+            if positions := [
+                position for slot, position in zip(load.slots, load.positions) if slot in reached
+            ]:
                 found |= {number, f"read {positions}"}
         for store in stores:
             found |= set() if store.base is None else {store.base, f"write {store.positions}"}
@@ -122,7 +142,9 @@ class Scalars(Block):
         values[list(self._constants)] = list(self._constants.values())
         for array, load in zip(arrays, self._loads):
             if len(load.slots):
-                values[load.slots] = (array.reshape(-1) if array.flags.c_contiguous else array.flat)[load.positions]
+                values[load.slots] = (
+                    array.reshape(-1) if array.flags.c_contiguous else array.flat
+                )[load.positions]
         self._call("forward", values)
         return self._results(values, arrays), values
 
@@ -146,14 +168,25 @@ class Scalars(Block):
                 numbers = values.tolist()
                 results.append(np.array(all(decision.holds(numbers) for decision in decisions)))
             elif base is None:
-                results.append(np.asarray(values[slots], dtype if values.dtype.kind == "f" else None))
+                results.append(
+                    np.asarray(values[slots], dtype if values.dtype.kind == "f" else None)
+                )
             else:
-                results.append(arrays[base] if self._heirs[base] == number else np.array(arrays[base], order="C"))
+                results.append(
+                    arrays[base]
+                    if self._heirs[base] == number
+                    else np.array(arrays[base], order="C")
+                )
                 results[-1].flat[positions] = values[slots]
         return results
 
     def _reverse(
-        self, active: list[int], stores: list[Store], care: transform.Care, values: np.ndarray, given: list[Any]
+        self,
+        active: list[int],
+        stores: list[Store],
+        care: transform.Care,
+        values: np.ndarray,
+        given: list[Any],
     ) -> list[Any]:
         bars, totals = np.zeros(len(values)), dict(zip(active, given[len(stores) :]))
         is_reached = np.zeros(len(values), bool)
@@ -175,10 +208,14 @@ class Scalars(Block):
             self._call("reverse", values, bars)
         for number in active:
             shape, dtype, slots, positions = self._loads[number]
-            total = totals[number] = np.asarray(cotangents.owned(totals[number], shape, dtype), order="C")
+            total = totals[number] = np.asarray(
+                cotangents.owned(totals[number], shape, dtype), order="C"
+            )
             total.reshape(-1)[positions] += bars[slots]
         return list(totals.values())
 
     def _call(self, direction: str, *arrays: np.ndarray) -> None:
         code, *others = (ctypes.c_void_p(array.ctypes.data) for array in (self._code, *arrays))
-        getattr(native.library(), f"mpiad_scalars_{direction}")(code, ctypes.c_int64(len(self._code)), *others)
+        getattr(native.library(), f"mpiad_scalars_{direction}")(
+            code, ctypes.c_int64(len(self._code)), *others
+        )

@@ -1,4 +1,7 @@
-"""Where a chain keeps its state, so that what its blocks keep fits a budget. Reverse runs each segment again."""
+"""Where a chain keeps its state, so that what its blocks keep fits a budget.
+
+Reverse runs each segment again.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +14,10 @@ from mpiad import transform
 
 
 class Segment(NamedTuple):
-    """Steps of a chain. The state is kept at the start of each part. Without parts, all that the steps keep fits."""
+    """Steps of a chain.
+
+    The state is kept at the start of each part. Without parts, all that the steps keep fits.
+    """
 
     start: int
     end: int
@@ -28,7 +34,8 @@ def divide(kept: Sequence[int], states: Sequence[int], received: int, budget: fl
         if end - start == 1 or room <= 0:
             return None
         state = max(1, *states[start + 1 : end])
-        # Parts that each fit into half of the room, or else as many as a share of it has states for.
+        # Parts that each fit into half of the room, or else as many as a share of it has states
+        # for.
         count = math.ceil(2 * needed / room)
         count = max(2, count if count * state <= room / 2 else int(room / 3 // state))
         cuts = np.searchsorted(totals, np.linspace(totals[start], totals[end], count + 1)[1:-1])
@@ -43,4 +50,6 @@ def divide(kept: Sequence[int], states: Sequence[int], received: int, budget: fl
 
     if whole := segment(0, len(kept), budget - received):
         return whole
-    raise transform.too_large(received + max(kept) + math.ceil(math.log2(len(kept))) * max(states), budget)
+    raise transform.too_large(
+        received + max(kept) + math.ceil(math.log2(len(kept))) * max(states), budget
+    )

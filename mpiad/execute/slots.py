@@ -1,10 +1,14 @@
-"""Writing a flat tape an array at a time. An array of numbers is stood for by an array of their slots."""
+"""Writing a flat tape an array at a time.
+
+An array of numbers is stood for by an array of their slots.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-# After the first two these are NumPy's names. "single" rounds to float32; all else is in double precision.
+# After the first two these are NumPy's names. "single" rounds to float32; all else is in double
+# precision.
 OPERATIONS = """
     given single add subtract multiply divide power remainder hypot arctan2 copysign maximum minimum negative absolute
     square sqrt cbrt exp expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan sinh cosh tanh
@@ -17,7 +21,8 @@ _GIVEN = _NUMBERS["given"]
 class Written(NamedTuple):
     code: np.ndarray
     constants: dict[int, float]
-    slots: np.ndarray  # What each of the writer's has become, or -1 for a given one that nothing reads.
+    # What each of the writer's has become, or -1 for a given one that nothing reads.
+    slots: np.ndarray
 
 
 class Writer:
@@ -44,7 +49,9 @@ class Writer:
 
     def constant(self, numbers: Any) -> np.ndarray:
         slots = self.given(np.shape(numbers))
-        self._constants.update(zip(slots.ravel().tolist(), np.ravel(numbers).astype(float).tolist()))
+        self._constants.update(
+            zip(slots.ravel().tolist(), np.ravel(numbers).astype(float).tolist())
+        )
         return slots
 
     def apply(self, operation: str, *operands: Any) -> np.ndarray:
@@ -58,16 +65,26 @@ class Writer:
         if len(terms) < 2:
             return np.array(terms[0]) if len(terms) else self.constant(np.zeros(terms.shape[1:]))
         totals = self._next(terms[1:].size).reshape(terms[1:].shape)
-        return np.array(self._add(_NUMBERS["add"], np.concatenate([terms[:1], totals[:-1]]), terms[1:])[-1])
+        return np.array(
+            self._add(_NUMBERS["add"], np.concatenate([terms[:1], totals[:-1]]), terms[1:])[-1]
+        )
 
-    def copy(self, code: np.ndarray, constants: dict[int, float], known: list[tuple[Any, Any]]) -> np.ndarray:
-        """The slots of another tape's rows. Each pair has some of its given slots, and what they are here."""
+    def copy(
+        self, code: np.ndarray, constants: dict[int, float], known: list[tuple[Any, Any]]
+    ) -> np.ndarray:
+        """The slots of another tape's rows.
+
+        Each pair has some of its given slots, and what they are here.
+        """
         slots = self._next(len(code))
         self._constants.update({int(slots[slot]): number for slot, number in constants.items()})
         for theirs, ours in known:
             slots[theirs] = ours
         is_given = code[:, 0] == _GIVEN
-        self._add(code[:, 0], *(np.where(is_given, self._next(len(code)), slots[code[:, n]]) for n in (1, 2)))
+        self._add(
+            code[:, 0],
+            *(np.where(is_given, self._next(len(code)), slots[code[:, n]]) for n in (1, 2)),
+        )
         return slots
 
     def finish(self, results: list[np.ndarray]) -> Written:
@@ -80,4 +97,6 @@ class Writer:
             is_kept[read] = True
         slots = np.where(is_kept, np.cumsum(is_kept, dtype=np.int32) - 1, -1)
         code = np.stack([operations[is_kept], slots[first[is_kept]], slots[second[is_kept]]], 1)
-        return Written(code, {int(slots[n]): x for n, x in self._constants.items() if is_kept[n]}, slots)
+        return Written(
+            code, {int(slots[n]): x for n, x in self._constants.items() if is_kept[n]}, slots
+        )

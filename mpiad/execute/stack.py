@@ -17,13 +17,17 @@ class Stack(Block):
     def useful(self, seeded: Flags) -> Flags:
         return seeded * len(self._given)
 
-    def sharing(self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]) -> list[transform.Replication]:
+    def sharing(
+        self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]
+    ) -> list[transform.Replication]:
         return [reduce(transform.shared_by_both, inputs)]
 
     def tangent(self, active: Flags, seeded: Flags, care: transform.Care) -> Tangent:
         def push(tape: Any, inputs: list[Any], dots: list[Any]) -> tuple[list[Any], list[Any]]:
             remaining = iter(dots)
-            filled = [next(remaining) if flag else np.zeros_like(x) for x, flag in zip(inputs, active)]
+            filled = [
+                next(remaining) if flag else np.zeros_like(x) for x, flag in zip(inputs, active)
+            ]
             return [np.array(inputs, self._dtype)], [np.array(filled, self._dtype)] * any(seeded)
 
         return push
@@ -37,6 +41,10 @@ class Stack(Block):
 
         def reverse(tape: Any, kept: None, bars: list[Any]) -> list[Any]:
             rows = zip(np.asarray(bars[0]), self._given, active)
-            return [np.asarray(row if dtype.kind == "c" else row.real, dtype) for row, dtype, flag in rows if flag]
+            return [
+                np.asarray(row if dtype.kind == "c" else row.real, dtype)
+                for row, dtype, flag in rows
+                if flag
+            ]
 
         return Halves(sweep, reverse)

@@ -1,4 +1,7 @@
-"""A block that is a jaxpr, with all that has been compiled from it. One rank may compile where the others do not."""
+"""A block that is a jaxpr, with all that has been compiled from it.
+
+One rank may compile where the others do not.
+"""
 
 import math
 from collections import OrderedDict
@@ -24,7 +27,10 @@ _compiling = progress.doing(lambda: "compiling")
 
 
 def _once(method: F) -> F:
-    """Every iteration and every call asks the same questions. The answers go at once when the block does."""
+    """Every iteration and every call asks the same questions.
+
+    The answers go at once when the block does.
+    """
 
     def asked(block: "Staged", *args: Hashable) -> Any:
         if (question := (method, *args)) not in block._answers:
@@ -50,14 +56,20 @@ class Staged(Block):
     def treated(self, care: Care, active: Sequence[bool]) -> compat.Program:
         """At moved arguments, a traced program runs in single precision at least."""
         program = transform.treated(self.program, care)
-        return transform.widened(program, active) if self._is_traced and care is Care.PINNED else program
+        return (
+            transform.widened(program, active)
+            if self._is_traced and care is Care.PINNED
+            else program
+        )
 
     @_once
     def useful(self, seeded: Flags) -> Flags:
         return tuple(transform.useful_inputs(self.program, seeded))
 
     @_once
-    def sharing(self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]) -> list[transform.Replication]:
+    def sharing(
+        self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]
+    ) -> list[transform.Replication]:
         return transform.sharing(self.program, inputs, members)
 
     def tail(self, results: Sequence[int]) -> transform.Tail:
@@ -78,7 +90,9 @@ class Staged(Block):
     @_once
     def shortcut(self, arguments: int) -> Site | None:
         """The line of the first decision that depends on the first inputs, and may skip work."""
-        eqn = transform.first_shortcut(self.program, [n < arguments for n in range(len(self.program.in_avals))])
+        eqn = transform.first_shortcut(
+            self.program, [n < arguments for n in range(len(self.program.in_avals))]
+        )
         return (compat.site_of(eqn) or user_site()) if eqn else None
 
     @_once
@@ -95,17 +109,22 @@ class Staged(Block):
         @cache
         def in_two_steps() -> Repeatable:
             size = transform.size_of(jax.tree.leaves(split.again[1][0]))
-            return Repeatable(_compile(*split.once), split.keeping_arguments(_compile(*split.again)), size)
+            return Repeatable(
+                _compile(*split.once), split.keeping_arguments(_compile(*split.again)), size
+            )
 
         sweep = split.keeping_arguments(_compile(*split.sweep))
-        return Halves(sweep, reverse, split.reads, split.residual_bytes, in_two_steps if self.comms else None)
+        return Halves(
+            sweep, reverse, split.reads, split.residual_bytes, in_two_steps if self.comms else None
+        )
 
     @_once
     @_compiling
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent:
         return _compile(*self._adjoint(active, seeded, care).forward())
 
-    # These serve a chain that has no other link. The budget is then met by checkpoints in the block's own loops.
+    # These serve a chain that has no other link. The budget is then met by checkpoints in the
+    # block's own loops.
 
     @_once
     @_compiling
@@ -124,9 +143,13 @@ class Staged(Block):
         """`(tape, inputs, bars, dots) -> the tangents of the cotangents`."""
         return _compile(*self._adjoint(*wanted).second_order())
 
-    def _adjoint(self, active: Flags, seeded: Flags, care: Care, budget: float = math.inf) -> transform.Adjoint:
+    def _adjoint(
+        self, active: Flags, seeded: Flags, care: Care, budget: float = math.inf
+    ) -> transform.Adjoint:
         others = [False] * (len(self.program.out_avals) - len(seeded))
-        return transform.Adjoint(self.treated(care, active), active, [*seeded, *others], care, budget)
+        return transform.Adjoint(
+            self.treated(care, active), active, [*seeded, *others], care, budget
+        )
 
 
 def remembered(kept: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:

@@ -17,12 +17,19 @@ def of_links(
     outputs: Sequence[int],
     wanted: transform.DiffSpec,
 ) -> Tangent | None:
-    """With tangents for the active inputs and of the seeded outputs. None if a block has no forward mode."""
+    """With tangents for the active inputs and of the seeded outputs.
+
+    None if a block has no forward mode.
+    """
     made: dict[tuple[Block, Flags, Flags], Tangent | None] = {}
     steps: list[tuple[Callable[..., Any], Sequence[int], Sequence[int], list[int]]] = []
     used = set(outputs)
     for block, inputs, results in reversed(links):
-        key = block, tuple([is_active[slot] for slot in inputs]), tuple([is_active[slot] for slot in results])
+        key = (
+            block,
+            tuple([is_active[slot] for slot in inputs]),
+            tuple([is_active[slot] for slot in results]),
+        )
         if key not in made:
             made[key] = block.tangent(key[1], key[2], wanted.care)
         if (push := made[key]) is None:
@@ -31,7 +38,10 @@ def of_links(
         used.update(inputs)
 
     def tangent(tape: Any, given: list[Any], given_dots: list[Any]) -> tuple[list[Any], list[Any]]:
-        values, dots = dict(enumerate(given)), dict(zip(compress(range(len(given)), wanted.active), given_dots))
+        values, dots = (
+            dict(enumerate(given)),
+            dict(zip(compress(range(len(given)), wanted.active), given_dots)),
+        )
 
         def dot(slot: int) -> Any:
             return dots[slot] if slot in dots else np.zeros(*types[slot])

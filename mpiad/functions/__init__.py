@@ -1,6 +1,8 @@
-"""JAX functions whose first and second derivatives hold at all values, where those of JAX's own versions do not.
+"""JAX functions whose first and second derivatives hold at all values, where those of JAX's own
+versions do not.
 
-The recorder stands them in for NumPy's and SciPy's, and the transformer for JAX's. Arguments have one inexact dtype.
+The recorder stands them in for NumPy's and SciPy's, and the transformer for JAX's. Arguments have
+one inexact dtype.
 """
 
 from mpiad.functions.determinant import det

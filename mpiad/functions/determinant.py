@@ -1,8 +1,9 @@
 """The determinant, whose derivative is the matrix of cofactors at any rank.
 
-That matrix is det(A) inv(A).T wherever both are finite and the determinant is not zero, however nearly singular A is.
-Otherwise, and for the second derivative, A = U S V^H reduces the problem to a diagonal matrix, whose minors are
-products of its entries. No singular value and no gap between two is divided by.
+That matrix is det(A) inv(A).T wherever both are finite and the determinant is not zero, however
+nearly singular A is. Otherwise, and for the second derivative, A = U S V^H reduces the problem to a
+diagonal matrix, whose minors are products of its entries. No singular value and no gap between two
+is divided by.
 """
 
 from typing import Any
@@ -14,13 +15,23 @@ from mpiad.functions.rule import with_tangents
 
 
 def _diagonalised(a: Any) -> tuple[Any, Any, Any, Any]:
-    """L and R, such that L A R is diagonal, and det(A) with each one, and each two, of those entries left out."""
+    """L and R, such that L A R is diagonal, and det(A) with each one, and each two, of those
+    entries left out.
+    """
     rows = _largest(a, -1)
-    columns = _largest(a / rows, -2)  # Without this scaling the small singular values would have few digits.
+    # Without this scaling the small singular values would have few digits.
+    columns = _largest(a / rows, -2)
     u, s, vh = jnp.linalg.svd(a / rows / columns, full_matrices=False)
     logs, is_zero = jnp.log(jnp.where(s == 0, 1, s)), (s == 0).astype(s.dtype)
-    total, zeros = logs.sum(-1) + jnp.log(rows).sum((-2, -1)) + jnp.log(columns).sum((-2, -1)), is_zero.sum(-1)
-    total, zeros, phase = total[..., None] - logs, zeros[..., None] - is_zero, jnp.linalg.det(u @ vh)[..., None]
+    total, zeros = (
+        logs.sum(-1) + jnp.log(rows).sum((-2, -1)) + jnp.log(columns).sum((-2, -1)),
+        is_zero.sum(-1),
+    )
+    total, zeros, phase = (
+        total[..., None] - logs,
+        zeros[..., None] - is_zero,
+        jnp.linalg.det(u @ vh)[..., None],
+    )
     singles = phase * jnp.where(zeros > 0, 0, jnp.exp(total))
     is_void = (zeros[..., None] > is_zero[..., None, :]) | jnp.eye(s.shape[-1], dtype=bool)
     pairs = phase[..., None] * jnp.where(is_void, 0, jnp.exp(total[..., None] - logs[..., None, :]))
@@ -59,7 +70,9 @@ def _cofactors(a: Any) -> Any:
         case 0 | 1:
             return jnp.ones_like(a)
         case 2:
-            return jnp.flip(a, (-2, -1)) * jnp.broadcast_to(jnp.array([[1, -1], [-1, 1]], a.dtype), a.shape)
+            return jnp.flip(a, (-2, -1)) * jnp.broadcast_to(
+                jnp.array([[1, -1], [-1, 1]], a.dtype), a.shape
+            )
         case 3:
             return jnp.cross(jnp.roll(a, -1, -2), jnp.roll(a, -2, -2))
     return _large_cofactors(a)

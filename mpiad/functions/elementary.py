@@ -25,7 +25,9 @@ sech_squared = with_tangents(_sech_squared, lambda dot, y, x: dot * (-2 * y * jn
 def sinc(x: Any) -> jax.Array:
     """Near zero the derivative of sin(z) / z is the difference of two large terms."""
     z = math.pi * x
-    return either(jnp.abs(z) < 0.5, lambda z: series(_SINC, z * z), lambda z: jnp.sin(z) / z, z, 0.5)
+    return either(
+        jnp.abs(z) < 0.5, lambda z: series(_SINC, z * z), lambda z: jnp.sin(z) / z, z, 0.5
+    )
 
 
 def _unit(largest: Any) -> Any:
@@ -52,7 +54,9 @@ def _share(x: Any, y: Any, log_base: float) -> Any:
 
 def _log_of_sum(value: Any, log_base: float) -> Any:
     return with_tangents(
-        value, lambda dot, _, x, y: dot * _share(x, y, log_base), lambda dot, _, x, y: dot * _share(y, x, log_base)
+        value,
+        lambda dot, _, x, y: dot * _share(x, y, log_base),
+        lambda dot, _, x, y: dot * _share(y, x, log_base),
     )
 
 
@@ -64,9 +68,13 @@ def _ratio(x: Any, y: Any) -> Any:
     return x / jnp.where((x == 0) & (y == 0), 1, y)
 
 
-xlogy = with_tangents(special.xlogy, lambda dot, _, x, y: dot * jnp.log(y), lambda dot, _, x, y: dot * _ratio(x, y))
+xlogy = with_tangents(
+    special.xlogy, lambda dot, _, x, y: dot * jnp.log(y), lambda dot, _, x, y: dot * _ratio(x, y)
+)
 xlog1py = with_tangents(
-    special.xlog1py, lambda dot, _, x, y: dot * jnp.log1p(y), lambda dot, _, x, y: dot * _ratio(x, 1 + y)
+    special.xlog1py,
+    lambda dot, _, x, y: dot * jnp.log1p(y),
+    lambda dot, _, x, y: dot * _ratio(x, 1 + y),
 )
 rel_entr = with_tangents(
     special.rel_entr,

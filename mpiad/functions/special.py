@@ -1,4 +1,7 @@
-"""Special functions. Far out, the usual formulas for their slopes cancel, so series take over there."""
+"""Special functions.
+
+Far out, the usual formulas for their slopes cancel, so series take over there.
+"""
 
 import math
 from collections.abc import Callable
@@ -13,10 +16,12 @@ from jax.scipy import special
 from mpiad.functions.rule import either, series, with_tangents
 
 _ROOT_PI = math.sqrt(math.pi)
-# For large x, 2 x dawsn(x) is this series in 1 / x**2, and sqrt(pi) x erfcx(x) the same in -1 / x**2.
+# For large x, 2 x dawsn(x) is this series in 1 / x**2, and sqrt(pi) x erfcx(x) the same in -1 /
+# x**2.
 _TAIL = [math.prod(range(1, 2 * n, 2)) / 2**n for n in range(15)]
 _TAIL_SLOPE = [-(2 * n + 1) * c for n, c in enumerate(_TAIL)]
-_I1_OVER_X = [0.5 / (4**n * math.factorial(n) * math.factorial(n + 1)) for n in range(7)]  # In x**2.
+# In x**2.
+_I1_OVER_X = [0.5 / (4**n * math.factorial(n) * math.factorial(n + 1)) for n in range(7)]
 
 
 def _tail_start(x: Any) -> float:
@@ -31,7 +36,9 @@ def _erfcx(x: Any) -> Any:
     def far(x: Any) -> Any:
         return series(_TAIL, -((1 / x) ** 2)) / (_ROOT_PI * x)
 
-    return either(x > _tail_start(x), far, lambda x: jnp.exp(x * x) * lax.erfc(x), x, _tail_start(x))
+    return either(
+        x > _tail_start(x), far, lambda x: jnp.exp(x * x) * lax.erfc(x), x, _tail_start(x)
+    )
 
 
 def _erfcx_slope(x: Any) -> Any:
@@ -46,7 +53,9 @@ def _dawsn_slope(x: Any) -> Any:
     def far(x: Any) -> Any:
         return series(_TAIL_SLOPE, (1 / x) ** 2) * (1 / x) ** 2 / 2
 
-    return either(jnp.abs(x) > _tail_start(x), far, lambda x: 1 - 2 * x * dawsn(x), x, _tail_start(x))
+    return either(
+        jnp.abs(x) > _tail_start(x), far, lambda x: 1 - 2 * x * dawsn(x), x, _tail_start(x)
+    )
 
 
 def _log_ndtr_slope(x: Any) -> Any:
@@ -62,8 +71,12 @@ def _log_ndtr_slope(x: Any) -> Any:
 erfcx = with_tangents(_erfcx, lambda dot, _, x: dot * _erfcx_slope(x))
 dawsn = with_tangents(special.dawsn, lambda dot, _, x: dot * _dawsn_slope(x))
 log_ndtr = with_tangents(special.log_ndtr, lambda dot, _, x: dot * _log_ndtr_slope(x))
-ndtr = with_tangents(special.ndtr, lambda dot, _, x: dot * (jnp.exp(-x * x / 2) / math.sqrt(2 * math.pi)))
-ndtri = with_tangents(special.ndtri, lambda dot, y, _: dot * (math.sqrt(2 * math.pi) * jnp.exp(y * y / 2)))
+ndtr = with_tangents(
+    special.ndtr, lambda dot, _, x: dot * (jnp.exp(-x * x / 2) / math.sqrt(2 * math.pi))
+)
+ndtri = with_tangents(
+    special.ndtri, lambda dot, y, _: dot * (math.sqrt(2 * math.pi) * jnp.exp(y * y / 2))
+)
 
 
 def _exp1(x: Any) -> Any:
@@ -72,11 +85,18 @@ def _exp1(x: Any) -> Any:
         raise NotImplementedError(x.dtype)
 
     def near(x: Any) -> Any:
-        return x * series([1 / (n * math.factorial(n)) for n in range(1, 24)], -x) - jnp.log(x) - np.euler_gamma
+        return (
+            x * series([1 / (n * math.factorial(n)) for n in range(1, 24)], -x)
+            - jnp.log(x)
+            - np.euler_gamma
+        )
 
     def far(x: Any) -> Any:
         depths = jnp.arange(50, 0, -1, dtype=x.dtype)  # Of a continued fraction.
-        return jnp.exp(-x) / lax.scan(lambda below, n: (x + (2 * n - 1) - n * n / below, None), x + 101, depths)[0]
+        return (
+            jnp.exp(-x)
+            / lax.scan(lambda below, n: (x + (2 * n - 1) - n * n / below, None), x + 101, depths)[0]
+        )
 
     return either(x < 2, near, far, x, 2)
 
@@ -85,7 +105,10 @@ exp1 = with_tangents(_exp1, lambda dot, _, x: dot / x * -jnp.exp(-x))
 
 
 def _side(x: Any) -> Any:
-    """The slope of abs. At zero it is the one that JAX takes, so that exp(abs(x)) * i0e(x) is smooth."""
+    """The slope of abs.
+
+    At zero it is the one that JAX takes, so that exp(abs(x)) * i0e(x) is smooth.
+    """
     return jnp.where(x < 0, -1, 1).astype(x.dtype)
 
 
@@ -98,11 +121,18 @@ def _i1e_over_x(x: Any) -> Any:
 
 def scaled_bessel_slope(order: int, x: Any) -> jax.Array:
     """That of i0e or of i1e."""
-    hankel = [math.prod(((2 * k - 1) ** 2 - 4 * order**2) / (8 * k) for k in range(1, n + 1)) for n in range(14)]
+    hankel = [
+        math.prod(((2 * k - 1) ** 2 - 4 * order**2) / (8 * k) for k in range(1, n + 1))
+        for n in range(14)
+    ]
 
     def far(x: Any) -> Any:
         inverse = _side(x) / x
-        slope = -series([(n + 0.5) * c for n, c in enumerate(hankel)], inverse) * inverse * jnp.sqrt(inverse)
+        slope = (
+            -series([(n + 0.5) * c for n, c in enumerate(hankel)], inverse)
+            * inverse
+            * jnp.sqrt(inverse)
+        )
         return slope * (1 if order else _side(x)) / math.sqrt(2 * math.pi)
 
     def near(x: Any) -> Any:
@@ -128,9 +158,11 @@ def _polygamma(n: Any, x: Any) -> Any:
     """XLA's series starts nine terms from x, and is wrong unless that is well above zero."""
     n, x = jnp.broadcast_arrays(n.astype(x.dtype), x)
     is_left = x < -1
-    # The terms of the sum to the right of zero, and those to the left as the difference of two more sums.
+    # The terms of the sum to the right of zero, and those to the left as the difference of two more
+    # sums.
     right, left, beyond = lax.polygamma(
-        jnp.stack([n] * 3), jnp.stack([jnp.where(is_left, x - jnp.floor(x), x), jnp.ceil(x) - x, 1 - x])
+        jnp.stack([n] * 3),
+        jnp.stack([jnp.where(is_left, x - jnp.floor(x), x), jnp.ceil(x) - x, 1 - x]),
     )
     return right + jnp.where(is_left, jnp.where(n % 2 == 0, beyond - left, left - beyond), 0)
 
@@ -152,5 +184,7 @@ def _digamma_step(a: Any, b: Any) -> Any:
 
 
 betaln = with_tangents(
-    special.betaln, lambda dot, _, a, b: dot * -_digamma_step(a, b), lambda dot, _, a, b: dot * -_digamma_step(b, a)
+    special.betaln,
+    lambda dot, _, a, b: dot * -_digamma_step(a, b),
+    lambda dot, _, a, b: dot * -_digamma_step(b, a),
 )

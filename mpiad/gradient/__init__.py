@@ -1,1 +1,3 @@
-"""One call of a public function: from the user's arguments, through a front end and the transformer, to numbers."""
+"""One call of a public function: from the user's arguments, through a front end and the
+transformer, to numbers.
+"""

@@ -17,9 +17,9 @@ def check_options(group: Group, options: Mapping[str, Any]) -> None:
             if theirs.get(name) != first[name]:
                 raise Error(
                     located(
-                        f"The ranks disagree on {name}: {first[name]!r} on rank 0 and {theirs.get(name)!r} on rank "
-                        f"{rank}.\nMake the same call with the same settings on every rank, with JAX arrays on all "
-                        "of them or on none."
+                        f"The ranks disagree on {name}: {first[name]!r} on rank 0 and"
+                        f" {theirs.get(name)!r} on rank {rank}.\nMake the same call with the same"
+                        " settings on every rank, with JAX arrays on all of them or on none."
                     )
                 )
 
@@ -36,7 +36,8 @@ def check_replicated(group: Group, leaves: Mapping[str, Any]) -> None:
             ):
                 raise Error(
                     located(
-                        f"{name} is named in replicated=, but its value, dtype or place in argnums differs from "
-                        "rank 0's.\nBroadcast it first, or take it out of replicated= and pass objective=."
+                        f"{name} is named in replicated=, but its value, dtype or place in argnums"
+                        " differs from rank 0's.\nBroadcast it first, or take it out of"
+                        " replicated= and pass objective=."
                     )
                 )

@@ -25,7 +25,9 @@ def positions(given: Any) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, given if isinstance(given, Sequence) else [given]))
     except TypeError:
-        raise Error(located(f"argnums must be an argument's position or a tuple of them, and is {given!r}.")) from None
+        raise Error(
+            located(f"argnums must be an argument's position or a tuple of them, and is {given!r}.")
+        ) from None
 
 
 def check_objective(objective: Any) -> Objective:
@@ -37,17 +39,22 @@ def check_objective(objective: Any) -> Objective:
 
 
 def check_memory(memory: Any) -> float | None:
-    if memory is None or (isinstance(memory, numbers.Real) and not isinstance(memory, bool) and float(memory) > 0):
+    if memory is None or (
+        isinstance(memory, numbers.Real) and not isinstance(memory, bool) and float(memory) > 0
+    ):
         return None if memory is None else float(memory)
-    raise Error(located(f"memory must be a positive number of bytes, such as 400e6, and is {memory!r}."))
+    raise Error(
+        located(f"memory must be a positive number of bytes, such as 400e6, and is {memory!r}.")
+    )
 
 
 def refuse_transformations() -> None:
     if compat.is_tracing():
         raise Error(
             located(
-                "Under jax.jit, jax.vmap or another transformation, only grad, value_and_grad and differentiable of a\n"
-                "JAX function work. Make this call outside: it is compiled already."
+                "Under jax.jit, jax.vmap or another transformation, only grad, value_and_grad and"
+                " differentiable of a\nJAX function work. Make this call outside: it is compiled"
+                " already."
             )
         )
 
@@ -67,7 +74,8 @@ class Invocation:
     groups: list[str]  # For each leaf, the name of its whole argument.
     structure: Any
     memory: float | None = None  # The bytes that the tape may take, if the user has said.
-    originals: Sequence[Any] = ()  # What the caller passed. The leaves are snapshots, which the run cannot change.
+    # What the caller passed. The leaves are snapshots, which the run cannot change.
+    originals: Sequence[Any] = ()
 
     @staticmethod
     def of(
@@ -82,14 +90,27 @@ class Invocation:
         argnums = _normalised(argnums, len(args))
         flat, structure = jax.tree.flatten_with_path([args[position] for position in argnums])
         originals = [leaf for _, leaf in flat]
-        names = [f"Argument {argnums[path[0].idx]}{jax.tree_util.keystr(path[1:])}" for path, _ in flat]
+        names = [
+            f"Argument {argnums[path[0].idx]}{jax.tree_util.keystr(path[1:])}" for path, _ in flat
+        ]
         for leaf, name in zip(originals, names):
             _check_leaf(leaf, name)
         is_replicated = flags(replicated, args, argnums) if replicated else [False] * len(flat)
         groups = [f"argument {argnums[path[0].idx]}" for path, _ in flat]
         leaves = snapshot(originals)
         return Invocation(
-            fn, args, kwargs, argnums, has_aux, leaves, is_replicated, names, groups, structure, memory, originals
+            fn,
+            args,
+            kwargs,
+            argnums,
+            has_aux,
+            leaves,
+            is_replicated,
+            names,
+            groups,
+            structure,
+            memory,
+            originals,
         )
 
     @property
@@ -99,7 +120,9 @@ class Invocation:
     @property
     def is_traced(self) -> bool:
         # Other arguments may be anything, such as a dict whose keys cannot be sorted.
-        return compat.is_jitted(self.fn) or any(map(_holds_jax_array, (*self.leaves, *self.args, self.kwargs)))
+        return compat.is_jitted(self.fn) or any(
+            map(_holds_jax_array, (*self.leaves, *self.args, self.kwargs))
+        )
 
     def arguments(self, leaves: Sequence[Any]) -> list[Any]:
         """The positional arguments, with these leaves in the differentiated ones."""
@@ -119,10 +142,14 @@ class Invocation:
 
     def moved(self, shifts: Sequence[Any]) -> "Invocation":
         """The same call with these added to the leaves."""
-        return replace(self.spared(), leaves=[shifted(leaf, shift) for leaf, shift in zip(self.leaves, shifts)])
+        return replace(
+            self.spared(), leaves=[shifted(leaf, shift) for leaf, shift in zip(self.leaves, shifts)]
+        )
 
     def spared(self) -> "Invocation":
-        """One to run in this one's place, which leaves the other array arguments as they are for the next run."""
+        """One to run in this one's place, which leaves the other array arguments as they are for
+        the next run.
+        """
         return replace(self, args=list(map(_copied, self.args)), originals=())
 
     def split(self, result: Any) -> tuple[Any, Any]:
@@ -130,25 +157,38 @@ class Invocation:
         if not self.has_aux or result is None:
             return result, None
         if not isinstance(result, tuple | list) or len(result) != 2:
-            raise Error(located("With has_aux=True the function must return a pair: (objective, auxiliary data)."))
+            raise Error(
+                located(
+                    "With has_aux=True the function must return a pair: (objective, auxiliary"
+                    " data)."
+                )
+            )
         return result[0], result[1]
 
 
-def like(originals: Sequence[Any], structure: Any, given: Any, name: str, original_name: str) -> list[Any]:
+def like(
+    originals: Sequence[Any], structure: Any, given: Any, name: str, original_name: str
+) -> list[Any]:
     """The leaves of a tangent or a cotangent that belong to inexact originals, in their dtypes."""
     try:
         leaves = structure.flatten_up_to(given)
     except (TypeError, ValueError):
-        raise Error(located(f"The {name} must have the {original_name}'s structure, {structure}.")) from None
+        raise Error(
+            located(f"The {name} must have the {original_name}'s structure, {structure}.")
+        ) from None
     checked = []
     for leaf, original in zip(leaves, originals):
         if is_differentiable(original.dtype):
             array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
-            if array.shape != original.shape or array.dtype.kind not in "biufV" + original.dtype.kind:
+            if (
+                array.shape != original.shape
+                or array.dtype.kind not in "biufV" + original.dtype.kind
+            ):
                 raise Error(
                     located(
-                        f"The {original_name} has shape {original.shape} and dtype {original.dtype}, and its {name} "
-                        f"has {array.shape} and {array.dtype}. Pass one like the {original_name}."
+                        f"The {original_name} has shape {original.shape} and dtype"
+                        f" {original.dtype}, and its {name} has {array.shape} and {array.dtype}."
+                        f" Pass one like the {original_name}."
                     )
                 )
             checked.append(array.astype(original.dtype))
@@ -157,14 +197,20 @@ def like(originals: Sequence[Any], structure: Any, given: Any, name: str, origin
 
 def snapshot(tree: Any) -> Any:
     """With copies of NumPy's arrays, which the function could overwrite."""
-    return jax.tree.map(lambda leaf: np.array(leaf, order="K") if isinstance(leaf, np.ndarray) else leaf, tree)
+    return jax.tree.map(
+        lambda leaf: np.array(leaf, order="K") if isinstance(leaf, np.ndarray) else leaf, tree
+    )
 
 
 def shifted(leaf: Any, shift: Any) -> Any:
     """Of the leaf's own type."""
     if isinstance(leaf, np.ndarray):
         return np.add(leaf, shift, out=np.empty_like(leaf), casting="same_kind")
-    return leaf + np.asarray(shift, leaf.dtype) if isinstance(leaf, jax.Array) else type(leaf)(leaf + shift)
+    return (
+        leaf + np.asarray(shift, leaf.dtype)
+        if isinstance(leaf, jax.Array)
+        else type(leaf)(leaf + shift)
+    )
 
 
 def _copied(thing: Any) -> Any:
@@ -182,7 +228,10 @@ def _normalised(given: Sequence[int], count: int) -> tuple[int, ...]:
     for position in given:
         if not -count <= position < count:
             raise Error(
-                located(f"argnums names argument {position}, but {count} were passed by position. Pass it by position.")
+                located(
+                    f"argnums names argument {position}, but {count} were passed by position. Pass"
+                    " it by position."
+                )
             )
     result = tuple(position % count for position in given)
     if len(set(result)) < len(result):
@@ -195,13 +244,21 @@ def _check_leaf(leaf: Any, name: str) -> None:
     if not is_array and type(leaf) not in (int, bool, float, complex):
         raise Error(
             located(
-                f"{name} is a {type(leaf).__name__}. mpiad differentiates with respect to arrays and floats, and\n"
-                "lists, tuples and dicts of them. Pass those, or leave this argument out of argnums."
+                f"{name} is a {type(leaf).__name__}. mpiad differentiates with respect to arrays"
+                " and floats, and\nlists, tuples and dicts of them. Pass those, or leave this"
+                " argument out of argnums."
             )
         )
     dtype = leaf.dtype if is_array else np.result_type(leaf)
     if not isinstance(leaf, jax.Array) and (dtype.char not in "efdFD" or not dtype.isnative):
         fix = "Write 1.0 for 1, convert it with astype(float), or leave it out of argnums."
-        raise Error(located(f"{name} has dtype {dtype}, and mpiad has no derivative for that.\n{fix}"))
+        raise Error(
+            located(f"{name} has dtype {dtype}, and mpiad has no derivative for that.\n{fix}")
+        )
     if not is_differentiable(dtype):
-        raise Error(located(f"{name} has dtype {dtype}. Convert it with astype(float), or leave it out of argnums."))
+        raise Error(
+            located(
+                f"{name} has dtype {dtype}. Convert it with astype(float), or leave it out of"
+                " argnums."
+            )
+        )

@@ -1,4 +1,6 @@
-"""Testing a gradient: a Taylor test for each argument, and a second recording to find what the first one missed."""
+"""Testing a gradient: a Taylor test for each argument, and a second recording to find what the
+first one missed.
+"""
 
 import random
 import zlib
@@ -19,16 +21,19 @@ from mpiad.runtime import failure
 from mpiad.runtime.group import Group
 
 _NUDGE = 1e-9
-# A captured operand that moves by less than the first is rounding. By more than the second, it is a step or a tie.
+# A captured operand that moves by less than the first is rounding. By more than the second, it is a
+# step or a tie.
 _LEAST_LEAK, _LARGEST_LEAK = 1e-13, 1e-4
 _LEAK = (
-    "An operand of this line changes with the differentiated arguments, and mpiad took it for a constant.\n"
-    "Its derivative was lost earlier, as in compiled code that has kept an address. Pass it on as a number or\n"
-    "an array, or wrap it in mpiad.constant(...) if it should count as fixed."
+    "An operand of this line changes with the differentiated arguments, and mpiad took it for a"
+    " constant.\nIts derivative was lost earlier, as in compiled code that has kept an address."
+    " Pass it on as a number or\nan array, or wrap it in mpiad.constant(...) if it should count as"
+    " fixed."
 )
 _CAUSES = (
-    "A derivative may have been lost or a rule be wrong, or the function has a kink, a jump or noise at this point.\n"
-    "In a JAX function, a stopped gradient also differs from finite differences."
+    "A derivative may have been lost or a rule be wrong, or the function has a kink, a jump or"
+    " noise at this point.\nIn a JAX function, a stopped gradient also differs from finite"
+    " differences."
 )
 
 
@@ -43,13 +48,17 @@ class Check:
         return "\n".join([*map(str, self._tests), f"The gradient {verdict} the Taylor test."])
 
 
-def check(group: Group, invocation: Invocation, chosen: Objective, options: dict[str, Any]) -> Check:
+def check(
+    group: Group, invocation: Invocation, chosen: Objective, options: dict[str, Any]
+) -> Check:
     """Collective."""
     return _Checker(group, invocation, chosen, options).verdict()
 
 
 class _Checker:
-    def __init__(self, group: Group, invocation: Invocation, chosen: Objective, options: dict[str, Any]) -> None:
+    def __init__(
+        self, group: Group, invocation: Invocation, chosen: Objective, options: dict[str, Any]
+    ) -> None:
         self._group, self._constants = group, list[Any]()
         self._random_states = random.getstate(), np.random.get_state()
         self._invocation = invocation
@@ -62,17 +71,25 @@ class _Checker:
 
     def verdict(self) -> Check:
         again = self._objective([0] * len(self._directions))
-        if abs(again - self._value) > np.sqrt(self._epsilon) * max(abs(again), abs(self._value)) + self._noise():
+        if (
+            abs(again - self._value)
+            > np.sqrt(self._epsilon) * max(abs(again), abs(self._value)) + self._noise()
+        ):
             raise Error(
                 located(
-                    f"The function gave {self._value!r} and then {again!r} for the same arguments, so finite "
-                    "differences mean nothing.\nSeed its random numbers, and reset its state, inside the function."
+                    f"The function gave {self._value!r} and then {again!r} for the same arguments,"
+                    " so finite differences mean nothing.\nSeed its random numbers, and reset its"
+                    " state, inside the function."
                 )
             )
         self._value = again
         if self._evaluation.captured.real is not None:
             self._record_again()
-        arguments = dict.fromkeys(argument for theirs in self._group.gather(self._invocation.groups) for argument in theirs)
+        arguments = dict.fromkeys(
+            argument
+            for theirs in self._group.gather(self._invocation.groups)
+            for argument in theirs
+        )
         tests = list(map(self._taylor_test, arguments))
         if faults := [fault for test in tests if (fault := test.fault())]:
             raise Error(located("\n".join([*faults, _CAUSES, str(Check(tests))])))
@@ -81,7 +98,10 @@ class _Checker:
     def _direction(self, number: int) -> np.ndarray:
         """Each element moves in proportion to its size, so none changes its sign."""
         invocation = self._invocation
-        x, owner = np.asarray(invocation.leaves[number]), 0 if invocation.is_replicated[number] else self._group.rank
+        x, owner = (
+            np.asarray(invocation.leaves[number]),
+            0 if invocation.is_replicated[number] else self._group.rank,
+        )
         rng = np.random.default_rng([zlib.crc32(invocation.names[number].encode()), owner])
         parts = rng.uniform(0.5, 1, (2, *x.shape)) * rng.choice([-1, 1], (2, *x.shape))
         sizes = np.nan_to_num(np.abs(x).astype(float), posinf=0)
@@ -89,7 +109,9 @@ class _Checker:
         return np.asarray(sizes * (parts[0] + 1j * parts[1] if x.dtype.kind == "c" else parts[0]))
 
     def _terms(self, argument: str | None) -> np.ndarray:
-        """The slope along the directions of one argument or of all, and the sum of the squares of its terms."""
+        """The slope along the directions of one argument or of all, and the sum of the squares of
+        its terms.
+        """
         total, invocation = np.zeros(2), self._invocation
         for number, (gradient, direction) in enumerate(zip(self._gradients, self._directions)):
             if argument in (None, invocation.groups[number]) and not (
@@ -104,8 +126,12 @@ class _Checker:
 
     def _taylor_test(self, argument: str) -> TaylorTest:
         slope, squares = self._terms(argument)
-        directions = [d * (theirs == argument) for d, theirs in zip(self._directions, self._invocation.groups)]
-        test = TaylorTest(argument, self._value, float(slope), float(np.sqrt(squares)), self._epsilon)
+        directions = [
+            d * (theirs == argument) for d, theirs in zip(self._directions, self._invocation.groups)
+        ]
+        test = TaylorTest(
+            argument, self._value, float(slope), float(np.sqrt(squares)), self._epsilon
+        )
         return test.run(lambda h: self._objective([h * direction for direction in directions]))
 
     @contextmanager
@@ -125,7 +151,8 @@ class _Checker:
     def _record_again(self) -> None:
         """What is captured as a constant must not change with the arguments.
 
-        Both recordings follow a run at the same point, so that work arrays start out with the same leftovers.
+        Both recordings follow a run at the same point, so that work arrays start out with the same
+        leftovers.
         """
         recordings = []
         for h in (0, _NUDGE):
@@ -136,6 +163,8 @@ class _Checker:
             for (site, first), (same_site, second) in zip(*recordings):
                 if site != same_site or first.shape != second.shape:
                     return  # A tie has sent the program along another path.
-                change = np.max(np.abs(first - second), initial=0) / np.max(np.abs(first), initial=0)
+                change = np.max(np.abs(first - second), initial=0) / np.max(
+                    np.abs(first), initial=0
+                )
                 if max(_LEAST_LEAK, 4 * np.finfo(first.dtype).eps) < change < _LARGEST_LEAK:
                     raise LostDerivative(located(_LEAK, site))

@@ -1,7 +1,7 @@
 """An objective that both JAX and mpiad can differentiate.
 
-JAX treats the ranks' results as one number, so the ranks agree on one cotangent for it. mpiad sees the function itself
-and an allreduce, so `objective=` means around it what it means anywhere else.
+JAX treats the ranks' results as one number, so the ranks agree on one cotangent for it. mpiad sees
+the function itself and an allreduce, so `objective=` means around it what it means anywhere else.
 """
 
 import dataclasses
@@ -39,19 +39,37 @@ def call(
     replicated: Sequence[Item],
     comm: MPI.Comm | None,
 ) -> jax.Array:
-    """All that JAX may be differentiating is an operand: the arguments' inexact arrays, and what `fn` closes over."""
+    """All that JAX may be differentiating is an operand: the arguments' inexact arrays, and what
+    `fn` closes over.
+    """
     flat = [jax.tree.flatten(arg) for arg in args]
-    arrays = [{n: jnp.asarray(x) for n, x in enumerate(leaves) if _is_inexact_array(x)} for leaves, _ in flat]
+    arrays = [
+        {n: jnp.asarray(x) for n, x in enumerate(leaves) if _is_inexact_array(x)}
+        for leaves, _ in flat
+    ]
 
     def of_arrays(*arrays: dict[int, Any]) -> Any:
-        merged = ([given.get(n, x) for n, x in enumerate(leaves)] for given, (leaves, _) in zip(arrays, flat))
-        return fn(*(jax.tree.unflatten(tree, leaves) for leaves, (_, tree) in zip(merged, flat)), **kwargs)
+        merged = (
+            [given.get(n, x) for n, x in enumerate(leaves)]
+            for given, (leaves, _) in zip(arrays, flat)
+        )
+        return fn(
+            *(jax.tree.unflatten(tree, leaves) for leaves, (_, tree) in zip(merged, flat)), **kwargs
+        )
 
     every = [x for leaves, _ in flat for x in leaves]
-    named = [flag for flag, x in zip(flags(replicated, args, range(len(args))), every) if _is_inexact_array(x)]
-    invocation = dataclasses.replace(Invocation.of(of_arrays, arrays, {}, range(len(args))), is_replicated=named)
+    named = [
+        flag
+        for flag, x in zip(flags(replicated, args, range(len(args))), every)
+        if _is_inexact_array(x)
+    ]
+    invocation = dataclasses.replace(
+        Invocation.of(of_arrays, arrays, {}, range(len(args))), is_replicated=named
+    )
     captured, count = trace(invocation), len(invocation.leaves)
-    shared = tuple((name, n) for n, name in enumerate(invocation.names) if invocation.is_replicated[n])
+    shared = tuple(
+        (name, n) for n, name in enumerate(invocation.names) if invocation.is_replicated[n]
+    )
     local = (
         *(not flag for flag in invocation.is_replicated),
         *(isinstance(x, jax.core.Tracer) and _is_inexact_array(x) for x in captured.inputs[count:]),
@@ -83,27 +101,46 @@ class _Function:
     ) -> None:
         objective.check_output(captured, chosen, everyone.rank)
         self.chosen, self.everyone, self.shared, self.site = chosen, everyone, shared, site
-        self.options = {"the call": "differentiable", "objective=": chosen, "jax_enable_x64": jax.enable_x64.value}
+        self.options = {
+            "the call": "differentiable",
+            "objective=": chosen,
+            "jax_enable_x64": jax.enable_x64.value,
+        }
         chain, structure, returns = captured.program, captured.structure, bool(captured.outputs)
         program = chain.staged.program
-        self._jitted = jax.jit(lambda *inputs: jax.tree.unflatten(structure, compat.run(program, *inputs[:-1])))
+        self._jitted = jax.jit(
+            lambda *inputs: jax.tree.unflatten(structure, compat.run(program, *inputs[:-1]))
+        )
         is_counted = returns and chosen in (None, "sum", "mean", everyone.rank)
 
         def weigh(*arrays: np.ndarray) -> list[int]:
             group, inputs = self.group(), arrays[: len(local)]
-            sharing = chain.sharing(local, everyone.members)[0] if returns and chosen is None else None
-            weights = staged.choose(group, self.options, chosen, returns, sharing, chain, inputs, len(local), shared)
+            sharing = (
+                chain.sharing(local, everyone.members)[0] if returns and chosen is None else None
+            )
+            weights = staged.choose(
+                group, self.options, chosen, returns, sharing, chain, inputs, len(local), shared
+            )
             objective.evaluate(group, weights, arrays[-1] if is_counted else None)
             return [staged.divisor(weights, group)]
 
         def body(*inputs: Any) -> list[jax.Array]:
             outputs = compat.run(program, *inputs[:-1])[:is_counted]
-            passive = [jax.lax.stop_gradient(x) if _is_inexact_array(x) else x for x in (*inputs[:-1], *outputs)]
+            passive = [
+                jax.lax.stop_gradient(x) if _is_inexact_array(x) else x
+                for x in (*inputs[:-1], *outputs)
+            ]
             (divisor,) = callback(weigh, site, [INTEGER], passive)
             mine = outputs[0].reshape(()).astype(float) if is_counted else jnp.zeros(())
-            return [ops.allreduce(jnp.where(divisor > 0, mine / jnp.maximum(divisor, 1), 0), MPI.SUM, comm=comm)]
+            return [
+                ops.allreduce(
+                    jnp.where(divisor > 0, mine / jnp.maximum(divisor, 1), 0), MPI.SUM, comm=comm
+                )
+            ]
 
-        self.body = compat.lowered(compat.trace(body, *map(compat.shape_of, program.in_avals), INTEGER)[0])
+        self.body = compat.lowered(
+            compat.trace(body, *map(compat.shape_of, program.in_avals), INTEGER)[0]
+        )
 
     def __repr__(self) -> str:
         return f"differentiable at {self.site}"
@@ -112,40 +149,63 @@ class _Function:
         return Group.during_a_program(communicators.lookup(self.everyone))
 
     def evaluate(self, inputs: Sequence[Any], moving: Sequence[int]) -> list[Any]:
-        """The value, which ranks JAX is differentiating, and the gradients of the inputs at the `moving` positions.
+        """The value, which ranks JAX is differentiating, and the gradients of the inputs at the
+        `moving` positions.
 
         The reverse sweep runs even with none, since another rank may need it.
         """
         names = {position: name for name, position in self.shared.items()}
         positions = sorted({*moving, *names})
-        invocation = Invocation.of(self._jitted, list(map(jnp.asarray, inputs)), {}, positions, list(names))
-        invocation = dataclasses.replace(invocation, names=[names.get(position, "") for position in positions])
+        invocation = Invocation.of(
+            self._jitted, list(map(jnp.asarray, inputs)), {}, positions, list(names)
+        )
+        invocation = dataclasses.replace(
+            invocation, names=[names.get(position, "") for position in positions]
+        )
         comm = communicators.lookup(self.everyone)
         with blaming(self.site):
             if compat.is_tracing():
-                value, _, gradients = staged.value_and_grad(comm, invocation, self.chosen, self.options)
+                value, _, gradients = staged.value_and_grad(
+                    comm, invocation, self.chosen, self.options
+                )
             else:
-                value, _, gradients = Evaluation(Group.of(comm), invocation, self.options).value_and_grad(self.chosen)
+                value, _, gradients = Evaluation(
+                    Group.of(comm), invocation, self.options
+                ).value_and_grad(self.chosen)
         flags = jax.ShapeDtypeStruct((len(self.everyone.members),), np.int32)
         (askers,) = callback(lambda: [self.group().gather(bool(moving))], self.site, [flags], [])
-        return [value.astype(float), askers, *(gradients[positions.index(position)] for position in moving)]
+        return [
+            value.astype(float),
+            askers,
+            *(gradients[positions.index(position)] for position in moving),
+        ]
 
     def agree(self, askers: np.ndarray, bar: np.ndarray) -> list[np.ndarray]:
-        """Collective among the `askers`. A rank whose cotangent is zero ignores the result, and adopts the others'."""
+        """Collective among the `askers`.
+
+        A rank whose cotangent is zero ignores the result, and adopts the others'.
+        """
         group, mine = self.group(), np.array(bar, np.float64).reshape(1)
         bars = {int(rank): np.zeros(1) for rank in np.flatnonzero(askers)}
         requests = [group.comm.Irecv(theirs, rank) for rank, theirs in bars.items()]
-        for rank, request in zip([*bars, *bars], [*requests, *[group.comm.Isend(mine, rank) for rank in bars]]):
+        for rank, request in zip(
+            [*bars, *bars], [*requests, *[group.comm.Isend(mine, rank) for rank in bars]]
+        ):
             absentee = functools.partial(group.company.gone_peer, rank)
             waiting.wait(request, "the backward pass of this call, which is collective", absentee)
-        given = [(group.members[rank], theirs[0].astype(bar.dtype)) for rank, theirs in bars.items() if theirs[0] != 0]
+        given = [
+            (group.members[rank], theirs[0].astype(bar.dtype))
+            for rank, theirs in bars.items()
+            if theirs[0] != 0
+        ]
         for rank, other in given:
             if not objective.nearly_equal(given[0][1], other):
                 raise Error(
                     located(
-                        f"The result's cotangent is {given[0][1]} on rank {given[0][0]} and {other} on rank {rank}, so "
-                        "the ranks are differentiating\ndifferent numbers. Apply the same function to the result on "
-                        "every rank that uses it, or move what\ndiffers into the function and pass objective=."
+                        f"The result's cotangent is {given[0][1]} on rank {given[0][0]} and {other}"
+                        f" on rank {rank}, so the ranks are differentiating\ndifferent numbers."
+                        " Apply the same function to the result on every rank that uses it, or"
+                        " move what\ndiffers into the function and pass objective=."
                     )
                 )
         return [given[0][1] if given else bar]
@@ -155,34 +215,56 @@ def _value_shape() -> jax.core.ShapedArray:
     return jax.core.ShapedArray((), jnp.result_type(float))
 
 
-def _evaluated_shapes(*avals: Any, function: _Function, moving: tuple[int, ...]) -> list[jax.core.ShapedArray]:
+def _evaluated_shapes(
+    *avals: Any, function: _Function, moving: tuple[int, ...]
+) -> list[jax.core.ShapedArray]:
     askers = jax.core.ShapedArray((len(function.everyone.members),), np.dtype(np.int32))
-    return [_value_shape(), askers, *(jax.core.ShapedArray(avals[n].shape, avals[n].dtype) for n in moving)]
+    return [
+        _value_shape(),
+        askers,
+        *(jax.core.ShapedArray(avals[n].shape, avals[n].dtype) for n in moving),
+    ]
 
 
-def _objective_jvp(operands: Sequence[Any], dots: Sequence[Any], *, function: _Function, body: Any) -> Any:
-    moving = tuple(n for n, dot in enumerate(dots) if dot is not None and rules.is_differentiable(dot.dtype))
+def _objective_jvp(
+    operands: Sequence[Any], dots: Sequence[Any], *, function: _Function, body: Any
+) -> Any:
+    moving = tuple(
+        n for n, dot in enumerate(dots) if dot is not None and rules.is_differentiable(dot.dtype)
+    )
     value, askers, *gradients = _EVALUATED.bind(*operands, function=function, moving=moving)
-    products = (jnp.sum(gradient * dots[n]).real.astype(value.dtype) for gradient, n in zip(gradients, moving))
+    products = (
+        jnp.sum(gradient * dots[n]).real.astype(value.dtype)
+        for gradient, n in zip(gradients, moving)
+    )
     slope = functools.reduce(jnp.add, products) if moving else None
-    return [value], [jnp.zeros_like(value)] if slope is None else _SLOPE.bind(askers, slope, function=function)
+    return [value], (
+        [jnp.zeros_like(value)] if slope is None else _SLOPE.bind(askers, slope, function=function)
+    )
 
 
 def _refuse_forward_mode(*operands: Any, function: _Function) -> NoReturn:
-    raise Error(located("mpiad.differentiable serves JAX's reverse mode only. Use mpiad.jvp.", function.site))
+    raise Error(
+        located(
+            "mpiad.differentiable serves JAX's reverse mode only. Use mpiad.jvp.", function.site
+        )
+    )
 
 
 def _refuse_ignoring(*, function: _Function) -> NoReturn:
     raise Error(
         located(
-            "This rank ignores the result inside jax.checkpoint, so JAX may skip a backward pass that is collective.\n"
-            "Add zero times the result to what the checkpoint returns, or move the call out of it.",
+            "This rank ignores the result inside jax.checkpoint, so JAX may skip a backward pass"
+            " that is collective.\nAdd zero times the result to what the checkpoint returns, or"
+            " move the call out of it.",
             function.site,
         )
     )
 
 
-def _slope_transposed(bars: Sequence[Any], askers: Any, slope: Any, *, function: _Function) -> list[Any]:
+def _slope_transposed(
+    bars: Sequence[Any], askers: Any, slope: Any, *, function: _Function
+) -> list[Any]:
     return [None, *_AGREED.bind(askers, compat.instantiated(bars[0]), function=function)]
 
 
@@ -192,10 +274,15 @@ _OBJECTIVE = collective_step(
     lambda *avals, function, body: body.out_avals,
 )
 _EVALUATED = collective_step(
-    "mpiad_evaluated", lambda *operands, function, moving: function.evaluate(operands, moving), _evaluated_shapes
+    "mpiad_evaluated",
+    lambda *operands, function, moving: function.evaluate(operands, moving),
+    _evaluated_shapes,
 )
-# This rank's share of the tangent. Its effect makes JAX transpose it even where the cotangent is known to be zero.
-_SLOPE = collective_step("mpiad_slope", _refuse_forward_mode, lambda askers, slope, function: [slope])
+# This rank's share of the tangent. Its effect makes JAX transpose it even where the cotangent is
+# known to be zero.
+_SLOPE = collective_step(
+    "mpiad_slope", _refuse_forward_mode, lambda askers, slope, function: [slope]
+)
 _AGREED = collective_step(
     "mpiad_agreed",
     lambda askers, bar, function: callback(

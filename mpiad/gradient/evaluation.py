@@ -1,4 +1,7 @@
-"""The collective steps of a gradient and of a pullback. The ranks agree after each that none has failed."""
+"""The collective steps of a gradient and of a pullback.
+
+The ranks agree after each that none has failed.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -38,20 +41,36 @@ class Evaluation:
         self.group, self.invocation = group, invocation
         front_end = "traced (JAX)" if invocation.is_traced else "recorded (NumPy)"
         x64 = invocation.is_traced and jax.enable_x64.value
-        agreement.check_options(group, options | {"the front end": front_end, "jax_enable_x64": x64})
+        agreement.check_options(
+            group, options | {"the front end": front_end, "jax_enable_x64": x64}
+        )
         self.check_replicated(invocation.leaves)
         self.captured: Captured = source(group, invocation, options["the call"])
         invocation.check_after_run(group)
         self.chain = self.captured.program
         # A recorded program's communicators are private already.
         used = self.chain.comms
-        self.adjoint_comms = dict(zip(used, used)) if self.captured.is_recorded else private_twins(group, used)
-        self.seeds: tuple[list[bool], list[Any]] = [], []  # The outputs that the objective seeds, and with what.
+        self.adjoint_comms = (
+            dict(zip(used, used)) if self.captured.is_recorded else private_twins(group, used)
+        )
+        # The outputs that the objective seeds, and with what.
+        self.seeds: tuple[list[bool], list[Any]] = [], []
         self.outputs: list[Any] = []  # Their values.
         self.weights = objective.Weights([])
-        self.unsummed: list[Any] = []  # The gradients before those of replicated leaves were summed.
-        shortcut = None if self.captured.is_recorded else self.chain.staged.shortcut(len(invocation.leaves))
-        facts = self.chain.epsilon, shortcut, self.captured.has_guards, bool(self.chain.only), self.captured.watched
+        # The gradients before those of replicated leaves were summed.
+        self.unsummed: list[Any] = []
+        shortcut = (
+            None
+            if self.captured.is_recorded
+            else self.chain.staged.shortcut(len(invocation.leaves))
+        )
+        facts = (
+            self.chain.epsilon,
+            shortcut,
+            self.captured.has_guards,
+            bool(self.chain.only),
+            self.captured.watched,
+        )
         epsilons, shortcuts, guarded, rolled, watched = zip(*group.gather(facts))
         self._has_guards, self._all_watch = any(guarded), None not in watched
         # The ranks can vote between the sweeps only if none of them has both in one executable.
@@ -73,10 +92,13 @@ class Evaluation:
         group, captured, returns = self.group, self.captured, bool(self.captured.outputs)
         with group.together():
             objective.check_output(captured, chosen, group.rank)
-            # For a traced program, this also refuses a linear solve that needs an argument to be the same on all ranks.
+            # For a traced program, this also refuses a linear solve that needs an argument to be
+            # the same on all ranks.
             may_be_shared = (chosen is None or not captured.is_recorded) and group.size > 1
             local = [not shared for shared in self.invocation.is_replicated]
-            sharing = self.chain.sharing(local, group.members)[0] if returns and may_be_shared else None
+            sharing = (
+                self.chain.sharing(local, group.members)[0] if returns and may_be_shared else None
+            )
         self.weights, self.unsummed = objective.choose(group, chosen, returns, sharing), []
         weights = self.weights
         is_in_doubt = weights.must_be_equal and not self._tails_agree()
@@ -84,7 +106,11 @@ class Evaluation:
         seeded = [is_counted and is_differentiable(output.dtype) for output in captured.outputs]
 
         def bars(by_rank: list[float]) -> list[Any]:
-            return [np.full(o.shape, by_rank[group.rank], o.dtype) for o, seed in zip(captured.outputs, seeded) if seed]
+            return [
+                np.full(o.shape, by_rank[group.rank], o.dtype)
+                for o, seed in zip(captured.outputs, seeded)
+                if seed
+            ]
 
         self.seeds = seeded, bars(weights.by_rank)
         if is_in_doubt or self._votes_early:
@@ -95,31 +121,48 @@ class Evaluation:
             self.check_guards(results)
             gradients = self.delivered(self._audited(results, *self.seeds, cotangents))
         self.outputs = list(compress(results, seeded))
-        number = objective.evaluate(group, weights, (captured.real or results)[0] if returns else None)
+        number = objective.evaluate(
+            group, weights, (captured.real or results)[0] if returns else None
+        )
         if is_in_doubt:
             noise = audit.ROUNDINGS * self.epsilon * abs(float(number))
-            objective.check_same_gradients(group, gradients, reverse(bars(objective.other_weights(group))), noise)
+            objective.check_same_gradients(
+                group, gradients, reverse(bars(objective.other_weights(group))), noise
+            )
         value = number[()] if captured.is_recorded else jnp.asarray(number)
-        return value, captured.aux(results), jax.tree.unflatten(self.invocation.structure, gradients)
+        return (
+            value,
+            captured.aux(results),
+            jax.tree.unflatten(self.invocation.structure, gradients),
+        )
 
     def vjp(self) -> tuple[Any, Any, Callable[[Any], list[Any]]]:
         """The output, the auxiliary data and the pullback."""
         group, captured, count = self.group, self.captured, len(self.invocation.leaves)
         seeded = [is_differentiable(output.dtype) for output in captured.outputs]
         if not captured.is_recorded:
-            with group.together():  # This refuses a linear solve that needs an argument to be the same on all ranks.
-                self.chain.sharing([not shared for shared in self.invocation.is_replicated], group.members)
+            # This refuses a linear solve that needs an argument to be the same on all ranks.
+            with group.together():
+                self.chain.sharing(
+                    [not shared for shared in self.invocation.is_replicated], group.members
+                )
             # The user may overwrite what the function closes over before calling the pullback.
-            captured.inputs[count:] = [np.array(x) if isinstance(x, np.ndarray) else x for x in captured.inputs[count:]]
+            captured.inputs[count:] = [
+                np.array(x) if isinstance(x, np.ndarray) else x for x in captured.inputs[count:]
+            ]
         results, reverse = self.sweep(seeded)
         if not captured.is_replayed:
-            self.doubt = audit.doubt_about(captured.losses, captured.real or (), results, self.epsilon)
+            self.doubt = audit.doubt_about(
+                captured.losses, captured.real or (), results, self.epsilon
+            )
         elif (self._has_guards or captured.probe) and not captured.may_meet_kinks:
-            reverse(self.random_bars(), is_a_check=True)  # Once the call has returned, it is too late to record it.
+            # Once the call has returned, it is too late to record it.
+            reverse(self.random_bars(), is_a_check=True)
         captured.may_meet_kinks = True
         self.run()
         leaves = captured.as_returned(results) if captured.real is None else captured.real
-        captured.real = captured.real and [np.array(leaf) for leaf in leaves]  # The output may be overwritten too.
+        # The output may be overwritten too.
+        captured.real = captured.real and [np.array(leaf) for leaf in leaves]
 
         def pullback(cotangent: Any) -> list[Any]:
             self.group.check_alive()
@@ -132,10 +175,16 @@ class Evaluation:
 
     def random_bars(self) -> list[Any]:
         """Cotangents that reach all that any others do."""
-        return audit.random_like(self.group, [x for x in self.captured.outputs if is_differentiable(x.dtype)])
+        return audit.random_like(
+            self.group, [x for x in self.captured.outputs if is_differentiable(x.dtype)]
+        )
 
-    def sweep(self, seeded: list[bool], is_reversed_once: bool = False) -> tuple[list[Any], Callable[..., list[Any]]]:
-        """The program's results, and a function from the seeded outputs' cotangents to the leaves' gradients."""
+    def sweep(
+        self, seeded: list[bool], is_reversed_once: bool = False
+    ) -> tuple[list[Any], Callable[..., list[Any]]]:
+        """The program's results, and a function from the seeded outputs' cotangents to the leaves'
+        gradients.
+        """
         results, reverse = self._sweep(self.captured.inputs, self.care, seeded, is_reversed_once)
         self.check_guards(results)
 
@@ -151,7 +200,8 @@ class Evaluation:
         if not self.captured.is_recorded:
             results, reverse = self._sweep(inputs, care, seeded)
             return results, reverse(self.taken(bars, care))
-        # The ranks have matched a recording's messages already, so both sweeps can be one executable.
+        # The ranks have matched a recording's messages already, so both sweeps can be one
+        # executable.
         with self.group.together(), self.captured.semantics():
             gradient = self.chain.joined(self.wanted(seeded, care))
         with self.captured.semantics():
@@ -174,10 +224,16 @@ class Evaluation:
 
         return results, cotangents
 
-    def settled(self, first: Derivative, given: list[Any], compute: Compute, is_of_inputs: bool = True) -> list[Any]:
-        """The derivative, from a `first` one that was taken with `self.care`, for `given` tangents or cotangents."""
+    def settled(
+        self, first: Derivative, given: list[Any], compute: Compute, is_of_inputs: bool = True
+    ) -> list[Any]:
+        """The derivative, from a `first` one that was taken with `self.care`, for `given` tangents
+        or cotangents.
+        """
         captured = self.captured
-        is_unsettled = audit.is_unsettled(self.group, [*(captured.real or first.outputs), *given], first.arrays)
+        is_unsettled = audit.is_unsettled(
+            self.group, [*(captured.real or first.outputs), *given], first.arrays
+        )
         is_unsettled |= bool(self.shortcut) and traced.is_widened(self.epsilon)
         if not is_unsettled and not captured.side.redecides:
             return first.arrays
@@ -186,13 +242,23 @@ class Evaluation:
         if self.care is Care.WATCHFUL:
             self.has_moved = True
             if captured.is_recorded:
-                return of_a_recording(self.group, self.invocation, captured, first, compute, self.epsilon, is_of_inputs)
+                return of_a_recording(
+                    self.group,
+                    self.invocation,
+                    captured,
+                    first,
+                    compute,
+                    self.epsilon,
+                    is_of_inputs,
+                )
 
             def pinned(leaves: list[Any]) -> Derivative:
                 return compute(self._inputs_with(leaves), Care.PINNED)
 
             doubts = bool(self.shortcut), self.chain.staged.may_be_patched
-            return traced.settled(self.group, self._near(), first, pinned, self.epsilon, *doubts, is_of_inputs)
+            return traced.settled(
+                self.group, self._near(), first, pinned, self.epsilon, *doubts, is_of_inputs
+            )
         if captured.side.needed_at:
             raise Error(located(ties.BREAKS, captured.side.needed_at))
         self.care = Care.GUARDED
@@ -202,15 +268,19 @@ class Evaluation:
         return arrays
 
     def by_convention(self, gradients: list[Any]) -> tuple[Care, list[Any]]:
-        """For a program that cannot move its arguments, such as a printed one: the care it needs, and what it gives.
+        """For a program that cannot move its arguments, such as a printed one: the care it needs,
+        and what it gives.
 
-        That is `gradients` from `value_and_grad`, except at a true kink, where it is JAX's choice among the sides.
+        That is `gradients` from `value_and_grad`, except at a true kink, where it is JAX's choice
+        among the sides.
         """
         if self.care is not Care.WATCHFUL or not self.has_moved:
             return Care.GUARDED if self.care is Care.GUARDED else Care.PLAIN, gradients
         count, side = len(self.invocation.leaves), self.captured.side
         for care in (Care.PLAIN, Care.GUARDED):
-            usual = self._summed(self.both_sweeps(self.captured.inputs, care, *self.seeds)[1][:count])
+            usual = self._summed(
+                self.both_sweeps(self.captured.inputs, care, *self.seeds)[1][:count]
+            )
             if not audit.has_nan(self.group, usual):
                 break
         self.captured.side = side._replace(sign=-side.sign)
@@ -218,7 +288,9 @@ class Evaluation:
         others = self._summed(self._audited(results, *self.seeds, cotangents))
         self.captured.side = side
         triples = zip(jax.tree.leaves(gradients), others, usual)
-        return care, [np.where(np.isclose(one, other), one, chosen) for one, other, chosen in triples]
+        return care, [
+            np.where(np.isclose(one, other), one, chosen) for one, other, chosen in triples
+        ]
 
     def probing(self, results: Sequence[Any] = ()) -> Probing | None:
         """What checks a derivative, if the path has loops that may have stopped too early for it."""
@@ -237,23 +309,35 @@ class Evaluation:
         compute: Compute,
         claim: Callable[[Neighbourhood, Values, list[Any]], Claim],
     ) -> None:
-        """Of a derivative that was `found`, if a test in a traced program or a kernel may have skipped work."""
+        """Of a derivative that was `found`, if a test in a traced program or a kernel may have
+        skipped work.
+        """
         if self.captured.is_recorded:
-            for site in [site for sites in self.group.gather(self._shortcuts) for site in sites][:1]:
+            for site in [site for sites in self.group.gather(self._shortcuts) for site in sites][
+                :1
+            ]:
                 claimed = claim(self._near(), partial(self._outputs_at, seeded), found)
                 convergence.check_kernel(self.group, site, claimed, self.epsilon)
         elif self.shortcut:
-            care = Care.PINNED if self.chain.staged.reports or traced.is_widened(self.epsilon) else self.care
+            care = (
+                Care.PINNED
+                if self.chain.staged.reports or traced.is_widened(self.epsilon)
+                else self.care
+            )
 
             def outputs(leaves: list[Any]) -> list[Any]:
-                return list(compress(self._sweep(self._inputs_with(leaves), care, seeded)[0], seeded))
+                return list(
+                    compress(self._sweep(self._inputs_with(leaves), care, seeded)[0], seeded)
+                )
 
             def at(step: float) -> Claim:
                 inputs = self._inputs_with(near.moved(first.direction, step))
                 return claim(near, outputs, compute(inputs, Care.PINNED).arrays)
 
             first = claim(near := self._near(), outputs, found)
-            traced.check_shortcut(self.group, self.shortcut, first, self.epsilon, self.is_judged_by_slopes, at)
+            traced.check_shortcut(
+                self.group, self.shortcut, first, self.epsilon, self.is_judged_by_slopes, at
+            )
 
     def is_judged_by_slopes(self) -> bool:
         return traced.is_judged_by_slopes(self.group, self.jaxpr, len(self.invocation.leaves))
@@ -269,7 +353,11 @@ class Evaluation:
 
     def taken(self, seeds: list[Any], care: Care) -> list[Any]:
         """Tangents or cotangents, as the program with this care takes them."""
-        is_wide = care is Care.PINNED and not self.captured.is_recorded and traced.is_widened(self.epsilon)
+        is_wide = (
+            care is Care.PINNED
+            and not self.captured.is_recorded
+            and traced.is_widened(self.epsilon)
+        )
         return traced.wide(seeds) if is_wide else seeds
 
     def _inputs_with(self, leaves: list[Any]) -> list[Any]:
@@ -282,15 +370,28 @@ class Evaluation:
 
     def wanted(self, seeded: list[bool], care: Care = Care.PLAIN) -> DiffSpec:
         count = len(self.invocation.leaves)
-        active = tuple(index < count or loss is not None for index, loss in enumerate(self.captured.losses))
+        active = tuple(
+            index < count or loss is not None for index, loss in enumerate(self.captured.losses)
+        )
         return DiffSpec(active, tuple(seeded), care, self.invocation.budget)
 
     def _tails_agree(self) -> bool:
-        return len(set(self.group.gather(self.chain.tail(self.captured.inputs, len(self.invocation.leaves))))) == 1
+        return (
+            len(
+                set(
+                    self.group.gather(
+                        self.chain.tail(self.captured.inputs, len(self.invocation.leaves))
+                    )
+                )
+            )
+            == 1
+        )
 
     def check_replicated(self, leaves: Sequence[Any]) -> None:
         named = zip(self.invocation.names, leaves, self.invocation.is_replicated)
-        agreement.check_replicated(self.group, {name: leaf for name, leaf, shared in named if shared})
+        agreement.check_replicated(
+            self.group, {name: leaf for name, leaf, shared in named if shared}
+        )
 
     def _audited(
         self,
@@ -319,7 +420,9 @@ class Evaluation:
                 seeded,
                 cotangents[:count],
                 compute,
-                lambda near, outputs, found: Claim.of_gradient(group, near, self._summed(found), outputs, bars, here),
+                lambda near, outputs, found: Claim.of_gradient(
+                    group, near, self._summed(found), outputs, bars, here
+                ),
             )
         if not captured.is_recorded:
             return cotangents
@@ -340,7 +443,9 @@ class Evaluation:
             audit.check_guards(self.group, results[-1], results[: len(self.captured.outputs)])
 
     def run(self) -> None:
-        """Once a replay is sure to serve: run the function too, if that has to be done and has not been."""
+        """Once a replay is sure to serve: run the function too, if that has to be done and has not
+        been.
+        """
         captured = self.captured
         run, captured.run = captured.run, None
         if run:
@@ -352,31 +457,51 @@ class Evaluation:
                     raise audit.stale_replay()
 
     def _compare_with_the_real_run(
-        self, outputs: list[Any], seeded: list[bool], bars: list[Any], gradients: list[Any], compute: Compute
+        self,
+        outputs: list[Any],
+        seeded: list[bool],
+        bars: list[Any],
+        gradients: list[Any],
+        compute: Compute,
     ) -> None:
         group, captured = self.group, self.captured
         inputs, real = captured.inputs, list(compress(captured.real or (), seeded))
         scale = sum(group.gather(audit.sensitivity(inputs, gradients)))
         # Rounding may have a solver stop one pass sooner or later in the function than in a replay.
-        epsilon = max(self.epsilon, convergence.BOUND**2 * bool(captured.is_replayed and captured.probe))
+        epsilon = max(
+            self.epsilon, convergence.BOUND**2 * bool(captured.is_replayed and captured.probe)
+        )
 
         def differing(others: list[Any]) -> list[tuple[Any, Any]]:
             compared = zip(others, outputs, bars)
-            return [(a, b) for a, b, bar in compared if audit.replay_differs(a, b, np.asarray(bar), scale, epsilon)]
+            return [
+                (a, b)
+                for a, b, bar in compared
+                if audit.replay_differs(a, b, np.asarray(bar), scale, epsilon)
+            ]
 
         if not any(group.gather(bool(wrong := differing(real)))):
             return
-        nudged = [x * (1 + 4 * self.epsilon) if n < len(gradients) else x for n, x in enumerate(inputs)]
-        is_chaotic = any(group.gather(bool(differing(compute(list(map(np.asarray, nudged)), self.care).outputs))))
+        nudged = [
+            x * (1 + 4 * self.epsilon) if n < len(gradients) else x for n, x in enumerate(inputs)
+        ]
+        is_chaotic = any(
+            group.gather(bool(differing(compute(list(map(np.asarray, nudged)), self.care).outputs)))
+        )
         with group.together():
             if wrong:
                 is_stale = captured.is_replayed and not is_chaotic
-                raise audit.stale_replay() if is_stale else audit.other_result(*wrong[0], is_chaotic)
+                raise (
+                    audit.stale_replay() if is_stale else audit.other_result(*wrong[0], is_chaotic)
+                )
 
     def _summed(self, gradients: Sequence[Any]) -> list[Any]:
         """Over the ranks, for replicated arguments."""
         pairs = zip(gradients, self.invocation.is_replicated)
-        return [self.group.sum(np.asarray(bar)).astype(bar.dtype) if shared else bar for bar, shared in pairs]
+        return [
+            self.group.sum(np.asarray(bar)).astype(bar.dtype) if shared else bar
+            for bar, shared in pairs
+        ]
 
     def delivered(self, gradients: Sequence[Any]) -> list[Any]:
         """The leaves' gradients: summed for replicated arguments, and each of its argument's kind."""

@@ -1,4 +1,7 @@
-"""Noticing that `replicated=` has been forgotten. Each rank's optimiser would then go its own way."""
+"""Noticing that `replicated=` has been forgotten.
+
+Each rank's optimiser would then go its own way.
+"""
 
 import sys
 import zlib
@@ -14,8 +17,9 @@ from mpiad.runtime.group import Group
 
 _SAMPLES = 8
 _ADVICE = (
-    "Without replicated=, each rank gets only its own share of the derivative. If this is one variable, name it in\n"
-    "replicated=, and every rank gets the whole. If each rank has its own, pass replicated=()."
+    "Without replicated=, each rank gets only its own share of the derivative. If this is one"
+    " variable, name it in\nreplicated=, and every rank gets the whole. If each rank has its own,"
+    " pass replicated=()."
 )
 
 _told = PerRank[set[tuple[Site, str]]](set)
@@ -38,16 +42,23 @@ class _Sample(NamedTuple):
         return is_same or (self.share is not None and nearly_equal(self.elements, other.elements))
 
 
-def check(group: Group, site: Site, names: Sequence[str], leaves: Sequence[Any], shares: Sequence[Any]) -> None:
-    """Collective, after a gradient for which `replicated=` was not given. `site` is where it could have been.
+def check(
+    group: Group, site: Site, names: Sequence[str], leaves: Sequence[Any], shares: Sequence[Any]
+) -> None:
+    """Collective, after a gradient for which `replicated=` was not given.
 
-    A number that is equal on all ranks is an error if its shares differ, and such an array gets a notice. The ranks
-    compare a few elements of each leaf, so unless those are equal this costs one small allgather.
+    `site` is where it could have been.
+
+    A number that is equal on all ranks is an error if its shares differ, and such an array gets a
+    notice. The ranks compare a few elements of each leaf, so unless those are equal this costs one
+    small allgather.
     """
     if group.size == 1:
         return
     mine = {
-        name: (np.asarray(x), share) for name, x, share in zip(names, leaves, shares) if (site, name) not in _told.value
+        name: (np.asarray(x), share)
+        for name, x, share in zip(names, leaves, shares)
+        if (site, name) not in _told.value
     }
     reports = group.gather({name: _Sample.of(*pair) for name, pair in mine.items()})
     arrays = []
@@ -61,7 +72,9 @@ def check(group: Group, site: Site, names: Sequence[str], leaves: Sequence[Any],
                 raise Error(located(f"{found}\n{_ADVICE}", site))
             _tell(group, site, name, found)
     if arrays:
-        for name, *digests in zip(arrays, *group.gather([_digest(mine[name][0]) for name in arrays])):
+        for name, *digests in zip(
+            arrays, *group.gather([_digest(mine[name][0]) for name in arrays])
+        ):
             if len(set(digests)) == 1 and None not in digests:
                 _tell(group, site, name, f"{name} is equal on all ranks.")
 

@@ -21,7 +21,8 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
     seeded = [is_differentiable(output.dtype) for output in captured.outputs]
     dots = _dots(evaluation, tangents)
     if captured.real is not None or captured.run:
-        # Only a reverse sweep shows whether the output depends on a value whose derivative was lost.
+        # Only a reverse sweep shows whether the output depends on a value whose derivative was
+        # lost.
         _, reverse = evaluation.sweep(seeded)
         reverse(evaluation.random_bars(), is_a_check=True)
 
@@ -50,18 +51,29 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
     if probing := evaluation.probing():
         outputs_at = probing.outputs
         probing.check_tangents(
-            dots, result_dots, lambda at: list(compress(outputs_at(at), seeded)), evaluation.has_moved
+            dots,
+            result_dots,
+            lambda at: list(compress(outputs_at(at), seeded)),
+            evaluation.has_moved,
         )
     evaluation.check_shortcut(
-        seeded, result_dots, compute, lambda near, outputs, found: Claim.of_tangents(group, near, dots, outputs, found)
+        seeded,
+        result_dots,
+        compute,
+        lambda near, outputs, found: Claim.of_tangents(group, near, dots, outputs, found),
     )
     result_dots = [dot.astype(old.dtype, copy=False) for dot, old in zip(result_dots, first.arrays)]
     outputs, remaining = captured.real or captured.as_returned(results), iter(result_dots)
     zeros = (np if captured.is_recorded else jnp).zeros_like
     leaves = [next(remaining) if seed else zeros(output) for output, seed in zip(outputs, seeded)]
     if captured.is_recorded:
-        leaves = [leaf if isinstance(output, np.ndarray) else leaf[()] for leaf, output in zip(leaves, outputs)]
-    return jax.tree.unflatten(captured.structure, outputs), jax.tree.unflatten(captured.structure, leaves)
+        leaves = [
+            leaf if isinstance(output, np.ndarray) else leaf[()]
+            for leaf, output in zip(leaves, outputs)
+        ]
+    return jax.tree.unflatten(captured.structure, outputs), jax.tree.unflatten(
+        captured.structure, leaves
+    )
 
 
 def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
@@ -76,7 +88,9 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
                 product = evaluation.chain.staged.second_order(evaluation.wanted(seeded, care))
             with captured.semantics():
                 return list(
-                    evaluation.new_tape().run(product, inputs, *(evaluation.taken(x, care) for x in (bars, dots)))
+                    evaluation.new_tape().run(
+                        product, inputs, *(evaluation.taken(x, care) for x in (bars, dots))
+                    )
                 )
 
         def compute(inputs: list[Any], care: Care) -> Derivative:
@@ -115,4 +129,6 @@ def _dots(evaluation: Evaluation, tangents: Any) -> list[Any]:
 
 
 def _lost(evaluation: Evaluation) -> list[np.ndarray]:
-    return [value for value, loss in zip(evaluation.captured.inputs, evaluation.captured.losses) if loss]
+    return [
+        value for value, loss in zip(evaluation.captured.inputs, evaluation.captured.losses) if loss
+    ]

@@ -25,8 +25,8 @@ _NEED_ONE_JAXPR = ("hvp", "adjoint_source")
 _ROLLED_AT_ONCE = ("jvp", *_NEED_ONE_JAXPR)
 _MOST_AUX = 64  # Leaves. Each is a result of the compiled program.
 _TRACED = (
-    "mpiad traces this function, because it is jitted or gets a JAX array. Use jax.numpy and mpiad.ops in it, or pass\n"
-    "only NumPy arrays to have NumPy and mpi4py recorded."
+    "mpiad traces this function, because it is jitted or gets a JAX array. Use jax.numpy and"
+    " mpiad.ops in it, or pass\nonly NumPy arrays to have NumPy and mpi4py recorded."
 )
 
 
@@ -40,24 +40,31 @@ class Run(NamedTuple):
 
 @dataclass
 class Captured:
-    """The program takes the invocation's leaves and then passive inputs. Its first results are the output's leaves."""
+    """The program takes the invocation's leaves and then passive inputs.
+
+    Its first results are the output's leaves.
+    """
 
     program: Chain
     inputs: list[Any]
     losses: list[Loss | None]  # For each input.
     outputs: list[jax.ShapeDtypeStruct]
     structure: Any  # The output's.
-    real: list[Any] | None  # The output's leaves, if the function has just run: not if it is traced or replayed.
+    # The output's leaves, if the function has just run: not if it is traced or replayed.
+    real: list[Any] | None
     aux: Callable[[list[Any]], Any]  # From the program's results.
-    semantics: Callable[[], AbstractContextManager[Any]]  # JAX's settings for staging and running it.
+    # JAX's settings for staging and running it.
+    semantics: Callable[[], AbstractContextManager[Any]]
     operands: Sequence[tuple[Site, np.ndarray]] = ()  # As in a `Recording`.
     is_recorded: bool = False
     unguardable: Site | None = None  # As in a `Recording`.
-    replayed_aux: Callable[[list[Any]], Any] | None = None  # What a replay has for `aux`, if there can be one.
+    # What a replay has for `aux`, if there can be one.
+    replayed_aux: Callable[[list[Any]], Any] | None = None
     probe: Probe | None = None  # As in a `Recording`.
     switches: Sequence[int] = ()  # As in a `Recording`, but among the inputs.
-    side: Side = Side()  # noqa: RUF009, since it is a tuple
-    given: int = 0  # How many of a recording's inputs each call gives: the leaves, and a witness's variables.
+    side: Side = Side()  # noqa: RUF009, RUF100
+    # How many of a recording's inputs each call gives: the leaves, and a witness's variables.
+    given: int = 0
     kinds: Sequence[type] = ()  # Those of a recording's `outputs`.
     guarded: int = 0  # As in a `Recording`.
     watched: int | None = None  # Likewise.
@@ -65,8 +72,10 @@ class Captured:
     as_one_jaxpr: Callable[[int], Recording | None] | None = None  # Likewise.
     printable: Callable[[], Recording] | None = None  # Likewise.
     is_replayed: bool = False
-    may_meet_kinks: bool = False  # Whether a replay settles one. If not, the function is recorded again.
-    run: Callable[[], Run] | None = None  # For a replay, if the function has to run too. It is collective.
+    # Whether a replay settles one. If not, the function is recorded again.
+    may_meet_kinks: bool = False
+    # For a replay, if the function has to run too. It is collective.
+    run: Callable[[], Run] | None = None
 
     def as_returned(self, results: list[Any]) -> list[Any]:
         """The output's leaves, of the types that the function gives."""
@@ -91,8 +100,9 @@ def private_twins(group: Group, used: list[Communicator]) -> dict[Communicator, 
         if not all(set(comm.members) <= set(group.members) for comm in used):
             raise Error(
                 located(
-                    "The function communicates on a communicator with ranks that are not in comm=.\n"
-                    "Pass a comm that includes them, or pass the same comm= to each call of mpiad.ops."
+                    "The function communicates on a communicator with ranks that are not in"
+                    " comm=.\nPass a comm that includes them, or pass the same comm= to each call"
+                    " of mpiad.ops."
                 )
             )
         comms = list(map(communicators.lookup, used))
@@ -113,8 +123,8 @@ def _flatten_output(output: Any) -> tuple[list[Any], Any]:
         if not isinstance(leaf, _NUMERIC):
             raise Error(
                 located(
-                    f"The function returned a {type(leaf).__name__}, which is neither a number nor an array.\n"
-                    "To return it beside the objective, use has_aux=True."
+                    f"The function returned a {type(leaf).__name__}, which is neither a number nor"
+                    " an array.\nTo return it beside the objective, use has_aux=True."
                 )
             )
     return leaves, structure
@@ -137,12 +147,17 @@ def _run(invocation: Invocation, recorder: Recorder | None) -> Any:
         raise
 
 
-def record(group: Group, invocation: Invocation, purpose: str, witness: Witness | None = None) -> Captured:
+def record(
+    group: Group, invocation: Invocation, purpose: str, witness: Witness | None = None
+) -> Captured:
     """Collective. With a witness, the recording can be replayed."""
     variables = list(map(np.array, witness.variables)) if witness else []
     with group.together(communicates=True):
-        recorder = Recorder(purpose not in _ROLLED_AT_ONCE, witness, is_printed=purpose == "adjoint_source")
-        if purpose in _NEED_ONE_JAXPR or backend.model:  # The model does not run a solver's own block either.
+        recorder = Recorder(
+            purpose not in _ROLLED_AT_ONCE, witness, is_printed=purpose == "adjoint_source"
+        )
+        # The model does not run a solver's own block either.
+        if purpose in _NEED_ONE_JAXPR or backend.model:
             recorder.needs_one_jaxpr()
         result = _run(invocation, recorder)
     with group.together():
@@ -187,7 +202,8 @@ def _replayed_aux(recorder: Recorder, aux: Any, start: int) -> Callable[[list[An
     except (TypeError, ValueError):
         return None
     is_plain = (
-        type(leaf) in (np.ndarray, int, bool, float, complex) or isinstance(leaf, np.generic) for leaf in leaves
+        type(leaf) in (np.ndarray, int, bool, float, complex) or isinstance(leaf, np.generic)
+        for leaf in leaves
     )
     if len(leaves) > _MOST_AUX or not all(is_plain) or not all(map(is_representable, leaves)):
         return None
@@ -206,23 +222,32 @@ def _replayed_aux(recorder: Recorder, aux: Any, start: int) -> Callable[[list[An
 
 def _dictionaries(tree: Any) -> list[dict[Any, Any]]:
     nodes: list[Any] = []
-    jax.tree.leaves(tree, is_leaf=cast(Any, nodes.append))  # It sees every node, and takes none for a leaf.
+    # It sees every node, and takes none for a leaf.
+    jax.tree.leaves(tree, is_leaf=cast(Any, nodes.append))
     return [node for node in nodes if isinstance(node, dict)]
 
 
 def _like(kinds: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-    return [np.array(x).view(k) if issubclass(k, np.ndarray) else k(np.asarray(x)) for k, x in zip(kinds, results)]
+    return [
+        np.array(x).view(k) if issubclass(k, np.ndarray) else k(np.asarray(x))
+        for k, x in zip(kinds, results)
+    ]
 
 
 def trace(invocation: Invocation, keeps_numbers: bool = False) -> Captured:
-    """Local. Unless it `keeps_numbers`, a jitted function's Python numbers can change without a new program."""
+    """Local.
+
+    Unless it `keeps_numbers`, a jitted function's Python numbers can change without a new program.
+    """
     structure: Any = None
     aux_leaves: list[Any] = []
     aux_structure: Any = None
 
     def flat(*leaves: Any) -> tuple[list[Any], list[Any]]:
         nonlocal structure, aux_leaves, aux_structure
-        output, aux = invocation.split(invocation.fn(*invocation.arguments(leaves), **invocation.kwargs))
+        output, aux = invocation.split(
+            invocation.fn(*invocation.arguments(leaves), **invocation.kwargs)
+        )
         outputs, structure = _flatten_output(output)
         aux_leaves, aux_structure = jax.tree.flatten(aux)
         return outputs, [leaf for leaf in aux_leaves if isinstance(leaf, jax.core.Tracer)]
@@ -233,7 +258,10 @@ def trace(invocation: Invocation, keeps_numbers: bool = False) -> Captured:
         if "Tracer" in repr(error) or isinstance(error, jax.errors.ConcretizationTypeError):
             error.add_note(_TRACED)
         raise
-    count, is_traced = len(invocation.leaves), [isinstance(leaf, jax.core.Tracer) for leaf in aux_leaves]
+    count, is_traced = (
+        len(invocation.leaves),
+        [isinstance(leaf, jax.core.Tracer) for leaf in aux_leaves],
+    )
     aux_leaves = [None if traced else leaf for traced, leaf in zip(is_traced, aux_leaves)]
     closed = closed if keeps_numbers else compat.with_jit_literals_as_consts(closed)
     program = compat.with_consts_as_inputs(closed)

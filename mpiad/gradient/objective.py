@@ -1,4 +1,7 @@
-"""Which number is differentiated. A gradient off by the number of ranks looks plausible, so nothing is guessed."""
+"""Which number is differentiated.
+
+A gradient off by the number of ranks looks plausible, so nothing is guessed.
+"""
 
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
@@ -13,8 +16,8 @@ from mpiad.runtime.group import Group
 
 _AGREEMENT = 1e-4
 _CHOOSE = (
-    'Say which number you mean: objective="sum", objective="mean", or objective=RANK for what one rank returns.\n'
-    "If an argument is one variable that all ranks share, name it in replicated=."
+    'Say which number you mean: objective="sum", objective="mean", or objective=RANK for what one'
+    " rank returns.\nIf an argument is one variable that all ranks share, name it in replicated=."
 )
 
 
@@ -37,10 +40,14 @@ def check_output(captured: Captured, objective: Objective, rank: int) -> None:
         problem = "a complex number. Return its real part or its absolute value"
     else:
         return
-    raise Error(located(f"A gradient is that of one real number, and the function returned {problem}."))
+    raise Error(
+        located(f"A gradient is that of one real number, and the function returned {problem}.")
+    )
 
 
-def choose(group: Group, objective: Objective, returns: bool, sharing: transform.Replication) -> Weights:
+def choose(
+    group: Group, objective: Objective, returns: bool, sharing: transform.Replication
+) -> Weights:
     """Collective. Every rank comes to the same answer or the same error."""
     reports = group.gather((returns, sharing))
     ranks = [rank for rank, (returned, _) in enumerate(reports) if returned]
@@ -52,10 +59,17 @@ def choose(group: Group, objective: Objective, returns: bool, sharing: transform
         if not 0 <= objective < group.size:
             raise Error(located(f"objective={objective}, but the ranks are 0 to {group.size - 1}."))
         if objective not in ranks:
-            raise Error(located(f"objective={objective}, but that rank returned None. Name a rank that returns it."))
+            raise Error(
+                located(
+                    f"objective={objective}, but that rank returned None. Name a rank that"
+                    " returns it."
+                )
+            )
         return Weights(weights([objective]))
     if not ranks:
-        raise Error(located("The function returned None on every rank. Return the number to differentiate."))
+        raise Error(
+            located("The function returned None on every rank. Return the number to differentiate.")
+        )
     if objective is not None or len(ranks) == 1:
         return Weights(weights(set(ranks), 1 / len(ranks) if objective == "mean" else 1.0))
     if len(ranks) < group.size:
@@ -63,8 +77,8 @@ def choose(group: Group, objective: Objective, returns: bool, sharing: transform
     if not transform.connects([groups for _, groups in reports], group.members):
         raise Error(
             located(
-                "Each rank returned a number of its own: it depends on active data that no allreduce or broadcast has\n"
-                f"shared among all ranks.\n{_CHOOSE}"
+                "Each rank returned a number of its own: it depends on active data that no"
+                f" allreduce or broadcast has\nshared among all ranks.\n{_CHOOSE}"
             )
         )
     return Weights(weights([0]), must_be_equal=True)
@@ -77,30 +91,50 @@ def evaluate(group: Group, weights: Weights, output: Any) -> np.ndarray:
     if weights.must_be_equal:
         for rank, other in enumerate(outputs):
             if not nearly_equal(outputs[0], other):
-                raise Error(located(f"Rank 0 returned {outputs[0]} and rank {rank} returned {other}.\n{_CHOOSE}"))
-    return np.asarray(sum(weight * other for weight, other in zip(weights.by_rank, outputs) if weight))
+                raise Error(
+                    located(
+                        f"Rank 0 returned {outputs[0]} and rank {rank} returned {other}.\n{_CHOOSE}"
+                    )
+                )
+    return np.asarray(
+        sum(weight * other for weight, other in zip(weights.by_rank, outputs) if weight)
+    )
 
 
 def other_weights(group: Group) -> list[float]:
-    """Unequal weights that also add up to one. They give the same gradient only if the ranks share one function."""
+    """Unequal weights that also add up to one.
+
+    They give the same gradient only if the ranks share one function.
+    """
     weights = np.sqrt(np.arange(2, group.size + 2))
     return list(weights / weights.sum())
 
 
-def check_same_gradients(group: Group, first: Sequence[Any], second: Sequence[Any], noise: float) -> None:
+def check_same_gradients(
+    group: Group, first: Sequence[Any], second: Sequence[Any], noise: float
+) -> None:
     """Collective."""
     pairs = [(np.asarray(a, complex), np.asarray(b, complex)) for a, b in zip(first, second)]
     sizes = [(np.nanmax(abs(a - b), initial=0), np.nanmax(abs(a), initial=0)) for a, b in pairs]
-    difference, scale = np.max([(0, 0), *(size for theirs in group.gather(sizes) for size in theirs)], axis=0)
+    difference, scale = np.max(
+        [(0, 0), *(size for theirs in group.gather(sizes) for size in theirs)], axis=0
+    )
     if difference > _AGREEMENT * scale + noise:
-        raise Error(located(f"The ranks returned equal numbers, but they are different functions.\n{_CHOOSE}"))
+        raise Error(
+            located(
+                f"The ranks returned equal numbers, but they are different functions.\n{_CHOOSE}"
+            )
+        )
 
 
 def nearly_equal(a: Any, b: Any) -> bool:
     """MPI does not promise that all ranks get the same last bits from a reduction."""
     if np.shape(a) != np.shape(b):
         return False
-    a, b = (np.asarray(x, np.float32) if np.asarray(x).dtype.kind == "V" else np.asarray(x) for x in (a, b))
+    a, b = (
+        np.asarray(x, np.float32) if np.asarray(x).dtype.kind == "V" else np.asarray(x)
+        for x in (a, b)
+    )
     tolerance = 64 * max([np.finfo(x.dtype).eps for x in (a, b) if x.dtype.kind in "fc"], default=0)
     scale = np.abs(a[np.isfinite(a)]).max(initial=0)
     return bool(np.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True))

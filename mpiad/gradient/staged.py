@@ -1,7 +1,8 @@
 """A traced gradient as part of a larger JAX program: under `jax.jit`, `jax.vmap` or a loop.
 
-Nothing collective may happen at trace time, because only some ranks may get there. So the steps in which the ranks
-agree are ordered callbacks that run on every call. Data still travel in native calls only.
+Nothing collective may happen at trace time, because only some ranks may get there. So the steps in
+which the ranks agree are ordered callbacks that run on every call. Data still travel in native
+calls only.
 """
 
 import functools
@@ -29,8 +30,9 @@ from mpiad.transform import Care
 from mpiad.transform.adjoint import Split
 
 _IN_DOUBT = (
-    "The ranks treat the shared result differently, and under a JAX transformation mpiad cannot confirm that they\n"
-    'compute the same function. Say which number you mean: objective="sum", objective="mean" or objective=RANK.'
+    "The ranks treat the shared result differently, and under a JAX transformation mpiad cannot"
+    ' confirm that they\ncompute the same function. Say which number you mean: objective="sum",'
+    ' objective="mean" or objective=RANK.'
 )
 
 
@@ -43,7 +45,11 @@ def value_and_grad(
 ) -> tuple[Any, Any, list[Any]]:
     """`undeclared` is the line that made the gradient function, if that did not pass `replicated=`."""
     captured, count, site = trace(invocation), len(invocation.leaves), user_site()
-    chain, everyone, output = captured.program, communicators.register(comm), next(iter(captured.outputs), None)
+    chain, everyone, output = (
+        captured.program,
+        communicators.register(comm),
+        next(iter(captured.outputs), None),
+    )
     jaxpr = chain.staged.program
     objective.check_output(captured, chosen, comm.rank)
     is_counted = output is not None and chosen in (None, "sum", "mean", comm.rank)
@@ -58,7 +64,8 @@ def value_and_grad(
     )
     names = invocation.names
     shared = {name: n for n, name in enumerate(names) if invocation.is_replicated[n]}
-    options = options | {"jax_enable_x64": jax.enable_x64.value}  # A callback's thread may have another.
+    # A callback's thread may have another.
+    options = options | {"jax_enable_x64": jax.enable_x64.value}
     running: dict[int, tuple[Group, Tape, objective.Weights]] = {}
 
     def everyones_group() -> Group:
@@ -66,8 +73,12 @@ def value_and_grad(
 
     def begin(*inputs: np.ndarray) -> tuple[int, int]:
         group = everyones_group()
-        weights = choose(group, options, chosen, output is not None, sharing[0], chain, inputs, count, shared)
-        tape = Tape(group, private_twins(group, list(dict.fromkeys([everyone, *chain.comms]))), budget)
+        weights = choose(
+            group, options, chosen, output is not None, sharing[0], chain, inputs, count, shared
+        )
+        tape = Tape(
+            group, private_twins(group, list(dict.fromkeys([everyone, *chain.comms]))), budget
+        )
         running[tape.number] = group, tape, weights
         return tape.number, divisor(weights, group)
 
@@ -83,23 +94,39 @@ def value_and_grad(
 
     dtype = output.dtype if is_seeded and output is not None else jnp.result_type(float)
 
-    def one_pass(split: Split, constants: Sequence[Any], leaves: list[Any]) -> tuple[Any, list[Any], list[Any]]:
-        sweep, reverse, inputs = split.keeping_arguments(split.sweep[0]), split.reverse[0], [*leaves, *constants]
+    def one_pass(
+        split: Split, constants: Sequence[Any], leaves: list[Any]
+    ) -> tuple[Any, list[Any], list[Any]]:
+        sweep, reverse, inputs = (
+            split.keeping_arguments(split.sweep[0]),
+            split.reverse[0],
+            [*leaves, *constants],
+        )
         tape, parts = callback(begin, site, [INTEGER] * 2, inputs)
         results, kept = sweep(tape, list(inputs))
         callback(turn, site, [], [tape, *results[:is_counted]])
-        weight = jnp.where(parts > 0, 1 / jnp.maximum(parts, 1).astype(results[0].dtype if is_seeded else dtype), 0)
-        gradients = reverse(tape, kept, [jnp.broadcast_to(weight, results[0].shape)] if is_seeded else [])
+        weight = jnp.where(
+            parts > 0, 1 / jnp.maximum(parts, 1).astype(results[0].dtype if is_seeded else dtype), 0
+        )
+        gradients = reverse(
+            tape, kept, [jnp.broadcast_to(weight, results[0].shape)] if is_seeded else []
+        )
 
         def total(x: jax.Array, wide: Any) -> jax.Array:
             call = rules.Collective("allreduce", (x.size,), (x.size,))
             context = rules.Context(everyone, site, tape, adjoint=True)
-            return rules.collect(context, x.ravel().astype(wide), call).reshape(x.shape).astype(x.dtype)
+            return (
+                rules.collect(context, x.ravel().astype(wide), call)
+                .reshape(x.shape)
+                .astype(x.dtype)
+            )
 
         mine = jnp.where(parts > 0, weight * results[0].reshape(()), 0) if is_counted else weight
         value = total(mine, jnp.result_type(float))
         for position in shared.values():
-            gradients[position] = total(gradients[position], jnp.promote_types(gradients[position].dtype, np.float32))
+            gradients[position] = total(
+                gradients[position], jnp.promote_types(gradients[position].dtype, np.float32)
+            )
         callback(end, site, [], [tape])
         return value, results, gradients
 
@@ -110,20 +137,29 @@ def value_and_grad(
     def gradient(*inputs: Any) -> tuple[Any, list[Any], list[Any]]:
         passes = [
             functools.partial(
-                one_pass, transform.Adjoint(program, active, seeded, care, budget).split(), inputs[count:]
+                one_pass,
+                transform.Adjoint(program, active, seeded, care, budget).split(),
+                inputs[count:],
             )
             for program, care in _programs(chain.staged, active)
         ]
         doubts = chain.staged.shortcut(count), chain.staged.may_be_patched, chain.staged.program
-        subject = Subject(everyones_group, site, names, invocation.is_replicated, chain.epsilon, *doubts)
-        value, results, gradients = reviewed(subject, passes, list(inputs[:count]), jaxpr.out_avals, dtype)
-        if undeclared:  # Only a number's gradient is compared, so an array's can stay on its device.
+        subject = Subject(
+            everyones_group, site, names, invocation.is_replicated, chain.epsilon, *doubts
+        )
+        value, results, gradients = reviewed(
+            subject, passes, list(inputs[:count]), jaxpr.out_avals, dtype
+        )
+        # Only a number's gradient is compared, so an array's can stay on its device.
+        if undeclared:
             callback(check_shares, site, [], [*inputs[:count], *(x.ravel()[:1] for x in gradients)])
         return value, results, gradients
 
     program, shapes = compat.trace(gradient, *captured.inputs)
     program = compat.lowered(program)
-    results = _WHOLE.bind(*captured.inputs, *program.consts, program=compat.with_consts_as_inputs(program))
+    results = _WHOLE.bind(
+        *captured.inputs, *program.consts, program=compat.with_consts_as_inputs(program)
+    )
     value, outputs, gradients = jax.tree.unflatten(jax.tree.structure(shapes), results)
     return value, captured.aux(outputs), jax.tree.unflatten(invocation.structure, gradients)
 
@@ -148,7 +184,9 @@ def choose(
     shared: dict[str, int],
 ) -> objective.Weights:
     """Collective. `shared` has the replicated inputs' positions, by name."""
-    agreement.check_options(group, options | {"the front end": "traced (JAX), under a transformation"})
+    agreement.check_options(
+        group, options | {"the front end": "traced (JAX), under a transformation"}
+    )
     agreement.check_replicated(group, {name: inputs[position] for name, position in shared.items()})
     weights = objective.choose(group, chosen, returns, sharing)
     if weights.must_be_equal and len(set(group.gather(chain.tail(inputs, arguments)))) > 1:
@@ -172,4 +210,6 @@ _WHOLE = collective_step(
     lambda *operands, program: _run(*operands, program=transform.optimised(program)),
     lambda *avals, program: program.out_avals,
 )
-_WHOLE.def_impl(lambda *operands, program: jax.jit(functools.partial(_run, program=program))(*operands))
+_WHOLE.def_impl(
+    lambda *operands, program: jax.jit(functools.partial(_run, program=program))(*operands)
+)

@@ -1,4 +1,7 @@
-"""Judging a slope by finite differences. Every rank has the same numbers, and so comes to the same verdict."""
+"""Judging a slope by finite differences.
+
+Every rank has the same numbers, and so comes to the same verdict.
+"""
 
 import math
 from collections.abc import Callable
@@ -24,7 +27,8 @@ class TaylorTest:
     name: str
     value: float
     slope: float
-    typical: float  # The size of the slope along such a direction. This one's may be smaller by chance.
+    # The size of the slope along such a direction. This one's may be smaller by chance.
+    typical: float
     epsilon: float
     rows: list[Row] = field(default_factory=list)
 
@@ -32,30 +36,41 @@ class TaylorTest:
         while len(self.rows) < _FEWEST_STEPS or (self.fault() and len(self.rows) < _MOST_STEPS):
             h = _FIRST_STEP / _FACTOR ** len(self.rows)
             up, down = objective(h) - self.value, objective(-h) - self.value
-            self.rows.append(Row(h, abs(up - h * self.slope), (up - down) / (2 * h), max(abs(up), abs(down)) / h))
+            self.rows.append(
+                Row(h, abs(up - h * self.slope), (up - down) / (2 * h), max(abs(up), abs(down)) / h)
+            )
         return self
 
     def fault(self) -> str:
         """Empty if the slope is confirmed."""
         # A difference is as good as it agrees with the one before, and as rounding allows.
         doubts = [
-            (abs(row.difference - before.difference) + self.epsilon * abs(self.value) / row.step, row)
+            (
+                abs(row.difference - before.difference) + self.epsilon * abs(self.value) / row.step,
+                row,
+            )
             for before, row in zip(self.rows, self.rows[1:])
         ]
         finite = [(doubt, row) for doubt, row in doubts if math.isfinite(doubt)]
         if not finite:
-            return f"The function is not finite near {self.name}, so its gradient cannot be checked there."
+            return (
+                f"The function is not finite near {self.name}, so its gradient cannot be checked"
+                " there."
+            )
         doubt, best = min(finite)
         error, scale = abs(best.difference - self.slope), max(self.typical, abs(best.difference))
         if not error <= 3 * doubt + self.epsilon ** (1 / 3) * scale:
             return (
-                f"The gradient for {self.name} gives the slope {self.slope:.8g}, and finite differences give "
-                f"{best.difference:.8g}."
+                f"The gradient for {self.name} gives the slope {self.slope:.8g}, and finite"
+                f" differences give {best.difference:.8g}."
             )
         # At a stationary point only the curvature gives a scale.
         scale = max(scale, *(row.rise for row in self.rows[:1] if math.isfinite(row.rise)), 0)
         if scale and doubt > _WORST_DOUBT * scale:
-            return f"Finite differences for {self.name} do not settle, so they cannot confirm its gradient."
+            return (
+                f"Finite differences for {self.name} do not settle, so they cannot confirm its"
+                " gradient."
+            )
         return ""
 
     def __str__(self) -> str:
@@ -64,8 +79,14 @@ class TaylorTest:
             "     step   remainder   order   central difference       error",
         ]
         for before, row in zip([None, *self.rows], self.rows):
-            ratio = before.remainder / row.remainder if before and before.remainder and row.remainder else math.nan
+            ratio = (
+                before.remainder / row.remainder
+                if before and before.remainder and row.remainder
+                else math.nan
+            )
             order = f"{math.log(ratio, _FACTOR):.2f}" if 0 < ratio < math.inf else "-"
             error = abs(row.difference - self.slope)
-            lines.append(f"{row.step:9.0e}{row.remainder:12.2e}{order:>8}{row.difference:21.10g}{error:12.2e}")
+            lines.append(
+                f"{row.step:9.0e}{row.remainder:12.2e}{order:>8}{row.difference:21.10g}{error:12.2e}"
+            )
         return "\n".join(lines)

@@ -1,7 +1,7 @@
 """Derivatives of numba kernels, as numba kernels. Importing this imports numba.
 
-`reading` brings a kernel and all that it calls into one `form`, with numba's types. `twins` writes its tangent and
-`reversing` its adjoint, and `compiling` hands those back to numba.
+`reading` brings a kernel and all that it calls into one `form`, with numba's types. `twins` writes
+its tangent and `reversing` its adjoint, and `compiling` hands those back to numba.
 """
 
 from mpiad.kernels.form import Unknown

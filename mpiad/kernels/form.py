@@ -1,4 +1,7 @@
-"""A kernel in single-assignment form with structured control flow. Its callees are inlined, and it has no jumps."""
+"""A kernel in single-assignment form with structured control flow.
+
+Its callees are inlined, and it has no jumps.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -72,7 +75,7 @@ class Store:
     array: Var
     indices: Sequence[Var]
     value: Var
-    site: Site = Site("", 0)  # noqa: RUF009, since it is a tuple
+    site: Site = Site("", 0)  # noqa: RUF009, RUF100
 
     @property
     def operands(self) -> Sequence[Var]:
@@ -91,7 +94,7 @@ class Message(Effect):
 
     arguments: tuple[Any, ...] = ()
     result: Var | None = None  # A request.
-    site: Site = Site("", 0)  # noqa: RUF009, since it is a tuple
+    site: Site = Site("", 0)  # noqa: RUF009, RUF100
 
 
 class Merge(NamedTuple):
@@ -134,7 +137,13 @@ class Function(NamedTuple):
 
 
 def blocks_in(statement: Statement) -> Sequence[Block]:
-    return statement.arms if isinstance(statement, Branch) else [statement.body] if isinstance(statement, Loop) else []
+    return (
+        statement.arms
+        if isinstance(statement, Branch)
+        else [statement.body]
+        if isinstance(statement, Loop)
+        else []
+    )
 
 
 def walk(block: Block) -> Iterator[Statement]:
@@ -167,11 +176,20 @@ def moves_of(statement: Statement) -> list[tuple[Var, Var]]:
     if isinstance(statement, Branch):
         return [(result, value) for result, values in statement.merges for value in values]
     carries = statement.carries if isinstance(statement, Loop) else ()
-    return [pair for c in carries for pair in ((c.inner, c.first), (c.inner, c.next), (c.result, c.inner))]
+    return [
+        pair
+        for c in carries
+        for pair in ((c.inner, c.first), (c.inner, c.next), (c.result, c.inner))
+    ]
 
 
-def sliced(block: Block, live: set[Var], matters: Callable[[Statement], bool] = lambda _: False) -> Block:
-    """What the live variables and the statements that matter need. All that it reads is added to `live`."""
+def sliced(
+    block: Block, live: set[Var], matters: Callable[[Statement], bool] = lambda _: False
+) -> Block:
+    """What the live variables and the statements that matter need.
+
+    All that it reads is added to `live`.
+    """
     kept: Block = []
     for statement in reversed(block):
         if isinstance(statement, Branch):

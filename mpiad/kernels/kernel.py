@@ -63,7 +63,10 @@ class Notes(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """A call that has been read. Its parameters are the leaves, and then the global arrays in `tables`."""
+    """A call that has been read.
+
+    Its parameters are the leaves, and then the global arrays in `tables`.
+    """
 
     parameters: list[Var]
     tables: list[np.ndarray]
@@ -85,21 +88,35 @@ def read(function: Any, args: Any, kwargs: Any, flat: Sequence[Leaf]) -> Outline
             return x
         if isinstance(thing, Instance):
             fields = zip(thing.type.struct, thing.fields)
-            return SimpleNamespace(__numba__=thing.type, **{own: entered(x, own) for own, x in fields})
+            return SimpleNamespace(
+                __numba__=thing.type, **{own: entered(x, own) for own, x in fields}
+            )
         if isinstance(thing, tuple):
             return like(thing, map(entered, thing, getattr(thing, "_fields", [name] * len(thing))))
         return thing
 
     try:
         positional = list(map(entered, args, _names(function, len(args))))
-        result = stored(builder, reader.call(function, *positional, **{key: entered(x, key) for key, x in kwargs}))
-        body = sliced(builder.block, set(_results(result)), lambda statement: isinstance(statement, Store | Effect))
+        result = stored(
+            builder,
+            reader.call(function, *positional, **{key: entered(x, key) for key, x in kwargs}),
+        )
+        body = sliced(
+            builder.block,
+            set(_results(result)),
+            lambda statement: isinstance(statement, Store | Effect),
+        )
     except Unknown as error:
         raise Unknown(str(error), builder.site) from None
-    except Exception as error:  # What is read was written for numba, and may ask anything of the reader.
-        raise Unknown("a call or an attribute in a form that has no translation", builder.site) from error
+    except Exception as error:
+        # What is read was written for numba, and may ask anything of the reader.
+        raise Unknown(
+            "a call or an attribute in a form that has no translation", builder.site
+        ) from error
     outside = reader.outside.values()
-    return Outline([*given, *(x for x, _ in outside)], [table for _, table in outside], body, result)
+    return Outline(
+        [*given, *(x for x, _ in outside)], [table for _, table in outside], body, result
+    )
 
 
 def _names(function: Any, count: int) -> list[str]:
@@ -110,14 +127,22 @@ def _names(function: Any, count: int) -> list[str]:
 
 def in_parts(outline: Outline) -> Outline:
     """For a kernel that has messages."""
-    return outline._replace(body=outlined(Function(outline.parameters, outline.body, leaves(outline.result))))
+    return outline._replace(
+        body=outlined(Function(outline.parameters, outline.body, leaves(outline.result)))
+    )
 
 
 class Kernel:
-    """Its parameters are the leaves in order. Making one, or asking for a derivative, may raise `Unknown`."""
+    """Its parameters are the leaves in order.
+
+    Making one, or asking for a derivative, may raise `Unknown`.
+    """
 
     def __init__(self, function: Any, args: Any, kwargs: Any, flat: Sequence[Leaf]) -> None:
-        """The function may be a `Part`, whose arguments are just its parameters. The rest is as for `read`."""
+        """The function may be a `Part`, whose arguments are just its parameters.
+
+        The rest is as for `read`.
+        """
         if isinstance(function, Part):
             self._function, self._tables, self.result = function.function, [], None
         else:
@@ -130,10 +155,15 @@ class Kernel:
         self.name = getattr(function, "__name__", "kernel").strip("<>")
         self._is_fast = bool(getattr(function, "targetoptions", {}).get("fastmath"))
         self._count, self._sites, given = len(flat), list[Site](), list(zip(parameters, flat))
-        groups = ([x for x, leaf in given if leaf.memory == memory] for memory in {leaf.memory for leaf in flat})
+        groups = (
+            [x for x, leaf in given if leaf.memory == memory]
+            for memory in {leaf.memory for leaf in flat}
+        )
         memories = self._memories = Memories(self._function, groups)
         self.writes = [memories.of(x) in memories.written for x, _ in given]
-        self._activity = Activity(self._function, memories, [x for x, leaf in given if leaf.is_active])
+        self._activity = Activity(
+            self._function, memories, [x for x, leaf in given if leaf.is_active]
+        )
         self._given = [x for x in parameters if x in self._activity.active]
         self.ties = Ties(self._function, memories, self._activity, self._tables)
         self.is_active = [x in self._activity.active for x, _ in given]
@@ -141,11 +171,15 @@ class Kernel:
         self.returns_array = [x.is_array for x in results]
         computed = [*parameters, *(x for statement in walk(body) for x in results_of(statement))]
         self.epsilon = (
-            max(float(np.finfo(x.dtype if x.is_inexact else float).eps) for x in computed) if computed else 0.0
+            max(float(np.finfo(x.dtype if x.is_inexact else float).eps) for x in computed)
+            if computed
+            else 0.0
         )
         self._names = Names(self._function)
         lines = writing.lines(with_checks(body, self._activity.varied))
-        self._forward = self._compiled(writing.definition("forward", parameters, lines, results), [])
+        self._forward = self._compiled(
+            writing.definition("forward", parameters, lines, results), []
+        )
         self.adjoint, self.tangent = functools.cache(self._adjoint), functools.cache(self._tangent)
 
     def prepare(self, is_reversed: bool) -> None:
@@ -158,7 +192,9 @@ class Kernel:
 
     def printed(self, care: Care) -> Printed:
         adjoint = self._reversed(care, Storage.PRINTED)
-        return printed(self._function, self._names, self._memories, self._activity, adjoint, self._tables)
+        return printed(
+            self._function, self._names, self._memories, self._activity, adjoint, self._tables
+        )
 
     def _compiled(self, source: str, more: Sequence[Any]) -> Callable[..., Any]:
         types = *(x.type for x in self._function.parameters), *more
@@ -167,27 +203,47 @@ class Kernel:
     def _spare(self) -> list[np.ndarray]:
         """Derivatives for the global arrays that may take the place of active ones."""
         pairs = zip(self._function.parameters[self._count :], self._tables)
-        return [np.zeros(table.shape, twins.twin(x, "").dtype) for x, table in pairs if x in self._given]
+        return [
+            np.zeros(table.shape, twins.twin(x, "").dtype) for x, table in pairs if x in self._given
+        ]
 
     def _notes(self, is_tied: bool, shortcut: int, has_fitted: bool = True) -> Notes:
-        return Notes(is_tied, self._sites[shortcut - 1] if shortcut else self._activity.exit, has_fitted)
+        return Notes(
+            is_tied, self._sites[shortcut - 1] if shortcut else self._activity.exit, has_fitted
+        )
 
     def _reversed(self, care: Care, storage: Storage) -> Adjoint:
         known = self._function, self._memories, self._activity, self._given
         return Adjoint("adjoint", *known, care, self._sites, storage)
 
     def _adjoint(self, care: Care) -> "Reverse":
-        function, given, adjoint = self._function, self._given, self._reversed(care, Storage.LIMITED)
+        function, given, adjoint = (
+            self._function,
+            self._given,
+            self._reversed(care, Storage.LIMITED),
+        )
         bars = [twins.twin(x, "").type for x in given if x.is_array]
-        seeds = [twins.twin(x, "").type for x, flag in zip(function.results, self.has_derivative) if flag]
-        seeds = [type.copy(layout="C") if isinstance(type, numba.types.Array) else type for type in seeds]
+        seeds = [
+            twins.twin(x, "").type for x, flag in zip(function.results, self.has_derivative) if flag
+        ]
+        seeds = [
+            type.copy(layout="C") if isinstance(type, numba.types.Array) else type for type in seeds
+        ]
         entry = self._compiled(adjoint.source, types := [*bars, *seeds, numba.float64])
-        in_segments = functools.cache(lambda: self._compiled(self._reversed(care, Storage.SEGMENTS).source, types))
+        in_segments = functools.cache(
+            lambda: self._compiled(self._reversed(care, Storage.SEGMENTS).source, types)
+        )
 
-        def run(values: Callable[[], Sequence[Any]], bars: Sequence[Any], seeds: Sequence[Any], limit: float) -> Any:
+        def run(
+            values: Callable[[], Sequence[Any]],
+            bars: Sequence[Any],
+            seeds: Sequence[Any],
+            limit: float,
+        ) -> Any:
             others = *self._tables, *bars, *self._spare(), *seeds, limit
             is_tied, shortcut, has_fitted, *numbers = entry(*values(), *others)
-            if not has_fitted:  # It has given up in its forward sweep, so the cotangents are as they were.
+            # It has given up in its forward sweep, so the cotangents are as they were.
+            if not has_fitted:
                 is_tied, shortcut, has_fitted, *numbers = in_segments()(*values(), *others)
             return numbers, self._notes(is_tied, shortcut, has_fitted)
 
@@ -196,9 +252,16 @@ class Kernel:
         return Reverse(run, [x in adjoint.reads for x in own], writes)
 
     def _tangent(self, care: Care) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
-        """From the values and the active ones' tangents to the results, their tangents and the notes."""
-        source = twins.tangent("tangent", self._function, self._activity, self._given, care, self._sites)
-        entry, count = self._compiled(source, [twins.twin(x, "").type for x in self._given]), len(self.has_derivative)
+        """From the values and the active ones' tangents to the results, their tangents and the
+        notes.
+        """
+        source = twins.tangent(
+            "tangent", self._function, self._activity, self._given, care, self._sites
+        )
+        entry, count = (
+            self._compiled(source, [twins.twin(x, "").type for x in self._given]),
+            len(self.has_derivative),
+        )
 
         def run(values: Sequence[Any], dots: Sequence[Any]) -> Any:
             is_tied, shortcut, *found = entry(*values, *self._tables, *dots, *self._spare())
@@ -208,9 +271,11 @@ class Kernel:
 
 
 class Reverse(NamedTuple):
-    # From what makes the values, the active arrays' cotangents, those of the results, and the limit in bytes,
-    # to the active numbers' cotangents and the notes.
-    run: Callable[[Callable[[], Sequence[Any]], Sequence[Any], Sequence[Any], float], tuple[list[Any], Notes]]
+    # From what makes the values, the active arrays' cotangents, those of the results, and the limit
+    # in bytes, to the active numbers' cotangents and the notes.
+    run: Callable[
+        [Callable[[], Sequence[Any]], Sequence[Any], Sequence[Any], float], tuple[list[Any], Notes]
+    ]
     reads: list[bool]  # For each parameter, whether its contents matter.
     writes: list[bool]
 

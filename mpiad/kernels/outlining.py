@@ -1,4 +1,7 @@
-"""A kernel that calls numba-mpi, as the messages and the parts between them. Each part is a kernel of its own."""
+"""A kernel that calls numba-mpi, as the messages and the parts between them.
+
+Each part is a kernel of its own.
+"""
 
 import itertools
 from collections import Counter
@@ -27,11 +30,13 @@ from mpiad.kernels.form import (
 class Part(Effect):
     """It stands in a block for the statements of its function."""
 
-    function: Function = Function((), [], ())  # noqa: RUF009, since it is a tuple
+    function: Function = Function((), [], ())  # noqa: RUF009, RUF100
 
 
 def outlined(function: Function) -> Block:
-    """Only messages, parts, tests of floats, and the branches and loops that hold messages are left."""
+    """Only messages, parts, tests of floats, and the branches and loops that hold messages are
+    left.
+    """
     uses = _uses(function.body) + Counter(function.results)
     return _outlined(function.body, uses)
 
@@ -44,7 +49,9 @@ def _outlined(block: Block, uses: Counter[Var]) -> Block:
             continue
         for statement in statements:
             if isinstance(statement, Branch):
-                statement = replace(statement, arms=[_outlined(arm, uses) for arm in statement.arms])
+                statement = replace(
+                    statement, arms=[_outlined(arm, uses) for arm in statement.arms]
+                )
             elif isinstance(statement, Loop):
                 statement = replace(statement, body=_outlined(statement.body, uses))
             found.append(statement)
@@ -52,16 +59,23 @@ def _outlined(block: Block, uses: Counter[Var]) -> Block:
 
 
 def _stays(statement: Statement) -> bool:
-    """A test that may steer the messages is left to the recorder, which checks ties and the ends of solvers."""
+    """A test that may steer the messages is left to the recorder, which checks ties and the ends of
+    solvers.
+    """
     if isinstance(statement, Let):
-        return statement.rule in slopes.COMPARISONS and any(x.is_inexact for x in statement.operands)
+        return statement.rule in slopes.COMPARISONS and any(
+            x.is_inexact for x in statement.operands
+        )
     return any(isinstance(inner, Message) for inner in walk([statement]))
 
 
 def _part(block: Block, uses: Counter[Var]) -> Part:
     own, statements = _uses(block), list(walk(block))
     loops = [x for x in statements if isinstance(x, Loop)]
-    defined = {*(x for s in statements for x in results_of(s)), *(c.inner for x in loops for c in x.carries)}
+    defined = {
+        *(x for s in statements for x in results_of(s)),
+        *(c.inner for x in loops for c in x.carries),
+    }
     defined |= {loop.index for loop in loops}
     parameters = [x for x in own if x not in defined and x.value is None]
     results = [x for statement in block for x in results_of(statement) if uses[x] > own[x]]

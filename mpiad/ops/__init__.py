@@ -1,7 +1,10 @@
-"""MPI calls for programs written in JAX. They work eagerly, under `jax.jit` and `jax.vmap`, and under `mpiad.grad`.
+"""MPI calls for programs written in JAX.
 
-Calls run in program order without tokens, and results are returned, not written into an argument. `comm=None` is a
-private duplicate of the world, which plain mpi4py traffic cannot match. Peers and tags may be traced integers.
+They work eagerly, under `jax.jit` and `jax.vmap`, and under `mpiad.grad`.
+
+Calls run in program order without tokens, and results are returned, not written into an argument.
+`comm=None` is a private duplicate of the world, which plain mpi4py traffic cannot match. Peers and
+tags may be traced integers.
 """
 
 from jax.extend.backend import backends
@@ -182,7 +185,10 @@ __all__ = [
 
 
 def has_cuda_support() -> bool:
-    """Whether the calls take arrays on an NVIDIA GPU, as they do if JAX has one. Programs written for mpi4jax ask."""
+    """Whether the calls take arrays on an NVIDIA GPU, as they do if JAX has one.
+
+    Programs written for mpi4jax ask.
+    """
     return "cuda" in backends()
 
 

@@ -42,29 +42,44 @@ class Call:
         self.layout = Layout(self.x.shape[1:])
 
     @staticmethod
-    def joining(sendbufs: Any, recvbufs: Any, comm: Comm) -> tuple["Call", list[int], tuple[tuple[int, ...], ...]]:
+    def joining(
+        sendbufs: Any, recvbufs: Any, comm: Comm
+    ) -> tuple["Call", list[int], tuple[tuple[int, ...], ...]]:
         """A call on several arrays, then their sizes and the shapes to receive."""
         if not isinstance(sendbufs, Sequence) or not isinstance(recvbufs, Sequence):
-            raise Error(located("sendbufs and recvbufs must be lists, with an array for each peer."))
+            raise Error(
+                located("sendbufs and recvbufs must be lists, with an array for each peer.")
+            )
         sent, likes = list(map(as_array, sendbufs)), list(map(as_array, recvbufs))
         dtypes = {array.dtype for array in (*sent, *likes)} or {jnp.result_type(float)}
         if len(dtypes) > 1:
             raise Error(located("The arrays must all have one dtype. Make a call for each dtype."))
-        call = Call(jnp.concatenate([jnp.zeros(0, *dtypes), *(array.ravel() for array in sent)]), comm)
+        call = Call(
+            jnp.concatenate([jnp.zeros(0, *dtypes), *(array.ravel() for array in sent)]), comm
+        )
         call.layout = Layout()
         return call, [array.size for array in sent], tuple(like.shape for like in likes)
 
     def op(self, op: MPI.Op) -> str:
-        name = next((name for name in _OPERATORS if isinstance(op, MPI.Op) and op == getattr(MPI, name)), None)
+        name = next(
+            (name for name in _OPERATORS if isinstance(op, MPI.Op) and op == getattr(MPI, name)),
+            None,
+        )
         if name is None:
             raise Error(located(f"op must be one of MPI.{', MPI.'.join(_OPERATORS)}."))
         if self.data.dtype.kind not in _OPERATORS[name]:
-            raise Error(located(f"MPI.{name} does not apply to {self.x.dtype}. Convert the array with astype."))
+            raise Error(
+                located(
+                    f"MPI.{name} does not apply to {self.x.dtype}. Convert the array with astype."
+                )
+            )
         return name
 
     def root(self, root: Any) -> int:
         if not isinstance(root, int | np.integer) or not 0 <= root < self.size:
-            raise Error(located(f"root must be a plain integer from 0 to {self.size - 1}, and is {root!r}."))
+            raise Error(
+                located(f"root must be a plain integer from 0 to {self.size - 1}, and is {root!r}.")
+            )
         return int(root)
 
     def counts(self, counts: Any, neighbours: int | None = None) -> tuple[int, ...]:
@@ -74,28 +89,45 @@ class Call:
         except TypeError:
             rows = (-1,)
         if len(rows) != peers or min(rows, default=0) < 0:
-            raise Error(located(f"Expected a count for each of {peers} {kind}, as plain integers: got {counts!r}."))
+            raise Error(
+                located(
+                    f"Expected a count for each of {peers} {kind}, as plain integers: got"
+                    f" {counts!r}."
+                )
+            )
         return rows
 
     def require_rows(self, rows: int) -> None:
         if self.x.shape[:1] != (rows,):
             raise Error(
-                located(f"The array's first axis must have length {rows} here, and its shape is {self.x.shape}.")
+                located(
+                    f"The array's first axis must have length {rows} here, and its shape is"
+                    f" {self.x.shape}."
+                )
             )
 
     def elements(self, rows: Sequence[int]) -> tuple[int, ...]:
         return tuple(count * math.prod(self.x.shape[1:]) for count in rows)
 
     def post(
-        self, collective: Collective, shape: tuple[int, ...] | None, blocks: Any = None, pieces: Any = None
+        self,
+        collective: Collective,
+        shape: tuple[int, ...] | None,
+        blocks: Any = None,
+        pieces: Any = None,
     ) -> Request:
         """On a rank whose `shape` is None, the result is `x`."""
-        data, collective = self.data[: sum(collective.send)], collective._replace(layout=self.layout)
+        data, collective = (
+            self.data[: sum(collective.send)],
+            collective._replace(layout=self.layout),
+        )
         handle, delivery = (
             rules.icollective(self.context, data, collective),
             Delivery(collective, shape, self.x.dtype, blocks, pieces),
         )
-        return Request(handle, data, self.context.comm, data.dtype, delivery, self.x if shape is None else None)
+        return Request(
+            handle, data, self.context.comm, data.dtype, delivery, self.x if shape is None else None
+        )
 
 
 def blocking(post: Callable[P, Request]) -> Callable[P, Any]:

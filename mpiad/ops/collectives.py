@@ -1,6 +1,7 @@
 """Collective calls. Each blocking one is its nonblocking form and a wait.
 
-Roots and counts are plain integers. The vector forms count rows of the first axis, and pack them without gaps.
+Roots and counts are plain integers. The vector forms count rows of the first axis, and pack them
+without gaps.
 """
 
 import math
@@ -22,16 +23,24 @@ from mpiad.runtime.mpi import MPI
 
 def ibarrier(*, comm: Comm = None) -> Request:
     """Completes once every rank has reached its barrier."""
-    context, nothing, collective = context_of(comm), jnp.zeros(0, np.uint8), Collective("barrier", layout=Layout())
+    context, nothing, collective = (
+        context_of(comm),
+        jnp.zeros(0, np.uint8),
+        Collective("barrier", layout=Layout()),
+    )
     handle = rules.icollective(context, nothing, collective)
-    return Request(handle, nothing, context.comm, nothing.dtype, Delivery(collective, None, nothing.dtype))
+    return Request(
+        handle, nothing, context.comm, nothing.dtype, Delivery(collective, None, nothing.dtype)
+    )
 
 
 def ibcast(x: ArrayLike, root: int, *, comm: Comm = None) -> Request:
     """The root's `x`. Elsewhere `x` gives only the shape and the dtype."""
     call = Call(x, comm)
     root, count = call.root(root), (call.x.size,)
-    return call.post(Collective("bcast", count if call.rank == root else (), count, root=root), call.x.shape)
+    return call.post(
+        Collective("bcast", count if call.rank == root else (), count, root=root), call.x.shape
+    )
 
 
 def ireduce(x: ArrayLike, op: MPI.Op, root: int, *, comm: Comm = None) -> Request:
@@ -39,7 +48,10 @@ def ireduce(x: ArrayLike, op: MPI.Op, root: int, *, comm: Comm = None) -> Reques
     call = Call(x, comm)
     root, count = call.root(root), (call.x.size,)
     is_root = call.rank == root
-    return call.post(Collective("reduce", count, count * is_root, call.op(op), root), call.x.shape if is_root else None)
+    return call.post(
+        Collective("reduce", count, count * is_root, call.op(op), root),
+        call.x.shape if is_root else None,
+    )
 
 
 def _elementwise(kind: str, x: ArrayLike, op: MPI.Op, comm: Comm) -> Request:
@@ -69,7 +81,9 @@ def _gather(call: Call, rows: tuple[int, ...], root: int | None, fallback: jax.A
     if root is None:
         return call.post(Collective("allgather", send, receive), shape)
     is_root = call.rank == root
-    return call.post(Collective("gather", send, receive * is_root, root=root), shape if is_root else None)
+    return call.post(
+        Collective("gather", send, receive * is_root, root=root), shape if is_root else None
+    )
 
 
 def igather(x: ArrayLike, root: int, *, comm: Comm = None) -> Request:
@@ -111,7 +125,9 @@ def iscatterv(x: ArrayLike, counts: Sequence[int], root: int, *, comm: Comm = No
     call = Call(x, comm)
     rows, is_root = call.counts(counts), call.rank == call.root(root)
     call.require_rows(sum(rows) if is_root else rows[call.rank])
-    collective = Collective("scatter", call.elements(rows) * is_root, call.elements([rows[call.rank]]), root=int(root))
+    collective = Collective(
+        "scatter", call.elements(rows) * is_root, call.elements([rows[call.rank]]), root=int(root)
+    )
     return call.post(collective, (rows[call.rank], *call.x.shape[1:]))
 
 
@@ -121,30 +137,45 @@ def ialltoall(x: ArrayLike, *, comm: Comm = None) -> Request:
     return ialltoallv(x, rows, rows, comm=comm)
 
 
-def ialltoallv(x: ArrayLike, sendcounts: Sequence[int], recvcounts: Sequence[int], *, comm: Comm = None) -> Request:
+def ialltoallv(
+    x: ArrayLike, sendcounts: Sequence[int], recvcounts: Sequence[int], *, comm: Comm = None
+) -> Request:
     """Sends `sendcounts[r]` rows to rank r, and joins the `recvcounts[r]` rows that come from each."""
     call = Call(x, comm)
     send, receive = call.counts(sendcounts), call.counts(recvcounts)
     call.require_rows(sum(send))
     return call.post(
-        Collective("alltoall", call.elements(send), call.elements(receive)), (sum(receive), *call.x.shape[1:])
+        Collective("alltoall", call.elements(send), call.elements(receive)),
+        (sum(receive), *call.x.shape[1:]),
     )
 
 
-def ialltoallw(sendbufs: Sequence[ArrayLike], recvbufs: Sequence[ArrayLike], *, comm: Comm = None) -> Request:
-    """Sends `sendbufs[r]` to rank r, and gives a list of what came from each, shaped like `recvbufs`."""
+def ialltoallw(
+    sendbufs: Sequence[ArrayLike], recvbufs: Sequence[ArrayLike], *, comm: Comm = None
+) -> Request:
+    """Sends `sendbufs[r]` to rank r, and gives a list of what came from each, shaped like
+    `recvbufs`.
+    """
     call, sizes, shapes = Call.joining(sendbufs, recvbufs, comm)
     receive = call.counts([math.prod(shape) for shape in shapes])
-    return call.post(Collective("alltoall", call.counts(sizes), receive), (sum(receive),), pieces=shapes)
+    return call.post(
+        Collective("alltoall", call.counts(sizes), receive), (sum(receive),), pieces=shapes
+    )
 
 
-def _reduce_scatter(call: Call, rows: tuple[int, ...], op: MPI.Op, leading: tuple[int, ...]) -> Request:
+def _reduce_scatter(
+    call: Call, rows: tuple[int, ...], op: MPI.Op, leading: tuple[int, ...]
+) -> Request:
     call.require_rows(sum(rows))
-    collective = Collective("reduce_scatter", call.elements(rows), call.elements([rows[call.rank]]), call.op(op))
+    collective = Collective(
+        "reduce_scatter", call.elements(rows), call.elements([rows[call.rank]]), call.op(op)
+    )
     return call.post(collective, (*leading, *call.x.shape[1:]))
 
 
-def ireduce_scatter(x: ArrayLike, counts: Sequence[int], op: MPI.Op, *, comm: Comm = None) -> Request:
+def ireduce_scatter(
+    x: ArrayLike, counts: Sequence[int], op: MPI.Op, *, comm: Comm = None
+) -> Request:
     """`counts[r]` rows of the combined arrays, on rank r."""
     call = Call(x, comm)
     rows = call.counts(counts)
@@ -157,9 +188,19 @@ def ireduce_scatter_block(x: ArrayLike, op: MPI.Op, *, comm: Comm = None) -> Req
     return _reduce_scatter(call, (1,) * call.size, op, ())
 
 
-barrier, bcast, reduce, allreduce = blocking(ibarrier), blocking(ibcast), blocking(ireduce), blocking(iallreduce)
+barrier, bcast, reduce, allreduce = (
+    blocking(ibarrier),
+    blocking(ibcast),
+    blocking(ireduce),
+    blocking(iallreduce),
+)
 scan, exscan = blocking(iscan), blocking(iexscan)
-gather, gatherv, scatter, scatterv = blocking(igather), blocking(igatherv), blocking(iscatter), blocking(iscatterv)
+gather, gatherv, scatter, scatterv = (
+    blocking(igather),
+    blocking(igatherv),
+    blocking(iscatter),
+    blocking(iscatterv),
+)
 allgather, allgatherv = blocking(iallgather), blocking(iallgatherv)
 alltoall, alltoallv, alltoallw = blocking(ialltoall), blocking(ialltoallv), blocking(ialltoallw)
 reduce_scatter, reduce_scatter_block = blocking(ireduce_scatter), blocking(ireduce_scatter_block)

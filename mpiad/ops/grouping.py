@@ -1,4 +1,6 @@
-"""Calls that are fused even under the user's own `jax.jit`, where mpiad's passes never see the program."""
+"""Calls that are fused even under the user's own `jax.jit`, where mpiad's passes never see the
+program.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +19,10 @@ def grouped(calls: Callable[[], jax.Array]) -> jax.Array:
     if not compat.is_tracing():
         return calls()
     body, _ = compat.trace(calls)
-    return cast(jax.Array, _GROUP.bind(*body.consts, body=compat.with_consts_as_inputs(body), site=user_site())[0])
+    return cast(
+        jax.Array,
+        _GROUP.bind(*body.consts, body=compat.with_consts_as_inputs(body), site=user_site())[0],
+    )
 
 
 def _run(*operands: Any, body: compat.Program, site: Any) -> list[Any]:

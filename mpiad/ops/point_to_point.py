@@ -57,11 +57,23 @@ irsend, rsend = isend, send
 
 
 def irecv(
-    x: ArrayLike, source: ArrayLike = MPI.ANY_SOURCE, *, tag: ArrayLike = MPI.ANY_TAG, comm: Comm = None
+    x: ArrayLike,
+    source: ArrayLike = MPI.ANY_SOURCE,
+    *,
+    tag: ArrayLike = MPI.ANY_TAG,
+    comm: Comm = None,
 ) -> Request:
-    """Start receiving. `x` is the old buffer: what the message does not cover keeps its value and its derivative."""
+    """Start receiving.
+
+    `x` is the old buffer: what the message does not cover keeps its value and its derivative.
+    """
     context, x = context_of(comm), as_array(x)
-    return Request(rules.irecv(context, x, *envelope(context, source, tag, is_send=False)), x, context.comm, x.dtype)
+    return Request(
+        rules.irecv(context, x, *envelope(context, source, tag, is_send=False)),
+        x,
+        context.comm,
+        x.dtype,
+    )
 
 
 def recv(
@@ -72,7 +84,10 @@ def recv(
     comm: Comm = None,
     status: MPI.Status | None = None,
 ) -> jax.Array:
-    """Return a message, received over the old buffer `x`. `status` is filled when the program runs."""
+    """Return a message, received over the old buffer `x`.
+
+    `status` is filled when the program runs.
+    """
     check_status(status)
     return wait(irecv(x, source, tag=tag, comm=comm), status=status)
 
@@ -106,9 +121,13 @@ def sendrecv(
     comm: Comm = None,
     status: MPI.Status | None = None,
 ) -> jax.Array:
-    """Send `sendbuf` to `dest` and return what `source` sent, received over the old buffer `recvbuf`."""
+    """Send `sendbuf` to `dest` and return what `source` sent, received over the old buffer
+    `recvbuf`.
+    """
     check_status(status)
-    post = functools.partial(isendrecv, sendbuf, recvbuf, source, dest, sendtag=sendtag, recvtag=recvtag, comm=comm)
+    post = functools.partial(
+        isendrecv, sendbuf, recvbuf, source, dest, sendtag=sendtag, recvtag=recvtag, comm=comm
+    )
     return grouped(lambda: wait(post())) if status is None else wait(post(), status=status)
 
 
@@ -140,20 +159,32 @@ def sendrecv_replace(
 
 
 def probe(
-    dtype: DTypeLike, source: ArrayLike = MPI.ANY_SOURCE, *, tag: ArrayLike = MPI.ANY_TAG, comm: Comm = None
+    dtype: DTypeLike,
+    source: ArrayLike = MPI.ANY_SOURCE,
+    *,
+    tag: ArrayLike = MPI.ANY_TAG,
+    comm: Comm = None,
 ) -> tuple[jax.Array, ...]:
     """Wait for a message of this dtype, and return its source, its tag and its number of elements."""
     return _probe(dtype, source, tag, comm, blocks=True)[1:]
 
 
 def iprobe(
-    dtype: DTypeLike, source: ArrayLike = MPI.ANY_SOURCE, *, tag: ArrayLike = MPI.ANY_TAG, comm: Comm = None
+    dtype: DTypeLike,
+    source: ArrayLike = MPI.ANY_SOURCE,
+    *,
+    tag: ArrayLike = MPI.ANY_TAG,
+    comm: Comm = None,
 ) -> tuple[jax.Array, ...]:
     """Whether a message is waiting, and then what `probe` returns, or zeros."""
     return _probe(dtype, source, tag, comm, blocks=False)
 
 
-def _probe(dtype: DTypeLike, source: ArrayLike, tag: ArrayLike, comm: Comm, blocks: bool) -> tuple[jax.Array, ...]:
+def _probe(
+    dtype: DTypeLike, source: ArrayLike, tag: ArrayLike, comm: Comm, blocks: bool
+) -> tuple[jax.Array, ...]:
     context, dtype = context_of(comm), np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-    found, source, tag, size = rules.probe(context, dtype, *envelope(context, source, tag, is_send=False), blocks)
+    found, source, tag, size = rules.probe(
+        context, dtype, *envelope(context, source, tag, is_send=False), blocks
+    )
     return found != 0, source, tag, size // dtype.itemsize

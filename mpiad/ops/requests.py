@@ -24,20 +24,27 @@ class Delivery(NamedTuple):
     collective: rules.Collective
     shape: tuple[int, ...] | None  # None if this rank gets nothing.
     dtype: np.dtype
-    # For a neighbourhood, the elements of each block of the result, and where they start in what arrives, if they do.
+    # For a neighbourhood, the elements of each block of the result, and where they start in what
+    # arrives, if they do.
     blocks: tuple[tuple[int, int | None], ...] | None = None
-    pieces: tuple[tuple[int, ...], ...] | None = None  # The shapes, if the result is a list of arrays.
+    # The shapes, if the result is a list of arrays.
+    pieces: tuple[tuple[int, ...], ...] | None = None
 
     def result(self, rows: jax.Array) -> Any:
         if self.blocks:
             rows = jnp.concatenate(
-                [jnp.zeros(size, rows.dtype) if at is None else rows[at : at + size] for size, at in self.blocks]
+                [
+                    jnp.zeros(size, rows.dtype) if at is None else rows[at : at + size]
+                    for size, at in self.blocks
+                ]
             )
         whole = rows.reshape(self.shape).astype(self.dtype)
         if self.pieces is None:
             return whole
         ends = np.cumsum([math.prod(shape) for shape in self.pieces], dtype=int)
-        return [part.reshape(shape) for part, shape in zip(jnp.split(whole, ends[:-1]), self.pieces)]
+        return [
+            part.reshape(shape) for part, shape in zip(jnp.split(whole, ends[:-1]), self.pieces)
+        ]
 
 
 @jax.tree_util.register_dataclass
@@ -55,7 +62,10 @@ class Request:
 
 
 def wait(request: Request, *, status: MPI.Status | None = None) -> Any:
-    """Complete a request and return its array. A send and a barrier give None. A receive also fills `status`."""
+    """Complete a request and return its array.
+
+    A send and a barrier give None. A receive also fills `status`.
+    """
     context = _context(request)
     check_status(status)
     if request._data is None:
@@ -80,21 +90,38 @@ def waitany(requests: Sequence[Request]) -> tuple[jax.Array, Any]:
 
     Those that have been waited for are passed over, so the same list can be given again.
     """
-    if len({(jax.tree.structure(r), tuple(map(jnp.shape, jax.tree.leaves(r)))) for r in requests}) != 1:
-        raise Error(located("waitany needs one or more requests of the same kind, shape, dtype and communicator."))
-    index = rules.ready(_context(requests[0]), jnp.stack([request._handle for request in requests]), blocks=True)
+    if (
+        len({(jax.tree.structure(r), tuple(map(jnp.shape, jax.tree.leaves(r)))) for r in requests})
+        != 1
+    ):
+        raise Error(
+            located(
+                "waitany needs one or more requests of the same kind, shape, dtype and"
+                " communicator."
+            )
+        )
+    index = rules.ready(
+        _context(requests[0]), jnp.stack([request._handle for request in requests]), blocks=True
+    )
     return index, wait(jax.tree.map(lambda *leaves: jnp.stack(leaves)[index], *requests))
 
 
 def waitsome(requests: Sequence[Request]) -> tuple[jax.Array, list[Any]]:
-    """Complete at least one of several sends and receives. Return a flag for each, and a list like that of `waitall`.
+    """Complete at least one of several sends and receives.
 
-    A receive that this call does not complete gives its old buffer. Those that have been waited for are passed over.
+    Return a flag for each, and a list like that of `waitall`.
+
+    A receive that this call does not complete gives its old buffer. Those that have been waited for
+    are passed over.
     """
     contexts = list(map(_context, requests))
     if not requests or any(request._delivery for request in requests):
-        raise Error(located("waitsome needs one or more sends and receives. Use waitany for collectives."))
-    first = rules.ready(contexts[0], jnp.stack([request._handle for request in requests]), blocks=True)
+        raise Error(
+            located("waitsome needs one or more sends and receives. Use waitany for collectives.")
+        )
+    first = rules.ready(
+        contexts[0], jnp.stack([request._handle for request in requests]), blocks=True
+    )
     flags, results = testsome(requests).at[first].set(True), []
     for flag, request in zip(flags, requests):
         if compat.is_tracing():
@@ -126,10 +153,17 @@ def testany(requests: Iterable[Request]) -> jax.Array:
 
 
 def cancel(request: Request) -> None:
-    """Try to cancel a receive. Wait for it all the same: if it was cancelled, that returns the old buffer."""
+    """Try to cancel a receive.
+
+    Wait for it all the same: if it was cancelled, that returns the old buffer.
+    """
     context = _context(request)
     if request._data is None or request._delivery:
-        raise Error(located("Only a receive can be cancelled. Use ops.free to let a send finish on its own."))
+        raise Error(
+            located(
+                "Only a receive can be cancelled. Use ops.free to let a send finish on its own."
+            )
+        )
     rules.drop(context, request._handle)
 
 
@@ -156,7 +190,17 @@ def _fill(status: MPI.Status | None, envelope: Sequence[jax.Array]) -> None:
 
 def _context(request: Request) -> rules.Context:
     if not isinstance(request, Request):
-        raise Error(located(f"Expected a request from a call such as ops.isend, and got {type(request).__name__}."))
+        raise Error(
+            located(
+                "Expected a request from a call such as ops.isend, and got"
+                f" {type(request).__name__}."
+            )
+        )
     if request._handle.shape:
-        raise Error(located("This is a stack of requests. Wait for each: jax.tree.map(lambda a: a[i], requests)."))
+        raise Error(
+            located(
+                "This is a stack of requests. Wait for each: jax.tree.map(lambda a: a[i],"
+                " requests)."
+            )
+        )
     return rules.Context(request._comm, user_site())

@@ -1,4 +1,6 @@
-"""Whether a printed adjoint has to look around its arguments, and the call of `support` that does so."""
+"""Whether a printed adjoint has to look around its arguments, and the call of `support` that does
+so.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,15 +30,22 @@ class Doubts(NamedTuple):
             return f"sweeps({', '.join([*names, '*comms'])})"
         positions = returned if isinstance(returned, int) else tuple(returned)
         shared = f", replicated={self.replicated}" * bool(self.replicated)
-        nearby = f"Nearby(sweeps, [{', '.join(names)}], comms, {positions}, {self.epsilon:.2g}{shared})"
-        options = ("may_be_patched=True" + ", tests_equality=True" * self.tests_equality) * self.may_be_patched
-        options += ", reach=0.6" * bool(options and self.shortcut)  # A loop might never end far from the arguments.
+        nearby = (
+            f"Nearby(sweeps, [{', '.join(names)}], comms, {positions}, {self.epsilon:.2g}{shared})"
+        )
+        options = (
+            "may_be_patched=True" + ", tests_equality=True" * self.tests_equality
+        ) * self.may_be_patched
+        # A loop might never end far from the arguments.
+        options += ", reach=0.6" * bool(options and self.shortcut)
         result = f"{nearby}.settled({options})" if self.has_kinks else nearby
         line = repr(self.shortcut) + ", by_slopes=True" * self.by_slopes
         return f"without_shortcut({result}, {line})" if self.shortcut else f"{result}.result()"
 
 
-def doubts_of(evaluation: Evaluation, program: compat.Program, given: Sequence[Parameter]) -> Doubts:
+def doubts_of(
+    evaluation: Evaluation, program: compat.Program, given: Sequence[Parameter]
+) -> Doubts:
     """Collective."""
     group, is_replicated = evaluation.group, evaluation.invocation.is_replicated
     with group.together(), evaluation.captured.semantics():
@@ -50,10 +59,20 @@ def doubts_of(evaluation: Evaluation, program: compat.Program, given: Sequence[P
     shortcut = str(evaluation.shortcut or "")
     by_slopes = bool(shortcut) and evaluation.is_judged_by_slopes()
     may_be_patched = not evaluation.captured.is_recorded and transform.may_be_patched(program)
-    tests = (eqn.invars for eqn in transform.equations(program) if eqn.primitive.name in ("eq", "ne"))
+    tests = (
+        eqn.invars for eqn in transform.equations(program) if eqn.primitive.name in ("eq", "ne")
+    )
     tests_equality = any(has_derivative(a) and a is not b for a, b in tests)
     kinks, patches, equalities = zip(*group.gather((has_kinks, may_be_patched, tests_equality)))
-    return Doubts(any(kinks), any(patches), any(equalities), shortcut, by_slopes, evaluation.epsilon, replicated)
+    return Doubts(
+        any(kinks),
+        any(patches),
+        any(equalities),
+        shortcut,
+        by_slopes,
+        evaluation.epsilon,
+        replicated,
+    )
 
 
 def _has_kinks(program: compat.Program, outputs: int) -> bool:
@@ -62,4 +81,6 @@ def _has_kinks(program: compat.Program, outputs: int) -> bool:
         lambda *args: compat.run(program, *args)[:outputs], *map(compat.shape_of, program.in_avals)
     )
     needed, _ = compat.without_dead_code(needed)
-    return any(transform.treated(needed, care) is not needed for care in (Care.WATCHFUL, Care.PINNED))
+    return any(
+        transform.treated(needed, care) is not needed for care in (Care.WATCHFUL, Care.PINNED)
+    )

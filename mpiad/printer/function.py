@@ -1,4 +1,6 @@
-"""One rank's `value_and_grad`: the checks of its arguments, the transformer's two sweeps, and the result."""
+"""One rank's `value_and_grad`: the checks of its arguments, the transformer's two sweeps, and the
+result.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -52,7 +54,9 @@ class Function:
 class _Assembly:
     def __init__(self, function: Function) -> None:
         self._function = function
-        self._lowering = Lowering(function.marked, self._communicate, function.is_recorded, function.kernels)
+        self._lowering = Lowering(
+            function.marked, self._communicate, function.is_recorded, function.kernels
+        )
         self._b = self._lowering.b
         self._calls = function.survey and Calls(function.survey, function.comms)
         self._requests = self._object("requests", "Requests()")
@@ -61,19 +65,31 @@ class _Assembly:
     def block(self) -> Suite:
         f, b, lowering = self._function, self._b, self._lowering
         leaves = dict(pair for parameter in f.parameters for pair in self._checked(parameter))
-        inputs = [*(leaves[number] for number in range(len(leaves))), *map(lowering.constant, f.constants)]
+        inputs = [
+            *(leaves[number] for number in range(len(leaves))),
+            *map(lowering.constant, f.constants),
+        ]
         wanted = {number for p in f.parameters if p.role == "differentiated" for number in p.leaves}
         for number in sorted(number for number in wanted if f.replicated[number]):
-            b.effect(f"check_shared(comm, {literals.string(leaves[number].name)}, {{0}})", [leaves[number]])
+            b.effect(
+                f"check_shared(comm, {literals.string(leaves[number].name)}, {{0}})",
+                [leaves[number]],
+            )
         if f.has_guards:
             lowering.decisions = self._object("decisions", "Decisions(comm)")
 
         program, weight = f.marked.program, f.weights.by_rank[f.rank]
-        is_seeded = f.returns and is_differentiable(program.out_avals[0].dtype) and (f.weights.must_be_equal or weight)
+        is_seeded = (
+            f.returns
+            and is_differentiable(program.out_avals[0].dtype)
+            and (f.weights.must_be_equal or weight)
+        )
         seeded = [bool(is_seeded) and not number for number in range(len(program.out_avals))]
         active = [number in wanted for number in range(len(inputs))]
         split = transform.Adjoint(program, active, seeded, f.care, is_printed=True).split()
-        (sweep, _), (reverse, _) = (compat.trace(half, *shapes) for half, shapes in (split.sweep, split.reverse))
+        (sweep, _), (reverse, _) = (
+            compat.trace(half, *shapes) for half, shapes in (split.sweep, split.reverse)
+        )
 
         b.effect("# Forward sweep", [])
         tape = b.constant(1, np.int32)
@@ -90,7 +106,13 @@ class _Assembly:
         gradients = dict(zip(sorted(wanted), lowering.run(reverse, [tape, *kept, *bars])))
         b.origin = Origin(phase="reverse")
         self._end_sweep()
-        self._return(value, {number: self._delivered(number, leaves[number], bar) for number, bar in gradients.items()})
+        self._return(
+            value,
+            {
+                number: self._delivered(number, leaves[number], bar)
+                for number, bar in gradients.items()
+            },
+        )
         return b.block
 
     def _object(self, name: str, text: str) -> Value:
@@ -103,7 +125,9 @@ class _Assembly:
         if rule.is_storage:
             return self._storage.lower(step)
         if rule.name == "require":
-            return step.b.effect(f"require({{0}}, {literals.string(step.param('text'))})", step.args[1:])
+            return step.b.effect(
+                f"require({{0}}, {literals.string(step.param('text'))})", step.args[1:]
+            )
         if self._calls:
             return self._calls.lower(step)
         return requests.lower_request(step, self._requests, self._function.comms)
@@ -120,13 +144,21 @@ class _Assembly:
 
         def like(leaf: Any) -> str:
             if leaf is ... or (role == "fixed" and isinstance(leaf, str | int)):
-                return "..." if leaf is ... else literals.string(leaf) if isinstance(leaf, str) else str(leaf)
+                return (
+                    "..."
+                    if leaf is ...
+                    else literals.string(leaf)
+                    if isinstance(leaf, str)
+                    else str(leaf)
+                )
             if role != "fixed":
                 return literals.making("empty", next(types))
             args.append(b.constant(leaf, name=name))
             return f"{{{len(args) - 1}}}"
 
-        terms = parameters.rebuilt(example, like, keeps_tuples=False) + ", is_fixed=True" * (role == "fixed")
+        terms = parameters.rebuilt(example, like, keeps_tuples=False) + ", is_fixed=True" * (
+            role == "fixed"
+        )
         found = list(parameters.paths(example))[: len(numbers)]
         is_bare = bool(found) and not found[0][0]
         type = self._type(numbers[0]) if is_bare else OBJECT
@@ -134,7 +166,10 @@ class _Assembly:
         whole.name = name
         if is_bare:
             return [(numbers[0], whole)]
-        leaves = [b.add("call", "{0}" + path, [whole], self._type(n))[0] for n, (path, _) in zip(numbers, found)]
+        leaves = [
+            b.add("call", "{0}" + path, [whole], self._type(n))[0]
+            for n, (path, _) in zip(numbers, found)
+        ]
         for leaf, (path, _) in zip(leaves, found):
             leaf.name = identifier(name + path)
         return list(zip(numbers, leaves))
@@ -145,7 +180,11 @@ class _Assembly:
 
     def _value(self, output: Value | None) -> Value:
         """The objective, on every rank."""
-        b, weights, weight = self._b, self._function.weights, self._function.weights.by_rank[self._function.rank]
+        b, weights, weight = (
+            self._b,
+            self._function.weights,
+            self._function.weights.by_rank[self._function.rank],
+        )
         own = b.constant(0.0) if output is None else arrays.reshape(b, output, ())
         if weights.must_be_equal or len(weights.by_rank) == 1:
             own.hint = own.hint or "value"
@@ -153,7 +192,9 @@ class _Assembly:
         if weight and own.dtype.kind != "f":
             own = arrays.converted(b, own, np.dtype(float))
         share = (
-            elementwise.apply(b, "mul", [b.constant(weight, own.dtype), own], own.type) if weight else b.constant(0.0)
+            elementwise.apply(b, "mul", [b.constant(weight, own.dtype), own], own.type)
+            if weight
+            else b.constant(0.0)
         )
         (value,) = b.effect("comm.allreduce({0})", [share], share.type)
         value.name = "value"
@@ -170,7 +211,9 @@ class _Assembly:
 
     def _delivered(self, number: int, leaf: Value, bar: Value) -> Value:
         if self._function.replicated[number]:
-            (gradient,) = self._b.effect("comm.allreduce({0})", [bar], bar.type, note=f"{leaf.name} is replicated.")
+            (gradient,) = self._b.effect(
+                "comm.allreduce({0})", [bar], bar.type, note=f"{leaf.name} is replicated."
+            )
         else:
             (gradient,) = self._b.add("own", "", [bar], bar.type)
         gradient.name = f"{leaf.name}_bar"
@@ -187,5 +230,9 @@ class _Assembly:
                 example, lambda _: f"{{{next(places)}}}" if numbers else "None", keeps_tuples=True
             )
 
-        listed = text(returned) if isinstance(returned, int) else f"({''.join(f'{text(n)}, ' for n in returned)})"
+        listed = (
+            text(returned)
+            if isinstance(returned, int)
+            else f"({''.join(f'{text(n)}, ' for n in returned)})"
+        )
         self._b.effect(f"return {{0}}, {listed}", args)

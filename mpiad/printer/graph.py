@@ -72,7 +72,9 @@ Kind = Literal[
     "update",  # A statement that changes its first argument, which is then its result.
     "own",  # Its argument, in memory that nothing else holds.
     "call",  # An expression with an effect. Its value is assigned to the results.
-    "change",  # A call that changes its first `detail` arguments, which it owns. They are then its first results.
+    # A call that changes its first `detail` arguments, which it owns. They are then its first
+    # results.
+    "change",
     "loop",
     "branch",  # Its text has a line for the head of each block.
     "refused",  # Its text says why. It does no harm if it is dead.
@@ -124,7 +126,9 @@ def prune(block: Suite) -> None:
         for inner in op.blocks:
             for result, output in zip(op.results, inner.outputs):
                 needs[result].append(output)
-            for result, initial, param, output in zip(op.results, op.args, inner.params, inner.outputs):
+            for result, initial, param, output in zip(
+                op.results, op.args, inner.params, inner.outputs
+            ):
                 needs[result], needs[param] = [param], [op, initial, output]
         if op.rule == "while":
             needs[op].append(op.blocks[0].params[0])
@@ -139,8 +143,13 @@ def prune(block: Suite) -> None:
 
     block.ops = [op for op in block.ops if op in live]
     for op in (op for op, _ in ops if op.blocks):
-        kept = [value in live for value in (op.blocks[0].params if op.kind == "loop" else op.results)]
-        for values in (op.results, *(values for inner in op.blocks for values in (inner.params, inner.outputs))):
+        kept = [
+            value in live for value in (op.blocks[0].params if op.kind == "loop" else op.results)
+        ]
+        for values in (
+            op.results,
+            *(values for inner in op.blocks for values in (inner.params, inner.outputs)),
+        ):
             values[:] = [value for value, keeps in zip(values, kept) if keeps]
         if op.kind == "loop":
             op.args = [value for value, keeps in zip(op.args, kept) if keeps]

@@ -27,13 +27,22 @@ _TAKEN = "value_and_grad", "numba", "cmath", "comm", *vars(kernel_support), *var
 
 
 class Kernels:
-    def __init__(self, group: Group, program: compat.Program, parameters: Iterable[str], is_guarded: bool) -> None:
+    def __init__(
+        self, group: Group, program: compat.Program, parameters: Iterable[str], is_guarded: bool
+    ) -> None:
         """Collective. Slopes that are not guarded may multiply an infinity by zero."""
         with group.together():
-            called = [eqn.params["call"].kernel for eqn in equations(program) if eqn.primitive is CALL]
+            called = [
+                eqn.params["call"].kernel for eqn in equations(program) if eqn.primitive is CALL
+            ]
             care = Care.GUARDED if is_guarded else Care.WATCHFUL
-            self.printed: dict[Kernel, Printed] = {kernel: kernel.printed(care) for kernel in dict.fromkeys(called)}
-            keys = {kernel: (kernel.name, str(x.forward), str(x.adjoint)) for kernel, x in self.printed.items()}
+            self.printed: dict[Kernel, Printed] = {
+                kernel: kernel.printed(care) for kernel in dict.fromkeys(called)
+            }
+            keys = {
+                kernel: (kernel.name, str(x.forward), str(x.adjoint))
+                for kernel, x in self.printed.items()
+            }
             own = {
                 keys[kernel]: [_definition(*tidy) for tidy in (x.forward, x.adjoint)]
                 for kernel, x in self.printed.items()
@@ -44,9 +53,13 @@ class Kernels:
         self.functions: list[Line] = []
         self.reserved = list(_TAKEN) * bool(self._facts)
         taken, names = Variables([*parameters, *_TAKEN]).reserved, dict[tuple[str, str, str], str]()
-        for key, pair in {key: pair for theirs, _ in shares for key, pair in theirs.items()}.items():
+        for key, pair in {
+            key: pair for theirs, _ in shares for key, pair in theirs.items()
+        }.items():
             stem = identifier(key[0].strip("_"))
-            candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+            candidates = itertools.chain(
+                [stem], (f"{stem}_{number}" for number in itertools.count(2))
+            )
             name = names[key] = next(x for x in candidates if taken.isdisjoint([x, f"{x}_adjoint"]))
             for own_name, (head, body) in zip((name, f"{name}_adjoint"), pair):
                 self.functions.append(Line(f"{_DECORATOR}\ndef {own_name}({head}):", bodies=[body]))
@@ -65,7 +78,9 @@ class Kernels:
         )
 
 
-def _definition(function: ast.FunctionDef, sites: "Mapping[ast.stmt, Source]") -> tuple[str, list[Line]]:
+def _definition(
+    function: ast.FunctionDef, sites: "Mapping[ast.stmt, Source]"
+) -> tuple[str, list[Line]]:
     return ast.unparse(function.args), list(_lines(function.body, sites))
 
 
@@ -73,12 +88,17 @@ def _lines(block: Sequence[ast.stmt], sites: "Mapping[ast.stmt, Source]") -> Ite
     for statement in block:
         source = sites.get(statement)
         heading = f"{'Recompute ' * source.is_recomputed}{place(source.site)}" if source else ""
-        if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):  # A comment.
+        # A comment.
+        if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
             yield Line(str(statement.value.value))
         elif isinstance(statement, ast.If | ast.For | ast.While):
             head = copy.copy(statement)
             head.body, head.orelse = [], []
-            bodies = [list(_lines(body, sites)) for body in (statement.body, statement.orelse) if body]
-            yield Line(ast.unparse(head) + "\nelse:" * bool(statement.orelse), heading, bodies=bodies)
+            bodies = [
+                list(_lines(body, sites)) for body in (statement.body, statement.orelse) if body
+            ]
+            yield Line(
+                ast.unparse(head) + "\nelse:" * bool(statement.orelse), heading, bodies=bodies
+            )
         else:
             yield Line(ast.unparse(statement), heading)

@@ -8,11 +8,14 @@ import numpy as np
 def part_of(array: Any, shape: Any, offset: int, strides: Any) -> Any:
     """A view, since a kernel's arguments overlap. The offset and the strides count elements."""
     size = array.itemsize
-    return np.ndarray(shape, array.dtype, array, offset * size, [stride * size for stride in strides])
+    return np.ndarray(
+        shape, array.dtype, array, offset * size, [stride * size for stride in strides]
+    )
 
 
 def as_recorded(call: Any, arrays: Any, expected: Any) -> Any:
-    """Copies of a kernel's results, and whether it has run and their shapes and shared memory are as expected.
+    """Copies of a kernel's results, and whether it has run and their shapes and shared memory are
+    as expected.
 
     If not, the sweep has to go on all the same, since other ranks wait for it.
     """
@@ -23,7 +26,9 @@ def as_recorded(call: Any, arrays: Any, expected: Any) -> Any:
         return *blanks, False
     arrays = list(arrays)
     for result, (shape, _, shared) in zip(results, expected):
-        others = [(n, x) for n, x in enumerate(arrays) if x is not None and np.shares_memory(result, x)]
+        others = [
+            (n, x) for n, x in enumerate(arrays) if x is not None and np.shares_memory(result, x)
+        ]
         places = [(n, (result.ctypes.data - x.ctypes.data, result.strides)) for n, x in others]
         if np.shape(result) != shape or places != shared:
             return *blanks, False

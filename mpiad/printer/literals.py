@@ -46,7 +46,11 @@ def uniform(data: np.ndarray) -> str:
     type = Type(data.shape, data.dtype)
     if not data.any():
         return making("zeros", type)
-    return making("ones", type) if data.flat[0] == 1 else f"np.full({shape(data.shape)}, {scalar(data.flat[0])})"
+    return (
+        making("ones", type)
+        if data.flat[0] == 1
+        else f"np.full({shape(data.shape)}, {scalar(data.flat[0])})"
+    )
 
 
 def array(data: np.ndarray) -> str:

@@ -1,6 +1,8 @@
-"""The same program with its statements numbered and its variables named, in ways that survive the transformer.
+"""The same program with its statements numbered and its variables named, in ways that survive the
+transformer.
 
-A number travels in each equation's name stack. A name is an identity primitive, whose transpose names the cotangent.
+A number travels in each equation's name stack. A name is an identity primitive, whose transpose
+names the cotangent.
 """
 
 import itertools
@@ -25,8 +27,12 @@ _RESHAPING = ("reshape", "broadcast_in_dim", "convert_element_type", "squeeze")
 NAMED = Primitive("mpiad_named")
 NAMED.def_abstract_eval(lambda x, name: x)
 NAMED.def_impl(lambda x, name: x)
-compat.set_jvp(NAMED, lambda xs, dots, name: (NAMED.bind(*xs, name=name), NAMED.bind(*dots, name=name)))
-compat.set_transposition(NAMED, lambda bar, x, name: [NAMED.bind(compat.instantiated(bar), name=f"{name}_bar")])
+compat.set_jvp(
+    NAMED, lambda xs, dots, name: (NAMED.bind(*xs, name=name), NAMED.bind(*dots, name=name))
+)
+compat.set_transposition(
+    NAMED, lambda bar, x, name: [NAMED.bind(compat.instantiated(bar), name=f"{name}_bar")]
+)
 
 
 def number_of(eqn: JaxprEqn) -> int | None:
@@ -37,35 +43,57 @@ def number_of(eqn: JaxprEqn) -> int | None:
 
 class Marked:
     def __init__(
-        self, program: Program, names: Sequence[str], site_of: Callable[[JaxprEqn], Site | None], kept: Sequence[str]
+        self,
+        program: Program,
+        names: Sequence[str],
+        site_of: Callable[[JaxprEqn], Site | None],
+        kept: Sequence[str],
     ) -> None:
-        """`names` are those of the leading inputs. Calls are inlined, except those of the functions named in `kept`."""
+        """`names` are those of the leading inputs.
+
+        Calls are inlined, except those of the functions named in `kept`.
+        """
         self.places: list[Place | None] = []  # By number.
         self.messages: set[int] = set()  # The numbers of MPI calls.
         self._site_of, self._kept = site_of, kept
         shapes = map(compat.shape_of, program.in_avals)
         self.program, _ = compat.trace(lambda *args: self._run(program, args, names), *shapes)
 
-    def _run(self, program: Program, args: Sequence[Any], names: Sequence[str] = (), outer: Place | None = None) -> Any:
+    def _run(
+        self,
+        program: Program,
+        args: Sequence[Any],
+        names: Sequence[str] = (),
+        outer: Place | None = None,
+    ) -> Any:
         jaxpr, values = program.jaxpr, Values.entering(program, args)
-        is_opaque = compat.is_of_jax(program)  # Its equations have the lines of the first call that traced it.
-        sites = [None if is_opaque or _is_control(eqn) else self._site_of(eqn) for eqn in jaxpr.eqns]
+        # Its equations have the lines of the first call that traced it.
+        is_opaque = compat.is_of_jax(program)
+        sites = [
+            None if is_opaque or _is_control(eqn) else self._site_of(eqn) for eqn in jaxpr.eqns
+        ]
         places = [place(site) if site else outer for site in sites]
         known = _names(program, [found if found != outer else None for found in places])
         known |= {variable: name for variable, name in zip(jaxpr.invars, names) if name}
 
         def name(variables: Sequence[Var]) -> None:
             for variable in filter(known.get, variables):
-                values.write([variable], [NAMED.bind(*values.read([variable]), name=known[variable])])
+                values.write(
+                    [variable], [NAMED.bind(*values.read([variable]), name=known[variable])]
+                )
 
         name(jaxpr.invars)
         for eqn, here in zip(jaxpr.eqns, places):
-            outside = ["" if isinstance(atom, Literal) else known.get(atom, "") for atom in eqn.invars]
+            outside = [
+                "" if isinstance(atom, Literal) else known.get(atom, "") for atom in eqn.invars
+            ]
             values.write(eqn.outvars, self._equation(eqn, values.read(eqn.invars), outside, here))
             name(eqn.outvars)
         return values.read(jaxpr.outvars)
 
-    def _equation(self, eqn: JaxprEqn, operands: list[Any], names: list[str], here: Place | None) -> Sequence[Any]:
+    def _equation(
+        self, eqn: JaxprEqn, operands: list[Any], names: list[str], here: Place | None
+    ) -> Sequence[Any]:
         def run(program: Program, args: Sequence[Any], names: Sequence[str] = ()) -> list[Any]:
             return list(self._run(program, args, names, here))
 
@@ -74,7 +102,8 @@ class Marked:
                 return run(body, operands)
             case Cond(branches):
                 return lax.switch(
-                    operands[0], [lambda b=branch: run(b, operands[1:], names[1:]) for branch in branches]
+                    operands[0],
+                    [lambda b=branch: run(b, operands[1:], names[1:]) for branch in branches],
                 )
             case Scan() as scan:
                 consts, initial, xs = scan.split(operands)
@@ -85,11 +114,14 @@ class Marked:
 
                 final, ys = lax.scan(step, initial, xs, scan.length, scan.reverse)
                 return final + ys
-            case While(test, first, loop) if not test.out_avals[0].shape:  # Otherwise it is under jax.vmap.
+            case While(test, first, loop) if not test.out_avals[0].shape:
+                # Otherwise it is under jax.vmap.
                 consts, initial, _ = loop.split(operands[first:])
                 return lax.while_loop(
                     lambda carries: run(test, operands[:first] + carries)[0],
-                    lambda carries: run(loop.body, consts + carries, names[first : first + loop.consts]),
+                    lambda carries: run(
+                        loop.body, consts + carries, names[first : first + loop.consts]
+                    ),
                     initial,
                 )
         if eqn.primitive in RULES:
@@ -100,16 +132,24 @@ class Marked:
 
 
 def _is_control(eqn: JaxprEqn) -> bool:
-    """What is in a loop or a branch has lines of its own, and the sums that its reverse adds have none."""
+    """What is in a loop or a branch has lines of its own, and the sums that its reverse adds have
+    none.
+    """
     return isinstance(compat.structure(eqn), Scan | While | Cond)
 
 
 def _names(program: Program, places: Sequence[Place | None]) -> dict[Var, str]:
     """A value is named by the statement that makes it, or else by one that uses it."""
     jaxpr, names = program.jaxpr, dict[Var, str]()
-    last_use = {atom: n for n, eqn in enumerate(jaxpr.eqns) for atom in eqn.invars if not isinstance(atom, Literal)}
+    last_use = {
+        atom: n
+        for n, eqn in enumerate(jaxpr.eqns)
+        for atom in eqn.invars
+        if not isinstance(atom, Literal)
+    }
     last_use |= {atom: len(places) for atom in jaxpr.outvars if not isinstance(atom, Literal)}
-    inputs = {variable: variable for variable in jaxpr.invars}  # A statement's, also by their other forms.
+    # A statement's, also by their other forms.
+    inputs = {variable: variable for variable in jaxpr.invars}
     for here, group in itertools.groupby(range(len(places)), places.__getitem__):
         numbers = list(group)
         eqns = [jaxpr.eqns[n] for n in numbers]
@@ -129,7 +169,11 @@ def _names(program: Program, places: Sequence[Place | None]) -> dict[Var, str]:
         inputs |= {variable: variable for variable in results if len(targets) != 1}
     for eqn, here in zip(jaxpr.eqns, places):
         is_update = eqn.primitive.name.startswith(("dynamic_update_slice", "scatter"))
-        name = names.get(eqn.invars[0], "") if is_update and not isinstance(eqn.invars[0], Literal) else ""
+        name = (
+            names.get(eqn.invars[0], "")
+            if is_update and not isinstance(eqn.invars[0], Literal)
+            else ""
+        )
         if name and names.get(eqn.outvars[0]) in (None, here and here.function):
             names[eqn.outvars[0]] = name
     return names

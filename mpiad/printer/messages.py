@@ -1,7 +1,8 @@
-"""Finding out, before anything is printed, which wait ends which post and what envelope each message has.
+"""Finding out, before anything is printed, which wait ends which post and what envelope each
+message has.
 
-Where that can be known, the adjoint is plain mpi4py, and its posts are held to their channel's order in the text.
-Otherwise `support.Requests` does as the runtime does.
+Where that can be known, the adjoint is plain mpi4py, and its posts are held to their channel's
+order in the text. Otherwise `support.Requests` does as the runtime does.
 """
 
 import math
@@ -23,7 +24,11 @@ from mpiad.transform.analysis.dataflow import equations
 
 Role = Literal["send", "receive", "collective"]
 POSTS: dict[str, Role] = {"isend": "send", "irecv": "receive", "icollective": "collective"}
-WAITS: dict[str, Role] = {"wait_send": "send", "wait_recv": "receive", "wait_collective": "collective"}
+WAITS: dict[str, Role] = {
+    "wait_send": "send",
+    "wait_recv": "receive",
+    "wait_collective": "collective",
+}
 
 
 @dataclass(eq=False)
@@ -57,7 +62,11 @@ class Message:
         if isinstance(self.peer, Value):
             return ""
         size, offset = len(self.comm.members), self.peer - self.comm.rank
-        return {1 - size: "right", size - 1: "left", 1: "right", -1: "left"}.get(offset, "") if offset else ""
+        return (
+            {1 - size: "right", size - 1: "left", 1: "right", -1: "left"}.get(offset, "")
+            if offset
+            else ""
+        )
 
 
 class Survey(NamedTuple):
@@ -71,15 +80,24 @@ class _Unknown(Exception):
 
 
 def survey(
-    group: Group, marked: Marked, constants: Sequence[Any], labels: Mapping[Communicator, Label], is_recorded: bool
+    group: Group,
+    marked: Marked,
+    constants: Sequence[Any],
+    labels: Mapping[Communicator, Label],
+    is_recorded: bool,
 ) -> Survey | None:
-    """Collective. None if any rank needs `support.Requests`, since its peers may then rely on sends not blocking."""
+    """Collective.
+
+    None if any rank needs `support.Requests`, since its peers may then rely on sends not blocking.
+    """
     pairing = _Pairing()
     with group.together():
         is_known = pairing.pair(marked, constants, is_recorded)
     if not all(group.gather(is_known)):
         return None
-    messages = [message for message in dict.fromkeys(pairing.by_number.values()) if not is_void(message)]
+    messages = [
+        message for message in dict.fromkeys(pairing.by_number.values()) if not is_void(message)
+    ]
     try:
         if not is_recorded:  # A recording has the envelopes and lengths that really matched.
             _resolve_receives(group, messages, labels)
@@ -100,17 +118,22 @@ def is_void(message: Message) -> bool:
 class _Pairing:
     def __init__(self) -> None:
         self.by_number: dict[int, Message] = {}
-        self._overlaps: list[tuple[Message, Message, bool]] = []  # An open one, a later one, and if in one block.
+        # An open one, a later one, and if in one block.
+        self._overlaps: list[tuple[Message, Message, bool]] = []
 
     def pair(self, marked: Marked, constants: Sequence[Any], is_recorded: bool) -> bool:
         """Whether each post has its wait in the same block."""
         # The calls that the rules for these add have no numbers of their own.
         if any(
-            isinstance(compat.structure(e), compat.CustomVjp | compat.LinearSolve) for e in equations(marked.program)
+            isinstance(compat.structure(e), compat.CustomVjp | compat.LinearSolve)
+            for e in equations(marked.program)
         ):
             return False
         lowering = Lowering(marked, _noted, is_recorded)
-        leaves = [Value(aval.shape, aval.dtype) for aval in marked.program.in_avals[: -len(constants) or None]]
+        leaves = [
+            Value(aval.shape, aval.dtype)
+            for aval in marked.program.in_avals[: -len(constants) or None]
+        ]
         lowering.run(marked.program, [*leaves, *map(lowering.constant, constants)])
         try:
             self._visit(lowering.b.block, [])
@@ -120,7 +143,8 @@ class _Pairing:
 
     def _visit(self, block: Suite, outer: list[Message]) -> None:
         open_: dict[Value, Message] = {}
-        recent: list[Message] = []  # Those of the latest posts and waits that come from one line, in order.
+        # Those of the latest posts and waits that come from one line, in order.
+        recent: list[Message] = []
         for op in block.ops:
             for inner in op.blocks:
                 self._visit(inner, [*outer, *open_.values()])
@@ -129,7 +153,9 @@ class _Pairing:
                 continue
             assert step.number is not None
             if op.rule in POSTS and (message := _posted(step, POSTS[op.rule])).mode != "buffered":
-                self._overlaps += [(other, message, other not in outer) for other in (*outer, *open_.values())]
+                self._overlaps += [
+                    (other, message, other not in outer) for other in (*outer, *open_.values())
+                ]
                 open_[op.results[0]] = message
             elif op.rule in WAITS and op.args[1] in open_:
                 message = open_.pop(op.args[1])
@@ -138,7 +164,9 @@ class _Pairing:
                 raise _Unknown
             self.by_number[step.number] = message
             if not is_void(message):
-                recent = [*recent[-3:], message] if step.param("site")[:2] == message.site[:2] else []
+                recent = (
+                    [*recent[-3:], message] if step.param("site")[:2] == message.site[:2] else []
+                )
                 _find_blocking_call(recent)
         if open_:
             raise _Unknown
@@ -163,19 +191,33 @@ def _find_blocking_call(recent: Sequence[Message]) -> None:
     match recent:
         case [*_, posted, waited] if posted is waited:
             waited.is_blocking = True
-        case [receive, send, *waited] if waited == [receive, send] and (receive.role, send.role) == ("receive", "send"):
-            is_one_call = (receive.comm, receive.site[:2], send.mode) == (send.comm, send.site[:2], "standard")
-            if is_one_call and receive.is_inexact == send.is_inexact:  # Otherwise only one half has an adjoint.
+        case [receive, send, *waited] if waited == [receive, send] and (
+            receive.role,
+            send.role,
+        ) == ("receive", "send"):
+            is_one_call = (receive.comm, receive.site[:2], send.mode) == (
+                send.comm,
+                send.site[:2],
+                "standard",
+            )
+            # Otherwise only one half has an adjoint.
+            if is_one_call and receive.is_inexact == send.is_inexact:
                 receive.other_half, send.other_half = send, receive
 
 
 def _split_uneven_exchanges(group: Group, messages: Sequence[Message]) -> None:
-    """Collective. At the end of a chain, a `Sendrecv` has one half. Its halves apart then make one text for all."""
+    """Collective.
+
+    At the end of a chain, a `Sendrecv` has one half. Its halves apart then make one text for all.
+    """
     kinds = {(m.site[:2], bool(m.other_half)) for m in messages if m.role != "collective"}
     kinds = set().union(*group.gather(kinds))
     for message in messages:
         if {(message.site[:2], True), (message.site[:2], False)} <= kinds:
-            message.is_half, message.other_half = message.is_blocking or bool(message.other_half), None
+            message.is_half, message.other_half = (
+                message.is_blocking or bool(message.other_half),
+                None,
+            )
 
 
 def _noted(step: Step) -> list[Value]:
@@ -190,10 +232,19 @@ def _posted(step: Step, role: Role) -> Message:
     return Message(role, step.param("comm"), step.param("site"), data.type, mode, *peer_and_tag)  # type: ignore[arg-type]
 
 
-def _resolve_receives(group: Group, messages: list[Message], labels: Mapping[Communicator, Label]) -> None:
-    """Collective. A receive is known if all the sends that it could match look alike, and fill it."""
-    is_computed = any(isinstance(number, Value) for message in messages for number in (message.peer, message.tag))
-    mine = {(labels[m.comm], m.peer, m.comm.rank, m.tag, m.bytes) for m in messages if m.role == "send"}
+def _resolve_receives(
+    group: Group, messages: list[Message], labels: Mapping[Communicator, Label]
+) -> None:
+    """Collective.
+
+    A receive is known if all the sends that it could match look alike, and fill it.
+    """
+    is_computed = any(
+        isinstance(number, Value) for message in messages for number in (message.peer, message.tag)
+    )
+    mine = {
+        (labels[m.comm], m.peer, m.comm.rank, m.tag, m.bytes) for m in messages if m.role == "send"
+    }
     reports = group.gather(None if is_computed else mine)
     if None in reports:
         raise _Unknown
@@ -212,7 +263,9 @@ def _resolve_receives(group: Group, messages: list[Message], labels: Mapping[Com
 
 
 def _are_directed(patterns: Iterable[tuple[tuple[Role, int, str], ...]]) -> bool:
-    """The busiest ranks must agree on the directions if they make the same calls, or their texts would differ."""
+    """The busiest ranks must agree on the directions if they make the same calls, or their texts
+    would differ.
+    """
     distinct = set(patterns)
     busiest = [pattern for pattern in distinct if len(pattern) == max(map(len, distinct))]
     calls = {tuple(call[:2] for call in pattern) for pattern in busiest}

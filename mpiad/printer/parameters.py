@@ -17,11 +17,15 @@ _SEQUENCES = (list, tuple)
 
 
 class Parameter(NamedTuple):
-    """Data may have other values in a later call, but get no gradient. What is fixed must stay as it was."""
+    """Data may have other values in a later call, but get no gradient.
+
+    What is fixed must stay as it was.
+    """
 
     name: str
     role: Literal["differentiated", "data", "fixed"]
-    # Dicts, lists and tuples of numbers and arrays, with `...` for what cannot be compared. Or an object's attributes.
+    # Dicts, lists and tuples of numbers and arrays, with `...` for what cannot be compared. Or an
+    # object's attributes.
     example: Any
     leaves: Sequence[int] = ()  # Their places among the program's inputs.
 
@@ -50,7 +54,10 @@ def snapshot(thing: Any) -> Any:
         return {key: snapshot(thing[key]) for key in sorted(thing)}
     if type(thing) in _SEQUENCES or (isinstance(thing, tuple) and hasattr(thing, "_fields")):
         return (list if type(thing) is list else tuple)(map(snapshot, thing))
-    if isinstance(thing, np.ndarray | np.generic | jax.Array) and getattr(thing.dtype, "char", "O") in "?bBhHiIlLefdFD":
+    if (
+        isinstance(thing, np.ndarray | np.generic | jax.Array)
+        and getattr(thing.dtype, "char", "O") in "?bBhHiIlLefdFD"
+    ):
         return np.array(thing)
     return thing if type(thing) in (bool, int, float, complex, str, type(None)) else ...
 
@@ -58,14 +65,25 @@ def snapshot(thing: Any) -> Any:
 def attributes(thing: Any) -> dict[str, Any]:
     """Snapshots of an object's public ones, as far as they can be compared."""
     held = {} if isinstance(thing, ModuleType | type) else getattr(thing, "__dict__", {})
-    names = (name for name in held if name.isidentifier() and name[0] != "_" and not keyword.iskeyword(name))
+    names = (
+        name
+        for name in held
+        if name.isidentifier() and name[0] != "_" and not keyword.iskeyword(name)
+    )
     return {name: example for name in names if is_whole(example := snapshot(held[name]))}
 
 
 def unchanged(before: dict[str, Any], thing: Any) -> Any:
-    """An example of an object, without the attributes that a run has changed. Those are its work space."""
+    """An example of an object, without the attributes that a run has changed.
+
+    Those are its work space.
+    """
     after = attributes(thing)
-    kept = {name: old for name, old in before.items() if pickle.dumps(old) == pickle.dumps(after.get(name, ...))}
+    kept = {
+        name: old
+        for name, old in before.items()
+        if pickle.dumps(old) == pickle.dumps(after.get(name, ...))
+    }
     return SimpleNamespace(**kept) if kept else ...
 
 
@@ -85,10 +103,14 @@ def paths(example: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 def rebuilt(example: Any, leaf: Callable[[Any], str], keeps_tuples: bool) -> str:
     """An operation's text for the same structure."""
     if isinstance(example, dict):
-        items = (f"{_key(key)}: {rebuilt(item, leaf, keeps_tuples)}" for key, item in example.items())
+        items = (
+            f"{_key(key)}: {rebuilt(item, leaf, keeps_tuples)}" for key, item in example.items()
+        )
         return f"{{{{{', '.join(items)}}}}}"
     if isinstance(example, SimpleNamespace):
-        items = (f"{name}={rebuilt(item, leaf, keeps_tuples)}" for name, item in vars(example).items())
+        items = (
+            f"{name}={rebuilt(item, leaf, keeps_tuples)}" for name, item in vars(example).items()
+        )
         return f"types.SimpleNamespace({', '.join(items)})"
     if isinstance(example, _SEQUENCES):
         listed = "".join(f"{rebuilt(item, leaf, keeps_tuples)}, " for item in example)

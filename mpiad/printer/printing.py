@@ -30,7 +30,11 @@ from mpiad.transform.analysis.dataflow import equations
 
 
 def printed(
-    evaluation: Evaluation, objective: Objective, title: str, given: Sequence[Parameter], returned: int | Sequence[int]
+    evaluation: Evaluation,
+    objective: Objective,
+    title: str,
+    given: Sequence[Parameter],
+    returned: int | Sequence[int],
 ) -> AdjointSource:
     """The gradient is computed first, with all its checks, and the module has to reproduce it."""
     group, captured = evaluation.group, evaluation.captured
@@ -45,13 +49,17 @@ def printed(
         program, is_recorded = captured.program.staged.program, captured.real is not None
         constants = captured.inputs[len(evaluation.invocation.leaves) :]
         site_of = capture.site_of if is_recorded else compat.site_of
-        marked = Marked(program, _leaf_names(given), site_of, (GUARD, FAILING_GUARD) if is_recorded else ())
+        marked = Marked(
+            program, _leaf_names(given), site_of, (GUARD, FAILING_GUARD) if is_recorded else ()
+        )
     kernels = Kernels(group, program, [parameter.name for parameter in given], evaluation.has_moved)
     labels = _labels(group, program, is_recorded)
     with captured.semantics():
         survey = messages.survey(group, marked, constants, labels, is_recorded)
     names, rank_sets = _communicators(group, labels, has_twins=survey is None)
-    has_guards = any(group.gather(is_recorded and any(e.params.get("name") == GUARD for e in equations(program))))
+    has_guards = any(
+        group.gather(is_recorded and any(e.params.get("name") == GUARD for e in equations(program)))
+    )
     with group.together(), captured.semantics():
         lines, named = Function(
             marked=marked,
@@ -74,10 +82,18 @@ def printed(
     doubts = kernels.with_theirs(doubts_of(evaluation, program, given))
     result = doubts.call([parameter.name for parameter in given], returned)
     with group.together():
-        source = assembled(title, given, rank_sets, shares, result, kernels.functions) if group.rank == 0 else None
+        source = (
+            assembled(title, given, rank_sets, shares, result, kernels.functions)
+            if group.rank == 0
+            else None
+        )
     source = group.comm.bcast(source)
-    wanted = {n for parameter in given if parameter.role == "differentiated" for n in parameter.leaves}
-    order = [n for position in np.atleast_1d(returned) for n in given[position].leaves if n in wanted]
+    wanted = {
+        n for parameter in given if parameter.role == "differentiated" for n in parameter.leaves
+    }
+    order = [
+        n for position in np.atleast_1d(returned) for n in given[position].leaves if n in wanted
+    ]
     expected = jax.tree.leaves(gradients)
     _verify(group, source, given, [value, *(expected[n] for n in order)], evaluation.epsilon)
     return source
@@ -93,7 +109,10 @@ def _leaf_names(given: Sequence[Parameter]) -> list[str]:
 
 
 def _labels(group: Group, program: compat.Program, is_recorded: bool) -> dict[Communicator, Label]:
-    """Names for the communicators that are the same on all their ranks. A recording's are private already."""
+    """Names for the communicators that are the same on all their ranks.
+
+    A recording's are private already.
+    """
     calls = [eqn for eqn in equations(program) if eqn.primitive in RULES]
     used = list(dict.fromkeys(eqn.params["comm"] for eqn in calls))
     private = dict(zip(used, used)) if is_recorded else private_twins(group, used)
@@ -103,15 +122,23 @@ def _labels(group: Group, program: compat.Program, is_recorded: bool) -> dict[Co
 def _communicators(
     group: Group, labels: Mapping[Communicator, Label], has_twins: bool
 ) -> tuple[dict[Label, str], dict[str, list[tuple[int, ...]]]]:
-    """A variable for each, which disjoint ones share, and for each variable but `comm` its rank_sets of ranks."""
+    """A variable for each, which disjoint ones share, and for each variable but `comm` its
+    rank_sets of ranks.
+    """
     everyone = tuple(range(group.size))
     names, rank_sets = dict[Label, str](), {"comm": [everyone]}
-    for label in sorted({label for theirs in group.gather(list(labels.values())) for label in theirs}):
+    for label in sorted(
+        {label for theirs in group.gather(list(labels.values())) for label in theirs}
+    ):
         rank_set = tuple(map(group.members.index, label[0]))
         if rank_set == everyone and "comm" not in names.values():
             names[label] = "comm"
             continue
-        fitting = (name for name, among in rank_sets.items() if all(set(rank_set).isdisjoint(other) for other in among))
+        fitting = (
+            name
+            for name, among in rank_sets.items()
+            if all(set(rank_set).isdisjoint(other) for other in among)
+        )
         names[label] = next(fitting, f"comm_{len(rank_sets)}")
         rank_sets.setdefault(names[label], []).append(rank_set)
     rank_sets |= {f"{name}_bar": among for name, among in rank_sets.items() if has_twins}
@@ -119,8 +146,17 @@ def _communicators(
     return names, rank_sets
 
 
-def _verify(group: Group, source: AdjointSource, given: Sequence[Parameter], expected: list[Any], epsilon: float) -> None:
-    """At a true kink beside a tied branch, the module may take another side than mpiad. Its sweeps must agree then."""
+def _verify(
+    group: Group,
+    source: AdjointSource,
+    given: Sequence[Parameter],
+    expected: list[Any],
+    epsilon: float,
+) -> None:
+    """At a true kink beside a tied branch, the module may take another side than mpiad.
+
+    Its sweeps must agree then.
+    """
     with group.together(), tempfile.TemporaryDirectory() as folder:
         source.save(path := Path(folder, "adjoint.py"))
         module = runpy.run_path(str(path))
@@ -128,9 +164,13 @@ def _verify(group: Group, source: AdjointSource, given: Sequence[Parameter], exp
         def difference() -> float:
             with group.together(communicates=True):
                 try:
-                    got = module["value_and_grad"](*(parameter.example for parameter in given), comm=group.comm)
+                    got = module["value_and_grad"](
+                        *(parameter.example for parameter in given), comm=group.comm
+                    )
                 except ValueError as error:
-                    text = f"The printed adjoint fails for these very arguments: {error}\n{_SENSITIVE}"
+                    text = (
+                        f"The printed adjoint fails for these very arguments: {error}\n{_SENSITIVE}"
+                    )
                     raise Error(located(text)) from None
             return _difference(group, jax.tree.leaves(got), expected, epsilon)
 
@@ -138,21 +178,33 @@ def _verify(group: Group, source: AdjointSource, given: Sequence[Parameter], exp
             module["Nearby"].settled = lambda nearby, **options: nearby
             found = difference()
         if found:
-            raise Error(located(f"The printed adjoint differs from mpiad.grad by {found:.3g}.\n{_SENSITIVE}"))
+            raise Error(
+                located(
+                    f"The printed adjoint differs from mpiad.grad by {found:.3g}.\n{_SENSITIVE}"
+                )
+            )
 
 
 def _difference(group: Group, got: list[Any], expected: list[Any], epsilon: float) -> float:
     """The largest, or zero if rounding explains it."""
-    pairs = [(np.asarray(ours), np.asarray(theirs)) for ours, theirs in zip(got, expected, strict=True)]
+    pairs = [
+        (np.asarray(ours), np.asarray(theirs)) for ours, theirs in zip(got, expected, strict=True)
+    ]
     with np.errstate(all="ignore"):
         differences = [np.where(np.isnan(a) & np.isfinite(b), np.inf, a - b) for a, b in pairs]
-        sizes = [[np.nanmax(np.abs(x), initial=0) for x in (d, b)] for d, (_, b) in zip(differences, pairs)]
+        sizes = [
+            [np.nanmax(np.abs(x), initial=0) for x in (d, b)]
+            for d, (_, b) in zip(differences, pairs)
+        ]
     reports = group.gather((np.max(sizes, axis=0), epsilon))
-    (difference, scale), epsilon = np.max([size for size, _ in reports], axis=0), max(eps for _, eps in reports)
+    (difference, scale), epsilon = (
+        np.max([size for size, _ in reports], axis=0),
+        max(eps for _, eps in reports),
+    )
     return float(difference) if difference > epsilon ** (1 / 3) * scale + epsilon**0.5 else 0
 
 
 _SENSITIVE = (
-    "NumPy rounds otherwise than XLA, and messages may arrive in another order. If the program is sensitive to that\n"
-    "here, print it for other arguments."
+    "NumPy rounds otherwise than XLA, and messages may arrive in another order. If the program is"
+    " sensitive to that\nhere, print it for other arguments."
 )

@@ -24,11 +24,15 @@ class AdjointSource:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the module, and beside it an .npz of the same name if it has large constants.
 
-        This is not collective. Each file is replaced atomically, so all ranks may save to the same path.
+        This is not collective. Each file is replaced atomically, so all ranks may save to the same
+        path.
         """
         constants = Path(path).with_suffix(".npz") if Path(path).name else Path(path)
         if constants == Path(path) and not os.path.isdir(path):
-            raise WrongCall(f"Cannot write the module to {path}: that is the name of its constants. End it in .py.")
+            raise WrongCall(
+                f"Cannot write the module to {path}: that is the name of its constants. End it in"
+                " .py."
+            )
         files.check_writable(os.fspath(path))
         try:
             if self._arrays:

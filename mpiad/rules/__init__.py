@@ -1,4 +1,6 @@
-"""One entry for each MPI operation: its primitive, result shapes, adjoint, tangent, batching and a line of prose."""
+"""One entry for each MPI operation: its primitive, result shapes, adjoint, tangent, batching and a
+line of prose.
+"""
 
 from mpiad.rules.checks import require
 from mpiad.rules.collectives import KINDS, Collective, collect, icollective, wait_collective

@@ -1,8 +1,11 @@
-"""Checksums by which the ranks of a collective find out whether they make the same call. MPI itself does not tell.
+"""Checksums by which the ranks of a collective find out whether they make the same call.
 
-Each rank has two numbers, which native/requests.cc sums over the ranks beside the call itself. The first stands for all
-that must be equal, so its sum must be that many times each rank's own. The second adds a hash for each block that the
-rank sends and takes one away for each that it expects, so its sum is zero if every block is expected as it is sent.
+MPI itself does not tell.
+
+Each rank has two numbers, which native/requests.cc sums over the ranks beside the call itself. The
+first stands for all that must be equal, so its sum must be that many times each rank's own. The
+second adds a hash for each block that the rank sends and takes one away for each that it expects,
+so its sum is zero if every block is expected as it is sent.
 """
 
 import hashlib
@@ -19,7 +22,8 @@ _MODULUS = 1 << 64
 class Layout(NamedTuple):
     """The shapes behind the counts of a call of `mpiad.ops`."""
 
-    row: tuple[int, ...] | None = None  # A block is a number of these. None if only the counts must match.
+    # A block is a number of these. None if only the counts must match.
+    row: tuple[int, ...] | None = None
     batch: tuple[int, ...] = ()  # The sizes of the `jax.vmap`s around the call, outermost first.
     edges: int = 0  # For a neighbourhood, whose counts join several edges, the `balance` of those.
 
@@ -28,14 +32,21 @@ class Layout(NamedTuple):
         if self.row is None or not count:
             return (count,)
         rows = count // math.prod((*self.batch, *self.row))
-        return tuple(int(length) for length in (*self.batch, rows, *self.row) if length != 1) or (1,)
+        return tuple(int(length) for length in (*self.batch, rows, *self.row) if length != 1) or (
+            1,
+        )
 
 
 def checksums(call: "Collective", rank: int, element: object) -> tuple[int, int]:
-    """As signed 64-bit integers. The first is zero for a call that needs no check. `element` is what is counted."""
+    """As signed 64-bit integers.
+
+    The first is zero for a call that needs no check. `element` is what is counted.
+    """
     if call.layout is None:
         return 0, 0
-    sent, received = ([call.layout.block(int(count)) for count in counts] for counts in (call.send, call.receive))
+    sent, received = (
+        [call.layout.block(int(count)) for count in counts] for counts in (call.send, call.receive)
+    )
     common: list[tuple[int, ...]] = []
     if call.kind == "gather":
         moved = balance(rank, [(call.root, sent[0])], enumerate(received))
@@ -49,7 +60,9 @@ def checksums(call: "Collective", rank: int, element: object) -> tuple[int, int]
     return _signed(terms), _signed(moved + call.layout.edges)
 
 
-def balance(rank: int, sent: Iterable[tuple[int, object]], received: Iterable[tuple[int, object]]) -> int:
+def balance(
+    rank: int, sent: Iterable[tuple[int, object]], received: Iterable[tuple[int, object]]
+) -> int:
     """Of pairs of a peer and what goes to it or comes from it."""
     out = sum(_hash(rank, peer, block) for peer, block in sent)
     return out - sum(_hash(peer, rank, block) for peer, block in received)

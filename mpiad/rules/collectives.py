@@ -1,6 +1,9 @@
-"""Collective operations. Each is a post and a wait, so one table serves the blocking and the nonblocking forms.
+"""Collective operations.
 
-Data are rows, along the first axis, packed without gaps. Reduction operators go by their MPI names, such as "SUM".
+Each is a post and a wait, so one table serves the blocking and the nonblocking forms.
+
+Data are rows, along the first axis, packed without gaps. Reduction operators go by their MPI names,
+such as "SUM".
 """
 
 from collections.abc import Callable, Sequence
@@ -25,7 +28,10 @@ _COMBINE: dict[str, Any] = {
 
 
 class Collective(NamedTuple):
-    """One rank's view of a call. Counts are rows: one for each rank where they may differ, else one, or none."""
+    """One rank's view of a call.
+
+    Counts are rows: one for each rank where they may differ, else one, or none.
+    """
 
     kind: str
     send: tuple[int, ...] = ()
@@ -33,14 +39,19 @@ class Collective(NamedTuple):
     op: str = "SUM"
     root: int = 0
     layout: Layout | None = None  # None if the ranks are known to agree on the call.
-    # For MAX and MIN, what `transform/kinks.py` does to a result, given the differences of the operands behind it.
+    # For MAX and MIN, what `transform/kinks.py` does to a result, given the differences of the
+    # operands behind it.
     watch: Callable[[Any, Sequence[Any]], Any] | None = None
 
     @property
     def dual(self) -> "Collective | None":
         """None if the adjoint needs the operands."""
         kind = KINDS[self.kind].dual
-        return self._replace(kind=kind, send=self.receive, receive=self.send) if kind and self.op == "SUM" else None
+        return (
+            self._replace(kind=kind, send=self.receive, receive=self.send)
+            if kind and self.op == "SUM"
+            else None
+        )
 
     @property
     def is_linear(self) -> bool:
@@ -49,7 +60,9 @@ class Collective(NamedTuple):
     def gathering(self, comm: Communicator) -> "Collective":
         """For a reduction, the call that gives every rank all the operands."""
         count = (sum(self.send),)
-        return Collective("allgather", count, count * len(comm.members), layout=self.layout and Layout())
+        return Collective(
+            "allgather", count, count * len(comm.members), layout=self.layout and Layout()
+        )
 
     def batched(self, size: int) -> "Collective":
         send, receive = (tuple(size * n for n in counts) for counts in (self.send, self.receive))
@@ -90,7 +103,9 @@ def collect(context: Context, x: Any, collective: Collective) -> jax.Array:
 
 
 def _by_rank(gathered: jax.Array, comm: Communicator) -> jax.Array:
-    return gathered.reshape(len(comm.members), len(gathered) // len(comm.members), *gathered.shape[1:])
+    return gathered.reshape(
+        len(comm.members), len(gathered) // len(comm.members), *gathered.shape[1:]
+    )
 
 
 def _wait_adjoint(call: Reversal) -> None:
@@ -99,26 +114,41 @@ def _wait_adjoint(call: Reversal) -> None:
         icollective(context, call.data_bar(), dual, reverses=request)
     else:
         y_bar = jnp.zeros_like(x).at[collective.cut(context.comm)].set(call.data_bar())
-        icollective(context, jnp.stack([x, y_bar], -1), collective.gathering(context.comm), reverses=request)
+        icollective(
+            context, jnp.stack([x, y_bar], -1), collective.gathering(context.comm), reverses=request
+        )
 
 
 def _post_adjoint(call: Reversal) -> jax.Array:
-    context, (x, _), collective, request = call.context, call.operands, call.params["collective"], -call.results[0]
+    context, (x, _), collective, request = (
+        call.context,
+        call.operands,
+        call.params["collective"],
+        -call.results[0],
+    )
     if dual := collective.dual:
-        return wait_collective(context, request, jnp.zeros((sum(dual.send), *x.shape[1:]), x.dtype), dual)
-    pairs = wait_collective(context, request, jnp.zeros((*x.shape, 2), x.dtype), collective.gathering(context.comm))
+        return wait_collective(
+            context, request, jnp.zeros((sum(dual.send), *x.shape[1:]), x.dtype), dual
+        )
+    pairs = wait_collective(
+        context, request, jnp.zeros((*x.shape, 2), x.dtype), collective.gathering(context.comm)
+    )
     pairs = _by_rank(pairs, context.comm)
     return jax.vjp(collective.reduced, pairs[..., 0])[1](pairs[..., 1])[0][context.comm.rank]
 
 
-def _post_tangent(rule: Rule, operands: Sequence[Any], dots: Sequence[Any], params: dict[str, Any]) -> Any:
+def _post_tangent(
+    rule: Rule, operands: Sequence[Any], dots: Sequence[Any], params: dict[str, Any]
+) -> Any:
     """A reduction that is not linear cannot be applied to a value and its tangent side by side."""
     if not params["collective"].is_linear:
         params = params | {"collective": params["collective"].gathering(params["comm"])}
     return rule.paired(operands, dots, params)
 
 
-def _wait_tangent(rule: Rule, operands: Sequence[Any], dots: Sequence[Any], params: dict[str, Any]) -> Any:
+def _wait_tangent(
+    rule: Rule, operands: Sequence[Any], dots: Sequence[Any], params: dict[str, Any]
+) -> Any:
     collective, comm = params["collective"], params["comm"]
     (y,), (y_dot,) = _post_tangent(rule, operands, dots, params)
     if collective.is_linear:
@@ -142,9 +172,15 @@ def _post_batched(rule: Rule, operands: Sequence[Any], params: dict[str, Any]) -
 def _wait_batched(rule: Rule, operands: Sequence[Any], params: dict[str, Any]) -> Any:
     (tape, request, x), collective = operands, params["collective"]
     whole = collective.batched(len(x))
-    (y,) = rule.primitive.bind(tape, request, _packed(x, collective.send), **params | {"collective": whole})
+    (y,) = rule.primitive.bind(
+        tape, request, _packed(x, collective.send), **params | {"collective": whole}
+    )
     blocks = zip(lax.split(y, whole.receive or [0]), collective.receive or [0])
-    return [jnp.concatenate([block.reshape(len(x), rows, *y.shape[1:]) for block, rows in blocks], axis=1)]
+    return [
+        jnp.concatenate(
+            [block.reshape(len(x), rows, *y.shape[1:]) for block, rows in blocks], axis=1
+        )
+    ]
 
 
 _POST = Rule(

@@ -1,4 +1,7 @@
-"""Several posts and waits as one call. It is made only just before compiling, so it needs no derivative."""
+"""Several posts and waits as one call.
+
+It is made only just before compiling, so it needs no derivative.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,7 +26,13 @@ class Step(NamedTuple):
 def fused(calls: Sequence[tuple[JaxprEqn, Sequence[Any], int]]) -> Sequence[jax.Array]:
     """Each call is an equation, its operands and its `post`. The results are those of all."""
     steps = tuple(
-        Step(eqn.primitive, tuple(eqn.params.items()), len(operands), tuple(v.aval for v in eqn.outvars), post)
+        Step(
+            eqn.primitive,
+            tuple(eqn.params.items()),
+            len(operands),
+            tuple(v.aval for v in eqn.outvars),
+            post,
+        )
         for eqn, operands, post in calls
     )
     return FUSED.bind(*(operand for _, operands, _ in calls for operand in operands), steps=steps)

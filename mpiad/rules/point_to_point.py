@@ -1,7 +1,8 @@
 """Sends, receives and their waits. Posts and waits change places in the adjoint.
 
-A request is an int32, and the runtime pairs request `h` with the adjoint request `-h`. A wait returns the peer and the
-tag that really matched, and the adjoint is posted with those, so a wildcard never reaches a send.
+A request is an int32, and the runtime pairs request `h` with the adjoint request `-h`. A wait
+returns the peer and the tag that really matched, and the adjoint is posted with those, so a
+wildcard never reaches a send.
 """
 
 from collections.abc import Sequence
@@ -19,12 +20,18 @@ from mpiad.rules.table import INTEGER, Context, Reversal, Rule, integer, strong
 MODES = ("standard", "synchronous", "buffered")
 
 
-def isend(context: Context, x: Any, dest: Any, tag: Any, reverses: Any = 0, mode: str = "standard") -> jax.Array:
-    return _ISEND.bind(context, x.dtype, x, integer(dest), integer(tag), integer(reverses), mode=MODES.index(mode))[0]
+def isend(
+    context: Context, x: Any, dest: Any, tag: Any, reverses: Any = 0, mode: str = "standard"
+) -> jax.Array:
+    return _ISEND.bind(
+        context, x.dtype, x, integer(dest), integer(tag), integer(reverses), mode=MODES.index(mode)
+    )[0]
 
 
 def irecv(context: Context, like: Any, source: Any, tag: Any, reverses: Any = 0) -> jax.Array:
-    return _IRECV.bind(context, like.dtype, like, integer(source), integer(tag), integer(reverses))[0]
+    return _IRECV.bind(context, like.dtype, like, integer(source), integer(tag), integer(reverses))[
+        0
+    ]
 
 
 def wait_send(context: Context, request: Any, dtype: Any) -> None:
@@ -32,11 +39,16 @@ def wait_send(context: Context, request: Any, dtype: Any) -> None:
 
 
 def ready(context: Context, requests: Any, blocks: bool) -> jax.Array:
-    """The index of a request whose wait would not block, or -1. An ordinary wait follows, so this needs no adjoint."""
+    """The index of a request whose wait would not block, or -1.
+
+    An ordinary wait follows, so this needs no adjoint.
+    """
     return _READY.bind(context, np.uint8, requests, blocks=blocks)[0]
 
 
-def probe(context: Context, dtype: Any, source: Any, tag: Any, blocks: bool) -> tuple[jax.Array, ...]:
+def probe(
+    context: Context, dtype: Any, source: Any, tag: Any, blocks: bool
+) -> tuple[jax.Array, ...]:
     """Whether a message is waiting, then its source, tag and bytes."""
     return tuple(_PROBE.bind(context, dtype, integer(source), integer(tag), blocks=blocks))
 
@@ -71,30 +83,39 @@ def _wait_recv_adjoint(call: Reversal) -> jax.Array | None:
     isend(call.context, y_bar, source, tag, reverses=call.operands[0])
     if call.result_bars[0] is None:
         return None
-    overwritten = jnp.arange(y_bar.size, dtype=np.int32).reshape(y_bar.shape) < received_bytes // y_bar.dtype.itemsize
+    overwritten = (
+        jnp.arange(y_bar.size, dtype=np.int32).reshape(y_bar.shape)
+        < received_bytes // y_bar.dtype.itemsize
+    )
     return jnp.where(overwritten, 0, y_bar)
 
 
 def _wait_recv_batched(rule: Rule, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
-    """The members of a short message arrive without gaps, and each goes to the start of its own buffer."""
+    """The members of a short message arrive without gaps, and each goes to the start of its own
+    buffer.
+    """
     tape, request, old = operands
     packed, *envelope = rule.primitive.bind(tape, request, jnp.zeros(old.size, old.dtype), **params)
     if not old.size:
         return [old, *envelope]
     arrived, length = envelope[-1] // old.dtype.itemsize, old.size // len(old)
-    # A message has no shape, so one that could be fewer whole members must not be taken for shorter ones.
+    # A message has no shape, so one that could be fewer whole members must not be taken for shorter
+    # ones.
     is_a_smaller_batch = (arrived > 0) & (arrived < old.size) & (arrived % length == 0)
     require(
         Context(params["comm"], params["site"]),
         (arrived % len(old) == 0) & ~is_a_smaller_batch,
-        f"This receive is under a jax.vmap of {len(old)}, and its message has the length of another batch.\n"
-        "Send it under a jax.vmap of the same size, or with the batch as its first axis, and receive each member\n"
-        "into a buffer of its own length.",
+        f"This receive is under a jax.vmap of {len(old)}, and its message has the length of another"
+        " batch.\nSend it under a jax.vmap of the same size, or with the batch as its first axis,"
+        " and receive each member\ninto a buffer of its own length.",
     )
     count, places = arrived // len(old), jnp.arange(length, dtype=np.int32)
     starts = count * jnp.arange(len(old), dtype=np.int32)
     members = packed.at[starts[:, None] + places[None]].get(mode="promise_in_bounds")
-    return [jnp.where(places[None] < count, members, old.reshape(members.shape)).reshape(old.shape), *envelope]
+    return [
+        jnp.where(places[None] < count, members, old.reshape(members.shape)).reshape(old.shape),
+        *envelope,
+    ]
 
 
 _ISEND = Rule(
@@ -129,5 +150,7 @@ _WAIT_RECV = Rule(
     batched=_wait_recv_batched,
 )
 _READY = Rule("ready", PROSE["ready"], shape=lambda requests, **params: [INTEGER])
-_PROBE = Rule("probe", PROSE["probe"], shape=lambda *avals, **params: [INTEGER] * 4, counts_bytes=True)
+_PROBE = Rule(
+    "probe", PROSE["probe"], shape=lambda *avals, **params: [INTEGER] * 4, counts_bytes=True
+)
 _DROP = Rule("drop", PROSE["drop"], shape=lambda request, **params: [])

@@ -1,7 +1,10 @@
-"""The runtime's store for what a loop of unknown length keeps for its reverse. Only the transformer makes these.
+"""The runtime's store for what a loop of unknown length keeps for its reverse.
 
-Each run of a loop has a number, and each iteration a record. The store may drop all but the lasting part of a record
-to stay within its budget. `native/tape.h` has the other end. A printed adjoint has a plain list instead.
+Only the transformer makes these.
+
+Each run of a loop has a number, and each iteration a record. The store may drop all but the lasting
+part of a record to stay within its budget. `native/tape.h` has the other end. A printed adjoint has
+a plain list instead.
 """
 
 from collections.abc import Sequence
@@ -27,24 +30,36 @@ NEW_LOOP = np.int32(-1)
 _NO_COMM = Communicator(0, 0, ())
 
 
-def keep(tape: Any, loop: Any, depth: int, iteration: Any, arrays: Sequence[Any], lasting: int) -> jax.Array:
-    """Make the record of an iteration, whose first `lasting` arrays are never dropped. Return the loop's number.
+def keep(
+    tape: Any, loop: Any, depth: int, iteration: Any, arrays: Sequence[Any], lasting: int
+) -> jax.Array:
+    """Make the record of an iteration, whose first `lasting` arrays are never dropped.
+
+    Return the loop's number.
 
     `depth` counts the while loops around this one.
     """
     leaves = _plain(arrays)
     footer = _footer(leaves[:lasting], depth, seeks=False)
-    return _bind_store(tape, integer(iteration), *leaves, integer(loop), footer, depth=depth, lasting=lasting)
+    return _bind_store(
+        tape, integer(iteration), *leaves, integer(loop), footer, depth=depth, lasting=lasting
+    )
 
 
 def seek(tape: Any, loop: Any, depth: int, iteration: Any) -> jax.Array:
-    """Have the loop's next `recall` read this iteration. Return the last up to it whose record is whole, or -1."""
+    """Have the loop's next `recall` read this iteration.
+
+    Return the last up to it whose record is whole, or -1.
+    """
     footer = _footer([], depth, seeks=True)
     return _bind_store(tape, integer(iteration), integer(loop), footer, depth=depth, lasting=None)
 
 
 def recall(tape: Any, loop: Any, shapes: Sequence[Any]) -> tuple[jax.Array, list[Any]]:
-    """Read a record's first arrays, and go to the one before. The flag says whether that one is whole."""
+    """Read a record's first arrays, and go to the one before.
+
+    The flag says whether that one is whole.
+    """
     is_whole, *arrays = load(tape, loop, [jax.ShapeDtypeStruct((), np.int32), *shapes])
     return is_whole != 0, arrays
 
@@ -62,14 +77,18 @@ def load(tape: Any, slot: Any, shapes: Any) -> Any:
     return jax.tree.unflatten(
         structure,
         [
-            jax.random.wrap_key_data(data, impl=jax.random.key_impl(jnp.zeros_like(leaf))) if is_key(leaf) else data
+            jax.random.wrap_key_data(data, impl=jax.random.key_impl(jnp.zeros_like(leaf)))
+            if is_key(leaf)
+            else data
             for leaf, data in zip(leaves, loaded)
         ],
     )
 
 
 def _plain(arrays: Sequence[Any]) -> list[jax.Array]:
-    return [jax.random.key_data(array) if is_key(array) else array for array in map(jnp.asarray, arrays)]
+    return [
+        jax.random.key_data(array) if is_key(array) else array for array in map(jnp.asarray, arrays)
+    ]
 
 
 def _footer(lasting: Sequence[Any], depth: int, seeks: bool) -> np.ndarray:
@@ -82,7 +101,9 @@ def _bind_store(tape: Any, *operands: Any, **params: Any) -> jax.Array:
     return _STORE.bind(Context(_NO_COMM, user_site(), tape), np.uint8, *operands, **params)[0]
 
 
-def _store_tangent(rule: Rule, operands: Sequence[Any], dots: Sequence[Any], params: dict[str, Any]) -> Any:
+def _store_tangent(
+    rule: Rule, operands: Sequence[Any], dots: Sequence[Any], params: dict[str, Any]
+) -> Any:
     """Each array is followed by its tangent, so the lasting ones stay in front."""
     if (lasting := params["lasting"]) is None:
         return rule.primitive.bind(*operands, **params), [None]
@@ -92,18 +113,26 @@ def _store_tangent(rule: Rule, operands: Sequence[Any], dots: Sequence[Any], par
         for x, dot in zip(map(jnp.asarray, arrays), dots[2:])
     ]
     paired = [x for group in groups for x in group]
-    return [keep(tape, loop, params["depth"], iteration, paired, sum(map(len, groups[:lasting])))], [None]
+    return [
+        keep(tape, loop, params["depth"], iteration, paired, sum(map(len, groups[:lasting])))
+    ], [None]
 
 
-def _load_tangent(rule: Rule, operands: Sequence[Any], dots: Sequence[Any], params: dict[str, Any]) -> Any:
+def _load_tangent(
+    rule: Rule, operands: Sequence[Any], dots: Sequence[Any], params: dict[str, Any]
+) -> Any:
     types = params["types"]
     paired = tuple(type for type in types for _ in range(1 + is_differentiable(type[1])))
     loaded = iter(rule.primitive.bind(*operands, **params | {"types": paired}))
-    pairs = [(next(loaded), next(loaded) if is_differentiable(dtype) else None) for _, dtype in types]
+    pairs = [
+        (next(loaded), next(loaded) if is_differentiable(dtype) else None) for _, dtype in types
+    ]
     return [x for x, _ in pairs], [dot for _, dot in pairs]
 
 
-_STORE = Rule("store", "", shape=lambda *avals, **params: [INTEGER], tangent=_store_tangent, is_storage=True)
+_STORE = Rule(
+    "store", "", shape=lambda *avals, **params: [INTEGER], tangent=_store_tangent, is_storage=True
+)
 _LOAD = Rule(
     "load",
     "",

@@ -1,7 +1,7 @@
 """What a rule is, and the table that holds them.
 
-Every primitive takes the number of its tape as operand 0, which is zero unless the call will be reversed or is itself
-an adjoint, and has the parameters `comm`, `site`, `adjoint` and `dtype`.
+Every primitive takes the number of its tape as operand 0, which is zero unless the call will be
+reversed or is itself an adjoint, and has the parameters `comm`, `site`, `adjoint` and `dtype`.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,14 +19,15 @@ from mpiad.errors import Error, Site, located
 INTEGER = jax.core.ShapedArray((), np.dtype(np.int32))
 
 _ONE_RANK_ONLY = (
-    "JAX's own differentiation sees one rank only: it would drop messages that other ranks wait for.\n"
-    "Use mpiad.grad, mpiad.vjp or mpiad.jvp, or wrap the function in mpiad.differentiable.\n"
-    "lax.custom_root and odeint always use JAX's own: write such a solver as a plain loop, or with jax.custom_vjp."
+    "JAX's own differentiation sees one rank only: it would drop messages that other ranks wait"
+    " for.\nUse mpiad.grad, mpiad.vjp or mpiad.jvp, or wrap the function in"
+    " mpiad.differentiable.\nlax.custom_root and odeint always use JAX's own: write such a solver"
+    " as a plain loop, or with jax.custom_vjp."
 )
 _NO_TRANSPOSE = (
-    "JAX cannot transpose communication, which gmres, bicgstab, a complex cg and a transpose_solve ask of it.\n"
-    "Use cg or symmetric=True if the operator is real and symmetric. Otherwise write the solver as a plain loop,\n"
-    "or give it a jax.custom_vjp."
+    "JAX cannot transpose communication, which gmres, bicgstab, a complex cg and a transpose_solve"
+    " ask of it.\nUse cg or symmetric=True if the operator is real and symmetric. Otherwise write"
+    " the solver as a plain loop,\nor give it a jax.custom_vjp."
 )
 
 
@@ -60,8 +61,13 @@ class Reversal(NamedTuple):
     params: dict[str, Any]
 
     def data_bar(self) -> jax.Array:
-        """The cotangent of the first result. Zeros must travel too: the peer cannot know that they are."""
-        return jnp.zeros_like(self.results[0]) if self.result_bars[0] is None else self.result_bars[0]
+        """The cotangent of the first result.
+
+        Zeros must travel too: the peer cannot know that they are.
+        """
+        return (
+            jnp.zeros_like(self.results[0]) if self.result_bars[0] is None else self.result_bars[0]
+        )
 
 
 @dataclass
@@ -70,15 +76,19 @@ class Rule:
     prose: str  # Empty for one that is no MPI operation.
     # From the operands' avals, less the tape's, and the parameters to the results' avals.
     shape: Callable[..., Sequence[jax.core.ShapedArray]]
-    # Makes the adjoint's calls and returns the cotangent of operand `data`. None if there is nothing to reverse.
+    # Makes the adjoint's calls and returns the cotangent of operand `data`. None if there is
+    # nothing to reverse.
     adjoint: Callable[[Reversal], jax.Array | None] | None = None
     data: int | None = None  # The operand that can have a derivative, counted without the tape.
-    reads_data: bool = True  # False if that operand only gives a shape, or is there for the adjoint.
+    # False if that operand only gives a shape, or is there for the adjoint.
+    reads_data: bool = True
     returns_data: bool = False  # Whether the first result is data.
     counts_bytes: bool = False  # Whether the last result is the size of a message.
-    # From the rule, the operands, their tangents and the parameters to the results and theirs, if not `paired`.
+    # From the rule, the operands, their tangents and the parameters to the results and theirs, if
+    # not `paired`.
     tangent: Callable[..., Any] | None = None
-    # From the rule, the operands with the batch as the data's first axis, and the parameters to the results.
+    # From the rule, the operands with the batch as the data's first axis, and the parameters to the
+    # results.
     batched: Callable[..., Sequence[Any]] | None = None
     is_storage: bool = False
     primitive: Primitive = field(init=False)
@@ -93,15 +103,25 @@ class Rule:
         compat.set_batching_rule(self.primitive, self._batch)
         RULES[self.primitive] = self
 
-    def bind(self, context: Context, dtype: Any, *operands: Any, **params: Any) -> Sequence[jax.Array]:
+    def bind(
+        self, context: Context, dtype: Any, *operands: Any, **params: Any
+    ) -> Sequence[jax.Array]:
         comm, site, tape, adjoint = context
         return self.primitive.bind(
-            integer(tape), *operands, comm=comm, site=site, adjoint=adjoint, dtype=np.dtype(dtype), **params
+            integer(tape),
+            *operands,
+            comm=comm,
+            site=site,
+            adjoint=adjoint,
+            dtype=np.dtype(dtype),
+            **params,
         )
 
     def is_active(self, eqn: JaxprEqn) -> bool:
         """Both ends must agree on this without talking, so it depends on the dtype alone."""
-        return self.is_storage or (self.adjoint is not None and is_differentiable(eqn.params["dtype"]))
+        return self.is_storage or (
+            self.adjoint is not None and is_differentiable(eqn.params["dtype"])
+        )
 
     def push(self, operands: Sequence[Any], dots: Sequence[Any], params: dict[str, Any]) -> Any:
         """Forward mode. The operands include the tape."""
@@ -110,7 +130,10 @@ class Rule:
         return (self.tangent or Rule.paired)(self, operands, dots, params)
 
     def paired(self, operands: Sequence[Any], dots: Sequence[Any], params: dict[str, Any]) -> Any:
-        """Each value travels beside its tangent. On any axis but the last, a short message would mix them up."""
+        """Each value travels beside its tangent.
+
+        On any axis but the last, a short message would mix them up.
+        """
         operands = list(operands)
         if self.data is not None:
             x, dot = jnp.asarray(operands[1 + self.data]), dots[1 + self.data]
@@ -120,17 +143,30 @@ class Rule:
             return results, []
         return [results[0][..., 0], *results[1:]], [results[0][..., 1]]
 
-    def _batch(self, size: int, operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
-        """The members travel one after another, so a peer that is not under `jax.vmap` sees them as a first axis."""
+    def _batch(
+        self, size: int, operands: Sequence[Any], axes: Sequence[int | None], **params: Any
+    ) -> Any:
+        """The members travel one after another, so a peer that is not under `jax.vmap` sees them as
+        a first axis.
+        """
         if any(axis is not None for position, axis in enumerate(axes, -1) if position != self.data):
-            raise Error(located("Under jax.vmap only the data may vary: not peers, tags or requests.", params["site"]))
+            raise Error(
+                located(
+                    "Under jax.vmap only the data may vary: not peers, tags or requests.",
+                    params["site"],
+                )
+            )
         operands = list(operands)
         if self.data is not None:
             x, axis = jnp.asarray(operands[1 + self.data]), axes[1 + self.data]
             operands[1 + self.data] = (
                 jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
             )
-        results = self.batched(self, operands, params) if self.batched else self.primitive.bind(*operands, **params)
+        results = (
+            self.batched(self, operands, params)
+            if self.batched
+            else self.primitive.bind(*operands, **params)
+        )
         return self._counted_for_one(size, results), [
             0 if self.returns_data and not n else None for n in range(len(results))
         ]

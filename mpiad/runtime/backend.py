@@ -1,4 +1,6 @@
-"""Where the verifier steps in: it runs mpiad's own code on a model of MPI, and may run many ranks in one process."""
+"""Where the verifier steps in: it runs mpiad's own code on a model of MPI, and may run many ranks
+in one process.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -10,7 +12,9 @@ T = TypeVar("T")
 
 
 class Model(Protocol):
-    """What the running rank has in the place of the native library, of XLA's custom calls and of polling."""
+    """What the running rank has in the place of the native library, of XLA's custom calls and of
+    polling.
+    """
 
     def call(self, name: str, *args: Any) -> int: ...
 
@@ -19,7 +23,9 @@ class Model(Protocol):
     def completes(self, request: MPI.Request) -> bool:
         """Wait, but only for as long as another rank can go on."""
 
-    def compile(self, function: Callable[..., Any], shapes: tuple[Any, ...]) -> Callable[..., Any]: ...
+    def compile(
+        self, function: Callable[..., Any], shapes: tuple[Any, ...]
+    ) -> Callable[..., Any]: ...
 
     def programs(self) -> OrderedDict[Hashable, Any]:
         """Where to keep what `compile` has made, which the real ranks must not run."""
@@ -29,7 +35,10 @@ model: Model | None = None
 
 
 class PerRank(Generic[T]):
-    """For a rank's state in a module. Simulated ranks share the modules, and each has its own `value`."""
+    """For a rank's state in a module.
+
+    Simulated ranks share the modules, and each has its own `value`.
+    """
 
     every: ClassVar[list["PerRank[Any]"]] = []
 

@@ -13,9 +13,19 @@ _live: dict[Communicator, MPI.Intracomm] = {}
 
 def checked(comm: object) -> MPI.Intracomm:
     if isinstance(comm, MPI.Comm) and comm == MPI.COMM_NULL:
-        raise Error(located("comm is COMM_NULL: it was freed, or this rank is not in it. Pass a live communicator."))
+        raise Error(
+            located(
+                "comm is COMM_NULL: it was freed, or this rank is not in it. Pass a live"
+                " communicator."
+            )
+        )
     if not isinstance(comm, MPI.Comm) or comm.Is_inter():
-        raise Error(located(f"comm must be an mpi4py intracommunicator, such as MPI.COMM_WORLD, and is {comm!r}."))
+        raise Error(
+            located(
+                "comm must be an mpi4py intracommunicator, such as MPI.COMM_WORLD, and is"
+                f" {comm!r}."
+            )
+        )
     return MPI.Intracomm(comm)
 
 
@@ -34,7 +44,10 @@ def members(comm: MPI.Comm) -> tuple[int, ...]:
 
 
 def register(comm: MPI.Intracomm, is_private: bool = False) -> Communicator:
-    """Local, so it may run at trace time. A private communicator carries only replayed and adjoint messages."""
+    """Local, so it may run at trace time.
+
+    A private communicator carries only replayed and adjoint messages.
+    """
     if (known := comm.Get_attr(_keyval())) is None:
         ranks = members(comm)
         number = native.call("add_comm", native.handle(comm), *native.integers(ranks), is_private)
@@ -47,7 +60,10 @@ def register(comm: MPI.Intracomm, is_private: bool = False) -> Communicator:
 def lookup(comm: Communicator) -> MPI.Intracomm:
     if comm not in _live:
         raise Error(
-            located("The function uses a communicator that has been freed. Free it after the gradient is computed.")
+            located(
+                "The function uses a communicator that has been freed. Free it after the gradient"
+                " is computed."
+            )
         )
     return _live[comm]
 

@@ -25,7 +25,10 @@ class Company:
             native.library().mpiad_enter(self._number)
 
     def absentee(self, all_needed: bool = False) -> int | None:
-        """A member that has finished without posting as many. If they are `all_needed` again, any that has finished."""
+        """A member that has finished without posting as many.
+
+        If they are `all_needed` again, any that has finished.
+        """
         return _rank(native.library().mpiad_absentee(self._number, all_needed))
 
     def gone_peer(self, place: int) -> int | None:
@@ -51,12 +54,18 @@ class Notices:
     def post(self, error: BaseException | None) -> None:
         if self._comm:
             rank, others = self._comm.rank, range(self._comm.size)
-            notice = self.votes, f"rank {self._members[rank]} has raised {error!r}"[:_LONGEST_NOTICE]
+            notice = (
+                self.votes,
+                f"rank {self._members[rank]} has raised {error!r}"[:_LONGEST_NOTICE],
+            )
             self._sent = [request for request in self._sent if not request.Test()]
             self._sent += [self._comm.isend(notice, other) for other in others if other != rank]
 
     def current(self) -> str:
-        """One about the vote that this rank has yet to come to, if any has arrived. Any thread may ask."""
+        """One about the vote that this rank has yet to come to, if any has arrived.
+
+        Any thread may ask.
+        """
         with self._lock:
             while self._comm and (message := self._comm.improbe()):
                 self._latest = max(self._latest, message.recv())

@@ -14,7 +14,9 @@ from mpiad.runtime import settings
 
 
 def visible_gpus() -> list[str]:
-    """Starting CUDA would fix its settings and break `fork`, so this asks NVIDIA's management library."""
+    """Starting CUDA would fix its settings and break `fork`, so this asks NVIDIA's management
+    library.
+    """
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in listed.replace(",", " ").split() if not name.startswith("-")]
     try:
@@ -29,7 +31,10 @@ def visible_gpus() -> list[str]:
 
 
 def take_gpu(local_rank: int, visible: Sequence[list[str]]) -> None:
-    """`visible` has the GPUs of each rank on the node. Those that see the same ones take them in turn."""
+    """`visible` has the GPUs of each rank on the node.
+
+    Those that see the same ones take them in turn.
+    """
     mine = visible[local_rank]
     rivals = [rank for rank, theirs in enumerate(visible) if theirs == mine]
     if not mine or len(rivals) == 1 or jax.config.read(compat.VISIBLE_GPUS) != "all":
@@ -47,7 +52,10 @@ def for_recordings() -> Any:
         return jax.local_devices(backend="cuda")[0]
     except RuntimeError as error:
         raise Error(
-            located(f"MPIAD_DEVICE is gpu, but JAX finds none: {error}\nInstall JAX with CUDA, or unset MPIAD_DEVICE.")
+            located(
+                f"MPIAD_DEVICE is gpu, but JAX finds none: {error}\nInstall JAX with CUDA, or unset"
+                " MPIAD_DEVICE."
+            )
         ) from None
 
 

@@ -25,7 +25,9 @@ _FAILED_PROGRAM = (jax.errors.JaxRuntimeError, ValueError, ExceptionGroup)
 def end_job_on_errors() -> None:
     previous = sys.excepthook
 
-    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    def hook(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
         try:
             previous(kind, error, traceback)
         finally:

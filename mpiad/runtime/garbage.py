@@ -6,23 +6,26 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-YOUNG_OBJECTS = 10_000  # About as many steps of a recorded program as Python's own threshold is of a plain one.
+# About as many steps of a recorded program as Python's own threshold is of a plain one.
+YOUNG_OBJECTS = 10_000
 _OVERDUE = 500_000
 _RARELY = 1000
 _SOONEST = 10  # Collections of the young between two full ones, as Python has it.
 _GROWTH = 1.5  # Of the process's memory, after which a full collection is due.
 
-_before: dict[object, tuple[int, int, int]] = {}  # For each open block, oldest first, the thresholds to put back.
+# For each open block, oldest first, the thresholds to put back.
+_before: dict[object, tuple[int, int, int]] = {}
 _lock = threading.RLock()
 _least_resident = sys.maxsize  # Since `catch_up` last made a full collection.
 
 
 @contextmanager
 def rare_full_collections(young_objects: int = YOUNG_OBJECTS) -> Iterator[None]:
-    """A log is millions of objects that all stay alive, and visiting them again and again doubles the time.
+    """A log is millions of objects that all stay alive, and visiting them again and again doubles
+    the time.
 
-    In the block, the collector visits each new object once. A log that has no cycles, and is dropped within the block,
-    is never visited again.
+    In the block, the collector visits each new object once. A log that has no cycles, and is
+    dropped within the block, is never visited again.
     """
     block = object()
     with _lock:
@@ -33,7 +36,8 @@ def rare_full_collections(young_objects: int = YOUNG_OBJECTS) -> Iterator[None]:
     finally:
         with _lock:
             blocks = list(_before)
-            if later := blocks[blocks.index(block) + 1 :]:  # Another thread's, which will put them back.
+            # Another thread's, which will put them back.
+            if later := blocks[blocks.index(block) + 1 :]:
                 _before[later[0]] = _before.pop(block)
             else:
                 gc.set_threshold(*_before.pop(block))
@@ -41,7 +45,10 @@ def rare_full_collections(young_objects: int = YOUNG_OBJECTS) -> Iterator[None]:
 
 @contextmanager
 def collections_on_request() -> Iterator[None]:
-    """Likewise, but the block has to call `collect_young`. The collector steps in only when that is long overdue."""
+    """Likewise, but the block has to call `collect_young`.
+
+    The collector steps in only when that is long overdue.
+    """
     with rare_full_collections(_OVERDUE):
         yield
 
@@ -54,17 +61,21 @@ def collect_young() -> None:
 
 
 def catch_up() -> None:
-    """Collect the young generations, which such a block puts off, unless the program has turned the collector off.
+    """Collect the young generations, which such a block puts off, unless the program has turned the
+    collector off.
 
-    That makes all that is alive old, and restarts the count which would bring on a collection. So in a loop of calls
-    nothing else would free the cycles that the caller drops, and now and then this collects them too.
+    That makes all that is alive old, and restarts the count which would bring on a collection. So
+    in a loop of calls nothing else would free the cycles that the caller drops, and now and then
+    this collects them too.
     """
     global _least_resident
     if not gc.isenabled() or not gc.get_threshold()[0]:
         return
     since_a_full_one, resident = gc.get_count()[2], _resident()
     _least_resident = min(_least_resident, resident)
-    if since_a_full_one > _RARELY or (since_a_full_one > _SOONEST and resident > _GROWTH * _least_resident):
+    if since_a_full_one > _RARELY or (
+        since_a_full_one > _SOONEST and resident > _GROWTH * _least_resident
+    ):
         gc.collect()
         _least_resident = _resident()
     else:

@@ -20,7 +20,19 @@ from mpiad.transform import FENCE
 _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 # Mirrors `Fields` in native/frame.h.
 _FIELDS = (
-    *("comm", "datatype", "adjoint", "bytes", "mode", "blocks", "kind", "root", "op", "terms", "balance"),
+    *(
+        "comm",
+        "datatype",
+        "adjoint",
+        "bytes",
+        "mode",
+        "blocks",
+        "kind",
+        "root",
+        "op",
+        "terms",
+        "balance",
+    ),
     *("site_start", "site_length", "operand", "result", "post", "wait"),
 )
 _PASSED = 1 << 32  # `kPassed` there.
@@ -28,15 +40,23 @@ _PASSED = 1 << 32  # `kPassed` there.
 
 def install() -> None:
     for primitive in (*RULES, FUSED):
-        lower: Callable[..., Any] = _lower_fused if primitive is FUSED else functools.partial(_lower, primitive)
+        lower: Callable[..., Any] = (
+            _lower_fused if primitive is FUSED else functools.partial(_lower, primitive)
+        )
         for platform, name_in_xla in _PLATFORMS.items():
             handler = getattr(native.library(), f"{primitive.name}_{platform}")
-            jax.ffi.register_ffi_target(_target(primitive), jax.ffi.pycapsule(handler), platform=name_in_xla)
+            jax.ffi.register_ffi_target(
+                _target(primitive), jax.ffi.pycapsule(handler), platform=name_in_xla
+            )
             # A cached lowering would not see which operands are constants.
             mlir.register_lowering(primitive, lower, platform=platform, cacheable=False)
         primitive.def_impl(functools.partial(_run_eagerly, primitive))
-    jax.ffi.register_ffi_target(FENCE.name, jax.ffi.pycapsule(native.library().mpiad_fence), platform="cpu")
-    mlir.register_lowering(FENCE, jax.ffi.ffi_lowering(FENCE.name, operand_output_aliases={0: 0}), platform="cpu")
+    jax.ffi.register_ffi_target(
+        FENCE.name, jax.ffi.pycapsule(native.library().mpiad_fence), platform="cpu"
+    )
+    mlir.register_lowering(
+        FENCE, jax.ffi.ffi_lowering(FENCE.name, operand_output_aliases={0: 0}), platform="cpu"
+    )
 
 
 def _target(primitive: Primitive) -> str:
@@ -44,7 +64,10 @@ def _target(primitive: Primitive) -> str:
 
 
 class _Operands:
-    """Those of one custom call. Each buffer costs time, and on a GPU a synchronise, so few integers get one."""
+    """Those of one custom call.
+
+    Each buffer costs time, and on a GPU a synchronise, so few integers get one.
+    """
 
     def __init__(self, values: Sequence[Any]) -> None:
         self._values, self._entries = values, list[int]()
@@ -84,35 +107,59 @@ def _lower(primitive: Primitive, ctx: Any, *values: Any, **params: Any) -> Seque
         fields |= {"kind": list(KINDS).index(collective.kind), "root": collective.root}
         fields["op"] = native.operator_number(collective.op)
         dtype, data = params["dtype"], ctx.avals_in[1 + rule.data]
-        fields["terms"], fields["balance"] = checksums(collective, params["comm"].rank, (dtype.name, data.shape[1:]))
+        fields["terms"], fields["balance"] = checksums(
+            collective, params["comm"].rank, (dtype.name, data.shape[1:])
+        )
         row = math.prod(data.shape[1:]) * dtype.itemsize // native.mpi_datatype(dtype).size
-        attributes |= {name: np.array(getattr(collective, name), np.int64) * row for name in ("send", "receive")}
+        attributes |= {
+            name: np.array(getattr(collective, name), np.int64) * row
+            for name in ("send", "receive")
+        }
     attributes |= _table([fields]) | operands.attributes()
     return compat.lower_ordered_call(ctx, _target(primitive), values, operands.passed, attributes)
 
 
 def _lower_fused(ctx: Any, *values: Any, steps: Sequence[Step]) -> Sequence[Any]:
-    """Each step has the fields of its own call. A receive's result takes the memory of its old buffer."""
+    """Each step has the fields of its own call.
+
+    A receive's result takes the memory of its old buffer.
+    """
     rows, aliases, operands = list[dict[str, Any]](), dict[int, int](), _Operands(values)
     first_operand = first_result = 0
     for number, step in enumerate(steps):
-        rule, avals = RULES[step.primitive], ctx.avals_in[first_operand : first_operand + step.operands]
+        rule, avals = (
+            RULES[step.primitive],
+            ctx.avals_in[first_operand : first_operand + step.operands],
+        )
         places = {"kind": FUSABLE.index(rule.name), "post": step.post, "result": first_result}
         places["operand"] = operands.add(rule, first_operand, avals)
         places["wait"] = next((n for n, other in enumerate(steps) if other.post == number), -1)
         rows.append(_fields(rule, avals, dict(step.params)) | places)
         if rule.returns_data:
             aliases[len(operands.passed) - 1] = first_result
-        first_operand, first_result = first_operand + step.operands, first_result + len(step.results)
+        first_operand, first_result = (
+            first_operand + step.operands,
+            first_result + len(step.results),
+        )
     attributes = _table(rows) | operands.attributes()
-    return compat.lower_ordered_call(ctx, _target(FUSED), values, operands.passed, attributes, aliases)
+    return compat.lower_ordered_call(
+        ctx, _target(FUSED), values, operands.passed, attributes, aliases
+    )
 
 
 def _fields(rule: Rule, avals: Sequence[Any], params: dict[str, Any]) -> dict[str, Any]:
     dtype = params["dtype"]
-    fields = {"comm": params["comm"].number, "datatype": native.datatype_number(dtype), "site": str(params["site"])}
+    fields = {
+        "comm": params["comm"].number,
+        "datatype": native.datatype_number(dtype),
+        "site": str(params["site"]),
+    }
     fields |= {name: params[name] for name in ("adjoint", "mode", "blocks") if name in params}
-    return fields if rule.data is None else fields | {"bytes": avals[1 + rule.data].size * dtype.itemsize}
+    return (
+        fields
+        if rule.data is None
+        else fields | {"bytes": avals[1 + rule.data].size * dtype.itemsize}
+    )
 
 
 def _table(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:

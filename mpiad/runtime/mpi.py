@@ -11,9 +11,9 @@ try:
     from mpi4py import MPI
 except (ImportError, RuntimeError) as error:
     raise Error(
-        "mpi4py found no MPI library to load.\n"
-        "On a laptop, run `pip install mpich`, which is what mpiad's extra `mpich` does; it brings mpiexec too.\n"
-        "On a cluster, load the site's MPI module, or set MPI4PY_LIBMPI to the path of its libmpi.so."
+        "mpi4py found no MPI library to load.\nOn a laptop, run `pip install mpich`, which is what"
+        " mpiad's extra `mpich` does; it brings mpiexec too.\nOn a cluster, load the site's MPI"
+        " module, or set MPI4PY_LIBMPI to the path of its libmpi.so."
     ) from error
 
 __all__ = ["MPI", "replace_methods"]

@@ -15,10 +15,30 @@ from mpiad.errors import Error, located
 from mpiad.runtime import backend, settings, waiting
 from mpiad.runtime.mpi import MPI
 
-DATA_FIELD = object.__basicsize__  # Where the structure of a NumPy array has the address of its elements.
+# Where the structure of a NumPy array has the address of its elements.
+DATA_FIELD = object.__basicsize__
 _FUNCTIONS = (
-    *("Isend", "Issend", "Irecv", "Iprobe", "Test", "Cancel", "Test_cancelled", "Get_count", "Error_string"),
-    *("Ibarrier", "Ibcast", "Ireduce", "Iallreduce", "Igatherv", "Iscatterv", "Iallgatherv", "Ireduce_scatter"),
+    *(
+        "Isend",
+        "Issend",
+        "Irecv",
+        "Iprobe",
+        "Test",
+        "Cancel",
+        "Test_cancelled",
+        "Get_count",
+        "Error_string",
+    ),
+    *(
+        "Ibarrier",
+        "Ibcast",
+        "Ireduce",
+        "Iallreduce",
+        "Igatherv",
+        "Iscatterv",
+        "Iallgatherv",
+        "Ireduce_scatter",
+    ),
     *("Ialltoallv", "Iscan", "Iexscan"),
 )
 _INTEGERS = (
@@ -43,7 +63,9 @@ def library() -> ctypes.CDLL:
         try:
             loaded = ctypes.CDLL(os.environ.get("MPIAD_NATIVE") or str(path))
         except OSError as error:
-            raise Error(f"mpiad cannot load its native library: {error}\nInstall mpiad again with pip.") from None
+            raise Error(
+                f"mpiad cannot load its native library: {error}\nInstall mpiad again with pip."
+            ) from None
     loaded.mpiad_text.restype = ctypes.c_char_p
     return loaded
 
@@ -87,17 +109,22 @@ def interrupts() -> int:
 def mpi_reaches_gpus() -> bool:
     """Whether MPI may be given addresses on a GPU. Only the user can say.
 
-    `MPIX_Query_cuda_support` cannot: it speaks neither for UCX, nor for whether the batch system lets one rank open
-    another's GPU. An MPI that is given an address which it cannot reach crashes.
+    `MPIX_Query_cuda_support` cannot: it speaks neither for UCX, nor for whether the batch system
+    lets one rank open another's GPU. An MPI that is given an address which it cannot reach crashes.
     """
     return settings.choice("MPIAD_CUDA_MPI", "0", "1") == "1"
 
 
 def start_departures(comm: MPI.Intracomm) -> None:
-    """Have MPI_Finalize call the library. mpi4py's own attributes would need a Python that is still running."""
+    """Have MPI_Finalize call the library.
+
+    mpi4py's own attributes would need a Python that is still running.
+    """
     _checked("start_departures", ctypes.byref(_description()), handle(comm))
     key = ctypes.c_int()
-    _function("Comm_create_keyval")(library().mpiad_copy_nothing, library().mpiad_depart, ctypes.byref(key), None)
+    _function("Comm_create_keyval")(
+        library().mpiad_copy_nothing, library().mpiad_depart, ctypes.byref(key), None
+    )
     _function("Comm_set_attr")(handle(MPI.COMM_SELF), key, None)
 
 
@@ -175,7 +202,9 @@ def _description() -> _Library:
 def _function(name: str) -> Any:
     """Look in the global scope first, so that a preloaded profiler sees the calls."""
     symbol = f"MPI_{name}"
-    if function := getattr(ctypes.CDLL(None), symbol, None) or getattr(ctypes.CDLL(MPI.__file__), symbol, None):
+    if function := getattr(ctypes.CDLL(None), symbol, None) or getattr(
+        ctypes.CDLL(MPI.__file__), symbol, None
+    ):
         return function
     raise Error(located(f"The loaded MPI has no {symbol}. mpiad needs MPI 3.0 or later."))
 

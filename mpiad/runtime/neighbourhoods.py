@@ -1,9 +1,10 @@
 """Which block of a neighbourhood collective lands where.
 
-That is in doubt only where several edges join the same two ranks, as in a periodic dimension of size 1 or 2. The
-standard pairs a graph's edges in order, and on a grid lands block s in block s ^ 1. MPICH 4.3 pairs them backwards, and
-Open MPI 5.0 pairs a grid's in order unless the call is blocking. A recorded program has the derivative of what really
-happened, so its very call is tried once on this process alone, in a topology whose edges all lead back to it.
+That is in doubt only where several edges join the same two ranks, as in a periodic dimension of
+size 1 or 2. The standard pairs a graph's edges in order, and on a grid lands block s in block s ^
+1. MPICH 4.3 pairs them backwards, and Open MPI 5.0 pairs a grid's in order unless the call is
+blocking. A recorded program has the derivative of what really happened, so its very call is tried
+once on this process alone, in a topology whose edges all lead back to it.
 """
 
 import functools
@@ -18,7 +19,9 @@ from mpiad.runtime.mpi import MPI
 
 
 class Neighbourhood(NamedTuple):
-    """Each block of a neighbourhood collective that travels, with its peer: by peer, and then in matching order."""
+    """Each block of a neighbourhood collective that travels, with its peer: by peer, and then in
+    matching order.
+    """
 
     sends: list[tuple[int, int]]
     receives: list[tuple[int, int]]
@@ -30,23 +33,42 @@ def as_in_the_standard(comm: MPI.Comm) -> Neighbourhood:
     topology = comm.Get_topology()
     kinds = {MPI.CART: MPI.Cartcomm, MPI.GRAPH: MPI.Graphcomm, MPI.DIST_GRAPH: MPI.Distgraphcomm}
     if topology not in kinds:
-        raise Error(located("comm has no topology. Make one with Create_cart or Create_dist_graph_adjacent."))
+        raise Error(
+            located(
+                "comm has no topology. Make one with Create_cart or Create_dist_graph_adjacent."
+            )
+        )
     sources, dests = kinds[topology](comm).inoutedges
     flip = int(topology == MPI.CART)
-    sends = sorted((pair for pair in enumerate(dests) if pair[1] != MPI.PROC_NULL), key=lambda pair: pair[1])
+    sends = sorted(
+        (pair for pair in enumerate(dests) if pair[1] != MPI.PROC_NULL), key=lambda pair: pair[1]
+    )
     receives = [pair for pair in enumerate(sources) if pair[1] != MPI.PROC_NULL]
-    return Neighbourhood(sends, sorted(receives, key=lambda pair: (pair[1], pair[0] ^ flip)), len(dests), len(sources))
+    return Neighbourhood(
+        sends,
+        sorted(receives, key=lambda pair: (pair[1], pair[0] ^ flip)),
+        len(dests),
+        len(sources),
+    )
 
 
 def as_paired_by(method: str, comm: MPI.Comm) -> Neighbourhood:
-    """Local. As the MPI in use pairs the blocks in this method of mpi4py's, such as "Ineighbor_alltoallv"."""
+    """Local.
+
+    As the MPI in use pairs the blocks in this method of mpi4py's, such as "Ineighbor_alltoallv".
+    """
     around = as_in_the_standard(comm)
-    if backend.model or "allgather" in method:  # The model keeps to the standard, and an allgather's blocks are alike.
+    # The model keeps to the standard, and an allgather's blocks are alike.
+    if backend.model or "allgather" in method:
         return around
     receives = []
     for _, group in itertools.groupby(around.receives, key=lambda pair: pair[1]):
         edges = sorted(group)
-        receives += edges if len(edges) == 1 else [edges[n] for n in _landings(method, comm.Get_topology(), len(edges))]
+        receives += (
+            edges
+            if len(edges) == 1
+            else [edges[n] for n in _landings(method, comm.Get_topology(), len(edges))]
+        )
     return around._replace(receives=receives)
 
 
@@ -55,7 +77,9 @@ def _landings(method: str, topology: int, edges: int) -> list[int]:
     """For each of so many edges to one peer, the edge on which its block arrives."""
     loops = [0] * edges
     if topology == MPI.CART:
-        alone: MPI.Topocomm = MPI.COMM_SELF.Create_cart([1] * (edges // 2), periods=[True] * (edges // 2))
+        alone: MPI.Topocomm = MPI.COMM_SELF.Create_cart(
+            [1] * (edges // 2), periods=[True] * (edges // 2)
+        )
     elif topology == MPI.GRAPH:
         alone = MPI.COMM_SELF.Create_graph([edges], loops)
     else:
@@ -71,7 +95,9 @@ def _exchange_numbers(alone: MPI.Topocomm, method: str, edges: int) -> list[floa
         return list(getattr(alone, method)(range(edges)))
     sent, arrived = np.arange(edges, dtype=float), np.empty(edges)
     blocks = [[1] * edges, [edge * sent.itemsize for edge in range(edges)], [MPI.DOUBLE] * edges]
-    request = getattr(alone, method)(*([x, *blocks] if "alltoallw" in method else x for x in (sent, arrived)))
+    request = getattr(alone, method)(
+        *([x, *blocks] if "alltoallw" in method else x for x in (sent, arrived))
+    )
     if isinstance(request, MPI.Prequest):
         request.Start()
     if request is not None:

@@ -1,6 +1,7 @@
 """Telling the user what a long call is doing.
 
-The work only notes where it is. A thread prints that, and only once the call has turned out to be long.
+The work only notes where it is. A thread prints that, and only once the call has turned out to be
+long.
 """
 
 import os
@@ -41,7 +42,10 @@ def counted(what: str, items: Collection[T]) -> Iterator[T]:
 
 @contextmanager
 def shown(is_wanted: bool, call: int = 1) -> Iterator[None]:
-    """On a terminal one line is kept up to date. Under mpiexec, which passes text through a pipe, lines are added."""
+    """On a terminal one line is kept up to date.
+
+    Under mpiexec, which passes text through a pipe, lines are added.
+    """
     if not is_wanted or os.environ.get("MPIAD_PROGRESS") == "0":
         yield
         return

@@ -1,7 +1,8 @@
 """The native library's posts and waits on NumPy's memory, for programs that are not compiled.
 
-They match those of a compiled peer, and a request may be posted here and waited for in compiled code, or the other way.
-A post that `reverses` a request is an adjoint, and so is a wait for a negative one.
+They match those of a compiled peer, and a request may be posted here and waited for in compiled
+code, or the other way. A post that `reverses` a request is an adjoint, and so is a wait for a
+negative one.
 """
 
 import ctypes
@@ -20,14 +21,30 @@ class Requests:
 
     def __init__(self, context: Context, dtype: np.dtype) -> None:
         self._rank, self._dtype = context.comm.rank, dtype
-        self._call = str(context.site).encode(errors="replace"), context.comm.number, native.datatype_number(dtype)
+        self._call = (
+            str(context.site).encode(errors="replace"),
+            context.comm.number,
+            native.datatype_number(dtype),
+        )
         self._described: dict[tuple[Collective, tuple[int, ...]], tuple[Any, ...]] = {}
 
-    def isend(self, tape: int, x: Any, dest: int = 0, tag: int = 0, mode: str = "standard", reverses: int = 0) -> int:
+    def isend(
+        self,
+        tape: int,
+        x: Any,
+        dest: int = 0,
+        tag: int = 0,
+        mode: str = "standard",
+        reverses: int = 0,
+    ) -> int:
         data = np.ascontiguousarray(x, self._dtype)
-        return native.call_library("isend", *self._call, tape, reverses, *_span(data), dest, tag, MODES.index(mode))
+        return native.call_library(
+            "isend", *self._call, tape, reverses, *_span(data), dest, tag, MODES.index(mode)
+        )
 
-    def irecv(self, tape: int, count: int = 0, source: int = 0, tag: int = 0, reverses: int = 0) -> int:
+    def irecv(
+        self, tape: int, count: int = 0, source: int = 0, tag: int = 0, reverses: int = 0
+    ) -> int:
         size = ctypes.c_size_t(count * self._dtype.itemsize)
         return native.call_library("irecv", *self._call, tape, reverses, size, source, tag)
 
@@ -44,12 +61,18 @@ class Requests:
         data = np.ascontiguousarray(rows, self._dtype)
         if (described := self._described.get(key := (collective, data.shape[1:]))) is None:
             described = self._described[key] = self._description(*key)
-        return native.call_library("icollective", *self._call, tape, reverses, *_span(data), *described)
+        return native.call_library(
+            "icollective", *self._call, tape, reverses, *_span(data), *described
+        )
 
     def _description(self, collective: Collective, row: tuple[int, ...]) -> tuple[Any, ...]:
         width = row[0] if row else 1
         return (
-            *(list(KINDS).index(collective.kind), native.operator_number(collective.op), int(collective.root)),
+            *(
+                list(KINDS).index(collective.kind),
+                native.operator_number(collective.op),
+                int(collective.root),
+            ),
             *native.integers([width * count for count in collective.send]),
             *native.integers([width * count for count in collective.receive]),
             *map(ctypes.c_int64, checksums(collective, self._rank, (self._dtype.name, row))),
@@ -62,5 +85,8 @@ class Requests:
 
 
 def _span(data: np.ndarray) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
-    """The pointer is the array's own field, so the array must outlive the call. `data.ctypes` is five times as slow."""
+    """The pointer is the array's own field, so the array must outlive the call.
+
+    `data.ctypes` is five times as slow.
+    """
     return ctypes.c_void_p.from_address(id(data) + native.DATA_FIELD), ctypes.c_size_t(data.nbytes)

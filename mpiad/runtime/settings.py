@@ -14,5 +14,8 @@ def choice(name: str, *words: str) -> str:
 
 
 def slurm_tasks() -> str:
-    """How many processes like this one srun has started. In the shell of `srun --pty`, only one task runs."""
+    """How many processes like this one srun has started.
+
+    In the shell of `srun --pty`, only one task runs.
+    """
     return "1" if "SLURM_PTY_PORT" in os.environ else os.environ.get("SLURM_STEP_NUM_TASKS", "1")

@@ -18,10 +18,17 @@ class Block(NamedTuple):
     length: int  # In units of the datatype.
     datatype: MPI.Datatype
 
-    def divided(self, counts: Sequence[int], displacements: Sequence[int] | None = None) -> list["Block"]:
-        displacements = [0, *itertools.accumulate(counts)] if displacements is None else displacements
+    def divided(
+        self, counts: Sequence[int], displacements: Sequence[int] | None = None
+    ) -> list["Block"]:
+        displacements = (
+            [0, *itertools.accumulate(counts)] if displacements is None else displacements
+        )
         extent = self.datatype.extent
-        return [self._replace(start=self.start + int(d) * extent, length=int(n)) for n, d in zip(counts, displacements)]
+        return [
+            self._replace(start=self.start + int(d) * extent, length=int(n))
+            for n, d in zip(counts, displacements)
+        ]
 
 
 def memory(spec: Any) -> Any:
@@ -41,7 +48,9 @@ def is_address(memory: Any) -> bool:
 
 
 def blocks(spec: Any, number: int | None = None, form: str = "") -> list[Block]:
-    """Parse any of mpi4py's buffer specifications, as one block or as `number`, of the plain, "v" or "w" form."""
+    """Parse any of mpi4py's buffer specifications, as one block or as `number`, of the plain, "v"
+    or "w" form.
+    """
     if number is None or form not in ("v", "w"):
         parts = 1 if number is None else number
         first = first_block(spec, parts)
@@ -49,11 +58,19 @@ def blocks(spec: Any, number: int | None = None, form: str = "") -> list[Block]:
     if form == "w":
         array, *rest = spec
         counts, starts = rest[:2] if len(rest) == 3 else rest[0] if len(rest) == 2 else (None, None)
-        counts, starts = [1] * number if counts is None else counts, [0] * number if starts is None else starts
-        return [Block(array, int(start), int(count), type) for start, count, type in zip(starts, counts, rest[-1])]
+        counts, starts = (
+            [1] * number if counts is None else counts,
+            [0] * number if starts is None else starts,
+        )
+        return [
+            Block(array, int(start), int(count), type)
+            for start, count, type in zip(starts, counts, rest[-1])
+        ]
     array, count, displacement, datatype = fields(spec, is_vector=True)
     if count is None:
-        each, more = divmod(size_of(array) // datatype.extent if datatype.extent else 0, number or 1)
+        each, more = divmod(
+            size_of(array) // datatype.extent if datatype.extent else 0, number or 1
+        )
         count = [each + (block < more) for block in range(number)]
     if isinstance(displacement, int | np.integer):
         displacement = [block * displacement for block in range(number)]
@@ -79,7 +96,8 @@ def fields(spec: Any, is_vector: bool) -> tuple[Any, Any, Any, MPI.Datatype]:
     if not isinstance(datatype, MPI.Datatype):
         is_bytes = is_bottom(array) or isinstance(array, bytes)
         datatype = _datatype(datatype or ("B" if is_bytes else np.asarray(array).dtype.char))
-    # In the vector forms a list is the counts. Otherwise it is the count and the displacement, as a tuple always is.
+    # In the vector forms a list is the counts. Otherwise it is the count and the displacement, as a
+    # tuple always is.
     if len(rest) == 1 and isinstance(rest[0], tuple if is_vector else list | tuple):
         rest = list(rest[0])
     count, displacement = (*rest, None, None)[:2]

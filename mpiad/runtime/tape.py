@@ -20,11 +20,14 @@ _open = weakref.WeakValueDictionary[int, "Tape"]()
 class Tape:
     """Freed with this object, so also when the reverse sweep never runs."""
 
-    def __init__(self, group: Group, adjoint_comms: Mapping[Communicator, Communicator], budget: float) -> None:
+    def __init__(
+        self, group: Group, adjoint_comms: Mapping[Communicator, Communicator], budget: float
+    ) -> None:
         """What while loops store may take `budget` bytes, and so may a kernel's adjoint."""
         self.budget = budget
         self.shortcuts: list[Site] = []  # The first test in a kernel that may have skipped work.
-        self.fault: Error | None = None  # It is raised when the sweep has ended, since other ranks wait until then.
+        # It is raised when the sweep has ended, since other ranks wait until then.
+        self.fault: Error | None = None
         self._group, self._adjoint_comms = group, adjoint_comms
         self.number = native.call("open_tape", ctypes.c_double(budget))
         _open[self.number] = self
@@ -37,9 +40,14 @@ class Tape:
         return _open[int(number)]
 
     def run(self, sweep: Callable[..., Any], *args: Any, waits_for_effects: bool = True) -> Any:
-        """Collective. Call `sweep(tape, *args)`, and return once none of its messages is in flight."""
+        """Collective.
+
+        Call `sweep(tape, *args)`, and return once none of its messages is in flight.
+        """
         if not all(map(self._group.label, self._adjoint_comms.values())):
-            raise Error(located("A sweep has failed since this pullback was made. Call mpiad.vjp again."))
+            raise Error(
+                located("A sweep has failed since this pullback was made. Call mpiad.vjp again.")
+            )
         try:
             with self._group.together(communicates=True):
                 with failure.native_errors():
@@ -59,7 +67,10 @@ class Tape:
         self.run(lambda tape: None, waits_for_effects=False)
 
     def compare(self) -> None:
-        """Collective, after the sweep. An adjoint would go astray unless both ends of its message were taped."""
+        """Collective, after the sweep.
+
+        An adjoint would go astray unless both ends of its message were taped.
+        """
         native.call("census", self.number)
         group, comms = self._group, {comm.number: comm for comm in self._adjoint_comms}
         outgoing: list[dict[Any, Any]] = [{} for _ in group.members]
@@ -81,8 +92,9 @@ class Tape:
                 if mine != theirs:
                     did, they_did = ("sends", "receives") if is_send else ("receives", "sends")
                     raise Error(
-                        f"rank {MPI.COMM_WORLD.rank}, {site}\nThis rank {did} {mine[1]} inexact message(s) with tag "
-                        f"{tag}, and rank {group.members[rank]} {they_did} {theirs[1]}"
-                        f"{', but other ones or as another dtype' if mine[1] == theirs[1] else ''}.\nSend and receive "
-                        "each inside the differentiated function, with mpiad.ops and the same dtype at both ends."
+                        f"rank {MPI.COMM_WORLD.rank}, {site}\nThis rank {did} {mine[1]} inexact"
+                        f" message(s) with tag {tag}, and rank {group.members[rank]} {they_did}"
+                        f" {theirs[1]}{', but other ones or as another dtype' if mine[1] == theirs[1] else ''}.\nSend"
+                        " and receive each inside the differentiated function, with mpiad.ops and"
+                        " the same dtype at both ends."
                     )

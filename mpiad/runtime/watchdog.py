@@ -1,4 +1,6 @@
-"""A thread that speaks for a rank that is stuck in a blocking mpi4py call, which nothing else can break into."""
+"""A thread that speaks for a rank that is stuck in a blocking mpi4py call, which nothing else can
+break into.
+"""
 
 import contextlib
 import functools
@@ -18,9 +20,13 @@ T = TypeVar("T")
 
 _TICK_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 2.0
-PATIENCE_SECONDS = 20.0  # Once a rank has raised an exception. The wait may be for another that is merely slow.
+# Once a rank has raised an exception. The wait may be for another that is merely slow.
+PATIENCE_SECONDS = 20.0
 
-_RAISE_TOGETHER = "To catch an exception and go on, raise it on all ranks, for example after an allreduce of a flag."
+_RAISE_TOGETHER = (
+    "To catch an exception and go on, raise it on all ranks, for example after an allreduce of a"
+    " flag."
+)
 
 
 class _Wait(NamedTuple):
@@ -36,7 +42,10 @@ _work: _Wait | None = None
 
 
 def watched(function: Callable[..., T], describe: Callable[..., str], *args: Any) -> T:
-    """`function(*args)`, on one thread at a time. If that lasts, `describe(*args)` names its rank, line and call."""
+    """`function(*args)`, on one thread at a time.
+
+    If that lasts, `describe(*args)` names its rank, line and call.
+    """
     global _wait
     if backend.model:
         return function(*args)
@@ -50,7 +59,10 @@ def watched(function: Callable[..., T], describe: Callable[..., str], *args: Any
 
 @contextlib.contextmanager
 def unrecorded(describe: Callable[[], str]) -> Iterator[None]:
-    """For code whose mpi4py calls are not seen. It may be working, so only another rank's leaving ends the job."""
+    """For code whose mpi4py calls are not seen.
+
+    It may be working, so only another rank's leaving ends the job.
+    """
     global _work
     if backend.model:
         yield
@@ -94,7 +106,9 @@ def _start() -> None:
 
 
 class _Watchdog:
-    """It knows a wait by its start, since keeping the wait itself would keep the program's arrays alive."""
+    """It knows a wait by its start, since keeping the wait itself would keep the program's arrays
+    alive.
+    """
 
     def __init__(self) -> None:
         self._reported: float | None = None
@@ -109,7 +123,11 @@ class _Watchdog:
 
     def _review_work(self, work: _Wait | None) -> None:
         now = time.monotonic()
-        if work and now - work.since > waiting.ASK_EVERY_SECONDS and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+        if (
+            work
+            and now - work.since > waiting.ASK_EVERY_SECONDS
+            and MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        ):
             self._last_quiet = self._last_quiet if work.group.notices.current() else now
             _end_job_if_left_alone(work._replace(since=max(work.since, self._last_quiet)))
 
@@ -126,16 +144,26 @@ class _Watchdog:
         if seconds > waiting.ASK_EVERY_SECONDS and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
             _end_job_if_left_alone(wait)
         if 0 < waiting.timeout() < seconds:
-            _end_job(wait, "gave up at MPIAD_TIMEOUT. Check that the other ranks make the matching call.", 1)
+            _end_job(
+                wait,
+                "gave up at MPIAD_TIMEOUT. Check that the other ranks make the matching call.",
+                1,
+            )
         if seconds > waiting.REPORT_AFTER_SECONDS and self._reported != wait.since:
             self._reported = wait.since
-            _say(wait, f"still waiting after {seconds:.0f} s. MPIAD_TIMEOUT=SECONDS ends such a job.")
+            _say(
+                wait, f"still waiting after {seconds:.0f} s. MPIAD_TIMEOUT=SECONDS ends such a job."
+            )
 
 
 def _end_job_if_left_alone(wait: _Wait) -> None:
     if (rank := wait.group.company.absentee(all_needed=True)) is not None:
-        _end_job(wait, f"rank {rank} has finished, though the function has not returned on all ranks.", 1)
-    if (notice := wait.group.notices.current()) and time.monotonic() - wait.since > PATIENCE_SECONDS:
+        _end_job(
+            wait, f"rank {rank} has finished, though the function has not returned on all ranks.", 1
+        )
+    if (
+        notice := wait.group.notices.current()
+    ) and time.monotonic() - wait.since > PATIENCE_SECONDS:
         _end_job(wait, f"{notice}, and has left the function. {_RAISE_TOGETHER}", 1)
 
 

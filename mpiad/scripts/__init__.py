@@ -1,4 +1,7 @@
-"""Whole scripts: finding their top-level variables, and running them as Python does. Nothing here loads JAX or MPI."""
+"""Whole scripts: finding their top-level variables, and running them as Python does.
+
+Nothing here loads JAX or MPI.
+"""
 
 from mpiad.scripts.libraries import is_library
 from mpiad.scripts.script import Script
@@ -11,4 +14,13 @@ from mpiad.scripts.variables import (
     with_hooks,
 )
 
-__all__ = ["HOOK", "Script", "Variable", "check_result", "find_variable", "is_library", "near_matches", "with_hooks"]
+__all__ = [
+    "HOOK",
+    "Script",
+    "Variable",
+    "check_result",
+    "find_variable",
+    "is_library",
+    "near_matches",
+    "with_hooks",
+]

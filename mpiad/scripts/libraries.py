@@ -20,11 +20,19 @@ def is_library(filename: str) -> bool:
 @functools.cache
 def _is_installed(folder: str) -> bool:
     path = os.path.realpath(folder) + os.sep
-    return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep)) or path.startswith(_roots())
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep)) or path.startswith(
+        _roots()
+    )
 
 
 @functools.cache
 def _roots() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
-    roots = [paths["stdlib"], paths["purelib"], paths["platlib"], *site.getsitepackages(), site.getusersitepackages()]
+    roots = [
+        paths["stdlib"],
+        paths["purelib"],
+        paths["platlib"],
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    ]
     return tuple(os.path.realpath(root) + os.sep for root in roots)

@@ -17,7 +17,11 @@ from mpiad.errors import Error, WrongCall
 
 class Script:
     def __init__(self, path: str, arguments: Sequence[str] = ()) -> None:
-        self.argv, self.path, self.name = [path, *arguments], os.path.abspath(path), os.path.basename(path)
+        self.argv, self.path, self.name = (
+            [path, *arguments],
+            os.path.abspath(path),
+            os.path.basename(path),
+        )
         try:
             with open(path, "rb") as file:
                 content = file.read()
@@ -37,13 +41,18 @@ class Script:
 
     def new_main(self) -> ModuleType:
         main = ModuleType("__main__")
-        vars(main).update(__file__=self.path, __builtins__=builtins, __cached__=None, __annotations__={})
+        vars(main).update(
+            __file__=self.path, __builtins__=builtins, __cached__=None, __annotations__={}
+        )
         main.__loader__ = SourceFileLoader("__main__", self.path)
         return main
 
     @contextmanager
     def as_main(self) -> Iterator[ModuleType]:
-        """A fresh `__main__` to run the script's code in. A `sys.exit` with status 0 just ends the block."""
+        """A fresh `__main__` to run the script's code in.
+
+        A `sys.exit` with status 0 just ends the block.
+        """
         main = self.new_main()
         before = sys.modules["__main__"], sys.argv, sys.path[:], sys.stdout, sys.stderr, os.getcwd()
         sys.modules["__main__"], sys.argv = main, list(self.argv)

@@ -29,7 +29,9 @@ class Variable(NamedTuple):
 def find_variable(script: Script, text: str) -> Variable:
     name, at, line = unicodedata.normalize("NFKC", text).partition("@")
     if not name.isidentifier() or (at and not line.isdecimal()):
-        raise WrongCall(f"--wrt takes a top-level variable, as NAME or NAME@LINE, and got {text!r}.")
+        raise WrongCall(
+            f"--wrt takes a top-level variable, as NAME or NAME@LINE, and got {text!r}."
+        )
     _check_exists(script, name, "--wrt")
     if at:
         statement = _statement_at(script, name, int(line))
@@ -37,18 +39,28 @@ def find_variable(script: Script, text: str) -> Variable:
         statements = [s for s in _statements(script.tree) if name in _bound(s)]
         if not statements:
             raise WrongCall(
-                f"No top-level line of {script.name} assigns {name}. Say when it has its value: --wrt {name}@LINE."
+                f"No top-level line of {script.name} assigns {name}. Say when it has its value:"
+                f" --wrt {name}@LINE."
             )
         if len(statements) > 1:
-            choices = "".join(f"\n  --wrt {name}@{s.lineno:<6}{script.line(s.lineno)}" for s in statements)
-            raise WrongCall(f"{script.name} assigns {name} on {len(statements)} lines. Choose one:{choices}")
+            choices = "".join(
+                f"\n  --wrt {name}@{s.lineno:<6}{script.line(s.lineno)}" for s in statements
+            )
+            raise WrongCall(
+                f"{script.name} assigns {name} on {len(statements)} lines. Choose one:{choices}"
+            )
         (statement,) = statements
         if _is_compound(statement):  # The variable would be taken after the body that uses it.
             raise WrongCall(
-                f"--wrt {name}: {script.name}:{statement.lineno} assigns it in the head of a block. Assign it on a "
-                f"line of its own, or write {name}@{statement.lineno} for the value that the block leaves."
+                f"--wrt {name}: {script.name}:{statement.lineno} assigns it in the head of a block."
+                f" Assign it on a line of its own, or write {name}@{statement.lineno} for the value"
+                " that the block leaves."
             )
-    filled_at = [s.lineno for s in _statements(script.tree) if s.lineno > statement.lineno and _fills(s, name)]
+    filled_at = [
+        s.lineno
+        for s in _statements(script.tree)
+        if s.lineno > statement.lineno and _fills(s, name)
+    ]
     return Variable(name, name, statement.lineno, _is_compound(statement), tuple(filled_at))
 
 
@@ -61,7 +73,10 @@ def check_result(script: Script, text: str) -> str:
 
 
 def with_hooks(tree: ast.Module, variables: Sequence[Variable]) -> ast.Module:
-    """Add a call of `HOOK`, with the variable's number, after each one's statement. The tree may be instrumented."""
+    """Add a call of `HOOK`, with the variable's number, after each one's statement.
+
+    The tree may be instrumented.
+    """
     for number, variable in enumerate(variables):
         found = [
             (block, statement)
@@ -70,7 +85,9 @@ def with_hooks(tree: ast.Module, variables: Sequence[Variable]) -> ast.Module:
             if statement.lineno == variable.line and _is_compound(statement) == variable.is_compound
         ]
         # Of several on one line, the last that assigns the name, or else the last.
-        block, statement = ([pair for pair in found if variable.name in _bound(pair[1])] or found)[-1]
+        block, statement = ([pair for pair in found if variable.name in _bound(pair[1])] or found)[
+            -1
+        ]
         call = ast.parse(f"{HOOK}({number})").body[0]
         block.insert(block.index(statement) + 1, ast.increment_lineno(call, variable.line - 1))
     return tree
@@ -78,7 +95,9 @@ def with_hooks(tree: ast.Module, variables: Sequence[Variable]) -> ast.Module:
 
 def near_matches(name: str, names: Collection[str]) -> str:
     """A sentence to end an error with."""
-    near = [other for other in names if other.lower() == name.lower()] + difflib.get_close_matches(name, names, 4, 0.5)
+    near = [other for other in names if other.lower() == name.lower()] + difflib.get_close_matches(
+        name, names, 4, 0.5
+    )
     if near:
         return f"Did you mean {' or '.join(dict.fromkeys(near))}?"
     return f"It has {', '.join(sorted(names)[:30]) or 'none'}{' and more' * (len(names) > 30)}."
@@ -86,16 +105,26 @@ def near_matches(name: str, names: Collection[str]) -> str:
 
 def _check_exists(script: Script, name: str, option: str) -> None:
     names = {bound for statement in _statements(script.tree) for bound in _bound(statement)}
-    names |= {bound for node in ast.walk(script.tree) if isinstance(node, ast.Global) for bound in node.names}
-    if name in names or ("*" in names and any(getattr(node, "id", "") == name for node in ast.walk(script.tree))):
+    names |= {
+        bound
+        for node in ast.walk(script.tree)
+        if isinstance(node, ast.Global)
+        for bound in node.names
+    }
+    if name in names or (
+        "*" in names and any(getattr(node, "id", "") == name for node in ast.walk(script.tree))
+    ):
         return
     for function in (node for node in ast.walk(script.tree) if isinstance(node, ast.FunctionDef)):
         if any(name in _bound(statement) for statement in _statements(function)):
             raise WrongCall(
-                f"{option} {name}: that is a local variable of {function.name}, at {script.name}:{function.lineno}.\n"
-                "Name a top-level variable, or take the gradient of that function with mpiad.grad."
+                f"{option} {name}: that is a local variable of {function.name}, at"
+                f" {script.name}:{function.lineno}.\nName a top-level variable, or take the"
+                " gradient of that function with mpiad.grad."
             )
-    modules = {bound for s in _statements(script.tree) if isinstance(s, ast.Import) for bound in _bound(s)}
+    modules = {
+        bound for s in _statements(script.tree) if isinstance(s, ast.Import) for bound in _bound(s)
+    }
     near = near_matches(name, names - modules - {"*"})
     raise WrongCall(f"{option} {name}: {script.name} has no such top-level variable. {near}")
 
@@ -106,15 +135,17 @@ def _statement_at(script: Script, name: str, line: int) -> ast.stmt:
         raise WrongCall(f"--wrt {name}@{line}: {script.name} has no statement on that line.")
     if isinstance(around[-1], _SCOPES):
         raise WrongCall(
-            f"--wrt {name}@{line}: that line is in the definition of {around[-1].name}. Name the line that calls it."
+            f"--wrt {name}@{line}: that line is in the definition of {around[-1].name}. Name the"
+            " line that calls it."
         )
     loop = next((statement for statement in around if isinstance(statement, _LOOPS)), None)
     if loop is None:
         return around[-1]
     if line != loop.lineno and around[-1].end_lineno != loop.end_lineno:
         raise WrongCall(
-            f"--wrt {name}@{line}: that line runs again and again. Name one before the loop at {script.name}:"
-            f"{loop.lineno}, or {name}@{loop.end_lineno} for the value that the loop leaves."
+            f"--wrt {name}@{line}: that line runs again and again. Name one before the loop at"
+            f" {script.name}:{loop.lineno}, or {name}@{loop.end_lineno} for the value that the loop"
+            " leaves."
         )
     return loop
 
@@ -126,12 +157,16 @@ def _blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
             if isinstance(children[0], ast.stmt):
                 yield children
             for child in children:
-                if isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case) and not isinstance(child, _SCOPES):
+                if isinstance(
+                    child, ast.stmt | ast.ExceptHandler | ast.match_case
+                ) and not isinstance(child, _SCOPES):
                     yield from _blocks(child)
 
 
 def _statements(node: ast.AST) -> list[ast.stmt]:
-    return sorted((s for block in _blocks(node) for s in block), key=lambda s: (s.lineno, s.col_offset))
+    return sorted(
+        (s for block in _blocks(node) for s in block), key=lambda s: (s.lineno, s.col_offset)
+    )
 
 
 def _is_compound(statement: ast.stmt) -> bool:
@@ -142,14 +177,27 @@ def _bound(statement: ast.stmt) -> list[str]:
     """The names that a statement itself gives a new value. An update such as `u += du` does not."""
     if isinstance(statement, ast.Import | ast.ImportFrom):
         return [alias.asname or alias.name for alias in statement.names]
-    if isinstance(statement, (ast.AugAssign, *_SCOPES)) or getattr(statement, "value", True) is None:
+    if (
+        isinstance(statement, (ast.AugAssign, *_SCOPES))
+        or getattr(statement, "value", True) is None
+    ):
         return []
-    return [node.id for node in _own(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    return [
+        node.id
+        for node in _own(statement)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    ]
 
 
 def _fills(statement: ast.stmt, name: str) -> bool:
-    stores = (node for node in _own(statement) if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
-    return isinstance(statement, ast.Assign) and any(getattr(store.value, "id", "") == name for store in stores)
+    stores = (
+        node
+        for node in _own(statement)
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+    )
+    return isinstance(statement, ast.Assign) and any(
+        getattr(store.value, "id", "") == name for store in stores
+    )
 
 
 def _own(node: ast.AST) -> Iterator[ast.AST]:

@@ -14,7 +14,8 @@ class Activity:
     def __init__(self, nodes: Iterable[Node]) -> None:
         self._fired: list[Node] = []
         self._waiting: dict[Value, list[Node]] = defaultdict(list)
-        # A flat stretch takes a pass over all its operations, so that is put off until its inputs have settled.
+        # A flat stretch takes a pass over all its operations, so that is put off until its inputs
+        # have settled.
         self._flat: dict[Node, int] = {}  # With their positions.
         self._stale: list[tuple[int, Node]] = []
         waiting, awaited, fired = self._waiting, self._waiting.keys(), self._fired
@@ -64,9 +65,12 @@ class Activity:
     def _settle(self) -> None:
         while self._stale:
             _, node = heapq.heappop(self._stale)
-            node.is_active, stretch = False, stretch_of(node)  # Another of its inputs may become active.
+            # Another of its inputs may become active.
+            node.is_active, stretch = False, stretch_of(node)
             assert stretch
-            flags = stretch.block().spread([value.is_active for value in node.inputs], False, operator.or_)
+            flags = stretch.block().spread(
+                [value.is_active for value in node.inputs], False, operator.or_
+            )
             for value, flag in zip(node.outputs, flags):
                 value.is_active = flag
                 for waiting in self._waiting.pop(value, ()) if flag else ():

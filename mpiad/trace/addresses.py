@@ -5,7 +5,8 @@ import ctypes
 from numpy import ndarray
 from numpy.lib.array_utils import byte_bounds
 
-# Memory as words, from the end of an object's header. So `FIRST_FIELDS[id(thing) >> WORD_BITS]` is the first field.
+# Memory as words, from the end of an object's header. So `FIRST_FIELDS[id(thing) >> WORD_BITS]` is
+# the first field.
 FIRST_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
 WORD_BITS = ctypes.sizeof(ctypes.c_size_t).bit_length() - 1
 _memcmp = ctypes.PyDLL(None).memcmp
@@ -13,7 +14,10 @@ _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 def address(array: ndarray) -> int:
-    """From the first field of NumPy's array structure. The array interface takes many times as long."""
+    """From the first field of NumPy's array structure.
+
+    The array interface takes many times as long.
+    """
     return FIRST_FIELDS[id(array) >> WORD_BITS]  # type: ignore[no-any-return]
 
 

@@ -10,20 +10,31 @@ from mpiad.trace.tape import Marker, Node, Value
 _OPAQUE = (tape_ops.failing_guard, tape_ops.lost)
 
 
-def find_frozen(nodes: Sequence[Node], posts: Container[Node], refused: Container[Value], outside: Iterable[Value]) -> list[Node]:
-    """The nodes of a linked tape that stand for something fixed which really changes with the arguments.
+def find_frozen(
+    nodes: Sequence[Node],
+    posts: Container[Node],
+    refused: Container[Value],
+    outside: Iterable[Value],
+) -> list[Node]:
+    """The nodes of a linked tape that stand for something fixed which really changes with the
+    arguments.
 
-    What comes from `mpiad.constant` is passive and yet changes, so this also activates the guards on it. It may also go
-    where active data is `refused`, and the tape does not follow it there. The same holds for values from `outside`.
+    What comes from `mpiad.constant` is passive and yet changes, so this also activates the guards
+    on it. It may also go where active data is `refused`, and the tape does not follow it there. The
+    same holds for values from `outside`.
     """
     changing, frozen = set(outside), []
     for node in nodes:
         function = node.op.function
-        changes = not changing.isdisjoint(node.inputs) or (function is tape_ops.stopped and node.inputs[0].is_active)
+        changes = not changing.isdisjoint(node.inputs) or (
+            function is tape_ops.stopped and node.inputs[0].is_active
+        )
         if changes:
             changing.update(node.outputs)
             node.is_active |= function is tape_ops.guard
-        leaves = (node in posts and not node.is_active) or any(value in refused for value in node.outputs)
+        leaves = (node in posts and not node.is_active) or any(
+            value in refused for value in node.outputs
+        )
         if (function in _OPAQUE and (changes or node.is_active)) or (changes and leaves):
             frozen.append(node)
     return frozen
@@ -37,5 +48,9 @@ def count_guarded(entries: Sequence[Node | Marker]) -> int:
 
 def first_that_matters(frozen: Sequence[Node]) -> Site | None:
     """Once the tape is pruned. A library's result that is only printed, for one, does not."""
-    used = (node for node in frozen if node.op.function is not tape_ops.lost or node.outputs[0].last_use >= 0)
+    used = (
+        node
+        for node in frozen
+        if node.op.function is not tape_ops.lost or node.outputs[0].last_use >= 0
+    )
     return next((node.site for node in used), None)

@@ -10,16 +10,21 @@ from mpiad.trace.tape import CUT, Loss, Marker, Node, Value
 from mpiad.trace.whole_blocks import as_block
 
 _BOOLEAN = ((), np.dtype(bool))
-_SPECIAL = frozenset({tape_ops.dependence, tape_ops.lost, tape_ops.guard, tape_ops.failing_guard, as_block})
+_SPECIAL = frozenset(
+    {tape_ops.dependence, tape_ops.lost, tape_ops.guard, tape_ops.failing_guard, as_block}
+)
 
 
 def prune(
-    entries: Sequence[Node | Marker], communication: Container[Node], outputs: Sequence[Value], keeps_guards: bool
+    entries: Sequence[Node | Marker],
+    communication: Container[Node],
+    outputs: Sequence[Value],
+    keeps_guards: bool,
 ) -> tuple[list[Node | Marker], Value]:
     """Keep the outputs' ancestors and every active message, and set each `last_use`.
 
-    A guard on a single active value becomes a cut. If guards are kept, the value that is returned too says whether all
-    of them hold.
+    A guard on a single active value becomes a cut. If guards are kept, the value that is returned
+    too says whether all of them hold.
     """
     # The walk is backwards, so `earlier` stands for the guards that it has yet to meet.
     earlier = holds = Value(_BOOLEAN)
@@ -31,13 +36,18 @@ def prune(
             if not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
                 kept.append(node)
-                for value in node.outputs:  # The tape may have been pruned before, for other outputs.
+                # The tape may have been pruned before, for other outputs.
+                for value in node.outputs:
                     value.last_use = -1
         elif function is tape_ops.guard or function is tape_ops.failing_guard:
             if node.is_active and not node.inputs[0].type[0]:
                 kept.append(CUT)
             if node.is_active and keeps_guards:
-                compared, later, earlier = node.inputs if function is tape_ops.guard else (), earlier, Value(_BOOLEAN)
+                compared, later, earlier = (
+                    node.inputs if function is tape_ops.guard else (),
+                    earlier,
+                    Value(_BOOLEAN),
+                )
                 needed.update(compared)
                 kept.append(Node(node.op, (earlier, *compared), (later,), node.site))
         elif function is tape_ops.dependence:

@@ -1,4 +1,7 @@
-"""Which part of a buffer a view is. Offsets and strides are counted in elements, and buffers are in C order."""
+"""Which part of a buffer a view is.
+
+Offsets and strides are counted in elements, and buffers are in C order.
+"""
 
 import functools
 import math
@@ -18,7 +21,10 @@ _WAYS = 4
 
 
 class Box(NamedTuple):
-    """A strided slice of the buffer, reshaped to `frame`. Its start is an operand, so that it may vary in a loop."""
+    """A strided slice of the buffer, reshaped to `frame`.
+
+    Its start is an operand, so that it may vary in a loop.
+    """
 
     frame: Shape
     sizes: Shape
@@ -45,7 +51,8 @@ class _Fit(NamedTuple):
 
     region: Region  # With no starts.
     shift: int  # From the view's first element to the box's.
-    axes: tuple[tuple[int, int, int], ...]  # For each of the frame's, its pitch, its length and the last start.
+    # For each of the frame's, its pitch, its length and the last start.
+    axes: tuple[tuple[int, int, int], ...]
 
 
 @functools.lru_cache(maxsize=1 << 10)
@@ -66,17 +73,27 @@ def resolve(frame: Shape, offset: int, shape: Shape, strides: Shape) -> Region |
 
 @functools.lru_cache(maxsize=1 << 14)
 def _fitted(frame: Shape, shape: Shape, strides: Shape, way: int) -> _Fit | None:
-    """The ways are: with the view's own axes, with those merged, with those split again, and in a flat buffer."""
+    """The ways are: with the view's own axes, with those merged, with those split again, and in a
+    flat buffer.
+    """
     axes = [(size, stride) for size, stride in zip(shape, strides) if size > 1]
     axes = _merged(axes) if way else axes
-    box = _fit((math.prod(frame),) if way == _WAYS - 1 else frame, _split(axes, frame) if way == 2 else axes, shape)
+    box = _fit(
+        (math.prod(frame),) if way == _WAYS - 1 else frame,
+        _split(axes, frame) if way == 2 else axes,
+        shape,
+    )
     if box is None:
         return None
     is_whole = box.sizes == box.frame
     is_identity = is_whole and shape == frame and not box.flipped and _is_ascending(box)
     region = Region(Op.of(read_box, box=box), Op.of(write_box, box=box), (), is_whole, is_identity)
     shift = sum([(size - 1) * stride for size, stride in axes if stride < 0])
-    return _Fit(region, shift, tuple(zip(_pitches(box.frame), box.frame, map(operator.sub, box.frame, box.extents))))
+    return _Fit(
+        region,
+        shift,
+        tuple(zip(_pitches(box.frame), box.frame, map(operator.sub, box.frame, box.extents))),
+    )
 
 
 def positions(offset: int, shape: Shape, strides: Shape) -> np.ndarray:
@@ -104,7 +121,9 @@ def _merged(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _split(axes: list[tuple[int, int]], frame: Shape) -> list[tuple[int, int]]:
-    """With a last axis that runs through whole rows or planes of the frame, as a message does, divided into those."""
+    """With a last axis that runs through whole rows or planes of the frame, as a message does,
+    divided into those.
+    """
     if not axes or axes[-1][1] != 1:
         return axes
     size, pitch, inner = axes[-1][0], 1, list[tuple[int, int]]()
@@ -125,7 +144,9 @@ def _fit(frame: Shape, axes: list[tuple[int, int]], shape: Shape) -> Box | None:
     pitches = _pitches(frame)
     sizes, steps, flipped, order = [1] * len(frame), [1] * len(frame), [], []
     for size, stride in axes:
-        axis = next((a for a, pitch in enumerate(pitches) if frame[a] > 1 and stride % pitch == 0), None)
+        axis = next(
+            (a for a, pitch in enumerate(pitches) if frame[a] > 1 and stride % pitch == 0), None
+        )
         if stride == 0 or axis is None or axis in order:
             return None
         sizes[axis], steps[axis] = size, abs(stride) // pitches[axis]
@@ -157,7 +178,9 @@ def read_box(buffer: Any, starts: Any, *, box: Box) -> jax.Array:
 
 def arrange(update: Any, *, box: Box) -> jax.Array:
     """The view's elements as they lie in the buffer."""
-    part = jnp.reshape(update, [box.sizes[axis] for axis in box.order]).transpose(np.argsort(box.order).tolist())
+    part = jnp.reshape(update, [box.sizes[axis] for axis in box.order]).transpose(
+        np.argsort(box.order).tolist()
+    )
     return lax.rev(part, box.flipped) if box.flipped else part
 
 
@@ -166,8 +189,12 @@ def write_box(buffer: Any, update: Any, starts: Any, *, box: Box) -> jax.Array:
     if box.sizes != box.extents:
         gaps = [(0, 0, step - 1) for step in box.steps]
         is_written = lax.pad(jnp.ones(box.sizes, bool), False, gaps)
-        part = lax.select(is_written, lax.pad(part, part.dtype.type(0), gaps), _cut(whole, starts, box.extents))
-    return lax.dynamic_update_slice(whole, part, list(starts), allow_negative_indices=False).reshape(buffer.shape)
+        part = lax.select(
+            is_written, lax.pad(part, part.dtype.type(0), gaps), _cut(whole, starts, box.extents)
+        )
+    return lax.dynamic_update_slice(
+        whole, part, list(starts), allow_negative_indices=False
+    ).reshape(buffer.shape)
 
 
 def replace(update: Any, *, box: Box, shape: Shape) -> jax.Array:

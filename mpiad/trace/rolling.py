@@ -1,4 +1,6 @@
-"""Turning the tape's repeated iterations back into loops, innermost first, so that compile time ignores trip counts."""
+"""Turning the tape's repeated iterations back into loops, innermost first, so that compile time
+ignores trip counts.
+"""
 
 import itertools
 from collections import Counter
@@ -13,14 +15,18 @@ from mpiad.trace.whole_blocks import as_block
 from mpiad.trace.wiring import TooIrregular, wire
 
 _FEWEST_ITERATIONS = 5
-# A loop with no more phases than this becomes one loop a phase. With more, it becomes one loop over a switch.
+# A loop with no more phases than this becomes one loop a phase. With more, it becomes one loop over
+# a switch.
 _MOST_PHASES = 8
 _MOST_SPLITS = 3
 
 
 @dataclass
 class _Open:
-    """A loop whose last iteration has begun. That one belongs to the code around the loop unless another follows."""
+    """A loop whose last iteration has begun.
+
+    That one belongs to the code around the loop unless another follows.
+    """
 
     current: list[Node] = field(default_factory=list)
     iterations: list[list[Node]] = field(default_factory=list)
@@ -28,19 +34,28 @@ class _Open:
 
 
 def can_be_staged(entries: Sequence[Node | Marker]) -> bool:
-    """Whether a pruned tape can be one jaxpr, which has no place for a flat stretch or a solver's own block."""
-    return {flat, as_block}.isdisjoint([entry.op.function for entry in entries if type(entry) is Node])
+    """Whether a pruned tape can be one jaxpr, which has no place for a flat stretch or a solver's
+    own block.
+    """
+    return {flat, as_block}.isdisjoint(
+        [entry.op.function for entry in entries if type(entry) is Node]
+    )
 
 
 def roll(tape: Tape, entries: Sequence[Node | Marker]) -> list[Node]:
-    """For a pruned tape that `can_be_staged`. Its cuts are ignored: the guards at them are nodes like any other."""
+    """For a pruned tape that `can_be_staged`.
+
+    Its cuts are ignored: the guards at them are nodes like any other.
+    """
     roller, top = _Roller(tape), _Open()
     stack: dict[Hashable, _Open] = {None: top}  # By marker, innermost last.
 
     def close_inside(loop: _Open) -> None:
         while next(reversed(stack.values())) is not loop:
             inner = stack.popitem()[1]
-            next(reversed(stack.values())).current += roller.roll(inner.iterations, inner.ends) + inner.current
+            next(reversed(stack.values())).current += (
+                roller.roll(inner.iterations, inner.ends) + inner.current
+            )
 
     innermost = top
     for position, entry in enumerate(entries):
@@ -61,8 +76,13 @@ def roll(tape: Tape, entries: Sequence[Node | Marker]) -> list[Node]:
 
 def size(steps: Iterable[Node | Step]) -> int:
     """How many operations rolled nodes have, and so roughly how long they take to compile."""
-    rolled = (dict(step.op.params)["loop"].cases if step.op.function is loops.stage else None for step in steps)
-    return sum(1 if cases is None else sum(size(case.body.steps) for case in cases) for cases in rolled)
+    rolled = (
+        dict(step.op.params)["loop"].cases if step.op.function is loops.stage else None
+        for step in steps
+    )
+    return sum(
+        1 if cases is None else sum(size(case.body.steps) for case in cases) for cases in rolled
+    )
 
 
 class _Roller:
@@ -75,14 +95,23 @@ class _Roller:
         spans = [make_span(nodes, self._bodies) for nodes in iterations]
         return self._by_phase(spans, ends, [span.body for span in spans], _MOST_SPLITS)
 
-    def _by_phase(self, spans: list[Span], ends: list[int], kinds: Sequence[Hashable], splits: int) -> list[Node]:
+    def _by_phase(
+        self, spans: list[Span], ends: list[int], kinds: Sequence[Hashable], splits: int
+    ) -> list[Node]:
         cuts = [0, *itertools.accumulate(len(list(run)) for _, run in itertools.groupby(kinds))]
         if len(cuts) - 1 > _MOST_PHASES:
-            # Iterations at either end that are like no other stay outside, where they add no registers.
+            # Iterations at either end that are like no other stay outside, where they add no
+            # registers.
             counts = Counter(kinds)
-            repeated = [iteration for iteration, kind in enumerate(kinds) if counts[kind] > 1] or [0]
+            repeated = [iteration for iteration, kind in enumerate(kinds) if counts[kind] > 1] or [
+                0
+            ]
             cuts = [0, repeated[0], repeated[-1] + 1, len(spans)]
-        return [node for a, b in itertools.pairwise(cuts) for node in self._whole(spans[a:b], ends[a:b], splits)]
+        return [
+            node
+            for a, b in itertools.pairwise(cuts)
+            for node in self._whole(spans[a:b], ends[a:b], splits)
+        ]
 
     def _whole(self, spans: list[Span], ends: list[int], splits: int) -> list[Node]:
         unrolled = [node for span in spans for node in span.nodes]

@@ -1,4 +1,7 @@
-"""Numbers for the places in the user's source. Instrumented code and the scalar tape name a place by its number."""
+"""Numbers for the places in the user's source.
+
+Instrumented code and the scalar tape name a place by its number.
+"""
 
 import functools
 

@@ -1,4 +1,6 @@
-"""Runs of nodes with their values numbered away, so that two runs can be compared, and how to stage one."""
+"""Runs of nodes with their values numbered away, so that two runs can be compared, and how to stage
+one.
+"""
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
@@ -32,12 +34,16 @@ def site_of(eqn: JaxprEqn) -> Site | None:
 class Step(NamedTuple):
     op: Op
     site: Site
-    sources: tuple[int, ...]  # For each operand, an earlier result of the body, or `_INPUT` for its next input.
+    # For each operand, an earlier result of the body, or `_INPUT` for its next input.
+    sources: tuple[int, ...]
     types: tuple[Type, ...]
 
 
 class Body:
-    """What a span does. Every use of an outside value is an input of its own, so coincidences do not show."""
+    """What a span does.
+
+    Every use of an outside value is an input of its own, so coincidences do not show.
+    """
 
     __slots__ = ("_hash", "inputs", "steps")
 
@@ -50,20 +56,31 @@ class Body:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Body) and (self.steps, self.inputs) == (other.steps, other.inputs))
+        return self is other or (
+            isinstance(other, Body) and (self.steps, self.inputs) == (other.steps, other.inputs)
+        )
 
     def stage(self, inputs: Sequence[Any]) -> list[Any]:
-        """Apply the steps to JAX values, and return the results of all. Each carries the user's line and variable."""
+        """Apply the steps to JAX values, and return the results of all.
+
+        Each carries the user's line and variable.
+        """
         remaining, results = iter(inputs), list[Any]()
         for op, site, sources, types in self.steps:
-            operands = [next(remaining) if source == _INPUT else results[source] for source in sources]
+            operands = [
+                next(remaining) if source == _INPUT else results[source] for source in sources
+            ]
             with jax.named_scope(_scope(site)):
                 if op.function is not tape_ops.stack:
                     operands = list(map(tape_ops.concrete, operands))
                 made = op.function(*operands, **dict(op.params))
-                for result, (shape, dtype) in zip(made if isinstance(made, list) else [made], types, strict=True):
+                for result, (shape, dtype) in zip(
+                    made if isinstance(made, list) else [made], types, strict=True
+                ):
                     if not isinstance(result, Row):
-                        assert result.shape == shape, f"{site}: staged as {result.shape}, but {shape} in the real run"
+                        assert result.shape == shape, (
+                            f"{site}: staged as {result.shape}, but {shape} in the real run"
+                        )
                         result = tape_ops.cast(result, dtype)
                     results.append(result)
         return results
@@ -77,9 +94,12 @@ class Span(NamedTuple):
 
 
 def make_span(nodes: list[Node], known: dict[Any, Body]) -> Span:
-    """Equal bodies are one object. `known` has each under itself, and the latest of each outline under that.
+    """Equal bodies are one object.
 
-    An outline is all of a body but its operations, column by column, so a run that was seen before makes no steps.
+    `known` has each under itself, and the latest of each outline under that.
+
+    An outline is all of a body but its operations, column by column, so a run that was seen before
+    makes no steps.
     """
     taken, made, ops = list(map(_INPUTS, nodes)), list(map(_OUTPUTS, nodes)), list(map(_OP, nodes))
     operands, results = list(_join(taken)), list(_join(made))

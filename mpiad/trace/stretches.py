@@ -1,8 +1,9 @@
 """Stretches of work on single real numbers, which go on a flat tape as three integers an operation.
 
-A stretch ends at the next work on arrays. If it has been a whole iteration of a loop, or has branched in a way that no
-node can guard, it stays flat. Otherwise it is a line or two between array operations, and becomes ordinary nodes that
-XLA can fuse with them, and that roll up with their loop.
+A stretch ends at the next work on arrays. If it has been a whole iteration of a loop, or has
+branched in a way that no node can guard, it stays flat. Otherwise it is a line or two between array
+operations, and becomes ordinary nodes that XLA can fuse with them, and that roll up with their
+loop.
 """
 
 import functools
@@ -25,7 +26,10 @@ _LONGEST_EXPANDED = 64
 
 
 class Cells(Protocol):
-    """An array's memory, whose elements a stretch reads and writes. `value` is what it holds before and after."""
+    """An array's memory, whose elements a stretch reads and writes.
+
+    `value` is what it holds before and after.
+    """
 
     value: Value
 
@@ -47,20 +51,24 @@ class Test(NamedTuple):
 
 class Stretch:
     def __init__(self, tape: Tape) -> None:
-        self.code: Any = []  # For each slot: the operation, its two operands and the number of its site.
+        # For each slot: the operation, its two operands and the number of its site.
+        self.code: Any = []
         self.constants: dict[int, float] = {}
-        self.cells: dict[Cells, dict[int, int]] = {}  # The slots of the elements that were read or written.
+        # The slots of the elements that were read or written.
+        self.cells: dict[Cells, dict[int, int]] = {}
         self.decisions: list[Decision] = []
         self.is_flat = False
         self._tape = tape
-        # If it starts an iteration: each marker that it has met, with the length of the code at that time.
+        # If it starts an iteration: each marker that it has met, with the length of the code at
+        # that time.
         self._markers = {entry: 0 for entry in tape.entries[-1:] if type(entry) is Marker}
         self._interned: dict[float, int] = {}
         self._loads: dict[Value, dict[int, int]] = {}  # By position.
         self._writes: dict[Cells, dict[int, int]] = {}  # By position, the site.
         self._stores: list[Store] = []
         self._values: dict[tuple[int, np.dtype], Value] = {}
-        self._results: list[Value] | None = None  # The outputs of its node, once it has been closed flat.
+        # The outputs of its node, once it has been closed flat.
+        self._results: list[Value] | None = None
         self._between: dict[int, list[Test | Marker]] = {}  # By the last slot before them.
         self._constant_sites: list[int] = []
 
@@ -94,7 +102,9 @@ class Stretch:
         self._between.setdefault((len(self.code) >> 2) - 1, []).extend(events)
 
     def takes(self, marker: Marker) -> bool:
-        """Whether the stretch goes on past the start of an iteration, to see if that has any work on arrays."""
+        """Whether the stretch goes on past the start of an iteration, to see if that has any work
+        on arrays.
+        """
         if self._markers:
             self.is_flat = self._markers.setdefault(marker, len(self.code)) < len(self.code)
             self.note(marker)
@@ -129,7 +139,9 @@ class Stretch:
 
     def row(self, slots: list[int]) -> Value:
         """Of several slots of a closed, flat stretch."""
-        return self._result(Store(DOUBLE, slots if slots[1:] else slots[0]), (len(slots),) if slots[1:] else ())
+        return self._result(
+            Store(DOUBLE, slots if slots[1:] else slots[0]), (len(slots),) if slots[1:] else ()
+        )
 
     def written(self, buffer: Cells) -> list[int]:
         """The slots that an open stretch has stored in the buffer."""
@@ -141,16 +153,30 @@ class Stretch:
 
     def definition(self, slot: int) -> tuple[int, int, int] | tuple[Value, int] | float:
         """An operation and the slots of its operands, a value and a position in it, or a constant."""
-        operation, first, second = self.code[4 * slot : 4 * slot + 3] if self._results is None else self.code[slot]
+        operation, first, second = (
+            self.code[4 * slot : 4 * slot + 3] if self._results is None else self.code[slot]
+        )
         if operation != GIVEN:
             return int(operation), int(first), int(second)
-        loads = ((value, at) for value, slots in self._loads.items() for at in reversed(slots) if slots[at] == slot)
+        loads = (
+            (value, at)
+            for value, slots in self._loads.items()
+            for at in reversed(slots)
+            if slots[at] == slot
+        )
         return self.constants[slot] if slot in self.constants else next(loads)
 
     def block(self, is_needed: Sequence[bool] | None = None) -> Scalars:
         """A flat stretch, with all its results or with some."""
-        loads = [Load(*value.type, list(slots.values()), list(slots)) for value, slots in self._loads.items()]
-        stores = self._stores if is_needed is None else [s for s, flag in zip(self._stores, is_needed) if flag]
+        loads = [
+            Load(*value.type, list(slots.values()), list(slots))
+            for value, slots in self._loads.items()
+        ]
+        stores = (
+            self._stores
+            if is_needed is None
+            else [s for s, flag in zip(self._stores, is_needed) if flag]
+        )
         return Scalars(self.code, self.constants, loads, stores)
 
     def captured(self) -> Iterator[tuple[Site, np.ndarray]]:
@@ -167,13 +193,18 @@ class Stretch:
         node = self._tape.add(Op.of(flat, stretch=self), list(self._loads))
         node.outputs = self._results = []
         if self.decisions:
-            slots, true = [slot for decision in self.decisions for slot in decision.slots], np.array(True)
+            slots, true = (
+                [slot for decision in self.decisions for slot in decision.slots],
+                np.array(True),
+            )
             holds = self._result(Store(true.dtype, slots, decisions=self.decisions), ())
             self._tape.add(_GUARD, (holds, self._tape.constant(true)))
         self._tape.mark(CUT)
         for buffer, written in self._writes.items():
             cells, base = self.cells[buffer], node.inputs.index(buffer.value)
-            store = Store(buffer.dtype, [cells[position] for position in written], base, list(written))
+            store = Store(
+                buffer.dtype, [cells[position] for position in written], base, list(written)
+            )
             buffer.value = self._result(store, buffer.shape)
 
     def _result(self, store: Store, shape: tuple[int, ...]) -> Value:
@@ -184,7 +215,9 @@ class Stretch:
 
     def _expand(self) -> None:
         tape, values = self._tape, list[Value]()
-        loaded = {slot: (value, at) for value, slots in self._loads.items() for at, slot in slots.items()}
+        loaded = {
+            slot: (value, at) for value, slots in self._loads.items() for at, slot in slots.items()
+        }
         for slot, (operation, first, second, site) in enumerate(zip(*[iter(self.code)] * 4)):
             tape.site = SITES[site]
             if slot in self.constants:
@@ -204,26 +237,37 @@ class Stretch:
                     tape.mark(event)
                     continue
                 tape.site, expected = SITES[event.site], tape.constant(np.array(event.outcome))
-                found = tape.emit(_in_doubles(event.name), [values[each] for each in event.slots], expected.type)
+                found = tape.emit(
+                    _in_doubles(event.name), [values[each] for each in event.slots], expected.type
+                )
                 tape.add(_GUARD, (found, expected))
         for buffer, written in self._writes.items():
             for position, site in written.items():
                 tape.site = SITES[site]
-                region, value = _cell(buffer.shape, position), self.value(self.cells[buffer][position], buffer.dtype)
+                region, value = (
+                    _cell(buffer.shape, position),
+                    self.value(self.cells[buffer][position], buffer.dtype),
+                )
                 operands = buffer.value, value, tape.integers(region.starts)
-                buffer.value = tape.emit(region.write, operands, buffer.value.type) if buffer.shape else value
+                buffer.value = (
+                    tape.emit(region.write, operands, buffer.value.type) if buffer.shape else value
+                )
 
     def _element(self, array: Value, position: int) -> Value:
         shape, dtype = array.type
         if not shape:
             return array
         region = _cell(shape, position)
-        return self._tape.emit(region.read, (array, self._tape.integers(region.starts)), ((), dtype))
+        return self._tape.emit(
+            region.read, (array, self._tape.integers(region.starts)), ((), dtype)
+        )
 
     def _converted(self, value: Value, dtype: np.dtype) -> Value:
         if value.type[1] == dtype:
             return value
-        return self._tape.emit(Op.of(tape_ops.convert, shape=(), dtype=dtype), (value,), ((), dtype))
+        return self._tape.emit(
+            Op.of(tape_ops.convert, shape=(), dtype=dtype), (value,), ((), dtype)
+        )
 
 
 @functools.cache

@@ -23,13 +23,19 @@ class Loss(NamedTuple):
 
 
 class Value:
-    """An array or a number at one moment. A constant has `data`; any other value is an argument or a node's output."""
+    """An array or a number at one moment.
+
+    A constant has `data`; any other value is an argument or a node's output.
+    """
 
     __slots__ = ("data", "integers", "is_active", "last_use", "loss", "type")
 
-    def __init__(self, type: Type, data: np.ndarray | None = None, integers: tuple[int, ...] | None = None) -> None:
+    def __init__(
+        self, type: Type, data: np.ndarray | None = None, integers: tuple[int, ...] | None = None
+    ) -> None:
         self.type, self.data = type, data
-        self.integers = integers  # The data of a constant that the compiler should see: a slice's start, a peer, a tag.
+        # The data of a constant that the compiler should see: a slice's start, a peer, a tag.
+        self.integers = integers
         self.loss: Loss | None = None  # Set on a constant that should have had a derivative.
         self.is_active = False  # Known only once the ranks have compared their tapes.
         self.last_use = -1
@@ -49,20 +55,28 @@ class Op(NamedTuple):
 class Node:
     __slots__ = ("inputs", "is_active", "op", "outputs", "real", "site")
 
-    def __init__(self, op: Op, inputs: Sequence[Value], outputs: Sequence[Value], site: Site) -> None:
+    def __init__(
+        self, op: Op, inputs: Sequence[Value], outputs: Sequence[Value], site: Site
+    ) -> None:
         self.op, self.inputs, self.outputs, self.site = op, inputs, outputs, site
         self.is_active = False
-        self.real: np.ndarray | None = None  # What the output really was, where that cannot be computed locally.
+        # What the output really was, where that cannot be computed locally.
+        self.real: np.ndarray | None = None
 
 
 class Marker(NamedTuple):
-    """The start of an iteration. Markers only guide rolling and cutting: any placement gives a right program."""
+    """The start of an iteration.
+
+    Markers only guide rolling and cutting: any placement gives a right program.
+    """
 
     loop: Hashable
-    is_counted: bool = False  # Whether the number of iterations is likely to change, even if it is small now.
+    # Whether the number of iterations is likely to change, even if it is small now.
+    is_counted: bool = False
 
 
-CUT = Marker(None, True)  # Belongs to no loop. It stands where the program's path depends on its data.
+# Belongs to no loop. It stands where the program's path depends on its data.
+CUT = Marker(None, True)
 
 
 class Tape:
@@ -71,7 +85,8 @@ class Tape:
         self.entries: list[Node | Marker | list[Node]] = []
         self.site = Site("", 0)
         self.refusals: list[tuple[Value, Loss]] = []
-        self.stretch: Any = None  # The work on single numbers that follows the last entry, if there is any.
+        # The work on single numbers that follows the last entry, if there is any.
+        self.stretch: Any = None
         self.flat_operations = 0
         self._interned: dict[Hashable, Value] = {}
         self._numbers: dict[tuple[float, type], Value] = {}
@@ -129,8 +144,12 @@ class Tape:
         return len(self.entries)
 
     def touched_since(self, position: int) -> list[Value]:
-        nodes = [entry for entry in self.entries[position : self.position()] if isinstance(entry, Node)]
-        return [value for node in nodes for value in (*node.inputs, *node.outputs) if value.data is None]
+        nodes = [
+            entry for entry in self.entries[position : self.position()] if isinstance(entry, Node)
+        ]
+        return [
+            value for node in nodes for value in (*node.inputs, *node.outputs) if value.data is None
+        ]
 
     def flattened(self) -> list[Node | Marker]:
         self.settle()
@@ -157,7 +176,9 @@ class Tape:
         return value
 
     def constant(self, array: np.ndarray, is_private: bool = False) -> Value:
-        """A snapshot. Equal snapshots are mostly one value, which lets a loop treat it as invariant.
+        """A snapshot.
+
+        Equal snapshots are mostly one value, which lets a loop treat it as invariant.
 
         An array that `is_private` will never be written to, and needs no copy.
         """
@@ -167,18 +188,27 @@ class Tape:
             if (value := self._interned.get(content)) is None:
                 value = self._interned[content] = Value(type, np.array(array, order="C"))
             return value
-        if not array.flags.c_contiguous and array.flags.f_contiguous and (stored := self._earlier(array.T)[1]):
-            if stored not in self._transposed:  # So it was compared in the order of its memory, which is faster.
+        if (
+            not array.flags.c_contiguous
+            and array.flags.f_contiguous
+            and (stored := self._earlier(array.T)[1])
+        ):
+            # So it was compared in the order of its memory, which is faster.
+            if stored not in self._transposed:
                 self._transposed[stored] = Value(type, np.array(array, order="C"))
             return self._transposed[stored]
         hint, value = self._earlier(array)
         if value is None:
-            value = self._snapshots[hint] = Value(type, np.array(array, order="C", copy=None if is_private else True))
+            value = self._snapshots[hint] = Value(
+                type, np.array(array, order="C", copy=None if is_private else True)
+            )
         self._snapshots[hint, self.site] = value
         return value
 
     def _earlier(self, array: np.ndarray) -> tuple[Hashable, Value | None]:
-        """A few elements tell most arrays apart, and the last snapshot that had them is the one worth comparing."""
+        """A few elements tell most arrays apart, and the last snapshot that had them is the one
+        worth comparing.
+        """
         hint = array.shape, array.dtype, array.flat[:: array.size // 13 + 1].tobytes()
         at_the_site, anywhere = self._snapshots.get((hint, self.site)), self._snapshots.get(hint)
         for value in (at_the_site,) if anywhere is at_the_site else (at_the_site, anywhere):

@@ -13,7 +13,10 @@ from mpiad.runtime import devices
 
 
 class Row(NamedTuple):
-    """What one iteration of a loop produced. It stays unsliced until needed, so that rows can be restacked at once."""
+    """What one iteration of a loop produced.
+
+    It stays unsliced until needed, so that rows can be restacked at once.
+    """
 
     stacked: jax.Array
     number: int
@@ -32,7 +35,11 @@ def numpy_semantics() -> Iterator[None]:
 
 
 def concrete(value: Any) -> Any:
-    return lax.index_in_dim(value.stacked, value.number, keepdims=False) if isinstance(value, Row) else value
+    return (
+        lax.index_in_dim(value.stacked, value.number, keepdims=False)
+        if isinstance(value, Row)
+        else value
+    )
 
 
 def cast(x: Any, dtype: np.dtype) -> jax.Array:
@@ -54,7 +61,9 @@ def reshape(x: Any, *, shape: tuple[int, ...]) -> jax.Array:
 def as_matrices(*operands: Any, op: Any, shapes: tuple[tuple[int, ...], ...]) -> Any:
     """An np.matrix keeps two axes where an array would be left with one."""
     results, structure = jax.tree.flatten(op.function(*operands, **dict(op.params)))
-    matrices = [x.reshape(shape) if x.ndim < 2 else x for x, shape in zip(results, shapes, strict=True)]
+    matrices = [
+        x.reshape(shape) if x.ndim < 2 else x for x, shape in zip(results, shapes, strict=True)
+    ]
     return jax.tree.unflatten(structure, matrices)
 
 
@@ -66,15 +75,22 @@ def stack(*items: Any, dtype: np.dtype) -> jax.Array:
     """Takes `Row`s as they are, so that its size in the jaxpr does not grow with their number."""
     by_source: dict[int, list[int]] = {}
     for position, item in enumerate(items):
-        by_source.setdefault(id(item.stacked if isinstance(item, Row) else item), []).append(position)
+        by_source.setdefault(id(item.stacked if isinstance(item, Row) else item), []).append(
+            position
+        )
     parts = []
     for positions in by_source.values():
         first = items[positions[0]]
         if isinstance(first, Row):
-            parts.append(first.stacked[np.array([items[position].number for position in positions])])
+            parts.append(
+                first.stacked[np.array([items[position].number for position in positions])]
+            )
         else:
             parts.append(jnp.broadcast_to(first, (len(positions), *first.shape)))
-    joined, order = jnp.concatenate([cast(part, dtype) for part in parts]), np.concatenate(list(by_source.values()))
+    joined, order = (
+        jnp.concatenate([cast(part, dtype) for part in parts]),
+        np.concatenate(list(by_source.values())),
+    )
     return joined if (np.diff(order) > 0).all() else joined[np.argsort(order)]
 
 
@@ -116,7 +132,9 @@ def guard(holds: Any, value: Any, expected: Any) -> jax.Array:
 
 @jax.jit
 def failing_guard(holds: Any) -> jax.Array:
-    """Stands for a decision that the tape cannot make again, such as one based on a library's result."""
+    """Stands for a decision that the tape cannot make again, such as one based on a library's
+    result.
+    """
     return jnp.zeros_like(holds)
 
 

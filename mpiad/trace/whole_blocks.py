@@ -1,4 +1,6 @@
-"""Nodes that are a block of their own from the start: calls of solvers, of kernels and of registered adjoints."""
+"""Nodes that are a block of their own from the start: calls of solvers, of kernels and of
+registered adjoints.
+"""
 
 from typing import NoReturn
 
@@ -7,7 +9,10 @@ from mpiad.trace.tape import Node
 
 
 def as_block(*inputs: object, block: Block | None = None) -> NoReturn:
-    """Marks a node that is a block of its own. It is never pruned, since other ranks count on it."""
+    """Marks a node that is a block of its own.
+
+    It is never pruned, since other ranks count on it.
+    """
     raise AssertionError("an unrecorded call is a block of its own, and is never staged")
 
 

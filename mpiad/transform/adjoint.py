@@ -36,7 +36,8 @@ class DiffSpec(NamedTuple):
 
 class Split(NamedTuple):
     sweep: Staging  # (tape, args) -> results, trail
-    reverse: Staging  # (tape, kept, bars) -> cotangents, where `kept` is the arguments that it reads and the trail
+    # (tape, kept, bars) -> cotangents, where `kept` is the arguments that it reads and the trail
+    reverse: Staging
     reads: list[bool]
     residual_bytes: int
     # For a caller that checkpoints: the sweep in two steps.
@@ -44,7 +45,10 @@ class Split(NamedTuple):
     again: Staging  # (received, args) -> results, trail
 
     def keeping_arguments(self, sweep: Callable[..., Any]) -> Callable[..., Any]:
-        """From the sweep, compiled or not, one that returns `kept`. XLA would copy the arguments to return them."""
+        """From the sweep, compiled or not, one that returns `kept`.
+
+        XLA would copy the arguments to return them.
+        """
 
         def first(tape: Any, args: list[Any]) -> tuple[list[Any], list[Any]]:
             results, trail = sweep(tape, args)
@@ -56,7 +60,8 @@ class Split(NamedTuple):
 class Adjoint:
     """The derivative of the `seeded` outputs with respect to the `active` inputs.
 
-    The functions take a tape's number first, `bars` for the seeded outputs, and give cotangents for the active inputs.
+    The functions take a tape's number first, `bars` for the seeded outputs, and give cotangents for
+    the active inputs.
     """
 
     def __init__(
@@ -71,7 +76,11 @@ class Adjoint:
         program = with_plain_loops(program)
         self._active, self._seeded = active, seeded
         self._args = [compat.shape_of(aval) for aval in program.in_avals]
-        self._bars = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a, seed in zip(program.out_avals, seeded) if seed]
+        self._bars = [
+            jax.ShapeDtypeStruct(a.shape, a.dtype)
+            for a, seed in zip(program.out_avals, seeded)
+            if seed
+        ]
 
         def needs_checkpoints() -> bool:
             self._plan = Plan(program, active, care, levels=1)
@@ -83,14 +92,18 @@ class Adjoint:
     def joined(self) -> Staging:
         """`(tape, args, bars) -> (results, cotangents)`, and the shapes of its arguments."""
 
-        def gradient(tape: jax.Array, args: list[Any], bars: list[Any]) -> tuple[list[Any], list[Any]]:
+        def gradient(
+            tape: jax.Array, args: list[Any], bars: list[Any]
+        ) -> tuple[list[Any], list[Any]]:
             results, trail = sweep(self._plan, tape, args)
             return results, self._reverse(tape, (args, trail), bars)
 
         return gradient, (_TAPE, self._args, self._bars)
 
     def split(self) -> Split:
-        forward, (results, trail) = compat.trace(lambda tape, args: sweep(self._plan, tape, args), _TAPE, self._args)
+        forward, (results, trail) = compat.trace(
+            lambda tape, args: sweep(self._plan, tape, args), _TAPE, self._args
+        )
         backward, _ = compat.trace(self._reverse, _TAPE, (self._args, trail), self._bars)
         backward, used = compat.without_dead_code(backward)
         state = jax.tree.leaves((self._args, trail))
@@ -109,29 +122,39 @@ class Adjoint:
             return outputs, _select(jax.tree.leaves(trail), is_kept[len(args) :])
 
         def second(tape: jax.Array, kept: list[Any], bars: list[Any]) -> list[Any]:
-            return compat.run(backward, *_select([tape], used), *kept, *_select(bars, used[1 + len(state) :]))
+            return compat.run(
+                backward, *_select([tape], used), *kept, *_select(bars, used[1 + len(state) :])
+            )
 
         shapes = _TAPE, _select(state, is_kept), self._bars
         return Split(
             sweep=(first, (_TAPE, self._args)),
             reverse=(second, shapes),
             reads=is_kept[: len(self._args)],
-            residual_bytes=checkpoints.size_of(_select(jax.tree.leaves(trail), is_kept[len(self._args) :])),
+            residual_bytes=checkpoints.size_of(
+                _select(jax.tree.leaves(trail), is_kept[len(self._args) :])
+            ),
             once=(once, (_TAPE, self._args)),
             again=(again, (received(self._plan, trail), self._args)),
         )
 
     def forward(self) -> Staging:
-        """`(tape, args, dots) -> (results, tangents)`, with dots for the active inputs and the seeded outputs."""
+        """`(tape, args, dots) -> (results, tangents)`, with dots for the active inputs and the
+        seeded outputs.
+        """
 
-        def pushed(tape: jax.Array, args: list[Any], dots: list[Any]) -> tuple[list[Any], list[Any]]:
+        def pushed(
+            tape: jax.Array, args: list[Any], dots: list[Any]
+        ) -> tuple[list[Any], list[Any]]:
             results, result_dots = tangent(self._plan, tape, args, _spread(dots, self._active))
             return results, _select(exactly(self._seeded, result_dots, results), self._seeded)
 
         return pushed, (_TAPE, self._args, _select(self._args, self._active))
 
     def second_order(self) -> Staging:
-        """`(tape, args, bars, dots) -> the tangents of the cotangents`: forward mode over sweep and reverse."""
+        """`(tape, args, bars, dots) -> the tangents of the cotangents`: forward mode over sweep and
+        reverse.
+        """
         require_formulas(self._plan.program)
         gradient, shapes = self.joined()
         program, _ = compat.trace(lambda *given: gradient(*given)[1], *shapes)
@@ -140,7 +163,9 @@ class Adjoint:
         active = [False, *self._active, *[False] * len(self._bars)]
         plan = Plan(program, _select(active, used), Care.PLAIN)
 
-        def product(tape: jax.Array, args: list[Any], bars: list[Any], dots: list[Any]) -> list[Any]:
+        def product(
+            tape: jax.Array, args: list[Any], bars: list[Any], dots: list[Any]
+        ) -> list[Any]:
             given = _select([tape, *args, *bars], used), _select(_spread(dots, active), used)
             results, result_dots = tangent(plan, None, *given)
             return exactly([True] * len(results), result_dots, results)

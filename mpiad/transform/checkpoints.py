@@ -1,7 +1,8 @@
-"""How a tape fits its budget: a long loop keeps its carries only at intervals, and reverse runs each interval again.
+"""How a tape fits its budget: a long loop keeps its carries only at intervals, and reverse runs
+each interval again.
 
-What effects returned is kept for every iteration and read back then. So nothing is sent twice, and each rank may
-checkpoint in its own way.
+What effects returned is kept for every iteration and read back then. So nothing is sent twice, and
+each rank may checkpoint in its own way.
 """
 
 import math
@@ -21,33 +22,49 @@ _RUN = 12  # The bytes that say where a while loop has left its records.
 
 
 def intervals(length: int, levels: int) -> list[tuple[int, int]]:
-    """The number and the length of a loop's equal intervals, and then of any remainder. Empty if it keeps all."""
+    """The number and the length of a loop's equal intervals, and then of any remainder.
+
+    Empty if it keeps all.
+    """
     if levels <= 1 or length < _SHORTEST_LOOP:
         return []
     ideal = math.ceil(length ** (1 - 1 / levels))
     # A remainder would be compiled apart.
-    stride = min(range(ideal - ideal // 4, ideal + ideal // 4 + 1), key=lambda n: (length % n > 0, abs(n - ideal)))
+    stride = min(
+        range(ideal - ideal // 4, ideal + ideal // 4 + 1),
+        key=lambda n: (length % n > 0, abs(n - ideal)),
+    )
     return [(length // stride, stride), *[(1, length % stride)] * (length % stride > 0)]
 
 
 def cut(tree: Any, parts: list[tuple[int, int]]) -> list[Any]:
-    """For each part, its rows of the tree's arrays, with an axis for its intervals and one for their iterations."""
+    """For each part, its rows of the tree's arrays, with an axis for its intervals and one for
+    their iterations.
+    """
     trees, start = [], 0
     for count, stride in parts:
         rows, start = slice(start, start + count * stride), start + count * stride
-        trees.append(jax.tree.map(lambda x, at=rows, axes=(count, stride): x[at].reshape(axes + x.shape[1:]), tree))
+        trees.append(
+            jax.tree.map(
+                lambda x, at=rows, axes=(count, stride): x[at].reshape(axes + x.shape[1:]), tree
+            )
+        )
     return trees
 
 
 def joined(trees: list[Any]) -> Any:
     """The inverse of `cut`."""
-    return jax.tree.map(lambda *arrays: jnp.concatenate([jax.lax.collapse(x, 0, 2) for x in arrays]), *trees)
+    return jax.tree.map(
+        lambda *arrays: jnp.concatenate([jax.lax.collapse(x, 0, 2) for x in arrays]), *trees
+    )
 
 
 def choose_levels(program: Program, budget: float, is_needed: Callable[[], bool]) -> int:
-    """The fewest levels of intervals that fit, or zero if there is room to spare and nothing needs to change.
+    """The fewest levels of intervals that fit, or zero if there is room to spare and nothing needs
+    to change.
 
-    The estimate counts carries that reverse never reads, so `is_needed` is asked before anything is run twice.
+    The estimate counts carries that reverse never reads, so `is_needed` is asked before anything is
+    run twice.
     """
     if _estimate(program, 1)[0] <= budget:
         return 0
@@ -63,8 +80,9 @@ def choose_levels(program: Program, budget: float, is_needed: Callable[[], bool]
 def too_large(needed: float, budget: float) -> Error:
     return Error(
         located(
-            f"Even with checkpoints the tape needs about {needed:.3g} bytes on this rank, and it may take {budget:.3g}."
-            "\nRaise memory= if the node has room, or use more ranks or fewer steps."
+            f"Even with checkpoints the tape needs about {needed:.3g} bytes on this rank, and it"
+            f" may take {budget:.3g}.\nRaise memory= if the node has room, or use more ranks or"
+            " fewer steps."
         )
     )
 

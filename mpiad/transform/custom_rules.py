@@ -1,7 +1,8 @@
 """Forward mode for a `jax.custom_vjp` function, which second order needs.
 
-It follows from the reverse rule, transposed. The function's own code may have another derivative, as bisection does.
-A rule that communicates cannot be transposed, so there the code must be a formula, whose derivative is the true one.
+It follows from the reverse rule, transposed. The function's own code may have another derivative,
+as bisection does. A rule that communicates cannot be transposed, so there the code must be a
+formula, whose derivative is the true one.
 """
 
 from collections.abc import Sequence
@@ -20,9 +21,10 @@ from mpiad.transform.analysis.dataflow import equations, has_derivative
 from mpiad.transform.rewriting import Rewriter
 
 _NO_FORMULA = (
-    "mpiad.hvp would differentiate the code of a jax.custom_vjp function that communicates, and not use its rule.\n"
-    "This line makes the two differ: it stops a derivative, or steers a loop by the data.\n"
-    "Write a linear solve with lax.custom_linear_solve, or take the difference of two gradients instead."
+    "mpiad.hvp would differentiate the code of a jax.custom_vjp function that communicates, and not"
+    " use its rule.\nThis line makes the two differ: it stops a derivative, or steers a loop by the"
+    " data.\nWrite a linear solve with lax.custom_linear_solve, or take the difference of two"
+    " gradients instead."
 )
 
 
@@ -36,7 +38,9 @@ def require_formulas(program: Program) -> None:
 def _require_formula(program: Program, in_loop: bool) -> None:
     for eqn in program.jaxpr.eqns:
         name, structure = eqn.primitive.name, compat.structure(eqn)
-        is_suspect = name == "stop_gradient" or (in_loop and name in ("eq", "ne", "lt", "le", "gt", "ge", "sign"))
+        is_suspect = name == "stop_gradient" or (
+            in_loop and name in ("eq", "ne", "lt", "le", "gt", "ge", "sign")
+        )
         if is_suspect and has_derivative(eqn.invars[0]):
             raise Error(located(_NO_FORMULA, compat.site_of(eqn)))
         if structure is not None and not isinstance(structure, LinearSolve):
@@ -50,7 +54,11 @@ class _ForwardRules(Rewriter):
 
 
 def with_forward_rules(program: Program) -> Program:
-    return _ForwardRules().rewritten(program) if any(map(_is_local_rule, equations(program))) else program
+    return (
+        _ForwardRules().rewritten(program)
+        if any(map(_is_local_rule, equations(program)))
+        else program
+    )
 
 
 def _is_local_rule(eqn: JaxprEqn) -> bool:
@@ -63,14 +71,26 @@ def _call(eqn: JaxprEqn, *operands: Any) -> list[Any]:
 
 
 @partial(_call.defjvp, symbolic_zeros=True)
-def _pushed(eqn: JaxprEqn, operands: Sequence[Any], dots: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def _pushed(
+    eqn: JaxprEqn, operands: Sequence[Any], dots: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
     given = [None if isinstance(dot, SymbolicZero) else dot for dot in dots]
     results, pullback = compat.pulled_back(eqn, operands, [dot is not None for dot in given])
     is_inexact = list(map(has_derivative, eqn.outvars))
     try:
-        _, transposed = jax.vjp(pullback, [jnp.zeros_like(y) for y, flag in zip(results, is_inexact) if flag])
+        _, transposed = jax.vjp(
+            pullback, [jnp.zeros_like(y) for y, flag in zip(results, is_inexact) if flag]
+        )
         result_dots = iter(transposed((given,))[0])
     except (ValueError, NotImplementedError) as error:
-        text = f"mpiad.hvp needs the transpose of this jax.custom_vjp's backward rule, and JAX has none:\n{error}"
-        raise Error(located(f"{text}\nGive the function a jax.custom_jvp instead.", compat.site_of(eqn))) from None
-    return results, [next(result_dots) if flag else zero_from_primal(y, True) for y, flag in zip(results, is_inexact)]
+        text = (
+            "mpiad.hvp needs the transpose of this jax.custom_vjp's backward rule, and JAX has"
+            f" none:\n{error}"
+        )
+        raise Error(
+            located(f"{text}\nGive the function a jax.custom_jvp instead.", compat.site_of(eqn))
+        ) from None
+    return results, [
+        next(result_dots) if flag else zero_from_primal(y, True)
+        for y, flag in zip(results, is_inexact)
+    ]

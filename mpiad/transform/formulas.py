@@ -1,8 +1,9 @@
 """Tangents for those of JAX's primitives whose own rules overflow, cancel or cross a branch cut.
 
-Each takes an operand's tangent, the result and the operands. A tangent is divided by an operand and multiplied by the
-result in two steps, since the slope itself may be out of range where the product is not: exp(x) / (1 + exp(x)) would
-have the slope 1 once the divisor's square overflows. Second order differentiates these formulas by the same table.
+Each takes an operand's tangent, the result and the operands. A tangent is divided by an operand and
+multiplied by the result in two steps, since the slope itself may be out of range where the product
+is not: exp(x) / (1 + exp(x)) would have the slope 1 once the divisor's square overflows. Second
+order differentiates these formulas by the same table.
 """
 
 from collections.abc import Callable
@@ -22,7 +23,9 @@ def _power_in_base(dot: Any, _: Any, x: Any, exponent: Any) -> Any:
     exponent = exponent.astype(x.dtype)
     falls = exponent.real < 0
     base = jnp.where((x == 0) & (exponent == 0), 1, x)
-    return dot / jnp.where(falls, x, 1) * (exponent * base ** jnp.where(falls, exponent, exponent - 1))
+    return (
+        dot / jnp.where(falls, x, 1) * (exponent * base ** jnp.where(falls, exponent, exponent - 1))
+    )
 
 
 def _angle(dot: Any, along: Any, across: Any) -> Any:
@@ -33,7 +36,10 @@ def _angle(dot: Any, along: Any, across: Any) -> Any:
 
 
 def _root(first: Any, second: Any, estimate: Callable[[], Any]) -> Any:
-    """Of a product. Of the two complex ones it is that on the side of the cut which the result has taken."""
+    """Of a product.
+
+    Of the two complex ones it is that on the side of the cut which the result has taken.
+    """
     root = jnp.sqrt(first) * jnp.sqrt(second)
     return jnp.where((estimate() / root).real < 0, -root, root) if jnp.iscomplexobj(root) else root
 
@@ -59,7 +65,9 @@ def _beta_density(a: Any, b: Any, x: Any) -> Any:
     """As for the gamma density, at both ends."""
     is_first, is_last = x == 0, x == 1
     ends = jnp.where(is_first, x, 1) ** (a - 1) * jnp.where(is_last, 1 - x, 1) ** (b - 1)
-    logs = (a - 1) * jnp.log(jnp.where(is_first, 1, x)) + (b - 1) * jnp.log1p(-jnp.where(is_last, 0, x))
+    logs = (a - 1) * jnp.log(jnp.where(is_first, 1, x)) + (b - 1) * jnp.log1p(
+        -jnp.where(is_last, 0, x)
+    )
     return ends * jnp.exp(logs - special.betaln(a, b))
 
 
@@ -88,8 +96,13 @@ _TANGENTS: dict[str, tuple[Tangent | None, ...]] = {
     "logistic": (lambda dot, _, x: dot * (functions.sech_squared(x / 2) / 4),),
     "polygamma": (None, lambda dot, _, n, x: dot * functions.polygamma(n + 1, x)),
     "pow": (_power_in_base, None),
-    "regularized_incomplete_beta": (None, None, lambda dot, _, a, b, x: dot * _beta_density(a, b, x)),
-    # The rounded quotient may be a whole number where the true one is just below it, as for 1 and 0.1.
+    "regularized_incomplete_beta": (
+        None,
+        None,
+        lambda dot, _, a, b, x: dot * _beta_density(a, b, x),
+    ),
+    # The rounded quotient may be a whole number where the true one is just below it, as for 1 and
+    # 0.1.
     "rem": (None, lambda dot, y, a, b: dot * -jnp.round((a - y) / b)),
     "rsqrt": (lambda dot, y, x: dot / x * (-0.5 * y),),
     "tanh": (lambda dot, _, x: dot * functions.sech_squared(x),),

@@ -1,6 +1,8 @@
-"""Recognising calls of those functions of `jax.numpy` and `jax.scipy` that `mpiad.functions` has better versions of.
+"""Recognising calls of those functions of `jax.numpy` and `jax.scipy` that `mpiad.functions` has
+better versions of.
 
-A call keeps its function's name under JAX's transformations, so the name alone does not say what it computes.
+A call keeps its function's name under JAX's transformations, so the name alone does not say what it
+computes.
 """
 
 from collections import Counter
@@ -35,8 +37,11 @@ def replacement(eqn: JaxprEqn) -> Callable[..., Any] | None:
         return None
 
     def call(*operands: Any) -> Any:
-        args = operands[-_ELEMENTWISE[name] :]  # Before them come the tables that JAX's version closes over.
-        return getattr(functions, name)(*(jnp.broadcast_to(jnp.astype(x, result.dtype), result.shape) for x in args))
+        # Before them come the tables that JAX's version closes over.
+        args = operands[-_ELEMENTWISE[name] :]
+        return getattr(functions, name)(
+            *(jnp.broadcast_to(jnp.astype(x, result.dtype), result.shape) for x in args)
+        )
 
     return call
 
@@ -45,7 +50,11 @@ def _is_sinc(body: Program) -> bool:
     """And not a part of its derivative."""
 
     def outline(program: Program) -> Counter[str]:
-        return Counter(eqn.primitive.name for eqn in equations(program) if eqn.primitive.name != "broadcast_in_dim")
+        return Counter(
+            eqn.primitive.name
+            for eqn in equations(program)
+            if eqn.primitive.name != "broadcast_in_dim"
+        )
 
     if [aval.dtype for aval in body.in_avals] != [body.out_avals[0].dtype]:
         return False
@@ -66,11 +75,15 @@ def _broadcasts_as_numpy(body: Program) -> bool:
 
 
 def _has_batch_first(body: Program) -> bool:
-    """Whether the matrices lie along the last two axes, which shapes alone do not show under `jax.vmap`."""
+    """Whether the matrices lie along the last two axes, which shapes alone do not show under
+    `jax.vmap`.
+    """
     shape = body.in_avals[0].shape
     for eqn in equations(body):
         if eqn.invars and getattr(eqn.invars[0].aval, "shape", None) == shape:
             name = eqn.primitive.name
             if name in ("transpose", "slice", "lu"):
-                return name == "lu" or (name == "slice" and tuple(eqn.params["limit_indices"][:-2]) == shape[:-2])
+                return name == "lu" or (
+                    name == "slice" and tuple(eqn.params["limit_indices"][:-2]) == shape[:-2]
+                )
     return False

@@ -1,8 +1,9 @@
 """The cotangents of what a loop reads in every iteration, in less than double precision.
 
-Added one after another, n terms lose about n roundings: a float32 sum of millions is off by percents, and a float16 sum
-stops growing after a few thousand. So a long sum carries its rounding error along, as in Kahan's summation. That
-doubles its memory traffic, so a loop that is split into blocks anyway does it only for the blocks' totals.
+Added one after another, n terms lose about n roundings: a float32 sum of millions is off by
+percents, and a float16 sum stops growing after a few thousand. So a long sum carries its rounding
+error along, as in Kahan's summation. That doubles its memory traffic, so a loop that is split into
+blocks anyway does it only for the blocks' totals.
 """
 
 import math
@@ -27,13 +28,18 @@ class _Compensated(NamedTuple):
 
 
 def longest(dtype: Any) -> float:
-    """The most terms that may be added in turn. In float32 they lose some 5e-5 if all round the same way."""
+    """The most terms that may be added in turn.
+
+    In float32 they lose some 5e-5 if all round the same way.
+    """
     epsilon = float(jnp.finfo(dtype).eps)
     return math.inf if epsilon < 1e-10 else max(2**-11 / epsilon, 8)
 
 
 def has_long_scan(eqn: JaxprEqn) -> bool:
-    """Whether the equation is or has a scan whose totals JAX's own transposition would add too roughly."""
+    """Whether the equation is or has a scan whose totals JAX's own transposition would add too
+    roughly.
+    """
     if isinstance(scan := compat.structure(eqn), Scan):
         consts = filter(has_derivative, eqn.invars[: scan.consts])
         if any(scan.length > longest(compat.shape_of(atom.aval).dtype) for atom in consts):
@@ -42,7 +48,10 @@ def has_long_scan(eqn: JaxprEqn) -> bool:
 
 
 def opened(zeros: Sequence[Any], count: float) -> list[Any]:
-    """Running totals for `count` terms each. Here and below, None stands for a value with no cotangent."""
+    """Running totals for `count` terms each.
+
+    Here and below, None stands for a value with no cotangent.
+    """
 
     def total(zero: Any) -> Any:
         if count <= longest(zero.dtype):
@@ -66,11 +75,16 @@ def added(totals: Sequence[Any], terms: Sequence[Any]) -> list[Any]:
 
 def closed(totals: Sequence[Any], zeros: Sequence[Any]) -> list[Any]:
     plain = (total.total if isinstance(total, _Compensated) else total for total in totals)
-    return [None if total is None else total.astype(zero.dtype) for total, zero in zip(plain, zeros)]
+    return [
+        None if total is None else total.astype(zero.dtype) for total, zero in zip(plain, zeros)
+    ]
 
 
 def counted_down(iterate: Callable[[State], State], state: State, count: int) -> list[Any]:
-    """The state's cotangents once its position is negative. An iteration adds to the first `count` of them."""
+    """The state's cotangents once its position is negative.
+
+    An iteration adds to the first `count` of them.
+    """
     if _block(state[1][:count]) == math.inf:
         return lax.while_loop(lambda state: state[0] >= 0, iterate, state)[1]
 
@@ -82,9 +96,14 @@ def counted_down(iterate: Callable[[State], State], state: State, count: int) ->
 
 
 def in_stages(
-    prepare: Callable[[Any], None], iterate: Callable[[State], tuple[Any, State]], state: State, count: int
+    prepare: Callable[[Any], None],
+    iterate: Callable[[State], tuple[Any, State]],
+    state: State,
+    count: int,
 ) -> list[Any]:
-    """As `counted_down`, where an iteration also says whether the next can follow it without a `prepare`."""
+    """As `counted_down`, where an iteration also says whether the next can follow it without a
+    `prepare`.
+    """
     first = state[1][:count]
     block, zeros = _block(first), jax.tree.map(jnp.zeros_like, first)
 
@@ -94,9 +113,15 @@ def in_stages(
     def run_stage(outer: tuple[State, list[Any]]) -> tuple[State, list[Any]]:
         (position, bars), totals = outer
         prepare(position)
-        start = None if block == math.inf else jnp.int32(0), jnp.bool(True), (position, zeros + bars)
+        start = (
+            None if block == math.inf else jnp.int32(0),
+            jnp.bool(True),
+            (position, zeros + bars),
+        )
         *_, (position, bars) = lax.while_loop(
-            goes_on, lambda inner: (None if inner[0] is None else inner[0] + 1, *iterate(inner[2])), start
+            goes_on,
+            lambda inner: (None if inner[0] is None else inner[0] + 1, *iterate(inner[2])),
+            start,
         )
         return (position, bars[count:]), added(totals, bars)
 

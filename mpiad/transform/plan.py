@@ -16,16 +16,25 @@ from mpiad.transform.analysis.activity import ACTIVITY
 from mpiad.transform.analysis.dataflow import equations
 from mpiad.transform.loop_totals import has_long_scan
 
-_CONSTRUCTS = dict.fromkeys(("custom_jvp_call", "call_hi_primitive"), "a jax.custom_jvp function or lax.custom_root")
+_CONSTRUCTS = dict.fromkeys(
+    ("custom_jvp_call", "call_hi_primitive"), "a jax.custom_jvp function or lax.custom_root"
+)
 
 
 class Care(Enum):
-    """How a derivative treats kinks and infinite slopes. `kinks` and `singularities` carry it out."""
+    """How a derivative treats kinks and infinite slopes.
 
-    PLAIN = auto()  # JAX's conventions at kinks. A zero cotangent wins over the infinite slope of a root or a quotient.
+    `kinks` and `singularities` carry it out.
+    """
+
+    # JAX's conventions at kinks. A zero cotangent wins over the infinite slope of a root or a
+    # quotient.
+    PLAIN = auto()
     GUARDED = auto()  # It wins over any infinity, at a cost.
-    WATCHFUL = auto()  # Nothing wins: the derivative is NaN if it has met a kink or a zero times an infinity.
-    PINNED = auto()  # As GUARDED, and a root of zero has no slope. It is for arguments that were moved off any tie.
+    # Nothing wins: the derivative is NaN if it has met a kink or a zero times an infinity.
+    WATCHFUL = auto()
+    # As GUARDED, and a root of zero has no slope. It is for arguments that were moved off any tie.
+    PINNED = auto()
 
     @property
     def guards_all(self) -> bool:
@@ -34,7 +43,10 @@ class Care(Enum):
 
 @dataclass
 class Stretch:
-    """Consecutive equations without effects. Nothing of them is taped: reverse recomputes them under `jax.vjp`."""
+    """Consecutive equations without effects.
+
+    Nothing of them is taped: reverse recomputes them under `jax.vjp`.
+    """
 
     eqns: list[JaxprEqn] = field(default_factory=list)
 
@@ -47,7 +59,9 @@ class Values:
 
     @staticmethod
     def entering(program: Program, args: Sequence[Any]) -> "Values":
-        return Values(zip((*program.jaxpr.constvars, *program.jaxpr.invars), (*program.consts, *args)))
+        return Values(
+            zip((*program.jaxpr.constvars, *program.jaxpr.invars), (*program.consts, *args))
+        )
 
     def read(self, atoms: Iterable[Any]) -> list[Any]:
         return [atom.val if isinstance(atom, Literal) else self._values[atom] for atom in atoms]
@@ -61,10 +75,18 @@ class Values:
                 self.write(eqn.outvars, compat.bind(eqn, self.read(eqn.invars)))
 
 
-def exactly(wanted: Sequence[bool], derivatives: Sequence[Any], primals: Sequence[Any]) -> list[Any]:
-    """Derivatives in just the wanted places, since all iterations and all branches must return the same ones."""
+def exactly(
+    wanted: Sequence[bool], derivatives: Sequence[Any], primals: Sequence[Any]
+) -> list[Any]:
+    """Derivatives in just the wanted places, since all iterations and all branches must return the
+    same ones.
+    """
     return [
-        (jnp.zeros(jnp.shape(primal), jnp.result_type(primal)) if given is None else given) if want else None
+        (
+            (jnp.zeros(jnp.shape(primal), jnp.result_type(primal)) if given is None else given)
+            if want
+            else None
+        )
         for want, given, primal in zip(wanted, derivatives, primals)
     ]
 
@@ -72,11 +94,15 @@ def exactly(wanted: Sequence[bool], derivatives: Sequence[Any], primals: Sequenc
 def _has(kind: type, eqn: JaxprEqn) -> bool:
     structure = compat.structure(eqn)
     inner = (found for program in compat.sub_programs(eqn) for found in program.jaxpr.eqns)
-    return structure is not None and (isinstance(structure, kind) or any(_has(kind, found) for found in inner))
+    return structure is not None and (
+        isinstance(structure, kind) or any(_has(kind, found) for found in inner)
+    )
 
 
 def _programs_of(eqn: JaxprEqn) -> list[Program]:
-    """JAX's high-level primitives have none until they are expanded, which only an effect is reason enough for."""
+    """JAX's high-level primitives have none until they are expanded, which only an effect is reason
+    enough for.
+    """
     expanded = compat.inlined(eqn) if compat.ORDERED in eqn.effects else None
     return list(compat.sub_programs(eqn)) or ([expanded[0]] if expanded else [])
 
@@ -94,9 +120,11 @@ class Plan:
         depth: int = 0,
         is_printed: bool = False,
     ) -> None:
-        """With any `levels` it tapes every loop, and with more than one it checkpoints the long ones.
+        """With any `levels` it tapes every loop, and with more than one it checkpoints the long
+        ones.
 
-        `depth` counts the while loops around the program. Those of one that `is_printed` keep every iteration.
+        `depth` counts the while loops around the program. Those of one that `is_printed` keep every
+        iteration.
         """
         self.program, self.care, self.levels, self.in_loop = program, care, levels, in_loop
         self.depth, self.is_printed = depth, is_printed
@@ -120,11 +148,17 @@ class Plan:
         structure = compat.structure(eqn)
         if structure is None and (inner := _programs_of(eqn)):
             self._refuse_communication(eqn, inner)
-            # A print inside a function with its own derivative is repeated, because only JAX can apply that rule.
+            # A print inside a function with its own derivative is repeated, because only JAX can
+            # apply that rule.
             return bool(eqn.effects) and not any(map(self.is_active, eqn.outvars))
-        if structure is not None and any(map(self.is_active, eqn.outvars)) and _has(compat.While, eqn):
+        if (
+            structure is not None
+            and any(map(self.is_active, eqn.outvars))
+            and _has(compat.While, eqn)
+        ):
             return True  # JAX cannot reverse one.
-        # An outermost loop keeps only its carries when it is taped. Under `jax.vjp` it would keep far more.
+        # An outermost loop keeps only its carries when it is taped. Under `jax.vjp` it would keep
+        # far more.
         # It would also be out of reach of the guards against infinities, as would a branch.
         if isinstance(structure, Scan | compat.Cond) and self.care.guards_all:
             return True
@@ -132,7 +166,8 @@ class Plan:
             return True
         if has_long_scan(eqn):
             return True
-        return bool(eqn.effects) or _has(compat.CustomVjp, eqn)  # That has no effect if only its rule communicates.
+        # That has no effect if only its rule communicates.
+        return bool(eqn.effects) or _has(compat.CustomVjp, eqn)
 
     def _plan_inside(self, eqn: JaxprEqn) -> list["Plan"]:
         active = list(map(self.is_active, eqn.invars))
@@ -155,13 +190,22 @@ class Plan:
             case compat.LinearSolve() as solve:
                 inputs = solve.operator_inputs(active, [True] * len(solve.rhs))
                 return [plan(solve.system.operator, inputs)]
-        if any(active) and any(hasattr(atom.aval, "inner_aval") for atom in (*eqn.invars, *eqn.outvars)):
-            raise Error(located("mpiad cannot follow active data through a jax.Ref. Use ordinary arrays."))
+        if any(active) and any(
+            hasattr(atom.aval, "inner_aval") for atom in (*eqn.invars, *eqn.outvars)
+        ):
+            raise Error(
+                located("mpiad cannot follow active data through a jax.Ref. Use ordinary arrays.")
+            )
         return []
 
     @staticmethod
     def _refuse_communication(eqn: JaxprEqn, inner: list[Program]) -> None:
-        for call in (found for program in inner for found in equations(program) if found.primitive in RULES):
+        for call in (
+            found for program in inner for found in equations(program) if found.primitive in RULES
+        ):
             construct = _CONSTRUCTS.get(eqn.primitive.name, eqn.primitive.name)
-            text = f"mpiad cannot differentiate communication inside {construct}.\nMove it out, or use jax.custom_vjp."
+            text = (
+                f"mpiad cannot differentiate communication inside {construct}.\nMove it out, or use"
+                " jax.custom_vjp."
+            )
             raise Error(located(text, call.params["site"]))

@@ -1,4 +1,7 @@
-"""What a while loop keeps of each iteration. The runtime's store holds it, so no bound is needed and loops nest."""
+"""What a while loop keeps of each iteration.
+
+The runtime's store holds it, so no bound is needed and loops nest.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,21 +14,25 @@ from mpiad import compat, rules
 class Layout:
     """How a record's arrays lie in the store. It is a part of the trail that holds no arrays.
 
-    A record is what the iteration received, which lasts, and then what can be computed again from that.
+    A record is what the iteration received, which lasts, and then what can be computed again from
+    that.
     """
 
     shapes: Any
 
     def __init__(self, depth: int) -> None:
         self.depth = depth
-        self._places: list[int] = []  # For each leaf of a record. An array that occurs twice is stored once.
+        # For each leaf of a record. An array that occurs twice is stored once.
+        self._places: list[int] = []
         self._sources: list[int] = []  # For each place, the first leaf that has it.
         self._lasting = 0  # Places.
 
     def describe(self, record: Any) -> None:
         self.shapes = jax.tree.map(lambda leaf: compat.shape_of(jax.typeof(leaf)), record)
         places: dict[int, int] = {}
-        self._places = [places.setdefault(id(leaf), len(places)) for leaf in jax.tree.leaves(record)]
+        self._places = [
+            places.setdefault(id(leaf), len(places)) for leaf in jax.tree.leaves(record)
+        ]
         firsts = {place: position for position, place in reversed(list(enumerate(self._places)))}
         self._sources = sorted(firsts.values())
         self._lasting = len(set(self._places[: len(jax.tree.leaves(record[0]))]))
@@ -42,7 +49,9 @@ class Layout:
         if not self._lasting:
             return self.shapes[0]
         rules.seek(tape, loop, self.depth, iteration)
-        return self._filled(self.shapes[0], rules.recall(tape, loop, self._stored(self.shapes)[: self._lasting])[1])
+        return self._filled(
+            self.shapes[0], rules.recall(tape, loop, self._stored(self.shapes)[: self._lasting])[1]
+        )
 
     def _stored(self, record: Any) -> list[Any]:
         leaves = jax.tree.leaves(record)
@@ -50,7 +59,9 @@ class Layout:
 
     def _filled(self, shapes: Any, arrays: list[Any]) -> Any:
         leaves, structure = jax.tree.flatten(shapes)
-        return jax.tree.unflatten(structure, [arrays[place] for place in self._places[: len(leaves)]])
+        return jax.tree.unflatten(
+            structure, [arrays[place] for place in self._places[: len(leaves)]]
+        )
 
 
 class Run(NamedTuple):

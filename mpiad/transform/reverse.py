@@ -1,7 +1,8 @@
 """The reverse sweep: from the cotangents of a jaxpr's results to those of its inputs.
 
-A cotangent is None where nothing depends on the value. It is never made up of zeros for local work, since 0 * inf is
-NaN; but the adjoint of every active message is emitted, since the peer waits for it.
+A cotangent is None where nothing depends on the value. It is never made up of zeros for local work,
+since 0 * inf is NaN; but the adjoint of every active message is emitted, since the peer waits for
+it.
 """
 
 import operator
@@ -26,7 +27,9 @@ from mpiad.transform.special.singularities import bind_safely
 from mpiad.transform.sweep import Taped, restore, sweep_scan
 
 
-def reverse(plan: Plan, tape: jax.Array, args: Sequence[Any], trail: list[Taped], bars: Sequence[Any]) -> list[Any]:
+def reverse(
+    plan: Plan, tape: jax.Array, args: Sequence[Any], trail: list[Taped], bars: Sequence[Any]
+) -> list[Any]:
     values, entries = Values.entering(plan.program, args), iter(trail)
     inside = {}
     for step in plan.steps:
@@ -51,15 +54,21 @@ def reverse(plan: Plan, tape: jax.Array, args: Sequence[Any], trail: list[Taped]
         taped = Taped(values.read(step.outvars), inside[id(step)])
         result_bars = [cotangents.pop(variable, None) for variable in step.outvars]
         with compat.origin(step):
-            accumulate(step.invars, _reverse_equation(step, plan, tape, values.read(step.invars), taped, result_bars))
+            accumulate(
+                step.invars,
+                _reverse_equation(step, plan, tape, values.read(step.invars), taped, result_bars),
+            )
     return [cotangents.get(variable) for variable in plan.program.jaxpr.invars]
 
 
 def _reverse_stretch(
     stretch: Stretch, plan: Plan, values: Values, cotangents: dict[Var, Any]
 ) -> tuple[list[Var], Sequence[Any]]:
-    seeded = [variable for eqn in stretch.eqns for variable in eqn.outvars if variable in cotangents]
-    # Only the active equations on the way to a seeded result are differentiated. The rest are constants here.
+    seeded = [
+        variable for eqn in stretch.eqns for variable in eqn.outvars if variable in cotangents
+    ]
+    # Only the active equations on the way to a seeded result are differentiated. The rest are
+    # constants here.
     needed: dict[Any, None] = dict.fromkeys(seeded)
     eqns = []
     for eqn in reversed(stretch.eqns):
@@ -68,7 +77,12 @@ def _reverse_stretch(
             needed.update(dict.fromkeys(atom for atom in eqn.invars if plan.is_active(atom)))
     made = {variable for eqn in eqns for variable in eqn.outvars}
     inputs = [variable for variable in needed if variable not in made]
-    outside = [atom for eqn in eqns for atom in eqn.invars if not isinstance(atom, Literal) and atom not in made]
+    outside = [
+        atom
+        for eqn in eqns
+        for atom in eqn.invars
+        if not isinstance(atom, Literal) and atom not in made
+    ]
 
     def recompute(*args: Any) -> list[Any]:
         local = Values(zip(outside, values.read(outside)))
@@ -81,7 +95,9 @@ def _reverse_stretch(
     if not seeded:
         return [], []
     _, pullback = jax.vjp(recompute, *values.read(inputs))
-    return inputs, sums.pulled_back(pullback, [cotangents.pop(variable) for variable in seeded], eqns)
+    return inputs, sums.pulled_back(
+        pullback, [cotangents.pop(variable) for variable in seeded], eqns
+    )
 
 
 def _reverse_equation(
@@ -113,26 +129,40 @@ def _reverse_equation(
     elif any(bar is not None for bar in bars):
         raise Error(
             located(
-                f"The objective depends on active data that passed through {eqn.primitive.name}, which has no "
-                "derivative.\nWrap its operands in mpiad.constant if its result should count as fixed."
+                f"The objective depends on active data that passed through {eqn.primitive.name},"
+                " which has no derivative.\nWrap its operands in mpiad.constant if its result"
+                " should count as fixed."
             )
         )
     return operand_bars
 
 
-def _reverse_cond(plans: list[Plan], tape: jax.Array, operands: list[Any], inside: Any, bars: list[Any]) -> list[Any]:
+def _reverse_cond(
+    plans: list[Plan], tape: jax.Array, operands: list[Any], inside: Any, bars: list[Any]
+) -> list[Any]:
     (index, trails), args = inside, operands[1:]
     seeded = [bar is not None for bar in bars]
-    wanted = list(map(any, zip(*(_active_among(plan, useful_inputs(plan.program, seeded)) for plan in plans))))
+    wanted = list(
+        map(any, zip(*(_active_among(plan, useful_inputs(plan.program, seeded)) for plan in plans)))
+    )
 
     def branch(taken: int) -> list[Any]:
         return exactly(wanted, reverse(plans[taken], tape, args, trails[taken], bars), args)
 
-    return [None, *lax.switch(index, [lambda taken=taken: branch(taken) for taken in range(len(plans))])]
+    return [
+        None,
+        *lax.switch(index, [lambda taken=taken: branch(taken) for taken in range(len(plans))]),
+    ]
 
 
 def _reverse_scan(
-    scan: Scan, levels: int, plan: Plan, tape: jax.Array, operands: list[Any], inside: Any, bars: list[Any]
+    scan: Scan,
+    levels: int,
+    plan: Plan,
+    tape: jax.Array,
+    operands: list[Any],
+    inside: Any,
+    bars: list[Any],
 ) -> list[Any]:
     consts, initial, xs = scan.split(operands)
     wanted = _active_among(plan, useful_loop_inputs(scan, [bar is not None for bar in bars]))
@@ -140,7 +170,9 @@ def _reverse_scan(
     zeros = exactly(wanted_consts, [None] * len(consts), consts)
 
     def opened(length: int, levels: int) -> list[Any]:
-        return loop_totals.opened(zeros, sum(count for count, _ in checkpoints.intervals(length, levels)) or length)
+        return loop_totals.opened(
+            zeros, sum(count for count, _ in checkpoints.intervals(length, levels)) or length
+        )
 
     def body(state: Any, sliced: Any) -> tuple[Any, list[Any]]:
         (totals, carry_bars), (x, (carries, trail), y_bars) = state, sliced
@@ -149,37 +181,58 @@ def _reverse_scan(
         const_bars, carry_bars, x_bars = scan.split(arg_bars)
         return (loop_totals.added(totals, const_bars), carry_bars), x_bars
 
-    def run(length: int, levels: int, state: Any, x: list[Any], inside: Any, y_bars: list[Any]) -> tuple[Any, Any]:
+    def run(
+        length: int, levels: int, state: Any, x: list[Any], inside: Any, y_bars: list[Any]
+    ) -> tuple[Any, Any]:
         if not (parts := checkpoints.intervals(length, levels)):
             return lax.scan(body, state, (x, inside, y_bars), length, not scan.reverse, scan.unroll)
 
         def interval(length: int, state: Any, sliced: Any) -> tuple[Any, Any]:
             carries, (x, earlier, y_bars) = sliced
-            again = sweep_scan(scan._replace(length=length), levels - 1, plan, tape, consts + carries + x, earlier)
+            again = sweep_scan(
+                scan._replace(length=length), levels - 1, plan, tape, consts + carries + x, earlier
+            )
             start = opened(length, levels - 1), state[1]
             (totals, carry_bars), x_bars = run(length, levels - 1, start, x, again.inside, y_bars)
-            return (loop_totals.added(state[0], loop_totals.closed(totals, zeros)), carry_bars), x_bars
+            return (
+                loop_totals.added(state[0], loop_totals.closed(totals, zeros)),
+                carry_bars,
+            ), x_bars
 
         x_bars, order = [], 1 if scan.reverse else -1
         slices = zip(inside[0], checkpoints.cut((x, inside[1], y_bars), parts))
         for (count, stride), sliced in list(zip(parts, slices))[::order]:
-            state, part = lax.scan(partial(interval, stride), state, sliced, count, not scan.reverse)
+            state, part = lax.scan(
+                partial(interval, stride), state, sliced, count, not scan.reverse
+            )
             x_bars.append(part)
         return state, checkpoints.joined(x_bars[::order])
 
     state = opened(scan.length, levels), exactly(wanted_carries, bars, initial)
-    (const_bars, carry_bars), x_bars = run(scan.length, levels, state, xs, inside, bars[scan.carries :])
+    (const_bars, carry_bars), x_bars = run(
+        scan.length, levels, state, xs, inside, bars[scan.carries :]
+    )
     return list(loop_totals.closed(const_bars, zeros) + carry_bars + x_bars)
 
 
 def _reverse_while(
-    loop: While, plans: list[Plan], tape: jax.Array, operands: list[Any], taped: Taped, bars: list[Any]
+    loop: While,
+    plans: list[Plan],
+    tape: jax.Array,
+    operands: list[Any],
+    taped: Taped,
+    bars: list[Any],
 ) -> list[Any]:
     (test, body), first, (run, last_test) = plans, loop.test_consts, taped.inside
     consts = loop.loop.split(operands[first:])[0]
     fixed = first + len(consts)
-    active = [*map(test.is_active, loop.test.jaxpr.invars[:first]), *map(body.is_active, body.program.jaxpr.invars)]
-    wanted = list(map(operator.and_, active, useful_while_inputs(loop, [bar is not None for bar in bars])))
+    active = [
+        *map(test.is_active, loop.test.jaxpr.invars[:first]),
+        *map(body.is_active, body.program.jaxpr.invars),
+    ]
+    wanted = list(
+        map(operator.and_, active, useful_while_inputs(loop, [bar is not None for bar in bars]))
+    )
 
     def added(totals: list[Any], more: list[Any]) -> list[Any]:
         return jax.tree.map(jnp.add, totals, exactly(wanted, more, operands))
@@ -188,9 +241,14 @@ def _reverse_while(
         tested = reverse(test, tape, operands[:first] + carries, trail, [None])
         return added(totals, [*tested[:first], *[None] * len(consts), *tested[first:]])
 
-    def through_iteration(totals: list[Any], carries: list[Any], test_trail: Any, body_trail: Any) -> list[Any]:
+    def through_iteration(
+        totals: list[Any], carries: list[Any], test_trail: Any, body_trail: Any
+    ) -> list[Any]:
         arg_bars = reverse(body, tape, consts + carries, body_trail, totals[fixed:])
-        totals = added(exactly(wanted, totals[:fixed] + [None] * len(carries), operands), [None] * first + arg_bars)
+        totals = added(
+            exactly(wanted, totals[:fixed] + [None] * len(carries), operands),
+            [None] * first + arg_bars,
+        )
         return through_test(totals, carries, test_trail)
 
     def from_the_list(state: loop_totals.State) -> loop_totals.State:
@@ -201,23 +259,39 @@ def _reverse_while(
         is_whole, (_, *record) = run.layout.recall(tape, run.loop)
         return is_whole, (state[0] - 1, through_iteration(state[1], *record))
 
-    totals = through_test(exactly(wanted, [None] * fixed + bars, operands), taped.results, last_test)
+    totals = through_test(
+        exactly(wanted, [None] * fixed + bars, operands), taped.results, last_test
+    )
     if body.is_printed:
         return loop_totals.counted_down(from_the_list, (run.loop, totals), fixed)
     return loop_totals.in_stages(
-        partial(restore, loop, plans, operands, run), from_the_store, (run.iterations - 1, totals), fixed
+        partial(restore, loop, plans, operands, run),
+        from_the_store,
+        (run.iterations - 1, totals),
+        fixed,
     )
 
 
 def _reverse_solve(
-    solve: LinearSolve, plan: Plan, tape: jax.Array, operands: list[Any], taped: Taped, bars: list[Any]
+    solve: LinearSolve,
+    plan: Plan,
+    tape: jax.Array,
+    operands: list[Any],
+    taped: Taped,
+    bars: list[Any],
 ) -> list[Any]:
-    """For A x = b: the cotangent of b solves the transposed system, and that of A x is its negative."""
+    """For A x = b: the cotangent of b solves the transposed system, and that of A x is its
+    negative.
+    """
     count, consts = len(solve.rhs), solve.system.operator_consts
     x_bar = exactly([True] * count, bars, taped.results)
     b_bar = solves.transposed(solve, operands, x_bar)
     arg_bars = reverse(
-        plan, tape, solve.operator_inputs(operands, taped.results), taped.inside, [-bar for bar in b_bar]
+        plan,
+        tape,
+        solve.operator_inputs(operands, taped.results),
+        taped.inside,
+        [-bar for bar in b_bar],
     )
     reached = exactly([True] * count, arg_bars[len(consts) :], x_bar)
     solves.check_transposed(solve, x_bar, [-bar for bar in reached])
@@ -226,4 +300,7 @@ def _reverse_solve(
 
 
 def _active_among(plan: Plan, flags: Sequence[bool]) -> list[bool]:
-    return [flag and plan.is_active(variable) for flag, variable in zip(flags, plan.program.jaxpr.invars)]
+    return [
+        flag and plan.is_active(variable)
+        for flag, variable in zip(flags, plan.program.jaxpr.invars)
+    ]

@@ -1,4 +1,6 @@
-"""Tracing a program again, one equation after another, so that a pass can put something else in their place."""
+"""Tracing a program again, one equation after another, so that a pass can put something else in
+their place.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +15,8 @@ from mpiad.transform.plan import Values
 
 
 class Rewriter:
-    """Calls are inlined, and what does not change in a loop is closed over, so constants reach the bodies.
+    """Calls are inlined, and what does not change in a loop is closed over, so constants reach the
+    bodies.
 
     A pass may let values of its own stand for arrays until `concrete` is asked for them.
     """
@@ -28,10 +31,14 @@ class Rewriter:
         return scan.unroll
 
     def rewritten(self, program: Program) -> Program:
-        return compat.trace(lambda *args: self.body(program, args), *map(compat.shape_of, program.in_avals))[0]
+        return compat.trace(
+            lambda *args: self.body(program, args), *map(compat.shape_of, program.in_avals)
+        )[0]
 
     def body(self, program: Program, args: Sequence[Any]) -> list[Any]:
-        """Each has a pass of its own, since nothing that is made inside a loop or a branch may be used outside it."""
+        """Each has a pass of its own, since nothing that is made inside a loop or a branch may be
+        used outside it.
+        """
         inner = type(self)()
         return inner.finish(inner._inlined(program, args))
 
@@ -51,7 +58,12 @@ class Rewriter:
                 return self._inlined(body, operands)
             case Cond(branches):
                 index, *args = self.finish(operands)
-                return list(lax.switch(index, [lambda branch=branch: self.body(branch, args) for branch in branches]))
+                return list(
+                    lax.switch(
+                        index,
+                        [lambda branch=branch: self.body(branch, args) for branch in branches],
+                    )
+                )
             case Scan() as scan:
                 consts, initial, xs = scan.split(self.finish(operands))
 
@@ -59,7 +71,9 @@ class Rewriter:
                     results = self.body(scan.body, consts + carries + x)
                     return results[: scan.carries], results[scan.carries :]
 
-                final, ys = lax.scan(iterate, initial, xs, scan.length, scan.reverse, self.unrolling(scan))
+                final, ys = lax.scan(
+                    iterate, initial, xs, scan.length, scan.reverse, self.unrolling(scan)
+                )
                 return [*final, *ys]
             case While() as loop:
                 return self._while(loop, self.finish(operands))
@@ -85,7 +99,11 @@ class Rewriter:
 
         if not loop.is_batched:
             return list(lax.while_loop(test, step, initial))
-        return list(lax.while_loop(lambda state: state[0].any(), step_of_members, (test(initial), initial))[1])
+        return list(
+            lax.while_loop(lambda state: state[0].any(), step_of_members, (test(initial), initial))[
+                1
+            ]
+        )
 
 
 def with_plain_loops(program: Program) -> Program:

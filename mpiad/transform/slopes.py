@@ -1,6 +1,7 @@
 """The derivatives of JAX's primitives, for both modes.
 
-Most are JAX's own. `formulas` has the others, and `library` finds the calls of JAX's functions that need another.
+Most are JAX's own. `formulas` has the others, and `library` finds the calls of JAX's functions that
+need another.
 """
 
 from collections.abc import Sequence
@@ -24,8 +25,13 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     if function := library.replacement(eqn):
         return [function(*operands)]
     if tangents := formulas.tangents(eqn):
-        filled = (tangent or partial(_as_in_jax, eqn, position) for position, tangent in enumerate(tangents))
-        return [functions.with_tangents(partial(_value, eqn), *filled, is_first_order=True)(*operands)]
+        filled = (
+            tangent or partial(_as_in_jax, eqn, position)
+            for position, tangent in enumerate(tangents)
+        )
+        return [
+            functions.with_tangents(partial(_value, eqn), *filled, is_first_order=True)(*operands)
+        ]
     return compat.bind(compat.with_bodies(eqn, _rewritten), operands)
 
 

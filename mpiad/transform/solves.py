@@ -1,8 +1,10 @@
-"""Running the solver of a `lax.custom_linear_solve` that communicates, for the solution and for its derivatives.
+"""Running the solver of a `lax.custom_linear_solve` that communicates, for the solution and for its
+derivatives.
 
-A solver whose every decision follows from shared results works on any right-hand side, so the ranks may each hold a
-part of the vectors. One that decides from local data, as `jax.scipy.sparse.linalg.cg` does from its dot products, works
-only if all ranks hold the same vectors. Neither is taken on trust: each solution is put back into its system.
+A solver whose every decision follows from shared results works on any right-hand side, so the ranks
+may each hold a part of the vectors. One that decides from local data, as
+`jax.scipy.sparse.linalg.cg` does from its dot products, works only if all ranks hold the same
+vectors. Neither is taken on trust: each solution is put back into its system.
 """
 
 import operator
@@ -25,22 +27,24 @@ Vector = Sequence[Any]
 
 _RESIDUAL = 1e-3
 _NOT_REPLICATED = (
-    "This call is in a linear solve whose solver decides from local data, as JAX's cg does from its dot products.\n"
-    "That is right only if all ranks hold the same system: its active data must come from an allreduce or a bcast,\n"
-    "or be named in replicated=. For distributed vectors, give lax.custom_linear_solve a solver that sums its dot\n"
-    "products with ops.allreduce."
+    "This call is in a linear solve whose solver decides from local data, as JAX's cg does from its"
+    " dot products.\nThat is right only if all ranks hold the same system: its active data must"
+    " come from an allreduce or a bcast,\nor be named in replicated=. For distributed vectors, give"
+    " lax.custom_linear_solve a solver that sums its dot\nproducts with ops.allreduce."
 )
 _NO_COLLECTIVE = (
-    "This call is in a linear solve with no collective call among all its ranks, so mpiad cannot tell that it has\n"
-    "converged. Sum the residual with ops.allreduce, or call the solver without lax.custom_linear_solve."
+    "This call is in a linear solve with no collective call among all its ranks, so mpiad cannot"
+    " tell that it has\nconverged. Sum the residual with ops.allreduce, or call the solver without"
+    " lax.custom_linear_solve."
 )
 _UNSOLVED = (
-    "This call is in a linear solve that did not converge, and only a solution has the implicit derivative.\n"
-    "Tighten the solver's tolerance or allow it more iterations."
+    "This call is in a linear solve that did not converge, and only a solution has the implicit"
+    " derivative.\nTighten the solver's tolerance or allow it more iterations."
 )
 _UNSYMMETRIC = (
-    "This call is in a linear solve whose operator, taken over all ranks, is not symmetric, or whose transpose_solve\n"
-    "solves another system. Correct that, or write the solver as a plain loop."
+    "This call is in a linear solve whose operator, taken over all ranks, is not symmetric, or"
+    " whose transpose_solve\nsolves another system. Correct that, or write the solver as a plain"
+    " loop."
 )
 
 
@@ -56,14 +60,20 @@ class _Decisions(Flow[bool]):
     def any_is_local(self, program: Program, inputs: Sequence[bool]) -> bool:
         """Whether such a value decides how often a rank communicates."""
         read = self.variables(program, inputs)
-        return any(self._is_local(eqn, list(map(read, eqn.invars))) for eqn in program.jaxpr.eqns if eqn.effects)
+        return any(
+            self._is_local(eqn, list(map(read, eqn.invars)))
+            for eqn in program.jaxpr.eqns
+            if eqn.effects
+        )
 
     def _is_local(self, eqn: JaxprEqn, operands: list[bool]) -> bool:
         match compat.structure(eqn):
             case Call(body):
                 return self.any_is_local(body, operands)
             case Cond(branches):
-                return operands[0] or any(self.any_is_local(branch, operands[1:]) for branch in branches)
+                return operands[0] or any(
+                    self.any_is_local(branch, operands[1:]) for branch in branches
+                )
             case Scan() as scan:
                 return self.any_is_local(scan.body, self.loop_inputs(scan, operands))
             case While(test, consts, loop):
@@ -71,15 +81,22 @@ class _Decisions(Flow[bool]):
                 (is_local,) = self.outputs(test, operands[:consts] + loop.split(inputs)[1])
                 return is_local or self.any_is_local(loop.body, inputs)
             case LinearSolve(system, _, rhs):
-                return self.any_is_local(system.solver, [operands[n] for n in (*system.solver_consts, *rhs)])
+                return self.any_is_local(
+                    system.solver, [operands[n] for n in (*system.solver_consts, *rhs)]
+                )
         return False
 
 
-_DECISIONS = _Decisions(passive=False, join=operator.or_, communicated=lambda eqn, operands: not shares_result(eqn))
+_DECISIONS = _Decisions(
+    passive=False, join=operator.or_, communicated=lambda eqn, operands: not shares_result(eqn)
+)
 
 
 class Layout:
-    """The ranks of a solve, and how they hold its vectors. The methods that take vectors are collective."""
+    """The ranks of a solve, and how they hold its vectors.
+
+    The methods that take vectors are collective.
+    """
 
     def __init__(self, solve: LinearSolve) -> None:
         system = solve.system
@@ -89,9 +106,15 @@ class Layout:
         self.size = len(ranks)
         self.is_replicated = self.size > 1 and _DECISIONS.any_is_local(system.solver, inputs)
         # Only a collective call shows that every rank of a communicator takes part.
-        spanning = [c for c in calls if len(c["comm"].members) == self.size and ("collective" in c or self.size == 1)]
+        spanning = [
+            c
+            for c in calls
+            if len(c["comm"].members) == self.size and ("collective" in c or self.size == 1)
+        ]
         if not spanning:
-            raise Error(located(_NOT_REPLICATED if self.is_replicated else _NO_COLLECTIVE, calls[0]["site"]))
+            raise Error(
+                located(_NOT_REPLICATED if self.is_replicated else _NO_COLLECTIVE, calls[0]["site"])
+            )
         self.context = rules.Context(spanning[0]["comm"], spanning[0]["site"])
 
     def not_replicated(self) -> Error:
@@ -99,7 +122,9 @@ class Layout:
 
     def reduced(self, x: Any, op: str) -> jax.Array:
         data = jnp.ravel(x).astype(
-            jnp.promote_types(x.dtype, jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype
+            jnp.promote_types(x.dtype, jnp.float32)
+            if jnp.issubdtype(x.dtype, jnp.floating)
+            else x.dtype
         )
         call = rules.Collective("allreduce", (x.size,), (x.size,), op)
         return rules.collect(self.context, data, call).reshape(x.shape).astype(x.dtype)
@@ -108,17 +133,31 @@ class Layout:
         return [self.reduced(leaf, "SUM") / self.size for leaf in vector]
 
     def norms(self, *vectors: Vector) -> jax.Array:
-        """The largest magnitudes. NaN counts as infinite, since MPI's maximum may lose it on some ranks."""
-        local = jnp.array([jnp.array([jnp.abs(leaf).max(initial=0) for leaf in vector]).max() for vector in vectors])
+        """The largest magnitudes.
+
+        NaN counts as infinite, since MPI's maximum may lose it on some ranks.
+        """
+        local = jnp.array(
+            [
+                jnp.array([jnp.abs(leaf).max(initial=0) for leaf in vector]).max()
+                for vector in vectors
+            ]
+        )
         return self.reduced(jnp.where(jnp.isnan(local), jnp.inf, local), "MAX")
 
-    def require_close(self, got: Vector, wanted: Vector, relative: float, text: str, absolute: float = 0) -> None:
+    def require_close(
+        self, got: Vector, wanted: Vector, relative: float, text: str, absolute: float = 0
+    ) -> None:
         error, size = self.norms([a - b for a, b in zip(got, wanted)], wanted)
         rules.require(self.context, error <= relative * size + absolute, text)
 
     def require_replicated(self, vector: Vector) -> None:
         sizes = jnp.array([len(vector), sum(leaf.size for leaf in vector)], jnp.int32)
-        rules.require(self.context, (self.reduced(sizes, "MAX") == self.reduced(sizes, "MIN")).all(), _NOT_REPLICATED)
+        rules.require(
+            self.context,
+            (self.reduced(sizes, "MAX") == self.reduced(sizes, "MIN")).all(),
+            _NOT_REPLICATED,
+        )
         self.require_close(self.mean(vector), vector, _noise(vector), _NOT_REPLICATED)
 
 
@@ -134,10 +173,16 @@ def again(solve: LinearSolve, operands: Sequence[Any], rhs: Vector) -> list[Any]
 
 
 def transposed(solve: LinearSolve, operands: Sequence[Any], x_bar: Vector) -> list[Any]:
-    """The cotangent of the right-hand side. Ranks that hold the same vectors each get an equal share of it."""
+    """The cotangent of the right-hand side.
+
+    Ranks that hold the same vectors each get an equal share of it.
+    """
     layout = Layout(solve)
     if solve.transposed is None:
-        text = "This call is in a linear solve that cannot be transposed. Pass symmetric=True if its operator is."
+        text = (
+            "This call is in a linear solve that cannot be transposed. Pass symmetric=True if its"
+            " operator is."
+        )
         raise Error(located(text, layout.context.site))
     rhs = layout.mean(x_bar) if layout.is_replicated else x_bar
     return again(LinearSolve(solve.transposed, solve.system, solve.rhs), operands, rhs)
@@ -185,23 +230,33 @@ def _checked(solve: LinearSolve, layout: Layout, operands: Sequence[Any]) -> lis
 
     if not original:
         return solved(rhs, _noise(rhs))  # The solver may have an absolute tolerance.
-    # The solver's first guess and absolute tolerance suit the size of the user's right-hand side, and not zero.
+    # The solver's first guess and absolute tolerance suit the size of the user's right-hand side,
+    # and not zero.
     size, usual = layout.norms(rhs, original)
 
     def scaled() -> list[Any]:
         x = solved([(leaf / size * jnp.maximum(usual, 1)).astype(leaf.dtype) for leaf in rhs], 0)
-        return [(leaf / jnp.maximum(usual, 1) * size).astype(like.dtype) for leaf, like in zip(x, rhs)]
+        return [
+            (leaf / jnp.maximum(usual, 1) * size).astype(like.dtype) for leaf, like in zip(x, rhs)
+        ]
 
     return lax.cond(size > 0, scaled, lambda: [jnp.zeros(leaf.shape, leaf.dtype) for leaf in rhs])
 
 
 def _run(system: System, layout: Layout, operands: Sequence[Any], b: Vector) -> list[Any]:
     args = [*(operands[position] for position in system.solver_consts), *b]
-    return _in_step(system.solver, layout, args) if layout.is_replicated else compat.run(system.solver, *args)
+    return (
+        _in_step(system.solver, layout, args)
+        if layout.is_replicated
+        else compat.run(system.solver, *args)
+    )
 
 
 def _in_step(program: Program, layout: Layout, args: Sequence[Any]) -> list[Any]:
-    """Run a program in which all ranks must make the same decisions. If they do not, that is an error, not a hang."""
+    """Run a program in which all ranks must make the same decisions.
+
+    If they do not, that is an error, not a hang.
+    """
     values = Values.entering(program, args)
     for eqn in program.jaxpr.eqns:
         with compat.origin(eqn):
@@ -219,7 +274,9 @@ def _equation_in_step(eqn: JaxprEqn, layout: Layout, operands: list[Any]) -> Any
         case Call(body):
             return _in_step(body, layout, operands)
         case Cond(branches):
-            taken = [lambda branch=branch: _in_step(branch, layout, operands[1:]) for branch in branches]
+            taken = [
+                lambda branch=branch: _in_step(branch, layout, operands[1:]) for branch in branches
+            ]
             return lax.switch(agreed(operands[0]), taken)
         case Scan() as scan:
             consts, initial, xs = scan.split(operands)
@@ -247,8 +304,11 @@ def _inline(*operands: Any, solve: LinearSolve, program: Program) -> list[Any]:
     return compat.run(program, *operands)
 
 
-# A solve with its checks. It stays one equation so that second order can apply the implicit rule to it in turn.
+# A solve with its checks. It stays one equation so that second order can apply the implicit rule to
+# it in turn.
 _SOLVE = Primitive("mpiad_solve")
 _SOLVE.multiple_results = True
-_SOLVE.def_effectful_abstract_eval(lambda *avals, solve, program: (program.out_avals, {compat.ORDERED}))
+_SOLVE.def_effectful_abstract_eval(
+    lambda *avals, solve, program: (program.out_avals, {compat.ORDERED})
+)
 mlir.register_lowering(_SOLVE, mlir.lower_fun(_inline, multiple_results=True), cacheable=False)

@@ -1,8 +1,9 @@
 """Long sums of cotangents within a stretch, in less than double precision.
 
-A value that is read n times gets n cotangents. XLA adds them one after another, and so loses about n roundings, in
-scatters, in products of a matrix and a vector, and in convolutions with one filter. Where those are long, they run in
-double precision here. Its reductions and its other products add in blocks already.
+A value that is read n times gets n cotangents. XLA adds them one after another, and so loses about
+n roundings, in scatters, in products of a matrix and a vector, and in convolutions with one filter.
+Where those are long, they run in double precision here. Its reductions and its other products add
+in blocks already.
 """
 
 import math
@@ -23,12 +24,17 @@ from mpiad.transform.analysis.dataflow import equations, has_derivative, largest
 from mpiad.transform.loop_totals import longest
 from mpiad.transform.rewriting import Rewriter
 
-_CONVOLUTION_BLOCK = 64  # A convolution sums in blocks, and so has the error of a sum that is this much shorter.
+# A convolution sums in blocks, and so has the error of a sum that is this much shorter.
+_CONVOLUTION_BLOCK = 64
 
 
-def pulled_back(pullback: Callable[..., Any], bars: Sequence[Any], eqns: Sequence[JaxprEqn]) -> Sequence[Any]:
+def pulled_back(
+    pullback: Callable[..., Any], bars: Sequence[Any], eqns: Sequence[JaxprEqn]
+) -> Sequence[Any]:
     """Apply JAX's pullback of these equations."""
-    inner = (found for eqn in eqns for body in compat.sub_programs(eqn) for found in equations(body))
+    inner = (
+        found for eqn in eqns for body in compat.sub_programs(eqn) for found in equations(body)
+    )
     if not any(map(_may_be_long, (*eqns, *inner))):
         return pullback(bars)  # type: ignore[no-any-return]
     program, _ = compat.trace(pullback, bars)
@@ -39,7 +45,9 @@ def pulled_back(pullback: Callable[..., Any], bars: Sequence[Any], eqns: Sequenc
 def _may_be_long(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name not in ("gather", "dot_general", "conv_general_dilated"):
         return False
-    return has_derivative(eqn.outvars[0]) and largest_array(eqn) > longest(compat.shape_of(eqn.outvars[0].aval).dtype)
+    return has_derivative(eqn.outvars[0]) and largest_array(eqn) > longest(
+        compat.shape_of(eqn.outvars[0].aval).dtype
+    )
 
 
 class _Widening(Rewriter):
@@ -56,12 +64,16 @@ class _Widening(Rewriter):
 def _in_double_precision(eqn: JaxprEqn) -> Callable[..., Any] | None:
     """What computes the equation's result instead, if that is a long sum."""
     name, params = eqn.primitive.name, eqn.params
-    if name not in ("scatter-add", "dot_general", "conv_general_dilated") or not has_derivative(eqn.outvars[0]):
+    if name not in ("scatter-add", "dot_general", "conv_general_dilated") or not has_derivative(
+        eqn.outvars[0]
+    ):
         return None
     first, second, *_, result = (compat.shape_of(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
     most = longest(result.dtype)
     if name == "scatter-add":
-        batches = math.prod(second.shape[axis] for axis in params["dimension_numbers"].scatter_indices_batching_dims)
+        batches = math.prod(
+            second.shape[axis] for axis in params["dimension_numbers"].scatter_indices_batching_dims
+        )
         is_long = math.prod(second.shape[:-1]) > most * batches and not params["unique_indices"]
         return _scatter if is_long else None
     most = max(most, longest(jnp.float32))  # XLA adds products in float32 at least.
@@ -83,7 +95,10 @@ def _scatter(eqn: JaxprEqn, x: Any, indices: Any, updates: Any) -> Any:
 
 
 def _product(eqn: JaxprEqn, a: Any, b: Any) -> Any:
-    """As a reduction, which XLA fuses with the conversion. A dot product would need a wide copy of the matrix."""
+    """As a reduction, which XLA fuses with the conversion.
+
+    A dot product would need a wide copy of the matrix.
+    """
 
     def arranged(x: Any, summed: Sequence[int], batch: Sequence[int]) -> Any:
         free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
@@ -95,7 +110,10 @@ def _product(eqn: JaxprEqn, a: Any, b: Any) -> Any:
 
 
 def _convolution(eqn: JaxprEqn, *operands: Any) -> Any:
-    return compat.bind(eqn.replace(params=eqn.params | {"preferred_element_type": None}), [*map(_widened, operands)])[0]
+    return compat.bind(
+        eqn.replace(params=eqn.params | {"preferred_element_type": None}),
+        [*map(_widened, operands)],
+    )[0]
 
 
 def _run(*operands: Any, program: Program, is_product: bool) -> Any:
@@ -109,16 +127,25 @@ def _lower(ctx: Any, *operands: Any, **params: Any) -> Any:
 
 
 def _push(operands: Sequence[Any], dots: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    """A product is linear in each of its factors, and a scatter in its array and its updates together."""
+    """A product is linear in each of its factors, and a scatter in its array and its updates
+    together.
+    """
     bind = partial(_WIDE.bind, **params)
     if not params["is_product"]:
-        x_dot, updates_dot = (jnp.zeros_like(operands[n]) if dots[n] is None else dots[n] for n in (0, 2))
+        x_dot, updates_dot = (
+            jnp.zeros_like(operands[n]) if dots[n] is None else dots[n] for n in (0, 2)
+        )
         return bind(*operands), bind(x_dot, operands[1], updates_dot)
-    terms = [bind(*operands[:n], dot, *operands[n + 1 :]) for n, dot in enumerate(dots) if dot is not None]
+    terms = [
+        bind(*operands[:n], dot, *operands[n + 1 :])
+        for n, dot in enumerate(dots)
+        if dot is not None
+    ]
     return bind(*operands), reduce(operator.add, terms)
 
 
-# A program in double precision. Nothing else looks inside, since JAX would narrow it again without `jax_enable_x64`.
+# A program in double precision. Nothing else looks inside, since JAX would narrow it again without
+# `jax_enable_x64`.
 _WIDE = Primitive("mpiad_wide")
 _WIDE.def_impl(_run)
 _WIDE.def_abstract_eval(lambda *avals, program, is_product: program.out_avals[0])

@@ -1,6 +1,7 @@
 """The forward sweep: run a jaxpr, and keep what reverse must not or cannot compute again.
 
-That is what effects returned, and the carries of loops. Dead-code elimination later drops all that reverse never reads.
+That is what effects returned, and the carries of loops. Dead-code elimination later drops all that
+reverse never reads.
 """
 
 from collections.abc import Sequence
@@ -28,7 +29,9 @@ class Taped(NamedTuple):
     inside: Any
 
 
-def sweep(plan: Plan, tape: jax.Array, args: Sequence[Any], earlier: Any = None) -> tuple[list[Any], list[Taped]]:
+def sweep(
+    plan: Plan, tape: jax.Array, args: Sequence[Any], earlier: Any = None
+) -> tuple[list[Any], list[Taped]]:
     """The program's results and its trail. `tape` numbers the runtime's record of the messages.
 
     Given what an `earlier` sweep has `received`, it runs no effect again.
@@ -39,7 +42,11 @@ def sweep(plan: Plan, tape: jax.Array, args: Sequence[Any], earlier: Any = None)
             values.run(step)
             continue
         with compat.origin(step):
-            trail.append(_sweep_equation(step, plan, tape, values.read(step.invars), earlier and earlier[len(trail)]))
+            trail.append(
+                _sweep_equation(
+                    step, plan, tape, values.read(step.invars), earlier and earlier[len(trail)]
+                )
+            )
         values.write(step.outvars, trail[-1].results)
     return values.read(plan.program.jaxpr.outvars), trail
 
@@ -56,7 +63,9 @@ def received(plan: Plan, trail: list[Taped]) -> list[Any]:
                 parts.append(list(map(received, plans, taped.inside[1])))
             case Scan() as scan:
                 is_checkpointed = checkpoints.intervals(scan.length, plan.levels)
-                parts.append(taped.inside[1] if is_checkpointed else received(plans[0], taped.inside[1]))
+                parts.append(
+                    taped.inside[1] if is_checkpointed else received(plans[0], taped.inside[1])
+                )
             case While():
                 parts.append((taped.inside[0], received(plans[0], taped.inside[1])))
             case _:
@@ -64,7 +73,9 @@ def received(plan: Plan, trail: list[Taped]) -> list[Any]:
     return parts
 
 
-def _sweep_equation(eqn: JaxprEqn, plan: Plan, tape: jax.Array, operands: list[Any], earlier: Any) -> Taped:
+def _sweep_equation(
+    eqn: JaxprEqn, plan: Plan, tape: jax.Array, operands: list[Any], earlier: Any
+) -> Taped:
     plans = plan.inside(eqn)
     match compat.structure(eqn):
         case Call():
@@ -80,22 +91,31 @@ def _sweep_equation(eqn: JaxprEqn, plan: Plan, tape: jax.Array, operands: list[A
         case _ if earlier is not None:
             return cast(Taped, earlier)
         case CustomVjp(_, consts):
-            # The user's rules may communicate, so the forward one runs here, once, and its pullback is the trail.
+            # The user's rules may communicate, so the forward one runs here, once, and its pullback
+            # is the trail.
             moving = [
-                has_derivative(atom) and (n >= consts or plan.is_active(atom)) for n, atom in enumerate(eqn.invars)
+                has_derivative(atom) and (n >= consts or plan.is_active(atom))
+                for n, atom in enumerate(eqn.invars)
             ]
             return Taped(*compat.pulled_back(eqn, operands, moving))
         case LinearSolve() as solve:
-            # The solver leaves nothing on the tape. The operator's data get their cotangents from one more product.
+            # The solver leaves nothing on the tape. The operator's data get their cotangents from
+            # one more product.
             results = solves.as_called(solve, operands)
-            return Taped(results, sweep(plans[0], tape, solve.operator_inputs(operands, results))[1])
+            return Taped(
+                results, sweep(plans[0], tape, solve.operator_inputs(operands, results))[1]
+            )
     if (rule := RULES.get(eqn.primitive)) and rule.is_active(eqn):
         operands = [tape, *operands[1:]]
     return Taped(compat.bind(eqn, operands), None)
 
 
-def sweep_scan(scan: Scan, levels: int, plan: Plan, tape: jax.Array, operands: list[Any], earlier: Any) -> Taped:
-    """Inside are the carries and the trail of each iteration, or those of each interval and what was received."""
+def sweep_scan(
+    scan: Scan, levels: int, plan: Plan, tape: jax.Array, operands: list[Any], earlier: Any
+) -> Taped:
+    """Inside are the carries and the trail of each iteration, or those of each interval and what
+    was received.
+    """
     consts, initial, xs = scan.split(operands)
 
     def body(carries: list[Any], sliced: Any) -> tuple[list[Any], Any]:
@@ -103,11 +123,15 @@ def sweep_scan(scan: Scan, levels: int, plan: Plan, tape: jax.Array, operands: l
         return results[: scan.carries], (results[scan.carries :], (carries, trail))
 
     if not (parts := checkpoints.intervals(scan.length, levels)):
-        final, (ys, inside) = lax.scan(body, initial, (xs, earlier), scan.length, scan.reverse, scan.unroll)
+        final, (ys, inside) = lax.scan(
+            body, initial, (xs, earlier), scan.length, scan.reverse, scan.unroll
+        )
         return Taped(final + ys, inside)
 
     def interval(length: int, carries: list[Any], sliced: Any) -> tuple[list[Any], Any]:
-        final, (ys, (_, trails)) = lax.scan(body, carries, sliced, length, scan.reverse, scan.unroll)
+        final, (ys, (_, trails)) = lax.scan(
+            body, carries, sliced, length, scan.reverse, scan.unroll
+        )
         return final, (carries, (ys, received(plan, trails)))
 
     state, swept = initial, []
@@ -120,8 +144,13 @@ def sweep_scan(scan: Scan, levels: int, plan: Plan, tape: jax.Array, operands: l
     return Taped(state + ys, (starts, arrived))
 
 
-def _sweep_while(loop: While, plan: Plan, plans: list[Plan], tape: jax.Array, operands: list[Any]) -> Taped:
-    """Each iteration goes into the runtime's store. Inside are the place of those, and the trail of the last test."""
+def _sweep_while(
+    loop: While, plan: Plan, plans: list[Plan], tape: jax.Array, operands: list[Any]
+) -> Taped:
+    """Each iteration goes into the runtime's store.
+
+    Inside are the place of those, and the trail of the last test.
+    """
     (test, body), first = plans, loop.test_consts
     consts, initial, _ = loop.loop.split(operands[first:])
     layout = Layout(plan.depth)
@@ -145,20 +174,26 @@ def _sweep_while(loop: While, plan: Plan, plans: list[Plan], tape: jax.Array, op
     return Taped(final, (Run(None if plan.is_printed else tape, place, count, layout), last_test))
 
 
-def _repeat_while(loop: While, plans: list[Plan], operands: list[Any], run: Run, last_test: Any) -> Taped:
+def _repeat_while(
+    loop: While, plans: list[Plan], operands: list[Any], run: Run, last_test: Any
+) -> Taped:
     """The store stays as it is."""
     (test, body), first = plans, loop.test_consts
     consts, initial, _ = loop.loop.split(operands[first:])
 
     def iterate(iteration: Any, carries: list[Any]) -> list[Any]:
-        return sweep(body, run.tape, consts + carries, run.layout.received(run.tape, run.loop, iteration)[1])[0]
+        return sweep(
+            body, run.tape, consts + carries, run.layout.received(run.tape, run.loop, iteration)[1]
+        )[0]
 
     final = lax.fori_loop(jnp.int32(0), run.iterations, iterate, initial)
     return Taped(final, (run, sweep(test, run.tape, operands[:first] + final, last_test)[1]))
 
 
 def restore(loop: While, plans: list[Plan], operands: list[Any], run: Run, due: jax.Array) -> None:
-    """Make this iteration's record whole and the next to be read, by going on from the last that is whole."""
+    """Make this iteration's record whole and the next to be read, by going on from the last that is
+    whole.
+    """
     (test, body), first, (tape, number, _, layout) = plans, loop.test_consts, run
     consts, initial, _ = loop.loop.split(operands[first:])
     latest = rules.seek(tape, number, layout.depth, due)
@@ -175,7 +210,12 @@ def restore(loop: While, plans: list[Plan], operands: list[Any], run: Run, due: 
         return results
 
     def advance() -> None:
-        lax.fori_loop(jnp.maximum(latest, 0), due + 1, iterate, lax.cond(latest < 0, lambda: initial, checkpoint))
+        lax.fori_loop(
+            jnp.maximum(latest, 0),
+            due + 1,
+            iterate,
+            lax.cond(latest < 0, lambda: initial, checkpoint),
+        )
 
     lax.cond(latest < due, advance, lambda: None)
 
@@ -190,7 +230,9 @@ def _sweep_cond(plans: list[Plan], tape: jax.Array, operands: list[Any], earlier
         blanks = [jax.tree.map(jnp.zeros_like, other.shapes[1]) for other in swept]
         return Taped(results, [*blanks[:taken], trail, *blanks[taken + 1 :]])
 
-    results, trails = lax.switch(index, [lambda taken=taken: branch(taken) for taken in range(len(plans))])
+    results, trails = lax.switch(
+        index, [lambda taken=taken: branch(taken) for taken in range(len(plans))]
+    )
     return Taped(results, (index, trails))
 
 
@@ -198,8 +240,12 @@ class _TracedOnce:
     """A sweep whose trail has the very same structure wherever it is used."""
 
     def __init__(self, plan: Plan, tape: jax.Array, args: list[Any], earlier: Any = None) -> None:
-        self._program, self.shapes = compat.trace(lambda tape, args: sweep(plan, tape, args, earlier), tape, args)
+        self._program, self.shapes = compat.trace(
+            lambda tape, args: sweep(plan, tape, args, earlier), tape, args
+        )
         self._tape = tape
 
     def __call__(self, args: list[Any]) -> tuple[list[Any], list[Taped]]:
-        return jax.tree.unflatten(jax.tree.structure(self.shapes), compat.run(self._program, self._tape, *args))
+        return jax.tree.unflatten(
+            jax.tree.structure(self.shapes), compat.run(self._program, self._tape, *args)
+        )

@@ -1,7 +1,9 @@
-"""Forward mode: a jaxpr's results and their tangents. A tangent is None where no derivative reaches.
+"""Forward mode: a jaxpr's results and their tangents.
 
-A value and its tangent travel in one message. A separate receive for the tangent could learn a wildcard's envelope only
-at the wait, which is too late for a message that is not buffered.
+A tangent is None where no derivative reaches.
+
+A value and its tangent travel in one message. A separate receive for the tangent could learn a
+wildcard's envelope only at the wait, which is too late for a message that is not buffered.
 """
 
 from collections.abc import Sequence
@@ -39,7 +41,9 @@ def tangent(plan: Plan, tape: Any, args: Sequence[Any], dots: Sequence[Any]) -> 
                 else:
                     results, result_dots = _taped(eqn, plan, tape, operands, operand_dots)
             values.write(eqn.outvars, results)
-            tangents.update((v, dot) for v, dot in zip(eqn.outvars, result_dots) if plan.is_active(v))
+            tangents.update(
+                (v, dot) for v, dot in zip(eqn.outvars, result_dots) if plan.is_active(v)
+            )
     return values.read(plan.program.jaxpr.outvars), read(plan.program.jaxpr.outvars)
 
 
@@ -50,9 +54,13 @@ def _local(eqn: JaxprEqn, plan: Plan, operands: list[Any], dots: list[Any]) -> P
 
     def apply(*given: Any) -> list[Any]:
         replaced = dict(zip(moving, given))
-        return slopes.bind(eqn, [replaced.get(position, operand) for position, operand in enumerate(operands)])
+        return slopes.bind(
+            eqn, [replaced.get(position, operand) for position, operand in enumerate(operands)]
+        )
 
-    return jax.jvp(apply, [operands[position] for position in moving], [dots[position] for position in moving])
+    return jax.jvp(
+        apply, [operands[position] for position in moving], [dots[position] for position in moving]
+    )
 
 
 def _taped(eqn: JaxprEqn, plan: Plan, tape: Any, operands: list[Any], dots: list[Any]) -> Pairs:
@@ -61,16 +69,28 @@ def _taped(eqn: JaxprEqn, plan: Plan, tape: Any, operands: list[Any], dots: list
         case Call():
             return tangent(plans[0], tape, operands, dots)
         case Cond():
-            return lax.switch(operands[0], [partial(_filled, p, tape, active) for p in plans], operands[1:], dots[1:])
+            return lax.switch(
+                operands[0],
+                [partial(_filled, p, tape, active) for p in plans],
+                operands[1:],
+                dots[1:],
+            )
         case Scan() as scan:
             return _scan(scan, plans[0], tape, operands, dots, active)
         case While() as loop:
             return _while(loop, plans, tape, operands, dots)
         case CustomVjp(body) if tape is None:
-            # In second order the rules have been applied already, and what they call counts as ordinary code.
-            return tangent(Plan(body, list(map(plan.is_active, eqn.invars)), plan.care), None, operands, dots)
+            # In second order the rules have been applied already, and what they call counts as
+            # ordinary code.
+            return tangent(
+                Plan(body, list(map(plan.is_active, eqn.invars)), plan.care), None, operands, dots
+            )
         case CustomVjp():
-            raise Error(located("A jax.custom_vjp function has no forward mode. Use mpiad.vjp or mpiad.grad."))
+            raise Error(
+                located(
+                    "A jax.custom_vjp function has no forward mode. Use mpiad.vjp or mpiad.grad."
+                )
+            )
         case LinearSolve() as solve:
             return _solve(eqn, solve, plans[0], operands, dots)
     if rule := RULES.get(eqn.primitive):
@@ -78,20 +98,34 @@ def _taped(eqn: JaxprEqn, plan: Plan, tape: Any, operands: list[Any], dots: list
             operands = [tape, *operands[1:]]
         return rule.push(operands, dots, eqn.params)
     if any(active):
-        raise Error(located(f"{eqn.primitive.name} has no derivative. Wrap its operands in mpiad.constant."))
+        raise Error(
+            located(f"{eqn.primitive.name} has no derivative. Wrap its operands in mpiad.constant.")
+        )
     return compat.bind(eqn, operands), []
 
 
-def _filled(plan: Plan, tape: Any, wanted: Sequence[bool], args: Sequence[Any], dots: Sequence[Any]) -> Pairs:
+def _filled(
+    plan: Plan, tape: Any, wanted: Sequence[bool], args: Sequence[Any], dots: Sequence[Any]
+) -> Pairs:
     results, result_dots = tangent(plan, tape, args, dots)
     return results, exactly(wanted, result_dots, results)
 
 
-def _solve(eqn: JaxprEqn, solve: LinearSolve, plan: Plan, operands: list[Any], dots: list[Any]) -> Pairs:
+def _solve(
+    eqn: JaxprEqn, solve: LinearSolve, plan: Plan, operands: list[Any], dots: list[Any]
+) -> Pairs:
     """For A x = b: A x_dot = b_dot - A_dot x."""
-    results = compat.bind(eqn, operands) if solves.is_checked(eqn) else solves.as_called(solve, operands)
+    results = (
+        compat.bind(eqn, operands) if solves.is_checked(eqn) else solves.as_called(solve, operands)
+    )
     every, still = [True] * len(solve.rhs), [None] * len(solve.rhs)
-    _, moved = _filled(plan, None, every, solve.operator_inputs(operands, results), solve.operator_inputs(dots, still))
+    _, moved = _filled(
+        plan,
+        None,
+        every,
+        solve.operator_inputs(operands, results),
+        solve.operator_inputs(dots, still),
+    )
     b_dot = exactly(every, [dots[position] for position in solve.rhs], results)
     return results, solves.again(solve, operands, [b - product for b, product in zip(b_dot, moved)])
 
@@ -100,12 +134,19 @@ def _carried(scan: Scan, plan: Plan) -> list[bool]:
     return scan.split(list(map(plan.is_active, plan.program.jaxpr.invars)))[1]
 
 
-def _scan(scan: Scan, plan: Plan, tape: Any, operands: list[Any], dots: list[Any], active: list[bool]) -> Pairs:
-    (consts, initial, xs), (const_dots, initial_dots, x_dots) = scan.split(operands), scan.split(dots)
+def _scan(
+    scan: Scan, plan: Plan, tape: Any, operands: list[Any], dots: list[Any], active: list[bool]
+) -> Pairs:
+    (consts, initial, xs), (const_dots, initial_dots, x_dots) = (
+        scan.split(operands),
+        scan.split(dots),
+    )
     wanted, count = _carried(scan, plan) + active[scan.carries :], scan.carries
 
     def body(carry: Pairs, x: Pairs) -> tuple[Pairs, Pairs]:
-        results, result_dots = _filled(plan, tape, wanted, consts + carry[0] + x[0], const_dots + carry[1] + x[1])
+        results, result_dots = _filled(
+            plan, tape, wanted, consts + carry[0] + x[0], const_dots + carry[1] + x[1]
+        )
         return (results[:count], result_dots[:count]), (results[count:], result_dots[count:])
 
     start = initial, exactly(wanted, initial_dots, initial)
@@ -113,7 +154,9 @@ def _scan(scan: Scan, plan: Plan, tape: Any, operands: list[Any], dots: list[Any
     return final[0] + ys[0], final[1] + ys[1]
 
 
-def _while(loop: While, plans: list[Plan], tape: Any, operands: list[Any], dots: list[Any]) -> Pairs:
+def _while(
+    loop: While, plans: list[Plan], tape: Any, operands: list[Any], dots: list[Any]
+) -> Pairs:
     test, body = plans
     first = loop.test_consts
     (consts, initial, _), (const_dots, initial_dots, _) = (
@@ -123,9 +166,13 @@ def _while(loop: While, plans: list[Plan], tape: Any, operands: list[Any], dots:
     wanted = _carried(loop.loop, body)
 
     def tested(carry: Pairs) -> tuple[Any, Pairs]:
-        return tangent(test, tape, operands[:first] + carry[0], dots[:first] + carry[1])[0][0], carry
+        return tangent(test, tape, operands[:first] + carry[0], dots[:first] + carry[1])[0][
+            0
+        ], carry
 
     def iterate(state: tuple[Any, Pairs]) -> tuple[Any, Pairs]:
         return tested(_filled(body, tape, wanted, consts + state[1][0], const_dots + state[1][1]))
 
-    return lax.while_loop(lambda state: state[0], iterate, tested((initial, exactly(wanted, initial_dots, initial))))[1]
+    return lax.while_loop(
+        lambda state: state[0], iterate, tested((initial, exactly(wanted, initial_dots, initial)))
+    )[1]

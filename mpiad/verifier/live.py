@@ -1,4 +1,7 @@
-"""Verifying a function on real ranks. They take turns, and rank 0 keeps the model: no call of theirs reaches MPI."""
+"""Verifying a function on real ranks.
+
+They take turns, and rank 0 keeps the model: no call of theirs reaches MPI.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -29,7 +32,10 @@ from mpiad.verifier.search import Budget, explore
 
 _TAG = 1  # On the group's communicator.
 _SPIN_SECONDS, _NAP_SECONDS = 1e-4, 1e-4
-_UNPROVEN = "{}: unproven from here on, since {} depends on data. `mpiad verify SCRIPT` checks it for one input."
+_UNPROVEN = (
+    "{}: unproven from here on, since {} depends on data. `mpiad verify SCRIPT` checks it for one"
+    " input."
+)
 _OUTSIDE = "{}: the communicator has ranks that are not in comm=."
 
 
@@ -156,7 +162,9 @@ class _LiveProcess(Process):
         """A persistent request is made anew."""
         if id(request) not in self._adopted and (origin := persistent.origin(request)):
             with persistent.thawed(origin.arguments) as arguments:
-                self._adopted[id(request)] = getattr(origin.comm, origin.method.__name__)(**arguments)
+                self._adopted[id(request)] = getattr(origin.comm, origin.method.__name__)(
+                    **arguments
+                )
         return self._adopted.get(id(request)) or super().adopt(request)
 
 
@@ -189,7 +197,8 @@ def _read(process: Process, evaluation: Evaluation) -> None:
     gradient = evaluation.chain.joined(evaluation.wanted([True] * len(outputs)))
     program, _ = compat.trace(gradient, np.int32(0), inputs, outputs)
     known = [
-        UNKNOWN if is_differentiable(x.dtype) else given for x, given in zip(program.in_avals[1:], [*inputs, *outputs])
+        UNKNOWN if is_differentiable(x.dtype) else given
+        for x, given in zip(program.in_avals[1:], [*inputs, *outputs])
     ]
     interpreter = Interpreter(backend.runtime().call, give_up)
     evaluation.new_tape().run(lambda tape: interpreter.run(program, [tape, *known]))

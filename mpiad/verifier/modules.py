@@ -1,4 +1,7 @@
-"""Each rank imports the user's modules for itself, since they keep its rank and its data. Libraries are shared."""
+"""Each rank imports the user's modules for itself, since they keep its rank and its data.
+
+Libraries are shared.
+"""
 
 import importlib
 import mmap
@@ -11,18 +14,23 @@ from typing import Any
 from mpiad.runtime.mpi import MPI
 from mpiad.scripts import is_library
 
-_FUTURES = "The verifier has no model of mpi4py.futures, which starts processes and threads of its own."
+_FUTURES = (
+    "The verifier has no model of mpi4py.futures, which starts processes and threads of its own."
+)
 _COMPILED = "{} is compiled against MPI, and the verifier cannot see the calls that it makes."
 _TRUSTED = {"mpi4py", "mpiad", "numpy", "scipy", "jax", "jaxlib", *sys.stdlib_module_names}
 
-# A rank may wait for another in the middle of an import, and that one must be able to import the same name.
+# A rank may wait for another in the middle of an import, and that one must be able to import the
+# same name.
 _LOCKS: dict[str, Any] = importlib._bootstrap._module_locks  # type: ignore[attr-defined]
 
 
 class Modules:
     """One rank's. It is asked first for every module that the rank imports."""
 
-    def __init__(self, main: ModuleType, on_mpiad: Callable[[], None], lack: Callable[[str], None]) -> None:
+    def __init__(
+        self, main: ModuleType, on_mpiad: Callable[[], None], lack: Callable[[str], None]
+    ) -> None:
         self._on_mpiad, self._lack = on_mpiad, lack
         self._own: dict[str, ModuleType | None] = {"__main__": main, "mpiad": None}
         self._outside: dict[str, ModuleType | None] = {}
@@ -53,28 +61,39 @@ class Modules:
         return ModuleSpec(name, self) if name == "mpiad" else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
-        """With `exec_module`, the loader of mpiad itself. That is loaded already, but importing it is collective."""
+        """With `exec_module`, the loader of mpiad itself.
+
+        That is loaded already, but importing it is collective.
+        """
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules["mpiad"] = self.package
         self._on_mpiad()
 
     def _sort(self) -> None:
-        asked, self._asked = [name for name in self._asked if name in sys.modules and name not in self._own], []
+        asked, self._asked = (
+            [name for name in self._asked if name in sys.modules and name not in self._own],
+            [],
+        )
         packages: dict[str, list[str]] = {}
         for name in asked:
             packages.setdefault(name.partition(".")[0], []).append(name)
         for package, names in packages.items():
             modules = [sys.modules[name] for name in names]
             if package in self._own.keys() - {"mpiad"} or _is_own(package, names, modules):
-                self._own |= {name: None for name, module in zip(names, modules) if not _extension(module)}
+                self._own |= {
+                    name: None for name, module in zip(names, modules) if not _extension(module)
+                }
 
 
 def compiled_against_mpi(names: Iterable[str]) -> Iterator[str]:
     """Among these modules. On simulated ranks, each would find itself alone in the world."""
     for name in names:
         if name.partition(".")[0] not in _TRUSTED and (path := _extension(sys.modules[name])):
-            with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            with (
+                open(path, "rb") as file,
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+            ):
                 if content.find(b"\0MPI_") >= 0 or content.find(b"mpi4py.MPI\0") >= 0:
                     yield _COMPILED.format(name.partition(".")[0])
 
@@ -82,12 +101,21 @@ def compiled_against_mpi(names: Iterable[str]) -> Iterator[str]:
 def _is_own(package: str, names: list[str], modules: list[ModuleType]) -> bool:
     """The user's, or an installed package that is written in Python and uses mpi4py."""
     namespaces = [getattr(module, "__dict__", {}) for module in modules]
-    paths = [path for found in namespaces for path in (found.get("__file__"), *(found.get("__path__") or ())) if path]
+    paths = [
+        path
+        for found in namespaces
+        for path in (found.get("__file__"), *(found.get("__path__") or ()))
+        if path
+    ]
     if not all(map(is_library, paths)):
         return True
     if package in _TRUSTED or package not in names or any(map(_extension, modules)):
         return False
-    return any(thing is MPI or isinstance(thing, MPI.Comm) for found in namespaces for thing in found.values())
+    return any(
+        thing is MPI or isinstance(thing, MPI.Comm)
+        for found in namespaces
+        for thing in found.values()
+    )
 
 
 def _extension(module: Any) -> str | None:

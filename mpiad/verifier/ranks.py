@@ -1,4 +1,7 @@
-"""Simulated ranks. Each has a thread, for the sake of JAX's and Python's thread-local state, and one runs at a time."""
+"""Simulated ranks.
+
+Each has a thread, for the sake of JAX's and Python's thread-local state, and one runs at a time.
+"""
 
 import os
 import sys
@@ -30,7 +33,10 @@ class Simulation:
         self.stack = ExitStack()  # What is to be undone after the last run.
         self.ranks: Sequence[Rank] = ()
         self.uses_mpiad = False
-        self._known, self._shows_progress = set(sys.modules), os.environ.get("MPIAD_PROGRESS") != "0"
+        self._known, self._shows_progress = (
+            set(sys.modules),
+            os.environ.get("MPIAD_PROGRESS") != "0",
+        )
 
     @contextmanager
     def running(self) -> Iterator["Simulation"]:
@@ -46,7 +52,8 @@ class Simulation:
             run.watch()
         except KeyboardInterrupt:
             run.interrupt(f"Interrupted, {_position(run)}.")
-        if not run.is_over.wait(_GRACE_SECONDS):  # A rank is busy, or waits for a thread of its own.
+        # A rank is busy, or waits for a thread of its own.
+        if not run.is_over.wait(_GRACE_SECONDS):
             return
         for rank in self.ranks:
             rank.abandon()
@@ -70,7 +77,11 @@ class _Run:
         start = told = time.monotonic()
         while not self.is_over.wait(_GRACE_SECONDS) and not self.world.is_interrupted:
             if self.shows_progress and (now := time.monotonic()) - told > _PROGRESS_SECONDS:
-                print(f"mpiad: {now - start:.0f} s, {_position(self)}", file=sys.__stderr__, flush=True)
+                print(
+                    f"mpiad: {now - start:.0f} s, {_position(self)}",
+                    file=sys.__stderr__,
+                    flush=True,
+                )
                 told = now
 
     def interrupt(self, gap: str) -> None:
@@ -100,7 +111,9 @@ class _Run:
         return False
 
     def fail(self, error: Exception) -> None:
-        """A fault of the verifier's must not pass for one of the script's, nor leave the other ranks waiting."""
+        """A fault of the verifier's must not pass for one of the script's, nor leave the other
+        ranks waiting.
+        """
         self.error = error
         self.is_over.set()
 
@@ -131,17 +144,24 @@ class Rank:
         try:
             self.thread.start()
         except RuntimeError:
-            raise Error(f"This machine allows only {self.number} threads, and each rank needs one. Lower -n.") from None
+            raise Error(
+                f"This machine allows only {self.number} threads, and each rank needs one."
+                " Lower -n."
+            ) from None
 
     def abandon(self) -> None:
-        """Unwind it if it is still waiting. One that catches every exception in a loop is left where it is."""
+        """Unwind it if it is still waiting.
+
+        One that catches every exception in a loop is left where it is.
+        """
         if not self.thread.ident:
             return
         if not self._is_gone.is_set():
             self.process.is_abandoned = True
             self._turn.release()
             self._is_gone.wait()
-        # A thread that is still releasing its objects when Python exits is killed, with whatever locks it holds.
+        # A thread that is still releasing its objects when Python exits is killed, with whatever
+        # locks it holds.
         if self._attempts <= _MOST_ATTEMPTS:
             self.thread.join()
 
@@ -201,4 +221,7 @@ def _position(run: _Run) -> str:
         frame = frame.f_back
     if rank is None or frame is None:
         return text
-    return f"{text}, with rank {rank.number} at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return (
+        f"{text}, with rank {rank.number} at"
+        f" {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    )

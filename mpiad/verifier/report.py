@@ -61,29 +61,46 @@ class Report:
         verdict = _counted(count, "finding") if count else "No finding"
         if self.gaps:
             gaps = "\n" + textwrap.indent("\n".join(self.gaps), "  ")
-            verdict += f" so far on {ranks}, in {_counted(self.runs, 'run')}. The result is incomplete:{gaps}"
+            verdict += (
+                f" so far on {ranks}, in {_counted(self.runs, 'run')}. The result is"
+                f" incomplete:{gaps}"
+            )
         else:
             explored = f", in all {self.runs:,} runs that MPI's choices allow" * (self.runs > 1)
             verdict += f" on {ranks}{explored}. That holds for this input and this number of ranks."
         return "\n\n".join([*map(str, self.findings), verdict])
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(repr(self))}</pre>" + (self.diagram._repr_html_() if self.diagram else "")
+        return f"<pre>{html.escape(repr(self))}</pre>" + (
+            self.diagram._repr_html_() if self.diagram else ""
+        )
 
     def json(self) -> str:
         findings = list(map(dataclasses.asdict, self.findings))
-        fields = {"ok": self.ok, "complete": self.complete, "gaps": self.gaps, "ranks": self.ranks, "runs": self.runs}
+        fields = {
+            "ok": self.ok,
+            "complete": self.complete,
+            "gaps": self.gaps,
+            "ranks": self.ranks,
+            "runs": self.runs,
+        }
         return json.dumps({"findings": findings, **fields})
 
 
 def findings(faults: Sequence[Fault], choices: Sequence[Choice]) -> dict[Hashable, Finding]:
-    """Those of one run, by what makes them the same finding in another. Faults on the same lines are one."""
+    """Those of one run, by what makes them the same finding in another.
+
+    Faults on the same lines are one.
+    """
     merged: dict[Hashable, tuple[Fault, list[Mention]]] = {}
     for fault in faults:
         key = fault.kind, fault.sweep, frozenset(mention.site for mention in fault.mentions)
         merged.setdefault(key, (fault, []))[1].extend(fault.mentions)
     path = wording.choices(choices) if merged else []
-    return {key: _finding(fault._replace(mentions=mentions), path) for key, (fault, mentions) in merged.items()}
+    return {
+        key: _finding(fault._replace(mentions=mentions), path)
+        for key, (fault, mentions) in merged.items()
+    }
 
 
 def _finding(fault: Fault, path: Sequence[str]) -> Finding:

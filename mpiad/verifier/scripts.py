@@ -20,12 +20,16 @@ def verify(
     worlds: list[World] | None = None,
     on_post: Callable[[Operation], None] | None = None,
 ) -> Report:
-    """Each rank calls `main` with its globals, by default to run the script. All runs but the first go `quietly`.
+    """Each rank calls `main` with its globals, by default to run the script.
+
+    All runs but the first go `quietly`.
 
     `worlds` gets each run, whose ranks' steps are its events.
     """
     code = compile(script.tree, script.path, "exec", dont_inherit=True)
-    with Simulation(script, main or (lambda namespace: exec(code, namespace))).running() as simulation:
+    with Simulation(
+        script, main or (lambda namespace: exec(code, namespace))
+    ).running() as simulation:
 
         def run(world: World) -> None:
             world.on_post = on_post

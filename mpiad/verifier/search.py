@@ -1,4 +1,7 @@
-"""Running a program again for each of MPI's other choices. Runs that depart least from the first come first."""
+"""Running a program again for each of MPI's other choices.
+
+Runs that depart least from the first come first.
+"""
 
 import time
 from collections import deque
@@ -25,7 +28,9 @@ class Budget(NamedTuple):
         return Budget() if runs is None else Budget(runs, float("inf"))
 
 
-def explore(ranks: Sequence[int], run: Callable[[World], None], budget: Budget, option: str = "--runs") -> Report:
+def explore(
+    ranks: Sequence[int], run: Callable[[World], None], budget: Budget, option: str = "--runs"
+) -> Report:
     """`run` takes a world to its end. It may keep that, for its events."""
     found: dict[Hashable, Finding] = {}
     gaps: dict[str, None] = {}
@@ -46,7 +51,9 @@ def explore(ranks: Sequence[int], run: Callable[[World], None], budget: Budget, 
         gaps |= dict.fromkeys(world.gaps)
         if world.is_interrupted:
             break
-        others = [(len(choice.options), choice.has_raced, choice.is_void) for choice in world.choices]
+        others = [
+            (len(choice.options), choice.has_raced, choice.is_void) for choice in world.choices
+        ]
         pending.append(_departures(plan, others, deferred))
     return Report(list(found.values()), list(gaps)[:_MOST_GAPS], len(ranks), runs)
 
@@ -60,8 +67,12 @@ def _exhausted(budget: Budget, runs: int, seconds: float, has_findings: bool) ->
     return f"budget of {budget.seconds:.0f} s" if seconds > budget.seconds else ""
 
 
-def _departures(plan: Plan, choices: Sequence[tuple[int, bool, bool]], deferred: set[Hashable]) -> Iterator[Plan]:
-    """The plans that agree with this one up to some choice and then differ, less those that other runs yield."""
+def _departures(
+    plan: Plan, choices: Sequence[tuple[int, bool, bool]], deferred: set[Hashable]
+) -> Iterator[Plan]:
+    """The plans that agree with this one up to some choice and then differ, less those that other
+    runs yield.
+    """
     last = max(plan, default=-1)
     for place, (options, has_raced, is_void) in enumerate(choices):
         if is_void:

@@ -1,4 +1,7 @@
-"""What a real rank would have to itself, though all of them share this process. It is swapped when another runs."""
+"""What a real rank would have to itself, though all of them share this process.
+
+It is swapped when another runs.
+"""
 
 import atexit
 import builtins
@@ -35,11 +38,21 @@ class Surroundings:
         self.modules, self.exit_handlers = modules, list[Callable[[], Any]]()
         self._folder: str | None = None  # Swapped like the variables, once the rank has changed it.
         self.entropy = random.Random(rank)
-        self._fixed = _generator_functions(random.Random(self.entropy.random()), np.random.RandomState(rank + 1))
-        self._variables: list[tuple[dict[str, Any], dict[str, Any]]] = []  # Its values, or the others' while it runs.
+        self._fixed = _generator_functions(
+            random.Random(self.entropy.random()), np.random.RandomState(rank + 1)
+        )
+        # Its values, or the others' while it runs.
+        self._variables: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._is_entered = False
         stdin = typed.again() if rank == 0 else io.TextIOWrapper(io.BytesIO())
-        self.own(sys, argv=list(sys.argv), path=list(sys.path), stdin=stdin, stdout=sys.stdout, stderr=sys.stderr)
+        self.own(
+            sys,
+            argv=list(sys.argv),
+            path=list(sys.path),
+            stdin=stdin,
+            stdout=sys.stdout,
+            stderr=sys.stderr,
+        )
         self.own(builtins, print=print)
         self.own(mpi4py.rc, initialize=mpi4py.rc.initialize)
         self.own(logging.root, handlers=[], level=logging.WARNING, _cache={})
@@ -48,7 +61,8 @@ class Surroundings:
 
     def own(self, owner: Any, /, **values: Any) -> None:
         """Give the rank its own of the attributes of a module or another object."""
-        vars(owner).update({name: getattr(owner, name) for name in values})  # One may come from the class.
+        # One may come from the class.
+        vars(owner).update({name: getattr(owner, name) for name in values})
         self._variables.append((vars(owner), values))
         if self._is_entered:
             _swap(vars(owner), values)
@@ -77,10 +91,14 @@ class Surroundings:
             _change_folder(folder)
 
 
-def _generator_functions(pythons: random.Random, numpys: np.random.RandomState) -> dict[Any, dict[str, Any]]:
+def _generator_functions(
+    pythons: random.Random, numpys: np.random.RandomState
+) -> dict[Any, dict[str, Any]]:
     """By module, the variables through which a program draws from the global generators."""
     return {
-        module: {name: getattr(generator, name) for name in module.__all__ if hasattr(generator, name)}
+        module: {
+            name: getattr(generator, name) for name in module.__all__ if hasattr(generator, name)
+        }
         for module, generator in ((random, pythons), (np.random, numpys))
     } | {np.random.mtrand: {"_rand": numpys}}
 
@@ -101,7 +119,9 @@ _change_folder = os.chdir
 
 @contextmanager
 def shared() -> Iterator[None]:
-    """For as long as ranks are simulated: what would act on the whole process acts on the running rank."""
+    """For as long as ranks are simulated: what would act on the whole process acts on the running
+    rank.
+    """
 
     def register(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__")
@@ -111,7 +131,9 @@ def shared() -> Iterator[None]:
         return function
 
     def random_bits(bits: int) -> int:
-        return (Surroundings.current.entropy if Process.current else random.SystemRandom()).getrandbits(bits)
+        return (
+            Surroundings.current.entropy if Process.current else random.SystemRandom()
+        ).getrandbits(bits)
 
     at_exit = atexit.register
     replacements: dict[Any, dict[str, Any]] = {

@@ -20,10 +20,17 @@ def ranks(numbers: Iterable[int]) -> str:
     found = sorted(set(numbers))
     if len(found) == 1:
         return f"rank {found[0]}"
-    if len(found) > 4 and {b - a for a, b in itertools.pairwise(found)} == {found[1] - found[0]} != {1}:
+    if len(found) > 4 and {b - a for a, b in itertools.pairwise(found)} == {
+        found[1] - found[0]
+    } != {1}:
         return f"ranks {found[0]}, {found[1]}, ..., {found[-1]}"
-    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(found), lambda pair: pair[1] - pair[0])]
-    shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_RANGES])
+    runs = [
+        [n for _, n in run]
+        for _, run in itertools.groupby(enumerate(found), lambda pair: pair[1] - pair[0])
+    ]
+    shown = ", ".join(
+        f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_RANGES]
+    )
     more = sum(map(len, runs[_MOST_RANGES:]))
     return f"ranks {shown}" + (f" and {more} more" if more else "")
 
@@ -48,20 +55,35 @@ def mentions(given: Sequence[Mention]) -> Iterator[str]:
         is_adjoint = first.sweep == "adjoint"
         if first.site != NOWHERE:
             yield _line("reverses" if is_adjoint else "at", first.site)
-        for site, call in dict.fromkeys((m.waiting.site, m.waiting.call) for m in same if m.waiting):
+        for site, call in dict.fromkeys(
+            (m.waiting.site, m.waiting.call) for m in same if m.waiting
+        ):
             if site != first.site:
-                yield _line("waits where it reverses" if is_adjoint else f"waits in {call} at", site)
+                yield _line(
+                    "waits where it reverses" if is_adjoint else f"waits in {call} at", site
+                )
     if rest := [mention.rank for same in places[_MOST_LINES:] for mention in same]:
         yield f"and other calls on {ranks(rest)}"
 
 
 def choices(made: Sequence[Choice]) -> list[str]:
-    """Those that could have gone another way. The ones that this run was made to try say the most."""
-    open_ones = [c for c in made if c.taken != DEFER and not c.is_void and (len(c.options) > 1 or c.has_raced)]
+    """Those that could have gone another way.
+
+    The ones that this run was made to try say the most.
+    """
+    open_ones = [
+        c
+        for c in made
+        if c.taken != DEFER and not c.is_void and (len(c.options) > 1 or c.has_raced)
+    ]
     deferred = {choice.subject for choice in made if choice.taken == DEFER}
     tried = [c for c in made if c.taken > 0 or (c.subject in deferred and c.taken != DEFER)]
     shown = set([*open_ones[-_MOST_VARIANTS:], *tried][-_MOST_LINES:])
-    lines = [f"rank {c.rank}: {c.subject.call} at {c.subject.site} {_outcome(c)}" for c in made if c in shown]
+    lines = [
+        f"rank {c.rank}: {c.subject.call} at {c.subject.site} {_outcome(c)}"
+        for c in made
+        if c in shown
+    ]
     hidden = len({*open_ones, *tried}) - len(shown)
     return lines + [f"and {hidden:,} more"] * bool(hidden)
 
@@ -72,7 +94,9 @@ def _outcome(choice: Choice) -> str:
     first = choice.result[0]
     if first.partner and (first is choice.subject or first.kind == "probe"):
         return f"takes the message of rank {first.partner.rank}, sent at {first.partner.site}"
-    return "completes " + " and ".join(f"the {_request(op, _absolute(op))}" for op in choice.result[:2])
+    return "completes " + " and ".join(
+        f"the {_request(op, _absolute(op))}" for op in choice.result[:2]
+    )
 
 
 def _variants(same: Sequence[Mention]) -> list[tuple[str, list[Mention]]]:
@@ -80,9 +104,15 @@ def _variants(same: Sequence[Mention]) -> list[tuple[str, list[Mention]]]:
 
     def by(peer: Callable[[Operation], str]) -> list[tuple[str, list[Mention]]]:
         def text(mention: Mention) -> str:
-            request = _request(mention.operation, peer(mention.operation)) if mention.operation else mention.call
+            request = (
+                _request(mention.operation, peer(mention.operation))
+                if mention.operation
+                else mention.call
+            )
             return (
-                "adjoint " * (mention.sweep == "adjoint") + request + (f": {mention.remark}" if mention.remark else "")
+                "adjoint " * (mention.sweep == "adjoint")
+                + request
+                + (f": {mention.remark}" if mention.remark else "")
             )
 
         return [(text(alike[0]), alike) for alike in grouped(same, text)]
@@ -91,7 +121,10 @@ def _variants(same: Sequence[Mention]) -> list[tuple[str, list[Mention]]]:
     if len(absolute) <= len(relative):
         return absolute
     outright = {alike[0]: text for text, alike in absolute}
-    return [(outright.get(alike[0], text) if len(alike) == 1 else text, alike) for text, alike in relative]
+    return [
+        (outright.get(alike[0], text) if len(alike) == 1 else text, alike)
+        for text, alike in relative
+    ]
 
 
 def _absolute(operation: Operation) -> str:

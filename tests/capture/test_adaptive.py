@@ -13,7 +13,9 @@ import mpiad
 @pytest.mark.parametrize("method", ["RK45", "Radau"])
 def test_a_solution_at_rest(method):
     def fn(start):
-        solution = solve_ivp(lambda t, y: -5 * y, (0, 1.0), start, method, t_eval=[0.6], first_step=1.0)
+        solution = solve_ivp(
+            lambda t, y: -5 * y, (0, 1.0), start, method, t_eval=[0.6], first_step=1.0
+        )
         return solution.y[0, 0]
 
     value, gradient = mpiad.value_and_grad(fn)(np.zeros(1))
@@ -61,4 +63,9 @@ def test_ranks_that_serve_the_function_get_no_extra_calls():
         gradient(0.0, lambda f: quad(f, 0, 2)[0])
     for a in (0.0, 1e-12):
         with pytest.raises(mpiad.LostDerivative, match="max_step="):
-            gradient(a, lambda f: solve_ivp(lambda t, y: f(t) - y, (0, 1), [0.0], "RK23", first_step=1).y[0, -1])
+            gradient(
+                a,
+                lambda f: solve_ivp(lambda t, y: f(t) - y, (0, 1), [0.0], "RK23", first_step=1).y[
+                    0, -1
+                ],
+            )

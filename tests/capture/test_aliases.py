@@ -81,7 +81,9 @@ def test_the_other_modes():
     np.testing.assert_allclose(mpiad.jvp(b.from_a_copy, (b.u,), (b.u,), **ALONE)[1], 18 * U @ U)
 
 
-@pytest.mark.parametrize(("name", "elsewhere"), [("as_a_prior", W + U), ("writes_the_parameter", 0 * U)])
+@pytest.mark.parametrize(
+    ("name", "elsewhere"), [("as_a_prior", W + U), ("writes_the_parameter", 0 * U)]
+)
 def test_a_replay_at_another_array(name, elsewhere):
     solver = Solver()
     gradient = mpiad.grad(getattr(solver, name), jit=True, **ALONE)
@@ -96,6 +98,8 @@ def test_one_array_as_two_arguments():
 
     with pytest.raises(mpiad.Error, match=f"{line_of(overwriting)}(?s:.*)Pass a copy"):
         mpiad.grad(overwriting, (0, 1), **ALONE)(U, U)
-    np.testing.assert_allclose(mpiad.grad(lambda a, b: a @ b**2, (0, 1), **ALONE)(U, U), [U**2, 2 * U**2])
+    np.testing.assert_allclose(
+        mpiad.grad(lambda a, b: a @ b**2, (0, 1), **ALONE)(U, U), [U**2, 2 * U**2]
+    )
     columns = np.stack([U, W], 1)
     np.testing.assert_allclose(mpiad.grad(overwriting, (0, 1), **ALONE)(*columns.T), [2 * W, 2 * U])

@@ -23,7 +23,14 @@ def test_reductions_of_buffers_and_floats(name):
         comm.Reduce(np.sin(x), at_root if rank == last else None, op, last)
         comm.Allreduce(MPI.IN_PLACE, [in_place, MPI.DOUBLE], op=op)
         comm.Reduce(MPI.IN_PLACE if rank == last else x, x, op, root=last)
-        return score(everywhere, at_root, in_place, x, comm.allreduce(s, op), comm.reduce(s**2, op, last) or 0.0)
+        return score(
+            everywhere,
+            at_root,
+            in_place,
+            x,
+            comm.allreduce(s, op),
+            comm.reduce(s**2, op, last) or 0.0,
+        )
 
     assert_gradient(reduced, random(3), random())
 
@@ -32,7 +39,9 @@ def test_reductions_of_buffers_and_floats(name):
 def test_a_tie_counts_once_and_a_zero_factor_has_a_gradient():
     shares = comm.allgather(mpiad.grad(lambda s: comm.allreduce(s, MPI.MAX), replicated=())(2.0))
     assert sorted(shares) == [0, 0, 1]
-    assert mpiad.grad(lambda s: comm.allreduce(s, MPI.PROD))([2.0, 0.0, 5.0][rank]) == [0, 10, 0][rank]
+    assert (
+        mpiad.grad(lambda s: comm.allreduce(s, MPI.PROD))([2.0, 0.0, 5.0][rank]) == [0, 10, 0][rank]
+    )
 
 
 @pytest.mark.ranks(3)
@@ -49,7 +58,9 @@ def test_ranks_may_contribute_passive_numbers_of_other_types():
 def test_broadcasts():
     def shared(x, s):
         comm.Bcast(x, root=last)
-        settings = comm.bcast({"steps": 2, "dt": 0.5, "k": s, "mesh": np.ones(3)} if rank == 0 else None)
+        settings = comm.bcast(
+            {"steps": 2, "dt": 0.5, "k": s, "mesh": np.ones(3)} if rank == 0 else None
+        )
         return score(x * settings["k"] * np.i0(settings["mesh"]) * settings["dt"])
 
     assert_gradient(shared, random(3), random())
@@ -62,11 +73,18 @@ class Nonblocking:
         self.inner = inner
 
     def __getattr__(self, name):
-        return lambda *args, **kwargs: getattr(self.inner, f"I{name.lower()}")(*args, **kwargs).Wait()
+        return lambda *args, **kwargs: getattr(self.inner, f"I{name.lower()}")(
+            *args, **kwargs
+        ).Wait()
 
 
 def plain_forms(c, x):
-    whole, part, everything, swapped = np.zeros((size, 6)), np.zeros(2), np.zeros((size, 6)), np.zeros(6)
+    whole, part, everything, swapped = (
+        np.zeros((size, 6)),
+        np.zeros(2),
+        np.zeros((size, 6)),
+        np.zeros(6),
+    )
     c.Gather(x, whole if rank == last else None, root=last)
     c.Scatter(x**2 if rank == 1 else None, [part, MPI.DOUBLE], 1)
     c.Allgather(sendbuf=np.sin(x), recvbuf=[everything, 6, "d"])
@@ -86,7 +104,12 @@ def in_place_forms(c, x):
 
 def vector_forms(c, x):
     counts, starts = [2, 0, 1], [4, 0, 1]
-    whole, everything, mine, swapped = np.cos(x), np.sin(x), np.zeros(counts[rank]), np.ones(3 * counts[rank] + 1)
+    whole, everything, mine, swapped = (
+        np.cos(x),
+        np.sin(x),
+        np.zeros(counts[rank]),
+        np.ones(3 * counts[rank] + 1),
+    )
     c.Gatherv(x[: counts[rank]], [whole, counts, starts, MPI.DOUBLE], root=1)
     c.Allgatherv(x[3 : 3 + counts[rank]], [everything, (counts, starts)])
     c.Scatterv([x, counts] if rank == 0 else None, mine)
@@ -207,7 +230,10 @@ def user_defined_operator(x, folder):
 
 
 def read_back(x, folder):
-    file, got = MPI.File.Open(comm, str(folder / "field"), MPI.MODE_CREATE | MPI.MODE_RDWR), np.zeros(2)
+    file, got = (
+        MPI.File.Open(comm, str(folder / "field"), MPI.MODE_CREATE | MPI.MODE_RDWR),
+        np.zeros(2),
+    )
     file.Write_at_all(16 * rank, x)
     file.Sync()
     comm.Barrier()
@@ -241,7 +267,11 @@ def second_thread(x, folder):
     return x
 
 
-REFUSED = {one_sided: "Win.Create", intercommunicator: "sendrecv", user_defined_operator: "allreduce"}
+REFUSED = {
+    one_sided: "Win.Create",
+    intercommunicator: "sendrecv",
+    user_defined_operator: "allreduce",
+}
 REFUSED |= {read_back: "Read_at_all", device_buffer: "Sendrecv", second_thread: "Allreduce"}
 
 
@@ -249,6 +279,8 @@ REFUSED |= {read_back: "Read_at_all", device_buffer: "Sendrecv", second_thread: 
 @pytest.mark.parametrize("program", REFUSED, ids=lambda program: program.__name__)
 def test_what_has_no_derivative_is_refused_on_active_data_and_runs_on_passive(program, tmp_path):
     folder, x = comm.bcast(tmp_path), random(2)
-    with pytest.raises(mpiad.LostDerivative, match=f"{line_of(program)}.*\n.*\n.*{REFUSED[program]}"):
+    with pytest.raises(
+        mpiad.LostDerivative, match=f"{line_of(program)}.*\n.*\n.*{REFUSED[program]}"
+    ):
         mpiad.grad(lambda x: score(program(x, folder)))(x)
     assert_gradient(lambda x: score(x * program(np.ones(2), folder)), x)

@@ -1,4 +1,6 @@
-"""Communicators that a recorded function makes, frees, subclasses or shares with ranks that are not recorded."""
+"""Communicators that a recorded function makes, frees, subclasses or shares with ranks that are not
+recorded.
+"""
 
 import numpy as np
 import pytest
@@ -72,7 +74,10 @@ def test_reductions_with_ranks_that_are_not_recorded():
     if rank == 2:
         shared(1.0), shared(1.0)
     else:
-        assert mpiad.grad(lambda s: s * shared(1.0), objective="sum", replicated=(), comm=group)(2.0) == expected
+        assert (
+            mpiad.grad(lambda s: s * shared(1.0), objective="sum", replicated=(), comm=group)(2.0)
+            == expected
+        )
         with pytest.raises(mpiad.Error, match=f"(?s){line_of(shared)}.*not in comm="):
             mpiad.grad(shared, objective="sum", comm=group)(2.0)
     group.Free()
@@ -112,7 +117,8 @@ def test_pkl5_moves_passive_objects_and_refuses_active_ones():
         request = large.isend(np.ones(2) + rank, right)
         first = large.recv()
         request.wait()
-        return large.allreduce(weighted(x * first * large.bcast(x if sent else np.full(2, 3.0))))  # <-
+        # <-
+        return large.allreduce(weighted(x * first * large.bcast(x if sent else np.full(2, 3.0))))
 
     assert_gradient(lambda x: fn(x, False), random(2))
     with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(fn)}.*pkl5"):

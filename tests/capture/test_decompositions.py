@@ -1,4 +1,6 @@
-"""Decompositions, whose signs, phases and orders are LAPACK's choice, and which have no derivative at some matrices."""
+"""Decompositions, whose signs, phases and orders are LAPACK's choice, and which have no derivative
+at some matrices.
+"""
 
 import numpy as np
 import pytest
@@ -42,12 +44,24 @@ CASES = Cases(
     {
         "svd": lambda a, v: [thin(*svd(tall(a, v))), thin(*svd(tall(a, v).T))],
         "complex_svd": lambda a, v: [svd(twisted(a, v), False), thin(*svd(twisted(a, v).T))],
-        "eigh_of_one_triangle": lambda a, v: [eigh(a + 1j * a.T * v, "U"), eigh(np.stack([a, a.T * v]))],
+        "eigh_of_one_triangle": lambda a, v: [
+            eigh(a + 1j * a.T * v, "U"),
+            eigh(np.stack([a, a.T * v])),
+        ],
         "eig": lambda a, v: [eig(a - 2 * a.T), eig(twisted(a, v)[1:4])],
-        "qr": lambda a, v: [qr(twisted(a, v)), qr(tall(a, v).T), qr(tall(a, v), "complete")[1], qr(a, "r")],
+        "qr": lambda a, v: [
+            qr(twisted(a, v)),
+            qr(tall(a, v).T),
+            qr(tall(a, v), "complete")[1],
+            qr(a, "r"),
+        ],
         "beside_repeated_eigenvalues": lambda a, v: top(*eigh(near([1, 1, 2, 2, 4], a, v))),
-        "beside_zero_singular_values": lambda a, v: leading(*svd(near([3, 1, 0, 0, 0], a, v)[:, :4])),
-        "generalised": lambda a, v: scipy.linalg.eigh(a, a.T + np.diag(4 * v), lower=False, subset_by_index=[1, 2]),
+        "beside_zero_singular_values": lambda a, v: leading(
+            *svd(near([3, 1, 0, 0, 0], a, v)[:, :4])
+        ),
+        "generalised": lambda a, v: scipy.linalg.eigh(
+            a, a.T + np.diag(4 * v), lower=False, subset_by_index=[1, 2]
+        ),
     }
 )
 
@@ -100,7 +114,12 @@ def defective(a):
     return np.linalg.eigvals(np.triu(a[0, 0] * np.ones((2, 2))))  # <-
 
 
-UNDEFINED = [vector_of_a_repeated_eigenvalue, one_of_two_equal_eigenvalues, nuclear_norm_at_low_rank, beyond_the_rank]
+UNDEFINED = [
+    vector_of_a_repeated_eigenvalue,
+    one_of_two_equal_eigenvalues,
+    nuclear_norm_at_low_rank,
+    beyond_the_rank,
+]
 
 
 @pytest.mark.parametrize("fn", [*UNDEFINED, qr_at_low_rank, truncated_pseudoinverse, defective])

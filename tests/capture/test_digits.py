@@ -1,4 +1,7 @@
-"""A float that is taken apart into integers is an error where it is put together again. Coarse steps have no slope."""
+"""A float that is taken apart into integers is an error where it is put together again.
+
+Coarse steps have no slope.
+"""
 
 import fractions
 import math
@@ -90,8 +93,12 @@ LARGE = named(
         "view": lambda x: 2 * (x.view(np.int64) & ~255).view(float),
         "view as a logarithm": lambda x: x.view(np.int64).astype(float) / 2**52,
         "element of a view": lambda x: 2 * np.array([x.view(np.int64)[1]]).view(float),
-        "struct": lambda x: struct.unpack("d", struct.pack("q", struct.unpack("q", struct.pack("d", x[0]))[0] + 1)),
-        "buffer": lambda x: np.frombuffer(x.tobytes(), np.uint8)[::-1].copy().view(">f8").astype(float),
+        "struct": lambda x: struct.unpack(
+            "d", struct.pack("q", struct.unpack("q", struct.pack("d", x[0]))[0] + 1)
+        ),
+        "buffer": lambda x: (
+            np.frombuffer(x.tobytes(), np.uint8)[::-1].copy().view(">f8").astype(float)
+        ),
         "from_bytes": lambda x: int.from_bytes(x[0].tobytes(), "little") / 2**52,
         "single bytes": lambda x: np.frombuffer(bytes(list(x.tobytes()))),
     }
@@ -121,7 +128,11 @@ def interpolated_on_a_fine_grid(x):
     fraction = position * inverse - cells
     cell = int(position[0] / NANOMETRE)
     corner = cell * NANOMETRE
-    return table[cells] * (1 - fraction) + table[cells + 1] * fraction + (position[0] - corner) * inverse
+    return (
+        table[cells] * (1 - fraction)
+        + table[cells + 1] * fraction
+        + (position[0] - corner) * inverse
+    )
 
 
 def nearest_image(x):
@@ -131,7 +142,14 @@ def nearest_image(x):
 
 
 def coarse(x):
-    return x + np.floor(x * 100 + 0.5) / 100 + int(x[0] * 1.1e3) / 1e3 + x % 0.7 + x // 0.7 + np.round(x * 1e3, 2)
+    return (
+        x
+        + np.floor(x * 100 + 0.5) / 100
+        + int(x[0] * 1.1e3) / 1e3
+        + x % 0.7
+        + x // 0.7
+        + np.round(x * 1e3, 2)
+    )
 
 
 def only_shown(x):
@@ -151,7 +169,14 @@ def integer_fields(x):
 
 
 def test_steps_that_are_meant_and_integers_that_are_only_shown(capsys):
-    programs = [interpolated_on_a_fine_grid, nearest_image, coarse, only_shown, sorted_by_keys, integer_fields]
+    programs = [
+        interpolated_on_a_fine_grid,
+        nearest_image,
+        coarse,
+        only_shown,
+        sorted_by_keys,
+        integer_fields,
+    ]
     assert_each_is_right([*programs, *programs[:3]], point=POINT + 0.0123456, step=1e-7)
 
 

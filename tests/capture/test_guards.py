@@ -63,7 +63,7 @@ DECISIONS = {
     "extreme by key": lambda x: max(range(2), key=x.__getitem__),
     "set": lambda x: len(set(np.maximum(x[:1], 1)).union([1.0])) == 1,
     "set display": lambda x: len({*np.maximum(x[:1], 1), 1.0}) == 1,
-    "set comprehension": lambda x: len({v for v in (np.maximum(x[0], 1), 1.0)}) == 1,  # noqa: C416
+    "set comprehension": lambda x: len({v for v in (np.maximum(x[0], 1), 1.0)}) == 1,  # noqa: C416, RUF100
     "filter": lambda x: len(list(filter(None, np.maximum(x[:1] - 1, 0)))) == 1,
     "any": lambda x: any(v for v in np.maximum(x[:1] - 1, 0)),
     "compress": lambda x: list(itertools.compress([1], np.maximum(x[:1] - 1, 0))),
@@ -77,13 +77,17 @@ DECISIONS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "firsts"), [*((name, (0.5, 1.5)) for name in DECISIONS), ("error in a library", (1.5, 0.5))]
+    ("name", "firsts"),
+    [*((name, (0.5, 1.5)) for name in DECISIONS), ("error in a library", (1.5, 0.5))],
 )
 def test_a_decision_that_changes_is_made_again(name, firsts):
     def fn(x):
         return np.sum(x * (2.0 if DECISIONS[name](x) else 3.0))
 
-    replayed, points = mpiad.value_and_grad(fn, jit=True, comm=MPI.COMM_SELF), [np.array([a, 1.0]) for a in firsts]
+    replayed, points = (
+        mpiad.value_and_grad(fn, jit=True, comm=MPI.COMM_SELF),
+        [np.array([a, 1.0]) for a in firsts],
+    )
     assert DECISIONS[name](points[0]) != DECISIONS[name](points[1])
     for x in points:
         value, gradient = replayed(x)

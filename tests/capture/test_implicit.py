@@ -1,4 +1,6 @@
-"""Solvers that run unrecorded, and functions with a rule of the user's, against dense solves and closed forms."""
+"""Solvers that run unrecorded, and functions with a rule of the user's, against dense solves and
+closed forms.
+"""
 
 import tracemalloc
 
@@ -65,7 +67,9 @@ def test_a_warm_start_in_every_mode():
         return total(solve(k, B, u))  # <-
 
     np.testing.assert_allclose(mpiad.grad(fn)(K), expected, rtol=1e-9)
-    np.testing.assert_allclose(mpiad.vjp(lambda k: solve(k, B, start=u), K)[1](B)[0], expected, rtol=1e-9)
+    np.testing.assert_allclose(
+        mpiad.vjp(lambda k: solve(k, B, start=u), K)[1](B)[0], expected, rtol=1e-9
+    )
     np.testing.assert_allclose(mpiad.jvp(fn, (K,), (B,))[1], total(expected), rtol=1e-9)
     with pytest.raises(mpiad.Error, match=f"(?s){line_of(fn)}.*none in hvp"):
         mpiad.hvp(fn, (K,), (B,))
@@ -90,7 +94,9 @@ def test_a_method_that_steps_in_place_with_ghost_cells():
 
     first = newton(K, B, B)
     late, first_bar = pullback(K, newton(K, first, B), np.append(0, whole(B)[:-1])[MINE])
-    np.testing.assert_allclose(mpiad.grad(Model().run)(K), late + pullback(K, first, first_bar)[0], rtol=1e-9)
+    np.testing.assert_allclose(
+        mpiad.grad(Model().run)(K), late + pullback(K, first, first_bar)[0], rtol=1e-9
+    )
 
 
 @pytest.mark.ranks(3)
@@ -139,7 +145,9 @@ def test_an_adjoint_that_communicates():
 
     mpiad.register(applied, adjoint=adjoint)
     matrix = jacobian(0, CELLS)
-    u_bar, scale_bar = mpiad.grad(lambda u, scale: total(applied(u, scale)), (0, 1), replicated=1)(K, 2.0)
+    u_bar, scale_bar = mpiad.grad(lambda u, scale: total(applied(u, scale)), (0, 1), replicated=1)(
+        K, 2.0
+    )
     np.testing.assert_allclose(u_bar, 2 * (matrix.T @ whole(B))[MINE])
     np.testing.assert_allclose(scale_bar, whole(B) @ matrix @ whole(K))
     mpiad.register(applied, adjoint=lambda bar, *_: (bar[rank == 1 :], None))
@@ -158,7 +166,9 @@ def test_a_message_from_a_solver_to_recorded_code_is_refused(is_collective):
         shared(k)
         return k
 
-    with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(shared)}.*runs\nunrecorded there"):
+    with pytest.raises(
+        mpiad.LostDerivative, match=f"(?s){line_of(shared)}.*runs\nunrecorded there"
+    ):
         mpiad.grad(lambda k: B @ (shared(B) if rank else telling(k)), objective="sum")(K)
 
 
@@ -203,7 +213,9 @@ def test_an_absolute_tolerance_in_a_decay():
 
 
 def test_kinks_that_cancel_in_a_residual():
-    halved = mpiad.implicit(lambda u, b: u + np.maximum(u, 0) + np.minimum(u, 0) - b)(lambda b: b / 2)
+    halved = mpiad.implicit(lambda u, b: u + np.maximum(u, 0) + np.minimum(u, 0) - b)(
+        lambda b: b / 2
+    )
     np.testing.assert_allclose(mpiad.grad(lambda b: W @ halved(b))(0 * W), W / 2)
 
 
@@ -230,22 +242,33 @@ def test_memory_does_not_grow_with_the_iterations():
 def test_a_singular_system_needs_an_objective_that_ignores_what_is_open():
     matrix = 3 * np.eye(3) - 1
     centred = mpiad.implicit(lambda u, b: matrix @ (u - b / 3))(lambda b: (b - b.mean()) / 3)
-    np.testing.assert_allclose(mpiad.grad(lambda b: (W - W.mean()) @ centred(b))(W), (W - W.mean()) / 3)
+    np.testing.assert_allclose(
+        mpiad.grad(lambda b: (W - W.mean()) @ centred(b))(W), (W - W.mean()) / 3
+    )
     with pytest.raises(mpiad.Error, match="adjoint system of this solve did not converge"):
         mpiad.grad(lambda b: W @ centred(b))(W)
 
 
 @pytest.mark.parametrize("skew", [0, 0.05])
 def test_an_adjoint_system_that_needs_many_products(skew):
-    matrix, b = 2 * np.eye(80) - np.eye(80, k=1) - (1 - skew) * np.eye(80, k=-1), np.linspace(1, 2, 80)
+    matrix, b = (
+        2 * np.eye(80) - np.eye(80, k=1) - (1 - skew) * np.eye(80, k=-1),
+        np.linspace(1, 2, 80),
+    )
     linear = mpiad.implicit(lambda u, b: matrix @ u - b)(lambda b: np.linalg.solve(matrix, b))
-    np.testing.assert_allclose(mpiad.grad(lambda x: b @ linear(x))(b), np.linalg.solve(matrix.T, b), rtol=1e-7)
+    np.testing.assert_allclose(
+        mpiad.grad(lambda x: b @ linear(x))(b), np.linalg.solve(matrix.T, b), rtol=1e-7
+    )
 
 
 def test_unknowns_in_very_different_units():
     matrix, units = np.array([[3, 1, 0], [0.2, 4, 0.5], [0, 0.5, 2]]), np.array([1e-8, 1, 1e8])
-    linear = mpiad.implicit(lambda u, b: matrix @ (u / units) - b)(lambda b: units * np.linalg.solve(matrix, b))
-    np.testing.assert_allclose(mpiad.grad(lambda b: W @ (linear(b) / units))(W), np.linalg.solve(matrix.T, W))
+    linear = mpiad.implicit(lambda u, b: matrix @ (u / units) - b)(
+        lambda b: units * np.linalg.solve(matrix, b)
+    )
+    np.testing.assert_allclose(
+        mpiad.grad(lambda b: W @ (linear(b) / units))(W), np.linalg.solve(matrix.T, W)
+    )
 
 
 def test_a_tiny_result_passes_only_if_zero_is_the_solution():
@@ -271,7 +294,9 @@ def test_a_boundary_value_must_be_set_in_the_residual():
     def marched(a):
         return a * W
 
-    assert mpiad.grad(lambda a: W @ mpiad.implicit(with_boundary)(marched)(a))(1.0) == pytest.approx(W @ W)
+    assert mpiad.grad(lambda a: W @ mpiad.implicit(with_boundary)(marched)(a))(
+        1.0
+    ) == pytest.approx(W @ W)
     for a in (0.0, 1.0):
         with pytest.raises(mpiad.Error, match=r"entry \[0\].*neither has an equation"):
             mpiad.grad(lambda a: W @ mpiad.implicit(unset)(marched)(a))(a)
@@ -305,7 +330,10 @@ def test_what_else_a_solver_leaves_behind_is_lost(fails):
         (lambda: mpiad.implicit(W), "takes a function as residual"),
         (lambda: mpiad.implicit(cubed, tol=0), "tol must be a positive number"),
         (lambda: mpiad.implicit(lambda u, a, b: u)(np.cbrt), "then the solver's arguments"),
-        (lambda: mpiad.implicit(lambda u, a: a - W)(np.cbrt), "does not depend on its first argument"),
+        (
+            lambda: mpiad.implicit(lambda u, a: a - W)(np.cbrt),
+            "does not depend on its first argument",
+        ),
         (lambda: mpiad.implicit(cubed)(lambda a: np.copyto(a, 0)), "returns None"),
     ],
 )
@@ -338,7 +366,8 @@ def test_a_registered_adjoint_cannot_cover_hidden_data_or_forward_mode():
 
 def test_scipys_solver_on_an_operator_that_has_nothing_to_do():
     def fn(k, b, start):
-        return W @ cg(LinearOperator((3, 3), lambda v: k * v, dtype=float), b, start, rtol=1e-12)[0]  # <-
+        # <-
+        return W @ cg(LinearOperator((3, 3), lambda v: k * v, dtype=float), b, start, rtol=1e-12)[0]
 
     np.testing.assert_allclose(mpiad.grad(fn, (0, 1))(W, 0 * W, None), [0 * W, np.ones(3)])
     np.testing.assert_allclose(mpiad.grad(fn, (0, 1))(W, W**2, W), [-W, np.ones(3)])
@@ -347,5 +376,7 @@ def test_scipys_solver_on_an_operator_that_has_nothing_to_do():
 
 
 def test_a_sparse_matrix_keeps_active_zeros():
-    gradient = mpiad.grad(lambda p: W @ spsolve(sparse.eye(3, format="csr") + sparse.diags(p, 1), W))(np.zeros(2))
+    gradient = mpiad.grad(
+        lambda p: W @ spsolve(sparse.eye(3, format="csr") + sparse.diags(p, 1), W)
+    )(np.zeros(2))
     np.testing.assert_allclose(gradient, -W[:-1] * W[1:])

@@ -47,7 +47,12 @@ def while_a_stretch_closes(monkeypatch):
         expand = stretches.Stretch._expand
         # It has no source, and so is not instrumented.
         source = "lambda self: (function(*args), expand(self))"
-        names = {"__name__": stretches.__name__, "function": function, "args": args, "expand": expand}
+        names = {
+            "__name__": stretches.__name__,
+            "function": function,
+            "args": args,
+            "expand": expand,
+        }
         monkeypatch.setattr(stretches.Stretch, "_expand", eval(source, names))
 
     return arrange
@@ -61,7 +66,9 @@ def assert_right(fn=decay):
 def test_a_callback_of_the_collector_may_compute(while_a_stretch_closes):
     kept, monitor = [], Monitor()
     while_a_stretch_closes(
-        eval("lambda: kept.extend([] for _ in range(count))", {"kept": kept, "count": YOUNG_OBJECTS})
+        eval(
+            "lambda: kept.extend([] for _ in range(count))", {"kept": kept, "count": YOUNG_OBJECTS}
+        )
     )
     gc.callbacks.append(monitor)
     try:
@@ -74,7 +81,9 @@ def test_a_callback_of_the_collector_may_compute(while_a_stretch_closes):
 def test_what_a_finalizer_computes_is_recorded(while_a_stretch_closes):
     kept = []
     while_a_stretch_closes(
-        eval("lambda: kept.extend([] for _ in range(count))", {"kept": kept, "count": YOUNG_OBJECTS})
+        eval(
+            "lambda: kept.extend([] for _ in range(count))", {"kept": kept, "count": YOUNG_OBJECTS}
+        )
     )
 
     def fn(x):
@@ -155,7 +164,9 @@ def test_what_a_handler_raises_during_a_collection_is_not_lost():
         raise TimeoutError
 
     kept, previous = [], signal.signal(signal.SIGUSR2, alarm)
-    callback = eval("lambda *_: kept and signal.raise_signal(signal.SIGUSR2)", {"signal": signal, "kept": kept})
+    callback = eval(
+        "lambda *_: kept and signal.raise_signal(signal.SIGUSR2)", {"signal": signal, "kept": kept}
+    )
 
     def fn(x):
         try:

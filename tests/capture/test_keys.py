@@ -1,4 +1,7 @@
-"""A memo keeps its gradient while it answers from this recording, for the same variable. Otherwise it is an error."""
+"""A memo keeps its gradient while it answers from this recording, for the same variable.
+
+Otherwise it is an error.
+"""
 
 import collections
 import dataclasses
@@ -86,7 +89,10 @@ def memos():
         (checked, collections.OrderedDict),
         (fetched, collections.OrderedDict),
     ]
-    return [*map(memoised, KEYS), *(memoised("tuple", *other) for other in [*others, (checked, collections.UserDict)])]
+    return [
+        *map(memoised, KEYS),
+        *(memoised("tuple", *other) for other in [*others, (checked, collections.UserDict)]),
+    ]
 
 
 def cached():
@@ -115,11 +121,16 @@ def test_an_answer_for_another_variable():
     def also_for_a_constant(program):
         return functools.wraps(program)(lambda x: [program(x[:3]), program(POINT)])
 
-    programs = [*map(for_both, [*memos(), cached()]), *map(also_for_a_constant, [*memos()[:3], cached()])]
+    programs = [
+        *map(for_both, [*memos(), cached()]),
+        *map(also_for_a_constant, [*memos()[:3], cached()]),
+    ]
     assert_each_is_lost(programs, point=np.tile(POINT, 2))
 
 
-@pytest.mark.parametrize("name", ["bytes", "str", "hash", "digest", "nested bytes", "set", "list", "index"])
+@pytest.mark.parametrize(
+    "name", ["bytes", "str", "hash", "digest", "nested bytes", "set", "list", "index"]
+)
 def test_a_state_that_is_kept_beside_its_key(name):
     kept = {"key": None, "seen": set() if name == "set" else []}
     key_of = KEYS.get(name, lambda x: (x.tobytes(), 3) if name == "nested bytes" else tuple(x))
@@ -142,7 +153,9 @@ def test_a_state_that_is_kept_beside_its_key(name):
     assert_refused(fn, text="Empty the cache")
 
 
-@pytest.mark.parametrize("key_of", [KEYS["number"], KEYS["rounded"], lambda x: float(str(x[0]))], ids=range(3))
+@pytest.mark.parametrize(
+    "key_of", [KEYS["number"], KEYS["rounded"], lambda x: float(str(x[0]))], ids=range(3)
+)
 def test_a_state_that_is_kept_beside_a_set_of_numbers(key_of):
     kept = {"seen": set()}
 
@@ -200,7 +213,9 @@ def test_a_history_and_a_table_are_free():
 
 @pytest.mark.ranks(2)
 def test_a_key_that_was_received_and_is_passive():
-    factorised = functools.cache(lambda dt: scipy.sparse.linalg.splu(scipy.sparse.csc_array(dt * np.eye(3))))
+    factorised = functools.cache(
+        lambda dt: scipy.sparse.linalg.splu(scipy.sparse.csc_array(dt * np.eye(3)))
+    )
     weights = {0.5: np.arange(3.0)}
 
     def fn(x):

@@ -1,4 +1,6 @@
-"""Library code that is recorded through its source, arrays of other classes, numba, and `mpiad.register`."""
+"""Library code that is recorded through its source, arrays of other classes, numba, and
+`mpiad.register`.
+"""
 
 import argparse
 import collections
@@ -36,7 +38,11 @@ class Vector(list):
 
 
 # Stands in for the library's class, whose code is not instrumented.
-tqdm = type("tqdm", (itertools.chain,), {"__module__": "tqdm", "__new__": eval("lambda cls, iterable: iter(iterable)")})
+tqdm = type(
+    "tqdm",
+    (itertools.chain,),
+    {"__module__": "tqdm", "__new__": eval("lambda cls, iterable: iter(iterable)")},
+)
 
 
 def matrices(a, v):
@@ -63,10 +69,20 @@ def records(a, v):
 
 
 def containers(a, v):
-    counter, options, boxes = collections.Counter(x=v[0]), argparse.Namespace(a=a), np.empty(2, object)
+    counter, options, boxes = (
+        collections.Counter(x=v[0]),
+        argparse.Namespace(a=a),
+        np.empty(2, object),
+    )
     counter.update(x=v[1])
     boxes[0] = a * 2
-    return [counter.total(), options.a, boxes[0], heapq.nsmallest(2, v), operator.itemgetter(2, 0)(v)]
+    return [
+        counter.total(),
+        options.a,
+        boxes[0],
+        heapq.nsmallest(2, v),
+        operator.itemgetter(2, 0)(v),
+    ]
 
 
 @numba.njit
@@ -101,7 +117,10 @@ CASES = Cases(
         "digests": lambda a, v: hashlib.sha1(v).hexdigest() and v,
         "progress_bars": lambda a, v: [*tqdm(iterable=v)],
         "ranges": lambda a, v: [np.mgrid[: v[0] : 3j, v[1] : 3 : 2j], np.r_[v[0] : v[1] : 3j]],
-        "polynomials": lambda a, v: [np.poly1d(v).deriv()(a), np.polynomial.Chebyshev(v, [0, 3])(a)],
+        "polynomials": lambda a, v: [
+            np.poly1d(v).deriv()(a),
+            np.polynomial.Chebyshev(v, [0, 3])(a),
+        ],
         "random": lambda a, v: python_random.Random(0).gauss(v[0], v[1]),
         "interpolation": lambda a, v: scipy.interpolate.CubicSpline(range(9), a.ravel())(v),
         "numba": lambda a, v: [kernel(v, a[0]), product(a[1], v)],
@@ -117,7 +136,10 @@ def test_expression(name):
 
 def test_an_ode_solver_and_a_loss_inside_one():
     def fn(rate, method):
-        solution = scipy.integrate.solve_ivp(lambda t, y: -rate * y, (0, 0.1), [1.0], method, first_step=0.1)  # <-
+        # <-
+        solution = scipy.integrate.solve_ivp(
+            lambda t, y: -rate * y, (0, 0.1), [1.0], method, first_step=0.1
+        )
         return solution.y[0, -1]
 
     np.testing.assert_allclose(mpiad.grad(fn)(0.5, "RK23"), -0.1 * np.exp(-0.05), rtol=1e-4)
@@ -149,7 +171,8 @@ def test_a_jax_version_gives_the_derivative(libm):
 
 
 @pytest.mark.parametrize(
-    ("jax_version", "text"), [(jnp.sqrt, "gives 2.82"), (np.cbrt, "raised"), (lambda x: [x, x], "shapes")]
+    ("jax_version", "text"),
+    [(jnp.sqrt, "gives 2.82"), (np.cbrt, "raised"), (lambda x: [x, x], "shapes")],
 )
 def test_a_jax_version_that_differs_is_refused(libm, jax_version, text):
     def fn(x):

@@ -37,7 +37,9 @@ def library_class(name, package, **methods):
     members = {key: library(source, package) for key, source in methods.items()}
     for key, member in members.items():
         member.__name__, member.__qualname__ = key, f"{name}.{key}"
-    properties = {key[4:]: property(member) for key, member in members.items() if key.startswith("get_")}
+    properties = {
+        key[4:]: property(member) for key, member in members.items() if key.startswith("get_")
+    }
     return type(name, (), {"__module__": package, **members, **properties})
 
 
@@ -65,7 +67,9 @@ Vec = library_class(
     "Vec",
     "solver",
     __init__="lambda self, interface: setattr(self, 'interface', interface)",
-    get_array="lambda self: np.asarray(type('Lender', (), {'__array_interface__': self.interface})())",
+    get_array=(
+        "lambda self: np.asarray(type('Lender', (), {'__array_interface__': self.interface})())"
+    ),
     sum="lambda self: self.array.sum()",
 )
 
@@ -131,7 +135,10 @@ def through_a_file(x, folder):
 
 def read_by_a_library(x, folder):
     np.savetxt(folder / "x.txt", x)
-    return library("lambda path: [float(line) for line in path.read_text().split()]")(folder / "x.txt")[0]  # <-
+    # <-
+    return library("lambda path: [float(line) for line in path.read_text().split()]")(
+        folder / "x.txt"
+    )[0]
 
 
 def saved_under_another_name(x, folder):
@@ -190,7 +197,7 @@ def doubling():
         x = yield 2 * x
 
 
-def old_generator(x, folder, generator=doubling()):  # noqa: B008
+def old_generator(x, folder, generator=doubling()):  # noqa: B008, RUF100
     next(generator)
     return generator.send(x)  # <-
 
@@ -252,7 +259,7 @@ def variable_in_a_string(x, folder):
     return Series(np.zeros(3)).eval("x")  # <-
 
 
-def lent_memory(x, folder, memory=np.zeros(3)):  # noqa: B008
+def lent_memory(x, folder, memory=np.zeros(3)):  # noqa: B008, RUF100
     vector = Vec(library("lambda memory: memory.__array_interface__")(memory))
     vector.array[:] = x
     return vector.sum()  # <-
@@ -281,12 +288,40 @@ def items_of_a_buffer(x, folder):
     return sum(held)  # <-
 
 
-LEAKS = [compiled_code, numpy_with_no_rule, positional_out, in_place_method, callback, fine_rounding]
+LEAKS = [
+    compiled_code,
+    numpy_with_no_rule,
+    positional_out,
+    in_place_method,
+    callback,
+    fine_rounding,
+]
 LEAKS += [iterator_that_computes_ahead, dropped_coefficient, library_property]
 LEAKS += [opaque_object, pickled, packed, through_a_file, by_address, memory_view]
-LEAKS += [structured, masked, evaluated, callable_object, iterator_object, old_generator, float_subclass]
-LEAKS += [record_array, read_by_a_library, saved_under_another_name, items_of_a_file, buffer_of_bytes]
-LEAKS += [whole_archive, archive_as_keywords, kept_by_a_callback, compiled_field, property_of_a_table, items_of_a_table]
+LEAKS += [
+    structured,
+    masked,
+    evaluated,
+    callable_object,
+    iterator_object,
+    old_generator,
+    float_subclass,
+]
+LEAKS += [
+    record_array,
+    read_by_a_library,
+    saved_under_another_name,
+    items_of_a_file,
+    buffer_of_bytes,
+]
+LEAKS += [
+    whole_archive,
+    archive_as_keywords,
+    kept_by_a_callback,
+    compiled_field,
+    property_of_a_table,
+    items_of_a_table,
+]
 LEAKS += [variable_in_a_string, lent_memory, read_from_a_plot, array_of_cythons]
 LEAKS += [joined_bytes, field_of_a_record, items_of_a_buffer]
 
@@ -362,9 +397,18 @@ def test_a_loss_on_one_rank_is_raised_on_all():
 @pytest.mark.parametrize(
     ("overlay", "read"),
     [
-        (lambda array: ctypes.c_double.from_address(array.ctypes.data), lambda number: number.value),
-        (lambda array: ctypes.cast(array.ctypes.data, ctypes.POINTER(ctypes.c_double)), lambda pointer: pointer[1]),
-        (lambda array: (ctypes.c_double * 2).from_address(array.ctypes.data), lambda numbers: sum(numbers)),
+        (
+            lambda array: ctypes.c_double.from_address(array.ctypes.data),
+            lambda number: number.value,
+        ),
+        (
+            lambda array: ctypes.cast(array.ctypes.data, ctypes.POINTER(ctypes.c_double)),
+            lambda pointer: pointer[1],
+        ),
+        (
+            lambda array: (ctypes.c_double * 2).from_address(array.ctypes.data),
+            lambda numbers: sum(numbers),
+        ),
     ],
     ids=["number", "pointer", "array"],
 )
@@ -402,7 +446,9 @@ def test_a_write_through_a_pointer_from_before_the_call(point):
 
 
 def test_a_library_of_the_users_that_has_kept_an_address(tmp_path):
-    source = 'double *u; extern "C" { void keep(double *p) { u = p; } double first() { return *u; } }'
+    source = (
+        'double *u; extern "C" { void keep(double *p) { u = p; } double first() { return *u; } }'
+    )
     command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "own.so"]
     subprocess.run(command, input=source, text=True, check=True, timeout=60)
     own, work = ctypes.CDLL(str(tmp_path / "own.so")), np.full(2, 3.0)
@@ -440,7 +486,9 @@ def test_a_library_that_writes_the_values_which_an_array_holds_already(tmp_path)
 
     for fn, step in ((by_state, own.square), (by_state, own.relax), (by_a_number, own.triple)):
         fn(np.ones(2), step)
-        with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(fn)}.*kept the address.*reads_only=True"):
+        with pytest.raises(
+            mpiad.LostDerivative, match=f"(?s){line_of(fn)}.*kept the address.*reads_only=True"
+        ):
             mpiad.grad(fn)(np.ones(2), step)
     mpiad.register(own.tick, reads_only=True)
     assert mpiad.grad(by_state)(np.ones(2), own.tick).tolist() == [1, 0]
@@ -484,7 +532,17 @@ def meshes(tmp_path_factory):
     """An installed package."""
     (folder := tmp_path_factory.mktemp("keeper") / "site-packages/meshes").mkdir(parents=True)
     (folder / "__init__.py").write_text(MESHES)
-    command = ["c++", "-shared", "-fPIC", "-I", sysconfig.get_path("include"), "-xc++", "-", "-o", folder / "_core.so"]
+    command = [
+        "c++",
+        "-shared",
+        "-fPIC",
+        "-I",
+        sysconfig.get_path("include"),
+        "-xc++",
+        "-",
+        "-o",
+        folder / "_core.so",
+    ]
     subprocess.run(command, input=EXTENSION, text=True, check=True, timeout=60)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder.parent)
@@ -518,10 +576,17 @@ def test_an_installed_package_that_has_kept_an_address(meshes):
     with pytest.raises(mpiad.LostDerivative, match="kept the address"):
         mpiad.grad(given_in_the_call)(np.ones(2))
     meshes.keep(WORK)
-    for read in (lambda: meshes.first(), lambda: fetched(7.0), lambda: fetched(0.0), lambda: mesh.energy):
+    for read in (
+        lambda: meshes.first(),
+        lambda: fetched(7.0),
+        lambda: fetched(0.0),
+        lambda: mesh.energy,
+    ):
         with pytest.raises(mpiad.LostDerivative, match="kept the address"):
             mpiad.grad(reading(read))(np.array([0.0, 1.0]))
-    assert mpiad.grad(reading(lambda: mpiad.constant(meshes.first())))(np.full(2, 5.0)).tolist() == [0, 5]
+    assert mpiad.grad(reading(lambda: mpiad.constant(meshes.first())))(
+        np.full(2, 5.0)
+    ).tolist() == [0, 5]
     with pytest.raises(mpiad.LostDerivative, match="reads_only=True"):
         mpiad.grad(only_drawn)(np.ones(2))
     mpiad.register(meshes.Mesh.draw, reads_only=True)
@@ -538,7 +603,9 @@ def test_fortran_and_functions_with_no_source_that_have_kept_an_address():
     work, out = np.zeros(2), np.zeros(1)
     peek = library(f"lambda: ctypes.c_double.from_address({work.ctypes.data}).value")
     move = library(f"lambda: ctypes.memmove({out.ctypes.data}, {work.ctypes.data}, 8)")
-    routine = type("fortran", (), {"__module__": "builtins", "__call__": np.ndarray.item.__get__(work[:1])})()
+    routine = type(
+        "fortran", (), {"__module__": "builtins", "__call__": np.ndarray.item.__get__(work[:1])}
+    )()
 
     def reading(read):
         def fn(x):
@@ -648,7 +715,10 @@ def test_messages_that_hide_their_data():
         return comm.sendrecv((Wrapped(x), x), 0)[0].data.sum()  # <-
 
     def bare_address(x):
-        comm.Sendrecv([MPI.buffer.fromaddress(x.ctypes.data, 16), MPI.DOUBLE], 0, 0, y := np.zeros(2))  # <-
+        # <-
+        comm.Sendrecv(
+            [MPI.buffer.fromaddress(x.ctypes.data, 16), MPI.DOUBLE], 0, 0, y := np.zeros(2)
+        )
         return y.sum()
 
     def as_bytes(x):

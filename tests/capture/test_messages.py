@@ -215,7 +215,11 @@ def test_pickled_arrays_floats_and_containers():
         request = comm.irecv(source=right)
         comm.isend(float(x[0] * rest["s"]), left).wait()
         nothing = comm.sendrecv(x, MPI.PROC_NULL, source=MPI.PROC_NULL)
-        return score(parcel.field * parcel.count * rest["fixed"], request.wait()) if nothing is None else None
+        return (
+            score(parcel.field * parcel.count * rest["fixed"], request.wait())
+            if nothing is None
+            else None
+        )
 
     assert_gradient(mail, random(2 + rank), random())
 
@@ -260,7 +264,9 @@ def test_communicators_with_the_same_ranks_are_told_apart():
         a, b = np.empty(2), np.empty(2)
         inner = comm.Split(0, -rank)
         calls = [(first, x, a), (second, y, b)][:: -1 if rank == 1 else 1]
-        requests = [c.Isend(out, right) for c, out, _ in calls] + [c.Irecv(into, left) for c, _, into in calls]
+        requests = [c.Isend(out, right) for c, out, _ in calls] + [
+            c.Irecv(into, left) for c, _, into in calls
+        ]
         MPI.Request.Waitall(requests)
         inner.Sendrecv_replace(a, (inner.rank + 1) % size)
         inner.Free()
@@ -287,7 +293,10 @@ def test_an_active_message_that_is_received_outside_is_refused():
 @pytest.mark.ranks(2)
 def test_a_message_received_as_another_dtype_is_refused():
     def garbled(x):
-        comm.Sendrecv([x, MPI.BYTE], right, recvbuf=[got := np.zeros(4, np.float32), MPI.BYTE], source=left)  # <-
+        # <-
+        comm.Sendrecv(
+            [x, MPI.BYTE], right, recvbuf=[got := np.zeros(4, np.float32), MPI.BYTE], source=left
+        )
         return comm.allreduce(x.sum() + 0 * got.size)
 
     with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(garbled)}.*same dtype"):

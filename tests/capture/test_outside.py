@@ -1,7 +1,9 @@
-"""A later call gives what running the function would, whatever that reads or writes besides its arguments.
+"""A later call gives what running the function would, whatever that reads or writes besides its
+arguments.
 
-A case returns `weights(x)`, which uses the world, `change()`, which alters it, and `observe()`, which shows it. The
-objective is linear and the argument ends at zero, so its value cannot give a stale replay away.
+A case returns `weights(x)`, which uses the world, `change()`, which alters it, and `observe()`,
+which shows it. The objective is linear and the argument ends at zero, so its value cannot give a
+stale replay away.
 """
 
 import argparse
@@ -181,8 +183,14 @@ def all_attributes(folder):
 
 @case(READS)
 def a_dataclass_in_a_library(folder):
-    options = dataclasses.make_dataclass("Options", ["weights"], namespace={"__module__": __name__})([1.0, 2.0])
-    return lambda x: sum(dataclasses.astuple(options)[0]), lambda: options.weights.append(4.0), nothing
+    options = dataclasses.make_dataclass(
+        "Options", ["weights"], namespace={"__module__": __name__}
+    )([1.0, 2.0])
+    return (
+        lambda x: sum(dataclasses.astuple(options)[0]),
+        lambda: options.weights.append(4.0),
+        nothing,
+    )
 
 
 @case(READS)
@@ -198,7 +206,11 @@ def a_dataclass_that_is_compared(folder):
 @case(READS)
 def a_pickled_object(folder):
     options = types.SimpleNamespace(name="ab")
-    return lambda x: float(len(pickle.dumps(options))), lambda: setattr(options, "name", "abcd"), nothing
+    return (
+        lambda x: float(len(pickle.dumps(options))),
+        lambda: setattr(options, "name", "abcd"),
+        nothing,
+    )
 
 
 @case(READS)
@@ -293,13 +305,21 @@ def a_module_that_is_imported_inside(folder):
 @case(READS)
 def the_environment(folder):
     os.environ["SCALE_OF_A_TEST"] = "2"
-    return lambda x: float(os.environ["SCALE_OF_A_TEST"]), lambda: os.environ.update(SCALE_OF_A_TEST="3"), nothing
+    return (
+        lambda x: float(os.environ["SCALE_OF_A_TEST"]),
+        lambda: os.environ.update(SCALE_OF_A_TEST="3"),
+        nothing,
+    )
 
 
 @case(READS)
 def a_variable_of_the_environment(folder):
     os.environ["SCALE_OF_A_TEST"] = "2"
-    return lambda x: float(os.getenv("SCALE_OF_A_TEST")), lambda: os.environ.update(SCALE_OF_A_TEST="3"), nothing
+    return (
+        lambda x: float(os.getenv("SCALE_OF_A_TEST")),
+        lambda: os.environ.update(SCALE_OF_A_TEST="3"),
+        nothing,
+    )
 
 
 @case(READS)
@@ -336,7 +356,9 @@ def a_seeded_generator(folder):
     seeds = [1]
 
     def weights(x):
-        return np.random.default_rng(seeds[0]).normal(size=N) + np.random.RandomState(seeds[0]).rand()
+        return (
+            np.random.default_rng(seeds[0]).normal(size=N) + np.random.RandomState(seeds[0]).rand()
+        )
 
     return weights, lambda: seeds.insert(0, 2), nothing
 
@@ -501,7 +523,11 @@ def snapshots(folder):
         np.save(folder / "out" / "x.npy", x)
         return 2.0
 
-    return weights, lambda: os.remove(folder / "out" / "x.npy"), lambda: np.load(folder / "out" / "x.npy").tolist()
+    return (
+        weights,
+        lambda: os.remove(folder / "out" / "x.npy"),
+        lambda: np.load(folder / "out" / "x.npy").tolist(),
+    )
 
 
 @case(WRITES)
@@ -724,7 +750,10 @@ def outcomes(build, folder, gradient_of):
         if call == 5:
             counts = gradient_of is not plainly and mpiad.stats(gradient)
             change()
-        with contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings(record=True) as warned:
+        with (
+            contextlib.redirect_stdout(io.StringIO()) as printed,
+            warnings.catch_warnings(record=True) as warned,
+        ):
             warnings.simplefilter("always")
             bar = gradient(np.full(N, max(0.0, 3.0 - call)))
         seen.append((np.round(bar, 12).tolist(), printed.getvalue(), len(warned), repr(observe())))
@@ -744,7 +773,13 @@ def test_a_call_gives_what_the_function_would(name, tmp_path):
     build = (READS | WRITES | RECORDS)[name]
     seen, counts = outcomes(build, tmp_path / "ours", with_mpiad)
     assert seen == outcomes(build, tmp_path / "plain", plainly)[0]
-    served = counts.replayed if name in READS else counts.replayed_and_run if name in WRITES else counts.recorded - 2
+    served = (
+        counts.replayed
+        if name in READS
+        else counts.replayed_and_run
+        if name in WRITES
+        else counts.recorded - 2
+    )
     assert served >= 3, counts
 
 
@@ -754,11 +789,22 @@ def test_a_call_gives_what_the_function_would(name, tmp_path):
 def test_jit_never_gives_a_stale_gradient(name, tmp_path):
     build = (READS | WRITES | RECORDS)[name]
     ours = outcomes(build, tmp_path / "ours", functools.partial(with_mpiad, jit=True))[0]
-    assert [bar for bar, *_ in ours] == [bar for bar, *_ in outcomes(build, tmp_path / "plain", plainly)[0]]
+    assert [bar for bar, *_ in ours] == [
+        bar for bar, *_ in outcomes(build, tmp_path / "plain", plainly)[0]
+    ]
 
 
 @pytest.mark.parametrize(
-    "name", ["a_history", "a_counter_that_paces_output", "a_log", "a_log_file", "a_table", "an_hdf5_file", "snapshots"]
+    "name",
+    [
+        "a_history",
+        "a_counter_that_paces_output",
+        "a_log",
+        "a_log_file",
+        "a_table",
+        "an_hdf5_file",
+        "snapshots",
+    ],
 )
 def test_jit_skips_output(name, tmp_path):
     gradient = with_mpiad(WRITES[name](tmp_path)[0], jit=True)
@@ -833,11 +879,18 @@ def test_an_assertion_of_numpys_is_checked_on_every_call():
 
 def test_a_median_that_is_an_integer_is_not_replayed():
     gradient = with_mpiad(lambda x: statistics.median([float(x[0]), 0, 5]))
-    assert [gradient(np.array([first, 1.0, 1.0]))[2] for first in (-1.0, -0.5, 0.25, 0.5)] == [0, 0, 0.25, 0.5]
+    assert [gradient(np.array([first, 1.0, 1.0]))[2] for first in (-1.0, -0.5, 0.25, 0.5)] == [
+        0,
+        0,
+        0.25,
+        0.5,
+    ]
 
 
 def test_auxiliary_dictionaries_keep_their_order():
-    gradient = mpiad.grad(lambda x: (x @ x, {"z": x[0], "a": [{"y": x[1], "b": 1}]}), has_aux=True, comm=MPI.COMM_SELF)
+    gradient = mpiad.grad(
+        lambda x: (x @ x, {"z": x[0], "a": [{"y": x[1], "b": 1}]}), has_aux=True, comm=MPI.COMM_SELF
+    )
     assert len({repr(gradient(np.ones(N))[1]) for _ in range(3)}) == 1
     assert mpiad.stats(gradient).replayed == 2
 
@@ -872,7 +925,9 @@ def test_replays_can_be_turned_off(monkeypatch):
 
 def test_batches_that_are_slices_of_one_array_need_two_recordings():
     data = np.random.default_rng(0).normal(size=(40, N))
-    gradient = mpiad.grad(lambda w, batch: np.sum(np.tanh(batch[1:] @ w) * batch[0, 0]), comm=MPI.COMM_SELF)
+    gradient = mpiad.grad(
+        lambda w, batch: np.sum(np.tanh(batch[1:] @ w) * batch[0, 0]), comm=MPI.COMM_SELF
+    )
     for batch in np.split(data, 8):
         want = batch[0, 0] * batch[1:].T @ (1 - np.tanh(batch[1:].sum(1)) ** 2)
         np.testing.assert_allclose(gradient(np.ones(N), batch), want, rtol=1e-12)
@@ -880,7 +935,9 @@ def test_batches_that_are_slices_of_one_array_need_two_recordings():
 
 
 def test_a_branch_on_a_batch_is_guarded():
-    gradient = mpiad.grad(lambda w, batch: np.sum(w * batch * (2 if batch[0] > 0 else 3)), comm=MPI.COMM_SELF)
+    gradient = mpiad.grad(
+        lambda w, batch: np.sum(w * batch * (2 if batch[0] > 0 else 3)), comm=MPI.COMM_SELF
+    )
     firsts = [gradient(np.ones(N), np.full(N, first))[0] for first in (1.0, 2.0, 3.0, -1.0, -2.0)]
     assert firsts == [2, 4, 6, -3, -6]
 
@@ -908,7 +965,9 @@ def resized(w):
     [
         lambda w: scipy.sparse.csr_array(np.diag(w)).data.mean(),
         lambda w: len(scipy.sparse.coo_array(np.outer(w, w + 1)).row),
-        lambda w: (scipy.sparse.eye_array(N) - np.eye(N)).sum() + scipy.sparse.diags_array(w).tocsr().nnz,
+        lambda w: (
+            (scipy.sparse.eye_array(N) - np.eye(N)).sum() + scipy.sparse.diags_array(w).tocsr().nnz
+        ),
         lambda w: (scipy.sparse.eye_array(N, format="csr") * w).tolil().nnz,
         lambda w: np.polymul(w, [1.0, 2.0])[0],
         by_entries,
@@ -927,7 +986,9 @@ def test_a_sparse_matrix_times_a_batch_is_replayed():
     matrix = scipy.sparse.diags_array([1.0, 2.0, 3.0]).tocsr()
     gradient = mpiad.grad(lambda x, w: x @ (matrix @ w), comm=MPI.COMM_SELF)
     for first in (1.0, 2.0, 3.0, 4.0):
-        np.testing.assert_array_equal(gradient(np.ones(N), np.full(N, first)), first * matrix.diagonal())
+        np.testing.assert_array_equal(
+            gradient(np.ones(N), np.full(N, first)), first * matrix.diagonal()
+        )
     assert mpiad.stats(gradient).recorded == 2
 
 
@@ -943,7 +1004,9 @@ def test_new_gradient_functions_of_new_closures_share_a_recording():
         return lambda x: np.sum(scale * x**2)
 
     for scale in (2.0, 2.0, 2.0, 3.0):
-        np.testing.assert_array_equal(mpiad.grad(misfit(scale), comm=MPI.COMM_SELF)(np.ones(N)), 2 * scale)
+        np.testing.assert_array_equal(
+            mpiad.grad(misfit(scale), comm=MPI.COMM_SELF)(np.ones(N)), 2 * scale
+        )
     assert (mpiad.stats(misfit(0)).recorded, mpiad.stats(misfit(0)).replayed) == (2, 2)
 
 
@@ -957,8 +1020,14 @@ def test_jvp_and_hvp_are_replayed(prints, capsys):
     for first, factor in ((1.0, 1), (2.0, 1), (-1.0, 2)):
         x, v = np.array([first, 2.0]), np.array([1.0, -1.0])
         value, slope = mpiad.jvp(fn, (x,), (v,), comm=MPI.COMM_SELF)
-        assert (type(value), value, slope) == (np.float64, factor * np.sum(x**3), factor * 3 * x**2 @ v)
-        np.testing.assert_allclose(mpiad.hvp(fn, (x,), (v,), comm=MPI.COMM_SELF)[0], factor * 6 * x * v)
+        assert (type(value), value, slope) == (
+            np.float64,
+            factor * np.sum(x**3),
+            factor * 3 * x**2 @ v,
+        )
+        np.testing.assert_allclose(
+            mpiad.hvp(fn, (x,), (v,), comm=MPI.COMM_SELF)[0], factor * 6 * x * v
+        )
     counts = mpiad.stats(fn)
     assert (counts.recorded, counts.replayed_and_run if prints else counts.replayed) == (4, 2)
     assert capsys.readouterr().out.count("run") == 6 * prints

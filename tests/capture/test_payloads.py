@@ -1,4 +1,6 @@
-"""Unusual things to send: lenders, addresses, views of another dtype, and subclasses of the containers."""
+"""Unusual things to send: lenders, addresses, views of another dtype, and subclasses of the
+containers.
+"""
 
 import array
 import collections
@@ -48,7 +50,13 @@ def test_buffers_that_are_given_by_address(base):
     start = 0 if base == "bottom" else MPI.Get_address(header)
     places = [MPI.Get_address(part) - start for part in (header, body)]
     both = MPI.Datatype.Create_struct([1, 2], places, [MPI.DOUBLE] * 2).Commit()
-    spec = [{"bottom": MPI.BOTTOM, "address": MPI.buffer.fromaddress(start, 0), "neighbour": header}[base], 1, both]
+    spec = [
+        {"bottom": MPI.BOTTOM, "address": MPI.buffer.fromaddress(start, 0), "neighbour": header}[
+            base
+        ],
+        1,
+        both,
+    ]
 
     def sent(x):
         body[:] = x
@@ -148,9 +156,17 @@ def test_subclasses_of_containers_and_parts_that_change_on_the_way(move):
         fields, point, column, slotted = Fields(), Point(x[0], 2.0), Column(), Slotted()
         fields["u"] = x
         column.append(x**2)
-        fields.time, point.mass, column.top, slotted.a, slotted.b = x[1], x**3, x[0] * x[1], np.sin(x), np.cos(x)
+        fields.time, point.mass, column.top, slotted.a, slotted.b = (
+            x[1],
+            x**3,
+            x[0] * x[1],
+            np.sin(x),
+            np.cos(x),
+        )
         parcel = Mesh(), fields, point, column, slotted, Attributes(v=x + 1, s=x[0] ** 2)
-        mesh, fields, point, column, slotted, named = getattr(comm, move)(parcel, right if move == "sendrecv" else 1)
+        mesh, fields, point, column, slotted, named = getattr(comm, move)(
+            parcel, right if move == "sendrecv" else 1
+        )
         arrays = mesh * fields["u"], point.mass, column[0], slotted.a, slotted.b, named.v
         return score(*arrays, fields.time, point.x * point.y, column.top, named.s, named["s"])
 

@@ -71,7 +71,10 @@ def test_requests_made_before_the_function_or_in_it():
 @pytest.mark.ranks(3)
 def test_persistent_collectives_keep_the_counts_that_they_were_made_with():
     mine, whole, counts = np.zeros(1 + rank), np.zeros(6), [1, 2, 3]
-    requests = [comm.Allgatherv_init(mine, [whole, counts]), comm.Allreduce_init(MPI.IN_PLACE, whole, MPI.PROD)]
+    requests = [
+        comm.Allgatherv_init(mine, [whole, counts]),
+        comm.Allreduce_init(MPI.IN_PLACE, whole, MPI.PROD),
+    ]
     counts.reverse()
 
     def fn(x):
@@ -106,7 +109,10 @@ def test_persistent_collectives_started_in_different_orders_are_refused():
 @pytest.mark.ranks(2)
 def test_requests_made_before_mpiad_was_imported_carry_passive_data_only():
     out, inbox = np.zeros(2), np.zeros(2)
-    requests = [MPI.Comm.Send_init.__wrapped__(comm, out, right, 5), MPI.Comm.Recv_init.__wrapped__(comm, inbox, left)]
+    requests = [
+        MPI.Comm.Send_init.__wrapped__(comm, out, right, 5),
+        MPI.Comm.Recv_init.__wrapped__(comm, inbox, left),
+    ]
 
     def shifted(data):
         comm.Sendrecv(np.ones(2), right, 1, inbox, left, 1)
@@ -126,7 +132,9 @@ def test_requests_made_before_mpiad_was_imported_carry_passive_data_only():
     assert_gradient(lambda x: score(x * shifted(rank + size)), random(2))
     with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(shifted)}.*Import mpiad before"):
         mpiad.grad(lambda x: score(shifted(x)))(random(2))
-    with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(overtaken)}.*Import mpiad before"):
+    with pytest.raises(
+        mpiad.LostDerivative, match=f"(?s){line_of(overtaken)}.*Import mpiad before"
+    ):
         mpiad.grad(overtaken)(random(2))
     for request in requests:
         request.Free()

@@ -121,7 +121,7 @@ def branches(x):
 
 
 def readers(x):
-    print(x, f"{x[0]:.3f} {x[1] + 1 = }", "%.2f" % x[2], len(x), np.shape(x))  # noqa: UP031
+    print(x, f"{x[0]:.3f} {x[1] + 1 = }", "%.2f" % x[2], len(x), np.shape(x))  # noqa: RUF100, UP031
     np.testing.assert_allclose(x, x)
     return weighted(x) if isinstance(x, np.ndarray) and np.isfinite(x).all() else None
 
@@ -145,7 +145,7 @@ class Solver:
     def timed(self):
         yield self.u[:2]
 
-    @functools.cache  # noqa: B019
+    @functools.cache  # noqa: B019, RUF100
     def weights(self):
         return np.arange(4)
 
@@ -184,7 +184,15 @@ def patterns_and_bits(x):
     return weighted(total)
 
 
-PROGRAMS = [classes, module_state, closures_and_generators, unpacking, iterators, a_loop_that_writes_ahead, branches]
+PROGRAMS = [
+    classes,
+    module_state,
+    closures_and_generators,
+    unpacking,
+    iterators,
+    a_loop_that_writes_ahead,
+    branches,
+]
 
 
 @pytest.mark.parametrize(
@@ -228,7 +236,11 @@ def test_mpi_outlives_a_function_that_finalizes_it():
 
 
 def test_a_function_from_a_notebook_cell(monkeypatch):
-    cell, name, namespace = "import math\ndef fn(x):\n    return math.sin(x)\n", "<ipython-input-1>", {}
+    cell, name, namespace = (
+        "import math\ndef fn(x):\n    return math.sin(x)\n",
+        "<ipython-input-1>",
+        {},
+    )
     monkeypatch.setitem(linecache.cache, name, (len(cell), None, cell.splitlines(True), name))
     for statement in ast.parse(cell).body:
         exec(compile(ast.Module([statement], []), name, "exec"), namespace)
@@ -314,14 +326,18 @@ def executed():
 
 
 @pytest.mark.parametrize(
-    "load", [imported, executed, lambda: importlib.reload(imported())], ids=["import", "exec", "reload"]
+    "load",
+    [imported, executed, lambda: importlib.reload(imported())],
+    ids=["import", "exec", "reload"],
 )
 def test_a_module_that_reads_active_data_as_it_loads(make_module, load):
     def fn(x):
         WORK[0] = x
         return (module := load()).square, module
 
-    make_module(b"import test_python\nsquare = test_python.WORK[0] ** 2\ndef f(): return 1 + square\n")
+    make_module(
+        b"import test_python\nsquare = test_python.WORK[0] ** 2\ndef f(): return 1 + square\n"
+    )
     gradient, module = mpiad.grad(fn, has_aux=True)(3.0)
     assert gradient == 6
     assert "__mpiad__" not in module.f.__code__.co_names
@@ -350,6 +366,8 @@ def test_only_a_temporary_is_reused_for_a_result():
     def fn(x):
         named, items, fixed = 2 * x, [x + 1], np.ones(x.shape)
         chained = (named * x - items[0] / named + (fixed + 1) * x) / 3 + x[::-1] * 2 - fixed * x
-        return weighted(chained, named, items[0], fixed * x, (x + x) * np.ones((2, 1)), (x + 1) * 1j)
+        return weighted(
+            chained, named, items[0], fixed * x, (x + x) * np.ones((2, 1)), (x + 1) * 1j
+        )
 
     assert_gradient(fn, random(40_000))

@@ -69,7 +69,9 @@ def test_an_objective_that_depends_on_a_race_is_refused(post, touch):
         return comm.allreduce(early + inbox.sum())
 
     # At zero the old data and the new are equal, so no value shows the race.
-    with pytest.raises(mpiad.LostDerivative, match=rf"(?s){line_of(touch)}.*test_races.py:\d+ may still be filling"):
+    with pytest.raises(
+        mpiad.LostDerivative, match=rf"(?s){line_of(touch)}.*test_races.py:\d+ may still be filling"
+    ):
         mpiad.grad(fn)(np.zeros(3))
 
 
@@ -98,7 +100,9 @@ def test_a_race_that_cannot_matter_is_replayed_and_printed(tmp_path):
     runs = []
 
     def fn(u):
-        """A row's corner is sent on in a column, and the whole field is copied, before the row has arrived."""
+        """A row's corner is sent on in a column, and the whole field is copied, before the row has
+        arrived.
+        """
         runs.append(None)
         side = np.empty(4)
         requests = [comm.Irecv(u[0], left, 1), comm.Isend(u[-1], right, 1)]

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.ranks(3)
 
 
 def plan(seed):
-    """Rounds of messages, each (source, dest, tag, length, has a wildcard tag), in their posting order at both ends."""
+    """Rounds of messages, each (source, dest, tag, length, has a wildcard tag), in their posting
+    order at both ends.
+    """
     rng = np.random.default_rng(seed)
     options = range(size), range(size), (0, 1), (1, 3, 20_000), (False, True)
     return [[[rng.choice(option).item() for option in options] for _ in range(9)] for _ in range(2)]
@@ -34,10 +36,14 @@ def distributed(state, seed, xp):
         for number, (source, dest, tag, length, is_wild) in enumerate(messages):
             if rank == source:
                 data = payload(state, number, length, xp)
-                waits.append((None, data, (comm.Isend if xp is np else ops.isend)(data, dest, tag=tag)))
+                waits.append(
+                    (None, data, (comm.Isend if xp is np else ops.isend)(data, dest, tag=tag))
+                )
             if rank == dest:
                 data, irecv = xp.zeros(length), comm.Irecv if xp is np else ops.irecv
-                waits.append((number, data, irecv(data, source, tag=MPI.ANY_TAG if is_wild else tag)))
+                waits.append(
+                    (number, data, irecv(data, source, tag=MPI.ANY_TAG if is_wild else tag))
+                )
         for index in np.random.default_rng([seed, round_number, rank]).permutation(len(waits)):
             number, data, request = waits[index]
             data = (request.Wait(), data)[1] if xp is np else ops.wait(request)
@@ -60,7 +66,8 @@ def serial(states, seed):
 @pytest.mark.parametrize("xp", [np, jnp], ids=["recorded", "traced"])
 def test_gradient_equals_the_serial_models(xp, seed):
     states = 0.3 + 0.2 * np.arange(size)
-    expected = serial(states + 1e-30j * (np.arange(size) == rank), seed).imag / 1e-30  # A complex step.
+    # A complex step.
+    expected = serial(states + 1e-30j * (np.arange(size) == rank), seed).imag / 1e-30
     with jax.enable_x64(xp is jnp):
         gradient = mpiad.grad(distributed, objective="sum")(xp.asarray(states[rank]), seed, xp)
     np.testing.assert_allclose(gradient, expected, rtol=1e-10)

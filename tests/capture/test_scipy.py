@@ -42,8 +42,11 @@ DENSE = {
         "logsumexp": lambda a, v: (a, 1, v),
     },
     "linalg": {
-        "det inv expm norm pinv lu lu_factor cholesky eig eigvals eigvalsh svd svdvals qr": lambda a, v: (strong(a),),
-        # The signs of the default driver's vectors flip with the rounding, which finite differences cannot bear.
+        "det inv expm norm pinv lu lu_factor cholesky eig eigvals eigvalsh svd svdvals qr": lambda a, v: (
+            strong(a),
+        ),
+        # The signs of the default driver's vectors flip with the rounding, which finite differences
+        # cannot bear.
         "eigh": lambda a, v: (strong(a), {"driver": "evd"}),
         "block_diag solve_triangular": lambda a, v: (a, v),
         "cho_factor": lambda a, v: (np.tril(strong(a)), True),
@@ -58,13 +61,22 @@ DENSE = {
         "toeplitz": lambda a, v: (v, a[0]),
     },
     "fft": {
-        "fft ifft rfft irfft hfft ihfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn": lambda a, v: (a,),
+        "fft ifft rfft irfft hfft ihfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn": lambda a, v: (
+            a,
+        ),
         "fftshift ifftshift dct idct dst idst dctn idctn dstn idstn": lambda a, v: (a,),
     },
-    "fftpack": {"fft ifft fft2 ifft2 fftn ifftn dct idct dst idst dctn idctn dstn idstn": lambda a, v: (a,)},
+    "fftpack": {
+        "fft ifft fft2 ifft2 fftn ifftn dct idct dst idst dctn idctn dstn idstn": lambda a, v: (a,)
+    },
     "ndimage": {
         "convolve correlate": lambda a, v: (grid(a, v), a[:2], {"mode": "constant", "cval": v[0]}),
-        "convolve1d correlate1d": lambda a, v: (grid(a, v), np.r_[v, 1], 0, {"mode": "wrap", "origin": 1}),
+        "convolve1d correlate1d": lambda a, v: (
+            grid(a, v),
+            np.r_[v, 1],
+            0,
+            {"mode": "wrap", "origin": 1},
+        ),
         "gaussian_filter gaussian_filter1d": lambda a, v: (a, 0.9),
         "uniform_filter uniform_filter1d": lambda a, v: (a, 2, {"mode": "mirror"}),
         "map_coordinates": lambda a, v: (a, [2 * v, v - 0.1], {"order": 1, "cval": v[0]}),
@@ -93,12 +105,19 @@ DENSE = {
     "sparse.linalg": {
         "spsolve": lambda a, v: (system(a, v), a),
         "spsolve_triangular": lambda a, v: (sparse.tril(system(a, v), format="csr"), v),
-        "bicg bicgstab cg cgs gmres lgmres minres qmr": lambda a, v: (symmetric(a, v), a[1], v, {"rtol": 1e-13}),
+        "bicg bicgstab cg cgs gmres lgmres minres qmr": lambda a, v: (
+            symmetric(a, v),
+            a[1],
+            v,
+            {"rtol": 1e-13},
+        ),
         "gcrotmk tfqmr": lambda a, v: (symmetric(a, v), a[1], v, {"rtol": 1e-13}),
     },
 }
 MATRICES = {
-    " ".join(f"{kind}_{flavour}" for kind in FORMATS for flavour in ("array", "matrix")): lambda a, v: (np.triu(a),),
+    " ".join(
+        f"{kind}_{flavour}" for kind in FORMATS for flavour in ("array", "matrix")
+    ): lambda a, v: (np.triu(a),),
     "diags": lambda a, v: ([v[0], v, [1, a[0, 0]]], [-1, 0, 1], (3, 3)),
     "diags_array": lambda a, v: (v, {"offsets": 1}),
     "spdiags": lambda a, v: (a, [-1, 0, 2], 3, 3),
@@ -120,19 +139,28 @@ def densely(expression):
 
 
 TABLE = {
-    f"{part}.{name}": make for part, table in DENSE.items() for names, make in table.items() for name in names.split()
+    f"{part}.{name}": make
+    for part, table in DENSE.items()
+    for names, make in table.items()
+    for name in names.split()
 }
 TABLE |= {f"sparse.{name}": make for names, make in MATRICES.items() for name in names.split()}
 FUNCTIONS = {name: densely(expression) for name, expression in by_name(scipy, TABLE).items()} | {
-    "integrate.quad": lambda a, v: scipy.integrate.quad(lambda t, k: np.sin(k * t * t), v[0], 5, (a[0, 0],))[0],
-    "interpolate._ppoly.evaluate": lambda a, v: scipy.interpolate.PPoly(a, np.cumsum([0, *v]))(3 * v, 1),
+    "integrate.quad": lambda a, v: scipy.integrate.quad(
+        lambda t, k: np.sin(k * t * t), v[0], 5, (a[0, 0],)
+    )[0],
+    "interpolate._ppoly.evaluate": lambda a, v: scipy.interpolate.PPoly(a, np.cumsum([0, *v]))(
+        3 * v, 1
+    ),
     "sparse.linalg.factorized": lambda a, v: solvers.factorized(system(a, v))(v),
     "sparse.linalg.splu": lambda a, v: solvers.splu(system(a, v) * (1 + 1j * v[0])).solve(a, "H"),
 }
 # Sparse matrices have no slopes of their own. Their solvers are checked in all modes further down.
 OF_SPARSE = Cases({name: f for name, f in FUNCTIONS.items() if name.startswith("sparse.")})
 OF_DENSE = Cases(
-    {name: f for name, f in FUNCTIONS.items() if name not in OF_SPARSE}, all_modes=True, is_swept=IS_THOROUGH
+    {name: f for name, f in FUNCTIONS.items() if name not in OF_SPARSE},
+    all_modes=True,
+    is_swept=IS_THOROUGH,
 )
 
 
@@ -150,8 +178,20 @@ def test_function(name):
 
 
 def method(name):
-    arguments = {"asformat": ("csr",), "astype": (complex,), "getcol": (1,), "getrow": (1,), "reshape": (1, 9)}
-    arguments |= {"dot": (np.arange(3),), "multiply": (np.arange(3),), "power": (3,), "sum": (0,), "mean": (1,)}
+    arguments = {
+        "asformat": ("csr",),
+        "astype": (complex,),
+        "getcol": (1,),
+        "getrow": (1,),
+        "reshape": (1, 9),
+    }
+    arguments |= {
+        "dot": (np.arange(3),),
+        "multiply": (np.arange(3),),
+        "power": (3,),
+        "sum": (0,),
+        "mean": (1,),
+    }
 
     def expression(a, v):
         matrix = sparse.csr_matrix((a[:2].ravel() * (1 + 1j), [2, 0, 2, 1, 0, 2], [0, 3, 5, 6]))
@@ -211,7 +251,11 @@ EXPRESSIONS = {
         sparse.csr_array(LAPLACIAN) * v,
         LAPLACIAN @ system(a, v) @ system(a.T, v),
     ],
-    "sums": lambda a, v: [sparse.eye(3) - v[0] * LAPLACIAN / v[1], -system(a, v) + a, sum([system(a, v)] * 2)],
+    "sums": lambda a, v: [
+        sparse.eye(3) - v[0] * LAPLACIAN / v[1],
+        -system(a, v) + a,
+        sum([system(a, v)] * 2),
+    ],
     "triplets": lambda a, v: [
         sparse.csr_array(([*v, *a[0]], WHERE), shape=(3, 3)),
         sparse.dia_array((a, [0, 1, -1]), shape=(3, 3)).T,
@@ -227,7 +271,9 @@ EXPRESSIONS = {
     "lil": lambda a, v: assembled(sparse.lil_matrix, a, v),
     "dok": lambda a, v: assembled(sparse.dok_array, a, v),
     "csr": lambda a, v: assembled(sparse.csr_array, a, v),
-    "blocks": lambda a, v: [assembled_in_blocks(kind, a, v) for kind in (sparse.lil_matrix, sparse.csr_array)],
+    "blocks": lambda a, v: [
+        assembled_in_blocks(kind, a, v) for kind in (sparse.lil_matrix, sparse.csr_array)
+    ],
     "transposed_copies": filled_later,
     "in_place": scaled_in_place,
     "factorised_before": lambda a, v: [FACTORS.solve(v), FACTORS.solve(a, "T")],
@@ -237,14 +283,23 @@ EXPRESSIONS = {
     ],
     "transforms": lambda a, v: [
         function(a.ravel(), kind, 5, norm=norm)
-        for function, norm in ((scipy.fft.dct, "ortho"), (scipy.fft.idst, None), (scipy.fft.dst, "ortho"))
+        for function, norm in (
+            (scipy.fft.dct, "ortho"),
+            (scipy.fft.idst, None),
+            (scipy.fft.dst, "ortho"),
+        )
         for kind in (1, 2, 3, 4)
     ],
 }
-OTHERS = Cases({name: method(name) for name in sparse_calls.METHODS} | {k: densely(f) for k, f in EXPRESSIONS.items()})
+OTHERS = Cases(
+    {name: method(name) for name in sparse_calls.METHODS}
+    | {k: densely(f) for k, f in EXPRESSIONS.items()}
+)
 
 
-@pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning", "ignore::DeprecationWarning")
+@pytest.mark.filterwarnings(
+    "ignore::scipy.sparse.SparseEfficiencyWarning", "ignore::DeprecationWarning"
+)
 @pytest.mark.parametrize("name", list(OTHERS))
 def test_expression(name):
     OTHERS.check(name)
@@ -252,7 +307,10 @@ def test_expression(name):
 
 def test_solves_and_bessel_functions_in_all_modes():
     def expression(a, v):
-        return solvers.spsolve(system(a, v), scipy.special.j0(v)), solvers.cg(symmetric(a, v), v, rtol=1e-13)[0]
+        return (
+            solvers.spsolve(system(a, v), scipy.special.j0(v)),
+            solvers.cg(symmetric(a, v), v, rtol=1e-13)[0],
+        )
 
     Cases({"": expression}, all_modes=True).check("")
 

@@ -22,7 +22,8 @@ from mpiad.runtime.group import Group
 from mpiad.trace import tape
 from mpiad.trace.stretches import stretch_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:Setting the shape on a NumPy array")  # Programs still do.
+# Programs still do.
+pytestmark = pytest.mark.filterwarnings("ignore:Setting the shape on a NumPy array")
 
 N = 6
 PASSIVE = np.linspace(0.5, 1.5, N * N).reshape(N, N)
@@ -61,7 +62,13 @@ ARRAYS = [
     lambda u: PASSIVE[:, 1],
     lambda u: np.arange(1, N + 1),
 ]
-NUMBERS = [lambda u: u[1, 2], lambda u: float(u[3, 3]), lambda u: u[2, 2, ...], lambda u: 1.5, lambda u: 2]
+NUMBERS = [
+    lambda u: u[1, 2],
+    lambda u: float(u[3, 3]),
+    lambda u: u[2, 2, ...],
+    lambda u: 1.5,
+    lambda u: 2,
+]
 
 
 def updated(a, b):
@@ -96,9 +103,14 @@ SITES = [
     lambda a, b, rng: a ** [2, 3.0, 0.5][rng.integers(3)],
     lambda a, b, rng: np.hypot(b, a),
     lambda a, b, rng: a.sum(axis=[None, 0, -1][rng.integers(3)]) * b,
-    lambda a, b, rng: np.concatenate([a, a * a][: rng.integers(1, 3)], axis=-rng.integers(2).item()).prod() ** 0.01,
+    lambda a, b, rng: (
+        np.concatenate([a, a * a][: rng.integers(1, 3)], axis=-rng.integers(2).item()).prod()
+        ** 0.01
+    ),
     lambda a, b, rng: np.where(PASSIVE > 1, a, b),
-    lambda a, b, rng: a.flatten("CFAK"[rng.integers(4)])[1:4] * np.ravel(a)[:3] * np.repeat(a, 2)[:3],
+    lambda a, b, rng: (
+        a.flatten("CFAK"[rng.integers(4)])[1:4] * np.ravel(a)[:3] * np.repeat(a, 2)[:3]
+    ),
     lambda a, b, rng: updated(a, b),
     lambda a, b, rng: reduced(a, b),
     selected,
@@ -109,7 +121,10 @@ def visits(u, seed):
     rng, total = np.random.default_rng(seed), 0.0
     for site in SITES:
         for _ in range(8):
-            a, b = ARRAYS[rng.integers(len(ARRAYS))], [*ARRAYS, *NUMBERS][rng.integers(len(ARRAYS) + len(NUMBERS))]
+            a, b = (
+                ARRAYS[rng.integers(len(ARRAYS))],
+                [*ARRAYS, *NUMBERS][rng.integers(len(ARRAYS) + len(NUMBERS))],
+            )
             result = np.asarray(site(a(u), b(u), rng), float)
             total = total + (result * rng.uniform(size=result.shape)).mean()
     return total
@@ -140,7 +155,10 @@ replace(mpi_collectives, "_plain", lambda *_: None)
 
 
 def take_the_long_ways(monkeypatch):
-    modules = {x.__name__.rpartition(".")[2]: x for x in (indexing, moves, mpi_collectives, shadow, signatures, ufuncs)}
+    modules = {
+        x.__name__.rpartition(".")[2]: x
+        for x in (indexing, moves, mpi_collectives, shadow, signatures, ufuncs)
+    }
     exec(LONG_WAYS, modules | {"np": np, "replace": monkeypatch.setattr})
 
 
@@ -152,7 +170,10 @@ def recorded(u, seed):
     names, lines = {}, Counter()
 
     def name(value):
-        return names.get(value) or (value.type, None if value.data is None else value.data.tobytes())
+        return names.get(value) or (
+            value.type,
+            None if value.data is None else value.data.tobytes(),
+        )
 
     for node in recorder._session.tape.flattened():
         for number, value in enumerate(node.outputs if type(node) is tape.Node else ()):

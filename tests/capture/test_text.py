@@ -1,4 +1,7 @@
-"""A number that passes through text is an error where it is used. Printing, logging and saving stay free."""
+"""A number that passes through text is an error where it is used.
+
+Printing, logging and saving stay free.
+"""
 
 import argparse
 import ast
@@ -56,16 +59,18 @@ IN_MEMORY = named(
         "f-string": lambda x: float(f" {x[0]:{12}.{8}f} "),
         "self-documenting": lambda x: float(f"{x[0].item()=}".partition("=")[2]),
         "one digit": lambda x: float(f"{x[2]:g}"),
-        "percent": lambda x: float(("%s %.17g" % ("a", x[0])).split()[1]),  # noqa: UP031
-        "percent by name": lambda x: float("%(a)r" % {"a": float(x[0])}),  # noqa: UP031
-        "format method": lambda x: float("{0.rate}".format(Settings(x[0]))),  # noqa: UP030, UP032
+        "percent": lambda x: float(("%s %.17g" % ("a", x[0])).split()[1]),  # noqa: RUF100, UP031
+        "percent by name": lambda x: float("%(a)r" % {"a": float(x[0])}),  # noqa: RUF100, UP031
+        "format method": lambda x: float("{0.rate}".format(Settings(x[0]))),  # noqa: RUF100, UP030, UP032
         "template": lambda x: float(string.Template("$a").substitute(a=x[0])),
         "hex": lambda x: float.fromhex(x[0].hex()),
         "complex": lambda x: complex(str(x[0] + 1j)).real,
         "joined": lambda x: [float(word) for word in ",".join(map(str, x)).split(",")],
         "added and sliced": lambda x: float(("a=" + str(x[0]) + ";")[2:-1]),
         "characters": lambda x: float("".join(c for c in f"[{x[0]}]" if c not in "[]")),
-        "fortran exponent": lambda x: float(f"{x[0]:e}".replace("e", "D").lower().replace("d", "e")),
+        "fortran exponent": lambda x: float(
+            f"{x[0]:e}".replace("e", "D").lower().replace("d", "e")
+        ),
         "encoded": lambda x: float(str(x[0]).encode().decode()),
         "regex": lambda x: float(re.search(r"=([\d.]+)", f"a={x[0]}")[1]),
         "findall": lambda x: list(map(float, re.findall(r"[\d.]+", str(x)))),
@@ -167,7 +172,15 @@ def environment(x):
     return float(os.getenv("MODEL_RATE"))
 
 
-IN_MEMORY += [assigned, assigned_to_an_element, appended, option, option_from_a_deck, command_line, executed]
+IN_MEMORY += [
+    assigned,
+    assigned_to_an_element,
+    appended,
+    option,
+    option_from_a_deck,
+    command_line,
+    executed,
+]
 IN_MEMORY += [captured_output, own_stream, filled, table_in_memory, environment]
 
 
@@ -223,7 +236,9 @@ def option_in_a_file(x, folder):
 
 
 def logged(x, folder):
-    (logger := logging.Logger("solver")).addHandler(handler := logging.FileHandler(folder / "logged"))
+    (logger := logging.Logger("solver")).addHandler(
+        handler := logging.FileHandler(folder / "logged")
+    )
     logger.warning("%r", float(x[0]))
     handler.close()
     return np.loadtxt(folder / "logged")
@@ -271,7 +286,16 @@ def deck_of_a_program(x, folder):
     return np.loadtxt(folder / "result")
 
 
-IN_FILES = [printed, written_and_iterated, saved_and_read, by_pathlib, dumped, table, option_in_a_file, logged]
+IN_FILES = [
+    printed,
+    written_and_iterated,
+    saved_and_read,
+    by_pathlib,
+    dumped,
+    table,
+    option_in_a_file,
+    logged,
+]
 IN_FILES += [renamed_and_copied, compressed, without_a_name, with_a_temporary_name, cached_on_disk]
 IN_FILES += [argument_of_a_program, deck_of_a_program]
 
@@ -294,8 +318,10 @@ def test_a_module_with_numbers_written_into_it(tmp_path):
 
 def reports(x, folder):
     """Every number that it parses is also one that it shows."""
-    print(x, f"{x[0]:g} {x[1] = }", "%s" % x[2])  # noqa: UP031
-    (logger := logging.Logger("solver")).addHandler(handler := logging.FileHandler(folder / "case.log"))
+    print(x, f"{x[0]:g} {x[1] = }", "%s" % x[2])  # noqa: RUF100, UP031
+    (logger := logging.Logger("solver")).addHandler(
+        handler := logging.FileHandler(folder / "case.log")
+    )
     logger.warning("%s %s", x[0], f"{x[1]}")
     handler.close()
     with open(folder / "case.csv", "a") as file:
@@ -310,7 +336,13 @@ def reports(x, folder):
 
 
 def parses_numbers(x, folder):
-    return x * float("1.5") * np.array("0.75 2.0 1.5".split(), float) * json.loads("[0.75]")[0] * eval("2.0")  # noqa: SIM905
+    return (
+        x
+        * float("1.5")
+        * np.array("0.75 2.0 1.5".split(), float)  # noqa: SIM905
+        * json.loads("[0.75]")[0]
+        * eval("2.0")
+    )  # noqa: RUF100, SIM905
 
 
 def parses_settings(x, folder):
@@ -323,7 +355,12 @@ def parses_settings(x, folder):
     (parser := configparser.ConfigParser()).read(folder / "case.ini")
     with open(folder / "case.toml") as file:
         rate *= sum(float(line.split("=")[1]) for line in file)
-    return x * rate * parser.getfloat("model", "rate") * np.loadtxt(folder / f"measured_{x[0]:.2f}.txt")
+    return (
+        x
+        * rate
+        * parser.getfloat("model", "rate")
+        * np.loadtxt(folder / f"measured_{x[0]:.2f}.txt")
+    )
 
 
 def keeps_a_result_beside_its_settings(x, folder):
@@ -344,10 +381,20 @@ def shows_its_own_log(x, folder):
 
 
 def test_output_and_unrelated_input_are_free(tmp_path, capsys):
-    settings = {"case.json": '{"rate": 1.5}', "case.toml": "rate = 0.75", "case.ini": "[model]\nrate = 2.0"}
+    settings = {
+        "case.json": '{"rate": 1.5}',
+        "case.toml": "rate = 0.75",
+        "case.ini": "[model]\nrate = 2.0",
+    }
     for name, text in (settings | {"measured_1.50.txt": "1.5"}).items():
         (tmp_path / name).write_text(text)
-    programs = [parses_settings, reports, parses_numbers, parses_settings, keeps_a_result_beside_its_settings]
+    programs = [
+        parses_settings,
+        reports,
+        parses_numbers,
+        parses_settings,
+        keeps_a_result_beside_its_settings,
+    ]
     assert_each_is_right([*programs, reads_back_a_passive_file, shows_its_own_log], tmp_path)
     assert "[1.5  0.75 2.  ] 1.5 x[1] = np.float64(0.75) 2.0" in capsys.readouterr().out
 

@@ -16,7 +16,9 @@ import mpiad
 @contextlib.contextmanager
 def serving(work):
     """Run `work(box)` in a thread, until it finds `None` among the jobs."""
-    box = types.SimpleNamespace(jobs=queue.Queue(), results=queue.Queue(), done=threading.Event(), out=np.zeros(3))
+    box = types.SimpleNamespace(
+        jobs=queue.Queue(), results=queue.Queue(), done=threading.Event(), out=np.zeros(3)
+    )
     box.x = box.result = None
     thread = threading.Thread(target=work, args=(box,), name="helper")
     thread.start()

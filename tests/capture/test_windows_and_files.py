@@ -1,4 +1,6 @@
-"""Data that reaches another rank without a message: refused if it is active, and right if it is passive."""
+"""Data that reaches another rank without a message: refused if it is active, and right if it is
+passive.
+"""
 
 import numpy as np
 import pytest

@@ -1,4 +1,7 @@
-"""`mpiad grad` on whole scripts. Most tests call it in this process, or on ranks that are running already."""
+"""`mpiad grad` on whole scripts.
+
+Most tests call it in this process, or on ranks that are running already.
+"""
 
 import json
 import subprocess
@@ -37,7 +40,9 @@ def grad(tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def grad(source, words, name="model.py"):
-        Path(name).write_bytes(source if isinstance(source, bytes) else textwrap.dedent(source).encode())
+        Path(name).write_bytes(
+            source if isinstance(source, bytes) else textwrap.dedent(source).encode()
+        )
         return cli.main(["grad", name, *words.split()]), *capfd.readouterr()
 
     return grad
@@ -61,7 +66,10 @@ def test_a_result_on_one_rank_as_text_and_in_a_file(grad):
 def test_a_file_of_the_first_format_opens_and_has_the_same_keys(grad):
     assert grad(SCRIPT, "--of J --wrt nu --wrt u@7 --join u -o out.npz")[0] == 0
     if rank == 0:
-        with np.load(launching.ROOT / "tests/data/gradient_format_1.npz") as old, np.load("out.npz") as new:
+        with (
+            np.load(launching.ROOT / "tests/data/gradient_format_1.npz") as old,
+            np.load("out.npz") as new,
+        ):
             assert (old.zip.comment, new.zip.comment) == (b"", b"mpiad grad, format 2")
             np.testing.assert_equal(dict(new), dict(old))
 
@@ -98,7 +106,12 @@ def test_blocks_are_joined_as_the_user_says_and_never_by_guess(grad):
         assert "unknown is saved rank by rank" in errors
         assert "cannot put wrong together: blocks of shapes (5, 2), (5, 1) do not fit" in errors
         with np.load("out.npz") as saved:
-            assert {key for key in saved if ".rank" not in key} == {"J", "on_cart", "on_grid", "columns"}
+            assert {key for key in saved if ".rank" not in key} == {
+                "J",
+                "on_cart",
+                "on_grid",
+                "columns",
+            }
             for name in ("on_cart", "on_grid", "columns"):
                 np.testing.assert_array_equal(saved[name], np.arange(35.0).reshape(5, 7))
             assert saved["unknown.rank3"].shape == (2, 2)
@@ -109,9 +122,19 @@ def test_it_starts_its_own_ranks_and_prints_only_json(tmp_path):
     (folder / "my model.py").write_text(SCRIPT)
     words = "-n 2 --of J --wrt nu --json"
     command = [sys.executable, "-m", "mpiad", "grad", "a folder/my model.py", *words.split()]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=launching.ENVIRONMENT, timeout=120)
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+        env=launching.ENVIRONMENT,
+        timeout=120,
+    )
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == {"value": 4.5, "gradients": {"nu": {"total": 18.0, "by_rank": [2.0, 16.0]}}}
+    assert json.loads(done.stdout) == {
+        "value": 4.5,
+        "gradients": {"nu": {"total": 18.0, "by_rank": [2.0, 16.0]}},
+    }
     assert done.stderr.count("working") == 2
 
 
@@ -133,7 +156,10 @@ def test_results_of_their_own_need_an_objective(grad):
         SQUARE.replace("    ", "\t").rstrip().encode(),
         f"# coding: latin-1\nassert len('é') == 1\n{SQUARE}".encode("latin-1"),
         f"\f\n{SQUARE}".replace("J = nu * nu", "größe = nu; J = größe * nu").encode(),
-        b"from __future__ import annotations\nnu: float = 3\nif __name__ == '__main__':\n    J = nu**2\n",
+        (
+            b"from __future__ import annotations\nnu: float = 3\nif __name__ == '__main__':\n    J"
+            b" = nu**2\n"
+        ),
     ],
     ids=["crlf", "cr", "bom", "tabs", "coding", "non_ascii", "main_guard"],
 )
@@ -158,7 +184,11 @@ def test_arguments_and_modules_beside_the_script(grad):
         ("nu = 'a'\nJ = 1.0\n", "--of J --wrt nu", "nu is a str"),
         ("nu = 1.0\nif not nu:\n    J = nu\n", "--of J --wrt nu", "No rank has a J"),
         ("for nu in (1.0, 2.0):\n    J = nu\n", "--of J --wrt nu", "in the head of a block"),
-        ("import numpy\nnu = 1.0\nu = nu * numpy.ones(3)\n", "--of u --wrt nu", "--of u: that is an array of shape"),
+        (
+            "import numpy\nnu = 1.0\nu = nu * numpy.ones(3)\n",
+            "--of u --wrt nu",
+            "--of u: that is an array of shape",
+        ),
         (SQUARE, "--of J --wrt nu -o nowhere/out.npz", "nowhere"),
         (SQUARE, "--of J --wrt nu --join u", "none of the --wrt variables"),
         (SQUARE, "--of J --wrt nu --join nu=2,3", "a grid such as 2x3"),
@@ -193,7 +223,8 @@ def test_an_array_that_is_filled_later_gets_a_hint(grad):
 
 def test_a_lost_derivative_names_the_scripts_line(grad):
     status, _, errors = grad(
-        "import struct\nnu = 1.0\n(J,) = struct.unpack('d', struct.pack('d', nu))\n", "--of J --wrt nu"
+        "import struct\nnu = 1.0\n(J,) = struct.unpack('d', struct.pack('d', nu))\n",
+        "--of J --wrt nu",
     )
     assert status == 1
     assert "model.py:3" in errors
@@ -204,7 +235,9 @@ def test_a_failed_write_leaves_the_earlier_file(tmp_path):
     with pytest.raises(OSError, match="full"), files.replacing(str(path)) as file:
         file.write(b"half")
         raise OSError("the disk is full")
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("out.npz", "earlier")]
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [
+        ("out.npz", "earlier")
+    ]
 
 
 @pytest.mark.ranks(3)

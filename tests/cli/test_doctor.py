@@ -15,7 +15,13 @@ from mpiad import api, cli
 
 def doctor(**environment):
     command = [sys.executable, "-m", "mpiad", "doctor"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=180, env=launching.ENVIRONMENT | environment)
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        timeout=180,
+        env=launching.ENVIRONMENT | environment,
+    )
     return done.returncode, done.stdout + done.stderr
 
 

@@ -40,7 +40,9 @@ def explain(tmp_path, monkeypatch):
     monkeypatch.setattr(drawing, "draw", lambda *args: drawn.append(draw(*args)) or drawn[-1])
 
     def run(ranks, body, *options):
-        status = cli.main(["explain", str(simulating.write(tmp_path, body)), "-n", str(ranks), *map(str, options)])
+        status = cli.main(
+            ["explain", str(simulating.write(tmp_path, body)), "-n", str(ranks), *map(str, options)]
+        )
         return status, drawn.pop() if drawn else None
 
     return run
@@ -52,16 +54,28 @@ def lifeline(panel, rank):
 
 
 def arrows(panel, kind="message"):
-    return sorted(tuple(rank for rank, _ in link.points) for link in panel.links if link.kind == kind)
+    return sorted(
+        tuple(rank for rank, _ in link.points) for link in panel.links if link.kind == kind
+    )
 
 
 def test_the_tutorials_pictures_are_current_and_need_no_jax(tmp_path):
     lines = re.findall(r"(?m)^mpiad (explain examples/.*)", TUTORIAL)
-    commands = [[word.replace("docs/pictures", str(tmp_path)) for word in shlex.split(line)] for line in lines]
+    commands = [
+        [word.replace("docs/pictures", str(tmp_path)) for word in shlex.split(line)]
+        for line in lines
+    ]
     job = [sys.executable, "-c", COMMANDS, json.dumps(commands)]
-    result = subprocess.run(job, cwd=ROOT, env=ENVIRONMENT, capture_output=True, text=True, timeout=150)
-    assert f"RESULT {[int('by-hand' in line) for line in lines]} False" in result.stderr, result.stderr
-    drawn, kept = ({p.name: p.read_bytes() for p in folder.iterdir()} for folder in (tmp_path, ROOT / "docs/pictures"))
+    result = subprocess.run(
+        job, cwd=ROOT, env=ENVIRONMENT, capture_output=True, text=True, timeout=150
+    )
+    assert f"RESULT {[int('by-hand' in line) for line in lines]} False" in result.stderr, (
+        result.stderr
+    )
+    drawn, kept = (
+        {p.name: p.read_bytes() for p in folder.iterdir()}
+        for folder in (tmp_path, ROOT / "docs/pictures")
+    )
     assert drawn == kept, "run `make docs`"
     assert set(re.findall(r"\(pictures/(.*)\)", TUTORIAL)) == set(kept)
 
@@ -83,7 +97,9 @@ def test_a_wildcard_becomes_what_it_matched(explain, capfd):
     status, diagram = explain(2, body)
     forward, adjoint = diagram.panels
     assert status == 0 and arrows(forward) == [(0, 1)] and arrows(adjoint) == [(1, 0)]
-    assert lifeline(adjoint, 1) == ["Isend -> 0 tag 7", "Wait"] and lifeline(adjoint, 0) == ["Recv <- 1 tag 7"]
+    assert lifeline(adjoint, 1) == ["Isend -> 0 tag 7", "Wait"] and lifeline(adjoint, 0) == [
+        "Recv <- 1 tag 7"
+    ]
     output = " ".join(capfd.readouterr().out.split())
     assert "Irecv <- ANY_SOURCE=0 ANY_TAG=7" in output and "ANY_TAG becomes tag 7" in output
 
@@ -100,7 +116,9 @@ def test_only_inexact_messages_are_reversed(explain):
         """
     _, diagram = explain(2, body)
     forward, adjoint = diagram.panels
-    assert [fold.times for fold in forward.folds] == [3, 4] and [fold.times for fold in adjoint.folds] == [4]
+    assert [fold.times for fold in forward.folds] == [3, 4] and [
+        fold.times for fold in adjoint.folds
+    ] == [4]
     assert lifeline(adjoint, 0) == ["Reduce SUM root 0", "Sendrecv -> 1 tag 0 <- 1 tag 0"]
     assert [reason.adjoint for reason in diagram.reasons] == ["Sendrecv", "Reduce", *["none"] * 4]
 
@@ -126,7 +144,9 @@ def test_the_mirror_image_is_the_real_adjoint(explain):
     (_, mirrored), (status, real) = explain(2, body), explain(2, body, "--of", "J", "--wrt", "u")
     assert status == 0 and real.reasons == mirrored.reasons
     for rank in range(2):
-        assert [lifeline(panel, rank) for panel in real.panels] == [lifeline(panel, rank) for panel in mirrored.panels]
+        assert [lifeline(panel, rank) for panel in real.panels] == [
+            lifeline(panel, rank) for panel in mirrored.panels
+        ]
     assert [reason.site.line for reason in real.reasons if "held back" in reason.text] == [16, 22]
 
 
@@ -138,10 +158,15 @@ def test_a_message_without_a_derivative_has_no_adjoint(explain):
         J = np.sum(comm.allgather(comm.alltoall([b, c])[0]))
         """
     _, diagram = explain(2, body, "--of", "J", "--wrt", "u")
-    assert [reason.adjoint for reason in diagram.reasons] == ["none", "Sendrecv", "Recv, Sendrecv", "Reduce"]
-    assert [line for line in lifeline(diagram.panels[1], 0) if "tag 1 " in line or "tag 2 " in line] == [
-        "Sendrecv -> 1 tag 2 <- 1 tag 2"
+    assert [reason.adjoint for reason in diagram.reasons] == [
+        "none",
+        "Sendrecv",
+        "Recv, Sendrecv",
+        "Reduce",
     ]
+    assert [
+        line for line in lifeline(diagram.panels[1], 0) if "tag 1 " in line or "tag 2 " in line
+    ] == ["Sendrecv -> 1 tag 2 <- 1 tag 2"]
 
 
 def test_nested_loops_of_a_pipeline_are_folded(explain):
@@ -159,7 +184,9 @@ def test_nested_loops_of_a_pipeline_are_folded(explain):
     for panel, expected in zip(diagram.panels, (chain, [pair[::-1] for pair in chain])):
         assert [(fold.times, fold.depth) for fold in panel.folds] == [(4, 1), (5, 0)]
         assert arrows(panel) == expected and arrows(panel, "collective") == [tuple(range(16))]
-        assert all(link.points[0][1] < link.points[1][1] for link in panel.links if link.kind == "message")
+        assert all(
+            link.points[0][1] < link.points[1][1] for link in panel.links if link.kind == "message"
+        )
     assert "more ranks do not fit" in str(diagram)
 
 
@@ -173,10 +200,14 @@ def test_what_cannot_be_folded_is_cut_off(explain):
 )
 def test_a_cycle_is_drawn(explain, first, second, kind):
     peers = {"Recv": "left", "Send": "right"}
-    status, diagram = explain(3, f"comm.{first}(b, {peers[first]})\ncomm.{second}(b, {peers[second]})")
+    status, diagram = explain(
+        3, f"comm.{first}(b, {peers[first]})\ncomm.{second}(b, {peers[second]})"
+    )
     forward = diagram.panels[0]
     assert status == 1 and forward.notes[0].startswith(kind)
-    assert arrows(forward, "cycle") == [(rank, (rank + (1 if first == "Send" else -1)) % 3) for rank in range(3)]
+    assert arrows(forward, "cycle") == [
+        (rank, (rank + (1 if first == "Send" else -1)) % 3) for rank in range(3)
+    ]
     assert [mark.state for mark in forward.marks].count("stuck") == 3 * (kind == "deadlock")
 
 
@@ -197,7 +228,9 @@ def test_a_loop_that_polls_in_vain_is_stuck(explain, monkeypatch):
     monkeypatch.setattr(polling, "_POLLS", 20)
     monkeypatch.setattr(polling, "_ENOUGH_POLLS", 1)
     status, diagram = explain(1, "request = comm.Irecv(b)\nwhile not request.Test(): time.sleep(1)")
-    assert status == 1 and [(mark.name, mark.state) for mark in diagram.panels[0].marks][1:] == [("Test", "stuck")]
+    assert status == 1 and [(mark.name, mark.state) for mark in diagram.panels[0].marks][1:] == [
+        ("Test", "stuck")
+    ]
 
 
 def test_the_run_with_the_finding_is_drawn(explain):
@@ -209,25 +242,38 @@ def test_the_run_with_the_finding_is_drawn(explain):
             comm.Recv(b, 2)
         """
     status, diagram = explain(3, body)
-    assert status == 1 and lifeline(diagram.panels[0], 0) == ["Recv <- ANY_SOURCE=2 ANY_TAG=0", "Recv <- 2 ANY_TAG"]
+    assert status == 1 and lifeline(diagram.panels[0], 0) == [
+        "Recv <- ANY_SOURCE=2 ANY_TAG=0",
+        "Recv <- 2 ANY_TAG",
+    ]
 
 
 def test_the_users_text_stays_text(explain, tmp_path, capfd):
     name, tags, texts = "<b>&\x1b.py", [], []
     (tmp_path / name).write_text("comm.Bcast(a)  # </div><script>$table & more</script>\n")
-    body = f"path = {str(tmp_path / name)!r}\nwith open(path) as file: exec(compile(file.read(), path, 'exec'))"
+    body = (
+        f"path = {str(tmp_path / name)!r}\nwith open(path) as file: exec(compile(file.read(), path,"
+        " 'exec'))"
+    )
     _, diagram = explain(2, body, "-o", tmp_path / "page.html")
     parser = HTMLParser()
-    parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.append(tag), texts.append
+    parser.handle_starttag, parser.handle_data = (
+        lambda tag, attributes: tags.append(tag),
+        texts.append,
+    )
     parser.feed(page := (tmp_path / "page.html").read_text())
     assert tags.count("script") == 1 and "b" not in tags and not re.search("src=|href=", page)
     assert any("</div><script>$table & more</script>" in text for text in texts)
     diagram.save(tmp_path / "picture.svg")
-    assert "<b>&\\x1b.py:1" in "".join(ElementTree.parse(tmp_path / "picture.svg").getroot().itertext())
+    assert "<b>&\\x1b.py:1" in "".join(
+        ElementTree.parse(tmp_path / "picture.svg").getroot().itertext()
+    )
     assert "\x1b" not in capfd.readouterr().out
 
 
-@pytest.mark.parametrize(("name", "message"), [("a.png", ".svg or .html"), ("no/a.svg", "does not exist")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("a.png", ".svg or .html"), ("no/a.svg", "does not exist")]
+)
 def test_a_wrong_file_is_refused_before_the_run(explain, tmp_path, capfd, name, message):
     assert explain(2, "print('it ran')", "-o", tmp_path / name) == (2, None)
     output = "".join(capfd.readouterr())
@@ -238,4 +284,6 @@ def test_a_report_displays_with_its_diagram():
     report = mpiad.verify(lambda x: comm.sendrecv(x, 0, sendtag=3), np.ones(2))
     assert lifeline(report.diagram.panels[1], 0) == ["Sendrecv -> 0 tag 3 <- 0 tag 3"]
     shown = ElementTree.fromstring(f"<div>{report._repr_html_()}</div>")
-    assert [child.tag for child in shown] == ["pre", "div", "table"] and "ANY_TAG=3" in "".join(shown.itertext())
+    assert [child.tag for child in shown] == ["pre", "div", "table"] and "ANY_TAG=3" in "".join(
+        shown.itertext()
+    )

@@ -1,4 +1,6 @@
-"""What an optimiser's calls need: nothing is compiled twice, and element loops are not compiled at all."""
+"""What an optimiser's calls need: nothing is compiled twice, and element loops are not compiled at
+all.
+"""
 
 import time
 

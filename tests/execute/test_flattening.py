@@ -15,16 +15,22 @@ pytestmark = pytest.mark.tiers
 @pytest.fixture
 def flat_tapes(monkeypatch):
     made, make = [], flattening._as_one
-    monkeypatch.setattr(flattening, "_as_one", lambda run, *others: made.append(len(run)) or make(run, *others))
+    monkeypatch.setattr(
+        flattening, "_as_one", lambda run, *others: made.append(len(run)) or make(run, *others)
+    )
     return made
 
 
 def assert_replays(fn, *shapes, **options):
     gradient = mpiad.value_and_grad(fn, tuple(range(len(shapes))), **options)
     for seed in range(4):
-        args, directions = ([random(*shape, seed=n + k) for k, shape in enumerate(shapes)] for n in (seed, 9))
+        args, directions = (
+            [random(*shape, seed=n + k) for k, shape in enumerate(shapes)] for n in (seed, 9)
+        )
         value, bars = gradient(*args)
-        ahead, behind = (fn(*(x + h * (d - 1) for x, d in zip(args, directions))) for h in (1e-6, -1e-6))
+        ahead, behind = (
+            fn(*(x + h * (d - 1) for x, d in zip(args, directions))) for h in (1e-6, -1e-6)
+        )
         slope = comm.allreduce(sum(np.sum(bar * (d - 1)) for bar, d in zip(bars, directions)))
         np.testing.assert_allclose(slope, (ahead - behind) / 2e-6, rtol=1e-5)
         np.testing.assert_allclose(value, fn(*args), rtol=1e-12)
@@ -54,8 +60,15 @@ def rows_and_elements(a):
 def moved_about(a):
     order, mask, rows = np.random.default_rng(0).permutation(len(a)), np.arange(len(a)) % 3 == 0, []
     for i in range(1, len(a)):
-        block = np.concatenate([a[:i, order], np.stack([a[i] * np.arange(len(a)), np.roll(a[0], i)])])
-        row = np.where(mask, block.mean(0), 2.0) + (block.T @ block).sum(1) / 1e3 + a[:i, 0] @ a[:i] / 9 + a[:0].sum()
+        block = np.concatenate(
+            [a[:i, order], np.stack([a[i] * np.arange(len(a)), np.roll(a[0], i)])]
+        )
+        row = (
+            np.where(mask, block.mean(0), 2.0)
+            + (block.T @ block).sum(1) / 1e3
+            + a[:i, 0] @ a[:i] / 9
+            + a[:0].sum()
+        )
         a = a + np.maximum(row, 2.05)[:, None] / 99
         a[order[:i], i] = abs(row[:i]) ** -2
         rows.append(row)
@@ -121,7 +134,11 @@ def test_a_replayed_triangle_takes_as_few_calls_at_any_size(monkeypatch):
             gradient(random(n, n, seed=seed))
         with monkeypatch.context() as patch:
             calls, run = [], sweeps._Sweep.run
-            patch.setattr(sweeps._Sweep, "run", lambda *args, calls=calls, run=run: calls.append(0) or run(*args))
+            patch.setattr(
+                sweeps._Sweep,
+                "run",
+                lambda *args, calls=calls, run=run: calls.append(0) or run(*args),
+            )
             gradient(random(n, n, seed=2))
         counts.append(len(calls))
     assert counts[1] == counts[0] < 5

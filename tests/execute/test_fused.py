@@ -14,11 +14,24 @@ from mpiad.transform import Care
 pytestmark = [pytest.mark.tiers, pytest.mark.sanitized, pytest.mark.usefixtures("all_fused")]
 
 # Rows that are narrow, short, a tile by themselves, and split among tiles.
-SHAPES = [(700,), (300, 2), (41, 9), (23, 31), (7, 70), (3, 1301), (4, 5, 9), (3, 1, 4, 2, 66), (2, 3, 2, 3, 2, 3, 2)]
+SHAPES = [
+    (700,),
+    (300, 2),
+    (41, 9),
+    (23, 31),
+    (7, 70),
+    (3, 1301),
+    (4, 5, 9),
+    (3, 1, 4, 2, 66),
+    (2, 3, 2, 3, 2, 3, 2),
+]
 
 
 def formula(seed, shape, is_exact=False):
-    """A random program on windows of three arrays. If it `is_exact`, it adds nothing up and returns an array."""
+    """A random program on windows of three arrays.
+
+    If it `is_exact`, it adds nothing up and returns an array.
+    """
 
     def fn(*arrays):
         rng, values, dtype = np.random.default_rng(seed), [], arrays[0].dtype
@@ -53,7 +66,10 @@ def formula(seed, shape, is_exact=False):
                 lambda: (a / 3) ** 3 + (2 + b**2) ** -2,
                 lambda: a * b.mean(rng.integers(len(shape)), keepdims=True),
                 lambda: a + np.vdot(b, b) / b.size,
-                lambda: np.bincount(positions.ravel() % 5, (a + b + mask).ravel())[positions % 5] / positions.size,
+                lambda: (
+                    np.bincount(positions.ravel() % 5, (a + b + mask).ravel())[positions % 5]
+                    / positions.size
+                ),
                 lambda: written(a * b + mask, b - a + mask),
                 lambda: added_at(a * b, positions % (a * b).size, a - b + mask),
             ]
@@ -63,7 +79,9 @@ def formula(seed, shape, is_exact=False):
             value = combined(operand(), operand())
             values.append(value / (1 + abs(value) / 4))
         return (
-            values[-1] + values[-2] + values[-3] if is_exact else weighted(*values[::5], *arrays) + np.sum(values[-1])
+            values[-1] + values[-2] + values[-3]
+            if is_exact
+            else weighted(*values[::5], *arrays) + np.sum(values[-1])
         )
 
     return fn
@@ -92,14 +110,18 @@ def test_random_formulas(seed, shape, compilations):
 
 
 def test_more_axes_than_a_loop_has():
-    assert_gradient(lambda x, y: weighted(x * y[..., :1] + x), random(*SHAPES[-1]), random(*SHAPES[-1], seed=1))
+    assert_gradient(
+        lambda x, y: weighted(x * y[..., :1] + x), random(*SHAPES[-1]), random(*SHAPES[-1], seed=1)
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("shape", SHAPES[:6], ids=str)
 def test_a_replay_rounds_as_numpy_does(shape, dtype):
     fn, arrays = formula(7, shape, is_exact=True), [x.astype(dtype) for x in arrays_for(shape)]
-    gradient = mpiad.grad(lambda *arrays: (np.sum(result := fn(*arrays)), result), (0, 1, 2), has_aux=True, jit=True)
+    gradient = mpiad.grad(
+        lambda *arrays: (np.sum(result := fn(*arrays)), result), (0, 1, 2), has_aux=True, jit=True
+    )
     for _ in range(2):
         _, result = gradient(*arrays)
     assert mpiad.stats(gradient).replayed == 1
@@ -108,32 +130,50 @@ def test_a_replay_rounds_as_numpy_does(shape, dtype):
 
 def test_any_byte_but_zero_is_a_true_flag():
     mask = np.resize(np.array([0, 255, 1, 7], np.uint8), 40).view(bool)
-    np.testing.assert_array_equal(mpiad.grad(lambda x: np.sum(x * mask + x))(random(40)), np.resize([1, 2, 2, 2], 40))
+    np.testing.assert_array_equal(
+        mpiad.grad(lambda x: np.sum(x * mask + x))(random(40)), np.resize([1, 2, 2, 2], 40)
+    )
 
 
 def both_ways(code, inputs, care, bars):
     for order in (code.instructions, fused.grouped(code)):
-        halves = sweeps.halves(code, tuple(x.is_inexact for x in code.inputs), (True,) * len(bars), care, order)
+        halves = sweeps.halves(
+            code, tuple(x.is_inexact for x in code.inputs), (True,) * len(bars), care, order
+        )
         with np.errstate(all="ignore"):
             results, kept = halves.sweep(0, list(map(np.copy, inputs)))
-            yield results, halves.reverse(0, kept, [*map(np.copy, bars), *[None] * len(inputs)]), halves
+            yield (
+                results,
+                halves.reverse(0, kept, [*map(np.copy, bars), *[None] * len(inputs)]),
+                halves,
+            )
 
 
 @pytest.mark.parametrize("care", Care)
 def test_slopes_at_special_points_are_those_of_numpys_instructions(care):
     points = [-np.inf, -1.0, 0.0, 0.3, 1.0, 2.0, np.inf, np.nan]
-    a, b, bar = np.array(list(itertools.product(points, points, [0.0, 1.5, np.inf, np.nan]))).T.copy()
+    a, b, bar = np.array(
+        list(itertools.product(points, points, [0.0, 1.5, np.inf, np.nan]))
+    ).T.copy()
     ufuncs = [f for f in slopes.OF_REAL_NUMBERS if f.__name__ in formulas.POINTWISE]
-    makers = [lambda code, *operands, f=f: elementwise.apply(code, f, *operands[: f.nin]) for f in ufuncs]
-    makers += [lambda code, x, _, n=n: elementwise.integer_power(code, x, n) for n in (-3, -1, 3, 4)]
-    makers.append(lambda code, x, y: moves.where(code, elementwise.apply(code, np.greater_equal, x, y), x, y))
+    makers = [
+        lambda code, *operands, f=f: elementwise.apply(code, f, *operands[: f.nin]) for f in ufuncs
+    ]
+    makers += [
+        lambda code, x, _, n=n: elementwise.integer_power(code, x, n) for n in (-3, -1, 3, 4)
+    ]
+    makers.append(
+        lambda code, x, y: moves.where(code, elementwise.apply(code, np.greater_equal, x, y), x, y)
+    )
     for name, make in zip([*ufuncs, -3, -1, 3, 4, "where"], makers, strict=True):
         code = Code([(a.shape, a.dtype)] * 2)
         code.outputs = [make(code, *code.inputs)]
         (values, expected, _), (results, found, _) = both_ways(code, [a, b], care, [bar])
         np.testing.assert_array_equal(results, values, err_msg=str(name))
         for one, other in zip(found, expected):
-            assert one is other is None or np.allclose(one, other, rtol=1e-14, atol=0, equal_nan=True), name
+            assert one is other is None or np.allclose(
+                one, other, rtol=1e-14, atol=0, equal_nan=True
+            ), name
 
 
 def test_what_is_kept_is_the_operands_or_else_a_smaller_result():
@@ -142,7 +182,9 @@ def test_what_is_kept_is_the_operands_or_else_a_smaller_result():
         code.outputs = [make(code, *code.inputs)]
         inputs = [*random(4, 100), np.arange(10)]
         *_, halves = list(both_ways(code, inputs, Care.PLAIN, [np.ones(code.outputs[0].shape)]))[1]
-        return halves.residual_bytes + sum(x.nbytes for x in itertools.compress(inputs[:4], halves.reads))
+        return halves.residual_bytes + sum(
+            x.nbytes for x in itertools.compress(inputs[:4], halves.reads)
+        )
 
     def product(code, a, b, *_):
         y = elementwise.apply(code, np.multiply, a, b)
@@ -175,7 +217,9 @@ def test_a_fluid_at_rest_takes_one_gradient(monkeypatch):
 
 def test_a_quotient_that_can_move_still_has_its_kinks_cancel():
     def fn(flow, depth):
-        return np.sum(np.maximum(flow / depth, 0) - np.maximum(-flow / depth, 0) + abs(flow / depth) ** 2)
+        return np.sum(
+            np.maximum(flow / depth, 0) - np.maximum(-flow / depth, 0) + abs(flow / depth) ** 2
+        )
 
     gradients = mpiad.grad(fn, (0, 1))(np.zeros(9), random(9))
     np.testing.assert_allclose(gradients, [1 / random(9), np.zeros(9)], atol=1e-9)

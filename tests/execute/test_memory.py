@@ -1,4 +1,6 @@
-"""`memory=`: checkpoints change neither the gradient nor the messages, and what cannot fit is an error."""
+"""`memory=`: checkpoints change neither the gradient nor the messages, and what cannot fit is an
+error.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -66,9 +68,13 @@ def test_nested_loops_keep_no_more_than_the_budget(states):
         return lax.scan(shot, u, length=2)[0].sum()
 
     u = jnp.linspace(0, 1, 128)
-    split = transform.Adjoint(compat.trace(shots, u)[0], [True], [True], budget=states * STATE).split()
+    split = transform.Adjoint(
+        compat.trace(shots, u)[0], [True], [True], budget=states * STATE
+    ).split()
     assert STATE < split.residual_bytes <= states * STATE
-    np.testing.assert_allclose(mpiad.grad(shots, memory=states * STATE)(u), jax.grad(shots)(u), rtol=1e-4)
+    np.testing.assert_allclose(
+        mpiad.grad(shots, memory=states * STATE)(u), jax.grad(shots)(u), rtol=1e-4
+    )
 
 
 def test_a_linear_loop_needs_no_tape():
@@ -84,7 +90,10 @@ def test_segments_fit_their_budget(seed):
     kept, budget = rng.integers(0, 20, rng.integers(1, 2000)), rng.integers(200, 2000)
 
     def peak(segment):
-        assert [part.start for part in segment.parts] == [segment.start, *(part.end for part in segment.parts)][:-1]
+        assert [part.start for part in segment.parts] == [
+            segment.start,
+            *(part.end for part in segment.parts),
+        ][:-1]
         parts = (10 * number + peak(part) for number, part in enumerate(segment.parts))
         return max(parts, default=kept[segment.start : segment.end].sum())
 
@@ -92,10 +101,14 @@ def test_segments_fit_their_budget(seed):
 
 
 def relaxed(u, k, loop=lax.while_loop):
-    """The test communicates, and each step has a message and an inner loop with messages of its own."""
+    """The test communicates, and each step has a message and an inner loop with messages of its
+    own.
+    """
 
     def smooth(state):
-        return state[0] + 1, state[1] + k * jnp.sin(state[1] + ops.allreduce(state[1][0], MPI.SUM)) / 50
+        return state[0] + 1, state[1] + k * jnp.sin(
+            state[1] + ops.allreduce(state[1][0], MPI.SUM)
+        ) / 50
 
     def step(state):
         n, u = state
@@ -119,7 +132,9 @@ def test_each_rank_may_checkpoint_nested_while_loops_in_its_own_way():
         u, direction = jnp.asarray(random(640)), random(640, seed=1)
         got = mpiad.grad(relaxed, memory=[None, 500 * STATE, 170 * STATE][rank])(u, 0.1)
         ahead, behind = (relaxed(u + h * direction, 0.1, unrolled) for h in (1e-6, -1e-6))
-        np.testing.assert_allclose(comm.allreduce(float(got @ direction)), (ahead - behind) / 2e-6, rtol=1e-6)
+        np.testing.assert_allclose(
+            comm.allreduce(float(got @ direction)), (ahead - behind) / 2e-6, rtol=1e-6
+        )
 
 
 @pytest.mark.sanitized
@@ -132,7 +147,9 @@ def test_a_while_loop_repeats_few_iterations_and_none_if_it_fits(monkeypatch):
 
     def fn(u, length):
         def step(state):
-            return jax.pure_callback(counted, state[0], state[0]), state[1] + jnp.sin(state[1]) / 1000
+            return jax.pure_callback(counted, state[0], state[0]), state[1] + jnp.sin(
+                state[1]
+            ) / 1000
 
         return lax.while_loop(lambda state: state[0] < length, step, (jnp.int32(0), u))[1].sum()
 
@@ -152,17 +169,25 @@ def test_second_order_through_a_checkpointed_while_loop_in_a_checkpointed_scan(m
 
     def fn(u, loop):
         def shot(u, _):
-            return loop(lambda u: u + jnp.sin(u + ops.allreduce(u[0], MPI.SUM, comm=MPI.COMM_SELF)) / 300, u), None
+            return loop(
+                lambda u: u + jnp.sin(u + ops.allreduce(u[0], MPI.SUM, comm=MPI.COMM_SELF)) / 300, u
+            ), None
 
         return jnp.sum(lax.scan(shot, u, length=16)[0] ** 2)
 
     def until(step, u):
-        return lax.while_loop(lambda state: state[0] < 30, lambda state: (state[0] + 1, step(state[1])), (0, u))[1]
+        return lax.while_loop(
+            lambda state: state[0] < 30, lambda state: (state[0] + 1, step(state[1])), (0, u)
+        )[1]
 
     with jax.enable_x64(True):
         u, direction = jnp.asarray(random(640)), jnp.asarray(random(640, seed=1))
         (got,) = mpiad.hvp(lambda u: fn(u, until), (u,), (direction,))
-        gradient = jax.grad(lambda u: jnp.sum(lax.fori_loop(0, 480, lambda _, u: u + jnp.sin(u + u[0]) / 300, u) ** 2))
+        gradient = jax.grad(
+            lambda u: jnp.sum(
+                lax.fori_loop(0, 480, lambda _, u: u + jnp.sin(u + u[0]) / 300, u) ** 2
+            )
+        )
         np.testing.assert_allclose(got, jax.jvp(gradient, [u], [direction])[1], rtol=1e-9)
 
 
@@ -171,7 +196,8 @@ def endless(u):
 
 
 @pytest.mark.parametrize(
-    ("fn", "array"), [(recorded, np.ones(64)), (traced, jnp.ones(64)), (lambda u, k: endless(u), jnp.ones(64))]
+    ("fn", "array"),
+    [(recorded, np.ones(64)), (traced, jnp.ones(64)), (lambda u, k: endless(u), jnp.ones(64))],
 )
 def test_a_tape_that_cannot_fit_is_an_error(fn, array):
     with pytest.raises(mpiad.Error, match="Raise memory="):

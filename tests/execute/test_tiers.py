@@ -1,4 +1,7 @@
-"""What runs a chain's blocks: NumPy at first, then XLA where that pays. Both give the same gradient."""
+"""What runs a chain's blocks: NumPy at first, then XLA where that pays.
+
+Both give the same gradient.
+"""
 
 import itertools
 
@@ -28,7 +31,10 @@ def migrating(v):
         x = x + 0.1 * v
         leaving = x >= rank + 1
         arriving = comm.sendrecv((x[leaving] - rank - 1, v[leaving]), right, source=left)
-        x, v = np.concatenate([x[~leaving], arriving[0] + rank]), np.append(v[~leaving], arriving[1])
+        x, v = (
+            np.concatenate([x[~leaving], arriving[0] + rank]),
+            np.append(v[~leaving], arriving[1]),
+        )
     return score(x, v)
 
 
@@ -94,11 +100,15 @@ def test_such_an_operation_among_large_arrays_is_compiled_by_itself(monkeypatch)
     def fn(u):
         for n in range(12):
             slope = u[2:] - u[:-2]
-            u[1:-1] += 0.1 * slope * np.logaddexp(slope, u[1:-1]) + 0.01 * u[n] * (u[2:] - 2 * u[1:-1] + u[:-2])
+            u[1:-1] += 0.1 * slope * np.logaddexp(slope, u[1:-1]) + 0.01 * u[n] * (
+                u[2:] - 2 * u[1:-1] + u[:-2]
+            )
         return weighted(u)
 
     staged, make = [], Staged.__init__
-    monkeypatch.setattr(Staged, "__init__", lambda block, program: staged.append(program) or make(block, program))
+    monkeypatch.setattr(
+        Staged, "__init__", lambda block, program: staged.append(program) or make(block, program)
+    )
     assert_gradient(fn, random(20_000))
     assert [len(program.in_avals) for program in staged] == [2]
 
@@ -114,7 +124,11 @@ def test_ranks_and_the_ends_of_a_request_may_be_in_different_tiers(budget, monke
             requests = [comm.Irecv(ghost, MPI.ANY_SOURCE, 7), comm.Isend(sent, right, 7)]
             if u[0] > 0:  # This ends a block.
                 MPI.Request.Waitall(requests)
-                u = np.sin(u + ghost / 4) + comm.allreduce(u[1], MPI.MAX) / 8 + comm.bcast(u[2], size - 1) / 8
+                u = (
+                    np.sin(u + ghost / 4)
+                    + comm.allreduce(u[1], MPI.MAX) / 8
+                    + comm.bcast(u[2], size - 1) / 8
+                )
         return score(u)
 
     turns, chosen = itertools.count(rank), {}
@@ -133,9 +147,16 @@ def scrambling(seed, n, is_cut_by_tests=True):
         rng = np.random.default_rng(seed)
 
         def part(array, shape):
-            steps = [int(rng.choice([1, -1, 2] if 2 * length <= n else [1, 1, -1])) for length in shape]
-            starts = [rng.integers(n - abs(step) * (length - 1)) for length, step in zip(shape, steps)]
-            index = [slice(at, at + abs(step) * length, abs(step)) for at, step, length in zip(starts, steps, shape)]
+            steps = [
+                int(rng.choice([1, -1, 2] if 2 * length <= n else [1, 1, -1])) for length in shape
+            ]
+            starts = [
+                rng.integers(n - abs(step) * (length - 1)) for length, step in zip(shape, steps)
+            ]
+            index = [
+                slice(at, at + abs(step) * length, abs(step))
+                for at, step, length in zip(starts, steps, shape)
+            ]
             view = (array.T if rng.random() < 0.2 else array)[tuple(index)]
             return view[:: np.sign(steps[0]), :: np.sign(steps[1])]
 
@@ -198,7 +219,9 @@ def of_many_kinds(a):
             rows[i] += a[i, j] * np.exp(-a[j, i])
         for j in range(1, i):
             block = np.triu(a[:j, :2].T @ a[:j, 2:5]) / j + np.maximum(np.roll(a[i, :3], 1), 1) ** 3
-            a[i, :2] = np.tanh(np.stack([block.sum(1), block.mean(0)[::-2]]) @ a[j, :2] / 20) + rows[i] / 9
+            a[i, :2] = (
+                np.tanh(np.stack([block.sum(1), block.mean(0)[::-2]]) @ a[j, :2] / 20) + rows[i] / 9
+            )
     return weighted(a, rows)
 
 
@@ -209,18 +232,24 @@ def test_a_replayed_loop_over_a_triangle_compiles_nothing(fn, compilations):
     for seed in range(3):
         x, direction = random(14, 14, seed=seed), random(14, 14, seed=9) - 1
         slope = np.sum(gradient(x) * direction)
-        np.testing.assert_allclose(slope, (fn(x + 1e-6 * direction) - fn(x - 1e-6 * direction)) / 2e-6, rtol=1e-6)
+        np.testing.assert_allclose(
+            slope, (fn(x + 1e-6 * direction) - fn(x - 1e-6 * direction)) / 2e-6, rtol=1e-6
+        )
         np.testing.assert_array_equal(x, random(14, 14, seed=seed))
     assert not compilations
 
 
 def test_long_shifts_compile_nothing(compilations):
-    assert_gradient(lambda x: weighted(np.roll(x, 5), np.roll(x * x, (-3, 4), (0, 1))), random(6, 7))
+    assert_gradient(
+        lambda x: weighted(np.roll(x, 5), np.roll(x * x, (-3, 4), (0, 1))), random(6, 7)
+    )
     assert not compilations
 
 
 @pytest.mark.parametrize(
-    "product", [np.outer, lambda x, c: scipy.sparse.diags_array(c) @ x], ids=["outer", "sparse product"]
+    "product",
+    [np.outer, lambda x, c: scipy.sparse.diags_array(c) @ x],
+    ids=["outer", "sparse product"],
 )
 def test_an_infinity_that_is_discarded_leaves_the_gradient_alone(product):
     factors = np.array([2.0, np.inf])
@@ -246,8 +275,12 @@ def test_slopes_at_special_points_are_those_of_the_compiled_block(care, monkeypa
     a, b, bar = np.array(list(itertools.product(points, points, [0.0, 1.5]))).T.copy()
     functions, type = list(slopes.OF_REAL_NUMBERS), (a.shape, a.dtype)
     ops = [ufuncs.elementwise(ufunc_table.JAX[function], a.dtype) for function in functions]
-    steps = tuple(Step(op, Site("", 0), (-1,) * function.nin, (type,)) for op, function in zip(ops, functions))
-    owners, inputs = zip(*[(n, x) for n, function in enumerate(functions) for x in (a, b)[: function.nin]])
+    steps = tuple(
+        Step(op, Site("", 0), (-1,) * function.nin, (type,)) for op, function in zip(ops, functions)
+    )
+    owners, inputs = zip(
+        *[(n, x) for n, function in enumerate(functions) for x in (a, b)[: function.nin]]
+    )
     numbers, types = tuple(range(len(inputs))), [type] * len(inputs)
     block = cutting._block(Body(steps, ()), numbers, tuple(range(len(steps))), tuple(types), True)
     monkeypatch.setattr(choosing, "repays", lambda *_: True)
@@ -262,15 +295,21 @@ def test_slopes_at_special_points_are_those_of_the_compiled_block(care, monkeypa
         _, expected = derivatives(block.executor(care, 1), [])
     for n, one, other in zip(owners, found, expected):
         is_defined = np.isfinite(values[n])
-        np.testing.assert_allclose(one[is_defined], other[is_defined], rtol=1e-12, err_msg=functions[n].__name__)
+        np.testing.assert_allclose(
+            one[is_defined], other[is_defined], rtol=1e-12, err_msg=functions[n].__name__
+        )
 
 
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda x, h: weighted(*np.gradient(x), np.gradient(x, h, axis=-1), *np.gradient(x[:2], 0.5, h)),
+        lambda x, h: weighted(
+            *np.gradient(x), np.gradient(x, h, axis=-1), *np.gradient(x[:2], 0.5, h)
+        ),
         lambda x, h: weighted(np.pad(x, 1), np.pad(x, ((0, 2), (3, 1)), constant_values=h)),
-        lambda x, h: weighted(np.pad(x, (2, 1), "edge"), h * np.pad(x, ((4, 0), (1, 2)), mode="wrap")),
+        lambda x, h: weighted(
+            np.pad(x, (2, 1), "edge"), h * np.pad(x, ((4, 0), (1, 2)), mode="wrap")
+        ),
         lambda x, h: weighted(x - h * np.round(3 * x / h)),
     ],
     ids=["gradient", "pad", "edges", "round"],

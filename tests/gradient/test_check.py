@@ -24,7 +24,8 @@ def test_a_right_gradient_has_second_order_remainders(capsys):
 
 
 WORK = np.zeros(1)
-FIRST = eval(f"lambda: ctypes.c_double.from_address({WORK.ctypes.data}).value", {"ctypes": ctypes})  # It has no source.
+# It has no source.
+FIRST = eval(f"lambda: ctypes.c_double.from_address({WORK.ctypes.data}).value", {"ctypes": ctypes})
 
 
 def through_an_address(x):
@@ -43,7 +44,12 @@ def test_a_rule_that_is_wrong_on_one_rank():
     def square(x):
         return x * x
 
-    square.defjvp(lambda primals, tangents: (primals[0] ** 2, (2.5 if rank == 2 else 2) * primals[0] * tangents[0]))
+    square.defjvp(
+        lambda primals, tangents: (
+            primals[0] ** 2,
+            (2.5 if rank == 2 else 2) * primals[0] * tangents[0],
+        )
+    )
     with pytest.raises(mpiad.Error, match="finite differences give"):
         mpiad.check(lambda x: square(x).sum(), jnp.asarray(random(1), jnp.float32), objective="sum")
 

@@ -1,4 +1,6 @@
-"""Solver loops that are recorded as they ran: their gradient is the solution's, or there is an error."""
+"""Solver loops that are recorded as they ran: their gradient is the solution's, or there is an
+error.
+"""
 
 import inspect
 
@@ -109,7 +111,9 @@ def test_a_symmetry_does_harm_only_if_the_objective_lacks_it():
 def test_a_zero_right_hand_side_is_refused_whatever_its_unit():
     for tolerance in (1e-10, 10.0):
         with pytest.raises(mpiad.Error, match=line_of(conjugate_gradients)):
-            mpiad.grad(lambda b: dot(SKEW, conjugate_gradients(WAVY, b, 0 * WAVY, tolerance)))(np.zeros(N))  # noqa: B023
+            mpiad.grad(lambda b: dot(SKEW, conjugate_gradients(WAVY, b, 0 * WAVY, tolerance)))(  # noqa: B023
+                np.zeros(N)
+            )  # noqa: B023, RUF100
 
 
 @pytest.mark.ranks(3)
@@ -136,7 +140,9 @@ def test_the_other_modes_are_checked_too():
         misfit(jacobi, SKEW, 0 * WAVY),
         (exact(WAVY + h * SKEW, SKEW, SKEW)[1] for h in (1e-5, -1e-5)),
     )
-    np.testing.assert_allclose(mpiad.hvp(cold, (WAVY,), (SKEW,))[0], (ahead - behind) / 2e-5, rtol=1e-5)
+    np.testing.assert_allclose(
+        mpiad.hvp(cold, (WAVY,), (SKEW,))[0], (ahead - behind) / 2e-5, rtol=1e-5
+    )
 
 
 def cube_root(a, x=1.0):
@@ -238,7 +244,10 @@ def golden_section(a):
 @pytest.mark.parametrize(
     ("search", "place"),
     [
-        *((lambda a, tolerance=tolerance: bisection(a, tolerance), bisection) for tolerance in (3, 0.3, 0.04)),
+        *(
+            (lambda a, tolerance=tolerance: bisection(a, tolerance), bisection)
+            for tolerance in (3, 0.3, 0.04)
+        ),
         (lambda a: bisection(a, 0.3, 1 + a), bisection),
         (by_steps, by_steps),
         (by_residual, is_below),
@@ -326,7 +335,11 @@ def with_a_line_search(a):
         direction, low, high = (a - x**3) / (3 * x * x), 0.0, 2.0
         while high - low > 0.1:
             length = (low + high) / 2
-            low, high = (low, length) if ((x + length * direction) ** 3 - a) * direction > 0 else (length, high)
+            low, high = (
+                (low, length)
+                if ((x + length * direction) ** 3 - a) * direction > 0
+                else (length, high)
+            )
         x = x + length * direction
     return x
 
@@ -415,7 +428,15 @@ def in_the_next_step(a):
     [
         lambda a: bisection(a, 0.3) + cube_root(a, 1.0),
         lambda a: cube_root(a + bisection(a, 0.3), 1.0),
-        *(also_added, also_stored, also_filled, also_captured, in_the_next_step, in_each_pass, in_a_residual),
+        *(
+            also_added,
+            also_stored,
+            also_filled,
+            also_captured,
+            in_the_next_step,
+            in_each_pass,
+            in_a_residual,
+        ),
         also_returned,
     ],
 )
@@ -427,7 +448,14 @@ def test_a_later_solver_does_not_excuse_a_bisection(fn):
 @pytest.mark.parametrize(
     "search",
     [
-        *(safeguarded, looked_up, lambda a: cube_root(a, bisection(a, 0.3)), bracketed, Root(), for_each),
+        *(
+            safeguarded,
+            looked_up,
+            lambda a: cube_root(a, bisection(a, 0.3)),
+            bracketed,
+            Root(),
+            for_each,
+        ),
         *(by_chords, with_a_line_search, only_shown_or_fixed, safeguarded_later),
     ],
 )
@@ -490,7 +518,10 @@ def test_conjugate_gradients_on_a_high_contrast_is_refused():
         u, r = np.zeros((14, 14)), np.ones((14, 14))
         p, squared = r, np.vdot(r, r)
         while squared > 1e-16:  # <-
-            fluxes = across * np.diff(p, axis=0, prepend=0, append=0), along * np.diff(p, prepend=0, append=0)
+            fluxes = (
+                across * np.diff(p, axis=0, prepend=0, append=0),
+                along * np.diff(p, prepend=0, append=0),
+            )
             q = -np.diff(fluxes[0], axis=0) - np.diff(fluxes[1])
             step = squared / np.vdot(p, q)
             u, r, old = u + step * p, r - step * q, squared
@@ -508,16 +539,21 @@ def traced_root(x, start, tested=lambda residual: residual):
     def goes_on(u):
         return tested(mpiad.ops.allreduce(jnp.sum((u**3 + u - x) ** 2), MPI.SUM)) > 1e-11
 
-    return jax.lax.while_loop(goes_on, lambda u: u - (u**3 + u - x) / (3 * u**2 + 1), start).sum()  # <-
+    # <-
+    return jax.lax.while_loop(goes_on, lambda u: u - (u**3 + u - x) / (3 * u**2 + 1), start).sum()
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("staged", [lambda f: f, jax.jit], ids=["plain", "jit"])
 def test_a_traced_loop_that_stops_at_once(staged):
-    x, gradient = jnp.array([2.0, 10.0]), staged(mpiad.grad(traced_root, objective="sum", replicated=()))
+    x, gradient = (
+        jnp.array([2.0, 10.0]),
+        staged(mpiad.grad(traced_root, objective="sum", replicated=())),
+    )
     np.testing.assert_allclose(gradient(x, jnp.zeros(2)), [1 / 4, 1 / 13], rtol=1e-4)
     with pytest.raises(
-        (mpiad.Error, jax.errors.JaxRuntimeError), match=f"{line_of(traced_root)}(?s:.*)whose derivative has not"
+        (mpiad.Error, jax.errors.JaxRuntimeError),
+        match=f"{line_of(traced_root)}(?s:.*)whose derivative has not",
     ):
         jax.block_until_ready(gradient(x, jnp.array([1.0, 2.0])))
     mpiad.compat.forget_failed_effects()

@@ -35,7 +35,9 @@ def traced_field(x, k):
     def step(state):
         count, x = state
         ghost = ops.sendrecv(x[:2] * k, x**2, below, above)
-        return count + 1, jnp.sin(ghost) + ops.allreduce(x[0], MPI.PROD) / 9 + ops.allreduce(x[1], MPI.MAX) / 9
+        return count + 1, jnp.sin(ghost) + ops.allreduce(x[0], MPI.PROD) / 9 + ops.allreduce(
+            x[1], MPI.MAX
+        ) / 9
 
     return jax.lax.while_loop(lambda state: state[0] < 6, step, (0, x))[1]
 
@@ -50,7 +52,9 @@ def loss(x, k):
 @front_ends
 def test_jvp(xp):
     x, v, h = random(3), random(3, seed=1), 1e-6
-    y, y_dot = mpiad.jvp(recorded_field if xp is np else traced_field, (xp.asarray(x), 0.7), (v, 2.0))
+    y, y_dot = mpiad.jvp(
+        recorded_field if xp is np else traced_field, (xp.asarray(x), 0.7), (v, 2.0)
+    )
     assert type(y_dot) is type(y)
     assert_allclose(y, recorded_field(x, 0.7))
     ahead, behind = (recorded_field(x + s * v, 0.7 + 2 * s) for s in (h, -h))
@@ -62,20 +66,26 @@ def test_jvp(xp):
 def test_hvp(xp):
     x, v, h = random(3), random(3, seed=1), 1e-6
     products = mpiad.hvp(loss, (xp.asarray(x), 0.7), (v, 2.0), replicated=1)
-    ahead, behind = (mpiad.grad(loss, (0, 1), replicated=1)(x + s * v, 0.7 + 2 * s) for s in (h, -h))
+    ahead, behind = (
+        mpiad.grad(loss, (0, 1), replicated=1)(x + s * v, 0.7 + 2 * s) for s in (h, -h)
+    )
     for product, a, b in zip(products, ahead, behind):
         assert_allclose(product, (a - b) / (2 * h), rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.ranks(3)
 def test_hvp_of_a_product_with_a_zero_factor():
-    assert mpiad.hvp(lambda s: comm.allreduce(s, MPI.PROD), ([2.0, 0.0, 5.0][rank],), (1.0,)) == ([5, 7, 2][rank],)
+    assert mpiad.hvp(lambda s: comm.allreduce(s, MPI.PROD), ([2.0, 0.0, 5.0][rank],), (1.0,)) == (
+        [5, 7, 2][rank],
+    )
 
 
 def test_hvp_through_a_custom_vjp_that_does_not_communicate():
     cube = jax.custom_vjp(lambda x: lax.stop_gradient(x) ** 3)
     cube.defvjp(lambda x: (cube(x), x), lambda x, bar: (3 * x**2 * bar,))
-    assert mpiad.hvp(jax.jit(lambda x: ops.allreduce(cube(x), MPI.SUM) ** 2), (2.0,), (1.0,)) == (30 * 2**4,)
+    assert mpiad.hvp(jax.jit(lambda x: ops.allreduce(cube(x), MPI.SUM) ** 2), (2.0,), (1.0,)) == (
+        30 * 2**4,
+    )
 
 
 def test_a_lost_derivative_is_an_error_in_forward_mode_even_at_a_minimum():
@@ -98,12 +108,16 @@ def test_jit_and_vmap_over_a_gradient():
     jitted = jax.jit(gradient)
     for x, wanted in zip(batch, expected):
         jax.tree.map(assert_allclose, jax.tree.leaves(jitted(x, 0.7)), wanted)
-    for got, *wanted in zip(jax.tree.leaves(jax.vmap(gradient, (0, None))(jnp.asarray(batch), 0.7)), *expected):
+    for got, *wanted in zip(
+        jax.tree.leaves(jax.vmap(gradient, (0, None))(jnp.asarray(batch), 0.7)), *expected
+    ):
         assert_allclose(got, wanted)
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize(("objective", "value", "gradient"), [("mean", 14 / 3, 2 / 3), (1, 4, 2), (None, 4, 2)])
+@pytest.mark.parametrize(
+    ("objective", "value", "gradient"), [("mean", 14 / 3, 2 / 3), (1, 4, 2), (None, 4, 2)]
+)
 def test_objectives_under_jit(objective, value, gradient):
     def fn(x):
         return None if objective is None and rank != 1 else x**2
@@ -114,7 +128,9 @@ def test_objectives_under_jit(objective, value, gradient):
 
 @pytest.mark.ranks(3)
 def test_a_rank_with_no_arrays_under_jit():
-    gradient = mpiad.grad(lambda weights: ops.allreduce(sum(weights, 0.0), MPI.SUM) ** 2, objective=0)
+    gradient = mpiad.grad(
+        lambda weights: ops.allreduce(sum(weights, 0.0), MPI.SUM) ** 2, objective=0
+    )
     assert jax.jit(gradient)([1.0] * rank) == [6] * rank
 
 
@@ -139,7 +155,12 @@ def test_short_messages_under_vmap_of_the_calls_themselves():
 @pytest.mark.ranks(3)
 def test_a_peer_that_is_not_under_vmap_sees_the_batch_as_a_first_axis():
     def fn(x):
-        return ops.sendrecv(x, x, left, right), ops.allreduce(x, MPI.SUM), ops.bcast(x, 1), ops.allgather(x)
+        return (
+            ops.sendrecv(x, x, left, right),
+            ops.allreduce(x, MPI.SUM),
+            ops.bcast(x, 1),
+            ops.allgather(x),
+        )
 
     batch = np.arange(24.0).reshape(4, 3, 2)
     mapped = [
@@ -163,7 +184,10 @@ def test_differentiable(wrap):
     def local_loss(model, x):
         return jnp.sum(model["activation"](model["weights"] * ops.sendrecv(x, x, left, right)))
 
-    safe, data = mpiad.differentiable(local_loss, objective="sum", replicated=0), 1.0 + np.arange(size)
+    safe, data = (
+        mpiad.differentiable(local_loss, objective="sum", replicated=0),
+        1.0 + np.arange(size),
+    )
 
     def outer(weights):
         return safe({"weights": 2 * weights, "activation": jnp.sin}, jnp.array([data[rank]])) ** 2
@@ -186,8 +210,11 @@ CONSTRUCTS = {
     "cond": lambda fn: lambda x: lax.cond(x > 0, fn, lambda x: x, x),
     "map": lambda fn: lambda x: lax.map(fn, jnp.stack([x, x])).mean(),
     "vmap": lambda fn: lambda x: jax.vmap(fn)(jnp.stack([x, x])).mean(),
-    # Only on rank 0 does the argument change from step to step, so JAX could take the others' call out of the loop.
-    "scan": lambda fn: lambda x: lax.scan(lambda y, _: (y + 0.0, fn(x if rank else y)), x, length=2)[1].mean(),
+    # Only on rank 0 does the argument change from step to step, so JAX could take the others' call
+    # out of the loop.
+    "scan": lambda fn: (
+        lambda x: lax.scan(lambda y, _: (y + 0.0, fn(x if rank else y)), x, length=2)[1].mean()
+    ),
 }
 
 
@@ -198,7 +225,11 @@ def test_differentiable_where_one_rank_ignores_the_result(construct):
         return (5 * safe_product(x), 0.0)[rank == 2]
 
     wrap = CONSTRUCTS[construct]
-    whole = (lambda x: (5 * wrap(safe_product)(x), 0.0)[rank == 2]) if construct == "checkpoint" else wrap(outer)
+    whole = (
+        (lambda x: (5 * wrap(safe_product)(x), 0.0)[rank == 2])
+        if construct == "checkpoint"
+        else wrap(outer)
+    )
     assert jax.grad(whole)(2.0 + rank) == [20, 0, 10][rank]
 
 
@@ -260,14 +291,19 @@ def test_a_custom_rule_that_keeps_the_cotangent_to_itself_needs_an_objective():
 @pytest.mark.ranks(3)
 def test_hvp_through_a_custom_rule_that_communicates():
     fn = summed(lambda bar: ops.allreduce(bar, MPI.SUM))
-    assert mpiad.hvp(lambda x: fn(x**2) ** 2, (jnp.array(1.0 + rank),), (1.0,)) == (4 * 14 + 8 * 6 * (1 + rank),)
+    assert mpiad.hvp(lambda x: fn(x**2) ** 2, (jnp.array(1.0 + rank),), (1.0,)) == (
+        4 * 14 + 8 * 6 * (1 + rank),
+    )
 
 
 def test_hvp_through_a_solver_with_a_custom_rule_that_communicates_is_an_error():
     @jax.custom_vjp
     def root(a):
         total = ops.allreduce(a, MPI.SUM)
-        return lax.while_loop(lambda y: abs(y * y - total) > 1e-9, lambda y: (y + total / y) / 2, 1.0)  # <-
+        # <-
+        return lax.while_loop(
+            lambda y: abs(y * y - total) > 1e-9, lambda y: (y + total / y) / 2, 1.0
+        )
 
     root.defvjp(lambda a: (root(a),) * 2, lambda y, bar: (ops.allreduce(bar / (2 * y), MPI.SUM),))
     with pytest.raises(mpiad.Error, match=rf"(?s){line_of(root.fun)}.*two gradients"):
@@ -278,7 +314,9 @@ def test_hvp_through_a_solver_with_a_custom_rule_that_communicates_is_an_error()
 def test_a_custom_rule_that_communicates_only_backwards():
     weights = np.array([1.0, 2.0])
     scaled = jax.custom_vjp(lambda x: weights * x)
-    scaled.defvjp(lambda x: (scaled(x), None), lambda _, bar: (ops.allreduce(weights * bar, MPI.SUM),))
+    scaled.defvjp(
+        lambda x: (scaled(x), None), lambda _, bar: (ops.allreduce(weights * bar, MPI.SUM),)
+    )
 
     def fn(x):
         # Rank 1 ignores its result, and must run the rule all the same.
@@ -295,12 +333,20 @@ def test_a_custom_rule_that_communicates_only_backwards():
         (lambda: mpiad.hvp(abs, (1.0,), (np.ones(2),)), "Pass one like the primal"),
         (lambda: jax.grad(mpiad.grad(jnp.sin))(1.0), "mpiad.hvp"),
         (lambda: jax.jvp(mpiad.differentiable(jnp.sin), (1.0,), (1.0,)), "Use mpiad.jvp"),
-        (lambda: jax.grad(jax.checkpoint(lambda x: (safe_product(x), 0.0)[1]))(1.0), "ignores the result"),
-        (lambda: jax.vmap(lambda to: ops.send(1.0, to))(jnp.zeros(2, int)), "only the data may vary"),
+        (
+            lambda: jax.grad(jax.checkpoint(lambda x: (safe_product(x), 0.0)[1]))(1.0),
+            "ignores the result",
+        ),
+        (
+            lambda: jax.vmap(lambda to: ops.send(1.0, to))(jnp.zeros(2, int)),
+            "only the data may vary",
+        ),
     ],
 )
 def test_bad_input(call, text):
-    with pytest.raises(mpiad.Error, match=rf"(?s)rank 0, test_modes.py:{call.__code__.co_firstlineno}\b.*{text}"):
+    with pytest.raises(
+        mpiad.Error, match=rf"(?s)rank 0, test_modes.py:{call.__code__.co_firstlineno}\b.*{text}"
+    ):
         call()
 
 

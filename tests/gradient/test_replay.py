@@ -25,7 +25,9 @@ cbrt = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(("cbrt", ctypes.CDLL(N
 
 
 def recordings(fn, *calls, **options):
-    """Make the calls with and without replays, compare them, and return which ones were recorded all the same."""
+    """Make the calls with and without replays, compare them, and return which ones were recorded
+    all the same.
+    """
     replayed, ran = mpiad.value_and_grad(fn, jit=True, **options), []
     for args in calls:
         args, before = args() if callable(args) else args, mpiad.stats(replayed).recorded
@@ -69,7 +71,9 @@ def test_a_branch_that_changes_on_one_rank_is_recorded_again(decide):
 
 
 def test_the_larger_of_two_numbers_is_guarded():
-    assert recordings(lambda x: score(max(x[0], x[1])), *[(np.array([a, 2.0]),) for a in (1, 1.5, 3)]) == [1, 0, 1]
+    assert recordings(
+        lambda x: score(max(x[0], x[1])), *[(np.array([a, 2.0]),) for a in (1, 1.5, 3)]
+    ) == [1, 0, 1]
 
 
 @pytest.mark.parametrize("floor", [0, np.float32(0)], ids=["int", "float32"])
@@ -77,7 +81,11 @@ def test_a_maximum_that_a_narrower_type_has_won_is_not_replayed(floor):
     def fn(x):
         return score(x * comm.allreduce(x[0] if rank else floor, MPI.MAX))
 
-    assert recordings(fn, *[(np.array([first - rank / 30]),) for first in (-1.0, 0.3, 0.4)]) == [1, 1, 0]
+    assert recordings(fn, *[(np.array([first - rank / 30]),) for first in (-1.0, 0.3, 0.4)]) == [
+        1,
+        1,
+        0,
+    ]
 
 
 def test_a_batch_that_meets_another_ranks_active_data_keeps_its_derivative():
@@ -102,16 +110,30 @@ def test_other_arguments_count_by_their_content():
         model.k[1] += 0.1 * (rank == 2)
         return x, model
 
-    calls = (x, model), (x + 1e-3, model), changed_in_place, (x, model), (x.astype(np.float32), model)
+    calls = (
+        (x, model),
+        (x + 1e-3, model),
+        changed_in_place,
+        (x, model),
+        (x.astype(np.float32), model),
+    )
     assert recordings(lambda u, model: diffuse(u, model.k), *calls) == [1, 0, 1, 0, 1]
 
 
 def test_auxiliary_data_and_constants_follow_the_arguments():
     def fn(x):
         scale = mpiad.constant(np.sum(x))
-        return score(x / scale if scale < 100 else x), {"field": x * scale, "first": float(x[0]), "steps": 3}
+        return score(x / scale if scale < 100 else x), {
+            "field": x * scale,
+            "first": float(x[0]),
+            "steps": 3,
+        }
 
-    assert recordings(fn, (random(2),), (random(2, seed=1),), (random(2) + 100,), has_aux=True) == [1, 0, 1]
+    assert recordings(fn, (random(2),), (random(2, seed=1),), (random(2) + 100,), has_aux=True) == [
+        1,
+        0,
+        1,
+    ]
 
 
 def stopping_test_in_a_library(x):
@@ -126,11 +148,17 @@ def sending_a_constant(x):
 @pytest.mark.parametrize("fn", [stopping_test_in_a_library, sending_a_constant])
 def test_what_cannot_be_guarded_is_recorded_every_time_and_said_once(fn, capsys):
     assert recordings(fn, *[(np.array([first]),) for first in (2.0, 0.5, 3.0)]) == [1, 1, 1]
-    (_,) = re.findall(f"(?s){line_of(fn)}.*?recorded on every call", "".join(comm.allgather(capsys.readouterr().err)))
+    (_,) = re.findall(
+        f"(?s){line_of(fn)}.*?recorded on every call",
+        "".join(comm.allgather(capsys.readouterr().err)),
+    )
 
 
 def test_a_library_result_that_nothing_uses_does_not_stop_replays():
-    assert recordings(lambda x: (cbrt(x[0]), score(x))[1], (random(1),), (random(1, seed=1),)) == [1, 0]
+    assert recordings(lambda x: (cbrt(x[0]), score(x))[1], (random(1),), (random(1, seed=1),)) == [
+        1,
+        0,
+    ]
 
 
 def test_a_recording_that_failed_is_not_replayed():
@@ -157,7 +185,9 @@ def test_a_path_that_has_changed_is_not_reversed(rolling_ranks, monkeypatch):
     sweeps.clear()
     gc.collect()
     before = native.usage()
-    np.testing.assert_allclose(gradient(np.array([0.5 if rank == 1 else 2.0, 3.0])), [1, 1] if rank == 1 else [4, 6])
+    np.testing.assert_allclose(
+        gradient(np.array([0.5 if rank == 1 else 2.0, 3.0])), [1, 1] if rank == 1 else [4, 6]
+    )
     assert len(sweeps) == (2 if rolling_ranks and rank else 1)
     assert native.usage() == before
     assert (mpiad.stats(gradient).recorded, mpiad.stats(gradient).replayed) == (2, 1)
@@ -168,10 +198,22 @@ def test_a_pullback_outlives_the_recording_that_it_came_from():
     weights = np.array([1.0, 2.0])
 
     def fn(x):
-        return {"y": weights * comm.sendrecv(x * x if x[0] > 1 else x, right, source=left), "count": 3}
+        return {
+            "y": weights * comm.sendrecv(x * x if x[0] > 1 else x, right, source=left),
+            "count": 3,
+        }
 
     calls = []
-    for first, weight in [(1.5, 2), (2.5, 2), (3.5, 2), (0.5, 2), (0.25, 2), (0.25, 5), (0.75, 7), (0.5, 9)]:
+    for first, weight in [
+        (1.5, 2),
+        (2.5, 2),
+        (3.5, 2),
+        (0.5, 2),
+        (0.25, 2),
+        (0.25, 5),
+        (0.75, 7),
+        (0.5, 9),
+    ]:
         x, weights[1] = np.array([first, 3.0]), weight
         output, pullback = mpiad.vjp(fn, x)
         assert type(output["count"]) is int
@@ -180,7 +222,9 @@ def test_a_pullback_outlives_the_recording_that_it_came_from():
         x[:] = output["y"][:] = -1
     assert mpiad.stats(fn).replayed >= 4
     for pullback, expected in calls[::-1] + calls:
-        np.testing.assert_allclose(pullback({"y": np.full(2, rank + 1.0), "count": 0})[0], (right + 1) * expected)
+        np.testing.assert_allclose(
+            pullback({"y": np.full(2, rank + 1.0), "count": 0})[0], (right + 1) * expected
+        )
 
 
 def test_vjp_has_the_functions_effects_before_it_returns(capsys):

@@ -47,7 +47,10 @@ def test_an_equal_number_with_unequal_shares_is_an_error_unless_declared(mode):
     assert (declared["nu"], declared["u"][0]) == (shares.sum(), (1 - 3 * rank) ** 2)
     assert undeclared(at(2.0 * rank))["nu"] == -4 * rank
     kind = jax.errors.JaxRuntimeError if wrap is jax.jit else mpiad.Error
-    with pytest.raises(kind, match=rf"(?s){line_of(made)}.*0\['nu'\] is equal.* 4.0 on rank 0 and -8.0.*replicated="):
+    with pytest.raises(
+        kind,
+        match=rf"(?s){line_of(made)}.*0\['nu'\] is equal.* 4.0 on rank 0 and -8.0.*replicated=",
+    ):
         jax.block_until_ready(undeclared(at(1.0)))
     if wrap is jax.jit:
         mpiad.compat.forget_failed_effects()
@@ -79,8 +82,12 @@ def test_entries_by_name_and_by_path_in_every_call(tmp_path):
 
     assert_right(mpiad.grad(fn, 1, replicated=named)(1.0, p))
     assert_right(mpiad.vjp(fn, 1.0, p, replicated=named)[1](float(rank == 0))[1])
-    assert_right(jax.grad(mpiad.differentiable(fn, replicated=named), 1)(1.0, jax.tree.map(jnp.asarray, p)))
-    mpiad.adjoint_source(fn, 1.0, p, argnums=1, replicated=named).save(path := tmp_path / "adjoint.py")
+    assert_right(
+        jax.grad(mpiad.differentiable(fn, replicated=named), 1)(1.0, jax.tree.map(jnp.asarray, p))
+    )
+    mpiad.adjoint_source(fn, 1.0, p, argnums=1, replicated=named).save(
+        path := tmp_path / "adjoint.py"
+    )
     assert_right(runpy.run_path(str(path))["value_and_grad"](1.0, p)[1])
     with pytest.raises(mpiad.Error, match=r"\['u'\] is named in replicated=, but"):
         mpiad.vjp(fn, 1.0, p, replicated="inner")

@@ -34,7 +34,9 @@ def test_quotients_whose_divisors_square_overflows():
 
     x = np.array([0, 50], np.float32)
     for xp in (np, jnp):
-        assert_allclose(mpiad.grad(lambda x, xp=xp: logistic(xp, x))(xp.asarray(x)), [0.25, 0], atol=1e-6)
+        assert_allclose(
+            mpiad.grad(lambda x, xp=xp: logistic(xp, x))(xp.asarray(x)), [0.25, 0], atol=1e-6
+        )
 
 
 def cofactors(a):
@@ -46,7 +48,16 @@ def cofactors(a):
 @quickly()
 def test_determinants_of_every_rank(xp):
     low = random(4, 2) @ random(2, 4, seed=1)
-    large = np.array([np.diag([0.0, 1, 2, 3]), np.eye(4, k=1), np.diag([0.0, 2, 0, 3]), low, 0 * low, random(4, 4)])
+    large = np.array(
+        [
+            np.diag([0.0, 1, 2, 3]),
+            np.eye(4, k=1),
+            np.diag([0.0, 2, 0, 3]),
+            low,
+            0 * low,
+            random(4, 4),
+        ]
+    )
     stacks = [large, large[:, :3, :3], large[:, :2, :2]]
     directions = [random(*stack.shape, seed=2) for stack in stacks]
 
@@ -55,9 +66,13 @@ def test_determinants_of_every_rank(xp):
 
     given = list(map(xp.asarray, stacks))
     found = mpiad.grad(fn)(given), mpiad.hvp(fn, (given,), (directions,))[0]
-    for a, v, gradient, product in zip(*(itertools.chain(*x) for x in (stacks, directions, *found))):
+    for a, v, gradient, product in zip(
+        *(itertools.chain(*x) for x in (stacks, directions, *found))
+    ):
         assert_allclose(gradient, cofactors(a), atol=1e-12)
-        assert_allclose(product, (cofactors(a + 1e-5 * v) - cofactors(a - 1e-5 * v)) / 2e-5, atol=1e-7)
+        assert_allclose(
+            product, (cofactors(a + 1e-5 * v) - cofactors(a - 1e-5 * v)) / 2e-5, atol=1e-7
+        )
 
 
 @front_ends
@@ -86,7 +101,9 @@ def test_impossible_events_have_no_slope(xp):
 
 @front_ends
 def test_heaviside_gives_its_second_argument_at_zero(xp):
-    gradient = mpiad.grad(lambda h: xp.sum(xp.heaviside(np.array([-1.0, 0, 1]), h) * np.arange(1, 4)))
+    gradient = mpiad.grad(
+        lambda h: xp.sum(xp.heaviside(np.array([-1.0, 0, 1]), h) * np.arange(1, 4))
+    )
     assert_allclose(gradient(xp.full(3, 0.5)), [0, 2, 0])
 
 
@@ -124,7 +141,10 @@ def test_quantiles_by_every_method_pick_the_elements_that_numpy_picks():
     q, holes = np.array([0, 0.25, 1 / 3, 0.5, 0.9, 1]), np.where(np.eye(2, 4), np.nan, 0)
 
     def quantiles(x, method):
-        return [np.quantile(x, q, 1, method=method), np.nanpercentile(x + holes, 100 * q, method=method)[:, None]]
+        return [
+            np.quantile(x, q, 1, method=method),
+            np.nanpercentile(x + holes, 100 * q, method=method)[:, None],
+        ]
 
     def fn(x):
         return np.concatenate([*itertools.chain(*map(quantiles, [x] * len(METHODS), METHODS))], 1)
@@ -140,7 +160,11 @@ def test_jaxs_functions_keep_their_meaning_under_vmap():
     def fn(a, b):
         across = jax.vmap(jnp.logaddexp, (1, 0))(a, b) + jax.vmap(jnp.logaddexp, (0, 0))(a, b) ** 2
         stack = a[..., None] * b + jnp.eye(3)[..., None]
-        return jnp.sum(across * b) + b @ jax.vmap(jnp.linalg.det, 2)(stack) + jax.grad(jnp.sinc)(b[0])
+        return (
+            jnp.sum(across * b) + b @ jax.vmap(jnp.linalg.det, 2)(stack) + jax.grad(jnp.sinc)(b[0])
+        )
 
-    for got, expected in zip(mpiad.grad(fn, (0, 1))(jnp.array(a), jnp.array(b)), jax.jit(jax.grad(fn, (0, 1)))(a, b)):
+    for got, expected in zip(
+        mpiad.grad(fn, (0, 1))(jnp.array(a), jnp.array(b)), jax.jit(jax.grad(fn, (0, 1)))(a, b)
+    ):
         assert_allclose(got, expected)

@@ -1,4 +1,6 @@
-"""Gradients at special points: zeros, uniform fields and repeated arguments, where a path may hold on no side."""
+"""Gradients at special points: zeros, uniform fields and repeated arguments, where a path may hold
+on no side.
+"""
 
 import math
 import runpy
@@ -83,15 +85,27 @@ SMOOTH = {
     "softplus": (lambda x: W @ (np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))), ZEROS, W / 2),
     "nested": (lambda x: W @ (np.maximum(np.maximum(x, 0), 0) - np.clip(x, 0, 1) + x), ZEROS, W),
     "Python's": (split_in_a_loop, ZEROS, W),
-    "abs of a number": (lambda x: abs(x[0]) - 2 * max(x[0], 0) + math.fabs(-x[1]) - abs(x[1]), ZEROS, [-1, 0, 0, 0]),
+    "abs of a number": (
+        lambda x: abs(x[0]) - 2 * max(x[0], 0) + math.fabs(-x[1]) - abs(x[1]),
+        ZEROS,
+        [-1, 0, 0, 0],
+    ),
     "two wheres": (lambda x: W @ (np.where(x > 0, x, 0) + np.where(x < 0, x, 0)), ZEROS, W),
     "masks as factors": (lambda x: W @ ((x > 0) * x + x * (x < 0).astype(float)), ZEROS, W),
     "sign": (lambda x: W @ (np.sign(x) * abs(x)), ZEROS, W),
     "heaviside": (lambda x: W @ (x * np.heaviside(x, 0) + x * np.heaviside(-x, 0)), ZEROS, W),
     "a branch and a kink": (lambda x: relu(x[0]) + np.minimum(x, 0)[0], ZEROS, [1, 0, 0, 0]),
     "a mask and a kink": (clipped_in_place, ZEROS, W),
-    "uniform": (lambda x: W[1:] @ (np.where((d := np.diff(x)) > 0, d, 0) + np.minimum(d, 0)), ONES, DIFFERENCES),
-    "median of three": (lambda x: np.max(x[:3]) + np.median(x[:3]) - np.max(-x[:3]), ONES, [1, 1, 1, 0]),
+    "uniform": (
+        lambda x: W[1:] @ (np.where((d := np.diff(x)) > 0, d, 0) + np.minimum(d, 0)),
+        ONES,
+        DIFFERENCES,
+    ),
+    "median of three": (
+        lambda x: np.max(x[:3]) + np.median(x[:3]) - np.max(-x[:3]),
+        ONES,
+        [1, 1, 1, 0],
+    ),
     "sorted": (lambda x: np.sum(np.sort(x)[:2]) - np.sum(np.sort(-x)[:2]), ONES, ONES),
     "where at zero": (lambda x: W @ np.where(x != 0, np.sin(x), 0), ZEROS, W),
     "a named mask": (named_mask, ZEROS, W / 2),
@@ -100,12 +114,32 @@ SMOOTH = {
     "isclose": (lambda x: W @ np.where(np.isclose(x, 1), 1, x**2), ONES, 2 * W),
     "cube of a root": (lambda x: W @ np.cbrt(x) ** 3, ZEROS, W),
     "root of a cube": (lambda x: W @ np.cbrt(x**3), ZEROS, W),
-    "square of a root": (lambda x: math.sqrt(x[0]) ** 2 + np.sum(np.sqrt(x) ** 3), ZEROS, [1, 0, 0, 0]),
-    "Chebyshev": (lambda x: W @ np.cos(3 * np.arccos(x)), np.array([1.0, -1, 1, 0]), W * [9, 9, 9, -3]),
+    "square of a root": (
+        lambda x: math.sqrt(x[0]) ** 2 + np.sum(np.sqrt(x) ** 3),
+        ZEROS,
+        [1, 0, 0, 0],
+    ),
+    "Chebyshev": (
+        lambda x: W @ np.cos(3 * np.arccos(x)),
+        np.array([1.0, -1, 1, 0]),
+        W * [9, 9, 9, -3],
+    ),
     "squared norm": (lambda x: np.linalg.norm(x - 1) ** 2 + W @ x, ONES, W),
-    "drag": (lambda x: x[0] * np.hypot(x[0], x[1]) + x[2] * np.sqrt(x[2] ** 2 + x[3] ** 2) + x[3], ZEROS, [0, 0, 0, 1]),
-    "root of a clamp": (lambda x: np.sum(np.sqrt(np.maximum(x - 3, 0))), W, [0, 0, 0.5**0.5, 0.125**0.5]),
-    "root of a product": (lambda x: np.sum(np.sqrt((x - 3) * (x > 3))), W, [0, 0, 0.5**0.5, 0.125**0.5]),
+    "drag": (
+        lambda x: x[0] * np.hypot(x[0], x[1]) + x[2] * np.sqrt(x[2] ** 2 + x[3] ** 2) + x[3],
+        ZEROS,
+        [0, 0, 0, 1],
+    ),
+    "root of a clamp": (
+        lambda x: np.sum(np.sqrt(np.maximum(x - 3, 0))),
+        W,
+        [0, 0, 0.5**0.5, 0.125**0.5],
+    ),
+    "root of a product": (
+        lambda x: np.sum(np.sqrt((x - 3) * (x > 3))),
+        W,
+        [0, 0, 0.5**0.5, 0.125**0.5],
+    ),
     "all distances": (lambda x: np.sum(distances(x)), W, slopes_of_pairs(lambda r: 1)),
     "discarded diagonal": (potential, W, slopes_of_pairs(lambda r: -1 / r**2)),
 }
@@ -119,11 +153,15 @@ def test_a_smooth_function_has_its_gradient(name):
     np.testing.assert_allclose(gradient, expected, rtol=1e-5, atol=1e-9)
 
 
-@pytest.mark.parametrize("name", ["softplus", "Python's", "two wheres", "cube of a root", "all distances"])
+@pytest.mark.parametrize(
+    "name", ["softplus", "Python's", "two wheres", "cube of a root", "all distances"]
+)
 def test_the_other_modes_agree(name):
     fn, x, expected = SMOOTH[name]
     np.testing.assert_allclose(local(mpiad.jvp, fn, (x,), (W,))[1], W @ expected, rtol=1e-6)
-    np.testing.assert_allclose(local(mpiad.vjp, fn, x)[1](2.0)[0], 2 * np.array(expected), rtol=1e-6, atol=1e-9)
+    np.testing.assert_allclose(
+        local(mpiad.vjp, fn, x)[1](2.0)[0], 2 * np.array(expected), rtol=1e-6, atol=1e-9
+    )
     replayed = local(mpiad.grad, fn, jit=True)
     for _ in range(2):
         np.testing.assert_allclose(replayed(x), expected, rtol=1e-6, atol=1e-9)
@@ -132,7 +170,9 @@ def test_the_other_modes_agree(name):
 @pytest.mark.parametrize("front_end", [np, jnp], ids=["recorded", "traced"])
 def test_a_kink_at_a_zero_dividend_is_none_for_the_divisor(front_end, monkeypatch):
     def speeds(depth, momentum):
-        return (W * (abs(momentum / depth) + front_end.maximum(momentum / depth, 0) + depth**2)).sum()
+        return (
+            W * (abs(momentum / depth) + front_end.maximum(momentum / depth, 0) + depth**2)
+        ).sum()
 
     def is_smooth(depth, momentum):
         return (W * (abs(momentum / depth) - 2 * front_end.maximum(momentum / depth, 0))).sum()
@@ -141,7 +181,9 @@ def test_a_kink_at_a_zero_dividend_is_none_for_the_divisor(front_end, monkeypatc
     monkeypatch.setattr(Evaluation, "wanted", lambda *args: cares.append(args[-1]) or wanted(*args))
     monkeypatch.setattr("mpiad.execute.choosing.repays", lambda *_: True)
     depth, momentum = front_end.asarray(W), front_end.asarray([0.0, 0.0, 7.0, 0.0])
-    np.testing.assert_allclose(local(mpiad.grad, speeds)(depth, momentum), 2 * W**2 - [0, 0, 4, 0], rtol=1e-6)
+    np.testing.assert_allclose(
+        local(mpiad.grad, speeds)(depth, momentum), 2 * W**2 - [0, 0, 4, 0], rtol=1e-6
+    )
     assert len(cares) == 1, "the gradient was taken again"
     np.testing.assert_allclose(local(mpiad.grad, is_smooth, 1)(depth, momentum), -ONES, rtol=1e-3)
 
@@ -155,13 +197,17 @@ def test_a_replay_that_meets_a_kink_for_the_first_time():
 
 def test_a_single_precision_objective_under_jit_with_doubles_enabled():
     with jax.enable_x64(True):
-        value, gradient = jax.jit(local(mpiad.value_and_grad, lambda x: x @ x))(jnp.ones(2, np.float32))
+        value, gradient = jax.jit(local(mpiad.value_and_grad, lambda x: x @ x))(
+            jnp.ones(2, np.float32)
+        )
     assert (value, value.dtype, gradient.tolist()) == (2, np.float32, [2, 2])
 
 
 @pytest.mark.parametrize("staged", [lambda f: f, jax.jit], ids=["plain", "jit"])
 def test_a_shortcut_in_half_precision(staged):
-    gradient = staged(local(mpiad.grad, lambda x: jnp.sum(jnp.where(jnp.any(x != 0), jnp.sin(x), 0))))
+    gradient = staged(
+        local(mpiad.grad, lambda x: jnp.sum(jnp.where(jnp.any(x != 0), jnp.sin(x), 0)))
+    )
     np.testing.assert_allclose(gradient(jnp.zeros(4, jnp.float16)), 1, rtol=0.01)
 
 
@@ -186,7 +232,9 @@ def test_a_patched_formula_that_cancels(dtype):
         return jnp.sum(W.astype(dtype) * jnp.where(x == 0, 1, numerator(safe) / safe))
 
     for numerator in (jnp.expm1, lambda x: jnp.exp(x) - 1):
-        np.testing.assert_allclose(local(mpiad.grad, fn)(jnp.zeros(4, dtype), numerator), W / 2, rtol=0.05)
+        np.testing.assert_allclose(
+            local(mpiad.grad, fn)(jnp.zeros(4, dtype), numerator), W / 2, rtol=0.05
+        )
 
 
 CANCELLING = {  # The formula, and its value and two derivatives at zero.
@@ -223,7 +271,9 @@ def test_a_formula_that_cancels_in_any_unit(xp):
 
     gradient, (cos, *_), (exp, *_) = local(mpiad.grad, fn), CANCELLING["cos"], CANCELLING["exp"]
     for k in (100, 0.05, 1e-4):
-        np.testing.assert_allclose(gradient(xp.zeros(2000, np.float32), k, cos, 0), 1 / 2, atol=0.005)
+        np.testing.assert_allclose(
+            gradient(xp.zeros(2000, np.float32), k, cos, 0), 1 / 2, atol=0.005
+        )
     with jax.enable_x64():
         for k in (1e3, 1e-4, 1e-9):
             np.testing.assert_allclose(gradient(xp.zeros(300), k, cos, 0), 1 / 2, atol=1e-4)
@@ -239,12 +289,22 @@ def test_a_formula_that_has_no_digits_before_the_rest_bends_is_refused(xp):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_kinks_and_saturation_are_no_rounding(dtype):
-    a, y = (np.random.default_rng(0).normal(size=shape).astype(dtype) for shape in ((3000, 200), 3000))
-    for loss, expected in ((lambda r: abs(r - y), -np.sign(y)), (lambda r: (np.tanh(30 * r) - y) ** 2, -60 * y)):
+    a, y = (
+        np.random.default_rng(0).normal(size=shape).astype(dtype) for shape in ((3000, 200), 3000)
+    )
+    for loss, expected in (
+        (lambda r: abs(r - y), -np.sign(y)),
+        (lambda r: (np.tanh(30 * r) - y) ** 2, -60 * y),
+    ):
         gradient = local(mpiad.grad, lambda x, loss: np.sum(loss(a @ np.where(x != 0, x, 0) / 20)))
         expected = expected @ a / 20
-        np.testing.assert_allclose(gradient(np.zeros(200, dtype), loss), expected, atol=0.03 * abs(expected).max())
-    assert local(mpiad.grad, lambda x: np.sum(abs(np.where(x != 0, x, 0) - 0.001)))(np.zeros(1, dtype)) == -1
+        np.testing.assert_allclose(
+            gradient(np.zeros(200, dtype), loss), expected, atol=0.03 * abs(expected).max()
+        )
+    assert (
+        local(mpiad.grad, lambda x: np.sum(abs(np.where(x != 0, x, 0) - 0.001)))(np.zeros(1, dtype))
+        == -1
+    )
 
 
 @pytest.mark.parametrize("kink", [1e-3, 1e-4, 1e-5, 1e-6])
@@ -298,7 +358,9 @@ def use(model, x):
 @pytest.mark.parametrize("xp", [np, jnp])
 def test_a_formula_that_rounds_to_a_constant_on_one_rank(xp):
     def fn(x):
-        return xp.sum(xp.where(x > 0, (1 - xp.cos(x)) / xp.where(x > 0, x, 1), xp.where(x < 0, x / 2, 0)))
+        return xp.sum(
+            xp.where(x > 0, (1 - xp.cos(x)) / xp.where(x > 0, x, 1), xp.where(x < 0, x / 2, 0))
+        )
 
     with jax.enable_x64():
         gradient = mpiad.grad(fn, objective="sum", replicated=())(xp.full(4, -1.0 * rank))
@@ -312,7 +374,10 @@ def test_a_formula_that_rounds_to_a_constant_under_jit():
 
 @pytest.mark.parametrize("xp", [np, jnp])
 def test_a_kink_or_a_bend_beside_a_patch_is_no_rounding(xp):
-    for beside in (lambda x: xp.maximum(x - 1e-6, 0) + xp.minimum(x + 1e-6, 0), lambda x: x**3 / (x * x + 1e-11)):
+    for beside in (
+        lambda x: xp.maximum(x - 1e-6, 0) + xp.minimum(x + 1e-6, 0),
+        lambda x: x**3 / (x * x + 1e-11),
+    ):
         with jax.enable_x64():
             fn = patching(xp, lambda xp, x, beside=beside: xp.sin(x) ** 2 / x + beside(x), 0)
             np.testing.assert_allclose(local(mpiad.grad, fn)(xp.zeros(300)), 1, rtol=1e-5)
@@ -331,18 +396,29 @@ def test_a_recorded_formula_that_cancels_in_half_precision_is_refused():
 def test_the_other_modes_in_half_precision():
     x, along = jnp.zeros(4, jnp.bfloat16), jnp.ones(4, jnp.bfloat16)
     slope = local(mpiad.jvp, lambda x: patched(x, jnp.all(x == 0)), (x,), (along,))[1]
-    (product,) = local(mpiad.hvp, lambda x: jnp.sum(jnp.maximum(x, 0) ** 2 + jnp.minimum(x, 0) ** 2), (x,), (along,))
+    (product,) = local(
+        mpiad.hvp,
+        lambda x: jnp.sum(jnp.maximum(x, 0) ** 2 + jnp.minimum(x, 0) ** 2),
+        (x,),
+        (along,),
+    )
     assert slope.dtype == product.dtype == x.dtype
-    np.testing.assert_allclose(np.asarray([slope, *product], float), [W.sum() / 2, 2, 2, 2, 2], rtol=0.02)
+    np.testing.assert_allclose(
+        np.asarray([slope, *product], float), [W.sum() / 2, 2, 2, 2, 2], rtol=0.02
+    )
     with pytest.raises(mpiad.Error, match="Take the shortcut out"):
-        local(mpiad.grad, lambda x: jnp.sum(jnp.where(abs(x) < 9e-5, 0, jnp.sin(x))))(x.astype(jnp.float16))
+        local(mpiad.grad, lambda x: jnp.sum(jnp.where(abs(x) < 9e-5, 0, jnp.sin(x))))(
+            x.astype(jnp.float16)
+        )
 
 
 def test_random_numbers_stay_those_of_half_precision():
     def noise():
         return jax.random.normal(jax.random.key(0), (500,), jnp.bfloat16)
 
-    gradient = local(mpiad.grad, lambda x: jnp.where(jnp.any(x != 0), x @ noise(), 0))(jnp.ones(500, jnp.bfloat16))
+    gradient = local(mpiad.grad, lambda x: jnp.where(jnp.any(x != 0), x @ noise(), 0))(
+        jnp.ones(500, jnp.bfloat16)
+    )
     np.testing.assert_array_equal(gradient, noise())
 
 
@@ -363,15 +439,21 @@ def test_a_network_in_half_precision(is_guarded, width, staged):
             return jax.nn.relu(jnp.maximum(h @ w, 0) @ w.T) / 2 + squashed(h), None
 
         h, _ = jax.lax.scan(jax.checkpoint(layer), batch, weights)
-        errors = jax.nn.softplus(h[:, np.array([0, 2, 2])]) * jax.random.bernoulli(jax.random.key(0), 0.9, (width, 3))
+        errors = jax.nn.softplus(h[:, np.array([0, 2, 2])]) * jax.random.bernoulli(
+            jax.random.key(0), 0.9, (width, 3)
+        )
         count, total = jnp.sum(errors > 0, dtype=h.dtype), reduced(jnp.sum(errors))
         return jnp.where(count > 0, total / width, 0) if is_guarded else total / width
 
-    weights = jnp.asarray(np.random.default_rng(0).normal(size=(2, width, width)) / width**0.5, jnp.bfloat16)
+    weights = jnp.asarray(
+        np.random.default_rng(0).normal(size=(2, width, width)) / width**0.5, jnp.bfloat16
+    )
     weights, batch = weights.at[0, :, 1].set(0), jnp.asarray(random(width, width) - 1, jnp.bfloat16)
-    reduced = lambda x: x  # noqa: E731
-    expected = comm.allreduce(np.asarray(jax.grad(loss)(weights.astype(np.float32), batch.astype(np.float32))))
-    reduced = lambda x: mpiad.ops.allreduce(x, MPI.SUM)  # noqa: E731
+    reduced = lambda x: x  # noqa: E731, RUF100
+    expected = comm.allreduce(
+        np.asarray(jax.grad(loss)(weights.astype(np.float32), batch.astype(np.float32)))
+    )
+    reduced = lambda x: mpiad.ops.allreduce(x, MPI.SUM)  # noqa: E731, RUF100
     gradient = staged(mpiad.grad(loss, objective="mean", replicated=0))(weights, batch)
     assert np.linalg.norm(np.asarray(gradient, float) - expected) < 0.03 * np.linalg.norm(expected)
 
@@ -399,7 +481,12 @@ def test_single_precision():
 def test_kinks_in_half_precision(xp, dtype, staged, start):
     def fn(x):
         u = x - start
-        return xp.sum(xp.where(u > 0, u, 0) + xp.where(u < 0, u, 0) + xp.maximum(u, 0) + xp.log1p(xp.exp(-abs(u))))
+        return xp.sum(
+            xp.where(u > 0, u, 0)
+            + xp.where(u < 0, u, 0)
+            + xp.maximum(u, 0)
+            + xp.log1p(xp.exp(-abs(u)))
+        )
 
     x = xp.asarray(start + (u := W * [1, rank, rank, 0]), dtype)
     gradient = staged(mpiad.grad(fn, objective="sum", replicated=()))(x)
@@ -557,7 +644,9 @@ def by_rolling(x):
 
 
 def by_masks(x):
-    return np.sum(x * (np.arange(4) == x[:2].argmax())) + np.sum(x * (np.arange(4) == x[:2].argmin()))
+    return np.sum(x * (np.arange(4) == x[:2].argmax())) + np.sum(
+        x * (np.arange(4) == x[:2].argmin())
+    )
 
 
 def by_selecting(x):
@@ -613,7 +702,9 @@ SHORTCUTS = {
     "argmax for a roll": by_rolling,
     "argmax as a mask": by_masks,
     "argmax for where": by_selecting,
-    "argmax by rows": lambda x: np.sum(x[(rows := x.reshape(2, 2)).argmax(1)] + x[np.argmin(rows.T, axis=0)]),
+    "argmax by rows": lambda x: np.sum(
+        x[(rows := x.reshape(2, 2)).argmax(1)] + x[np.argmin(rows.T, axis=0)]
+    ),
     "argsort both ways": lambda x: np.sum(x[np.argsort(x)[:2]] + x[np.argsort(-x)[:2]]),
     "argmax and max": lambda x: x[::-1][np.argmax(x[::-1])] - np.max(x),
     "the size of a set": skipping(lambda x: len(set(x)) == 1),
@@ -638,13 +729,19 @@ def stable_logistic(x):
 
 
 def test_a_branch_and_a_kink_that_cannot_take_one_side_are_refused():
-    with pytest.raises(mpiad.Error, match=r"score >= 0\nThis test is tied, and the function also has a kink"):
-        local(mpiad.grad, lambda x: stable_logistic(x) + stable_logistic(x[::-1] * [2, 1]))(np.zeros(2))
+    with pytest.raises(
+        mpiad.Error, match=r"score >= 0\nThis test is tied, and the function also has a kink"
+    ):
+        local(mpiad.grad, lambda x: stable_logistic(x) + stable_logistic(x[::-1] * [2, 1]))(
+            np.zeros(2)
+        )
 
 
 def test_a_count_of_ties_leaves_a_kink_alone():
     def penalised(x):
-        return W @ x + np.sum(abs(x)), np.mean(np.diff(x) > 0) + np.mean(x.reshape(2, 2).argmax(1) == 0)
+        return W @ x + np.sum(abs(x)), np.mean(np.diff(x) > 0) + np.mean(
+            x.reshape(2, 2).argmax(1) == 0
+        )
 
     gradient, _ = local(mpiad.grad, penalised, has_aux=True)(ZEROS)
     np.testing.assert_allclose(abs(gradient - W), 1)
@@ -690,7 +787,9 @@ def test_what_a_choice_picks_may_be_kept_as_a_note():
             guessed = order.reshape(2, 2).argmax(1)
             for label, guess in enumerate(guessed):
                 confusion[label, guess] += 1
-            diary.append((W[peak], float(order[peak]), f"at {names[peak]}", confusion, np.bincount(guessed)))
+            diary.append(
+                (W[peak], float(order[peak]), f"at {names[peak]}", confusion, np.bincount(guessed))
+            )
         return W @ x + np.sum(abs(x))
 
     np.testing.assert_allclose(abs(local(mpiad.grad, watched)(ZEROS) - W), 1)
@@ -813,13 +912,23 @@ def test_one_rank_s_shortcut_is_an_error_on_all():
     [
         (lambda x: W @ (jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-abs(x)))), W / 2),
         (lambda x: W @ jnp.where(x != 0, jnp.sin(x), 0), W),
-        (lambda x: W @ (x * jnp.where(x != 0, 1.0, 0.0) + x * (1.0 - (x == 0)) + x * jnp.sign(x) ** 2), 3 * W),
+        (
+            lambda x: (
+                W @ (x * jnp.where(x != 0, 1.0, 0.0) + x * (1.0 - (x == 0)) + x * jnp.sign(x) ** 2)
+            ),
+            3 * W,
+        ),
         (lambda x: jax.lax.cond(x[0] == 0, lambda: 0.0, lambda: 3 * x[0]), [3, 0, 0, 0]),
         (lambda x: W**-8 @ jnp.sqrt(x) ** 2, W**-8),
         (lambda x: x[jnp.argmax(x[:2])] + x[jnp.argmin(x[:2])], [1, 1, 0, 0]),
         (lambda x: jnp.sum(x[jnp.argsort(x)[:2]] + x[jnp.argsort(-x)[:2]]), ONES),
         (lambda x: jnp.sum(jax.lax.top_k(x, 2)[0] - jax.lax.top_k(-x, 2)[0]), ONES),
-        (lambda x: x[:2] @ (jax.nn.one_hot(x[:2].argmax(), 2) + jax.nn.one_hot(x[:2].argmin(), 2)), [1, 1, 0, 0]),
+        (
+            lambda x: (
+                x[:2] @ (jax.nn.one_hot(x[:2].argmax(), 2) + jax.nn.one_hot(x[:2].argmin(), 2))
+            ),
+            [1, 1, 0, 0],
+        ),
         (lambda x: x[jnp.argmax(x)], [1, 0, 0, 0]),
         (lambda x: W @ jnp.maximum(x, 0), W / 2),  # A true kink, where JAX's choice stands.
     ],
@@ -841,13 +950,16 @@ def test_under_jit_a_kink_on_one_rank_is_settled_on_all():
     value, found = gradient(jnp.zeros(4))
     assert value == 0
     np.testing.assert_allclose(found, 2 * W, rtol=1e-4)
-    np.testing.assert_allclose(gradient(jnp.ones(4))[1], W * (1 + np.cos(1) if right == 0 else 2), rtol=1e-5)
+    np.testing.assert_allclose(
+        gradient(jnp.ones(4))[1], W * (1 + np.cos(1) if right == 0 else 2), rtol=1e-5
+    )
     jax.effects_barrier()
     assert len(printed) == 2 * (rank == 1)
 
 
 @pytest.mark.parametrize(
-    "is_zero", [lambda x: ~jnp.any(x != 0), lambda x: jnp.linalg.norm(x) == 0, lambda x: abs(x) < 1e-2**4]
+    "is_zero",
+    [lambda x: ~jnp.any(x != 0), lambda x: jnp.linalg.norm(x) == 0, lambda x: abs(x) < 1e-2**4],
 )
 def test_a_traced_shortcut_is_refused(is_zero):
     def fn(x):

@@ -21,7 +21,9 @@ from mpiad.kernels.write import compiling
 @pytest.fixture
 def generated(monkeypatch):
     monkeypatch.setattr(
-        numba_calls, "_UNTRANSLATED", SimpleNamespace(format=lambda _, reason: pytest.fail(str(reason)))
+        numba_calls,
+        "_UNTRANSLATED",
+        SimpleNamespace(format=lambda _, reason: pytest.fail(str(reason))),
     )
 
 
@@ -46,25 +48,50 @@ def random_kernel(seed):
 
     def term(depth):
         a, b = (choice([place(depth), place(depth), *names]) for _ in range(2))
-        return choice([f"{a} * {b}", f"{a} - {b}", f"{a} / (2 + {b} ** 2)", f"math.cos({a})", f"max({a}, 0.3 * {b})"])
+        return choice(
+            [
+                f"{a} * {b}",
+                f"{a} - {b}",
+                f"{a} / (2 + {b} ** 2)",
+                f"math.cos({a})",
+                f"max({a}, 0.3 * {b})",
+            ]
+        )
 
     def block(depth, level):
         for _ in range(choice([2, 3])):
-            kind = choice(["set", "set", *["if", "for", "while"] * (level < 3), *["jump"] * bool(depth)])
+            kind = choice(
+                ["set", "set", *["if", "for", "while"] * (level < 3), *["jump"] * bool(depth)]
+            )
             test, index = f"if {term(depth)} > 0.37:", "ijkl"[depth]
             if kind == "set":
-                yield f"{choice([place(depth), *names])} {choice(['=', '+=', '*='])} math.sin(1 + {term(depth)})"
+                yield (
+                    f"{choice([place(depth), *names])} {choice(['=', '+=', '*='])} math.sin(1 +"
+                    f" {term(depth)})"
+                )
             elif kind == "jump":
-                yield from (test, f"    {choice(['break', 'continue', 'continue', 'return s * t'])}")
+                yield from (
+                    test,
+                    f"    {choice(['break', 'continue', 'continue', 'return s * t'])}",
+                )
             elif kind == "if":
                 for head in (test, "else:"):
                     yield from (head, *(f"    {line}" for line in block(depth, level + 1)))
             else:
                 counted = [f"for {index} in range({choice(['3', '1, 4', '4, 0, -2'])}):"]
-                yield from counted if kind == "for" else [f"{index} = 0", f"while {index} < 2:", f"    {index} += 1"]
+                yield from (
+                    counted
+                    if kind == "for"
+                    else [f"{index} = 0", f"while {index} < 2:", f"    {index} += 1"]
+                )
                 yield from (f"    {line}" for line in block(depth + 1, level + 1))
 
-    body = ["t, w = b[0], a * s", "for i in range(4):", *(f"    {line}" for line in block(1, 1)), "return s + t * w[1]"]
+    body = [
+        "t, w = b[0], a * s",
+        "for i in range(4):",
+        *(f"    {line}" for line in block(1, 1)),
+        "return s + t * w[1]",
+    ]
     return "\n    ".join(["import math\n\n\ndef kernel(a, b, s):", *body]) + "\n"
 
 
@@ -73,7 +100,9 @@ def test_a_random_kernel(generated, tmp_path, seed):
     (path := tmp_path / "drawn.py").write_text(random_kernel(seed))
     exec(compile(path.read_text(), path, "exec"), names := {"__name__": "drawn"})
     kernel = numba.njit(names["kernel"])
-    assert_gradient(lambda a, b, s: weighted(kernel(a, b, s), a, b) + s, random(5), random(5, seed=1), 0.8)
+    assert_gradient(
+        lambda a, b, s: weighted(kernel(a, b, s), a, b) + s, random(5), random(5, seed=1), 0.8
+    )
 
 
 @numba.njit
@@ -97,14 +126,19 @@ def test_a_stencil_is_replayed_and_checkpointed(generated):
     assert_gradient(ring, random(200), 0.1, replicated=())
     full, tight = (mpiad.grad(ring, memory=budget) for budget in (10**9, 30_000))
     for seed in range(3):
-        np.testing.assert_allclose(tight(u := random(200, seed=seed), 0.1), full(u, 0.1), rtol=1e-12)
+        np.testing.assert_allclose(
+            tight(u := random(200, seed=seed), 0.1), full(u, 0.1), rtol=1e-12
+        )
     assert mpiad.stats(tight).recorded == 1
 
 
 @numba.njit
 def relaxed(u, source, tolerance):
     """Jacobi's method on a ring of ranks."""
-    after, before = (numba_mpi.rank() + 1) % numba_mpi.size(), (numba_mpi.rank() - 1) % numba_mpi.size()
+    after, before = (
+        (numba_mpi.rank() + 1) % numba_mpi.size(),
+        (numba_mpi.rank() - 1) % numba_mpi.size(),
+    )
     new, change, edges = u.copy(), np.ones(1), np.empty((numba_mpi.size(), 2))
     while change[0] > tolerance:  # <-
         _, arriving = numba_mpi.irecv(u[:1], before, 7)
@@ -129,7 +163,9 @@ def test_numba_mpi(generated):
 
     assert_gradient(fn, random(6))
     with pytest.raises(mpiad.Error, match=line_of(relaxed.py_func)):
-        mpiad.grad(lambda source: relaxed(np.zeros(6), source - 1, 1e-9).sum(), objective="sum")(np.ones(6))
+        mpiad.grad(lambda source: relaxed(np.zeros(6), source - 1, 1e-9).sum(), objective="sum")(
+            np.ones(6)
+        )
 
 
 @pytest.mark.ranks(2)
@@ -151,7 +187,9 @@ def test_a_kernel_between_a_post_and_its_wait(generated):
 
 def test_single_precision(generated):
     x = random(200)
-    single = mpiad.grad(lambda u: kernels.after(diffused, u, u * 0, np.float32(0.1)).sum() + ring(u, 0.1))
+    single = mpiad.grad(
+        lambda u: kernels.after(diffused, u, u * 0, np.float32(0.1)).sum() + ring(u, 0.1)
+    )
     gradient = single(x.astype(np.float32))
     assert gradient.dtype == np.float32
     np.testing.assert_allclose(gradient, single(x), rtol=1e-4)
@@ -260,9 +298,13 @@ def test_an_unknown_construct_is_recorded_with_one_notice(capsys):
         return squares[0] + squares[1]
 
     for _ in range(2):
-        np.testing.assert_allclose(mpiad.grad(lambda x: collected(x) + collected(x))(np.ones(3)), [4, 4, 0])
+        np.testing.assert_allclose(
+            mpiad.grad(lambda x: collected(x) + collected(x))(np.ones(3)), [4, 4, 0]
+        )
     notices = capsys.readouterr().err
-    assert notices.count("is recorded as Python") == 1 and re.search(line_of(collected.py_func), notices)
+    assert notices.count("is recorded as Python") == 1 and re.search(
+        line_of(collected.py_func), notices
+    )
 
 
 def test_compiled_code_comes_back_from_the_disk(monkeypatch, tmp_path):

@@ -10,14 +10,18 @@ import mpiad
 
 @numba.njit
 def leapfrog(u, source, speed, end):
-    """It lies in a branch, makes its arrays anew, and ends with a loop that swaps and overwrites what it has read."""
+    """It lies in a branch, makes its arrays anew, and ends with a loop that swaps and overwrites
+    what it has read.
+    """
     if end < 0:
         return 0.0
     old, time, energy = u, 0, 0.0
     while time < end:
         new = np.zeros(len(u))
         for i in range(1, len(u) - 1 - time % 3):
-            new[i] = 0.7 * u[i] - 0.2 * old[i] + speed * u[i - 1] * u[i + 1] + source[i] * source[i - 1]
+            new[i] = (
+                0.7 * u[i] - 0.2 * old[i] + speed * u[i - 1] * u[i + 1] + source[i] * source[i - 1]
+            )
         old, u, energy, time = u, new, 0.99 * energy + speed * new[3] ** 2, time + 1
     for step in range(600, 0, -3):
         old[step % 7] = np.sin(source[step % 5] + u[step % 11])

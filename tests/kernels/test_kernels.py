@@ -153,7 +153,12 @@ def test_results_and_effects_are_those_of_the_compiled_kernel(changed_rate):
 
     def counted(x):
         result = without_exceptions(x[0], 0.0, calls := np.zeros(1, int))
-        return result * calls[0] * drawn_from(x[1], generator := np.random.default_rng(0)) * generator.random()
+        return (
+            result
+            * calls[0]
+            * drawn_from(x[1], generator := np.random.default_rng(0))
+            * generator.random()
+        )
 
     def through_a_view(x):
         view = tail(y := np.zeros(3))

@@ -49,7 +49,10 @@ def test_short_messages_proc_null_and_status(run):
 @both_ways
 def test_allreduce(run):
     def reduced(x):
-        others = ops.allreduce(x.astype(int), MPI.PROD), ops.allreduce(x.astype(jnp.bfloat16), MPI.MAX)
+        others = (
+            ops.allreduce(x.astype(int), MPI.PROD),
+            ops.allreduce(x.astype(jnp.bfloat16), MPI.MAX),
+        )
         return ops.allreduce(x, MPI.SUM), *others, ops.allreduce(x > 1, MPI.LAND)
 
     assert [result.item() for result in run(reduced)(jnp.array(1.0 + rank))] == [6, 6, 3, False]
@@ -137,7 +140,9 @@ def test_testing_several_requests():
     ],
 )
 def test_bad_arguments(call, text):
-    with pytest.raises(mpiad.Error, match=rf"(?s)rank 0, test_ops.py:{call.__code__.co_firstlineno}\b.*{text}"):
+    with pytest.raises(
+        mpiad.Error, match=rf"(?s)rank 0, test_ops.py:{call.__code__.co_firstlineno}\b.*{text}"
+    ):
         call()
 
 
@@ -162,7 +167,9 @@ def test_a_receive_under_vmap_does_not_take_a_smaller_batch_for_short_members():
     if rank == 0:
         jax.vmap(lambda x: ops.send(x, 1))(jnp.ones((2, 3)))
     else:
-        with pytest.raises(mpiad.Error, match=f"(?s)rank 1, {line_of(receive)}.*length of another batch"):
+        with pytest.raises(
+            mpiad.Error, match=f"(?s)rank 1, {line_of(receive)}.*length of another batch"
+        ):
             receive()
 
 
@@ -174,7 +181,9 @@ def odd(usual, other):
 DISAGREEMENTS = {
     "batch": lambda c: jax.vmap(lambda x: ops.allreduce(x, MPI.SUM, comm=c))(jnp.ones(odd(2, 3))),
     "scatter": lambda c: ops.scatter(jnp.ones((3, 2)), 0, comm=c),
-    "batch_and_shape": lambda c: jax.vmap(lambda x: ops.bcast(x, 0, comm=c))(jnp.ones(odd((2, 3), (3, 2)))),
+    "batch_and_shape": lambda c: jax.vmap(lambda x: ops.bcast(x, 0, comm=c))(
+        jnp.ones(odd((2, 3), (3, 2)))
+    ),
     "shape": lambda c: ops.gather(jnp.ones(odd((2, 3), (3, 2))), 1, comm=c),
     "dtype": lambda c: ops.allgather(odd(1.0, 1), comm=c),
     "op": lambda c: ops.allreduce(1.0, odd(MPI.SUM, MPI.MAX), comm=c),
@@ -191,7 +200,10 @@ DISAGREEMENTS = {
 def test_ranks_that_disagree_on_a_collective_all_get_an_error():
     ring = comm.Create_dist_graph_adjacent([left, left], [right, right])
     for call in DISAGREEMENTS.values():
-        with pytest.raises(mpiad.Error, match=rf"rank {rank}, test_ops.py:{call.__code__.co_firstlineno}: .*disagree"):
+        with pytest.raises(
+            mpiad.Error,
+            match=rf"rank {rank}, test_ops.py:{call.__code__.co_firstlineno}: .*disagree",
+        ):
             call(ring)
     assert ops.allreduce(jnp.ones(odd((), (1, 1))), MPI.SUM, comm=ring) == 3
 
@@ -216,8 +228,14 @@ def test_what_only_the_running_program_can_refuse():
     freed = comm.Dup()
     jax.jit(on_a_freed_communicator)()
     freed.Free()
-    for fn, text in (huge, "2 GiB or more"), (on_a_freed_communicator, "communicator has been freed"):
-        with pytest.raises(mpiad.Error, match=f"rank 0, {line_of(fn)}.*{text}"), failure.native_errors():
+    for fn, text in (
+        (huge, "2 GiB or more"),
+        (on_a_freed_communicator, "communicator has been freed"),
+    ):
+        with (
+            pytest.raises(mpiad.Error, match=f"rank 0, {line_of(fn)}.*{text}"),
+            failure.native_errors(),
+        ):
             jax.jit(fn)()
             jax.effects_barrier()
 

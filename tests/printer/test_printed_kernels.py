@@ -23,7 +23,9 @@ def assert_differences(fn, module, *args):
     ahead, behind = (fn(*(x + h * dot for x, dot in zip(args, dots))) for h in (1e-6, -1e-6))
     value, bars = module(*args)
     assert value == pytest.approx(fn(*map(np.copy, args)))
-    assert comm.allreduce(sum(map(np.vdot, bars, dots))) == pytest.approx((ahead - behind) / 2e-6, rel=1e-6)
+    assert comm.allreduce(sum(map(np.vdot, bars, dots))) == pytest.approx(
+        (ahead - behind) / 2e-6, rel=1e-6
+    )
 
 
 @numba.njit
@@ -87,7 +89,9 @@ def invert(x):
 
 @pytest.mark.ranks(2)
 def test_an_exception_on_one_rank_ends_all(tmp_path):
-    _, module = printed(tmp_path, lambda x: comm.allreduce(kernels.after(invert, x).sum()), np.ones(2))
+    _, module = printed(
+        tmp_path, lambda x: comm.allreduce(kernels.after(invert, x).sum()), np.ones(2)
+    )
     np.testing.assert_allclose(module(np.full(2, 2.0))[1][0], [-0.25, 1])
     with pytest.raises(ValueError, match=r"kernels\.py"):
         module(np.full(2, 1.0 - 2 * comm.rank))

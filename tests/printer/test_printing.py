@@ -45,8 +45,13 @@ def assert_right(function, fn, *args, total=float):
     np.testing.assert_allclose(value, plain(args), rtol=1e-12)
     for position, (arg, gradient) in enumerate(zip(args, gradients, strict=True)):
         direction = random(*np.shape(arg), seed=9) - 0.9
-        ahead, behind = (plain([*args[:position], arg + h * direction, *args[position + 1 :]]) for h in (1e-6, -1e-6))
-        np.testing.assert_allclose(comm.allreduce(np.sum(gradient * direction)), (ahead - behind) / 2e-6, rtol=1e-5)
+        ahead, behind = (
+            plain([*args[:position], arg + h * direction, *args[position + 1 :]])
+            for h in (1e-6, -1e-6)
+        )
+        np.testing.assert_allclose(
+            comm.allreduce(np.sum(gradient * direction)), (ahead - behind) / 2e-6, rtol=1e-5
+        )
 
 
 def excerpts(page):
@@ -62,23 +67,36 @@ def test_the_halo_example_is_printed_as_the_manual_shows(tmp_path, monkeypatch):
     names = {"heat": (heat := __import__("heat")), "np": np, "mpiad": mpiad}
     exec(usage, names)
     text, printed = str(names["source"]), names["heat_adjoint"].value_and_grad
-    assert all(textwrap.indent(excerpt, "    ") in text for excerpt in (loop, *excerpts("README.md")))
+    assert all(
+        textwrap.indent(excerpt, "    ") in text for excerpt in (loop, *excerpts("README.md"))
+    )
     assert loop.count("\n") <= 36
     assert not re.search(r"import (jax|mpiad)|from (jax|mpiad)", text)
 
     other = random(20, seed=1)  # Not what was measured when it was printed.
-    assert_right(lambda x: ((both := printed(x, other))[0], both[1:]), lambda x: heat.misfit(x, other), random(20))
-    with pytest.raises(ValueError, match=r"On rank 1, initial .* shape \(21,\) in place of \(20,\)"):
+    assert_right(
+        lambda x: ((both := printed(x, other))[0], both[1:]),
+        lambda x: heat.misfit(x, other),
+        random(20),
+    )
+    with pytest.raises(
+        ValueError, match=r"On rank 1, initial .* shape \(21,\) in place of \(20,\)"
+    ):
         printed(np.zeros(20 + (rank == 1)), other)
     with pytest.raises(ValueError, match="for 3 ranks, not 1"):
         printed(other, other, comm=MPI.COMM_SELF)
     if rank == 0 and (ruff := Path(sys.executable).with_name("ruff")).exists():
-        rules = "--config", str(ROOT / "pyproject.toml"), "--no-cache"
+        rules = "--config", str(ROOT / "pyproject.toml"), "--line-length=120", "--no-cache"
         assert subprocess.run([ruff, "check", *rules, "heat_adjoint.py"]).returncode == 0
 
 
 def crossed_and_collective(x, y):
-    a, b, most, whole = np.empty(x.size), np.empty(x.size), np.empty(2), np.zeros(size * (size + 1) // 2)
+    a, b, most, whole = (
+        np.empty(x.size),
+        np.empty(x.size),
+        np.empty(2),
+        np.zeros(size * (size + 1) // 2),
+    )
     sends = [comm.Isend(x, right, 5), comm.Isend(x**2, right, 5)]
     first, second = comm.Irecv(a, left), comm.Irecv(b, left)
     second.Wait()
@@ -87,7 +105,10 @@ def crossed_and_collective(x, y):
     for step in range(6):
         comm.Sendrecv_replace(y, below, step, above, step)
         y[1:] *= np.cos(y[:-1])
-    requests = [comm.Iallreduce(y[:2], most, MPI.MAX), comm.Iallgatherv(y[: rank + 1], [whole, range(1, size + 1)])]
+    requests = [
+        comm.Iallreduce(y[:2], most, MPI.MAX),
+        comm.Iallgatherv(y[: rank + 1], [whole, range(1, size + 1)]),
+    ]
     for request in requests[:: 1 if rank else -1]:
         request.Wait()
     pair = comm.Split(rank % 2, -rank)
@@ -100,7 +121,12 @@ def crossed_and_collective(x, y):
 def test_crossed_messages_are_held_in_the_text(load):
     source = mpiad.adjoint_source(crossed_and_collective, random(20_000), random(3), argnums=(0, 1))
     assert_right(load(source), crossed_and_collective, random(20_000, seed=1), random(3, seed=1))
-    for expected in ("was held until here", "dest=(rank + 1) % size, tag=5", "tag=step", "comm_1.Ibcast"):
+    for expected in (
+        "was held until here",
+        "dest=(rank + 1) % size, tag=5",
+        "tag=step",
+        "comm_1.Ibcast",
+    ):
         assert expected in " ".join(str(source).replace("#", "").split())
     assert "Requests" not in str(source)
     # mpi4py would let a temporary be freed while MPI still reads it.
@@ -188,7 +214,9 @@ def buffered_and_open_across_iterations(x):
 def test_requests_that_only_a_run_can_pair(load):
     fn = buffered_and_open_across_iterations
     source = mpiad.adjoint_source(fn, random(50_000), argnums=(0,), objective="mean")
-    assert_right(load(source), fn, random(50_000, seed=1), total=lambda own: comm.allreduce(own) / size)
+    assert_right(
+        load(source), fn, random(50_000, seed=1), total=lambda own: comm.allreduce(own) / size
+    )
 
 
 @jax.jit
@@ -197,7 +225,9 @@ def short_wild_and_repeated(x):
     first, second = ops.irecv(x), ops.irecv(x)
     b, a = ops.wait(second), ops.wait(first)
     ops.waitall(sends)
-    x = lax.while_loop(lambda x: ops.allreduce(x.sum(), MPI.SUM) > 1, lambda x: 0.7 * jnp.sin(x), a * b + a)
+    x = lax.while_loop(
+        lambda x: ops.allreduce(x.sum(), MPI.SUM) > 1, lambda x: 0.7 * jnp.sin(x), a * b + a
+    )
     return ops.allreduce(weighted(x), MPI.SUM)
 
 
@@ -210,7 +240,9 @@ def test_a_traced_program_may_take_another_path(load):
 
 @pytest.mark.ranks(3)
 def test_a_replicated_argument_and_a_result_on_one_rank(load):
-    function = load(mpiad.adjoint_source(lambda w: comm.reduce((rank + 1) * w**2, root=1), 1.0, replicated=0))
+    function = load(
+        mpiad.adjoint_source(lambda w: comm.reduce((rank + 1) * w**2, root=1), 1.0, replicated=0)
+    )
     assert function(3.0) == (6 * 9, 6 * 6)
     with pytest.raises(ValueError, match="w is replicated, but differs"):
         function(1.0 + rank)
@@ -281,15 +313,21 @@ def test_a_patch_away_from_zero(load):
         return jnp.sum((x - w - jnp.sin(x - w)) / jnp.where(x == w, 1, (x - w) ** 2))
 
     w = W.astype(np.float32)
-    np.testing.assert_allclose(load(mpiad.adjoint_source(fn, jnp.ones(3) / 2))(w)[1], 1 / 6, atol=0.01)
+    np.testing.assert_allclose(
+        load(mpiad.adjoint_source(fn, jnp.ones(3) / 2))(w)[1], 1 / 6, atol=0.01
+    )
 
 
 def test_many_kinks_nearby_are_no_cancellation(load):
     def huber(r):
-        return jnp.sum(jnp.where(abs(r) < 1, r * r / 2, abs(r) - 0.5) * (r != 9)) / (1 + r @ r) ** 0.1
+        return (
+            jnp.sum(jnp.where(abs(r) < 1, r * r / 2, abs(r) - 0.5) * (r != 9)) / (1 + r @ r) ** 0.1
+        )
 
     r = jnp.asarray(np.random.default_rng(0).normal(size=20_000), np.float32)
-    np.testing.assert_allclose(load(mpiad.adjoint_source(huber, r))(np.asarray(r))[1], jax.grad(huber)(r), atol=1e-4)
+    np.testing.assert_allclose(
+        load(mpiad.adjoint_source(huber, r))(np.asarray(r))[1], jax.grad(huber)(r), atol=1e-4
+    )
 
 
 def test_a_guard_beside_a_value_that_is_held_fixed(load):
@@ -320,7 +358,9 @@ def test_tied_branches_with_no_kink_and_ties_that_stay(load):
     def fixed(x):
         return np.sum(np.maximum(x, 0) + np.minimum(x, 0)) if 0 * x[0] == 0 else x[0]
 
-    np.testing.assert_allclose(load(mpiad.adjoint_source(fn, W - 1.5))(np.array([0.0, 0.0, 1.0]))[1], [0, 2, 1])
+    np.testing.assert_allclose(
+        load(mpiad.adjoint_source(fn, W - 1.5))(np.array([0.0, 0.0, 1.0]))[1], [0, 2, 1]
+    )
     np.testing.assert_allclose(load(mpiad.adjoint_source(fixed, W))(0 * W)[1], 1)
 
 
@@ -328,11 +368,20 @@ def test_tied_branches_with_no_kink_and_ties_that_stay(load):
 def test_a_kink_between_ranks(load):
     def fn(u, params):
         jump = params["scale"] * (comm.sendrecv(u, right, source=left) - u) + params["shifts"][0]
-        return comm.allreduce((rank + 1) * np.sum(np.maximum(jump, 0) * 2 - abs(jump) if rank else jump))
+        return comm.allreduce(
+            (rank + 1) * np.sum(np.maximum(jump, 0) * 2 - abs(jump) if rank else jump)
+        )
 
-    function = load(mpiad.adjoint_source(fn, random(2), {"scale": 1.0, "shifts": (1.0,)}, argnums=(1, 0), replicated=1))
+    function = load(
+        mpiad.adjoint_source(
+            fn, random(2), {"scale": 1.0, "shifts": (1.0,)}, argnums=(1, 0), replicated=1
+        )
+    )
     value, (params_bar, u_bar) = function(np.ones(2), {"scale": 2, "shifts": [0.0]})
-    assert (value, params_bar) == (0, {"scale": pytest.approx(0, abs=1e-8), "shifts": pytest.approx((12,))})
+    assert (value, params_bar) == (
+        0,
+        {"scale": pytest.approx(0, abs=1e-8), "shifts": pytest.approx((12,))},
+    )
     np.testing.assert_allclose(u_bar, 2 * (right - rank))
 
 
@@ -342,11 +391,14 @@ def test_a_traced_shortcut_at_other_arguments(load):
         def goes_on(u):
             return ops.allreduce(jnp.sum((u**3 + u - x) ** 2), MPI.SUM) > 1e-14
 
-        return lax.while_loop(goes_on, lambda u: u - (u**3 + u - x) / (3 * u**2 + 1), start).sum()  # <-
+        # <-
+        return lax.while_loop(goes_on, lambda u: u - (u**3 + u - x) / (3 * u**2 + 1), start).sum()
 
     x = np.array([2.0, 10.0])
     with jax.enable_x64():
-        function = load(mpiad.adjoint_source(root, jnp.asarray(x), jnp.zeros(2), objective="sum", replicated=()))
+        function = load(
+            mpiad.adjoint_source(root, jnp.asarray(x), jnp.zeros(2), objective="sum", replicated=())
+        )
     np.testing.assert_allclose(function(x, np.zeros(2))[1], [1 / 4, 1 / 13], rtol=1e-5)
     with pytest.raises(ValueError, match=f"central differences.*{line_of(root)}"):
         function(x, np.array([1.0, 2.0]))
@@ -386,7 +438,9 @@ def test_what_cannot_be_printed_is_named():
 
     with pytest.raises(mpiad.Error, match=f"(?s){line_of(held)}.*cannot print this line"):
         mpiad.adjoint_source(held, 2.0)
-    with pytest.raises(mpiad.Error, match=f"(?s){line_of(called_back)}.*the operation pure_callback"):
+    with pytest.raises(
+        mpiad.Error, match=f"(?s){line_of(called_back)}.*the operation pure_callback"
+    ):
         mpiad.adjoint_source(called_back, jnp.float32(2))
 
 
@@ -412,12 +466,22 @@ def test_each_rank_runs_its_own_statements_of_a_merged_text(ranks):
 
     def statements(rank, depth):
         numbers = [0, rank + 1, (rank - 1) % ranks, rank % 3, rng.integers(99), rng.normal()]
-        lines = [Line(f"comm({name!r}, dest={rng.choice(np.array(numbers, object))})") for name in "abcdef"]
-        lines.insert(3, Line(f"for _ in range({1 + rank % 2}):", bodies=[statements(rank, 0)]) if depth else lines[0])
+        lines = [
+            Line(f"comm({name!r}, dest={rng.choice(np.array(numbers, object))})")
+            for name in "abcdef"
+        ]
+        lines.insert(
+            3,
+            Line(f"for _ in range({1 + rank % 2}):", bodies=[statements(rank, 0)])
+            if depth
+            else lines[0],
+        )
         return [line for line in lines if rng.random() < 0.8]
 
     def text(lines):
-        clauses = (pair for line in lines for pair in zip(line.text.split("\n"), line.bodies or [None]))
+        clauses = (
+            pair for line in lines for pair in zip(line.text.split("\n"), line.bodies or [None])
+        )
         return "".join(
             f"{head}\n" + ("" if body is None else textwrap.indent(text(body) + "pass\n", " "))
             for head, body in clauses
@@ -425,10 +489,15 @@ def test_each_rank_runs_its_own_statements_of_a_merged_text(ranks):
 
     def calls(code, rank):
         made = []
-        exec(code, {"rank": rank, "size": ranks, "comm": lambda name, dest: made.append((name, dest))})
+        exec(
+            code,
+            {"rank": rank, "size": ranks, "comm": lambda name, dest: made.append((name, dest))},
+        )
         return made
 
     merger, by_rank = Merger(ranks), [statements(rank, 1) for rank in range(ranks)]
     merged = text(merger.merge(by_rank))
     merged = "".join(f"{name} = {table}\n" for table, name in merger.tables.items()) + merged
-    assert [calls(merged, rank) for rank in range(ranks)] == [calls(text(own), None) for own in by_rank]
+    assert [calls(merged, rank) for rank in range(ranks)] == [
+        calls(text(own), None) for own in by_rank
+    ]

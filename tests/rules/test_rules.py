@@ -1,4 +1,6 @@
-"""Every entry of the rule table: its values against a serial model, and <Jv, w> = <v, J'w> summed over the ranks."""
+"""Every entry of the rule table: its values against a serial model, and <Jv, w> = <v, J'w> summed
+over the ranks.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +40,9 @@ def whichever_first(x, c):
 
 def until_large(x, c):
     return lax.while_loop(
-        lambda state: state[0] < 2, lambda s: (s[0] + 1, ops.allreduce(s[1] ** 2, MPI.SUM, comm=c)), (0, x)
+        lambda state: state[0] < 2,
+        lambda s: (s[0] + 1, ops.allreduce(s[1] ** 2, MPI.SUM, comm=c)),
+        (0, x),
     )[1]
 
 
@@ -48,16 +52,26 @@ def with_barrier(x, c):
 
 
 def restarted(x, c):
-    requests = [ops.recv_init(x, (c.rank - 1) % c.size, comm=c), ops.send_init(x, (c.rank + 1) % c.size, comm=c)]
-    return lax.fori_loop(0, 2, lambda _, x: ops.waitall(ops.startall(requests, [None, 2 * x]))[0], x)
+    requests = [
+        ops.recv_init(x, (c.rank - 1) % c.size, comm=c),
+        ops.send_init(x, (c.rank + 1) % c.size, comm=c),
+    ]
+    return lax.fori_loop(
+        0, 2, lambda _, x: ops.waitall(ops.startall(requests, [None, 2 * x]))[0], x
+    )
 
 
 def some_at_a_time(x, c):
-    requests = [ops.isendrecv_replace(k * x, (c.rank - k) % c.size, (c.rank + k) % c.size, comm=c) for k in (1, 2)]
+    requests = [
+        ops.isendrecv_replace(k * x, (c.rank - k) % c.size, (c.rank + k) % c.size, comm=c)
+        for k in (1, 2)
+    ]
 
     def more(state):
         flags, results = ops.waitsome(requests)
-        return state[0] + flags.sum(), state[1] + sum(flag * got for flag, got in zip(flags, results))
+        return state[0] + flags.sum(), state[1] + sum(
+            flag * got for flag, got in zip(flags, results)
+        )
 
     return lax.while_loop(lambda state: state[0] < 2, more, (0, 0 * x))[1]
 
@@ -74,12 +88,18 @@ def batched(x, c):
 def reductions(name):
     op, ufunc = getattr(MPI, name), OPERATORS[name]
     return {
-        f"allreduce_{name}": (lambda x, c: ops.allreduce(x, op, comm=c), lambda xs, r: ufunc.reduce(xs)),
+        f"allreduce_{name}": (
+            lambda x, c: ops.allreduce(x, op, comm=c),
+            lambda xs, r: ufunc.reduce(xs),
+        ),
         f"reduce_{name}": (
             lambda x, c: ops.reduce(x, op, 2, comm=c),
             lambda xs, r: ufunc.reduce(xs) if r == 2 else xs[r],
         ),
-        f"scan_{name}": (lambda x, c: ops.scan(x, op, comm=c), lambda xs, r: ufunc.reduce(xs[: r + 1])),
+        f"scan_{name}": (
+            lambda x, c: ops.scan(x, op, comm=c),
+            lambda xs, r: ufunc.reduce(xs[: r + 1]),
+        ),
         f"exscan_{name}": (
             lambda x, c: ops.exscan(x, op, comm=c),
             lambda xs, r: ufunc.reduce(xs[:r]) if r else 0 * xs[0],
@@ -105,7 +125,10 @@ CASES = {
     "bcast": (lambda x, c: ops.bcast(x, 1, comm=c), lambda xs, r: xs[1]),
     "gather": (lambda x, c: ops.gather(x, 1, comm=c), lambda xs, r: xs if r == 1 else xs[r]),
     "allgather": (lambda x, c: ops.allgather(x, comm=c), lambda xs, r: xs),
-    "scatter": (lambda x, c: ops.scatter(x if c.rank == 2 else x[0], 2, comm=c), lambda xs, r: xs[2, r]),
+    "scatter": (
+        lambda x, c: ops.scatter(x if c.rank == 2 else x[0], 2, comm=c),
+        lambda xs, r: xs[2, r],
+    ),
     "alltoall": (lambda x, c: ops.alltoall(x, comm=c), lambda xs, r: xs[:, r]),
     "gatherv": (
         lambda x, c: ops.gatherv(x[: COUNTS[c.rank]], COUNTS, 1, comm=c),
@@ -123,7 +146,10 @@ CASES = {
         lambda x, c: ops.alltoallv(x, COUNTS, [COUNTS[c.rank]] * SIZE, comm=c),
         lambda xs, r: xs[:, ROWS[r]].reshape(-1, 2),
     ),
-    "reduce_scatter_block": (lambda x, c: ops.reduce_scatter_block(x, MPI.SUM, comm=c), lambda xs, r: xs.sum(0)[r]),
+    "reduce_scatter_block": (
+        lambda x, c: ops.reduce_scatter_block(x, MPI.SUM, comm=c),
+        lambda xs, r: xs.sum(0)[r],
+    ),
     **{name: case for op in OPERATORS for name, case in reductions(op).items()},
 }
 
@@ -147,10 +173,18 @@ def test_values_tangents_and_adjoints(name, communicator):
         w = random(*y.shape, seed=2)
         (x_bar,) = mpiad.vjp(fn, jnp.asarray(x))[1](w)
     if communicator.size == SIZE:
-        xs, vs, me = np.array(communicator.allgather(x)), np.array(communicator.allgather(v)), communicator.rank
+        xs, vs, me = (
+            np.array(communicator.allgather(x)),
+            np.array(communicator.allgather(v)),
+            communicator.rank,
+        )
         np.testing.assert_allclose(y, model(xs, me), rtol=1e-13)
-        np.testing.assert_allclose(y_dot, (model(xs + 1e-6 * vs, me) - model(xs - 1e-6 * vs, me)) / 2e-6, rtol=1e-6)
-    np.testing.assert_allclose(comm.allreduce(np.vdot(y_dot, w)), comm.allreduce(np.vdot(v, x_bar)), rtol=1e-12)
+        np.testing.assert_allclose(
+            y_dot, (model(xs + 1e-6 * vs, me) - model(xs - 1e-6 * vs, me)) / 2e-6, rtol=1e-6
+        )
+    np.testing.assert_allclose(
+        comm.allreduce(np.vdot(y_dot, w)), comm.allreduce(np.vdot(v, x_bar)), rtol=1e-12
+    )
 
 
 @pytest.mark.ranks(3)
@@ -158,7 +192,9 @@ def test_every_entry_has_a_case():
     covered = set()
     for program, _ in CASES.values():
         traced, _ = compat.trace(lambda x, program=program: program(x, comm), jnp.ones((3, 2)))
-        gradient, shapes = transform.Adjoint(traced, [True] + [False] * len(traced.consts), [True]).joined()
+        gradient, shapes = transform.Adjoint(
+            traced, [True] + [False] * len(traced.consts), [True]
+        ).joined()
         for eqn in equations(compat.trace(gradient, *shapes)[0]):
             is_forward = "collective" in eqn.params and not eqn.params["adjoint"]
             covered |= {eqn.primitive, eqn.params["collective"].kind if is_forward else None}
@@ -173,7 +209,10 @@ def test_neighbourhoods(periodic):
 
     def model(mine):
         rows, (below, above) = comm.allgather(mine), line.Shift(0, 1)
-        return [0 * mine[0] if peer == MPI.PROC_NULL else rows[peer][side] for peer, side in ((below, 1), (above, 0))]
+        return [
+            0 * mine[0] if peer == MPI.PROC_NULL else rows[peer][side]
+            for peer, side in ((below, 1), (above, 0))
+        ]
 
     y, pullback = mpiad.vjp(lambda x: ops.neighbor_alltoall(x, comm=line), jnp.asarray(x))
     np.testing.assert_array_equal(y, model(x))
@@ -183,10 +222,23 @@ def test_neighbourhoods(periodic):
     # Rank r sends r rows down and one up.
     (below, above), rows = line.Shift(0, 1), np.arange(1.0 + rank, dtype=np.float32) + 10 * rank
     counts = [1, max(above, 0)]
-    expected = [np.zeros(1) if below == MPI.PROC_NULL else np.array([11.0 * below]), 10 * above + np.arange(counts[1])]
-    np.testing.assert_array_equal(ops.neighbor_alltoallv(rows, [rank, 1], counts, comm=line), np.concatenate(expected))
-    pieces = ops.neighbor_alltoallw([rows[:-1], rows[-1]], [rows[0], jnp.zeros(counts[1])], comm=line)
+    expected = [
+        np.zeros(1) if below == MPI.PROC_NULL else np.array([11.0 * below]),
+        10 * above + np.arange(counts[1]),
+    ]
+    np.testing.assert_array_equal(
+        ops.neighbor_alltoallv(rows, [rank, 1], counts, comm=line), np.concatenate(expected)
+    )
+    pieces = ops.neighbor_alltoallw(
+        [rows[:-1], rows[-1]], [rows[0], jnp.zeros(counts[1])], comm=line
+    )
     assert [piece.tolist() for piece in pieces] == [expected[0][0], expected[1].tolist()]
-    theirs = [[0] if peer == MPI.PROC_NULL else [10 * peer + n for n in range(1 + peer)] for peer in (below, above)]
-    assert ops.neighbor_allgatherv(rows, list(map(len, theirs)), comm=line).tolist() == theirs[0] + theirs[1]
+    theirs = [
+        [0] if peer == MPI.PROC_NULL else [10 * peer + n for n in range(1 + peer)]
+        for peer in (below, above)
+    ]
+    assert (
+        ops.neighbor_allgatherv(rows, list(map(len, theirs)), comm=line).tolist()
+        == theirs[0] + theirs[1]
+    )
     line.Free()

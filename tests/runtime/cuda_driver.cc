@@ -1,7 +1,7 @@
 // A stand-in for libcuda.so.1 and for XLA's GPU backend, as unforgiving as their contracts allow.
 //
-// Nothing on the stream happens before a synchronise, not even the "kernels" that make a call's operands. Unless MPI
-// is to reach device memory, its addresses fault on the host.
+// Nothing on the stream happens before a synchronise, not even the "kernels" that make a call's
+// operands. Unless MPI is to reach device memory, its addresses fault on the host.
 
 #include <cuda.h>
 
@@ -16,9 +16,11 @@
 #include "xla/ffi/api/c_api.h"
 
 using Result = CUresult;
-#define AS_IN_CUDA_H(symbol, ...) static_assert(std::is_same_v<decltype(&symbol), CUresult (*)(__VA_ARGS__)>);
+#define AS_IN_CUDA_H(symbol, ...) \
+  static_assert(std::is_same_v<decltype(&symbol), CUresult (*)(__VA_ARGS__)>);
 MPIAD_FOR_EACH_DRIVER_FUNCTION(AS_IN_CUDA_H)
-static_assert(sizeof(CUresult) == sizeof(int) && CUDA_SUCCESS == 0 && mpiad::kPortable == CU_MEMHOSTALLOC_PORTABLE);
+static_assert(sizeof(CUresult) == sizeof(int) && CUDA_SUCCESS == 0 &&
+              mpiad::kPortable == CU_MEMHOSTALLOC_PORTABLE);
 
 extern "C" {
 bool mpi_reaches_device = false;
@@ -66,8 +68,9 @@ void Drain() {
 
 size_t Bytes(const XLA_FFI_Buffer& buffer) {
   static const std::map<XLA_FFI_DataType, size_t> sizes = {
-      {XLA_FFI_DataType_TOKEN, 0}, {XLA_FFI_DataType_PRED, 1}, {XLA_FFI_DataType_U8, 1},  {XLA_FFI_DataType_S32, 4},
-      {XLA_FFI_DataType_F32, 4},   {XLA_FFI_DataType_S64, 8},  {XLA_FFI_DataType_F64, 8},
+      {XLA_FFI_DataType_TOKEN, 0}, {XLA_FFI_DataType_PRED, 1}, {XLA_FFI_DataType_U8, 1},
+      {XLA_FFI_DataType_S32, 4},   {XLA_FFI_DataType_F32, 4},  {XLA_FFI_DataType_S64, 8},
+      {XLA_FFI_DataType_F64, 8},
   };
   size_t bytes = sizes.at(buffer.dtype);
   for (int64_t axis = 0; axis < buffer.rank; ++axis) bytes *= buffer.dims[axis];
@@ -83,10 +86,12 @@ XLA_FFI_Error* OnDevice(size_t number, XLA_FFI_CallFrame* given) {
   };
   XLA_FFI_CallFrame frame = *given;
   frame.api = &api;
-  if (frame.extension_start) return handlers[number](&frame);  // XLA asks for the handler's version.
+  if (frame.extension_start)
+    return handlers[number](&frame);  // XLA asks for the handler's version.
   ++calls[number];
 
-  std::map<void*, std::vector<char>> device;  // By the host's address, so that aliases stay aliases.
+  std::map<void*, std::vector<char>>
+      device;  // By the host's address, so that aliases stay aliases.
   std::vector<XLA_FFI_Buffer> buffers;
   std::vector<void*> pointers;
   std::vector<Copy> results;
@@ -100,7 +105,8 @@ XLA_FFI_Error* OnDevice(size_t number, XLA_FFI_CallFrame* given) {
       char* const data = device.try_emplace(buffer.data, bytes, kJunk).first->second.data();
       if (is_operand) stream.push_back({data, buffer.data, bytes});
       if (!is_operand) results.push_back({buffer.data, data, bytes});
-      buffer.data = reinterpret_cast<void*>(reinterpret_cast<CUdeviceptr>(data) | (mpi_reaches_device ? 0 : kUnmapped));
+      buffer.data = reinterpret_cast<void*>(reinterpret_cast<CUdeviceptr>(data) |
+                                            (mpi_reaches_device ? 0 : kUnmapped));
     }
   }
   frame.args.args = pointers.data();
@@ -109,7 +115,8 @@ XLA_FFI_Error* OnDevice(size_t number, XLA_FFI_CallFrame* given) {
 
   // A call on another stream could take the pinned memory now.
   for (const Copy& copy : stream) {
-    if (IsPinned(copy.from, copy.bytes)) std::memset(const_cast<void*>(copy.from), kJunk, copy.bytes);
+    if (IsPinned(copy.from, copy.bytes))
+      std::memset(const_cast<void*>(copy.from), kJunk, copy.bytes);
   }
   stream.insert(stream.end(), results.begin(), results.end());
   Drain();
@@ -118,7 +125,8 @@ XLA_FFI_Error* OnDevice(size_t number, XLA_FFI_CallFrame* given) {
 
 template <size_t... numbers>
 XLA_FFI_Handler* EntryPoint(size_t number, std::index_sequence<numbers...>) {
-  XLA_FFI_Handler* const all[] = {[](XLA_FFI_CallFrame* frame) { return OnDevice(numbers, frame); }...};
+  XLA_FFI_Handler* const all[] = {
+      [](XLA_FFI_CallFrame* frame) { return OnDevice(numbers, frame); }...};
   return all[number];
 }
 
@@ -129,7 +137,8 @@ extern "C" {
 // The nth handler that is wrapped is counted in `calls[n]`.
 XLA_FFI_Handler* wrap(XLA_FFI_Handler* handler) {
   handlers.push_back(handler);
-  return EntryPoint(handlers.size() - 1, std::make_index_sequence<std::extent_v<decltype(calls)>>());
+  return EntryPoint(handlers.size() - 1,
+                    std::make_index_sequence<std::extent_v<decltype(calls)>>());
 }
 
 CUresult cuGetErrorString(CUresult error, const char** text) {

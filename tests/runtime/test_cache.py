@@ -24,7 +24,10 @@ def folder(tmp_path, monkeypatch):
 def test_a_second_job_compiles_nothing(tmp_path, folder):
     (script := tmp_path / "job.py").write_text(PROGRAM)
     for is_first in (True, False):
-        assert launching.run(1, script, MPIAD_CACHE=str(folder)) == (0, f"(array([12.]), {is_first})\n")
+        assert launching.run(1, script, MPIAD_CACHE=str(folder)) == (
+            0,
+            f"(array([12.]), {is_first})\n",
+        )
 
 
 def test_a_damaged_entry_is_a_miss(folder):

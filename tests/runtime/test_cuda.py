@@ -1,4 +1,6 @@
-"""The CUDA handlers: on a GPU where there is one, and otherwise against the stand-in of cuda_driver.cc."""
+"""The CUDA handlers: on a GPU where there is one, and otherwise against the stand-in of
+cuda_driver.cc.
+"""
 
 import ctypes
 import subprocess
@@ -34,13 +36,19 @@ def has_driver():
 
 def cuda_h():
     try:
-        return Path(metadata.distribution("nvidia-cuda-runtime-cu12").locate_file("nvidia/cuda_runtime/include/cuda.h"))
+        return Path(
+            metadata.distribution("nvidia-cuda-runtime-cu12").locate_file(
+                "nvidia/cuda_runtime/include/cuda.h"
+            )
+        )
     except metadata.PackageNotFoundError:
         return None
 
 
 on_a_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="JAX has no GPU")
-on_the_stand_in = pytest.mark.skipif(has_driver() or not cuda_h(), reason="needs cuda.h, and no real driver")
+on_the_stand_in = pytest.mark.skipif(
+    has_driver() or not cuda_h(), reason="needs cuda.h, and no real driver"
+)
 
 
 def tour(x):
@@ -53,7 +61,9 @@ def tour(x):
     ops.free(ops.issend(z, right, tag=2))
     source, tag, count = ops.probe(z.dtype, left, tag=2)
     z = count * jax.vmap(lambda row: ops.recv(row, source, tag=tag))(z[None])[0]
-    _, z = lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, ops.allreduce(jnp.sin(s[1]), MPI.SUM)), (0, z))
+    _, z = lax.while_loop(
+        lambda s: s[0] < 2, lambda s: (s[0] + 1, ops.allreduce(jnp.sin(s[1]), MPI.SUM)), (0, z)
+    )
     return y * z[0], z
 
 
@@ -77,7 +87,9 @@ def assert_tour():
     for result, bar, expected in zip(results, bars, serial_tour(xs + 1e-30j * vs)):
         np.testing.assert_allclose(result, expected[rank].real, rtol=1e-9)
         slope += bar @ expected[rank].imag * 1e30
-    np.testing.assert_allclose(comm.allreduce(np.asarray(x_bar) @ v), comm.allreduce(slope), rtol=1e-9)
+    np.testing.assert_allclose(
+        comm.allreduce(np.asarray(x_bar) @ v), comm.allreduce(slope), rtol=1e-9
+    )
 
 
 class StandIn:
@@ -85,9 +97,20 @@ class StandIn:
         path = comm.bcast(folder / "libcuda.so.1")
         if rank == 0:
             includes = ["-isystem", cuda_h().parent, "-isystem", jax.ffi.include_dir()]
-            command = ["c++", "-std=c++17", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *includes, "-o", path]
+            command = [
+                "c++",
+                "-std=c++17",
+                "-shared",
+                "-fPIC",
+                "-Wl,-soname,libcuda.so.1",
+                *includes,
+                "-o",
+                path,
+            ]
             environment = launching.ENVIRONMENT | {"LD_PRELOAD": ""}
-            subprocess.run([*command, Path(__file__).with_name("cuda_driver.cc")], check=True, env=environment)
+            subprocess.run(
+                [*command, Path(__file__).with_name("cuda_driver.cc")], check=True, env=environment
+            )
         comm.Barrier()
         self._library = ctypes.CDLL(str(path))  # From now on, this is what its soname stands for.
         self._library.wrap.restype = ctypes.CFUNCTYPE(None)
@@ -131,11 +154,15 @@ def test_every_handler_with_messages_through_the_host_and_then_straight_to_mpi(d
         assert_tour()
         copied.append(driver.variable("bytes_to_host").value)
     assert copied[0] - copied[1] == pytest.approx(8 * LENGTH, rel=1e-3)
-    requests = ops.irecv(jnp.zeros(2), left), ops.isend(jnp.full(1, 1.0 + rank), right)  # Outside jit, none is fused.
+    # Outside jit, none is fused.
+    requests = ops.irecv(jnp.zeros(2), left), ops.isend(jnp.full(1, 1.0 + rank), right)
     assert ops.waitall(requests)[0].tolist() == [1 + left, 0]
     calls = driver.variable("calls", ctypes.c_long * len(PRIMITIVES))
     assert not [primitive for primitive, count in zip(PRIMITIVES, calls) if not count]
-    assert (driver.variable("pinned_blocks").value, driver.variable("contexts_pushed").value) == (1, 0)
+    assert (driver.variable("pinned_blocks").value, driver.variable("contexts_pushed").value) == (
+        1,
+        0,
+    )
 
 
 @on_the_stand_in
@@ -158,7 +185,9 @@ def test_the_doctors_message_takes_the_direct_path(driver, monkeypatch):
 def test_an_error_of_the_driver_is_raised(driver):
     fails = driver.variable("copies_fail", ctypes.c_bool)
     fails.value = True
-    with pytest.raises(mpiad.Error, match=rf"rank {rank}, test_cuda.py:\d+: CUDA reports: invalid argument"):
+    with pytest.raises(
+        mpiad.Error, match=rf"rank {rank}, test_cuda.py:\d+: CUDA reports: invalid argument"
+    ):
         ops.barrier()
     fails.value = False
     assert driver.variable("contexts_pushed").value == 0
@@ -166,11 +195,19 @@ def test_an_error_of_the_driver_is_raised(driver):
 
 def test_lowering_for_cuda():
     traced, _ = compat.trace(tour, jnp.ones(5000))
-    gradient, shapes = transform.Adjoint(traced, [True] + [False] * len(traced.consts), [True, True]).joined()
+    gradient, shapes = transform.Adjoint(
+        traced, [True] + [False] * len(traced.consts), [True, True]
+    ).joined()
     plain, _ = compat.trace(gradient, *shapes)
-    both = jax.jit(lambda *args: [compat.run(program, *args) for program in (plain, transform.optimised(plain))])
+    both = jax.jit(
+        lambda *args: [
+            compat.run(program, *args) for program in (plain, transform.optimised(plain))
+        ]
+    )
     text = both.trace(*jax.tree.leaves(shapes)).lower(lowering_platforms=("cuda",)).as_text()
-    assert not [primitive for primitive in PRIMITIVES if f"custom_call @mpiad_{primitive.name}(" not in text]
+    assert not [
+        primitive for primitive in PRIMITIVES if f"custom_call @mpiad_{primitive.name}(" not in text
+    ]
 
 
 @pytest.mark.parametrize(
@@ -188,7 +225,9 @@ def test_lowering_for_cuda():
 )
 def test_each_rank_takes_a_gpu(local_rank, visible, chosen, taken, shares, monkeypatch):
     monkeypatch.setattr(devices.os, "environ", environment := {})
-    lists = [environment.update(CUDA_VISIBLE_DEVICES=text) or devices.visible_gpus() for text in visible]
+    lists = [
+        environment.update(CUDA_VISIBLE_DEVICES=text) or devices.visible_gpus() for text in visible
+    ]
     before = jax.config.read(compat.VISIBLE_GPUS)
     jax.config.update(compat.VISIBLE_GPUS, chosen)
     try:

@@ -46,10 +46,16 @@ def run(tmp_path):
         ("jax.jit(lambda: ops.recv(1.0))().block_until_ready() if rank else {}['key']", "KeyError"),
         ("mpiad.grad(lambda x: sys.exit('no mesh') if rank else comm.recv())(1.0)", "no mesh"),
         (
-            "mpiad.grad(jax.jit(lambda x, to: ops.sendrecv(x, x, 0, to)), objective=0)(1.0, 1 + 6 * rank)",
+            (
+                "mpiad.grad(jax.jit(lambda x, to: ops.sendrecv(x, x, 0, to)), objective=0)(1.0, 1 +"
+                " 6 * rank)"
+            ),
             "rank 1, job.py:8: send: there is no rank 7",
         ),
-        ("jax.jit(lambda x, to: ops.send(x @ x, to))(jnp.ones((900, 900)), 9)", "there is no rank 9"),
+        (
+            "jax.jit(lambda x, to: ops.send(x @ x, to))(jnp.ones((900, 900)), 9)",
+            "there is no rank 9",
+        ),
         ("ops.recv(1.0) if rank else os.kill(os.getpid(), 9)", "(?i)killed|signal 9"),
         (
             """
@@ -65,7 +71,10 @@ def run(tmp_path):
                 try: mpiad.grad(lambda x: comm.allreduce(x * (1 // (1 - rank))))(1.0)
                 except ZeroDivisionError: pass
             """,
-            r"rank 0, job.py:10: allreduce\(\) .*rank 1 has raised ZeroDivisionError.*raise it on all ranks",
+            (
+                r"rank 0, job.py:10: allreduce\(\) .*rank 1 has raised ZeroDivisionError.*raise it"
+                r" on all ranks"
+            ),
         ),
         (
             """
@@ -137,7 +146,9 @@ def test_long_waits_name_their_calls_and_a_timeout_ends_them(run):
     ):
         assert f"rank 1, job.py:{call}: still waiting" in output, output
         assert f"rank 1, job.py:{call}: gave up at MPIAD_TIMEOUT" in output, output
-    assert re.search(r"(?s)rank 1, job.py:18: still waiting.*rank 1, job.py:18\n.*did not reach", output), output
+    assert re.search(
+        r"(?s)rank 1, job.py:18: still waiting.*rank 1, job.py:18\n.*did not reach", output
+    ), output
 
 
 def test_a_wait_for_a_rank_that_has_finished_is_an_error_and_no_other_wait_is(run):
@@ -175,7 +186,10 @@ def test_a_wait_for_a_rank_that_has_finished_is_an_error_and_no_other_wait_is(ru
         *("<0 got 6.0>", "<1 got 4.0>", "<0 got 3.0>", "<1 got 3.0>", "<0 got 7.0>"),
         "rank 0, job.py:16: Iprobe() in the recorded forward sweep: still polling",
         "rank 1, job.py:25: barrier: rank 2 has finished",
-        "rank 1, job.py:27: test [rank 1, job.py:26: receive from rank 0 with ANY_TAG]: still polling",
+        (
+            "rank 1, job.py:27: test [rank 1, job.py:26: receive from rank 0 with ANY_TAG]: still"
+            " polling"
+        ),
         "rank 0, job.py:30: receive from rank 2 with ANY_TAG: rank 2 has finished",
     ):
         assert text in output, output
@@ -201,7 +215,9 @@ def test_ctrl_c_ends_a_wait_in_compiled_code_and_one_under_recording(run):
         """
     status, output = run(1, body)
     assert status != 0
-    assert re.search(r"(?s)goes on with 2.*job.py:20: recv\(tag=3\) in the recorded .*: interrupted", output), output
+    assert re.search(
+        r"(?s)goes on with 2.*job.py:20: recv\(tag=3\) in the recorded .*: interrupted", output
+    ), output
 
 
 def test_ranks_share_the_cores_and_finalize_waits_for_work_in_flight(run):

@@ -30,7 +30,9 @@ def traced(x, c=comm):
 
 
 def holdings():
-    """MPI gives a new communicator the lowest free index, which so shows those that only MPI still knows."""
+    """MPI gives a new communicator the lowest free index, which so shows those that only MPI still
+    knows.
+    """
     probes = [comm.Dup() for _ in range(8)]
     index = max(probe.py2f() & 0xFFFF for probe in probes)
     for probe in probes:
@@ -50,7 +52,11 @@ def settled(step):
 
 @pytest.mark.ranks(2)
 def test_repeated_calls():
-    gradients = [(mpiad.grad(recorded), X), (mpiad.grad(recorded, jit=True), X), (mpiad.grad(traced), jnp.asarray(X))]
+    gradients = [
+        (mpiad.grad(recorded), X),
+        (mpiad.grad(recorded, jit=True), X),
+        (mpiad.grad(traced), jnp.asarray(X)),
+    ]
 
     def calls(count):
         for _ in range(count):

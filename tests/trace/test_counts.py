@@ -51,7 +51,9 @@ def halos(u, steps):
 
 def stencil(u, steps):
     for _ in range(steps):
-        u[1:-1, 1:-1] += 0.1 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1])
+        u[1:-1, 1:-1] += 0.1 * (
+            u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
+        )
     return u.sum()
 
 
@@ -68,7 +70,9 @@ def elements(u, steps):
     return u.sum()
 
 
-@pytest.mark.parametrize(("fn", "most"), [(halos, 300), (stencil, 120), (functions, 155), (elements, 200)])
+@pytest.mark.parametrize(
+    ("fn", "most"), [(halos, 300), (stencil, 120), (functions, 155), (elements, 200)]
+)
 def test_python_calls_a_step(fn, most):
     """From the first hook to the chain of blocks."""
     record(fn, u := random(6, 6), 20)
@@ -96,7 +100,9 @@ def test_later_recordings_neither_collect_nor_walk_the_whole_heap(monkeypatch):
     gc.collect()
     with rare_full_collections(), full_collections() as started:
         record(stencil, u, 20)
-        monkeypatch.setattr(gc, "get_objects", lambda *asked: generations.append(asked) or get_objects(*asked))
+        monkeypatch.setattr(
+            gc, "get_objects", lambda *asked: generations.append(asked) or get_objects(*asked)
+        )
         for _ in range(2):
             record(stencil, u, 1000)
     assert not started
@@ -124,7 +130,9 @@ def test_a_large_matrix_and_its_transpose_are_captured_once():
             x = np.sin(matrix.T @ (matrix @ x) / 1e4)
         return (x @ matrix.T).sum()
 
-    assert [x.shape for x in record(fn, random(90)).inputs if x.size >= matrix.size] == [matrix.shape]
+    assert [x.shape for x in record(fn, random(90)).inputs if x.size >= matrix.size] == [
+        matrix.shape
+    ]
     assert_gradient(fn, random(90))
 
 
@@ -153,7 +161,9 @@ def test_jax_is_not_asked_about_each_length_of_a_growing_array():
 def test_collections_between_recordings_bring_on_no_walk_of_the_heap(monkeypatch):
     u, generations, get_objects = random(6, 6), [], gc.get_objects
     record(stencil, u, 1)
-    monkeypatch.setattr(gc, "get_objects", lambda *asked: generations.append(asked) or get_objects(*asked))
+    monkeypatch.setattr(
+        gc, "get_objects", lambda *asked: generations.append(asked) or get_objects(*asked)
+    )
     for generation in (1, 2, 1):
         gc.collect(generation)
         record(stencil, u, 1)
@@ -170,7 +180,9 @@ def test_a_replay_of_a_solver_is_probed_only_at_moved_arguments(monkeypatch):
 
     gradient, runs, run_for = mpiad.grad(fn), [], Probing._run_for
     gradient(np.full(3, 1.0))
-    monkeypatch.setattr(Probing, "_run_for", lambda self, leaves: runs.append(leaves[0]) or run_for(self, leaves))
+    monkeypatch.setattr(
+        Probing, "_run_for", lambda self, leaves: runs.append(leaves[0]) or run_for(self, leaves)
+    )
     np.testing.assert_allclose(gradient(np.full(3, 1.01)), 1)
     assert mpiad.stats(gradient).recorded == 1
     assert runs and all((x != 1.01).any() for x in runs)

@@ -92,7 +92,8 @@ LOOPS = pytest.mark.parametrize(
 @LOOPS
 def test_the_jaxpr_does_not_grow_with_the_steps(fn):
     short, long = (
-        len(list(equations(record(fn, random(7), steps)[1]))) for steps in (50, 5000 if fn is in_place else 500)
+        len(list(equations(record(fn, random(7), steps)[1])))
+        for steps in (50, 5000 if fn is in_place else 500)
     )
     assert long == short < 400
 
@@ -161,19 +162,27 @@ def rolled_with_guards(monkeypatch, fn, x, *rest):
 
     with monkeypatch.context() as patch:
         patch.setattr(recording.Recorder, "_recording", whole)
-        patch.setattr(recording, "Session", lambda in_blocks, **_: Session(in_blocks, keeps_guards=True))
+        patch.setattr(
+            recording, "Session", lambda in_blocks, **_: Session(in_blocks, keeps_guards=True)
+        )
         captured = capture(Group.of(None), Invocation.of(fn, (x, *rest), {}, [0]), "grad")
     return captured, captured.program.staged.program
 
 
-@pytest.mark.parametrize("fn", [limited_by_the_fastest_wave, with_stages_between_the_tests, checked_and_reported])
+@pytest.mark.parametrize(
+    "fn", [limited_by_the_fastest_wave, with_stages_between_the_tests, checked_and_reported]
+)
 def test_tests_on_single_numbers_roll_up_with_their_loop(monkeypatch, fn):
     x = random(7)
-    (captured, short), (_, long) = (rolled_with_guards(monkeypatch, fn, x, steps) for steps in (50, 500))
+    (captured, short), (_, long) = (
+        rolled_with_guards(monkeypatch, fn, x, steps) for steps in (50, 500)
+    )
     assert len(list(equations(long))) < 1.5 * len(list(equations(short)))
     with captured.semantics():
         replay = jax.jit(partial(compat.run, short))
-        (value, holds), (_, holds_far_away) = (replay(moved, *captured.inputs[1:]) for moved in (x + 1e-6, 1e4 * x))
+        (value, holds), (_, holds_far_away) = (
+            replay(moved, *captured.inputs[1:]) for moved in (x + 1e-6, 1e4 * x)
+        )
     assert holds and not holds_far_away
     np.testing.assert_allclose(value, fn(x + 1e-6, 50), rtol=1e-12)
 
@@ -182,7 +191,9 @@ def test_a_new_input_or_new_passive_data_needs_no_new_program():
     def fn(u, measured):
         return np.sum((in_place(u, 8) - measured) ** 2)
 
-    first, second = (record(fn, random(7, seed=seed), random(3, seed=seed))[0].program.staged for seed in (0, 1))
+    first, second = (
+        record(fn, random(7, seed=seed), random(3, seed=seed))[0].program.staged for seed in (0, 1)
+    )
     assert first == second
 
 
@@ -192,12 +203,19 @@ def test_equations_carry_the_users_variables_and_lines():
         return flux.sum()
 
     (exp,) = [eqn for eqn in equations(record(fn, random(2))[1]) if eqn.primitive.name == "exp"]
-    assert f"test_rolling.py:{fn.__code__.co_firstlineno + 1}:flux" in str(exp.source_info.name_stack)
+    assert f"test_rolling.py:{fn.__code__.co_firstlineno + 1}:flux" in str(
+        exp.source_info.name_stack
+    )
 
 
 @pytest.mark.parametrize(
     "decide",
-    [lambda s: s > 1, lambda s: int(s), lambda s: max(s, 1.0) is s, lambda s: 1 if np.maximum(s - 1, 0) else 0],
+    [
+        lambda s: s > 1,
+        lambda s: int(s),
+        lambda s: max(s, 1.0) is s,
+        lambda s: 1 if np.maximum(s - 1, 0) else 0,
+    ],
     ids=["comparison", "int", "max", "truth"],
 )
 def test_a_guard_fails_when_a_branch_would_go_the_other_way(decide):

@@ -1,4 +1,6 @@
-"""In less than double precision, the gradient of a value that is read very often is still as good as NumPy's sum."""
+"""In less than double precision, the gradient of a value that is read very often is still as good
+as NumPy's sum.
+"""
 
 import jax
 import jax.numpy as jnp

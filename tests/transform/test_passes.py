@@ -19,11 +19,15 @@ INNER = slice(1, -1)
 
 
 def names(program):
-    return Counter(eqn.primitive.name for eqn in transform.equations(compat.without_dead_code(program)[0]))
+    return Counter(
+        eqn.primitive.name for eqn in transform.equations(compat.without_dead_code(program)[0])
+    )
 
 
 def adjoint(fn, *args):
-    function, shapes = transform.Adjoint(compat.trace(fn, *args)[0], [True] * len(args), [True]).joined()
+    function, shapes = transform.Adjoint(
+        compat.trace(fn, *args)[0], [True] * len(args), [True]
+    ).joined()
     return transform.optimised(compat.trace(function, *shapes)[0])
 
 
@@ -53,7 +57,9 @@ def test_random_slice_programs_and_their_gradients(seed, monkeypatch):
             elif rng.integers(2):
                 arrays[a] = arrays[a].at[place].set(value)
             else:
-                arrays[a] = lax.dynamic_update_slice(arrays[a], value, [part.start for part in place])
+                arrays[a] = lax.dynamic_update_slice(
+                    arrays[a], value, [part.start for part in place]
+                )
         return jnp.sum(jnp.sin(arrays[0] + arrays[1][:, :1] + 2 * arrays[1]))
 
     monkeypatch.setattr(slices, "SMALLEST", 42)
@@ -62,7 +68,8 @@ def test_random_slice_programs_and_their_gradients(seed, monkeypatch):
         plain, _ = compat.trace(jax.value_and_grad(fn, (0, 1)), *args)
         fast = transform.optimised(plain)
         both = jax.jit(
-            lambda *args: [compat.run(p, *args) for p in (fast, plain)], compiler_options=compat.FAST_COMPILE
+            lambda *args: [compat.run(p, *args) for p in (fast, plain)],
+            compiler_options=compat.FAST_COMPILE,
         )
         for got, want in zip(*both(*args)):
             np.testing.assert_allclose(got, want, rtol=1e-12, atol=1e-12)
@@ -77,7 +84,12 @@ def test_a_function_that_is_applied_to_a_box_is_not_taken_for_an_assignment():
 
 def test_a_stencil_takes_one_pad_and_one_native_call_in_each_direction():
     def step(_, u):
-        requests = [ops.irecv(u[0], 0), ops.irecv(u[-1], 0), ops.isend(u[-2], 0), ops.isend(u[1], 0)]
+        requests = [
+            ops.irecv(u[0], 0),
+            ops.irecv(u[-1], 0),
+            ops.isend(u[-2], 0),
+            ops.isend(u[1], 0),
+        ]
         first, last, *_ = ops.waitall(requests)
         u = u.at[0].set(first).at[-1].set(last)
         around = u[2:, INNER] + u[:-2, INNER] + u[INNER, 2:] + u[INNER, :-2]
@@ -94,8 +106,14 @@ def test_work_between_a_post_and_its_wait_stays_there_in_the_adjoint():
         inner = jnp.tanh(u)
         return inner.sum() + ops.waitall(requests)[0] @ u[1]
 
-    (program,) = compat.sub_programs(adjoint(lambda u: lax.map(fn, u).sum(), jnp.ones((2, 50, 50))).jaxpr.eqns[-1])
-    order = [eqn.primitive.name for eqn in program.jaxpr.eqns if eqn.primitive.name in ("mpi_fused", "mul")]
+    (program,) = compat.sub_programs(
+        adjoint(lambda u: lax.map(fn, u).sum(), jnp.ones((2, 50, 50))).jaxpr.eqns[-1]
+    )
+    order = [
+        eqn.primitive.name
+        for eqn in program.jaxpr.eqns
+        if eqn.primitive.name in ("mpi_fused", "mul")
+    ]
     assert order.count("mpi_fused") == 2
     assert "mul" in order[order.index("mpi_fused") : -order[::-1].index("mpi_fused") - 1]
 
@@ -107,9 +125,19 @@ def test_rotating_buffers_with_planes_too_large_to_copy(jit):
         old, new, inner = u.copy(), np.zeros_like(u), (INNER,) * 3
         for _ in range(11):
             MPI.Request.Waitall(
-                [comm.Irecv(u[0], below), comm.Irecv(u[-1], above), comm.Isend(u[1], below), comm.Isend(u[-2], above)]
+                [
+                    comm.Irecv(u[0], below),
+                    comm.Irecv(u[-1], above),
+                    comm.Isend(u[1], below),
+                    comm.Isend(u[-2], above),
+                ]
             )
-            around = u[2:, INNER, INNER] + u[:-2, INNER, INNER] + u[INNER, 2:, INNER] + u[INNER, INNER, :-2]
+            around = (
+                u[2:, INNER, INNER]
+                + u[:-2, INNER, INNER]
+                + u[INNER, 2:, INNER]
+                + u[INNER, INNER, :-2]
+            )
             new[inner] = 2 * u[inner] - old[inner] + 0.1 * (around - 4 * u[inner])
             old, u, new = u, new, old
         return score(u)
@@ -164,16 +192,22 @@ def test_the_code_for_an_unrolled_loop_of_messages_is_linear_in_its_length(monke
     def instructions(steps):
         made.clear()
         x = random(4).astype(np.float32) / 40
-        expected = jax.grad(lambda x: lax.fori_loop(0, steps, lambda _, x: 0.5 * (x + x * x), x).sum())(x)
+        expected = jax.grad(
+            lambda x: lax.fori_loop(0, steps, lambda _, x: 0.5 * (x + x * x), x).sum()
+        )(x)
         np.testing.assert_allclose(mpiad.grad(unrolled)(jnp.asarray(x), steps), expected, rtol=1e-4)
         return np.array([executable.as_text().count(" = ") for executable in made])
 
     made, compile = [], compiling._through_the_cache
-    monkeypatch.setattr(compiling, "_through_the_cache", lambda *args: made.append(compile(*args)) or made[-1])
+    monkeypatch.setattr(
+        compiling, "_through_the_cache", lambda *args: made.append(compile(*args)) or made[-1]
+    )
     assert (instructions(60) < 3.8 * instructions(20)).tolist() == [True, True]
 
 
 @pytest.mark.parametrize(("steps", "has_fences"), [(6, False), (40, True)])
 def test_a_loop_has_fences_only_if_its_body_is_long(steps, has_fences):
-    program = adjoint(lambda x: lax.map(lambda row: unrolled(row, steps), x).sum(), jnp.ones((50, 4)))
+    program = adjoint(
+        lambda x: lax.map(lambda row: unrolled(row, steps), x).sum(), jnp.ones((50, 4))
+    )
     assert ("mpiad_fence" in names(program)) == has_fences

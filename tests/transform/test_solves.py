@@ -77,16 +77,25 @@ def test_cg_on_a_system_that_all_ranks_hold_even_where_it_stops_at_once():
     for rhs, is_warm in (b, False), (b, True), (0 * b, False):
         (a_bars, b_bar), x = dense(everyones(a), rhs)
         jax.tree.map(
-            lambda *pair: assert_allclose(*pair, atol=1e-10), gradient(a, rhs, is_warm * x), (a_bars[rank], b_bar)
+            lambda *pair: assert_allclose(*pair, atol=1e-10),
+            gradient(a, rhs, is_warm * x),
+            (a_bars[rank], b_bar),
         )
 
 
 @pytest.mark.ranks(3)
 def test_second_order_through_cg():
-    primals, dots = (jnp.asarray(random(2, 3)), jnp.ones(3)), (random(2, 3, seed=1), jnp.arange(3.0))
-    products = mpiad.hvp(lambda a, b: replicated(a, b, 0 * b), primals, dots, objective="sum", replicated=1)
+    primals, dots = (
+        (jnp.asarray(random(2, 3)), jnp.ones(3)),
+        (random(2, 3, seed=1), jnp.arange(3.0)),
+    )
+    products = mpiad.hvp(
+        lambda a, b: replicated(a, b, 0 * b), primals, dots, objective="sum", replicated=1
+    )
     dense = jax.grad(lambda *args: dense_replicated(*args)[0], (0, 1))
-    _, (a_dots, b_dot) = jax.jit(lambda *pair: jax.jvp(dense, *pair))(*((everyones(a), b) for a, b in (primals, dots)))
+    _, (a_dots, b_dot) = jax.jit(lambda *pair: jax.jvp(dense, *pair))(
+        *((everyones(a), b) for a, b in (primals, dots))
+    )
     jax.tree.map(assert_allclose, products, (a_dots[rank], b_dot))
 
 
@@ -97,9 +106,13 @@ def test_a_distributed_solve_in_every_mode():
     whole = jax.tree.map(everyones, (primals, dots))
     dense = jax.jit(lambda *pair: jax.jvp(jax.value_and_grad(dense_distributed, (0, 1)), *pair))
     (_, gradients), (slope, products) = dense(*whole)
-    assert_allclose(mpiad.grad(distributed, (0, 1), objective="sum")(*primals), [g[rank] for g in gradients])
+    assert_allclose(
+        mpiad.grad(distributed, (0, 1), objective="sum")(*primals), [g[rank] for g in gradients]
+    )
     assert_allclose(comm.allreduce(float(mpiad.jvp(distributed, primals, dots)[1])), slope)
-    assert_allclose(mpiad.hvp(distributed, primals, dots, objective="sum"), [p[rank] for p in products])
+    assert_allclose(
+        mpiad.hvp(distributed, primals, dots, objective="sum"), [p[rank] for p in products]
+    )
 
 
 def test_second_order_at_a_minimum_where_the_cotangent_is_zero():

@@ -39,7 +39,12 @@ def score(*arrays):
 
 
 def diffuse(u, k):
-    requests = [ops.isend(u[1], below), ops.isend(u[-2], above, tag=1), ops.irecv(u[0], below), ops.irecv(u[-1], above)]
+    requests = [
+        ops.isend(u[1], below),
+        ops.isend(u[-2], above, tag=1),
+        ops.irecv(u[0], below),
+        ops.irecv(u[-1], above),
+    ]
     *_, low, high = ops.waitall(requests)
     u = jnp.concatenate([low[None], u[1:-1], high[None]])
     return u.at[1:-1].add(0.1 * k * u[1:-1] * (u[2:] - 2 * u[1:-1] + u[:-2]))
@@ -65,7 +70,11 @@ def test_halo_through_nested_scans_jit_and_checkpoint():
 def test_branches_that_communicate():
     @jax.jit
     def solve(x):
-        branches = [jnp.sin, lambda x: x * ops.sendrecv(x, x, left, right), lambda x: ops.allreduce(x, MPI.MAX) - x / 2]
+        branches = [
+            jnp.sin,
+            lambda x: x * ops.sendrecv(x, x, left, right),
+            lambda x: ops.allreduce(x, MPI.MAX) - x / 2,
+        ]
         return score(lax.fori_loop(0, 7, lambda i, x: lax.switch(i % 3, branches, x), x))
 
     assert_gradient(solve, random(3))
@@ -129,7 +138,11 @@ def test_a_permuted_sub_communicator():
 def test_the_adjoint_is_a_jaxpr_of_the_same_primitives_with_the_tag_that_matched():
     program, _ = compat.trace(lambda x: ops.sendrecv(x, x, 0, 0), 1.0)
     gradient, shapes = transform.Adjoint(program, [True], [True]).joined()
-    calls = [eqn for eqn in equations(compat.trace(gradient, *shapes)[0]) if eqn.primitive.name.startswith("mpi_")]
+    calls = [
+        eqn
+        for eqn in equations(compat.trace(gradient, *shapes)[0])
+        if eqn.primitive.name.startswith("mpi_")
+    ]
     assert [(call.primitive.name[4:], call.params["adjoint"]) for call in calls] == [
         *(("irecv", False), ("isend", False), ("wait_recv", False), ("wait_send", False)),
         *(("irecv", True), ("isend", True), ("wait_recv", True), ("wait_send", True)),
@@ -181,14 +194,20 @@ def test_nested_while_loops_whose_trip_counts_differ():
     @jax.jit
     def solve(u, k):
         def local(u):
-            return lax.while_loop(lambda s: s[0] < rank, lambda s: (s[0] + 1, jnp.sin(s[1])), (0, u))[1]
+            return lax.while_loop(
+                lambda s: s[0] < rank, lambda s: (s[0] + 1, jnp.sin(s[1])), (0, u)
+            )[1]
 
         def step(state):
             u, key = state
             key, noise = jax.random.split(key)
             return 0.8 * local(diffuse(u, k)) + 0.01 * jax.random.uniform(noise), key
 
-        return score(lax.while_loop(lambda s: ops.allreduce(s[0] @ s[0], MPI.SUM) > 2, step, (u, jax.random.key(0)))[0])
+        return score(
+            lax.while_loop(
+                lambda s: ops.allreduce(s[0] @ s[0], MPI.SUM) > 2, step, (u, jax.random.key(0))
+            )[0]
+        )
 
     assert_gradient(solve, random(5), random())
 
@@ -199,12 +218,17 @@ def test_custom_vjp_that_communicates():
     def shifted_square(x):
         return ops.sendrecv(x**2, x, left, right)
 
-    shifted_square.defvjp(lambda x: (shifted_square(x), x), lambda x, bar: (2 * x * ops.sendrecv(bar, x, right, left),))
+    shifted_square.defvjp(
+        lambda x: (shifted_square(x), x),
+        lambda x, bar: (2 * x * ops.sendrecv(bar, x, right, left),),
+    )
 
     @jax.jit
     def solve(x):
         # Rank 1 ignores its result, and must run the rule all the same.
-        return score(lax.fori_loop(0, 3, lambda _, x: jnp.sin(x) + (shifted_square(x), 0)[rank == 1], x))
+        return score(
+            lax.fori_loop(0, 3, lambda _, x: jnp.sin(x) + (shifted_square(x), 0)[rank == 1], x)
+        )
 
     assert_gradient(solve, random(2))
 
@@ -249,15 +273,23 @@ def test_a_message_with_one_end_outside_the_function_is_refused(fault):
     def solve(x):
         if rank == 1:
             return x if fault == "received_after" else ops.recv(x, 0)
-        return None if fault == "sent_before" else ops.send(x.astype(int) if fault == "dtype" else x, 1)
+        return (
+            None
+            if fault == "sent_before"
+            else ops.send(x.astype(int) if fault == "dtype" else x, 1)
+        )
 
     if rank == 0 and fault in ("sent_before", "both"):
         ops.send(5.0, 1)
-    with pytest.raises(mpiad.Error, match=r"(?s)test_traced.py.*inside the differentiated function"):
+    with pytest.raises(
+        mpiad.Error, match=r"(?s)test_traced.py.*inside the differentiated function"
+    ):
         mpiad.grad(solve)(jnp.array(1.0))
     if rank == 1 and fault in ("received_after", "both"):
         assert ops.recv(0.0, 0) == 1
-    assert mpiad.grad(lambda x: ops.sendrecv(x, x, left, right), objective="sum")(jnp.array(1.0)) == 1
+    assert (
+        mpiad.grad(lambda x: ops.sendrecv(x, x, left, right), objective="sum")(jnp.array(1.0)) == 1
+    )
 
 
 @pytest.mark.ranks(3)
@@ -275,7 +307,9 @@ def test_a_rank_need_not_use_every_communicator():
 def test_a_while_loop_under_vmap():
     @jax.jit
     def solve(x):
-        return score(jax.vmap(lambda a: lax.while_loop(lambda y: y < 9, lambda y: 1.3 * y + a, a))(x))
+        return score(
+            jax.vmap(lambda a: lax.while_loop(lambda y: y < 9, lambda y: 1.3 * y + a, a))(x)
+        )
 
     assert_gradient(solve, random(4))
 
@@ -286,7 +320,8 @@ def test_a_backward_rule_gets_constants_as_jax_arrays():
         return x * weights.sum()
 
     scaled.defvjp(
-        lambda x, w: (x * w.sum(), w), lambda w, bar: (bar * lax.map(lambda i: w[i], jnp.arange(2)).sum(), None)
+        lambda x, w: (x * w.sum(), w),
+        lambda w, bar: (bar * lax.map(lambda i: w[i], jnp.arange(2)).sum(), None),
     )
     assert mpiad.grad(jax.jit(lambda x: scaled(x, np.array([1.0, 2.0]))))(1.0) == 3
 
@@ -319,7 +354,9 @@ def test_a_nan_that_is_sent_and_discarded_does_not_reach_the_gradient():
 
 def test_a_nan_of_the_function_s_own_is_returned_even_with_jit_disabled():
     with jax.disable_jit():
-        assert np.isnan(mpiad.grad(lambda x: jnp.sum(2 * jnp.sqrt(x) - jnp.sqrt(x)))(jnp.zeros(2))).all()
+        assert np.isnan(
+            mpiad.grad(lambda x: jnp.sum(2 * jnp.sqrt(x) - jnp.sqrt(x)))(jnp.zeros(2))
+        ).all()
 
 
 def test_communication_in_a_custom_root_is_refused():
@@ -327,4 +364,6 @@ def test_communication_in_a_custom_root_is_refused():
         return ops.allreduce(y, MPI.SUM) - 1  # <-
 
     with pytest.raises(mpiad.Error, match=f"(?s){line_of(residual)}.*custom_root"):
-        mpiad.grad(lambda x: lax.custom_root(residual, x, lambda f, y: y - f(y), lambda g, b: b))(jnp.array(1.0))
+        mpiad.grad(lambda x: lax.custom_root(residual, x, lambda f, y: y - f(y), lambda g, b: b))(
+            jnp.array(1.0)
+        )

@@ -1,4 +1,7 @@
-"""Verdicts on small programs, and what their reports say. A line that ends in `# <-` must be among the sites."""
+"""Verdicts on small programs, and what their reports say.
+
+A line that ends in `# <-` must be among the sites.
+"""
 
 import io
 import sys
@@ -245,7 +248,9 @@ def test_a_correct_program(name, tmp_path):
 def test_a_faulty_program(name, tmp_path):
     ranks, kind, phrases, body = FAULTY[name]
     report = verify(tmp_path, ranks, body)
-    assert [finding.kind for finding in report.findings] == [kind] and report.complete and not report, str(report)
+    assert (
+        [finding.kind for finding in report.findings] == [kind] and report.complete and not report
+    ), str(report)
     assert marked(body) <= {site.line for site in report.findings[0].sites}, str(report)
     assert not [phrase for phrase in phrases if phrase not in str(report)], str(report)
 
@@ -259,7 +264,10 @@ def test_what_cannot_be_checked_is_never_called_safe(gap, tmp_path):
 
 def test_a_fault_of_mpiads_is_not_the_scripts(tmp_path, monkeypatch):
     monkeypatch.delattr(transfers.Transfer, "release")
-    for report in (verify(tmp_path, 2, "comm.Barrier()"), scripts.verify(Script(__file__), 2, Budget(), getattr)):
+    for report in (
+        verify(tmp_path, 2, "comm.Barrier()"),
+        scripts.verify(Script(__file__), 2, Budget(), getattr),
+    ):
         assert not report.findings and not report.complete, str(report)
         assert "mpiad itself has failed" in str(report) and "Traceback" in str(report)
 
@@ -293,7 +301,8 @@ def test_each_rank_has_its_own_modules_and_state(tmp_path):
     (tmp_path / "parts").mkdir()
     (tmp_path / "parts/__init__.py").write_text("from parts.grid import Cell, ranks, visits")
     (tmp_path / "parts/grid.py").write_text(
-        "from mpi4py import MPI\nranks, visits = MPI.COMM_WORLD.allgather(MPI.COMM_WORLD.rank), []\nclass Cell: pass"
+        "from mpi4py import MPI\nranks, visits = MPI.COMM_WORLD.allgather(MPI.COMM_WORLD.rank),"
+        " []\nclass Cell: pass"
     )
     body = """
         import atexit, logging, os, random, parts
@@ -316,7 +325,10 @@ def test_each_rank_has_its_own_modules_and_state(tmp_path):
 
 
 def test_unseeded_numbers_are_the_same_in_every_run(tmp_path, capsys):
-    body = "import random; print(random.random(), np.random.rand(), np.random.default_rng().random(), MPI.Wtime())"
+    body = (
+        "import random; print(random.random(), np.random.rand(), np.random.default_rng().random(),"
+        " MPI.Wtime())"
+    )
     outputs = []
     for _ in range(2):
         verify(tmp_path, 2, body)
@@ -336,11 +348,26 @@ def test_files_are_really_written(tmp_path):
 
 
 def test_a_run_keeps_its_events(tmp_path):
-    verify(tmp_path, 2, "request = comm.Irecv(b)\ncomm.Send(a, right, 5 + rank)\nrequest.Wait()", worlds=(worlds := []))
+    verify(
+        tmp_path,
+        2,
+        "request = comm.Irecv(b)\ncomm.Send(a, right, 5 + rank)\nrequest.Wait()",
+        worlds=(worlds := []),
+    )
     sending, waiting, _ = worlds[0].ranks[0].steps
     receive, send = sending.posts
-    assert (receive.peer, receive.tag, receive.partner.rank, receive.partner.tag) == (ANY, ANY, 1, 6)
-    assert (receive.site.line, waiting.site.line, list(waiting.completed), list(sending.completed)) == (
+    assert (receive.peer, receive.tag, receive.partner.rank, receive.partner.tag) == (
+        ANY,
+        ANY,
+        1,
+        6,
+    )
+    assert (
+        receive.site.line,
+        waiting.site.line,
+        list(waiting.completed),
+        list(sending.completed),
+    ) == (
         8,
         10,
         [receive],

@@ -36,14 +36,18 @@ EXCHANGE = """
 
 
 def crossed(x):
-    """Two messages on one channel, waited for in different orders at its ends; a loop; and most collectives."""
+    """Two messages on one channel, waited for in different orders at its ends; a loop; and most
+    collectives.
+    """
     me, size = comm.rank, comm.size
     sends = [ops.isend(x * factor, (me + 1) % size, tag=3) for factor in (1, 10)]
     receives = [ops.irecv(x, (me - 1) % size) for _ in range(2)]
     second, first = ops.waitall(receives[::-1])
     ops.waitall(sends)
     _, y = jax.lax.while_loop(
-        lambda state: state[0] < 2, lambda state: (state[0] + 1, ops.scan(state[1], MPI.SUM)), (0, first)
+        lambda state: state[0] < 2,
+        lambda state: (state[0] + 1, ops.scan(state[1], MPI.SUM)),
+        (0, first),
     )
     rows = ops.alltoall(ops.allgather(second * (me + 1)))
     z = ops.scatter(rows if me == 1 else x, 1) + ops.bcast(y, 2)
@@ -67,13 +71,15 @@ def test_an_interpreted_adjoint_gives_the_gradient_of_the_native_one():
 
 def test_nested_while_loops_in_a_checkpointed_scan_on_the_model():
     def repeated(count, step, x):
-        return jax.lax.while_loop(lambda state: state[0] < count, lambda state: (state[0] + 1, step(state[1])), (0, x))[
-            1
-        ]
+        return jax.lax.while_loop(
+            lambda state: state[0] < count, lambda state: (state[0] + 1, step(state[1])), (0, x)
+        )[1]
 
     def fn(x, first=lambda x: ops.allreduce(x[0], MPI.SUM)):
         def shot(_, x):
-            return repeated(2, lambda x: repeated(2, lambda x: x + jnp.sin(x + first(x)) / 50, x), x)
+            return repeated(
+                2, lambda x: repeated(2, lambda x: x + jnp.sin(x + first(x)) / 50, x), x
+            )
 
         return jax.lax.fori_loop(0, 16, shot, x).sum()
 
@@ -114,7 +120,9 @@ MIXED = """
 
 @pytest.mark.tiers
 @pytest.mark.parametrize("compiled_ranks", [(), (1,)], ids=["NumPy", "one rank compiles"])
-def test_the_model_runs_the_blocks_that_real_ranks_do(compiled_ranks, tmp_path, monkeypatch, compilations):
+def test_the_model_runs_the_blocks_that_real_ranks_do(
+    compiled_ranks, tmp_path, monkeypatch, compilations
+):
     monkeypatch.setattr("mpiad.execute.choosing.repays", lambda *_: comm.rank in compiled_ranks)
     report = verify(tmp_path, 3, MIXED)
     assert report.ok, str(report)
@@ -122,19 +130,26 @@ def test_the_model_runs_the_blocks_that_real_ranks_do(compiled_ranks, tmp_path, 
 
 
 def keeping_any_tag(call):
-    point_to_point.isend(call.context, call.data_bar(), call.results[1], MPI.ANY_TAG, reverses=call.operands[0])
+    point_to_point.isend(
+        call.context, call.data_bar(), call.results[1], MPI.ANY_TAG, reverses=call.operands[0]
+    )
 
 
 def with_unswapped_tags(call):
-    point_to_point.isend(call.context, call.data_bar(), call.results[1], call.context.comm.rank, call.operands[0])
+    point_to_point.isend(
+        call.context, call.data_bar(), call.results[1], call.context.comm.rank, call.operands[0]
+    )
 
 
-@pytest.mark.parametrize(("broken", "kind"), [(keeping_any_tag, "invalid-argument"), (with_unswapped_tags, "deadlock")])
+@pytest.mark.parametrize(
+    ("broken", "kind"), [(keeping_any_tag, "invalid-argument"), (with_unswapped_tags, "deadlock")]
+)
 def test_a_broken_rule_is_reported_in_the_adjoint(broken, kind, tmp_path, monkeypatch):
     (rule,) = [rule for rule in rules.RULES.values() if rule.name == "wait_recv"]
     monkeypatch.setattr(rule, "adjoint", broken)
     monkeypatch.setattr("mpiad.execute.choosing.repays", lambda *_: True)
-    monkeypatch.setattr(cutting, "_block", functools.cache(cutting._block.__wrapped__))  # No other test may find these.
+    # No other test may find these.
+    monkeypatch.setattr(cutting, "_block", functools.cache(cutting._block.__wrapped__))
     (finding,) = verify(tmp_path, 3, EXCHANGE).findings
     assert (finding.kind, finding.sweep) == (kind, "adjoint")
     assert {site.line for site in finding.sites} == marked(EXCHANGE)
@@ -152,12 +167,16 @@ def test_a_jitted_program_that_sends_first(tmp_path):
         assert step(1.0 * rank) == left
         """
     (finding,) = verify(tmp_path, 2, body).findings
-    assert finding.kind == "needs-buffering" and {site.line for site in finding.sites} == marked(body)
+    assert finding.kind == "needs-buffering" and {site.line for site in finding.sites} == marked(
+        body
+    )
 
 
 def test_an_import_that_a_rank_leaves_out(tmp_path):
     assert kinds(verify(tmp_path, 2, "if rank: import mpiad")) == {"deadlock"}
-    assert kinds(verify(tmp_path, 2, "from mpiad import ops\nops.send(1.0, size)")) == {"invalid-argument"}
+    assert kinds(verify(tmp_path, 2, "from mpiad import ops\nops.send(1.0, size)")) == {
+        "invalid-argument"
+    }
 
 
 def test_every_global_of_mpiads_is_each_ranks_own():
@@ -196,11 +215,25 @@ def test_the_command_needs_neither_jax_nor_mpiexec(tmp_path):
         "x",
     ]
     done = subprocess.run(
-        command, capture_output=True, text=True, timeout=100, env=ENVIRONMENT | {"PATH": ""}, cwd=ROOT
+        command,
+        capture_output=True,
+        text=True,
+        timeout=100,
+        env=ENVIRONMENT | {"PATH": ""},
+        cwd=ROOT,
     )
     result = json.loads(done.stdout)
-    assert done.returncode == 1 and result["complete"] and done.stderr.count("hello ['x'] [0, 1] False") == 2
-    assert result["findings"][0]["sites"][0] == {"rank": 0, "file": str(command[4]), "line": 11, "call": "Recv"}
+    assert (
+        done.returncode == 1
+        and result["complete"]
+        and done.stderr.count("hello ['x'] [0, 1] False") == 2
+    )
+    assert result["findings"][0]["sites"][0] == {
+        "rank": 0,
+        "file": str(command[4]),
+        "line": 11,
+        "call": "Recv",
+    }
 
 
 @pytest.mark.parametrize(
@@ -213,15 +246,27 @@ def test_the_command_needs_neither_jax_nor_mpiexec(tmp_path):
             0,
             "once\n" * 3 + "No finding",
         ),
-        ("rank or (comm.recv(), comm.recv())\nrank and comm.send(0, 0)", ["--runs", "1"], 3, "incomplete"),
-        ("x = 2.0\nJ = comm.allreduce(x * x)\nMPI.Finalize()", ["--of", "J", "--wrt", "x"], 0, "No finding"),
+        (
+            "rank or (comm.recv(), comm.recv())\nrank and comm.send(0, 0)",
+            ["--runs", "1"],
+            3,
+            "incomplete",
+        ),
+        (
+            "x = 2.0\nJ = comm.allreduce(x * x)\nMPI.Finalize()",
+            ["--of", "J", "--wrt", "x"],
+            0,
+            "No finding",
+        ),
         ("x = 2.0\nJ = x * rank", ["--of", "J", "--wrt", "x"], 1, "--objective sum"),
         ("x = 2.0\nif size > 5: J = x", ["--of", "J", "--wrt", "x"], 2, "No rank has a J"),
         ("J = 1", ["--of", "J"], 2, "go together"),
     ],
 )
 def test_the_commands_status(body, options, status, text, tmp_path, capfd):
-    assert cli.main(["verify", str(simulating.write(tmp_path, body)), "-n", "3", *options]) == status
+    assert (
+        cli.main(["verify", str(simulating.write(tmp_path, body)), "-n", "3", *options]) == status
+    )
     assert text in "".join(capfd.readouterr())
 
 

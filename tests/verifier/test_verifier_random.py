@@ -1,10 +1,12 @@
-"""The verifier against a search of every interleaving, with every send buffered or not, on random programs.
+"""The verifier against a search of every interleaving, with every send buffered or not, on random
+programs.
 
-An instruction is one of
-    ("send", mode, peer, tag)    ("receive", peer, tag)    ("collective", name)      which post a request, and
-    ("wait", requests)           ("waitany", requests)     ("test", request)         which name them by position,
+An instruction is one of ("send", mode, peer, tag)    ("receive", peer, tag)    ("collective", name)
+    which post a request, and ("wait", requests)           ("waitany", requests)     ("test",
+    request)         which name them by position,
 and ("probe", peer, tag). On odd seeds, all waiting is done by polling.
-The peer LAST is the source of the message that the rank has last waited for, so matches steer the program.
+The peer LAST is the source of the message that the rank has last waited for, so matches steer the
+program.
 """
 
 import functools
@@ -47,7 +49,11 @@ def with_waits(rng, posts):
         program.append(post)
         if post is posts[-1] or rng.random() < 0.7:
             if rng.random() < 0.3:
-                program.append(("waitany", tuple(unfinished)) if len(unfinished) > 1 else ("test", unfinished[0]))
+                program.append(
+                    ("waitany", tuple(unfinished))
+                    if len(unfinished) > 1
+                    else ("test", unfinished[0])
+                )
             else:
                 program.append(("wait", tuple(unfinished)))
                 unfinished = []
@@ -55,7 +61,9 @@ def with_waits(rng, posts):
 
 
 def envelope(terms):
-    return [wild if term == ANY else term for term, wild in zip(terms, (MPI.ANY_SOURCE, MPI.ANY_TAG))]
+    return [
+        wild if term == ANY else term for term, wild in zip(terms, (MPI.ANY_SOURCE, MPI.ANY_TAG))
+    ]
 
 
 def wait_for_any(requests, status, polls):
@@ -94,12 +102,16 @@ def run(programs, polls, histories):
             requests[place] = getattr(comm, f"I{terms[0]}")(*np.ones((buffers, 1)))
         elif kind == "wait":
             waited, statuses = [n for n in terms[0] if requests[n]], []
-            while not (MPI.Request.Testall if polls else MPI.Request.Waitall)([requests[n] for n in waited], statuses):
+            while not (MPI.Request.Testall if polls else MPI.Request.Waitall)(
+                [requests[n] for n in waited], statuses
+            ):
                 pass
             for n, status in zip(waited, statuses):
                 note(n, status)
         elif kind == "waitany":
-            history.append(first := terms[0][wait_for_any([requests[n] for n in terms[0]], status, polls)])
+            history.append(
+                first := terms[0][wait_for_any([requests[n] for n in terms[0]], status, polls)]
+            )
             note(first, status)
         else:
             history.append(is_done := requests[terms[0]].Test(status))
@@ -109,13 +121,17 @@ def run(programs, polls, histories):
 
 
 def search(programs, may_block):
-    """Whether the program can hang, whether it can leave a message behind, and the histories with which it can end.
+    """Whether the program can hang, whether it can leave a message behind, and the histories with
+    which it can end.
 
-    A request is a rank and a position. The state has, for each rank, its position, LAST and its history; then the
-    unmatched sends and receives in order, the requests that are done, with a receive's source, and those waited for.
+    A request is a rank and a position. The state has, for each rank, its position, LAST and its
+    history; then the unmatched sends and receives in order, the requests that are done, with a
+    receive's source, and those waited for.
     """
     size = len(programs)
-    collectives = [next((n for n, (kind, *_) in enumerate(p) if kind == "collective"), None) for p in programs]
+    collectives = [
+        next((n for n, (kind, *_) in enumerate(p) if kind == "collective"), None) for p in programs
+    ]
 
     def accepts(receive, send):
         (rank, _), source, tag = receive
@@ -124,7 +140,9 @@ def search(programs, may_block):
     def pairs(sends, receives):
         for receive in receives:
             for send in sends:
-                first_send = next((s for s in sends if s[0][0] == send[0][0] and accepts(receive, s)), None)
+                first_send = next(
+                    (s for s in sends if s[0][0] == send[0][0] and accepts(receive, s)), None
+                )
                 if send == first_send and receive == next(r for r in receives if accepts(r, send)):
                     yield send, receive
 
@@ -146,30 +164,55 @@ def search(programs, may_block):
         def is_done(n):
             if programs[rank][n][0] != "collective":
                 return (rank, n) in sources
-            needed = {"bcast": [0], "reduce": range(size) if rank == 0 else []}.get(programs[rank][n][1], range(size))
-            return all(ranks[r][0] > collectives[r] for r in (needed if (rank, n) in sources else range(size)))
+            needed = {"bcast": [0], "reduce": range(size) if rank == 0 else []}.get(
+                programs[rank][n][1], range(size)
+            )
+            return all(
+                ranks[r][0] > collectives[r]
+                for r in (needed if (rank, n) in sources else range(size))
+            )
 
         if kind in ("send", "collective"):
-            posted = ((me, last if terms[1] == LAST else terms[1], terms[2]),) if kind == "send" else ()
-            for is_buffered in [False] if terms[0] == "synchronous" else [True, False][: 1 + may_block]:
+            posted = (
+                ((me, last if terms[1] == LAST else terms[1], terms[2]),) if kind == "send" else ()
+            )
+            for is_buffered in (
+                [False] if terms[0] == "synchronous" else [True, False][: 1 + may_block]
+            ):
                 new = tuple(sorted((*sends, *posted)))
-                yield after()[0], new, receives, done | {(me, None)} if is_buffered else done, waited
+                yield (
+                    after()[0],
+                    new,
+                    receives,
+                    done | {(me, None)} if is_buffered else done,
+                    waited,
+                )
         elif kind == "receive":
             yield after()[0], sends, tuple(sorted((*receives, (me, *terms)))), done, waited
         elif kind == "probe":
             for ((source, _), *_), (owner, *_) in pairs(sends, (*receives, (me, *terms))):
                 mine = place + 1, source, (*history, source)
-                yield from [((*ranks[:rank], mine, *ranks[rank + 1 :]), sends, receives, done, waited)] * (owner == me)
+                yield from [
+                    ((*ranks[:rank], mine, *ranks[rank + 1 :]), sends, receives, done, waited)
+                ] * (owner == me)
         else:
             asked = [n for n in (terms if kind == "test" else terms[0]) if (rank, n) not in waited]
             if kind == "wait":
                 outcomes = [after(asked)] if all(map(is_done, asked)) else []
             else:
-                outcomes = [after([n], [n if kind == "waitany" else True]) for n in asked if is_done(n)]
+                outcomes = [
+                    after([n], [n if kind == "waitany" else True]) for n in asked if is_done(n)
+                ]
                 outcomes += [after([], [False])] * (kind == "test")
             yield from ((moved, sends, receives, done, now) for moved, now in outcomes)
 
-    start = tuple((0, (rank + 1) % size, ()) for rank in range(size)), (), (), frozenset(), frozenset()
+    start = (
+        tuple((0, (rank + 1) % size, ()) for rank in range(size)),
+        (),
+        (),
+        frozenset(),
+        frozenset(),
+    )
     seen, pending, hangs, leaves, histories = {start}, [start], False, False, set()
     while pending:
         state = pending.pop()
@@ -194,16 +237,23 @@ def compare(seed):
             worlds.append(world)
             histories.append({})
 
-    report = simulating.call(len(programs), functools.partial(run, programs, seed % 2, histories), worlds=Runs())
+    report = simulating.call(
+        len(programs), functools.partial(run, programs, seed % 2, histories), worlds=Runs()
+    )
     found = simulating.kinds(report)
     deadlocks, leaves, expected = search(programs, may_block=False)
     assert report.complete, (seed, report)
-    assert ("deadlock" in found, "unmatched-message" in found) == (deadlocks, leaves), (seed, report)
+    assert ("deadlock" in found, "unmatched-message" in found) == (deadlocks, leaves), (
+        seed,
+        report,
+    )
     if "needs-buffering" in found or not (deadlocks or leaves):
         assert ("needs-buffering" in found) == search(programs, may_block=True)[0], (seed, report)
     ended = [history for history, world in zip(histories, worlds) if len(history) == len(programs)]
     explored = [tuple(history[rank] for rank in range(len(programs))) for history in ended]
-    assert sorted(explored, key=repr) == sorted(expected, key=repr), f"seed {seed}: each once, and no other"
+    assert sorted(explored, key=repr) == sorted(expected, key=repr), (
+        f"seed {seed}: each once, and no other"
+    )
     return found, len(explored)
 
 
@@ -211,5 +261,7 @@ def test_random_programs(monkeypatch):
     monkeypatch.setattr(polling, "_POLLS", 20)
     monkeypatch.setattr(polling, "_ENOUGH_POLLS", 1)
     verdicts, counts = zip(*map(compare, range(40)))
-    assert {frozenset(), frozenset({"needs-buffering"}), frozenset({"deadlock"})} <= set(map(frozenset, verdicts))
+    assert {frozenset(), frozenset({"needs-buffering"}), frozenset({"deadlock"})} <= set(
+        map(frozenset, verdicts)
+    )
     assert max(counts) > 5

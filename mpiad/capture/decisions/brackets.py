@@ -1,8 +1,9 @@
 """Recognising a bisection from its source, since a few passes do not show one by their numbers.
 
-It is a loop that ends by a test of where it has got to, and whose comparisons only choose among points that are fixed
-in advance: the middle of a bracket, or a step that is halved in each pass. A safeguarded Newton's method computes its
-points from the function, and a look-up in a table rounds them. Neither is one.
+It is a loop that ends by a test of where it has got to, and whose comparisons only choose among
+points that are fixed in advance: the middle of a bracket, or a step that is halved in each pass. A
+safeguarded Newton's method computes its points from the function, and a look-up in a table rounds
+them. Neither is one.
 """
 
 import ast
@@ -39,8 +40,14 @@ def loop_of_bracket(site: Site) -> range | None:
 def brackets_in(source: str) -> dict[int, range]:
     places, found = places_in(source), dict[int, range]()
     for loop, scope, _ in places:
-        if isinstance(loop, ast.For | ast.While) and ends_by_a_test(loop) and (tests := _Loop(loop).steering()):
-            near = [(s, own, o) for s, own, o in places if own is scope or isinstance(s, ast.Return)]
+        if (
+            isinstance(loop, ast.For | ast.While)
+            and ends_by_a_test(loop)
+            and (tests := _Loop(loop).steering())
+        ):
+            near = [
+                (s, own, o) for s, own, o in places if own is scope or isinstance(s, ast.Return)
+            ]
             heads = (part for test in with_their_flags(tests, near) for part in head_of(test))
             found |= {line: lines_of(loop) for part in heads for line in lines_of(part)}
     return found
@@ -49,14 +56,26 @@ def brackets_in(source: str) -> dict[int, range]:
 class _Loop:
     def __init__(self, loop: ast.For | ast.While) -> None:
         self._made = list(_assignments(loop.body, ()))
-        stored = [node for node in ast.walk(loop) if isinstance(getattr(node, "ctx", None), ast.Store)]
+        stored = [
+            node for node in ast.walk(loop) if isinstance(getattr(node, "ctx", None), ast.Store)
+        ]
         self._varying = {*names_of(stored), *(made.name for made in self._made)}
-        tests = [s for s, _, owner in statements_in(loop, loop, loop) if isinstance(s, ast.If) and owner is loop]
-        exits = [s.test for s in tests if any(isinstance(x, ast.Break | ast.Return) for x in (*s.body, *s.orelse))]
+        tests = [
+            s
+            for s, _, owner in statements_in(loop, loop, loop)
+            if isinstance(s, ast.If) and owner is loop
+        ]
+        exits = [
+            s.test
+            for s in tests
+            if any(isinstance(x, ast.Break | ast.Return) for x in (*s.body, *s.orelse))
+        ]
         self._exits = [*exits, *([loop.test] if isinstance(loop, ast.While) else [])]
         # The variables that owe nothing to the function whose root is sought.
         self._points = {made.name for made in self._made}
-        while others := self._points & {made.name for made in self._made if not self._is_a_point(made.value)}:
+        while others := self._points & {
+            made.name for made in self._made if not self._is_a_point(made.value)
+        }:
             self._points -= others
 
     def steering(self) -> set[ast.stmt]:
@@ -76,13 +95,17 @@ class _Loop:
 
     def _adds(self, value: ast.expr, name: str, step: str) -> bool:
         values = [value, *(made.value for made in self._made if made.name == _name(value) != name)]
-        sums = (v for v in values if isinstance(v, ast.BinOp) and isinstance(v.op, ast.Add | ast.Sub))
+        sums = (
+            v for v in values if isinstance(v, ast.BinOp) and isinstance(v.op, ast.Add | ast.Sub)
+        )
         return any(_read([total]) == {name, step} for total in sums)
 
     def _sources(self, values: list[ast.expr], known: set[str]) -> set[str]:
         """The names that the values are computed from, back to the `known` ones."""
         names = _read(values)
-        while more := _read([made.value for made in self._made if made.name in names - known]) - names:
+        while (
+            more := _read([made.value for made in self._made if made.name in names - known]) - names
+        ):
             names |= more
         return names
 
@@ -108,7 +131,9 @@ def _assignments(body: list[ast.stmt], choosers: tuple[ast.stmt, ...]) -> Iterat
     for statement in body:
         match statement:
             case ast.If():
-                yield from _assignments([*statement.body, *statement.orelse], (*choosers, statement))
+                yield from _assignments(
+                    [*statement.body, *statement.orelse], (*choosers, statement)
+                )
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
                 yield from _bound(target, value, choosers, statement)
             case ast.AugAssign(target, operator, value):
@@ -118,17 +143,27 @@ def _assignments(body: list[ast.stmt], choosers: tuple[ast.stmt, ...]) -> Iterat
                 yield from _assignments(statement.body, choosers)
 
 
-def _bound(target: ast.expr, value: ast.expr, tests: tuple[ast.stmt, ...], own: ast.stmt) -> Iterator[_Assignment]:
+def _bound(
+    target: ast.expr, value: ast.expr, tests: tuple[ast.stmt, ...], own: ast.stmt
+) -> Iterator[_Assignment]:
     match target, value:
         case _, ast.IfExp(_, a, b):
-            yield from (*_bound(target, a, (*tests, own), own), *_bound(target, b, (*tests, own), own))
+            yield from (
+                *_bound(target, a, (*tests, own), own),
+                *_bound(target, b, (*tests, own), own),
+            )
         case _, ast.Call(function, [_, a, b]) if _name(function) == "where":
-            yield from (*_bound(target, a, (*tests, own), own), *_bound(target, b, (*tests, own), own))
+            yield from (
+                *_bound(target, a, (*tests, own), own),
+                *_bound(target, b, (*tests, own), own),
+            )
         case ast.Tuple(targets), _:
             values = value.elts if isinstance(value, ast.Tuple) else [value] * len(targets)
             yield from (made for pair in zip(targets, values) for made in _bound(*pair, tests, own))
         case _:  # A subscript may be a mask.
-            yield _Assignment(_name(target), value, (*tests, own) if isinstance(target, ast.Subscript) else tests)
+            yield _Assignment(
+                _name(target), value, (*tests, own) if isinstance(target, ast.Subscript) else tests
+            )
 
 
 def _halves(made: _Assignment) -> bool:

@@ -1,7 +1,9 @@
-"""Whether what `argmax` or `argsort` has chosen may pick among values, or is only a label, a count or a note.
+"""Whether what `argmax` or `argsort` has chosen may pick among values, or is only a label, a count
+or a note.
 
-The result is followed by name through the files that the function can reach: into calls, out of returns, and through
-containers and messages. Whatever is not known to be harmless counts as picking.
+The result is followed by name through the files that the function can reach: into calls, out of
+returns, and through containers and messages. Whatever is not known to be harmless counts as
+picking.
 """
 
 import ast
@@ -20,7 +22,8 @@ from mpiad.capture.decisions.syntax import SHOWS, lines_of, locals_of, names_of,
 from mpiad.capture.instrument import sources
 from mpiad.errors import Site
 
-# What a call does with such an argument: pass it on, keep it in its object, or count a mask's entries.
+# What a call does with such an argument: pass it on, keep it in its object, or count a mask's
+# entries.
 _PASSES = re.compile(
     r"int\d*|float\d*|bool|abs|round|min|max|any|all|item|tolist|astype|copy|ravel|flatten|reshape|squeeze|divmod"
     r"|list|tuple|dict|set|zip|enumerate|reversed|items|values|keys|pop|SimpleNamespace|Counter|DataFrame|constant"
@@ -29,7 +32,10 @@ _PASSES = re.compile(
 _KEEPS = re.compile(r"append|appendleft|extend|add|update|setdefault")
 _COUNTS = re.compile(r"sum|mean|average|count_nonzero|array_equal")
 _FILLS = re.compile(r"Allreduce|Reduce|Allgatherv?|Gatherv?")
-_SENDS, _RECEIVES = re.compile(r"i?[bs]?send|sendrecv"), re.compile(r"recv|sendrecv|wait\w*|test\w*")
+_SENDS, _RECEIVES = (
+    re.compile(r"i?[bs]?send|sendrecv"),
+    re.compile(r"recv|sendrecv|wait\w*|test\w*"),
+)
 _APPLIES = re.compile(r"map|partial|vectorize|apply_along_axis|min|max|sorted")
 _LAYOUT = {"shape", "size", "ndim", "dtype"}
 _MESSAGE = None, "<message>"
@@ -39,14 +45,16 @@ class _Holds(Flag):
     NOTHING = 0
     PLACE = auto()
     MASK = auto()  # A comparison of one, which picks as a factor too.
-    PICKED = auto()  # A value that one has picked. It may be shown and stored, but any result may be the objective.
+    # A value that one has picked. It may be shown and stored, but any result may be the objective.
+    PICKED = auto()
     MAKER = auto()  # A function that returns either.
     FILLED = auto()  # It was stored into, so its other names hold the same.
 
 
 _CHOICE = _Holds.PLACE | _Holds.MASK | _Holds.PICKED
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-_Variable = tuple[ast.AST | None, str | int]  # With its outermost function, if it is local. Or a part of a result.
+# With its outermost function, if it is local. Or a part of a result.
+_Variable = tuple[ast.AST | None, str | int]
 
 
 class _File(NamedTuple):
@@ -67,22 +75,39 @@ class Choices:
         self._answers, self._paths = dict[tuple[Site, str], bool](), set[str]()
 
     def makes_an_index(self, site: Site, function: str, roots: Sequence[Any]) -> bool:
-        """For the call of `function` on that line. `roots` has the recorded function and its arguments."""
+        """For the call of `function` on that line.
+
+        `roots` has the recorded function and its arguments.
+        """
         if sources.has_twins(site.file):
             return False
         if (site, function) not in self._answers:
             self._paths = self._paths or reached_from(roots)
-            paths = sorted({site.file, *self._paths, *(c.file for c in callers() if not sources.is_library(c.file))})
-            texts = tuple((path, "".join(linecache.getlines(path)), result_of(path)) for path in paths)
+            paths = sorted(
+                {
+                    site.file,
+                    *self._paths,
+                    *(c.file for c in callers() if not sources.is_library(c.file)),
+                }
+            )
+            texts = tuple(
+                (path, "".join(linecache.getlines(path)), result_of(path)) for path in paths
+            )
             self._answers[site, function] = _may_pick(site.file, site.line, function, texts)
         return self._answers[site, function]
 
 
 @functools.lru_cache(maxsize=64)
-def _may_pick(path: str, line: int, function: str, texts: tuple[tuple[str, str, str | None], ...]) -> bool:
+def _may_pick(
+    path: str, line: int, function: str, texts: tuple[tuple[str, str, str | None], ...]
+) -> bool:
     files = {name: _file(text, result) for name, text, result in texts}
-    calls = (node for s in files[path].statements for node in ast.walk(s) if isinstance(node, ast.Call))
-    starts = {call for call in calls if line in lines_of(call) and names_of([call.func]) == [function]}
+    calls = (
+        node for s in files[path].statements for node in ast.walk(s) if isinstance(node, ast.Call)
+    )
+    starts = {
+        call for call in calls if line in lines_of(call) and names_of([call.func]) == [function]
+    }
     # A module's own statements have run before the recording, unless they are what is recorded.
     is_top = any(line in lines_of(s) and not _defines(s) for s in files[path].statements)
     scripts = {name for name, _, result in texts if result or (is_top and name == path)}
@@ -102,7 +127,12 @@ def _file(source: str, result: str | None) -> _File:
         module.body if isinstance(module, ast.Module) else [],
         reporters_among(places, result),
         [s for s in statements if isinstance(s, ast.FunctionDef | ast.ClassDef)],
-        {a.asname or a.name: a.name for s in statements if isinstance(s, ast.Import) for a in s.names},
+        {
+            a.asname or a.name: a.name
+            for s in statements
+            if isinstance(s, ast.Import)
+            for a in s.names
+        },
     )
 
 
@@ -113,7 +143,9 @@ class _Flow:
         self._scope: ast.AST | None = None
         self._outermost = dict[ast.AST, ast.AST]()
         self._defined = defaultdict[str, list[ast.FunctionDef | ast.ClassDef]](list)
-        for definition in (definition for file in files.values() for definition in file.definitions):
+        for definition in (
+            definition for file in files.values() for definition in file.definitions
+        ):
             self._defined[definition.name].append(definition)
         own = {part for path in files for part in re.split(r"[/.]", path)[-3:]}
         imports = (pair for file in files.values() for pair in file.modules.items())
@@ -122,7 +154,12 @@ class _Flow:
 
     def spread(self, scripts: set[str], results: set[str]) -> None:
         """Raises `_Picks`."""
-        tops = [s for path, file in self._files.items() for s in file.statements if path in scripts or _defines(s)]
+        tops = [
+            s
+            for path, file in self._files.items()
+            for s in file.statements
+            if path in scripts or _defines(s)
+        ]
         before = None
         while before != (before := (dict(self._held), len(self._outermost))):
             for statement in tops:
@@ -148,7 +185,9 @@ class _Flow:
                 self._give(target, self._of(ast.BinOp(target, operator, value)))
             case ast.AnnAssign(target, _, ast.expr() as value) | ast.For(target, value):
                 self._bind(target, value)
-            case ast.Return(ast.expr() as value) | ast.Expr(ast.Yield(ast.expr() as value) | ast.YieldFrom(value)):
+            case ast.Return(ast.expr() as value) | ast.Expr(
+                ast.Yield(ast.expr() as value) | ast.YieldFrom(value)
+            ):
                 self._return(function, value)
             case ast.If(test, body, orelse) if all(map(self._only_counts, (*body, *orelse))):
                 self._of(test)
@@ -157,7 +196,9 @@ class _Flow:
             case _:
                 self._of_parts(statement)
         for child in ast.iter_child_nodes(statement):
-            for inner in child.body if isinstance(child, ast.ExceptHandler | ast.match_case) else [child]:
+            for inner in (
+                child.body if isinstance(child, ast.ExceptHandler | ast.match_case) else [child]
+            ):
                 if isinstance(inner, ast.stmt):
                     self._visit(inner, function)
 
@@ -173,14 +214,19 @@ class _Flow:
         maker = _Holds.MAKER if self._at((function, "<result>")) else _Holds.NOTHING
         if not isinstance(function, ast.Lambda):
             is_property = any("property" in name for name in names_of([*function.decorator_list]))
-            self._add(self._variable(function.name), self._at((function, "<result>")) if is_property else maker)
+            self._add(
+                self._variable(function.name),
+                self._at((function, "<result>")) if is_property else maker,
+            )
         return maker
 
     def _return(self, function: _Function | None, value: ast.expr) -> None:
         if _Holds.PICKED in (holds := self._of(value)):
             raise _Picks
         self._add((function, "<result>"), holds)
-        if isinstance(value, ast.Tuple) and not any(isinstance(part, ast.Starred) for part in value.elts):
+        if isinstance(value, ast.Tuple) and not any(
+            isinstance(part, ast.Starred) for part in value.elts
+        ):
             for position, part in enumerate(value.elts):
                 self._add((function, position), self._of(part))
         else:
@@ -201,10 +247,15 @@ class _Flow:
             for pair in zip(targets, value.elts):
                 self._bind(*pair)
             return
-        holds, callees = self._of(value), self._callees(value) if isinstance(value, ast.Call) else []
+        holds, callees = (
+            self._of(value),
+            self._callees(value) if isinstance(value, ast.Call) else [],
+        )
         if targets and callees and all(isinstance(callee, ast.FunctionDef) for callee in callees):
             for position, part in enumerate(targets):
-                self._give(part, self._at(*((f, key) for f in callees for key in (position, "<any part>"))))
+                self._give(
+                    part, self._at(*((f, key) for f in callees for key in (position, "<any part>")))
+                )
         else:
             self._give(target, holds)
         if isinstance(target, ast.Name):
@@ -221,7 +272,11 @@ class _Flow:
                 if _Holds.PICKED in holds and not isinstance(getattr(index, "value", None), str):
                     raise _Picks  # An array may have views by any name.
                 self._fill(container, holds)
-            case ast.Starred(part) | ast.NamedExpr(part) | ast.Call(ast.Attribute(part, "setdefault")):
+            case (
+                ast.Starred(part)
+                | ast.NamedExpr(part)
+                | ast.Call(ast.Attribute(part, "setdefault"))
+            ):
                 self._give(part, holds)
             case ast.Tuple(parts) | ast.List(parts):
                 for part in parts:
@@ -231,7 +286,9 @@ class _Flow:
         self._give(container, holds | _Holds.FILLED if holds else holds)
 
     def _fill_from(self, alias: _Variable, original: ast.expr) -> None:
-        if _Holds.FILLED in self._held.get(alias, _Holds.NOTHING) and not isinstance(original, ast.Tuple | ast.List):
+        if _Holds.FILLED in self._held.get(alias, _Holds.NOTHING) and not isinstance(
+            original, ast.Tuple | ast.List
+        ):
             self._fill(original, self._at(alias))
 
     def _of(self, node: ast.AST) -> _Holds:
@@ -261,12 +318,17 @@ class _Flow:
             case ast.Compare() | ast.BinOp(ast.Constant(1), ast.Sub()):
                 holds = self._of_parts(node)
                 return _Holds.MASK | holds & _Holds.PICKED if holds & _CHOICE else _Holds.NOTHING
-            case ast.BinOp(a, ast.Mult() | ast.MatMult() as operator, b) if ast.Constant not in (type(a), type(b)):
+            case ast.BinOp(a, ast.Mult() | ast.MatMult() as operator, b) if ast.Constant not in (
+                type(a),
+                type(b),
+            ):
                 holds = self._of_all([a, b])
                 if holds & (_Holds.MASK if isinstance(operator, ast.Mult) else _CHOICE):
                     raise _Picks
                 return holds
-            case ast.ListComp(item, loops) | ast.GeneratorExp(item, loops) if not isinstance(item, ast.Constant):
+            case ast.ListComp(item, loops) | ast.GeneratorExp(item, loops) if not isinstance(
+                item, ast.Constant
+            ):
                 if self._of_all(loops):  # It filters.
                     raise _Picks
                 return self._of(item)
@@ -285,15 +347,22 @@ class _Flow:
             for callee in callees:
                 self._pass(call, callee, given)
             made |= self._at(*((callee, "<result>") for callee in callees))
-            if not any(known.fullmatch(name) for known in (_KEEPS, _PASSES, _FILLS, _SENDS)):  # Or it may be that.
+            # Or it may be that.
+            if not any(known.fullmatch(name) for known in (_KEEPS, _PASSES, _FILLS, _SENDS)):
                 return made
         if _Holds.MAKER in called or (_Holds.MAKER in every and _APPLIES.fullmatch(name)):
             made |= _Holds.PLACE | _Holds.MAKER
-        if _Holds.PICKED in every and (_FILLS.fullmatch(name) or "out" in (k.arg for k in call.keywords)):
+        if _Holds.PICKED in every and (
+            _FILLS.fullmatch(name) or "out" in (k.arg for k in call.keywords)
+        ):
             raise _Picks
         if not (holds := every & _CHOICE) or SHOWS.fullmatch(name):
             return made
-        if _KEEPS.fullmatch(name) and isinstance(call.func, ast.Attribute) and not self._is_of_a_library(call):
+        if (
+            _KEEPS.fullmatch(name)
+            and isinstance(call.func, ast.Attribute)
+            and not self._is_of_a_library(call)
+        ):
             self._fill(call.func.value, holds)
         elif _COUNTS.fullmatch(name):
             return made | holds & ~_Holds.MASK
@@ -303,12 +372,18 @@ class _Flow:
             self._fill(call.args[1], holds)
         elif _SENDS.fullmatch(name) and not any(given[1:]):
             self._add(_MESSAGE, holds)
-        elif not (_PASSES.fullmatch(name) or name == "append") or (name == "bcast" and any(given[1:])):
+        elif not (_PASSES.fullmatch(name) or name == "append") or (
+            name == "bcast" and any(given[1:])
+        ):
             raise _Picks
         return made | holds
 
     def _callees(self, call: ast.Call) -> list[ast.FunctionDef | ast.ClassDef]:
-        return [] if self._is_of_a_library(call) else self._defined.get("".join(names_of([call.func])), [])
+        return (
+            []
+            if self._is_of_a_library(call)
+            else self._defined.get("".join(names_of([call.func])), [])
+        )
 
     def _is_of_a_library(self, call: ast.Call) -> bool:
         root = call.func
@@ -316,7 +391,9 @@ class _Flow:
             root = root.value
         return isinstance(root, ast.Name) and root.id in self._libraries and root is not call.func
 
-    def _pass(self, call: ast.Call, callee: ast.FunctionDef | ast.ClassDef, given: list[_Holds]) -> None:
+    def _pass(
+        self, call: ast.Call, callee: ast.FunctionDef | ast.ClassDef, given: list[_Holds]
+    ) -> None:
         named = self._parameters(callee)
         keys = [*range(len(call.args)), *(keyword.arg for keyword in call.keywords)]
         arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
@@ -334,18 +411,26 @@ class _Flow:
             for method in callee.body:
                 if isinstance(method, ast.FunctionDef) and method.name == "__init__":
                     return self._parameters(method)
-            fields = names_of([field.target for field in callee.body if isinstance(field, ast.AnnAssign)])
+            fields = names_of(
+                [field.target for field in callee.body if isinstance(field, ast.AnnAssign)]
+            )
             return [(None, name) for name in fields]
         a = callee.args
         names = [p.arg for p in (*a.posonlyargs, *a.args, a.vararg, *a.kwonlyargs, a.kwarg) if p]
-        return [(self._outermost.get(callee, callee), name) for name in names if name not in ("self", "cls")]
+        return [
+            (self._outermost.get(callee, callee), name)
+            for name in names
+            if name not in ("self", "cls")
+        ]
 
     def _forbid(self, node: ast.AST) -> None:
         if self._of(node) & _CHOICE:
             raise _Picks
 
     def _of_parts(self, node: ast.AST) -> _Holds:
-        return self._of_all([part for part in ast.iter_child_nodes(node) if not isinstance(part, ast.stmt)])
+        return self._of_all(
+            [part for part in ast.iter_child_nodes(node) if not isinstance(part, ast.stmt)]
+        )
 
     def _of_all(self, nodes: Sequence[ast.AST]) -> _Holds:
         return functools.reduce(_Holds.__or__, map(self._of, nodes), _Holds.NOTHING)

@@ -10,13 +10,32 @@ from mpiad.capture.instrument import sources
 from mpiad.capture.solvers.footprint import Footprint
 from mpiad.trace import sites
 
-_FINDS_CODE = {"import_module", "__import__", "modules", "eval", "exec", "globals", "run_path", "run_module"}
+_FINDS_CODE = {
+    "import_module",
+    "__import__",
+    "modules",
+    "eval",
+    "exec",
+    "globals",
+    "run_path",
+    "run_module",
+}
 
 
 def reached_from(roots: Sequence[Any]) -> set[str]:
-    """The files whose functions may run. That is all of them for a script, or if the user's code is found by name."""
-    found, paths = Footprint(*roots), {site.file for site in sites.SITES if not sources.has_twins(site.file)}
-    if not found.functions or not found.names.isdisjoint(_FINDS_CODE) or any(map(_imports_ones_own, found.codes)):
+    """The files whose functions may run.
+
+    That is all of them for a script, or if the user's code is found by name.
+    """
+    found, paths = (
+        Footprint(*roots),
+        {site.file for site in sites.SITES if not sources.has_twins(site.file)},
+    )
+    if (
+        not found.functions
+        or not found.names.isdisjoint(_FINDS_CODE)
+        or any(map(_imports_ones_own, found.codes))
+    ):
         return paths
     return paths & {function.__code__.co_filename for function in found.functions}
 

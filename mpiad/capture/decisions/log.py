@@ -2,8 +2,10 @@
 
 Most comparisons cost one test here and leave nothing. Two kinds are kept:
 
-- A `Tie` is a comparison of equal operands, or one that found a number within a tiny tolerance of zero.
-- A `Test` is one of the comparisons that end a loop or steer a search. All of a line's tests are kept, as a series.
+- A `Tie` is a comparison of equal operands, or one that found a number within a tiny tolerance of
+  zero.
+- A `Test` is one of the comparisons that end a loop or steer a search. All of a line's tests are
+  kept, as a series.
 """
 
 import functools
@@ -30,9 +32,13 @@ SAMPLES = 16  # Of an array's tied entries, those that move most are watched.
 _WIDEST_TIE = 1e-4  # A wider tolerance is a branch like any other.
 _ORDERINGS = {"lt": -1, "le": -1, "gt": 1, "ge": 1}
 _FUNCTIONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
-COMPARISONS = {ufunc: name for name, ufunc in _FUNCTIONS.items()} | {np.equal: "eq", np.not_equal: "ne"}
+COMPARISONS = {ufunc: name for name, ufunc in _FUNCTIONS.items()} | {
+    np.equal: "eq",
+    np.not_equal: "ne",
+}
 
-# Where a single number can be computed again: a value on the tape, or a slot of a stretch. None if it is passive.
+# Where a single number can be computed again: a value on the tape, or a slot of a stretch. None if
+# it is passive.
 Source = Value | tuple[Stretch, int] | None
 
 
@@ -45,7 +51,9 @@ class Test(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """A node's result with three rows: positions among the tied entries of two arrays, and the operands there."""
+    """A node's result with three rows: positions among the tied entries of two arrays, and the
+    operands there.
+    """
 
     rows: Value
     positions: Value  # A constant. It is negative to choose the entries that differ most.
@@ -66,22 +74,32 @@ class Decisions:
     def __init__(self, tape: Tape, may_redecide: bool) -> None:
         self.ties: list[Tie] = []
         self.series: dict[tuple[Site, Role], list[Test]] = {}
-        self.stacks: dict[Site, set[tuple[Caller, ...]]] = {}  # Of the tests that steer a bisection.
+        # Of the tests that steer a bisection.
+        self.stacks: dict[Site, set[tuple[Caller, ...]]] = {}
         self.loop_of_bracket = functools.cache(loop_of_bracket)
         self.masks = Masks(tape, may_redecide)
         self._tape, self._count = tape, 0
         self._roles: dict[int | Site, Role | None] = {}
 
-    def numbers(self, name: str, a: Any, b: Any, outcome: Any, site: int, source: Callable[[Any], Source]) -> None:
-        """Note `a <name> b` of two real numbers, of which one is tracked. Element loops make millions of these."""
+    def numbers(
+        self, name: str, a: Any, b: Any, outcome: Any, site: int, source: Callable[[Any], Source]
+    ) -> None:
+        """Note `a <name> b` of two real numbers, of which one is tracked.
+
+        Element loops make millions of these.
+        """
         role = self._roles.get(site) or self._roles.setdefault(site, self._role(sites.SITES[site]))
         if role is not Role.OTHER or a == b or 0 < (b if a < b else a) <= _WIDEST_TIE:
             self._numbers(name, a, b, bool(outcome), sites.SITES[site], (source(a), source(b)))
 
-    def compared(self, name: str, reals: Sequence[Any], values: Sequence[Value], outcome: Any) -> None:
+    def compared(
+        self, name: str, reals: Sequence[Any], values: Sequence[Value], outcome: Any
+    ) -> None:
         """Note `a <name> b` of any two operands, which has just been made."""
         site, (a, b) = self._tape.site, map(np.asarray, reals)
-        if values[0] is values[1] or not any(v.data is None and v.type[1].kind in "fc" for v in values):
+        if values[0] is values[1] or not any(
+            v.data is None and v.type[1].kind in "fc" for v in values
+        ):
             return
         if a.ndim == b.ndim == 0 and "c" not in (a.dtype.kind, b.dtype.kind):
             origins = tuple(value if value.data is None else None for value in values)
@@ -95,7 +113,10 @@ class Decisions:
             return
         with np.errstate(all="ignore"):
             real = np.asarray(_closeness(*map(np.asarray, reals)), np.float64)
-        value, one = self._tape.emit(Op(_closeness), values, (real.shape, DOUBLE)), self._tape.constant(np.array(1.0))
+        value, one = (
+            self._tape.emit(Op(_closeness), values, (real.shape, DOUBLE)),
+            self._tape.constant(np.array(1.0)),
+        )
         uses = self.masks.uses(outcome)
         if role is Role.ENDS_LOOP and real.size:
             self._largest(real, value, 1.0, None, uses)
@@ -110,52 +131,91 @@ class Decisions:
     def ordered(self, a: Value, b: Value) -> None:
         """Note that the program relies on `a <= b` for two arrays that are equal."""
         if (role := self._role(site := self._tape.site)) is not Role.REPORTS:
-            self._tie(Tie(site, role, -1, self._sample(a, b, np.ones(a.type[0], bool)), is_of_two_variables=True))
+            self._tie(
+                Tie(
+                    site,
+                    role,
+                    -1,
+                    self._sample(a, b, np.ones(a.type[0], bool)),
+                    is_of_two_variables=True,
+                )
+            )
 
     def _numbers(self, name: str, a: Any, b: Any, outcome: bool, site: Site, origins: Any) -> None:
-        if (role := self._role(site)) is Role.REPORTS or not (math.isfinite(a) and math.isfinite(b)):
+        if (role := self._role(site)) is Role.REPORTS or not (
+            math.isfinite(a) and math.isfinite(b)
+        ):
             return
         test = self._test(a, b, origins, role if name in _ORDERINGS else Role.OTHER, site)
         sense = _ORDERINGS.get(name, 0) * (1 if outcome else -1)
         if a == b:
             self._tie(Tie(site, role, sense, test, is_of_two_variables=None not in origins))
-        elif sense and role is not Role.ENDS_LOOP and 0 <= min(a, b) < max(a, b) <= _WIDEST_TIE and origins[int(a > b)]:
+        elif (
+            sense
+            and role is not Role.ENDS_LOOP
+            and 0 <= min(a, b) < max(a, b) <= _WIDEST_TIE
+            and origins[int(a > b)]
+        ):
             self._tie(Tie(site, role, sense, test, is_tolerance=True))
 
-    def _arrays(self, name: str, a: Any, b: Any, values: Sequence[Value], outcome: Any, role: Role) -> None:
+    def _arrays(
+        self, name: str, a: Any, b: Any, values: Sequence[Value], outcome: Any, role: Role
+    ) -> None:
         site, uses, order = self._tape.site, self.masks.uses(outcome), _ORDERINGS.get(name, 0)
         if (is_tied := a == b).any():
             sense = order * (1 if name in ("le", "ge") else -1)
             is_of_two = all(value.data is None for value in values)
-            self._tie(Tie(site, role, sense, self._sample(values[0], values[1], is_tied), False, is_of_two, uses))
+            self._tie(
+                Tie(
+                    site,
+                    role,
+                    sense,
+                    self._sample(values[0], values[1], is_tied),
+                    False,
+                    is_of_two,
+                    uses,
+                )
+            )
         if not order or "c" in (a.dtype.kind, b.dtype.kind):
             return
         if role is Role.STEERS_SEARCH:
             pairs = zip(np.broadcast_arrays(a, b), values)
-            middles = [(x.flat[x.size // 2], self._emit(_middle, v, shape=x.shape)) for x, v in pairs]
+            middles = [
+                (x.flat[x.size // 2], self._emit(_middle, v, shape=x.shape)) for x, v in pairs
+            ]
             self._test(middles[0][0], middles[1][0], (middles[0][1], middles[1][1]), role, site)
-        (small, tolerance), (value, bound) = ((a, b), values) if b.ndim == 0 else ((b, a), values[::-1])
+        (small, tolerance), (value, bound) = (
+            ((a, b), values) if b.ndim == 0 else ((b, a), values[::-1])
+        )
         if tolerance.ndim or not tolerance > 0 or value.data is not None:
             return
         if role is Role.ENDS_LOOP:
-            self._largest(small, value, float(tolerance), bound if bound.data is None else None, uses)
+            self._largest(
+                small, value, float(tolerance), bound if bound.data is None else None, uses
+            )
         if tolerance <= _WIDEST_TIE and (is_inside := (small >= 0) & (small < tolerance)).any():
             self._inside(role, value, bound, is_inside, uses)
 
-    def _inside(self, role: Role, value: Value, bound: Value, among: np.ndarray, uses: Uses | None) -> None:
+    def _inside(
+        self, role: Role, value: Value, bound: Value, among: np.ndarray, uses: Uses | None
+    ) -> None:
         """For a mask, the entries that are last to leave the tolerance are watched too."""
         for is_last in (False, True) if uses and among.size > SAMPLES else (False,):
             sample = self._sample(value, bound, among, is_last)
             self._tie(Tie(self._tape.site, role, -1, sample, is_tolerance=True, uses=uses))
 
-    def _largest(self, real: np.ndarray, value: Value, tolerance: float, bound: Source, uses: Uses | None) -> None:
+    def _largest(
+        self, real: np.ndarray, value: Value, tolerance: float, bound: Source, uses: Uses | None
+    ) -> None:
         """A loop that tests an array ends when its largest entry is small enough."""
         origins = self._emit(jnp.max, value), bound
         self._test(real.max(), tolerance, origins, Role.ENDS_LOOP, self._tape.site, uses)
         if uses:
             uses.is_watched = True
 
-    def _test(self, a: Any, b: Any, origins: Any, role: Role, site: Site, uses: Uses | None = None) -> Test:
+    def _test(
+        self, a: Any, b: Any, origins: Any, role: Role, site: Site, uses: Uses | None = None
+    ) -> Test:
         self._count += 1
         test = Test(self._count, float(a), float(b), origins, uses)
         if role is not Role.OTHER and not sources.has_twins(site.file):
@@ -166,7 +226,8 @@ class Decisions:
 
     def _tie(self, tie: Tie) -> None:
         if sources.has_twins(tie.site.file):
-            # NumPy's own Python drops zeros and repeated entries. Its other comparisons and SciPy's are harmless.
+            # NumPy's own Python drops zeros and repeated entries. Its other comparisons and SciPy's
+            # are harmless.
             package, tie.site = _caller_of_library()
             if tie.sense or package != "numpy" or self._role(tie.site) is Role.REPORTS:
                 return
@@ -178,10 +239,17 @@ class Decisions:
         count = min(among.size, SAMPLES)
         positions = Value(((count,), np.dtype(np.int64)), np.full(count, -1, np.int64))
         operands = a, b, self._tape.constant(np.asarray(among)), positions
-        return Sample(self._tape.emit(Op.of(_sampled, is_last=is_last), operands, ((3, count), DOUBLE)), positions)
+        return Sample(
+            self._tape.emit(Op.of(_sampled, is_last=is_last), operands, ((3, count), DOUBLE)),
+            positions,
+        )
 
     def _emit(self, function: Callable[..., Any], value: Value, **params: Any) -> Value | None:
-        return self._tape.emit(Op.of(function, **params), (value,), ((), DOUBLE)) if value.data is None else None
+        return (
+            self._tape.emit(Op.of(function, **params), (value,), ((), DOUBLE))
+            if value.data is None
+            else None
+        )
 
     def _role(self, site: Site) -> Role:
         if (role := self._roles.get(site)) is None:
@@ -212,7 +280,9 @@ def _middle(x: Any, *, shape: tuple[int, ...]) -> Any:
 
 
 def _sampled(a: Any, b: Any, among: Any, positions: Any, *, is_last: bool) -> Any:
-    """One entry from each of as many equal parts as there are positions. Where a part has none, its row is NaN.
+    """One entry from each of as many equal parts as there are positions.
+
+    Where a part has none, its row is NaN.
 
     The operands differ most there, or if `is_last` the first has only just passed the second.
     """
@@ -220,8 +290,16 @@ def _sampled(a: Any, b: Any, among: Any, positions: Any, *, is_last: bool) -> An
     if jnp.iscomplexobj(a) or jnp.iscomplexobj(b):
         a, b = jnp.abs(a - b), jnp.zeros(a.shape)
     a, b, width = a.astype(DOUBLE), b.astype(DOUBLE), -(-among.size // positions.size)
-    gaps = jnp.where(among, jnp.nan_to_num(jnp.where(a > b, b / a, 0) if is_last else jnp.abs(a - b)), -1)
-    parts = jnp.pad(gaps, (0, width * positions.size - among.size), constant_values=-1).reshape(-1, width)
-    chosen = jnp.where(positions < 0, parts.argmax(1) + width * jnp.arange(positions.size), positions)
+    gaps = jnp.where(
+        among, jnp.nan_to_num(jnp.where(a > b, b / a, 0) if is_last else jnp.abs(a - b)), -1
+    )
+    parts = jnp.pad(gaps, (0, width * positions.size - among.size), constant_values=-1).reshape(
+        -1, width
+    )
+    chosen = jnp.where(
+        positions < 0, parts.argmax(1) + width * jnp.arange(positions.size), positions
+    )
     is_tied = parts.max(1) >= 0
-    return jnp.stack([chosen, *(jnp.where(is_tied, x.at[chosen].get(mode="clip"), jnp.nan) for x in (a, b))])
+    return jnp.stack(
+        [chosen, *(jnp.where(is_tied, x.at[chosen].get(mode="clip"), jnp.nan) for x in (a, b))]
+    )

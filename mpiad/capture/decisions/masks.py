@@ -1,8 +1,9 @@
 """Masks that were made at a tie.
 
-A mask is normally a constant of the recording. One that only selects among values, as in `np.where(u > 0, a, b)`, can
-be made anew at moved arguments, since both alternatives are on the tape. One that indexes an array, is counted or is
-branched on cannot. So the masks of ties are followed, to see which kind each is.
+A mask is normally a constant of the recording. One that only selects among values, as in
+`np.where(u > 0, a, b)`, can be made anew at moved arguments, since both alternatives are on the
+tape. One that indexes an array, is counted or is branched on cannot. So the masks of ties are
+followed, to see which kind each is.
 """
 
 from collections.abc import Sequence
@@ -39,10 +40,12 @@ class _Mask(NamedTuple):
 
 class Masks:
     def __init__(self, tape: Tape, may_redecide: bool) -> None:
-        self.switch = Value(((), np.dtype(bool)), np.array(False))  # An input: whether masks are made anew.
+        # An input: whether masks are made anew.
+        self.switch = Value(((), np.dtype(bool)), np.array(False))
         self.known: dict[int, _Mask] = {}
         self._tape, self.may_redecide = tape, may_redecide
-        self._uses: dict[Value, list[Uses]] = {}  # Of the comparisons that each mask on the tape comes from.
+        # Of the comparisons that each mask on the tape comes from.
+        self._uses: dict[Value, list[Uses]] = {}
         self._pending: Uses | None = None
 
     def uses(self, outcome: Any) -> Uses | None:
@@ -52,7 +55,10 @@ class Masks:
         return self._pending
 
     def made(self, result: Any, value: Value) -> None:
-        """Note a result that has no derivative. `value` computes it, and the tape's last node has made that."""
+        """Note a result that has no derivative.
+
+        `value` computes it, and the tape's last node has made that.
+        """
         pending, self._pending = self._pending, None
         if pending and pending.is_watched:
             uses, value = [pending], self.redecided(value, result, pending)
@@ -62,7 +68,10 @@ class Masks:
         if not uses:
             return
         if type(result) is np.ndarray and result.ndim and result.dtype == bool:
-            self.known[_key(result)], self._uses[value] = _Mask(result, self._tape.constant(result), value), uses
+            self.known[_key(result)], self._uses[value] = (
+                _Mask(result, self._tape.constant(result), value),
+                uses,
+            )
         else:
             for each in uses:
                 each.is_fixed = True
@@ -83,10 +92,17 @@ class Masks:
         is_intact = np.array_equal(mask.array, mask.recorded.data)  # type: ignore[arg-type]
         if is_intact and array is mask.array:
             return mask.value
-        if not is_intact or array.dtype != bool or not mask.array.flags.c_contiguous or not array.size:
+        if (
+            not is_intact
+            or array.dtype != bool
+            or not mask.array.flags.c_contiguous
+            or not array.size
+        ):
             self.fix(array)
             return None
-        positions = np.asarray(regions.positions(address(array) - address(mask.array), array.shape, array.strides))
+        positions = np.asarray(
+            regions.positions(address(array) - address(mask.array), array.shape, array.strides)
+        )
         operands = mask.value, self._tape.constant(positions)
         value = self._tape.emit(Op(tape_ops.gather), operands, (array.shape, array.dtype))
         self._uses[value] = self._uses[mask.value]

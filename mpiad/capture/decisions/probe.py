@@ -1,4 +1,7 @@
-"""A second, forward-only program from the same tape. It follows the recorded path and gives the compared operands."""
+"""A second, forward-only program from the same tape.
+
+It follows the recorded path and gives the compared operands.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -41,7 +44,10 @@ class Ties(NamedTuple):
 
 
 class Doubts:
-    """The decisions that are worth a probe. Made before the ranks link their tapes, since it adds results to nodes."""
+    """The decisions that are worth a probe.
+
+    Made before the ranks link their tapes, since it adds results to nodes.
+    """
 
     def __init__(self, decisions: Decisions, roots: Sequence[Any]) -> None:
         """`roots` has the recorded function and its arguments."""
@@ -54,10 +60,16 @@ class Doubts:
                 self._loops[site] = kept
             elif role is not Role.ENDS_LOOP and (loop_of_bracket(site) or _is_a_search(tests)):
                 self._searches[site] = tests
-        self._ties = [tie for tie in decisions.ties if not (tie.is_tolerance and tie.site in self._loops)]
-        tests = [test for series in (*self._loops.values(), *self._searches.values()) for test in series]
+        self._ties = [
+            tie for tie in decisions.ties if not (tie.is_tolerance and tie.site in self._loops)
+        ]
+        tests = [
+            test for series in (*self._loops.values(), *self._searches.values()) for test in series
+        ]
         tests += [tie.operands for tie in self._ties if isinstance(tie.operands, Test)]
-        self._places = _places([source for test in tests for source in test.sources if source is not None])
+        self._places = _places(
+            [source for test in tests for source in test.sources if source is not None]
+        )
 
     def drop_passive(self) -> list[Value]:
         """Once the tapes are linked. Returns the values that the probe has to compute."""
@@ -70,22 +82,38 @@ class Doubts:
             {site: tests for site, tests in kind.items() if any(map(is_active, tests))}
             for kind in (self._loops, self._searches)
         )
-        self._searches = {site: tests for site, tests in self._searches.items() if not self._finds_a_start(site)}
-        return list(dict.fromkeys(v for operands in self._operands() for v in self._values(operands) if v.is_active))
+        self._searches = {
+            site: tests for site, tests in self._searches.items() if not self._finds_a_start(site)
+        }
+        return list(
+            dict.fromkeys(
+                v for operands in self._operands() for v in self._values(operands) if v.is_active
+            )
+        )
 
     def kinds(self) -> tuple[bool, bool]:
         """Whether this rank has ties, and whether it has loops."""
         return bool(self._ties), bool(self._loops or self._searches)
 
     def probe(self, chain: Chain, constants: list[Value], outputs: list[Value]) -> "Probe":
-        starts = dict(zip(outputs, np.cumsum([0, *(np.prod(value.type[0], dtype=int) for value in outputs)])))
-        recorded, index, samples = list[tuple[float, float]](), list[Sequence[int]](), dict[int, slice]()
+        starts = dict(
+            zip(outputs, np.cumsum([0, *(np.prod(value.type[0], dtype=int) for value in outputs)]))
+        )
+        recorded, index, samples = (
+            list[tuple[float, float]](),
+            list[Sequence[int]](),
+            dict[int, slice](),
+        )
         numbers = {value: number for number, value in enumerate(constants)}
         for operands in self._operands():
             if isinstance(operands, Test):
-                places = [self._places[source] if source else (None, 0) for source in operands.sources]
+                places = [
+                    self._places[source] if source else (None, 0) for source in operands.sources
+                ]
                 recorded.append((operands.a, operands.b))
-                index.append([starts[value] + offset if value in starts else -1 for value, offset in places])
+                index.append(
+                    [starts[value] + offset if value in starts else -1 for value, offset in places]
+                )
             else:
                 start, count = starts[operands.rows], _entries(operands)
                 recorded += [(np.nan, np.nan)] * count
@@ -100,7 +128,10 @@ class Doubts:
         arrays = np.array(recorded, float).reshape(-1, 2).T, np.array(index, int).reshape(-1, 2).T
         return Probe(
             chain,
-            [np.array(True) if value is self._switch else np.asarray(value.data) for value in constants],
+            [
+                np.array(True) if value is self._switch else np.asarray(value.data)
+                for value in constants
+            ],
             ties,
             *kinds,
             *arrays,
@@ -119,7 +150,10 @@ class Doubts:
 
     def _operands(self) -> list[Test | Sample]:
         series = (*self._loops.values(), *self._searches.values())
-        return [*(tie.operands for tie in self._ties), *(test for tests in series for test in tests)]
+        return [
+            *(tie.operands for tie in self._ties),
+            *(test for tests in series for test in tests),
+        ]
 
     def _values(self, operands: Test | Sample) -> list[Value]:
         if isinstance(operands, Sample):
@@ -143,29 +177,50 @@ class Probe:
         watched: int,
         lost: list[int],
     ) -> None:
-        """The chain's first `watched` results are joined, and the others are the function's outputs.
+        """The chain's first `watched` results are joined, and the others are the function's
+        outputs.
 
-        In the joined ones, `index` finds the operands and `samples` the positions to give to some constants. The
-        `lost` constants change with the arguments in a way that is unknown.
+        In the joined ones, `index` finds the operands and `samples` the positions to give to some
+        constants. The `lost` constants change with the arguments in a way that is unknown.
         """
-        self.chain, self.ties, self.loops, self.searches, self.recorded = chain, ties, loops, searches, recorded
-        self._constants, self._index, self._samples, self._watched = constants, index, samples, watched
+        self.chain, self.ties, self.loops, self.searches, self.recorded = (
+            chain,
+            ties,
+            loops,
+            searches,
+            recorded,
+        )
+        self._constants, self._index, self._samples, self._watched = (
+            constants,
+            index,
+            samples,
+            watched,
+        )
         self._lost = lost
         self.has_ties = self.has_loops = False  # On any rank.
         self._forward: Callable[..., list[Any]] | None = None
 
     def compiled(self) -> Callable[..., tuple[np.ndarray, list[Any]]]:
-        """`(tape, leaves, drift) -> operands, outputs`. Lost values move by about `drift` times their size.
+        """`(tape, leaves, drift) -> operands, outputs`.
+
+        Lost values move by about `drift` times their size.
 
         The first run chooses the entries of arrays that later ones give.
         """
         forward = self._forward = self._forward or self.chain.forward()
 
-        def operands(tape: Any, leaves: list[Any], drift: float = 0) -> tuple[np.ndarray, list[Any]]:
+        def operands(
+            tape: Any, leaves: list[Any], drift: float = 0
+        ) -> tuple[np.ndarray, list[Any]]:
             constants = list(self._constants)
             for number in self._lost if drift else ():
-                x, weights = constants[number], np.random.default_rng(number).uniform(0.5, 1.5, constants[number].shape)
-                constants[number] = np.asarray(x + drift * weights * np.where(x == 0, 1, -x), x.dtype)
+                x, weights = (
+                    constants[number],
+                    np.random.default_rng(number).uniform(0.5, 1.5, constants[number].shape),
+                )
+                constants[number] = np.asarray(
+                    x + drift * weights * np.where(x == 0, 1, -x), x.dtype
+                )
             found = forward(tape, [*leaves, *constants])
             return self.operands_in(found[: self._watched]), found[self._watched :]
 
@@ -189,7 +244,9 @@ def _entries(operands: Test | Sample) -> int:
 def _tabulated(ties: list[Tie]) -> Ties:
     def flags(tie: Tie) -> tuple[bool, ...]:
         uses = tie.uses
-        of_mask = (uses.can_be_redecided, not (uses.selects or uses.indexes)) if uses else (False, False)
+        of_mask = (
+            (uses.can_be_redecided, not (uses.selects or uses.indexes)) if uses else (False, False)
+        )
         return tie.role is Role.ENDS_LOOP, tie.is_tolerance, tie.is_of_two_variables, *of_mask
 
     columns = np.array(list(map(flags, ties)), bool).reshape(-1, 5).T
@@ -216,7 +273,11 @@ def _of_a_solver(tests: list[Test]) -> list[Test]:
     """The tests as a residual and its tolerance, if one of them found the residual small enough."""
     first, last = tests[0].sources, tests[-1]
     is_swapped = first[0] is None or (first[1] is not None and last.a > last.b)
-    tests = [test._replace(a=test.b, b=test.a, sources=test.sources[::-1]) for test in tests] if is_swapped else tests
+    tests = (
+        [test._replace(a=test.b, b=test.a, sources=test.sources[::-1]) for test in tests]
+        if is_swapped
+        else tests
+    )
     is_met = [0 <= test.a < test.b for test in tests]
     runs_until_large = is_met[0] and not is_met[-1]  # As `while t < end` does.
     only_selects = all(test.uses and test.uses.can_be_redecided for test in tests)
@@ -226,12 +287,15 @@ def _of_a_solver(tests: list[Test]) -> list[Test]:
 def _is_a_search(tests: list[Test]) -> bool:
     """Whether some of the tests close in on a point."""
     margins = np.array([test.a - test.b for test in tests])
-    is_close = (np.abs(margins) <= _NEAR * np.abs(margins).max()) | keep_halving(margins, np.ones(len(tests)))
+    is_close = (np.abs(margins) <= _NEAR * np.abs(margins).max()) | keep_halving(
+        margins, np.ones(len(tests))
+    )
     return closes_in(margins, is_close)
 
 
 def keep_halving(margins: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-    """Which tests are in a run whose margins halve, or by chance shrink more, while their slopes stay.
+    """Which tests are in a run whose margins halve, or by chance shrink more, while their slopes
+    stay.
 
     That shows a bisection that ends before it comes close.
     """
@@ -244,7 +308,9 @@ def keep_halving(margins: np.ndarray, slopes: np.ndarray) -> np.ndarray:
 
 
 def closes_in(margins: np.ndarray, is_close: np.ndarray) -> bool:
-    """Whether several close tests in a row go this way and that, or each halve the margin, as a bisection's do."""
+    """Whether several close tests in a row go this way and that, or each halve the margin, as a
+    bisection's do.
+    """
     edges = np.flatnonzero(np.diff(is_close, prepend=False, append=False)).reshape(-1, 2)
     for start, end in edges[edges[:, 1] - edges[:, 0] >= _SHORTEST_SEARCH]:
         run = margins[start:end]

@@ -1,7 +1,9 @@
-"""Whether the result of a bisection is only a solver's start or step length, on which its solution does not depend.
+"""Whether the result of a bisection is only a solver's start or step length, on which its solution
+does not depend.
 
-The result is followed by name, statement by statement: out through the calls that were running, and into the functions
-that it is given to. A solver's loop clears the variables that it iterates on. Whatever else is made from it is rough.
+The result is followed by name, statement by statement: out through the calls that were running, and
+into the functions that it is given to. A solver's loop clears the variables that it iterates on.
+Whatever else is made from it is rough.
 """
 
 import ast
@@ -52,7 +54,9 @@ def callers() -> tuple[Caller, ...]:
     """The frames in the recording, other than mpiad's, from the innermost."""
     frame: FrameType | None = sys._getframe()
     found = list[Caller]()
-    while frame and not (module := str(frame.f_globals.get("__name__"))).startswith("mpiad.gradient"):
+    while frame and not (module := str(frame.f_globals.get("__name__"))).startswith(
+        "mpiad.gradient"
+    ):
         path, name = frame.f_code.co_filename, frame.f_code.co_name
         is_a_comprehension = name.startswith("<") and name not in ("<lambda>", "<module>")
         if not (module.startswith("mpiad.") or is_a_comprehension):
@@ -62,10 +66,19 @@ def callers() -> tuple[Caller, ...]:
 
 
 def is_only_a_start(
-    site: Site, loop: range, stacks: Collection[Sequence[Caller]], solvers: Iterable[Site], roots: Sequence[Any]
+    site: Site,
+    loop: range,
+    stacks: Collection[Sequence[Caller]],
+    solvers: Iterable[Site],
+    roots: Sequence[Any],
 ) -> bool:
-    """For the bisection on these lines of the site's file. `solvers` has the tests that end the others' loops."""
-    running = {caller.file for stack in stacks for caller in stack} & {each.file for each in sites.SITES}
+    """For the bisection on these lines of the site's file.
+
+    `solvers` has the tests that end the others' loops.
+    """
+    running = {caller.file for stack in stacks for caller in stack} & {
+        each.file for each in sites.SITES
+    }
     paths = {site.file, *running, *reached_from(roots)}
     flow = _Flow([path for path in paths if not sources.has_twins(path)], set(solvers))
     try:
@@ -80,24 +93,34 @@ class _Flow:
     def __init__(self, paths: list[str], solvers: set[Site]) -> None:
         self._solvers = solvers
         self._scopes = {path: _scopes_in("".join(linecache.getlines(path))) for path in paths}
-        self._rough, self._origins = set[str](), set[ast.AST]()  # The bisection's loop, or the calls that lead to it.
+        # The bisection's loop, or the calls that lead to it.
+        self._rough, self._origins = set[str](), set[ast.AST]()
         self._left = set[str]()  # What is rough after those calls.
-        self._cleared = set[str]()  # The parameters that the last function has left clear, and has not rebound.
+        # The parameters that the last function has left clear, and has not rebound.
+        self._cleared = set[str]()
         self._steps = set[ast.BinOp]()  # What solvers add to their iterates.
         self._running, self._is_solving = list[tuple[str, _Scope]](), False
 
     def ends(self, file: str, loop: range, stack: Sequence[Caller]) -> bool:
         stack = [caller for caller in stack if caller.file in self._scopes]
-        inside = [n for n, caller in enumerate(stack) if caller.file == file and caller.line in loop]
+        inside = [
+            n for n, caller in enumerate(stack) if caller.file == file and caller.line in loop
+        ]
         rough, callee = set[str](), ""
         for caller in stack[inside[0] :] if inside else ():
             scope = self._scope_of(caller)
             if callee:
-                calls = [n for n in ast.walk(scope) if isinstance(n, ast.Call) and caller.line in lines_of(n)]
+                calls = [
+                    n
+                    for n in ast.walk(scope)
+                    if isinstance(n, ast.Call) and caller.line in lines_of(n)
+                ]
                 self._origins = {c for c in calls if names_of([c.func]) == [callee]} or set(calls)
             else:
                 self._origins = {
-                    n for n in ast.walk(scope) if isinstance(n, ast.For | ast.While) and lines_of(n) == loop
+                    n
+                    for n in ast.walk(scope)
+                    if isinstance(n, ast.For | ast.While) and lines_of(n) == loop
                 }
             if not self._origins:
                 return False
@@ -111,7 +134,9 @@ class _Flow:
 
     def _scope_of(self, caller: Caller) -> _Scope:
         for scope in reversed(self._scopes[caller.file]):
-            if _name_of(scope) == caller.function and (isinstance(scope, ast.Module) or caller.line in lines_of(scope)):
+            if _name_of(scope) == caller.function and (
+                isinstance(scope, ast.Module) or caller.line in lines_of(scope)
+            ):
                 return scope
         raise _Escapes
 
@@ -125,7 +150,12 @@ class _Flow:
         self._run([ast.Return(scope.body)] if isinstance(scope, ast.Lambda) else scope.body)
         self._running.pop()
         found, (self._rough, self._is_solving) = self._rough, outer
-        rebound = {name for s in ast.walk(scope) if isinstance(s, ast.Assign) for name in names_of([*s.targets])}
+        rebound = {
+            name
+            for s in ast.walk(scope)
+            if isinstance(s, ast.Assign)
+            for name in names_of([*s.targets])
+        }
         self._cleared = _borrowed(scope) - found - rebound
         return found - locals_of(scope)
 
@@ -134,14 +164,17 @@ class _Flow:
             match statement:
                 case ast.For() | ast.While():
                     self._loop(statement)
-                case ast.If(test, chosen, other) if not self._is_solving and self._may_skip_a_solver(test):
-                    before = set(self._rough)  # It skips the loop, which `gradient/convergence.py` checks.
+                case ast.If(test, chosen, other) if (
+                    not self._is_solving and self._may_skip_a_solver(test)
+                ):
+                    # It skips the loop, which `gradient/convergence.py` checks.
+                    before = set(self._rough)
                     self._rough -= _read(test)
                     self._run(chosen)
                     self._rough |= before
                     self._either([], other)
-                case ast.If(_, [ast.Assign(_, value)], other) if self._is_solving and self._is_a_safeguard(
-                    statement, value
+                case ast.If(_, [ast.Assign(_, value)], other) if (
+                    self._is_solving and self._is_a_safeguard(statement, value)
                 ):
                     self._either([], other)
                 case ast.If(test, chosen, other):
@@ -187,7 +220,11 @@ class _Flow:
     def _loop(self, loop: ast.For | ast.While) -> None:
         own = [s for s, _, owner in statements_in(loop, loop, loop) if owner is loop]
         heads = [part for s in (loop, *own) if not isinstance(s, ast.For) for part in head_of(s)]
-        heads = [part for part in heads if not any(isinstance(s, ast.While) and s.test is part for s in own)]
+        heads = [
+            part
+            for part in heads
+            if not any(isinstance(s, ast.While) and s.test is part for s in own)
+        ]
         tests, was_solving = list(filter(self._tests_a_solver, heads)), self._is_solving
         if loop in self._origins:
             for target in _stored(loop):
@@ -210,9 +247,18 @@ class _Flow:
     def _tests_a_solver(self, test: ast.expr) -> bool:
         """It may do so through a function that has no loop."""
         calls = (node for node in ast.walk(test) if isinstance(node, ast.Call))
-        helpers = [(f, s) for call in calls for f, s in self._callees(call) if not any(map(_is_a_loop, ast.walk(s)))]
+        helpers = [
+            (f, s)
+            for call in calls
+            for f, s in self._callees(call)
+            if not any(map(_is_a_loop, ast.walk(s)))
+        ]
         places: list[tuple[str, ast.expr | ast.stmt]] = [(self._running[-1][0], test), *helpers]
-        return any(site.file == file and site.line in lines_of(node) for site in self._solvers for file, node in places)
+        return any(
+            site.file == file and site.line in lines_of(node)
+            for site in self._solvers
+            for file, node in places
+        )
 
     def _assign(self, targets: list[ast.expr], value: ast.expr) -> None:
         match targets, value:
@@ -253,7 +299,9 @@ class _Flow:
                 self._rough.discard(f".{name}")
 
     def _keep(self, statement: ast.stmt) -> None:
-        """A call whose result is dropped may store it in its object, or in a buffer as `Allreduce` does."""
+        """A call whose result is dropped may store it in its object, or in a buffer as `Allreduce`
+        does.
+        """
         match statement:
             case ast.Expr(ast.Call(function, args) as call) if not self._callees(call):
                 name = "".join(names_of([function]))
@@ -270,7 +318,9 @@ class _Flow:
         match node:
             case ast.Call():
                 return self._call(node)
-            case ast.Name() | ast.Attribute() if not self._rough.isdisjoint(_read(node, is_whole=False)):
+            case ast.Name() | ast.Attribute() if not self._rough.isdisjoint(
+                _read(node, is_whole=False)
+            ):
                 return True
             case ast.Name() | ast.Attribute() if self._callees(call := ast.Call(node, [], [])):
                 return self._call(call)  # A property, or a function that other code may call.
@@ -290,20 +340,29 @@ class _Flow:
     def _is_searched(self, factor: ast.expr) -> bool:
         """Whether it is the bisection's very result, as a step length is."""
         assignments = (
-            s for s in ast.walk(self._running[-1][1]) if isinstance(s, ast.Assign) and s.value in self._origins
+            s
+            for s in ast.walk(self._running[-1][1])
+            if isinstance(s, ast.Assign) and s.value in self._origins
         )
         loops = (node for node in self._origins if isinstance(node, ast.stmt))
         found = [target for s in (*assignments, *loops) for target in _stored(s)]
-        return factor in self._origins or (isinstance(factor, ast.Name) and factor.id in _read(*found))
+        return factor in self._origins or (
+            isinstance(factor, ast.Name) and factor.id in _read(*found)
+        )
 
     def _are_rough(self, nodes: Iterable[ast.AST]) -> bool:
         """Whether any is. All are followed."""
         return bool(sum(map(self._is_rough, nodes)))
 
     def _call(self, call: ast.Call) -> bool:
-        callees, keys = self._callees(call), [*range(len(call.args)), *(k.arg for k in call.keywords)]
+        callees, keys = (
+            self._callees(call),
+            [*range(len(call.args)), *(k.arg for k in call.keywords)],
+        )
         is_rough = self._are_rough(ast.iter_child_nodes(call.func) if callees else [call.func])
-        given = [key for key, part in zip(keys, (*call.args, *call.keywords)) if self._is_rough(part)]
+        given = [
+            key for key, part in zip(keys, (*call.args, *call.keywords)) if self._is_rough(part)
+        ]
         if call in self._origins:
             self._rough |= self._left - {_RESULT}
             return _RESULT in self._left or bool(given)
@@ -314,9 +373,16 @@ class _Flow:
             raise _Escapes
         shared = self._rough - locals_of(self._running[-1][1]) - {_RESULT}
         is_unpacked = None in keys or any(isinstance(part, ast.Starred) for part in call.args)
-        if not callees and isinstance(call.func, ast.Name) and call.func.id in locals_of(self._running[-1][1]):
+        if (
+            not callees
+            and isinstance(call.func, ast.Name)
+            and call.func.id in locals_of(self._running[-1][1])
+        ):
             nameless = (
-                s for scopes in self._scopes.values() for s in scopes if _name_of(s) in ("<lambda>", "__call__")
+                s
+                for scopes in self._scopes.values()
+                for s in scopes
+                if _name_of(s) in ("<lambda>", "__call__")
             )
             is_rough |= bool(shared) and any(shared & _read(scope) for scope in nameless)
         if not callees or not (given or shared):
@@ -324,27 +390,46 @@ class _Flow:
         after = set[str]()
         for file, callee in callees:
             a = callee.args
-            names = [p.arg for p in (*a.posonlyargs, *a.args, *a.kwonlyargs) if p.arg not in ("self", "cls")]
+            names = [
+                p.arg
+                for p in (*a.posonlyargs, *a.args, *a.kwonlyargs)
+                if p.arg not in ("self", "cls")
+            ]
             if given and (is_unpacked or a.vararg or a.kwarg):
                 rough = {node.arg for node in ast.walk(a) if isinstance(node, ast.arg)}
             else:
                 rough = {name for n, name in enumerate(names) if n in given or name in given}
             after |= self._after(file, callee, (shared - locals_of(callee)) | rough)
-            solved = [x.id for name, x in zip(names, call.args) if name in self._cleared and isinstance(x, ast.Name)]
-            cleared = set(solved if len(callees) == 1 and not is_unpacked and _works_in_place(callee) else ())
+            solved = [
+                x.id
+                for name, x in zip(names, call.args)
+                if name in self._cleared and isinstance(x, ast.Name)
+            ]
+            cleared = set(
+                solved if len(callees) == 1 and not is_unpacked and _works_in_place(callee) else ()
+            )
         self._rough = (self._rough - shared - cleared) | (after - {_RESULT})
         return is_rough or _RESULT in after
 
     def _callees(self, call: ast.Call) -> list[tuple[str, ast.FunctionDef]]:
         names = names_of([call.func]) if _LIBRARIES.isdisjoint(_read(call.func)) else []
         scopes = ((file, scope) for file, scopes in self._scopes.items() for scope in scopes)
-        return [(file, scope) for file, scope in scopes if isinstance(scope, ast.FunctionDef) and scope.name in names]
+        return [
+            (file, scope)
+            for file, scope in scopes
+            if isinstance(scope, ast.FunctionDef) and scope.name in names
+        ]
 
 
 @functools.lru_cache(maxsize=256)
 def _scopes_in(source: str) -> list[_Scope]:
     """Outer ones come first."""
-    return [node for _, module, _ in places_in(source)[:1] for node in ast.walk(module) if isinstance(node, _Scope)]
+    return [
+        node
+        for _, module, _ in places_in(source)[:1]
+        for node in ast.walk(module)
+        if isinstance(node, _Scope)
+    ]
 
 
 def _iterates(loop: ast.stmt, tests: list[ast.expr]) -> set[str]:
@@ -361,34 +446,68 @@ def _iterates(loop: ast.stmt, tests: list[ast.expr]) -> set[str]:
 
 
 def _steps(loop: ast.stmt, iterates: set[str]) -> set[ast.BinOp]:
-    """The products and quotients that it adds to an iterate, as in `u += length * d`, also by way of another."""
+    """The products and quotients that it adds to an iterate, as in `u += length * d`, also by way
+    of another.
+    """
     assignments = [s for s in ast.walk(loop) if isinstance(s, ast.Assign)]
     values = {ast.unparse(s.targets[0]): s.value for s in assignments}
-    updates = (s for s in ast.walk(loop) if isinstance(s, ast.AugAssign) and isinstance(s.op, ast.Add | ast.Sub))
+    updates = (
+        s
+        for s in ast.walk(loop)
+        if isinstance(s, ast.AugAssign) and isinstance(s.op, ast.Add | ast.Sub)
+    )
     added: list[tuple[ast.expr, ast.expr]] = [(s.target, s.value) for s in updates]
     for name, value in values.items():
         match values.get(ast.unparse(value), value):
             case ast.BinOp(old, ast.Add() | ast.Sub(), step) if ast.unparse(old) == name:
                 added.append((old, step))
-    steps = (values.get(ast.unparse(step), step) for old, step in added if _read(old, is_whole=False) <= iterates)
-    return {step for step in steps if isinstance(step, ast.BinOp) and isinstance(step.op, ast.Mult | ast.Div)}
+    steps = (
+        values.get(ast.unparse(step), step)
+        for old, step in added
+        if _read(old, is_whole=False) <= iterates
+    )
+    return {
+        step
+        for step in steps
+        if isinstance(step, ast.BinOp) and isinstance(step.op, ast.Mult | ast.Div)
+    }
 
 
 def _stored(statement: ast.stmt) -> list[ast.expr]:
-    nodes = (node for node in ast.walk(statement) if isinstance(node, ast.Name | ast.Attribute | ast.Subscript))
+    nodes = (
+        node
+        for node in ast.walk(statement)
+        if isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
+    )
     return [node for node in nodes if isinstance(node.ctx, ast.Store)]
 
 
 def _read(*nodes: ast.AST, is_whole: bool = True) -> set[str]:
-    """The names in these. If not `is_whole`, only the last of each, which is `.u` in `self.u[i]`."""
+    """The names in these.
+
+    If not `is_whole`, only the last of each, which is `.u` in `self.u[i]`.
+    """
     if is_whole:
-        return _read(*(n for node in nodes for n in ast.walk(node) if not isinstance(n, ast.Subscript)), is_whole=False)
-    inner = (name for n in nodes if isinstance(n, ast.Subscript) for name in _read(n.value, is_whole=False))
-    return {*inner, *("." * isinstance(n, ast.Attribute) + name for n in nodes for name in names_of([n]))}
+        return _read(
+            *(n for node in nodes for n in ast.walk(node) if not isinstance(n, ast.Subscript)),
+            is_whole=False,
+        )
+    inner = (
+        name
+        for n in nodes
+        if isinstance(n, ast.Subscript)
+        for name in _read(n.value, is_whole=False)
+    )
+    return {
+        *inner,
+        *("." * isinstance(n, ast.Attribute) + name for n in nodes for name in names_of([n])),
+    }
 
 
 def _works_in_place(function: ast.FunctionDef) -> bool:
-    """Whether it has no other way to hand back a result, so that what it solves for must be an array."""
+    """Whether it has no other way to hand back a result, so that what it solves for must be an
+    array.
+    """
     has_result = any(isinstance(s, ast.Return) and s.value for s in ast.walk(function))
     return not has_result and _read(*_stored(function), is_whole=False) <= locals_of(function)
 
@@ -403,12 +522,27 @@ def _is_a_loop(node: ast.AST) -> bool:
 
 def _borrowed(scope: _Scope) -> set[str]:
     """The parameters, whose containers the caller knows by other names."""
-    return set() if isinstance(scope, ast.Module) else {n.arg for n in ast.walk(scope.args) if isinstance(n, ast.arg)}
+    return (
+        set()
+        if isinstance(scope, ast.Module)
+        else {n.arg for n in ast.walk(scope.args) if isinstance(n, ast.arg)}
+    )
 
 
 @functools.lru_cache(maxsize=256)
 def _captured(scope: _Scope) -> set[str]:
     """The variables that a function inside it may read or set."""
-    inner = [node for node in ast.walk(scope) if node is not scope and isinstance(node, ast.FunctionDef | ast.Lambda)]
-    declared = {name for node in ast.walk(scope) if isinstance(node, ast.Nonlocal) for name in node.names}
-    return declared | {name for node in inner for name in _read(node) - locals_of(node) if isinstance(scope, ast.stmt)}
+    inner = [
+        node
+        for node in ast.walk(scope)
+        if node is not scope and isinstance(node, ast.FunctionDef | ast.Lambda)
+    ]
+    declared = {
+        name for node in ast.walk(scope) if isinstance(node, ast.Nonlocal) for name in node.names
+    }
+    return declared | {
+        name
+        for node in inner
+        for name in _read(node) - locals_of(node)
+        if isinstance(scope, ast.stmt)
+    }

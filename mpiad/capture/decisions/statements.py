@@ -25,13 +25,17 @@ from mpiad.errors import Site
 
 
 class Role(Enum):
-    REPORTS = auto()  # It only decides what is printed, or whether to give up. No result depends on it.
+    # It only decides what is printed, or whether to give up. No result depends on it.
+    REPORTS = auto()
     ENDS_LOOP = auto()
-    STEERS_SEARCH = auto()  # It is made once for each pass of a loop that ends by a test, as in a bisection.
+    # It is made once for each pass of a loop that ends by a test, as in a bisection.
+    STEERS_SEARCH = auto()
     OTHER = auto()
 
 
-_OUTPUT = re.compile(r"p?print|debug|info|warn|warning|error|critical|write|flush|[aA]bort|exit|assert_\w+")
+_OUTPUT = re.compile(
+    r"p?print|debug|info|warn|warning|error|critical|write|flush|[aA]bort|exit|assert_\w+"
+)
 _PURE = re.compile(
     r"abs|all|allclose|any|array_equal|bool|count_nonzero|flatnonzero|float|format|int|isclose|join|len|max|mean|min"
     r"|nonzero|norm|repr|round|sign|sqrt|str|sum|unique|where|allreduce|reduce|\w*Error|\w*Exception"
@@ -55,7 +59,9 @@ def script_with_result(path: str, name: str) -> Iterator[None]:
 
 
 def role_of(site: Site) -> Role:
-    return _roles("".join(linecache.getlines(site.file)), result_of(site.file)).get(site.line, Role.OTHER)
+    return _roles("".join(linecache.getlines(site.file)), result_of(site.file)).get(
+        site.line, Role.OTHER
+    )
 
 
 def result_of(file: str) -> str | None:
@@ -77,7 +83,9 @@ def _limits(source: str) -> set[int]:
             leaves = isinstance(statement, ast.If) and any(
                 isinstance(s, ast.Break | ast.Return) for s in statement.body
             )
-            if (leaves or isinstance(statement, ast.While)) and set(_holds_when_large(statement.test)) == {leaves}:
+            if (leaves or isinstance(statement, ast.While)) and set(
+                _holds_when_large(statement.test)
+            ) == {leaves}:
                 lines.update(lines_of(statement.test))
     return lines
 
@@ -85,7 +93,9 @@ def _limits(source: str) -> set[int]:
 def _holds_when_large(test: ast.AST) -> Iterator[bool]:
     """For each ordering in a test, whether a large left operand makes the test true."""
     if isinstance(test, ast.Compare):
-        yield from (isinstance(op, ast.Gt | ast.GtE) for op in test.ops if isinstance(op, _ORDERINGS))
+        yield from (
+            isinstance(op, ast.Gt | ast.GtE) for op in test.ops if isinstance(op, _ORDERINGS)
+        )
     is_negated = isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not | ast.Invert)
     for child in ast.iter_child_nodes(test):
         yield from (holds != is_negated for holds in _holds_when_large(child))
@@ -101,7 +111,9 @@ def _roles(source: str, result: str | None) -> dict[int, Role]:
         role = Role.STEERS_SEARCH if is_in_a_search else Role.OTHER
         if statement in reporters or _only_spares_a_division(statement):
             role = Role.REPORTS
-        elif statement in enders and (isinstance(statement, ast.If | ast.While) or _may_compare(statement)):
+        elif statement in enders and (
+            isinstance(statement, ast.If | ast.While) or _may_compare(statement)
+        ):
             role = Role.ENDS_LOOP
         head = head_of(statement)
         if any(isinstance(node, ast.Lambda) for part in head for node in ast.walk(part)):
@@ -119,11 +131,19 @@ def _may_compare(statement: ast.stmt) -> bool:
 
 
 def _only_spares_a_division(statement: ast.stmt) -> bool:
-    """As `if speed > 0: dt = min(dt, c / speed)` does. Near zero the quotient loses, so both paths are the same."""
+    """As `if speed > 0: dt = min(dt, c / speed)` does.
+
+    Near zero the quotient loses, so both paths are the same.
+    """
     match statement:
         case ast.If(
             ast.Compare(ast.Name(tested), [ast.Gt() | ast.NotEq()], [ast.Constant() | ast.Name()]),
-            [ast.Assign([target], ast.Call(ast.Name("min") | ast.Attribute(attr="minimum"), [_, _] as limits))],
+            [
+                ast.Assign(
+                    [target],
+                    ast.Call(ast.Name("min") | ast.Attribute(attr="minimum"), [_, _] as limits),
+                )
+            ],
             [],
         ):
             others = [limit for limit in limits if ast.unparse(limit) != ast.unparse(target)]
@@ -134,22 +154,36 @@ def _only_spares_a_division(statement: ast.stmt) -> bool:
 
 
 def _loop_enders(places: list[Place]) -> set[ast.stmt]:
-    """The tests that end loops or skip them, and the statements that compute the flags which those tests read."""
-    iterating = {scope for s, scope, _ in places if isinstance(s, ast.For | ast.While) and ends_by_a_test(s)}
-    tests = [(statement, scope) for statement, scope, _ in places if isinstance(statement, ast.If | ast.While)]
+    """The tests that end loops or skip them, and the statements that compute the flags which those
+    tests read.
+    """
+    iterating = {
+        scope for s, scope, _ in places if isinstance(s, ast.For | ast.While) and ends_by_a_test(s)
+    }
+    tests = [
+        (statement, scope)
+        for statement, scope, _ in places
+        if isinstance(statement, ast.If | ast.While)
+    ]
     enders: set[ast.stmt] = {
         test
         for test, scope in tests
         if isinstance(test, ast.While)
-        or (scope in iterating and any(isinstance(s, ast.Break | ast.Return) for s in (*test.body, *test.orelse)))
+        or (
+            scope in iterating
+            and any(isinstance(s, ast.Break | ast.Return) for s in (*test.body, *test.orelse))
+        )
     }
     return with_their_flags(enders, places)
 
 
 def reporters_among(places: list[Place], result: str | None) -> set[ast.stmt]:
-    """The statements that only print, log or raise, and those whose results only such statements read."""
+    """The statements that only print, log or raise, and those whose results only such statements
+    read.
+    """
     readers = defaultdict[tuple[ast.AST, str], set[ast.stmt]](set)
-    borrowed = set[tuple[ast.AST, str]]()  # The variables that may hold an array which has another name.
+    # The variables that may hold an array which has another name.
+    borrowed = set[tuple[ast.AST, str]]()
     for statement, scope, _ in places:
         is_a_count = isinstance(statement, ast.Assign) and _is_literal(statement.value)
         # All that a nested function reads counts as read by its definition.
@@ -157,12 +191,22 @@ def reporters_among(places: list[Place], result: str | None) -> set[ast.stmt]:
             for node in ast.walk(part):
                 if isinstance(node, ast.arg):
                     borrowed.add((statement, node.arg))
-                elif isinstance(node, ast.Name) and (isinstance(node.ctx, ast.Load) or _is_updated(node, statement)):
+                elif isinstance(node, ast.Name) and (
+                    isinstance(node.ctx, ast.Load) or _is_updated(node, statement)
+                ):
                     readers[scope, node.id].add(statement)
                 elif isinstance(node, ast.Name) and not is_a_count:
                     borrowed.add((scope, node.id))
-    declared = {name for s, _, _ in places if isinstance(s, ast.Global | ast.Nonlocal) for name in s.names}
-    handlers = [handler.type for s, _, _ in places if isinstance(s, ast.Try) for handler in s.handlers if handler.type]
+    declared = {
+        name for s, _, _ in places if isinstance(s, ast.Global | ast.Nonlocal) for name in s.names
+    }
+    handlers = [
+        handler.type
+        for s, _, _ in places
+        if isinstance(s, ast.Try)
+        for handler in s.handlers
+        if handler.type
+    ]
     caught = {name for kinds in handlers for name in names_of(getattr(kinds, "elts", [kinds]))}
     # A running maximum reads itself, so all are reporters until they are shown not to be.
     reporters = {statement for statement, _, _ in places}
@@ -171,7 +215,9 @@ def reporters_among(places: list[Place], result: str | None) -> set[ast.stmt]:
         if not isinstance(target, ast.Name) or target.id in declared:
             return False
         is_exported = isinstance(scope, ast.Module) and result in (None, target.id)
-        return not is_exported and all(readers[scope, name] <= reporters for name in (target.id, *_ALL_VARIABLES))
+        return not is_exported and all(
+            readers[scope, name] <= reporters for name in (target.id, *_ALL_VARIABLES)
+        )
 
     def reports(statement: ast.stmt, scope: ast.AST) -> bool:
         match statement:
@@ -196,7 +242,11 @@ def reporters_among(places: list[Place], result: str | None) -> set[ast.stmt]:
 
 
 def _is_literal(value: ast.expr) -> bool:
-    return all(map(_is_literal, value.elts)) if isinstance(value, ast.Tuple) else isinstance(value, ast.Constant)
+    return (
+        all(map(_is_literal, value.elts))
+        if isinstance(value, ast.Tuple)
+        else isinstance(value, ast.Constant)
+    )
 
 
 def _is_updated(name: ast.Name, statement: ast.stmt) -> bool:
@@ -208,4 +258,8 @@ def _only_reads(expression: ast.expr) -> bool:
     called = [names_of([node.func]) or [""] for node in nodes if isinstance(node, ast.Call)]
     is_known = all(_PURE.fullmatch(name) or _OUTPUT.fullmatch(name) for (name,) in called)
     writes = any(isinstance(node, ast.keyword) and node.arg == "out" for node in nodes)
-    return is_known and not writes and not any(isinstance(n, ast.NamedExpr | ast.Yield | ast.YieldFrom) for n in nodes)
+    return (
+        is_known
+        and not writes
+        and not any(isinstance(n, ast.NamedExpr | ast.Yield | ast.YieldFrom) for n in nodes)
+    )

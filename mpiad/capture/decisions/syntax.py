@@ -32,25 +32,36 @@ def statements_in(node: ast.AST, scope: ast.AST, loop: ast.stmt | None) -> Itera
         if isinstance(child, SCOPES):
             yield from statements_in(child, child, None)
         elif not isinstance(child, ast.expr):
-            yield from statements_in(child, scope, child if isinstance(child, ast.For | ast.While) else loop)
+            yield from statements_in(
+                child, scope, child if isinstance(child, ast.For | ast.While) else loop
+            )
 
 
 def head_of(statement: ast.stmt) -> list[ast.expr]:
     """Its own expressions, without those of the statements inside it."""
-    parts = [part.context_expr if isinstance(part, ast.withitem) else part for part in ast.iter_child_nodes(statement)]
+    parts = [
+        part.context_expr if isinstance(part, ast.withitem) else part
+        for part in ast.iter_child_nodes(statement)
+    ]
     return [part for part in parts if isinstance(part, ast.expr)]
 
 
 def ends_by_a_test(loop: ast.stmt) -> bool:
     inside = statements_in(loop, loop, loop)
-    return isinstance(loop, ast.While) or any(isinstance(s, ast.Break | ast.Return) and o is loop for s, _, o in inside)
+    return isinstance(loop, ast.While) or any(
+        isinstance(s, ast.Break | ast.Return) and o is loop for s, _, o in inside
+    )
 
 
 def flags_of(expression: ast.AST) -> Iterator[str]:
     """The names whose truth the expression may pass on."""
     if isinstance(expression, ast.Compare):
         other = expression.comparators[0]
-        if isinstance(other, ast.Constant) and other.value == 0 and isinstance(expression.ops[0], ast.Eq | ast.NotEq):
+        if (
+            isinstance(other, ast.Constant)
+            and other.value == 0
+            and isinstance(expression.ops[0], ast.Eq | ast.NotEq)
+        ):
             yield from flags_of(expression.left)  # A count of those that are not done.
     elif not isinstance(expression, ast.BinOp) or isinstance(expression.op, ast.BitAnd | ast.BitOr):
         yield from names_of([expression])
@@ -63,23 +74,35 @@ def defined_by(statement: ast.stmt, scope: ast.AST) -> list[str]:
     if isinstance(statement, ast.Return) and isinstance(scope, ast.FunctionDef):
         return [scope.name]
     if isinstance(statement, ast.If):
-        constants = (s for s in statement.body if isinstance(getattr(s, "value", None), ast.Constant))
+        constants = (
+            s for s in statement.body if isinstance(getattr(s, "value", None), ast.Constant)
+        )
         return [name for inner in constants for name in defined_by(inner, scope)]
     if isinstance(statement, _ASSIGNMENTS):
         targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        return names_of([target.value if isinstance(target, ast.Subscript) else target for target in targets])
+        return names_of(
+            [target.value if isinstance(target, ast.Subscript) else target for target in targets]
+        )
     return []
 
 
 def names_of(nodes: list[ast.AST]) -> list[str]:
-    return [n.id if isinstance(n, ast.Name) else n.attr for n in nodes if isinstance(n, ast.Name | ast.Attribute)]
+    return [
+        n.id if isinstance(n, ast.Name) else n.attr
+        for n in nodes
+        if isinstance(n, ast.Name | ast.Attribute)
+    ]
 
 
 def with_their_flags(tests: set[ast.stmt], places: list[Place]) -> set[ast.stmt]:
     """The tests, and the statements that compute the flags which they read."""
     while True:
         flags = {flag for test in tests for part in head_of(test) for flag in flags_of(part)}
-        more = {s for s, scope, _ in places if s not in tests and not flags.isdisjoint(defined_by(s, scope))}
+        more = {
+            s
+            for s, scope, _ in places
+            if s not in tests and not flags.isdisjoint(defined_by(s, scope))
+        }
         if not more:
             return tests
         tests = tests | more
@@ -93,7 +116,9 @@ def lines_of(node: ast.expr | ast.stmt) -> range:
 def locals_of(function: ast.AST) -> set[str]:
     """With those of the functions inside it. A module has none."""
     nodes = [] if isinstance(function, ast.Module) else list(ast.walk(function))
-    names = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    names = {
+        node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    }
     names |= {node.arg for node in nodes if isinstance(node, ast.arg)}
     names |= {node.name for node in nodes[1:] if isinstance(node, ast.FunctionDef)}
     return names - {name for node in nodes if isinstance(node, ast.Global) for name in node.names}

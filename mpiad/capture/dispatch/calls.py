@@ -1,4 +1,6 @@
-"""Deciding what a call is: the user's own code, a mere reader, a call with a rule, or an unknown one."""
+"""Deciding what a call is: the user's own code, a mere reader, a call with a rule, or an unknown
+one.
+"""
 
 import collections
 import dataclasses
@@ -69,27 +71,46 @@ _CACHE: Any = type(functools.cache(abs))
 _ASSERTIONS = ("numpy.testing", "numpy.testing._private.utils")
 _EVALUATORS = {("numexpr", "evaluate"), ("pandas", "eval"), ("pandas", "query")}
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
-_ARRAY_METHODS: dict[str, Any] = {name: x for name, x in vars(np.ndarray).items() if isinstance(x, _DESCRIPTORS)}
+_ARRAY_METHODS: dict[str, Any] = {
+    name: x for name, x in vars(np.ndarray).items() if isinstance(x, _DESCRIPTORS)
+}
 _MPI_FUNCTION: Any = type(MPI.Status.Get_count)
 _PLAIN = frozenset({np.ndarray, int, float, np.float64})
-_CONTAINERS = (list, tuple, dict, set, frozenset, str, collections.deque, types.GeneratorType, BaseException)
+_CONTAINERS = (
+    list,
+    tuple,
+    dict,
+    set,
+    frozenset,
+    str,
+    collections.deque,
+    types.GeneratorType,
+    BaseException,
+)
 
 # These record nothing by themselves, so any thread may call them.
 _LIGHT: dict[Any, Handler] = text.HANDLERS | keys.HANDLERS | {str.join: iterators.join}
 _LIGHT_HANDLERS = {*_LIGHT.values(), text.log}
 _IF_TRACKED: dict[Any, Handler] = ufuncs.HANDLERS | math_calls.HANDLERS | numpy_calls.FUNCTIONS
-_ALWAYS: dict[Any, Handler] = arithmetic.HANDLERS | iterators.HANDLERS | objects.HANDLERS | callbacks.HANDLERS
+_ALWAYS: dict[Any, Handler] = (
+    arithmetic.HANDLERS | iterators.HANDLERS | objects.HANDLERS | callbacks.HANDLERS
+)
 _ALWAYS |= interruptions.HANDLERS
 _ALWAYS |= dict.fromkeys((np.empty, np.empty_like, np.ndarray), numpy_calls.empty)
-_ALWAYS |= integers.HANDLERS | {f: integers.summing(_ALWAYS[f]) for f in (sum, math.prod, np.fromiter)}
+_ALWAYS |= integers.HANDLERS | {
+    f: integers.summing(_ALWAYS[f]) for f in (sum, math.prod, np.fromiter)
+}
 _FUNCTION_ARGUMENTS = iterators.FUNCTION_ARGUMENTS | callbacks.FUNCTION_ARGUMENTS
 _SPARSE_METHODS = sparse_calls.METHODS | {"setdiag": sparse_items.setdiag}
 _CONVERTERS = frozenset(map(id, (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)))
 _CONVERSIONS = {*numpy_table.COPIES, "fromiter", "full", "full_like"}
 _FILLERS = {"fill", "copyto", "put", "putmask", "place"}
-_SECOND_THREAD = "{} is given active data by a second thread. mpiad records only the thread that called it."
+_SECOND_THREAD = (
+    "{} is given active data by a second thread. mpiad records only the thread that called it."
+)
 
-# By the identity of each tabled function that has been called: itself, what makes the call, and its handler.
+# By the identity of each tabled function that has been called: itself, what makes the call, and its
+# handler.
 _routes: dict[int, tuple[Any, Callable[..., Any], Handler | None]] = {}
 
 
@@ -115,11 +136,21 @@ def returns_passive_copy(function: F) -> F:
 def intercept(session: Session, swap: sources.CodePatcher, target: Any, site: Site) -> Any:
     """What to call in place of `target`."""
     if (route := _routes.get(id(target))) and not registry.RULES:
-        return functools.partial(route[1], session, swap, site, target, route[2]) if route[2] else target
+        return (
+            functools.partial(route[1], session, swap, site, target, route[2])
+            if route[2]
+            else target
+        )
     function, bound = _unbound(target)
-    if (route := _routes.get(id(function))) and not (registry.RULES and _is_registered(target, function)):
+    if (route := _routes.get(id(function))) and not (
+        registry.RULES and _is_registered(target, function)
+    ):
         _, run, handler = route
-        return functools.partial(run, session, swap, site, function, handler, *bound) if handler else target
+        return (
+            functools.partial(run, session, swap, site, function, handler, *bound)
+            if handler
+            else target
+        )
     if target is len:
         return functools.partial(_length, session, site)
     if registry.is_registered(target):
@@ -129,12 +160,16 @@ def intercept(session: Session, swap: sources.CodePatcher, target: Any, site: Si
         if type(function) is types.FunctionType and swap.adopt(function):
             return target
         if type(target) is functools.partial:
-            if target.args and target.args[0] is session:  # It came from here, as a defaultdict's factory does.
+            # It came from here, as a defaultdict's factory does.
+            if target.args and target.args[0] is session:
                 return target
             return functools.partial(watch(target.func), *target.args, **target.keywords)
         if (handler := _tabled_handler(function)) is not unknown.call_unknown:
-            if type(function) is not types.BuiltinMethodType or not isinstance(function.__self__, type):
-                _routes[id(function)] = function, _runner(function, handler), handler  # A class's is new each time.
+            if type(function) is not types.BuiltinMethodType or not isinstance(
+                function.__self__, type
+            ):
+                # A class's is new each time.
+                _routes[id(function)] = function, _runner(function, handler), handler
         else:
             handler = _find_handler(swap, function, bound)
         if handler is None:
@@ -144,11 +179,19 @@ def intercept(session: Session, swap: sources.CodePatcher, target: Any, site: Si
             if jitclasses.is_a_jitclass(function):
                 return numba_calls.constructor(session, function, watch, site)
             if kernel := numba_calls.kernel_of(function, bound):
-                return numba_calls.intercept(session, kernel, bound, functools.partial(_watched, session, swap), site)
+                return numba_calls.intercept(
+                    session, kernel, bound, functools.partial(_watched, session, swap), site
+                )
             if looping := callbacks.vectorized(session, target, watch, site):
                 return looping
-    intercepted = functools.partial(_runner(function, handler), session, swap, site, function, handler, *bound)
-    if handler is unknown.call_unknown and threads.are_any(session) and _may_synchronise(function, site):
+    intercepted = functools.partial(
+        _runner(function, handler), session, swap, site, function, handler, *bound
+    )
+    if (
+        handler is unknown.call_unknown
+        and threads.are_any(session)
+        and _may_synchronise(function, site)
+    ):
         return threads.synchronising(session, intercepted, bound, site)
     return intercepted
 
@@ -161,22 +204,42 @@ def _runner(function: Any, handler: Handler | None) -> Callable[..., Any]:
     """Which of the functions below makes the call. They take the same arguments."""
     if handler in _LIGHT_HANDLERS:
         return _run_light
-    if function is iter or function is collections.defaultdict or id(function) in _FUNCTION_ARGUMENTS:
+    if (
+        function is iter
+        or function is collections.defaultdict
+        or id(function) in _FUNCTION_ARGUMENTS
+    ):
         return _run_with_functions
     return _run_converting if type(function) is np.ufunc or id(function) in _CONVERTERS else _run
 
 
 def _run_light(
-    session: Session, swap: sources.CodePatcher, site: Site, function: Any, handler: Handler, /, *args: Any, **kwargs: Any
+    session: Session,
+    swap: sources.CodePatcher,
+    site: Site,
+    function: Any,
+    handler: Handler,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     return handler(session, Call(function, args, kwargs, site))
 
 
 def _run_with_functions(
-    session: Session, swap: sources.CodePatcher, site: Site, function: Any, handler: Handler, /, *args: Any, **kwargs: Any
+    session: Session,
+    swap: sources.CodePatcher,
+    site: Site,
+    function: Any,
+    handler: Handler,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     watch = functools.partial(_watched, session, swap, site)
-    if (function is iter or function is collections.defaultdict) and _takes_a_factory(session, function, args):
+    if (function is iter or function is collections.defaultdict) and _takes_a_factory(
+        session, function, args
+    ):
         args = (watch(args[0]), *args[1:])
     if place := _FUNCTION_ARGUMENTS.get(id(function)):
         args = tuple(watch(arg) if position in place else arg for position, arg in enumerate(args))
@@ -185,19 +248,38 @@ def _run_with_functions(
 
 
 def _run_converting(
-    session: Session, swap: sources.CodePatcher, site: Site, function: Any, handler: Handler, /, *args: Any, **kwargs: Any
+    session: Session,
+    swap: sources.CodePatcher,
+    site: Site,
+    function: Any,
+    handler: Handler,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if not _PLAIN.issuperset(map(type, args)):
-        args = tuple(intercept(session, swap, x.__array__, site)() if _stands_for_an_array(x) else x for x in args)
+        args = tuple(
+            intercept(session, swap, x.__array__, site)() if _stands_for_an_array(x) else x
+            for x in args
+        )
     return _run(session, swap, site, function, handler, *args, **kwargs)
 
 
 def _run(
-    session: Session, swap: sources.CodePatcher, site: Site, function: Any, handler: Handler, /, *args: Any, **kwargs: Any
+    session: Session,
+    swap: sources.CodePatcher,
+    site: Site,
+    function: Any,
+    handler: Handler,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     call = tuple.__new__(Call, (function, args, kwargs, site))
     if session.shadow.has_digits:
-        return integers.calling(session, call, functools.partial(_handle, session, swap, handler, call))
+        return integers.calling(
+            session, call, functools.partial(_handle, session, swap, handler, call)
+        )
     return _handle(session, swap, handler, call)
 
 
@@ -242,12 +324,18 @@ def _may_synchronise(function: Any, site: Site) -> bool:
 def _stands_for_an_array(thing: Any) -> bool:
     """Whether all that NumPy would do with the object is to call the user's `__array__`."""
     is_users = sources.is_instrumented(getattr(type(thing), "__array__", None))
-    return is_users and not hasattr(thing, "__array_ufunc__") and not hasattr(thing, "__array_wrap__")
+    return (
+        is_users and not hasattr(thing, "__array_ufunc__") and not hasattr(thing, "__array_wrap__")
+    )
 
 
 def _takes_a_factory(session: Session, function: Any, args: tuple[Any, ...]) -> bool:
     """Whether the first argument will be called with none of its own, and could meet tracked data."""
-    return len(args) == 2 if function is iter else function is collections.defaultdict and session.touches(*args[:1])
+    return (
+        len(args) == 2
+        if function is iter
+        else function is collections.defaultdict and session.touches(*args[:1])
+    )
 
 
 def _unbound(target: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -266,14 +354,19 @@ def _unbound(target: Any) -> tuple[Any, tuple[Any, ...]]:
                     return method, (owner,)
     elif callable(target) and not isinstance(target, type):
         method = kind.__call__
-        is_users = type(method) is types.FunctionType and not sources.is_library(method.__code__.co_filename)
+        is_users = type(method) is types.FunctionType and not sources.is_library(
+            method.__code__.co_filename
+        )
         if is_users or following.is_followed(method) or registry.is_registered(method):
             return method, (target,)
     return target, ()
 
 
 def _tabled_handler(function: Any) -> Handler | None:
-    """For one of a fixed set of functions, whose handler depends on nothing else. Otherwise that of unknown calls."""
+    """For one of a fixed set of functions, whose handler depends on nothing else.
+
+    Otherwise that of unknown calls.
+    """
     if type(function) is _MPI_FUNCTION and function.__module__ == MPI.__name__:
         return _communicating(function)
     try:
@@ -291,7 +384,10 @@ def _tabled_handler(function: Any) -> Handler | None:
         owner, name = function.__objclass__, function.__name__
         if function is np.ndarray.resize:
             return _releasing(_if_tracked(numpy_calls.METHODS[name]))
-        if issubclass(owner, np.ndarray | np.generic | float | complex) and name in numpy_calls.METHODS:
+        if (
+            issubclass(owner, np.ndarray | np.generic | float | complex)
+            and name in numpy_calls.METHODS
+        ):
             return _watching_digits(function, _if_tracked(numpy_calls.METHODS[name]))
         if owner is np.ufunc and name in ufunc_methods.HANDLERS:
             return _if_tracked(ufunc_methods.HANDLERS[name])
@@ -300,7 +396,9 @@ def _tabled_handler(function: Any) -> Handler | None:
     return unknown.call_unknown
 
 
-def _find_handler(swap: sources.CodePatcher, function: Any, bound: tuple[Any, ...]) -> Handler | None:
+def _find_handler(
+    swap: sources.CodePatcher, function: Any, bound: tuple[Any, ...]
+) -> Handler | None:
     """For any other function. None if the call can run unwatched."""
     if not callable(function):
         return None
@@ -308,12 +406,22 @@ def _find_handler(swap: sources.CodePatcher, function: Any, bound: tuple[Any, ..
         return objects.get_items
     if type(function) is _CACHE:
         return keys.cached if _adopted(swap, function.__wrapped__) else unknown.call_unknown
-    if bound and isinstance(bound[0], random_calls.GENERATORS) and function.__name__ in random_calls.METHODS:
+    if (
+        bound
+        and isinstance(bound[0], random_calls.GENERATORS)
+        and function.__name__ in random_calls.METHODS
+    ):
         return _if_tracked(random_calls.METHODS[function.__name__])
     if handler := _find_scipy_handler(function, bound):
         handler, module = _if_given_a_function(handler), str(getattr(function, "__module__", ""))
-        return _releasing(handler) if module.startswith("scipy.sparse._") and function.__name__ != "dot" else handler
-    if getattr(function, "__globals__", {}).get("__name__") in _DECORATORS and _adopted(swap, inspect.unwrap(function)):
+        return (
+            _releasing(handler)
+            if module.startswith("scipy.sparse._") and function.__name__ != "dot"
+            else handler
+        )
+    if getattr(function, "__globals__", {}).get("__name__") in _DECORATORS and _adopted(
+        swap, inspect.unwrap(function)
+    ):
         return None
     package = unknown.package_of(function)
     if package in ("logging", "pprint"):
@@ -330,17 +438,27 @@ def _find_handler(swap: sources.CodePatcher, function: Any, bound: tuple[Any, ..
         return _communicating(function)
     if isinstance(function, type) and (handler := iterators.class_handler(function)):
         return handler
-    if isinstance(function, type) and not jitclasses.is_a_jitclass(function) and _only_stores(swap, function):
+    if (
+        isinstance(function, type)
+        and not jitclasses.is_a_jitclass(function)
+        and _only_stores(swap, function)
+    ):
         return None
     if bound and _is_generated_init(type(bound[0]), function):
         return None
-    if getattr(function, "__name__", "") in ("_replace", "_asdict") and bound and isinstance(bound[0], tuple):
+    if (
+        getattr(function, "__name__", "") in ("_replace", "_asdict")
+        and bound
+        and isinstance(bound[0], tuple)
+    ):
         return None
     return unknown.call_unknown
 
 
 def _communicating(function: Any) -> Handler | None:
-    return (handler := mpi_calls.find_handler(function)) and functools.partial(text.communicate, handler)
+    return (handler := mpi_calls.find_handler(function)) and functools.partial(
+        text.communicate, handler
+    )
 
 
 def _find_scipy_handler(function: Any, bound: tuple[Any, ...]) -> Handler | None:
@@ -348,15 +466,22 @@ def _find_scipy_handler(function: Any, bound: tuple[Any, ...]) -> Handler | None
         return _SPARSE_METHODS.get(function.__name__)
     if bound and sparse_solves.is_factorisation(type(bound[0])):
         return sparse_solves.solve_factorised
-    is_candidate = isinstance(function, np.ufunc) or unknown.package_of(function) in ("scipy", "fortran")
+    is_candidate = isinstance(function, np.ufunc) or unknown.package_of(function) in (
+        "scipy",
+        "fortran",
+    )
     return scipy_calls.find_handler(function) if is_candidate else None
 
 
 @functools.cache
 def _watching_digits(function: Any, handler: Handler) -> Handler:
-    """Add to a handler, if the function may turn floats into integers or text, or the other way round."""
+    """Add to a handler, if the function may turn floats into integers or text, or the other way
+    round.
+    """
     name = getattr(function, "__name__", "")
-    if name in _CONVERSIONS or (isinstance(function, type) and issubclass(function, int | float | complex | np.number)):
+    if name in _CONVERSIONS or (
+        isinstance(function, type) and issubclass(function, int | float | complex | np.number)
+    ):
         return text.parsing(integers.casting(handler))
     if function in integers.ROUNDING_FUNCTIONS:
         return integers.rounding(handler)
@@ -368,7 +493,11 @@ def _watching_digits(function: Any, handler: Handler) -> Handler:
 @functools.cache
 def _if_tracked(handler: Handler) -> Handler:
     def if_tracked(session: Session, call: Call) -> Any:
-        return handler(session, call) if session.touches(*(call.things if call.kwargs else call.args)) else call.run()
+        return (
+            handler(session, call)
+            if session.touches(*(call.things if call.kwargs else call.args))
+            else call.run()
+        )
 
     return if_tracked
 
@@ -386,21 +515,32 @@ def _releasing(handler: Handler) -> Handler:
 def _if_given_a_function(handler: Handler) -> Handler:
     """Or tracked data. An integrand or an operator may fetch that from anywhere."""
     otherwise = _if_tracked(handler)
-    return lambda session, call: (handler if any(map(callable, call.things[:1])) else otherwise)(session, call)
+    return lambda session, call: (handler if any(map(callable, call.things[:1])) else otherwise)(
+        session, call
+    )
 
 
 def _only_stores(swap: sources.CodePatcher, cls: type) -> bool:
-    """Whether making an instance runs nothing but instrumented code and code that stores its arguments."""
+    """Whether making an instance runs nothing but instrumented code and code that stores its
+    arguments.
+    """
     if issubclass(cls, BaseException) or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
         return True
     new, init = cls.__new__, cls.__init__  # type: ignore[misc]
     if new not in (object.__new__, dict.__new__, list.__new__) and not _adopted(swap, new):
         return False
-    return init is object.__init__ or init is dict.__init__ or _is_generated_init(cls, init) or _adopted(swap, init)
+    return (
+        init is object.__init__
+        or init is dict.__init__
+        or _is_generated_init(cls, init)
+        or _adopted(swap, init)
+    )
 
 
 def _is_generated_init(cls: type, function: Any) -> bool:
-    is_generated = type(function) is types.FunctionType and function.__code__.co_filename == "<string>"
+    is_generated = (
+        type(function) is types.FunctionType and function.__code__.co_filename == "<string>"
+    )
     return is_generated and function.__name__ == "__init__" and dataclasses.is_dataclass(cls)
 
 

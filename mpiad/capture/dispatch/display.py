@@ -16,7 +16,9 @@ def is_shown(thing: Any) -> bool:
 
 
 def show(session: Session, call: Call, what: str = "") -> Any:
-    """What comes back may have been computed from the data, as a histogram's counts and a contour's points are."""
+    """What comes back may have been computed from the data, as a histogram's counts and a contour's
+    points are.
+    """
     result = call.run()
     # Searching a whole figure on every call would be slow, so its parts answer for themselves.
     things = call.function, *call.things
@@ -49,7 +51,9 @@ def _progress(session: Session, call: Call) -> Any:
     is_bar = unknown.package_of(call.function) == "tqdm" and isinstance(call.function, type)
     if not is_bar and getattr(call.function, "__name__", "") != "track":
         return show(session, call)
-    return call.function(*map(seen, call.args), **{name: seen(thing) for name, thing in call.kwargs.items()})
+    return call.function(
+        *map(seen, call.args), **{name: seen(thing) for name, thing in call.kwargs.items()}
+    )
 
 
 # By package.

@@ -1,6 +1,9 @@
-"""Library code that is plain Python on top of NumPy. Where it has no rule, it is recorded through its source.
+"""Library code that is plain Python on top of NumPy.
 
-The library itself stays as it is, since mpiad and JAX use it too: what runs is an instrumented twin of a function.
+Where it has no rule, it is recorded through its source.
+
+The library itself stays as it is, since mpiad and JAX use it too: what runs is an instrumented twin
+of a function.
 """
 
 import functools
@@ -15,8 +18,8 @@ from mpiad.capture.session import Call, Session
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Loss, Node, Op
 
-# None of these takes a float apart into integers, as `statistics` does. Where one takes a shortcut at a zero, whose
-# derivative is not that of the long way, a handler comes first.
+# None of these takes a float apart into integers, as `statistics` does. Where one takes a shortcut
+# at a zero, whose derivative is not that of the long way, a handler comes first.
 _MODULES = """
     argparse collections dataclasses heapq queue random
     numpy.lib._arraysetops_impl numpy.lib._histograms_impl numpy.lib._index_tricks_impl numpy.lib._polynomial_impl
@@ -33,7 +36,9 @@ _ALLOCATORS = (object.__new__, dict.__new__)
 
 
 def is_followed(function: Any) -> bool:
-    return type(function) is FunctionType and f"{function.__globals__.get('__name__')}.".startswith(_PREFIXES)
+    return type(function) is FunctionType and f"{function.__globals__.get('__name__')}.".startswith(
+        _PREFIXES
+    )
 
 
 def run(session: Session, call: Call, watch: Callable[[Any], Any]) -> Any:
@@ -49,12 +54,19 @@ def run(session: Session, call: Call, watch: Callable[[Any], Any]) -> Any:
             function = function.__wrapped__
         if twin := _twin(session, call, function):
             followed = functools.partial(_blaming, session, call, twin)
-            return stepping.intercept(session, call, followed) if stepping.is_intercepted(function) else followed()
+            return (
+                stepping.intercept(session, call, followed)
+                if stepping.is_intercepted(function)
+                else followed()
+            )
     return unknown.call_unknown(session, call)
 
 
 def special(session: Session, call: Call, method: Any, *args: Any) -> Any:
-    """For an operator or a property, which is `method(*args)`. NotImplemented if that is not followed."""
+    """For an operator or a property, which is `method(*args)`.
+
+    NotImplemented if that is not followed.
+    """
     twin = _twin(session, call, method)
     return _blaming(session, Call(method, args, {}, call.site), twin) if twin else NotImplemented
 
@@ -66,19 +78,26 @@ def _twin(session: Session, call: Call, function: Any) -> FunctionType | None:
 
 def _may_meet_tracked_data(session: Session, call: Call) -> bool:
     """A callback may fetch it from anywhere, and an ODE solver holds one."""
-    has_callback = any(isinstance(thing, _CALLBACKS) or stepping.is_solver(thing) for thing in call.things)
+    has_callback = any(
+        isinstance(thing, _CALLBACKS) or stepping.is_solver(thing) for thing in call.things
+    )
     return has_callback or session.touches(*call.things)
 
 
 def _construct(cls: Any, watch: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Any:
-    made = cls.__new__(cls) if cls.__new__ in _ALLOCATORS else watch(cls.__new__)(cls, *args, **kwargs)
+    made = (
+        cls.__new__(cls) if cls.__new__ in _ALLOCATORS else watch(cls.__new__)(cls, *args, **kwargs)
+    )
     if isinstance(made, cls):
         watch(type(made).__init__)(made, *args, **kwargs)
     return made
 
 
 def _blaming(session: Session, call: Call, function: Callable[..., Any]) -> Any:
-    """Run the function in place of the call. What it records belongs to the user's line, and so does any loss."""
+    """Run the function in place of the call.
+
+    What it records belongs to the user's line, and so does any loss.
+    """
     tape = session.tape
     entries, refusals = len(tape.entries), len(tape.refusals)
     result = function(*call.args, **call.kwargs)

@@ -1,7 +1,9 @@
-"""What instrumented code calls. Every hook performs the real operation, and with no recording on it does no more.
+"""What instrumented code calls.
 
-The last argument of each is the number of a site in `sites.SITES`. While integers have a lineage, an operator
-goes to `integers` first, which calls it again with `is_seen`.
+Every hook performs the real operation, and with no recording on it does no more.
+
+The last argument of each is the number of a site in `sites.SITES`. While integers have a lineage,
+an operator goes to `integers` first, which calls it again with `is_seen`.
 """
 
 import builtins
@@ -55,7 +57,8 @@ _ROUNDING = frozenset(map(id, integers.ROUNDING_FUNCTIONS))
 _session: Session | None = None
 _numbers: Numbers | None = None
 _swap: sources.CodePatcher = sources.CodePatcher(None)
-_digits: set[Session] = set()  # Those in which integers have a lineage. The verifier's ranks record in turns.
+# Those in which integers have a lineage. The verifier's ranks record in turns.
+_digits: set[Session] = set()
 
 # For good: a closure that is made during a recording keeps its instrumented code.
 builtins.__mpiad__ = sys.modules[__name__]  # type: ignore[attr-defined]
@@ -106,11 +109,15 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
     real, operation = getattr(operator, name), numbers.OPERATORS.get(name)
     decides = name in operators.COMPARISONS or name.endswith("floordiv")
     ufunc = operators.BINARY[name] if operators.BINARY[name] in DIRECT else None
-    in_place = f"i{name}" if name in ("add", "sub", "mul", "truediv") and _COUNTS_EVERY_REFERENCE else None
+    in_place = (
+        f"i{name}" if name in ("add", "sub", "mul", "truediv") and _COUNTS_EVERY_REFERENCE else None
+    )
 
     def hook(a: Any, b: Any, site: int, is_seen: bool = False) -> Any:
         if _digits and _session and not is_seen:
-            return integers.operate(_session, name, partial(hook, a, b, site, True), (a, b), SITES[site])
+            return integers.operate(
+                _session, name, partial(hook, a, b, site, True), (a, b), SITES[site]
+            )
         first, second = type(a), type(b)
         if _session is None or (first is int and second is int):
             return real(a, b)
@@ -120,12 +127,21 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
                     return _numbers.decided(real, (a, b), site)
                 if operation and _numbers.computed(operation, result := real(a, b), a, b, site):
                     return result
-            # Like NumPy, reuse a temporary. The hook's own reference to it would keep NumPy from doing so.
+            # Like NumPy, reuse a temporary. The hook's own reference to it would keep NumPy from
+            # doing so.
             is_large = first is ndarray and a.nbytes >= SMALLEST_REUSED
-            if is_large and in_place and sys.getrefcount(a) == 2 and operators.can_hold_result(a, b):
+            if (
+                is_large
+                and in_place
+                and sys.getrefcount(a) == 2
+                and operators.can_hold_result(a, b)
+            ):
                 return _OPERATORS[in_place](a, b, site, True)
             is_plain = ufunc and first in NUMERIC and second in NUMERIC
-            if is_plain and (result := direct(_session, ufunc, real, SITES[site], a, b)) is not None:
+            if (
+                is_plain
+                and (result := direct(_session, ufunc, real, SITES[site], a, b)) is not None
+            ):
                 return result
             if first in _MAY_HOLD_TEXT:
                 return _on_text(_session, name, a, b, SITES[site])
@@ -139,7 +155,12 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
     def dividing(a: Any, b: Any, site: int) -> Any:
         if _session is None or (type(a) is int and type(b) is int and not _digits):
             return real(a, b)
-        if type(a) in FLOATS and type(b) in FLOATS and -b < a / MANY_DIGITS < b and not _session.shadow.fine_lines:
+        if (
+            type(a) in FLOATS
+            and type(b) in FLOATS
+            and -b < a / MANY_DIGITS < b
+            and not _session.shadow.fine_lines
+        ):
             return hook(a, b, site)
         return integers.rounded(_session, partial(hook, a, b, site), a, SITES[site], b)
 
@@ -154,7 +175,9 @@ def _on_text(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
         if result is (name == "eq"):
             keys.compared(session, a, b, site)
         return result
-    return result if isinstance(a, tuple | list | dict) else text.operated(session, name, a, b, result)
+    return (
+        result if isinstance(a, tuple | list | dict) else text.operated(session, name, a, b, result)
+    )
 
 
 def _bitwise(name: str) -> Callable[[Any, Any, int], Any]:
@@ -175,7 +198,9 @@ def invert(a: Any, site: int) -> Any:
 def scaled(number: Any, scale: Any, is_reciprocal: bool, is_literal: bool, site: int) -> Any:
     """A number that is about to be scaled, rounded at the site, and scaled back."""
     if _session is not None:
-        integers.expect_step(_session, number if is_literal else None, scale, is_reciprocal, SITES[site])
+        integers.expect_step(
+            _session, number if is_literal else None, scale, is_reciprocal, SITES[site]
+        )
     return number
 
 
@@ -185,7 +210,12 @@ def _unary(name: str) -> Callable[[Any, int], Any]:
     def hook(a: Any, site: int, is_seen: bool = False) -> Any:
         if _digits and _session and not is_seen:
             return integers.operate(_session, name, partial(hook, a, site, True), (a,), SITES[site])
-        if _numbers and operation and type(a) in REALS and _numbers.computed(operation, result := real(a), a, a, site):
+        if (
+            _numbers
+            and operation
+            and type(a) in REALS
+            and _numbers.computed(operation, result := real(a), a, a, site)
+        ):
             return result
         return real(a) if _session is None else operators.unary(_session, name, a, SITES[site])
 
@@ -200,11 +230,21 @@ globals().update(_OPERATORS, neg=_unary("neg"), pos=_unary("pos"))
 def call(function: Any, site: int) -> Any:
     if _session is None:
         return function
-    if type(function) is FunctionType and sources.is_instrumented(function) and not registry.is_registered(function):
+    if (
+        type(function) is FunctionType
+        and sources.is_instrumented(function)
+        and not registry.is_registered(function)
+    ):
         return function
     if _numbers and id(function) in _ON_NUMBERS:
-        called = _numbers.call(function, partial(calls.intercept, _session, _swap, function, SITES[site]), site)
-        return integers.rounding_numbers(_session, called, SITES[site]) if id(function) in _ROUNDING else called
+        called = _numbers.call(
+            function, partial(calls.intercept, _session, _swap, function, SITES[site]), site
+        )
+        return (
+            integers.rounding_numbers(_session, called, SITES[site])
+            if id(function) in _ROUNDING
+            else called
+        )
     called = calls.intercept(_session, _swap, function, SITES[site])
     return _session.on_call(function, called, SITES[site]) if _session.on_call else called
 
@@ -229,12 +269,16 @@ def pinned(value: Any, site: int) -> Any:
 def contains(part: Any, container: Any, site: int) -> bool:
     is_in = pinned(part, site) in pinned(container, site)
     if _session is not None:
-        keys.contained(_session, container, part, is_in, partial(_OPERATORS["eq"], site=site), SITES[site])
+        keys.contained(
+            _session, container, part, is_in, partial(_OPERATORS["eq"], site=site), SITES[site]
+        )
     return is_in
 
 
 def building(site: int) -> int:
-    """Before a display or a comprehension whose keys pass through `key` or `member`, and which goes to `built`."""
+    """Before a display or a comprehension whose keys pass through `key` or `member`, and which goes
+    to `built`.
+    """
     return 0 if _session is None else keys.building(_session)
 
 
@@ -277,7 +321,9 @@ def matched(thing: Any, values: tuple[Any, ...], site: int) -> None:
 
 
 def bound(thing: Any, part: Any, attribute: str, site: int) -> Any:
-    return part if _session is None else patterns.bound(_session, thing, part, attribute, SITES[site])
+    return (
+        part if _session is None else patterns.bound(_session, thing, part, attribute, SITES[site])
+    )
 
 
 def unpack(value: Any, pattern: Any, site: int) -> Any:
@@ -292,12 +338,16 @@ def entries(mapping: Any, site: int) -> Any:
 def loop(iterable: Any, pattern: Any, site: int) -> Any:
     if _session is None:
         return iterable
-    return iteration.loop(_session, iterable, pattern, SITES[site], is_counted=type(iterable) is range)
+    return iteration.loop(
+        _session, iterable, pattern, SITES[site], is_counted=type(iterable) is range
+    )
 
 
 def fixed_loop(iterable: Any, pattern: Any, site: int) -> Any:
     """One over a range of literals."""
-    return iterable if _session is None else iteration.loop(_session, iterable, pattern, SITES[site])
+    return (
+        iterable if _session is None else iteration.loop(_session, iterable, pattern, SITES[site])
+    )
 
 
 class entered:
@@ -314,7 +364,10 @@ class entered:
 
 
 def again(site: int) -> bool:
-    """The head of a `while` loop. Its callers tell this run of the loop from one in another part of the program."""
+    """The head of a `while` loop.
+
+    Its callers tell this run of the loop from one in another part of the program.
+    """
     if _session is not None and (get_count()[0] > YOUNG_OBJECTS or interruptions.PENDING):
         interruptions.safe_point()
     if _session is not None and not (_session.tape.stretch and _session.tape.stretch.is_flat):
@@ -336,15 +389,29 @@ def at(container: Any, key: Any, site: int) -> Any:
             return container[key]
         if type(key) is int and container.ndim > 1 and not _digits:
             return container[key]
-        if type(key) is ndarray and buffer and not _digits and container.dtype is buffer.cell_dtype and key.ndim:
+        if (
+            type(key) is ndarray
+            and buffer
+            and not _digits
+            and container.dtype is buffer.cell_dtype
+            and key.ndim
+        ):
             _session.tape.site = SITES[site]
             return indexing.select(_session, container, buffer, key)
-        if buffer and _numbers and (number := _numbers.read(container, buffer, key, site)) is not None:
+        if (
+            buffer
+            and _numbers
+            and (number := _numbers.read(container, buffer, key, site)) is not None
+        ):
             return number
         if not _digits and indexing.is_basic(key) and type(view := container[key]) is np.ndarray:
             return view
     elif kind is dict:
-        is_plain = type(key) in (str, int) and id(key) not in _session.shadow.derived and not _session.shadow.key_hashes
+        is_plain = (
+            type(key) in (str, int)
+            and id(key) not in _session.shadow.derived
+            and not _session.shadow.key_hashes
+        )
         if is_plain or not keys.is_watched(_session, key):
             return container[key]
     elif kind is str:
@@ -353,11 +420,16 @@ def at(container: Any, key: Any, site: int) -> Any:
 
 
 def item(container: Any, site: int) -> Any:
-    return container if _session is None or type(container) in _SEQUENCES else _Items(container, site)
+    return (
+        container if _session is None or type(container) in _SEQUENCES else _Items(container, site)
+    )
 
 
 def viewed(container: Any, site: int) -> Any:
-    """For a read whose index has only slices and literal integers. A view of an array records nothing."""
+    """For a read whose index has only slices and literal integers.
+
+    A view of an array records nothing.
+    """
     if _session is None:
         return container
     if type(container) is not ndarray or _digits:
@@ -377,7 +449,9 @@ def attribute(thing: Any, site: int) -> Any:
     if _session is None:
         return thing
     shadow = _session.shadow
-    is_watched = id(thing) in shadow.scalars or id(thing) in shadow.tainted or type(thing) in _RECORDS
+    is_watched = (
+        id(thing) in shadow.scalars or id(thing) in shadow.tainted or type(thing) in _RECORDS
+    )
     return _Attributes(thing, SITES[site]) if is_watched or properties.has_any(thing) else thing
 
 
@@ -394,8 +468,12 @@ def updated_attribute(thing: Any, site: int) -> Any:
     return thing if _session is None else _UpdatedAttributes(thing, site)
 
 
-def _perform(handler: Callable[[Session, Call], Any], real: Callable[..., Any], site: Site, *args: Any) -> Any:
-    """A stand-in can outlive its recording, in a generator that is suspended in the middle of a statement."""
+def _perform(
+    handler: Callable[[Session, Call], Any], real: Callable[..., Any], site: Site, *args: Any
+) -> Any:
+    """A stand-in can outlive its recording, in a generator that is suspended in the middle of a
+    statement.
+    """
     if _session is None:
         return real(*args)
     _session.tape.site = site
@@ -410,7 +488,11 @@ class _Items:
 
     def __getitem__(self, key: Any) -> Any:
         """For an index that has a slice in it."""
-        if type(self.container) is ndarray and not _digits and (type(key) is slice or indexing.is_basic(key)):
+        if (
+            type(self.container) is ndarray
+            and not _digits
+            and (type(key) is slice or indexing.is_basic(key))
+        ):
             return viewed(self.container, self.site)[key]
         return at(self.container, key, self.site)
 
@@ -420,9 +502,15 @@ class _Items:
             container[key] = value
             return
         are_arrays = type(container) is ndarray is type(value)
-        if are_arrays and _session and indexing.store_in_view(_session, container, key, value, SITES[self.site]):
+        if (
+            are_arrays
+            and _session
+            and indexing.store_in_view(_session, container, key, value, SITES[self.site])
+        ):
             return
-        is_number = type(container) is np.ndarray and (type(value) in FLOATS or (type(value) in REALS and not _digits))
+        is_number = type(container) is np.ndarray and (
+            type(value) in FLOATS or (type(value) in REALS and not _digits)
+        )
         if not (is_number and _numbers and _numbers.write(container, key, value, self.site)):
             _perform(indexing.set_item, operator.setitem, SITES[self.site], container, key, value)
 
@@ -485,7 +573,9 @@ class _Operand:
 
 
 def _operand_method(hook: Callable[[Any, Any, int], Any]) -> Callable[[_Operand, Any], Any]:
-    return lambda self, other: hook(self.value, other.value if type(other) is _Operand else other, self.site)
+    return lambda self, other: hook(
+        self.value, other.value if type(other) is _Operand else other, self.site
+    )
 
 
 for _name, _hook in _OPERATORS.items():
@@ -495,7 +585,10 @@ chained = _Operand
 
 
 class term:
-    """An operand of a long formula, and the operator before it. `<` applies that to the result so far."""
+    """An operand of a long formula, and the operator before it.
+
+    `<` applies that to the result so far.
+    """
 
     __slots__ = ("name", "site", "value")
 

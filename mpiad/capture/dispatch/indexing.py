@@ -25,7 +25,8 @@ from mpiad.trace.tape import Op
 
 _BASIC = (int, slice, type(None), type(...), np.integer)
 _PLAINLY_BASIC = frozenset({int, slice, type(None), type(...), np.int64})
-_SPARSE_COPIES = {"T", "mT", "A", "H", "real", "imag"}  # The attributes that may hold copies of the numbers.
+# The attributes that may hold copies of the numbers.
+_SPARSE_COPIES = {"T", "mT", "A", "H", "real", "imag"}
 _NUMBER_PARTS = {"real": Op(jnp.real), "imag": Op(jnp.imag), "T": Op(jnp.asarray)}
 
 
@@ -41,7 +42,9 @@ def get_item(session: Session, call: Call) -> Any:
         if not session.shadow.find(container) or container.dtype.hasobject:
             return result
         if container.dtype not in TRACKED_DTYPES:
-            is_view = isinstance(result, ndarray | np.void) and np.may_share_memory(result, container)
+            is_view = isinstance(result, ndarray | np.void) and np.may_share_memory(
+                result, container
+            )
             if not is_view and records.are_records(result) and result.size:
                 return records.get_item(session, call)
             return (
@@ -51,7 +54,8 @@ def get_item(session: Session, call: Call) -> Any:
             )
         if not is_basic(key):
             return session.assign(
-                result, session.reshaped(session.shadow.read(np.asarray(container), key), np.shape(result))
+                result,
+                session.reshaped(session.shadow.read(np.asarray(container), key), np.shape(result)),
             )
         if isinstance(result, ndarray):
             return result
@@ -64,7 +68,9 @@ def get_item(session: Session, call: Call) -> Any:
         result = call.run()
         if np.size(result) != 1:
             return result
-        return session.assign(result, session.reshaped(session.operand(container), np.shape(result)))
+        return session.assign(
+            result, session.reshaped(session.operand(container), np.shape(result))
+        )
     if isinstance(container, np.flatiter):
         return get_item(session, call._replace(args=_unflattened(container, key)))
     if (container is np.r_ or container is np.c_) and session.touches(key):
@@ -97,10 +103,15 @@ def _get_other(session: Session, call: Call) -> Any:
 
 
 def _is_a_memo(container: Any, method: str) -> bool:
-    """Whether this is a mapping that compares keys in code that is not instrumented, and is no file."""
+    """Whether this is a mapping that compares keys in code that is not instrumented, and is no
+    file.
+    """
     if type(container) is ndarray or not isinstance(container, Mapping):
         return False
-    is_standard = isinstance(container, dict) or unknown.package_of(type(container)) in ("collections", "weakref")
+    is_standard = isinstance(container, dict) or unknown.package_of(type(container)) in (
+        "collections",
+        "weakref",
+    )
     return is_standard and not sources.is_instrumented(getattr(type(container), method))
 
 
@@ -109,14 +120,18 @@ def entries(session: Session, mapping: Any, site: Site) -> Any:
     if not hasattr(mapping, "keys") or _is_transparent(mapping, "__getitem__"):
         return mapping
     keys = mapping.keys()
-    return {key: get_item(session, Call(operator.getitem, (mapping, key), {}, site)) for key in keys}
+    return {
+        key: get_item(session, Call(operator.getitem, (mapping, key), {}, site)) for key in keys
+    }
 
 
 def _joined(session: Session, call: Call) -> Any:
     container, key = call.args
     operands = [session.operand(part) for part in (key if type(key) is tuple else (key,))]
     result = call.run()
-    return session.define(result, Op.of(_join, by_column=container is np.c_, dtype=result.dtype), operands)
+    return session.define(
+        result, Op.of(_join, by_column=container is np.c_, dtype=result.dtype), operands
+    )
 
 
 def _join(*parts: Any, by_column: bool, dtype: np.dtype) -> Any:
@@ -138,12 +153,15 @@ def set_item(session: Session, call: Call) -> None:
 
 
 def store_in_view(session: Session, array: ndarray, key: Any, value: ndarray, site: Site) -> bool:
-    """Do `array[key] = value` if floats go into a view of floats, which involves no mask, no text and no rounding."""
+    """Do `array[key] = value` if floats go into a view of floats, which involves no mask, no text
+    and no rounding.
+    """
     if array.dtype not in TRACKED_DTYPES or value.dtype not in TRACKED_DTYPES or not is_basic(key):
         return False
     shadow, session.tape.site = session.shadow, site
     target = _view(array, key) if shadow.find(array) or shadow.find(value) else None
-    if target is None or (target.shape == value.shape and _is_same_view(target, value)):  # As after `a[k] += v`.
+    # As after `a[k] += v`.
+    if target is None or (target.shape == value.shape and _is_same_view(target, value)):
         array[key] = value
         return True
     stored = shadow.value_of(value, site) or session.operand(value)
@@ -153,7 +171,9 @@ def store_in_view(session: Session, array: ndarray, key: Any, value: ndarray, si
 
 
 def _set_elements(session: Session, call: Call) -> None:
-    """NumPy parses text that is assigned to floats, and rounds floats that are assigned to integers."""
+    """NumPy parses text that is assigned to floats, and rounds floats that are assigned to
+    integers.
+    """
     array, _, value = call.args
     found = None if lineage.is_inexact(value) else lineage.inherited(session, [value])
     if array.dtype.kind in "iu":
@@ -202,7 +222,9 @@ def _assign_with(handler: Handler, session: Session, call: Call) -> None:
 def store(session: Session, array: Any, key: Any, value: Any, call: Call) -> Any:
     """Run the call, which does `array[key] = value`."""
     try:
-        if (type(array) is not ndarray and type(array) not in ARRAY_TYPES) or array.dtype not in TRACKED_DTYPES:
+        if (
+            type(array) is not ndarray and type(array) not in ARRAY_TYPES
+        ) or array.dtype not in TRACKED_DTYPES:
             raise Unsupported
         target = _view(array, key) if is_basic(key) else None
         if target is not None and _is_same_view(target, value):  # The second half of `a[k] += v`.
@@ -213,14 +235,23 @@ def store(session: Session, array: Any, key: Any, value: Any, call: Call) -> Any
     except Unsupported:
         return unknown.set_item(session, call, array)
     result, shadow = call.run(), session.shadow
-    if type(array) is np.matrix and target is not None and target.ndim == 1 and stored.type[0] == (target.size, 1):
+    if (
+        type(array) is np.matrix
+        and target is not None
+        and target.ndim == 1
+        and stored.type[0] == (target.size, 1)
+    ):
         stored = session.reshaped(stored, target.shape)
     if target is not None:
         shadow.write(target, session.converted(stored, (target.shape, target.dtype)))
         return result
     array = np.asarray(array)
     if _is_a_selection(session, array, key, value):
-        operands = session.operand(key), session.converted(stored, ((), array.dtype)), shadow.read(array)
+        operands = (
+            session.operand(key),
+            session.converted(stored, ((), array.dtype)),
+            shadow.read(array),
+        )
         session.define(array, Op(jnp.where), operands)
     else:
         shape = np.broadcast_to(False, array.shape)[key].shape
@@ -239,15 +270,29 @@ def get_attribute(session: Session, call: Call) -> Any:
             with contextlib.suppress(Unsupported):
                 return sparse_calls.transposed(session, call)
         return unknown.access(session, call)
-    if type(thing) is np.record or (id(thing) in session.shadow.tainted and not isinstance(thing, ndarray)):
+    if type(thing) is np.record or (
+        id(thing) in session.shadow.tainted and not isinstance(thing, ndarray)
+    ):
         shown = f"{type(thing).__name__}.{name}"
-        return display.show(session, call, shown) if display.is_shown(thing) else unknown.access(session, call)
+        return (
+            display.show(session, call, shown)
+            if display.is_shown(thing)
+            else unknown.access(session, call)
+        )
     if type(thing) not in SCALAR_TYPES:
         return properties.read(session, call)
     if name in _NUMBER_PARTS:
         result = call.run()
-        return result if result is thing else session.define(result, _NUMBER_PARTS[name], [session.operand(thing)])
-    return unknown.follow(session, call, f"the attribute `{name}`") if name in ("flat", "data") else call.run()
+        return (
+            result
+            if result is thing
+            else session.define(result, _NUMBER_PARTS[name], [session.operand(thing)])
+        )
+    return (
+        unknown.follow(session, call, f"the attribute `{name}`")
+        if name in ("flat", "data")
+        else call.run()
+    )
 
 
 def set_attribute(session: Session, call: Call) -> None:
@@ -259,7 +304,9 @@ def set_attribute(session: Session, call: Call) -> None:
     elif not isinstance(thing, ndarray) or name not in ("real", "imag", "flat"):
         properties.write(session, call)
     elif name == "flat":
-        set_item(session, Call(lambda *_: call.run(), (thing.flat, slice(None), value), {}, call.site))
+        set_item(
+            session, Call(lambda *_: call.run(), (thing.flat, slice(None), value), {}, call.site)
+        )
     elif session.touches(thing, value):
         store(session, getattr(thing, name), ..., value, call)
     else:
@@ -275,15 +322,23 @@ def is_basic(key: Any) -> bool:
 
 
 def _is_field(session: Session, container: Any, key: Any) -> bool:
-    return type(key) is str and records.are_records(container) and id(container) not in session.shadow.tainted
+    return (
+        type(key) is str
+        and records.are_records(container)
+        and id(container) not in session.shadow.tainted
+    )
 
 
 def _is_one_object(container: Any, key: Any) -> bool:
-    """Whether this is one element of an array of objects, which holds the very object that it is given."""
+    """Whether this is one element of an array of objects, which holds the very object that it is
+    given.
+    """
     if type(container) is not ndarray or container.dtype != object:
         return False
     key = key if type(key) is tuple else (key,)
-    return len(key) == container.ndim and all(isinstance(k, int | np.integer) and type(k) is not bool for k in key)
+    return len(key) == container.ndim and all(
+        isinstance(k, int | np.integer) and type(k) is not bool for k in key
+    )
 
 
 def _view(array: ndarray, key: Any) -> ndarray:
@@ -299,9 +354,21 @@ def _is_same_view(a: ndarray, b: Any) -> bool:
 
 
 def _is_a_selection(session: Session, array: Any, key: Any, value: Any) -> bool:
-    """Whether this is `tracked[mask] = number`. As `np.where`, it has the same shapes however many entries it sets."""
-    is_mask = type(key) is ndarray and key.dtype == bool and type(array) is ndarray and key.shape == array.shape
-    return is_mask and isinstance(value, int | float | complex | np.number) and bool(session.shadow.find(array))
+    """Whether this is `tracked[mask] = number`.
+
+    As `np.where`, it has the same shapes however many entries it sets.
+    """
+    is_mask = (
+        type(key) is ndarray
+        and key.dtype == bool
+        and type(array) is ndarray
+        and key.shape == array.shape
+    )
+    return (
+        is_mask
+        and isinstance(value, int | float | complex | np.number)
+        and bool(session.shadow.find(array))
+    )
 
 
 def _unflattened(flat: np.flatiter, key: Any) -> tuple[ndarray, tuple[Any, ...]]:
@@ -310,7 +377,12 @@ def _unflattened(flat: np.flatiter, key: Any) -> tuple[ndarray, tuple[Any, ...]]
 
 
 def _is_transparent(container: Any, method: str) -> bool:
-    """Whether the container holds on to the very objects that it is given, or runs instrumented code."""
-    if isinstance(container, (*CONTAINERS, str, range, type)) or type(container).__module__ == "collections":
+    """Whether the container holds on to the very objects that it is given, or runs instrumented
+    code.
+    """
+    if (
+        isinstance(container, (*CONTAINERS, str, range, type))
+        or type(container).__module__ == "collections"
+    ):
         return True
     return sources.is_instrumented(getattr(type(container), method, None))

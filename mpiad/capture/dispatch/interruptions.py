@@ -1,7 +1,9 @@
-"""The user's code that Python starts by itself: signal handlers, and the collector's callbacks and finalizers.
+"""The user's code that Python starts by itself: signal handlers, and the collector's callbacks and
+finalizers.
 
-It is instrumented like any other, and in the middle of a hook it would find the tape half written. So it waits for a
-`safe_point`, which is each iteration of a loop and each call of a library that has no rule.
+It is instrumented like any other, and in the middle of a hook it would find the tape half written.
+So it waits for a `safe_point`, which is each iteration of a loop and each call of a library that
+has no rule.
 """
 
 import signal

@@ -1,4 +1,6 @@
-"""Iterating over arrays, which makes numbers that no other hook sees, and marking the iterations of loops."""
+"""Iterating over arrays, which makes numbers that no other hook sees, and marking the iterations of
+loops.
+"""
 
 import io
 import itertools
@@ -32,10 +34,16 @@ def elements(session: Session, iterable: Any, site: Site) -> Any:
     if type(iterable) in _COMMON:
         return iterable
     method = getattr(type(iterable), "__iter__", None)
-    if isinstance(iterable, dict | set | frozenset | MappingView) and (doubted := keys.merged(session, iterable, site)):
+    if isinstance(iterable, dict | set | frozenset | MappingView) and (
+        doubted := keys.merged(session, iterable, site)
+    ):
         return doubted
     if isinstance(iterable, str):
-        return text.characters(session, iterable) if id(iterable) in session.shadow.derived else iterable
+        return (
+            text.characters(session, iterable)
+            if id(iterable) in session.shadow.derived
+            else iterable
+        )
     if isinstance(iterable, io.IOBase) and id(iterable) not in session.shadow.tainted:
         return text.lines(session, iterable)
     if isinstance(iterable, np.ndarray):
@@ -44,11 +52,19 @@ def elements(session: Session, iterable: Any, site: Site) -> Any:
         if iterable.ndim == 1 and iterable.dtype in TRACKED_DTYPES:
             return _numbers(session, iterable, iter(iterable), itertools.count(), site)
         is_opaque = (
-            iterable.ndim == 1 and not records.are_records(iterable) and session.shadow.find(iterable) is not None
+            iterable.ndim == 1
+            and not records.are_records(iterable)
+            and session.shadow.find(iterable) is not None
         )
     elif isinstance(iterable, np.flatiter) and iterable.base.dtype in TRACKED_DTYPES:
         array = iterable.base
-        return _numbers(session, array, iterable, itertools.islice(np.ndindex(array.shape), iterable.index, None), site)
+        return _numbers(
+            session,
+            array,
+            iterable,
+            itertools.islice(np.ndindex(array.shape), iterable.index, None),
+            site,
+        )
     elif sources.is_unseen_generator(iterable):
         call = Call(next, (iterable, _END), {}, site)
         return _until_the_end(lambda: unknown.resume(session, call))
@@ -65,8 +81,13 @@ def elements(session: Session, iterable: Any, site: Site) -> Any:
 
 def _makes_items(iterable: Any) -> bool:
     """Whether code that is not instrumented may compute them, or copy them out of an array."""
-    methods = filter(None, (getattr(type(iterable), name, None) for name in ("__iter__", "__next__", "__getitem__")))
-    packages = {unknown.package_of(method) for method in methods if not sources.is_instrumented(method)}
+    methods = filter(
+        None,
+        (getattr(type(iterable), name, None) for name in ("__iter__", "__next__", "__getitem__")),
+    )
+    packages = {
+        unknown.package_of(method) for method in methods if not sources.is_instrumented(method)
+    }
     return isinstance(iterable, memoryview) or not packages <= _HANDING_ON
 
 
@@ -95,11 +116,21 @@ def unpack(session: Session, value: Any, pattern: Any, site: Site) -> Any:
     return items
 
 
-def loop(session: Session, iterable: Any, pattern: Any, site: Site, is_counted: bool = False) -> Iterator[Any]:
-    return _marked(session, iter(elements(session, iterable, site)), pattern, site, Marker(object(), is_counted))
+def loop(
+    session: Session, iterable: Any, pattern: Any, site: Site, is_counted: bool = False
+) -> Iterator[Any]:
+    return _marked(
+        session,
+        iter(elements(session, iterable, site)),
+        pattern,
+        site,
+        Marker(object(), is_counted),
+    )
 
 
-def _marked(session: Session, iterator: Iterator[Any], pattern: Any, site: Site, marker: Marker) -> Iterator[Any]:
+def _marked(
+    session: Session, iterator: Iterator[Any], pattern: Any, site: Site, marker: Marker
+) -> Iterator[Any]:
     mark = session.tape.mark
     mark(marker)
     for item in iterator:
@@ -120,7 +151,9 @@ def _numbers(
 def _lost(session: Session, source: Any, iterator: Iterator[Any], site: Site) -> Iterator[Any]:
     call = Call(lambda _: next(iterator, _END), (source,), {}, site)
     what = f"iterating over a {type(source).__name__}"
-    return _until_the_end(lambda: integers.from_bytes(session, source, unknown.follow(session, call, what)))
+    return _until_the_end(
+        lambda: integers.from_bytes(session, source, unknown.follow(session, call, what))
+    )
 
 
 def _until_the_end(advance: Callable[[], Any]) -> Iterator[Any]:

@@ -1,7 +1,8 @@
-"""The short way from an operation on single real numbers, or on one element of an array, to the open stretch.
+"""The short way from an operation on single real numbers, or on one element of an array, to the
+open stretch.
 
-Element loops spend all their time here. A method that returns None or False has done nothing, and the caller goes the
-general way.
+Element loops spend all their time here. A method that returns None or False has done nothing, and
+the caller goes the general way.
 """
 
 import math
@@ -26,27 +27,46 @@ _DTYPES = frozenset(map(np.dtype, "fd"))
 _ADD, _POWER, _SQUARE = map(OPERATIONS.index, ("add", "power", "square"))
 _FEW = 8  # More numbers than this are not worth compiling for.
 
-_OPERATORS = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "mod": "remainder"}
+_OPERATORS = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "mod": "remainder",
+}
 _OPERATORS |= {"pow": "power", "neg": "negative"}
 # By the name of an operator's hook.
-OPERATORS = {prefix + hook: OPERATIONS.index(name) for hook, name in _OPERATORS.items() for prefix in ("", "i")}
+OPERATORS = {
+    prefix + hook: OPERATIONS.index(name)
+    for hook, name in _OPERATORS.items()
+    for prefix in ("", "i")
+}
 
-_IN_MATH = {"power": "pow", "absolute": "fabs"} | {name: f"a{name[3:]}" for name in OPERATIONS if name[:3] == "arc"}
-# For each function, its operation and the number of its arguments. The remainder of `math` is another one.
+_IN_MATH = {"power": "pow", "absolute": "fabs"} | {
+    name: f"a{name[3:]}" for name in OPERATIONS if name[:3] == "arc"
+}
+# For each function, its operation and the number of its arguments. The remainder of `math` is
+# another one.
 FUNCTIONS: dict[Any, tuple[int, int]] = {
     function: (number, getattr(np, name).nin)
     for number, name in enumerate(OPERATIONS[2:], 2)
     for function in (getattr(np, name), getattr(math, _IN_MATH.get(name, name), None))
     if function not in (None, math.remainder)
 }
-FUNCTIONS |= {abs: FUNCTIONS[np.absolute], np.fabs: FUNCTIONS[np.absolute], pow: FUNCTIONS[np.power]}
+FUNCTIONS |= {
+    abs: FUNCTIONS[np.absolute],
+    np.fabs: FUNCTIONS[np.absolute],
+    pow: FUNCTIONS[np.power],
+}
 FUNCTIONS |= {operator.add: FUNCTIONS[np.add], operator.mul: FUNCTIONS[np.multiply]}
 # Their result is an argument, or has no derivative.
 DECISIONS: frozenset[Any] = frozenset(
     {max, min, int, bool, round, math.floor, math.ceil, math.isnan, math.isinf, math.isfinite}
     | {np.floor, np.ceil, np.rint, np.sign, np.isnan, np.isinf, np.isfinite}
 )
-_COMPARISONS: dict[Any, str] = {getattr(operator, name): name for name in ("lt", "le", "gt", "ge", "eq", "ne")}
+_COMPARISONS: dict[Any, str] = {
+    getattr(operator, name): name for name in ("lt", "le", "gt", "ge", "eq", "ne")
+}
 _COMPARISONS[bool] = "ne"
 _ORDERINGS = {
     "lt": "less",
@@ -58,12 +78,17 @@ _ORDERINGS = {
 }
 # NumPy's name for each decision that one node can make again.
 _TESTS: dict[Any, str] = {getattr(operator, hook): name for hook, name in _ORDERINGS.items()}
-_TESTS |= {getattr(module, name): name for module in (np, math) for name in ("isnan", "isinf", "isfinite")}
-_ROUNDINGS: dict[Any, str] = {getattr(module, name): name for module in (np, math) for name in ("floor", "ceil")}
+_TESTS |= {
+    getattr(module, name): name for module in (np, math) for name in ("isnan", "isinf", "isfinite")
+}
+_ROUNDINGS: dict[Any, str] = {
+    getattr(module, name): name for module in (np, math) for name in ("floor", "ceil")
+}
 _ROUNDINGS[int] = "trunc"
 _EXTREMES: dict[Any, int] = {max: OPERATIONS.index("maximum"), min: OPERATIONS.index("minimum")}
 CONVERSIONS: frozenset[Any] = FLOATS
-# What an operation may raise for some values and not for others. A program that catches one has taken a branch.
+# What an operation may raise for some values and not for others. A program that catches one has
+# taken a branch.
 FAILURES = (ArithmeticError, ValueError, RuntimeError, Warning)
 
 
@@ -91,7 +116,11 @@ class Numbers:
         code = stretch.code
         slot = len(code) >> 2
         code += (operation, x, y, site)
-        table[id(result)] = result, stretch.add(SINGLE, slot, slot, site) if kind is float32 else slot, stretch
+        table[id(result)] = (
+            result,
+            stretch.add(SINGLE, slot, slot, site) if kind is float32 else slot,
+            stretch,
+        )
         if len(table) > self._shadow.most_scalars:
             self._shadow.forget_unused_scalars()
         return True
@@ -105,7 +134,9 @@ class Numbers:
             a, b = operands if operands[1:] else (*operands, 0)
             if a is not b:
                 self._decisions.numbers(name, a, b, result, site, self._source)
-        elif function in (max, min) and len(tied := {id(x): x for x in operands if x == result}) > 1:
+        elif (
+            function in (max, min) and len(tied := {id(x): x for x in operands if x == result}) > 1
+        ):
             result = self._either(function, list(tied.values()), result, site)
             stretch, operands = self._tape.stretch, (result, *(x for x in operands if x != result))
             if not operands[1:]:
@@ -115,9 +146,15 @@ class Numbers:
         if self._keeps_guards:
             stretch = stretch or self._open()
             slots = [self._narrowed(stretch, x, table.get(id(x)), False, site) for x in operands]
-            chosen = next(slot for slot, x in zip(slots, operands) if x is result) if function in (max, min) else None
+            chosen = (
+                next(slot for slot, x in zip(slots, operands) if x is result)
+                if function in (max, min)
+                else None
+            )
             stretch.decisions.append(Decision(function, slots, result, chosen))
-            if not stretch.is_flat and (tests := _as_tests(function, operands, slots, result, site)):
+            if not stretch.is_flat and (
+                tests := _as_tests(function, operands, slots, result, site)
+            ):
                 stretch.note(*tests)
                 return result
         if stretch:
@@ -178,12 +215,22 @@ class Numbers:
         return array
 
     def call(self, function: Any, otherwise: Callable[[], Any], site: int) -> Callable[..., Any]:
-        """What to call in place of a function of the tables above. `otherwise()` is what to call for arrays."""
+        """What to call in place of a function of the tables above.
+
+        `otherwise()` is what to call for arrays.
+        """
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if self._shadow.has_digits and not self._shadow.derived.keys().isdisjoint(map(id, args)):
+            if self._shadow.has_digits and not self._shadow.derived.keys().isdisjoint(
+                map(id, args)
+            ):
                 return otherwise()(*args, **kwargs)
-            if args and not kwargs and REALS.issuperset(map(type, args)) and not _is_special(function, args):
+            if (
+                args
+                and not kwargs
+                and REALS.issuperset(map(type, args))
+                and not _is_special(function, args)
+            ):
                 try:
                     if function in DECISIONS:
                         return self.decided(function, args, site)
@@ -195,7 +242,9 @@ class Numbers:
                         self.converted(result, args[0], site)
                         return result
                     operation, count = FUNCTIONS[function]
-                    if len(args) == count and self.computed(operation, result, args[0], args[-1], site):
+                    if len(args) == count and self.computed(
+                        operation, result, args[0], args[-1], site
+                    ):
                         return result
             return otherwise()(*args, **kwargs)
 
@@ -203,7 +252,9 @@ class Numbers:
 
     def read(self, array: ndarray, buffer: Buffer, key: Any, site: int) -> Any:
         """`array[key]`, if that is one element."""
-        if (position := _position(array, buffer, key)) is None or (buffer.transits and _is_awaited(buffer, position)):
+        if (position := _position(array, buffer, key)) is None or (
+            buffer.transits and _is_awaited(buffer, position)
+        ):
             return None
         result, stretch = array[key], self._tape.stretch or self._open()
         if (cells := stretch.cells.get(buffer)) is None:
@@ -252,12 +303,22 @@ class Numbers:
         _, value, earlier = entry
         return stretch.load(earlier.value(value, DOUBLE) if earlier else value, 0, site)
 
-    def _narrowed(self, stretch: Stretch, number: Any, entry: Any, is_single: bool, site: int) -> int:
-        slot: int = entry[1] if entry and entry[2] is stretch else self._slot(stretch, number, entry, site)
-        return stretch.add(SINGLE, slot, slot, site) if is_single and type(number) is not float32 else slot
+    def _narrowed(
+        self, stretch: Stretch, number: Any, entry: Any, is_single: bool, site: int
+    ) -> int:
+        slot: int = (
+            entry[1] if entry and entry[2] is stretch else self._slot(stretch, number, entry, site)
+        )
+        return (
+            stretch.add(SINGLE, slot, slot, site)
+            if is_single and type(number) is not float32
+            else slot
+        )
 
 
-def _as_tests(function: Any, operands: Sequence[Any], slots: list[int], result: Any, site: int) -> list[Test] | None:
+def _as_tests(
+    function: Any, operands: Sequence[Any], slots: list[int], result: Any, site: int
+) -> list[Test] | None:
     """What nodes have to find for the decision to come out the same. None if they cannot tell."""
     if float32 in map(type, operands) or any(x != x for x in operands):
         return None
@@ -268,9 +329,14 @@ def _as_tests(function: Any, operands: Sequence[Any], slots: list[int], result: 
     if function is not min and function is not max:
         return None
     # Python keeps what it has, unless a later number is strictly better.
-    name, chosen = "less" if function is min else "greater", [x is result for x in operands].index(True)
+    name, chosen = (
+        "less" if function is min else "greater",
+        [x is result for x in operands].index(True),
+    )
     earlier = [Test(name, (slots[chosen], slot), True, site) for slot in slots[:chosen]]
-    return earlier + [Test(name, (slot, slots[chosen]), False, site) for slot in slots[chosen + 1 :]]
+    return earlier + [
+        Test(name, (slot, slots[chosen]), False, site) for slot in slots[chosen + 1 :]
+    ]
 
 
 def _is_special(function: Any, args: tuple[Any, ...]) -> bool:
@@ -291,7 +357,11 @@ def _position(array: ndarray, buffer: Buffer, key: Any) -> int | None:
         offset = key * strides[0]
     elif type(key) is not tuple:
         return _position(array, buffer, (key,))
-    elif len(key) == 2 == len(strides) and type(i := key[0]) is int is type(j := key[1]) and i >= 0 <= j:
+    elif (
+        len(key) == 2 == len(strides)
+        and type(i := key[0]) is int is type(j := key[1])
+        and i >= 0 <= j
+    ):
         offset = i * strides[0] + j * strides[1]  # As below, for the commonest case.
     elif len(key) != len(strides):
         return None
@@ -303,7 +373,7 @@ def _position(array: ndarray, buffer: Buffer, key: Any) -> int | None:
                     return None
                 index = int(index)
             offset += (index if index >= 0 else index + array.shape[axis]) * strides[axis]
-            axis += 1  # noqa: SIM113, since enumerate is slower
+            axis += 1  # noqa: RUF100, SIM113
     if array.base is None:
         return offset // array.itemsize
     position, misalignment = divmod(offset + address(array) - buffer.address, array.itemsize)

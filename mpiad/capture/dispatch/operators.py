@@ -38,7 +38,11 @@ COMPARISONS = {
     "ne": np.not_equal,
 }
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
-BINARY: dict[str, np.ufunc] = {**_ARITHMETIC, **COMPARISONS, **{f"i{name}": f for name, f in _ARITHMETIC.items()}}
+BINARY: dict[str, np.ufunc] = {
+    **_ARITHMETIC,
+    **COMPARISONS,
+    **{f"i{name}": f for name, f in _ARITHMETIC.items()},
+}
 UNARY: dict[str, np.ufunc] = {"neg": np.negative, "pos": np.positive, "abs": np.absolute}
 
 SMALLEST_REUSED = 256 << 10  # Bytes, as in NumPy.
@@ -48,12 +52,17 @@ _SEQUENCES = (list, tuple, str, set, frozenset, dict)
 def binary(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
     real = getattr(operator, name)
     if type(a) not in NUMERIC or type(b) not in NUMERIC:
-        if is_users(a, name) or (not isinstance(a, ndarray | np.generic) and is_users(b, _reflected(name))):
+        if is_users(a, name) or (
+            not isinstance(a, ndarray | np.generic) and is_users(b, _reflected(name))
+        ):
             return real(a, b)
-        if isinstance(a, list) and name == "iadd" and not isinstance(b, ndarray):  # With an array, NumPy adds.
+        # With an array, NumPy adds.
+        if isinstance(a, list) and name == "iadd" and not isinstance(b, ndarray):
             return real(a, iteration.elements(session, b, site))
         if isinstance(a, str) or (
-            name not in COMPARISONS and _only_arranges(a, name) and _only_arranges(b, _reflected(name))
+            name not in COMPARISONS
+            and _only_arranges(a, name)
+            and _only_arranges(b, _reflected(name))
         ):
             return real(a, b)
         if is_users(b, _reflected(name)) and _defers_to(a, b):
@@ -64,7 +73,10 @@ def binary(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
     if not session.touches(a, b):
         return real(a, b)
     session.tape.site = site
-    call, in_place = Call(real, (a, b), {}, site), name not in _ARITHMETIC and name not in COMPARISONS
+    call, in_place = (
+        Call(real, (a, b), {}, site),
+        name not in _ARITHMETIC and name not in COMPARISONS,
+    )
     try:
         if (type(a) not in NUMERIC and is_sparse(a)) or (type(b) not in NUMERIC and is_sparse(b)):
             keeps_zeros = name != "matmul" or (is_sparse(a) and is_sparse(b))
@@ -73,7 +85,9 @@ def binary(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
             return sparse_calls.operate(session, call, name)
         kinds = type(a), type(b)
         is_product = np.matrix in kinds and name.removeprefix("i") in ("mul", "pow")
-        if not is_product and (not NUMERIC.isdisjoint(kinds) or any(kind in ARRAY_TYPES for kind in kinds)):
+        if not is_product and (
+            not NUMERIC.isdisjoint(kinds) or any(kind in ARRAY_TYPES for kind in kinds)
+        ):
             return ufuncs.apply(session, BINARY[name], (a, b), call)
     except Unsupported:
         pass
@@ -86,7 +100,9 @@ def binary(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
 
 
 def _found_equal(session: Session, a: Any, b: Any) -> None:
-    """Two containers or objects are equal, and so are the numbers in them, which are alike in their order."""
+    """Two containers or objects are equal, and so are the numbers in them, which are alike in their
+    order.
+    """
     numbers = [[x for x in reachable([thing]) if type(x) in SCALAR_TYPES] for thing in (a, b)]
     if len(numbers[0]) != len(numbers[1]):  # One has integers where the other has floats.
         numbers = [[*numbers[0], *numbers[1]], [fresh(x) for side in numbers for x in side]]
@@ -97,16 +113,29 @@ def _found_equal(session: Session, a: Any, b: Any) -> None:
 
 
 def can_hold_result(temporary: ndarray, other: Any) -> bool:
-    """Whether arithmetic on an array that nothing else refers to may be done in place, and gains by it."""
-    if temporary.nbytes < SMALLEST_REUSED or temporary.base is not None or not temporary.flags.writeable:
+    """Whether arithmetic on an array that nothing else refers to may be done in place, and gains by
+    it.
+    """
+    if (
+        temporary.nbytes < SMALLEST_REUSED
+        or temporary.base is not None
+        or not temporary.flags.writeable
+    ):
         return False
-    is_alike = type(other) is ndarray and (other.shape, other.dtype) == (temporary.shape, temporary.dtype)
-    return temporary.dtype.char in "fd" and (is_alike or type(other) in (int, float, temporary.dtype.type))
+    is_alike = type(other) is ndarray and (other.shape, other.dtype) == (
+        temporary.shape,
+        temporary.dtype,
+    )
+    return temporary.dtype.char in "fd" and (
+        is_alike or type(other) in (int, float, temporary.dtype.type)
+    )
 
 
 def _through_source(session: Session, call: Call, name: str) -> Any:
     a, b = call.args
-    if type(a) in NUMERIC and (not isinstance(a, ndarray | np.generic) or _defers_to(a, b) or type(b) is np.matrix):
+    if type(a) in NUMERIC and (
+        not isinstance(a, ndarray | np.generic) or _defers_to(a, b) or type(b) is np.matrix
+    ):
         is_in_place_on_an_array = isinstance(a, ndarray) and name.startswith("i")
         method = None if is_in_place_on_an_array else _method(b, _reflected(name))
         return following.special(session, call, method, b, a)
@@ -114,11 +143,17 @@ def _through_source(session: Session, call: Call, name: str) -> Any:
 
 
 def _only_arranges(thing: Any, name: str) -> bool:
-    """Whether the operator is that of an integer or of a built-in container. A subclass such as Counter computes."""
+    """Whether the operator is that of an integer or of a built-in container.
+
+    A subclass such as Counter computes.
+    """
     if not isinstance(thing, (int, *_SEQUENCES)):
         return False
     methods = (getattr(type(thing), f"__{each}__", None) for each in (name, name.removeprefix("i")))
-    return all(method is None or getattr(method, "__objclass__", None) in (int, *_SEQUENCES) for method in methods)
+    return all(
+        method is None or getattr(method, "__objclass__", None) in (int, *_SEQUENCES)
+        for method in methods
+    )
 
 
 def leading(key: Any) -> Any:
@@ -127,15 +162,26 @@ def leading(key: Any) -> Any:
 
 
 def ordered(session: Session, first: Any, second: Any, is_descending: bool, site: Site) -> None:
-    """Note that Python has put one key before another. That matters if they are equal numbers, or start with such."""
+    """Note that Python has put one key before another.
+
+    That matters if they are equal numbers, or start with such.
+    """
     a, b = leading(first), leading(second)
-    if a is not b and isinstance(a, float | np.floating) and isinstance(b, float | np.floating) and a == b:
+    if (
+        a is not b
+        and isinstance(a, float | np.floating)
+        and isinstance(b, float | np.floating)
+        and a == b
+    ):
         binary(session, "ge" if is_descending else "le", a, b, site)
 
 
 def unary(session: Session, name: str, a: Any, site: Site) -> Any:
     real = getattr(operator, name)
-    if type(a) is ndarray and (result := ufuncs.direct(session, UNARY[name], real, site, a)) is not None:
+    if (
+        type(a) is ndarray
+        and (result := ufuncs.direct(session, UNARY[name], real, site, a)) is not None
+    ):
         return result
     if (type(a) not in NUMERIC and is_users(a, name)) or not session.touches(a):
         return real(a)
@@ -182,7 +228,9 @@ def is_users(thing: Any, name: str) -> bool:
 
 
 def _method(thing: Any, name: str) -> Any:
-    return getattr(type(thing), f"__{name}__", None) or getattr(type(thing), f"__{name.removeprefix('i')}__", None)
+    return getattr(type(thing), f"__{name}__", None) or getattr(
+        type(thing), f"__{name.removeprefix('i')}__", None
+    )
 
 
 def _defers_to(a: Any, b: Any) -> bool:
@@ -194,4 +242,6 @@ def _defers_to(a: Any, b: Any) -> bool:
 
 
 def _describe(name: str, *operands: Any) -> str:
-    return f"the operator `{name}` on {' and '.join(type(operand).__name__ for operand in operands)}"
+    return (
+        f"the operator `{name}` on {' and '.join(type(operand).__name__ for operand in operands)}"
+    )

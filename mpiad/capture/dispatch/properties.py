@@ -16,8 +16,17 @@ from mpiad.capture.memory.shadow import SCALAR_TYPES
 from mpiad.capture.numba import jitclasses
 from mpiad.capture.session import Call, Session
 
-# The attributes of these have handlers of their own, keep the very objects that they are given, or hold no data.
-_HARMLESS = {"numpy", "mpi4py", "mpiad", "jax", "jaxlib", *display.HANDLERS, *sys.stdlib_module_names}
+# The attributes of these have handlers of their own, keep the very objects that they are given, or
+# hold no data.
+_HARMLESS = {
+    "numpy",
+    "mpi4py",
+    "mpiad",
+    "jax",
+    "jaxlib",
+    *display.HANDLERS,
+    *sys.stdlib_module_names,
+}
 _HARMLESS -= {"ctypes", "_ctypes", "multiprocessing", "pathlib"}
 _PLAIN_FIELDS = (MemberDescriptorType, type(vars(collections.namedtuple("Box", "item"))["item"]))
 _MISSING = object()
@@ -44,10 +53,17 @@ def read(session: Session, call: Call) -> Any:
 
 def write(session: Session, call: Call) -> None:
     thing, name, value = call.args
-    if name in jitclasses.names_in(thing) and isinstance(value, float | int | np.number | np.ndarray):
+    if name in jitclasses.names_in(thing) and isinstance(
+        value, float | int | np.number | np.ndarray
+    ):
         call.run()
         if not isinstance(number := getattr(thing, name), np.ndarray):  # An array is shared.
-            keep(session, thing, name, session.copied(number, value) if type(number) in SCALAR_TYPES else number)
+            keep(
+                session,
+                thing,
+                name,
+                session.copied(number, value) if type(number) in SCALAR_TYPES else number,
+            )
         return
     names = _names_in(type(thing))
     if name in names or unknown.is_table(thing):
@@ -83,7 +99,9 @@ def _through(session: Session, call: Call, accessor: str) -> Any:
 def _names_in(kind: type) -> set[str]:
     if (names := _names.get(kind)) is None:
         owners = {name: base for base in reversed(kind.__mro__) for name in vars(base)}
-        names = _names[kind] = {name for name, base in owners.items() if _is_computed(base, name, vars(base)[name])}
+        names = _names[kind] = {
+            name for name, base in owners.items() if _is_computed(base, name, vars(base)[name])
+        }
     return names
 
 
@@ -93,6 +111,10 @@ def _is_computed(owner: type, name: str, member: Any) -> bool:
         return package == "numpy" and type(member) is property
     if name in ("__getattr__", "__setattr__"):
         return not sources.is_instrumented(member) and not dataclasses.is_dataclass(owner)
-    if name.startswith("__") or isinstance(member, _PLAIN_FIELDS) or not hasattr(type(member), "__set__"):
+    if (
+        name.startswith("__")
+        or isinstance(member, _PLAIN_FIELDS)
+        or not hasattr(type(member), "__set__")
+    ):
         return False
     return not sources.is_instrumented(getattr(member, "fget", type(member).__set__))

@@ -37,7 +37,8 @@ from mpiad.trace.tape import Op, Value
 
 _ROUNDINGS = 100
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
-# The modules whose functions need no watching: `register`, and those that stand in the place of others.
+# The modules whose functions need no watching: `register`, and those that stand in the place of
+# others.
 _RECORDING_THEMSELVES = (__name__, "mpiad.capture.solvers.implicit", "mpiad.capture.scipy.stepping")
 
 
@@ -56,27 +57,53 @@ def register(
     adjoint: Callable[..., Any] | None = None,
     reads_only: bool = False,
 ) -> None:
-    """Give the recorder a rule for a function, which may be a library's or your own. Not collective. Pass one of:
+    """Give the recorder a rule for a function, which may be a library's or your own.
+
+    Not collective. Pass one of:
 
     Args:
-        jax_version: Takes the same arguments and computes the same result with JAX. Its derivative is used.
-        adjoint: `adjoint(result_bar, result, *args)` returns a tuple with the cotangent of each positional argument.
-            It is written with NumPy, and both it and the function may communicate.
+        jax_version: Takes the same arguments and computes the same result with JAX. Its derivative
+            is used.
+        adjoint: `adjoint(result_bar, result, *args)` returns a tuple with the cotangent of each
+            positional argument. It is written with NumPy, and both it and the function may
+            communicate.
         reads_only: Declares that the function changes no argument and keeps nothing for later.
     """
     if not callable(function):
-        raise Error(located(f"mpiad.register takes a function, not a {type(function).__name__}. Do not call it."))
+        raise Error(
+            located(
+                f"mpiad.register takes a function, not a {type(function).__name__}. Do not call it."
+            )
+        )
     if [jax_version is not None, adjoint is not None, reads_only is True].count(True) != 1:
-        forms = "mpiad.register(function, jax_version), (function, adjoint=...) or (function, reads_only=True)"
+        forms = (
+            "mpiad.register(function, jax_version), (function, adjoint=...) or (function,"
+            " reads_only=True)"
+        )
         raise Error(located(f"Write either {forms}."))
     if adjoint is not None and not callable(adjoint):
-        raise Error(located(f"adjoint must be a function written with NumPy, not a {type(adjoint).__name__}."))
+        raise Error(
+            located(
+                f"adjoint must be a function written with NumPy, not a {type(adjoint).__name__}."
+            )
+        )
     if jax_version is not None and not callable(jax_version):
-        raise Error(located(f"jax_version must be a function written with JAX, not a {type(jax_version).__name__}."))
+        raise Error(
+            located(
+                "jax_version must be a function written with JAX, not a"
+                f" {type(jax_version).__name__}."
+            )
+        )
     if unknown.package_of(function) in ("mpi4py", "mpiad"):
-        raise Error(located("MPI calls and mpiad's own functions cannot be registered: their rules are fixed."))
+        raise Error(
+            located(
+                "MPI calls and mpiad's own functions cannot be registered: their rules are fixed."
+            )
+        )
     handler = functools.partial(adjoints.call_with_adjoint, adjoint) if adjoint else _read
-    RULES[_key(function)] = _Rule(function, functools.partial(_stand_in, jax_version) if jax_version else handler)
+    RULES[_key(function)] = _Rule(
+        function, functools.partial(_stand_in, jax_version) if jax_version else handler
+    )
 
 
 def _key(function: Any) -> Hashable:
@@ -84,7 +111,9 @@ def _key(function: Any) -> Hashable:
     if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
         return "address", ctypes.cast(function, ctypes.c_void_p).value
     if isinstance(function, _METHODS):
-        return id(function.__self__), id(function.__func__) if type(function) is types.MethodType else function.__name__
+        return id(function.__self__), (
+            id(function.__func__) if type(function) is types.MethodType else function.__name__
+        )
     return id(function)
 
 
@@ -95,24 +124,36 @@ def is_registered(function: Any) -> bool:
 def find_handler(function: Any) -> Handler | None:
     if rule := RULES.get(_key(function)) if RULES else None:
         return rule.handler
-    is_own = type(function) is types.FunctionType and function.__globals__.get("__name__") in _RECORDING_THEMSELVES
+    is_own = (
+        type(function) is types.FunctionType
+        and function.__globals__.get("__name__") in _RECORDING_THEMSELVES
+    )
     return (lambda _, call: call.run()) if is_own else None
 
 
 class _Arguments:
-    """The arrays that a call is given. If it is the user's own function, what it calls may mark them as lost."""
+    """The arrays that a call is given.
+
+    If it is the user's own function, what it calls may mark them as lost.
+    """
 
     def __init__(self, session: Session, call: Call) -> None:
         self._session = session
         self._before = unknown.snapshots(jax.tree.leaves((call.args, list(call.kwargs.values()))))
-        self._values = [session.operand(a) if a.dtype in TRACKED_DTYPES else None for a, _ in self._before]
+        self._values = [
+            session.operand(a) if a.dtype in TRACKED_DTYPES else None for a, _ in self._before
+        ]
         self._causes = [session.shadow.cause(array) for array, _ in self._before]
 
     def restore(self) -> list[ndarray]:
         """Returns those that have changed."""
         changed, shadow = unknown.changed(self._before), self._session.shadow
         for (array, _), value, cause in zip(self._before, self._values, self._causes):
-            if value and shadow.cause(array) is not cause and not any(np.may_share_memory(array, c) for c in changed):
+            if (
+                value
+                and shadow.cause(array) is not cause
+                and not any(np.may_share_memory(array, c) for c in changed)
+            ):
                 self._session.assign(array, value)
         return changed
 
@@ -125,12 +166,19 @@ def _read(session: Session, call: Call) -> Any:
     arguments = _Arguments(session, call)
     result = unknown.follow(session, call, name, extra=causes)
     for array in arguments.restore():
-        session.lose(array, causes, f"{name} has written to it, though it is registered with reads_only=True.")
+        session.lose(
+            array,
+            causes,
+            f"{name} has written to it, though it is registered with reads_only=True.",
+        )
     return result
 
 
 class _Traced:
-    """A JAX version as it is now. It is traced for every call, since it may read variables that have changed."""
+    """A JAX version as it is now.
+
+    It is traced for every call, since it may read variables that have changed.
+    """
 
     def __init__(self, program: compat.Program) -> None:
         self.program = program
@@ -165,8 +213,13 @@ def _is_operand(thing: Any) -> bool:
     return type(thing) in SCALAR_TYPES or (type(thing) in ARRAY_TYPES and is_representable(thing))
 
 
-def _flatten(session: Session, thing: Any, found: list[Any], others: list[Any]) -> Callable[[list[Any]], Any]:
-    """Adds the arrays and floats in `thing` to `found`. Returns a function that makes it again around stand-ins."""
+def _flatten(
+    session: Session, thing: Any, found: list[Any], others: list[Any]
+) -> Callable[[list[Any]], Any]:
+    """Adds the arrays and floats in `thing` to `found`.
+
+    Returns a function that makes it again around stand-ins.
+    """
     if _is_operand(thing):
         position = len(found)
         found.append(thing)
@@ -176,10 +229,19 @@ def _flatten(session: Session, thing: Any, found: list[Any], others: list[Any]) 
         parts = [_flatten(session, leaf, found, others) for leaf in leaves]
         return lambda stand_ins: jax.tree.unflatten(structure, [part(stand_ins) for part in parts])
     is_plain = hasattr(thing, "__dict__") and not inspect.isroutine(thing)
-    if not is_plain or isinstance(thing, ndarray) or session.shadow.cause(thing) or not session.touches(thing):
+    if (
+        not is_plain
+        or isinstance(thing, ndarray)
+        or session.shadow.cause(thing)
+        or not session.touches(thing)
+    ):
         others.append(thing)
         return lambda _: thing
-    fields = {name: _flatten(session, x, found, others) for name, x in vars(thing).items() if _is_operand(x)}
+    fields = {
+        name: _flatten(session, x, found, others)
+        for name, x in vars(thing).items()
+        if _is_operand(x)
+    }
     others += [x for x in vars(thing).values() if not _is_operand(x)]
 
     def rebuild(stand_ins: list[Any]) -> Any:
@@ -193,26 +255,39 @@ def _flatten(session: Session, thing: Any, found: list[Any], others: list[Any]) 
 def _stand_in(jax_version: Callable[..., Any], session: Session, call: Call) -> Any:
     function, name = call.function, unknown.name_of(call.function)
     args, kwargs = call.args, dict(call.kwargs)
-    outs = [kwargs.pop("out", None), *args[function.nin :]] if isinstance(function, np.ufunc) else []
+    outs = (
+        [kwargs.pop("out", None), *args[function.nin :]] if isinstance(function, np.ufunc) else []
+    )
     args = args[: function.nin] if isinstance(function, np.ufunc) else args
     found: list[Any] = []
-    others = [getattr(function, "__self__", None), *captured(getattr(function, "__func__", function))]
+    others = [
+        getattr(function, "__self__", None),
+        *captured(getattr(function, "__func__", function)),
+    ]
     others += [jax_version, function if not inspect.isroutine(function) else None]
     rebuild = _flatten(session, (args, kwargs), found, others)
     hidden = session.causes(others)
     if is_users := sources.is_instrumented(getattr(function, "__func__", function)):
-        reached = (x for x in Footprint(function, *others).things if not any(x is thing for thing in found))
+        reached = (
+            x for x in Footprint(function, *others).things if not any(x is thing for thing in found)
+        )
         hidden = [*hidden, *filter(None, map(session.shadow.cause, reached))]
     if not hidden and not session.touches(*found, *outs):
         return call.run()
-    operands, inputs = [session.operand(thing) for thing in found], [np.array(thing) for thing in found]
+    operands, inputs = (
+        [session.operand(thing) for thing in found],
+        [np.array(thing) for thing in found],
+    )
     causes, reason = (
         [*operands, *hidden],
         f"{name} has written to it, while its JAX version stands only for its result.",
     )
     result = (_run_unrecorded if is_users else _run_watched)(session, call, causes, reason)
     if hidden:
-        why = f"{name} can reach active data that is not among its arguments, where its JAX version cannot see it."
+        why = (
+            f"{name} can reach active data that is not among its arguments, where its JAX version"
+            " cannot see it."
+        )
         return give_up(session, call, _separate(result, [], outs), causes, why)
 
     def flat(*stand_ins: Any) -> list[Any]:
@@ -223,13 +298,23 @@ def _stand_in(jax_version: Callable[..., Any], session: Session, call: Call) -> 
     results = jax.tree.leaves(result)
     with tape_ops.numpy_semantics():
         try:
-            program = compat.trace(flat, *(jax.ShapeDtypeStruct(*value.type) for value in operands))[0]
-            traced, consts = _Traced(compat.with_consts_as_inputs(program)), list(map(np.asarray, program.consts))
-            problem = _difference(results, [np.asarray(x) for x in _compiled(traced)(*inputs, *consts)], inputs)
+            program = compat.trace(
+                flat, *(jax.ShapeDtypeStruct(*value.type) for value in operands)
+            )[0]
+            traced, consts = (
+                _Traced(compat.with_consts_as_inputs(program)),
+                list(map(np.asarray, program.consts)),
+            )
+            problem = _difference(
+                results, [np.asarray(x) for x in _compiled(traced)(*inputs, *consts)], inputs
+            )
         except Exception as error:  # The other ranks must reach the point where errors are raised.
             problem = f"raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
     if problem:
-        text = f"The JAX version that is registered for {name} {problem}\nIt must take the same arguments and compute "
+        text = (
+            f"The JAX version that is registered for {name} {problem}\nIt must take the same"
+            " arguments and compute "
+        )
         text += "the same result with jax.numpy."
         session.refuse(call, causes, text.replace("{", "{{").replace("}", "}}"))
         return result
@@ -251,13 +336,17 @@ def _run_watched(session: Session, call: Call, causes: list[Value], reason: str)
 def _run_unrecorded(session: Session, call: Call, causes: list[Value], reason: str) -> Any:
     """The user's own code would be recorded otherwise, with all that made a rule necessary."""
     run = Unrecorded(session, call)
-    result = jax.tree.map(lambda leaf: run.separate(leaf, None) if is_inexact(leaf) else leaf, run.result)
+    result = jax.tree.map(
+        lambda leaf: run.separate(leaf, None) if is_inexact(leaf) else leaf, run.result
+    )
     run.lose_the_rest(causes, reason)
     return result
 
 
 def _separate(result: Any, given: list[Any], outs: list[Any]) -> Any:
-    """The result with numbers and arrays of its own, whose derivatives can be set without changing another's."""
+    """The result with numbers and arrays of its own, whose derivatives can be set without changing
+    another's.
+    """
 
     def own(leaf: Any) -> Any:
         if type(leaf) in SCALAR_TYPES:
@@ -277,11 +366,20 @@ def _difference(results: list[Any], computed: list[ndarray], inputs: list[ndarra
     inexact = [x for x in (*inputs, *map(np.asarray, results)) if x.dtype in TRACKED_DTYPES]
     epsilon = max((float(np.finfo(x.dtype).eps) for x in inexact), default=0.0)
     # A result that is nearly zero may be what is left of terms as large as the arguments.
-    noise = _ROUNDINGS * epsilon * max((_size(x) for x in inputs if x.dtype in TRACKED_DTYPES), default=0.0)
+    noise = (
+        _ROUNDINGS
+        * epsilon
+        * max((_size(x) for x in inputs if x.dtype in TRACKED_DTYPES), default=0.0)
+    )
     for real, theirs in zip(map(np.asarray, results), computed):
-        is_close = np.isclose(theirs, real, 0, np.sqrt(epsilon) * _size(real) + noise, equal_nan=True)
+        is_close = np.isclose(
+            theirs, real, 0, np.sqrt(epsilon) * _size(real) + noise, equal_nan=True
+        )
         if not is_close.all():
-            return f"gives {theirs[~is_close][0].item()!r} where the function gives {real[~is_close][0].item()!r}."
+            return (
+                f"gives {theirs[~is_close][0].item()!r} where the function gives"
+                f" {real[~is_close][0].item()!r}."
+            )
     return ""
 
 

@@ -2,11 +2,13 @@
 
 A signature lists the parameters in the library's order, each behind a mark:
 
-    $x   an array or a number          #x   one that keeps its dtype, such as an index or a condition
+    $x   an array or a number          #x   one that keeps its dtype, such as an index or a
+        condition
     *x   a sequence of them            ~x   one that must be passive
     $$x  all remaining arguments       ?x   one that is static if it is an integer or a string
     -x   has no effect on the values   !x   allows the call to overwrite its arguments
-    =x   must be left out or None      @shapes   is no parameter: the JAX function gets the shapes of the results
+    =x   must be left out or None      @shapes   is no parameter: the JAX function gets the shapes
+        of the results
 
 Any other is static, and those after `/` are keywords. A call with a parameter that is not listed
 has no rule.
@@ -53,9 +55,12 @@ _PRECISIONS = {dtype: np.finfo(dtype).dtype for dtype in TRACKED_DTYPES}
 class Entry(NamedTuple):
     signature: str
     function: Callable[..., Any]
-    applies: Callable[..., bool] | None = None  # Whether the function's derivative is right for the real arguments.
-    is_stepwise: bool = False  # The derivative is zero, so the results are guarded and go on as passive data.
-    is_regular: bool = False  # If JAX gives NumPy's shapes for some lengths above 1, it does for all.
+    # Whether the function's derivative is right for the real arguments.
+    applies: Callable[..., bool] | None = None
+    # The derivative is zero, so the results are guarded and go on as passive data.
+    is_stepwise: bool = False
+    # If JAX gives NumPy's shapes for some lengths above 1, it does for all.
+    is_regular: bool = False
 
 
 class _Slot(NamedTuple):
@@ -99,7 +104,9 @@ def recast(call: Call, /, *args: Any, **kwargs: Any) -> Call:
 
 
 def with_parameters(function: Callable[..., Any]) -> Handler:
-    """A handler from a function that takes the session, the call, and then the call's own parameters."""
+    """A handler from a function that takes the session, the call, and then the call's own
+    parameters.
+    """
     signature = inspect.signature(function)
 
     @functools.lru_cache(_FORMS_KEPT)
@@ -119,9 +126,16 @@ def with_parameters(function: Callable[..., Any]) -> Handler:
 
 
 def of_one_source(session: Session, call: Call) -> Call:
-    """The call with its array as the first argument, even if it was given by name. No other may be tracked."""
-    if not call.args and (name := next((name for name in _SOURCE_NAMES if name in call.kwargs), None)):
-        call = call._replace(args=(call.kwargs[name],), kwargs={k: v for k, v in call.kwargs.items() if k != name})
+    """The call with its array as the first argument, even if it was given by name.
+
+    No other may be tracked.
+    """
+    if not call.args and (
+        name := next((name for name in _SOURCE_NAMES if name in call.kwargs), None)
+    ):
+        call = call._replace(
+            args=(call.kwargs[name],), kwargs={k: v for k, v in call.kwargs.items() if k != name}
+        )
     if not call.args or session.touches(*call.things[1:]):
         raise Unsupported
     return call
@@ -137,10 +151,14 @@ def all_views(results: Sequence[Any], things: Sequence[Any]) -> bool:
         if type(base) is ndarray and (base is things[0] or base is things[0].base):
             return True
     owners = {id(origin(thing)[0]) for thing in things if isinstance(thing, ndarray)}
-    return all(isinstance(result, ndarray) and id(origin(result)[0]) in owners for result in results)
+    return all(
+        isinstance(result, ndarray) and id(origin(result)[0]) in owners for result in results
+    )
 
 
-def give_up(session: Session, call: Call, result: Any, causes: Sequence[Value], why: str = "") -> Any:
+def give_up(
+    session: Session, call: Call, result: Any, causes: Sequence[Value], why: str = ""
+) -> Any:
     """For a call that has run, and turns out to have no rule."""
     reason = why or f"mpiad has no derivative for this use of {unknown.name_of(call.function)}."
     for thing in reachable([result], through_functions=False):
@@ -169,14 +187,23 @@ def _frozen(thing: Any) -> Hashable:
     return thing
 
 
-def _apply(*operands: Any, function: Callable[..., Any], args: Any, kwargs: Any, dtype: np.dtype | None) -> Any:
-    """`dtype` is the precision of NumPy's result. JAX's promotion would often choose a lower one."""
+def _apply(
+    *operands: Any, function: Callable[..., Any], args: Any, kwargs: Any, dtype: np.dtype | None
+) -> Any:
+    """`dtype` is the precision of NumPy's result.
+
+    JAX's promotion would often choose a lower one.
+    """
 
     def fill(item: Any) -> Any:
         if not isinstance(item, _Slot):
             return tuple(map(fill, item)) if type(item) is tuple else item
         x = jax.numpy.asarray(operands[item.number])
-        return x if item.keeps_dtype or dtype is None else tape_ops.cast(x, np.promote_types(x.dtype, dtype))
+        return (
+            x
+            if item.keeps_dtype or dtype is None
+            else tape_ops.cast(x, np.promote_types(x.dtype, dtype))
+        )
 
     return jax.tree.leaves(function(*fill(args), **dict(fill(kwargs))))
 
@@ -198,15 +225,21 @@ def _bind(session: Session, signature: list[tuple[str, str]], call: Call) -> _Bo
         if mark == "*" and isinstance(thing, list | tuple | ndarray):
             if type(thing) is ndarray and len(thing) > _LONG_SEQUENCE:
                 return slot(thing)
-            items = [session.operand(part) for part in iteration.elements(session, thing, call.site)]
+            items = [
+                session.operand(part) for part in iteration.elements(session, thing, call.site)
+            ]
             if len(items) > _LONG_SEQUENCE and len({value.type for value in items}) == 1:
-                return slot(session.stacked(items))  # As one array, a loop's history does not grow the jaxpr.
+                # As one array, a loop's history does not grow the jaxpr.
+                return slot(session.stacked(items))
             return tuple(map(slot, items))
         if session.touches(thing):
             raise Unsupported
         return _frozen(thing)
 
-    positional, named = list(call.args), {_ALIASES.get(name, name): thing for name, thing in call.kwargs.items()}
+    positional, named = (
+        list(call.args),
+        {_ALIASES.get(name, name): thing for name, thing in call.kwargs.items()},
+    )
     args, kwargs, out, overwrites, has_gap = list[Hashable](), list[Hashable](), None, False, False
     for mark, name in signature:
         if not positional and not named:
@@ -222,7 +255,11 @@ def _bind(session: Session, signature: list[tuple[str, str]], call: Call) -> _Bo
         if mark == "=" and thing is not None:
             raise Unsupported
         if name == "out" or mark in "-!=":
-            out, overwrites, has_gap = thing if name == "out" else out, overwrites or (mark == "!" and thing), True
+            out, overwrites, has_gap = (
+                thing if name == "out" else out,
+                overwrites or (mark == "!" and thing),
+                True,
+            )
         elif has_gap:
             kwargs.append((name, described(mark, thing)))
         else:
@@ -233,7 +270,10 @@ def _bind(session: Session, signature: list[tuple[str, str]], call: Call) -> _Bo
 
 
 def form_of(call: Call) -> tuple[Hashable, list[ndarray]]:
-    """All of a call but its arrays, and those. None unless the rest is constants, and no array is given by name."""
+    """All of a call but its arrays, and those.
+
+    None unless the rest is constants, and no array is given by name.
+    """
     form: list[Any] = []
     arrays: list[ndarray] = []
     for thing in call.args:
@@ -242,13 +282,19 @@ def form_of(call: Call) -> tuple[Hashable, list[ndarray]]:
             form.append(kind)
         elif kind in _ATOMS or (kind is tuple and _INTEGERS.issuperset(map(type, thing))):
             form.append((kind, thing))
-        elif kind in (list, tuple) and 0 < len(thing) <= _LONG_SEQUENCE and _ARRAYS.issuperset(map(type, thing)):
+        elif (
+            kind in (list, tuple)
+            and 0 < len(thing) <= _LONG_SEQUENCE
+            and _ARRAYS.issuperset(map(type, thing))
+        ):
             arrays += thing
             form.append(len(thing))
         else:
             return None, arrays
     for name, thing in call.kwargs.items():
-        if (kind := type(thing)) not in _ATOMS and not (kind is tuple and _INTEGERS.issuperset(map(type, thing))):
+        if (kind := type(thing)) not in _ATOMS and not (
+            kind is tuple and _INTEGERS.issuperset(map(type, thing))
+        ):
             return None, arrays
         form.append((name, kind, thing))
     return tuple(form), arrays
@@ -277,7 +323,8 @@ def _shapes(op: Op, types: tuple[Type, ...]) -> list[tuple[int, ...]] | None:
     with tape_ops.numpy_semantics():
         try:
             results = jax.eval_shape(
-                functools.partial(op.function, **dict(op.params)), *(jax.ShapeDtypeStruct(*type) for type in types)
+                functools.partial(op.function, **dict(op.params)),
+                *(jax.ShapeDtypeStruct(*type) for type in types),
             )
         except Exception:  # JAX refuses arguments with many kinds of exception.
             return None
@@ -289,12 +336,18 @@ def _agreements(op: Op, kinds: Hashable) -> list[bool]:
     return []
 
 
-def _has_shapes(op: Op, operands: Sequence[Value], shapes: list[tuple[int, ...]], is_regular: bool) -> bool:
-    """Asking JAX takes a millisecond, which a program whose arrays grow and shrink would pay at every step."""
+def _has_shapes(
+    op: Op, operands: Sequence[Value], shapes: list[tuple[int, ...]], is_regular: bool
+) -> bool:
+    """Asking JAX takes a millisecond, which a program whose arrays grow and shrink would pay at
+    every step.
+    """
     types = tuple([value.type for value in operands])
     if not is_regular:
         return _shapes(op, types) == shapes
-    kinds = tuple([(dtype, *[length if length < 2 else 2 for length in shape]) for shape, dtype in types])
+    kinds = tuple(
+        [(dtype, *[length if length < 2 else 2 for length in shape]) for shape, dtype in types]
+    )
     if not (agreed := _agreements(op, kinds)) and _shapes(op, types) == shapes:
         agreed.append(True)
     return bool(agreed)
@@ -318,7 +371,7 @@ def _is_new(result: Any, arrays: Sequence[ndarray]) -> bool:
     """Whether this is an array with memory of its own, which none of the others shows."""
     if type(result) is not ndarray or result.base is not None:
         return False
-    for array in arrays:  # noqa: SIM110, since a generator is slower
+    for array in arrays:  # noqa: RUF100, SIM110
         if array is result or array.base is result:
             return False
     return True
@@ -343,10 +396,17 @@ def handler_of(entry: Entry) -> Handler:
     def handler(session: Session, call: Call) -> Any:
         key, arrays = form_of(call)
         if form := forms.get(key):
-            operands, args, kwargs, out, overwrites = list(map(session.operand, arrays)), *form[:2], None, False
+            operands, args, kwargs, out, overwrites = (
+                list(map(session.operand, arrays)),
+                *form[:2],
+                None,
+                False,
+            )
         else:
             operands, args, kwargs, out, overwrites = _bind(session, signature, call)
-            is_of_arrays = key and len(operands) == len(arrays) and _takes_as_operands(signature, call.args)
+            is_of_arrays = (
+                key and len(operands) == len(arrays) and _takes_as_operands(signature, call.args)
+            )
             if is_plain and is_of_arrays and not overwrites:
                 form = _remembered(forms, key, _Form(args, kwargs, {}))
         applies = entry.applies is None or _holds(entry.applies, call)
@@ -357,7 +417,12 @@ def handler_of(entry: Entry) -> Handler:
             result = call.function(*call.args, **call.kwargs)
         typed: Any = None
         if form and (type(result) in SCALAR_TYPES or _is_new(result, arrays)):
-            typed = type(result), getattr(result, "dtype", None), getattr(result, "shape", ()), *map(_TYPE, operands)
+            typed = (
+                type(result),
+                getattr(result, "dtype", None),
+                getattr(result, "shape", ()),
+                *map(_TYPE, operands),
+            )
             if op := form.ops.get(typed):
                 return session.define(result, op, operands)
         is_number = type(result) in SCALAR_TYPES
@@ -373,7 +438,9 @@ def handler_of(entry: Entry) -> Handler:
             kwargs += (("shapes", tuple(shapes)),)
         if entry.applies:
             session.unguardable(operands)
-        op = Op.of(_apply, function=entry.function, args=args, kwargs=kwargs, dtype=_precision(types))
+        op = Op.of(
+            _apply, function=entry.function, args=args, kwargs=kwargs, dtype=_precision(types)
+        )
         if np.matrix in map(type, results):
             op = Op.of(tape_ops.as_matrices, op=op, shapes=tuple(shapes))
         if not _has_shapes(op, operands, shapes, entry.is_regular):

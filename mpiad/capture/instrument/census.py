@@ -1,8 +1,10 @@
-"""Finding all of the user's functions and MPI's windows, without walking the whole heap for every recording.
+"""Finding all of the user's functions and MPI's windows, without walking the whole heap for every
+recording.
 
-The garbage collector keeps objects by age, and moves them to its oldest generation all at once. So while the last
-census is itself still in a younger one, so is everything that has been made since. Before a collection would move it,
-the census takes in the young objects, for as long as that has cost less than a walk would.
+The garbage collector keeps objects by age, and moves them to its oldest generation all at once. So
+while the last census is itself still in a younger one, so is everything that has been made since.
+Before a collection would move it, the census takes in the young objects, for as long as that has
+cost less than a walk would.
 """
 
 import gc
@@ -26,7 +28,8 @@ class _Census:
 
 
 _latest: list[_Census] = []  # One at most.
-_overtaken: list[_Census] = []  # The latest, during a collection for which it has been brought up to date.
+# The latest, during a collection for which it has been brought up to date.
+_overtaken: list[_Census] = []
 _heap_size = 0
 
 
@@ -46,7 +49,9 @@ def take(swap: sources.CodePatcher) -> tuple[list[FunctionType], list[MPI.Win]]:
     _latest[:] = [_Census(swap.package, found, _heap_size)]
     if _around_a_collection not in gc.callbacks:
         gc.callbacks.append(_around_a_collection)
-    functions, windows = reach.instances_among(list(map(operator.call, found)), FunctionType, MPI.Win)
+    functions, windows = reach.instances_among(
+        list(map(operator.call, found)), FunctionType, MPI.Win
+    )
     return functions, windows
 
 

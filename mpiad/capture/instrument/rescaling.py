@@ -1,12 +1,35 @@
-"""Finding rounding by hand in source code: a number is scaled, rounded to a whole number, and scaled back."""
+"""Finding rounding by hand in source code: a number is scaled, rounded to a whole number, and
+scaled back.
+"""
 
 import ast
 import math
 from typing import Any, NamedTuple
 
-_ROUNDING = {"int", "round", "around", "rint", "floor", "ceil", "trunc", "fix", "astype", "int32", "int64"}
+_ROUNDING = {
+    "int",
+    "round",
+    "around",
+    "rint",
+    "floor",
+    "ceil",
+    "trunc",
+    "fix",
+    "astype",
+    "int32",
+    "int64",
+}
 _TRANSPARENT = {"float", "float64", "abs", "array", "asarray"}
-_SIMPLE = (ast.Name, ast.Constant, ast.Attribute, ast.BinOp, ast.UnaryOp, ast.Subscript, ast.expr_context, ast.operator)
+_SIMPLE = (
+    ast.Name,
+    ast.Constant,
+    ast.Attribute,
+    ast.BinOp,
+    ast.UnaryOp,
+    ast.Subscript,
+    ast.expr_context,
+    ast.operator,
+)
 _FARTHEST = 12  # Operations between the two scalings.
 
 
@@ -19,12 +42,18 @@ class Rescaling(NamedTuple):
 
 
 def find(node: ast.BinOp, assigned: dict[str, ast.expr], is_subtracted: bool) -> Rescaling | None:
-    """The rounding that this operation completes. `assigned` has the last expression that each name was given.
+    """The rounding that this operation completes.
+
+    `assigned` has the last expression that each name was given.
 
     In `x - size * round(x / size)` the result is what is left of x, which has its derivative.
     """
     right = node.right
-    if isinstance(node.op, ast.Sub) and isinstance(right, ast.BinOp) and isinstance(right.op, ast.Mod):
+    if (
+        isinstance(node.op, ast.Sub)
+        and isinstance(right, ast.BinOp)
+        and isinstance(right.op, ast.Mod)
+    ):
         is_match = _is_simple(right.right) and _are_equal(node.left, right.left)
         return Rescaling(right, "left", right.right, right, False) if is_match else None
     if not isinstance(node.op, ast.Mult | ast.Div):
@@ -37,7 +66,9 @@ def find(node: ast.BinOp, assigned: dict[str, ast.expr], is_subtracted: bool) ->
     return None
 
 
-def _search(node: ast.expr, factor: ast.expr, divides: bool, assigned: dict[str, ast.expr]) -> Rescaling | None:
+def _search(
+    node: ast.expr, factor: ast.expr, divides: bool, assigned: dict[str, ast.expr]
+) -> Rescaling | None:
     """Go down from the whole number to the operation that the factor undoes."""
     rounding: ast.expr | None = None
     is_named = False
@@ -65,7 +96,9 @@ def _search(node: ast.expr, factor: ast.expr, divides: bool, assigned: dict[str,
     return None
 
 
-def _undone(node: ast.BinOp, factor: ast.expr, divides: bool, rounding: ast.expr) -> Rescaling | None:
+def _undone(
+    node: ast.BinOp, factor: ast.expr, divides: bool, rounding: ast.expr
+) -> Rescaling | None:
     multiplies = isinstance(node.op, ast.Mult)
     if not multiplies and not isinstance(node.op, ast.Div | ast.FloorDiv):
         return None
@@ -74,7 +107,9 @@ def _undone(node: ast.BinOp, factor: ast.expr, divides: bool, rounding: ast.expr
             is_undone = _is_simple(scale) and _are_equal(scale, factor)
         else:
             numbers: list[Any] = [getattr(literal, "value", None) for literal in (scale, factor)]
-            is_undone = all(isinstance(n, int | float) for n in numbers) and math.isclose(math.prod(numbers), 1)
+            is_undone = all(isinstance(n, int | float) for n in numbers) and math.isclose(
+                math.prod(numbers), 1
+            )
         if is_undone:
             return Rescaling(node, field, scale, rounding, multiplies)
     return None
@@ -88,7 +123,9 @@ def _name(node: ast.expr) -> str:
 def _is_simple(node: ast.expr) -> bool:
     """Whether it is short, and can be evaluated once more."""
     nodes = list(ast.walk(node))
-    return len(nodes) <= 2 * _FARTHEST and all(isinstance(part, (*_SIMPLE, ast.unaryop)) for part in nodes)
+    return len(nodes) <= 2 * _FARTHEST and all(
+        isinstance(part, (*_SIMPLE, ast.unaryop)) for part in nodes
+    )
 
 
 def _are_equal(a: ast.expr, b: ast.expr) -> bool:

@@ -1,7 +1,8 @@
 """Rewrites a syntax tree so that every operation that could touch a number passes through `hooks`.
 
-Each new node takes the position of the one that it replaces, so tracebacks point into the user's own source. The tree
-is rewritten from its leaves up, without recursion, since a generated formula may have thousands of terms.
+Each new node takes the position of the one that it replaces, so tracebacks point into the user's
+own source. The tree is rewritten from its leaves up, without recursion, since a generated formula
+may have thousands of terms.
 """
 
 import ast
@@ -29,7 +30,14 @@ _BINARY = {
     ast.LShift: "lshift_",
     ast.RShift: "rshift_",
 }
-_COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
+_COMPARISONS = {
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+}
 _UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
 # These look at the frame that calls them.
 _LEFT_ALONE = {"super", "locals", "globals", "vars", "dir"}
@@ -41,7 +49,10 @@ _DEEPEST_CHAIN = 40  # Python compiles a tree less deep than the source that it 
 
 
 def instrument(tree: ast.Module, register_site: Callable[[int, str], int]) -> ast.Module:
-    """Changes the tree in place. `register_site(line, variable)` gives the number that hooks are called with."""
+    """Changes the tree in place.
+
+    `register_site(line, variable)` gives the number that hooks are called with.
+    """
     instrumenter = _Instrumenter(register_site)
     places = list(_places(tree))
     for node, *_ in places:
@@ -57,7 +68,9 @@ def instrument(tree: ast.Module, register_site: Callable[[int, str], int]) -> as
 
 
 def _places(tree: ast.AST) -> Iterator[tuple[ast.AST, ast.AST, str, int | None]]:
-    """Each node with its parent, its field and its index there: parents first, and from left to right."""
+    """Each node with its parent, its field and its index there: parents first, and from left to
+    right.
+    """
     pending: list[tuple[ast.AST, ast.AST, str, int | None]] = [(tree, tree, "", None)]
     while pending:
         yield (place := pending.pop())
@@ -65,7 +78,11 @@ def _places(tree: ast.AST) -> Iterator[tuple[ast.AST, ast.AST, str, int | None]]
         for field, value in ast.iter_fields(node):
             if field not in _SKIPPED and type(node).__name__ != "TypeAlias":
                 numbered: Any = enumerate(value) if isinstance(value, list) else [(None, value)]
-                children += [(child, node, field, index) for index, child in numbered if isinstance(child, ast.AST)]
+                children += [
+                    (child, node, field, index)
+                    for index, child in numbered
+                    if isinstance(child, ast.AST)
+                ]
         pending += reversed(children)
 
 
@@ -74,10 +91,14 @@ def _at(original: Any, node: Any) -> Any:
 
 
 def _pattern(target: ast.expr) -> Any:
-    """How a target unpacks: a tuple with an entry for each element, which is `...` for a starred one."""
+    """How a target unpacks: a tuple with an entry for each element, which is `...` for a starred
+    one.
+    """
     if not isinstance(target, ast.Tuple | ast.List):
         return None
-    return tuple(... if isinstance(element, ast.Starred) else _pattern(element) for element in target.elts)
+    return tuple(
+        ... if isinstance(element, ast.Starred) else _pattern(element) for element in target.elts
+    )
 
 
 def _variable(target: ast.expr) -> str:
@@ -91,8 +112,16 @@ def _is_literal(node: ast.AST | None) -> bool:
 
 
 def _keeps_a_view(index: ast.expr) -> bool:
-    literal = index.operand if isinstance(index, ast.UnaryOp) and isinstance(index.op, ast.USub) else index
-    is_basic = isinstance(literal, ast.Constant) and type(literal.value) in (int, type(None), type(...))
+    literal = (
+        index.operand
+        if isinstance(index, ast.UnaryOp) and isinstance(index.op, ast.USub)
+        else index
+    )
+    is_basic = isinstance(literal, ast.Constant) and type(literal.value) in (
+        int,
+        type(None),
+        type(...),
+    )
     return is_basic or isinstance(index, ast.Slice)
 
 
@@ -117,12 +146,15 @@ def _is_range_of_literals(node: ast.expr) -> bool:
 
 
 class _Instrumenter:
-    """A method that is named after a kind of node returns what replaces one, once its children have been replaced."""
+    """A method that is named after a kind of node returns what replaces one, once its children have
+    been replaced.
+    """
 
     def __init__(self, register_site: Callable[[int, str], int]) -> None:
         self._register_site = register_site
         self._variables: dict[ast.AST, str] = {}  # For the expressions whose result gets a name.
-        self._plain: set[ast.AST] = set()  # Methods being called, augmented targets, and the links of long chains.
+        # Methods being called, augmented targets, and the links of long chains.
+        self._plain: set[ast.AST] = set()
         self._chains: dict[ast.AST, list[ast.BinOp]] = {}
         self._fixed_loops: set[ast.AST] = set()
         self._assigned: dict[str, ast.expr] = {}  # In the function that is being surveyed.
@@ -160,24 +192,43 @@ class _Instrumenter:
         """A call of the hook, with these nodes or constants and the site of `at`."""
         site = self._register_site(at.lineno, self._variables.get(at, ""))
         # Python would report a method's call at the line where the attribute ends.
-        start = ast.Pass(lineno=at.lineno, col_offset=at.col_offset, end_lineno=at.lineno, end_col_offset=at.col_offset)
-        function = _at(start, ast.Attribute(_at(start, ast.Name(HOOKS, ast.Load())), name, ast.Load()))
-        arguments = [arg if isinstance(arg, ast.expr) else _at(at, ast.Constant(arg)) for arg in (*args, site)]
+        start = ast.Pass(
+            lineno=at.lineno,
+            col_offset=at.col_offset,
+            end_lineno=at.lineno,
+            end_col_offset=at.col_offset,
+        )
+        function = _at(
+            start, ast.Attribute(_at(start, ast.Name(HOOKS, ast.Load())), name, ast.Load())
+        )
+        arguments = [
+            arg if isinstance(arg, ast.expr) else _at(at, ast.Constant(arg))
+            for arg in (*args, site)
+        ]
         return ast.copy_location(ast.Call(function, arguments, []), at)
 
     # Operators
 
     def BinOp(self, node: ast.BinOp) -> ast.expr:
         if links := self._chains.get(node):
-            # As a chain of comparisons, which is flat and still evaluates each operand only when its turn has come.
-            terms: list[ast.expr] = [self._hook("term", link, link.right, _BINARY[type(link.op)]) for link in links]
-            chain = ast.Compare(self._hook("term", node, links[0].left, ""), [ast.Lt() for _ in terms], terms)
+            # As a chain of comparisons, which is flat and still evaluates each operand only when
+            # its turn has come.
+            terms: list[ast.expr] = [
+                self._hook("term", link, link.right, _BINARY[type(link.op)]) for link in links
+            ]
+            chain = ast.Compare(
+                self._hook("term", node, links[0].left, ""), [ast.Lt() for _ in terms], terms
+            )
             return self._hook("total", node, _at(node, chain))
         if node in self._plain or (_is_literal(node.left) and _is_literal(node.right)):
             return node
         if found := self._rescalings.get(node):
             facts = found.scale, found.is_reciprocal, _is_literal(found.scale)
-            setattr(node, found.unscaled, self._hook("scaled", found.rounding, getattr(node, found.unscaled), *facts))
+            setattr(
+                node,
+                found.unscaled,
+                self._hook("scaled", found.rounding, getattr(node, found.unscaled), *facts),
+            )
         return self._hook(_BINARY[type(node.op)], node, node.left, node.right)
 
     def UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
@@ -193,7 +244,11 @@ class _Instrumenter:
             return self._hook(names[0], node, node.left, *node.comparators)
         if len(names) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn):
             test = self._hook("contains", node, node.left, *node.comparators)
-            return test if isinstance(node.ops[0], ast.In) else ast.copy_location(ast.UnaryOp(ast.Not(), test), node)
+            return (
+                test
+                if isinstance(node.ops[0], ast.In)
+                else ast.copy_location(ast.UnaryOp(ast.Not(), test), node)
+            )
         if not all(is_identity := [isinstance(op, ast.Is | ast.IsNot) for op in node.ops]):
             hook = "pinned" if any(is_identity) else "chained"
             node.left = self._hook(hook, node, node.left)
@@ -207,7 +262,9 @@ class _Instrumenter:
     def AugAssign(self, node: ast.AugAssign) -> ast.stmt:
         target, name = node.target, _BINARY[type(node.op)]
         if isinstance(target, ast.Name):
-            value = self._hook(f"i{name}", node, _at(target, ast.Name(target.id, ast.Load())), node.value)
+            value = self._hook(
+                f"i{name}", node, _at(target, ast.Name(target.id, ast.Load())), node.value
+            )
             return ast.copy_location(ast.Assign([target], value), node)
         hook = "updated_item" if isinstance(target, ast.Subscript) else "updated_attribute"
         target.value = self._hook(hook, node, target.value)
@@ -227,7 +284,9 @@ class _Instrumenter:
     def _key(self, node: ast.expr, hook: str = "key") -> ast.expr:
         if isinstance(node, ast.Starred):
             node.value = self._hook("members", node, node.value)
-        return node if isinstance(node, ast.Starred | ast.Constant) else self._hook(hook, node, node)
+        return (
+            node if isinstance(node, ast.Starred | ast.Constant) else self._hook(hook, node, node)
+        )
 
     def _built(self, node: ast.expr) -> ast.expr:
         return self._hook("built", node, self._hook("building", node), node)
@@ -242,10 +301,13 @@ class _Instrumenter:
 
     def Dict(self, node: ast.Dict) -> ast.expr:
         node.values = [
-            value if key else self._hook("entries", value, value) for key, value in zip(node.keys, node.values)
+            value if key else self._hook("entries", value, value)
+            for key, value in zip(node.keys, node.values)
         ]
         node.keys = [key and self._key(key) for key in node.keys]
-        return node if all(key is None or _is_literal(key) for key in node.keys) else self._built(node)
+        return (
+            node if all(key is None or _is_literal(key) for key in node.keys) else self._built(node)
+        )
 
     def DictComp(self, node: ast.DictComp) -> ast.expr:
         node.key = self._key(node.key)
@@ -267,7 +329,9 @@ class _Instrumenter:
         if node in self._plain:
             return node
         parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-        if isinstance(node.ctx, ast.Load) and not any(isinstance(part, ast.Slice) for part in parts):
+        if isinstance(node.ctx, ast.Load) and not any(
+            isinstance(part, ast.Slice) for part in parts
+        ):
             return self._hook("at", node, node.value, node.slice)
         if isinstance(node.ctx, ast.Load) and all(map(_keeps_a_view, parts)):
             hook = "viewed"
@@ -278,7 +342,9 @@ class _Instrumenter:
 
     def Attribute(self, node: ast.Attribute) -> ast.expr:
         if node not in self._plain:
-            node.value = self._hook("interior" if node.attr in _INTERIOR else "attribute", node, node.value)
+            node.value = self._hook(
+                "interior" if node.attr in _INTERIOR else "attribute", node, node.value
+            )
         return node
 
     # Iteration, which makes numbers that no other hook sees
@@ -300,12 +366,17 @@ class _Instrumenter:
         if len(patterns) == 1:
             node.value = self._hook("unpack", node, node.value, patterns[0])
             return node
-        stored, loaded, deleted = (_at(node, ast.Name(_TEMPORARY, use())) for use in (ast.Store, ast.Load, ast.Del))
+        stored, loaded, deleted = (
+            _at(node, ast.Name(_TEMPORARY, use())) for use in (ast.Store, ast.Load, ast.Del)
+        )
         steps = [
             ast.Assign([target], self._hook("unpack", node, loaded, pattern) if pattern else loaded)
             for target, pattern in zip(node.targets, patterns)
         ]
-        return [_at(node, step) for step in (ast.Assign([stored], node.value), *steps, ast.Delete([deleted]))]
+        return [
+            _at(node, step)
+            for step in (ast.Assign([stored], node.value), *steps, ast.Delete([deleted]))
+        ]
 
     def With(self, node: ast.With) -> ast.stmt:
         for item in node.items:
@@ -334,23 +405,44 @@ class _Instrumenter:
         return node
 
     def Match(self, node: ast.Match) -> ast.stmt:
-        """A pattern is left as it is. Its guard starts with hooks that look at what it has compared and bound."""
+        """A pattern is left as it is.
+
+        Its guard starts with hooks that look at what it has compared and bound.
+        """
         at = node.subject
         subject = _at(at, ast.Name(_SUBJECT, ast.Load()))
-        values = [[part.value for part in ast.walk(c.pattern) if isinstance(part, ast.MatchValue)] for c in node.cases]
+        values = [
+            [part.value for part in ast.walk(c.pattern) if isinstance(part, ast.MatchValue)]
+            for c in node.cases
+        ]
         value = self._hook("subject", at, at) if any(values) else at
         node.subject = _at(at, ast.NamedExpr(_at(at, ast.Name(_SUBJECT, ast.Store())), value))
         for case, compared in zip(node.cases, values):
             where = case.pattern
             steps = (
-                [self._hook("matched", where, subject, _at(where, ast.Tuple(compared, ast.Load())))] if compared else []
+                [self._hook("matched", where, subject, _at(where, ast.Tuple(compared, ast.Load())))]
+                if compared
+                else []
             )
             for name, attribute in (
-                {} if isinstance(where, ast.MatchAs) and not where.pattern else _captures(where).items()
+                {}
+                if isinstance(where, ast.MatchAs) and not where.pattern
+                else _captures(where).items()
             ):
-                stored, loaded = (_at(where, ast.Name(name, use())) for use in (ast.Store, ast.Load))
-                steps.append(_at(where, ast.NamedExpr(stored, self._hook("bound", where, subject, loaded, attribute))))
+                stored, loaded = (
+                    _at(where, ast.Name(name, use())) for use in (ast.Store, ast.Load)
+                )
+                steps.append(
+                    _at(
+                        where,
+                        ast.NamedExpr(
+                            stored, self._hook("bound", where, subject, loaded, attribute)
+                        ),
+                    )
+                )
             tests = [_at(where, ast.List([*steps], ast.Load()))] if steps else []
             tests += [self._hook("truth", case.guard, case.guard)] if case.guard else []
-            case.guard = _at(where, ast.BoolOp(ast.And(), tests)) if tests[1:] else next(iter(tests), None)
+            case.guard = (
+                _at(where, ast.BoolOp(ast.And(), tests)) if tests[1:] else next(iter(tests), None)
+            )
         return node

@@ -1,8 +1,9 @@
 """Giving the user's functions instrumented code for the length of a recording.
 
-Whole files are compiled, and `__code__` is swapped on the functions that exist. Methods, properties, closures,
-generators and `super()` then work as they always do. The user's code is whatever is neither installed nor in the
-standard library, and the package of the differentiated function wherever that is.
+Whole files are compiled, and `__code__` is swapped on the functions that exist. Methods,
+properties, closures, generators and `super()` then work as they always do. The user's code is
+whatever is neither installed nor in the standard library, and the package of the differentiated
+function wherever that is.
 """
 
 import __future__
@@ -32,7 +33,15 @@ from mpiad.trace.sites import site_number
 Edit = Callable[[ast.Module], ast.Module]
 
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
-_NEVER_INSTRUMENTED = {"numpy", "scipy", "jax", "jaxlib", "mpi4py", "mpiad", *sys.stdlib_module_names}
+_NEVER_INSTRUMENTED = {
+    "numpy",
+    "scipy",
+    "jax",
+    "jaxlib",
+    "mpi4py",
+    "mpiad",
+    *sys.stdlib_module_names,
+}
 # What differs when a notebook compiles a function apart from the imports above it.
 _INCIDENTAL = {"PUSH_NULL", "EXTENDED_ARG", "NOP"}
 
@@ -65,13 +74,18 @@ def is_users_module(thing: Any) -> bool:
     """A notebook's has no file."""
     if not isinstance(thing, ModuleType):
         return False
-    return thing.__name__ == "__main__" or not is_library(getattr(thing, "__file__", None) or "<frozen>")
+    return thing.__name__ == "__main__" or not is_library(
+        getattr(thing, "__file__", None) or "<frozen>"
+    )
 
 
 @contextmanager
 def uninstrumented() -> Iterator[None]:
     """Give all functions their own code for a while."""
-    pairs = [(function, function.__code__) for function in filter(is_instrumented, reach.instances(FunctionType)[0])]
+    pairs = [
+        (function, function.__code__)
+        for function in filter(is_instrumented, reach.instances(FunctionType)[0])
+    ]
     for function, code in pairs:
         function.__code__ = _plain.get(id(code), code)
     try:
@@ -110,23 +124,39 @@ class CodePatcher:
 
     def users_among(self, functions: list[FunctionType]) -> list[FunctionType]:
         files = list(map(attrgetter("__code__.co_filename"), functions))
-        candidates = {file for file in set(files) if self.package or (not is_library(file) and _has_source(file))}
-        return list(filter(self.is_users, itertools.compress(functions, map(candidates.__contains__, files))))
+        candidates = {
+            file
+            for file in set(files)
+            if self.package or (not is_library(file) and _has_source(file))
+        }
+        return list(
+            filter(
+                self.is_users, itertools.compress(functions, map(candidates.__contains__, files))
+            )
+        )
 
     def everything(self, functions: list[FunctionType]) -> None:
-        """Instrument all of the user's functions now, because operators and properties call them unseen."""
+        """Instrument all of the user's functions now, because operators and properties call them
+        unseen.
+        """
         for function in functions:
             self._swap(function)
 
     def adopt(self, function: FunctionType) -> bool:
-        """Whether a function is instrumented, once it has had its chance. It may come from a late import."""
+        """Whether a function is instrumented, once it has had its chance.
+
+        It may come from a late import.
+        """
         if function not in self._failed and self.is_users(function) and self._swap(function):
             self.everything(self.users_among(reach.instances(FunctionType)[0]))
         return is_instrumented(function)
 
     @contextmanager
     def loading_modules(self, on_load: Callable[[str], None]) -> Iterator[None]:
-        """The user's modules that load in the block are instrumented. `on_load` is called with the path of each."""
+        """The user's modules that load in the block are instrumented.
+
+        `on_load` is called with the path of each.
+        """
         self.on_load = on_load
         _loading.append(self)
         SourceFileLoader.get_code = _get_code  # type: ignore[assignment,method-assign]
@@ -141,9 +171,12 @@ class CodePatcher:
         self.cleanup.close()
         for function, code in self._originals:
             function.__code__ = code
-        for function in filter(is_instrumented, reach.instances(FunctionType)[0] if self.has_loaded else ()):
+        for function in filter(
+            is_instrumented, reach.instances(FunctionType)[0] if self.has_loaded else ()
+        ):
             function.__code__ = _plain.get(id(function.__code__), function.__code__)
-        # The next recording would find these alive and keep them in its turn, and all that they close over, for ever.
+        # The next recording would find these alive and keep them in its turn, and all that they
+        # close over, for ever.
         self._originals, self._failed = [], set()
 
     def _swap(self, function: FunctionType) -> bool:
@@ -153,7 +186,9 @@ class CodePatcher:
         key = code.co_filename, code
         if key not in _replacements:
             linecache.checkcache(code.co_filename)
-            _replacements[key] = _replacement(code, "".join(linecache.getlines(code.co_filename, function.__globals__)))
+            _replacements[key] = _replacement(
+                code, "".join(linecache.getlines(code.co_filename, function.__globals__))
+            )
         if (replacement := _replacements[key]) is None:
             self._failed.add(function)
             # Any other call of it is seen, and treated as a library's.
@@ -172,8 +207,9 @@ def _has_source(filename: str) -> bool:
 
 def no_source(function: FunctionType) -> str:
     return (
-        f"mpiad needs the source of {function.__qualname__}, and {function.__code__.co_filename} is missing or has "
-        "changed since it was loaded.\nDefine the function in a file or a notebook cell, and restart after editing it."
+        f"mpiad needs the source of {function.__qualname__}, and {function.__code__.co_filename} is"
+        " missing or has changed since it was loaded.\nDefine the function in a file or a notebook"
+        " cell, and restart after editing it."
     )
 
 
@@ -184,16 +220,23 @@ def _is_property(function: FunctionType) -> bool:
 
 
 def library_twin(function: FunctionType) -> FunctionType | None:
-    """An instrumented copy. A library's files are long, so only the definition that holds it is compiled."""
+    """An instrumented copy.
+
+    A library's files are long, so only the definition that holds it is compiled.
+    """
     code = function.__code__
     if (key := (code.co_filename, code)) not in _replacements:
         _files_with_twins.add(code.co_filename)
         lines = linecache.getlines(code.co_filename, function.__globals__)
-        first, last = next((span for span in _spans("".join(lines)) if span[1] >= code.co_firstlineno), (0, 0))
+        first, last = next(
+            (span for span in _spans("".join(lines)) if span[1] >= code.co_firstlineno), (0, 0)
+        )
         _replacements[key] = _replacement(code, "\n" * first + "".join(lines[first:last]))
     if (replacement := _replacements[key]) is None:
         return None
-    twin = FunctionType(replacement, function.__globals__, None, function.__defaults__, function.__closure__)
+    twin = FunctionType(
+        replacement, function.__globals__, None, function.__defaults__, function.__closure__
+    )
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
 
@@ -204,13 +247,21 @@ def has_twins(filename: str) -> bool:
 
 @functools.cache
 def _spans(source: str) -> list[tuple[int, int]]:
-    """The lines of each top-level statement, with the decorators and remarks above it, as the bounds of a slice."""
-    return list(itertools.pairwise([0, *(statement.end_lineno or 0 for statement in ast.parse(source).body)]))
+    """The lines of each top-level statement, with the decorators and remarks above it, as the
+    bounds of a slice.
+    """
+    return list(
+        itertools.pairwise(
+            [0, *(statement.end_lineno or 0 for statement in ast.parse(source).body)]
+        )
+    )
 
 
 def _replacement(code: CodeType, source: str) -> CodeType | None:
     """None if there is no source, or if the source is no longer what `code` was compiled from."""
-    pairs = _compile(code.co_filename, source, code.co_flags & _FUTURE_FLAGS, None).get(_key(code), [])
+    pairs = _compile(code.co_filename, source, code.co_flags & _FUTURE_FLAGS, None).get(
+        _key(code), []
+    )
     found = [new for old, new in pairs if old == code]
     found = found or [new for old, new in pairs if _outline(old) == _outline(code)]
     if not found and len(pairs) == 1 and _has_rewritten_asserts(code):
@@ -218,7 +269,9 @@ def _replacement(code: CodeType, source: str) -> CodeType | None:
     return found[0] if found and found[0].co_freevars == code.co_freevars else None
 
 
-def module_code(filename: str, source: str, edit: Edit | None = None) -> tuple[CodeType, CodeType] | None:
+def module_code(
+    filename: str, source: str, edit: Edit | None = None
+) -> tuple[CodeType, CodeType] | None:
     """A file's own code, as it is and instrumented."""
     pairs = _compile(filename, source, 0, edit).get(("<module>", 1))
     return pairs[0] if pairs else None
@@ -232,10 +285,19 @@ def _compile(
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = instrument(ast.parse(source), lambda *place: site_number(Site(filename, *place)))
-            changed = compile(edit(tree) if edit else tree, filename, "exec", flags, dont_inherit=True)
+            changed = compile(
+                edit(tree) if edit else tree, filename, "exec", flags, dont_inherit=True
+            )
             try:
-                plain = compile(edit(ast.parse(source)) if edit else source, filename, "exec", flags, dont_inherit=True)
-            except RecursionError:  # The edited tree of a long formula. Unrecorded, the hooks only pass calls on.
+                plain = compile(
+                    edit(ast.parse(source)) if edit else source,
+                    filename,
+                    "exec",
+                    flags,
+                    dont_inherit=True,
+                )
+            except RecursionError:
+                # The edited tree of a long formula. Unrecorded, the hooks only pass calls on.
                 plain = changed
     except (SyntaxError, RecursionError):
         return {}
@@ -245,7 +307,9 @@ def _compile(
     for code in _nested(changed):
         new[_key(code)].append(code)
         _instrumented[id(code)] = code
-    pairs = {key: list(zip(codes, new[key])) for key, codes in old.items() if len(codes) == len(new[key])}
+    pairs = {
+        key: list(zip(codes, new[key])) for key, codes in old.items() if len(codes) == len(new[key])
+    }
     _plain.update((id(twin), code) for found in pairs.values() for code, twin in found)
     return pairs
 

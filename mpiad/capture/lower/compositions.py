@@ -1,6 +1,7 @@
 """NumPy's functions in terms of the interpreter's instructions.
 
-Each takes the code and then the function's own parameters. A call with one that is missing here is compiled instead.
+Each takes the code and then the function's own parameters. A call with one that is missing here is
+compiled instead.
 """
 
 import itertools
@@ -62,7 +63,9 @@ def _vstack(code: Code, tup: Any) -> Variable:
 
 
 def _column_stack(code: Code, tup: Any) -> Variable:
-    return moves.concatenate(code, [x if x.ndim > 1 else moves.reshape(code, x, (x.size, 1)) for x in _items(tup)], 1)
+    return moves.concatenate(
+        code, [x if x.ndim > 1 else moves.reshape(code, x, (x.size, 1)) for x in _items(tup)], 1
+    )
 
 
 def _diff(code: Code, a: Variable, n: int = 1, axis: int = -1) -> Variable:
@@ -70,36 +73,63 @@ def _diff(code: Code, a: Variable, n: int = 1, axis: int = -1) -> Variable:
     if n >= a.shape[axis]:
         raise NoRule
     for length in range(a.shape[axis], a.shape[axis] - n, -1):
-        a = apply(code, np.subtract, moves.sliced(code, a, axis, 1, length), moves.sliced(code, a, axis, 0, length - 1))
+        a = apply(
+            code,
+            np.subtract,
+            moves.sliced(code, a, axis, 1, length),
+            moves.sliced(code, a, axis, 0, length - 1),
+        )
     return a
 
 
-def _gradient(code: Code, f: Variable, *spacings: Variable, axis: Axis = None, edge_order: int = 1) -> list[Variable]:
+def _gradient(
+    code: Code, f: Variable, *spacings: Variable, axis: Axis = None, edge_order: int = 1
+) -> list[Variable]:
     if edge_order != 1 or not f.is_inexact or any(h.shape for h in spacings):
         raise NoRule
     axes = range(f.ndim) if axis is None else [n % f.ndim for n in np.atleast_1d(axis).tolist()]
 
     def slopes(along: int, h: Variable) -> Variable:
         def between(start: int, stop: int, apart: int, distance: Variable) -> Variable:
-            ends = moves.sliced(code, f, along, start + apart, stop + apart), moves.sliced(code, f, along, start, stop)
+            ends = (
+                moves.sliced(code, f, along, start + apart, stop + apart),
+                moves.sliced(code, f, along, start, stop),
+            )
             return apply(code, np.divide, apply(code, np.subtract, *ends), distance)
 
         last = f.shape[along] - 2
         inner = between(0, last, 2, apply(code, np.add, h, h))
-        return moves.concatenate(code, [between(0, 1, 1, h), inner, between(last, last + 1, 1, h)], along)
+        return moves.concatenate(
+            code, [between(0, 1, 1, h), inner, between(last, last + 1, 1, h)], along
+        )
 
     return list(map(slopes, axes, itertools.cycle(spacings or [code.constant(1, f.dtype)])))
 
 
-def _pad(code: Code, array: Variable, pad_width: Any, mode: str = "constant", constant_values: Any = None) -> Variable:
-    fill = code.constant(0, array.dtype) if constant_values is None else moves.cast(code, constant_values, array.dtype)
+def _pad(
+    code: Code, array: Variable, pad_width: Any, mode: str = "constant", constant_values: Any = None
+) -> Variable:
+    fill = (
+        code.constant(0, array.dtype)
+        if constant_values is None
+        else moves.cast(code, constant_values, array.dtype)
+    )
     widths = np.broadcast_to(pad_width, (array.ndim, 2))
-    if mode not in ("constant", "edge", "wrap") or fill.shape or (mode == "wrap" and (array.shape < widths.T).any()):
+    if (
+        mode not in ("constant", "edge", "wrap")
+        or fill.shape
+        or (mode == "wrap" and (array.shape < widths.T).any())
+    ):
         raise NoRule
     for axis, (before, after) in enumerate(widths.tolist()):
         length, shape = array.shape[axis], array.shape
-        bounds = {"edge": [(0, 1), (length - 1, length)], "wrap": [(length - before, length), (0, after)]}.get(mode)
-        sources = [moves.sliced(code, array, axis, *each) for each in bounds] if bounds else [fill, fill]
+        bounds = {
+            "edge": [(0, 1), (length - 1, length)],
+            "wrap": [(length - before, length), (0, after)],
+        }.get(mode)
+        sources = (
+            [moves.sliced(code, array, axis, *each) for each in bounds] if bounds else [fill, fill]
+        )
         first, last = (
             moves.broadcast(code, source, (*shape[:axis], width, *shape[axis + 1 :]))
             for source, width in zip(sources, (before, after))
@@ -131,12 +161,18 @@ def _squares(code: Code, x: Variable, axis: Axis, keepdims: bool) -> Variable:
     return total(code, apply(code, np.square, x), axis, keepdims=keepdims)
 
 
-def _var(code: Code, a: Variable, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Variable:
-    summed = _squares(code, apply(code, np.subtract, a, _mean(code, a, axis, keepdims=True)), axis, keepdims)
+def _var(
+    code: Code, a: Variable, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False
+) -> Variable:
+    summed = _squares(
+        code, apply(code, np.subtract, a, _mean(code, a, axis, keepdims=True)), axis, keepdims
+    )
     return _divided(code, summed, max(a.size // max(summed.size, 1) - ddof, 0))
 
 
-def _norm(code: Code, x: Variable, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Variable:
+def _norm(
+    code: Code, x: Variable, ord: Any = None, axis: Axis = None, keepdims: bool = False
+) -> Variable:
     is_of_vectors = isinstance(axis, int) or x.ndim == 1
     if ord not in (None, 2 if is_of_vectors else "fro"):
         raise NoRule
@@ -147,22 +183,31 @@ def _cumsum(code: Code, a: Variable, axis: int | None = None) -> Variable:
     return reductions.running_total(code, moves.ravel(code, a) if axis is None else a, axis or 0)
 
 
-def _clip(code: Code, a: Variable, min: Variable | None = None, max: Variable | None = None) -> Variable:
+def _clip(
+    code: Code, a: Variable, min: Variable | None = None, max: Variable | None = None
+) -> Variable:
     a = a if min is None else apply(code, np.maximum, min, a)
     return a if max is None else apply(code, np.minimum, max, a)
 
 
 def _tensordot(code: Code, a: Variable, b: Variable, axes: Any = 2) -> Variable:
     given = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
-    first, second = ([axis % x.ndim for axis in np.atleast_1d(some).tolist()] for x, some in zip((a, b), given))
-    rows, columns = ([axis for axis in range(x.ndim) if axis not in some] for x, some in ((a, first), (b, second)))
+    first, second = (
+        [axis % x.ndim for axis in np.atleast_1d(some).tolist()] for x, some in zip((a, b), given)
+    )
+    rows, columns = (
+        [axis for axis in range(x.ndim) if axis not in some]
+        for x, some in ((a, first), (b, second))
+    )
 
     def matrix(x: Variable, down: list[int], across: list[int]) -> Variable:
         shape = tuple([math.prod(x.shape[axis] for axis in some) for some in (down, across)])
         return moves.reshape(code, moves.transpose(code, x, down + across), shape)
 
     product = products.matmul(code, matrix(a, rows, first), matrix(b, second, columns))
-    return moves.reshape(code, product, (*(a.shape[axis] for axis in rows), *(b.shape[axis] for axis in columns)))
+    return moves.reshape(
+        code, product, (*(a.shape[axis] for axis in rows), *(b.shape[axis] for axis in columns))
+    )
 
 
 def _dot(code: Code, a: Variable, b: Variable) -> Variable:
@@ -182,17 +227,28 @@ def _vdot(code: Code, a: Variable, b: Variable) -> Variable:
 
 def _outer(code: Code, a: Variable, b: Variable) -> Variable:
     """As a product of matrices, whose cotangents need no array of the result's size."""
-    return products.matmul(code, moves.reshape(code, a, (a.size, 1)), moves.reshape(code, b, (1, b.size)))
+    return products.matmul(
+        code, moves.reshape(code, a, (a.size, 1)), moves.reshape(code, b, (1, b.size))
+    )
 
 
 def _trace(code: Code, a: Variable) -> Variable:
     if a.ndim != 2:
         raise NoRule
-    return total(code, parts.gather(code, a, code.constant(np.arange(min(a.shape)) * (a.shape[1] + 1), np.int64)))
+    return total(
+        code,
+        parts.gather(code, a, code.constant(np.arange(min(a.shape)) * (a.shape[1] + 1), np.int64)),
+    )
 
 
 def _over_axes(
-    function: Any, default: Any, code: Code, a: Variable, s: Any = None, axes: Any = None, norm: Any = None
+    function: Any,
+    default: Any,
+    code: Code,
+    a: Variable,
+    s: Any = None,
+    axes: Any = None,
+    norm: Any = None,
 ) -> Variable:
     if s is not None:
         raise NoRule
@@ -204,7 +260,9 @@ def _over_axes(
 # By their names in `numpy_table`.
 FUNCTIONS: dict[str, Callable[..., Variable | list[Variable]]] = {
     "append": lambda code, arr, values, axis=None: concatenate(code, (arr, values), axis),
-    "bincount": lambda code, x, weights, *, shapes: parts.accumulate(code, weights, x, shapes[0][0]),
+    "bincount": lambda code, x, weights, *, shapes: parts.accumulate(
+        code, weights, x, shapes[0][0]
+    ),
     "clip": _clip,
     "column_stack": _column_stack,
     "concatenate": concatenate,

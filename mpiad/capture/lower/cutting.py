@@ -1,7 +1,8 @@
 """From a pruned tape to a chain of blocks.
 
-The tape is cut at iterations and at branches on active data, so a block is a run of the program's source without
-either, and there are only so many. Equal runs are one block, in this recording and in later ones.
+The tape is cut at iterations and at branches on active data, so a block is a run of the program's
+source without either, and there are only so many. Equal runs are one block, in this recording and
+in later ones.
 """
 
 import functools
@@ -23,10 +24,12 @@ from mpiad.trace.stretches import flat, stretch_of
 from mpiad.trace.tape import Marker, Node, Type, Value
 from mpiad.trace.whole_blocks import as_block, block_of
 
-# A loop over a few requests, directions or fields is part of the block around it, unless that would grow too large.
+# A loop over a few requests, directions or fields is part of the block around it, unless that would
+# grow too large.
 _FEW_ITERATIONS, _FEW_NODES = 9, 200
 _MOST_STACKED = 8
-_MOST_APART, _WORTH_A_CALL = 4, 100_000  # Steps that are compiled by themselves, and the other elements for each.
+# Steps that are compiled by themselves, and the other elements for each.
+_MOST_APART, _WORTH_A_CALL = 4, 100_000
 _BLOCKS_KEPT = 4096
 _MANY_BODIES, _HASHES_KEPT = 64, 1 << 16
 _MAY_STAND_ALONE = frozenset({tape_ops.stack, flat, as_block})
@@ -34,10 +37,15 @@ _MAY_STAND_ALONE = frozenset({tape_ops.stack, flat, as_block})
 _seen: set[int] = set()  # The hashes of bodies that have been cut.
 
 
-def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Value]) -> tuple[execute.Chain, list[Value]]:
+def cut(
+    entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Value]
+) -> tuple[execute.Chain, list[Value]]:
     """The chain takes the seeds, and then the constants that are returned beside it."""
     known: dict[Any, Body] = {}
-    runs = [(run if isinstance(run, Node) else make_span(run, known), end) for run, end in _runs(entries)]
+    runs = [
+        (run if isinstance(run, Node) else make_span(run, known), end)
+        for run, end in _runs(entries)
+    ]
     spans = [run for run, _ in runs if isinstance(run, Span)]
     may_interpret = devices.for_recordings().platform == "cpu"
     fleeting = _fleeting(Counter([span.body for span in spans])) if may_interpret else set()
@@ -49,9 +57,14 @@ def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Valu
     links = []
 
     def add(span: Span, end: int, later: Collection[Value]) -> list[tuple[Span, Collection[Value]]]:
-        """Or give its parts. A result is needed if the tape reads it after `end`, or a `later` part of the run does."""
+        """Or give its parts.
+
+        A result is needed if the tape reads it after `end`, or a `later` part of the run does.
+        """
         inputs, sources = _inputs(span, fixed[span.body])
-        exported = tuple([n for n, value in enumerate(span.results) if value.last_use >= end or value in later])
+        exported = tuple(
+            [n for n, value in enumerate(span.results) if value.last_use >= end or value in later]
+        )
         if (block := made.get(key := (span.body, sources, exported))) is None:
             types = tuple([value.type for value in inputs])
             block = _interpreted(*key, types) if span.body in fleeting else None
@@ -63,12 +76,15 @@ def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Valu
         for start, stop in itertools.pairwise(block):
             part = make_span(span.nodes[start:stop], known)
             _forget_those_that_vary(fixed.setdefault(part.body, _fixed_integers(part.body)), part)
-            parts.append((part, {*later, *(value for node in span.nodes[stop:] for value in node.inputs)}))
+            parts.append(
+                (part, {*later, *(value for node in span.nodes[stop:] for value in node.inputs)})
+            )
         return parts
 
     for run, end in progress.counted("tracing", runs):
         if isinstance(run, Span):
-            pending = add(run, end, ())  # If `add` called itself, only the collector could free the tape.
+            # If `add` called itself, only the collector could free the tape.
+            pending = add(run, end, ())
             while pending:
                 pending[:1] = add(pending[0][0], end, pending[0][1])
         elif block := block_of(run):
@@ -83,7 +99,10 @@ def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Valu
     values = [*seeds, *constants, *(value for _, _, results in links for value in results)]
     slot = {value: number for number, value in enumerate(values)}.__getitem__
     chain = execute.Chain(
-        [execute.Link(block, tuple(map(slot, inputs)), tuple(map(slot, results))) for block, inputs, results in links],
+        [
+            execute.Link(block, tuple(map(slot, inputs)), tuple(map(slot, results)))
+            for block, inputs, results in links
+        ],
         [value.type for value in values],
         [value.is_active and value.type[1].kind in "fc" for value in values],
         list(map(slot, outputs)),
@@ -92,9 +111,11 @@ def cut(entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Valu
 
 
 def _fleeting(counts: Counter[Body]) -> set[Body]:
-    """The bodies that are not worth keeping for later calls: new ones that run once, if there are many of them.
+    """The bodies that are not worth keeping for later calls: new ones that run once, if there are
+    many of them.
 
-    Where shapes follow the data, they would fill the caches, and each full collection of garbage would visit them all.
+    Where shapes follow the data, they would fill the caches, and each full collection of garbage
+    would visit them all.
     """
     new = {body for body, count in counts.items() if count == 1 and hash(body) not in _seen}
     if len(_seen) > _HASHES_KEPT:
@@ -105,14 +126,24 @@ def _fleeting(counts: Counter[Body]) -> set[Body]:
 
 def _runs(entries: Sequence[Any]) -> Iterator[tuple[list[Node] | Node, int]]:
     """Each run of nodes, or node that is a block of its own, and the position at which it ends."""
-    others = [(x, at) for at, x in enumerate(entries) if type(x) is not Node or x.op.function in _MAY_STAND_ALONE]
-    counts, last, first = Counter([entry for entry, _ in others]), dict(others), dict(reversed(others))
+    others = [
+        (x, at)
+        for at, x in enumerate(entries)
+        if type(x) is not Node or x.op.function in _MAY_STAND_ALONE
+    ]
+    counts, last, first = (
+        Counter([entry for entry, _ in others]),
+        dict(others),
+        dict(reversed(others)),
+    )
     run, start = list[Node](), 0
     for entry, position in others:
         run += entries[start:position]
         start = position + 1
         if type(entry) is not Node:
-            is_short = counts[entry] <= _FEW_ITERATIONS + 1 and last[entry] - first[entry] <= _FEW_NODES
+            is_short = (
+                counts[entry] <= _FEW_ITERATIONS + 1 and last[entry] - first[entry] <= _FEW_NODES
+            )
             if is_short and not entry.is_counted:
                 continue
         elif not _stands_alone(entry):
@@ -140,21 +171,31 @@ def _on_its_own(node: Node, is_needed: list[bool]) -> execute.Block:
 
 @functools.lru_cache(maxsize=_BLOCKS_KEPT)
 def _fixed_integers(body: Body) -> dict[int, tuple[int, ...] | None]:
-    """For the body's slice starts, peers and tags, the one value that each has ever had, or None if it had several.
+    """For the body's slice starts, peers and tags, the one value that each has ever had, or None if
+    it had several.
 
-    XLA makes faster code for a fixed one. One that varies is an operand from then on, so it costs one more compilation.
+    XLA makes faster code for a fixed one. One that varies is an operand from then on, so it costs
+    one more compilation.
     """
     return {}
 
 
 def _forget_those_that_vary(fixed: dict[int, tuple[int, ...] | None], span: Span) -> None:
     for number, value in enumerate(span.inputs):
-        if value.integers is not None and fixed.setdefault(number, value.integers) != value.integers:
+        if (
+            value.integers is not None
+            and fixed.setdefault(number, value.integers) != value.integers
+        ):
             fixed[number] = None
 
 
-def _inputs(span: Span, fixed: dict[int, tuple[int, ...] | None]) -> tuple[list[Value], tuple[Source, ...]]:
-    """A computed value is passed once. A constant is passed for each use, since two may be equal by coincidence."""
+def _inputs(
+    span: Span, fixed: dict[int, tuple[int, ...] | None]
+) -> tuple[list[Value], tuple[Source, ...]]:
+    """A computed value is passed once.
+
+    A constant is passed for each use, since two may be equal by coincidence.
+    """
     inputs, sources, numbers = list[Value](), list[Source](), dict[Value, int]()
     for use, value in enumerate(span.inputs):
         if value.integers is not None and fixed[use] is not None:
@@ -178,19 +219,30 @@ def _block(
     may_interpret: bool,
     on_model: bool = False,
 ) -> execute.Block | list[int]:
-    """One that is made `on_model` sends its messages to the verifier, so the real ranks must not find it."""
-    return (may_interpret and _interpreted(body, sources, exported, types)) or _staged(body, sources, exported, types)
+    """One that is made `on_model` sends its messages to the verifier, so the real ranks must not
+    find it.
+    """
+    return (may_interpret and _interpreted(body, sources, exported, types)) or _staged(
+        body, sources, exported, types
+    )
 
 
 def _interpreted(
     body: Body, sources: tuple[Source, ...], exported: tuple[int, ...], types: tuple[Type, ...]
 ) -> execute.Block | list[int] | None:
-    """Or the bounds of the body's parts, if a few steps that have to be compiled are better off by themselves."""
+    """Or the bounds of the body's parts, if a few steps that have to be compiled are better off by
+    themselves.
+    """
     code, lacking = translated(body, sources, exported, types)
     if not lacking:
         return execute.Interpreted(code, functools.partial(_staged, body, sources, exported, types))
     elements = sum(
-        [math.prod(shape) for n, step in enumerate(body.steps) if n not in lacking for shape, _ in step.types]
+        [
+            math.prod(shape)
+            for n, step in enumerate(body.steps)
+            if n not in lacking
+            for shape, _ in step.types
+        ]
     )
     if len(lacking) > _MOST_APART or elements < len(lacking) * _WORTH_A_CALL:
         return None
@@ -201,8 +253,12 @@ def _staged(
     body: Body, sources: tuple[Source, ...], exported: tuple[int, ...], types: tuple[Type, ...]
 ) -> execute.Block:
     def replay(*args: Any) -> list[Any]:
-        results = body.stage([np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources])
+        results = body.stage(
+            [np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources]
+        )
         return [results[number] for number in exported]
 
     with tape_ops.numpy_semantics():
-        return execute.Staged(compat.trace(replay, *(jax.ShapeDtypeStruct(*type) for type in types))[0])
+        return execute.Staged(
+            compat.trace(replay, *(jax.ShapeDtypeStruct(*type) for type in types))[0]
+        )

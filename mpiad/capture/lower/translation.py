@@ -1,4 +1,7 @@
-"""From a body's steps to code for the interpreter. Each entry here does what the step's JAX function does."""
+"""From a body's steps to code for the interpreter.
+
+Each entry here does what the step's JAX function does.
+"""
 
 import functools
 import math
@@ -36,22 +39,39 @@ Source = int | tuple[int, ...]
 _BOOLEAN = np.dtype(bool)
 _UFUNCS = {function: ufunc for ufunc, function in ufunc_table.JAX.items()}
 # A stretch uses these under JAX's own names.
-_UFUNCS |= {getattr(jnp, ufunc.__name__): ufunc for ufunc in (np.divide, np.sqrt, np.arcsin, np.arccos)}
-_FUNCTIONS = {numpy_table.ENTRIES[name].function: function for name, function in compositions.FUNCTIONS.items()}
+_UFUNCS |= {
+    getattr(jnp, ufunc.__name__): ufunc for ufunc in (np.divide, np.sqrt, np.arcsin, np.arccos)
+}
+_FUNCTIONS = {
+    numpy_table.ENTRIES[name].function: function
+    for name, function in compositions.FUNCTIONS.items()
+}
 # Their results are booleans or integers, which only guards read.
-_TESTS = {getattr(jnp, name): getattr(np, name) for name in ("all", "any", "argmax", "argmin", "count_nonzero")}
+_TESTS = {
+    getattr(jnp, name): getattr(np, name)
+    for name in ("all", "any", "argmax", "argmin", "count_nonzero")
+}
 
 
 def translated(
     body: Body, sources: Sequence[Source], exported: Sequence[int], types: Sequence[Type]
 ) -> tuple[Code, list[int]]:
-    """With the numbers of the steps that the interpreter has no rule for. The code can run only if there are none."""
+    """With the numbers of the steps that the interpreter has no rule for.
+
+    The code can run only if there are none.
+    """
     code, results, lacking = Code(types), list[Variable](), []
-    remaining = iter([code.constant(s, np.int64) if isinstance(s, tuple) else code.inputs[s] for s in sources])
+    remaining = iter(
+        [code.constant(s, np.int64) if isinstance(s, tuple) else code.inputs[s] for s in sources]
+    )
     for number, (op, _, origins, made) in enumerate(body.steps):
         code.origin = op
         try:
-            result = _of(code, op, *[next(remaining) if origin < 0 else results[origin] for origin in origins])
+            result = _of(
+                code,
+                op,
+                *[next(remaining) if origin < 0 else results[origin] for origin in origins],
+            )
             found = result if type(result) is list else [result] * bool(made)
             if [x.shape for x in found] != [shape for shape, _ in made]:
                 raise NoRule
@@ -75,7 +95,9 @@ def _elementwise(code: Code, *operands: Variable, apply: Any, dtype: np.dtype) -
     if ufunc:
         return elementwise.apply(code, ufunc, *operands, dtype=dtype)
     if isinstance(apply, functools.partial) and apply.func is jax.lax.integer_pow:
-        return elementwise.integer_power(code, moves.cast(code, operands[0], dtype), apply.keywords["y"])
+        return elementwise.integer_power(
+            code, moves.cast(code, operands[0], dtype), apply.keywords["y"]
+        )
     if apply is tape_ops.join:
         return compositions.concatenate(code, [moves.cast(code, x, dtype) for x in operands], None)
     raise NoRule
@@ -83,24 +105,42 @@ def _elementwise(code: Code, *operands: Variable, apply: Any, dtype: np.dtype) -
 
 def _filled(code: Code, operands: Sequence[Variable], dtype: Any, item: Any) -> Any:
     if not isinstance(item, signatures._Slot):
-        return tuple([_filled(code, operands, dtype, part) for part in item]) if type(item) is tuple else item
+        return (
+            tuple([_filled(code, operands, dtype, part) for part in item])
+            if type(item) is tuple
+            else item
+        )
     x = operands[item.number]
-    return x if item.keeps_dtype or dtype is None else moves.cast(code, x, np.promote_types(x.dtype, dtype))
+    return (
+        x
+        if item.keeps_dtype or dtype is None
+        else moves.cast(code, x, np.promote_types(x.dtype, dtype))
+    )
 
 
-def _apply(code: Code, *operands: Variable, function: Any, args: Any, kwargs: Any, dtype: Any) -> Any:
+def _apply(
+    code: Code, *operands: Variable, function: Any, args: Any, kwargs: Any, dtype: Any
+) -> Any:
     if (test := _TESTS.get(function)) and len(args) == len(operands) == 1 and not kwargs:
         result = _BOOLEAN if test in (np.all, np.any) else np.dtype(np.int64)
-        return code.emit(lambda x: result.type(test(x)), operands, (), result, work=operands[0].size)
+        return code.emit(
+            lambda x: result.type(test(x)), operands, (), result, work=operands[0].size
+        )
     if (composition := _FUNCTIONS.get(function)) is None:
         raise NoRule
     try:
-        return composition(code, *_filled(code, operands, dtype, args), **dict(_filled(code, operands, dtype, kwargs)))
+        return composition(
+            code,
+            *_filled(code, operands, dtype, args),
+            **dict(_filled(code, operands, dtype, kwargs)),
+        )
     except TypeError:  # It lacks one of these parameters.
         raise NoRule from None
 
 
-def _into(code: Code, *operands: Variable, op: Op, shape: tuple[int, ...], is_masked: bool) -> Variable:
+def _into(
+    code: Code, *operands: Variable, op: Op, shape: tuple[int, ...], is_masked: bool
+) -> Variable:
     result = moves.broadcast(code, _of(code, op, *operands[2 * is_masked :]), shape)
     return moves.where(code, operands[0], result, operands[1]) if is_masked else result
 
@@ -122,24 +162,35 @@ def _gather(code: Code, positions: Variable, *sources: Variable, dtype: np.dtype
 
 
 def _scatter(code: Code, x: Variable, update: Variable, positions: Variable) -> Variable:
-    return parts.scatter(code, x, _convert(code, update, shape=positions.shape, dtype=x.dtype), positions)
-
-
-def _scatter_with(code: Code, x: Variable, positions: Variable, updates: Variable, *, how: str) -> Variable:
-    if how not in ("add", "subtract"):
-        raise NoRule
-    return parts.scatter_add(
-        code, x, updates if how == "add" else elementwise.apply(code, np.negative, updates), positions
+    return parts.scatter(
+        code, x, _convert(code, update, shape=positions.shape, dtype=x.dtype), positions
     )
 
 
-def _dense_product(code: Code, *operands: Variable, shape: Any, dtype: Any, is_left: bool) -> Variable:
+def _scatter_with(
+    code: Code, x: Variable, positions: Variable, updates: Variable, *, how: str
+) -> Variable:
+    if how not in ("add", "subtract"):
+        raise NoRule
+    return parts.scatter_add(
+        code,
+        x,
+        updates if how == "add" else elementwise.apply(code, np.negative, updates),
+        positions,
+    )
+
+
+def _dense_product(
+    code: Code, *operands: Variable, shape: Any, dtype: Any, is_left: bool
+) -> Variable:
     rows, columns = operands[:2]
     data, x = (moves.cast(code, x, dtype) for x in operands[2:])
     if not is_left:
         return products.sparse_product(code, rows, columns, data, x, shape[0])
     order = list(range(x.ndim))[::-1]
-    product = products.sparse_product(code, columns, rows, data, moves.transpose(code, x, order), shape[1])
+    product = products.sparse_product(
+        code, columns, rows, data, moves.transpose(code, x, order), shape[1]
+    )
     return moves.transpose(code, product, order)
 
 
@@ -149,7 +200,9 @@ def _holds(earlier: Any, value: Any, expected: Any) -> Any:
 
 
 def _middle(code: Code, x: Variable, *, shape: tuple[int, ...]) -> Variable:
-    position = np.broadcast_to(np.arange(x.size).reshape(x.shape), shape).flat[math.prod(shape) // 2]
+    position = np.broadcast_to(np.arange(x.size).reshape(x.shape), shape).flat[
+        math.prod(shape) // 2
+    ]
     return parts.gather(code, x, code.constant(position, np.int64))
 
 
@@ -161,9 +214,18 @@ def _sampled(code: Code, *operands: Variable, is_last: bool) -> Variable:
         width, tied = -(-among.size // positions.size), np.flatnonzero(among)
         gaps = np.full((positions.size, width), -1.0)
         x, y = a[tied].astype(float), b[tied]
-        gaps.flat[tied] = np.nan_to_num(np.divide(y, x, out=0 * x, where=x > y) if is_last else np.abs(x - y))
-        chosen = np.where(positions < 0, gaps.argmax(1) + width * np.arange(positions.size), positions)
-        return np.stack([chosen, *(np.where(gaps.max(1) >= 0, x.take(chosen, mode="clip"), np.nan) for x in (a, b))])
+        gaps.flat[tied] = np.nan_to_num(
+            np.divide(y, x, out=0 * x, where=x > y) if is_last else np.abs(x - y)
+        )
+        chosen = np.where(
+            positions < 0, gaps.argmax(1) + width * np.arange(positions.size), positions
+        )
+        return np.stack(
+            [
+                chosen,
+                *(np.where(gaps.max(1) >= 0, x.take(chosen, mode="clip"), np.nan) for x in (a, b)),
+            ]
+        )
 
     return code.emit(rows, operands, (3, operands[3].size), np.dtype(float), work=operands[2].size)
 
@@ -173,36 +235,60 @@ def _icollective(code: Code, x: Variable, *, collective: Any, context: Any, type
 
 
 def _wait_collective(
-    code: Code, request: Variable, x: Variable, *, collective: Any, shape: Any, context: Any, type: Type
+    code: Code,
+    request: Variable,
+    x: Variable,
+    *,
+    collective: Any,
+    shape: Any,
+    context: Any,
+    type: Type,
 ) -> Variable:
     dtype = np.promote_types(type[1], np.float32)
-    return moves.reshape(code, messages.wait_collective(code, request, x, collective, dtype, context), shape)
+    return moves.reshape(
+        code, messages.wait_collective(code, request, x, collective, dtype, context), shape
+    )
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
-    **{function: _FUNCTIONS[function] for function in (jnp.imag, jnp.max, jnp.min, jnp.real, jnp.sum, jnp.where)},
+    **{
+        function: _FUNCTIONS[function]
+        for function in (jnp.imag, jnp.max, jnp.min, jnp.real, jnp.sum, jnp.where)
+    },
     jax.lax.stop_gradient: moves.stopped,
     jnp.add: lambda code, a, b: elementwise.apply(code, np.add, a, b),
     jnp.asarray: lambda code, x: x,
     log._middle: _middle,
     log._sampled: _sampled,
     mpi._icollective: _icollective,
-    mpi._irecv: lambda code, envelope, context, type: messages.irecv(code, envelope, type[0], type[1], context),
-    mpi._isend: lambda code, x, envelope, mode, context, type: messages.isend(code, x, envelope, mode, context),
+    mpi._irecv: lambda code, envelope, context, type: messages.irecv(
+        code, envelope, type[0], type[1], context
+    ),
+    mpi._isend: lambda code, x, envelope, mode, context, type: messages.isend(
+        code, x, envelope, mode, context
+    ),
     mpi._wait_collective: _wait_collective,
-    mpi._wait_recv: lambda code, request, context, type: messages.wait_recv(code, request, type[0], type[1], context),
-    mpi._wait_send: lambda code, request, context, type: messages.wait_send(code, request, type[1], context),
+    mpi._wait_recv: lambda code, request, context, type: messages.wait_recv(
+        code, request, type[0], type[1], context
+    ),
+    mpi._wait_send: lambda code, request, context, type: messages.wait_send(
+        code, request, type[1], context
+    ),
     numpy_moves._gather: _gather,
     tape_ops.convert: _convert,
     tape_ops.elementwise: _elementwise,
     tape_ops.failing_guard: lambda code, holds: code.constant(False, bool),
     tape_ops.from_pairs: moves.from_pairs,
     tape_ops.gather: parts.gather,
-    tape_ops.guard: lambda code, *operands: code.emit(_holds, operands, (), _BOOLEAN, work=operands[1].size // 4),
+    tape_ops.guard: lambda code, *operands: code.emit(
+        _holds, operands, (), _BOOLEAN, work=operands[1].size // 4
+    ),
     tape_ops.join: lambda code, *items: compositions.concatenate(code, items, None),
     tape_ops.reshape: moves.reshape,
     tape_ops.scatter: _scatter,
-    tape_ops.stack: lambda code, *items, dtype: moves.stack(code, [moves.cast(code, x, dtype) for x in items], 0),
+    tape_ops.stack: lambda code, *items, dtype: moves.stack(
+        code, [moves.cast(code, x, dtype) for x in items], 0
+    ),
     tape_ops.stopped: moves.stopped,
     tape_ops.to_pairs: moves.to_pairs,
     regions.read_box: parts.read_box,

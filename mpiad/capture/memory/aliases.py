@@ -1,8 +1,10 @@
-"""Array arguments that the function also reaches by another name, as in `grad(solver.misfit)(solver.u)`.
+"""Array arguments that the function also reaches by another name, as in
+`grad(solver.misfit)(solver.u)`.
 
-The function gets a copy of each, and what it reads through the other name is a constant: in `grad(f)(x0)`, a prior `x0`
-stays where it is. That gives the plain call's value until the function writes through one name and then uses the other.
-At that moment the write is repeated on the other array, in memory and on the tape, and the two count as one variable.
+The function gets a copy of each, and what it reads through the other name is a constant: in
+`grad(f)(x0)`, a prior `x0` stays where it is. That gives the plain call's value until the function
+writes through one name and then uses the other. At that moment the write is repeated on the other
+array, in memory and on the tape, and the two count as one variable.
 """
 
 import threading
@@ -31,16 +33,21 @@ class _Argument:
     passed: ndarray  # What both held at the start.
     seed: Value
     agreed: ndarray  # What both held when they were last equal.
-    versions: dict[int, Hashable] = field(default_factory=dict)  # Those of the two arrays then, by identity.
+    # Those of the two arrays then, by identity.
+    versions: dict[int, Hashable] = field(default_factory=dict)
     overlapping: "list[_Argument]" = field(default_factory=list)
     named: Node | None = None  # What the original held at the start, once the function has used it.
-    is_lent: bool = False  # Whether the original holds what was written to the copy, and nothing of its own.
+    # Whether the original holds what was written to the copy, and nothing of its own.
+    is_lent: bool = False
 
 
 class Aliases:
     def __init__(self, session: Session) -> None:
         self._session, self._is_busy = session, False
-        self._by_owner, self._by_copy = defaultdict[int, list[_Argument]](list), dict[int, _Argument]()
+        self._by_owner, self._by_copy = (
+            defaultdict[int, list[_Argument]](list),
+            dict[int, _Argument](),
+        )
         session.shadow.on_watched = self._used
 
     def add(self, original: ndarray, copy: ndarray, passed: ndarray, seed: Value) -> None:
@@ -56,7 +63,11 @@ class Aliases:
             watched.add(owner)
             earlier: list[_Argument] = []
             for argument in sorted(arguments, key=lambda argument: byte_bounds(argument.original)):
-                earlier = [other for other in earlier if np.may_share_memory(other.original, argument.original)]
+                earlier = [
+                    other
+                    for other in earlier
+                    if np.may_share_memory(other.original, argument.original)
+                ]
                 for other in earlier:
                     if np.shares_memory(other.original, argument.original):
                         other.overlapping.append(argument)
@@ -67,7 +78,8 @@ class Aliases:
     def restore(self) -> None:
         """A function may overwrite its parameter without changing the caller's array."""
         self._session.shadow.watched.clear()
-        self._session.shadow.on_watched = lambda array, owner: None  # Or only the collector could free the tape.
+        # Or only the collector could free the tape.
+        self._session.shadow.on_watched = lambda array, owner: None
         for argument in self._by_copy.values():
             if argument.is_lent and _are_equal(argument.original, argument.agreed):
                 argument.original[...] = argument.passed
@@ -97,7 +109,9 @@ class Aliases:
         tape, shadow = self._session.tape, self._session.shadow
         if argument.named is None:
             # A node, since it is not yet known whether this is a constant.
-            argument.named = tape.add(Op(_same), [tape.constant(argument.passed)], argument.seed.type)
+            argument.named = tape.add(
+                Op(_same), [tape.constant(argument.passed)], argument.seed.type
+            )
             shadow.write(np.asarray(argument.original), argument.named.outputs[0])
             argument.versions[id(argument.original)] = self._version(argument.original)
             shadow.watched.add(id(argument.copy))

@@ -1,4 +1,6 @@
-"""A table of the program's objects by identity, which does not keep them for longer than the program does."""
+"""A table of the program's objects by identity, which does not keep them for longer than the
+program does.
+"""
 
 import sys
 import weakref
@@ -13,8 +15,9 @@ _BYTES_AN_ENTRY = 200
 class Identities(dict[int, tuple[Any, T]]):
     """From an object's `id` to a reference to it and what is noted about it.
 
-    Strings, bytes and integers cannot be referred to weakly. They are held, so that no other takes their identity, and
-    those that nothing else holds are dropped whenever the bytes that are held have doubled.
+    Strings, bytes and integers cannot be referred to weakly. They are held, so that no other takes
+    their identity, and those that nothing else holds are dropped whenever the bytes that are held
+    have doubled.
     """
 
     def __init__(self) -> None:

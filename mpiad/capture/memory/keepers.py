@@ -1,4 +1,6 @@
-"""Compiled code that may have kept the address of an array, and so can read and write it without being given it."""
+"""Compiled code that may have kept the address of an array, and so can read and write it without
+being given it.
+"""
 
 import ctypes
 import functools
@@ -22,12 +24,15 @@ from mpiad.trace.tape import Value
 _C_LIBRARY = re.compile(r"lib[cm]\.")
 _BRIDGES = {"ctypes", "_ctypes", "cffi", "_cffi_backend"}
 
-# The functions that called no such code when they were last recorded. They are spared a walk at the start.
+# The functions that called no such code when they were last recorded. They are spared a walk at the
+# start.
 _without_keepers: set[Any] = set()
 
 
 class Kept:
-    """The arrays whose address may be known: those from before the call, and those that such code has been given."""
+    """The arrays whose address may be known: those from before the call, and those that such code
+    has been given.
+    """
 
     def __init__(self) -> None:
         self._arrays = WeakValueDictionary[int, ndarray]()
@@ -43,7 +48,10 @@ class Kept:
             self._note_earlier(session, is_late=False)
 
     def causes(self, session: Session, given: Iterable[Any] = ()) -> list[Value]:
-        """What a call of such code may read unseen. It may also remember what it read in an earlier one."""
+        """What a call of such code may read unseen.
+
+        It may also remember what it read in an earlier one.
+        """
         _without_keepers.discard(self._code)
         if not self._has_earlier:
             self._note_earlier(session, is_late=True)
@@ -51,8 +59,13 @@ class Kept:
         self._note(_arrays_among(given))
         return self._joined
 
-    def lose(self, session: Session, causes: list[Value], given: Iterable[Any], reason: str) -> None:
-        """After such a call. An array that looks the same may have been written too, as when a call is repeated."""
+    def lose(
+        self, session: Session, causes: list[Value], given: Iterable[Any], reason: str
+    ) -> None:
+        """After such a call.
+
+        An array that looks the same may have been written too, as when a call is repeated.
+        """
         self._join(session, causes)
         is_other = newness(array for array in _arrays_among(given) if origin(array)[0] is array)
         for array in list(filter(is_other, self._arrays.values())) if self._joined else ():
@@ -77,7 +90,9 @@ class Kept:
 
 
 def is_own_build(function: Any, package: str) -> bool:
-    """Whether this is, or may call, compiled code that is neither an installed package nor the C library."""
+    """Whether this is, or may call, compiled code that is neither an installed package nor the C
+    library.
+    """
     if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
         paths = [getattr(holder, "_name", None) for holder in (function._objects or {}).values()]
         return any(path and not _C_LIBRARY.match(os.path.basename(path)) for path in paths)
@@ -98,17 +113,27 @@ def has_compiled_code(package: str) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _has_compiled_code(package: str, loaded: int) -> bool:
-    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0].lstrip("_") == package]
-    modules = [module for module in (*modules, sys.modules.get(package)) if isinstance(module, ModuleType)]
+    modules = [
+        module
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0].lstrip("_") == package
+    ]
+    modules = [
+        module for module in (*modules, sys.modules.get(package)) if isinstance(module, ModuleType)
+    ]
     if any(str(vars(module).get("__file__")).endswith(".so") for module in modules):
         return True
     is_installed = any(sources.is_library(vars(module).get("__file__") or "") for module in modules)
     held = (thing for module in modules for thing in list(vars(module).values()))
-    return is_installed and any(_is_a_bridge(thing) for thing in held if not issubclass(type(thing), type | ModuleType))
+    return is_installed and any(
+        _is_a_bridge(thing) for thing in held if not issubclass(type(thing), type | ModuleType)
+    )
 
 
 def _is_a_bridge(thing: Any) -> bool:
-    """Whether this is a foreign library, a function or an object of one, or a module that makes those."""
+    """Whether this is a foreign library, a function or an object of one, or a module that makes
+    those.
+    """
     if isinstance(thing, ModuleType):
         return thing.__name__ in _BRIDGES
     if type(thing).__name__ == "fortran":
@@ -121,8 +146,14 @@ def _is_a_bridge(thing: Any) -> bool:
 def _is_of_scipy(routine: Any) -> bool:
     """One that f2py has made does not know its module."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("scipy.")]
-    return any(routine is thing for module in modules for thing in list(getattr(module, "__dict__", {}).values()))
+    return any(
+        routine is thing
+        for module in modules
+        for thing in list(getattr(module, "__dict__", {}).values())
+    )
 
 
 def _arrays_among(things: Iterable[Any]) -> list[ndarray]:
-    return [thing for thing in reachable(things, through_functions=False) if isinstance(thing, ndarray)]
+    return [
+        thing for thing in reachable(things, through_functions=False) if isinstance(thing, ndarray)
+    ]

@@ -1,11 +1,13 @@
 """Which tracked data a string or an integer was made from.
 
-Text and integers have no derivative, but they can hold all the digits of a number, and a number that is made from them
-again has lost its own. Most text is only printed, so making some records nothing: it gets a `Lineage`, which points at
-the values that it shows, and hands that on to whatever is made from it. Only when a float comes of it does the lineage
-become a node on the tape, as the cause of a lost value.
+Text and integers have no derivative, but they can hold all the digits of a number, and a number
+that is made from them again has lost its own. Most text is only printed, so making some records
+nothing: it gets a `Lineage`, which points at the values that it shows, and hands that on to
+whatever is made from it. Only when a float comes of it does the lineage become a node on the tape,
+as the cause of a lost value.
 
-Unlike a tracked number, an object with a lineage is passive to every rule, and may be sent, saved or used as a name.
+Unlike a tracked number, an object with a lineage is passive to every rule, and may be sent, saved
+or used as a name.
 """
 
 import numbers
@@ -37,15 +39,17 @@ Slot = tuple[Stretch, int]
 
 
 class Lineage:
-    """`label` tells apart things that are made from the same parts, such as two slices of one array."""
+    """`label` tells apart things that are made from the same parts, such as two slices of one
+    array.
+    """
 
     __slots__ = ("is_coarse", "is_digest", "label", "node", "parts")
 
     def __init__(self, parts: "list[Lineage | Value | Slot]", label: Hashable = None) -> None:
         self.parts, self.label = parts, label
         self.node: Node | None = None
-        # Whether it shows so few digits that it stays the same for all arguments nearby, and whether it is a hash or
-        # a checksum, from which no number can be had back.
+        # Whether it shows so few digits that it stays the same for all arguments nearby, and
+        # whether it is a hash or a checksum, from which no number can be had back.
         self.is_coarse: bool = parts != []
         self.is_digest: bool = parts != []
         for part in parts:
@@ -58,14 +62,18 @@ class OnTape(dict[Value, Lineage]):
 
 
 class _OwnInteger(int):
-    """Python has only one of each small integer, which could not be told from the program's other zeros and ones."""
+    """Python has only one of each small integer, which could not be told from the program's other
+    zeros and ones.
+    """
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
         return int, (int(self),)
 
 
 def of(session: Session, things: Iterable[Any], label: Hashable = None) -> Lineage | None:
-    """The lineage of something that is made from these things, or None if they hold nothing tracked."""
+    """The lineage of something that is made from these things, or None if they hold nothing
+    tracked.
+    """
     parts = reachable(things, through_functions=False, with_exact=True)
     return joined([of_one(session.shadow, part) for part in parts], label)
 
@@ -111,7 +119,10 @@ def own(shadow: Shadow, thing: Any) -> Lineage | None:
 
 
 def give(session: Session, thing: Any, lineage: Lineage) -> Any:
-    """Give the lineage to a new object. Returns it, or an equal one where Python shares it with other code."""
+    """Give the lineage to a new object.
+
+    Returns it, or an equal one where Python shares it with other code.
+    """
     if type(thing) in TEXT and len(thing) <= 1:
         if not thing or type(thing) is bytes:
             return thing
@@ -125,9 +136,15 @@ def give(session: Session, thing: Any, lineage: Lineage) -> Any:
 
 
 def pass_on(
-    session: Session, result: Any, lineage: Lineage, given: Iterable[Any] = (), *, to_small_integers: bool = False
+    session: Session,
+    result: Any,
+    lineage: Lineage,
+    given: Iterable[Any] = (),
+    *,
+    to_small_integers: bool = False,
 ) -> Any:
-    """Give the lineage to the text and the integers in a call's result, but for what it was `given`.
+    """Give the lineage to the text and the integers in a call's result, but for what it was
+    `given`.
 
     Returns the result, which may have been replaced as by `give`.
     """
@@ -162,7 +179,9 @@ def _carries_digits(thing: Any, is_exposed: bool, if_small: bool) -> bool:
         return is_exposed or (len(thing) > 1 and bool(A_NUMBER.search(thing)))
     if isinstance(thing, ndarray) and thing.dtype.kind in "SU":
         return True
-    return isinstance(thing, bytes) or (is_exposed and is_integer(thing) and (if_small or is_large(thing)))
+    return isinstance(thing, bytes) or (
+        is_exposed and is_integer(thing) and (if_small or is_large(thing))
+    )
 
 
 def is_integer(thing: Any) -> bool:
@@ -177,7 +196,8 @@ def is_large(number: Any, least: float = MANY_DIGITS) -> bool:
     if isinstance(number, int):
         return abs(number) >= least
     is_real = type(number) is ndarray and number.dtype.kind in "fiu" and number.size
-    if is_real and -least < number.min().item() and number.max().item() < least:  # With no temporaries.
+    # With no temporaries.
+    if is_real and -least < number.min().item() and number.max().item() < least:
         return False
     sizes = np.abs(np.asarray(number, None if np.iscomplexobj(number) else float))
     return bool(sizes.max(initial=0, where=np.isfinite(sizes)) >= least)
@@ -196,14 +216,19 @@ def value(session: Session, lineage: Lineage) -> Value:
 
 
 def decides(session: Session, things: Iterable[Any], site: Site) -> None:
-    """Note that the program's path depends on the text among these things, for which there is no guard."""
+    """Note that the program's path depends on the text among these things, for which there is no
+    guard.
+    """
     if session.keeps_guards and (found := inherited(session, things)):
         session.tape.site = site
         session.unguardable([value(session, found)])
 
 
 def connect(session: Session) -> Iterator[Lineage]:
-    """Once the function has run, give the nodes their inputs. Yields the lineages that have no parts yet."""
+    """Once the function has run, give the nodes their inputs.
+
+    Yields the lineages that have no parts yet.
+    """
     on_tape = session.kept(OnTape)
     session.tape.settle()
     unconnected = [lineage for lineage in on_tape.values() if not node(session, lineage).inputs]
@@ -225,7 +250,8 @@ def connect(session: Session) -> Iterator[Lineage]:
 
 
 def doubt(session: Session, thing: Any, lineage: Lineage, reason: str) -> Any:
-    """Note that a number or an array has lost a part of its derivative, if the lineage turns out to be active.
+    """Note that a number or an array has lost a part of its derivative, if the lineage turns out to
+    be active.
 
     If it does not, the thing keeps the derivative that it has.
     """
@@ -242,11 +268,16 @@ def doubt_copy(session: Session, number: Any, lineage: Lineage, reason: str) -> 
 
 
 def is_inexact(thing: Any) -> bool:
-    return type(thing) in SCALAR_TYPES or (isinstance(thing, ndarray) and thing.dtype in TRACKED_DTYPES)
+    return type(thing) in SCALAR_TYPES or (
+        isinstance(thing, ndarray) and thing.dtype in TRACKED_DTYPES
+    )
 
 
 def is_numeric(thing: Any) -> bool:
-    """Whether an object must be lost, rather than get a lineage. A Decimal is, since operators compute with it."""
+    """Whether an object must be lost, rather than get a lineage.
+
+    A Decimal is, since operators compute with it.
+    """
     if isinstance(thing, ndarray):
         return thing.dtype.kind in "fcV"
     return isinstance(thing, numbers.Number) and not is_integer(thing)

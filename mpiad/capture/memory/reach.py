@@ -14,13 +14,26 @@ from mpiad.capture.memory.shadow import SCALAR_TYPES, origin
 from mpiad.capture.numba import jitclasses
 
 _EXACT_TYPES = frozenset({int, str, *(np.dtype(code).type for code in "bhilqBHILQ")})
-_INERT_TYPES = _EXACT_TYPES | {bool, type(None), range, type(...), np.ufunc, CodeType, FrameType, *weakref.ProxyTypes}
+_INERT_TYPES = _EXACT_TYPES | {
+    bool,
+    type(None),
+    range,
+    type(...),
+    np.ufunc,
+    CodeType,
+    FrameType,
+    *weakref.ProxyTypes,
+}
 _INERT_BASES = (type, ModuleType, np.dtype, np.integer, np.bool_)
 CONTAINERS = (list, tuple, set, frozenset, dict)
 
 
-def reachable(roots: Iterable[Any], through_functions: bool = True, with_exact: bool = False) -> Iterator[Any]:
-    """The arrays, the inexact numbers and the opaque objects behind `roots`, and if asked the strings and integers."""
+def reachable(
+    roots: Iterable[Any], through_functions: bool = True, with_exact: bool = False
+) -> Iterator[Any]:
+    """The arrays, the inexact numbers and the opaque objects behind `roots`, and if asked the
+    strings and integers.
+    """
     pending, seen = list(roots), dict[int, Any]()
     while pending:
         thing = pending.pop()
@@ -40,15 +53,20 @@ def reachable(roots: Iterable[Any], through_functions: bool = True, with_exact: 
             if kind not in CONTAINERS and kind is not BuiltinFunctionType:
                 yield thing
             pending += _inside(thing)
-            if with_exact and kind is dict:  # The garbage collector skips keys that are all strings.
+            # The garbage collector skips keys that are all strings.
+            if with_exact and kind is dict:
                 pending += thing
 
 
 def is_opaque(thing: Any) -> bool:
-    """Whether this is an object with a state of its own, other than an array, a number, a text or a container."""
+    """Whether this is an object with a state of its own, other than an array, a number, a text or a
+    container.
+    """
     kind = type(thing)
     is_plain = kind in _INERT_TYPES or kind in SCALAR_TYPES or kind in (*CONTAINERS, bytes, slice)
-    return not is_plain and not issubclass(kind, (*_INERT_BASES, np.ndarray, FunctionType, BuiltinFunctionType))
+    return not is_plain and not issubclass(
+        kind, (*_INERT_BASES, np.ndarray, FunctionType, BuiltinFunctionType)
+    )
 
 
 def _inside(thing: Any) -> list[Any]:
@@ -84,8 +102,15 @@ def newness(given: Iterable[Any]) -> Callable[[Any], bool]:
 
 
 def names_in(code: CodeType) -> list[str]:
-    """The globals and attributes that the code mentions, also in its comprehensions and inner functions."""
-    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in names_in(constant))
+    """The globals and attributes that the code mentions, also in its comprehensions and inner
+    functions.
+    """
+    inner = (
+        name
+        for constant in code.co_consts
+        if isinstance(constant, CodeType)
+        for name in names_in(constant)
+    )
     return [*code.co_names, *inner]
 
 
@@ -103,20 +128,25 @@ def captured(function: Any) -> list[Any]:
 
 
 def instances(*classes: type) -> list[list[Any]]:
-    """For each class, all its objects. One pass over the heap takes tens of milliseconds, so it serves them all."""
+    """For each class, all its objects.
+
+    One pass over the heap takes tens of milliseconds, so it serves them all.
+    """
     return instances_among(on_heap(*classes)[0], *classes)
 
 
 def on_heap(*classes: type, generations: Iterable[int | None] = (None,)) -> tuple[list[Any], int]:
     """The objects of any of these classes, and how many objects were looked at.
 
-    It is all one call of `list`, in which no other thread runs. One that is building a tuple fails with SystemError
-    if anything else refers to that tuple.
+    It is all one call of `list`, in which no other thread runs. One that is building a tuple fails
+    with SystemError if anything else refers to that tuple.
     """
     things, sizes = list[Any](), list[int]()
     fill = map(things.extend, map(gc.get_objects, generations))
     empty = chain(map(sizes.append, map(len, [things])), map(list.clear, [things]))
-    return list(chain(filter(None, fill), _of_classes(things, classes), filter(None, empty))), sizes[0]
+    return list(
+        chain(filter(None, fill), _of_classes(things, classes), filter(None, empty))
+    ), sizes[0]
 
 
 def instances_among(things: list[Any], *classes: type) -> list[list[Any]]:

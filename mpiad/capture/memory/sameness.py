@@ -1,8 +1,9 @@
-"""Whether two lineages are the same function of the differentiated arguments, and not merely equal at this point.
+"""Whether two lineages are the same function of the differentiated arguments, and not merely equal
+at this point.
 
-They are if the same operations made them from the same values. Both are unfolded side by side, from the results back,
-until they meet or differ. So `2 * nu` is the same each time that it is computed, while `x[0]` is never `x[1]`. Two
-different ways to one quantity count as different.
+They are if the same operations made them from the same values. Both are unfolded side by side, from
+the results back, until they meet or differ. So `2 * nu` is the same each time that it is computed,
+while `x[0]` is never `x[1]`. Two different ways to one quantity count as different.
 """
 
 from collections.abc import Hashable, Sequence
@@ -14,7 +15,8 @@ from mpiad.trace.stretches import Stretch, stretch_of
 from mpiad.trace.tape import Node, Value
 
 _Term = Lineage | Value | Slot
-_Definition = tuple[Hashable, Sequence[_Term]] | None  # An operation and its operands. None for what has no equal.
+# An operation and its operands. None for what has no equal.
+_Definition = tuple[Hashable, Sequence[_Term]] | None
 
 
 class _Index:
@@ -28,7 +30,11 @@ class _Index:
 
 
 def are_same(session: Session, first: Lineage, second: Lineage) -> bool:
-    index, pending, seen = session.kept(_Index), list[tuple[_Term, _Term]]([(first, second)]), set[Hashable]()
+    index, pending, seen = (
+        session.kept(_Index),
+        list[tuple[_Term, _Term]]([(first, second)]),
+        set[Hashable](),
+    )
     stretches = set[Stretch]()
     while pending:
         pair = pending.pop()
@@ -49,7 +55,9 @@ def are_same(session: Session, first: Lineage, second: Lineage) -> bool:
 def _unwrapped(session: Session, index: _Index, term: _Term) -> _Term:
     """One name for a number, which may pass from a stretch to the tape and on into another stretch."""
     while True:
-        if isinstance(term, Value) and (found := session.kept(OnTape).get(term) or index.slots.get(term)):
+        if isinstance(term, Value) and (
+            found := session.kept(OnTape).get(term) or index.slots.get(term)
+        ):
             if isinstance(found, tuple) and _loaded(index, found) is term:
                 return term
             term = found
@@ -89,4 +97,6 @@ def _definition(session: Session, index: _Index, term: _Term) -> _Definition:
     if node.real is None:
         return (node.op, list(node.outputs).index(term)), node.inputs
     # Any other node that keeps its real result stands for what another rank sent.
-    return ((node.op, node.real.tobytes()), node.inputs) if node.op.function is tape_ops.lost else None
+    return (
+        ((node.op, node.real.tobytes()), node.inputs) if node.op.function is tape_ops.lost else None
+    )

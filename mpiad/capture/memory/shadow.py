@@ -1,7 +1,7 @@
 """Shadow memory: which value on the tape each of the program's real arrays and numbers holds now.
 
-Numbers are known by identity. Arrays are known by the buffer that owns their memory, so making a view records nothing
-and a write through one view shows in all the others.
+Numbers are known by identity. Arrays are known by the buffer that owns their memory, so making a
+view records nothing and a write through one view shows in all the others.
 """
 
 import ctypes
@@ -34,7 +34,8 @@ TRACKED_DTYPES = frozenset(map(np.dtype, "efdFD"))
 SCALAR_TYPES = frozenset({float, complex, *(dtype.type for dtype in TRACKED_DTYPES)})
 
 C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes._Pointer)
-_HAS_CELLS = {dtype: dtype.char in "fd" for dtype in TRACKED_DTYPES}  # Whether stretches take its elements.
+# Whether stretches take its elements.
+_HAS_CELLS = {dtype: dtype.char in "fd" for dtype in TRACKED_DTYPES}
 _HALVES = {dtype: np.finfo(dtype).dtype for dtype in TRACKED_DTYPES}
 _SPARE_SCALARS = 1 << 12
 _POSITIONS_KEPT = 8
@@ -43,16 +44,22 @@ _SHARED_MEMORY = (
     "Active data is written to a window or a mapped file, where other ranks could read it unseen.\n"
     "Send it as a message, or wrap it in mpiad.constant(...) if it should count as fixed."
 )
-_ALIAS = "Active data is written through np.nditer, ctypes or DLPack. Write to the array itself, or to a slice of it."
-_BITS = (
-    "Active data is read through an integer view that was made before the function began.\n"
-    "Compute with the floats, or take the view of mpiad.constant(...) if they should count as fixed."
+_ALIAS = (
+    "Active data is written through np.nditer, ctypes or DLPack. Write to the array itself, or to a"
+    " slice of it."
 )
-_UNREADABLE = "mpiad cannot follow data through this dtype, or through a view that reinterprets its bytes."
+_BITS = (
+    "Active data is read through an integer view that was made before the function began.\nCompute"
+    " with the floats, or take the view of mpiad.constant(...) if they should count as fixed."
+)
+_UNREADABLE = (
+    "mpiad cannot follow data through this dtype, or through a view that reinterprets its bytes."
+)
 
 
 class Buffer(weakref.ref[ndarray]):
-    """An allocation, as a weak reference to its owner: holding a temporary would stop NumPy from reusing its memory.
+    """An allocation, as a weak reference to its owner: holding a temporary would stop NumPy from
+    reusing its memory.
 
     `value` has its elements in memory order; if it is not `is_readable`, it only marks dependence.
     """
@@ -75,8 +82,17 @@ class Buffer(weakref.ref[ndarray]):
         if not self.is_readable:
             dense = words(_in_memory_order(array))
             self.is_readable = dense.dtype in TRACKED_DTYPES and dense.flags.c_contiguous
-        self.type, self.address, self.writes, self.transits = (dense.shape, dense.dtype), address(array), 0, ()
-        self.cell_dtype = dense.dtype if self.is_readable and not self.is_lent and _HAS_CELLS[dense.dtype] else None
+        self.type, self.address, self.writes, self.transits = (
+            (dense.shape, dense.dtype),
+            address(array),
+            0,
+            (),
+        )
+        self.cell_dtype = (
+            dense.dtype
+            if self.is_readable and not self.is_lent and _HAS_CELLS[dense.dtype]
+            else None
+        )
         return self
 
     @property
@@ -102,11 +118,14 @@ class _LentBuffer(Buffer):
 
 
 def origin(array: ndarray) -> tuple[ndarray, Any]:
-    """The array that owns this one's memory, and the foreign object, such as a bytearray, that lends it, if any."""
+    """The array that owns this one's memory, and the foreign object, such as a bytearray, that
+    lends it, if any.
+    """
     while (base := array.base) is not None:
         while not isinstance(base, ndarray):
             behind = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
-            behind = base.parent if type(base).__name__ == "_MemInfo" else behind  # A view that numba has made.
+            # A view that numba has made.
+            behind = base.parent if type(base).__name__ == "_MemInfo" else behind
             if behind is None or behind is base:  # An array of Cython's is its own base.
                 return array, base
             base = behind
@@ -115,7 +134,9 @@ def origin(array: ndarray) -> tuple[ndarray, Any]:
 
 
 def owned(result: Any) -> Any:
-    """With memory of NumPy's own for each array that numba has made, on which the recorder is faster."""
+    """With memory of NumPy's own for each array that numba has made, on which the recorder is
+    faster.
+    """
     if type(result) is tuple:
         return tuple(map(owned, result))
     lender: Any = result.base if isinstance(result, ndarray) else None
@@ -125,10 +146,16 @@ def owned(result: Any) -> Any:
 
 @functools.cache
 def word_dtype(dtype: np.dtype) -> np.dtype | None:
-    """For a structured dtype, that of its inexact fields, if they have the same one and are aligned for it."""
+    """For a structured dtype, that of its inexact fields, if they have the same one and are aligned
+    for it.
+    """
     fields = [(field.base, offset) for field, offset, *_ in (dtype.fields or {}).values()]
     inexact = {field for field, _ in fields if field.kind not in "biuSU"}
-    if len(inexact) != 1 or (word := inexact.pop()) not in TRACKED_DTYPES or dtype.type is not np.void:
+    if (
+        len(inexact) != 1
+        or (word := inexact.pop()) not in TRACKED_DTYPES
+        or dtype.type is not np.void
+    ):
         return None
     offsets = [dtype.itemsize, *(offset for field, offset in fields if field == word)]
     return None if any(offset % word.itemsize for offset in offsets) else word
@@ -154,37 +181,47 @@ def _is_alias(lender: Any) -> bool:
 
 def _is_all_of(buffer: Buffer, array: ndarray) -> bool:
     """Whether the array shows just what the buffer's value has."""
-    is_alike = (array.shape, array.dtype) == buffer.type and buffer.is_readable and array.flags.c_contiguous
+    is_alike = (
+        (array.shape, array.dtype) == buffer.type
+        and buffer.is_readable
+        and array.flags.c_contiguous
+    )
     return is_alike and array.size > 0 and FIRST_FIELDS[id(array) >> WORD_BITS] == buffer.address
 
 
 def _in_memory_order(owner: ndarray) -> ndarray:
     if owner.flags.c_contiguous:
         return np.asarray(owner)
-    return np.asarray(owner).transpose(sorted(range(owner.ndim), key=lambda axis: -owner.strides[axis]))
+    return np.asarray(owner).transpose(
+        sorted(range(owner.ndim), key=lambda axis: -owner.strides[axis])
+    )
 
 
 class Shadow:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        # Each object is kept alive, or another could take its identity. Beside a number is its value and None, or its
-        # slot and the stretch that has the slot.
+        # Each object is kept alive, or another could take its identity. Beside a number is its
+        # value and None, or its slot and the stretch that has the slot.
         self.scalars: dict[int, tuple[Any, Any, Any]] = {}
         self.most_scalars = _SPARE_SCALARS
         self.tainted = Identities[Value]()  # Opaque objects that were made from tracked data.
         self.derived: Identities[Lineage] = Identities()  # Text and integers that were.
-        self.key_hashes: set[int] = set()  # Of the keys with tracked data that have been put in a dict or a set.
-        # For the lines that are about to round by a fine step, the least result that counts as having many digits.
+        # Of the keys with tracked data that have been put in a dict or a set.
+        self.key_hashes: set[int] = set()
+        # For the lines that are about to round by a fine step, the least result that counts as
+        # having many digits.
         self.fine_lines: dict[tuple[str, int], float] = {}
         self.has_digits = False  # Whether integers or arrays of text are among the derived.
         self.on_digits: Callable[[], None] = lambda: None
         self.watched: set[int] = set()  # The identities of the owners whose every use is reported.
         self.on_watched: Callable[[ndarray, int], None] = lambda array, owner: None
-        # By their owners' identities. One whose owner has died stays until another array takes its place.
+        # By their owners' identities. One whose owner has died stays until another array takes its
+        # place.
         self._buffers: dict[int, Buffer] = {}
         self._lent: dict[int, list[Buffer]] = {}
         self._boxes: dict[Hashable, tuple[regions.Region, Value, Type] | None] = {}
-        self._selections = deque[tuple[bytes, Value]](maxlen=_POSITIONS_KEPT)  # The last masks, and their positions.
+        # The last masks, and their positions.
+        self._selections = deque[tuple[bytes, Value]](maxlen=_POSITIONS_KEPT)
         self._are_positions: dict[Value, bool] = {}  # Whether an index array has no negative entry.
         self._positions = functools.lru_cache(_POSITIONS_KEPT)(regions.positions)
 
@@ -201,7 +238,14 @@ class Shadow:
             return buffer if buffer is not None and buffer() is owner else None
         start, end = bounds(owner)
         lent = self._all() if _is_alias(lender) else self._lent.get(_identity(lender), ())
-        return next((known for known in lent if start < known.address + known.nbytes and known.address < end), None)
+        return next(
+            (
+                known
+                for known in lent
+                if start < known.address + known.nbytes and known.address < end
+            ),
+            None,
+        )
 
     def knows(self, thing: Any) -> bool:
         """Whether the thing has a cause. Asking about a number leaves the stretch open."""
@@ -222,7 +266,11 @@ class Shadow:
         if isinstance(thing, ndarray):
             buffer = self.find(thing)
             if buffer and buffer.transits:
-                arrivals = [transit.cause() for transit in buffer.transits if transit.overlap(thing) is not None]
+                arrivals = [
+                    transit.cause()
+                    for transit in buffer.transits
+                    if transit.overlap(thing) is not None
+                ]
                 return self.depend([buffer.value, *arrivals]) if arrivals else buffer.value
             return buffer.value if buffer else None
         if type(thing) is MPI.buffer:  # It may have been made from a bare address.
@@ -230,7 +278,9 @@ class Shadow:
         if isinstance(thing, C_DATA) and (value := self._behind(thing)):
             return value
         if lent := self._lent.get(id(thing)):  # Such as the bytearray behind np.frombuffer.
-            return lent[0].value if len(lent) == 1 else self.depend([buffer.value for buffer in lent])
+            return (
+                lent[0].value if len(lent) == 1 else self.depend([buffer.value for buffer in lent])
+            )
         return self.tainted.about(thing)
 
     def _behind(self, thing: Any) -> Value | None:
@@ -242,15 +292,24 @@ class Shadow:
     def at(self, start: int, nbytes: int = 1) -> Value | None:
         """The value of the buffer that has memory at these addresses."""
         end = start + max(1, nbytes)
-        return next((b.value for b in self._all() if start < b.address + b.nbytes and b.address < end), None)
+        return next(
+            (b.value for b in self._all() if start < b.address + b.nbytes and b.address < end), None
+        )
 
     def place(self, array: ndarray) -> Hashable:
         """Which of its owner's elements an array shows."""
         return address(array) - address(origin(array)[0]), array.shape, array.strides
 
     def is_bits(self, array: ndarray) -> bool:
-        """Whether the array shows tracked floats as integers. The integer fields of records are no floats."""
-        return array.dtype.kind in "iu" and self.find(array) is not None and not origin(array)[0].dtype.names
+        """Whether the array shows tracked floats as integers.
+
+        The integer fields of records are no floats.
+        """
+        return (
+            array.dtype.kind in "iu"
+            and self.find(array) is not None
+            and not origin(array)[0].dtype.names
+        )
 
     def watch_digits(self) -> None:
         if not self.has_digits:
@@ -285,15 +344,23 @@ class Shadow:
     def values(self) -> list[Value]:
         """Those of all tracked arrays and numbers."""
         self.tape.settle()
-        return [*(buffer.value for buffer in self._all()), *(self.number(entry[0]) for entry in self.scalars.values())]
+        return [
+            *(buffer.value for buffer in self._all()),
+            *(self.number(entry[0]) for entry in self.scalars.values()),
+        ]
 
     def _all(self) -> list[Buffer]:
         for key in [key for key, buffer in list(self._buffers.items()) if buffer() is None]:
             self._buffers.pop(key, None)
-        return [*self._buffers.values(), *(buffer for lent in self._lent.values() for buffer in lent)]
+        return [
+            *self._buffers.values(),
+            *(buffer for lent in self._lent.values() for buffer in lent),
+        ]
 
     def lose(self, real: Any, causes: Sequence[Value], reason: str) -> Value:
-        """A value for a real result whose derivative is unknown, if any of the causes turns out to be active."""
+        """A value for a real result whose derivative is unknown, if any of the causes turns out to
+        be active.
+        """
         data = np.array(real, order="C")
         node = self.tape.add(Op.of(tape_ops.lost, reason=reason), causes, (data.shape, data.dtype))
         node.real = data
@@ -316,7 +383,11 @@ class Shadow:
         buffer = self._buffers.get(key)
         if buffer is None or buffer() is not owner or key in self.watched:
             is_passive = owner is array and key not in self.watched
-            if is_passive or array.dtype not in TRACKED_DTYPES or (buffer := self.find(array)) is None:
+            if (
+                is_passive
+                or array.dtype not in TRACKED_DTYPES
+                or (buffer := self.find(array)) is None
+            ):
                 return None
         elif array.dtype is buffer.type[1] and buffer.is_readable and not buffer.transits:
             tape = self.tape
@@ -327,7 +398,11 @@ class Shadow:
                 return buffer.value
             if box := self._box(buffer, array):
                 region, starts, type = box
-                return buffer.value if region.is_identity else tape.emit(region.read, (buffer.value, starts), type)
+                return (
+                    buffer.value
+                    if region.is_identity
+                    else tape.emit(region.read, (buffer.value, starts), type)
+                )
         elif array.dtype not in TRACKED_DTYPES:
             return None
         self.tape.site = site
@@ -341,7 +416,11 @@ class Shadow:
             value = buffer.value
         elif buffer and key is None and (box := self._box(buffer, array)):
             region, starts, type = box
-            value = buffer.value if region.is_identity else tape.emit(region.read, (buffer.value, starts), type)
+            value = (
+                buffer.value
+                if region.is_identity
+                else tape.emit(region.read, (buffer.value, starts), type)
+            )
         elif buffer and array.size and array.dtype in TRACKED_DTYPES:
             value = self._read(buffer, array, key)
         else:
@@ -353,16 +432,27 @@ class Shadow:
         return value
 
     def _box(self, buffer: Buffer, array: ndarray) -> tuple[regions.Region, Value, Type] | None:
-        """The region, its start and the view's type, for the commonest view: a box of an owner's own elements."""
+        """The region, its start and the view's type, for the commonest view: a box of an owner's
+        own elements.
+        """
         if array.dtype is not buffer.type[1] or buffer.is_lent or not buffer.is_readable:
             return None
-        key = FIRST_FIELDS[id(array) >> WORD_BITS] - buffer.address, array.shape, array.strides, buffer.type
+        key = (
+            FIRST_FIELDS[id(array) >> WORD_BITS] - buffer.address,
+            array.shape,
+            array.strides,
+            buffer.type,
+        )
         try:
             return self._boxes[key]
         except KeyError:
             layout = self._layout(buffer, array) if array.size else None
         region = layout and regions.resolve(buffer.shape, layout[0], array.shape, layout[1])
-        box = self._boxes[key] = region and (region, self.tape.integers(region.starts), (array.shape, array.dtype))
+        box = self._boxes[key] = region and (
+            region,
+            self.tape.integers(region.starts),
+            (array.shape, array.dtype),
+        )
         return box
 
     def _read(self, buffer: Buffer, array: ndarray, key: Any) -> Value:
@@ -370,23 +460,34 @@ class Shadow:
         if layout is None:
             return self.lose(array if key is None else array[key], [buffer.value], _UNREADABLE)
         content, (offset, strides) = self._content(buffer, buffer.value, array), layout
-        region = regions.resolve(content.type[0], offset, array.shape, strides) if key is None else None
+        region = (
+            regions.resolve(content.type[0], offset, array.shape, strides) if key is None else None
+        )
         if region is None:
             positions = self._selected(offset, array.shape, strides, key)
             return self.tape.emit(_GATHER, (content, positions), (positions.type[0], array.dtype))
         if region.is_identity:
             return content
-        return self.tape.emit(region.read, (content, self.tape.integers(region.starts)), (array.shape, array.dtype))
+        return self.tape.emit(
+            region.read, (content, self.tape.integers(region.starts)), (array.shape, array.dtype)
+        )
 
-    def _selected(self, offset: int, shape: regions.Shape, strides: regions.Shape, key: Any) -> Value:
-        """The positions of `view[key]` in the buffer. For a vector, a mask or an index array is nearly that already."""
+    def _selected(
+        self, offset: int, shape: regions.Shape, strides: regions.Shape, key: Any
+    ) -> Value:
+        """The positions of `view[key]` in the buffer.
+
+        For a vector, a mask or an index array is nearly that already.
+        """
         if type(key) is ndarray and not offset and strides == (1,):
             if key.dtype.kind == "b" and key.shape == shape:
                 mask = key.tobytes()
                 for known, selected in self._selections:
                     if known == mask:
                         return selected
-                self._selections.appendleft((mask, selected := self.tape.constant(key.nonzero()[0], is_private=True)))
+                self._selections.appendleft(
+                    (mask, selected := self.tape.constant(key.nonzero()[0], is_private=True))
+                )
                 return selected
             if key.dtype == np.int64 and key.size:
                 if (indices := self.tape.constant(key)) not in self._are_positions:
@@ -394,7 +495,9 @@ class Shadow:
                 if self._are_positions[indices]:
                     return indices
         positions = self._positions(offset, shape, strides)
-        return self.tape.constant(np.asarray(positions if key is None else positions[key]), is_private=True)
+        return self.tape.constant(
+            np.asarray(positions if key is None else positions[key]), is_private=True
+        )
 
     def gather(self, result: ndarray, buffer: Buffer, array: ndarray, key: ndarray) -> None:
         """Note that `result` is `array[key]`, for a mask or an index array."""
@@ -405,11 +508,19 @@ class Shadow:
             self.write(result, self.read_from(buffer, array, key))
 
     def define(self, array: ndarray, op: Op, operands: Sequence[Value]) -> bool:
-        """Note that the array has just been filled with `op` of the operands. Does nothing unless it is inexact."""
+        """Note that the array has just been filled with `op` of the operands.
+
+        Does nothing unless it is inexact.
+        """
         if (has_cells := _HAS_CELLS.get(dtype := array.dtype)) is None:
             return False
         value = self.tape.emit(op, operands, (array.shape, dtype))
-        if array.base is None and array.size and array.flags.c_contiguous and (key := id(array)) not in self.watched:
+        if (
+            array.base is None
+            and array.size
+            and array.flags.c_contiguous
+            and (key := id(array)) not in self.watched
+        ):
             buffer = self._buffers.get(key)
             if buffer is None or buffer() is None:  # A temporary, for which this is `Buffer.cover`.
                 buffer = self._buffers[key] = Buffer(array)
@@ -428,7 +539,10 @@ class Shadow:
         return True
 
     def write(self, array: ndarray, value: Value, key: Any = None) -> None:
-        """Note that `value` has just been stored in the array, or in `array[key]`. It has that shape and dtype."""
+        """Note that `value` has just been stored in the array, or in `array[key]`.
+
+        It has that shape and dtype.
+        """
         if self.tape.stretch:
             self.tape.settle()
         buffer = self.find(array)
@@ -470,19 +584,27 @@ class Shadow:
                 del self._buffers[id(origin(array)[0])]
                 return
             if not region.is_identity:
-                value = self.tape.emit(Op(regions.replace, (*region.read.params, ("shape", frame))), (value,), type)
+                value = self.tape.emit(
+                    Op(regions.replace, (*region.read.params, ("shape", frame))), (value,), type
+                )
         else:
             content = self._content(buffer, old or self._snapshot(buffer, array, key), array)
             if region:
-                value = self.tape.emit(region.write, (content, value, self.tape.integers(region.starts)), type)
+                value = self.tape.emit(
+                    region.write, (content, value, self.tape.integers(region.starts)), type
+                )
             else:
                 positions = self._positions(offset, array.shape, strides)
-                value = self._scatter(content, value, np.asarray(positions if key is None else positions[key]))
+                value = self._scatter(
+                    content, value, np.asarray(positions if key is None else positions[key])
+                )
         if in_pairs:
             value = self.tape.emit(Op(tape_ops.from_pairs), (value,), (buffer.shape, buffer.dtype))
         buffer.value = value
 
-    def obscure(self, array: ndarray, causes: Sequence[Value], buffer: Buffer | None = None) -> None:
+    def obscure(
+        self, array: ndarray, causes: Sequence[Value], buffer: Buffer | None = None
+    ) -> None:
         """From now on, whatever is read from the array's buffer is lost."""
         buffer = buffer or self.find(array) or self._allocate(array)
         buffer.value, buffer.is_readable, buffer.cell_dtype = self.depend(causes), False, None
@@ -490,23 +612,34 @@ class Shadow:
             self.watch_digits()
 
     def adopt(self, array: ndarray) -> Buffer | None:
-        """Start to track a passive array that is about to get a tracked element, unless its memory is borrowed."""
+        """Start to track a passive array that is about to get a tracked element, unless its memory
+        is borrowed.
+        """
         owner, lender = origin(array)
-        if lender is not None or owner.dtype != array.dtype or not _in_memory_order(owner).flags.c_contiguous:
+        if (
+            lender is not None
+            or owner.dtype != array.dtype
+            or not _in_memory_order(owner).flags.c_contiguous
+        ):
             return None
         buffer = self._allocate(array)
         buffer.value = self.tape.constant(_in_memory_order(owner))
         return buffer
 
     def track_alone(self, array: ndarray, value: Value) -> None:
-        """Track a contiguous array as if it were all of its owner, of which the program can reach no more."""
+        """Track a contiguous array as if it were all of its owner, of which the program can reach
+        no more.
+        """
         owner, lender = origin(array)
         if lender is None:
             buffer = self._buffers[id(owner)] = Buffer(owner).cover(array)
             buffer.value = value
 
     def held(self, array: ndarray) -> Buffer | None:
-        """The array's buffer, which is tracked from now on. None if its memory may be another array's."""
+        """The array's buffer, which is tracked from now on.
+
+        None if its memory may be another array's.
+        """
         if (buffer := self.find(array)) is None and not _is_alias(origin(array)[1]):
             buffer = self._allocate(array)
             buffer.value = self.tape.constant(words(_in_memory_order(origin(array)[0])))
@@ -527,10 +660,14 @@ class Shadow:
 
     @staticmethod
     def _layout(buffer: Buffer, array: ndarray) -> tuple[int, regions.Shape] | None:
-        """The view's offset and strides in its own elements, which may be the halves of complex ones."""
+        """The view's offset and strides in its own elements, which may be the halves of complex
+        ones.
+        """
         dtype, size = array.dtype, array.itemsize
         whole = buffer.type[1]
-        if not buffer.is_readable or not (dtype == whole or (whole.kind == "c" and dtype == _HALVES[whole])):
+        if not buffer.is_readable or not (
+            dtype == whole or (whole.kind == "c" and dtype == _HALVES[whole])
+        ):
             return None
         offset = address(array) - buffer.address
         if array.base is not None and origin(array)[1] is not None:
@@ -549,7 +686,9 @@ class Shadow:
     def _snapshot(self, buffer: Buffer, written: ndarray, key: Any) -> Value:
         """A passive buffer that has just had its first tracked write, less what that wrote."""
         copy = _in_memory_order(origin(written)[0]).copy()
-        view = ndarray(written.shape, written.dtype, copy, address(written) - buffer.address, written.strides)
+        view = ndarray(
+            written.shape, written.dtype, copy, address(written) - buffer.address, written.strides
+        )
         view[... if key is None else key] = 0
         return self.tape.constant(words(copy))
 
@@ -559,5 +698,10 @@ class Shadow:
             distinct, from_the_end = np.unique(flat[::-1], return_index=True)
             if distinct.size < positions.size:  # The last write to a position wins.
                 winners = self.tape.constant(positions.size - 1 - from_the_end)
-                value, positions = self.tape.emit(_GATHER, (value, winners), (distinct.shape, value.type[1])), distinct
-        return self.tape.emit(_SCATTER, (content, value, self.tape.constant(positions)), content.type)
+                value, positions = (
+                    self.tape.emit(_GATHER, (value, winners), (distinct.shape, value.type[1])),
+                    distinct,
+                )
+        return self.tape.emit(
+            _SCATTER, (content, value, self.tape.constant(positions)), content.type
+        )

@@ -1,4 +1,7 @@
-"""What a solver with no rule hands to the user's functions. It depends on what they returned, and they may keep it."""
+"""What a solver with no rule hands to the user's functions.
+
+It depends on what they returned, and they may keep it.
+"""
 
 from functools import partial, wraps
 from typing import Any
@@ -11,7 +14,9 @@ from mpiad.trace.tape import Value
 
 
 def losing(session: Session, call: Call, causes: list[Value], reason: str) -> Call:
-    """The call, with functions whose arguments are lost from the moment that the solver has met tracked data."""
+    """The call, with functions whose arguments are lost from the moment that the solver has met
+    tracked data.
+    """
     start, is_new = session.tape.position(), newness(reachable(call.things))
 
     def lost(thing: Any) -> Any:
@@ -22,7 +27,10 @@ def losing(session: Session, call: Call, causes: list[Value], reason: str) -> Ca
         return thing
 
     def watched(function: Any) -> Any:
-        if not sources.is_instrumented(getattr(function, "__func__", function)) and type(function) is not partial:
+        if (
+            not sources.is_instrumented(getattr(function, "__func__", function))
+            and type(function) is not partial
+        ):
             return function
 
         @wraps(function)
@@ -34,10 +42,15 @@ def losing(session: Session, call: Call, causes: list[Value], reason: str) -> Ca
                 causes = [session.shadow.depend([*causes, *touched])]
             if causes:
                 session.tape.site = call.site
-                args, kwargs = tuple(map(lost, args)), {name: lost(thing) for name, thing in kwargs.items()}
+                args, kwargs = (
+                    tuple(map(lost, args)),
+                    {name: lost(thing) for name, thing in kwargs.items()},
+                )
             start = session.tape.position()
             return function(*args, **kwargs)
 
         return callback
 
-    return call._replace(args=tuple(map(watched, call.args)), kwargs={k: watched(v) for k, v in call.kwargs.items()})
+    return call._replace(
+        args=tuple(map(watched, call.args)), kwargs={k: watched(v) for k, v in call.kwargs.items()}
+    )

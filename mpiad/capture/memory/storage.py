@@ -1,8 +1,10 @@
-"""Tracked data that has left for a file, a library or another rank as text, and the calls that may get it back.
+"""Tracked data that has left for a file, a library or another rank as text, and the calls that may
+get it back.
 
-Each rank keeps a ledger of what it has written, by the name of the place. A read gets the lineage of what this rank
-wrote there before. If the file is new, the read also gets a question, an empty lineage that `link` answers once the
-function has run: did another rank write active data there earlier?
+Each rank keeps a ledger of what it has written, by the name of the place. A read gets the lineage
+of what this rank wrote there before. If the file is new, the read also gets a question, an empty
+lineage that `link` answers once the function has run: did another rank write active data there
+earlier?
 """
 
 import bisect
@@ -65,12 +67,23 @@ def link(session: Session, group: Group) -> None:
     """
     ledger, answered = session.kept(_Ledger), set[Lineage]()
     while True:
-        questions = [q for q in lineage.connect(session) if isinstance(q, _Question) and q not in answered]
+        questions = [
+            q for q in lineage.connect(session) if isinstance(q, _Question) and q not in answered
+        ]
         asked = group.gather(_latest((question.place, question.time) for question in questions))
         if not any(asked):
             return
-        others = _latest(pair for rank, theirs in enumerate(asked) if rank != group.rank for pair in theirs.items())
-        written = {place: [found] for place, moment in others.items() if (found := ledger.before(place, moment))}
+        others = _latest(
+            pair
+            for rank, theirs in enumerate(asked)
+            if rank != group.rank
+            for pair in theirs.items()
+        )
+        written = {
+            place: [found]
+            for place, moment in others.items()
+            if (found := ledger.before(place, moment))
+        }
         places = sorted(set[str]().union(*group.gather(set(written))))
         answers = {place: Lineage([*written.get(place, ())]) for place in places}
         session.log.shared += [lineage.node(session, answer) for answer in answers.values()]
@@ -84,7 +97,9 @@ def _latest(times: Iterable[tuple[str, float]]) -> dict[str, float]:
 
 
 def escape(session: Session, place: str, causes: list[Value]) -> None:
-    """Note that tracked data has gone to a package, or to "storage", which may put it in a file of its own choice."""
+    """Note that tracked data has gone to a package, or to "storage", which may put it in a file of
+    its own choice.
+    """
     if causes:
         _keep(session, place, causes)
         if place not in sys.stdlib_module_names:
@@ -92,7 +107,9 @@ def escape(session: Session, place: str, causes: list[Value]) -> None:
 
 
 def _keep(session: Session, place: str, causes: list[Value]) -> None:
-    session.escaped[place] = session.shadow.depend([*causes, *filter(None, [session.escaped.get(place)])])
+    session.escaped[place] = session.shadow.depend(
+        [*causes, *filter(None, [session.escaped.get(place)])]
+    )
 
 
 def _write(session: Session, places: Sequence[str], made_from: Lineage) -> None:
@@ -105,8 +122,11 @@ def write_elsewhere(session: Session, made_from: Lineage) -> None:
     _write(session, [_UNKNOWN_FILE], made_from)
 
 
-def save(session: Session, things: Sequence[Any], fetched: Sequence[Value] = (), *, is_sure: bool = True) -> None:
-    """After a call that has written the things, and what it `fetched`, to the files and streams among them.
+def save(
+    session: Session, things: Sequence[Any], fetched: Sequence[Value] = (), *, is_sure: bool = True
+) -> None:
+    """After a call that has written the things, and what it `fetched`, to the files and streams
+    among them.
 
     Unless it `is_sure` to have written, a call that names no file has not.
     """
@@ -114,7 +134,11 @@ def save(session: Session, things: Sequence[Any], fetched: Sequence[Value] = (),
     data = [thing for thing in things if not (lineage.is_textual(thing) and _saved_files([thing]))]
     if not (made_from := lineage.joined([*causes, *fetched, lineage.inherited(session, data)])):
         return
-    streams = [thing for thing in reachable(things, through_functions=False) if isinstance(thing, io.IOBase)]
+    streams = [
+        thing
+        for thing in reachable(things, through_functions=False)
+        if isinstance(thing, io.IOBase)
+    ]
     places = _saved_files([*things, *streams])
     if causes and (is_sure or places):
         _keep(session, "storage", causes)
@@ -123,7 +147,9 @@ def save(session: Session, things: Sequence[Any], fetched: Sequence[Value] = (),
             session.lose(stream, causes, "")
         else:
             write_text(session, stream, made_from)
-    is_elsewhere = (is_sure and not places and not streams) or any(map(os.path.isdir, _paths(things)))
+    is_elsewhere = (is_sure and not places and not streams) or any(
+        map(os.path.isdir, _paths(things))
+    )
     _write(session, [*places, *[_UNKNOWN_FILE] * is_elsewhere], made_from)
 
 
@@ -139,10 +165,15 @@ def write_text(session: Session, stream: Any, made_from: Lineage) -> None:
 
 
 def run_a_program(session: Session, things: Sequence[Any]) -> list[Value]:
-    """For a call that starts another process, which may read any file and write any other. What it may have read."""
+    """For a call that starts another process, which may read any file and write any other.
+
+    What it may have read.
+    """
     ledger = session.kept(_Ledger)
     given = lineage.of(session, [*things, os.environ])
-    read = Lineage([*filter(None, [given, ledger.before(ANY_FILE)]), _Question(ANY_FILE, time.time())])
+    read = Lineage(
+        [*filter(None, [given, ledger.before(ANY_FILE)]), _Question(ANY_FILE, time.time())]
+    )
     ledger.add(_UNKNOWN_FILE, read)
     return [lineage.value(session, read)]
 
@@ -153,7 +184,9 @@ def send(session: Session, place: str, made_from: Lineage) -> None:
 
 def received(session: Session, place: str) -> Lineage:
     """What this rank or another may have sent."""
-    return Lineage([*filter(None, [session.kept(_Ledger).before(place)]), _Question(place, math.inf)])
+    return Lineage(
+        [*filter(None, [session.kept(_Ledger).before(place)]), _Question(place, math.inf)]
+    )
 
 
 def checksum(text: str | bytes) -> str:
@@ -162,7 +195,10 @@ def checksum(text: str | bytes) -> str:
 
 
 def lend(session: Session, package: str, result: Any) -> None:
-    """Note an array over a library's own memory. What the program writes there, the library's next call may read."""
+    """Note an array over a library's own memory.
+
+    What the program writes there, the library's next call may read.
+    """
     if isinstance(result, ndarray) and not session.touches(result):
         owner, lender = origin(result)
         if lender is not None or not owner.flags.owndata:
@@ -170,7 +206,9 @@ def lend(session: Session, package: str, result: Any) -> None:
 
 
 def lent(session: Session, packages: set[str]) -> list[Value]:
-    return session.causes(array for package in packages for array in session.lent.get(package, {}).values())
+    return session.causes(
+        array for package in packages for array in session.lent.get(package, {}).values()
+    )
 
 
 def on_any_rank(session: Session) -> list[Value]:
@@ -184,9 +222,12 @@ def content(session: Session, things: Sequence[Any]) -> Lineage | None:
         parts.append(ledger.before(place := os.path.realpath(path)))
         changed = os.path.getmtime(path)
         # Some file systems keep whole seconds.
-        is_new = changed >= (math.floor(session.started) if changed.is_integer() else session.started)
+        is_new = changed >= (
+            math.floor(session.started) if changed.is_integer() else session.started
+        )
         if changed > session.started - _CLOCK_SLACK_SECONDS:
-            # Both the file server's clock and the nodes' must be wrong for another rank's write to be missed.
+            # Both the file server's clock and the nodes' must be wrong for another rank's write to
+            # be missed.
             parts.append(_Question(place, math.inf if is_new else time.time()))
         if is_new:
             parts += ledger.before(_UNKNOWN_FILE), _Question(_UNKNOWN_FILE, time.time())
@@ -199,9 +240,15 @@ def in_files(session: Session, things: Sequence[Any]) -> list[Value]:
 
 
 def stored(session: Session, things: Sequence[Any]) -> list[Value]:
-    """What a call that reads may get back. Text, bytes and streams have their own record of what they hold."""
+    """What a call that reads may get back.
+
+    Text, bytes and streams have their own record of what they hold.
+    """
     source = next((thing for thing in things if not callable(thing)), None)
-    is_a_store = type(source).__module__.partition(".")[0] not in {"numpy", *sys.stdlib_module_names}
+    is_a_store = type(source).__module__.partition(".")[0] not in {
+        "numpy",
+        *sys.stdlib_module_names,
+    }
     is_unknown = not files(things) and (is_a_store or any(map(os.path.isdir, _paths(things))))
     return list(session.escaped.values()) if is_unknown else in_files(session, things)
 

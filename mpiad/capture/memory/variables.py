@@ -1,7 +1,8 @@
 """Passive arrays that are tracked only so that a replay can take new contents for them.
 
-A few rules change what a call does with tracked data: a sparse matrix keeps its zeros, and a kernel runs as Python.
-That must not happen to passive data. So before such a call it stops being tracked, and the recording is not replayed.
+A few rules change what a call does with tracked data: a sparse matrix keeps its zeros, and a kernel
+runs as Python. That must not happen to passive data. So before such a call it stops being tracked,
+and the recording is not replayed.
 """
 
 import operator
@@ -12,22 +13,31 @@ from mpiad.capture.session import Call, Session
 from mpiad.trace.stretches import stretch_of
 from mpiad.trace.tape import Node, Value
 
-_HIDDEN_INPUTS = ("mpiad.capture.mpi", "mpiad.capture.solvers")  # What their nodes give may come from elsewhere.
-_MISTAKEN = "mpiad took active data in this call for passive, which is a fault to report. Set MPIAD_REPLAY=0."
+# What their nodes give may come from elsewhere.
+_HIDDEN_INPUTS = ("mpiad.capture.mpi", "mpiad.capture.solvers")
+_MISTAKEN = (
+    "mpiad took active data in this call for passive, which is a fault to report. Set"
+    " MPIAD_REPLAY=0."
+)
 
 
 class _Variables:
     def __init__(self) -> None:
-        self.values: set[Value] = set()  # The variables, and what was computed from them and constants alone.
+        # The variables, and what was computed from them and constants alone.
+        self.values: set[Value] = set()
         self.position = 0  # On the tape, up to which that is known.
 
     def spread(self, node: Node) -> None:
-        if self.values.isdisjoint(node.inputs) or node.op.function.__module__.startswith(_HIDDEN_INPUTS):
+        if self.values.isdisjoint(node.inputs) or node.op.function.__module__.startswith(
+            _HIDDEN_INPUTS
+        ):
             return
         others = [value.data is None and value not in self.values for value in node.inputs]
         if stretch := stretch_of(node):
             others = stretch.block().spread(others, False, operator.or_)
-            self.values.update(value for value, is_other in zip(node.outputs, others) if not is_other)
+            self.values.update(
+                value for value, is_other in zip(node.outputs, others) if not is_other
+            )
         elif not any(others):
             self.values.update(node.outputs)
 
@@ -37,7 +47,10 @@ def begin(session: Session, values: Iterable[Value]) -> None:
 
 
 def release(session: Session, call: Call) -> bool:
-    """Stop tracking whatever the call is given that depends on variables alone. Returns whether there was any."""
+    """Stop tracking whatever the call is given that depends on variables alone.
+
+    Returns whether there was any.
+    """
     known, shadow = session.kept(_Variables), session.shadow
     if not known.values:
         return False

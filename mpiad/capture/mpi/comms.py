@@ -1,4 +1,6 @@
-"""The communicators that a recording uses, makes and frees, and names for them that all their ranks share."""
+"""The communicators that a recording uses, makes and frees, and names for them that all their ranks
+share.
+"""
 
 import ctypes
 import functools
@@ -14,8 +16,9 @@ from mpiad.runtime.group import FIRST_FREE_NUMBER, Group, Label
 from mpiad.runtime.mpi import MPI
 
 _UNSEEN = (
-    "Some ranks make a communicator inside the function with a call that mpiad does not see, and others with one\n"
-    "that it does. Make it with the same code on every rank, or before the function begins."
+    "Some ranks make a communicator inside the function with a call that mpiad does not see, and"
+    " others with one\nthat it does. Make it with the same code on every rank, or before the"
+    " function begins."
 )
 
 
@@ -25,7 +28,8 @@ class UsedComm:
     members: tuple[int, ...]
     rank: int
     needs_label: bool = False  # Whether it carries anything inexact.
-    birth: int | None = None  # If it was made in the recording, its place among those made with the same members.
+    # If it was made in the recording, its place among those made with the same members.
+    birth: int | None = None
 
 
 class Comms:
@@ -36,7 +40,10 @@ class Comms:
         self._kept: list[MPI.Comm] = []
 
     def use(self, comm: MPI.Comm) -> UsedComm:
-        """By an attribute, which dies with the communicator however it is freed. Its handle may be used again."""
+        """By an attribute, which dies with the communicator however it is freed.
+
+        Its handle may be used again.
+        """
         used: Any = MPI.Comm.Get_attr(comm, _keyval())
         if used not in self._used:
             plain = MPI.Intracomm(comm)
@@ -46,7 +53,10 @@ class Comms:
         return used  # type: ignore[no-any-return]
 
     def is_recorded(self, comm: MPI.Comm) -> bool:
-        """Whether all its ranks are in the recording. Others would not take part in a call that mpiad adds."""
+        """Whether all its ranks are in the recording.
+
+        Others would not take part in a call that mpiad adds.
+        """
         return Group.running().includes(self.use(comm).members)
 
     def made(self, comm: MPI.Comm) -> None:
@@ -58,7 +68,8 @@ class Comms:
     def release(self, comm: MPI.Comm, may_keep: bool) -> bool:
         """Note that the program frees it. Returns whether that is left to `close`.
 
-        The ranks may yet need an older communicator to agree on which it was. To the program it is COMM_NULL from now.
+        The ranks may yet need an older communicator to agree on which it was. To the program it is
+        COMM_NULL from now.
         """
         used = self.use(comm)
         if used.birth is not None:
@@ -79,10 +90,17 @@ class Comms:
         """Collective. For those that need one and lie within the group."""
         inside = [used for used in self._used if used.needs_label and group.includes(used.members)]
         older = [used for used in inside if used.birth is None]
-        labels = dict(zip(older, group.identify([used.comm for used in older], [used.members for used in older])))
+        labels = dict(
+            zip(
+                older,
+                group.identify([used.comm for used in older], [used.members for used in older]),
+            )
+        )
         deaths = dict(zip(group.members, group.gather(dict(self._deaths))))
         with group.together():
-            slots = functools.cache(lambda rank_set: _slots([deaths[member].get(rank_set, []) for member in rank_set]))
+            slots = functools.cache(
+                lambda rank_set: _slots([deaths[member].get(rank_set, []) for member in rank_set])
+            )
             for used in inside:
                 if used.birth is not None:
                     labels[used] = used.members, FIRST_FREE_NUMBER - slots(used.members)[used.birth]
@@ -90,9 +108,11 @@ class Comms:
 
 
 def _slots(deaths: list[list[float]]) -> list[int]:
-    """A communicator takes the label of one that every member had freed by then, so a loop needs only a few.
+    """A communicator takes the label of one that every member had freed by then, so a loop needs
+    only a few.
 
-    Each rank's posts on the old one precede those on the new one, so they match in the same way on one channel.
+    Each rank's posts on the old one precede those on the new one, so they match in the same way on
+    one channel.
     """
     if len(set(map(len, deaths))) > 1:
         raise Error(located(_UNSEEN))
@@ -107,4 +127,6 @@ def _slots(deaths: list[list[float]]) -> list[int]:
 
 @functools.cache
 def _keyval() -> int:
-    return MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, used: setattr(used, "comm", MPI.COMM_NULL))
+    return MPI.Comm.Create_keyval(
+        delete_fn=lambda comm, keyval, used: setattr(used, "comm", MPI.COMM_NULL)
+    )

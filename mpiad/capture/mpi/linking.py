@@ -1,7 +1,8 @@
 """Matching the ranks' logs, to find out which messages carry active data.
 
-Activity spreads in rounds: each rank follows its own tape, then tells its peers which of its messages became active.
-The n-th send on a channel is the n-th receive, and the n-th collective on a communicator is the same on all its ranks.
+Activity spreads in rounds: each rank follows its own tape, then tells its peers which of its
+messages became active. The n-th send on a channel is the n-th receive, and the n-th collective on a
+communicator is the same on all its ranks.
 """
 
 import functools
@@ -24,22 +25,27 @@ from mpiad.trace import tape_ops
 from mpiad.trace.activity import Activity
 from mpiad.trace.tape import Node, Op, Tape, Type
 
-OUTSIDE = "Active data is sent on a communicator with ranks that are not in comm=. Pass a comm that includes them."
+OUTSIDE = (
+    "Active data is sent on a communicator with ranks that are not in comm=. Pass a comm that"
+    " includes them."
+)
 _UNMATCHED = (
-    "This message carries active data, and rank {} does not complete as many matching calls inside the function as\n"
-    "this rank makes. Send, receive and wait for every such message inside the function, with calls that mpiad follows."
+    "This message carries active data, and rank {} does not complete as many matching calls inside"
+    " the function as\nthis rank makes. Send, receive and wait for every such message inside the"
+    " function, with calls that mpiad follows."
 )
 _MISMATCHED = (
-    "This message carries active data as {}, and rank {} does not receive it as that.\n"
-    "Use the same dtype at both ends, and the same kind of call: both upper-case or both lower-case."
+    "This message carries active data as {}, and rank {} does not receive it as that.\nUse the same"
+    " dtype at both ends, and the same kind of call: both upper-case or both lower-case."
 )
 _MISCOUNTED = (
-    "This collective carries active data, and rank {} does not make the same call with matching counts at this point.\n"
-    "Send as many elements as the receiver expects, and start persistent collectives in the same order on every rank."
+    "This collective carries active data, and rank {} does not make the same call with matching"
+    " counts at this point.\nSend as many elements as the receiver expects, and start persistent"
+    " collectives in the same order on every rank."
 )
 _UNSEEN = (
-    "This message carries active data, and on rank {} a persistent request that mpiad knows nothing of may take it.\n"
-    "Import mpiad before that request is made."
+    "This message carries active data, and on rank {} a persistent request that mpiad knows nothing"
+    " of may take it.\nImport mpiad before that request is made."
 )
 
 _PORTABLE_TAGS = 1 << 15  # Every MPI has so many, so a printed adjoint runs on any.
@@ -59,7 +65,10 @@ class _Notice(NamedTuple):
 
 
 def link(group: Group, log: Log, nodes: Sequence[Node]) -> None:
-    """Collective. Marks the active nodes, and gives those that communicate their private communicator."""
+    """Collective.
+
+    Marks the active nodes, and gives those that communicate their private communicator.
+    """
     for message in log.messages:
         message.used.needs_label |= bool(message.parts)
     labels, pooled = log.comms.labels(group), log.pooled()
@@ -73,7 +82,10 @@ def link(group: Group, log: Log, nodes: Sequence[Node]) -> None:
         exchange.raise_first_fault()
 
     replayed = [
-        (message, part) for message in log.messages for part in message.parts.values() if part.nodes[0].is_active
+        (message, part)
+        for message in log.messages
+        for part in message.parts.values()
+        if part.nodes[0].is_active
     ]
     _choose_collective_tags(log.tape, replayed, labels)
     wanted = list(dict.fromkeys([labels[message.used] for message, _ in replayed]))
@@ -81,7 +93,10 @@ def link(group: Group, log: Log, nodes: Sequence[Node]) -> None:
 
     @functools.cache
     def linked(op: Op, used: UsedComm, site: Site, type: Type) -> Op:
-        return Op(op.function, (*op.params, ("context", Context(private[labels[used]], site)), ("type", type)))
+        return Op(
+            op.function,
+            (*op.params, ("context", Context(private[labels[used]], site)), ("type", type)),
+        )
 
     for message, part in replayed:
         for node in part.nodes:
@@ -91,9 +106,11 @@ def link(group: Group, log: Log, nodes: Sequence[Node]) -> None:
 def _choose_collective_tags(
     tape: Tape, replayed: Sequence[tuple[Message, Part]], labels: dict[UsedComm, Label]
 ) -> None:
-    """Replace `COLLECTIVE_TAG` by a tag that the program does not use from that sender to that receiver.
+    """Replace `COLLECTIVE_TAG` by a tag that the program does not use from that sender to that
+    receiver.
 
-    Both know all the messages that are replayed between them, so they pick the same one without talking.
+    Both know all the messages that are replayed between them, so they pick the same one without
+    talking.
     """
     if COLLECTIVE_TAG not in {message.tag for message, _ in replayed}:
         return
@@ -102,7 +119,9 @@ def _choose_collective_tags(
         routes[labels[message.used], message.kind, message.peer].append((message, part.nodes[0]))
     for posts in routes.values():
         taken = {message.tag for message, _ in posts}
-        candidates = itertools.chain(reversed(range(_PORTABLE_TAGS)), itertools.count(_PORTABLE_TAGS))
+        candidates = itertools.chain(
+            reversed(range(_PORTABLE_TAGS)), itertools.count(_PORTABLE_TAGS)
+        )
         free = next(tag for tag in candidates if tag not in taken)
         for message, post in posts:
             if message.tag == COLLECTIVE_TAG and message.peer is not None:
@@ -126,7 +145,11 @@ class _Exchange:
             elif message.peer is None:
                 continue
             else:
-                ends = (used.rank, message.peer) if message.kind == "send" else (message.peer, used.rank)
+                ends = (
+                    (used.rank, message.peer)
+                    if message.kind == "send"
+                    else (message.peer, used.rank)
+                )
                 channel = labels.get(used), *ends, message.tag
             ordinal = self._totals[message.kind, channel]
             self._totals[message.kind, channel] += 1
@@ -140,8 +163,12 @@ class _Exchange:
         complaints: list[tuple[int, _Notice, str]] = []
         while True:
             # A notice travels as a plain tuple, which pickles several times as fast.
-            outgoing: list[list[tuple[tuple[Any, ...], str]]] = [[] for _ in range(self._group.size)]
-            for departure in filter(None, map(self._departures.get, fired := activity.take_fired())):
+            outgoing: list[list[tuple[tuple[Any, ...], str]]] = [
+                [] for _ in range(self._group.size)
+            ]
+            for departure in filter(
+                None, map(self._departures.get, fired := activity.take_fired())
+            ):
                 for rank, fields in self._announce(*departure):
                     outgoing[rank].append((fields, ""))
             for rank, notice, complaint in complaints:
@@ -165,7 +192,9 @@ class _Exchange:
         if self._faults:
             raise self._faults[0]
 
-    def _announce(self, message: Message, channel: Hashable, ordinal: int, path: Hashable) -> list[tuple[int, Any]]:
+    def _announce(
+        self, message: Message, channel: Hashable, ordinal: int, path: Hashable
+    ) -> list[tuple[int, Any]]:
         """The fields of a notice for each rank that needs one."""
         part, used = message.parts[path], message.used
         if not self._includes(used):
@@ -180,8 +209,14 @@ class _Exchange:
         ]
 
     def _hear(self, activity: Activity, notice: _Notice) -> str:
-        """Activate the part, or say what is wrong. The sender raises the error, since it has a line to name."""
-        message, me = self._arrivals.get((notice.channel, notice.ordinal)), self._group.members[self._group.rank]
+        """Activate the part, or say what is wrong.
+
+        The sender raises the error, since it has a line to name.
+        """
+        message, me = (
+            self._arrivals.get((notice.channel, notice.ordinal)),
+            self._group.members[self._group.rank],
+        )
         if message is None or self._totals[message.kind, notice.channel] != notice.total:
             return _UNMATCHED.format(me)
         part = message.parts.get(notice.path)
@@ -189,7 +224,10 @@ class _Exchange:
             return _MISMATCHED.format(_describe(notice.type), me)
         if _terms(message, part.collective, notice.rank, is_hearing=True) != notice.terms:
             return _MISCOUNTED.format(me)
-        if message.kind == "receive" and self._unseen & {(message.peer, message.tag), (MPI.UNDEFINED, MPI.ANY_TAG)}:
+        if message.kind == "receive" and self._unseen & {
+            (message.peer, message.tag),
+            (MPI.UNDEFINED, MPI.ANY_TAG),
+        }:
             return _UNSEEN.format(me)
         part.type = part.type or notice.type
         self._told.add(part)
@@ -199,23 +237,37 @@ class _Exchange:
     def _blame(self, notice: _Notice, complaint: str) -> None:
         if not self._faults:
             wanted = notice.channel, notice.ordinal
-            message = next(m for m, *place, _ in self._departures.values() if tuple(place) == wanted)
+            message = next(
+                m for m, *place, _ in self._departures.values() if tuple(place) == wanted
+            )
             self._faults.append(LostDerivative(located(complaint, message.site)))
 
 
-def _terms(message: Message, collective: Collective | None, peer: int, is_hearing: bool = False) -> Hashable:
-    """The call, and the counts that go each way between this rank and the peer, as the rank that tells sees them."""
+def _terms(
+    message: Message, collective: Collective | None, peer: int, is_hearing: bool = False
+) -> Hashable:
+    """The call, and the counts that go each way between this rank and the peer, as the rank that
+    tells sees them.
+    """
     if collective is None:
         return None
     kind, rank, root = collective.kind, message.used.rank, collective.root
     if kind in ("bcast", "scatter", "gather", "allgather", "alltoall"):
         sends = rank == root if kind in ("bcast", "scatter") else kind != "gather" or peer == root
-        receives = peer == root if kind in ("bcast", "scatter") else kind != "gather" or rank == root
+        receives = (
+            peer == root if kind in ("bcast", "scatter") else kind != "gather" or rank == root
+        )
         sent = sends and collective.send[peer if kind in ("scatter", "alltoall") else 0]
         received = receives and collective.receive[0 if kind in ("bcast", "scatter") else peer]
     else:
         return kind, collective.op, root, message.tag, collective.send
-    return kind, collective.op, root, message.tag, (received, sent) if is_hearing else (sent, received)
+    return (
+        kind,
+        collective.op,
+        root,
+        message.tag,
+        (received, sent) if is_hearing else (sent, received),
+    )
 
 
 def _differ(a: Type | None, b: Type | None) -> bool:
@@ -223,4 +275,10 @@ def _differ(a: Type | None, b: Type | None) -> bool:
 
 
 def _describe(type: Type | None) -> str:
-    return "nothing" if type is None else f"{math.prod(type[0])} x {type[1]}" if type[0] else str(type[1])
+    return (
+        "nothing"
+        if type is None
+        else f"{math.prod(type[0])} x {type[1]}"
+        if type[0]
+        else str(type[1])
+    )

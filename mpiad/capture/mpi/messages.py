@@ -1,7 +1,7 @@
 """The log of a rank's communication, and the nodes that replay it.
 
-A receiver cannot tell whether a message is active. So every inexact one is recorded as if it were, and `linking`
-decides once the ranks have compared their logs.
+A receiver cannot tell whether a message is active. So every inexact one is recorded as if it were,
+and `linking` decides once the ranks have compared their logs.
 """
 
 import functools
@@ -23,7 +23,8 @@ from mpiad.trace import tape_ops
 from mpiad.trace.tape import Node, Op, Tape, Type, Value
 
 _HANDLE: Type = ((), np.dtype(np.int32))
-# For the messages that stand for a lower-case collective. No message can have it, and `linking` picks the real one.
+# For the messages that stand for a lower-case collective. No message can have it, and `linking`
+# picks the real one.
 COLLECTIVE_TAG = -(1 << 30)
 
 _op = functools.lru_cache(maxsize=1024)(Op.of)
@@ -36,7 +37,8 @@ Completion = Callable[[MPI.Status, Any], None]
 class Part:
     """One array or number in a message. Its first node is active if any rank's is."""
 
-    type: Type | None  # For a collective, only the dtype counts. None where this rank cannot know it.
+    # For a collective, only the dtype counts. None where this rank cannot know it.
+    type: Type | None
     nodes: list[Node]
     collective: rules.Collective | None = None
 
@@ -61,27 +63,43 @@ class Log:
         self.messages: list[Message] = []  # In the order of their posts.
         self.comms = Comms()
         self.requests: dict[int, tuple[MPI.Request, Completion]] = {}  # Those that are open.
-        self.posts: dict[int, tuple[Any, ...]] = {}  # The call that made each request, for the watchdog to name.
-        self.persistent: dict[int, tuple[MPI.Prequest, Any]] = {}  # Each with what records a start of it.
-        self.matched: dict[int, tuple[MPI.Message, Message]] = {}  # What a matched probe took off its channel.
+        # The call that made each request, for the watchdog to name.
+        self.posts: dict[int, tuple[Any, ...]] = {}
+        # Each with what records a start of it.
+        self.persistent: dict[int, tuple[MPI.Prequest, Any]] = {}
+        # What a matched probe took off its channel.
+        self.matched: dict[int, tuple[MPI.Message, Message]] = {}
         self.unwaited: list[MPI.Request] = []  # Sends that mpiad made for the program.
-        self.datatypes: dict[Any, np.ndarray | None] = {}  # The positions that derived datatypes select.
-        self.saved = tape.add(Op(tape_ops.dependence), [], _HANDLE)  # Active if any rank has saved active data.
-        self.exposed = tape.add(Op(tape_ops.dependence), [], _HANDLE)  # Likewise, if a window holds active data.
-        self.shared: list[Node] = []  # Likewise, for each file or text that one rank wrote and another read.
+        # The positions that derived datatypes select.
+        self.datatypes: dict[Any, np.ndarray | None] = {}
+        # Active if any rank has saved active data.
+        self.saved = tape.add(Op(tape_ops.dependence), [], _HANDLE)
+        # Likewise, if a window holds active data.
+        self.exposed = tape.add(Op(tape_ops.dependence), [], _HANDLE)
+        # Likewise, for each file or text that one rank wrote and another read.
+        self.shared: list[Node] = []
         self.windows: list[MPI.Win] = []
-        self.fetches: list[tuple[Any, int, list[Any]]] = []  # The window, target and buffer of each open Get.
-        self.refreshed: list[Node] = []  # Each stands for a window's memory, which other ranks may have written.
-        self.races: list[Node] = []  # Each stands for elements that were touched before their receive's wait.
-        self.unseen: list[MPI.Status] = []  # For each start of a persistent request of unknown origin, what it matched.
+        # The window, target and buffer of each open Get.
+        self.fetches: list[tuple[Any, int, list[Any]]] = []
+        # Each stands for a window's memory, which other ranks may have written.
+        self.refreshed: list[Node] = []
+        # Each stands for elements that were touched before their receive's wait.
+        self.races: list[Node] = []
+        # For each start of a persistent request of unknown origin, what it matched.
+        self.unseen: list[MPI.Status] = []
         self.streak: watchdog.Streak | None = None  # If the last call was a test or a probe.
         self._exposed: dict[Value, None] = {}
 
     def nodes(self) -> set[Node]:
         """The posts and waits of all messages."""
-        return {node for message in self.messages for part in message.parts.values() for node in part.nodes}
+        return {
+            node
+            for message in self.messages
+            for part in message.parts.values()
+            for node in part.nodes
+        }
 
-    def posts(self) -> set[Node]:
+    def post_nodes(self) -> set[Node]:
         return {part.nodes[0] for message in self.messages for part in message.parts.values()}
 
     def keep(self, request: MPI.Request, complete: Completion) -> MPI.Request:
@@ -102,9 +120,16 @@ class Log:
         self.comms.close()
 
     def post_send(
-        self, comm: MPI.Comm, dest: int, tag: int, payloads: Mapping[Any, Value], mode: str = "standard"
+        self,
+        comm: MPI.Comm,
+        dest: int,
+        tag: int,
+        payloads: Mapping[Any, Value],
+        mode: str = "standard",
     ) -> Message:
-        self.messages.append(message := Message("send", self.comms.use(comm), self.tape.site, int(dest), int(tag)))
+        self.messages.append(
+            message := Message("send", self.comms.use(comm), self.tape.site, int(dest), int(tag))
+        )
         for path, payload in payloads.items():
             if payload.data is None:
                 envelope = self.tape.integers((int(dest), int(tag)))
@@ -126,7 +151,9 @@ class Log:
         self.tape.entries.append(message.place)
         return message
 
-    def complete_receive(self, message: Message, source: int, tag: int, arrived: Mapping[Any, Any]) -> list[Value]:
+    def complete_receive(
+        self, message: Message, source: int, tag: int, arrived: Mapping[Any, Any]
+    ) -> list[Value]:
         """The replay is pinned to the source and the tag that really matched."""
         message.peer, message.tag = source, tag
         envelope = self.tape.integers((source, tag))
@@ -142,7 +169,9 @@ class Log:
         return values
 
     def start_collective(self, comm: MPI.Comm, number: int = 0) -> Message:
-        self.messages.append(message := Message("collective", self.comms.use(comm), self.tape.site, tag=number))
+        self.messages.append(
+            message := Message("collective", self.comms.use(comm), self.tape.site, tag=number)
+        )
         return message
 
     def withdraw(self, count: int) -> None:
@@ -160,7 +189,10 @@ class Log:
         dtype: np.dtype | None,
         path: Hashable = (),
     ) -> Part:
-        """Add a part to a collective. A rank that neither sends nor receives anything may not know its dtype."""
+        """Add a part to a collective.
+
+        A rank that neither sends nor receives anything may not know its dtype.
+        """
         post = self.tape.add(_op(_icollective, collective=collective), (operand,), _HANDLE)
         message.parts[path] = Part(None if dtype is None else ((), dtype), [post], collective)
         return message.parts[path]
@@ -194,12 +226,20 @@ def _wait_recv(request: Any, *, context: rules.Context, type: Type) -> jax.Array
     return rules.wait_recv(context, request, jnp.zeros(*type))[0]
 
 
-def _icollective(x: Any, *, collective: rules.Collective, context: rules.Context, type: Type) -> jax.Array:
+def _icollective(
+    x: Any, *, collective: rules.Collective, context: rules.Context, type: Type
+) -> jax.Array:
     return rules.icollective(context, _packed(x, type), collective)
 
 
 def _wait_collective(
-    request: Any, x: Any, *, collective: rules.Collective, shape: tuple[int, ...], context: rules.Context, type: Type
+    request: Any,
+    x: Any,
+    *,
+    collective: rules.Collective,
+    shape: tuple[int, ...],
+    context: rules.Context,
+    type: Type,
 ) -> jax.Array:
     return rules.wait_collective(context, request, _packed(x, type), collective).reshape(shape)
 

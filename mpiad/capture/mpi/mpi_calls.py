@@ -1,4 +1,6 @@
-"""Deciding what an mpi4py call is, and refusing active data in those that move it out of the recorder's sight."""
+"""Deciding what an mpi4py call is, and refusing active data in those that move it out of the
+recorder's sight.
+"""
 
 import functools
 import inspect
@@ -24,13 +26,13 @@ _SIGNATURES = mpi_messages.SIGNATURES | mpi_collectives.SIGNATURES | mpi_objects
 _COMPLETIONS = ("wait", "test", "get_status")
 _CONSTRUCTORS = ("Dup", "Clone", "Create", "Split", "Sub")
 _REFUSAL = (
-    "mpiad has no derivative for {}, and active data is involved.\n"
-    "Use sends, receives and collectives on an intracommunicator, from the thread that called mpiad,\n"
-    "or wrap data that should count as fixed in mpiad.constant(...)."
+    "mpiad has no derivative for {}, and active data is involved.\nUse sends, receives and"
+    " collectives on an intracommunicator, from the thread that called mpiad,\nor wrap data that"
+    " should count as fixed in mpiad.constant(...)."
 )
 _PKL5 = (
-    "mpiad has no derivative for {} of mpi4py.util.pkl5, and active data is involved.\n"
-    "Make the call on MPI.Intracomm(comm), or wrap data that should count as fixed in mpiad.constant(...)."
+    "mpiad has no derivative for {} of mpi4py.util.pkl5, and active data is involved.\nMake the"
+    " call on MPI.Intracomm(comm), or wrap data that should count as fixed in mpiad.constant(...)."
 )
 
 persistent.install()
@@ -42,13 +44,17 @@ def find_handler(function: Any) -> Handler | None:
     if handler is None:
         return None
     is_poll = mpi_waits.is_a_poll(getattr(function, "__name__", ""))
-    return functools.partial(mpi_waits.watched, handler, functools.partial(_watching_windows, handler), is_poll)
+    return functools.partial(
+        mpi_waits.watched, handler, functools.partial(_watching_windows, handler), is_poll
+    )
 
 
 def _find_handler(function: Any) -> Handler | None:
     owner, _, name = getattr(function, "__qualname__", "").rpartition(".")
     if (module := getattr(function, "__module__", "")) != MPI.__name__:
-        return functools.partial(_refuse_active, reason=_PKL5 if module == "mpi4py.util.pkl5" else _REFUSAL)
+        return functools.partial(
+            _refuse_active, reason=_PKL5 if module == "mpi4py.util.pkl5" else _REFUSAL
+        )
     if owner.lower().endswith("comm"):
         return _comm_call
     if owner == "Request" and name.lower().startswith(_COMPLETIONS):
@@ -56,7 +62,11 @@ def _find_handler(function: Any) -> Handler | None:
     if owner == "Prequest" and name.startswith("Start"):
         return mpi_requests.start
     if owner == "Message" and name.lower().endswith(("probe", "recv")):
-        return mpi_messages.receive_matched if name.lower().endswith("recv") else mpi_messages.probe_and_match
+        return (
+            mpi_messages.receive_matched
+            if name.lower().endswith("recv")
+            else mpi_messages.probe_and_match
+        )
     if owner == "Datatype" and name.lower() == "free":
         return _free_datatype
     if name == "Finalize":  # It was imported by name, and so has escaped `kept_running`.
@@ -84,7 +94,12 @@ def _comm_call(session: Session, call: Call) -> Any:
     signature = _SIGNATURES.get(name)
     if signature is None and name.endswith("_init"):  # No data moves until the request is started.
         return call.run()
-    if not isinstance(comm, MPI.Comm) or not comm or MPI.Comm.Is_inter(comm) or threading.get_ident() != session.thread:
+    if (
+        not isinstance(comm, MPI.Comm)
+        or not comm
+        or MPI.Comm.Is_inter(comm)
+        or threading.get_ident() != session.thread
+    ):
         return _refuse_active(session, call)
     if signature:
         if not _accepts(call.function, len(call.args), tuple(call.kwargs)):
@@ -99,7 +114,12 @@ def _comm_call(session: Session, call: Call) -> Any:
     if name.lower() in ("barrier", "ibarrier"):
         comms.use(comm).needs_label = True
     result = _refuse_active(session, call)
-    if name.startswith(_CONSTRUCTORS) and isinstance(result, MPI.Comm) and result and not MPI.Comm.Is_inter(result):
+    if (
+        name.startswith(_CONSTRUCTORS)
+        and isinstance(result, MPI.Comm)
+        and result
+        and not MPI.Comm.Is_inter(result)
+    ):
         comms.made(result)
     return result
 

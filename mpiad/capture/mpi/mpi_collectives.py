@@ -1,4 +1,7 @@
-"""mpi4py's collectives on buffers, blocking and not. Each is replayed as one packed collective of `rules`."""
+"""mpi4py's collectives on buffers, blocking and not.
+
+Each is replayed as one packed collective of `rules`.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, cast
@@ -20,8 +23,8 @@ from mpiad.trace.addresses import address
 _OPERATORS = {getattr(MPI, name).handle: name for name in ("SUM", "PROD", "MAX", "MIN")}
 _REDUCTIONS = ("reduce", "allreduce", "reduce_scatter", "scan", "exscan")
 _USER_DEFINED = (
-    "mpiad has no derivative for {} with this operator, and active data is involved.\n"
-    "Use MPI.SUM, MPI.PROD, MPI.MAX or MPI.MIN, or wrap data that should count as fixed in mpiad.constant(...)."
+    "mpiad has no derivative for {} with this operator, and active data is involved.\nUse MPI.SUM,"
+    " MPI.PROD, MPI.MAX or MPI.MIN, or wrap data that should count as fixed in mpiad.constant(...)."
 )
 
 
@@ -98,7 +101,9 @@ def _reduce_scatter(a: _Arguments) -> Layout:
     else:
         send = specs.blocks(spec, None, "")[0].divided(list(a.recvcounts))
     # In place, the result goes to the start of the buffer.
-    return _each(send), [[send[0]._replace(length=send[rank].length)] if a.in_place else a.receive()]
+    return _each(send), [
+        [send[0]._replace(length=send[rank].length)] if a.in_place else a.receive()
+    ]
 
 
 def _neighbours(a: _Arguments, send: Callable[[int], list[Block]]) -> Layout:
@@ -172,7 +177,10 @@ def _collective(session: Session, call: Call, comm: MPI.Comm, *args: Any, **kwar
 
 
 def _with_counts(call: Call, comm: MPI.Comm, given: dict[str, Any]) -> tuple[Call, dict[str, Any]]:
-    """Make the Allgather that mpi4py would, in its place. Ranks that are not recorded then see no difference."""
+    """Make the Allgather that mpi4py would, in its place.
+
+    Ranks that are not recorded then see no difference.
+    """
     if specs.is_in_place(given["sendbuf"]):
         return call, given
     try:
@@ -187,18 +195,29 @@ def _with_counts(call: Call, comm: MPI.Comm, given: dict[str, Any]) -> tuple[Cal
 def prepare(
     session: Session, method: str, comm: MPI.Comm, given: dict[str, Any], number: int = 0
 ) -> Callable[[Call], Completion]:
-    """From a collective's arguments to what records a start of it. `number` is a persistent request's."""
+    """From a collective's arguments to what records a start of it.
+
+    `number` is a persistent request's.
+    """
     name, form = _METHODS[method.removesuffix("_init")]
     kind, layout = _LAYOUTS[name]
     recvbuf, root = given.get("recvbuf", given.get("buf")), int(given.get("root", 0))
     op = operator_name(given["op"]) if "op" in given else "SUM"
     is_blocking = method[0] != "I" and not method.endswith("_init")
     buffers: tuple[Any, Any] = given.get("sendbuf"), recvbuf
-    key = _plain(method, comm, root, op, buffers) if is_blocking and not form and name in _BY_SIZE else None
+    key = (
+        _plain(method, comm, root, op, buffers)
+        if is_blocking and not form and name in _BY_SIZE
+        else None
+    )
     if plan := _plans.get(key):
-        source, target = [Elements(buffers[which].ravel(order="K")[part]) for which, part in plan.parts]
+        source, target = [
+            Elements(buffers[which].ravel(order="K")[part]) for which, part in plan.parts
+        ]
         return _starting(session, comm, number, plan.collective, plan.dtype, source, target, None)
-    arguments = _Arguments(method, comm, given.get("sendbuf"), recvbuf, root, form, given.get("recvcounts"))
+    arguments = _Arguments(
+        method, comm, given.get("sendbuf"), recvbuf, root, form, given.get("recvcounts")
+    )
     blocks, dtype = list[Block](), None
     try:
         sides = layout(arguments)
@@ -223,12 +242,19 @@ def prepare(
         if len(_plans) >= _PLANS_KEPT:
             _plans.clear()
         _plans[key] = _Plan(collective, dtype, cast(Any, parts))
-    awaited = None if is_blocking or _is_undefined(collective, comm) else _changing(session, kind, sides)
+    awaited = (
+        None if is_blocking or _is_undefined(collective, comm) else _changing(session, kind, sides)
+    )
     return _starting(session, comm, number, collective, dtype, source, target, awaited)
 
 
-def _plain(method: str, comm: MPI.Comm, root: int, op: str | None, buffers: Sequence[Any]) -> Hashable:
-    """All that a call's layout depends on, if its buffers are bare arrays that lie apart. Otherwise None."""
+def _plain(
+    method: str, comm: MPI.Comm, root: int, op: str | None, buffers: Sequence[Any]
+) -> Hashable:
+    """All that a call's layout depends on, if its buffers are bare arrays that lie apart.
+
+    Otherwise None.
+    """
     key: list[Hashable] = [method, comm.Get_size(), comm.Get_rank(), root, op]
     for buffer in buffers:
         if type(buffer) is np.ndarray and buffer.dtype in TRACKED_DTYPES and buffer.flags.forc:
@@ -245,7 +271,11 @@ def _part(buffers: Sequence[Any], elements: Elements) -> tuple[int, slice] | Non
     """The buffer that has the elements, and where."""
     flat = elements.flat
     for number, buffer in enumerate(buffers if elements.positions is None else ()):
-        if type(buffer) is np.ndarray and buffer.dtype == flat.dtype and np.may_share_memory(buffer, flat):
+        if (
+            type(buffer) is np.ndarray
+            and buffer.dtype == flat.dtype
+            and np.may_share_memory(buffer, flat)
+        ):
             start = (address(flat) - address(buffer)) // flat.itemsize
             return number, slice(start, start + flat.size)
     return None
@@ -291,23 +321,41 @@ def _starting(
 
 
 def _changing(session: Session, kind: str, sides: Layout) -> Packed | None:
-    """What a collective overwrites. A block that it only hands on, as at a broadcast's root, stays as it is."""
+    """What a collective overwrites.
+
+    A block that it only hands on, as at a broadcast's root, stays as it is.
+    """
     sent, received = ([block for group in side for block in group] for side in sides)
-    kept = set() if kind in (*_REDUCTIONS, "alltoall") else {(id(block.memory), block.start) for block in sent}
-    return payloads.gathered(session, [[block for block in received if (id(block.memory), block.start) not in kept]])
+    kept = (
+        set()
+        if kind in (*_REDUCTIONS, "alltoall")
+        else {(id(block.memory), block.start) for block in sent}
+    )
+    return payloads.gathered(
+        session, [[block for block in received if (id(block.memory), block.start) not in kept]]
+    )
 
 
-def _travelling_dtype(sides: Sequence[Packed], reduced: Sequence[Block], op: str | None) -> np.dtype | None:
-    """Complex numbers travel as their halves, which another rank may hold as reals, unless they are multiplied.
+def _travelling_dtype(
+    sides: Sequence[Packed], reduced: Sequence[Block], op: str | None
+) -> np.dtype | None:
+    """Complex numbers travel as their halves, which another rank may hold as reals, unless they are
+    multiplied.
 
-    None if nothing travels. Raises TypeError if the bytes mean different things to the buffers or to the operator.
+    None if nothing travels. Raises TypeError if the bytes mean different things to the buffers or
+    to the operator.
     """
     dtypes = [side.elements.flat.dtype for side in sides if any(side.counts)]
-    operands = [np.dtype(b.datatype.typestr or "B") for b in reduced if b.length and b.datatype.is_predefined]
+    operands = [
+        np.dtype(b.datatype.typestr or "B")
+        for b in reduced
+        if b.length and b.datatype.is_predefined
+    ]
     if not dtypes:
         return None
     if not all(
-        dtype.kind in "fc" and np.finfo(dtype).dtype == np.finfo(dtypes[0]).dtype for dtype in dtypes + operands
+        dtype.kind in "fc" and np.finfo(dtype).dtype == np.finfo(dtypes[0]).dtype
+        for dtype in dtypes + operands
     ):
         raise TypeError
     return (operands or dtypes)[0] if reduced and op != "SUM" else np.finfo(dtypes[0]).dtype
@@ -315,7 +363,9 @@ def _travelling_dtype(sides: Sequence[Packed], reduced: Sequence[Block], op: str
 
 def _counts(side: Packed, dtype: np.dtype | None) -> tuple[int, ...]:
     return (
-        side.counts if dtype is None else tuple(n * side.elements.flat.itemsize // dtype.itemsize for n in side.counts)
+        side.counts
+        if dtype is None
+        else tuple(n * side.elements.flat.itemsize // dtype.itemsize for n in side.counts)
     )
 
 

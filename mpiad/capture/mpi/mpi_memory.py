@@ -15,18 +15,21 @@ from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op
 
 _ONE_SIDED = (
-    "mpiad has no derivative for {}, and active data is in its buffer, or in a window on one of the ranks.\n"
-    "Use sends, receives and collectives, or wrap data that should count as fixed in mpiad.constant(...)."
+    "mpiad has no derivative for {}, and active data is in its buffer, or in a window on one of the"
+    " ranks.\nUse sends, receives and collectives, or wrap data that should count as fixed in"
+    " mpiad.constant(...)."
 )
 _IN_A_WINDOW = (
-    "Active data has been written to a window before this call of {}, and other ranks could read it unseen.\n"
-    "Send it as a message, or wrap it in mpiad.constant(...) if it should count as fixed."
+    "Active data has been written to a window before this call of {}, and other ranks could read it"
+    " unseen.\nSend it as a message, or wrap it in mpiad.constant(...) if it should count as fixed."
 )
 _ENDS_ACCESS = ("Fence", "Complete", "Unlock", "Flush", "Free", "free")
 
 
 def windows(session: Session) -> list[MPI.Win]:
-    """Another rank can reach into a window that this one never mentions, so all that exist are watched."""
+    """Another rank can reach into a window that this one never mentions, so all that exist are
+    watched.
+    """
     return [window for window in session.log.windows if window]
 
 
@@ -37,7 +40,10 @@ def expose(session: Session, call: Call, watched: list[MPI.Win]) -> None:
 
 
 def refresh(session: Session, watched: list[MPI.Win]) -> None:
-    """After any MPI call, since it may tell this rank that another has written. That is an error for active data."""
+    """After any MPI call, since it may tell this rank that another has written.
+
+    That is an error for active data.
+    """
     for array in opaque.arrays(watched):
         if session.shadow.cause(array) and (owner := origin(array)[0]).dtype in TRACKED_DTYPES:
             shape, dtype = type_of(owner)
@@ -56,7 +62,13 @@ def window_call(session: Session, call: Call) -> Any:
     if "target_rank" in given:
         session.refuse(call, log.exposed.outputs, _ONE_SIDED)
         if "Get" in name or "result" in given:
-            log.fetches.append((window, given["target_rank"], opaque.behind([given.get("result", given["origin"])])))
+            log.fetches.append(
+                (
+                    window,
+                    given["target_rank"],
+                    opaque.behind([given.get("result", given["origin"])]),
+                )
+            )
     if window and name not in ("Free", "free"):
         things.append(window.tomemory())
     result = opaque.run(session, call, things, _ONE_SIDED)
@@ -66,7 +78,11 @@ def window_call(session: Session, call: Call) -> Any:
         fetches, log.fetches = log.fetches, []
         for fetch in fetches:
             if fetch[0] == window and given.get("rank", fetch[1]) == fetch[1]:
-                opaque.overwrite(session, fetch[2], "mpiad cannot tell which elements a one-sided call overwrites.")
+                opaque.overwrite(
+                    session,
+                    fetch[2],
+                    "mpiad cannot tell which elements a one-sided call overwrites.",
+                )
             else:
                 log.fetches.append(fetch)
     return result
@@ -80,8 +96,11 @@ def file_call(session: Session, call: Call) -> Any:
 
     def complete(*_: Any) -> None:
         session.tape.site = call.site
-        opaque.overwrite(session, things, unknown.no_derivative(call.function), storage.on_any_rank(session))
+        opaque.overwrite(
+            session, things, unknown.no_derivative(call.function), storage.on_any_rank(session)
+        )
 
-    if "read" not in name or name.endswith("_begin"):  # The call that ends it is given the buffer again.
+    # The call that ends it is given the buffer again.
+    if "read" not in name or name.endswith("_begin"):
         return result
     return session.log.keep(result, complete) if name.startswith("iread") else complete()

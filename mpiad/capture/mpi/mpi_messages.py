@@ -18,9 +18,9 @@ from mpiad.trace.tape import Value
 _ANY_SOURCE, _ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
 _TABLE = "mpiad cannot follow data through a table in a message. Send NumPy arrays instead."
 _OPAQUE = (
-    "{} is given active data in a form that mpiad cannot follow.\n"
-    "Send NumPy arrays and floats as they are, or in lists, tuples, dicts and objects with no __reduce__ or\n"
-    "__setstate__. If the data should count as fixed, wrap it in mpiad.constant(...)."
+    "{} is given active data in a form that mpiad cannot follow.\nSend NumPy arrays and floats as"
+    " they are, or in lists, tuples, dicts and objects with no __reduce__ or\n__setstate__. If the"
+    " data should count as fixed, wrap it in mpiad.constant(...)."
 )
 
 
@@ -31,7 +31,9 @@ class _Buffer(NamedTuple):
 
 
 def _resolve(session: Session, call: Call, spec: Any, peer: int = 0) -> Any:
-    """What stands for an upper-case call's buffer from now on, when its datatype may have been freed."""
+    """What stands for an upper-case call's buffer from now on, when its datatype may have been
+    freed.
+    """
     if type(spec) is _Buffer or peer == MPI.PROC_NULL or _is_pickled(call):
         return spec
     return _resolved(session, spec)
@@ -60,16 +62,24 @@ def pickled_values(session: Session, call: Call, thing: Any) -> dict[pickles.Pat
     leaves, hidden = pickles.take_apart(thing)
     session.tape.site = call.site  # Pickling may have run instrumented code.
     refuse_opaque(session, call, hidden)
-    return {path: _leaf_value(session, leaf) for path, leaf in leaves.items() if session.touches(leaf)}
+    return {
+        path: _leaf_value(session, leaf) for path, leaf in leaves.items() if session.touches(leaf)
+    }
 
 
 def replayed_as(leaf: Any) -> Any:
-    """A table's data has no derivative, so a zero travels in its place and says only whether that data is active."""
+    """A table's data has no derivative, so a zero travels in its place and says only whether that
+    data is active.
+    """
     return 0.0 if unknown.is_table(leaf) else leaf
 
 
 def _leaf_value(session: Session, leaf: Any) -> Value:
-    return session.shadow.lose(0.0, session.causes([leaf]), _TABLE) if unknown.is_table(leaf) else session.operand(leaf)
+    return (
+        session.shadow.lose(0.0, session.causes([leaf]), _TABLE)
+        if unknown.is_table(leaf)
+        else session.operand(leaf)
+    )
 
 
 def assign_leaf(session: Session, leaf: Any, value: Value) -> None:
@@ -95,10 +105,14 @@ def _post_send(
             session.refuse(call, session.causes(things), opaque.BUFFER)
         elif buffer := session.shadow.find(elements.flat):
             values = {(): session.shadow.read_from(buffer, *elements)}
-    message = session.log.post_send(comm, dest, tag, values, _mode(method or call.function.__name__))
+    message = session.log.post_send(
+        comm, dest, tag, values, _mode(method or call.function.__name__)
+    )
     # The receiver cannot tell passive from active, and both ends must want a label or neither.
     message.used.needs_label |= is_inexact
-    return lambda status, _: (session.log.cancel_send if status.Is_cancelled() else session.log.complete_send)(message)
+    return lambda status, _: (
+        session.log.cancel_send if status.Is_cancelled() else session.log.complete_send
+    )(message)
 
 
 @functools.cache
@@ -106,7 +120,9 @@ def _mode(method: str) -> str:
     return "buffered" if "bsend" in method.lower() else "standard"
 
 
-def _post_receive(session: Session, call: Call, comm: MPI.Comm, buffer: Any, source: int) -> Completion:
+def _post_receive(
+    session: Session, call: Call, comm: MPI.Comm, buffer: Any, source: int
+) -> Completion:
     if source == MPI.PROC_NULL:
         return _nothing
     session.tape.site = call.site
@@ -147,10 +163,14 @@ def _receiving(session: Session, call: Call, message: Message, buffer: Any) -> C
             complete_pickled(session, message, status.source, status.tag, received)
         elif buffer.elements is None:
             session.log.complete_receive(message, status.source, status.tag, {})
-            opaque.overwrite(session, buffer.things, "mpiad cannot tell which elements this receive overwrites.")
+            opaque.overwrite(
+                session, buffer.things, "mpiad cannot tell which elements this receive overwrites."
+            )
         else:
             covered = buffer.elements.first(status.Get_count(MPI.BYTE))
-            (value,) = session.log.complete_receive(message, status.source, status.tag, {(): covered.real()})
+            (value,) = session.log.complete_receive(
+                message, status.source, status.tag, {(): covered.real()}
+            )
             covered.write(session, value)
             if buffer.transit:
                 buffer.transit.arrived(value)
@@ -158,10 +178,14 @@ def _receiving(session: Session, call: Call, message: Message, buffer: Any) -> C
     return complete
 
 
-def complete_pickled(session: Session, message: Message, source: int, tag: int, received: Any) -> None:
+def complete_pickled(
+    session: Session, message: Message, source: int, tag: int, received: Any
+) -> None:
     leaves = pickles.leaves(received)
     arrived = {path: replayed_as(leaf) for path, leaf in leaves.items()}
-    for leaf, value in zip(leaves.values(), session.log.complete_receive(message, source, tag, arrived)):
+    for leaf, value in zip(
+        leaves.values(), session.log.complete_receive(message, source, tag, arrived)
+    ):
         assign_leaf(session, leaf, value)
 
 
@@ -169,7 +193,13 @@ def complete_pickled(session: Session, message: Message, source: int, tag: int, 
 
 
 def _send(
-    session: Session, call: Call, comm: MPI.Comm, buf: Any = None, dest: int = 0, tag: int = 0, obj: Any = None
+    session: Session,
+    call: Call,
+    comm: MPI.Comm,
+    buf: Any = None,
+    dest: int = 0,
+    tag: int = 0,
+    obj: Any = None,
 ) -> Any:
     request = call.run()
     complete = _post_send(session, call, comm, buf if obj is None else obj, dest, tag)
@@ -177,7 +207,12 @@ def _send(
 
 
 def _irecv(
-    session: Session, call: Call, comm: MPI.Comm, buf: Any = None, source: int = _ANY_SOURCE, tag: int = _ANY_TAG
+    session: Session,
+    call: Call,
+    comm: MPI.Comm,
+    buf: Any = None,
+    source: int = _ANY_SOURCE,
+    tag: int = _ANY_TAG,
 ) -> Any:
     buffer = _awaited(session, call, buf, source)
     request = _started(call, buffer)
@@ -212,7 +247,10 @@ def _sendrecv(
     status: MPI.Status | None = None,
     sendobj: Any = None,
 ) -> Any:
-    data, status = sendbuf if sendobj is None else sendobj, MPI.Status() if status is None else status
+    data, status = (
+        sendbuf if sendobj is None else sendobj,
+        MPI.Status() if status is None else status,
+    )
     received = call.function(comm, data, dest, sendtag, recvbuf, source, recvtag, status)
     _exchange(session, call, comm, data, dest, sendtag, recvbuf, source, status, received)
     return received
@@ -246,21 +284,28 @@ def _exchange(
     status: MPI.Status,
     received: Any,
 ) -> None:
-    """The shadow still holds what was sent, and passive data is never replayed, so the real buffer may have changed."""
+    """The shadow still holds what was sent, and passive data is never replayed, so the real buffer
+    may have changed.
+    """
     receiving = _post_receive(session, call, comm, buffer, source)
     sending = _post_send(session, call, comm, data, dest, tag)
     receiving(status, received)
     sending(status, None)
 
 
-def _isendrecv(session: Session, call: Call, comm: MPI.Comm, *args: Any, **kwargs: Any) -> MPI.Request:
+def _isendrecv(
+    session: Session, call: Call, comm: MPI.Comm, *args: Any, **kwargs: Any
+) -> MPI.Request:
     """Some MPIs leave this call's status empty, so it runs as its two halves."""
     given = dict(zip(parameters(call.function), args)) | kwargs
     data, buffer = given.get("sendbuf", given.get("buf")), given.get("recvbuf", given.get("buf"))
     dest, tag, source = given["dest"], given.get("sendtag", 0), given.get("source", _ANY_SOURCE)
     message = None if source == MPI.PROC_NULL else session.log.post_receive(comm)
-    sending = _post_send(session, call, comm, data, dest, tag)  # It may read the buffer, which is not awaited yet.
-    receiving = _receiving(session, call, message, _awaited(session, call, buffer)) if message else _nothing
+    # It may read the buffer, which is not awaited yet.
+    sending = _post_send(session, call, comm, data, dest, tag)
+    receiving = (
+        _receiving(session, call, message, _awaited(session, call, buffer)) if message else _nothing
+    )
     # The send goes from a copy and finishes by itself, so the receive's request stands for both.
     if dest != MPI.PROC_NULL:
         session.log.unwaited.append(comm.Isend([payloads.packed_bytes(data), MPI.BYTE], dest, tag))
@@ -280,8 +325,12 @@ def prepare(
     peer = given.get("dest", given.get("source", _ANY_SOURCE))
     buffer = _resolve(session, call, given["buf"], peer)
     if "dest" in given:
-        return lambda start: _post_send(session, start, comm, buffer, peer, given.get("tag", 0), method)
-    return lambda start: _post_receive(session, start, comm, _awaited(session, start, buffer, peer), peer)
+        return lambda start: _post_send(
+            session, start, comm, buffer, peer, given.get("tag", 0), method
+        )
+    return lambda start: _post_receive(
+        session, start, comm, _awaited(session, start, buffer, peer), peer
+    )
 
 
 def probe_and_match(session: Session, call: Call) -> Any:

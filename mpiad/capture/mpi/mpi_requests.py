@@ -13,8 +13,9 @@ from mpiad.runtime.mpi import MPI
 
 _POINT_TO_POINT = ("Send_init", "Ssend_init", "Bsend_init", "Rsend_init", "Recv_init")
 _UNSEEN = (
-    "{} starts a persistent request that mpiad did not see being made, and active data may be involved.\n"
-    "Import mpiad before the request is made, and keep its communicator until it is freed."
+    "{} starts a persistent request that mpiad did not see being made, and active data may be"
+    " involved.\nImport mpiad before the request is made, and keep its communicator until it is"
+    " freed."
 )
 _UNFOLLOWED = (
     "{} starts a partitioned request or one on an intercommunicator, and active data is involved.\n"
@@ -32,7 +33,8 @@ def start(session: Session, call: Call) -> None:
             MPI.Prequest.Start(request)  # mpi4py says what is wrong.
         if id(request) not in log.persistent:
             log.persistent[id(request)] = request, _prepare(session, call, request)
-        complete = log.persistent[id(request)][1](call)  # Before an in-place collective overwrites its operand.
+        # Before an in-place collective overwrites its operand.
+        complete = log.persistent[id(request)][1](call)
         MPI.Prequest.Start(request)
         log.keep(request, complete)
 
@@ -47,7 +49,9 @@ def _prepare(session: Session, call: Call, request: MPI.Prequest) -> _Start:
             if name in _POINT_TO_POINT and comm.Is_intra():
                 return mpi_messages.prepare(session, call, MPI.Intracomm(comm), name, given)
             if name.removesuffix("_init") in mpi_collectives.SIGNATURES and comm.Is_intra():
-                return mpi_collectives.prepare(session, name, MPI.Intracomm(comm), given, origin.number)
+                return mpi_collectives.prepare(
+                    session, name, MPI.Intracomm(comm), given, origin.number
+                )
             things = opaque.behind(given.values())
             return lambda start: opaque.settling(session, start, things, _UNFOLLOWED)
         finally:
@@ -55,10 +59,17 @@ def _prepare(session: Session, call: Call, request: MPI.Prequest) -> _Start:
 
 
 def _start_unseen(session: Session, call: Call, request: MPI.Prequest) -> Completion:
-    """A point-to-point request holds on to its buffer, though not to its envelope. That is enough for passive data."""
+    """A point-to-point request holds on to its buffer, though not to its envelope.
+
+    That is enough for passive data.
+    """
     buffers = [thing for thing in reachable([request]) if type(thing) is MPI.buffer]
-    is_point_to_point = any(type(thing).__name__ == "_p_msg_p2p" for thing in gc.get_referents(request))
-    if not is_point_to_point or not all(buffer.address or buffer.obj is not None for buffer in buffers):
+    is_point_to_point = any(
+        type(thing).__name__ == "_p_msg_p2p" for thing in gc.get_referents(request)
+    )
+    if not is_point_to_point or not all(
+        buffer.address or buffer.obj is not None for buffer in buffers
+    ):
         session.refuse(call, session.shadow.values(), _UNSEEN)
     settle = opaque.settling(session, call, buffers, _UNSEEN)
     session.log.unseen.append(matched := MPI.Status())
@@ -103,9 +114,18 @@ def _completed(name: str, result: Any, count: int) -> list[tuple[int, Any]]:
         indices, objects = result if has_objects else (result, None)
     elif action.endswith("any"):
         index = result if name == "Waitany" else result[0]
-        indices, objects = [] if index == MPI.UNDEFINED else [index], [result[-1]] if has_objects else None
+        indices, objects = (
+            [] if index == MPI.UNDEFINED else [index],
+            [result[-1]] if has_objects else None,
+        )
     else:
-        done, objects = (True, result) if action.startswith("wait") else result if has_objects else (result, None)
+        done, objects = (
+            (True, result)
+            if action.startswith("wait")
+            else result
+            if has_objects
+            else (result, None)
+        )
         indices = range(count) if done else []
         objects = None if not has_objects else objects if action.endswith("all") else [objects]
     return list(zip(indices or [], objects or [None] * count))

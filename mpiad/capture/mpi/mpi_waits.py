@@ -25,13 +25,18 @@ class _Summary(NamedTuple):
     site: Site | None = None
 
     def __str__(self) -> str:
-        arguments = ", ".join(f"{name}={_spelt(name, value)}" for name, value in self.envelope.items())
+        arguments = ", ".join(
+            f"{name}={_spelt(name, value)}" for name, value in self.envelope.items()
+        )
         return f"{self.name}({arguments})" + (f" of {self.site}" if self.site else "")
 
 
-def watched(plain: Handler, with_windows: Handler, is_poll: bool, session: Session, call: Call) -> Any:
+def watched(
+    plain: Handler, with_windows: Handler, is_poll: bool, session: Session, call: Call
+) -> Any:
     handler = with_windows if session.log.windows else plain
-    if threading.get_ident() != session.thread:  # A helper may rightly wait for as long as the program runs.
+    # A helper may rightly wait for as long as the program runs.
+    if threading.get_ident() != session.thread:
         return handler(session, call)
     if is_poll:
         session.log.streak = session.log.streak or watchdog.Streak()
@@ -59,13 +64,20 @@ def _without_buffers(call: Call) -> tuple[Any, ...]:
 
 
 def _describe(session: Session, call: Call) -> str:
-    things = [item for thing in call.things for item in (thing if isinstance(thing, list | tuple) else [thing])]
+    things = [
+        item
+        for thing in call.things
+        for item in (thing if isinstance(thing, list | tuple) else [thing])
+    ]
     requests = [thing for thing in things if isinstance(thing, MPI.Request) and thing]
     posts = [str(post) for request in requests if (post := _post(session, request))]
     if len(posts) > _MOST_REQUESTS_SHOWN:
         posts[_MOST_REQUESTS_SHOWN:] = [f"{len(posts) - _MOST_REQUESTS_SHOWN} more"]
     awaited = f" for {', '.join(posts)}" if posts else ""
-    return f"rank {MPI.COMM_WORLD.rank}, {call.site}: {_summary(call)}{awaited} in the recorded forward sweep"
+    return (
+        f"rank {MPI.COMM_WORLD.rank}, {call.site}: {_summary(call)}{awaited} in the recorded"
+        " forward sweep"
+    )
 
 
 def _post(session: Session, request: MPI.Request) -> _Summary | None:
@@ -79,7 +91,9 @@ def _post(session: Session, request: MPI.Request) -> _Summary | None:
 def _summary(call: Call, site: Site | None = None) -> _Summary:
     is_on_comm = call.args and isinstance(call.args[0], MPI.Comm)
     given = dict(zip(persistent.parameters(call.function), call.args[1:])) if is_on_comm else {}
-    return _Summary(getattr(call.function, "__name__", "a call"), _envelope(given | call.kwargs), site)
+    return _Summary(
+        getattr(call.function, "__name__", "a call"), _envelope(given | call.kwargs), site
+    )
 
 
 def _envelope(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,9 +18,9 @@ from mpiad.runtime.specs import Block
 from mpiad.trace.tape import Value
 
 BUFFER = (
-    "{} is given active data in a buffer that mpiad cannot follow.\n"
-    "Use NumPy arrays, not addresses, with one precision on both sides and a datatype that fits it.\n"
-    "If the data should count as fixed, wrap it in mpiad.constant(...)."
+    "{} is given active data in a buffer that mpiad cannot follow.\nUse NumPy arrays, not"
+    " addresses, with one precision on both sides and a datatype that fits it.\nIf the data should"
+    " count as fixed, wrap it in mpiad.constant(...)."
 )
 
 
@@ -33,14 +33,25 @@ def behind(arguments: Iterable[Any], blocks: Iterable[Block] = ()) -> list[Any]:
                 blocks += specs.blocks(spec)
     for block in blocks:
         with contextlib.suppress(*payloads.UNPARSED):
-            if block.length and (specs.is_address(block.memory) or not block.datatype.is_predefined):
-                start = block.start + (0 if specs.is_bottom(block.memory) else MPI.Get_address(block.memory))
-                things += [_alias(*span) for span in _spans(block.datatype, block.length, start) if span[0] > 0]
+            if block.length and (
+                specs.is_address(block.memory) or not block.datatype.is_predefined
+            ):
+                start = block.start + (
+                    0 if specs.is_bottom(block.memory) else MPI.Get_address(block.memory)
+                )
+                things += [
+                    _alias(*span)
+                    for span in _spans(block.datatype, block.length, start)
+                    if span[0] > 0
+                ]
     return things
 
 
 def _spans(datatype: MPI.Datatype, count: int, start: int) -> list[tuple[int, int]]:
-    """Ranges of addresses, each in one allocation. Only a datatype with displacements in bytes joins several."""
+    """Ranges of addresses, each in one allocation.
+
+    Only a datatype with displacements in bytes joins several.
+    """
     if not count or not datatype.size:
         return []
     if datatype.is_predefined:
@@ -51,7 +62,9 @@ def _spans(datatype: MPI.Datatype, count: int, start: int) -> list[tuple[int, in
         places = given["displacements"]
         lengths = given.get("blocklengths") or [given["blocklength"]] * len(places)
         members = zip(types if combiner == "STRUCT" else types * len(places), lengths, places)
-        spans = [span for type, length, place in members for span in _spans(type, length, start + place)]
+        spans = [
+            span for type, length, place in members for span in _spans(type, length, start + place)
+        ]
     elif combiner in ("DUP", "RESIZED", "CONTIGUOUS"):
         spans = _spans(inner, given.get("count", 1), start)
     else:
@@ -84,7 +97,9 @@ def arrays(things: Iterable[Any]) -> Iterator[ndarray]:
                     yield array
 
 
-def overwrite(session: Session, things: Sequence[Any], reason: str, causes: Sequence[Value] = ()) -> None:
+def overwrite(
+    session: Session, things: Sequence[Any], reason: str, causes: Sequence[Value] = ()
+) -> None:
     """Note that data that depends on the causes has just been stored somewhere in the things."""
     for array in arrays(things):
         cause = session.shadow.cause(array)
@@ -96,7 +111,10 @@ def overwrite(session: Session, things: Sequence[Any], reason: str, causes: Sequ
 
 
 def settle(session: Session, call: Call, things: Sequence[Any], reason: str) -> None:
-    """Refuse active data in the things. Other data may be tracked too, and the call may have made its record stale."""
+    """Refuse active data in the things.
+
+    Other data may be tracked too, and the call may have made its record stale.
+    """
     causes = session.causes(things)
     session.refuse(call, causes, reason)
     for array in arrays(things) if causes else ():
@@ -115,7 +133,9 @@ def run(session: Session, call: Call, things: Sequence[Any], reason: str) -> Any
     return session.log.keep(result, complete) if isinstance(result, MPI.Request) else result
 
 
-def settling(session: Session, call: Call, things: Sequence[Any], reason: str) -> Callable[..., None]:
+def settling(
+    session: Session, call: Call, things: Sequence[Any], reason: str
+) -> Callable[..., None]:
     """Settle now, and return what does so again when a request completes."""
     settle(session, call, things, reason)
     return lambda *_: settle(session, call, things, reason)

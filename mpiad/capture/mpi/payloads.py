@@ -17,7 +17,8 @@ from mpiad.trace import tape_ops
 from mpiad.trace.addresses import address
 from mpiad.trace.tape import Op, Value
 
-# What reading a specification raises if mpi4py would reject it, or if only mpi4py can read it, as on a GPU.
+# What reading a specification raises if mpi4py would reject it, or if only mpi4py can read it, as
+# on a GPU.
 UNPARSED = (TypeError, ValueError, IndexError, KeyError, AttributeError, BufferError, MPI.Exception)
 
 _IN_EVERY_MPI = frozenset(map(np.dtype, "fdFD"))
@@ -72,7 +73,11 @@ def gathered(session: Session, groups: Sequence[Sequence[Block]]) -> Packed | No
     None if the buffer is not an inexact array, or if a datatype splits its elements.
     """
     every = [block for group in groups for block in group if block.length and block.datatype.size]
-    array: Any = every[0].memory if every else next((block.memory for group in groups for block in group), None)
+    array: Any = (
+        every[0].memory
+        if every
+        else next((block.memory for group in groups for block in group), None)
+    )
     array = words(array) if type(array) is ndarray else array
     if isinstance(array, np.generic) and type(array) in SCALAR_TYPES:
         number, array = array, np.array(array)
@@ -81,15 +86,25 @@ def gathered(session: Session, groups: Sequence[Sequence[Block]]) -> Packed | No
         array = _as_inexact(session, array, every[0].datatype)
     is_inexact = type(array) in ARRAY_TYPES and array.dtype in TRACKED_DTYPES
     if not every:
-        return Packed(Elements(np.zeros(0, array.dtype if is_inexact else float)), (0,) * len(groups))
-    # The array's dtype counts, not the datatype: float64 that is sent and received as MPI.FLOAT arrives intact.
+        return Packed(
+            Elements(np.zeros(0, array.dtype if is_inexact else float)), (0,) * len(groups)
+        )
+    # The array's dtype counts, not the datatype: float64 that is sent and received as MPI.FLOAT
+    # arrives intact.
     sizes = [sum(block.length * block.datatype.size for block in group) for group in groups]
-    if not is_inexact or any(nbytes % array.itemsize for nbytes in (*sizes, *(block.start for block in every))):
+    if not is_inexact or any(
+        nbytes % array.itemsize for nbytes in (*sizes, *(block.start for block in every))
+    ):
         return None
     counts = tuple(size // array.itemsize for size in sizes)
     start, end = every[0].start, every[0].start + sum(sizes)
-    is_dense = all(block.datatype.is_predefined and block.datatype.size == block.datatype.extent for block in every)
-    is_one_run = all(b.start == a.start + a.length * a.datatype.size for a, b in itertools.pairwise(every))
+    is_dense = all(
+        block.datatype.is_predefined and block.datatype.size == block.datatype.extent
+        for block in every
+    )
+    is_one_run = all(
+        b.start == a.start + a.length * a.datatype.size for a, b in itertools.pairwise(every)
+    )
     if is_dense and is_one_run and start >= 0 and end <= array.nbytes:
         flat = np.asarray(array).ravel(order="K")
         return Packed(Elements(flat[start // array.itemsize : end // array.itemsize]), counts)
@@ -98,11 +113,17 @@ def gathered(session: Session, groups: Sequence[Sequence[Block]]) -> Packed | No
 
 
 def _as_inexact(session: Session, thing: Any, datatype: MPI.Datatype) -> ndarray | None:
-    """An array for the memory of a memoryview, a view of bytes or a lender, if that is known to be an array's."""
+    """An array for the memory of a memoryview, a view of bytes or a lender, if that is known to be
+    an array's.
+    """
     if isinstance(thing, ndarray):
         raw = np.asarray(thing).ravel(order="K").view(np.uint8) if thing.base is not None else None
     else:
-        raw = None if is_bottom(thing) or type(thing) is MPI.buffer else np.frombuffer(thing, np.uint8)
+        raw = (
+            None
+            if is_bottom(thing) or type(thing) is MPI.buffer
+            else np.frombuffer(thing, np.uint8)
+        )
     if raw is None:
         return None
     owner, lender = origin(raw)
@@ -123,15 +144,24 @@ def reinterpreted(session: Session, value: Value, dtype: np.dtype) -> Value:
     if dtype.kind == "c":
         pairs = session.reshaped(value, (count // 2, 2))
         return session.tape.emit(Op(tape_ops.from_pairs), (pairs,), ((count // 2,), dtype))
-    return session.reshaped(session.tape.emit(Op(tape_ops.to_pairs), (value,), ((count, 2), dtype)), (2 * count,))
+    return session.reshaped(
+        session.tape.emit(Op(tape_ops.to_pairs), (value,), ((count, 2), dtype)), (2 * count,)
+    )
 
 
 def _through_datatypes(session: Session, array: ndarray, every: Sequence[Block]) -> Elements | None:
-    """As in C, a datatype may reach past the view that it starts from, into the rest of the allocation."""
+    """As in C, a datatype may reach past the view that it starts from, into the rest of the
+    allocation.
+    """
     owner = words(origin(array)[0])
     if owner.dtype != array.dtype or not (owner.flags.c_contiguous or owner.flags.f_contiguous):
         return None
-    flat, offset, known, found = owner.ravel(order="K"), address(array) - address(owner), session.log.datatypes, []
+    flat, offset, known, found = (
+        owner.ravel(order="K"),
+        address(array) - address(owner),
+        session.log.datatypes,
+        [],
+    )
     for _, start, count, datatype in every:
         if (key := (datatype.handle, count, offset + start, flat.size, flat.dtype)) not in known:
             known[key] = _positions(datatype, count, offset + start, flat)
@@ -149,11 +179,16 @@ def _positions(datatype: MPI.Datatype, count: int, start: int, flat: ndarray) ->
     inside = start + low + min(0, last) >= 0 and start + low + span + max(0, last) <= flat.nbytes
     if not inside or not width or count * datatype.size % flat.itemsize:
         return None
-    numbered, packed = np.arange(flat.size * width, dtype=np.uint32), np.empty(count * datatype.size // 4, np.uint32)
+    numbered, packed = (
+        np.arange(flat.size * width, dtype=np.uint32),
+        np.empty(count * datatype.size // 4, np.uint32),
+    )
     source = MPI.buffer.fromaddress(address(numbered) + start, 0)
     _private_self().Sendrecv([source, count, datatype], 0, recvbuf=[packed, MPI.BYTE], source=0)
     firsts = packed[::width].astype(np.int64)
-    is_whole = (firsts % width == 0).all() and (packed.reshape(-1, width) == firsts[:, None] + np.arange(width)).all()
+    is_whole = (firsts % width == 0).all() and (
+        packed.reshape(-1, width) == firsts[:, None] + np.arange(width)
+    ).all()
     return firsts // width if is_whole else None
 
 
@@ -165,5 +200,6 @@ def packed_bytes(spec: Any) -> bytearray:
 
 
 def _private_self() -> MPI.Comm:
-    _self.value = _self.value or MPI.COMM_SELF.Split()  # One that was made on the verifier's model is null afterwards.
+    # One that was made on the verifier's model is null afterwards.
+    _self.value = _self.value or MPI.COMM_SELF.Split()
     return _self.value

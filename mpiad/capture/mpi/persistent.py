@@ -1,7 +1,8 @@
-"""Remembering the arguments of every persistent request, which neither MPI nor mpi4py shows afterwards.
+"""Remembering the arguments of every persistent request, which neither MPI nor mpi4py shows
+afterwards.
 
-Programs make these requests once, long before a recording begins. So mpi4py's `*_init` methods are wrapped for good
-when mpiad is imported. The wrappers pass everything on unchanged.
+Programs make these requests once, long before a recording begins. So mpi4py's `*_init` methods are
+wrapped for good when mpiad is imported. The wrappers pass everything on unchanged.
 """
 
 import contextlib
@@ -21,7 +22,8 @@ from mpiad.runtime.mpi import MPI, replace_methods
 class Origin(NamedTuple):
     method: Callable[..., Any]
     comm: MPI.Comm
-    arguments: dict[str, Any]  # As they were then: a program may free its datatypes and reuse its lists of counts.
+    # As they were then: a program may free its datatypes and reuse its lists of counts.
+    arguments: dict[str, Any]
     number: int  # For a collective, its place among those made on the communicator, from 1.
 
 
@@ -74,10 +76,16 @@ def _remembering(method: Callable[..., Any]) -> Callable[..., Any]:
     def remembering(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
         request = method(self, *args, **kwargs)
         given = dict(zip(parameters(method), args)) | kwargs
-        number = 0 if "dest" in given or method.__name__.lower().endswith("recv_init") else _next_number(self)
+        number = (
+            0
+            if "dest" in given or method.__name__.lower().endswith("recv_init")
+            else _next_number(self)
+        )
         # An argument that MPI ignores on this rank may be invalid.
         with contextlib.suppress(ValueError, MPI.Exception):
-            arguments = {name: _freeze(argument, name.endswith("buf")) for name, argument in given.items()}
+            arguments = {
+                name: _freeze(argument, name.endswith("buf")) for name, argument in given.items()
+            }
             _origins[id(request)] = Origin(method, self, arguments, number)
             weakref.finalize(request, _origins.pop, id(request), None)
         return request
@@ -99,5 +107,9 @@ def _keyval() -> int:
 
 def install() -> None:
     for kind in (MPI.Comm, MPI.Intracomm, MPI.Topocomm):
-        wrapped = {name: _remembering(method) for name, method in vars(kind).items() if name.endswith("_init")}
+        wrapped = {
+            name: _remembering(method)
+            for name, method in vars(kind).items()
+            if name.endswith("_init")
+        }
         replace_methods(kind, wrapped)

@@ -12,11 +12,19 @@ from numpy import matrix, ndarray
 from mpiad.capture.dispatch.unknown import is_table
 from mpiad.capture.memory.shadow import SCALAR_TYPES, TRACKED_DTYPES, word_dtype, words
 
-# The way from an object to one of its parts. A count would not do: a hidden part may arrive as an array.
+# The way from an object to one of its parts. A count would not do: a hidden part may arrive as an
+# array.
 Path = tuple[Hashable, ...]
 
 _ATOMS = (int, str, bool, type(None))  # Bytes may have been made from tracked data.
-_PICKLING = ("__new__", "__reduce_ex__", "__reduce__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
+_PICKLING = (
+    "__new__",
+    "__reduce_ex__",
+    "__reduce__",
+    "__setstate__",
+    "__getnewargs__",
+    "__getnewargs_ex__",
+)
 # For each container, what else pickle calls to empty it and to fill the copy.
 _MAPPING, _SEQUENCE = ("items", "__setitem__"), ("__iter__", "append", "extend")
 _CONTAINERS: dict[type, tuple[str, ...]] = {
@@ -40,7 +48,9 @@ def leaves(thing: Any) -> dict[Path, Any]:
 
 def take_apart(thing: Any, has_arrived: bool = False) -> tuple[dict[Path, Any], list[Any]]:
     """An object's inexact arrays, numbers and tables, and the parts that cannot be entered."""
-    if type(thing) in (list, tuple) and all(type(x) is ndarray and x.dtype in TRACKED_DTYPES for x in thing):
+    if type(thing) in (list, tuple) and all(
+        type(x) is ndarray and x.dtype in TRACKED_DTYPES for x in thing
+    ):
         firsts = {id(x): number for number, x in reversed(list(enumerate(thing)))}
         return {(number,): thing[number] for number in sorted(firsts.values())}, []
     found: dict[Path, Any] = {}
@@ -66,18 +76,24 @@ def take_apart(thing: Any, has_arrived: bool = False) -> tuple[dict[Path, Any], 
             elif _is_pickled_as_it_is(kind):
                 parts += _items(thing)
                 hidden += dict.keys(thing) if isinstance(thing, dict) else ()
-                if kind not in (dict, list, tuple) and not isinstance(thing, _PICKLED_WITHOUT_ATTRIBUTES):
+                if kind not in (dict, list, tuple) and not isinstance(
+                    thing, _PICKLED_WITHOUT_ATTRIBUTES
+                ):
                     parts += _attributes(thing, has_arrived)
             else:
                 hidden.append(thing)
-            pending += [((*path, step), part) for step, part in reversed(parts) if type(part) not in _ATOMS]
+            pending += [
+                ((*path, step), part) for step, part in reversed(parts) if type(part) not in _ATOMS
+            ]
     return found, hidden
 
 
 def _items(thing: Any) -> Iterable[tuple[Hashable, Any]]:
     """By key where that can travel, since a constructor may have filled the copy in another order."""
     if isinstance(thing, dict):
-        return _sorted(((key,) if _is_atomic(key) else n, item) for n, (key, item) in enumerate(thing.items()))
+        return _sorted(
+            ((key,) if _is_atomic(key) else n, item) for n, (key, item) in enumerate(thing.items())
+        )
     return enumerate(thing) if isinstance(thing, list | tuple | collections.deque) else ()
 
 
@@ -96,16 +112,26 @@ def _attributes(thing: Any, has_arrived: bool) -> list[tuple[Hashable, Any]]:
     kind: Any = object if is_plain else type(thing)
     state = kind.__getstate__(thing)
     halves = state if isinstance(state, tuple) else (state,)  # The __dict__, and the slots.
-    return _sorted((str(name), value) for half in halves if isinstance(half, dict) for name, value in half.items())
+    return _sorted(
+        (str(name), value)
+        for half in halves
+        if isinstance(half, dict)
+        for name, value in half.items()
+    )
 
 
 @functools.cache
 def _is_pickled_as_it_is(kind: type) -> bool:
     """Whether no code of the class's own stands between the object's contents and the copy's."""
-    if getattr(getattr(kind, "__setstate__", None), "__module__", None) in ("dataclasses", "scipy.sparse._coo"):
+    if getattr(getattr(kind, "__setstate__", None), "__module__", None) in (
+        "dataclasses",
+        "scipy.sparse._coo",
+    ):
         return True
     base = next(base for base in _CONTAINERS if issubclass(kind, base))
     names = (*_PICKLING, *_CONTAINERS[base])
     if base is tuple:
         base = next((named for named in reversed(kind.__mro__) if "_fields" in vars(named)), tuple)
-    return kind is not object and all(getattr(kind, name, None) is getattr(base, name, None) for name in names)
+    return kind is not object and all(
+        getattr(kind, name, None) is getattr(base, name, None) for name in names
+    )

@@ -1,12 +1,14 @@
 """The elements that open receives will fill, and what the program does to them too early.
 
-Until its wait, a receive's buffer holds the old data or the new, as timing has it. MPI forbids touching it, yet
-programs do, mostly without harm: they copy a whole field while its halo travels, or send a row with a corner that
-nobody uses. So such a read is not refused. The elements that it takes from the buffer become constants whose cotangent
-must be zero, and only an objective that depends on them is an error. A write races with the message in the same way, so
-the elements that it touches are such constants after the wait.
+Until its wait, a receive's buffer holds the old data or the new, as timing has it. MPI forbids
+touching it, yet programs do, mostly without harm: they copy a whole field while its halo travels,
+or send a row with a corner that nobody uses. So such a read is not refused. The elements that it
+takes from the buffer become constants whose cotangent must be zero, and only an objective that
+depends on them is an error. A write races with the message in the same way, so the elements that it
+touches are such constants after the wait.
 
-Reads of the rest of the array cost one comparison of address ranges, or a look at a mask where the two interleave.
+Reads of the rest of the array cost one comparison of address ranges, or a look at a mask where the
+two interleave.
 """
 
 import copy
@@ -38,10 +40,18 @@ class Race(Loss):
 
 
 class Transit:
-    """An open receive into `flat`, or into those `positions` of it. `Shadow` reports every access to its buffer."""
+    """An open receive into `flat`, or into those `positions` of it.
 
-    def __init__(self, shadow: "Shadow", races: list[Node], flat: ndarray, positions: ndarray | None) -> None:
-        """Make it before the post, while the buffer has only its old contents. `races` collects the lost values."""
+    `Shadow` reports every access to its buffer.
+    """
+
+    def __init__(
+        self, shadow: "Shadow", races: list[Node], flat: ndarray, positions: ndarray | None
+    ) -> None:
+        """Make it before the post, while the buffer has only its old contents.
+
+        `races` collects the lost values.
+        """
         self._tape: Tape = shadow.tape
         self._shadow, self._races, self._flat, self._positions = shadow, races, flat, positions
         self._site, self._bounds = self._tape.site, bounds(flat)
@@ -55,7 +65,9 @@ class Transit:
     def close(self) -> None:
         """Before the message is written to the shadow."""
         if self._buffer:
-            self._buffer.transits = tuple([other for other in self._buffer.transits if other is not self])
+            self._buffer.transits = tuple(
+                [other for other in self._buffer.transits if other is not self]
+            )
 
     def arrived(self, message: Value) -> None:
         """After the message has been written to the shadow."""
@@ -64,17 +76,25 @@ class Transit:
         for array, key, site in self._writes:
             mask = self.overlap(array, key)
             assert mask is not None
-            self._shadow.write(array, self._lost(self._shadow.read(array, key), array, key, mask, _WRITE, site), key)
+            self._shadow.write(
+                array,
+                self._lost(self._shadow.read(array, key), array, key, mask, _WRITE, site),
+                key,
+            )
 
     def cause(self) -> Value:
         """Active if the message turns out to be."""
-        self._arrival = self._arrival or self._tape.add(Op(tape_ops.dependence), (), ((), np.dtype(bool)))
+        self._arrival = self._arrival or self._tape.add(
+            Op(tape_ops.dependence), (), ((), np.dtype(bool))
+        )
         return self._arrival.outputs[0]
 
     def read(self, value: Value, array: ndarray, key: Any) -> Value:
         """What stands for `array[key]`, which the shadow has as `value`."""
         mask = self.overlap(array, key)
-        return value if mask is None else self._lost(value, array, key, mask, _READ, self._tape.site)
+        return (
+            value if mask is None else self._lost(value, array, key, mask, _READ, self._tape.site)
+        )
 
     def write(self, array: ndarray, key: Any) -> None:
         if self.overlap(array, key) is not None:
@@ -93,7 +113,13 @@ class Transit:
         if start < self._buffer.address or end > self._buffer.address + self._buffer.nbytes:
             mask = np.ones(array.shape, bool)
         else:
-            mask = ndarray(array.shape, bool, self._bytes(), address(array) - self._buffer.address, array.strides)
+            mask = ndarray(
+                array.shape,
+                bool,
+                self._bytes(),
+                address(array) - self._buffer.address,
+                array.strides,
+            )
         mask = np.asarray(mask if key is None else mask[key])
         return mask if mask.any() else None
 
@@ -107,20 +133,30 @@ class Transit:
             elements[... if self._positions is None else self._positions] = True
         return self._mask
 
-    def _lost(self, value: Value, array: ndarray, key: Any, mask: ndarray, reason: str, site: Site) -> Value:
-        """`value` with the masked elements lost, if it or the message is active. They are as the program saw them."""
+    def _lost(
+        self, value: Value, array: ndarray, key: Any, mask: ndarray, reason: str, site: Site
+    ) -> Value:
+        """`value` with the masked elements lost, if it or the message is active.
+
+        They are as the program saw them.
+        """
         tape, real = self._tape, np.asarray(array if key is None else array[key])[mask]
         op = Op.of(tape_ops.lost, reason=reason.format(self._site))
         node = tape.add(op, (value, self.cause()), (real.shape, real.dtype))
         node.site, node.real = site, real
         self._races.append(node)
         return tape.emit(
-            Op(tape_ops.scatter), (value, *node.outputs, tape.constant(np.flatnonzero(mask))), value.type
+            Op(tape_ops.scatter),
+            (value, *node.outputs, tape.constant(np.flatnonzero(mask))),
+            value.type,
         )
 
 
 def settle(races: list[Node]) -> None:
-    """Once activity is known. Whether these losses keep a recording from being replayed is decided later."""
+    """Once activity is known.
+
+    Whether these losses keep a recording from being replayed is decided later.
+    """
     for node in races:
         if node.is_active:
             node.outputs[0].loss = Race(node.site, dict(node.op.params)["reason"])

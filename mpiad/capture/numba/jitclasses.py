@@ -1,4 +1,7 @@
-"""Instances of jitclasses. A field makes a new float each time it is read, so the tracked ones are kept here."""
+"""Instances of jitclasses.
+
+A field makes a new float each time it is read, so the tracked ones are kept here.
+"""
 
 import ctypes
 import sys
@@ -12,7 +15,8 @@ class Numbers(dict[str, Any]):
     instance: Any
 
 
-_numbers = weakref.WeakValueDictionary[int, Numbers]()  # By the instance's address. A session holds them.
+# By the instance's address. A session holds them.
+_numbers = weakref.WeakValueDictionary[int, Numbers]()
 
 
 def is_a_jitclass(thing: Any) -> bool:

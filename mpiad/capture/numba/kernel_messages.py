@@ -1,4 +1,7 @@
-"""numba-mpi. Its calls are made with mpi4py, and a kernel that has any is run a part at a time around them."""
+"""numba-mpi.
+
+Its calls are made with mpi4py, and a kernel that has any is run a part at a time around them.
+"""
 
 import itertools
 import operator
@@ -19,7 +22,10 @@ from mpiad.runtime.mpi import MPI
 Watch = Callable[[Site, Any], Any]  # What to call in place of a function at a line.
 
 _TESTS = dict(
-    zip(("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"), ["lt", "le", "gt", "ge", "eq", "ne"])
+    zip(
+        ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"),
+        ["lt", "le", "gt", "ge", "eq", "ne"],
+    )
 )
 
 
@@ -30,7 +36,10 @@ class _Requests(dict[int, MPI.Request]):
 
 
 class Calls:
-    """A method for each of numba-mpi's functions, with all its parameters. One that posts returns the request."""
+    """A method for each of numba-mpi's functions, with all its parameters.
+
+    One that posts returns the request.
+    """
 
     def __init__(self, session: Session, watch: Watch, site: Site) -> None:
         self._requests, self._watch, self._site = session.kept(_Requests), watch, site
@@ -56,7 +65,9 @@ class Calls:
     def recv(self, data: ndarray, source: int, tag: int) -> None:
         self._into(data, lambda buffer: self._call(MPI.COMM_WORLD.Recv, buffer, source, tag))
 
-    def sendrecv(self, data: ndarray, dest: int, other: ndarray, source: int, tag: int, their_tag: int) -> None:
+    def sendrecv(
+        self, data: ndarray, dest: int, other: ndarray, source: int, tag: int, their_tag: int
+    ) -> None:
         given = MPI.COMM_WORLD.Sendrecv, self._dense(data), dest, tag
         self._into(other, lambda buffer: self._call(*given, buffer, source, their_tag))
 
@@ -68,7 +79,9 @@ class Calls:
 
     def waitall(self, requests: Any) -> None:
         numbers = np.ravel(requests).tolist()
-        self._call(MPI.Request.Waitall, [self._requests.pop(n) for n in numbers if n in self._requests])
+        self._call(
+            MPI.Request.Waitall, [self._requests.pop(n) for n in numbers if n in self._requests]
+        )
 
     wait = waitall
 
@@ -113,7 +126,9 @@ def run(session: Session, outline: Outline, things: list[Any], watch: Watch, sit
     def loop(statement: form.Loop) -> None:
         bounds, again = list(map(of, statement.bounds)), statement.again
         move((carry.inner, carry.first) for carry in statement.carries)
-        for values[statement.index] in range(*bounds) if bounds[1:] else itertools.count() if bounds[0] else ():
+        for values[statement.index] in (
+            range(*bounds) if bounds[1:] else itertools.count() if bounds[0] else ()
+        ):
             block(statement.body)
             goes_on = again is None or of(again)
             move((carry.inner, carry.next) for carry in statement.carries)
@@ -131,7 +146,9 @@ def run(session: Session, outline: Outline, things: list[Any], watch: Watch, sit
                     request = getattr(Calls(session, watch, line), name)(*of(arguments))
                     values.update({result: request} if result else {})
                 case form.Let(result, _, _, operands, line, rule):
-                    values[result] = bool(watch(line, getattr(operator, _TESTS[rule]))(*map(of, operands)))
+                    values[result] = bool(
+                        watch(line, getattr(operator, _TESTS[rule]))(*map(of, operands))
+                    )
                 case form.Branch(test, arms, merges):
                     block(arms[way := not of(test)])
                     move((merge.result, merge.values[way]) for merge in merges)
@@ -151,5 +168,8 @@ def _of_a_part(session: Session, call: Call) -> Any:
     if not session.touches(*call.args):
         return forward()
     if session.is_one_jaxpr and not session.is_printed:
-        raise Unknown("active data. That serves grad, vjp, jvp and adjoint_source, and not hvp or the verifier")
+        raise Unknown(
+            "active data. That serves grad, vjp, jvp and adjoint_source, and not hvp or the"
+            " verifier"
+        )
     return arguments.record(forward)

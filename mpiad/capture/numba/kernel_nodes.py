@@ -43,25 +43,41 @@ class _Flat:
             self._kinds.append(type(thing))
             return getattr(thing, "_make", tuple)(map(self._flattened, thing))
         if isinstance(thing, list | List) and len(thing) <= _LONGEST_LIST:
-            return tuple(map(self._flattened, thing))  # A kernel that changes it has no translation.
-        if thing is None or isinstance(thing, str | type | np.dtype | Enum) or hasattr(thing, "py_func"):
+            # A kernel that changes it has no translation.
+            return tuple(map(self._flattened, thing))
+        if (
+            thing is None
+            or isinstance(thing, str | type | np.dtype | Enum)
+            or hasattr(thing, "py_func")
+        ):
             return thing
-        if isinstance(thing, _NUMBERS) or (isinstance(thing, ndarray) and thing.dtype.kind in "biufc"):
+        if isinstance(thing, _NUMBERS) or (
+            isinstance(thing, ndarray) and thing.dtype.kind in "biufc"
+        ):
             self.things.append(thing)
             return ...
         kind: Any = getattr(type(thing), "_numba_type_", None)
         if hasattr(kind, "jit_methods"):
             self._instances.append(jitclasses.address(thing))
-            start, fields = len(self.things), tuple(map(self._flattened, jitclasses.fields(thing).values()))
+            start, fields = (
+                len(self.things),
+                tuple(map(self._flattened, jitclasses.fields(thing).values())),
+            )
             self._fields += range(start, len(self.things))
             return Instance(kind, fields)
-        raise Unknown(f"an argument that is a {'record array' if isinstance(thing, ndarray) else type(thing).__name__}")
+        raise Unknown(
+            "an argument that is a"
+            f" {'record array' if isinstance(thing, ndarray) else type(thing).__name__}"
+        )
 
 
 def outline_of(call: Call) -> tuple[Outline, list[Any]]:
     """For a kernel that has messages. With the numbers and arrays that it is given."""
     flat = _Flat(call)
-    leaves = [Leaf(_type(x, is_as_it_lies=True), group, False) for x, group in zip(flat.things, flat._groups)]
+    leaves = [
+        Leaf(_type(x, is_as_it_lies=True), group, False)
+        for x, group in zip(flat.things, flat._groups)
+    ]
     return _outline(call.function, flat._shapes, tuple(leaves), tuple(flat._kinds)), flat.things
 
 
@@ -73,18 +89,39 @@ def _outline(function: Any, shapes: Any, leaves: tuple[Leaf, ...], kinds: Any) -
 
 
 class Arguments(_Flat):
-    """With the inputs that the call's node has for them. Arrays that overlap are views of one input."""
+    """With the inputs that the call's node has for them.
+
+    Arrays that overlap are views of one input.
+    """
 
     def __init__(self, session: Session, call: Call) -> None:
         super().__init__(call)
         self._session, self._call, things, groups = session, call, self.things, self._groups
         numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
-        self.inputs = [_whole([x for x, own in zip(things, groups) if own == group]) for group in numbers]
-        self.parameters = [_parameter(x, numbers[g], self.inputs[numbers[g]]) for x, g in zip(things, groups)]
-        leaves = [Leaf(_type(x, bool(p.view)), p.input, session.touches(x)) for x, p in zip(things, self.parameters)]
-        self.kernel, self._made = _translated(call.function, self._shapes, tuple(leaves), tuple(self._kinds))
-        changes = zip(call.args, self.kernel.result.fields) if isinstance(self.kernel.result, Assigning) else ()
-        self._assigned = [(x, name) for x, values in changes for name, v in zip(jitclasses.names_in(x), values) if v]
+        self.inputs = [
+            _whole([x for x, own in zip(things, groups) if own == group]) for group in numbers
+        ]
+        self.parameters = [
+            _parameter(x, numbers[g], self.inputs[numbers[g]]) for x, g in zip(things, groups)
+        ]
+        leaves = [
+            Leaf(_type(x, bool(p.view)), p.input, session.touches(x))
+            for x, p in zip(things, self.parameters)
+        ]
+        self.kernel, self._made = _translated(
+            call.function, self._shapes, tuple(leaves), tuple(self._kinds)
+        )
+        changes = (
+            zip(call.args, self.kernel.result.fields)
+            if isinstance(self.kernel.result, Assigning)
+            else ()
+        )
+        self._assigned = [
+            (x, name)
+            for x, values in changes
+            for name, v in zip(jitclasses.names_in(x), values)
+            if v
+        ]
         if self._assigned and len(set(self._instances)) < len(self._instances):
             raise Unknown("an assignment to a field of an instance that it is given twice")
         # An instance cannot be copied, so a trial run has the real one, and must leave it as it is.
@@ -98,8 +135,13 @@ class Arguments(_Flat):
     def run_on(self, inputs: Sequence[ndarray]) -> tuple[list[Any], list[ndarray]]:
         """What the user's kernel returns for copies of other inputs, and what becomes of those."""
         copies = [_laid_out(x, whole) for x, whole in zip(inputs, self.inputs)]
-        remaining = (_like(thing, parameter.of(copies)) for thing, parameter in zip(self.things, self.parameters))
-        args, kwargs = _filled(self._shapes, (self._call.args, tuple(self._call.kwargs.items())), remaining)
+        remaining = (
+            _like(thing, parameter.of(copies))
+            for thing, parameter in zip(self.things, self.parameters)
+        )
+        args, kwargs = _filled(
+            self._shapes, (self._call.args, tuple(self._call.kwargs.items())), remaining
+        )
         return _returned(self._call.function(*args, **dict(kwargs))), copies
 
     def record(self, run: Any) -> Any:
@@ -114,13 +156,20 @@ class Arguments(_Flat):
         types = tuple([value.type for value in operands]), tuple(map(type_of, results))
         lenders = lenders_of(results, self.inputs)
         block = self._made(tuple(self.parameters), *types, tuple(lenders), site)
-        written, active = (inputs_among(self.parameters, flags) for flags in (kernel.writes, kernel.is_active))
+        written, active = (
+            inputs_among(self.parameters, flags) for flags in (kernel.writes, kernel.is_active)
+        )
         things = [*(self.inputs[number] for number in written), *results]
         session.tape.site = site
-        node = session.tape.add(Op.of(as_block, block=block), operands, *map(type_of, things), nodes.BOOLEAN)
+        node = session.tape.add(
+            Op.of(as_block, block=block), operands, *map(type_of, things), nodes.BOOLEAN
+        )
         session.guard(node.outputs[-1], True)
         has_derivative = [*(number in active for number in written), *kernel.has_derivative]
-        is_a_view = [*[False] * len(written), *(any(n < len(operands) for n, _ in found) for found in lenders)]
+        is_a_view = [
+            *[False] * len(written),
+            *(any(n < len(operands) for n, _ in found) for found in lenders),
+        ]
         for thing, value, flag, is_there in zip(things, node.outputs, has_derivative, is_a_view):
             if is_there:
                 continue
@@ -131,21 +180,33 @@ class Arguments(_Flat):
 
 
 @functools.lru_cache(maxsize=256)
-def _translated(function: Any, shapes: Any, leaves: tuple[Leaf, ...], kinds: Any) -> tuple[Kernel, Any]:
+def _translated(
+    function: Any, shapes: Any, leaves: tuple[Leaf, ...], kinds: Any
+) -> tuple[Kernel, Any]:
     """With what makes its blocks, which are one wherever they are alike."""
     kernel = Kernel(function, shapes[0], shapes[1], leaves)
     return kernel, functools.lru_cache(maxsize=64)(functools.partial(KernelCall, kernel))
 
 
 def _assign(session: Session, thing: Any, value: Value) -> None:
-    """The elements that an open receive may be filling are taken to be ones that the kernel has left alone."""
+    """The elements that an open receive may be filling are taken to be ones that the kernel has
+    left alone.
+    """
     buffer = session.shadow.find(thing) if isinstance(thing, ndarray) else None
-    masks = [mask for transit in (buffer.transits if buffer else ()) if (mask := transit.overlap(thing)) is not None]
+    masks = [
+        mask
+        for transit in (buffer.transits if buffer else ())
+        if (mask := transit.overlap(thing)) is not None
+    ]
     if not masks:
         session.assign(thing, value)
         return
-    positions = session.tape.constant(np.flatnonzero(is_free := ~np.any(masks, axis=0)), is_private=True)
-    part = session.tape.emit(Op(tape_ops.gather), (value, positions), (positions.type[0], value.type[1]))
+    positions = session.tape.constant(
+        np.flatnonzero(is_free := ~np.any(masks, axis=0)), is_private=True
+    )
+    part = session.tape.emit(
+        Op(tape_ops.gather), (value, positions), (positions.type[0], value.type[1])
+    )
     session.shadow.write(thing, part, is_free)
 
 
@@ -157,7 +218,9 @@ def _laid_out(x: ndarray, like: Any) -> ndarray:
 
 
 def _like(thing: Any, other: Any) -> Any:
-    """Of the same kind to numba, which would otherwise compile the kernel anew, with its globals as they are now."""
+    """Of the same kind to numba, which would otherwise compile the kernel anew, with its globals as
+    they are now.
+    """
     if not isinstance(thing, ndarray):
         return type(thing)(other)
     other = other.view()
@@ -170,7 +233,9 @@ def _filled(shape: Any, thing: Any, leaves: Iterator[Any]) -> Any:
         _filled(shape.fields, tuple(jitclasses.fields(thing).values()), leaves)
         return thing
     if isinstance(shape, tuple):
-        return getattr(thing, "_make", type(thing))([_filled(*pair, leaves) for pair in zip(shape, thing)])
+        return getattr(thing, "_make", type(thing))(
+            [_filled(*pair, leaves) for pair in zip(shape, thing)]
+        )
     return next(leaves) if shape is ... else thing
 
 
@@ -198,7 +263,9 @@ def _whole(group: Sequence[Any]) -> Any:
         return first
     if any(_place(x) != _place(first) for x in group):
         first = origin(first)[0]
-        is_within = (origin(x)[0] is first and x.dtype == first.dtype and x.flags.aligned for x in group)
+        is_within = (
+            origin(x)[0] is first and x.dtype == first.dtype and x.flags.aligned for x in group
+        )
         if not first.flags.forc or not all(is_within):
             raise Unknown("arguments that overlap, and are no plain views of one array")
     return first.T if first.flags.f_contiguous and not first.flags.c_contiguous else first
@@ -211,7 +278,9 @@ def _place(array: ndarray) -> Any:
 def _parameter(thing: Any, number: int, whole: Any) -> Parameter:
     if not isinstance(thing, ndarray) or thing is whole or _place(thing) == _place(whole):
         return Parameter(number, isinstance(thing, ndarray))
-    offset, *strides = (n // thing.itemsize for n in (address(thing) - address(whole), *thing.strides))
+    offset, *strides = (
+        n // thing.itemsize for n in (address(thing) - address(whole), *thing.strides)
+    )
     return Parameter(number, True, (thing.shape, offset, tuple(strides)))
 
 

@@ -1,9 +1,10 @@
 """Functions that numba compiles.
 
-The compiled kernel always runs, and its result and effects are the truth. If it is given tracked data, its Python
-function is then recorded on the same inputs. That is another program, with other integers, globals and random numbers,
-so wherever the two disagree the result is lost. They can agree by chance, as on a field of zeros, so the first call
-from each line also compares them on inputs that are slightly moved.
+The compiled kernel always runs, and its result and effects are the truth. If it is given tracked
+data, its Python function is then recorded on the same inputs. That is another program, with other
+integers, globals and random numbers, so wherever the two disagree the result is lost. They can
+agree by chance, as on a field of zeros, so the first call from each line also compares them on
+inputs that are slightly moved.
 """
 
 import contextlib
@@ -45,8 +46,9 @@ _COMMUNICATES = (
     "Move that into a kernel of its own, or send the messages with mpi4py."
 )
 _DIFFERS = (
-    "the compiled {} does not compute what its Python source does, which is all that mpiad can record.\n"
-    "Pass it random numbers and globals that change as arguments, and give its integers a type that cannot overflow."
+    "the compiled {} does not compute what its Python source does, which is all that mpiad can"
+    " record.\nPass it random numbers and globals that change as arguments, and give its integers a"
+    " type that cannot overflow."
 )
 _UNTRANSLATED = "The kernel {} is recorded as Python, which is far slower, since it uses {}."
 _FAILED = object()
@@ -59,7 +61,8 @@ WatchAt = Callable[[Site, Any], Any]
 class _State:
     def __init__(self) -> None:
         self.is_listening = self.is_in_a_kernel = False
-        self.differences: dict[tuple[int, Site], set[int] | None] = {}  # On moved inputs, by kernel and line.
+        # On moved inputs, by kernel and line.
+        self.differences: dict[tuple[int, Site], set[int] | None] = {}
         self.untranslated: set[tuple[int, Site]] = set()
         self.checked: set[Any] = set()
 
@@ -71,7 +74,9 @@ def _is_of_numba_mpi(thing: Any) -> bool:
 
 def kernel_of(function: Any, bound: tuple[Any, ...]) -> Any:
     """The kernel that a call runs, if it runs one. That may be a method of a jitclass."""
-    methods = getattr(getattr(type(bound[0]), "_numba_type_", None), "jit_methods", {}) if bound else {}
+    methods = (
+        getattr(getattr(type(bound[0]), "_numba_type_", None), "jit_methods", {}) if bound else {}
+    )
     return (
         function
         if is_kernel(function) or _is_of_numba_mpi(function)
@@ -84,7 +89,9 @@ def prepare(session: Session, swap: sources.CodePatcher) -> None:
     if (event := sys.modules.get("numba.core.event")) is None or session.kept(_State).is_listening:
         return
     session.kept(_State).is_listening = True
-    swap.cleanup.enter_context(event.install_listener("numba:compiler_lock", _listener(event.Listener)()))
+    swap.cleanup.enter_context(
+        event.install_listener("numba:compiler_lock", _listener(event.Listener)())
+    )
 
 
 @functools.cache
@@ -94,7 +101,9 @@ def _listener(base: type) -> type:
             self._stack: list[Any] = []
 
         def on_start(self, _: Any) -> None:
-            self._stack.append(contextlib.nullcontext() if self._stack else sources.uninstrumented())
+            self._stack.append(
+                contextlib.nullcontext() if self._stack else sources.uninstrumented()
+            )
             self._stack[-1].__enter__()
 
         def on_end(self, _: Any) -> None:
@@ -103,7 +112,9 @@ def _listener(base: type) -> type:
     return Listener
 
 
-def intercept(session: Session, kernel: Any, bound: tuple[Any, ...], at: WatchAt, site: Site) -> Callable[..., Any]:
+def intercept(
+    session: Session, kernel: Any, bound: tuple[Any, ...], at: WatchAt, site: Site
+) -> Callable[..., Any]:
     """What to call in place of a kernel."""
     state = session.kept(_State)
     if _is_of_numba_mpi(kernel):
@@ -114,18 +125,29 @@ def intercept(session: Session, kernel: Any, bound: tuple[Any, ...], at: WatchAt
         call = Call(kernel, (*bound, *args), kwargs, site)
         if state.is_in_a_kernel:
             return python(*call.args, **kwargs)
-        outside, name = _outside(kernel, *filter(is_kernel, lineage.exposed(call.things))), kernel.__name__
+        outside, name = (
+            _outside(kernel, *filter(is_kernel, lineage.exposed(call.things))),
+            kernel.__name__,
+        )
         # Whether it sees the present value of a global depends on when it was compiled.
-        if session.touches(*(constants := [x for x in outside if lineage.is_inexact(x) or type(x) is tuple])):
+        if session.touches(
+            *(constants := [x for x in outside if lineage.is_inexact(x) or type(x) is tuple])
+        ):
             return unknown.follow(
-                session, call, f"{name}, which reads an active global", call.things, session.causes(constants)
+                session,
+                call,
+                f"{name}, which reads an active global",
+                call.things,
+                session.causes(constants),
             )
         if any(map(_is_of_numba_mpi, outside)):
             return _communicating(session, call, at)
         if any(id(thing) in session.shadow.tainted for thing in call.things):
             return unknown.call_unknown(session, call)
         if session.touches(*call.things) and (arguments := _generated(session, call)):
-            return integers.calling(session, call, lambda: arguments.record(lambda: owned(call.run())))
+            return integers.calling(
+                session, call, lambda: arguments.record(lambda: owned(call.run()))
+            )
         variables.release(session, call)
         if session.touches(*call.things) and type(kernel).__name__ == "GUFunc":
             return unknown.call_unknown(session, call)
@@ -140,14 +162,18 @@ def constructor(session: Session, cls: Any, watch: Watch, site: Site) -> Callabl
     """What to call in place of a jitclass."""
 
     def python(*args: Any, **kwargs: Any) -> Any:
-        watch(cls.class_type.methods["__init__"])(made := _stand_in(cls.class_type.instance_type), *args, **kwargs)
+        watch(cls.class_type.methods["__init__"])(
+            made := _stand_in(cls.class_type.instance_type), *args, **kwargs
+        )
         return made
 
     def run(*args: Any, **kwargs: Any) -> Any:
         call = Call(cls, args, kwargs, site)
         if session.kept(_State).is_in_a_kernel:
             return python(*args, **kwargs)
-        if session.touches(*(x for x in _outside(cls.class_type.methods["__init__"]) if lineage.is_inexact(x))):
+        if session.touches(
+            *(x for x in _outside(cls.class_type.methods["__init__"]) if lineage.is_inexact(x))
+        ):
             return unknown.follow(session, call, cls.__name__, extra=session.shadow.values())
         if any(id(thing) in session.shadow.tainted for thing in call.things):
             return unknown.call_unknown(session, call)
@@ -165,7 +191,9 @@ def _communicating(session: Session, call: Call, at: WatchAt) -> Any:
         outline, things = kernel_nodes.outline_of(call)
     except Unknown as error:
         session.refuse(
-            call, session.causes(call.things), _COMMUNICATES.format(error).replace("{", "{{").replace("}", "}}")
+            call,
+            session.causes(call.things),
+            _COMMUNICATES.format(error).replace("{", "{{").replace("}", "}}"),
         )
         return call.run()
     try:
@@ -187,9 +215,13 @@ def _generated(session: Session, call: Call) -> "Arguments | None":
         if (kernel := arguments.kernel) not in state.checked:
             kernel.prepare(is_reversed=bool(session.numbers) or session.is_printed)
             if arguments.can_be_tried and not _is_the_same(session, call, arguments):
-                if arguments.held:  # The Python function would differ too, and cannot be tried with an instance.
+                # The Python function would differ too, and cannot be tried with an instance.
+                if arguments.held:
                     state.differences[key] = None
-                raise Unknown("something that a translation would get wrong, such as a global that has changed")
+                raise Unknown(
+                    "something that a translation would get wrong, such as a global that has"
+                    " changed"
+                )
             state.checked.add(kernel)
     except Unknown as error:
         state.untranslated.add(key)
@@ -202,13 +234,19 @@ def _generated(session: Session, call: Call) -> "Arguments | None":
 
 
 def _is_the_same(session: Session, call: Call, arguments: "Arguments") -> bool:
-    """Whether the translation computes what the compiled kernel does, on copies that are slightly moved."""
+    """Whether the translation computes what the compiled kernel does, on copies that are slightly
+    moved.
+    """
     judge = _Judge(session, call)
     for generator in (np.random.default_rng(0), None):
         inputs = enumerate(arguments.inputs)
-        moved = (_moved(session, generator, x) if generator and n not in arguments.held else x for n, x in inputs)
+        moved = (
+            _moved(session, generator, x) if generator and n not in arguments.held else x
+            for n, x in inputs
+        )
         ours = [np.array(x, order="C") for x in moved]
-        with _aside(session), contextlib.suppress(Exception):  # The moved inputs may not be valid ones.
+        # The moved inputs may not be valid ones.
+        with _aside(session), contextlib.suppress(Exception):
             # The translation goes first, since it checks its indices.
             given, found = (
                 [x.copy() for x in ours],
@@ -223,11 +261,19 @@ def _is_the_same(session: Session, call: Call, arguments: "Arguments") -> bool:
 
 
 def without_exceptions(session: Session, function: Any, watch: Watch) -> Callable[..., Any] | None:
-    """In a kernel, NumPy's version of an operator or of a function of `math`, which gives NaN or infinity instead."""
-    name = function.__name__.removeprefix("i") if unknown.package_of(function) == "_operator" else function.__name__
+    """In a kernel, NumPy's version of an operator or of a function of `math`, which gives NaN or
+    infinity instead.
+    """
+    name = (
+        function.__name__.removeprefix("i")
+        if unknown.package_of(function) == "_operator"
+        else function.__name__
+    )
     names = {"truediv": "divide", "floordiv": "floor_divide", "pow": "float_power"}
     twin = getattr(np, names.get(name, name), None)
-    is_known = unknown.package_of(function) in (math.__name__, "_operator") and isinstance(twin, np.ufunc)
+    is_known = unknown.package_of(function) in (math.__name__, "_operator") and isinstance(
+        twin, np.ufunc
+    )
     return watch(twin) if is_known and session.kept(_State).is_in_a_kernel else None
 
 
@@ -236,11 +282,19 @@ def _source(kernel: Any) -> Any:
 
 
 def _outside(*given: Any) -> list[Any]:
-    """The modules and variables that the kernels and the functions that they call take from outside."""
+    """The modules and variables that the kernels and the functions that they call take from
+    outside.
+    """
     kernels, found = list(given), list[Any]()
     for each in kernels:
-        *named, closure, _, _ = captured(_source(each)) if sources.is_instrumented(_source(each)) else [()] * 3
-        things = [*named, *(cell.cell_contents for cell in closure or ()), sys.modules.get(_source(each).__module__)]
+        *named, closure, _, _ = (
+            captured(_source(each)) if sources.is_instrumented(_source(each)) else [()] * 3
+        )
+        things = [
+            *named,
+            *(cell.cell_contents for cell in closure or ()),
+            sys.modules.get(_source(each).__module__),
+        ]
         called = (thing for thing in things if source_of(thing) or type(thing) is FunctionType)
         kernels += [thing for thing in called if not any(thing is known for known in kernels)]
         found += things
@@ -251,7 +305,11 @@ def _python(session: Session, kernel: Any, watch: Watch, site: Site) -> Callable
     function = watch(_source(kernel))
 
     def cast(thing: Any, declared: Any) -> Any:
-        return watch(np.float32)(thing) if str(declared) == "float32" and lineage.is_inexact(thing) else thing
+        return (
+            watch(np.float32)(thing)
+            if str(declared) == "float32" and lineage.is_inexact(thing)
+            else thing
+        )
 
     def typed(*args: Any, **kwargs: Any) -> Any:
         """A declared signature narrows single numbers."""
@@ -262,7 +320,9 @@ def _python(session: Session, kernel: Any, watch: Watch, site: Site) -> Callable
 
     def ufunc(*args: Any, out: Any = None) -> Any:
         inputs, (out,) = args[: kernel.nin], args[kernel.nin :] or (out,)
-        result = callbacks.elementwise(session, Call(function, inputs, {}, site), dtypes=[_dtype(kernel, inputs)])
+        result = callbacks.elementwise(
+            session, Call(function, inputs, {}, site), dtypes=[_dtype(kernel, inputs)]
+        )
         if out is None:
             return indexing.get_item(session, Call(ndarray.__getitem__, (result, ()), {}, site))
         indexing.set_item(session, Call(ndarray.__setitem__, (out, ..., result), {}, site))
@@ -275,7 +335,14 @@ def _dtype(ufunc: Any, inputs: Any) -> Any:
     """That of the first signature that takes the inputs."""
     dtypes = [np.asarray(thing).dtype for thing in inputs]
     signatures = (signature.partition("->") for signature in ufunc.types)
-    return next((np.dtype(result) for taken, _, result in signatures if all(map(np.can_cast, dtypes, taken))), None)
+    return next(
+        (
+            np.dtype(result)
+            for taken, _, result in signatures
+            if all(map(np.can_cast, dtypes, taken))
+        ),
+        None,
+    )
 
 
 def _record(session: Session, call: Call, python: Callable[..., Any]) -> Any:
@@ -306,12 +373,18 @@ def _record(session: Session, call: Call, python: Callable[..., Any]) -> Any:
     def adopted(true: Any, twin: Any) -> Any:
         """The true result, with the derivative of the recorded one."""
         if isinstance(true, tuple | list):
-            twins = twin if isinstance(twin, tuple | list) and len(twin) == len(true) else [_FAILED] * len(true)
+            twins = (
+                twin
+                if isinstance(twin, tuple | list) and len(twin) == len(true)
+                else [_FAILED] * len(true)
+            )
             return getattr(type(true), "_make", type(true))(map(adopted, true, twins))
         if jitclasses.names_in(true):
             for name in jitclasses.names_in(true):
                 own, other = getattr(true, name), getattr(twin, name, _FAILED)
-                if isinstance(own, ndarray | np.generic | int | float | complex) or jitclasses.names_in(own):
+                if isinstance(
+                    own, ndarray | np.generic | int | float | complex
+                ) or jitclasses.names_in(own):
                     properties.keep(session, true, name, adopted(own, other))
                 elif other is _FAILED or session.touches(other):
                     lost(true)
@@ -337,15 +410,22 @@ def _record(session: Session, call: Call, python: Callable[..., Any]) -> Any:
 
 
 class _Judge:
-    """Whether two results differ by more than rounding. Terms as large as the tracked inputs may have cancelled."""
+    """Whether two results differ by more than rounding.
+
+    Terms as large as the tracked inputs may have cancelled.
+    """
 
     def __init__(self, session: Session, call: Call) -> None:
-        inputs = [np.asarray(thing) for thing in lineage.exposed(call.things) if lineage.is_inexact(thing)]
+        inputs = [
+            np.asarray(thing) for thing in lineage.exposed(call.things) if lineage.is_inexact(thing)
+        ]
         dtypes = [x.dtype for x in inputs]
         declared = str(getattr(call.function, "nopython_signatures", ""))
         dtypes += [np.dtype(np.float32)] if "float32" in declared or "complex64" in declared else []
         self.epsilon = max((float(np.finfo(dtype).eps) for dtype in dtypes), default=0.0)
-        tracked = (x for x in lineage.exposed(call.things) if lineage.is_inexact(x) and session.touches(x))
+        tracked = (
+            x for x in lineage.exposed(call.things) if lineage.is_inexact(x) and session.touches(x)
+        )
         self.size = max(map(_size, tracked), default=0.0)
 
     def are_close(self, recorded: Any, true: Any) -> bool:
@@ -368,17 +448,24 @@ def _size(x: Any) -> float:
     return float(np.max(np.abs(x), where=np.isfinite(x), initial=0))
 
 
-def _differences_nearby(session: Session, call: Call, python: Callable[..., Any]) -> set[int] | None:
-    """The numbers of the arrays, and `_RESULT`, that differ on copies of the inputs that are slightly moved.
+def _differences_nearby(
+    session: Session, call: Call, python: Callable[..., Any]
+) -> set[int] | None:
+    """The numbers of the arrays, and `_RESULT`, that differ on copies of the inputs that are
+    slightly moved.
 
-    None if the kernel draws random numbers, since one more run would change the program's later draws.
+    None if the kernel draws random numbers, since one more run would change the program's later
+    draws.
     """
     if not all(
         isinstance(x, ndarray | np.generic | int | float | complex | str | None) or is_kernel(x)
         for x in lineage.exposed(call.things)
     ):
         return set()
-    ours, theirs = (_mapped(call, functools.partial(_moved, session, np.random.default_rng(0))) for _ in range(2))
+    ours, theirs = (
+        _mapped(call, functools.partial(_moved, session, np.random.default_rng(0)))
+        for _ in range(2)
+    )
     with _aside(session):
         randoms = pickle.dumps((np.random.get_state(), random.getstate()))
         try:
@@ -396,29 +483,45 @@ def _differences_nearby(session: Session, call: Call, python: Callable[..., Any]
 def _moved(session: Session, generator: np.random.Generator, thing: Any) -> Any:
     """A passive copy, of the same type to numba, which would otherwise compile it anew."""
     if isinstance(thing, tuple | list):
-        return getattr(type(thing), "_make", type(thing))(_moved(session, generator, part) for part in thing)
+        return getattr(type(thing), "_make", type(thing))(
+            _moved(session, generator, part) for part in thing
+        )
     moved = thing
     if lineage.is_inexact(thing) and session.touches(thing):
         moved = thing + _MOVE * (_size(thing) or 1) * generator.uniform(0.5, 1, np.shape(thing))
     if not isinstance(thing, ndarray):
         return thing if moved is thing else type(thing)(moved)
-    twin = np.empty_like(thing) if thing.flags.forc else np.empty((*thing.shape, 2), thing.dtype)[..., 0]
+    twin = (
+        np.empty_like(thing)
+        if thing.flags.forc
+        else np.empty((*thing.shape, 2), thing.dtype)[..., 0]
+    )
     twin[...], twin.flags.writeable = moved, thing.flags.writeable
     return twin
 
 
 def _arrays(call: Call) -> list[ndarray]:
     """Those that the call may write to. One that is given twice is listed twice."""
-    things = (part for thing in lineage.exposed(call.things) for part in reachable([thing], through_functions=False))
+    things = (
+        part
+        for thing in lineage.exposed(call.things)
+        for part in reachable([thing], through_functions=False)
+    )
     return [thing for thing in things if isinstance(thing, ndarray) and thing.flags.writeable]
 
 
 def _mapped(call: Call, function: Callable[[Any], Any]) -> Call:
-    return call._replace(args=tuple(map(function, call.args)), kwargs={k: function(v) for k, v in call.kwargs.items()})
+    return call._replace(
+        args=tuple(map(function, call.args)),
+        kwargs={k: function(v) for k, v in call.kwargs.items()},
+    )
 
 
 def _spare(thing: Any) -> Any:
-    """A copy of a container or a generator, for the second run to change. Arrays are refilled instead."""
+    """A copy of a container or a generator, for the second run to change.
+
+    Arrays are refilled instead.
+    """
     if jitclasses.names_in(thing):
         fields = {name: _spare(x) for name, x in jitclasses.fields(thing).items()}
         return _stand_in(type(thing)._numba_type_, **fields)
@@ -435,8 +538,13 @@ def _spare(thing: Any) -> Any:
 
 def _stand_in(kind: Any, /, **fields: Any) -> Any:
     """A plain object, for an instance of a jitclass."""
-    members = {name: method.py_func for name, method in kind.jit_methods.items() if name != "__init__"}
-    members |= {name: property(*(ways[way].py_func for way in ways)) for name, ways in kind.jit_props.items()}
+    members = {
+        name: method.py_func for name, method in kind.jit_methods.items() if name != "__init__"
+    }
+    members |= {
+        name: property(*(ways[way].py_func for way in ways))
+        for name, ways in kind.jit_props.items()
+    }
     return type(kind.classname, (SimpleNamespace,), members)(**fields)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 def is_kernel(function: Any) -> bool:
     is_numbas = type(function).__module__.startswith("numba.")
     return is_numbas and (
-        "py_func" in getattr(function, "__dict__", ()) or type(function).__name__ in ("DUFunc", "GUFunc")
+        "py_func" in getattr(function, "__dict__", ())
+        or type(function).__name__ in ("DUFunc", "GUFunc")
     )
 
 

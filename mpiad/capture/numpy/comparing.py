@@ -1,4 +1,7 @@
-"""NumPy's functions that test arrays for zeros, equality, closeness or order. These wrap handlers to note ties."""
+"""NumPy's functions that test arrays for zeros, equality, closeness or order.
+
+These wrap handlers to note ties.
+"""
 
 from typing import Any
 
@@ -11,11 +14,18 @@ from mpiad.trace.tape import Op
 
 
 def truth(handler: Handler, only_if_false: bool = False) -> Handler:
-    """For a function that takes its first argument's entries as booleans. One nonzero entry settles `any`."""
+    """For a function that takes its first argument's entries as booleans.
+
+    One nonzero entry settles `any`.
+    """
 
     def noting(session: Session, call: Call) -> Any:
         result = handler(session, call)
-        if call.things and not (only_if_false and np.all(result)) and session.touches(call.things[0]):
+        if (
+            call.things
+            and not (only_if_false and np.all(result))
+            and session.touches(call.things[0])
+        ):
             session.tests_for_zero(call.things[0], session.operand(call.things[0]))
         return result
 
@@ -33,7 +43,10 @@ def equality(handler: Handler) -> Handler:
 
 
 def choosing(handler: Handler, name: str) -> Handler:
-    """For `np.argsort`, `np.argmax` and their kin. Of equal entries, each takes one for the smaller."""
+    """For `np.argsort`, `np.argmax` and their kin.
+
+    Of equal entries, each takes one for the smaller.
+    """
 
     def noting(session: Session, call: Call) -> Any:
         result, given = handler(session, call), dict(zip(("a", "axis"), call.args)) | call.kwargs
@@ -51,8 +64,15 @@ def choosing(handler: Handler, name: str) -> Handler:
         smaller, larger = np.broadcast_arrays(*pair)
         is_tied = (real.ravel()[smaller] == real.ravel()[larger]) & (smaller != larger)
         if is_tied.any() and session.kept(Choices).makes_an_index(call.site, name, session.roots):
-            tape, value, places = session.tape, session.operand(given["a"]), (smaller[is_tied], larger[is_tied])
-            a, b = (tape.emit(Op(tape_ops.gather), (value, tape.constant(p)), (p.shape, real.dtype)) for p in places)
+            tape, value, places = (
+                session.tape,
+                session.operand(given["a"]),
+                (smaller[is_tied], larger[is_tied]),
+            )
+            a, b = (
+                tape.emit(Op(tape_ops.gather), (value, tape.constant(p)), (p.shape, real.dtype))
+                for p in places
+            )
             session.decisions.ordered(a, b)
         return result
 
@@ -63,7 +83,11 @@ def closeness(handler: Handler) -> Handler:
     """For `np.isclose` and `np.allclose`."""
 
     def noting(session: Session, call: Call) -> Any:
-        given = {"rtol": 1e-5, "atol": 1e-8} | dict(zip(("a", "b", "rtol", "atol"), call.args)) | call.kwargs
+        given = (
+            {"rtol": 1e-5, "atol": 1e-8}
+            | dict(zip(("a", "b", "rtol", "atol"), call.args))
+            | call.kwargs
+        )
 
         def run(*_: Any, **__: Any) -> Any:
             result, operands = call.run(), [given[name] for name in ("a", "b", "rtol", "atol")]

@@ -1,7 +1,8 @@
 """Recording eigenvalue, singular value and QR decompositions.
 
-LAPACK is free to choose signs, phases and, for `eig`, the order. The replay is given the real run's choices as
-integers. What has no derivative, such as a vector of a repeated eigenvalue, is lost: an error only if it is used.
+LAPACK is free to choose signs, phases and, for `eig`, the order. The replay is given the real run's
+choices as integers. What has no derivative, such as a vector of a repeated eigenvalue, is lost: an
+error only if it is used.
 """
 
 from typing import Any
@@ -26,7 +27,9 @@ _BOOLEAN = ((), np.dtype(bool))
 class _Decomposition:
     """Runs the real call, and records its results one by one."""
 
-    def __init__(self, session: Session, call: Call, *matrices: Any, overwrites: Any = False) -> None:
+    def __init__(
+        self, session: Session, call: Call, *matrices: Any, overwrites: Any = False
+    ) -> None:
         self.session = session
         given = [session.operand(matrix) for matrix in matrices]
         self.dtype = np.result_type(np.float32, *(value.type[1] for value in given))
@@ -36,7 +39,8 @@ class _Decomposition:
         self.shape = given[0].type[0]
         with overwriting(session, call, overwrites):
             self.result = call.run()
-        if call.function.__module__.startswith("scipy"):  # Its drivers are not JAX's, and choose other signs.
+        # Its drivers are not JAX's, and choose other signs.
+        if call.function.__module__.startswith("scipy"):
             session.unguardable(given)
 
     def constants(self, *arrays: Any) -> list[Value]:
@@ -46,29 +50,43 @@ class _Decomposition:
         self.session.unguardable(self.inputs)
         return self.session.operand(self.session.lose(np.array(real), self.inputs, reason))
 
-    def values(self, w: Value, real: ndarray, first: ndarray, is_zero: ndarray, is_singular: bool = False) -> Value:
+    def values(
+        self, w: Value, real: ndarray, first: ndarray, is_zero: ndarray, is_singular: bool = False
+    ) -> Value:
         tape = self.session.tape
         if _has_clusters(first, is_zero):
             slack = self.lost(np.zeros(*w.type), KINK)
-            return tape.emit(Op(factors.settled), [w, *self.constants(first, is_zero), slack], w.type)
+            return tape.emit(
+                Op(factors.settled), [w, *self.constants(first, is_zero), slack], w.type
+            )
         if real.dtype.kind != "c":
-            self.session.guard(tape.emit(Op.of(factors.are_apart, from_zero=is_singular), [w], _BOOLEAN), True)
+            self.session.guard(
+                tape.emit(Op.of(factors.are_apart, from_zero=is_singular), [w], _BOOLEAN), True
+            )
         return w
 
     def phases(self, v: Value, real: ndarray, row: int | None = None) -> tuple[Value, ndarray]:
-        """The factors that turn the columns into the real ones, and the columns for which no factor is known.
+        """The factors that turn the columns into the real ones, and the columns for which no factor
+        is known.
 
         LAPACK makes one entry of a complex column real: that in `row`, or else the largest.
         """
         pivots = np.argmax(np.abs(real) * np.where(real.imag == 0, 1, 0.5), -2)
         if row is not None and real.dtype.kind == "c":
             pivots[...] = row % real.shape[-2]
-        entries, noise = np.take_along_axis(real, pivots[..., None, :], -2)[..., 0, :], factors.tolerance(real.dtype)
+        entries, noise = (
+            np.take_along_axis(real, pivots[..., None, :], -2)[..., 0, :],
+            factors.tolerance(real.dtype),
+        )
         scale = np.abs(real).max(-2)
-        is_free = (np.abs(entries.imag) > noise * scale) | (np.abs(entries.real) < np.sqrt(noise) * scale)
+        is_free = (np.abs(entries.imag) > noise * scale) | (
+            np.abs(entries.real) < np.sqrt(noise) * scale
+        )
         operands = [v, *self.constants(pivots, np.where(entries.real < 0, -1, 1))]
         shape = (*pivots.shape[:-1], 1, pivots.shape[-1])
-        turns, are_ones = self.session.tape.add(Op(factors.phases), operands, (shape, v.type[1]), _BOOLEAN).outputs
+        turns, are_ones = self.session.tape.add(
+            Op(factors.phases), operands, (shape, v.type[1]), _BOOLEAN
+        ).outputs
         self.session.guard(are_ones, True)
         return turns, is_free
 
@@ -78,7 +96,11 @@ class _Decomposition:
     def patched(self, x: Value, real: ndarray, is_undefined: ndarray) -> Value:
         if x.type[0] == real.shape and not is_undefined.any():
             return x
-        filler = self.lost(real, _UNDEFINED) if is_undefined.any() else self.constants(np.zeros_like(real))[0]
+        filler = (
+            self.lost(real, _UNDEFINED)
+            if is_undefined.any()
+            else self.constants(np.zeros_like(real))[0]
+        )
         operands = x, *self.constants(is_undefined), filler
         return self.session.tape.emit(Op(factors.patched), operands, (real.shape, x.type[1]))
 
@@ -87,7 +109,9 @@ class _Decomposition:
 
 
 def _clusters(w: ndarray, with_zero: bool = False) -> tuple[ndarray, ndarray]:
-    """For each value, the position of the first in its cluster, and whether that cluster is at zero."""
+    """For each value, the position of the first in its cluster, and whether that cluster is at
+    zero.
+    """
     reach = factors.tolerance(w.dtype) * np.abs(w).max(-1, keepdims=True)
     is_close = np.abs(w[..., :, None] - w[..., None, :]) <= reach[..., None]
     first = np.argmax(is_close, -1)
@@ -110,7 +134,9 @@ def _widened(is_undefined: ndarray, real: ndarray) -> ndarray:
     return np.concatenate([is_undefined, extra], -1)[..., None, :]
 
 
-def _hermitian(d: _Decomposition, lower: bool, spectrum: ndarray | None = None, subset: Any = None) -> Any:
+def _hermitian(
+    d: _Decomposition, lower: bool, spectrum: ndarray | None = None, subset: Any = None
+) -> Any:
     """With a `subset` of the eigenvalues, `spectrum` has them all."""
     real_w, real_v = d.result if isinstance(d.result, tuple) else (d.result, None)
     spectrum = real_w if spectrum is None else spectrum
@@ -121,12 +147,17 @@ def _hermitian(d: _Decomposition, lower: bool, spectrum: ndarray | None = None, 
     w, is_repeated = d.values(w, spectrum, first, is_zero), _is_repeated(first)
     if subset is not None:
         start, stop = int(subset[0]), int(subset[1]) + 1
-        cut, is_repeated = Op.of(factors.columns, start=start, stop=stop), is_repeated[..., start:stop]
+        cut, is_repeated = (
+            Op.of(factors.columns, start=start, stop=stop),
+            is_repeated[..., start:stop],
+        )
         w, v = (tape.emit(cut, [x], ((*x.type[0][:-1], stop - start), x.type[1])) for x in (w, v))
     d.assign(real_w, w)
     if real_v is not None:
         turns, is_free = d.phases(v, real_v, 0 if lower else -1)
-        d.assign(real_v, d.patched(d.turned(v, turns), real_v, _widened(is_repeated | is_free, real_v)))
+        d.assign(
+            real_v, d.patched(d.turned(v, turns), real_v, _widened(is_repeated | is_free, real_v))
+        )
     return d.result
 
 
@@ -134,11 +165,15 @@ def _general(session: Session, call: Call, a: Any, overwrites: Any = False) -> A
     matrix, d = np.array(a), _Decomposition(session, call, a, overwrites=overwrites)
     real_w, real_v = d.result if isinstance(d.result, tuple) else (d.result, None)
     basis = np.linalg.eig(matrix)[1] if real_v is None else real_v
-    if (np.linalg.cond(basis) * np.sqrt(factors.tolerance(basis.dtype)) > 1).any():  # The matrix is defective.
+    # The matrix is defective.
+    if (np.linalg.cond(basis) * np.sqrt(factors.tolerance(basis.dtype)) > 1).any():
         return give_up(session, call, d.result, d.inputs, KINK)
     session.unguardable(d.inputs)
     first, is_zero = _clusters(real_w)
-    ranks, dtype = np.argsort(np.argsort(factors.sorting_key(real_w))), np.promote_types(d.dtype, np.complex64)
+    ranks, dtype = (
+        np.argsort(np.argsort(factors.sorting_key(real_w))),
+        np.promote_types(d.dtype, np.complex64),
+    )
     op = Op.of(factors.eig, refines=_has_clusters(first, is_zero))
     w, v = session.tape.add(
         op, [*d.constants(first, ranks), *d.inputs], (d.shape[:-1], dtype), (d.shape, dtype)
@@ -146,7 +181,10 @@ def _general(session: Session, call: Call, a: Any, overwrites: Any = False) -> A
     d.assign(real_w, d.values(w, real_w.astype(dtype), first, is_zero))
     if real_v is not None:
         turns, is_free = d.phases(v, real_v)
-        d.assign(real_v, d.patched(d.turned(v, turns), real_v, _widened(_is_repeated(first) | is_free, real_v)))
+        d.assign(
+            real_v,
+            d.patched(d.turned(v, turns), real_v, _widened(_is_repeated(first) | is_free, real_v)),
+        )
     return d.result
 
 
@@ -154,7 +192,11 @@ def _singular(d: _Decomposition) -> Any:
     real_u, real_s, real_vh = d.result if isinstance(d.result, tuple) else (None, d.result, None)
     tape, (*batch, m, n), k = d.session.tape, d.shape, real_s.shape[-1]
     first, is_zero = _clusters(real_s, with_zero=True)
-    types = ((*batch, k), np.finfo(d.dtype).dtype), ((*batch, m, k), d.dtype), ((*batch, n, k), d.dtype)
+    types = (
+        ((*batch, k), np.finfo(d.dtype).dtype),
+        ((*batch, m, k), d.dtype),
+        ((*batch, n, k), d.dtype),
+    )
     op = Op.of(factors.svd, refines=_has_clusters(first, is_zero))
     s, u, v = tape.add(op, [*d.constants(first, is_zero), *d.inputs], *types).outputs
     d.assign(real_s, d.values(s, real_s, first, is_zero, is_singular=True))
@@ -168,7 +210,9 @@ def _singular(d: _Decomposition) -> Any:
     for x, real in ((u, real_u), (v, real_v)):
         turns, is_free = shared or d.phases(x, real[..., :k])
         # A lone zero still determines its vector on the side that has no other null vectors.
-        is_undefined = _is_repeated(first) | is_free | (is_zero & (is_complex or real.shape[-2] > k))
+        is_undefined = (
+            _is_repeated(first) | is_free | (is_zero & (is_complex or real.shape[-2] > k))
+        )
         made.append(d.patched(d.turned(x, turns), real, _widened(is_undefined, real)))
     d.assign(real_u, made[0])
     d.assign(real_vh, tape.emit(Op(factors.adjoint), made[1:], (real_vh.shape, d.dtype)))
@@ -176,7 +220,10 @@ def _singular(d: _Decomposition) -> Any:
 
 
 def _triangular(session: Session, call: Call, a: Any, overwrites: Any = False) -> Any:
-    scales, d = np.abs(a).max(-2) if np.ndim(a) > 1 else None, _Decomposition(session, call, a, overwrites=overwrites)
+    scales, d = (
+        np.abs(a).max(-2) if np.ndim(a) > 1 else None,
+        _Decomposition(session, call, a, overwrites=overwrites),
+    )
     *real_q, real_r = d.result if isinstance(d.result, tuple) else [d.result]
     (*batch, m, n), diagonal = d.shape, np.diagonal(real_r, 0, -2, -1).real
     k = min(m, n)
@@ -184,7 +231,8 @@ def _triangular(session: Session, call: Call, a: Any, overwrites: Any = False) -
     operands = [*d.constants(np.where(diagonal < 0, -1, 1)), *d.inputs]
     q, r, is_as_recorded = session.tape.add(Op(factors.qr), operands, *types).outputs
     session.guard(is_as_recorded, True)
-    is_undefined = np.logical_or.accumulate(np.abs(diagonal) <= factors.tolerance(d.dtype) * scales[..., :k], -1)  # type: ignore[index]
+    smallest = factors.tolerance(d.dtype) * scales[..., :k]  # type: ignore[index]
+    is_undefined = np.logical_or.accumulate(np.abs(diagonal) <= smallest, -1)
     rows = np.zeros((*real_r.shape[:-1], 1), bool)
     rows[..., :k, 0] = is_undefined
     d.assign(real_r, d.patched(r, real_r, rows))
@@ -210,7 +258,12 @@ def _eig(session: Session, call: Call, a: Any) -> Any:
 
 @with_parameters
 def _svd(
-    session: Session, call: Call, a: Any, full_matrices: Any = True, compute_uv: Any = True, hermitian: Any = False
+    session: Session,
+    call: Call,
+    a: Any,
+    full_matrices: Any = True,
+    compute_uv: Any = True,
+    hermitian: Any = False,
 ) -> Any:
     _require(not hermitian)
     return _singular(_Decomposition(session, call, a))
@@ -223,15 +276,27 @@ def _qr(session: Session, call: Call, a: Any, mode: str = "reduced") -> Any:
 
 
 def _overwrites(options: dict[str, Any], *harmless: str) -> bool:
-    """Whether SciPy's further keywords let it overwrite its arguments. An unknown one must be off."""
+    """Whether SciPy's further keywords let it overwrite its arguments.
+
+    An unknown one must be off.
+    """
     known = {"check_finite", "overwrite_a", "overwrite_b", *harmless}
-    _require(all(name in known or option is None or option is False for name, option in options.items()))
+    _require(
+        all(name in known or option is None or option is False for name, option in options.items())
+    )
     return bool(options.get("overwrite_a") or options.get("overwrite_b"))
 
 
 @with_parameters
 def _scipy_eigh(
-    session: Session, call: Call, a: Any, b: Any = None, *, lower: Any = True, subset_by_index: Any = None, **more: Any
+    session: Session,
+    call: Call,
+    a: Any,
+    b: Any = None,
+    *,
+    lower: Any = True,
+    subset_by_index: Any = None,
+    **more: Any,
 ) -> Any:
     overwrites, spectrum = _overwrites(more, "eigvals_only", "driver"), None
     if subset_by_index is not None:
@@ -261,7 +326,11 @@ def _scipy_eig(session: Session, call: Call, a: Any, **more: Any) -> Any:
 @with_parameters
 def _scipy_svd(session: Session, call: Call, a: Any, full_matrices: Any = True, **more: Any) -> Any:
     _require(call.function.__name__ == "svd" or len(call.args) == 1)
-    return _singular(_Decomposition(session, call, a, overwrites=_overwrites(more, "compute_uv", "lapack_driver")))
+    return _singular(
+        _Decomposition(
+            session, call, a, overwrites=_overwrites(more, "compute_uv", "lapack_driver")
+        )
+    )
 
 
 @with_parameters

@@ -1,7 +1,10 @@
-"""The JAX functions behind decompositions. Their derivatives stay finite where eigenvalues or singular values meet.
+"""The JAX functions behind decompositions.
 
-`first` gives, for each eigenvalue, the position of the first that equals it. Within such a cluster the rules take the
-vectors not to turn. That is right for the other vectors to first order; with `refines`, to second order too.
+Their derivatives stay finite where eigenvalues or singular values meet.
+
+`first` gives, for each eigenvalue, the position of the first that equals it. Within such a cluster
+the rules take the vectors not to turn. That is right for the other vectors to first order; with
+`refines`, to second order too.
 """
 
 from functools import partial
@@ -16,7 +19,10 @@ from mpiad.capture.numpy.numpy_functions import hermitian
 
 
 def tolerance(dtype: Any) -> float:
-    """The relative distance below which two eigenvalues count as one. Rounding would swamp their vectors' slopes."""
+    """The relative distance below which two eigenvalues count as one.
+
+    Rounding would swamp their vectors' slopes.
+    """
     return float(np.finfo(dtype).eps) ** (2 / 3)
 
 
@@ -38,12 +44,17 @@ def _reciprocal(x: Any, is_zero: Any) -> Any:
 
 
 def _inverse_gaps(w: Any, first: Any) -> Any:
-    return _reciprocal(w[..., None, :] - w[..., :, None], first[..., None, :] == first[..., :, None])
+    return _reciprocal(
+        w[..., None, :] - w[..., :, None], first[..., None, :] == first[..., :, None]
+    )
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _eigen(refines: bool, a: Any, first: Any, ranks: Any) -> Any:
-    """`ranks` is None for a Hermitian matrix. For any other it puts the eigenvalues in the real run's order."""
+    """`ranks` is None for a Hermitian matrix.
+
+    For any other it puts the eigenvalues in the real run's order.
+    """
     if ranks is None:
         return tuple(jnp.linalg.eigh(a, symmetrize_input=False))
     w, v = jnp.linalg.eig(a)
@@ -96,9 +107,15 @@ def _singular_jvp(refines: bool, primals: Any, tangents: Any) -> Any:
 
     def solve(left: Any, right: Any) -> tuple[Any, Any, Any]:
         p, q = adjoint(u) @ left, adjoint(v) @ right
-        turn = jnp.eye(s.shape[-1], dtype=s.dtype) * (p - q) * inverse / 4 if jnp.iscomplexobj(a) else None
+        turn = (
+            jnp.eye(s.shape[-1], dtype=s.dtype) * (p - q) * inverse / 4
+            if jnp.iscomplexobj(a)
+            else None
+        )
         u_turn, v_turn = weights * (row * p + column * q), weights * (column * p + row * q)
-        u_dot, v_dot = (u @ u_turn, v @ v_turn) if turn is None else (u @ (u_turn + turn), v @ (v_turn - turn))
+        u_dot, v_dot = (
+            (u @ u_turn, v @ v_turn) if turn is None else (u @ (u_turn + turn), v @ (v_turn - turn))
+        )
         if a.shape[-2] > a.shape[-1]:
             u_dot += (left - u @ p) * inverse
         if a.shape[-2] < a.shape[-1]:
@@ -128,18 +145,29 @@ def qr(signs: Any, a: Any) -> list[Any]:
     flips = (jnp.where(diagonal < 0, -1, 1) * signs).astype(a.dtype)
     q, r = q * flips[..., None, :], r * flips[..., :, None]
     is_regular = jnp.abs(diagonal) > tolerance(a.dtype) * jnp.max(jnp.abs(a[..., :k]), -2)
-    return [q, jnp.concatenate([r, adjoint(q) @ a[..., k:]], -1), jnp.all((flips == 1) & is_regular)]
+    return [
+        q,
+        jnp.concatenate([r, adjoint(q) @ a[..., k:]], -1),
+        jnp.all((flips == 1) & is_regular),
+    ]
 
 
 def settled(w: Any, first: Any, is_zero: Any, slack: Any) -> Any:
-    """Makes the members of a cluster equal. `slack` is zero, and gets a cotangent unless theirs are equal too."""
+    """Makes the members of a cluster equal.
+
+    `slack` is zero, and gets a cotangent unless theirs are equal too.
+    """
     is_same = (first[..., None, :] == first[..., :, None]).astype(w.dtype)
-    mean = jnp.take_along_axis(jnp.sum(is_same * w[..., None, :], -1) / jnp.sum(is_same, -1), first, -1)
+    mean = jnp.take_along_axis(
+        jnp.sum(is_same * w[..., None, :], -1) / jnp.sum(is_same, -1), first, -1
+    )
     leads = jnp.arange(w.shape[-1]) == first
     slack, others = jnp.where(leads & ~is_zero, 0, slack), jnp.where(leads, 0, slack)
     # The leader's share is exactly the opposite of each other member's.
     balance = jnp.sum(is_same * others[..., None, :], -1)
-    return jnp.where(is_zero, slack + (mean - lax.stop_gradient(mean)), mean + jnp.where(leads, -balance, slack))
+    return jnp.where(
+        is_zero, slack + (mean - lax.stop_gradient(mean)), mean + jnp.where(leads, -balance, slack)
+    )
 
 
 def are_apart(w: Any, *, from_zero: bool) -> Any:
@@ -148,7 +176,9 @@ def are_apart(w: Any, *, from_zero: bool) -> Any:
 
 
 def phases(v: Any, pivots: Any, signs: Any) -> list[Any]:
-    """The factors that make one entry of each column real, with the given sign, and whether they are all one."""
+    """The factors that make one entry of each column real, with the given sign, and whether they
+    are all one.
+    """
     entries = jnp.take_along_axis(v, pivots[..., None, :], -2)
     entries = jnp.where(entries == 0, 1, entries)
     units = entries.conj() / jnp.abs(entries) if jnp.iscomplexobj(v) else jnp.sign(entries)

@@ -1,4 +1,7 @@
-"""Calls that only move elements. Running one again on the elements' numbers shows where each goes."""
+"""Calls that only move elements.
+
+Running one again on the elements' numbers shows where each goes.
+"""
 
 from collections.abc import Hashable
 from typing import Any
@@ -29,7 +32,8 @@ from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op, Value
 
 _GATHER = Op(tape_ops.gather)
-_RESHAPES = frozenset({np.reshape, np.ravel, ndarray.reshape, ndarray.ravel, ndarray.flatten})  # Unless given an order.
+# Unless given an order.
+_RESHAPES = frozenset({np.reshape, np.ravel, ndarray.reshape, ndarray.ravel, ndarray.flatten})
 
 
 class Numbering:
@@ -39,7 +43,9 @@ class Numbering:
         self._session, self._values, self._next = session, list[Value](), 1
 
     def add(self, value: Value) -> ndarray:
-        numbers = np.arange(self._next, self._next + int(np.prod(value.type[0]))).reshape(value.type[0])
+        numbers = np.arange(self._next, self._next + int(np.prod(value.type[0]))).reshape(
+            value.type[0]
+        )
         self._values.append(value)
         self._next += numbers.size
         return numbers
@@ -50,7 +56,9 @@ class Numbering:
     def gather(self, numbers: Any) -> Value:
         tape, dtype = self._session.tape, np.result_type(*{value.type[1] for value in self._values})
         positions = tape.constant(np.asarray(numbers).astype(np.int64))
-        return tape.emit(Op.of(_gather, dtype=dtype), (positions, *self._values), (positions.type[0], dtype))
+        return tape.emit(
+            Op.of(_gather, dtype=dtype), (positions, *self._values), (positions.type[0], dtype)
+        )
 
 
 def _gather(positions: Any, *sources: Any, dtype: np.dtype) -> Any:
@@ -65,7 +73,8 @@ def rearrange(session: Session, call: Call) -> Any:
     call = of_one_source(session, call)
     source = call.args[0]
     if "out" in call.kwargs or not (
-        type(source) in ARRAY_TYPES or isinstance(source, int | float | complex | list | tuple | np.generic)
+        type(source) in ARRAY_TYPES
+        or isinstance(source, int | float | complex | list | tuple | np.generic)
     ):
         raise Unsupported
     value = None if isinstance(source, ndarray) else session.operand(source)
@@ -73,8 +82,12 @@ def rearrange(session: Session, call: Call) -> Any:
     results = as_list(result)
     if all_views(results, [source]):
         return result
-    if not all(map(is_representable, results)) or any(type_of(r)[1] != np.asarray(source).dtype for r in results):
-        return unknown.follow(session, Call(lambda _: result, (source,), {}, call.site), "this rearrangement")
+    if not all(map(is_representable, results)) or any(
+        type_of(r)[1] != np.asarray(source).dtype for r in results
+    ):
+        return unknown.follow(
+            session, Call(lambda _: result, (source,), {}, call.site), "this rearrangement"
+        )
     value = value or session.operand(source)
     for item, positions in zip(results, _sources_of(session, call)):
         if positions is None:
@@ -89,7 +102,9 @@ class _Known(dict[Hashable, list[Value | None]]):
 
 
 def _sources_of(session: Session, call: Call) -> list[Value | None]:
-    """For each result, the positions of its elements in the source, or None if they are all of those in order."""
+    """For each result, the positions of its elements in the source, or None if they are all of
+    those in order.
+    """
     source, (form, arrays) = call.args[0], form_of(call)
     is_plain = form and len(arrays) == 1 and type(source) is ndarray
     key = is_plain and (call.function, form, source.shape, source.strides, source.itemsize)
@@ -97,11 +112,17 @@ def _sources_of(session: Session, call: Call) -> list[Value | None]:
         return [None]
     if key in (known := session.kept(_Known)):
         return known[key]
-    numbers = _numbered(source, any(isinstance(x, str | bytes) and x.upper() in ("A", b"A") for x in call.things))
-    function = call.function if not _is_scalar_method(call) else getattr(ndarray, call.function.__name__)
+    numbers = _numbered(
+        source, any(isinstance(x, str | bytes) and x.upper() in ("A", b"A") for x in call.things)
+    )
+    function = (
+        call.function if not _is_scalar_method(call) else getattr(ndarray, call.function.__name__)
+    )
     found: list[Value | None] = []
     for positions in map(np.asarray, as_list(function(numbers, *call.args[1:], **call.kwargs))):
-        is_in_order = positions.size == numbers.size and (positions.ravel() == np.arange(numbers.size)).all()
+        is_in_order = (
+            positions.size == numbers.size and (positions.ravel() == np.arange(numbers.size)).all()
+        )
         found.append(None if is_in_order else session.tape.constant(positions))
     if key:
         known[key] = found
@@ -109,10 +130,14 @@ def _sources_of(session: Session, call: Call) -> list[Value | None]:
 
 
 def _numbered(source: Any, asks_if_fortran: bool) -> ndarray:
-    """The elements' numbers, laid out so that the order "A", or else "K", walks them as it does the source."""
+    """The elements' numbers, laid out so that the order "A", or else "K", walks them as it does the
+    source.
+    """
     if not asks_if_fortran and type(source) is ndarray and 0 in source.strides:
         # `empty_like` would put a broadcast axis last, but the walk leaves it where it is.
-        numbers = np.nditer([source, None], ["zerosize_ok"], op_dtypes=[source.dtype, np.int64]).operands[1]
+        numbers = np.nditer(
+            [source, None], ["zerosize_ok"], op_dtypes=[source.dtype, np.int64]
+        ).operands[1]
     else:
         numbers = np.empty_like(source, np.int64, order="A" if asks_if_fortran else "K")
     numbers[...] = np.arange(numbers.size).reshape(numbers.shape)
@@ -130,7 +155,9 @@ def handler_of(function: Any, signature: str) -> Handler:
         numbering = Numbering(session)
 
         def numbered(mark: str | None, thing: Any) -> Any:
-            if mark == "*" and (type(thing) is list or (type(thing) is tuple and function is not np.block)):
+            if mark == "*" and (
+                type(thing) is list or (type(thing) is tuple and function is not np.block)
+            ):
                 return [numbered("*" if function is np.block else "$", item) for item in thing]
             if mark in ("$", "*"):
                 return numbering.of(thing)
@@ -146,7 +173,9 @@ def handler_of(function: Any, signature: str) -> Handler:
         positions = function(*args, **kwargs)
         if result is None:
             first = next(iter(marks))
-            target, positions = (call.args[0], args[0]) if args else (call.kwargs[first], kwargs[first])
+            target, positions = (
+                (call.args[0], args[0]) if args else (call.kwargs[first], kwargs[first])
+            )
         value = numbering.gather(positions)
         if not is_representable(target):
             give_up(session, call, target, [value])
@@ -163,8 +192,12 @@ def broadcast_arrays(session: Session, call: Call) -> Any:
     results = call.run()
     for result, value in zip(results, values):
         if value is not None:
-            stored = result[tuple(slice(None if stride else 1) for stride in result.strides) + (...,)]  # noqa: RUF005
-            session.assign(stored, session.converted(session.reshaped(value, stored.shape), type_of(stored)))
+            stored = result[
+                tuple(slice(None if stride else 1) for stride in result.strides) + (...,)  # noqa: RUF005
+            ]  # noqa: RUF005, RUF100
+            session.assign(
+                stored, session.converted(session.reshaped(value, stored.shape), type_of(stored))
+            )
     return results
 
 
@@ -182,7 +215,9 @@ def unique(session: Session, call: Call) -> Any:
     session.unguardable([value])
     session.define(target, _GATHER, (value, session.tape.constant(positions)))
     if target.size < source.size:
-        _, firsts, inverse = np.unique(source, return_index=True, return_inverse=True, axis=axis, equal_nan=False)
+        _, firsts, inverse = np.unique(
+            source, return_index=True, return_inverse=True, axis=axis, equal_nan=False
+        )
         own = np.arange(source.size).reshape(source.shape)
         kept = np.take(own, firsts[inverse.ravel()], axis).reshape(source.shape)
         stand_ins = session.tape.emit(_GATHER, (value, session.tape.constant(kept)), value.type)
@@ -199,9 +234,13 @@ def partition(session: Session, call: Call) -> Any:
     target = call.args[0] if result is None else result
     before, axis = (before.ravel(), 0) if axis is None else (before, axis)
     ranks = np.argsort(np.argsort(target, axis, kind="stable"), axis)
-    ordered = np.take_along_axis(np.arange(before.size).reshape(before.shape), np.argsort(before, axis), axis)
+    ordered = np.take_along_axis(
+        np.arange(before.size).reshape(before.shape), np.argsort(before, axis), axis
+    )
     session.unguardable([value])
-    session.define(target, _GATHER, (value, session.tape.constant(np.take_along_axis(ordered, ranks, axis))))
+    session.define(
+        target, _GATHER, (value, session.tape.constant(np.take_along_axis(ordered, ranks, axis)))
+    )
     return result
 
 
@@ -211,6 +250,8 @@ def swapped(handler: Handler) -> Handler:
     def method(session: Session, call: Call) -> Any:
         if len(call.args) < 2:
             raise Unsupported
-        return handler(session, recast(call, call.args[1], call.args[0], *call.args[2:], **call.kwargs))
+        return handler(
+            session, recast(call, call.args[1], call.args[0], *call.args[2:], **call.kwargs)
+        )
 
     return method

@@ -1,4 +1,6 @@
-"""The handlers of NumPy's functions and methods: those of `numpy_table`, and a few with code of their own."""
+"""The handlers of NumPy's functions and methods: those of `numpy_table`, and a few with code of
+their own.
+"""
 
 import string
 from collections.abc import Callable
@@ -44,7 +46,10 @@ from mpiad.trace.tape import Op
 _CHOICES = ("argmax", "argmin", "argsort", "nanargmax", "nanargmin")
 _STENCIL_REACH = 2
 _MOST_DECIMALS = 5
-_DROPPED_ZERO = "{} drops a coefficient that is zero here but has a derivative. Use np.polyval, or move off zero."
+_DROPPED_ZERO = (
+    "{} drops a coefficient that is zero here but has a derivative. Use np.polyval, or move off"
+    " zero."
+)
 _TABLED = {name: handler_of(entry) for name, entry in numpy_table.ENTRIES.items()}
 _MOVES = {name: moves.handler_of(find(np, name), spec) for name, spec in numpy_table.MOVES.items()}
 _long_roll = handler_of(numpy_table.ENTRIES["roll"]._replace(signature="$a #shift axis"))
@@ -54,12 +59,18 @@ def copy(session: Session, call: Call) -> Any:
     """For a call that returns its first argument, or a copy of it that may have another dtype."""
     call = of_one_source(session, call)
     source = call.args[0]
-    value = None if type(source) in ARRAY_TYPES and source.dtype in TRACKED_DTYPES else session.operand(source)
+    value = (
+        None
+        if type(source) in ARRAY_TYPES and source.dtype in TRACKED_DTYPES
+        else session.operand(source)
+    )
     result = call.run()
     if result is source or all_views([result], [source]):
         return result
     if not is_representable(result):
-        return unknown.follow(session, Call(lambda _: result, (source,), {}, call.site), "this conversion")
+        return unknown.follow(
+            session, Call(lambda _: result, (source,), {}, call.site), "this conversion"
+        )
     value = value or session.operand(source)
     if type_of(result)[1].kind == "b":
         session.tests_for_zero(source, value)
@@ -75,7 +86,11 @@ def _full_like(session: Session, call: Call) -> Any:
 
 def _assignment(key: Callable[[ndarray], Any]) -> Handler:
     def handler(session: Session, call: Call) -> Any:
-        if len(call.args) != 2 or set(call.kwargs) - {"casting"} or type(call.args[0]) not in ARRAY_TYPES:
+        if (
+            len(call.args) != 2
+            or set(call.kwargs) - {"casting"}
+            or type(call.args[0]) not in ARRAY_TYPES
+        ):
             raise Unsupported
         return indexing.store(session, call.args[0], key(call.args[0]), call.args[1], call)
 
@@ -83,7 +98,9 @@ def _assignment(key: Callable[[ndarray], Any]) -> Handler:
 
 
 @with_parameters
-def _copyto(session: Session, call: Call, dst: Any, src: Any, casting: Any = None, where: Any = True) -> Any:
+def _copyto(
+    session: Session, call: Call, dst: Any, src: Any, casting: Any = None, where: Any = True
+) -> Any:
     if type(dst) not in ARRAY_TYPES or dst.dtype not in TRACKED_DTYPES:
         raise Unsupported
     if where is True:
@@ -103,15 +120,29 @@ def _fill_diagonal(session: Session, call: Call) -> Any:
 @with_parameters
 def _roll(session: Session, call: Call, a: Any, shift: Any, axis: Any = None) -> Any:
     """A stencil's shifts compile to plain slices. Longer ones tend to change from step to step."""
-    is_short = abs(shift) <= _STENCIL_REACH if type(shift) is int else (np.abs(shift) <= _STENCIL_REACH).all()
-    is_row = type(shift) is ndarray and shift.ndim == 1 and shift.dtype.kind == "i" and len(call.args) > 1
-    if is_short and is_row and not session.touches(shift):  # As integers, it is a part of the call's form.
-        call = Call(call.function, (a, tuple(shift.tolist()), *call.args[2:]), call.kwargs, call.site)
+    is_short = (
+        abs(shift) <= _STENCIL_REACH
+        if type(shift) is int
+        else (np.abs(shift) <= _STENCIL_REACH).all()
+    )
+    is_row = (
+        type(shift) is ndarray
+        and shift.ndim == 1
+        and shift.dtype.kind == "i"
+        and len(call.args) > 1
+    )
+    # As integers, it is a part of the call's form.
+    if is_short and is_row and not session.touches(shift):
+        call = Call(
+            call.function, (a, tuple(shift.tolist()), *call.args[2:]), call.kwargs, call.site
+        )
     return (_TABLED["roll"] if is_short else _long_roll)(session, call)
 
 
 @with_parameters
-def _pad(session: Session, call: Call, array: Any, pad_width: Any, *args: Any, **kwargs: Any) -> Any:
+def _pad(
+    session: Session, call: Call, array: Any, pad_width: Any, *args: Any, **kwargs: Any
+) -> Any:
     if isinstance(pad_width, dict):
         widths = np.zeros((np.ndim(array), 2), int)
         for axis, width in pad_width.items():
@@ -184,13 +215,23 @@ def _real_if_close(session: Session, call: Call) -> Any:
 
 
 def coarse(handler: Handler) -> Handler:
-    """For rounding. A program that keeps many decimals only tidies its numbers, and zero is not the slope it has."""
+    """For rounding.
+
+    A program that keeps many decimals only tidies its numbers, and zero is not the slope it has.
+    """
 
     def checked(session: Session, call: Call) -> Any:
-        decimals = call.args[1] if len(call.args) > 1 else call.kwargs.get("decimals", call.kwargs.get("ndigits"))
+        decimals = (
+            call.args[1]
+            if len(call.args) > 1
+            else call.kwargs.get("decimals", call.kwargs.get("ndigits"))
+        )
         if isinstance(decimals, int | np.integer) and decimals > _MOST_DECIMALS:
             return unknown.follow(
-                session, call, f"rounding to {decimals} decimals", [call.kwargs.get("out"), *call.args[2:]]
+                session,
+                call,
+                f"rounding to {decimals} decimals",
+                [call.kwargs.get("out"), *call.args[2:]],
             )
         return handler(session, call)
 
@@ -198,7 +239,10 @@ def coarse(handler: Handler) -> Handler:
 
 
 def smooth(handler: Handler, orders: Callable[..., list[tuple[Any, Any]]]) -> Handler:
-    """For a function of singular values. `orders` gives the matrices and the orders of the norms that it takes."""
+    """For a function of singular values.
+
+    `orders` gives the matrices and the orders of the norms that it takes.
+    """
 
     def checked(session: Session, call: Call) -> Any:
         result = handler(session, call)
@@ -214,7 +258,10 @@ def smooth(handler: Handler, orders: Callable[..., list[tuple[Any, Any]]]) -> Ha
 
 
 def definite(handler: Handler) -> Handler:
-    """For a Cholesky factorisation, which programs try as a test. JAX's gives NaN where the real one raises."""
+    """For a Cholesky factorisation, which programs try as a test.
+
+    JAX's gives NaN where the real one raises.
+    """
 
     def guarded(session: Session, call: Call) -> Any:
         result = handler(session, call)
@@ -225,7 +272,9 @@ def definite(handler: Handler) -> Handler:
     return guarded
 
 
-def norm_orders(x: Any, ord: Any = None, axis: Any = None, *_: Any, **__: Any) -> list[tuple[Any, Any]]:
+def norm_orders(
+    x: Any, ord: Any = None, axis: Any = None, *_: Any, **__: Any
+) -> list[tuple[Any, Any]]:
     if axis is None:
         return [(x, ord)]
     return [(np.moveaxis(x, axis, (-2, -1)), ord)] if np.size(axis) == 2 else []
@@ -274,12 +323,16 @@ def _conjugate(session: Session, call: Call) -> Any:
     if len(call.things) > 1:
         raise Unsupported
     return (
-        ufuncs.apply(session, np.conjugate, call.args, call) if np.iscomplexobj(call.args[0]) else copy(session, call)
+        ufuncs.apply(session, np.conjugate, call.args, call)
+        if np.iscomplexobj(call.args[0])
+        else copy(session, call)
     )
 
 
 def _without_zeros(*ends: int) -> Handler:
-    """For a function of polynomials that is recorded through its source, and drops zero coefficients at these ends."""
+    """For a function of polynomials that is recorded through its source, and drops zero
+    coefficients at these ends.
+    """
 
     def handler(session: Session, call: Call) -> Any:
         coefficients = np.ravel(call.things[0])
@@ -291,7 +344,9 @@ def _without_zeros(*ends: int) -> Handler:
 
 
 def empty(session: Session, call: Call) -> Any:
-    """Whatever was in the memory would be captured with it: it could be NaN, and it would differ in every iteration."""
+    """Whatever was in the memory would be captured with it: it could be NaN, and it would differ in
+    every iteration.
+    """
     if call.function is ndarray and (call.args[2:] or "buffer" in call.kwargs):
         raise Unsupported
     result = call.run()
@@ -308,7 +363,9 @@ BY_NAME: dict[str, Handler] = {
     **dict.fromkeys(numpy_table.REARRANGEMENTS, moves.rearrange),
     **dict.fromkeys(numpy_table.COPIES, copy),
     **dict.fromkeys(("nonzero", "flatnonzero", "argwhere"), _nonzero),
-    **dict.fromkeys(("unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"), moves.unique),
+    **dict.fromkeys(
+        ("unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"), moves.unique
+    ),
     **{name: coarse(_TABLED[name]) for name in ("around", "round")},
     **{name: comparing.truth(_TABLED[name]) for name in ("all", "count_nonzero")},
     **{name: comparing.equality(_TABLED[name]) for name in ("array_equal", "array_equiv")},
@@ -321,8 +378,12 @@ BY_NAME: dict[str, Handler] = {
     "fill_diagonal": _fill_diagonal,
     "full_like": _full_like,
     "linalg.cholesky": definite(_TABLED["linalg.cholesky"]),
-    "linalg.cond": smooth(_TABLED["linalg.cond"], lambda x, p=None: [(x, 2), (x, -2)] if p in (None, 2, -2) else []),
-    "linalg.matrix_norm": smooth(_TABLED["linalg.matrix_norm"], lambda x, ord="fro", **_: [(x, ord)]),
+    "linalg.cond": smooth(
+        _TABLED["linalg.cond"], lambda x, p=None: [(x, 2), (x, -2)] if p in (None, 2, -2) else []
+    ),
+    "linalg.matrix_norm": smooth(
+        _TABLED["linalg.matrix_norm"], lambda x, ord="fro", **_: [(x, ord)]
+    ),
     "linalg.norm": smooth(_TABLED["linalg.norm"], norm_orders),
     "nan_to_num": _nan_to_num,
     "pad": _pad,

@@ -33,11 +33,15 @@ def series(family: str, x: Any, c: Any, tensor: bool = True) -> Any:
     return total
 
 
-def pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: Any = None, **options: Any) -> Any:
+def pad(
+    array: Any, pad_width: Any, mode: str = "constant", constant_values: Any = None, **options: Any
+) -> Any:
     if mode == "empty":
         raise NotImplementedError(mode)
     widths = _pairs(pad_width, array.ndim)
-    options = {name: _pairs(x, array.ndim) if type(x) is tuple else x for name, x in options.items()}
+    options = {
+        name: _pairs(x, array.ndim) if type(x) is tuple else x for name, x in options.items()
+    }
     if constant_values is None or constant_values.ndim == 0:
         return jnp.pad(array, widths, mode, **options, **_given(constant_values=constant_values))
     values = jnp.broadcast_to(constant_values, (array.ndim, 2))
@@ -49,7 +53,10 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: Any
 
 
 def _pairs(numbers: Any, ndim: int) -> Any:
-    """One for each side of each axis. JAX takes only some of the shapes that NumPy broadcasts to that."""
+    """One for each side of each axis.
+
+    JAX takes only some of the shapes that NumPy broadcasts to that.
+    """
     return tuple(map(tuple, np.broadcast_to(numbers, (ndim, 2)).tolist()))
 
 
@@ -59,7 +66,11 @@ def _given(**options: Any) -> dict[str, Any]:
 
 def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
     axes = range(f.ndim) if axis is None else np.atleast_1d(axis).tolist()
-    spacings = spacings if len(spacings) == len(axes) else (spacings or (jnp.ones((), f.real.dtype),)) * len(axes)
+    spacings = (
+        spacings
+        if len(spacings) == len(axes)
+        else (spacings or (jnp.ones((), f.real.dtype),)) * len(axes)
+    )
     results = []
     for along, spacing in zip(axes, spacings):
         y = jnp.moveaxis(f, along, -1)
@@ -69,7 +80,11 @@ def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> A
         first, last = slope[..., :1], slope[..., -1:]
         if edge_order == 2:
             first, last = first - h[0] * bend[..., :1], last + h[-1] * bend[..., -1:]
-        inner = slope[..., :-1] + h[:-1] * bend if spacing.ndim else (y[..., 2:] - y[..., :-2]) / (2 * spacing)
+        inner = (
+            slope[..., :-1] + h[:-1] * bend
+            if spacing.ndim
+            else (y[..., 2:] - y[..., :-2]) / (2 * spacing)
+        )
         results.append(jnp.moveaxis(jnp.concatenate([first, inner, last], -1), -1, along))
     return results
 
@@ -83,7 +98,9 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 
 
 def full(shape: Any, fill_value: Any) -> Any:
-    return tape_ops.convert(fill_value, shape=tuple(np.atleast_1d(shape).tolist()), dtype=fill_value.dtype)
+    return tape_ops.convert(
+        fill_value, shape=tuple(np.atleast_1d(shape).tolist()), dtype=fill_value.dtype
+    )
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, *, shapes: Shapes) -> Any:
@@ -94,26 +111,36 @@ def bincount(x: Any, weights: Any = None, *, shapes: Shapes) -> Any:
     return jnp.zeros(shapes[0], weights.dtype).at[x].add(weights)
 
 
-def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, keepdims: bool = False) -> Any:
+def average(
+    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, keepdims: bool = False
+) -> Any:
     return jnp.average(a, axis, weights, returned, keepdims)
 
 
-def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None, **weights: Any) -> Any:
+def cov(
+    m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None, **weights: Any
+) -> Any:
     return jnp.cov(m, y, rowvar, bias, ddof, **weights)
 
 
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
-    """Without the clipping to 1, which only removes rounding but would remove the curvature there too."""
+    """Without the clipping to 1, which only removes rounding but would remove the curvature there
+    too.
+    """
     c = jnp.cov(x, y, rowvar)
     deviations = jnp.sqrt(jnp.diagonal(jnp.atleast_2d(c)).real)
     return (c / deviations[:, None] / deviations).reshape(c.shape)
 
 
-def histogram2d(x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
+def histogram2d(
+    x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> Any:
     return jnp.histogram2d(x, y, bins, range, weights, density)
 
 
-def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
+def histogram(
+    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> Any:
     return jnp.histogram(a, bins, range, weights, density)
 
 
@@ -175,7 +202,9 @@ def drops_only_noise(a: Any, rcond: Any = None, hermitian: Any = None, rtol: Any
     s = _singular_values(a)
     is_kept = s > (cutoff(np.asarray(a), rtol) if rcond is None else rcond)
     smallest = np.min(s, axis=-1, where=is_kept, initial=1, keepdims=True)
-    return bool(np.all(is_kept | (s < np.sqrt(np.finfo(s.dtype).eps) * smallest)) and is_kept[..., 0].all())
+    return bool(
+        np.all(is_kept | (s < np.sqrt(np.finfo(s.dtype).eps) * smallest)) and is_kept[..., 0].all()
+    )
 
 
 def fits_with_all_but_noise(a: Any, b: Any, rcond: Any = None) -> bool:
@@ -183,7 +212,11 @@ def fits_with_all_but_noise(a: Any, b: Any, rcond: Any = None) -> bool:
 
 
 def has_kink(a: Any, order: Any) -> bool:
-    """Whether the matrix norm of this order has no derivative, since singular values meet each other or zero."""
+    """Whether the matrix norm of this order has no derivative, since singular values meet each
+    other or zero.
+    """
     s = _singular_values(a)
     gaps = -np.diff(s, append=0) <= np.finfo(s.dtype).eps ** (2 / 3)
-    return bool(np.any(gaps[..., {2: slice(1), -2: slice(-2, None), "nuc": slice(-1, None)}[order]]))
+    return bool(
+        np.any(gaps[..., {2: slice(1), -2: slice(-2, None), "nuc": slice(-1, None)}[order]])
+    )

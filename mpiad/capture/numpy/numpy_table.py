@@ -1,4 +1,7 @@
-"""The NumPy functions that the recorder follows, other than the elementwise ones. `signatures` explains the marks."""
+"""The NumPy functions that the recorder follows, other than the elementwise ones.
+
+`signatures` explains the marks.
+"""
 
 import functools
 from typing import Any
@@ -73,7 +76,9 @@ _SIGNATURES = {
     "$a n": "linalg.matrix_power",
     "$a ind": "linalg.tensorinv",
     "$a n axis norm out": "fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft",
-    "$a s axes norm out": "fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2 fft.fftn fft.ifftn fft.rfftn fft.irfftn",
+    "$a s axes norm out": (
+        "fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2 fft.fftn fft.ifftn fft.rfftn fft.irfftn"
+    ),
     "$x axes": "fft.fftshift fft.ifftshift",
 }
 _REGULAR = """
@@ -100,16 +105,23 @@ _OWN = {
     "linalg.lstsq": Entry("$a $b rcond @shapes", own.lstsq, own.fits_with_all_but_noise),
     "linalg.pinv": Entry("$a rcond =hermitian rtol", own.pinv, own.drops_only_noise),
     "nan_to_num": Entry("$x -copy $nan $posinf $neginf", own.nan_to_num),
-    "pad": Entry("$array pad_width mode $constant_values end_values stat_length reflect_type", own.pad),
+    "pad": Entry(
+        "$array pad_width mode $constant_values end_values stat_length reflect_type", own.pad
+    ),
     "polymul": Entry("$a1 $a2", jnp.convolve, lambda *_, **__: True),  # It drops leading zeros.
     "polyfit": Entry("$x $y deg =rcond =full $w", own.polyfit),
-    "polynomial.polynomial.polyfit": Entry("$x $y deg =rcond =full $w", lambda *a, **k: own.polyfit(*a, **k)[::-1]),
+    "polynomial.polynomial.polyfit": Entry(
+        "$x $y deg =rcond =full $w", lambda *a, **k: own.polyfit(*a, **k)[::-1]
+    ),
     "round": Entry("$a decimals out", jnp.round, is_stepwise=True),
     "select": Entry("*condlist *choicelist $default", own.select),
     "sinc": Entry("$x", functions.sinc),
     "sort": Entry("$a axis -kind =order -stable", own.sort),
     "vander": Entry("$x N increasing", own.vander),
-    **{f"polynomial.{name}": Entry("$x $c tensor", functools.partial(own.series, name)) for name in own.RECURRENCES},
+    **{
+        f"polynomial.{name}": Entry("$x $c tensor", functools.partial(own.series, name))
+        for name in own.RECURRENCES
+    },
 }
 
 # These only select and rearrange the elements of their first argument, and may return a view of it.
@@ -118,7 +130,8 @@ _REARRANGEMENTS = """
     broadcast_to atleast_1d atleast_2d atleast_3d split array_split hsplit vsplit dsplit take_along_axis repeat delete
     resize unstack matrix_transpose linalg.matrix_transpose linalg.diagonal lib.stride_tricks.sliding_window_view
 """
-# These move the elements of the arguments marked `$` or `*`. Those that return nothing write to the first.
+# These move the elements of the arguments marked `$` or `*`. Those that return nothing write to the
+# first.
 _MOVES = {
     "*arrays": "block",
     "a *choices =out mode": "choose",
@@ -131,15 +144,20 @@ _MOVES = {
     "$a mask $values": "putmask",
     "$a $val wrap": "fill_diagonal",
 }
-# These return their first argument, or a copy that may have another dtype, order or number of leading ones.
-_COPIES = "array asarray asanyarray ascontiguousarray asfortranarray asarray_chkfinite astype copy require"
+# These return their first argument, or a copy that may have another dtype, order or number of
+# leading ones.
+_COPIES = (
+    "array asarray asanyarray ascontiguousarray asfortranarray asarray_chkfinite astype copy"
+    " require"
+)
 # These look at shapes and dtypes, or turn values into text.
 _READERS = """
     shape ndim size zeros_like ones_like isscalar iscomplexobj isrealobj isfortran iterable result_type common_type
     shares_memory may_share_memory diag_indices_from tril_indices_from triu_indices_from einsum_path
     array2string array_str array_repr format_float_positional format_float_scientific
 """
-# The methods of arrays and NumPy's numbers that take the same arguments as the function of their name.
+# The methods of arrays and NumPy's numbers that take the same arguments as the function of their
+# name.
 _METHODS = """
     sum prod mean max min argmax argmin any all var std cumsum cumprod dot trace round clip argsort take searchsorted
     nonzero put

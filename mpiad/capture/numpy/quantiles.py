@@ -1,4 +1,7 @@
-"""Quantiles by each of NumPy's methods. Every one lies at some position, whole or not, among the sorted data."""
+"""Quantiles by each of NumPy's methods.
+
+Every one lies at some position, whole or not, among the sorted data.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -31,13 +34,18 @@ def _at(a: Any, positions: Any, axis: Any, keepdims: bool, skips_nan: bool) -> A
     """`positions` has the axes of q, and then those that the reduction leaves."""
     axes = _axes(a.ndim, axis)
     kept = [length for n, length in enumerate(a.shape) if n not in axes]
-    rows = jnp.sort(jnp.moveaxis(a, axes, range(len(kept), a.ndim)).reshape(*kept, -1)).astype(positions.dtype)
+    rows = jnp.sort(jnp.moveaxis(a, axes, range(len(kept), a.ndim)).reshape(*kept, -1)).astype(
+        positions.dtype
+    )
     last = jnp.sum(~jnp.isnan(rows), -1) - 1
     positions = jnp.where(positions < 0, 0, jnp.where(positions > last, last, positions))
     # The last value ends the interval before it, so that q = 1 has the slope from below.
     low = jnp.maximum(jnp.minimum(jnp.floor(positions).astype(int), last - 1), 0)
     index = jnp.ix_(*map(jnp.arange, kept))
-    below, above = (rows[(*index, jnp.broadcast_to(n, positions.shape))] for n in (low, jnp.minimum(low + 1, last)))
+    below, above = (
+        rows[(*index, jnp.broadcast_to(n, positions.shape))]
+        for n in (low, jnp.minimum(low + 1, last))
+    )
     weight = positions - low
     gap = jnp.where(jnp.isinf(below) | jnp.isinf(above), 0, above - below)
     result = jnp.where(weight < 0.5, below + weight * gap, above - (1 - weight) * gap)
@@ -46,13 +54,17 @@ def _at(a: Any, positions: Any, axis: Any, keepdims: bool, skips_nan: bool) -> A
     return jnp.expand_dims(result, [n - a.ndim for n in axes]) if keepdims else result
 
 
-def _continuous(a: Any, q: Any, method: str, whole: int, axis: Any, keepdims: bool, skips_nan: bool) -> Any:
+def _continuous(
+    a: Any, q: Any, method: str, whole: int, axis: Any, keepdims: bool, skips_nan: bool
+) -> Any:
     counts = jnp.sum(~jnp.isnan(a), _axes(a.ndim, axis))
     fractions = q.astype(float).reshape(q.shape + (1,) * counts.ndim) / whole
     return _at(a, _CONTINUOUS[method](counts, fractions), axis, keepdims, skips_nan)
 
 
-_by_formula = handler_of(Entry("$a $q method whole axis keepdims skips_nan out !overwrite_input", _continuous))
+_by_formula = handler_of(
+    Entry("$a $q method whole axis keepdims skips_nan out !overwrite_input", _continuous)
+)
 _by_position = handler_of(Entry("$a #positions axis keepdims skips_nan out !overwrite_input", _at))
 
 
@@ -72,13 +84,16 @@ def _quantile(
     options = axis, keepdims, skips_nan, out, overwrite_input
     if method in _CONTINUOUS:
         return _by_formula(session, recast(call, a, q, method, whole, *options))
-    # The others jump, and the last bit of a product decides where. So NumPy is asked, with positions for data.
+    # The others jump, and the last bit of a product decides where. So NumPy is asked, with
+    # positions for data.
     try:
         is_nan = np.isnan(a)
         counts = np.sum(~is_nan, _axes(is_nan.ndim, axis))
         kinds, inverse = np.unique(np.maximum(counts, 1), return_inverse=True)
         dtype = np.promote_types(np.asarray(a).dtype, np.float32)
-        found = np.stack([call.function(np.arange(count, dtype=dtype), q, method=method) for count in kinds], -1)
+        found = np.stack(
+            [call.function(np.arange(count, dtype=dtype), q, method=method) for count in kinds], -1
+        )
     except (TypeError, ValueError):  # The real call will say what is wrong with the arguments.
         raise Unsupported from None
     if counts.max() > 1 / np.finfo(dtype).eps:

@@ -1,4 +1,7 @@
-"""NumPy's random numbers. The draws count as fixed; their location, their scale and what they pick from do not."""
+"""NumPy's random numbers.
+
+The draws count as fixed; their location, their scale and what they pick from do not.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,7 +30,8 @@ def _rehearsal(generator: Any) -> Iterator[None]:
 
 
 def _family(standard: dict[str, float | None], formula: Callable[..., Any]) -> Handler:
-    """`formula` makes a sample from the parameters and one that was drawn with their standard values.
+    """`formula` makes a sample from the parameters and one that was drawn with their standard
+    values.
 
     A parameter that has none shapes the distribution, and must be passive.
     """
@@ -54,7 +58,9 @@ _shifted = handler_of(Entry("$mean $z", jnp.add))
 
 
 @with_parameters
-def _multivariate_normal(session: Session, call: Call, generator: Any, mean: Any, *args: Any, **kwargs: Any) -> Any:
+def _multivariate_normal(
+    session: Session, call: Call, generator: Any, mean: Any, *args: Any, **kwargs: Any
+) -> Any:
     if session.touches(args, kwargs):
         raise Unsupported
     with _rehearsal(generator):
@@ -69,7 +75,10 @@ def _picked(session: Session, call: Call, source: Any, pick: Callable[[np.ndarra
     with _rehearsal(call.args[0]):
         positions = pick(numbers)
     result = call.run()
-    target, value = source if result is None else result, numbering.gather(numbers if positions is None else positions)
+    target, value = (
+        source if result is None else result,
+        numbering.gather(numbers if positions is None else positions),
+    )
     if not is_representable(target):
         return give_up(session, call, result, [value])
     session.assign(target, session.converted(value, type_of(target)))
@@ -77,10 +86,15 @@ def _picked(session: Session, call: Call, source: Any, pick: Callable[[np.ndarra
 
 
 @with_parameters
-def _reorder(session: Session, call: Call, generator: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    if call.function.__name__ == "shuffle" and isinstance(x, list):  # Its items stay the objects that they are.
+def _reorder(
+    session: Session, call: Call, generator: Any, x: Any, *args: Any, **kwargs: Any
+) -> Any:
+    # Its items stay the objects that they are.
+    if call.function.__name__ == "shuffle" and isinstance(x, list):
         return call.run()
-    return _picked(session, call, x, lambda numbers: call.function(generator, numbers, *args, **kwargs))
+    return _picked(
+        session, call, x, lambda numbers: call.function(generator, numbers, *args, **kwargs)
+    )
 
 
 @with_parameters
@@ -89,7 +103,9 @@ def _choice(session: Session, call: Call, generator: Any, a: Any, *args: Any, **
     session.unguardable(session.causes([args, kwargs]))
     if not session.touches(a):
         return call.run()
-    return _picked(session, call, a, lambda numbers: call.function(generator, numbers, *args, **kwargs))
+    return _picked(
+        session, call, a, lambda numbers: call.function(generator, numbers, *args, **kwargs)
+    )
 
 
 METHODS: dict[str, Handler] = {
@@ -101,7 +117,9 @@ METHODS: dict[str, Handler] = {
     **dict.fromkeys(("permutation", "shuffle"), _reorder),
     "choice": _choice,
     "gamma": _family({"shape": None, "scale": 1.0}, jnp.multiply),
-    "lognormal": _family({"mean": 0.0, "sigma": 1.0}, lambda mean, sigma, z: jnp.exp(mean) * z**sigma),
+    "lognormal": _family(
+        {"mean": 0.0, "sigma": 1.0}, lambda mean, sigma, z: jnp.exp(mean) * z**sigma
+    ),
     "multivariate_normal": _multivariate_normal,
     "uniform": _family({"low": 0.0, "high": 1.0}, lambda low, high, z: low + (high - low) * z),
 }

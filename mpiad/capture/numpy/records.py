@@ -1,7 +1,7 @@
 """Structured arrays, such as those of particles.
 
-The shadow sees one as a table of floats, so a field is a view like any other. What is left is to move whole records.
-The bytes of other fields are carried along, and are never read as floats.
+The shadow sees one as a table of floats, so a field is a view like any other. What is left is to
+move whole records. The bytes of other fields are carried along, and are never read as floats.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,9 @@ from mpiad.trace.tape import Op
 
 _GATHER = Op(tape_ops.gather)
 # These make an array from the records of their first arguments.
-MOVES = dict.fromkeys(("array", "concatenate", "copy", "delete", "hstack", "repeat", "roll", "take"), 1) | {"append": 2}
+MOVES = dict.fromkeys(
+    ("array", "concatenate", "copy", "delete", "hstack", "repeat", "roll", "take"), 1
+) | {"append": 2}
 
 
 def are_records(thing: Any) -> bool:
@@ -25,14 +27,23 @@ def are_records(thing: Any) -> bool:
     return type(thing) in (ndarray, np.void) and word_dtype(thing.dtype) is not None
 
 
-def _moved(session: Session, call: Call, sources: Any, pick: Callable[[Any], Any], target: Any = None) -> Any:
-    """`pick` does to the records' numbers what the call does to the records. They go to `target`, or are returned."""
+def _moved(
+    session: Session, call: Call, sources: Any, pick: Callable[[Any], Any], target: Any = None
+) -> Any:
+    """`pick` does to the records' numbers what the call does to the records.
+
+    They go to `target`, or are returned.
+    """
     found: list[ndarray] = []
 
     def numbered(thing: Any) -> Any:
         if type(thing) in (list, tuple):
             return list(map(numbered, thing))
-        if not are_records(thing) or id(thing) in session.shadow.tainted or (found and thing.dtype != found[0].dtype):
+        if (
+            not are_records(thing)
+            or id(thing) in session.shadow.tainted
+            or (found and thing.dtype != found[0].dtype)
+        ):
             raise Unsupported
         start = sum(array.size for array in found)
         found.append(np.asarray(thing))
@@ -48,7 +59,9 @@ def _moved(session: Session, call: Call, sources: Any, pick: Callable[[Any], Any
         return result
     width = filled.shape[-1]
     positions = np.asarray(pick(numbers))[..., None] * width + np.arange(width)
-    joined = session.tape.emit(Op(tape_ops.join), values, ((sum(a.size for a in found) * width,), filled.dtype))
+    joined = session.tape.emit(
+        Op(tape_ops.join), values, ((sum(a.size for a in found) * width,), filled.dtype)
+    )
     session.define(filled, _GATHER, (joined, session.tape.constant(positions)))
     return result
 
@@ -61,11 +74,15 @@ def moving(handler: Handler, count: int) -> Handler:
         if not are_records(first[0] if type(first) in (list, tuple) and first else first):
             return handler(session, call)
         others = call.args[count:]
-        if session.touches(*others, *call.kwargs.values()) or (others and call.function is np.array):
+        if session.touches(*others, *call.kwargs.values()) or (
+            others and call.function is np.array
+        ):
             raise Unsupported
         kwargs = {name: thing for name, thing in call.kwargs.items() if name != "dtype"}
         function = np.copy if call.function.__name__ == "copy" else call.function
-        return _moved(session, call, call.args[:count], lambda numbers: function(*numbers, *others, **kwargs))
+        return _moved(
+            session, call, call.args[:count], lambda numbers: function(*numbers, *others, **kwargs)
+        )
 
     return either
 
@@ -78,7 +95,9 @@ def sorting(handler: Handler) -> Handler:
             return handler(session, call)
         order = np.argsort(*call.args, **call.kwargs)
         session.unguardable(session.causes([array]))
-        return _moved(session, call, array, lambda _: order, None if call.function is np.sort else array)
+        return _moved(
+            session, call, array, lambda _: order, None if call.function is np.sort else array
+        )
 
     return either
 

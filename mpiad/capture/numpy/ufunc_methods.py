@@ -40,7 +40,9 @@ def _scan(ufunc: Any, x: Any, restarts: Any) -> Any:
 def _accumulate(ufunc: Any, array: Any, axis: int = 0) -> Any:
     if ufunc is np.add or ufunc is np.multiply:
         return (jnp.cumsum if ufunc is np.add else jnp.cumprod)(array, axis)
-    return jnp.moveaxis(_scan(ufunc, jnp.moveaxis(array, axis, 0), jnp.zeros(array.shape[axis], bool)), 0, axis)
+    return jnp.moveaxis(
+        _scan(ufunc, jnp.moveaxis(array, axis, 0), jnp.zeros(array.shape[axis], bool)), 0, axis
+    )
 
 
 def _reduce(ufunc: Any, array: Any, axis: Any = 0, keepdims: bool = False, **options: Any) -> Any:
@@ -59,7 +61,9 @@ def _outer(ufunc: Any, a: Any, b: Any) -> Any:
     return ufunc_table.JAX[ufunc](a.reshape(a.shape + (1,) * b.ndim), b)
 
 
-def _reduce_segments(ufunc: Any, array: Any, members: Any, segments: Any, ends: Any, axis: int) -> Any:
+def _reduce_segments(
+    ufunc: Any, array: Any, members: Any, segments: Any, ends: Any, axis: int
+) -> Any:
     items = jnp.moveaxis(array, axis, 0)[members]
     if ufunc is np.add:
         totals = jnp.zeros((len(ends), *items.shape[1:]), items.dtype).at[segments].add(items)
@@ -77,7 +81,9 @@ def _tabled(function: Callable[..., Any], signature: str, ufunc: Any) -> Handler
 
 def _method(function: Callable[..., Any], signature: str) -> Handler:
     def handler(session: Session, call: Call) -> Any:
-        return _tabled(function, signature, call.args[0])(session, recast(call, *call.args[1:], **call.kwargs))
+        return _tabled(function, signature, call.args[0])(
+            session, recast(call, *call.args[1:], **call.kwargs)
+        )
 
     return handler
 
@@ -94,7 +100,11 @@ def _reduceat(
     out: Any = None,
 ) -> Any:
     starts = np.asarray(indices)
-    if starts.ndim != 1 or starts.dtype.kind not in "iu" or not -np.ndim(array) <= axis < np.ndim(array):
+    if (
+        starts.ndim != 1
+        or starts.dtype.kind not in "iu"
+        or not -np.ndim(array) <= axis < np.ndim(array)
+    ):
         raise Unsupported
     starts = starts.astype(np.int64)
     lengths = np.maximum(np.diff(starts, append=np.shape(array)[axis]), 1)
@@ -106,15 +116,30 @@ def _reduceat(
 
 @with_parameters
 def _at(session: Session, call: Call, ufunc: Any, array: Any, key: Any, /, *other: Any) -> None:
-    if ufunc not in ufunc_table.JAX or type(array) not in ARRAY_TYPES or array.dtype not in TRACKED_DTYPES:
+    if (
+        ufunc not in ufunc_table.JAX
+        or type(array) not in ARRAY_TYPES
+        or array.dtype not in TRACKED_DTYPES
+    ):
         raise Unsupported
-    tape, value, given = session.tape, session.operand(array), [session.operand(thing) for thing in other]
+    tape, value, given = (
+        session.tape,
+        session.operand(array),
+        [session.operand(thing) for thing in other],
+    )
     call.run()
     positions = np.asarray(np.arange(array.size).reshape(array.shape)[key])
-    given = [session.reshaped(session.converted(x, (positions.shape, array.dtype)), (positions.size,)) for x in given]
+    given = [
+        session.reshaped(session.converted(x, (positions.shape, array.dtype)), (positions.size,))
+        for x in given
+    ]
     positions = positions.ravel()
     if ufunc in _SCATTERS:
-        value = tape.emit(Op.of(_scatter, how=_SCATTERS[ufunc]), (value, tape.constant(positions), *given), value.type)
+        value = tape.emit(
+            Op.of(_scatter, how=_SCATTERS[ufunc]),
+            (value, tape.constant(positions), *given),
+            value.type,
+        )
     else:
         pending = np.arange(positions.size)
         while pending.size:  # In each round, the first remaining update of every position.

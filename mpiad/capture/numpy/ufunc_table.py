@@ -38,11 +38,15 @@ def _fraction(x: Any) -> Any:
 
 
 def _nextafter(x: Any, towards: Any) -> Any:
-    return x + lax.stop_gradient(jnp.nextafter(lax.stop_gradient(x), lax.stop_gradient(towards)) - x)
+    return x + lax.stop_gradient(
+        jnp.nextafter(lax.stop_gradient(x), lax.stop_gradient(towards)) - x
+    )
 
 
 def _with_signed_zeros(function: Callable[[Any], Any], is_cut_real: bool) -> Callable[[Any], Any]:
-    """On a branch cut NumPy takes the side that the sign of the zero names, and XLA always the positive one."""
+    """On a branch cut NumPy takes the side that the sign of the zero names, and XLA always the
+    positive one.
+    """
 
     def mirrored(z: Any, flips: Any) -> Any:
         return jnp.where(flips, jnp.conj(z) if is_cut_real else -z, z)
@@ -57,7 +61,9 @@ def _with_signed_zeros(function: Callable[[Any], Any], is_cut_real: bool) -> Cal
 
 
 def _arccosh(x: Any) -> Any:
-    """JAX's tests the sign of the result's real part, which would count as a kink all along the cut."""
+    """JAX's tests the sign of the result's real part, which would count as a kink all along the
+    cut.
+    """
     y = lax.acosh(x)
     return jnp.where(lax.stop_gradient(y).real < 0, -y, y) if jnp.iscomplexobj(x) else y
 
@@ -67,7 +73,11 @@ def direction(z: Any) -> Any:
 
 
 JAX: dict[Any, Callable[..., Any]] = {
-    **{getattr(np, name): getattr(jnp, name) for name in (_SMOOTH + _STEPWISE).split() if hasattr(np, name)},
+    **{
+        getattr(np, name): getattr(jnp, name)
+        for name in (_SMOOTH + _STEPWISE).split()
+        if hasattr(np, name)
+    },
     **{
         getattr(np, name): _with_signed_zeros(getattr(jnp, name), is_cut_real=name != "arcsinh")
         for name in ("arccos", "arcsin", "arcsinh", "sqrt")

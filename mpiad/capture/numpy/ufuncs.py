@@ -33,12 +33,20 @@ _FUSSY = frozenset({np.matmul, np.power})
 _WEAK = frozenset({int, float, complex})  # A Python number does not widen an array.
 _DECIDING = {*COMPARISONS, *_STEPS, np.logical_and, np.logical_or, np.logical_not, np.logical_xor}
 
-NUMERIC = frozenset({int, bool, ndarray, *SCALAR_TYPES, *(np.dtype(code).type for code in "?bhilqBHILQ")})
-DIRECT = frozenset(JAX) - IS_STEPWISE - {np.float_power}  # A call of one of these decides nothing, and is one node.
+NUMERIC = frozenset(
+    {int, bool, ndarray, *SCALAR_TYPES, *(np.dtype(code).type for code in "?bhilqBHILQ")}
+)
+# A call of one of these decides nothing, and is one node.
+DIRECT = frozenset(JAX) - IS_STEPWISE - {np.float_power}
 
 
-def direct(session: Session, ufunc: Any, real: Callable[..., Any], site: Site, a: Any, b: Any = None) -> Any:
-    """The short way for a ufunc of `DIRECT`, on one or two operands of `NUMERIC`. None if it has not called `real`."""
+def direct(
+    session: Session, ufunc: Any, real: Callable[..., Any], site: Site, a: Any, b: Any = None
+) -> Any:
+    """The short way for a ufunc of `DIRECT`, on one or two operands of `NUMERIC`.
+
+    None if it has not called `real`.
+    """
     if ufunc in _FUSSY and not _is_direct(session, ufunc, a, b):
         return None
     shadow = session.shadow
@@ -53,15 +61,21 @@ def direct(session: Session, ufunc: Any, real: Callable[..., Any], site: Site, a
         try:
             x = x or session.operand(a)
             if b is None:
-                return session.define(real(a), _promoting(ufunc, one if one in _WEAK else x.type[1]), (x,))
+                return session.define(
+                    real(a), _promoting(ufunc, one if one in _WEAK else x.type[1]), (x,)
+                )
             if ufunc is np.power and b in _STATIC_EXPONENTS:
                 return session.define(
-                    real(a, b), elementwise(_integer_power(int(b)), _promoted(x.type[1], other)), (x,)
+                    real(a, b),
+                    elementwise(_integer_power(int(b)), _promoted(x.type[1], other)),
+                    (x,),
                 )
             y = y or session.operand(b)
         except Unsupported:
             return None
-        op = _promoting(ufunc, one if one in _WEAK else x.type[1], other if other in _WEAK else y.type[1])
+        op = _promoting(
+            ufunc, one if one in _WEAK else x.type[1], other if other in _WEAK else y.type[1]
+        )
     else:
         op = _promoting(ufunc, x.type[1], y.type[1])
     result = real(a, b)
@@ -77,13 +91,19 @@ def _is_direct(session: Session, ufunc: Any, a: Any, b: Any) -> bool:
 
 
 def apply(session: Session, ufunc: Any, inputs: Sequence[Any], call: Call, out: Any = None) -> Any:
-    """Run the call, which computes `ufunc(*inputs)` and returns the array that it filled, if it filled one."""
+    """Run the call, which computes `ufunc(*inputs)` and returns the array that it filled, if it
+    filled one.
+    """
     if ufunc is np.matmul:
         inputs = _with_the_matrix_as_stored(*inputs)
     operands = list(map(session.operand, inputs))
     dtype, is_stepwise = common_dtype(inputs, operands), ufunc in IS_STEPWISE
     mask = call.kwargs.get("where", True)
-    kept = [] if mask is True else [session.operand(mask), session.operand(0.0 if out is None else out)]
+    kept = (
+        []
+        if mask is True
+        else [session.operand(mask), session.operand(0.0 if out is None else out)]
+    )
     # The call may overwrite its operands.
     compared = [np.array(x) if out is not None else x for x in inputs] if ufunc in _DECIDING else []
     result = call.run()
@@ -99,13 +119,17 @@ def apply(session: Session, ufunc: Any, inputs: Sequence[Any], call: Call, out: 
             dtype = np.dtype(complex)
     elif ufunc is np.sign and dtype.kind == "c":
         function, is_stepwise = direction, False
-    elif ufunc is np.heaviside and session.touches(inputs[1]):  # The second argument is the result at zero.
+    elif ufunc is np.heaviside and session.touches(inputs[1]):
+        # The second argument is the result at zero.
         is_stepwise = False
     op = elementwise(function, dtype)
     if kept and out is None and isinstance(result, np.ndarray):  # As for np.empty.
         np.copyto(result, 0, "unsafe", np.logical_not(mask))
     if kept or (out is not None and not ufunc.signature):
-        op, operands = Op.of(_into, op=op, shape=np.shape(result), is_masked=bool(kept)), [*kept, *operands]
+        op, operands = (
+            Op.of(_into, op=op, shape=np.shape(result), is_masked=bool(kept)),
+            [*kept, *operands],
+        )
     if name := COMPARISONS.get(ufunc):
         session.decisions.compared(name, compared, operands[-2:], result)
     elif ufunc in _STEPS:
@@ -122,25 +146,39 @@ def _with_the_matrix_as_stored(a: Any, b: Any) -> tuple[Any, Any]:
     """`A.T @ x` as `x @ A`, so that both products with a large matrix share one snapshot of it."""
     if type(a) is np.ndarray is type(b) and a.ndim + b.ndim == 3:
         matrix = a if a.ndim == 2 else b
-        if matrix.size > _LARGE_MATRIX and not matrix.flags.c_contiguous and matrix.flags.f_contiguous:
+        if (
+            matrix.size > _LARGE_MATRIX
+            and not matrix.flags.c_contiguous
+            and matrix.flags.f_contiguous
+        ):
             return b.T, a.T
     return a, b
 
 
-def _step_at_zero(session: Session, result: Any, op: Op, operands: Sequence[Value], real: Any) -> Any:
+def _step_at_zero(
+    session: Session, result: Any, op: Op, operands: Sequence[Value], real: Any
+) -> Any:
     """It stays on the tape, so that it can be taken anew at moved arguments."""
     if (operand := operands[0]).data is not None or not is_representable(result):
         return result
     decisions, value = session.decisions, session.tape.emit(op, operands, type_of(result))
     session.guard(value, result)
     uses = Uses(selects=True) if decisions.masks.may_redecide else None
-    decisions.equal(operand, session.tape.constant(np.array(0.0)), np.asarray(np.asarray(real) == 0), uses)
-    kept = decisions.masks.redecided(value, result, uses) if uses else session.tape.constant(np.asarray(result))
+    decisions.equal(
+        operand, session.tape.constant(np.array(0.0)), np.asarray(np.asarray(real) == 0), uses
+    )
+    kept = (
+        decisions.masks.redecided(value, result, uses)
+        if uses
+        else session.tape.constant(np.asarray(result))
+    )
     return session.assign(result, kept)
 
 
 def common_dtype(inputs: Sequence[Any], operands: Sequence[Value]) -> np.dtype:
-    kinds: list[Any] = [type(t) if type(t) in _WEAK else v.type[1] for t, v in zip(inputs, operands)]
+    kinds: list[Any] = [
+        type(t) if type(t) in _WEAK else v.type[1] for t, v in zip(inputs, operands)
+    ]
     return _promoted(*kinds)
 
 
@@ -155,7 +193,9 @@ def _promoting(ufunc: Any, *kinds: Any) -> Op:
     return elementwise(JAX[ufunc], _promoted(*kinds))
 
 
-def note(session: Session, result: Any, op: Op, operands: Sequence[Value], is_stepwise: bool) -> Any:
+def note(
+    session: Session, result: Any, op: Op, operands: Sequence[Value], is_stepwise: bool
+) -> Any:
     if not is_stepwise or not is_representable(result):
         return session.define(result, op, operands)
     session.guard(session.tape.emit(op, operands, type_of(result)), result)
@@ -169,7 +209,13 @@ def _outs(ufunc: Any, call: Call, *keywords: str) -> tuple[Any, ...]:
         return (None,)
     given = call.args[ufunc.nin :] or call.kwargs.get("out")
     outs = given if type(given) is tuple else (given,)
-    if len(call.args) < ufunc.nin or set(call.kwargs) - {"out", "order", "casting", "subok", *keywords}:
+    if len(call.args) < ufunc.nin or set(call.kwargs) - {
+        "out",
+        "order",
+        "casting",
+        "subok",
+        *keywords,
+    }:
         raise Unsupported
     if not all(out is None or (type(out) in ARRAY_TYPES and is_representable(out)) for out in outs):
         raise Unsupported
@@ -178,14 +224,22 @@ def _outs(ufunc: Any, call: Call, *keywords: str) -> tuple[Any, ...]:
 
 def call_ufunc(session: Session, call: Call) -> Any:
     ufunc: Any = call.function
-    is_plain = len(call.args) == ufunc.nin and not call.kwargs and NUMERIC.issuperset(map(type, call.args))
-    if is_plain and ufunc in DIRECT and (result := direct(session, ufunc, ufunc, call.site, *call.args)) is not None:
+    is_plain = (
+        len(call.args) == ufunc.nin and not call.kwargs and NUMERIC.issuperset(map(type, call.args))
+    )
+    if (
+        is_plain
+        and ufunc in DIRECT
+        and (result := direct(session, ufunc, ufunc, call.site, *call.args)) is not None
+    ):
         return result
     if ufunc is np.vecdot and set(call.kwargs) == {"axis"} and len(call.args) == 2:
         operands = [session.operand(arg) for arg in call.args]
         op = Op.of(_vecdot, axis=int(call.kwargs["axis"]), dtype=common_dtype(call.args, operands))
         return session.define(call.run(), op, operands)
-    return apply(session, ufunc, call.args[: ufunc.nin], call, _outs(ufunc, call, "where", "dtype")[0])
+    return apply(
+        session, ufunc, call.args[: ufunc.nin], call, _outs(ufunc, call, "where", "dtype")[0]
+    )
 
 
 def _vecdot(a: Any, b: Any, *, axis: int, dtype: np.dtype) -> Any:
@@ -199,7 +253,9 @@ def pair(ufunc: Any) -> Handler:
         operands = [session.operand(thing) for thing in inputs]
         results, dtype = call.run(), common_dtype(inputs, operands)
         for result, (function, is_stepwise) in zip(results, PAIRS[ufunc]):
-            op = Op.of(_into, op=elementwise(function, dtype), shape=np.shape(result), is_masked=False)
+            op = Op.of(
+                _into, op=elementwise(function, dtype), shape=np.shape(result), is_masked=False
+            )
             note(session, result, op, operands, is_stepwise)
         return results
 
@@ -221,4 +277,6 @@ def _integer_power(exponent: int) -> Callable[..., Any]:
     return functools.partial(lax.integer_pow, y=exponent)
 
 
-HANDLERS: dict[Any, Handler] = dict.fromkeys(JAX, call_ufunc) | {ufunc: pair(ufunc) for ufunc in PAIRS}
+HANDLERS: dict[Any, Handler] = dict.fromkeys(JAX, call_ufunc) | {
+    ufunc: pair(ufunc) for ufunc in PAIRS
+}

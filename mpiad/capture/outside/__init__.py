@@ -1,7 +1,9 @@
-"""What a function reads and writes besides its differentiated arguments, and so whether a recording can serve again.
+"""What a function reads and writes besides its differentiated arguments, and so whether a recording
+can serve again.
 
-A `Survey` walks all that the function's code can name, before the run and before each later call. A `Witness` watches
-the run for the rest: files, clocks, random numbers, output, and libraries that it knows nothing of.
+A `Survey` walks all that the function's code can name, before the run and before each later call. A
+`Witness` watches the run for the rest: files, clocks, random numbers, output, and libraries that it
+knows nothing of.
 """
 
 from mpiad.capture.outside.snapshot import MOST_COPIED, Snapshot, arrays, can_vary, size

@@ -1,4 +1,6 @@
-"""What mpiad knows of libraries: which of their objects can be compared, and what their functions touch."""
+"""What mpiad knows of libraries: which of their objects can be compared, and what their functions
+touch.
+"""
 
 import argparse
 import functools
@@ -44,53 +46,103 @@ _PLAIN = frozenset(
     fractions functools hashlib heapq itertools json math numba numbers numpy opt_einsum operator pandas pathlib pickle
     random re scipy statistics string struct textwrap types typing xarray yaml zlib posixpath
     """.split()  # noqa: SIM905
-)
+)  # noqa: RUF100, SIM905
 _ALSO_COMPARED = frozenset({"argparse", "configparser", "datetime", "mpi4py"})
-# The first pattern that matches `package.name` decides. Leading underscores are dropped from the package.
+# The first pattern that matches `package.name` decides. Leading underscores are dropped from the
+# package.
 _KINDS = [
     (Kind.CLOCK, r"time\.(time|perf_counter|monotonic|process_time)|mpi4py\.Wtime"),
     (Kind.OPEN, r"(io|builtins|pathlib|gzip)\.open|h5py\.File|netCDF4\.Dataset"),
-    (Kind.QUERY, r"(genericpath|posixpath|posix|pathlib)\.(_path_)?(l?exists|is_?(file|dir|link)|getsize|\w*cwd)"),
-    (Kind.QUERY, r"os\.getenv|(posixpath|pathlib)\.(abspath|realpath|resolve|absolute|expand\w+|home)"),
+    (
+        Kind.QUERY,
+        r"(genericpath|posixpath|posix|pathlib)\.(_path_)?(l?exists|is_?(file|dir|link)|getsize|\w*cwd)",
+    ),
+    (
+        Kind.QUERY,
+        r"os\.getenv|(posixpath|pathlib)\.(abspath|realpath|resolve|absolute|expand\w+|home)",
+    ),
     (Kind.QUERY, r"logging\.(isEnabledFor|getEffectiveLevel)"),
-    (Kind.PURE, r"(pickle|json|yaml)\.(safe_)?(loads?|dumps)|logging\.getLogger|posix\.fspath|mpiad\.constant"),
-    (Kind.PURE, r"io\.(read\w*|close|seek|tell|__\w+__)|os\.get|collections\.\w+|pandas\.to_(numpy|list|dict|frame)"),
-    (Kind.LOAD, r"numpy\.(load|loadtxt|genfromtxt|fromfile|fromregex)|scipy\.(loadmat|load_npz|mmread)"),
+    (
+        Kind.PURE,
+        r"(pickle|json|yaml)\.(safe_)?(loads?|dumps)|logging\.getLogger|posix\.fspath|mpiad\.constant",
+    ),
+    (
+        Kind.PURE,
+        r"io\.(read\w*|close|seek|tell|__\w+__)|os\.get|collections\.\w+|pandas\.to_(numpy|list|dict|frame)",
+    ),
+    (
+        Kind.LOAD,
+        r"numpy\.(load|loadtxt|genfromtxt|fromfile|fromregex)|scipy\.(loadmat|load_npz|mmread)",
+    ),
     (Kind.LOAD, r"pathlib\.read_(text|bytes)|pandas\.read_(csv|table|json|pickle|parquet)"),
-    (Kind.OUTPUT, r"builtins\.print|(io|csv|pathlib|gzip)\.(write\w*|flush)|(pickle|json|yaml)\.(safe_)?dump"),
-    (Kind.OUTPUT, r"(numpy|scipy|pandas|xarray)\.(\w*(save|write|dump|assert_)\w*|to_\w+|info|plot|show\w*)"),
+    (
+        Kind.OUTPUT,
+        r"builtins\.print|(io|csv|pathlib|gzip)\.(write\w*|flush)|(pickle|json|yaml)\.(safe_)?dump",
+    ),
+    (
+        Kind.OUTPUT,
+        r"(numpy|scipy|pandas|xarray)\.(\w*(save|write|dump|assert_)\w*|to_\w+|info|plot|show\w*)",
+    ),
     (Kind.OUTPUT, r"numpy\.(tofile|set_?printoptions|seterr|asarray_chkfinite)"),
-    (Kind.OUTPUT, r"(os|posix|pathlib)\.(makedirs|mkdir|fsync|touch|remove|unlink|rename|replace)|time\.sleep"),
-    (Kind.OUTPUT, r"(logging|pprint|h5py|netCDF4|meshio|pyevtk)\.(?!read)\w+|warnings\.warn|gc\.collect"),
-    (Kind.OUTPUT, rf"({'|'.join(display.HANDLERS)})\.(?!get|imread|ginput)\w+|contextlib\.redirect_\w+"),
-    (Kind.WORLD, r"builtins\.(input|eval|exec|__import__|breakpoint)|contextlib\.chdir|random\.SystemRandom"),
-    (Kind.WORLD, r"(numpy|scipy|pandas|xarray)\.(\w*(read|open|load|memmap|netcdf|File|Store)\w*|now|today)"),
-    (Kind.WORLD, r"pathlib\.(l?stat|r?glob|iterdir|walk|is_(?!absolute|relative)\w+|\w*link\w*|rmdir|chmod|samefile)"),
+    (
+        Kind.OUTPUT,
+        r"(os|posix|pathlib)\.(makedirs|mkdir|fsync|touch|remove|unlink|rename|replace)|time\.sleep",
+    ),
+    (
+        Kind.OUTPUT,
+        r"(logging|pprint|h5py|netCDF4|meshio|pyevtk)\.(?!read)\w+|warnings\.warn|gc\.collect",
+    ),
+    (
+        Kind.OUTPUT,
+        rf"({'|'.join(display.HANDLERS)})\.(?!get|imread|ginput)\w+|contextlib\.redirect_\w+",
+    ),
+    (
+        Kind.WORLD,
+        r"builtins\.(input|eval|exec|__import__|breakpoint)|contextlib\.chdir|random\.SystemRandom",
+    ),
+    (
+        Kind.WORLD,
+        r"(numpy|scipy|pandas|xarray)\.(\w*(read|open|load|memmap|netcdf|File|Store)\w*|now|today)",
+    ),
+    (
+        Kind.WORLD,
+        r"pathlib\.(l?stat|r?glob|iterdir|walk|is_(?!absolute|relative)\w+|\w*link\w*|rmdir|chmod|samefile)",
+    ),
     (Kind.WORLD, r"mpi4py\.(\w*_attr|Spawn\w*|Accept|Connect|Join|Disconnect|Abort|Finalize)"),
 ]
 _PATTERNS = [(kind, re.compile(pattern)) for kind, pattern in _KINDS]
-_OF_MPI = re.compile(r"\w*[cC]omm|Request|Prequest|Status|Datatype|Group|Message|Compute_dims|Get_\w+")
+_OF_MPI = re.compile(
+    r"\w*[cC]omm|Request|Prequest|Status|Datatype|Group|Message|Compute_dims|Get_\w+"
+)
 _DRAWN = frozenset({"Artist", "Colorbar", "FigureCanvasBase", "AbstractMovieWriter", "PdfPages"})
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_BOOKKEEPING = re.compile(r"__(dict|weakref|doc|module|slot\w+|annot\w+|dataclass_\w+|orig_\w+|parameters)__|_abc_impl")
-_WRAPPING = ("contextlib", "functools", "numpy")  # Their decorators take the name of what they wrap.
+_BOOKKEEPING = re.compile(
+    r"__(dict|weakref|doc|module|slot\w+|annot\w+|dataclass_\w+|orig_\w+|parameters)__|_abc_impl"
+)
+# Their decorators take the name of what they wrap.
+_WRAPPING = ("contextlib", "functools", "numpy")
 _IMMUTABLE_TYPE = 1 << 8  # A flag of every class that is written in C.
 
 
 def is_users(package: str | None, thing: types.FunctionType | type | types.ModuleType) -> bool:
     """`package` is installed, and counts as the user's."""
     if type(thing) is types.FunctionType:
-        if thing.__code__.co_filename == "<string>" and thing.__name__[:2] == "__":  # A dataclass has made it.
+        # A dataclass has made it.
+        if thing.__code__.co_filename == "<string>" and thing.__name__[:2] == "__":
             return False
         name, file = str(thing.__globals__.get("__name__")), thing.__code__.co_filename
     else:
         name = thing.__name__ if isinstance(thing, types.ModuleType) else str(thing.__module__)
-        top = sys.modules.get(name.partition(".")[0], thing if isinstance(thing, types.ModuleType) else None)
+        top = sys.modules.get(
+            name.partition(".")[0], thing if isinstance(thing, types.ModuleType) else None
+        )
         if top is None:  # Its script has ended.
             return isinstance(thing, type) and is_written_in_python(thing)
         file = vars(top).get("__file__") or next(iter(vars(top).get("__path__", ())), name)
     first = name.partition(".")[0]
-    return first in ("__main__", package) or (first not in sys.builtin_module_names and not sources.is_library(file))
+    return first in ("__main__", package) or (
+        first not in sys.builtin_module_names and not sources.is_library(file)
+    )
 
 
 def is_written_in_python(kind: type) -> bool:
@@ -100,18 +152,27 @@ def is_written_in_python(kind: type) -> bool:
 def kind_of(function: Any) -> Kind:
     """For a library's function or class. A method is given without its object."""
     package, name = unknown.package_of(function).lstrip("_"), getattr(function, "__name__", "")
-    if (home := str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]) in _WRAPPING:
+    if (
+        home := str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]
+    ) in _WRAPPING:
         package = home
-    if found := next((kind for kind, pattern in _PATTERNS if pattern.fullmatch(f"{package}.{name}")), None):
+    if found := next(
+        (kind for kind, pattern in _PATTERNS if pattern.fullmatch(f"{package}.{name}")), None
+    ):
         return found
-    if str(getattr(function, "__module__", "")).startswith("scipy.optimize"):  # Many of them report their progress.
+    # Many of them report their progress.
+    if str(getattr(function, "__module__", "")).startswith("scipy.optimize"):
         return Kind.OUTPUT
     if package == "mpi4py":
         owner = getattr(function, "__qualname__", "").partition(".")[0]
         return Kind.MESSAGE if _OF_MPI.fullmatch(owner) else Kind.WORLD
     if package in _PLAIN or isinstance(function, np.ufunc) or _is_of_blas(function):
         return Kind.PURE
-    return Kind.WORLD if package in sys.stdlib_module_names - {"ctypes"} or package == "posix" else Kind.UNKNOWN
+    return (
+        Kind.WORLD
+        if package in sys.stdlib_module_names - {"ctypes"} or package == "posix"
+        else Kind.UNKNOWN
+    )
 
 
 def _is_of_blas(function: Any) -> bool:
@@ -139,12 +200,25 @@ def is_unchanging(thing: Any) -> bool:
         return not wraps_a_function(thing)
     kinds = np.dtype, jax.Array, re.Pattern, types.MethodDescriptorType, types.WrapperDescriptorType
     name = type(thing).__name__
-    is_named = name in ("_ArrayFunctionDispatcher", "cython_function_or_method", "_tuplegetter", "getset_descriptor")
-    return isinstance(thing, kinds) or is_named or sparse_solves.is_factorisation(type(thing)) or _is_of_blas(thing)
+    is_named = name in (
+        "_ArrayFunctionDispatcher",
+        "cython_function_or_method",
+        "_tuplegetter",
+        "getset_descriptor",
+    )
+    return (
+        isinstance(thing, kinds)
+        or is_named
+        or sparse_solves.is_factorisation(type(thing))
+        or _is_of_blas(thing)
+    )
 
 
 def readable_parts(thing: Any, base: type) -> list[Any]:
-    """All that a program can learn from it, for a few classes where a copy would not show that. Otherwise nothing."""
+    """All that a program can learn from it, for a few classes where a copy would not show that.
+
+    Otherwise nothing.
+    """
     if isinstance(thing, logging.Logger):
         return [thing.level, thing.getEffectiveLevel(), thing.disabled]
     if base is tempfile.TemporaryDirectory:
@@ -169,7 +243,11 @@ def is_an_open_store(thing: Any) -> bool:
 
 def is_a_stream_to_write(thing: Any) -> bool:
     is_a_file = isinstance(thing, io.IOBase) and not isinstance(thing, io.StringIO | io.BytesIO)
-    return thing is sys.stdout or thing is sys.stderr or (is_a_file and not thing.closed and thing.writable())
+    return (
+        thing is sys.stdout
+        or thing is sys.stderr
+        or (is_a_file and not thing.closed and thing.writable())
+    )
 
 
 def is_an_outlet(thing: Any) -> bool:
@@ -177,8 +255,14 @@ def is_an_outlet(thing: Any) -> bool:
     if isinstance(thing, io.IOBase):
         return thing is sys.stdout or thing is sys.stderr or thing.closed or not thing.readable()
     module = type(thing).__module__
-    is_drawn = module.startswith("matplotlib.") and any(base.__name__ in _DRAWN for base in type(thing).__mro__)
-    return is_drawn or isinstance(thing, (logging.Logger, logging.LoggerAdapter, *_LOCKS)) or module == "_csv"
+    is_drawn = module.startswith("matplotlib.") and any(
+        base.__name__ in _DRAWN for base in type(thing).__mro__
+    )
+    return (
+        is_drawn
+        or isinstance(thing, (logging.Logger, logging.LoggerAdapter, *_LOCKS))
+        or module == "_csv"
+    )
 
 
 def is_global_generator(thing: Any) -> bool:
@@ -192,7 +276,9 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def is_own_member(thing: Any, is_users: Callable[[Any], bool]) -> bool:
-    """Whether this is a library's function or class as the library defines it, and so holds nothing of the user's."""
+    """Whether this is a library's function or class as the library defines it, and so holds nothing
+    of the user's.
+    """
     if type(thing) is types.FunctionType:
         module = sys.modules.get(thing.__module__)
         is_listed = module is not None and vars(module).get(thing.__name__) is thing
@@ -214,7 +300,13 @@ def _variables(module: types.ModuleType, count: int) -> list[str]:
     package = module.__name__.partition(".")[0]
     if package in ("numpy", "scipy", "jax", "numba", "mpiad", "math"):
         return []
-    named = [(name, thing) for name, thing in vars(module).items() if name[0] != "_" and not callable(thing)]
+    named = [
+        (name, thing)
+        for name, thing in vars(module).items()
+        if name[0] != "_" and not callable(thing)
+    ]
     if package == "mpi4py":
         return [name for name, thing in named if thing is MPI or isinstance(thing, MPI.Comm)]
-    return [name for name, _ in named if not (name.isupper() and package in sys.stdlib_module_names)]
+    return [
+        name for name, _ in named if not (name.isupper() and package in sys.stdlib_module_names)
+    ]

@@ -44,9 +44,13 @@ class Mentions(NamedTuple):
 def of(filename: str, code: CodeType, distrusted: frozenset[str]) -> Mentions:
     """`distrusted` has the names that read like those of a library's functions, and are not."""
     steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
-    variables = {step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS"))}
+    variables = {
+        step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS"))
+    }
     words = {word for inner in _nested(code) for word in _words(inner.co_consts)}
-    attributes = {step.argval for step in steps if step.opname.endswith(("_ATTR", "_METHOD", "IMPORT_FROM"))}
+    attributes = {
+        step.argval for step in steps if step.opname.endswith(("_ATTR", "_METHOD", "IMPORT_FROM"))
+    }
     # Several lambdas may start on one line.
     definitions = _definitions("".join(linecache.getlines(filename))).get(code.co_firstlineno, [])
     nodes = [node for definition in definitions for node in ast.walk(definition)]
@@ -88,7 +92,9 @@ class _Uses:
             case ast.If(test, body, orelse):
                 return all(map(self._only_shows, (*body, *orelse))) and self._only_reads(test)
             case ast.Expr(ast.Call() as call):
-                return self._calls(call, _OUTPUT) and all(map(self._only_reads, ast.iter_child_nodes(call)))
+                return self._calls(call, _OUTPUT) and all(
+                    map(self._only_reads, ast.iter_child_nodes(call))
+                )
         return isinstance(statement, ast.Pass)
 
     def _only_reads(self, expression: ast.AST) -> bool:
@@ -102,7 +108,11 @@ class _Uses:
     def _calls(self, call: ast.AST, kind: re.Pattern[str]) -> bool:
         function = getattr(call, "func", call)
         name = _name(function)
-        if not kind.fullmatch(name) or name in self._distrusted or getattr(function, "id", "") in self._local:
+        if (
+            not kind.fullmatch(name)
+            or name in self._distrusted
+            or getattr(function, "id", "") in self._local
+        ):
             return False
         self.callees.add(name)
         return True
@@ -128,7 +138,9 @@ def _container(node: ast.AST) -> ast.AST:
 
 def _imported(node: ast.AST) -> Iterator[str]:
     if isinstance(node, ast.Import):
-        yield from (name for alias in node.names for name in (alias.name, alias.name.partition(".")[0]))
+        yield from (
+            name for alias in node.names for name in (alias.name, alias.name.partition(".")[0])
+        )
     elif isinstance(node, ast.ImportFrom):
         yield "." * node.level + (node.module or "")
 
@@ -137,7 +149,9 @@ def _catching(node: ast.AST) -> int | None:
     match node:
         case ast.ExceptHandler(body=[*_, ast.Raise()]):
             return None
-        case ast.ExceptHandler(ast.Tuple(kinds)) | ast.Call(ast.Name("suppress") | ast.Attribute(_, "suppress"), kinds):
+        case ast.ExceptHandler(ast.Tuple(kinds)) | ast.Call(
+            ast.Name("suppress") | ast.Attribute(_, "suppress"), kinds
+        ):
             return None if all(_HARMLESS.fullmatch(_name(kind)) for kind in kinds) else node.lineno
         case ast.ExceptHandler(kind):
             return None if kind and _HARMLESS.fullmatch(_name(kind)) else node.lineno
@@ -165,9 +179,12 @@ def _definitions(source: str) -> dict[int, list[_Definition]]:
     found = defaultdict[int, list[_Definition]](list)
     try:
         tree = ast.parse(source)
-    except (SyntaxError, RecursionError):  # Then no name is put aside, and the function is not recorded either.
+    except (SyntaxError, RecursionError):
+        # Then no name is put aside, and the function is not recorded either.
         return found
     for node in ast.walk(tree):
         if isinstance(node, _Definition):
-            found[min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))].append(node)
+            found[min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))].append(
+                node
+            )
     return found

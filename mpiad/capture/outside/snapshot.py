@@ -15,7 +15,10 @@ MOST_COPIED = 1 << 28  # Bytes. Beyond that there is only a digest, which is slo
 
 
 class Snapshot:
-    """The memories are numbered in the survey's order. Those that are `variables` may hold anything."""
+    """The memories are numbered in the survey's order.
+
+    Those that are `variables` may hold anything.
+    """
 
     def __init__(self, survey: Survey, variables: Collection[int]) -> None:
         self._marks, self._held = survey.marks, survey.held
@@ -34,7 +37,9 @@ class Snapshot:
             return None
         is_same = [*map(operator.eq, survey.marks, self._marks), False]
         labels = survey.labels
-        return labels[bisect.bisect(labels, is_same.index(False), key=operator.itemgetter(0)) - 1][1]
+        return labels[bisect.bisect(labels, is_same.index(False), key=operator.itemgetter(0)) - 1][
+            1
+        ]
 
     def changed(self, survey: Survey) -> list[int]:
         """The memories with other contents, for a survey that has no `other_name`."""
@@ -42,7 +47,8 @@ class Snapshot:
         return [
             number
             for number, content in self._contents.items()
-            if content != (_bytes(found[number]) if type(content) is bytearray else _digest(found[number]))
+            if content
+            != (_bytes(found[number]) if type(content) is bytearray else _digest(found[number]))
         ]
 
     def has_same_aside(self, survey: Survey) -> bool:
@@ -74,7 +80,11 @@ def _whole(memory: Memory) -> ndarray:
     if len(memory.arrays) == 1:
         return first
     owner, lender = origin(first)
-    return owner if lender is None else np.concatenate([np.frombuffer(_bytes(x), np.uint8) for x in memory.arrays])
+    return (
+        owner
+        if lender is None
+        else np.concatenate([np.frombuffer(_bytes(x), np.uint8) for x in memory.arrays])
+    )
 
 
 def _bytes(array: ndarray) -> memoryview:

@@ -1,9 +1,11 @@
-"""A walk over all that a function can get at by name: arguments, globals, closures, attributes and imports.
+"""A walk over all that a function can get at by name: arguments, globals, closures, attributes and
+imports.
 
-It leaves a flat list of marks, which are equal for two walks only if the function would find the same things. Of the
-user's own objects, classes and modules it follows just the attributes that some code on the way mentions, so a history
-that a callback keeps beside the model does not count. A name that the code only stores to or prints is put aside: it
-cannot change the result, only what the function leaves behind.
+It leaves a flat list of marks, which are equal for two walks only if the function would find the
+same things. Of the user's own objects, classes and modules it follows just the attributes that some
+code on the way mentions, so a history that a callback keeps beside the model does not count. A name
+that the code only stores to or prints is put aside: it cannot change the result, only what the
+function leaves behind.
 """
 
 import builtins
@@ -81,7 +83,8 @@ class Hints:
     """What earlier surveys and runs have shown, which the code does not say."""
 
     names: set[str] = field(default_factory=set)  # Attributes that are read by a computed name.
-    opened: set[type] = field(default_factory=set)  # A library may read any attribute of their objects.
+    # A library may read any attribute of their objects.
+    opened: set[type] = field(default_factory=set)
     distrusted: frozenset[str] = frozenset()  # As for `mentions.of`.
 
 
@@ -95,12 +98,25 @@ class Memory(NamedTuple):
 
 class Survey:
     def __init__(
-        self, roots: dict[str, Any], arguments: Sequence[Any], package: str | None, hints: Hints, trusts: bool
+        self,
+        roots: dict[str, Any],
+        arguments: Sequence[Any],
+        package: str | None,
+        hints: Hints,
+        trusts: bool,
     ) -> None:
-        """`arguments` are the differentiated ones, as the caller passed them. `package` is installed, and counts as the
-        user's. A survey that `trusts` takes the objects of unknown libraries for unchanging.
+        """`arguments` are the differentiated ones, as the caller passed them.
+
+        `package` is installed, and counts as the user's. A survey that `trusts` takes the objects
+        of unknown libraries for unchanging.
         """
-        self.roots, self.arguments, self.package, self.hints, self.trusts = roots, arguments, package, hints, trusts
+        self.roots, self.arguments, self.package, self.hints, self.trusts = (
+            roots,
+            arguments,
+            package,
+            hints,
+            trusts,
+        )
         self.is_users = functools.partial(libraries.is_users, package)
         self._bases: dict[type, tuple[list[type], bool]] = {}
         self.obstacle: Obstacle | None = None
@@ -110,16 +126,21 @@ class Survey:
         except _Stop as stop:
             self.obstacle = Obstacle(*stop.args)
         except RecursionError:
-            self.obstacle = Obstacle("The objects that the function can reach are nested too deeply to compare")
+            self.obstacle = Obstacle(
+                "The objects that the function can reach are nested too deeply to compare"
+            )
 
     def again(self) -> "Survey":
         return Survey(self.roots, self.arguments, self.package, self.hints, self.trusts)
 
     def _walk(self) -> frozenset[str]:
-        """Returns the names that it took for those of a library's functions, and found to be the user's."""
+        """Returns the names that it took for those of a library's functions, and found to be the
+        user's.
+        """
         self.marks: list[Any] = []
         self.labels: list[tuple[int, str]] = []  # Where the marks of each name begin.
-        self.aside: list[Any] | None = []  # The marks of what was put aside. None if that is too much to compare.
+        # The marks of what was put aside. None if that is too much to compare.
+        self.aside: list[Any] | None = []
         self.things: list[Any] = []
         self.containers: list[Any] = []  # The program's own, with its arrays.
         self.held: list[Any] = []  # What the marks name by identity.
@@ -131,15 +152,19 @@ class Survey:
         self._unnamed = defaultdict[str, list[Any]](list)
         self._stored: set[str] = set()  # Attributes that were put aside.
         self._put_aside: list[tuple[str, Any]] = []
-        self._compared: set[str] = set()  # The fields of dataclasses, which `==` reads with no mention of them.
+        # The fields of dataclasses, which `==` reads with no mention of them.
+        self._compared: set[str] = set()
         self._callees, self._own_callees, self._is_direct = set[str](), set[str](), True
-        self.shared = {id(origin(x)[0]) for x in self.arguments if isinstance(x, ndarray)}  # The arguments' owners.
+        # The arguments' owners.
+        self.shared = {id(origin(x)[0]) for x in self.arguments if isinstance(x, ndarray)}
         for name, root in self.roots.items():
             self._follow(name, root)
         while self._take_back():
             pass
         for name in sorted(self._compared - self._stored):
-            self.marks += [repr(thing) for _, thing in self._unnamed.get(name, ()) if type(thing) in _ATOMS]
+            self.marks += [
+                repr(thing) for _, thing in self._unnamed.get(name, ()) if type(thing) in _ATOMS
+            ]
         for name in sorted(self._stored):
             self._put_aside += [(name, thing) for _, thing in self._unnamed.get(name, ())]
         for _, thing in self._put_aside:
@@ -148,16 +173,26 @@ class Survey:
         return frozenset(self._callees & self._own_callees) - self.hints.distrusted
 
     def _mark_overlaps(self) -> None:
-        """Which differentiated arguments share memory with each other, or with what the function reaches by name."""
+        """Which differentiated arguments share memory with each other, or with what the function
+        reaches by name.
+        """
         self.labels.append((len(self.marks), "the memory of the arguments"))
-        firsts = {key: (memory.label, memory.arrays[0]) for key, memory in self.memories.items() if key in self.shared}
+        firsts = {
+            key: (memory.label, memory.arrays[0])
+            for key, memory in self.memories.items()
+            if key in self.shared
+        }
         for position, array in enumerate(self.arguments):
             if isinstance(array, ndarray):
                 name, first = firsts.setdefault(id(origin(array)[0]), (str(position), array))
                 self.marks += name, first is array or array.ctypes.data - first.ctypes.data
 
     def _follow(self, name: str, thing: Any) -> None:
-        if callable(thing) and name not in self._own_callees and not libraries.is_own_member(thing, self.is_users):
+        if (
+            callable(thing)
+            and name not in self._own_callees
+            and not libraries.is_own_member(thing, self.is_users)
+        ):
             self._own_callees.add(name)
         self.labels.append((len(self.marks), name))
         self.marks.append(name)
@@ -171,7 +206,10 @@ class Survey:
         elif seen := self._seen.get(id(thing)):
             self.marks.append(seen[0])
         elif len(self.marks) > 2 * _MOST_THINGS:
-            raise _Stop(f"The function can reach more than {_MOST_THINGS:,} objects, which take too long to compare")
+            raise _Stop(
+                f"The function can reach more than {_MOST_THINGS:,} objects, which take too long to"
+                " compare"
+            )
         else:
             self._seen[id(thing)] = len(self.marks), thing
             self._open(thing, kind)
@@ -209,16 +247,25 @@ class Survey:
         code = sources.plain_code(function.__code__)
         if not self.is_users(function):
             self._identity(code)
-            if not libraries.is_own_member(function, self.is_users) and code.co_filename != "<string>":
+            if (
+                not libraries.is_own_member(function, self.is_users)
+                and code.co_filename != "<string>"
+            ):
                 self._cells(function, ())  # It may wrap one of the user's.
             return
         self._identity(code)
         self.functions.append(function)
         found = mentions.of(code.co_filename, code, self.hints.distrusted)
         if found.handler:
-            raise _Stop("This catches errors, which a replay would not raise", Site(code.co_filename, found.handler))
+            raise _Stop(
+                "This catches errors, which a replay would not raise",
+                Site(code.co_filename, found.handler),
+            )
         if is_a_kernel and not _IN_A_KERNEL.isdisjoint((*found.variables, *found.attributes)):
-            raise _Stop("This kernel prints or draws random numbers", Site(code.co_filename, code.co_firstlineno))
+            raise _Stop(
+                "This kernel prints or draws random numbers",
+                Site(code.co_filename, code.co_firstlineno),
+            )
         self._callees |= found.callees
         self._visit(function.__defaults__)
         self._visit(function.__kwdefaults__)
@@ -228,10 +275,14 @@ class Survey:
         is_all = "globals" in found.variables
         for name in [name for name in namespace if name[:2] != "__"] if is_all else found.variables:
             if name in namespace or hasattr(builtins, name):
-                self._variable(name, namespace.get(name, getattr(builtins, name, None)), found.aside)
+                self._variable(
+                    name, namespace.get(name, getattr(builtins, name, None)), found.aside
+                )
         for name in found.modules:
             with suppress(ImportError, KeyError):
-                self._visit(sys.modules[importlib.util.resolve_name(name, namespace.get("__package__"))])
+                self._visit(
+                    sys.modules[importlib.util.resolve_name(name, namespace.get("__package__"))]
+                )
         self._stored.update(found.aside.intersection(found.attributes))
         self._mention(name for name in found.attributes if name not in found.aside)
         self._mention(["__dict__"] if "vars" in found.variables or "dir" in found.variables else [])
@@ -253,7 +304,11 @@ class Survey:
     def _module(self, module: ModuleType) -> None:
         if self.is_users(module):
             self._identity(module)
-            self._attributes(item for item in vars(module).items() if item[0][:2] != "__" or item[0] == "__getattr__")
+            self._attributes(
+                item
+                for item in vars(module).items()
+                if item[0][:2] != "__" or item[0] == "__getattr__"
+            )
         else:
             self.marks.append(module.__name__)
             for name, thing in libraries.variables(module):
@@ -268,7 +323,8 @@ class Survey:
             return
         for base in (type(kind), *kind.__bases__):
             self._visit(base)
-            if base not in (object, type) and not self.is_users(base):  # Its methods call those that override them.
+            # Its methods call those that override them.
+            if base not in (object, type) and not self.is_users(base):
                 self._mention(_members(base))
         self._mention(vars(kind).get("__match_args__", ()))
         members = [item for item in vars(kind).items() if type(item[1]) is not MemberDescriptorType]
@@ -279,7 +335,11 @@ class Survey:
         are_read = are_read or not _ALL_ATTRIBUTES.isdisjoint(self.names)
         owner = len(self.marks)
         for name, thing in list(items):
-            if are_read or name in self.names or (name[:2] == "__" == name[-2:] and name not in _CONSTRUCTORS):
+            if (
+                are_read
+                or name in self.names
+                or (name[:2] == "__" == name[-2:] and name not in _CONSTRUCTORS)
+            ):
                 self.marks.append(owner)
                 self._follow(name, thing)
             else:
@@ -314,11 +374,15 @@ class Survey:
             self._array(thing)
         elif issubclass(kind, dict | MappingProxyType):
             self._visit(getattr(kind, "default_factory", None) and thing.default_factory)
-            for items in (dict.keys, dict.values) if issubclass(kind, dict) else (kind.keys, kind.values):
+            for items in (
+                (dict.keys, dict.values) if issubclass(kind, dict) else (kind.keys, kind.values)
+            ):
                 self._items(items(thing))
         elif base := next((base for base in bases if issubclass(base, _COLLECTIONS)), None):
             self._items(base.__iter__(thing))
-        elif issubclass(kind, int | float | complex | str | bytes) and kind.__module__ != np.__name__:
+        elif (
+            issubclass(kind, int | float | complex | str | bytes) and kind.__module__ != np.__name__
+        ):
             self.marks.append(next(base for base in bases if base in _ATOMS).__getnewargs__(thing))
         elif not is_plain:
             self._foreign(thing, next(base for base in bases if not libraries.is_stateless(base)))
@@ -355,7 +419,10 @@ class Survey:
         elif parts := libraries.readable_parts(thing, base):
             self._inner(parts)
         elif libraries.wraps_a_function(thing):
-            raise _Stop(f"The function can call `{self.labels[-1][1]}`, and mpiad cannot tell what that reads")
+            raise _Stop(
+                f"The function can call `{self.labels[-1][1]}`, and mpiad cannot tell what that"
+                " reads"
+            )
         elif libraries.is_an_outlet(thing) or base.__name__ == "_lru_list_elem":
             return
         elif base is BuiltinFunctionType:
@@ -373,7 +440,9 @@ class Survey:
         elif base.__module__ == MPI.__name__ and base is not MPI.Status:
             self._of_mpi(thing)
         elif isinstance(thing, Iterator | io.IOBase):
-            raise _Stop(f"The function can read from `{self.labels[-1][1]}`, which moves on as it is read")
+            raise _Stop(
+                f"The function can read from `{self.labels[-1][1]}`, which moves on as it is read"
+            )
         elif base in (operator.attrgetter, operator.methodcaller):
             self.marks.append(repr(thing))
             self._mention(["__dict__"])
@@ -382,13 +451,18 @@ class Survey:
 
     def _state(self, thing: Any, base: type) -> bool:
         """What a copy would be made from, if there can be one."""
-        if base is not type(thing):  # The user's class may be no use to pickle, and its fields are followed already.
+        # The user's class may be no use to pickle, and its fields are followed already.
+        if base is not type(thing):
             return all(map(libraries.is_written_in_python, base.__mro__[:-1]))
         try:
             parts = thing.__reduce_ex__(4)
         except Exception:
             return False
-        self._inner([parts] if isinstance(parts, str) else [*parts[:3], *(list(part or ()) for part in parts[3:5])])
+        self._inner(
+            [parts]
+            if isinstance(parts, str)
+            else [*parts[:3], *(list(part or ()) for part in parts[3:5])]
+        )
         return True
 
     def _of_mpi(self, thing: Any) -> None:
@@ -396,7 +470,9 @@ class Survey:
             self._inner([made.comm, made.arguments])
         elif isinstance(thing, MPI.Intracomm):
             self.comms += [thing] if thing else []
-        elif thing and not (isinstance(thing, MPI.Datatype | MPI.Group) or getattr(thing, "is_predefined", False)):
+        elif thing and not (
+            isinstance(thing, MPI.Datatype | MPI.Group) or getattr(thing, "is_predefined", False)
+        ):
             raise _Stop(f"The function can use `{self.labels[-1][1]}`, whose state is inside MPI")
         self._identity(thing)
         self.marks.append(getattr(thing, "handle", None))
@@ -404,7 +480,9 @@ class Survey:
     def _opaque(self, thing: Any) -> None:
         if not self.trusts or libraries.is_an_open_store(thing):
             what = f"`{self.labels[-1][1]}`, a {type(thing).__name__}"
-            raise _Stop(f"The function can read {what}, and mpiad cannot tell whether that has changed")
+            raise _Stop(
+                f"The function can read {what}, and mpiad cannot tell whether that has changed"
+            )
         self._identity(thing)
         fields = _fields(thing, type(thing))
         self._inner(x for _, x in fields if _is_data(x))
@@ -428,13 +506,22 @@ class Survey:
             return True
         if kind is ndarray:
             owner, lender = origin(thing)
-            return lender is None and id(owner) not in self.memories and id(owner) not in self.shared
+            return (
+                lender is None and id(owner) not in self.memories and id(owner) not in self.shared
+            )
         if kind in _DATA:
-            latest = deque(thing.values() if isinstance(thing, dict) else thing, _FEW if depth else 0)
+            latest = deque(
+                thing.values() if isinstance(thing, dict) else thing, _FEW if depth else 0
+            )
             is_own = kind is tuple or id(thing) not in self._seen
             return is_own and all(self._is_apart(part, depth - 1) for part in latest)
         is_code = isinstance(thing, ModuleType) or callable(thing) or hasattr(kind, "__get__")
-        return not (is_code or self.is_users(kind) or libraries.is_a_namespace(kind) or id(thing) in self._seen)
+        return not (
+            is_code
+            or self.is_users(kind)
+            or libraries.is_a_namespace(kind)
+            or id(thing) in self._seen
+        )
 
     def _mark_aside(self, thing: Any) -> None:
         if self.aside is None or libraries.is_an_outlet(thing) or isinstance(thing, MPI.Comm):
@@ -452,7 +539,10 @@ class Survey:
 
 def _is_data(thing: Any, depth: int = 2) -> bool:
     if type(thing) in _DATA and depth:
-        return all(_is_data(part, depth - 1) for part in (thing.values() if isinstance(thing, dict) else thing))
+        return all(
+            _is_data(part, depth - 1)
+            for part in (thing.values() if isinstance(thing, dict) else thing)
+        )
     return type(thing) in _ATOMS or isinstance(thing, ndarray | jax.Array)
 
 
@@ -462,7 +552,9 @@ def _fields(thing: Any, kind: type) -> list[tuple[str, Any]]:
     for base in kind.__mro__:
         for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
             with suppress(AttributeError):  # It is not set.
-                fields += [(name, slot.__get__(thing))] if type(slot) is MemberDescriptorType else []
+                fields += (
+                    [(name, slot.__get__(thing))] if type(slot) is MemberDescriptorType else []
+                )
     return fields
 
 

@@ -1,4 +1,6 @@
-"""Watching one recorded run for what a survey cannot find: files, clocks, random numbers, output and messages."""
+"""Watching one recorded run for what a survey cannot find: files, clocks, random numbers, output
+and messages.
+"""
 
 import functools
 import hashlib
@@ -53,31 +55,47 @@ class Testimony:
 
     obstacle: Obstacle | None = None
     output: Site | None = None  # A line that prints, saves or draws.
-    keeps_state: str | None = None  # A name under which it has changed something that it also reads.
+    # A name under which it has changed something that it also reads.
+    keeps_state: str | None = None
     keeps_records: bool = False  # Whether it has changed something that was put aside.
     is_racy: bool = False  # Whether messages could have matched in another way.
-    answers: dict[Hashable, tuple[Callable[[], Any], Any]] = field(default_factory=dict)  # By what was asked about.
+    # By what was asked about.
+    answers: dict[Hashable, tuple[Callable[[], Any], Any]] = field(default_factory=dict)
 
     def other_answer(self) -> Any:
         """What a question would now get another answer about, if any would."""
-        return next((subject for subject, (ask, answer) in self.answers.items() if ask() != answer), None)
+        return next(
+            (subject for subject, (ask, answer) in self.answers.items() if ask() != answer), None
+        )
 
 
 class Witness:
     """Use it once: `watching` around the run, and then `finish` on all ranks."""
 
     def __init__(self, survey: Survey, before: Snapshot) -> None:
-        """The survey has just been taken. If it `trusts`, the calls of unknown libraries count as pure."""
+        """The survey has just been taken.
+
+        If it `trusts`, the calls of unknown libraries count as pure.
+        """
         self.testimony, self.seconds = Testimony(), 0.0  # Those that a survey takes.
         self.variables = [snapshot.arrays(survey)[number] for number in before.variables]
-        self.changing = Value(((), np.dtype(bool)))  # The cause of whatever a clock or an open file gives.
-        self.starts = [Value(type_of(array)) for array in self.variables]  # What they are on the tape at first.
-        self._survey, self._before, self._hints, self._trusts = survey, before, survey.hints, survey.trusts
+        # The cause of whatever a clock or an open file gives.
+        self.changing = Value(((), np.dtype(bool)))
+        # What they are on the tape at first.
+        self.starts = [Value(type_of(array)) for array in self.variables]
+        self._survey, self._before, self._hints, self._trusts = (
+            survey,
+            before,
+            survey.hints,
+            survey.trusts,
+        )
         self._codes = {sources.plain_code(function.__code__) for function in survey.functions}
-        self._kinds: dict[int, tuple[Kind, Any]] = {}  # Each with its function, which keeps its identity.
+        # Each with its function, which keeps its identity.
+        self._kinds: dict[int, tuple[Kind, Any]] = {}
         self._comms: dict[int, MPI.Comm] = {}  # Those that have been checked.
         self._written: set[str] = set()
-        self._generators, self._seeded = _generators(), set[int]()  # The global ones, and those that it has seeded.
+        # The global ones, and those that it has seeded.
+        self._generators, self._seeded = _generators(), set[int]()
 
     @contextmanager
     def watching(self, session: Session) -> Iterator[None]:
@@ -87,7 +105,10 @@ class Witness:
             session.shadow.track_alone(array, value)
         variables.begin(session, self.starts)
         for code in [f.__code__ for f in self._survey.functions if not sources.is_instrumented(f)]:
-            self._refuse(f"mpiad cannot see what {code.co_qualname} does", Site(code.co_filename, code.co_firstlineno))
+            self._refuse(
+                f"mpiad cannot see what {code.co_qualname} does",
+                Site(code.co_filename, code.co_firstlineno),
+            )
         with replaced(random, _urandom=self._entropy):
             yield
 
@@ -97,7 +118,10 @@ class Witness:
         testimony, after, before = self.testimony, self._survey.again(), self._before
         self.seconds = time.process_time() - start
         if any(self._has_drawn(number) for number in {0, 1} - self._seeded):
-            self._refuse("The function draws from the global generator of random numbers, without seeding it first")
+            self._refuse(
+                "The function draws from the global generator of random numbers, without seeding it"
+                " first"
+            )
         self._check_messages(group, after)
         if after.obstacle:
             self._refuse(*after.obstacle)
@@ -115,7 +139,9 @@ class Witness:
     def _written_to(self, after: Survey) -> str | None:
         shadow, changed = self._session.shadow, self._before.changed(after)
         starts = dict(zip(self._before.variables, zip(self.starts, self.variables)))
-        for number, ((key, memory), array) in enumerate(zip(after.memories.items(), snapshot.arrays(after))):
+        for number, ((key, memory), array) in enumerate(
+            zip(after.memories.items(), snapshot.arrays(after))
+        ):
             value, old = starts.get(number, (None, array))
             is_written = key not in after.shared and shadow.cause(array) is not value
             if number in changed or is_written or (value and old is not array):
@@ -124,17 +150,27 @@ class Witness:
 
     def _is_active(self, thing: Any) -> bool:
         shadow = self._session.shadow
-        return id(thing) in shadow.scalars or id(thing) in shadow.derived or id(thing) in shadow.tainted
+        return (
+            id(thing) in shadow.scalars
+            or id(thing) in shadow.derived
+            or id(thing) in shadow.tainted
+        )
 
     def _check_messages(self, group: Group, after: Survey) -> None:
-        """A replay sends only the active ones, so all others must begin and end within the function."""
+        """A replay sends only the active ones, so all others must begin and end within the
+        function.
+        """
         counts = Counter((m.kind, m.used, m.peer, m.tag) for m in self._session.log.messages)
-        sent, received = ({member: Counter[Hashable]() for member in group.members} for _ in range(2))
+        sent, received = (
+            {member: Counter[Hashable]() for member in group.members} for _ in range(2)
+        )
         for (kind, used, peer, tag), count in counts.items():
             if not group.includes(used.members):
                 self._refuse(_OUTSIDERS)
             elif kind != "collective" and peer is not None and peer >= 0:
-                (sent if kind == "send" else received)[used.members[peer]][used.members, tag] += count
+                (sent if kind == "send" else received)[used.members[peer]][used.members, tag] += (
+                    count
+                )
         if group.exchange(list(sent.values())) != list(received.values()) or has_messages(after):
             self._refuse("A message begins or ends outside the function")
 
@@ -143,13 +179,20 @@ class Witness:
 
     def _entropy(self, count: int) -> bytes:
         """NumPy gets its seeds here."""
-        self._refuse("The function makes a generator of random numbers without a seed", self._session.tape.site)
+        self._refuse(
+            "The function makes a generator of random numbers without a seed",
+            self._session.tape.site,
+        )
         return os.urandom(count)
 
     def _seen(self, target: Any, called: Any, site: Site) -> Any:
         """What to call in place of `called`, which stands for `target`."""
         is_settled = self.testimony.obstacle and not self.testimony.obstacle.will_pass
-        if is_settled or sources.has_twins(site.file) or threading.get_ident() != self._session.thread:
+        if (
+            is_settled
+            or sources.has_twins(site.file)
+            or threading.get_ident() != self._session.thread
+        ):
             return called
         function, bound = _unbound(target)
         kind = self._kind(function, bound, site)
@@ -163,7 +206,9 @@ class Witness:
         for comm in bound:
             if id(comm) not in self._comms and isinstance(comm, MPI.Comm):
                 self._comms[id(comm)] = comm
-                if comm and (comm.Is_inter() or not Group.running().includes(communicators.members(comm))):
+                if comm and (
+                    comm.Is_inter() or not Group.running().includes(communicators.members(comm))
+                ):
                     self._refuse(_OUTSIDERS, site)
         is_pickled, source = _of_a_message(function)
 
@@ -172,7 +217,9 @@ class Witness:
             if is_pickled:
                 self._inspect(function, args, kwargs, site)
             if source is not None:
-                named = given[source] if source < len(given) else kwargs.get("source", MPI.ANY_SOURCE)
+                named = (
+                    given[source] if source < len(given) else kwargs.get("source", MPI.ANY_SOURCE)
+                )
                 self.testimony.is_racy |= named == MPI.ANY_SOURCE
             return called(*args, **kwargs)
 
@@ -185,16 +232,26 @@ class Witness:
         if known := self._kinds.get(id(function)):
             return known[0]
         if isinstance(function, FunctionType | type) and self._survey.is_users(function):
-            methods = [getattr(function, name, None) for name in ("__new__", "__init__", "__post_init__")]
+            methods = [
+                getattr(function, name, None) for name in ("__new__", "__init__", "__post_init__")
+            ]
             for each in methods if isinstance(function, type) else [function]:
                 if type(each) is FunctionType and self._survey.is_users(each):
                     self._check_surveyed(each, site)
             return None
         if type(function) is FunctionType and function.__code__.co_filename == "<string>":
             return None
-        if numba_kinds.is_kernel(function) or (type(function) is not FunctionType and hasattr(function, "cache_info")):
-            function = getattr(function, "py_func", None) or getattr(function, "__wrapped__", function)
-            return None if type(function) is FunctionType and self._survey.is_users(function) else Kind.UNKNOWN
+        if numba_kinds.is_kernel(function) or (
+            type(function) is not FunctionType and hasattr(function, "cache_info")
+        ):
+            function = getattr(function, "py_func", None) or getattr(
+                function, "__wrapped__", function
+            )
+            return (
+                None
+                if type(function) is FunctionType and self._survey.is_users(function)
+                else Kind.UNKNOWN
+            )
         self._kinds[id(function)] = (kind := libraries.kind_of(function)), function
         return kind
 
@@ -203,15 +260,21 @@ class Witness:
         # One that was defined during the run is a part of the function around it.
         if code not in self._codes and not any(_holds(outer, code) for outer in self._codes):
             self._hints.names.add(function.__name__)
-            self._refuse(f"mpiad had not found {function.__qualname__} before the run", site, will_pass=True)
+            self._refuse(
+                f"mpiad had not found {function.__qualname__} before the run", site, will_pass=True
+            )
         self._codes.add(code)
 
-    def _call(self, kind: Kind, target: Any, called: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(
+        self, kind: Kind, target: Any, called: Any, site: Site, /, *args: Any, **kwargs: Any
+    ) -> Any:
         function, bound = _unbound(target)
         given, named, name = (*bound, *args), kwargs, getattr(function, "__name__", "")
         if type(target) is functools.partial:
             given, named = (*bound, *target.args, *args), target.keywords | kwargs
-        if kind is Kind.PURE and any(map(libraries.is_a_stream_to_write, (*given[len(bound) :], *named.values()))):
+        if kind is Kind.PURE and any(
+            map(libraries.is_a_stream_to_write, (*given[len(bound) :], *named.values()))
+        ):
             kind = Kind.OUTPUT
         if kind is Kind.PURE or kind is Kind.OUTPUT or kind is Kind.UNKNOWN:
             self._inspect(function, given, named, site)
@@ -222,7 +285,9 @@ class Witness:
         if kind is Kind.OUTPUT:
             self.testimony.output = self.testimony.output or site
             self._written.update(
-                os.path.splitext(os.fspath(x))[0] for x in given[:1] if isinstance(x, str | os.PathLike)
+                os.path.splitext(os.fspath(x))[0]
+                for x in given[:1]
+                if isinstance(x, str | os.PathLike)
             )
         elif kind is Kind.LOAD:
             self._loading(given, site, must_exist=True)
@@ -233,48 +298,88 @@ class Witness:
             self._session.tape.site = site
             return self._session.lose(fresh(called(*args, **kwargs)), [self.changing], "")
         elif kind is Kind.WORLD or not self._trusts:
-            what = "reads from outside the program" if kind is Kind.WORLD else "may have a state or effects of its own"
+            what = (
+                "reads from outside the program"
+                if kind is Kind.WORLD
+                else "may have a state or effects of its own"
+            )
             self._refuse(f"{unknown.name_of(function)} {what}", site)
         return called(*args, **kwargs)
 
     def _computing(
-        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site, run: Callable[[], Any]
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        site: Site,
+        run: Callable[[], Any],
     ) -> Any:
         name, session, testimony = getattr(function, "__name__", ""), self._session, self.testimony
-        is_global = function is np.random.seed or (bool(args) and libraries.is_global_generator(args[0]))
-        number = int(is_global and function is not np.random.seed and isinstance(args[0], random.Random))
+        is_global = function is np.random.seed or (
+            bool(args) and libraries.is_global_generator(args[0])
+        )
+        number = int(
+            is_global and function is not np.random.seed and isinstance(args[0], random.Random)
+        )
         if name in _SEEDING and unknown.package_of(function) in ("numpy", "random"):
             if all(
-                x is None or isinstance(x, random.Random | np.random.RandomState) for x in (*args, *kwargs.values())
+                x is None or isinstance(x, random.Random | np.random.RandomState)
+                for x in (*args, *kwargs.values())
             ):
                 self._refuse("This seeds random numbers from outside the program", site)
             if is_global:
                 self._seeded |= set() if self._has_drawn(number) else {number}
                 testimony.output = testimony.output or site
-            with replaced(random, _urandom=os.urandom):  # A `RandomState` asks for a seed even if it is given one.
+            # A `RandomState` asks for a seed even if it is given one.
+            with replaced(random, _urandom=os.urandom):
                 return run()
         testimony.keeps_records |= name in _WRITE_BY_NAME
         if is_global and number not in self._seeded:
-            self._refuse("This uses the global generator of random numbers, without seeding it first", site)
-        elif name in ("errstate", "seterr") and not {"ignore", "warn", None}.issuperset(kwargs.values()):
+            self._refuse(
+                "This uses the global generator of random numbers, without seeding it first", site
+            )
+        elif name in ("errstate", "seterr") and not {"ignore", "warn", None}.issuperset(
+            kwargs.values()
+        ):
             testimony.output = testimony.output or site
         result = run()
         # What describes a text, such as its length or its words, has no guard.
-        if not isinstance(result, lineage.TEXT) and args and (found := _shown_in(session, function, args)):
+        if (
+            not isinstance(result, lineage.TEXT)
+            and args
+            and (found := _shown_in(session, function, args))
+        ):
             session.tape.site = site
             session.unguardable([lineage.value(session, found)])
         return result
 
     def _opening(
-        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site, run: Callable[[], Any]
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        site: Site,
+        run: Callable[[], Any],
     ) -> Any:
-        path, mode = next(iter((*args, *kwargs.values())), None), str(args[1] if args[1:] else kwargs.get("mode", "r"))
+        path, mode = (
+            next(iter((*args, *kwargs.values())), None),
+            str(args[1] if args[1:] else kwargs.get("mode", "r")),
+        )
         is_a_store = isinstance(function, type)
-        if "w" in mode or "x" in mode or ("a" in mode and "+" not in mode) or (is_a_store and mode != "r"):
+        if (
+            "w" in mode
+            or "x" in mode
+            or ("a" in mode and "+" not in mode)
+            or (is_a_store and mode != "r")
+        ):
             self.testimony.output = self.testimony.output or site
             self._written.add(os.path.splitext(str(path))[0])
             opened = run()
-            return self._session.lose(opened, [self.changing], "") if is_a_store and mode[0] in "ar" else opened
+            return (
+                self._session.lose(opened, [self.changing], "")
+                if is_a_store and mode[0] in "ar"
+                else opened
+            )
         if "+" in mode:
             self._refuse("This file is both read and written", site)
         self._loading(args, site)
@@ -284,7 +389,8 @@ class Witness:
         """A library may look for a missing file under other names."""
         path = args[0] if args else 0
         if not isinstance(path, str | bytes | os.PathLike):
-            if isinstance(path, int):  # A stream was opened in the function, or is one that the survey refuses.
+            # A stream was opened in the function, or is one that the survey refuses.
+            if isinstance(path, int):
                 self._refuse("mpiad cannot tell which file this reads", site)
         elif must_exist and not os.path.exists(path):
             self._refuse("mpiad cannot tell which file this reads", site, will_pass=True)
@@ -292,40 +398,81 @@ class Witness:
             changed = os.path.getmtime(name) if os.path.exists(name) else -math.inf
             started = self._session.started - (1 if changed.is_integer() else _CLOCK_SLACK_SECONDS)
             if changed >= started or os.path.splitext(name)[0] in self._written:
-                self._refuse("This reads a file that has only just been written", site, will_pass=True)
-            elif "://" in name or (changed > 0 and not (os.path.isfile(name) and os.path.getsize(name) <= _MOST_READ)):
-                self._refuse("This reads something that is too large to compare, or is no plain file", site)
+                self._refuse(
+                    "This reads a file that has only just been written", site, will_pass=True
+                )
+            elif "://" in name or (
+                changed > 0 and not (os.path.isfile(name) and os.path.getsize(name) <= _MOST_READ)
+            ):
+                self._refuse(
+                    "This reads something that is too large to compare, or is no plain file", site
+                )
             else:
                 ask = functools.partial(_answer, functools.partial(_digest, name))
                 self.testimony.answers[name] = ask, ask()
 
-    def _inspect(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site) -> None:
-        """Find what the library may do with its arguments: call a function, or read an object's attributes."""
+    def _inspect(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+    ) -> None:
+        """Find what the library may do with its arguments: call a function, or read an object's
+        attributes.
+        """
         name, hints = getattr(function, "__name__", ""), self._hints
         if name in _READ_BY_NAME:
             words = {word for x in args if isinstance(x, str) for word in x.split(".")}
             if not words <= self._survey.names:
                 hints.names |= words
-                self._refuse("This reads an attribute that mpiad had not found before the run", site, will_pass=True)
+                self._refuse(
+                    "This reads an attribute that mpiad had not found before the run",
+                    site,
+                    will_pass=True,
+                )
         package = unknown.package_of(function).lstrip("_")
-        reads_attributes = package not in ("builtins", "itertools", "collections") or name.startswith("format")
+        reads_attributes = package not in (
+            "builtins",
+            "itertools",
+            "collections",
+        ) or name.startswith("format")
         for thing in _parts((*args, *kwargs.values()), 3 if reads_attributes else 0):
             kind = type(thing)
-            if callable(thing) and not isinstance(thing, type) and not (kind is MPI.Op and thing.is_predefined):
+            if (
+                callable(thing)
+                and not isinstance(thing, type)
+                and not (kind is MPI.Op and thing.is_predefined)
+            ):
                 inner, bound = _unbound(thing)
-                harmless = (None, Kind.PURE, Kind.OUTPUT, Kind.UNKNOWN) if self._trusts else (None, Kind.PURE)
-                is_fine = self._kind(inner, bound, site) in harmless and inner not in (getattr, vars, setattr)
+                harmless = (
+                    (None, Kind.PURE, Kind.OUTPUT, Kind.UNKNOWN)
+                    if self._trusts
+                    else (None, Kind.PURE)
+                )
+                is_fine = self._kind(inner, bound, site) in harmless and inner not in (
+                    getattr,
+                    vars,
+                    setattr,
+                )
                 if not is_fine or any(map(libraries.is_global_generator, bound)):
-                    self._refuse(f"{unknown.name_of(inner)} is called where mpiad cannot see it", site)
+                    self._refuse(
+                        f"{unknown.name_of(inner)} is called where mpiad cannot see it", site
+                    )
             is_named = self._survey.is_users(kind) or libraries.is_a_namespace(kind)
             if reads_attributes and is_named and kind not in hints.opened:
                 hints.opened.add(kind)
-                self._refuse("This reads attributes that mpiad had not found before the run", site, will_pass=True)
+                self._refuse(
+                    "This reads attributes that mpiad had not found before the run",
+                    site,
+                    will_pass=True,
+                )
 
 
 def are_warnings_errors() -> bool:
-    """Whether an overflow or an invalid operation would now do more than warn. A replay has neither."""
-    actions = (action for action, _, kind, *_ in warnings.filters if issubclass(RuntimeWarning, kind))
+    """Whether an overflow or an invalid operation would now do more than warn.
+
+    A replay has neither.
+    """
+    actions = (
+        action for action, _, kind, *_ in warnings.filters if issubclass(RuntimeWarning, kind)
+    )
     return next(actions, "") == "error" or not {"ignore", "warn"}.issuperset(np.geterr().values())
 
 
@@ -354,7 +501,11 @@ def _unbound(target: Any) -> tuple[Any, tuple[Any, ...]]:
 
 def _takes_only_arrays(function: Any, bound: tuple[Any, ...]) -> bool:
     """For the commonest calls, which need no closer look."""
-    return type(function) is np.ufunc or function is range or (bool(bound) and type(bound[0]) is np.ndarray)
+    return (
+        type(function) is np.ufunc
+        or function is range
+        or (bool(bound) and type(bound[0]) is np.ndarray)
+    )
 
 
 def _parts(things: tuple[Any, ...], depth: int) -> Iterator[Any]:
@@ -362,7 +513,9 @@ def _parts(things: tuple[Any, ...], depth: int) -> Iterator[Any]:
     for thing in things:
         if type(thing) in (list, tuple, dict):
             items = iter(thing.values() if type(thing) is dict else thing)
-            yield from _parts(tuple(item for item, _ in zip(items, range(32))), depth - 1) if depth else ()
+            yield from (
+                _parts(tuple(item for item, _ in zip(items, range(32))), depth - 1) if depth else ()
+            )
         elif type(thing) not in _DATA:
             yield thing
 
@@ -370,16 +523,26 @@ def _parts(things: tuple[Any, ...], depth: int) -> Iterator[Any]:
 def _shown_in(session: Session, function: Any, args: tuple[Any, ...]) -> lineage.Lineage | None:
     if function is len and id(args[0]) in session.shadow.tainted and not hasattr(args[0], "shape"):
         return lineage.of_one(session.shadow, args[0])
-    is_a_method = getattr(function, "__objclass__", None) in (*lineage.TEXT, list, tuple, re.Pattern)
+    is_a_method = getattr(function, "__objclass__", None) in (
+        *lineage.TEXT,
+        list,
+        tuple,
+        re.Pattern,
+    )
     is_a_method &= getattr(function, "__name__", "") not in ("append", "insert")
-    is_of_text = is_a_method or function is len or function is ord or unknown.package_of(function) == "re"
+    is_of_text = (
+        is_a_method or function is len or function is ord or unknown.package_of(function) == "re"
+    )
     texts = [x for x in args if isinstance(x, lineage.TEXT)] if is_of_text else []
     return lineage.inherited(session, texts) if texts else None
 
 
 @functools.lru_cache(maxsize=512)
 def _of_a_message(function: Any) -> tuple[bool, int | None]:
-    """Whether the call pickles, and where it takes a source. One that depends on timing has a source past its end."""
+    """Whether the call pickles, and where it takes a source.
+
+    One that depends on timing has a source past its end.
+    """
     name = function.__name__.lower()
     if name.startswith(("test", "waitany", "waitsome", "get_status", "cancel")):
         return False, sys.maxsize
@@ -388,7 +551,11 @@ def _of_a_message(function: Any) -> tuple[bool, int | None]:
 
 
 def _holds(outer: Any, code: Any) -> bool:
-    return any(inner == code or _holds(inner, code) for inner in outer.co_consts if type(inner) is type(code))
+    return any(
+        inner == code or _holds(inner, code)
+        for inner in outer.co_consts
+        if type(inner) is type(code)
+    )
 
 
 def _generators() -> list[bytes]:

@@ -36,7 +36,10 @@ def _converter(special: str) -> Handler:
         if len(call.args) == 1 and operators.is_users(call.args[0], special):
             call = call._replace(args=(getattr(call.args[0], f"__{special}__")(),))
         if call.function is complex and len(call.args) == 2 and session.touches(*call.args):
-            parts = [session.converted(session.operand(part), ((), np.dtype(complex))) for part in call.args]
+            parts = [
+                session.converted(session.operand(part), ((), np.dtype(complex)))
+                for part in call.args
+            ]
             return session.define(call.run(), Op(_complex), parts)
         return numpy_calls.copy(session, call) if session.touches(*call.things) else call.run()
 
@@ -48,7 +51,9 @@ def _complex(real: Any, imag: Any) -> Any:
 
 
 def _divmod(session: Session, call: Call) -> Any:
-    if not session.touches(*call.things) or any(operators.is_users(arg, "divmod") for arg in call.args):
+    if not session.touches(*call.things) or any(
+        operators.is_users(arg, "divmod") for arg in call.args
+    ):
         return call.run()
     return ufuncs.pair(np.divmod)(session, call)
 
@@ -61,7 +66,9 @@ def _round(session: Session, call: Call) -> Any:
 
 
 @with_parameters
-def _isclose(session: Session, call: Call, a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+def _isclose(
+    session: Session, call: Call, a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0
+) -> Any:
     if not session.touches(*call.things):
         return call.run()
     operands, result = [session.operand(number) for number in (a, b, rel_tol, abs_tol)], call.run()
@@ -70,7 +77,9 @@ def _isclose(session: Session, call: Call, a: Any, b: Any, *, rel_tol: Any = 1e-
 
 
 def _are_close(a: Any, b: Any, rel_tol: Any, abs_tol: Any) -> Any:
-    return (a == b) | (jnp.abs(a - b) <= jnp.maximum(rel_tol * jnp.maximum(jnp.abs(a), jnp.abs(b)), abs_tol))
+    return (a == b) | (
+        jnp.abs(a - b) <= jnp.maximum(rel_tol * jnp.maximum(jnp.abs(a), jnp.abs(b)), abs_tol)
+    )
 
 
 def _sum(session: Session, call: Call) -> Any:
@@ -79,7 +88,9 @@ def _sum(session: Session, call: Call) -> Any:
     iterator, start = iteration.loop(session, call.args[0], None, call.site), call.things[1:]
     numbers: list[Any] = []
     for item in iterator:
-        if not isinstance(item, _NUMBERS) or not all(isinstance(first, _NUMBERS) for first in start):
+        if not isinstance(item, _NUMBERS) or not all(
+            isinstance(first, _NUMBERS) for first in start
+        ):
             # Arrays are added as they come, since a generator may go on to overwrite them.
             total = start[0] if start else 0
             for addend in itertools.chain(numbers, [item], iterator):
@@ -98,7 +109,9 @@ def _sum(session: Session, call: Call) -> Any:
 
 def _stacked(session: Session, numbers: list[Any]) -> Any:
     """The real call has consumed its arguments, so it is too late to give it up as unsupported."""
-    return session.stacked([session.operand(n if is_representable(n) else float(n)) for n in numbers])
+    return session.stacked(
+        [session.operand(n if is_representable(n) else float(n)) for n in numbers]
+    )
 
 
 def _product(session: Session, call: Call) -> Any:
@@ -111,11 +124,15 @@ def _product(session: Session, call: Call) -> Any:
 
 
 @with_parameters
-def _accumulate(session: Session, call: Call, iterable: Any, func: Any = None, *, initial: Any = None) -> Any:
+def _accumulate(
+    session: Session, call: Call, iterable: Any, func: Any = None, *, initial: Any = None
+) -> Any:
     def add(total: Any, item: Any) -> Any:
         return operators.binary(session, "add", total, item, call.site)
 
-    return itertools.accumulate(iteration.loop(session, iterable, None, call.site), func or add, initial=initial)
+    return itertools.accumulate(
+        iteration.loop(session, iterable, None, call.site), func or add, initial=initial
+    )
 
 
 def _extreme(position: Callable[..., Any]) -> Handler:
@@ -124,11 +141,17 @@ def _extreme(position: Callable[..., Any]) -> Handler:
     def handler(session: Session, call: Call) -> Any:
         if not call.args:
             raise Unsupported
-        items = list(iteration.elements(session, call.args[0], call.site) if len(call.args) == 1 else call.args)
+        items = list(
+            iteration.elements(session, call.args[0], call.site)
+            if len(call.args) == 1
+            else call.args
+        )
         if items and (key := call.kwargs.get("key")):
             keys = list(map(key, items))
             best = handler(session, call._replace(args=(keys,), kwargs=call.kwargs | {"key": None}))
-            chosen = next(index for index, found in enumerate(keys) if found is best or found == best)
+            chosen = next(
+                index for index, found in enumerate(keys) if found is best or found == best
+            )
             for other in keys[chosen + 1 :]:
                 operators.ordered(session, keys[chosen], other, call.function is max, call.site)
             return items[chosen]
@@ -140,9 +163,13 @@ def _extreme(position: Callable[..., Any]) -> Handler:
                 operators.ordered(session, result, other, call.function is max, call.site)
         elif session.numbers and REALS.issuperset(map(type, items)):
             if len(items) > 1:
-                return session.numbers.decided(call.function, tuple(items), sites.site_number(call.site))
+                return session.numbers.decided(
+                    call.function, tuple(items), sites.site_number(call.site)
+                )
         elif session.touches(*items):
-            if len(tied := list({id(x): x for x in items if x == result}.values())) > 1 and session.touches(*tied):
+            if len(
+                tied := list({id(x): x for x in items if x == result}.values())
+            ) > 1 and session.touches(*tied):
                 # Which of them it is stays open, as for arrays.
                 extreme = Op(jnp.max if call.function is max else jnp.min)
                 return session.define(fresh(result + 0.0), extreme, [_stacked(session, items)])

@@ -1,4 +1,7 @@
-"""The operators `|`, `&`, `^`, `~`, `<<` and `>>`. Floats have none, but a library's class may compute with them."""
+"""The operators `|`, `&`, `^`, `~`, `<<` and `>>`.
+
+Floats have none, but a library's class may compute with them.
+"""
 
 import operator
 from typing import Any
@@ -16,14 +19,21 @@ BINARY = {f"{name}_": getattr(operator, f"__{name}__") for name in _PLAIN}
 BINARY |= {f"i{name}_": getattr(operator, f"__i{name}__") for name in _PLAIN}
 # These compute no float. The containers hand on the very objects that they hold.
 _HARMLESS = (int, np.ndarray, np.generic, set, frozenset, dict, type)
-_LOGICAL = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor, "invert": np.logical_not}
+_LOGICAL = {
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "xor": np.logical_xor,
+    "invert": np.logical_not,
+}
 
 
 def apply(session: Session, name: str, operands: tuple[Any, ...], site: Site) -> Any:
     call = Call(BINARY.get(name, operator.invert), operands, {}, site)
     name, (first, *others) = name.rstrip("_"), operands
     if (masks := session.decisions.masks).known:
-        are_masks = all(type(operand) is np.ndarray and operand.dtype == bool for operand in operands)
+        are_masks = all(
+            type(operand) is np.ndarray and operand.dtype == bool for operand in operands
+        )
         if are_masks and name in _LOGICAL and any(map(masks.owns, operands)):
             session.tape.site = site
             return ufuncs.apply(session, _LOGICAL[name], operands, call)
@@ -32,9 +42,21 @@ def apply(session: Session, name: str, operands: tuple[Any, ...], site: Site) ->
         isinstance(first, _HARMLESS)
         and any(operators.is_users(other, "r" + name.removeprefix("i")) for other in others)
     )
-    if is_users or all(isinstance(operand, _HARMLESS) for operand in operands) or not session.touches(*operands):
-        return integers.operate(session, name, call.run, operands, site) if session.shadow.has_digits else call.run()
-    what = f"the operator `{name}` on {' and '.join(type(operand).__name__ for operand in operands)}"
+    if (
+        is_users
+        or all(isinstance(operand, _HARMLESS) for operand in operands)
+        or not session.touches(*operands)
+    ):
+        return (
+            integers.operate(session, name, call.run, operands, site)
+            if session.shadow.has_digits
+            else call.run()
+        )
+    what = (
+        f"the operator `{name}` on {' and '.join(type(operand).__name__ for operand in operands)}"
+    )
     # `stream << x` stores x, as an update in place does.
-    stores = (others and name.startswith("i")) or (name.endswith("shift") and not isinstance(first, _HARMLESS))
+    stores = (others and name.startswith("i")) or (
+        name.endswith("shift") and not isinstance(first, _HARMLESS)
+    )
     return unknown.follow(session, call, what, keepers=[first] if stores else [])

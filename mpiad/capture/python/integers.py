@@ -1,9 +1,12 @@
-"""Integers that hold the digits of floats: views of their bits, hashes, and numbers rounded to many digits by hand.
+"""Integers that hold the digits of floats: views of their bits, hashes, and numbers rounded to many
+digits by hand.
 
-Coarse rounding and a cell's index have a slope of zero, and are passive. But `int(x * 1e9) / 1e9` is meant to be `x`.
-So a rounded number gets a lineage if it is large, or if the source shows that it is scaled back by a fine step.
+Coarse rounding and a cell's index have a slope of zero, and are passive. But `int(x * 1e9) / 1e9`
+is meant to be `x`. So a rounded number gets a lineage if it is large, or if the source shows that
+it is scaled back by a fine step.
 
-Few programs have such integers. The hooks look for them only from the moment that the first is made.
+Few programs have such integers. The hooks look for them only from the moment that the first is
+made.
 """
 
 import functools
@@ -37,20 +40,26 @@ _SENT = (
     "Send floats, or make the integers from mpiad.constant(...) if they should count as fixed."
 )
 # These take integers as indices, counts or shapes, or return such.
-_INDEXING = re.compile(r"arg|take|sorted$|digitize|nonzero|bincount|^(at|put|zeros|ones|empty|reshape|lexsort)$")
+_INDEXING = re.compile(
+    r"arg|take|sorted$|digitize|nonzero|bincount|^(at|put|zeros|ones|empty|reshape|lexsort)$"
+)
 
 
 class _Made(list[Lineage]):
-    """The lineages of the roundings that have given integers during the sum that is running, if one is."""
+    """The lineages of the roundings that have given integers during the sum that is running, if one
+    is.
+    """
 
     is_wanted = False
 
 
-def expect_step(session: Session, unscaled: Any, scale: Any, is_reciprocal: bool, site: Site) -> None:
+def expect_step(
+    session: Session, unscaled: Any, scale: Any, is_reciprocal: bool, site: Site
+) -> None:
     """The line is about to round to multiples of a step, and will scale the result back.
 
-    `x * 1e9` asks for nine decimals, whatever x is. But `x / 1e-9` may be the index of a cell of a small grid, so
-    then it takes a large result, or the zero at which an optimiser starts.
+    `x * 1e9` asks for nine decimals, whatever x is. But `x / 1e-9` may be the index of a cell of a
+    small grid, so then it takes a large result, or the zero at which an optimiser starts.
     """
     lines, size = (
         session.shadow.fine_lines,
@@ -69,10 +78,14 @@ def rounded(session: Session, run: Callable[[], Any], x: Any, site: Site, step: 
     if isinstance(x, float) and isinstance(step, int | float) and abs(x) < least * abs(step):
         return run()
     numbers = [*lineage.exposed([x]), step]
-    if not all(lineage.is_inexact(n) or lineage.is_integer(n) for n in numbers) or not session.touches(x, step):
+    if not all(
+        lineage.is_inexact(n) or lineage.is_integer(n) for n in numbers
+    ) or not session.touches(x, step):
         return run()
     with np.errstate(all="ignore"):
-        is_fine = lineage.is_large(x if type(step) is int and step == 1 else np.divide(x, step), least)
+        is_fine = lineage.is_large(
+            x if type(step) is int and step == 1 else np.divide(x, step), least
+        )
     found = lineage.of(session, [x, step], "rounded") if is_fine else None
     result = run()
     if found is None:
@@ -85,7 +98,9 @@ def rounded(session: Session, run: Callable[[], Any], x: Any, site: Site, step: 
     return lineage.pass_on(session, result, found, to_small_integers=True)
 
 
-def rounding_numbers(session: Session, called: Callable[..., Any], site: Site) -> Callable[..., Any]:
+def rounding_numbers(
+    session: Session, called: Callable[..., Any], site: Site
+) -> Callable[..., Any]:
     """Around the short way for a function that rounds a single number."""
 
     def rounds(*args: Any, **kwargs: Any) -> Any:
@@ -107,10 +122,16 @@ def rounding(handler: Handler) -> Handler:
 
     def checked(session: Session, call: Call) -> Any:
         name, run = call.function.__name__, functools.partial(handler, session, call)
-        digits = call.args[1] if call.args[1:] else call.kwargs.get("decimals", call.kwargs.get("ndigits"))
+        digits = (
+            call.args[1]
+            if call.args[1:]
+            else call.kwargs.get("decimals", call.kwargs.get("ndigits"))
+        )
         if not call.args or (name in ("round", "around") and digits):
             return run()
-        return rounded(session, run, call.args[0], call.site, *call.args[1:2] if name in _DIVIDING else ())
+        return rounded(
+            session, run, call.args[0], call.site, *call.args[1:2] if name in _DIVIDING else ()
+        )
 
     return checked
 
@@ -157,7 +178,9 @@ def _taking_apart(is_digest: bool = False) -> Handler:
     return handler
 
 
-def taken_apart(session: Session, result: Any, found: Lineage | None, is_digest: bool = False) -> Any:
+def taken_apart(
+    session: Session, result: Any, found: Lineage | None, is_digest: bool = False
+) -> Any:
     if found is None or not any(map(lineage.is_integer, lineage.exposed([result]))):
         return result
     # The bytes of a text, in an array, are mostly on their way to a log.
@@ -184,14 +207,24 @@ def viewing(handler: Handler) -> Handler:
 
 def among(session: Session, things: Sequence[Any]) -> list[Any]:
     """The integers and the arrays of text that have a lineage."""
-    candidates = (x for x in lineage.exposed(things) if lineage.is_integer(x) or isinstance(x, ndarray | np.str_))
+    candidates = (
+        x
+        for x in lineage.exposed(things)
+        if lineage.is_integer(x) or isinstance(x, ndarray | np.str_)
+    )
     return [thing for thing in candidates if lineage.own(session.shadow, thing)]
 
 
 def computing(
-    session: Session, function: Callable[..., Any], things: Sequence[Any], site: Site, label: Any = None
+    session: Session,
+    function: Callable[..., Any],
+    things: Sequence[Any],
+    site: Site,
+    label: Any = None,
 ) -> Any:
-    """Call `function()`, which computes with the things, and hand on the lineage of the integers among them."""
+    """Call `function()`, which computes with the things, and hand on the lineage of the integers
+    among them.
+    """
     if not (carriers := among(session, things)):
         return function()
     shadow = session.shadow
@@ -203,7 +236,9 @@ def computing(
     return _computed(session, result, found, things, were_large)
 
 
-def _computed(session: Session, result: Any, found: Lineage, things: Sequence[Any], were_large: bool) -> Any:
+def _computed(
+    session: Session, result: Any, found: Lineage, things: Sequence[Any], were_large: bool
+) -> Any:
     if type(result) in (list, tuple):
         is_given = {id(thing) for thing in lineage.exposed(things)}.__contains__
         items = [
@@ -213,10 +248,14 @@ def _computed(session: Session, result: Any, found: Lineage, things: Sequence[An
         return result if all(map(operator.is_, items, result)) else type(result)(items)
     if isinstance(result, ndarray):
         owner = origin(result)[0]
-        is_view = result is not owner and any(isinstance(x, ndarray) and origin(x)[0] is owner for x in things)
+        is_view = result is not owner and any(
+            isinstance(x, ndarray) and origin(x)[0] is owner for x in things
+        )
         if is_view and not any(result is thing for thing in things):
             is_reinterpreted = lineage.is_inexact(result) and owner.dtype.kind in "iu"
-            return lineage.doubt(session, result, found, THROUGH_TEXT) if is_reinterpreted else result
+            return (
+                lineage.doubt(session, result, found, THROUGH_TEXT) if is_reinterpreted else result
+            )
         return stored(session, result, found, were_large)
     if type(result) in SCALAR_TYPES:
         return lineage.doubt_copy(session, result, found, THROUGH_TEXT)
@@ -234,12 +273,16 @@ def stored(session: Session, array: ndarray, found: Lineage, were_large: bool = 
     return array
 
 
-def operate(session: Session, name: str, run: Callable[[], Any], operands: tuple[Any, ...], site: Site) -> Any:
+def operate(
+    session: Session, name: str, run: Callable[[], Any], operands: tuple[Any, ...], site: Site
+) -> Any:
     """Call `run()`, which applies an operator."""
     if not any(isinstance(x, ndarray) or id(x) in session.shadow.derived for x in operands):
         return run()
     if name not in ("eq", "ne", "array_equal"):
-        return computing(session, run, operands, site, (name, *(x for x in operands if type(x) in (int, float))))
+        return computing(
+            session, run, operands, site, (name, *(x for x in operands if type(x) in (int, float)))
+        )
     result = run()
     if among(session, operands) and (not np.any(result) if name == "ne" else np.all(result)):
         keys.compared(session, operands[0], operands[1], site)
@@ -253,9 +296,17 @@ def calling(session: Session, call: Call, run: Callable[[], Any]) -> Any:
         return run()
     if package_of(call.function) == "mpi4py":
         # A view of floats as bytes is followed as the floats are.
-        made = [x for x in carriers if not (isinstance(x, ndarray) and x.itemsize == 1 and session.shadow.is_bits(x))]
+        made = [
+            x
+            for x in carriers
+            if not (isinstance(x, ndarray) and x.itemsize == 1 and session.shadow.is_bits(x))
+        ]
         sent = [lineage.own(session.shadow, thing) for thing in made if lineage.is_integer(thing)]
-        session.refuse(call, [lineage.value(session, found) for found in sent if found and not found.is_digest], _SENT)
+        session.refuse(
+            call,
+            [lineage.value(session, found) for found in sent if found and not found.is_digest],
+            _SENT,
+        )
         return run()
     if name == "array_equal":
         return operate(session, name, run, things, call.site)
@@ -263,7 +314,9 @@ def calling(session: Session, call: Call, run: Callable[[], Any]) -> Any:
 
 
 def filling(handler: Handler) -> Handler:
-    """For a function that stores its last argument in its first, which parses text and converts integers."""
+    """For a function that stores its last argument in its first, which parses text and converts
+    integers.
+    """
 
     def fill(session: Session, call: Call) -> Any:
         result = handler(session, call)
@@ -277,19 +330,39 @@ def filling(handler: Handler) -> Handler:
 def items(session: Session, array: ndarray, site: Site) -> Iterator[Any]:
     """Those of a vector with a lineage."""
     for index in range(len(array)):
-        yield computing(session, functools.partial(operator.getitem, array, index), [array], site, index)
+        yield computing(
+            session, functools.partial(operator.getitem, array, index), [array], site, index
+        )
 
 
 _DIVIDING = {"divmod", "floor_divide", "mod", "remainder", "fmod"}
 ROUNDING_FUNCTIONS = {
-    *(int, round, divmod, math.floor, math.ceil, math.trunc, math.modf, math.fmod, math.remainder, np.ndarray.round),
-    *(getattr(np, name) for name in ("floor", "ceil", "trunc", "rint", "fix", "round", "around", "modf", *_DIVIDING)),
+    *(
+        int,
+        round,
+        divmod,
+        math.floor,
+        math.ceil,
+        math.trunc,
+        math.modf,
+        math.fmod,
+        math.remainder,
+        np.ndarray.round,
+    ),
+    *(
+        getattr(np, name)
+        for name in ("floor", "ceil", "trunc", "rint", "fix", "round", "around", "modf", *_DIVIDING)
+    ),
 }
 HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys(
-        (struct.unpack, struct.unpack_from, struct.Struct.unpack, struct.Struct.unpack_from), _taking_apart()
+        (struct.unpack, struct.unpack_from, struct.Struct.unpack, struct.Struct.unpack_from),
+        _taking_apart(),
     ),
     **dict.fromkeys((np.frombuffer, int.from_bytes, memoryview.tolist), _taking_apart()),
-    **dict.fromkeys((kind.as_integer_ratio for kind in (float, np.float64, np.float32, np.float16)), _taking_apart()),
+    **dict.fromkeys(
+        (kind.as_integer_ratio for kind in (float, np.float64, np.float32, np.float16)),
+        _taking_apart(),
+    ),
     **dict.fromkeys((zlib.crc32, zlib.adler32), _taking_apart(is_digest=True)),
 }

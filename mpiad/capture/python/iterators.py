@@ -1,4 +1,7 @@
-"""Python's containers and iterators. They hand on the very objects that they are given, and some look at them."""
+"""Python's containers and iterators.
+
+They hand on the very objects that they are given, and some look at them.
+"""
 
 import collections
 import functools
@@ -16,21 +19,32 @@ from mpiad.capture.session import Call, Handler, Session, Unsupported
 
 
 def _iterating(session: Session, call: Call) -> Any:
-    kwargs = {k: iteration.elements(session, v, call.site) if k == "iterable" else v for k, v in call.kwargs.items()}
-    return call.function(*(iteration.elements(session, arg, call.site) for arg in call.args), **kwargs)
+    kwargs = {
+        k: iteration.elements(session, v, call.site) if k == "iterable" else v
+        for k, v in call.kwargs.items()
+    }
+    return call.function(
+        *(iteration.elements(session, arg, call.site) for arg in call.args), **kwargs
+    )
 
 
 def _method(handler: Handler) -> Handler:
     """For a method, which does not iterate over its own container."""
     return lambda session, call: handler(
-        session, call._replace(function=functools.partial(call.function, *call.args[:1]), args=call.args[1:])
+        session,
+        call._replace(
+            function=functools.partial(call.function, *call.args[:1]), args=call.args[1:]
+        ),
     )
 
 
 def class_handler(cls: Any) -> Handler | None:
     """For a class that is made as the built-in container that it inherits from is."""
     bases: tuple[Any, ...] = (list, tuple, set, frozenset, deque)
-    return next((HANDLERS[b] for b in bases if cls.__new__ is b.__new__ and cls.__init__ is b.__init__), None)
+    return next(
+        (HANDLERS[b] for b in bases if cls.__new__ is b.__new__ and cls.__init__ is b.__init__),
+        None,
+    )
 
 
 def _pairs(session: Session, call: Call) -> Any:
@@ -40,10 +54,14 @@ def _pairs(session: Session, call: Call) -> Any:
     start, source = keys.building(session), call.args[0]
     if hasattr(source, "keys"):
         pairs = indexing.entries(session, source, call.site)
-        for key in pairs if isinstance(call.function, functools.partial) else ():  # An update may overwrite entries.
+        # An update may overwrite entries.
+        for key in pairs if isinstance(call.function, functools.partial) else ():
             keys.offered(session, key)
     else:
-        pairs = (_offering(session, pair, call) for pair in iteration.loop(session, source, None, call.site))
+        pairs = (
+            _offering(session, pair, call)
+            for pair in iteration.loop(session, source, None, call.site)
+        )
     return _built(session, call, call.function(pairs, **call.kwargs), start)
 
 
@@ -54,21 +72,31 @@ def _offering(session: Session, pair: Any, call: Call) -> list[Any]:
 
 def _built(session: Session, call: Call, result: Any, start: int) -> Any:
     """The container is the result, or else the object of the method."""
-    container = call.function.args[0] if result is None and isinstance(call.function, functools.partial) else result
+    container = (
+        call.function.args[0]
+        if result is None and isinstance(call.function, functools.partial)
+        else result
+    )
     keys.built(session, container if isinstance(container, dict | set | frozenset) else (), start)
     return result
 
 
 def _from_keys(session: Session, call: Call) -> Any:
     start = keys.building(session)
-    offered = [[keys.offered(session, key) for key in iteration.elements(session, x, call.site)] for x in call.args[:1]]
+    offered = [
+        [keys.offered(session, key) for key in iteration.elements(session, x, call.site)]
+        for x in call.args[:1]
+    ]
     return _built(session, call, call.function(*offered, *call.args[1:], **call.kwargs), start)
 
 
 @with_parameters
 def _count(session: Session, call: Call, counter: Any, iterable: Any, /) -> None:
     start = keys.building(session)
-    call.function(counter, (keys.offered(session, key) for key in iteration.elements(session, iterable, call.site)))
+    call.function(
+        counter,
+        (keys.offered(session, key) for key in iteration.elements(session, iterable, call.site)),
+    )
     keys.built(session, counter, start)
 
 
@@ -94,13 +122,20 @@ def _chain_from_iterable(session: Session, call: Call) -> Any:
 
 @with_parameters
 def _starmap(session: Session, call: Call, function: Any, rows: Any, /) -> Any:
-    unpacked = (iteration.elements(session, row, call.site) for row in iteration.loop(session, rows, None, call.site))
+    unpacked = (
+        iteration.elements(session, row, call.site)
+        for row in iteration.loop(session, rows, None, call.site)
+    )
     return itertools.starmap(function, unpacked)
 
 
 @with_parameters
-def _reduce(session: Session, call: Call, function: Any, iterable: Any, /, *initial: Any, **named: Any) -> Any:
-    return functools.reduce(function, iteration.elements(session, iterable, call.site), *initial, **named)
+def _reduce(
+    session: Session, call: Call, function: Any, iterable: Any, /, *initial: Any, **named: Any
+) -> Any:
+    return functools.reduce(
+        function, iteration.elements(session, iterable, call.site), *initial, **named
+    )
 
 
 # These decide by the values of what they are given, where no guard sees it.
@@ -114,7 +149,9 @@ def _compared(session: Session, call: Call, thing: Any) -> Any:
 
 
 def _tested(session: Session, call: Call, thing: Any) -> Any:
-    """Whether anything else is true, such as a list or a request, does not depend on the data that it holds."""
+    """Whether anything else is true, such as a list or a request, does not depend on the data that
+    it holds.
+    """
     if isinstance(thing, float | complex | np.inexact | np.ndarray):
         if np.size(thing) == 1 and not thing:  # Only zero is in doubt.
             operators.truth(session, thing, call.site)
@@ -127,7 +164,10 @@ def _looking(look: Callable[[Session, Call, Any], Any]) -> Handler:
 
     def handler(session: Session, call: Call) -> Any:
         each = functools.partial(look, session, call)
-        return call.function(*(map(each, iteration.elements(session, x, call.site)) for x in call.args), **call.kwargs)
+        return call.function(
+            *(map(each, iteration.elements(session, x, call.site)) for x in call.args),
+            **call.kwargs,
+        )
 
     return handler
 
@@ -156,7 +196,9 @@ def _filter(session: Session, call: Call, predicate: Any, iterable: Any, /) -> A
 
 @with_parameters
 def _compress(session: Session, call: Call, data: Any, selectors: Any) -> Any:
-    tested = (_tested(session, call, item) for item in iteration.elements(session, selectors, call.site))
+    tested = (
+        _tested(session, call, item) for item in iteration.elements(session, selectors, call.site)
+    )
     return itertools.compress(iteration.elements(session, data, call.site), tested)
 
 
@@ -170,7 +212,11 @@ def _groupby(session: Session, call: Call, iterable: Any, key: Any = None) -> An
 
 def _sorting(session: Session, call: Call) -> Any:
     """Particles that are sorted by their numbers stay in that order however they move."""
-    key, is_descending, found = call.kwargs.get("key"), bool(call.kwargs.get("reverse")), list[Any]()
+    key, is_descending, found = (
+        call.kwargs.get("key"),
+        bool(call.kwargs.get("reverse")),
+        list[Any](),
+    )
 
     def compared(item: Any) -> Any:
         found.append(item if key is None else key(item))
@@ -188,10 +234,19 @@ def _sorting(session: Session, call: Call) -> Any:
 
 def _searching(session: Session, call: Call) -> Any:
     session.depends_on(call.things, call.site)
-    if call.args[1:] and call.function.__name__ == "index" and keys.is_watched(session, call.args[1]):
+    if (
+        call.args[1:]
+        and call.function.__name__ == "index"
+        and keys.is_watched(session, call.args[1])
+    ):
         items, item = call.args[:2]
         keys.contained(
-            session, items, item, item in items, functools.partial(keys.found_equal, session, call.site), call.site
+            session,
+            items,
+            item,
+            item in items,
+            functools.partial(keys.found_equal, session, call.site),
+            call.site,
         )
     return call.run()
 
@@ -199,28 +254,62 @@ def _searching(session: Session, call: Call) -> Any:
 def heap(session: Session, call: Call) -> Any:
     """Only what enters or leaves the heap is looked at, since it may be large."""
     result = call.run()
-    session.depends_on(call.args if "heapify" in call.function.__name__ else [result, *call.args[1:]], call.site)
+    session.depends_on(
+        call.args if "heapify" in call.function.__name__ else [result, *call.args[1:]], call.site
+    )
     return result
 
 
 _ITERATING = (
     *(list, tuple, deque, iter, enumerate, zip, map),
-    *(itertools.chain, itertools.cycle, itertools.islice, itertools.pairwise, itertools.product, itertools.tee),
-    *(itertools.combinations, itertools.combinations_with_replacement, itertools.permutations, itertools.zip_longest),
+    *(
+        itertools.chain,
+        itertools.cycle,
+        itertools.islice,
+        itertools.pairwise,
+        itertools.product,
+        itertools.tee,
+    ),
+    *(
+        itertools.combinations,
+        itertools.combinations_with_replacement,
+        itertools.permutations,
+        itertools.zip_longest,
+    ),
     getattr(itertools, "batched", iter),
 )
-_EXTENDING = (list.__init__, list.extend, list.__iadd__, tuple.__new__, deque.__init__, deque.extend, deque.extendleft)
+_EXTENDING = (
+    list.__init__,
+    list.extend,
+    list.__iadd__,
+    tuple.__new__,
+    deque.__init__,
+    deque.extend,
+    deque.extendleft,
+)
 _UPDATING = (dict.__init__, dict.update, OrderedDict.__init__, OrderedDict.update, defaultdict)
-_SEARCHING = (list.index, list.count, list.remove, tuple.index, tuple.count, deque.index, deque.count, deque.remove)
+_SEARCHING = (
+    list.index,
+    list.count,
+    list.remove,
+    tuple.index,
+    tuple.count,
+    deque.index,
+    deque.count,
+    deque.remove,
+)
 _FILTERING = (filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
 _COMBINING = [
     method
     for kind in (set, frozenset)
     for name, method in vars(kind).items()
-    if name.startswith(("__init__", "update", "union", "intersection", "difference", "symmetric_difference", "is"))
+    if name.startswith(
+        ("__init__", "update", "union", "intersection", "difference", "symmetric_difference", "is")
+    )
 ]
 
-# These run whether or not their arguments are tracked now: an iterator may yield tracked data later.
+# These run whether or not their arguments are tracked now: an iterator may yield tracked data
+# later.
 HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys(_ITERATING, _iterating),
     **dict.fromkeys(_EXTENDING, _method(_iterating)),
@@ -242,11 +331,15 @@ HANDLERS: dict[Any, Handler] = {
     itertools.groupby: _groupby,
     itertools.starmap: _starmap,
     np.ndenumerate: _ndenumerate,
-    np.ndarray.__iter__: lambda session, call: iter(iteration.elements(session, call.args[0], call.site)),
+    np.ndarray.__iter__: lambda session, call: iter(
+        iteration.elements(session, call.args[0], call.site)
+    ),
 }
 # The position and the name of the argument that holds a function.
 FUNCTION_ARGUMENTS: dict[int, tuple[int | None, str]] = {
-    **dict.fromkeys(map(id, (map, *_FILTERING, functools.reduce, itertools.starmap)), (0, "function")),
+    **dict.fromkeys(
+        map(id, (map, *_FILTERING, functools.reduce, itertools.starmap)), (0, "function")
+    ),
     id(itertools.accumulate): (1, "func"),
     id(itertools.groupby): (1, "key"),
     **dict.fromkeys(map(id, (sorted, list.sort, max, min)), (None, "key")),

@@ -1,9 +1,11 @@
-"""Dicts, sets and caches whose keys hold tracked data: a number, a tuple, its bytes, its text or its hash.
+"""Dicts, sets and caches whose keys hold tracked data: a number, a tuple, its bytes, its text or
+its hash.
 
-A lookup compares values, so it may find an entry that an earlier call left, or that was stored for another variable
-with an equal value. Then the program goes on with a result that has the wrong derivative, or none. So on each hit the
-key is compared with the one that the entry was stored under, by `sameness`. If they differ, the numbers in the entry
-are in doubt. If it has none, the hit itself is refused. Either is an error only if one of the two keys is active.
+A lookup compares values, so it may find an entry that an earlier call left, or that was stored for
+another variable with an equal value. Then the program goes on with a result that has the wrong
+derivative, or none. So on each hit the key is compared with the one that the entry was stored
+under, by `sameness`. If they differ, the numbers in the entry are in doubt. If it has none, the hit
+itself is refused. Either is an error only if one of the two keys is active.
 """
 
 import functools
@@ -34,19 +36,20 @@ from mpiad.capture.session import Call, Handler, Session
 from mpiad.errors import Site
 
 _FIX = (
-    "Empty the cache at the start of the function, and key it by an index, or by mpiad.constant(...) if it only logs."
+    "Empty the cache at the start of the function, and key it by an index, or by"
+    " mpiad.constant(...) if it only logs."
 )
 _FOUND = (
-    "it was found under a key that holds active data, but was stored in an earlier call or for another variable\n"
-    f"with an equal value, so it has the wrong derivative.\n{_FIX}"
+    "it was found under a key that holds active data, but was stored in an earlier call or for"
+    f" another variable\nwith an equal value, so it has the wrong derivative.\n{_FIX}"
 )
 _MATCHED = (
-    "A key that holds active data matches one from an earlier call, or from another variable with an equal value.\n"
-    f"What was kept for that key has the wrong derivative.\n{_FIX}"
+    "A key that holds active data matches one from an earlier call, or from another variable with"
+    f" an equal value.\nWhat was kept for that key has the wrong derivative.\n{_FIX}"
 )
 _MERGED = (
-    "it comes from a dict or a set that has merged active keys, which are equal here and have different derivatives.\n"
-    "Keep the numbers in a list or an array."
+    "it comes from a dict or a set that has merged active keys, which are equal here and have"
+    " different derivatives.\nKeep the numbers in a list or an array."
 )
 _ABSENT = object()
 _SIMPLE = frozenset({int, str, bytes, bool, type(None), *SCALAR_TYPES})
@@ -57,9 +60,11 @@ class _Record:
 
     def __init__(self, container: Any) -> None:
         self.container = container  # So that no other takes its identity.
-        self.latest: dict[Hashable, Any] = {}  # The key that each entry was last stored under, if it holds another.
+        # The key that each entry was last stored under, if it holds another.
+        self.latest: dict[Hashable, Any] = {}
         self.merged: Lineage | None = None
-        self.pairs: list[tuple[Any, Any]] = []  # Of the numbers in keys that have merged since it was last counted.
+        # Of the numbers in keys that have merged since it was last counted.
+        self.pairs: list[tuple[Any, Any]] = []
 
 
 class _State:
@@ -93,11 +98,18 @@ class _Probe:
 
 
 def _made_from(session: Session, part: Any) -> Lineage | None:
-    """The lineage of a part of a key, other than a tuple. A word that was cut from a text with numbers has none."""
+    """The lineage of a part of a key, other than a tuple.
+
+    A word that was cut from a text with numbers has none.
+    """
     if type(part) in _SIMPLE or lineage.is_integer(part) or isinstance(part, ndarray):
         found = lineage.of_one(session.shadow, part)
         return None if found and type(part) is str and not any(map(str.isdigit, part)) else found
-    return None if type(part).__eq__ is object.__eq__ or callable(part) else lineage.of(session, [part])
+    return (
+        None
+        if type(part).__eq__ is object.__eq__ or callable(part)
+        else lineage.of(session, [part])
+    )
 
 
 def _lineage(session: Session, part: Any) -> Lineage | None:
@@ -122,7 +134,9 @@ def is_watched(session: Session, key: Any) -> bool:
 
 def decides(session: Session, key: Any, site: Site) -> None:
     """Note that the program's path depends on the key, in a way that no guard describes."""
-    if session.keeps_guards and (found := lineage.joined([_made_from(session, part) for part in _parts(key)])):
+    if session.keeps_guards and (
+        found := lineage.joined([_made_from(session, part) for part in _parts(key)])
+    ):
         session.tape.site = site
         session.unguardable([lineage.value(session, found)])
 
@@ -144,7 +158,10 @@ def _differences(session: Session, a: Any, b: Any, with_floats: bool = True) -> 
 
 
 def _held(session: Session, container: Any, key: Any) -> Any:
-    """The key that the container's entry for this one was stored under. `_ABSENT` if it is none of this recording's."""
+    """The key that the container's entry for this one was stored under.
+
+    `_ABSENT` if it is none of this recording's.
+    """
     record = session.kept(_State).records.get(id(container))
     if record and key in record.latest:
         return record.latest[key]
@@ -182,7 +199,9 @@ def stored(session: Session, container: Any, key: Any) -> None:
     if held is not _ABSENT and (differences := list(_differences(session, key, held))):
         record.merged = record.merged or Lineage([])
         record.merged.parts += differences
-        record.pairs += [pair for pair in zip(_parts(key), _parts(held)) if type(pair[0]) in SCALAR_TYPES]
+        record.pairs += [
+            pair for pair in zip(_parts(key), _parts(held)) if type(pair[0]) in SCALAR_TYPES
+        ]
 
 
 def _distrust(session: Session, entry: Any, differences: list[Lineage], site: Site) -> None:
@@ -205,7 +224,10 @@ def _distrust(session: Session, entry: Any, differences: list[Lineage], site: Si
 
 
 def _data(entry: Any) -> list[Any]:
-    """The floats and arrays of an entry that has only those and labels. Another object could hide what it holds."""
+    """The floats and arrays of an entry that has only those and labels.
+
+    Another object could hide what it holds.
+    """
     parts = list(lineage.exposed(list(entry.values()) if type(entry) is dict else [entry]))
     is_plain = all(lineage.is_inexact(part) or isinstance(part, int | str | None) for part in parts)
     return list(filter(lineage.is_inexact, parts)) if is_plain else []
@@ -231,9 +253,17 @@ def get(session: Session, container: Any, key: Any, site: Site, lookup: Callable
 
 
 def contained(
-    session: Session, container: Any, key: Any, is_in: bool, equal: Callable[[Any, Any], Any], site: Site
+    session: Session,
+    container: Any,
+    key: Any,
+    is_in: bool,
+    equal: Callable[[Any, Any], Any],
+    site: Site,
 ) -> None:
-    """After a test with `in`. One among plain numbers, such as output times, is a comparison for `equal` to record."""
+    """After a test with `in`.
+
+    One among plain numbers, such as output times, is a comparison for `equal` to record.
+    """
     if isinstance(container, ndarray) and is_in and session.touches(container, key):
         equal(container, key)
     if isinstance(container, (*lineage.TEXT, range, ndarray)):
@@ -294,7 +324,11 @@ def merged(session: Session, container: Any, site: Site) -> Iterator[Any] | None
     def doubted(item: Any) -> Any:
         if type(item) is tuple:
             return tuple(map(doubted, item))
-        return lineage.doubt_copy(session, item, causes, _MERGED) if type(item) in SCALAR_TYPES else item
+        return (
+            lineage.doubt_copy(session, item, causes, _MERGED)
+            if type(item) in SCALAR_TYPES
+            else item
+        )
 
     def items() -> Iterator[Any]:
         for item in container:
@@ -331,14 +365,22 @@ def cached(session: Session, call: Call) -> Any:
 
 def _hash(session: Session, call: Call) -> Any:
     result = call.run()
-    if not (made_from := lineage.joined([_lineage(session, part) for part in _parts(call.args[0])], "hash")):
+    if not (
+        made_from := lineage.joined(
+            [_lineage(session, part) for part in _parts(call.args[0])], "hash"
+        )
+    ):
         return result
     made_from.is_digest = True
     return lineage.pass_on(session, result, made_from, to_small_integers=True)
 
 
 def _lookup(session: Session, call: Call) -> Any:
-    return get(session, call.args[0], call.args[1], call.site, call.run) if call.args[1:] else call.run()
+    return (
+        get(session, call.args[0], call.args[1], call.site, call.run)
+        if call.args[1:]
+        else call.run()
+    )
 
 
 def found_equal(session: Session, site: Site, a: Any, b: Any) -> None:
@@ -349,7 +391,12 @@ def found_equal(session: Session, site: Site, a: Any, b: Any) -> None:
 def _contains(session: Session, call: Call) -> Any:
     result = call.run()
     contained(
-        session, call.args[0], call.args[1], result, functools.partial(found_equal, session, call.site), call.site
+        session,
+        call.args[0],
+        call.args[1],
+        result,
+        functools.partial(found_equal, session, call.site),
+        call.site,
     )
     return result
 
@@ -364,7 +411,9 @@ def _store(session: Session, call: Call) -> None:
 HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys((dict.get, dict.pop, dict.setdefault, dict.__getitem__), _lookup),
     **dict.fromkeys((OrderedDict.pop, OrderedDict.setdefault), _lookup),
-    **dict.fromkeys((dict.__contains__, set.__contains__, frozenset.__contains__, operator.contains), _contains),
+    **dict.fromkeys(
+        (dict.__contains__, set.__contains__, frozenset.__contains__, operator.contains), _contains
+    ),
     **dict.fromkeys((dict.__setitem__, OrderedDict.__setitem__), _store),
     hash: _hash,
 }

@@ -35,7 +35,10 @@ def _hypot(*sides: Any) -> Any:
 
 
 def _remainder(x: Any, y: Any) -> Any:
-    """From the nearest multiple, or the even one of two. A rounded quotient would not tell which that is."""
+    """From the nearest multiple, or the even one of two.
+
+    A rounded quotient would not tell which that is.
+    """
     rest = jnp.fmod(x, 2 * y)
     return rest - y * jnp.round(rest / y)
 
@@ -73,11 +76,14 @@ def _of_numbers(function: Callable[..., Any], dtype: np.dtype, is_stepwise: bool
         operands = [session.operand(arg) for arg in call.args]
         if call.kwargs or any(math.prod(value.type[0]) != 1 for value in operands):
             raise Unsupported
-        operands = [session.reshaped(value, ()) for value in operands]  # Some releases of NumPy convert such arrays.
+        # Some releases of NumPy convert such arrays.
+        operands = [session.reshaped(value, ()) for value in operands]
         result, op = call.run(), ufuncs.elementwise(function, dtype)
         if type(result) is not tuple:
             return ufuncs.note(session, result, op, operands, is_stepwise)
-        for item, value in zip(result, session.tape.add(op, operands, *map(type_of, result)).outputs):
+        for item, value in zip(
+            result, session.tape.add(op, operands, *map(type_of, result)).outputs
+        ):
             session.assign(item, value)
         return result
 
@@ -89,7 +95,8 @@ def _of_iterables(handler: Handler) -> Handler:
         args = tuple(list(arg) if isinstance(arg, Iterator) else arg for arg in call.args)
         try:
             return handler(session, call._replace(args=args))
-        except Unsupported:  # The iterators are used up, so the call cannot be made as it was given.
+        except Unsupported:
+            # The iterators are used up, so the call cannot be made as it was given.
             return unknown.call_unknown(session, call._replace(args=args))
 
     return listing
@@ -119,7 +126,9 @@ def _handlers() -> dict[Any, Handler]:
             elif isinstance(ufunc, np.ufunc) and ufunc in ufunc_table.PAIRS:
                 handlers[function] = ufuncs.pair(ufunc)
             elif isinstance(ufunc, np.ufunc) and ufunc in ufunc_table.JAX:
-                handlers[function] = _of_numbers(ufunc_table.JAX[ufunc], dtype, ufunc in ufunc_table.IS_STEPWISE)
+                handlers[function] = _of_numbers(
+                    ufunc_table.JAX[ufunc], dtype, ufunc in ufunc_table.IS_STEPWISE
+                )
     return handlers | {vars(statistics)[name]: _statistic(f) for name, f in _STATISTICS.items()}
 
 

@@ -1,4 +1,6 @@
-"""Python's own functions that reach into objects, copy them, or run code that the recorder does not see."""
+"""Python's own functions that reach into objects, copy them, or run code that the recorder does not
+see.
+"""
 
 import copy
 import functools
@@ -28,7 +30,10 @@ def _get_item(session: Session, call: Call) -> Any:
 def get_items(session: Session, call: Call, container: Any, /) -> Any:
     """For an `operator.itemgetter`."""
     keys: Any = call.function.__reduce__()[1]
-    items = [indexing.get_item(session, Call(operator.getitem, (container, key), {}, call.site)) for key in keys]
+    items = [
+        indexing.get_item(session, Call(operator.getitem, (container, key), {}, call.site))
+        for key in keys
+    ]
     return items[0] if len(items) == 1 else tuple(items)
 
 
@@ -46,7 +51,9 @@ def _as_an_operator(call: Call, count: int) -> Call:
 
 def _getattr(session: Session, call: Call) -> Any:
     thing = call.args[0] if call.args else None
-    is_special = isinstance(thing, np.ndarray) or session.shadow.knows(thing) or properties.has_any(thing)
+    is_special = (
+        isinstance(thing, np.ndarray) or session.shadow.knows(thing) or properties.has_any(thing)
+    )
     if not is_special or len(call.args) < 2 or not hasattr(thing, call.args[1]):
         return call.run()
     return indexing.get_attribute(session, call._replace(args=call.args[:2]))
@@ -75,10 +82,16 @@ def _deepcopy(session: Session, call: Call) -> Any:
     for original in reachable(call.args, through_functions=False):
         duplicate, cause = memo.get(id(original), original), session.shadow.cause(original)
         if cause and duplicate is not original:
-            if is_representable(original) and is_representable(duplicate) and type_of(original) == type_of(duplicate):
+            if (
+                is_representable(original)
+                and is_representable(duplicate)
+                and type_of(original) == type_of(duplicate)
+            ):
                 session.assign(duplicate, session.operand(original))
             else:
-                session.lose(duplicate, [cause], "mpiad cannot follow data through a copy of this object.")
+                session.lose(
+                    duplicate, [cause], "mpiad cannot follow data through a copy of this object."
+                )
     return result
 
 
@@ -87,7 +100,9 @@ def _next(session: Session, call: Call) -> Any:
         return unknown.resume(session, call)
     if call.args and isinstance(call.args[0], np.flatiter | io.IOBase):
         return next(iter(iteration.elements(session, call.args[0], call.site)), *call.args[1:])
-    if call.args and (id(call.args[0]) in session.shadow.tainted or id(call.args[0]) in session.shadow.derived):
+    if call.args and (
+        id(call.args[0]) in session.shadow.tainted or id(call.args[0]) in session.shadow.derived
+    ):
         raise Unsupported
     return call.run()
 
@@ -100,10 +115,14 @@ def _calling_frame() -> FrameType:
 
 
 def with_the_callers_variables(session: Session, call: Call) -> Any:
-    """For `numexpr.evaluate` and its kin, which look up the names in a string in the frame that calls them."""
+    """For `numexpr.evaluate` and its kin, which look up the names in a string in the frame that
+    calls them.
+    """
     frame = _calling_frame()
     scope = dict(frame.f_locals)
-    names = [name for text in call.things if isinstance(text, str) for name in re.findall(r"\w+", text)]
+    names = [
+        name for text in call.things if isinstance(text, str) for name in re.findall(r"\w+", text)
+    ]
     visible = [scope.get(name, frame.f_globals.get(name)) for name in names]
 
     @functools.wraps(call.function)
@@ -111,7 +130,9 @@ def with_the_callers_variables(session: Session, call: Call) -> Any:
         bound = functools.partial(call.function, *call.args, **call.kwargs)
         return eval("__mpiad_call__()", frame.f_globals, scope | {"__mpiad_call__": bound})
 
-    return unknown.call_unknown(session, Call(function, (*call.args, *visible), call.kwargs, call.site))
+    return unknown.call_unknown(
+        session, Call(function, (*call.args, *visible), call.kwargs, call.site)
+    )
 
 
 def _evaluate(session: Session, call: Call) -> Any:
@@ -120,17 +141,34 @@ def _evaluate(session: Session, call: Call) -> Any:
     source, *scopes = call.args
     if not (scopes or call.kwargs):
         scopes = [frame.f_globals, frame.f_locals]
-    code = compile(source.strip(), "<string>", call.function.__name__) if isinstance(source, str | bytes) else source
-    names, scopes_given = names_in(code), [scope for scope in (*scopes, *call.kwargs.values()) if hasattr(scope, "get")]
+    code = (
+        compile(source.strip(), "<string>", call.function.__name__)
+        if isinstance(source, str | bytes)
+        else source
+    )
+    names, scopes_given = (
+        names_in(code),
+        [scope for scope in (*scopes, *call.kwargs.values()) if hasattr(scope, "get")],
+    )
     visible = [scope.get(name) for scope in scopes_given for name in names]
-    modules = [thing for thing in (*visible, *map(sys.modules.get, names)) if sources.is_users_module(thing)]
+    modules = [
+        thing
+        for thing in (*visible, *map(sys.modules.get, names))
+        if sources.is_users_module(thing)
+    ]
     visible += [vars(module).get(name) for module in modules for name in names]
     is_new = newness(reachable(visible))
-    widened = Call(lambda *_: call.function(source, *scopes, **call.kwargs), (source, *visible), {}, call.site)
+    widened = Call(
+        lambda *_: call.function(source, *scopes, **call.kwargs), (source, *visible), {}, call.site
+    )
     read = session.shadow.derived.about(code)
     found = read or lineage.of(session, widened.args) or lineage.of(session, map(captured, visible))
     result = unknown.follow(
-        session, widened, call.function.__name__, visible if session.touches(*visible) else (), read=read
+        session,
+        widened,
+        call.function.__name__,
+        visible if session.touches(*visible) else (),
+        read=read,
     )
     if call.function is exec and found:
         made = [scope.get(name) for scope in scopes_given for name in names]

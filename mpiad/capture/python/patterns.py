@@ -1,4 +1,6 @@
-"""`match` statements, which compare numbers and read attributes with no operator for a hook to replace."""
+"""`match` statements, which compare numbers and read attributes with no operator for a hook to
+replace.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +15,18 @@ from mpiad.capture.session import Session, fresh
 from mpiad.errors import Site
 from mpiad.trace.tape import Op
 
-_COMPUTED = "mpiad has no derivative for what this pattern has read.\nBind the whole object, and read it in the block."
+_COMPUTED = (
+    "mpiad has no derivative for what this pattern has read.\nBind the whole object, and read it in"
+    " the block."
+)
 
 
 def matched(
-    session: Session, subject: Any, values: tuple[Any, ...], equal: Callable[[Any, Any], Any], site: Site
+    session: Session,
+    subject: Any,
+    values: tuple[Any, ...],
+    equal: Callable[[Any, Any], Any],
+    site: Site,
 ) -> None:
     """A pattern with these values has matched. `equal` is the hook of `==`."""
     numbers = [value for value in values if isinstance(value, int | float | complex)]
@@ -31,18 +40,26 @@ def matched(
 
 
 def bound(session: Session, subject: Any, thing: Any, attribute: str, site: Site) -> Any:
-    """What to bind in place of a thing that a pattern has taken from the subject, perhaps as an attribute."""
+    """What to bind in place of a thing that a pattern has taken from the subject, perhaps as an
+    attribute.
+    """
     if not session.touches(subject):
         return thing
     given = list(reachable([subject]))
-    made = [part for part in filter(newness(given), reachable([thing], False)) if not session.shadow.knows(part)]
+    made = [
+        part
+        for part in filter(newness(given), reachable([thing], False))
+        if not session.shadow.knows(part)
+    ]
     if not made:
         return thing
     session.tape.site = site
     if attribute in ("real", "imag") and type(thing) in SCALAR_TYPES:
         owners = [x for x in given if type(x) in SCALAR_TYPES and getattr(x, attribute) == thing]
         if len(owners) == 1:
-            return session.define(fresh(thing), Op(getattr(jnp, attribute)), [session.operand(owners[0])])
+            return session.define(
+                fresh(thing), Op(getattr(jnp, attribute)), [session.operand(owners[0])]
+            )
     for part in made:
         session.lose(part, session.causes([subject]), _COMPUTED)
     return thing

@@ -1,4 +1,5 @@
-"""Python's own ways to make text from numbers, to cut it up, to write it, and to read numbers from it.
+"""Python's own ways to make text from numbers, to cut it up, to write it, and to read numbers from
+it.
 
 Making and writing text only hands on a lineage. Libraries' ways go through `unknown`.
 """
@@ -28,11 +29,17 @@ from mpiad.errors import user_site
 # As for `round`, at most five decimals are a step on purpose, and more only tidy a number.
 _COARSE_FORMAT = re.compile(r"\.[0-5][eEfFgG%]")
 _GENERATED = (
-    "This module's source has active data written into it, and a number in a text has no derivative.\n"
-    "Pass the data to the module's functions as arguments."
+    "This module's source has active data written into it, and a number in a text has no"
+    " derivative.\nPass the data to the module's functions as arguments."
 )
 _PRINTING = ("__str__", "__repr__", "__format__")
-_NUMPY_MAKERS = (np.array2string, np.array_str, np.array_repr, np.format_float_positional, np.format_float_scientific)
+_NUMPY_MAKERS = (
+    np.array2string,
+    np.array_str,
+    np.array_repr,
+    np.format_float_positional,
+    np.format_float_scientific,
+)
 
 
 def _shown(session: Session, things: Iterable[Any], template: str = "") -> Lineage | None:
@@ -49,15 +56,22 @@ def _shown(session: Session, things: Iterable[Any], template: str = "") -> Linea
     if (
         found
         and template
-        and len(_COARSE_FORMAT.findall(template)) >= sum(not part.is_coarse for part in parts if part)
+        and len(_COARSE_FORMAT.findall(template))
+        >= sum(not part.is_coarse for part in parts if part)
     ):
         found.is_coarse = True
     return found
 
 
 def _has_a_librarys_text(kind: type) -> bool:
-    """Python's default shows no content, and the user's own method gives its result a lineage by itself."""
-    methods = (getattr(kind, name) for name in _PRINTING if getattr(kind, name) is not getattr(object, name))
+    """Python's default shows no content, and the user's own method gives its result a lineage by
+    itself.
+    """
+    methods = (
+        getattr(kind, name)
+        for name in _PRINTING
+        if getattr(kind, name) is not getattr(object, name)
+    )
     return not all(map(sources.is_instrumented, methods))
 
 
@@ -76,14 +90,18 @@ def field(session: Session, thing: Any, text: str, spec: str) -> str:
 
 def joined(session: Session, text: str, parts: tuple[Any, ...]) -> str:
     derived = session.shadow.derived
-    return _made(session, text, lineage.joined(map(derived.about, parts)), parts) if derived else text
+    return (
+        _made(session, text, lineage.joined(map(derived.about, parts)), parts) if derived else text
+    )
 
 
 def operated(session: Session, name: str, a: str | bytes | PurePath, b: Any, result: Any) -> Any:
     """`result` is that of an operator on text."""
     if name.endswith("mod"):
         items = b if type(b) is tuple else b.values() if type(b) is dict else (b,)
-        return _made(session, result, _shown(session, [a, *items], a if isinstance(a, str) else ""), (a, b))
+        return _made(
+            session, result, _shown(session, [a, *items], a if isinstance(a, str) else ""), (a, b)
+        )
     if isinstance(result, PurePath) and (found := lineage.inherited(session, [a, b])):
         return lineage.give(session, result, found)
     return joined(session, result, (a, b)) if type(result) in TEXT else result
@@ -132,9 +150,16 @@ def _print(session: Session, call: Call) -> None:
     elif _is_users(stream):  # Its `write` gets strings that `print` makes.
 
         def write(piece: str) -> None:
-            stream.write(lineage.give(session, "".join((piece, "")), found) if A_NUMBER.search(piece) else piece)
+            stream.write(
+                lineage.give(session, "".join((piece, "")), found)
+                if A_NUMBER.search(piece)
+                else piece
+            )
 
-        call._replace(kwargs=call.kwargs | {"file": SimpleNamespace(write=write, flush=lambda: stream.flush())}).run()
+        call._replace(
+            kwargs=call.kwargs
+            | {"file": SimpleNamespace(write=write, flush=lambda: stream.flush())}
+        ).run()
     else:
         call.run()
         storage.write_text(session, stream, found)
@@ -158,7 +183,9 @@ def log(session: Session, call: Call) -> Any:
     if isinstance(result, str):
         return _made(session, result, _shown(session, call.things), call.things)
     if result is None:
-        _written(session, _streams_of(call), [thing for thing in call.things if not _is_an_outlet(thing)])
+        _written(
+            session, _streams_of(call), [thing for thing in call.things if not _is_an_outlet(thing)]
+        )
     return result
 
 
@@ -170,7 +197,9 @@ def _streams_of(call: Call) -> Iterator[Any]:
     if call.function.__module__ == "pprint":
         yield next(filter(_is_an_outlet, call.things), sys.stdout)
         return
-    logger = next((getattr(x, "logger", x) for x in call.args[:1] if _is_an_outlet(x)), logging.root)
+    logger = next(
+        (getattr(x, "logger", x) for x in call.args[:1] if _is_an_outlet(x)), logging.root
+    )
     while isinstance(logger, logging.Logger):
         yield from filter(None, (getattr(handler, "stream", None) for handler in logger.handlers))
         logger = logger.parent if logger.propagate else None
@@ -179,7 +208,11 @@ def _streams_of(call: Call) -> Iterator[Any]:
 def _written(session: Session, streams: Iterable[Any], things: Iterable[Any]) -> None:
     if found := _shown(session, things):
         for stream in streams:
-            inner = [part for part in reachable([stream]) if isinstance(part, io.IOBase)] if _is_users(stream) else []
+            inner = (
+                [part for part in reachable([stream]) if isinstance(part, io.IOBase)]
+                if _is_users(stream)
+                else []
+            )
             for each in (stream, *inner):
                 storage.write_text(session, each, found)
 
@@ -187,10 +220,15 @@ def _written(session: Session, streams: Iterable[Any], things: Iterable[Any]) ->
 def lines(session: Session, stream: io.IOBase) -> Any:
     """Something that iterates as the stream does."""
     is_named = storage.is_only_a_name(session, stream)
-    found = lineage.joined([storage.content(session, [stream]), None if is_named else lineage.of(session, [stream])])
+    found = lineage.joined(
+        [storage.content(session, [stream]), None if is_named else lineage.of(session, [stream])]
+    )
     if found is None:
         return stream
-    return (lineage.pass_on(session, line, Lineage([found], number)) for number, line in enumerate(stream))
+    return (
+        lineage.pass_on(session, line, Lineage([found], number))
+        for number, line in enumerate(stream)
+    )
 
 
 def loading(session: Session, path: str) -> None:
@@ -205,8 +243,14 @@ def parsing(handler: Handler) -> Handler:
 
     def parse(session: Session, call: Call) -> Any:
         result = handler(session, call)
-        sources = [thing for thing in call.things if not lineage.is_inexact(thing)] if session.shadow.derived else ()
-        if not sources or not (found := lineage.inherited(session, filter(_may_be_parsed, sources))):
+        sources = (
+            [thing for thing in call.things if not lineage.is_inexact(thing)]
+            if session.shadow.derived
+            else ()
+        )
+        if not sources or not (
+            found := lineage.inherited(session, filter(_may_be_parsed, sources))
+        ):
             return result
         return converted(session, result, found, call)
 
@@ -215,7 +259,10 @@ def parsing(handler: Handler) -> Handler:
 
 def _may_be_parsed(thing: Any) -> bool:
     """The user's own classes convert themselves, in code that is recorded."""
-    methods = (getattr(type(thing), name, None) for name in ("__float__", "__complex__", "__int__", "__array__"))
+    methods = (
+        getattr(type(thing), name, None)
+        for name in ("__float__", "__complex__", "__int__", "__array__")
+    )
     return not any(map(sources.is_instrumented, methods))
 
 
@@ -231,10 +278,15 @@ def converted(session: Session, result: Any, found: Lineage, call: Call) -> Any:
 
 
 def communicate(handler: Handler, session: Session, call: Call) -> Any:
-    """For a call of mpi4py. A receiver cannot tell what a text was made from, so it asks once the function has run."""
+    """For a call of mpi4py.
+
+    A receiver cannot tell what a text was made from, so it asks once the function has run.
+    """
     name, shadow = getattr(call.function, "__name__", ""), session.shadow
     is_pickled, things = name[:1].islower(), (call.things if call.kwargs else call.args)[1:]
-    for thing in reachable(things, through_functions=False, with_exact=True) if shadow.derived else ():
+    for thing in (
+        reachable(things, through_functions=False, with_exact=True) if shadow.derived else ()
+    ):
         if (_is_raw(thing) or isinstance(thing, TEXT)) and (found := lineage.own(shadow, thing)):
             is_named = is_pickled and isinstance(thing, TEXT)
             storage.send(session, storage.checksum(thing) if is_named else storage.BUFFERS, found)
@@ -256,7 +308,9 @@ _MAY_HOLD_BYTES = frozenset({list, tuple, ndarray, bytearray})
 def _raw_buffers(things: Iterable[Any]) -> list[Any]:
     found = []
     for thing in things:
-        if (kind := type(thing)) not in _MAY_HOLD_BYTES or (kind is ndarray and thing.dtype.kind in "fc"):
+        if (kind := type(thing)) not in _MAY_HOLD_BYTES or (
+            kind is ndarray and thing.dtype.kind in "fc"
+        ):
             continue
         if kind is list or kind is tuple:
             found += _raw_buffers(thing)
@@ -274,7 +328,9 @@ def _is_raw(thing: Any) -> bool:
 def _received(session: Session, result: Any) -> None:
     if is_opaque(result) and type(result).__module__.startswith("mpi4py"):
         return
-    if type(result) in (list, tuple) and all(type(x) is ndarray and x.dtype.kind in "fc" for x in result):
+    if type(result) in (list, tuple) and all(
+        type(x) is ndarray and x.dtype.kind in "fc" for x in result
+    ):
         return
     for thing in reachable([result], through_functions=False, with_exact=True):
         if _is_raw(thing):
@@ -298,7 +354,9 @@ HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys((str, repr, ascii, format, hex, oct, bin, *_NUMPY_MAKERS), _make),
     **dict.fromkeys(_methods(str, *_OF_TEXT.split()), _method),
     **dict.fromkeys((str.format, str.format_map, str.__mod__), _format),
-    **dict.fromkeys((f for kind in (io.TextIOWrapper, io.StringIO) for f in _methods(kind, "write")), _write),
+    **dict.fromkeys(
+        (f for kind in (io.TextIOWrapper, io.StringIO) for f in _methods(kind, "write")), _write
+    ),
     io.IOBase.writelines: _write,
     compile: _compile,
     print: _print,

@@ -1,9 +1,12 @@
-"""Threads that were already running the user's code when the function began. That code is not instrumented.
+"""Threads that were already running the user's code when the function began.
 
-Such a thread can get at what its frames name: their variables, and the attributes that their code mentions. Each time
-that the function synchronises with other threads, this is searched. Once tracked data has been within a thread's reach,
-whatever is new there, or may have been written, is lost. A thread that only logs or saves what it is given, or only
-supplies passive data, does no harm.
+That code is not instrumented.
+
+Such a thread can get at what its frames name: their variables, and the attributes that their code
+mentions. Each time that the function synchronises with other threads, this is searched. Once
+tracked data has been within a thread's reach, whatever is new there, or may have been written, is
+lost. A thread that only logs or saves what it is given, or only supplies passive data, does no
+harm.
 """
 
 import dis
@@ -32,12 +35,12 @@ from mpiad.trace.tape import Value
 PACKAGES = {"threading", "_thread", "queue", "_queue", "concurrent", "multiprocessing"}
 _FILLING = {"fill", "copyto", "at", "sort", "out"}
 _MADE = (
-    "it may come from the thread {!r}, which was started before the function and can reach active data.\n"
-    "mpiad records only the thread that called it, so do the work there."
+    "it may come from the thread {!r}, which was started before the function and can reach active"
+    " data.\nmpiad records only the thread that called it, so do the work there."
 )
 _UNSEEN = (
-    "The thread {!r} was started before the function, can reach active data, and has stored numbers meanwhile.\n"
-    "mpiad records only the thread that called it, so do the work there."
+    "The thread {!r} was started before the function, can reach active data, and has stored numbers"
+    " meanwhile.\nmpiad records only the thread that called it, so do the work there."
 )
 
 
@@ -51,7 +54,8 @@ class _Thread:
     def __init__(self, name: str, frames: list[FrameType]) -> None:
         self.name, self.frames = name, frames
         self.reached: Lineage | None = None
-        self.seen = Identities[Any]()  # What has been within its reach. For an array, its checksum and its value.
+        # What has been within its reach. For an array, its checksum and its value.
+        self.seen = Identities[Any]()
 
 
 class _Threads(dict[int, _Thread]):
@@ -64,7 +68,11 @@ def begin(session: Session) -> None:
         # The verifier's ranks are threads, and share nothing.
         if not backend.model and (frames := _unseen(frame)):
             thread = session.kept(_Threads)[ident] = _Thread(names.get(ident, ""), frames)
-            _remember(session, thread, reachable([thing for thing, _ in _named(frames)], through_functions=False))
+            _remember(
+                session,
+                thread,
+                reachable([thing for thing, _ in _named(frames)], through_functions=False),
+            )
 
 
 def _other_frames(session: Session) -> dict[int, FrameType]:
@@ -78,7 +86,9 @@ def are_any(session: Session) -> bool:
     return bool(session.kept(_Threads))
 
 
-def synchronising(session: Session, called: Callable[..., Any], bound: tuple[Any, ...], site: Site) -> Any:
+def synchronising(
+    session: Session, called: Callable[..., Any], bound: tuple[Any, ...], site: Site
+) -> Any:
     """What to call in place of a function that may hand data to another thread, or wait for one."""
 
     def synchronise(*args: Any, **kwargs: Any) -> Any:
@@ -107,7 +117,10 @@ def end(session: Session) -> None:
     for thread, frames in _running(session):
         stored = {id(thing) for thing, is_stored in _named(frames) if is_stored}
         made = _made(session, thread, frames, [], only_changed=True)
-        if any(id(thing) in stored or id(thing) in thread.seen for thing in made) and thread.reached:
+        if (
+            any(id(thing) in stored or id(thing) in thread.seen for thing in made)
+            and thread.reached
+        ):
             session.tape.site = Site(frames[0].f_code.co_filename, frames[0].f_code.co_firstlineno)
             session.tape.refuse(lineage.value(session, thread.reached), _UNSEEN.format(thread.name))
 
@@ -132,18 +145,29 @@ def _unseen(frame: FrameType | None) -> list[FrameType]:
 def _read(code: CodeType) -> _Code:
     inner = [_read(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     steps = list(dis.get_instructions(code))
-    stored = {step.argval for step in steps if step.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")}
+    stored = {
+        step.argval
+        for step in steps
+        if step.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
+    }
     keywords = {
-        name for constant in code.co_consts if type(constant) is tuple for name in constant if type(name) is str
+        name
+        for constant in code.co_consts
+        if type(constant) is tuple
+        for name in constant
+        if type(name) is str
     }
     writes = any(
-        step.opname in ("STORE_SUBSCR", "STORE_SLICE") or (step.opname == "BINARY_OP" and step.argrepr.endswith("="))
+        step.opname in ("STORE_SUBSCR", "STORE_SLICE")
+        or (step.opname == "BINARY_OP" and step.argrepr.endswith("="))
         for step in steps
     )
     return _Code(
         frozenset(code.co_names).union(*(each.names for each in inner)),
         frozenset(stored).union(*(each.stored for each in inner)),
-        writes or not _FILLING.isdisjoint({*code.co_names, *keywords}) or any(each.writes_to_arrays for each in inner),
+        writes
+        or not _FILLING.isdisjoint({*code.co_names, *keywords})
+        or any(each.writes_to_arrays for each in inner),
     )
 
 
@@ -152,21 +176,35 @@ def _named(frames: list[FrameType]) -> Iterator[tuple[Any, bool]]:
     for frame in frames:
         code, seen = _read(frame.f_code), set[int]()
         scope = {name: frame.f_globals[name] for name in code.names if name in frame.f_globals}
-        pending = list((scope if frame.f_locals is frame.f_globals else scope | dict(frame.f_locals)).items())
+        pending = list(
+            (scope if frame.f_locals is frame.f_globals else scope | dict(frame.f_locals)).items()
+        )
         while pending:
             name, thing = pending.pop()
             if not _is_a_namespace(thing):
                 yield thing, name in code.stored
             elif id(thing) not in seen:
                 seen.add(id(thing))
-                pending += [(key, part) for key, part in list(vars(thing).items()) if key in code.names]
+                pending += [
+                    (key, part) for key, part in list(vars(thing).items()) if key in code.names
+                ]
 
 
 def _is_a_namespace(thing: Any) -> bool:
-    """Whether only the attributes that the code mentions count. A library's object may use any of its own."""
+    """Whether only the attributes that the code mentions count.
+
+    A library's object may use any of its own.
+    """
     module = thing if isinstance(thing, ModuleType) else sys.modules.get(type(thing).__module__)
-    is_plain = sources.is_users_module(module) or type(thing).__name__ in ("SimpleNamespace", "Namespace")
-    return is_plain and hasattr(thing, "__dict__") and not isinstance(thing, queue.Queue | ndarray | list | dict)
+    is_plain = sources.is_users_module(module) or type(thing).__name__ in (
+        "SimpleNamespace",
+        "Namespace",
+    )
+    return (
+        is_plain
+        and hasattr(thing, "__dict__")
+        and not isinstance(thing, queue.Queue | ndarray | list | dict)
+    )
 
 
 def _look(session: Session, thread: _Thread, frames: list[FrameType]) -> list[Any]:
@@ -178,7 +216,11 @@ def _look(session: Session, thread: _Thread, frames: list[FrameType]) -> list[An
 
 
 def _made(
-    session: Session, thread: _Thread, frames: list[FrameType], arrived: list[Any], only_changed: bool = False
+    session: Session,
+    thread: _Thread,
+    frames: list[FrameType],
+    arrived: list[Any],
+    only_changed: bool = False,
 ) -> list[Any]:
     """The numbers and arrays that the thread may have computed from tracked data."""
     _look(session, thread, frames)
@@ -186,7 +228,9 @@ def _made(
         return []
     writes = not only_changed and any(_read(frame.f_code).writes_to_arrays for frame in frames)
     # A number under a name that the thread only reads is the function's own.
-    roots = [thing for thing, is_stored in _named(frames) if is_stored or type(thing) not in SCALAR_TYPES]
+    roots = [
+        thing for thing, is_stored in _named(frames) if is_stored or type(thing) not in SCALAR_TYPES
+    ]
     made = []
     for thing in filter(lineage.is_inexact, reachable([*roots, *arrived], through_functions=False)):
         before = thread.seen.get(id(thing))

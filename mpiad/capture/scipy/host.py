@@ -1,4 +1,6 @@
-"""What JAX cannot compute, and so has SciPy compute during the replay: sparse solves and Bessel functions."""
+"""What JAX cannot compute, and so has SciPy compute during the replay: sparse solves and Bessel
+functions.
+"""
 
 import functools
 import threading
@@ -18,13 +20,15 @@ _FACTORISATIONS_KEPT = 6
 _factorisations: list[tuple[tuple[Any, ...], Any]] = []
 _lock = threading.Lock()
 
-# The derivative of each is a times the function of the order below, plus b times that of the order above.
+# The derivative of each is a times the function of the order below, plus b times that of the order
+# above.
 _BESSEL = {"jv": (0.5, -0.5), "yv": (0.5, -0.5), "iv": (0.5, 0.5), "kv": (-0.5, -0.5)}
 
 
 @functools.cache
 def _on_host(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """A JAX function whose result is like its last operand, and which a jaxpr shows as `scipy_<name>`.
+    """A JAX function whose result is like its last operand, and which a jaxpr shows as
+    `scipy_<name>`.
 
     `jax.pure_callback` would run on a thread where JAX is limited to single precision.
     """
@@ -34,7 +38,12 @@ def _on_host(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
     def call(*operands: Any) -> Any:
         if devices.for_recordings().platform != "cpu":
-            raise Error(located("Sparse solves and Bessel functions need the CPU for a gradient. Unset MPIAD_DEVICE."))
+            raise Error(
+                located(
+                    "Sparse solves and Bessel functions need the CPU for a gradient. Unset"
+                    " MPIAD_DEVICE."
+                )
+            )
         result = jax.ShapeDtypeStruct(operands[-1].shape, operands[-1].dtype)
         return buffer_callback(callback, result, vmap_method="sequential")(*operands)
 
@@ -55,10 +64,15 @@ def factorised(rows: Any, columns: Any, data: Any, size: int, is_triangular: boo
                 return factors
         options = {"permc_spec": "NATURAL", "diag_pivot_thresh": 0} if is_triangular else {}
         try:
-            factors = linalg.splu(sparse.csc_array((data, (rows, columns)), (size, size)), **options)
+            factors = linalg.splu(
+                sparse.csc_array((data, (rows, columns)), (size, size)), **options
+            )
         except RuntimeError:
             factors = None
-        _factorisations[:] = [(tuple(map(np.array, key)), factors), *_factorisations[: _FACTORISATIONS_KEPT - 1]]
+        _factorisations[:] = [
+            (tuple(map(np.array, key)), factors),
+            *_factorisations[: _FACTORISATIONS_KEPT - 1],
+        ]
         return factors
 
 
@@ -73,8 +87,12 @@ def _solver(trans: str, is_triangular: bool) -> Callable[..., Any]:
 
 def product(rows: Any, columns: Any, data: Any, x: Any, size: int) -> Any:
     """A sparse matrix with `size` rows times a dense vector or matrix."""
-    terms = data.reshape(-1, *(1,) * (x.ndim - 1)) * jnp.asarray(x).at[columns].get(mode="promise_in_bounds")
-    return jnp.zeros((size, *x.shape[1:]), terms.dtype).at[rows].add(terms, mode="promise_in_bounds")
+    terms = data.reshape(-1, *(1,) * (x.ndim - 1)) * jnp.asarray(x).at[columns].get(
+        mode="promise_in_bounds"
+    )
+    return (
+        jnp.zeros((size, *x.shape[1:]), terms.dtype).at[rows].add(terms, mode="promise_in_bounds")
+    )
 
 
 def solve(rows: Any, columns: Any, data: Any, b: Any, is_triangular: bool = False) -> Any:
@@ -85,7 +103,9 @@ def solve(rows: Any, columns: Any, data: Any, b: Any, is_triangular: bool = Fals
         call = _on_host(_solver(trans, is_triangular), f"solve_{trans}")
         return lambda _, y: call(rows, columns, lax.stop_gradient(data), y)
 
-    return lax.custom_linear_solve(lambda x: product(rows, columns, data, x, len(b)), b, solver("N"), solver("T"))
+    return lax.custom_linear_solve(
+        lambda x: product(rows, columns, data, x, len(b)), b, solver("N"), solver("T")
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -1,8 +1,10 @@
-"""SciPy's iterative linear solvers. One that has converged gets the derivative of the exact solution.
+"""SciPy's iterative linear solvers.
 
-The solver runs unrecorded. For a regular matrix the adjoint is then a direct solve, and for a `LinearOperator` it is
-that of `mpiad.implicit`. A call that stops at its limit without converging is another function than the solution: it is
-made again, and its iterations are recorded.
+One that has converged gets the derivative of the exact solution.
+
+The solver runs unrecorded. For a regular matrix the adjoint is then a direct solve, and for a
+`LinearOperator` it is that of `mpiad.implicit`. A call that stops at its limit without converging
+is another function than the solution: it is made again, and its iterations are recorded.
 """
 
 from collections.abc import Callable
@@ -29,7 +31,10 @@ from mpiad.trace.tape import Op
 _LOOSEST_RESIDUAL = 1e-4
 _DEFAULT_RTOL = 1e-5
 _SOLVED = (0, 1, 2, 4, 5)  # The reasons for which lsqr and lsmr stop, other than a limit.
-_ITERATES = "mpiad has no derivative for the iterates of {}, nor for what else it computes beside its solution."
+_ITERATES = (
+    "mpiad has no derivative for the iterates of {}, nor for what else it computes beside its"
+    " solution."
+)
 
 
 @with_parameters
@@ -44,7 +49,10 @@ def _krylov(session: Session, call: Call, A: Any, b: Any, x0: Any = None, **opti
     with paused():
         misfit = operator.matvec(x) - shift * x - right
     if status == 0:
-        relative, absolute = max(10 * options.get("rtol", 0), _LOOSEST_RESIDUAL), 10 * options.get("atol", 0)
+        relative, absolute = (
+            max(10 * options.get("rtol", 0), _LOOSEST_RESIDUAL),
+            10 * options.get("atol", 0),
+        )
     else:
         relative, absolute = _LOOSEST_RESIDUAL if is_matrix else np.sqrt(np.finfo(x.dtype).eps), 0
     has_converged = np.linalg.norm(misfit) <= max(relative * np.linalg.norm(right), absolute)
@@ -63,20 +71,40 @@ def _krylov(session: Session, call: Call, A: Any, b: Any, x0: Any = None, **opti
     def residual(u: Any) -> Any:
         r = _minus(session, call, watched(call, operator.matvec)(u), watched(call, np.ravel)(b))
         is_shifted = shift or session.touches(shift)
-        return _minus(session, call, r, operators.binary(session, "mul", shift, u, call.site)) if is_shifted else r
+        return (
+            _minus(session, call, r, operators.binary(session, "mul", shift, u, call.site))
+            if is_shifted
+            else r
+        )
 
-    is_plain = all(options.get(name) is None for name in ("M", "M1", "M2")) and not isinstance(x0, str)
+    is_plain = all(options.get(name) is None for name in ("M", "M1", "M2")) and not isinstance(
+        x0, str
+    )
     transposed = None if preconditioner is None else _transposed(_as_operator(preconditioner))
     return _solved(session, call, run, residual, x0 if is_plain else None, is_plain, transposed)
 
 
 @with_parameters
 def _least_squares(
-    session: Session, call: Call, A: Any, b: Any, damp: Any = 0.0, *rest: Any, x0: Any = None, **options: Any
+    session: Session,
+    call: Call,
+    A: Any,
+    b: Any,
+    damp: Any = 0.0,
+    *rest: Any,
+    x0: Any = None,
+    **options: Any,
 ) -> Any:
-    """Through the normal equations. Without damping, those of a wide matrix do not say how its solution moves."""
+    """Through the normal equations.
+
+    Without damping, those of a wide matrix do not say how its solution moves.
+    """
     is_wide = np.shape(A)[0] < np.shape(A)[-1] and not damp
-    if len(rest) > 4 or not _can_be_implicit(session, A) or (is_wide and session.causes(Footprint(None, A).things)):
+    if (
+        len(rest) > 4
+        or not _can_be_implicit(session, A)
+        or (is_wide and session.causes(Footprint(None, A).things))
+    ):
         return _followed(session, call, b)
     run, operator = Unrecorded(session, call, again=A), _as_operator(A)
     if run.result[1] not in _SOLVED:
@@ -84,7 +112,9 @@ def _least_squares(
         return _followed(session, call, b)
 
     def residual(u: Any) -> Any:
-        misfit = _minus(session, call, watched(call, operator.matvec)(u), watched(call, np.ravel)(b))
+        misfit = _minus(
+            session, call, watched(call, operator.matvec)(u), watched(call, np.ravel)(b)
+        )
         pull = _minus(session, call, 0.0 if x0 is None else x0, u)
         for _ in range(2):
             pull = operators.binary(session, "mul", damp, pull, call.site)
@@ -105,9 +135,13 @@ def _solved(
     """SciPy has judged the residual by its own tolerance."""
     run.result = (x := run.separate(run.result[0], None)), *run.result[1:]
     start = (
-        [session.converted(session.reshaped(session.operand(x0), x.shape), type_of(x))] if session.touches(x0) else []
+        [session.converted(session.reshaped(session.operand(x0), x.shape), type_of(x))]
+        if session.touches(x0)
+        else []
     )
-    equation = implicit.Equation(residual, lambda result: result[0], transposed, np.inf, None, is_krylov, start)
+    equation = implicit.Equation(
+        residual, lambda result: result[0], transposed, np.inf, None, is_krylov, start
+    )
     return implicit.record(session, call, run, equation)
 
 
@@ -123,19 +157,26 @@ def _followed(session: Session, call: Call, b: Any) -> Any:
     return give_up(session, call, np.array(x), causes), *others  # SciPy has returned b itself.
 
 
-def _checked(session: Session, call: Call, result: Any, A: Any, b: Any, options: dict[str, Any]) -> Any:
-    """Recorded iterations that have converged are judged as a loop of the user's is, by a first and a last residual."""
+def _checked(
+    session: Session, call: Call, result: Any, A: Any, b: Any, options: dict[str, Any]
+) -> Any:
+    """Recorded iterations that have converged are judged as a loop of the user's is, by a first and
+    a last residual.
+    """
     (x, status), series = result, session.decisions.series
     if status or not np.any(b) or options.get("shift"):
         return result
     position = max((tests[-1].position for tests in series.values()), default=0)
     tolerance = max(options.get("atol", 0), options.get("rtol", _DEFAULT_RTOL) * np.linalg.norm(b))
     for u in (frozen(session, 2 * x, session.causes([x])), x):
-        misfit = _minus(session, call, watched(call, _as_operator(A).matvec)(u), watched(call, np.ravel)(b))
+        misfit = _minus(
+            session, call, watched(call, _as_operator(A).matvec)(u), watched(call, np.ravel)(b)
+        )
         norm = watched(call, np.linalg.norm)(misfit)
         if not session.touches(norm):
             break
-        limit = max(tolerance, 2 * norm) if u is x else tolerance  # The solver's own residual is a recurrence.
+        # The solver's own residual is a recurrence.
+        limit = max(tolerance, 2 * norm) if u is x else tolerance
         test = Test(position, float(norm), float(limit), (session.operand(norm), None))
         series.setdefault((call.site, Role.ENDS_LOOP), []).append(test)
     return result
@@ -165,9 +206,12 @@ def _transposed(preconditioner: Any) -> Callable[[Any, Any], Any]:
 
 
 def _solution(rows: Any, columns: Any, data: Any, b: Any, misfit: Any) -> Any:
-    """The solver's own result, as the exact solution for a right-hand side that is off by what the solver left."""
+    """The solver's own result, as the exact solution for a right-hand side that is off by what the
+    solver left.
+    """
     return tape_ops.cast(
-        host.solve(rows, columns, data, b.reshape(misfit.shape) + lax.stop_gradient(misfit)), misfit.dtype
+        host.solve(rows, columns, data, b.reshape(misfit.shape) + lax.stop_gradient(misfit)),
+        misfit.dtype,
     )
 
 
@@ -181,12 +225,16 @@ def _is_regular(matrix: Any, entries: Entries, dtype: np.dtype) -> bool:
     factors = host.factorised(entries.rows, entries.columns, once, size)
     if factors is None:
         return False
-    # A singular matrix leaves a pivot that is only rounding, and so amplifies some vector beyond all measure.
+    # A singular matrix leaves a pivot that is only rounding, and so amplifies some vector beyond
+    # all measure.
     probe = factors.solve(np.random.default_rng(0).uniform(0.5, 1.5, size).astype(dtype))
     return bool(np.abs(probe).max() * np.abs(data).max() * np.finfo(dtype).eps < 1e-2)
 
 
 FUNCTIONS: dict[str, Handler] = {
-    **dict.fromkeys(("bicg", "bicgstab", "cg", "cgs", "gcrotmk", "gmres", "lgmres", "minres", "qmr", "tfqmr"), _krylov),
+    **dict.fromkeys(
+        ("bicg", "bicgstab", "cg", "cgs", "gcrotmk", "gmres", "lgmres", "minres", "qmr", "tfqmr"),
+        _krylov,
+    ),
     **dict.fromkeys(("lsmr", "lsqr"), _least_squares),
 }

@@ -1,8 +1,11 @@
-"""`scipy.integrate.quad`. Its result is a weighted sum of the integrand's values, which are recorded as they come.
+"""`scipy.integrate.quad`.
 
-QUADPACK chooses its intervals from the integrand alone, and does not resolve a term that happens to be zero. So the
-integrand's slopes along a few directions are integrated too, unrecorded, with further bisections. If that changes their
-integrals, the integrand is recorded on the finer intervals, and gives its derivative to QUADPACK's result.
+Its result is a weighted sum of the integrand's values, which are recorded as they come.
+
+QUADPACK chooses its intervals from the integrand alone, and does not resolve a term that happens to
+be zero. So the integrand's slopes along a few directions are integrated too, unrecorded, with
+further bisections. If that changes their integrals, the integrand is recorded on the finer
+intervals, and gives its derivative to QUADPACK's result.
 """
 
 import functools
@@ -24,17 +27,21 @@ from mpiad.capture.solvers.unrecorded import with_derivative_of
 from mpiad.runtime import backend
 from mpiad.trace.tape import Marker, Op
 
-# QUADPACK takes this many points in each interval, and the outermost lie at this fraction of its half-width.
+# QUADPACK takes this many points in each interval, and the outermost lie at this fraction of its
+# half-width.
 _POINTS, _OUTERMOST = 21, 0.9956571630258081
 _TOLERANCE = 1e-10
 _FINEST, _COARSEST = 1e-7, 1e-5  # The relative tolerances of the slopes' integrals.
 _BISECTIONS = 10  # For each interval that `limit` allows.
 _MOST_IN_SEARCH = 200  # Bisections that look for jumps.
 _SMALLEST_RADIUS, _NOISIEST = 1e-12, 1e-2
-_UNRESOLVED = "the derivative of the integrand needs more intervals than limit= allows, or cannot be integrated."
+_UNRESOLVED = (
+    "the derivative of the integrand needs more intervals than limit= allows, or cannot be"
+    " integrated."
+)
 _UNCONTROLLED = (
-    "the integrand reads active zeros, whose terms quad does not resolve, and its messages keep mpiad from doing so.\n"
-    "Use a fixed rule, such as scipy.integrate.simpson on samples."
+    "the integrand reads active zeros, whose terms quad does not resolve, and its messages keep"
+    " mpiad from doing so.\nUse a fixed rule, such as scipy.integrate.simpson on samples."
 )
 _JUMP = (
     "the integrand jumps at a point that moves with active data, which its values do not show.\n"
@@ -45,9 +52,13 @@ _Interval = tuple[float, float]  # Its centre and its radius.
 
 
 @with_parameters
-def quad(session: Session, call: Call, func: Any, a: Any, b: Any, args: Any = (), **options: Any) -> Any:
+def quad(
+    session: Session, call: Call, func: Any, a: Any, b: Any, args: Any = (), **options: Any
+) -> Any:
     is_python = isinstance(getattr(func, "__func__", func), FunctionType | functools.partial)
-    is_plain = options.keys() <= {"epsabs", "epsrel", "limit", "full_output"} and REALS.issuperset(map(type, (a, b)))
+    is_plain = options.keys() <= {"epsabs", "epsrel", "limit", "full_output"} and REALS.issuperset(
+        map(type, (a, b))
+    )
     if not (is_python and is_plain and np.isfinite(b - a) and a != b):
         raise Unsupported
     limits, marker = [session.operand(a), session.operand(b)], Marker(object(), is_counted=True)
@@ -65,19 +76,24 @@ def quad(session: Session, call: Call, func: Any, a: Any, b: Any, args: Any = ()
 
     def integral(total: float, weights: ndarray) -> float:
         session.tape.site = call.site
-        return session.define(total, Op(_integral), [*limits, session.operand(weights), session.operand(values)])
+        return session.define(
+            total, Op(_integral), [*limits, session.operand(weights), session.operand(values)]
+        )
 
     result = call.function(noting, a, b, **options)
     session.tape.site = call.site
     footprint = Footprint(func, args, a, b)
     # Values that are all passive may still have been chosen by active data, as those of a step are.
-    if not (causes := session.causes([values, a, b]) or session.causes(tracked(session, footprint))):
+    if not (
+        causes := session.causes([values, a, b]) or session.causes(tracked(session, footprint))
+    ):
         return result
     rule = _Rule.of(np.array(fractions))
     weights = np.outer(rule.radii * rule.is_final, rule.weights).ravel()
     terms = (b - a) * weights * values
     give_up(session, call, result, causes)
-    is_the_sum = abs(terms.sum() - result[0]) <= _TOLERANCE * np.abs(terms).sum()  # Near a kink it extrapolates.
+    # Near a kink it extrapolates.
+    is_the_sum = abs(terms.sum() - result[0]) <= _TOLERANCE * np.abs(terms).sum()
 
     peers = Peers(session.log.messages[logged:], footprint)
     if not peers.can_agree and not all(map(np.all, tracked(session, Footprint(func, args)))):
@@ -86,18 +102,24 @@ def quad(session: Session, call: Call, func: Any, a: Any, b: Any, args: Any = ()
     if peers.can_agree and not backend.model:
         directions = Directions(session, footprint, np.zeros(0), False, peers)
         size = float(peers.max(np.abs(terms).sum()))
-        slopes = _Slopes(lambda x: (b - a) * float(func(a + (b - a) * x, *args)), size, directions, peers, rule)
+        slopes = _Slopes(
+            lambda x: (b - a) * float(func(a + (b - a) * x, *args)), size, directions, peers, rule
+        )
         tolerance = float(np.clip(options.get("epsrel", 0), _FINEST, _COARSEST))
         try:
             with unnoticed(session, footprint), paused():
-                finer, is_needed = slopes.intervals(abs(b - a), tolerance, _BISECTIONS * options.get("limit", 50))
+                finer, is_needed = slopes.intervals(
+                    abs(b - a), tolerance, _BISECTIONS * options.get("limit", 50)
+                )
         except _Unresolved as error:
             return give_up(session, call, result, causes, str(error))
         finer = finer if peers.max(is_needed or not is_the_sum) else None
     if finer:
         values.clear()
         with unnoticed(session, footprint, is_recorded=True):
-            for fraction in np.concatenate([centre + radius * rule.nodes for centre, radius in finer]):
+            for fraction in np.concatenate(
+                [centre + radius * rule.nodes for centre, radius in finer]
+            ):
                 noting(fresh(float(a + (b - a) * fraction)))
         weights = np.outer([radius for _, radius in finer], rule.weights).ravel()
         with_derivative_of(session, result[0], integral(float((b - a) * weights @ values), weights))
@@ -128,7 +150,9 @@ class _Rule(NamedTuple):
         points = fractions.reshape(-1, _POINTS)
         centres, radii = points.mean(1), np.ptp(points, axis=1) / (2 * _OUTERMOST)
         nodes = (points[0] - centres[0]) / radii[0]
-        weights = np.linalg.solve(np.polynomial.legendre.legvander(nodes, _POINTS - 1).T, 2 * np.eye(_POINTS)[0])
+        weights = np.linalg.solve(
+            np.polynomial.legendre.legvander(nodes, _POINTS - 1).T, 2 * np.eye(_POINTS)[0]
+        )
         is_bisected = np.triu(np.abs(centres - centres[:, None]) < radii[:, None], 1).any(1)
         return _Rule(centres, radii, ~is_bisected, nodes, weights)
 
@@ -141,12 +165,27 @@ class _Slopes:
     """Those of an integrand between 0 and 1, whose own size is about `size`."""
 
     def __init__(
-        self, integrand: Callable[[float], float], size: float, directions: Directions, peers: Peers, rule: _Rule
+        self,
+        integrand: Callable[[float], float],
+        size: float,
+        directions: Directions,
+        peers: Peers,
+        rule: _Rule,
     ) -> None:
-        self._integrand, self._size, self._directions, self._peers = integrand, size, directions, peers
-        self._rule, self._first = rule, list(zip(rule.centres[rule.is_final], rule.radii[rule.is_final]))
+        self._integrand, self._size, self._directions, self._peers = (
+            integrand,
+            size,
+            directions,
+            peers,
+        )
+        self._rule, self._first = (
+            rule,
+            list(zip(rule.centres[rule.is_final], rule.radii[rule.is_final])),
+        )
 
-    def intervals(self, length: float, tolerance: float, bisections: int) -> tuple[list[_Interval], bool]:
+    def intervals(
+        self, length: float, tolerance: float, bisections: int
+    ) -> tuple[list[_Interval], bool]:
         """Those that resolve the slopes, and whether they give other integrals than QUADPACK's do."""
         if not self._directions.count:
             return self._first, False
@@ -170,7 +209,8 @@ class _Slopes:
             if left <= tolerance or intervals[worst][1] < _SMALLEST_RADIUS:
                 break
             intervals += _halves(intervals.pop(worst))
-        # The integrand's own noise, such as that of an inner solver, leaves an error that no interval reduces.
+        # The integrand's own noise, such as that of an inner solver, leaves an error that no
+        # interval reduces.
         is_needed = (np.abs(total - first) > max(10 * tolerance, 3 * left) * scale).any()
         if not left <= (10 * _COARSEST if is_needed else _NOISIEST):
             raise _Unresolved(_UNRESOLVED)
@@ -180,10 +220,15 @@ class _Slopes:
         """Bisection closes in on each of them, and so it lies next to an interval's edge."""
         step, intervals, rule = self._directions.step, list(self._first), self._rule
         shift = step / max(1, length)  # How far the data's change may move one.
-        error = _errors(lambda x: self._peers.max(x[1] * rule.weights @ self._values(x[0] + x[1] * rule.nodes)))
+        error = _errors(
+            lambda x: self._peers.max(x[1] * rule.weights @ self._values(x[0] + x[1] * rule.nodes))
+        )
         while len(intervals) < len(self._first) + _MOST_IN_SEARCH:
-            errors = np.array([error(interval) * (interval[1] > shift / 1000) for interval in intervals])
-            if not errors.max() > max(1e-12 * self._size, errors.sum() / 20):  # Noise is spread over many.
+            errors = np.array(
+                [error(interval) * (interval[1] > shift / 1000) for interval in intervals]
+            )
+            # Noise is spread over many.
+            if not errors.max() > max(1e-12 * self._size, errors.sum() / 20):
                 break
             intervals += _halves(intervals.pop(errors.argmax()))
         edges = np.sort([centre - radius for centre, radius in intervals])[1:]
@@ -191,7 +236,9 @@ class _Slopes:
         points = np.concatenate([edges - gaps, edges + gaps])
         base = self._values(points)
         full, half = (np.abs(self._changes(points, base, size)) for size in (step, step / 2))
-        if ((full > 10 * step * (self._size + self._peers.max(np.abs(base)))) & (half > 0.9 * full)).any():
+        if (
+            (full > 10 * step * (self._size + self._peers.max(np.abs(base)))) & (half > 0.9 * full)
+        ).any():
             raise _Unresolved(_JUMP)
 
     def _integrals(self, interval: _Interval) -> ndarray:
@@ -204,7 +251,10 @@ class _Slopes:
     def _changes(self, points: ndarray, base: ndarray, step: float) -> ndarray:
         numbers = range(self._directions.count)
         return self._peers.max(
-            [self._directions.change(n, step, base, lambda _: self._values(points)) for n in numbers]
+            [
+                self._directions.change(n, step, base, lambda _: self._values(points))
+                for n in numbers
+            ]
         )
 
     def _values(self, points: ndarray) -> ndarray:
@@ -221,4 +271,6 @@ def _halves(interval: _Interval) -> list[_Interval]:
 
 def _errors(integral: Callable[[_Interval], Any]) -> Callable[[_Interval], Any]:
     integral = functools.cache(integral)
-    return functools.cache(lambda interval: np.abs(integral(interval) - sum(map(integral, _halves(interval)))))
+    return functools.cache(
+        lambda interval: np.abs(integral(interval) - sum(map(integral, _halves(interval))))
+    )

@@ -1,4 +1,7 @@
-"""Finding the handler of a SciPy call. mpiad looks only into those parts of SciPy that the program has imported."""
+"""Finding the handler of a SciPy call.
+
+mpiad looks only into those parts of SciPy that the program has imported.
+"""
 
 import sys
 from typing import Any
@@ -9,7 +12,17 @@ from mpiad.capture.scipy import iterative, quadrature, sparse_calls, sparse_solv
 from mpiad.capture.session import Handler
 
 PARTS = (
-    *("special", "linalg", "linalg.blas", "fft", "fftpack", "ndimage", "signal", "integrate", "interpolate._ppoly"),
+    *(
+        "special",
+        "linalg",
+        "linalg.blas",
+        "fft",
+        "fftpack",
+        "ndimage",
+        "signal",
+        "integrate",
+        "interpolate._ppoly",
+    ),
     *("linalg.lapack", "spatial.distance", "sparse", "sparse.linalg"),
 )
 _pending = list(PARTS)
@@ -18,13 +31,21 @@ _handlers: dict[int, Handler] = {}  # By the identity of functions that their mo
 
 def by_name(part: str) -> dict[str, Handler]:
     if part.startswith("sparse"):
-        return sparse_calls.FUNCTIONS if part == "sparse" else sparse_solves.FUNCTIONS | iterative.FUNCTIONS
+        return (
+            sparse_calls.FUNCTIONS
+            if part == "sparse"
+            else sparse_solves.FUNCTIONS | iterative.FUNCTIONS
+        )
     from mpiad.capture.scipy import scipy_table
 
     handlers = {name: handler_of(entry) for name, entry in scipy_table.ENTRIES[part].items()}
     if part == "linalg":
-        handlers |= decompositions.SCIPY | {"norm": numpy_calls.smooth(handlers["norm"], numpy_calls.norm_orders)}
-        handlers |= {name: numpy_calls.definite(handlers[name]) for name in ("cho_factor", "cholesky")}
+        handlers |= decompositions.SCIPY | {
+            "norm": numpy_calls.smooth(handlers["norm"], numpy_calls.norm_orders)
+        }
+        handlers |= {
+            name: numpy_calls.definite(handlers[name]) for name in ("cho_factor", "cholesky")
+        }
     return handlers | ({"quad": quadrature.quad} if part == "integrate" else {})
 
 
@@ -32,5 +53,11 @@ def find_handler(function: Any) -> Handler | None:
     for part in [part for part in _pending if f"scipy.{part}" in sys.modules]:
         _pending.remove(part)
         namespace = vars(sys.modules[f"scipy.{part}"])
-        _handlers.update({id(namespace[name]): found for name, found in by_name(part).items() if name in namespace})
+        _handlers.update(
+            {
+                id(namespace[name]): found
+                for name, found in by_name(part).items()
+                if name in namespace
+            }
+        )
     return _handlers.get(id(function))

@@ -15,10 +15,22 @@ from mpiad.capture.numpy import numpy_functions
 from mpiad.capture.numpy.numpy_functions import Shapes, hermitian
 from mpiad.capture.scipy import host
 
-_PADDING = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap", "symm": "symmetric"}
-_PADDING |= {"grid-mirror": "symmetric", "grid-wrap": "wrap", "circular": "wrap", "symmetric": "symmetric"}
+_PADDING = {
+    "reflect": "symmetric",
+    "mirror": "reflect",
+    "nearest": "edge",
+    "wrap": "wrap",
+    "symm": "symmetric",
+}
+_PADDING |= {
+    "grid-mirror": "symmetric",
+    "grid-wrap": "wrap",
+    "circular": "wrap",
+    "symmetric": "symmetric",
+}
 
-_EXTENSIONS = {"grid-wrap": "wrap", "reflect": "reflect", "mirror": "mirror", "nearest": "nearest"}  # In JAX's words.
+# In JAX's words.
+_EXTENSIONS = {"grid-wrap": "wrap", "reflect": "reflect", "mirror": "mirror", "nearest": "nearest"}
 
 
 def beta(a: Any, b: Any) -> Any:
@@ -33,7 +45,8 @@ def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False) -
     a, b = jnp.broadcast_arrays(a, b)
     shift = lax.stop_gradient(jnp.max(a.real, axis, keepdims=True, initial=-jnp.inf, where=b != 0))
     shift = jnp.where(jnp.isfinite(shift), shift, 0)
-    # A term with no weight may be NaN, or too large for exp. The slope in its weight is then as large as can be.
+    # A term with no weight may be NaN, or too large for exp. The slope in its weight is then as
+    # large as can be.
     exponents, largest = a - shift, math.log(jnp.finfo(a.dtype).max) - 1
     exponents = jnp.where((b != 0) | (exponents.real < largest), exponents, largest)
     result = jnp.log(jnp.sum(b * jnp.exp(exponents), axis, keepdims=True)) + shift
@@ -47,14 +60,21 @@ def norm(a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     return jnp.linalg.norm(a, ord, axis, keepdims)
 
 
-def solve(a: Any, b: Any, lower: bool = False, assume_a: str | None = None, transposed: bool = False) -> Any:
+def solve(
+    a: Any, b: Any, lower: bool = False, assume_a: str | None = None, transposed: bool = False
+) -> Any:
     kind = (assume_a or "gen")[:3]
     if kind in ("pos", "her"):
         a = hermitian(a, lower)
     elif kind == "sym":
         a = jnp.tril(a) + jnp.tril(a, -1).mT if lower else jnp.triu(a) + jnp.triu(a, 1).mT
     elif kind not in ("gen", "ban"):
-        below, above = {"dia": (0, 0), "tri": (1, 1), "upp": (0, a.shape[-1]), "low": (a.shape[-1], 0)}[kind]
+        below, above = {
+            "dia": (0, 0),
+            "tri": (1, 1),
+            "upp": (0, a.shape[-1]),
+            "low": (a.shape[-1], 0),
+        }[kind]
         a = jnp.triu(jnp.tril(a, above), -below)
     return jnp.linalg.solve(a.mT if transposed else a, b)
 
@@ -80,7 +100,9 @@ def solve_banded(l_and_u: Any, ab: Any, b: Any) -> Any:
     band, columns = jnp.indices(ab.shape).reshape(2, -1)
     rows = columns + band - l_and_u[1]
     is_inside = (rows >= 0) & (rows < ab.shape[1])
-    return host.solve(jnp.where(is_inside, rows, columns), columns, jnp.where(is_inside, ab.ravel(), 0), b)
+    return host.solve(
+        jnp.where(is_inside, rows, columns), columns, jnp.where(is_inside, ab.ravel(), 0), b
+    )
 
 
 def solveh_banded(ab: Any, b: Any, lower: bool = False) -> Any:
@@ -100,11 +122,22 @@ def lstsq(a: Any, b: Any, cond: Any = None, *, shapes: Shapes) -> Any:
 
 
 def trigonometric(
-    is_sine: bool, is_inverse: bool, x: Any, type: int = 2, n: Any = None, axis: int = -1, norm: Any = None
+    is_sine: bool,
+    is_inverse: bool,
+    x: Any,
+    type: int = 2,
+    n: Any = None,
+    axis: int = -1,
+    norm: Any = None,
 ) -> Any:
-    """Each of the eight transforms sums cos or sin(pi (k + a) (j + b) / m) x[j], which is an FFT of length 2 m."""
+    """Each of the eight transforms sums cos or sin(pi (k + a) (j + b) / m) x[j], which is an FFT of
+    length 2 m.
+    """
     if jnp.iscomplexobj(x):
-        real, imag = (trigonometric(is_sine, is_inverse, part, type, n, axis, norm) for part in (x.real, x.imag))
+        real, imag = (
+            trigonometric(is_sine, is_inverse, part, type, n, axis, norm)
+            for part in (x.real, x.imag)
+        )
         return real + 1j * imag
     x = jnp.moveaxis(x, axis, -1)[..., :n]
     x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, (n or x.shape[-1]) - x.shape[-1])])
@@ -116,12 +149,18 @@ def trigonometric(
         before, after = np.sqrt(2 * before), np.where((j + a) % m == 0, 0.5**0.5, 1)
     power = {"ortho": 0.5, "forward": not is_inverse, "none": 0}.get(norm, is_inverse)
     dtype = np.promote_types(x.dtype, np.complex64)
-    spectrum = jnp.fft.fft(x * (before * np.exp(-1j * np.pi * a * j / m)).astype(dtype), 2 * m)[..., : len(j)]
-    sums = spectrum * (after * np.exp(-1j * np.pi * (j + a) * b / m) / (2 * m) ** power).astype(dtype)
+    spectrum = jnp.fft.fft(x * (before * np.exp(-1j * np.pi * a * j / m)).astype(dtype), 2 * m)[
+        ..., : len(j)
+    ]
+    sums = spectrum * (after * np.exp(-1j * np.pi * (j + a) * b / m) / (2 * m) ** power).astype(
+        dtype
+    )
     return jnp.moveaxis(-sums.imag if is_sine else sums.real, -1, axis)
 
 
-def unscaled(is_sine: bool, is_inverse: bool, x: Any, type: int = 2, *args: Any, **options: Any) -> Any:
+def unscaled(
+    is_sine: bool, is_inverse: bool, x: Any, type: int = 2, *args: Any, **options: Any
+) -> Any:
     """`fftpack` does not scale its inverse transforms."""
     options = dict(zip(("n", "axis", "norm"), args)) | options
     options["norm"] = options.get("norm") or "none"
@@ -129,7 +168,12 @@ def unscaled(is_sine: bool, is_inverse: bool, x: Any, type: int = 2, *args: Any,
 
 
 def along_axes(
-    transform: Callable[..., Any], x: Any, type: int = 2, s: Any = None, axes: Any = None, norm: Any = None
+    transform: Callable[..., Any],
+    x: Any,
+    type: int = 2,
+    s: Any = None,
+    axes: Any = None,
+    norm: Any = None,
 ) -> Any:
     sizes = None if s is None else np.atleast_1d(s).tolist()
     axes = range(-len(sizes or x.shape), 0) if axes is None else np.atleast_1d(axes).tolist()
@@ -148,25 +192,40 @@ def _valid_correlation(x: Any, weights: Any) -> Any:
     if weights.size > 64:
         return signal.convolve(x, jnp.flip(weights), "valid")
     shape = np.subtract(x.shape, weights.shape) + 1
-    return sum(weights[at] * lax.slice(x, at, (at + shape).tolist()) for at in np.ndindex(weights.shape))
+    return sum(
+        weights[at] * lax.slice(x, at, (at + shape).tolist()) for at in np.ndindex(weights.shape)
+    )
 
 
-def filtered(flips: bool, input: Any, weights: Any, mode: str = "reflect", cval: Any = 0.0, origin: Any = 0) -> Any:
+def filtered(
+    flips: bool, input: Any, weights: Any, mode: str = "reflect", cval: Any = 0.0, origin: Any = 0
+) -> Any:
     sizes = np.array(weights.shape)
     before = sizes // 2 + np.broadcast_to(origin, sizes.shape)
     widths = np.stack([before, sizes - 1 - before], 1)
     kernel = jnp.flip(weights) if flips else weights.conj()
-    return _valid_correlation(_padded(input, widths[:, ::-1] if flips else widths, mode, cval), kernel)
+    return _valid_correlation(
+        _padded(input, widths[:, ::-1] if flips else widths, mode, cval), kernel
+    )
 
 
-def filtered1d(flips: bool, input: Any, weights: Any, axis: int = -1, origin: int = 0, **options: Any) -> Any:
+def filtered1d(
+    flips: bool, input: Any, weights: Any, axis: int = -1, origin: int = 0, **options: Any
+) -> Any:
     is_along = np.arange(input.ndim) == axis % input.ndim
-    kernel = jnp.asarray(weights, jnp.result_type(input, weights)).reshape(np.where(is_along, len(weights), 1))
+    kernel = jnp.asarray(weights, jnp.result_type(input, weights)).reshape(
+        np.where(is_along, len(weights), 1)
+    )
     return filtered(flips, input, kernel, origin=origin * is_along, **options)
 
 
 def gaussian_filter1d(
-    input: Any, sigma: float, axis: int = -1, truncate: float = 4.0, radius: Any = None, **options: Any
+    input: Any,
+    sigma: float,
+    axis: int = -1,
+    truncate: float = 4.0,
+    radius: Any = None,
+    **options: Any,
 ) -> Any:
     radius = int(truncate * sigma + 0.5) if radius is None else radius
     weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
@@ -185,7 +244,8 @@ def separable(filter1d: Callable[..., Any], input: Any, size: Any = 3, **options
 
 def laplace(input: Any, **options: Any) -> Any:
     return sum(
-        filtered1d(False, input, np.array([1, -2, 1], input.dtype), axis, **options) for axis in range(input.ndim)
+        filtered1d(False, input, np.array([1, -2, 1], input.dtype), axis, **options)
+        for axis in range(input.ndim)
     )
 
 
@@ -196,21 +256,33 @@ def sobel(input: Any, axis: int = -1, **options: Any) -> Any:
     return result
 
 
-def map_coordinates(input: Any, coordinates: Any, order: int = 3, mode: str = "constant", cval: Any = 0.0) -> Any:
+def map_coordinates(
+    input: Any, coordinates: Any, order: int = 3, mode: str = "constant", cval: Any = 0.0
+) -> Any:
     if order != 1:
         raise NotImplementedError(order)
     if mode != "constant":
         return ndimage.map_coordinates(input, list(coordinates), order, _EXTENSIONS[mode])
-    is_inside = jnp.all(jnp.stack([(c >= 0) & (c <= n - 1) for c, n in zip(coordinates, input.shape)]), 0)
+    is_inside = jnp.all(
+        jnp.stack([(c >= 0) & (c <= n - 1) for c, n in zip(coordinates, input.shape)]), 0
+    )
     return jnp.where(is_inside, map_coordinates(input, coordinates, order, "nearest"), cval)
 
 
-def convolve(in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0) -> Any:
+def convolve(
+    in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
+) -> Any:
     if mode == "valid" and in1.size < in2.size:
         in1, in2 = in2, in1
     reach = np.array(in2.shape) - 1
-    widths = {"full": (reach, reach), "same": (reach - reach // 2, reach // 2), "valid": (0 * reach, 0 * reach)}[mode]
-    return _valid_correlation(_padded(in1, np.transpose(widths), boundary, fillvalue), jnp.flip(in2))
+    widths = {
+        "full": (reach, reach),
+        "same": (reach - reach // 2, reach // 2),
+        "valid": (0 * reach, 0 * reach),
+    }[mode]
+    return _valid_correlation(
+        _padded(in1, np.transpose(widths), boundary, fillvalue), jnp.flip(in2)
+    )
 
 
 def correlate(in1: Any, in2: Any, mode: str = "full") -> Any:
@@ -231,7 +303,9 @@ def lfilter(b: Any, a: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
         return sums[..., 1:] - a[1:] * sums[..., :1], sums[..., 0]
 
     delays = jnp.zeros((*x.shape[:-1], count - 1), jnp.result_type(a, b, x))
-    delays, y = lax.scan(step, delays if zi is None else delays + jnp.moveaxis(zi, axis, -1), jnp.moveaxis(x, -1, 0))
+    delays, y = lax.scan(
+        step, delays if zi is None else delays + jnp.moveaxis(zi, axis, -1), jnp.moveaxis(x, -1, 0)
+    )
     return [jnp.moveaxis(y, 0, axis), *([] if zi is None else [jnp.moveaxis(delays, -1, axis)])]
 
 
@@ -242,10 +316,14 @@ def _steps(y: Any, x: Any, dx: Any, axis: int) -> tuple[Any, Any]:
     return y, jnp.diff(x if x.ndim == 1 else jnp.moveaxis(x, axis, -1))
 
 
-def cumulative_trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1, initial: Any = None) -> Any:
+def cumulative_trapezoid(
+    y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1, initial: Any = None
+) -> Any:
     y, h = _steps(y, x, dx, axis)
     areas = h * (y[..., 1:] + y[..., :-1]) / 2
-    return jnp.moveaxis(jnp.cumulative_sum(areas, axis=-1, include_initial=initial is not None), -1, axis)
+    return jnp.moveaxis(
+        jnp.cumulative_sum(areas, axis=-1, include_initial=initial is not None), -1, axis
+    )
 
 
 def simpson(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
@@ -253,12 +331,15 @@ def simpson(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
     slope, areas = jnp.diff(y) / h, h * (y[..., 1:] + y[..., :-1]) / 2
     if h.shape[-1] < 2:
         return areas.sum(-1)
-    # Each pair of intervals shares a parabola. One that is left over takes that of the last three points.
+    # Each pair of intervals shares a parabola. One that is left over takes that of the last three
+    # points.
     bend, steps = jnp.diff(slope) / (h[..., 1:] + h[..., :-1]), np.arange(h.shape[-1])
     return (areas - bend[..., np.minimum(steps // 2 * 2, steps[-2])] * h**3 / 6).sum(-1)
 
 
-def gemm(alpha: Any, a: Any, b: Any, beta: Any = 0, c: Any = 0, trans_a: int = 0, trans_b: int = 0) -> Any:
+def gemm(
+    alpha: Any, a: Any, b: Any, beta: Any = 0, c: Any = 0, trans_a: int = 0, trans_b: int = 0
+) -> Any:
     return alpha * (a.T if trans_a else a) @ (b.T if trans_b else b) + beta * c
 
 
@@ -295,7 +376,9 @@ def squareform(x: Any, *, shapes: Shapes) -> Any:
 
 def piecewise_polynomial(c: Any, breaks: Any, x: Any, order: int, extrapolates: bool) -> Any:
     direction = jnp.sign(breaks[-1] - breaks[0])
-    piece = jnp.clip(jnp.searchsorted(direction * breaks, direction * x, "right") - 1, 0, len(breaks) - 2)
+    piece = jnp.clip(
+        jnp.searchsorted(direction * breaks, direction * x, "right") - 1, 0, len(breaks) - 2
+    )
     offset, total = (x - breaks[piece])[:, None], jnp.zeros((len(x), c.shape[2]), c.dtype)
     for power in range(len(c) - 1, order - 1, -1):
         total = total * offset + math.perm(power, order) * c[-1 - power, piece]
@@ -308,4 +391,8 @@ def orthogonal(family: str, n: int, x: Any) -> Any:
 
 
 def bessel(name: str, order: Any = None) -> Callable[..., Any]:
-    return functools.partial(host.bessel, name) if order is None else functools.partial(host.bessel, name, float(order))
+    return (
+        functools.partial(host.bessel, name)
+        if order is None
+        else functools.partial(host.bessel, name, float(order))
+    )

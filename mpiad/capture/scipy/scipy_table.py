@@ -35,7 +35,12 @@ _FAMILIES = {
 _FFT = "$x n axis norm !overwrite_x -workers"
 _FFTN = "$x s axes norm !overwrite_x -workers"
 _FILTER = "out mode $cval origin"
-_TRANSFORMS = {"dct": (False, False), "idct": (False, True), "dst": (True, False), "idst": (True, True)}
+_TRANSFORMS = {
+    "dct": (False, False),
+    "idct": (False, True),
+    "dst": (True, False),
+    "idst": (True, True),
+}
 
 
 def _fftpack_nd(function: Any, x: Any, shape: Any = None, axes: Any = None) -> Any:
@@ -56,9 +61,18 @@ ENTRIES: dict[str, dict[str, Entry]] = {
         },
         **{f"{kind}v": Entry("~v $z out", own.bessel(f"{kind}v")) for kind in "jyik"},
         **{f"{kind}n": Entry("~v $z out", own.bessel(f"{kind}v")) for kind in "yk"},
-        **{f"{kind}{order}": Entry("$x out", own.bessel(f"{kind}v", order)) for kind in "jyk" for order in (0, 1)},
-        **{name: Entry("$x out", getattr(jnp, name)) for name in ("cbrt", "exp2", "expm1", "log1p")},
-        **{f"eval_{name}": Entry("n $x out", partial(own.orthogonal, family)) for name, family in _FAMILIES.items()},
+        **{
+            f"{kind}{order}": Entry("$x out", own.bessel(f"{kind}v", order))
+            for kind in "jyk"
+            for order in (0, 1)
+        },
+        **{
+            name: Entry("$x out", getattr(jnp, name)) for name in ("cbrt", "exp2", "expm1", "log1p")
+        },
+        **{
+            f"eval_{name}": Entry("n $x out", partial(own.orthogonal, family))
+            for name, family in _FAMILIES.items()
+        },
         "beta": Entry("$x $y out", own.beta),
         "erfcinv": Entry("$x out", lambda x: -functions.ndtri(x / 2) / 2**0.5),
         "kl_div": Entry("$x $y out", lambda x, y: functions.rel_entr(x, y) - x + y),
@@ -76,7 +90,11 @@ ENTRIES: dict[str, dict[str, Entry]] = {
         "det": Entry("$a !overwrite_a -check_finite", functions.det),
         "expm": Entry("$A", partial(linalg.expm, max_squarings=32)),
         "inv": Entry("$a !overwrite_a -check_finite", jnp.linalg.inv),
-        "lstsq": Entry("$a $b cond !overwrite_a !overwrite_b -check_finite -lapack_driver @shapes", own.lstsq, _fits),
+        "lstsq": Entry(
+            "$a $b cond !overwrite_a !overwrite_b -check_finite -lapack_driver @shapes",
+            own.lstsq,
+            _fits,
+        ),
         "lu": Entry("$a permute_l !overwrite_a -check_finite", linalg.lu),
         "lu_factor": Entry("$a !overwrite_a -check_finite", linalg.lu_factor),
         "lu_solve": Entry("*lu_and_piv $b trans !overwrite_b -check_finite", own.lu_solve),
@@ -86,35 +104,50 @@ ENTRIES: dict[str, dict[str, Entry]] = {
             lambda a, rtol=None: numpy_functions.pinv(a, rtol=rtol),
             lambda a, rtol=None, **_: numpy_functions.drops_only_noise(a, rtol=rtol),
         ),
-        "solve": Entry("$a $b lower !overwrite_a !overwrite_b -check_finite assume_a transposed", own.solve),
-        "solve_banded": Entry("l_and_u $ab $b !overwrite_ab !overwrite_b -check_finite", own.solve_banded),
+        "solve": Entry(
+            "$a $b lower !overwrite_a !overwrite_b -check_finite assume_a transposed", own.solve
+        ),
+        "solve_banded": Entry(
+            "l_and_u $ab $b !overwrite_ab !overwrite_b -check_finite", own.solve_banded
+        ),
         "solve_triangular": Entry(
             "$a $b trans lower unit_diagonal !overwrite_b -check_finite", linalg.solve_triangular
         ),
-        "solveh_banded": Entry("$ab $b !overwrite_ab !overwrite_b lower -check_finite", own.solveh_banded),
+        "solveh_banded": Entry(
+            "$ab $b !overwrite_ab !overwrite_b lower -check_finite", own.solveh_banded
+        ),
         "toeplitz": Entry("$c $r", linalg.toeplitz),
     },
     "fft": {
-        **{name: Entry(_FFT, getattr(jnp.fft, name)) for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")},
+        **{
+            name: Entry(_FFT, getattr(jnp.fft, name))
+            for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
+        },
         **{
             name + rank: Entry(_FFTN, getattr(jnp.fft, name + rank))
             for name in ("fft", "ifft", "rfft", "irfft")
             for rank in "2n"
         },
         **{
-            name: Entry("$x type n axis norm !overwrite_x -workers", partial(own.trigonometric, *kind))
+            name: Entry(
+                "$x type n axis norm !overwrite_x -workers", partial(own.trigonometric, *kind)
+            )
             for name, kind in _TRANSFORMS.items()
         },
         **{
             f"{name}n": Entry(
-                "$x type s axes norm !overwrite_x -workers", partial(own.along_axes, partial(own.trigonometric, *kind))
+                "$x type s axes norm !overwrite_x -workers",
+                partial(own.along_axes, partial(own.trigonometric, *kind)),
             )
             for name, kind in _TRANSFORMS.items()
         },
         **{name: Entry("$x axes", getattr(jnp.fft, name)) for name in ("fftshift", "ifftshift")},
     },
     "fftpack": {
-        **{name: Entry("$x n axis !overwrite_x", getattr(jnp.fft, name)) for name in ("fft", "ifft")},
+        **{
+            name: Entry("$x n axis !overwrite_x", getattr(jnp.fft, name))
+            for name in ("fft", "ifft")
+        },
         **{
             name: Entry("$x shape axes !overwrite_x", partial(_fftpack_nd, getattr(jnp.fft, name)))
             for name in ("fft2", "ifft2", "fftn", "ifftn")
@@ -125,7 +158,8 @@ ENTRIES: dict[str, dict[str, Entry]] = {
         },
         **{
             f"{name}n": Entry(
-                "$x type =shape axes norm !overwrite_x", partial(own.along_axes, partial(own.unscaled, *kind))
+                "$x type =shape axes norm !overwrite_x",
+                partial(own.along_axes, partial(own.unscaled, *kind)),
             )
             for name, kind in _TRANSFORMS.items()
         },
@@ -137,13 +171,21 @@ ENTRIES: dict[str, dict[str, Entry]] = {
         "correlate1d": Entry(f"$input $weights axis {_FILTER}", partial(own.filtered1d, False)),
         "gaussian_filter": Entry(
             "$input sigma =order out mode $cval truncate radius",
-            lambda input, sigma, **options: own.separable(own.gaussian_filter1d, input, sigma, **options),
+            lambda input, sigma, **options: own.separable(
+                own.gaussian_filter1d, input, sigma, **options
+            ),
         ),
-        "gaussian_filter1d": Entry("$input sigma axis =order out mode $cval truncate radius", own.gaussian_filter1d),
+        "gaussian_filter1d": Entry(
+            "$input sigma axis =order out mode $cval truncate radius", own.gaussian_filter1d
+        ),
         "laplace": Entry("$input out mode $cval", own.laplace),
-        "map_coordinates": Entry("$input $coordinates out order mode $cval -prefilter", own.map_coordinates),
+        "map_coordinates": Entry(
+            "$input $coordinates out order mode $cval -prefilter", own.map_coordinates
+        ),
         "sobel": Entry("$input axis out mode $cval", own.sobel),
-        "uniform_filter": Entry(f"$input size {_FILTER}", partial(own.separable, own.uniform_filter1d)),
+        "uniform_filter": Entry(
+            f"$input size {_FILTER}", partial(own.separable, own.uniform_filter1d)
+        ),
         "uniform_filter1d": Entry(f"$input size axis {_FILTER}", own.uniform_filter1d),
     },
     "signal": {
@@ -167,8 +209,11 @@ ENTRIES: dict[str, dict[str, Entry]] = {
         "pdist": Entry("$X metric out", own.pdist),
         "squareform": Entry("$X -force -checks @shapes", own.squareform),
     },
-    # The compiled kernel of CubicSpline and its kin, whose other work is recorded through their source.
-    "interpolate._ppoly": {"evaluate": Entry("$c $x $xp dx extrapolate out", own.piecewise_polynomial)},
+    # The compiled kernel of CubicSpline and its kin, whose other work is recorded through their
+    # source.
+    "interpolate._ppoly": {
+        "evaluate": Entry("$c $x $xp dx extrapolate out", own.piecewise_polynomial)
+    },
     "integrate": {
         "cumulative_trapezoid": Entry("$y $x $dx axis initial", own.cumulative_trapezoid),
         "simpson": Entry("$y $x $dx axis", own.simpson),

@@ -1,8 +1,10 @@
-"""How the function of an adaptive method changes with the tracked data that it can reach, by finite differences.
+"""How the function of an adaptive method changes with the tracked data that it can reach, by finite
+differences.
 
-These slopes only choose steps: the derivative is still that of what is recorded. The data is moved where it lies, since
-the function may fetch it from anywhere. Its entries are dealt out to a few directions, so that a parameter with a large
-effect does not hide one with a small effect. The program sees nothing of the extra calls.
+These slopes only choose steps: the derivative is still that of what is recorded. The data is moved
+where it lies, since the function may fetch it from anywhere. Its entries are dealt out to a few
+directions, so that a parameter with a large effect does not hide one with a small effect. The
+program sees nothing of the extra calls.
 """
 
 import contextlib
@@ -27,7 +29,10 @@ _WHAT = "the same step of this adaptive method"
 
 
 class Peers:
-    """The ranks that a function talks to. They must call it equally often, so they agree on what steers the calls."""
+    """The ranks that a function talks to.
+
+    They must call it equally often, so they agree on what steers the calls.
+    """
 
     def __init__(self, messages: Sequence[Message], footprint: Footprint) -> None:
         """Only a collective shows that all ranks of a communicator are there."""
@@ -40,35 +45,59 @@ class Peers:
         if not self.comm:
             return np.asarray(numbers)[()]
         array = np.array(numbers, np.result_type(np.asarray(numbers), float), order="C")
-        waiting.wait(self.comm.Iallreduce(MPI.IN_PLACE, array.reshape(-1).view(float), MPI.MAX), _WHAT)
+        waiting.wait(
+            self.comm.Iallreduce(MPI.IN_PLACE, array.reshape(-1).view(float), MPI.MAX), _WHAT
+        )
         return array[()]
 
 
 class Directions:
-    """`leading` has a row for each, with the change of what the caller moves itself. Its tracked entries come first."""
+    """`leading` has a row for each, with the change of what the caller moves itself.
+
+    Its tracked entries come first.
+    """
 
     def __init__(
-        self, session: Session, footprint: Footprint, leading: ndarray, is_tracked: bool, peers: Peers
+        self,
+        session: Session,
+        footprint: Footprint,
+        leading: ndarray,
+        is_tracked: bool,
+        peers: Peers,
     ) -> None:
-        self._places = [place for place in map(_memory, tracked(session, footprint)) if place.flags.writeable]
+        self._places = [
+            place for place in map(_memory, tracked(session, footprint)) if place.flags.writeable
+        ]
         sizes = [leading.size * is_tracked, *(place.size for place in self._places)]
         self.count = _MOST_DIRECTIONS if peers.comm else min(_MOST_DIRECTIONS, sum(sizes))
         self._starts = np.cumsum(sizes)
-        self.leading = is_tracked * np.array([self._change(leading, 0, n, False) for n in range(self.count)])
+        self.leading = is_tracked * np.array(
+            [self._change(leading, 0, n, False) for n in range(self.count)]
+        )
         self._changes: dict[tuple[int, bool], list[ndarray]] = {}
         # The function's own values say nothing of what a parameter would do that is about zero.
-        zeros = [start + np.flatnonzero(np.abs(x) < _ABOUT_ZERO) for x, start in zip(self._places, self._starts)]
-        self.has_zeros = peers.max(np.isin(range(self.count), np.concatenate([[], *zeros]) % max(1, self.count))) > 0
+        zeros = [
+            start + np.flatnonzero(np.abs(x) < _ABOUT_ZERO)
+            for x, start in zip(self._places, self._starts)
+        ]
+        self.has_zeros = (
+            peers.max(np.isin(range(self.count), np.concatenate([[], *zeros]) % max(1, self.count)))
+            > 0
+        )
         epsilon = float(peers.max(max(np.finfo(x.dtype).eps for x in (leading, *self._places))))
-        self.step = epsilon ** (0.2 if session.is_one_jaxpr else 0.38)  # For hvp, second-order terms must show too.
+        # For hvp, second-order terms must show too.
+        self.step = epsilon ** (0.2 if session.is_one_jaxpr else 0.38)
         self.noise = 50 * epsilon / self.step  # Of a slope, relative to the function's value.
-        self.is_relative = False  # Otherwise entries below 1 move as if they were 1, since they may be a start near 0.
+        # Otherwise entries below 1 move as if they were 1, since they may be a start near 0.
+        self.is_relative = False
 
     @contextlib.contextmanager
     def moved(self, number: int, step: float) -> Iterator[None]:
         originals = [place.copy() for place in self._places]
         if (key := (number, self.is_relative)) not in self._changes:
-            self._changes[key] = [self._change(x, start, *key) for x, start in zip(originals, self._starts)]
+            self._changes[key] = [
+                self._change(x, start, *key) for x, start in zip(originals, self._starts)
+            ]
         try:
             for place, original, change in zip(self._places, originals, self._changes[key]):
                 place[...] = original + step * change
@@ -78,7 +107,10 @@ class Directions:
                 place[...] = original
 
     def change(self, number: int, step: float, base: Any, function: Callable[[float], Any]) -> Any:
-        """`function(step) - base`, with the data moved by the step. Zero if the function fails on both sides."""
+        """`function(step) - base`, with the data moved by the step.
+
+        Zero if the function fails on both sides.
+        """
         for sign in (1, -1):
             with contextlib.suppress(Exception), self.moved(number, sign * step):
                 if np.isfinite(difference := sign * (function(sign * step) - base)).all():
@@ -95,11 +127,15 @@ class Directions:
 
 
 def tracked(session: Session, footprint: Footprint) -> list[Any]:
-    return [thing for thing in footprint.things if is_inexact(thing) and session.shadow.knows(thing)]
+    return [
+        thing for thing in footprint.things if is_inexact(thing) and session.shadow.knows(thing)
+    ]
 
 
 def _memory(thing: Any) -> ndarray:
-    """A tracked number is an object that the recorded run has made, and its value follows the object's header."""
+    """A tracked number is an object that the recorded run has made, and its value follows the
+    object's header.
+    """
     if isinstance(thing, ndarray):
         return np.asarray(thing)
     dtype = np.asarray(thing).dtype
@@ -109,7 +145,10 @@ def _memory(thing: Any) -> ndarray:
 
 @contextlib.contextmanager
 def unnoticed(session: Session, footprint: Footprint, is_recorded: bool = False) -> Iterator[None]:
-    """Around calls that the program itself would not have made. What they print, draw and store is undone."""
+    """Around calls that the program itself would not have made.
+
+    What they print, draw and store is undone.
+    """
     snapshot = Snapshot(footprint)
     try:
         with contextlib.redirect_stdout(io.StringIO()), np.errstate(all="ignore"):

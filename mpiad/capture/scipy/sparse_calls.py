@@ -52,13 +52,19 @@ def assign_dense(session: Session, result: Any, value: Value) -> Any:
 
 def _mapped(session: Session, function: Callable[..., Any], *values: Value) -> Value:
     dtype = np.result_type(np.float32, *(value.type[1] for value in values))
-    return session.tape.emit(ufuncs.elementwise(function, dtype), values, (values[0].type[0], dtype))
+    return session.tape.emit(
+        ufuncs.elementwise(function, dtype), values, (values[0].type[0], dtype)
+    )
 
 
 def _shares_numbers(session: Session, result: Any, call: Call) -> bool:
     if any(result is thing for thing in call.things):
         return True
-    return is_sparse(result) and result.format not in OF_NUMBERS and bool(session.shadow.cause(result.data))
+    return (
+        is_sparse(result)
+        and result.format not in OF_NUMBERS
+        and bool(session.shadow.cause(result.data))
+    )
 
 
 def _convert(session: Session, call: Call) -> Any:
@@ -75,24 +81,35 @@ def _construct(session: Session, call: Call) -> Any:
         return _convert(session, call)
     if len(parts) != 2 or call.function.__name__.startswith("dia"):
         return _moved(
-            session, call, _numbered(session, numbering := Numbering(session), parts[0]), numbering, parts[1:]
+            session,
+            call,
+            _numbered(session, numbering := Numbering(session), parts[0]),
+            numbering,
+            parts[1:],
         )
     data = session.operand(parts[0])
     if len(data.type[0]) != 1 or len(parts[1]) != 2:
         raise Unsupported
-    entries, result = Entries(np.array(parts[1][0], np.int64), np.array(parts[1][1], np.int64), data), call.run()
+    entries, result = (
+        Entries(np.array(parts[1][0], np.int64), np.array(parts[1][1], np.int64), data),
+        call.run(),
+    )
     return result if _shares_numbers(session, result, call) else write(session, result, entries)
 
 
 def _numbered(session: Session, numbering: Numbering, thing: Any) -> Any:
-    """A twin of a matrix, of an array or of nested lists of them, which holds the numbers of its elements."""
+    """A twin of a matrix, of an array or of nested lists of them, which holds the numbers of its
+    elements.
+    """
     from scipy import sparse
 
     if is_sparse(thing):
         entries = summed(session, read(session, thing), thing.shape[1])
         kind = sparse.csr_array if isinstance(thing, sparse.sparray) else sparse.csr_matrix
         return kind((numbering.add(entries.data).astype(float), entries[:2]), thing.shape)
-    is_sequence = isinstance(thing, list | tuple) or (isinstance(thing, ndarray) and thing.dtype.hasobject)
+    is_sequence = isinstance(thing, list | tuple) or (
+        isinstance(thing, ndarray) and thing.dtype.hasobject
+    )
     if is_sequence and not all(map(np.isscalar, thing)):
         return [_numbered(session, numbering, item) for item in thing]
     if thing is None:
@@ -102,8 +119,16 @@ def _numbered(session: Session, numbering: Numbering, thing: Any) -> Any:
     return numbers if value.data is None else numbers * (value.data != 0)
 
 
-def _moved(session: Session, call: Call, twin: Any, numbering: Numbering, rest: tuple[Any, ...] | None = None) -> Any:
-    """Running a call that only moves entries on a twin of its first argument shows where each one goes."""
+def _moved(
+    session: Session,
+    call: Call,
+    twin: Any,
+    numbering: Numbering,
+    rest: tuple[Any, ...] | None = None,
+) -> Any:
+    """Running a call that only moves entries on a twin of its first argument shows where each one
+    goes.
+    """
     if session.touches(*call.things[1:]):
         raise Unsupported
     result = _run(session, call)
@@ -114,11 +139,17 @@ def _moved(session: Session, call: Call, twin: Any, numbering: Numbering, rest: 
     function = getattr(type(twin), name) if is_sparse(twin) and name in METHODS else call.function
     moved = function(twin if rest is None else (twin, *rest), *call.args[1:], **kwargs)
     if not is_sparse(moved):
-        return assign_dense(session, result if isinstance(result, ndarray) else fresh(result), numbering.gather(moved))
+        return assign_dense(
+            session,
+            result if isinstance(result, ndarray) else fresh(result),
+            numbering.gather(moved),
+        )
     if moved.ndim != 2 or moved.dtype != float:
         return give_up(session, call, result, session.causes(call.things))
     found = moved.tocoo()
-    rows, columns, numbers = (part[found.data != 0].astype(np.int64) for part in (found.row, found.col, found.data))
+    rows, columns, numbers = (
+        part[found.data != 0].astype(np.int64) for part in (found.row, found.col, found.data)
+    )
     return write(session, result, Entries(rows, columns, numbering.gather(numbers)))
 
 
@@ -144,12 +175,16 @@ def _pairs(left: ndarray, right: ndarray) -> tuple[ndarray, ndarray]:
     return firsts, order[np.arange(len(firsts)) + (ends - np.cumsum(ends - starts))[firsts]]
 
 
-def _paired(session: Session, a: Entries, b: Entries, left: ndarray, right: ndarray) -> tuple[Entries, Entries, Value]:
+def _paired(
+    session: Session, a: Entries, b: Entries, left: ndarray, right: ndarray
+) -> tuple[Entries, Entries, Value]:
     a, b = (entries.taken(session, which) for entries, which in zip((a, b), _pairs(left, right)))
     return a, b, _mapped(session, jnp.multiply, a.data, b.data)
 
 
-def _dense_product(rows: Any, columns: Any, data: Any, x: Any, *, shape: Any, dtype: Any, is_left: bool) -> Any:
+def _dense_product(
+    rows: Any, columns: Any, data: Any, x: Any, *, shape: Any, dtype: Any, is_left: bool
+) -> Any:
     data, x = tape_ops.cast(data, dtype), tape_ops.cast(x, dtype)
     if is_left:
         return host.product(columns, rows, data, x.T, shape[1]).T
@@ -173,7 +208,9 @@ def _matmul(session: Session, call: Call, a: Any, b: Any) -> Any:
     return assign_dense(session, result, session.tape.emit(op, operands, (shape, dtype)))
 
 
-def _scaled(session: Session, call: Call, matrix: Any, other: Any, function: Callable[..., Any]) -> Any:
+def _scaled(
+    session: Session, call: Call, matrix: Any, other: Any, function: Callable[..., Any]
+) -> Any:
     """For an elementwise product or quotient, which is zero wherever the matrix is."""
     entries = read(session, matrix)
     if is_sparse(other):
@@ -187,7 +224,9 @@ def _scaled(session: Session, call: Call, matrix: Any, other: Any, function: Cal
         if np.broadcast_shapes(matrix.shape, factor.type[0]) != matrix.shape:
             raise Unsupported
         if factor.type[0]:
-            factor = sparse_entries.gathered(session, factor, entries.rows % m * n + entries.columns % n)
+            factor = sparse_entries.gathered(
+                session, factor, entries.rows % m * n + entries.columns % n
+            )
         data = _mapped(session, function, entries.data, factor)
     return write(session, _run(session, call), entries._replace(data=data))
 
@@ -198,12 +237,17 @@ def joined(session: Session, a: Entries, b: Entries) -> Entries:
         np.r_[a.columns, b.columns],
         np.result_type(a[2].type[1], b[2].type[1]),
     )
-    data = session.tape.emit(ufuncs.elementwise(tape_ops.join, dtype), (a.data, b.data), (rows.shape, dtype))
+    data = session.tape.emit(
+        ufuncs.elementwise(tape_ops.join, dtype), (a.data, b.data), (rows.shape, dtype)
+    )
     return Entries(rows, columns, data)
 
 
 def _added(session: Session, call: Call, a: Any, b: Any, subtracts: bool) -> Any:
-    if any(_shape(thing) != _shape(a if is_sparse(a) else b) and not _is_zero(session, thing) for thing in (a, b)):
+    if any(
+        _shape(thing) != _shape(a if is_sparse(a) else b) and not _is_zero(session, thing)
+        for thing in (a, b)
+    ):
         raise Unsupported
     left, right = read(session, a), read(session, b)
     right = right._replace(data=_mapped(session, jnp.negative, right.data)) if subtracts else right
@@ -226,8 +270,14 @@ def operate(session: Session, call: Call, name: str) -> Any:
     name = name.removeprefix("i")
     if name in ("add", "sub"):
         return _added(session, call, a, b, name == "sub")
-    if name == "matmul" or (name == "mul" and not is_number and isinstance(matrix, sparse.spmatrix)):
-        return _scaled(session, call, matrix, other, jnp.multiply) if is_number else _matmul(session, call, a, b)
+    if name == "matmul" or (
+        name == "mul" and not is_number and isinstance(matrix, sparse.spmatrix)
+    ):
+        return (
+            _scaled(session, call, matrix, other, jnp.multiply)
+            if is_number
+            else _matmul(session, call, a, b)
+        )
     if name == "mul" or (name == "truediv" and matrix is a):
         return _scaled(session, call, matrix, other, jnp.multiply if name == "mul" else jnp.divide)
     raise Unsupported
@@ -238,10 +288,17 @@ def elementwise(function: Callable[..., Any]) -> Handler:
 
     def handler(session: Session, call: Call) -> Any:
         matrix, *others = call.things
-        if session.touches(*others) or any(np.ndim(other) or not is_representable(other) for other in others):
+        if session.touches(*others) or any(
+            np.ndim(other) or not is_representable(other) for other in others
+        ):
             raise Unsupported
         entries = summed(session, read(session, matrix), matrix.shape[1])
-        data = _mapped(session, function, entries.data, *map(session.operand, others if function is jnp.power else ()))
+        data = _mapped(
+            session,
+            function,
+            entries.data,
+            *map(session.operand, others if function is jnp.power else ()),
+        )
         return write(session, _run(session, call), entries._replace(data=data))
 
     return handler
@@ -261,11 +318,15 @@ def _multiply(session: Session, call: Call, matrix: Any, other: Any) -> Any:
 def _sum(session: Session, call: Call, matrix: Any, axis: Any = None, dtype: Any = None) -> Any:
     entries, result = read(session, matrix), _run(session, call)
     groups = (
-        (entries.columns, entries.rows)[axis % 2] if isinstance(axis, int | np.integer) else np.zeros_like(entries.rows)
+        (entries.columns, entries.rows)[axis % 2]
+        if isinstance(axis, int | np.integer)
+        else np.zeros_like(entries.rows)
     )
     total = sparse_entries.accumulated(session, entries.data, groups, np.size(result))
     if call.function.__name__ == "mean":
-        total = _mapped(session, jnp.multiply, total, session.operand(np.size(result) / np.prod(matrix.shape)))
+        total = _mapped(
+            session, jnp.multiply, total, session.operand(np.size(result) / np.prod(matrix.shape))
+        )
     return assign_dense(session, result, total)
 
 
@@ -289,8 +350,14 @@ def _kron(session: Session, call: Call, A: Any, B: Any, format: Any = None) -> A
 
 @with_parameters
 def _kronsum(session: Session, call: Call, A: Any, B: Any, format: Any = None) -> Any:
-    a, b = (Entries(np.arange(n), np.arange(n), session.operand(np.ones(n))) for n in (_shape(A)[0], _shape(B)[0]))
-    terms = (_kronecker(session, *pair, _shape(A)) for pair in ((b, read(session, A)), (read(session, B), a)))
+    a, b = (
+        Entries(np.arange(n), np.arange(n), session.operand(np.ones(n)))
+        for n in (_shape(A)[0], _shape(B)[0])
+    )
+    terms = (
+        _kronecker(session, *pair, _shape(A))
+        for pair in ((b, read(session, A)), (read(session, B), a))
+    )
     entries = joined(session, *terms)
     return write(session, _run(session, call), entries)
 
@@ -300,17 +367,22 @@ FUNCTIONS: dict[str, Handler] = {
     **dict.fromkeys(("diags", "diags_array", "spdiags", "tril", "triu"), move),
     **dict.fromkeys(("hstack", "vstack", "bmat", "block_array", "block_diag"), move),
     **dict.fromkeys(
-        ("issparse", "isspmatrix", *(f"isspmatrix_{kind}" for kind in _FORMATS)), lambda _, call: call.run()
+        ("issparse", "isspmatrix", *(f"isspmatrix_{kind}" for kind in _FORMATS)),
+        lambda _, call: call.run(),
     ),
     "kron": _kron,
     "kronsum": _kronsum,
 }
 METHODS: dict[str, Handler] = {
     **dict.fromkeys(
-        ("asformat", "astype", "copy", "toarray", "todense", *(f"to{kind}" for kind in _FORMATS)), _convert
+        ("asformat", "astype", "copy", "toarray", "todense", *(f"to{kind}" for kind in _FORMATS)),
+        _convert,
     ),
     **dict.fromkeys(("diagonal", "getcol", "getrow", "reshape", "transpose"), move),
-    **dict.fromkeys(("check_format", "eliminate_zeros", "getnnz", "prune", "sort_indices", "sum_duplicates"), _run),
+    **dict.fromkeys(
+        ("check_format", "eliminate_zeros", "getnnz", "prune", "sort_indices", "sum_duplicates"),
+        _run,
+    ),
     **dict.fromkeys(("conj", "conjugate"), elementwise(jnp.conj)),
     **dict.fromkeys(("mean", "sum"), _sum),
     "dot": _dot,

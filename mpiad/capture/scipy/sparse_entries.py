@@ -1,6 +1,7 @@
 """SciPy's sparse matrices as lists of entries.
 
-A matrix needs no shadow of its own: its numbers lie in an array, or for `lil` and `dok` in Python containers.
+A matrix needs no shadow of its own: its numbers lie in an array, or for `lil` and `dok` in Python
+containers.
 """
 
 import bisect
@@ -51,7 +52,9 @@ def is_sparse_class(kind: Any) -> bool:
 def gathered(session: Session, value: Value, which: ndarray) -> Value:
     if value.data is not None:
         return session.tape.constant(value.data.ravel()[which])
-    return session.tape.emit(Op(tape_ops.gather), (value, session.tape.constant(which)), (which.shape, value.type[1]))
+    return session.tape.emit(
+        Op(tape_ops.gather), (value, session.tape.constant(which)), (which.shape, value.type[1])
+    )
 
 
 def is_intact(session: Session, matrix: Any) -> bool:
@@ -60,7 +63,9 @@ def is_intact(session: Session, matrix: Any) -> bool:
 
 
 def pattern(matrix: Any) -> tuple[ndarray, ndarray, Any]:
-    """The rows and columns of the stored entries, and the index of `data` or the list that holds their numbers."""
+    """The rows and columns of the stored entries, and the index of `data` or the list that holds
+    their numbers.
+    """
     kind = matrix.format
     where: Any
     if matrix.ndim != 2:
@@ -69,13 +74,17 @@ def pattern(matrix: Any) -> tuple[ndarray, ndarray, Any]:
         rows, columns, where = matrix.row, matrix.col, slice(None)
     elif kind in ("csr", "csc", "bsr"):
         where = slice(int(matrix.indptr[-1]))
-        rows, columns = np.repeat(np.arange(len(matrix.indptr) - 1), np.diff(matrix.indptr)), matrix.indices[where]
+        rows, columns = (
+            np.repeat(np.arange(len(matrix.indptr) - 1), np.diff(matrix.indptr)),
+            matrix.indices[where],
+        )
         if kind == "csc":
             rows, columns = columns, rows
         elif kind == "bsr":
             inside = np.indices(matrix.blocksize)
             rows, columns = (
-                block[:, None, None] * n + i for block, n, i in zip((rows, columns), matrix.blocksize, inside)
+                block[:, None, None] * n + i
+                for block, n, i in zip((rows, columns), matrix.blocksize, inside)
             )
     elif kind == "dia":
         columns = np.arange(matrix.data.shape[1])
@@ -84,9 +93,15 @@ def pattern(matrix: Any) -> tuple[ndarray, ndarray, Any]:
         rows, columns = rows[where], where[1]
     elif kind == "lil":
         rows = np.repeat(np.arange(matrix.shape[0]), list(map(len, matrix.rows)))
-        columns, where = [column for row in matrix.rows for column in row], [x for row in matrix.data for x in row]
+        columns, where = (
+            [column for row in matrix.rows for column in row],
+            [x for row in matrix.data for x in row],
+        )
     else:
-        (rows, columns), where = np.array(list(matrix.keys()), int).reshape(-1, 2).T, list(matrix.values())
+        (rows, columns), where = (
+            np.array(list(matrix.keys()), int).reshape(-1, 2).T,
+            list(matrix.values()),
+        )
     return np.array(rows, np.int64).ravel(), np.array(columns, np.int64).ravel(), where
 
 
@@ -99,7 +114,9 @@ def read(session: Session, matrix: Any) -> Entries:
             raise Unsupported
         which = np.arange(shape[0] * shape[1]) if value.data is None else np.flatnonzero(value.data)
         return Entries(*np.divmod(which, shape[1]), gathered(session, value, which))
-    if not is_intact(session, matrix) or not (matrix.dtype in TRACKED_DTYPES or matrix.dtype.kind in "biu"):
+    if not is_intact(session, matrix) or not (
+        matrix.dtype in TRACKED_DTYPES or matrix.dtype.kind in "biu"
+    ):
         raise Unsupported
     rows, columns, where = pattern(matrix)
     if matrix.format in OF_NUMBERS:
@@ -107,7 +124,9 @@ def read(session: Session, matrix: Any) -> Entries:
     elif isinstance(where, slice):
         value = session.reshaped(session.operand(matrix.data[where]), rows.shape)
     else:
-        value = gathered(session, session.operand(matrix.data), np.ravel_multi_index(where, matrix.data.shape))
+        value = gathered(
+            session, session.operand(matrix.data), np.ravel_multi_index(where, matrix.data.shape)
+        )
     return Entries(rows, columns, value)
 
 
@@ -125,19 +144,30 @@ def summed(session: Session, entries: Entries, width: int) -> Entries:
     keys, positions = np.unique(entries.rows * width + entries.columns, return_inverse=True)
     if np.array_equal(positions, np.arange(len(positions))):
         return entries
-    return Entries(*np.divmod(keys, width), accumulated(session, entries.data, positions, len(keys)))
+    return Entries(
+        *np.divmod(keys, width), accumulated(session, entries.data, positions, len(keys))
+    )
 
 
 def write(session: Session, result: Any, entries: Entries) -> Any:
-    """Note that `result`, a sparse or dense matrix that the real call has just made or changed, has these entries."""
+    """Note that `result`, a sparse or dense matrix that the real call has just made or changed, has
+    these entries.
+    """
     if isinstance(result, ndarray) and result.ndim == 2:
-        flat = accumulated(session, entries.data, entries.rows * result.shape[1] + entries.columns, result.size)
+        flat = accumulated(
+            session, entries.data, entries.rows * result.shape[1] + entries.columns, result.size
+        )
         return session.assign(
-            result, session.converted(session.reshaped(flat, result.shape), (result.shape, result.dtype))
+            result,
+            session.converted(session.reshaped(flat, result.shape), (result.shape, result.dtype)),
         )
     if not is_sparse(result) or result.ndim != 2 or result.dtype not in TRACKED_DTYPES:
         session.unguardable([entries.data])
-        for thing in reachable([result]) if getattr(result, "dtype", np.dtype(float)).kind not in "biu" else ():
+        for thing in (
+            reachable([result])
+            if getattr(result, "dtype", np.dtype(float)).kind not in "biu"
+            else ()
+        ):
             session.lose(thing, [entries.data], _UNREPRESENTABLE)
         return result
     rows, columns, where = pattern(result)
@@ -163,7 +193,10 @@ def write(session: Session, result: Any, entries: Entries) -> Any:
 
 
 def _store_all(matrix: Any, keys: ndarray) -> None:
-    """Make the matrix store these positions, once each. SciPy drops zeros, but a zero can have a derivative."""
+    """Make the matrix store these positions, once each.
+
+    SciPy drops zeros, but a zero can have a derivative.
+    """
     from scipy import sparse
 
     width, summed = matrix.shape[1], sparse.coo_array(matrix, copy=True)
@@ -175,7 +208,9 @@ def _store_all(matrix: Any, keys: ndarray) -> None:
     rows, columns, where = pattern(full)
     order, numbers = np.argsort(rows * width + columns), np.zeros(len(rows), matrix.dtype)
     is_kept = summed.data != 0
-    numbers[order[np.searchsorted((rows * width + columns)[order], known[is_kept])]] = summed.data[is_kept]
+    numbers[order[np.searchsorted((rows * width + columns)[order], known[is_kept])]] = summed.data[
+        is_kept
+    ]
     if matrix.format in OF_NUMBERS:
         for row, column, number in zip(rows.tolist(), columns.tolist(), numbers.tolist()):
             container, key = slot(full, row, column)
@@ -187,7 +222,10 @@ def _store_all(matrix: Any, keys: ndarray) -> None:
 
 
 def slot(matrix: Any, row: int, column: int, makes: bool = False) -> tuple[Any, Any]:
-    """The container and the key of an entry of a `lil` or `dok` matrix. The container is None if it is not stored."""
+    """The container and the key of an entry of a `lil` or `dok` matrix.
+
+    The container is None if it is not stored.
+    """
     if matrix.format == "dok":
         if makes:
             matrix._dict.setdefault((row, column), matrix.dtype.type(0))
@@ -211,9 +249,17 @@ def put(session: Session, matrix: Any, row: int, column: int, value: Value) -> N
 
 @contextmanager
 def reordering(session: Session, things: Any) -> Iterator[None]:
-    """Around a call that may sort its arguments' entries and add up their duplicates, as many of SciPy's do."""
-    matrices = [thing for thing in things if is_sparse(thing) and thing.format in ("coo", "csr", "csc", "bsr")]
-    before = [(matrix, read(session, matrix)) for matrix in matrices if session.touches(matrix.data)]
+    """Around a call that may sort its arguments' entries and add up their duplicates, as many of
+    SciPy's do.
+    """
+    matrices = [
+        thing
+        for thing in things
+        if is_sparse(thing) and thing.format in ("coo", "csr", "csc", "bsr")
+    ]
+    before = [
+        (matrix, read(session, matrix)) for matrix in matrices if session.touches(matrix.data)
+    ]
     yield
     for matrix, entries in before:
         if not all(map(np.array_equal, pattern(matrix)[:2], entries[:2])):

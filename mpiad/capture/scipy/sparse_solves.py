@@ -30,7 +30,9 @@ def _solve(rows: Any, columns: Any, data: Any, b: Any, *, trans: str = "N") -> A
 def _substitute(*operands: Any, trans: str) -> Any:
     lower, upper, (before, after, b) = operands[:3], operands[3:6], operands[6:]
     if trans != "N":
-        lower, upper = ((columns, rows, x.conj() if trans == "H" else x) for rows, columns, x in (upper, lower))
+        lower, upper = (
+            (columns, rows, x.conj() if trans == "H" else x) for rows, columns, x in (upper, lower)
+        )
         before, after = after, before
     y = jnp.zeros_like(b).at[before].set(b, unique_indices=True)
     for rows, columns, data in (lower, upper):
@@ -39,11 +41,15 @@ def _substitute(*operands: Any, trans: str) -> Any:
 
 
 def _solved(session: Session, result: Any, op: Op, operands: list[Value]) -> Any:
-    return assign_dense(session, result, session.tape.emit(op, operands, (operands[-1].type[0], result.dtype)))
+    return assign_dense(
+        session, result, session.tape.emit(op, operands, (operands[-1].type[0], result.dtype))
+    )
 
 
 @with_parameters
-def _spsolve(session: Session, call: Call, A: Any, b: Any, permc_spec: Any = None, use_umfpack: Any = True) -> Any:
+def _spsolve(
+    session: Session, call: Call, A: Any, b: Any, permc_spec: Any = None, use_umfpack: Any = True
+) -> Any:
     operands = [*read(session, A).operands(session), session.operand(b)]
     with reordering(session, [A]):
         result = call.run()
@@ -55,7 +61,9 @@ def _spsolve_triangular(
     session: Session, call: Call, A: Any, b: Any, lower: Any = True, *, overwrite_b: Any = False
 ) -> Any:
     entries = read(session, A)
-    inside = np.flatnonzero(entries.rows >= entries.columns if lower else entries.rows <= entries.columns)
+    inside = np.flatnonzero(
+        entries.rows >= entries.columns if lower else entries.rows <= entries.columns
+    )
     operands = [*entries.taken(session, inside).operands(session), session.operand(b)]
     with reordering(session, [A]), overwriting(session, call, overwrite_b):
         result = call.run()
@@ -70,7 +78,12 @@ def _factorise(session: Session, call: Call) -> Any:
         result = call.run()
     owner = getattr(result, "__self__", result)
     if not is_factorisation(type(owner)):
-        return give_up(session, call, [result, *(cell.cell_contents for cell in result.__closure__)], [entries.data])[0]
+        return give_up(
+            session,
+            call,
+            [result, *(cell.cell_contents for cell in result.__closure__)],
+            [entries.data],
+        )[0]
     _factors.setdefault(session, {})[id(owner)] = _Factors(owner, entries.operands(session))
     session.lose(owner, [entries.data], "")  # Its attributes are copies of the factors.
     return result
@@ -82,15 +95,28 @@ def is_factorisation(kind: type) -> bool:
 
 @with_parameters
 def solve_factorised(session: Session, call: Call, lu: Any, rhs: Any, trans: str = "N") -> Any:
-    """Of a passive matrix, which may have been factorised before the recording, only the factors are known."""
+    """Of a passive matrix, which may have been factorised before the recording, only the factors
+    are known.
+    """
     known = _factors.setdefault(session, {})
     if id(lu) not in known:
         if session.touches(lu):
             raise Unsupported
-        triangles = [value for triangle in (lu.L, lu.U) for value in read(session, triangle).operands(session)]
-        known[id(lu)] = _Factors(lu, [*triangles, session.operand(lu.perm_r), session.operand(lu.perm_c)])
+        triangles = [
+            value
+            for triangle in (lu.L, lu.U)
+            for value in read(session, triangle).operands(session)
+        ]
+        known[id(lu)] = _Factors(
+            lu, [*triangles, session.operand(lu.perm_r), session.operand(lu.perm_c)]
+        )
     operands = [*known[id(lu)].operands, session.operand(rhs)]
-    return _solved(session, call.run(), Op.of(_solve if len(operands) == 4 else _substitute, trans=trans), operands)
+    return _solved(
+        session,
+        call.run(),
+        Op.of(_solve if len(operands) == 4 else _substitute, trans=trans),
+        operands,
+    )
 
 
 FUNCTIONS: dict[str, Handler] = {

@@ -1,12 +1,14 @@
 """The steps of `solve_ivp` and its solver classes, with error control for the derivative.
 
-SciPy chooses steps from the solution alone: at rest they grow tenfold each time, and the derivative is unstable on
-them. So the solution's slopes along a few directions are integrated too, with rates from finite differences.
+SciPy chooses steps from the solution alone: at rest they grow tenfold each time, and the derivative
+is unstable on them. So the solution's slopes along a few directions are integrated too, with rates
+from finite differences.
 
-A Runge-Kutta step is recorded as it is, and tried once more, unrecorded, on the slopes. Mostly it suits them too. If
-not, the same interval is crossed again by a recorded solver for the solution and the slopes together, which takes the
-shorter steps that they need. The program keeps the values of the first step, with the derivative of the second. Radau
-and BDF always go that way, since their Newton iterations also stop by the solution alone.
+A Runge-Kutta step is recorded as it is, and tried once more, unrecorded, on the slopes. Mostly it
+suits them too. If not, the same interval is crossed again by a recorded solver for the solution and
+the slopes together, which takes the shorter steps that they need. The program keeps the values of
+the first step, with the derivative of the second. Radau and BDF always go that way, since their
+Newton iterations also stop by the solution alone.
 """
 
 import functools
@@ -35,7 +37,8 @@ _INTERCEPTED = (
     "DOP853._estimate_error_norm",
 )
 _SURPRISE = 5  # An error norm that a smooth solution does not bring after an accepted step.
-_LENIENCE = 10  # A slope's local error is commonly a few times the solution's. After a failure it may not be.
+# A slope's local error is commonly a few times the solution's. After a failure it may not be.
+_LENIENCE = 10
 _FINEST = 1e-6  # No step is taken again for a smaller relative error.
 _COARSEST = 1e-5  # The relative tolerance of the shorter steps.
 _MOST_STEPS = 50_000  # For one of the solver's.
@@ -43,13 +46,17 @@ _BISECTIONS = 40
 _LARGEST_DENSE = 64
 _NO_STEPS = "mpiad has found no steps that resolve the derivative of this solution."
 _JUMP = (
-    "the right-hand side jumps at a time or a state that moves with active data, which its values do not show.\n"
-    "Make the switch a smooth one or, if its time is known, integrate up to it and on from it in two calls."
+    "the right-hand side jumps at a time or a state that moves with active data, which its values"
+    " do not show.\nMake the switch a smooth one or, if its time is known, integrate up to it and"
+    " on from it in two calls."
 )
-_LEFT_BEHIND = "mpiad has no derivative for the inner state of an implicit ODE solver, only for its t and y."
+_LEFT_BEHIND = (
+    "mpiad has no derivative for the inner state of an implicit ODE solver, only for its t and y."
+)
 _UNCONTROLLED = (
-    "the messages of the right-hand side keep mpiad from choosing steps that resolve the derivative.\n"
-    "Use a Runge-Kutta method, with a max_step= that would also suit a rough solution, far from rest."
+    "the messages of the right-hand side keep mpiad from choosing steps that resolve the"
+    " derivative.\nUse a Runge-Kutta method, with a max_step= that would also suit a rough"
+    " solution, far from rest."
 )
 REASONS = (_NO_STEPS, _JUMP, _UNCONTROLLED)
 
@@ -57,10 +64,19 @@ _controls: weakref.WeakKeyDictionary[Session, dict[int, "_Control"]] = weakref.W
 
 
 def intercept(session: Session, call: Call, followed: Callable[[], Any]) -> Any:
-    """For `step` and `dense_output` of a solver. `followed()` records the call through its source."""
+    """For `step` and `dense_output` of a solver.
+
+    `followed()` records the call through its source.
+    """
     solver, controls = call.args[0], _controls.setdefault(session, {})
-    kind = next((base for base in type(solver).__mro__ if base.__module__.startswith("scipy.")), object).__name__
-    if kind not in (*_EXPLICIT, *_IMPLICIT) or getattr(solver, "is_companion", False) or backend.model:
+    kind = next(
+        (base for base in type(solver).__mro__ if base.__module__.startswith("scipy.")), object
+    ).__name__
+    if (
+        kind not in (*_EXPLICIT, *_IMPLICIT)
+        or getattr(solver, "is_companion", False)
+        or backend.model
+    ):
         return followed()
     control = controls.get(id(solver)) or controls.setdefault(id(solver), _Control(solver, kind))
     if call.function.__name__ == "_estimate_error_norm":
@@ -85,12 +101,14 @@ class _Control:
         self._footprint = Footprint(solver._fun)
         self._peers: Peers | None = None
         self._has_failed = False
-        self._gates: list[Node] | None = []  # Those that the step sizes pass through. None once the sizes are fixed.
+        # Those that the step sizes pass through. None once the sizes are fixed.
+        self._gates: list[Node] | None = []
         self._directions: Directions | None = None
         self._slopes: Any = None  # A row for each direction.
         self._is_tracked = False  # Whether the initial values were.
         self._short_step, self._lenience = np.inf, _LENIENCE
-        self.pieces: list[Any] = []  # The interpolants of the shorter steps, if the last step has needed any.
+        # The interpolants of the shorter steps, if the last step has needed any.
+        self.pieces: list[Any] = []
 
     def step(self, session: Session, call: Call, followed: Callable[[], Any]) -> Any:
         solver, logged, self.pieces = self._solver, len(session.log.messages), []
@@ -98,7 +116,9 @@ class _Control:
         if solver.status != "running" or t == solver.t_bound or not solver.n or self._has_failed:
             return followed()
         if self._kind in _EXPLICIT:
-            solver.h_abs = self._gated(session, solver.h_abs) if solver.t_old is None else solver.h_abs
+            solver.h_abs = (
+                self._gated(session, solver.h_abs) if solver.t_old is None else solver.h_abs
+            )
             message = followed()
             if solver.status == "failed" or not self._prepare(session, logged, y, is_tracked):
                 if np.isinf(solver.max_step):
@@ -150,7 +170,10 @@ class _Control:
         from scipy.integrate import OdeSolution
 
         with paused():
-            plain, pieces = call.run(), OdeSolution([self.pieces[0].t_old, *(x.t for x in self.pieces)], self.pieces)
+            plain, pieces = (
+                call.run(),
+                OdeSolution([self.pieces[0].t_old, *(x.t for x in self.pieces)], self.pieces),
+            )
         size, recording = self._solver.n, weakref.ref(session)
 
         def interpolant(t: Any) -> Any:
@@ -164,7 +187,10 @@ class _Control:
         return interpolant
 
     def _prepare(self, session: Session, logged: int, y: ndarray, is_tracked: bool) -> bool:
-        """Whether there are slopes to control. The program may give the function other data between steps."""
+        """Whether there are slopes to control.
+
+        The program may give the function other data between steps.
+        """
         self._peers = peers = self._peers or Peers(session.log.messages[logged:], self._footprint)
         if has_changed := self._footprint.has_changed():
             self._footprint = Footprint(self._solver._fun)
@@ -182,12 +208,17 @@ class _Control:
         if self._peers and not self._peers.can_agree and session.touches(self._solver.y):
             self._give_up(session, call, _UNCONTROLLED, session.causes([self._solver.y]))
 
-    def _give_up(self, session: Session, call: Call, reason: str, causes: list[Value] | None = None) -> None:
+    def _give_up(
+        self, session: Session, call: Call, reason: str, causes: list[Value] | None = None
+    ) -> None:
         session.tape.site, self.pieces, self._has_failed = call.site, [], True
         session.lose(self._solver.y, causes or [always_active()], reason)
 
     def _has_jumped(self, t: float, y: ndarray) -> bool:
-        """Whether the step has crossed a jump of the function that moves with the data. No recorded call shows that."""
+        """Whether the step has crossed a jump of the function that moves with the data.
+
+        No recorded call shows that.
+        """
         assert self._directions and self._peers
         solver, largest = self._solver, self._peers.max
 
@@ -216,12 +247,15 @@ class _Control:
         assert self._directions
         finest, coarsest = _FINEST / np.max(solver.rtol), _COARSEST / np.max(solver.rtol)
         factors = np.maximum(
-            finest, np.where(self._directions.has_zeros, min(self._lenience, coarsest), self._lenience)
+            finest,
+            np.where(self._directions.has_zeros, min(self._lenience, coarsest), self._lenience),
         )
         rtol, atol = self._tolerances(y, np.r_[1, factors])
         rtol[: len(y)], atol[: len(y)] = 1, 1e100
         length = abs(solver.t - t)
-        pilot = _companion(self._kind)(self._rates, t, z, solver.t, rtol=rtol, atol=atol, first_step=length)
+        pilot = _companion(self._kind)(
+            self._rates, t, z, solver.t, rtol=rtol, atol=atol, first_step=length
+        )
         norms = list[float]()
 
         def accept(norm: float) -> float:
@@ -249,22 +283,36 @@ class _Control:
             f = watched(call, np.array)(f)  # The function may return a buffer that it uses again.
             with unnoticed(session, self._footprint), paused():
                 slopes = self._slope_rates(t, z, f)
-            return watched(call, np.concatenate)([watched(call, np.broadcast_to)(f, size), fixed(slopes)])
+            return watched(call, np.concatenate)(
+                [watched(call, np.broadcast_to)(f, size), fixed(slopes)]
+            )
 
         end = solver.t_bound if solver.t == solver.t_bound else fixed(solver.t)
-        rtol, atol = self._tolerances(y, np.full(1 + len(self._slopes), min(1, _COARSEST / np.max(solver.rtol))))
-        options = {"rtol": rtol.max(), "atol": fixed(atol), "first_step": fixed(min(self._short_step, abs(end - t)))}
+        rtol, atol = self._tolerances(
+            y, np.full(1 + len(self._slopes), min(1, _COARSEST / np.max(solver.rtol)))
+        )
+        options = {
+            "rtol": rtol.max(),
+            "atol": fixed(atol),
+            "first_step": fixed(min(self._short_step, abs(end - t))),
+        }
         if self._kind in _IMPLICIT:
             options["jac"] = self._jacobian(session, fixed)
         with unnoticed(session, Footprint(solver), is_recorded=True):
             z = watched(call, np.concatenate)([y, fixed(self._slopes.ravel())])
-            kind = _companion("Radau" if self._kind in _IMPLICIT else self._kind.replace("RK23", "RK45"))
+            kind = _companion(
+                "Radau" if self._kind in _IMPLICIT else self._kind.replace("RK23", "RK45")
+            )
             companion = watched(call, kind)(rates, t, z, end, **options)
             companion.finish_norm = lambda norm: fixed(self._agreed(norm))
             while companion.status == "running" and len(self.pieces) < _MOST_STEPS:
                 self._short_step = float(companion.h_abs)
                 watched(call, companion.step)()
-                self.pieces += [watched(call, companion.dense_output)()] if companion.status != "failed" else []
+                self.pieces += (
+                    [watched(call, companion.dense_output)()]
+                    if companion.status != "failed"
+                    else []
+                )
             self._short_step = max(self._short_step, float(companion.h_abs))
             session.tape.site, solution = call.site, solver.y.copy()
             if companion.status == "finished":
@@ -275,10 +323,16 @@ class _Control:
             rate = watched(call, np.array)(watched(call, solver.fun_single)(end, solution))
         solver.t, solver.y = end, solution
         if self._kind in _EXPLICIT:
-            solver.f, solver.h_abs = with_derivative_of(session, solver.f.copy(), rate), fixed(solver.h_abs)
+            solver.f, solver.h_abs = (
+                with_derivative_of(session, solver.f.copy(), rate),
+                fixed(solver.h_abs),
+            )
 
     def _tolerances(self, y: ndarray, factors: ndarray) -> tuple[ndarray, ndarray]:
-        """For the solution and the slopes. They are multiples of the solver's, down to the slopes' noise."""
+        """For the solution and the slopes.
+
+        They are multiples of the solver's, down to the slopes' noise.
+        """
         assert self._directions
         solver, noise, slopes = self._solver, self._directions.noise, np.abs(self._slopes)
         rtol = np.maximum(factors[:, None] * solver.rtol, noise) + np.zeros(len(y))
@@ -287,25 +341,35 @@ class _Control:
         return rtol.ravel(), atol.ravel()
 
     def _rates(self, t: float, z: ndarray) -> ndarray:
-        f = np.array(np.broadcast_to(self._solver.fun_single(t, z[: self._solver.n]), self._solver.n))
+        f = np.array(
+            np.broadcast_to(self._solver.fun_single(t, z[: self._solver.n]), self._solver.n)
+        )
         return np.concatenate([f, self._slope_rates(t, z, f)])
 
     def _slope_rates(self, t: float, z: ndarray, f: ndarray) -> ndarray:
         assert self._peers
         rates = np.divide(*self._changes(t, z, f))
-        # The ranks of an implicit method all hold the whole solution, and its iterations must see the same slopes.
+        # The ranks of an implicit method all hold the whole solution, and its iterations must see
+        # the same slopes.
         return np.ravel(self._peers.max(rates) if self._kind in _IMPLICIT else rates)
 
     def _changes(self, t: float, z: ndarray, f: ndarray) -> tuple[ndarray, ndarray]:
-        """The function's along each direction, and the steps that make them. These keep the solution's change small."""
+        """The function's along each direction, and the steps that make them.
+
+        These keep the solution's change small.
+        """
         assert self._directions and self._peers
         solver, directions = self._solver, self._directions
         y, *slopes = z.reshape(-1, solver.n)
         sizes = np.abs(y) + np.maximum(solver.atol / solver.rtol, 1e-3 * np.abs(y).max() or 1e-30)
-        steps = directions.step / self._peers.max(np.maximum(1, np.nan_to_num(np.abs(slopes) / sizes).max(1)))
+        steps = directions.step / self._peers.max(
+            np.maximum(1, np.nan_to_num(np.abs(slopes) / sizes).max(1))
+        )
 
         def change(number: int) -> ndarray:
-            return directions.change(number, steps[number], f, lambda h: solver.fun_single(t, y + h * slopes[number]))
+            return directions.change(
+                number, steps[number], f, lambda h: solver.fun_single(t, y + h * slopes[number])
+            )
 
         return np.array(list(map(change, range(len(slopes))))), steps[:, None]
 
@@ -313,8 +377,13 @@ class _Control:
         assert self._peers
         return float(self._peers.max(np.nan_to_num(norm, nan=1e100)))
 
-    def _jacobian(self, session: Session, fixed: Callable[[Any], Any]) -> Callable[[float, ndarray], Any]:
-        """For Newton's iterations, the solver's own on each diagonal block. At first, the one that it has now."""
+    def _jacobian(
+        self, session: Session, fixed: Callable[[Any], Any]
+    ) -> Callable[[float, ndarray], Any]:
+        """For Newton's iterations, the solver's own on each diagonal block.
+
+        At first, the one that it has now.
+        """
         from scipy import sparse
 
         solver, known = self._solver, [self._solver.J]
@@ -323,7 +392,9 @@ class _Control:
             y = z[: solver.n].copy()
             with unnoticed(session, Footprint(solver)), paused():
                 extra = () if known or self._kind == "BDF" else (solver.fun_single(t, y),)
-                block = known.pop() if known else solver.jac(t, y, *extra) if solver.jac else solver.J
+                block = (
+                    known.pop() if known else solver.jac(t, y, *extra) if solver.jac else solver.J
+                )
                 matrix = sparse.block_diag([sparse.coo_array(block)] * (len(z) // len(y)), "csc")
             if len(z) <= _LARGEST_DENSE:
                 return fixed(matrix.toarray())
@@ -339,7 +410,10 @@ def _identity(x: Any) -> Any:
 
 @functools.cache
 def _companion(kind: str) -> type:
-    """A solver class that is never controlled itself. A Runge-Kutta one has its error go through `finish_norm`."""
+    """A solver class that is never controlled itself.
+
+    A Runge-Kutta one has its error go through `finish_norm`.
+    """
     from scipy import integrate
 
     base = getattr(integrate, kind)
@@ -349,4 +423,8 @@ def _companion(kind: str) -> type:
             found = base._estimate_error_norm(self, *args)
         return self.finish_norm(found)
 
-    return type(kind, (base,), {"is_companion": True, "_estimate_error_norm": norm, "__module__": base.__module__})
+    return type(
+        kind,
+        (base,),
+        {"is_companion": True, "_estimate_error_norm": norm, "__module__": base.__module__},
+    )

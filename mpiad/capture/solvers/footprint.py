@@ -1,7 +1,9 @@
-"""All that a call of the user's code can get at: through its arguments, closures, globals, attributes and methods.
+"""All that a call of the user's code can get at: through its arguments, closures, globals,
+attributes and methods.
 
-Of the user's own objects, classes and modules, only the names that the code on the way mentions are followed. So a
-solver's footprint leaves out the history and the measurements that its object also holds.
+Of the user's own objects, classes and modules, only the names that the code on the way mentions are
+followed. So a solver's footprint leaves out the history and the measurements that its object also
+holds.
 """
 
 import contextlib
@@ -32,13 +34,32 @@ from mpiad.capture.memory.shadow import SCALAR_TYPES
 from mpiad.capture.numba.numba_kinds import source_of
 from mpiad.runtime.mpi import MPI
 
-_INERT = (int, str, bytes, type(None), range, np.ufunc, np.dtype, np.integer, np.bool_, CodeType, FrameType)
+_INERT = (
+    int,
+    str,
+    bytes,
+    type(None),
+    range,
+    np.ufunc,
+    np.dtype,
+    np.integer,
+    np.bool_,
+    CodeType,
+    FrameType,
+)
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 _BY_ANY_NAME = frozenset({"getattr", "setattr", "vars", "__dict__", "globals"})
 _ORDERS = re.compile(r"(?i)i?(bcast|scatterv?|[bs]?send)$")
-_PLUMBING = frozenset({"numpy", "scipy", "jax", "jaxlib", "mpi4py", "mpiad", "numba", *sys.stdlib_module_names})
+_PLUMBING = frozenset(
+    {"numpy", "scipy", "jax", "jaxlib", "mpi4py", "mpiad", "numba", *sys.stdlib_module_names}
+)
 # Their closures only wrap what the user has given them.
-_WRAPPING = ("scipy.integrate", "scipy.sparse.linalg", "mpiad.capture.solvers", "mpiad.capture.scipy")
+_WRAPPING = (
+    "scipy.integrate",
+    "scipy.sparse.linalg",
+    "mpiad.capture.solvers",
+    "mpiad.capture.scipy",
+)
 
 
 class Binding(NamedTuple):
@@ -53,7 +74,9 @@ class Binding(NamedTuple):
             return dict.get(self.owner, self.name)
         if isinstance(self.owner, type):
             return vars(self.owner).get(self.name)
-        return getattr(self.owner, "cell_contents" if type(self.owner) is CellType else self.name, None)
+        return getattr(
+            self.owner, "cell_contents" if type(self.owner) is CellType else self.name, None
+        )
 
     def put(self, value: Any) -> None:
         if isinstance(self.owner, dict):
@@ -61,11 +84,16 @@ class Binding(NamedTuple):
         elif isinstance(self.owner, type):
             setattr(self.owner, self.name, value)
         else:
-            object.__setattr__(self.owner, "cell_contents" if type(self.owner) is CellType else self.name, value)
+            object.__setattr__(
+                self.owner, "cell_contents" if type(self.owner) is CellType else self.name, value
+            )
 
 
 class Footprint:
-    """The things are by identity. The package of the first root counts as the user's, even if it is installed."""
+    """The things are by identity.
+
+    The package of the first root counts as the user's, even if it is installed.
+    """
 
     def __init__(self, *roots: Any, skipping: Container[str] = ()) -> None:
         self.arrays: dict[int, ndarray] = {}
@@ -76,7 +104,11 @@ class Footprint:
         self.containers: list[Any] = []  # Those that can change.
         self.names: set[str] = set()
         self._package = str(getattr(roots[0], "__module__", "")).partition(".")[0] if roots else ""
-        self._skipping, self._seen, self._pending = skipping, dict[int, Any](), list(reversed(roots))
+        self._skipping, self._seen, self._pending = (
+            skipping,
+            dict[int, Any](),
+            list(reversed(roots)),
+        )
         self._unnamed = defaultdict[str, list[Binding]](list)
         while self._pending:
             self._visit(self._pending.pop())
@@ -93,12 +125,18 @@ class Footprint:
     @property
     def comms(self) -> list[MPI.Intracomm]:
         """Those with other ranks, once each."""
-        found = {x.handle: x for x in self.objects.values() if isinstance(x, MPI.Intracomm) and x and x.size > 1}
+        found = {
+            x.handle: x
+            for x in self.objects.values()
+            if isinstance(x, MPI.Intracomm) and x and x.size > 1
+        }
         return list(found.values())
 
     @property
     def may_give_orders(self) -> bool:
-        """Whether its messages may go to ranks that serve them in a loop of their own, and are not in this call."""
+        """Whether its messages may go to ranks that serve them in a loop of their own, and are not
+        in this call.
+        """
         return bool(self.comms) and any(map(_ORDERS.match, self.names))
 
     def has_changed(self) -> bool:
@@ -142,7 +180,10 @@ class Footprint:
             self._instance(thing, kind)
 
     def _function(self, function: FunctionType) -> None:
-        code, module = sources.plain_code(function.__code__), str(function.__globals__.get("__name__"))
+        code, module = (
+            sources.plain_code(function.__code__),
+            str(function.__globals__.get("__name__")),
+        )
         is_users = self._is_users(module, code.co_filename)
         self._pending.append(vars(function))
         if is_users or module.startswith(_WRAPPING):
@@ -162,7 +203,9 @@ class Footprint:
     def _module(self, module: ModuleType) -> None:
         """Of a library's, only the constants count, such as `np.pi` and `MPI.COMM_WORLD`."""
         is_users = self._is_users(module.__name__, vars(module).get("__file__") or "")
-        for name in [name for name in vars(module) if name[:2] != "__"] if is_users else _constants(module):
+        for name in (
+            [name for name in vars(module) if name[:2] != "__"] if is_users else _constants(module)
+        ):
             self._offer(Binding(vars(module), name, vars(module)[name]))
 
     def _class(self, kind: type) -> None:
@@ -175,7 +218,11 @@ class Footprint:
                 self._pending.append(value)
 
     def _instance(self, thing: Any, kind: type) -> None:
-        namespace = object.__getattribute__(thing, "__dict__") if kind.__dictoffset__ and kind is not MethodType else {}
+        namespace = (
+            object.__getattribute__(thing, "__dict__")
+            if kind.__dictoffset__ and kind is not MethodType
+            else {}
+        )
         attributes = [Binding(namespace, name, value) for name, value in namespace.items()]
         if not self._is_users_class(kind):
             self.objects[id(thing)] = thing
@@ -187,7 +234,8 @@ class Footprint:
             if type(slot) is MemberDescriptorType and name[:2] != "__" and hasattr(thing, name):
                 attributes.append(Binding(thing, name, getattr(thing, name)))
         self._pending.append(kind)
-        # A library's base class reads attributes and calls methods by names that no code here mentions.
+        # A library's base class reads attributes and calls methods by names that no code here
+        # mentions.
         bases = [base for base in kind.__mro__[:-1] if not self._is_users_class(base)]
         if any(base.__module__.partition(".")[0] not in sys.stdlib_module_names for base in bases):
             self.objects |= {id(thing): thing} if isinstance(thing, MPI.Comm) else {}
@@ -215,7 +263,11 @@ class Footprint:
     def _is_users(self, module: str, filename: str) -> bool:
         package = module.partition(".")[0]
         is_outside = bool(filename) and not sources.is_library(filename)
-        return is_outside or package == "__main__" or (package == self._package and package not in _PLUMBING)
+        return (
+            is_outside
+            or package == "__main__"
+            or (package == self._package and package not in _PLUMBING)
+        )
 
     def _is_users_class(self, kind: type) -> bool:
         module = sys.modules.get(kind.__module__)
@@ -228,23 +280,41 @@ class Footprint:
 def _mentioned(code: CodeType) -> tuple[frozenset[str], list[Any]]:
     """The names and the numbers in the code, and in the functions that it defines."""
     inner = [_mentioned(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    literals = [constant for constant in code.co_consts if isinstance(constant, float | complex | tuple)]
-    return frozenset(code.co_names).union(*(names for names, _ in inner)), literals + [x for _, xs in inner for x in xs]
+    literals = [
+        constant for constant in code.co_consts if isinstance(constant, float | complex | tuple)
+    ]
+    return frozenset(code.co_names).union(*(names for names, _ in inner)), literals + [
+        x for _, xs in inner for x in xs
+    ]
 
 
 @functools.cache
 def _constants(module: ModuleType) -> list[str]:
-    return [name for name, x in vars(module).items() if type(x) is float or isinstance(x, MPI.Comm) or x is MPI]
+    return [
+        name
+        for name, x in vars(module).items()
+        if type(x) is float or isinstance(x, MPI.Comm) or x is MPI
+    ]
 
 
 class Snapshot:
     """What a footprint holds now, so that calls which the program did not make can be undone."""
 
     def __init__(self, footprint: Footprint) -> None:
-        self._arrays = [(x, x.copy()) for x in footprint.arrays.values() if x.flags.writeable and not x.dtype.hasobject]
-        self._containers = [(x, dict(x) if isinstance(x, dict) else list(x)) for x in footprint.containers]
+        self._arrays = [
+            (x, x.copy())
+            for x in footprint.arrays.values()
+            if x.flags.writeable and not x.dtype.hasobject
+        ]
+        self._containers = [
+            (x, dict(x) if isinstance(x, dict) else list(x)) for x in footprint.containers
+        ]
         self._bindings = list(footprint.bindings.values())
-        generators = [x for x in footprint.objects.values() if isinstance(x, np.random.BitGenerator | random.Random)]
+        generators = [
+            x
+            for x in footprint.objects.values()
+            if isinstance(x, np.random.BitGenerator | random.Random)
+        ]
         if "random" in footprint.names:
             generators += random._inst, np.random.get_bit_generator()  # type: ignore[attr-defined]
         self._generators: list[tuple[Any, Any]] = [

@@ -37,21 +37,25 @@ NEEDS_BLOCKS = (
     "For a Hessian's product, take a difference of two gradients."
 )
 _LEFT_BEHIND = (
-    "{} runs unrecorded, and may have written to it or made it. Only its solution has a derivative.\n"
-    "Compute this outside the solver, or again in the residual, from the solver's result and arguments."
+    "{} runs unrecorded, and may have written to it or made it. Only its solution has a"
+    " derivative.\nCompute this outside the solver, or again in the residual, from the solver's"
+    " result and arguments."
 )
 _NO_RESULT = (
-    "{} returns None. If it works in place, have it return its solution, or tell mpiad.implicit where that is:\n"
-    "unknowns=lambda result, *args: args[0]."
+    "{} returns None. If it works in place, have it return its solution, or tell mpiad.implicit"
+    " where that is:\nunknowns=lambda result, *args: args[0]."
 )
 _NOT_A_RESULT = (
-    "{} returns a {}, which mpiad cannot take apart. Return arrays, alone or in tuples, lists and dicts, or tell\n"
-    "mpiad.implicit where the solution is: unknowns=lambda result, *args: result.x."
+    "{} returns a {}, which mpiad cannot take apart. Return arrays, alone or in tuples, lists and"
+    " dicts, or tell\nmpiad.implicit where the solution is: unknowns=lambda result, *args:"
+    " result.x."
 )
-_WRONG_PARAMETERS = "{} must take the solver's result and then the solver's arguments, and takes others."
+_WRONG_PARAMETERS = (
+    "{} must take the solver's result and then the solver's arguments, and takes others."
+)
 _WHICH_RANKS = (
-    "mpiad cannot see which ranks solve this system together. Give mpiad.implicit their communicator as comm=, which\n"
-    "is MPI.COMM_SELF if each rank solves alone."
+    "mpiad cannot see which ranks solve this system together. Give mpiad.implicit their"
+    " communicator as comm=, which\nis MPI.COMM_SELF if each rank solves alone."
 )
 
 
@@ -75,24 +79,39 @@ def implicit(
     tol: float | None = None,
     comm: MPI.Comm | None = None,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Say that `u = solver(*args)` satisfies `residual(u, *args) == 0`, which gives the solver its exact derivative.
+    """Say that `u = solver(*args)` satisfies `residual(u, *args) == 0`, which gives the solver its
+    exact derivative.
 
-    The result is a decorator. For a solver that you cannot edit, write `solver = mpiad.implicit(residual)(solver)`.
-    The solver then runs unrecorded, and only the residual is recorded. Outside a gradient it is just the solver.
+    The result is a decorator. For a solver that you cannot edit, write `solver =
+    mpiad.implicit(residual)(solver)`. The solver then runs unrecorded, and only the residual is
+    recorded. Outside a gradient it is just the solver.
 
     Args:
-        residual: Returns arrays like `u`, or like `u` without its ghost cells. It gets a copy of `u`, and arrays among
-            the arguments as they were before the call. It may communicate. For a fixed point, return `u - step(u)`.
-        unknowns: `unknowns(result, *args)` returns `u`, if that is not the result itself. For a solver that works in
-            place, it returns the arrays that were overwritten.
-        transposed: `transposed(b, u, *args)` solves `J.T @ x = b`, where `J` is the residual's Jacobian in `u`. A rough
-            solution will do, as a preconditioner's does: it only speeds up the adjoint solve.
-        tol: It is an error if the solver leaves a larger relative residual. By default 1e-4, or 1e-2 in float32.
-        comm: The ranks that solve one system. By default, those that the residual's messages connect.
+        residual: Returns arrays like `u`, or like `u` without its ghost cells. It gets a copy of
+            `u`, and arrays among the arguments as they were before the call. It may communicate.
+            For a fixed point, return `u - step(u)`.
+        unknowns: `unknowns(result, *args)` returns `u`, if that is not the result itself. For a
+            solver that works in place, it returns the arrays that were overwritten.
+        transposed: `transposed(b, u, *args)` solves `J.T @ x = b`, where `J` is the residual's
+            Jacobian in `u`. A rough solution will do, as a preconditioner's does: it only speeds up
+            the adjoint solve.
+        tol: It is an error if the solver leaves a larger relative residual. By default 1e-4, or
+            1e-2 in float32.
+        comm: The ranks that solve one system. By default, those that the residual's messages
+            connect.
     """
-    for name, function in {"residual": residual, "unknowns": unknowns, "transposed": transposed}.items():
+    for name, function in {
+        "residual": residual,
+        "unknowns": unknowns,
+        "transposed": transposed,
+    }.items():
         if not callable(function) and (function is not None or name == "residual"):
-            raise Error(located(f"mpiad.implicit takes a function as {name}, and got a {type(function).__name__}."))
+            raise Error(
+                located(
+                    f"mpiad.implicit takes a function as {name}, and got a"
+                    f" {type(function).__name__}."
+                )
+            )
     if tol is not None and not (isinstance(tol, int | float | np.floating) and tol > 0):
         raise Error(located(f"tol must be a positive number, such as 1e-4, and is {tol!r}."))
     ranks = None if comm is None else communicators.checked(comm)
@@ -100,7 +119,10 @@ def implicit(
     def decorate(solver: Callable[P, R]) -> Callable[P, R]:
         if not callable(solver):
             raise Error(
-                located("Write @mpiad.implicit(residual) above the solver, or mpiad.implicit(residual)(solver).")
+                located(
+                    "Write @mpiad.implicit(residual) above the solver, or"
+                    " mpiad.implicit(residual)(solver)."
+                )
             )
 
         @functools.wraps(solver, updated=())
@@ -128,34 +150,50 @@ def _as_they_are_now(call: Call) -> Call:
     def copied(thing: Any) -> Any:
         return thing.copy() if type(thing) is ndarray else thing
 
-    return call._replace(args=tuple(map(copied, call.args)), kwargs={k: copied(x) for k, x in call.kwargs.items()})
+    return call._replace(
+        args=tuple(map(copied, call.args)), kwargs={k: copied(x) for k, x in call.kwargs.items()}
+    )
 
 
 def _bound(function: Callable[..., Any], call: Call, count: int) -> Callable[..., Any]:
-    """A function of the `count` leading arguments. One from a class body has `self` before them, as a method would."""
+    """A function of the `count` leading arguments.
+
+    One from a class body has `self` before them, as a method would.
+    """
     args, kwargs, ahead = call.args, call.kwargs, 0
     with contextlib.suppress(ValueError):  # It may have no signature.
         signature = inspect.signature(function)
         ahead = int(next(iter(signature.parameters), "") == "self")
-        for args, kwargs in _selections(call, list(signature.parameters.values())[ahead + count :], ahead):
+        for args, kwargs in _selections(
+            call, list(signature.parameters.values())[ahead + count :], ahead
+        ):
             with contextlib.suppress(TypeError):
                 signature.bind(*[None] * count, *args, **kwargs)
                 break
         else:
-            raise Error(located(_WRONG_PARAMETERS.format(f"{unknown.name_of(function)}{signature}"), call.site))
+            raise Error(
+                located(
+                    _WRONG_PARAMETERS.format(f"{unknown.name_of(function)}{signature}"), call.site
+                )
+            )
     return lambda *first: watched(call, function)(*args[:ahead], *first, *args[ahead:], **kwargs)
 
 
 def _selections(
     call: Call, wanted: list[inspect.Parameter], ahead: int
 ) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-    """The arguments to offer: all that were given, then the defaults too, then those it names, then the first few."""
+    """The arguments to offer: all that were given, then the defaults too, then those it names, then
+    the first few.
+    """
     yield call.args, call.kwargs
     with contextlib.suppress(TypeError, ValueError):
         complete = inspect.signature(call.function).bind(*call.args, **call.kwargs)
         complete.apply_defaults()
         yield complete.args, complete.kwargs
-        yield call.args[:ahead], {x.name: complete.arguments[x.name] for x in wanted if x.name in complete.arguments}
+        yield (
+            call.args[:ahead],
+            {x.name: complete.arguments[x.name] for x in wanted if x.name in complete.arguments},
+        )
     yield call.args[: ahead + sum(x.default is x.empty for x in wanted)], {}
 
 
@@ -164,13 +202,18 @@ def record(session: Session, call: Call, run: Unrecorded, equation: Equation) ->
     tape, calls, name = session.tape, nodes.calls_of(session), unknown.name_of(call.function)
     with paused():
         found = equation.unknowns(run.result) if equation.unknowns else run.result
-    result, structure, leaves = _taken_apart(call, run, found, is_in_place=equation.unknowns is not None)
+    result, structure, leaves = _taken_apart(
+        call, run, found, is_in_place=equation.unknowns is not None
+    )
     u = list(filter(is_inexact, leaves))
     solved, copies = list(map(np.array, u)), list(map(_copied, u))
 
-    # The solution is active if anything that the solver or the residual reads is. The inputs are completed below.
+    # The solution is active if anything that the solver or the residual reads is. The inputs are
+    # completed below.
     anchor = tape.add(Op(tape_ops.dependence), list(run.causes), nodes.BOOLEAN)
-    node = Node(Op(tape_ops.dependence), anchor.outputs, [Value(type_of(leaf)) for leaf in u], call.site)
+    node = Node(
+        Op(tape_ops.dependence), anchor.outputs, [Value(type_of(leaf)) for leaf in u], call.site
+    )
     if session.is_one_jaxpr:
         tape.refuse(anchor.outputs[0], NEEDS_BLOCKS.format(name))
     session.unguardable(anchor.outputs)
@@ -189,26 +232,49 @@ def record(session: Session, call: Call, run: Unrecorded, equation: Equation) ->
         tape.site = call.site
         outputs = list(map(session.operand, (*r, *copies)))
         span = slice(start, tape.position())
-        inner = [item for entry in tape.entries[span] for item in (entry if isinstance(entry, list) else [entry])]
-        anchor.inputs = [*run.causes, *(x for item in inner if isinstance(item, Node) for x in item.outputs)]
+        inner = [
+            item
+            for entry in tape.entries[span]
+            for item in (entry if isinstance(entry, list) else [entry])
+        ]
+        anchor.inputs = [
+            *run.causes,
+            *(x for item in inner if isinstance(item, Node) for x in item.outputs),
+        ]
         members = _members(call, equation, calls_unrecorded=len(calls.customs) > customs)
-        # An entry with no equation on this rank may have come from another. And ranks that are named wait for all.
-        is_square = sum(map(np.size, r)) == sum(map(np.size, u)) and all(x.data is None for x in outputs[: len(r)])
+        # An entry with no equation on this rank may have come from another. And ranks that are
+        # named wait for all.
+        is_square = sum(map(np.size, r)) == sum(map(np.size, u)) and all(
+            x.data is None for x in outputs[: len(r)]
+        )
         if not is_square or len(members) > 1 or equation.transposed:
             anchor.inputs.append(always_active())
-        gaps = np.concatenate([np.zeros(0), *(np.ravel(np.subtract(after, x)) for after, x in zip(copies, solved))])
+        gaps = np.concatenate(
+            [np.zeros(0), *(np.ravel(np.subtract(after, x)) for after, x in zip(copies, solved))]
+        )
         solution = Solution(
             call.site,
             solved,
             list(map(np.array, r)),
             gaps if gaps.any() else None,
             equation.tolerance or _default_tolerance([*u, *r]),
-            equation.transposed and _on_leaves(equation.transposed, structure, _without(leaves), solved),
+            equation.transposed
+            and _on_leaves(equation.transposed, structure, _without(leaves), solved),
             equation.is_krylov,
         )
         logged, start_values = session.log.messages[messages:], list(equation.start)
         calls.solves.append(
-            nodes.Solve(node, solution, calls.depth, span, logged, outputs, run.causes, start_values, members)
+            nodes.Solve(
+                node,
+                solution,
+                calls.depth,
+                span,
+                logged,
+                outputs,
+                run.causes,
+                start_values,
+                members,
+            )
         )
 
     run.lose_the_rest(list(anchor.outputs), _LEFT_BEHIND.format(name), record_residual)
@@ -217,7 +283,9 @@ def record(session: Session, call: Call, run: Unrecorded, equation: Equation) ->
     return result
 
 
-def _taken_apart(call: Call, run: Unrecorded, found: Any, is_in_place: bool) -> tuple[Any, Any, list[Any]]:
+def _taken_apart(
+    call: Call, run: Unrecorded, found: Any, is_in_place: bool
+) -> tuple[Any, Any, list[Any]]:
     """The result for the program, and the structure and the leaves of the unknowns."""
     name, (leaves, structure) = unknown.name_of(call.function), jax.tree.flatten(found)
     if found is None and not is_in_place and run.has_written:
@@ -225,7 +293,9 @@ def _taken_apart(call: Call, run: Unrecorded, found: Any, is_in_place: bool) -> 
     for leaf in leaves:
         if not is_inexact(leaf) and any(map(is_inexact, Footprint(None, leaf).things)):
             raise Error(located(_NOT_A_RESULT.format(name, type(leaf).__name__), call.site))
-    own = [run.separate(leaf, run.result, is_in_place) if is_inexact(leaf) else leaf for leaf in leaves]
+    own = [
+        run.separate(leaf, run.result, is_in_place) if is_inexact(leaf) else leaf for leaf in leaves
+    ]
     if all(map(operator.is_, own, leaves)):
         return run.result, structure, own
     replaced = dict(zip(map(id, leaves), own))
@@ -242,7 +312,10 @@ def _leaves_of_residual(call: Call, residual: Any) -> list[Any]:
     leaves = jax.tree.leaves(residual)
     for leaf in leaves:
         if not is_inexact(leaf) and not isinstance(leaf, int):
-            text = f"The residual must return floats or arrays of them, and returns a {type(leaf).__name__}."
+            text = (
+                "The residual must return floats or arrays of them, and returns a"
+                f" {type(leaf).__name__}."
+            )
             raise Error(located(text, call.site))
     return [float(leaf) if isinstance(leaf, int) else leaf for leaf in leaves]
 
@@ -269,7 +342,10 @@ def _copied(leaf: Any) -> Any:
 
 def _without(leaves: list[Any]) -> list[Any]:
     """The program's own arrays are not kept: a small one stands in for each."""
-    return [(leaf if type(leaf) in SCALAR_TYPES else np.zeros(0)) if is_inexact(leaf) else leaf for leaf in leaves]
+    return [
+        (leaf if type(leaf) in SCALAR_TYPES else np.zeros(0)) if is_inexact(leaf) else leaf
+        for leaf in leaves
+    ]
 
 
 def _rebuilt(structure: Any, leaves: list[Any], inexact: Sequence[Any]) -> Any:
@@ -283,4 +359,6 @@ def _on_leaves(
     def like_the_result(arrays: list[ndarray]) -> Any:
         return _rebuilt(structure, leaves, [x.copy() if x.ndim else x[()] for x in arrays])
 
-    return lambda b: list(filter(is_inexact, jax.tree.leaves(transposed(like_the_result(b), like_the_result(u)))))
+    return lambda b: list(
+        filter(is_inexact, jax.tree.leaves(transposed(like_the_result(b), like_the_result(u))))
+    )

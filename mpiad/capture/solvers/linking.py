@@ -1,8 +1,9 @@
 """Giving the nodes of unrecorded calls their blocks, once the ranks know what is active.
 
-The calls of a solver on several ranks are one system if active messages in their residuals connect them: the n-th call
-on one rank that talks to another is the n-th call there that talks back. Each residual is then copied off the tape into
-a chain of its own. That gets other communicators, since it runs while the program's requests may be open.
+The calls of a solver on several ranks are one system if active messages in their residuals connect
+them: the n-th call on one rank that talks to another is the n-th call there that talks back. Each
+residual is then copied off the tape into a chain of its own. That gets other communicators, since
+it runs while the program's requests may be open.
 """
 
 from collections import Counter, defaultdict
@@ -25,21 +26,29 @@ from mpiad.trace import tape_ops
 from mpiad.trace.tape import Marker, Node, Op, Value
 from mpiad.trace.whole_blocks import as_block, block_of
 
-_APART = 1 << 24  # Times this, numbers are added to labels. No communicator of the program's has one that large.
+# Times this, numbers are added to labels. No communicator of the program's has one that large.
+_APART = 1 << 24
 _NEVER_STAGED = (tape_ops.dependence, tape_ops.lost, tape_ops.guard, tape_ops.failing_guard)
 _ALONE = (
     "Rank {} does not take part in this solve, though the residual talks to it or it is in comm=.\n"
     "Call the solver, with mpiad.implicit around it, equally often on all its ranks."
 )
 _LOST = (
-    "If it uses something that the solver has made, such as a matrix, compute that again in the residual. Otherwise\n"
-    "give it a derivative with mpiad.register(...)."
+    "If it uses something that the solver has made, such as a matrix, compute that again in the"
+    " residual. Otherwise\ngive it a derivative with mpiad.register(...)."
 )
-_OPEN_REQUEST = "A request is posted outside the residual and completed inside, or the reverse. Do both inside."
+_OPEN_REQUEST = (
+    "A request is posted outside the residual and completed inside, or the reverse. Do both inside."
+)
 
 
-def link(group: Group, session: Session, entries: list[Node | Marker], arguments: dict[Value, np.ndarray]) -> bool:
-    """Collective. Returns whether any rank has such calls. The entries then start and end with a gate."""
+def link(
+    group: Group, session: Session, entries: list[Node | Marker], arguments: dict[Value, np.ndarray]
+) -> bool:
+    """Collective.
+
+    Returns whether any rank has such calls. The entries then start and end with a gate.
+    """
     calls, live = nodes.calls_of(session), list[Solve]()
     for solve in calls.solves:
         if solve.node.is_active:
@@ -55,7 +64,11 @@ def link(group: Group, session: Session, entries: list[Node | Marker], arguments
         rank_sets = _rank_sets(group, [circles for _, circles in reports], live)
         for solve in live:
             _check_requests(session, solve)
-    labels = [(rank_set, -_APART) for rank_set in (group.members, *rank_sets) if len(rank_set) > 1 or rank_set is group.members]
+    labels = [
+        (rank_set, -_APART)
+        for rank_set in (group.members, *rank_sets)
+        if len(rank_set) > 1 or rank_set is group.members
+    ]
     labels += [_inner(group, solve, node) for solve in live for node in _communication(solve)]
     private = dict(zip(labels := list(dict.fromkeys(labels)), group.private(labels)))
     everyone, faults = private[group.members, -_APART], solvers.Faults()
@@ -66,9 +79,13 @@ def link(group: Group, session: Session, entries: list[Node | Marker], arguments
         solutions = {value for solve in calls.solves for value in solve.node.outputs}
         peaks = defaultdict[Site, solvers.Peak](solvers.Peak)
         for solve, rank_set in zip(live, rank_sets):
-            ranks = solvers.Ranks(communicators.lookup(private[rank_set, -_APART]) if len(rank_set) > 1 else None)
+            ranks = solvers.Ranks(
+                communicators.lookup(private[rank_set, -_APART]) if len(rank_set) > 1 else None
+            )
             residual, parameters, loss = _carved(group, session, solve, private)
-            is_read = {*parameters, *solutions}.issuperset(value for value in solve.causes if value.is_active)
+            is_read = {*parameters, *solutions}.issuperset(
+                value for value in solve.causes if value.is_active
+            )
             suspects = tuple(value not in solutions for value in parameters) if is_read else None
             block = solvers.Implicit(
                 everyone,
@@ -81,15 +98,26 @@ def link(group: Group, session: Session, entries: list[Node | Marker], arguments
                 suspects,
                 loss,
             )
-            solve.node.op, solve.node.inputs = Op.of(as_block, block=block), [*parameters, *solve.start]
-    site, entrance = session.tape.site, solvers.Entrance(group, everyone, faults, list(arguments.values()))
+            solve.node.op, solve.node.inputs = (
+                Op.of(as_block, block=block),
+                [*parameters, *solve.start],
+            )
+    site, entrance = (
+        session.tape.site,
+        solvers.Entrance(group, everyone, faults, list(arguments.values())),
+    )
     entries.insert(0, Node(Op.of(as_block, block=entrance), list(arguments), [calls.moved], site))
     entries.append(Node(Op.of(as_block, block=solvers.Exit(group, everyone, faults)), [], [], site))
     return True
 
 
 def _communication(solve: Solve) -> list[Node]:
-    parts = (part for message in solve.messages for part in message.parts.values() if part.nodes[0].is_active)
+    parts = (
+        part
+        for message in solve.messages
+        for part in message.parts.values()
+        if part.nodes[0].is_active
+    )
     return [node for part in parts for node in part.nodes]
 
 
@@ -99,12 +127,21 @@ def _circles(solve: Solve) -> list[tuple[int, ...]]:
     for message in solve.messages:
         if any(part.nodes[0].is_active for part in message.parts.values()):
             members, ends = message.used.members, {message.used.rank, message.peer or 0}
-            circles.add(members if message.kind == "collective" else tuple(sorted(members[end] for end in ends)))
+            circles.add(
+                members
+                if message.kind == "collective"
+                else tuple(sorted(members[end] for end in ends))
+            )
     return [circle for circle in circles if len(circle) > 1]
 
 
-def _rank_sets(group: Group, circles: list[list[list[tuple[int, ...]]]], mine: list[Solve]) -> list[tuple[int, ...]]:
-    """For each of this rank's calls, the ranks of its system. `circles` has those of each rank's calls."""
+def _rank_sets(
+    group: Group, circles: list[list[list[tuple[int, ...]]]], mine: list[Solve]
+) -> list[tuple[int, ...]]:
+    """For each of this rank's calls, the ranks of its system.
+
+    `circles` has those of each rank's calls.
+    """
     meetings: dict[Hashable, list[tuple[int, int]]] = {}  # The calls in each, by rank and number.
     attended: dict[tuple[int, int], list[tuple[tuple[int, ...], int]]] = {}
     for member, calls in zip(group.members, circles):
@@ -138,9 +175,18 @@ def _entries(session: Session, solve: Solve) -> list[Node | Marker]:
 
 
 def _check_requests(session: Session, solve: Solve) -> None:
-    inside = {node for node in _entries(session, solve) if isinstance(node, Node) and _context(node)}
-    parts = [part for message in solve.messages for part in message.parts.values() if part.nodes[0].is_active]
-    if inside != set(_communication(solve)) or any(len(part.nodes) < 2 and part.collective for part in parts):
+    inside = {
+        node for node in _entries(session, solve) if isinstance(node, Node) and _context(node)
+    }
+    parts = [
+        part
+        for message in solve.messages
+        for part in message.parts.values()
+        if part.nodes[0].is_active
+    ]
+    if inside != set(_communication(solve)) or any(
+        len(part.nodes) < 2 and part.collective for part in parts
+    ):
         raise Error(located(_OPEN_REQUEST, solve.solution.site))
 
 
@@ -158,8 +204,12 @@ def _inner(group: Group, solve: Solve, node: Node) -> Label:
 def _carved(
     group: Group, session: Session, solve: Solve, private: dict[Label, Communicator]
 ) -> tuple[solvers.Residual, list[Value], LostDerivative | None]:
-    """The residual, the values on the tape that are its parameters, and the error for one that it has lost itself."""
-    passive = {node for message in solve.messages for part in message.parts.values() for node in part.nodes}
+    """The residual, the values on the tape that are its parameters, and the error for one that it
+    has lost itself.
+    """
+    passive = {
+        node for message in solve.messages for part in message.parts.values() for node in part.nodes
+    }
     needed, kept, loss = set(solve.outputs), list[Node | Marker](), None
     for entry in reversed(_entries(session, solve)):
         if isinstance(entry, Marker):
@@ -174,16 +224,26 @@ def _carved(
             kept.append(entry)
     kept.reverse()
 
-    made = {*solve.node.outputs, *(value for node in kept if isinstance(node, Node) for value in node.outputs)}
-    used = [nodes.calls_of(session).moved, *(x for node in kept if isinstance(node, Node) for x in node.inputs)]
-    parameters = [x for x in dict.fromkeys([*used, *solve.outputs]) if x not in made and x.integers is None]
+    made = {
+        *solve.node.outputs,
+        *(value for node in kept if isinstance(node, Node) for value in node.outputs),
+    }
+    used = [
+        nodes.calls_of(session).moved,
+        *(x for node in kept if isinstance(node, Node) for x in node.inputs),
+    ]
+    parameters = [
+        x for x in dict.fromkeys([*used, *solve.outputs]) if x not in made and x.integers is None
+    ]
     twins = {value: _twin(value) for value in (*made, *parameters)}
     copies: list[Node | Marker] = []
     for position, entry in enumerate(kept):
         if isinstance(entry, Node):
             op, inputs = entry.op, [twins.get(value, value) for value in entry.inputs]
             if context := _context(entry):
-                params = dict(op.params) | {"context": context._replace(comm=private[_inner(group, solve, entry)])}
+                params = dict(op.params) | {
+                    "context": context._replace(comm=private[_inner(group, solve, entry)])
+                }
                 op = Op.of(op.function, **params)
             for value in filter(twins.__contains__, entry.inputs):
                 twins[value].last_use = position
@@ -192,7 +252,9 @@ def _carved(
     outputs = [twins[value] for value in solve.outputs]
     for value in outputs:
         value.last_use = len(copies)
-    chain, constants = cut(copies, [twins[value] for value in (*solve.node.outputs, *parameters)], outputs)
+    chain, constants = cut(
+        copies, [twins[value] for value in (*solve.node.outputs, *parameters)], outputs
+    )
 
     count, types = len(outputs) - len(solve.node.outputs), [value.type for value in outputs]
     dtype = np.result_type(float, *(dtype for _, dtype in types))

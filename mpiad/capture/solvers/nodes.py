@@ -17,7 +17,10 @@ BOOLEAN = ((), np.dtype(bool))
 
 @dataclass(eq=False)
 class Solve:
-    """One call of a solver. Its residual stands on the tape behind its node, as if the program had computed it."""
+    """One call of a solver.
+
+    Its residual stands on the tape behind its node, as if the program had computed it.
+    """
 
     node: Node
     solution: Solution
@@ -32,7 +35,8 @@ class Solve:
 
 @dataclass
 class Calls:
-    moved: Value = field(default_factory=lambda: Value(BOOLEAN))  # Whether a sweep has other arguments than the run.
+    # Whether a sweep has other arguments than the run.
+    moved: Value = field(default_factory=lambda: Value(BOOLEAN))
     solves: list[Solve] = field(default_factory=list)  # In the order of their ends.
     customs: list[tuple[Node, Callable[..., Block]]] = field(default_factory=list)
     depth: int = 0

@@ -1,8 +1,9 @@
 """The variables and attributes that some functions assign or write to, read from their source.
 
-Comparing memory before and after a call misses a write of the value that was there, and that is what a solver does when
-an optimiser asks for the gradient where it has just asked for the value. Places go by name alone: `self.k`, `other.k`,
-`fields["k"]` and a global `k` are all "k". Local names are followed to the places that they are views of.
+Comparing memory before and after a call misses a write of the value that was there, and that is
+what a solver does when an optimiser asks for the gradient where it has just asked for the value.
+Places go by name alone: `self.k`, `other.k`, `fields["k"]` and a global `k` are all "k". Local
+names are followed to the places that they are views of.
 """
 
 import ast
@@ -16,10 +17,18 @@ _VIEWS = {"T", "flat", "real", "imag", "data", "ravel", "reshape", "view", "sque
 _CONVERTERS = {"asarray", "asanyarray", "ascontiguousarray", "atleast_1d"}
 _FILLING_METHODS = {"fill", "put", "sort", "setdiag"}
 # For functions and methods that write to an argument, its position.
-_FILLERS = dict.fromkeys(("copyto", "at", "place", "putmask", "fill_diagonal", "Recv", "Irecv", "Bcast", "Ibcast"), 0)
-_FILLERS |= dict.fromkeys(("Allreduce", "Allgather", "Allgatherv", "Alltoall", "Alltoallv", "Reduce", "Scan"), 1)
-_FILLERS |= dict.fromkeys(("Gather", "Gatherv", "Scatter", "Scatterv", "exp", "log", "sqrt", "square", "negative"), 1)
-_FILLERS |= dict.fromkeys(("add", "subtract", "multiply", "divide", "power", "dot", "matmul"), 2) | {"Sendrecv": 3}
+_FILLERS = dict.fromkeys(
+    ("copyto", "at", "place", "putmask", "fill_diagonal", "Recv", "Irecv", "Bcast", "Ibcast"), 0
+)
+_FILLERS |= dict.fromkeys(
+    ("Allreduce", "Allgather", "Allgatherv", "Alltoall", "Alltoallv", "Reduce", "Scan"), 1
+)
+_FILLERS |= dict.fromkeys(
+    ("Gather", "Gatherv", "Scatter", "Scatterv", "exp", "log", "sqrt", "square", "negative"), 1
+)
+_FILLERS |= dict.fromkeys(
+    ("add", "subtract", "multiply", "divide", "power", "dot", "matmul"), 2
+) | {"Sendrecv": 3}
 _FILLED_KEYWORDS = ("out", "output", "recvbuf")
 
 _Definition = ast.FunctionDef | ast.Lambda
@@ -34,15 +43,24 @@ class Stores(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def of(codes: tuple[CodeType, ...]) -> Stores:
-    found = [_definitions(code.co_filename).get((code.co_name, code.co_firstlineno)) for code in codes]
-    nodes = [node for top in filter(None, found) for node in ast.walk(top) if isinstance(node, _Definition)]
+    found = [
+        _definitions(code.co_filename).get((code.co_name, code.co_firstlineno)) for code in codes
+    ]
+    nodes = [
+        node
+        for top in filter(None, found)
+        for node in ast.walk(top)
+        if isinstance(node, _Definition)
+    ]
     functions = list(map(_Function, dict.fromkeys(nodes)))
-    while any([function.follow_calls(functions) for function in functions]):  # noqa: C419, since all must have a turn
+    while any([function.follow_calls(functions) for function in functions]):  # noqa: C419, RUF100
         pass
     first = functions[0] if found[:1] != [None] and functions else None
     return Stores(
         frozenset(name for function in functions for name in function.assigned),
-        frozenset(place for function in functions for place in function.written if isinstance(place, str)),
+        frozenset(
+            place for function in functions for place in function.written if isinstance(place, str)
+        ),
         frozenset(first.parameters[place] for place in first.written if isinstance(place, int))
         if first
         else frozenset(),
@@ -60,7 +78,10 @@ def _parsed(source: str) -> dict[tuple[str, int], _Definition]:
     except (SyntaxError, RecursionError):
         return {}
     return {
-        (getattr(node, "name", "<lambda>"), (getattr(node, "decorator_list", None) or [node])[0].lineno): node
+        (
+            getattr(node, "name", "<lambda>"),
+            (getattr(node, "decorator_list", None) or [node])[0].lineno,
+        ): node
         for node in nodes
     }
 
@@ -68,15 +89,27 @@ def _parsed(source: str) -> dict[tuple[str, int], _Definition]:
 class _Function:
     def __init__(self, node: _Definition) -> None:
         self.name = getattr(node, "name", "")
-        self.parameters = [x.arg for x in (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs)]
+        self.parameters = [
+            x.arg for x in (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs)
+        ]
         self.assigned, self.written = set[str](), set[str | int]()
         self._calls: list[tuple[str, list[_Places], dict[str | None, _Places]]] = []
-        self._outer = {name for x in ast.walk(node) if isinstance(x, ast.Global | ast.Nonlocal) for name in x.names}
-        self._locals: dict[str, _Places] = {name: frozenset({number}) for number, name in enumerate(self.parameters)}
+        self._outer = {
+            name
+            for x in ast.walk(node)
+            if isinstance(x, ast.Global | ast.Nonlocal)
+            for name in x.names
+        }
+        self._locals: dict[str, _Places] = {
+            name: frozenset({number}) for number, name in enumerate(self.parameters)
+        }
         self._block(node.body if isinstance(node.body, list) else [ast.Expr(node.body)])
 
     def follow_calls(self, functions: Iterable["_Function"]) -> bool:
-        """Add what is passed to a parameter that is written to. Returns whether anything was new."""
+        """Add what is passed to a parameter that is written to.
+
+        Returns whether anything was new.
+        """
         before = len(self.written)
         for name, args, kwargs in self._calls:
             for callee in (function for function in functions if function.name == name):
@@ -91,26 +124,38 @@ class _Function:
             if isinstance(statement, ast.FunctionDef | ast.ClassDef):
                 continue
             blocks = [getattr(statement, name, []) for name in ("body", "orelse", "finalbody")]
-            blocks += [part.body for name in ("handlers", "cases") for part in getattr(statement, name, [])]
+            blocks += [
+                part.body for name in ("handlers", "cases") for part in getattr(statement, name, [])
+            ]
             for child in ast.iter_child_nodes(statement):
                 for node in ast.walk(child) if isinstance(child, ast.expr | ast.withitem) else ():
                     if isinstance(node, ast.Call):
                         self._call(node)
             if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
-                for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
+                for target in (
+                    statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+                ):
                     self._assign(target, statement.value)
             elif isinstance(statement, ast.AugAssign):
-                self.written |= self._places(statement.target, is_indexed=isinstance(statement.target, ast.Subscript))
+                self.written |= self._places(
+                    statement.target, is_indexed=isinstance(statement.target, ast.Subscript)
+                )
             elif isinstance(statement, ast.For):
                 self._assign(statement.target, None)
             for block in filter(None, blocks):  # It may not run.
                 before = dict(self._locals)
                 self._block(block)
-                self._locals |= {name: places | self._locals[name] for name, places in before.items()}
+                self._locals |= {
+                    name: places | self._locals[name] for name, places in before.items()
+                }
 
     def _assign(self, target: ast.expr, value: ast.expr | None) -> None:
         if isinstance(target, ast.Tuple | ast.List):
-            values = value.elts if isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts) else ()
+            values = (
+                value.elts
+                if isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts)
+                else ()
+            )
             for position, part in enumerate(target.elts):
                 self._assign(part, values[position] if values else None)
         elif isinstance(target, ast.Name) and target.id not in self._outer:
@@ -124,18 +169,29 @@ class _Function:
         name, args = _name(call.func), list(map(self._places, call.args))
         kwargs = {keyword.arg: self._places(keyword.value) for keyword in call.keywords}
         self._calls.append((name, args, kwargs))
-        position = _FILLERS.get(name, len(args)) if isinstance(call.func, ast.Attribute) else len(args)
-        self.written.update(*args[position : position + 1], *(kwargs.get(key, ()) for key in _FILLED_KEYWORDS))
+        position = (
+            _FILLERS.get(name, len(args)) if isinstance(call.func, ast.Attribute) else len(args)
+        )
+        self.written.update(
+            *args[position : position + 1], *(kwargs.get(key, ()) for key in _FILLED_KEYWORDS)
+        )
         if name in _FILLING_METHODS and isinstance(call.func, ast.Attribute):
             self.written |= self._places(call.func.value)
 
     def _places(self, node: ast.expr | None, is_indexed: bool = False) -> _Places:
-        """Those that the expression may be a view of. An element is a view only if it `is_indexed` in turn."""
+        """Those that the expression may be a view of.
+
+        An element is a view only if it `is_indexed` in turn.
+        """
         match node:
             case ast.Name(name) if name in self._locals:
                 return self._locals[name]
-            case ast.Attribute(owner, name) | ast.Call(ast.Attribute(owner, name)) if name in _VIEWS:
-                return self._places(owner, is_indexed) | ({name} if isinstance(node, ast.Attribute) else set())
+            case ast.Attribute(owner, name) | ast.Call(ast.Attribute(owner, name)) if (
+                name in _VIEWS
+            ):
+                return self._places(owner, is_indexed) | (
+                    {name} if isinstance(node, ast.Attribute) else set()
+                )
             case ast.Call(ast.Attribute(_, name), [first, *_]) if name in _CONVERTERS:
                 return self._places(first, is_indexed)
             case ast.IfExp(_, first, second):

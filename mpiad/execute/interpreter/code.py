@@ -1,4 +1,7 @@
-"""A straight-line program of NumPy calls, each of which knows its derivative. Values live in numbered slots."""
+"""A straight-line program of NumPy calls, each of which knows its derivative.
+
+Values live in numbered slots.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -45,7 +48,10 @@ class Gives(Enum):
 
 
 class Pull(NamedTuple):
-    """From a result's cotangent, and then the values in some slots, to an operand's. Both are in double precision."""
+    """From a result's cotangent, and then the values in some slots, to an operand's.
+
+    Both are in double precision.
+    """
 
     function: Callable[..., Any]
     reads: Sequence[int] = ()
@@ -57,14 +63,16 @@ class Memory(Enum):
 
     NEW = auto()
     VIEW = auto()  # It may be the first operand's.
-    OVERWRITES = auto()  # It is the first operand's, which is destroyed. That operand's pull alone may change a bar.
+    # It is the first operand's, which is destroyed. That operand's pull alone may change a bar.
+    OVERWRITES = auto()
 
 
 class Message(NamedTuple):
     """A post or a wait. Its adjoint is always run, since a peer waits for it."""
 
     comm: Communicator
-    # From the result's cotangent or None, and then the values in `reads`, to that of the first operand or None.
+    # From the result's cotangent or None, and then the values in `reads`, to that of the first
+    # operand or None.
     adjoint: Callable[[Care], Callable[..., Any]]
     reads: Sequence[int]
     sends: bool = False  # Whether the first operand is data that leaves.
@@ -85,7 +93,8 @@ class Instruction(NamedTuple):
     value: Callable[..., Any]
     operands: Sequence[Variable]
     result: Variable
-    pull: Callable[[int, Care], Pull | None] | None  # For the operand of this number. None if no derivative passes.
+    # For the operand of this number. None if no derivative passes.
+    pull: Callable[[int, Care], Pull | None] | None
     memory: Memory
     work: int  # In elements.
     message: Message | None
@@ -101,7 +110,8 @@ class Code:
         self.constants: dict[int, np.ndarray] = {}
         self.instructions: list[Instruction] = []
         self.outputs: list[Variable] = []
-        self.transposes: set[int] = set()  # The slots of matrices that are views of their transposes.
+        # The slots of matrices that are views of their transposes.
+        self.transposes: set[int] = set()
         self.origin: Any = None  # That of the next instructions.
 
     @property
@@ -131,7 +141,9 @@ class Code:
         if work is None:
             work = 0 if memory is Memory.VIEW else math.prod(shape)
         pull = pull if dtype.kind in "fc" else None
-        self.instructions.append(Instruction(value, operands, result, pull, memory, work, message, self.origin, form))
+        self.instructions.append(
+            Instruction(value, operands, result, pull, memory, work, message, self.origin, form)
+        )
         return result
 
     def linear(
@@ -148,4 +160,6 @@ class Code:
         def pull(number: int, care: Care) -> Pull:
             return Pull(transposed, (), Gives.SAME)
 
-        return self.emit(value, (x,), shape, x.dtype if dtype is None else dtype, pull, memory, work, form=form)
+        return self.emit(
+            value, (x,), shape, x.dtype if dtype is None else dtype, pull, memory, work, form=form
+        )

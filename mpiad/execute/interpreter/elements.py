@@ -1,6 +1,7 @@
 """A code as operations on single numbers, for `flattening`.
 
-It is run on arrays of slots. An instruction that only moves elements then needs no change and leaves nothing behind.
+It is run on arrays of slots. An instruction that only moves elements then needs no change and
+leaves nothing behind.
 """
 
 import functools
@@ -19,11 +20,18 @@ _FORMULAS = frozenset({*OPERATIONS, "cast", "integer_power", "matmul", "sum"} - 
 
 
 def count(code: Code) -> int | None:
-    """How many operations that takes. None unless all results are doubles that the flat tape can compute."""
+    """How many operations that takes.
+
+    None unless all results are doubles that the flat tape can compute.
+    """
     total = 0
     for instruction in code.instructions:
         form, operands, result = instruction.form, instruction.operands, instruction.result
-        if form is None or result.dtype.char != "d" or any(x.dtype.char in "efFD" for x in operands):
+        if (
+            form is None
+            or result.dtype.char != "d"
+            or any(x.dtype.char in "efFD" for x in operands)
+        ):
             return None
         if form.kind == "matmul":
             total += 2 * result.size * operands[0].shape[-1]
@@ -43,7 +51,11 @@ def on_slots(code: Code, writer: Writer) -> Halves:
         form = instruction.form
         assert form
         moves, operands = form.kind in _MOVES, instruction.operands
-        value = instruction.value if moves else functools.partial(_computed, writer, form, instruction.result.shape)
+        value = (
+            instruction.value
+            if moves
+            else functools.partial(_computed, writer, form, instruction.result.shape)
+        )
         are_numbers = [x.slot in code.constants if x.is_inexact else not moves for x in operands]
         if any(are_numbers):
             value = functools.partial(_with_constants, writer, value, are_numbers)
@@ -52,8 +64,12 @@ def on_slots(code: Code, writer: Writer) -> Halves:
     return sweeps.forward_only(code, list(map(rewritten, code.instructions)))
 
 
-def _with_constants(writer: Writer, value: Callable[..., Any], are_numbers: list[bool], *operands: Any) -> Any:
-    return value(*[writer.constant(x) if is_a_number else x for x, is_a_number in zip(operands, are_numbers)])
+def _with_constants(
+    writer: Writer, value: Callable[..., Any], are_numbers: list[bool], *operands: Any
+) -> Any:
+    return value(
+        *[writer.constant(x) if is_a_number else x for x, is_a_number in zip(operands, are_numbers)]
+    )
 
 
 def _computed(writer: Writer, form: Form, shape: tuple[int, ...], *operands: Any) -> Any:
@@ -63,7 +79,10 @@ def _computed(writer: Writer, form: Form, shape: tuple[int, ...], *operands: Any
     if kind == "integer_power":
         return writer.apply("power", a, writer.constant(form.detail))
     if kind == "matmul":
-        rows, columns = a.T.reshape(len(b), *a.shape[:-1], *[1] * (b.ndim - 1)), b[:, *[None] * (a.ndim - 1)]
+        rows, columns = (
+            a.T.reshape(len(b), *a.shape[:-1], *[1] * (b.ndim - 1)),
+            b[:, *[None] * (a.ndim - 1)],
+        )
         return writer.summed(writer.apply("multiply", rows, columns))
     if kind != "sum":
         return writer.apply(kind, a, b)

@@ -25,8 +25,12 @@ def apply(code: Code, ufunc: Any, *operands: Variable, dtype: np.dtype | None = 
         return apply(code, np.multiply, first, apply(code, np.reciprocal, last), dtype=dtype)
     if first.dtype != dtype or last.dtype != dtype:
         # NumPy converts an integer on the way.
-        is_exact = ufunc in _ARITHMETIC and dtype.char in "dD" and dtype in (first.dtype, last.dtype)
-        operands = tuple([x if is_exact and not x.is_inexact else moves.cast(code, x, dtype) for x in operands])
+        is_exact = (
+            ufunc in _ARITHMETIC and dtype.char in "dD" and dtype in (first.dtype, last.dtype)
+        )
+        operands = tuple(
+            [x if is_exact and not x.is_inexact else moves.cast(code, x, dtype) for x in operands]
+        )
     shape = _broadcast(first.shape, last.shape)
     if ufunc in slopes.TESTS:
         return code.emit(ufunc, operands, shape, _BOOLEAN, form=_FORMS[ufunc])
@@ -60,7 +64,9 @@ def integer_power(code: Code, x: Variable, exponent: int) -> Variable:
     def power(a: Any) -> Any:
         return _multiplied(a, exponent) if exponent > 0 else 1 / _multiplied(a, -exponent)
 
-    pull = functools.partial(_pull, (rising if exponent > 0 else falling,), exponent < 0, (x,), x.shape)
+    pull = functools.partial(
+        _pull, (rising if exponent > 0 else falling,), exponent < 0, (x,), x.shape
+    )
     return code.emit(power, (x,), x.shape, x.dtype, pull, form=Form("integer_power", exponent))
 
 
@@ -86,7 +92,9 @@ def _pull(
 ) -> Pull:
     slope, own = table[number], operands[number].shape
     names = slope.__code__.co_varnames[1 : slope.__code__.co_argcount]
-    reads = [RESULT if name == "y" else operands[name == "b"].slot for name in names if name != "care"]
+    reads = [
+        RESULT if name == "y" else operands[name == "b"].slot for name in names if name != "care"
+    ]
     gives = Gives.SAME if slope is moves.same else Gives.NEW
     if "care" in names:
         slope = functools.partial(slope, care=care)

@@ -1,4 +1,7 @@
-"""What can be known of a program without running it. Each analysis is that of its namesake in `transform`."""
+"""What can be known of a program without running it.
+
+Each analysis is that of its namesake in `transform`.
+"""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +25,9 @@ def useful_inputs(code: Code, seeded: Flags) -> Flags:
     return tuple([x.slot in useful and x.is_inexact for x in code.inputs])
 
 
-def sharing(code: Code, inputs: Sequence[transform.Replication], members: tuple[int, ...]) -> list[transform.Replication]:
+def sharing(
+    code: Code, inputs: Sequence[transform.Replication], members: tuple[int, ...]
+) -> list[transform.Replication]:
     facts = [None, *inputs, *[None] * (len(code.variables) - len(inputs) - 1)]
     for _, operands, result, pull, _, _, message, _, _ in code.instructions:
         if pull or (message and result.is_inexact):

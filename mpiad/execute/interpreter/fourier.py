@@ -1,4 +1,7 @@
-"""Instructions for Fourier transforms along one axis. The matrix of a complex one is its own transpose."""
+"""Instructions for Fourier transforms along one axis.
+
+The matrix of a complex one is its own transpose.
+"""
 
 from typing import Any
 
@@ -7,7 +10,12 @@ import numpy as np
 from mpiad.execute.interpreter import moves
 from mpiad.execute.interpreter.code import Code, NoRule, Shape, Variable
 
-_OPPOSITE: dict[Any, Any] = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}
+_OPPOSITE: dict[Any, Any] = {
+    None: "forward",
+    "backward": "forward",
+    "forward": "backward",
+    "ortho": "ortho",
+}
 
 
 def _with_length(x: Variable, axis: int, length: int) -> Shape:
@@ -20,7 +28,9 @@ def _complex(x: Variable) -> np.dtype:
     return np.promote_types(x.dtype, np.complex64)
 
 
-def transform(function: Any, code: Code, x: Variable, n: Any = None, axis: int = -1, norm: Any = None) -> Variable:
+def transform(
+    function: Any, code: Code, x: Variable, n: Any = None, axis: int = -1, norm: Any = None
+) -> Variable:
     """`function` is `np.fft.fft` or `np.fft.ifft`."""
     if n not in (None, x.shape[axis]):
         raise NoRule
@@ -29,7 +39,9 @@ def transform(function: Any, code: Code, x: Variable, n: Any = None, axis: int =
         return function(z, None, axis, norm)
 
     def back(bar: Any) -> Any:
-        return function(bar, None, axis, norm, bar if bar.flags.carray and bar.dtype.kind == "c" else None)
+        return function(
+            bar, None, axis, norm, bar if bar.flags.carray and bar.dtype.kind == "c" else None
+        )
 
     return code.linear(transformed, moves.cast(code, x, _complex(x)), x.shape, back, work=0)
 
@@ -43,7 +55,9 @@ def from_real(code: Code, x: Variable, n: Any = None, axis: int = -1, norm: Any 
         return np.fft.fft(bar, length, axis, norm).real
 
     shape = _with_length(x, axis, length // 2 + 1)
-    return code.linear(lambda x: np.fft.rfft(x, None, axis, norm), x, shape, back, dtype=_complex(x), work=0)
+    return code.linear(
+        lambda x: np.fft.rfft(x, None, axis, norm), x, shape, back, dtype=_complex(x), work=0
+    )
 
 
 def to_real(code: Code, z: Variable, n: Any = None, axis: int = -1, norm: Any = None) -> Variable:
@@ -54,8 +68,11 @@ def to_real(code: Code, z: Variable, n: Any = None, axis: int = -1, norm: Any = 
 
     def back(bar: Any) -> Any:
         part = np.conjugate(np.fft.rfft(bar, None, axis, _OPPOSITE[norm]))
-        np.moveaxis(part, axis, 0)[1 : (length + 1) // 2] *= 2  # These modes stand for their mirror images too.
+        # These modes stand for their mirror images too.
+        np.moveaxis(part, axis, 0)[1 : (length + 1) // 2] *= 2
         return part
 
     shape, dtype = _with_length(z, axis, length), np.finfo(z.dtype).dtype
-    return code.linear(lambda z: np.fft.irfft(z, length, axis, norm), z, shape, back, dtype=dtype, work=0)
+    return code.linear(
+        lambda z: np.fft.irfft(z, length, axis, norm), z, shape, back, dtype=dtype, work=0
+    )

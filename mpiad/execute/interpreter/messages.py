@@ -1,4 +1,7 @@
-"""Instructions for posts and waits. Their adjoints send just what those in `rules/` send, so a peer may be compiled."""
+"""Instructions for posts and waits.
+
+Their adjoints send just what those in `rules/` send, so a peer may be compiled.
+"""
 
 import functools
 import math
@@ -24,9 +27,17 @@ def _requests(context: Context, dtype: np.dtype) -> Requests:
     return Requests(context, dtype)
 
 
-def _without_data(code: Code, call: Callable[..., Any], operands: Sequence[Variable], message: Message) -> Variable:
+def _without_data(
+    code: Code, call: Callable[..., Any], operands: Sequence[Variable], message: Message
+) -> Variable:
     """Its result is a request, if anything."""
-    return code.emit(lambda *args: np.int32(call(*args) or 0), (*operands, code.tape), (), _HANDLE, message=message)
+    return code.emit(
+        lambda *args: np.int32(call(*args) or 0),
+        (*operands, code.tape),
+        (),
+        _HANDLE,
+        message=message,
+    )
 
 
 def isend(code: Code, x: Variable, envelope: Variable, mode: str, context: Context) -> Variable:
@@ -39,7 +50,9 @@ def isend(code: Code, x: Variable, envelope: Variable, mode: str, context: Conte
     def adjoint(bar: None, request: Any, tape: int) -> Any:
         return requests.wait_recv(tape, -int(request), x.shape).astype(wide(x.dtype), copy=False)
 
-    return _without_data(code, post, (x, envelope), Message(context.comm, lambda care: adjoint, (RESULT, TAPE), True))
+    return _without_data(
+        code, post, (x, envelope), Message(context.comm, lambda care: adjoint, (RESULT, TAPE), True)
+    )
 
 
 def wait_send(code: Code, request: Variable, dtype: np.dtype, context: Context) -> None:
@@ -49,10 +62,14 @@ def wait_send(code: Code, request: Variable, dtype: np.dtype, context: Context) 
         requests.irecv(tape, reverses=int(request))
 
     message = Message(context.comm, lambda care: adjoint, (request.slot, TAPE))
-    _without_data(code, lambda request, tape: requests.wait_send(tape, int(request)), (request,), message)
+    _without_data(
+        code, lambda request, tape: requests.wait_send(tape, int(request)), (request,), message
+    )
 
 
-def irecv(code: Code, envelope: Variable, shape: Shape, dtype: np.dtype, context: Context) -> Variable:
+def irecv(
+    code: Code, envelope: Variable, shape: Shape, dtype: np.dtype, context: Context
+) -> Variable:
     requests = _requests(context, dtype)
 
     def post(envelope: Any, tape: int) -> int:
@@ -61,10 +78,14 @@ def irecv(code: Code, envelope: Variable, shape: Shape, dtype: np.dtype, context
     def adjoint(bar: None, request: Any, tape: int) -> None:
         requests.wait_send(tape, -int(request))
 
-    return _without_data(code, post, (envelope,), Message(context.comm, lambda care: adjoint, (RESULT, TAPE)))
+    return _without_data(
+        code, post, (envelope,), Message(context.comm, lambda care: adjoint, (RESULT, TAPE))
+    )
 
 
-def wait_recv(code: Code, request: Variable, shape: Shape, dtype: np.dtype, context: Context) -> Variable:
+def wait_recv(
+    code: Code, request: Variable, shape: Shape, dtype: np.dtype, context: Context
+) -> Variable:
     requests = _requests(context, dtype)
 
     def wait(request: Any, tape: int) -> Any:
@@ -78,12 +99,18 @@ def wait_recv(code: Code, request: Variable, shape: Shape, dtype: np.dtype, cont
 
 
 def _check(collective: Collective, dtype: np.dtype) -> None:
-    is_extreme = collective.op in _EXTREMES and collective.kind in ("reduce", "allreduce") and dtype.kind == "f"
+    is_extreme = (
+        collective.op in _EXTREMES
+        and collective.kind in ("reduce", "allreduce")
+        and dtype.kind == "f"
+    )
     if not collective.dual and not is_extreme:
         raise NoRule
 
 
-def icollective(code: Code, x: Variable, collective: Collective, dtype: np.dtype, context: Context) -> Variable:
+def icollective(
+    code: Code, x: Variable, collective: Collective, dtype: np.dtype, context: Context
+) -> Variable:
     _check(collective, dtype)
     requests, comm = _requests(context, dtype), context.comm
     x = moves.ravel(code, moves.cast(code, x, dtype))
@@ -97,22 +124,41 @@ def icollective(code: Code, x: Variable, collective: Collective, dtype: np.dtype
         pairs = requests.wait_collective(tape, -int(request), (len(comm.members), x.size, 2))
         values, bar = pairs[..., 0], pairs[..., 1].sum(0, float)
         winners = _EXTREMES[collective.op](values, 0)
-        part, is_level = np.where(winners == comm.rank, bar, 0), values == values[winners, np.arange(x.size)]
-        return slopes.alarmed(part, bar, is_level[comm.rank] & (is_level.sum(0) > 1)) if care is Care.WATCHFUL else part
+        part, is_level = (
+            np.where(winners == comm.rank, bar, 0),
+            values == values[winners, np.arange(x.size)],
+        )
+        return (
+            slopes.alarmed(part, bar, is_level[comm.rank] & (is_level.sum(0) > 1))
+            if care is Care.WATCHFUL
+            else part
+        )
 
     def adjoint(care: Care) -> Callable[..., Any]:
         return of_a_sum if collective.dual else functools.partial(of_an_extreme, care)
 
     message = Message(comm, adjoint, (RESULT, TAPE), True, _shared_at(collective, context))
-    return _without_data(code, lambda x, tape: requests.icollective(tape, x, collective), (x,), message)
+    return _without_data(
+        code, lambda x, tape: requests.icollective(tape, x, collective), (x,), message
+    )
 
 
 def wait_collective(
-    code: Code, request: Variable, x: Variable, collective: Collective, dtype: np.dtype, context: Context
+    code: Code,
+    request: Variable,
+    x: Variable,
+    collective: Collective,
+    dtype: np.dtype,
+    context: Context,
 ) -> Variable:
     """`x` is what was posted."""
     _check(collective, dtype)
-    requests, comm, dual, count = _requests(context, dtype), context.comm, collective.dual, sum(collective.receive)
+    requests, comm, dual, count = (
+        _requests(context, dtype),
+        context.comm,
+        collective.dual,
+        sum(collective.receive),
+    )
 
     def wait(request: Any, x: Any, tape: int) -> Any:
         return requests.wait_collective(tape, int(request), (count,))

@@ -43,24 +43,32 @@ def stopped(code: Code, x: Variable) -> Variable:
 def real(code: Code, z: Variable) -> Variable:
     if z.dtype.kind != "c":
         return z
-    return code.linear(np.real, z, z.shape, lambda bar: bar.astype(complex), Memory.VIEW, np.finfo(z.dtype).dtype)
+    return code.linear(
+        np.real, z, z.shape, lambda bar: bar.astype(complex), Memory.VIEW, np.finfo(z.dtype).dtype
+    )
 
 
 def imag(code: Code, z: Variable) -> Variable:
     if z.dtype.kind != "c":
         return code.emit(np.zeros_like, (z,), z.shape, z.dtype)
-    return code.linear(np.imag, z, z.shape, lambda bar: bar * -1j, Memory.VIEW, np.finfo(z.dtype).dtype)
+    return code.linear(
+        np.imag, z, z.shape, lambda bar: bar * -1j, Memory.VIEW, np.finfo(z.dtype).dtype
+    )
 
 
 def to_pairs(code: Code, z: Variable) -> Variable:
     """The real and the imaginary parts, along a new last axis."""
     dtype = np.finfo(z.dtype).dtype
-    return code.linear(_pairs, z, (*z.shape, 2), lambda bar: _conjugated(_joined(bar)), Memory.VIEW, dtype)
+    return code.linear(
+        _pairs, z, (*z.shape, 2), lambda bar: _conjugated(_joined(bar)), Memory.VIEW, dtype
+    )
 
 
 def from_pairs(code: Code, pairs: Variable) -> Variable:
     dtype = np.promote_types(pairs.dtype, np.complex64)
-    return code.linear(_joined, pairs, pairs.shape[:-1], lambda bar: _pairs(_conjugated(bar)), Memory.VIEW, dtype)
+    return code.linear(
+        _joined, pairs, pairs.shape[:-1], lambda bar: _pairs(_conjugated(bar)), Memory.VIEW, dtype
+    )
 
 
 def _pairs(z: Any) -> Any:
@@ -84,7 +92,12 @@ def cast(code: Code, x: Variable, dtype: np.dtype) -> Variable:
         return cast(code, real(code, x), dtype)
     back = np.real if dtype.kind == "c" and x.dtype.kind != "c" else same
     return code.linear(
-        lambda x: x.astype(dtype), x, x.shape, back, dtype=dtype, form=_CAST if dtype.kind == "f" else None
+        lambda x: x.astype(dtype),
+        x,
+        x.shape,
+        back,
+        dtype=dtype,
+        form=_CAST if dtype.kind == "f" else None,
     )
 
 
@@ -97,7 +110,12 @@ def reshape(code: Code, x: Variable, shape: Shape) -> Variable:
     if x.shape == shape:
         return x
     return code.linear(
-        lambda x: x.reshape(shape), x, shape, lambda bar: bar.reshape(x.shape), Memory.VIEW, form=_RESHAPE
+        lambda x: x.reshape(shape),
+        x,
+        shape,
+        lambda bar: bar.reshape(x.shape),
+        Memory.VIEW,
+        form=_RESHAPE,
     )
 
 
@@ -109,14 +127,26 @@ def broadcast(code: Code, x: Variable, shape: Shape) -> Variable:
     if x.size == math.prod(shape):
         return reshape(code, x, shape)
     back = functools.partial(summed_to, x.shape)
-    return code.linear(lambda x: np.broadcast_to(x, shape), x, shape, back, Memory.VIEW, form=_BROADCAST)
+    return code.linear(
+        lambda x: np.broadcast_to(x, shape), x, shape, back, Memory.VIEW, form=_BROADCAST
+    )
 
 
 def transpose(code: Code, x: Variable, order: Sequence[int]) -> Variable:
     if list(order) == sorted(order):
         return x
-    shape, back = tuple([x.shape[axis] for axis in order]), [order.index(axis) for axis in range(x.ndim)]
-    return code.linear(lambda x: x.transpose(order), x, shape, lambda bar: bar.transpose(back), Memory.VIEW, form=MOVE)
+    shape, back = (
+        tuple([x.shape[axis] for axis in order]),
+        [order.index(axis) for axis in range(x.ndim)],
+    )
+    return code.linear(
+        lambda x: x.transpose(order),
+        x,
+        shape,
+        lambda bar: bar.transpose(back),
+        Memory.VIEW,
+        form=MOVE,
+    )
 
 
 def flip(code: Code, x: Variable, axes: Shape) -> Variable:
@@ -128,7 +158,11 @@ def roll(code: Code, x: Variable, shift: Any, axis: Any = None) -> Variable:
     steps = shift if isinstance(shift, Variable) else code.constant(shift, np.int64)
 
     def pull(number: int, care: Care) -> Pull | None:
-        return None if number else Pull(lambda bar, steps: np.roll(bar, -steps.astype(int), axis), (steps.slot,))
+        return (
+            None
+            if number
+            else Pull(lambda bar, steps: np.roll(bar, -steps.astype(int), axis), (steps.slot,))
+        )
 
     return code.emit(
         lambda x, steps: np.roll(x, steps, axis),
@@ -158,7 +192,9 @@ def sliced(code: Code, x: Variable, axis: int, start: int, stop: int) -> Variabl
 
     shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
     pull, form = Pull(added, (), Gives.TOTAL), Form("slice", (axis, start))
-    return code.emit(lambda x: x[index], (x,), shape, x.dtype, lambda *_: pull, Memory.VIEW, form=form)
+    return code.emit(
+        lambda x: x[index], (x,), shape, x.dtype, lambda *_: pull, Memory.VIEW, form=form
+    )
 
 
 def concatenate(code: Code, parts: Sequence[Variable], axis: int) -> Variable:
@@ -171,7 +207,9 @@ def concatenate(code: Code, parts: Sequence[Variable], axis: int) -> Variable:
         return Pull(lambda bar: bar[index], (), Gives.SAME)
 
     shape = (*first.shape[:axis], ends[-1], *first.shape[axis + 1 :])
-    return code.emit(lambda *parts: np.concatenate(parts, axis), parts, shape, first.dtype, pull, form=MOVE)
+    return code.emit(
+        lambda *parts: np.concatenate(parts, axis), parts, shape, first.dtype, pull, form=MOVE
+    )
 
 
 def stack(code: Code, items: Sequence[Variable], axis: int) -> Variable:
@@ -187,7 +225,12 @@ def stack(code: Code, items: Sequence[Variable], axis: int) -> Variable:
         return np.stack(items, axis) if axis else np.array(items)
 
     return code.emit(
-        stacked, items, (*first.shape[:axis], len(items), *first.shape[axis:]), first.dtype, pull, form=MOVE
+        stacked,
+        items,
+        (*first.shape[:axis], len(items), *first.shape[axis:]),
+        first.dtype,
+        pull,
+        form=MOVE,
     )
 
 
@@ -204,4 +247,6 @@ def where(code: Code, condition: Variable, a: Variable, b: Variable) -> Variable
 
         return Pull(chosen, (condition.slot,))
 
-    return code.emit(np.where, (condition, a, b), shape, a.dtype, pull, form=_WHERE if a.is_inexact else None)
+    return code.emit(
+        np.where, (condition, a, b), shape, a.dtype, pull, form=_WHERE if a.is_inexact else None
+    )

@@ -1,4 +1,7 @@
-"""Instructions that read and write parts of an array. They and their derivatives cost the size of the part."""
+"""Instructions that read and write parts of an array.
+
+They and their derivatives cost the size of the part.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,7 +35,9 @@ class Box(Protocol):
 
 
 def _viewer(box: Box, fixed: Shape | None) -> Callable[[Any, Any], Any]:
-    """From an array with the frame's shape and the starts to a view with the box's elements in order."""
+    """From an array with the frame's shape and the starts to a view with the box's elements in
+    order.
+    """
     spans = [(size * step, step) for size, step in zip(box.sizes, box.steps)]
     flipped, order = box.flipped, box.order
 
@@ -46,7 +51,11 @@ def _viewer(box: Box, fixed: Shape | None) -> Callable[[Any, Any], Any]:
 
     if flipped:
         return lambda whole, starts: np.flip(cut(whole, starts), flipped).transpose(order)
-    return cut if list(order) == sorted(order) else lambda whole, starts: cut(whole, starts).transpose(order)
+    return (
+        cut
+        if list(order) == sorted(order)
+        else lambda whole, starts: cut(whole, starts).transpose(order)
+    )
 
 
 def _fixed(code: Code, starts: Variable) -> Shape | None:
@@ -56,8 +65,16 @@ def _fixed(code: Code, starts: Variable) -> Shape | None:
 def read_box(code: Code, x: Variable, starts: Variable, box: Box) -> Variable:
     """A small part is copied, so that it does not stop the array from being overwritten or freed."""
     fixed = _fixed(code, starts)
-    view, frame, shape, is_small = _viewer(box, fixed), box.frame, box.shape, 2 * math.prod(box.shape) < x.size
-    is_whole, inverse = box.sizes == frame and not box.flipped, sorted(box.order, key=box.order.__getitem__)
+    view, frame, shape, is_small = (
+        _viewer(box, fixed),
+        box.frame,
+        box.shape,
+        2 * math.prod(box.shape) < x.size,
+    )
+    is_whole, inverse = (
+        box.sizes == frame and not box.flipped,
+        sorted(box.order, key=box.order.__getitem__),
+    )
 
     def read(x: Any, starts: Any) -> Any:
         part = view(x.reshape(frame), starts)
@@ -76,7 +93,11 @@ def read_box(code: Code, x: Variable, starts: Variable, box: Box) -> Variable:
         return bar.reshape([frame[axis] for axis in box.order]).transpose(inverse).reshape(x.shape)
 
     def pull(number: int, care: Care) -> Pull:
-        return Pull(rearranged, (), Gives.SAME) if is_whole else Pull(added, (starts.slot,), Gives.TOTAL)
+        return (
+            Pull(rearranged, (), Gives.SAME)
+            if is_whole
+            else Pull(added, (starts.slot,), Gives.TOTAL)
+        )
 
     if is_small:
         return code.emit(read, (x, starts), shape, x.dtype, pull, form=MOVE)
@@ -106,10 +127,23 @@ def write_box(code: Code, x: Variable, update: Variable, starts: Variable, box: 
     def pull(number: int, care: Care) -> Pull:
         return Pull(written, (starts.slot,)) if number else Pull(left, (starts.slot,), Gives.SAME)
 
-    is_inside = fixed and update.size > _MOST * x.size and (frame, box.sizes) == (x.shape, update.shape)
-    is_plain = is_inside and max(box.steps) == 1 and box.shape == box.sizes and update.dtype == x.dtype
+    is_inside = (
+        fixed and update.size > _MOST * x.size and (frame, box.sizes) == (x.shape, update.shape)
+    )
+    is_plain = (
+        is_inside and max(box.steps) == 1 and box.shape == box.sizes and update.dtype == x.dtype
+    )
     form = Form("write", (box, fixed)) if is_plain else MOVE
-    return code.emit(write, (x, update, starts), x.shape, x.dtype, pull, Memory.OVERWRITES, update.size, form=form)
+    return code.emit(
+        write,
+        (x, update, starts),
+        x.shape,
+        x.dtype,
+        pull,
+        Memory.OVERWRITES,
+        update.size,
+        form=form,
+    )
 
 
 def gather(code: Code, x: Variable, positions: Variable) -> Variable:
@@ -138,9 +172,20 @@ def scatter(code: Code, x: Variable, update: Variable, positions: Variable) -> V
         return write(owned(bar, x.shape, x.dtype), 0, positions)
 
     def pull(number: int, care: Care) -> Pull:
-        return Pull(_taken, (positions.slot,)) if number else Pull(left, (positions.slot,), Gives.SAME)
+        return (
+            Pull(_taken, (positions.slot,)) if number else Pull(left, (positions.slot,), Gives.SAME)
+        )
 
-    return code.emit(write, (x, update, positions), x.shape, x.dtype, pull, Memory.OVERWRITES, update.size, form=MOVE)
+    return code.emit(
+        write,
+        (x, update, positions),
+        x.shape,
+        x.dtype,
+        pull,
+        Memory.OVERWRITES,
+        update.size,
+        form=MOVE,
+    )
 
 
 def scatter_add(code: Code, x: Variable, update: Variable, positions: Variable) -> Variable:
@@ -152,8 +197,18 @@ def scatter_add(code: Code, x: Variable, update: Variable, positions: Variable) 
     def pull(number: int, care: Care) -> Pull:
         return Pull(_taken, (positions.slot,)) if number else Pull(np.asarray, (), Gives.SAME)
 
-    form = _SCATTER if update.shape == positions.shape and 2 * update.size >= x.size else None  # That copies `x`.
-    return code.emit(add, (x, update, positions), x.shape, x.dtype, pull, Memory.OVERWRITES, update.size, form=form)
+    # That copies `x`.
+    form = _SCATTER if update.shape == positions.shape and 2 * update.size >= x.size else None
+    return code.emit(
+        add,
+        (x, update, positions),
+        x.shape,
+        x.dtype,
+        pull,
+        Memory.OVERWRITES,
+        update.size,
+        form=form,
+    )
 
 
 def accumulate(code: Code, terms: Variable, positions: Variable, size: int) -> Variable:
@@ -167,7 +222,9 @@ def accumulate(code: Code, terms: Variable, positions: Variable, size: int) -> V
     def pull(number: int, care: Care) -> Pull:
         return Pull(_taken, (positions.slot,))
 
-    return code.emit(summed, (terms, positions), (size,), terms.dtype, pull, work=terms.size, form=_SCATTER)
+    return code.emit(
+        summed, (terms, positions), (size,), terms.dtype, pull, work=terms.size, form=_SCATTER
+    )
 
 
 def _taken(x: Any, positions: Any) -> Any:

@@ -13,7 +13,8 @@ from mpiad.transform import Care
 
 _DOT, _MATMUL = Form("sum"), Form("matmul")
 _LONGEST_SINGLE = 4096  # The most terms that are added in less than double precision.
-_WORTH_A_PATH = 100_000  # The multiplications from which `np.einsum` should look for the fastest order.
+# The multiplications from which `np.einsum` should look for the fastest order.
+_WORTH_A_PATH = 100_000
 
 
 def _inexact(code: Code, operands: Sequence[Variable]) -> list[Variable]:
@@ -30,14 +31,21 @@ def _product(a: Any, b: Any, dtype: np.dtype) -> Any:
 
 
 def _guarded(function: Callable[..., Any], care: Care) -> Callable[..., Any]:
-    """For a pull that is linear in the last value that it reads. A zero cotangent may win over infinities there."""
+    """For a pull that is linear in the last value that it reads.
+
+    A zero cotangent may win over infinities there.
+    """
 
     def guarded(bar: Any, *values: Any) -> Any:
         *indices, factor = values
         if (is_finite := np.isfinite(factor)).all():
             return function(bar, *values)
         is_reached = function((bar != 0) * 1.0, *indices, ~is_finite * 1.0) != 0
-        return np.where(is_reached, function(bar, *values), function(bar, *indices, np.where(is_finite, factor, 0)))
+        return np.where(
+            is_reached,
+            function(bar, *values),
+            function(bar, *indices, np.where(is_finite, factor, 0)),
+        )
 
     return guarded if care.guards_all else function
 
@@ -52,7 +60,9 @@ def dot(code: Code, a: Variable, b: Variable) -> Variable:
     def pull(number: int, care: Care) -> Pull:
         return Pull(_guarded(np.multiply, care), ((a if number else b).slot,))
 
-    return code.emit(np.matmul if a.ndim == 1 else summed, (a, b), (), a.dtype, pull, work=a.size, form=_DOT)
+    return code.emit(
+        np.matmul if a.ndim == 1 else summed, (a, b), (), a.dtype, pull, work=a.size, form=_DOT
+    )
 
 
 def matmul(code: Code, a: Variable, b: Variable) -> Variable:
@@ -66,7 +76,8 @@ def matmul(code: Code, a: Variable, b: Variable) -> Variable:
         row = matmul(code, moves.reshape(code, a, (1, a.size)), b)
         return moves.reshape(code, row, (*b.shape[:-2], b.shape[-1]))
     dtype, batch = a.dtype, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.ndim > 2 else ()
-    # A cotangent is made in the order of its array's memory, or it would be copied before anything is added to it.
+    # A cotangent is made in the order of its array's memory, or it would be copied before anything
+    # is added to it.
     turned = [a.ndim == b.ndim == 2 and x.slot in code.transposes for x in (a, b)]
 
     def of_first(bar: Any, y: Any) -> Any:
@@ -91,7 +102,9 @@ def matmul(code: Code, a: Variable, b: Variable) -> Variable:
 
     # XLA multiplies no faster, so there is no work to save.
     shape = *batch, *a.shape[-2:-1], *b.shape[1:][-1:]
-    return code.emit(np.matmul, (a, b), shape, dtype, pull, work=0, form=None if b.ndim > 2 else _MATMUL)
+    return code.emit(
+        np.matmul, (a, b), shape, dtype, pull, work=0, form=None if b.ndim > 2 else _MATMUL
+    )
 
 
 def einsum(code: Code, subscripts: str, *given: Variable) -> Variable:
@@ -115,20 +128,36 @@ def einsum(code: Code, subscripts: str, *given: Variable) -> Variable:
     def pull(number: int, care: Care) -> Pull:
         own, others = terms[number], [output, *terms[:number], *terms[number + 1 :]]
         seen = "".join(index for index in own if any(index in term for term in others))
-        formula, shape = f"{','.join(others)}->{seen}", [lengths[index] if index in seen else 1 for index in own]
+        formula, shape = (
+            f"{','.join(others)}->{seen}",
+            [lengths[index] if index in seen else 1 for index in own],
+        )
 
         def share(*arrays: Any) -> Any:
             part = contracted(formula, *arrays)
-            return part if seen == own else np.broadcast_to(part.reshape(shape), operands[number].shape)
+            return (
+                part
+                if seen == own
+                else np.broadcast_to(part.reshape(shape), operands[number].shape)
+            )
 
         return Pull(share, [x.slot for n, x in enumerate(operands) if n != number])
 
     formula, shape = f"{left}->{output}", tuple([lengths[index] for index in output])
     work = max(x.size for x in operands)
-    return code.emit(lambda *arrays: contracted(formula, *arrays), operands, shape, operands[0].dtype, pull, work=work)
+    return code.emit(
+        lambda *arrays: contracted(formula, *arrays),
+        operands,
+        shape,
+        operands[0].dtype,
+        pull,
+        work=work,
+    )
 
 
-def sparse_product(code: Code, rows: Variable, columns: Variable, data: Variable, x: Variable, height: int) -> Variable:
+def sparse_product(
+    code: Code, rows: Variable, columns: Variable, data: Variable, x: Variable, height: int
+) -> Variable:
     """Of a matrix with these entries and a vector or a dense matrix."""
     from scipy.sparse import coo_array  # The program has loaded it.
 
@@ -138,7 +167,9 @@ def sparse_product(code: Code, rows: Variable, columns: Variable, data: Variable
     width = x.shape[0]
 
     def product(rows: Any, columns: Any, data: Any, x: Any, shape: Shape = (height, width)) -> Any:
-        return np.reshape(coo_array((data, (rows, columns)), shape=shape) @ x, (shape[0], *x.shape[1:]))
+        return np.reshape(
+            coo_array((data, (rows, columns)), shape=shape) @ x, (shape[0], *x.shape[1:])
+        )
 
     def of_data(bar: Any, rows: Any, columns: Any, x: Any) -> Any:
         terms = bar[rows] * x[columns]
@@ -151,4 +182,6 @@ def sparse_product(code: Code, rows: Variable, columns: Variable, data: Variable
         function, other = (of_data, x) if number == 2 else (of_dense, data)
         return Pull(_guarded(function, care), (rows.slot, columns.slot, other.slot))
 
-    return code.emit(product, (rows, columns, data, x), (height, *x.shape[1:]), x.dtype, pull, work=data.size)
+    return code.emit(
+        product, (rows, columns, data, x), (height, *x.shape[1:]), x.dtype, pull, work=data.size
+    )

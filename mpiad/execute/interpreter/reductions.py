@@ -19,7 +19,11 @@ def _layout(x: Variable, axis: Axis, keepdims: bool) -> tuple[Shape, Shape, Shap
     given = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
     axes = tuple([axis % x.ndim for axis in given])
     kept = tuple([1 if axis in axes else length for axis, length in enumerate(x.shape)])
-    return axes, kept if keepdims else tuple([n for axis, n in enumerate(x.shape) if axis not in axes]), kept
+    return (
+        axes,
+        kept if keepdims else tuple([n for axis, n in enumerate(x.shape) if axis not in axes]),
+        kept,
+    )
 
 
 def total(code: Code, x: Variable, axis: Axis = None, *, keepdims: bool = False) -> Variable:
@@ -30,12 +34,18 @@ def total(code: Code, x: Variable, axis: Axis = None, *, keepdims: bool = False)
 
     def spread(bar: Any) -> Any:
         # A view saves a pass over memory, and takes longer to make than a small array.
-        return np.broadcast_to(bar.reshape(kept), x.shape) if x.size > 4096 else np.full(x.shape, bar.reshape(kept))
+        return (
+            np.broadcast_to(bar.reshape(kept), x.shape)
+            if x.size > 4096
+            else np.full(x.shape, bar.reshape(kept))
+        )
 
     return code.linear(summed, x, shape, spread, work=x.size, form=Form("sum", kept))
 
 
-def extreme(ufunc: Any, code: Code, x: Variable, axis: Axis = None, *, keepdims: bool = False) -> Variable:
+def extreme(
+    ufunc: Any, code: Code, x: Variable, axis: Axis = None, *, keepdims: bool = False
+) -> Variable:
     """`ufunc` is `np.maximum` or `np.minimum`."""
     axes, shape, kept = _layout(x, axis, keepdims)
     if x.dtype.kind == "c":
@@ -52,10 +62,22 @@ def extreme(ufunc: Any, code: Code, x: Variable, axis: Axis = None, *, keepdims:
 
         return Pull(spread, (x.slot, RESULT))
 
-    return code.emit(lambda x: ufunc.reduce(x, axes, keepdims=bool(keepdims)), (x,), shape, x.dtype, pull, work=x.size)
+    return code.emit(
+        lambda x: ufunc.reduce(x, axes, keepdims=bool(keepdims)),
+        (x,),
+        shape,
+        x.dtype,
+        pull,
+        work=x.size,
+    )
 
 
 def running_total(code: Code, x: Variable, axis: int) -> Variable:
     if not x.is_inexact or not x.shape:
         raise NoRule
-    return code.linear(lambda x: x.cumsum(axis), x, x.shape, lambda bar: np.flip(np.flip(bar, axis).cumsum(axis), axis))
+    return code.linear(
+        lambda x: x.cumsum(axis),
+        x,
+        x.shape,
+        lambda bar: np.flip(np.flip(bar, axis).cumsum(axis), axis),
+    )

@@ -1,7 +1,9 @@
-"""The derivatives of NumPy's elementwise functions. They follow `transform/formulas.py` and `transform/kinks.py`.
+"""The derivatives of NumPy's elementwise functions.
 
-A slope multiplies `bar`. The names of its other parameters say what must be kept for it: `a` and `b` are the operands,
-and `y` is the result. It may also ask for the `care`, last.
+They follow `transform/formulas.py` and `transform/kinks.py`.
+
+A slope multiplies `bar`. The names of its other parameters say what must be kept for it: `a` and
+`b` are the operands, and `y` is the result. It may also ask for the `care`, last.
 """
 
 import math
@@ -31,7 +33,9 @@ def _square(bar: Any, a: Any, care: Care) -> Any:
 
 
 def _of_divisor(bar: Any, b: Any, y: Any, care: Care) -> Any:
-    """A dividend of zero wins over an undecided cotangent, which still reaches that dividend if it can move."""
+    """A dividend of zero wins over an undecided cotangent, which still reaches that dividend if it
+    can move.
+    """
     part = -(bar * y) / b
     if care is Care.WATCHFUL and (is_undecided := np.isnan(bar)).any():
         return np.where(is_undecided & (y == 0), 0, part)
@@ -40,7 +44,11 @@ def _of_divisor(bar: Any, b: Any, y: Any, care: Care) -> Any:
 
 def _absolute(bar: Any, a: Any, care: Care) -> Any:
     is_complex = a.dtype.kind == "c"
-    part = bar * (a.conjugate() / np.where(a == 0, 1, abs(a))) if is_complex else np.where(a >= 0, bar, -bar)
+    part = (
+        bar * (a.conjugate() / np.where(a == 0, 1, abs(a)))
+        if is_complex
+        else np.where(a >= 0, bar, -bar)
+    )
     return alarmed(part, bar, a == 0) if care is Care.WATCHFUL else part
 
 
@@ -74,7 +82,9 @@ def _power_in_base(bar: Any, a: Any, b: Any, care: Care) -> Any:
 
 
 def _power_in_exponent(bar: Any, a: Any, b: Any, y: Any, care: Care) -> Any:
-    return _pinned(bar * (np.log(np.where(a == 0, 1, a)) * y), care, lambda: (a == 0) & (b < 2) & (b != 1))
+    return _pinned(
+        bar * (np.log(np.where(a == 0, 1, a)) * y), care, lambda: (a == 0) & (b < 2) & (b != 1)
+    )
 
 
 def _angle(bar: Any, along: Any, across: Any, care: Care) -> Any:
@@ -140,7 +150,10 @@ OF_REAL_NUMBERS: dict[Any, tuple[Slope, ...]] = {
     np.arcsin: (_arcsin,),
     np.arccos: (lambda bar, a, care: -_arcsin(bar, a, care),),
     np.arctan: (lambda bar, a: bar / (1 + a * a),),
-    np.arctan2: (lambda bar, a, b, care: _angle(bar, b, a, care), lambda bar, a, b, care: _angle(bar, -a, b, care)),
+    np.arctan2: (
+        lambda bar, a, b, care: _angle(bar, b, a, care),
+        lambda bar, a, b, care: _angle(bar, -a, b, care),
+    ),
     np.sinh: (lambda bar, a: bar * np.cosh(a),),
     np.cosh: (lambda bar, a: bar * np.sinh(a),),
     np.tanh: (lambda bar, a: bar / np.square(np.cosh(a)),),
@@ -158,7 +171,16 @@ SINGULAR = frozenset(
 STEPWISE = frozenset((np.floor, np.ceil, np.trunc, np.rint, np.floor_divide))
 TESTS = frozenset(
     (
-        *(np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal, np.isnan, np.isinf),
+        *(
+            np.less,
+            np.less_equal,
+            np.greater,
+            np.greater_equal,
+            np.equal,
+            np.not_equal,
+            np.isnan,
+            np.isinf,
+        ),
         *(np.isfinite, np.signbit, np.logical_and, np.logical_or, np.logical_not, np.logical_xor),
     )
 )

@@ -1,4 +1,6 @@
-"""The two sweeps of a program: what the first must keep, which arrays it may overwrite, and the loops that run them."""
+"""The two sweeps of a program: what the first must keep, which arrays it may overwrite, and the
+loops that run them.
+"""
 
 import functools
 from collections import Counter
@@ -16,13 +18,16 @@ from mpiad.execute.interpreter.fused import Nest
 from mpiad.transform import Care
 
 _Reader = Callable[[Sequence[Any]], Sequence[Any]]  # From all values to some.
-# A function, its operands, the slot of its result, and those of large arrays that are needed no longer.
+# A function, its operands, the slot of its result, and those of large arrays that are needed no
+# longer.
 _Forward = tuple[Callable[..., Any], _Reader, int, list[int]]
 # The slot that it adds to, a pull's function and what it reads, and what it gives.
 _Pull = tuple[int, Callable[..., Any], _Reader, Gives | None]
-# A result's slot, whether it is a message's, and the pulls. Or else a nest's reverse loop, and what that reads.
+# A result's slot, whether it is a message's, and the pulls. Or else a nest's reverse loop, and what
+# that reads.
 _Backward = tuple[int, bool, list[_Pull]] | tuple[None, Callable[..., None], _Reader]
-Order = Sequence[Instruction | Nest]  # All of a code's instructions, in an order in which they can run.
+# All of a code's instructions, in an order in which they can run.
+Order = Sequence[Instruction | Nest]
 
 _NEW, _SAME, _TOTAL = Gives.NEW, Gives.SAME, Gives.TOTAL
 _SHARED = None  # As `SAME`, where a later pull gets the same cotangent.
@@ -68,7 +73,12 @@ class _Reverse:
             if message := instruction.message:
                 target, read = instruction.operands[0].slot, self._keeping(message.reads, result)
                 # What arrives for a passive operand goes to the tape's slot, which nobody reads.
-                pull: _Pull = target if target in moving else TAPE, message.adjoint(care), read, _NEW
+                pull: _Pull = (
+                    target if target in moving else TAPE,
+                    message.adjoint(care),
+                    read,
+                    _NEW,
+                )
                 self._steps.append((result, True, [pull]))
                 if message.sends:
                     reached.add(target)
@@ -77,10 +87,17 @@ class _Reverse:
 
     def _keeping(self, slots: Sequence[int], result: int) -> _Reader:
         kept = self.kept
-        return _reader([slot and kept.setdefault(result if slot == RESULT else slot, len(kept) + 1) for slot in slots])
+        return _reader(
+            [
+                slot and kept.setdefault(result if slot == RESULT else slot, len(kept) + 1)
+                for slot in slots
+            ]
+        )
 
     def _pulls(self, instruction: Instruction, moving: set[int], reached: set[int]) -> list[_Pull]:
-        """Those that pass the cotangent on come last, and the very last is that of the first operand."""
+        """Those that pass the cotangent on come last, and the very last is that of the first
+        operand.
+        """
         assert instruction.pull
         others: list[_Pull] = []
         passing: list[_Pull] = []
@@ -143,7 +160,8 @@ class _Sweep:
         self._code, self._kept, self._outputs = code, kept, [x.slot for x in code.outputs]
         self._keep, self._give = _reader(kept), _reader(self._outputs)
         self._rest = list(map(code.constants.get, range(1 + len(code.inputs), len(code.variables))))
-        owners = self._owners = list(range(len(code.variables)))  # For each slot, the one whose memory it may have.
+        # For each slot, the one whose memory it may have.
+        owners = self._owners = list(range(len(code.variables)))
         for instruction in code.instructions:
             if instruction.memory is _VIEW:
                 owners[instruction.result.slot] = owners[instruction.operands[0].slot]
@@ -170,7 +188,10 @@ class _Sweep:
             if isinstance(instruction, Nest):
                 if wanted := [slot for slot in instruction.members if slot in needed]:
                     # The list of its results waits in the slot of the first, which is filled last.
-                    steps += [(itemgetter(n), _reader(wanted[:1]), slot, []) for n, slot in enumerate(wanted)]
+                    steps += [
+                        (itemgetter(n), _reader(wanted[:1]), slot, [])
+                        for n, slot in enumerate(wanted)
+                    ]
                     loop = instruction.forward(wanted)
                     add(loop.run, loop.operands, wanted[0])
                 continue
@@ -196,16 +217,29 @@ class _Sweep:
         in_place = InPlace(
             [slot - 1 for slot in self._overwritten if slot <= count],
             [slot - 1 for slot in holders if 0 < slot <= count],
-            [n for n, slot in enumerate(self._outputs) if slot > count and holders[slot] == 1 and owners[slot] == slot],
+            [
+                n
+                for n, slot in enumerate(self._outputs)
+                if slot > count and holders[slot] == 1 and owners[slot] == slot
+            ],
         )
         trail = sum([_bytes(code, slot) for slot in kept if slot > count])
         reads = [x.slot in kept for x in code.inputs]
-        return Halves(sweep, never_reversed, reads, trail, self._in_two_steps if self._messages else None, in_place)
+        return Halves(
+            sweep,
+            never_reversed,
+            reads,
+            trail,
+            self._in_two_steps if self._messages else None,
+            in_place,
+        )
 
     def with_tape(self, tape: Any, inputs: list[Any]) -> tuple[list[Any], Sequence[Any]]:
         return self.run(int(tape), inputs)
 
-    def run(self, tape: Any, inputs: list[Any], steps: Sequence[_Forward] = ()) -> tuple[list[Any], Sequence[Any]]:
+    def run(
+        self, tape: Any, inputs: list[Any], steps: Sequence[_Forward] = ()
+    ) -> tuple[list[Any], Sequence[Any]]:
         values = [tape, *map(np.asarray, inputs), *self._rest]
         for value, read, result, dying in steps or self._steps:
             values[result] = value(*read(values))
@@ -218,7 +252,10 @@ class _Sweep:
 
     @functools.cached_property
     def _repeatable(self) -> Repeatable:
-        """The tape's slot then holds a log of what messages bring. It has copies, since results may be overwritten."""
+        """The tape's slot then holds a log of what messages bring.
+
+        It has copies, since results may be overwritten.
+        """
         once, again = list(self._steps), list(self._steps)
         for number, (value, read, result, dying) in enumerate(self._steps):
             if result in self._messages:

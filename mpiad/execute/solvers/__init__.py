@@ -1,4 +1,6 @@
-"""The blocks for calls that ran unrecorded: a solver with a residual, and a function with an adjoint of its own."""
+"""The blocks for calls that ran unrecorded: a solver with a residual, and a function with an
+adjoint of its own.
+"""
 
 from mpiad.execute.solvers.custom import Custom
 from mpiad.execute.solvers.equations import Peak, Solution
@@ -7,4 +9,14 @@ from mpiad.execute.solvers.implicit import Implicit
 from mpiad.execute.solvers.residual import Residual
 from mpiad.execute.solvers.vectors import Ranks
 
-__all__ = ["Custom", "Entrance", "Exit", "Faults", "Implicit", "Peak", "Ranks", "Residual", "Solution"]
+__all__ = [
+    "Custom",
+    "Entrance",
+    "Exit",
+    "Faults",
+    "Implicit",
+    "Peak",
+    "Ranks",
+    "Residual",
+    "Solution",
+]

@@ -1,8 +1,10 @@
-"""Unknowns of which several ranks hold a copy: a global multiplier, or the nodes on the border of two subdomains.
+"""Unknowns of which several ranks hold a copy: a global multiplier, or the nodes on the border of
+two subdomains.
 
-Each of those ranks has the same equation, so the system is singular unless the copies are known to be one. They are
-found by giving every rank's unknowns another random change: only copies of one equation then still agree. Entries meet
-on a rank that is chosen by their value, which from then on adds up their parts of a vector.
+Each of those ranks has the same equation, so the system is singular unless the copies are known to
+be one. They are found by giving every rank's unknowns another random change: only copies of one
+equation then still agree. Entries meet on a rank that is chosen by their value, which from then on
+adds up their parts of a vector.
 """
 
 from typing import NamedTuple
@@ -27,16 +29,23 @@ class Copies(NamedTuple):
         parts, _ = self.ranks.exchange(vector[self.entries], self.counts, self.arriving)
         totals, summed = np.zeros(len(parts), vector.dtype), vector.copy()
         np.add.at(totals, self.classes, parts)
-        summed[self.entries], _ = self.ranks.exchange(totals[self.classes], self.arriving, self.counts)
+        summed[self.entries], _ = self.ranks.exchange(
+            totals[self.classes], self.arriving, self.counts
+        )
         return summed
 
 
 def find(ranks: Ranks, marks: ndarray, values: ndarray, tolerance: float) -> Copies | None:
-    """Collective. Copies have equal rows of `marks`, and `values` within the tolerance. A row with NaN has none."""
+    """Collective.
+
+    Copies have equal rows of `marks`, and `values` within the tolerance. A row with NaN has none.
+    """
     if ranks.size == 1:
         return None
     entries = np.flatnonzero(np.isfinite(marks).all(1))
-    hosts = (np.frexp(marks[entries, 0])[0].astype(np.float32).view(np.uint32) % ranks.size).astype(int)
+    hosts = (np.frexp(marks[entries, 0])[0].astype(np.float32).view(np.uint32) % ranks.size).astype(
+        int
+    )
     entries, hosts = entries[order := np.argsort(hosts, kind="stable")], hosts[order]
     counts = np.bincount(hosts, minlength=ranks.size)
     rows, arriving = ranks.exchange(np.column_stack([marks[entries], values[entries]]), counts)
@@ -54,5 +63,13 @@ def find(ranks: Ranks, marks: ndarray, values: ndarray, tolerance: float) -> Cop
 
     is_mine = ranks.exchange(is_copy, arriving, counts)[0]
     senders = np.repeat(np.arange(ranks.size), arriving)
-    counts, arriving = (np.bincount(peers, minlength=ranks.size) for peers in (hosts[is_mine], senders[is_copy]))
-    return Copies(ranks, entries[is_mine], counts, arriving, np.unique(classes[is_copy], return_inverse=True)[1])
+    counts, arriving = (
+        np.bincount(peers, minlength=ranks.size) for peers in (hosts[is_mine], senders[is_copy])
+    )
+    return Copies(
+        ranks,
+        entries[is_mine],
+        counts,
+        arriving,
+        np.unique(classes[is_copy], return_inverse=True)[1],
+    )

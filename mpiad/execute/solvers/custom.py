@@ -15,9 +15,12 @@ from mpiad.transform import Care
 
 
 class Custom(Unrecorded):
-    """Its first input says whether the others may differ from the recorded ones. Only then is the function called.
+    """Its first input says whether the others may differ from the recorded ones.
 
-    `adjoint(bars, results, operands)` gives a cotangent for each operand, or an error if the user's has given others.
+    Only then is the function called.
+
+    `adjoint(bars, results, operands)` gives a cotangent for each operand, or an error if the user's
+    has given others.
     """
 
     def __init__(
@@ -44,14 +47,18 @@ class Custom(Unrecorded):
 
         def reverse(tape: Any, kept: Any, given: list[Any]) -> list[Any]:
             (inputs, results), remaining = kept, iter(_copies(given))
-            bars = [next(remaining) if flag else np.zeros_like(x) for x, flag in zip(results, seeded)]
+            bars = [
+                next(remaining) if flag else np.zeros_like(x) for x, flag in zip(results, seeded)
+            ]
             cotangents = self._adjoint(bars, _copies(results), _copies(inputs[1:]))
             if isinstance(cotangents, Error):
                 self._faults.note(cotangents)
                 cotangents = list(map(np.zeros_like, inputs[1:]))
             return list(compress(cotangents, active[1:]))
 
-        return Halves(sweep, reverse, (True,) * len(active), in_two_steps=lambda: self.repeating(sweep))
+        return Halves(
+            sweep, reverse, (True,) * len(active), in_two_steps=lambda: self.repeating(sweep)
+        )
 
 
 def _copies(arrays: Sequence[Any]) -> list[ndarray]:

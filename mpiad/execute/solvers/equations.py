@@ -1,12 +1,13 @@
 """Which of a solver's unknowns a residual determines, and whether the solver's result solves it.
 
-The residual is evaluated at a few random points near the solution. That sorts the entries of the result:
+The residual is evaluated at a few random points near the solution. That sorts the entries of the
+result:
 
-- An entry with an equation is an unknown of the linear systems. Rows that never change, such as zeros in the place of
-  ghost cells, are no equations. If the residual is smaller than the result, it belongs to the entries that it does not
-  overwrite, or else to the middle.
-- An entry that the residual overwrites, as a halo exchange does, has the derivative of what is written there, provided
-  that the solver has left the same value in it.
+- An entry with an equation is an unknown of the linear systems. Rows that never change, such as
+  zeros in the place of ghost cells, are no equations. If the residual is smaller than the result,
+  it belongs to the entries that it does not overwrite, or else to the middle.
+- An entry that the residual overwrites, as a halo exchange does, has the derivative of what is
+  written there, provided that the solver has left the same value in it.
 - Any other entry is not determined. It is an error for the objective to depend on it.
 """
 
@@ -26,18 +27,22 @@ from mpiad.runtime.mpi import MPI
 DECAYED = 1e-2  # A solve is judged as if its sizes were at least this share of the `Peak`.
 _STEP = 1e-2
 _ROUNDINGS = 100
-_NOTHING = 1e-9  # A solution and a residual that are both below this may be what an absolute tolerance left of zero.
+# A solution and a residual that are both below this may be what an absolute tolerance left of zero.
+_NOTHING = 1e-9
 _NO_MATCH = (
-    "mpiad cannot tell which entries of the solver's result the residual's equations belong to. The result has the\n"
-    "shapes {}, and the residual {}. Return arrays of the result's shapes, with zeros where there is no equation."
+    "mpiad cannot tell which entries of the solver's result the residual's equations belong to. The"
+    " result has the\nshapes {}, and the residual {}. Return arrays of the result's shapes, with"
+    " zeros where there is no equation."
 )
 _NO_EQUATIONS = (
-    "The residual does not depend on its first argument, which is the solver's result. Compute it from that."
+    "The residual does not depend on its first argument, which is the solver's result. Compute it"
+    " from that."
 )
 NOT_SMALL = (
-    "The solver's result does not solve the residual: its relative error is {:.1e}, and tol={:g}.\n"
-    "If the solver stops that early, tighten its tolerance, or pass a larger tol= to mpiad.implicit. Otherwise check\n"
-    "that the residual has the solver's equations. It gets the result, and the arguments as they were before the call."
+    "The solver's result does not solve the residual: its relative error is {:.1e}, and"
+    " tol={:g}.\nIf the solver stops that early, tighten its tolerance, or pass a larger tol= to"
+    " mpiad.implicit. Otherwise check\nthat the residual has the solver's equations. It gets the"
+    " result, and the arguments as they were before the call."
 )
 
 
@@ -47,9 +52,11 @@ class Solution(NamedTuple):
     site: Site
     u: list[ndarray]
     r: list[ndarray]
-    gaps: ndarray | None  # What the residual has added to its copy of the unknowns, flattened. None if nothing.
+    # What the residual has added to its copy of the unknowns, flattened. None if nothing.
+    gaps: ndarray | None
     tolerance: float
-    # From a right-hand side in the unknowns' shapes, roughly the transposed system's solution in the residual's.
+    # From a right-hand side in the unknowns' shapes, roughly the transposed system's solution in
+    # the residual's.
     transposed: Callable[[list[ndarray]], Sequence[Any]] | None
     is_krylov: bool  # Whether the solver changes its start only within the range of the Jacobian.
 
@@ -58,7 +65,8 @@ class Solution(NamedTuple):
 class Peak:
     """The largest sizes among the solves of one line so far.
 
-    Where a solution decays in time, an absolute tolerance ends up leaving a residual that is small only against these.
+    Where a solution decays in time, an absolute tolerance ends up leaving a residual that is small
+    only against these.
     """
 
     terms: float = 0
@@ -86,11 +94,15 @@ def examine(
     epsilon: float,
 ) -> Equations:
     """Collective."""
-    u, generator = residual.unknowns.pack(solution.u), np.random.default_rng([1, MPI.COMM_WORLD.rank])
+    u, generator = (
+        residual.unknowns.pack(solution.u),
+        np.random.default_rng([1, MPI.COMM_WORLD.rank]),
+    )
     scale, moved = ranks.largest(u), [np.array(True), *parameters[1:]]
     base = runner.at(u, parameters).r
 
-    # The points are exact in the unknowns' own precision, so that an entry which is left alone comes back as it was.
+    # The points are exact in the unknowns' own precision, so that an entry which is left alone
+    # comes back as it was.
     near, far = (
         residual.unknowns.pack(residual.unknowns.unpack(_shifted(u, size, generator)))
         for size in (1e-3 * scale or 1, scale + 1)
@@ -98,14 +110,22 @@ def examine(
     (r_near, after, _), r_far = runner.at(near, moved), runner.at(far, moved).r
     is_overwritten, is_live = after != near, (r_near != base) | (r_far != base)
     has_equations = ranks.any(is_live.any())
-    if ranks.any(not is_live.all()):  # A row that changes with the parameters alone makes the system singular.
+    # A row that changes with the parameters alone makes the system singular.
+    if ranks.any(not is_live.all()):
         is_live |= runner.at(far, shifted_parameters(residual, parameters, generator)).r != base
 
     places = _places(residual.unknowns, residual.equations, is_overwritten, bool(is_live.all()))
     fault = "" if has_equations or not ranks.any(u.size) else _NO_EQUATIONS
     if places is None:
-        shapes = ([shape for shape, _ in packing.types] for packing in (residual.unknowns, residual.equations))
-        fault, places, is_live = _NO_MATCH.format(*shapes), np.zeros(len(base), int), np.zeros_like(is_live)
+        shapes = (
+            [shape for shape, _ in packing.types]
+            for packing in (residual.unknowns, residual.equations)
+        )
+        fault, places, is_live = (
+            _NO_MATCH.format(*shapes),
+            np.zeros(len(base), int),
+            np.zeros_like(is_live),
+        )
     rows, columns = np.flatnonzero(is_live), places[is_live]
     is_unknown = np.zeros(len(u), bool)
     is_unknown[columns] = True
@@ -119,13 +139,17 @@ def examine(
     shared = copies.find(ranks, marks[rows], u[columns].real, limit)
     multiplicities = shared.summed(np.ones(len(rows))) if shared else 1
 
-    # For a linear system, scaling the solution shows the right-hand side, and a random change shows the rounding.
+    # For a linear system, scaling the solution shows the right-hand side, and a random change shows
+    # the rounding.
     r, scaled = residual.equations.pack(solution.r), runner.at((1 + _STEP) * u, moved).r
-    size, terms, noise = (ranks.largest(x) for x in (r, *(_finite(r - base) / _STEP for r in (scaled, r_near))))
+    size, terms, noise = (
+        ranks.largest(x) for x in (r, *(_finite(r - base) / _STEP for r in (scaled, r_near)))
+    )
     peak.terms, peak.entry = max(peak.terms, terms), max(peak.entry, scale)
     allowed = solution.tolerance * max(terms, DECAYED * peak.terms) + _ROUNDINGS * epsilon * noise
     is_small = size <= allowed
-    if size and is_nothing(size, scale):  # A warm start may have left this much of a solution that is now zero.
+    # A warm start may have left this much of a solution that is now zero.
+    if size and is_nothing(size, scale):
         is_small |= ranks.largest(runner.at(0 * u, moved).r) <= _STEP * size
     if not is_small and np.isfinite(solution.tolerance):
         fault = fault or NOT_SMALL.format(size / terms if terms else np.inf, solution.tolerance)
@@ -142,13 +166,20 @@ def examine(
     )
 
 
-def shifted_parameters(residual: Residual, parameters: Sequence[Any], generator: np.random.Generator) -> list[Any]:
+def shifted_parameters(
+    residual: Residual, parameters: Sequence[Any], generator: np.random.Generator
+) -> list[Any]:
     pairs = zip(parameters[1:], residual.is_active[1:])
-    return [np.array(True), *(_shifted(np.asarray(x), 1, generator) if flag else x for x, flag in pairs)]
+    return [
+        np.array(True),
+        *(_shifted(np.asarray(x), 1, generator) if flag else x for x, flag in pairs),
+    ]
 
 
 def _shifted(x: ndarray, size: float, generator: np.random.Generator) -> ndarray:
-    return np.asarray(x + _STEP * (np.abs(x) + size) * generator.uniform(0.5, 1.5, x.shape), x.dtype)
+    return np.asarray(
+        x + _STEP * (np.abs(x) + size) * generator.uniform(0.5, 1.5, x.shape), x.dtype
+    )
 
 
 def is_nothing(*sizes: float) -> bool:
@@ -159,7 +190,9 @@ def _finite(x: ndarray) -> ndarray:
     return x[np.isfinite(x)]
 
 
-def _places(unknowns: Packing, equations: Packing, is_overwritten: ndarray, all_count: bool) -> ndarray | None:
+def _places(
+    unknowns: Packing, equations: Packing, is_overwritten: ndarray, all_count: bool
+) -> ndarray | None:
     """For each entry of the residual, one of the unknowns. Arrays pair up in order."""
     places, remaining = [np.zeros(0, int)], iter(zip(unknowns.parts, unknowns.types))
     for part, (shape, _) in zip(equations.parts, equations.types):
@@ -167,13 +200,18 @@ def _places(unknowns: Packing, equations: Packing, is_overwritten: ndarray, all_
         found = next((pair for pair in remaining if pair[0].stop - pair[0].start >= size), None)
         inside = found and _inside(found[1][0], shape, is_overwritten[found[0]])
         if found is None or inside is None:
-            # One vector for several arrays, or the reverse. If all are equations, any order gives the same system.
-            return np.arange(unknowns.size) if all_count and unknowns.size == equations.size else None
+            # One vector for several arrays, or the reverse. If all are equations, any order gives
+            # the same system.
+            return (
+                np.arange(unknowns.size) if all_count and unknowns.size == equations.size else None
+            )
         places.append(found[0].start + inside)
     return np.concatenate(places)
 
 
-def _inside(outer: tuple[int, ...], inner: tuple[int, ...], is_overwritten: ndarray) -> ndarray | None:
+def _inside(
+    outer: tuple[int, ...], inner: tuple[int, ...], is_overwritten: ndarray
+) -> ndarray | None:
     positions, size = np.arange(len(is_overwritten)), np.prod(inner, dtype=int)
     if size == len(positions):
         return positions
@@ -181,4 +219,6 @@ def _inside(outer: tuple[int, ...], inner: tuple[int, ...], is_overwritten: ndar
         return positions[~is_overwritten]
     if len(outer) != len(inner) or any(a < b or (a - b) % 2 for a, b in zip(outer, inner)):
         return None
-    return positions.reshape(outer)[tuple(slice((a - b) // 2, (a + b) // 2) for a, b in zip(outer, inner))].ravel()
+    return positions.reshape(outer)[
+        tuple(slice((a - b) // 2, (a + b) // 2) for a, b in zip(outer, inner))
+    ].ravel()

@@ -1,8 +1,9 @@
-"""The first and the last block of a chain on every rank, if any rank has called something unrecorded.
+"""The first and the last block of a chain on every rank, if any rank has called something
+unrecorded.
 
-Such a call's result is known only at the arguments of the recording, so the entrance tells whether any rank has others.
-And a rank that finds a fault in the middle of a sweep goes on, since others wait for its messages. The gate at which
-the sweep ends raises the error on all of them.
+Such a call's result is known only at the arguments of the recording, so the entrance tells whether
+any rank has others. And a rank that finds a fault in the middle of a sweep goes on, since others
+wait for its messages. The gate at which the sweep ends raises the error on all of them.
 """
 
 from collections.abc import Sequence
@@ -35,12 +36,18 @@ class Faults:
 
 
 class Unrecorded(Block):
-    """A block that the ranks run whether or not they use its results, and that nothing can be known of beforehand."""
+    """A block that the ranks run whether or not they use its results, and that nothing can be known
+    of beforehand.
+    """
 
     is_a_solver = True
 
-    def sharing(self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]) -> Sequence[transform.Replication]:
-        """An objective that comes from here counts as shared if the ranks' values and gradients turn out to agree."""
+    def sharing(
+        self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]
+    ) -> Sequence[transform.Replication]:
+        """An objective that comes from here counts as shared if the ranks' values and gradients
+        turn out to agree.
+        """
         return [None] * self.results
 
     def tail(self, results: Sequence[int]) -> transform.Tail:
@@ -51,7 +58,10 @@ class Unrecorded(Block):
 
     @staticmethod
     def repeating(sweep: Any) -> Repeatable:
-        """For a sweep that keeps its inputs and its results. To run again, it needs only the results."""
+        """For a sweep that keeps its inputs and its results.
+
+        To run again, it needs only the results.
+        """
 
         def once(tape: Any, inputs: list[Any]) -> tuple[Sequence[Any], Any]:
             return (results := sweep(tape, inputs)[0]), results
@@ -60,7 +70,9 @@ class Unrecorded(Block):
 
 
 class _Gate(Unrecorded):
-    def __init__(self, group: Group, everyone: Communicator, faults: Faults, arguments: Sequence[np.ndarray]) -> None:
+    def __init__(
+        self, group: Group, everyone: Communicator, faults: Faults, arguments: Sequence[np.ndarray]
+    ) -> None:
         super().__init__(everyone, 0)
         self._group, self._faults, self._arguments = group, faults, arguments
 
@@ -71,7 +83,11 @@ class _Gate(Unrecorded):
         def sweep(tape: Any, inputs: list[Any]) -> tuple[list[Any], None]:
             return self._forward(inputs), None
 
-        return Halves(sweep, lambda tape, kept, bars: self._backward(), in_two_steps=lambda: self.repeating(sweep))
+        return Halves(
+            sweep,
+            lambda tape, kept, bars: self._backward(),
+            in_two_steps=lambda: self.repeating(sweep),
+        )
 
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent:
         return lambda tape, inputs, dots: (self._forward(inputs), [])
@@ -90,14 +106,22 @@ class Exit(_Gate):
 
 
 class Entrance(_Gate):
-    """It takes the arguments. Its result is whether those of any rank have moved from these, which were recorded."""
+    """It takes the arguments.
 
-    def __init__(self, group: Group, everyone: Communicator, faults: Faults, arguments: Sequence[np.ndarray]) -> None:
+    Its result is whether those of any rank have moved from these, which were recorded.
+    """
+
+    def __init__(
+        self, group: Group, everyone: Communicator, faults: Faults, arguments: Sequence[np.ndarray]
+    ) -> None:
         super().__init__(group, everyone, faults, arguments)
         self.results = 1
 
     def _forward(self, inputs: list[Any]) -> list[Any]:
-        is_same = all(np.array_equal(x, recorded, equal_nan=True) for x, recorded in zip(inputs, self._arguments))
+        is_same = all(
+            np.array_equal(x, recorded, equal_nan=True)
+            for x, recorded in zip(inputs, self._arguments)
+        )
         return [np.array(not all(self._group.gather(is_same)))]
 
     def _backward(self) -> list[Any]:

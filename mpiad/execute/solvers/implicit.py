@@ -1,8 +1,11 @@
-"""A block whose result `u` is defined by `r(u, p) = 0`. A solver of the user's has found it, unrecorded.
+"""A block whose result `u` is defined by `r(u, p) = 0`.
+
+A solver of the user's has found it, unrecorded.
 
 With `J` for the Jacobian of `r` in `u`, and `R` for that in `p`:
 
-    forward   the recorded `u`. At other parameters, Newton's method takes it to where `r` is what it was
+    forward   the recorded `u`. At other parameters, Newton's method takes it to where `r` is what
+        it was
     tangent   solve `J u' = -R p'`
     reverse   solve `Jᵀ x = -ū`, and then `p̄ = Rᵀ x`
 
@@ -31,27 +34,32 @@ from mpiad.transform import Care
 _NEWTON_STEPS = 8
 _NEWTON = krylov.Accuracy(1e-7, 1e-3)
 _NOT_CONVERGED = (
-    "The {} system of this solve did not converge: its relative residual is {:.1e} after {} products.\n"
-    "If the equations leave something open, such as the constant of a pure Neumann problem, fix it after the solver,\n"
-    "as by subtracting the mean. If they are ill-conditioned, bring the equations to similar sizes, or give\n"
-    "mpiad.implicit a preconditioner as transposed=, or SciPy's solver one as M=."
+    "The {} system of this solve did not converge: its relative residual is {:.1e} after {}"
+    " products.\nIf the equations leave something open, such as the constant of a pure Neumann"
+    " problem, fix it after the solver,\nas by subtracting the mean. If they are ill-conditioned,"
+    " bring the equations to similar sizes, or give\nmpiad.implicit a preconditioner as"
+    " transposed=, or SciPy's solver one as M=."
 )
 _STALE = (
-    "The objective depends on entry {} of the solver's result. The residual overwrites it, as it would a ghost cell,\n"
-    "and mpiad cannot see that the solver does the same. Set it again after the solver, as by exchanging the halos."
+    "The objective depends on entry {} of the solver's result. The residual overwrites it, as it"
+    " would a ghost cell,\nand mpiad cannot see that the solver does the same. Set it again after"
+    " the solver, as by exchanging the halos."
 )
 _FREE = (
-    "The objective depends on entry {} of the solver's result, and the residual neither has an equation for it nor\n"
-    "sets it. If it is a boundary value, assign it at the top of the residual, as in u[0] = left."
+    "The objective depends on entry {} of the solver's result, and the residual neither has an"
+    " equation for it nor\nsets it. If it is a boundary value, assign it at the top of the"
+    " residual, as in u[0] = left."
 )
 
 
 class Implicit(Unrecorded):
-    """It takes the residual's parameters, and then the solver's start if the solver `is_krylov` and has one.
+    """It takes the residual's parameters, and then the solver's start if the solver `is_krylov` and
+    has one.
 
-    `suspects` has, for each parameter, whether the solver could have put one of its entries in the result. It is None
-    if the solver could reach active data that the residual does not read at all. `loss` is the error for a result of
-    the residual that has no derivative, which would explain any other.
+    `suspects` has, for each parameter, whether the solver could have put one of its entries in the
+    result. It is None if the solver could reach active data that the residual does not read at all.
+    `loss` is the error for a result of the residual that has no derivative, which would explain any
+    other.
     """
 
     def __init__(
@@ -67,10 +75,22 @@ class Implicit(Unrecorded):
         loss: LostDerivative | None,
     ) -> None:
         super().__init__(everyone, len(solution.u))
-        self._faults, self._ranks, self._residual, self._solution = faults, ranks, residual, solution
-        self._count, self._starts, self._suspects, self._loss = len(residual.is_active), starts, suspects, loss
+        self._faults, self._ranks, self._residual, self._solution = (
+            faults,
+            ranks,
+            residual,
+            solution,
+        )
+        self._count, self._starts, self._suspects, self._loss = (
+            len(residual.is_active),
+            starts,
+            suspects,
+            loss,
+        )
         types = (*residual.unknowns.types, *residual.equations.types)
-        self.epsilon = max([residual.chain.epsilon, *(float(np.finfo(dtype).eps) for _, dtype in types)])
+        self.epsilon = max(
+            [residual.chain.epsilon, *(float(np.finfo(dtype).eps) for _, dtype in types)]
+        )
         self._peak = peak
         self._equations: Equations | None = None
         self._epsilon = self.epsilon  # That of all ranks, once the equations are known.
@@ -87,21 +107,39 @@ class Implicit(Unrecorded):
 
         def reverse(tape: Any, kept: Any, given: list[Any]) -> list[Any]:
             (inputs, results), remaining, unknowns = kept, iter(given), self._residual.unknowns
-            bars = [next(remaining) if flag else np.zeros_like(x) for x, flag in zip(results, seeded)]
-            cotangents, start_bar = self._reverse(runner, inputs[: self._count], results, unknowns.pack(bars))
+            bars = [
+                next(remaining) if flag else np.zeros_like(x) for x, flag in zip(results, seeded)
+            ]
+            cotangents, start_bar = self._reverse(
+                runner, inputs[: self._count], results, unknowns.pack(bars)
+            )
             cotangents += unknowns.unpack(start_bar)[: self._starts]
             return list(compress(cotangents, compress(active, self.useful(seeded))))
 
-        return Halves(sweep, reverse, (True,) * len(active), in_two_steps=lambda: self.repeating(sweep))
+        return Halves(
+            sweep, reverse, (True,) * len(active), in_two_steps=lambda: self.repeating(sweep)
+        )
 
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent | None:
         runner = Runner(self._residual, care)
 
-        def push(tape: Any, inputs: list[Any], dots: list[Any]) -> tuple[list[ndarray], list[ndarray]]:
-            parameters, count, unknowns = inputs[: self._count], sum(active[: self._count]), self._residual.unknowns
+        def push(
+            tape: Any, inputs: list[Any], dots: list[Any]
+        ) -> tuple[list[ndarray], list[ndarray]]:
+            parameters, count, unknowns = (
+                inputs[: self._count],
+                sum(active[: self._count]),
+                self._residual.unknowns,
+            )
             results = self._forward(runner, parameters)
-            start_dot = unknowns.pack(dots[count:]) if dots[count:] else np.zeros(unknowns.size, unknowns.dtype)
-            u_dot = self._tangent(runner, parameters, unknowns.pack(results), start_dot, dots[:count])
+            start_dot = (
+                unknowns.pack(dots[count:])
+                if dots[count:]
+                else np.zeros(unknowns.size, unknowns.dtype)
+            )
+            u_dot = self._tangent(
+                runner, parameters, unknowns.pack(results), start_dot, dots[:count]
+            )
             return results, list(compress(unknowns.unpack(u_dot), seeded))
 
         return push if runner.tangent else None
@@ -111,7 +149,13 @@ class Implicit(Unrecorded):
         if self._equations is None:
             self._epsilon = float(self._ranks.max(self.epsilon))
             self._equations = equations.examine(
-                self._ranks, self._residual, runner, self._solution, self._peak, parameters, self._epsilon
+                self._ranks,
+                self._residual,
+                runner,
+                self._solution,
+                self._peak,
+                parameters,
+                self._epsilon,
             )
         if parameters[0]:
             return self._residual.unknowns.unpack(self._newton(runner, parameters))
@@ -122,7 +166,10 @@ class Implicit(Unrecorded):
     def _newton(self, runner: Runner, parameters: list[Any]) -> ndarray:
         """Its best iterate, which need not be a solution."""
         ranks, found, gaps = self._ranks, self._found(), self._solution.gaps
-        u, target = self._residual.unknowns.pack(self._solution.u), self._residual.equations.pack(self._solution.r)
+        u, target = (
+            self._residual.unknowns.pack(self._solution.u),
+            self._residual.equations.pack(self._solution.r),
+        )
         is_exact, here = not ranks.any(runner.tangent is None), runner.at(u, parameters)
         first = size = ranks.largest((here.r - target)[found.rows])
 
@@ -140,19 +187,27 @@ class Implicit(Unrecorded):
                 u, here = trial, there
             if not size < before / 2:
                 break
-        u[found.refreshed] = here.after[found.refreshed] - (0 if gaps is None else gaps[found.refreshed])
+        u[found.refreshed] = here.after[found.refreshed] - (
+            0 if gaps is None else gaps[found.refreshed]
+        )
         return u
 
     @np.errstate(all="ignore")
-    def _tangent(self, runner: Runner, parameters: list[Any], u: ndarray, start: ndarray, dots: list[Any]) -> ndarray:
+    def _tangent(
+        self, runner: Runner, parameters: list[Any], u: ndarray, start: ndarray, dots: list[Any]
+    ) -> ndarray:
         r_dot, _ = runner.push(u, parameters, start, dots)
-        outcome = self._solved_forward(lambda v: runner.push(u, parameters, v)[0], -r_dot, self._accuracy())
+        outcome = self._solved_forward(
+            lambda v: runner.push(u, parameters, v)[0], -r_dot, self._accuracy()
+        )
         self._check(outcome, "tangent")
         u_dot, refreshed = start + outcome.x, self._found().refreshed
         u_dot[refreshed] = runner.push(u, parameters, u_dot, dots)[1][refreshed]
         return u_dot
 
-    def _solved_forward(self, push: krylov.Operator, b: ndarray, accuracy: krylov.Accuracy) -> krylov.Outcome:
+    def _solved_forward(
+        self, push: krylov.Operator, b: ndarray, accuracy: krylov.Accuracy
+    ) -> krylov.Outcome:
         """From a vector like the residual, one like the unknowns."""
         found, size = self._found(), self._residual.unknowns.size
         outcome = krylov.solve(
@@ -173,16 +228,27 @@ class Implicit(Unrecorded):
         ranks, found, size = self._ranks, self._found(), self._residual.equations.size
         here = runner.at(u := self._residual.unknowns.pack(results), parameters)
         after_bar = _spread(u_bar[found.refreshed], found.refreshed, len(u))
-        b = u_bar + here.pullback(np.zeros(size, u.dtype), after_bar)[0] if ranks.any(after_bar.any()) else u_bar
+        b = (
+            u_bar + here.pullback(np.zeros(size, u.dtype), after_bar)[0]
+            if ranks.any(after_bar.any())
+            else u_bar
+        )
         b, accuracy, start_bar = -self._summed(b[found.columns]), self._accuracy(), np.zeros_like(u)
         apply = partial(self._transposed, here)
         outcome = krylov.solve(ranks, apply, b, accuracy, self._preconditioner())
         if outcome.residual > accuracy.enough and self._solution.is_krylov:
-            # What the equations leave open, the solver has kept from its start. Only the rest goes through them.
+            # What the equations leave open, the solver has kept from its start. Only the rest goes
+            # through them.
             part = krylov.solve(
-                ranks, apply, apply(b), accuracy._replace(wanted=accuracy.wanted / 1e3), may_scale=False
+                ranks,
+                apply,
+                apply(b),
+                accuracy._replace(wanted=accuracy.wanted / 1e3),
+                may_scale=False,
             )
-            if part.residual <= accuracy.wanted and self._stays_open(runner, parameters, u, part.x - b):
+            if part.residual <= accuracy.wanted and self._stays_open(
+                runner, parameters, u, part.x - b
+            ):
                 outcome = krylov.solve(ranks, apply, part.x, accuracy)
                 start_bar[found.columns] = (part.x - b) / found.multiplicities
         self._check(outcome, "adjoint")
@@ -199,7 +265,9 @@ class Implicit(Unrecorded):
         moved = equations.shifted_parameters(self._residual, parameters, generator)
         there, ranks = runner.at(u, moved), self._ranks
         probe = self._summed(generator.standard_normal(len(null)).astype(null.dtype))
-        gains = [ranks.norm(self._transposed(there, x)) / (ranks.norm(x) or 1) for x in (null, probe)]
+        gains = [
+            ranks.norm(self._transposed(there, x)) / (ranks.norm(x) or 1) for x in (null, probe)
+        ]
         return bool(gains[0] <= 1e-2 * np.sqrt(self._accuracy().enough) * gains[1])
 
     def _transposed(self, point: Evaluated, x: ndarray) -> ndarray:
@@ -213,23 +281,39 @@ class Implicit(Unrecorded):
             self._fail(_NOT_CONVERGED.format(system, outcome.residual, outcome.products))
 
     def _check_objective(self, r_bar: ndarray, b: ndarray, u: ndarray) -> None:
-        """The adjoint weighs the residual into the objective's error, which a badly scaled residual would hide."""
-        ranks, r, tolerance = self._ranks, self._residual.equations.pack(self._solution.r), self._solution.tolerance
+        """The adjoint weighs the residual into the objective's error, which a badly scaled residual
+        would hide.
+        """
+        ranks, r, tolerance = (
+            self._ranks,
+            self._residual.equations.pack(self._solution.r),
+            self._solution.tolerance,
+        )
         error = abs(float(ranks.sum(np.sum(r_bar * r).real)))
         size = ranks.norm(b) * max(ranks.norm(u), equations.DECAYED * self._peak.entry)
         is_nothing = equations.is_nothing(ranks.largest(r), ranks.largest(u))
-        if error > 10 * max(tolerance, np.sqrt(self._epsilon)) * size and not is_nothing and np.isfinite(tolerance):
+        if (
+            error > 10 * max(tolerance, np.sqrt(self._epsilon)) * size
+            and not is_nothing
+            and np.isfinite(tolerance)
+        ):
             self._fail(equations.NOT_SMALL.format(error / size if size else np.inf, tolerance))
 
-    def _check_entries(self, here: Evaluated, parameters: list[Any], u: ndarray, bar: ndarray, total: ndarray) -> None:
-        """An entry that is not determined counts as a fixed zero if nothing suggests that it is an active one."""
+    def _check_entries(
+        self, here: Evaluated, parameters: list[Any], u: ndarray, bar: ndarray, total: ndarray
+    ) -> None:
+        """An entry that is not determined counts as a fixed zero if nothing suggests that it is an
+        active one.
+        """
         found = self._found()
         for entry in found.stale[bar[found.stale] != 0][:1]:
             self._fail(_STALE.format(self._named(entry)))
         needed = found.free[total[found.free] != 0]
         if not self._ranks.any(len(needed)):
             return
-        weights = np.random.default_rng(MPI.COMM_WORLD.rank).uniform(0.5, 1.5, self._residual.equations.size)
+        weights = np.random.default_rng(MPI.COMM_WORLD.rank).uniform(
+            0.5, 1.5, self._residual.equations.size
+        )
         _, slopes = here.pullback(weights.astype(u.dtype), np.ones_like(u))
         suspects = compress(zip(parameters, self._suspects or ()), self._residual.is_active)
         is_in_doubt = self._suspects is None or any(
@@ -246,7 +330,9 @@ class Implicit(Unrecorded):
         return None
 
     def _accuracy(self) -> krylov.Accuracy:
-        return krylov.Accuracy(max(1e-11, 10 * self._epsilon), max(1e-7, 3 * np.sqrt(self._epsilon)))
+        return krylov.Accuracy(
+            max(1e-11, 10 * self._epsilon), max(1e-7, 3 * np.sqrt(self._epsilon))
+        )
 
     def _summed(self, vector: ndarray) -> ndarray:
         shared = self._found().copies
@@ -259,14 +345,21 @@ class Implicit(Unrecorded):
     def _named(self, entry: int) -> str:
         unknowns = self._residual.unknowns
         number = next(number for number, part in enumerate(unknowns.parts) if entry < part.stop)
-        index = list(map(int, np.unravel_index(entry - unknowns.parts[number].start, unknowns.types[number][0])))
+        index = list(
+            map(
+                int,
+                np.unravel_index(entry - unknowns.parts[number].start, unknowns.types[number][0]),
+            )
+        )
         return f"{index} of part {number}" if len(unknowns.parts) > 1 else str(index)
 
     def _fail(self, text: str) -> None:
         self._faults.note(self._loss or Error(located(text, self._solution.site)))
 
 
-def _between(transposed: Callable[[list[ndarray]], Sequence[Any]], residual: Residual, found: Equations) -> Any:
+def _between(
+    transposed: Callable[[list[ndarray]], Sequence[Any]], residual: Residual, found: Equations
+) -> Any:
     def precondition(x: ndarray) -> ndarray:
         given = residual.unknowns.unpack(_spread(x, found.columns, residual.unknowns.size))
         solved = transposed(given)

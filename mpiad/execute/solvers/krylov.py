@@ -1,13 +1,14 @@
 """Solving a distributed linear system of which only products are known, in bounded memory.
 
-One short cycle of GMRES settles a well-conditioned system, and one that has a good preconditioner. For any other, a few
-random products show whether it is symmetric and how its equations are scaled. A symmetric one goes to conjugate
-gradients. Whatever is left goes to flexible GCROT (de Sturler; Hicken and Zingg): restarted GMRES that keeps the
-corrections of its last cycles, and so does not stall where a plain restart would. Every stage starts from the best
-iterate so far, which is judged by its true residual.
+One short cycle of GMRES settles a well-conditioned system, and one that has a good preconditioner.
+For any other, a few random products show whether it is symmetric and how its equations are scaled.
+A symmetric one goes to conjugate gradients. Whatever is left goes to flexible GCROT (de Sturler;
+Hicken and Zingg): restarted GMRES that keeps the corrections of its last cycles, and so does not
+stall where a plain restart would. Every stage starts from the best iterate so far, which is judged
+by its true residual.
 
-That residual says nothing of equations that are far smaller than others. If it is large once they are all brought to
-one size, the search goes on in the system that is scaled so.
+That residual says nothing of equations that are far smaller than others. If it is large once they
+are all brought to one size, the search goes on in the system that is scaled so.
 """
 
 from collections import deque
@@ -23,9 +24,11 @@ from mpiad.runtime.mpi import MPI
 Operator = Callable[[ndarray], ndarray]
 
 _SHORT_CYCLE, _LONGEST_CYCLE = 30, 1000
-_BASIS_ENTRIES = 1 << 21  # A cycle is longer than the short one only if its basis has no more numbers than this.
+# A cycle is longer than the short one only if its basis has no more numbers than this.
+_BASIS_ENTRIES = 1 << 21
 _CORRECTIONS_KEPT = 20
-_LONGEST_PLATEAU = 50_000  # The most iterations in which the residual need not halve. A small system gets fewer.
+# The most iterations in which the residual need not halve. A small system gets fewer.
+_LONGEST_PLATEAU = 50_000
 _SLOW = 0.9  # A cycle that leaves this much of the residual is followed by a longer one.
 _STALLED = 1 - 1e-5  # A cycle that leaves this much of the residual is the last.
 _PROBES, _FEW_PROBES = 8, 2
@@ -41,7 +44,8 @@ class Accuracy(NamedTuple):
 
 class Outcome(NamedTuple):
     x: ndarray
-    residual: float  # Relative to the right-hand side. It is NaN if that or a product is not finite.
+    # Relative to the right-hand side. It is NaN if that or a product is not finite.
+    residual: float
     products: int
 
 
@@ -53,7 +57,10 @@ def solve(
     precondition: Operator | None = None,
     may_scale: bool = True,
 ) -> Outcome:
-    """Collective. With no preconditioner and no scaling, `x` is a polynomial in the operator, applied to `b`."""
+    """Collective.
+
+    With no preconditioner and no scaling, `x` is a polynomial in the operator, applied to `b`.
+    """
     if not np.isfinite(scale := ranks.largest(b)):
         return Outcome(np.full_like(b, np.nan), np.nan, 0)
     if scale == 0:
@@ -63,7 +70,11 @@ def solve(
     b, dtype = b / scale, np.dtype(float)
     if b.dtype.kind == "c":
         image = apply(b)
-        dtype = b.dtype if ranks.norm(apply(1j * b) - 1j * image) <= accuracy.wanted * ranks.norm(image) else dtype
+        dtype = (
+            b.dtype
+            if ranks.norm(apply(1j * b) - 1j * image) <= accuracy.wanted * ranks.norm(image)
+            else dtype
+        )
 
     def viewed(operator: Operator) -> Operator:
         return lambda x: np.ascontiguousarray(operator(x.view(b.dtype)), b.dtype).view(dtype)
@@ -101,21 +112,34 @@ class _Search:
         patience = min(10 * size, _LONGEST_PLATEAU)
         if is_symmetric:
             self._conjugate_gradients(weights, patience)
-        length = int(np.clip(_BASIS_ENTRIES // self._ranks.max(len(self._b)), _SHORT_CYCLE, _LONGEST_CYCLE))
+        length = int(
+            np.clip(_BASIS_ENTRIES // self._ranks.max(len(self._b)), _SHORT_CYCLE, _LONGEST_CYCLE)
+        )
         if weights is not None and not self._is_done(is_symmetric):
             self._gcrot(lambda v: weights * v, min(length, size), patience)
         if not self._is_done(is_symmetric or weights is not None):
             self._gcrot(None, min(length, size), patience)
 
     def balance(self, precondition: Operator | None) -> float:
-        """Resolve the small equations too. Returns the relative residual by which to judge the result."""
-        norm, plain, enough = self._ranks.norm, self.residual / self.initial, self._enough / self.initial
+        """Resolve the small equations too.
+
+        Returns the relative residual by which to judge the result.
+        """
+        norm, plain, enough = (
+            self._ranks.norm,
+            self.residual / self.initial,
+            self._enough / self.initial,
+        )
         for probes in (_FEW_PROBES, _PROBES):
             weights = self._survey(probes)[1]
-            if weights is None or (left := norm(weights * self._r)) <= enough * (size := norm(weights * self._b)):
+            if weights is None or (left := norm(weights * self._r)) <= enough * (
+                size := norm(weights * self._b)
+            ):
                 return plain
         accuracy = Accuracy(self._wanted / self.initial * size / left, enough * size / left)
-        scaled = _Search(self._ranks, lambda x: weights * self._apply(x), weights * self._r, accuracy)
+        scaled = _Search(
+            self._ranks, lambda x: weights * self._apply(x), weights * self._r, accuracy
+        )
         scaled.run(precondition and (lambda v: precondition(v / weights)), may_scale=False)
         self.x = self.x + scaled.x
         return scaled.residual / size
@@ -133,7 +157,9 @@ class _Search:
             self.x, self._r, self.residual = x, r, residual
 
     def _survey(self, probes: int) -> tuple[bool, ndarray | None]:
-        """Whether the operator is symmetric and, if its rows differ much in size, weights that even them out."""
+        """Whether the operator is symmetric and, if its rows differ much in size, weights that even
+        them out.
+        """
         generator, ranks = np.random.default_rng(MPI.COMM_WORLD.rank), self._ranks
         squares, pairs = np.zeros(len(self._b)), deque[tuple[ndarray, ndarray]](maxlen=2)
         for _ in range(probes):
@@ -141,11 +167,17 @@ class _Search:
             pairs.append((probe, self._apply(probe)))
             squares += np.abs(pairs[-1][1]) ** 2
         (x, ax), (y, ay) = pairs
-        is_symmetric = abs(ranks.sum(x @ ay - y @ ax)) <= 100 * self._wanted / self.initial * ranks.norm(ax)
+        is_symmetric = abs(
+            ranks.sum(x @ ay - y @ ax)
+        ) <= 100 * self._wanted / self.initial * ranks.norm(ax)
         sizes = np.sqrt(squares)
-        largest, smallest = ranks.max([sizes.max(initial=0), -sizes[sizes > 0].min(initial=np.inf)]) * [1, -1]
+        largest, smallest = ranks.max(
+            [sizes.max(initial=0), -sizes[sizes > 0].min(initial=np.inf)]
+        ) * [1, -1]
         is_badly_scaled = largest > _BADLY_SCALED * smallest
-        return bool(is_symmetric), 1 / np.where(sizes > 0, sizes, largest) if is_badly_scaled else None
+        return bool(is_symmetric), (
+            1 / np.where(sizes > 0, sizes, largest) if is_badly_scaled else None
+        )
 
     def _conjugate_gradients(self, weights: ndarray | None, patience: int) -> None:
         """With no conjugation in its products, so that it also serves a complex symmetric system."""
@@ -175,13 +207,17 @@ class _Search:
         while not self._is_done(False):
             shares = ranks.sum(images @ self._r.conj()).conj()
             x, before = self.x + shares @ corrections, self.residual
-            correction, image = self._cycle(self._r - shares @ images, corrections, images, precondition, length)
+            correction, image = self._cycle(
+                self._r - shares @ images, corrections, images, precondition, length
+            )
             self._offer(x + correction)
             size = ranks.norm(image)
             if patience and self.residual < mark / 2:
                 mark, deadline = self.residual, self.products + patience
             is_stuck = (
-                self.products >= deadline or not size or (self.residual >= _STALLED * before and length == longest)
+                self.products >= deadline
+                or not size
+                or (self.residual >= _STALLED * before and length == longest)
             )
             if is_stuck or self._is_done(is_slow=self.residual > before / 2):
                 return
@@ -190,16 +226,28 @@ class _Search:
             images = np.vstack([images[1 - _CORRECTIONS_KEPT :], image / size])
 
     def _cycle(
-        self, r: ndarray, corrections: ndarray, images: ndarray, precondition: Operator | None, length: int
+        self,
+        r: ndarray,
+        corrections: ndarray,
+        images: ndarray,
+        precondition: Operator | None,
+        length: int,
     ) -> tuple[ndarray, ndarray]:
-        """One of GMRES, orthogonal to the images. Returns the correction, and the operator's product with it."""
+        """One of GMRES, orthogonal to the images.
+
+        Returns the correction, and the operator's product with it.
+        """
         ranks, kept = self._ranks, len(images)
         if not (start := ranks.norm(r)):
             return r, r
         basis, directions = np.empty((kept + length + 1, len(r)), r.dtype), list[ndarray]()
         basis[:kept], basis[kept] = images, r / start
-        # The residual is `start` over the norm of `null`, which is at right angles to the Hessenberg matrix's columns.
-        columns, null = np.zeros((kept + length + 1, length), r.dtype), np.eye(1, length + 1, dtype=r.dtype)[0]
+        # The residual is `start` over the norm of `null`, which is at right angles to the
+        # Hessenberg matrix's columns.
+        columns, null = (
+            np.zeros((kept + length + 1, length), r.dtype),
+            np.eye(1, length + 1, dtype=r.dtype)[0],
+        )
         for step in range(length):
             known = basis[: kept + step + 1]
             directions.append(precondition(known[-1]) if precondition else known[-1])
@@ -213,7 +261,9 @@ class _Search:
                     return np.zeros_like(r), np.zeros_like(r)
                 raise _NotFinite
             is_exhausted = size <= 1e-14 * np.linalg.norm(columns[:, step])
-            basis[len(known)], columns[len(known), step] = (0, 0) if is_exhausted else (w / size, size)
+            basis[len(known)], columns[len(known), step] = (
+                (0, 0) if is_exhausted else (w / size, size)
+            )
             if is_exhausted:
                 break
             null[step + 1] = -(null @ columns[kept:, step]) / size
@@ -222,7 +272,10 @@ class _Search:
         columns = columns[: kept + len(directions) + 1, : len(directions)]
         hessenberg, sizes = columns[kept:], np.linalg.norm(columns, axis=0)
         sizes[sizes == 0] = 1
-        y = np.linalg.lstsq(hessenberg / sizes, start * np.eye(len(hessenberg))[0], rcond=1e-14)[0] / sizes
+        y = (
+            np.linalg.lstsq(hessenberg / sizes, start * np.eye(len(hessenberg))[0], rcond=1e-14)[0]
+            / sizes
+        )
         correction = -(columns[:kept] @ y) @ corrections
         for weight, direction in zip(y, directions):
             correction += weight * direction

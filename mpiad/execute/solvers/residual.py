@@ -1,4 +1,7 @@
-"""A recorded residual as a function of vectors, with its derivatives. All that runs it is collective."""
+"""A recorded residual as a function of vectors, with its derivatives.
+
+All that runs it is collective.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,7 +24,9 @@ from mpiad.transform import Care
 
 
 class Residual(NamedTuple):
-    """The chain takes the unknowns, the parameters and the constants. The first parameter is the entrance's result.
+    """The chain takes the unknowns, the parameters and the constants.
+
+    The first parameter is the entrance's result.
 
     It returns the residual and then the unknowns, as the residual has left its copy of them.
     """
@@ -43,8 +48,14 @@ class Evaluated(NamedTuple):
 
 class Runner:
     def __init__(self, residual: Residual, care: Care) -> None:
-        self._residual, (_, chain, constants, self._unknowns, self._equations, is_active) = residual, residual
-        self._count, outputs = len(self._unknowns.types), len(self._equations.types) + len(self._unknowns.types)
+        self._residual, (_, chain, constants, self._unknowns, self._equations, is_active) = (
+            residual,
+            residual,
+        )
+        self._count, outputs = (
+            len(self._unknowns.types),
+            len(self._equations.types) + len(self._unknowns.types),
+        )
         active = (*[True] * self._count, *is_active, *[False] * len(constants))
         self._wanted = transform.DiffSpec(active, (True,) * outputs, care, math.inf)
         self._sweep, self._reverse = chain.split(self._wanted)
@@ -55,7 +66,10 @@ class Runner:
         zeros = jax.device_put(self._unknowns.unpack(np.zeros_like(u)))
 
         def pullback(r_bar: ndarray, after_bar: ndarray | None) -> tuple[ndarray, list[Any]]:
-            bars = [*self._equations.unpack(r_bar), *(zeros if after_bar is None else self._unknowns.unpack(after_bar))]
+            bars = [
+                *self._equations.unpack(r_bar),
+                *(zeros if after_bar is None else self._unknowns.unpack(after_bar)),
+            ]
             cotangents = _settled(tape, self._reverse, kept, bars)
             return self._unknowns.pack(cotangents[: self._count]), cotangents[self._count :]
 
@@ -67,11 +81,20 @@ class Runner:
         return self._residual.chain.tangent(self._wanted)
 
     def push(
-        self, u: ndarray, parameters: Sequence[Any], u_dot: ndarray, dots: Sequence[Any] | None = None
+        self,
+        u: ndarray,
+        parameters: Sequence[Any],
+        u_dot: ndarray,
+        dots: Sequence[Any] | None = None,
     ) -> tuple[ndarray, ndarray]:
-        """The tangents of the residual and of the unknowns after it. By default the parameters stand still."""
+        """The tangents of the residual and of the unknowns after it.
+
+        By default the parameters stand still.
+        """
         assert self.tangent
-        dots = dots or [np.zeros(x.shape, x.dtype) for x in compress(parameters, self._residual.is_active)]
+        dots = dots or [
+            np.zeros(x.shape, x.dtype) for x in compress(parameters, self._residual.is_active)
+        ]
         given = self._inputs(u, parameters), [*self._unknowns.unpack(u_dot), *dots]
         return self._packed(_settled(self._tape(), self.tangent, *given)[1])
 
@@ -83,7 +106,9 @@ class Runner:
         return self._equations.pack(results[:count]), self._unknowns.pack(results[count:])
 
     def _tape(self) -> Tape:
-        return Tape(self._residual.group, {comm: comm for comm in self._residual.chain.comms}, math.inf)
+        return Tape(
+            self._residual.group, {comm: comm for comm in self._residual.chain.comms}, math.inf
+        )
 
 
 def _settled(tape: Tape, sweep: Callable[..., Any], *args: Any) -> Any:

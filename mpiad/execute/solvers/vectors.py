@@ -36,7 +36,10 @@ class Packing:
 
 
 class Ranks:
-    """Those that solve one system. Methods are collective. With no communicator, this rank is alone."""
+    """Those that solve one system.
+
+    Methods are collective. With no communicator, this rank is alone.
+    """
 
     def __init__(self, comm: MPI.Intracomm | None) -> None:
         self.comm, self.size = comm, comm.size if comm else 1
@@ -55,16 +58,25 @@ class Ranks:
 
     def largest(self, vector: ndarray) -> float:
         """The size of the largest entry. It is infinite if one is NaN."""
-        return float(self.max(np.nan_to_num(np.abs(vector).max(initial=0), nan=np.inf, posinf=np.inf)))
+        return float(
+            self.max(np.nan_to_num(np.abs(vector).max(initial=0), nan=np.inf, posinf=np.inf))
+        )
 
-    def exchange(self, rows: ndarray, counts: ndarray, arriving: ndarray | None = None) -> tuple[ndarray, ndarray]:
-        """Send so many rows to each rank. Returns the rows that arrive, and how many are from each."""
+    def exchange(
+        self, rows: ndarray, counts: ndarray, arriving: ndarray | None = None
+    ) -> tuple[ndarray, ndarray]:
+        """Send so many rows to each rank.
+
+        Returns the rows that arrive, and how many are from each.
+        """
         assert self.comm
         if arriving is None:
             waiting.wait(self.comm.Ialltoall(counts, arriving := np.empty_like(counts)), _WHAT)
         sent, width = np.ascontiguousarray(rows), math.prod(rows.shape[1:])
         received = np.empty((arriving.sum(), *rows.shape[1:]), rows.dtype)
-        waiting.wait(self.comm.Ialltoallv([sent, counts * width], [received, arriving * width]), _WHAT)
+        waiting.wait(
+            self.comm.Ialltoallv([sent, counts * width], [received, arriving * width]), _WHAT
+        )
         return received, arriving
 
     def _reduced(self, numbers: Any, op: MPI.Op) -> ndarray:

@@ -1,4 +1,5 @@
-"""The trace cache of one gradient function: whether a call is recorded or replayed, and which recordings are kept.
+"""The trace cache of one gradient function: whether a call is recorded or replayed, and which
+recordings are kept.
 
 The ranks vote on every choice, so nothing depends on their caches being alike.
 """
@@ -34,14 +35,17 @@ _PATIENCE, _LONGEST_PAUSE = 4, 32  # In calls that were recorded in a row.
 _BYTES_A_SECOND = 250e6  # So much may be compared for each second that a recording takes.
 _QUICK_SECONDS = 0.05
 _MANY_GUARDED = 1000  # So many entries of masks and indices are unlikely to stay as they are.
-_UNGUARDABLE = "What happens here depends on the arguments or the clock in a way that a replay could not check"
+_UNGUARDABLE = (
+    "What happens here depends on the arguments or the clock in a way that a replay could not check"
+)
 
 _spare: OrderedDict[tuple[Hashable, str, bool], "Traces"] = OrderedDict()
 _numbers = [0]  # The least that no trace of this process has had.
 
 
 class _Vote(NamedTuple):
-    traces: dict[int, str]  # Those that stand for the call, each with why the function must run too, if it must.
+    # Those that stand for the call, each with why the function must run too, if it must.
+    traces: dict[int, str]
     reason: str  # Why none does.
     may_keep: bool
     number: int
@@ -60,7 +64,9 @@ class Traces:
 
     @staticmethod
     def of(fn: Any, call: str, is_jit: bool = False, owner: Any = None) -> "Traces":
-        """An optimiser's callback may make a new closure and a new gradient function every time, for the same code."""
+        """An optimiser's callback may make a new closure and a new gradient function every time,
+        for the same code.
+        """
         key = _key(fn), call, is_jit
         if (traces := _spare.pop(key, None)) is None or traces.owner() is not None:
             traces = Traces(is_jit)
@@ -87,16 +93,25 @@ class Traces:
             return use(Evaluation(group, invocation, options))
         call = _Call(self, group, invocation)
         try:
-            with progress.shown(group.rank == 0, self.statistics.calls + 1), call.statistics.timing("differentiating"):
+            with (
+                progress.shown(group.rank == 0, self.statistics.calls + 1),
+                call.statistics.timing("differentiating"),
+            ):
                 return call.evaluate(options, use)
         finally:
             for each in filter(None, (self.statistics, statistics)):
                 each.add(call.statistics)
 
     def is_worth_keeping(self) -> bool:
-        """A recording costs more if it is to be kept, so that is tried ever less often while none is replayed."""
+        """A recording costs more if it is to be kept, so that is tried ever less often while none
+        is replayed.
+        """
         misses = self.misses
-        return misses < _PATIENCE or misses % _LONGEST_PAUSE == 0 or (misses > _PATIENCE and misses.bit_count() == 1)
+        return (
+            misses < _PATIENCE
+            or misses % _LONGEST_PAUSE == 0
+            or (misses > _PATIENCE and misses.bit_count() == 1)
+        )
 
     def keep(self, trace: Trace) -> None:
         room, kept = _SHARE_OF_MEMORY * memory_share(), [trace]
@@ -125,7 +140,9 @@ class _Call:
     def evaluate(self, options: dict[str, Any], use: Callable[[Evaluation], T]) -> T:
         traces, failures = self.traces, self.group.failures
         try:
-            result = use(evaluation := Evaluation(self.group, self.invocation, options, self._source))
+            result = use(
+                evaluation := Evaluation(self.group, self.invocation, options, self._source)
+            )
         except (audit.GuardFailed, Error) as error:
             if (trace := self._replayed) is None:
                 raise
@@ -140,7 +157,9 @@ class _Call:
                 else "A replay has failed a check"
             )
             traces.has_strayed = True
-            traces.misses += _PATIENCE * (trace.captured.guarded >= _MANY_GUARDED and not trace.replays)
+            traces.misses += _PATIENCE * (
+                trace.captured.guarded >= _MANY_GUARDED and not trace.replays
+            )
         else:
             self._finish(evaluation)
             return result
@@ -150,7 +169,10 @@ class _Call:
         traces, statistics = self.traces, self.statistics
         if trace := self._replayed:
             trace.replays, traces.misses = trace.replays + 1, 0
-            statistics.replayed, statistics.replayed_and_run = int(not self._has_run), int(self._has_run)
+            statistics.replayed, statistics.replayed_and_run = (
+                int(not self._has_run),
+                int(self._has_run),
+            )
             traces.kept = [trace, *(other for other in traces.kept if other is not trace)]
         elif self.invocation.is_traced:
             statistics.traced = 1
@@ -169,14 +191,22 @@ class _Call:
         with self.statistics.timing("comparing"):
             with group.together():
                 is_on = settings.choice("MPIAD_REPLAY", "0", "1") != "0"
-            survey = self._survey() if is_on and (traces.kept or traces.is_worth_keeping()) else None
-            votes = group.gather(self._vote(key, survey) if is_on else _Vote({}, "MPIAD_REPLAY is 0", False, 0))
+            survey = (
+                self._survey() if is_on and (traces.kept or traces.is_worth_keeping()) else None
+            )
+            votes = group.gather(
+                self._vote(key, survey) if is_on else _Vote({}, "MPIAD_REPLAY is 0", False, 0)
+            )
         for trace in traces.kept:
             if survey and all(trace.number in vote.traces for vote in votes):
                 reason = self._first([vote.traces[trace.number] for vote in votes])
                 if not (reason and trace.testimony.is_racy):
                     return self._replay(trace, survey, reason)
-        self._reason = self._reason or self._first([vote.reason for vote in votes]) or "The ranks' recordings differ"
+        self._reason = (
+            self._reason
+            or self._first([vote.reason for vote in votes])
+            or "The ranks' recordings differ"
+        )
         if not survey or not all(vote.may_keep for vote in votes):
             return self._record(purpose, None)
         number = max(vote.number for vote in votes)
@@ -191,13 +221,23 @@ class _Call:
 
     def _survey(self) -> Survey:
         invocation, traces = self.invocation, self.traces
-        roots = {f"argument {n}": arg for n, arg in enumerate(invocation.args) if n not in invocation.argnums}
+        roots = {
+            f"argument {n}": arg
+            for n, arg in enumerate(invocation.args)
+            if n not in invocation.argnums
+        }
         roots |= {f"{name}=": arg for name, arg in invocation.kwargs.items()}
         roots |= {"the function": invocation.fn}
-        survey = Survey(roots, invocation.originals, package_of(invocation.fn), traces.hints, traces.is_jit)
+        survey = Survey(
+            roots, invocation.originals, package_of(invocation.fn), traces.hints, traces.is_jit
+        )
         if not survey.obstacle:
-            if outside.size(survey) > max(outside.MOST_COPIED, _BYTES_A_SECOND * traces.recording_seconds):
-                survey.obstacle = Obstacle("The arrays that the function can reach take too long to compare")
+            if outside.size(survey) > max(
+                outside.MOST_COPIED, _BYTES_A_SECOND * traces.recording_seconds
+            ):
+                survey.obstacle = Obstacle(
+                    "The arrays that the function can reach take too long to compare"
+                )
             elif outside.has_messages(survey):
                 survey.obstacle = Obstacle("A message was waiting when the function was called")
         return survey
@@ -215,22 +255,33 @@ class _Call:
             if not reason:
                 valid[trace.number] = trace.need_to_run(survey)
                 self._variables = trace.snapshot.variables
-            elif changed and traces.takes_variables and all(outside.can_vary(survey, n) for n in changed):
+            elif (
+                changed
+                and traces.takes_variables
+                and all(outside.can_vary(survey, n) for n in changed)
+            ):
                 self._variables = sorted({*self._variables, *trace.snapshot.variables, *changed})
         reason = "" if valid else traces.obstacle or next(iter(reasons), "The first call")
         return _Vote(valid, reason, traces.is_worth_keeping(), _numbers[0])
 
     def _first(self, reasons: list[str]) -> str:
         """This rank's own, or else another's."""
-        others = (f"On rank {member}: {reason}" for member, reason in zip(self.group.members, reasons) if reason)
+        others = (
+            f"On rank {member}: {reason}"
+            for member, reason in zip(self.group.members, reasons)
+            if reason
+        )
         return reasons[self.group.rank] or next(others, "")
 
     def _replay(self, trace: Trace, survey: Survey, reason_to_run: str) -> Captured:
         self._replayed, self._reason, self._has_run = trace, reason_to_run, False
-        # A path that depends on the data has to last a while before it is worth compiling as a whole.
+        # A path that depends on the data has to last a while before it is worth compiling as a
+        # whole.
         is_in_doubt = self.traces.has_strayed or trace.captured.guarded >= _MANY_GUARDED
         with self.group.together(), self.statistics.timing("recording"):
-            trace.captured.program.is_on_trial = trace.captured.guarded >= _MANY_GUARDED and not trace.replays
+            trace.captured.program.is_on_trial = (
+                trace.captured.guarded >= _MANY_GUARDED and not trace.replays
+            )
             if trace.replays >= 2 * is_in_doubt:
                 trace.improve(self.invocation.budget)
 
@@ -256,24 +307,34 @@ class _Call:
         if captured.unguardable:
             obstacle = obstacle or Obstacle(_UNGUARDABLE, captured.unguardable)
         if seconds > max(_QUICK_SECONDS, traces.recording_seconds / 2) and not traces.is_jit:
-            obstacle = obstacle or Obstacle("The objects that the function can reach take too long to compare")
+            obstacle = obstacle or Obstacle(
+                "The objects that the function can reach take too long to compare"
+            )
         reports = self.group.gather((obstacle, testimony.is_racy))
         testimony.is_racy = any(is_racy for _, is_racy in reports)
         obstacles = [(rank, found) for rank, (found, _) in enumerate(reports) if found]
         traces.obstacle = ""
         if obstacles:
-            traces.takes_variables &= not (has_variables and any(o.reason == _UNGUARDABLE for _, o in obstacles))
-            self._note(obstacle or obstacles[0][1], obstacles[0][0] == self.group.rank and not has_variables)
+            traces.takes_variables &= not (
+                has_variables and any(o.reason == _UNGUARDABLE for _, o in obstacles)
+            )
+            self._note(
+                obstacle or obstacles[0][1],
+                obstacles[0][0] == self.group.rank and not has_variables,
+            )
         return not obstacles
 
     def _note(self, obstacle: Obstacle, is_first: bool) -> None:
         """The first rank that has one says so once, if replays were asked for."""
         traces = self.traces
-        traces.obstacle = f"{obstacle.reason} ({obstacle.site})" if obstacle.site else obstacle.reason
+        traces.obstacle = (
+            f"{obstacle.reason} ({obstacle.site})" if obstacle.site else obstacle.reason
+        )
         if traces.is_jit and is_first and not traces.has_spoken and not obstacle.will_pass:
             traces.has_spoken = True
             text = located(
-                f"{obstacle.reason},\nso despite jit=True the function is recorded on every call.", obstacle.site
+                f"{obstacle.reason},\nso despite jit=True the function is recorded on every call.",
+                obstacle.site,
             )
             print("mpiad:", text, file=sys.stderr, flush=True)
 

@@ -15,12 +15,23 @@ from mpiad.runtime.group import Group
 def signature(group: Group, invocation: Invocation) -> Any:
     """All that a recording takes from the differentiated arguments, other than their values."""
     kinds = tuple([(type(x), np.shape(x), np.result_type(x), _order(x)) for x in invocation.leaves])
-    return group, group.failures, invocation.structure, invocation.argnums, invocation.has_aux, kinds
+    return (
+        group,
+        group.failures,
+        invocation.structure,
+        invocation.argnums,
+        invocation.has_aux,
+        kinds,
+    )
 
 
 def _order(leaf: Any) -> tuple[int, ...]:
     """The program may see the order of an array's axes in memory."""
-    return tuple(sorted(range(leaf.ndim), key=leaf.strides.__getitem__)) if isinstance(leaf, np.ndarray) else ()
+    return (
+        tuple(sorted(range(leaf.ndim), key=leaf.strides.__getitem__))
+        if isinstance(leaf, np.ndarray)
+        else ()
+    )
 
 
 @dataclass
@@ -35,10 +46,19 @@ class Trace:
 
     @staticmethod
     def of(
-        number: int, signature: Hashable, snapshot: outside.Snapshot, testimony: outside.Testimony, captured: Captured
+        number: int,
+        signature: Hashable,
+        snapshot: outside.Snapshot,
+        testimony: outside.Testimony,
+        captured: Captured,
     ) -> "Trace":
         """`captured` has passed all its checks."""
-        kept = replace(captured, real=None, aux=captured.replayed_aux or (lambda results: None), is_replayed=True)
+        kept = replace(
+            captured,
+            real=None,
+            aux=captured.replayed_aux or (lambda results: None),
+            is_replayed=True,
+        )
         kept.inputs = _on_the_device(kept)
         return Trace(number, signature, snapshot, testimony, kept)
 
@@ -47,7 +67,9 @@ class Trace:
         return self.snapshot.nbytes + sum(x.nbytes for x in self.captured.inputs if x is not None)
 
     def difference(self, signature: Hashable, survey: outside.Survey) -> tuple[str, list[int]]:
-        """Why it does not stand for this call, if it does not, and the memories if they alone have changed."""
+        """Why it does not stand for this call, if it does not, and the memories if they alone have
+        changed.
+        """
         if signature != self.signature:
             return "The differentiated arguments have other shapes or types", []
         if (name := self.snapshot.other_name(survey)) is not None:
@@ -55,10 +77,16 @@ class Trace:
         if (subject := self.testimony.other_answer()) is not None:
             return f"`{subject}` has changed", []
         changed = self.snapshot.changed(survey)
-        return f"`{list(survey.memories.values())[changed[0]].label}` has changed" if changed else "", changed
+        return (
+            f"`{list(survey.memories.values())[changed[0]].label}` has changed" if changed else "",
+            changed,
+        )
 
     def need_to_run(self, survey: outside.Survey) -> str:
-        """Why a replay does not do all that the function would, if it does not. A survey that trusts skips output."""
+        """Why a replay does not do all that the function would, if it does not.
+
+        A survey that trusts skips output.
+        """
         testimony = self.testimony
         if testimony.keeps_state:
             return f"The function writes to `{testimony.keeps_state}`"
@@ -70,10 +98,17 @@ class Trace:
             return f"The function has effects, as at {testimony.output}"
         if testimony.keeps_records or not self.snapshot.has_same_aside(survey):
             return "The function may store or show something that it does not compute with"
-        return "Warnings about floating-point numbers are errors" if outside.are_warnings_errors() else ""
+        return (
+            "Warnings about floating-point numbers are errors"
+            if outside.are_warnings_errors()
+            else ""
+        )
 
     def improve(self, budget: float) -> None:
-        """Flatten its small blocks. Then make all one jaxpr, if they can be and have run often enough to repay that."""
+        """Flatten its small blocks.
+
+        Then make all one jaxpr, if they can be and have run often enough to repay that.
+        """
         captured, given = self.captured, self.captured.given
         if not self.is_flattened:
             captured.program.flatten(dict(enumerate(captured.inputs[given:], given)), budget)
@@ -83,13 +118,22 @@ class Trace:
             self.captured.inputs = _on_the_device(self.captured)
 
     def replay(
-        self, group: Group, invocation: Invocation, survey: outside.Survey, run: Callable[[], Run] | None
+        self,
+        group: Group,
+        invocation: Invocation,
+        survey: outside.Survey,
+        run: Callable[[], Run] | None,
     ) -> Captured:
         """Collective."""
         arrays, captured = outside.arrays(survey), self.captured
-        given = [*map(np.asarray, invocation.leaves), *(np.array(arrays[n]) for n in self.snapshot.variables)]
+        given = [
+            *map(np.asarray, invocation.leaves),
+            *(np.array(arrays[n]) for n in self.snapshot.variables),
+        ]
         inputs = [*given, *captured.inputs[len(given) :]]
-        return replace(captured, inputs=inputs, run=run, side=side_of(group, invocation, given, captured.probe))
+        return replace(
+            captured, inputs=inputs, run=run, side=side_of(group, invocation, given, captured.probe)
+        )
 
 
 def _on_the_device(captured: Captured) -> list[Any]:

@@ -1,8 +1,9 @@
-"""Letting a recording be replayed or printed although its program touches buffers that are still being received into.
+"""Letting a recording be replayed or printed although its program touches buffers that are still
+being received into.
 
-What it found there are constants of the recording. A zero cotangent shows that they do not matter for these arguments,
-but a replay needs that for all. So the forward sweep runs with NaN in their place, which reaches every result that is
-computed from them, even through a factor of zero.
+What it found there are constants of the recording. A zero cotangent shows that they do not matter
+for these arguments, but a replay needs that for all. So the forward sweep runs with NaN in their
+place, which reaches every result that is computed from them, even through a factor of zero.
 """
 
 import dataclasses
@@ -25,7 +26,10 @@ def capture_for_reuse(group: Group, invocation: Invocation, purpose: str) -> Cap
 
 
 def resolved(group: Group, invocation: Invocation, captured: Captured) -> Captured:
-    """Collective. The races are no losses if they cannot matter, and otherwise make it unguardable."""
+    """Collective.
+
+    The races are no losses if they cannot matter, and otherwise make it unguardable.
+    """
     races = {number: loss for number, loss in enumerate(captured.losses) if isinstance(loss, Race)}
     if not any(group.gather(bool(races))):
         return captured
@@ -36,7 +40,8 @@ def resolved(group: Group, invocation: Invocation, captured: Captured) -> Captur
         evaluation = Evaluation(group, invocation, {"the call": "grad"}, lambda *_: spoilt)
         return evaluation.sweep([is_differentiable(output.dtype) for output in captured.outputs])[0]
 
-    # The second run is for the functions that skip NaN. The last result says whether the guards hold.
+    # The second run is for the functions that skip NaN. The last result says whether the guards
+    # hold.
     first, second = results(lambda x: np.full_like(x, np.nan)), results(lambda x: x + 1)
     if all(group.gather(bool(first[-1]) and all(map(np.array_equal, first, second)))):
         losses = [None if n in races else x for n, x in enumerate(captured.losses)]

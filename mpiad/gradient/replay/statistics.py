@@ -17,7 +17,8 @@ class Statistics:
     replayed: int = 0
     replayed_and_run: int = 0  # The function ran too, unrecorded, for its effects.
     traced: int = 0
-    reasons: Counter[str] = field(default_factory=Counter)  # For the calls that were not merely replayed.
+    # For the calls that were not merely replayed.
+    reasons: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=dict)  # By what they were spent on.
 
     @property
@@ -37,7 +38,9 @@ class Statistics:
         self.replayed_and_run += other.replayed_and_run
         self.traced += other.traced
         for reason, count in other.reasons.items():
-            self.reasons[reason if reason in self.reasons or len(self.reasons) < _MOST_REASONS else "Others"] += count
+            self.reasons[
+                reason if reason in self.reasons or len(self.reasons) < _MOST_REASONS else "Others"
+            ] += count
         for phase, seconds in other.seconds.items():
             self.seconds[phase] = self.seconds.get(phase, 0.0) + seconds
 
@@ -52,9 +55,21 @@ class Statistics:
             self.seconds[phase] = self.seconds.get(phase, 0.0) + spent
 
     def __str__(self) -> str:
-        counts = {name: getattr(self, name) for name in ("recorded", "replayed", "replayed_and_run", "traced")}
-        kinds = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items() if count)
-        lines = [f"{self.calls} calls: {kinds}" if self.calls != 1 else f"1 call: {kinds}"] if kinds else ["No calls"]
+        counts = {
+            name: getattr(self, name)
+            for name in ("recorded", "replayed", "replayed_and_run", "traced")
+        }
+        kinds = ", ".join(
+            f"{count} {name.replace('_', ' ')}" for name, count in counts.items() if count
+        )
+        lines = (
+            [f"{self.calls} calls: {kinds}" if self.calls != 1 else f"1 call: {kinds}"]
+            if kinds
+            else ["No calls"]
+        )
         lines += [f"{count:8} x {reason}" for reason, count in self.reasons.most_common()]
-        lines += [f"{seconds:8.3f} s {phase}" for phase, seconds in sorted(self.seconds.items(), key=lambda x: -x[1])]
+        lines += [
+            f"{seconds:8.3f} s {phase}"
+            for phase, seconds in sorted(self.seconds.items(), key=lambda x: -x[1])
+        ]
         return "\n".join(lines)

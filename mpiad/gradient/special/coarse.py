@@ -1,9 +1,13 @@
-"""The kinks of a recording in half precision, which has too few digits for a limit. It is all collective.
+"""The kinks of a recording in half precision, which has too few digits for a limit.
 
-If an entry of the derivative has one value at four points around the arguments and another at the arguments themselves,
-the function is smooth there and the value around them is the right one. All other entries stay as JAX gives them.
+It is all collective.
 
-A mask may patch a formula that cancels around the arguments. Its derivative must then be steady on one side at least.
+If an entry of the derivative has one value at four points around the arguments and another at the
+arguments themselves, the function is smooth there and the value around them is the right one. All
+other entries stay as JAX gives them.
+
+A mask may patch a formula that cancels around the arguments. Its derivative must then be steady on
+one side at least.
 """
 
 from collections.abc import Callable
@@ -16,11 +20,14 @@ from mpiad.gradient.special.limit import Derivative
 from mpiad.runtime.group import Group
 
 _ROUNDINGS = 4
-_FLAT = 0.25  # The most that the derivative varies around the arguments, relative to its distance from the one there.
+# The most that the derivative varies around the arguments, relative to its distance from the one
+# there.
+_FLAT = 0.25
 _STEADY = 0.1  # Relative to the largest entry.
 _ERRATIC = (
-    "The function is patched by a mask at these very arguments, and around them its derivative is lost in the\n"
-    "rounding of half precision. Compute in float32, or start from arguments that are not so special."
+    "The function is patched by a mask at these very arguments, and around them its derivative is"
+    " lost in the\nrounding of half precision. Compute in float32, or start from arguments that are"
+    " not so special."
 )
 
 
@@ -29,7 +36,11 @@ def applies(epsilon: float) -> bool:
 
 
 def settled(
-    group: Group, first: Derivative, at: Callable[[int, float], Derivative], epsilon: float, is_patched: bool
+    group: Group,
+    first: Derivative,
+    at: Callable[[int, float], Derivative],
+    epsilon: float,
+    is_patched: bool,
 ) -> list[Any]:
     """`at(sign, distance)` takes the derivative again, with no watch for kinks."""
     arrays = first.completed(at(1, 0))
@@ -38,11 +49,16 @@ def settled(
         samples: list[list[np.ndarray]] = []
         for distance in (step, 2 * step):
             samples += [list(map(_wide, at(sign, distance).arrays)) for sign in (1, -1)]
-            are_off = [_is_off(here, np.array(around), epsilon) for here, *around in zip(found, *samples)]
+            are_off = [
+                _is_off(here, np.array(around), epsilon) for here, *around in zip(found, *samples)
+            ]
             if not is_patched and not any(group.gather(any(map(np.any, are_off)))):
                 break
         with np.errstate(all="ignore"):
-            found = [np.where(is_off, (a + b) / 2, here) for is_off, here, a, b in zip(are_off, found, *samples[:2])]
+            found = [
+                np.where(is_off, (a + b) / 2, here)
+                for is_off, here, a, b in zip(are_off, found, *samples[:2])
+            ]
     if is_patched:
         with group.together():
             found = [_among(here, np.array(around)) for here, *around in zip(found, *samples)]
@@ -59,7 +75,10 @@ def _is_off(here: np.ndarray, around: np.ndarray, epsilon: float) -> np.ndarray:
 def _among(here: np.ndarray, around: np.ndarray) -> np.ndarray:
     """With the mean of the four for an entry that is far from each of them, and not in between."""
     with np.errstate(all="ignore"):
-        slack, mean = _STEADY * np.abs(around).max(initial=0, where=np.isfinite(around)), around.mean(0)
+        slack, mean = (
+            _STEADY * np.abs(around).max(initial=0, where=np.isfinite(around)),
+            around.mean(0),
+        )
         if (np.abs(around[:2] - around[2:]) > slack).all(0).any():
             raise Error(located(_ERRATIC))
         return np.where(np.abs(here - mean) > np.abs(around - mean).max(0) + slack, mean, here)

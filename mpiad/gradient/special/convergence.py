@@ -1,18 +1,21 @@
 """Whether a loop that stopped because its result had converged has let its derivative converge too.
 
-The derivative of the passes that ran is the solver's only if as many passes also solve nearby problems. So the probe
-follows the recorded path at moved arguments, and looks at the residual `r` where each loop ended. Its slope `r'` is the
-residual of the derivative, and the largest slope that the same line saw earlier is what that started from. Their ratio
-estimates the derivative's relative error.
+The derivative of the passes that ran is the solver's only if as many passes also solve nearby
+problems. So the probe follows the recorded path at moved arguments, and looks at the residual `r`
+where each loop ended. Its slope `r'` is the residual of the derivative, and the largest slope that
+the same line saw earlier is what that started from. Their ratio estimates the derivative's relative
+error.
 
-The arguments move along the gradient, so that a symmetry which the objective shares with the problem is kept. One probe
-settles most calls. Otherwise a ladder of steps tells a true slope, which is the same for all of them, from rounding
-and from higher orders. What the program tests may be a norm or its square, and both are tried.
+The arguments move along the gradient, so that a symmetry which the objective shares with the
+problem is kept. One probe settles most calls. Otherwise a ladder of steps tells a true slope, which
+is the same for all of them, from rounding and from higher orders. What the program tests may be a
+norm or its square, and both are tried.
 
-A Krylov solver can also fail the other way: it converges at all nearby arguments, but its iterates depend on them so
-sharply that their derivative is far off, by fifty orders of magnitude for conjugate gradients on a high contrast. Its
-last residual then reacts even to a tiny step. Where one does, the derivative is compared with central differences of
-the recorded path, whose steps are too long to see the sharpness.
+A Krylov solver can also fail the other way: it converges at all nearby arguments, but its iterates
+depend on them so sharply that their derivative is far off, by fifty orders of magnitude for
+conjugate gradients on a high contrast. Its last residual then reacts even to a tiny step. Where one
+does, the derivative is compared with central differences of the recorded path, whose steps are too
+long to see the sharpness.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,67 +31,98 @@ from mpiad.runtime.group import Group
 
 _STEPS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 _FIRST, _TINY = 1e-2, 1e-5
-# A derivative lags behind its value. Its residual may be this many tolerances, or the few if the tolerance is coarse.
+# A derivative lags behind its value. Its residual may be this many tolerances, or the few if the
+# tolerance is coarse.
 _LAG, _LEAST_LAG, _COARSE = 300, 30, 0.03
-_SUDDEN = 1e-3  # A residual of fewer tolerances has not crept down to its end, so nothing excuses a lag.
+# A residual of fewer tolerances has not crept down to its end, so nothing excuses a lag.
+_SUDDEN = 1e-3
 _LEAST_LIMIT = 0.1  # Of a test that gives up when a number is large, as after a blow-up.
 _SHORTEST_CHATTER, _WIDEST_CHATTER = 48, 12  # In tests, and as a ratio of their margins.
 _ALIKE = 3  # Two slopes are the same if they differ by no more than this factor.
 
 _IMPLICIT = (
-    "Say what the solver solves, with @mpiad.implicit(residual) on its function, to get the exact derivative.\n"
-    "If this test only saves work that would change nothing nearby either, wrap what it tests in mpiad.constant(...)."
+    "Say what the solver solves, with @mpiad.implicit(residual) on its function, to get the exact"
+    " derivative.\nIf this test only saves work that would change nothing nearby either, wrap what"
+    " it tests in mpiad.constant(...)."
 )
 STOPPED_EARLY = (
-    "This test ended a loop whose result had converged, and its derivative had not: at nearby arguments it would\n"
-    "have gone on. That happens after a warm start, or with a zero or symmetric right-hand side.\n" + _IMPLICIT
+    "This test ended a loop whose result had converged, and its derivative had not: at nearby"
+    " arguments it would\nhave gone on. That happens after a warm start, or with a zero or"
+    " symmetric right-hand side.\n" + _IMPLICIT
 )
 _UNSTABLE = (
-    "The result of this loop has converged, and its derivative has not: that is {:.1e} off, relative to differences.\n"
-    "The iterates of a Krylov solver can depend on the arguments far more sharply than the solution does.\n" + _IMPLICIT
+    "The result of this loop has converged, and its derivative has not: that is {:.1e} off,"
+    " relative to differences.\nThe iterates of a Krylov solver can depend on the arguments far"
+    " more sharply than the solution does.\n" + _IMPLICIT
 )
 _IN_A_KERNEL = (
-    "The derivative of the path that ran is {:.1e} off, relative to differences. This test in a kernel may have\n"
-    "skipped work within a tolerance, or ended a solver whose result had converged and whose derivative had not.\n"
-    "Take the shortcut out, or say what the solver solves, with mpiad.implicit(residual) around the kernel."
+    "The derivative of the path that ran is {:.1e} off, relative to differences. This test in a"
+    " kernel may have\nskipped work within a tolerance, or ended a solver whose result had"
+    " converged and whose derivative had not.\nTake the shortcut out, or say what the solver"
+    " solves, with mpiad.implicit(residual) around the kernel."
 )
 _SEARCHED = (
-    "This test steers a search, as in a bisection. Its result moves with the arguments only by taking other branches,\n"
-    "so the derivative of the path that ran is not the function's.\n" + _IMPLICIT
+    "This test steers a search, as in a bisection. Its result moves with the arguments only by"
+    " taking other branches,\nso the derivative of the path that ran is not the function's.\n"
+    + _IMPLICIT
 )
 
 
 def check_kernel(group: Group, site: Site, claim: Claim, epsilon: float) -> None:
-    """Collective. A kernel decides anew at moved arguments, so differences show what its test has left out."""
+    """Collective.
+
+    A kernel decides anew at moved arguments, so differences show what its test has left out.
+    """
     with np.errstate(all="ignore"):
         if error := claim.error(group, epsilon, is_at_a_kink=False, may_jump=True):
             raise Error(located(_IN_A_KERNEL.format(error), site))
 
 
 def check_stability(
-    group: Group, probe: Probe, base: np.ndarray, at: Callable[[float], np.ndarray], error: Callable[[], float]
+    group: Group,
+    probe: Probe,
+    base: np.ndarray,
+    at: Callable[[float], np.ndarray],
+    error: Callable[[], float],
 ) -> None:
-    """Collective. `error` compares the derivative with differences along the direction of `at`. See `check`."""
+    """Collective.
+
+    `error` compares the derivative with differences along the direction of `at`. See `check`.
+    """
     with np.errstate(all="ignore"):
         probed = {_TINY: at(_TINY)}
-        sharpest = max((_Loop(series, base, probed).sharpness() for series in probe.loops), default=(0, None))
+        sharpest = max(
+            (_Loop(series, base, probed).sharpness() for series in probe.loops), default=(0, None)
+        )
         sharpness, site = max(group.gather(sharpest), key=lambda found: found[0])
         if sharpness > 1 and (found := error()):
             raise Error(located(_UNSTABLE.format(found), site))
 
 
-def check(group: Group, probe: Probe, base: np.ndarray, at: Callable[[float], np.ndarray], epsilon: float) -> None:
-    """Collective. `base` has the operands at the arguments, and `at(step)` gives them at moved ones."""
+def check(
+    group: Group, probe: Probe, base: np.ndarray, at: Callable[[float], np.ndarray], epsilon: float
+) -> None:
+    """Collective.
+
+    `base` has the operands at the arguments, and `at(step)` gives them at moved ones.
+    """
     probed = {_FIRST: at(_FIRST)}
     with np.errstate(all="ignore"):
         loops = [_Loop(series, base, probed) for series in probe.loops]
         for loop in loops:
             loop.forget_corrected(loops)
-        searches = [series for series in probe.searches if _is_a_search(series, base, probed[_FIRST], epsilon)]
+        searches = [
+            series
+            for series in probe.searches
+            if _is_a_search(series, base, probed[_FIRST], epsilon)
+        ]
         with group.together():
             for series in searches:
                 raise Error(located(_SEARCHED, series.site))
-        for step in (-_FIRST, *(sign * step for step in _STEPS[::-1] if step != _FIRST for sign in (1, -1))):
+        for step in (
+            -_FIRST,
+            *(sign * step for step in _STEPS[::-1] if step != _FIRST for sign in (1, -1)),
+        ):
             if not any(group.gather(any(loop.is_in_doubt() for loop in loops))):
                 return
             probed[step] = at(step)
@@ -109,30 +143,41 @@ class _Loop:
         self._is_a_limit = leaves_when_large(series.site) & (self._tolerances >= _LEAST_LIMIT)
 
     def forget_corrected(self, loops: Sequence["_Loop"]) -> None:
-        """An outer solver's next pass corrects what an inner one left, as Newton's method does for a linear solve."""
+        """An outer solver's next pass corrects what an inner one left, as Newton's method does for
+        a linear solve.
+        """
         numbers = np.flatnonzero(self._is_met)
         for outer in loops:
             for tests in outer._solves() if outer is not self else ():
                 first, last, end = np.searchsorted(self.series.positions[numbers], tests)
                 if end > last:
-                    # The first pass may come before the first test, and then has as many exits as the last.
-                    self._exits[numbers[max(0, first - (end - last) * outer._tests_last(self)) : last]] = False
+                    # The first pass may come before the first test, and then has as many exits as
+                    # the last.
+                    self._exits[
+                        numbers[max(0, first - (end - last) * outer._tests_last(self)) : last]
+                    ] = False
 
     def _tests_last(self, inner: "_Loop") -> bool:
         return bool(inner.series.positions[0] < self.series.positions[0])
 
     def _solves(self) -> list[np.ndarray]:
-        """For each time that it converged after some passes, the positions of its first and its last two tests."""
+        """For each time that it converged after some passes, the positions of its first and its
+        last two tests.
+        """
         ends, found = np.flatnonzero(self._is_met), []
         for start, end in zip([0, *(ends + 1)], ends):
             residuals = self._residuals[start:end]
             # What remains of an interval of time shrinks evenly, and corrects nothing.
-            if end > start and (end - start <= 3 or np.exp(np.log(residuals).mean()) < residuals.max() / 4):
+            if end > start and (
+                end - start <= 3 or np.exp(np.log(residuals).mean()) < residuals.max() / 4
+            ):
                 found.append(self.series.positions[np.array([start, end - 1, end])])
         return found
 
     def sharpness(self) -> tuple[float, Site]:
-        """Above 1 if a tiny step has moved the residual at an exit by more than its derivative may lag."""
+        """Above 1 if a tiny step has moved the residual at an exit by more than its derivative may
+        lag.
+        """
         allowed = _LAG * _TINY * self._tolerances
         changes = np.nan_to_num(np.abs(self._moved(_TINY) - self._residuals) / allowed, nan=0)
         return float(np.max(changes, where=self._is_met, initial=0)), self.series.site
@@ -141,16 +186,23 @@ class _Loop:
         """Clears the exits that the probes so far show to be fine."""
         for step in self._probed:
             moved = self._moved(step)
-            if abs(step) >= _FIRST:  # Only a long step shows a slope at right angles to the residual.
+            # Only a long step shows a slope at right angles to the residual.
+            if abs(step) >= _FIRST:
                 is_still = np.abs(moved - self._residuals) <= _LEAST_LAG * _FIRST * self._tolerances
                 self._exits &= ~(is_still | (moved < self._residuals)) | self._is_blind(step)
-            self._exits &= ~np.all([self._most(step, p) <= BOUND * self._start(p) for p in (1, 2)], axis=0)
+            self._exits &= ~np.all(
+                [self._most(step, p) <= BOUND * self._start(p) for p in (1, 2)], axis=0
+            )
         return bool(self._exits.any())
 
     def has_stopped_early(self) -> bool:
-        if self._is_blind(_FIRST).any() and (self._is_blind(_FIRST) & self._is_blind(-_FIRST) & self._grows()).any():
+        if (
+            self._is_blind(_FIRST).any()
+            and (self._is_blind(_FIRST) & self._is_blind(-_FIRST) & self._grows()).any()
+        ):
             return True
-        # What grows as the square of the step is either a squared norm, or a residual whose derivative is exact.
+        # What grows as the square of the step is either a squared norm, or a residual whose
+        # derivative is exact.
         is_first = np.append(True, self._is_met[:-1])
         is_a_norm = any((self._is_linear(*pair, 1) & is_first).any() for pair in pairwise(_STEPS))
         return self._has_a_slope(1) or (not is_a_norm and self._has_a_slope(2))
@@ -158,10 +210,16 @@ class _Loop:
     def _has_a_slope(self, power: int) -> bool:
         start, tolerances = self._start(power), self._tolerances ** (1 / power)
         lag = np.clip(_COARSE * start, _LEAST_LAG * tolerances, _LAG * tolerances)
-        lag = np.where(self._residuals ** (1 / power) < _SUDDEN * tolerances, _LEAST_LAG * tolerances, lag)
+        lag = np.where(
+            self._residuals ** (1 / power) < _SUDDEN * tolerances, _LEAST_LAG * tolerances, lag
+        )
         for number, (longer, shorter) in enumerate(pairwise(_STEPS)):
             slopes = self._least(longer, power)
-            is_off = self._exits & self._is_linear(longer, shorter, power) & (slopes > np.maximum(BOUND * start, lag))
+            is_off = (
+                self._exits
+                & self._is_linear(longer, shorter, power)
+                & (slopes > np.maximum(BOUND * start, lag))
+            )
             for step in _STEPS[number + 2 :]:
                 is_off &= ~(_ALIKE * self._most(step, power) < slopes)
             if is_off.any():
@@ -169,20 +227,36 @@ class _Loop:
         return False
 
     def _is_linear(self, longer: float, shorter: float, power: int) -> np.ndarray:
-        """Whether a residual is beyond the tolerance on both sides, and grows in proportion to the step."""
-        far, near = (np.minimum(self._moved(step), self._moved(-step)) for step in (longer, shorter))
+        """Whether a residual is beyond the tolerance on both sides, and grows in proportion to the
+        step.
+        """
+        far, near = (
+            np.minimum(self._moved(step), self._moved(-step)) for step in (longer, shorter)
+        )
         is_beyond = far > _ALIKE * np.maximum(self._tolerances, self._residuals)
         # The change is mostly at right angles to the residual.
-        far, near = (np.sqrt(np.abs(q ** (2 / power) - self._residuals ** (2 / power))) for q in (far, near))
+        far, near = (
+            np.sqrt(np.abs(q ** (2 / power) - self._residuals ** (2 / power))) for q in (far, near)
+        )
         ratios = far / longer / (near / shorter)
         return np.asarray(is_beyond & (ratios > 1 / _ALIKE) & (ratios < _ALIKE))
 
     def _is_blind(self, step: float) -> np.ndarray:
-        """Whether a residual of exactly zero has moved, in a loop that never made a pass. That needs no unit."""
-        return np.asarray(self._is_met.all() & ~self._is_a_limit & (self._residuals == 0) & (self._moved(step) > 0))
+        """Whether a residual of exactly zero has moved, in a loop that never made a pass.
+
+        That needs no unit.
+        """
+        return np.asarray(
+            self._is_met.all()
+            & ~self._is_a_limit
+            & (self._residuals == 0)
+            & (self._moved(step) > 0)
+        )
 
     def _grows(self) -> np.ndarray:
-        return np.asarray((self._moved(_FIRST) > 100 * self._moved(_STEPS[-1])) & (self._moved(_STEPS[-1]) > 0))
+        return np.asarray(
+            (self._moved(_FIRST) > 100 * self._moved(_STEPS[-1])) & (self._moved(_STEPS[-1]) > 0)
+        )
 
     def _moved(self, step: float) -> np.ndarray:
         """The residuals, as if the tolerances had stayed as they were."""
@@ -190,7 +264,9 @@ class _Loop:
         return np.asarray(residuals * np.where(tolerances > 0, self._tolerances / tolerances, 1))
 
     def _change(self, step: float, power: int) -> np.ndarray:
-        return np.asarray(np.abs(self._moved(step) ** (1 / power) - self._residuals ** (1 / power)) / abs(step))
+        return np.asarray(
+            np.abs(self._moved(step) ** (1 / power) - self._residuals ** (1 / power)) / abs(step)
+        )
 
     def _least(self, step: float, power: int) -> np.ndarray:
         """A lower bound on the slopes of the residuals, by the triangle inequality."""
@@ -198,7 +274,9 @@ class _Loop:
 
     def _most(self, step: float, power: int) -> np.ndarray:
         """An upper bound."""
-        return np.asarray((np.abs(self._moved(step)) ** (1 / power) + self._residuals ** (1 / power)) / abs(step))
+        return np.asarray(
+            (np.abs(self._moved(step)) ** (1 / power) + self._residuals ** (1 / power)) / abs(step)
+        )
 
     def _start(self, power: int) -> float:
         """The largest slope of any of the line's residuals, at the shortest step that was taken."""
@@ -207,7 +285,9 @@ class _Loop:
 
 
 def _is_a_search(series: Series, base: np.ndarray, moved: np.ndarray, epsilon: float) -> bool:
-    """Whether tests that close in on a point are far closer to it than a small change of the arguments moves it."""
+    """Whether tests that close in on a point are far closer to it than a small change of the
+    arguments moves it.
+    """
     margins, moved_margins = (a - b for a, b in (base[:, series.entries], moved[:, series.entries]))
     changes = np.abs(moved_margins - margins)
     noise = 1000 * epsilon * np.abs(base[:, series.entries]).max()
@@ -218,10 +298,14 @@ def _is_a_search(series: Series, base: np.ndarray, moved: np.ndarray, epsilon: f
 
 
 def _chatters(margins: np.ndarray, noise: float) -> np.ndarray:
-    """Which tests go this way and that by margins that keep one size, as those of friction or a thermostat do."""
+    """Which tests go this way and that by margins that keep one size, as those of friction or a
+    thermostat do.
+    """
     if len(margins) < _SHORTEST_CHATTER:
         return np.zeros(len(margins), bool)
-    sizes = sliding_window_view(sliding_window_view(np.abs(margins), 4).max(1), _SHORTEST_CHATTER - 3)
+    sizes = sliding_window_view(
+        sliding_window_view(np.abs(margins), 4).max(1), _SHORTEST_CHATTER - 3
+    )
     turns = sliding_window_view(np.diff(margins > 0), _SHORTEST_CHATTER - 1).sum(1)
     starts = (turns >= 4) & (sizes.min(1) > np.maximum(sizes.max(1) / _WIDEST_CHATTER, noise))
     return np.asarray(np.convolve(starts, np.ones(_SHORTEST_CHATTER)) > 0)

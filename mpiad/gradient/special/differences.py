@@ -1,4 +1,7 @@
-"""Checking a derivative along one direction against central differences. All of it is collective."""
+"""Checking a derivative along one direction against central differences.
+
+All of it is collective.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import compress, pairwise
@@ -11,10 +14,12 @@ from mpiad.runtime.group import Group
 
 BOUND = 1e-4  # On the relative error of a derivative, unless a solver's own tolerance is looser.
 _STEPS = (1e-3, 1e-2, 1e-4)
-_NEAR = 1e-2  # The distance over which a derivative near a minimum counts as growing to its usual size.
+# The distance over which a derivative near a minimum counts as growing to its usual size.
+_NEAR = 1e-2
 _MARGIN = 3  # An error counts if it is this many times what two steps' differences disagree by.
 
-Values = Callable[[list[Any]], Sequence[Any]]  # From the leaves to this rank's share of what is differentiated.
+# From the leaves to this rank's share of what is differentiated.
+Values = Callable[[list[Any]], Sequence[Any]]
 
 
 class Claim(NamedTuple):
@@ -34,7 +39,9 @@ class Claim(NamedTuple):
         bars: list[Any],
         here: list[Any] | None = None,
     ) -> "Claim":
-        """Of the outputs' product with `bars`. The gradients of replicated leaves are summed already.
+        """Of the outputs' product with `bars`.
+
+        The gradients of replicated leaves are summed already.
 
         `here` has the outputs at the leaves themselves, if they are known.
         """
@@ -46,24 +53,38 @@ class Claim(NamedTuple):
         share = 1 / np.sqrt(group.size)  # So that the norm over the ranks counts it once.
 
         def product(step: float) -> np.ndarray:
-            mine = np.real(flat(outputs(near.moved(direction, step)) if step or here is None else here) @ flat(bars))
+            mine = np.real(
+                flat(outputs(near.moved(direction, step)) if step or here is None else here)
+                @ flat(bars)
+            )
             return np.asarray(group.sum(np.array(mine, float)) * share)
 
         return Claim(direction, product, np.asarray(slope * share), np.sqrt(squares))
 
     @staticmethod
-    def of_tangents(group: Group, near: Neighbourhood, dots: list[Any], values: Values, found: list[Any]) -> "Claim":
+    def of_tangents(
+        group: Group, near: Neighbourhood, dots: list[Any], values: Values, found: list[Any]
+    ) -> "Claim":
         """`found` is the derivative of the values along the dots."""
-        direction, factor = near.scaled([np.asarray(dot, np.result_type(dot.dtype, float)) for dot in dots])
+        direction, factor = near.scaled(
+            [np.asarray(dot, np.result_type(dot.dtype, float)) for dot in dots]
+        )
         slopes = flat(found) * factor
         size = np.sqrt(sum(group.gather(np.vdot(slopes, slopes).real)))
-        return Claim(direction, lambda step: flat(values(near.moved(direction, step))), slopes, size)
+        return Claim(
+            direction, lambda step: flat(values(near.moved(direction, step))), slopes, size
+        )
 
-    def error(self, group: Group, epsilon: float, is_at_a_kink: bool, may_jump: bool = False) -> float:
-        """The relative error, if differences with two steps agree that it is above the bound. Otherwise zero.
+    def error(
+        self, group: Group, epsilon: float, is_at_a_kink: bool, may_jump: bool = False
+    ) -> float:
+        """The relative error, if differences with two steps agree that it is above the bound.
 
-        At a kink, central differences give the mean of the sides. Values that `may_jump` are those of a program that
-        makes its decisions anew, and their differences count only where they have settled.
+        Otherwise zero.
+
+        At a kink, central differences give the mean of the sides. Values that `may_jump` are those
+        of a program that makes its decisions anew, and their differences count only where they have
+        settled.
         """
 
         def norm(x: np.ndarray) -> float:
@@ -74,12 +95,15 @@ class Claim(NamedTuple):
         for step in _STEPS:
             ahead, behind = self.values(step), self.values(-step)
             bend = norm(ahead - 2 * here + behind) / step
-            if not differences:  # Near a minimum the derivative vanishes, and an error that moves it a little is none.
+            # Near a minimum the derivative vanishes, and an error that moves it a little is none.
+            if not differences:
                 bound += np.nan_to_num(BOUND * _NEAR * bend / step)
             differences[step] = (ahead - behind) / (2 * step)
             if step == _STEPS[0] and norm(differences[step] - self.slopes) <= bound:
                 return 0
-        bound += bend if may_jump else is_at_a_kink * 100 * (norm(differences[min(_STEPS)]) + norm(here))
+        bound += (
+            bend if may_jump else is_at_a_kink * 100 * (norm(differences[min(_STEPS)]) + norm(here))
+        )
         for shorter, longer in pairwise(differences[step] for step in sorted(differences)):
             error, size, doubt = norm(shorter - self.slopes), norm(shorter), norm(longer - shorter)
             if error > bound + _MARGIN * doubt and not (may_jump and doubt > 0.1 * size):

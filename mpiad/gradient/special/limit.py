@@ -1,11 +1,14 @@
-"""A derivative at a kink or a singular point, as the limit of those at points that approach it along one direction.
+"""A derivative at a kink or a singular point, as the limit of those at points that approach it
+along one direction.
 
-Nothing is tied at a generic point nearby, so every `max`, `abs` and root there has its true slope, and all of them take
-the same side. The limit is then the derivative if the function has one, and that of one side if not.
+Nothing is tied at a generic point nearby, so every `max`, `abs` and root there has its true slope,
+and all of them take the same side. The limit is then the derivative if the function has one, and
+that of one side if not.
 
-The derivative is taken at two distances, and at a third unless those agree. If they approach a limit as a power of the
-distance, it is extrapolated. If they grow, there is none. If they merely differ, other kinks lie in between, and the
-closest point's derivative stands. `cancellation` has what to do if rounding spoils the closest points.
+The derivative is taken at two distances, and at a third unless those agree. If they approach a
+limit as a power of the distance, it is extrapolated. If they grow, there is none. If they merely
+differ, other kinks lie in between, and the closest point's derivative stands. `cancellation` has
+what to do if rounding spoils the closest points.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,18 +26,22 @@ from mpiad.runtime import backend
 from mpiad.runtime.group import Group
 
 _SHRINK = 4  # From one distance to the next.
-_WIDE = 2e-3  # A first distance that leaves any tolerance around a tie, and where cancellation does little harm.
+# A first distance that leaves any tolerance around a tie, and where cancellation does little harm.
+_WIDE = 2e-3
 _REACH = 0.6  # No entry changes its sign within this distance.
-_SLOWEST = 0.9  # What a difference must shrink to from one distance to the next, if it is to vanish.
+# What a difference must shrink to from one distance to the next, if it is to vanish.
+_SLOWEST = 0.9
 _MISFIT = 0.1
 _SAME = 1e-4
 _CANCELS = (
-    "A mask patches a formula at these very arguments, and around them the formula cancels, as (1 - cos(x)) / x does\n"
-    "around zero. Rounding leaves too few digits for its slope. Write it in a form that does not cancel, as with\n"
-    "np.expm1, np.sinc or a series, or start from other arguments."
+    "A mask patches a formula at these very arguments, and around them the formula cancels, as (1 -"
+    " cos(x)) / x does\naround zero. Rounding leaves too few digits for its slope. Write it in a"
+    " form that does not cancel, as with\nnp.expm1, np.sinc or a series, or start from other"
+    " arguments."
 )
 
-# From a distance to the entries that are in doubt there, and to how far the function's value has moved.
+# From a distance to the entries that are in doubt there, and to how far the function's value has
+# moved.
 _Sample = Callable[[float], tuple[np.ndarray, float]]
 
 
@@ -49,7 +56,10 @@ class Derivative(NamedTuple):
 
     def completed(self, other: "Derivative") -> list[Any]:
         """The arrays, with the other's entries in place of NaN."""
-        return [np.where(np.isnan(mine), theirs, mine) for mine, theirs in zip(self.arrays, other.arrays)]
+        return [
+            np.where(np.isnan(mine), theirs, mine)
+            for mine, theirs in zip(self.arrays, other.arrays)
+        ]
 
 
 class Failure(Enum):
@@ -59,7 +69,10 @@ class Failure(Enum):
 
 
 class Limit:
-    """Of the entries of a derivative that are in doubt. The others stay as they are. Methods are collective."""
+    """Of the entries of a derivative that are in doubt.
+
+    The others stay as they are. Methods are collective.
+    """
 
     def __init__(
         self,
@@ -71,23 +84,30 @@ class Limit:
         is_confined: bool,
         everywhere: bool = False,
     ) -> None:
-        """In doubt is what is not finite, or else all of it. `epsilon` is the program's rounding error on any rank.
+        """In doubt is what is not finite, or else all of it.
 
-        `is_of_inputs` if the derivative has an array for each variable that moves, whose units make them comparable.
-        `is_confined` if the program has a solver, which might fail or never end far from the arguments.
+        `epsilon` is the program's rounding error on any rank.
+
+        `is_of_inputs` if the derivative has an array for each variable that moves, whose units make
+        them comparable. `is_confined` if the program has a solver, which might fail or never end
+        far from the arguments.
         """
         self._group, self._first, self._epsilon = group, first, epsilon
         self._reach = _REACH if is_confined else np.inf
         self._in_doubt = [np.asarray(~np.isfinite(array) | everywhere) for array in first.arrays]
         units = near.units if is_of_inputs else [1.0] * len(first.arrays)
-        self._units = np.concatenate([[], *(np.full(mask.sum(), unit) for mask, unit in zip(self._in_doubt, units))])
+        self._units = np.concatenate(
+            [[], *(np.full(mask.sum(), unit) for mask, unit in zip(self._in_doubt, units))]
+        )
         self._outputs = flat(first.outputs)
         self._noise = ROUNDINGS * epsilon * self._largest(self._outputs)
 
     def along(
         self, at: Callable[[float], Derivative], may_be_patched: bool, tolerance: float = 0
     ) -> list[np.ndarray] | Failure:
-        """`at(distance)` computes the derivative there. Distances are relative to the arguments' sizes.
+        """`at(distance)` computes the derivative there.
+
+        Distances are relative to the arguments' sizes.
 
         Those below `tolerance` do not leave a mask.
         """
@@ -112,9 +132,13 @@ class Limit:
         return flat([np.asarray(array)[mask] for array, mask in zip(arrays, self._in_doubt)])
 
     def agree(self, arrays: Sequence[Any], others: Sequence[Any]) -> np.ndarray:
-        """For each of this rank's entries, whether two derivatives have it alike, relative to the largest."""
+        """For each of this rank's entries, whether two derivatives have it alike, relative to the
+        largest.
+        """
         a, b = (self.entries(each) * self._units for each in (arrays, others))
-        tolerance = max(_SAME, 10 * self._epsilon**0.4) * self._largest(np.append(a, b)) + self._noise
+        tolerance = (
+            max(_SAME, 10 * self._epsilon**0.4) * self._largest(np.append(a, b)) + self._noise
+        )
         return np.asarray(np.abs(a - b) <= tolerance)
 
     def filled(self, entries: np.ndarray) -> list[np.ndarray]:
@@ -124,8 +148,13 @@ class Limit:
             array[mask] = part if array.dtype.kind == "c" else part.real
         return arrays
 
-    def _beyond_rounding(self, at: _Sample, found: np.ndarray | Failure, closest: np.ndarray) -> np.ndarray | Failure:
-        """What was found, with better entries where a formula cancels. A failure may be due to those alone."""
+    def _beyond_rounding(
+        self, at: _Sample, found: np.ndarray | Failure, closest: np.ndarray
+    ) -> np.ndarray | Failure:
+        """What was found, with better entries where a formula cancels.
+
+        A failure may be due to those alone.
+        """
         step, bound = self._epsilon**0.16 / _SHRINK, np.inf
         if isinstance(found, Failure):
             (entries, far), (_, near) = at(step), at(step / _SHRINK)
@@ -166,7 +195,10 @@ class Limit:
             return Failure.JUMP
         if not all(self._group.gather(bool(np.isfinite(samples).all()))):
             return Failure.GROWTH
-        if self._largest(samples[0] - samples[1]) <= self._epsilon**0.4 * self._largest(samples[0]) + self._noise:
+        if (
+            self._largest(samples[0] - samples[1])
+            <= self._epsilon**0.4 * self._largest(samples[0]) + self._noise
+        ):
             return _continued(samples[0], samples[1], 1 / _SHRINK)
         if not sample():
             return Failure.NOT_A_NUMBER
@@ -181,10 +213,17 @@ class Limit:
         return samples[2] if is_bounded and may_differ else Failure.GROWTH
 
     def _largest(self, numbers: np.ndarray) -> float:
-        return max(self._group.gather(float(np.max(np.abs(numbers), where=np.isfinite(numbers), initial=0))))
+        return max(
+            self._group.gather(
+                float(np.max(np.abs(numbers), where=np.isfinite(numbers), initial=0))
+            )
+        )
 
 
 def _continued(earlier: np.ndarray, later: np.ndarray, ratio: float) -> np.ndarray:
-    """The limit, if each difference is `ratio` times the last. What is far smaller than the correction is zero."""
+    """The limit, if each difference is `ratio` times the last.
+
+    What is far smaller than the correction is zero.
+    """
     correction = (later - earlier) * ratio / (1 - ratio)
     return np.where(np.abs(later + correction) <= 1e-3 * np.abs(correction), 0, later + correction)

@@ -1,4 +1,6 @@
-"""Points near the arguments, at which a program is run again to learn what the point itself does not show."""
+"""Points near the arguments, at which a program is run again to learn what the point itself does
+not show.
+"""
 
 import zlib
 from collections import defaultdict
@@ -9,29 +11,47 @@ import numpy as np
 
 from mpiad.runtime.group import Group
 
-Direction = list[np.ndarray]  # For each variable. A step of 1 along it changes the variable by about its own size.
+# For each variable. A step of 1 along it changes the variable by about its own size.
+Direction = list[np.ndarray]
 
 _FEW = 32  # The entries of a variable with no more are separate parameters, each with its own unit.
 _LARGEST_CHANGE = 5  # Of an entry, relative to its size, for a step of 1.
 
 
 class Neighbourhood:
-    """Making one is collective. Variables of one name have the same unit on all ranks, and shared ones move alike."""
+    """Making one is collective.
 
-    def __init__(self, group: Group, variables: Sequence[Any], names: Sequence[str], is_shared: Sequence[bool]) -> None:
+    Variables of one name have the same unit on all ranks, and shared ones move alike.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        variables: Sequence[Any],
+        names: Sequence[str],
+        is_shared: Sequence[bool],
+    ) -> None:
         self._group, self._names, self.is_shared = group, names, is_shared
         self._variables = [np.asarray(x) for x in variables]
         sizes = [np.nan_to_num(np.abs(x).astype(float), posinf=0) for x in self._variables]
         medians = self._pooled([np.median(size[size > 0]) if size.any() else 0 for size in sizes])
         # A variable that is zero everywhere has no unit to go by.
-        self.units = [float(np.median(found[found > 0])) if found.any() else 1.0 for found in medians]
+        self.units = [
+            float(np.median(found[found > 0])) if found.any() else 1.0 for found in medians
+        ]
         self._sizes = [np.where(size > 0, size, unit) for size, unit in zip(sizes, self.units)]
 
     def moved(self, direction: Direction, step: float) -> list[np.ndarray]:
-        return [np.asarray(x + step * change).astype(x.dtype) for x, change in zip(self._variables, direction)]
+        return [
+            np.asarray(x + step * change).astype(x.dtype)
+            for x, change in zip(self._variables, direction)
+        ]
 
     def inward(self) -> Direction:
-        """The one fixed direction that breaks ties. Zeros grow and all else shrinks, which keeps to most domains."""
+        """The one fixed direction that breaks ties.
+
+        Zeros grow and all else shrinks, which keeps to most domains.
+        """
         direction = []
         for number, (x, size) in enumerate(zip(self._variables, self._sizes)):
             real, imaginary = self._generator(number, 0).uniform(0.5, 1.5, (2, *x.shape))
@@ -48,29 +68,45 @@ class Neighbourhood:
         return direction
 
     def along(self, vectors: Sequence[Any]) -> Direction:
-        """Collective. Each variable moves along its vector, which keeps any symmetry that the two have in common.
+        """Collective.
 
-        An entry whose vector is exactly zero moves inward, since a derivative that is lost altogether looks like that.
+        Each variable moves along its vector, which keeps any symmetry that the two have in common.
+
+        An entry whose vector is exactly zero moves inward, since a derivative that is lost
+        altogether looks like that.
         """
         arrays = [
-            np.nan_to_num(np.asarray(v).astype(np.result_type(x, float))) for v, x in zip(vectors, self._variables)
+            np.nan_to_num(np.asarray(v).astype(np.result_type(x, float)))
+            for v, x in zip(vectors, self._variables)
         ]
         is_few = [counts.max() <= _FEW for counts in self._pooled([x.size for x in arrays])]
         # Separate parameters count by their effect, and the weak ones for more than that.
-        arrays = [_signed_root(v * size) if few else v for v, size, few in zip(arrays, self._sizes, is_few)]
-        spreads = self._pooled([np.sqrt(np.mean(np.abs(v[v != 0]) ** 2)) if v.any() else 0 for v in arrays])
+        arrays = [
+            _signed_root(v * size) if few else v
+            for v, size, few in zip(arrays, self._sizes, is_few)
+        ]
+        spreads = self._pooled(
+            [np.sqrt(np.mean(np.abs(v[v != 0]) ** 2)) if v.any() else 0 for v in arrays]
+        )
         direction = []
-        for v, size, unit, few, spread, inward in zip(arrays, self._sizes, self.units, is_few, spreads, self.inward()):
+        for v, size, unit, few, spread, inward in zip(
+            arrays, self._sizes, self.units, is_few, spreads, self.inward()
+        ):
             change = v / (spread.max() or 1) * (size if few else unit)
             change = change / np.maximum(1, np.abs(change) / (_LARGEST_CHANGE * size))
             direction.append(np.where(v == 0, inward, change))
         return direction
 
     def scaled(self, vectors: Sequence[Any]) -> tuple[Direction, float]:
-        """Collective. The direction of all the vectors together, and the factor that they were multiplied by."""
+        """Collective.
+
+        The direction of all the vectors together, and the factor that they were multiplied by.
+        """
         pairs = zip(vectors, self._sizes, self.units)
         largest = max(
-            self._group.gather(np.abs(flat([v / np.maximum(size, unit) for v, size, unit in pairs])).max(initial=0))
+            self._group.gather(
+                np.abs(flat([v / np.maximum(size, unit) for v, size, unit in pairs])).max(initial=0)
+            )
         )
         return [np.asarray(vector) / (largest or 1) for vector in vectors], 1 / (largest or 1)
 

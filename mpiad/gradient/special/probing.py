@@ -1,4 +1,7 @@
-"""Running a recording's probe at moved arguments, to check the decisions on its path. All of it is collective."""
+"""Running a recording's probe at moved arguments, to check the decisions on its path.
+
+All of it is collective.
+"""
 
 from functools import cached_property, partial
 from itertools import compress
@@ -17,9 +20,17 @@ from mpiad.runtime.tape import Tape
 
 class Probing:
     def __init__(
-        self, group: Group, invocation: Invocation, given: list[Any], probe: Probe, base: np.ndarray | None = None
+        self,
+        group: Group,
+        invocation: Invocation,
+        given: list[Any],
+        probe: Probe,
+        base: np.ndarray | None = None,
     ) -> None:
-        """`given` has the leaves and the variables. `base` has the probe's operands for those, if they are known."""
+        """`given` has the leaves and the variables.
+
+        `base` has the probe's operands for those, if they are known.
+        """
         leaves, self._variables = given[: len(invocation.leaves)], given[len(invocation.leaves) :]
         self._group, self._probe, self._budget = group, probe, invocation.budget
         self._leaves, self._known = leaves, base
@@ -30,24 +41,34 @@ class Probing:
 
     def side(self) -> ties.Side:
         def operands(direction: Direction, step: float) -> np.ndarray:
-            """A tie with a lost value, as in `round(nu, 12) == last`, must not pass for one that stays."""
+            """A tie with a lost value, as in `round(nu, 12) == last`, must not pass for one that
+            stays.
+            """
             return self._run_for(self._near.moved(direction, step), drift=step)[0]
 
         return ties.side(self._group, self._probe, self._near, operands, self._epsilon)
 
-    def check_gradient(self, gradients: list[Any], seeded: list[bool], bars: list[Any], is_at_a_kink: bool) -> None:
+    def check_gradient(
+        self, gradients: list[Any], seeded: list[bool], bars: list[Any], is_at_a_kink: bool
+    ) -> None:
         """Of the outputs' product with `bars`. Those of replicated leaves are summed already."""
         self._check_exits(gradients)
 
         def outputs(leaves: list[Any]) -> list[Any]:
             return list(compress(self.outputs(leaves), seeded))
 
-        self._check_claim(Claim.of_gradient(self._group, self._near, gradients, outputs, bars), is_at_a_kink)
+        self._check_claim(
+            Claim.of_gradient(self._group, self._near, gradients, outputs, bars), is_at_a_kink
+        )
 
-    def check_tangents(self, dots: list[Any], found: list[Any], values: Values, is_at_a_kink: bool) -> None:
+    def check_tangents(
+        self, dots: list[Any], found: list[Any], values: Values, is_at_a_kink: bool
+    ) -> None:
         """`found` is the derivative of `values(leaves)` along the dots."""
         self._check_exits(dots)
-        self._check_claim(Claim.of_tangents(self._group, self._near, dots, values, found), is_at_a_kink)
+        self._check_claim(
+            Claim.of_tangents(self._group, self._near, dots, values, found), is_at_a_kink
+        )
 
     def outputs(self, leaves: list[Any]) -> list[Any]:
         return self._run_for(leaves)[1]

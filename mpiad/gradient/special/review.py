@@ -1,9 +1,11 @@
-"""Settling and checking a gradient that is part of a larger JAX program, as `traced.py` does for a plain call.
+"""Settling and checking a gradient that is part of a larger JAX program, as `traced.py` does for a
+plain call.
 
-The procedures there choose points and ask for the gradient at each. Here they run in a callback, which cannot call
-compiled code. So the gradient is the body of a while loop, which normally makes one pass. When a procedure asks for a
-point that has no answer yet, it is abandoned and the loop makes another pass there. The procedure then starts again
-with one more answer. It is deterministic and collective, so all ranks make the same passes.
+The procedures there choose points and ask for the gradient at each. Here they run in a callback,
+which cannot call compiled code. So the gradient is the body of a while loop, which normally makes
+one pass. When a procedure asks for a point that has no answer yet, it is abandoned and the loop
+makes another pass there. The procedure then starts again with one more answer. It is deterministic
+and collective, so all ranks make the same passes.
 """
 
 import functools
@@ -27,7 +29,8 @@ from mpiad.gradient.special.nearby import Neighbourhood
 from mpiad.runtime.group import Group
 from mpiad.transform.special.widening import wide_dtype
 
-# From the leaves to the objective, the program's results and the gradients, summed where they are replicated.
+# From the leaves to the objective, the program's results and the gradients, summed where they are
+# replicated.
 Gradient = Callable[[list[Any]], tuple[Any, list[Any], list[Any]]]
 
 
@@ -68,45 +71,72 @@ class _Review:
         gradients, is_wide = first.arrays, traced.is_widened(subject.epsilon)
         if self.is_unsettled or is_wide:
             gradients = traced.settled(
-                group, near, first, at, subject.epsilon, bool(subject.shortcut), subject.may_be_patched
+                group,
+                near,
+                first,
+                at,
+                subject.epsilon,
+                bool(subject.shortcut),
+                subject.may_be_patched,
             )
         if subject.shortcut:
             bars, here = [1 / group.size], None if is_wide else first.outputs
 
             def claim(found: list[Any]) -> Claim:
-                return Claim.of_gradient(group, near, found, lambda leaves: at(leaves).outputs, bars, here)
+                return Claim.of_gradient(
+                    group, near, found, lambda leaves: at(leaves).outputs, bars, here
+                )
 
             def after(step: float) -> Claim:
                 return claim(at(near.moved(own.direction, step)).arrays)
 
-            by_slopes = functools.partial(traced.is_judged_by_slopes, group, subject.program, len(self.leaves))
-            traced.check_shortcut(group, subject.shortcut, own := claim(gradients), subject.epsilon, by_slopes, after)
+            by_slopes = functools.partial(
+                traced.is_judged_by_slopes, group, subject.program, len(self.leaves)
+            )
+            traced.check_shortcut(
+                group, subject.shortcut, own := claim(gradients), subject.epsilon, by_slopes, after
+            )
         return gradients
 
 
 def reviewed(
-    subject: Subject, gradients: Sequence[Gradient], leaves: list[Any], results: Sequence[Any], dtype: Any
+    subject: Subject,
+    gradients: Sequence[Gradient],
+    leaves: list[Any],
+    results: Sequence[Any],
+    dtype: Any,
 ) -> tuple[Any, list[Any], list[Any]]:
     """The first of the `gradients` is for the first pass, and the last for any other.
 
-    `results` are avals, and `dtype` is the objective's. Only the first pass computes in half precision.
+    `results` are avals, and `dtype` is the objective's. Only the first pass computes in half
+    precision.
     """
     reviews, numbers = dict[int, _Review](), itertools.count(1)
     own = [jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
     shapes = [shape.update(dtype=wide_dtype(shape.dtype)) for shape in own]
 
-    def widely(gradient: Gradient, types: Sequence[Any], point: list[Any]) -> tuple[Any, list[Any], list[Any]]:
+    def widely(
+        gradient: Gradient, types: Sequence[Any], point: list[Any]
+    ) -> tuple[Any, list[Any], list[Any]]:
         value, outputs, found = gradient(_converted(point, types))
-        return value.astype(wide_dtype(dtype)), _converted(outputs, results), _converted(found, shapes)
+        return (
+            value.astype(wide_dtype(dtype)),
+            _converted(outputs, results),
+            _converted(found, shapes),
+        )
 
     def begin(number: np.ndarray, is_a_number: np.ndarray, is_finite: np.ndarray) -> list[Any]:
         """The review's number, or zero if none is needed."""
         if number:
             return [number]
-        finite, epsilons, shortcuts = zip(*subject.group().gather((bool(is_finite), subject.epsilon, subject.shortcut)))
+        finite, epsilons, shortcuts = zip(
+            *subject.group().gather((bool(is_finite), subject.epsilon, subject.shortcut))
+        )
         if not is_a_number or not can_move() or (all(finite) and not any(shortcuts)):
             return [0]
-        agreed = subject._replace(epsilon=max(epsilons), shortcut=next(filter(None, shortcuts), None))
+        agreed = subject._replace(
+            epsilon=max(epsilons), shortcut=next(filter(None, shortcuts), None)
+        )
         reviews[new := next(numbers)] = _Review(agreed, is_unsettled=not all(finite))
         return [new]
 
@@ -128,21 +158,37 @@ def reviewed(
         (number,) = callback(begin, subject.site, [INTEGER], [number, ~jnp.isnan(value), is_finite])
         number, *point = lax.cond(
             number > 0,
-            lambda: callback(advance, subject.site, [INTEGER, *shapes], [number, value, *point, *found]),
+            lambda: callback(
+                advance, subject.site, [INTEGER, *shapes], [number, value, *point, *found]
+            ),
             lambda: [number, *found],
         )
-        return jnp.int32(0), number, point, lax.cond(is_first, lambda: (value, outputs), lambda: kept)
+        return (
+            jnp.int32(0),
+            number,
+            point,
+            lax.cond(is_first, lambda: (value, outputs), lambda: kept),
+        )
 
-    passes = [functools.partial(widely, gradient, types) for gradient, types in zip(gradients, (own, shapes))]
+    passes = [
+        functools.partial(widely, gradient, types)
+        for gradient, types in zip(gradients, (own, shapes))
+    ]
     start = [lax.convert_element_type(leaf, shape.dtype) for leaf, shape in zip(leaves, shapes)]
-    nothing = jnp.zeros((), wide_dtype(dtype)), [lax.full(aval.shape, 0, aval.dtype) for aval in results]
+    nothing = (
+        jnp.zeros((), wide_dtype(dtype)),
+        [lax.full(aval.shape, 0, aval.dtype) for aval in results],
+    )
     *_, found, (value, outputs) = lax.while_loop(
-        lambda state: state[0] + state[1] > 0, one_pass, (jnp.int32(1), jnp.int32(0), start, nothing)
+        lambda state: state[0] + state[1] > 0,
+        one_pass,
+        (jnp.int32(1), jnp.int32(0), start, nothing),
     )
     return value.astype(dtype), outputs, _converted(found, own)
 
 
 def _converted(arrays: Sequence[Any], types: Sequence[Any]) -> list[Any]:
     return [
-        x if jax.typeof(x).dtype == t.dtype else lax.convert_element_type(x, t.dtype) for x, t in zip(arrays, types)
+        x if jax.typeof(x).dtype == t.dtype else lax.convert_element_type(x, t.dtype)
+        for x, t in zip(arrays, types)
     ]

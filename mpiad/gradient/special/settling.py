@@ -1,4 +1,7 @@
-"""From the first, watchful derivative of a recording to one that has no doubt left in it. See `transform/kinks.py`."""
+"""From the first, watchful derivative of a recording to one that has no doubt left in it.
+
+See `transform/kinks.py`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -43,9 +46,12 @@ def of_a_recording(
         return compute([changed.get(n, x) for n, x in enumerate(captured.inputs)], Care.PINNED)
 
     if coarse.applies(epsilon):
-        if side.needed_at:  # The recorded path holds on no side, so no entry of its derivative can be left standing.
+        # The recorded path holds on no side, so no entry of its derivative can be left standing.
+        if side.needed_at:
             raise Error(located(ties.BREAKS, side.needed_at))
-        arrays = coarse.settled(group, first, lambda sign, step: at(sign, step > 0, step), epsilon, side.redecides)
+        arrays = coarse.settled(
+            group, first, lambda sign, step: at(sign, step > 0, step), epsilon, side.redecides
+        )
         if audit.has_nan(group, arrays):
             raise audit.no_derivative()
         return arrays
@@ -61,15 +67,19 @@ def of_a_recording(
             if isinstance(found, Failure):
                 failures.add(found)
                 continue
-            # The kinks may have taken other sides than the branches, so their sides must not matter.
+            # The kinks may have taken other sides than the branches, so their sides must not
+            # matter.
             if side.broken_at:
                 other = along(-sign, redecides)
-                if not isinstance(other, Failure) and not all(group.gather(bool(limit.agree(found, other).all()))):
+                if not isinstance(other, Failure) and not all(
+                    group.gather(bool(limit.agree(found, other).all()))
+                ):
                     raise Error(located(ties.MIXED, side.broken_at))
             return found
         if side.needed_at and Failure.JUMP not in failures:
             raise Error(located(ties.BREAKS, side.needed_at))
-    if Failure.JUMP in failures:  # The function has no derivative there, and this is that of the branch that ran.
+    # The function has no derivative there, and this is that of the branch that ran.
+    if Failure.JUMP in failures:
         return first.completed(compute(captured.inputs, Care.PINNED))
     if audit.has_nan(group, first.arrays):
         raise audit.no_derivative()

@@ -1,10 +1,11 @@
 """Whether a recorded path that went through ties is also the path on some side of the arguments.
 
-The probe computes the tied operands again at moved arguments. A tie that does not move, such as a boundary value that
-is always zero, is harmless. One that moves breaks on one side, as `u > 0` does, and the derivative is that of the other
-side. But the path holds on no side at all if a tie breaks in every direction, as `a != 0` does, or if two ties need
-opposite sides, as `u > 0` and `u < 0` do when both are false. That is an error, unless the ties made masks that can be
-made anew at moved arguments.
+The probe computes the tied operands again at moved arguments. A tie that does not move, such as a
+boundary value that is always zero, is harmless. One that moves breaks on one side, as `u > 0` does,
+and the derivative is that of the other side. But the path holds on no side at all if a tie breaks
+in every direction, as `a != 0` does, or if two ties need opposite sides, as `u > 0` and `u < 0` do
+when both are false. That is an error, unless the ties made masks that can be made anew at moved
+arguments.
 """
 
 from bisect import bisect_left
@@ -20,28 +21,32 @@ from mpiad.gradient.special.nearby import Direction, Neighbourhood
 from mpiad.runtime.group import Group
 
 _ROUNDINGS = 16
-_SHORTER, _LEAST_GROWTH = 256, 8  # A margin that does not shrink with the step is rounding, or that of two signs.
+# A margin that does not shrink with the step is rounding, or that of two signs.
+_SHORTER, _LEAST_GROWTH = 256, 8
 _MOST_DIRECTIONS = 12
 _RESOLUTION = 1e-3  # Of the angle between the sides that two ties need.
 _MOST_COMPARED = 10_000  # Of such sides, from each rank.
 
 _FIX = (
-    "\nTake the shortcut out, or start from arguments that are not so special. If the derivative is right on either\n"
-    "side of the test, wrap what it tests in mpiad.constant(...)."
+    "\nTake the shortcut out, or start from arguments that are not so special. If the derivative is"
+    " right on either\nside of the test, wrap what it tests in mpiad.constant(...)."
 )
 BREAKS = (
-    "This test goes the way it did only at these very arguments, so the derivative of the path that ran is not the\n"
-    "function's. It skips work or reuses a result where a value is exactly zero or unchanged." + _FIX
+    "This test goes the way it did only at these very arguments, so the derivative of the path that"
+    " ran is not the\nfunction's. It skips work or reuses a result where a value is exactly zero or"
+    " unchanged." + _FIX
 )
 MIXED = (
-    "This test is tied, and the function also has a kink here, as abs and max do at a tie. mpiad cannot give both the\n"
-    "same side. Write the choice with np.where or np.maximum, or start from arguments that are not so special. If the\n"
-    "test has nothing to do with that kink, wrap what it tests in mpiad.constant(...)."
+    "This test is tied, and the function also has a kink here, as abs and max do at a tie. mpiad"
+    " cannot give both the\nsame side. Write the choice with np.where or np.maximum, or start from"
+    " arguments that are not so special. If the\ntest has nothing to do with that kink, wrap what"
+    " it tests in mpiad.constant(...)."
 )
 _CONTRADICTS = (
-    "This test is tied, and so is the one at {}. No change of the arguments lets both go the way they did,\n"
-    "so the derivative of the path that ran is that of neither side. Make one the `else` of the other, write the\n"
-    "choice with np.where or np.maximum, or start from arguments that are not so special."
+    "This test is tied, and so is the one at {}. No change of the arguments lets both go the way"
+    " they did,\nso the derivative of the path that ran is that of neither side. Make one the"
+    " `else` of the other, write the\nchoice with np.where or np.maximum, or start from arguments"
+    " that are not so special."
 )
 
 
@@ -57,10 +62,13 @@ class Side(NamedTuple):
     has_masks: bool = False  # Whether any could be, on either side.
     tolerance: float = 0  # A step that gets out of those that have a tolerance.
     needed_at: Site | None = None  # A line whose mask, as recorded, holds on no side.
-    broken_at: Site | None = None  # One whose branches, which cannot be taken anew, do not all hold on this side.
+    # One whose branches, which cannot be taken anew, do not all hold on this side.
+    broken_at: Site | None = None
 
 
-def side(group: Group, probe: Probe, near: Neighbourhood, operands: Operands, epsilon: float) -> Side:
+def side(
+    group: Group, probe: Probe, near: Neighbourhood, operands: Operands, epsilon: float
+) -> Side:
     """Collective."""
     ties, step = probe.ties, 1e-4 if epsilon < 1e-10 else 1e-2
     if not any(group.gather(bool(ties.sites))):
@@ -84,39 +92,63 @@ def side(group: Group, probe: Probe, near: Neighbourhood, operands: Operands, ep
     shrinks = np.abs(ahead) > _LEAST_GROWTH * np.abs(margins(inward, step / _SHORTER))
     is_real = _by_line(ties.sites, shrinks | np.isin(np.abs(ahead), (1, 2)), ahead != 0)
     hard = is_real & ~ties.can_be_redecided
-    broken = group.sum(np.array([[np.sum((m < 0) & kind) for kind in (hard, is_real)] for m in (ahead, behind)]))
+    broken = group.sum(
+        np.array([[np.sum((m < 0) & kind) for kind in (hard, is_real)] for m in (ahead, behind)])
+    )
     is_ahead = tuple(broken[0]) <= tuple(broken[1])
     soft = ((ahead if is_ahead else behind) < 0) & is_real & ties.can_be_redecided
     is_thin = is_real & (ahead < 0) & (behind < 0)
     if broken[:, 0].all():
         _refuse_hard_ties(
-            group, probe, hard, [ahead, behind], lambda seed, sign: margins(near.random(seed), sign * step)
+            group,
+            probe,
+            hard,
+            [ahead, behind],
+            lambda seed, sign: margins(near.random(seed), sign * step),
         )
-    is_broken = ((ahead if is_ahead else behind) < 0) & hard & ~ties.is_only_counted & ~ties.is_tolerance
+    is_broken = (
+        ((ahead if is_ahead else behind) < 0) & hard & ~ties.is_only_counted & ~ties.is_tolerance
+    )
     lines = group.gather((_first(ties.sites, soft & is_thin), _first(ties.sites, is_broken)))
     sign, leave, tolerance = 1 if is_ahead else -1, soft & ties.is_tolerance, 0.0
     if anywhere(leave):  # The shortest step that is enough crosses the fewest other kinks.
         steps = step / 4.0 ** np.arange(10)
         tolerance = steps[
-            bisect_left(steps[1:], True, key=lambda s: anywhere(leave & (margins(inward, sign * s) >= 0)))
+            bisect_left(
+                steps[1:], True, key=lambda s: anywhere(leave & (margins(inward, sign * s) >= 0))
+            )
         ]
     flags = anywhere(soft), anywhere(ties.can_be_redecided)
-    return Side(sign, *flags, tolerance, *(next(filter(None, sites), None) for sites in zip(*lines)))
+    return Side(
+        sign, *flags, tolerance, *(next(filter(None, sites), None) for sites in zip(*lines))
+    )
 
 
 def _refuse_hard_ties(
-    group: Group, probe: Probe, hard: np.ndarray, seen: list[np.ndarray], at: Callable[[int, int], np.ndarray]
+    group: Group,
+    probe: Probe,
+    hard: np.ndarray,
+    seen: list[np.ndarray],
+    at: Callable[[int, int], np.ndarray],
 ) -> None:
-    """`seen` has the margins on both sides of the inward direction, and `at(seed, sign)` gives those of another."""
+    """`seen` has the margins on both sides of the inward direction, and `at(seed, sign)` gives
+    those of another.
+    """
     ties = probe.ties
-    # `a * b > 0` breaks along many directions, and `u == u.max()` holds for another entry in each. For those, one entry
-    # that moves and holds is enough to show that the line has sides.
+    # `a * b > 0` breaks along many directions, and `u == u.max()` holds for another entry in each.
+    # For those, one entry that moves and holds is enough to show that the line has sides.
     is_pooled = ~ties.is_tolerance & ((ties.sense != 0) | ties.is_of_two_variables)
     for seed in range(1, _MOST_DIRECTIONS):
         breaks = np.array(seen) < 0
         has_sides = hard & np.any(seen, axis=0) & ~breaks.all(axis=0)
-        lines = {site for theirs in group.gather(set(_where(ties.sites, has_sides))) for site in theirs}
-        is_thin = hard & breaks.all(axis=0) & ~(is_pooled & np.array([site in lines for site in ties.sites], bool))
+        lines = {
+            site for theirs in group.gather(set(_where(ties.sites, has_sides))) for site in theirs
+        }
+        is_thin = (
+            hard
+            & breaks.all(axis=0)
+            & ~(is_pooled & np.array([site in lines for site in ties.sites], bool))
+        )
         is_sure = any(group.gather(bool((is_thin & ~is_pooled).any())))
         if seed > 3 and (is_sure or not any(group.gather(bool(is_thin.any())))):
             break
@@ -128,12 +160,17 @@ def _refuse_hard_ties(
             raise Error(located(BREAKS, site))
     ahead, behind = np.array(seen[0:8:2]), np.array(seen[1:8:2])
     is_linear = hard & (ties.sense != 0) & ~ties.is_tolerance
-    is_linear &= np.linalg.norm(ahead + behind, axis=0) < 0.01 * np.linalg.norm(ahead - behind, axis=0)
+    is_linear &= np.linalg.norm(ahead + behind, axis=0) < 0.01 * np.linalg.norm(
+        ahead - behind, axis=0
+    )
     _refuse_opposites(group, (ahead - behind).T[is_linear], _where(ties.sites, is_linear))
 
 
 def _refuse_opposites(group: Group, normals: np.ndarray, sites: list[Site]) -> None:
-    """Each row has a margin's slopes along the same few directions. Two ties need opposite sides if theirs are."""
+    """Each row has a margin's slopes along the same few directions.
+
+    Two ties need opposite sides if theirs are.
+    """
     normals = normals / np.linalg.norm(normals, axis=1, keepdims=True) / _RESOLUTION
     distinct = np.unique(np.round(normals, 2), axis=0, return_index=True)[1][:_MOST_COMPARED]
     mine = [(normals[row], sites[row]) for row in distinct]

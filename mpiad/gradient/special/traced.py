@@ -1,8 +1,9 @@
 """Settling and checking the derivative of a traced function. All of it is collective.
 
-Unlike a recording, a traced program makes its decisions anew wherever it runs. So it needs no probe: running it at
-moved arguments shows what the function does there. If it computes in half precision, what runs there is its wide form
-(`transform/widening.py`), which gives derivatives in single precision.
+Unlike a recording, a traced program makes its decisions anew wherever it runs. So it needs no
+probe: running it at moved arguments shows what the function does there. If it computes in half
+precision, what runs there is its wide form (`transform/widening.py`), which gives derivatives in
+single precision.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,12 +22,14 @@ from mpiad.runtime.group import Group
 from mpiad.transform.special.widening import wide_dtype
 
 _SINGLE = float(np.finfo(np.float32).eps)
-_WIDENED = 1e-5  # An epsilon by which a few percent pass, which is about all that half precision can tell.
+# An epsilon by which a few percent pass, which is about all that half precision can tell.
+_WIDENED = 1e-5
 _SKIPS = (
-    "The derivative of the path that ran is {:.1e} off, relative to differences. This is the function's first loop or\n"
-    "choice that tests active data. Such a test may skip work at zeros, or end a solver whose result has converged\n"
-    "and whose derivative has not, as after a warm start. Take the shortcut out, or give the solver its derivative\n"
-    "with lax.custom_linear_solve or jax.custom_vjp. If the path should count as fixed, test mpiad.constant(...)."
+    "The derivative of the path that ran is {:.1e} off, relative to differences. This is the"
+    " function's first loop or\nchoice that tests active data. Such a test may skip work at zeros,"
+    " or end a solver whose result has converged\nand whose derivative has not, as after a warm"
+    " start. Take the shortcut out, or give the solver its derivative\nwith lax.custom_linear_solve"
+    " or jax.custom_vjp. If the path should count as fixed, test mpiad.constant(...)."
 )
 
 
@@ -50,8 +53,9 @@ def settled(
 ) -> list[Any]:
     """From a watchful derivative that is not finite. `pinned` takes it again, at any leaves.
 
-    At a true kink the result is JAX's. A NaN that is the function's own is returned, since loss scaling needs it.
-    In half precision a derivative that `has_shortcut` is taken again as a whole, so that differences can check it.
+    At a true kink the result is JAX's. A NaN that is the function's own is returned, since loss
+    scaling needs it. In half precision a derivative that `has_shortcut` is taken again as a whole,
+    so that differences can check it.
     """
     inward = near.inward()
 
@@ -72,30 +76,48 @@ def settled(
     if not sides:
         return usual
     one, other, chosen = map(limit.entries, (sides[0], sides[-1], usual))
-    # JAX's entry stands at a true kink, where it is not far outside the sides. It has no error of extrapolation, so it
-    # also stands wherever it is within that error of them. Sides that differ by rounding alone do not save it.
+    # JAX's entry stands at a true kink, where it is not far outside the sides. It has no error of
+    # extrapolation, so it also stands wherever it is within that error of them. Sides that differ
+    # by rounding alone do not save it.
     is_close = np.abs(one - chosen) <= 10 * epsilon**0.4 * np.abs(one) + 3 * np.abs(one - other)
     return limit.filled(np.where(is_close, chosen, (one + other) / 2))
 
 
 def is_judged_by_slopes(group: Group, program: Program, arguments: int) -> bool:
-    """Whether derivatives nearby have to stand in for differences, which would move what is to be held fixed."""
+    """Whether derivatives nearby have to stand in for differences, which would move what is to be
+    held fixed.
+    """
     active = [n < arguments for n in range(len(program.in_avals))]
-    facts = transform.holds_values_fixed(program, active), transform.has_a_shortcut_in_a_loop(program, active)
+    facts = (
+        transform.holds_values_fixed(program, active),
+        transform.has_a_shortcut_in_a_loop(program, active),
+    )
     holds, loops = zip(*group.gather(facts))
     return any(holds) and not any(loops)
 
 
 def check_shortcut(
-    group: Group, site: Site, claim: Claim, epsilon: float, by_slopes: Callable[[], bool], at: Callable[[float], Claim]
+    group: Group,
+    site: Site,
+    claim: Claim,
+    epsilon: float,
+    by_slopes: Callable[[], bool],
+    at: Callable[[float], Claim],
 ) -> None:
-    """For a program that has one of the decisions in `transform/shortcuts.py`. `at` makes the claim after a step."""
+    """For a program that has one of the decisions in `transform/shortcuts.py`.
+
+    `at` makes the claim after a step.
+    """
 
     def error_of(claim: Claim) -> float:
-        return claim.error(group, _WIDENED if is_widened(epsilon) else epsilon, is_at_a_kink=False, may_jump=True)
+        return claim.error(
+            group, _WIDENED if is_widened(epsilon) else epsilon, is_at_a_kink=False, may_jump=True
+        )
 
     with np.errstate(all="ignore"):
         if (error := error_of(claim)) and by_slopes():
-            error = error_of(claim._replace(values=lambda step: step * (at(step) if step else claim).slopes))
+            error = error_of(
+                claim._replace(values=lambda step: step * (at(step) if step else claim).slopes)
+            )
         if error:
             raise Error(located(_SKIPS.format(error), site))

@@ -1,4 +1,6 @@
-"""What is known of a kernel's variables: which arrays may share memory, what is active, and what is overwritten."""
+"""What is known of a kernel's variables: which arrays may share memory, what is active, and what is
+overwritten.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -29,19 +31,28 @@ class Memories:
     def __init__(self, function: Function, overlapping: Iterable[Sequence[Var]]) -> None:
         self._parents: dict[Var, Var] = {}
         statements = list(walk(function.body))
-        moves = [pair for statement in statements for pair in moves_of(statement) if pair[0].is_array]
-        views = [(x.result, x.operands[0]) for x in statements if isinstance(x, Let) and x.kind is Kind.VIEW]
+        moves = [
+            pair for statement in statements for pair in moves_of(statement) if pair[0].is_array
+        ]
+        views = [
+            (x.result, x.operands[0])
+            for x in statements
+            if isinstance(x, Let) and x.kind is Kind.VIEW
+        ]
         for first, *others in (*overlapping, *moves, *views):
             for other in others:
                 if self.of(other) != self.of(first):
                     self._parents[self.of(other)] = self.of(first)
-        self.moved = {self.of(array) for array, _ in moves}  # Branches or loops choose among their arrays.
+        # Branches or loops choose among their arrays.
+        self.moved = {self.of(array) for array, _ in moves}
         self.written: set[Var] = set()
         self.overwritten: set[Statement] = set()  # The reads that a write may follow.
         for outermost in reversed(function.body):
             inside = list(walk([outermost]))
             self.written.update(self.of(x.array) for x in inside if isinstance(x, Store))
-            self.overwritten.update(x for x in inside if not self.written.isdisjoint(self.read_by(x)))
+            self.overwritten.update(
+                x for x in inside if not self.written.isdisjoint(self.read_by(x))
+            )
 
     def of(self, x: Var) -> Var:
         """A number stands for itself."""
@@ -56,11 +67,20 @@ class Memories:
     def read_in(self, block: Block) -> set[Var]:
         return {memory for statement in walk(block) for memory in self.read_by(statement)}
 
-    def needed(self, block: Block, live: set[Var], read: set[Var], with_effects: bool = True) -> Block:
-        """As `sliced`, with the writes to the memories that are `read`. Those that it reads itself are added."""
+    def needed(
+        self, block: Block, live: set[Var], read: set[Var], with_effects: bool = True
+    ) -> Block:
+        """As `sliced`, with the writes to the memories that are `read`.
+
+        Those that it reads itself are added.
+        """
 
         def matters(x: Statement) -> bool:
-            return self.of(x.array) in read if isinstance(x, Store) else with_effects and isinstance(x, Effect)
+            return (
+                self.of(x.array) in read
+                if isinstance(x, Store)
+                else with_effects and isinstance(x, Effect)
+            )
 
         while True:
             known, kept = len(read), sliced(block, live, matters)
@@ -76,21 +96,37 @@ class Activity:
         statements, of = list(walk(function.body)), memories.of
         edges = [(of(a), of(b)) for statement in statements for a, b in _flows(statement)]
         varied = _closure(map(of, given), [(source, result) for result, source in edges])
-        outputs = [*function.results, *(x for x in function.parameters if of(x) in memories.written)]
+        outputs = [
+            *function.results,
+            *(x for x in function.parameters if of(x) in memories.written),
+        ]
         active = varied & _closure(map(of, outputs), edges)
         carries = (carry for x in statements if isinstance(x, Loop) for carry in x.carries)
-        active |= {of(carry.result) for carry in carries if of(carry.inner) in active}  # Even if nothing reads them.
+        # Even if nothing reads them.
+        active |= {of(carry.result) for carry in carries if of(carry.inner) in active}
         lets = [x for x in statements if isinstance(x, Let)]
-        everything = [*function.parameters, *(x.result for x in lets), *(a for x in statements for a, _ in moves_of(x))]
-        self.varied, self.active = ({x for x in everything if of(x) in each} for each in (varied, active))
+        everything = [
+            *function.parameters,
+            *(x.result for x in lets),
+            *(a for x in statements for a, _ in moves_of(x)),
+        ]
+        self.varied, self.active = (
+            {x for x in everything if of(x) in each} for each in (varied, active)
+        )
         for let in lets:
             is_known = slopes.is_known(let) if let.kind is Kind.NUMBER else let.rule in _ONLY_LOCATE
-            if let.kind in (Kind.NUMBER, Kind.OPAQUE) and not is_known and not self.varied.isdisjoint(let.operands):
+            if (
+                let.kind in (Kind.NUMBER, Kind.OPAQUE)
+                and not is_known
+                and not self.varied.isdisjoint(let.operands)
+            ):
                 raise Unknown(f"{let.rule} of active data", let.site)
         exits = (self._test([x], {x.count}) for x in statements if isinstance(x, Loop) and x.again)
-        self.exit = next(filter(None, exits), None)  # A test that may end a loop, as a solver's does.
+        # A test that may end a loop, as a solver's does.
+        self.exit = next(filter(None, exits), None)
         flags = {x for x in function.results if x.dtype.kind == "b"}
-        # The caller's branch on such a result would go unchecked at a tie, or at the end of its own solver.
+        # The caller's branch on such a result would go unchecked at a tie, or at the end of its own
+        # solver.
         if not self.exit and (site := self._test(function.body, flags)):
             raise Unknown("a test of active data as its result", site)
 

@@ -10,15 +10,26 @@ def increments(function: Function, memories: Memories) -> set[Var]:
     """The sums and differences that do nothing but replace their first operand in its array."""
     statements, found = list(walk(function.body)), set[Var]()
     uses = Counter(x for statement in statements for x in getattr(statement, "operands", ()))
-    uses.update([*function.results, *(source for statement in statements for _, source in moves_of(statement))])
-    for block in (function.body, *(inner for statement in statements for inner in blocks_in(statement))):
+    uses.update(
+        [
+            *function.results,
+            *(source for statement in statements for _, source in moves_of(statement)),
+        ]
+    )
+    for block in (
+        function.body,
+        *(inner for statement in statements for inner in blocks_in(statement)),
+    ):
         sums: dict[Var, Var] = {}
-        loads: dict[Var, dict[Var, list[Var]]] = {}  # By memory: those that no write has followed, with their places.
+        # By memory: those that no write has followed, with their places.
+        loads: dict[Var, dict[Var, list[Var]]] = {}
         for statement in block:
             match statement:
                 case Let(result, Kind.LOAD, _, operands):
                     loads.setdefault(memories.of(operands[0]), {})[result] = list(operands)
-                case Let(result, Kind.NUMBER, _, [first, _], _, "add" | "subtract") if uses[result] == 1:
+                case Let(result, Kind.NUMBER, _, [first, _], _, "add" | "subtract") if (
+                    uses[result] == 1
+                ):
                     sums[result] = first
                 case Store(array, indices, value) if value in sums:
                     if loads.get(memories.of(array), {}).get(sums[value]) == [array, *indices]:

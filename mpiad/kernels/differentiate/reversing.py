@@ -1,8 +1,9 @@
 """A kernel's adjoint: one function that runs forward as far as it has to, and then backward.
 
-The reverse of a block begins by getting back those of its variables that the adjoint statements read. One that follows
-from what is there anyway is computed again. Any other is popped from a list that the forward block appends to.
-The forward sweep is only what those lists need, so a kernel that overwrites nothing that it reads has none.
+The reverse of a block begins by getting back those of its variables that the adjoint statements
+read. One that follows from what is there anyway is computed again. Any other is popped from a list
+that the forward block appends to. The forward sweep is only what those lists need, so a kernel that
+overwrites nothing that it reads has none.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -93,10 +94,11 @@ class Storage(Enum):
 
 
 class Adjoint:
-    """It takes the parameters, the cotangents of the `given` arrays, those of the active results, and a limit.
+    """It takes the parameters, the cotangents of the `given` arrays, those of the active results,
+    and a limit.
 
-    It adds to the first kind in place. It returns the notes, whether its lists have stayed within the limit of bytes,
-    and the cotangents of the `given` numbers.
+    It adds to the first kind in place. It returns the notes, whether its lists have stayed within
+    the limit of bytes, and the cotangents of the `given` numbers.
     """
 
     def __init__(
@@ -116,10 +118,15 @@ class Adjoint:
         self._rows: list[str] = []  # The lines that make the buffers of split loops.
         self._read: set[Var] = set()  # The memories whose contents are needed.
         self._depth = 0  # Of loops.
-        self._segmented: dict[Var, tuple[list[str], list[Var]]] = {}  # By index: a segment's reverse, and what it pops.
+        # By index: a segment's reverse, and what it pops.
+        self._segmented: dict[Var, tuple[list[str], list[Var]]] = {}
         body = Twins(activity.active, "bar").added(function.body)
-        self._kept_whole = {_bar(array) for array in activity.active if memories.of(array) in memories.moved}
-        self._increments = increments(Function(function.parameters, body, function.results), memories)
+        self._kept_whole = {
+            _bar(array) for array in activity.active if memories.of(array) in memories.moved
+        }
+        self._increments = increments(
+            Function(function.parameters, body, function.results), memories
+        )
         scope, seeds = _Scope([*function.parameters, *_defined(body)]), []
         for number, result in enumerate(function.results):
             if result in self._active:
@@ -133,15 +140,24 @@ class Adjoint:
             scope.start(x)
         self._failure = f"return {listed([*NOTES, False, *map(_zero, numbers)])}"
         forward = self._needed(forward, scope.reads)
-        self.reads = {x for x in function.parameters if not x.is_array or memories.of(x) in self._read}
+        self.reads = {
+            x for x in function.parameters if not x.is_array or memories.of(x) in self._read
+        }
         self.writes = {memories.of(x.array) for x in walk(forward) if isinstance(x, Store)}
         self._lists = [f"{x}_saved" for x in self._saved]
         parameters = [*function.parameters, *(_bar(x) for x in given if x.is_array), *seeds]
         results: list[object] = list(map(_bar, numbers))
         if storage is not Storage.PRINTED:
-            forward, parameters, results = self._limited(forward), [*parameters, "limit"], [*NOTES, True, *results]
+            forward, parameters, results = (
+                self._limited(forward),
+                [*parameters, "limit"],
+                [*NOTES, True, *results],
+            )
         starts = [*(f"{note} = {start}" for note, start in NOTES.items()), "held = 0"]
-        sweeps = [*(f"{x} = []" for x in self._lists), *lines(forward)], [*self._rows, *self._filled(scope.lines)]
+        sweeps = (
+            [*(f"{x} = []" for x in self._lists), *lines(forward)],
+            [*self._rows, *self._filled(scope.lines)],
+        )
         has_both = storage is Storage.PRINTED and any(isinstance(x, Loop) for x in walk(forward))
         text = [*starts, *sweeps[0], *['"# Reverse sweep"'] * has_both, *sweeps[1]]
         self.source = definition(name, parameters, text, results)
@@ -153,19 +169,28 @@ class Adjoint:
         self._read.update(self._memories.read_in(block))
 
     def _limited(self, block: Block, depth: int = 0) -> Block:
-        """A loop that saves something checks the limit in each pass, if it is outermost or has deep ones in it."""
+        """A loop that saves something checks the limit in each pass, if it is outermost or has deep
+        ones in it.
+        """
         found: Block = []
         for statement in block:
             if isinstance(statement, Branch):
-                statement = replace(statement, arms=[self._limited(arm, depth) for arm in statement.arms])
-            elif isinstance(statement, Loop) and any(isinstance(x, Save) for x in walk(statement.body)):
+                statement = replace(
+                    statement, arms=[self._limited(arm, depth) for arm in statement.arms]
+                )
+            elif isinstance(statement, Loop) and any(
+                isinstance(x, Save) for x in walk(statement.body)
+            ):
                 body = self._limited(statement.body, depth + 1)
                 if statement.index in self._segmented:
                     found += self._in_segments(replace(statement, body=body))
                     continue
                 if not depth or _height(statement.body) > 1:
-                    unless = " and not made" * (self._storage is Storage.SEGMENTS)  # A shorter segment may do then.
-                    body.append(Save(f"if {stored(self._saved)} > limit{unless}:\n    {self._failure}"))
+                    # A shorter segment may do then.
+                    unless = " and not made" * (self._storage is Storage.SEGMENTS)
+                    body.append(
+                        Save(f"if {stored(self._saved)} > limit{unless}:\n    {self._failure}")
+                    )
                 statement = replace(statement, body=body)
             found.append(statement)
         return found
@@ -185,7 +210,14 @@ class Adjoint:
             margin = line.removesuffix(own := line.lstrip())
             yield from (margin + each for each in places.get(own, [own]))
 
-    def _add(self, scope: _Scope, x: Var, share: str, source: Var | None = None, reads: Iterable[Var] = ()) -> None:
+    def _add(
+        self,
+        scope: _Scope,
+        x: Var,
+        share: str,
+        source: Var | None = None,
+        reads: Iterable[Var] = (),
+    ) -> None:
         if x in self._active and not x.is_array:
             if x.dtype.kind == "f" and source and source.dtype.kind == "c":
                 share = f"({share}).real"
@@ -214,7 +246,9 @@ class Adjoint:
                             scope.write(f"{place} = 0")
                 case Let():
                     for text, reads in self._doubts(statement):
-                        forward.append(Effect(text, reads)) if statement.result in tainted else scope.write(text, reads)
+                        forward.append(
+                            Effect(text, reads)
+                        ) if statement.result in tainted else scope.write(text, reads)
                     forward.append(statement)
                     if statement.result in scope.started:
                         self._pull(scope, statement, buffers.get(statement))
@@ -223,7 +257,9 @@ class Adjoint:
 
     def _doubts(self, let: Let) -> list[tuple[str, list[Var]]]:
         is_noted = self._storage is not Storage.PRINTED
-        return slopes.doubts(let, self._varied, line_number(self._sites, let.site)) if is_noted else []
+        return (
+            slopes.doubts(let, self._varied, line_number(self._sites, let.site)) if is_noted else []
+        )
 
     def _pull(self, scope: _Scope, let: Let, buffer: str | None) -> None:
         bar = format(_bar(let.result))
@@ -260,8 +296,13 @@ class Adjoint:
         for carry in carries:
             self._add(inner, carry.next, format(_bar(carry.result)), carry.result)
         may_be_cut = self._storage is Storage.SEGMENTS and not self._depth
-        is_free = not carries and not may_be_cut and splitting.is_order_free(loop, self._memories, self._active)
-        is_split = is_free and self._storage is not Storage.PRINTED  # That is faster, and harder to read.
+        is_free = (
+            not carries
+            and not may_be_cut
+            and splitting.is_order_free(loop, self._memories, self._active)
+        )
+        # That is faster, and harder to read.
+        is_split = is_free and self._storage is not Storage.PRINTED
         deferred = splitting.crowded_loads(loop, self._memories, self._active) if is_split else []
         buffers = {let: f"{let.result}_shares[{loop.index} - {loop.bounds[0]}]" for let in deferred}
         self._depth += 1
@@ -279,11 +320,19 @@ class Adjoint:
             for let in deferred:
                 row, size = f"{let.result}_shares", f"{loop.bounds[1]} - {loop.bounds[0]}"
                 self._rows.append(f"{row} = np.empty(0, np.{_bar(let.result).dtype})")
-                scope.lines += [f"if len({row}) < {size}:", f"    {row} = np.empty({size}, {row}.dtype)"]
+                scope.lines += [
+                    f"if len({row}) < {size}:",
+                    f"    {row} = np.empty({size}, {row}.dtype)",
+                ]
             head = upward(loop) if is_free and len(self._saved) == saved else _downward(loop)
-            scope.reads.update(loop.bounds if loop.bounds[1:] else (), [loop.count] * bool(loop.again))
+            scope.reads.update(
+                loop.bounds if loop.bounds[1:] else (), [loop.count] * bool(loop.again)
+            )
             if may_be_cut and self._saved[saved:]:
-                self._segmented[loop.index] = [_downward(segment(loop)), *indented(inner.lines)], self._saved[saved:]
+                self._segmented[loop.index] = (
+                    [_downward(segment(loop)), *indented(inner.lines)],
+                    self._saved[saved:],
+                )
                 scope.lines.append(loop.index.name)
             else:
                 scope.lines += [head, *indented(inner.lines)]
@@ -291,7 +340,9 @@ class Adjoint:
                 array, *indices = let.operands
                 places = lines(sliced(loop.body, reads := set(indices)))
                 scope.write(upward(loop), [_bar(array), *reads])
-                scope.lines += indented([*places, f"{element(_bar(array), indices)} += {buffers[let]}"])
+                scope.lines += indented(
+                    [*places, f"{element(_bar(array), indices)} += {buffers[let]}"]
+                )
         for carry in carries:
             self._add(scope, carry.first, format(_bar(carry.result)), carry.result)
         scope.reads.difference_update(inner.own)
@@ -317,8 +368,15 @@ class Adjoint:
         return tainted
 
     def _restored(self, scope: _Scope, block: Block, carried: Sequence[Var]) -> Block:
-        """Begin the reverse block by getting back what it reads, and return the forward one with what that takes."""
-        reads, tainted, saved, again = scope.reads, self._tainted(block, carried), [], list[Statement]()
+        """Begin the reverse block by getting back what it reads, and return the forward one with
+        what that takes.
+        """
+        reads, tainted, saved, again = (
+            scope.reads,
+            self._tainted(block, carried),
+            [],
+            list[Statement](),
+        )
         for statement in reversed(block):
             wanted = [x for x in results_of(statement) if x in reads]
             needed = sliced([statement], live := set(wanted))
@@ -331,9 +389,16 @@ class Adjoint:
         saved += [x for x in carried if x in reads]
         self._saved += saved
         self._note_reads(again)
-        scope.lines[:0] = [*(f"{x} = {x}_saved.pop()" for x in saved), *map(recomputed, lines(again))]
+        scope.lines[:0] = [
+            *(f"{x} = {x}_saved.pop()" for x in saved),
+            *map(recomputed, lines(again)),
+        ]
         reads.difference_update(scope.own)
-        counted = [x for x in saved if x.is_array and x not in carried and self._storage is not Storage.PRINTED]
+        counted = [
+            x
+            for x in saved
+            if x.is_array and x not in carried and self._storage is not Storage.PRINTED
+        ]
         held = [Save(f"held += {x}.nbytes", [x]) for x in counted]
         return [*block, *(Save(f"{x}_saved.append({x})", [x]) for x in saved), *held]
 
@@ -344,7 +409,9 @@ def _defined(block: Block) -> list[Var]:
 
 def _height(block: Block) -> int:
     """How deeply its loops nest."""
-    return max((isinstance(x, Loop) + _height(inner) for x in block for inner in blocks_in(x)), default=0)
+    return max(
+        (isinstance(x, Loop) + _height(inner) for x in block for inner in blocks_in(x)), default=0
+    )
 
 
 def _downward(loop: Loop) -> str:
@@ -354,4 +421,6 @@ def _downward(loop: Loop) -> str:
     if step.value == 1 and not loop.again:
         return f"for {loop.index} in range({stop} - 1, {start} - 1, -1):"
     count = loop.count if loop.again else f"len(range({start}, {stop}, {step}))"
-    return f"for {loop.index} in range({start} + ({count} - 1) * {step}, {start} - {step}, -{step}):"
+    return (
+        f"for {loop.index} in range({start} + ({count} - 1) * {step}, {start} - {step}, -{step}):"
+    )

@@ -1,8 +1,9 @@
 """Checkpoints within a kernel: an outermost loop is reversed a segment at a time.
 
-The forward sweep saves nothing in such a loop. A checkpoint has its carries, and copies of the arrays that it uses and
-that change. It has the carried arrays themselves too, so whatever shared memory does so again when it is restored.
-A segment is as long as half the limit allows, and the checkpoints are placed among the segments as Revolve places them.
+The forward sweep saves nothing in such a loop. A checkpoint has its carries, and copies of the
+arrays that it uses and that change. It has the carried arrays themselves too, so whatever shared
+memory does so again when it is restored. A segment is as long as half the limit allows, and the
+checkpoints are placed among the segments as Revolve places them.
 """
 
 from collections.abc import Callable, Container, Sequence
@@ -13,7 +14,8 @@ from numba.core import types
 from mpiad.kernels.form import Block, Carry, Effect, Loop, Statement, Store, Var, sliced, within
 from mpiad.kernels.write.writing import element, indented, lines
 
-_MOST_REPEATS = 10  # Of one pass. With room for only a few checkpoints, the time would be quadratic.
+# Of one pass. With room for only a few checkpoints, the time would be quadratic.
+_MOST_REPEATS = 10
 
 
 @dataclass(eq=False)
@@ -23,12 +25,18 @@ class Save(Effect):
 
 def stored(saved: Sequence[Var]) -> str:
     """The bytes in these variables' lists, and in whatever else is held."""
-    return " + ".join(["held", *(f"len({x}_saved) * {64 if x.is_array else x.dtype.itemsize}" for x in saved)])
+    return " + ".join(
+        ["held", *(f"len({x}_saved) * {64 if x.is_array else x.dtype.itemsize}" for x in saved)]
+    )
 
 
 def segment(loop: Loop, end: str = "end") -> Loop:
     """The passes from `start` on, with the carries as they are."""
-    first, _, step = loop.bounds if loop.bounds[1:] else (Var("0", types.int64, 0), None, Var("1", types.int64, 1))
+    first, _, step = (
+        loop.bounds
+        if loop.bounds[1:]
+        else (Var("0", types.int64, 0), None, Var("1", types.int64, 1))
+    )
     bounds = [Var(f"({first} + {place} * {step})", types.int64) for place in ("start", end)]
     carries = [carry._replace(first=carry.inner, result=carry.inner) for carry in loop.carries]
     return replace(loop, bounds=[*bounds, step], carries=carries, again=None)
@@ -36,15 +44,26 @@ def segment(loop: Loop, end: str = "end") -> Loop:
 
 class Segments:
     def __init__(self, loop: Loop, changes: Callable[[Var], bool], twins: Container[Var]) -> None:
-        """The loop saves what its reverse needs. `twins` has the cotangents among the arrays that it carries."""
+        """The loop saves what its reverse needs.
+
+        `twins` has the cotangents among the arrays that it carries.
+        """
         self._loop, self._twins = loop, [carry for carry in loop.carries if carry.inner in twins]
         sliced([segment(loop)], used := {carry.inner for carry in loop.carries}, _has_effect)
         outer = sorted(used.difference(within([loop])), key=format)
-        self._state = [x for x in (*outer, *(carry.inner for carry in loop.carries)) if x.is_array and changes(x)]
+        self._state = [
+            x
+            for x in (*outer, *(carry.inner for carry in loop.carries))
+            if x.is_array and changes(x)
+        ]
         self._marks = [(f"{carry.inner}_marks", carry.inner) for carry in loop.carries]
         self._copies = [(f"{x}_in_{loop.index}_copies", x) for x in self._state]
         self._starts, self._helds = f"{loop.index}_starts", f"{loop.index}_helds"
-        self.lists = [self._starts, self._helds, *(name for name, _ in (*self._marks, *self._copies))]
+        self.lists = [
+            self._starts,
+            self._helds,
+            *(name for name, _ in (*self._marks, *self._copies)),
+        ]
         self._size = " + ".join([str(64 * len(self.lists)), *(f"{x}.nbytes" for x in self._state)])
 
     def _checkpoint(self, place: str) -> list[str]:
@@ -58,7 +77,11 @@ class Segments:
 
     def _without_saves(self, loop: Loop) -> Block:
         live = {carry.result for carry in loop.carries} | {loop.count}
-        return sliced([loop], live, lambda statement: _has_effect(statement) and not isinstance(statement, Save))
+        return sliced(
+            [loop],
+            live,
+            lambda statement: _has_effect(statement) and not isinstance(statement, Save),
+        )
 
     def forward(self, failure: str) -> Block:
         entry = [f"{carry.inner} = {carry.first}" for carry in self._loop.carries]
@@ -66,7 +89,9 @@ class Segments:
         return [Effect("\n".join(entry)), *self._without_saves(self._loop)]
 
     def reverse(self, backward: Sequence[str], saved: Sequence[Var], failure: str) -> list[str]:
-        """`backward` reverses the passes from `start` to `end`, and empties the lists of the `saved` variables."""
+        """`backward` reverses the passes from `start` to `end`, and empties the lists of the
+        `saved` variables.
+        """
         loop, used = self._loop, f"{stored(saved)} - before"
         count = loop.count if loop.again else "len(range({}, {}, {}))".format(*loop.bounds)
         restore = [f"start = {self._starts}[-1]", *(f"{x} = {name}[-1]" for name, x in self._marks)]
@@ -108,7 +133,12 @@ class Segments:
             f"if {self._starts}[-1] == start:",
             *indented([f"held = {self._helds}[-1]", *(f"{name}.pop()" for name in self.lists)]),
         ]
-        return [f"end = {count}", "length, room = end, (limit - held) / 2", "while end > 0:", *indented(body)]
+        return [
+            f"end = {count}",
+            "length, room = end, (limit - held) / 2",
+            "while end > 0:",
+            *indented(body),
+        ]
 
 
 def _has_effect(statement: Statement) -> bool:

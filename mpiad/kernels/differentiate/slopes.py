@@ -1,7 +1,7 @@
 """The derivative of each function of numbers, as text.
 
-`a` and `b` are the operands, and `y` is the result. `d` is an operand's tangent or, since a product with a number is
-its own transpose, the result's cotangent.
+`a` and `b` are the operands, and `y` is the result. `d` is an operand's tangent or, since a product
+with a number is its own transpose, the result's cotangent.
 """
 
 from collections.abc import Container
@@ -62,24 +62,57 @@ _SLOPES = {
     "real": ("{d}.real",),
     "complex": ("{d}", "1j * {d}"),
 }
-_OF_COMPLEX = {"add", "subtract", "multiply", "divide", "negative", "positive", "cast", "power", "square", "reciprocal"}
+_OF_COMPLEX = {
+    "add",
+    "subtract",
+    "multiply",
+    "divide",
+    "negative",
+    "positive",
+    "cast",
+    "power",
+    "square",
+    "reciprocal",
+}
 _OF_COMPLEX |= {"sqrt", "exp", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh", "conjugate"}
 # From complex to real. The tangent is the real part of this.
-_TO_REAL = {"real": "{d}", "imag": "-1j * {d}", "absolute": "{d} * np.conjugate({a}) / {y}", "angle": "-1j * {d} / {a}"}
-_ROOTS = {"sqrt": "{y}", "cbrt": "{y}", "hypot": "{y}", "power": "{a}", "absolute": "{y}"}  # No slope where that is 0.
+_TO_REAL = {
+    "real": "{d}",
+    "imag": "-1j * {d}",
+    "absolute": "{d} * np.conjugate({a}) / {y}",
+    "angle": "-1j * {d} / {a}",
+}
+# No slope where that is 0.
+_ROOTS = {"sqrt": "{y}", "cbrt": "{y}", "hypot": "{y}", "power": "{a}", "absolute": "{y}"}
 _ORDERINGS = {"less", "less_equal", "greater", "greater_equal"}
 COMPARISONS = {*_ORDERINGS, "equal", "not_equal"}
 _KINKS = {"absolute": "{a} == 0", "maximum": "{a} == {b}", "minimum": "{a} == {b}"}
 _TIES = {**dict.fromkeys(COMPARISONS, "{a} == {b}"), "sign": "{a} == 0"}
 _TIES |= {"copysign": "{a} == 0 or {b} == 0"}
-_STEPWISE = {"floor", "ceil", "trunc", "rint", "round", "floor_divide", "sign", "isnan", "isinf", "isfinite", "cast"}
+_STEPWISE = {
+    "floor",
+    "ceil",
+    "trunc",
+    "rint",
+    "round",
+    "floor_divide",
+    "sign",
+    "isnan",
+    "isinf",
+    "isfinite",
+    "cast",
+}
 _STEPWISE |= {"signbit", "fixed"}
 _WIDEST_TIE = 1e-4  # As for a recording.
 
 
 def _formulas(let: Let) -> tuple[str, ...]:
     if any(x.dtype.kind == "c" for x in let.operands):
-        return (_TO_REAL[let.rule],) if let.rule in _TO_REAL else _SLOPES[let.rule] * (let.rule in _OF_COMPLEX)
+        return (
+            (_TO_REAL[let.rule],)
+            if let.rule in _TO_REAL
+            else _SLOPES[let.rule] * (let.rule in _OF_COMPLEX)
+        )
     return _SLOPES.get(let.rule, ())
 
 
@@ -136,7 +169,11 @@ def doubts(let: Let, varied: Container[Var], line: int) -> list[tuple[str, list[
     found = [_filled(f"is_tied |= {_TIES[let.rule]}", let)]
     for small, large in ("ab", "ba") if let.rule in _ORDERINGS else ():
         x, bound = (let.operands["ab".index(hole)] for hole in (small, large))
-        if x in varied and (bound not in varied if bound.value is None else 0 < bound.value <= _WIDEST_TIE):
-            inside = f"(0 <= {{{small}}}) & ({{{small}}} < {{{large}}}) & ({{{large}}} <= {_WIDEST_TIE})"
+        if x in varied and (
+            bound not in varied if bound.value is None else 0 < bound.value <= _WIDEST_TIE
+        ):
+            inside = (
+                f"(0 <= {{{small}}}) & ({{{small}}} < {{{large}}}) & ({{{large}}} <= {_WIDEST_TIE})"
+            )
             found.append(_filled(f"shortcut = max(shortcut, {line} * ({inside}))", let))
     return found

@@ -1,7 +1,8 @@
 """The dependence test for a loop's adjoint.
 
-If the passes can run in any order, the adjoint runs upward too, which memory serves twice as fast. A stencil's adjoint
-adds to several places of one array in each pass, and so does not vectorise. Each such sum then gets a loop of its own.
+If the passes can run in any order, the adjoint runs upward too, which memory serves twice as fast.
+A stencil's adjoint adds to several places of one array in each pass, and so does not vectorise.
+Each such sum then gets a loop of its own.
 """
 
 from collections import Counter
@@ -13,32 +14,52 @@ from mpiad.kernels.form import Kind, Let, Loop, Store, Var, sliced, walk, within
 
 def is_order_free(loop: Loop, memories: Memories, active: Container[Var]) -> bool:
     """Whether each pass writes elements of its own, and no other pass reads them."""
-    if loop.again or loop.bounds[2].value != 1 or any(carry.inner.is_array for carry in loop.carries):
+    if (
+        loop.again
+        or loop.bounds[2].value != 1
+        or any(carry.inner.is_array for carry in loop.carries)
+    ):
         return False
     statements, inner = list(walk(loop.body)), set(within([loop]))
-    stores = [(x.array, *x.indices) for x in statements if isinstance(x, Store) and x.array in active]
+    stores = [
+        (x.array, *x.indices) for x in statements if isinstance(x, Store) and x.array in active
+    ]
     loads = [tuple(x.operands) for x in statements if isinstance(x, Let) and x.kind is Kind.LOAD]
     written = {memories.of(array) for array, *_ in stores}
     places = [place for place in (*stores, *loads) if memories.of(place[0]) in written]
     if any(place[0] in inner or loop.index not in place for place in places):
         return False
-    is_distinct = loop.bounds[0].value is not None and loop.bounds[0].value >= 0  # Below zero, an index wraps around.
-    return not places or (is_distinct and len({(x[0], x.index(loop.index)) for x in places}) == len(written))
+    # Below zero, an index wraps around.
+    is_distinct = loop.bounds[0].value is not None and loop.bounds[0].value >= 0
+    return not places or (
+        is_distinct and len({(x[0], x.index(loop.index)) for x in places}) == len(written)
+    )
 
 
 def crowded_loads(loop: Loop, memories: Memories, active: Container[Var]) -> list[Let]:
-    """For a loop whose order is free: the loads that share their array with others, at places that follow the index."""
+    """For a loop whose order is free: the loads that share their array with others, at places that
+    follow the index.
+    """
     inner, carried = set(within([loop])), {carry.inner for carry in loop.carries}
 
     def is_regular(let: Let) -> bool:
         places = sliced(loop.body, reads := set(let.operands))
         is_computed = all(isinstance(x, Let) and x.rule in ("add", "subtract") for x in places)
-        return is_computed and loop.index in reads and let.operands[0] not in inner and carried.isdisjoint(reads)
+        return (
+            is_computed
+            and loop.index in reads
+            and let.operands[0] not in inner
+            and carried.isdisjoint(reads)
+        )
 
-    loads = [x for x in loop.body if isinstance(x, Let) and x.kind is Kind.LOAD and x.result in active]
+    loads = [
+        x for x in loop.body if isinstance(x, Let) and x.kind is Kind.LOAD and x.result in active
+    ]
     written = {memories.of(x.array) for x in walk(loop.body) if isinstance(x, Store)}
     loads = [x for x in loads if is_regular(x) and memories.of(x.operands[0]) not in written]
     counts = Counter(memories.of(x.operands[0]) for x in loads)
     is_short = loop.bounds[1].value is not None and loop.bounds[1].value < 16
     is_innermost = not any(isinstance(x, Loop) for x in walk(loop.body))
-    return [x for x in loads if counts[memories.of(x.operands[0])] > 1 and is_innermost and not is_short]
+    return [
+        x for x in loads if counts[memories.of(x.operands[0])] > 1 and is_innermost and not is_short
+    ]

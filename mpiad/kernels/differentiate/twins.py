@@ -1,6 +1,7 @@
 """Giving active variables a twin for their derivative. For numbers that is the tangent program.
 
-An array's twin is made, viewed, merged and carried just as the array is, so twins share memory wherever arrays do.
+An array's twin is made, viewed, merged and carried just as the array is, so twins share memory
+wherever arrays do.
 """
 
 from collections.abc import Container, Sequence
@@ -28,7 +29,8 @@ from mpiad.kernels.read.building import constant, spelled
 from mpiad.kernels.write import writing
 from mpiad.transform import Care
 
-NOTES = {"is_tied": "False", "shortcut": "0"}  # What a derivative returns first, with the values that they start from.
+# What a derivative returns first, with the values that they start from.
+NOTES = {"is_tied": "False", "shortcut": "0"}
 
 
 def twin(x: Var, suffix: str) -> Var:
@@ -61,29 +63,52 @@ class Twins:
         for statement in block:
             match statement:
                 case Branch(test, arms, merges):
-                    more = [Merge(self.of(x), (self.of(a), self.of(b))) for x, (a, b) in merges if self.has(x)]
+                    more = [
+                        Merge(self.of(x), (self.of(a), self.of(b)))
+                        for x, (a, b) in merges
+                        if self.has(x)
+                    ]
                     found.append(Branch(test, list(map(self.added, arms)), [*merges, *more]))
                 case Loop(carries=carries):
                     others = [self._carried(carry) for carry in carries if self.has(carry.inner)]
-                    found.append(replace(statement, body=self.added(statement.body), carries=[*carries, *others]))
+                    found.append(
+                        replace(
+                            statement, body=self.added(statement.body), carries=[*carries, *others]
+                        )
+                    )
                 case _:
                     found += [statement, *self._beside(statement)]
         return found
 
     def _carried(self, carry: Carry) -> Carry:
         """Its result is not active if only the loop reads it."""
-        return Carry(self.of(carry.inner), self.of(carry.first), self.of(carry.next), twin(carry.result, self._suffix))
+        return Carry(
+            self.of(carry.inner),
+            self.of(carry.first),
+            self.of(carry.next),
+            twin(carry.result, self._suffix),
+        )
 
     def _beside(self, statement: Let | Store | Effect) -> Block:
         if not isinstance(statement, Let) or not self.has(statement.result):
             return []
         result, operands = self.of(statement.result), statement.operands
         if statement.kind in (Kind.VIEW, Kind.LOAD):
-            return [replace(statement, result=result, operands=[self.of(operands[0]), *operands[1:]])]
+            return [
+                replace(statement, result=result, operands=[self.of(operands[0]), *operands[1:]])
+            ]
         shape = f"({'{}, ' * len(operands)})"
         if statement.kind is Kind.OPAQUE:
             shape, operands = "{}.shape", [statement.result]
-        return [Let(result, Kind.NEW, f"np.zeros({shape}, {spelled(result.dtype)})", operands, statement.site)]
+        return [
+            Let(
+                result,
+                Kind.NEW,
+                f"np.zeros({shape}, {spelled(result.dtype)})",
+                operands,
+                statement.site,
+            )
+        ]
 
 
 class _Tangents(Twins):
@@ -96,13 +121,22 @@ class _Tangents(Twins):
 
     def _beside(self, statement: Let | Store | Effect) -> Block:
         if isinstance(statement, Store) and self.has(statement.array):
-            return [replace(statement, array=self.of(statement.array), value=self.of(statement.value))]
+            return [
+                replace(statement, array=self.of(statement.array), value=self.of(statement.value))
+            ]
         if not isinstance(statement, Let) or statement.kind is not Kind.NUMBER:
             return super()._beside(statement)
-        texts = [text for text, _ in slopes.doubts(statement, self._varied, line_number(self._sites, statement.site))]
+        texts = [
+            text
+            for text, _ in slopes.doubts(
+                statement, self._varied, line_number(self._sites, statement.site)
+            )
+        ]
         if self.has(result := statement.result):
             dots = {n: format(self.of(x)) for n, x in enumerate(statement.operands) if self.has(x)}
-            total = " + ".join(slopes.product(statement, n, dot, self._care)[0] for n, dot in dots.items())
+            total = " + ".join(
+                slopes.product(statement, n, dot, self._care)[0] for n, dot in dots.items()
+            )
             is_part = result.dtype.kind == "f" and statement.operands[0].dtype.kind == "c"
             texts.append(f"{self.of(result)} = ({total}){'.real' * is_part}")
             if kink := slopes.kink(statement, " | ".join(f"({dot} != 0)" for dot in dots.values())):
@@ -111,10 +145,23 @@ class _Tangents(Twins):
 
 
 def tangent(
-    name: str, function: Function, activity: Activity, given: Sequence[Var], care: Care, sites: list[Site]
+    name: str,
+    function: Function,
+    activity: Activity,
+    given: Sequence[Var],
+    care: Care,
+    sites: list[Site],
 ) -> str:
-    """It takes the parameters and the tangents of the `given` ones. It returns the notes, the results and theirs."""
+    """It takes the parameters and the tangents of the `given` ones.
+
+    It returns the notes, the results and theirs.
+    """
     tangents = _Tangents(activity, care, sites)
-    body = [*(f"{note} = {start}" for note, start in NOTES.items()), *writing.lines(tangents.added(function.body))]
+    body = [
+        *(f"{note} = {start}" for note, start in NOTES.items()),
+        *writing.lines(tangents.added(function.body)),
+    ]
     results = [*NOTES, *function.results, *map(tangents.of, function.results)]
-    return writing.definition(name, [*function.parameters, *(twin(x, "dot") for x in given)], body, results)
+    return writing.definition(
+        name, [*function.parameters, *(twin(x, "dot") for x in given)], body, results
+    )

@@ -19,7 +19,10 @@ Indices = Sequence[Var]
 
 @dataclass
 class Lazy:
-    """An array whose elements are computed where they are used. It lasts no longer than its expression."""
+    """An array whose elements are computed where they are used.
+
+    It lasts no longer than its expression.
+    """
 
     shape: tuple[Var, ...]
     dtype: np.dtype
@@ -49,7 +52,9 @@ def lazy(builder: Builder, x: Any) -> Lazy:
         return x
     if isinstance(x, tuple) and x:
         items = [lazy(builder, item) for item in x]
-        x = builder.new((constant(len(items)), *items[0].shape), np.result_type(*(item.dtype for item in items)))
+        x = builder.new(
+            (constant(len(items)), *items[0].shape), np.result_type(*(item.dtype for item in items))
+        )
         for number, item in enumerate(items):
             assign(builder, x, constant(number), item)
     if not isinstance(x, Var):
@@ -70,7 +75,13 @@ def stored(builder: Builder, x: Any) -> Any:
     return array
 
 
-def fold(builder: Builder, shape: Indices, first: Any, step: Callable[[Any, Indices], Any], outer: Indices = ()) -> Any:
+def fold(
+    builder: Builder,
+    shape: Indices,
+    first: Any,
+    step: Callable[[Any, Indices], Any],
+    outer: Indices = (),
+) -> Any:
     """`step(total, indices)` for all indices in turn."""
     if not shape:
         return step(first, outer)
@@ -90,7 +101,10 @@ def broadcast_shape(builder: Builder, shapes: Sequence[Indices]) -> tuple[Var, .
         return builder.let(Kind.NUMBER, "{0} if {0} != 1 else {1}", (a, b), types.int64)
 
     axes = range(-max(map(len, shapes)), 0)
-    return tuple(functools.reduce(longer, dict.fromkeys(x[axis] for x in shapes if len(x) >= -axis)) for axis in axes)
+    return tuple(
+        functools.reduce(longer, dict.fromkeys(x[axis] for x in shapes if len(x) >= -axis))
+        for axis in axes
+    )
 
 
 def broadcast_indices(builder: Builder, own: Indices, shape: Indices, indices: Indices) -> Indices:
@@ -98,7 +112,9 @@ def broadcast_indices(builder: Builder, own: Indices, shape: Indices, indices: I
     if (skipped := len(shape) - len(own)) < 0:
         raise Unknown("an assignment of an array with more axes than its target")
     return [
-        index if mine == length else builder.let(Kind.NUMBER, "{} if {} != 1 else 0", (index, mine), types.int64)
+        index
+        if mine == length
+        else builder.let(Kind.NUMBER, "{} if {} != 1 else 0", (index, mine), types.int64)
         for index, mine, length in zip(indices[skipped:], own, shape[skipped:])
     ]
 
@@ -107,15 +123,23 @@ def _broadcast(builder: Builder, x: Lazy, shape: Indices, indices: Indices) -> V
     return x.element(broadcast_indices(builder, x.shape, shape, indices))
 
 
-def mapped(builder: Builder, function: Callable[..., Var], operands: Sequence[Any], dtype: np.dtype) -> Lazy | Var:
+def mapped(
+    builder: Builder, function: Callable[..., Var], operands: Sequence[Any], dtype: np.dtype
+) -> Lazy | Var:
     """A function of numbers, for operands that are broadcast."""
     arrays = [lazy(builder, x) for x in operands]
     shape = broadcast_shape(builder, [x.shape for x in arrays])
 
     def element(indices: Indices) -> Var:
-        return numbers.cast(builder, function(*(_broadcast(builder, x, shape, indices) for x in arrays)), dtype)
+        return numbers.cast(
+            builder, function(*(_broadcast(builder, x, shape, indices) for x in arrays)), dtype
+        )
 
-    return Lazy(shape, dtype, element, frozenset().union(*(x.sources for x in arrays))) if shape else element(())
+    return (
+        Lazy(shape, dtype, element, frozenset().union(*(x.sources for x in arrays)))
+        if shape
+        else element(())
+    )
 
 
 def elementwise(builder: Builder, function: Any, *operands: Any) -> Lazy | Var:
@@ -139,11 +163,19 @@ def elementwise(builder: Builder, function: Any, *operands: Any) -> Lazy | Var:
         return numbers.apply(builder, applied, *map(converted, items, range(len(items))))
 
     result = mapped(builder, compute, operands, dtype)
-    return replace(result, is_a_view=True) if isinstance(result, Lazy) and function in (np.real, np.imag) else result
+    return (
+        replace(result, is_a_view=True)
+        if isinstance(result, Lazy) and function in (np.real, np.imag)
+        else result
+    )
 
 
-def view(builder: Builder, array: Var, text: str, operands: Indices, ndim: int, layout: str = "A") -> Var:
-    return builder.let(Kind.VIEW, text, (array, *operands), array.type.copy(ndim=ndim, layout=layout))
+def view(
+    builder: Builder, array: Var, text: str, operands: Indices, ndim: int, layout: str = "A"
+) -> Var:
+    return builder.let(
+        Kind.VIEW, text, (array, *operands), array.type.copy(ndim=ndim, layout=layout)
+    )
 
 
 def _items(array: Var, key: Any) -> list[Any]:
@@ -189,8 +221,12 @@ def _true_ones(builder: Builder, mask: Var) -> Var:
     return builder.let(Kind.OPAQUE, "np.flatnonzero({})", [mask], types.int64[::1], "flatnonzero")
 
 
-def _places(builder: Builder, array: Var, items: list[Any]) -> tuple[Var, Indices, Callable[[Indices], Indices]]:
-    """The array or a view of it, the shape of what the items select, and where each of those elements is."""
+def _places(
+    builder: Builder, array: Var, items: list[Any]
+) -> tuple[Var, Indices, Callable[[Indices], Indices]]:
+    """The array or a view of it, the shape of what the items select, and where each of those
+    elements is.
+    """
     lists = [number for number, item in enumerate(items) if is_array(item)]
     if not lists:
         part = _part(builder, array, items)
@@ -200,7 +236,9 @@ def _places(builder: Builder, array: Var, items: list[Any]) -> tuple[Var, Indice
     if chosen.dtype.kind == "b" and chosen.type.ndim == 1:
         chosen = _true_ones(builder, chosen)
     positions, before = lazy(builder, chosen), items[:at]
-    is_adjacent = all(isinstance(x, slice) for x in items[at + 1 :]) and len({type(x) for x in before}) < 2
+    is_adjacent = (
+        all(isinstance(x, slice) for x in items[at + 1 :]) and len({type(x) for x in before}) < 2
+    )
     if others or positions.dtype.kind not in "iu" or not (is_adjacent or at == 0):
         raise Unknown("several arrays as an index, or a mask with several axes")
     part = _part(builder, array, [*before, slice(None), *items[at + 1 :]])
@@ -208,7 +246,11 @@ def _places(builder: Builder, array: Var, items: list[Any]) -> tuple[Var, Indice
     end, whole = start + len(positions.shape), builder.shape(part)
 
     def place(indices: Indices) -> Indices:
-        return *indices[:start], numbers.index(builder, positions.element(indices[start:end])), *indices[end:]
+        return (
+            *indices[:start],
+            numbers.index(builder, positions.element(indices[start:end])),
+            *indices[end:],
+        )
 
     return part, (*whole[:start], *positions.shape, *whole[start + 1 :]), place
 
@@ -220,29 +262,49 @@ def item(builder: Builder, array: Var, key: Any) -> Lazy | Var:
     part, shape, place = _places(builder, array, items)
     if not any(map(is_array, items)):
         return part
-    return Lazy(tuple(shape), array.dtype, lambda indices: builder.load(part, place(indices)), frozenset([part]))
+    return Lazy(
+        tuple(shape),
+        array.dtype,
+        lambda indices: builder.load(part, place(indices)),
+        frozenset([part]),
+    )
 
 
 def assign(builder: Builder, array: Var, key: Any, value: Any, combine: Any = None) -> None:
     """`array[key] = value`, or with `combine` an update in place."""
-    items, source = _items(array, key), lazy(builder, value.array if isinstance(value, Items) else value)
+    items, source = (
+        _items(array, key),
+        lazy(builder, value.array if isinstance(value, Items) else value),
+    )
     if all(map(numbers.is_a_number, items)) and not source.shape and not combine:
         return builder.store(array, [numbers.index(builder, x) for x in items], source.element(()))
-    if is_array(key) and key.dtype.kind == "b" and key.type.ndim == array.type.ndim and not source.shape:
+    if (
+        is_array(key)
+        and key.dtype.kind == "b"
+        and key.type.ndim == array.type.ndim
+        and not source.shape
+    ):
         mask = lazy(builder, stored(builder, key))
 
         def visit(at: Indices) -> None:
-            builder.choose(mask.element(at), lambda: builder.store(array, at, source.element(())), lambda: None)
+            builder.choose(
+                mask.element(at), lambda: builder.store(array, at, source.element(())), lambda: None
+            )
 
         return each(builder, mask.shape, visit)
     owner, owners = builder.owners.get(array), [builder.owners.get(x) for x in source.sources]
-    is_as_it_goes = combine and isinstance(value, Var)  # numba does not copy such an operand, even if it overlaps.
+    # numba does not copy such an operand, even if it overlaps.
+    is_as_it_goes = combine and isinstance(value, Var)
     if owners and not is_as_it_goes and (owner is None or None in owners or owner in owners):
         source = lazy(builder, stored(builder, source))
     part, shape, place = _places(builder, array, items)
 
     def write(indices: Indices) -> None:
         new, at = _broadcast(builder, source, shape, indices), place(indices)
-        builder.store(part, at, numbers.apply(builder, combine, builder.load(part, at), new) if combine else new)
+        builder.store(
+            part,
+            at,
+            numbers.apply(builder, combine, builder.load(part, at), new) if combine else new,
+        )
 
     each(builder, shape, write)

@@ -1,4 +1,7 @@
-"""Making statements, with numba's types. A value is a `Var`, a tuple of values, or any other object."""
+"""Making statements, with numba's types.
+
+A value is a `Var`, a tuple of values, or any other object.
+"""
 
 import functools
 import math
@@ -38,10 +41,22 @@ _MOST_STATEMENTS = 50_000
 
 def constant(number: Any) -> Var:
     def text(x: float) -> str:
-        return repr(x) if math.isfinite(x) else "np.nan" if x != x else "np.inf" if x > 0 else "-np.inf"
+        return (
+            repr(x)
+            if math.isfinite(x)
+            else "np.nan"
+            if x != x
+            else "np.inf"
+            if x > 0
+            else "-np.inf"
+        )
 
     plain = number.item() if isinstance(number, np.generic) else number
-    name = f"complex({text(plain.real)}, {text(plain.imag)})" if isinstance(plain, complex) else text(plain)
+    name = (
+        f"complex({text(plain.real)}, {text(plain.imag)})"
+        if isinstance(plain, complex)
+        else text(plain)
+    )
     type = numba.typeof(number)
     if type != numba.typeof(plain):
         name = f"np.{number.dtype.name}({name})"
@@ -60,11 +75,15 @@ def result_type(function: Any, *operands: Any) -> Any:
     context = cpu_target.typing_context
     context.refresh()
     try:
-        signature = context.resolve_function_type(context.resolve_value_type(function), operands, {})
+        signature = context.resolve_function_type(
+            context.resolve_value_type(function), operands, {}
+        )
     except (errors.NumbaError, ValueError):
         signature = None
     if signature is None:
-        raise Unknown(f"{getattr(function, '__name__', function)} of {', '.join(map(str, operands))}")
+        raise Unknown(
+            f"{getattr(function, '__name__', function)} of {', '.join(map(str, operands))}"
+        )
     return types.unliteral(signature.return_type)
 
 
@@ -88,11 +107,13 @@ class Builder:
         self.block: Block = []
         self.site = Site("", 0)
         self.hint = "t"  # What new variables are named after.
-        self.owners: dict[Var, object] = {}  # Arrays with different owners share no memory. Some have none.
+        # Arrays with different owners share no memory. Some have none.
+        self.owners: dict[Var, object] = {}
         self.shapes: dict[Var, tuple[Var, ...]] = {}
         self.written: list[object] = []  # The owner of each store's array.
         self.stand_ins: set[object] = set()  # The owners of copies that take the place of views.
-        self._unsure: set[Var] = set()  # Numbers, and shapes of arrays, that may follow from floats.
+        # Numbers, and shapes of arrays, that may follow from floats.
+        self._unsure: set[Var] = set()
         self._known = ChainMap[Any, Var]()
         self._names = Counter[str]()
         self._writes = 0
@@ -112,8 +133,14 @@ class Builder:
         if kind in (Kind.NEW, Kind.OPAQUE) or key not in self._known:
             result = self._known[key] = self.variable(type)
             self.block.append(Let(result, kind, text, operands, self.site, rule))
-            is_a_float = kind is Kind.NUMBER and any(x.is_inexact and x.value is None for x in operands)
-            if is_a_float or kind in (Kind.LOAD, Kind.OPAQUE) or not self._unsure.isdisjoint(operands):
+            is_a_float = kind is Kind.NUMBER and any(
+                x.is_inexact and x.value is None for x in operands
+            )
+            if (
+                is_a_float
+                or kind in (Kind.LOAD, Kind.OPAQUE)
+                or not self._unsure.isdisjoint(operands)
+            ):
                 self._unsure.add(result)
             if result.is_array:
                 self.owners[result] = self.owners.get(operands[0]) if kind is Kind.VIEW else result
@@ -121,7 +148,9 @@ class Builder:
 
     def new(self, shape: Sequence[Var], dtype: np.dtype, function: str = "empty") -> Var:
         text = f"np.{function}(({'{}, ' * len(shape)}), {spelled(dtype)})"
-        array = self.let(Kind.NEW, text, shape, types.Array(numba.from_dtype(dtype), len(shape), "C"))
+        array = self.let(
+            Kind.NEW, text, shape, types.Array(numba.from_dtype(dtype), len(shape), "C")
+        )
         self.shapes[array] = tuple(shape)
         return array
 
@@ -132,10 +161,14 @@ class Builder:
         )
 
     def check(self, array: Var, axis: int, index: Var) -> None:
-        """Sweeps also run at moved arguments and on stale paths, where the program would not have gone."""
+        """Sweeps also run at moved arguments and on stale paths, where the program would not have
+        gone.
+        """
         if index in self._unsure or array in self._unsure:
             length = self.shape(array)[axis]
-            if (text := f"if not -{length} <= {index} < {length}:\n    raise IndexError") not in self._known:
+            if (
+                text := f"if not -{length} <= {index} < {length}:\n    raise IndexError"
+            ) not in self._known:
                 self._known[text] = index
                 self.block.append(Effect(text, (index, length)))
 
@@ -143,7 +176,10 @@ class Builder:
         for axis, index in enumerate(indices):
             self.check(array, axis, index)
         return self.let(
-            Kind.LOAD, f"{{}}[{', '.join(['{}'] * len(indices)) or '()'}]", [array, *indices], array.type.dtype
+            Kind.LOAD,
+            f"{{}}[{', '.join(['{}'] * len(indices)) or '()'}]",
+            [array, *indices],
+            array.type.dtype,
         )
 
     def store(self, array: Var, indices: Sequence[Var], value: Var) -> None:
@@ -157,7 +193,11 @@ class Builder:
 
     def send(self, name: str, arguments: tuple[Any, ...], posts: bool) -> Var | None:
         self._writes += 1
-        request = self.variable(types.Array(numba.from_dtype(REQUEST), 1, "C"), "request") if posts else None
+        request = (
+            self.variable(types.Array(numba.from_dtype(REQUEST), 1, "C"), "request")
+            if posts
+            else None
+        )
         self.block.append(Message(name, leaves(arguments), arguments, request, self.site))
         return request
 
@@ -191,37 +231,53 @@ class Builder:
                 return like(a, (merged(name, *pair) for pair in zip(a, b)))
             if a is b or (isinstance(a, Var) and a == b):
                 return a
-            if not (isinstance(a, Var) and isinstance(b, Var) and (type := common_type(a.type, b.type))):
+            if not (
+                isinstance(a, Var) and isinstance(b, Var) and (type := common_type(a.type, b.type))
+            ):
                 return MIXED
             merges.append(Merge(self.variable(type, name), (a, b)))
             if not a.is_array and not self._unsure.isdisjoint((test, a, b)):
                 self._unsure.add(merges[-1].result)
             return merges[-1].result
 
-        names = {name: merged(name, *(each.get(name, UNSET) for each in found)) for name in found[0] | found[1]}
+        names = {
+            name: merged(name, *(each.get(name, UNSET) for each in found))
+            for name in found[0] | found[1]
+        }
         self.block.append(Branch(test, arms, merges))
         return names
 
     def choose(self, test: Var, one: Callable[[], Any], other: Callable[[], Any]) -> Any:
         hint = self.hint
-        if (chosen := self.branch(test, lambda: {hint: one()}, lambda: {hint: other()})[hint]) is MIXED:
+        if (
+            chosen := self.branch(test, lambda: {hint: one()}, lambda: {hint: other()})[hint]
+        ) is MIXED:
             raise Unknown("a choice between values with no common type")
         return chosen
 
-    def loop(self, bounds: Sequence[Var], names: Names, body: Callable[[Var, Names], tuple[Names, Var]]) -> Names:
-        """What becomes of the names. The body is given them and the index, and gives them and whether to go on.
+    def loop(
+        self, bounds: Sequence[Var], names: Names, body: Callable[[Var, Names], tuple[Names, Var]]
+    ) -> Names:
+        """What becomes of the names.
+
+        The body is given them and the index, and gives them and whether to go on.
 
         It is read again until the types of what it carries have settled.
         """
         model = names
         while True:
             self._writes += 1
-            index, inner = self.variable(types.int64, "i"), {n: self._alike(n, x) for n, x in model.items()}
+            index, inner = (
+                self.variable(types.int64, "i"),
+                {n: self._alike(n, x) for n, x in model.items()},
+            )
             if not self._unsure.isdisjoint(bounds):
                 self._unsure.add(index)
             with self.inside([]) as block:
                 after, again = body(index, dict(inner))
-            widened = inner | {name: _widened(inner.get(name, UNSET), x) for name, x in after.items()}
+            widened = inner | {
+                name: _widened(inner.get(name, UNSET), x) for name, x in after.items()
+            }
             if _types(widened) == _types(inner):
                 break
             model = widened
@@ -254,7 +310,11 @@ class Builder:
             return like(value, map(self._blank, value))
         if not isinstance(value, Var):
             return value
-        return self.new([ZERO] * value.type.ndim, value.dtype) if value.is_array else constant(value.dtype.type(0))
+        return (
+            self.new([ZERO] * value.type.ndim, value.dtype)
+            if value.is_array
+            else constant(value.dtype.type(0))
+        )
 
 
 def _widened(old: Any, new: Any) -> Any:

@@ -21,10 +21,13 @@ from mpiad.kernels.read.stencils import Relative
 if TYPE_CHECKING:
     from mpiad.kernels.read.reading import Reader
 
-_NAMES = "Add Sub Mult Div FloorDiv Mod Pow LShift RShift BitAnd BitOr BitXor Lt LtE Gt GtE Eq NotEq USub UAdd Invert"
-OPERATORS: dict[type, Any] = {getattr(ast, name): f for name, f in zip(_NAMES.split(), numbers.OPERATORS)} | {
-    ast.MatMult: np.matmul
-}
+_NAMES = (
+    "Add Sub Mult Div FloorDiv Mod Pow LShift RShift BitAnd BitOr BitXor Lt LtE Gt GtE Eq NotEq"
+    " USub UAdd Invert"
+)
+OPERATORS: dict[type, Any] = {
+    getattr(ast, name): f for name, f in zip(_NAMES.split(), numbers.OPERATORS)
+} | {ast.MatMult: np.matmul}
 _PROPERTIES: dict[str, Any] = {
     "shape": np.shape,
     "size": np.size,
@@ -46,7 +49,12 @@ class Inner:
 
 class Expressions:
     def __init__(self, reader: "Reader", outside: Names, names: Names) -> None:
-        self._reader, self._builder, self._outside, self.names = reader, reader.builder, outside, names
+        self._reader, self._builder, self._outside, self.names = (
+            reader,
+            reader.builder,
+            outside,
+            names,
+        )
 
     def _inner(self, tree: Tree) -> Inner:
         raise NotImplementedError
@@ -63,11 +71,20 @@ class Expressions:
     def _value(self, expression: ast.expr) -> Any:
         return stored(self._builder, self._lazily(expression))
 
-    def _values(self, expressions: Sequence[ast.expr], evaluate: Callable[[ast.expr], Any]) -> list[Any]:
+    def _values(
+        self, expressions: Sequence[ast.expr], evaluate: Callable[[ast.expr], Any]
+    ) -> list[Any]:
         found, owners, written = list[Any](), self._builder.owners, self._builder.written
         for expression in expressions:
-            start, pending = len(written), {owners.get(x) for y in found if isinstance(y, Lazy) for x in y.sources}
-            found += self._value(expression.value) if isinstance(expression, ast.Starred) else [evaluate(expression)]
+            start, pending = (
+                len(written),
+                {owners.get(x) for y in found if isinstance(y, Lazy) for x in y.sources},
+            )
+            found += (
+                self._value(expression.value)
+                if isinstance(expression, ast.Starred)
+                else [evaluate(expression)]
+            )
             # Whether numba computes the earlier array before the write depends on what it fuses.
             if (pending - {None}).intersection(written[start:]):
                 raise Unknown("a call that writes to an array which the same expression reads")
@@ -78,7 +95,9 @@ class Expressions:
         match expression:
             case ast.Constant(value):
                 return self._reader.value(value)
-            case ast.Name(name) if self.names.get(name) is not MIXED and (name in self.names or name in self._outside):
+            case ast.Name(name) if self.names.get(name) is not MIXED and (
+                name in self.names or name in self._outside
+            ):
                 return self._named(name)
             case ast.Tuple(items) | ast.List(items):
                 return tuple(self._values(items, self._value))
@@ -87,7 +106,9 @@ class Expressions:
             case ast.Lambda():
                 return self._inner(expression)
             case ast.BinOp(ast.List([item]), ast.Mult(), count):
-                return Items(call(np.full, call(max, self._value(count), constant(0)), self._value(item)))
+                return Items(
+                    call(np.full, call(max, self._value(count), constant(0)), self._value(item))
+                )
             case ast.Slice(lower, upper, step):
                 return slice(*(x and self._value(x) for x in (lower, upper, step)))
             case ast.Subscript(owner, key):
@@ -103,11 +124,18 @@ class Expressions:
             case ast.Compare(first, symbols, others):
                 return self._compared(self._lazily(first), symbols, others)
             case ast.BoolOp(symbol, [first, *others]):
-                found, rest = self._value(first), ast.BoolOp(symbol, others) if others[1:] else others[0]
-                ways = [lambda: self._value(rest), lambda: found][:: 1 if isinstance(symbol, ast.And) else -1]
+                found, rest = (
+                    self._value(first),
+                    ast.BoolOp(symbol, others) if others[1:] else others[0],
+                )
+                ways = [lambda: self._value(rest), lambda: found][
+                    :: 1 if isinstance(symbol, ast.And) else -1
+                ]
                 return builder.choose(numbers.truth(builder, found), *ways)
             case ast.IfExp(test, a, b):
-                return builder.choose(self._test(test), lambda: self._value(a), lambda: self._value(b))
+                return builder.choose(
+                    self._test(test), lambda: self._value(a), lambda: self._value(b)
+                )
             case ast.Call(function, args, keywords) if all(keyword.arg for keyword in keywords):
                 if (callee := self._value(function)) is print:
                     args = [x for x in args if not isinstance(x, ast.JoinedStr)]
@@ -123,10 +151,14 @@ class Expressions:
         found = self._related(a, type(symbols[0]), b := self._lazily(others[0]))
         if not symbols[1:]:
             return found
-        return self._builder.choose(found, lambda: self._compared(b, symbols[1:], others[1:]), lambda: FALSE)
+        return self._builder.choose(
+            found, lambda: self._compared(b, symbols[1:], others[1:]), lambda: FALSE
+        )
 
     def _related(self, a: Any, kind: type, b: Any) -> Any:
-        either, both = (functools.partial(self._reader.call, join) for join in (operator.or_, operator.and_))
+        either, both = (
+            functools.partial(self._reader.call, join) for join in (operator.or_, operator.and_)
+        )
         if kind in (ast.Is, ast.IsNot) and (a is None or b is None):
             return constant((a is b) == (kind is ast.Is))
         if kind in (ast.In, ast.NotIn) and isinstance(b, tuple):
@@ -136,8 +168,15 @@ class Expressions:
             raise Unknown("`in` or `is`")
         if isinstance(a, str | Enum | np.dtype) and isinstance(b, str | Enum | np.dtype | type):
             return constant(OPERATORS[kind](a, b))
-        if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b) and kind in (ast.Eq, ast.NotEq):
-            return functools.reduce(both if kind is ast.Eq else either, map(self._related, a, [kind] * len(a), b))
+        if (
+            isinstance(a, tuple)
+            and isinstance(b, tuple)
+            and len(a) == len(b)
+            and kind in (ast.Eq, ast.NotEq)
+        ):
+            return functools.reduce(
+                both if kind is ast.Eq else either, map(self._related, a, [kind] * len(a), b)
+            )
         return self._reader.call(OPERATORS[kind], a, b)
 
     def _item(self, owner: Any, key: Any) -> Any:

@@ -1,4 +1,7 @@
-"""The fields of a jitclass, as variables that every frame of a call has. A callee hands them back as it leaves them."""
+"""The fields of a jitclass, as variables that every frame of a call has.
+
+A callee hands them back as it leaves them.
+"""
 
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -14,7 +17,8 @@ class Assigning(NamedTuple):
     """The result of a kernel that assigns to fields."""
 
     result: Any
-    fields: tuple[tuple[Var | None, ...], ...]  # For each argument. None for a field that is as it was.
+    # For each argument. None for a field that is as it was.
+    fields: tuple[tuple[Var | None, ...], ...]
 
 
 def key(instance: Any, name: str) -> str:
@@ -34,7 +38,12 @@ def entered(args: Sequence[Any]) -> Names:
     for place, thing in enumerate(args):
         if _names(thing):
             thing.__place__ = place
-    return {key(x, name): getattr(x, name) for x in args for name in _names(x) if isinstance(getattr(x, name), Var)}
+    return {
+        key(x, name): getattr(x, name)
+        for x in args
+        for name in _names(x)
+        if isinstance(getattr(x, name), Var)
+    }
 
 
 def left(result: Any, args: Sequence[Any], changed: Names) -> Any:

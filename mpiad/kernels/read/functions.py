@@ -38,8 +38,12 @@ def _unlisted(x: Any) -> Any:
 
 def picked(builder: Builder, items: tuple[Any, ...], at: Any) -> Any:
     if isinstance(at, slice):
-        bounds = [bound and numbers.index(builder, bound).value for bound in (at.start, at.stop, at.step)]
-        if sum(bound is None for bound in bounds) > sum(bound is None for bound in (at.start, at.stop, at.step)):
+        bounds = [
+            bound and numbers.index(builder, bound).value for bound in (at.start, at.stop, at.step)
+        ]
+        if sum(bound is None for bound in bounds) > sum(
+            bound is None for bound in (at.start, at.stop, at.step)
+        ):
             raise Unknown("a slice of a tuple whose bounds are not constants")
         return items[slice(*bounds)]
     at = numbers.index(builder, at)
@@ -58,7 +62,9 @@ def counted(builder: Builder, x: Any) -> Counted:
     x = _unlisted(x)
     if not arrays.is_array(x):
         raise Unknown(f"a loop over a {type(x).__name__}")
-    return Counted((ZERO, length(builder, x), ONE), functools.partial(arrays.item, builder, stored(builder, x)))
+    return Counted(
+        (ZERO, length(builder, x), ONE), functools.partial(arrays.item, builder, stored(builder, x))
+    )
 
 
 def _from_zero(builder: Builder, x: Any) -> Counted:
@@ -78,7 +84,9 @@ def _range(builder: Builder, *given: Any) -> Counted:
 
 def _enumerate(builder: Builder, x: Any, start: Any = ZERO) -> Counted:
     found = _from_zero(builder, x)
-    return Counted(found.bounds, lambda i: (numbers.apply(builder, operator.add, i, start), found.item(i)))
+    return Counted(
+        found.bounds, lambda i: (numbers.apply(builder, operator.add, i, start), found.item(i))
+    )
 
 
 def _zip(builder: Builder, *given: Any) -> Counted:
@@ -96,7 +104,9 @@ def _all_indices(builder: Builder, *given: Any) -> Counted:
 def _all_elements(builder: Builder, a: Any) -> Counted:
     array = stored(builder, a)
     found = _all_indices(builder, builder.shape(array))
-    return Counted(found.bounds, lambda position: (at := found.item(position), builder.load(array, at)))
+    return Counted(
+        found.bounds, lambda position: (at := found.item(position), builder.load(array, at))
+    )
 
 
 def length(builder: Builder, x: Any) -> Var:
@@ -104,13 +114,17 @@ def length(builder: Builder, x: Any) -> Var:
 
 
 def size(builder: Builder, x: Any) -> Var:
-    return functools.reduce(functools.partial(numbers.apply, builder, operator.mul), lazy(builder, x).shape, ONE)
+    return functools.reduce(
+        functools.partial(numbers.apply, builder, operator.mul), lazy(builder, x).shape, ONE
+    )
 
 
 def _extreme(function: Any, builder: Builder, *items: Any) -> Any:
     if len(items) == 1 and arrays.is_array(array := _unlisted(items[0])):
         return FUNCTIONS[np.max if function is max else np.min](builder, array)
-    return functools.reduce(functools.partial(numbers.apply, builder, function), items if items[1:] else items[0])
+    return functools.reduce(
+        functools.partial(numbers.apply, builder, function), items if items[1:] else items[0]
+    )
 
 
 def _dtype(thing: Any, default: Any = float) -> np.dtype:
@@ -136,7 +150,9 @@ def _array(builder: Builder, a: Any, dtype: Any = None) -> Any:
     source = lazy(builder, _unlisted(a))
     if isinstance(a, tuple) and dtype is None:
         return next(iter(source.sources))
-    return stored(builder, arrays.mapped(builder, lambda x: x, [source], _dtype(dtype, source.dtype)))
+    return stored(
+        builder, arrays.mapped(builder, lambda x: x, [source], _dtype(dtype, source.dtype))
+    )
 
 
 def as_array(layouts: str, builder: Builder, a: Any, dtype: Any = None) -> Any:
@@ -147,7 +163,9 @@ def as_array(layouts: str, builder: Builder, a: Any, dtype: Any = None) -> Any:
 def _reshape(builder: Builder, a: Any, *shape: Any) -> Var:
     lengths = _shape(builder, shape if shape[1:] else shape[0])
     text = f"{{}}.reshape(({'{}, ' * len(lengths)}))"
-    return arrays.view(builder, stored(builder, as_array("C", builder, a)), text, lengths, len(lengths), "C")
+    return arrays.view(
+        builder, stored(builder, as_array("C", builder, a)), text, lengths, len(lengths), "C"
+    )
 
 
 def _ravel(builder: Builder, a: Any) -> Any:
@@ -164,9 +182,19 @@ def _flat(builder: Builder, a: Any) -> Any:
 def _transpose(builder: Builder, a: Any, *axes: Any) -> Any:
     if axes:
         order = _shape(builder, axes if axes[1:] else axes[0])
-        return arrays.view(builder, stored(builder, a), f"{{}}.transpose(({'{}, ' * len(order)}))", order, len(order))
+        return arrays.view(
+            builder,
+            stored(builder, a),
+            f"{{}}.transpose(({'{}, ' * len(order)}))",
+            order,
+            len(order),
+        )
     layout = {"C": "F", "F": "C"}.get(a.type.layout, "A")
-    return a if a.type.ndim < 2 else arrays.view(builder, stored(builder, a), "{}.T", (), a.type.ndim, layout)
+    return (
+        a
+        if a.type.ndim < 2
+        else arrays.view(builder, stored(builder, a), "{}.T", (), a.type.ndim, layout)
+    )
 
 
 def _axis(builder: Builder, axis: Any, count: int) -> int:
@@ -177,15 +205,21 @@ def _axis(builder: Builder, axis: Any, count: int) -> int:
 
 def _swapaxes(builder: Builder, a: Any, axis1: Any, axis2: Any) -> Any:
     one, other = (_axis(builder, axis, a.type.ndim) for axis in (axis1, axis2))
-    return _transpose(builder, a, tuple(constant({one: other, other: one}.get(n, n)) for n in range(a.type.ndim)))
+    return _transpose(
+        builder, a, tuple(constant({one: other, other: one}.get(n, n)) for n in range(a.type.ndim))
+    )
 
 
 def _expand_dims(builder: Builder, a: Any, axis: Any) -> Any:
-    return arrays.item(builder, stored(builder, a), (*[slice(None)] * _axis(builder, axis, a.type.ndim + 1), None))
+    return arrays.item(
+        builder, stored(builder, a), (*[slice(None)] * _axis(builder, axis, a.type.ndim + 1), None)
+    )
 
 
 def _flip(builder: Builder, m: Any) -> Any:
-    return arrays.item(builder, stored(builder, m), (slice(None, None, constant(-1)),) * m.type.ndim)
+    return arrays.item(
+        builder, stored(builder, m), (slice(None, None, constant(-1)),) * m.type.ndim
+    )
 
 
 def _nonzero(builder: Builder, a: Any) -> tuple[Any, ...]:
@@ -195,7 +229,10 @@ def _nonzero(builder: Builder, a: Any) -> tuple[Any, ...]:
     def along(axis: int, at: Indices) -> Var:
         return arrays.unravelled(builder, found.element(at), builder.shape(mask))[axis]
 
-    return tuple(stored(builder, replace(found, element=functools.partial(along, n))) for n in range(mask.type.ndim))
+    return tuple(
+        stored(builder, replace(found, element=functools.partial(along, n)))
+        for n in range(mask.type.ndim)
+    )
 
 
 def _where(builder: Builder, condition: Any, x: Any = None, y: Any = None) -> Any:
@@ -227,8 +264,12 @@ def _reduce(combine: Any, first: Any, builder: Builder, a: Any, axis: Any = None
         elif dtype.kind == "f":  # The first element would be tied with itself.
             start = constant(dtype.type(-np.inf if combine is np.maximum else np.inf))
         else:
-            start = source.element((*outer[:along], *[ZERO] * (len(source.shape) - len(outer)), *outer[along:]))
-        return arrays.fold(builder, source.shape if axis is None else source.shape[along : along + 1], start, step)
+            start = source.element(
+                (*outer[:along], *[ZERO] * (len(source.shape) - len(outer)), *outer[along:])
+            )
+        return arrays.fold(
+            builder, source.shape if axis is None else source.shape[along : along + 1], start, step
+        )
 
     shape = () if axis is None else (*source.shape[:along], *source.shape[along + 1 :])
     return stored(builder, Lazy(shape, dtype, reduced, source.sources)) if shape else reduced(())
@@ -286,10 +327,15 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{f: lambda builder, dtype, f=f: f(_dtype(dtype)) for f in (np.finfo, np.iinfo)},
     type: lambda builder, x: x.dtype,
     print: lambda builder, *_: None,
-    divmod: lambda builder, a, b: tuple(numbers.apply(builder, f, a, b) for f in (operator.floordiv, operator.mod)),
+    divmod: lambda builder, a, b: tuple(
+        numbers.apply(builder, f, a, b) for f in (operator.floordiv, operator.mod)
+    ),
     **{f: functools.partial(_extreme, f) for f in (min, max)},
     **{getattr(np, name): functools.partial(_new, name) for name in ("empty", "zeros", "ones")},
-    **{getattr(np, f"{name}_like"): functools.partial(_new_like, name) for name in ("empty", "zeros", "ones")},
+    **{
+        getattr(np, f"{name}_like"): functools.partial(_new_like, name)
+        for name in ("empty", "zeros", "ones")
+    },
     **dict.fromkeys((np.array, np.copy, np.ndarray.astype), _array),
     np.asarray: functools.partial(as_array, "CFA"),
     np.ascontiguousarray: functools.partial(as_array, "C"),
@@ -314,7 +360,9 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.all: functools.partial(_reduce, operator.and_, TRUE),
     np.concatenate: _concatenate,
     np.stack: _stack,
-    np.hstack: lambda builder, items: _concatenate(builder, items, constant(int(items[0].type.ndim > 1))),
+    np.hstack: lambda builder, items: _concatenate(
+        builder, items, constant(int(items[0].type.ndim > 1))
+    ),
     np.vstack: functools.partial(_stacked_along, 0, 0),
     np.column_stack: functools.partial(_stacked_along, 1, 1),
     # These only read their arguments, and make a new result.

@@ -14,17 +14,24 @@ from mpiad.kernels.read.arrays import Indices
 from mpiad.kernels.read.building import Builder
 
 
-def call(builder: Builder, inline: Callable[..., Any], gufunc: Any, *args: Any, out: Any = None) -> Any:
+def call(
+    builder: Builder, inline: Callable[..., Any], gufunc: Any, *args: Any, out: Any = None
+) -> Any:
     (taken, made), dispatcher = parse_signature(gufunc.gufunc_builder.signature), gufunc._dispatcher
     given = [*args, *(() if out is None else out if isinstance(out, tuple) else [out])]
-    if gufunc.gufunc_builder.targetoptions.get("forceobj") or len(given) not in (len(taken), len(taken) + len(made)):
+    if gufunc.gufunc_builder.targetoptions.get("forceobj") or len(given) not in (
+        len(taken),
+        len(taken) + len(made),
+    ):
         raise Unknown("guvectorize in object mode, or with some of its outputs")
     operands = [_array(builder, x) for x in given]
     declared = _declared(gufunc, [numba.from_dtype(x.dtype) for x in operands], len(taken))
     dtypes = [Var("", type).dtype for type in declared]
     if any(x.dtype != dtype for x, dtype in zip(operands[len(taken) :], dtypes[len(taken) :])):
         raise Unknown("an output of guvectorize that has to be cast")
-    operands = [_array(builder, functions.as_array("CFA", builder, *pair)) for pair in zip(operands, dtypes)]
+    operands = [
+        _array(builder, functions.as_array("CFA", builder, *pair)) for pair in zip(operands, dtypes)
+    ]
     lengths, outer = dict[str, Var](), list[tuple[Var, ...]]()
     for x, names in zip(operands, [*taken, *made]):
         outer.append((own := builder.shape(x))[: len(own) - len(names)])
@@ -41,11 +48,17 @@ def call(builder: Builder, inline: Callable[..., Any], gufunc: Any, *args: Any, 
 
     def visit(indices: Indices) -> None:
         compiled = dispatcher.overloads.get(tuple(declared))
-        inline(dispatcher.py_func, compiled, {}, *(part(indices, *each) for each in zip(operands, outer, declared)))
+        inline(
+            dispatcher.py_func,
+            compiled,
+            {},
+            *(part(indices, *each) for each in zip(operands, outer, declared)),
+        )
 
     arrays.each(builder, shape, visit)
     outputs = [
-        builder.load(x, ()) if not x.type.ndim and not given[len(taken) :] else x for x in operands[len(taken) :]
+        builder.load(x, ()) if not x.type.ndim and not given[len(taken) :] else x
+        for x in operands[len(taken) :]
     ]
     return tuple(outputs) if outputs[1:] else outputs[0] if outputs else None
 
@@ -63,4 +76,8 @@ def _declared(gufunc: Any, given: list[Any], count: int) -> Any:
     if gufunc.is_dynamic and not gufunc._frozen:
         return gufunc._get_function_type(*given).args
     loop = ufunc_find_matching_loop(gufunc.ufunc, given[:count])
-    return next(x for x in versions if [getattr(type, "dtype", type) for type in x] == [*loop.inputs, *loop.outputs])
+    return next(
+        x
+        for x in versions
+        if [getattr(type, "dtype", type) for type in x] == [*loop.inputs, *loop.outputs]
+    )

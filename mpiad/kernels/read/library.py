@@ -1,4 +1,7 @@
-"""NumPy's functions in the Python that the reader knows. They are inlined, and never run as they stand."""
+"""NumPy's functions in the Python that the reader knows.
+
+They are inlined, and never run as they stand.
+"""
 
 from typing import Any
 
@@ -183,7 +186,9 @@ def count_nonzero(a: Any) -> Any:
 
 
 def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
-    sums = np.zeros(max(minlength, x.max() + 1 if len(x) else 0), np.int64 if weights is None else np.float64)
+    sums = np.zeros(
+        max(minlength, x.max() + 1 if len(x) else 0), np.int64 if weights is None else np.float64
+    )
     for i in range(len(x)):
         sums[x[i]] += 1 if weights is None else weights[i]
     return sums
@@ -228,9 +233,18 @@ def appended(array: Any, count: Any, number: Any) -> Any:
 
 
 FUNCTIONS: dict[Any, Any] = {
-    **{getattr(np, f.__name__): f for f in (mean, var, std, clip, argmax, argmin, cumsum, diff, roll, full, full_like)},
-    **{getattr(np, f.__name__): f for f in (arange, linspace, argsort, sort, interp, convolve, correlate, append)},
-    **{getattr(np, f.__name__): f for f in (flatnonzero, count_nonzero, bincount, isclose, allclose, take, atleast_1d)},
+    **{
+        getattr(np, f.__name__): f
+        for f in (mean, var, std, clip, argmax, argmin, cumsum, diff, roll, full, full_like)
+    },
+    **{
+        getattr(np, f.__name__): f
+        for f in (arange, linspace, argsort, sort, interp, convolve, correlate, append)
+    },
+    **{
+        getattr(np, f.__name__): f
+        for f in (flatnonzero, count_nonzero, bincount, isclose, allclose, take, atleast_1d)
+    },
     np.trapezoid: trapezoid,
     **dict.fromkeys((np.round, np.around), rounded),
     np.ndarray.fill: fill,

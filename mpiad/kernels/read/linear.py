@@ -25,7 +25,8 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
             for j in range(len(row)):
                 row[j] += weight * b[k, j]
         return row
-    b = b.copy()  # If it were overwritten later, the adjoint would store an element for each multiplication.
+    # If it were overwritten later, the adjoint would store an element for each multiplication.
+    b = b.copy()
     product = np.zeros((len(a), b.shape[1]), a.dtype)
     for i in range(len(a)):
         for k in range(len(b)):

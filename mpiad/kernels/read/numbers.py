@@ -39,11 +39,34 @@ OPERATORS: dict[Any, tuple[str, Any]] = {
     abs: ("abs({})", np.absolute),
     pow: ("{} ** {}", np.power),
 }
-_FOLDED = {operator.add, operator.sub, operator.neg, operator.not_, operator.lt, operator.le, operator.gt, operator.ge}
+_FOLDED = {
+    operator.add,
+    operator.sub,
+    operator.neg,
+    operator.not_,
+    operator.lt,
+    operator.le,
+    operator.gt,
+    operator.ge,
+}
 _FOLDED |= {operator.eq, operator.ne}
-_RULES = {"fabs": "absolute", "pow": "power", "float_power": "power", "max": "maximum", "fmax": "maximum"}
-_RULES |= {"min": "minimum", "fmin": "minimum", "deg2rad": "radians", "rad2deg": "degrees", "phase": "angle"}
-_RULES |= {name: f"arc{name[1:]}" for name in ("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh")}
+_RULES = {
+    "fabs": "absolute",
+    "pow": "power",
+    "float_power": "power",
+    "max": "maximum",
+    "fmax": "maximum",
+}
+_RULES |= {
+    "min": "minimum",
+    "fmin": "minimum",
+    "deg2rad": "radians",
+    "rad2deg": "degrees",
+    "phase": "angle",
+}
+_RULES |= {
+    name: f"arc{name[1:]}" for name in ("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh")
+}
 _PARTS = {np.real: "({}).real", np.imag: "({}).imag"}
 
 
@@ -56,7 +79,9 @@ def is_elementwise(function: Any) -> bool:
     if isinstance(function, np.ufunc):
         return function.nout == 1 and not function.signature and getattr(np, name, None) is function
     is_of_math = any(getattr(module, name, None) is function for module in (math, cmath))
-    return is_of_math or any(function is known for known in (*OPERATORS, *_PARTS, np.angle, round, complex))
+    return is_of_math or any(
+        function is known for known in (*OPERATORS, *_PARTS, np.angle, round, complex)
+    )
 
 
 def apply(builder: Builder, function: Any, *operands: Any) -> Var:
@@ -64,29 +89,52 @@ def apply(builder: Builder, function: Any, *operands: Any) -> Var:
     if not all(map(is_a_number, operands)):
         raise Unknown(f"{name} of something other than numbers")
     values = [x.value for x in operands]
-    if function in _FOLDED and all(x.type in (types.int64, types.boolean) for x in operands) and None not in values:
+    if (
+        function in _FOLDED
+        and all(x.type in (types.int64, types.boolean) for x in operands)
+        and None not in values
+    ):
         if abs(folded := function(*values)) < 1 << 62:
             return constant(folded)
-    elif function is operator.neg and isinstance(values[0], float) and operands[0].type == types.float64:
+    elif (
+        function is operator.neg
+        and isinstance(values[0], float)
+        and operands[0].type == types.float64
+    ):
         return constant(-values[0])
     given, holes = [x.type for x in operands], ", ".join(["{}"] * len(operands))
     if function in OPERATORS:
         text, name = OPERATORS[function][0], OPERATORS[function][1].__name__
     elif function in _PARTS:
         return builder.let(
-            Kind.NUMBER, _PARTS[function], operands, getattr(given[0], "underlying_float", given[0]), name
+            Kind.NUMBER,
+            _PARTS[function],
+            operands,
+            getattr(given[0], "underlying_float", given[0]),
+            name,
         )
     elif function in (min, max):
-        return builder.let(Kind.NUMBER, f"{name}({holes})", operands, common_type(*given), _RULES[name])
+        return builder.let(
+            Kind.NUMBER, f"{name}({holes})", operands, common_type(*given), _RULES[name]
+        )
     else:
         modules = {"np.": np, "math.": math, "cmath.": cmath}
-        prefix = next((prefix for prefix, module in modules.items() if getattr(module, name, None) is function), "")
+        prefix = next(
+            (
+                prefix
+                for prefix, module in modules.items()
+                if getattr(module, name, None) is function
+            ),
+            "",
+        )
         text = f"{prefix}{name}({holes})"
     if function is round and operands[1:]:
         name = "round to digits"
     elif function is np.sign and operands[0].dtype.kind == "c":
         name = "the complex sign"
-    return builder.let(Kind.NUMBER, text, operands, result_type(function, *given), _RULES.get(name, name))
+    return builder.let(
+        Kind.NUMBER, text, operands, result_type(function, *given), _RULES.get(name, name)
+    )
 
 
 def cast(builder: Builder, x: Any, dtype: np.dtype) -> Var:
@@ -100,7 +148,9 @@ def cast(builder: Builder, x: Any, dtype: np.dtype) -> Var:
 
 
 def truth(builder: Builder, x: Any) -> Var:
-    return constant(bool(x)) if x is None or isinstance(x, str) else cast(builder, x, np.dtype(bool))
+    return (
+        constant(bool(x)) if x is None or isinstance(x, str) else cast(builder, x, np.dtype(bool))
+    )
 
 
 def index(builder: Builder, x: Any) -> Var:
@@ -115,5 +165,7 @@ def dtype_of(thing: Any) -> np.dtype | None:
         return Var("", thing).dtype
     if isinstance(thing, str):
         return np.dtype(thing)
-    is_a_type = isinstance(thing, type) and issubclass(thing, np.number | np.bool_ | int | float | complex)
+    is_a_type = isinstance(thing, type) and issubclass(
+        thing, np.number | np.bool_ | int | float | complex
+    )
     return np.dtype(thing) if is_a_type or isinstance(thing, np.dtype) else None

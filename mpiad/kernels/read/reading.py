@@ -30,20 +30,35 @@ from mpiad.runtime.mpi import MPI
 _WRITTEN_OUT = library.FUNCTIONS | linear.FUNCTIONS
 _LIBRARIES = library.__name__, linear.__name__
 _DEEPEST = 40
-MESSAGES = {"send", "recv", "sendrecv", "isend", "irecv", "wait", "waitall", "barrier", "bcast", "allreduce", "reduce"}
+MESSAGES = {
+    "send",
+    "recv",
+    "sendrecv",
+    "isend",
+    "irecv",
+    "wait",
+    "waitall",
+    "barrier",
+    "bcast",
+    "allreduce",
+    "reduce",
+}
 MESSAGES |= {"scatter", "gather", "allgather"}
 
 
 class Reader:
     def __init__(self) -> None:
         self.builder = Builder()
-        self.outside: dict[int, tuple[Var, np.ndarray]] = {}  # The global arrays, which become parameters.
+        # The global arrays, which become parameters.
+        self.outside: dict[int, tuple[Var, np.ndarray]] = {}
         self.frame: Frame | None = None
         self._depth = 0
 
     def value(self, thing: Any) -> Any:
         """For an object from outside the function."""
-        if isinstance(thing, bool | int | float | complex | np.number | np.bool_) and not isinstance(thing, Enum):
+        if isinstance(
+            thing, bool | int | float | complex | np.number | np.bool_
+        ) and not isinstance(thing, Enum):
             return constant(thing)
         if isinstance(thing, tuple):
             return like(thing, map(self.value, thing))
@@ -81,19 +96,31 @@ class Reader:
             return numbers.cast(builder, args[0], dtype)
         if numbers.is_elementwise(function) and not kwargs:
             return arrays.elementwise(builder, function, *args)
-        if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_make"):
-            return function(*(stored(builder, x) for x in args), **{k: stored(builder, x) for k, x in kwargs.items()})
+        if (
+            isinstance(function, type)
+            and issubclass(function, tuple)
+            and hasattr(function, "_make")
+        ):
+            return function(
+                *(stored(builder, x) for x in args),
+                **{k: stored(builder, x) for k, x in kwargs.items()},
+            )
         return self._overloaded(function, [stored(builder, x) for x in args], kwargs)
 
     def _overloaded(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """Through the Python that numba compiles in its place. The parts of numba's own mean nothing to a user."""
+        """Through the Python that numba compiles in its place.
+
+        The parts of numba's own mean nothing to a user.
+        """
         unknown = Unknown(getattr(function, "__name__", f"a call of a {type(function).__name__}"))
         if (implementation := signatures.implementation(function, args, kwargs)) is None:
             raise unknown
         try:
             return self._inlined(implementation, None, {}, *args, **kwargs)
         except Unknown as error:
-            raise (unknown if str(implementation.__module__).startswith("numba.") else error) from None
+            raise (
+                unknown if str(implementation.__module__).startswith("numba.") else error
+            ) from None
 
     def _message(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
         if (name := function.__name__) in ("rank", "size"):
@@ -103,23 +130,35 @@ class Reader:
         bound = inspect.signature(function).bind(*args, **kwargs)
         bound.apply_defaults()
         given = tuple(self.value(stored(self.builder, x)) for x in bound.arguments.values())
-        request, status = self.builder.send(name, given, posts=name in ("isend", "irecv")), constant(np.intc(0))
+        request, status = (
+            self.builder.send(name, given, posts=name in ("isend", "irecv")),
+            constant(np.intc(0)),
+        )
         return (status, request) if request else status
 
-    def _inlined(self, function: FunctionType, compiled: Any, casts: Names, /, *args: Any, **kwargs: Any) -> Any:
+    def _inlined(
+        self, function: FunctionType, compiled: Any, casts: Names, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if self._depth > _DEEPEST:
             raise Unknown("recursion")
         bound = inspect.signature(function).bind(*(stored(self.builder, x) for x in args), **kwargs)
         given = dict(bound.arguments)
         bound.apply_defaults()
-        names = {name: given[name] if name in given else self.value(x) for name, x in bound.arguments.items()}
-        is_a_librarys = function.__module__ in _LIBRARIES or str(function.__module__).startswith("numba.")
+        names = {
+            name: given[name] if name in given else self.value(x)
+            for name, x in bound.arguments.items()
+        }
+        is_a_librarys = function.__module__ in _LIBRARIES or str(function.__module__).startswith(
+            "numba."
+        )
         file, outside = (
             "" if is_a_librarys else function.__code__.co_filename,
             definitions.outside_of(function, compiled),
         )
         self._depth += 1
-        frame = Frame(self, file, outside, names if self.frame else names | fields.entered(args), casts)
+        frame = Frame(
+            self, file, outside, names if self.frame else names | fields.entered(args), casts
+        )
         result = frame.result_of(definitions.tree_of(function))
         self._depth -= 1
         return result if self.frame else fields.left(result, args, frame.changed)

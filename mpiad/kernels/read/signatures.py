@@ -1,4 +1,6 @@
-"""Calls of what numba has compiled: which version takes the arguments, and the casts that come with it."""
+"""Calls of what numba has compiled: which version takes the arguments, and the casts that come with
+it.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -19,14 +21,17 @@ from mpiad.kernels.form import Unknown, Var
 from mpiad.kernels.read import arrays, generalized, numbers
 from mpiad.kernels.read.building import Builder, like
 
-Inline = Callable[..., Any]  # From a Python function, its compiled version or None, its `locals`, and the arguments.
+# From a Python function, its compiled version or None, its `locals`, and the arguments.
+Inline = Callable[..., Any]
 
 
 def is_compiled(function: Any) -> bool:
     return isinstance(function, Dispatcher | DUFunc | GUFunc)
 
 
-def call(builder: Builder, inline: Inline, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call(
+    builder: Builder, inline: Inline, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     if isinstance(function, DUFunc):
         return _of_a_ufunc(builder, inline, function, *args, **kwargs)
     if isinstance(function, GUFunc):
@@ -40,23 +45,32 @@ def call(builder: Builder, inline: Inline, function: Any, args: Sequence[Any], k
     args = inspect.signature(function.py_func).bind(*args, **kwargs).args
     signature, given = function.nopython_signatures[0], tuple(map(_type, args))
     if function.nopython_signatures[1:]:
-        signature = cpu_target.typing_context.resolve_overload(function, function.nopython_signatures, given, {})
+        signature = cpu_target.typing_context.resolve_overload(
+            function, function.nopython_signatures, given, {}
+        )
     if signature is None or len(signature.args) != len(args):
         raise Unknown("defaults with a declared signature")
     result = inline(
-        function.py_func, compiled, function.locals, *(_cast(builder, *pair) for pair in zip(args, signature.args))
+        function.py_func,
+        compiled,
+        function.locals,
+        *(_cast(builder, *pair) for pair in zip(args, signature.args)),
     )
     return _cast(builder, result, signature.return_type)
 
 
-def implementation(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> FunctionType | None:
+def implementation(
+    function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> FunctionType | None:
     """What `register_jitable` or `overload` has given numba for these arguments."""
     context = cpu_target.typing_context
     context.refresh()
     with suppress(ValueError, errors.NumbaError):
         for template in getattr(context.resolve_value_type(function), "templates", ()):
             with suppress(AttributeError, TypeError, errors.NumbaError):
-                found = template._overload_func(*map(_type, args), **{k: _type(x) for k, x in kwargs.items()})
+                found = template._overload_func(
+                    *map(_type, args), **{k: _type(x) for k, x in kwargs.items()}
+                )
                 if isinstance(found, FunctionType):
                     return found
     return None
@@ -80,19 +94,29 @@ def _cast(builder: Builder, value: Any, type: Any) -> Any:
 
 
 def _of_a_ufunc(builder: Builder, inline: Inline, ufunc: Any, *args: Any, out: Any = None) -> Any:
-    operands, (out,) = [arrays.lazy(builder, x) for x in args[: ufunc.nin]], args[ufunc.nin :] or (out,)
+    operands, (out,) = (
+        [arrays.lazy(builder, x) for x in args[: ufunc.nin]],
+        args[ufunc.nin :] or (out,),
+    )
     given = [numba.from_dtype(x.dtype) for x in operands]
-    if not (loop := ufunc_find_matching_loop(ufunc, given)) or not (ufunc._frozen or loop.inputs == given):
+    if not (loop := ufunc_find_matching_loop(ufunc, given)) or not (
+        ufunc._frozen or loop.inputs == given
+    ):
         ufunc._compile_for_argtys(tuple(given))
         loop = ufunc_find_matching_loop(ufunc, given)
 
     def compute(*items: Var) -> Any:
         compiled = next(iter(ufunc._dispatcher.overloads.values()), None)
         return inline(
-            ufunc._dispatcher.py_func, compiled, {}, *(_cast(builder, *pair) for pair in zip(items, loop.inputs))
+            ufunc._dispatcher.py_func,
+            compiled,
+            {},
+            *(_cast(builder, *pair) for pair in zip(items, loop.inputs)),
         )
 
-    result = arrays.mapped(builder, compute, operands, np.dtype(str(loop.outputs[0]).replace("boolean", "bool")))
+    result = arrays.mapped(
+        builder, compute, operands, np.dtype(str(loop.outputs[0]).replace("boolean", "bool"))
+    )
     if out is None:
         return result
     arrays.assign(builder, out, ..., result)

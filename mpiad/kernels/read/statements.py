@@ -1,6 +1,7 @@
 """The statements of a function that is being inlined.
 
-A jump sets flags, which are variables like any other, and what it would skip goes into a branch on them.
+A jump sets flags, which are variables like any other, and what it would skip goes into a branch on
+them.
 """
 
 import ast
@@ -21,10 +22,20 @@ from mpiad.kernels.read.expressions import OPERATORS, Expressions, Inner
 if TYPE_CHECKING:
     from mpiad.kernels.read.reading import Reader
 
-_SKIPS, _BREAKS, _RETURNS, _RESULT, _HAS_BROKEN = "$skips", "$breaks", "$returns", "$result", "$has_broken"
-_JUMPS = {ast.Continue: (_SKIPS,), ast.Break: (_SKIPS, _BREAKS), ast.Return: (_SKIPS, _BREAKS, _RETURNS)}
-# The value of a name that has a list. `_contents(name)` has an array and how much of that is used, and is not set while
-# the list is empty, since the type of its items is not known then.
+_SKIPS, _BREAKS, _RETURNS, _RESULT, _HAS_BROKEN = (
+    "$skips",
+    "$breaks",
+    "$returns",
+    "$result",
+    "$has_broken",
+)
+_JUMPS = {
+    ast.Continue: (_SKIPS,),
+    ast.Break: (_SKIPS, _BREAKS),
+    ast.Return: (_SKIPS, _BREAKS, _RETURNS),
+}
+# The value of a name that has a list. `_contents(name)` has an array and how much of that is used,
+# and is not set while the list is empty, since the type of its items is not known then.
 _LIST = object()
 
 
@@ -39,7 +50,9 @@ def _contents(name: str) -> str:
 def _jumps(statements: Sequence[ast.stmt]) -> bool:
     """Whether they always end with a jump."""
     last = statements[-1] if statements else None
-    return type(last) in _JUMPS or (isinstance(last, ast.If) and _jumps(last.body) and _jumps(last.orelse))
+    return type(last) in _JUMPS or (
+        isinstance(last, ast.If) and _jumps(last.body) and _jumps(last.orelse)
+    )
 
 
 def _appended_to(node: ast.AST) -> str | None:
@@ -57,9 +70,15 @@ def _changed_by(node: ast.AST) -> str | None:
 
 
 class Frame(Expressions):
-    """One call. `file` is empty for a library's function, whose lines are not reported. `casts` is numba's `locals`."""
+    """One call.
 
-    def __init__(self, reader: "Reader", file: str, outside: Names, names: Names, casts: Names) -> None:
+    `file` is empty for a library's function, whose lines are not reported. `casts` is numba's
+    `locals`.
+    """
+
+    def __init__(
+        self, reader: "Reader", file: str, outside: Names, names: Names, casts: Names
+    ) -> None:
         super().__init__(reader, outside, names | dict.fromkeys(_JUMPS[ast.Return], FALSE))
         self._file, self._casts, self._block = file, casts, self._builder.block
         self.names.pop(_RESULT, None)
@@ -68,12 +87,17 @@ class Frame(Expressions):
         builder = self._builder
         outer, caller, self._reader.frame = (builder.site, builder.hint), self._reader.frame, self
         self.names |= (before := fields.among((caller or self).names))
-        self._changed_lists = set(map(_changed_by, ast.walk(tree)))  # Any other list is as good as a tuple.
+        # Any other list is as good as a tuple.
+        self._changed_lists = set(map(_changed_by, ast.walk(tree)))
         self.read(body_of(tree))
-        self.changed = {name: self.names[name] for name, x in before.items() if self.names[name] is not x}
+        self.changed = {
+            name: self.names[name] for name, x in before.items() if self.names[name] is not x
+        }
         if caller and self.changed:
             if caller._block is not builder.block:
-                raise Unknown("a call that assigns to a field, in a part of an expression that may be skipped")
+                raise Unknown(
+                    "a call that assigns to a field, in a part of an expression that may be skipped"
+                )
             caller.names = caller.names | self.changed
         self._reader.frame = caller
         if (result := self.names.get(_RESULT)) is MIXED:
@@ -89,8 +113,13 @@ class Frame(Expressions):
             if self._file:
                 self._builder.site = Site(self._file, statement.lineno)
             self._builder.hint, self._block = "t", self._builder.block
-            if isinstance(statement, ast.If) and (_jumps(statement.body) or _jumps(statement.orelse)):
-                arms = (arm if _jumps(arm) else [*arm, *rest] for arm in (statement.body, statement.orelse))
+            if isinstance(statement, ast.If) and (
+                _jumps(statement.body) or _jumps(statement.orelse)
+            ):
+                arms = (
+                    arm if _jumps(arm) else [*arm, *rest]
+                    for arm in (statement.body, statement.orelse)
+                )
                 return self._branch(self._test(statement.test), *arms)
             self._statement(statement)
             if self.names[_SKIPS] != FALSE:
@@ -106,7 +135,9 @@ class Frame(Expressions):
             return self.names
 
         flags = _JUMPS[ast.Return] * running
-        self.names = self._builder.branch(test, lambda: way(arms[0], ()), lambda: way(arms[1], flags))
+        self.names = self._builder.branch(
+            test, lambda: way(arms[0], ()), lambda: way(arms[1], flags)
+        )
 
     def _statement(self, statement: ast.stmt) -> None:
         match statement:
@@ -117,7 +148,9 @@ class Frame(Expressions):
                 for one, given in zip(targets, values):
                     if isinstance(one, ast.Name) and isinstance(given, ast.List) and not given.elts:
                         self._begin_list(one.id, None)
-            case ast.Assign([ast.Name(name)], ast.ListComp() | ast.BinOp(ast.List(), ast.Mult()) as value):
+            case ast.Assign(
+                [ast.Name(name)], ast.ListComp() | ast.BinOp(ast.List(), ast.Mult()) as value
+            ):
                 self._begin_list(name, self._value(value))
             case ast.Assign([ast.Name(name)], ast.List() as value) if name in self._changed_lists:
                 items = self._value(value)
@@ -144,14 +177,22 @@ class Frame(Expressions):
             case ast.For(target, ast.Call(function, [items]), body, []) if (
                 self._value(function) is numba.literal_unroll
             ):
-                if any(isinstance(x, ast.Break | ast.Continue | ast.Return) for x in ast.walk(statement)):
+                if any(
+                    isinstance(x, ast.Break | ast.Continue | ast.Return)
+                    for x in ast.walk(statement)
+                ):
                     raise Unknown("a jump in a loop that is unrolled")
                 for item in self._value(items):
                     self._bind(target, item)
                     self.read(body)
             case ast.For(target, items):
                 found = functions.counted(self._builder, self._value(items))
-                self._loop(statement, found.bounds, lambda index: self._bind(target, found.item(index)), None)
+                self._loop(
+                    statement,
+                    found.bounds,
+                    lambda index: self._bind(target, found.item(index)),
+                    None,
+                )
             case ast.While(test):
                 self._loop(statement, [self._test(test)], lambda _: None, test)
             case ast.Return() | ast.Break() | ast.Continue():
@@ -184,17 +225,31 @@ class Frame(Expressions):
         bound += carried_fields
         if returns := any(isinstance(x, ast.Return) for x in nodes):
             bound += _RETURNS, _RESULT
-        updated = [x.target.id for x in nodes if isinstance(x, ast.AugAssign) and isinstance(x.target, ast.Name)]
+        updated = [
+            x.target.id
+            for x in nodes
+            if isinstance(x, ast.AugAssign) and isinstance(x.target, ast.Name)
+        ]
         # An array that is only updated stays the same one.
-        bound = [x for x in bound if not (arrays.is_array(before.get(x)) and bound.count(x) == updated.count(x))]
+        bound = [
+            x
+            for x in bound
+            if not (arrays.is_array(before.get(x)) and bound.count(x) == updated.count(x))
+        ]
 
         def body(index: Var, carried: Names) -> tuple[Names, Var]:
             self.names = before | carried | {_RETURNS: FALSE}
             begin(index)
             self.read(loop.body)
             builder.site = site
-            again = builder.choose(self.names[_BREAKS], lambda: FALSE, lambda: self._test(test) if test else TRUE)
-            if more := [n for n, x in fields.among(before).items() if self.names[n] is not x and n not in bound]:
+            again = builder.choose(
+                self.names[_BREAKS], lambda: FALSE, lambda: self._test(test) if test else TRUE
+            )
+            if more := [
+                n
+                for n, x in fields.among(before).items()
+                if self.names[n] is not x and n not in bound
+            ]:
                 raise _Assigns(*more)
             after = {name: self.names[name] for name in bound if name in self.names}
             return after | {_HAS_BROKEN: self.names[_BREAKS]}, again
@@ -217,7 +272,9 @@ class Frame(Expressions):
                 raise Unknown("a second name for a list")
             case ast.Name(name):
                 dtype = numbers.dtype_of(self._casts.get(name))
-                self.names[name] = stored(builder, value) if dtype is None else numbers.cast(builder, value, dtype)
+                self.names[name] = (
+                    stored(builder, value) if dtype is None else numbers.cast(builder, value, dtype)
+                )
                 if isinstance(bound := self.names[name], Var) and bound.value is None:
                     bound.names.append(name)
             case ast.Tuple(targets) | ast.List(targets):
@@ -226,7 +283,9 @@ class Frame(Expressions):
                     self._bind(*pair)
             case ast.Subscript(owner, key) if arrays.is_array(array := self._target(owner, key)):
                 arrays.assign(builder, array, self._value(key), value)
-            case ast.Attribute(owner, name) if (field := fields.key(self._value(owner), name)) in self.names:
+            case ast.Attribute(owner, name) if (
+                field := fields.key(self._value(owner), name)
+            ) in self.names:
                 old, new = self.names[field], stored(builder, value)
                 if not (isinstance(new, Var) and new.is_array == old.is_array):
                     raise Unknown(f"an assignment to `{ast.unparse(target)}`")
@@ -270,7 +329,10 @@ class Frame(Expressions):
     def _named(self, name: str) -> Any:
         if self.names.get(name) is not _LIST:
             return super()._named(name)
-        array, count = self.names.get(_contents(name)) or (self._builder.new([ZERO], np.dtype(float)), ZERO)
+        array, count = self.names.get(_contents(name)) or (
+            self._builder.new([ZERO], np.dtype(float)),
+            ZERO,
+        )
         return Items(stored(self._builder, arrays.item(self._builder, array, slice(count))))
 
     def _begin_list(self, name: str, items: Items | None) -> None:
@@ -281,8 +343,13 @@ class Frame(Expressions):
 
     def _append(self, name: str, item: Any) -> None:
         if self.names.get(name) is not _LIST or not numbers.is_a_number(item):
-            raise Unknown("a list of something other than numbers, or one that grows under another name")
-        array, count = self.names.get(_contents(name)) or (self._builder.new([ZERO], item.dtype), ZERO)
+            raise Unknown(
+                "a list of something other than numbers, or one that grows under another name"
+            )
+        array, count = self.names.get(_contents(name)) or (
+            self._builder.new([ZERO], item.dtype),
+            ZERO,
+        )
         if not np.can_cast(item.dtype, array.dtype):
             raise Unknown("a list with numbers of several types")
         self.names[_contents(name)] = self._reader.call(library.appended, array, count, item)
@@ -295,7 +362,9 @@ class Frame(Expressions):
         for clause in reversed(comprehension.generators):
             for test in reversed(clause.ifs):
                 statement = ast.If(test, [ast.copy_location(statement, comprehension)], [])
-            statement = ast.For(clause.target, clause.iter, [ast.copy_location(statement, comprehension)], [])
+            statement = ast.For(
+                clause.target, clause.iter, [ast.copy_location(statement, comprehension)], []
+            )
         self.names = dict(before)
         self._begin_list(name, None)
         self._statement(statement)

@@ -21,18 +21,31 @@ class Relative:
     offsets: list[Indices]  # Those that have been used.
 
     def item(self, builder: Builder, key: Any) -> Var:
-        self.offsets.append(offsets := [numbers.index(builder, x) for x in (key if isinstance(key, tuple) else [key])])
+        self.offsets.append(
+            offsets := [
+                numbers.index(builder, x) for x in (key if isinstance(key, tuple) else [key])
+            ]
+        )
         pairs = zip(self.centre, offsets, strict=True)
-        return builder.load(self.array, [numbers.apply(builder, operator.add, *pair) for pair in pairs])
+        return builder.load(
+            self.array, [numbers.apply(builder, operator.add, *pair) for pair in pairs]
+        )
 
 
-def call(builder: Builder, inline: Callable[..., Any], stencil: Any, *args: Any, out: Any = None) -> Any:
+def call(
+    builder: Builder, inline: Callable[..., Any], stencil: Any, *args: Any, out: Any = None
+) -> Any:
     function, options, offsets = stencil.kernel_ir.func_id.func, stencil.options, list[Indices]()
-    named = list(zip(inspect.signature(function).parameters, [arrays.stored(builder, x) for x in args]))
+    named = list(
+        zip(inspect.signature(function).parameters, [arrays.stored(builder, x) for x in args])
+    )
     shape, plain = builder.shape(named[0][1]), options.get("standard_indexing", ())
 
     def at(centre: Indices) -> Any:
-        given = (Relative(x, centre, offsets) if arrays.is_array(x) and name not in plain else x for name, x in named)
+        given = (
+            Relative(x, centre, offsets) if arrays.is_array(x) and name not in plain else x
+            for name, x in named
+        )
         return inline(function, None, {}, *given)
 
     with builder.inside([]):  # Only to learn its type and its reach.
@@ -46,8 +59,15 @@ def call(builder: Builder, inline: Callable[..., Any], stencil: Any, *args: Any,
     starts, widths = [-min(0, *x) for x in reach], [max(0, *x) - min(0, *x) for x in reach]
 
     def visit(indices: Indices) -> None:
-        centre = [numbers.apply(builder, operator.add, i, constant(start)) for i, start in zip(indices, starts)]
+        centre = [
+            numbers.apply(builder, operator.add, i, constant(start))
+            for i, start in zip(indices, starts)
+        ]
         builder.store(out, centre, at(centre))
 
-    arrays.each(builder, [numbers.apply(builder, operator.sub, n, constant(w)) for n, w in zip(shape, widths)], visit)
+    arrays.each(
+        builder,
+        [numbers.apply(builder, operator.sub, n, constant(w)) for n, w in zip(shape, widths)],
+        visit,
+    )
     return out

@@ -27,7 +27,12 @@ _FAST = {"nsz", "reassoc", "contract", "arcp"}
 def compiled(source: str, parameters: tuple[Any, ...], is_fast: bool) -> Callable[..., Any]:
     """The source defines one function. The result does not check the types of its arguments."""
     context = cpu_target.target_context
-    surroundings = numba.__version__, np.__version__, platform.python_version(), context.codegen().magic_tuple()
+    surroundings = (
+        numba.__version__,
+        np.__version__,
+        platform.python_version(),
+        context.codegen().magic_tuple(),
+    )
     key = "kernel", source, repr((parameters, is_fast, surroundings))
     if entry := cache.load(*key):
         context.refresh()
@@ -38,7 +43,9 @@ def compiled(source: str, parameters: tuple[Any, ...], is_fast: bool) -> Callabl
     # Machine code from the cache is linked by its name, so no two may have the same.
     function.__qualname__ += hashlib.sha256(repr(key).encode()).hexdigest()[:24]
     try:
-        kernel = numba.njit(parameters, error_model="numpy", fastmath=_FAST if is_fast else {"nsz"})(function)
+        kernel = numba.njit(
+            parameters, error_model="numpy", fastmath=_FAST if is_fast else {"nsz"}
+        )(function)
     except errors.NumbaError as error:
         raise Unknown("something whose translation numba cannot compile") from error
     (result,) = kernel.overloads.values()

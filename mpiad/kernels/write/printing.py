@@ -23,7 +23,8 @@ class Role(NamedTuple):
     is_written: bool
     is_read_again: bool  # Whether its contents matter to the adjoint.
     is_written_again: bool
-    may_shape_results: bool  # Whether its value may decide the shapes of results, or what memory they share.
+    # Whether its value may decide the shapes of results, or what memory they share.
+    may_shape_results: bool
     order: str  # Of an array's elements in memory, if the text relies on it.
 
 
@@ -49,16 +50,23 @@ def printed(
     tables: list[np.ndarray],
 ) -> Printed:
     parameters, body, results = function
-    forward = _plain(tidied(writing.definition("forward", parameters, writing.lines(body), results), names))
+    forward = _plain(
+        tidied(writing.definition("forward", parameters, writing.lines(body), results), names)
+    )
     reverse = _plain(tidied(adjoint.source, names))
-    used, arguments = {x.id for x in ast.walk(reverse.function) if isinstance(x, ast.Name)}, reverse.function.args.args
+    used, arguments = (
+        {x.id for x in ast.walk(reverse.function) if isinstance(x, ast.Name)},
+        reverse.function.args.args,
+    )
     takes = [x.arg in used for x in arguments[: len(parameters)]]
     arguments[: len(takes)] = [x for x, is_taken in zip(arguments, takes) if is_taken]
 
     lets = [x for x in walk(body) if isinstance(x, Let)]
     shaping = sliced(body, deciding := {x for x in results if x.is_array})
     is_by_contents = any(memories.read_by(statement) for statement in walk(shaping))
-    is_reshaped = any(x.kind is Kind.OPAQUE or (x.kind is Kind.VIEW and "(" in x.text) for x in lets)
+    is_reshaped = any(
+        x.kind is Kind.OPAQUE or (x.kind is Kind.VIEW and "(" in x.text) for x in lets
+    )
 
     def role(x: Var, own: ast.arg) -> Role:
         return Role(
@@ -72,12 +80,20 @@ def printed(
         )
 
     doubts = [(let, found) for let in lets if (found := slopes.doubts(let, activity.varied, 0))]
-    has_kinks = any(slopes.kink(let, "") or slopes.is_a_root(let) for let in lets if let.result in activity.active)
+    has_kinks = any(
+        slopes.kink(let, "") or slopes.is_a_root(let)
+        for let in lets
+        if let.result in activity.active
+    )
     shortcut = activity.exit or next((let.site for let, found in doubts if found[1:]), None)
     roles = list(map(role, parameters, forward.function.args.args))
-    lends = not {*map(memories.of, results)}.isdisjoint(map(memories.of, parameters[len(parameters) - len(tables) :]))
+    lends = not {*map(memories.of, results)}.isdisjoint(
+        map(memories.of, parameters[len(parameters) - len(tables) :])
+    )
     may_raise = any(isinstance(statement, Effect) for statement in walk(body))
-    return Printed(forward, reverse, takes, roles, tables, lends, may_raise, has_kinks, bool(doubts), shortcut)
+    return Printed(
+        forward, reverse, takes, roles, tables, lends, may_raise, has_kinks, bool(doubts), shortcut
+    )
 
 
 def _plain(tidy: Tidy) -> Tidy:

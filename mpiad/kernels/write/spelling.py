@@ -25,7 +25,9 @@ def _shifted(node: ast.expr) -> tuple[ast.expr | None, int]:
     if (number := _integer(node)) is not None:
         return None, number
     match node:
-        case ast.BinOp(left, ast.Add() | ast.Sub() as op, right) if (number := _integer(right)) is not None:
+        case ast.BinOp(left, ast.Add() | ast.Sub() as op, right) if (
+            number := _integer(right)
+        ) is not None:
             rest, shift = _shifted(left)
             return rest, shift + (number if isinstance(op, ast.Add) else -number)
     return node, 0
@@ -35,7 +37,11 @@ def _folded(node: ast.expr) -> ast.expr:
     rest, shift = _shifted(node)
     if rest is None:
         return ast.UnaryOp(ast.USub(), ast.Constant(-shift)) if shift < 0 else ast.Constant(shift)
-    return ast.BinOp(rest, ast.Add() if shift > 0 else ast.Sub(), ast.Constant(abs(shift))) if shift else rest
+    return (
+        ast.BinOp(rest, ast.Add() if shift > 0 else ast.Sub(), ast.Constant(abs(shift)))
+        if shift
+        else rest
+    )
 
 
 def _negated(node: ast.expr) -> ast.expr | None:
@@ -61,16 +67,24 @@ class _Speller(ast.NodeTransformer):
             case ast.Call(ast.Attribute(ast.Name("np"), "float64"), [ast.Constant(int(whole))]):
                 return ast.Constant(float(whole))
             case ast.Subscript(_, key) as item:
-                item.slice = ast.Tuple(list(map(_folded, key.elts))) if isinstance(key, ast.Tuple) else _folded(key)
+                item.slice = (
+                    ast.Tuple(list(map(_folded, key.elts)))
+                    if isinstance(key, ast.Tuple)
+                    else _folded(key)
+                )
             case ast.UnaryOp(ast.USub(), ast.UnaryOp(ast.USub(), ast.Constant() as number)):
                 return number
             case ast.UnaryOp(ast.Not(), ast.Compare(left, [ast.Eq()], right)):
                 return ast.Compare(left, [ast.NotEq()], right)
             case ast.AugAssign(_, ast.Add(), value) as update if negated := _negated(value):
                 update.op, update.value = ast.Sub(), negated
-            case ast.Assign([ast.Name(name) as target], ast.BinOp(ast.Name(same), op, value)) if name == same:
+            case ast.Assign([ast.Name(name) as target], ast.BinOp(ast.Name(same), op, value)) if (
+                name == same
+            ):
                 return self._instead_of(node, ast.AugAssign(target, op, value))
-            case ast.Assign([ast.Subscript() as target], ast.BinOp(ast.Subscript() as old, op, value)):
+            case ast.Assign(
+                [ast.Subscript() as target], ast.BinOp(ast.Subscript() as old, op, value)
+            ):
                 if ast.unparse(target) == ast.unparse(old):
                     return self._instead_of(node, ast.AugAssign(target, op, value))
             case ast.If(test, [ast.Pass()], orelse) as branch if orelse:

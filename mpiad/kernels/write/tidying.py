@@ -1,7 +1,9 @@
-"""From one operation a line to statements as a person would write them, which numba also compiles faster.
+"""From one operation a line to statements as a person would write them, which numba also compiles
+faster.
 
-A number that is read once takes the place of its variable, and so do copies and shifted indices wherever they are read.
-No operation changes, and none is moved past a statement that writes what it reads.
+A number that is read once takes the place of its variable, and so do copies and shifted indices
+wherever they are read. No operation changes, and none is moved past a statement that writes what it
+reads.
 """
 
 import ast
@@ -14,7 +16,8 @@ from mpiad.kernels.write.naming import Names
 from mpiad.kernels.write.writing import Source, source_of
 
 _MOST_TERMS, _ROUNDS = 22, 3
-_VALUES, _TWINS = "[values]", "[twins]"  # They stand for the contents of all arrays, which count as two variables.
+# They stand for the contents of all arrays, which count as two variables.
+_VALUES, _TWINS = "[values]", "[twins]"
 _NOTES = {"is_tied", "shortcut", "held"}
 
 
@@ -27,11 +30,16 @@ class Tidy(NamedTuple):
 
 
 def tidied(source: str, names: Names) -> Tidy:
-    """The source defines one function. Variables that are not among the `names` stay as they are."""
+    """The source defines one function.
+
+    Variables that are not among the `names` stay as they are.
+    """
     function, texts = ast.parse(source).body[0], source.split("\n")
     assert isinstance(function, ast.FunctionDef)
     sites = {
-        x: site for x in ast.walk(function) if isinstance(x, ast.stmt) and (site := source_of(texts[x.lineno - 1]))
+        x: site
+        for x in ast.walk(function)
+        if isinstance(x, ast.stmt) and (site := source_of(texts[x.lineno - 1]))
     }
     for _ in range(_ROUNDS):
         _drop_idle_counters(function, names)
@@ -44,8 +52,18 @@ def tidied(source: str, names: Names) -> Tidy:
 def _drop_idle_counters(function: ast.FunctionDef, names: Names) -> None:
     read = {x.id for x in _names(function)}
     idle = {name for name, x in names.variables.items() if name not in read and not x.is_array}
-    for block in [block for x in ast.walk(function) if isinstance(x, ast.stmt) for block in _blocks(x) if block]:
-        kept = (x for x in block if not isinstance(x, ast.AugAssign) or getattr(x.target, "id", "") not in idle)
+    for block in [
+        block
+        for x in ast.walk(function)
+        if isinstance(x, ast.stmt)
+        for block in _blocks(x)
+        if block
+    ]:
+        kept = (
+            x
+            for x in block
+            if not isinstance(x, ast.AugAssign) or getattr(x.target, "id", "") not in idle
+        )
         block[:] = list(kept) or [ast.Pass()]
 
 
@@ -59,12 +77,17 @@ class _Flow(NamedTuple):
 class _Uses:
     """Of one variable, from some point of a block on."""
 
-    nodes: list[tuple[int, ast.Name, bool]] = field(default_factory=list)  # With whether each is in an inner block.
+    # With whether each is in an inner block.
+    nodes: list[tuple[int, ast.Name, bool]] = field(default_factory=list)
     must_stay: bool = False
 
 
 def _blocks(statement: ast.stmt) -> list[list[ast.stmt]]:
-    return [statement.body, statement.orelse] if isinstance(statement, ast.If | ast.For | ast.While) else []
+    return (
+        [statement.body, statement.orelse]
+        if isinstance(statement, ast.If | ast.For | ast.While)
+        else []
+    )
 
 
 def _head(statement: ast.stmt) -> ast.AST:
@@ -83,7 +106,11 @@ def _terms(node: ast.AST) -> int:
 
 
 def _memory(array: ast.expr) -> str:
-    return _TWINS if isinstance(array, ast.Name) and array.id.endswith(("_bar", "_dot", "_shares")) else _VALUES
+    return (
+        _TWINS
+        if isinstance(array, ast.Name) and array.id.endswith(("_bar", "_dot", "_shares"))
+        else _VALUES
+    )
 
 
 class _Inliner(ast.NodeTransformer):
@@ -93,16 +120,29 @@ class _Inliner(ast.NodeTransformer):
         self._replacements: dict[ast.Name, ast.expr] = {}
 
     def visit_Name(self, node: ast.Name) -> Any:
-        return self.visit(_copy(self._replacements[node], self._replacements)) if node in self._replacements else node
+        return (
+            self.visit(_copy(self._replacements[node], self._replacements))
+            if node in self._replacements
+            else node
+        )
 
     def _flow(self, statement: ast.stmt) -> _Flow:
         if statement not in self._flows:
             head, inner = _head(statement), list(map(self._through, _blocks(statement)))
             exposed = {x.id for x in _names(head)}
-            own = {x.id for x in _names(statement.target if isinstance(statement, ast.For) else head, ast.Store)}
+            own = {
+                x.id
+                for x in _names(
+                    statement.target if isinstance(statement, ast.For) else head, ast.Store
+                )
+            }
             if isinstance(statement, ast.AugAssign):
                 exposed |= own
-            stores = (x.value for x in ast.walk(head) if isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store))
+            stores = (
+                x.value
+                for x in ast.walk(head)
+                if isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store)
+            )
             changed = own.union(map(_memory, stores), *(flow.changed for flow in inner))
             if isinstance(statement, ast.AugAssign) and any(map(self._is_array, own)):
                 changed |= {_VALUES, _TWINS}
@@ -111,7 +151,9 @@ class _Inliner(ast.NodeTransformer):
                     changed.add(name)
                 case ast.Expr(ast.Call()):
                     changed |= {_VALUES, _TWINS}
-            assigned = inner[0].assigned & inner[1].assigned if isinstance(statement, ast.If) else set()
+            assigned = (
+                inner[0].assigned & inner[1].assigned if isinstance(statement, ast.If) else set()
+            )
             exposed = exposed.union(*(flow.exposed - own for flow in inner))
             self._flows[statement] = _Flow(exposed, assigned if inner else own, changed)
         return self._flows[statement]
@@ -128,7 +170,11 @@ class _Inliner(ast.NodeTransformer):
         return name in self._variables and self._variables[name].is_array
 
     def _inputs(self, node: ast.AST) -> Iterator[str]:
-        if isinstance(node, ast.Attribute) and node.attr == "shape" and isinstance(node.value, ast.Name):
+        if (
+            isinstance(node, ast.Attribute)
+            and node.attr == "shape"
+            and isinstance(node.value, ast.Name)
+        ):
             yield node.value.id
         elif isinstance(node, ast.Name):
             is_memory = self._is_array(node.id) or node.id.endswith("_shares")
@@ -139,7 +185,9 @@ class _Inliner(ast.NodeTransformer):
 
     def _is_pure(self, name: str, value: ast.expr) -> bool:
         is_popped = any(isinstance(x, ast.Attribute) and x.attr == "pop" for x in ast.walk(value))
-        return (name in self._variables or name in _NOTES or name.endswith("_again")) and not is_popped
+        return (
+            name in self._variables or name in _NOTES or name.endswith("_again")
+        ) and not is_popped
 
     def _is_cheap(self, name: str, value: ast.expr) -> bool:
         """Whether it may be written out at any number of places."""
@@ -149,12 +197,16 @@ class _Inliner(ast.NodeTransformer):
                 return not is_named or other not in self._variables or self._is_named(other)
             case ast.Constant() | ast.Subscript(ast.Attribute(ast.Name(), "shape"), ast.Constant()):
                 return not is_named
-            case ast.BinOp(left, ast.Add() | ast.Sub(), ast.Constant()) if x and x.dtype.kind == "i" and not is_named:
+            case ast.BinOp(left, ast.Add() | ast.Sub(), ast.Constant()) if (
+                x and x.dtype.kind == "i" and not is_named
+            ):
                 return isinstance(left, ast.Name) or self._is_cheap(name, left)
         return False
 
     def _belongs_in(self, name: str, definition: ast.stmt, user: ast.stmt) -> bool:
-        """A variable that the user has named stays, and so does what another of the user's lines computes."""
+        """A variable that the user has named stays, and so does what another of the user's lines
+        computes.
+        """
         ours, theirs = self._sites.get(definition), self._sites.get(user)
         if isinstance(user, ast.Assign) and isinstance(user.value, ast.Name) and not theirs:
             return True
@@ -164,22 +216,33 @@ class _Inliner(ast.NodeTransformer):
             and (not ours or not theirs or ours.site == theirs.site)
         )
 
-    def block(self, block: list[ast.stmt], live: set[str], around: set[str] | None = None) -> list[ast.stmt]:
+    def block(
+        self, block: list[ast.stmt], live: set[str], around: set[str] | None = None
+    ) -> list[ast.stmt]:
         """`live` has what is read after it, and `around` what is read after a jump out of it."""
         block = [part for statement in block for part in _in_turn(statement)]
         uses, writes = {name: _Uses(must_stay=True) for name in live}, dict[str, int]()
         sizes, kept = [_terms(_head(statement)) for statement in block], list[ast.stmt]()
 
         def can_go(name: str, value: ast.expr, found: _Uses, statement: ast.stmt) -> bool:
-            inputs = set(self._inputs(value)) - ({_VALUES, _TWINS} if isinstance(value, ast.Name) else set())
+            inputs = set(self._inputs(value)) - (
+                {_VALUES, _TWINS} if isinstance(value, ast.Name) else set()
+            )
             limit = min((writes.get(x, len(block)) for x in inputs), default=len(block))
-            if found.must_stay or any(place + is_inner > limit for place, _, is_inner in found.nodes):
+            if found.must_stay or any(
+                place + is_inner > limit for place, _, is_inner in found.nodes
+            ):
                 return False
             if not found.nodes or self._is_cheap(name, value):
                 return True
             (place, _, is_inner), *others = found.nodes
             is_short = sizes[place] + _terms(value) <= _MOST_TERMS or sizes[place] <= 2
-            return not others and not is_inner and is_short and self._belongs_in(name, statement, block[place])
+            return (
+                not others
+                and not is_inner
+                and is_short
+                and self._belongs_in(name, statement, block[place])
+            )
 
         for place, statement in reversed(list(enumerate(block))):
             match statement:
@@ -192,7 +255,11 @@ class _Inliner(ast.NodeTransformer):
                             sizes[user] += _terms(value) - 1
                             for x in _names(value):
                                 uses.setdefault(x.id, _Uses()).nodes.append((user, x, is_inner))
-                            if statement in self._sites and not is_inner and not self._is_cheap(name, value):
+                            if (
+                                statement in self._sites
+                                and not is_inner
+                                and not self._is_cheap(name, value)
+                            ):
                                 self._sites.setdefault(block[user], self._sites[statement])
                         continue
                 case ast.Break() | ast.Continue():
@@ -215,21 +282,30 @@ class _Inliner(ast.NodeTransformer):
         statement.orelse = statement.orelse and self.block(statement.orelse, live, around)
         self._flows.pop(statement, None)
 
-    def _note(self, statement: ast.stmt, place: int, uses: dict[str, _Uses], around: set[str] | None) -> None:
+    def _note(
+        self, statement: ast.stmt, place: int, uses: dict[str, _Uses], around: set[str] | None
+    ) -> None:
         """Turn the uses after a statement into those before it."""
-        (exposed, assigned, changed), is_repeated = self._flow(statement), isinstance(statement, ast.While)
+        (exposed, assigned, changed), is_repeated = (
+            self._flow(statement),
+            isinstance(statement, ast.While),
+        )
         for name in assigned:
             uses.pop(name, None)
         is_updated = bool(_blocks(statement)) or isinstance(statement, ast.AugAssign)
         staying = changed & (exposed | uses.keys()) if is_updated else set()
-        if isinstance(statement, ast.If) and any(isinstance(x, ast.Break | ast.Continue) for x in ast.walk(statement)):
+        if isinstance(statement, ast.If) and any(
+            isinstance(x, ast.Break | ast.Continue) for x in ast.walk(statement)
+        ):
             staying |= around or set()
         for name in staying:
             uses[name] = _Uses(must_stay=True)
         head = set(_names(_head(statement)))
         for node in _names(statement):
             if node.id in exposed:
-                uses.setdefault(node.id, _Uses()).nodes.append((place, node, is_repeated or node not in head))
+                uses.setdefault(node.id, _Uses()).nodes.append(
+                    (place, node, is_repeated or node not in head)
+                )
 
 
 def _copy(node: Any, replacements: Mapping[ast.Name, ast.expr]) -> Any:

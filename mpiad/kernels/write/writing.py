@@ -9,8 +9,16 @@ from numba.core import types
 from mpiad.errors import Site
 from mpiad.kernels.form import Block, Branch, Effect, Let, Loop, Store, Var
 
-_SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<", "greater": ">"}
-_OPERATORS = {f"np.{name}({{}}, {{}})": f"{{}} {symbol} {{}}" for name, symbol in _SYMBOLS.items()}  # For doubles.
+_SYMBOLS = {
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
+    "less": "<",
+    "greater": ">",
+}
+# For doubles.
+_OPERATORS = {f"np.{name}({{}}, {{}})": f"{{}} {symbol} {{}}" for name, symbol in _SYMBOLS.items()}
 
 
 class Source(NamedTuple):
@@ -22,7 +30,11 @@ class Source(NamedTuple):
 
 def marked(line: str, site: Site | None) -> str:
     """With a comment that `tidying` reads. The user's text stays out of the source."""
-    return f"{line}  # {site.line} {site.file.encode(errors='surrogatepass').hex()}" if site and site.line else line
+    return (
+        f"{line}  # {site.line} {site.file.encode(errors='surrogatepass').hex()}"
+        if site and site.line
+        else line
+    )
 
 
 def recomputed(line: str) -> str:
@@ -32,7 +44,9 @@ def recomputed(line: str) -> str:
 def source_of(line: str) -> Source | None:
     if not (found := re.search(r"  # (\d+) (\w*)( again)?$", line)):
         return None
-    return Source(Site(bytes.fromhex(found[2]).decode(errors="surrogatepass"), int(found[1])), bool(found[3]))
+    return Source(
+        Site(bytes.fromhex(found[2]).decode(errors="surrogatepass"), int(found[1])), bool(found[3])
+    )
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -47,7 +61,9 @@ def element(array: object, indices: Sequence[Var]) -> str:
     return f"{array}[{listed(indices) or '()'}]"
 
 
-def definition(name: str, parameters: Iterable[object], body: Iterable[str], results: Sequence[object]) -> str:
+def definition(
+    name: str, parameters: Iterable[object], body: Iterable[str], results: Sequence[object]
+) -> str:
     ending = f"return ({listed(results)}{',' * (len(results) == 1)})"
     return "\n".join([f"def {name}({listed(parameters)}):", *indented([*body, ending]), ""])
 
@@ -75,7 +91,9 @@ def lines(block: Block) -> list[str]:
             case Effect(text):
                 found += text.splitlines()
             case Branch(test, arms, merges):
-                ends = ([f"{merge.result} = {merge.values[n]}" for merge in merges] for n in range(2))
+                ends = (
+                    [f"{merge.result} = {merge.values[n]}" for merge in merges] for n in range(2)
+                )
                 found += conditional(test, *([*lines(arm), *end] for arm, end in zip(arms, ends)))
             case Loop():
                 found += _loop(statement)
@@ -84,9 +102,15 @@ def lines(block: Block) -> list[str]:
 
 def _loop(loop: Loop) -> list[str]:
     carries, body, is_a_range = loop.carries, lines(loop.body), len(loop.bounds) > 1
-    before, moves = [f"{c.inner} = {c.first}" for c in carries], [(f"{c.inner}", c.next) for c in carries]
+    before, moves = (
+        [f"{c.inner} = {c.first}" for c in carries],
+        [(f"{c.inner}", c.next) for c in carries],
+    )
     if loop.again:
-        before += [f"{loop.count} = 0", *[f"{loop.index}_again = {loop.bounds[0]}"] * (not is_a_range)]
+        before += [
+            f"{loop.count} = 0",
+            *[f"{loop.index}_again = {loop.bounds[0]}"] * (not is_a_range),
+        ]
         body.append(f"{loop.count} += 1")
         moves.append((f"{loop.index}_again", loop.again))
     if moves:

@@ -21,10 +21,15 @@ _RESULTS |= dict.fromkeys(("gather", "allgather"), "gathered")
 
 
 def collective_call(step: Step, x: str, y: str) -> tuple[str, str]:
-    """The blocking method and its arguments. No rank knows that all counts are equal unless it is given them all."""
+    """The blocking method and its arguments.
+
+    No rank knows that all counts are equal unless it is given them all.
+    """
     call: Collective = step.param("collective")
     row = math.prod(step.args[1].shape[1:])
-    sent, received = ([row * int(count) for count in counts] for counts in (call.send, call.receive))
+    sent, received = (
+        [row * int(count) for count in counts] for counts in (call.send, call.receive)
+    )
     op, root = "" if call.op == "SUM" else f", MPI.{call.op}", f", root={call.root}"
     match call.kind:
         case "barrier":
@@ -66,9 +71,11 @@ class _Call(NamedTuple):
 class Calls:
     def __init__(self, survey: Survey, comms: Mapping[Communicator, str]) -> None:
         self._survey, self._comms = survey, comms
-        self._open: dict[tuple[Message, bool], Wait] = {}  # By the message, and whether it is the adjoint.
+        # By the message, and whether it is the adjoint.
+        self._open: dict[tuple[Message, bool], Wait] = {}
         self._envelopes: dict[Message, list[Value]] = {}
-        self._held: dict[Message, tuple[Message, Step, Origin]] = {}  # By the one that it is behind.
+        # By the one that it is behind.
+        self._held: dict[Message, tuple[Message, Step, Origin]] = {}
         self._collectives: dict[Message, str] = {}
 
     def lower(self, step: Step) -> Sequence[Value]:
@@ -81,13 +88,21 @@ class Calls:
             return [b.constant(0, np.int32)]
         if message is None or is_void(message):  # None in a branch that is never taken.
             envelope = [b.constant(number, np.int32) for number in (MPI.PROC_NULL, 0, 0)]
-            old = [step.args[2] if name == "wait_recv" else b.filled(0, step.type)] if name != "wait_send" else []
+            old = (
+                [step.args[2] if name == "wait_recv" else b.filled(0, step.type)]
+                if name != "wait_send"
+                else []
+            )
             return [*old, *envelope][: len(step.types)]
         arrived, envelope = self._open.pop((message, is_adjoint))(step), self._envelopes[message]
         if arrived is None:
             return envelope
         data = arrays.reshape(b, arrived, step.type.shape)
-        return [data] if WAITS[name] == "collective" else [data, *envelope, b.constant(message.bytes, np.int32)]
+        return (
+            [data]
+            if WAITS[name] == "collective"
+            else [data, *envelope, b.constant(message.bytes, np.int32)]
+        )
 
     def _post_in_turn(self, message: Message, step: Step, why: str = "") -> None:
         is_adjoint = step.param("adjoint")
@@ -98,17 +113,28 @@ class Calls:
         if is_adjoint and message in self._held:
             earlier, its_step, origin = self._held.pop(message)
             with step.b.at(origin):
-                self._post_in_turn(earlier, its_step, ". It was held until here, since messages match in posting order")
+                self._post_in_turn(
+                    earlier,
+                    its_step,
+                    ". It was held until here, since messages match in posting order",
+                )
 
     def _post(self, message: Message, step: Step, why: str) -> Wait:
-        """In both sweeps, an exchange posts its receive first and waits for that first. So it can follow the send."""
+        """In both sweeps, an exchange posts its receive first and waits for that first.
+
+        So it can follow the send.
+        """
         b, role = step.b, POSTS[RULES[step.eqn.primitive].name]
         given = zip((message.peer, message.tag), step.args[2:4] if role != "collective" else [])
-        self._envelopes[message] = [b.constant(n, np.int32) if isinstance(n, int) else value for n, value in given]
+        self._envelopes[message] = [
+            b.constant(n, np.int32) if isinstance(n, int) else value for n, value in given
+        ]
         if role == "collective":
             return self._collective(message, step, why)
         if message.other_half:
-            return _nothing if role == "receive" else self._sendrecv(message, message.other_half, step)
+            return (
+                _nothing if role == "receive" else self._sendrecv(message, message.other_half, step)
+            )
         if role == "send":
             return self._send(message, step, why)
         if message.is_half:
@@ -117,24 +143,45 @@ class Calls:
 
     def _send(self, message: Message, step: Step, why: str) -> Wait:
         is_blocking, side = message.is_blocking and not message.is_half, self._side(message)
-        method, x = "Ssend" if MODES[step.param("mode")] == "synchronous" else "Send", _contiguous(step)
+        method, x = (
+            "Ssend" if MODES[step.param("mode")] == "synchronous" else "Send",
+            _contiguous(step),
+        )
         call = _Call(method, f"{_spec(x, 0)}, dest={{1}}, tag={{2}}", [x, *self._envelope(message)])
         note = self._note(message, step, "send") + why
-        return self._start(message, step, call, note, "" if is_blocking else f"send_{side}" if side else "sending")
+        return self._start(
+            message, step, call, note, "" if is_blocking else f"send_{side}" if side else "sending"
+        )
 
     def _receive(self, message: Message, step: Step, why: str) -> Wait:
         is_blocking, side = message.is_blocking or message.is_half, self._side(message)
         y = self._inbox(message, step, self._note(message, step, "receive") + why)
-        call = _Call("Recv", f"{_spec(y, 0)}, source={{1}}, tag={{2}}", [y, *self._envelope(message)], receives=True)
-        return self._start(message, step, call, "", "" if is_blocking else f"receive_{side}" if side else "receiving")
+        call = _Call(
+            "Recv",
+            f"{_spec(y, 0)}, source={{1}}, tag={{2}}",
+            [y, *self._envelope(message)],
+            receives=True,
+        )
+        return self._start(
+            message,
+            step,
+            call,
+            "",
+            "" if is_blocking else f"receive_{side}" if side else "receiving",
+        )
 
     def _sendrecv(self, out: Message, back: Message, step: Step) -> Wait:
         note = f", whose receive matched {_tag(back)}"
         if step.param("adjoint"):
             note = f", which sent with {_tag(back)} and matched {_tag(out)}, goes the other way"
         y, x = self._inbox(back, step, note), _contiguous(step)
-        terms = f"{_spec(x, 1)}, dest={{2}}, sendtag={{3}}, recvbuf={_spec(y, 0)}, source={{4}}, recvtag={{5}}"
-        call = _Call("Sendrecv", terms, [y, x, *self._envelope(out), *self._envelope(back)], receives=True)
+        terms = (
+            f"{_spec(x, 1)}, dest={{2}}, sendtag={{3}}, recvbuf={_spec(y, 0)}, source={{4}},"
+            " recvtag={5}"
+        )
+        call = _Call(
+            "Sendrecv", terms, [y, x, *self._envelope(out), *self._envelope(back)], receives=True
+        )
         self._open[back, step.param("adjoint")] = self._start(back, step, call, "", "")
         return _nothing
 
@@ -142,7 +189,9 @@ class Calls:
         method, terms = collective_call(step, "{1}", "{0}")
         self._collectives.setdefault(message, method.removesuffix("v"))
         note = self._note(message, step, method.removesuffix("v")) + why
-        name = _RESULTS.get(step.param("collective").kind, "received") + "_bar" * step.param("adjoint")
+        name = _RESULTS.get(step.param("collective").kind, "received") + "_bar" * step.param(
+            "adjoint"
+        )
         if starts_as_operand(step):
             args = [_contiguous(step, note)]
             args[0].name = name
@@ -158,13 +207,18 @@ class Calls:
         """`name` is the request's. Without one, the call blocks."""
         comm, buffer = self._comms[message.comm], call.args[: call.receives]
         if not name:
-            arrived = _completed(step, f"{comm}.{call.method}({call.terms})", call.args, call.receives, note)
+            arrived = _completed(
+                step, f"{comm}.{call.method}({call.terms})", call.args, call.receives, note
+            )
             return lambda _: arrived
-        (request,) = step.b.effect(f"{comm}.I{call.method.lower()}({call.terms})", call.args, OBJECT, note=note)
+        (request,) = step.b.effect(
+            f"{comm}.I{call.method.lower()}({call.terms})", call.args, OBJECT, note=note
+        )
         request.name = name
         is_noted = step.param("adjoint") and not message.is_half
         note = f", {self._described(message, is_short=True)}, becomes a wait" if is_noted else ""
-        # The request of a reduction does not keep its operand alive, so a variable must until the wait.
+        # The request of a reduction does not keep its operand alive, so a variable must until the
+        # wait.
         held = [*buffer, request, *(call.args[1:] if message.role == "collective" else [])]
         return lambda step: _completed(step, f"{{{len(buffer)}}}.Wait()", held, call.receives, note)
 
@@ -187,7 +241,10 @@ class Calls:
     def _described(self, message: Message, is_short: bool = False) -> str:
         if message.role == "collective":
             return _with_article(self._collectives[message])
-        return f"a {message.role} {'with' if message.role == 'send' or is_short else 'that matched'} {_tag(message)}"
+        return (
+            f"a {message.role} {'with' if message.role == 'send' or is_short else 'that matched'}"
+            f" {_tag(message)}"
+        )
 
     def _note(self, message: Message, step: Step, became: str) -> str:
         if not step.param("adjoint"):
@@ -204,7 +261,9 @@ def _completed(step: Step, text: str, args: list[Value], receives: bool, note: s
     if not receives:
         step.b.effect(text, args, note=note)
         return None
-    (arrived,) = step.b.add("update", text, args, args[0].type, rule="arrival", has_effect=True, note=note)
+    (arrived,) = step.b.add(
+        "update", text, args, args[0].type, rule="arrival", has_effect=True, note=note
+    )
     arrived.hint = args[0].label
     return arrived
 

@@ -8,14 +8,35 @@ from mpiad.printer.graph import Type, Value
 from mpiad.printer.lower import arrays
 from mpiad.printer.lower.builder import Builder
 
-_SAME_NAME = "abs cbrt ceil conj cos cosh exp exp2 expm1 floor log log1p log2 sign sin sinh sqrt tan tanh"
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shift_left": "<<"}
-_OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "shift_right_arithmetic": ">>"}
+_SAME_NAME = (
+    "abs cbrt ceil conj cos cosh exp exp2 expm1 floor log log1p log2 sign sin sinh sqrt tan tanh"
+)
+_OPERATORS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shift_left": "<<",
+}
+_OPERATORS |= {
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+    "shift_right_arithmetic": ">>",
+}
 _SPECIAL = {"erf_inv": "erfinv", "digamma": "digamma", "bessel_i0e": "i0e", "bessel_i1e": "i1e"}
 
 TEXTS = {
     **{name: f"np.{name}({{0}})" for name in _SAME_NAME.split()},
-    **{f"a{name}": f"np.arc{name}({{0}})" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{
+        f"a{name}": f"np.arc{name}({{0}})" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+    },
     **{f"{name}pi": f"np.{name}(np.pi * {{0}})" for name in ("sin", "cos", "tan")},
     **{f"a{name}pi": f"np.arc{name}({{0}}) / np.pi" for name in ("sin", "cos", "tan")},
     **{name: f"{{0}} {operator} {{1}}" for name, operator in _OPERATORS.items()},
@@ -64,14 +85,18 @@ def apply(b: Builder, name: str, args: Sequence[Value], type: Type, text: str = 
     shape = np.broadcast_shapes(*(arg.shape for arg in args))
     if name == "select":
         text = "np.where({0}, {2}, {1})" + "[()]" * (not shape)
-    result = b.compute(text or TEXTS[name], args, Type(shape, type.dtype), name, detail="elementwise")
+    result = b.compute(
+        text or TEXTS[name], args, Type(shape, type.dtype), name, detail="elementwise"
+    )
     return arrays.broadcast(b, result, type.shape)
 
 
 def _unspread(b: Builder, x: Value) -> Value:
     if x.is_uniform and x.data.size:
         return b.constant(x.data.flat[0])
-    if (op := x.made_by("reshape")) and x.shape[len(x.shape) - len(op.args[0].shape) :] == op.args[0].shape:
+    if (op := x.made_by("reshape")) and x.shape[len(x.shape) - len(op.args[0].shape) :] == op.args[
+        0
+    ].shape:
         return op.args[0]
     return op.args[0] if (op := x.made_by("broadcast")) else x
 
@@ -103,7 +128,9 @@ def _simplified(b: Builder, name: str, args: Sequence[Value], type: Type) -> Val
             return _negated(x)
         case "lt", [x, y] if x.bounds[0] >= y.bounds[1]:
             return b.constant(False)
-        case "clamp", [low, x, high] if low.bounds[1] <= x.bounds[0] and x.bounds[1] <= high.bounds[0]:
+        case "clamp", [low, x, high] if (
+            low.bounds[1] <= x.bounds[0] and x.bounds[1] <= high.bounds[0]
+        ):
             return x
         case "eq" | "ne", [x, y] if x.dtype == bool and y.equals(int(name == "eq")):
             return x
@@ -138,9 +165,18 @@ def _simplified_guard(b: Builder, which: Value, x: Value, zero: Value, type: Typ
     if not both or not zero.equals(0):
         return None
     is_zero, is_nan = both.args[0].made_by("eq"), both.args[1].made_by("isnan")
-    if not is_zero or not is_nan or not is_zero.args[1].equals(0) or is_nan.args[0] is not _unspread(b, x):
+    if (
+        not is_zero
+        or not is_nan
+        or not is_zero.args[1].equals(0)
+        or is_nan.args[0] is not _unspread(b, x)
+    ):
         return None
     bar, x = _negated(is_zero.args[0]) or is_zero.args[0], is_nan.args[0]
-    if (quotient := (_negated(x) or x).made_by("div")) and quotient.args[0] is bar and np.all(quotient.args[1].data):
+    if (
+        (quotient := (_negated(x) or x).made_by("div"))
+        and quotient.args[0] is bar
+        and np.all(quotient.args[1].data)
+    ):
         return x
     return apply(b, "unless_zero", [bar, x], type, "unless_zero({0}, {1})")

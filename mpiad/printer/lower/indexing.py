@@ -55,30 +55,47 @@ def _dynamic_update_slice(step: Step) -> Value:
 
 def _pad(step: Step) -> Value:
     b, (x, fill), kept, places = step.b, step.args, [], []
-    for (low, _, between), length, total in zip(step.param("padding_config"), x.shape, step.type.shape):
+    for (low, _, between), length, total in zip(
+        step.param("padding_config"), x.shape, step.type.shape
+    ):
         low, stride = int(low), int(between) + 1
         kept.append(range(max(0, -(low // stride)), min(length, (total - 1 - low) // stride + 1)))
-        places.append(range(low + stride * kept[-1].start, low + stride * (kept[-1].stop - 1) + 1, stride))
+        places.append(
+            range(low + stride * kept[-1].start, low + stride * (kept[-1].stop - 1) + 1, stride)
+        )
     background = arrays.broadcast(b, fill, step.type.shape)
     if not all(kept):
         return background
-    operator = "+=" if fill.equals(0) and b.origin.phase == "reverse" and x.dtype.kind in "fc" else "="
-    return arrays.update(b, background, Index(tuple(places)), operator, arrays.get(b, x, Index(tuple(kept))))
+    operator = (
+        "+=" if fill.equals(0) and b.origin.phase == "reverse" and x.dtype.kind in "fc" else "="
+    )
+    return arrays.update(
+        b, background, Index(tuple(places)), operator, arrays.get(b, x, Index(tuple(kept)))
+    )
 
 
 class _Windows:
     """Which elements a gather or a scatter takes, in the terms of `support.windows`."""
 
-    def __init__(self, step: Step, axes: Shape, batches: dict[int, int], sizes: Shape, layout: list[Any]) -> None:
+    def __init__(
+        self, step: Step, axes: Shape, batches: dict[int, int], sizes: Shape, layout: list[Any]
+    ) -> None:
         self.b, (self.x, self.starts, *_), self.mode = step.b, step.args, step.param("mode")
-        self.axes, self.batches, self.sizes, self.layout = tuple(map(int, axes)), batches, sizes, layout
+        self.axes, self.batches, self.sizes, self.layout = (
+            tuple(map(int, axes)),
+            batches,
+            sizes,
+            layout,
+        )
 
     def __str__(self) -> str:
         batches = f"dict({list(self.batches.items())})" if self.batches else "()"
         return f"{self.axes}, {batches}, {self.sizes}, {tuple(self.layout)}"
 
     def index(self) -> Index | None:
-        """NumPy's own, if it has one that selects the same in the same order, apart from axes of length one."""
+        """NumPy's own, if it has one that selects the same in the same order, apart from axes of
+        length one.
+        """
         b, x, starts = self.b, self.x, self.starts
         if self.batches or not self._is_inside():
             return None
@@ -103,13 +120,24 @@ class _Windows:
         if self.starts.data is not None:
             return bool(((self.starts.data >= 0) & (self.starts.data <= room)).all())
         low, high = self.starts.bounds
-        return self.mode == GatherScatterMode.PROMISE_IN_BOUNDS or (low >= 0 and high <= min(room, default=0))
+        return self.mode == GatherScatterMode.PROMISE_IN_BOUNDS or (
+            low >= 0 and high <= min(room, default=0)
+        )
 
 
 def _as_range(positions: Value) -> range | None:
-    if positions.data is None or positions.name or len(positions.shape) > 1 or positions.data[1] <= positions.data[0]:
+    if (
+        positions.data is None
+        or positions.name
+        or len(positions.shape) > 1
+        or positions.data[1] <= positions.data[0]
+    ):
         return None
-    evenly = range(int(positions.data[0]), int(positions.data[-1]) + 1, int(positions.data[1] - positions.data[0]))
+    evenly = range(
+        int(positions.data[0]),
+        int(positions.data[-1]) + 1,
+        int(positions.data[1] - positions.data[0]),
+    )
     return evenly if np.array_equal(evenly, positions.data) else None
 
 
@@ -123,8 +151,15 @@ def _gather(step: Step) -> Value:
     if 0 in step.type.shape:
         return b.filled(0, step.type)
     batches = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims))
-    layout = _layout(len(step.type.shape), numbers.offset_dims, [*numbers.collapsed_slice_dims, *batches], len(x.shape))
-    windows = _Windows(step, numbers.start_index_map, batches, tuple(map(int, step.param("slice_sizes"))), layout)
+    layout = _layout(
+        len(step.type.shape),
+        numbers.offset_dims,
+        [*numbers.collapsed_slice_dims, *batches],
+        len(x.shape),
+    )
+    windows = _Windows(
+        step, numbers.start_index_map, batches, tuple(map(int, step.param("slice_sizes"))), layout
+    )
     if index := windows.index():
         return arrays.reshape(b, arrays.get(b, x, index), step.type.shape)
     fill = ""
@@ -136,21 +171,29 @@ def _gather(step: Step) -> Value:
 def _scatter(step: Step) -> Value:
     b, (x, starts, updates), numbers = step.b, step.args, step.param("dimension_numbers")
     function, operator = _SCATTERS[step.eqn.primitive.name]
-    if operator == "=" and step.param("update_jaxpr") is not None and step.param("update_jaxpr").eqns:
+    if (
+        operator == "="
+        and step.param("update_jaxpr") is not None
+        and step.param("update_jaxpr").eqns
+    ):
         raise Unprintable("with a function to apply")
     if 0 in updates.shape:
         return x
     batches = dict(zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims))
     absent = [*numbers.inserted_window_dims, *batches]
     layout = _layout(len(updates.shape), numbers.update_window_dims, absent, len(x.shape))
-    sizes = tuple(updates.shape[layout.index(axis)] if axis in layout else 1 for axis in range(len(x.shape)))
+    sizes = tuple(
+        updates.shape[layout.index(axis)] if axis in layout else 1 for axis in range(len(x.shape))
+    )
     windows = _Windows(step, numbers.scatter_dims_to_operand_dims, batches, sizes, layout)
     if (index := windows.index()) is None:
         clips = ", clips=True" * (windows.mode == GatherScatterMode.CLIP)
         return step.compute(f"scatter({function}, {{0}}, {{1}}, {{2}}, {windows}{clips})")
     part = arrays.reshape(b, updates, index.shape)
     is_unique = index.is_basic or step.param("unique_indices") or operator == "="
-    if operator and (is_unique or (starts.data is not None and np.unique(starts.data).size == starts.data.size)):
+    if operator and (
+        is_unique or (starts.data is not None and np.unique(starts.data).size == starts.data.size)
+    ):
         return arrays.update(b, x, index, operator, part)
     where = "{1}" if len(x.shape) == 1 and not index.is_basic else f"np.s_{index.text(x.shape)}"
     text = f"{function}.at({{0}}, {where}, {{{1 + len(index.operands)}}})"
@@ -161,10 +204,18 @@ def _reduce_window(function: str, fill: str) -> Callable[[Step], Value]:
     def lower(step: Step) -> Value:
         if step.type.dtype.kind != "f":
             raise Unprintable(f"on {step.type.dtype}")
-        padding = [(*edges, by - 1) for edges, by in zip(step.param("padding"), step.param("base_dilation"))]
-        terms = ", ".join(str(tuple(step.param(f"window_{name}"))) for name in ("dimensions", "strides", "dilation"))
+        padding = [
+            (*edges, by - 1)
+            for edges, by in zip(step.param("padding"), step.param("base_dilation"))
+        ]
+        terms = ", ".join(
+            str(tuple(step.param(f"window_{name}")))
+            for name in ("dimensions", "strides", "dilation")
+        )
         axes = tuple(range(-len(padding), 0))
-        return step.compute(f"sliding_windows(with_padding({{0}}, {fill}, {padding}), {terms}).{function}({axes})")
+        return step.compute(
+            f"sliding_windows(with_padding({{0}}, {fill}, {padding}), {terms}).{function}({axes})"
+        )
 
     return lower
 

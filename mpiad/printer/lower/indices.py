@@ -18,7 +18,10 @@ Item = int | range | At
 
 
 class Index(NamedTuple):
-    """An item for each axis. A `flat` one has a single item, which counts all elements in C order."""
+    """An item for each axis.
+
+    A `flat` one has a single item, which counts all elements in C order.
+    """
 
     items: tuple[Item, ...]
     flat: bool = False
@@ -34,14 +37,19 @@ class Index(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        """That of the part. An array of positions must be the only item that takes its axis away."""
+        """That of the part.
+
+        An array of positions must be the only item that takes its axis away.
+        """
         return tuple(length for item in self.items for length in _lengths(item))
 
     def covers(self, shape: Shape) -> bool:
         return not self.flat and self.items == whole(shape).items
 
     def is_same_region(self, other: "Index") -> bool:
-        return self.flat == other.flat and list(map(_sliced, self.items)) == list(map(_sliced, other.items))
+        return self.flat == other.flat and list(map(_sliced, self.items)) == list(
+            map(_sliced, other.items)
+        )
 
     def text(self, shape: Shape) -> str:
         """To follow the array, which is {0}. The operands come next."""
@@ -59,11 +67,15 @@ class Index(NamedTuple):
         if not self.is_basic or not outer.is_basic:
             return None
         remaining = iter(outer.items)
-        items = [_composed(item, next(remaining)) if _lengths(item) else item for item in self.items]
+        items = [
+            _composed(item, next(remaining)) if _lengths(item) else item for item in self.items
+        ]
         return None if None in items else Index(tuple(item for item in items if item is not None))
 
     def unflattened(self, shape: Shape) -> "Index | None":
-        """For an array of this shape, what this index of its flattened form selects, apart from axes of length one."""
+        """For an array of this shape, what this index of its flattened form selects, apart from
+        axes of length one.
+        """
         (item,) = self.items
         if len(shape) < 2:
             return None
@@ -71,7 +83,9 @@ class Index(NamedTuple):
             return None if item.length else self._replace(flat=True)
         if isinstance(item, range) and len(item) != 1:
             return None
-        return Index(tuple(map(int, np.unravel_index(item[0] if isinstance(item, range) else item, shape))))
+        return Index(
+            tuple(map(int, np.unravel_index(item[0] if isinstance(item, range) else item, shape)))
+        )
 
     def without_units(self, axes: set[int]) -> "Index | None":
         """With these axes of the part, which have length one, taken away."""
@@ -131,7 +145,10 @@ def _moving(item: At, number: int) -> str:
 
 
 def _fixed(item: int | range, length: int) -> str:
-    """Positions in the upper half count from the end, as in a stencil. The text then suits other lengths too."""
+    """Positions in the upper half count from the end, as in a stencil.
+
+    The text then suits other lengths too.
+    """
 
     def position(at: int) -> str:
         return str(at - length if length - at < at else at)

@@ -1,4 +1,7 @@
-"""The calls of a kernel and of its adjoint. Both change arrays in place, so they are given arrays of their own."""
+"""The calls of a kernel and of its adjoint.
+
+Both change arrays in place, so they are given arrays of their own.
+"""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -25,15 +28,25 @@ def lower(step: Step, kernels: Kernels) -> list[Value]:
 class _Call:
     def __init__(self, step: Step, kernels: Kernels) -> None:
         self._step, self._b, self._call = step, step.b, step.param("call")
-        self._name, self._printed = kernels.names[self._call.kernel], kernels.printed[self._call.kernel]
+        self._name, self._printed = (
+            kernels.names[self._call.kernel],
+            kernels.printed[self._call.kernel],
+        )
         count, tables = len(self._call.inputs), self._printed.tables
         self._inputs = [*step.args[:count], *map(step.b.constant, tables)]
-        parameters = [*self._call.parameters, *(Parameter(count + n, True) for n in range(len(tables)))]
+        parameters = [
+            *self._call.parameters,
+            *(Parameter(count + n, True) for n in range(len(tables))),
+        ]
         self._pairs = list(zip(parameters, self._printed.roles))
         self._labels = {parameter.input: role.name for parameter, role in self._pairs}
         self._arrays = sorted({parameter.input for parameter in parameters if parameter.is_array})
         # The inputs whose elements have to lie in order.
-        self._dense = {p.input for p, role in self._pairs if role.order or (p.view and not self._is_transposed(p))}
+        self._dense = {
+            p.input
+            for p, role in self._pairs
+            if role.order or (p.view and not self._is_transposed(p))
+        }
         self._dense |= {number for number in self._arrays if not self._inputs[number].shape}
         self._args: list[Value] = []
 
@@ -57,7 +70,11 @@ class _Call:
     def _passed(self, parameter: Parameter, x: Value) -> str:
         """numba tells a number from an array without axes, and does not widen one to fit another."""
         if not parameter.is_array:
-            return self._hole(x) if x.data is not None else f"{literals.dtype(x.dtype)}({self._hole(x)})"
+            return (
+                self._hole(x)
+                if x.data is not None
+                else f"{literals.dtype(x.dtype)}({self._hole(x)})"
+            )
         if not parameter.view:
             return self._hole(x)
         if self._is_transposed(parameter):
@@ -65,34 +82,56 @@ class _Call:
         return f"part_of({self._hole(x)}, {', '.join(map(str, parameter.view))})"
 
     def _called(self, text: str, changed: Sequence[Value], types: Sequence[Type]) -> list[Value]:
-        """The arrays that it has `changed`, which are its first arguments, and then what it returns."""
-        found = self._b.add("change", text, self._args, *(x.type for x in changed), *types, detail=len(changed))
+        """The arrays that it has `changed`, which are its first arguments, and then what it
+        returns.
+        """
+        found = self._b.add(
+            "change", text, self._args, *(x.type for x in changed), *types, detail=len(changed)
+        )
         for before, after in zip(changed, found):
             after.hint = before.hint
         return found
 
     def _of_numpy(self, x: Value) -> Value:
-        """numba returns Python's numbers, which have no single precision and raise where NumPy's do not."""
+        """numba returns Python's numbers, which have no single precision and raise where NumPy's do
+        not.
+        """
         return x if x.shape else self._b.compute(f"{literals.dtype(x.dtype)}({{0}})", [x], x.type)
 
     def forward(self) -> list[Value]:
         call, inputs, written = self._call, self._inputs, written_inputs(self._call)
         types = [Type(*type) for type in call.results]
-        may_differ = any(r.may_shape_results and inputs[p.input].data is None for p, r in self._pairs)
-        are_shared = any(number >= len(call.inputs) for lenders in call.lenders for number, _ in lenders)
+        may_differ = any(
+            r.may_shape_results and inputs[p.input].data is None for p, r in self._pairs
+        )
+        are_shared = any(
+            number >= len(call.inputs) for lenders in call.lenders for number, _ in lenders
+        )
         returns_arrays = any(call.kernel.returns_array)
-        is_checked = returns_arrays and (may_differ or are_shared or self._printed.may_return_a_table)
+        is_checked = returns_arrays and (
+            may_differ or are_shared or self._printed.may_return_a_table
+        )
         is_checked |= self._printed.may_raise
         compared = self._arrays if is_checked and returns_arrays else []
         self._dense.update(compared)
         for number in sorted({*written, *self._dense}):
             inputs[number] = self._own(inputs[number], number)
         self._args = [inputs[number] for number in written]
-        text = f"{self._name}({', '.join(self._passed(p, inputs[p.input]) for p, _ in self._pairs)})"
+        text = (
+            f"{self._name}({', '.join(self._passed(p, inputs[p.input]) for p, _ in self._pairs)})"
+        )
         if is_checked:
-            lenders = [self._hole(inputs[n]) if n in compared else "None" for n in range(len(call.inputs))]
-            expected = [(shape, dtype.name, list(found)) for (shape, dtype), found in zip(types, call.lenders)]
-            text = f"as_recorded(lambda: {text}, [{', '.join(lenders) if compared else ''}], {expected})"
+            lenders = [
+                self._hole(inputs[n]) if n in compared else "None" for n in range(len(call.inputs))
+            ]
+            expected = [
+                (shape, dtype.name, list(found))
+                for (shape, dtype), found in zip(types, call.lenders)
+            ]
+            text = (
+                f"as_recorded(lambda: {text}, [{', '.join(lenders) if compared else ''}],"
+                f" {expected})"
+            )
             text += "[0]" * (not types)
         found = self._called(text, self._args[: len(written)], [*types, *[_BOOLEAN] * is_checked])
         results = list(map(self._of_numpy, found))
@@ -104,7 +143,10 @@ class _Call:
         ends = {number: next(given) for number in written_inputs(call) if number in active}
         taken = list(compress(self._pairs, self._printed.takes))
         for number in sorted({parameter.input for parameter, _ in taken if parameter.is_array}):
-            roles, type = [role for p, role in self._pairs if p.input == number], inputs[number].type
+            roles, type = (
+                [role for p, role in self._pairs if p.input == number],
+                inputs[number].type,
+            )
             if not any(role.is_read_again for role in roles):
                 (inputs[number],) = b.add("compute", literals.making("empty", type), [], type)
             if number in self._dense or any(role.is_written_again for role in roles):
@@ -112,23 +154,40 @@ class _Call:
         twins = {}
         for number in sorted({p.input for p, role in self._pairs if p.is_array and role.is_active}):
             type = Type(inputs[number].shape, np.dtype(wide(inputs[number].dtype)))
-            bar = arrays.converted(b, ends[number], type.dtype) if number in ends else b.filled(0, type)
+            bar = (
+                arrays.converted(b, ends[number], type.dtype)
+                if number in ends
+                else b.filled(0, type)
+            )
             twins[number] = self._own(bar, number, "_bar")
         self._args = list(twins.values())
         texts = [self._passed(parameter, inputs[parameter.input]) for parameter, _ in taken]
-        texts += [self._passed(p, twins[p.input]) for p, role in self._pairs if p.is_array and role.is_active]
+        texts += [
+            self._passed(p, twins[p.input])
+            for p, role in self._pairs
+            if p.is_array and role.is_active
+        ]
         for bar in given:
             texts.append(
-                self._passed(Parameter(0, bool(bar.shape)), arrays.converted(b, bar, np.dtype(wide(bar.dtype))))
+                self._passed(
+                    Parameter(0, bool(bar.shape)),
+                    arrays.converted(b, bar, np.dtype(wide(bar.dtype))),
+                )
             )
         numbers = [p.input for p, role in self._pairs if role.is_active and not p.is_array]
         types = [Type((), np.dtype(wide(inputs[number].dtype))) for number in numbers]
         text = f"{self._name}_adjoint({', '.join(texts)})"
-        if self._printed.may_raise:  # It can only do so in a sweep at moved arguments whose decisions go unchecked.
-            text = f"as_recorded(lambda: {text}, [], {[((), dtype.name, []) for _, dtype in types]})"
+        # It can only do so in a sweep at moved arguments whose decisions go unchecked.
+        if self._printed.may_raise:
+            text = (
+                f"as_recorded(lambda: {text}, [], {[((), dtype.name, []) for _, dtype in types]})"
+            )
             types = [*types, _BOOLEAN] if types else []
         found = self._called(text, list(twins.values()), types)
         bars = dict(zip([*twins, *numbers], found))
         for number in numbers:
             bars[number].hint = f"{self._labels[number]}_bar"
-        return [arrays.converted(b, self._of_numpy(bars[n]), type.dtype) for n, type in zip(active, self._step.types)]
+        return [
+            arrays.converted(b, self._of_numpy(bars[n]), type.dtype)
+            for n, type in zip(active, self._step.types)
+        ]

@@ -22,15 +22,26 @@ def _dot_general(step: Step) -> Value:
         return step.compute("{0} @ {1}", [x, y])
     if not x_batch and not x_summed:
         return step.compute(
-            "np.outer({0}, {1})" if len(x.shape) == len(y.shape) == 1 else "np.multiply.outer({0}, {1})", [x, y]
+            (
+                "np.outer({0}, {1})"
+                if len(x.shape) == len(y.shape) == 1
+                else "np.multiply.outer({0}, {1})"
+            ),
+            [x, y],
         )
     letters = iter(string.ascii_letters[8:])
     left = [next(letters) for _ in x.shape]
-    shared = {ours: left[theirs] for ours, theirs in zip((*y_summed, *y_batch), (*x_summed, *x_batch))}
+    shared = {
+        ours: left[theirs] for ours, theirs in zip((*y_summed, *y_batch), (*x_summed, *x_batch))
+    }
     right = [shared.get(axis) or next(letters) for axis in range(len(y.shape))]
-    result = [left[axis] for axis in x_batch] + [letter for letter in left + right if letter not in shared.values()]
+    result = [left[axis] for axis in x_batch] + [
+        letter for letter in left + right if letter not in shared.values()
+    ]
     terms = f"{''.join(left)},{''.join(right)}->{''.join(result)}"
-    return step.compute(f'np.einsum("{terms}", {{0}}, {{1}}, optimize=True){"" if result else "[()]"}', [x, y])
+    return step.compute(
+        f'np.einsum("{terms}", {{0}}, {{1}}, optimize=True){"" if result else "[()]"}', [x, y]
+    )
 
 
 def _convolution(step: Step) -> Value:
@@ -43,11 +54,18 @@ def _convolution(step: Step) -> Value:
     )
     edges = zip(step.param("padding"), step.param("lhs_dilation"))
     padding = [(0, 0, 0)] * 2 + [(int(low), int(high), int(by) - 1) for (low, high), by in edges]
-    strides, dilations = ((1, 1, *map(int, step.param(name))) for name in ("window_strides", "rhs_dilation"))
-    windows = f"sliding_windows(with_padding({{0}}, 0, {padding}), {(1, 1, *kernel.shape[2:])}, {strides}, {dilations})"
+    strides, dilations = (
+        (1, 1, *map(int, step.param(name))) for name in ("window_strides", "rhs_dilation")
+    )
+    windows = (
+        f"sliding_windows(with_padding({{0}}, 0, {padding}), {(1, 1, *kernel.shape[2:])},"
+        f" {strides}, {dilations})"
+    )
     places, offsets = "xyzw"[: len(x.shape) - 2], "ijkl"[: len(x.shape) - 2]
     text = f'np.einsum("nc{places}ab{offsets},oc{offsets}->no{places}", {windows}, {{1}})'
-    result = b.compute(text, [x, kernel], Type(tuple(step.type.shape[axis] for axis in order), step.type.dtype))
+    result = b.compute(
+        text, [x, kernel], Type(tuple(step.type.shape[axis] for axis in order), step.type.dtype)
+    )
     return arrays.transpose(b, result, tuple(np.argsort(order).tolist()))
 
 
@@ -56,7 +74,10 @@ def _triangular_solve(step: Step) -> Value:
     is_left = step.param("left_side")
     transposes = step.param("transpose_a") == is_left
     a = "{0}" + ".conj()" * step.param("conjugate_a") + ".mT" * transposes
-    options = f"is_lower={step.param('lower') != transposes}, has_unit_diagonal={step.param('unit_diagonal')}"
+    options = (
+        f"is_lower={step.param('lower') != transposes},"
+        f" has_unit_diagonal={step.param('unit_diagonal')}"
+    )
     flip = "" if is_left else ".mT"
     return step.compute(f"solve_triangular({a}, {{1}}{flip}, {options}){flip}")
 
@@ -64,7 +85,9 @@ def _triangular_solve(step: Step) -> Value:
 def _eigh(step: Step) -> list[Value]:
     if step.param("subset_by_index") not in (None, (0, step.args[0].shape[-1])):
         raise Unprintable("of a subset")
-    return step.several(f'np.linalg.eigh({{0}}, "{"L" if step.param("lower") else "U"}")', step.types[::-1])[::-1]
+    return step.several(
+        f'np.linalg.eigh({{0}}, "{"L" if step.param("lower") else "U"}")', step.types[::-1]
+    )[::-1]
 
 
 def _eig(step: Step) -> list[Value]:
@@ -88,7 +111,9 @@ def _svd(step: Step) -> list[Value]:
 def _qr(step: Step) -> list[Value]:
     if step.param("pivoting"):
         raise Unprintable("with pivoting")
-    return step.several(f'np.linalg.qr({{0}}, "{"complete" if step.param("full_matrices") else "reduced"}")')
+    return step.several(
+        f'np.linalg.qr({{0}}, "{"complete" if step.param("full_matrices") else "reduced"}")'
+    )
 
 
 PRIMITIVES: dict[str, Callable[[Step], Any]] = {
@@ -98,7 +123,9 @@ PRIMITIVES: dict[str, Callable[[Step], Any]] = {
     "eig": _eig,
     "eigh": _eigh,
     "lu": lambda step: step.several("lu_factor({0})"),
-    "lu_pivots_to_permutation": lambda step: step.compute(f"permutation({{0}}, {step.param('permutation_size')})"),
+    "lu_pivots_to_permutation": lambda step: step.compute(
+        f"permutation({{0}}, {step.param('permutation_size')})"
+    ),
     "qr": _qr,
     "svd": _svd,
     "triangular_solve": _triangular_solve,

@@ -1,4 +1,6 @@
-"""From a jaxpr to a graph: calls are inlined, and a scan's stacked inputs and outputs become indexed arrays."""
+"""From a jaxpr to a graph: calls are inlined, and a scan's stacked inputs and outputs become
+indexed arrays.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,10 +24,14 @@ from mpiad.rules import RULES
 
 GUARD, FAILING_GUARD = "guard", "failing_guard"  # The recorder's functions.
 _OF_SCIPY = {f"scipy_{kind}v": f"special.{kind}v({{0}}, {{1}})" for kind in "jyik"}
-_OF_SCIPY |= {"scipy_solve_N": "solve_sparse({0}, {1}, {2}, {3})", "scipy_solve_T": "solve_sparse({1}, {0}, {2}, {3})"}
+_OF_SCIPY |= {
+    "scipy_solve_N": "solve_sparse({0}, {1}, {2}, {3})",
+    "scipy_solve_T": "solve_sparse({1}, {0}, {2}, {3})",
+}
 UNREPEATABLE = (
-    "mpiad cannot print this line. It takes a result from the real run, which printed code could not compute again\n"
-    "for other arguments. Write it with other NumPy functions, or give its function to mpiad.register."
+    "mpiad cannot print this line. It takes a result from the real run, which printed code could"
+    " not compute again\nfor other arguments. Write it with other NumPy functions, or give its"
+    " function to mpiad.register."
 )
 # They only show something. A printed adjoint is silent.
 _DROPPED = ("debug_print", "debug_callback", "inspect_sharding")
@@ -51,10 +57,16 @@ class Lowering:
 
     def run(self, program: Program, args: Sequence[Value]) -> list[Value]:
         jaxpr, b = program.jaxpr, self.b
-        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*map(self.constant, program.consts), *args)))
+        values = dict(
+            zip((*jaxpr.constvars, *jaxpr.invars), (*map(self.constant, program.consts), *args))
+        )
 
         def read(atom: Any) -> Value:
-            return b.constant(atom.val, compat.shape_of(atom.aval).dtype) if isinstance(atom, Literal) else values[atom]
+            return (
+                b.constant(atom.val, compat.shape_of(atom.aval).dtype)
+                if isinstance(atom, Literal)
+                else values[atom]
+            )
 
         outer, outer_number = b.origin, self._number
         for eqn in jaxpr.eqns:
@@ -74,7 +86,8 @@ class Lowering:
         place = None if self._number is None else self._places[self._number]
         if outer.phase != "again":
             return Origin(place, outer.phase)
-        # Adjoint messages and the sums of cotangents are made by the transformer itself, without JAX's transposition.
+        # Adjoint messages and the sums of cotangents are made by the transformer itself, without
+        # JAX's transposition.
         is_message = self._number in self._messages
         is_sum = place is None and eqn.primitive.name == "add"
         is_reverse = is_sum or is_message or "transpose(" in str(eqn.source_info.name_stack)
@@ -93,7 +106,10 @@ class Lowering:
             return kernel_calls.lower(step, self._kernels) if self._kernels else step.several("")
         if name in _DROPPED:
             return []
-        if (called := params["name"] if self._is_recorded and name == "jit" else "") in (GUARD, FAILING_GUARD):
+        if (called := params["name"] if self._is_recorded and name == "jit" else "") in (
+            GUARD,
+            FAILING_GUARD,
+        ):
             return self._guard(step)
         if called in _OF_SCIPY:
             return self.b.add("compute", _OF_SCIPY[called], args, step.type)
@@ -117,20 +133,29 @@ class Lowering:
     def _unprintable(self, step: Step, what: str) -> Sequence[Value]:
         """JAX can still compute a constant, such as random numbers from a fixed key."""
         eqn = step.eqn
-        if not eqn.effects and "callback" not in eqn.primitive.name and all(x.data is not None for x in step.args):
+        if (
+            not eqn.effects
+            and "callback" not in eqn.primitive.name
+            and all(x.data is not None for x in step.args)
+        ):
             results = compat.bind(eqn, [arg.data for arg in step.args])
             if all(is_of_numpy(x.dtype) or not isinstance(x.dtype, np.dtype) for x in results):
                 return list(map(self.constant, results))
         odd = [f"on {dtype}" for dtype in step.foreign_dtypes]
         name = " ".join(filter(None, [eqn.primitive.name, what, *odd[:1]]))
-        text = f"mpiad cannot print the operation {name} as NumPy. Write this line another way, or use mpiad.grad."
+        text = (
+            f"mpiad cannot print the operation {name} as NumPy. Write this line another way, or use"
+            " mpiad.grad."
+        )
         return self.b.add("refused", text, step.args, *step.types, has_effect=bool(eqn.effects))
 
     def _guard(self, step: Step) -> list[Value]:
         holds, *compared = step.args
         if not compared:
             self.b.add("refused", UNREPEATABLE, [], has_effect=True)
-        elif self.decisions and self.b.origin.phase == "forward" and not _are_one_constant(compared):
+        elif (
+            self.decisions and self.b.origin.phase == "forward" and not _are_one_constant(compared)
+        ):
             line = literals.string(str(self.b.origin.place and self.b.origin.place.site))
             self.b.effect(f"{{0}}.expect({{1}}, {{2}}, {line})", [self.decisions, *compared])
         return [holds]
@@ -155,15 +180,23 @@ class Lowering:
         results = self.b.add("branch", "\n".join([*heads, "else:"]), [index], *types, blocks=blocks)
         for result, values in zip(results, outputs):
             result.hint = next((value.label for value in values if value.label), "")
-        return [values[0] if len(set(values)) == 1 else result for result, values in zip(results, outputs)]
+        return [
+            values[0] if len(set(values)) == 1 else result
+            for result, values in zip(results, outputs)
+        ]
 
     def _scan(self, scan: Scan, step: Step) -> list[Value]:
-        b, (consts, initial, xs), stacked = self.b, scan.split(step.args), step.types[scan.carries :]
+        b, (consts, initial, xs), stacked = (
+            self.b,
+            scan.split(step.args),
+            step.types[scan.carries :],
+        )
         if not scan.length:
             return [*initial, *(b.filled(0, type) for type in stacked)]
         counter = Value((), np.dtype(np.int64), bounds=(0, scan.length - 1))
         ys: dict[int, Value] = {}
-        known: dict[int, Value] = {}  # The rows that need not be kept: they are all equal, or they count.
+        # The rows that need not be kept: they are all equal, or they count.
+        known: dict[int, Value] = {}
         with b.inside(Suite([Value(*value.type) for value in initial], counter=counter)) as body:
             rows = [arrays.get(b, x, indices.along(x.shape, At(counter))) for x in xs]
             results = self.run(scan.body, [*consts, *body.params, *rows])
@@ -172,7 +205,9 @@ class Lowering:
                 x.hint = x.hint or (row.label and f"{row.label}_history")
             inner = {counter, *body.params, *(value for op in body.ops for value in op.results)}
             for number, (y, type) in enumerate(zip(results[scan.carries :], stacked)):
-                if (counting := arrays.as_number(y).made_by("counting")) and counting.args[0] is counter:
+                if (counting := arrays.as_number(y).made_by("counting")) and counting.args[
+                    0
+                ] is counter:
                     known[number] = b.constant(counting.detail[: scan.length], type.dtype)
                 elif y in inner:
                     ys[number] = self._keep(y, type)
@@ -187,15 +222,21 @@ class Lowering:
             history.hint = kept.hint = f"{results[scan.carries + number].label or 'term'}_history"
         ys = dict(zip(ys, final[scan.carries :]))
         return final[: scan.carries] + [
-            ys.get(number) or arrays.broadcast(b, known[number], type.shape) for number, type in enumerate(stacked)
+            ys.get(number) or arrays.broadcast(b, known[number], type.shape)
+            for number, type in enumerate(stacked)
         ]
 
     def _keep(self, y: Value, type: Type) -> Value:
-        """One more carry, which takes a row as soon as that exists. The row need not outlive an update then."""
+        """One more carry, which takes a row as soon as that exists.
+
+        The row need not outlive an update then.
+        """
         body, history = self.b.block, Value(*type)
         assert body.counter
         with self.b.at(y.op.origin if y.op else Origin()):
-            (written,) = self.b.add("update", "{0}[{1}] = {2}", [history, body.counter, y], type, rule="keep")
+            (written,) = self.b.add(
+                "update", "{0}[{1}] = {2}", [history, body.counter, y], type, rule="keep"
+            )
         body.ops.insert(body.ops.index(y.op) + 1 if y.op else 0, body.ops.pop())
         body.params.append(history)
         body.outputs.append(written)
@@ -203,21 +244,33 @@ class Lowering:
 
     def _while(self, loop: While, args: list[Value]) -> list[Value]:
         """The test runs before the loop and at the end of its body, and is one more carry."""
-        tested, (consts, initial, _) = args[: loop.test_consts], loop.loop.split(args[loop.test_consts :])
+        tested, (consts, initial, _) = (
+            args[: loop.test_consts],
+            loop.loop.split(args[loop.test_consts :]),
+        )
         initial = [*self.run(loop.test, tested + initial), *initial]
         with self.b.inside(Suite([Value(*value.type) for value in initial])) as body:
             results = self.run(loop.loop.body, consts + body.params[1:])
-            if flags := initial[0].shape:  # Under jax.vmap, a member that has ended keeps its values.
+            # Under jax.vmap, a member that has ended keeps its values.
+            if flags := initial[0].shape:
                 for n, old in enumerate(body.params[1:]):
-                    which = arrays.reshape(self.b, body.params[0], flags + (1,) * (len(old.shape) - len(flags)))
-                    results[n] = elementwise.apply(self.b, "select", [which, old, results[n]], old.type)
+                    which = arrays.reshape(
+                        self.b, body.params[0], flags + (1,) * (len(old.shape) - len(flags))
+                    )
+                    results[n] = elementwise.apply(
+                        self.b, "select", [which, old, results[n]], old.type
+                    )
             body.outputs = [*self.run(loop.test, tested + results), *results]
         body.params[0].hint = "goes_on"
-        return self._loop("while {0}.any():" if flags else "while {0}:", body, initial, rule="while")[1:]
+        return self._loop(
+            "while {0}.any():" if flags else "while {0}:", body, initial, rule="while"
+        )[1:]
 
     def _loop(self, head: str, body: Suite, initial: list[Value], rule: str = "") -> list[Value]:
         with self.b.at(Origin()):
-            final = self.b.add("loop", head, initial, *(value.type for value in initial), rule=rule, blocks=[body])
+            final = self.b.add(
+                "loop", head, initial, *(value.type for value in initial), rule=rule, blocks=[body]
+            )
         for first, param, output, last in zip(initial, body.params, body.outputs, final):
             last.hint = param.hint = param.label or output.label or first.label
         return final

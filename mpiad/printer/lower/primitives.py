@@ -13,9 +13,16 @@ from mpiad.printer.graph import Type, Value
 from mpiad.printer.lower import arrays, elementwise, indexing, indices, linear_algebra
 from mpiad.printer.lower.step import Step, Unprintable
 
-_IDENTITIES = "copy stop_gradient optimization_barrier name device_put sharding_constraint pvary reshard stage"
+_IDENTITIES = (
+    "copy stop_gradient optimization_barrier name device_put sharding_constraint pvary reshard"
+    " stage"
+)
 _REDUCTIONS = {"sum": "sum", "prod": "prod", "max": "max", "min": "min", "and": "all", "or": "any"}
-_CUMULATIVE = {"cumsum": "np.cumsum", "cumprod": "np.cumprod", "cumlogsumexp": "np.logaddexp.accumulate"}
+_CUMULATIVE = {
+    "cumsum": "np.cumsum",
+    "cumprod": "np.cumprod",
+    "cumlogsumexp": "np.logaddexp.accumulate",
+}
 _CUMULATIVE |= {"cummax": "np.maximum.accumulate", "cummin": "np.minimum.accumulate"}
 
 
@@ -24,11 +31,17 @@ def _apply(name: str, text: str = "") -> Callable[[Step], Value]:
 
 
 def _integer_pow(step: Step) -> Value:
-    return step.args[0] if step.param("y") == 1 else _apply("power", f"{{0}} ** {step.param('y')}")(step)
+    return (
+        step.args[0]
+        if step.param("y") == 1
+        else _apply("power", f"{{0}} ** {step.param('y')}")(step)
+    )
 
 
 def _pow(step: Step) -> Value:
-    return _apply("pow")(step._replace(args=[arrays.converted(step.b, x, step.type.dtype) for x in step.args]))
+    return _apply("pow")(
+        step._replace(args=[arrays.converted(step.b, x, step.type.dtype) for x in step.args])
+    )
 
 
 def _polynomial(step: Step) -> Value:
@@ -40,7 +53,9 @@ def _polynomial(step: Step) -> Value:
 
 def _round(step: Step) -> Value:
     is_even = step.param("rounding_method") == lax.RoundingMethod.TO_NEAREST_EVEN
-    return _apply("round", "np.rint({0})" if is_even else "np.trunc({0} + np.copysign(0.5, {0}))")(step)
+    return _apply("round", "np.rint({0})" if is_even else "np.trunc({0} + np.copysign(0.5, {0}))")(
+        step
+    )
 
 
 def _select_n(step: Step) -> Value:
@@ -79,29 +94,41 @@ def _reshape(step: Step) -> Value:
 
 def _broadcast_in_dim(step: Step) -> Value:
     lengths = dict(zip(step.param("broadcast_dimensions"), step.args[0].shape))
-    aligned = tuple(lengths.get(axis, 1) for axis in range(min(lengths, default=0), len(step.type.shape)))
+    aligned = tuple(
+        lengths.get(axis, 1) for axis in range(min(lengths, default=0), len(step.type.shape))
+    )
     x = arrays.reshape(step.b, step.args[0], aligned) if lengths else step.args[0]
     return arrays.broadcast(step.b, x, step.type.shape)
 
 
 def _iota(step: Step) -> Value:
     shape, dtype = step.type
-    counted = np.arange(shape[step.param("dimension")]).reshape(-1, *[1] * (len(shape) - 1 - step.param("dimension")))
+    counted = np.arange(shape[step.param("dimension")]).reshape(
+        -1, *[1] * (len(shape) - 1 - step.param("dimension"))
+    )
     return step.b.constant(np.broadcast_to(counted, shape), dtype)
 
 
 def _rev(step: Step) -> Value:
     axes = step.param("dimensions")
     words = ", ".join("::-1" if axis in axes else ":" for axis in range(max(axes, default=0) + 1))
-    return step.b.compute(f"{{0}}[{words}]", step.args, step.type, kind="view") if axes else step.args[0]
+    return (
+        step.b.compute(f"{{0}}[{words}]", step.args, step.type, kind="view")
+        if axes
+        else step.args[0]
+    )
 
 
 def _joined(function: str, parameter: str) -> Callable[[Step], Value]:
     def lower(step: Step) -> Value:
-        parts = [arg for arg in step.args if function == "stack" or arg.shape[step.param(parameter)]] or step.args
+        parts = [
+            arg for arg in step.args if function == "stack" or arg.shape[step.param(parameter)]
+        ] or step.args
         if len(parts) == 1:
             return arrays.reshape(step.b, parts[0], step.type.shape)
-        numbers = [op.args[0] for part in parts if (op := part.made_by("reshape")) and not op.args[0].shape]
+        numbers = [
+            op.args[0] for part in parts if (op := part.made_by("reshape")) and not op.args[0].shape
+        ]
         listed = ", ".join(f"{{{number}}}" for number in range(len(parts)))
         if len(numbers) == len(parts) and len(step.type.shape) == 1:
             return step.compute(f"np.array([{listed}])", numbers)
@@ -114,12 +141,17 @@ def _joined(function: str, parameter: str) -> Callable[[Step], Value]:
 def _split(step: Step) -> list[Value]:
     (x,), ends = step.args, itertools.accumulate(map(int, step.param("sizes")), initial=0)
     ranges = itertools.starmap(range, itertools.pairwise(ends))
-    return [arrays.get(step.b, x, indices.along(x.shape, part, step.param("axis"))) for part in ranges]
+    return [
+        arrays.get(step.b, x, indices.along(x.shape, part, step.param("axis"))) for part in ranges
+    ]
 
 
 def _unstack(step: Step) -> list[Value]:
     (x,) = step.args
-    return [arrays.get(step.b, x, indices.along(x.shape, n, step.param("axis"))) for n in range(len(step.types))]
+    return [
+        arrays.get(step.b, x, indices.along(x.shape, n, step.param("axis")))
+        for n in range(len(step.types))
+    ]
 
 
 def _axis(axes: Sequence[int], x: Value) -> str:
@@ -157,10 +189,17 @@ def _cumulative(function: str) -> Callable[[Step], Value]:
 def _sort(step: Step) -> list[Value]:
     axis, keys = step.param("dimension"), step.args[: step.param("num_keys")]
     listed = ", ".join(f"{{{number}}}" for number in reversed(range(len(keys))))
-    text = f"np.lexsort([{listed}], {axis})" if len(keys) > 1 else f'np.argsort({{0}}, {axis}, "stable")'
+    text = (
+        f"np.lexsort([{listed}], {axis})"
+        if len(keys) > 1
+        else f'np.argsort({{0}}, {axis}, "stable")'
+    )
     order = step.b.compute(text, keys, Type(keys[0].shape, np.dtype(np.int64)))
     order.hint = "order"
-    return [step.b.compute(f"np.take_along_axis({{0}}, {{1}}, {axis})", [x, order], x.type) for x in step.args]
+    return [
+        step.b.compute(f"np.take_along_axis({{0}}, {{1}}, {axis})", [x, order], x.type)
+        for x in step.args
+    ]
 
 
 def _top_k(step: Step) -> list[Value]:
@@ -173,7 +212,10 @@ def _top_k(step: Step) -> list[Value]:
 
 
 def _fft(step: Step) -> Value:
-    name, lengths = lax.FftType(step.param("fft_type")).name.lower(), tuple(step.param("fft_lengths"))
+    name, lengths = (
+        lax.FftType(step.param("fft_type")).name.lower(),
+        tuple(step.param("fft_lengths")),
+    )
     if len(lengths) == 1:
         return step.compute(f"np.fft.{name}({{0}}, {lengths[0]})")
     return step.compute(f"np.fft.{name}n({{0}}, {lengths}, {tuple(range(-len(lengths), 0))})")
@@ -181,7 +223,9 @@ def _fft(step: Step) -> Value:
 
 def _platform_index(step: Step) -> Value:
     platforms = step.param("platforms")
-    chosen = [n for n, names in enumerate(platforms) if names and "cpu" in names] or [platforms.index(None)]
+    chosen = [n for n, names in enumerate(platforms) if names and "cpu" in names] or [
+        platforms.index(None)
+    ]
     return step.b.constant(chosen[0], step.type.dtype)
 
 
@@ -218,6 +262,8 @@ PRIMITIVES: dict[str, Callable[[Step], Any]] = {
     "stack": _joined("stack", "axis"),
     "tile": lambda step: step.compute(f"np.tile({{0}}, {tuple(step.param('reps'))})"),
     "top_k": _top_k,
-    "transpose": lambda step: arrays.transpose(step.b, step.args[0], tuple(map(int, step.param("permutation")))),
+    "transpose": lambda step: arrays.transpose(
+        step.b, step.args[0], tuple(map(int, step.param("permutation")))
+    ),
     "unstack": _unstack,
 }

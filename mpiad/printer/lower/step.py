@@ -28,7 +28,9 @@ class Step(NamedTuple):
     @property
     def types(self) -> list[Type]:
         avals: list[Any] = [variable.aval for variable in self.eqn.outvars]
-        return [Type(aval.shape, aval.dtype) if hasattr(aval, "dtype") else OBJECT for aval in avals]
+        return [
+            Type(aval.shape, aval.dtype) if hasattr(aval, "dtype") else OBJECT for aval in avals
+        ]
 
     @property
     def type(self) -> Type:
@@ -36,7 +38,11 @@ class Step(NamedTuple):
 
     @property
     def foreign_dtypes(self) -> list[Any]:
-        return [dtype for _, dtype in (*(arg.type for arg in self.args), *self.types) if not is_of_numpy(dtype)]
+        return [
+            dtype
+            for _, dtype in (*(arg.type for arg in self.args), *self.types)
+            if not is_of_numpy(dtype)
+        ]
 
     def param(self, name: str) -> Any:
         return self.eqn.params[name]

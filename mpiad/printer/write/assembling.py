@@ -29,7 +29,10 @@ def assembled(
     result: str,
     kernels: Sequence[Line],
 ) -> AdjointSource:
-    """`shares` has each rank's statements, and the constants that they name. `result` calls `sweeps`."""
+    """`shares` has each rank's statements, and the constants that they name.
+
+    `result` calls `sweeps`.
+    """
     by_rank, arrays = _with_constants(shares)
     digest = hashlib.blake2b(digest_size=8)
     for key, data in arrays.items():
@@ -40,7 +43,9 @@ def assembled(
     size = len(shares)
     merger, names = Merger(size), [parameter.name for parameter in given]
     lines = merger.merge(by_rank)
-    if used := [name for name in ("rank", "size") if re.search(rf"(?<![.\w]){name}\b", code(lines))]:
+    if used := [
+        name for name in ("rank", "size") if re.search(rf"(?<![.\w]){name}\b", code(lines))
+    ]:
         lines.insert(0, Line(f"{', '.join(used)} = {', '.join(f'comm.{name}' for name in used)}"))
     splits = f", groups={list(groups.values())}" * bool(groups)
     call = Line(f"return {result}")
@@ -53,14 +58,16 @@ def assembled(
         *kernels,
     ]
     summary = (
-        f"The adjoint of {re.sub(r'[^ -~]', '?', title)} on {size} rank{'s' * (size > 1)}, printed by mpiad.\n\n"
-        "It holds for other arguments of the same shapes. Globals, files and random numbers are as they were when it "
-        "was printed. x_bar is the derivative of the result with respect to x, and a comment names the line that each "
-        "block computes or reverses."
+        f"The adjoint of {re.sub(r'[^ -~]', '?', title)} on {size} rank{'s' * (size > 1)}, printed"
+        " by mpiad.\n\nIt holds for other arguments of the same shapes. Globals, files and random"
+        " numbers are as they were when it was printed. x_bar is the derivative of the result with"
+        " respect to x, and a comment names the line that each block computes or reverses."
     )
     settings = {name: getattr(MPI, name) for name in ("PROC_NULL", "ANY_SOURCE", "ANY_TAG")}
     tables = {name: table for table, name in merger.tables.items()}
-    text = module(summary, _about(given), functions, tables, settings | {"DIGEST": digest.hexdigest()})
+    text = module(
+        summary, _about(given), functions, tables, settings | {"DIGEST": digest.hexdigest()}
+    )
     return AdjointSource(text, arrays)
 
 
@@ -75,20 +82,27 @@ def _with_constants(shares: Sequence[Share]) -> tuple[list[list[Line]], dict[str
     for rank, (lines, constants) in enumerate(shares):
         spelled, loaded = [], []
         for name, data in sorted(constants.items()):
-            is_small = data.size <= _LONGEST_CONSTANT and len(versions[name]) <= _MOST_RANKS_SPELLED_OUT
+            is_small = (
+                data.size <= _LONGEST_CONSTANT and len(versions[name]) <= _MOST_RANKS_SPELLED_OUT
+            )
             if is_small and len(text := literals.array(data)) <= _LONGEST_CONSTANT:
                 spelled.append(Line(f"{name} = {text}", is_exact=True))
             else:
                 arrays[f"{name}@{rank if len(versions[name]) > 1 else ''}"] = data
                 loaded.append(Line(f"{name} = constants[{name!r}]"))
-        by_rank.append([*spelled, *[Line("constants = saved(rank)")] * bool(loaded), *loaded, *lines])
+        by_rank.append(
+            [*spelled, *[Line("constants = saved(rank)")] * bool(loaded), *loaded, *lines]
+        )
     return by_rank, arrays
 
 
 def _about(given: Sequence[Parameter]) -> str:
     differentiated = [parameter.name for parameter in given if parameter.role == "differentiated"]
     objects = [p.name for p in given if p.role == "fixed" and not parameters.is_whole(p.example)]
-    text = f"The result, and its gradient with respect to {', '.join(differentiated)}. Call it on every rank."
+    text = (
+        f"The result, and its gradient with respect to {', '.join(differentiated)}. Call it on"
+        " every rank."
+    )
     if objects:
         text += f"\n\nThe objects in {', '.join(objects)} count as they were when this was printed."
         text += " None will do for each."

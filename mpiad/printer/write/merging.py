@@ -1,6 +1,9 @@
-"""One text for all ranks. Numbers that differ become expressions of the rank, and other differences become an `if`.
+"""One text for all ranks.
 
-The ranks' statements are aligned as by diff. Whatever the alignment, each rank runs just its own, in their order.
+Numbers that differ become expressions of the rank, and other differences become an `if`.
+
+The ranks' statements are aligned as by diff. Whatever the alignment, each rank runs just its own,
+in their order.
 """
 
 import difflib
@@ -33,7 +36,8 @@ class _Shared:
 class Merger:
     def __init__(self, size: int) -> None:
         self._size = size
-        self.tables: dict[str, str] = {}  # The names of those that are too long to stand in a statement.
+        # The names of those that are too long to stand in a statement.
+        self.tables: dict[str, str] = {}
 
     def merge(self, by_rank: Sequence[list[Line]]) -> list[Line]:
         """The longest come first, since the others are mostly parts of them."""
@@ -43,13 +47,16 @@ class Merger:
         return self._lines(merged, set(range(self._size)))
 
     def _lines(self, shared: list[_Shared], everyone: set[int]) -> list[Line]:
-        lines, remaining = list[Line](), set[int]()  # The ranks that the `if` just before has not taken.
+        # The ranks that the `if` just before has not taken.
+        lines, remaining = list[Line](), set[int]()
         for ranks, group in itertools.groupby(shared, lambda statement: set(statement.by_rank)):
             body = list(map(self._line, group))
             if ranks == everyone:
                 lines, remaining = lines + body, set()
             elif ranks <= remaining:
-                lines[-1].text += "\nelse:" if ranks == remaining else f"\nelif {self._test(ranks, remaining)}:"
+                lines[-1].text += (
+                    "\nelse:" if ranks == remaining else f"\nelif {self._test(ranks, remaining)}:"
+                )
                 lines[-1].bodies.append(body)
                 remaining -= ranks
             else:
@@ -59,11 +66,17 @@ class Merger:
 
     def _line(self, shared: _Shared) -> Line:
         first, ranks = next(iter(shared.by_rank.values())), set(shared.by_rank)
-        numbers = {rank: iter(_NUMBER.findall(line.text)) for rank, line in sorted(shared.by_rank.items())}
+        numbers = {
+            rank: iter(_NUMBER.findall(line.text)) for rank, line in sorted(shared.by_rank.items())
+        }
 
         def expression(match: re.Match[str]) -> str:
             found = {rank: next(theirs) for rank, theirs in numbers.items()}
-            return self._formula(found, bool(_PEER.search(first.text[: match.start()]))) if match[1] else match[0]
+            return (
+                self._formula(found, bool(_PEER.search(first.text[: match.start()])))
+                if match[1]
+                else match[0]
+            )
 
         tags = zip(*(map(int, _TAG.findall(line.note)) for line in shared.by_rank.values()))
         note = _TAG.sub(lambda _: _listed(sorted(set(next(tags)))), first.note)
@@ -72,7 +85,9 @@ class Merger:
 
     def _formula(self, found: Mapping[int, str], is_peer: bool) -> str:
         texts = list(dict.fromkeys(found.values()))
-        is_neighbour = is_peer and len(found) == 1 and texts[0] in (str(min(found) - 1), str(min(found) + 1))
+        is_neighbour = (
+            is_peer and len(found) == 1 and texts[0] in (str(min(found) - 1), str(min(found) + 1))
+        )
         if len(texts) == 1 and not is_neighbour:
             return texts[0]
         if all(map(str.isdecimal, texts)) and (formula := self._counting(found, is_peer)):
@@ -88,9 +103,13 @@ class Merger:
         return f"({table}[rank])"
 
     def _counting(self, found: Mapping[int, str], is_peer: bool) -> str | None:
-        """Two numbers always lie on a line, so it takes a third to believe in one, except for peers."""
+        """Two numbers always lie on a line, so it takes a third to believe in one, except for
+        peers.
+        """
         numbers, size = {rank: int(text) for rank, text in found.items()}, self._size
-        if len(offsets := {number - rank for rank, number in numbers.items()}) == 1 and (is_peer or len(found) > 2):
+        if len(offsets := {number - rank for rank, number in numbers.items()}) == 1 and (
+            is_peer or len(found) > 2
+        ):
             return _shifted(offsets.pop())
         if len(offsets := {(number - rank) % size for rank, number in numbers.items()}) == 1:
             offset = offsets.pop()
@@ -115,7 +134,9 @@ class Merger:
         }
         for period in range(2, self._size // 2 + 1):
             tests[f"rank % {period} == {low % period}"] = range(low % period, self._size, period)
-            tests[f"rank % {period} != {others[0] % period}"] = {r for r in among if (r - others[0]) % period}
+            tests[f"rank % {period} != {others[0] % period}"] = {
+                r for r in among if (r - others[0]) % period
+            }
         found = (test for test, passing in tests.items() if among.intersection(passing) == ranks)
         return next(found, f"rank in {tuple(sorted(ranks))}")
 
@@ -133,7 +154,11 @@ def _length(lines: list[Line]) -> int:
 
 
 def _key(line: Line) -> Hashable:
-    text = line.text if line.is_exact else _NUMBER.sub(lambda match: "0" if match[1] else match[0], line.text)
+    text = (
+        line.text
+        if line.is_exact
+        else _NUMBER.sub(lambda match: "0" if match[1] else match[0], line.text)
+    )
     return text, line.heading, _TAG.sub("0", line.note)
 
 
@@ -154,15 +179,25 @@ def _cut(items: list[T], places: Sequence[int]) -> list[list[T]]:
 
 
 def _diffed(merged: list[_Shared], lines: list[Line], rank: int) -> list[_Shared]:
-    ours, theirs, result = [shared.key for shared in merged], list(map(_key, lines)), list[_Shared]()
+    ours, theirs, result = (
+        [shared.key for shared in merged],
+        list(map(_key, lines)),
+        list[_Shared](),
+    )
     edits = [("equal", 0, len(ours), 0, len(ours))]
     if ours != theirs:
-        edits = list(difflib.SequenceMatcher(None, ours, theirs, autojunk=len(theirs) > 2000).get_opcodes())
+        edits = list(
+            difflib.SequenceMatcher(None, ours, theirs, autojunk=len(theirs) > 2000).get_opcodes()
+        )
     for edit, start, end, first, last in edits:
         result += merged[start:end]
         if edit != "equal":
-            result += [_Shared(theirs[n], {}, [[] for _ in lines[n].bodies]) for n in range(first, last)]
+            result += [
+                _Shared(theirs[n], {}, [[] for _ in lines[n].bodies]) for n in range(first, last)
+            ]
         for shared, line in zip(result[len(result) - (last - first) :], lines[first:last]):
             shared.by_rank[rank] = line
-            shared.bodies = [_aligned(body, own, rank) for body, own in zip(shared.bodies, line.bodies)]
+            shared.bodies = [
+                _aligned(body, own, rank) for body, own in zip(shared.bodies, line.bodies)
+            ]
     return result

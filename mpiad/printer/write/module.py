@@ -1,4 +1,6 @@
-"""Putting the module together with libcst: the function, its comments, and what it needs from `support`."""
+"""Putting the module together with libcst: the function, its comments, and what it needs from
+`support`.
+"""
 
 import ast
 import functools
@@ -20,7 +22,15 @@ _WIDTH, _INDENT = 120, 4
 _IMPORTS = (
     {
         name: f"import {name}"
-        for name in ("cmath", "collections", "contextlib", "functools", "itertools", "math", "types")
+        for name in (
+            "cmath",
+            "collections",
+            "contextlib",
+            "functools",
+            "itertools",
+            "math",
+            "types",
+        )
     }
     | {"Path": "from pathlib import Path"},
     {
@@ -34,18 +44,30 @@ _BLANK = cst.EmptyLine(indent=False)
 
 
 def module(
-    summary: str, about: str, functions: Sequence[Line], constants: Mapping[str, str], settings: Mapping[str, Any]
+    summary: str,
+    about: str,
+    functions: Sequence[Line],
+    constants: Mapping[str, str],
+    settings: Mapping[str, Any],
 ) -> str:
-    """`about` is the first function's docstring. Of the `settings`, only those that are used appear."""
+    """`about` is the first function's docstring.
+
+    Of the `settings`, only those that are used appear.
+    """
     bodies = [list(_Statements().of(function.bodies[0], 1)) for function in functions]
     bodies[0].insert(0, _docstring(about, 1))
-    own = [_compound(f.text, [body]).with_changes(leading_lines=[_BLANK] * 2) for f, body in zip(functions, bodies)]
+    own = [
+        _compound(f.text, [body]).with_changes(leading_lines=[_BLANK] * 2)
+        for f, body in zip(functions, bodies)
+    ]
     needed, helpers = _names(cst.Module(own).code), _helpers()
-    while more := {name for found in needed & helpers.keys() for name in helpers[found][1]} - needed:
+    while (
+        more := {name for found in needed & helpers.keys() for name in helpers[found][1]} - needed
+    ):
         needed |= more
-    assigned = {name: repr(value).replace("'", '"') for name, value in settings.items() if name in needed} | {
-        **constants
-    }
+    assigned = {
+        name: repr(value).replace("'", '"') for name, value in settings.items() if name in needed
+    } | {**constants}
     groups = [[line for name, line in block.items() if name in needed] for block in _IMPORTS]
     groups.append([_wrapped(f"{name} = {value}", 0) for name, value in assigned.items()])
     top = [
@@ -71,9 +93,14 @@ class _Statements:
             if line.text.startswith("#"):
                 comments = [_BLANK, cst.EmptyLine(comment=cst.Comment(line.text))]
                 continue
-            comments += [cst.EmptyLine(comment=cst.Comment(text)) for text in self._comment(line, depth)]
+            comments += [
+                cst.EmptyLine(comment=cst.Comment(text)) for text in self._comment(line, depth)
+            ]
             if line.bodies:
-                node = _compound(_without_idle_parts(line), [list(self.of(body, depth + 1)) for body in line.bodies])
+                node = _compound(
+                    _without_idle_parts(line),
+                    [list(self.of(body, depth + 1)) for body in line.bodies],
+                )
             else:
                 node = cst.parse_statement(_wrapped(_tidy(line.text), depth))
             yield node.with_changes(leading_lines=comments)
@@ -81,9 +108,19 @@ class _Statements:
 
     def _comment(self, line: Line, depth: int) -> list[str]:
         """The user's text cannot end the comment, or hide anything in it."""
-        is_new, self._heading = line.heading not in ("", self._heading), line.heading or self._heading
-        heading, room = "".join(c if c.isprintable() else "?" for c in line.heading), _WIDTH - _INDENT * depth - 2
-        texts = [heading if len(heading) <= room else f"{heading[: room - 3].rsplit(' ', 1)[0]} ..."] if is_new else []
+        is_new, self._heading = (
+            line.heading not in ("", self._heading),
+            line.heading or self._heading,
+        )
+        heading, room = (
+            "".join(c if c.isprintable() else "?" for c in line.heading),
+            _WIDTH - _INDENT * depth - 2,
+        )
+        texts = (
+            [heading if len(heading) <= room else f"{heading[: room - 3].rsplit(' ', 1)[0]} ..."]
+            if is_new
+            else []
+        )
         if line.note and len(heading + line.note) <= room:
             texts = [heading + line.note]
         elif line.note:
@@ -93,7 +130,9 @@ class _Statements:
 
 def _without_idle_parts(line: Line) -> str:
     """A counter that nothing reads, and a last `else` that does nothing."""
-    if (loop := re.match(r"for (\w+) in ", line.text)) and not re.search(rf"\b{loop[1]}\b", code(line.bodies[0])):
+    if (loop := re.match(r"for (\w+) in ", line.text)) and not re.search(
+        rf"\b{loop[1]}\b", code(line.bodies[0])
+    ):
         return f"for _ in {line.text[loop.end() :]}"
     return line.text if line.bodies[-1] else line.text.removesuffix("\nelse:")
 
@@ -106,10 +145,16 @@ def code(lines: Sequence[Line]) -> str:
 def _compound(heads: str, bodies: Sequence[Sequence[Any]]) -> Any:
     def filled(node: Any, body: Sequence[Any], *others: Sequence[Any]) -> Any:
         node = node.with_changes(body=cst.IndentedBlock(body))
-        return node.with_changes(orelse=filled(node.orelse, *others)) if getattr(node, "orelse", None) else node
+        return (
+            node.with_changes(orelse=filled(node.orelse, *others))
+            if getattr(node, "orelse", None)
+            else node
+        )
 
     skeleton = _tidy(re.sub(r":$", ": pass", heads, flags=re.MULTILINE))
-    return filled(cst.parse_statement("\n".join(_wrapped(line, 0) for line in skeleton.split("\n"))), *bodies)
+    return filled(
+        cst.parse_statement("\n".join(_wrapped(line, 0) for line in skeleton.split("\n"))), *bodies
+    )
 
 
 def _docstring(text: str, depth: int) -> Any:
@@ -125,7 +170,9 @@ def _tidy(text: str) -> str:
     (statement,) = ast.parse(text).body
     text = ast.unparse(statement)
     match statement:
-        case ast.Assign(value=ast.Tuple([_, _, *_]) as listed) | ast.Return(ast.Tuple([_, _, *_]) as listed):
+        case ast.Assign(value=ast.Tuple([_, _, *_]) as listed) | ast.Return(
+            ast.Tuple([_, _, *_]) as listed
+        ):
             start = len(text) - len(ast.unparse(listed))
             text = text[:start] + text[start + 1 : -1]
 
@@ -173,10 +220,16 @@ def _names(code: str) -> set[str]:
 
 class _WithoutTypes(cst.CSTTransformer):
     def leave_Param(self, original_node: cst.Param, updated_node: cst.Param) -> cst.Param:
-        equal = cst.AssignEqual(*[cst.SimpleWhitespace("")] * 2) if updated_node.default else updated_node.equal
+        equal = (
+            cst.AssignEqual(*[cst.SimpleWhitespace("")] * 2)
+            if updated_node.default
+            else updated_node.equal
+        )
         return updated_node.with_changes(annotation=None, equal=equal)
 
-    def leave_FunctionDef(self, original_node: cst.FunctionDef, updated_node: cst.FunctionDef) -> cst.FunctionDef:
+    def leave_FunctionDef(
+        self, original_node: cst.FunctionDef, updated_node: cst.FunctionDef
+    ) -> cst.FunctionDef:
         return updated_node.with_changes(returns=None)
 
     def leave_AnnAssign(self, original_node: cst.AnnAssign, updated_node: Any) -> cst.Assign:
@@ -186,7 +239,11 @@ class _WithoutTypes(cst.CSTTransformer):
 @functools.cache
 def _helpers() -> dict[str, tuple[Any, set[str]]]:
     """The definitions of `support` and `cancellation`, each with the names that it uses."""
-    source = inspect.getsource(support) + inspect.getsource(kernel_support) + inspect.getsource(cancellation)
+    source = (
+        inspect.getsource(support)
+        + inspect.getsource(kernel_support)
+        + inspect.getsource(cancellation)
+    )
     statements = cst.parse_module(source).visit(_WithoutTypes()).body
     definitions = [node for node in statements if isinstance(node, cst.FunctionDef | cst.ClassDef)]
     return {node.name.value: (node, _names(cst.Module([node]).code)) for node in definitions}

@@ -1,7 +1,7 @@
 """Which expression stands for each value at a point of the text, and which names are free there.
 
-No two variables share memory. A view is never given a variable: its text is repeated wherever it is used, and it is
-copied if the array behind it is about to change.
+No two variables share memory. A view is never given a variable: its text is repeated wherever it is
+used, and it is copied if the array behind it is about to change.
 """
 
 import builtins
@@ -35,7 +35,8 @@ class Expression(NamedTuple):
     kind: Literal["variable", "view", "fresh"]  # A constant is a view, since it must not change.
     reads: frozenset[str] = frozenset()
     origin: Origin = Origin()
-    augments: tuple[str, str] = ("", "")  # A variable, and the rest of a statement that makes it this value.
+    # A variable, and the rest of a statement that makes it this value.
+    augments: tuple[str, str] = ("", "")
 
     @staticmethod
     def of(name: str) -> "Expression":

@@ -1,4 +1,6 @@
-"""From a graph to statements: single uses are inlined, and an array that is not needed again is updated in place."""
+"""From a graph to statements: single uses are inlined, and an array that is not needed again is
+updated in place.
+"""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,7 +29,10 @@ class Line:
 
 
 def write(block: Suite, reserved: Sequence[str]) -> tuple[list[Line], dict[str, Value]]:
-    """The statements, and the constants that they name. The block's parameters are variables already."""
+    """The statements, and the constants that they name.
+
+    The block's parameters are variables already.
+    """
     graph.prune(block)
     _refuse_unprintable(block)
     _spread_names(block)
@@ -43,7 +48,12 @@ def _refuse_unprintable(block: Suite) -> None:
     for op in (op for op in ops if op.kind == "refused"):
         raise Error(located(op.text, op.origin.place.site if op.origin.place else None))
     for value in (value for op in ops for value in op.reads() if not is_of_numpy(value.dtype)):
-        raise Error(located(f"mpiad cannot print data of dtype {value.dtype}, which NumPy lacks. Use mpiad.grad."))
+        raise Error(
+            located(
+                f"mpiad cannot print data of dtype {value.dtype}, which NumPy lacks. Use"
+                " mpiad.grad."
+            )
+        )
 
 
 def _spread_names(block: Suite) -> None:
@@ -54,15 +64,21 @@ def _spread_names(block: Suite) -> None:
             for output, result in zip(inner.outputs, op.results):
                 output.hint = output.hint or result.label
             _spread_names(inner)
-        if op.kind in ("loop", "update", "own") or (op.rule in ("add", "sub") and op.origin.phase == "reverse"):
+        if op.kind in ("loop", "update", "own") or (
+            op.rule in ("add", "sub") and op.origin.phase == "reverse"
+        ):
             for earlier, later in pairs:
                 if earlier.data is None and earlier.type == later.type:
                     is_carry = earlier in block.params and op.kind == "update"
-                    earlier.hint = (later.label or earlier.hint) if is_carry else (earlier.hint or later.label)
+                    earlier.hint = (
+                        (later.label or earlier.hint) if is_carry else (earlier.hint or later.label)
+                    )
 
 
 def _with_clearing_last(ops: Sequence[Op]) -> list[Op]:
-    """A part of a cotangent is cleared once its statement has used it or sent it, which then needs no copy."""
+    """A part of a cotangent is cleared once its statement has used it or sent it, which then needs
+    no copy.
+    """
     ordered, delayed = list[Op](), list[Op]()
     for op in ops:
         waited_for = {result for earlier in delayed for result in earlier.results}
@@ -77,19 +93,33 @@ def _with_clearing_last(ops: Sequence[Op]) -> list[Op]:
 class _Writer:
     def __init__(self, block: Suite, reserved: Sequence[str]) -> None:
         ops = [op for op, _ in graph.walk(block)]
-        depth = max((sum(outer.kind == "loop" for outer in around) for _, around in graph.walk(block)), default=0)
-        labels = {value.label for op in ops for value in op.results} | {param.name for param in block.params}
+        depth = max(
+            (sum(outer.kind == "loop" for outer in around) for _, around in graph.walk(block)),
+            default=0,
+        )
+        labels = {value.label for op in ops for value in op.results} | {
+            param.name for param in block.params
+        }
         counters = *_COUNTERS, *(f"i_{n}" for n in range(depth))
-        self._counters = [name for name in counters if name not in labels and name not in reserved][:depth]
+        self._counters = [name for name in counters if name not in labels and name not in reserved][
+            :depth
+        ]
         self.variables = variables = Variables([*reserved, *self._counters])
         self._lines: list[Line] = []
-        self._wanted: dict[Value, str] = {}  # The variable that an output of a block has to end up in.
+        # The variable that an output of a block has to end up in.
+        self._wanted: dict[Value, str] = {}
         self._runs: dict[Op, int] = {}  # Equal for consecutive operations of one statement.
         for op in ops:
             for value in (*op.args, *(output for inner in op.blocks for output in inner.outputs)):
-                if value.data is not None and value not in variables.constants and not short_form(value):
+                if (
+                    value.data is not None
+                    and value not in variables.constants
+                    and not short_form(value)
+                ):
                     stem = value.label or ("positions" if value.dtype.kind in "iu" else "constant")
-                    variables.constants[value] = variables.name(f"{stem}_given" if stem in labels else stem)
+                    variables.constants[value] = variables.name(
+                        f"{stem}_given" if stem in labels else stem
+                    )
                     variables.reserved.add(variables.constants[value])
 
     def block(self, block: Suite, targets: Sequence[str]) -> list[Line]:
@@ -119,21 +149,33 @@ class _Writer:
         self._lines.append(Line(text, f"{again}{origin.place}" if origin.place else "", note))
 
     def _filled(self, op: Op, first: str | None = None) -> tuple[str, list[Expression]]:
-        """The operation's text. Its arguments are used up, except for the first if that is given."""
+        """The operation's text.
+
+        Its arguments are used up, except for the first if that is given.
+        """
         taken = [Expression.of(first)] if first else []
         taken += map(self.variables.take, op.args[len(taken) :])
         # A number of Python's takes on the dtype of the array that it meets.
         dtypes = (
-            {x.dtype for x in op.args if x.data is None} if op.detail is not None and op.kind != "change" else set()
+            {x.dtype for x in op.args if x.data is None}
+            if op.detail is not None and op.kind != "change"
+            else set()
         )
         texts = [
-            ("0" if op.rule == "=" and x.equals(0) else literals.bare(x.data))
-            if x.is_uniform and not x.shape and (x.dtype in dtypes or (op.has_effect and x.dtype.kind == "i"))
-            else expression.text
+            (
+                ("0" if op.rule == "=" and x.equals(0) else literals.bare(x.data))
+                if x.is_uniform
+                and not x.shape
+                and (x.dtype in dtypes or (op.has_effect and x.dtype.kind == "i"))
+                else expression.text
+            )
             for x, expression in zip(op.args, taken)
         ]
         taken = [expression._replace(text=text) for expression, text in zip(taken, texts)]
-        return op.text.format(*(text if text.isidentifier() else f"({text})" for text in texts)), taken
+        return (
+            op.text.format(*(text if text.isidentifier() else f"({text})" for text in texts)),
+            taken,
+        )
 
     def _compute(self, op: Op, user: Op | None) -> None:
         (result,), (text, args) = op.results, self._filled(op)
@@ -144,7 +186,9 @@ class _Writer:
                 text += ".copy()"
         is_view = op.kind == "view" and args[0].kind != "fresh"
         reads = frozenset().union(*(arg.reads for arg in args))
-        expression = Expression(text, "view" if is_view else "fresh", reads, op.origin, _augmenting(op, args))
+        expression = Expression(
+            text, "view" if is_view else "fresh", reads, op.origin, _augmenting(op, args)
+        )
         self.variables.live[result] = expression
         if not is_view and not self._is_inlined(op, user, text):
             self._store(result, op.note)
@@ -156,7 +200,9 @@ class _Writer:
         if result.name and user.rule != "keep":
             return False
         position = user.args.index(result)
-        if user.text.count(f"{{{position}}}") > 1 or (user.kind in ("update", "own") and not position):
+        if user.text.count(f"{{{position}}}") > 1 or (
+            user.kind in ("update", "own") and not position
+        ):
             return False
         is_near = op.origin.place == user.origin.place or not op.origin.place or not op.args
         if op.origin.phase != "again" and op in self._runs and user in self._runs and op.args:
@@ -174,7 +220,9 @@ class _Writer:
         wanted = self._wanted.get(value)
         if wanted and wanted not in taken and not self.variables.readers(wanted) and not value.name:
             return wanted
-        return self.variables.name(value.label or ("term_bar" if origin.phase == "reverse" else "term"), taken)
+        return self.variables.name(
+            value.label or ("term_bar" if origin.phase == "reverse" else "term"), taken
+        )
 
     def _assign(self, name: str, value: Value, expression: Expression, note: str = "") -> None:
         if expression.augments[0] == name:
@@ -183,13 +231,20 @@ class _Writer:
             self._say(f"{name} = {_exclusive(value, expression)}", expression.origin, note)
 
     def _detach(self, value: Value, op: Op) -> bool:
-        """Whether `op` may change the value's variable. If so, all that would see the change is copied out."""
+        """Whether `op` may change the value's variable.
+
+        If so, all that would see the change is copied out.
+        """
         variables, reads = self.variables, op.reads()
         expression = variables.peek(value)
         if expression.kind != "variable" or variables.uses[value] > 1:
             return False
         for other in variables.readers(expression.text):
-            is_used_up = not op.blocks and variables.uses[other] == reads.count(other) and ".flat" not in op.text
+            is_used_up = (
+                not op.blocks
+                and variables.uses[other] == reads.count(other)
+                and ".flat" not in op.text
+            )
             if other is not value and not is_used_up:
                 variables.live[other] = variables.live[other]._replace(origin=op.origin)
                 self._store(other)
@@ -201,9 +256,14 @@ class _Writer:
         is_free = self._detach(value, op)
         expression = variables.take(value)
         # An array keeps its name through a series of updates.
-        is_under_way = op.kind == "update" and (value.op is None or value.op.kind in ("update", "loop", "branch"))
+        is_under_way = op.kind == "update" and (
+            value.op is None or value.op.kind in ("update", "loop", "branch")
+        )
         if is_free and (
-            is_under_way or op.has_effect or op.blocks or becomes.name in ("", variables.stems.get(expression.text))
+            is_under_way
+            or op.has_effect
+            or op.blocks
+            or becomes.name in ("", variables.stems.get(expression.text))
         ):
             return expression.text
         name = self._name(becomes, op.origin, taken)
@@ -221,7 +281,9 @@ class _Writer:
         self.variables.bind(op.results[0], Expression.of(name))
 
     def _own(self, op: Op) -> None:
-        self.variables.bind(op.results[0], Expression.of(self._owned(op.args[0], op.results[0], op)))
+        self.variables.bind(
+            op.results[0], Expression.of(self._owned(op.args[0], op.results[0], op))
+        )
 
     def _change(self, op: Op) -> None:
         for value, result in zip(op.args[: op.detail], op.results):
@@ -234,7 +296,9 @@ class _Writer:
         for result in op.results[first:]:
             names.append(self._name(result, op.origin) if self.variables.uses[result] else "_")
             self.variables.bind(result, Expression.of(names[-1]))
-        self._say(f"{', '.join(names)} = {text}" if set(names) - {"_"} else text, op.origin, op.note)
+        self._say(
+            f"{', '.join(names)} = {text}" if set(names) - {"_"} else text, op.origin, op.note
+        )
 
     def _loop(self, op: Op) -> None:
         variables, (body,), names = self.variables, op.blocks, list[str]()
@@ -242,7 +306,11 @@ class _Writer:
             names.append(self._owned(initial, param, op, names))
             variables.live[param] = Expression.of(names[-1])
         # Each carry gets its own name, which another may have had so far.
-        renamed = [p for p, name in zip(body.params, names) if p.label and variables.stems.get(name) != p.label]
+        renamed = [
+            p
+            for p, name in zip(body.params, names)
+            if p.label and variables.stems.get(name) != p.label
+        ]
         before = [variables.live.pop(param) for param in renamed]
         for param in renamed:
             variables.live[param] = Expression.of(variables.name(param.label))
@@ -274,7 +342,9 @@ class _Writer:
             names.append(self._name(result, op.origin, names))
         for block in op.blocks:
             variables.uses = uses.copy()
-            variables.live = after | {value: before[value] for value in graph.free(block) if value in before}
+            variables.live = after | {
+                value: before[value] for value in graph.free(block) if value in before
+            }
             bodies.append(self.block(block, names))
         variables.live, variables.uses = after, uses
         self._lines.append(Line(heads, bodies=bodies))
@@ -295,14 +365,25 @@ class _Writer:
     def _assign_all(self, moves: Mapping[str, Expression]) -> None:
         """At once, in effect."""
         left = {name: expression for name, expression in moves.items() if expression.text != name}
-        while ready := [name for name in left if not any(name in left[other].reads for other in left.keys() - {name})]:
+        while ready := [
+            name
+            for name in left
+            if not any(name in left[other].reads for other in left.keys() - {name})
+        ]:
             self._say(f"{ready[0]} = {left.pop(ready[0]).text}", Origin())
         if left:
-            self._say(f"{', '.join(left)} = {', '.join(f'({moved.text})' for moved in left.values())}", Origin())
+            self._say(
+                f"{', '.join(left)} = {', '.join(f'({moved.text})' for moved in left.values())}",
+                Origin(),
+            )
 
 
 def _exclusive(value: Value, expression: Expression) -> str:
-    return f"({expression.text}).copy()" if expression.kind == "view" and value.shape else expression.text
+    return (
+        f"({expression.text}).copy()"
+        if expression.kind == "view" and value.shape
+        else expression.text
+    )
 
 
 def _augmenting(op: Op, args: Sequence[Expression]) -> tuple[str, str]:

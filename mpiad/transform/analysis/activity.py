@@ -25,7 +25,11 @@ ACTIVITY = _Activity(passive=False, join=operator.or_, communicated=lambda eqn, 
 
 def useful_inputs(program: Program, outputs: Sequence[bool]) -> list[bool]:
     """The inputs that reach one of these outputs, or a message."""
-    useful = {atom for atom, flag in zip(program.jaxpr.outvars, outputs) if flag and not isinstance(atom, Literal)}
+    useful = {
+        atom
+        for atom, flag in zip(program.jaxpr.outvars, outputs)
+        if flag and not isinstance(atom, Literal)
+    }
     for eqn in reversed(program.jaxpr.eqns):
         flags = _useful_operands(eqn, [variable in useful for variable in eqn.outvars])
         for atom, flag in zip(eqn.invars, flags):

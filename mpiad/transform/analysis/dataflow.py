@@ -25,9 +25,15 @@ def equations(program: Program) -> Iterator[JaxprEqn]:
 
 
 def communicators(program: Program) -> list[Communicator]:
-    """Those that an adjoint needs, and those with a barrier, by which users can help to tell them apart."""
+    """Those that an adjoint needs, and those with a barrier, by which users can help to tell them
+    apart.
+    """
     calls = [(eqn, RULES[eqn.primitive]) for eqn in equations(program) if eqn.primitive in RULES]
-    return list(dict.fromkeys(eqn.params["comm"] for eqn, rule in calls if rule.is_active(eqn) or _is_barrier(eqn)))
+    return list(
+        dict.fromkeys(
+            eqn.params["comm"] for eqn, rule in calls if rule.is_active(eqn) or _is_barrier(eqn)
+        )
+    )
 
 
 def _is_barrier(eqn: JaxprEqn) -> bool:
@@ -61,7 +67,8 @@ class Flow(Generic[T]):
 
     passive: T  # The fact about a value that no derivative reaches.
     join: Callable[[T, T], T]
-    communicated: Callable[[JaxprEqn, T], T]  # About the result of an active MPI call, given that about its operands.
+    # About the result of an active MPI call, given that about its operands.
+    communicated: Callable[[JaxprEqn, T], T]
 
     def follows(self, variable: Any) -> bool:
         return has_derivative(variable)
@@ -77,7 +84,10 @@ class Flow(Generic[T]):
         return fact
 
     def solved(self, solve: LinearSolve, operands: list[T]) -> T:
-        """About the solution of a linear system. It follows from the system alone, whatever the solver does."""
+        """About the solution of a linear system.
+
+        It follows from the system alone, whatever the solver does.
+        """
         fact = reduce(self.join, (operands[position] for position in solve.rhs), self.passive)
         while True:
             inputs = solve.operator_inputs(operands, [fact] * len(solve.rhs))
@@ -95,10 +105,16 @@ class Flow(Generic[T]):
         facts |= zip(program.jaxpr.constvars, map(self.constant, program.consts))
 
         def read(atom: Any) -> T:
-            return self.constant(atom.val) if isinstance(atom, Literal) else facts.get(atom, self.passive)
+            return (
+                self.constant(atom.val)
+                if isinstance(atom, Literal)
+                else facts.get(atom, self.passive)
+            )
 
         for eqn in program.jaxpr.eqns:
-            for variable, fact in zip(eqn.outvars, self._results(eqn, [read(atom) for atom in eqn.invars])):
+            for variable, fact in zip(
+                eqn.outvars, self._results(eqn, [read(atom) for atom in eqn.invars])
+            ):
                 if self.follows(variable):
                     facts[variable] = fact
         return read
@@ -122,7 +138,9 @@ class Flow(Generic[T]):
             case CustomVjp(body):
                 return [self.customised(fact) for fact in self.outputs(body, operands)]
             case LinearSolve() as solve:
-                inputs = [operands[position] for position in (*solve.system.solver_consts, *solve.rhs)]
+                inputs = [
+                    operands[position] for position in (*solve.system.solver_consts, *solve.rhs)
+                ]
                 others = self.outputs(solve.system.solver, inputs)[len(solve.rhs) :]
                 return [self.solved(solve, operands)] * len(solve.rhs) + others
             case While(_, consts, loop):
@@ -136,4 +154,6 @@ class Flow(Generic[T]):
                 return results if scan.length else scan.split(operands)[1] + results[scan.carries :]
         fact = reduce(self.join, operands, self.passive)
         is_message = (rule := RULES.get(eqn.primitive)) and rule.is_active(eqn)
-        return [self.communicated(eqn, fact) if is_message else self.computed(eqn, fact)] * len(eqn.outvars)
+        return [self.communicated(eqn, fact) if is_message else self.computed(eqn, fact)] * len(
+            eqn.outvars
+        )

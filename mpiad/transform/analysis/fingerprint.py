@@ -9,7 +9,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from mpiad import compat
 from mpiad.compat import Program
 
-_HIGHEST_ORDER = 2  # That of `mpiad.hvp`. A rule calls its own function, so rules within rules have no end.
+# That of `mpiad.hvp`. A rule calls its own function, so rules within rules have no end.
+_HIGHEST_ORDER = 2
 
 
 class _Identity:
@@ -26,7 +27,9 @@ class _Identity:
 
 
 def fingerprint(program: Program, order: int | None = _HIGHEST_ORDER) -> Hashable:
-    """Programs with equal fingerprints compute the same. Where that is in doubt, as with callbacks, they differ.
+    """Programs with equal fingerprints compute the same.
+
+    Where that is in doubt, as with callbacks, they differ.
 
     So do their derivatives, up to this `order`. With None, custom rules count by their identity.
     """
@@ -39,13 +42,16 @@ def fingerprint(program: Program, order: int | None = _HIGHEST_ORDER) -> Hashabl
 
     inputs = tuple(map(key, (*jaxpr.constvars, *jaxpr.invars)))
     body = tuple(
-        (eqn.primitive, tuple(map(key, (*eqn.invars, *eqn.outvars))), _parameters(eqn, order)) for eqn in jaxpr.eqns
+        (eqn.primitive, tuple(map(key, (*eqn.invars, *eqn.outvars))), _parameters(eqn, order))
+        for eqn in jaxpr.eqns
     )
     return tuple(map(_Identity, program.consts)), inputs, body, tuple(map(key, jaxpr.outvars))
 
 
 def _parameters(eqn: JaxprEqn, order: int | None) -> Hashable:
-    """Outside `jax.jit`, each trace wraps the rules of a function such as `jax.nn.relu` anew, so they are compared."""
+    """Outside `jax.jit`, each trace wraps the rules of a function such as `jax.nn.relu` anew, so
+    they are compared.
+    """
     if eqn.primitive.name == "jit":
         order = None
     if order is not None and (rules := compat.traced_rules(eqn)) and not rules.consts:

@@ -8,7 +8,8 @@ from mpiad.compat import LinearSolve, Program
 from mpiad.transform import solves
 from mpiad.transform.analysis.dataflow import Flow, shares_result
 
-# The groups of ranks over which every active path to a value has been shared. None stands for all ranks.
+# The groups of ranks over which every active path to a value has been shared. None stands for all
+# ranks.
 Replication = frozenset[frozenset[int]] | None
 
 
@@ -18,12 +19,18 @@ def shared_by_both(a: Replication, b: Replication) -> Replication:
 
 class _Replication(Flow[Replication]):
     def solved(self, solve: LinearSolve, operands: list[Replication]) -> Replication:
-        """A system that the ranks hold in common has no solution once one rank changes its copy alone."""
+        """A system that the ranks hold in common has no solution once one rank changes its copy
+        alone.
+        """
         layout = solves.Layout(solve)
         if layout.is_replicated:
-            products = self.outputs(solve.system.operator, solve.operator_inputs(operands, [None] * len(solve.rhs)))
+            products = self.outputs(
+                solve.system.operator, solve.operator_inputs(operands, [None] * len(solve.rhs))
+            )
             for groups in (*products, *(operands[position] for position in solve.rhs)):
-                if groups is not None and not any(group >= set(layout.context.comm.members) for group in groups):
+                if groups is not None and not any(
+                    group >= set(layout.context.comm.members) for group in groups
+                ):
                     raise layout.not_replicated()
         return super().solved(solve, operands)
 
@@ -33,7 +40,9 @@ def sharing_of_inputs(is_local: Sequence[bool]) -> list[Replication]:
     return [frozenset() if local else None for local in is_local]
 
 
-def sharing(program: Program, inputs: Sequence[Replication], members: Collection[int]) -> list[Replication]:
+def sharing(
+    program: Program, inputs: Sequence[Replication], members: Collection[int]
+) -> list[Replication]:
     """For each output, given that of the leading inputs."""
 
     def communicated(eqn: JaxprEqn, operands: Replication) -> Replication:
@@ -42,11 +51,15 @@ def sharing(program: Program, inputs: Sequence[Replication], members: Collection
         group = frozenset(eqn.params["comm"].members)
         return None if group == frozenset(members) else (operands or frozenset()) | {group}
 
-    return _Replication(passive=None, join=shared_by_both, communicated=communicated).outputs(program, inputs)
+    return _Replication(passive=None, join=shared_by_both, communicated=communicated).outputs(
+        program, inputs
+    )
 
 
 def connects(by_rank: Sequence[Replication], members: Sequence[int]) -> bool:
-    """Whether what the ranks found adds up to one shared value, as a sum over rows and then over columns does."""
+    """Whether what the ranks found adds up to one shared value, as a sum over rows and then over
+    columns does.
+    """
     if all(groups is None for groups in by_rank):
         return True
     groups = {group for groups in by_rank for group in groups or ()}

@@ -1,7 +1,7 @@
 """What a rank does to shared values on the way to its result.
 
-Ranks that return equal numbers may still compute different functions: at zero weights, every rank's logistic loss is
-log 2, whatever its data. If their tails agree, they do not.
+Ranks that return equal numbers may still compute different functions: at zero weights, every rank's
+logistic loss is log 2, whatever its data. If their tails agree, they do not.
 """
 
 import hashlib
@@ -31,12 +31,15 @@ class _Ingredients(Flow[Tail]):
         return frozenset({_digest(value)})
 
     def customised(self, fact: Tail) -> Tail:
-        # Its rule need not pass a cotangent on to the other ranks, as when an allreduce is given the identity.
+        # Its rule need not pass a cotangent on to the other ranks, as when an allreduce is given
+        # the identity.
         return fact | {self._own_rule}
 
     @cached_property
     def _own_rule(self) -> str:
-        """Unlike any other rank's, but the same in each iteration, or a loop's facts would never settle."""
+        """Unlike any other rank's, but the same in each iteration, or a loop's facts would never
+        settle.
+        """
         return f"custom rule {uuid.uuid4()}"
 
     def repeated(self, eqn: JaxprEqn, fact: Tail, operands: list[Tail]) -> Tail:
@@ -44,7 +47,9 @@ class _Ingredients(Flow[Tail]):
 
     def computed(self, eqn: JaxprEqn, operands: Tail) -> Tail:
         # Integers that arrive may differ from rank to rank.
-        return operands | {f"{eqn.primitive}{eqn.params}{eqn.params['comm'].rank if eqn.primitive in RULES else ''}"}
+        return operands | {
+            f"{eqn.primitive}{eqn.params}{eqn.params['comm'].rank if eqn.primitive in RULES else ''}"
+        }
 
 
 def tails(program: Program) -> list[Tail]:
@@ -60,12 +65,19 @@ def tails(program: Program) -> list[Tail]:
 
 
 def describe(found: Tail, inputs: Sequence[Any], arguments: int) -> frozenset[str]:
-    """The tail with the values of its inputs. The constants follow the `arguments`, and their positions do not count.
+    """The tail with the values of its inputs.
 
-    An argument's value counts because it may enter without its derivative, as labels do, and differ by rank.
+    The constants follow the `arguments`, and their positions do not count.
+
+    An argument's value counts because it may enter without its derivative, as labels do, and differ
+    by rank.
     """
     return frozenset(
-        f"{item if item < arguments else ''} {_digest(inputs[item])}" if isinstance(item, int) else item
+        (
+            f"{item if item < arguments else ''} {_digest(inputs[item])}"
+            if isinstance(item, int)
+            else item
+        )
         for item in found
     )
 

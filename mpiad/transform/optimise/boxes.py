@@ -1,4 +1,6 @@
-"""Recognising the reads and writes of a fixed box of an array, in whichever form JAX has written them."""
+"""Recognising the reads and writes of a fixed box of an array, in whichever form JAX has written
+them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -31,17 +33,24 @@ class Box(NamedTuple):
 
     @staticmethod
     def around(boxes: Sequence["Box"]) -> "Box":
-        starts, ends = np.min([box.starts for box in boxes], 0), np.max([box.ends for box in boxes], 0)
+        starts, ends = (
+            np.min([box.starts for box in boxes], 0),
+            np.max([box.ends for box in boxes], 0),
+        )
         return Box(tuple(starts.tolist()), tuple((ends - starts).tolist()))
 
     def overlaps(self, other: "Box") -> bool:
-        return all(a < d and c < b for a, b, c, d in zip(self.starts, self.ends, other.starts, other.ends))
+        return all(
+            a < d and c < b for a, b, c, d in zip(self.starts, self.ends, other.starts, other.ends)
+        )
 
     def read(self, x: Any) -> jax.Array:
         return lax.slice(x, self.starts, self.ends)
 
     def padded(self, x: Any, frame: Sequence[int]) -> jax.Array:
-        margins = [(start, length - end, 0) for start, end, length in zip(self.starts, self.ends, frame)]
+        margins = [
+            (start, length - end, 0) for start, end, length in zip(self.starts, self.ends, frame)
+        ]
         return lax.pad(x, np.zeros((), x.dtype), margins)
 
     def mask(self, frame: Sequence[int]) -> jax.Array:
@@ -54,7 +63,9 @@ class Box(NamedTuple):
 
 
 def is_known(value: Any) -> bool:
-    return np.isscalar(value) or (hasattr(value, "__array__") and not isinstance(value, jax.core.Tracer))
+    return np.isscalar(value) or (
+        hasattr(value, "__array__") and not isinstance(value, jax.core.Tracer)
+    )
 
 
 def folded(eqn: JaxprEqn, operands: Sequence[Any]) -> np.ndarray | None:
@@ -69,11 +80,16 @@ def folded(eqn: JaxprEqn, operands: Sequence[Any]) -> np.ndarray | None:
         return None
     if not all(map(is_known, operands)) or result.ndim > 1:
         return None
-    return _ON_INTEGERS[eqn.primitive.name](*map(np.asarray, operands), **eqn.params).astype(result.dtype)
+    return _ON_INTEGERS[eqn.primitive.name](*map(np.asarray, operands), **eqn.params).astype(
+        result.dtype
+    )
 
 
 def box_of(eqn: JaxprEqn, operands: Sequence[Any]) -> Box | None:
-    """The box that a slice, an update, a gather or a scatter reaches, or that a pad fills. It lies within the array."""
+    """The box that a slice, an update, a gather or a scatter reaches, or that a pad fills.
+
+    It lies within the array.
+    """
     name, params = eqn.primitive.name, eqn.params
     avals: list[Any] = [atom.aval for atom in eqn.invars]
     frame: Any = getattr(eqn.outvars[0].aval if name == "pad" else avals and avals[0], "shape", ())
@@ -81,14 +97,19 @@ def box_of(eqn: JaxprEqn, operands: Sequence[Any]) -> Box | None:
     shape: Any
     match name:
         case "slice" if set(params["strides"] or [1]) == {1}:
-            starts, shape = params["start_indices"], np.subtract(params["limit_indices"], params["start_indices"])
+            starts, shape = (
+                params["start_indices"],
+                np.subtract(params["limit_indices"], params["start_indices"]),
+            )
         case "pad" if not any(gap for _, _, gap in params["padding_config"]):
             starts, shape = [low for low, _, _ in params["padding_config"]], avals[0].shape
         case "dynamic_slice":
             starts, shape = operands[1:], params["slice_sizes"]
         case "dynamic_update_slice":
             starts, shape = operands[2:], avals[1].shape
-        case "gather" if len(avals[1].shape) == 1 and not params["dimension_numbers"].operand_batching_dims:
+        case "gather" if (
+            len(avals[1].shape) == 1 and not params["dimension_numbers"].operand_batching_dims
+        ):
             starts, shape = (
                 _starts(operands[1], params["dimension_numbers"].start_index_map, frame),
                 params["slice_sizes"],
@@ -100,11 +121,18 @@ def box_of(eqn: JaxprEqn, operands: Sequence[Any]) -> Box | None:
         ):
             numbers, lengths = params["dimension_numbers"], iter(avals[2].shape)
             starts = _starts(operands[1], numbers.scatter_dims_to_operand_dims, frame)
-            shape = [1 if axis in numbers.inserted_window_dims else next(lengths) for axis in range(len(frame))]
+            shape = [
+                1 if axis in numbers.inserted_window_dims else next(lengths)
+                for axis in range(len(frame))
+            ]
     if starts is None or not all(map(is_known, starts)):
         return None
     box = Box(tuple(map(int, starts)), tuple(map(int, shape)))
-    return box if box.size and all(a >= 0 and b <= n for a, b, n in zip(box.starts, box.ends, frame)) else None
+    return (
+        box
+        if box.size and all(a >= 0 and b <= n for a, b, n in zip(box.starts, box.ends, frame))
+        else None
+    )
 
 
 def _starts(indices: Any, axes: Sequence[int], frame: Sequence[int]) -> list[int] | None:

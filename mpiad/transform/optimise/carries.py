@@ -1,5 +1,7 @@
-"""Loops that swap or rotate buffers. XLA copies every carry that changes its place, unless the loop is unrolled until
-all are back where they were.
+"""Loops that swap or rotate buffers.
+
+XLA copies every carry that changes its place, unless the loop is unrolled until all are back where
+they were.
 """
 
 from typing import Any
@@ -15,8 +17,14 @@ _IN_PLACE = {"add", "add_any", "copy", "dynamic_update_slice", "scatter", "scatt
 
 
 def period(scan: Scan, smallest: int) -> int:
-    """The number of carries, of at least so many elements, that take each other's places. One if none do."""
-    places = [n if getattr(aval, "size", 0) >= smallest else None for n, aval in enumerate(scan.body.out_avals)]
+    """The number of carries, of at least so many elements, that take each other's places.
+
+    One if none do.
+    """
+    places = [
+        n if getattr(aval, "size", 0) >= smallest else None
+        for n, aval in enumerate(scan.body.out_avals)
+    ]
     inputs = [*[None] * scan.consts, *places[: scan.carries]]
     groups = {place: {place} for place in range(scan.carries)}
     for place, origin in enumerate(_origins(scan.body, inputs)[: scan.carries]):
@@ -39,5 +47,7 @@ def _origins(program: Program, inputs: list[int | None]) -> list[int | None]:
             origins.update(zip(eqn.outvars, _origins(call.body, read(eqn.invars))))
         elif eqn.primitive.name in _IN_PLACE:
             alike = [atom for atom in eqn.invars if atom.aval == eqn.outvars[0].aval]
-            origins[eqn.outvars[0]] = next((origin for origin in read(alike) if origin is not None), None)
+            origins[eqn.outvars[0]] = next(
+                (origin for origin in read(alike) if origin is not None), None
+            )
     return read(program.jaxpr.outvars)

@@ -1,7 +1,9 @@
-"""Fences in a long run of messages, without which the time to compile it would be quadratic in its length.
+"""Fences in a long run of messages, without which the time to compile it would be quadratic in its
+length.
 
-XLA:CPU computes a cheap value anew in every kernel that needs it, and so each message's operand from the start of the
-program. It drops `optimization_barrier` before it decides that. A fence is a custom call that does nothing.
+XLA:CPU computes a cheap value anew in every kernel that needs it, and so each message's operand
+from the start of the program. It drops `optimization_barrier` before it decides that. A fence is a
+custom call that does nothing.
 """
 
 from collections import defaultdict
@@ -42,11 +44,16 @@ class _Fences(Rewriter):
 
     def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         results = super().equation(eqn, operands)
-        return [FENCE.bind(y) if variable in self._places else y for variable, y in zip(eqn.outvars, results)]
+        return [
+            FENCE.bind(y) if variable in self._places else y
+            for variable, y in zip(eqn.outvars, results)
+        ]
 
 
 def _places(program: Program) -> set[Any]:
-    """The values that too many rounds need, together with all that they are computed from since the last fence."""
+    """The values that too many rounds need, together with all that they are computed from since the
+    last fence.
+    """
     rounds, number, has_worked = defaultdict[Any, set[int]](set), 0, False
     for eqn in program.jaxpr.eqns:
         if not eqn.effects and not has_worked and any(map(has_derivative, eqn.outvars)):

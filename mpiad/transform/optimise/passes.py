@@ -1,4 +1,7 @@
-"""The passes that make a program faster and leave its meaning as it is. They run last, just before it is compiled."""
+"""The passes that make a program faster and leave its meaning as it is.
+
+They run last, just before it is compiled.
+"""
 
 import math
 
@@ -12,7 +15,9 @@ def optimised(program: Program) -> Program:
     """Each pass takes time, so it runs only where it can gain some."""
     if max(map(largest_array, equations(program)), default=0) >= slices.SMALLEST:
         program = slices.Slices().rewritten(program)
-    return fences.fenced(fusion.Fusion().rewritten(program) if fusion.is_worthwhile(program) else program)
+    return fences.fenced(
+        fusion.Fusion().rewritten(program) if fusion.is_worthwhile(program) else program
+    )
 
 
 def work(program: Program) -> float:

@@ -1,8 +1,9 @@
 """Putting slice updates and their adjoints into the forms that XLA:CPU runs fast.
 
-A stencil's update of most of an array becomes one loop over the whole array, where XLA would compute it apart and copy
-it in. Its adjoint, a sum of pads with a branch for each in the innermost loop, becomes one pad and a sum of slices. A
-halo's rows go the other way: they are updated in place, and only once all that must read the old ones has done so.
+A stencil's update of most of an array becomes one loop over the whole array, where XLA would
+compute it apart and copy it in. Its adjoint, a sum of pads with a branch for each in the innermost
+loop, becomes one pad and a sum of slices. A halo's rows go the other way: they are updated in
+place, and only once all that must read the old ones has done so.
 """
 
 from collections import defaultdict
@@ -36,10 +37,19 @@ class _Patch(NamedTuple):
 
 
 class _Sum:
-    """An array that is not yet computed: a sum of terms that are zero outside their boxes, and then patches."""
+    """An array that is not yet computed: a sum of terms that are zero outside their boxes, and then
+    patches.
+    """
 
-    def __init__(self, like: Any, terms: Sequence[tuple[Box, Any]], patches: Sequence[_Patch] = ()) -> None:
-        self.shape, self.dtype, self.terms, self.patches = like.shape, like.dtype, list(terms), list(patches)
+    def __init__(
+        self, like: Any, terms: Sequence[tuple[Box, Any]], patches: Sequence[_Patch] = ()
+    ) -> None:
+        self.shape, self.dtype, self.terms, self.patches = (
+            like.shape,
+            like.dtype,
+            list(terms),
+            list(patches),
+        )
         self.whole = Box((0,) * len(like.shape), like.shape)
 
     def is_small(self, box: Box) -> bool:
@@ -48,12 +58,14 @@ class _Sum:
 
 class Slices(Rewriter):
     def __init__(self) -> None:
-        # What is known of arrays, by identity. Each entry holds its array, so that no other takes that identity.
+        # What is known of arrays, by identity. Each entry holds its array, so that no other takes
+        # that identity.
         self._zeros: dict[int, Any] = {}
         self._reads: dict[int, tuple[Any, Any, Box]] = {}  # It is this box of that array.
         self._sums: dict[int, tuple[Any, Any, Any]] = {}  # It is the sum of these two.
         self._scaled: dict[int, tuple[Any, Any, _Scale]] = {}  # It is that array times a number.
-        self._holed: dict[int, tuple[Any, Any, Box]] = {}  # It is that array with zeros in this box.
+        # It is that array with zeros in this box.
+        self._holed: dict[int, tuple[Any, Any, Box]] = {}
 
     def concrete(self, values: Sequence[Any]) -> list[Any]:
         return [self._patched(value) if isinstance(value, _Sum) else value for value in values]
@@ -85,12 +97,16 @@ class Slices(Rewriter):
             self._zeros[id(result)] = result
         elif _is_sum(eqn):
             self._sums[id(result)] = result, operands[0], operands[1]
-        elif (name in ("mul", "neg") and sum(is_array) == 1) or (name == "div" and is_array == [True, False]):
+        elif (name in ("mul", "neg") and sum(is_array) == 1) or (
+            name == "div" and is_array == [True, False]
+        ):
             position = is_array.index(True)
             source, inner = self._unscaled(operands[position])
 
             def scale(x: Any) -> Any:
-                return compat.bind(eqn, [*operands[:position], inner(x), *operands[position + 1 :]])[0]
+                return compat.bind(
+                    eqn, [*operands[:position], inner(x), *operands[position + 1 :]]
+                )[0]
 
             self._scaled[id(result)] = result, source, scale
 
@@ -98,13 +114,21 @@ class Slices(Rewriter):
         return self._scaled[id(x)][1:] if id(x) in self._scaled else (x, lambda x: x)
 
     def _is_zero(self, x: Any) -> bool:
-        return id(x) in self._zeros or (boxes.is_known(x) and not _shape(x) and not np.asarray(x).any())
+        return id(x) in self._zeros or (
+            boxes.is_known(x) and not _shape(x) and not np.asarray(x).any()
+        )
 
     def _is_read(self, x: Any, array: Any, box: Box) -> bool:
-        return id(x) in self._reads and self._reads[id(x)][1] is array and self._reads[id(x)][2] == box
+        return (
+            id(x) in self._reads and self._reads[id(x)][1] is array and self._reads[id(x)][2] == box
+        )
 
     def _lazy(self, x: Any) -> _Sum:
-        return x if isinstance(x, _Sum) else _Sum(x, [] if self._is_zero(x) else [(Box((0,) * x.ndim, x.shape), x)])
+        return (
+            x
+            if isinstance(x, _Sum)
+            else _Sum(x, [] if self._is_zero(x) else [(Box((0,) * x.ndim, x.shape), x)])
+        )
 
     def _boxed(self, name: str, result: Any, box: Box, operands: list[Any]) -> Any:
         if name == "pad":
@@ -112,7 +136,9 @@ class Slices(Rewriter):
             return _Sum(result, [(box, x)]) if self._is_zero(filler) else None
         target = self._lazy(operands[0])
         if name in ("slice", "dynamic_slice", "gather"):
-            is_clear = target.is_small(box) and not any(box.overlaps(patch.box) for patch in target.patches)
+            is_clear = target.is_small(box) and not any(
+                box.overlaps(patch.box) for patch in target.patches
+            )
             array = self._total(target) if is_clear else self._patched(target)
             part = box.read(array)
             self._reads[id(part)] = part, array, box
@@ -137,8 +163,16 @@ class Slices(Rewriter):
 
     def _added(self, a: _Sum, b: _Sum) -> _Sum:
         for first, second in ((a, b), (b, a)):
-            if first.patches and not second.patches and all(first.is_small(box) for box, _ in second.terms):
-                return _Sum(a, first.terms, [*first.patches, *(_Patch(*term, adds=True) for term in second.terms)])
+            if (
+                first.patches
+                and not second.patches
+                and all(first.is_small(box) for box, _ in second.terms)
+            ):
+                return _Sum(
+                    a,
+                    first.terms,
+                    [*first.patches, *(_Patch(*term, adds=True) for term in second.terms)],
+                )
         for operand in (a, b):
             if operand.patches:
                 self._patched(operand)
@@ -147,10 +181,17 @@ class Slices(Rewriter):
     def _patched(self, lazy: _Sum) -> jax.Array:
         """The array itself."""
         array = self._total(lazy)
-        # XLA copies the array unless every read of it is sure to come first. A sum waits for its message, and so for
-        # the sends that read it.
-        is_apart = not any(a.box.overlaps(b.box) for a in lazy.patches for b in lazy.patches if a.adds and not b.adds)
-        for patch in sorted(lazy.patches, key=lambda patch: not patch.adds) if is_apart else lazy.patches:
+        # XLA copies the array unless every read of it is sure to come first. A sum waits for its
+        # message, and so for the sends that read it.
+        is_apart = not any(
+            a.box.overlaps(b.box)
+            for a in lazy.patches
+            for b in lazy.patches
+            if a.adds and not b.adds
+        )
+        for patch in (
+            sorted(lazy.patches, key=lambda patch: not patch.adds) if is_apart else lazy.patches
+        ):
             array = _applied(array, patch)
         lazy.terms, lazy.patches = [(lazy.whole, array)], []
         return array
@@ -161,7 +202,11 @@ class Slices(Rewriter):
         for box, x in self._gathered(self._refilled(lazy.terms)):
             by_box[box].append(x)
         terms = [(box, reduce(lax.add, xs)) for box, xs in by_box.items()]
-        large = [x if box == lazy.whole else box.padded(x, lazy.shape) for box, x in terms if not lazy.is_small(box)]
+        large = [
+            x if box == lazy.whole else box.padded(x, lazy.shape)
+            for box, x in terms
+            if not lazy.is_small(box)
+        ]
         total = reduce(lax.add, large) if large else jnp.zeros(lazy.shape, lazy.dtype)
         for box, x in terms:
             total = _applied(total, _Patch(box, x, adds=True)) if lazy.is_small(box) else total
@@ -174,7 +219,9 @@ class Slices(Rewriter):
             _, array, hole = self._holed.get(id(x), [None] * 3)
             for other, (box, part) in enumerate(terms):
                 if box == hole and not any(whole.starts) and self._is_read(part, array, box):
-                    rest = [term for number, term in enumerate(terms) if number not in (position, other)]
+                    rest = [
+                        term for number, term in enumerate(terms) if number not in (position, other)
+                    ]
                     return [(whole, array), *rest]
         return terms
 
@@ -190,16 +237,25 @@ class Slices(Rewriter):
                 gathered += group
                 continue
             margins = tuple(length - own for length, own in zip(around.shape, source.shape))
-            padded = lax.pad(source, jnp.zeros((), source.dtype), [(margin, margin, 0) for margin in margins])
+            padded = lax.pad(
+                source, jnp.zeros((), source.dtype), [(margin, margin, 0) for margin in margins]
+            )
             for box, x in group:
-                starts = tuple(margin + a - b for margin, a, b in zip(margins, around.starts, box.starts))
-                gathered.append((around, self._unscaled(x)[1](Box(starts, around.shape).read(padded))))
+                starts = tuple(
+                    margin + a - b for margin, a, b in zip(margins, around.starts, box.starts)
+                )
+                gathered.append(
+                    (around, self._unscaled(x)[1](Box(starts, around.shape).read(padded)))
+                )
         return gathered
 
 
 def _is_sum(eqn: JaxprEqn) -> bool:
     """Of two arrays, neither of which is broadcast."""
-    return eqn.primitive.name in ("add", "add_any") and len({_shape(atom.aval) for atom in eqn.invars}) == 1
+    return (
+        eqn.primitive.name in ("add", "add_any")
+        and len({_shape(atom.aval) for atom in eqn.invars}) == 1
+    )
 
 
 def _applied(array: Any, patch: _Patch) -> jax.Array:

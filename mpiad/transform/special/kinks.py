@@ -1,9 +1,10 @@
 """Points where a primitive has no slope of its own: a tie in `max`, `abs` at zero, a root of zero.
 
-Any convention for such a point is wrong for some smooth function, as for `max(u, 0) + min(u, 0)` or `sqrt(x) ** 2`. So
-a derivative is first taken of the *watched* program, where every such point that it passes through makes it NaN. It is
-then taken again at slightly moved arguments (`gradient/limit.py`), of the *pinned* program: a root whose operand is
-still zero there is zero all around, and has no slope.
+Any convention for such a point is wrong for some smooth function, as for `max(u, 0) + min(u, 0)` or
+`sqrt(x) ** 2`. So a derivative is first taken of the *watched* program, where every such point that
+it passes through makes it NaN. It is then taken again at slightly moved arguments
+(`gradient/limit.py`), of the *pinned* program: a root whose operand is still zero there is zero all
+around, and has no slope.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,10 +26,23 @@ from mpiad.transform.rewriting import Rewriter
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _EXTREMES = {"max": jnp.greater, "min": jnp.less}
-_KINKS = {*_EXTREMES, *_COMPARISONS, "abs", "sign", "clamp", "reduce_max", "reduce_min", "cummax", "cummin", "sort"}
-# For each primitive whose value is finite where its slope is not, the magnitude of the operand there.
+_KINKS = {
+    *_EXTREMES,
+    *_COMPARISONS,
+    "abs",
+    "sign",
+    "clamp",
+    "reduce_max",
+    "reduce_min",
+    "cummax",
+    "cummin",
+    "sort",
+}
+# For each primitive whose value is finite where its slope is not, the magnitude of the operand
+# there.
 _ROOTS = {"sqrt": 0, "cbrt": 0, "pow": 0, "atan2": 0, "asin": 1, "acos": 1, "acosh": 1}
-_CHOICES = {"argmax", "argmin", "sort", "top_k"}  # They give the places of entries, in an order of their own at a tie.
+# They give the places of entries, in an order of their own at a tie.
+_CHOICES = {"argmax", "argmin", "sort", "top_k"}
 _RESHAPING = {"broadcast_in_dim", "reshape", "squeeze"}
 
 
@@ -39,12 +53,19 @@ def treated(program: Program, care: Care) -> Program:
 
 
 def is_a_report(eqn: JaxprEqn) -> bool:
-    """Whether this is a print, or another callback with no result. A pinned program has none, since it is a repeat."""
-    return eqn.primitive.name in ("debug_print", "debug_callback", "io_callback") and not eqn.outvars
+    """Whether this is a print, or another callback with no result.
+
+    A pinned program has none, since it is a repeat.
+    """
+    return (
+        eqn.primitive.name in ("debug_print", "debug_callback", "io_callback") and not eqn.outvars
+    )
 
 
 class _Sided(Rewriter):
-    """`max` and `min` become selects, so that an infinite cotangent does not reach the operand that lost."""
+    """`max` and `min` become selects, so that an infinite cotangent does not reach the operand that
+    lost.
+    """
 
     names: ClassVar[set[str]] = set(_EXTREMES)
 
@@ -64,7 +85,10 @@ class _Sided(Rewriter):
 
     def _results(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if eqn.primitive.name == "remat2" and not eqn.effects:  # Inlined, it would save no memory.
-            (body,), options = compat.sub_programs(eqn), {name: eqn.params[name] for name in ("policy", "prevent_cse")}
+            (body,), options = (
+                compat.sub_programs(eqn),
+                {name: eqn.params[name] for name in ("policy", "prevent_cse")},
+            )
             return list(jax.checkpoint(lambda *args: self.body(body, args), **options)(*operands))
         return super()._results(eqn, operands)
 
@@ -85,9 +109,13 @@ class _Pinned(_Sided):
         x, *others = operands
         is_stuck = jnp.abs(x) == _ROOTS[name] if _is_real(eqn.invars[0]) else x * x == _ROOTS[name]
         if name in ("atan2", "pow"):
-            is_stuck &= others[0] == 0 if name == "atan2" else (jnp.real(others[0]) < 2) & (others[0] != 1)
+            is_stuck &= (
+                others[0] == 0 if name == "atan2" else (jnp.real(others[0]) < 2) & (others[0] != 1)
+            )
         (value,) = compat.bind(eqn, lax.stop_gradient(operands))
-        (moving,) = compat.bind(eqn, [jnp.where(is_stuck, 2 if name == "acosh" else 0.5, x), *others])
+        (moving,) = compat.bind(
+            eqn, [jnp.where(is_stuck, 2 if name == "acosh" else 0.5, x), *others]
+        )
         return [jnp.where(is_stuck, value, moving)]
 
 
@@ -95,9 +123,11 @@ class _Watched(_Sided):
     names: ClassVar[set[str]] = _KINKS | _CHOICES
 
     def __init__(self) -> None:
-        # For each mask, by its identity: the mask, and the differences of the operands that were compared to make it.
+        # For each mask, by its identity: the mask, and the differences of the operands that were
+        # compared to make it.
         self._margins: dict[int, tuple[Any, list[Any]]] = {}
-        # For each index that a choice has made: the index, a number that moves with the entries, and whether any tie.
+        # For each index that a choice has made: the index, a number that moves with the entries,
+        # and whether any tie.
         self._indices: dict[int, tuple[Any, tuple[Any, Any]]] = {}
 
     @classmethod
@@ -107,8 +137,13 @@ class _Watched(_Sided):
     def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if _is_extreme_of_ranks(eqn):
             collective = eqn.params["collective"]._replace(watch=_watched_at_zeros)
-            return compat.bind(eqn.replace(params=eqn.params | {"collective": collective}), operands)
-        results, name = self._with_indices(eqn, operands, super().equation(eqn, operands)), eqn.primitive.name
+            return compat.bind(
+                eqn.replace(params=eqn.params | {"collective": collective}), operands
+            )
+        results, name = (
+            self._with_indices(eqn, operands, super().equation(eqn, operands)),
+            eqn.primitive.name,
+        )
         margins = self._margins_of(operands)
         if name in _COMPARISONS and _is_real(eqn.invars[0]) and eqn.invars[0] is not eqn.invars[1]:
             self._margins[id(results[0])] = results[0], [operands[0] - operands[1]]
@@ -117,9 +152,16 @@ class _Watched(_Sided):
         elif margins and name in ("not", "and", "or", "xor", "convert_element_type"):
             self._margins[id(results[0])] = results[0], margins
         elif margins and name in _RESHAPING:
-            self._margins[id(results[0])] = results[0], [_like(eqn, operands[0], margin) for margin in margins]
+            self._margins[id(results[0])] = (
+                results[0],
+                [_like(eqn, operands[0], margin) for margin in margins],
+            )
         elif margins and name == "select_n" and has_derivative(eqn.outvars[0]):
-            return [_undecided_at_zeros(_watched_at_zeros(results[0], margins), margins, operands[1] != operands[-1])]
+            return [
+                _undecided_at_zeros(
+                    _watched_at_zeros(results[0], margins), margins, operands[1] != operands[-1]
+                )
+            ]
         elif name in _KINKS and has_derivative(eqn.outvars[0]):
             return _watched_kink(eqn, operands, results)
         return results
@@ -128,10 +170,15 @@ class _Watched(_Sided):
         results = super()._results(eqn, operands)
         if eqn.primitive.name != "cond" or not (margins := self._margins_of(operands[:1])):
             return results
-        return [_watched_at_zeros(y, margins) if has_derivative(v) else y for y, v in zip(results, eqn.outvars)]
+        return [
+            _watched_at_zeros(y, margins) if has_derivative(v) else y
+            for y, v in zip(results, eqn.outvars)
+        ]
 
     def finish(self, results: Sequence[Any]) -> list[Any]:
-        """What becomes of an index beyond the edge of a loop is not followed, so the numbers beside it are watched."""
+        """What becomes of an index beyond the edge of a loop is not followed, so the numbers beside
+        it are watched.
+        """
         choices = self._choices_of(results)
         return [_watched_at_choices(y, choices, _watched) for y in results]
 
@@ -142,8 +189,13 @@ class _Watched(_Sided):
             choices.append(_choice(eqn, operands[0], results))
         if not choices:
             return results
-        joined = sum(probe for probe, _ in choices), jnp.array([is_tied for _, is_tied in choices]).any()
-        self._indices |= {id(y): (y, joined) for y, v in zip(results, eqn.outvars) if not has_derivative(v)}
+        joined = (
+            sum(probe for probe, _ in choices),
+            jnp.array([is_tied for _, is_tied in choices]).any(),
+        )
+        self._indices |= {
+            id(y): (y, joined) for y, v in zip(results, eqn.outvars) if not has_derivative(v)
+        }
         watch = _undecided if name == "convert_element_type" else _watched
         return [*results[:kept], *(_watched_at_choices(y, [joined], watch) for y in results[kept:])]
 
@@ -151,13 +203,21 @@ class _Watched(_Sided):
         return [self._indices[id(x)][1] for x in operands if id(x) in self._indices]
 
     def _margins_of(self, operands: Sequence[Any]) -> list[Any]:
-        return [margin for operand in operands for margin in self._margins.get(id(operand), (None, ()))[1]]
+        return [
+            margin
+            for operand in operands
+            for margin in self._margins.get(id(operand), (None, ()))[1]
+        ]
 
 
 def _watched_kink(eqn: JaxprEqn, operands: list[Any], results: list[Any]) -> list[Any]:
     name, x, y = eqn.primitive.name, operands[0], results[0]
     if not _is_real(eqn.invars[0]):
-        return [_watched(y, jnp.real(x) + jnp.pi * jnp.imag(x), x == 0)] if name in ("abs", "sign") else results
+        return (
+            [_watched(y, jnp.real(x) + jnp.pi * jnp.imag(x), x == 0)]
+            if name in ("abs", "sign")
+            else results
+        )
     if name in ("abs", "sign"):
         return [_watched_at_zeros(y, [x]) if name == "abs" else _undecided_at_zeros(y, [x], True)]
     if name in ("max", "min", "clamp"):
@@ -169,10 +229,17 @@ def _watched_kink(eqn: JaxprEqn, operands: list[Any], results: list[Any]) -> lis
     if x.shape[axis] < 2:
         return results
     if name == "sort":
-        every = jnp.sum(_weighted(x, axis), axis, keepdims=True)  # Any entry could come to a tied place.
-        return [_watched(y, every, (y == jnp.roll(y, 1, axis)) | (y == jnp.roll(y, -1, axis))), *results[1:]]
+        # Any entry could come to a tied place.
+        every = jnp.sum(_weighted(x, axis), axis, keepdims=True)
+        return [
+            _watched(y, every, (y == jnp.roll(y, 1, axis)) | (y == jnp.roll(y, -1, axis))),
+            *results[1:],
+        ]
     earlier = jnp.roll(y, -1 if eqn.params["reverse"] else 1, axis)
-    is_first = lax.broadcasted_iota(jnp.int32, x.shape, axis) == (x.shape[axis] - 1) * eqn.params["reverse"]
+    is_first = (
+        lax.broadcasted_iota(jnp.int32, x.shape, axis)
+        == (x.shape[axis] - 1) * eqn.params["reverse"]
+    )
     return [_watched(y, x - earlier, (x == earlier) & ~is_first)]
 
 
@@ -194,15 +261,27 @@ def _weighted(x: Any, axis: int) -> Any:
     return x * jnp.sqrt(2 + lax.broadcasted_iota(x.dtype, x.shape, axis))
 
 
-def _watched_at_choices(y: Any, choices: Sequence[tuple[Any, Any]], watch: Callable[..., Any]) -> Any:
-    for probe, is_tied in choices if choices and jnp.issubdtype(jnp.result_type(y), jnp.inexact) else ():
-        y = watch(y, jnp.broadcast_to(probe, jnp.shape(y)).astype(y.dtype), jnp.broadcast_to(is_tied, jnp.shape(y)))
+def _watched_at_choices(
+    y: Any, choices: Sequence[tuple[Any, Any]], watch: Callable[..., Any]
+) -> Any:
+    for probe, is_tied in (
+        choices if choices and jnp.issubdtype(jnp.result_type(y), jnp.inexact) else ()
+    ):
+        y = watch(
+            y,
+            jnp.broadcast_to(probe, jnp.shape(y)).astype(y.dtype),
+            jnp.broadcast_to(is_tied, jnp.shape(y)),
+        )
     return y
 
 
 def _is_extreme_of_ranks(eqn: JaxprEqn) -> bool:
     collective = eqn.params.get("collective")
-    return bool(collective and collective.op in ("MAX", "MIN") and jnp.issubdtype(eqn.params["dtype"], jnp.floating))
+    return bool(
+        collective
+        and collective.op in ("MAX", "MIN")
+        and jnp.issubdtype(eqn.params["dtype"], jnp.floating)
+    )
 
 
 def _like(eqn: JaxprEqn, mask: Any, margin: Any) -> Any:
@@ -220,10 +299,14 @@ def _watched_at_zeros(y: Any, margins: Sequence[Any]) -> Any:
 
 
 def _undecided_at_zeros(y: Any, margins: Sequence[Any], jumps: Any) -> Any:
-    """Where `y` jumps, it matters even if its cotangent is zero, as the second factor of `x * (x != 0)` does."""
+    """Where `y` jumps, it matters even if its cotangent is zero, as the second factor of `x * (x !=
+    0)` does.
+    """
     for margin in margins:
         y = _undecided(
-            y, jnp.broadcast_to(margin, y.shape).astype(y.dtype), jnp.broadcast_to((margin == 0) & jumps, y.shape)
+            y,
+            jnp.broadcast_to(margin, y.shape).astype(y.dtype),
+            jnp.broadcast_to((margin == 0) & jumps, y.shape),
         )
     return y
 
@@ -246,7 +329,9 @@ def _watched_jvp(operands: Sequence[Any], dots: Sequence[Any]) -> tuple[Any, Any
     (y, _, is_tied), (y_dot, margin_dot, _) = operands, dots
     y_dot = jnp.zeros_like(y) if isinstance(y_dot, jax.custom_derivatives.SymbolicZero) else y_dot
     if not isinstance(margin_dot, jax.custom_derivatives.SymbolicZero):
-        spread = (jnp.broadcast_to(x, jnp.shape(y)) for x in (margin_dot.astype(y_dot.dtype), is_tied))
+        spread = (
+            jnp.broadcast_to(x, jnp.shape(y)) for x in (margin_dot.astype(y_dot.dtype), is_tied)
+        )
         y_dot += _ALARM.bind(*spread)
     return _watched(*operands), y_dot
 
@@ -263,7 +348,8 @@ def _alarm_transposed(bar: Any, derivative: Any, is_tied: Any) -> list[Any]:
     return [_ALARM.bind(compat.instantiated(bar), is_tied), None]
 
 
-# To JAX this is linear in the derivative, and its own transpose. So it serves both modes and the second order.
+# To JAX this is linear in the derivative, and its own transpose. So it serves both modes and the
+# second order.
 _ALARM = Primitive("mpiad_alarm")
 _ALARM.def_impl(_alarm)
 _ALARM.def_abstract_eval(lambda derivative, is_tied: derivative)

@@ -1,7 +1,8 @@
 """Decisions by which a traced program may skip work that its derivative needs.
 
-They are a while loop's test, a choice by one flag such as `jnp.any(u != 0)`, and a choice by a tiny tolerance, each
-only if it depends on the differentiated arguments. A plain elementwise choice is left to `kinks`.
+They are a while loop's test, a choice by one flag such as `jnp.any(u != 0)`, and a choice by a tiny
+tolerance, each only if it depends on the differentiated arguments. A plain elementwise choice is
+left to `kinks`.
 """
 
 from collections.abc import Sequence
@@ -40,11 +41,13 @@ class _Dependence(Flow[_Fact]):
 
     def _results(self, eqn: JaxprEqn, operands: list[_Fact]) -> list[_Fact]:
         before, structure = len(self.found), compat.structure(eqn)
-        if isinstance(structure, CustomVjp | LinearSolve):  # Their derivatives are not those of their code.
+        # Their derivatives are not those of their code.
+        if isinstance(structure, CustomVjp | LinearSolve):
             return [_Fact.ACTIVE] * len(eqn.outvars)
         facts = super()._results(eqn, operands)
         if eqn.primitive in RULES and RULES[eqn.primitive].is_active(eqn):
-            return [_Fact(has_derivative(variable)) for variable in eqn.outvars]  # Not its request or its status.
+            # Not its request or its status.
+            return [_Fact(has_derivative(variable)) for variable in eqn.outvars]
         inexact = [fact for fact, variable in zip(facts, eqn.outvars) if has_derivative(variable)]
         if isinstance(structure, While) and any(inexact):
             if self.outputs(structure.test, operands[: structure.test_consts] + facts)[0]:
@@ -52,9 +55,13 @@ class _Dependence(Flow[_Fact]):
         elif _Fact.DECIDED in inexact:
             self.found.append(eqn)
         elif isinstance(structure, Call) and compat.is_of_jax(structure.body):
-            self.found[before:] = [eqn] * (len(self.found) > before)  # The lines inside are not the user's.
+            # The lines inside are not the user's.
+            self.found[before:] = [eqn] * (len(self.found) > before)
             facts = [_Fact.DECIDED] if any(facts) and eqn.params.get("name") == "isclose" else facts
-        return [min(fact, _Fact.ACTIVE) if has_derivative(v) else fact for fact, v in zip(facts, eqn.outvars)]
+        return [
+            min(fact, _Fact.ACTIVE) if has_derivative(v) else fact
+            for fact, v in zip(facts, eqn.outvars)
+        ]
 
 
 def _decides(eqn: JaxprEqn) -> bool:
@@ -62,7 +69,9 @@ def _decides(eqn: JaxprEqn) -> bool:
     if name not in _COMPARISONS or eqn.invars[0] is eqn.invars[1]:
         return name in ("reduce_or", "reduce_and")
     tolerances = (abs(atom.val) for atom in eqn.invars if isinstance(atom, Literal))
-    return not getattr(eqn.outvars[0].aval, "shape", ()) or any(0 < x <= _WIDEST_TOLERANCE for x in tolerances)
+    return not getattr(eqn.outvars[0].aval, "shape", ()) or any(
+        0 < x <= _WIDEST_TOLERANCE for x in tolerances
+    )
 
 
 def first_shortcut(program: Program, active: Sequence[bool]) -> JaxprEqn | None:
@@ -72,25 +81,33 @@ def first_shortcut(program: Program, active: Sequence[bool]) -> JaxprEqn | None:
 def has_a_shortcut_in_a_loop(program: Program, active: Sequence[bool]) -> bool:
     """Such a one may end a solver, and then spoils the derivative at the points nearby too."""
     loops = [eqn for eqn in equations(program) if isinstance(compat.structure(eqn), While | Scan)]
-    inside = [eqn for loop in loops for body in compat.sub_programs(loop) for eqn in equations(body)]
+    inside = [
+        eqn for loop in loops for body in compat.sub_programs(loop) for eqn in equations(body)
+    ]
     return not set(map(id, loops + inside)).isdisjoint(map(id, _shortcuts(program, active)))
 
 
 def _shortcuts(program: Program, active: Sequence[bool]) -> list[JaxprEqn]:
-    dependence = _Dependence(passive=_Fact.PASSIVE, join=max, communicated=lambda eqn, operands: _Fact.ACTIVE)
+    dependence = _Dependence(
+        passive=_Fact.PASSIVE, join=max, communicated=lambda eqn, operands: _Fact.ACTIVE
+    )
     dependence.variables(program, list(map(_Fact, active)))
     return dependence.found
 
 
 def holds_values_fixed(program: Program, active: Sequence[bool]) -> bool:
-    """Whether the user's `stop_gradient` reaches a result or a message, so that differences are not the derivative."""
+    """Whether the user's `stop_gradient` reaches a result or a message, so that differences are not
+    the derivative.
+    """
     sent = list[_Fact]()
 
     def communicated(eqn: JaxprEqn, operands: _Fact) -> _Fact:
         sent.append(operands)
         return _Fact.ACTIVE
 
-    facts = _Holding(passive=_Fact.PASSIVE, join=max, communicated=communicated).outputs(program, [*map(_Fact, active)])
+    facts = _Holding(passive=_Fact.PASSIVE, join=max, communicated=communicated).outputs(
+        program, [*map(_Fact, active)]
+    )
     return _Fact.DECIDED in facts + sent
 
 
@@ -106,14 +123,23 @@ class _Holding(Flow[_Fact]):
 def _is_only_a_shift(eqn: JaxprEqn) -> bool:
     """As in JAX's softmax and logsumexp, whose results do not depend on it."""
     frames: Sequence[Any] = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
-    return any(frame.file_name.endswith(("jax/_src/nn/functions.py", "jax/_src/ops/special.py")) for frame in frames)
+    return any(
+        frame.file_name.endswith(("jax/_src/nn/functions.py", "jax/_src/ops/special.py"))
+        for frame in frames
+    )
 
 
 def may_be_patched(program: Program) -> bool:
-    """Whether it both compares floats and divides by a variable, as `where(x == 0, 1, sin(x) / x)` does."""
+    """Whether it both compares floats and divides by a variable, as `where(x == 0, 1, sin(x) / x)`
+    does.
+    """
     named = [(eqn.primitive.name, eqn.invars, eqn.params) for eqn in equations(program)]
-    compares = any(name in _COMPARISONS and has_derivative(xs[0]) and xs[0] is not xs[1] for name, xs, _ in named)
+    compares = any(
+        name in _COMPARISONS and has_derivative(xs[0]) and xs[0] is not xs[1]
+        for name, xs, _ in named
+    )
     return compares and any(
-        name in ("pow", "rsqrt") or (not isinstance(xs[1], Literal) if name == "div" else params.get("y", 0) < 0)
+        name in ("pow", "rsqrt")
+        or (not isinstance(xs[1], Literal) if name == "div" else params.get("y", 0) < 0)
         for name, xs, params in named
     )

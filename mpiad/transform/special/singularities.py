@@ -1,7 +1,8 @@
 """What a zero and an infinite factor of a derivative give, for each degree of `Care`.
 
-A rank cannot know that the cotangent which another rank sends it is zero, or that a loop will overwrite a value. So the
-norm of a zero residual, reduced only to be printed, would put 0 * inf into the gradient unless the zero won.
+A rank cannot know that the cotangent which another rank sends it is zero, or that a loop will
+overwrite a value. So the norm of a zero residual, reduced only to be printed, would put 0 * inf
+into the gradient unless the zero won.
 """
 
 from collections.abc import Sequence
@@ -19,9 +20,36 @@ from mpiad.transform.analysis.dataflow import has_derivative
 from mpiad.transform.plan import Care, Values
 
 # Elementwise primitives whose derivative is infinite somewhere in or at the edge of their domain.
-_SINGULAR = {"acos", "acosh", "asin", "atan2", "atanh", "cbrt", "div", "log", "log1p", "pow", "rsqrt", "sqrt"}
-# Those whose derivative is infinite or NaN only if an operand or the result is. Guarding them slows every stencil.
-_SPREADING = {"abs", "cos", "cosh", "exp", "exp2", "expm1", "integer_pow", "logistic", "max", "min", "mul", "sin"}
+_SINGULAR = {
+    "acos",
+    "acosh",
+    "asin",
+    "atan2",
+    "atanh",
+    "cbrt",
+    "div",
+    "log",
+    "log1p",
+    "pow",
+    "rsqrt",
+    "sqrt",
+}
+# Those whose derivative is infinite or NaN only if an operand or the result is. Guarding them slows
+# every stencil.
+_SPREADING = {
+    "abs",
+    "cos",
+    "cosh",
+    "exp",
+    "exp2",
+    "expm1",
+    "integer_pow",
+    "logistic",
+    "max",
+    "min",
+    "mul",
+    "sin",
+}
 _SPREADING |= {"sinh", "square", "tan", "tanh"}
 
 
@@ -78,9 +106,11 @@ def _is_square(eqn: JaxprEqn) -> bool:
 
 @jax.custom_vjp
 def _square(x: Any) -> Any:
-    """Its zero slope wins over an undecided cotangent, as on the discarded diagonal of a table of distances.
+    """Its zero slope wins over an undecided cotangent, as on the discarded diagonal of a table of
+    distances.
 
-    That cotangent is a zero times the infinite slope of a root, or comes from a kink, and so has a finite limit.
+    That cotangent is a zero times the infinite slope of a root, or comes from a kink, and so has a
+    finite limit.
     """
     return x * x
 
@@ -104,6 +134,9 @@ def _square_backward(x: Any, y_bar: Any) -> tuple[Any]:
 
 
 _square.defvjp(lambda x: (x * x, x), _square_backward)
-_divisor.defvjp(lambda b, is_flat: (b, is_flat), lambda is_flat, bar: (_cleared(bar, is_flat & jnp.isnan(bar)), None))
+_divisor.defvjp(
+    lambda b, is_flat: (b, is_flat),
+    lambda is_flat, bar: (_cleared(bar, is_flat & jnp.isnan(bar)), None),
+)
 # The second derivatives of a square and of a quotient are not zero, so there the NaN must pass.
 _cleared.defjvp(lambda operands, dots: (_cleared(*operands), dots[0]))

@@ -1,4 +1,7 @@
-"""What MPI promises about matching, and no more. It sees envelopes and bytes, and knows nothing of mpi4py."""
+"""What MPI promises about matching, and no more.
+
+It sees envelopes and bytes, and knows nothing of mpi4py.
+"""
 
 from mpiad.verifier.model.choices import DEFER, Choice, Plan
 from mpiad.verifier.model.operations import (

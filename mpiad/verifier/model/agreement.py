@@ -2,14 +2,25 @@
 
 from mpiad.verifier.model.operations import PICKLED, Amount, Fault, Mention, Operation
 
-_PICKLING = "Use the lower-case call at both ends for a Python object, or the upper-case one at both for an array."
+_PICKLING = (
+    "Use the lower-case call at both ends for a Python object, or the upper-case one at both for an"
+    " array."
+)
 _DTYPES = "Use the same dtype and datatype at both ends. MPI copies bytes and converts nothing."
-_IRECV = "Give irecv a larger buffer, as in comm.irecv(bytearray(1 << 20), source), or use recv, which needs none."
-_BY_NAME = "The first argument of recv and irecv is a buffer or its size. Leave it out, and pass source= by name."
+_IRECV = (
+    "Give irecv a larger buffer, as in comm.irecv(bytearray(1 << 20), source), or use recv, which"
+    " needs none."
+)
+_BY_NAME = (
+    "The first argument of recv and irecv is a buffer or its size. Leave it out, and pass source="
+    " by name."
+)
 _SMALLEST_BUFFER = 256  # A smaller size was probably meant as a rank.
 
 
-def compare_amounts(giver: Operation, given: Amount, taker: Operation, room: Amount) -> tuple[list[Fault], bool]:
+def compare_amounts(
+    giver: Operation, given: Amount, taker: Operation, room: Amount
+) -> tuple[list[Fault], bool]:
     """The faults, and whether the data can be delivered all the same."""
     if given == room:
         return [], True
@@ -21,15 +32,25 @@ def compare_amounts(giver: Operation, given: Amount, taker: Operation, room: Amo
         fix = _PICKLING if PICKLED in (given.types, room.types) else _DTYPES
     elif is_collective and room.size not in (None, size):
         kind, headline = "size-mismatch", "The ranks of a collective disagree on how much travels."
-        fix = "Send exactly as much as is received. If the ranks' parts differ, use the v form, such as Gatherv."
+        fix = (
+            "Send exactly as much as is received. If the ranks' parts differ, use the v form, such"
+            " as Gatherv."
+        )
     elif not fits:
         kind, headline = "size-mismatch", "A message is longer than the buffer that receives it."
         fix = "Make the buffer large enough. Probe tells a message's size."
         if room.types == PICKLED:
-            fix = _IRECV if taker.call == "irecv" and (room.size or 0) >= _SMALLEST_BUFFER else _BY_NAME
+            fix = (
+                _IRECV
+                if taker.call == "irecv" and (room.size or 0) >= _SMALLEST_BUFFER
+                else _BY_NAME
+            )
     else:
         return [], True
-    mentions = [Mention.of(giver, remark=f"sends {_text(given)}"), Mention.of(taker, remark=f"takes {_text(room)}")]
+    mentions = [
+        Mention.of(giver, remark=f"sends {_text(given)}"),
+        Mention.of(taker, remark=f"takes {_text(room)}"),
+    ]
     return [Fault(kind, headline, mentions, fix, sweep=taker.sweep)], fits and is_readable
 
 
@@ -40,12 +61,24 @@ def compare_calls(first: Operation, other: Operation) -> Fault | None:
         headline = "The ranks make different collective calls at the same point."
         fix = "Make every rank of the communicator call the same collectives in the same order."
     elif first.share.root != other.share.root:
-        headline, fix = "The ranks of a collective name different roots.", "Pass the same root on every rank."
+        headline, fix = (
+            "The ranks of a collective name different roots.",
+            "Pass the same root on every rank.",
+        )
     elif first.share.operator != other.share.operator:
-        headline, fix = "The ranks of a reduction name different operators.", "Pass the same op on every rank."
+        headline, fix = (
+            "The ranks of a reduction name different operators.",
+            "Pass the same op on every rank.",
+        )
     else:
         return None
-    return Fault("collective-mismatch", headline, [Mention.of(first), Mention.of(other)], fix, sweep=other.sweep)
+    return Fault(
+        "collective-mismatch",
+        headline,
+        [Mention.of(first), Mention.of(other)],
+        fix,
+        sweep=other.sweep,
+    )
 
 
 def _differ(given: Amount, room: Amount) -> bool:
@@ -54,11 +87,15 @@ def _differ(given: Amount, room: Amount) -> bool:
     if given.dtype and room.dtype and given.dtype != room.dtype:
         return True
     # A short message may end within one element of a structure.
-    return given.types != room.types and (given.size == room.size or given.types != room.types[: len(given.types)])
+    return given.types != room.types and (
+        given.size == room.size or given.types != room.types[: len(given.types)]
+    )
 
 
 def _text(amount: Amount) -> str:
     what = " and ".join(dict.fromkeys(amount.types))
     if amount.dtype and amount.types and amount.types != (amount.dtype,):
         what += f" in an array of {amount.dtype}"
-    return what if amount.size is None else f"{amount.size:,} bytes" + (f" of {what}" if what else "")
+    return (
+        what if amount.size is None else f"{amount.size:,} bytes" + (f" of {what}" if what else "")
+    )

@@ -1,8 +1,10 @@
-"""What MPI leaves open: the sender that a wildcard takes, the request that Waitany returns, whether a Test succeeds.
+"""What MPI leaves open: the sender that a wildcard takes, the request that Waitany returns, whether
+a Test succeeds.
 
-A choice is made only when no rank can go on without one, and always the first that is due. So two runs never differ
-merely in the order of independent events. Its options are those that exist then. If another turns up later and owes
-nothing to the choice, it could have come first: the choice has `raced`, and some other run must `DEFER` it.
+A choice is made only when no rank can go on without one, and always the first that is due. So two
+runs never differ merely in the order of independent events. Its options are those that exist then.
+If another turns up later and owes nothing to the choice, it could have come first: the choice has
+`raced`, and some other run must `DEFER` it.
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -28,7 +30,8 @@ class Choice:
     taken: int
     step: int  # For a step, its place among the rank's.
     has_raced: bool = False
-    is_void: bool = False  # The poll turned out to be repeated in a loop, so when it succeeds changes nothing.
+    # The poll turned out to be repeated in a loop, so when it succeeds changes nothing.
+    is_void: bool = False
     result: Sequence[Operation] = ()
 
     @property
@@ -40,7 +43,8 @@ class Choice:
 class Past(NamedTuple):
     """What must have happened before a step began, however much MPI buffers."""
 
-    steps: np.ndarray | None  # For each rank, how many of its steps have returned. None before the first choice.
+    # For each rank, how many of its steps have returned. None before the first choice.
+    steps: np.ndarray | None
     rank: int = 0
     step: int = 0
 
@@ -51,7 +55,10 @@ class Past(NamedTuple):
 
 
 class Races:
-    """Vector clocks. They start with the first choice, since nothing before that can depend on one."""
+    """Vector clocks.
+
+    They start with the first choice, since nothing before that can depend on one.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -82,12 +89,16 @@ class Races:
         self._watched.setdefault(key, []).append((choice, frozenset(sources)))
 
     def sent(self, send: Operation) -> None:
-        """A sender's later messages know at least as much, so only its first is compared with each choice."""
+        """A sender's later messages know at least as much, so only its first is compared with each
+        choice.
+        """
         for source in (send.rank, ANY) if self._watched else ():
             for tag in (send.tag, ANY):
                 if watched := self._watched.get(key := (send.context.key, send.peer, source, tag)):
                     for choice, sources in watched[self._compared.get((key, send.rank), 0) :]:
-                        choice.has_raced |= send.rank not in sources and not send.past.includes(choice)
+                        choice.has_raced |= send.rank not in sources and not send.past.includes(
+                            choice
+                        )
                     self._compared[key, send.rank] = len(watched)
 
     @staticmethod

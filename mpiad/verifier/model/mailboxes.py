@@ -33,17 +33,26 @@ class Mailbox:
     def receive_for(self, send: Operation) -> Operation | None:
         """The receive that a message is certain to match."""
         receive = self._first_receive(send)
-        return receive if receive and receive.peer != ANY and self._first_send(receive, send.rank) is send else None
+        return (
+            receive
+            if receive and receive.peer != ANY and self._first_send(receive, send.rank) is send
+            else None
+        )
 
     def sources(self, receive: Operation) -> tuple[list[int], bool]:
-        """Where its message could come from now, and whether there are others that an earlier receive holds up."""
+        """Where its message could come from now, and whether there are others that an earlier
+        receive holds up.
+        """
         asked = self.sends if receive.peer == ANY else [receive.peer]
         firsts = [send for source in asked if (send := self._first_send(receive, source))]
         free = [send.rank for send in firsts if self._first_receive(send) in (receive, None)]
         return free, len(free) < len(firsts)
 
     def certain_pairs(self) -> Iterator[tuple[Operation, Operation]]:
-        """Those that a wildcard has held up. The caller removes each before it asks for the next."""
+        """Those that a wildcard has held up.
+
+        The caller removes each before it asks for the next.
+        """
         for source in [source for source in self.receives if source in self.sends]:
             for receive in list(self.receives[source]):
                 if send := self.send_for(receive, source):
@@ -55,10 +64,17 @@ class Mailbox:
     def _first_receive(self, send: Operation) -> Operation | None:
         first = None
         for source in (send.rank, ANY):
-            found = next((receive for receive in self.receives.get(source, ()) if receive.accepts(send)), None)
+            found = next(
+                (receive for receive in self.receives.get(source, ()) if receive.accepts(send)),
+                None,
+            )
             if found and (first is None or found.number < first.number):
                 first = found
         return first
 
     def _place(self, operation: Operation) -> tuple[_Queues, int]:
-        return (self.sends, operation.rank) if operation.kind == "send" else (self.receives, operation.peer)
+        return (
+            (self.sends, operation.rank)
+            if operation.kind == "send"
+            else (self.receives, operation.peer)
+        )

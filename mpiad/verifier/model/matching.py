@@ -1,6 +1,8 @@
-"""Posting and completing operations, as an MPI would that buffers every send and synchronises no collective.
+"""Posting and completing operations, as an MPI would that buffers every send and synchronises no
+collective.
 
-Whatever can match under another MPI can match under that one. `stalls` finds out afterwards what needed it.
+Whatever can match under another MPI can match under that one. `stalls` finds out afterwards what
+needed it.
 """
 
 from collections import Counter, defaultdict
@@ -15,17 +17,22 @@ from mpiad.verifier.model.rounds import Round, Rounds
 
 class Matching:
     def __init__(self, races: Races, notify: Callable[[int, Operation | None], None]) -> None:
-        """`notify` gets a rank and an operation of its that has completed, or None if it may have a new option."""
+        """`notify` gets a rank and an operation of its that has completed, or None if it may have a
+        new option.
+        """
         self._races, self._notify = races, notify
         self.mailboxes: dict[int, dict[str, Mailbox]] = defaultdict(lambda: defaultdict(Mailbox))
         self.rounds = Rounds()
-        self.arrivals: dict[int, list[Arrival]] = defaultdict(list)  # What each rank has not been told yet.
+        # What each rank has not been told yet.
+        self.arrivals: dict[int, list[Arrival]] = defaultdict(list)
         self.backlog = Counter[int]()  # How far each rank is ahead of its partners, in operations.
         self.faults: list[Fault] = []
         self.is_broken = False  # Whether an operation will never complete because of a fault.
 
     def mailbox(self, operation: Operation) -> Mailbox:
-        return self.mailboxes[operation.peer if operation.kind == "send" else operation.rank][operation.context.key]
+        return self.mailboxes[operation.peer if operation.kind == "send" else operation.rank][
+            operation.context.key
+        ]
 
     def post(self, operation: Operation) -> None:
         if operation.kind == "collective":
@@ -47,7 +54,11 @@ class Matching:
         assert send
         if operation.kind == "probe":
             operation.partner = send
-            self._complete(operation, send.past, Arrival(operation.number, source, send.tag, send.amount.size or 0))
+            self._complete(
+                operation,
+                send.past,
+                Arrival(operation.number, source, send.tag, send.amount.size or 0),
+            )
         else:
             self._match(mailbox, send, operation)
             self._release(mailbox)
@@ -87,7 +98,9 @@ class Matching:
         else:
             send.past = None
         if self._accept(*agreement.compare_amounts(send, send.amount, receive, receive.amount)):
-            self._complete(receive, sender_past, Arrival(receive.number, send.rank, send.tag, len(data), data))
+            self._complete(
+                receive, sender_past, Arrival(receive.number, send.rank, send.tag, len(data), data)
+            )
 
     def _join(self, operation: Operation) -> None:
         operation.round = round = self.rounds.next_for(operation)
@@ -101,7 +114,9 @@ class Matching:
         self.backlog[operation.rank] += 1
         for ready in round.join(operation):
             if self._accept(*round.compare_amounts(ready)):
-                self._complete(ready, self._past_of(round, ready), Arrival(ready.number, data=round.deliver()))
+                self._complete(
+                    ready, self._past_of(round, ready), Arrival(ready.number, data=round.deliver())
+                )
         if round.is_full:
             self.backlog.subtract(round.context.members)
             round.pasts = {}

@@ -1,4 +1,6 @@
-"""What a rank and the model tell each other. Once a run is over, its steps and their operations are its events.
+"""What a rank and the model tell each other.
+
+Once a run is over, its steps and their operations are its events.
 
 Ranks are those of the world throughout.
 """
@@ -39,17 +41,25 @@ class Payload(NamedTuple):
 
 
 class Share(NamedTuple):
-    """One rank's part in a collective. Payloads and amounts are the same for each peer, or given by peer."""
+    """One rank's part in a collective.
+
+    Payloads and amounts are the same for each peer, or given by peer.
+    """
 
     name: str
-    sources: Collection[int]  # The ranks that it cannot do without, even if it does not synchronise.
+    # The ranks that it cannot do without, even if it does not synchronise.
+    sources: Collection[int]
     gives: Payload | Mapping[int, Payload] | None = None
     takes: Amount | Mapping[int, Amount] | None = None
     root: int | None = None
     operator: str = ""
 
     def payload_for(self, rank: int) -> Payload:
-        return self.gives if isinstance(self.gives, Payload) else (self.gives or {}).get(rank, Payload(NOTHING))
+        return (
+            self.gives
+            if isinstance(self.gives, Payload)
+            else (self.gives or {}).get(rank, Payload(NOTHING))
+        )
 
 
 @dataclass(eq=False, slots=True)
@@ -70,8 +80,10 @@ class Operation:
     share: Share | None = None
     sweep: str = "forward"  # Or "adjoint", and then the site is the line that it reverses.
     reverses: int | None = None  # The number of the forward operation.
-    is_internal: bool = False  # Whether mpiad makes it for its own ends, such as to agree on errors.
-    is_interpreted: bool = False  # Whether a jaxpr makes it, and not the program's own call of mpi4py.
+    # Whether mpiad makes it for its own ends, such as to agree on errors.
+    is_internal: bool = False
+    # Whether a jaxpr makes it, and not the program's own call of mpi4py.
+    is_interpreted: bool = False
 
     # The model fills in the rest.
     posted: int = 0  # In which of the rank's steps.
@@ -100,7 +112,15 @@ class Mention(NamedTuple):
 
     @staticmethod
     def of(operation: Operation, waiting: "Step | None" = None, remark: str = "") -> "Mention":
-        return Mention(operation.rank, operation.call, operation.site, operation, waiting, remark, operation.sweep)
+        return Mention(
+            operation.rank,
+            operation.call,
+            operation.site,
+            operation,
+            waiting,
+            remark,
+            operation.sweep,
+        )
 
 
 class Fault(NamedTuple):
@@ -122,12 +142,14 @@ class Step:
     posts: Sequence[Operation] = ()
     numbers: Sequence[int] = ()
     wants: Literal["all", "any", "some", "cancel", "end"] = "all"
-    # A poll does not block. A wait with a time limit gives up once no rank can go on. A sleep lets others go first.
+    # A poll does not block. A wait with a time limit gives up once no rank can go on. A sleep lets
+    # others go first.
     patience: Literal["blocks", "polls", "gives up", "yields"] = "blocks"
     is_bounded: bool = False  # For a poll, whether it is certain not to be repeated for ever.
     faults: Sequence[Fault] = ()
     gaps: Sequence[str] = ()  # Why the verdict is incomplete.
-    has_failed: bool = False  # At the end, whether it came early, so that the others' waiting proves nothing.
+    # At the end, whether it came early, so that the others' waiting proves nothing.
+    has_failed: bool = False
     unwaited: Sequence[int] = ()  # At the end, the requests that are still open.
 
     # The model fills in the rest.
@@ -138,7 +160,10 @@ class Step:
     @property
     def key(self) -> Hashable:
         """Equal for polls that ask the same."""
-        asked = ((op.context.key, op.peer, op.tag) if op.kind == "probe" else op.number for op in self.operations)
+        asked = (
+            (op.context.key, op.peer, op.tag) if op.kind == "probe" else op.number
+            for op in self.operations
+        )
         return self.site, self.wants, *asked
 
 

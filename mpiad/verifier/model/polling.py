@@ -1,7 +1,7 @@
 """Telling a loop that polls from a single Test or Iprobe.
 
-A poll may fail even if its message is there, so it fails first. If the rank then does nothing but ask the same again
-and again, that is a wait, and it is not explored any further.
+A poll may fail even if its message is there, so it fails first. If the rank then does nothing but
+ask the same again and again, that is a wait, and it is not explored any further.
 """
 
 import time
@@ -15,7 +15,8 @@ FAILURES_OF_A_LOOP = 10
 # How often a poll fails although it could succeed, if the rank communicates in between.
 REFUSALS = 3
 
-# When no other rank can go on, a loop may yet end by itself: by a count, a time limit, or when its work is done.
+# When no other rank can go on, a loop may yet end by itself: by a count, a time limit, or when its
+# work is done.
 _TURN = 100
 _POLLS = 100_000
 _SECONDS = 5.0
@@ -28,7 +29,8 @@ class Streak:
     def __init__(self) -> None:
         self.failures = Counter[Hashable]()
         self.choices: dict[Hashable, Choice] = {}  # That of each one's first failure.
-        self.target: tuple[Hashable, Hashable] | None = None  # The poll that is to succeed, and how.
+        # The poll that is to succeed, and how.
+        self.target: tuple[Hashable, Hashable] | None = None
         self.choice: Choice | None = None  # Which said so.
         self.turn = 0  # How many more are to fail in vain before it is another rank's turn.
         self._latest: dict[Hashable, Step] = {}
@@ -40,7 +42,10 @@ class Streak:
         self._latest[key] = step
 
     def is_on_the_way(self, key: Hashable) -> bool:
-        """Whether this poll comes before the target. If it comes twice, the loop has stopped asking for that."""
+        """Whether this poll comes before the target.
+
+        If it comes twice, the loop has stopped asking for that.
+        """
         if self.target is None or key in self._passed:
             self.target, self._passed = None, set()
             return False

@@ -15,7 +15,8 @@ class Round:
         self.pasts: dict[Any, Any] = {}
         self.is_broken = False  # Whether its ranks have made different calls.
         self._missing = Counter[Operation]()
-        self._waiting: dict[int | None, list[Operation]] = {}  # By the rank that they need, or None for all.
+        # By the rank that they need, or None for all.
+        self._waiting: dict[int | None, list[Operation]] = {}
         self._amounts: set[Amount | None] = set()  # None stands for those that are given by peer.
         self._undelivered = len(context.members)
 
@@ -53,13 +54,17 @@ class Round:
         return ready + (self._waiting.pop(None, []) if self.is_full else [])
 
     def compare_amounts(self, operation: Operation) -> tuple[list[Fault], bool]:
-        """For a share that is ready: the first disagreement with a source, and whether it can go on."""
+        """For a share that is ready: the first disagreement with a source, and whether it can go
+        on.
+        """
         share = self.shares.by_rank[operation.rank]
         if share.takes is not None and (len(self._amounts) > 1 or None in self._amounts):
             for source in share.sources:
                 given = self.shares.by_rank[source].payload_for(operation.rank).amount
                 room = share.takes if isinstance(share.takes, Amount) else share.takes[source]
-                faults, _ = agreement.compare_amounts(self.operations[source], given, operation, room)
+                faults, _ = agreement.compare_amounts(
+                    self.operations[source], given, operation, room
+                )
                 if faults:
                     return faults, False
         return [], True

@@ -1,8 +1,9 @@
 """Where a finished run would have stopped under an MPI that buffers less.
 
-The run is replayed from its steps, with the same matches, and now every send blocks and every collective
-synchronises. If that lets a wildcard, a Waitany or a Test do something else than it did, then what it did took
-buffering, and just as much is granted as it takes. More would never stop a rank earlier.
+The run is replayed from its steps, with the same matches, and now every send blocks and every
+collective synchronises. If that lets a wildcard, a Waitany or a Test do something else than it did,
+then what it did took buffering, and just as much is granted as it takes. More would never stop a
+rank earlier.
 """
 
 from collections import defaultdict
@@ -31,12 +32,17 @@ class Stall:
         if (round := operation.round) is None:
             return operation.partner.rank if operation.partner else None
         if round not in self._late:
-            self._late[round] = next((r for r, other in round.operations.items() if not self._is_posted(other)), None)
+            self._late[round] = next(
+                (r for r, other in round.operations.items() if not self._is_posted(other)), None
+            )
         return self._late[round]
 
 
 def stalls(world: World) -> Iterator[Stall]:
-    """Each state in which no rank could go on. After each, the ranks get the buffering that they lack."""
+    """Each state in which no rank could go on.
+
+    After each, the ranks get the buffering that they lack.
+    """
     replay = _Replay(world)
     for _ in range(_MOST_STALLS):
         blocked = replay.run()
@@ -68,8 +74,15 @@ class _Replay:
         return operation.posted <= self.places[operation.rank]
 
     def could_be_granted(self, operation: Operation) -> bool:
-        if operation.share and operation.is_done and len(operation.share.sources) < len(operation.context.members):
-            return all(self.is_posted(operation.round.operations[source]) for source in operation.share.sources)
+        if (
+            operation.share
+            and operation.is_done
+            and len(operation.share.sources) < len(operation.context.members)
+        ):
+            return all(
+                self.is_posted(operation.round.operations[source])
+                for source in operation.share.sources
+            )
         return operation.kind == "send" and operation.mode == "standard"
 
     def force(self, rank: int, place: int) -> None:
@@ -81,7 +94,9 @@ class _Replay:
             self._advance(self._due.popitem()[0])
         current = {rank: steps[self.places[rank]] for rank, steps in self._steps.items() if steps}
         return {
-            rank: Blocked(step, [op for op in step.completed or step.operations if not self._is_done(op)])
+            rank: Blocked(
+                step, [op for op in step.completed or step.operations if not self._is_done(op)]
+            )
             for rank, step in current.items()
             if step.wants != "end"
         }
@@ -143,7 +158,9 @@ class _Replay:
         if is_send:
             self._due[operation.peer] = None
             for wildcard in wildcards:
-                if wildcard.accepts(operation) and (partner is None or partner.number > wildcard.number):
+                if wildcard.accepts(operation) and (
+                    partner is None or partner.number > wildcard.number
+                ):
                     self._force_causes(wildcard)
             if not is_matched:
                 sends[operation] = None

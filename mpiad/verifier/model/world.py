@@ -1,6 +1,7 @@
 """One run: which rank goes next, and what its call returns.
 
-The caller alternates `next` and `submit`: it runs the rank that it is given until that has another step.
+The caller alternates `next` and `submit`: it runs the rank that it is given until that has another
+step.
 """
 
 import itertools
@@ -17,10 +18,17 @@ MOST_OPERATIONS = 3_000_000
 _BACKLOG = 256  # A rank that is further ahead than this lets the others catch up.
 _MOST_SUBSETS = 255
 
-_TOO_LONG = f"The run was stopped after {MOST_OPERATIONS:,} requests. Verify a shorter run, with fewer steps."
-_UNREPEATABLE = "The program did not do the same when it was run again, so other matches could not be explored."
+_TOO_LONG = (
+    f"The run was stopped after {MOST_OPERATIONS:,} requests. Verify a shorter run, with fewer"
+    " steps."
+)
+_UNREPEATABLE = (
+    "The program did not do the same when it was run again, so other matches could not be explored."
+)
 _SLOW_LOOP = "{}: {} cannot succeed, and its loop is too slow to tell whether it ends by itself."
-_REFUSED = "{}: {} may fail any number of times before it sees a message, and only {} were explored."
+_REFUSED = (
+    "{}: {} may fail any number of times before it sees a message, and only {} were explored."
+)
 _CANCEL = "{}: {} races with a message, and only one outcome was explored."
 _SUBSETS = "{}: {} has more outcomes than can be explored."
 
@@ -45,7 +53,8 @@ class World:
         self.is_cut_short = False  # If so, that ranks are still waiting proves nothing.
         self.is_interrupted = False  # If so, no other run is to follow.
         self.posted = 0
-        self.on_post: Callable[[Operation], None] | None = None  # It sees the data, which the model does not keep.
+        # It sees the data, which the model does not keep.
+        self.on_post: Callable[[Operation], None] | None = None
         self.plan, self._races = plan, Races(max(ranks) + 1)
         self.matching = Matching(self._races, self._notify)
         self._ready = deque((number, Reply((), ())) for number in ranks)
@@ -54,7 +63,8 @@ class World:
         self._undecided: dict[int, None] = {}  # Ranks that may have a choice to make.
         self._looping: dict[int, None] = {}
         self._patience: Patience | None = None
-        self._excluded: dict[Operation | Step, set[Hashable]] = {}  # The options that deferred choices have passed up.
+        # The options that deferred choices have passed up.
+        self._excluded: dict[Operation | Step, set[Hashable]] = {}
         self._cancels: list[Choice] = []
 
     @property
@@ -63,7 +73,10 @@ class World:
 
     @property
     def is_redundant(self) -> bool:
-        """At the end, whether a deferred choice got no new option. Then another run has covered this one."""
+        """At the end, whether a deferred choice got no new option.
+
+        Then another run has covered this one.
+        """
         return bool(self._excluded)
 
     def stop(self, gap: str) -> None:
@@ -76,11 +89,16 @@ class World:
         self.matching.faults += step.faults
         self.gaps += step.gaps
         self.is_cut_short |= step.has_failed
-        probes = {operation.number: operation for operation in step.posts if operation.kind == "probe"}
+        probes = {
+            operation.number: operation for operation in step.posts if operation.kind == "probe"
+        }
         if step.patience not in ("polls", "yields") or len(step.posts) > len(probes):
             self._end_streak(rank)
         for operation in step.posts:
-            operation.posted, operation.past = len(rank.steps), self._races.past(number, len(rank.steps))
+            operation.posted, operation.past = (
+                len(rank.steps),
+                self._races.past(number, len(rank.steps)),
+            )
             if operation.kind != "probe":
                 rank.operations[operation.number] = operation
                 self.posted += 1
@@ -110,7 +128,9 @@ class World:
                 self._conclude()
                 return None
         number, reply = self._ready.popleft()
-        return number, Reply(self.matching.arrivals.pop(number, ()), reply.completed, reply.is_hopeless)
+        return number, Reply(
+            self.matching.arrivals.pop(number, ()), reply.completed, reply.is_hopeless
+        )
 
     def _notify(self, number: int, completed: Operation | None) -> None:
         rank = self.ranks[number]
@@ -179,7 +199,9 @@ class World:
                 return True
         return False
 
-    def _choose(self, rank: Rank, subject: Operation | Step, options: Sequence[Hashable]) -> Choice | None:
+    def _choose(
+        self, rank: Rank, subject: Operation | Step, options: Sequence[Hashable]
+    ) -> Choice | None:
         """None if there is no option yet."""
         excluded = self._excluded.get(subject, set())
         if not (options := [option for option in options if option not in excluded]):
@@ -192,7 +214,11 @@ class World:
         if taken == DEFER:
             self._excluded[subject] = excluded.union(options)
         self._races.is_running = True
-        self.choices.append(Choice(rank.number, subject, options, taken, len(rank.steps) - (rank.steps[-1] is subject)))
+        self.choices.append(
+            Choice(
+                rank.number, subject, options, taken, len(rank.steps) - (rank.steps[-1] is subject)
+            )
+        )
         return self.choices[-1]
 
     def _decide_receive(self, rank: Rank) -> bool:
@@ -215,7 +241,9 @@ class World:
             self._cancel(rank, step)
             return True
         polls = rank.loop or {None: step}
-        options: list[Hashable] = [(key, outcome) for key, poll in polls.items() for outcome in self._outcomes(poll)]
+        options: list[Hashable] = [
+            (key, outcome) for key, poll in polls.items() for outcome in self._outcomes(poll)
+        ]
         if step.patience == "polls" and not rank.loop:
             if options and rank.refusals[step.key] >= polling.REFUSALS:
                 self.gaps.append(_REFUSED.format(step.site, step.call, polling.REFUSALS))
@@ -230,7 +258,9 @@ class World:
         return True
 
     def _outcomes(self, step: Step) -> Iterator[Hashable]:
-        """The ways in which a step could succeed now: a probe's source, or the places of the operations."""
+        """The ways in which a step could succeed now: a probe's source, or the places of the
+        operations.
+        """
         first = step.operations[0]
         if first.kind == "probe":
             yield from self.matching.mailbox(first).sources(first)[0]
@@ -241,7 +271,11 @@ class World:
         elif step.wants == "any":
             yield from ((place,) for place in done)
         else:
-            subsets = (subset for size in range(len(done), 0, -1) for subset in itertools.combinations(done, size))
+            subsets = (
+                subset
+                for size in range(len(done), 0, -1)
+                for subset in itertools.combinations(done, size)
+            )
             yield from itertools.islice(subsets, _MOST_SUBSETS)
             if next(subsets, None):
                 self.gaps.append(_SUBSETS.format(step.site, step.call))
@@ -284,7 +318,9 @@ class World:
 
     def _cancel(self, rank: Rank, step: Step) -> None:
         (operation,) = step.operations
-        choice = Choice(rank.number, step, (), 0, len(rank.steps) - 1, has_raced=operation.partner is not None)
+        choice = Choice(
+            rank.number, step, (), 0, len(rank.steps) - 1, has_raced=operation.partner is not None
+        )
         self._cancels.append(choice)
         if operation.partner is None and not operation.is_cancelled:
             self._races.is_running = True
@@ -305,7 +341,11 @@ class World:
             assert streak.choice
             step.loop, streak.choice.step = list(streak.loop(key, step).values()), len(rank.steps)
             streak.choice.result = self._succeed(rank, step, streak.target[1])
-        elif streak.turn or streak.failures[key] < polling.FAILURES_OF_A_LOOP or streak.is_on_the_way(key):
+        elif (
+            streak.turn
+            or streak.failures[key] < polling.FAILURES_OF_A_LOOP
+            or streak.is_on_the_way(key)
+        ):
             is_hopeless, streak.turn = bool(streak.turn), max(0, streak.turn - 1)
             streak.note(key, step)
             rank.step = None

@@ -1,10 +1,11 @@
 """mpi4py on the model.
 
-While a simulation runs, the methods of mpi4py's own classes are replaced, so it does not matter how or when a program
-got hold of them. What involves no other rank, such as datatypes and statuses, is left to the real MPI.
+While a simulation runs, the methods of mpi4py's own classes are replaced, so it does not matter how
+or when a program got hold of them. What involves no other rank, such as datatypes and statuses, is
+left to the real MPI.
 """
 
-from mpiad.verifier.mpi import (  # noqa: F401, since they fill the table of stand-ins
+from mpiad.verifier.mpi import (  # noqa: F401, RUF100
     collectives,
     environment,
     files,

@@ -19,8 +19,8 @@ from mpiad.verifier.mpi.standins import real, stand_in
 
 _LONGEST_SIGNATURE = 10_000
 _STRIDED = (
-    "its buffer is not contiguous.\n"
-    "Send a copy, and receive into an array of its own that you then assign. Or use a derived datatype."
+    "its buffer is not contiguous.\nSend a copy, and receive into an array of its own that you then"
+    " assign. Or use a derived datatype."
 )
 _TOO_SHORT = (
     "its count and datatype reach bytes {} to {} of a buffer that has {}.\n"
@@ -46,11 +46,15 @@ class Layout:
 
     @staticmethod
     def of(datatype: MPI.Datatype) -> "Layout":
-        return _layouts.get(datatype.handle) or _layouts.setdefault(datatype.handle, Layout(datatype))
+        return _layouts.get(datatype.handle) or _layouts.setdefault(
+            datatype.handle, Layout(datatype)
+        )
 
     def span(self, count: int) -> tuple[int, int]:
         last = (count - 1) * self.extent
-        return (self.low + min(0, last), self.high + max(0, last)) if count and self.size else (0, 0)
+        return (
+            (self.low + min(0, last), self.high + max(0, last)) if count and self.size else (0, 0)
+        )
 
     def runs(self, count: int) -> np.ndarray:
         """The offsets at which the selected bytes begin and end, in turn."""
@@ -59,7 +63,9 @@ class Layout:
         if count not in self._runs:
             marks = Region.scratch(self, count)
             marks.write(b"\1" * marks.size)
-            self._runs[count] = np.flatnonzero(np.diff(marks.memory, prepend=0, append=0)) + self.span(count)[0]
+            self._runs[count] = (
+                np.flatnonzero(np.diff(marks.memory, prepend=0, append=0)) + self.span(count)[0]
+            )
         return self._runs[count]
 
 
@@ -88,7 +94,9 @@ class Region:
         ]
 
     def amount(self, parts: int = 1) -> Amount:
-        return Amount(self.size // parts, self.layout.types, self.dtype if self.layout.types else "")
+        return Amount(
+            self.size // parts, self.layout.types, self.dtype if self.layout.types else ""
+        )
 
     def read(self) -> bytes:
         if self.layout.is_dense:
@@ -107,19 +115,29 @@ class Region:
     def overlaps(self, other: "Region") -> bool:
         if self.low >= other.high or other.low >= self.high or not self.size or not other.size:
             return False
-        mine, theirs = (region.layout.runs(region.count) + region.address for region in (self, other))
+        mine, theirs = (
+            region.layout.runs(region.count) + region.address for region in (self, other)
+        )
         # A run of mine is clear if it begins and ends within one gap of theirs.
-        starts, ends = np.searchsorted(theirs, mine[::2], "right"), np.searchsorted(theirs, mine[1::2], "left")
+        starts, ends = (
+            np.searchsorted(theirs, mine[::2], "right"),
+            np.searchsorted(theirs, mine[1::2], "left"),
+        )
         return bool(np.any((starts != ends) | (starts % 2 == 1)))
 
 
 def region(spec: Any, is_written: bool) -> Region:
-    """For a call that has one block. mpi4py itself says whether it would accept the specification."""
+    """For a call that has one block.
+
+    mpi4py itself says whether it would accept the specification.
+    """
     if isinstance(memory := specs.memory(spec), np.ndarray) and not memory.flags.forc:
         raise BufferError(_STRIDED)
     if type(spec) is np.ndarray and (layout := _plain_layout(spec.dtype)):
         return Region(spec, MPI.buffer.frombuffer(spec, not is_written).address, spec.size, layout)
-    real.Request.Free((real.Comm.Recv_init if is_written else real.Comm.Send_init)(_self(), spec, 0))
+    real.Request.Free(
+        (real.Comm.Recv_init if is_written else real.Comm.Send_init)(_self(), spec, 0)
+    )
     return _checked(specs.first_block(spec, 1))
 
 
@@ -129,7 +147,10 @@ def equal_parts(spec: Any, parts: int, is_written: bool) -> Region:
     check_counts(count)
     whole = region([array, 0 if count is not None else None, displacement, datatype], is_written)
     if count is None and parts and whole.count % parts:
-        raise ValueError(f"its {whole.count} elements cannot be split evenly among {parts} ranks.\nUse the v form.")
+        raise ValueError(
+            f"its {whole.count} elements cannot be split evenly among {parts} ranks.\nUse the v"
+            " form."
+        )
     first = specs.first_block(spec, parts)
     return _checked(first._replace(length=first.length * parts))
 
@@ -142,15 +163,23 @@ def regions(spec: Any, parts: int, form: str, is_written: bool) -> list[Region]:
         _check_vector(spec)
     blocks = specs.blocks(spec, parts, form)
     if len(blocks) != parts:
-        raise ValueError(f"it has {len(blocks)} counts or displacements, and needs {parts}.\nGive one for each rank.")
-    for datatype in {block.datatype.handle: block.datatype for block in blocks if block.length}.values():
+        raise ValueError(
+            f"it has {len(blocks)} counts or displacements, and needs {parts}.\nGive one for each"
+            " rank."
+        )
+    for datatype in {
+        block.datatype.handle: block.datatype for block in blocks if block.length
+    }.values():
         region([specs.memory(spec), 0, datatype], is_written)
     return list(map(_checked, blocks))
 
 
 def check_counts(*given: Any) -> None:
     if any(np.size(numbers) and np.asarray(numbers).dtype.kind == "f" for numbers in given):
-        raise TypeError("its counts or displacements are floats.\nCompute them with //, or make them with dtype=int.")
+        raise TypeError(
+            "its counts or displacements are floats.\nCompute them with //, or make them with"
+            " dtype=int."
+        )
 
 
 def _check_vector(spec: Any) -> None:
@@ -159,7 +188,9 @@ def _check_vector(spec: Any) -> None:
     if len(rest) > 1 and not isinstance(rest[-1], MPI.Datatype | str | None):
         raise TypeError(_VECTOR.format("has no datatype"))
     if 0 < len(rest) < 3 and isinstance(rest[0], tuple) and len(rest[0]) != 2:
-        raise ValueError(_VECTOR.format("has a tuple that is not the pair of counts and displacements"))
+        raise ValueError(
+            _VECTOR.format("has a tuple that is not the pair of counts and displacements")
+        )
     check_counts(*specs.fields(spec, is_vector=True)[1:3])
 
 
@@ -189,7 +220,11 @@ def _free(process: Process, datatype: MPI.Datatype) -> None:
 
 @functools.cache
 def _plain_layout(dtype: np.dtype) -> Layout | None:
-    return Layout(MPI.Datatype.fromcode(dtype.char)) if dtype.char in "ilfdD" and dtype.isnative else None
+    return (
+        Layout(MPI.Datatype.fromcode(dtype.char))
+        if dtype.char in "ilfdD" and dtype.isnative
+        else None
+    )
 
 
 def _release(datatype: MPI.Datatype) -> None:
@@ -204,10 +239,17 @@ def _checked(block: Block) -> Region:
         raise Invalid(MPI.ERR_COUNT, f"its count is {block.length}.")
     if specs.is_bottom(memory):
         if block.length and layout.size and layout.low + block.start < 4096:
-            raise Invalid(MPI.ERR_BUFFER, "its buffer is None.\nPass an array on every rank that sends or receives.")
+            raise Invalid(
+                MPI.ERR_BUFFER,
+                "its buffer is None.\nPass an array on every rank that sends or receives.",
+            )
         return Region(None, block.start, block.length, layout)
     found = Region(memory, MPI.buffer(memory).address + block.start, block.length, layout)
-    while isinstance(memory, np.ndarray) and isinstance(memory.base, np.ndarray) and memory.base.flags.forc:
+    while (
+        isinstance(memory, np.ndarray)
+        and isinstance(memory.base, np.ndarray)
+        and memory.base.flags.forc
+    ):
         memory = memory.base
     allocation = MPI.buffer(memory)
     low, high = found.low - allocation.address, found.high - allocation.address
@@ -229,8 +271,16 @@ def _signature(datatype: MPI.Datatype) -> tuple[str, ...]:
     if datatype.is_predefined:
         return plain_types(np.dtype(datatype.typestr)) if datatype.typestr else ()
     inner, combiner, given = datatype.decode()
-    members = list(zip(given["datatypes"], given["blocklengths"])) if combiner == "STRUCT" else [(inner, 1)]
-    parts = [(_signature(member), member.size * length) for member, length in members if member.size * length]
+    members = (
+        list(zip(given["datatypes"], given["blocklengths"]))
+        if combiner == "STRUCT"
+        else [(inner, 1)]
+    )
+    parts = [
+        (_signature(member), member.size * length)
+        for member, length in members
+        if member.size * length
+    ]
     for member, _ in members:
         if not member.is_predefined:
             real.Datatype.Free(member)
@@ -238,7 +288,10 @@ def _signature(datatype: MPI.Datatype) -> tuple[str, ...]:
         return parts[0][0]
     if not all(types for types, _ in parts) or datatype.size > _LONGEST_SIGNATURE:
         return ()
-    return sum((types * (size // sum(np.dtype(name).itemsize for name in types)) for types, size in parts), ())
+    return sum(
+        (types * (size // sum(np.dtype(name).itemsize for name in types)) for types, size in parts),
+        (),
+    )
 
 
 def _shortest_period(types: tuple[str, ...]) -> tuple[str, ...]:

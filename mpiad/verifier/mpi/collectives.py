@@ -1,4 +1,7 @@
-"""Collectives on buffers: blocking, nonblocking and persistent. Each is described once, as a `Part`."""
+"""Collectives on buffers: blocking, nonblocking and persistent.
+
+Each is described once, as a `Part`.
+"""
 
 import functools
 import inspect
@@ -37,7 +40,11 @@ class Part(NamedTuple):
 
     @property
     def reads(self) -> list[Region]:
-        return [self.gives] if isinstance(self.gives, Region) else list(itertools.chain(*(self.gives or {}).values()))
+        return (
+            [self.gives]
+            if isinstance(self.gives, Region)
+            else list(itertools.chain(*(self.gives or {}).values()))
+        )
 
 
 class _Call(NamedTuple):
@@ -48,17 +55,26 @@ class _Call(NamedTuple):
 
     def by_rank(self, spec: Any, is_written: bool) -> ByPeer:
         members = self.comm.members
-        return {rank: [part] for rank, part in zip(members, buffers.regions(spec, len(members), self.form, is_written))}
+        return {
+            rank: [part]
+            for rank, part in zip(
+                members, buffers.regions(spec, len(members), self.form, is_written)
+            )
+        }
 
     def receiving(self, targets: ByPeer, **fields: Any) -> Part:
         def deliver(shares: Any) -> None:
             for source, regions in targets.items():
                 data = shares.by_rank[source].payload_for(self.process.rank).data
-                for region, start in zip(regions, itertools.accumulate((r.size for r in regions), initial=0)):
+                for region, start in zip(
+                    regions, itertools.accumulate((r.size for r in regions), initial=0)
+                ):
                     region.write(data[start : start + region.size])
 
         takes = {source: _amount(regions) for source, regions in targets.items()}
-        return Part(list(targets), None, takes, list(itertools.chain(*targets.values())), deliver)._replace(**fields)
+        return Part(
+            list(targets), None, takes, list(itertools.chain(*targets.values())), deliver
+        )._replace(**fields)
 
 
 def _amount(regions: Sequence[Region]) -> Amount:
@@ -90,22 +106,37 @@ def _allgather(call: _Call, sendbuf: Any, recvbuf: Any) -> Part:
     whole = buffers.equal_parts(recvbuf, len(members), True)
 
     def deliver(shares: Any) -> None:
-        whole.write(shares.once("joined", lambda: b"".join(shares.by_rank[rank].gives.data for rank in members)))
+        whole.write(
+            shares.once(
+                "joined", lambda: b"".join(shares.by_rank[rank].gives.data for rank in members)
+            )
+        )
 
     each = whole.count // len(members)
-    gives = buffers.divided(whole, [each * call.comm.rank, each])[1] if in_place else buffers.region(sendbuf, False)
+    gives = (
+        buffers.divided(whole, [each * call.comm.rank, each])[1]
+        if in_place
+        else buffers.region(sendbuf, False)
+    )
     return Part(members, gives, whole.amount(len(members)), [whole], deliver, is_in_place=in_place)
 
 
 def _gather(call: _Call, sendbuf: Any, recvbuf: Any, root: int = 0) -> Part:
     root = call.comm.world_rank(root, "root")
-    part = _allgather(call, sendbuf, recvbuf) if root == call.process.rank else Part((), _operand(sendbuf))
+    part = (
+        _allgather(call, sendbuf, recvbuf)
+        if root == call.process.rank
+        else Part((), _operand(sendbuf))
+    )
     return part._replace(root=root)
 
 
 def _operand(sendbuf: Any) -> Region:
     if specs.memory(sendbuf) is MPI.IN_PLACE:
-        raise Invalid(MPI.ERR_BUFFER, "only the root may pass IN_PLACE.\nPass the array as sendbuf on the other ranks.")
+        raise Invalid(
+            MPI.ERR_BUFFER,
+            "only the root may pass IN_PLACE.\nPass the array as sendbuf on the other ranks.",
+        )
     return buffers.region(sendbuf, False)
 
 
@@ -119,26 +150,49 @@ def _scatter(call: _Call, sendbuf: Any, recvbuf: Any, root: int = 0) -> Part:
 
 def _alltoall(call: _Call, sendbuf: Any, recvbuf: Any) -> Part:
     targets, in_place = call.by_rank(recvbuf, True), specs.is_in_place(sendbuf)
-    return call.receiving(targets, gives=targets if in_place else call.by_rank(sendbuf, False), is_in_place=in_place)
+    return call.receiving(
+        targets, gives=targets if in_place else call.by_rank(sendbuf, False), is_in_place=in_place
+    )
 
 
-def _reducing(ranks: Sequence[int], operand: Region, target: Region, op: Any, start: int = 0) -> Part:
+def _reducing(
+    ranks: Sequence[int], operand: Region, target: Region, op: Any, start: int = 0
+) -> Part:
     """The target gets its share of the result of these ranks' operands."""
     name, combine = reductions.name_of(op), reductions.on_bytes(op, operand.layout)
 
     def deliver(shares: Any) -> None:
         target.write(reductions.reduced(shares, ranks, combine)[start : start + target.size])
 
-    part = Part(ranks, operand, operand.amount(), [target], deliver, operator=name, is_in_place=operand is target)
+    part = Part(
+        ranks,
+        operand,
+        operand.amount(),
+        [target],
+        deliver,
+        operator=name,
+        is_in_place=operand is target,
+    )
     return part if ranks else Part((), operand, operator=name)
 
 
 def _reducing_whole(ranks: Sequence[int], sendbuf: Any, recvbuf: Any, op: Any) -> Part:
     target = buffers.region(recvbuf, True)
     operand = target if specs.is_in_place(sendbuf) else buffers.region(sendbuf, False)
-    if (operand.count, operand.size, operand.layout.types) != (target.count, target.size, target.layout.types):
-        sizes = (f"{region.count} of {'/'.join(region.layout.types) or 'another type'}" for region in (operand, target))
-        raise ValueError("it sends {} and receives {}.\nGive both buffers the same size and dtype.".format(*sizes))
+    if (operand.count, operand.size, operand.layout.types) != (
+        target.count,
+        target.size,
+        target.layout.types,
+    ):
+        sizes = (
+            f"{region.count} of {'/'.join(region.layout.types) or 'another type'}"
+            for region in (operand, target)
+        )
+        raise ValueError(
+            "it sends {} and receives {}.\nGive both buffers the same size and dtype.".format(
+                *sizes
+            )
+        )
     return _reducing(ranks, operand, target, op)
 
 
@@ -161,18 +215,35 @@ def _exscan(call: _Call, sendbuf: Any, recvbuf: Any, op: Any = MPI.SUM) -> Part:
     return _reducing_whole(call.comm.members[: call.comm.rank], sendbuf, recvbuf, op)
 
 
-def _reduce_scatter(call: _Call, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Any = MPI.SUM) -> Part:
-    target, in_place, rank = buffers.region(recvbuf, True), specs.is_in_place(sendbuf), call.comm.rank
+def _reduce_scatter(
+    call: _Call, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Any = MPI.SUM
+) -> Part:
+    target, in_place, rank = (
+        buffers.region(recvbuf, True),
+        specs.is_in_place(sendbuf),
+        call.comm.rank,
+    )
     operand = target if in_place else buffers.region(sendbuf, False)
     if recvcounts is None and not in_place:  # mpi4py then makes this call first.
-        mine, recvcounts = np.array([target.count], np.int64), np.zeros(len(call.comm.members), np.int64)
+        mine, recvcounts = (
+            np.array([target.count], np.int64),
+            np.zeros(len(call.comm.members), np.int64),
+        )
         MPI.Comm.Allgather(call.given, mine, recvcounts)
     buffers.check_counts(recvcounts)
     counts = list(map(int, recvcounts))
-    if len(counts) != len(call.comm.members) or sum(counts) != operand.count or target.count < counts[rank]:
-        raise ValueError("its counts do not fit its buffers.\nGive one for each rank, adding up to what is sent.")
+    if (
+        len(counts) != len(call.comm.members)
+        or sum(counts) != operand.count
+        or target.count < counts[rank]
+    ):
+        raise ValueError(
+            "its counts do not fit its buffers.\nGive one for each rank, adding up to what is sent."
+        )
     start = sum(counts[:rank]) * operand.layout.size
-    part = _reducing(call.comm.members, operand, buffers.divided(target, [counts[rank]])[0], op, start)
+    part = _reducing(
+        call.comm.members, operand, buffers.divided(target, [counts[rank]])[0], op, start
+    )
     return part._replace(is_in_place=in_place)
 
 
@@ -185,11 +256,15 @@ def _reduce_scatter_block(call: _Call, sendbuf: Any, recvbuf: Any, op: Any = MPI
 
 
 def neighbours(comm: Comm) -> tuple[dict[int, list[int]], dict[int, list[int]], int, int]:
-    """For each source and each destination the places of its blocks, as they pair up; and how many places there are."""
+    """For each source and each destination the places of its blocks, as they pair up; and how many
+    places there are.
+    """
     sides = comm.edges()
     incoming, outgoing = dict[int, list[int]](), dict[int, list[int]]()
     # On a grid, block s lands in block s ^ 1, which matters where both neighbours are one rank.
-    for found, peers, flip in zip((incoming, outgoing), sides, (isinstance(comm.topology, Grid), False)):
+    for found, peers, flip in zip(
+        (incoming, outgoing), sides, (isinstance(comm.topology, Grid), False)
+    ):
         for place in (place ^ flip for place in range(len(peers))):
             if peers[place] != MPI.PROC_NULL:
                 found.setdefault(comm.members[peers[place]], []).append(place)
@@ -198,27 +273,44 @@ def neighbours(comm: Comm) -> tuple[dict[int, list[int]], dict[int, list[int]], 
 
 def _among_neighbours(call: _Call, sent: Callable[[int], Sequence[Region]], recvbuf: Any) -> Part:
     incoming, outgoing, indegree, outdegree = neighbours(call.comm)
-    sides = (incoming, buffers.regions(recvbuf, indegree, call.form, True)), (outgoing, sent(outdegree))
-    targets, gives = ({peer: [blocks[n] for n in places] for peer, places in side.items()} for side, blocks in sides)
+    sides = (
+        (incoming, buffers.regions(recvbuf, indegree, call.form, True)),
+        (outgoing, sent(outdegree)),
+    )
+    targets, gives = (
+        {peer: [blocks[n] for n in places] for peer, places in side.items()}
+        for side, blocks in sides
+    )
     return call.receiving(targets, gives=gives)
 
 
 def _neighbor_allgather(call: _Call, sendbuf: Any, recvbuf: Any) -> Part:
-    return _among_neighbours(call, lambda degree: [buffers.region(sendbuf, False)] * degree, recvbuf)
+    return _among_neighbours(
+        call, lambda degree: [buffers.region(sendbuf, False)] * degree, recvbuf
+    )
 
 
 def _neighbor_alltoall(call: _Call, sendbuf: Any, recvbuf: Any) -> Part:
-    return _among_neighbours(call, lambda degree: buffers.regions(sendbuf, degree, call.form, False), recvbuf)
+    return _among_neighbours(
+        call, lambda degree: buffers.regions(sendbuf, degree, call.form, False), recvbuf
+    )
 
 
 def _collective(
-    describe: Callable[..., Part], form: str, process: Process, comm: MPI.Comm, *args: Any, **kwargs: Any
+    describe: Callable[..., Part],
+    form: str,
+    process: Process,
+    comm: MPI.Comm,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     found, name = lookup(process, comm), process.call
     context = found.context
     if is_persistent := name.endswith("_init"):
         # Its starts match one another only, whatever their order among other collectives.
-        context = context._replace(key=f"{context.key}/persistent {process.count(context.key + 'persistent')}")
+        context = context._replace(
+            key=f"{context.key}/persistent {process.count(context.key + 'persistent')}"
+        )
         args = args[: len(inspect.signature(describe).parameters) - 1]
         kwargs.pop("info", None)
     part = describe(_Call(process, found, comm, form), *args, **kwargs)
@@ -226,9 +318,15 @@ def _collective(
     def start() -> Transfer:
         gives: Any = part.gives
         if gives is not None:
-            gives = _payload([gives]) if isinstance(gives, Region) else {p: _payload(r) for p, r in gives.items()}
+            gives = (
+                _payload([gives])
+                if isinstance(gives, Region)
+                else {p: _payload(r) for p, r in gives.items()}
+            )
         share = Share(name, part.sources, gives, part.takes, part.root, part.operator)
-        operation = process.operation("collective", context, call=name.removesuffix("_init"), share=share)
+        operation = process.operation(
+            "collective", context, call=name.removesuffix("_init"), share=share
+        )
         if not part.is_in_place and overlap(part.reads, part.writes):
             process.faults.append(overlapping(operation))
         return Transfer(process, operation, part.reads, part.writes, part.deliver)
@@ -239,7 +337,16 @@ def _collective(
 
 
 for _describe in (
-    *(_barrier, _bcast, _gather, _allgather, _scatter, _alltoall, _neighbor_allgather, _neighbor_alltoall),
+    *(
+        _barrier,
+        _bcast,
+        _gather,
+        _allgather,
+        _scatter,
+        _alltoall,
+        _neighbor_allgather,
+        _neighbor_alltoall,
+    ),
     *(_reduce, _allreduce, _scan, _exscan, _reduce_scatter, _reduce_scatter_block),
 ):
     for _kind, _form in itertools.product((MPI.Comm, MPI.Intracomm, MPI.Topocomm), ("", "v", "w")):

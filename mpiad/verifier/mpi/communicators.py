@@ -1,7 +1,7 @@
 """Communicators: what a rank knows of each, and making and freeing them.
 
-A program may copy one, as in `MPI.Intracomm(comm)`, so they are known by their handles. The n-th that each rank makes
-has the handle of the n-th of some real ones of one rank.
+A program may copy one, as in `MPI.Intracomm(comm)`, so they are known by their handles. The n-th
+that each rank makes has the handle of the n-th of some real ones of one rank.
 """
 
 import contextlib
@@ -20,12 +20,20 @@ from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.standins import integer, real, stand_in
 from mpiad.verifier.mpi.transfers import Transfer
 
-_NULL = "the communicator is COMM_NULL.\nTest `comm != MPI.COMM_NULL` on ranks that may not be in it, and free it last."
-_TWINS = "The function uses several older communicators with the same ranks, which the verifier cannot tell apart."
+_NULL = (
+    "the communicator is COMM_NULL.\nTest `comm != MPI.COMM_NULL` on ranks that may not be in it,"
+    " and free it last."
+)
+_TWINS = (
+    "The function uses several older communicators with the same ranks, which the verifier cannot"
+    " tell apart."
+)
 _BUILT_IN = (MPI.TAG_UB, MPI.IO, MPI.WTIME_IS_GLOBAL, MPI.LASTUSEDCODE)
 
-_spares: dict[type, list[MPI.Comm]] = defaultdict(list)  # By the kind of topology, which mpi4py checks.
-_callbacks: dict[int, tuple[Any, Any]] = {}  # By keyval, what copies an attribute and what deletes it.
+# By the kind of topology, which mpi4py checks.
+_spares: dict[type, list[MPI.Comm]] = defaultdict(list)
+# By keyval, what copies an attribute and what deletes it.
+_callbacks: dict[int, tuple[Any, Any]] = {}
 
 
 @dataclass(eq=False)
@@ -54,22 +62,36 @@ class Comm:
         if role == "source" and rank == MPI.ANY_SOURCE:
             return ANY
         if not 0 <= rank < size:
-            fix = "Use MPI.PROC_NULL where there is no neighbour, or wrap around with % size." * (role != "root")
+            fix = "Use MPI.PROC_NULL where there is no neighbour, or wrap around with % size." * (
+                role != "root"
+            )
             code = MPI.ERR_ROOT if role == "root" else MPI.ERR_RANK
-            raise Invalid(code, f"{role} is {rank}, but the ranks are 0 to {size - 1}.\n{fix}".strip())
+            raise Invalid(
+                code, f"{role} is {rank}, but the ranks are 0 to {size - 1}.\n{fix}".strip()
+            )
         return self.members[rank]
 
 
 def begin(process: Process, size: int) -> None:
     """Give a rank the two communicators that it starts with."""
-    world, alone = Context("world", range(size), ""), Context(f"self{process.rank}", (process.rank,), "COMM_SELF")
-    for comm, context, name in ((MPI.COMM_WORLD, world, "MPI_COMM_WORLD"), (MPI.COMM_SELF, alone, "MPI_COMM_SELF")):
+    world, alone = (
+        Context("world", range(size), ""),
+        Context(f"self{process.rank}", (process.rank,), "COMM_SELF"),
+    )
+    for comm, context, name in (
+        (MPI.COMM_WORLD, world, "MPI_COMM_WORLD"),
+        (MPI.COMM_SELF, alone, "MPI_COMM_SELF"),
+    ):
         original = comm if process.is_live else None
-        process.comms[comm.handle] = Comm(context, context.members.index(process.rank), name, original=original)
+        process.comms[comm.handle] = Comm(
+            context, context.members.index(process.rank), name, original=original
+        )
 
 
 def end(process: Process) -> None:
-    """Whoever still holds one of its communicators gets an error from the real MPI, and not a wrong result."""
+    """Whoever still holds one of its communicators gets an error from the real MPI, and not a wrong
+    result.
+    """
     for comm in process.comms.values():
         if comm.made is not None:
             _nullify(comm.made)
@@ -89,30 +111,47 @@ def lookup(process: Process, comm: MPI.Comm) -> Comm:
     if number := process.count(key):
         process.gaps.append(_TWINS)
     topology = shapes.of_real(comm)
-    context = Context(f"{key} {number}", members, real.Comm.Get_name(comm) or "an older communicator")
-    process.comms[comm.handle] = Comm(context, real.Comm.Get_rank(comm), topology=topology, original=MPI.Comm(comm))
+    context = Context(
+        f"{key} {number}", members, real.Comm.Get_name(comm) or "an older communicator"
+    )
+    process.comms[comm.handle] = Comm(
+        context, real.Comm.Get_rank(comm), topology=topology, original=MPI.Comm(comm)
+    )
     return lookup(process, comm)
 
 
 def synchronise(process: Process, context: Context, name: str) -> Transfer:
-    return Transfer(process, process.operation("collective", context, share=Share(name, context.members)))
+    return Transfer(
+        process, process.operation("collective", context, share=Share(name, context.members))
+    )
 
 
 def take_part(process: Process, comm: Comm, share: Share, deliver: Callable[[Any], Any]) -> Any:
-    """In a blocking collective that has no buffers. Returns what `deliver` makes of the ranks' shares."""
-    return Transfer(process, process.operation("collective", comm.context, share=share), deliver=deliver).wait()
+    """In a blocking collective that has no buffers.
+
+    Returns what `deliver` makes of the ranks' shares.
+    """
+    return Transfer(
+        process, process.operation("collective", comm.context, share=share), deliver=deliver
+    ).wait()
 
 
 def exchange(process: Process, comm: Comm, item: Any, combine: Callable[[list[Any]], Any]) -> Any:
     """A collective in which each rank brings a plain item, and all get what is made of those."""
 
     def deliver(shares: Any) -> Any:
-        return shares.once("items", lambda: combine([shares.by_rank[rank].gives.data for rank in comm.members]))
+        return shares.once(
+            "items", lambda: combine([shares.by_rank[rank].gives.data for rank in comm.members])
+        )
 
-    return take_part(process, comm, Share(process.call, comm.members, Payload(Amount(None), item)), deliver)
+    return take_part(
+        process, comm, Share(process.call, comm.members, Payload(Amount(None), item)), deliver
+    )
 
 
-def make(process: Process, parent: Context, members: Sequence[int], kind: Any, topology: Any = None) -> Any:
+def make(
+    process: Process, parent: Context, members: Sequence[int], kind: Any, topology: Any = None
+) -> Any:
     """Every rank of the parent calls this, in the same order."""
     key = f"{parent.key}/{process.count(parent.key)}"
     new = next(base for base in kind.__mro__ if base.__module__ == MPI.__name__).__new__
@@ -124,7 +163,9 @@ def make(process: Process, parent: Context, members: Sequence[int], kind: Any, t
         spares.append(spare := shapes.real_alone(topology))
     made = new(kind, spare)
     context = Context(f"{key}.{members[0]}", members, f"the communicator made at {user_site()}")
-    process.comms[spare.handle] = Comm(context, members.index(process.rank), topology=topology, made=made)
+    process.comms[spare.handle] = Comm(
+        context, members.index(process.rank), topology=topology, made=made
+    )
     return made
 
 
@@ -182,7 +223,9 @@ def _duplicate(process: Process, comm: MPI.Comm, info: Any = None) -> Any:
 
 @stand_in(MPI.Comm, "Idup", "Idup_with_info")
 def _start_duplicate(process: Process, comm: MPI.Comm, info: Any = None) -> tuple[Any, MPI.Request]:
-    return _copy(process, comm), requests.started(synchronise(process, lookup(process, comm).context, "Idup"))
+    return _copy(process, comm), requests.started(
+        synchronise(process, lookup(process, comm).context, "Idup")
+    )
 
 
 def partition(process: Process, comm: Comm, color: Any, key: int) -> Sequence[int]:
@@ -201,13 +244,18 @@ def partition(process: Process, comm: Comm, color: Any, key: int) -> Sequence[in
 @stand_in(MPI.Comm, "Split")
 def _split(process: Process, comm: MPI.Comm, color: int = 0, key: int = 0) -> Any:
     if integer(color) < 0 and color != MPI.UNDEFINED:
-        raise Invalid(MPI.ERR_ARG, f"color is {color}.\nUse a color of 0 or more, or MPI.UNDEFINED to stay out.")
+        raise Invalid(
+            MPI.ERR_ARG,
+            f"color is {color}.\nUse a color of 0 or more, or MPI.UNDEFINED to stay out.",
+        )
     old = lookup(process, comm)
     return make(process, old.context, partition(process, old, int(color), key), MPI.Intracomm)
 
 
 @stand_in(MPI.Comm, "Split_type")
-def _split_type(process: Process, comm: MPI.Comm, split_type: int, key: int = 0, info: Any = None) -> Any:
+def _split_type(
+    process: Process, comm: MPI.Comm, split_type: int, key: int = 0, info: Any = None
+) -> Any:
     """All ranks are on one node."""
     return _split(process, comm, MPI.UNDEFINED if split_type == MPI.UNDEFINED else 0, key)
 
@@ -222,7 +270,9 @@ def _create(process: Process, comm: MPI.Comm, group: MPI.Group) -> Any:
 @stand_in(MPI.Intracomm, "Create_group")
 def _create_group(process: Process, comm: MPI.Comm, group: MPI.Group, tag: int = 0) -> Any:
     members = groups.members_of(group)
-    context = Context(f"{lookup(process, comm).context.key}/{tuple(members)}{tag}", members, "a group")
+    context = Context(
+        f"{lookup(process, comm).context.key}/{tuple(members)}{tag}", members, "a group"
+    )
     if process.rank in members:
         synchronise(process, context, "Create_group").wait()
     return make(process, context, members, MPI.Intracomm)
@@ -254,7 +304,11 @@ def _create_keyval(
 
 
 def _keeps_attributes(process: Process, comm: Comm) -> bool:
-    """Whether the real MPI does. A `runtime.group.Group` of mpiad's makes communicators, so one that is real must stay out of a run."""
+    """Whether the real MPI does.
+
+    A `runtime.group.Group` of mpiad's makes communicators, so one that is real must stay out of a
+    run.
+    """
     return comm.original is not None and not process.is_group
 
 
@@ -263,9 +317,14 @@ def _get_attribute(process: Process, comm: MPI.Comm, keyval: int) -> Any:
     if keyval in _BUILT_IN:
         return real.Comm.Get_attr(MPI.COMM_WORLD, keyval)
     found = lookup(process, comm)
-    if keyval in (MPI.UNIVERSE_SIZE, MPI.APPNUM) and not process.is_live:  # MPICH would start an mpiexec to ask it.
+    # MPICH would start an mpiexec to ask it.
+    if keyval in (MPI.UNIVERSE_SIZE, MPI.APPNUM) and not process.is_live:
         return len(found.members) if keyval == MPI.UNIVERSE_SIZE else 0
-    return real.Comm.Get_attr(comm, keyval) if _keeps_attributes(process, found) else found.attributes.get(keyval)
+    return (
+        real.Comm.Get_attr(comm, keyval)
+        if _keeps_attributes(process, found)
+        else found.attributes.get(keyval)
+    )
 
 
 @stand_in(MPI.Comm, "Set_attr")

@@ -12,13 +12,17 @@ from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.standins import real, stand_in
 
-_TICKS = 1e-3, 1.25e-3  # On even and odd ranks, since a program must not count on its ranks' clocks agreeing.
+# On even and odd ranks, since a program must not count on its ranks' clocks agreeing.
+_TICKS = 1e-3, 1.25e-3
 
 
 @stand_in(MPI, "Init")
 def _init(process: Process) -> None:
     if _is_initialized(process) and not process.is_live:
-        raise Invalid(MPI.ERR_OTHER, "MPI is running already.\nLeave this call out: importing MPI has started it.")
+        raise Invalid(
+            MPI.ERR_OTHER,
+            "MPI is running already.\nLeave this call out: importing MPI has started it.",
+        )
     process.is_initialized = True
 
 
@@ -65,7 +69,10 @@ def _abort(process: Process, comm: MPI.Comm, errorcode: int = 0) -> None:
 @stand_in(MPI, "_addressof", "_handleof")
 def _expose(process: Process, thing: Any) -> int:
     if isinstance(thing, MPI.Comm) and not process.caller.startswith("mpiad."):
-        process.lack(f"{user_site()}: a communicator goes to compiled code, whose MPI calls the verifier cannot see.")
+        process.lack(
+            f"{user_site()}: a communicator goes to compiled code, whose MPI calls the verifier"
+            " cannot see."
+        )
     return int(getattr(real, process.call)(thing))
 
 
@@ -81,7 +88,9 @@ def _detach(process: Process) -> Any:
 
 @stand_in(MPI.Comm, "Attach_buffer")
 def _attach_to(process: Process, comm: MPI.Comm, buf: Any) -> None:
-    process.attached[lookup(process, comm).context.key] = MPI.BUFFER_AUTOMATIC if buf is None else buf
+    process.attached[lookup(process, comm).context.key] = (
+        MPI.BUFFER_AUTOMATIC if buf is None else buf
+    )
 
 
 @stand_in(MPI.Comm, "Detach_buffer")

@@ -1,4 +1,6 @@
-"""Whose fault the exception is that has ended a rank: that of a call's arguments, the program's, or mpiad's."""
+"""Whose fault the exception is that has ended a rank: that of a call's arguments, the program's, or
+mpiad's.
+"""
 
 import textwrap
 import traceback
@@ -25,7 +27,8 @@ class Invalid(MPI.Exception):
 
 def blame(error: BaseException, call: str, site: Site) -> None:
     """Note that an exception is MPI's answer to the arguments of a call."""
-    if users_site(error) == NOWHERE:  # It may come from an operator of the user's, or from a class that is pickled.
+    # It may come from an operator of the user's, or from a class that is pickled.
+    if users_site(error) == NOWHERE:
         vars(error).setdefault("_rejected", (call, site))
 
 
@@ -43,13 +46,17 @@ def is_mpiads(error: BaseException) -> bool:
 
 def gap(error: BaseException) -> str:
     text = "".join(traceback.format_exception(error)).rstrip()
-    return "mpiad itself has failed, so the rest of the run is unchecked:\n" + textwrap.indent(text, "    ")
+    return "mpiad itself has failed, so the rest of the run is unchecked:\n" + textwrap.indent(
+        text, "    "
+    )
 
 
 def rejection(rank: int, call: str, site: Site, text: str, sweep: str = "forward") -> Fault:
     problem, _, fix = text.partition("\n")
     mention = Mention(rank, call, site, remark=problem.rstrip("."), sweep=sweep)
-    return Fault("invalid-argument", "MPI rejects the arguments of a call.", [mention], fix, sweep=sweep)
+    return Fault(
+        "invalid-argument", "MPI rejects the arguments of a call.", [mention], fix, sweep=sweep
+    )
 
 
 def fault(rank: int, error: BaseException) -> Fault:
@@ -57,20 +64,35 @@ def fault(rank: int, error: BaseException) -> Fault:
         return rejection(rank, rejected[0], rejected[1], str(error))
     site = users_site(error)
     if is_rejection(error):
-        return rejection(rank, "mpiad.ops", site, str(error).split("\n")[-1].replace(". ", ".\n", 1))
+        return rejection(
+            rank, "mpiad.ops", site, str(error).split("\n")[-1].replace(". ", ".\n", 1)
+        )
     if isinstance(error, SystemExit):
-        return Fault("exception", "The script ends with an error.", [Mention(rank, f"sys.exit({error.code!r})", site)])
+        return Fault(
+            "exception",
+            "The script ends with an error.",
+            [Mention(rank, f"sys.exit({error.code!r})", site)],
+        )
     frames = None if site == NOWHERE else without_own_frames(error.__traceback__)
     text = "".join(traceback.format_exception(type(error), error, frames))
     details = [f"On rank {rank}:", *(f"    {line}" for line in text.splitlines())]
-    headline = "mpiad refuses the program." if isinstance(error, Error) else "The program raises an exception."
-    return Fault("exception", headline, [Mention(rank, type(error).__name__, site)], details=details)
+    headline = (
+        "mpiad refuses the program."
+        if isinstance(error, Error)
+        else "The program raises an exception."
+    )
+    return Fault(
+        "exception", headline, [Mention(rank, type(error).__name__, site)], details=details
+    )
 
 
 def users_site(error: BaseException) -> Site:
     """The innermost of the program's lines that it has passed."""
     frames = traceback.walk_tb(error.__traceback__)
-    return [NOWHERE, *(Site(frame.f_code.co_filename, line) for frame, line in frames if _is_users(frame))][-1]
+    return [
+        NOWHERE,
+        *(Site(frame.f_code.co_filename, line) for frame, line in frames if _is_users(frame)),
+    ][-1]
 
 
 def _raiser(error: BaseException) -> str:

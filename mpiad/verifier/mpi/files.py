@@ -1,4 +1,7 @@
-"""MPI-IO. Each rank really opens the file, alone, and the model sees the calls that are collective."""
+"""MPI-IO.
+
+Each rank really opens the file, alone, and the model sees the calls that are collective.
+"""
 
 import functools
 from typing import Any
@@ -13,7 +16,15 @@ from mpiad.verifier.mpi.transfers import Transfer
 
 _ACCESSES = [f"{verb}{at}" for verb in ("Read", "Write") for at in ("", "_at")]
 _COLLECTIVE = ("Close", "Set_size", "Preallocate", "Set_view", "Set_info", "Set_atomicity", "Sync")
-_LOCAL = ("Seek", "Get_position", "Get_byte_offset", "Get_size", "Get_amode", "Get_view", "Get_type_extent")
+_LOCAL = (
+    "Seek",
+    "Get_position",
+    "Get_byte_offset",
+    "Get_size",
+    "Get_amode",
+    "Get_view",
+    "Get_type_extent",
+)
 
 
 def _context(process: Process, file: MPI.File) -> Any:
@@ -26,7 +37,12 @@ def _context(process: Process, file: MPI.File) -> Any:
 
 @stand_in(MPI.File, "Open")
 def _open(
-    process: Process, cls: type, comm: MPI.Comm, filename: Any, amode: int = MPI.MODE_RDONLY, info: Any = MPI.INFO_NULL
+    process: Process,
+    cls: type,
+    comm: MPI.Comm,
+    filename: Any,
+    amode: int = MPI.MODE_RDONLY,
+    info: Any = MPI.INFO_NULL,
 ) -> Any:
     found = lookup(process, comm)
     context = found.context
@@ -34,7 +50,8 @@ def _open(
     if found.rank:
         amode &= ~MPI.MODE_DELETE_ON_CLOSE
     file = real.File.Open(MPI.COMM_SELF, filename, amode & ~MPI.MODE_EXCL, info)
-    synchronise(process, context, process.call).wait()  # So that none deletes it before all have opened it.
+    # So that none deletes it before all have opened it.
+    synchronise(process, context, process.call).wait()
     process.files[file.handle] = context._replace(
         key=f"{context.key}/file {process.count(context.key + 'file')}", name="a file"
     )
@@ -51,7 +68,9 @@ def _group(process: Process, file: MPI.File) -> MPI.Group:
     return groups.group_of(_context(process, file).members)
 
 
-def _call(name: str, is_collective: bool, process: Process, file: MPI.File, *args: Any, **kwargs: Any) -> Any:
+def _call(
+    name: str, is_collective: bool, process: Process, file: MPI.File, *args: Any, **kwargs: Any
+) -> Any:
     context = _context(process, file)
     if is_collective and name.startswith("Read"):
         synchronise(process, context, process.call).wait()

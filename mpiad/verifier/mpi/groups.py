@@ -44,7 +44,13 @@ def members_of(group: Any) -> Sequence[int]:
 
 
 def comparison(first: Sequence[int], second: Sequence[int]) -> int:
-    return MPI.IDENT if list(first) == list(second) else MPI.SIMILAR if set(first) == set(second) else MPI.UNEQUAL
+    return (
+        MPI.IDENT
+        if list(first) == list(second)
+        else MPI.SIMILAR
+        if set(first) == set(second)
+        else MPI.UNEQUAL
+    )
 
 
 def _chosen(group: Any, ranks: Iterable[Any]) -> list[int]:
@@ -60,7 +66,11 @@ def _without(members: Iterable[int], others: Iterable[int]) -> list[int]:
 
 
 def _expanded(ranges: Iterable[Sequence[int]]) -> list[int]:
-    return [rank for first, last, step in ranges for rank in range(first, last + (1 if step > 0 else -1), step)]
+    return [
+        rank
+        for first, last, step in ranges
+        for rank in range(first, last + (1 if step > 0 else -1), step)
+    ]
 
 
 @stand_in(MPI.Group, "Get_size")
@@ -77,10 +87,15 @@ def _rank(process: Process, group: Any) -> int:
 @stand_in(MPI.Group, "Translate_ranks")
 def _translate(process: Process, source: Any, ranks: Any = None, group: Any = None) -> list[int]:
     members = members_of(source)
-    others = process.comms[MPI.COMM_WORLD.handle].context.members if group is None else members_of(group)
+    others = (
+        process.comms[MPI.COMM_WORLD.handle].context.members if group is None else members_of(group)
+    )
     places = {member: place for place, member in enumerate(others)}
     ranks = range(len(members)) if ranks is None else ranks
-    return [rank if rank == MPI.PROC_NULL else places.get(members[rank], MPI.UNDEFINED) for rank in ranks]
+    return [
+        rank if rank == MPI.PROC_NULL else places.get(members[rank], MPI.UNDEFINED)
+        for rank in ranks
+    ]
 
 
 @stand_in(MPI.Group, "Compare")

@@ -12,9 +12,15 @@ _ENDLESS = {"count", "cycle", "repeat", "iter"}
 
 
 def are_bounded() -> bool:
-    """Whether all the loops around this call run over a range or the like, as one over items of work does."""
-    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
-    kinds = [is_bounded for file, line in frames for lines, is_bounded in _loops(file) if line in lines]
+    """Whether all the loops around this call run over a range or the like, as one over items of
+    work does.
+    """
+    frames = [
+        (frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())
+    ]
+    kinds = [
+        is_bounded for file, line in frames for lines, is_bounded in _loops(file) if line in lines
+    ]
     return bool(kinds) and all(kinds)
 
 
@@ -28,7 +34,10 @@ def _loops(file: str) -> list[tuple[range, bool]]:
     for node in ast.walk(tree):
         # A library's `for` says nothing of the program, but it may well poll in a `while`.
         if isinstance(node, ast.While) or (isinstance(node, ast.For) and not is_library(file)):
-            names = (getattr(part, "id", getattr(part, "attr", "")) for part in ast.walk(getattr(node, "iter", node)))
+            names = (
+                getattr(part, "id", getattr(part, "attr", ""))
+                for part in ast.walk(getattr(node, "iter", node))
+            )
             is_bounded = isinstance(node, ast.For) and _ENDLESS.isdisjoint(names)
             found.append((range(node.lineno, (node.end_lineno or 0) + 1), is_bounded))
     return found

@@ -18,7 +18,10 @@ from mpiad.verifier.mpi.transfers import Transfer, overlap, overlapping
 
 _ANY_SOURCE, _ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
 _MODES = {"": "standard", "r": "standard", "s": "synchronous", "b": "buffered"}
-_NO_ROOM = "no buffer with room for its {:,} bytes is attached.\nCall MPI.Attach_buffer first, or use Isend."
+_NO_ROOM = (
+    "no buffer with room for its {:,} bytes is attached.\nCall MPI.Attach_buffer first, or use"
+    " Isend."
+)
 
 Start = Callable[[], Transfer]
 
@@ -28,7 +31,10 @@ def envelope(comm: Comm, peer: Any, tag: Any, is_send: bool) -> dict[str, int]:
     tag, role = integer(tag), "dest" if is_send else "source"
     if not 0 <= tag <= _tag_bound() and (is_send or tag != _ANY_TAG):
         text = "ANY_TAG" if tag == _ANY_TAG else tag
-        raise Invalid(MPI.ERR_TAG, f"the tag is {text}.\nUse a tag from 0 to 32767. Only a receive may use ANY_TAG.")
+        raise Invalid(
+            MPI.ERR_TAG,
+            f"the tag is {text}.\nUse a tag from 0 to 32767. Only a receive may use ANY_TAG.",
+        )
     return {"peer": comm.world_rank(peer, role), "tag": ANY if tag == _ANY_TAG else tag}
 
 
@@ -41,7 +47,9 @@ def _nothing(process: Process) -> Start:
     return lambda: Transfer(process, None)
 
 
-def _sending(process: Process, comm: MPI.Comm, given: Any, dest: Any, tag: Any, mode: str, pickles: bool) -> Start:
+def _sending(
+    process: Process, comm: MPI.Comm, given: Any, dest: Any, tag: Any, mode: str, pickles: bool
+) -> Start:
     found, call = lookup(process, comm), process.call.removesuffix("_init")
     if dest == MPI.PROC_NULL:
         return _nothing(process)
@@ -53,7 +61,9 @@ def _sending(process: Process, comm: MPI.Comm, given: Any, dest: Any, tag: Any, 
         if mode == "buffered":
             _check_room(process, found.context, len(data))
         amount = region.amount() if region else Amount(len(data), PICKLED)
-        operation = process.operation("send", found.context, call=call, amount=amount, data=data, mode=mode, **fields)
+        operation = process.operation(
+            "send", found.context, call=call, amount=amount, data=data, mode=mode, **fields
+        )
         return Transfer(process, operation, [region] if region else ())
 
     return start
@@ -61,7 +71,11 @@ def _sending(process: Process, comm: MPI.Comm, given: Any, dest: Any, tag: Any, 
 
 def _check_room(process: Process, context: Context, size: int) -> None:
     room = process.attached.get(context.key, process.attached.get(""))
-    if not process.is_live and room is not MPI.BUFFER_AUTOMATIC and (room is None or len(MPI.buffer(room)) < size):
+    if (
+        not process.is_live
+        and room is not MPI.BUFFER_AUTOMATIC
+        and (room is None or len(MPI.buffer(room)) < size)
+    ):
         raise Invalid(MPI.ERR_BUFFER, _NO_ROOM.format(size))
 
 
@@ -69,10 +83,15 @@ def _receiving(process: Process, comm: MPI.Comm, spec: Any, source: Any, tag: An
     found, call = lookup(process, comm), process.call.removesuffix("_init")
     if source == MPI.PROC_NULL:
         return _nothing(process)
-    fields, region = envelope(found, source, tag, is_send=False), buffers.region(spec, is_written=True)
+    fields, region = (
+        envelope(found, source, tag, is_send=False),
+        buffers.region(spec, is_written=True),
+    )
 
     def start() -> Transfer:
-        operation = process.operation("receive", found.context, call=call, amount=region.amount(), **fields)
+        operation = process.operation(
+            "receive", found.context, call=call, amount=region.amount(), **fields
+        )
         return Transfer(process, operation, (), [region], region.write)
 
     return start
@@ -82,9 +101,15 @@ def _receive_object(process: Process, comm: MPI.Comm, room: Any, source: Any, ta
     found = lookup(process, comm)
     if source == MPI.PROC_NULL:
         return Transfer(process, None)
-    amount = Amount(room if room is None or isinstance(room, int) else len(MPI.buffer(room)), PICKLED)
-    operation = process.operation("receive", found.context, amount=amount, **envelope(found, source, tag, False))
-    return Transfer(process, operation, deliver=lambda data: MPI.pickle.loads(data) if data else None)
+    amount = Amount(
+        room if room is None or isinstance(room, int) else len(MPI.buffer(room)), PICKLED
+    )
+    operation = process.operation(
+        "receive", found.context, amount=amount, **envelope(found, source, tag, False)
+    )
+    return Transfer(
+        process, operation, deliver=lambda data: MPI.pickle.loads(data) if data else None
+    )
 
 
 def _blocking(start: Start) -> None:
@@ -96,37 +121,64 @@ def _nonblocking(start: Start) -> MPI.Request:
 
 
 def _send(
-    form: Callable[[Start], Any], mode: str, process: Process, comm: MPI.Comm, buf: Any, dest: int, tag: int = 0
+    form: Callable[[Start], Any],
+    mode: str,
+    process: Process,
+    comm: MPI.Comm,
+    buf: Any,
+    dest: int,
+    tag: int = 0,
 ) -> Any:
     return form(_sending(process, comm, buf, dest, tag, mode, pickles=False))
 
 
 def _send_object(
-    form: Callable[[Start], Any], mode: str, process: Process, comm: MPI.Comm, obj: Any, dest: int, tag: int = 0
+    form: Callable[[Start], Any],
+    mode: str,
+    process: Process,
+    comm: MPI.Comm,
+    obj: Any,
+    dest: int,
+    tag: int = 0,
 ) -> Any:
     return form(_sending(process, comm, obj, dest, tag, mode, pickles=True))
 
 
 for _letter, _mode in _MODES.items():
-    for _name, _form in {"{}send": _blocking, "i{}send": _nonblocking, "{}send_init": requests.persistent}.items():
-        stand_in(MPI.Comm, _name.format(_letter).capitalize())(functools.partial(_send, _form, _mode))
+    for _name, _form in {
+        "{}send": _blocking,
+        "i{}send": _nonblocking,
+        "{}send_init": requests.persistent,
+    }.items():
+        stand_in(MPI.Comm, _name.format(_letter).capitalize())(
+            functools.partial(_send, _form, _mode)
+        )
         stand_in(MPI.Comm, _name.format(_letter))(functools.partial(_send_object, _form, _mode))
 
 
 @stand_in(MPI.Comm, "Recv")
 def _receive(
-    process: Process, comm: MPI.Comm, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG, status: Any = None
+    process: Process,
+    comm: MPI.Comm,
+    buf: Any,
+    source: int = _ANY_SOURCE,
+    tag: int = _ANY_TAG,
+    status: Any = None,
 ) -> None:
     _receiving(process, comm, buf, source, tag)().wait(status)
 
 
 @stand_in(MPI.Comm, "Irecv")
-def _start_receive(process: Process, comm: MPI.Comm, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG) -> Any:
+def _start_receive(
+    process: Process, comm: MPI.Comm, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG
+) -> Any:
     return _nonblocking(_receiving(process, comm, buf, source, tag))
 
 
 @stand_in(MPI.Comm, "Recv_init")
-def _prepare_receive(process: Process, comm: MPI.Comm, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG) -> Any:
+def _prepare_receive(
+    process: Process, comm: MPI.Comm, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG
+) -> Any:
     return requests.persistent(_receiving(process, comm, buf, source, tag))
 
 
@@ -143,8 +195,16 @@ def _recv(
 
 
 @stand_in(MPI.Comm, "irecv")
-def _irecv(process: Process, comm: MPI.Comm, buf: Any = None, source: int = _ANY_SOURCE, tag: int = _ANY_TAG) -> Any:
-    return requests.started(_receive_object(process, comm, mpi4py.rc.irecv_bufsz if buf is None else buf, source, tag))
+def _irecv(
+    process: Process,
+    comm: MPI.Comm,
+    buf: Any = None,
+    source: int = _ANY_SOURCE,
+    tag: int = _ANY_TAG,
+) -> Any:
+    return requests.started(
+        _receive_object(process, comm, mpi4py.rc.irecv_bufsz if buf is None else buf, source, tag)
+    )
 
 
 def _exchange(process: Process, receive: Transfer, send: Transfer, status: Any) -> Any:
@@ -204,29 +264,42 @@ def _sendrecv(
     status: Any = None,
 ) -> Any:
     send = _sending(process, comm, sendobj, dest, sendtag, "standard", pickles=True)()
-    return _exchange(process, _receive_object(process, comm, recvbuf, source, recvtag), send, status)
+    return _exchange(
+        process, _receive_object(process, comm, recvbuf, source, recvtag), send, status
+    )
 
 
 def _look(process: Process, comm: MPI.Comm, source: int, tag: int, status: Any) -> Transfer | None:
     found = lookup(process, comm)
     operation = None
     if source != MPI.PROC_NULL:
-        operation = process.operation("probe", found.context, **envelope(found, source, tag, is_send=False))
+        operation = process.operation(
+            "probe", found.context, **envelope(found, source, tag, is_send=False)
+        )
     probe = Transfer(process, operation)
-    is_found = not operation or process.wait(probe.numbers, patience="polls" if process.call[0] in "Ii" else "blocks")
+    is_found = not operation or process.wait(
+        probe.numbers, patience="polls" if process.call[0] in "Ii" else "blocks"
+    )
     probe.finish(status if is_found else None)
     return probe if is_found else None
 
 
 @stand_in(MPI.Comm, "Probe", "Iprobe", "probe", "iprobe")
 def _probe(
-    process: Process, comm: MPI.Comm, source: int = _ANY_SOURCE, tag: int = _ANY_TAG, status: Any = None
+    process: Process,
+    comm: MPI.Comm,
+    source: int = _ANY_SOURCE,
+    tag: int = _ANY_TAG,
+    status: Any = None,
 ) -> bool:
     return _look(process, comm, source, tag, status) is not None
 
 
 class Message(Simulated, MPI.Message):
-    """One that a probe has taken off its channel. The model has a receive for it, which takes anything."""
+    """One that a probe has taken off its channel.
+
+    The model has a receive for it, which takes anything.
+    """
 
     transfer: Transfer | None = None
 
@@ -235,13 +308,21 @@ class Message(Simulated, MPI.Message):
 
 
 @stand_in(MPI.Comm, "Mprobe", "Improbe", "mprobe", "improbe")
-def _match(process: Process, comm: MPI.Comm, source: int = _ANY_SOURCE, tag: int = _ANY_TAG, status: Any = None) -> Any:
+def _match(
+    process: Process,
+    comm: MPI.Comm,
+    source: int = _ANY_SOURCE,
+    tag: int = _ANY_TAG,
+    status: Any = None,
+) -> Any:
     if not (probe := _look(process, comm, source, tag, status)):
         return None
     if not probe.operation or not probe.arrival:
         return MPI.Message(MPI.MESSAGE_NO_PROC)
     message, (_, peer, tag, *_) = Message(), probe.arrival
-    operation = process.operation("receive", probe.operation.context, peer=peer, tag=tag, amount=Amount(None))
+    operation = process.operation(
+        "receive", probe.operation.context, peer=peer, tag=tag, amount=Amount(None)
+    )
     message.transfer = Transfer(process, operation).leave_open()
     process.wait(message.transfer.numbers)
     return message
@@ -262,7 +343,10 @@ def _taken(process: Process, message: Any, spec: Any) -> Transfer:
     if process.call.islower():
         transfer.deliver = MPI.pickle.loads
     elif (region := buffers.region(spec, is_written=True)).size < transfer.arrival.size:
-        raise Invalid(MPI.ERR_TRUNCATE, f"the message has {transfer.arrival.size} bytes, and the buffer {region.size}.")
+        raise Invalid(
+            MPI.ERR_TRUNCATE,
+            f"the message has {transfer.arrival.size} bytes, and the buffer {region.size}.",
+        )
     else:
         region.write(transfer.arrival.data)
     return transfer

@@ -20,7 +20,8 @@ def _listed(things: Any, size: int) -> list[Any]:
     items = [None] * size if things is None else list(things)
     if len(items) != size:
         raise ValueError(
-            f"it has {len(items)} items, and needs {size}.\nGive one for each rank, as np.array_split does."
+            f"it has {len(items)} items, and needs {size}.\nGive one for each rank, as"
+            " np.array_split does."
         )
     return items
 
@@ -46,8 +47,13 @@ def _move(
 
 
 def _pooled(process: Process, comm: Comm, thing: Any) -> Any:
-    """Every rank's. mpiad only reads what it gathers, so the ranks share one copy and not one for each pair of them."""
-    return exchange(process, comm, MPI.pickle.dumps(thing), lambda items: list(map(MPI.pickle.loads, items)))
+    """Every rank's.
+
+    mpiad only reads what it gathers, so the ranks share one copy and not one for each pair of them.
+    """
+    return exchange(
+        process, comm, MPI.pickle.dumps(thing), lambda items: list(map(MPI.pickle.loads, items))
+    )
 
 
 @stand_in(MPI.Comm, "barrier")
@@ -66,14 +72,21 @@ def _bcast(process: Process, comm: MPI.Comm, obj: Any, root: int = 0) -> Any:
 def _scatter(process: Process, comm: MPI.Comm, sendobj: Any, root: int = 0) -> Any:
     found = lookup(process, comm)
     root = found.world_rank(root, "root")
-    return _move(process, found, [root], _by_rank(found, sendobj) if root == process.rank else None, root)[0]
+    return _move(
+        process, found, [root], _by_rank(found, sendobj) if root == process.rank else None, root
+    )[0]
 
 
 @stand_in(MPI.Comm, "gather")
 def _gather(process: Process, comm: MPI.Comm, sendobj: Any, root: int = 0) -> Any:
     found = lookup(process, comm)
     root = found.world_rank(root, "root")
-    return _move(process, found, found.members if root == process.rank else (), _pickled(sendobj), root) or None
+    return (
+        _move(
+            process, found, found.members if root == process.rank else (), _pickled(sendobj), root
+        )
+        or None
+    )
 
 
 @stand_in(MPI.Comm, "allgather")
@@ -96,8 +109,12 @@ def _alltoall(process: Process, comm: MPI.Comm, sendobj: Any) -> Any:
 def _among_neighbours(process: Process, comm: MPI.Comm, sendobj: Any) -> list[Any]:
     found = lookup(process, comm)
     incoming, outgoing, indegree, outdegree = neighbours(found)
-    items = _listed(sendobj, outdegree) if process.call.endswith("alltoall") else [sendobj] * outdegree
-    gives = {peer: _pickled([items[place] for place in places]) for peer, places in outgoing.items()}
+    items = (
+        _listed(sendobj, outdegree) if process.call.endswith("alltoall") else [sendobj] * outdegree
+    )
+    gives = {
+        peer: _pickled([items[place] for place in places]) for peer, places in outgoing.items()
+    }
     arrived = zip(incoming.values(), _move(process, found, list(incoming), gives))
     by_place = {place: thing for places, things in arrived for place, thing in zip(places, things)}
     return [by_place.get(place) for place in range(indegree)]
@@ -108,17 +125,25 @@ def _among_neighbours(process: Process, comm: MPI.Comm, sendobj: Any) -> list[An
 def _allreduce(process: Process, comm: MPI.Comm, sendobj: Any, op: Any = MPI.SUM) -> Any:
     found = lookup(process, comm)
     end = {"scan": found.rank + 1, "exscan": found.rank}.get(process.call)
-    return _reducing(process, found, found.members if end is None else found.members[:end], sendobj, op)
+    return _reducing(
+        process, found, found.members if end is None else found.members[:end], sendobj, op
+    )
 
 
 @stand_in(MPI.Comm, "reduce")
-def _reduce(process: Process, comm: MPI.Comm, sendobj: Any, op: Any = MPI.SUM, root: int = 0) -> Any:
+def _reduce(
+    process: Process, comm: MPI.Comm, sendobj: Any, op: Any = MPI.SUM, root: int = 0
+) -> Any:
     found = lookup(process, comm)
     root = found.world_rank(root, "root")
-    return _reducing(process, found, found.members if root == process.rank else (), sendobj, op, root)
+    return _reducing(
+        process, found, found.members if root == process.rank else (), sendobj, op, root
+    )
 
 
-def _reducing(process: Process, comm: Comm, ranks: Sequence[int], thing: Any, op: Any, root: int | None = None) -> Any:
+def _reducing(
+    process: Process, comm: Comm, ranks: Sequence[int], thing: Any, op: Any, root: int | None = None
+) -> Any:
     def combine(first: bytes, second: bytes) -> bytes:
         return MPI.pickle.dumps(op(MPI.pickle.loads(first), MPI.pickle.loads(second)))
 
@@ -126,4 +151,9 @@ def _reducing(process: Process, comm: Comm, ranks: Sequence[int], thing: Any, op
         return MPI.pickle.loads(reductions.reduced(shares, ranks, combine)) if ranks else None
 
     name = reductions.name_of(op, may_be_function=True)
-    return take_part(process, comm, Share(process.call, ranks, _pickled(thing), root=root, operator=name), deliver)
+    return take_part(
+        process,
+        comm,
+        Share(process.call, ranks, _pickled(thing), root=root, operator=name),
+        deliver,
+    )

@@ -14,8 +14,12 @@ from mpiad.verifier.mpi import failures, loops
 _MOST_UNSENT = 1000
 _SECONDS_A_HOPELESS_POLL = 0.1  # So that a loop with a time limit reaches it.
 _FEW_SLEEPS, _MOST_SLEEPS = 10, 10_000
-_ASLEEP = "{}: this loop sleeps and makes no MPI call, and has not ended while the other ranks went on."
-_SECOND_THREAD = "{}: {} is called from a second thread, and the verifier follows only one on each rank."
+_ASLEEP = (
+    "{}: this loop sleeps and makes no MPI call, and has not ended while the other ranks went on."
+)
+_SECOND_THREAD = (
+    "{}: {} is called from a second thread, and the verifier follows only one on each rank."
+)
 
 
 class Abandoned(BaseException):
@@ -75,8 +79,13 @@ class Process:
 
     @property
     def is_internal(self) -> bool:
-        """Whether the running call is mpiad's own. Most of the recorder's are the program's, passed on."""
-        return self.caller.startswith(("mpiad.runtime.", "mpiad.gradient.", "mpiad.capture.mpi.mpi_objects"))
+        """Whether the running call is mpiad's own.
+
+        Most of the recorder's are the program's, passed on.
+        """
+        return self.caller.startswith(
+            ("mpiad.runtime.", "mpiad.gradient.", "mpiad.capture.mpi.mpi_objects")
+        )
 
     @property
     def is_group(self) -> bool:
@@ -86,7 +95,13 @@ class Process:
     def operation(self, kind: Any, context: Context, **fields: Any) -> Operation:
         self._count += 1
         operation = Operation(
-            kind, self.rank, self._count, fields.pop("call", self.call), user_site(self.frame), context, **fields
+            kind,
+            self.rank,
+            self._count,
+            fields.pop("call", self.call),
+            user_site(self.frame),
+            context,
+            **fields,
         )
         operation.is_internal = self.is_internal
         if self.label:
@@ -95,21 +110,31 @@ class Process:
         return operation
 
     def post(self, operation: Operation, listener: Callable[[Arrival], None]) -> None:
-        """The model learns of it with the next step. `listener` is called after the one in which it completes."""
+        """The model learns of it with the next step.
+
+        `listener` is called after the one in which it completes.
+        """
         if len(self._posts) >= _MOST_UNSENT or self._has_stopped:
             self.wait(())
         self._posts.append(operation)
         self._listeners[operation.number] = listener
 
-    def wait(self, numbers: Sequence[int], wants: Any = "all", patience: Any = "blocks") -> Sequence[int]:
+    def wait(
+        self, numbers: Sequence[int], wants: Any = "all", patience: Any = "blocks"
+    ) -> Sequence[int]:
         """The operations that have completed."""
         if self._has_stopped:
-            self._port(self._last_step())  # The program has caught `Stopped`. This step never returns.
+            # The program has caught `Stopped`. This step never returns.
+            self._port(self._last_step())
         if threading.get_ident() != self.thread:
             self.on_second_thread(_SECOND_THREAD.format(user_site(self.frame), self.call))
             raise SystemExit  # Which ends a thread in silence.
         step = self._step(
-            self.label.call if self.label else self.call, user_site(self.frame), numbers, wants=wants, patience=patience
+            self.label.call if self.label else self.call,
+            user_site(self.frame),
+            numbers,
+            wants=wants,
+            patience=patience,
         )
         step.is_bounded = patience == "polls" and self._is_polling_in_vain and loops.are_bounded()
         reply = self._port(step)
@@ -122,7 +147,10 @@ class Process:
         return reply.completed
 
     def give_way(self) -> bool:
-        """For a sleep. Returns whether it may be waiting for something outside MPI, such as another rank's file."""
+        """For a sleep.
+
+        Returns whether it may be waiting for something outside MPI, such as another rank's file.
+        """
         self._sleeps += 1
         if self._sleeps == 1:
             return False
@@ -135,7 +163,10 @@ class Process:
 
     def adopt(self, request: MPI.Request) -> Any:
         """What stands for a request of the real MPI's."""
-        self.lack(f"{user_site(self.frame)}: {self.call} is given a request that is a copy, or older than this run.")
+        self.lack(
+            f"{user_site(self.frame)}: {self.call} is given a request that is a copy, or older than"
+            " this run."
+        )
 
     def count(self, key: Hashable) -> int:
         """How often it has asked for this key before."""
@@ -147,7 +178,9 @@ class Process:
 
     def lack(self, gap: str = "") -> NoReturn:
         """Stop at what the model does not have, by default the running call."""
-        self.gaps.append(gap or f"{user_site(self.frame)}: the verifier has no model of {self.call}.")
+        self.gaps.append(
+            gap or f"{user_site(self.frame)}: the verifier has no model of {self.call}."
+        )
         self.stop()
 
     def stop(self) -> NoReturn:
@@ -172,9 +205,19 @@ class Process:
         return None if self.is_abandoned else self._last_step()
 
     def _last_step(self) -> Step:
-        return self._step("", self._exit, (), wants="end", has_failed=self._has_stopped, unwaited=list(self.open))
+        return self._step(
+            "", self._exit, (), wants="end", has_failed=self._has_stopped, unwaited=list(self.open)
+        )
 
     def _step(self, call: str, site: Site, numbers: Sequence[int], **fields: Any) -> Step:
-        step = Step(call, site, self._posts or (), numbers, faults=self.faults or (), gaps=self.gaps or (), **fields)
+        step = Step(
+            call,
+            site,
+            self._posts or (),
+            numbers,
+            faults=self.faults or (),
+            gaps=self.gaps or (),
+            **fields,
+        )
         self._posts, self.faults, self.gaps = [], [], []
         return step

@@ -11,7 +11,21 @@ from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.requests import Simulated
 from mpiad.verifier.mpi.standins import stand_in
 
-_NAMES = ("SUM", "PROD", "MAX", "MIN", "MAXLOC", "MINLOC", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR", "REPLACE")
+_NAMES = (
+    "SUM",
+    "PROD",
+    "MAX",
+    "MIN",
+    "MAXLOC",
+    "MINLOC",
+    "LAND",
+    "LOR",
+    "LXOR",
+    "BAND",
+    "BOR",
+    "BXOR",
+    "REPLACE",
+)
 _BY_HANDLE = {getattr(MPI, name).handle: name for name in _NAMES}
 _OWN = "an operator of its own"
 

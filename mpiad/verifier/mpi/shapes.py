@@ -20,7 +20,9 @@ class Grid(NamedTuple):
     def rank_at(self, coordinates: Sequence[int]) -> int:
         """PROC_NULL if that is off the grid."""
         rank = 0
-        for coordinate, length, is_periodic in zip(coordinates, self.dims, self.periods, strict=True):
+        for coordinate, length, is_periodic in zip(
+            coordinates, self.dims, self.periods, strict=True
+        ):
             if not is_periodic and not 0 <= coordinate < length:
                 return MPI.PROC_NULL
             rank = rank * length + int(coordinate) % length
@@ -28,12 +30,20 @@ class Grid(NamedTuple):
 
     def shift(self, rank: int, direction: int, distance: int) -> tuple[int, int]:
         if not 0 <= direction < len(self.dims):
-            raise Invalid(MPI.ERR_ARG, f"direction is {direction}, but the grid has {len(self.dims)} dimensions.")
-        here, step = np.array(self.coordinates(rank)), distance * (np.arange(len(self.dims)) == direction)
+            raise Invalid(
+                MPI.ERR_ARG,
+                f"direction is {direction}, but the grid has {len(self.dims)} dimensions.",
+            )
+        here, step = (
+            np.array(self.coordinates(rank)),
+            distance * (np.arange(len(self.dims)) == direction),
+        )
         return self.rank_at(list(here - step)), self.rank_at(list(here + step))
 
     def edges(self, rank: int) -> tuple[list[int], list[int]]:
-        around = [peer for direction in range(len(self.dims)) for peer in self.shift(rank, direction, 1)]
+        around = [
+            peer for direction in range(len(self.dims)) for peer in self.shift(rank, direction, 1)
+        ]
         return around, around
 
 
@@ -68,7 +78,9 @@ def of_real(comm: MPI.Comm) -> Topology | None:
     if kind == MPI.GRAPH:
         return Graph(*real.Graphcomm.Get_topo(MPI.Graphcomm(comm)))
     return (
-        Neighbours(*real.Distgraphcomm.Get_dist_neighbors(MPI.Distgraphcomm(comm))) if kind == MPI.DIST_GRAPH else None
+        Neighbours(*real.Distgraphcomm.Get_dist_neighbors(MPI.Distgraphcomm(comm)))
+        if kind == MPI.DIST_GRAPH
+        else None
     )
 
 

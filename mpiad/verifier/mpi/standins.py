@@ -1,4 +1,7 @@
-"""The table of what replaces mpi4py's methods and functions. A call that is in neither list stops its rank."""
+"""The table of what replaces mpi4py's methods and functions.
+
+A call that is in neither list stops its rank.
+"""
 
 import functools
 import inspect
@@ -18,12 +21,47 @@ from mpiad.verifier.mpi.process import Process
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_COMMS = (MPI.Comm, MPI.Intracomm, MPI.Topocomm, MPI.Cartcomm, MPI.Graphcomm, MPI.Distgraphcomm, MPI.Intercomm)
-_CLASSES = (*_COMMS, MPI.Request, MPI.Prequest, MPI.Grequest, MPI.Message, MPI.Group, MPI.File, MPI.Win, MPI.Session)
-_FUNCTIONS = ("Open_port", "Publish_name", "Lookup_name", "Flush_buffer", "Iflush_buffer", "_commctx_inter")
+_COMMS = (
+    MPI.Comm,
+    MPI.Intracomm,
+    MPI.Topocomm,
+    MPI.Cartcomm,
+    MPI.Graphcomm,
+    MPI.Distgraphcomm,
+    MPI.Intercomm,
+)
+_CLASSES = (
+    *_COMMS,
+    MPI.Request,
+    MPI.Prequest,
+    MPI.Grequest,
+    MPI.Message,
+    MPI.Group,
+    MPI.File,
+    MPI.Win,
+    MPI.Session,
+)
+_FUNCTIONS = (
+    "Open_port",
+    "Publish_name",
+    "Lookup_name",
+    "Flush_buffer",
+    "Iflush_buffer",
+    "_commctx_inter",
+)
 # These involve no other rank, or only call others.
 _LOCAL = {
-    *("free", "fromhandle", "Is_inter", "Is_intra", "Get_parent", "Get_info", "Set_info", "Is_revoked", "Free_keyval"),
+    *(
+        "free",
+        "fromhandle",
+        "Is_inter",
+        "Is_intra",
+        "Get_parent",
+        "Get_info",
+        "Set_info",
+        "Is_revoked",
+        "Free_keyval",
+    ),
     *("Create_errhandler", "Get_errhandler", "Call_errhandler"),
 }
 _AT_ANY_TIME = {"Is_initialized", "Is_finalized", "Wtime"}
@@ -35,7 +73,9 @@ _table: dict[tuple[Any, str], Callable[..., Any]] = {}
 real = SimpleNamespace(**vars(MPI))
 for _kind in (*_CLASSES, MPI.Datatype, MPI.Op):
     setattr(
-        real, _kind.__name__, SimpleNamespace(**{name: inspect.unwrap(getattr(_kind, name)) for name in dir(_kind)})
+        real,
+        _kind.__name__,
+        SimpleNamespace(**{name: inspect.unwrap(getattr(_kind, name)) for name in dir(_kind)}),
     )
 
 
@@ -59,9 +99,15 @@ def installed() -> Iterator[None]:
     """The stand-ins take effect whenever there is a current `Process`."""
     with ExitStack() as stack:
         for kind in (*_CLASSES, MPI.Datatype, MPI.Op):
-            originals = {name: member for name, member in vars(kind).items() if _is_replaced(kind, name, member)}
+            originals = {
+                name: member
+                for name, member in vars(kind).items()
+                if _is_replaced(kind, name, member)
+            }
             stack.callback(replace_methods, kind, originals)
-            replace_methods(kind, {name: _method(kind, name, member) for name, member in originals.items()})
+            replace_methods(
+                kind, {name: _method(kind, name, member) for name, member in originals.items()}
+            )
         for name in {*_FUNCTIONS, *(name for owner, name in _table if owner is MPI)}:
             function = _entry(getattr(MPI, name), name, _table.get((MPI, name)))
             for module in filter(None, (MPI, sys.modules.get("mpi4py.util.pkl5"))):
@@ -87,7 +133,9 @@ def _method(kind: type, name: str, member: Any) -> Any:
     return _entry(member, label, function)
 
 
-def _entry(original: Callable[..., Any], name: str, function: Callable[..., Any] | None) -> Callable[..., Any]:
+def _entry(
+    original: Callable[..., Any], name: str, function: Callable[..., Any] | None
+) -> Callable[..., Any]:
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         process = Process.current
@@ -97,7 +145,10 @@ def _entry(original: Callable[..., Any], name: str, function: Callable[..., Any]
         process.call, process.frame = name, sys._getframe(1)
         try:
             if process.is_finalized and name not in _AT_ANY_TIME:
-                raise Invalid(MPI.ERR_OTHER, "MPI has been finalized.\nCall MPI.Finalize() last, or leave it out.")
+                raise Invalid(
+                    MPI.ERR_OTHER,
+                    "MPI has been finalized.\nCall MPI.Finalize() last, or leave it out.",
+                )
             return function(process, *args, **kwargs) if function else process.lack()
         except _REJECTIONS as error:
             blame(error, name, user_site())

@@ -21,7 +21,11 @@ def _integers(given: Any) -> list[int]:
 
 
 def _flags(given: Any, count: int, name: str) -> list[int]:
-    flags = [int(bool(flag)) for flag in given] if hasattr(given, "__iter__") else [int(bool(given))] * count
+    flags = (
+        [int(bool(flag)) for flag in given]
+        if hasattr(given, "__iter__")
+        else [int(bool(given))] * count
+    )
     if len(flags) != count:
         raise ValueError(f"{name} has {len(flags)} items, and the grid has {count} dimensions.")
     return flags
@@ -37,11 +41,15 @@ def _create(process: Process, comm: MPI.Comm, size: int, kind: type, topology: G
     old = lookup(process, comm)
     if not 0 < size <= len(old.members):
         text = (
-            f"the topology has {size} places, and there are {len(old.members)} ranks.\nSize it with MPI.Compute_dims."
+            f"the topology has {size} places, and there are {len(old.members)} ranks.\nSize it with"
+            " MPI.Compute_dims."
         )
         raise Invalid(MPI.ERR_ARG, text)
     if not exchange(process, old, topology, lambda items: items.count(items[0]) == len(items)):
-        raise Invalid(MPI.ERR_ARG, "the ranks describe different topologies.\nPass the same arguments on every rank.")
+        raise Invalid(
+            MPI.ERR_ARG,
+            "the ranks describe different topologies.\nPass the same arguments on every rank.",
+        )
     return make(process, old.context, old.members[:size], kind, topology)
 
 
@@ -51,9 +59,17 @@ def _kind(process: Process, comm: MPI.Comm) -> int:
 
 
 @stand_in(MPI.Intracomm, "Create_cart")
-def _create_grid(process: Process, comm: MPI.Comm, dims: Any, periods: Any = None, reorder: bool = False) -> Any:
+def _create_grid(
+    process: Process, comm: MPI.Comm, dims: Any, periods: Any = None, reorder: bool = False
+) -> Any:
     dims = _integers(dims)
-    return _create(process, comm, math.prod(dims), MPI.Cartcomm, Grid(dims, _flags(periods, len(dims), "periods")))
+    return _create(
+        process,
+        comm,
+        math.prod(dims),
+        MPI.Cartcomm,
+        Grid(dims, _flags(periods, len(dims), "periods")),
+    )
 
 
 @stand_in(MPI.Intracomm, "Cart_map")
@@ -82,28 +98,38 @@ def _coordinates(process: Process, comm: MPI.Comm, rank: int) -> list[int]:
 @stand_in(MPI.Cartcomm, "Get_cart_rank")
 def _rank_at(process: Process, comm: MPI.Comm, coords: Sequence[int]) -> int:
     if (rank := _topology(process, comm, Grid).rank_at(_integers(coords))) == MPI.PROC_NULL:
-        raise Invalid(MPI.ERR_ARG, f"{_integers(coords)} is off the grid.\nUse Shift, which gives MPI.PROC_NULL there.")
+        raise Invalid(
+            MPI.ERR_ARG,
+            f"{_integers(coords)} is off the grid.\nUse Shift, which gives MPI.PROC_NULL there.",
+        )
     return rank
 
 
 @stand_in(MPI.Cartcomm, "Shift")
 def _shift(process: Process, comm: MPI.Comm, direction: int, disp: int) -> tuple[int, int]:
-    return _topology(process, comm, Grid).shift(lookup(process, comm).rank, integer(direction), integer(disp))
+    return _topology(process, comm, Grid).shift(
+        lookup(process, comm).rank, integer(direction), integer(disp)
+    )
 
 
 @stand_in(MPI.Cartcomm, "Sub")
 def _part(process: Process, comm: MPI.Comm, remain_dims: Any) -> Any:
     old, grid = lookup(process, comm), _topology(process, comm, Grid)
     kept = _flags(remain_dims, len(grid.dims), "remain_dims")
-    color = tuple(coordinate for coordinate, stays in zip(grid.coordinates(old.rank), kept) if not stays)
+    color = tuple(
+        coordinate for coordinate, stays in zip(grid.coordinates(old.rank), kept) if not stays
+    )
     part = Grid(*(list(itertools.compress(items, kept)) for items in grid))
     return make(process, old.context, partition(process, old, color, 0), MPI.Cartcomm, part)
 
 
 @stand_in(MPI.Intracomm, "Create_graph")
-def _create_graph(process: Process, comm: MPI.Comm, index: Any, edges: Any, reorder: bool = False) -> Any:
+def _create_graph(
+    process: Process, comm: MPI.Comm, index: Any, edges: Any, reorder: bool = False
+) -> Any:
     ends, targets = _integers(index), _integers(edges)
-    ends = ends[1:] if len(ends) > 1 and ends[0] == 0 and ends[-1] == len(targets) else ends  # As mpi4py allows.
+    # As mpi4py allows.
+    ends = ends[1:] if len(ends) > 1 and ends[0] == 0 and ends[-1] == len(targets) else ends
     return _create(process, comm, len(ends), MPI.Graphcomm, Graph(ends, targets))
 
 
@@ -128,7 +154,13 @@ def _degree(process: Process, comm: MPI.Comm, rank: int) -> int:
 
 
 def _weights(given: Any) -> list[int] | None:
-    return None if given is None or given is MPI.UNWEIGHTED else [] if given is MPI.WEIGHTS_EMPTY else _integers(given)
+    return (
+        None
+        if given is None or given is MPI.UNWEIGHTED
+        else []
+        if given is MPI.WEIGHTS_EMPTY
+        else _integers(given)
+    )
 
 
 @stand_in(MPI.Intracomm, "Create_dist_graph_adjacent")

@@ -26,7 +26,10 @@ class Transfer:
         writes: Sequence[Region] = (),
         deliver: Callable[[Any], Any] | None = None,
     ) -> None:
-        """`deliver` gets what arrives. If it writes no buffer, it runs at the wait, which returns its result."""
+        """`deliver` gets what arrives.
+
+        If it writes no buffer, it runs at the wait, which returns its result.
+        """
         self._process, self.operation, self.reads, self.writes = process, operation, reads, writes
         self.deliver = deliver
         self._contents: list[bytes] | None = None
@@ -76,8 +79,16 @@ class Transfer:
     def describe(self, status: MPI.Status | None) -> None:
         if self.operation and self.arrival:
             source, tag = self.arrival.source, self.arrival.tag
-            source = MPI.ANY_SOURCE if source == ANY else self.operation.context.members.index(source)
-            fill(status, source, MPI.ANY_TAG if tag == ANY else tag, self.arrival.size, self.arrival.is_cancelled)
+            source = (
+                MPI.ANY_SOURCE if source == ANY else self.operation.context.members.index(source)
+            )
+            fill(
+                status,
+                source,
+                MPI.ANY_TAG if tag == ANY else tag,
+                self.arrival.size,
+                self.arrival.is_cancelled,
+            )
         else:
             fill(status, MPI.PROC_NULL)
 
@@ -96,15 +107,21 @@ class Transfer:
     def _check_contents(self) -> None:
         if self._contents is not None and not self.is_dropped and self._contents != self._read():
             assert self.operation
-            fix = "Wait for the request before writing to its buffer, or give it a copy or a buffer of its own."
-            self._process.faults.append(Fault("buffer-race", _CHANGED, [Mention.of(self.operation)], fix))
+            fix = (
+                "Wait for the request before writing to its buffer, or give it a copy or a buffer"
+                " of its own."
+            )
+            self._process.faults.append(
+                Fault("buffer-race", _CHANGED, [Mention.of(self.operation)], fix)
+            )
             self._contents = None
 
     def _check_overlaps(self) -> None:
         assert self.operation
         for other in itertools.islice(reversed(self._process.in_use), _MOST_COMPARED):
             if not other.is_dropped and (
-                overlap(self.writes, (*other.reads, *other.writes)) or overlap(self.reads, other.writes)
+                overlap(self.writes, (*other.reads, *other.writes))
+                or overlap(self.reads, other.writes)
             ):
                 self._process.faults.append(overlapping(other.operation, self.operation))
                 other.is_dropped = self.is_dropped = True  # That their contents change is no news.
@@ -120,16 +137,25 @@ def overlap(first: Sequence[Region], second: Sequence[Region]) -> bool:
 
 
 def overlapping(*operations: Operation) -> Fault:
-    fix = "Give each its own buffer, or wait for one before posting the other. In one call, use IN_PLACE or _replace."
+    fix = (
+        "Give each its own buffer, or wait for one before posting the other. In one call, use"
+        " IN_PLACE or _replace."
+    )
     return Fault("buffer-race", _OVERLAP, list(map(Mention.of, operations)), fix)
 
 
 def fill(
-    status: MPI.Status | None, source: int, tag: int = MPI.ANY_TAG, size: int = 0, cancelled: bool = False
+    status: MPI.Status | None,
+    source: int,
+    tag: int = MPI.ANY_TAG,
+    size: int = 0,
+    cancelled: bool = False,
 ) -> None:
     if status is not None:
         if not isinstance(status, MPI.Status):
-            raise TypeError(f"status must be an MPI.Status or None, and is {type(status).__name__}.")
+            raise TypeError(
+                f"status must be an MPI.Status or None, and is {type(status).__name__}."
+            )
         status.source, status.tag, status.error = source, tag, MPI.SUCCESS
         status.Set_elements(MPI.BYTE, size)
         status.Set_cancelled(cancelled)

@@ -1,1 +1,4 @@
-"""Programs that use mpiad itself. Its Python runs unchanged, but jaxprs that communicate are interpreted."""
+"""Programs that use mpiad itself.
+
+Its Python runs unchanged, but jaxprs that communicate are interpreted.
+"""

@@ -1,4 +1,6 @@
-"""What takes the place of XLA's custom calls and of the native library while ranks run on the model."""
+"""What takes the place of XLA's custom calls and of the native library while ranks run on the
+model.
+"""
 
 import functools
 import itertools
@@ -23,7 +25,8 @@ from mpiad.verifier.programs.requests import Requests
 from mpiad.verifier.programs.runtime import Runtime
 from mpiad.verifier.programs.tapes import Tape
 
-# Of communicators and tapes. It is beyond the native tables, since those of either side may outlive the verifier.
+# Of communicators and tapes. It is beyond the native tables, since those of either side may outlive
+# the verifier.
 _FIRST_NUMBER = 1 << 30
 
 _runtimes: weakref.WeakKeyDictionary[Process, Runtime] = weakref.WeakKeyDictionary()
@@ -44,7 +47,8 @@ def _process() -> Process:
 class _Model(backend.Model):
     def __init__(self) -> None:
         self._text = ""
-        self._owners: weakref.WeakValueDictionary[int, Runtime] = weakref.WeakValueDictionary()  # By tape.
+        # By tape.
+        self._owners: weakref.WeakValueDictionary[int, Runtime] = weakref.WeakValueDictionary()
         self._programs: dict[int, OrderedDict[Hashable, Any]] = defaultdict(OrderedDict)
 
     def call(self, name: str, *args: Any) -> int:
@@ -117,6 +121,8 @@ def installed() -> Iterator[None]:
         stack.enter_context(compat.interpreting_ordered(_interpret))
         stack.enter_context(replaced(messages, Requests=functools.partial(Requests, runtime)))
         for primitive, rule in RULES.items():
-            stack.enter_context(replaced(primitive, impl=functools.partial(_run_eagerly, rule.name)))
+            stack.enter_context(
+                replaced(primitive, impl=functools.partial(_run_eagerly, rule.name))
+            )
         persistent.install()
         yield

@@ -19,7 +19,9 @@ def start(comm: Any, collective: Collective, x: np.ndarray, result: np.ndarray) 
     kind, root, op = collective.kind, collective.root, getattr(MPI, collective.op)
     datatype = native.mpi_datatype(x.dtype)
     row = math.prod(x.shape[1:]) * x.dtype.itemsize // datatype.size
-    sent, received = ([count * row for count in counts] for counts in (collective.send, collective.receive))
+    sent, received = (
+        [count * row for count in counts] for counts in (collective.send, collective.receive)
+    )
     source, target = (array.reshape(-1).view(np.uint8) for array in (x, result))
     whole, into = [source, datatype], [target, datatype]
     parts, into_parts = [source, sent, datatype], [target, received, datatype]

@@ -1,6 +1,7 @@
 """Running a jaxpr that communicates, one MPI call at a time. The stretches in between are compiled.
 
-Any value may be `UNKNOWN`. Then nothing is computed from it, and a call that depends on it cannot be checked.
+Any value may be `UNKNOWN`. Then nothing is computed from it, and a call that depends on it cannot
+be checked.
 """
 
 import functools
@@ -39,9 +40,14 @@ _plans: weakref.WeakKeyDictionary[Any, list[_Stretch | JaxprEqn]] = weakref.Weak
 
 class Interpreter:
     def __init__(
-        self, call: Callable[..., Sequence[Any]], give_up: Callable[[Site, str], NoReturn] | None = None
+        self,
+        call: Callable[..., Sequence[Any]],
+        give_up: Callable[[Site, str], NoReturn] | None = None,
     ) -> None:
-        """`call` makes an MPI call. With `give_up` the program is only read: what arrives is unknown."""
+        """`call` makes an MPI call.
+
+        With `give_up` the program is only read: what arrives is unknown.
+        """
         self._call, self._give_up = call, give_up
 
     def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
@@ -63,7 +69,9 @@ class Interpreter:
             return self._communicate(eqn, operands)
         unknown, communicates = [UNKNOWN] * len(eqn.outvars), compat.ORDERED in eqn.effects
         is_known = not any(operand is UNKNOWN for operand in operands)
-        if is_known and (not eqn.effects or (eqn.primitive.name == "mpiad_objective" and not self._give_up)):
+        if is_known and (
+            not eqn.effects or (eqn.primitive.name == "mpiad_objective" and not self._give_up)
+        ):
             return compat.bind(eqn, operands)
         match compat.structure(eqn):
             case Call(body) | CustomVjp(body):
@@ -74,10 +82,13 @@ class Interpreter:
                 return self._scan(scan, operands)
             case While() as loop if communicates:
                 return self._while(eqn, loop, operands)
-            case LinearSolve() if "program" in eqn.params:  # The transformer's own, which also checks the solution.
+            case LinearSolve() if "program" in eqn.params:
+                # The transformer's own, which also checks the solution.
                 return self.run(eqn.params["program"], operands)
             case LinearSolve(system, _, rhs):
-                return self.run(system.solver, [operands[place] for place in (*system.solver_consts, *rhs)])
+                return self.run(
+                    system.solver, [operands[place] for place in (*system.solver_consts, *rhs)]
+                )
         callback = compat.callback_of(eqn)
         if not self._give_up:
             return callback(*map(jnp.asarray, operands)) if callback else compat.bind(eqn, operands)
@@ -100,18 +111,28 @@ class Interpreter:
 
     def _scan(self, scan: Scan, operands: list[Any]) -> list[Any]:
         consts, carries, xs = scan.split(operands)
-        xs, order = [x if x is UNKNOWN or is_key(x) else np.asarray(x) for x in xs], -1 if scan.reverse else 1
+        xs, order = (
+            [x if x is UNKNOWN or is_key(x) else np.asarray(x) for x in xs],
+            -1 if scan.reverse else 1,
+        )
         rows = []
         for index in range(scan.length)[::order]:
-            results = self.run(scan.body, [*consts, *carries, *(x if x is UNKNOWN else x[index] for x in xs)])
+            results = self.run(
+                scan.body, [*consts, *carries, *(x if x is UNKNOWN else x[index] for x in xs)]
+            )
             carries, row = results[: scan.carries], results[scan.carries :]
             rows.append(row)
         avals = scan.body.out_avals[scan.carries :]
-        return carries + [_stacked([row[place] for row in rows[::order]], aval) for place, aval in enumerate(avals)]
+        return carries + [
+            _stacked([row[place] for row in rows[::order]], aval)
+            for place, aval in enumerate(avals)
+        ]
 
     def _while(self, eqn: JaxprEqn, loop: While, operands: list[Any]) -> list[Any]:
         consts, carries, _ = loop.loop.split(operands[loop.test_consts :])
-        while (goes_on := self.run(loop.test, [*operands[: loop.test_consts], *carries])[0]) is not UNKNOWN:
+        while (
+            goes_on := self.run(loop.test, [*operands[: loop.test_consts], *carries])[0]
+        ) is not UNKNOWN:
             if not goes_on:
                 return carries
             carries = self.run(loop.loop.body, [*consts, *carries])
@@ -120,12 +141,16 @@ class Interpreter:
 
 
 def _read(values: dict[Any, Any], atoms: Sequence[Any]) -> list[Any]:
-    return [_typed(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom] for atom in atoms]
+    return [
+        _typed(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom] for atom in atoms
+    ]
 
 
 def _typed(value: Any, aval: Any) -> Any:
     """JAX would give one of Python's numbers its default dtype."""
-    return value if value is UNKNOWN or isinstance(value, jax.Array) else np.asarray(value, aval.dtype)
+    return (
+        value if value is UNKNOWN or isinstance(value, jax.Array) else np.asarray(value, aval.dtype)
+    )
 
 
 def _stacked(items: list[Any], aval: Any) -> Any:
@@ -144,7 +169,9 @@ def _first_site(eqn: JaxprEqn) -> Site:
 def _planned(jaxpr: Any) -> list[_Stretch | JaxprEqn]:
     plan: list[_Stretch | JaxprEqn] = []
     needed = set(_variables(jaxpr.outvars))
-    for communicates, group in itertools.groupby(reversed(jaxpr.eqns), lambda eqn: compat.ORDERED in eqn.effects):
+    for communicates, group in itertools.groupby(
+        reversed(jaxpr.eqns), lambda eqn: compat.ORDERED in eqn.effects
+    ):
         eqns = list(group)
         made = {variable: None for eqn in eqns for variable in eqn.outvars}
         used = {variable: None for eqn in eqns for variable in _variables(eqn.invars)}
@@ -159,7 +186,9 @@ def _variables(atoms: Sequence[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def _compiled(eqns: Sequence[JaxprEqn], invars: list[Any], outvars: list[Any]) -> Callable[..., list[Any]]:
+def _compiled(
+    eqns: Sequence[JaxprEqn], invars: list[Any], outvars: list[Any]
+) -> Callable[..., list[Any]]:
     """Most stretches are the same on all ranks, and share an executable."""
 
     def stretch(*args: Any) -> list[Any]:

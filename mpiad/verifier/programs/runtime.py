@@ -1,4 +1,5 @@
-"""One rank's native runtime, in Python and on the model: native/requests.cc is what it has to mirror.
+"""One rank's native runtime, in Python and on the model: native/requests.cc is what it has to
+mirror.
 
 A method named after a primitive of `rules` takes that one's operands and returns its results.
 """
@@ -25,7 +26,9 @@ from mpiad.verifier.programs import collectives
 from mpiad.verifier.programs.tapes import Loop, Message, Tape
 
 _NOT_OPEN = "this request is not open.\nWait for each request once, and use what that wait returns."
-_OUTSIDE = "this request was posted outside the differentiated function.\nPost it and wait for it inside."
+_OUTSIDE = (
+    "this request was posted outside the differentiated function.\nPost it and wait for it inside."
+)
 _NEVER_WAITED = "A request is still open at the end of the differentiated function."
 
 
@@ -51,7 +54,8 @@ class _Request:
 class Runtime:
     def __init__(self, process: Process) -> None:
         self._process = process
-        self.private: dict[int, MPI.Comm] = {}  # By number, the communicators on which a send never blocks.
+        # By number, the communicators on which a send never blocks.
+        self.private: dict[int, MPI.Comm] = {}
         self.tapes: dict[int, Tape] = {}
         self._open: dict[int, _Request] = {}
         self._lingering: list[_Request] = []  # Sends that the program no longer waits for.
@@ -108,10 +112,19 @@ class Runtime:
         """The tape, with its forward sweep at an end."""
         tape = self.tapes[number]
         if tape.channels is None:
-            for request in [self._open.pop(handle) for handle in tape.messages if handle in self._open]:
+            for request in [
+                self._open.pop(handle) for handle in tape.messages if handle in self._open
+            ]:
                 if request.message.role != "send":
                     mention = Mention(self._process.rank, request.name, request.call.site)
-                    self._fail(Fault("leaked-request", _NEVER_WAITED, [mention], "Wait for it inside the function."))
+                    self._fail(
+                        Fault(
+                            "leaked-request",
+                            _NEVER_WAITED,
+                            [mention],
+                            "Wait for it inside the function.",
+                        )
+                    )
                 self._linger(request)
             tape.start_reverse()
         return tape
@@ -120,7 +133,9 @@ class Runtime:
         request.started.transfers[0].release()
         self._lingering.append(request)
 
-    def _message(self, call: _Call, role: str, peer: Any = 0, tag: Any = 0, size: int = 0) -> Message:
+    def _message(
+        self, call: _Call, role: str, peer: Any = 0, tag: Any = 0, size: int = 0
+    ) -> Message:
         number = call.comm.number
         comm = self._reversed(call.tape).adjoint_comms[number] if call.is_adjoint else number
         tag, size = (0, 0) if peer == MPI.PROC_NULL else (tag, size)
@@ -160,35 +175,64 @@ class Runtime:
             raise Invalid(MPI.ERR_REQUEST, _NOT_OPEN)
         if request.started is None:
             mention = Mention(self._process.rank, request.name, call.site, sweep="adjoint")
-            self._fail(Fault("deadlock", "An adjoint's turn on its channel never comes.", [mention], sweep="adjoint"))
+            self._fail(
+                Fault(
+                    "deadlock",
+                    "An adjoint's turn on its channel never comes.",
+                    [mention],
+                    sweep="adjoint",
+                )
+            )
         return request
 
-    def _isend(self, call: _Call, x: Any, dest: Any, tag: Any, reverses: Any, *, mode: int) -> list[int]:
+    def _isend(
+        self, call: _Call, x: Any, dest: Any, tag: Any, reverses: Any, *, mode: int
+    ) -> list[int]:
         data = np.array(x, call.dtype).reshape(-1).view(np.uint8)
         data = data[: self._taped(call, int(reverses)).size] if reverses else data
         message = self._message(call, "send", dest, tag, data.size)
         message.digest = zlib.crc32(data.data)
-        spec, method = [data, native.mpi_datatype(call.dtype)], "Issend" if MODES[mode] == "synchronous" else "Isend"
+        spec, method = (
+            [data, native.mpi_datatype(call.dtype)],
+            "Issend" if MODES[mode] == "synchronous" else "Isend",
+        )
         request = _Request(
-            call, "send", message, data, lambda comm: getattr(comm, method)(spec, message.peer, message.tag)
+            call,
+            "send",
+            message,
+            data,
+            lambda comm: getattr(comm, method)(spec, message.peer, message.tag),
         )
         request.is_buffered = MODES[mode] == "buffered" or message.comm in self.private
         return self._post(request, int(reverses))
 
     def _irecv(self, call: _Call, like: Any, source: Any, tag: Any, reverses: Any) -> list[int]:
         # An adjoint is as long as the message that really travelled.
-        size = self._taped(call, int(reverses)).size if reverses else np.size(like) * call.dtype.itemsize
+        size = (
+            self._taped(call, int(reverses)).size
+            if reverses
+            else np.size(like) * call.dtype.itemsize
+        )
         message, buffer = self._message(call, "receive", source, tag), np.zeros(size, np.uint8)
         spec = [buffer, native.mpi_datatype(call.dtype)]
-        request = _Request(call, "receive", message, buffer, lambda comm: comm.Irecv(spec, message.peer, message.tag))
+        request = _Request(
+            call,
+            "receive",
+            message,
+            buffer,
+            lambda comm: comm.Irecv(spec, message.peer, message.tag),
+        )
         return self._post(request, int(reverses))
 
-    def _icollective(self, call: _Call, x: Any, reverses: Any, *, collective: Collective) -> list[int]:
+    def _icollective(
+        self, call: _Call, x: Any, reverses: Any, *, collective: Collective
+    ) -> list[int]:
         x = np.array(x, call.dtype, order="C")
         result = collectives.result_for(collective, x)
         start = functools.partial(collectives.start, collective=collective, x=x, result=result)
         return self._post(
-            _Request(call, collective.kind, self._message(call, "collective"), result, start), int(reverses)
+            _Request(call, collective.kind, self._message(call, "collective"), result, start),
+            int(reverses),
         )
 
     def _wait_send(self, call: _Call, handle: Any) -> list[int]:
@@ -210,7 +254,9 @@ class Runtime:
         result.reshape(-1).view(np.uint8)[: data.size], message.digest = data, zlib.crc32(data.data)
         return [result, message.peer, message.tag, message.size]
 
-    def _wait_collective(self, call: _Call, handle: Any, x: Any, *, collective: Collective) -> list[Any]:
+    def _wait_collective(
+        self, call: _Call, handle: Any, x: Any, *, collective: Collective
+    ) -> list[Any]:
         request = self._claim(call, handle, "collective")
         request.started.Wait()
         return [request.buffer]
@@ -218,7 +264,9 @@ class Runtime:
     def _ready(self, call: _Call, handles: Any, *, blocks: bool) -> list[int]:
         found = [self._open.get(int(handle)) for handle in np.asarray(handles)]
         if blocks and not any(found):
-            raise Invalid(MPI.ERR_REQUEST, "every one of these requests has been waited for already.")
+            raise Invalid(
+                MPI.ERR_REQUEST, "every one of these requests has been waited for already."
+            )
         buffered = [place for place, request in enumerate(found) if request and request.is_buffered]
         started = [request.started if request else requests.Request() for request in found]
         return (buffered or requests.completed(self._process, started, "any", blocks) or [-1])[:1]
@@ -243,7 +291,9 @@ class Runtime:
             raise Error(text)
         return []
 
-    def _store(self, call: _Call, iteration: Any, *rest: Any, depth: int, lasting: int | None) -> list[int]:
+    def _store(
+        self, call: _Call, iteration: Any, *rest: Any, depth: int, lasting: int | None
+    ) -> list[int]:
         """There is no budget here, so every record stays whole."""
         (*arrays, number, _), loops = rest, self.tapes[call.tape].loops
         if number < 0:

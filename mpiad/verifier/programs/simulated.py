@@ -1,9 +1,12 @@
-"""`import mpiad` on a simulated rank. The ranks share mpiad's modules, and each has its own of their variables."""
+"""`import mpiad` on a simulated rank.
+
+The ranks share mpiad's modules, and each has its own of their variables.
+"""
 
 import functools
 from typing import TYPE_CHECKING, Any
 
-from mpiad import public  # noqa: F401, since it starts the runtime
+from mpiad import public  # noqa: F401, RUF100
 from mpiad.capture.dispatch import hooks
 from mpiad.capture.memory import reach
 from mpiad.runtime import startup
@@ -38,4 +41,7 @@ def _own_instances(simulation: "Simulation", everyones: Any, *classes: type) -> 
     """The recorder must not touch the code of a rank that is in the middle of its own recording."""
     others = (rank.surroundings.modules for rank in simulation.ranks if not rank.is_running)
     foreign = {id(namespace) for modules in others for namespace in modules.namespaces()}
-    return [[x for x in found if id(getattr(x, "__globals__", x)) not in foreign] for found in everyones(*classes)]
+    return [
+        [x for x in found if id(getattr(x, "__globals__", x)) not in foreign]
+        for found in everyones(*classes)
+    ]

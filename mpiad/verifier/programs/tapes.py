@@ -1,4 +1,6 @@
-"""The messages of one forward sweep, and the order in which their adjoints may be posted, as in native/tape.cc."""
+"""The messages of one forward sweep, and the order in which their adjoints may be posted, as in
+native/tape.cc.
+"""
 
 import zlib
 from dataclasses import dataclass, field
@@ -36,7 +38,8 @@ class Tape:
     adjoint_comms: dict[int, int] = field(default_factory=dict)
     messages: dict[int, Message] = field(default_factory=dict)  # By request.
     loops: list[Loop] = field(default_factory=list)
-    channels: dict[Any, list[int]] | None = None  # During a reverse sweep, the requests whose adjoints are still due.
+    # During a reverse sweep, the requests whose adjoints are still due.
+    channels: dict[Any, list[int]] | None = None
 
     def start_reverse(self) -> None:
         self.channels = {}
@@ -45,7 +48,9 @@ class Tape:
             self.channels.setdefault(message.channel, []).append(request)
 
     def release(self, request: int) -> list[int]:
-        """Note that an adjoint is ready, and return the requests whose adjoints go out now, in order."""
+        """Note that an adjoint is ready, and return the requests whose adjoints go out now, in
+        order.
+        """
         assert self.channels is not None
         self.messages[request].is_adjoint_ready = True
         channel, released = self.channels[self.messages[request].channel], []

@@ -1,4 +1,7 @@
-"""Writing one loop for native/fused.cc. Values are numbered, are all doubles, and have the loop's shape."""
+"""Writing one loop for native/fused.cc.
+
+Values are numbered, are all doubles, and have the loop's shape.
+"""
 
 import math
 import struct
@@ -36,7 +39,10 @@ class _Step(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """`run` takes an array for each variable. One that it writes to must be in C order and have the variable's type."""
+    """`run` takes an array for each variable.
+
+    One that it writes to must be in C order and have the variable's type.
+    """
 
     arrays: list[Variable]
     run: Callable[[Sequence[Any]], None]
@@ -88,7 +94,9 @@ class Assembly:
         """A window that shows an element several times gets the sum."""
         negated = self._negated(value)
         self._steps.append(
-            _Step("increase", (value,), window) if negated is None else _Step("decrease", (negated,), window)
+            _Step("increase", (value,), window)
+            if negated is None
+            else _Step("decrease", (negated,), window)
         )
 
     def scatter(self, array: Variable, positions: Window, value: int) -> None:
@@ -106,24 +114,44 @@ class Assembly:
             return Loop([], lambda arrays: None)
         axes = merged(self._shape, [window.strides for window in windows])
         axes = [(1, (0,) * len(windows))] * (MOST_AXES - len(axes)) + axes
-        lengths, strides = [length for length, _ in axes], dict(zip(windows, zip(*[each for _, each in axes])))
+        lengths, strides = (
+            [length for length, _ in axes],
+            dict(zip(windows, zip(*[each for _, each in axes]))),
+        )
 
         def is_invariant(step: _Step) -> bool:
             """A tile has whole rows if they are short."""
-            moves = step.window is not None and any(strides[step.window][: MOST_AXES - (lengths[-1] < _LONG_ROW)])
+            moves = step.window is not None and any(
+                strides[step.window][: MOST_AXES - (lengths[-1] < _LONG_ROW)]
+            )
             return step.operation in ("load", "constant") and not moves
 
         invariant = {value: step for value, step in steps.items() if is_invariant(step)}
         registers = _allocated(steps, list(invariant))
         count = 1 + max(registers.values())
-        words = [*lengths, *_tile(lengths[-2], lengths[-1], count), count, len(windows), len(steps), len(invariant)]
+        words = [
+            *lengths,
+            *_tile(lengths[-2], lengths[-1], count),
+            count,
+            len(windows),
+            len(steps),
+            len(invariant),
+        ]
         for window in windows:
             array = window.array
-            words += arrays.index(array), TYPES.index(array.dtype.char), array.size, window.offset, *strides[window]
+            words += (
+                arrays.index(array),
+                TYPES.index(array.dtype.char),
+                array.size,
+                window.offset,
+                *strides[window],
+            )
         for value, (operation, operands, part, positions) in (invariant | steps).items():
             given = [registers[operand] for operand in operands] or [0]
             words += _NUMBERS[operation], registers.get(value, 0), *(given * 3)[:3]
-            words += [windows.index(x) if isinstance(x, Window) else x or 0 for x in (part, positions)]
+            words += [
+                windows.index(x) if isinstance(x, Window) else x or 0 for x in (part, positions)
+            ]
         return Loop(arrays, _runner(struct.pack(f"{len(words)}q", *words), arrays))
 
     def _needed(self) -> dict[int, _Step]:
@@ -136,7 +164,9 @@ class Assembly:
         for value, (operation, operands, _, _) in list(steps.items()):
             for place in (1, 0) if operation == "add" else (1,) if operation == "subtract" else ():
                 if uses[product := operands[place]] == 1 and steps[product].operation == "multiply":
-                    steps[value] = _Step(f"{operation}_product", (operands[1 - place], *steps.pop(product).operands))
+                    steps[value] = _Step(
+                        f"{operation}_product", (operands[1 - place], *steps.pop(product).operands)
+                    )
                     break
         return dict(reversed(steps.items()))
 
@@ -144,7 +174,12 @@ class Assembly:
 def _allocated(steps: dict[int, _Step], invariant: list[int]) -> dict[int, int]:
     """A register for each value, which is free again after its last use."""
     registers = {value: number for number, value in enumerate(invariant)}
-    last = {operand: value for value, step in steps.items() for operand in step.operands if operand not in registers}
+    last = {
+        operand: value
+        for value, step in steps.items()
+        for operand in step.operands
+        if operand not in registers
+    }
     free, count = list[int](), len(registers)
     for value, step in steps.items():
         free += {registers[operand] for operand in step.operands if last.get(operand) == value}

@@ -1,4 +1,6 @@
-"""The instructions whose results are complete only when a loop ends: sums, and a write to most of an array."""
+"""The instructions whose results are complete only when a loop ends: sums, and a write to most of
+an array.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +14,10 @@ from mpiad.execute.interpreter.fused.windows import Window, positions
 
 
 class Ending:
-    """The loop puts its one term, or the product of its two, in the result. That may start from a `base`."""
+    """The loop puts its one term, or the product of its two, in the result.
+
+    That may start from a `base`.
+    """
 
     base: Variable | None = None
 
@@ -59,7 +64,10 @@ class _Scattered(Ending):
 
 
 class _Written(Ending):
-    """The result is a new array, so the loop may read the old one anywhere. Only the border is copied."""
+    """The result is a new array, so the loop may read the old one anywhere.
+
+    Only the border is copied.
+    """
 
     def __init__(self, instruction: Instruction) -> None:
         super().__init__(instruction)
@@ -99,4 +107,8 @@ class _Written(Ending):
 
 
 # By the kinds of their forms.
-ENDINGS: dict[str, Callable[[Instruction], Ending]] = {"sum": Ending, "scatter": _Scattered, "write": _Written}
+ENDINGS: dict[str, Callable[[Instruction], Ending]] = {
+    "sum": Ending,
+    "scatter": _Scattered,
+    "write": _Written,
+}

@@ -1,4 +1,6 @@
-"""The elementwise instructions that a loop can do, and their slopes, which behave as those in `slopes` do."""
+"""The elementwise instructions that a loop can do, and their slopes, which behave as those in
+`slopes` do.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,10 +24,15 @@ class Operands(NamedTuple):
 
     def watched(self, bar: int, operation: str, *operands: Callable[[], int]) -> int:
         """The cotangent after a step that raises or clears the alarm at a kink."""
-        return self.loop(operation, bar, *(get() for get in operands)) if self.care is Care.WATCHFUL else bar
+        return (
+            self.loop(operation, bar, *(get() for get in operands))
+            if self.care is Care.WATCHFUL
+            else bar
+        )
 
 
-Slope = Callable[[Operands, int, int], int]  # From an operand's number and the result's cotangent to its share.
+# From an operand's number and the result's cotangent to its share.
+Slope = Callable[[Operands, int, int], int]
 
 
 class Formula(NamedTuple):
@@ -41,7 +48,11 @@ class Formula(NamedTuple):
             return loop("single", loop(*step)) if is_single else loop(*step)
 
         if self.compute is _power:
-            return _power(rounded, operands[0], detail) if detail > 0 else _falling(loop, rounded, operands[0], detail)
+            return (
+                _power(rounded, operands[0], detail)
+                if detail > 0
+                else _falling(loop, rounded, operands[0], detail)
+            )
         exact = self.compute(loop, *operands)
         return loop("single", exact) if is_single else exact
 
@@ -49,7 +60,9 @@ class Formula(NamedTuple):
         assert self.slope
         part, care = self.slope(x, number, bar), x.care
         is_singular = self.is_singular or (self.compute is _power and x.detail < 0)
-        is_guarded = not self.is_linear and (care.guards_all or (is_singular and care is not Care.WATCHFUL))
+        is_guarded = not self.is_linear and (
+            care.guards_all or (is_singular and care is not Care.WATCHFUL)
+        )
         return x.loop("guarded", part, bar) if is_guarded else part
 
 
@@ -57,7 +70,11 @@ def _power(loop: Callable[..., int], a: int, times: int) -> int:
     if times == 1:
         return a
     half = _power(loop, a, times // 2)
-    return loop("multiply", loop("multiply", half, half), a) if times % 2 else loop("multiply", half, half)
+    return (
+        loop("multiply", loop("multiply", half, half), a)
+        if times % 2
+        else loop("multiply", half, half)
+    )
 
 
 def _falling(loop: Assembly, rounded: Callable[..., int], a: int, exponent: int) -> int:
@@ -67,7 +84,9 @@ def _falling(loop: Assembly, rounded: Callable[..., int], a: int, exponent: int)
 def _of_power(x: Operands, number: int, bar: int) -> int:
     loop, exponent = x.loop, x.loop.constant(x.detail)
     if x.detail > 0:
-        return loop("multiply", bar, loop("multiply", exponent, _power(loop, x.of(0), x.detail - 1)))
+        return loop(
+            "multiply", bar, loop("multiply", exponent, _power(loop, x.of(0), x.detail - 1))
+        )
     return loop("multiply", loop("divide", bar, x.of(0)), loop("multiply", exponent, x.of(-1)))
 
 
@@ -90,11 +109,18 @@ def _of_root(x: Operands, number: int, bar: int) -> int:
 
 
 def _of_absolute(x: Operands, number: int, bar: int) -> int:
-    return x.loop("signed", x.watched(bar, "alarmed", lambda: x.of(0), lambda: x.loop.constant(0)), x.of(0))
+    return x.loop(
+        "signed", x.watched(bar, "alarmed", lambda: x.of(0), lambda: x.loop.constant(0)), x.of(0)
+    )
 
 
 def _if_larger(x: Operands, number: int, bar: int) -> int:
-    return x.loop("share", x.watched(bar, "alarmed", lambda: x.of(0), lambda: x.of(1)), x.of(number), x.of(1 - number))
+    return x.loop(
+        "share",
+        x.watched(bar, "alarmed", lambda: x.of(0), lambda: x.of(1)),
+        x.of(number),
+        x.of(1 - number),
+    )
 
 
 def _if_chosen(x: Operands, number: int, bar: int) -> int:
@@ -119,12 +145,18 @@ POINTWISE = {
     "integer_power": Formula(_power, _of_power),
     "maximum": Formula(_step("maximum"), _if_larger),
     "minimum": Formula(_step("minimum"), lambda x, number, bar: _if_larger(x, 1 - number, bar)),
-    "multiply": Formula(_step("multiply"), lambda x, number, bar: x.loop("multiply", bar, x.of(1 - number))),
-    "negative": Formula(_step("negative"), lambda x, number, bar: x.loop("negative", bar), is_linear=True),
+    "multiply": Formula(
+        _step("multiply"), lambda x, number, bar: x.loop("multiply", bar, x.of(1 - number))
+    ),
+    "negative": Formula(
+        _step("negative"), lambda x, number, bar: x.loop("negative", bar), is_linear=True
+    ),
     "sqrt": Formula(_step("sqrt"), _of_root, is_singular=True),
     "square": Formula(lambda loop, a: loop("multiply", a, a), _of_square),
     "subtract": Formula(
-        _step("subtract"), lambda x, number, bar: x.loop("negative", bar) if number else bar, is_linear=True
+        _step("subtract"),
+        lambda x, number, bar: x.loop("negative", bar) if number else bar,
+        is_linear=True,
     ),
     "where": Formula(_step("where"), _if_chosen, is_linear=True),
     **{name: Formula(_step(name)) for name in ("less", "less_equal", "equal", "not_equal")},

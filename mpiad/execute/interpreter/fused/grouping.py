@@ -1,7 +1,7 @@
 """Which of a code's instructions are fused.
 
-There is an open nest for each shape, which takes the elementwise instructions of that shape as they come. It is
-closed, and so placed, when something else needs one of its results as an array.
+There is an open nest for each shape, which takes the elementwise instructions of that shape as they
+come. It is closed, and so placed, when something else needs one of its results as an array.
 """
 
 import math
@@ -15,13 +15,18 @@ from mpiad.execute.interpreter.fused.windows import Window
 
 _VIEWS = ("box", "broadcast", "reshape", "slice")
 _MOST_MEMBERS = 100
-_FEWEST_MEMBERS, _LARGE = 3, 4096  # A nest of fewer is slower than NumPy's calls, unless it has so many elements.
+# A nest of fewer is slower than NumPy's calls, unless it has so many elements.
+_FEWEST_MEMBERS, _LARGE = 3, 4096
 
 
 def grouped(code: Code) -> list[Instruction | Nest]:
-    """An order in which to run all of the code. Views stay in it, though nothing may need them any more."""
+    """An order in which to run all of the code.
+
+    Views stay in it, though nothing may need them any more.
+    """
     order, windows = list[Instruction | Nest](), dict[int, Window]()
-    nests, owners = dict[Shape, Nest](), dict[int, Nest]()  # The open ones, by their shapes and their results.
+    # The open ones, by their shapes and their results.
+    nests, owners = dict[Shape, Nest](), dict[int, Nest]()
 
     def close(nest: Nest) -> None:
         del nests[nest.shape]
@@ -33,7 +38,9 @@ def grouped(code: Code) -> list[Instruction | Nest]:
     for instruction in code.instructions:
         shape, operands = _loop_shape(instruction), instruction.operands
         for number, x in enumerate(operands):
-            if (owner := owners.get(x.slot)) and not (owner.shape == shape and owner.passes(instruction, number)):
+            if (owner := owners.get(x.slot)) and not (
+                owner.shape == shape and owner.passes(instruction, number)
+            ):
                 close(owner)
         if shape:
             if shape in nests and len(nests[shape].members) >= _MOST_MEMBERS:
@@ -42,8 +49,11 @@ def grouped(code: Code) -> list[Instruction | Nest]:
             nest.add(instruction)
             continue
         for nest in list(nests.values()):
-            # A read that came after a write in place would force a copy, and work after a wait would not overlap.
-            if instruction.message or (instruction.memory is Memory.OVERWRITES and operands[0] in nest.arrays):
+            # A read that came after a write in place would force a copy, and work after a wait
+            # would not overlap.
+            if instruction.message or (
+                instruction.memory is Memory.OVERWRITES and operands[0] in nest.arrays
+            ):
                 close(nest)
         if window := _window(instruction, windows):
             windows[instruction.result.slot] = window
@@ -56,7 +66,11 @@ def grouped(code: Code) -> list[Instruction | Nest]:
 def _loop_shape(instruction: Instruction) -> Shape | None:
     """That of a loop which could do the instruction's work."""
     form, operands, result = instruction.form, instruction.operands, instruction.result
-    if form is None or not all(map(_fits, (*operands, result))) or not _has_types(form, operands[0], result):
+    if (
+        form is None
+        or not all(map(_fits, (*operands, result)))
+        or not _has_types(form, operands[0], result)
+    ):
         return None
     shape = ENDINGS[form.kind](instruction).terms[0].shape if form.kind in ENDINGS else result.shape
     return shape if math.prod(shape) > 1 and len(shape) <= assembly.MOST_AXES else None

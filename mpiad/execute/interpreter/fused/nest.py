@@ -1,7 +1,8 @@
 """The two sweeps of instructions that share one loop.
 
-The forward loop stores only the results that are asked for. The reverse loop computes again those that its slopes
-read, and adds each operand's share straight to the cotangent of the array that the operand is a window of.
+The forward loop stores only the results that are asked for. The reverse loop computes again those
+that its slopes read, and adds each operand's share straight to the cotangent of the array that the
+operand is a window of.
 """
 
 import math
@@ -19,7 +20,8 @@ from mpiad.execute.interpreter.fused.windows import Window, positions
 from mpiad.transform import Care
 
 _DOUBLE = np.dtype(float)
-_WORTH_KEEPING = 2.2  # A value is kept if computing it again would keep this many times its own bytes.
+# A value is kept if computing it again would keep this many times its own bytes.
+_WORTH_KEEPING = 2.2
 
 
 class Forward(NamedTuple):
@@ -30,7 +32,8 @@ class Forward(NamedTuple):
 class Reverse(NamedTuple):
     reads: list[int]  # The slots that must be kept for it.
     targets: list[int]  # Those whose cotangents it adds to.
-    run: Callable[[list[Any], Sequence[Any]], None]  # Takes the cotangents of all slots, and what was kept.
+    # Takes the cotangents of all slots, and what was kept.
+    run: Callable[[list[Any], Sequence[Any]], None]
 
 
 class Nest:
@@ -42,15 +45,22 @@ class Nest:
         self.arrays: set[Variable] = set()  # That they read.
 
     def add(self, instruction: Instruction) -> None:
-        self.arrays.update([self.window(x).array for x in instruction.operands if x.slot not in self.members])
+        self.arrays.update(
+            [self.window(x).array for x in instruction.operands if x.slot not in self.members]
+        )
         self.members[instruction.result.slot] = instruction
         if ending := ENDINGS.get(_form(instruction).kind):
             self.endings[instruction.result.slot] = ending(instruction)
 
     def passes(self, instruction: Instruction, number: int) -> bool:
-        """Whether a member's result can be this operand of the instruction without leaving the loop."""
+        """Whether a member's result can be this operand of the instruction without leaving the
+        loop.
+        """
         is_an_array = _form(instruction).kind == "gather" or instruction.memory is Memory.OVERWRITES
-        return not (is_an_array and number == 0) and instruction.operands[number].slot not in self.endings
+        return (
+            not (is_an_array and number == 0)
+            and instruction.operands[number].slot not in self.endings
+        )
 
     def window(self, x: Variable) -> Window:
         return self._windows.get(x.slot) or Window.whole(x)
@@ -64,10 +74,15 @@ class Nest:
             else:
                 values.loop.store(Window.whole(result), values.of(result))
         arrays, run = values.loop.finish()
-        bases = [ending.base for slot, ending in self.endings.items() if ending.base and slot in wanted]
+        bases = [
+            ending.base for slot, ending in self.endings.items() if ending.base and slot in wanted
+        ]
         operands = {x.slot: x for x in (*arrays, *bases) if x.slot not in wanted}
         slots = [*operands, *wanted]
-        places, makers = [slots.index(x.slot) for x in arrays], [self._maker(result, slots) for result in results]
+        places, makers = (
+            [slots.index(x.slot) for x in arrays],
+            [self._maker(result, slots) for result in results],
+        )
 
         def computed(*given: Any) -> list[Any]:
             made = [make(given) for make in makers]
@@ -90,7 +105,8 @@ class Nest:
         kept = _Backward(self, moving, care, (), seeded).worth_keeping()
         whole = _Backward(self, moving, care, kept, seeded)
         reads, targets = whole.reads(), whole.targets()
-        plans: dict[tuple[bool, ...], Callable[..., None]] = {}  # By which cotangents are still missing.
+        # By which cotangents are still missing.
+        plans: dict[tuple[bool, ...], Callable[..., None]] = {}
         watched = [*seeded, *targets]
 
         def run(bars: list[Any], values: Sequence[Any]) -> None:
@@ -133,23 +149,32 @@ class _Values:
         kind, detail = _form(member)
         if kind == "gather":
             return loop.gather(member.operands[0], positions(member.operands[1]))
-        return POINTWISE[kind].value(loop, *map(self.of, member.operands), detail=detail, is_single=x.dtype.char == "f")
+        return POINTWISE[kind].value(
+            loop, *map(self.of, member.operands), detail=detail, is_single=x.dtype.char == "f"
+        )
 
 
 class _Backward:
     """A reverse loop, for cotangents of the `seeded` results."""
 
     def __init__(
-        self, nest: Nest, moving: Container[int], care: Care, kept: Container[int], seeded: list[int]
+        self,
+        nest: Nest,
+        moving: Container[int],
+        care: Care,
+        kept: Container[int],
+        seeded: list[int],
     ) -> None:
         self._group, self._moving, self._seeded = nest, moving, seeded
         self._values = _Values(nest, kept)
         self._asked: dict[Variable, None] = {}  # The values that slopes read.
-        self._shares: dict[int | Window, int] = {}  # The cotangents of members, by slot, and of windows.
+        # The cotangents of members, by slot, and of windows.
+        self._shares: dict[int | Window, int] = {}
         self._scattered: list[tuple[Variable, Window, int]] = []
         # A seeded slot whose cotangent passes to another outside the loop, and what adds it there.
         self._handed: list[tuple[int, int, Callable[[Any, Any], Any]]] = []
-        self._loaded: dict[int, Variable] = {}  # The values that are a result's whole cotangent and nothing else.
+        # The values that are a result's whole cotangent and nothing else.
+        self._loaded: dict[int, Variable] = {}
         for slot, member in reversed(nest.members.items()):
             if slot in seeded:
                 self._seed(member.result)
@@ -186,35 +211,51 @@ class _Backward:
         if x.slot in self._moving:
             nest = self._group
             key = x.slot if x.slot in nest.members else nest.window(x).broadcast(nest.shape)
-            self._shares[key] = self._values.loop("add", self._shares[key], share) if key in self._shares else share
+            self._shares[key] = (
+                self._values.loop("add", self._shares[key], share) if key in self._shares else share
+            )
 
     def worth_keeping(self) -> set[int]:
         """The results that take far less memory than the arrays which they are computed from."""
         nest, found = self._group, dict[int, frozenset[Variable]]()
 
         def sources(x: Variable) -> frozenset[Variable]:
-            return found[x.slot] if x.slot in nest.members else frozenset([nest.window(x).array] * x.is_inexact)
+            return (
+                found[x.slot]
+                if x.slot in nest.members
+                else frozenset([nest.window(x).array] * x.is_inexact)
+            )
 
         for slot, member in nest.members.items():
             found[slot] = frozenset().union(*map(sources, member.operands))
         held, kept = set[Variable](), set[int]()
         for x in sorted(self._asked, key=lambda x: len(sources(x)) + (x.slot in nest.members)):
             new = sum([array.size * array.dtype.itemsize for array in sources(x) - held])
-            if x.slot in nest.members and new > _WORTH_KEEPING * math.prod(nest.shape) * x.dtype.itemsize:
+            if (
+                x.slot in nest.members
+                and new > _WORTH_KEEPING * math.prod(nest.shape) * x.dtype.itemsize
+            ):
                 kept.add(x.slot)
             else:
                 held |= sources(x)
         return kept
 
     def targets(self) -> list[int]:
-        arrays = [*(w.array for w in self._shares if isinstance(w, Window)), *(x for x, _, _ in self._scattered)]
-        return list(dict.fromkeys([*(x.slot for x in arrays), *(slot for _, slot, _ in self._handed)]))
+        arrays = [
+            *(w.array for w in self._shares if isinstance(w, Window)),
+            *(x for x, _, _ in self._scattered),
+        ]
+        return list(
+            dict.fromkeys([*(x.slot for x in arrays), *(slot for _, slot, _ in self._handed)])
+        )
 
     def reads(self) -> list[int]:
         """It ends this loop."""
         return list(dict.fromkeys([x.slot for x in self._finished(())[0] if x.slot > 0]))
 
-    def _finished(self, new: Container[int]) -> tuple[list[Variable], Callable[..., None], set[int]]:
+    def _finished(
+        self, new: Container[int]
+    ) -> tuple[list[Variable], Callable[..., None], set[int]]:
         """With the slots that are stored in full. The `new` ones have no cotangent yet."""
         loop, filled = self._values.loop, set[int]()
         windows = [(w, share) for w, share in self._shares.items() if isinstance(w, Window)]
@@ -233,10 +274,16 @@ class _Backward:
             loop.scatter(_bar(array), at, share)
         return *loop.finish(), filled
 
-    def plan(self, reads: list[int], new: Container[int]) -> Callable[[list[Any], Sequence[Any]], None]:
+    def plan(
+        self, reads: list[int], new: Container[int]
+    ) -> Callable[[list[Any], Sequence[Any]], None]:
         arrays, run, filled = self._finished(new)
         seeded, handed = self._seeded, self._handed
-        totals = [(-x.slot, x.shape, -x.slot in filled) for x in arrays if x.slot < 0 and -x.slot not in seeded]
+        totals = [
+            (-x.slot, x.shape, -x.slot in filled)
+            for x in arrays
+            if x.slot < 0 and -x.slot not in seeded
+        ]
         places = [reads.index(x.slot) if x.slot > 0 else x.slot for x in arrays]
         takers = [slot for slot, _, _ in handed]
         divided = {slot for slot in takers if takers.count(slot) > 1}
@@ -249,7 +296,9 @@ class _Backward:
                     bars[slot] = np.array(total, _DOUBLE, order="C")
             run([values[place] if place >= 0 else bars[-place] for place in places])
             for slot, target, add in handed:
-                bars[target] = add(bars[target], shared(bars[slot]) if slot in divided else bars[slot])
+                bars[target] = add(
+                    bars[target], shared(bars[slot]) if slot in divided else bars[slot]
+                )
             for slot in seeded:
                 bars[slot] = None
 

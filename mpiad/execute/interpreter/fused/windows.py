@@ -29,7 +29,9 @@ class Window(NamedTuple):
         return self.is_dense and math.prod(self.shape) == self.array.size
 
     def broadcast(self, shape: Shape) -> "Window":
-        return Window(self.array, self.offset, shape, (0,) * (len(shape) - len(self.shape)) + self.strides)
+        return Window(
+            self.array, self.offset, shape, (0,) * (len(shape) - len(self.shape)) + self.strides
+        )
 
     def reshaped(self, shape: Shape) -> "Window | None":
         """None if that would take a copy."""
@@ -59,12 +61,16 @@ class Window(NamedTuple):
     def boxed(self, box: Box, starts: Sequence[int]) -> "Window | None":
         if (frame := self.reshaped(box.frame)) is None:
             return None
-        offset = frame.offset + sum([start * stride for start, stride in zip(starts, frame.strides)])
+        offset = frame.offset + sum(
+            [start * stride for start, stride in zip(starts, frame.strides)]
+        )
         steps = [stride * step for stride, step in zip(frame.strides, box.steps)]
         for axis in box.flipped:
             offset, steps[axis] = offset + (box.sizes[axis] - 1) * steps[axis], -steps[axis]
         sizes = tuple([box.sizes[axis] for axis in box.order])
-        return Window(self.array, offset, sizes, tuple([steps[axis] for axis in box.order])).reshaped(box.shape)
+        return Window(
+            self.array, offset, sizes, tuple([steps[axis] for axis in box.order])
+        ).reshaped(box.shape)
 
 
 def positions(x: Variable) -> Window:
@@ -77,7 +83,9 @@ def _dense(shape: Shape) -> Shape:
 
 
 def merged(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
-    """The fewest axes that visit the same elements in the same order: each one's length, and every window's stride."""
+    """The fewest axes that visit the same elements in the same order: each one's length, and every
+    window's stride.
+    """
     axes: list[tuple[int, Shape]] = []
     for length, steps in zip(shape, zip(*strides)):
         if length > 1:
