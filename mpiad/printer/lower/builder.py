@@ -100,7 +100,7 @@ class Builder:
         if kind != "update" and "special." not in text and all(map(_is_foldable, args)):
             names = {f"x{position}": arg.data for position, arg in enumerate(args)}
             with np.errstate(all="ignore"):
-                data = eval(text.format(*names), vars(support), names)
+                data = eval(text.format(*names), vars(support.arrays), names)
             return self.constant(
                 np.broadcast_to(data, type.shape), type.dtype, args[0].name if args else ""
             )

@@ -12,8 +12,7 @@ from typing import Any
 
 import libcst as cst
 
-from mpiad.gradient.special import cancellation
-from mpiad.printer import kernel_support, support
+from mpiad.printer import support
 from mpiad.printer.write.merging import STRING
 from mpiad.printer.write.writing import Line
 
@@ -238,12 +237,8 @@ class _WithoutTypes(cst.CSTTransformer):
 
 @functools.cache
 def _helpers() -> dict[str, tuple[Any, set[str]]]:
-    """The definitions of `support` and `cancellation`, each with the names that it uses."""
-    source = (
-        inspect.getsource(support)
-        + inspect.getsource(kernel_support)
-        + inspect.getsource(cancellation)
-    )
+    """The definitions of `support.MODULES`, each with the names that it uses."""
+    source = "".join(map(inspect.getsource, support.MODULES))
     statements = cst.parse_module(source).visit(_WithoutTypes()).body
     definitions = [node for node in statements if isinstance(node, cst.FunctionDef | cst.ClassDef)]
     return {node.name.value: (node, _names(cst.Module([node]).code)) for node in definitions}

@@ -20,7 +20,11 @@ from mpiad.printer.graph import Origin, Value
 _RESERVED = {
     *keyword.kwlist,
     *vars(builtins),
-    *vars(support),
+    *(
+        name
+        for module in (support.arguments, support.nearby, support.requests, support.arrays)
+        for name in vars(module)
+    ),
     "rank",
     "size",
     "special",

@@ -1,0 +1,13 @@
+"""What a printed adjoint may call.
+
+A printed module stands alone, so it gets a copy of each function and class of `MODULES` that it
+uses, without annotations. Those definitions therefore refer to each other by bare names, and import
+only what `printer/write/module.py` knows how to import.
+"""
+
+from mpiad.gradient.special import cancellation
+from mpiad.printer import kernel_support
+from mpiad.printer.support import arguments, arrays, nearby, requests
+
+# In the order in which a printed module has their definitions.
+MODULES = (arguments, nearby, requests, arrays, kernel_support, cancellation)

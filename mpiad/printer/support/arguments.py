@@ -1,0 +1,119 @@
+"""What a printed adjoint starts with: its communicators, its constants and its checked arguments."""
+
+import contextlib
+import types
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+DIGEST = ""  # A printed module has that of its own file of constants.
+
+
+@contextlib.contextmanager
+def private(
+    comm: Any, ranks: int, groups: Sequence[Sequence[Sequence[int]]] = ()
+) -> Iterator[list[Any]]:
+    """Communicators that no other code uses: a duplicate, and one for each list of groups of ranks."""
+    if comm.size != ranks:
+        raise ValueError(
+            f"This adjoint is for {ranks} ranks, not {comm.size}. Print it again on {comm.size}."
+        )
+    comms = [comm.Dup()]
+    for among in groups:
+        mine = [(group[0], group.index(comm.rank)) for group in among if comm.rank in group]
+        comms.append(comm.Split(*mine[0]) if mine else comm.Split(MPI.UNDEFINED))
+    try:
+        with np.errstate(all="ignore"):
+            yield comms
+    finally:
+        for own in filter(None, comms):
+            own.Free()
+
+
+def checked(comm: Any, name: str, given: Any, like: Any, is_fixed: bool = False) -> Any:
+    """A copy of an argument, in the form that it had when this was printed.
+
+    Otherwise an error on all ranks.
+    """
+
+    def copied(given: Any, like: Any) -> Any:
+        if isinstance(like, dict) and isinstance(given, dict) and like.keys() == given.keys():
+            return {key: copied(given[key], like[key]) for key in like}
+        if isinstance(like, list) and isinstance(given, list | tuple) and len(like) == len(given):
+            return list(map(copied, given, like))
+        if like is ... or (given is None and isinstance(like, types.SimpleNamespace | None)):
+            return given
+        if isinstance(like, types.SimpleNamespace):
+            return copied({name: getattr(given, name, None) for name in vars(like)}, vars(like))
+        if isinstance(like, dict | list | None):
+            raise TypeError("it has another structure")
+        if np.shape(given) != np.shape(like):
+            raise ValueError(f"it has shape {np.shape(given)} in place of {np.shape(like)}")
+        if not is_fixed:
+            return np.asarray(given).astype(like.dtype, "C", "same_kind")[()]
+        if not np.array_equal(given, like, equal_nan=np.asarray(like).dtype.kind in "fc"):
+            raise ValueError("it has another value")
+        return given
+
+    try:
+        result, problem = copied(given, like), None
+    except (TypeError, ValueError) as error:
+        result, problem = (
+            None,
+            f"On rank {comm.rank}, {name} is not what this adjoint was printed for: {error}.",
+        )
+    agree(comm, problem)
+    return result
+
+
+def agree(comm: Any, problem: str | None) -> None:
+    """Raise on all ranks if any has a problem."""
+    for first in filter(None, comm.allgather(problem)):
+        raise ValueError(f"{first} Print the adjoint again for these arguments.")
+
+
+def check_shared(comm: Any, name: str, x: Any) -> None:
+    """A replicated argument is one variable, so all ranks must pass the same."""
+    first = comm.bcast(x)
+    if not comm.allreduce(
+        np.allclose(x, first, 64 * np.finfo(x.dtype).eps, 0, equal_nan=True), MPI.LAND
+    ):
+        raise ValueError(f"{name} is replicated, but differs among the ranks. Broadcast it first.")
+
+
+class Decisions:
+    """This code follows the branches that the program took when it was printed."""
+
+    def __init__(self, comm: Any) -> None:
+        self.comm, self.problem = comm, ""
+
+    def expect(self, value: Any, recorded: Any, line: str) -> None:
+        if not self.problem and not np.array_equal(value, recorded, equal_nan=True):
+            self.problem = (
+                f"On rank {self.comm.rank}, {line} decides otherwise than when this adjoint was"
+                " printed."
+            )
+
+    def confirm(self) -> None:
+        if self.comm.name != "unchecked":
+            agree(self.comm, self.problem)
+
+
+def require(condition: Any, text: str) -> None:
+    if not condition:
+        raise ValueError(text)
+
+
+def saved(rank: int) -> dict[str, Any]:
+    """The rank's large constants, from the file beside this one."""
+    path = Path(__file__).with_suffix(".npz")
+    with np.load(path) as file:
+        if file["digest"] != DIGEST:
+            raise ValueError(f"{path} belongs to another adjoint. Save this one again.")
+        places = (key.partition("@") for key in file)
+        return {
+            name: file[name + at + owner] for name, at, owner in places if owner in ("", str(rank))
+        }

@@ -1,0 +1,283 @@
+"""How a printed adjoint checks its gradient, by running its sweeps around the arguments."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from mpiad.gradient.special.cancellation import before_noise
+
+
+class Nearby:
+    """The sweeps at the arguments and around them.
+
+    Methods are collective. `argnums` is as for `mpiad.grad`.
+    """
+
+    def __init__(
+        self, sweeps: Any, args: Any, comms: Any, argnums: Any, epsilon: float, replicated: Any = ()
+    ) -> None:
+        self.sweeps, self.args, self.comms, self.argnums = sweeps, args, comms, argnums
+        self.epsilon, self.replicated, self.comm = epsilon, replicated, comms[0]
+        self.value, self.first = sweeps(*args, *comms)
+        self.gradient = self.leaves(self.first)
+
+    def result(self) -> tuple[Any, Any]:
+        found = self.mapped(
+            lambda path, x, bar: self.gradient[path].astype(bar.dtype)[()], self.first
+        )
+        return self.value, (
+            tuple(found.values()) if isinstance(self.argnums, tuple) else found[self.argnums]
+        )
+
+    def settled(
+        self, may_be_patched: bool = False, tests_equality: bool = False, reach: float = np.inf
+    ) -> "Nearby":
+        """At a tie, the sweeps follow a convention.
+
+        Where both sides agree on another slope, that is the right one.
+        """
+        is_open = {path: np.ones(bar.shape, bool) for path, bar in self.gradient.items()}
+        # The second is for a formula that cancels at the first.
+        narrow, wide = self.epsilon**0.57, self.epsilon**0.33
+        steps = [narrow, wide]
+        for step in steps:
+            one = self.side(step)
+            if isinstance(one, dict) and not self.anywhere(
+                is_open[p] & self.differs(one, p) for p in is_open
+            ):
+                break
+            other = self.side(-step)
+            if step <= narrow and isinstance(one, ValueError) and isinstance(other, ValueError):
+                if step < narrow:
+                    return self.on_its_path(one)
+                steps[1] = 16 * self.epsilon  # The branches may only be close to a tie.
+            if isinstance(one, dict) != isinstance(other, dict):
+                one, other = (
+                    (one, self.side(4 * step))
+                    if isinstance(one, dict)
+                    else (other, self.side(-4 * step))
+                )
+            for path, bar in (
+                self.gradient.items() if isinstance(one, dict) and isinstance(other, dict) else ()
+            ):
+                mean, agrees = (one[path] + other[path]) / 2, self.is_close(one[path], other[path])
+                stands = self.is_close(one[path] + bar - mean, one[path])
+                is_outside = ~(np.abs(bar - mean) <= 10 * np.abs(one[path] - other[path]))
+                self.gradient[path] = np.where(
+                    is_open[path] & (agrees | is_outside) & ~stands, mean, bar
+                )
+                is_open[path] &= ~(agrees | stands)
+            if not self.anywhere(is_open.values()):
+                break
+        is_in_doubt = may_be_patched and (
+            self.may_be_at_a_tie() or (tests_equality and not self.is_steady())
+        )
+        return self.beyond_rounding(reach) if is_in_doubt else self
+
+    def is_steady(self) -> bool:
+        """Whether the gradients at two distances, where most formulas have digits, lead back to
+        this one.
+        """
+        near, far = (self.there(self.epsilon**0.16 / shrink) for shrink in (16, 4))
+        return not self.anywhere(self.differs({p: (4 * near[p] - far[p]) / 3}, p) for p in near)
+
+    def may_be_at_a_tie(self) -> bool:
+        """Whether an argument has zeros or equal neighbours, or the convention fails after the
+        least step.
+        """
+        usual, side, flags = self.leaves(self.first), self.there(16 * self.epsilon), []
+        self.mapped(
+            lambda path, x, bar: flags.extend([np.equal(x, 0), np.diff(np.ravel(x)) == 0]),
+            self.first,
+        )
+        return self.anywhere([*flags, *(~self.is_close(side[path], usual[path]) for path in side)])
+
+    def on_its_path(self, reason: ValueError) -> "Nearby":
+        """For branches that are tied and hold on neither side.
+
+        A kink could cancel with them, so there must be none.
+        """
+        self.comm.name = "unchecked"
+        sides = [self.moved(sign * 16 * self.epsilon)[1] for sign in (1, -1)]
+        self.comm.name = ""
+        if self.anywhere(self.differs(side, path) for side in sides for path in side):
+            line = str(reason).partition(" decides otherwise")[0]
+            raise ValueError(
+                f"{line} is tied, and the function has a kink here too. Start from other arguments."
+            )
+        return self
+
+    def beyond_rounding(self, reach: float) -> "Nearby":
+        """For a formula that is patched at the arguments, and cancels around them.
+
+        No step exceeds `reach`.
+        """
+
+        def joined(gradient: Any) -> Any:
+            return np.concatenate([[], *map(np.ravel, gradient.values())])
+
+        def at(sign: int, step: float) -> Any:
+            return joined(self.there(sign * step)) if step < reach else np.nan * found
+
+        def largest(x: Any) -> float:
+            return float(
+                self.comm.allreduce(np.abs(x).max(initial=0, where=np.isfinite(x)), MPI.MAX)
+            )
+
+        found = joined(self.gradient)
+        one = before_noise(functools.partial(at, 1), found, self.epsilon, largest)
+        if self.anywhere([np.isinf(one)]):
+            raise ValueError(
+                "A formula that is patched here cancels too much for a slope. Start from other"
+                " arguments."
+            )
+        if self.anywhere([np.isfinite(one)]) and self.side(self.epsilon**0.16 / 16):
+            other = before_noise(
+                functools.partial(at, -1),
+                closest := at(-1, self.epsilon**0.57),
+                self.epsilon,
+                largest,
+            )
+            other = np.where(np.isnan(other), closest, other)
+            # Or the other side is outside the domain.
+            agrees = ~(np.abs(one - other) > 0.1 * np.abs(one))
+            found = np.where(
+                np.isnan(one), found, np.where(agrees, one, joined(self.leaves(self.first)))
+            )
+            for path, bar in self.gradient.items():
+                part, found = np.split(found, [bar.size])
+                self.gradient[path] = (part if np.iscomplexobj(bar) else part.real).reshape(
+                    bar.shape
+                )
+        return self
+
+    def side(self, step: float) -> Any:
+        """The gradient there.
+
+        None if the function jumps or has no derivative, or the error if a branch differs.
+        """
+        try:
+            value, gradient, changes = self.moved(step)
+        except ValueError as error:
+            if "decides otherwise" not in str(error):
+                raise
+            return error
+        expected = self.comm.allreduce(
+            sum(np.abs(gradient[path] * changes[path]).sum() for path in changes) * abs(step)
+        )
+        jumps = not abs(value - self.value) <= 10 * expected + 100 * self.epsilon * abs(self.value)
+        return None if self.anywhere([jumps]) else gradient
+
+    def there(self, step: float) -> Any:
+        """The gradient, which is NaN if a branch differs."""
+        try:
+            return self.moved(step)[1]
+        except ValueError as error:
+            if "decides otherwise" not in str(error):
+                raise
+            return {path: np.nan * bar for path, bar in self.gradient.items()}
+
+    def differs(self, gradient: Any, path: str) -> Any:
+        return ~self.is_close(gradient[path], self.gradient[path])
+
+    def moved(self, step: float, has_signs: bool = False) -> tuple[Any, Any, Any]:
+        """The value and the gradient after a step in a fixed direction, and that.
+
+        Zeros grow and all else shrinks.
+        """
+        changes = {}
+
+        def move(path: str, x: Any, bar: Any) -> Any:
+            x, owner = (
+                np.asarray(x, bar.dtype),
+                0 if path in self.replicated else 1 + self.comm.rank,
+            )
+            a, b, c = np.random.default_rng([owner, *path.encode()]).uniform(
+                0.5, 1.5, (3, *x.shape)
+            )
+            size = np.where(
+                np.isfinite(x) & (x != 0), -x, np.abs(x).max(initial=0, where=np.isfinite(x)) or 1
+            )
+            changes[path] = (
+                size
+                * (a + 0.5j * b if x.dtype.kind == "c" else a)
+                * np.where(has_signs & (c < 1), -1, 1)
+            )
+            return (x + step * changes[path]).astype(x.dtype)
+
+        args = dict(enumerate(self.args)) | self.mapped(move, self.first)
+        value, gradient = self.sweeps(*args.values(), *self.comms)
+        return value, self.leaves(gradient), changes
+
+    def mapped(self, function: Any, gradient: Any) -> dict[int, Any]:
+        """By position, the arguments with `function(path, x, x_bar)` for each leaf."""
+
+        def walk(path: str, x: Any, bar: Any) -> Any:
+            if isinstance(bar, dict):
+                return {key: walk(f"{path}[{key!r}]", x[key], bar[key]) for key in bar}
+            if isinstance(bar, list | tuple):
+                return type(bar)(walk(f"{path}[{n}]", x[n], part) for n, part in enumerate(bar))
+            return None if bar is None else function(path, x, np.asarray(bar))
+
+        pairs = (
+            zip(self.argnums, gradient)
+            if isinstance(self.argnums, tuple)
+            else [(self.argnums, gradient)]
+        )
+        return {n: walk(f"[{n}]", self.args[n], bar) for n, bar in pairs}
+
+    def leaves(self, gradient: Any) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        self.mapped(lambda path, x, bar: found.setdefault(path, bar), gradient)
+        return found
+
+    def is_close(self, a: Any, b: Any) -> Any:
+        return np.abs(a - b) <= min(0.1, 10 * self.epsilon**0.4) * np.abs(b).max(
+            initial=0, where=np.isfinite(b)
+        )
+
+    def anywhere(self, flags: Any) -> bool:
+        return bool(self.comm.allreduce(any(map(np.any, flags)), MPI.LOR))
+
+
+def without_shortcut(nearby: Nearby, line: str, by_slopes: bool = False) -> tuple[Any, Any]:
+    """The result, unless central differences with two steps, or else gradients, agree that its
+    gradient is off.
+    """
+    comm, found = nearby.comm, {}
+    comm.name = "unchecked"  # The differences are those of the recorded path.
+
+    def along(gradient: Any, changes: Any) -> Any:
+        own = [path for path in changes if comm.rank == 0 or path not in nearby.replicated]
+        terms = np.concatenate(
+            [[], *(np.real(gradient[path] * changes[path]).ravel() for path in own)]
+        )
+        return comm.allreduce(np.array([terms.sum(), terms @ terms]))
+
+    def rise(step: float) -> tuple[Any, Any]:
+        value, gradient, changes = nearby.moved(step, has_signs=True)
+        return step * along(gradient, changes)[0] if by_slopes else value - nearby.value, changes
+
+    for step in (1e-3, 1e-2, 1e-4):
+        (ahead, changes), (behind, _) = rise(step), rise(-step)
+        found[step], bend = (ahead - behind) / (2 * step), abs(ahead + behind) / step
+        if step == 1e-3:
+            slope, squares = along(nearby.gradient, changes)
+            bound = max(1e-4, 10 * nearby.epsilon**0.5) * squares**0.5 + 1e-3 * bend
+            if not nearby.anywhere([abs(found[step] - slope) > bound]):
+                return nearby.result()
+    doubts = [
+        (found[short], abs(found[long] - found[short]))
+        for short, long in ((1e-4, 1e-3), (1e-3, 1e-2))
+    ]
+    if nearby.anywhere(
+        abs(d - slope) > bound + bend + 3 * doubt and doubt <= 0.1 * abs(d) for d, doubt in doubts
+    ):
+        raise ValueError(
+            f"The gradient differs from central differences. A test such as that at {line} skips"
+            " work at these very arguments, or ends a solver before its derivative has converged."
+            " Start from other arguments."
+        )
+    return nearby.result()
