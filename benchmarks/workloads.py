@@ -81,7 +81,7 @@ def lattice_boltzmann(steps=200):
 
 
 def conjugate_gradients(n=150):
-    """A screened Poisson problem, with Jacobi's preconditioner, solved until the residual is small."""
+    """A screened Poisson problem, solved to a tolerance with Jacobi's preconditioner."""
     source = uniform(-1, 2, n, n)
 
     def dot(a, b):

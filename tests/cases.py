@@ -41,7 +41,7 @@ def inputs(seed=0):
 
 
 def arrays(item):
-    """Without a loop, at whose iterations the recording would be cut into blocks that each compile."""
+    """Without a loop, whose iterations would become blocks that each compile."""
     if isinstance(item, list | tuple):
         return list(itertools.chain(*map(arrays, item)))
     return [] if item is None or np.asarray(item).dtype.kind not in "fc" else [np.asarray(item)]

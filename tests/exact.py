@@ -63,7 +63,8 @@ def _rel_entr(x, y):
 
 
 _IN_MPMATH = """
-    acos acosh asin asinh atan atanh cos cosh digamma erf erfc exp expm1 gamma log log10 log1p sin sinh sqrt tan tanh
+    acos acosh asin asinh atan atanh cos cosh digamma erf erfc exp expm1 gamma log log10 log1p sin
+    sinh sqrt tan tanh
 """
 # By NumPy's, SciPy's or Python's name. Of two results, this is the one that has a derivative.
 UNARY = {

@@ -96,8 +96,8 @@ def _plainly(function):
 
 _UFUNCS = """
     abs add add_any=add and=bitwise_and conj cos eq=equal exp floor ge=greater_equal gt=greater imag
-    is_finite=isfinite le=less_equal log lt=less max=maximum min=minimum mul=multiply ne=not_equal neg=negative
-    not=invert or=bitwise_or real sin square sub=subtract
+    is_finite=isfinite le=less_equal log lt=less max=maximum min=minimum mul=multiply ne=not_equal
+    neg=negative not=invert or=bitwise_or real sin square sub=subtract
 """
 _NUMPY = {
     **{pair.split("=")[0]: _plainly(getattr(np, pair.split("=")[-1])) for pair in _UFUNCS.split()},

@@ -30,7 +30,7 @@ def conjugate_gradients(apply, b, reduction):
 
 
 class Plate:
-    """The parameters are the conductivities of the left and the right half, and the rate of loss."""
+    """The parameters are the conductivities of the two halves, and the rate of loss."""
 
     def __init__(self, cells):
         self.h = 1 / (cells + 1)

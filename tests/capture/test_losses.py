@@ -514,7 +514,8 @@ static double *data(PyObject *array) {
 static PyObject *keep(PyObject *, PyObject *array) { kept = data(array); Py_RETURN_NONE; }
 static PyObject *first(PyObject *, PyObject *) { return PyFloat_FromDouble(*kept); }
 static PyObject *fetch(PyObject *, PyObject *array) { *data(array) = *kept; Py_RETURN_NONE; }
-static PyMethodDef methods[] = {{"keep", keep, METH_O}, {"first", first, METH_NOARGS}, {"fetch", fetch, METH_O}, {}};
+static PyMethodDef methods[] = {
+    {"keep", keep, METH_O}, {"first", first, METH_NOARGS}, {"fetch", fetch, METH_O}, {}};
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, "meshes._core", nullptr, -1, methods};
 PyMODINIT_FUNC PyInit__core() { return PyModule_Create(&module); }
 """

@@ -21,84 +21,54 @@ HOLES = np.where(np.eye(3), np.nan, 0)
 # For each function of the table, arguments to call it with, from a matrix and a vector. A last dict
 # has keywords.
 ARGUMENTS = {
-    "sum prod mean max min amax amin ptp var std cumsum cumprod median sort argsort": lambda a, v: (
-        a,
-        0,
-    ),
-    "nansum nanprod nanmean nanmax nanmin nanvar nanstd nanmedian nancumsum nancumprod": lambda a, v: (
-        a + HOLES,
-        1,
-    ),
-    "argmax argmin nanargmax nanargmin any all count_nonzero nonzero flatnonzero argwhere": lambda a, v: (
-        a,
-    ),
-    "trace triu tril diag diagflat sinc i0 real angle round around fix isreal iscomplex": lambda a, v: (
-        a,
-    ),
-    "isposinf isneginf diff ediff1d gradient nan_to_num real_if_close cov corrcoef": lambda a, v: (
-        a,
-    ),
-    "unique unique_all unique_counts unique_inverse unique_values": lambda a, v: (
-        np.r_[v, a[0], v[1]],
-    ),
-    "linalg.norm linalg.vector_norm linalg.matrix_norm linalg.cond linalg.inv linalg.det": lambda a, v: (
-        a,
-    ),
-    "linalg.slogdet linalg.trace linalg.diagonal linalg.matrix_transpose linalg.pinv": lambda a, v: (
-        a,
-    ),
-    "linalg.eig linalg.eigvals linalg.eigh linalg.eigvalsh linalg.svd linalg.svdvals linalg.qr": lambda a, v: (
-        a,
-    ),
-    "fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft fft.fft2 fft.ifft2 fft.rfft2": lambda a, v: (
-        a,
-    ),
-    "fft.irfft2 fft.fftn fft.ifftn fft.rfftn fft.irfftn fft.fftshift fft.ifftshift": lambda a, v: (
-        a,
-    ),
-    "ravel squeeze transpose matrix_transpose flip fliplr flipud rot90 diagonal unstack": lambda a, v: (
-        a,
-    ),
+    "sum prod mean max min amax amin ptp var std cumsum cumprod median sort argsort":
+        lambda a, v: (a, 0),
+    "nansum nanprod nanmean nanmax nanmin nanvar nanstd nanmedian nancumsum nancumprod":
+        lambda a, v: (a + HOLES, 1),
+    "argmax argmin nanargmax nanargmin any all count_nonzero nonzero flatnonzero argwhere":
+        lambda a, v: (a,),
+    "trace triu tril diag diagflat sinc i0 real angle round around fix isreal iscomplex":
+        lambda a, v: (a,),
+    "isposinf isneginf diff ediff1d gradient nan_to_num real_if_close cov corrcoef":
+        lambda a, v: (a,),
+    "unique unique_all unique_counts unique_inverse unique_values":
+        lambda a, v: (np.r_[v, a[0], v[1]],),
+    "linalg.norm linalg.vector_norm linalg.matrix_norm linalg.cond linalg.inv linalg.det":
+        lambda a, v: (a,),
+    "linalg.slogdet linalg.trace linalg.diagonal linalg.matrix_transpose linalg.pinv":
+        lambda a, v: (a,),
+    "linalg.eig linalg.eigvals linalg.eigh linalg.eigvalsh linalg.svd linalg.svdvals linalg.qr":
+        lambda a, v: (a,),
+    "fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft fft.fft2 fft.ifft2 fft.rfft2":
+        lambda a, v: (a,),
+    "fft.irfft2 fft.fftn fft.ifftn fft.rfftn fft.irfftn fft.fftshift fft.ifftshift":
+        lambda a, v: (a,),
+    "ravel squeeze transpose matrix_transpose flip fliplr flipud rot90 diagonal unstack":
+        lambda a, v: (a,),
     "atleast_1d atleast_2d atleast_3d broadcast_arrays": lambda a, v: (v[0], a),
-    "array asarray asanyarray ascontiguousarray asfortranarray asarray_chkfinite copy": lambda a, v: (
-        [v[0], 2],
-    ),
+    "array asarray asanyarray ascontiguousarray asfortranarray asarray_chkfinite copy":
+        lambda a, v: ([v[0], 2],),
     "astype require": lambda a, v: (a, complex),
-    "dot outer inner kron cross append isclose allclose array_equal array_equiv trapezoid": lambda a, v: (
-        a,
-        v,
-    ),
-    "linalg.solve linalg.matmul linalg.vecdot linalg.cross linalg.tensorsolve copyto": lambda a, v: (
-        a,
-        v,
-    ),
-    "vdot convolve correlate polyval polyadd polysub polymul meshgrid linalg.outer": lambda a, v: (
-        a[0],
-        v,
-    ),
-    "concatenate stack hstack vstack dstack column_stack": lambda a, v: (
-        [a[0], v, [1.0, v[0], 2]],
-    ),
-    "roll tile pad repeat delete resize partition array_split linalg.matrix_power": lambda a, v: (
-        a,
-        2,
-    ),
+    "dot outer inner kron cross append isclose allclose array_equal array_equiv trapezoid":
+        lambda a, v: (a, v),
+    "linalg.solve linalg.matmul linalg.vecdot linalg.cross linalg.tensorsolve copyto":
+        lambda a, v: (a, v),
+    "vdot convolve correlate polyval polyadd polysub polymul meshgrid linalg.outer":
+        lambda a, v: (a[0], v),
+    "concatenate stack hstack vstack dstack column_stack":
+        lambda a, v: ([a[0], v, [1.0, v[0], 2]],),
+    "roll tile pad repeat delete resize partition array_split linalg.matrix_power":
+        lambda a, v: (a, 2),
     "split hsplit vsplit expand_dims rollaxis": lambda a, v: (a, 1),
     "cumulative_sum cumulative_prod": lambda a, v: (a, {"axis": 1, "include_initial": True}),
     "percentile quantile nanpercentile nanquantile": lambda a, v: (a, v / 2, 1),
     "swapaxes moveaxis": lambda a, v: (a, 0, 1),
     "linspace logspace geomspace": lambda a, v: (v[0], v[1], 4),
     "polyder polyint vander": lambda a, v: (v, 2),
-    "polyfit polynomial.polynomial.polyfit": lambda a, v: (
-        a.ravel(),
-        a.T.ravel() ** 2,
-        2,
-        {"w": np.tile(v, 3)},
-    ),
-    "polynomial.polynomial.polyval polynomial.chebyshev.chebval polynomial.legendre.legval": lambda a, v: (
-        v,
-        a,
-    ),
+    "polyfit polynomial.polynomial.polyfit":
+        lambda a, v: (a.ravel(), a.T.ravel() ** 2, 2, {"w": np.tile(v, 3)}),
+    "polynomial.polynomial.polyval polynomial.chebyshev.chebval polynomial.legendre.legval":
+        lambda a, v: (v, a),
     "polynomial.laguerre.lagval polynomial.hermite.hermval": lambda a, v: (a, np.r_[v, 1]),
     "polynomial.hermite_e.hermeval": lambda a, v: (a, np.r_[v, 1]),
     "fft.fftfreq fft.rfftfreq": lambda a, v: (4, v[0]),
@@ -142,7 +112,7 @@ ARGUMENTS = {
     "tensordot": lambda a, v: (a, v, ([0], [0])),
     "unwrap": lambda a, v: (9 * a,),
     "where": lambda a, v: (MASK, a, v),
-}
+}  # fmt: skip
 FUNCTIONS = Cases(by_name(np, ARGUMENTS), all_modes=True, is_swept=IS_THOROUGH)
 
 

@@ -1,4 +1,4 @@
-"""Seeded random programs with repeated tags, wildcards and permuted waits, against a serial model."""
+"""Seeded programs with repeated tags, wildcards and permuted waits, against a serial model."""
 
 import jax
 import jax.numpy as jnp

@@ -42,9 +42,8 @@ DENSE = {
         "logsumexp": lambda a, v: (a, 1, v),
     },
     "linalg": {
-        "det inv expm norm pinv lu lu_factor cholesky eig eigvals eigvalsh svd svdvals qr": lambda a, v: (
-            strong(a),
-        ),
+        "det inv expm norm pinv lu lu_factor cholesky eig eigvals eigvalsh svd svdvals qr":
+            lambda a, v: (strong(a),),
         # The signs of the default driver's vectors flip with the rounding, which finite differences
         # cannot bear.
         "eigh": lambda a, v: (strong(a), {"driver": "evd"}),
@@ -61,9 +60,8 @@ DENSE = {
         "toeplitz": lambda a, v: (v, a[0]),
     },
     "fft": {
-        "fft ifft rfft irfft hfft ihfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn": lambda a, v: (
-            a,
-        ),
+        "fft ifft rfft irfft hfft ihfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn":
+            lambda a, v: (a,),
         "fftshift ifftshift dct idct dst idst dctn idctn dstn idstn": lambda a, v: (a,),
     },
     "fftpack": {
@@ -71,12 +69,8 @@ DENSE = {
     },
     "ndimage": {
         "convolve correlate": lambda a, v: (grid(a, v), a[:2], {"mode": "constant", "cval": v[0]}),
-        "convolve1d correlate1d": lambda a, v: (
-            grid(a, v),
-            np.r_[v, 1],
-            0,
-            {"mode": "wrap", "origin": 1},
-        ),
+        "convolve1d correlate1d":
+            lambda a, v: (grid(a, v), np.r_[v, 1], 0, {"mode": "wrap", "origin": 1}),
         "gaussian_filter gaussian_filter1d": lambda a, v: (a, 0.9),
         "uniform_filter uniform_filter1d": lambda a, v: (a, 2, {"mode": "mirror"}),
         "map_coordinates": lambda a, v: (a, [2 * v, v - 0.1], {"order": 1, "cval": v[0]}),
@@ -105,15 +99,11 @@ DENSE = {
     "sparse.linalg": {
         "spsolve": lambda a, v: (system(a, v), a),
         "spsolve_triangular": lambda a, v: (sparse.tril(system(a, v), format="csr"), v),
-        "bicg bicgstab cg cgs gmres lgmres minres qmr": lambda a, v: (
-            symmetric(a, v),
-            a[1],
-            v,
-            {"rtol": 1e-13},
-        ),
+        "bicg bicgstab cg cgs gmres lgmres minres qmr":
+            lambda a, v: (symmetric(a, v), a[1], v, {"rtol": 1e-13}),
         "gcrotmk tfqmr": lambda a, v: (symmetric(a, v), a[1], v, {"rtol": 1e-13}),
     },
-}
+}  # fmt: skip
 MATRICES = {
     " ".join(
         f"{kind}_{flavour}" for kind in FORMATS for flavour in ("array", "matrix")

@@ -71,8 +71,8 @@ IN_JAX |= {
     for name in ["dawsn", "erfcx", "log_ndtr", "xlog1py", "xlogy"]
 }
 COMPLEX = """
-    absolute angle arccos arccosh arcsin arcsinh arctan arctanh conjugate cos cosh divide exp exp2 expm1 log log10 log1p
-    log2 multiply power reciprocal sign sin sinc sinh sqrt square tan tanh
+    absolute angle arccos arccosh arcsin arcsinh arctan arctanh conjugate cos cosh divide exp exp2
+    expm1 log log10 log1p log2 multiply power reciprocal sign sin sinc sinh sqrt square tan tanh
 """
 # As for SciPy's functions, second order is NaN or infinite for these where a square is out of
 # range.
@@ -215,7 +215,7 @@ def rule(function, reference, parameters, points, dtype):
 
 
 def term(rule, arguments, weights):
-    """Without a loop, at whose iterations the recording would be cut into blocks that each compile."""
+    """Without a loop, whose iterations would become blocks that each compile."""
     return (weights * result(rule.function, *arguments)).real
 
 

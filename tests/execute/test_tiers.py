@@ -141,7 +141,7 @@ def test_ranks_and_the_ends_of_a_request_may_be_in_different_tiers(budget, monke
 
 
 def scrambling(seed, n, is_cut_by_tests=True):
-    """A program that reads, writes and updates random slices, some of which overlap or stay in use."""
+    """A program that reads, writes and updates random slices, which may overlap or stay in use."""
 
     def fn(x, y):
         rng = np.random.default_rng(seed)

@@ -48,7 +48,8 @@ ADJOINT = '''
 def step_adjoint(u, rate, u_bar, new_bar):
     rate_bar = 0.0
     for i in range(1, u.shape[0] - 1):
-        # Recompute test_emit_kernels.py:32  curvature = u[i - 1] - 2 * u[i] + u[i + 1] # """ \\N{BULLET} {0}
+        # Recompute test_printed_kernels.py:34  curvature = u[i - 1] - 2 * u[i] + u[i + 1] # \
+""" \\N{BULLET} {0}
         u_i = u[i]
         curvature = u[i - 1] - 2 * u_i + u[i + 1]
 '''

@@ -79,12 +79,13 @@ def run(tmp_path):
         (
             """
             mpiad.runtime.watchdog.PATIENCE_SECONDS = 3
-            solve = mpiad.implicit(lambda u, a: u - a)(lambda a: comm.allreduce(a * (1 // (1 - rank))))
+            implicit = mpiad.implicit(lambda u, a: u - a)
+            solve = implicit(lambda a: comm.allreduce(a * (1 // (1 - rank))))
             for _ in range(2):
                 try: mpiad.grad(lambda x: comm.allreduce(solve(x)))(1.0)
                 except ZeroDivisionError: pass
             """,
-            r"rank 0, job.py:11: .*rank 1 has raised ZeroDivisionError",
+            r"rank 0, job.py:12: .*rank 1 has raised ZeroDivisionError",
         ),
     ],
     ids=[
@@ -110,7 +111,8 @@ def test_an_exception_that_all_ranks_catch_does_not_end_a_later_wait(run):
         mpiad.runtime.watchdog.PATIENCE_SECONDS = 0.5
         try: mpiad.grad(lambda x: 1 // 0 if rank else time.sleep(3))(1.0)
         except (ZeroDivisionError, mpiad.Error): pass
-        print(f"<{mpiad.grad(lambda x: time.sleep(2 * rank) or comm.allreduce(x * x))(1.0 + rank)}>")
+        slow = lambda x: time.sleep(2 * rank) or comm.allreduce(x * x)
+        print(f"<{mpiad.grad(slow)(1.0 + rank)}>")
         """
     status, output = run(2, body)
     assert status == 0 and "<2.0>" in output and "<4.0>" in output, output
@@ -127,7 +129,8 @@ def test_long_waits_name_their_calls_and_a_timeout_ends_them(run):
             attempt(lambda: ops.recv(1.0, 0, tag=4))
             attempt(lambda: ops.probe(float, 0, tag=5))
             attempt(lambda: ops.waitany([ops.irecv(1.0, tag=6)]))
-            attempt(lambda: mpiad.grad(lambda x: ops.recv(x, 0, tag=7, comm=alone), comm=alone)(jnp.ones(1)))
+            lonely = mpiad.grad(lambda x: ops.recv(x, 0, tag=7, comm=alone), comm=alone)
+            attempt(lambda: lonely(jnp.ones(1)))
             attempt(lambda: mpiad.grad(abs)(1.0))
             def f(x):
                 request = comm.Irecv(x, 0, 8)
@@ -142,12 +145,12 @@ def test_long_waits_name_their_calls_and_a_timeout_ends_them(run):
         "15: probe from rank 0 with tag 5",
         "16: waitany [rank 1, job.py:16: receive from ANY_SOURCE with tag 6]",
         "17: receive from rank 0 with tag 7 in the forward sweep",
-        "21: Waitall() for Irecv(source=0, tag=8) of job.py:20 in the recorded forward sweep",
+        "22: Waitall() for Irecv(source=0, tag=8) of job.py:21 in the recorded forward sweep",
     ):
         assert f"rank 1, job.py:{call}: still waiting" in output, output
         assert f"rank 1, job.py:{call}: gave up at MPIAD_TIMEOUT" in output, output
     assert re.search(
-        r"(?s)rank 1, job.py:18: still waiting.*rank 1, job.py:18\n.*did not reach", output
+        r"(?s)rank 1, job.py:19: still waiting.*rank 1, job.py:19\n.*did not reach", output
     ), output
 
 
