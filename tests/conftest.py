@@ -89,7 +89,7 @@ def _tier(request, monkeypatch):
 @pytest.fixture
 def all_fused(monkeypatch):
     monkeypatch.setattr("mpiad.execute.choosing.repays_fusing", lambda *_: True)
-    monkeypatch.setattr("mpiad.execute.interpreter.fused.grouping._FEWEST_MEMBERS", 1)
+    monkeypatch.setattr("mpiad.execute.interpreter.fused.nesting._FEWEST_MEMBERS", 1)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import numpy as np
 from mpiad import transform
 from mpiad.execute import choosing, flattening, tangents
 from mpiad.execute.block import Block, Flags, Link, Tangent
-from mpiad.execute.running import Forward, Run, Step, Trail
+from mpiad.execute.running import Forward, Residuals, Run, Step
 from mpiad.execute.staged import Staged
 from mpiad.runtime import progress
 
@@ -111,7 +111,7 @@ class Chain:
         self, local_inputs: Sequence[bool], members: tuple[int, ...]
     ) -> list[transform.Replication]:
         facts = [
-            *transform.sharing_of_inputs(local_inputs),
+            *transform.replication_of_inputs(local_inputs),
             *[None] * (len(self._types) - len(local_inputs)),
         ]
         for block, inputs, results in self._recorded:
@@ -134,7 +134,7 @@ class Chain:
         return transform.describe(frozenset(found), inputs, arguments)
 
     def split(
-        self, wanted: transform.DiffSpec, is_reversed_once: bool = False
+        self, spec: transform.DiffSpec, is_reversed_once: bool = False
     ) -> list[Callable[..., Any]]:
         """`(tape, inputs) -> (results, kept)` and `(tape, kept, bars) -> cotangents`.
 
@@ -142,31 +142,29 @@ class Chain:
         for each call.
         """
         if self.only:
-            return self.only.split(wanted)
-        run = self._run(wanted)
+            return self.only.split(spec)
+        run = self._run(spec)
 
-        def reverse(tape: Any, trail: Trail, bars: list[Any]) -> list[Any]:
-            self._has_run(wanted.care)
-            return run.reverse(tape, trail, bars, is_reversed_once)
+        def reverse(tape: Any, residuals: Residuals, bars: list[Any]) -> list[Any]:
+            self._has_run(spec.care)
+            return run.backward(tape, residuals, bars, is_reversed_once)
 
-        return [run.sweep, reverse]
+        return [run.forward, reverse]
 
-    def tangent(self, wanted: transform.DiffSpec) -> Tangent | None:
+    def tangent(self, spec: transform.DiffSpec) -> Tangent | None:
         if self.only:
-            return self.only.tangent(wanted.active, wanted.seeded, wanted.care)
-        return tangents.of_links(
-            self._recorded, self._types, self._is_active, self._outputs, wanted
-        )
+            return self.only.tangent(spec.active, spec.seeded, spec.care)
+        return tangents.of_links(self._recorded, self._types, self._is_active, self._outputs, spec)
 
-    def joined(self, wanted: transform.DiffSpec) -> Callable[..., Any]:
+    def joined(self, spec: transform.DiffSpec) -> Callable[..., Any]:
         """`(tape, inputs, bars) -> (results, cotangents)`."""
         if self.only:
-            return self.only.joined(wanted)
-        sweep, reverse = self.split(wanted, is_reversed_once=True)
+            return self.only.joined(spec)
+        sweep, reverse = self.split(spec, is_reversed_once=True)
 
         def gradient(tape: Any, inputs: list[Any], bars: list[Any]) -> tuple[list[Any], list[Any]]:
-            results, trail = sweep(tape, inputs)
-            return results, reverse(tape, trail, bars)
+            results, residuals = sweep(tape, inputs)
+            return results, reverse(tape, residuals, bars)
 
         return gradient
 
@@ -202,17 +200,17 @@ class Chain:
         for block, runs in self._counts.items():
             block.has_run(care, runs)
 
-    def _run(self, wanted: transform.DiffSpec) -> Run:
-        if self.is_on_trial and wanted in self._runs:
-            return self._runs[wanted][1]
-        executors = self._executors(wanted.care)
-        if wanted not in self._runs or self._runs[wanted][0] != executors:
-            self._runs[wanted] = executors, self._planned(wanted, executors)
-        return self._runs[wanted][1]
+    def _run(self, spec: transform.DiffSpec) -> Run:
+        if self.is_on_trial and spec in self._runs:
+            return self._runs[spec][1]
+        executors = self._executors(spec.care)
+        if spec not in self._runs or self._runs[spec][0] != executors:
+            self._runs[spec] = executors, self._planned(spec, executors)
+        return self._runs[spec][1]
 
-    def _planned(self, wanted: transform.DiffSpec, executors: dict[Block, Block]) -> Run:
+    def _planned(self, spec: transform.DiffSpec, executors: dict[Block, Block]) -> Run:
         is_active, used = self._is_active, set(self._outputs)
-        useful = {slot for slot in compress(self._outputs, wanted.seeded) if is_active[slot]}
+        useful = {slot for slot in compress(self._outputs, spec.seeded) if is_active[slot]}
         planned: list[tuple[Link, Flags, Flags, list[int]]] = []
         for link in reversed(self._links):
             seeded = tuple([slot in useful for slot in link.results])
@@ -229,7 +227,7 @@ class Chain:
             used.update(link.inputs)
         halves = dict.fromkeys((link.block, active, seeded) for link, active, seeded, _ in planned)
         made = {
-            key: executors[key[0]].halves(*key[1:], wanted.care)
+            key: executors[key[0]].halves(*key[1:], spec.care)
             for key in progress.counted("compiling", halves)
         }
         steps = [
@@ -244,4 +242,4 @@ class Chain:
             )
             for (block, inputs, results), a, s, dying in reversed(planned)
         ]
-        return Run(steps, self._types, self._outputs, wanted)
+        return Run(steps, self._types, self._outputs, spec)

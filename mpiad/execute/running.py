@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Trail:
+class Residuals:
     """It is no pytree, so JAX does not walk it."""
 
     left: list[Any]  # What each step kept or, with checkpoints, what it received.
@@ -109,45 +109,45 @@ class Run(Forward):
         steps: list[Step],
         types: list[tuple[Any, np.dtype]],
         outputs: list[int],
-        wanted: transform.DiffSpec,
+        spec: transform.DiffSpec,
     ) -> None:
         super().__init__(steps, types, outputs)
-        self._wanted = wanted
+        self._spec = spec
         self._whole, self._repeatable = Segment(0, len(steps)), list[Repeatable]()
-        kept, seen = [], set(range(len(wanted.active)))  # The inputs are there anyway.
+        kept, seen = [], set(range(len(spec.active)))  # The inputs are there anyway.
         for step in steps:
             new = set(compress(step.inputs, step.halves.reads)) - seen
             kept.append(step.halves.residual_bytes + self._bytes(new))
             seen |= new
-        if sum(kept) > wanted.budget:
+        if sum(kept) > spec.budget:
             self._repeatable = [step.halves.repeatable() for step in steps]
             changes = [self._bytes(step.results) - self._bytes(set(step.dying)) for step in steps]
             received = sum(repeatable.received_bytes for repeatable in self._repeatable)
-            self._whole = divide(kept, np.cumsum([0, *changes]).tolist(), received, wanted.budget)
+            self._whole = divide(kept, np.cumsum([0, *changes]).tolist(), received, spec.budget)
 
     def _bytes(self, slots: Iterable[int]) -> int:
-        return sum(
-            [_bytes(self._types[slot]) for slot in slots if slot >= len(self._wanted.active)]
-        )
+        return sum([_bytes(self._types[slot]) for slot in slots if slot >= len(self._spec.active)])
 
     @np.errstate(all="ignore")
-    def sweep(self, tape: Any, inputs: list[Any]) -> tuple[list[Any], Trail]:
+    def forward(self, tape: Any, inputs: list[Any]) -> tuple[list[Any], Residuals]:
         state = self._entering(inputs)
-        trail, starts = Trail([], []), {part.start for part in self._whole.parts}
+        residuals, starts = Residuals([], []), {part.start for part in self._whole.parts}
         for number, step in enumerate(progress.counted("forward sweep", self._steps)):
             if number in starts:
-                trail.states.append(self._checkpoint(state))
+                residuals.states.append(self._checkpoint(state))
             sweep = self._repeatable[number].once if starts else step.halves.sweep
-            trail.left.append(self._advance(state, number, sweep, tape))
-        return [state[slot] for slot in self._outputs], trail
+            residuals.left.append(self._advance(state, number, sweep, tape))
+        return [state[slot] for slot in self._outputs], residuals
 
     @np.errstate(all="ignore")
-    def reverse(
-        self, tape: Any, trail: Trail, given: list[Any], is_last: bool = False
+    def backward(
+        self, tape: Any, residuals: Residuals, given: list[Any], is_last: bool = False
     ) -> list[Any]:
-        """If this `is_last` of the trail's reverse sweeps, it is emptied on the way."""
+        """If this `is_last` of the residuals's reverse sweeps, it is emptied on the way."""
         left, states = (
-            (trail.left, trail.states) if is_last else (list(trail.left), list(trail.states))
+            (residuals.left, residuals.states)
+            if is_last
+            else (list(residuals.left), list(residuals.states))
         )
         bars = Cotangents(self._types)
 
@@ -182,13 +182,13 @@ class Run(Forward):
                 del state
                 unwind(part.parts, inner)
 
-        bars.add(compress(self._outputs, self._wanted.seeded), given)
+        bars.add(compress(self._outputs, self._spec.seeded), given)
         if states:
             unwind(self._whole.parts, states)
         else:
             back(len(left), left)
         unwind = None  # type: ignore[assignment]  # Its cycle with itself would keep the whole chain alive.
-        slots = compress(range(len(self._wanted.active)), self._wanted.active)
+        slots = compress(range(len(self._spec.active)), self._spec.active)
         return [bars.pop(slot) for slot in slots]
 
 

@@ -104,7 +104,7 @@ class Staged(Block):
     @_once
     def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
         split = self._adjoint(active, seeded, care).split()
-        reverse = _compile(*split.reverse) if any(active) or self.comms else never_reversed
+        reverse = _compile(*split.backward) if any(active) or self.comms else never_reversed
 
         @cache
         def in_two_steps() -> Repeatable:
@@ -113,7 +113,7 @@ class Staged(Block):
                 _compile(*split.once), split.keeping_arguments(_compile(*split.again)), size
             )
 
-        sweep = split.keeping_arguments(_compile(*split.sweep))
+        sweep = split.keeping_arguments(_compile(*split.forward))
         return Halves(
             sweep, reverse, split.reads, split.residual_bytes, in_two_steps if self.comms else None
         )
@@ -121,27 +121,27 @@ class Staged(Block):
     @_once
     @_compiling
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent:
-        return _compile(*self._adjoint(active, seeded, care).forward())
+        return _compile(*self._adjoint(active, seeded, care).tangent())
 
     # These serve a chain that has no other link. The budget is then met by checkpoints in the
     # block's own loops.
 
     @_once
     @_compiling
-    def split(self, wanted: DiffSpec) -> list[Callable[..., Any]]:
-        split = self._adjoint(*wanted).split()
-        return [split.keeping_arguments(_compile(*split.sweep)), _compile(*split.reverse)]
+    def split(self, spec: DiffSpec) -> list[Callable[..., Any]]:
+        split = self._adjoint(*spec).split()
+        return [split.keeping_arguments(_compile(*split.forward)), _compile(*split.backward)]
 
     @_once
     @_compiling
-    def joined(self, wanted: DiffSpec) -> Callable[..., Any]:
-        return _compile(*self._adjoint(*wanted).joined())
+    def joined(self, spec: DiffSpec) -> Callable[..., Any]:
+        return _compile(*self._adjoint(*spec).joined())
 
     @_once
     @_compiling
-    def second_order(self, wanted: DiffSpec) -> Callable[..., Any]:
+    def second_order(self, spec: DiffSpec) -> Callable[..., Any]:
         """`(tape, inputs, bars, dots) -> the tangents of the cotangents`."""
-        return _compile(*self._adjoint(*wanted).second_order())
+        return _compile(*self._adjoint(*spec).second_order())
 
     def _adjoint(
         self, active: Flags, seeded: Flags, care: Care, budget: float = math.inf

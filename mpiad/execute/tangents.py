@@ -15,7 +15,7 @@ def of_links(
     types: Sequence[tuple[Any, np.dtype]],
     is_active: Sequence[bool],
     outputs: Sequence[int],
-    wanted: transform.DiffSpec,
+    spec: transform.DiffSpec,
 ) -> Tangent | None:
     """With tangents for the active inputs and of the seeded outputs.
 
@@ -31,7 +31,7 @@ def of_links(
             tuple([is_active[slot] for slot in results]),
         )
         if key not in made:
-            made[key] = block.tangent(key[1], key[2], wanted.care)
+            made[key] = block.tangent(key[1], key[2], spec.care)
         if (push := made[key]) is None:
             return None
         steps.append((push, inputs, results, [slot for slot in inputs if slot not in used]))
@@ -40,7 +40,7 @@ def of_links(
     def tangent(tape: Any, given: list[Any], given_dots: list[Any]) -> tuple[list[Any], list[Any]]:
         values, dots = (
             dict(enumerate(given)),
-            dict(zip(compress(range(len(given)), wanted.active), given_dots)),
+            dict(zip(compress(range(len(given)), spec.active), given_dots)),
         )
 
         def dot(slot: int) -> Any:
@@ -54,6 +54,6 @@ def of_links(
             for slot in dying:
                 values.pop(slot, None)
                 dots.pop(slot, None)
-        return [values[slot] for slot in outputs], list(map(dot, compress(outputs, wanted.seeded)))
+        return [values[slot] for slot in outputs], list(map(dot, compress(outputs, spec.seeded)))
 
     return tangent

@@ -203,7 +203,7 @@ class Evaluation:
         # The ranks have matched a recording's messages already, so both sweeps can be one
         # executable.
         with self.group.together(), self.captured.semantics():
-            gradient = self.chain.joined(self.wanted(seeded, care))
+            gradient = self.chain.joined(self.spec(seeded, care))
         with self.captured.semantics():
             return cast(tuple[list[Any], list[Any]], self.new_tape().run(gradient, inputs, bars))
 
@@ -212,7 +212,7 @@ class Evaluation:
     ) -> tuple[list[Any], Callable[..., list[Any]]]:
         semantics, tape = self.captured.semantics, self.new_tape()
         with self.group.together(), semantics():
-            sweep, reverse = self.chain.split(self.wanted(seeded, care), is_reversed_once)
+            sweep, reverse = self.chain.split(self.spec(seeded, care), is_reversed_once)
         with semantics():
             results, kept = tape.run(sweep, inputs)
         if not self.captured.is_recorded:
@@ -368,7 +368,7 @@ class Evaluation:
         tape.shortcuts = self._shortcuts
         return tape
 
-    def wanted(self, seeded: list[bool], care: Care = Care.PLAIN) -> DiffSpec:
+    def spec(self, seeded: list[bool], care: Care = Care.PLAIN) -> DiffSpec:
         count = len(self.invocation.leaves)
         active = tuple(
             index < count or loss is not None for index, loss in enumerate(self.captured.losses)

@@ -28,7 +28,7 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
 
     def pushed(inputs: list[Any], care: Care) -> tuple[list[Any], list[Any]]:
         with group.together(), captured.semantics():
-            forward = evaluation.chain.tangent(evaluation.wanted(seeded, care))
+            forward = evaluation.chain.tangent(evaluation.spec(seeded, care))
             assert forward, "a call with no forward mode is refused as it is recorded"
         tape, zeros = evaluation.new_tape(), list(map(np.zeros_like, _lost(evaluation)))
         with captured.semantics():
@@ -85,7 +85,7 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
     def run(dots: list[Any]) -> list[Any]:
         def products(inputs: list[Any], care: Care) -> list[Any]:
             with group.together(), captured.semantics():
-                product = evaluation.chain.staged.second_order(evaluation.wanted(seeded, care))
+                product = evaluation.chain.staged.second_order(evaluation.spec(seeded, care))
             with captured.semantics():
                 return list(
                     evaluation.new_tape().run(

@@ -98,8 +98,8 @@ def value_and_grad(
         split: Split, constants: Sequence[Any], leaves: list[Any]
     ) -> tuple[Any, list[Any], list[Any]]:
         sweep, reverse, inputs = (
-            split.keeping_arguments(split.sweep[0]),
-            split.reverse[0],
+            split.keeping_arguments(split.forward[0]),
+            split.backward[0],
             [*leaves, *constants],
         )
         tape, parts = callback(begin, site, [INTEGER] * 2, inputs)

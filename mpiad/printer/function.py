@@ -88,7 +88,7 @@ class _Assembly:
         active = [number in wanted for number in range(len(inputs))]
         split = transform.Adjoint(program, active, seeded, f.care, is_printed=True).split()
         (sweep, _), (reverse, _) = (
-            compat.trace(half, *shapes) for half, shapes in (split.sweep, split.reverse)
+            compat.trace(half, *shapes) for half, shapes in (split.forward, split.backward)
         )
 
         b.effect("# Forward sweep", [])

@@ -7,9 +7,9 @@ from mpiad.transform.analysis.fingerprint import fingerprint
 from mpiad.transform.analysis.replication import (
     Replication,
     connects,
+    replication_of_inputs,
     shared_by_both,
     sharing,
-    sharing_of_inputs,
 )
 from mpiad.transform.analysis.tail import Tail, describe, tails
 from mpiad.transform.checkpoints import size_of, too_large
@@ -46,9 +46,9 @@ __all__ = [
     "is_a_report",
     "may_be_patched",
     "optimised",
+    "replication_of_inputs",
     "shared_by_both",
     "sharing",
-    "sharing_of_inputs",
     "size_of",
     "tails",
     "too_large",

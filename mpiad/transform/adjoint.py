@@ -11,11 +11,11 @@ import numpy as np
 from mpiad import compat
 from mpiad.compat import Program
 from mpiad.transform import checkpoints
+from mpiad.transform.backward import backward
 from mpiad.transform.custom_rules import require_formulas, with_forward_rules
+from mpiad.transform.forward import forward, received
 from mpiad.transform.plan import Care, Plan, exactly
-from mpiad.transform.reverse import reverse
 from mpiad.transform.rewriting import with_plain_loops
-from mpiad.transform.sweep import received, sweep
 from mpiad.transform.tangent import tangent
 
 _TAPE = jax.ShapeDtypeStruct((), np.int32)
@@ -35,14 +35,14 @@ class DiffSpec(NamedTuple):
 
 
 class Split(NamedTuple):
-    sweep: Staging  # (tape, args) -> results, trail
-    # (tape, kept, bars) -> cotangents, where `kept` is the arguments that it reads and the trail
-    reverse: Staging
+    forward: Staging  # (tape, args) -> results, residuals
+    # (tape, kept, bars) -> cotangents, where `kept` is the arguments that it reads and the residuals
+    backward: Staging
     reads: list[bool]
     residual_bytes: int
     # For a caller that checkpoints: the sweep in two steps.
     once: Staging  # (tape, args) -> results, received
-    again: Staging  # (received, args) -> results, trail
+    again: Staging  # (received, args) -> results, residuals
 
     def keeping_arguments(self, sweep: Callable[..., Any]) -> Callable[..., Any]:
         """From the sweep, compiled or not, one that returns `kept`.
@@ -51,8 +51,8 @@ class Split(NamedTuple):
         """
 
         def first(tape: Any, args: list[Any]) -> tuple[list[Any], list[Any]]:
-            results, trail = sweep(tape, args)
-            return results, _select(args, self.reads) + trail
+            results, residuals = sweep(tape, args)
+            return results, _select(args, self.reads) + residuals
 
         return first
 
@@ -95,50 +95,50 @@ class Adjoint:
         def gradient(
             tape: jax.Array, args: list[Any], bars: list[Any]
         ) -> tuple[list[Any], list[Any]]:
-            results, trail = sweep(self._plan, tape, args)
-            return results, self._reverse(tape, (args, trail), bars)
+            results, residuals = forward(self._plan, tape, args)
+            return results, self._backward(tape, (args, residuals), bars)
 
         return gradient, (_TAPE, self._args, self._bars)
 
     def split(self) -> Split:
-        forward, (results, trail) = compat.trace(
-            lambda tape, args: sweep(self._plan, tape, args), _TAPE, self._args
+        swept, (results, residuals) = compat.trace(
+            lambda tape, args: forward(self._plan, tape, args), _TAPE, self._args
         )
-        backward, _ = compat.trace(self._reverse, _TAPE, (self._args, trail), self._bars)
-        backward, used = compat.without_dead_code(backward)
-        state = jax.tree.leaves((self._args, trail))
+        pullback, _ = compat.trace(self._backward, _TAPE, (self._args, residuals), self._bars)
+        pullback, used = compat.without_dead_code(pullback)
+        state = jax.tree.leaves((self._args, residuals))
         is_kept = used[1 : 1 + len(state)]
 
         def first(tape: jax.Array, args: list[Any]) -> tuple[list[Any], list[Any]]:
-            outputs = compat.run(forward, tape, *args)
+            outputs = compat.run(swept, tape, *args)
             return outputs[: len(results)], _select(outputs[len(results) :], is_kept[len(args) :])
 
         def once(tape: jax.Array, args: list[Any]) -> tuple[list[Any], Any]:
-            outputs, trail = sweep(self._plan, tape, args)
-            return outputs, received(self._plan, trail)
+            outputs, residuals = forward(self._plan, tape, args)
+            return outputs, received(self._plan, residuals)
 
         def again(earlier: Any, args: list[Any]) -> tuple[list[Any], list[Any]]:
-            outputs, trail = sweep(self._plan, jnp.int32(0), args, earlier)
-            return outputs, _select(jax.tree.leaves(trail), is_kept[len(args) :])
+            outputs, residuals = forward(self._plan, jnp.int32(0), args, earlier)
+            return outputs, _select(jax.tree.leaves(residuals), is_kept[len(args) :])
 
         def second(tape: jax.Array, kept: list[Any], bars: list[Any]) -> list[Any]:
             return compat.run(
-                backward, *_select([tape], used), *kept, *_select(bars, used[1 + len(state) :])
+                pullback, *_select([tape], used), *kept, *_select(bars, used[1 + len(state) :])
             )
 
         shapes = _TAPE, _select(state, is_kept), self._bars
         return Split(
-            sweep=(first, (_TAPE, self._args)),
-            reverse=(second, shapes),
+            forward=(first, (_TAPE, self._args)),
+            backward=(second, shapes),
             reads=is_kept[: len(self._args)],
             residual_bytes=checkpoints.size_of(
-                _select(jax.tree.leaves(trail), is_kept[len(self._args) :])
+                _select(jax.tree.leaves(residuals), is_kept[len(self._args) :])
             ),
             once=(once, (_TAPE, self._args)),
-            again=(again, (received(self._plan, trail), self._args)),
+            again=(again, (received(self._plan, residuals), self._args)),
         )
 
-    def forward(self) -> Staging:
+    def tangent(self) -> Staging:
         """`(tape, args, dots) -> (results, tangents)`, with dots for the active inputs and the
         seeded outputs.
         """
@@ -172,9 +172,9 @@ class Adjoint:
 
         return product, (*shapes, _select(self._args, self._active))
 
-    def _reverse(self, tape: jax.Array, state: Any, bars: list[Any]) -> list[Any]:
-        args, trail = state
-        arg_bars = reverse(self._plan, tape, args, trail, _spread(bars, self._seeded))
+    def _backward(self, tape: jax.Array, state: Any, bars: list[Any]) -> list[Any]:
+        args, residuals = state
+        arg_bars = backward(self._plan, tape, args, residuals, _spread(bars, self._seeded))
         filled = [jnp.zeros_like(arg) if bar is None else bar for arg, bar in zip(args, arg_bars)]
         return _select(filled, self._active)
 

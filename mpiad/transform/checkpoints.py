@@ -92,7 +92,7 @@ def size_of(arrays: Iterable[Any]) -> int:
 
 
 def _estimate(program: Program, levels: int) -> tuple[int, int]:
-    """The most bytes that the trail takes at one time, and those of what effects return."""
+    """The most bytes that the residuals takes at one time, and those of what effects return."""
     held = received = 0
     for eqn in program.jaxpr.eqns:
         results, inner = size_of(variable.aval for variable in eqn.outvars), []

@@ -42,7 +42,7 @@ class Care(Enum):
 
 
 @dataclass
-class Stretch:
+class LocalWork:
     """Consecutive equations without effects.
 
     Nothing of them is taped: reverse recomputes them under `jax.vjp`.
@@ -69,7 +69,7 @@ class Values:
     def write(self, variables: Iterable[Var], values: Iterable[Any]) -> None:
         self._values.update(zip(variables, values))
 
-    def run(self, stretch: Stretch) -> None:
+    def run(self, stretch: LocalWork) -> None:
         for eqn in stretch.eqns:
             with compat.origin(eqn):
                 self.write(eqn.outvars, compat.bind(eqn, self.read(eqn.invars)))
@@ -129,16 +129,16 @@ class Plan:
         self.program, self.care, self.levels, self.in_loop = program, care, levels, in_loop
         self.depth, self.is_printed = depth, is_printed
         self.is_active = ACTIVITY.variables(program, active_inputs)
-        self.steps: list[Stretch | JaxprEqn] = []
+        self.steps: list[LocalWork | JaxprEqn] = []
         self._inner: dict[int, list[Plan]] = {}
         for eqn in program.jaxpr.eqns:
             if self._is_taped(eqn):
                 self.steps.append(eqn)
                 self._inner[id(eqn)] = self._plan_inside(eqn)
-            elif self.steps and isinstance(last := self.steps[-1], Stretch):
+            elif self.steps and isinstance(last := self.steps[-1], LocalWork):
                 last.eqns.append(eqn)
             else:
-                self.steps.append(Stretch([eqn]))
+                self.steps.append(LocalWork([eqn]))
 
     def inside(self, eqn: JaxprEqn) -> list["Plan"]:
         """The plans of a taped equation's body or branches."""

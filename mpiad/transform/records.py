@@ -12,7 +12,7 @@ from mpiad import compat, rules
 
 @jax.tree_util.register_static
 class Layout:
-    """How a record's arrays lie in the store. It is a part of the trail that holds no arrays.
+    """How a record's arrays lie in the store. It is a part of the residuals that holds no arrays.
 
     A record is what the iteration received, which lasts, and then what can be computed again from
     that.

@@ -19,7 +19,7 @@ from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Scan, While
 from mpiad.errors import Error, located
 from mpiad.rules import RULES
 from mpiad.transform import slopes, solves
-from mpiad.transform.plan import Plan, Stretch, Values, exactly
+from mpiad.transform.plan import LocalWork, Plan, Values, exactly
 
 Pairs = tuple[list[Any], list[Any]]
 
@@ -33,10 +33,10 @@ def tangent(plan: Plan, tape: Any, args: Sequence[Any], dots: Sequence[Any]) -> 
         return [None if isinstance(atom, Literal) else tangents.get(atom) for atom in atoms]
 
     for step in plan.steps:
-        for eqn in step.eqns if isinstance(step, Stretch) else [step]:
+        for eqn in step.eqns if isinstance(step, LocalWork) else [step]:
             operands, operand_dots = values.read(eqn.invars), read(eqn.invars)
             with compat.origin(eqn):
-                if isinstance(step, Stretch):
+                if isinstance(step, LocalWork):
                     results, result_dots = _local(eqn, plan, operands, operand_dots)
                 else:
                     results, result_dots = _taped(eqn, plan, tape, operands, operand_dots)

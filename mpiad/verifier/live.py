@@ -194,7 +194,7 @@ def _read(process: Process, evaluation: Evaluation) -> None:
         process.lack(_UNPROVEN.format(site, what))
 
     inputs, outputs = evaluation.captured.inputs, evaluation.captured.outputs
-    gradient = evaluation.chain.joined(evaluation.wanted([True] * len(outputs)))
+    gradient = evaluation.chain.joined(evaluation.spec([True] * len(outputs)))
     program, _ = compat.trace(gradient, np.int32(0), inputs, outputs)
     known = [
         UNKNOWN if is_differentiable(x.dtype) else given

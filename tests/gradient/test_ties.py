@@ -177,8 +177,8 @@ def test_a_kink_at_a_zero_dividend_is_none_for_the_divisor(front_end, monkeypatc
     def is_smooth(depth, momentum):
         return (W * (abs(momentum / depth) - 2 * front_end.maximum(momentum / depth, 0))).sum()
 
-    cares, wanted = [], Evaluation.wanted
-    monkeypatch.setattr(Evaluation, "wanted", lambda *args: cares.append(args[-1]) or wanted(*args))
+    cares, spec = [], Evaluation.spec
+    monkeypatch.setattr(Evaluation, "spec", lambda *args: cares.append(args[-1]) or spec(*args))
     monkeypatch.setattr("mpiad.execute.choosing.repays", lambda *_: True)
     depth, momentum = front_end.asarray(W), front_end.asarray([0.0, 0.0, 7.0, 0.0])
     np.testing.assert_allclose(

@@ -35,7 +35,7 @@ class _Replication(Flow[Replication]):
         return super().solved(solve, operands)
 
 
-def sharing_of_inputs(is_local: Sequence[bool]) -> list[Replication]:
+def replication_of_inputs(is_local: Sequence[bool]) -> list[Replication]:
     """An input is local if it is active and not replicated."""
     return [frozenset() if local else None for local in is_local]
 

@@ -4,7 +4,7 @@
 native/fused.cc runs those.
 """
 
-from mpiad.execute.interpreter.fused.grouping import grouped
 from mpiad.execute.interpreter.fused.nest import Nest
+from mpiad.execute.interpreter.fused.nesting import grouped
 
 __all__ = ["Nest", "grouped"]

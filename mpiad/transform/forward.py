@@ -18,7 +18,7 @@ from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Scan, While
 from mpiad.rules import RULES
 from mpiad.transform import checkpoints, solves
 from mpiad.transform.analysis.dataflow import has_derivative
-from mpiad.transform.plan import Plan, Stretch, Values
+from mpiad.transform.plan import LocalWork, Plan, Values
 from mpiad.transform.records import Layout, Run
 
 
@@ -29,32 +29,34 @@ class Taped(NamedTuple):
     inside: Any
 
 
-def sweep(
+def forward(
     plan: Plan, tape: jax.Array, args: Sequence[Any], earlier: Any = None
 ) -> tuple[list[Any], list[Taped]]:
-    """The program's results and its trail. `tape` numbers the runtime's record of the messages.
+    """The program's results and its residuals. `tape` numbers the runtime's record of the messages.
 
     Given what an `earlier` sweep has `received`, it runs no effect again.
     """
-    values, trail = Values.entering(plan.program, args), list[Taped]()
+    values, residuals = Values.entering(plan.program, args), list[Taped]()
     for step in plan.steps:
-        if isinstance(step, Stretch):
+        if isinstance(step, LocalWork):
             values.run(step)
             continue
         with compat.origin(step):
-            trail.append(
-                _sweep_equation(
-                    step, plan, tape, values.read(step.invars), earlier and earlier[len(trail)]
+            residuals.append(
+                _forward_equation(
+                    step, plan, tape, values.read(step.invars), earlier and earlier[len(residuals)]
                 )
             )
-        values.write(step.outvars, trail[-1].results)
-    return values.read(plan.program.jaxpr.outvars), trail
+        values.write(step.outvars, residuals[-1].results)
+    return values.read(plan.program.jaxpr.outvars), residuals
 
 
-def received(plan: Plan, trail: list[Taped]) -> list[Any]:
-    """The part of a trail that cannot be computed again."""
+def received(plan: Plan, residuals: list[Taped]) -> list[Any]:
+    """The part of a residuals that cannot be computed again."""
     parts: list[Any] = []
-    for eqn, taped in zip((step for step in plan.steps if not isinstance(step, Stretch)), trail):
+    for eqn, taped in zip(
+        (step for step in plan.steps if not isinstance(step, LocalWork)), residuals
+    ):
         plans = plan.inside(eqn)
         match compat.structure(eqn):
             case Call():
@@ -73,26 +75,26 @@ def received(plan: Plan, trail: list[Taped]) -> list[Any]:
     return parts
 
 
-def _sweep_equation(
+def _forward_equation(
     eqn: JaxprEqn, plan: Plan, tape: jax.Array, operands: list[Any], earlier: Any
 ) -> Taped:
     plans = plan.inside(eqn)
     match compat.structure(eqn):
         case Call():
-            return Taped(*sweep(plans[0], tape, operands, earlier))
+            return Taped(*forward(plans[0], tape, operands, earlier))
         case Cond():
-            return _sweep_cond(plans, tape, operands, earlier)
+            return _forward_cond(plans, tape, operands, earlier)
         case Scan() as scan:
-            return sweep_scan(scan, plan.levels, plans[0], tape, operands, earlier)
+            return forward_scan(scan, plan.levels, plans[0], tape, operands, earlier)
         case While() as loop if earlier is None:
-            return _sweep_while(loop, plan, plans, tape, operands)
+            return _forward_while(loop, plan, plans, tape, operands)
         case While() as loop:
             return _repeat_while(loop, plans, operands, *earlier)
         case _ if earlier is not None:
             return cast(Taped, earlier)
         case CustomVjp(_, consts):
             # The user's rules may communicate, so the forward one runs here, once, and its pullback
-            # is the trail.
+            # is the residuals.
             moving = [
                 has_derivative(atom) and (n >= consts or plan.is_active(atom))
                 for n, atom in enumerate(eqn.invars)
@@ -103,24 +105,24 @@ def _sweep_equation(
             # one more product.
             results = solves.as_called(solve, operands)
             return Taped(
-                results, sweep(plans[0], tape, solve.operator_inputs(operands, results))[1]
+                results, forward(plans[0], tape, solve.operator_inputs(operands, results))[1]
             )
     if (rule := RULES.get(eqn.primitive)) and rule.is_active(eqn):
         operands = [tape, *operands[1:]]
     return Taped(compat.bind(eqn, operands), None)
 
 
-def sweep_scan(
+def forward_scan(
     scan: Scan, levels: int, plan: Plan, tape: jax.Array, operands: list[Any], earlier: Any
 ) -> Taped:
-    """Inside are the carries and the trail of each iteration, or those of each interval and what
+    """Inside are the carries and the residuals of each iteration, or those of each interval and what
     was received.
     """
     consts, initial, xs = scan.split(operands)
 
     def body(carries: list[Any], sliced: Any) -> tuple[list[Any], Any]:
-        results, trail = sweep(plan, tape, consts + carries + sliced[0], sliced[1])
-        return results[: scan.carries], (results[scan.carries :], (carries, trail))
+        results, residuals = forward(plan, tape, consts + carries + sliced[0], sliced[1])
+        return results[: scan.carries], (results[scan.carries :], (carries, residuals))
 
     if not (parts := checkpoints.intervals(scan.length, levels)):
         final, (ys, inside) = lax.scan(
@@ -129,10 +131,10 @@ def sweep_scan(
         return Taped(final + ys, inside)
 
     def interval(length: int, carries: list[Any], sliced: Any) -> tuple[list[Any], Any]:
-        final, (ys, (_, trails)) = lax.scan(
+        final, (ys, (_, residuals)) = lax.scan(
             body, carries, sliced, length, scan.reverse, scan.unroll
         )
-        return final, (carries, (ys, received(plan, trails)))
+        return final, (carries, (ys, received(plan, residuals)))
 
     state, swept = initial, []
     order = -1 if scan.reverse else 1
@@ -144,12 +146,12 @@ def sweep_scan(
     return Taped(state + ys, (starts, arrived))
 
 
-def _sweep_while(
+def _forward_while(
     loop: While, plan: Plan, plans: list[Plan], tape: jax.Array, operands: list[Any]
 ) -> Taped:
     """Each iteration goes into the runtime's store.
 
-    Inside are the place of those, and the trail of the last test.
+    Inside are the place of those, and the residuals of the last test.
     """
     (test, body), first = plans, loop.test_consts
     consts, initial, _ = loop.loop.split(operands[first:])
@@ -157,14 +159,18 @@ def _sweep_while(
     swept = _TracedOnce(test, tape, operands[:first] + initial)
 
     def tested(place: Any, count: Any, carries: list[Any]) -> tuple[Any, ...]:
-        (goes_on,), trail = swept(operands[:first] + carries)
-        return goes_on, place, count, carries, trail
+        (goes_on,), residuals = swept(operands[:first] + carries)
+        return goes_on, place, count, carries, residuals
 
     def iterate(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        _, place, count, carries, test_trail = state
-        results, trail = sweep(body, tape, consts + carries)
-        lead = place if plan.is_printed else (received(test, test_trail), received(body, trail))
-        layout.describe(record := (lead, carries, test_trail, trail))
+        _, place, count, carries, test_residuals = state
+        results, residuals = forward(body, tape, consts + carries)
+        lead = (
+            place
+            if plan.is_printed
+            else (received(test, test_residuals), received(body, residuals))
+        )
+        layout.describe(record := (lead, carries, test_residuals, residuals))
         if plan.is_printed:
             return tested(rules.append(tape, record), None, results)
         return tested(layout.keep(tape, place, count, record), count + 1, results)
@@ -182,12 +188,12 @@ def _repeat_while(
     consts, initial, _ = loop.loop.split(operands[first:])
 
     def iterate(iteration: Any, carries: list[Any]) -> list[Any]:
-        return sweep(
+        return forward(
             body, run.tape, consts + carries, run.layout.received(run.tape, run.loop, iteration)[1]
         )[0]
 
     final = lax.fori_loop(jnp.int32(0), run.iterations, iterate, initial)
-    return Taped(final, (run, sweep(test, run.tape, operands[:first] + final, last_test)[1]))
+    return Taped(final, (run, forward(test, run.tape, operands[:first] + final, last_test)[1]))
 
 
 def restore(loop: While, plans: list[Plan], operands: list[Any], run: Run, due: jax.Array) -> None:
@@ -204,9 +210,9 @@ def restore(loop: While, plans: list[Plan], operands: list[Any], run: Run, due: 
 
     def iterate(iteration: Any, carries: list[Any]) -> list[Any]:
         earlier = layout.received(tape, number, iteration)
-        _, test_trail = sweep(test, tape, operands[:first] + carries, earlier[0])
-        results, trail = sweep(body, tape, consts + carries, earlier[1])
-        layout.keep(tape, number, iteration, (earlier, carries, test_trail, trail))
+        _, test_residuals = forward(test, tape, operands[:first] + carries, earlier[0])
+        results, residuals = forward(body, tape, consts + carries, earlier[1])
+        layout.keep(tape, number, iteration, (earlier, carries, test_residuals, residuals))
         return results
 
     def advance() -> None:
@@ -220,28 +226,28 @@ def restore(loop: While, plans: list[Plan], operands: list[Any], run: Run, due: 
     lax.cond(latest < due, advance, lambda: None)
 
 
-def _sweep_cond(plans: list[Plan], tape: jax.Array, operands: list[Any], earlier: Any) -> Taped:
-    """The trail has a place for every branch. Those not taken fill theirs with zeros."""
+def _forward_cond(plans: list[Plan], tape: jax.Array, operands: list[Any], earlier: Any) -> Taped:
+    """The residuals has a place for every branch. Those not taken fill theirs with zeros."""
     index, *args = operands
     swept = [_TracedOnce(plan, tape, args, earlier and earlier[n]) for n, plan in enumerate(plans)]
 
     def branch(taken: int) -> Taped:
-        results, trail = swept[taken](args)
+        results, residuals = swept[taken](args)
         blanks = [jax.tree.map(jnp.zeros_like, other.shapes[1]) for other in swept]
-        return Taped(results, [*blanks[:taken], trail, *blanks[taken + 1 :]])
+        return Taped(results, [*blanks[:taken], residuals, *blanks[taken + 1 :]])
 
-    results, trails = lax.switch(
+    results, residuals = lax.switch(
         index, [lambda taken=taken: branch(taken) for taken in range(len(plans))]
     )
-    return Taped(results, (index, trails))
+    return Taped(results, (index, residuals))
 
 
 class _TracedOnce:
-    """A sweep whose trail has the very same structure wherever it is used."""
+    """A sweep whose residuals has the very same structure wherever it is used."""
 
     def __init__(self, plan: Plan, tape: jax.Array, args: list[Any], earlier: Any = None) -> None:
         self._program, self.shapes = compat.trace(
-            lambda tape, args: sweep(plan, tape, args, earlier), tape, args
+            lambda tape, args: forward(plan, tape, args, earlier), tape, args
         )
         self._tape = tape
 

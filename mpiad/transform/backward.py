@@ -22,18 +22,18 @@ from mpiad.rules import RULES, Context, Reversal
 from mpiad.transform import checkpoints, loop_totals, solves, sums
 from mpiad.transform.analysis.activity import useful_inputs, useful_loop_inputs, useful_while_inputs
 from mpiad.transform.analysis.dataflow import has_derivative
-from mpiad.transform.plan import Plan, Stretch, Values, exactly
+from mpiad.transform.forward import Taped, forward_scan, restore
+from mpiad.transform.plan import LocalWork, Plan, Values, exactly
 from mpiad.transform.special.singularities import bind_safely
-from mpiad.transform.sweep import Taped, restore, sweep_scan
 
 
-def reverse(
-    plan: Plan, tape: jax.Array, args: Sequence[Any], trail: list[Taped], bars: Sequence[Any]
+def backward(
+    plan: Plan, tape: jax.Array, args: Sequence[Any], residuals: list[Taped], bars: Sequence[Any]
 ) -> list[Any]:
-    values, entries = Values.entering(plan.program, args), iter(trail)
+    values, entries = Values.entering(plan.program, args), iter(residuals)
     inside = {}
     for step in plan.steps:
-        if isinstance(step, Stretch):
+        if isinstance(step, LocalWork):
             values.run(step)
         else:
             results, inside[id(step)] = next(entries)
@@ -48,21 +48,21 @@ def reverse(
 
     accumulate(plan.program.jaxpr.outvars, bars)
     for step in reversed(plan.steps):
-        if isinstance(step, Stretch):
-            accumulate(*_reverse_stretch(step, plan, values, cotangents))
+        if isinstance(step, LocalWork):
+            accumulate(*_backward_stretch(step, plan, values, cotangents))
             continue
         taped = Taped(values.read(step.outvars), inside[id(step)])
         result_bars = [cotangents.pop(variable, None) for variable in step.outvars]
         with compat.origin(step):
             accumulate(
                 step.invars,
-                _reverse_equation(step, plan, tape, values.read(step.invars), taped, result_bars),
+                _backward_equation(step, plan, tape, values.read(step.invars), taped, result_bars),
             )
     return [cotangents.get(variable) for variable in plan.program.jaxpr.invars]
 
 
-def _reverse_stretch(
-    stretch: Stretch, plan: Plan, values: Values, cotangents: dict[Var, Any]
+def _backward_stretch(
+    stretch: LocalWork, plan: Plan, values: Values, cotangents: dict[Var, Any]
 ) -> tuple[list[Var], Sequence[Any]]:
     seeded = [
         variable for eqn in stretch.eqns for variable in eqn.outvars if variable in cotangents
@@ -100,25 +100,25 @@ def _reverse_stretch(
     )
 
 
-def _reverse_equation(
+def _backward_equation(
     eqn: JaxprEqn, plan: Plan, tape: jax.Array, operands: list[Any], taped: Taped, bars: list[Any]
 ) -> list[Any]:
     plans = plan.inside(eqn)
     match compat.structure(eqn):
         case Call():
-            return reverse(plans[0], tape, operands, taped.inside, bars)
+            return backward(plans[0], tape, operands, taped.inside, bars)
         case Cond():
-            return _reverse_cond(plans, tape, operands, taped.inside, bars)
+            return _backward_cond(plans, tape, operands, taped.inside, bars)
         case Scan() as scan:
-            return _reverse_scan(scan, plan.levels, plans[0], tape, operands, taped.inside, bars)
+            return _backward_scan(scan, plan.levels, plans[0], tape, operands, taped.inside, bars)
         case While() as loop:
-            return _reverse_while(loop, plans, tape, operands, taped, bars)
+            return _backward_while(loop, plans, tape, operands, taped, bars)
         case CustomVjp():
             # Zeros too: the rule's messages have peers.
             given = exactly(list(map(has_derivative, eqn.outvars)), bars, taped.results)
             return list(taped.inside([bar for bar in given if bar is not None])[0])
         case LinearSolve() as solve:
-            return _reverse_solve(solve, plans[0], tape, operands, taped, bars)
+            return _backward_solve(solve, plans[0], tape, operands, taped, bars)
     operand_bars: list[Any] = [None] * len(operands)
     rule = RULES.get(eqn.primitive)
     if rule and rule.adjoint and rule.is_active(eqn):
@@ -137,17 +137,17 @@ def _reverse_equation(
     return operand_bars
 
 
-def _reverse_cond(
+def _backward_cond(
     plans: list[Plan], tape: jax.Array, operands: list[Any], inside: Any, bars: list[Any]
 ) -> list[Any]:
-    (index, trails), args = inside, operands[1:]
+    (index, residuals), args = inside, operands[1:]
     seeded = [bar is not None for bar in bars]
     wanted = list(
         map(any, zip(*(_active_among(plan, useful_inputs(plan.program, seeded)) for plan in plans)))
     )
 
     def branch(taken: int) -> list[Any]:
-        return exactly(wanted, reverse(plans[taken], tape, args, trails[taken], bars), args)
+        return exactly(wanted, backward(plans[taken], tape, args, residuals[taken], bars), args)
 
     return [
         None,
@@ -155,7 +155,7 @@ def _reverse_cond(
     ]
 
 
-def _reverse_scan(
+def _backward_scan(
     scan: Scan,
     levels: int,
     plan: Plan,
@@ -175,9 +175,9 @@ def _reverse_scan(
         )
 
     def body(state: Any, sliced: Any) -> tuple[Any, list[Any]]:
-        (totals, carry_bars), (x, (carries, trail), y_bars) = state, sliced
+        (totals, carry_bars), (x, (carries, residuals), y_bars) = state, sliced
         args = consts + carries + x
-        arg_bars = exactly(wanted, reverse(plan, tape, args, trail, carry_bars + y_bars), args)
+        arg_bars = exactly(wanted, backward(plan, tape, args, residuals, carry_bars + y_bars), args)
         const_bars, carry_bars, x_bars = scan.split(arg_bars)
         return (loop_totals.added(totals, const_bars), carry_bars), x_bars
 
@@ -189,7 +189,7 @@ def _reverse_scan(
 
         def interval(length: int, state: Any, sliced: Any) -> tuple[Any, Any]:
             carries, (x, earlier, y_bars) = sliced
-            again = sweep_scan(
+            again = forward_scan(
                 scan._replace(length=length), levels - 1, plan, tape, consts + carries + x, earlier
             )
             start = opened(length, levels - 1), state[1]
@@ -215,7 +215,7 @@ def _reverse_scan(
     return list(loop_totals.closed(const_bars, zeros) + carry_bars + x_bars)
 
 
-def _reverse_while(
+def _backward_while(
     loop: While,
     plans: list[Plan],
     tape: jax.Array,
@@ -237,19 +237,19 @@ def _reverse_while(
     def added(totals: list[Any], more: list[Any]) -> list[Any]:
         return jax.tree.map(jnp.add, totals, exactly(wanted, more, operands))
 
-    def through_test(totals: list[Any], carries: list[Any], trail: list[Taped]) -> list[Any]:
-        tested = reverse(test, tape, operands[:first] + carries, trail, [None])
+    def through_test(totals: list[Any], carries: list[Any], residuals: list[Taped]) -> list[Any]:
+        tested = backward(test, tape, operands[:first] + carries, residuals, [None])
         return added(totals, [*tested[:first], *[None] * len(consts), *tested[first:]])
 
     def through_iteration(
-        totals: list[Any], carries: list[Any], test_trail: Any, body_trail: Any
+        totals: list[Any], carries: list[Any], test_residuals: Any, body_residuals: Any
     ) -> list[Any]:
-        arg_bars = reverse(body, tape, consts + carries, body_trail, totals[fixed:])
+        arg_bars = backward(body, tape, consts + carries, body_residuals, totals[fixed:])
         totals = added(
             exactly(wanted, totals[:fixed] + [None] * len(carries), operands),
             [None] * first + arg_bars,
         )
-        return through_test(totals, carries, test_trail)
+        return through_test(totals, carries, test_residuals)
 
     def from_the_list(state: loop_totals.State) -> loop_totals.State:
         previous, *record = rules.load(tape, state[0], run.layout.shapes)
@@ -272,7 +272,7 @@ def _reverse_while(
     )
 
 
-def _reverse_solve(
+def _backward_solve(
     solve: LinearSolve,
     plan: Plan,
     tape: jax.Array,
@@ -286,7 +286,7 @@ def _reverse_solve(
     count, consts = len(solve.rhs), solve.system.operator_consts
     x_bar = exactly([True] * count, bars, taped.results)
     b_bar = solves.transposed(solve, operands, x_bar)
-    arg_bars = reverse(
+    arg_bars = backward(
         plan,
         tape,
         solve.operator_inputs(operands, taped.results),
