@@ -12,8 +12,8 @@ from numpy import ndarray
 from mpiad.capture.dispatch import display, following, iteration, properties, unknown
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory import lineage
+from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, Buffer
 from mpiad.capture.memory.reach import CONTAINERS
-from mpiad.capture.memory.shadow import SCALAR_TYPES, TRACKED_DTYPES, Buffer
 from mpiad.capture.numpy import records
 from mpiad.capture.python import integers, keys
 from mpiad.capture.scipy import sparse_calls, sparse_items

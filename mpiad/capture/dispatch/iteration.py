@@ -14,7 +14,7 @@ import numpy as np
 from mpiad.capture.dispatch import following, interruptions, unknown
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory import lineage
-from mpiad.capture.memory.shadow import TRACKED_DTYPES
+from mpiad.capture.memory.buffers import TRACKED_DTYPES
 from mpiad.capture.numpy import records
 from mpiad.capture.python import integers, keys, text
 from mpiad.capture.session import Call, Session

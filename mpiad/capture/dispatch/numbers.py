@@ -14,7 +14,8 @@ import numpy as np
 from numpy import float32, ndarray
 
 from mpiad.capture.decisions.log import Decisions, Source
-from mpiad.capture.memory.shadow import Buffer, Shadow
+from mpiad.capture.memory.buffers import Buffer
+from mpiad.capture.memory.shadow import Shadow
 from mpiad.execute import OPERATIONS, Decision
 from mpiad.trace.addresses import address
 from mpiad.trace.stretches import DOUBLE, SINGLE, Stretch, Test

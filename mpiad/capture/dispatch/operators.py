@@ -9,8 +9,8 @@ from numpy import ndarray
 from mpiad.capture.dispatch import following, iteration, unknown
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory import variables
+from mpiad.capture.memory.buffers import SCALAR_TYPES
 from mpiad.capture.memory.reach import reachable
-from mpiad.capture.memory.shadow import SCALAR_TYPES
 from mpiad.capture.numpy import ufuncs
 from mpiad.capture.numpy.ufuncs import NUMERIC
 from mpiad.capture.scipy import sparse_calls

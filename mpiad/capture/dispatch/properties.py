@@ -11,8 +11,8 @@ import numpy as np
 
 from mpiad.capture.dispatch import display, following, unknown
 from mpiad.capture.instrument import sources
+from mpiad.capture.memory.buffers import SCALAR_TYPES
 from mpiad.capture.memory.reach import reachable
-from mpiad.capture.memory.shadow import SCALAR_TYPES
 from mpiad.capture.numba import jitclasses
 from mpiad.capture.session import Call, Session
 

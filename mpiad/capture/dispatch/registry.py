@@ -17,8 +17,8 @@ from mpiad import compat
 from mpiad.capture.dispatch import unknown
 from mpiad.capture.dispatch.signatures import give_up
 from mpiad.capture.instrument import sources
+from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.memory.reach import captured
-from mpiad.capture.memory.shadow import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.session import (
     ARRAY_TYPES,
     Call,

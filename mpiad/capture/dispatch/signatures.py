@@ -26,8 +26,8 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.capture.dispatch import iteration, unknown
+from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, origin
 from mpiad.capture.memory.reach import reachable
-from mpiad.capture.memory.shadow import SCALAR_TYPES, TRACKED_DTYPES, origin
 from mpiad.capture.session import (
     ARRAY_TYPES,
     Call,

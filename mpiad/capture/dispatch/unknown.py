@@ -19,10 +19,10 @@ from numpy import ndarray
 
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory import lineage, solver_inputs, storage
+from mpiad.capture.memory.buffers import C_DATA, SCALAR_TYPES, TRACKED_DTYPES
+from mpiad.capture.memory.derived import Lineage
 from mpiad.capture.memory.keepers import Kept, has_compiled_code, is_own_build
-from mpiad.capture.memory.lineage import Lineage
 from mpiad.capture.memory.reach import captured, is_opaque, newness, reachable
-from mpiad.capture.memory.shadow import C_DATA, SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.session import ARRAY_TYPES, Call, Session, Unsupported, fresh
 from mpiad.trace.tape import Value
 

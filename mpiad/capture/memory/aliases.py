@@ -16,7 +16,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.lib.array_utils import byte_bounds
 
-from mpiad.capture.memory.shadow import origin
+from mpiad.capture.memory.buffers import origin
 from mpiad.capture.session import Session
 from mpiad.trace.tape import Node, Op, Value
 

@@ -15,8 +15,8 @@ from weakref import WeakValueDictionary
 from numpy import ndarray
 
 from mpiad.capture.instrument import sources
+from mpiad.capture.memory.buffers import origin
 from mpiad.capture.memory.reach import newness, reachable
-from mpiad.capture.memory.shadow import origin
 from mpiad.capture.session import Session
 from mpiad.capture.solvers.footprint import Footprint
 from mpiad.trace.tape import Value

@@ -20,12 +20,14 @@ import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
 
+from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, origin
+from mpiad.capture.memory.derived import Lineage
 from mpiad.capture.memory.reach import reachable
-from mpiad.capture.memory.shadow import SCALAR_TYPES, TRACKED_DTYPES, Shadow, origin
+from mpiad.capture.memory.shadow import Shadow
 from mpiad.capture.session import Session, fresh, is_representable
 from mpiad.errors import Site
 from mpiad.trace import tape_ops
-from mpiad.trace.stretches import DOUBLE, Stretch
+from mpiad.trace.stretches import DOUBLE
 from mpiad.trace.tape import Node, Op, Value
 
 # A whole number of this size holds more digits of a float than an index or a count plausibly does.
@@ -34,27 +36,6 @@ MANY_DIGITS = 10**7
 A_NUMBER = re.compile(r"(?<![A-Za-z\d])(?<![A-Za-z]-)\d")
 TEXT = (str, bytes)
 _SHARED_INTEGERS = range(-5, 257)
-
-Slot = tuple[Stretch, int]
-
-
-class Lineage:
-    """`label` tells apart things that are made from the same parts, such as two slices of one
-    array.
-    """
-
-    __slots__ = ("is_coarse", "is_digest", "label", "node", "parts")
-
-    def __init__(self, parts: "list[Lineage | Value | Slot]", label: Hashable = None) -> None:
-        self.parts, self.label = parts, label
-        self.node: Node | None = None
-        # Whether it shows so few digits that it stays the same for all arguments nearby, and
-        # whether it is a hash or a checksum, from which no number can be had back.
-        self.is_coarse: bool = parts != []
-        self.is_digest: bool = parts != []
-        for part in parts:
-            self.is_coarse = self.is_coarse and type(part) is Lineage and part.is_coarse
-            self.is_digest = self.is_digest and type(part) is Lineage and part.is_digest
 
 
 class OnTape(dict[Value, Lineage]):

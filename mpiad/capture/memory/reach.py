@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from mpiad.capture.instrument import sources
-from mpiad.capture.memory.shadow import SCALAR_TYPES, origin
+from mpiad.capture.memory.buffers import SCALAR_TYPES, origin
 from mpiad.capture.numba import jitclasses
+from mpiad.scripts import is_library
 
 _EXACT_TYPES = frozenset({int, str, *(np.dtype(code).type for code in "bhilqBHILQ")})
 _INERT_TYPES = _EXACT_TYPES | {
@@ -118,7 +118,7 @@ def captured(function: Any) -> list[Any]:
     """What a function of the user's can get at without being given it."""
     if type(function) is not FunctionType:
         return []
-    if sources.is_library(function.__code__.co_filename):
+    if is_library(function.__code__.co_filename):
         return [getattr(function, "__wrapped__", None)]
     names = names_in(function.__code__)
     found = [function.__globals__.get(name) for name in names]

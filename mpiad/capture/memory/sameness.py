@@ -8,7 +8,8 @@ while `x[0]` is never `x[1]`. Two different ways to one quantity count as differ
 
 from collections.abc import Hashable, Sequence
 
-from mpiad.capture.memory.lineage import Lineage, OnTape, Slot
+from mpiad.capture.memory.derived import Lineage, Slot
+from mpiad.capture.memory.lineage import OnTape
 from mpiad.capture.session import Session
 from mpiad.trace import tape_ops
 from mpiad.trace.stretches import Stretch, stretch_of

@@ -1,7 +1,21 @@
 """Shadow memory: which value on the tape each of the program's real arrays and numbers holds now.
 
+A number or an array is *tracked* if the shadow has a value for it. Whether that value is *active*,
+and so depends on the arguments, is known only once the ranks have compared their tapes. All other
+data is *passive*, and becomes a constant when a recorded operation reads it.
+
 Numbers are known by identity. Arrays are known by the buffer that owns their memory, so making a
-view records nothing and a write through one view shows in all the others.
+view records nothing and a write through one view shows in all the others. A read of a view is a
+node that takes elements from the buffer's value, and a write is a node that makes the buffer's next
+value. Both use a `regions.Region` if the view is a strided box, and otherwise a gather or a
+scatter.
+
+Work on single elements collects in the tape's open *stretch* (see `dispatch/numbers.py`), and
+reaches the buffers' values only when the tape is settled. So every method that reads or replaces a
+buffer's value settles the tape first, except for `peek`.
+
+A *cause* of a thing is a value that is active if any part of the thing is. A *lost* value stands
+for a result whose derivative is unknown: it is an error only if the objective depends on it.
 """
 
 import ctypes
@@ -9,34 +23,49 @@ import functools
 import math
 import mmap
 import sys
-import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy import ndarray
+from numpy.typing import ArrayLike
 
+from mpiad.capture.memory.buffers import (
+    C_DATA,
+    HAS_CELLS,
+    SCALAR_TYPES,
+    TRACKED_DTYPES,
+    Buffer,
+    Index,
+    LentBuffer,
+    in_memory_order,
+    is_alias,
+    lender_id,
+    origin,
+    words,
+)
+from mpiad.capture.memory.buffers import owned as owned
+from mpiad.capture.memory.buffers import word_dtype as word_dtype
+from mpiad.capture.memory.derived import Lineage
 from mpiad.capture.memory.identities import Identities
-from mpiad.capture.mpi.transit import Transit
 from mpiad.errors import Site
 from mpiad.runtime.mpi import MPI
 from mpiad.trace import regions, tape_ops
 from mpiad.trace.addresses import FIRST_FIELDS, WORD_BITS, address, bounds
+from mpiad.trace.stretches import Stretch
 from mpiad.trace.tape import Op, Tape, Type, Value
+from mpiad.typing import Shape
 
-if TYPE_CHECKING:
-    from mpiad.capture.memory.lineage import Lineage
+# A tracked number, which is kept alive so that no other takes its identity. Then come its value and
+# None, or else its slot and the stretch that has the slot.
+Scalar: TypeAlias = tuple[object, Any, Stretch | None]
+# A view that is a box of its owner's elements: the region, where that starts, and the view's type.
+_Box: TypeAlias = tuple[regions.Region, Value, Type]
 
-TRACKED_DTYPES = frozenset(map(np.dtype, "efdFD"))
-SCALAR_TYPES = frozenset({float, complex, *(dtype.type for dtype in TRACKED_DTYPES)})
-
-C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes._Pointer)
-# Whether stretches take its elements.
-_HAS_CELLS = {dtype: dtype.char in "fd" for dtype in TRACKED_DTYPES}
-_HALVES = {dtype: np.finfo(dtype).dtype for dtype in TRACKED_DTYPES}
+_PART_DTYPES = {dtype: np.finfo(dtype).dtype for dtype in TRACKED_DTYPES}
 _SPARE_SCALARS = 1 << 12
 _POSITIONS_KEPT = 8
 _GATHER, _SCATTER = Op(tape_ops.gather), Op(tape_ops.scatter)
@@ -45,142 +74,21 @@ _SHARED_MEMORY = (
     "Send it as a message, or wrap it in mpiad.constant(...) if it should count as fixed."
 )
 _ALIAS = (
-    "Active data is written through np.nditer, ctypes or DLPack. Write to the array itself, or to a"
-    " slice of it."
+    "Active data is written through np.nditer, ctypes or DLPack. "
+    "Write to the array itself, or to a slice of it."
 )
 _BITS = (
-    "Active data is read through an integer view that was made before the function began.\nCompute"
-    " with the floats, or take the view of mpiad.constant(...) if they should count as fixed."
+    "Active data is read through an integer view that was made before the function began.\n"
+    "Compute with the floats, or take the view of mpiad.constant(...) "
+    "if they should count as fixed."
 )
 _UNREADABLE = (
     "mpiad cannot follow data through this dtype, or through a view that reinterprets its bytes."
 )
 
 
-class Buffer(weakref.ref[ndarray]):
-    """An allocation, as a weak reference to its owner: holding a temporary would stop NumPy from
-    reusing its memory.
-
-    `value` has its elements in memory order; if it is not `is_readable`, it only marks dependence.
-    """
-
-    __slots__ = ("address", "cell_dtype", "is_readable", "transits", "type", "value", "writes")
-    __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__
-    is_lent = False
-
-    address: int
-    cell_dtype: np.dtype | None  # Its dtype, if a stretch may read and write its elements.
-    is_readable: bool
-    transits: tuple[Transit, ...]  # The open receives into it.
-    type: Type
-    value: Value
-    writes: int  # Of single elements, which change `value` only when their stretch ends.
-
-    def cover(self, array: ndarray) -> "Buffer":
-        """Stand for this array's memory."""
-        dense, self.is_readable = array, array.flags.c_contiguous and array.dtype in TRACKED_DTYPES
-        if not self.is_readable:
-            dense = words(_in_memory_order(array))
-            self.is_readable = dense.dtype in TRACKED_DTYPES and dense.flags.c_contiguous
-        self.type, self.address, self.writes, self.transits = (
-            (dense.shape, dense.dtype),
-            address(array),
-            0,
-            (),
-        )
-        self.cell_dtype = (
-            dense.dtype
-            if self.is_readable and not self.is_lent and _HAS_CELLS[dense.dtype]
-            else None
-        )
-        return self
-
-    @property
-    def shape(self) -> regions.Shape:
-        return self.type[0]
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.type[1]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.type[0]) * self.type[1].itemsize
-
-
-class _LentBuffer(Buffer):
-    """Of an array over a foreign object's memory. It keeps both alive."""
-
-    __slots__ = ("owner",)
-    is_lent = True
-
-    owner: ndarray
-
-
-def origin(array: ndarray) -> tuple[ndarray, Any]:
-    """The array that owns this one's memory, and the foreign object, such as a bytearray, that
-    lends it, if any.
-    """
-    while (base := array.base) is not None:
-        while not isinstance(base, ndarray):
-            behind = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
-            # A view that numba has made.
-            behind = base.parent if type(base).__name__ == "_MemInfo" else behind
-            if behind is None or behind is base:  # An array of Cython's is its own base.
-                return array, base
-            base = behind
-        array = base
-    return array, None
-
-
-def owned(result: Any) -> Any:
-    """With memory of NumPy's own for each array that numba has made, on which the recorder is
-    faster.
-    """
-    if type(result) is tuple:
-        return tuple(map(owned, result))
-    lender: Any = result.base if isinstance(result, ndarray) else None
-    is_new = type(lender).__name__ == "_MemInfo" and lender.parent is None and lender.refcount == 1
-    return result.copy("K") if is_new else result
-
-
-@functools.cache
-def word_dtype(dtype: np.dtype) -> np.dtype | None:
-    """For a structured dtype, that of its inexact fields, if they have the same one and are aligned
-    for it.
-    """
-    fields = [(field.base, offset) for field, offset, *_ in (dtype.fields or {}).values()]
-    inexact = {field for field, _ in fields if field.kind not in "biuSU"}
-    if (
-        len(inexact) != 1
-        or (word := inexact.pop()) not in TRACKED_DTYPES
-        or dtype.type is not np.void
-    ):
-        return None
-    offsets = [dtype.itemsize, *(offset for field, offset in fields if field == word)]
-    return None if any(offset % word.itemsize for offset in offsets) else word
-
-
-def words(array: ndarray) -> ndarray:
-    """A structured array as floats, with one more axis. Any other array stays as it is."""
-    word = array.dtype.names and word_dtype(array.dtype)
-    return array[..., None].view(word) if isinstance(word, np.dtype) else array
-
-
-def _identity(lender: Any) -> int:
-    """numba makes a new lender each time that it hands out the same memory."""
-    return lender.data if type(lender).__name__ == "_MemInfo" else id(lender)
-
-
-def _is_alias(lender: Any) -> bool:
-    """Whether the memory may be another array's, which cannot be reached from here."""
-    if type(lender).__name__ == "PyCapsule":
-        return "dltensor" in repr(lender)
-    return isinstance(lender, np.nditer | ctypes.Array | ctypes._Pointer)
-
-
 def _is_all_of(buffer: Buffer, array: ndarray) -> bool:
-    """Whether the array shows just what the buffer's value has."""
+    """Whether the array shows just what the buffer's value has, in the same order."""
     is_alike = (
         (array.shape, array.dtype) == buffer.type
         and buffer.is_readable
@@ -189,24 +97,23 @@ def _is_all_of(buffer: Buffer, array: ndarray) -> bool:
     return is_alike and array.size > 0 and FIRST_FIELDS[id(array) >> WORD_BITS] == buffer.address
 
 
-def _in_memory_order(owner: ndarray) -> ndarray:
-    if owner.flags.c_contiguous:
-        return np.asarray(owner)
-    return np.asarray(owner).transpose(
-        sorted(range(owner.ndim), key=lambda axis: -owner.strides[axis])
-    )
+def _first_overlapping(buffers: Sequence[Buffer], start: int, end: int) -> Buffer | None:
+    for buffer in buffers:
+        if start < buffer.address + buffer.nbytes and buffer.address < end:
+            return buffer
+    return None
 
 
 class Shadow:
+    """The tracked numbers, arrays and objects of one recording."""
+
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        # Each object is kept alive, or another could take its identity. Beside a number is its
-        # value and None, or its slot and the stretch that has the slot.
-        self.scalars: dict[int, tuple[Any, Any, Any]] = {}
-        self.most_scalars = _SPARE_SCALARS
+        self.scalars: dict[int, Scalar] = {}  # By the number's identity.
+        self.most_scalars = _SPARE_SCALARS  # Beyond this many, the unused ones are dropped.
         self.tainted = Identities[Value]()  # Opaque objects that were made from tracked data.
-        self.derived: Identities[Lineage] = Identities()  # Text and integers that were.
-        # Of the keys with tracked data that have been put in a dict or a set.
+        self.derived = Identities[Lineage]()  # Text and integers that were.
+        # The hashes of the keys with tracked data that have been put in a dict or a set.
         self.key_hashes: set[int] = set()
         # For the lines that are about to round by a fine step, the least result that counts as
         # having many digits.
@@ -218,14 +125,15 @@ class Shadow:
         # By their owners' identities. One whose owner has died stays until another array takes its
         # place.
         self._buffers: dict[int, Buffer] = {}
-        self._lent: dict[int, list[Buffer]] = {}
-        self._boxes: dict[Hashable, tuple[regions.Region, Value, Type] | None] = {}
+        self._lent: dict[int, list[Buffer]] = {}  # By `lender_id`.
+        self._boxes: dict[Hashable, _Box | None] = {}
         # The last masks, and their positions.
         self._selections = deque[tuple[bytes, Value]](maxlen=_POSITIONS_KEPT)
         self._are_positions: dict[Value, bool] = {}  # Whether an index array has no negative entry.
         self._positions = functools.lru_cache(_POSITIONS_KEPT)(regions.positions)
 
     def find(self, array: ndarray) -> Buffer | None:
+        """The buffer of the array's memory, if that is tracked."""
         owner, lender = array.base, None
         if owner is None:
             owner = array
@@ -237,21 +145,14 @@ class Shadow:
             buffer = self._buffers.get(key)
             return buffer if buffer is not None and buffer() is owner else None
         start, end = bounds(owner)
-        lent = self._all() if _is_alias(lender) else self._lent.get(_identity(lender), ())
-        return next(
-            (
-                known
-                for known in lent
-                if start < known.address + known.nbytes and known.address < end
-            ),
-            None,
-        )
+        lent = self._all() if is_alias(lender) else self._lent.get(lender_id(lender), ())
+        return _first_overlapping(lent, start, end)
 
-    def knows(self, thing: Any) -> bool:
+    def knows(self, thing: object) -> bool:
         """Whether the thing has a cause. Asking about a number leaves the stretch open."""
         return id(thing) in self.scalars or self.cause(thing) is not None
 
-    def cause(self, thing: Any) -> Value | None:
+    def cause(self, thing: object) -> Value | None:
         """A value that all the thing's tracked content depends on, without recording a read."""
         if id(thing) in self.scalars:
             return self.number(thing)
@@ -261,7 +162,7 @@ class Shadow:
             self.tape.settle()
         return self.peek(thing)
 
-    def peek(self, thing: Any) -> Value | None:
+    def peek(self, thing: object) -> Value | None:
         """The cause of anything but a number, less what the open stretch has written."""
         if isinstance(thing, ndarray):
             buffer = self.find(thing)
@@ -278,23 +179,20 @@ class Shadow:
         if isinstance(thing, C_DATA) and (value := self._behind(thing)):
             return value
         if lent := self._lent.get(id(thing)):  # Such as the bytearray behind np.frombuffer.
-            return (
-                lent[0].value if len(lent) == 1 else self.depend([buffer.value for buffer in lent])
-            )
+            values = [buffer.value for buffer in lent]
+            return values[0] if len(values) == 1 else self.depend(values)
         return self.tainted.about(thing)
 
     def _behind(self, thing: Any) -> Value | None:
-        """For an object of ctypes, which may have been laid over an array or point into one."""
+        """The cause of a ctypes object, which may lie over an array or point into one."""
         if isinstance(thing, ctypes._Pointer):
             return self.at(ctypes.cast(thing, ctypes.c_void_p).value or 0)
         return self.at(ctypes.addressof(thing), ctypes.sizeof(thing))
 
     def at(self, start: int, nbytes: int = 1) -> Value | None:
         """The value of the buffer that has memory at these addresses."""
-        end = start + max(1, nbytes)
-        return next(
-            (b.value for b in self._all() if start < b.address + b.nbytes and b.address < end), None
-        )
+        buffer = _first_overlapping(self._all(), start, start + max(1, nbytes))
+        return buffer.value if buffer else None
 
     def place(self, array: ndarray) -> Hashable:
         """Which of its owner's elements an array shows."""
@@ -312,29 +210,34 @@ class Shadow:
         )
 
     def watch_digits(self) -> None:
+        """Have the hooks look for integers with a lineage from now on."""
         if not self.has_digits:
             self.has_digits = True
             self.on_digits()
 
-    def number(self, thing: Any) -> Value:
+    def number(self, thing: object) -> Value:
         """The value of a tracked number."""
-        _, value, stretch = self.scalars[id(thing)]
-        if stretch is not None:
+        value: Value
+        _, value_or_slot, stretch = self.scalars[id(thing)]
+        if stretch is None:
+            value = value_or_slot
+        else:
             self.tape.settle()
-            value = stretch.value(value, np.dtype(type(thing)))
-        return cast(Value, value)
+            value = stretch.value(value_or_slot, np.dtype(type(thing)))
+        return value
 
-    def track(self, number: Any, value: Value) -> None:
+    def track(self, number: object, value: Value) -> None:
         self.scalars[id(number)] = number, value, None
 
-    def forget(self, thing: Any) -> None:
+    def forget(self, thing: object) -> None:
         """Take a number, or all the memory that an array's owner has, for passive from now on."""
         self.scalars.pop(id(thing), None)
         if isinstance(thing, ndarray):
             self._buffers.pop(id(origin(thing)[0]), None)
 
     def forget_unused_scalars(self) -> None:
-        """Those that only this table still holds. An element loop makes millions."""
+        """Drop the numbers that only this table still holds. An element loop makes millions."""
+        # The last entry has a new float, which shows the reference count of an unused number.
         entries = [*self.scalars.values(), (float(len(self.scalars)),)]
         *counts, unused = map(sys.getrefcount, map(itemgetter(0), entries))
         for entry in compress(entries, map(unused.__ge__, counts)):
@@ -342,7 +245,7 @@ class Shadow:
         self.most_scalars = 2 * len(self.scalars) + _SPARE_SCALARS
 
     def values(self) -> list[Value]:
-        """Those of all tracked arrays and numbers."""
+        """The values of all tracked arrays and numbers."""
         self.tape.settle()
         return [
             *(buffer.value for buffer in self._all()),
@@ -357,9 +260,10 @@ class Shadow:
             *(buffer for lent in self._lent.values() for buffer in lent),
         ]
 
-    def lose(self, real: Any, causes: Sequence[Value], reason: str) -> Value:
-        """A value for a real result whose derivative is unknown, if any of the causes turns out to
-        be active.
+    def lose(self, real: ArrayLike, causes: Sequence[Value], reason: str) -> Value:
+        """A lost value for a real result whose derivative is unknown.
+
+        It becomes a plain constant if none of the causes turns out to be active.
         """
         data = np.array(real, order="C")
         node = self.tape.add(Op.of(tape_ops.lost, reason=reason), causes, (data.shape, data.dtype))
@@ -367,15 +271,22 @@ class Shadow:
         return node.outputs[0]
 
     def depend(self, causes: Sequence[Value], label: Hashable = None) -> Value:
-        """`label` tells apart things that depend on the same causes in different ways."""
+        """A value that is active if any of the causes is.
+
+        `label` tells apart things that depend on the same causes in different ways.
+        """
         return self.tape.emit(Op.of(tape_ops.dependence, label=label), causes, ((), np.dtype(bool)))
 
-    def read(self, array: ndarray, key: Any = None) -> Value:
+    def read(self, array: ndarray, key: Index = None) -> Value:
         """The array's value, or that of `array[key]` for an index that makes no view."""
         return self.read_from(self.find(array), array, key)
 
     def value_of(self, array: ndarray, site: Site) -> Value | None:
-        """Find and read an array in one step. None unless it is tracked and inexact."""
+        """Find and read an array in one step. None unless it is tracked and inexact.
+
+        Nearly every operand passes through here, so the common cases of `find` and `read_from` are
+        written out.
+        """
         owner = array.base
         if owner is None:
             owner = array
@@ -383,11 +294,9 @@ class Shadow:
         buffer = self._buffers.get(key)
         if buffer is None or buffer() is not owner or key in self.watched:
             is_passive = owner is array and key not in self.watched
-            if (
-                is_passive
-                or array.dtype not in TRACKED_DTYPES
-                or (buffer := self.find(array)) is None
-            ):
+            if is_passive or array.dtype not in TRACKED_DTYPES:
+                return None
+            if (buffer := self.find(array)) is None:
                 return None
         elif array.dtype is buffer.type[1] and buffer.is_readable and not buffer.transits:
             tape = self.tape
@@ -398,29 +307,26 @@ class Shadow:
                 return buffer.value
             if box := self._box(buffer, array):
                 region, starts, type = box
-                return (
-                    buffer.value
-                    if region.is_identity
-                    else tape.emit(region.read, (buffer.value, starts), type)
-                )
+                if region.is_identity:
+                    return buffer.value
+                return tape.emit(region.read, (buffer.value, starts), type)
         elif array.dtype not in TRACKED_DTYPES:
             return None
         self.tape.site = site
         return self.read_from(buffer, array)
 
-    def read_from(self, buffer: Buffer | None, array: ndarray, key: Any = None) -> Value:
-        """For a caller that has found the array's buffer."""
-        if (tape := self.tape).stretch:
+    def read_from(self, buffer: Buffer | None, array: ndarray, key: Index = None) -> Value:
+        """Do what `read` does, for a caller that has already found the array's buffer."""
+        tape = self.tape
+        if tape.stretch:
             tape.settle()
         if buffer and key is None and _is_all_of(buffer, array):
             value = buffer.value
         elif buffer and key is None and (box := self._box(buffer, array)):
             region, starts, type = box
-            value = (
-                buffer.value
-                if region.is_identity
-                else tape.emit(region.read, (buffer.value, starts), type)
-            )
+            value = buffer.value
+            if not region.is_identity:
+                value = tape.emit(region.read, (value, starts), type)
         elif buffer and array.size and array.dtype in TRACKED_DTYPES:
             value = self._read(buffer, array, key)
         else:
@@ -431,50 +337,39 @@ class Shadow:
             value = transit.read(value, array, key)
         return value
 
-    def _box(self, buffer: Buffer, array: ndarray) -> tuple[regions.Region, Value, Type] | None:
-        """The region, its start and the view's type, for the commonest view: a box of an owner's
-        own elements.
-        """
+    def _box(self, buffer: Buffer, array: ndarray) -> _Box | None:
+        """The box of its owner's elements that a view shows, if it is one. Most views are."""
         if array.dtype is not buffer.type[1] or buffer.is_lent or not buffer.is_readable:
             return None
-        key = (
-            FIRST_FIELDS[id(array) >> WORD_BITS] - buffer.address,
-            array.shape,
-            array.strides,
-            buffer.type,
-        )
+        offset = FIRST_FIELDS[id(array) >> WORD_BITS] - buffer.address
+        key = offset, array.shape, array.strides, buffer.type
         try:
             return self._boxes[key]
         except KeyError:
             layout = self._layout(buffer, array) if array.size else None
         region = layout and regions.resolve(buffer.shape, layout[0], array.shape, layout[1])
-        box = self._boxes[key] = region and (
-            region,
-            self.tape.integers(region.starts),
-            (array.shape, array.dtype),
-        )
+        box = region and (region, self.tape.integers(region.starts), (array.shape, array.dtype))
+        self._boxes[key] = box
         return box
 
-    def _read(self, buffer: Buffer, array: ndarray, key: Any) -> Value:
+    def _read(self, buffer: Buffer, array: ndarray, key: Index) -> Value:
+        """Read any view of a buffer, with or without an index."""
         layout = self._layout(buffer, array)
         if layout is None:
             return self.lose(array if key is None else array[key], [buffer.value], _UNREADABLE)
-        content, (offset, strides) = self._content(buffer, buffer.value, array), layout
-        region = (
-            regions.resolve(content.type[0], offset, array.shape, strides) if key is None else None
-        )
+        offset, strides = layout
+        content = self._content(buffer, buffer.value, array)
+        frame = content.type[0]
+        region = regions.resolve(frame, offset, array.shape, strides) if key is None else None
         if region is None:
             positions = self._selected(offset, array.shape, strides, key)
             return self.tape.emit(_GATHER, (content, positions), (positions.type[0], array.dtype))
         if region.is_identity:
             return content
-        return self.tape.emit(
-            region.read, (content, self.tape.integers(region.starts)), (array.shape, array.dtype)
-        )
+        starts = self.tape.integers(region.starts)
+        return self.tape.emit(region.read, (content, starts), (array.shape, array.dtype))
 
-    def _selected(
-        self, offset: int, shape: regions.Shape, strides: regions.Shape, key: Any
-    ) -> Value:
+    def _selected(self, offset: int, shape: Shape, strides: Shape, key: Index) -> Value:
         """The positions of `view[key]` in the buffer.
 
         For a vector, a mask or an index array is nearly that already.
@@ -485,19 +380,18 @@ class Shadow:
                 for known, selected in self._selections:
                     if known == mask:
                         return selected
-                self._selections.appendleft(
-                    (mask, selected := self.tape.constant(key.nonzero()[0], is_private=True))
-                )
+                selected = self.tape.constant(key.nonzero()[0], is_private=True)
+                self._selections.appendleft((mask, selected))
                 return selected
             if key.dtype == np.int64 and key.size:
-                if (indices := self.tape.constant(key)) not in self._are_positions:
+                indices = self.tape.constant(key)
+                if indices not in self._are_positions:
                     self._are_positions[indices] = key.min() >= 0
                 if self._are_positions[indices]:
                     return indices
         positions = self._positions(offset, shape, strides)
-        return self.tape.constant(
-            np.asarray(positions if key is None else positions[key]), is_private=True
-        )
+        chosen = np.asarray(positions if key is None else positions[key])
+        return self.tape.constant(chosen, is_private=True)
 
     def gather(self, result: ndarray, buffer: Buffer, array: ndarray, key: ndarray) -> None:
         """Note that `result` is `array[key]`, for a mask or an index array."""
@@ -510,19 +404,22 @@ class Shadow:
     def define(self, array: ndarray, op: Op, operands: Sequence[Value]) -> bool:
         """Note that the array has just been filled with `op` of the operands.
 
-        Does nothing unless it is inexact.
+        Returns False, and does nothing, unless the array is inexact.
         """
-        if (has_cells := _HAS_CELLS.get(dtype := array.dtype)) is None:
+        dtype = array.dtype
+        has_cells = HAS_CELLS.get(dtype)
+        if has_cells is None:
             return False
         value = self.tape.emit(op, operands, (array.shape, dtype))
+        key = id(array)
         if (
             array.base is None
             and array.size
             and array.flags.c_contiguous
-            and (key := id(array)) not in self.watched
+            and key not in self.watched
         ):
             buffer = self._buffers.get(key)
-            if buffer is None or buffer() is None:  # A temporary, for which this is `Buffer.cover`.
+            if buffer is None or buffer() is None:  # `Buffer.cover`, written out for a temporary.
                 buffer = self._buffers[key] = Buffer(array)
                 buffer.type = value.type
                 buffer.value = value
@@ -538,10 +435,10 @@ class Shadow:
         self.write(array, value)
         return True
 
-    def write(self, array: ndarray, value: Value, key: Any = None) -> None:
+    def write(self, array: ndarray, value: Value, key: Index = None) -> None:
         """Note that `value` has just been stored in the array, or in `array[key]`.
 
-        It has that shape and dtype.
+        The value has the shape and the dtype of what was written to.
         """
         if self.tape.stretch:
             self.tape.settle()
@@ -553,7 +450,7 @@ class Shadow:
             self._track(array).value = value
             return
         old = buffer.value if buffer else None
-        if buffer is None and _is_alias(origin(array)[1]):
+        if buffer is None and is_alias(origin(array)[1]):
             self.tape.refuse(value, _ALIAS)
         buffer = buffer or self._allocate(array)
         for transit in buffer.transits:
@@ -570,34 +467,37 @@ class Shadow:
         if key is None and value.data is None and _is_all_of(buffer, array):
             buffer.value = value
             return
+        self._write_view(buffer, old, array, value, key)
+
+    def _write_view(
+        self, buffer: Buffer, old: Value | None, array: ndarray, value: Value, key: Index
+    ) -> None:
+        """Write through any view. `old` is the buffer's value, or None if it was passive."""
         layout = self._layout(buffer, array)
         if layout is None:
             self.obscure(array, [value] if old is None else [value, old], buffer)
             return
         offset, strides = layout
-        in_pairs = array.dtype != buffer.dtype
+        in_pairs = array.dtype != buffer.dtype  # The view has the parts of complex numbers.
         frame = (*buffer.shape, 2) if in_pairs else buffer.shape
         type = frame, array.dtype
         region = regions.resolve(frame, offset, array.shape, strides) if key is None else None
         if region and region.is_whole:
             if value.data is not None and origin(array)[1] is None and not buffer.transits:
-                del self._buffers[id(origin(array)[0])]
+                del self._buffers[id(origin(array)[0])]  # All of it is passive again.
                 return
             if not region.is_identity:
-                value = self.tape.emit(
-                    Op(regions.replace, (*region.read.params, ("shape", frame))), (value,), type
-                )
+                replace = Op(regions.replace, (*region.read.params, ("shape", frame)))
+                value = self.tape.emit(replace, (value,), type)
         else:
             content = self._content(buffer, old or self._snapshot(buffer, array, key), array)
             if region:
-                value = self.tape.emit(
-                    region.write, (content, value, self.tape.integers(region.starts)), type
-                )
+                starts = self.tape.integers(region.starts)
+                value = self.tape.emit(region.write, (content, value, starts), type)
             else:
                 positions = self._positions(offset, array.shape, strides)
-                value = self._scatter(
-                    content, value, np.asarray(positions if key is None else positions[key])
-                )
+                chosen = np.asarray(positions if key is None else positions[key])
+                value = self._scatter(content, value, chosen)
         if in_pairs:
             value = self.tape.emit(Op(tape_ops.from_pairs), (value,), (buffer.shape, buffer.dtype))
         buffer.value = value
@@ -605,30 +505,32 @@ class Shadow:
     def obscure(
         self, array: ndarray, causes: Sequence[Value], buffer: Buffer | None = None
     ) -> None:
-        """From now on, whatever is read from the array's buffer is lost."""
+        """Make the array's buffer unreadable: whatever is read from it from now on is lost."""
         buffer = buffer or self.find(array) or self._allocate(array)
-        buffer.value, buffer.is_readable, buffer.cell_dtype = self.depend(causes), False, None
+        buffer.value = self.depend(causes)
+        buffer.is_readable = False
+        buffer.cell_dtype = None
         if origin(array)[0].dtype.kind in "iu":
             self.watch_digits()
 
     def adopt(self, array: ndarray) -> Buffer | None:
-        """Start to track a passive array that is about to get a tracked element, unless its memory
-        is borrowed.
+        """Start to track a passive array that is about to get a tracked element.
+
+        Returns None, and does nothing, if the memory is lent or is not a dense array of this dtype.
         """
         owner, lender = origin(array)
-        if (
-            lender is not None
-            or owner.dtype != array.dtype
-            or not _in_memory_order(owner).flags.c_contiguous
-        ):
+        if lender is not None or owner.dtype != array.dtype:
+            return None
+        if not in_memory_order(owner).flags.c_contiguous:
             return None
         buffer = self._allocate(array)
-        buffer.value = self.tape.constant(_in_memory_order(owner))
+        buffer.value = self.tape.constant(in_memory_order(owner))
         return buffer
 
     def track_alone(self, array: ndarray, value: Value) -> None:
-        """Track a contiguous array as if it were all of its owner, of which the program can reach
-        no more.
+        """Track a contiguous array as if it were all of its owner.
+
+        The program must not be able to reach the rest of the owner.
         """
         owner, lender = origin(array)
         if lender is None:
@@ -640,18 +542,18 @@ class Shadow:
 
         None if its memory may be another array's.
         """
-        if (buffer := self.find(array)) is None and not _is_alias(origin(array)[1]):
+        if (buffer := self.find(array)) is None and not is_alias(origin(array)[1]):
             buffer = self._allocate(array)
-            buffer.value = self.tape.constant(words(_in_memory_order(origin(array)[0])))
+            buffer.value = self.tape.constant(words(in_memory_order(origin(array)[0])))
         return buffer
 
     def _allocate(self, array: ndarray) -> Buffer:
         owner, lender = origin(array)
         if lender is None:
             return self._track(owner)
-        buffer = _LentBuffer(owner)
+        buffer = LentBuffer(owner)
         buffer.owner = owner
-        self._lent.setdefault(_identity(lender), []).append(buffer.cover(owner))
+        self._lent.setdefault(lender_id(lender), []).append(buffer.cover(owner))
         return buffer
 
     def _track(self, owner: ndarray) -> Buffer:
@@ -659,15 +561,17 @@ class Shadow:
         return buffer
 
     @staticmethod
-    def _layout(buffer: Buffer, array: ndarray) -> tuple[int, regions.Shape] | None:
-        """The view's offset and strides in its own elements, which may be the halves of complex
+    def _layout(buffer: Buffer, array: ndarray) -> tuple[int, Shape] | None:
+        """The view's offset and strides in its buffer, or None if they cannot be followed.
+
+        They count the view's own elements, which may be the real and imaginary parts of complex
         ones.
         """
+        if not buffer.is_readable:
+            return None
         dtype, size = array.dtype, array.itemsize
         whole = buffer.type[1]
-        if not buffer.is_readable or not (
-            dtype == whole or (whole.kind == "c" and dtype == _HALVES[whole])
-        ):
+        if dtype != whole and not (whole.kind == "c" and dtype == _PART_DTYPES[whole]):
             return None
         offset = address(array) - buffer.address
         if array.base is not None and origin(array)[1] is not None:
@@ -679,29 +583,29 @@ class Shadow:
         return offset // size, tuple([stride // size for stride in array.strides])
 
     def _content(self, buffer: Buffer, value: Value, array: ndarray) -> Value:
+        """A buffer's value in the view's dtype: a real view sees complex numbers as pairs."""
         if array.dtype == buffer.type[1]:
             return value
         return self.tape.emit(Op(tape_ops.to_pairs), (value,), ((*buffer.shape, 2), array.dtype))
 
-    def _snapshot(self, buffer: Buffer, written: ndarray, key: Any) -> Value:
-        """A passive buffer that has just had its first tracked write, less what that wrote."""
-        copy = _in_memory_order(origin(written)[0]).copy()
-        view = ndarray(
-            written.shape, written.dtype, copy, address(written) - buffer.address, written.strides
-        )
+    def _snapshot(self, buffer: Buffer, written: ndarray, key: Index) -> Value:
+        """A constant for a passive buffer that has just had its first tracked write.
+
+        The elements that were written are zero in it.
+        """
+        copy = in_memory_order(origin(written)[0]).copy()
+        offset = address(written) - buffer.address
+        view = ndarray(written.shape, written.dtype, copy, offset, written.strides)
         view[... if key is None else key] = 0
         return self.tape.constant(words(copy))
 
     def _scatter(self, content: Value, value: Value, positions: ndarray) -> Value:
         flat = positions.ravel()
-        if not (flat[1:] > flat[:-1]).all():  # A mask's ascend, and so need no sorting.
+        if not (flat[1:] > flat[:-1]).all():  # A mask's positions ascend, and need no sorting.
             distinct, from_the_end = np.unique(flat[::-1], return_index=True)
             if distinct.size < positions.size:  # The last write to a position wins.
                 winners = self.tape.constant(positions.size - 1 - from_the_end)
-                value, positions = (
-                    self.tape.emit(_GATHER, (value, winners), (distinct.shape, value.type[1])),
-                    distinct,
-                )
-        return self.tape.emit(
-            _SCATTER, (content, value, self.tape.constant(positions)), content.type
-        )
+                value = self.tape.emit(_GATHER, (value, winners), (distinct.shape, value.type[1]))
+                positions = distinct
+        operands = content, value, self.tape.constant(positions)
+        return self.tape.emit(_SCATTER, operands, content.type)

@@ -7,8 +7,8 @@ from functools import partial, wraps
 from typing import Any
 
 from mpiad.capture.instrument import sources
+from mpiad.capture.memory.buffers import SCALAR_TYPES
 from mpiad.capture.memory.reach import newness, reachable
-from mpiad.capture.memory.shadow import SCALAR_TYPES
 from mpiad.capture.session import Call, Session, fresh
 from mpiad.trace.tape import Value
 

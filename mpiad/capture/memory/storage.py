@@ -23,9 +23,9 @@ from weakref import WeakValueDictionary
 from numpy import ndarray
 
 from mpiad.capture.memory import lineage
-from mpiad.capture.memory.lineage import Lineage
+from mpiad.capture.memory.buffers import origin
+from mpiad.capture.memory.derived import Lineage
 from mpiad.capture.memory.reach import reachable
-from mpiad.capture.memory.shadow import origin
 from mpiad.capture.session import Session
 from mpiad.runtime.group import Group
 from mpiad.trace.tape import Value

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from mpiad.capture.memory.shadow import TRACKED_DTYPES
+from mpiad.capture.memory.buffers import TRACKED_DTYPES
 from mpiad.capture.mpi import opaque, payloads
 from mpiad.capture.mpi.messages import Completion
 from mpiad.capture.mpi.payloads import Elements, Packed

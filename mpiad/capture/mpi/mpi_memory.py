@@ -6,7 +6,7 @@ import numpy as np
 
 from mpiad.capture.dispatch import unknown
 from mpiad.capture.memory import storage
-from mpiad.capture.memory.shadow import TRACKED_DTYPES, origin
+from mpiad.capture.memory.buffers import TRACKED_DTYPES, origin
 from mpiad.capture.mpi import opaque
 from mpiad.capture.mpi.persistent import parameters
 from mpiad.capture.session import Call, Session, type_of

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mpiad.capture.dispatch import iteration, operators
-from mpiad.capture.memory.shadow import SCALAR_TYPES, TRACKED_DTYPES
+from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.mpi import pickles
 from mpiad.capture.mpi.linking import OUTSIDE
 from mpiad.capture.mpi.messages import COLLECTIVE_TAG

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, origin
 from mpiad.capture.memory.reach import reachable
-from mpiad.capture.memory.shadow import SCALAR_TYPES, TRACKED_DTYPES, origin
 from mpiad.capture.mpi import payloads
 from mpiad.capture.session import Call, Session
 from mpiad.runtime import specs

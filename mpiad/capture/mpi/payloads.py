@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from mpiad.capture.memory.shadow import SCALAR_TYPES, TRACKED_DTYPES, origin, words
+from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, origin, words
 from mpiad.capture.mpi.transit import Transit
 from mpiad.capture.session import ARRAY_TYPES, Session
 from mpiad.runtime.backend import PerRank

@@ -12,18 +12,16 @@ two interleave.
 """
 
 import copy
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy import ndarray
 
+from mpiad.capture.memory.buffers import Buffer, Index
+from mpiad.capture.memory.shadow import Shadow
 from mpiad.errors import Site
 from mpiad.trace import tape_ops
 from mpiad.trace.addresses import address, bounds
 from mpiad.trace.tape import Loss, Node, Op, Tape, Value
-
-if TYPE_CHECKING:
-    from mpiad.capture.memory.shadow import Buffer, Shadow
 
 _READ = (
     "it reads a buffer that the call at {} may still be filling.\n"
@@ -46,7 +44,7 @@ class Transit:
     """
 
     def __init__(
-        self, shadow: "Shadow", races: list[Node], flat: ndarray, positions: ndarray | None
+        self, shadow: Shadow, races: list[Node], flat: ndarray, positions: ndarray | None
     ) -> None:
         """Make it before the post, while the buffer has only its old contents.
 
@@ -57,7 +55,7 @@ class Transit:
         self._site, self._bounds = self._tape.site, bounds(flat)
         self._buffer: Buffer | None = shadow.held(flat) if flat.size else None
         self._mask: ndarray | None = None
-        self._writes: list[tuple[ndarray, Any, Site]] = []
+        self._writes: list[tuple[ndarray, Index, Site]] = []
         self._arrival: Node | None = None
         if self._buffer:
             self._buffer.transits += (self,)
@@ -89,14 +87,14 @@ class Transit:
         )
         return self._arrival.outputs[0]
 
-    def read(self, value: Value, array: ndarray, key: Any) -> Value:
+    def read(self, value: Value, array: ndarray, key: Index) -> Value:
         """What stands for `array[key]`, which the shadow has as `value`."""
         mask = self.overlap(array, key)
         return (
             value if mask is None else self._lost(value, array, key, mask, _READ, self._tape.site)
         )
 
-    def write(self, array: ndarray, key: Any) -> None:
+    def write(self, array: ndarray, key: Index) -> None:
         if self.overlap(array, key) is not None:
             self._writes.append((array, copy.deepcopy(key), self._tape.site))
 
@@ -104,7 +102,7 @@ class Transit:
         """Whether it fills this element of the buffer."""
         return bool(self._bytes()[position * self._flat.itemsize])
 
-    def overlap(self, array: ndarray, key: Any = None) -> ndarray | None:
+    def overlap(self, array: ndarray, key: Index = None) -> ndarray | None:
         """Which elements of `array[key]` it fills, or None for none."""
         assert self._buffer
         start, end = bounds(array)
@@ -134,7 +132,7 @@ class Transit:
         return self._mask
 
     def _lost(
-        self, value: Value, array: ndarray, key: Any, mask: ndarray, reason: str, site: Site
+        self, value: Value, array: ndarray, key: Index, mask: ndarray, reason: str, site: Site
     ) -> Value:
         """`value` with the masked elements lost, if it or the message is active.
 

@@ -21,7 +21,7 @@ from mpiad.capture.dispatch.signatures import (
     recast,
     with_parameters,
 )
-from mpiad.capture.memory.shadow import TRACKED_DTYPES
+from mpiad.capture.memory.buffers import TRACKED_DTYPES
 from mpiad.capture.numpy import (
     comparing,
     decompositions,

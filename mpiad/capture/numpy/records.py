@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from mpiad.capture.memory.shadow import origin, word_dtype, words
+from mpiad.capture.memory.buffers import origin, word_dtype, words
 from mpiad.capture.session import Call, Handler, Session, Unsupported
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op

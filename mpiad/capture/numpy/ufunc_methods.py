@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from mpiad.capture.dispatch.signatures import Entry, handler_of, recast, with_parameters
-from mpiad.capture.memory.shadow import TRACKED_DTYPES
+from mpiad.capture.memory.buffers import TRACKED_DTYPES
 from mpiad.capture.numpy import ufunc_table
 from mpiad.capture.session import ARRAY_TYPES, Call, Handler, Session, Unsupported, type_of
 from mpiad.trace import tape_ops

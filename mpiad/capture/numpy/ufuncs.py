@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from mpiad.capture.decisions.log import COMPARISONS
 from mpiad.capture.decisions.masks import Uses
-from mpiad.capture.memory.shadow import SCALAR_TYPES
+from mpiad.capture.memory.buffers import SCALAR_TYPES
 from mpiad.capture.numpy.ufunc_table import IS_STEPWISE, JAX, PAIRS, direction
 from mpiad.capture.session import (
     ARRAY_TYPES,

@@ -8,7 +8,7 @@ from collections.abc import Collection
 import numpy as np
 from numpy import ndarray
 
-from mpiad.capture.memory.shadow import TRACKED_DTYPES, origin
+from mpiad.capture.memory.buffers import TRACKED_DTYPES, origin
 from mpiad.capture.outside.survey import Memory, Survey
 
 MOST_COPIED = 1 << 28  # Bytes. Beyond that there is only a digest, which is slower to compare.

@@ -38,7 +38,7 @@ from numpy import ndarray
 
 from mpiad.capture.dispatch import registry
 from mpiad.capture.instrument import sources
-from mpiad.capture.memory.shadow import origin
+from mpiad.capture.memory.buffers import origin
 from mpiad.capture.mpi import persistent
 from mpiad.capture.numba import numba_kinds
 from mpiad.capture.outside import libraries, mentions

@@ -24,8 +24,9 @@ from numpy import ndarray
 from mpiad.capture.dispatch.numbers import FLOATS
 from mpiad.capture.dispatch.unknown import THROUGH_TEXT, call_unknown, package_of
 from mpiad.capture.memory import lineage
-from mpiad.capture.memory.lineage import MANY_DIGITS, Lineage
-from mpiad.capture.memory.shadow import SCALAR_TYPES, origin
+from mpiad.capture.memory.buffers import SCALAR_TYPES, origin
+from mpiad.capture.memory.derived import Lineage
+from mpiad.capture.memory.lineage import MANY_DIGITS
 from mpiad.capture.python import keys
 from mpiad.capture.session import Call, Handler, Session
 from mpiad.errors import Site

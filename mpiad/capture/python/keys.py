@@ -29,9 +29,9 @@ from numpy import ndarray
 
 from mpiad.capture.decisions.statements import Role, role_of
 from mpiad.capture.memory import lineage
-from mpiad.capture.memory.lineage import Lineage
+from mpiad.capture.memory.buffers import SCALAR_TYPES
+from mpiad.capture.memory.derived import Lineage
 from mpiad.capture.memory.sameness import are_same
-from mpiad.capture.memory.shadow import SCALAR_TYPES
 from mpiad.capture.session import Call, Handler, Session
 from mpiad.errors import Site
 

@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 
 from mpiad.capture.memory import lineage
+from mpiad.capture.memory.buffers import SCALAR_TYPES
 from mpiad.capture.memory.reach import newness, reachable
-from mpiad.capture.memory.shadow import SCALAR_TYPES
 from mpiad.capture.python import keys
 from mpiad.capture.session import Session, fresh
 from mpiad.errors import Site

@@ -20,9 +20,10 @@ from numpy import ndarray
 from mpiad.capture.dispatch.unknown import THROUGH_TEXT
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory import lineage, storage
-from mpiad.capture.memory.lineage import A_NUMBER, TEXT, Lineage
+from mpiad.capture.memory.buffers import SCALAR_TYPES
+from mpiad.capture.memory.derived import Lineage
+from mpiad.capture.memory.lineage import A_NUMBER, TEXT
 from mpiad.capture.memory.reach import is_opaque, reachable
-from mpiad.capture.memory.shadow import SCALAR_TYPES
 from mpiad.capture.session import Call, Handler, Session
 from mpiad.errors import user_site
 

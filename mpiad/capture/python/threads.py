@@ -23,10 +23,10 @@ from numpy import ndarray
 
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory import lineage
+from mpiad.capture.memory.buffers import SCALAR_TYPES
+from mpiad.capture.memory.derived import Lineage
 from mpiad.capture.memory.identities import Identities
-from mpiad.capture.memory.lineage import Lineage
 from mpiad.capture.memory.reach import reachable
-from mpiad.capture.memory.shadow import SCALAR_TYPES
 from mpiad.capture.session import Session
 from mpiad.errors import Site
 from mpiad.runtime import backend
