@@ -1,6 +1,4 @@
-"""SciPy's iterative linear solvers.
-
-One that has converged gets the derivative of the exact solution.
+"""SciPy's iterative linear solvers: one that has converged gets the exact solution's derivative.
 
 The solver runs unrecorded. For a regular matrix the adjoint is then a direct solve, and for a
 `LinearOperator` it is that of `mpiad.implicit`. A call that stops at its limit without converging
@@ -9,17 +7,19 @@ is another function than the solution: it is made again, and its iterations are 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+import jax
 import numpy as np
 from jax import lax
+from numpy import ndarray
 
 from mpiad.capture.decisions.log import Test
 from mpiad.capture.decisions.statements import Role
 from mpiad.capture.dispatch import following, operators, unknown
 from mpiad.capture.dispatch.signatures import give_up, with_parameters
 from mpiad.capture.scipy import host
-from mpiad.capture.scipy.sparse_entries import Entries, is_sparse, read
+from mpiad.capture.scipy.sparse_entries import Entries, Matrix, is_sparse, read
 from mpiad.capture.session import Call, Handler, Session, type_of
 from mpiad.capture.solvers import implicit
 from mpiad.capture.solvers.footprint import Footprint
@@ -28,33 +28,49 @@ from mpiad.capture.solvers.unrecorded import Unrecorded, frozen
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op
 
+if TYPE_CHECKING:
+    from scipy.sparse.linalg import LinearOperator
+
+_Operator: TypeAlias = "Matrix | LinearOperator"
+_Outcome: TypeAlias = tuple[Any, ...]  # The solution, a status, and what else the solver reports.
+_Transposed: TypeAlias = Callable[[ndarray, ndarray], ndarray]
+
 _LOOSEST_RESIDUAL = 1e-4
 _DEFAULT_RTOL = 1e-5
 _SOLVED = (0, 1, 2, 4, 5)  # The reasons for which lsqr and lsmr stop, other than a limit.
 _ITERATES = (
-    "mpiad has no derivative for the iterates of {}, nor for what else it computes beside its"
-    " solution."
+    "mpiad has no derivative for the iterates of {}, "
+    "nor for what else it computes beside its solution."
 )
 
 
 @with_parameters
-def _krylov(session: Session, call: Call, A: Any, b: Any, x0: Any = None, **options: Any) -> Any:
+def _krylov(
+    session: Session,
+    call: Call,
+    A: _Operator,
+    b: ndarray,
+    x0: ndarray | None = None,
+    **options: Any,
+) -> _Outcome:
+    """The handler of `cg`, `gmres` and the other solvers of a square system."""
     is_matrix = (is_sparse(A) or type(A) is np.ndarray) and not options.get("shift")
     if not is_matrix and not _can_be_implicit(session, A):
         return _checked(session, call, _followed(session, call, b), A, b, options)
     operands = [*read(session, A).operands(session), session.operand(b)] if is_matrix else []
     run = Unrecorded(session, call, again=A)
-    (x, status), operator, right = run.result, _as_operator(A), np.ravel(b)
+    x, status = run.result
+    operator = _as_operator(A)
+    right = np.ravel(b)
     shift, preconditioner = options.get("shift", 0), options.get("M")
     with paused():
         misfit = operator.matvec(x) - shift * x - right
     if status == 0:
-        relative, absolute = (
-            max(10 * options.get("rtol", 0), _LOOSEST_RESIDUAL),
-            10 * options.get("atol", 0),
-        )
+        relative = max(10 * options.get("rtol", 0), _LOOSEST_RESIDUAL)
+        absolute = 10 * options.get("atol", 0)
     else:
-        relative, absolute = _LOOSEST_RESIDUAL if is_matrix else np.sqrt(np.finfo(x.dtype).eps), 0
+        relative = _LOOSEST_RESIDUAL if is_matrix else np.sqrt(np.finfo(x.dtype).eps)
+        absolute = 0
     has_converged = np.linalg.norm(misfit) <= max(relative * np.linalg.norm(right), absolute)
 
     if has_converged and is_matrix and _is_regular(A, read(session, A), x.dtype):
@@ -68,18 +84,16 @@ def _krylov(session: Session, call: Call, A: Any, b: Any, x0: Any = None, **opti
         result = _followed(session, call._replace(kwargs=call.kwargs | {"callback": None}), b)
         return _checked(session, call, result, A, b, options)
 
-    def residual(u: Any) -> Any:
-        r = _minus(session, call, watched(call, operator.matvec)(u), watched(call, np.ravel)(b))
-        is_shifted = shift or session.touches(shift)
-        return (
-            _minus(session, call, r, operators.binary(session, "mul", shift, u, call.site))
-            if is_shifted
-            else r
-        )
+    def residual(u: ndarray) -> ndarray:
+        misfit = _misfit(session, call, operator, u, b)
+        if shift or session.touches(shift):
+            return _minus(
+                session, call, misfit, operators.binary(session, "mul", shift, u, call.site)
+            )
+        return misfit
 
-    is_plain = all(options.get(name) is None for name in ("M", "M1", "M2")) and not isinstance(
-        x0, str
-    )
+    is_preconditioned = any(options.get(name) is not None for name in ("M", "M1", "M2"))
+    is_plain = not is_preconditioned and not isinstance(x0, str)
     transposed = None if preconditioner is None else _transposed(_as_operator(preconditioner))
     return _solved(session, call, run, residual, x0 if is_plain else None, is_plain, transposed)
 
@@ -88,16 +102,17 @@ def _krylov(session: Session, call: Call, A: Any, b: Any, x0: Any = None, **opti
 def _least_squares(
     session: Session,
     call: Call,
-    A: Any,
-    b: Any,
-    damp: Any = 0.0,
-    *rest: Any,
-    x0: Any = None,
+    A: _Operator,
+    b: ndarray,
+    damp: float = 0.0,
+    *rest: object,
+    x0: ndarray | None = None,
     **options: Any,
-) -> Any:
-    """Through the normal equations.
+) -> _Outcome:
+    """The handler of `lsqr` and `lsmr`, whose residual is that of the normal equations.
 
-    Without damping, those of a wide matrix do not say how its solution moves.
+    Without damping, the normal equations of a wide matrix do not say how its solution moves with
+    the matrix, so then the iterations are recorded.
     """
     is_wide = np.shape(A)[0] < np.shape(A)[-1] and not damp
     if (
@@ -106,15 +121,14 @@ def _least_squares(
         or (is_wide and session.causes(Footprint(None, A).things))
     ):
         return _followed(session, call, b)
-    run, operator = Unrecorded(session, call, again=A), _as_operator(A)
+    run = Unrecorded(session, call, again=A)
+    operator = _as_operator(A)
     if run.result[1] not in _SOLVED:
         run.lose_the_rest(run.causes, _ITERATES.format(unknown.name_of(call.function)))
         return _followed(session, call, b)
 
-    def residual(u: Any) -> Any:
-        misfit = _minus(
-            session, call, watched(call, operator.matvec)(u), watched(call, np.ravel)(b)
-        )
+    def residual(u: ndarray) -> ndarray:
+        misfit = _misfit(session, call, operator, u, b)
         pull = _minus(session, call, 0.0 if x0 is None else x0, u)
         for _ in range(2):
             pull = operators.binary(session, "mul", damp, pull, call.site)
@@ -127,51 +141,59 @@ def _solved(
     session: Session,
     call: Call,
     run: Unrecorded,
-    residual: Callable[[Any], Any],
-    x0: Any,
+    residual: Callable[[ndarray], ndarray],
+    x0: ndarray | None,
     is_krylov: bool,
-    transposed: Callable[[Any, Any], Any] | None,
-) -> Any:
-    """SciPy has judged the residual by its own tolerance."""
-    run.result = (x := run.separate(run.result[0], None)), *run.result[1:]
-    start = (
-        [session.converted(session.reshaped(session.operand(x0), x.shape), type_of(x))]
-        if session.touches(x0)
-        else []
-    )
+    transposed: _Transposed | None,
+) -> _Outcome:
+    """Give an unrecorded solve the derivative that follows from its residual.
+
+    The residual's size is not checked, since SciPy has judged it by its own tolerance.
+    """
+    x = run.separate(run.result[0], None)
+    run.result = x, *run.result[1:]
+    start = []
+    if session.touches(x0):
+        start.append(session.converted(session.reshaped(session.operand(x0), x.shape), type_of(x)))
     equation = implicit.Equation(
         residual, lambda result: result[0], transposed, np.inf, None, is_krylov, start
     )
     return implicit.record(session, call, run, equation)
 
 
-def _can_be_implicit(session: Session, operator: Any) -> bool:
+def _can_be_implicit(session: Session, operator: _Operator) -> bool:
     return not session.is_one_jaxpr and not Footprint(None, operator).may_give_orders
 
 
-def _followed(session: Session, call: Call, b: Any) -> Any:
-    """The iterations are recorded. With b = 0 there would be none."""
+def _followed(session: Session, call: Call, b: ndarray) -> _Outcome:
+    """Record the solver's iterations. With b = 0 there are none, and so no derivative."""
     if np.any(b):
         return following.run(session, call, partial(watched, call))
-    causes, (x, *others) = session.causes(call.things), unknown.call_unknown(session, call)
+    causes = session.causes(call.things)
+    x, *others = unknown.call_unknown(session, call)
     return give_up(session, call, np.array(x), causes), *others  # SciPy has returned b itself.
 
 
 def _checked(
-    session: Session, call: Call, result: Any, A: Any, b: Any, options: dict[str, Any]
-) -> Any:
-    """Recorded iterations that have converged are judged as a loop of the user's is, by a first and
-    a last residual.
+    session: Session,
+    call: Call,
+    result: _Outcome,
+    A: _Operator,
+    b: ndarray,
+    options: dict[str, Any],
+) -> _Outcome:
+    """Log a first and a last residual of recorded iterations that have converged.
+
+    Their derivative's convergence is then judged like that of a loop of the user's.
     """
-    (x, status), series = result, session.decisions.series
+    x, status = result
+    series = session.decisions.series
     if status or not np.any(b) or options.get("shift"):
         return result
     position = max((tests[-1].position for tests in series.values()), default=0)
     tolerance = max(options.get("atol", 0), options.get("rtol", _DEFAULT_RTOL) * np.linalg.norm(b))
     for u in (frozen(session, 2 * x, session.causes([x])), x):
-        misfit = _minus(
-            session, call, watched(call, _as_operator(A).matvec)(u), watched(call, np.ravel)(b)
-        )
+        misfit = _misfit(session, call, _as_operator(A), u, b)
         norm = watched(call, np.linalg.norm)(misfit)
         if not session.touches(norm):
             break
@@ -182,21 +204,31 @@ def _checked(
     return result
 
 
-def _minus(session: Session, call: Call, a: Any, b: Any) -> Any:
+def _misfit(
+    session: Session, call: Call, operator: "LinearOperator", u: ndarray, b: ndarray
+) -> ndarray:
+    """Record `operator @ u - b`."""
+    return _minus(session, call, watched(call, operator.matvec)(u), watched(call, np.ravel)(b))
+
+
+def _minus(session: Session, call: Call, a: object, b: object) -> ndarray:
     return operators.binary(session, "sub", a, b, call.site)
 
 
-def _as_operator(thing: Any) -> Any:
+def _as_operator(thing: _Operator) -> "LinearOperator":
     from scipy.sparse.linalg import aslinearoperator
 
     with paused():
         return aslinearoperator(thing)
 
 
-def _transposed(preconditioner: Any) -> Callable[[Any, Any], Any]:
-    """Most have no transpose, and are about symmetric."""
+def _transposed(preconditioner: "LinearOperator") -> _Transposed:
+    """Apply a preconditioner's transpose, or the preconditioner itself if it has none.
 
-    def apply(b: Any, u: Any) -> Any:
+    Most have no transpose, and are about symmetric.
+    """
+
+    def apply(b: ndarray, u: ndarray) -> ndarray:
         try:
             return preconditioner.rmatvec(b.conj()).conj()
         except NotImplementedError:
@@ -205,17 +237,16 @@ def _transposed(preconditioner: Any) -> Callable[[Any, Any], Any]:
     return apply
 
 
-def _solution(rows: Any, columns: Any, data: Any, b: Any, misfit: Any) -> Any:
-    """The solver's own result, as the exact solution for a right-hand side that is off by what the
-    solver left.
-    """
-    return tape_ops.cast(
-        host.solve(rows, columns, data, b.reshape(misfit.shape) + lax.stop_gradient(misfit)),
-        misfit.dtype,
-    )
+def _solution(
+    rows: jax.Array, columns: jax.Array, data: jax.Array, b: jax.Array, misfit: jax.Array
+) -> jax.Array:
+    """The solver's result, as the exact solution for a right-hand side that is off by `misfit`."""
+    right = b.reshape(misfit.shape) + lax.stop_gradient(misfit)
+    return tape_ops.cast(host.solve(rows, columns, data, right), misfit.dtype)
 
 
-def _is_regular(matrix: Any, entries: Entries, dtype: np.dtype) -> bool:
+def _is_regular(matrix: Matrix, entries: Entries, dtype: np.dtype) -> bool:
+    """Whether the matrix is far enough from singular for a direct solve."""
     from scipy import sparse
 
     size = matrix.shape[0]

@@ -1,11 +1,12 @@
-"""`scipy.integrate.quad`.
-
-Its result is a weighted sum of the integrand's values, which are recorded as they come.
+"""`scipy.integrate.quad`, as a weighted sum of the integrand's recorded values.
 
 QUADPACK chooses its intervals from the integrand alone, and does not resolve a term that happens to
-be zero. So the integrand's slopes along a few directions are integrated too, unrecorded, with
-further bisections. If that changes their integrals, the integrand is recorded on the finer
-intervals, and gives its derivative to QUADPACK's result.
+be zero. So the integrand's slopes along a few directions (see `slopes`) are integrated too,
+unrecorded, with further bisections. If that changes their integrals, the integrand is recorded on
+the finer intervals, and gives its derivative to QUADPACK's result.
+
+Points and intervals are fractions of the way from the lower limit to the upper one, so that they
+move with the limits.
 """
 
 import functools
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
@@ -26,6 +28,7 @@ from mpiad.capture.solvers.switching import paused, watched
 from mpiad.capture.solvers.unrecorded import with_derivative_of
 from mpiad.runtime import backend
 from mpiad.trace.tape import Marker, Op
+from mpiad.typing import UserFunction
 
 # QUADPACK takes this many points in each interval, and the outermost lie at this fraction of its
 # half-width.
@@ -36,12 +39,13 @@ _BISECTIONS = 10  # For each interval that `limit` allows.
 _MOST_IN_SEARCH = 200  # Bisections that look for jumps.
 _SMALLEST_RADIUS, _NOISIEST = 1e-12, 1e-2
 _UNRESOLVED = (
-    "the derivative of the integrand needs more intervals than limit= allows, or cannot be"
-    " integrated."
+    "the derivative of the integrand needs more intervals than limit= allows, "
+    "or cannot be integrated."
 )
 _UNCONTROLLED = (
-    "the integrand reads active zeros, whose terms quad does not resolve, and its messages keep"
-    " mpiad from doing so.\nUse a fixed rule, such as scipy.integrate.simpson on samples."
+    "the integrand reads active zeros, whose terms quad does not resolve, "
+    "and its messages keep mpiad from doing so.\n"
+    "Use a fixed rule, such as scipy.integrate.simpson on samples."
 )
 _JUMP = (
     "the integrand jumps at a point that moves with active data, which its values do not show.\n"
@@ -53,19 +57,28 @@ _Interval = tuple[float, float]  # Its centre and its radius.
 
 @with_parameters
 def quad(
-    session: Session, call: Call, func: Any, a: Any, b: Any, args: Any = (), **options: Any
-) -> Any:
+    session: Session,
+    call: Call,
+    func: UserFunction,
+    a: float,
+    b: float,
+    args: object = (),
+    **options: Any,
+) -> object:
     is_python = isinstance(getattr(func, "__func__", func), FunctionType | functools.partial)
-    is_plain = options.keys() <= {"epsabs", "epsrel", "limit", "full_output"} and REALS.issuperset(
-        map(type, (a, b))
-    )
+    has_real_limits = REALS.issuperset(map(type, (a, b)))
+    is_plain = has_real_limits and options.keys() <= {"epsabs", "epsrel", "limit", "full_output"}
     if not (is_python and is_plain and np.isfinite(b - a) and a != b):
         raise Unsupported
-    limits, marker = [session.operand(a), session.operand(b)], Marker(object(), is_counted=True)
-    fractions, values, logged = list[float](), list[Any](), len(session.log.messages)
+    limits = [session.operand(a), session.operand(b)]
+    marker = Marker(object(), is_counted=True)
+    fractions = list[float]()
+    values = list[float]()
+    logged = len(session.log.messages)
     args = args if isinstance(args, tuple) else (args,)
 
-    def noting(t: float) -> Any:
+    def noting(t: float) -> object:
+        """The integrand, recorded, with a note of each point and value."""
         session.tape.mark(marker)
         fractions.append(float((t - a) / (b - a)))
         if session.touches(a, b):
@@ -76,23 +89,21 @@ def quad(
 
     def integral(total: float, weights: ndarray) -> float:
         session.tape.site = call.site
-        return session.define(
-            total, Op(_integral), [*limits, session.operand(weights), session.operand(values)]
-        )
+        operands = [*limits, session.operand(weights), session.operand(values)]
+        return session.define(total, Op(_integral), operands)
 
     result = call.function(noting, a, b, **options)
     session.tape.site = call.site
     footprint = Footprint(func, args, a, b)
     # Values that are all passive may still have been chosen by active data, as those of a step are.
-    if not (
-        causes := session.causes([values, a, b]) or session.causes(tracked(session, footprint))
-    ):
+    causes = session.causes([values, a, b]) or session.causes(tracked(session, footprint))
+    if not causes:
         return result
-    rule = _Rule.of(np.array(fractions))
-    weights = np.outer(rule.radii * rule.is_final, rule.weights).ravel()
+    partition = _Partition.of(np.array(fractions))
+    weights = np.outer(partition.radii * partition.is_final, partition.weights).ravel()
     terms = (b - a) * weights * values
     give_up(session, call, result, causes)
-    # Near a kink it extrapolates.
+    # Near a kink QUADPACK extrapolates, and its result is no longer the weighted sum.
     is_the_sum = abs(terms.sum() - result[0]) <= _TOLERANCE * np.abs(terms).sum()
 
     peers = Peers(session.log.messages[logged:], footprint)
@@ -102,9 +113,11 @@ def quad(
     if peers.can_agree and not backend.model:
         directions = Directions(session, footprint, np.zeros(0), False, peers)
         size = float(peers.max(np.abs(terms).sum()))
-        slopes = _Slopes(
-            lambda x: (b - a) * float(func(a + (b - a) * x, *args)), size, directions, peers, rule
-        )
+
+        def integrand(fraction: float) -> float:
+            return (b - a) * float(func(a + (b - a) * fraction, *args))
+
+        slopes = _Slopes(integrand, size, directions, peers, partition)
         tolerance = float(np.clip(options.get("epsrel", 0), _FINEST, _COARSEST))
         try:
             with unnoticed(session, footprint), paused():
@@ -116,27 +129,26 @@ def quad(
         finer = finer if peers.max(is_needed or not is_the_sum) else None
     if finer:
         values.clear()
+        points = np.concatenate([centre + radius * partition.nodes for centre, radius in finer])
         with unnoticed(session, footprint, is_recorded=True):
-            for fraction in np.concatenate(
-                [centre + radius * rule.nodes for centre, radius in finer]
-            ):
+            for fraction in points:
                 noting(fresh(float(a + (b - a) * fraction)))
-        weights = np.outer([radius for _, radius in finer], rule.weights).ravel()
+        weights = np.outer([radius for _, radius in finer], partition.weights).ravel()
         with_derivative_of(session, result[0], integral(float((b - a) * weights @ values), weights))
     elif is_the_sum:
         integral(result[0], weights)
     return result
 
 
-def _between(a: Any, b: Any, fraction: Any) -> Any:
+def _between(a: jax.Array, b: jax.Array, fraction: jax.Array) -> jax.Array:
     return a + (b - a) * fraction
 
 
-def _integral(a: Any, b: Any, weights: Any, values: Any) -> Any:
+def _integral(a: jax.Array, b: jax.Array, weights: jax.Array, values: jax.Array) -> jax.Array:
     return (b - a) * jnp.dot(weights, values)
 
 
-class _Rule(NamedTuple):
+class _Partition(NamedTuple):
     """QUADPACK's intervals, as parts of the one from 0 to 1."""
 
     centres: ndarray
@@ -146,23 +158,24 @@ class _Rule(NamedTuple):
     weights: ndarray  # Those that integrate polynomials exactly.
 
     @staticmethod
-    def of(fractions: ndarray) -> "_Rule":
+    def of(fractions: ndarray) -> "_Partition":
+        """Work out the intervals from the points at which QUADPACK has called the integrand."""
         points = fractions.reshape(-1, _POINTS)
-        centres, radii = points.mean(1), np.ptp(points, axis=1) / (2 * _OUTERMOST)
+        centres = points.mean(1)
+        radii = np.ptp(points, axis=1) / (2 * _OUTERMOST)
         nodes = (points[0] - centres[0]) / radii[0]
-        weights = np.linalg.solve(
-            np.polynomial.legendre.legvander(nodes, _POINTS - 1).T, 2 * np.eye(_POINTS)[0]
-        )
+        legendre = np.polynomial.legendre.legvander(nodes, _POINTS - 1)
+        weights = np.linalg.solve(legendre.T, 2 * np.eye(_POINTS)[0])
         is_bisected = np.triu(np.abs(centres - centres[:, None]) < radii[:, None], 1).any(1)
-        return _Rule(centres, radii, ~is_bisected, nodes, weights)
+        return _Partition(centres, radii, ~is_bisected, nodes, weights)
 
 
 class _Unresolved(Exception):
-    """Its text says why no intervals will do."""
+    """No intervals resolve the slopes. The text says why, for the user."""
 
 
 class _Slopes:
-    """Those of an integrand between 0 and 1, whose own size is about `size`."""
+    """The slopes of an integrand between 0 and 1, whose own size is about `size`."""
 
     def __init__(
         self,
@@ -170,23 +183,21 @@ class _Slopes:
         size: float,
         directions: Directions,
         peers: Peers,
-        rule: _Rule,
+        partition: _Partition,
     ) -> None:
-        self._integrand, self._size, self._directions, self._peers = (
-            integrand,
-            size,
-            directions,
-            peers,
-        )
-        self._rule, self._first = (
-            rule,
-            list(zip(rule.centres[rule.is_final], rule.radii[rule.is_final])),
+        self._integrand = integrand
+        self._size = size
+        self._directions = directions
+        self._peers = peers
+        self._rule = partition
+        self._first = list(
+            zip(partition.centres[partition.is_final], partition.radii[partition.is_final])
         )
 
     def intervals(
         self, length: float, tolerance: float, bisections: int
     ) -> tuple[list[_Interval], bool]:
-        """Those that resolve the slopes, and whether they give other integrals than QUADPACK's do."""
+        """Intervals that resolve the slopes, and whether QUADPACK's give other integrals."""
         if not self._directions.count:
             return self._first, False
         try:
@@ -198,14 +209,16 @@ class _Slopes:
         return self._bisected(tolerance, bisections)
 
     def _bisected(self, tolerance: float, bisections: int) -> tuple[list[_Interval], bool]:
-        intervals, integrals = list(self._first), functools.cache(self._integrals)
+        intervals = list(self._first)
+        integrals = functools.cache(self._integrals)
         error = _errors(lambda interval: integrals(interval)[0])
         first = sum(integrals(interval)[0] for interval in intervals)
         for _ in range(bisections):
             total, size = np.sum(list(map(integrals, intervals)), axis=0)
             scale = size + self._directions.noise * self._size / tolerance + np.finfo(float).tiny
             errors = np.array(list(map(error, intervals))) / scale
-            worst, left = errors.max(1).argmax(), errors.sum(0).max()
+            worst = errors.max(1).argmax()
+            left = errors.sum(0).max()
             if left <= tolerance or intervals[worst][1] < _SMALLEST_RADIUS:
                 break
             intervals += _halves(intervals.pop(worst))
@@ -217,17 +230,27 @@ class _Slopes:
         return intervals, bool(is_needed)
 
     def _look_for_jumps(self, length: float) -> None:
-        """Bisection closes in on each of them, and so it lies next to an interval's edge."""
-        step, intervals, rule = self._directions.step, list(self._first), self._rule
+        """Raise `_Unresolved` if the integrand jumps at a point that moves with the data.
+
+        Bisection closes in on each jump, which then lies next to an interval's edge. A jump that
+        moves changes the values there by as much for half a step as for a whole one.
+        """
+        step = self._directions.step
+        intervals = list(self._first)
+        partition = self._rule
         shift = step / max(1, length)  # How far the data's change may move one.
-        error = _errors(
-            lambda x: self._peers.max(x[1] * rule.weights @ self._values(x[0] + x[1] * rule.nodes))
-        )
+
+        def integral(interval: _Interval) -> ndarray:
+            centre, radius = interval
+            values = self._values(centre + radius * partition.nodes)
+            return self._peers.max(radius * partition.weights @ values)
+
+        error = _errors(integral)
         while len(intervals) < len(self._first) + _MOST_IN_SEARCH:
             errors = np.array(
                 [error(interval) * (interval[1] > shift / 1000) for interval in intervals]
             )
-            # Noise is spread over many.
+            # A jump puts the error in one interval, while noise spreads it over many.
             if not errors.max() > max(1e-12 * self._size, errors.sum() / 20):
                 break
             intervals += _halves(intervals.pop(errors.argmax()))
@@ -236,26 +259,24 @@ class _Slopes:
         points = np.concatenate([edges - gaps, edges + gaps])
         base = self._values(points)
         full, half = (np.abs(self._changes(points, base, size)) for size in (step, step / 2))
-        if (
-            (full > 10 * step * (self._size + self._peers.max(np.abs(base)))) & (half > 0.9 * full)
-        ).any():
+        is_large = full > 10 * step * (self._size + self._peers.max(np.abs(base)))
+        if (is_large & (half > 0.9 * full)).any():
             raise _Unresolved(_JUMP)
 
     def _integrals(self, interval: _Interval) -> ndarray:
-        """Of the slopes, and of their sizes."""
-        (centre, radius), step = interval, self._directions.step
+        """The integrals of the slopes over an interval, and those of their absolute values."""
+        centre, radius = interval
+        step = self._directions.step
         points = centre + radius * self._rule.nodes
         slopes = self._changes(points, self._values(points), step) / step
         return np.asarray(radius * np.array([slopes, np.abs(slopes)]) @ self._rule.weights)
 
     def _changes(self, points: ndarray, base: ndarray, step: float) -> ndarray:
-        numbers = range(self._directions.count)
-        return self._peers.max(
-            [
-                self._directions.change(n, step, base, lambda _: self._values(points))
-                for n in numbers
-            ]
-        )
+        changes = [
+            self._directions.change(number, step, base, lambda _: self._values(points))
+            for number in range(self._directions.count)
+        ]
+        return self._peers.max(changes)
 
     def _values(self, points: ndarray) -> ndarray:
         try:
@@ -269,7 +290,8 @@ def _halves(interval: _Interval) -> list[_Interval]:
     return [(centre - radius / 2, radius / 2), (centre + radius / 2, radius / 2)]
 
 
-def _errors(integral: Callable[[_Interval], Any]) -> Callable[[_Interval], Any]:
+def _errors(integral: Callable[[_Interval], ndarray]) -> Callable[[_Interval], ndarray]:
+    """Estimate an integral's error on an interval by comparing it with the sum on the halves."""
     integral = functools.cache(integral)
     return functools.cache(
         lambda interval: np.abs(integral(interval) - sum(map(integral, _halves(interval))))

@@ -4,7 +4,6 @@ mpiad looks only into those parts of SciPy that the program has imported.
 """
 
 import sys
-from typing import Any
 
 from mpiad.capture.dispatch.signatures import handler_of
 from mpiad.capture.numpy import decompositions, numpy_calls
@@ -12,52 +11,48 @@ from mpiad.capture.scipy import iterative, quadrature, sparse_calls, sparse_solv
 from mpiad.capture.session import Handler
 
 PARTS = (
-    *(
-        "special",
-        "linalg",
-        "linalg.blas",
-        "fft",
-        "fftpack",
-        "ndimage",
-        "signal",
-        "integrate",
-        "interpolate._ppoly",
-    ),
-    *("linalg.lapack", "spatial.distance", "sparse", "sparse.linalg"),
+    "special",
+    "linalg",
+    "linalg.blas",
+    "fft",
+    "fftpack",
+    "ndimage",
+    "signal",
+    "integrate",
+    "interpolate._ppoly",
+    "linalg.lapack",
+    "spatial.distance",
+    "sparse",
+    "sparse.linalg",
 )
-_pending = list(PARTS)
+_pending = list(PARTS)  # The parts whose functions are not yet in `_handlers`.
 _handlers: dict[int, Handler] = {}  # By the identity of functions that their modules keep alive.
 
 
 def by_name(part: str) -> dict[str, Handler]:
-    if part.startswith("sparse"):
-        return (
-            sparse_calls.FUNCTIONS
-            if part == "sparse"
-            else sparse_solves.FUNCTIONS | iterative.FUNCTIONS
-        )
+    """The handlers of the functions in `scipy.<part>`."""
+    if part == "sparse":
+        return sparse_calls.FUNCTIONS
+    if part == "sparse.linalg":
+        return sparse_solves.FUNCTIONS | iterative.FUNCTIONS
     from mpiad.capture.scipy import scipy_table
 
     handlers = {name: handler_of(entry) for name, entry in scipy_table.ENTRIES[part].items()}
     if part == "linalg":
-        handlers |= decompositions.SCIPY | {
-            "norm": numpy_calls.smooth(handlers["norm"], numpy_calls.norm_orders)
-        }
-        handlers |= {
-            name: numpy_calls.definite(handlers[name]) for name in ("cho_factor", "cholesky")
-        }
-    return handlers | ({"quad": quadrature.quad} if part == "integrate" else {})
+        handlers |= decompositions.SCIPY
+        handlers["norm"] = numpy_calls.smooth(handlers["norm"], numpy_calls.norm_orders)
+        for name in ("cho_factor", "cholesky"):
+            handlers[name] = numpy_calls.definite(handlers[name])
+    elif part == "integrate":
+        handlers["quad"] = quadrature.quad
+    return handlers
 
 
-def find_handler(function: Any) -> Handler | None:
+def find_handler(function: object) -> Handler | None:
     for part in [part for part in _pending if f"scipy.{part}" in sys.modules]:
         _pending.remove(part)
         namespace = vars(sys.modules[f"scipy.{part}"])
-        _handlers.update(
-            {
-                id(namespace[name]): found
-                for name, found in by_name(part).items()
-                if name in namespace
-            }
-        )
+        for name, handler in by_name(part).items():
+            if name in namespace:
+                _handlers[id(namespace[name])] = handler
     return _handlers.get(id(function))

@@ -3,16 +3,19 @@
 This module is loaded only once the program has called SciPy.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 from jax.scipy import linalg, special
+from numpy.typing import ArrayLike
 
 from mpiad import functions
 from mpiad.capture.dispatch.signatures import Entry
 from mpiad.capture.numpy import numpy_functions
 from mpiad.capture.scipy import scipy_functions as own
+from mpiad.typing import Shape
 
 # `jax.scipy.special` has these under the same name.
 _SPECIAL = {
@@ -35,6 +38,7 @@ _FAMILIES = {
 _FFT = "$x n axis norm !overwrite_x -workers"
 _FFTN = "$x s axes norm !overwrite_x -workers"
 _FILTER = "out mode $cval origin"
+# Whether each is a sine transform, and whether it is an inverse.
 _TRANSFORMS = {
     "dct": (False, False),
     "idct": (False, True),
@@ -43,14 +47,17 @@ _TRANSFORMS = {
 }
 
 
-def _fftpack_nd(function: Any, x: Any, shape: Any = None, axes: Any = None) -> Any:
+def _fftpack_nd(
+    function: Callable[..., Array], x: Array, shape: Shape | None = None, axes: Shape | None = None
+) -> Array:
     return function(x, shape, **({} if axes is None else {"axes": axes}))
 
 
-def _fits(a: Any, b: Any, cond: Any = None, *_: Any, **__: Any) -> bool:
+def _fits(a: ArrayLike, b: ArrayLike, cond: float | None = None, *_: object, **__: object) -> bool:
     return numpy_functions.fits_with_all_but_noise(a, b, -1 if cond is None else cond)
 
 
+# By the part of SciPy, and then by name.
 ENTRIES: dict[str, dict[str, Entry]] = {
     "special": {
         **{

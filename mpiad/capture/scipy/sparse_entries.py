@@ -1,14 +1,18 @@
 """SciPy's sparse matrices as lists of entries.
 
 A matrix needs no shadow of its own: its numbers lie in an array, or for `lil` and `dok` in Python
-containers.
+containers. A handler calls `read` on the arguments, makes the real call, computes the entries of
+the result on the tape, and passes them to `write`, which lines them up with what the result stores.
+
+The positions of entries are passive. A position is often held as one key, row * width + column.
 """
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
@@ -19,12 +23,18 @@ from mpiad.capture.session import Session, Unsupported, fresh
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op, Value
 
-OF_NUMBERS = ("lil", "dok")
+if TYPE_CHECKING:
+    from scipy.sparse import sparray, spmatrix
+
+Sparse: TypeAlias = "sparray | spmatrix"
+Matrix: TypeAlias = "Sparse | ndarray"
+
+OF_NUMBERS = ("lil", "dok")  # The formats that hold Python numbers, and no array of them.
 _UNREPRESENTABLE = "mpiad cannot follow data through this kind of sparse matrix."
 
 
 class Entries(NamedTuple):
-    """Those at the same position add up."""
+    """The entries of a matrix, with their numbers on the tape. Entries at one position add up."""
 
     rows: ndarray
     columns: ndarray
@@ -38,18 +48,20 @@ class Entries(NamedTuple):
         return [session.tape.constant(self.rows), session.tape.constant(self.columns), self.data]
 
     def taken(self, session: Session, which: ndarray) -> "Entries":
+        """The entries at these indices."""
         return Entries(self.rows[which], self.columns[which], gathered(session, self.data, which))
 
 
-def is_sparse(thing: Any) -> bool:
+def is_sparse(thing: object) -> TypeGuard[Sparse]:
     return is_sparse_class(type(thing))
 
 
-def is_sparse_class(kind: Any) -> bool:
+def is_sparse_class(kind: type) -> bool:
     return str(kind.__module__).startswith("scipy.sparse._") and hasattr(kind, "tocoo")
 
 
 def gathered(session: Session, value: Value, which: ndarray) -> Value:
+    """The elements of a value at these flat indices."""
     if value.data is not None:
         return session.tape.constant(value.data.ravel()[which])
     return session.tape.emit(
@@ -57,27 +69,28 @@ def gathered(session: Session, value: Value, which: ndarray) -> Value:
     )
 
 
-def is_intact(session: Session, matrix: Any) -> bool:
-    """Whether no unknown call has made or changed it."""
+def is_intact(session: Session, matrix: Sparse) -> bool:
+    """Whether no unknown call has made or changed the matrix."""
     return id(matrix) not in session.shadow.tainted
 
 
-def pattern(matrix: Any) -> tuple[ndarray, ndarray, Any]:
-    """The rows and columns of the stored entries, and the index of `data` or the list that holds
-    their numbers.
+def pattern(matrix: Sparse) -> tuple[ndarray, ndarray, Any]:
+    """The rows and columns of the stored entries, and where their numbers are.
+
+    That is an index into `matrix.data`, or for `lil` and `dok` a list of the numbers themselves.
     """
     kind = matrix.format
     where: Any
     if matrix.ndim != 2:
         raise Unsupported
     if kind == "coo":
-        rows, columns, where = matrix.row, matrix.col, slice(None)
+        rows = matrix.row
+        columns = matrix.col
+        where = slice(None)
     elif kind in ("csr", "csc", "bsr"):
         where = slice(int(matrix.indptr[-1]))
-        rows, columns = (
-            np.repeat(np.arange(len(matrix.indptr) - 1), np.diff(matrix.indptr)),
-            matrix.indices[where],
-        )
+        rows = np.repeat(np.arange(len(matrix.indptr) - 1), np.diff(matrix.indptr))
+        columns = matrix.indices[where]
         if kind == "csc":
             rows, columns = columns, rows
         elif kind == "bsr":
@@ -93,20 +106,16 @@ def pattern(matrix: Any) -> tuple[ndarray, ndarray, Any]:
         rows, columns = rows[where], where[1]
     elif kind == "lil":
         rows = np.repeat(np.arange(matrix.shape[0]), list(map(len, matrix.rows)))
-        columns, where = (
-            [column for row in matrix.rows for column in row],
-            [x for row in matrix.data for x in row],
-        )
+        columns = [column for row in matrix.rows for column in row]
+        where = [x for row in matrix.data for x in row]
     else:
-        (rows, columns), where = (
-            np.array(list(matrix.keys()), int).reshape(-1, 2).T,
-            list(matrix.values()),
-        )
+        rows, columns = np.array(list(matrix.keys()), int).reshape(-1, 2).T
+        where = list(matrix.values())
     return np.array(rows, np.int64).ravel(), np.array(columns, np.int64).ravel(), where
 
 
-def read(session: Session, matrix: Any) -> Entries:
-    """Of a sparse or a dense matrix. Only zeros that cannot have a derivative are left out."""
+def read(session: Session, matrix: Matrix) -> Entries:
+    """The entries of a sparse or dense matrix, less the zeros that cannot have a derivative."""
     if not is_sparse(matrix):
         value = session.operand(matrix)
         shape = (1, 1, *value.type[0])[-2:]
@@ -114,9 +123,8 @@ def read(session: Session, matrix: Any) -> Entries:
             raise Unsupported
         which = np.arange(shape[0] * shape[1]) if value.data is None else np.flatnonzero(value.data)
         return Entries(*np.divmod(which, shape[1]), gathered(session, value, which))
-    if not is_intact(session, matrix) or not (
-        matrix.dtype in TRACKED_DTYPES or matrix.dtype.kind in "biu"
-    ):
+    is_numeric = matrix.dtype in TRACKED_DTYPES or matrix.dtype.kind in "biu"
+    if not is_intact(session, matrix) or not is_numeric:
         raise Unsupported
     rows, columns, where = pattern(matrix)
     if matrix.format in OF_NUMBERS:
@@ -124,56 +132,53 @@ def read(session: Session, matrix: Any) -> Entries:
     elif isinstance(where, slice):
         value = session.reshaped(session.operand(matrix.data[where]), rows.shape)
     else:
-        value = gathered(
-            session, session.operand(matrix.data), np.ravel_multi_index(where, matrix.data.shape)
-        )
+        flat = np.ravel_multi_index(where, matrix.data.shape)
+        value = gathered(session, session.operand(matrix.data), np.asarray(flat))
     return Entries(rows, columns, value)
 
 
-def _accumulate(data: Any, positions: Any, *, size: int) -> Any:
+def _accumulate(data: jax.Array, positions: jax.Array, *, size: int) -> jax.Array:
     return jnp.zeros(size, data.dtype).at[positions].add(data, mode="promise_in_bounds")
 
 
 def accumulated(session: Session, data: Value, positions: ndarray, size: int) -> Value:
+    """A vector of this size, in which each element of `data` is added at its position."""
     operands = data, session.tape.constant(positions)
     return session.tape.emit(Op.of(_accumulate, size=size), operands, ((size,), data.type[1]))
 
 
 def summed(session: Session, entries: Entries, width: int) -> Entries:
-    """With one entry for each position, row by row."""
+    """The same matrix with one entry for each position, row by row."""
     keys, positions = np.unique(entries.rows * width + entries.columns, return_inverse=True)
     if np.array_equal(positions, np.arange(len(positions))):
         return entries
-    return Entries(
-        *np.divmod(keys, width), accumulated(session, entries.data, positions, len(keys))
-    )
+    data = accumulated(session, entries.data, positions, len(keys))
+    return Entries(*np.divmod(keys, width), data)
 
 
-def write(session: Session, result: Any, entries: Entries) -> Any:
-    """Note that `result`, a sparse or dense matrix that the real call has just made or changed, has
-    these entries.
+def write(session: Session, result: Matrix, entries: Entries) -> Matrix:
+    """Note the entries of a sparse or dense matrix that the real call has just made or changed.
+
+    A sparse result is made to store every position among them.
     """
     if isinstance(result, ndarray) and result.ndim == 2:
-        flat = accumulated(
-            session, entries.data, entries.rows * result.shape[1] + entries.columns, result.size
+        keys = entries.rows * result.shape[1] + entries.columns
+        dense = session.reshaped(
+            accumulated(session, entries.data, keys, result.size), result.shape
         )
-        return session.assign(
-            result,
-            session.converted(session.reshaped(flat, result.shape), (result.shape, result.dtype)),
-        )
+        return session.assign(result, session.converted(dense, (result.shape, result.dtype)))
     if not is_sparse(result) or result.ndim != 2 or result.dtype not in TRACKED_DTYPES:
         session.unguardable([entries.data])
-        for thing in (
-            reachable([result])
-            if getattr(result, "dtype", np.dtype(float)).kind not in "biu"
-            else ()
-        ):
-            session.lose(thing, [entries.data], _UNREPRESENTABLE)
+        if getattr(result, "dtype", np.dtype(float)).kind not in "biu":
+            for thing in reachable([result]):
+                session.lose(thing, [entries.data], _UNREPRESENTABLE)
         return result
     rows, columns, where = pattern(result)
-    value, width = entries.data, result.shape[1]
+    value = entries.data
+    width = result.shape[1]
     if not (np.array_equal(rows, entries.rows) and np.array_equal(columns, entries.columns)):
-        keys, wanted = rows * width + columns, entries.rows * width + entries.columns
+        keys = rows * width + columns
+        wanted = entries.rows * width + entries.columns
         if len(np.unique(keys)) < len(keys) or not np.isin(wanted, keys).all():
             _store_all(result, np.union1d(keys, wanted))
             rows, columns, where = pattern(result)
@@ -186,31 +191,33 @@ def write(session: Session, result: Any, entries: Entries) -> Any:
         for position, (row, column) in enumerate(zip(rows.tolist(), columns.tolist())):
             put(session, result, row, column, session.operand(numbers[position, ...]))
     elif isinstance(where, slice):
-        session.assign(stored := result.data[where], session.reshaped(value, stored.shape))
+        stored = result.data[where]
+        session.assign(stored, session.reshaped(value, stored.shape))
     else:
         session.shadow.write(result.data, value, where)
     return result
 
 
-def _store_all(matrix: Any, keys: ndarray) -> None:
+def _store_all(matrix: Sparse, keys: ndarray) -> None:
     """Make the matrix store these positions, once each.
 
     SciPy drops zeros, but a zero can have a derivative.
     """
     from scipy import sparse
 
-    width, summed = matrix.shape[1], sparse.coo_array(matrix, copy=True)
+    width = matrix.shape[1]
+    summed = sparse.coo_array(matrix, copy=True)
     summed.sum_duplicates()
     known = summed.row.astype(np.int64) * width + summed.col
     coordinates = tuple(part.astype(summed.row.dtype) for part in np.divmod(keys, width))
     full = sparse.coo_array((np.ones(len(keys), matrix.dtype), coordinates), matrix.shape)
     full = full.tobsr(matrix.blocksize) if matrix.format == "bsr" else full.asformat(matrix.format)
     rows, columns, where = pattern(full)
-    order, numbers = np.argsort(rows * width + columns), np.zeros(len(rows), matrix.dtype)
+    order = np.argsort(rows * width + columns)
+    numbers = np.zeros(len(rows), matrix.dtype)
     is_kept = summed.data != 0
-    numbers[order[np.searchsorted((rows * width + columns)[order], known[is_kept])]] = summed.data[
-        is_kept
-    ]
+    places = order[np.searchsorted((rows * width + columns)[order], known[is_kept])]
+    numbers[places] = summed.data[is_kept]
     if matrix.format in OF_NUMBERS:
         for row, column, number in zip(rows.tolist(), columns.tolist(), numbers.tolist()):
             container, key = slot(full, row, column)
@@ -221,10 +228,10 @@ def _store_all(matrix: Any, keys: ndarray) -> None:
     vars(matrix).update(vars(full))
 
 
-def slot(matrix: Any, row: int, column: int, makes: bool = False) -> tuple[Any, Any]:
+def slot(matrix: Sparse, row: int, column: int, makes: bool = False) -> tuple[Any, Any]:
     """The container and the key of an entry of a `lil` or `dok` matrix.
 
-    The container is None if it is not stored.
+    The container is None if the entry is not stored, unless the caller `makes` it.
     """
     if matrix.format == "dok":
         if makes:
@@ -240,7 +247,7 @@ def slot(matrix: Any, row: int, column: int, makes: bool = False) -> tuple[Any, 
     return matrix.data[row], position
 
 
-def put(session: Session, matrix: Any, row: int, column: int, value: Value) -> None:
+def put(session: Session, matrix: Sparse, row: int, column: int, value: Value) -> None:
     """Note that an entry of a `lil` or `dok` matrix has just been given this value."""
     container, key = slot(matrix, row, column, makes=True)
     number = container[key] = fresh(container[key])
@@ -248,9 +255,10 @@ def put(session: Session, matrix: Any, row: int, column: int, value: Value) -> N
 
 
 @contextmanager
-def reordering(session: Session, things: Any) -> Iterator[None]:
-    """Around a call that may sort its arguments' entries and add up their duplicates, as many of
-    SciPy's do.
+def reordering(session: Session, things: Iterable[Any]) -> Iterator[None]:
+    """Keep track of matrices through a call that may sort their entries and add up duplicates.
+
+    Many of SciPy's functions do that to their arguments.
     """
     matrices = [
         thing

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 from numpy import ndarray
+from numpy.typing import ArrayLike
 
 from mpiad.capture.dispatch.signatures import with_parameters
 from mpiad.capture.memory import variables
 from mpiad.capture.memory.shadow import TRACKED_DTYPES
 from mpiad.capture.scipy import sparse_entries
 from mpiad.capture.scipy.sparse_calls import assign_dense, joined, move
-from mpiad.capture.scipy.sparse_entries import OF_NUMBERS, Entries, is_sparse, read, write
+from mpiad.capture.scipy.sparse_entries import OF_NUMBERS, Entries, Sparse, is_sparse, read, write
 from mpiad.capture.session import Call, Session, Unsupported, fresh
 from mpiad.trace.tape import Value
 
@@ -18,7 +19,8 @@ _NOTHING = -1
 _LARGEST_BLOCK = 1 << 12  # The most elements that are read one by one.
 
 
-def _positions(matrix: Any, key: Any) -> tuple[ndarray, ndarray]:
+def _positions(matrix: Sparse, key: Any) -> tuple[ndarray, ndarray]:
+    """The row and the column of each element that `matrix[key]` selects."""
     if is_sparse(key):
         raise Unsupported
     indices = np.arange(matrix.shape[0])[:, None], np.arange(matrix.shape[1])
@@ -29,18 +31,19 @@ def _positions(matrix: Any, key: Any) -> tuple[ndarray, ndarray]:
     return rows, columns
 
 
-def _is_one_entry(matrix: Any, key: Any) -> bool:
-    is_pair = (
-        type(key) is tuple and len(key) == 2 and all(isinstance(k, int | np.integer) for k in key)
-    )
+def _is_one_entry(matrix: Sparse, key: Any) -> bool:
+    """Whether the key is a pair of integers, and the matrix a `lil` or a `dok`."""
+    is_pair = type(key) is tuple and len(key) == 2
+    is_pair = is_pair and all(isinstance(k, int | np.integer) for k in key)
     return is_pair and matrix.format in OF_NUMBERS and matrix.ndim == 2
 
 
-def get_item(session: Session, call: Call) -> Any:
+def get_item(session: Session, call: Call) -> object:
     matrix, key = call.args
     is_intact = sparse_entries.is_intact(session, matrix)
     if is_intact and _is_one_entry(matrix, key):
-        result, value = call.run(), _tracked(session, matrix, *np.mod(key, matrix.shape).tolist())
+        result = call.run()
+        value = _tracked(session, matrix, *np.mod(key, matrix.shape).tolist())
         return assign_dense(session, fresh(result), value) if value else result
     if is_intact and _is_small_block(matrix, key):
         result = call.run()
@@ -52,34 +55,31 @@ def get_item(session: Session, call: Call) -> Any:
     return move(session, call) if session.touches(matrix) else call.run()
 
 
-def _is_small_block(matrix: Any, key: Any) -> bool:
-    """As in `K[np.ix_(nodes, nodes)] += element`, which must not cost as much as the whole matrix."""
-    if (
-        matrix.format not in OF_NUMBERS
-        or type(key) is not tuple
-        or len(key) != 2
-        or matrix.ndim != 2
-    ):
+def _is_small_block(matrix: Sparse, key: object) -> bool:
+    """Whether the key selects a few rows and columns of a `lil` or `dok` matrix.
+
+    `K[np.ix_(nodes, nodes)] += element` must not cost as much as the whole matrix.
+    """
+    if matrix.format not in OF_NUMBERS or matrix.ndim != 2:
         return False
-    if not all(
-        type(index) is ndarray and index.ndim == 2 and index.dtype.kind in "iu" for index in key
-    ):
+    if type(key) is not tuple or len(key) != 2:
         return False
-    return bool(
-        key[0].shape[1] == key[1].shape[0] == 1 and key[0].size * key[1].size <= _LARGEST_BLOCK
-    )
+    if not all(type(k) is ndarray and k.ndim == 2 and k.dtype.kind in "iu" for k in key):
+        return False
+    rows, columns = key
+    is_outer = rows.shape[1] == columns.shape[0] == 1
+    return bool(is_outer and rows.size * columns.size <= _LARGEST_BLOCK)
 
 
-def _tracked(session: Session, matrix: Any, row: int, column: int) -> Value | None:
+def _tracked(session: Session, matrix: Sparse, row: int, column: int) -> Value | None:
+    """The value of an entry of a `lil` or `dok` matrix, if it is stored and tracked."""
     container, where = sparse_entries.slot(matrix, row, column)
-    return (
-        None
-        if container is None or not session.touches(container[where])
-        else session.operand(container[where])
-    )
+    if container is None or not session.touches(container[where]):
+        return None
+    return session.operand(container[where])
 
 
-def set_item(session: Session, call: Call) -> Any:
+def set_item(session: Session, call: Call) -> object:
     matrix, key, new = call.args
     variables.release(session, call._replace(args=(new,)))
     # `lil` and `dok` leave their other numbers alone, and looking at all of them would make
@@ -88,17 +88,16 @@ def set_item(session: Session, call: Call) -> Any:
         return call.run()
     if matrix.ndim != 2:
         raise Unsupported
-    rows, columns = (
-        np.mod(key, matrix.shape) if _is_one_entry(matrix, key) else _positions(matrix, key)
-    )
+    if _is_one_entry(matrix, key):
+        rows, columns = np.mod(key, matrix.shape)
+    else:
+        rows, columns = _positions(matrix, key)
     if not is_sparse(new):
         return _store(session, call, matrix, rows, columns, session.operand(new))
     if np.prod(new.shape) != rows.size:
         raise Unsupported
-    block, sources = (
-        sparse_entries.summed(session, read(session, new), new.shape[1]),
-        np.full(new.shape, _NOTHING),
-    )
+    block = sparse_entries.summed(session, read(session, new), new.shape[1])
+    sources = np.full(new.shape, _NOTHING)
     sources[block.rows, block.columns] = np.arange(len(block.rows))
     with sparse_entries.reordering(session, [new]):
         return _store(session, call, matrix, rows, columns, block.data, sources)
@@ -107,22 +106,24 @@ def set_item(session: Session, call: Call) -> Any:
 def _store(
     session: Session,
     call: Call,
-    matrix: Any,
-    rows: Any,
-    columns: Any,
+    matrix: Sparse,
+    rows: ndarray,
+    columns: ndarray,
     value: Value,
     sources: ndarray | None = None,
-) -> Any:
-    """`sources` says which element of the value each position gets.
+) -> object:
+    """Make a call that stores a value at these rows and columns, and note what it has done.
 
-    By default the value is broadcast.
+    `sources` says which element of the value each position gets, or `_NOTHING` for a zero. By
+    default the value is broadcast. Of several writes to one position the last counts.
     """
     if matrix.dtype not in TRACKED_DTYPES:
         raise Unsupported
     old = None if matrix.format in OF_NUMBERS else read(session, matrix)
     result = call.run()
     if old is None and np.ndim(rows) == 0 and not value.type[0]:
-        return sparse_entries.put(session, matrix, int(rows), int(columns), value)
+        sparse_entries.put(session, matrix, int(rows), int(columns), value)
+        return None
     if sources is None:
         sources = np.arange(np.prod(value.type[0], dtype=int)).reshape(value.type[0])
         sources = sources if sources.size == rows.size else np.broadcast_to(sources, rows.shape)
@@ -137,13 +138,8 @@ def _store(
     )
     if old is None:
         for position, (row, column) in enumerate(zip(new.rows.tolist(), new.columns.tolist())):
-            sparse_entries.put(
-                session,
-                matrix,
-                row,
-                column,
-                sparse_entries.gathered(session, new.data, np.array(position)),
-            )
+            number = sparse_entries.gathered(session, new.data, np.array(position))
+            sparse_entries.put(session, matrix, row, column, number)
         return result
     if new.data.data is not None:
         new = new.taken(session, np.flatnonzero(new.data.data))
@@ -153,10 +149,10 @@ def _store(
 
 
 @with_parameters
-def setdiag(session: Session, call: Call, matrix: Any, values: Any, k: int = 0) -> Any:
-    value, start = session.operand(values), np.array([max(0, -k), max(0, k)])
+def setdiag(session: Session, call: Call, matrix: Sparse, values: ArrayLike, k: int = 0) -> object:
+    value = session.operand(values)
+    start = np.array([max(0, -k), max(0, k)])
     count = max(0, min((*(matrix.shape - start), *value.type[0])))
     value = sparse_entries.gathered(session, value, np.arange(count)) if value.type[0] else value
-    return _store(
-        session, call, matrix, start[0] + np.arange(count), start[1] + np.arange(count), value
-    )
+    rows, columns = start[:, None] + np.arange(count)
+    return _store(session, call, matrix, rows, columns, value)

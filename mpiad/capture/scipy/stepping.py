@@ -1,26 +1,33 @@
 """The steps of `solve_ivp` and its solver classes, with error control for the derivative.
 
 SciPy chooses steps from the solution alone: at rest they grow tenfold each time, and the derivative
-is unstable on them. So the solution's slopes along a few directions are integrated too, with rates
-from finite differences.
+is unstable on them. So the solution's slopes along a few directions (see `slopes`) are integrated
+too, with rates from finite differences. Below, `z` is the solution `y` followed by its slopes.
 
 A Runge-Kutta step is recorded as it is, and tried once more, unrecorded, on the slopes. Mostly it
-suits them too. If not, the same interval is crossed again by a recorded solver for the solution and
-the slopes together, which takes the shorter steps that they need. The program keeps the values of
-the first step, with the derivative of the second. Radau and BDF always go that way, since their
-Newton iterations also stop by the solution alone.
+suits them too. If not, the same interval is crossed again by a *companion*: a recorded solver for
+the solution and the slopes together, which takes the shorter steps that they need. The program
+keeps the values of the first step, with the derivative of the second. Radau and BDF always go that
+way, since their Newton iterations also stop by the solution alone.
+
+Step sizes depend on active data, and at first that is differentiated too. The dependence passes
+through *gates*, which are identities on the tape. A surprising error or a second crossing turns all
+gates, past and future, into stops for the derivative.
 """
 
 import functools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 from numpy import ndarray
 
 from mpiad.capture.scipy.slopes import Directions, Peers, unnoticed
+from mpiad.capture.scipy.sparse_entries import Matrix
 from mpiad.capture.session import Call, Session, fresh, type_of
 from mpiad.capture.solvers.footprint import Footprint
 from mpiad.capture.solvers.switching import current, paused, watched
@@ -28,6 +35,10 @@ from mpiad.capture.solvers.unrecorded import Unrecorded, always_active, frozen, 
 from mpiad.runtime import backend
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Node, Op, Value
+
+if TYPE_CHECKING:
+    from scipy.integrate import DenseOutput, OdeSolver
+
 
 _EXPLICIT, _IMPLICIT = ("RK23", "RK45", "DOP853"), ("Radau", "BDF")
 _INTERCEPTED = (
@@ -46,79 +57,87 @@ _BISECTIONS = 40
 _LARGEST_DENSE = 64
 _NO_STEPS = "mpiad has found no steps that resolve the derivative of this solution."
 _JUMP = (
-    "the right-hand side jumps at a time or a state that moves with active data, which its values"
-    " do not show.\nMake the switch a smooth one or, if its time is known, integrate up to it and"
-    " on from it in two calls."
+    "the right-hand side jumps at a time or a state that moves with active data, "
+    "which its values do not show.\n"
+    "Make the switch a smooth one or, if its time is known, "
+    "integrate up to it and on from it in two calls."
 )
 _LEFT_BEHIND = (
     "mpiad has no derivative for the inner state of an implicit ODE solver, only for its t and y."
 )
 _UNCONTROLLED = (
-    "the messages of the right-hand side keep mpiad from choosing steps that resolve the"
-    " derivative.\nUse a Runge-Kutta method, with a max_step= that would also suit a rough"
-    " solution, far from rest."
+    "the messages of the right-hand side keep mpiad from choosing steps that resolve the "
+    "derivative.\n"
+    "Use a Runge-Kutta method, with a max_step= that would also suit a rough solution, "
+    "far from rest."
 )
 REASONS = (_NO_STEPS, _JUMP, _UNCONTROLLED)
 
-_controls: weakref.WeakKeyDictionary[Session, dict[int, "_Control"]] = weakref.WeakKeyDictionary()
+
+class _Controls(dict[int, "_Control"]):
+    """A recording's controls, by the identity of their solvers."""
 
 
-def intercept(session: Session, call: Call, followed: Callable[[], Any]) -> Any:
-    """For `step` and `dense_output` of a solver.
+def intercept(session: Session, call: Call, followed: Callable[[], Any]) -> object:
+    """Record a method of an ODE solver for which `is_intercepted` holds.
 
     `followed()` records the call through its source.
     """
-    solver, controls = call.args[0], _controls.setdefault(session, {})
-    kind = next(
-        (base for base in type(solver).__mro__ if base.__module__.startswith("scipy.")), object
-    ).__name__
-    if (
-        kind not in (*_EXPLICIT, *_IMPLICIT)
-        or getattr(solver, "is_companion", False)
-        or backend.model
-    ):
+    solver = call.args[0]
+    controls = session.kept(_Controls)
+    bases = (base for base in type(solver).__mro__ if base.__module__.startswith("scipy."))
+    kind = next(bases, object).__name__
+    is_controlled = kind in (*_EXPLICIT, *_IMPLICIT) and not getattr(solver, "is_companion", False)
+    if not is_controlled or backend.model:
         return followed()
     control = controls.get(id(solver)) or controls.setdefault(id(solver), _Control(solver, kind))
     if call.function.__name__ == "_estimate_error_norm":
         return control.steering(session, followed())
     if call.function.__name__ == "step":
         return control.step(session, call, followed)
-    return control.dense_output(session, call) if control.pieces else followed()
+    return control.dense_output(session, call) if control.interpolants else followed()
 
 
-def is_solver(thing: Any) -> bool:
+def is_solver(thing: object) -> bool:
     base = sys.modules.get("scipy.integrate._ivp.base")
     return base is not None and isinstance(thing, base.OdeSolver)
 
 
-def is_intercepted(function: Any) -> bool:
+def is_intercepted(function: FunctionType) -> bool:
     return function.__qualname__ in _INTERCEPTED
 
 
 class _Control:
-    def __init__(self, solver: Any, kind: str) -> None:
+    """The error control for the derivative of one solver, which carries the slopes along."""
+
+    def __init__(self, solver: "OdeSolver", kind: str) -> None:
         self._solver, self._kind = solver, kind
         self._footprint = Footprint(solver._fun)
         self._peers: Peers | None = None
         self._has_failed = False
-        # Those that the step sizes pass through. None once the sizes are fixed.
+        # The nodes that the step sizes pass through. None once the sizes are fixed.
         self._gates: list[Node] | None = []
         self._directions: Directions | None = None
         self._slopes: Any = None  # A row for each direction.
         self._is_tracked = False  # Whether the initial values were.
-        self._short_step, self._lenience = np.inf, _LENIENCE
+        self._short_step = np.inf
+        self._lenience = _LENIENCE
         # The interpolants of the shorter steps, if the last step has needed any.
-        self.pieces: list[Any] = []
+        self.interpolants: list[DenseOutput] = []
 
-    def step(self, session: Session, call: Call, followed: Callable[[], Any]) -> Any:
-        solver, logged, self.pieces = self._solver, len(session.log.messages), []
-        t, y, is_tracked = solver.t, solver.y, session.touches(solver.y)
+    def step(self, session: Session, call: Call, followed: Callable[[], object]) -> object:
+        """Take the solver's next step, and make sure that its derivative is resolved."""
+        solver = self._solver
+        logged = len(session.log.messages)
+        self.interpolants = []
+        t = solver.t
+        y = solver.y
+        is_tracked = session.touches(solver.y)
         if solver.status != "running" or t == solver.t_bound or not solver.n or self._has_failed:
             return followed()
         if self._kind in _EXPLICIT:
-            solver.h_abs = (
-                self._gated(session, solver.h_abs) if solver.t_old is None else solver.h_abs
-            )
+            if solver.t_old is None:
+                solver.h_abs = self._gated(session, solver.h_abs)
             message = followed()
             if solver.status == "failed" or not self._prepare(session, logged, y, is_tracked):
                 if np.isinf(solver.max_step):
@@ -134,7 +153,8 @@ class _Control:
                 return message
             run = Unrecorded(session, call, again=solver)
             run.lose_the_rest([always_active()], _LEFT_BEHIND)
-            if (message := run.result) or solver.status == "failed":
+            message = run.result
+            if message or solver.status == "failed":
                 return message
         with unnoticed(session, self._footprint), paused():
             has_jumped = self._has_jumped(t, y)
@@ -145,13 +165,13 @@ class _Control:
             self._cross_again(session, call, t, y)
         return message
 
-    def steering(self, session: Session, norm: Any) -> Any:
-        """For an error norm, from which the next step's size follows."""
+    def steering(self, session: Session, norm: float) -> float:
+        """Pass an error norm, from which the next step's size follows, through a gate."""
         if norm > _SURPRISE and self._solver.t_old is not None:
             self._fix_sizes()
         return self._gated(session, norm)
 
-    def _gated(self, session: Session, number: Any) -> Any:
+    def _gated(self, session: Session, number: float) -> float:
         if not session.touches(number):
             return number
         op = Op(tape_ops.stopped if self._gates is None else _identity)
@@ -161,35 +181,37 @@ class _Control:
         return session.assign(fresh(number), node.outputs[0])
 
     def _fix_sizes(self) -> None:
-        """Also those of the steps so far."""
+        """Give all step sizes no derivative, including those of the steps so far."""
         for node in self._gates or ():
             node.op = Op(tape_ops.stopped)
         self._gates = None
 
-    def dense_output(self, session: Session, call: Call) -> Callable[[Any], Any]:
+    def dense_output(self, session: Session, call: Call) -> Callable[[float | ndarray], ndarray]:
+        """SciPy's interpolant of the last step, with the derivative of the companion's."""
         from scipy.integrate import OdeSolution
 
         with paused():
-            plain, pieces = (
-                call.run(),
-                OdeSolution([self.pieces[0].t_old, *(x.t for x in self.pieces)], self.pieces),
-            )
-        size, recording = self._solver.n, weakref.ref(session)
+            plain = call.run()
+            times = [self.interpolants[0].t_old, *(each.t for each in self.interpolants)]
+            interpolants = OdeSolution(times, self.interpolants)
+        size = self._solver.n
+        recording = weakref.ref(session)
 
-        def interpolant(t: Any) -> Any:
+        def interpolant(t: float | ndarray) -> ndarray:
             with paused():
                 y = plain(t)
             if (session := recording()) and session is current():
-                with_derivative_of(session, y, watched(call, pieces)(t)[:size])
+                with_derivative_of(session, y, watched(call, interpolants)(t)[:size])
             return y
 
         vars(interpolant).update(t_old=plain.t_old, t=plain.t, t_min=plain.t_min, t_max=plain.t_max)
         return interpolant
 
     def _prepare(self, session: Session, logged: int, y: ndarray, is_tracked: bool) -> bool:
-        """Whether there are slopes to control.
+        """Bring the directions and slopes up to date, and return whether there are any.
 
-        The program may give the function other data between steps.
+        The program may give the function other data between steps. `logged` is the length of the
+        message log before the step.
         """
         self._peers = peers = self._peers or Peers(session.log.messages[logged:], self._footprint)
         if has_changed := self._footprint.has_changed():
@@ -211,13 +233,16 @@ class _Control:
     def _give_up(
         self, session: Session, call: Call, reason: str, causes: list[Value] | None = None
     ) -> None:
-        session.tape.site, self.pieces, self._has_failed = call.site, [], True
+        session.tape.site = call.site
+        self.interpolants = []
+        self._has_failed = True
         session.lose(self._solver.y, causes or [always_active()], reason)
 
     def _has_jumped(self, t: float, y: ndarray) -> bool:
         """Whether the step has crossed a jump of the function that moves with the data.
 
-        No recorded call shows that.
+        No recorded call shows that. Bisection along the step finds a gap that does not shrink, and
+        the data is then moved to see whether the gap moves too.
         """
         assert self._directions and self._peers
         solver, largest = self._solver, self._peers.max
@@ -229,9 +254,11 @@ class _Control:
         def gap(a: float, b: float) -> float:
             return float(largest(np.abs(at(a)[2] - at(b)[2]).max()))
 
-        at, ends = functools.cache(at), (0.0, 1.0)
+        at = functools.cache(at)
+        ends = (0.0, 1.0)
         for _ in range(_BISECTIONS):
-            jump, middle = gap(*ends), sum(ends) / 2
+            jump = gap(*ends)
+            middle = sum(ends) / 2
             ends = max((ends[0], middle), (middle, ends[1]), key=lambda pair: gap(*pair))
             if not gap(*ends) > 0.75 * jump:
                 return False
@@ -243,19 +270,19 @@ class _Control:
         return False
 
     def _suits_the_slopes(self, t: float, y: ndarray) -> bool:
-        solver, z = self._solver, np.concatenate([y, *self._slopes])
+        """Try the last step on the slopes, and advance them if their error is small enough."""
+        solver = self._solver
+        z = np.concatenate([y, *self._slopes])
         assert self._directions
-        finest, coarsest = _FINEST / np.max(solver.rtol), _COARSEST / np.max(solver.rtol)
-        factors = np.maximum(
-            finest,
-            np.where(self._directions.has_zeros, min(self._lenience, coarsest), self._lenience),
-        )
+        finest = _FINEST / np.max(solver.rtol)
+        coarsest = _COARSEST / np.max(solver.rtol)
+        strict = min(self._lenience, coarsest)
+        factors = np.maximum(finest, np.where(self._directions.has_zeros, strict, self._lenience))
         rtol, atol = self._tolerances(y, np.r_[1, factors])
         rtol[: len(y)], atol[: len(y)] = 1, 1e100
         length = abs(solver.t - t)
-        pilot = _companion(self._kind)(
-            self._rates, t, z, solver.t, rtol=rtol, atol=atol, first_step=length
-        )
+        kind = _companion(self._kind)
+        pilot = kind(self._rates, t, z, solver.t, rtol=rtol, atol=atol, first_step=length)
         norms = list[float]()
 
         def accept(norm: float) -> float:
@@ -270,8 +297,14 @@ class _Control:
         return bool(norms[0] < 1)
 
     def _cross_again(self, session: Session, call: Call, t: float, y: ndarray) -> None:
-        """The end of the interval counts as fixed, unless it is the end of the integration."""
-        solver, size, causes, self._lenience = self._solver, len(y), [always_active()], 1
+        """Record a companion over the last step, and give the solver's result its derivative.
+
+        The end of the interval counts as fixed, unless it is the end of the integration.
+        """
+        solver = self._solver
+        size = len(y)
+        causes = [always_active()]
+        self._lenience = 1
 
         self._fix_sizes()
 
@@ -283,14 +316,12 @@ class _Control:
             f = watched(call, np.array)(f)  # The function may return a buffer that it uses again.
             with unnoticed(session, self._footprint), paused():
                 slopes = self._slope_rates(t, z, f)
-            return watched(call, np.concatenate)(
-                [watched(call, np.broadcast_to)(f, size), fixed(slopes)]
-            )
+            parts = [watched(call, np.broadcast_to)(f, size), fixed(slopes)]
+            return watched(call, np.concatenate)(parts)
 
         end = solver.t_bound if solver.t == solver.t_bound else fixed(solver.t)
-        rtol, atol = self._tolerances(
-            y, np.full(1 + len(self._slopes), min(1, _COARSEST / np.max(solver.rtol)))
-        )
+        factor = min(1, _COARSEST / np.max(solver.rtol))
+        rtol, atol = self._tolerances(y, np.full(1 + len(self._slopes), factor))
         options = {
             "rtol": rtol.max(),
             "atol": fixed(atol),
@@ -300,50 +331,46 @@ class _Control:
             options["jac"] = self._jacobian(session, fixed)
         with unnoticed(session, Footprint(solver), is_recorded=True):
             z = watched(call, np.concatenate)([y, fixed(self._slopes.ravel())])
-            kind = _companion(
-                "Radau" if self._kind in _IMPLICIT else self._kind.replace("RK23", "RK45")
-            )
-            companion = watched(call, kind)(rates, t, z, end, **options)
+            kind = "Radau" if self._kind in _IMPLICIT else self._kind.replace("RK23", "RK45")
+            companion = watched(call, _companion(kind))(rates, t, z, end, **options)
             companion.finish_norm = lambda norm: fixed(self._agreed(norm))
-            while companion.status == "running" and len(self.pieces) < _MOST_STEPS:
+            while companion.status == "running" and len(self.interpolants) < _MOST_STEPS:
                 self._short_step = float(companion.h_abs)
                 watched(call, companion.step)()
-                self.pieces += (
-                    [watched(call, companion.dense_output)()]
-                    if companion.status != "failed"
-                    else []
-                )
+                if companion.status != "failed":
+                    self.interpolants.append(watched(call, companion.dense_output)())
             self._short_step = max(self._short_step, float(companion.h_abs))
-            session.tape.site, solution = call.site, solver.y.copy()
-            if companion.status == "finished":
-                self._slopes = companion.y[size:].reshape(self._slopes.shape).copy()
-                with_derivative_of(session, solution, companion.y[:size])
-            else:
-                return self._give_up(session, call, _NO_STEPS)
+            session.tape.site = call.site
+            solution = solver.y.copy()
+            if companion.status != "finished":
+                self._give_up(session, call, _NO_STEPS)
+                return
+            self._slopes = companion.y[size:].reshape(self._slopes.shape).copy()
+            with_derivative_of(session, solution, companion.y[:size])
             rate = watched(call, np.array)(watched(call, solver.fun_single)(end, solution))
         solver.t, solver.y = end, solution
         if self._kind in _EXPLICIT:
-            solver.f, solver.h_abs = (
-                with_derivative_of(session, solver.f.copy(), rate),
-                fixed(solver.h_abs),
-            )
+            solver.f = with_derivative_of(session, solver.f.copy(), rate)
+            solver.h_abs = fixed(solver.h_abs)
 
     def _tolerances(self, y: ndarray, factors: ndarray) -> tuple[ndarray, ndarray]:
-        """For the solution and the slopes.
+        """The relative and absolute tolerances of `z`.
 
-        They are multiples of the solver's, down to the slopes' noise.
+        They are the solver's times a factor for the solution and one for each slope, down to the
+        slopes' noise.
         """
         assert self._directions
-        solver, noise, slopes = self._solver, self._directions.noise, np.abs(self._slopes)
+        solver = self._solver
+        noise = self._directions.noise
+        slopes = np.abs(self._slopes)
         rtol = np.maximum(factors[:, None] * solver.rtol, noise) + np.zeros(len(y))
         atol = factors[:, None] * solver.atol + noise * np.abs(y) + np.finfo(float).tiny ** 0.25
         atol[1:] += np.maximum(noise, 0.01 * rtol[1:]) * slopes.max(1, keepdims=True)
         return rtol.ravel(), atol.ravel()
 
     def _rates(self, t: float, z: ndarray) -> ndarray:
-        f = np.array(
-            np.broadcast_to(self._solver.fun_single(t, z[: self._solver.n]), self._solver.n)
-        )
+        size = self._solver.n
+        f = np.array(np.broadcast_to(self._solver.fun_single(t, z[:size]), size))
         return np.concatenate([f, self._slope_rates(t, z, f)])
 
     def _slope_rates(self, t: float, z: ndarray, f: ndarray) -> ndarray:
@@ -354,17 +381,16 @@ class _Control:
         return np.ravel(self._peers.max(rates) if self._kind in _IMPLICIT else rates)
 
     def _changes(self, t: float, z: ndarray, f: ndarray) -> tuple[ndarray, ndarray]:
-        """The function's along each direction, and the steps that make them.
+        """The function's changes along each direction, and the steps that make them.
 
-        These keep the solution's change small.
+        The steps are short enough to keep the solution's change small.
         """
         assert self._directions and self._peers
         solver, directions = self._solver, self._directions
         y, *slopes = z.reshape(-1, solver.n)
         sizes = np.abs(y) + np.maximum(solver.atol / solver.rtol, 1e-3 * np.abs(y).max() or 1e-30)
-        steps = directions.step / self._peers.max(
-            np.maximum(1, np.nan_to_num(np.abs(slopes) / sizes).max(1))
-        )
+        relative = np.nan_to_num(np.abs(slopes) / sizes).max(1)
+        steps = directions.step / self._peers.max(np.maximum(1, relative))
 
         def change(number: int) -> ndarray:
             return directions.change(
@@ -374,27 +400,30 @@ class _Control:
         return np.array(list(map(change, range(len(slopes))))), steps[:, None]
 
     def _agreed(self, norm: float) -> float:
+        """The largest error norm among the peers."""
         assert self._peers
         return float(self._peers.max(np.nan_to_num(norm, nan=1e100)))
 
     def _jacobian(
-        self, session: Session, fixed: Callable[[Any], Any]
-    ) -> Callable[[float, ndarray], Any]:
-        """For Newton's iterations, the solver's own on each diagonal block.
+        self, session: Session, fixed: Callable[[ndarray], ndarray]
+    ) -> Callable[[float, ndarray], Matrix]:
+        """A Jacobian for the companion's Newton iterations: the solver's, on each diagonal block.
 
-        At first, the one that it has now.
+        Its first call returns the one that the solver has now.
         """
         from scipy import sparse
 
-        solver, known = self._solver, [self._solver.J]
+        solver = self._solver
+        known = [self._solver.J]
 
-        def jacobian(t: float, z: ndarray) -> Any:
+        def jacobian(t: float, z: ndarray) -> Matrix:
             y = z[: solver.n].copy()
             with unnoticed(session, Footprint(solver)), paused():
                 extra = () if known or self._kind == "BDF" else (solver.fun_single(t, y),)
-                block = (
-                    known.pop() if known else solver.jac(t, y, *extra) if solver.jac else solver.J
-                )
+                if known:
+                    block = known.pop()
+                else:
+                    block = solver.jac(t, y, *extra) if solver.jac else solver.J
                 matrix = sparse.block_diag([sparse.coo_array(block)] * (len(z) // len(y)), "csc")
             if len(z) <= _LARGEST_DENSE:
                 return fixed(matrix.toarray())
@@ -404,7 +433,7 @@ class _Control:
         return jacobian
 
 
-def _identity(x: Any) -> Any:
+def _identity(x: jax.Array) -> jax.Array:
     return x
 
 
@@ -418,13 +447,10 @@ def _companion(kind: str) -> type:
 
     base = getattr(integrate, kind)
 
-    def norm(self: Any, *args: Any) -> Any:
+    def norm(self: "OdeSolver", *args: object) -> float:
         with paused():
             found = base._estimate_error_norm(self, *args)
         return self.finish_norm(found)
 
-    return type(
-        kind,
-        (base,),
-        {"is_companion": True, "_estimate_error_norm": norm, "__module__": base.__module__},
-    )
+    members = {"is_companion": True, "_estimate_error_norm": norm, "__module__": base.__module__}
+    return type(kind, (base,), members)

@@ -1,9 +1,10 @@
-"""All that a call of the user's code can get at: through its arguments, closures, globals,
-attributes and methods.
+"""All that a call of the user's code can reach: its footprint.
 
-Of the user's own objects, classes and modules, only the names that the code on the way mentions are
-followed. So a solver's footprint leaves out the history and the measurements that its object also
-holds.
+The walk goes through arguments, closures, globals, attributes and methods. Of the user's own
+objects, classes and modules, only the names that the code on the way mentions are followed. So a
+solver's footprint leaves out the history and the measurements that its object also holds. A name
+that has not been mentioned is set aside until some function mentions it, and code that uses
+`getattr` or the like mentions every name.
 """
 
 import contextlib
@@ -49,11 +50,13 @@ _INERT = (
 )
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 _BY_ANY_NAME = frozenset({"getattr", "setattr", "vars", "__dict__", "globals"})
+# The MPI calls with which one rank may tell others what to do.
 _ORDERS = re.compile(r"(?i)i?(bcast|scatterv?|[bs]?send)$")
+# The packages that never count as the user's.
 _PLUMBING = frozenset(
     {"numpy", "scipy", "jax", "jaxlib", "mpi4py", "mpiad", "numba", *sys.stdlib_module_names}
 )
-# Their closures only wrap what the user has given them.
+# The closures of these modules only wrap what the user has given them.
 _WRAPPING = (
     "scipy.integrate",
     "scipy.sparse.linalg",
@@ -65,51 +68,51 @@ _WRAPPING = (
 class Binding(NamedTuple):
     """An attribute, a variable or an item with a name, and what it held when it was found."""
 
-    owner: Any
+    owner: object
     name: str
     value: Any
 
-    def get(self) -> Any:
+    @property
+    def _attribute(self) -> str:
+        return "cell_contents" if type(self.owner) is CellType else self.name
+
+    def get(self) -> object:
         if isinstance(self.owner, dict):
             return dict.get(self.owner, self.name)
         if isinstance(self.owner, type):
             return vars(self.owner).get(self.name)
-        return getattr(
-            self.owner, "cell_contents" if type(self.owner) is CellType else self.name, None
-        )
+        return getattr(self.owner, self._attribute, None)
 
-    def put(self, value: Any) -> None:
+    def put(self, value: object) -> None:
         if isinstance(self.owner, dict):
             self.owner[self.name] = value
         elif isinstance(self.owner, type):
             setattr(self.owner, self.name, value)
         else:
-            object.__setattr__(
-                self.owner, "cell_contents" if type(self.owner) is CellType else self.name, value
-            )
+            object.__setattr__(self.owner, self._attribute, value)
 
 
 class Footprint:
-    """The things are by identity.
+    """The arrays, numbers, objects and names that can be reached from some roots.
 
-    The package of the first root counts as the user's, even if it is installed.
+    The package of the first root counts as the user's, even if it is installed, so the first root
+    is the function that is called, or None. The values of the names in `skipping` are not followed.
+    The dicts of things are keyed by `id`.
     """
 
-    def __init__(self, *roots: Any, skipping: Container[str] = ()) -> None:
+    def __init__(self, *roots: object, skipping: Container[str] = ()) -> None:
         self.arrays: dict[int, ndarray] = {}
-        self.numbers: dict[int, Any] = {}
-        self.objects: dict[int, Any] = {}  # Those of libraries.
+        self.numbers: dict[int, object] = {}
+        self.objects: dict[int, object] = {}  # Instances of libraries' classes.
         self.functions: list[FunctionType] = []  # The user's.
         self.bindings: dict[tuple[int, str], Binding] = {}  # By owner and name.
-        self.containers: list[Any] = []  # Those that can change.
+        self.containers: list[Any] = []  # Dicts, lists, sets and deques.
         self.names: set[str] = set()
         self._package = str(getattr(roots[0], "__module__", "")).partition(".")[0] if roots else ""
-        self._skipping, self._seen, self._pending = (
-            skipping,
-            dict[int, Any](),
-            list(reversed(roots)),
-        )
-        self._unnamed = defaultdict[str, list[Binding]](list)
+        self._skipping = skipping
+        self._seen = dict[int, object]()
+        self._pending = list(reversed(roots))
+        self._unnamed = defaultdict[str, list[Binding]](list)  # Set aside until mentioned.
         while self._pending:
             self._visit(self._pending.pop())
 
@@ -124,7 +127,7 @@ class Footprint:
 
     @property
     def comms(self) -> list[MPI.Intracomm]:
-        """Those with other ranks, once each."""
+        """The communicators that have other ranks, once each."""
         found = {
             x.handle: x
             for x in self.objects.values()
@@ -134,9 +137,7 @@ class Footprint:
 
     @property
     def may_give_orders(self) -> bool:
-        """Whether its messages may go to ranks that serve them in a loop of their own, and are not
-        in this call.
-        """
+        """Whether messages may go to ranks that are not in this call, but serve it in a loop."""
         return bool(self.comms) and any(map(_ORDERS.match, self.names))
 
     def has_changed(self) -> bool:
@@ -171,7 +172,8 @@ class Footprint:
                 else:
                     self._pending += key, value
         elif issubclass(kind, _SEQUENCES):
-            self.containers += [thing] if issubclass(kind, (list, set, deque)) else []
+            if issubclass(kind, (list, set, deque)):
+                self.containers.append(thing)
             if SCALAR_TYPES.issuperset(map(type, thing)):  # A long log of norms.
                 self.numbers.update(zip(map(id, thing), thing))
             else:
@@ -180,10 +182,8 @@ class Footprint:
             self._instance(thing, kind)
 
     def _function(self, function: FunctionType) -> None:
-        code, module = (
-            sources.plain_code(function.__code__),
-            str(function.__globals__.get("__name__")),
-        )
+        code = sources.plain_code(function.__code__)
+        module = str(function.__globals__.get("__name__"))
         is_users = self._is_users(module, code.co_filename)
         self._pending.append(vars(function))
         if is_users or module.startswith(_WRAPPING):
@@ -201,15 +201,19 @@ class Footprint:
                 self._follow(Binding(namespace, name, namespace[name]))
 
     def _module(self, module: ModuleType) -> None:
-        """Of a library's, only the constants count, such as `np.pi` and `MPI.COMM_WORLD`."""
+        """Offer a module's names: of a library's only constants, such as `MPI.COMM_WORLD`."""
         is_users = self._is_users(module.__name__, vars(module).get("__file__") or "")
-        for name in (
+        names = (
             [name for name in vars(module) if name[:2] != "__"] if is_users else _constants(module)
-        ):
+        )
+        for name in names:
             self._offer(Binding(vars(module), name, vars(module)[name]))
 
     def _class(self, kind: type) -> None:
-        """Python calls special methods with no mention of their names."""
+        """Offer the members of a user's class, and follow its special methods.
+
+        Python calls those with no mention of their names.
+        """
         self._pending += kind.__bases__
         for name, value in vars(kind).items() if self._is_users_class(kind) else ():
             if name[:2] != "__" or name in ("__init__", "__post_init__"):
@@ -218,11 +222,8 @@ class Footprint:
                 self._pending.append(value)
 
     def _instance(self, thing: Any, kind: type) -> None:
-        namespace = (
-            object.__getattribute__(thing, "__dict__")
-            if kind.__dictoffset__ and kind is not MethodType
-            else {}
-        )
+        has_dict = kind.__dictoffset__ and kind is not MethodType
+        namespace = object.__getattribute__(thing, "__dict__") if has_dict else {}
         attributes = [Binding(namespace, name, value) for name, value in namespace.items()]
         if not self._is_users_class(kind):
             self.objects[id(thing)] = thing
@@ -238,12 +239,14 @@ class Footprint:
         # mentions.
         bases = [base for base in kind.__mro__[:-1] if not self._is_users_class(base)]
         if any(base.__module__.partition(".")[0] not in sys.stdlib_module_names for base in bases):
-            self.objects |= {id(thing): thing} if isinstance(thing, MPI.Comm) else {}
+            if isinstance(thing, MPI.Comm):
+                self.objects[id(thing)] = thing
             self._mention({*namespace, *(name for base in bases for name in vars(base))})
         for binding in attributes:
             self._offer(binding)
 
     def _offer(self, binding: Binding) -> None:
+        """Follow a binding if its name has been mentioned, and otherwise set it aside."""
         if binding.name in self.names or not _BY_ANY_NAME.isdisjoint(self.names):
             self._follow(binding)
         else:
@@ -277,18 +280,15 @@ class Footprint:
 
 
 @functools.lru_cache(maxsize=4096)
-def _mentioned(code: CodeType) -> tuple[frozenset[str], list[Any]]:
+def _mentioned(code: CodeType) -> tuple[frozenset[str], list[object]]:
     """The names and the numbers in the code, and in the functions that it defines."""
     inner = [_mentioned(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    literals = [
-        constant for constant in code.co_consts if isinstance(constant, float | complex | tuple)
-    ]
-    return frozenset(code.co_names).union(*(names for names, _ in inner)), literals + [
-        x for _, xs in inner for x in xs
-    ]
+    names = frozenset(code.co_names).union(*(names for names, _ in inner))
+    literals: list[object] = [x for x in code.co_consts if isinstance(x, float | complex | tuple)]
+    return names, literals + [x for _, found in inner for x in found]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _constants(module: ModuleType) -> list[str]:
     return [
         name
@@ -297,7 +297,7 @@ def _constants(module: ModuleType) -> list[str]:
     ]
 
 
-class Snapshot:
+class SavedState:
     """What a footprint holds now, so that calls which the program did not make can be undone."""
 
     def __init__(self, footprint: Footprint) -> None:
@@ -322,6 +322,7 @@ class Snapshot:
         ]
 
     def restore(self, keeps: Callable[[ndarray], bool] = lambda array: False) -> None:
+        """Put everything back, except the contents of the arrays that the caller `keeps`."""
         for array, content in self._arrays:
             if not keeps(array):
                 np.copyto(array, content)

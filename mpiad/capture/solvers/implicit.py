@@ -1,4 +1,11 @@
-"""`mpiad.implicit`: a solver runs unrecorded, and its residual is recorded once, at the solution."""
+"""`mpiad.implicit`: a solver runs unrecorded, and its residual is recorded once, at the solution.
+
+A call leaves three things on the tape. The *anchor* is a node that is active if anything that the
+solver or the residual reads is. The solver's node takes the anchor and gives the unknowns. Behind
+it stands the residual, recorded on copies of the unknowns, with the arguments put back as they were
+before the call. `linking` later turns the residual into a chain of its own, on which the solver's
+block solves the adjoint system.
+"""
 
 import contextlib
 import functools
@@ -11,6 +18,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 from numpy import ndarray
 
 from mpiad.capture.dispatch import unknown
@@ -19,13 +27,20 @@ from mpiad.capture.session import Call, Session, fresh, type_of
 from mpiad.capture.solvers import nodes
 from mpiad.capture.solvers.footprint import Footprint
 from mpiad.capture.solvers.switching import current, paused, watched
-from mpiad.capture.solvers.unrecorded import Unrecorded, always_active, by_position, is_inexact
+from mpiad.capture.solvers.unrecorded import (
+    Inexact,
+    Unrecorded,
+    always_active,
+    by_position,
+    is_inexact,
+)
 from mpiad.errors import Error, located, user_site
 from mpiad.execute.solvers import Solution
 from mpiad.runtime import communicators
 from mpiad.runtime.mpi import MPI
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Node, Op, Value
+from mpiad.typing import PyTree, UserFunction
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,54 +52,60 @@ NEEDS_BLOCKS = (
     "For a Hessian's product, take a difference of two gradients."
 )
 _LEFT_BEHIND = (
-    "{} runs unrecorded, and may have written to it or made it. Only its solution has a"
-    " derivative.\nCompute this outside the solver, or again in the residual, from the solver's"
-    " result and arguments."
+    "{} runs unrecorded, and may have written to it or made it. "
+    "Only its solution has a derivative.\n"
+    "Compute this outside the solver, or again in the residual, "
+    "from the solver's result and arguments."
 )
 _NO_RESULT = (
-    "{} returns None. If it works in place, have it return its solution, or tell mpiad.implicit"
-    " where that is:\nunknowns=lambda result, *args: args[0]."
+    "{} returns None. If it works in place, have it return its solution, "
+    "or tell mpiad.implicit where that is:\n"
+    "unknowns=lambda result, *args: args[0]."
 )
 _NOT_A_RESULT = (
-    "{} returns a {}, which mpiad cannot take apart. Return arrays, alone or in tuples, lists and"
-    " dicts, or tell\nmpiad.implicit where the solution is: unknowns=lambda result, *args:"
-    " result.x."
+    "{} returns a {}, which mpiad cannot take apart. Return arrays, alone or in tuples, "
+    "lists and dicts, or tell\n"
+    "mpiad.implicit where the solution is: unknowns=lambda result, *args: result.x."
+)
+_NOT_A_SOLVER = (
+    "Write @mpiad.implicit(residual) above the solver, or mpiad.implicit(residual)(solver)."
 )
 _WRONG_PARAMETERS = (
     "{} must take the solver's result and then the solver's arguments, and takes others."
 )
 _WHICH_RANKS = (
-    "mpiad cannot see which ranks solve this system together. Give mpiad.implicit their"
-    " communicator as comm=, which\nis MPI.COMM_SELF if each rank solves alone."
+    "mpiad cannot see which ranks solve this system together. "
+    "Give mpiad.implicit their communicator as comm=, which\n"
+    "is MPI.COMM_SELF if each rank solves alone."
 )
 
 
 class Equation(NamedTuple):
     """What a call solves. The functions are bound to its arguments."""
 
-    residual: Callable[[Any], Any]
-    unknowns: Callable[[Any], Any] | None = None
-    transposed: Callable[[Any, Any], Any] | None = None
+    residual: Callable[[PyTree], PyTree]
+    unknowns: Callable[[PyTree], PyTree] | None = None
+    transposed: Callable[[PyTree, PyTree], PyTree] | None = None
     tolerance: float | None = None
     comm: MPI.Intracomm | None = None
     is_krylov: bool = False  # As in a `Solution`.
-    start: Sequence[Value] = ()  # That of a Krylov solver, if it is tracked.
+    start: Sequence[Value] = ()  # A Krylov solver's first guess, if it is tracked.
 
 
 def implicit(
-    residual: Callable[..., Any],
+    residual: UserFunction,
     *,
-    unknowns: Callable[..., Any] | None = None,
-    transposed: Callable[..., Any] | None = None,
+    unknowns: UserFunction | None = None,
+    transposed: UserFunction | None = None,
     tol: float | None = None,
     comm: MPI.Comm | None = None,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Say that `u = solver(*args)` satisfies `residual(u, *args) == 0`, which gives the solver its
-    exact derivative.
+    """Give a solver its exact derivative, from the equation that it solves.
 
-    The result is a decorator. For a solver that you cannot edit, write `solver =
-    mpiad.implicit(residual)(solver)`. The solver then runs unrecorded, and only the residual is
-    recorded. Outside a gradient it is just the solver.
+    This says that `u = solver(*args)` satisfies `residual(u, *args) == 0`. The result is a
+    decorator. For a solver that you cannot edit, write `solver = mpiad.implicit(residual)(solver)`.
+    The solver then runs unrecorded, and only the residual is recorded. Outside a gradient it is
+    just the solver.
 
     Args:
         residual: Returns arrays like `u`, or like `u` without its ghost cells. It gets a copy of
@@ -100,30 +121,18 @@ def implicit(
         comm: The ranks that solve one system. By default, those that the residual's messages
             connect.
     """
-    for name, function in {
-        "residual": residual,
-        "unknowns": unknowns,
-        "transposed": transposed,
-    }.items():
+    functions = {"residual": residual, "unknowns": unknowns, "transposed": transposed}
+    for name, function in functions.items():
         if not callable(function) and (function is not None or name == "residual"):
-            raise Error(
-                located(
-                    f"mpiad.implicit takes a function as {name}, and got a"
-                    f" {type(function).__name__}."
-                )
-            )
+            kind = type(function).__name__
+            raise Error(located(f"mpiad.implicit takes a function as {name}, and got a {kind}."))
     if tol is not None and not (isinstance(tol, int | float | np.floating) and tol > 0):
         raise Error(located(f"tol must be a positive number, such as 1e-4, and is {tol!r}."))
     ranks = None if comm is None else communicators.checked(comm)
 
     def decorate(solver: Callable[P, R]) -> Callable[P, R]:
         if not callable(solver):
-            raise Error(
-                located(
-                    "Write @mpiad.implicit(residual) above the solver, or"
-                    " mpiad.implicit(residual)(solver)."
-                )
-            )
+            raise Error(located(_NOT_A_SOLVER))
 
         @functools.wraps(solver, updated=())
         def solved(*args: P.args, **kwargs: P.kwargs) -> Any:
@@ -147,59 +156,60 @@ def implicit(
 
 
 def _as_they_are_now(call: Call) -> Call:
-    def copied(thing: Any) -> Any:
+    """The call with copies of its arrays, which the solver or the program may overwrite."""
+
+    def copied(thing: object) -> object:
         return thing.copy() if type(thing) is ndarray else thing
 
-    return call._replace(
-        args=tuple(map(copied, call.args)), kwargs={k: copied(x) for k, x in call.kwargs.items()}
-    )
+    kwargs = {name: copied(thing) for name, thing in call.kwargs.items()}
+    return call._replace(args=tuple(map(copied, call.args)), kwargs=kwargs)
 
 
-def _bound(function: Callable[..., Any], call: Call, count: int) -> Callable[..., Any]:
-    """A function of the `count` leading arguments.
+def _bound(function: UserFunction, call: Call, count: int) -> UserFunction:
+    """Bind a function to the solver's arguments, leaving its `count` leading parameters open.
 
-    One from a class body has `self` before them, as a method would.
+    A function from a class body has `self` before those, as a method would.
     """
-    args, kwargs, ahead = call.args, call.kwargs, 0
+    args = call.args
+    kwargs = call.kwargs
+    ahead = 0
     with contextlib.suppress(ValueError):  # It may have no signature.
         signature = inspect.signature(function)
         ahead = int(next(iter(signature.parameters), "") == "self")
-        for args, kwargs in _selections(
-            call, list(signature.parameters.values())[ahead + count :], ahead
-        ):
+        wanted = list(signature.parameters.values())[ahead + count :]
+        for args, kwargs in _selections(call, wanted, ahead):
             with contextlib.suppress(TypeError):
                 signature.bind(*[None] * count, *args, **kwargs)
                 break
         else:
-            raise Error(
-                located(
-                    _WRONG_PARAMETERS.format(f"{unknown.name_of(function)}{signature}"), call.site
-                )
-            )
+            described = f"{unknown.name_of(function)}{signature}"
+            raise Error(located(_WRONG_PARAMETERS.format(described), call.site))
     return lambda *first: watched(call, function)(*args[:ahead], *first, *args[ahead:], **kwargs)
 
 
 def _selections(
     call: Call, wanted: list[inspect.Parameter], ahead: int
-) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-    """The arguments to offer: all that were given, then the defaults too, then those it names, then
-    the first few.
+) -> Iterator[tuple[tuple[object, ...], dict[str, object]]]:
+    """The sets of the solver's arguments to offer to a function, best first.
+
+    They are all that were given, then the defaults too, then those that the function names in
+    `wanted`, and then as many of the first as it needs.
     """
     yield call.args, call.kwargs
     with contextlib.suppress(TypeError, ValueError):
         complete = inspect.signature(call.function).bind(*call.args, **call.kwargs)
         complete.apply_defaults()
         yield complete.args, complete.kwargs
-        yield (
-            call.args[:ahead],
-            {x.name: complete.arguments[x.name] for x in wanted if x.name in complete.arguments},
-        )
+        given = complete.arguments
+        yield call.args[:ahead], {x.name: given[x.name] for x in wanted if x.name in given}
     yield call.args[: ahead + sum(x.default is x.empty for x in wanted)], {}
 
 
 def record(session: Session, call: Call, run: Unrecorded, equation: Equation) -> Any:
-    """Give the result of a solver that has just run its derivative."""
-    tape, calls, name = session.tape, nodes.calls_of(session), unknown.name_of(call.function)
+    """Give a derivative to the result of a solver that has just run, and return that result."""
+    tape = session.tape
+    calls = nodes.calls_of(session)
+    name = unknown.name_of(call.function)
     with paused():
         found = equation.unknowns(run.result) if equation.unknowns else run.result
     result, structure, leaves = _taken_apart(
@@ -221,7 +231,9 @@ def record(session: Session, call: Call, run: Unrecorded, equation: Equation) ->
     def record_residual() -> None:
         tape.settle()
         tape.entries.append(node)  # Behind what the solver has lost, which the residual may read.
-        start, messages, customs = tape.position(), len(session.log.messages), len(calls.customs)
+        start = tape.position()
+        messages = len(session.log.messages)
+        customs = len(calls.customs)
         for copy, value in zip(copies, node.outputs):
             session.assign(copy, value)
         calls.depth += 1
@@ -232,25 +244,19 @@ def record(session: Session, call: Call, run: Unrecorded, equation: Equation) ->
         tape.site = call.site
         outputs = list(map(session.operand, (*r, *copies)))
         span = slice(start, tape.position())
-        inner = [
-            item
-            for entry in tape.entries[span]
-            for item in (entry if isinstance(entry, list) else [entry])
-        ]
-        anchor.inputs = [
-            *run.causes,
-            *(x for item in inner if isinstance(item, Node) for x in item.outputs),
-        ]
+        inner = [item for item in nodes.entries_in(tape, span) if isinstance(item, Node)]
+        anchor.inputs = [*run.causes, *(value for item in inner for value in item.outputs)]
         members = _members(call, equation, calls_unrecorded=len(calls.customs) > customs)
         # An entry with no equation on this rank may have come from another. And ranks that are
         # named wait for all.
-        is_square = sum(map(np.size, r)) == sum(map(np.size, u)) and all(
-            x.data is None for x in outputs[: len(r)]
-        )
+        is_tracked = all(value.data is None for value in outputs[: len(r)])
+        is_square = is_tracked and sum(map(np.size, r)) == sum(map(np.size, u))
         if not is_square or len(members) > 1 or equation.transposed:
             anchor.inputs.append(always_active())
-        gaps = np.concatenate(
-            [np.zeros(0), *(np.ravel(np.subtract(after, x)) for after, x in zip(copies, solved))]
+        changes = [np.ravel(np.subtract(after, x)) for after, x in zip(copies, solved)]
+        gaps = np.concatenate([np.zeros(0), *changes])
+        transposed = equation.transposed and _on_leaves(
+            equation.transposed, structure, _without(leaves), solved
         )
         solution = Solution(
             call.site,
@@ -258,24 +264,21 @@ def record(session: Session, call: Call, run: Unrecorded, equation: Equation) ->
             list(map(np.array, r)),
             gaps if gaps.any() else None,
             equation.tolerance or _default_tolerance([*u, *r]),
-            equation.transposed
-            and _on_leaves(equation.transposed, structure, _without(leaves), solved),
+            transposed,
             equation.is_krylov,
         )
-        logged, start_values = session.log.messages[messages:], list(equation.start)
-        calls.solves.append(
-            nodes.Solve(
-                node,
-                solution,
-                calls.depth,
-                span,
-                logged,
-                outputs,
-                run.causes,
-                start_values,
-                members,
-            )
+        solve = nodes.Solve(
+            node,
+            solution,
+            depth=calls.depth,
+            entries=span,
+            messages=session.log.messages[messages:],
+            outputs=outputs,
+            causes=run.causes,
+            start=list(equation.start),
+            members=members,
         )
+        calls.solves.append(solve)
 
     run.lose_the_rest(list(anchor.outputs), _LEFT_BEHIND.format(name), record_residual)
     for leaf, value in zip(u, node.outputs):
@@ -284,10 +287,11 @@ def record(session: Session, call: Call, run: Unrecorded, equation: Equation) ->
 
 
 def _taken_apart(
-    call: Call, run: Unrecorded, found: Any, is_in_place: bool
-) -> tuple[Any, Any, list[Any]]:
+    call: Call, run: Unrecorded, found: PyTree, is_in_place: bool
+) -> tuple[object, PyTreeDef, list[Any]]:
     """The result for the program, and the structure and the leaves of the unknowns."""
-    name, (leaves, structure) = unknown.name_of(call.function), jax.tree.flatten(found)
+    name = unknown.name_of(call.function)
+    leaves, structure = jax.tree.flatten(found)
     if found is None and not is_in_place and run.has_written:
         raise Error(located(_NO_RESULT.format(name), call.site))
     for leaf in leaves:
@@ -299,23 +303,20 @@ def _taken_apart(
     if all(map(operator.is_, own, leaves)):
         return run.result, structure, own
     replaced = dict(zip(map(id, leaves), own))
-    result = (
-        jax.tree.map(lambda x: replaced.get(id(x), x), run.result)
-        if is_in_place
-        else jax.tree.unflatten(structure, own)
-    )
+    if is_in_place:
+        result = jax.tree.map(lambda x: replaced.get(id(x), x), run.result)
+    else:
+        result = jax.tree.unflatten(structure, own)
     return result, structure, own
 
 
-def _leaves_of_residual(call: Call, residual: Any) -> list[Any]:
-    """A list of numbers stays a list of leaves."""
+def _leaves_of_residual(call: Call, residual: PyTree) -> list[Inexact]:
+    """The residual's arrays and floats. A list of numbers stays a list of leaves."""
     leaves = jax.tree.leaves(residual)
     for leaf in leaves:
         if not is_inexact(leaf) and not isinstance(leaf, int):
-            text = (
-                "The residual must return floats or arrays of them, and returns a"
-                f" {type(leaf).__name__}."
-            )
+            kind = type(leaf).__name__
+            text = f"The residual must return floats or arrays of them, and returns a {kind}."
             raise Error(located(text, call.site))
     return [float(leaf) if isinstance(leaf, int) else leaf for leaf in leaves]
 
@@ -331,34 +332,42 @@ def _members(call: Call, equation: Equation, calls_unrecorded: bool) -> tuple[in
     return communicators.members(comms[0]) if comms else ()
 
 
-def _default_tolerance(arrays: list[Any]) -> float:
+def _default_tolerance(arrays: list[Inexact]) -> float:
     is_double = all(np.finfo(type_of(x)[1]).bits == 64 for x in arrays)
     return _TOLERANCE if is_double else _TOLERANCE_IN_SINGLE_PRECISION
 
 
-def _copied(leaf: Any) -> Any:
-    return fresh(leaf) if type(leaf) in SCALAR_TYPES else leaf.copy("K")
+def _copied(leaf: Inexact) -> Inexact:
+    return leaf.copy("K") if isinstance(leaf, ndarray) else fresh(leaf)
 
 
-def _without(leaves: list[Any]) -> list[Any]:
-    """The program's own arrays are not kept: a small one stands in for each."""
+def _without(leaves: list[object]) -> list[object]:
+    """The leaves with an empty array in place of each of the program's, which are not kept."""
     return [
         (leaf if type(leaf) in SCALAR_TYPES else np.zeros(0)) if is_inexact(leaf) else leaf
         for leaf in leaves
     ]
 
 
-def _rebuilt(structure: Any, leaves: list[Any], inexact: Sequence[Any]) -> Any:
+def _rebuilt(structure: PyTreeDef, leaves: list[object], inexact: Sequence[Inexact]) -> PyTree:
+    """The unknowns, with other inexact leaves."""
     remaining = iter(inexact)
     return structure.unflatten([next(remaining) if is_inexact(leaf) else leaf for leaf in leaves])
 
 
 def _on_leaves(
-    transposed: Callable[[Any, Any], Any], structure: Any, leaves: list[Any], u: list[ndarray]
+    transposed: Callable[[PyTree, PyTree], PyTree],
+    structure: PyTreeDef,
+    leaves: list[object],
+    u: list[ndarray],
 ) -> Callable[[list[ndarray]], list[Any]]:
-    def like_the_result(arrays: list[ndarray]) -> Any:
+    """The user's `transposed` at the solution `u`, as a function from leaves to leaves."""
+
+    def like_the_result(arrays: list[ndarray]) -> PyTree:
         return _rebuilt(structure, leaves, [x.copy() if x.ndim else x[()] for x in arrays])
 
-    return lambda b: list(
-        filter(is_inexact, jax.tree.leaves(transposed(like_the_result(b), like_the_result(u))))
-    )
+    def solve(b: list[ndarray]) -> list[Any]:
+        x = transposed(like_the_result(b), like_the_result(u))
+        return list(filter(is_inexact, jax.tree.leaves(x)))
+
+    return solve

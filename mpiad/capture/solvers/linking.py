@@ -1,18 +1,22 @@
 """Giving the nodes of unrecorded calls their blocks, once the ranks know what is active.
 
-The calls of a solver on several ranks are one system if active messages in their residuals connect
-them: the n-th call on one rank that talks to another is the n-th call there that talks back. Each
-residual is then copied off the tape into a chain of its own. That gets other communicators, since
-it runs while the program's requests may be open.
+The calls of a solver on several ranks are one *system* if active messages in their residuals
+connect them. A *circle* is a set of ranks that one call ties together: the two ends of a message,
+or the members of a collective. The n-th call in a circle on one rank meets the n-th call in that
+circle on each of its other ranks, and a system is all calls that such meetings connect.
+
+Each residual is then copied off the tape into a chain of its own. That gets other communicators,
+since it runs while the program's requests may be open.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from mpiad.capture.lower.cutting import cut
+from mpiad.capture.mpi.messages import Part
 from mpiad.capture.session import Session
 from mpiad.capture.solvers import nodes, strays
 from mpiad.capture.solvers.nodes import Solve
@@ -26,7 +30,10 @@ from mpiad.trace import tape_ops
 from mpiad.trace.tape import Marker, Node, Op, Value
 from mpiad.trace.whole_blocks import as_block, block_of
 
-# Times this, numbers are added to labels. No communicator of the program's has one that large.
+_Ranks: TypeAlias = tuple[int, ...]
+
+# A private communicator's label is offset by a multiple of this, which no label of the program's
+# reaches.
 _APART = 1 << 24
 _NEVER_STAGED = (tape_ops.dependence, tape_ops.lost, tape_ops.guard, tape_ops.failing_guard)
 _ALONE = (
@@ -34,8 +41,9 @@ _ALONE = (
     "Call the solver, with mpiad.implicit around it, equally often on all its ranks."
 )
 _LOST = (
-    "If it uses something that the solver has made, such as a matrix, compute that again in the"
-    " residual. Otherwise\ngive it a derivative with mpiad.register(...)."
+    "If it uses something that the solver has made, such as a matrix, "
+    "compute that again in the residual. Otherwise\n"
+    "give it a derivative with mpiad.register(...)."
 )
 _OPEN_REQUEST = (
     "A request is posted outside the residual and completed inside, or the reverse. Do both inside."
@@ -45,11 +53,12 @@ _OPEN_REQUEST = (
 def link(
     group: Group, session: Session, entries: list[Node | Marker], arguments: dict[Value, np.ndarray]
 ) -> bool:
-    """Collective.
+    """Turn the nodes of unrecorded calls into blocks, and return whether any rank has such calls.
 
-    Returns whether any rank has such calls. The entries then start and end with a gate.
+    If so, an entrance and an exit are added to the ends of `entries`. Collective.
     """
-    calls, live = nodes.calls_of(session), list[Solve]()
+    calls = nodes.calls_of(session)
+    live = list[Solve]()
     for solve in calls.solves:
         if solve.node.is_active:
             live.append(solve)
@@ -70,8 +79,10 @@ def link(
         if len(rank_set) > 1 or rank_set is group.members
     ]
     labels += [_inner(group, solve, node) for solve in live for node in _communication(solve)]
-    private = dict(zip(labels := list(dict.fromkeys(labels)), group.private(labels)))
-    everyone, faults = private[group.members, -_APART], solvers.Faults()
+    labels = list(dict.fromkeys(labels))
+    private = dict(zip(labels, group.private(labels)))
+    everyone = private[group.members, -_APART]
+    faults = solvers.Faults()
 
     with group.together(), tape_ops.numpy_semantics():
         for node, make in calls.customs:
@@ -79,13 +90,11 @@ def link(
         solutions = {value for solve in calls.solves for value in solve.node.outputs}
         peaks = defaultdict[Site, solvers.Peak](solvers.Peak)
         for solve, rank_set in zip(live, rank_sets):
-            ranks = solvers.Ranks(
-                communicators.lookup(private[rank_set, -_APART]) if len(rank_set) > 1 else None
-            )
+            comm = communicators.lookup(private[rank_set, -_APART]) if len(rank_set) > 1 else None
+            ranks = solvers.Ranks(comm)
             residual, parameters, loss = _carved(group, session, solve, private)
-            is_read = {*parameters, *solutions}.issuperset(
-                value for value in solve.causes if value.is_active
-            )
+            reached = (value for value in solve.causes if value.is_active)
+            is_read = {*parameters, *solutions}.issuperset(reached)
             suspects = tuple(value not in solutions for value in parameters) if is_read else None
             block = solvers.Implicit(
                 everyone,
@@ -98,54 +107,48 @@ def link(
                 suspects,
                 loss,
             )
-            solve.node.op, solve.node.inputs = (
-                Op.of(as_block, block=block),
-                [*parameters, *solve.start],
-            )
-    site, entrance = (
-        session.tape.site,
-        solvers.Entrance(group, everyone, faults, list(arguments.values())),
-    )
+            solve.node.op = Op.of(as_block, block=block)
+            solve.node.inputs = [*parameters, *solve.start]
+    site = session.tape.site
+    entrance = solvers.Entrance(group, everyone, faults, list(arguments.values()))
     entries.insert(0, Node(Op.of(as_block, block=entrance), list(arguments), [calls.moved], site))
     entries.append(Node(Op.of(as_block, block=solvers.Exit(group, everyone, faults)), [], [], site))
     return True
 
 
+def _active_parts(solve: Solve) -> list[Part]:
+    parts = (part for message in solve.messages for part in message.parts.values())
+    return [part for part in parts if part.nodes[0].is_active]
+
+
 def _communication(solve: Solve) -> list[Node]:
-    parts = (
-        part
-        for message in solve.messages
-        for part in message.parts.values()
-        if part.nodes[0].is_active
-    )
-    return [node for part in parts for node in part.nodes]
+    """The nodes of the residual's active messages."""
+    return [node for part in _active_parts(solve) for node in part.nodes]
 
 
-def _circles(solve: Solve) -> list[tuple[int, ...]]:
+def _circles(solve: Solve) -> list[_Ranks]:
     """The sets of ranks that this call ties together."""
     circles = {solve.members}
     for message in solve.messages:
         if any(part.nodes[0].is_active for part in message.parts.values()):
-            members, ends = message.used.members, {message.used.rank, message.peer or 0}
-            circles.add(
-                members
-                if message.kind == "collective"
-                else tuple(sorted(members[end] for end in ends))
-            )
+            members = message.used.members
+            if message.kind == "collective":
+                circles.add(members)
+            else:
+                ends = {message.used.rank, message.peer or 0}
+                circles.add(tuple(sorted(members[end] for end in ends)))
     return [circle for circle in circles if len(circle) > 1]
 
 
-def _rank_sets(
-    group: Group, circles: list[list[list[tuple[int, ...]]]], mine: list[Solve]
-) -> list[tuple[int, ...]]:
-    """For each of this rank's calls, the ranks of its system.
+def _rank_sets(group: Group, circles: list[list[list[_Ranks]]], mine: list[Solve]) -> list[_Ranks]:
+    """The ranks of the system that each of this rank's calls belongs to.
 
-    `circles` has those of each rank's calls.
+    `circles` is by rank and then by call.
     """
     meetings: dict[Hashable, list[tuple[int, int]]] = {}  # The calls in each, by rank and number.
-    attended: dict[tuple[int, int], list[tuple[tuple[int, ...], int]]] = {}
+    attended: dict[tuple[int, int], list[tuple[_Ranks, int]]] = {}  # The meetings of each call.
     for member, calls in zip(group.members, circles):
-        counts = Counter[tuple[int, ...]]()
+        counts = Counter[_Ranks]()
         for number, theirs in enumerate(calls):
             counts.update(theirs)
             attended[member, number] = [(circle, counts[circle]) for circle in theirs]
@@ -153,7 +156,8 @@ def _rank_sets(
                 meetings.setdefault(meeting, []).append((member, number))
     rank_sets = []
     for number, solve in enumerate(mine):
-        found, seen = {(group.members[group.rank], number)}, set[Hashable]()
+        found = {(group.members[group.rank], number)}
+        seen = set[Hashable]()
         pending = list(found)
         while pending:
             for meeting in set(attended[pending.pop()]) - seen:
@@ -169,33 +173,22 @@ def _rank_sets(
     return rank_sets
 
 
-def _entries(session: Session, solve: Solve) -> list[Node | Marker]:
-    entries = session.tape.entries[solve.entries]
-    return [item for entry in entries for item in (entry if isinstance(entry, list) else [entry])]
-
-
 def _check_requests(session: Session, solve: Solve) -> None:
-    inside = {
-        node for node in _entries(session, solve) if isinstance(node, Node) and _context(node)
-    }
-    parts = [
-        part
-        for message in solve.messages
-        for part in message.parts.values()
-        if part.nodes[0].is_active
-    ]
-    if inside != set(_communication(solve)) or any(
-        len(part.nodes) < 2 and part.collective for part in parts
-    ):
+    """Raise an error if a request is open at the start or the end of the residual."""
+    entries = nodes.entries_in(session.tape, solve.entries)
+    inside = {node for node in entries if isinstance(node, Node) and _context(node)}
+    lacks_wait = any(len(part.nodes) < 2 and part.collective for part in _active_parts(solve))
+    if inside != set(_communication(solve)) or lacks_wait:
         raise Error(located(_OPEN_REQUEST, solve.solution.site))
 
 
 def _context(node: Node) -> Any:
-    """That of an active message."""
+    """The context of an active message's node. Any other node has None."""
     return next((value for name, value in node.op.params if name == "context"), None)
 
 
 def _inner(group: Group, solve: Solve, node: Node) -> Label:
+    """The label of the private communicator that a message of the residual will use."""
     label = group.label(_context(node).comm)
     assert label
     return label[0], label[1] + (1 + solve.depth) * _APART
@@ -204,47 +197,26 @@ def _inner(group: Group, solve: Solve, node: Node) -> Label:
 def _carved(
     group: Group, session: Session, solve: Solve, private: dict[Label, Communicator]
 ) -> tuple[solvers.Residual, list[Value], LostDerivative | None]:
-    """The residual, the values on the tape that are its parameters, and the error for one that it
-    has lost itself.
-    """
-    passive = {
-        node for message in solve.messages for part in message.parts.values() for node in part.nodes
-    }
-    needed, kept, loss = set(solve.outputs), list[Node | Marker](), None
-    for entry in reversed(_entries(session, solve)):
-        if isinstance(entry, Marker):
-            kept.append(entry)
-        elif entry.op.function is tape_ops.lost and entry.is_active and entry.outputs[0] in needed:
-            text = f"The residual depends on this result, and {dict(entry.op.params)['reason']}\n"
-            loss = LostDerivative(located(text + _LOST, entry.site))
-        elif entry.op.function in _NEVER_STAGED or (entry in passive and not _context(entry)):
-            continue  # Its results are constants.
-        elif _context(entry) or block_of(entry) or not needed.isdisjoint(entry.outputs):
-            needed.update(entry.inputs)
-            kept.append(entry)
-    kept.reverse()
+    """Copy a residual off the tape, into a chain of its own.
 
-    made = {
-        *solve.node.outputs,
-        *(value for node in kept if isinstance(node, Node) for value in node.outputs),
-    }
-    used = [
-        nodes.calls_of(session).moved,
-        *(x for node in kept if isinstance(node, Node) for x in node.inputs),
-    ]
-    parameters = [
-        x for x in dict.fromkeys([*used, *solve.outputs]) if x not in made and x.integers is None
-    ]
+    Returns the chain, the values on the tape that are its parameters, and the error to raise if
+    it needs a value that it has lost itself.
+    """
+    kept, loss = _needed_entries(session, solve)
+    kept_nodes = [entry for entry in kept if isinstance(entry, Node)]
+    made = {*solve.node.outputs, *(value for node in kept_nodes for value in node.outputs)}
+    inputs = [value for node in kept_nodes for value in node.inputs]
+    used = dict.fromkeys([nodes.calls_of(session).moved, *inputs, *solve.outputs])
+    parameters = [value for value in used if value not in made and value.integers is None]
     twins = {value: _twin(value) for value in (*made, *parameters)}
     copies: list[Node | Marker] = []
     for position, entry in enumerate(kept):
         if isinstance(entry, Node):
-            op, inputs = entry.op, [twins.get(value, value) for value in entry.inputs]
+            op = entry.op
+            inputs = [twins.get(value, value) for value in entry.inputs]
             if context := _context(entry):
-                params = dict(op.params) | {
-                    "context": context._replace(comm=private[_inner(group, solve, entry)])
-                }
-                op = Op.of(op.function, **params)
+                context = context._replace(comm=private[_inner(group, solve, entry)])
+                op = Op.of(op.function, **dict(op.params) | {"context": context})
             for value in filter(twins.__contains__, entry.inputs):
                 twins[value].last_use = position
             entry = Node(op, inputs, [twins[value] for value in entry.outputs], entry.site)
@@ -252,22 +224,42 @@ def _carved(
     outputs = [twins[value] for value in solve.outputs]
     for value in outputs:
         value.last_use = len(copies)
-    chain, constants = cut(
-        copies, [twins[value] for value in (*solve.node.outputs, *parameters)], outputs
-    )
+    arguments = [twins[value] for value in (*solve.node.outputs, *parameters)]
+    chain, constants = cut(copies, arguments, outputs)
 
-    count, types = len(outputs) - len(solve.node.outputs), [value.type for value in outputs]
+    count = len(outputs) - len(solve.node.outputs)
+    types = [value.type for value in outputs]
     dtype = np.result_type(float, *(dtype for _, dtype in types))
     packings = Packing(types[count:], dtype), Packing(types[:count], dtype)
     is_active = tuple(value.is_active and value.type[1].kind in "fc" for value in parameters)
-    return solvers.Residual(group, chain, _data(constants), *packings, is_active), parameters, loss
+    data = [np.asarray(value.data) for value in constants]
+    return solvers.Residual(group, chain, data, *packings, is_active), parameters, loss
+
+
+def _needed_entries(
+    session: Session, solve: Solve
+) -> tuple[list[Node | Marker], LostDerivative | None]:
+    """The entries that a residual's chain needs, and the error for a lost value among them."""
+    parts = (part for message in solve.messages for part in message.parts.values())
+    messages = {node for part in parts for node in part.nodes}
+    needed = set(solve.outputs)
+    kept: list[Node | Marker] = []
+    loss = None
+    for entry in reversed(nodes.entries_in(session.tape, solve.entries)):
+        if isinstance(entry, Marker):
+            kept.append(entry)
+        elif entry.op.function is tape_ops.lost and entry.is_active and entry.outputs[0] in needed:
+            text = f"The residual depends on this result, and {dict(entry.op.params)['reason']}\n"
+            loss = LostDerivative(located(text + _LOST, entry.site))
+        elif entry.op.function in _NEVER_STAGED or (entry in messages and not _context(entry)):
+            continue  # Its results are constants, as are those of a passive message.
+        elif _context(entry) or block_of(entry) or not needed.isdisjoint(entry.outputs):
+            needed.update(entry.inputs)
+            kept.append(entry)
+    return kept[::-1], loss
 
 
 def _twin(value: Value) -> Value:
     twin = Value(value.type)
     twin.is_active = value.is_active
     return twin
-
-
-def _data(constants: Sequence[Value]) -> list[np.ndarray]:
-    return [np.asarray(value.data) for value in constants]

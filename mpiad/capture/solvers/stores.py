@@ -13,22 +13,20 @@ from collections.abc import Iterable
 from types import CodeType
 from typing import NamedTuple
 
+# Attributes and methods that may give a view of their array, and functions that may.
 _VIEWS = {"T", "flat", "real", "imag", "data", "ravel", "reshape", "view", "squeeze", "transpose"}
 _CONVERTERS = {"asarray", "asanyarray", "ascontiguousarray", "atleast_1d"}
 _FILLING_METHODS = {"fill", "put", "sort", "setdiag"}
 # For functions and methods that write to an argument, its position.
-_FILLERS = dict.fromkeys(
-    ("copyto", "at", "place", "putmask", "fill_diagonal", "Recv", "Irecv", "Bcast", "Ibcast"), 0
-)
-_FILLERS |= dict.fromkeys(
-    ("Allreduce", "Allgather", "Allgatherv", "Alltoall", "Alltoallv", "Reduce", "Scan"), 1
-)
-_FILLERS |= dict.fromkeys(
-    ("Gather", "Gatherv", "Scatter", "Scatterv", "exp", "log", "sqrt", "square", "negative"), 1
-)
-_FILLERS |= dict.fromkeys(
-    ("add", "subtract", "multiply", "divide", "power", "dot", "matmul"), 2
-) | {"Sendrecv": 3}
+_FILLERS = {
+    **dict.fromkeys(("copyto", "at", "place", "putmask", "fill_diagonal"), 0),
+    **dict.fromkeys(("exp", "log", "sqrt", "square", "negative"), 1),
+    **dict.fromkeys(("add", "subtract", "multiply", "divide", "power", "dot", "matmul"), 2),
+    **dict.fromkeys(("Recv", "Irecv", "Bcast", "Ibcast"), 0),
+    **dict.fromkeys(("Allreduce", "Reduce", "Scan", "Alltoall", "Alltoallv"), 1),
+    **dict.fromkeys(("Allgather", "Allgatherv", "Gather", "Gatherv", "Scatter", "Scatterv"), 1),
+    "Sendrecv": 3,
+}
 _FILLED_KEYWORDS = ("out", "output", "recvbuf")
 
 _Definition = ast.FunctionDef | ast.Lambda
@@ -38,11 +36,12 @@ _Places = frozenset[str | int]  # Names, and the positions of a function's own p
 class Stores(NamedTuple):
     assigned: frozenset[str]
     written: frozenset[str]  # In place.
-    parameters: frozenset[str]  # Those that the first function writes to.
+    parameters: frozenset[str]  # The parameters of the first function that it writes to.
 
 
 @functools.lru_cache(maxsize=256)
 def of(codes: tuple[CodeType, ...]) -> Stores:
+    """What these functions store, together. Code whose source cannot be found is left out."""
     found = [
         _definitions(code.co_filename).get((code.co_name, code.co_firstlineno)) for code in codes
     ]
@@ -52,19 +51,17 @@ def of(codes: tuple[CodeType, ...]) -> Stores:
         for node in ast.walk(top)
         if isinstance(node, _Definition)
     ]
-    functions = list(map(_Function, dict.fromkeys(nodes)))
+    functions = list(map(_FunctionStores, dict.fromkeys(nodes)))
     while any([function.follow_calls(functions) for function in functions]):  # noqa: C419, RUF100
         pass
-    first = functions[0] if found[:1] != [None] and functions else None
-    return Stores(
-        frozenset(name for function in functions for name in function.assigned),
-        frozenset(
-            place for function in functions for place in function.written if isinstance(place, str)
-        ),
-        frozenset(first.parameters[place] for place in first.written if isinstance(place, int))
-        if first
-        else frozenset(),
-    )
+    assigned = frozenset(name for function in functions for name in function.assigned)
+    places = (place for function in functions for place in function.written)
+    written = frozenset(place for place in places if isinstance(place, str))
+    if not found or found[0] is None:
+        return Stores(assigned, written, frozenset())
+    first = functions[0]
+    filled = (first.parameters[place] for place in first.written if isinstance(place, int))
+    return Stores(assigned, written, frozenset(filled))
 
 
 def _definitions(filename: str) -> dict[tuple[str, int], _Definition]:
@@ -77,22 +74,24 @@ def _parsed(source: str) -> dict[tuple[str, int], _Definition]:
         nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, _Definition)]
     except (SyntaxError, RecursionError):
         return {}
-    return {
-        (
-            getattr(node, "name", "<lambda>"),
-            (getattr(node, "decorator_list", None) or [node])[0].lineno,
-        ): node
-        for node in nodes
-    }
+    return {(getattr(node, "name", "<lambda>"), _first_line(node)): node for node in nodes}
 
 
-class _Function:
+def _first_line(node: _Definition) -> int:
+    """The line that the code object gives, which is that of the first decorator."""
+    return (getattr(node, "decorator_list", None) or [node])[0].lineno
+
+
+class _FunctionStores:
+    """The places that one function assigns and writes to, and the places that its calls pass on."""
+
     def __init__(self, node: _Definition) -> None:
         self.name = getattr(node, "name", "")
         self.parameters = [
             x.arg for x in (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs)
         ]
-        self.assigned, self.written = set[str](), set[str | int]()
+        self.assigned = set[str]()
+        self.written = set[str | int]()
         self._calls: list[tuple[str, list[_Places], dict[str | None, _Places]]] = []
         self._outer = {
             name
@@ -105,10 +104,10 @@ class _Function:
         }
         self._block(node.body if isinstance(node.body, list) else [ast.Expr(node.body)])
 
-    def follow_calls(self, functions: Iterable["_Function"]) -> bool:
-        """Add what is passed to a parameter that is written to.
+    def follow_calls(self, functions: Iterable["_FunctionStores"]) -> bool:
+        """Add the places that this function passes to a parameter which its callee writes to.
 
-        Returns whether anything was new.
+        Returns whether any was new.
         """
         before = len(self.written)
         for name, args, kwargs in self._calls:
@@ -132,14 +131,14 @@ class _Function:
                     if isinstance(node, ast.Call):
                         self._call(node)
             if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
-                for target in (
+                targets = (
                     statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-                ):
+                )
+                for target in targets:
                     self._assign(target, statement.value)
             elif isinstance(statement, ast.AugAssign):
-                self.written |= self._places(
-                    statement.target, is_indexed=isinstance(statement.target, ast.Subscript)
-                )
+                is_indexed = isinstance(statement.target, ast.Subscript)
+                self.written |= self._places(statement.target, is_indexed)
             elif isinstance(statement, ast.For):
                 self._assign(statement.target, None)
             for block in filter(None, blocks):  # It may not run.
@@ -151,13 +150,11 @@ class _Function:
 
     def _assign(self, target: ast.expr, value: ast.expr | None) -> None:
         if isinstance(target, ast.Tuple | ast.List):
-            values = (
-                value.elts
-                if isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts)
-                else ()
-            )
-            for position, part in enumerate(target.elts):
-                self._assign(part, values[position] if values else None)
+            values: list[ast.expr | None] = [None] * len(target.elts)
+            if isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts):
+                values = list(value.elts)
+            for part, given in zip(target.elts, values):
+                self._assign(part, given)
         elif isinstance(target, ast.Name) and target.id not in self._outer:
             self._locals[target.id] = self._places(value)
         elif name := _name(target):
@@ -166,20 +163,19 @@ class _Function:
             self.written |= self._places(target.value, is_indexed=True)
 
     def _call(self, call: ast.Call) -> None:
-        name, args = _name(call.func), list(map(self._places, call.args))
+        name = _name(call.func)
+        args = list(map(self._places, call.args))
         kwargs = {keyword.arg: self._places(keyword.value) for keyword in call.keywords}
         self._calls.append((name, args, kwargs))
-        position = (
-            _FILLERS.get(name, len(args)) if isinstance(call.func, ast.Attribute) else len(args)
-        )
-        self.written.update(
-            *args[position : position + 1], *(kwargs.get(key, ()) for key in _FILLED_KEYWORDS)
-        )
+        if name in _FILLERS and isinstance(call.func, ast.Attribute):
+            position = _FILLERS[name]
+            self.written.update(*args[position : position + 1])
+        self.written.update(*(kwargs.get(key, ()) for key in _FILLED_KEYWORDS))
         if name in _FILLING_METHODS and isinstance(call.func, ast.Attribute):
             self.written |= self._places(call.func.value)
 
     def _places(self, node: ast.expr | None, is_indexed: bool = False) -> _Places:
-        """Those that the expression may be a view of.
+        """The places that an expression may be a view of.
 
         An element is a view only if it `is_indexed` in turn.
         """
@@ -189,9 +185,8 @@ class _Function:
             case ast.Attribute(owner, name) | ast.Call(ast.Attribute(owner, name)) if (
                 name in _VIEWS
             ):
-                return self._places(owner, is_indexed) | (
-                    {name} if isinstance(node, ast.Attribute) else set()
-                )
+                places = self._places(owner, is_indexed)
+                return places | {name} if isinstance(node, ast.Attribute) else places
             case ast.Call(ast.Attribute(_, name), [first, *_]) if name in _CONVERTERS:
                 return self._places(first, is_indexed)
             case ast.IfExp(_, first, second):

@@ -1,9 +1,11 @@
-"""Making a call with the recording paused and the user's own code in place, and finding what it has
-left behind.
+"""Making a call with the recording paused, and finding what it has left behind.
 
-The call may have stored anything that it computed from active data: in an attribute, a work array
-or an argument. All of that is marked as lost, so that it is an error for the objective to depend on
-it, and never a constant.
+The user's own code is put back for the call, so it runs at full speed. It may have stored anything
+that it computed from active data: in an attribute, a work array or an argument. All of that is
+marked as lost, so that it is an error for the objective to depend on it, and never a constant.
+
+Two sources show what was stored. The call's footprint is compared before and after, and its source
+is read (see `stores`), since a write of the value that was there leaves no trace.
 """
 
 import inspect
@@ -11,7 +13,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,25 +31,32 @@ from mpiad.runtime.mpi import MPI
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op, Value
 
+T = TypeVar("T")
+Inexact: TypeAlias = complex | np.inexact | ndarray  # As in `is_inexact`. A float is a complex.
+
 _RAISED = (
     "{} ran unrecorded, may have written to it or made it, and has raised an exception.\n"
     "Go on from a copy that was made before the call."
 )
+# The names of functions that may write a file.
 _SAVERS = re.compile(r"save|dump|write|tofile|^to_")
+# The packages that keep nothing of what they are given.
 _STATELESS = frozenset(
     {"numpy", "scipy", "mpi4py", "mpiad", *sys.stdlib_module_names} - {"ctypes", "_ctypes"}
 )
 
 
 def is_inexact(thing: Any) -> bool:
+    """Whether this is a real or complex number, or an array of them, that can be tracked."""
     return type(thing) in SCALAR_TYPES or (
         type(thing) in ARRAY_TYPES and thing.dtype in TRACKED_DTYPES
     )
 
 
 def by_position(call: Call) -> Call:
-    """With as few keywords as can be, so that a residual or an adjoint need not use the function's
-    names.
+    """The call with as few keywords as can be.
+
+    A residual or an adjoint then need not use the function's names for its parameters.
     """
     with suppress(TypeError, ValueError):
         bound = inspect.signature(call.function).bind(*call.args, **call.kwargs)
@@ -62,8 +71,8 @@ def always_active() -> Value:
     return value
 
 
-def frozen(session: Session, thing: Any, causes: list[Value]) -> Any:
-    """A copy that has no derivative, though it changes with the arguments.
+def frozen(session: Session, thing: T, causes: list[Value]) -> T:
+    """A copy of an array or a number that has no derivative, though it changes with `causes`.
 
     So no replay takes it for a constant.
     """
@@ -72,7 +81,7 @@ def frozen(session: Session, thing: Any, causes: list[Value]) -> Any:
     return session.assign(copy, session.tape.emit(Op(tape_ops.stopped), [lost], lost.type))
 
 
-def with_derivative_of(session: Session, result: Any, other: Any) -> Any:
+def with_derivative_of(session: Session, result: T, other: Any) -> T:
     """Give a new array or number the derivative of another, whose value is nearly the same."""
     value = session.converted(session.operand(other), type_of(result))
     gap = session.operand(frozen(session, np.asarray(result - other, value.type[1]), [value]))
@@ -80,15 +89,22 @@ def with_derivative_of(session: Session, result: Any, other: Any) -> Any:
 
 
 class Unrecorded:
-    """Making one makes the call.
+    """A call that has run with the recording paused. Making the object makes the call.
 
-    Then come `separate` for what is to get a derivative, and `lose_the_rest`.
+    The caller then passes to `separate` each leaf of the result that is to get a derivative, and
+    must end with `lose_the_rest`.
+
+    Attributes:
+        result: What the call has returned.
+        before: Its footprint before it ran.
+        causes: The tracked values that it could reach.
     """
 
-    def __init__(self, session: Session, call: Call, again: Any = None) -> None:
-        """`again` is code that will be recorded after the call.
+    def __init__(self, session: Session, call: Call, again: object = None) -> None:
+        """Make the call.
 
-        What it stores too, it is trusted to store anew.
+        `again` is code that will be recorded afterwards. What both store, it is trusted to store
+        anew.
         """
         self._session, self._call = session, call
         self.before = before = Footprint(call.function, *call.things)
@@ -96,24 +112,25 @@ class Unrecorded:
         self._contents = {
             key: x.copy() for key, x in before.arrays.items() if is_inexact(x) and x.flags.writeable
         }
-        own, redone = (
-            stores.of(before.codes),
-            stores.of(Footprint(again, *call.things).codes if again is not None else ()),
-        )
-        self._assigned, self._written = own.assigned - redone.assigned, own.written - redone.written
+        own = stores.of(before.codes)
+        redone = stores.of(Footprint(again, *call.things).codes if again is not None else ())
+        self._rebound = own.assigned  # The names that the call assigns.
+        # The names that it assigns and that it writes to, and which `again` does not.
+        self._assigned = own.assigned - redone.assigned
+        self._written = own.written - redone.written
+        # What its source says that it writes to.
         self._filled = [x for name, x in _named_arguments(call) if name in own.parameters]
         self._filled += [
             binding.value for binding in before.bindings.values() if binding.name in self._written
         ]
+        # The packages that it can reach, and whose code cannot be read.
         self._packages = {
             unknown.package_of(x if callable(x) else type(x)) for x in before.objects.values()
         }
-        self._packages -= _STATELESS | {
-            unknown.package_of(function) for function in before.functions
-        }
-        self._rebound, self._places = own.assigned, list[ndarray]()
-        self._doubtful: list[ndarray] = []
-        self._results: dict[int, Any] = {}
+        self._packages -= _STATELESS | set(map(unknown.package_of, before.functions))
+        self._places: list[ndarray] = []  # Results that lie in memory from before the call.
+        self._doubtful: list[ndarray] = []  # Arrays that those packages may have written to.
+        self._results: dict[int, object] = {}  # What `separate` gave, by its own id and the leaf's.
         try:
             with (
                 paused(before.functions),
@@ -127,25 +144,24 @@ class Unrecorded:
         self._ended(result)
 
     def _describe(self) -> str:
-        return (
-            f"rank {MPI.COMM_WORLD.rank}, {self._call.site}:"
-            f" {unknown.name_of(self._call.function)}()"
-        )
+        name = unknown.name_of(self._call.function)
+        return f"rank {MPI.COMM_WORLD.rank}, {self._call.site}: {name}()"
 
     def _ended(self, result: Any) -> None:
         self._session.tape.site = self._call.site
-        self.result, self._after = result, Footprint(self._call.function, *self._call.things)
+        self.result = result
+        self._after = Footprint(self._call.function, *self._call.things)
 
     @property
     def has_written(self) -> bool:
         return bool(self._filled or self._rebound) or any(map(self._has_changed, self._contents))
 
-    def separate(self, leaf: Any, holder: Any, is_in_place: bool = False) -> Any:
-        """The number or array itself, or else a copy that takes its place in `holder` and where the
-        call has stored it.
+    def separate(self, leaf: Any, holder: object, is_in_place: bool = False) -> Any:
+        """A leaf of the result, or a copy of it, whose derivative can be set by itself.
 
         A solver that has nothing to do may return its start or its right-hand side, whose
-        derivative must stay.
+        derivative must stay. A copy takes the leaf's place in `holder`, and wherever the call has
+        stored it.
         """
         own = leaf
         if type(leaf) in SCALAR_TYPES:
@@ -156,25 +172,19 @@ class Unrecorded:
             key for key, x in self.before.arrays.items() if np.may_share_memory(x, leaf)
         ]:
             filled = Footprint(None, *self._filled).arrays.values()
-            is_written = any(map(self._has_changed, earlier)) or any(
-                np.may_share_memory(x, leaf) for x in filled
-            )
+            is_filled = any(np.may_share_memory(x, leaf) for x in filled)
+            is_written = is_filled or any(map(self._has_changed, earlier))
             if is_in_place or is_written:
                 self._places.append(leaf)
             else:
                 own = leaf.copy("K")
-                # Their code may have written the same values.
-                self._doubtful += [leaf] if self._packages else []
+                if self._packages:  # Their code may have written the same values.
+                    self._doubtful.append(leaf)
         if own is not leaf:
-            stored = [
-                binding
-                for binding in self._after.bindings.values()
-                if binding.name in self._rebound
-            ]
-            for binding in (
-                *stored,
-                *(Footprint(None, holder).bindings.values() if holder is not leaf else ()),
-            ):
+            bindings = [x for x in self._after.bindings.values() if x.name in self._rebound]
+            if holder is not leaf:
+                bindings += Footprint(None, holder).bindings.values()
+            for binding in bindings:
                 if binding.value is leaf:
                     binding.put(own)
         self._results |= {id(own): own, id(leaf): own}
@@ -183,14 +193,15 @@ class Unrecorded:
     def lose_the_rest(
         self, causes: list[Value], reason: str, meanwhile: Callable[[], None] = lambda: None
     ) -> None:
-        """`meanwhile` sees the arguments, and the places of the results, as they were before the
-        call.
+        """Mark as lost all that the call has stored or written, apart from the separated results.
+
+        `meanwhile` is called with the arguments, and the places of the results, put back as they
+        were before the call. Their new contents are lost only after that.
         """
         session, before = self._session, self.before
         given = [x for x in self._call.things if isinstance(x, ndarray)] + self._places
-        given += Footprint(
-            None, *(x for x in self._call.things if type(x) in (list, tuple, dict))
-        ).arrays.values()
+        containers = [x for x in self._call.things if type(x) in (list, tuple, dict)]
+        given += Footprint(None, *containers).arrays.values()
         undone = {
             key
             for key in self._contents
@@ -205,16 +216,14 @@ class Unrecorded:
                 if key in unseen:
                     session.lose(array, causes, reason)
                 elif (changed := _differences(array, self._contents[key])).any():
-                    session.shadow.write(
-                        array, session.shadow.lose(array[changed], causes, reason), changed
-                    )
+                    lost = session.shadow.lose(array[changed], causes, reason)
+                    session.shadow.write(array, lost, changed)
 
         lose_writes(self._contents.keys() - undone)
         for thing in self._stored():
             session.lose(thing, causes, reason)
-        for package in self._packages | (
-            {"storage"} if any(map(_SAVERS.search, before.names)) else set()
-        ):
+        may_save = any(map(_SAVERS.search, before.names))
+        for package in self._packages | ({"storage"} if may_save else set()):
             storage.escape(session, package, causes)
 
         final = {key: before.arrays[key].copy() for key in undone}
@@ -234,17 +243,16 @@ class Unrecorded:
             for key, content in final.items():
                 np.copyto(before.arrays[key], content)
             for binding, _ in moved:
-                binding.put(
-                    self._results[id(binding.value)]
-                    if binding.name in self._rebound
-                    else binding.value
-                )
+                is_rebound = binding.name in self._rebound
+                binding.put(self._results[id(binding.value)] if is_rebound else binding.value)
         session.tape.site = self._call.site
         lose_writes(undone)
 
-    def _stored(self) -> Iterator[Any]:
-        """What is new, and passive data under a name that the call assigns, which an earlier call
-        may have left.
+    def _stored(self) -> Iterator[object]:
+        """The untracked things that the call may have stored.
+
+        Those are what is new, and what is still under a name that the call assigns, since an
+        earlier call may have left the same there.
         """
         session, before, after = self._session, self.before, self._after
         owners = {
@@ -254,9 +262,8 @@ class Unrecorded:
         }
         known = {*map(id, before.things), *self._results}
         for thing in (*after.things, *Footprint(None, self.result).things):
-            is_new = id(thing) not in known and not (
-                isinstance(thing, ndarray) and id(origin(thing)[0]) in owners
-            )
+            is_old_memory = isinstance(thing, ndarray) and id(origin(thing)[0]) in owners
+            is_new = id(thing) not in known and not is_old_memory
             if is_new and _can_hold_data(thing) and not session.shadow.knows(thing):
                 yield thing
         kept = [
@@ -268,18 +275,15 @@ class Unrecorded:
         ]
         if kept:
             skipped = self._assigned | self._written
-            others = {
-                *map(
-                    id, Footprint(self._call.function, *self._call.things, skipping=skipped).things
-                )
-            }
+            rest = Footprint(self._call.function, *self._call.things, skipping=skipped)
+            others = {*map(id, rest.things), *self._results}
             for thing in Footprint(None, *kept).things:
                 if (
                     id(thing) not in others
-                    and id(thing) not in self._results
                     and _can_hold_data(thing)
+                    and not session.shadow.knows(thing)
                 ):
-                    yield from () if session.shadow.knows(thing) else [thing]
+                    yield thing
 
     def _has_changed(self, key: int) -> bool:
         return key in self._contents and bool(
@@ -287,17 +291,18 @@ class Unrecorded:
         )
 
 
-def _can_hold_data(thing: Any) -> bool:
+def _can_hold_data(thing: object) -> bool:
     return is_inexact(thing) or not (
         isinstance(thing, ndarray) or type(thing).__module__.startswith(("mpi4py", "builtins"))
     )
 
 
 def _differences(now: ndarray, earlier: ndarray) -> ndarray:
+    """Where two arrays differ. NaN counts as equal to NaN."""
     return np.asarray((now != earlier) & ((now == now) | (earlier == earlier)))
 
 
-def _named_arguments(call: Call) -> Iterable[tuple[str, Any]]:
+def _named_arguments(call: Call) -> Iterable[tuple[str, object]]:
     try:
         return inspect.signature(call.function).bind(*call.args, **call.kwargs).arguments.items()
     except (TypeError, ValueError):
