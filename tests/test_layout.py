@@ -11,6 +11,7 @@ LAYERS = [
         "files",
         "cache",
         "duals",
+        "request_model",
         "scripts",
         "typing",
         "compat",

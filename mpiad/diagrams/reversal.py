@@ -10,9 +10,9 @@ from typing import NamedTuple
 from mpiad.diagrams.calls import Call, companions, envelope, line_of
 from mpiad.duals import KINDS
 from mpiad.errors import Site
+from mpiad.request_model import AdjointOrder
 from mpiad.verifier.model import Operation, Share, Step
 from mpiad.verifier.model.rounds import Round
-from mpiad.verifier.programs.tapes import Message, Tape
 
 _OPERATORS = ("", "SUM", "PROD", "MAX", "MIN")  # Those that have a derivative.
 _MESSAGES = "messages"
@@ -105,18 +105,13 @@ def _dual_collective(ends: Sequence[Operation]) -> list[Operation]:
 
 
 def _mirror(lane: Sequence[Call], adjoints: Mapping[Operation, Operation]) -> Iterator[_Event]:
-    active = {op.number: op for call in lane for op in call.posts if op in adjoints}
-    comms = {key: number for number, key in enumerate({op.context.key for op in active.values()})}
-    tape, (_, waited) = Tape(), _places(lane)
-    tape.messages = {
-        n: Message(comms[op.context.key], op.kind, op.site, None, *envelope(op))
-        for n, op in active.items()
-    }
-    tape.start_reverse()
+    active = [op for call in lane for op in call.posts if op in adjoints]
+    order = AdjointOrder({op: (op.kind, op.context.key, *envelope(op)) for op in active})
+    _, waited = _places(lane)
     for place, call in reversed(list(enumerate(lane))):
         for operation in reversed(call.operations):
             if operation in adjoints and waited[operation] == place:
-                for released in map(active.__getitem__, tape.release(operation.number)):
+                for released in order.release(operation):
                     yield _Event(
                         adjoints[released], True, lane[waited[released]].site, waited[released]
                     )

@@ -7,7 +7,7 @@ order in the text. Otherwise `support.Requests` does as the runtime does.
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from mpiad import compat
@@ -43,7 +43,9 @@ class Message:
     peer: int | Value = 0  # A value if it is computed.
     tag: int | Value = 0
     is_blocking: bool = False
-    behind: "Message | None" = None  # The next post on its channel, whose adjoint must go first.
+    # The posts on its channel that overlap with it or with each other, in order. It is empty if
+    # the adjoints cannot cross.
+    channel: "list[Message]" = field(default_factory=list)
     waited: int = 0  # Its place among the waits.
     other_half: "Message | None" = None  # If the two are one `Sendrecv`.
     is_half: bool = False  # Of a line that is a `Sendrecv` on some ranks, but not on all.
@@ -181,7 +183,10 @@ class _Pairing:
                 half.other_half = None
             is_sure = all(a == b for a, b in pairs) and first.is_inexact and second.is_inexact
             if is_in_one_block and is_sure:
-                first.behind, second.is_blocking = first.behind or second, False
+                first.channel = second.channel = first.channel or [first]
+                if second not in first.channel:
+                    first.channel.append(second)
+                second.is_blocking = False
             elif not is_in_one_block or second.waited < first.waited:
                 raise _Unknown
 

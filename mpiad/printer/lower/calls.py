@@ -11,11 +11,13 @@ from mpiad.printer.graph import OBJECT, Origin, Type, Value
 from mpiad.printer.lower import arrays
 from mpiad.printer.lower.step import Step
 from mpiad.printer.messages import POSTS, WAITS, Message, Survey, is_void
+from mpiad.request_model import AdjointOrder
 from mpiad.rules import MODES, RULES, Collective, Communicator
 from mpiad.runtime.mpi import MPI
 
 Wait = Callable[[Step], Value | None]  # Emits a message's wait, and gives what arrived.
 
+_WAS_HELD = ". It was held until here, since messages match in posting order"
 _RESULTS = dict.fromkeys(("reduce", "allreduce", "reduce_scatter", "scan", "exscan"), "reduced")
 _RESULTS |= dict.fromkeys(("gather", "allgather"), "gathered")
 
@@ -74,8 +76,8 @@ class Calls:
         # By the message, and whether it is the adjoint.
         self._open: dict[tuple[Message, bool], Wait] = {}
         self._envelopes: dict[Message, list[Value]] = {}
-        # By the one that it is behind.
-        self._held: dict[Message, tuple[Message, Step, Origin]] = {}
+        self._orders: dict[Message, AdjointOrder[Message]] = {}  # By their channels' first posts.
+        self._held: dict[Message, tuple[Step, Origin]] = {}
         self._collectives: dict[Message, str] = {}
 
     def lower(self, step: Step) -> Sequence[Value]:
@@ -104,20 +106,23 @@ class Calls:
             else [data, *envelope, b.constant(message.bytes, np.int32)]
         )
 
-    def _post_in_turn(self, message: Message, step: Step, why: str = "") -> None:
+    def _post_in_turn(self, message: Message, step: Step) -> None:
+        """Emit a post, unless it is an adjoint that must be held, and then those that it frees."""
         is_adjoint = step.param("adjoint")
-        if is_adjoint and message.behind and (message.behind, True) not in self._open:
-            self._held[message.behind] = message, step, step.b.origin
+        if not is_adjoint or not message.channel:
+            self._open[message, is_adjoint] = self._post(message, step, "")
             return
-        self._open[message, is_adjoint] = self._post(message, step, why)
-        if is_adjoint and message in self._held:
-            earlier, its_step, origin = self._held.pop(message)
+        first = message.channel[0]
+        if first not in self._orders:
+            self._orders[first] = AdjointOrder(dict.fromkeys(message.channel, first))
+        self._held[message] = step, step.b.origin
+        for released in self._orders[first].release(message):
+            its_step, origin = self._held.pop(released)
             with step.b.at(origin):
-                self._post_in_turn(
-                    earlier,
-                    its_step,
-                    ". It was held until here, since messages match in posting order",
-                )
+                why = "" if released is message else _WAS_HELD
+                self._open[released, True] = self._post(released, its_step, why)
+            if released is first:  # The same block may be lowered again.
+                del self._orders[first]
 
     def _post(self, message: Message, step: Step, why: str) -> Wait:
         """In both sweeps, an exchange posts its receive first and waits for that first.

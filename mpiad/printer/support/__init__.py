@@ -5,9 +5,10 @@ uses, without annotations. Those definitions therefore refer to each other by ba
 only what `printer/write/module.py` knows how to import.
 """
 
+from mpiad import request_model
 from mpiad.gradient.special import cancellation
 from mpiad.printer import kernel_support
 from mpiad.printer.support import arguments, arrays, nearby, requests
 
 # In the order in which a printed module has their definitions.
-MODULES = (arguments, nearby, requests, arrays, kernel_support, cancellation)
+MODULES = (arguments, nearby, request_model, requests, arrays, kernel_support, cancellation)

@@ -231,6 +231,14 @@ class _WithoutTypes(cst.CSTTransformer):
     ) -> cst.FunctionDef:
         return updated_node.with_changes(returns=None)
 
+    def leave_ClassDef(
+        self, original_node: cst.ClassDef, updated_node: cst.ClassDef
+    ) -> cst.ClassDef:
+        if not any(isinstance(base.value, cst.Subscript) for base in updated_node.bases):
+            return updated_node
+        absent = cst.MaybeSentinel.DEFAULT  # Its base is `Generic[...]`.
+        return updated_node.with_changes(bases=(), lpar=absent, rpar=absent)
+
     def leave_AnnAssign(self, original_node: cst.AnnAssign, updated_node: Any) -> cst.Assign:
         return cst.Assign([cst.AssignTarget(updated_node.target)], updated_node.value)
 

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from mpiad import request_model
 from mpiad.printer import literals, support
 from mpiad.printer.graph import Origin, Value
 
@@ -22,8 +23,15 @@ _RESERVED = {
     *vars(builtins),
     *(
         name
-        for module in (support.arguments, support.nearby, support.requests, support.arrays)
+        for module in (
+            support.arguments,
+            support.nearby,
+            request_model,
+            support.requests,
+            support.arrays,
+        )
         for name in vars(module)
+        if len(name) > 1  # Not the type variables, which are left out of the copies.
     ),
     "rank",
     "size",

@@ -21,9 +21,8 @@ from mpiad.runtime import backend, native
 from mpiad.runtime.replacing import replaced
 from mpiad.verifier.mpi import Process
 from mpiad.verifier.programs.interpreter import Interpreter
-from mpiad.verifier.programs.requests import Requests
+from mpiad.verifier.programs.requests import ModelRequests
 from mpiad.verifier.programs.runtime import Runtime
-from mpiad.verifier.programs.tapes import Tape
 
 # Of communicators and tapes. It is beyond the native tables, since those of either side may outlive
 # the verifier.
@@ -76,7 +75,7 @@ class _Model(backend.Model):
             return native.call_library("add_comm", handle, members, size, is_private)
         number = _FIRST_NUMBER + process.count("numbered")
         if is_private:
-            runtime().private[number] = comm.made
+            runtime().table.private[number] = comm.made
         return number
 
     def _remove_comm(self, number: int) -> None:
@@ -85,7 +84,7 @@ class _Model(backend.Model):
 
     def _open_tape(self, budget: Any) -> int:
         self._owners[number := next(_tape_numbers)] = runtime()
-        runtime().tapes[number] = Tape()
+        runtime().open_tape(number)
         return number
 
     def _close_tape(self, number: int) -> None:
@@ -93,16 +92,16 @@ class _Model(backend.Model):
         if number < _FIRST_NUMBER:
             native.call_library("close_tape", number)
         elif owner := self._owners.pop(number, None):
-            del owner.tapes[number]
+            owner.close_tape(number)
 
     def _set_adjoint_comm(self, tape: int, comm: int, adjoint: int) -> None:
-        runtime().tapes[tape].adjoint_comms[comm] = adjoint
+        runtime().table.adjoint_comms[tape][comm] = adjoint
 
     def _settle_tape(self, tape: int) -> None:
         runtime().settle(tape)
 
     def _census(self, tape: int) -> None:
-        self._text = runtime().tapes[tape].census()
+        self._text = runtime().table.census(tape)
 
 
 def _interpret(program: compat.Program, args: Sequence[Any]) -> list[Any]:
@@ -119,7 +118,8 @@ def installed() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(replaced(backend, model=_Model()))
         stack.enter_context(compat.interpreting_ordered(_interpret))
-        stack.enter_context(replaced(messages, Requests=functools.partial(Requests, runtime)))
+        requests = functools.partial(ModelRequests, lambda: runtime().table)
+        stack.enter_context(replaced(messages, Requests=requests))
         for primitive, rule in RULES.items():
             stack.enter_context(
                 replaced(primitive, impl=functools.partial(_run_eagerly, rule.name))
