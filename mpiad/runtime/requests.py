@@ -1,23 +1,61 @@
-"""The native library's posts and waits on NumPy's memory, for programs that are not compiled.
+"""Posts and waits on NumPy's memory, for programs that are not compiled.
 
 They match those of a compiled peer, and a request may be posted here and waited for in compiled
-code, or the other way. A post that `reverses` a request is an adjoint, and so is a wait for a
-negative one.
+code, or the other way.
 """
 
 import ctypes
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mpiad.rules import KINDS, Collective, Context
 from mpiad.rules.agreement import checksums
 from mpiad.rules.point_to_point import MODES
 from mpiad.runtime import native
+from mpiad.typing import Shape
 
 
-class Requests:
-    """Those of one line of the program, for one communicator and dtype."""
+class Requests(Protocol):
+    """The posts and waits of one line of the program, for one communicator and dtype.
+
+    Real ranks have `NativeRequests`, and the verifier has its own on the model of MPI. Both behave
+    as `mpiad.request_model` says.
+
+    A post with a positive `reverses` is the adjoint of that request. It takes its envelope from the
+    tape and returns that same number, and its wait is given the negative. A negative `reverses`
+    occurs only under the verifier: it is minus the id of the recorded message that is replayed.
+    """
+
+    def isend(
+        self,
+        tape: int,
+        x: ArrayLike,
+        dest: int = 0,
+        tag: int = 0,
+        mode: str = "standard",
+        reverses: int = 0,
+    ) -> int: ...
+
+    def irecv(
+        self, tape: int, count: int = 0, source: int = 0, tag: int = 0, reverses: int = 0
+    ) -> int: ...
+
+    def icollective(
+        self, tape: int, rows: ArrayLike, collective: Collective, reverses: int = 0
+    ) -> int: ...
+
+    def wait_send(self, tape: int, request: int) -> None: ...
+
+    def wait_recv(self, tape: int, request: int, shape: Shape) -> np.ndarray:
+        """The message in an array of this shape. A short one leaves zeros."""
+
+    def wait_collective(self, tape: int, request: int, shape: Shape) -> np.ndarray: ...
+
+
+class NativeRequests(Requests):
+    """Each method is one call of the native library."""
 
     def __init__(self, context: Context, dtype: np.dtype) -> None:
         self._rank, self._dtype = context.comm.rank, dtype
@@ -31,7 +69,7 @@ class Requests:
     def isend(
         self,
         tape: int,
-        x: Any,
+        x: ArrayLike,
         dest: int = 0,
         tag: int = 0,
         mode: str = "standard",
@@ -51,13 +89,14 @@ class Requests:
     def wait_send(self, tape: int, request: int) -> None:
         native.call_library("wait_send", *self._call, tape, request)
 
-    def wait_recv(self, tape: int, request: int, shape: tuple[int, ...]) -> np.ndarray:
-        """A short message leaves zeros."""
+    def wait_recv(self, tape: int, request: int, shape: Shape) -> np.ndarray:
         data = np.zeros(shape, self._dtype)
         native.call_library("wait_recv", *self._call, tape, request, *_span(data))
         return data
 
-    def icollective(self, tape: int, rows: Any, collective: Collective, reverses: int = 0) -> int:
+    def icollective(
+        self, tape: int, rows: ArrayLike, collective: Collective, reverses: int = 0
+    ) -> int:
         data = np.ascontiguousarray(rows, self._dtype)
         if (described := self._described.get(key := (collective, data.shape[1:]))) is None:
             described = self._described[key] = self._description(*key)
@@ -78,7 +117,7 @@ class Requests:
             *map(ctypes.c_int64, checksums(collective, self._rank, (self._dtype.name, row))),
         )
 
-    def wait_collective(self, tape: int, request: int, shape: tuple[int, ...]) -> np.ndarray:
+    def wait_collective(self, tape: int, request: int, shape: Shape) -> np.ndarray:
         data = np.empty(shape, self._dtype)
         native.call_library("wait_collective", *self._call, tape, request, *_span(data))
         return data

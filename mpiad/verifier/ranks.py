@@ -43,6 +43,10 @@ class Simulation:
         with mpi.installed(), self.script.as_main(), surroundings.shared(), self.stack:
             yield self
 
+    def waiting_modules(self) -> list[Modules]:
+        """The modules of every rank but the one that is running."""
+        return [rank.surroundings.modules for rank in self.ranks if not rank.is_running]
+
     def run(self, world: World) -> None:
         run = _Run(world, self._shows_progress)
         buffers.forget_datatypes()
@@ -211,7 +215,11 @@ class Rank:
             from mpiad.verifier.programs import simulated
         finally:
             Process.current = self.process
-        simulated.join(self)
+        simulation = self.simulation
+        if not simulation.uses_mpiad:
+            simulation.uses_mpiad = True
+            simulation.stack.enter_context(simulated.installed(simulation.waiting_modules))
+        simulated.join(self.process, self.surroundings)
 
 
 def _position(run: _Run) -> str:

@@ -14,7 +14,7 @@ from mpiad.execute.cotangents import wide
 from mpiad.execute.interpreter import moves, slopes
 from mpiad.execute.interpreter.code import RESULT, TAPE, Code, Message, NoRule, Shape, Variable
 from mpiad.rules import KINDS, Collective, Context
-from mpiad.runtime.requests import Requests
+from mpiad.runtime.requests import NativeRequests, Requests
 from mpiad.transform import Care
 
 _HANDLE = np.dtype(np.int32)
@@ -24,35 +24,53 @@ _EXTREMES = {"MAX": np.argmax, "MIN": np.argmin}
 def _requests(context: Context, dtype: np.dtype) -> Requests:
     if dtype.kind not in "fc":
         raise NoRule
-    return Requests(context, dtype)
+    return NativeRequests(context, dtype)
 
 
 def _without_data(
-    code: Code, call: Callable[..., Any], operands: Sequence[Variable], message: Message
+    code: Code,
+    call: Callable[..., Any],
+    operands: Sequence[Variable],
+    message: Message,
+    replays: Variable | None = None,
 ) -> Variable:
-    """Its result is a request, if anything."""
-    return code.emit(
-        lambda *args: np.int32(call(*args) or 0),
-        (*operands, code.tape),
-        (),
-        _HANDLE,
-        message=message,
-    )
+    """Emit a call that takes the tape after its operands, and returns a request or nothing."""
+    if replays is None:
+        return code.emit(
+            lambda *args: np.int32(call(*args) or 0),
+            (*operands, code.tape),
+            (),
+            _HANDLE,
+            message=message,
+        )
+
+    def replay(*args: Any) -> int:
+        *others, recorded, tape = args
+        return int(call(*others, tape, int(recorded)))
+
+    return _without_data(code, replay, (*operands, replays), message)
 
 
-def isend(code: Code, x: Variable, envelope: Variable, mode: str, context: Context) -> Variable:
+def isend(
+    code: Code,
+    x: Variable,
+    envelope: Variable,
+    mode: str,
+    context: Context,
+    replays: Variable | None = None,
+) -> Variable:
+    """A post has `replays` only under the verifier; see `Requests`."""
     requests = _requests(context, x.dtype)
 
-    def post(x: Any, envelope: Any, tape: int) -> int:
+    def post(x: Any, envelope: Any, tape: int, replays: int = 0) -> int:
         dest, tag = envelope.tolist()
-        return requests.isend(tape, x, dest, tag, mode)
+        return requests.isend(tape, x, dest, tag, mode, replays)
 
     def adjoint(bar: None, request: Any, tape: int) -> Any:
         return requests.wait_recv(tape, -int(request), x.shape).astype(wide(x.dtype), copy=False)
 
-    return _without_data(
-        code, post, (x, envelope), Message(context.comm, lambda care: adjoint, (RESULT, TAPE), True)
-    )
+    message = Message(context.comm, lambda care: adjoint, (RESULT, TAPE), True)
+    return _without_data(code, post, (x, envelope), message, replays)
 
 
 def wait_send(code: Code, request: Variable, dtype: np.dtype, context: Context) -> None:
@@ -68,19 +86,24 @@ def wait_send(code: Code, request: Variable, dtype: np.dtype, context: Context) 
 
 
 def irecv(
-    code: Code, envelope: Variable, shape: Shape, dtype: np.dtype, context: Context
+    code: Code,
+    envelope: Variable,
+    shape: Shape,
+    dtype: np.dtype,
+    context: Context,
+    replays: Variable | None = None,
 ) -> Variable:
     requests = _requests(context, dtype)
 
-    def post(envelope: Any, tape: int) -> int:
-        return requests.irecv(tape, math.prod(shape), *envelope.tolist())
+    def post(envelope: Any, tape: int, replays: int = 0) -> int:
+        source, tag = envelope.tolist()
+        return requests.irecv(tape, math.prod(shape), source, tag, replays)
 
     def adjoint(bar: None, request: Any, tape: int) -> None:
         requests.wait_send(tape, -int(request))
 
-    return _without_data(
-        code, post, (envelope,), Message(context.comm, lambda care: adjoint, (RESULT, TAPE))
-    )
+    message = Message(context.comm, lambda care: adjoint, (RESULT, TAPE))
+    return _without_data(code, post, (envelope,), message, replays)
 
 
 def wait_recv(
@@ -109,11 +132,19 @@ def _check(collective: Collective, dtype: np.dtype) -> None:
 
 
 def icollective(
-    code: Code, x: Variable, collective: Collective, dtype: np.dtype, context: Context
+    code: Code,
+    x: Variable,
+    collective: Collective,
+    dtype: np.dtype,
+    context: Context,
+    replays: Variable | None = None,
 ) -> Variable:
     _check(collective, dtype)
     requests, comm = _requests(context, dtype), context.comm
     x = moves.ravel(code, moves.cast(code, x, dtype))
+
+    def post(x: Any, tape: int, replays: int = 0) -> int:
+        return requests.icollective(tape, x, collective, replays)
 
     def of_a_sum(bar: None, request: Any, tape: int) -> Any:
         part = requests.wait_collective(tape, -int(request), (sum(collective.send),))
@@ -138,9 +169,7 @@ def icollective(
         return of_a_sum if collective.dual else functools.partial(of_an_extreme, care)
 
     message = Message(comm, adjoint, (RESULT, TAPE), True, _shared_at(collective, context))
-    return _without_data(
-        code, lambda x, tape: requests.icollective(tape, x, collective), (x,), message
-    )
+    return _without_data(code, post, (x,), message, replays)
 
 
 def wait_collective(

@@ -119,7 +119,7 @@ def installed() -> Iterator[None]:
         stack.enter_context(replaced(backend, model=_Model()))
         stack.enter_context(compat.interpreting_ordered(_interpret))
         requests = functools.partial(ModelRequests, lambda: runtime().table)
-        stack.enter_context(replaced(messages, Requests=requests))
+        stack.enter_context(replaced(messages, NativeRequests=requests))
         for primitive, rule in RULES.items():
             stack.enter_context(
                 replaced(primitive, impl=functools.partial(_run_eagerly, rule.name))

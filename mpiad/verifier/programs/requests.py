@@ -17,6 +17,7 @@ from mpiad.request_model import Envelope, Posted, RequestError, RequestTable, Ro
 from mpiad.rules import Collective, Context
 from mpiad.runtime import communicators, native
 from mpiad.runtime.mpi import MPI
+from mpiad.runtime.requests import Requests
 from mpiad.typing import Shape
 from mpiad.verifier.model import Fault, Mention
 from mpiad.verifier.mpi import Process, requests
@@ -134,8 +135,8 @@ class RankTable(RequestTable[ModelPosted]):
         self.process.stop()
 
 
-class ModelRequests:
-    """The `Requests` of `runtime/requests.py` on the model, and what else the primitives need.
+class ModelRequests(Requests):
+    """Posts and waits on the model, for NumPy's blocks and for the primitives of a jaxpr alike.
 
     Blocks outlive a run and are shared among simulated ranks, so `table` is asked for the running
     rank's at every call.
@@ -150,7 +151,7 @@ class ModelRequests:
         self,
         tape: int,
         x: ArrayLike,
-        dest: int = 0,
+        dest: int | None = None,
         tag: int = 0,
         mode: str = "standard",
         reverses: int = 0,
@@ -167,7 +168,7 @@ class ModelRequests:
             return self._post(posted, lambda comm: comm.Isend(spec, dest, tag), reverses)
 
     def irecv(
-        self, tape: int, count: int = 0, source: int = 0, tag: int = 0, reverses: int = 0
+        self, tape: int, count: int = 0, source: int | None = None, tag: int = 0, reverses: int = 0
     ) -> int:
         with self._calling(tape, "irecv", reverses > 0) as caller:
             room = count * self._dtype.itemsize
@@ -188,7 +189,10 @@ class ModelRequests:
                 posted, lambda comm: collectives.start(comm, collective, x, result), reverses
             )
 
-    def wait_send(self, tape: int, request: int) -> Posted:
+    def wait_send(self, tape: int, request: int) -> None:
+        self.complete_send(tape, request)
+
+    def complete_send(self, tape: int, request: int) -> Posted:
         with self._waiting(tape, request, "send") as posted:
             if posted.is_buffered:
                 self._table().linger(posted)
@@ -198,11 +202,11 @@ class ModelRequests:
 
     def wait_recv(self, tape: int, request: int, shape: Shape) -> np.ndarray:
         result = np.zeros(shape, self._dtype)
-        self.wait_recv_into(tape, request, result)
+        self.complete_receive(tape, request, result)
         return result
 
-    def wait_recv_into(self, tape: int, request: int, result: np.ndarray) -> Posted:
-        """Overwrite as much of a contiguous array as the message fills."""
+    def complete_receive(self, tape: int, request: int, result: np.ndarray) -> Posted:
+        """Wait, and overwrite as much of a contiguous array as the message fills."""
         with self._waiting(tape, request, "receive") as posted:
             status = MPI.Status()
             posted.started.Wait(status)
@@ -263,8 +267,12 @@ class ModelRequests:
             yield posted
             posted.data = None  # The tape keeps the request, but need not keep its bytes.
 
-    def _envelope(self, tape: int, reverses: int, peer: int, tag: int, size: int) -> Envelope:
-        return self._table().envelope(int(tape), max(reverses, 0), peer, tag, size)
+    def _envelope(
+        self, tape: int, reverses: int, peer: int | None, tag: int, size: int
+    ) -> Envelope:
+        """The envelope for a post. If an adjoint's rule gives a peer and a tag, they are tried."""
+        envelope = self._table().envelope(int(tape), max(reverses, 0), peer or 0, tag, size)
+        return (peer, tag, envelope[2]) if reverses > 0 and peer is not None else envelope
 
     def _posted(
         self, caller: Caller, role: Role, name: str, envelope: Envelope, data: np.ndarray

@@ -60,11 +60,11 @@ class Runtime:
                 number = requests.icollective(tape, x, params["collective"], int(reverses))
                 return _request(number, reverses)
             case "wait_send", (request,):
-                posted = requests.wait_send(tape, int(request))
+                posted = requests.complete_send(tape, int(request))
                 return [posted.peer, posted.tag]
             case "wait_recv", (request, old):
                 result = np.array(old, params["dtype"], order="C")
-                posted = requests.wait_recv_into(tape, int(request), result)
+                posted = requests.complete_receive(tape, int(request), result)
                 return [result, posted.peer, posted.tag, posted.size]
             case "wait_collective", (request, _):
                 return [requests.wait_collective(tape, int(request))]
