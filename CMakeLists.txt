@@ -14,7 +14,16 @@ execute_process(
   OUTPUT_STRIP_TRAILING_WHITESPACE
   COMMAND_ERROR_IS_FATAL ANY)
 
+# The enums and structures that C++ shares with Python are written from Python's own lists.
+set(ABI_HEADER "${CMAKE_CURRENT_BINARY_DIR}/abi.h")
+add_custom_command(
+  OUTPUT "${ABI_HEADER}"
+  COMMAND "${Python_EXECUTABLE}" -B "${CMAKE_CURRENT_SOURCE_DIR}/native/write_abi.py" "${ABI_HEADER}"
+  DEPENDS native/write_abi.py mpiad/abi.py mpiad/mpi_table.py
+  VERBATIM)
+
 add_library(mpiad_native MODULE
+  "${ABI_HEADER}"
   native/binding.cc
   native/cuda_memory.cc
   native/departures.cc
@@ -28,6 +37,7 @@ add_library(mpiad_native MODULE
   native/scalars.cc
   native/staging.cc
   native/tape.cc)
+target_include_directories(mpiad_native PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 target_include_directories(mpiad_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(mpiad_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(mpiad_native PRIVATE -Wall -Wextra -Wshadow -Wconversion $<$<BOOL:${MPIAD_WERROR}>:-Werror>)

@@ -7,8 +7,9 @@ TESTS ?=
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
-# Python edits take effect at once. A new module or a change in native/ needs a new install.
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*) $(dir $(wildcard mpiad/__init__.py mpiad/*/__init__.py mpiad/*/*/__init__.py))
+# Python edits take effect at once. A new module, or a change in what the library is built from, needs a new install.
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*) mpiad/abi.py mpiad/mpi_table.py \
+	$(dir $(wildcard mpiad/__init__.py mpiad/*/__init__.py mpiad/*/*/__init__.py))
 
 # Open MPI otherwise refuses to run as root, or with more ranks than cores.
 export OMPI_ALLOW_RUN_AS_ROOT := 1
@@ -68,7 +69,7 @@ bench-peer: $(INSTALLED)
 
 docs: $(INSTALLED)
 	sed '/^<!-- make docs/q' docs/calls.md > $(VENV)/calls.md
-	$(BIN)/python -c 'from mpiad import rules; print(); print(rules.markdown(), end="")' >> $(VENV)/calls.md
+	$(BIN)/python -c 'from mpiad import mpi_table; print(); print(mpi_table.markdown(), end="")' >> $(VENV)/calls.md
 	mv $(VENV)/calls.md docs/calls.md
 	@# The tutorial's own commands draw its pictures. One of them has a finding, and so the status 1.
 	grep '^mpiad explain examples/' docs/reversing-communication.md | \

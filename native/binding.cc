@@ -43,31 +43,31 @@ class BindingOf final : public Binding {
     const Collective::Counts &send = call.send, &receive = call.receive;
     const int *sends = send.counts.data(), *receives = receive.counts.data();
     switch (call.kind) {
-      case Collective::kBarrier:
+      case CollectiveKind::kBarrier:
         return Post(mpi_.ibarrier, comm);
-      case Collective::kBcast:
+      case CollectiveKind::kBcast:
         return Post(mpi_.ibcast, out, receive.total, type, call.root, comm);
-      case Collective::kReduce:
+      case CollectiveKind::kReduce:
         return Post(mpi_.ireduce, in, out, send.total, type, op, call.root, comm);
-      case Collective::kAllreduce:
+      case CollectiveKind::kAllreduce:
         return Post(mpi_.iallreduce, in, out, send.total, type, op, comm);
-      case Collective::kGather:
+      case CollectiveKind::kGather:
         return Post(mpi_.igatherv, in, send.total, type, out, receives, receive.starts.data(), type,
                     call.root, comm);
-      case Collective::kScatter:
+      case CollectiveKind::kScatter:
         return Post(mpi_.iscatterv, in, sends, send.starts.data(), type, out, receive.total, type,
                     call.root, comm);
-      case Collective::kAllgather:
+      case CollectiveKind::kAllgather:
         return Post(mpi_.iallgatherv, in, send.total, type, out, receives, receive.starts.data(),
                     type, comm);
-      case Collective::kReduceScatter:
+      case CollectiveKind::kReduceScatter:
         return Post(mpi_.ireduce_scatter, in, out, sends, type, op, comm);
-      case Collective::kAlltoall:
+      case CollectiveKind::kAlltoall:
         return Post(mpi_.ialltoallv, in, sends, send.starts.data(), type, out, receives,
                     receive.starts.data(), type, comm);
-      case Collective::kScan:
+      case CollectiveKind::kScan:
         return Post(mpi_.iscan, in, out, send.total, type, op, comm);
-      case Collective::kExscan:
+      case CollectiveKind::kExscan:
         return Post(mpi_.iexscan, in, out, send.total, type, op, comm);
     }
     throw Error("unknown collective.");

@@ -1,7 +1,7 @@
 // The MPI that mpi4py loaded, called without mpi.h.
 //
-// Python supplies the functions' addresses, the constants and the layout of a status, so one binary
-// serves every MPI.
+// Python supplies the functions' addresses, the constants and the layout of a status in a
+// `Library`, so one binary serves every MPI.
 #pragma once
 
 #include <array>
@@ -10,6 +10,8 @@
 #include <memory>
 #include <stdexcept>
 #include <vector>
+
+#include "abi.h"
 
 namespace mpiad {
 
@@ -23,17 +25,6 @@ struct Error : std::runtime_error {
 // An error that already names its rank and line.
 struct PlacedError : Error {
   using Error::Error;
-};
-
-// Mirrored by `_Library` in mpiad/runtime/native.py.
-struct Library {
-  void *isend, *issend, *irecv, *iprobe, *test, *cancel, *test_cancelled, *get_count, *error_string;
-  void *ibarrier, *ibcast, *ireduce, *iallreduce, *igatherv, *iscatterv, *iallgatherv,
-      *ireduce_scatter, *ialltoallv, *iscan, *iexscan;
-  Handle byte, uint64, sum;
-  std::int32_t handle_size, status_size, source_offset, tag_offset;
-  std::int32_t proc_null, any_source, any_tag, tag_bound;
-  std::int32_t world_rank;
 };
 
 struct Datatype {
@@ -51,21 +42,6 @@ struct Envelope {
 // Counts are in elements: one for each rank where MPI takes a vector, and otherwise one, or none if
 // nothing travels.
 struct Collective {
-  // In the order of `KINDS` in mpiad/rules/collectives.py.
-  enum Kind {
-    kBarrier,
-    kBcast,
-    kReduce,
-    kAllreduce,
-    kGather,
-    kScatter,
-    kAllgather,
-    kReduceScatter,
-    kAlltoall,
-    kScan,
-    kExscan
-  };
-
   // What MPI points into until the call completes.
   struct Counts {
     std::vector<int> counts, starts;
@@ -73,7 +49,7 @@ struct Collective {
     void Add(std::size_t count);
   };
 
-  Kind kind = kBarrier;
+  CollectiveKind kind = CollectiveKind::kBarrier;
   Handle op = 0;
   int root = 0;
   Counts send, receive;

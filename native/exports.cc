@@ -133,7 +133,7 @@ MPIAD_EXPORT int mpiad_icollective(const char* site, int comm, int datatype, int
                                    int receives, std::uint64_t terms, std::uint64_t balance) {
   return Caught([&] {
     HostMemory host;
-    mpiad::Collective collective{static_cast<mpiad::Collective::Kind>(kind), 0, root,
+    mpiad::Collective collective{static_cast<mpiad::CollectiveKind>(kind), 0, root,
                                  CountsOf(send, sends), CountsOf(receive, receives)};
     collective.checksums = {terms, balance};
     return std::abs(Runtime::Get().Icollective(host, {site, comm, datatype, tape, reverses != 0},

@@ -16,16 +16,6 @@ namespace mpiad {
 
 namespace ffi = xla::ffi;
 
-// What is known of a call when it is compiled. Mirrors `_FIELDS` in mpiad/runtime/lowering.py.
-// Looking each up by name would take longer than a small message does.
-struct Fields {
-  std::int64_t comm, datatype, adjoint, bytes, mode, blocks, kind, root, op;
-  std::int64_t terms, balance;           // A collective's checksums.
-  std::int64_t site_start, site_length;  // In the attribute `sites`.
-  std::int64_t operand, result;          // Where its own begin, among those of a fused call.
-  std::int64_t post, wait;               // The step of a fused call that is its other half, or -1.
-};
-
 inline int Int(std::int64_t field) { return static_cast<int>(field); }
 inline std::size_t Size(std::int64_t field) { return static_cast<std::size_t>(field); }
 
@@ -110,9 +100,6 @@ class Frame {
 
  private:
   static constexpr std::size_t kFields = sizeof(Fields) / sizeof(std::int64_t);
-  // An operand's entry is this plus its place among XLA's buffers, or else it is the integer
-  // itself.
-  static constexpr std::int64_t kPassed = std::int64_t{1} << 32;
 
   void Enter(std::size_t step) {
     if (step >= Steps()) throw Error("malformed custom call: it has no such step.");

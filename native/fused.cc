@@ -12,47 +12,17 @@
 #include <limits>
 #include <vector>
 
+#include "abi.h"
+
 namespace {
+
+using namespace mpiad::loops;
 
 using Index = std::int64_t;
 
 constexpr int kAxes = 6, kRow = kAxes - 2, kColumn = kAxes - 1;
 constexpr Index kLine = 8;    // Doubles in a cache line.
 constexpr Index kNarrow = 8;  // Rows shorter than this are moved a column at a time.
-
-// In the order of `OPERATIONS` and `TYPES` in assembly.py.
-enum Operation : Index {
-  kLoad,
-  kGather,
-  kConstant,
-  kStore,
-  kIncrease,
-  kDecrease,
-  kScatter,
-  kAdd,
-  kSubtract,
-  kMultiply,
-  kDivide,
-  kMaximum,
-  kMinimum,
-  kNegative,
-  kAbsolute,
-  kSqrt,
-  kSingle,
-  kLess,
-  kLessEqual,
-  kEqual,
-  kNotEqual,
-  kWhere,
-  kAddProduct,
-  kSubtractProduct,
-  kSigned,
-  kShare,
-  kAlarmed,
-  kCleared,
-  kGuarded,
-};
-enum Type : Index { kDouble, kFloat, kInt64, kInt32, kBool };
 
 // NumPy takes any byte but zero for true.
 struct Flag {

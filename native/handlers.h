@@ -1,5 +1,5 @@
 // The custom calls' bodies: from XLA's operands and attributes to the runtime. A device adds only
-// its `Memory`.
+// its `Memory`. `HANDLERS` in mpiad/abi.py names those that are custom calls.
 #pragma once
 
 #include <cstdint>
@@ -48,9 +48,6 @@ inline void Irecv(const Frame& f) { PostReceive(f, {}); }
 inline void WaitSend(const Frame& f) { FinishSend(f, f.Integer(1)); }
 inline void WaitRecv(const Frame& f) { FinishReceive(f, f.Integer(1)); }
 
-// In the order of `FUSABLE` in mpiad/rules/fused.py.
-enum StepKind { kIsend, kIrecv, kWaitSend, kWaitRecv };
-
 // A request that is both posted and waited for in here can use XLA's own buffer.
 inline void Fused(const Frame& whole) {
   std::vector<RequestId> ids(whole.Steps());
@@ -76,7 +73,7 @@ inline void Fused(const Frame& whole) {
 }
 
 inline void Icollective(const Frame& f) {
-  Collective call{static_cast<Collective::Kind>(f.fields.kind), 0, Int(f.fields.root),
+  Collective call{static_cast<CollectiveKind>(f.fields.kind), 0, Int(f.fields.root),
                   f.Counts("send"), f.Counts("receive")};
   call.checksums = {static_cast<std::uint64_t>(f.fields.terms),
                     static_cast<std::uint64_t>(f.fields.balance)};
@@ -142,19 +139,3 @@ inline ffi::Error Run(void (*body)(const Frame&), Memory& memory, ffi::Remaining
 }
 
 }  // namespace mpiad
-
-// Applies `HANDLER(primitive, body)` to every custom call.
-#define MPIAD_FOR_EACH_HANDLER(HANDLER)               \
-  HANDLER(mpi_isend, mpiad::Isend)                    \
-  HANDLER(mpi_irecv, mpiad::Irecv)                    \
-  HANDLER(mpi_wait_send, mpiad::WaitSend)             \
-  HANDLER(mpi_wait_recv, mpiad::WaitRecv)             \
-  HANDLER(mpi_fused, mpiad::Fused)                    \
-  HANDLER(mpi_icollective, mpiad::Icollective)        \
-  HANDLER(mpi_wait_collective, mpiad::WaitCollective) \
-  HANDLER(mpi_ready, mpiad::Ready)                    \
-  HANDLER(mpi_probe, mpiad::Probe)                    \
-  HANDLER(mpi_drop, mpiad::Drop)                      \
-  HANDLER(mpi_require, mpiad::Require)                \
-  HANDLER(mpi_store, mpiad::Store)                    \
-  HANDLER(mpi_load, mpiad::Load)

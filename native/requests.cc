@@ -13,10 +13,6 @@ constexpr double kSendGraceSeconds = 0.002;
 constexpr std::size_t kSmallestLoan = 1 << 10;
 constexpr double kRecallSeconds = 1;
 
-const char* const kCollectiveNames[] = {"barrier",  "bcast",   "reduce",    "allreduce",
-                                        "gather",   "scatter", "allgather", "reduce_scatter",
-                                        "alltoall", "scan",    "exscan"};
-
 // Where a collective's operand starts in its buffer: after the result, aligned, and never at the
 // same address.
 std::size_t OperandOffset(std::size_t result_bytes) { return (result_bytes / 64 + 1) * 64; }
@@ -168,7 +164,7 @@ void Runtime::Recall(Lock& lock, Request& request) {
 
 RequestId Runtime::Icollective(Memory& memory, const Call& call, Collective collective, int op,
                                Span data, RequestId reverses) {
-  const char* const name = kCollectiveNames[collective.kind];
+  const char* const name = kCollectiveNames[static_cast<std::size_t>(collective.kind)];
   return At(call, name, [&](Lock&) {
     Request request = Begin(call, name, Role::kCollective, reverses);
     const std::size_t bytes =
@@ -176,8 +172,8 @@ RequestId Runtime::Icollective(Memory& memory, const Call& call, Collective coll
     request.envelope.bytes = bytes;
     request.buffer = pool_.Take(OperandOffset(bytes) + data.bytes);
     char* const result = request.buffer.data.get();
-    memory.Read(collective.kind == Collective::kBcast ? result : result + OperandOffset(bytes),
-                data);
+    const bool has_one_buffer = collective.kind == CollectiveKind::kBcast;
+    memory.Read(has_one_buffer ? result : result + OperandOffset(bytes), data);
     collective.op = operators_.at(static_cast<std::size_t>(op));
     request.collective = std::make_unique<Collective>(std::move(collective));
     return Post(call, std::move(request), reverses);

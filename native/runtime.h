@@ -31,10 +31,6 @@ struct Call {
   bool adjoint = false;
 };
 
-// In the order of `MODES` in mpiad/rules/point_to_point.py. The runtime owns the bytes, so a
-// buffered send needs no more.
-enum class SendMode { kStandard, kSynchronous, kBuffered };
-
 inline int Next(int last) { return last == std::numeric_limits<int>::max() ? 1 : last + 1; }
 
 // Thread-safe. Methods throw `Error`, with the rank and the user's line.
@@ -110,6 +106,7 @@ class Runtime {
     std::string site;
     bool adjoint = false;
     Role role = Role::kCollective;
+    // The runtime owns the bytes, so a buffered send needs no more than its mode.
     SendMode mode = SendMode::kStandard;
     std::unique_ptr<Collective> collective;
     int comm = 0;

@@ -4,44 +4,11 @@
 #include <cmath>
 #include <cstdint>
 
+#include "abi.h"
+
 namespace {
 
-// In the order of `OPERATIONS` in mpiad/execute/scalars.py.
-enum Operation : std::int32_t {
-  kGiven,
-  kSingle,
-  kAdd,
-  kSubtract,
-  kMultiply,
-  kDivide,
-  kPower,
-  kRemainder,
-  kHypot,
-  kArctan2,
-  kCopysign,
-  kMaximum,
-  kMinimum,
-  kNegative,
-  kAbsolute,
-  kSquare,
-  kSqrt,
-  kCbrt,
-  kExp,
-  kExpm1,
-  kLog,
-  kLog2,
-  kLog10,
-  kLog1p,
-  kSin,
-  kCos,
-  kTan,
-  kArcsin,
-  kArccos,
-  kArctan,
-  kSinh,
-  kCosh,
-  kTanh,
-};
+using namespace mpiad::scalars;
 
 // Its result has the slot of its own position. An operation on one number names it twice.
 struct Instruction {

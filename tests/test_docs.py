@@ -8,7 +8,7 @@ import launching
 import pytest
 from launching import ROOT
 
-from mpiad import rules
+from mpiad import mpi_table
 
 PAGES = [
     page
@@ -80,4 +80,4 @@ def test_links_lead_somewhere():
 
 
 def test_the_table_of_adjoints():
-    assert rules.markdown() in (ROOT / "docs/calls.md").read_text(), "run `make docs`"
+    assert mpi_table.markdown() in (ROOT / "docs/calls.md").read_text(), "run `make docs`"

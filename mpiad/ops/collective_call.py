@@ -14,8 +14,7 @@ from mpiad import rules
 from mpiad.errors import Error, located
 from mpiad.ops.arguments import as_array, context_of
 from mpiad.ops.requests import Delivery, Request, wait
-from mpiad.rules import Collective
-from mpiad.rules.agreement import Layout
+from mpiad.rules import BlockShapes, Collective
 from mpiad.runtime.mpi import MPI
 
 P = ParamSpec("P")
@@ -39,7 +38,7 @@ class Call:
         # MPI has no portable type for the short floats, and any adjoint may have to add them up.
         is_short = rules.is_differentiable(self.x.dtype) and self.x.dtype.itemsize < 4
         self.data = (self.x.astype(np.float32) if is_short else self.x).ravel()
-        self.layout = Layout(self.x.shape[1:])
+        self.layout = BlockShapes(self.x.shape[1:])
 
     @staticmethod
     def joining(
@@ -57,7 +56,7 @@ class Call:
         call = Call(
             jnp.concatenate([jnp.zeros(0, *dtypes), *(array.ravel() for array in sent)]), comm
         )
-        call.layout = Layout()
+        call.layout = BlockShapes()
         return call, [array.size for array in sent], tuple(like.shape for like in likes)
 
     def op(self, op: MPI.Op) -> str:
@@ -119,7 +118,7 @@ class Call:
         """On a rank whose `shape` is None, the result is `x`."""
         data, collective = (
             self.data[: sum(collective.send)],
-            collective._replace(layout=self.layout),
+            collective._replace(shapes=self.layout),
         )
         handle, delivery = (
             rules.icollective(self.context, data, collective),

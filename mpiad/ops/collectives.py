@@ -16,8 +16,7 @@ from mpiad import rules
 from mpiad.ops.arguments import as_array, context_of
 from mpiad.ops.collective_call import Call, Comm, blocking
 from mpiad.ops.requests import Delivery, Request
-from mpiad.rules import Collective
-from mpiad.rules.agreement import Layout
+from mpiad.rules import BlockShapes, Collective
 from mpiad.runtime.mpi import MPI
 
 
@@ -26,7 +25,7 @@ def ibarrier(*, comm: Comm = None) -> Request:
     context, nothing, collective = (
         context_of(comm),
         jnp.zeros(0, np.uint8),
-        Collective("barrier", layout=Layout()),
+        Collective("barrier", shapes=BlockShapes()),
     )
     handle = rules.icollective(context, nothing, collective)
     return Request(

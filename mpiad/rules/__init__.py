@@ -1,14 +1,14 @@
-"""One entry for each MPI operation: its primitive, result shapes, adjoint, tangent, batching and a
-line of prose.
+"""The primitives that stand for MPI in a jaxpr, with their adjoints, tangents and batching.
+
+`mpiad.mpi_table` says which operations there are. `rule` says what a rule is.
 """
 
+from mpiad.mpi_table import FUSABLE, KINDS, MODES
 from mpiad.rules.checks import require
-from mpiad.rules.collectives import KINDS, Collective, collect, icollective, wait_collective
-from mpiad.rules.description import markdown
-from mpiad.rules.fused import FUSABLE, FUSED, Step, fused
-from mpiad.rules.point_to_point import MODES, drop, irecv, isend, probe, ready, wait_recv, wait_send
-from mpiad.rules.storage import NEW_LOOP, append, keep, load, recall, seek
-from mpiad.rules.table import (
+from mpiad.rules.collectives import BlockShapes, Collective, collect, icollective, wait_collective
+from mpiad.rules.fused import FUSED, FusedStep, fused
+from mpiad.rules.point_to_point import drop, irecv, isend, probe, ready, wait_recv, wait_send
+from mpiad.rules.rule import (
     RULES,
     Communicator,
     Context,
@@ -19,6 +19,7 @@ from mpiad.rules.table import (
     is_key,
     refuse_differentiation,
 )
+from mpiad.rules.storage import NEW_LOOP, append, keep, load, recall, seek
 
 __all__ = [
     "FUSABLE",
@@ -27,12 +28,13 @@ __all__ = [
     "MODES",
     "NEW_LOOP",
     "RULES",
+    "BlockShapes",
     "Collective",
     "Communicator",
     "Context",
+    "FusedStep",
     "Reversal",
     "Rule",
-    "Step",
     "append",
     "collect",
     "drop",
@@ -45,7 +47,6 @@ __all__ = [
     "isend",
     "keep",
     "load",
-    "markdown",
     "probe",
     "ready",
     "recall",

@@ -1,24 +1,39 @@
-"""Collective operations.
+"""The rules of the collectives.
 
-Each is a post and a wait, so one table serves the blocking and the nonblocking forms.
+Every collective is the same two primitives, a post and a wait, and a `Collective` among their
+parameters says which one it is. Data are rows, along the first axis, packed without gaps.
 
-Data are rows, along the first axis, packed without gaps. Reduction operators go by their MPI names,
-such as "SUM".
+A linear collective is reversed by its dual in `mpi_table`, with the counts exchanged. The scans,
+and reductions with another operator than "SUM", have no dual. For those the ranks gather all
+operands and cotangents, and each differentiates the reduction by itself.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from mpiad.duals import KINDS, PROSE
-from mpiad.rules.agreement import Layout
-from mpiad.rules.table import INTEGER, Communicator, Context, Reversal, Rule, integer
+from mpiad.mpi_table import KINDS, CollectiveRow
+from mpiad.rules.rule import (
+    INTEGER,
+    Communicator,
+    Context,
+    Derivatives,
+    Operands,
+    Params,
+    Pushed,
+    Reversal,
+    Rule,
+    integer,
+)
+from mpiad.typing import Array, Shape
 
-_COMBINE: dict[str, Any] = {
+_COMBINE: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "SUM": jnp.add,
     "PROD": jnp.multiply,
     # At a tie, the lowest rank takes the whole cotangent.
@@ -27,165 +42,195 @@ _COMBINE: dict[str, Any] = {
 }
 
 
-class Collective(NamedTuple):
-    """One rank's view of a call.
+class BlockShapes(NamedTuple):
+    """The shapes behind the counts of a call of `mpiad.ops`, on which the ranks must agree."""
 
-    Counts are rows: one for each rank where they may differ, else one, or none.
+    row: Shape | None = None  # A block is a number of these. None if only the counts must match.
+    batch: Shape = ()  # The sizes of the `jax.vmap`s around the call, outermost first.
+    # For a neighbourhood, whose counts join several edges, the `agreement.balance` of those.
+    edges: int = 0
+
+    def block(self, count: int) -> Shape:
+        """The shape of so many elements, less the axes of length one."""
+        if self.row is None or not count:
+            return (count,)
+        rows = count // math.prod((*self.batch, *self.row))
+        lengths = (*self.batch, rows, *self.row)
+        return tuple(int(length) for length in lengths if length != 1) or (1,)
+
+
+class Collective(NamedTuple):
+    """One rank's view of a collective call.
+
+    `send` and `receive` count the rows of each block: one block for each rank, or one, or none.
     """
 
-    kind: str
+    kind: str  # A key of `mpi_table.KINDS`.
     send: tuple[int, ...] = ()
     receive: tuple[int, ...] = ()
-    op: str = "SUM"
+    op: str = "SUM"  # By MPI's name for it.
     root: int = 0
-    layout: Layout | None = None  # None if the ranks are known to agree on the call.
-    # For MAX and MIN, what `transform/kinks.py` does to a result, given the differences of the
+    shapes: BlockShapes | None = None  # None if the ranks are known to agree on the call.
+    # For MAX and MIN, what the watch for kinks does to a result, given the differences of the
     # operands behind it.
-    watch: Callable[[Any, Sequence[Any]], Any] | None = None
+    watch: Callable[[jax.Array, Sequence[jax.Array]], jax.Array] | None = None
 
     @property
-    def dual(self) -> "Collective | None":
-        """None if the adjoint needs the operands."""
-        kind = KINDS[self.kind].dual
-        return (
-            self._replace(kind=kind, send=self.receive, receive=self.send)
-            if kind and self.op == "SUM"
-            else None
-        )
+    def row(self) -> CollectiveRow:
+        return KINDS[self.kind]
 
     @property
     def is_linear(self) -> bool:
         return self.op == "SUM"
 
-    def gathering(self, comm: Communicator) -> "Collective":
-        """For a reduction, the call that gives every rank all the operands."""
-        count = (sum(self.send),)
-        return Collective(
-            "allgather", count, count * len(comm.members), layout=self.layout and Layout()
+    @property
+    def dual(self) -> "Collective | None":
+        """The call that is its adjoint, or None if the adjoint needs the operands."""
+        kind = self.row.dual
+        if kind is None or not self.is_linear:
+            return None
+        return self._replace(kind=kind, send=self.receive, receive=self.send)
+
+    def on_rank(self, rank: int) -> "Collective":
+        """The root's view of a call, less the blocks that only the root sends or receives."""
+        return self._replace(
+            send=self.send if self.row.sends_on(rank, self.root) else (),
+            receive=self.receive if self.row.receives_on(rank, self.root) else (),
         )
 
+    def gathering(self, comm: Communicator) -> "Collective":
+        """The call that gives every rank all the operands of this reduction."""
+        count = (sum(self.send),)
+        shapes = self.shapes and BlockShapes()
+        return Collective("allgather", count, count * len(comm.members), shapes=shapes)
+
     def batched(self, size: int) -> "Collective":
-        send, receive = (tuple(size * n for n in counts) for counts in (self.send, self.receive))
-        layout = self.layout and self.layout._replace(batch=(size, *self.layout.batch))
-        return self._replace(send=send, receive=receive, layout=layout)
+        """The same call for the `size` members of a `jax.vmap` together."""
+        return self._replace(
+            send=tuple(size * count for count in self.send),
+            receive=tuple(size * count for count in self.receive),
+            shapes=self.shapes and self.shapes._replace(batch=(size, *self.shapes.batch)),
+        )
 
     def reduced(self, operands: jax.Array) -> jax.Array:
-        """From all ranks' operands to, for each rank, the rows from which its result is cut."""
+        """From all ranks' operands to, for each rank, the rows from which its result is `cut`."""
 
-        def combine(first: jax.Array, second: jax.Array) -> Any:
+        def combine(first: jax.Array, second: jax.Array) -> jax.Array:
             result = _COMBINE[self.op](first, second)
             return self.watch(result, [first - second]) if self.watch else result
 
         prefixes = lax.associative_scan(combine, operands)
-        if self.kind == "scan":
+        if self.row.combines == "inclusive":
             return prefixes
-        if self.kind == "exscan":
+        if self.row.combines == "exclusive":
             return jnp.concatenate([jnp.zeros_like(prefixes[:1]), prefixes[:-1]])
         return jnp.broadcast_to(prefixes[-1], operands.shape)
 
     def cut(self, comm: Communicator) -> slice:
-        start = sum(self.send[: comm.rank]) if self.kind == "reduce_scatter" else 0
+        """The rows of a reduction's whole result that this rank receives."""
+        start = sum(self.send[: comm.rank]) if self.row.sends == "each" else 0
         return slice(start, start + sum(self.receive))
 
 
-def icollective(context: Context, x: Any, collective: Collective, reverses: Any = 0) -> jax.Array:
+def icollective(
+    context: Context, x: Array, collective: Collective, reverses: ArrayLike = 0
+) -> jax.Array:
+    """Post a collective, and return its request. An adjoint names the one that it `reverses`."""
     return _POST.bind(context, x.dtype, x, integer(reverses), collective=collective)[0]
 
 
-def wait_collective(context: Context, request: Any, x: Any, collective: Collective) -> jax.Array:
-    """`x` is what was posted. The first rank's result of an exscan is zero."""
+def wait_collective(
+    context: Context, request: ArrayLike, x: Array, collective: Collective
+) -> jax.Array:
+    """The result of a collective that was posted with `x`. Zeros where MPI leaves it undefined."""
     (y,) = _WAIT.bind(context, x.dtype, request, x, collective=collective)
-    return jnp.zeros_like(y) if collective.kind == "exscan" and context.comm.rank == 0 else y
+    return jnp.zeros_like(y) if collective.row.is_undefined_on(context.comm.rank) else y
 
 
-def collect(context: Context, x: Any, collective: Collective) -> jax.Array:
+def collect(context: Context, x: Array, collective: Collective) -> jax.Array:
+    """Post a collective and wait for it."""
     return wait_collective(context, icollective(context, x, collective), x, collective)
 
 
 def _by_rank(gathered: jax.Array, comm: Communicator) -> jax.Array:
-    return gathered.reshape(
-        len(comm.members), len(gathered) // len(comm.members), *gathered.shape[1:]
-    )
+    size = len(comm.members)
+    return gathered.reshape(size, len(gathered) // size, *gathered.shape[1:])
 
 
 def _wait_adjoint(call: Reversal) -> None:
-    context, (request, x), collective = call.context, call.operands, call.params["collective"]
+    context = call.context
+    request, x = call.operands
+    collective: Collective = call.params["collective"]
     if dual := collective.dual:
         icollective(context, call.data_bar(), dual, reverses=request)
-    else:
-        y_bar = jnp.zeros_like(x).at[collective.cut(context.comm)].set(call.data_bar())
-        icollective(
-            context, jnp.stack([x, y_bar], -1), collective.gathering(context.comm), reverses=request
-        )
+        return
+    y_bar = jnp.zeros_like(x).at[collective.cut(context.comm)].set(call.data_bar())
+    pairs = jnp.stack([x, y_bar], -1)
+    icollective(context, pairs, collective.gathering(context.comm), reverses=request)
 
 
 def _post_adjoint(call: Reversal) -> jax.Array:
-    context, (x, _), collective, request = (
-        call.context,
-        call.operands,
-        call.params["collective"],
-        -call.results[0],
-    )
+    context = call.context
+    x = call.operands[0]
+    request = -call.results[0]
+    collective: Collective = call.params["collective"]
     if dual := collective.dual:
-        return wait_collective(
-            context, request, jnp.zeros((sum(dual.send), *x.shape[1:]), x.dtype), dual
-        )
-    pairs = wait_collective(
-        context, request, jnp.zeros((*x.shape, 2), x.dtype), collective.gathering(context.comm)
-    )
-    pairs = _by_rank(pairs, context.comm)
-    return jax.vjp(collective.reduced, pairs[..., 0])[1](pairs[..., 1])[0][context.comm.rank]
+        like = jnp.zeros((sum(dual.send), *x.shape[1:]), x.dtype)
+        return wait_collective(context, request, like, dual)
+    like = jnp.zeros((*x.shape, 2), x.dtype)
+    gathered = wait_collective(context, request, like, collective.gathering(context.comm))
+    pairs = _by_rank(gathered, context.comm)
+    _, pullback = jax.vjp(collective.reduced, pairs[..., 0])
+    (operand_bars,) = pullback(pairs[..., 1])
+    return operand_bars[context.comm.rank]
 
 
-def _post_tangent(
-    rule: Rule, operands: Sequence[Any], dots: Sequence[Any], params: dict[str, Any]
-) -> Any:
-    """A reduction that is not linear cannot be applied to a value and its tangent side by side."""
+def _post_tangent(rule: Rule, operands: Operands, dots: Derivatives, params: Params) -> Pushed:
+    # A reduction that is not linear cannot be applied to a value and its tangent side by side.
     if not params["collective"].is_linear:
         params = params | {"collective": params["collective"].gathering(params["comm"])}
     return rule.paired(operands, dots, params)
 
 
-def _wait_tangent(
-    rule: Rule, operands: Sequence[Any], dots: Sequence[Any], params: dict[str, Any]
-) -> Any:
+def _wait_tangent(rule: Rule, operands: Operands, dots: Derivatives, params: Params) -> Pushed:
     collective, comm = params["collective"], params["comm"]
     (y,), (y_dot,) = _post_tangent(rule, operands, dots, params)
     if collective.is_linear:
         return [y], [y_dot]
-    results = jax.jvp(collective.reduced, [_by_rank(y, comm)], [_by_rank(y_dot, comm)])
-    return tuple([result[comm.rank, collective.cut(comm)]] for result in results)
+    assert y_dot is not None
+    results, tangents = jax.jvp(collective.reduced, [_by_rank(y, comm)], [_by_rank(y_dot, comm)])
+    mine = comm.rank, collective.cut(comm)
+    return [results[mine]], [tangents[mine]]
 
 
 def _packed(batch: jax.Array, counts: Sequence[int]) -> jax.Array:
-    """Each rank's block holds its rows of one member after another."""
+    """A batch as rows, in which each rank's block holds one member's rows after another's."""
     blocks = lax.split(batch, counts, axis=1) if counts else [batch]
     return jnp.concatenate([lax.collapse(block, 0, 2) for block in blocks])
 
 
-def _post_batched(rule: Rule, operands: Sequence[Any], params: dict[str, Any]) -> Any:
-    (tape, x, reverses), collective = operands, params["collective"]
+def _post_batched(rule: Rule, operands: Operands, params: Params) -> Sequence[jax.Array]:
+    tape, x, reverses = operands
+    collective: Collective = params["collective"]
     params = params | {"collective": collective.batched(len(x))}
     return rule.primitive.bind(tape, _packed(x, collective.send), reverses, **params)
 
 
-def _wait_batched(rule: Rule, operands: Sequence[Any], params: dict[str, Any]) -> Any:
-    (tape, request, x), collective = operands, params["collective"]
+def _wait_batched(rule: Rule, operands: Operands, params: Params) -> Sequence[jax.Array]:
+    tape, request, x = operands
+    collective: Collective = params["collective"]
     whole = collective.batched(len(x))
-    (y,) = rule.primitive.bind(
-        tape, request, _packed(x, collective.send), **params | {"collective": whole}
-    )
-    blocks = zip(lax.split(y, whole.receive or [0]), collective.receive or [0])
-    return [
-        jnp.concatenate(
-            [block.reshape(len(x), rows, *y.shape[1:]) for block, rows in blocks], axis=1
-        )
+    params = params | {"collective": whole}
+    (y,) = rule.primitive.bind(tape, request, _packed(x, collective.send), **params)
+    blocks = [
+        block.reshape(len(x), rows, *y.shape[1:])
+        for block, rows in zip(lax.split(y, whole.receive or [0]), collective.receive or [0])
     ]
+    return [jnp.concatenate(blocks, axis=1)]
 
 
 _POST = Rule(
     "icollective",
-    PROSE["icollective"],
     shape=lambda *avals, **params: [INTEGER],
     adjoint=_post_adjoint,
     data=0,
@@ -194,7 +239,6 @@ _POST = Rule(
 )
 _WAIT = Rule(
     "wait_collective",
-    PROSE["wait_collective"],
     shape=lambda request, x, *, collective, dtype, **params: [
         jax.core.ShapedArray((sum(collective.receive), *x.shape[1:]), np.dtype(dtype))
     ],

@@ -10,32 +10,14 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from mpiad import compat
-from mpiad.rules import FUSABLE, FUSED, KINDS, RULES, Step
+from mpiad import abi, compat
+from mpiad.mpi_table import FUSABLE, KINDS
+from mpiad.rules import FUSED, RULES, FusedStep, Rule
 from mpiad.rules.agreement import checksums
-from mpiad.rules.table import Rule
 from mpiad.runtime import failure, native
 from mpiad.transform import FENCE
 
 _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
-# Mirrors `Fields` in native/frame.h.
-_FIELDS = (
-    *(
-        "comm",
-        "datatype",
-        "adjoint",
-        "bytes",
-        "mode",
-        "blocks",
-        "kind",
-        "root",
-        "op",
-        "terms",
-        "balance",
-    ),
-    *("site_start", "site_length", "operand", "result", "post", "wait"),
-)
-_PASSED = 1 << 32  # `kPassed` there.
 
 
 def install() -> None:
@@ -92,7 +74,7 @@ class _Operands:
 
     def _pass(self, index: int) -> int:
         self.passed.append(index)
-        return _PASSED + len(self.passed) - 1
+        return abi.PASSED + len(self.passed) - 1
 
     def attributes(self) -> dict[str, Any]:
         return {"operands": np.array(self._entries, np.int64)}
@@ -119,7 +101,7 @@ def _lower(primitive: Primitive, ctx: Any, *values: Any, **params: Any) -> Seque
     return compat.lower_ordered_call(ctx, _target(primitive), values, operands.passed, attributes)
 
 
-def _lower_fused(ctx: Any, *values: Any, steps: Sequence[Step]) -> Sequence[Any]:
+def _lower_fused(ctx: Any, *values: Any, steps: Sequence[FusedStep]) -> Sequence[Any]:
     """Each step has the fields of its own call.
 
     A receive's result takes the memory of its old buffer.
@@ -168,7 +150,7 @@ def _table(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     for row in rows:
         site = row["site"].encode(errors="replace")
         placed = row | {"site_start": len(sites), "site_length": len(site)}
-        numbers += [placed.get(name, 0) for name in _FIELDS]
+        numbers += [placed.get(name, 0) for name in abi.CALL_FIELDS]
         sites += site
     return {"steps": np.array(numbers, np.int64), "sites": sites.decode()}
 

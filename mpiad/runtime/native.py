@@ -11,49 +11,22 @@ from typing import Any
 
 import numpy as np
 
+from mpiad import abi
 from mpiad.errors import Error, located
 from mpiad.runtime import backend, settings, waiting
 from mpiad.runtime.mpi import MPI
 
 # Where the structure of a NumPy array has the address of its elements.
 DATA_FIELD = object.__basicsize__
-_FUNCTIONS = (
-    *(
-        "Isend",
-        "Issend",
-        "Irecv",
-        "Iprobe",
-        "Test",
-        "Cancel",
-        "Test_cancelled",
-        "Get_count",
-        "Error_string",
-    ),
-    *(
-        "Ibarrier",
-        "Ibcast",
-        "Ireduce",
-        "Iallreduce",
-        "Igatherv",
-        "Iscatterv",
-        "Iallgatherv",
-        "Ireduce_scatter",
-    ),
-    *("Ialltoallv", "Iscan", "Iexscan"),
-)
-_INTEGERS = (
-    *("handle_size", "status_size", "source_offset", "tag_offset"),
-    *("proc_null", "any_source", "any_tag", "tag_bound", "world_rank"),
-)
 
 
 class _Library(ctypes.Structure):
-    """Mirrors `Library` in native/binding.h."""
+    """The MPI that mpi4py loaded, as the native library is told of it."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in _FUNCTIONS),
-        *((name, ctypes.c_uint64) for name in ("byte", "uint64", "sum")),
-        *((name, ctypes.c_int32) for name in _INTEGERS),
+        *((name, ctypes.c_void_p) for name in abi.MPI_FUNCTIONS),
+        *((name, ctypes.c_uint64) for name in abi.MPI_HANDLES),
+        *((name, ctypes.c_int32) for name in abi.MPI_INTEGERS),
     )
 
 
@@ -183,7 +156,7 @@ def _start() -> None:
 
 def _description() -> _Library:
     return _Library(
-        *(ctypes.cast(_function(name), ctypes.c_void_p) for name in _FUNCTIONS),
+        *(ctypes.cast(_function(name), ctypes.c_void_p) for name in abi.MPI_FUNCTIONS),
         byte=MPI.BYTE.handle,
         uint64=MPI.UINT64_T.handle,
         sum=MPI.SUM.handle,

@@ -1,6 +1,7 @@
-"""Collectives on buffers: blocking, nonblocking and persistent.
+"""The stand-ins for collectives on buffers: blocking, nonblocking and persistent.
 
-Each is described once, as a `Part`.
+A call's row in `mpi_table` says which of its arguments this rank reads and writes. From that comes
+the rank's `Contribution`, which the model matches with those of the other ranks.
 """
 
 import functools
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpiad.mpi_table import COLLECTIVE_METHODS, CollectiveRow, MpiMethod
 from mpiad.runtime import specs
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier.model import Amount, Payload, Share
@@ -23,58 +25,96 @@ from mpiad.verifier.mpi.shapes import Grid
 from mpiad.verifier.mpi.standins import stand_in
 from mpiad.verifier.mpi.transfers import Transfer, overlap, overlapping
 
-ByPeer = Mapping[int, Sequence[Region]]
+ByPeer = Mapping[int, Sequence[Region]]  # By the peer's rank in the world.
+
+_DEFAULTS = {"recvcounts": None, "op": MPI.SUM, "root": 0, "info": MPI.INFO_NULL}
 
 
-class Part(NamedTuple):
-    """One rank's buffers."""
+class Contribution(NamedTuple):
+    """One rank's buffers in a collective."""
 
-    sources: Sequence[int]
+    sources: Sequence[int]  # The ranks that it has to wait for.
     gives: Region | ByPeer | None = None
     takes: Amount | Mapping[int, Amount] | None = None
     writes: Sequence[Region] = ()
-    deliver: Callable[[Any], None] | None = None
-    root: int | None = None
+    deliver: Callable[[Any], None] | None = None  # Fills `writes` from all ranks' shares.
     operator: str = ""
     is_in_place: bool = False
 
     @property
     def reads(self) -> list[Region]:
-        return (
-            [self.gives]
-            if isinstance(self.gives, Region)
-            else list(itertools.chain(*(self.gives or {}).values()))
-        )
+        if isinstance(self.gives, Region):
+            return [self.gives]
+        return list(itertools.chain(*(self.gives or {}).values()))
+
+    def payloads(self) -> Payload | dict[int, Payload] | None:
+        """What the rank gives, as its buffers are now."""
+        if self.gives is None:
+            return None
+        if isinstance(self.gives, Region):
+            return _payload([self.gives])
+        return {peer: _payload(regions) for peer, regions in self.gives.items()}
 
 
-class _Call(NamedTuple):
-    process: Process
-    comm: Comm
-    given: MPI.Comm
-    form: str  # "", "v" or "w".
+class CollectiveCall:
+    """A call of any collective method, with its arguments by their roles."""
 
-    def by_rank(self, spec: Any, is_written: bool) -> ByPeer:
+    def __init__(
+        self,
+        method: MpiMethod[CollectiveRow],
+        process: Process,
+        comm: Comm,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> None:
+        self.row, self.variant = method.row, method.variant
+        self.process, self.comm = process, comm
+        given = _DEFAULTS | _signature(method).bind(*args, **kwargs).arguments
+        # The buffer specifications, or in `sent` a lower-case call's object.
+        self.sent: Any = given[method.parameters[0]] if self.row.moves_data else None
+        self.received: Any = given.get("recvbuf", self.sent)
+        self.recvcounts: Any = given["recvcounts"]
+        self.op: Any = given["op"]
+        self.root = comm.world_rank(given["root"], "root") if self.row.only_root else None
+        self.sends = self.row.sends_on(process.rank, self.root)
+        self.receives = self.row.receives_on(process.rank, self.root)
+
+    def sources(self) -> Sequence[int]:
+        """The ranks from whose data this rank's result is made, outside a neighbourhood."""
+        if not self.receives:
+            return ()
+        if self.row.combines:
+            return self.comm.members[self.row.combined(self.comm.rank)]
+        if self.root is not None and self.row.only_root == "sends":
+            return [self.root]
+        return self.comm.members
+
+    def by_rank(self, spec: object, is_written: bool) -> ByPeer:
         members = self.comm.members
-        return {
-            rank: [part]
-            for rank, part in zip(
-                members, buffers.regions(spec, len(members), self.form, is_written)
-            )
-        }
+        parts = buffers.regions(spec, len(members), self.variant, is_written)
+        return {rank: [part] for rank, part in zip(members, parts)}
 
-    def receiving(self, targets: ByPeer, **fields: Any) -> Part:
+    def receiving(self, targets: ByPeer, gives: Region | ByPeer | None) -> Contribution:
+        """The contribution of a rank that puts what each peer gives it into that peer's regions."""
+
         def deliver(shares: Any) -> None:
             for source, regions in targets.items():
                 data = shares.by_rank[source].payload_for(self.process.rank).data
-                for region, start in zip(
-                    regions, itertools.accumulate((r.size for r in regions), initial=0)
-                ):
+                starts = itertools.accumulate((region.size for region in regions), initial=0)
+                for region, start in zip(regions, starts):
                     region.write(data[start : start + region.size])
 
         takes = {source: _amount(regions) for source, regions in targets.items()}
-        return Part(
-            list(targets), None, takes, list(itertools.chain(*targets.values())), deliver
-        )._replace(**fields)
+        writes = list(itertools.chain(*targets.values()))
+        return Contribution(list(targets), gives, takes, writes, deliver)
+
+
+@functools.cache
+def _signature(method: MpiMethod[CollectiveRow]) -> inspect.Signature:
+    kind, required = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+    return inspect.Signature(
+        [inspect.Parameter(n, kind, default=_DEFAULTS.get(n, required)) for n in method.parameters]
+    )
 
 
 def _amount(regions: Sequence[Region]) -> Amount:
@@ -85,153 +125,134 @@ def _payload(regions: Sequence[Region]) -> Payload:
     return Payload(_amount(regions), b"".join(region.read() for region in regions))
 
 
-def _barrier(call: _Call) -> Part:
-    return Part(call.comm.members)
+def _contribution(call: CollectiveCall, comm: MPI.Comm) -> Contribution:
+    row = call.row
+    if not row.moves_data:
+        return Contribution(call.comm.members)
+    if not call.receives:
+        return _only_giving(call)
+    if row.among_neighbours:
+        return _among_neighbours(call)
+    if row.combines and row.sends == "each":
+        return _reducing_equal_parts(call) if call.variant else _reducing_parts(call, comm)
+    if row.combines:
+        return _reducing_whole(call)
+    if row.receives == "one":
+        return _from_the_root(call)
+    if row.sends == "one" and not call.variant:
+        return _joining_equal_parts(call)
+    return _from_each(call)
 
 
-def _bcast(call: _Call, buf: Any, root: int = 0) -> Part:
-    root = call.comm.world_rank(root, "root")
-    if root == call.process.rank:
-        return Part((), buffers.region(buf, False), root=root)
-    region = buffers.region(buf, True)
-    return call.receiving({root: [region]}, takes=region.amount(), root=root)
-
-
-def _allgather(call: _Call, sendbuf: Any, recvbuf: Any) -> Part:
-    members, in_place = call.comm.members, specs.is_in_place(sendbuf)
-    if call.form:
-        targets = call.by_rank(recvbuf, True)
-        gives = targets[call.process.rank][0] if in_place else buffers.region(sendbuf, False)
-        return call.receiving(targets, gives=gives, is_in_place=in_place)
-    whole = buffers.equal_parts(recvbuf, len(members), True)
-
-    def deliver(shares: Any) -> None:
-        whole.write(
-            shares.once(
-                "joined", lambda: b"".join(shares.by_rank[rank].gives.data for rank in members)
-            )
-        )
-
-    each = whole.count // len(members)
-    gives = (
-        buffers.divided(whole, [each * call.comm.rank, each])[1]
-        if in_place
-        else buffers.region(sendbuf, False)
-    )
-    return Part(members, gives, whole.amount(len(members)), [whole], deliver, is_in_place=in_place)
-
-
-def _gather(call: _Call, sendbuf: Any, recvbuf: Any, root: int = 0) -> Part:
-    root = call.comm.world_rank(root, "root")
-    part = (
-        _allgather(call, sendbuf, recvbuf)
-        if root == call.process.rank
-        else Part((), _operand(sendbuf))
-    )
-    return part._replace(root=root)
-
-
-def _operand(sendbuf: Any) -> Region:
-    if specs.memory(sendbuf) is MPI.IN_PLACE:
+def _only_giving(call: CollectiveCall) -> Contribution:
+    if specs.memory(call.sent) is MPI.IN_PLACE:
         raise Invalid(
             MPI.ERR_BUFFER,
             "only the root may pass IN_PLACE.\nPass the array as sendbuf on the other ranks.",
         )
-    return buffers.region(sendbuf, False)
+    operand = buffers.region(call.sent, False)
+    operator = reductions.name_of(call.op) if call.row.combines else ""
+    return Contribution((), operand, operator=operator)
 
 
-def _scatter(call: _Call, sendbuf: Any, recvbuf: Any, root: int = 0) -> Part:
-    root = call.comm.world_rank(root, "root")
-    gives = call.by_rank(sendbuf, False) if root == call.process.rank else None
-    if gives and specs.is_in_place(recvbuf):
-        return Part((), gives, root=root)
-    return call.receiving({root: [buffers.region(recvbuf, True)]}, gives=gives, root=root)
+def _from_the_root(call: CollectiveCall) -> Contribution:
+    if call.sends and call.row.has_one_buffer:
+        return Contribution((), buffers.region(call.sent, False))
+    gives = call.by_rank(call.sent, False) if call.sends else None
+    if gives and specs.is_in_place(call.received):
+        return Contribution((), gives)
+    target = buffers.region(call.received, True)
+    contribution = call.receiving({source: [target] for source in call.sources()}, gives)
+    if call.row.has_one_buffer:
+        return contribution._replace(takes=target.amount())
+    return contribution
 
 
-def _alltoall(call: _Call, sendbuf: Any, recvbuf: Any) -> Part:
-    targets, in_place = call.by_rank(recvbuf, True), specs.is_in_place(sendbuf)
-    return call.receiving(
-        targets, gives=targets if in_place else call.by_rank(sendbuf, False), is_in_place=in_place
-    )
+def _from_each(call: CollectiveCall) -> Contribution:
+    targets = call.by_rank(call.received, True)
+    in_place = specs.is_in_place(call.sent)
+    gives: Region | ByPeer
+    if call.row.sends == "each":
+        gives = targets if in_place else call.by_rank(call.sent, False)
+    else:
+        gives = targets[call.process.rank][0] if in_place else buffers.region(call.sent, False)
+    return call.receiving(targets, gives)._replace(is_in_place=in_place)
+
+
+def _joining_equal_parts(call: CollectiveCall) -> Contribution:
+    """A short way for `_from_each`, in which all ranks share one joined result."""
+    members = call.comm.members
+    whole = buffers.equal_parts(call.received, len(members), True)
+
+    def deliver(shares: Any) -> None:
+        blocks = (shares.by_rank[rank].gives.data for rank in members)
+        whole.write(shares.once("joined", lambda: b"".join(blocks)))
+
+    in_place = specs.is_in_place(call.sent)
+    if in_place:
+        each = whole.count // len(members)
+        gives = buffers.divided(whole, [each * call.comm.rank, each])[1]
+    else:
+        gives = buffers.region(call.sent, False)
+    takes = whole.amount(len(members))
+    return Contribution(members, gives, takes, [whole], deliver, is_in_place=in_place)
 
 
 def _reducing(
-    ranks: Sequence[int], operand: Region, target: Region, op: Any, start: int = 0
-) -> Part:
-    """The target gets its share of the result of these ranks' operands."""
-    name, combine = reductions.name_of(op), reductions.on_bytes(op, operand.layout)
+    call: CollectiveCall, operand: Region, target: Region, start: int = 0
+) -> Contribution:
+    """The contribution of a rank whose target gets the combined operands, from byte `start` on."""
+    name = reductions.name_of(call.op)
+    combine = reductions.on_bytes(call.op, operand.layout)
+    ranks = call.sources()
+    if not ranks:
+        return Contribution((), operand, operator=name)
 
     def deliver(shares: Any) -> None:
         target.write(reductions.reduced(shares, ranks, combine)[start : start + target.size])
 
-    part = Part(
-        ranks,
-        operand,
-        operand.amount(),
-        [target],
-        deliver,
-        operator=name,
-        is_in_place=operand is target,
-    )
-    return part if ranks else Part((), operand, operator=name)
+    in_place = specs.is_in_place(call.sent)
+    return Contribution(ranks, operand, operand.amount(), [target], deliver, name, in_place)
 
 
-def _reducing_whole(ranks: Sequence[int], sendbuf: Any, recvbuf: Any, op: Any) -> Part:
-    target = buffers.region(recvbuf, True)
-    operand = target if specs.is_in_place(sendbuf) else buffers.region(sendbuf, False)
-    if (operand.count, operand.size, operand.layout.types) != (
-        target.count,
-        target.size,
-        target.layout.types,
-    ):
-        sizes = (
-            f"{region.count} of {'/'.join(region.layout.types) or 'another type'}"
-            for region in (operand, target)
+def _reducing_whole(call: CollectiveCall) -> Contribution:
+    target = buffers.region(call.received, True)
+    operand = target if specs.is_in_place(call.sent) else buffers.region(call.sent, False)
+    if len({(side.count, side.size, side.layout.types) for side in (operand, target)}) > 1:
+        sent, received = (
+            f"{side.count} of {'/'.join(side.layout.types) or 'another type'}"
+            for side in (operand, target)
         )
         raise ValueError(
-            "it sends {} and receives {}.\nGive both buffers the same size and dtype.".format(
-                *sizes
-            )
+            f"it sends {sent} and receives {received}.\nGive both buffers the same size and dtype."
         )
-    return _reducing(ranks, operand, target, op)
+    return _reducing(call, operand, target)
 
 
-def _allreduce(call: _Call, sendbuf: Any, recvbuf: Any, op: Any = MPI.SUM) -> Part:
-    return _reducing_whole(call.comm.members, sendbuf, recvbuf, op)
+def _reducing_parts(call: CollectiveCall, comm: MPI.Comm) -> Contribution:
+    target = buffers.region(call.received, True)
+    in_place = specs.is_in_place(call.sent)
+    operand = target if in_place else buffers.region(call.sent, False)
+    counts = call.recvcounts
+    if counts is None and not in_place:  # mpi4py then makes this call first.
+        counts = np.zeros(len(call.comm.members), np.int64)
+        MPI.Comm.Allgather(comm, np.array([target.count], np.int64), counts)
+    buffers.check_counts(counts)
+    return _reducing_own_part(call, operand, target, list(map(int, counts)))
 
 
-def _reduce(call: _Call, sendbuf: Any, recvbuf: Any, op: Any = MPI.SUM, root: int = 0) -> Part:
-    root = call.comm.world_rank(root, "root")
-    if root == call.process.rank:
-        return _allreduce(call, sendbuf, recvbuf, op)._replace(root=root)
-    return Part((), _operand(sendbuf), root=root, operator=reductions.name_of(op))
+def _reducing_equal_parts(call: CollectiveCall) -> Contribution:
+    size = len(call.comm.members)
+    in_place = specs.is_in_place(call.sent)
+    operand = buffers.equal_parts(call.received if in_place else call.sent, size, in_place)
+    target = buffers.region(operand.spec if in_place else call.received, True)
+    return _reducing_own_part(call, operand, target, [operand.count // size] * size)
 
 
-def _scan(call: _Call, sendbuf: Any, recvbuf: Any, op: Any = MPI.SUM) -> Part:
-    return _reducing_whole(call.comm.members[: call.comm.rank + 1], sendbuf, recvbuf, op)
-
-
-def _exscan(call: _Call, sendbuf: Any, recvbuf: Any, op: Any = MPI.SUM) -> Part:
-    return _reducing_whole(call.comm.members[: call.comm.rank], sendbuf, recvbuf, op)
-
-
-def _reduce_scatter(
-    call: _Call, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Any = MPI.SUM
-) -> Part:
-    target, in_place, rank = (
-        buffers.region(recvbuf, True),
-        specs.is_in_place(sendbuf),
-        call.comm.rank,
-    )
-    operand = target if in_place else buffers.region(sendbuf, False)
-    if recvcounts is None and not in_place:  # mpi4py then makes this call first.
-        mine, recvcounts = (
-            np.array([target.count], np.int64),
-            np.zeros(len(call.comm.members), np.int64),
-        )
-        MPI.Comm.Allgather(call.given, mine, recvcounts)
-    buffers.check_counts(recvcounts)
-    counts = list(map(int, recvcounts))
+def _reducing_own_part(
+    call: CollectiveCall, operand: Region, target: Region, counts: Sequence[int]
+) -> Contribution:
+    rank = call.comm.rank
     if (
         len(counts) != len(call.comm.members)
         or sum(counts) != operand.count
@@ -241,115 +262,79 @@ def _reduce_scatter(
             "its counts do not fit its buffers.\nGive one for each rank, adding up to what is sent."
         )
     start = sum(counts[:rank]) * operand.layout.size
-    part = _reducing(
-        call.comm.members, operand, buffers.divided(target, [counts[rank]])[0], op, start
-    )
-    return part._replace(is_in_place=in_place)
-
-
-def _reduce_scatter_block(call: _Call, sendbuf: Any, recvbuf: Any, op: Any = MPI.SUM) -> Part:
-    size, in_place = len(call.comm.members), specs.is_in_place(sendbuf)
-    whole = buffers.equal_parts(recvbuf if in_place else sendbuf, size, in_place)
-    sent, received = (MPI.IN_PLACE, whole.spec) if in_place else (whole.spec, recvbuf)
-    part = _reduce_scatter(call, sent, received, [whole.count // size] * size, op)
-    return part._replace(gives=whole)  # Which keeps the array alive.
+    return _reducing(call, operand, buffers.divided(target, [counts[rank]])[0], start)
 
 
 def neighbours(comm: Comm) -> tuple[dict[int, list[int]], dict[int, list[int]], int, int]:
-    """For each source and each destination the places of its blocks, as they pair up; and how many
-    places there are.
+    """The places of each source's and each destination's blocks, and how many places each side has.
+
+    A peer's places are in the order in which they pair up with its own.
     """
-    sides = comm.edges()
-    incoming, outgoing = dict[int, list[int]](), dict[int, list[int]]()
-    # On a grid, block s lands in block s ^ 1, which matters where both neighbours are one rank.
-    for found, peers, flip in zip(
-        (incoming, outgoing), sides, (isinstance(comm.topology, Grid), False)
-    ):
-        for place in (place ^ flip for place in range(len(peers))):
+    sources, destinations = comm.edges()
+
+    def places(peers: Sequence[int], flips: bool) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for place in (place ^ flips for place in range(len(peers))):
             if peers[place] != MPI.PROC_NULL:
                 found.setdefault(comm.members[peers[place]], []).append(place)
-    return incoming, outgoing, len(sides[0]), len(sides[1])
+        return found
+
+    # On a grid, block s lands in block s ^ 1, which matters where both neighbours are one rank.
+    incoming = places(sources, isinstance(comm.topology, Grid))
+    return incoming, places(destinations, False), len(sources), len(destinations)
 
 
-def _among_neighbours(call: _Call, sent: Callable[[int], Sequence[Region]], recvbuf: Any) -> Part:
+def _among_neighbours(call: CollectiveCall) -> Contribution:
     incoming, outgoing, indegree, outdegree = neighbours(call.comm)
-    sides = (
-        (incoming, buffers.regions(recvbuf, indegree, call.form, True)),
-        (outgoing, sent(outdegree)),
-    )
-    targets, gives = (
-        {peer: [blocks[n] for n in places] for peer, places in side.items()}
-        for side, blocks in sides
-    )
-    return call.receiving(targets, gives=gives)
-
-
-def _neighbor_allgather(call: _Call, sendbuf: Any, recvbuf: Any) -> Part:
-    return _among_neighbours(
-        call, lambda degree: [buffers.region(sendbuf, False)] * degree, recvbuf
-    )
-
-
-def _neighbor_alltoall(call: _Call, sendbuf: Any, recvbuf: Any) -> Part:
-    return _among_neighbours(
-        call, lambda degree: buffers.regions(sendbuf, degree, call.form, False), recvbuf
-    )
+    received = buffers.regions(call.received, indegree, call.variant, True)
+    if call.row.sends == "each":
+        sent = buffers.regions(call.sent, outdegree, call.variant, False)
+    else:
+        sent = [buffers.region(call.sent, False)] * outdegree
+    targets = {peer: [received[n] for n in places] for peer, places in incoming.items()}
+    gives = {peer: [sent[n] for n in places] for peer, places in outgoing.items()}
+    return call.receiving(targets, gives)
 
 
 def _collective(
-    describe: Callable[..., Part],
-    form: str,
+    method: MpiMethod[CollectiveRow],
     process: Process,
     comm: MPI.Comm,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    found, name = lookup(process, comm), process.call
+    *args: object,
+    **kwargs: object,
+) -> MPI.Request | None:
+    found = lookup(process, comm)
     context = found.context
-    if is_persistent := name.endswith("_init"):
+    if method.form == "persistent":
         # Its starts match one another only, whatever their order among other collectives.
-        context = context._replace(
-            key=f"{context.key}/persistent {process.count(context.key + 'persistent')}"
-        )
-        args = args[: len(inspect.signature(describe).parameters) - 1]
-        kwargs.pop("info", None)
-    part = describe(_Call(process, found, comm, form), *args, **kwargs)
+        number = process.count(context.key + "persistent")
+        context = context._replace(key=f"{context.key}/persistent {number}")
+    call = CollectiveCall(method, process, found, args, kwargs)
+    mine, root, name = _contribution(call, comm), call.root, method.name
 
     def start() -> Transfer:
-        gives: Any = part.gives
-        if gives is not None:
-            gives = (
-                _payload([gives])
-                if isinstance(gives, Region)
-                else {p: _payload(r) for p, r in gives.items()}
-            )
-        share = Share(name, part.sources, gives, part.takes, part.root, part.operator)
+        share = Share(name, mine.sources, mine.payloads(), mine.takes, root, mine.operator)
         operation = process.operation(
             "collective", context, call=name.removesuffix("_init"), share=share
         )
-        if not part.is_in_place and overlap(part.reads, part.writes):
+        if not mine.is_in_place and overlap(mine.reads, mine.writes):
             process.faults.append(overlapping(operation))
-        return Transfer(process, operation, part.reads, part.writes, part.deliver)
+        return Transfer(process, operation, mine.reads, mine.writes, mine.deliver)
 
-    if is_persistent:
+    if method.form == "persistent":
         return requests.persistent(start)
-    return requests.started(start()) if name.startswith("I") else start().wait()
+    if method.form == "nonblocking":
+        return requests.started(start())
+    start().wait()
+    return None
 
 
-for _describe in (
-    *(
-        _barrier,
-        _bcast,
-        _gather,
-        _allgather,
-        _scatter,
-        _alltoall,
-        _neighbor_allgather,
-        _neighbor_alltoall,
-    ),
-    *(_reduce, _allreduce, _scan, _exscan, _reduce_scatter, _reduce_scatter_block),
-):
-    for _kind, _form in itertools.product((MPI.Comm, MPI.Intracomm, MPI.Topocomm), ("", "v", "w")):
-        _name = _describe.__name__[1:] + _form
-        _names = _name.capitalize(), f"I{_name}", f"{_name}_init".capitalize()
-        stand_in(_kind, *_names)(functools.partial(_collective, _describe, _form))
+def stand_in_for_all(function: Callable[..., object], is_pickled: bool) -> None:
+    """Have a function stand in for the collectives of one case. It gets the method first."""
+    for name, method in COLLECTIVE_METHODS.items():
+        if method.is_pickled == is_pickled:
+            for owner in (MPI.Comm, MPI.Intracomm, MPI.Topocomm):
+                stand_in(owner, name)(functools.partial(function, method))
+
+
+stand_in_for_all(_collective, is_pickled=False)

@@ -1,0 +1,53 @@
+"""The numbers and the structures that Python and the native library must agree on.
+
+native/write_abi.py turns these lists, and those of `mpi_table`, into the header abi.h when the
+library is built. An operation's number is its place in its list. The build has neither JAX nor MPI,
+so this module imports nothing else.
+"""
+
+from mpiad import mpi_table
+
+# The instructions of native/scalars.cc. After the first two these are NumPy's names. "single"
+# rounds to float32; all else is in double precision.
+SCALAR_OPERATIONS = """
+    given single add subtract multiply divide power remainder hypot arctan2 copysign maximum minimum
+    negative absolute square sqrt cbrt exp expm1 log log2 log10 log1p
+    sin cos tan arcsin arccos arctan sinh cosh tanh
+""".split()  # noqa: SIM905
+
+# The steps of a loop of native/fused.cc, and by NumPy's codes the types that it loads and stores.
+LOOP_OPERATIONS = """
+    load gather constant store increase decrease scatter
+    add subtract multiply divide maximum minimum negative absolute sqrt single
+    less less_equal equal not_equal where add_product subtract_product
+    signed share alarmed cleared guarded
+""".split()  # noqa: SIM905
+LOOP_TYPES = {"d": "double", "f": "float", "l": "int64", "i": "int32", "?": "bool"}
+
+# The custom calls. `mpi_wait_send` runs `WaitSend` of native/handlers.h, and so on.
+HANDLERS = (*mpi_table.PRIMITIVES, "fused", "require", "store", "load")
+
+# `Fields`: what is known of a custom call when it is compiled, as 64-bit integers. Looking each up
+# by name would take longer than a small message does.
+CALL_FIELDS = (
+    *("comm", "datatype", "adjoint", "bytes", "mode", "blocks", "kind", "root", "op"),
+    *("terms", "balance"),  # A collective's checksums.
+    *("site_start", "site_length"),  # In the attribute `sites`.
+    *("operand", "result"),  # Where its own begin, among those of a fused call.
+    *("post", "wait"),  # The step of a fused call that is its other half, or -1.
+)
+# An entry of the attribute `operands` is an integer operand itself, or this plus a buffer's place.
+PASSED = 1 << 32
+
+# `Library`: the MPI that mpi4py loaded. It has the addresses of these functions, then these handles
+# in 64 bits, and then these integers in 32.
+MPI_FUNCTIONS = (
+    *("Isend", "Issend", "Irecv", "Iprobe", "Test", "Cancel"),
+    *("Test_cancelled", "Get_count", "Error_string"),
+    *(row.method("nonblocking", row.packed_variant).name for row in mpi_table.KINDS.values()),
+)
+MPI_HANDLES = ("byte", "uint64", "sum")
+MPI_INTEGERS = (
+    *("handle_size", "status_size", "source_offset", "tag_offset"),
+    *("proc_null", "any_source", "any_tag", "tag_bound", "world_rank"),
+)
