@@ -1,5 +1,4 @@
-"""JAX functions whose first and second derivatives hold at all values, where those of JAX's own
-versions do not.
+"""JAX functions whose first and second derivatives hold at all values, unlike JAX's own.
 
 The recorder stands them in for NumPy's and SciPy's, and the transformer for JAX's. Arguments have
 one inexact dtype.

@@ -1,7 +1,7 @@
 """Functions made of exponentials, logarithms, roots and sines."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from mpiad.functions.rule import either, series, with_tangents
 _SINC = [(-1) ** n / math.factorial(2 * n + 1) for n in range(8)]
 
 
-def _sech_squared(x: Any) -> Any:
+def _sech_squared(x: jax.Array) -> jax.Array:
     decay = jnp.exp(-2 * (jnp.where(x.real < 0, -x, x) if jnp.iscomplexobj(x) else jnp.abs(x)))
     return 4 * decay / (1 + decay) ** 2
 
@@ -22,37 +22,36 @@ def _sech_squared(x: Any) -> Any:
 sech_squared = with_tangents(_sech_squared, lambda dot, y, x: dot * (-2 * y * jnp.tanh(x)))
 
 
-def sinc(x: Any) -> jax.Array:
-    """Near zero the derivative of sin(z) / z is the difference of two large terms."""
+def sinc(x: jax.Array) -> jax.Array:
+    """`sinc`, with a series near zero, where the terms of the slope of sin(z) / z cancel."""
     z = math.pi * x
-    return either(
-        jnp.abs(z) < 0.5, lambda z: series(_SINC, z * z), lambda z: jnp.sin(z) / z, z, 0.5
-    )
+    is_small = jnp.abs(z) < 0.5
+    return either(is_small, lambda z: series(_SINC, z * z), lambda z: jnp.sin(z) / z, z, 0.5)
 
 
-def _unit(largest: Any) -> Any:
+def _unit(largest: jax.Array) -> jax.Array:
     """A constant to divide by, so that squares neither overflow nor vanish."""
     return lax.stop_gradient(jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1))
 
 
-def hypot(x: Any, y: Any) -> jax.Array:
-    """JAX's sorts the two sides, and has a wrong second derivative where they are equal."""
+def hypot(x: jax.Array, y: jax.Array) -> jax.Array:
+    """`hypot` with the right second derivative at equal sides, where JAX's sorting spoils it."""
     unit = _unit(jnp.maximum(jnp.abs(x), jnp.abs(y)))
     return unit * jnp.sqrt((x / unit) ** 2 + (y / unit) ** 2)
 
 
-def norm(x: Any) -> jax.Array:
+def norm(x: jax.Array) -> jax.Array:
     """The Euclidean norm of all elements, however large or small they are."""
     unit = _unit(jnp.max(jnp.abs(x), initial=0))
     return unit * jnp.linalg.norm(x / unit)
 
 
-def _share(x: Any, y: Any, log_base: float) -> Any:
-    """That of base**x in base**x + base**y. Two infinities of one sign share equally."""
+def _share(x: jax.Array, y: jax.Array, log_base: float) -> jax.Array:
+    """The share of base**x in base**x + base**y. Two infinities of one sign share equally."""
     return lax.logistic(log_base * jnp.where(jnp.isinf(x) & (x == y), 0, x - y))
 
 
-def _log_of_sum(value: Any, log_base: float) -> Any:
+def _log_of_sum(value: Callable[..., jax.Array], log_base: float) -> Callable[..., jax.Array]:
     return with_tangents(
         value,
         lambda dot, _, x, y: dot * _share(x, y, log_base),
@@ -60,10 +59,11 @@ def _log_of_sum(value: Any, log_base: float) -> Any:
     )
 
 
-logaddexp, logaddexp2 = _log_of_sum(jnp.logaddexp, 1), _log_of_sum(jnp.logaddexp2, math.log(2))
+logaddexp = _log_of_sum(jnp.logaddexp, 1)
+logaddexp2 = _log_of_sum(jnp.logaddexp2, math.log(2))
 
 
-def _ratio(x: Any, y: Any) -> Any:
+def _ratio(x: jax.Array, y: jax.Array) -> jax.Array:
     """The slope of x log(y) in y, where that product counts as zero for x = 0."""
     return x / jnp.where((x == 0) & (y == 0), 1, y)
 

@@ -1,12 +1,17 @@
-"""`mpiad.register`: rules that the user gives."""
+"""`mpiad.register`: rules that the user gives.
+
+A function with an adjoint is left to `solvers.adjoints`. One that only reads is run and watched.
+One with a JAX version is run for real, and the version is traced on the same arguments, compared
+with the real result, and put on the tape as one node.
+"""
 
 import copy
 import ctypes
 import functools
 import inspect
 import types
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -34,6 +39,7 @@ from mpiad.capture.solvers.unrecorded import Unrecorded, is_inexact
 from mpiad.errors import Error, located
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op, Value
+from mpiad.typing import PyTree, UserFunction
 
 _ROUNDINGS = 100
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
@@ -42,19 +48,36 @@ _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _RECORDING_THEMSELVES = (__name__, "mpiad.capture.solvers.implicit", "mpiad.capture.scipy.stepping")
 
 
-class _Rule(NamedTuple):
-    function: Any  # Kept alive, since it is known by its identity.
+_FORMS = (
+    "Write either mpiad.register(function, jax_version), (function, adjoint=...) or (function, "
+    "reads_only=True)."
+)
+_WRONG_VERSION = (
+    "The JAX version that is registered for {} {}\n"
+    "It must take the same arguments and compute the same result with jax.numpy."
+)
+_WRITTEN = "{} has written to it, while its JAX version stands only for its result."
+_HIDDEN = (
+    "{} can reach active data that is not among its arguments, where its JAX version cannot see it."
+)
+
+# Makes an argument again, with stand-ins for its arrays and floats.
+_Rebuild: TypeAlias = Callable[[Sequence[jax.Array]], PyTree]
+
+
+class _Registered(NamedTuple):
+    function: UserFunction  # Kept alive, since it is known by its identity.
     handler: Handler
 
 
-RULES: dict[Hashable, _Rule] = {}
+RULES: dict[Hashable, _Registered] = {}  # A rule lasts until the function is registered again.
 
 
 def register(
-    function: Callable[..., Any],
-    jax_version: Callable[..., Any] | None = None,
+    function: UserFunction,
+    jax_version: UserFunction | None = None,
     *,
-    adjoint: Callable[..., Any] | None = None,
+    adjoint: UserFunction | None = None,
     reads_only: bool = False,
 ) -> None:
     """Give the recorder a rule for a function, which may be a library's or your own.
@@ -69,45 +92,34 @@ def register(
             communicate.
         reads_only: Declares that the function changes no argument and keeps nothing for later.
     """
+    if problem := _misuse(function, jax_version, adjoint, reads_only):
+        raise Error(located(problem))
+    handler: Handler = _read
+    if jax_version:
+        handler = functools.partial(_stand_in, jax_version)
+    elif adjoint:
+        handler = functools.partial(adjoints.call_with_adjoint, adjoint)
+    RULES[_key(function)] = _Registered(function, handler)
+
+
+def _misuse(function: object, jax_version: object, adjoint: object, reads_only: object) -> str:
+    """What is wrong with the arguments of `register`, if anything."""
     if not callable(function):
-        raise Error(
-            located(
-                f"mpiad.register takes a function, not a {type(function).__name__}. Do not call it."
-            )
-        )
+        return f"mpiad.register takes a function, not a {type(function).__name__}. Do not call it."
     if [jax_version is not None, adjoint is not None, reads_only is True].count(True) != 1:
-        forms = (
-            "mpiad.register(function, jax_version), (function, adjoint=...) or (function,"
-            " reads_only=True)"
-        )
-        raise Error(located(f"Write either {forms}."))
+        return _FORMS
     if adjoint is not None and not callable(adjoint):
-        raise Error(
-            located(
-                f"adjoint must be a function written with NumPy, not a {type(adjoint).__name__}."
-            )
-        )
+        return f"adjoint must be a function written with NumPy, not a {type(adjoint).__name__}."
     if jax_version is not None and not callable(jax_version):
-        raise Error(
-            located(
-                "jax_version must be a function written with JAX, not a"
-                f" {type(jax_version).__name__}."
-            )
-        )
+        kind = type(jax_version).__name__
+        return f"jax_version must be a function written with JAX, not a {kind}."
     if unknown.package_of(function) in ("mpi4py", "mpiad"):
-        raise Error(
-            located(
-                "MPI calls and mpiad's own functions cannot be registered: their rules are fixed."
-            )
-        )
-    handler = functools.partial(adjoints.call_with_adjoint, adjoint) if adjoint else _read
-    RULES[_key(function)] = _Rule(
-        function, functools.partial(_stand_in, jax_version) if jax_version else handler
-    )
+        return "MPI calls and mpiad's own functions cannot be registered: their rules are fixed."
+    return ""
 
 
 def _key(function: Any) -> Hashable:
-    """Looking up a method or a C function may make a new object each time."""
+    """What identifies a function. Looking up a method or a C function may make a new object."""
     if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
         return "address", ctypes.cast(function, ctypes.c_void_p).value
     if isinstance(function, _METHODS):
@@ -117,11 +129,11 @@ def _key(function: Any) -> Hashable:
     return id(function)
 
 
-def is_registered(function: Any) -> bool:
+def is_registered(function: object) -> bool:
     return bool(RULES) and _key(function) in RULES
 
 
-def find_handler(function: Any) -> Handler | None:
+def find_handler(function: object) -> Handler | None:
     if rule := RULES.get(_key(function)) if RULES else None:
         return rule.handler
     is_own = (
@@ -131,10 +143,11 @@ def find_handler(function: Any) -> Handler | None:
     return (lambda _, call: call.run()) if is_own else None
 
 
-class _Arguments:
-    """The arrays that a call is given.
+class _WatchedArrays:
+    """The arrays that a call is given, with their contents and values from before it runs.
 
-    If it is the user's own function, what it calls may mark them as lost.
+    If the function is the user's own, what it calls may mark them as lost though it only reads
+    them.
     """
 
     def __init__(self, session: Session, call: Call) -> None:
@@ -146,38 +159,36 @@ class _Arguments:
         self._causes = [session.shadow.cause(array) for array, _ in self._before]
 
     def restore(self) -> list[ndarray]:
-        """Returns those that have changed."""
-        changed, shadow = unknown.changed(self._before), self._session.shadow
+        """Give the unchanged arrays their values back, and return the changed ones."""
+        changed = unknown.changed(self._before)
+        shadow = self._session.shadow
         for (array, _), value, cause in zip(self._before, self._values, self._causes):
-            if (
-                value
-                and shadow.cause(array) is not cause
-                and not any(np.may_share_memory(array, c) for c in changed)
-            ):
+            if not value or shadow.cause(array) is cause:
+                continue
+            if not any(np.may_share_memory(array, other) for other in changed):
                 self._session.assign(array, value)
         return changed
 
 
-def _read(session: Session, call: Call) -> Any:
+def _read(session: Session, call: Call) -> object:
+    """The handler of a function that is registered with `reads_only`."""
     owner = [getattr(call.function, "__self__", None), *captured(call.function)]
-    causes, name = session.causes([*call.things, *owner]), unknown.name_of(call.function)
+    causes = session.causes([*call.things, *owner])
+    name = unknown.name_of(call.function)
     if not causes:
         return call.run()
-    arguments = _Arguments(session, call)
+    arguments = _WatchedArrays(session, call)
     result = unknown.follow(session, call, name, extra=causes)
+    reason = f"{name} has written to it, though it is registered with reads_only=True."
     for array in arguments.restore():
-        session.lose(
-            array,
-            causes,
-            f"{name} has written to it, though it is registered with reads_only=True.",
-        )
+        session.lose(array, causes, reason)
     return result
 
 
 class _Traced:
-    """A JAX version as it is now.
+    """A trace of a JAX version, equal to any other that computes the same.
 
-    It is traced for every call, since it may read variables that have changed.
+    The version is traced for every call, since it may read variables that have changed.
     """
 
     def __init__(self, program: compat.Program) -> None:
@@ -192,7 +203,7 @@ class _Traced:
 
 
 def _numbers(program: compat.Program) -> Hashable:
-    """Those that the text of a jaxpr rounds or leaves out."""
+    """The bytes of a program's constants, which the text of its jaxpr rounds or leaves out."""
     equations = program.jaxpr.eqns
     atoms = [*program.jaxpr.outvars, *(atom for equation in equations for atom in equation.invars)]
     arrays = [*program.consts, *(atom.val for atom in atoms if isinstance(atom, Literal))]
@@ -200,12 +211,12 @@ def _numbers(program: compat.Program) -> Hashable:
     return *(np.asarray(array).tobytes() for array in arrays), *inner
 
 
-def _replay(*operands: Any, traced: _Traced) -> list[Any]:
+def _replay(*operands: jax.Array, traced: _Traced) -> list[jax.Array]:
     return compat.run(traced.program, *operands)
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(traced: _Traced) -> Callable[..., Any]:
+def _compiled(traced: _Traced) -> Callable[..., list[jax.Array]]:
     return jax.jit(functools.partial(_replay, traced=traced))
 
 
@@ -214,11 +225,12 @@ def _is_operand(thing: Any) -> bool:
 
 
 def _flatten(
-    session: Session, thing: Any, found: list[Any], others: list[Any]
-) -> Callable[[list[Any]], Any]:
-    """Adds the arrays and floats in `thing` to `found`.
+    session: Session, thing: object, found: list[object], others: list[object]
+) -> _Rebuild:
+    """Add the arrays and floats in `thing` to `found`, and all else to `others`.
 
-    Returns a function that makes it again around stand-ins.
+    Returns a function that makes the thing again around stand-ins. A plain object is copied, with
+    stand-ins for its attributes.
     """
     if _is_operand(thing):
         position = len(found)
@@ -244,7 +256,7 @@ def _flatten(
     }
     others += [x for x in vars(thing).values() if not _is_operand(x)]
 
-    def rebuild(stand_ins: list[Any]) -> Any:
+    def rebuild(stand_ins: Sequence[jax.Array]) -> object:
         twin = copy.copy(thing)
         vars(twin).update({name: field(stand_ins) for name, field in fields.items()})
         return twin
@@ -252,70 +264,57 @@ def _flatten(
     return rebuild
 
 
-def _stand_in(jax_version: Callable[..., Any], session: Session, call: Call) -> Any:
-    function, name = call.function, unknown.name_of(call.function)
-    args, kwargs = call.args, dict(call.kwargs)
-    outs = (
-        [kwargs.pop("out", None), *args[function.nin :]] if isinstance(function, np.ufunc) else []
-    )
-    args = args[: function.nin] if isinstance(function, np.ufunc) else args
+def _stand_in(jax_version: UserFunction, session: Session, call: Call) -> object:
+    """The handler of a function that is registered with a JAX version."""
+    function = call.function
+    name = unknown.name_of(call.function)
+    args = call.args
+    kwargs = dict(call.kwargs)
+    outs: list[object] = []
+    if isinstance(function, np.ufunc):
+        outs = [kwargs.pop("out", None), *args[function.nin :]]
+        args = args[: function.nin]
+    unbound = getattr(function, "__func__", function)
     found: list[Any] = []
-    others = [
-        getattr(function, "__self__", None),
-        *captured(getattr(function, "__func__", function)),
-    ]
-    others += [jax_version, function if not inspect.isroutine(function) else None]
+    others = [getattr(function, "__self__", None), *captured(unbound), jax_version]
+    others.append(None if inspect.isroutine(function) else function)
     rebuild = _flatten(session, (args, kwargs), found, others)
     hidden = session.causes(others)
-    if is_users := sources.is_instrumented(getattr(function, "__func__", function)):
-        reached = (
-            x for x in Footprint(function, *others).things if not any(x is thing for thing in found)
-        )
-        hidden = [*hidden, *filter(None, map(session.shadow.cause, reached))]
+    is_users = sources.is_instrumented(unbound)
+    if is_users:
+        given = set(map(id, found))
+        reached = (x for x in Footprint(function, *others).things if id(x) not in given)
+        hidden += filter(None, map(session.shadow.cause, reached))
     if not hidden and not session.touches(*found, *outs):
         return call.run()
-    operands, inputs = (
-        [session.operand(thing) for thing in found],
-        [np.array(thing) for thing in found],
-    )
-    causes, reason = (
-        [*operands, *hidden],
-        f"{name} has written to it, while its JAX version stands only for its result.",
-    )
-    result = (_run_unrecorded if is_users else _run_watched)(session, call, causes, reason)
-    if hidden:
-        why = (
-            f"{name} can reach active data that is not among its arguments, where its JAX version"
-            " cannot see it."
-        )
-        return give_up(session, call, _separate(result, [], outs), causes, why)
 
-    def flat(*stand_ins: Any) -> list[Any]:
-        args, kwargs = rebuild(list(stand_ins))
+    operands = [session.operand(thing) for thing in found]
+    inputs = [np.array(thing) for thing in found]
+    causes = [*operands, *hidden]
+    run = _run_unrecorded if is_users else _run_watched
+    result = run(session, call, causes, _WRITTEN.format(name))
+    if hidden:
+        return give_up(session, call, _separate(result, [], outs), causes, _HIDDEN.format(name))
+
+    def flat(*stand_ins: jax.Array) -> list[jax.Array]:
+        args, kwargs = rebuild(stand_ins)
         return [jax.numpy.asarray(leaf) for leaf in jax.tree.leaves(jax_version(*args, **kwargs))]
 
     result = result if is_users else _separate(result, found, outs)
     results = jax.tree.leaves(result)
     with tape_ops.numpy_semantics():
         try:
-            program = compat.trace(
-                flat, *(jax.ShapeDtypeStruct(*value.type) for value in operands)
-            )[0]
-            traced, consts = (
-                _Traced(compat.with_consts_as_inputs(program)),
-                list(map(np.asarray, program.consts)),
-            )
-            problem = _difference(
-                results, [np.asarray(x) for x in _compiled(traced)(*inputs, *consts)], inputs
-            )
+            shapes = [jax.ShapeDtypeStruct(*value.type) for value in operands]
+            program = compat.trace(flat, *shapes)[0]
+            traced = _Traced(compat.with_consts_as_inputs(program))
+            consts = list(map(np.asarray, program.consts))
+            computed = list(map(np.asarray, _compiled(traced)(*inputs, *consts)))
+            problem = _difference(results, computed, inputs)
         except Exception as error:  # The other ranks must reach the point where errors are raised.
-            problem = f"raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            first_line = str(error).partition("\n")[0]
+            problem = f"raised {type(error).__name__}: {first_line}"
     if problem:
-        text = (
-            f"The JAX version that is registered for {name} {problem}\nIt must take the same"
-            " arguments and compute "
-        )
-        text += "the same result with jax.numpy."
+        text = _WRONG_VERSION.format(name, problem)
         session.refuse(call, causes, text.replace("{", "{{").replace("}", "}}"))
         return result
     all_operands: list[Value] = [*operands, *map(session.tape.constant, consts)]
@@ -325,16 +324,21 @@ def _stand_in(jax_version: Callable[..., Any], session: Session, call: Call) -> 
     return result
 
 
-def _run_watched(session: Session, call: Call, causes: list[Value], reason: str) -> Any:
-    arguments, result = _Arguments(session, call), call.run()
+def _run_watched(session: Session, call: Call, causes: list[Value], reason: str) -> PyTree:
+    """Run a library's function, and mark as lost the arguments that it has written to."""
+    arguments = _WatchedArrays(session, call)
+    result = call.run()
     session.tape.site = call.site
     for array in arguments.restore():
         session.lose(array, causes, reason)
     return result
 
 
-def _run_unrecorded(session: Session, call: Call, causes: list[Value], reason: str) -> Any:
-    """The user's own code would be recorded otherwise, with all that made a rule necessary."""
+def _run_unrecorded(session: Session, call: Call, causes: list[Value], reason: str) -> PyTree:
+    """Run the user's own function with the recording paused.
+
+    Otherwise its code would be recorded, with all that made a rule necessary.
+    """
     run = Unrecorded(session, call)
     result = jax.tree.map(
         lambda leaf: run.separate(leaf, None) if is_inexact(leaf) else leaf, run.result
@@ -343,12 +347,10 @@ def _run_unrecorded(session: Session, call: Call, causes: list[Value], reason: s
     return result
 
 
-def _separate(result: Any, given: list[Any], outs: list[Any]) -> Any:
-    """The result with numbers and arrays of its own, whose derivatives can be set without changing
-    another's.
-    """
+def _separate(result: PyTree, given: list[Any], outs: list[object]) -> PyTree:
+    """The result with numbers and arrays of its own, whose derivatives can be set by themselves."""
 
-    def own(leaf: Any) -> Any:
+    def own(leaf: object) -> object:
         if type(leaf) in SCALAR_TYPES:
             return fresh(leaf)
         if type(leaf) is not ndarray or any(leaf is out for out in jax.tree.leaves(outs)):
@@ -359,27 +361,25 @@ def _separate(result: Any, given: list[Any], outs: list[Any]) -> Any:
 
 
 def _difference(results: list[Any], computed: list[ndarray], inputs: list[ndarray]) -> str:
+    """How the JAX version's results differ from the real ones, or "" if they agree."""
     if not all(map(is_representable, results)):
         return "cannot stand for a result that is not made of numbers and arrays."
-    if (shapes := [x.shape for x in computed]) != (wanted := [np.shape(x) for x in results]):
+    shapes = [x.shape for x in computed]
+    wanted = [np.shape(x) for x in results]
+    if shapes != wanted:
         return f"returns results of the shapes {shapes}, and the function {wanted}."
     inexact = [x for x in (*inputs, *map(np.asarray, results)) if x.dtype in TRACKED_DTYPES]
     epsilon = max((float(np.finfo(x.dtype).eps) for x in inexact), default=0.0)
     # A result that is nearly zero may be what is left of terms as large as the arguments.
-    noise = (
-        _ROUNDINGS
-        * epsilon
-        * max((_size(x) for x in inputs if x.dtype in TRACKED_DTYPES), default=0.0)
-    )
+    largest = max((_size(x) for x in inputs if x.dtype in TRACKED_DTYPES), default=0.0)
+    noise = _ROUNDINGS * epsilon * largest
     for real, theirs in zip(map(np.asarray, results), computed):
-        is_close = np.isclose(
-            theirs, real, 0, np.sqrt(epsilon) * _size(real) + noise, equal_nan=True
-        )
-        if not is_close.all():
-            return (
-                f"gives {theirs[~is_close][0].item()!r} where the function gives"
-                f" {real[~is_close][0].item()!r}."
-            )
+        tolerance = np.sqrt(epsilon) * _size(real) + noise
+        differs = ~np.isclose(theirs, real, 0, tolerance, equal_nan=True)
+        if differs.any():
+            wrong = theirs[differs][0].item()
+            right = real[differs][0].item()
+            return f"gives {wrong!r} where the function gives {right!r}."
     return ""
 
 

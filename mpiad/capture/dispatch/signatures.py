@@ -1,21 +1,44 @@
-"""Recording a library call from a signature and a JAX function.
+"""Recording a library call from a signature and a JAX function, and tools for other handlers.
 
-A signature lists the parameters in the library's order, each behind a mark:
+An `Entry` pairs a signature with the JAX function that computes what the library's function does.
+`handler_of` turns it into a handler, which makes the real call and puts one node on the tape.
 
-    $x   an array or a number          #x   one that keeps its dtype, such as an index or a
-        condition
-    *x   a sequence of them            ~x   one that must be passive
-    $$x  all remaining arguments       ?x   one that is static if it is an integer or a string
-    -x   has no effect on the values   !x   allows the call to overwrite its arguments
-    =x   must be left out or None      @shapes   is no parameter: the JAX function gets the shapes
-        of the results
+A signature lists the library's parameters, with its names and in its order, separated by spaces.
+The mark before a name says what becomes of the argument. An *operand* is an input of the node, and
+reaches the JAX function as an array. A *static* argument is a part of the node's op: it must be
+passive and made of numbers, strings and dtypes, and a sequence arrives as a tuple.
 
-Any other is static, and those after `/` are keywords. A call with a parameter that is not listed
-has no rule.
+    Mark     The argument is                                         Example
+    x        static                                                  axis
+    $x       an operand, cast to the precision of the real result    $a
+    #x       an operand that keeps its dtype                         #where, #indices
+    ~x       like #x, and must be passive                            ~n, a Bessel function's order
+    ?x       static if it is an integer or a string, else like $x    ?bins
+    *x       a sequence of operands                                  *arrays
+    $$x      all remaining positional arguments, as operands         $$operands
+    -x       ignored, since it has no effect on the values           -check_finite
+    !x       ignored, but if true the call may overwrite arguments   !overwrite_a
+    =x       not supported, so it must be left out or None           =order
+    out      the array that gets the result; it is not passed on
+    /        no parameter: those behind it are keywords
+    @shapes  no parameter: the JAX function gets shapes=, the shapes of the real results
+
+An operand that is None stays None. Arguments are passed on by position up to the first that is left
+out or not passed on, and by name from there, so the JAX function must use the library's names for
+those. For example, with "$a axis -kind $w", `f(x, 0, "stable", v)` is recorded as `function(x, 0,
+w=v)`.
+
+A call that does not fit raises `Unsupported` before it runs. One for which JAX gives other shapes
+than the library has its results marked as lost. `parse` checks a signature when its handler is
+made.
+
+A call's *form* is all of it but its arrays. A handler remembers the binding and the op of each
+form, so that a call in a loop is not bound again.
 """
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
@@ -39,22 +62,34 @@ from mpiad.capture.session import (
 )
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op, Type, Value
+from mpiad.typing import Shape
 
 T = TypeVar("T")
 
 _TYPE = attrgetter("type")
+_PARAMETER = re.compile(r"(\$\$|[$#~?*!=-]?)([A-Za-z_]\w*|/)")
+_OPERAND_MARKS, _DROPPED_MARKS = frozenset("$#~"), frozenset("-!=")
+# Other names under which the libraries take some parameters.
 _ALIASES = {"a_min": "min", "a_max": "max", "output": "out"}
+# The names that NumPy and SciPy give to a function's first array.
 _SOURCE_NAMES = ("a", "ar", "arr", "array", "ary", "m", "object", "x")
 _LONG_SEQUENCE = 8
-_FORMS_KEPT = 256
+_FORMS_KEPT, _AGREEMENTS_KEPT = 256, 4096
 _ATOMS = frozenset({int, bool, str, type(None), type})
 _ARRAYS, _INTEGERS = frozenset({ndarray}), frozenset({int})
 _PRECISIONS = {dtype: np.finfo(dtype).dtype for dtype in TRACKED_DTYPES}
 
 
+class Parameter(NamedTuple):
+    mark: str  # Empty for a static one.
+    name: str
+
+
 class Entry(NamedTuple):
+    """The rule for one library function."""
+
     signature: str
-    function: Callable[..., Any]
+    function: Callable[..., object]
     # Whether the function's derivative is right for the real arguments.
     applies: Callable[..., bool] | None = None
     # The derivative is zero, so the results are guarded and go on as passive data.
@@ -71,14 +106,16 @@ class _Slot(NamedTuple):
 
 
 class _Bound(NamedTuple):
+    """A call's arguments, sorted by a signature. Each operand has a `_Slot` among the rest."""
+
     operands: list[Value]
     args: tuple[Hashable, ...]
     kwargs: tuple[Hashable, ...]
-    out: Any
+    out: ndarray | None
     overwrites: bool
 
 
-class _Form(NamedTuple):
+class _KnownForm(NamedTuple):
     """What has been worked out for the calls of a function that differ only in their arrays."""
 
     args: tuple[Hashable, ...]
@@ -86,26 +123,48 @@ class _Form(NamedTuple):
     ops: dict[Hashable, Op]  # By the types of the one result and of the operands.
 
 
-def find(module: Any, path: str) -> Any:
-    """None if this release of the library has no such name."""
+def parse(signature: str) -> list[Parameter]:
+    """The parameters of a signature. Raises ValueError if it is malformed."""
+    parameters: list[Parameter] = []
+    for word in signature.split():
+        if word == "@shapes":
+            continue
+        match = _PARAMETER.fullmatch(word)
+        if not match:
+            raise ValueError(f"{word!r} in {signature!r} is not a name behind one mark.")
+        mark, name = match.groups()
+        if name in ("out", "/") and word not in ("out", "=out", "/"):
+            raise ValueError(f"{name!r} in {signature!r} cannot take this mark.")
+        if name in _ALIASES:
+            raise ValueError(f"{name!r} in {signature!r} must be written {_ALIASES[name]!r}.")
+        if any(name == other.name or mark == other.mark == "$$" for other in parameters):
+            raise ValueError(f"{word!r} in {signature!r} repeats an earlier parameter.")
+        parameters.append(Parameter(mark, name))
+    return parameters
+
+
+def find(module: object, path: str) -> Any:
+    """What a dotted path names in a module, or None if this release of the library lacks it."""
     for name in path.split("."):
         module = getattr(module, name, None)
     return module
 
 
-def recast(call: Call, /, *args: Any, **kwargs: Any) -> Call:
+def recast(call: Call, /, *args: object, **kwargs: object) -> Call:
     """The same real call, described by other arguments."""
 
-    def function(*_: Any, **__: Any) -> Any:
+    def function(*_: object, **__: object) -> object:
         return call.run()
 
-    function.__qualname__, function.__module__ = unknown.name_of(call.function), "builtins"
+    function.__qualname__ = unknown.name_of(call.function)
+    function.__module__ = "builtins"
     return Call(function, args, kwargs, call.site)
 
 
-def with_parameters(function: Callable[..., Any]) -> Handler:
-    """A handler from a function that takes the session, the call, and then the call's own
-    parameters.
+def with_parameters(function: Callable[..., object]) -> Handler:
+    """Make a handler of a function that takes the session, the call, and the call's arguments.
+
+    A call that does not fit the function's parameters is unsupported.
     """
     signature = inspect.signature(function)
 
@@ -117,7 +176,7 @@ def with_parameters(function: Callable[..., Any]) -> Handler:
             return False
         return True
 
-    def handler(session: Session, call: Call) -> Any:
+    def handler(session: Session, call: Call) -> object:
         if not accepts(len(call.args), *call.kwargs):
             raise Unsupported
         return function(session, call, *call.args, **call.kwargs)
@@ -126,26 +185,25 @@ def with_parameters(function: Callable[..., Any]) -> Handler:
 
 
 def of_one_source(session: Session, call: Call) -> Call:
-    """The call with its array as the first argument, even if it was given by name.
+    """The call with its array as the first argument, even if that was given by name.
 
-    No other may be tracked.
+    The call is unsupported if any other argument is tracked.
     """
-    if not call.args and (
-        name := next((name for name in _SOURCE_NAMES if name in call.kwargs), None)
-    ):
-        call = call._replace(
-            args=(call.kwargs[name],), kwargs={k: v for k, v in call.kwargs.items() if k != name}
-        )
+    name = None if call.args else next(filter(call.kwargs.__contains__, _SOURCE_NAMES), None)
+    if name:
+        kwargs = dict(call.kwargs)
+        call = call._replace(args=(kwargs.pop(name),), kwargs=kwargs)
     if not call.args or session.touches(*call.things[1:]):
         raise Unsupported
     return call
 
 
-def as_list(result: Any) -> list[Any]:
+def as_list(result: object) -> list[Any]:
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
-def all_views(results: Sequence[Any], things: Sequence[Any]) -> bool:
+def all_views(results: Sequence[object], things: Sequence[object]) -> bool:
+    """Whether each result is a view of one of the things, and so is known to the shadow already."""
     if len(results) == 1 and things and type(results[0]) is ndarray is type(things[0]):
         base = results[0].base
         if type(base) is ndarray and (base is things[0] or base is things[0].base):
@@ -156,10 +214,8 @@ def all_views(results: Sequence[Any], things: Sequence[Any]) -> bool:
     )
 
 
-def give_up(
-    session: Session, call: Call, result: Any, causes: Sequence[Value], why: str = ""
-) -> Any:
-    """For a call that has run, and turns out to have no rule."""
+def give_up(session: Session, call: Call, result: T, causes: Sequence[Value], why: str = "") -> T:
+    """Mark as lost the result of a call that has run, and turns out to have no rule."""
     reason = why or f"mpiad has no derivative for this use of {unknown.name_of(call.function)}."
     for thing in reachable([result], through_functions=False):
         session.lose(thing, causes, reason)
@@ -169,7 +225,7 @@ def give_up(
 
 @contextmanager
 def overwriting(session: Session, call: Call, may: bool) -> Iterator[None]:
-    """Around a call that may use its arguments as work space."""
+    """Mark as lost the arguments that the block changes, if they `may` serve as work space."""
     before = unknown.snapshots(call.things) if may else []
     causes = session.causes(call.things) if may else []
     yield
@@ -177,7 +233,8 @@ def overwriting(session: Session, call: Call, may: bool) -> Iterator[None]:
         session.lose(array, causes, f"{unknown.name_of(call.function)} has used it as work space.")
 
 
-def _frozen(thing: Any) -> Hashable:
+def _frozen(thing: object) -> Hashable:
+    """A static argument in a form that can be hashed."""
     if isinstance(thing, ndarray | np.generic):
         thing = thing.tolist()
     if isinstance(thing, list | tuple | range):
@@ -188,30 +245,32 @@ def _frozen(thing: Any) -> Hashable:
 
 
 def _apply(
-    *operands: Any, function: Callable[..., Any], args: Any, kwargs: Any, dtype: np.dtype | None
-) -> Any:
-    """`dtype` is the precision of NumPy's result.
+    *operands: jax.Array,
+    function: Callable[..., object],
+    args: tuple[Hashable, ...],
+    kwargs: tuple[Hashable, ...],
+    dtype: np.dtype | None,
+) -> list[jax.Array]:
+    """The function of an entry's node: call the JAX function with the operands in their slots.
 
-    JAX's promotion would often choose a lower one.
+    `dtype` is the precision of the real result. JAX's promotion would often choose a lower one.
     """
 
-    def fill(item: Any) -> Any:
+    def fill(item: object) -> Any:
         if not isinstance(item, _Slot):
             return tuple(map(fill, item)) if type(item) is tuple else item
         x = jax.numpy.asarray(operands[item.number])
-        return (
-            x
-            if item.keeps_dtype or dtype is None
-            else tape_ops.cast(x, np.promote_types(x.dtype, dtype))
-        )
+        if item.keeps_dtype or dtype is None:
+            return x
+        return tape_ops.cast(x, np.promote_types(x.dtype, dtype))
 
     return jax.tree.leaves(function(*fill(args), **dict(fill(kwargs))))
 
 
-def _bind(session: Session, signature: list[tuple[str, str]], call: Call) -> _Bound:
+def _bind(session: Session, signature: list[Parameter], call: Call) -> _Bound:
     operands: list[Value] = []
 
-    def slot(thing: Any, keeps_dtype: bool = False) -> _Slot:
+    def slot(thing: object, keeps_dtype: bool = False) -> _Slot:
         if unknown.is_table(thing):
             thing = unknown.table_value(session, thing)
         operands.append(thing if isinstance(thing, Value) else session.operand(thing))
@@ -220,8 +279,9 @@ def _bind(session: Session, signature: list[tuple[str, str]], call: Call) -> _Bo
     def described(mark: str, thing: Any) -> Hashable:
         if mark == "~" and session.touches(thing):
             raise Unsupported
-        if thing is not None and (mark in "$#~" or (mark == "?" and not _is_count_or_name(thing))):
-            return slot(thing, keeps_dtype=mark in "#~")
+        is_operand = mark in _OPERAND_MARKS or (mark == "?" and not _is_count_or_name(thing))
+        if is_operand and thing is not None:
+            return slot(thing, keeps_dtype=mark in ("#", "~"))
         if mark == "*" and isinstance(thing, list | tuple | ndarray):
             if type(thing) is ndarray and len(thing) > _LONG_SEQUENCE:
                 return slot(thing)
@@ -236,11 +296,13 @@ def _bind(session: Session, signature: list[tuple[str, str]], call: Call) -> _Bo
             raise Unsupported
         return _frozen(thing)
 
-    positional, named = (
-        list(call.args),
-        {_ALIASES.get(name, name): thing for name, thing in call.kwargs.items()},
-    )
-    args, kwargs, out, overwrites, has_gap = list[Hashable](), list[Hashable](), None, False, False
+    positional = list(call.args)
+    named = {_ALIASES.get(name, name): thing for name, thing in call.kwargs.items()}
+    args: list[Hashable] = []
+    kwargs: list[Hashable] = []
+    out = None
+    overwrites = False
+    has_gap = False  # Once a parameter has been skipped, the rest go by name.
     for mark, name in signature:
         if not positional and not named:
             break
@@ -254,12 +316,12 @@ def _bind(session: Session, signature: list[tuple[str, str]], call: Call) -> _Bo
         thing = positional.pop(0) if positional else named.pop(name)
         if mark == "=" and thing is not None:
             raise Unsupported
-        if name == "out" or mark in "-!=":
-            out, overwrites, has_gap = (
-                thing if name == "out" else out,
-                overwrites or (mark == "!" and thing),
-                True,
-            )
+        if name == "out":
+            out = thing
+            has_gap = True
+        elif mark in _DROPPED_MARKS:
+            overwrites = overwrites or (mark == "!" and thing)
+            has_gap = True
         elif has_gap:
             kwargs.append((name, described(mark, thing)))
         else:
@@ -270,14 +332,15 @@ def _bind(session: Session, signature: list[tuple[str, str]], call: Call) -> _Bo
 
 
 def form_of(call: Call) -> tuple[Hashable, list[ndarray]]:
-    """All of a call but its arrays, and those.
+    """A call's form, and its arrays.
 
-    None unless the rest is constants, and no array is given by name.
+    The form is None unless the other arguments are simple constants, and no array is given by name.
     """
-    form: list[Any] = []
+    form: list[object] = []
     arrays: list[ndarray] = []
     for thing in call.args:
-        if (kind := type(thing)) is ndarray:
+        kind = type(thing)
+        if kind is ndarray:
             arrays.append(thing)
             form.append(kind)
         elif kind in _ATOMS or (kind is tuple and _INTEGERS.issuperset(map(type, thing))):
@@ -292,15 +355,14 @@ def form_of(call: Call) -> tuple[Hashable, list[ndarray]]:
         else:
             return None, arrays
     for name, thing in call.kwargs.items():
-        if (kind := type(thing)) not in _ATOMS and not (
-            kind is tuple and _INTEGERS.issuperset(map(type, thing))
-        ):
+        kind = type(thing)
+        if kind not in _ATOMS and not (kind is tuple and _INTEGERS.issuperset(map(type, thing))):
             return None, arrays
         form.append((name, kind, thing))
     return tuple(form), arrays
 
 
-def _takes_as_operands(signature: list[tuple[str, str]], args: Sequence[Any]) -> bool:
+def _takes_as_operands(signature: list[Parameter], args: Sequence[object]) -> bool:
     """Whether each array among the arguments of a form is an operand, whatever it holds."""
     marks = [mark if name != "out" else "" for mark, name in signature]
     return "$$" not in marks and all(
@@ -313,13 +375,13 @@ def _is_of_arrays(thing: Any) -> bool:
     return type(thing) in (list, tuple) and ndarray in map(type, thing)
 
 
-def _is_count_or_name(thing: Any) -> bool:
+def _is_count_or_name(thing: object) -> bool:
     return isinstance(thing, int | np.integer | str)
 
 
 @functools.lru_cache(maxsize=4096)
-def _shapes(op: Op, types: tuple[Type, ...]) -> list[tuple[int, ...]] | None:
-    """What JAX makes of the call, or None if it does not take these arguments."""
+def _shapes(op: Op, types: tuple[Type, ...]) -> list[Shape] | None:
+    """The shapes of the op's results, or None if JAX does not take these arguments."""
     with tape_ops.numpy_semantics():
         try:
             results = jax.eval_shape(
@@ -331,16 +393,15 @@ def _shapes(op: Op, types: tuple[Type, ...]) -> list[tuple[int, ...]] | None:
     return [leaf.shape for leaf in results]
 
 
-@functools.lru_cache(maxsize=4096)
-def _agreements(op: Op, kinds: Hashable) -> list[bool]:
-    return []
+# The regular ops whose shapes have been seen to agree, with their operands' kinds of shape.
+_agreements: dict[Hashable, bool] = {}
 
 
-def _has_shapes(
-    op: Op, operands: Sequence[Value], shapes: list[tuple[int, ...]], is_regular: bool
-) -> bool:
-    """Asking JAX takes a millisecond, which a program whose arrays grow and shrink would pay at
-    every step.
+def _has_shapes(op: Op, operands: Sequence[Value], shapes: list[Shape], is_regular: bool) -> bool:
+    """Whether JAX gives the op's results the shapes of the real ones.
+
+    Asking JAX takes a millisecond, which a program whose arrays grow and shrink would pay at every
+    step. So for a regular op, all lengths above 1 count as the same.
     """
     types = tuple([value.type for value in operands])
     if not is_regular:
@@ -348,9 +409,11 @@ def _has_shapes(
     kinds = tuple(
         [(dtype, *[length if length < 2 else 2 for length in shape]) for shape, dtype in types]
     )
-    if not (agreed := _agreements(op, kinds)) and _shapes(op, types) == shapes:
-        agreed.append(True)
-    return bool(agreed)
+    if (op, kinds) in _agreements:
+        return True
+    return _shapes(op, types) == shapes and _remembered(
+        _agreements, (op, kinds), True, _AGREEMENTS_KEPT
+    )
 
 
 def _precision(types: list[Type]) -> np.dtype | None:
@@ -367,7 +430,7 @@ def _holds(condition: Callable[..., bool], call: Call) -> bool:
         return False
 
 
-def _is_new(result: Any, arrays: Sequence[ndarray]) -> bool:
+def _is_new(result: object, arrays: Sequence[ndarray]) -> bool:
     """Whether this is an array with memory of its own, which none of the others shows."""
     if type(result) is not ndarray or result.base is not None:
         return False
@@ -377,48 +440,44 @@ def _is_new(result: Any, arrays: Sequence[ndarray]) -> bool:
     return True
 
 
-def _remembered(table: dict[Hashable, T], key: Hashable, value: T) -> T:
-    if len(table) >= _FORMS_KEPT:
+def _remembered(table: dict[Hashable, T], key: Hashable, value: T, most: int = _FORMS_KEPT) -> T:
+    """Store a value in a table that starts afresh when it is full."""
+    if len(table) >= most:
         table.clear()
     table[key] = value
     return value
 
 
 def handler_of(entry: Entry) -> Handler:
-    signature = [
-        ("$$" if parameter.startswith("$$") else parameter[0], parameter.lstrip("$*#~?-!="))
-        for parameter in entry.signature.replace("@shapes", "").split()
-    ]
+    signature = parse(entry.signature)
 
-    forms: dict[Hashable, _Form] = {}
+    forms: dict[Hashable, _KnownForm] = {}
     is_plain = entry.applies is None and not entry.is_stepwise
 
-    def handler(session: Session, call: Call) -> Any:
+    def handler(session: Session, call: Call) -> object:
         key, arrays = form_of(call)
         if form := forms.get(key):
-            operands, args, kwargs, out, overwrites = (
-                list(map(session.operand, arrays)),
-                *form[:2],
-                None,
-                False,
-            )
+            operands = list(map(session.operand, arrays))
+            args, kwargs = form.args, form.kwargs
+            out, overwrites = None, False
         else:
             operands, args, kwargs, out, overwrites = _bind(session, signature, call)
             is_of_arrays = (
                 key and len(operands) == len(arrays) and _takes_as_operands(signature, call.args)
             )
             if is_plain and is_of_arrays and not overwrites:
-                form = _remembered(forms, key, _Form(args, kwargs, {}))
+                form = _remembered(forms, key, _KnownForm(args, kwargs, {}))
         applies = entry.applies is None or _holds(entry.applies, call)
         if overwrites:
             with overwriting(session, call, True):
                 result = call.run()
         else:
             result = call.function(*call.args, **call.kwargs)
-        typed: Any = None
+        typed: tuple[Hashable, ...] = ()
         if form and (type(result) in SCALAR_TYPES or _is_new(result, arrays)):
+            kind: type = type(result)
             typed = (
-                type(result),
+                kind,
                 getattr(result, "dtype", None),
                 getattr(result, "shape", ()),
                 *map(_TYPE, operands),
@@ -438,9 +497,8 @@ def handler_of(entry: Entry) -> Handler:
             kwargs += (("shapes", tuple(shapes)),)
         if entry.applies:
             session.unguardable(operands)
-        op = Op.of(
-            _apply, function=entry.function, args=args, kwargs=kwargs, dtype=_precision(types)
-        )
+        dtype = _precision(types)
+        op = Op.of(_apply, function=entry.function, args=args, kwargs=kwargs, dtype=dtype)
         if np.matrix in map(type, results):
             op = Op.of(tape_ops.as_matrices, op=op, shapes=tuple(shapes))
         if not _has_shapes(op, operands, shapes, entry.is_regular):

@@ -1,6 +1,6 @@
 """NumPy's functions that test arrays for zeros, equality, closeness or order.
 
-These wrap handlers to note ties.
+Each function here wraps the handler of such a test, so that it also logs the test's ties.
 """
 
 from typing import Any
@@ -14,18 +14,15 @@ from mpiad.trace.tape import Op
 
 
 def truth(handler: Handler, only_if_false: bool = False) -> Handler:
-    """For a function that takes its first argument's entries as booleans.
+    """Wrap the handler of a function that takes its first argument's entries as booleans.
 
-    One nonzero entry settles `any`.
+    One nonzero entry settles `any`, whose zeros therefore count `only_if_false`.
     """
 
-    def noting(session: Session, call: Call) -> Any:
+    def noting(session: Session, call: Call) -> object:
         result = handler(session, call)
-        if (
-            call.things
-            and not (only_if_false and np.all(result))
-            and session.touches(call.things[0])
-        ):
+        is_settled = not call.things or (only_if_false and np.all(result))
+        if not is_settled and session.touches(call.things[0]):
             session.tests_for_zero(call.things[0], session.operand(call.things[0]))
         return result
 
@@ -33,7 +30,9 @@ def truth(handler: Handler, only_if_false: bool = False) -> Handler:
 
 
 def equality(handler: Handler) -> Handler:
-    def noting(session: Session, call: Call) -> Any:
+    """Wrap the handler of `np.array_equal` or `np.array_equiv`."""
+
+    def noting(session: Session, call: Call) -> object:
         if result := handler(session, call):
             operands = call.things[:2]
             session.decisions.compared("eq", operands, list(map(session.operand, operands)), result)
@@ -43,14 +42,16 @@ def equality(handler: Handler) -> Handler:
 
 
 def choosing(handler: Handler, name: str) -> Handler:
-    """For `np.argsort`, `np.argmax` and their kin.
+    """Wrap the handler of `np.argsort`, `np.argmax` or one of their kin.
 
-    Of equal entries, each takes one for the smaller.
+    Of two equal entries, each takes one for the smaller, and that order is logged.
     """
 
-    def noting(session: Session, call: Call) -> Any:
-        result, given = handler(session, call), dict(zip(("a", "axis"), call.args)) | call.kwargs
-        real, axis = np.asarray(given["a"]), given.get("axis", -1 if name == "argsort" else None)
+    def noting(session: Session, call: Call) -> object:
+        result = handler(session, call)
+        given = dict(zip(("a", "axis"), call.args)) | call.kwargs
+        real = np.asarray(given["a"])
+        axis = given.get("axis", -1 if name == "argsort" else None)
         if real.dtype.kind != "f" or real.size < 2:
             return result
         own: Any = np.arange(real.size).reshape(real.shape)
@@ -64,11 +65,9 @@ def choosing(handler: Handler, name: str) -> Handler:
         smaller, larger = np.broadcast_arrays(*pair)
         is_tied = (real.ravel()[smaller] == real.ravel()[larger]) & (smaller != larger)
         if is_tied.any() and session.kept(Choices).makes_an_index(call.site, name, session.roots):
-            tape, value, places = (
-                session.tape,
-                session.operand(given["a"]),
-                (smaller[is_tied], larger[is_tied]),
-            )
+            tape = session.tape
+            value = session.operand(given["a"])
+            places = smaller[is_tied], larger[is_tied]
             a, b = (
                 tape.emit(Op(tape_ops.gather), (value, tape.constant(p)), (p.shape, real.dtype))
                 for p in places
@@ -80,17 +79,15 @@ def choosing(handler: Handler, name: str) -> Handler:
 
 
 def closeness(handler: Handler) -> Handler:
-    """For `np.isclose` and `np.allclose`."""
+    """Wrap the handler of `np.isclose` or `np.allclose`."""
 
-    def noting(session: Session, call: Call) -> Any:
-        given = (
-            {"rtol": 1e-5, "atol": 1e-8}
-            | dict(zip(("a", "b", "rtol", "atol"), call.args))
-            | call.kwargs
-        )
+    def noting(session: Session, call: Call) -> object:
+        names = "a", "b", "rtol", "atol"
+        given = {"rtol": 1e-5, "atol": 1e-8} | dict(zip(names, call.args)) | call.kwargs
 
-        def run(*_: Any, **__: Any) -> Any:
-            result, operands = call.run(), [given[name] for name in ("a", "b", "rtol", "atol")]
+        def run(*_: object, **__: object) -> object:
+            result = call.run()
+            operands = [given[name] for name in names]
             session.decisions.close(operands, list(map(session.operand, operands)), result)
             return result
 

@@ -2,14 +2,20 @@
 
 LAPACK is free to choose signs, phases and, for `eig`, the order. The replay is given the real run's
 choices as integers. What has no derivative, such as a vector of a repeated eigenvalue, is lost: an
-error only if it is used.
+error only if it is used. `factors` has the JAX functions.
+
+A *cluster* is a set of eigenvalues or singular values that are equal up to rounding. `first` gives,
+for each value, the position of the first in its cluster, and `is_zero` says whether that cluster is
+at zero. Names that start with `real` are arrays of the real call, which may well be complex.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
+from numpy.typing import ArrayLike
 
 from mpiad.capture.dispatch.signatures import give_up, overwriting, with_parameters
 from mpiad.capture.numpy import factors
@@ -25,10 +31,10 @@ _BOOLEAN = ((), np.dtype(bool))
 
 
 class _Decomposition:
-    """Runs the real call, and records its results one by one."""
+    """Makes the real call, and helps to record its results one by one."""
 
     def __init__(
-        self, session: Session, call: Call, *matrices: Any, overwrites: Any = False
+        self, session: Session, call: Call, *matrices: ArrayLike, overwrites: bool = False
     ) -> None:
         self.session = session
         given = [session.operand(matrix) for matrix in matrices]
@@ -39,20 +45,22 @@ class _Decomposition:
         self.shape = given[0].type[0]
         with overwriting(session, call, overwrites):
             self.result = call.run()
-        # Its drivers are not JAX's, and choose other signs.
+        # SciPy's LAPACK drivers are not JAX's, and choose other signs.
         if call.function.__module__.startswith("scipy"):
             session.unguardable(given)
 
-    def constants(self, *arrays: Any) -> list[Value]:
+    def constants(self, *arrays: ArrayLike) -> list[Value]:
         return [self.session.tape.constant(np.asarray(array)) for array in arrays]
 
     def lost(self, real: ndarray, reason: str) -> Value:
+        """A value like this array that has no derivative, and raises `reason` if it is used."""
         self.session.unguardable(self.inputs)
         return self.session.operand(self.session.lose(np.array(real), self.inputs, reason))
 
     def values(
         self, w: Value, real: ndarray, first: ndarray, is_zero: ndarray, is_singular: bool = False
     ) -> Value:
+        """The eigenvalues or singular values `w`, with clusters settled or guarded against."""
         tape = self.session.tape
         if _has_clusters(first, is_zero):
             slack = self.lost(np.zeros(*w.type), KINK)
@@ -66,27 +74,26 @@ class _Decomposition:
         return w
 
     def phases(self, v: Value, real: ndarray, row: int | None = None) -> tuple[Value, ndarray]:
-        """The factors that turn the columns into the real ones, and the columns for which no factor
-        is known.
+        """The factors that turn the columns of `v` into the real call's, and where none is known.
 
-        LAPACK makes one entry of a complex column real: that in `row`, or else the largest.
+        LAPACK makes one entry of a complex column real: the one in `row`, or else the largest.
         """
         pivots = np.argmax(np.abs(real) * np.where(real.imag == 0, 1, 0.5), -2)
         if row is not None and real.dtype.kind == "c":
             pivots[...] = row % real.shape[-2]
-        entries, noise = (
-            np.take_along_axis(real, pivots[..., None, :], -2)[..., 0, :],
-            factors.tolerance(real.dtype),
-        )
+        entries = np.take_along_axis(real, pivots[..., None, :], -2)[..., 0, :]
+        noise = factors.tolerance(real.dtype)
         scale = np.abs(real).max(-2)
-        is_free = (np.abs(entries.imag) > noise * scale) | (
-            np.abs(entries.real) < np.sqrt(noise) * scale
+        is_complex = np.abs(entries.imag) > noise * scale
+        is_free = (
+            is_complex
+            | (np.abs(entries.real) < np.sqrt(noise) * scale)
+            | (np.abs(entries.real) < np.sqrt(noise) * scale)
         )
         operands = [v, *self.constants(pivots, np.where(entries.real < 0, -1, 1))]
         shape = (*pivots.shape[:-1], 1, pivots.shape[-1])
-        turns, are_ones = self.session.tape.add(
-            Op(factors.phases), operands, (shape, v.type[1]), _BOOLEAN
-        ).outputs
+        node = self.session.tape.add(Op(factors.phases), operands, (shape, v.type[1]), _BOOLEAN)
+        turns, are_ones = node.outputs
         self.session.guard(are_ones, True)
         return turns, is_free
 
@@ -94,28 +101,36 @@ class _Decomposition:
         return self.session.tape.emit(Op(jnp.multiply), (v, turns), v.type)
 
     def patched(self, x: Value, real: ndarray, is_undefined: ndarray) -> Value:
+        """`x` in the shape of the real call's array, with its undefined entries lost."""
         if x.type[0] == real.shape and not is_undefined.any():
             return x
-        filler = (
-            self.lost(real, _UNDEFINED)
-            if is_undefined.any()
-            else self.constants(np.zeros_like(real))[0]
-        )
+        if is_undefined.any():
+            filler = self.lost(real, _UNDEFINED)
+        else:
+            filler = self.constants(np.zeros_like(real))[0]
         operands = x, *self.constants(is_undefined), filler
         return self.session.tape.emit(Op(factors.patched), operands, (real.shape, x.type[1]))
+
+    def vectors(
+        self, v: Value, real: ndarray, is_repeated: ndarray, row: int | None = None
+    ) -> Value:
+        """Eigenvectors with the real call's phases, and lost where they are not determined."""
+        turns, is_free = self.phases(v, real, row)
+        return self.patched(self.turned(v, turns), real, _widened(is_repeated | is_free, real))
 
     def assign(self, real: ndarray, value: Value) -> None:
         self.session.assign(real, self.session.converted(value, type_of(real)))
 
 
 def _clusters(w: ndarray, with_zero: bool = False) -> tuple[ndarray, ndarray]:
-    """For each value, the position of the first in its cluster, and whether that cluster is at
-    zero.
-    """
+    """`first` and `is_zero` for these values. Only `with_zero` is a cluster ever at zero."""
     reach = factors.tolerance(w.dtype) * np.abs(w).max(-1, keepdims=True)
     is_close = np.abs(w[..., :, None] - w[..., None, :]) <= reach[..., None]
     first = np.argmax(is_close, -1)
-    while (first != (lower := np.where(is_close, first[..., None, :], w.shape[-1]).min(-1))).any():
+    while True:  # Closeness is not transitive, so a cluster may be a chain.
+        lower = np.where(is_close, first[..., None, :], w.shape[-1]).min(-1)
+        if (first == lower).all():
+            break
         first = lower
     return first, with_zero & (first == first[..., -1:]) & (np.abs(w[..., -1:]) <= reach)
 
@@ -129,68 +144,67 @@ def _is_repeated(first: ndarray) -> ndarray:
 
 
 def _widened(is_undefined: ndarray, real: ndarray) -> ndarray:
-    """From a flag for each of the leading columns, one for all, as a row."""
+    """Extend flags for the leading columns to a row for all. The other columns are undefined."""
     extra = np.ones((*is_undefined.shape[:-1], real.shape[-1] - is_undefined.shape[-1]), bool)
     return np.concatenate([is_undefined, extra], -1)[..., None, :]
 
 
 def _hermitian(
-    d: _Decomposition, lower: bool, spectrum: ndarray | None = None, subset: Any = None
-) -> Any:
-    """With a `subset` of the eigenvalues, `spectrum` has them all."""
+    d: _Decomposition,
+    lower: bool,
+    spectrum: ndarray | None = None,
+    subset: Sequence[int] | None = None,
+) -> object:
+    """Record the results of `eigh`. If they are a `subset`, `spectrum` has all eigenvalues."""
     real_w, real_v = d.result if isinstance(d.result, tuple) else (d.result, None)
     spectrum = real_w if spectrum is None else spectrum
-    tape, (first, is_zero) = d.session.tape, _clusters(spectrum)
+    tape = d.session.tape
+    first, is_zero = _clusters(spectrum)
     op = Op.of(factors.eigh, lower=bool(lower), refines=_has_clusters(first, is_zero))
     types = (d.shape[:-1], np.finfo(d.dtype).dtype), (d.shape, d.dtype)
     w, v = tape.add(op, [*d.constants(first), *d.inputs], *types).outputs
-    w, is_repeated = d.values(w, spectrum, first, is_zero), _is_repeated(first)
+    w = d.values(w, spectrum, first, is_zero)
+    is_repeated = _is_repeated(first)
     if subset is not None:
-        start, stop = int(subset[0]), int(subset[1]) + 1
-        cut, is_repeated = (
-            Op.of(factors.columns, start=start, stop=stop),
-            is_repeated[..., start:stop],
-        )
+        start = int(subset[0])
+        stop = int(subset[1]) + 1
+        cut = Op.of(factors.columns, start=start, stop=stop)
+        is_repeated = is_repeated[..., start:stop]
         w, v = (tape.emit(cut, [x], ((*x.type[0][:-1], stop - start), x.type[1])) for x in (w, v))
     d.assign(real_w, w)
     if real_v is not None:
-        turns, is_free = d.phases(v, real_v, 0 if lower else -1)
-        d.assign(
-            real_v, d.patched(d.turned(v, turns), real_v, _widened(is_repeated | is_free, real_v))
-        )
+        d.assign(real_v, d.vectors(v, real_v, is_repeated, 0 if lower else -1))
     return d.result
 
 
-def _general(session: Session, call: Call, a: Any, overwrites: Any = False) -> Any:
-    matrix, d = np.array(a), _Decomposition(session, call, a, overwrites=overwrites)
+def _general(session: Session, call: Call, a: ArrayLike, overwrites: bool = False) -> object:
+    """Make and record a call of `eig` or `eigvals`."""
+    matrix = np.array(a)
+    d = _Decomposition(session, call, a, overwrites=overwrites)
     real_w, real_v = d.result if isinstance(d.result, tuple) else (d.result, None)
     basis = np.linalg.eig(matrix)[1] if real_v is None else real_v
-    # The matrix is defective.
-    if (np.linalg.cond(basis) * np.sqrt(factors.tolerance(basis.dtype)) > 1).any():
+    is_defective = np.linalg.cond(basis) * np.sqrt(factors.tolerance(basis.dtype)) > 1
+    if is_defective.any():
         return give_up(session, call, d.result, d.inputs, KINK)
     session.unguardable(d.inputs)
     first, is_zero = _clusters(real_w)
-    ranks, dtype = (
-        np.argsort(np.argsort(factors.sorting_key(real_w))),
-        np.promote_types(d.dtype, np.complex64),
-    )
+    ranks = np.argsort(np.argsort(factors.sorting_key(real_w)))
+    dtype = np.promote_types(d.dtype, np.complex64)
     op = Op.of(factors.eig, refines=_has_clusters(first, is_zero))
-    w, v = session.tape.add(
-        op, [*d.constants(first, ranks), *d.inputs], (d.shape[:-1], dtype), (d.shape, dtype)
-    ).outputs
+    types = (d.shape[:-1], dtype), (d.shape, dtype)
+    w, v = session.tape.add(op, [*d.constants(first, ranks), *d.inputs], *types).outputs
     d.assign(real_w, d.values(w, real_w.astype(dtype), first, is_zero))
     if real_v is not None:
-        turns, is_free = d.phases(v, real_v)
-        d.assign(
-            real_v,
-            d.patched(d.turned(v, turns), real_v, _widened(_is_repeated(first) | is_free, real_v)),
-        )
+        d.assign(real_v, d.vectors(v, real_v, _is_repeated(first)))
     return d.result
 
 
-def _singular(d: _Decomposition) -> Any:
+def _singular(d: _Decomposition) -> object:
+    """Record the results of `svd` or `svdvals`."""
     real_u, real_s, real_vh = d.result if isinstance(d.result, tuple) else (None, d.result, None)
-    tape, (*batch, m, n), k = d.session.tape, d.shape, real_s.shape[-1]
+    tape = d.session.tape
+    *batch, m, n = d.shape
+    k = real_s.shape[-1]
     first, is_zero = _clusters(real_s, with_zero=True)
     types = (
         ((*batch, k), np.finfo(d.dtype).dtype),
@@ -202,7 +216,8 @@ def _singular(d: _Decomposition) -> Any:
     d.assign(real_s, d.values(s, real_s, first, is_zero, is_singular=True))
     if real_u is None or real_vh is None:
         return d.result
-    real_v, is_complex = real_vh.mT.conj(), d.dtype.kind == "c"
+    real_v = real_vh.mT.conj()
+    is_complex = d.dtype.kind == "c"
     shared = None
     if is_complex:
         shared = d.phases(v, real_v[..., :k], 0) if m >= n else d.phases(u, real_u[..., :k], 0)
@@ -210,20 +225,19 @@ def _singular(d: _Decomposition) -> Any:
     for x, real in ((u, real_u), (v, real_v)):
         turns, is_free = shared or d.phases(x, real[..., :k])
         # A lone zero still determines its vector on the side that has no other null vectors.
-        is_undefined = (
-            _is_repeated(first) | is_free | (is_zero & (is_complex or real.shape[-2] > k))
-        )
+        is_null = is_zero & (is_complex or real.shape[-2] > k)
+        is_undefined = _is_repeated(first) | is_free | is_null
         made.append(d.patched(d.turned(x, turns), real, _widened(is_undefined, real)))
     d.assign(real_u, made[0])
     d.assign(real_vh, tape.emit(Op(factors.adjoint), made[1:], (real_vh.shape, d.dtype)))
     return d.result
 
 
-def _triangular(session: Session, call: Call, a: Any, overwrites: Any = False) -> Any:
-    scales, d = (
-        np.abs(a).max(-2) if np.ndim(a) > 1 else None,
-        _Decomposition(session, call, a, overwrites=overwrites),
-    )
+def _triangular(session: Session, call: Call, a: ArrayLike, overwrites: bool = False) -> object:
+    """Make and record a call of `qr`. From the first dependent column on, the factors are lost."""
+    _require(np.ndim(a) > 1)
+    scales = np.abs(a).max(-2)  # The call may overwrite the matrix.
+    d = _Decomposition(session, call, a, overwrites=overwrites)
     *real_q, real_r = d.result if isinstance(d.result, tuple) else [d.result]
     (*batch, m, n), diagonal = d.shape, np.diagonal(real_r, 0, -2, -1).real
     k = min(m, n)
@@ -231,7 +245,7 @@ def _triangular(session: Session, call: Call, a: Any, overwrites: Any = False) -
     operands = [*d.constants(np.where(diagonal < 0, -1, 1)), *d.inputs]
     q, r, is_as_recorded = session.tape.add(Op(factors.qr), operands, *types).outputs
     session.guard(is_as_recorded, True)
-    smallest = factors.tolerance(d.dtype) * scales[..., :k]  # type: ignore[index]
+    smallest = factors.tolerance(d.dtype) * scales[..., :k]
     is_undefined = np.logical_or.accumulate(np.abs(diagonal) <= smallest, -1)
     rows = np.zeros((*real_r.shape[:-1], 1), bool)
     rows[..., :k, 0] = is_undefined
@@ -241,18 +255,18 @@ def _triangular(session: Session, call: Call, a: Any, overwrites: Any = False) -
     return d.result
 
 
-def _require(condition: Any) -> None:
+def _require(condition: object) -> None:
     if not condition:
         raise Unsupported
 
 
 @with_parameters
-def _eigh(session: Session, call: Call, a: Any, UPLO: str = "L") -> Any:
+def _eigh(session: Session, call: Call, a: ArrayLike, UPLO: str = "L") -> object:
     return _hermitian(_Decomposition(session, call, a), UPLO.upper() == "L")
 
 
 @with_parameters
-def _eig(session: Session, call: Call, a: Any) -> Any:
+def _eig(session: Session, call: Call, a: ArrayLike) -> object:
     return _general(session, call, a)
 
 
@@ -260,25 +274,25 @@ def _eig(session: Session, call: Call, a: Any) -> Any:
 def _svd(
     session: Session,
     call: Call,
-    a: Any,
-    full_matrices: Any = True,
-    compute_uv: Any = True,
-    hermitian: Any = False,
-) -> Any:
+    a: ArrayLike,
+    full_matrices: bool = True,
+    compute_uv: bool = True,
+    hermitian: bool = False,
+) -> object:
     _require(not hermitian)
     return _singular(_Decomposition(session, call, a))
 
 
 @with_parameters
-def _qr(session: Session, call: Call, a: Any, mode: str = "reduced") -> Any:
+def _qr(session: Session, call: Call, a: ArrayLike, mode: str = "reduced") -> object:
     _require(mode in ("reduced", "complete", "r"))
     return _triangular(session, call, a)
 
 
-def _overwrites(options: dict[str, Any], *harmless: str) -> bool:
+def _overwrites(options: dict[str, object], *harmless: str) -> bool:
     """Whether SciPy's further keywords let it overwrite its arguments.
 
-    An unknown one must be off.
+    The call is unsupported if a keyword that is neither known nor `harmless` is switched on.
     """
     known = {"check_finite", "overwrite_a", "overwrite_b", *harmless}
     _require(
@@ -291,14 +305,15 @@ def _overwrites(options: dict[str, Any], *harmless: str) -> bool:
 def _scipy_eigh(
     session: Session,
     call: Call,
-    a: Any,
-    b: Any = None,
+    a: ArrayLike,
+    b: ArrayLike | None = None,
     *,
-    lower: Any = True,
-    subset_by_index: Any = None,
-    **more: Any,
-) -> Any:
-    overwrites, spectrum = _overwrites(more, "eigvals_only", "driver"), None
+    lower: bool = True,
+    subset_by_index: Sequence[int] | None = None,
+    **more: object,
+) -> object:
+    overwrites = _overwrites(more, "eigvals_only", "driver")
+    spectrum = None
     if subset_by_index is not None:
         spectrum = call.function(a, b, lower=lower)
         spectrum = spectrum[0] if isinstance(spectrum, tuple) else spectrum
@@ -307,34 +322,37 @@ def _scipy_eigh(
 
 
 @with_parameters
-def _tridiagonal(session: Session, call: Call, d: Any, e: Any, *, eigvals_only: Any = False) -> Any:
+def _tridiagonal(
+    session: Session, call: Call, d: ndarray, e: ndarray, *, eigvals_only: bool = False
+) -> object:
     _require(np.ndim(d) == 1 and np.shape(e) == (len(d) - 1,))
     operands = [session.operand(d), session.operand(e)]
     matrix = session.define(np.diag(d) + np.diag(e, -1), Op(_lower_band), operands)
     return _hermitian(_Decomposition(session, call, matrix), True)
 
 
-def _lower_band(d: Any, e: Any) -> Any:
+def _lower_band(d: jax.Array, e: jax.Array) -> jax.Array:
     return jnp.diag(d) + jnp.diag(e, -1)
 
 
 @with_parameters
-def _scipy_eig(session: Session, call: Call, a: Any, **more: Any) -> Any:
+def _scipy_eig(session: Session, call: Call, a: ArrayLike, **more: object) -> object:
     return _general(session, call, a, _overwrites(more, "right"))
 
 
 @with_parameters
-def _scipy_svd(session: Session, call: Call, a: Any, full_matrices: Any = True, **more: Any) -> Any:
+def _scipy_svd(
+    session: Session, call: Call, a: ArrayLike, full_matrices: bool = True, **more: object
+) -> object:
     _require(call.function.__name__ == "svd" or len(call.args) == 1)
-    return _singular(
-        _Decomposition(
-            session, call, a, overwrites=_overwrites(more, "compute_uv", "lapack_driver")
-        )
-    )
+    overwrites = _overwrites(more, "compute_uv", "lapack_driver")
+    return _singular(_Decomposition(session, call, a, overwrites=overwrites))
 
 
 @with_parameters
-def _scipy_qr(session: Session, call: Call, a: Any, *, mode: str = "full", **more: Any) -> Any:
+def _scipy_qr(
+    session: Session, call: Call, a: ArrayLike, *, mode: str = "full", **more: object
+) -> object:
     _require(mode in ("full", "economic", "r"))
     return _triangular(session, call, a, _overwrites(more, "lwork"))
 

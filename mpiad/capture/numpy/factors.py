@@ -1,59 +1,60 @@
-"""The JAX functions behind decompositions.
+"""The JAX functions behind decompositions, with finite derivatives where values meet.
 
-Their derivatives stay finite where eigenvalues or singular values meet.
-
-`first` gives, for each eigenvalue, the position of the first that equals it. Within such a cluster
-the rules take the vectors not to turn. That is right for the other vectors to first order; with
-`refines`, to second order too.
+`first` gives, for each eigenvalue or singular value, the position of the first that equals it.
+Within such a cluster the rules take the vectors not to turn. That is right for the other vectors to
+first order. With `refines` the tangent's equation is solved once more, on what the first solution
+leaves of it, which makes it right to second order too.
 """
 
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from mpiad.capture.numpy.numpy_functions import hermitian
 
+A = TypeVar("A", np.ndarray, Array)
 
-def tolerance(dtype: Any) -> float:
+
+def tolerance(dtype: np.dtype) -> float:
     """The relative distance below which two eigenvalues count as one.
 
-    Rounding would swamp their vectors' slopes.
+    Any closer, rounding would swamp their vectors' slopes.
     """
     return float(np.finfo(dtype).eps) ** (2 / 3)
 
 
-def sorting_key(w: Any) -> Any:
+def sorting_key(w: A) -> A:
     """An order of complex numbers in which neither conjugates nor opposites tie."""
     return w.real + w.imag / np.e
 
 
-def adjoint(x: Any) -> Any:
+def adjoint(x: Array) -> Array:
     return x.mT.conj()
 
 
-def _diagonal(x: Any) -> Any:
+def _diagonal(x: Array) -> Array:
     return jnp.diagonal(x, axis1=-2, axis2=-1)
 
 
-def _reciprocal(x: Any, is_zero: Any) -> Any:
+def _reciprocal(x: Array, is_zero: Array) -> Array:
     return jnp.where(is_zero, 0, 1 / jnp.where(is_zero, 1, x))
 
 
-def _inverse_gaps(w: Any, first: Any) -> Any:
-    return _reciprocal(
-        w[..., None, :] - w[..., :, None], first[..., None, :] == first[..., :, None]
-    )
+def _inverse_gaps(w: Array, first: Array) -> Array:
+    is_same = first[..., None, :] == first[..., :, None]
+    return _reciprocal(w[..., None, :] - w[..., :, None], is_same)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _eigen(refines: bool, a: Any, first: Any, ranks: Any) -> Any:
-    """`ranks` is None for a Hermitian matrix.
+def _eigen(refines: bool, a: Array, first: Array, ranks: Array | None) -> tuple[Array, ...]:
+    """The eigenvalues and eigenvectors of `a`.
 
-    For any other it puts the eigenvalues in the real run's order.
+    `ranks` is None for a Hermitian matrix. For any other it puts the eigenvalues in the real run's
+    order.
     """
     if ranks is None:
         return tuple(jnp.linalg.eigh(a, symmetrize_input=False))
@@ -63,22 +64,28 @@ def _eigen(refines: bool, a: Any, first: Any, ranks: Any) -> Any:
 
 
 @_eigen.defjvp
-def _eigen_jvp(refines: bool, primals: Any, tangents: Any) -> Any:
+def _eigen_jvp(
+    refines: bool, primals: tuple[Array, Array, Array | None], tangents: tuple[Array, ...]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     a, first, ranks = primals
     w, v = _eigen(refines, a, first, ranks)
     inverse = adjoint(v) if ranks is None else jnp.linalg.inv(v)
 
-    def solve(residual: Any) -> tuple[Any, Any]:
+    def solve(residual: Array) -> tuple[Array, Array]:
         projected = inverse @ residual
         return _diagonal(projected), v @ (_inverse_gaps(w, first) * projected)
 
-    w_dot, v_dot = solve(residual := tangents[0] @ v)
+    residual = tangents[0] @ v
+    w_dot, v_dot = solve(residual)
     if refines:
         v_dot += solve(residual + a @ v_dot - v_dot * w[..., None, :] - v * w_dot[..., None, :])[1]
     return (w, v), (w_dot.real if ranks is None else w_dot, v_dot)
 
 
-def eigh(first: Any, a: Any, b: Any = None, *, lower: bool, refines: bool) -> list[Any]:
+def eigh(
+    first: Array, a: Array, b: Array | None = None, *, lower: bool, refines: bool
+) -> list[Array]:
+    """The eigenvalues and eigenvectors of a Hermitian matrix, or of the pair `a` and `b`."""
     if b is None:
         return list(_eigen(refines, hermitian(a, lower), first, None))
     back = adjoint(jnp.linalg.inv(lax.linalg.cholesky(hermitian(b, lower))))
@@ -86,36 +93,38 @@ def eigh(first: Any, a: Any, b: Any = None, *, lower: bool, refines: bool) -> li
     return [w, back @ v]
 
 
-def eig(first: Any, ranks: Any, a: Any, *, refines: bool) -> list[Any]:
+def eig(first: Array, ranks: Array, a: Array, *, refines: bool) -> list[Array]:
     w, v = _eigen(refines, a, first, ranks)
     return [w, v / jnp.sqrt(jnp.sum((v * v.conj()).real, -2, keepdims=True))]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _singular(refines: bool, a: Any, first: Any, is_zero: Any) -> Any:
+def _singular(refines: bool, a: Array, first: Array, is_zero: Array) -> tuple[Array, ...]:
+    """The singular values of `a`, and its left and right singular vectors as columns."""
     u, s, vh = jnp.linalg.svd(a, full_matrices=False)
     return s, u, adjoint(vh)
 
 
 @_singular.defjvp
-def _singular_jvp(refines: bool, primals: Any, tangents: Any) -> Any:
+def _singular_jvp(
+    refines: bool, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
     a, first, is_zero = primals
     s, u, v = _singular(refines, a, first, is_zero)
-    row, column, inverse = s[..., None, :], s[..., :, None], _reciprocal(s, is_zero)[..., None, :]
+    row = s[..., None, :]
+    column = s[..., :, None]
+    inverse = _reciprocal(s, is_zero)[..., None, :]
     is_same = first[..., None, :] == first[..., :, None]
     weights = _reciprocal(row - column, is_same) * _reciprocal(row + column, is_same)
 
-    def solve(left: Any, right: Any) -> tuple[Any, Any, Any]:
+    def solve(left: Array, right: Array) -> tuple[Array, Array, Array]:
         p, q = adjoint(u) @ left, adjoint(v) @ right
-        turn = (
-            jnp.eye(s.shape[-1], dtype=s.dtype) * (p - q) * inverse / 4
-            if jnp.iscomplexobj(a)
-            else None
-        )
-        u_turn, v_turn = weights * (row * p + column * q), weights * (column * p + row * q)
-        u_dot, v_dot = (
-            (u @ u_turn, v @ v_turn) if turn is None else (u @ (u_turn + turn), v @ (v_turn - turn))
-        )
+        u_turn = weights * (row * p + column * q)
+        v_turn = weights * (column * p + row * q)
+        if jnp.iscomplexobj(a):  # The two sides share the change of each pair's phase.
+            turn = jnp.eye(s.shape[-1], dtype=s.dtype) * (p - q) * inverse / 4
+            u_turn, v_turn = u_turn + turn, v_turn - turn
+        u_dot, v_dot = u @ u_turn, v @ v_turn
         if a.shape[-2] > a.shape[-1]:
             u_dot += (left - u @ p) * inverse
         if a.shape[-2] < a.shape[-1]:
@@ -133,12 +142,12 @@ def _singular_jvp(refines: bool, primals: Any, tangents: Any) -> Any:
     return (s, u, v), (s_dot, u_dot, v_dot)
 
 
-def svd(first: Any, is_zero: Any, a: Any, *, refines: bool) -> list[Any]:
+def svd(first: Array, is_zero: Array, a: Array, *, refines: bool) -> list[Array]:
     return list(_singular(refines, a, first, is_zero))
 
 
-def qr(signs: Any, a: Any) -> list[Any]:
-    """Also says whether the signs were those of the real run, and the rank is full."""
+def qr(signs: Array, a: Array) -> list[Array]:
+    """Q and R with these signs on R's diagonal, and whether no sign was flipped at full rank."""
     k = min(a.shape[-2:])
     q, r = jnp.linalg.qr(a[..., :k])
     diagonal = _diagonal(r).real
@@ -152,33 +161,31 @@ def qr(signs: Any, a: Any) -> list[Any]:
     ]
 
 
-def settled(w: Any, first: Any, is_zero: Any, slack: Any) -> Any:
-    """Makes the members of a cluster equal.
+def settled(w: Array, first: Array, is_zero: Array, slack: Array) -> Array:
+    """The values `w`, with the members of each cluster made equal.
 
-    `slack` is zero, and gets a cotangent unless theirs are equal too.
+    `slack` is zero, and is a lost value. It gets a cotangent, and so raises an error, unless the
+    members' cotangents are equal too.
     """
     is_same = (first[..., None, :] == first[..., :, None]).astype(w.dtype)
-    mean = jnp.take_along_axis(
-        jnp.sum(is_same * w[..., None, :], -1) / jnp.sum(is_same, -1), first, -1
-    )
+    means = jnp.sum(is_same * w[..., None, :], -1) / jnp.sum(is_same, -1)
+    mean = jnp.take_along_axis(means, first, -1)
     leads = jnp.arange(w.shape[-1]) == first
     slack, others = jnp.where(leads & ~is_zero, 0, slack), jnp.where(leads, 0, slack)
     # The leader's share is exactly the opposite of each other member's.
     balance = jnp.sum(is_same * others[..., None, :], -1)
-    return jnp.where(
-        is_zero, slack + (mean - lax.stop_gradient(mean)), mean + jnp.where(leads, -balance, slack)
-    )
+    at_zero = slack + (mean - lax.stop_gradient(mean))
+    return jnp.where(is_zero, at_zero, mean + jnp.where(leads, -balance, slack))
 
 
-def are_apart(w: Any, *, from_zero: bool) -> Any:
+def are_apart(w: Array, *, from_zero: bool) -> Array:
+    """Whether sorted values form no cluster. Singular values must also be apart `from_zero`."""
     gaps = -jnp.diff(w, append=0) if from_zero else jnp.diff(w)
     return jnp.all(gaps > tolerance(w.dtype) * jnp.max(jnp.abs(w), -1, keepdims=True))
 
 
-def phases(v: Any, pivots: Any, signs: Any) -> list[Any]:
-    """The factors that make one entry of each column real, with the given sign, and whether they
-    are all one.
-    """
+def phases(v: Array, pivots: Array, signs: Array) -> list[Array]:
+    """Factors that make each column's pivot real, with the given sign, and whether all are one."""
     entries = jnp.take_along_axis(v, pivots[..., None, :], -2)
     entries = jnp.where(entries == 0, 1, entries)
     units = entries.conj() / jnp.abs(entries) if jnp.iscomplexobj(v) else jnp.sign(entries)
@@ -186,11 +193,11 @@ def phases(v: Any, pivots: Any, signs: Any) -> list[Any]:
     return [factors, jnp.all(factors.real > 0)]
 
 
-def columns(x: Any, *, start: int, stop: int) -> Any:
+def columns(x: Array, *, start: int, stop: int) -> Array:
     return x[..., start:stop]
 
 
-def patched(x: Any, is_undefined: Any, real: Any) -> Any:
+def patched(x: Array, is_undefined: Array, real: Array) -> Array:
     """`x`, widened to the shape of `real`, from which it takes what has no derivative."""
     widths = [(0, wanted - given) for wanted, given in zip(real.shape, x.shape)]
     return jnp.where(is_undefined, real, jnp.pad(x, widths))

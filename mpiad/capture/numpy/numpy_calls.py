@@ -1,14 +1,18 @@
-"""The handlers of NumPy's functions and methods: those of `numpy_table`, and a few with code of
-their own.
+"""The handlers of NumPy's functions and methods.
+
+Most come straight from `numpy_table`. The rest have code of their own here, which often rewrites a
+call and then passes it to the table's handler. `FUNCTIONS` and `METHODS` at the end list them all.
 """
 
 import string
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
+from numpy.typing import ArrayLike
 
 from mpiad.capture.dispatch import indexing, iteration, unknown
 from mpiad.capture.dispatch.signatures import (
@@ -42,13 +46,16 @@ from mpiad.capture.session import (
     type_of,
 )
 from mpiad.trace.tape import Op
+from mpiad.typing import Shape
+
+_Norms = list[tuple[ArrayLike, int | str | None]]  # Matrices, each with the order of a norm.
 
 _CHOICES = ("argmax", "argmin", "argsort", "nanargmax", "nanargmin")
 _STENCIL_REACH = 2
 _MOST_DECIMALS = 5
 _DROPPED_ZERO = (
-    "{} drops a coefficient that is zero here but has a derivative. Use np.polyval, or move off"
-    " zero."
+    "{} drops a coefficient that is zero here but has a derivative. Use np.polyval, "
+    "or move off zero."
 )
 _TABLED = {name: handler_of(entry) for name, entry in numpy_table.ENTRIES.items()}
 _MOVES = {name: moves.handler_of(find(np, name), spec) for name, spec in numpy_table.MOVES.items()}
@@ -56,21 +63,17 @@ _long_roll = handler_of(numpy_table.ENTRIES["roll"]._replace(signature="$a #shif
 
 
 def copy(session: Session, call: Call) -> Any:
-    """For a call that returns its first argument, or a copy of it that may have another dtype."""
+    """The handler of a call that returns its first argument, or a copy of any dtype."""
     call = of_one_source(session, call)
     source = call.args[0]
-    value = (
-        None
-        if type(source) in ARRAY_TYPES and source.dtype in TRACKED_DTYPES
-        else session.operand(source)
-    )
+    is_trackable = type(source) in ARRAY_TYPES and source.dtype in TRACKED_DTYPES
+    value = None if is_trackable else session.operand(source)
     result = call.run()
     if result is source or all_views([result], [source]):
         return result
     if not is_representable(result):
-        return unknown.follow(
-            session, Call(lambda _: result, (source,), {}, call.site), "this conversion"
-        )
+        finished = Call(lambda _: result, (source,), {}, call.site)
+        return unknown.follow(session, finished, "this conversion")
     value = value or session.operand(source)
     if type_of(result)[1].kind == "b":
         session.tests_for_zero(source, value)
@@ -79,13 +82,15 @@ def copy(session: Session, call: Call) -> Any:
     return session.assign(result, session.converted(value, type_of(result)))
 
 
-def _full_like(session: Session, call: Call) -> Any:
+def _full_like(session: Session, call: Call) -> object:
     fill = call.args[1] if len(call.args) > 1 else call.kwargs.get("fill_value")
     return copy(session, recast(call, fill)) if session.touches(fill) else call.run()
 
 
-def _assignment(key: Callable[[ndarray], Any]) -> Handler:
-    def handler(session: Session, call: Call) -> Any:
+def _assignment(key: Callable[[ndarray], object]) -> Handler:
+    """The handler of a call that does `array[key(array)] = value`."""
+
+    def handler(session: Session, call: Call) -> object:
         if (
             len(call.args) != 2
             or set(call.kwargs) - {"casting"}
@@ -99,8 +104,13 @@ def _assignment(key: Callable[[ndarray], Any]) -> Handler:
 
 @with_parameters
 def _copyto(
-    session: Session, call: Call, dst: Any, src: Any, casting: Any = None, where: Any = True
-) -> Any:
+    session: Session,
+    call: Call,
+    dst: ndarray,
+    src: object,
+    casting: object = None,
+    where: object = True,
+) -> object:
     if type(dst) not in ARRAY_TYPES or dst.dtype not in TRACKED_DTYPES:
         raise Unsupported
     if where is True:
@@ -111,38 +121,42 @@ def _copyto(
     return None
 
 
-def _fill_diagonal(session: Session, call: Call) -> Any:
+def _fill_diagonal(session: Session, call: Call) -> object:
     if len(call.things) != 2 or np.ndim(call.things[1]) or call.kwargs:
         return _MOVES["fill_diagonal"](session, call)
     return _assignment(lambda a: np.diag_indices(min(a.shape), a.ndim))(session, call)
 
 
 @with_parameters
-def _roll(session: Session, call: Call, a: Any, shift: Any, axis: Any = None) -> Any:
-    """A stencil's shifts compile to plain slices. Longer ones tend to change from step to step."""
-    is_short = (
-        abs(shift) <= _STENCIL_REACH
-        if type(shift) is int
-        else (np.abs(shift) <= _STENCIL_REACH).all()
-    )
-    is_row = (
-        type(shift) is ndarray
-        and shift.ndim == 1
-        and shift.dtype.kind == "i"
-        and len(call.args) > 1
-    )
-    # As integers, it is a part of the call's form.
-    if is_short and is_row and not session.touches(shift):
-        call = Call(
-            call.function, (a, tuple(shift.tolist()), *call.args[2:]), call.kwargs, call.site
-        )
+def _roll(
+    session: Session, call: Call, a: object, shift: int | Shape | ndarray, axis: object = None
+) -> object:
+    """Record a short shift as static, and a long one as an operand.
+
+    A stencil's shifts compile to plain slices. Longer ones tend to change from step to step.
+    """
+    if type(shift) is int:
+        is_short = abs(shift) <= _STENCIL_REACH
+    else:
+        is_short = bool((np.abs(shift) <= _STENCIL_REACH).all())
+    if is_short and type(shift) is ndarray and len(call.args) > 1:
+        is_row = shift.ndim == 1 and shift.dtype.kind == "i"
+        if is_row and not session.touches(shift):
+            # As a tuple of integers, the shift is a part of the call's form.
+            args = a, tuple(shift.tolist()), *call.args[2:]
+            call = Call(call.function, args, call.kwargs, call.site)
     return (_TABLED["roll"] if is_short else _long_roll)(session, call)
 
 
 @with_parameters
 def _pad(
-    session: Session, call: Call, array: Any, pad_width: Any, *args: Any, **kwargs: Any
-) -> Any:
+    session: Session,
+    call: Call,
+    array: ArrayLike,
+    pad_width: object,
+    *args: object,
+    **kwargs: object,
+) -> object:
     if isinstance(pad_width, dict):
         widths = np.zeros((np.ndim(array), 2), int)
         for axis, width in pad_width.items():
@@ -151,7 +165,8 @@ def _pad(
     return _TABLED["pad"](session, call)
 
 
-def _einsum(session: Session, call: Call) -> Any:
+def _einsum(session: Session, call: Call) -> object:
+    """Rewrite a call that has lists of labels between its operands into one with subscripts."""
     if not call.args or isinstance(call.args[0], str):
         return _TABLED["einsum"](session, call)
     letters = string.ascii_uppercase + string.ascii_lowercase
@@ -167,27 +182,29 @@ def _einsum(session: Session, call: Call) -> Any:
     return _TABLED["einsum"](session, recast(call, subscripts, *call.args[:pairs:2], **call.kwargs))
 
 
-def _nonzero(session: Session, call: Call) -> Any:
+def _nonzero(session: Session, call: Call) -> object:
     if len(call.things) != 1:
         raise Unsupported
-    session.decisions.masks.fix(thing := call.things[0])
-    session.tests_for_zero(thing, value := session.operand(thing))
+    thing = call.things[0]
+    session.decisions.masks.fix(thing)
+    value = session.operand(thing)
+    session.tests_for_zero(thing, value)
     session.define(np.asarray(thing) != 0, Op(_is_nonzero), [value])
     return call.run()
 
 
-def _is_nonzero(x: Any) -> Any:
+def _is_nonzero(x: jax.Array) -> jax.Array:
     return x != 0
 
 
-def _where(session: Session, call: Call) -> Any:
+def _where(session: Session, call: Call) -> object:
     return (_nonzero if len(call.args) == 1 else comparing.truth(_TABLED["where"]))(session, call)
 
 
 def _in_place(handler: Handler) -> Handler:
-    """For a call that leaves in its first argument what the handler's function returns."""
+    """The handler of a call that leaves in its first argument what `handler`'s function returns."""
 
-    def writing(session: Session, call: Call) -> Any:
+    def writing(session: Session, call: Call) -> object:
         if not call.args or type(target := call.args[0]) not in ARRAY_TYPES:
             raise Unsupported
         returned = []
@@ -203,48 +220,44 @@ def _in_place(handler: Handler) -> Handler:
     return writing
 
 
-def _nan_to_num(session: Session, call: Call) -> Any:
+def _nan_to_num(session: Session, call: Call) -> object:
     copies = call.args[1] if len(call.args) > 1 else call.kwargs.get("copy", True)
     writes = not copies and isinstance(call.things[0], ndarray)
     return (_in_place(_TABLED["nan_to_num"]) if writes else _TABLED["nan_to_num"])(session, call)
 
 
-def _real_if_close(session: Session, call: Call) -> Any:
+def _real_if_close(session: Session, call: Call) -> object:
     session.unguardable(session.causes(call.things))
     return copy(session, call)
 
 
 def coarse(handler: Handler) -> Handler:
-    """For rounding.
+    """Wrap a handler of rounding, so that rounding to many decimals has no derivative.
 
     A program that keeps many decimals only tidies its numbers, and zero is not the slope it has.
     """
 
-    def checked(session: Session, call: Call) -> Any:
-        decimals = (
-            call.args[1]
-            if len(call.args) > 1
-            else call.kwargs.get("decimals", call.kwargs.get("ndigits"))
-        )
+    def checked(session: Session, call: Call) -> object:
+        if len(call.args) > 1:
+            decimals = call.args[1]
+        else:
+            decimals = call.kwargs.get("decimals", call.kwargs.get("ndigits"))
         if isinstance(decimals, int | np.integer) and decimals > _MOST_DECIMALS:
-            return unknown.follow(
-                session,
-                call,
-                f"rounding to {decimals} decimals",
-                [call.kwargs.get("out"), *call.args[2:]],
-            )
+            outs = [call.kwargs.get("out"), *call.args[2:]]
+            return unknown.follow(session, call, f"rounding to {decimals} decimals", outs)
         return handler(session, call)
 
     return checked
 
 
-def smooth(handler: Handler, orders: Callable[..., list[tuple[Any, Any]]]) -> Handler:
-    """For a function of singular values.
+def smooth(handler: Handler, orders: Callable[..., _Norms]) -> Handler:
+    """Wrap the handler of a function of singular values, so that its result is lost at a kink.
 
-    `orders` gives the matrices and the orders of the norms that it takes.
+    From the call's arguments, `orders` gives the matrices and the orders of the norms that it
+    takes.
     """
 
-    def checked(session: Session, call: Call) -> Any:
+    def checked(session: Session, call: Call) -> object:
         result = handler(session, call)
         for matrix, order in orders(*call.args, **call.kwargs):
             if order in (2, -2, "nuc") and np.ndim(matrix) > 1:
@@ -258,12 +271,12 @@ def smooth(handler: Handler, orders: Callable[..., list[tuple[Any, Any]]]) -> Ha
 
 
 def definite(handler: Handler) -> Handler:
-    """For a Cholesky factorisation, which programs try as a test.
+    """Wrap the handler of a Cholesky factorisation, to guard that the matrix is definite.
 
-    JAX's gives NaN where the real one raises.
+    Programs try the factorisation as a test, and JAX's gives NaN where the real one raises.
     """
 
-    def guarded(session: Session, call: Call) -> Any:
+    def guarded(session: Session, call: Call) -> object:
         result = handler(session, call)
         factor = as_list(result)[0]
         session.define(np.isnan(factor), Op(jnp.isnan), [session.operand(factor)])
@@ -273,20 +286,25 @@ def definite(handler: Handler) -> Handler:
 
 
 def norm_orders(
-    x: Any, ord: Any = None, axis: Any = None, *_: Any, **__: Any
-) -> list[tuple[Any, Any]]:
+    x: np.ndarray,
+    ord: int | str | None = None,
+    axis: int | Shape | None = None,
+    *_: object,
+    **__: object,
+) -> _Norms:
     if axis is None:
         return [(x, ord)]
     return [(np.moveaxis(x, axis, (-2, -1)), ord)] if np.size(axis) == 2 else []
 
 
-def _item(session: Session, call: Call) -> Any:
+def _item(session: Session, call: Call) -> object:
     source, *index = call.args
     if not isinstance(source, ndarray):
         return session.copied(call.run(), source)
     if source.dtype not in TRACKED_DTYPES:
         raise Unsupported
-    result, key = call.run(), index[0] if index and type(index[0]) is tuple else tuple(index)
+    result = call.run()
+    key = index[0] if index and type(index[0]) is tuple else tuple(index)
     if len(key) != source.ndim:
         key = np.unravel_index(key[0] % source.size if key else 0, source.shape)
     return session.copied(result, iteration.element(session, source, key, call.site))
@@ -311,30 +329,29 @@ def tolist(session: Session, call: Call) -> Any:
     return result
 
 
-def _resize(session: Session, call: Call) -> Any:
-    """With the same size it is a new shape for the same memory."""
+def _resize(session: Session, call: Call) -> object:
+    """The handler of `ndarray.resize`, which at the same size only gives the memory a new shape."""
     array, *shape = call.args
     if np.prod(shape) != array.size:
         raise Unsupported
     return call.run()
 
 
-def _conjugate(session: Session, call: Call) -> Any:
+def _conjugate(session: Session, call: Call) -> object:
     if len(call.things) > 1:
         raise Unsupported
-    return (
-        ufuncs.apply(session, np.conjugate, call.args, call)
-        if np.iscomplexobj(call.args[0])
-        else copy(session, call)
-    )
+    if np.iscomplexobj(call.args[0]):
+        return ufuncs.apply(session, np.conjugate, call.args, call)
+    return copy(session, call)
 
 
 def _without_zeros(*ends: int) -> Handler:
-    """For a function of polynomials that is recorded through its source, and drops zero
-    coefficients at these ends.
+    """Refuse a polynomial with a zero coefficient at these ends, which the function would drop.
+
+    The function is then recorded through its source.
     """
 
-    def handler(session: Session, call: Call) -> Any:
+    def handler(session: Session, call: Call) -> object:
         coefficients = np.ravel(call.things[0])
         if coefficients.size > 1 and not coefficients[list(ends)].all():
             session.refuse(call, session.causes(call.things), _DROPPED_ZERO)
@@ -343,8 +360,10 @@ def _without_zeros(*ends: int) -> Handler:
     return handler
 
 
-def empty(session: Session, call: Call) -> Any:
-    """Whatever was in the memory would be captured with it: it could be NaN, and it would differ in
+def empty(session: Session, call: Call) -> object:
+    """The handler of `np.empty` and its kin, which fills the new array with zeros.
+
+    Whatever was in the memory would be captured with it: it could be NaN, and it would differ in
     every iteration.
     """
     if call.function is ndarray and (call.args[2:] or "buffer" in call.kwargs):
@@ -394,7 +413,7 @@ BY_NAME: dict[str, Handler] = {
 }
 BY_NAME |= {name: records.moving(BY_NAME[name], count) for name, count in records.MOVES.items()}
 BY_NAME["sort"] = records.sorting(BY_NAME["sort"])
-FUNCTIONS: dict[Any, Handler] = {
+FUNCTIONS: dict[object, Handler] = {
     **{find(np, name): handler for name, handler in BY_NAME.items()},
     **dict.fromkeys((np.dtype(code).type for code in "efdFD?bhilBHIL"), copy),
     np.poly1d: _without_zeros(0),

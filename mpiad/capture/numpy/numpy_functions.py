@@ -1,14 +1,25 @@
-"""JAX versions of the NumPy functions that `jax.numpy` lacks, or defines in another way."""
+"""JAX versions of the NumPy functions that `jax.numpy` lacks, or defines in another way.
 
+A function takes the parameters that its entry in `numpy_table` passes on, under NumPy's names.
+Operands arrive as JAX arrays, and static sequences as tuples. The last few functions are tests on
+the real call's arguments.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from numpy.typing import ArrayLike
 
+from mpiad import typing
 from mpiad.trace import tape_ops
+from mpiad.typing import Shape
 
-Shapes = tuple[tuple[int, ...], ...]
+Shapes = tuple[Shape, ...]
+_Axes = int | tuple[int, ...] | None
+_Widths = int | tuple[int, ...] | tuple[tuple[int, ...], ...]
 
 # For each family of polynomials, (a, b, c) in P[n + 1] = (a x + b) P[n] - c P[n - 1].
 RECURRENCES = {
@@ -21,10 +32,12 @@ RECURRENCES = {
 }
 
 
-def series(family: str, x: Any, c: Any, tensor: bool = True) -> Any:
+def series(family: str, x: Array, c: Array, tensor: bool = True) -> Array:
+    """The value at `x` of a series with the coefficients `c`, in one of `RECURRENCES`."""
     c = jnp.atleast_1d(c)
     c = c.reshape(c.shape + (1,) * x.ndim) if tensor else c
-    previous, current = jnp.zeros_like(x), jnp.ones_like(x)
+    previous = jnp.zeros_like(x)
+    current = jnp.ones_like(x)
     total = c[0] * current
     for n in range(len(c) - 1):
         a, b, weight = RECURRENCES[family](n)
@@ -34,8 +47,12 @@ def series(family: str, x: Any, c: Any, tensor: bool = True) -> Any:
 
 
 def pad(
-    array: Any, pad_width: Any, mode: str = "constant", constant_values: Any = None, **options: Any
-) -> Any:
+    array: Array,
+    pad_width: _Widths,
+    mode: str = "constant",
+    constant_values: Array | None = None,
+    **options: Any,
+) -> Array:
     if mode == "empty":
         raise NotImplementedError(mode)
     widths = _pairs(pad_width, array.ndim)
@@ -52,25 +69,22 @@ def pad(
     return array
 
 
-def _pairs(numbers: Any, ndim: int) -> Any:
-    """One for each side of each axis.
+def _pairs(numbers: ArrayLike, ndim: int) -> tuple[tuple[int, ...], ...]:
+    """A number for each side of each axis.
 
     JAX takes only some of the shapes that NumPy broadcasts to that.
     """
     return tuple(map(tuple, np.broadcast_to(numbers, (ndim, 2)).tolist()))
 
 
-def _given(**options: Any) -> dict[str, Any]:
+def _given(**options: object) -> dict[str, Any]:
     return {name: option for name, option in options.items() if option is not None}
 
 
-def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
+def gradient(f: Array, *spacings: Array, axis: _Axes = None, edge_order: int = 1) -> list[Array]:
     axes = range(f.ndim) if axis is None else np.atleast_1d(axis).tolist()
-    spacings = (
-        spacings
-        if len(spacings) == len(axes)
-        else (spacings or (jnp.ones((), f.real.dtype),)) * len(axes)
-    )
+    if len(spacings) != len(axes):
+        spacings = (spacings or (jnp.ones((), f.real.dtype),)) * len(axes)
     results = []
     for along, spacing in zip(axes, spacings):
         y = jnp.moveaxis(f, along, -1)
@@ -80,143 +94,166 @@ def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> A
         first, last = slope[..., :1], slope[..., -1:]
         if edge_order == 2:
             first, last = first - h[0] * bend[..., :1], last + h[-1] * bend[..., -1:]
-        inner = (
-            slope[..., :-1] + h[:-1] * bend
-            if spacing.ndim
-            else (y[..., 2:] - y[..., :-2]) / (2 * spacing)
-        )
+        if spacing.ndim:
+            inner = slope[..., :-1] + h[:-1] * bend
+        else:
+            inner = (y[..., 2:] - y[..., :-2]) / (2 * spacing)
         results.append(jnp.moveaxis(jnp.concatenate([first, inner, last], -1), -1, along))
     return results
 
 
-def nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def nan_to_num(
+    x: Array, nan: Array | float = 0.0, posinf: Array | None = None, neginf: Array | None = None
+) -> Array:
     return jnp.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
 
 
-def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+def select(
+    condlist: Sequence[Array], choicelist: Sequence[Array], default: Array | float = 0
+) -> Array:
     return jnp.select([condition != 0 for condition in condlist], list(choicelist), default)
 
 
-def full(shape: Any, fill_value: Any) -> Any:
-    return tape_ops.convert(
-        fill_value, shape=tuple(np.atleast_1d(shape).tolist()), dtype=fill_value.dtype
-    )
+def full(shape: int | Shape, fill_value: Array) -> Array:
+    lengths = tuple(np.atleast_1d(shape).tolist())
+    return tape_ops.convert(fill_value, shape=lengths, dtype=fill_value.dtype)
 
 
-def arange(start: Any, stop: Any = None, step: Any = 1, *, shapes: Shapes) -> Any:
+def arange(
+    start: Array, stop: Array | None = None, step: Array | float = 1, *, shapes: Shapes
+) -> Array:
     return (0 if stop is None else start) + step * jnp.arange(shapes[0][0], dtype=start.dtype)
 
 
-def bincount(x: Any, weights: Any = None, *, shapes: Shapes) -> Any:
+def bincount(x: Array, weights: Array, *, shapes: Shapes) -> Array:
     return jnp.zeros(shapes[0], weights.dtype).at[x].add(weights)
 
 
 def average(
-    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, keepdims: bool = False
-) -> Any:
+    a: Array,
+    axis: _Axes = None,
+    weights: Array | None = None,
+    returned: bool = False,
+    keepdims: bool = False,
+) -> Array | tuple[Array, Array]:
     return jnp.average(a, axis, weights, returned, keepdims)
 
 
 def cov(
-    m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None, **weights: Any
-) -> Any:
+    m: Array,
+    y: Array | None = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    **weights: Array | None,
+) -> Array:
     return jnp.cov(m, y, rowvar, bias, ddof, **weights)
 
 
-def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
-    """Without the clipping to 1, which only removes rounding but would remove the curvature there
-    too.
-    """
+def corrcoef(x: Array, y: Array | None = None, rowvar: bool = True) -> Array:
+    """`corrcoef` without the clipping to 1, which would remove the curvature with the rounding."""
     c = jnp.cov(x, y, rowvar)
     deviations = jnp.sqrt(jnp.diagonal(jnp.atleast_2d(c)).real)
     return (c / deviations[:, None] / deviations).reshape(c.shape)
 
 
 def histogram2d(
-    x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
-) -> Any:
+    x: Array,
+    y: Array,
+    bins: int | list[Array] = 10,
+    range: Any = None,
+    density: bool | None = None,
+    weights: Array | None = None,
+) -> tuple[Array, ...]:
     return jnp.histogram2d(x, y, bins, range, weights, density)
 
 
 def histogram(
-    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
-) -> Any:
+    a: Array,
+    bins: int | Array = 10,
+    range: Any = None,
+    density: bool | None = None,
+    weights: Array | None = None,
+) -> tuple[Array, ...]:
     return jnp.histogram(a, bins, range, weights, density)
 
 
-def sort(a: Any, axis: Any = -1) -> Any:
+def sort(a: Array, axis: int | None = -1) -> Array:
     return jnp.sort(a, axis)
 
 
-def hermitian(a: Any, lower: Any) -> Any:
+def hermitian(a: Array, lower: bool) -> Array:
     """The matrix that LAPACK sees when it reads one triangle."""
     half = jnp.tril(a, -1) if lower else jnp.triu(a, 1)
     return half + half.mT.conj() + jnp.where(jnp.eye(a.shape[-1], dtype=bool), a.real, 0)
 
 
-def cholesky(a: Any, upper: bool = False) -> Any:
+def cholesky(a: Array, upper: bool = False) -> Array:
     factor = lax.linalg.cholesky(hermitian(a, not upper))
     return factor.mT.conj() if upper else factor
 
 
-def cutoff(a: Any, rcond: Any) -> float:
+def cutoff(a: typing.Array, rcond: float | None) -> float:
     """Where `lstsq` takes singular values for zero, relative to the largest."""
     epsilon = float(np.finfo(np.result_type(a.dtype, np.float32)).eps)
-    return epsilon * max(a.shape[-2:]) if rcond is None else epsilon if rcond < 0 else rcond
+    if rcond is None:
+        return epsilon * max(a.shape[-2:])
+    return epsilon if rcond < 0 else rcond
 
 
-def pinv(a: Any, rcond: Any = None, rtol: Any = 1e-15) -> Any:
+def pinv(a: Array, rcond: float | None = None, rtol: float | None = 1e-15) -> Array:
     return jnp.linalg.pinv(a, cutoff(a, rtol) if rcond is None else rcond)
 
 
-def lstsq(a: Any, b: Any, rcond: Any = None, *, shapes: Shapes) -> Any:
-    """Through the pseudoinverse, whose derivative does not need the singular values to differ."""
-    x, s = jnp.linalg.pinv(a, cutoff(a, rcond)) @ b, jnp.linalg.svdvals(a)
+def lstsq(a: Array, b: Array, rcond: float | None = None, *, shapes: Shapes) -> list[Array]:
+    """`lstsq` through the pseudoinverse, whose derivative allows equal singular values."""
+    x = jnp.linalg.pinv(a, cutoff(a, rcond)) @ b
+    s = jnp.linalg.svdvals(a)
     error = b - a @ x
     squares = jnp.sum((error * error.conj()).real, 0)
     residuals = jnp.zeros(shapes[1]) if 0 in shapes[1] else squares.reshape(shapes[1])
     return [x, residuals, jnp.sum(s > cutoff(a, rcond) * s[0]), s][: len(shapes)]
 
 
-def polyfit(x: Any, y: Any, deg: int, w: Any = None) -> Any:
+def polyfit(x: Array, y: Array, deg: int, w: Array | None = None) -> Array:
     matrix = jnp.stack([lax.integer_pow(x, power) for power in range(deg, -1, -1)], -1)
     if w is not None:
-        matrix, y = matrix * w[:, None], (y.T * w).T
+        matrix = matrix * w[:, None]
+        y = (y.T * w).T
     q, r = jnp.linalg.qr(matrix)
     return jnp.linalg.solve(r, q.T.conj() @ y)
 
 
-def vander(x: Any, N: int | None = None, increasing: bool = False) -> Any:
-    """JAX's has no derivative where x is zero."""
+def vander(x: Array, N: int | None = None, increasing: bool = False) -> Array:
+    """`vander` with a derivative where x is zero, which JAX's version lacks."""
     powers = [lax.integer_pow(x, power) for power in range(len(x) if N is None else N)]
     return jnp.stack(powers if increasing else powers[::-1], -1)
 
 
-def _singular_values(a: Any) -> np.ndarray:
+def _singular_values(a: ArrayLike) -> np.ndarray:
+    """The singular values, relative to the largest."""
     s = np.linalg.svd(np.asarray(a), compute_uv=False)
     return s / np.maximum(s[..., :1], np.finfo(s.dtype).tiny)
 
 
-def drops_only_noise(a: Any, rcond: Any = None, hermitian: Any = None, rtol: Any = 1e-15) -> bool:
-    """The derivative of the pseudoinverse holds if the singular values that it drops are zero."""
+def drops_only_noise(
+    a: ArrayLike, rcond: float | None = None, hermitian: object = None, rtol: float | None = 1e-15
+) -> bool:
+    """Whether the singular values that `pinv` drops are zero, as its derivative requires."""
     s = _singular_values(a)
     is_kept = s > (cutoff(np.asarray(a), rtol) if rcond is None else rcond)
     smallest = np.min(s, axis=-1, where=is_kept, initial=1, keepdims=True)
-    return bool(
-        np.all(is_kept | (s < np.sqrt(np.finfo(s.dtype).eps) * smallest)) and is_kept[..., 0].all()
-    )
+    is_noise = s < np.sqrt(np.finfo(s.dtype).eps) * smallest
+    return bool(np.all(is_kept | is_noise) and is_kept[..., 0].all())
 
 
-def fits_with_all_but_noise(a: Any, b: Any, rcond: Any = None) -> bool:
+def fits_with_all_but_noise(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> bool:
     return drops_only_noise(a, cutoff(np.asarray(a), rcond))
 
 
-def has_kink(a: Any, order: Any) -> bool:
-    """Whether the matrix norm of this order has no derivative, since singular values meet each
-    other or zero.
-    """
+def has_kink(a: ArrayLike, order: int | str) -> bool:
+    """Whether a matrix norm has no derivative, since singular values meet each other or zero."""
     s = _singular_values(a)
     gaps = -np.diff(s, append=0) <= np.finfo(s.dtype).eps ** (2 / 3)
-    return bool(
-        np.any(gaps[..., {2: slice(1), -2: slice(-2, None), "nuc": slice(-1, None)}[order]])
-    )
+    relevant = {2: slice(1), -2: slice(-2, None), "nuc": slice(-1, None)}[order]
+    return bool(np.any(gaps[..., relevant]))

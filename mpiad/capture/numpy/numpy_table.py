@@ -4,7 +4,6 @@
 """
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -81,10 +80,12 @@ _SIGNATURES = {
     ),
     "$x axes": "fft.fftshift fft.ifftshift",
 }
+# See `Entry.is_regular`.
 _REGULAR = """
-    sum prod mean max min amax amin argmax argmin any all var std cumsum count_nonzero dot outer vdot inner diff clip
-    append where concatenate stack hstack vstack column_stack linalg.norm
+    sum prod mean max min amax amin argmax argmin any all var std cumsum count_nonzero dot outer
+    vdot inner diff clip append where concatenate stack hstack vstack column_stack linalg.norm
 """
+# These need a JAX version of their own, or more than a signature.
 _OWN = {
     "arange": Entry("$start $stop $step -dtype @shapes", own.arange, lambda *_, **__: True),
     "around": Entry("$a decimals out", jnp.round, is_stepwise=True),
@@ -126,9 +127,10 @@ _OWN = {
 
 # These only select and rearrange the elements of their first argument, and may return a view of it.
 _REARRANGEMENTS = """
-    reshape ravel squeeze expand_dims transpose swapaxes moveaxis rollaxis flip fliplr flipud rot90 diagonal
-    broadcast_to atleast_1d atleast_2d atleast_3d split array_split hsplit vsplit dsplit take_along_axis repeat delete
-    resize unstack matrix_transpose linalg.matrix_transpose linalg.diagonal lib.stride_tricks.sliding_window_view
+    reshape ravel squeeze expand_dims transpose swapaxes moveaxis rollaxis flip fliplr flipud rot90
+    diagonal broadcast_to atleast_1d atleast_2d atleast_3d split array_split hsplit vsplit dsplit
+    take_along_axis repeat delete resize unstack matrix_transpose linalg.matrix_transpose
+    linalg.diagonal lib.stride_tricks.sliding_window_view
 """
 # These move the elements of the arguments marked `$` or `*`. Those that return nothing write to the
 # first.
@@ -152,20 +154,22 @@ _COPIES = (
 )
 # These look at shapes and dtypes, or turn values into text.
 _READERS = """
-    shape ndim size zeros_like ones_like isscalar iscomplexobj isrealobj isfortran iterable result_type common_type
-    shares_memory may_share_memory diag_indices_from tril_indices_from triu_indices_from einsum_path
-    array2string array_str array_repr format_float_positional format_float_scientific
+    shape ndim size zeros_like ones_like isscalar iscomplexobj isrealobj isfortran iterable
+    result_type common_type shares_memory may_share_memory diag_indices_from tril_indices_from
+    triu_indices_from einsum_path array2string array_str array_repr format_float_positional
+    format_float_scientific
 """
 # The methods of arrays and NumPy's numbers that take the same arguments as the function of their
 # name.
 _METHODS = """
-    sum prod mean max min argmax argmin any all var std cumsum cumprod dot trace round clip argsort take searchsorted
-    nonzero put
+    sum prod mean max min argmax argmin any all var std cumsum cumprod dot trace round clip argsort
+    take searchsorted nonzero put
 """
 _REARRANGING_METHODS = "reshape ravel flatten squeeze transpose swapaxes diagonal repeat view"
 
 
-def _present(names: str) -> dict[str, Any]:
+def _present(names: str) -> dict[str, object]:
+    """NumPy's functions of these names, as far as this release has them."""
     return {name: function for name in names.split() if (function := find(np, name))}
 
 

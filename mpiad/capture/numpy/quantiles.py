@@ -1,22 +1,27 @@
 """Quantiles by each of NumPy's methods.
 
-Every one lies at some position, whole or not, among the sorted data.
+Every quantile lies at some position, whole or not, among the sorted data. For the continuous
+methods that position is a formula in q, and for the others NumPy is asked. `whole` is the q of the
+largest value: 1 for quantiles and 100 for percentiles.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike
 
 from mpiad.capture.dispatch.signatures import Entry, handler_of, recast, with_parameters
 from mpiad.capture.session import Call, Handler, Session, Unsupported
 from mpiad.trace.tape import Op
 
+_Axes = int | tuple[int, ...] | None
+
 # Where quantile q lies among n values, counted from zero.
-_CONTINUOUS: dict[str, Callable[[Any, Any], Any]] = {
+_CONTINUOUS: dict[str, Callable[[Array, Array], Array]] = {
     "hazen": lambda n, q: n * q - 1 / 2,
     "interpolated_inverted_cdf": lambda n, q: n * q - 1,
     "linear": lambda n, q: (n - 1) * q,
@@ -26,17 +31,19 @@ _CONTINUOUS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def _axes(ndim: int, axis: Any) -> tuple[int, ...]:
+def _axes(ndim: int, axis: _Axes) -> tuple[int, ...]:
     return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
 
 
-def _at(a: Any, positions: Any, axis: Any, keepdims: bool, skips_nan: bool) -> Any:
-    """`positions` has the axes of q, and then those that the reduction leaves."""
+def _at(a: Array, positions: Array, axis: _Axes, keepdims: bool, skips_nan: bool) -> Array:
+    """The sorted data at these positions, interpolated linearly.
+
+    `positions` has the axes of q, and then those that the reduction leaves.
+    """
     axes = _axes(a.ndim, axis)
     kept = [length for n, length in enumerate(a.shape) if n not in axes]
-    rows = jnp.sort(jnp.moveaxis(a, axes, range(len(kept), a.ndim)).reshape(*kept, -1)).astype(
-        positions.dtype
-    )
+    unsorted = jnp.moveaxis(a, axes, range(len(kept), a.ndim)).reshape(*kept, -1)
+    rows = jnp.sort(unsorted).astype(positions.dtype)
     last = jnp.sum(~jnp.isnan(rows), -1) - 1
     positions = jnp.where(positions < 0, 0, jnp.where(positions > last, last, positions))
     # The last value ends the interval before it, so that q = 1 has the slope from below.
@@ -55,8 +62,8 @@ def _at(a: Any, positions: Any, axis: Any, keepdims: bool, skips_nan: bool) -> A
 
 
 def _continuous(
-    a: Any, q: Any, method: str, whole: int, axis: Any, keepdims: bool, skips_nan: bool
-) -> Any:
+    a: Array, q: Array, method: str, whole: int, axis: _Axes, keepdims: bool, skips_nan: bool
+) -> Array:
     counts = jnp.sum(~jnp.isnan(a), _axes(a.ndim, axis))
     fractions = q.astype(float).reshape(q.shape + (1,) * counts.ndim) / whole
     return _at(a, _CONTINUOUS[method](counts, fractions), axis, keepdims, skips_nan)
@@ -73,19 +80,19 @@ def _quantile(
     skips_nan: bool,
     session: Session,
     call: Call,
-    a: Any,
-    q: Any,
-    axis: Any = None,
-    out: Any = None,
-    overwrite_input: Any = False,
+    a: ArrayLike,
+    q: ArrayLike,
+    axis: _Axes = None,
+    out: object = None,
+    overwrite_input: bool = False,
     method: str = "linear",
-    keepdims: Any = False,
-) -> Any:
+    keepdims: bool = False,
+) -> object:
     options = axis, keepdims, skips_nan, out, overwrite_input
     if method in _CONTINUOUS:
         return _by_formula(session, recast(call, a, q, method, whole, *options))
-    # The others jump, and the last bit of a product decides where. So NumPy is asked, with
-    # positions for data.
+    # The other methods jump, and the last bit of a product decides where. So NumPy is asked for the
+    # quantiles of 0, 1, 2, ..., which are the positions.
     try:
         is_nan = np.isnan(a)
         counts = np.sum(~is_nan, _axes(is_nan.ndim, axis))

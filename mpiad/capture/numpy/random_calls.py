@@ -1,44 +1,49 @@
 """NumPy's random numbers.
 
-The draws count as fixed; their location, their scale and what they pick from do not.
+The draws count as fixed, but their location, their scale and what they pick from do not. A handler
+first *rehearses* the call with standard parameters, or on the numbers of the elements, and puts the
+generator back. The real call then makes the same draws.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from mpiad.capture.dispatch.signatures import Entry, give_up, handler_of, recast, with_parameters
 from mpiad.capture.numpy.moves import Numbering
 from mpiad.capture.session import Call, Handler, Session, Unsupported, is_representable, type_of
 
 GENERATORS = (np.random.Generator, np.random.RandomState)
+_Generator = np.random.Generator | np.random.RandomState
 
 
 @contextmanager
-def _rehearsal(generator: Any) -> Iterator[None]:
-    """What is drawn in the block will be drawn again."""
-    is_legacy = isinstance(generator, np.random.RandomState)
-    state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
-    yield
-    if is_legacy:
+def _rehearsal(generator: _Generator) -> Iterator[None]:
+    """Put the generator back after the block, so that the same numbers are drawn again."""
+    if isinstance(generator, np.random.RandomState):
+        state = generator.get_state(legacy=False)
+        yield
         generator.set_state(state)
     else:
-        generator.bit_generator.state = state
+        bits = generator.bit_generator.state
+        yield
+        generator.bit_generator.state = bits
 
 
-def _family(standard: dict[str, float | None], formula: Callable[..., Any]) -> Handler:
-    """`formula` makes a sample from the parameters and one that was drawn with their standard
-    values.
+def _family(standard: dict[str, float | None], formula: Callable[..., Array]) -> Handler:
+    """The handler of a distribution whose samples are a formula in a standard sample.
 
-    A parameter that has none shapes the distribution, and must be passive.
+    `standard` has the standard value of each parameter. One that has None shapes the distribution,
+    and must be passive. `formula` takes the other parameters, and then the standard sample.
     """
     free = [name for name, value in standard.items() if value is not None]
     tabled = handler_of(Entry(" ".join(f"${name}" for name in (*free, "z")), formula))
 
-    def handler(session: Session, call: Call) -> Any:
+    def handler(session: Session, call: Call) -> object:
         generator, *args = call.args
         given: dict[str, Any] = standard | dict(zip([*standard, "size"], args)) | call.kwargs
         size = given.pop("size", None)
@@ -59,8 +64,13 @@ _shifted = handler_of(Entry("$mean $z", jnp.add))
 
 @with_parameters
 def _multivariate_normal(
-    session: Session, call: Call, generator: Any, mean: Any, *args: Any, **kwargs: Any
-) -> Any:
+    session: Session,
+    call: Call,
+    generator: _Generator,
+    mean: Sized,
+    *args: object,
+    **kwargs: object,
+) -> object:
     if session.touches(args, kwargs):
         raise Unsupported
     with _rehearsal(generator):
@@ -68,17 +78,17 @@ def _multivariate_normal(
     return _shifted(session, recast(call, mean, z))
 
 
-def _picked(session: Session, call: Call, source: Any, pick: Callable[[np.ndarray], Any]) -> Any:
-    """`pick` does the call's work on the numbers of the elements."""
+def _picked(
+    session: Session, call: Call, source: object, pick: Callable[[np.ndarray], np.ndarray | None]
+) -> object:
+    """Record a call that picks elements of `source`, as `pick` does on the elements' numbers."""
     numbering = Numbering(session)
     numbers = numbering.of(source)
     with _rehearsal(call.args[0]):
         positions = pick(numbers)
     result = call.run()
-    target, value = (
-        source if result is None else result,
-        numbering.gather(numbers if positions is None else positions),
-    )
+    target = source if result is None else result
+    value = numbering.gather(numbers if positions is None else positions)
     if not is_representable(target):
         return give_up(session, call, result, [value])
     session.assign(target, session.converted(value, type_of(target)))
@@ -87,9 +97,9 @@ def _picked(session: Session, call: Call, source: Any, pick: Callable[[np.ndarra
 
 @with_parameters
 def _reorder(
-    session: Session, call: Call, generator: Any, x: Any, *args: Any, **kwargs: Any
-) -> Any:
-    # Its items stay the objects that they are.
+    session: Session, call: Call, generator: _Generator, x: object, *args: object, **kwargs: object
+) -> object:
+    # A list's items stay the objects that they are.
     if call.function.__name__ == "shuffle" and isinstance(x, list):
         return call.run()
     return _picked(
@@ -98,8 +108,10 @@ def _reorder(
 
 
 @with_parameters
-def _choice(session: Session, call: Call, generator: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
-    """The probabilities only steer the choice."""
+def _choice(
+    session: Session, call: Call, generator: _Generator, a: object, *args: object, **kwargs: object
+) -> object:
+    """The handler of `choice`, whose probabilities only steer the choice and have no derivative."""
     session.unguardable(session.causes([args, kwargs]))
     if not session.touches(a):
         return call.run()

@@ -14,36 +14,39 @@ from mpiad.capture.memory.buffers import origin, word_dtype, words
 from mpiad.capture.session import Call, Handler, Session, Unsupported
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op
+from mpiad.typing import PyTree
 
 _GATHER = Op(tape_ops.gather)
-# These make an array from the records of their first arguments.
+# These make an array from the records of their first few arguments, and this is how many.
 MOVES = dict.fromkeys(
     ("array", "concatenate", "copy", "delete", "hstack", "repeat", "roll", "take"), 1
 ) | {"append": 2}
 
 
 def are_records(thing: Any) -> bool:
-    """A structured array that the shadow can read, or one of its elements."""
+    """Whether this is a structured array that the shadow can read, or one of its elements."""
     return type(thing) in (ndarray, np.void) and word_dtype(thing.dtype) is not None
 
 
 def _moved(
-    session: Session, call: Call, sources: Any, pick: Callable[[Any], Any], target: Any = None
-) -> Any:
-    """`pick` does to the records' numbers what the call does to the records.
+    session: Session,
+    call: Call,
+    sources: PyTree,
+    pick: Callable[[PyTree], ndarray],
+    target: ndarray | None = None,
+) -> object:
+    """Record a call that moves records, as `pick` does on the records' numbers.
 
-    They go to `target`, or are returned.
+    The records go to `target`, or else the call returns them.
     """
     found: list[ndarray] = []
 
-    def numbered(thing: Any) -> Any:
+    def numbered(thing: PyTree) -> PyTree:
         if type(thing) in (list, tuple):
             return list(map(numbered, thing))
-        if (
-            not are_records(thing)
-            or id(thing) in session.shadow.tainted
-            or (found and thing.dtype != found[0].dtype)
-        ):
+        if not are_records(thing) or id(thing) in session.shadow.tainted:
+            raise Unsupported
+        if found and thing.dtype != found[0].dtype:
             raise Unsupported
         start = sum(array.size for array in found)
         found.append(np.asarray(thing))
@@ -59,24 +62,22 @@ def _moved(
         return result
     width = filled.shape[-1]
     positions = np.asarray(pick(numbers))[..., None] * width + np.arange(width)
-    joined = session.tape.emit(
-        Op(tape_ops.join), values, ((sum(a.size for a in found) * width,), filled.dtype)
-    )
+    size = sum(array.size for array in found) * width
+    joined = session.tape.emit(Op(tape_ops.join), values, ((size,), filled.dtype))
     session.define(filled, _GATHER, (joined, session.tape.constant(positions)))
     return result
 
 
 def moving(handler: Handler, count: int) -> Handler:
-    """For a function of `MOVES`, which `handler` follows for other arrays."""
+    """Extend the handler of a function in `MOVES` to structured arrays."""
 
-    def either(session: Session, call: Call) -> Any:
+    def either(session: Session, call: Call) -> object:
         first = call.args[0] if call.args else None
         if not are_records(first[0] if type(first) in (list, tuple) and first else first):
             return handler(session, call)
         others = call.args[count:]
-        if session.touches(*others, *call.kwargs.values()) or (
-            others and call.function is np.array
-        ):
+        may_convert = others and call.function is np.array
+        if session.touches(*others, *call.kwargs.values()) or may_convert:
             raise Unsupported
         kwargs = {name: thing for name, thing in call.kwargs.items() if name != "dtype"}
         function = np.copy if call.function.__name__ == "copy" else call.function
@@ -88,31 +89,30 @@ def moving(handler: Handler, count: int) -> Handler:
 
 
 def sorting(handler: Handler) -> Handler:
-    """For `np.sort` and the method, which sorts in place."""
+    """Extend the handler of `np.sort`, or of the method that sorts in place, to records."""
 
-    def either(session: Session, call: Call) -> Any:
+    def either(session: Session, call: Call) -> object:
         if not call.args or not are_records(array := call.args[0]) or array.ndim != 1:
             return handler(session, call)
         order = np.argsort(*call.args, **call.kwargs)
         session.unguardable(session.causes([array]))
-        return _moved(
-            session, call, array, lambda _: order, None if call.function is np.sort else array
-        )
+        target = None if call.function is np.sort else array
+        return _moved(session, call, array, lambda _: order, target)
 
     return either
 
 
-def get_item(session: Session, call: Call) -> Any:
+def get_item(session: Session, call: Call) -> object:
     array, key = call.args
     return _moved(session, call, array, lambda numbers: numbers[key])
 
 
-def set_item(session: Session, call: Call) -> Any:
+def set_item(session: Session, call: Call) -> object:
     array, key, new = call.args
     if array.dtype != origin(array)[0].dtype:  # A view of some of the fields.
         raise Unsupported
 
-    def stored(numbers: list[Any]) -> Any:
+    def stored(numbers: list[ndarray]) -> ndarray:
         numbers[0][key] = numbers[1]
         return numbers[0]
 

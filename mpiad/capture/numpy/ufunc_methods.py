@@ -6,7 +6,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from numpy.typing import ArrayLike
 
 from mpiad.capture.dispatch.signatures import Entry, handler_of, recast, with_parameters
 from mpiad.capture.memory.buffers import TRACKED_DTYPES
@@ -15,7 +16,7 @@ from mpiad.capture.session import ARRAY_TYPES, Call, Handler, Session, Unsupport
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op
 
-_REDUCTIONS: dict[Any, Callable[..., Any]] = {
+_REDUCTIONS: dict[np.ufunc, Callable[..., Array]] = {
     np.add: jnp.sum,
     np.multiply: jnp.prod,
     np.maximum: jnp.max,
@@ -26,10 +27,10 @@ _REDUCTIONS: dict[Any, Callable[..., Any]] = {
 _SCATTERS = {np.add: "add", np.subtract: "subtract", np.maximum: "max", np.minimum: "min"}
 
 
-def _scan(ufunc: Any, x: Any, restarts: Any) -> Any:
+def _scan(ufunc: np.ufunc, x: Array, restarts: Array) -> Array:
     """The running result along the first axis, which begins anew wherever `restarts` says."""
 
-    def step(total: Any, given: Any) -> tuple[Any, Any]:
+    def step(total: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
         item, restart = given
         total = jnp.where(restart, item, ufunc_table.JAX[ufunc](total, item).astype(x.dtype))
         return total, total
@@ -37,15 +38,20 @@ def _scan(ufunc: Any, x: Any, restarts: Any) -> Any:
     return jnp.concatenate([x[:1], lax.scan(step, x[0], (x[1:], restarts[1:]))[1]])
 
 
-def _accumulate(ufunc: Any, array: Any, axis: int = 0) -> Any:
+def _accumulate(ufunc: np.ufunc, array: Array, axis: int = 0) -> Array:
     if ufunc is np.add or ufunc is np.multiply:
         return (jnp.cumsum if ufunc is np.add else jnp.cumprod)(array, axis)
-    return jnp.moveaxis(
-        _scan(ufunc, jnp.moveaxis(array, axis, 0), jnp.zeros(array.shape[axis], bool)), 0, axis
-    )
+    totals = _scan(ufunc, jnp.moveaxis(array, axis, 0), jnp.zeros(array.shape[axis], bool))
+    return jnp.moveaxis(totals, 0, axis)
 
 
-def _reduce(ufunc: Any, array: Any, axis: Any = 0, keepdims: bool = False, **options: Any) -> Any:
+def _reduce(
+    ufunc: np.ufunc,
+    array: Array,
+    axis: int | tuple[int, ...] | None = 0,
+    keepdims: bool = False,
+    **options: Any,
+) -> Array:
     if ufunc in _REDUCTIONS:
         return _REDUCTIONS[ufunc](array, axis, keepdims=keepdims, **options)
     axes = tuple(range(array.ndim) if axis is None else np.atleast_1d(axis).tolist())
@@ -57,13 +63,17 @@ def _reduce(ufunc: Any, array: Any, axis: Any = 0, keepdims: bool = False, **opt
     return jnp.expand_dims(total, axes) if keepdims else total
 
 
-def _outer(ufunc: Any, a: Any, b: Any) -> Any:
+def _outer(ufunc: np.ufunc, a: Array, b: Array) -> Array:
     return ufunc_table.JAX[ufunc](a.reshape(a.shape + (1,) * b.ndim), b)
 
 
 def _reduce_segments(
-    ufunc: Any, array: Any, members: Any, segments: Any, ends: Any, axis: int
-) -> Any:
+    ufunc: np.ufunc, array: Array, members: Array, segments: Array, ends: Array, axis: int
+) -> Array:
+    """Reduce each segment of the items at `members`.
+
+    `segments` has each member's segment, and `ends` the position of each segment's last member.
+    """
     items = jnp.moveaxis(array, axis, 0)[members]
     if ufunc is np.add:
         totals = jnp.zeros((len(ends), *items.shape[1:]), items.dtype).at[segments].add(items)
@@ -73,17 +83,17 @@ def _reduce_segments(
 
 
 @functools.cache
-def _tabled(function: Callable[..., Any], signature: str, ufunc: Any) -> Handler:
+def _tabled(function: Callable[..., Array], signature: str, ufunc: np.ufunc) -> Handler:
+    """The handler of one method of one ufunc, whose JAX version is `function`."""
     if ufunc not in ufunc_table.JAX or ufunc.signature:
         raise Unsupported
     return handler_of(Entry(signature, functools.partial(function, ufunc)))
 
 
-def _method(function: Callable[..., Any], signature: str) -> Handler:
-    def handler(session: Session, call: Call) -> Any:
-        return _tabled(function, signature, call.args[0])(
-            session, recast(call, *call.args[1:], **call.kwargs)
-        )
+def _method(function: Callable[..., Array], signature: str) -> Handler:
+    def handler(session: Session, call: Call) -> object:
+        ufunc, *args = call.args
+        return _tabled(function, signature, ufunc)(session, recast(call, *args, **call.kwargs))
 
     return handler
 
@@ -92,41 +102,39 @@ def _method(function: Callable[..., Any], signature: str) -> Handler:
 def _reduceat(
     session: Session,
     call: Call,
-    ufunc: Any,
-    array: Any,
-    indices: Any,
+    ufunc: np.ufunc,
+    array: ArrayLike,
+    indices: ArrayLike,
     axis: int = 0,
-    dtype: Any = None,
-    out: Any = None,
-) -> Any:
+    dtype: object = None,
+    out: object = None,
+) -> object:
     starts = np.asarray(indices)
-    if (
-        starts.ndim != 1
-        or starts.dtype.kind not in "iu"
-        or not -np.ndim(array) <= axis < np.ndim(array)
-    ):
+    has_axis = -np.ndim(array) <= axis < np.ndim(array)
+    if starts.ndim != 1 or starts.dtype.kind not in "iu" or not has_axis:
         raise Unsupported
     starts = starts.astype(np.int64)
     lengths = np.maximum(np.diff(starts, append=np.shape(array)[axis]), 1)
-    segments, ends = np.repeat(np.arange(len(starts)), lengths), np.cumsum(lengths)
+    segments = np.repeat(np.arange(len(starts)), lengths)
+    ends = np.cumsum(lengths)
     members = np.arange(len(segments)) + (starts - ends + lengths)[segments]
     handler = _tabled(_reduce_segments, "$array #members #segments #ends axis out", ufunc)
     return handler(session, recast(call, array, members, segments, ends - 1, axis, out))
 
 
 @with_parameters
-def _at(session: Session, call: Call, ufunc: Any, array: Any, key: Any, /, *other: Any) -> None:
+def _at(
+    session: Session, call: Call, ufunc: np.ufunc, array: np.ndarray, key: Any, /, *other: object
+) -> None:
     if (
         ufunc not in ufunc_table.JAX
         or type(array) not in ARRAY_TYPES
         or array.dtype not in TRACKED_DTYPES
     ):
         raise Unsupported
-    tape, value, given = (
-        session.tape,
-        session.operand(array),
-        [session.operand(thing) for thing in other],
-    )
+    tape = session.tape
+    value = session.operand(array)
+    given = [session.operand(thing) for thing in other]
     call.run()
     positions = np.asarray(np.arange(array.size).reshape(array.shape)[key])
     given = [
@@ -135,28 +143,23 @@ def _at(session: Session, call: Call, ufunc: Any, array: Any, key: Any, /, *othe
     ]
     positions = positions.ravel()
     if ufunc in _SCATTERS:
-        value = tape.emit(
-            Op.of(_scatter, how=_SCATTERS[ufunc]),
-            (value, tape.constant(positions), *given),
-            value.type,
-        )
+        op = Op.of(_scatter, how=_SCATTERS[ufunc])
+        value = tape.emit(op, (value, tape.constant(positions), *given), value.type)
     else:
         pending = np.arange(positions.size)
         while pending.size:  # In each round, the first remaining update of every position.
             targets, firsts = np.unique(positions[pending], return_index=True)
             operands = value, tape.constant(targets), tape.constant(pending[firsts]), *given
-            value, pending = (
-                tape.emit(Op.of(_update, ufunc=ufunc), operands, type_of(array)),
-                np.delete(pending, firsts),
-            )
+            value = tape.emit(Op.of(_update, ufunc=ufunc), operands, type_of(array))
+            pending = np.delete(pending, firsts)
     session.assign(array, value)
 
 
-def _scatter(x: Any, positions: Any, updates: Any, *, how: str) -> Any:
+def _scatter(x: Array, positions: Array, updates: Array, *, how: str) -> Array:
     return getattr(jnp.ravel(x).at[positions], how)(updates).reshape(x.shape)
 
 
-def _update(x: Any, targets: Any, chosen: Any, *others: Any, ufunc: Any) -> Any:
+def _update(x: Array, targets: Array, chosen: Array, *others: Array, ufunc: np.ufunc) -> Array:
     new = ufunc_table.JAX[ufunc](*map(tape_ops.gather, (x, *others), (targets, chosen)))
     return tape_ops.scatter(x, tape_ops.cast(new, x.dtype), targets)
 

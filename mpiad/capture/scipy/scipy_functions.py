@@ -125,7 +125,7 @@ def givens(f: Array, g: Array) -> tuple[Array, Array, Array]:
     return f / r, g / r, r
 
 
-def lstsq(a: Array, b: Array, cond: float | None = None, *, shapes: Shapes) -> tuple[Array, ...]:
+def lstsq(a: Array, b: Array, cond: float | None = None, *, shapes: Shapes) -> list[Array]:
     return numpy_functions.lstsq(a, b, -1 if cond is None else cond, shapes=shapes)
 
 
