@@ -12,7 +12,7 @@ passive and made of numbers, strings and dtypes, and a sequence arrives as a tup
     x        static                                                  axis
     $x       an operand, cast to the precision of the real result    $a
     #x       an operand that keeps its dtype                         #where, #indices
-    ~x       like #x, and must be passive                            ~n, a Bessel function's order
+    ~x       like #x, and must be passive                            ~v, a Bessel function's order
     ?x       static if it is an integer or a string, else like $x    ?bins
     *x       a sequence of operands                                  *arrays
     $$x      all remaining positional arguments, as operands         $$operands
@@ -80,7 +80,7 @@ _ARRAYS, _INTEGERS = frozenset({ndarray}), frozenset({int})
 _PRECISIONS = {dtype: np.finfo(dtype).dtype for dtype in TRACKED_DTYPES}
 
 
-class Parameter(NamedTuple):
+class MarkedName(NamedTuple):
     mark: str  # Empty for a static one.
     name: str
 
@@ -123,9 +123,9 @@ class _KnownForm(NamedTuple):
     ops: dict[Hashable, Op]  # By the types of the one result and of the operands.
 
 
-def parse(signature: str) -> list[Parameter]:
+def parse(signature: str) -> list[MarkedName]:
     """The parameters of a signature. Raises ValueError if it is malformed."""
-    parameters: list[Parameter] = []
+    parameters: list[MarkedName] = []
     for word in signature.split():
         if word == "@shapes":
             continue
@@ -139,7 +139,7 @@ def parse(signature: str) -> list[Parameter]:
             raise ValueError(f"{name!r} in {signature!r} must be written {_ALIASES[name]!r}.")
         if any(name == other.name or mark == other.mark == "$$" for other in parameters):
             raise ValueError(f"{word!r} in {signature!r} repeats an earlier parameter.")
-        parameters.append(Parameter(mark, name))
+        parameters.append(MarkedName(mark, name))
     return parameters
 
 
@@ -267,7 +267,7 @@ def _apply(
     return jax.tree.leaves(function(*fill(args), **dict(fill(kwargs))))
 
 
-def _bind(session: Session, signature: list[Parameter], call: Call) -> _Bound:
+def _bind(session: Session, signature: list[MarkedName], call: Call) -> _Bound:
     operands: list[Value] = []
 
     def slot(thing: object, keeps_dtype: bool = False) -> _Slot:
@@ -362,7 +362,7 @@ def form_of(call: Call) -> tuple[Hashable, list[ndarray]]:
     return tuple(form), arrays
 
 
-def _takes_as_operands(signature: list[Parameter], args: Sequence[object]) -> bool:
+def _takes_as_operands(signature: list[MarkedName], args: Sequence[object]) -> bool:
     """Whether each array among the arguments of a form is an operand, whatever it holds."""
     marks = [mark if name != "out" else "" for mark, name in signature]
     return "$$" not in marks and all(

@@ -22,7 +22,7 @@ A = TypeVar("A", np.ndarray, Array)
 def tolerance(dtype: np.dtype) -> float:
     """The relative distance below which two eigenvalues count as one.
 
-    Any closer, rounding would swamp their vectors' slopes.
+    Closer than that, rounding would swamp their vectors' slopes.
     """
     return float(np.finfo(dtype).eps) ** (2 / 3)
 

@@ -106,7 +106,7 @@ class _KnownPositions(dict[Hashable, list[Value | None]]):
 
 
 def _sources_of(session: Session, call: Call) -> list[Value | None]:
-    """For each result, its elements' positions in the source, or None if it has all, in order."""
+    """The positions in the source of each result's elements, or None if it has all, in order."""
     source = call.args[0]
     form, arrays = form_of(call)
     is_plain = form and len(arrays) == 1 and type(source) is ndarray

@@ -72,8 +72,8 @@ def quad(
         raise Unsupported
     limits = [session.operand(a), session.operand(b)]
     marker = Marker(object(), is_counted=True)
-    fractions = list[float]()
-    values = list[float]()
+    fractions: list[float] = []
+    values: list[float] = []
     logged = len(session.log.messages)
     args = args if isinstance(args, tuple) else (args,)
 
@@ -119,11 +119,10 @@ def quad(
 
         slopes = _Slopes(integrand, size, directions, peers, partition)
         tolerance = float(np.clip(options.get("epsrel", 0), _FINEST, _COARSEST))
+        bisections = _BISECTIONS * options.get("limit", 50)
         try:
             with unnoticed(session, footprint), paused():
-                finer, is_needed = slopes.intervals(
-                    abs(b - a), tolerance, _BISECTIONS * options.get("limit", 50)
-                )
+                finer, is_needed = slopes.intervals(abs(b - a), tolerance, bisections)
         except _Unresolved as error:
             return give_up(session, call, result, causes, str(error))
         finer = finer if peers.max(is_needed or not is_the_sum) else None
@@ -189,10 +188,9 @@ class _Slopes:
         self._size = size
         self._directions = directions
         self._peers = peers
-        self._rule = partition
-        self._first = list(
-            zip(partition.centres[partition.is_final], partition.radii[partition.is_final])
-        )
+        self._partition = partition
+        final = partition.is_final
+        self._first = list(zip(partition.centres[final], partition.radii[final]))
 
     def intervals(
         self, length: float, tolerance: float, bisections: int
@@ -237,7 +235,7 @@ class _Slopes:
         """
         step = self._directions.step
         intervals = list(self._first)
-        partition = self._rule
+        partition = self._partition
         shift = step / max(1, length)  # How far the data's change may move one.
 
         def integral(interval: _Interval) -> ndarray:
@@ -267,9 +265,9 @@ class _Slopes:
         """The integrals of the slopes over an interval, and those of their absolute values."""
         centre, radius = interval
         step = self._directions.step
-        points = centre + radius * self._rule.nodes
+        points = centre + radius * self._partition.nodes
         slopes = self._changes(points, self._values(points), step) / step
-        return np.asarray(radius * np.array([slopes, np.abs(slopes)]) @ self._rule.weights)
+        return np.asarray(radius * np.array([slopes, np.abs(slopes)]) @ self._partition.weights)
 
     def _changes(self, points: ndarray, base: ndarray, step: float) -> ndarray:
         changes = [
