@@ -10,6 +10,9 @@ LAYERS = [
         "errors",
         "files",
         "cache",
+        "tables",
+        "mpi_table",
+        "abi",
         "duals",
         "request_model",
         "scripts",
@@ -67,4 +70,6 @@ def test_imports_point_downward():
 
 
 def test_only_one_module_reaches_into_jax():
-    assert {str(path) for path, name in imports() if name.startswith("jax._src")} == {"compat.py"}
+    assert {str(path) for path, name in imports() if name.startswith("jax._src")} == {
+        "compat/jax/internals.py"
+    }

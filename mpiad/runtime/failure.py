@@ -7,12 +7,12 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from types import TracebackType
 from typing import NoReturn
 
 import jax
 
 from mpiad import compat
+from mpiad.compat import cpython
 from mpiad.errors import Error
 from mpiad.runtime import native
 from mpiad.runtime.mpi import MPI
@@ -23,26 +23,22 @@ _FAILED_PROGRAM = (jax.errors.JaxRuntimeError, ValueError, ExceptionGroup)
 
 
 def end_job_on_errors() -> None:
-    previous = sys.excepthook
-
-    def hook(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        try:
-            previous(kind, error, traceback)
-        finally:
-            native.take_error()
-            compat.forget_failed_effects()
-            if not MPI.Is_finalized() and MPI.COMM_WORLD.size > 1:
-                abort()
-
-    sys.excepthook = hook
+    """From now on an uncaught exception ends all ranks, and Ctrl-C breaks into native waits."""
+    cpython.after_uncaught_exceptions(_end_failed_job)
     # A program with a handler of its own may want to go on.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         native.library().mpiad_count_interrupts()
 
 
+def _end_failed_job() -> None:
+    native.take_error()
+    compat.forget_failed_effects()
+    if not MPI.Is_finalized() and MPI.COMM_WORLD.size > 1:
+        abort()
+
+
 def finish_at_exit() -> None:
+    """Have this rank wait for its compiled programs as it ends, and report their failure."""
     atexit.register(_finish)
     # MPI deletes the attributes of COMM_SELF first of all in MPI_Finalize, the latest first.
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _finish()), True)
@@ -66,7 +62,7 @@ def native_errors() -> Iterator[None]:
 
 
 def drain() -> None:
-    """Wait until no compiled program is communicating, so that mpi4py calls cannot race with one."""
+    """Wait until no compiled program is communicating, so that no mpi4py call races with one."""
     with native_errors():
         jax.effects_barrier()
 

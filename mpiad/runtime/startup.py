@@ -8,10 +8,10 @@ import os
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
+from mpiad.compat.cpython import replaced
 from mpiad.errors import Error, located
 from mpiad.runtime import backend, devices, failure, native, settings, waiting
 from mpiad.runtime.mpi import MPI
-from mpiad.runtime.replacing import replaced
 
 _TAPES_SHARE = 0.5
 

@@ -8,7 +8,7 @@ import sysconfig
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1 << 14)
 def is_library(filename: str) -> bool:
     """The first recording asks about every file that is loaded."""
     if filename.startswith(("<frozen", _OWN)):
@@ -17,7 +17,7 @@ def is_library(filename: str) -> bool:
     return _is_installed(os.path.dirname(filename if is_plain else os.path.realpath(filename)))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1 << 12)
 def _is_installed(folder: str) -> bool:
     path = os.path.realpath(folder) + os.sep
     return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep)) or path.startswith(

@@ -5,10 +5,8 @@ import ctypes
 from numpy import ndarray
 from numpy.lib.array_utils import byte_bounds
 
-# Memory as words, from the end of an object's header. So `FIRST_FIELDS[id(thing) >> WORD_BITS]` is
-# the first field.
-FIRST_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
-WORD_BITS = ctypes.sizeof(ctypes.c_size_t).bit_length() - 1
+from mpiad.compat.numpy import FIRST_FIELDS, WORD_BITS
+
 _memcmp = ctypes.PyDLL(None).memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 

@@ -11,6 +11,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from mpiad.errors import Site
+from mpiad.tables import Recent
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Node, Op, Type, Value
 from mpiad.trace.tape_ops import Row
@@ -18,7 +19,8 @@ from mpiad.trace.tape_ops import Row
 _INPUT = -1
 _OP, _SITE, _INPUTS, _OUTPUTS, _TYPE = map(attrgetter, ("op", "site", "inputs", "outputs", "type"))
 _join = itertools.chain.from_iterable
-_sites: dict[str, Site] = {}  # By their scopes, which have no room for a path.
+# The sites that were staged last, by their scopes, which have no room for a path.
+_sites = Recent[str, Site](most=1 << 16)
 
 
 def _scope(site: Site) -> str:

@@ -19,8 +19,8 @@ from typing import Any, ClassVar
 import mpi4py
 import numpy as np
 
+from mpiad.compat.cpython import finding_modules_first, replaced
 from mpiad.runtime.mpi import MPI
-from mpiad.runtime.replacing import replaced
 from mpiad.scripts import is_library
 from mpiad.verifier.modules import Modules
 from mpiad.verifier.mpi import Process
@@ -154,8 +154,7 @@ def shared() -> Iterator[None]:
         stack.callback(_restore_environment, dict(os.environ))
         os.environ.update(MPLBACKEND="agg", MPIAD_PROGRESS="0")
         stack.enter_context(skipped_sleep())
-        sys.meta_path.insert(0, _Finder)
-        stack.callback(sys.meta_path.remove, _Finder)
+        stack.enter_context(finding_modules_first(_Finder))
         yield
 
 

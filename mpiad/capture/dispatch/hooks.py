@@ -1,21 +1,26 @@
 """What instrumented code calls.
 
-Every hook performs the real operation, and with no recording on it does no more.
+`instrument/rewriting.py` turns `a + b` into `__mpiad__.add(a, b, site)`, where `__mpiad__` is this
+module and `site` indexes `sites.SITES`. Every hook performs the real operation, and with no
+recording on it does no more. Where Python's syntax leaves no room for a call, as in `x[i] += 1`, a
+hook returns a stand-in for `x`, whose special methods do the work.
 
-The last argument of each is the number of a site in `sites.SITES`. While integers have a lineage,
-an operator goes to `integers` first, which calls it again with `is_seen`.
+This is the hottest code of a recording. So each hook settles its commonest cases in line before it
+calls a handler, and the recording in progress is in globals, which `recording` and `paused` own.
+
+While integers have a lineage, an operator goes to `integers` first, which calls it again with
+`is_seen`.
 """
 
-import builtins
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from gc import get_count
 from pathlib import Path, PurePath
 from types import FrameType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy import ndarray
@@ -33,35 +38,42 @@ from mpiad.capture.dispatch import (
 from mpiad.capture.dispatch.numbers import FAILURES, FLOATS, REALS, Numbers
 from mpiad.capture.dispatch.operators import SMALLEST_REUSED
 from mpiad.capture.instrument import census, sources
+from mpiad.capture.instrument.rewriting import HOOKS, Pattern
 from mpiad.capture.memory import lineage
 from mpiad.capture.memory.lineage import MANY_DIGITS
 from mpiad.capture.numba import numba_calls
 from mpiad.capture.numpy.ufuncs import DIRECT, NUMERIC, direct
 from mpiad.capture.python import bitwise, integers, keys, patterns, text, threads
 from mpiad.capture.session import Call, Session
+from mpiad.compat import cpython
 from mpiad.errors import Site
 from mpiad.runtime.garbage import YOUNG_OBJECTS
 from mpiad.runtime.mpi import MPI
 from mpiad.trace.sites import SITES
 from mpiad.trace.tape import Marker
 
+T = TypeVar("T")
+
 _SEQUENCES = frozenset({list, tuple, range})
 _RECORDS = frozenset({np.recarray, np.record})
 _MAY_HOLD_TEXT = frozenset({str, bytes, np.str_, tuple, list, dict, type(Path()), type(PurePath())})
-_CONVERSIONS: dict[str, Callable[[Any], str]] = {"s": str, "r": repr, "a": ascii}
-_COUNTS_EVERY_REFERENCE = sys.version_info < (3, 14)
+_CONVERSIONS: dict[str, Callable[[object], str]] = {"s": str, "r": repr, "a": ascii}
 _CALLERS_IN_A_LOOP_KEY = 8
 _ON_NUMBERS = frozenset(map(id, (*numbers.FUNCTIONS, *numbers.DECISIONS, *numbers.CONVERSIONS)))
 _ROUNDING = frozenset(map(id, integers.ROUNDING_FUNCTIONS))
 
+_IDLE = sources.CodePatcher(None)
+
+# The globals that each simulated rank needs its own of, with their values outside a recording.
+PER_RANK = {"_session": None, "_numbers": None, "_patcher": _IDLE}
 _session: Session | None = None
-_numbers: Numbers | None = None
-_swap: sources.CodePatcher = sources.CodePatcher(None)
-# Those in which integers have a lineage. The verifier's ranks record in turns.
+_numbers: Numbers | None = None  # Those of `_session`.
+_patcher = _IDLE
+# The open sessions in which integers have a lineage. The verifier's ranks record in turns.
 _digits: set[Session] = set()
 
 # For good: a closure that is made during a recording keeps its instrumented code.
-builtins.__mpiad__ = sys.modules[__name__]  # type: ignore[attr-defined]
+cpython.add_builtin(HOOKS, sys.modules[__name__])
 
 
 def current() -> Session | None:
@@ -69,35 +81,38 @@ def current() -> Session | None:
 
 
 @contextmanager
-def recording(session: Session, swap: sources.CodePatcher) -> Iterator[None]:
-    global _session, _numbers, _swap
+def recording(session: Session, patcher: sources.CodePatcher) -> Iterator[None]:
+    """Instrument the user's functions, and record what they do in the block into the session."""
+    global _session, _numbers, _patcher
     try:
-        functions, windows = census.take(swap)
+        functions, windows = census.take(patcher)
         session.log.windows = [window for window in windows if window is not MPI.WIN_NULL]
-        swap.everything(functions)
-        _session, _numbers, _swap = session, session.numbers, swap
+        patcher.everything(functions)
+        _session, _numbers, _patcher = session, session.numbers, patcher
         session.shadow.on_digits = partial(_digits.add, session)
-        numba_calls.prepare(session, swap)
+        numba_calls.prepare(session, patcher)
         threads.begin(session)
-        with swap.loading_modules(_loading), interruptions.postponed():
+        with patcher.loading_modules(_loading), interruptions.postponed():
             yield
         threads.end(session)
     finally:
-        _session, _numbers, session.is_over = None, None, True
+        _session, _numbers, _patcher = None, None, _IDLE
+        session.is_over = True
         session.shadow.on_digits = lambda: None
         _digits.discard(session)
-        swap.undo()
+        patcher.undo()
 
 
 @contextmanager
 def paused() -> Iterator[None]:
     """Nothing is recorded in the block, which may make a recording of its own."""
-    global _session, _numbers, _swap
-    held, _session, _numbers = (_session, _numbers, _swap), None, None
+    global _session, _numbers, _patcher
+    held = _session, _numbers, _patcher
+    _session = _numbers = None
     try:
         yield
     finally:
-        _session, _numbers, _swap = held
+        _session, _numbers, _patcher = held
 
 
 def _loading(path: str) -> None:
@@ -106,18 +121,17 @@ def _loading(path: str) -> None:
 
 
 def _binary(name: str) -> Callable[[Any, Any, int], Any]:
+    """Make the hook of an arithmetic operator or a comparison, by its name in `operator`."""
     real, operation = getattr(operator, name), numbers.OPERATORS.get(name)
     decides = name in operators.COMPARISONS or name.endswith("floordiv")
     ufunc = operators.BINARY[name] if operators.BINARY[name] in DIRECT else None
-    in_place = (
-        f"i{name}" if name in ("add", "sub", "mul", "truediv") and _COUNTS_EVERY_REFERENCE else None
-    )
+    may_reuse = name in ("add", "sub", "mul", "truediv") and cpython.COUNTS_EVERY_REFERENCE
+    in_place = f"i{name}" if may_reuse else None
 
     def hook(a: Any, b: Any, site: int, is_seen: bool = False) -> Any:
         if _digits and _session and not is_seen:
-            return integers.operate(
-                _session, name, partial(hook, a, b, site, True), (a, b), SITES[site]
-            )
+            again = partial(hook, a, b, site, True)
+            return integers.operate(_session, name, again, (a, b), SITES[site])
         first, second = type(a), type(b)
         if _session is None or (first is int and second is int):
             return real(a, b)
@@ -127,8 +141,7 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
                     return _numbers.decided(real, (a, b), site)
                 if operation and _numbers.computed(operation, result := real(a, b), a, b, site):
                     return result
-            # Like NumPy, reuse a temporary. The hook's own reference to it would keep NumPy from
-            # doing so.
+            # Reuse a temporary as NumPy would, if the hook's own reference did not prevent it.
             is_large = first is ndarray and a.nbytes >= SMALLEST_REUSED
             if (
                 is_large
@@ -137,12 +150,10 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
                 and operators.can_hold_result(a, b)
             ):
                 return _OPERATORS[in_place](a, b, site, True)
-            is_plain = ufunc and first in NUMERIC and second in NUMERIC
-            if (
-                is_plain
-                and (result := direct(_session, ufunc, real, SITES[site], a, b)) is not None
-            ):
-                return result
+            if ufunc and first in NUMERIC and second in NUMERIC:
+                result = direct(_session, ufunc, real, SITES[site], a, b)
+                if result is not None:
+                    return result
             if first in _MAY_HOLD_TEXT:
                 return _on_text(_session, name, a, b, SITES[site])
             return operators.binary(_session, name, a, b, SITES[site])
@@ -153,6 +164,7 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
             raise
 
     def dividing(a: Any, b: Any, site: int) -> Any:
+        """For `//` and `%`, whose result may carry a float's digits into an integer."""
         if _session is None or (type(a) is int and type(b) is int and not _digits):
             return real(a, b)
         if (
@@ -167,7 +179,8 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
     return dividing if name.endswith(("floordiv", "mod")) else hook
 
 
-def _on_text(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
+def _on_text(session: Session, name: str, a: Any, b: object, site: Site) -> object:
+    """Apply an operator whose left operand is text, or a container that may hold some."""
     result = operators.binary(session, name, a, b, site)
     if name in operators.COMPARISONS:
         lineage.decides(session, [a, b], site)
@@ -175,15 +188,15 @@ def _on_text(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
         if result is (name == "eq"):
             keys.compared(session, a, b, site)
         return result
-    return (
-        result if isinstance(a, tuple | list | dict) else text.operated(session, name, a, b, result)
-    )
+    if isinstance(a, tuple | list | dict):
+        return result
+    return text.operated(session, name, a, b, result)
 
 
-def _bitwise(name: str) -> Callable[[Any, Any, int], Any]:
+def _bitwise(name: str) -> Callable[[object, object, int], object]:
     real = bitwise.BINARY[name]
 
-    def hook(a: Any, b: Any, site: int) -> Any:
+    def hook(a: object, b: object, site: int) -> object:
         if _session is None or (type(a) is int and type(b) is int and not _digits):
             return real(a, b)
         return bitwise.apply(_session, name, (a, b), SITES[site])
@@ -191,32 +204,28 @@ def _bitwise(name: str) -> Callable[[Any, Any, int], Any]:
     return hook
 
 
-def invert(a: Any, site: int) -> Any:
+def invert(a: Any, site: int) -> object:
     return ~a if _session is None else bitwise.apply(_session, "invert", (a,), SITES[site])
 
 
-def scaled(number: Any, scale: Any, is_reciprocal: bool, is_literal: bool, site: int) -> Any:
-    """A number that is about to be scaled, rounded at the site, and scaled back."""
+def scaled(number: T, scale: object, is_reciprocal: bool, is_literal: bool, site: int) -> T:
+    """Note a number that is about to be scaled, rounded at the site, and scaled back."""
     if _session is not None:
-        integers.expect_step(
-            _session, number if is_literal else None, scale, is_reciprocal, SITES[site]
-        )
+        known = number if is_literal else None
+        integers.expect_step(_session, known, scale, is_reciprocal, SITES[site])
     return number
 
 
-def _unary(name: str) -> Callable[[Any, int], Any]:
+def _unary(name: str) -> Callable[[object, int], object]:
     real, operation = getattr(operator, name), numbers.OPERATORS.get(name)
 
-    def hook(a: Any, site: int, is_seen: bool = False) -> Any:
+    def hook(a: Any, site: int, is_seen: bool = False) -> object:
         if _digits and _session and not is_seen:
             return integers.operate(_session, name, partial(hook, a, site, True), (a,), SITES[site])
-        if (
-            _numbers
-            and operation
-            and type(a) in REALS
-            and _numbers.computed(operation, result := real(a), a, a, site)
-        ):
-            return result
+        if _numbers and operation and type(a) in REALS:
+            result = real(a)
+            if _numbers.computed(operation, result, a, a, site):
+                return result
         return real(a) if _session is None else operators.unary(_session, name, a, SITES[site])
 
     return hook
@@ -228,6 +237,7 @@ globals().update(_OPERATORS, neg=_unary("neg"), pos=_unary("pos"))
 
 
 def call(function: Any, site: int) -> Any:
+    """What the program is to call in the function's place."""
     if _session is None:
         return function
     if (
@@ -237,19 +247,17 @@ def call(function: Any, site: int) -> Any:
     ):
         return function
     if _numbers and id(function) in _ON_NUMBERS:
-        called = _numbers.call(
-            function, partial(calls.intercept, _session, _swap, function, SITES[site]), site
-        )
-        return (
-            integers.rounding_numbers(_session, called, SITES[site])
-            if id(function) in _ROUNDING
-            else called
-        )
-    called = calls.intercept(_session, _swap, function, SITES[site])
+        otherwise = partial(calls.intercept, _session, _patcher, function, SITES[site])
+        called = _numbers.call(function, otherwise, site)
+        if id(function) in _ROUNDING:
+            return integers.rounding_numbers(_session, called, SITES[site])
+        return called
+    called = calls.intercept(_session, _patcher, function, SITES[site])
     return _session.on_call(function, called, SITES[site]) if _session.on_call else called
 
 
-def truth(value: Any, site: int) -> Any:
+def truth(value: T, site: int) -> T:
+    """Note a value that a branch is about to test."""
     if _numbers and type(value) in REALS:
         _numbers.decided(bool, (value,), site)
     elif _session is not None and type(value) not in (bool, np.bool_):
@@ -257,8 +265,8 @@ def truth(value: Any, site: int) -> Any:
     return value
 
 
-def pinned(value: Any, site: int) -> Any:
-    """An operand of a comparison that no guard describes."""
+def pinned(value: T, site: int) -> T:
+    """Note an operand of a comparison that no guard describes."""
     if _session is not None:
         operators.pin(_session, value, SITES[site])
         if isinstance(value, str | bytes | list | tuple):
@@ -266,40 +274,37 @@ def pinned(value: Any, site: int) -> Any:
     return value
 
 
-def contains(part: Any, container: Any, site: int) -> bool:
+def contains(part: object, container: Any, site: int) -> bool:
     is_in = pinned(part, site) in pinned(container, site)
     if _session is not None:
-        keys.contained(
-            _session, container, part, is_in, partial(_OPERATORS["eq"], site=site), SITES[site]
-        )
+        equals = partial(_OPERATORS["eq"], site=site)
+        keys.contained(_session, container, part, is_in, equals, SITES[site])
     return is_in
 
 
 def building(site: int) -> int:
-    """Before a display or a comprehension whose keys pass through `key` or `member`, and which goes
-    to `built`.
-    """
+    """Begin a set or a dict, whose keys will pass through `key` or `member`. `built` ends it."""
     return 0 if _session is None else keys.building(_session)
 
 
-def key(thing: Any, site: int) -> Any:
+def key(thing: object, site: int) -> object:
     return thing if _session is None else keys.offered(_session, thing)
 
 
-def member(thing: Any, site: int) -> Any:
+def member(thing: object, site: int) -> object:
     return key(pinned(thing, site), site)
 
 
-def members(things: Any, site: int) -> list[Any]:
+def members(things: Iterable[object], site: int) -> list[object]:
     return [member(thing, site) for thing in things]
 
 
-def built(start: int, container: Any, site: int) -> Any:
+def built(start: int, container: Any, site: int) -> object:
     return container if _session is None else keys.built(_session, container, start)
 
 
-def field(thing: Any, conversion: str, spec: str, site: int) -> str:
-    """A part of an f-string."""
+def field(thing: object, conversion: str, spec: str, site: int) -> str:
+    """Format one field of an f-string."""
     shown = format(_CONVERSIONS[conversion](thing) if conversion else thing, spec)
     return shown if _session is None else text.field(_session, thing, shown, spec)
 
@@ -308,63 +313,66 @@ def joined(parts: tuple[str, ...], site: int) -> str:
     return "".join(parts) if _session is None else text.joined(_session, "".join(parts), parts)
 
 
-def subject(thing: Any, site: int) -> Any:
-    """That of a `match` whose patterns compare values."""
+def subject(thing: T, site: int) -> T:
+    """Note the subject of a `match` whose patterns compare values."""
     if _session is not None:
         keys.decides(_session, thing, SITES[site])
     return thing
 
 
-def matched(thing: Any, values: tuple[Any, ...], site: int) -> None:
+def matched(thing: object, values: tuple[object, ...], site: int) -> None:
+    """Note that a `case` has matched its subject, by comparing with these values."""
     if _session is not None:
         patterns.matched(_session, thing, values, partial(_OPERATORS["eq"], site=site), SITES[site])
 
 
-def bound(thing: Any, part: Any, attribute: str, site: int) -> Any:
-    return (
-        part if _session is None else patterns.bound(_session, thing, part, attribute, SITES[site])
-    )
+def bound(thing: object, part: object, attribute: str, site: int) -> object:
+    """The value for a name to which a `case` has bound a part of its subject."""
+    if _session is None:
+        return part
+    return patterns.bound(_session, thing, part, attribute, SITES[site])
 
 
-def unpack(value: Any, pattern: Any, site: int) -> Any:
+def unpack(value: object, pattern: Pattern, site: int) -> object:
     return value if _session is None else iteration.unpack(_session, value, pattern, SITES[site])
 
 
-def entries(mapping: Any, site: int) -> Any:
-    """The operand of `**`."""
+def entries(mapping: object, site: int) -> object:
+    """What to unpack in place of the operand of `**`."""
     return mapping if _session is None else indexing.entries(_session, mapping, SITES[site])
 
 
-def loop(iterable: Any, pattern: Any, site: int) -> Any:
+def loop(iterable: object, pattern: Pattern, site: int) -> object:
     if _session is None:
         return iterable
-    return iteration.loop(
-        _session, iterable, pattern, SITES[site], is_counted=type(iterable) is range
-    )
+    is_counted = type(iterable) is range
+    return iteration.loop(_session, iterable, pattern, SITES[site], is_counted=is_counted)
 
 
-def fixed_loop(iterable: Any, pattern: Any, site: int) -> Any:
-    """One over a range of literals."""
-    return (
-        iterable if _session is None else iteration.loop(_session, iterable, pattern, SITES[site])
-    )
+def fixed_loop(iterable: object, pattern: Pattern, site: int) -> object:
+    """Like `loop`, for a range of literals."""
+    if _session is None:
+        return iterable
+    return iteration.loop(_session, iterable, pattern, SITES[site])
 
 
 class entered:
     """A context manager whose `as` target unpacks."""
 
-    def __init__(self, manager: Any, pattern: Any, site: int) -> None:
+    def __init__(
+        self, manager: AbstractContextManager[object], pattern: Pattern, site: int
+    ) -> None:
         self.manager, self.pattern, self.site = manager, pattern, site
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> object:
         return unpack(self.manager.__enter__(), self.pattern, self.site)
 
-    def __exit__(self, *error: Any) -> Any:
+    def __exit__(self, *error: Any) -> bool | None:
         return self.manager.__exit__(*error)
 
 
 def again(site: int) -> bool:
-    """The head of a `while` loop.
+    """Mark an iteration of a `while` loop.
 
     Its callers tell this run of the loop from one in another part of the program.
     """
@@ -379,8 +387,8 @@ def again(site: int) -> bool:
     return True
 
 
-def at(container: Any, key: Any, site: int) -> Any:
-    """`container[key]`."""
+def at(container: Any, key: Any, site: int) -> object:
+    """Read `container[key]`."""
     kind = type(container)
     if _session is None or kind in _SEQUENCES:
         return container[key]
@@ -398,12 +406,10 @@ def at(container: Any, key: Any, site: int) -> Any:
         ):
             _session.tape.site = SITES[site]
             return indexing.select(_session, container, buffer, key)
-        if (
-            buffer
-            and _numbers
-            and (number := _numbers.read(container, buffer, key, site)) is not None
-        ):
-            return number
+        if buffer and _numbers:
+            number = _numbers.read(container, buffer, key, site)
+            if number is not None:
+                return number
         if not _digits and indexing.is_basic(key) and type(view := container[key]) is np.ndarray:
             return view
     elif kind is dict:
@@ -419,14 +425,15 @@ def at(container: Any, key: Any, site: int) -> Any:
     return _perform(indexing.get_item, operator.getitem, SITES[site], container, key)
 
 
-def item(container: Any, site: int) -> Any:
-    return (
-        container if _session is None or type(container) in _SEQUENCES else _Items(container, site)
-    )
+def item(container: object, site: int) -> object:
+    """What to index in the container's place, where `at` cannot: in a store, or with a slice."""
+    if _session is None or type(container) in _SEQUENCES:
+        return container
+    return _Items(container, site)
 
 
 def viewed(container: Any, site: int) -> Any:
-    """For a read whose index has only slices and literal integers.
+    """Like `item`, for a read whose index has only slices and literal integers.
 
     A view of an array records nothing.
     """
@@ -441,11 +448,13 @@ def viewed(container: Any, site: int) -> Any:
     return container
 
 
-def sliced(container: Any, site: int) -> Any:
+def sliced(container: object, site: int) -> object:
+    """Like `item`, for an index that starts with a slice, which a list must not take unseen."""
     return container if _session is None else _Items(container, site)
 
 
-def attribute(thing: Any, site: int) -> Any:
+def attribute(thing: object, site: int) -> object:
+    """What to take an attribute of in the thing's place."""
     if _session is None:
         return thing
     shadow = _session.shadow
@@ -455,24 +464,31 @@ def attribute(thing: Any, site: int) -> Any:
     return _Attributes(thing, SITES[site]) if is_watched or properties.has_any(thing) else thing
 
 
-def interior(thing: Any, site: int) -> Any:
+def interior(thing: object, site: int) -> object:
+    """Like `attribute`, for one such as `real` or `flat`, which leads into an array's memory."""
     is_array = _session is not None and isinstance(thing, np.ndarray)
     return _Attributes(thing, SITES[site]) if is_array else attribute(thing, site)
 
 
-def updated_item(container: Any, site: int) -> Any:
+def updated_item(container: object, site: int) -> object:
+    """Like `item`, for the target of an augmented assignment."""
     return container if _session is None else _UpdatedItems(container, site)
 
 
-def updated_attribute(thing: Any, site: int) -> Any:
+def updated_attribute(thing: object, site: int) -> object:
+    """Like `attribute`, for the target of an augmented assignment."""
     return thing if _session is None else _UpdatedAttributes(thing, site)
 
 
 def _perform(
-    handler: Callable[[Session, Call], Any], real: Callable[..., Any], site: Site, *args: Any
-) -> Any:
-    """A stand-in can outlive its recording, in a generator that is suspended in the middle of a
-    statement.
+    handler: Callable[[Session, Call], object],
+    real: Callable[..., object],
+    site: Site,
+    *args: object,
+) -> object:
+    """Call `real(*args)`, through its handler if a recording is on.
+
+    A stand-in can outlive its recording, in a generator that is suspended within a statement.
     """
     if _session is None:
         return real(*args)
@@ -481,13 +497,14 @@ def _perform(
 
 
 class _Items:
+    """Stands in for a container that is about to be indexed."""
+
     __slots__ = ("container", "site")
 
     def __init__(self, container: Any, site: int) -> None:
         self.container, self.site = container, site
 
-    def __getitem__(self, key: Any) -> Any:
-        """For an index that has a slice in it."""
+    def __getitem__(self, key: Any) -> object:
         if (
             type(self.container) is ndarray
             and not _digits
@@ -514,16 +531,16 @@ class _Items:
         if not (is_number and _numbers and _numbers.write(container, key, value, self.site)):
             _perform(indexing.set_item, operator.setitem, SITES[self.site], container, key, value)
 
-    def __delitem__(self, key: Any) -> None:
+    def __delitem__(self, key: object) -> None:
         del self.container[key]
 
 
 class _Holder:
-    """Has no attributes of its own that could hide those of the thing that it stands for."""
+    """A stand-in with no attributes of its own, which could hide those of the real thing."""
 
     __slots__ = ("_held",)
 
-    def __init__(self, *held: Any) -> None:
+    def __init__(self, *held: object) -> None:
         object.__setattr__(self, "_held", held)
 
 
@@ -532,11 +549,11 @@ def _held(holder: _Holder) -> Any:
 
 
 class _Attributes(_Holder):
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         thing, site = _held(self)
         return _perform(indexing.get_attribute, getattr, site, thing, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         thing, site = _held(self)
         _perform(indexing.set_attribute, setattr, site, thing, name, value)
 
@@ -547,7 +564,7 @@ class _Attributes(_Holder):
 class _UpdatedItems(_Items):
     __slots__ = ()
 
-    def __getitem__(self, key: Any) -> "_Operand":
+    def __getitem__(self, key: object) -> "_Operand":
         return _Operand(at(self.container, key, self.site), self.site)
 
 
@@ -556,7 +573,7 @@ class _UpdatedAttributes(_Holder):
         thing, site = _held(self)
         return _Operand(getattr(interior(thing, site), name), site)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(interior(*_held(self)), name, value)
 
 
@@ -565,17 +582,18 @@ class _Operand:
 
     __slots__ = ("site", "value")
 
-    def __init__(self, value: Any, site: int) -> None:
+    def __init__(self, value: object, site: int) -> None:
         self.value, self.site = value, site
 
     def __contains__(self, part: "_Operand") -> bool:
         return contains(part.value, self.value, self.site)
 
 
-def _operand_method(hook: Callable[[Any, Any, int], Any]) -> Callable[[_Operand, Any], Any]:
-    return lambda self, other: hook(
-        self.value, other.value if type(other) is _Operand else other, self.site
-    )
+def _operand_method(hook: Callable[..., object]) -> Callable[[_Operand, object], object]:
+    def method(self: _Operand, other: object) -> object:
+        return hook(self.value, other.value if type(other) is _Operand else other, self.site)
+
+    return method
 
 
 for _name, _hook in _OPERATORS.items():
@@ -587,12 +605,12 @@ chained = _Operand
 class term:
     """An operand of a long formula, and the operator before it.
 
-    `<` applies that to the result so far.
+    `<` applies that operator to the result so far.
     """
 
     __slots__ = ("name", "site", "value")
 
-    def __init__(self, value: Any, name: str, site: int) -> None:
+    def __init__(self, value: object, name: str, site: int) -> None:
         self.value, self.name, self.site = value, name, site
 
     def __lt__(self, following: "term") -> "term":
@@ -600,5 +618,6 @@ class term:
         return following
 
 
-def total(last: term, site: int) -> Any:
+def total(last: term, site: int) -> object:
+    """The result of a long formula."""
     return last.value

@@ -1,24 +1,16 @@
-"""Finding rounding by hand in source code: a number is scaled, rounded to a whole number, and
-scaled back.
+"""Finding rounding by hand in source code, as in `round(x * 100) / 100` or `x - x % step`.
+
+A number is scaled, rounded to a whole number, and scaled back. The search starts at the operation
+that may scale back, and follows its operand down through rounding, conversions and offsets, until
+it meets the opposite scaling.
 """
 
 import ast
 import math
 from typing import Any, NamedTuple
 
-_ROUNDING = {
-    "int",
-    "round",
-    "around",
-    "rint",
-    "floor",
-    "ceil",
-    "trunc",
-    "fix",
-    "astype",
-    "int32",
-    "int64",
-}
+_ROUNDING = {"round", "around", "rint", "floor", "ceil", "trunc", "fix"}
+_ROUNDING |= {"int", "astype", "int32", "int64"}
 _TRANSPARENT = {"float", "float64", "abs", "array", "asarray"}
 _SIMPLE = (
     ast.Name,
@@ -29,13 +21,14 @@ _SIMPLE = (
     ast.Subscript,
     ast.expr_context,
     ast.operator,
+    ast.unaryop,
 )
 _FARTHEST = 12  # Operations between the two scalings.
 
 
 class Rescaling(NamedTuple):
-    scaling: ast.BinOp
-    unscaled: str  # The name of its field that has the number.
+    scaling: ast.BinOp  # The first of the two scalings.
+    unscaled: str  # The name of its field that has the number: "left" or "right".
     scale: ast.expr
     rounding: ast.expr
     is_reciprocal: bool  # Whether the scale is one over the step.
@@ -49,16 +42,15 @@ def find(node: ast.BinOp, assigned: dict[str, ast.expr], is_subtracted: bool) ->
     In `x - size * round(x / size)` the result is what is left of x, which has its derivative.
     """
     right = node.right
-    if (
-        isinstance(node.op, ast.Sub)
-        and isinstance(right, ast.BinOp)
-        and isinstance(right.op, ast.Mod)
-    ):
+    is_difference = isinstance(node.op, ast.Sub)
+    if is_difference and isinstance(right, ast.BinOp) and isinstance(right.op, ast.Mod):
         is_match = _is_simple(right.right) and _are_equal(node.left, right.left)
         return Rescaling(right, "left", right.right, right, False) if is_match else None
     if not isinstance(node.op, ast.Mult | ast.Div):
         return None
-    sides = [(node.left, right), *([(right, node.left)] if isinstance(node.op, ast.Mult) else [])]
+    sides = [(node.left, right)]
+    if isinstance(node.op, ast.Mult):
+        sides.append((right, node.left))
     for whole, factor in sides:
         found = _search(whole, factor, isinstance(node.op, ast.Div), assigned)
         if found and (found.is_reciprocal or not is_subtracted):
@@ -85,7 +77,9 @@ def _search(
             node = node.right if isinstance(node.left, ast.Constant) else node.left
         elif isinstance(node.op, ast.FloorDiv) and getattr(node.right, "value", None) == 1:
             node, rounding = node.left, node
-        elif rounding := node if isinstance(node.op, ast.FloorDiv) else rounding:
+        elif rounding or isinstance(node.op, ast.FloorDiv):
+            if rounding is None or isinstance(node.op, ast.FloorDiv):
+                rounding = node
             found = _undone(node, factor, divides, rounding)
             # On a line of its own, `i = int(x / dx)` is a cell's index.
             return found if found and (found.is_reciprocal or not is_named) else None
@@ -99,6 +93,7 @@ def _search(
 def _undone(
     node: ast.BinOp, factor: ast.expr, divides: bool, rounding: ast.expr
 ) -> Rescaling | None:
+    """The rescaling, if multiplying or dividing by the factor undoes this operation."""
     multiplies = isinstance(node.op, ast.Mult)
     if not multiplies and not isinstance(node.op, ast.Div | ast.FloorDiv):
         return None
@@ -107,25 +102,23 @@ def _undone(
             is_undone = _is_simple(scale) and _are_equal(scale, factor)
         else:
             numbers: list[Any] = [getattr(literal, "value", None) for literal in (scale, factor)]
-            is_undone = all(isinstance(n, int | float) for n in numbers) and math.isclose(
-                math.prod(numbers), 1
-            )
+            are_literals = all(isinstance(n, int | float) for n in numbers)
+            is_undone = are_literals and math.isclose(math.prod(numbers), 1)
         if is_undone:
             return Rescaling(node, field, scale, rounding, multiplies)
     return None
 
 
 def _name(node: ast.expr) -> str:
+    """The name of the function or method that the node calls, if it is a call."""
     function = getattr(node, "func", None)
     return getattr(function, "attr", None) or getattr(function, "id", "")
 
 
 def _is_simple(node: ast.expr) -> bool:
-    """Whether it is short, and can be evaluated once more."""
+    """Whether the expression is short, and can be evaluated once more."""
     nodes = list(ast.walk(node))
-    return len(nodes) <= 2 * _FARTHEST and all(
-        isinstance(part, (*_SIMPLE, ast.unaryop)) for part in nodes
-    )
+    return len(nodes) <= 2 * _FARTHEST and all(isinstance(part, _SIMPLE) for part in nodes)
 
 
 def _are_equal(a: ast.expr, b: ast.expr) -> bool:

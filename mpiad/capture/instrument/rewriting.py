@@ -8,11 +8,17 @@ may have thousands of terms.
 import ast
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from mpiad.capture.instrument import rescaling
 
-HOOKS = "__mpiad__"
+N = TypeVar("N", bound=ast.AST)
+# How a target unpacks: None if it does not, or else an entry for each element, `...` if starred.
+Pattern: TypeAlias = "tuple[Pattern | EllipsisType, ...] | None"
+_Located: TypeAlias = ast.expr | ast.stmt | ast.pattern | ast.keyword
+
+HOOKS = "__mpiad__"  # The builtin under which instrumented code finds `dispatch/hooks.py`.
 _TEMPORARY, _SUBJECT = "__mpiad_value__", "__mpiad_subject__"
 
 _BINARY = {
@@ -49,7 +55,7 @@ _DEEPEST_CHAIN = 40  # Python compiles a tree less deep than the source that it 
 
 
 def instrument(tree: ast.Module, register_site: Callable[[int, str], int]) -> ast.Module:
-    """Changes the tree in place.
+    """Rewrite the tree in place, and return it.
 
     `register_site(line, variable)` gives the number that hooks are called with.
     """
@@ -67,33 +73,36 @@ def instrument(tree: ast.Module, register_site: Callable[[int, str], int]) -> as
     return tree
 
 
-def _places(tree: ast.AST) -> Iterator[tuple[ast.AST, ast.AST, str, int | None]]:
-    """Each node with its parent, its field and its index there: parents first, and from left to
-    right.
-    """
-    pending: list[tuple[ast.AST, ast.AST, str, int | None]] = [(tree, tree, "", None)]
+class _Place(NamedTuple):
+    node: ast.AST
+    parent: ast.AST
+    field: str
+    position: int | None  # If the field is a list.
+
+
+def _places(tree: ast.AST) -> Iterator[_Place]:
+    """Every node's place, parents first and from left to right."""
+    pending = [_Place(tree, tree, "", None)]
     while pending:
-        yield (place := pending.pop())
-        node, children = place[0], []
+        place = pending.pop()
+        yield place
+        node, children = place.node, []
         for field, value in ast.iter_fields(node):
             if field not in _SKIPPED and type(node).__name__ != "TypeAlias":
                 numbered: Any = enumerate(value) if isinstance(value, list) else [(None, value)]
                 children += [
-                    (child, node, field, index)
+                    _Place(child, node, field, index)
                     for index, child in numbered
                     if isinstance(child, ast.AST)
                 ]
         pending += reversed(children)
 
 
-def _at(original: Any, node: Any) -> Any:
+def _at(original: ast.AST, node: N) -> N:
     return ast.copy_location(node, original)
 
 
-def _pattern(target: ast.expr) -> Any:
-    """How a target unpacks: a tuple with an entry for each element, which is `...` for a starred
-    one.
-    """
+def _pattern(target: ast.expr) -> Pattern:
     if not isinstance(target, ast.Tuple | ast.List):
         return None
     return tuple(
@@ -102,6 +111,7 @@ def _pattern(target: ast.expr) -> Any:
 
 
 def _variable(target: ast.expr) -> str:
+    """The name under which a printed adjoint shows what is assigned to this target."""
     while isinstance(target, ast.Subscript):
         target = target.value
     return target.attr if isinstance(target, ast.Attribute) else getattr(target, "id", "")
@@ -112,17 +122,12 @@ def _is_literal(node: ast.AST | None) -> bool:
 
 
 def _keeps_a_view(index: ast.expr) -> bool:
-    literal = (
-        index.operand
-        if isinstance(index, ast.UnaryOp) and isinstance(index.op, ast.USub)
-        else index
-    )
-    is_basic = isinstance(literal, ast.Constant) and type(literal.value) in (
-        int,
-        type(None),
-        type(...),
-    )
-    return is_basic or isinstance(index, ast.Slice)
+    """Whether this part of an index is sure to be basic: a slice, an integer, None or `...`."""
+    if isinstance(index, ast.Slice):
+        return True
+    if isinstance(index, ast.UnaryOp) and isinstance(index.op, ast.USub):
+        index = index.operand
+    return isinstance(index, ast.Constant) and type(index.value) in (int, type(None), EllipsisType)
 
 
 def _names(node: ast.AST) -> set[str]:
@@ -140,22 +145,28 @@ def _captures(pattern: ast.pattern) -> dict[str, str]:
     return dict(sorted((name, attributes.get(node, "")) for name, node in names if name))
 
 
+def _compared_values(pattern: ast.pattern) -> list[ast.expr]:
+    return [part.value for part in ast.walk(pattern) if isinstance(part, ast.MatchValue)]
+
+
 def _is_range_of_literals(node: ast.expr) -> bool:
     is_range = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "range"
     return is_range and all(map(_is_literal, getattr(node, "args", ())))
 
 
 class _Instrumenter:
-    """A method that is named after a kind of node returns what replaces one, once its children have
-    been replaced.
+    """Rewrites one tree, whose nodes have all been through `survey` first.
+
+    A method that is named after a kind of node returns what replaces such a node. It is called once
+    the node's children have been replaced.
     """
 
     def __init__(self, register_site: Callable[[int, str], int]) -> None:
         self._register_site = register_site
         self._variables: dict[ast.AST, str] = {}  # For the expressions whose result gets a name.
-        # Methods being called, augmented targets, and the links of long chains.
+        # The nodes that get no hook: methods being called, augmented targets, links of long chains.
         self._plain: set[ast.AST] = set()
-        self._chains: dict[ast.AST, list[ast.BinOp]] = {}
+        self._chains: dict[ast.AST, list[ast.BinOp]] = {}  # Long formulas, innermost link first.
         self._fixed_loops: set[ast.AST] = set()
         self._assigned: dict[str, ast.expr] = {}  # In the function that is being surveyed.
         self._subtracted: set[ast.AST] = set()
@@ -170,7 +181,8 @@ class _Instrumenter:
             self._variables |= dict.fromkeys((node, node.value, target), _variable(target))
             if isinstance(node, ast.AugAssign):
                 self._plain.add(target)
-                self._subtracted.update([node.value] if isinstance(node.op, ast.Sub) else [])
+                if isinstance(node.op, ast.Sub):
+                    self._subtracted.add(node.value)
             elif isinstance(target, ast.Name) and target.id not in _names(node.value):
                 self._assigned[target.id] = node.value
         elif isinstance(node, ast.FunctionDef):
@@ -178,17 +190,21 @@ class _Instrumenter:
         elif isinstance(node, ast.For | ast.comprehension) and _is_range_of_literals(node.iter):
             self._fixed_loops.add(node)
         elif isinstance(node, ast.BinOp):
-            self._subtracted.update([node.right] if isinstance(node.op, ast.Sub) else [])
-            if found := rescaling.find(node, self._assigned, node in self._subtracted):
-                self._rescalings[found.scaling] = found._replace(scale=copy.deepcopy(found.scale))
-            links = [node]
-            while node not in self._plain and isinstance(left := links[-1].left, ast.BinOp):
-                links.append(left)
-            if len(links) > _DEEPEST_CHAIN:
-                self._chains[node] = links[::-1]
-                self._plain.update(links[1:])
+            self._survey_operation(node)
 
-    def _hook(self, name: str, at: Any, *args: Any) -> ast.Call:
+    def _survey_operation(self, node: ast.BinOp) -> None:
+        if isinstance(node.op, ast.Sub):
+            self._subtracted.add(node.right)
+        if found := rescaling.find(node, self._assigned, node in self._subtracted):
+            self._rescalings[found.scaling] = found._replace(scale=copy.deepcopy(found.scale))
+        links = [node]
+        while node not in self._plain and isinstance(left := links[-1].left, ast.BinOp):
+            links.append(left)
+        if len(links) > _DEEPEST_CHAIN:
+            self._chains[node] = links[::-1]
+            self._plain.update(links[1:])
+
+    def _hook(self, name: str, at: _Located, *args: Any) -> ast.Call:
         """A call of the hook, with these nodes or constants and the site of `at`."""
         site = self._register_site(at.lineno, self._variables.get(at, ""))
         # Python would report a method's call at the line where the attribute ends.
@@ -198,37 +214,31 @@ class _Instrumenter:
             end_lineno=at.lineno,
             end_col_offset=at.col_offset,
         )
-        function = _at(
-            start, ast.Attribute(_at(start, ast.Name(HOOKS, ast.Load())), name, ast.Load())
-        )
+        hooks = _at(start, ast.Name(HOOKS, ast.Load()))
+        function = _at(start, ast.Attribute(hooks, name, ast.Load()))
         arguments = [
             arg if isinstance(arg, ast.expr) else _at(at, ast.Constant(arg))
             for arg in (*args, site)
         ]
-        return ast.copy_location(ast.Call(function, arguments, []), at)
+        return _at(at, ast.Call(function, arguments, []))
 
     # Operators
 
     def BinOp(self, node: ast.BinOp) -> ast.expr:
         if links := self._chains.get(node):
-            # As a chain of comparisons, which is flat and still evaluates each operand only when
-            # its turn has come.
+            # A chain of comparisons is flat, and still evaluates each operand only in its turn.
             terms: list[ast.expr] = [
                 self._hook("term", link, link.right, _BINARY[type(link.op)]) for link in links
             ]
-            chain = ast.Compare(
-                self._hook("term", node, links[0].left, ""), [ast.Lt() for _ in terms], terms
-            )
+            first = self._hook("term", node, links[0].left, "")
+            chain = ast.Compare(first, [ast.Lt() for _ in terms], terms)
             return self._hook("total", node, _at(node, chain))
         if node in self._plain or (_is_literal(node.left) and _is_literal(node.right)):
             return node
         if found := self._rescalings.get(node):
             facts = found.scale, found.is_reciprocal, _is_literal(found.scale)
-            setattr(
-                node,
-                found.unscaled,
-                self._hook("scaled", found.rounding, getattr(node, found.unscaled), *facts),
-            )
+            scaled = self._hook("scaled", found.rounding, getattr(node, found.unscaled), *facts)
+            setattr(node, found.unscaled, scaled)
         return self._hook(_BINARY[type(node.op)], node, node.left, node.right)
 
     def UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
@@ -244,12 +254,10 @@ class _Instrumenter:
             return self._hook(names[0], node, node.left, *node.comparators)
         if len(names) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn):
             test = self._hook("contains", node, node.left, *node.comparators)
-            return (
-                test
-                if isinstance(node.ops[0], ast.In)
-                else ast.copy_location(ast.UnaryOp(ast.Not(), test), node)
-            )
-        if not all(is_identity := [isinstance(op, ast.Is | ast.IsNot) for op in node.ops]):
+            is_negated = isinstance(node.ops[0], ast.NotIn)
+            return _at(node, ast.UnaryOp(ast.Not(), test)) if is_negated else test
+        is_identity = [isinstance(op, ast.Is | ast.IsNot) for op in node.ops]
+        if not all(is_identity):
             hook = "pinned" if any(is_identity) else "chained"
             node.left = self._hook(hook, node, node.left)
             node.comparators = [self._hook(hook, node, part) for part in node.comparators]
@@ -262,10 +270,8 @@ class _Instrumenter:
     def AugAssign(self, node: ast.AugAssign) -> ast.stmt:
         target, name = node.target, _BINARY[type(node.op)]
         if isinstance(target, ast.Name):
-            value = self._hook(
-                f"i{name}", node, _at(target, ast.Name(target.id, ast.Load())), node.value
-            )
-            return ast.copy_location(ast.Assign([target], value), node)
+            loaded = _at(target, ast.Name(target.id, ast.Load()))
+            return _at(node, ast.Assign([target], self._hook(f"i{name}", node, loaded, node.value)))
         hook = "updated_item" if isinstance(target, ast.Subscript) else "updated_attribute"
         target.value = self._hook(hook, node, target.value)
         return node
@@ -284,9 +290,8 @@ class _Instrumenter:
     def _key(self, node: ast.expr, hook: str = "key") -> ast.expr:
         if isinstance(node, ast.Starred):
             node.value = self._hook("members", node, node.value)
-        return (
-            node if isinstance(node, ast.Starred | ast.Constant) else self._hook(hook, node, node)
-        )
+            return node
+        return node if _is_literal(node) else self._hook(hook, node, node)
 
     def _built(self, node: ast.expr) -> ast.expr:
         return self._hook("built", node, self._hook("building", node), node)
@@ -305,9 +310,8 @@ class _Instrumenter:
             for key, value in zip(node.keys, node.values)
         ]
         node.keys = [key and self._key(key) for key in node.keys]
-        return (
-            node if all(key is None or _is_literal(key) for key in node.keys) else self._built(node)
-        )
+        has_literal_keys = all(key is None or _is_literal(key) for key in node.keys)
+        return node if has_literal_keys else self._built(node)
 
     def DictComp(self, node: ast.DictComp) -> ast.expr:
         node.key = self._key(node.key)
@@ -329,11 +333,10 @@ class _Instrumenter:
         if node in self._plain:
             return node
         parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-        if isinstance(node.ctx, ast.Load) and not any(
-            isinstance(part, ast.Slice) for part in parts
-        ):
+        is_read = isinstance(node.ctx, ast.Load)
+        if is_read and not any(isinstance(part, ast.Slice) for part in parts):
             return self._hook("at", node, node.value, node.slice)
-        if isinstance(node.ctx, ast.Load) and all(map(_keeps_a_view, parts)):
+        if is_read and all(map(_keeps_a_view, parts)):
             hook = "viewed"
         else:
             hook = "sliced" if parts and isinstance(parts[0], ast.Slice) else "item"
@@ -342,9 +345,8 @@ class _Instrumenter:
 
     def Attribute(self, node: ast.Attribute) -> ast.expr:
         if node not in self._plain:
-            node.value = self._hook(
-                "interior" if node.attr in _INTERIOR else "attribute", node, node.value
-            )
+            hook = "interior" if node.attr in _INTERIOR else "attribute"
+            node.value = self._hook(hook, node, node.value)
         return node
 
     # Iteration, which makes numbers that no other hook sees
@@ -366,6 +368,7 @@ class _Instrumenter:
         if len(patterns) == 1:
             node.value = self._hook("unpack", node, node.value, patterns[0])
             return node
+        # Several targets unpack one value, each in its own way.
         stored, loaded, deleted = (
             _at(node, ast.Name(_TEMPORARY, use())) for use in (ast.Store, ast.Load, ast.Del)
         )
@@ -373,10 +376,8 @@ class _Instrumenter:
             ast.Assign([target], self._hook("unpack", node, loaded, pattern) if pattern else loaded)
             for target, pattern in zip(node.targets, patterns)
         ]
-        return [
-            _at(node, step)
-            for step in (ast.Assign([stored], node.value), *steps, ast.Delete([deleted]))
-        ]
+        statements = [ast.Assign([stored], node.value), *steps, ast.Delete([deleted])]
+        return [_at(node, statement) for statement in statements]
 
     def With(self, node: ast.With) -> ast.stmt:
         for item in node.items:
@@ -405,44 +406,37 @@ class _Instrumenter:
         return node
 
     def Match(self, node: ast.Match) -> ast.stmt:
-        """A pattern is left as it is.
-
-        Its guard starts with hooks that look at what it has compared and bound.
-        """
+        """Leave the patterns as they are, and start each guard with hooks that look at them."""
         at = node.subject
-        subject = _at(at, ast.Name(_SUBJECT, ast.Load()))
-        values = [
-            [part.value for part in ast.walk(c.pattern) if isinstance(part, ast.MatchValue)]
-            for c in node.cases
-        ]
-        value = self._hook("subject", at, at) if any(values) else at
+        compared = [_compared_values(case.pattern) for case in node.cases]
+        value = self._hook("subject", at, at) if any(compared) else at
         node.subject = _at(at, ast.NamedExpr(_at(at, ast.Name(_SUBJECT, ast.Store())), value))
-        for case, compared in zip(node.cases, values):
-            where = case.pattern
-            steps = (
-                [self._hook("matched", where, subject, _at(where, ast.Tuple(compared, ast.Load())))]
-                if compared
-                else []
-            )
-            for name, attribute in (
-                {}
-                if isinstance(where, ast.MatchAs) and not where.pattern
-                else _captures(where).items()
-            ):
-                stored, loaded = (
-                    _at(where, ast.Name(name, use())) for use in (ast.Store, ast.Load)
-                )
-                steps.append(
-                    _at(
-                        where,
-                        ast.NamedExpr(
-                            stored, self._hook("bound", where, subject, loaded, attribute)
-                        ),
-                    )
-                )
-            tests = [_at(where, ast.List([*steps], ast.Load()))] if steps else []
-            tests += [self._hook("truth", case.guard, case.guard)] if case.guard else []
-            case.guard = (
-                _at(where, ast.BoolOp(ast.And(), tests)) if tests[1:] else next(iter(tests), None)
-            )
+        subject = _at(at, ast.Name(_SUBJECT, ast.Load()))
+        for case, values in zip(node.cases, compared):
+            tests: list[ast.expr] = []
+            if steps := self._after_a_match(case.pattern, subject, values):
+                tests.append(_at(case.pattern, ast.List(steps, ast.Load())))  # Always true.
+            if case.guard:
+                tests.append(self._hook("truth", case.guard, case.guard))
+            if len(tests) > 1:
+                case.guard = _at(case.pattern, ast.BoolOp(ast.And(), tests))
+            elif tests:
+                case.guard = tests[0]
         return node
+
+    def _after_a_match(
+        self, pattern: ast.pattern, subject: ast.Name, compared: list[ast.expr]
+    ) -> list[ast.expr]:
+        """Calls that show the hooks what the pattern has compared, and what it has bound."""
+        steps: list[ast.expr] = []
+        if compared:
+            values = _at(pattern, ast.Tuple(compared, ast.Load()))
+            steps.append(self._hook("matched", pattern, subject, values))
+        if isinstance(pattern, ast.MatchAs) and not pattern.pattern:
+            return steps  # It binds the subject itself.
+        for name, attribute in _captures(pattern).items():
+            stored = _at(pattern, ast.Name(name, ast.Store()))
+            loaded = _at(pattern, ast.Name(name, ast.Load()))
+            value = self._hook("bound", pattern, subject, loaded, attribute)
+            steps.append(_at(pattern, ast.NamedExpr(stored, value)))
+        return steps

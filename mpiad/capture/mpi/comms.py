@@ -2,7 +2,6 @@
 share.
 """
 
-import ctypes
 import functools
 import heapq
 import math
@@ -10,6 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from mpiad.compat.mpi4py import nullify
 from mpiad.errors import Error, located
 from mpiad.runtime import communicators
 from mpiad.runtime.group import FIRST_FREE_NUMBER, Group, Label
@@ -77,7 +77,7 @@ class Comms:
             deaths[used.birth] = len(deaths)
         elif may_keep and self.is_recorded(comm):
             self._kept.append(used.comm)
-            ctypes.memmove(MPI._addressof(comm), MPI._addressof(MPI.COMM_NULL), MPI._sizeof(comm))
+            nullify(comm)
             return True
         used.comm = MPI.COMM_NULL
         return False

@@ -1,7 +1,6 @@
 """Starting and completing mpi4py's requests."""
 
 import functools
-import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ from mpiad.capture.memory.reach import reachable
 from mpiad.capture.mpi import mpi_collectives, mpi_messages, opaque, persistent
 from mpiad.capture.mpi.messages import Completion
 from mpiad.capture.session import Call, Session
+from mpiad.compat.mpi4py import is_point_to_point
 from mpiad.runtime.mpi import MPI
 
 _POINT_TO_POINT = ("Send_init", "Ssend_init", "Bsend_init", "Rsend_init", "Recv_init")
@@ -64,10 +64,7 @@ def _start_unseen(session: Session, call: Call, request: MPI.Prequest) -> Comple
     That is enough for passive data.
     """
     buffers = [thing for thing in reachable([request]) if type(thing) is MPI.buffer]
-    is_point_to_point = any(
-        type(thing).__name__ == "_p_msg_p2p" for thing in gc.get_referents(request)
-    )
-    if not is_point_to_point or not all(
+    if not is_point_to_point(request) or not all(
         buffer.address or buffer.obj is not None for buffer in buffers
     ):
         session.refuse(call, session.shadow.values(), _UNSEEN)

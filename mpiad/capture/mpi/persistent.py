@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpiad.runtime.mpi import MPI, replace_methods
+from mpiad.compat.mpi4py import replace_methods
+from mpiad.runtime.mpi import MPI
 
 
 class Origin(NamedTuple):

@@ -7,7 +7,6 @@ program sees nothing of the extra calls.
 """
 
 import contextlib
-import ctypes
 import io
 from collections.abc import Callable, Iterator, Sequence
 
@@ -19,6 +18,7 @@ from mpiad.capture.mpi.messages import Message
 from mpiad.capture.session import Session
 from mpiad.capture.solvers.footprint import Footprint, SavedState
 from mpiad.capture.solvers.unrecorded import Inexact, is_inexact
+from mpiad.compat.numpy import view_of_number
 from mpiad.runtime import waiting
 from mpiad.runtime.mpi import MPI
 
@@ -149,14 +149,11 @@ def tracked(session: Session, footprint: Footprint) -> list[Inexact]:
 def _memory(thing: Inexact) -> ndarray:
     """An array over the memory of a tracked array or number.
 
-    A tracked number is an object that the recorded run has made, so no constant shares it. Its
-    value follows the object's header.
+    A tracked number is an object that the recorded run has made, so no constant shares it.
     """
     if isinstance(thing, ndarray):
         return np.asarray(thing)
-    dtype = np.asarray(thing).dtype
-    memory = (ctypes.c_char * dtype.itemsize).from_address(id(thing) + object.__basicsize__)
-    return np.ndarray((), dtype, memoryview(memory))
+    return view_of_number(thing)
 
 
 @contextlib.contextmanager

@@ -5,12 +5,12 @@ that each rank makes has the handle of the n-th of some real ones of one rank.
 """
 
 import contextlib
-import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from mpiad.compat.mpi4py import nullify
 from mpiad.errors import user_site
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier.model import ANY, Amount, Context, Payload, Share
@@ -94,7 +94,7 @@ def end(process: Process) -> None:
     """
     for comm in process.comms.values():
         if comm.made is not None:
-            _nullify(comm.made)
+            nullify(comm.made)
 
 
 def lookup(process: Process, comm: MPI.Comm) -> Comm:
@@ -167,10 +167,6 @@ def make(
         context, members.index(process.rank), topology=topology, made=made
     )
     return made
-
-
-def _nullify(comm: MPI.Comm) -> None:
-    ctypes.memmove(MPI._addressof(comm), MPI._addressof(MPI.COMM_NULL), MPI._sizeof(comm))
 
 
 @stand_in(MPI.Comm, "Get_rank")
@@ -286,7 +282,7 @@ def _free(process: Process, comm: MPI.Comm) -> None:
     for keyval in list(found.attributes):
         _delete_attribute(process, comm, keyval)
     del process.comms[comm.handle]
-    _nullify(comm)
+    nullify(comm)
 
 
 @stand_in(MPI.Comm, "Set_errhandler")

@@ -12,10 +12,11 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
+from mpiad.compat.cpython import replaced
+from mpiad.compat.mpi4py import replace_methods
 from mpiad.errors import user_site
 from mpiad.runtime.garbage import rare_full_collections
-from mpiad.runtime.mpi import MPI, replace_methods
-from mpiad.runtime.replacing import replaced
+from mpiad.runtime.mpi import MPI
 from mpiad.verifier.mpi.failures import Invalid, blame
 from mpiad.verifier.mpi.process import Process
 

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 
 from mpiad import compat
 from mpiad.capture.mpi import persistent
+from mpiad.compat.cpython import replaced
 from mpiad.execute.interpreter import messages
 from mpiad.rules import RULES
 from mpiad.runtime import backend, native
-from mpiad.runtime.replacing import replaced
 from mpiad.verifier.mpi import Process
 from mpiad.verifier.programs.interpreter import Interpreter
 from mpiad.verifier.programs.requests import ModelRequests

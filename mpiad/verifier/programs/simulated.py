@@ -10,17 +10,14 @@ from contextlib import contextmanager
 from mpiad import public  # noqa: F401, RUF100
 from mpiad.capture.dispatch import hooks
 from mpiad.capture.memory import reach
+from mpiad.compat.cpython import replaced
 from mpiad.runtime import startup
 from mpiad.runtime.backend import PerRank
-from mpiad.runtime.replacing import replaced
 from mpiad.verifier.modules import Modules
 from mpiad.verifier.mpi import Process
 from mpiad.verifier.mpi.communicators import lookup
 from mpiad.verifier.programs import backend
 from mpiad.verifier.surroundings import Surroundings
-
-# Every recorded operation reads these, so they are plain globals and no `PerRank`.
-RECORDING = ("_session", "_numbers", "_swap")
 
 
 @contextmanager
@@ -35,7 +32,7 @@ def join(process: Process, surroundings: Surroundings) -> None:
     """Give a rank its own of mpiad's variables, and its default communicator."""
     for variable in PerRank.every:
         surroundings.own(variable, value=variable.initial())
-    surroundings.own(hooks, **dict.fromkeys(RECORDING))
+    surroundings.own(hooks, **hooks.PER_RANK)
     surroundings.exit_handlers.insert(0, lambda: backend.runtime().settle(0))
     world = lookup(process, startup.private_world())
     world.context = world.context._replace(name="the default communicator of mpiad.ops")

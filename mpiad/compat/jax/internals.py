@@ -1,0 +1,69 @@
+"""The private parts of JAX that mpiad imports or knows by name, and the check that they exist.
+
+A name that is compared with those on the stack would otherwise stop matching in silence.
+"""
+
+import inspect
+
+import jax
+import jaxlib
+
+from mpiad.compat.versions import Installed
+
+JAX = Installed("jax", jax.__version__)
+VERSIONS = jax.__version__, jaxlib.__version__
+
+with JAX.expecting("its private modules are where they were"):
+    from jax._src import ad_checkpoint, effects, pjit
+    from jax._src.dispatch import runtime_tokens
+    from jax._src.interpreters.partial_eval import lower_jaxpr2
+    from jax._src.lax.control_flow import loops
+
+__all__ = ["effects", "lower_jaxpr2", "pjit", "runtime_tokens"]
+
+# XLA:CPU's options for the shortest compilation. The emitters that jax 0.10 can do without take
+# most of its time.
+FAST_COMPILE: dict[str, int | bool] = {"xla_backend_optimization_level": 0}
+if jaxlib.__version__.startswith("0.10."):
+    FAST_COMPILE["xla_cpu_use_fusion_emitters"] = False
+
+# The flag that lists the GPUs that JAX takes when its backend starts. CUDA still sees the others,
+# which MPI may need.
+VISIBLE_GPUS = "jax_cuda_visible_devices"
+
+# The functions that rules look for on the stack.
+HOISTING = "_scan_known_hoisting"  # jax 0.12 moves nothing out of a scan, and does not have it.
+SPLITTING_A_CHECKPOINT = "remat_partial_eval"
+TRANSPOSING = "linear_transpose"
+
+SOFTMAX_FILES = ("jax/_src/nn/functions.py", "jax/_src/ops/special.py")
+
+
+def check() -> None:
+    installed = Installed("jax", jax.__version__)
+
+    hoisting = {name for name in vars(loops) if "hoist" in name}
+    installed.require(
+        f"only {HOISTING} moves work out of a scan",
+        hoisting == {HOISTING} or not (hoisting or jax.__version__.startswith("0.10.")),
+    )
+    for module, name in ((ad_checkpoint, SPLITTING_A_CHECKPOINT), (jax, TRANSPOSING)):
+        assumption = f"{module.__name__} has a function {name}"
+        with installed.expecting(assumption):
+            function = inspect.unwrap(getattr(module, name))
+            installed.require(assumption, function.__code__.co_name == name)
+
+    assumption = "jit runs its programs through _pjit_call_impl_python(*args, jaxpr=...)"
+    with installed.expecting(assumption):
+        parameter = inspect.signature(pjit._pjit_call_impl_python).parameters["jaxpr"]
+        installed.require(assumption, parameter.kind is parameter.KEYWORD_ONLY)
+
+    installed.require("the tokens of effects can be cleared", hasattr(runtime_tokens, "clear"))
+    for name in ("softmax", "logsumexp"):
+        assumption = f"jax.nn.{name} is defined in {' or '.join(SOFTMAX_FILES)}"
+        with installed.expecting(assumption):
+            function = inspect.unwrap(getattr(jax.nn, name))
+            installed.require(assumption, inspect.getfile(function).endswith(SOFTMAX_FILES))
+
+
+check()
