@@ -11,13 +11,22 @@ from mpiad.trace.tape import Node, Value
 
 
 class Activity:
+    """Spreads activity over a tape, as more and more of its nodes turn out to be active.
+
+    To *fire* a node is to mark it and its outputs as active, and then all nodes that wait for
+    those. One pass fires what depends on this rank's own arguments. Whether a message is active
+    only its sender knows, so the caller fires receives as it learns of them, and asks with
+    `take_fired` what has followed.
+
+    A flat stretch's results each depend on only some of its inputs. Finding out which takes a pass
+    over all its operations, so that is put off until its inputs have settled.
+    """
+
     def __init__(self, nodes: Iterable[Node]) -> None:
         self._fired: list[Node] = []
-        self._waiting: dict[Value, list[Node]] = defaultdict(list)
-        # A flat stretch takes a pass over all its operations, so that is put off until its inputs
-        # have settled.
-        self._flat: dict[Node, int] = {}  # With their positions.
-        self._stale: list[tuple[int, Node]] = []
+        self._waiting: dict[Value, list[Node]] = defaultdict(list)  # The readers of passive values.
+        self._flat: dict[Node, int] = {}  # The flat stretches, with their positions on the tape.
+        self._stale: list[tuple[int, Node]] = []  # A heap of those that have a new active input.
         waiting, awaited, fired = self._waiting, self._waiting.keys(), self._fired
         for position, node in enumerate(nodes):
             if (function := node.op.function) is tape_ops.stopped:
@@ -63,15 +72,16 @@ class Activity:
                 pending += self._waiting.pop(value, ())
 
     def _settle(self) -> None:
+        """Spread activity through the stale flat stretches, earliest first."""
         while self._stale:
             _, node = heapq.heappop(self._stale)
-            # Another of its inputs may become active.
-            node.is_active, stretch = False, stretch_of(node)
+            node.is_active = False  # So that it fires again if another input becomes active.
+            stretch = stretch_of(node)
             assert stretch
-            flags = stretch.block().spread(
-                [value.is_active for value in node.inputs], False, operator.or_
-            )
+            given = [value.is_active for value in node.inputs]
+            flags = stretch.block().spread(given, False, operator.or_)
             for value, flag in zip(node.outputs, flags):
                 value.is_active = flag
-                for waiting in self._waiting.pop(value, ()) if flag else ():
-                    self.fire(waiting)
+                if flag:
+                    for waiting in self._waiting.pop(value, ()):
+                        self.fire(waiting)

@@ -16,41 +16,40 @@ def find_frozen(
     refused: Container[Value],
     outside: Iterable[Value],
 ) -> list[Node]:
-    """The nodes of a linked tape that stand for something fixed which really changes with the
-    arguments.
+    """The nodes of a linked tape that hold something fixed which changes with the arguments.
 
     What comes from `mpiad.constant` is passive and yet changes, so this also activates the guards
     on it. It may also go where active data is `refused`, and the tape does not follow it there. The
     same holds for values from `outside`.
     """
-    changing, frozen = set(outside), []
+    changing = set(outside)
+    frozen = []
     for node in nodes:
         function = node.op.function
-        changes = not changing.isdisjoint(node.inputs) or (
-            function is tape_ops.stopped and node.inputs[0].is_active
-        )
+        is_held_fixed = function is tape_ops.stopped and node.inputs[0].is_active
+        changes = is_held_fixed or not changing.isdisjoint(node.inputs)
         if changes:
             changing.update(node.outputs)
             node.is_active |= function is tape_ops.guard
-        leaves = (node in posts and not node.is_active) or any(
-            value in refused for value in node.outputs
-        )
+        is_a_passive_post = node in posts and not node.is_active
+        leaves = is_a_passive_post or any(value in refused for value in node.outputs)
         if (function in _OPAQUE and (changes or node.is_active)) or (changes and leaves):
             frozen.append(node)
     return frozen
 
 
 def count_guarded(entries: Sequence[Node | Marker]) -> int:
-    """The entries of the masks and indices that must stay as they are, on a pruned tape."""
+    """How many elements of masks and indices must stay as they are, on a pruned tape."""
     guarded = (x.inputs[1] for x in entries if type(x) is Node and x.op.function is tape_ops.guard)
     return sum(math.prod(value.type[0]) for value in guarded if value.type[0])
 
 
 def first_that_matters(frozen: Sequence[Node]) -> Site | None:
-    """Once the tape is pruned. A library's result that is only printed, for one, does not."""
-    used = (
-        node
-        for node in frozen
-        if node.op.function is not tape_ops.lost or node.outputs[0].last_use >= 0
-    )
-    return next((node.site for node in used), None)
+    """The line of the first frozen node that the pruned tape depends on.
+
+    A library's result that is only printed, for example, does not matter.
+    """
+    for node in frozen:
+        if node.op.function is not tape_ops.lost or node.outputs[0].last_use >= 0:
+            return node.site
+    return None

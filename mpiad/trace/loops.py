@@ -7,7 +7,7 @@ hold afterwards. So a swap of buffers is an ordinary case, and the order of the 
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -15,52 +15,67 @@ from jax import lax
 from mpiad.trace.spans import Body
 from mpiad.trace.tape import Type
 from mpiad.trace.tape_ops import Row, concrete
+from mpiad.typing import Array
+
+_Iterated = tuple[list[Array], list[Array]]  # The registers afterwards, and a row for each column.
 
 
-class Source(NamedTuple):
-    """Where a value comes from."""
+class LoopSource(NamedTuple):
+    """Where a value in a rolled loop comes from.
+
+    - register: the register of this number.
+    - result: this result of the current iteration's body.
+    - fixed: this operand of the loop, the same in each iteration.
+    - scanned: the current iteration's row of this operand.
+    - table: a row of this operand. The scanned operand `row` says which.
+    - column: what iteration `row` has put in this column. Only the loop's outputs have this kind.
+    """
 
     kind: Literal["register", "result", "fixed", "scanned", "table", "column"]
-    number: int  # Of the register, the body's result, the loop's operand or the column.
-    # For a table, the scanned operand that holds the row to take. For a column, the iteration.
+    number: int
     row: int = 0
 
 
 class Case(NamedTuple):
+    """One kind of iteration: a body, where its inputs come from, and the registers afterwards."""
+
     body: Body
-    inputs: tuple[Source, ...]
+    inputs: tuple[LoopSource, ...]
     # Registers that are not named hold nothing of use afterwards.
-    updates: tuple[tuple[int, Source], ...]
+    updates: tuple[tuple[int, LoopSource], ...]
 
 
 class Loop(NamedTuple):
+    """The static parameter of a loop's node. Operands are named by their numbers."""
+
     length: int
     cases: tuple[Case, ...]
     # The scanned operand that says which case each iteration is, if there are several.
     schedule: int | None
-    scanned: tuple[int, ...]
+    scanned: tuple[int, ...]  # The operands that have a row for each iteration.
     registers: tuple[tuple[Type, int | None], ...]  # Each with the operand that it starts as.
     columns: tuple[tuple[Body, int, Type], ...]  # Results that are kept for every iteration.
-    outputs: tuple[Source, ...]
+    outputs: tuple[LoopSource, ...]
 
 
-def stage(*operands: Any, loop: Loop) -> list[Any]:
-    def run(
-        case: Case, registers: list[Any], current: dict[int, Any]
-    ) -> tuple[list[Any], list[Any]]:
-        def fetch(source: Source, results: Sequence[Any] = ()) -> Any:
-            if source.kind == "table":
-                row = current[source.row]
-                return lax.dynamic_index_in_dim(
-                    operands[source.number], row, keepdims=False, allow_negative_indices=False
-                )
-            places: dict[str, Any] = {
-                "register": registers,
-                "result": results,
-                "fixed": operands,
-                "scanned": current,
-            }
-            return concrete(places[source.kind][source.number])
+def stage(*operands: Array, loop: Loop) -> list[Array | Row]:
+    """The JAX function of a loop's node."""
+
+    def run(case: Case, registers: list[Array], current: dict[int, Array]) -> _Iterated:
+        def fetch(source: LoopSource, results: Sequence[Array | Row] = ()) -> Array:
+            match source.kind:
+                case "register":
+                    return registers[source.number]
+                case "result":
+                    return concrete(results[source.number])
+                case "fixed":
+                    return operands[source.number]
+                case "scanned":
+                    return current[source.number]
+            table, row = operands[source.number], current[source.row]
+            return lax.dynamic_index_in_dim(
+                table, row, keepdims=False, allow_negative_indices=False
+            )
 
         results = case.body.stage([fetch(source) for source in case.inputs])
         updated = list(registers)
@@ -72,19 +87,17 @@ def stage(*operands: Any, loop: Loop) -> list[Any]:
         ]
         return updated, columns
 
-    def iterate(registers: list[Any], current: dict[int, Any]) -> tuple[list[Any], list[Any]]:
+    def iterate(registers: list[Array], current: dict[int, Array]) -> _Iterated:
         if loop.schedule is None:
             return run(loop.cases[0], registers, current)
-        return lax.switch(
-            current[loop.schedule], [partial(run, case) for case in loop.cases], registers, current
-        )
+        cases = [partial(run, case) for case in loop.cases]
+        return lax.switch(current[loop.schedule], cases, registers, current)
 
     initial = [
         jnp.zeros(*type) if start is None else operands[start] for type, start in loop.registers
     ]
-    final, columns = lax.scan(
-        iterate, initial, {number: operands[number] for number in loop.scanned}, loop.length
-    )
+    scanned = {number: operands[number] for number in loop.scanned}
+    final, columns = lax.scan(iterate, initial, scanned, loop.length)
     return [
         final[number] if kind == "register" else Row(columns[number], row)
         for kind, number, row in loop.outputs

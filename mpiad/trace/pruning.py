@@ -21,14 +21,16 @@ def prune(
     outputs: Sequence[Value],
     keeps_guards: bool,
 ) -> tuple[list[Node | Marker], Value]:
-    """Keep the outputs' ancestors and every active message, and set each `last_use`.
+    """Keep the outputs' ancestors and every active message, and set each value's `last_use`.
 
-    A guard on a single active value becomes a cut. If guards are kept, the value that is returned
-    too says whether all of them hold.
+    A passive message, or a lost value, becomes the constant that it really was. A guard on a single
+    active value becomes a cut. If guards are kept they form a chain of booleans, and the value that
+    is returned beside the nodes says whether all of them hold.
     """
     # The walk is backwards, so `earlier` stands for the guards that it has yet to meet.
     earlier = holds = Value(_BOOLEAN)
-    needed, kept = set(outputs), list[Node | Marker]()
+    needed = set(outputs)
+    kept: list[Node | Marker] = []
     for node in reversed(entries):
         if type(node) is not Node:
             kept.append(node)
@@ -43,11 +45,8 @@ def prune(
             if node.is_active and not node.inputs[0].type[0]:
                 kept.append(CUT)
             if node.is_active and keeps_guards:
-                compared, later, earlier = (
-                    node.inputs if function is tape_ops.guard else (),
-                    earlier,
-                    Value(_BOOLEAN),
-                )
+                compared = node.inputs if function is tape_ops.guard else ()
+                later, earlier = earlier, Value(_BOOLEAN)
                 needed.update(compared)
                 kept.append(Node(node.op, (earlier, *compared), (later,), node.site))
         elif function is tape_ops.dependence:

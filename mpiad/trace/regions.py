@@ -6,7 +6,7 @@ Offsets and strides are counted in elements, and buffers are in C order.
 import functools
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,9 @@ import numpy as np
 from jax import lax
 
 from mpiad.trace.tape import Op
+from mpiad.typing import Array, Shape
 
-Shape = tuple[int, ...]
-
-_WAYS = 4
+_WAYS = 4  # In which `_fitted` tries to see a view as a box.
 
 
 class Box(NamedTuple):
@@ -39,11 +38,13 @@ class Box(NamedTuple):
 
 
 class Region(NamedTuple):
+    """A view that is a box, with the operations that read and write it."""
+
     read: Op  # (buffer, starts)
     write: Op  # (buffer, update, starts)
     starts: Shape
-    is_whole: bool
-    is_identity: bool
+    is_whole: bool  # Whether it has every element of the buffer.
+    is_identity: bool  # Whether it also has the buffer's shape and order.
 
 
 class _Fit(NamedTuple):
@@ -51,13 +52,16 @@ class _Fit(NamedTuple):
 
     region: Region  # With no starts.
     shift: int  # From the view's first element to the box's.
-    # For each of the frame's, its pitch, its length and the last start.
+    # For each axis of the frame: its pitch, its length and the last start.
     axes: tuple[tuple[int, int, int], ...]
 
 
 @functools.lru_cache(maxsize=1 << 10)
 def resolve(frame: Shape, offset: int, shape: Shape, strides: Shape) -> Region | None:
-    """None if the view is no box, and so needs `positions`."""
+    """The region of a view in a buffer of the shape `frame`.
+
+    None if the view is no box, and so needs `positions`.
+    """
     for way in range(_WAYS):
         if fit := _fitted(frame, shape, strides, way):
             (read, write, _, is_whole, is_identity), shift, axes = fit
@@ -73,27 +77,24 @@ def resolve(frame: Shape, offset: int, shape: Shape, strides: Shape) -> Region |
 
 @functools.lru_cache(maxsize=1 << 14)
 def _fitted(frame: Shape, shape: Shape, strides: Shape, way: int) -> _Fit | None:
-    """The ways are: with the view's own axes, with those merged, with those split again, and in a
-    flat buffer.
+    """Try one way to see a view as a box, whatever its offset.
+
+    The ways are: with the view's own axes, with those merged, with those split again, and in a flat
+    buffer.
     """
     axes = [(size, stride) for size, stride in zip(shape, strides) if size > 1]
-    axes = _merged(axes) if way else axes
-    box = _fit(
-        (math.prod(frame),) if way == _WAYS - 1 else frame,
-        _split(axes, frame) if way == 2 else axes,
-        shape,
-    )
+    if way:
+        axes = _merged(axes)
+    tried_frame = (math.prod(frame),) if way == _WAYS - 1 else frame
+    box = _fit(tried_frame, _split(axes, frame) if way == 2 else axes, shape)
     if box is None:
         return None
     is_whole = box.sizes == box.frame
     is_identity = is_whole and shape == frame and not box.flipped and _is_ascending(box)
     region = Region(Op.of(read_box, box=box), Op.of(write_box, box=box), (), is_whole, is_identity)
     shift = sum([(size - 1) * stride for size, stride in axes if stride < 0])
-    return _Fit(
-        region,
-        shift,
-        tuple(zip(_pitches(box.frame), box.frame, map(operator.sub, box.frame, box.extents))),
-    )
+    last_starts = map(operator.sub, box.frame, box.extents)
+    return _Fit(region, shift, tuple(zip(_pitches(box.frame), box.frame, last_starts)))
 
 
 def positions(offset: int, shape: Shape, strides: Shape) -> np.ndarray:
@@ -112,6 +113,7 @@ def _is_ascending(box: Box) -> bool:
 
 
 def _merged(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Join neighbouring axes, given as sizes and strides, that step through memory as one."""
     merged: list[tuple[int, int]] = []
     for size, stride in axes:
         if merged and merged[-1][1] == size * stride:
@@ -121,18 +123,17 @@ def _merged(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _split(axes: list[tuple[int, int]], frame: Shape) -> list[tuple[int, int]]:
-    """With a last axis that runs through whole rows or planes of the frame, as a message does,
-    divided into those.
-    """
+    """Divide a last axis that runs through whole rows or planes of the frame, as in a message."""
     if not axes or axes[-1][1] != 1:
         return axes
-    size, pitch, inner = axes[-1][0], 1, list[tuple[int, int]]()
+    size, pitch = axes[-1]
+    inner: list[tuple[int, int]] = []
     for length in reversed(frame):
-        if size % length == 0 and size > length:
-            inner.insert(0, (length, pitch))
-            size, pitch = size // length, pitch * length
-        else:
+        if size % length or size <= length:
             break
+        inner.insert(0, (length, pitch))
+        size //= length
+        pitch *= length
     return [*axes[:-1], (size, pitch), *(axis for axis in inner if axis[0] > 1)]
 
 
@@ -141,12 +142,15 @@ def _pitches(frame: Shape) -> list[int]:
 
 
 def _fit(frame: Shape, axes: list[tuple[int, int]], shape: Shape) -> Box | None:
+    """The box in which each of the view's axes has its own axis of the frame, if there is one."""
     pitches = _pitches(frame)
-    sizes, steps, flipped, order = [1] * len(frame), [1] * len(frame), [], []
+    sizes = [1] * len(frame)
+    steps = [1] * len(frame)
+    flipped = []
+    order = []
     for size, stride in axes:
-        axis = next(
-            (a for a, pitch in enumerate(pitches) if frame[a] > 1 and stride % pitch == 0), None
-        )
+        fitting = (a for a, pitch in enumerate(pitches) if frame[a] > 1 and stride % pitch == 0)
+        axis = next(fitting, None)
         if stride == 0 or axis is None or axis in order:
             return None
         sizes[axis], steps[axis] = size, abs(stride) // pitches[axis]
@@ -159,13 +163,13 @@ def _fit(frame: Shape, axes: list[tuple[int, int]], shape: Shape) -> Box | None:
     return Box(frame, tuple(sizes), tuple(steps), tuple(flipped), tuple(order), shape)
 
 
-def _cut(x: Any, starts: Any, extents: Shape) -> jax.Array:
+def _cut(x: Array, starts: Array, extents: Shape) -> jax.Array:
     if isinstance(starts, np.ndarray):
         return lax.slice(x, starts.tolist(), (starts + np.array(extents, int)).tolist())
     return lax.dynamic_slice(x, list(starts), extents, allow_negative_indices=False)
 
 
-def read_box(buffer: Any, starts: Any, *, box: Box) -> jax.Array:
+def read_box(buffer: Array, starts: Array, *, box: Box) -> jax.Array:
     part = jnp.reshape(buffer, box.frame)
     if box.extents != box.frame:
         part = _cut(part, starts, box.extents)
@@ -176,27 +180,25 @@ def read_box(buffer: Any, starts: Any, *, box: Box) -> jax.Array:
     return lax.transpose(part, box.order).reshape(box.shape)
 
 
-def arrange(update: Any, *, box: Box) -> jax.Array:
+def arrange(update: Array, *, box: Box) -> jax.Array:
     """The view's elements as they lie in the buffer."""
-    part = jnp.reshape(update, [box.sizes[axis] for axis in box.order]).transpose(
-        np.argsort(box.order).tolist()
-    )
+    part = jnp.reshape(update, [box.sizes[axis] for axis in box.order])
+    part = part.transpose(np.argsort(box.order).tolist())
     return lax.rev(part, box.flipped) if box.flipped else part
 
 
-def write_box(buffer: Any, update: Any, starts: Any, *, box: Box) -> jax.Array:
-    whole, part = jnp.reshape(buffer, box.frame), arrange(update, box=box)
+def write_box(buffer: Array, update: Array, starts: Array, *, box: Box) -> jax.Array:
+    whole = jnp.reshape(buffer, box.frame)
+    part = arrange(update, box=box)
     if box.sizes != box.extents:
         gaps = [(0, 0, step - 1) for step in box.steps]
         is_written = lax.pad(jnp.ones(box.sizes, bool), False, gaps)
-        part = lax.select(
-            is_written, lax.pad(part, part.dtype.type(0), gaps), _cut(whole, starts, box.extents)
-        )
-    return lax.dynamic_update_slice(
-        whole, part, list(starts), allow_negative_indices=False
-    ).reshape(buffer.shape)
+        spread = lax.pad(part, part.dtype.type(0), gaps)
+        part = lax.select(is_written, spread, _cut(whole, starts, box.extents))
+    whole = lax.dynamic_update_slice(whole, part, list(starts), allow_negative_indices=False)
+    return whole.reshape(buffer.shape)
 
 
-def replace(update: Any, *, box: Box, shape: Shape) -> jax.Array:
+def replace(update: Array, *, box: Box, shape: Shape) -> jax.Array:
     """A write that covers the whole buffer."""
     return arrange(update, box=box).reshape(shape)

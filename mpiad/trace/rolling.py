@@ -1,5 +1,23 @@
-"""Turning the tape's repeated iterations back into loops, innermost first, so that compile time
-ignores trip counts.
+"""Turning the tape's repeated iterations back into loops, so that compile time ignores them.
+
+A marker on the tape starts an iteration of some loop in the source. No marker ends one: a loop ends
+when the marker of a loop around it comes again, or the tape ends. Loops are rolled as they end, and
+so innermost first. For one loop:
+
+1. Each iteration becomes a span, and equal iterations get the same body.
+2. Consecutive iterations with one body are a *phase*. A few phases each become a loop of their own.
+   Many, as when a branch alternates, become one loop over a switch.
+3. `wiring` makes the loop's node. It may find that iterations with one body are wired in different
+   ways; if those form a few phases, step 2 is repeated on them.
+
+Whatever is too short or too irregular to gain anything stays unrolled.
+
+Invariants:
+
+- Rolling never changes what is computed, or the order of messages. Iterations are compared in full,
+  so the markers are only hints, and any placement gives a right program.
+- A loop's node has as outputs the very `Value`s that later nodes read, so those need no change, and
+  an outer loop treats it like any other node.
 """
 
 import itertools
@@ -22,10 +40,11 @@ _MOST_SPLITS = 3
 
 
 @dataclass
-class _Open:
-    """A loop whose last iteration has begun.
+class _OpenLoop:
+    """A loop whose latest iteration, `current`, has begun.
 
-    That one belongs to the code around the loop unless another follows.
+    That iteration belongs to the code around the loop unless another follows. `ends` has the
+    position on the tape at which each earlier one ends.
     """
 
     current: list[Node] = field(default_factory=list)
@@ -34,28 +53,25 @@ class _Open:
 
 
 def can_be_staged(entries: Sequence[Node | Marker]) -> bool:
-    """Whether a pruned tape can be one jaxpr, which has no place for a flat stretch or a solver's
-    own block.
-    """
-    return {flat, as_block}.isdisjoint(
-        [entry.op.function for entry in entries if type(entry) is Node]
-    )
+    """Whether a pruned tape can be one jaxpr: it has no flat stretch and no block of its own."""
+    functions = [entry.op.function for entry in entries if type(entry) is Node]
+    return {flat, as_block}.isdisjoint(functions)
 
 
 def roll(tape: Tape, entries: Sequence[Node | Marker]) -> list[Node]:
-    """For a pruned tape that `can_be_staged`.
+    """The nodes of a pruned tape that `can_be_staged`, with one for each rolled loop.
 
     Its cuts are ignored: the guards at them are nodes like any other.
     """
-    roller, top = _Roller(tape), _Open()
-    stack: dict[Hashable, _Open] = {None: top}  # By marker, innermost last.
+    roller = _Roller(tape)
+    top = _OpenLoop()
+    stack: dict[Hashable, _OpenLoop] = {None: top}  # By marker, innermost last.
 
-    def close_inside(loop: _Open) -> None:
+    def close_inside(loop: _OpenLoop) -> None:
         while next(reversed(stack.values())) is not loop:
             inner = stack.popitem()[1]
-            next(reversed(stack.values())).current += (
-                roller.roll(inner.iterations, inner.ends) + inner.current
-            )
+            outer = next(reversed(stack.values()))
+            outer.current += roller.roll(inner.iterations, inner.ends) + inner.current
 
     innermost = top
     for position, entry in enumerate(entries):
@@ -64,7 +80,7 @@ def roll(tape: Tape, entries: Sequence[Node | Marker]) -> list[Node]:
             continue
         if entry == CUT:
             continue
-        innermost = stack.setdefault(entry, _Open())
+        innermost = stack.setdefault(entry, _OpenLoop())
         close_inside(innermost)
         if innermost.current:
             innermost.iterations.append(innermost.current)
@@ -76,18 +92,19 @@ def roll(tape: Tape, entries: Sequence[Node | Marker]) -> list[Node]:
 
 def size(steps: Iterable[Node | Step]) -> int:
     """How many operations rolled nodes have, and so roughly how long they take to compile."""
-    rolled = (
-        dict(step.op.params)["loop"].cases if step.op.function is loops.stage else None
-        for step in steps
-    )
-    return sum(
-        1 if cases is None else sum(size(case.body.steps) for case in cases) for cases in rolled
-    )
+    total = 0
+    for step in steps:
+        if step.op.function is loops.stage:
+            total += sum(size(case.body.steps) for case in dict(step.op.params)["loop"].cases)
+        else:
+            total += 1
+    return total
 
 
 class _Roller:
     def __init__(self, tape: Tape) -> None:
-        self._tape, self._bodies = tape, dict[Body, Body]()
+        self._tape = tape
+        self._bodies: dict[Hashable, Body] = {}
 
     def roll(self, iterations: list[list[Node]], ends: list[int]) -> list[Node]:
         if len(iterations) < _FEWEST_ITERATIONS:
@@ -98,22 +115,23 @@ class _Roller:
     def _by_phase(
         self, spans: list[Span], ends: list[int], kinds: Sequence[Hashable], splits: int
     ) -> list[Node]:
+        """Roll each run of iterations of one kind. `splits` bounds how often one is cut again."""
         cuts = [0, *itertools.accumulate(len(list(run)) for _, run in itertools.groupby(kinds))]
         if len(cuts) - 1 > _MOST_PHASES:
             # Iterations at either end that are like no other stay outside, where they add no
             # registers.
             counts = Counter(kinds)
-            repeated = [iteration for iteration, kind in enumerate(kinds) if counts[kind] > 1] or [
-                0
-            ]
-            cuts = [0, repeated[0], repeated[-1] + 1, len(spans)]
+            repeated = [iteration for iteration, kind in enumerate(kinds) if counts[kind] > 1]
+            first, last = (repeated[0], repeated[-1]) if repeated else (0, 0)
+            cuts = [0, first, last + 1, len(spans)]
         return [
             node
             for a, b in itertools.pairwise(cuts)
-            for node in self._whole(spans[a:b], ends[a:b], splits)
+            for node in self._as_one_loop(spans[a:b], ends[a:b], splits)
         ]
 
-    def _whole(self, spans: list[Span], ends: list[int], splits: int) -> list[Node]:
+    def _as_one_loop(self, spans: list[Span], ends: list[int], splits: int) -> list[Node]:
+        """One loop for these spans, if its cases run twice on average, or else their nodes."""
         unrolled = [node for span in spans for node in span.nodes]
         if len(spans) < max(_FEWEST_ITERATIONS, 2 * len({span.body for span in spans})):
             return unrolled

@@ -1,13 +1,19 @@
-"""Stretches of work on single real numbers, which go on a flat tape as three integers an operation.
+"""Stretches of work on single real numbers, kept as three integers an operation.
 
-A stretch ends at the next work on arrays. If it has been a whole iteration of a loop, or has
-branched in a way that no node can guard, it stays flat. Otherwise it is a line or two between array
-operations, and becomes ordinary nodes that XLA can fuse with them, and that roll up with their
-loop.
+A stretch is *open* while the program adds to it, and is closed at the next work on arrays. If it
+has been a whole iteration of a loop, is long, or has branched in a way that no node can guard, it
+stays *flat*: one node, which `execute/scalars.py` runs. Otherwise it is a line or two between array
+operations, and is *expanded* into ordinary nodes, which XLA can fuse with those and which roll up
+with their loop.
+
+Operation n makes *slot* n. A *given* slot is a constant or an element that was loaded. While a
+stretch is open, writes to arrays are only noted, and a later read finds the slot that was written.
+The arrays get their new values when it closes.
 """
 
 import functools
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import jax.numpy as jnp
@@ -18,6 +24,7 @@ from mpiad.execute import OPERATIONS, Decision, Load, Scalars, Store
 from mpiad.trace import regions, tape_ops
 from mpiad.trace.sites import SITES
 from mpiad.trace.tape import CUT, Marker, Node, Op, Tape, Value
+from mpiad.typing import Shape
 
 GIVEN, SINGLE = OPERATIONS.index("given"), OPERATIONS.index("single")
 DOUBLE, _FLOAT = np.dtype(float), np.dtype(np.float32)
@@ -50,11 +57,14 @@ class Test(NamedTuple):
 
 
 class Stretch:
+    """One stretch, open or closed."""
+
     def __init__(self, tape: Tape) -> None:
-        # For each slot: the operation, its two operands and the number of its site.
+        # While open, a flat list with four numbers a slot: the operation, its two operands and the
+        # number of its site. Once flat, an array with a row of the first three for each slot.
         self.code: Any = []
         self.constants: dict[int, float] = {}
-        # The slots of the elements that were read or written.
+        # The slots of the elements that were read or written, by buffer and position.
         self.cells: dict[Cells, dict[int, int]] = {}
         self.decisions: list[Decision] = []
         self.is_flat = False
@@ -63,20 +73,21 @@ class Stretch:
         # that time.
         self._markers = {entry: 0 for entry in tape.entries[-1:] if type(entry) is Marker}
         self._interned: dict[float, int] = {}
-        self._loads: dict[Value, dict[int, int]] = {}  # By position.
-        self._writes: dict[Cells, dict[int, int]] = {}  # By position, the site.
+        self._loads: dict[Value, dict[int, int]] = {}  # The slots of loads, by position.
+        self._writes: dict[Cells, dict[int, int]] = {}  # The sites of writes, by position.
         self._stores: list[Store] = []
         self._values: dict[tuple[int, np.dtype], Value] = {}
         # The outputs of its node, once it has been closed flat.
         self._results: list[Value] | None = None
-        self._between: dict[int, list[Test | Marker]] = {}  # By the last slot before them.
+        # Tests and markers, by the last slot before them.
+        self._between: dict[int, list[Test | Marker]] = {}
         self._constant_sites: list[int] = []
 
     def add(self, operation: int, first: int, second: int, site: int) -> int:
         self.code += (operation, first, second, site)
         return (len(self.code) >> 2) - 1
 
-    def constant(self, number: Any, site: int) -> int:
+    def constant(self, number: float, site: int) -> int:
         if (slot := self._interned.get(number)) is None:
             slot = self._given(site)
             self.constants[slot] = float(number)
@@ -95,15 +106,17 @@ class Stretch:
         if buffer not in self._writes:
             self._writes[buffer] = {}
             self.cells.setdefault(buffer, {})
-        self._writes[buffer][position], self.cells[buffer][position] = site, slot
+        self._writes[buffer][position] = site
+        self.cells[buffer][position] = slot
 
     def note(self, *events: Test | Marker) -> None:
-        """They go on the tape at this point, unless the stretch stays flat."""
+        """Remember tests and markers, which go on the tape here unless the stretch stays flat."""
         self._between.setdefault((len(self.code) >> 2) - 1, []).extend(events)
 
     def takes(self, marker: Marker) -> bool:
-        """Whether the stretch goes on past the start of an iteration, to see if that has any work
-        on arrays.
+        """Whether the stretch goes on past the start of an iteration.
+
+        It does if it began one itself, to see whether a whole iteration has no work on arrays.
         """
         if self._markers:
             self.is_flat = self._markers.setdefault(marker, len(self.code)) < len(self.code)
@@ -128,7 +141,7 @@ class Stretch:
             del self._tape  # The tape refers to it now, and a cycle would outlive the recording.
 
     def value(self, slot: int, dtype: np.dtype) -> Value:
-        """Of a slot of a closed stretch."""
+        """The tape's value for a slot of a closed stretch."""
         if (value := self._values.get((slot, dtype))) is None:
             if self._results is None:
                 value = self._converted(self._values[slot, DOUBLE], dtype)
@@ -138,10 +151,10 @@ class Stretch:
         return value
 
     def row(self, slots: list[int]) -> Value:
-        """Of several slots of a closed, flat stretch."""
-        return self._result(
-            Store(DOUBLE, slots if slots[1:] else slots[0]), (len(slots),) if slots[1:] else ()
-        )
+        """A vector of several slots of a closed, flat stretch, or a number for one."""
+        if len(slots) == 1:
+            return self._result(Store(DOUBLE, slots[0]), ())
+        return self._result(Store(DOUBLE, slots), (len(slots),))
 
     def written(self, buffer: Cells) -> list[int]:
         """The slots that an open stretch has stored in the buffer."""
@@ -152,7 +165,7 @@ class Stretch:
         return {value: slot for (slot, _), value in self._values.items()}
 
     def definition(self, slot: int) -> tuple[int, int, int] | tuple[Value, int] | float:
-        """An operation and the slots of its operands, a value and a position in it, or a constant."""
+        """What a slot is: an operation and its operands, a value and a position, or a constant."""
         operation, first, second = (
             self.code[4 * slot : 4 * slot + 3] if self._results is None else self.code[slot]
         )
@@ -167,19 +180,16 @@ class Stretch:
         return self.constants[slot] if slot in self.constants else next(loads)
 
     def block(self, is_needed: Sequence[bool] | None = None) -> Scalars:
-        """A flat stretch, with all its results or with some."""
+        """The block of a flat stretch, with all its results or with those that are needed."""
         loads = [
             Load(*value.type, list(slots.values()), list(slots))
             for value, slots in self._loads.items()
         ]
-        stores = (
-            self._stores
-            if is_needed is None
-            else [s for s, flag in zip(self._stores, is_needed) if flag]
-        )
+        stores = self._stores if is_needed is None else list(compress(self._stores, is_needed))
         return Scalars(self.code, self.constants, loads, stores)
 
     def captured(self) -> Iterator[tuple[Site, np.ndarray]]:
+        """The constants of a flat stretch, each with the line that used it first."""
         for site, number in zip(self._constant_sites, self.constants.values()):
             yield SITES[site], np.array(number)
 
@@ -193,18 +203,14 @@ class Stretch:
         node = self._tape.add(Op.of(flat, stretch=self), list(self._loads))
         node.outputs = self._results = []
         if self.decisions:
-            slots, true = (
-                [slot for decision in self.decisions for slot in decision.slots],
-                np.array(True),
-            )
+            slots = [slot for decision in self.decisions for slot in decision.slots]
+            true = np.array(True)
             holds = self._result(Store(true.dtype, slots, decisions=self.decisions), ())
             self._tape.add(_GUARD, (holds, self._tape.constant(true)))
         self._tape.mark(CUT)
         for buffer, written in self._writes.items():
-            cells, base = self.cells[buffer], node.inputs.index(buffer.value)
-            store = Store(
-                buffer.dtype, [cells[position] for position in written], base, list(written)
-            )
+            slots = [self.cells[buffer][position] for position in written]
+            store = Store(buffer.dtype, slots, node.inputs.index(buffer.value), list(written))
             buffer.value = self._result(store, buffer.shape)
 
     def _result(self, store: Store, shape: tuple[int, ...]) -> Value:
@@ -214,7 +220,8 @@ class Stretch:
         return value
 
     def _expand(self) -> None:
-        tape, values = self._tape, list[Value]()
+        tape = self._tape
+        values: list[Value] = []  # For each slot, in double precision.
         loaded = {
             slot: (value, at) for value, slots in self._loads.items() for at, slot in slots.items()
         }
@@ -230,24 +237,23 @@ class Stretch:
                 name = OPERATIONS[operation]
                 operands = (values[first], values[second])[: getattr(np, name).nin]
                 value = tape.emit(_in_doubles(name), operands, ((), DOUBLE))
-            values.append(self._values.setdefault((slot, value.type[1]), value))
-            self._values[slot, DOUBLE] = values[-1] = self._converted(value, DOUBLE)
+            self._values.setdefault((slot, value.type[1]), value)
+            value = self._values[slot, DOUBLE] = self._converted(value, DOUBLE)
+            values.append(value)
             for event in self._between.get(slot, ()):
                 if isinstance(event, Marker):
                     tape.mark(event)
                     continue
-                tape.site, expected = SITES[event.site], tape.constant(np.array(event.outcome))
-                found = tape.emit(
-                    _in_doubles(event.name), [values[each] for each in event.slots], expected.type
-                )
+                tape.site = SITES[event.site]
+                expected = tape.constant(np.array(event.outcome))
+                tested = [values[each] for each in event.slots]
+                found = tape.emit(_in_doubles(event.name), tested, expected.type)
                 tape.add(_GUARD, (found, expected))
         for buffer, written in self._writes.items():
             for position, site in written.items():
                 tape.site = SITES[site]
-                region, value = (
-                    _cell(buffer.shape, position),
-                    self.value(self.cells[buffer][position], buffer.dtype),
-                )
+                region = _cell(buffer.shape, position)
+                value = self.value(self.cells[buffer][position], buffer.dtype)
                 operands = buffer.value, value, tape.integers(region.starts)
                 buffer.value = (
                     tape.emit(region.write, operands, buffer.value.type) if buffer.shape else value
@@ -258,16 +264,14 @@ class Stretch:
         if not shape:
             return array
         region = _cell(shape, position)
-        return self._tape.emit(
-            region.read, (array, self._tape.integers(region.starts)), ((), dtype)
-        )
+        starts = self._tape.integers(region.starts)
+        return self._tape.emit(region.read, (array, starts), ((), dtype))
 
     def _converted(self, value: Value, dtype: np.dtype) -> Value:
         if value.type[1] == dtype:
             return value
-        return self._tape.emit(
-            Op.of(tape_ops.convert, shape=(), dtype=dtype), (value,), ((), dtype)
-        )
+        convert = Op.of(tape_ops.convert, shape=(), dtype=dtype)
+        return self._tape.emit(convert, (value,), ((), dtype))
 
 
 @functools.cache
@@ -275,11 +279,13 @@ def _in_doubles(name: str) -> Op:
     return Op.of(tape_ops.elementwise, apply=getattr(jnp, name), dtype=DOUBLE)
 
 
-def _cell(shape: tuple[int, ...], position: int) -> Any:
-    return regions.resolve(shape, position, (), ())
+def _cell(shape: Shape, position: int) -> regions.Region:
+    region = regions.resolve(shape, position, (), ())
+    assert region, "one element is always a box"
+    return region
 
 
-def flat(*inputs: Any, stretch: Stretch) -> NoReturn:
+def flat(*inputs: object, stretch: Stretch) -> NoReturn:
     """Marks the node of a flat stretch. Each of its results depends on only some of its inputs."""
     raise AssertionError("a flat stretch is a block of its own, and is never staged")
 

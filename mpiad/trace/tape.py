@@ -48,11 +48,13 @@ class Op(NamedTuple):
     params: tuple[tuple[str, Any], ...] = ()
 
     @staticmethod
-    def of(function: Callable[..., Any], /, **params: Any) -> "Op":
+    def of(function: Callable[..., Any], /, **params: object) -> "Op":
         return Op(function, tuple(params.items()))
 
 
 class Node:
+    """One operation on the tape, with the user's line."""
+
     __slots__ = ("inputs", "is_active", "op", "outputs", "real", "site")
 
     def __init__(
@@ -80,6 +82,12 @@ CUT = Marker(None, True)
 
 
 class Tape:
+    """The entries of one recording, in order, and the constants that they read.
+
+    Work on single numbers collects in an open stretch. Whatever adds another entry settles that
+    first, so the order of the entries is the program's.
+    """
+
     def __init__(self) -> None:
         # A list holds the place of a receive's post, whose nodes are known only at its wait.
         self.entries: list[Node | Marker | list[Node]] = []
@@ -101,6 +109,7 @@ class Tape:
         return node
 
     def emit(self, op: Op, inputs: Sequence[Value], type: Type) -> Value:
+        """Add a node with one result, and return that."""
         if self.stretch:
             self.settle()
         # As their constructors would, at half the cost. Nearly every value and node is made here.
@@ -117,7 +126,7 @@ class Tape:
         return value
 
     def refuse(self, value: Value, reason: str) -> None:
-        """An error, if the value turns out to be active."""
+        """Note an error that is due if the value turns out to be active."""
         self.refusals.append((value, Loss(self.site, reason)))
 
     def mark(self, marker: Marker) -> None:
@@ -135,7 +144,7 @@ class Tape:
             stretch.close()
 
     def length(self) -> int:
-        """Roughly, in operations. Another thread may ask."""
+        """Roughly how many operations have been recorded. Another thread may ask."""
         stretch = self.stretch
         return len(self.entries) + self.flat_operations + (len(stretch.code) // 4 if stretch else 0)
 
@@ -152,9 +161,11 @@ class Tape:
         ]
 
     def flattened(self) -> list[Node | Marker]:
+        """The entries, with the nodes of each receive's post in their place."""
         self.settle()
         entries: list[Any] = self.entries
-        flat, start = list[Node | Marker](), 0
+        flat: list[Node | Marker] = []
+        start = 0
         for place in compress(count(), map(is_, map(type, entries), repeat(list))):
             flat += entries[start:place]
             flat += entries[place]
@@ -176,11 +187,10 @@ class Tape:
         return value
 
     def constant(self, array: np.ndarray, is_private: bool = False) -> Value:
-        """A snapshot.
+        """A value with a snapshot of the array.
 
-        Equal snapshots are mostly one value, which lets a loop treat it as invariant.
-
-        An array that `is_private` will never be written to, and needs no copy.
+        Equal snapshots are mostly one value, which lets a loop treat it as invariant. An array that
+        `is_private` will never be written to, and needs no copy.
         """
         type = array.shape, array.dtype
         if array.nbytes <= 4096:
@@ -188,26 +198,25 @@ class Tape:
             if (value := self._interned.get(content)) is None:
                 value = self._interned[content] = Value(type, np.array(array, order="C"))
             return value
-        if (
-            not array.flags.c_contiguous
-            and array.flags.f_contiguous
-            and (stored := self._earlier(array.T)[1])
-        ):
-            # So it was compared in the order of its memory, which is faster.
-            if stored not in self._transposed:
-                self._transposed[stored] = Value(type, np.array(array, order="C"))
-            return self._transposed[stored]
+        if array.flags.f_contiguous and not array.flags.c_contiguous:
+            # Its transpose is compared in the order of its memory, which is faster.
+            _, stored = self._earlier(array.T)
+            if stored:
+                if stored not in self._transposed:
+                    self._transposed[stored] = Value(type, np.array(array, order="C"))
+                return self._transposed[stored]
         hint, value = self._earlier(array)
         if value is None:
-            value = self._snapshots[hint] = Value(
-                type, np.array(array, order="C", copy=None if is_private else True)
-            )
+            data = np.array(array, order="C", copy=None if is_private else True)
+            value = self._snapshots[hint] = Value(type, data)
         self._snapshots[hint, self.site] = value
         return value
 
     def _earlier(self, array: np.ndarray) -> tuple[Hashable, Value | None]:
-        """A few elements tell most arrays apart, and the last snapshot that had them is the one
-        worth comparing.
+        """A hint made of a few of the array's elements, and an equal snapshot if one is found.
+
+        The hint tells most arrays apart. Only the last snapshots that had it, at this line and
+        anywhere, are compared in full.
         """
         hint = array.shape, array.dtype, array.flat[:: array.size // 13 + 1].tobytes()
         at_the_site, anywhere = self._snapshots.get((hint, self.site)), self._snapshots.get(hint)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 
 from mpiad.runtime import devices
+from mpiad.trace.tape import Op
+from mpiad.typing import Array, PyTree
 
 
 class Row(NamedTuple):
@@ -18,7 +20,7 @@ class Row(NamedTuple):
     It stays unsliced until needed, so that rows can be restacked at once.
     """
 
-    stacked: jax.Array
+    stacked: Array
     number: int
 
 
@@ -34,32 +36,30 @@ def numpy_semantics() -> Iterator[None]:
         yield
 
 
-def concrete(value: Any) -> Any:
-    return (
-        lax.index_in_dim(value.stacked, value.number, keepdims=False)
-        if isinstance(value, Row)
-        else value
-    )
+def concrete(value: Array | Row) -> Array:
+    if isinstance(value, Row):
+        return lax.index_in_dim(value.stacked, value.number, keepdims=False)
+    return value
 
 
-def cast(x: Any, dtype: np.dtype) -> jax.Array:
-    """As NumPy assigns: a complex number that is stored as a real one drops its imaginary part."""
+def cast(x: Array, dtype: np.dtype) -> jax.Array:
+    """Convert as NumPy assigns: a complex number stored as a real one drops its imaginary part."""
     if x.dtype.kind == "c" and dtype.kind not in "cb":
         x = jnp.real(x)
     return lax.convert_element_type(x, dtype)
 
 
-def convert(x: Any, *, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+def convert(x: Array, *, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
     """What `target[...] = x` stores."""
     return jnp.broadcast_to(cast(x.reshape(x.shape[max(0, x.ndim - len(shape)) :]), dtype), shape)
 
 
-def reshape(x: Any, *, shape: tuple[int, ...]) -> jax.Array:
+def reshape(x: Array, *, shape: tuple[int, ...]) -> jax.Array:
     return jnp.reshape(x, shape)
 
 
-def as_matrices(*operands: Any, op: Any, shapes: tuple[tuple[int, ...], ...]) -> Any:
-    """An np.matrix keeps two axes where an array would be left with one."""
+def as_matrices(*operands: Array, op: Op, shapes: tuple[tuple[int, ...], ...]) -> PyTree:
+    """Apply `op` to `np.matrix` operands, whose results keep two axes where an array has one."""
     results, structure = jax.tree.flatten(op.function(*operands, **dict(op.params)))
     matrices = [
         x.reshape(shape) if x.ndim < 2 else x for x, shape in zip(results, shapes, strict=True)
@@ -67,57 +67,54 @@ def as_matrices(*operands: Any, op: Any, shapes: tuple[tuple[int, ...], ...]) ->
     return jax.tree.unflatten(structure, matrices)
 
 
-def elementwise(*operands: Any, apply: Callable[..., Any], dtype: np.dtype) -> Any:
+def elementwise(*operands: Array, apply: Callable[..., Array], dtype: np.dtype) -> Array:
     return apply(*(cast(operand, dtype) for operand in operands))
 
 
-def stack(*items: Any, dtype: np.dtype) -> jax.Array:
-    """Takes `Row`s as they are, so that its size in the jaxpr does not grow with their number."""
+def stack(*items: Array | Row, dtype: np.dtype) -> jax.Array:
+    """Stack the items. Rows of one loop are gathered at once, so the jaxpr stays small."""
     by_source: dict[int, list[int]] = {}
+    numbers = {}
     for position, item in enumerate(items):
-        by_source.setdefault(id(item.stacked if isinstance(item, Row) else item), []).append(
-            position
-        )
+        if isinstance(item, Row):
+            item, numbers[position] = item
+        by_source.setdefault(id(item), []).append(position)
     parts = []
     for positions in by_source.values():
         first = items[positions[0]]
         if isinstance(first, Row):
-            parts.append(
-                first.stacked[np.array([items[position].number for position in positions])]
-            )
+            parts.append(first.stacked[np.array([numbers[position] for position in positions])])
         else:
             parts.append(jnp.broadcast_to(first, (len(positions), *first.shape)))
-    joined, order = (
-        jnp.concatenate([cast(part, dtype) for part in parts]),
-        np.concatenate(list(by_source.values())),
-    )
+    joined = jnp.concatenate([cast(part, dtype) for part in parts])
+    order = np.concatenate(list(by_source.values()))
     return joined if (np.diff(order) > 0).all() else joined[np.argsort(order)]
 
 
-def join(*parts: Any) -> jax.Array:
+def join(*parts: Array) -> jax.Array:
     return jnp.concatenate([jnp.ravel(part) for part in parts])
 
 
-def gather(x: Any, positions: Any) -> jax.Array:
+def gather(x: Array, positions: Array) -> jax.Array:
     return jnp.ravel(x).at[positions].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def scatter(x: Any, update: Any, positions: Any) -> jax.Array:
-    """The positions are distinct."""
+def scatter(x: Array, update: Array, positions: Array) -> jax.Array:
+    """Write at distinct positions of the flattened array."""
     target = jnp.ravel(x).at[positions]
     return target.set(update, mode="promise_in_bounds", unique_indices=True).reshape(x.shape)
 
 
-def to_pairs(z: Any) -> jax.Array:
+def to_pairs(z: Array) -> jax.Array:
     return jnp.stack([jnp.real(z), jnp.imag(z)], axis=-1)
 
 
-def from_pairs(pairs: Any) -> jax.Array:
+def from_pairs(pairs: Array) -> jax.Array:
     return lax.complex(pairs[..., 0], pairs[..., 1])
 
 
-def stopped(x: Any) -> jax.Array:
-    """Its result is passive, though it changes with the arguments."""
+def stopped(x: Array) -> Array:
+    """Make a value passive, though it changes with the arguments."""
     return lax.stop_gradient(x)
 
 
@@ -125,24 +122,22 @@ def stopped(x: Any) -> jax.Array:
 
 
 @jax.jit
-def guard(holds: Any, value: Any, expected: Any) -> jax.Array:
+def guard(holds: Array, value: Array, expected: Array) -> Array:
     """Whether all guards so far hold: the program still takes the branches that were recorded."""
     return holds & jnp.array_equal(value, expected, equal_nan=True)
 
 
 @jax.jit
-def failing_guard(holds: Any) -> jax.Array:
-    """Stands for a decision that the tape cannot make again, such as one based on a library's
-    result.
-    """
+def failing_guard(holds: Array) -> jax.Array:
+    """Stands for a decision that the tape cannot make again, as on a library's result."""
     return jnp.zeros_like(holds)
 
 
-def dependence(*causes: Any) -> NoReturn:
+def dependence(*causes: object) -> NoReturn:
     """Marks a node that only passes activity on. Pruning removes it."""
     raise AssertionError("a dependence is never staged")
 
 
-def lost(*causes: Any, reason: str) -> NoReturn:
+def lost(*causes: object, reason: str) -> NoReturn:
     """Marks a result that mpiad could not follow. Pruning turns it into a constant."""
     raise AssertionError("a lost value is never staged")

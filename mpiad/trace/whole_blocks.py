@@ -1,6 +1,4 @@
-"""Nodes that are a block of their own from the start: calls of solvers, of kernels and of
-registered adjoints.
-"""
+"""Nodes that are a block of their own: calls of solvers, kernels and registered adjoints."""
 
 from typing import NoReturn
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +13,25 @@ from mpiad.compat import Program
 from mpiad.transform import checkpoints
 from mpiad.transform.backward import backward
 from mpiad.transform.custom_rules import require_formulas, with_forward_rules
-from mpiad.transform.forward import forward, received
+from mpiad.transform.forward import Taped, forward, received
 from mpiad.transform.plan import Care, Plan, exactly
 from mpiad.transform.rewriting import with_plain_loops
 from mpiad.transform.tangent import tangent
+from mpiad.typing import Array, PyTree
+
+T = TypeVar("T")
 
 _TAPE = jax.ShapeDtypeStruct((), np.int32)
 
 
 # A function to compile, and the shapes of its arguments.
-Staging = tuple[Callable[..., Any], tuple[Any, ...]]
+Staging = tuple[Callable[..., PyTree], tuple[PyTree, ...]]
+_Sweep = Callable[[PyTree, list[Array]], tuple[list[Array], list[Array]]]
+_Pair = tuple[list[Array], list[Array]]
 
 
 class DiffSpec(NamedTuple):
-    """Which derivative of a program."""
+    """Which derivative of a program is wanted, and how it may be computed."""
 
     active: tuple[bool, ...]  # For each input.
     seeded: tuple[bool, ...]  # For the leading outputs.
@@ -35,26 +40,29 @@ class DiffSpec(NamedTuple):
 
 
 class Split(NamedTuple):
+    """A gradient as two functions, so that its caller can act between the sweeps."""
+
     forward: Staging  # (tape, args) -> results, residuals
-    # (tape, kept, bars) -> cotangents, where `kept` is the arguments that it reads and the residuals
+    # (tape, kept, bars) -> cotangents, where `kept` is the arguments that it reads, and then the
+    # residuals.
     backward: Staging
-    reads: list[bool]
+    reads: list[bool]  # For each argument, whether `backward` reads it.
     residual_bytes: int
-    # For a caller that checkpoints: the sweep in two steps.
+    # For a caller that checkpoints: the forward sweep in two steps.
     once: Staging  # (tape, args) -> results, received
     again: Staging  # (received, args) -> results, residuals
 
-    def keeping_arguments(self, sweep: Callable[..., Any]) -> Callable[..., Any]:
-        """From the sweep, compiled or not, one that returns `kept`.
+    def keeping_arguments(self, sweep: _Sweep) -> _Sweep:
+        """Wrap `forward` or `again`, compiled or not, so that it returns all of `kept`.
 
-        XLA would copy the arguments to return them.
+        The arguments are added outside the compiled code, since XLA would copy them to return them.
         """
 
-        def first(tape: Any, args: list[Any]) -> tuple[list[Any], list[Any]]:
+        def keeping(tape: PyTree, args: list[Array]) -> _Pair:
             results, residuals = sweep(tape, args)
             return results, _select(args, self.reads) + residuals
 
-        return first
+        return keeping
 
 
 class Adjoint:
@@ -74,7 +82,8 @@ class Adjoint:
         is_printed: bool = False,
     ) -> None:
         program = with_plain_loops(program)
-        self._active, self._seeded = active, seeded
+        self._active = active
+        self._seeded = seeded
         self._args = [compat.shape_of(aval) for aval in program.in_avals]
         self._bars = [
             jax.ShapeDtypeStruct(a.shape, a.dtype)
@@ -90,17 +99,16 @@ class Adjoint:
         self._plan = Plan(program, active, care, levels, is_printed=is_printed)
 
     def joined(self) -> Staging:
-        """`(tape, args, bars) -> (results, cotangents)`, and the shapes of its arguments."""
+        """Both sweeps as one function: `(tape, args, bars) -> (results, cotangents)`."""
 
-        def gradient(
-            tape: jax.Array, args: list[Any], bars: list[Any]
-        ) -> tuple[list[Any], list[Any]]:
+        def gradient(tape: jax.Array, args: list[Array], bars: list[Array]) -> _Pair:
             results, residuals = forward(self._plan, tape, args)
             return results, self._backward(tape, (args, residuals), bars)
 
         return gradient, (_TAPE, self._args, self._bars)
 
     def split(self) -> Split:
+        """Trace both sweeps, and keep only the residuals that the backward one really reads."""
         swept, (results, residuals) = compat.trace(
             lambda tape, args: forward(self._plan, tape, args), _TAPE, self._args
         )
@@ -108,53 +116,48 @@ class Adjoint:
         pullback, used = compat.without_dead_code(pullback)
         state = jax.tree.leaves((self._args, residuals))
         is_kept = used[1 : 1 + len(state)]
+        reads, is_residual = is_kept[: len(self._args)], is_kept[len(self._args) :]
 
-        def first(tape: jax.Array, args: list[Any]) -> tuple[list[Any], list[Any]]:
+        def swept_forward(tape: jax.Array, args: list[Array]) -> _Pair:
             outputs = compat.run(swept, tape, *args)
-            return outputs[: len(results)], _select(outputs[len(results) :], is_kept[len(args) :])
+            return outputs[: len(results)], _select(outputs[len(results) :], is_residual)
 
-        def once(tape: jax.Array, args: list[Any]) -> tuple[list[Any], Any]:
+        def once(tape: jax.Array, args: list[Array]) -> tuple[list[Array], PyTree]:
             outputs, residuals = forward(self._plan, tape, args)
             return outputs, received(self._plan, residuals)
 
-        def again(earlier: Any, args: list[Any]) -> tuple[list[Any], list[Any]]:
+        def again(earlier: PyTree, args: list[Array]) -> _Pair:
             outputs, residuals = forward(self._plan, jnp.int32(0), args, earlier)
-            return outputs, _select(jax.tree.leaves(residuals), is_kept[len(args) :])
+            return outputs, _select(jax.tree.leaves(residuals), is_residual)
 
-        def second(tape: jax.Array, kept: list[Any], bars: list[Any]) -> list[Any]:
-            return compat.run(
-                pullback, *_select([tape], used), *kept, *_select(bars, used[1 + len(state) :])
-            )
+        def swept_backward(tape: jax.Array, kept: list[Array], bars: list[Array]) -> list[Array]:
+            used_bars = _select(bars, used[1 + len(state) :])
+            return compat.run(pullback, *_select([tape], used), *kept, *used_bars)
 
         shapes = _TAPE, _select(state, is_kept), self._bars
         return Split(
-            forward=(first, (_TAPE, self._args)),
-            backward=(second, shapes),
-            reads=is_kept[: len(self._args)],
-            residual_bytes=checkpoints.size_of(
-                _select(jax.tree.leaves(residuals), is_kept[len(self._args) :])
-            ),
+            forward=(swept_forward, (_TAPE, self._args)),
+            backward=(swept_backward, shapes),
+            reads=reads,
+            residual_bytes=checkpoints.size_of(_select(jax.tree.leaves(residuals), is_residual)),
             once=(once, (_TAPE, self._args)),
             again=(again, (received(self._plan, residuals), self._args)),
         )
 
     def tangent(self) -> Staging:
-        """`(tape, args, dots) -> (results, tangents)`, with dots for the active inputs and the
-        seeded outputs.
+        """Forward mode: `(tape, args, dots) -> (results, tangents)`.
+
+        It takes tangents for the active inputs, and gives those of the seeded outputs.
         """
 
-        def pushed(
-            tape: jax.Array, args: list[Any], dots: list[Any]
-        ) -> tuple[list[Any], list[Any]]:
+        def pushed(tape: jax.Array, args: list[Array], dots: list[Array]) -> _Pair:
             results, result_dots = tangent(self._plan, tape, args, _spread(dots, self._active))
             return results, _select(exactly(self._seeded, result_dots, results), self._seeded)
 
         return pushed, (_TAPE, self._args, _select(self._args, self._active))
 
     def second_order(self) -> Staging:
-        """`(tape, args, bars, dots) -> the tangents of the cotangents`: forward mode over sweep and
-        reverse.
-        """
+        """Forward mode over both sweeps: `(tape, args, bars, dots) -> the cotangents' tangents`."""
         require_formulas(self._plan.program)
         gradient, shapes = self.joined()
         program, _ = compat.trace(lambda *given: gradient(*given)[1], *shapes)
@@ -164,25 +167,28 @@ class Adjoint:
         plan = Plan(program, _select(active, used), Care.PLAIN)
 
         def product(
-            tape: jax.Array, args: list[Any], bars: list[Any], dots: list[Any]
-        ) -> list[Any]:
+            tape: jax.Array, args: list[Array], bars: list[Array], dots: list[Array]
+        ) -> list[Array]:
             given = _select([tape, *args, *bars], used), _select(_spread(dots, active), used)
             results, result_dots = tangent(plan, None, *given)
             return exactly([True] * len(results), result_dots, results)
 
         return product, (*shapes, _select(self._args, self._active))
 
-    def _backward(self, tape: jax.Array, state: Any, bars: list[Any]) -> list[Any]:
+    def _backward(
+        self, tape: jax.Array, state: tuple[list[Array], list[Taped]], bars: list[Array]
+    ) -> list[Array]:
         args, residuals = state
         arg_bars = backward(self._plan, tape, args, residuals, _spread(bars, self._seeded))
         filled = [jnp.zeros_like(arg) if bar is None else bar for arg, bar in zip(args, arg_bars)]
         return _select(filled, self._active)
 
 
-def _spread(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+def _spread(items: Sequence[T], flags: Sequence[bool]) -> list[T | None]:
+    """The items in the flagged places, and None in the others."""
     remaining = iter(items)
     return [next(remaining) if flag else None for flag in flags]
 
 
-def _select(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+def _select(items: Sequence[T], flags: Sequence[bool]) -> list[T]:
     return [item for item, flag in zip(items, flags) if flag]

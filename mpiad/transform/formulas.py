@@ -6,10 +6,10 @@ is not: exp(x) / (1 + exp(x)) would have the slope 1 once the divisor's square o
 order differentiates these formulas by the same table.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
@@ -19,64 +19,68 @@ from mpiad import functions
 from mpiad.functions import Tangent
 
 
-def _power_in_base(dot: Any, _: Any, x: Any, exponent: Any) -> Any:
+def _power_in_base(dot: jax.Array, _: jax.Array, x: jax.Array, exponent: jax.Array) -> jax.Array:
     exponent = exponent.astype(x.dtype)
     falls = exponent.real < 0
     base = jnp.where((x == 0) & (exponent == 0), 1, x)
-    return (
-        dot / jnp.where(falls, x, 1) * (exponent * base ** jnp.where(falls, exponent, exponent - 1))
-    )
+    divided = dot / jnp.where(falls, x, 1)
+    return divided * (exponent * base ** jnp.where(falls, exponent, exponent - 1))
 
 
-def _angle(dot: Any, along: Any, across: Any) -> Any:
+def _angle(dot: jax.Array, along: jax.Array, across: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(along):
         return dot * along / (along**2 + across**2)
     radius = functions.hypot(along, across)
     return dot / radius * (along / radius)
 
 
-def _root(first: Any, second: Any, estimate: Callable[[], Any]) -> Any:
-    """Of a product.
+def _root(first: jax.Array, second: jax.Array, estimate: Callable[[], jax.Array]) -> jax.Array:
+    """The square root of `first * second`.
 
-    Of the two complex ones it is that on the side of the cut which the result has taken.
+    Of the two complex roots it is the one near `estimate()`, which is on the result's side of the
+    cut.
     """
     root = jnp.sqrt(first) * jnp.sqrt(second)
     return jnp.where((estimate() / root).real < 0, -root, root) if jnp.iscomplexobj(root) else root
 
 
-def _asinh(dot: Any, y: Any, x: Any) -> Any:
+def _asinh(dot: jax.Array, y: jax.Array, x: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(x):
         return dot / _root(1 + 1j * x, 1 - 1j * x, lambda: jnp.cosh(y))
     return dot / functions.hypot(x, jnp.ones((), x.dtype))
 
 
-def _direction(dot: Any, y: Any, z: Any) -> Any:
+def _direction(dot: jax.Array, y: jax.Array, z: jax.Array) -> jax.Array:
     return 1j * y * (dot / z).imag
 
 
-def _gamma_density(a: Any, x: Any) -> Any:
-    """Near zero the power is taken as such, which keeps its derivatives there finite."""
+def _gamma_density(a: jax.Array, x: jax.Array) -> jax.Array:
+    """The gamma density. Near zero its power is taken as such, which keeps derivatives finite."""
     is_near = x < 1
     near, far = jnp.where(is_near, x, 1), jnp.where(is_near, 1, x)
     return near ** (a - 1) * jnp.exp((a - 1) * jnp.log(far) - x - lax.lgamma(a))
 
 
-def _beta_density(a: Any, b: Any, x: Any) -> Any:
-    """As for the gamma density, at both ends."""
+def _beta_density(a: jax.Array, b: jax.Array, x: jax.Array) -> jax.Array:
+    """The beta density. At both ends its powers are taken as such, as in `_gamma_density`."""
     is_first, is_last = x == 0, x == 1
     ends = jnp.where(is_first, x, 1) ** (a - 1) * jnp.where(is_last, 1 - x, 1) ** (b - 1)
-    logs = (a - 1) * jnp.log(jnp.where(is_first, 1, x)) + (b - 1) * jnp.log1p(
-        -jnp.where(is_last, 0, x)
-    )
+    logs = (a - 1) * jnp.log(jnp.where(is_first, 1, x))
+    logs += (b - 1) * jnp.log1p(-jnp.where(is_last, 0, x))
     return ends * jnp.exp(logs - special.betaln(a, b))
 
 
-def _padding(config: Any, dot: Any, y: Any, x: Any, _: Any) -> Any:
-    """JAX takes the difference of two sums over whole arrays, and fails if `x` is passive."""
+def _padding(
+    config: Sequence[tuple[int, int, int]], dot: jax.Array, y: jax.Array, x: jax.Array, _: jax.Array
+) -> jax.Array:
+    """The share of a pad's filler.
+
+    JAX takes the difference of two sums over whole arrays, and fails if `x` is passive.
+    """
     return jnp.where(lax.pad(jnp.zeros(x.shape, bool), True, config), dot, 0)
 
 
-def _scaled_bessel(order: int, dot: Any, _: Any, x: Any) -> Any:
+def _scaled_bessel(order: int, dot: jax.Array, _: jax.Array, x: jax.Array) -> jax.Array:
     return dot * functions.scaled_bessel_slope(order, x)
 
 
@@ -117,12 +121,12 @@ _OF_COMPLEX_NUMBERS: dict[str, tuple[Tangent | None, ...]] = {
 
 
 def tangents(eqn: JaxprEqn) -> tuple[Tangent | None, ...] | None:
-    """One for each operand of an equation with an inexact result, or None if JAX's rule is sound."""
-    name, result = eqn.primitive.name, eqn.outvars[0].aval
+    """A tangent for each operand, or None if JAX's rule is sound. The result must be inexact."""
+    name = eqn.primitive.name
     if name == "integer_pow" and (exponent := eqn.params["y"]) < 0:
         return (lambda dot, y, x: dot / x * (exponent * y),)
     if name == "pad" and not isinstance(eqn.invars[1], Literal):
         return None, partial(_padding, eqn.params["padding_config"])
-    if name in _OF_COMPLEX_NUMBERS and jnp.iscomplexobj(result):
+    if name in _OF_COMPLEX_NUMBERS and jnp.iscomplexobj(eqn.outvars[0].aval):
         return _OF_COMPLEX_NUMBERS[name]
     return _TANGENTS.get(name)

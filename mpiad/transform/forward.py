@@ -1,7 +1,11 @@
-"""The forward sweep: run a jaxpr, and keep what reverse must not or cannot compute again.
+"""The forward sweep: run a jaxpr, and keep what the backward sweep cannot compute again.
 
-That is what effects returned, and the carries of loops. Dead-code elimination later drops all that
-reverse never reads.
+The *residuals* are a list with a `Taped` for each taped step of the plan. They hold what effects
+returned, and the carries of loops. Dead-code elimination later drops all that the backward sweep
+never reads.
+
+What a sweep has *received* is the part of its residuals that came from effects. Given that as
+`earlier`, the same sweep runs again with no effect, which is how checkpoints work.
 """
 
 from collections.abc import Sequence
@@ -19,44 +23,54 @@ from mpiad.rules import RULES
 from mpiad.transform import checkpoints, solves
 from mpiad.transform.analysis.dataflow import has_derivative
 from mpiad.transform.plan import LocalWork, Plan, Values
-from mpiad.transform.records import Layout, Run
+from mpiad.transform.records import LoopRecords, RecordLayout
+from mpiad.typing import Array, PyTree
 
 
 class Taped(NamedTuple):
     """What one taped equation leaves behind. It is a pytree, so a loop stacks it."""
 
     results: list[Any]
-    inside: Any
+    inside: PyTree  # The residuals of its bodies, in a form that depends on the kind of equation.
+
+
+class _WhileState(NamedTuple):
+    """The carries of a while loop's forward sweep, just after a test."""
+
+    goes_on: Array
+    place: jax.Array  # As `LoopRecords.loop`.
+    iteration: Any  # None in a printed adjoint.
+    carries: list[Array]
+    test_residuals: list[Taped]
 
 
 def forward(
-    plan: Plan, tape: jax.Array, args: Sequence[Any], earlier: Any = None
-) -> tuple[list[Any], list[Taped]]:
-    """The program's results and its residuals. `tape` numbers the runtime's record of the messages.
+    plan: Plan, tape: jax.Array, args: Sequence[Array], earlier: PyTree = None
+) -> tuple[list[Array], list[Taped]]:
+    """Run a plan, and return the program's results and its residuals.
 
-    Given what an `earlier` sweep has `received`, it runs no effect again.
+    `tape` numbers the runtime's record of the messages. Given what an `earlier` sweep has
+    `received`, no effect runs again.
     """
-    values, residuals = Values.entering(plan.program, args), list[Taped]()
+    values = Values.entering(plan.program, args)
+    residuals: list[Taped] = []
     for step in plan.steps:
         if isinstance(step, LocalWork):
             values.run(step)
             continue
+        own_earlier = earlier and earlier[len(residuals)]
         with compat.origin(step):
-            residuals.append(
-                _forward_equation(
-                    step, plan, tape, values.read(step.invars), earlier and earlier[len(residuals)]
-                )
-            )
-        values.write(step.outvars, residuals[-1].results)
+            taped = _forward_equation(step, plan, tape, values.read(step.invars), own_earlier)
+        residuals.append(taped)
+        values.write(step.outvars, taped.results)
     return values.read(plan.program.jaxpr.outvars), residuals
 
 
-def received(plan: Plan, residuals: list[Taped]) -> list[Any]:
-    """The part of a residuals that cannot be computed again."""
-    parts: list[Any] = []
-    for eqn, taped in zip(
-        (step for step in plan.steps if not isinstance(step, LocalWork)), residuals
-    ):
+def received(plan: Plan, residuals: list[Taped]) -> list[PyTree]:
+    """The part of the residuals that cannot be computed again."""
+    parts: list[PyTree] = []
+    taped_steps = (step for step in plan.steps if not isinstance(step, LocalWork))
+    for eqn, taped in zip(taped_steps, residuals):
         plans = plan.inside(eqn)
         match compat.structure(eqn):
             case Call():
@@ -64,10 +78,9 @@ def received(plan: Plan, residuals: list[Taped]) -> list[Any]:
             case Cond():
                 parts.append(list(map(received, plans, taped.inside[1])))
             case Scan() as scan:
+                kept = taped.inside[1]
                 is_checkpointed = checkpoints.intervals(scan.length, plan.levels)
-                parts.append(
-                    taped.inside[1] if is_checkpointed else received(plans[0], taped.inside[1])
-                )
+                parts.append(kept if is_checkpointed else received(plans[0], kept))
             case While():
                 parts.append((taped.inside[0], received(plans[0], taped.inside[1])))
             case _:
@@ -76,7 +89,7 @@ def received(plan: Plan, residuals: list[Taped]) -> list[Any]:
 
 
 def _forward_equation(
-    eqn: JaxprEqn, plan: Plan, tape: jax.Array, operands: list[Any], earlier: Any
+    eqn: JaxprEqn, plan: Plan, tape: jax.Array, operands: list[Array], earlier: PyTree
 ) -> Taped:
     plans = plan.inside(eqn)
     match compat.structure(eqn):
@@ -104,24 +117,26 @@ def _forward_equation(
             # The solver leaves nothing on the tape. The operator's data get their cotangents from
             # one more product.
             results = solves.as_called(solve, operands)
-            return Taped(
-                results, forward(plans[0], tape, solve.operator_inputs(operands, results))[1]
-            )
+            _, residuals = forward(plans[0], tape, solve.operator_inputs(operands, results))
+            return Taped(results, residuals)
     if (rule := RULES.get(eqn.primitive)) and rule.is_active(eqn):
         operands = [tape, *operands[1:]]
     return Taped(compat.bind(eqn, operands), None)
 
 
 def forward_scan(
-    scan: Scan, levels: int, plan: Plan, tape: jax.Array, operands: list[Any], earlier: Any
+    scan: Scan, levels: int, plan: Plan, tape: jax.Array, operands: list[Array], earlier: PyTree
 ) -> Taped:
-    """Inside are the carries and the residuals of each iteration, or those of each interval and what
-    was received.
+    """Sweep a scan, with checkpoints if it is long and has several `levels`.
+
+    Without checkpoints, `inside` has the carries and the residuals of each iteration. With them, it
+    has the carries at the start of each interval, and what each iteration received.
     """
     consts, initial, xs = scan.split(operands)
 
-    def body(carries: list[Any], sliced: Any) -> tuple[list[Any], Any]:
-        results, residuals = forward(plan, tape, consts + carries + sliced[0], sliced[1])
+    def body(carries: list[Array], sliced: PyTree) -> tuple[list[Array], PyTree]:
+        x, own_earlier = sliced
+        results, residuals = forward(plan, tape, consts + carries + x, own_earlier)
         return results[: scan.carries], (results[scan.carries :], (carries, residuals))
 
     if not (parts := checkpoints.intervals(scan.length, levels)):
@@ -130,7 +145,7 @@ def forward_scan(
         )
         return Taped(final + ys, inside)
 
-    def interval(length: int, carries: list[Any], sliced: Any) -> tuple[list[Any], Any]:
+    def interval(length: int, carries: list[Array], sliced: PyTree) -> tuple[list[Array], PyTree]:
         final, (ys, (_, residuals)) = lax.scan(
             body, carries, sliced, length, scan.reverse, scan.unroll
         )
@@ -147,68 +162,75 @@ def forward_scan(
 
 
 def _forward_while(
-    loop: While, plan: Plan, plans: list[Plan], tape: jax.Array, operands: list[Any]
+    loop: While, plan: Plan, plans: list[Plan], tape: jax.Array, operands: list[Array]
 ) -> Taped:
-    """Each iteration goes into the runtime's store.
+    """Sweep a while loop, and put a record of each iteration in the runtime's store.
 
-    Inside are the place of those, and the residuals of the last test.
+    `inside` has the place of those records, and the residuals of the last test.
     """
-    (test, body), first = plans, loop.test_consts
-    consts, initial, _ = loop.loop.split(operands[first:])
-    layout = Layout(plan.depth)
-    swept = _TracedOnce(test, tape, operands[:first] + initial)
+    test, body = plans
+    test_consts = operands[: loop.test_consts]
+    consts, initial, _ = loop.loop.split(operands[loop.test_consts :])
+    layout = RecordLayout(plan.depth)
+    swept_test = _TracedOnce(test, tape, test_consts + initial)
 
-    def tested(place: Any, count: Any, carries: list[Any]) -> tuple[Any, ...]:
-        (goes_on,), residuals = swept(operands[:first] + carries)
-        return goes_on, place, count, carries, residuals
+    def tested(place: Any, iteration: jax.Array | None, carries: list[Array]) -> _WhileState:
+        (goes_on,), residuals = swept_test(test_consts + carries)
+        return _WhileState(goes_on, place, iteration, carries, residuals)
 
-    def iterate(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        _, place, count, carries, test_residuals = state
+    def iterate(state: _WhileState) -> _WhileState:
+        _, place, iteration, carries, test_residuals = state
         results, residuals = forward(body, tape, consts + carries)
-        lead = (
-            place
-            if plan.is_printed
-            else (received(test, test_residuals), received(body, residuals))
-        )
-        layout.describe(record := (lead, carries, test_residuals, residuals))
+        arrived = received(test, test_residuals), received(body, residuals)
+        # A printed adjoint's records are a linked list, and never computed again.
+        record = place if plan.is_printed else arrived, carries, test_residuals, residuals
+        layout.describe(record)
         if plan.is_printed:
             return tested(rules.append(tape, record), None, results)
-        return tested(layout.keep(tape, place, count, record), count + 1, results)
+        return tested(layout.keep(tape, place, iteration, record), iteration + 1, results)
 
     start = tested(rules.NEW_LOOP, None if plan.is_printed else jnp.int32(0), initial)
-    _, place, count, final, last_test = lax.while_loop(lambda state: state[0], iterate, start)
-    return Taped(final, (Run(None if plan.is_printed else tape, place, count, layout), last_test))
+    end = lax.while_loop(lambda state: state.goes_on, iterate, start)
+    records = LoopRecords(None if plan.is_printed else tape, end.place, end.iteration, layout)
+    return Taped(end.carries, (records, end.test_residuals))
 
 
 def _repeat_while(
-    loop: While, plans: list[Plan], operands: list[Any], run: Run, last_test: Any
+    loop: While, plans: list[Plan], operands: list[Array], records: LoopRecords, last_test: PyTree
 ) -> Taped:
-    """The store stays as it is."""
-    (test, body), first = plans, loop.test_consts
-    consts, initial, _ = loop.loop.split(operands[first:])
+    """Run a while loop again on what its records say it received. The store stays as it is."""
+    test, body = plans
+    tape, number, iterations, layout = records
+    consts, initial, _ = loop.loop.split(operands[loop.test_consts :])
 
-    def iterate(iteration: Any, carries: list[Any]) -> list[Any]:
-        return forward(
-            body, run.tape, consts + carries, run.layout.received(run.tape, run.loop, iteration)[1]
-        )[0]
+    def iterate(iteration: jax.Array, carries: list[Array]) -> list[Array]:
+        _, earlier = layout.received(tape, number, iteration)
+        return forward(body, tape, consts + carries, earlier)[0]
 
-    final = lax.fori_loop(jnp.int32(0), run.iterations, iterate, initial)
-    return Taped(final, (run, forward(test, run.tape, operands[:first] + final, last_test)[1]))
+    final = lax.fori_loop(jnp.int32(0), iterations, iterate, initial)
+    _, test_residuals = forward(test, tape, operands[: loop.test_consts] + final, last_test)
+    return Taped(final, (records, test_residuals))
 
 
-def restore(loop: While, plans: list[Plan], operands: list[Any], run: Run, due: jax.Array) -> None:
-    """Make this iteration's record whole and the next to be read, by going on from the last that is
-    whole.
+def restore(
+    loop: While, plans: list[Plan], operands: list[Array], records: LoopRecords, due: jax.Array
+) -> None:
+    """Make the record of iteration `due` whole, and the next to be read.
+
+    The loop runs again from the latest record that is still whole, or else from its start.
     """
-    (test, body), first, (tape, number, _, layout) = plans, loop.test_consts, run
+    test, body = plans
+    first = loop.test_consts
+    tape, number, _, layout = records
     consts, initial, _ = loop.loop.split(operands[first:])
     latest = rules.seek(tape, number, layout.depth, due)
 
-    def checkpoint() -> Any:
+    def checkpoint() -> list[Array]:
         rules.seek(tape, number, layout.depth, latest)
-        return layout.recall(tape, number)[1][1]
+        _, (_, carries, _, _) = layout.recall(tape, number)
+        return carries
 
-    def iterate(iteration: Any, carries: list[Any]) -> list[Any]:
+    def iterate(iteration: jax.Array, carries: list[Array]) -> list[Array]:
         earlier = layout.received(tape, number, iteration)
         _, test_residuals = forward(test, tape, operands[:first] + carries, earlier[0])
         results, residuals = forward(body, tape, consts + carries, earlier[1])
@@ -216,18 +238,16 @@ def restore(loop: While, plans: list[Plan], operands: list[Any], run: Run, due: 
         return results
 
     def advance() -> None:
-        lax.fori_loop(
-            jnp.maximum(latest, 0),
-            due + 1,
-            iterate,
-            lax.cond(latest < 0, lambda: initial, checkpoint),
-        )
+        start = jnp.maximum(latest, 0)
+        lax.fori_loop(start, due + 1, iterate, lax.cond(latest < 0, lambda: initial, checkpoint))
 
     lax.cond(latest < due, advance, lambda: None)
 
 
-def _forward_cond(plans: list[Plan], tape: jax.Array, operands: list[Any], earlier: Any) -> Taped:
-    """The residuals has a place for every branch. Those not taken fill theirs with zeros."""
+def _forward_cond(
+    plans: list[Plan], tape: jax.Array, operands: list[Array], earlier: PyTree
+) -> Taped:
+    """Sweep a branch. The residuals have a place for each, with zeros in those not taken."""
     index, *args = operands
     swept = [_TracedOnce(plan, tape, args, earlier and earlier[n]) for n, plan in enumerate(plans)]
 
@@ -236,22 +256,22 @@ def _forward_cond(plans: list[Plan], tape: jax.Array, operands: list[Any], earli
         blanks = [jax.tree.map(jnp.zeros_like, other.shapes[1]) for other in swept]
         return Taped(results, [*blanks[:taken], residuals, *blanks[taken + 1 :]])
 
-    results, residuals = lax.switch(
-        index, [lambda taken=taken: branch(taken) for taken in range(len(plans))]
-    )
+    branches = [partial(branch, taken) for taken in range(len(plans))]
+    results, residuals = lax.switch(index, branches)
     return Taped(results, (index, residuals))
 
 
 class _TracedOnce:
-    """A sweep whose residuals has the very same structure wherever it is used."""
+    """A forward sweep whose residuals have the very same structure wherever it is used."""
 
-    def __init__(self, plan: Plan, tape: jax.Array, args: list[Any], earlier: Any = None) -> None:
+    def __init__(
+        self, plan: Plan, tape: jax.Array, args: list[Array], earlier: PyTree = None
+    ) -> None:
         self._program, self.shapes = compat.trace(
             lambda tape, args: forward(plan, tape, args, earlier), tape, args
         )
         self._tape = tape
 
-    def __call__(self, args: list[Any]) -> tuple[list[Any], list[Taped]]:
-        return jax.tree.unflatten(
-            jax.tree.structure(self.shapes), compat.run(self._program, self._tape, *args)
-        )
+    def __call__(self, args: list[Array]) -> tuple[list[Array], list[Taped]]:
+        leaves = compat.run(self._program, self._tape, *args)
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)

@@ -1,5 +1,4 @@
-"""Recognising calls of those functions of `jax.numpy` and `jax.scipy` that `mpiad.functions` has
-better versions of.
+"""Recognising calls of JAX's library functions that `mpiad.functions` has better versions of.
 
 A call keeps its function's name under JAX's transformations, so the name alone does not say what it
 computes.
@@ -7,7 +6,6 @@ computes.
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
@@ -15,6 +13,7 @@ from jax.extend.core import JaxprEqn
 from mpiad import compat, functions
 from mpiad.compat import Program
 from mpiad.transform.analysis.dataflow import equations
+from mpiad.typing import Array
 
 # With the number of arguments of each.
 _ELEMENTWISE = {
@@ -23,8 +22,8 @@ _ELEMENTWISE = {
 }
 
 
-def replacement(eqn: JaxprEqn) -> Callable[..., Any] | None:
-    """A function of the equation's operands that has its one result."""
+def replacement(eqn: JaxprEqn) -> Callable[..., Array] | None:
+    """Our function of the equation's operands that gives its one result, if there is one."""
     if not (found := compat.library_function(eqn)):
         return None
     name, body = found
@@ -36,18 +35,17 @@ def replacement(eqn: JaxprEqn) -> Callable[..., Any] | None:
     if name not in _ELEMENTWISE or not _broadcasts_as_numpy(body):
         return None
 
-    def call(*operands: Any) -> Any:
+    def call(*operands: Array) -> Array:
         # Before them come the tables that JAX's version closes over.
         args = operands[-_ELEMENTWISE[name] :]
-        return getattr(functions, name)(
-            *(jnp.broadcast_to(jnp.astype(x, result.dtype), result.shape) for x in args)
-        )
+        broadcast = (jnp.broadcast_to(jnp.astype(x, result.dtype), result.shape) for x in args)
+        return getattr(functions, name)(*broadcast)
 
     return call
 
 
 def _is_sinc(body: Program) -> bool:
-    """And not a part of its derivative."""
+    """Whether a body of that name is `sinc` itself, and not a part of its derivative."""
 
     def outline(program: Program) -> Counter[str]:
         return Counter(
@@ -63,7 +61,7 @@ def _is_sinc(body: Program) -> bool:
 
 
 def _broadcasts_as_numpy(body: Program) -> bool:
-    """Under `jax.vmap` the operands may have their batches along other axes."""
+    """Whether a body broadcasts as NumPy does. Under `jax.vmap` batches may lie on other axes."""
     for eqn in equations(body):
         if eqn.primitive.name == "transpose":
             return False
@@ -75,15 +73,13 @@ def _broadcasts_as_numpy(body: Program) -> bool:
 
 
 def _has_batch_first(body: Program) -> bool:
-    """Whether the matrices lie along the last two axes, which shapes alone do not show under
-    `jax.vmap`.
-    """
+    """Whether the matrices lie along the last two axes. Under `jax.vmap` shapes do not show it."""
     shape = body.in_avals[0].shape
     for eqn in equations(body):
         if eqn.invars and getattr(eqn.invars[0].aval, "shape", None) == shape:
             name = eqn.primitive.name
-            if name in ("transpose", "slice", "lu"):
-                return name == "lu" or (
-                    name == "slice" and tuple(eqn.params["limit_indices"][:-2]) == shape[:-2]
-                )
+            if name == "slice":
+                return tuple(eqn.params["limit_indices"][:-2]) == shape[:-2]
+            if name in ("transpose", "lu"):
+                return name == "lu"
     return False

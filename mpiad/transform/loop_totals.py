@@ -1,9 +1,11 @@
-"""The cotangents of what a loop reads in every iteration, in less than double precision.
+"""Summing the cotangents of what a loop reads in every iteration, in less than double precision.
 
 Added one after another, n terms lose about n roundings: a float32 sum of millions is off by
 percents, and a float16 sum stops growing after a few thousand. So a long sum carries its rounding
 error along, as in Kahan's summation. That doubles its memory traffic, so a loop that is split into
-blocks anyway does it only for the blocks' totals.
+stages anyway does it only for the stages' totals.
+
+Totals are `opened`, `added` to and `closed`. None stands for a value with no cotangent.
 """
 
 import math
@@ -14,21 +16,29 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
+from numpy.typing import DTypeLike
 
 from mpiad import compat
 from mpiad.compat import Scan
-from mpiad.transform.analysis.dataflow import has_derivative
+from mpiad.transform.analysis.dataflow import Derivative, has_derivative
+from mpiad.typing import Array
 
-State = tuple[Any, list[Any]]
+# A reversed while loop's position among its records, and the cotangents of its operands.
+State = tuple[jax.Array, list[Derivative]]
+# A stage's length so far, if that is bounded; whether it may go on; and the state.
+_Stage = tuple[jax.Array | None, jax.Array, State]
 
 
 class _Compensated(NamedTuple):
-    total: jax.Array
-    error: jax.Array  # By which the total is too large.
+    total: Array
+    error: Array  # By which the total is too large.
 
 
-def longest(dtype: Any) -> float:
-    """The most terms that may be added in turn.
+Total = Array | _Compensated | None
+
+
+def longest(dtype: DTypeLike) -> float:
+    """The most terms of this dtype that may be added one after another.
 
     In float32 they lose some 5e-5 if all round the same way.
     """
@@ -37,9 +47,7 @@ def longest(dtype: Any) -> float:
 
 
 def has_long_scan(eqn: JaxprEqn) -> bool:
-    """Whether the equation is or has a scan whose totals JAX's own transposition would add too
-    roughly.
-    """
+    """Whether the equation is or has a scan whose totals JAX itself would add too roughly."""
     if isinstance(scan := compat.structure(eqn), Scan):
         consts = filter(has_derivative, eqn.invars[: scan.consts])
         if any(scan.length > longest(compat.shape_of(atom.aval).dtype) for atom in consts):
@@ -47,13 +55,10 @@ def has_long_scan(eqn: JaxprEqn) -> bool:
     return any(has_long_scan(inner) for body in compat.bodies(eqn) for inner in body.jaxpr.eqns)
 
 
-def opened(zeros: Sequence[Any], count: float) -> list[Any]:
-    """Running totals for `count` terms each.
+def opened(zeros: Sequence[Derivative], count: float) -> list[Total]:
+    """Running totals that are precise enough for `count` terms each."""
 
-    Here and below, None stands for a value with no cotangent.
-    """
-
-    def total(zero: Any) -> Any:
+    def total(zero: Array) -> Total:
         if count <= longest(zero.dtype):
             return zero
         wide = zero.astype(jnp.promote_types(zero.dtype, jnp.float32))
@@ -62,8 +67,8 @@ def opened(zeros: Sequence[Any], count: float) -> list[Any]:
     return [None if zero is None else total(zero) for zero in zeros]
 
 
-def added(totals: Sequence[Any], terms: Sequence[Any]) -> list[Any]:
-    def add(total: Any, term: Any) -> Any:
+def added(totals: Sequence[Total], terms: Sequence[Derivative]) -> list[Total]:
+    def add(total: Array | _Compensated, term: Any) -> Total:
         if not isinstance(total, _Compensated):
             return total + jnp.astype(term, total.dtype)
         term = jnp.astype(term, total.error.dtype) - total.error
@@ -73,22 +78,23 @@ def added(totals: Sequence[Any], terms: Sequence[Any]) -> list[Any]:
     return [None if total is None else add(total, term) for total, term in zip(totals, terms)]
 
 
-def closed(totals: Sequence[Any], zeros: Sequence[Any]) -> list[Any]:
+def closed(totals: Sequence[Total], zeros: Sequence[Any]) -> list[Derivative]:
+    """The finished sums, in the dtypes of the `zeros` that they were opened with."""
     plain = (total.total if isinstance(total, _Compensated) else total for total in totals)
     return [
         None if total is None else total.astype(zero.dtype) for total, zero in zip(plain, zeros)
     ]
 
 
-def counted_down(iterate: Callable[[State], State], state: State, count: int) -> list[Any]:
-    """The state's cotangents once its position is negative.
+def counted_down(iterate: Callable[[State], State], state: State, count: int) -> list[Derivative]:
+    """Iterate until the state's position is negative, and return its cotangents.
 
     An iteration adds to the first `count` of them.
     """
-    if _block(state[1][:count]) == math.inf:
+    if _longest_stage(state[1][:count]) == math.inf:
         return lax.while_loop(lambda state: state[0] >= 0, iterate, state)[1]
 
-    def flagged(state: State) -> tuple[Any, State]:
+    def flagged(state: State) -> tuple[jax.Array, State]:
         state = iterate(state)
         return state[0] >= 0, state
 
@@ -96,33 +102,38 @@ def counted_down(iterate: Callable[[State], State], state: State, count: int) ->
 
 
 def in_stages(
-    prepare: Callable[[Any], None],
-    iterate: Callable[[State], tuple[Any, State]],
+    prepare: Callable[[jax.Array], None],
+    iterate: Callable[[State], tuple[jax.Array, State]],
     state: State,
     count: int,
-) -> list[Any]:
-    """As `counted_down`, where an iteration also says whether the next can follow it without a
-    `prepare`.
+) -> list[Derivative]:
+    """Iterate as `counted_down` does, in stages that each begin with `prepare(position)`.
+
+    An iteration also says whether the next may follow in the same stage. A stage ends too once its
+    sums have as many terms as their dtypes allow.
     """
     first = state[1][:count]
-    block, zeros = _block(first), jax.tree.map(jnp.zeros_like, first)
+    most = _longest_stage(first)
+    is_bounded = most != math.inf
+    zeros = jax.tree.map(jnp.zeros_like, first)
 
-    def goes_on(inner: tuple[Any, Any, State]) -> Any:
-        return inner[1] if block == math.inf else inner[1] & (inner[0] < int(block))
+    def goes_on(stage: _Stage) -> jax.Array:
+        length, may_follow, _ = stage
+        return may_follow if length is None else may_follow & (length < int(most))
 
-    def run_stage(outer: tuple[State, list[Any]]) -> tuple[State, list[Any]]:
+    def advance(stage: _Stage) -> _Stage:
+        length, _, state = stage
+        return None if length is None else length + 1, *iterate(state)
+
+    def run_stage(outer: tuple[State, list[Total]]) -> tuple[State, list[Total]]:
         (position, bars), totals = outer
         prepare(position)
-        start = (
-            None if block == math.inf else jnp.int32(0),
+        start: _Stage = (
+            jnp.int32(0) if is_bounded else None,
             jnp.bool(True),
             (position, zeros + bars),
         )
-        *_, (position, bars) = lax.while_loop(
-            goes_on,
-            lambda inner: (None if inner[0] is None else inner[0] + 1, *iterate(inner[2])),
-            start,
-        )
+        _, _, (position, bars) = lax.while_loop(goes_on, advance, start)
         return (position, bars[count:]), added(totals, bars)
 
     start = (state[0], state[1][count:]), added(opened(zeros, math.inf), first)
@@ -130,5 +141,5 @@ def in_stages(
     return closed(totals, zeros) + bars
 
 
-def _block(totals: Sequence[Any]) -> float:
+def _longest_stage(totals: Sequence[Derivative]) -> float:
     return min((longest(total.dtype) for total in totals if total is not None), default=math.inf)

@@ -6,7 +6,6 @@ need another.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -16,10 +15,11 @@ from mpiad.compat import Program
 from mpiad.transform import formulas, library
 from mpiad.transform.analysis.dataflow import has_derivative
 from mpiad.transform.plan import Values
+from mpiad.typing import Array
 
 
-def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    """As `compat.bind`, for use under `jax.jvp` or `jax.vjp`."""
+def bind(eqn: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
+    """Apply an equation as `compat.bind` does, with our derivatives for `jax.jvp` and `jax.vjp`."""
     if not _differs(eqn):
         return compat.bind(eqn, operands)
     if function := library.replacement(eqn):
@@ -29,30 +29,31 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
             tangent or partial(_as_in_jax, eqn, position)
             for position, tangent in enumerate(tangents)
         )
-        return [
-            functions.with_tangents(partial(_value, eqn), *filled, is_first_order=True)(*operands)
-        ]
+        function = functions.with_tangents(partial(_value, eqn), *filled, is_first_order=True)
+        return [function(*operands)]
     return compat.bind(compat.with_bodies(eqn, _rewritten), operands)
 
 
 def _differs(eqn: JaxprEqn) -> bool:
+    """Whether our derivative of the equation, or of one inside it, is another than JAX's."""
     if not any(map(has_derivative, eqn.outvars)):
         return False
     inner = (found for body in compat.bodies(eqn) for found in body.jaxpr.eqns)
     return bool(formulas.tangents(eqn) or library.replacement(eqn)) or any(map(_differs, inner))
 
 
-def _value(eqn: JaxprEqn, *operands: Any) -> Any:
+def _value(eqn: JaxprEqn, *operands: Array) -> jax.Array:
     return compat.bind(eqn, operands)[0]
 
 
-def _as_in_jax(eqn: JaxprEqn, position: int, dot: Any, _: Any, *operands: Any) -> Any:
+def _as_in_jax(eqn: JaxprEqn, position: int, dot: Array, _: Array, *operands: Array) -> jax.Array:
+    """JAX's own tangent of the result, for a tangent of one operand."""
     before, after = operands[:position], operands[position + 1 :]
     return jax.jvp(lambda x: _value(eqn, *before, x, *after), [operands[position]], [dot])[1]
 
 
 def _rewritten(body: Program) -> Program:
-    def run(*args: Any) -> list[Any]:
+    def run(*args: Array) -> list[Array]:
         values = Values.entering(body, args)
         for eqn in body.jaxpr.eqns:
             with compat.origin(eqn):

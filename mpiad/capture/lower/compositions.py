@@ -8,9 +8,9 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mpiad.execute.interpreter import (
     Code,
@@ -25,9 +25,12 @@ from mpiad.execute.interpreter import (
 from mpiad.execute.interpreter.elementwise import apply
 from mpiad.execute.interpreter.reductions import Axis, total
 
+_Arrays = Variable | Sequence[Variable]  # A sequence of arrays, or a long one as its stack.
+_Axes = int | Sequence[int]
 
-def _items(arrays: Sequence[Variable]) -> Sequence[Variable]:
-    """A long sequence has been stacked already."""
+
+def _items(arrays: _Arrays) -> Sequence[Variable]:
+    """The arrays of a sequence. There is no rule for a long one, which was stacked already."""
     if isinstance(arrays, Variable):
         raise NoRule
     return arrays
@@ -37,7 +40,7 @@ def _with_axes(code: Code, x: Variable, ndim: int) -> Variable:
     return moves.reshape(code, x, (1,) * (ndim - x.ndim) + x.shape)
 
 
-def concatenate(code: Code, arrays: Any, axis: int | None = 0) -> Variable:
+def concatenate(code: Code, arrays: _Arrays, axis: int | None = 0) -> Variable:
     if isinstance(arrays, Variable) and axis == 0:
         return moves.reshape(code, arrays, (math.prod(arrays.shape[:2]), *arrays.shape[2:]))
     if axis is None:
@@ -45,7 +48,7 @@ def concatenate(code: Code, arrays: Any, axis: int | None = 0) -> Variable:
     return moves.concatenate(code, _items(arrays), axis)
 
 
-def _stack(code: Code, arrays: Any, axis: int = 0) -> Variable:
+def _stack(code: Code, arrays: _Arrays, axis: int = 0) -> Variable:
     if not isinstance(arrays, Variable):
         return moves.stack(code, arrays, axis)
     order = list(range(1, arrays.ndim))
@@ -53,19 +56,18 @@ def _stack(code: Code, arrays: Any, axis: int = 0) -> Variable:
     return moves.transpose(code, arrays, order)
 
 
-def _hstack(code: Code, tup: Any) -> Variable:
+def _hstack(code: Code, tup: _Arrays) -> Variable:
     arrays = [_with_axes(code, x, 1) for x in _items(tup)]
     return moves.concatenate(code, arrays, min(arrays[0].ndim - 1, 1))
 
 
-def _vstack(code: Code, tup: Any) -> Variable:
+def _vstack(code: Code, tup: _Arrays) -> Variable:
     return moves.concatenate(code, [_with_axes(code, x, 2) for x in _items(tup)], 0)
 
 
-def _column_stack(code: Code, tup: Any) -> Variable:
-    return moves.concatenate(
-        code, [x if x.ndim > 1 else moves.reshape(code, x, (x.size, 1)) for x in _items(tup)], 1
-    )
+def _column_stack(code: Code, tup: _Arrays) -> Variable:
+    columns = [x if x.ndim > 1 else moves.reshape(code, x, (x.size, 1)) for x in _items(tup)]
+    return moves.concatenate(code, columns, 1)
 
 
 def _diff(code: Code, a: Variable, n: int = 1, axis: int = -1) -> Variable:
@@ -73,12 +75,9 @@ def _diff(code: Code, a: Variable, n: int = 1, axis: int = -1) -> Variable:
     if n >= a.shape[axis]:
         raise NoRule
     for length in range(a.shape[axis], a.shape[axis] - n, -1):
-        a = apply(
-            code,
-            np.subtract,
-            moves.sliced(code, a, axis, 1, length),
-            moves.sliced(code, a, axis, 0, length - 1),
-        )
+        later = moves.sliced(code, a, axis, 1, length)
+        earlier = moves.sliced(code, a, axis, 0, length - 1)
+        a = apply(code, np.subtract, later, earlier)
     return a
 
 
@@ -91,45 +90,44 @@ def _gradient(
 
     def slopes(along: int, h: Variable) -> Variable:
         def between(start: int, stop: int, apart: int, distance: Variable) -> Variable:
-            ends = (
-                moves.sliced(code, f, along, start + apart, stop + apart),
-                moves.sliced(code, f, along, start, stop),
-            )
-            return apply(code, np.divide, apply(code, np.subtract, *ends), distance)
+            later = moves.sliced(code, f, along, start + apart, stop + apart)
+            earlier = moves.sliced(code, f, along, start, stop)
+            return apply(code, np.divide, apply(code, np.subtract, later, earlier), distance)
 
         last = f.shape[along] - 2
         inner = between(0, last, 2, apply(code, np.add, h, h))
-        return moves.concatenate(
-            code, [between(0, 1, 1, h), inner, between(last, last + 1, 1, h)], along
-        )
+        sections = [between(0, 1, 1, h), inner, between(last, last + 1, 1, h)]
+        return moves.concatenate(code, sections, along)
 
     return list(map(slopes, axes, itertools.cycle(spacings or [code.constant(1, f.dtype)])))
 
 
 def _pad(
-    code: Code, array: Variable, pad_width: Any, mode: str = "constant", constant_values: Any = None
+    code: Code,
+    array: Variable,
+    pad_width: ArrayLike,
+    mode: str = "constant",
+    constant_values: Variable | None = None,
 ) -> Variable:
-    fill = (
-        code.constant(0, array.dtype)
-        if constant_values is None
-        else moves.cast(code, constant_values, array.dtype)
-    )
+    if constant_values is None:
+        fill = code.constant(0, array.dtype)
+    else:
+        fill = moves.cast(code, constant_values, array.dtype)
     widths = np.broadcast_to(pad_width, (array.ndim, 2))
-    if (
-        mode not in ("constant", "edge", "wrap")
-        or fill.shape
-        or (mode == "wrap" and (array.shape < widths.T).any())
-    ):
+    if mode not in ("constant", "edge", "wrap") or fill.shape:
+        raise NoRule
+    if mode == "wrap" and (array.shape < widths.T).any():
         raise NoRule
     for axis, (before, after) in enumerate(widths.tolist()):
-        length, shape = array.shape[axis], array.shape
-        bounds = {
-            "edge": [(0, 1), (length - 1, length)],
-            "wrap": [(length - before, length), (0, after)],
-        }.get(mode)
-        sources = (
-            [moves.sliced(code, array, axis, *each) for each in bounds] if bounds else [fill, fill]
-        )
+        shape = array.shape
+        length = shape[axis]
+        sliced = partial(moves.sliced, code, array, axis)
+        if mode == "edge":
+            sources = sliced(0, 1), sliced(length - 1, length)
+        elif mode == "wrap":
+            sources = sliced(length - before, length), sliced(0, after)
+        else:
+            sources = fill, fill
         first, last = (
             moves.broadcast(code, source, (*shape[:axis], width, *shape[axis + 1 :]))
             for source, width in zip(sources, (before, after))
@@ -164,14 +162,17 @@ def _squares(code: Code, x: Variable, axis: Axis, keepdims: bool) -> Variable:
 def _var(
     code: Code, a: Variable, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Variable:
-    summed = _squares(
-        code, apply(code, np.subtract, a, _mean(code, a, axis, keepdims=True)), axis, keepdims
-    )
+    deviations = apply(code, np.subtract, a, _mean(code, a, axis, keepdims=True))
+    summed = _squares(code, deviations, axis, keepdims)
     return _divided(code, summed, max(a.size // max(summed.size, 1) - ddof, 0))
 
 
 def _norm(
-    code: Code, x: Variable, ord: Any = None, axis: Axis = None, keepdims: bool = False
+    code: Code,
+    x: Variable,
+    ord: float | str | None = None,
+    axis: Axis = None,
+    keepdims: bool = False,
 ) -> Variable:
     is_of_vectors = isinstance(axis, int) or x.ndim == 1
     if ord not in (None, 2 if is_of_vectors else "fro"):
@@ -190,24 +191,21 @@ def _clip(
     return a if max is None else apply(code, np.minimum, max, a)
 
 
-def _tensordot(code: Code, a: Variable, b: Variable, axes: Any = 2) -> Variable:
+def _tensordot(code: Code, a: Variable, b: Variable, axes: int | Sequence[_Axes] = 2) -> Variable:
     given = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     first, second = (
         [axis % x.ndim for axis in np.atleast_1d(some).tolist()] for x, some in zip((a, b), given)
     )
-    rows, columns = (
-        [axis for axis in range(x.ndim) if axis not in some]
-        for x, some in ((a, first), (b, second))
-    )
+    rows = [axis for axis in range(a.ndim) if axis not in first]
+    columns = [axis for axis in range(b.ndim) if axis not in second]
 
     def matrix(x: Variable, down: list[int], across: list[int]) -> Variable:
         shape = tuple([math.prod(x.shape[axis] for axis in some) for some in (down, across)])
         return moves.reshape(code, moves.transpose(code, x, down + across), shape)
 
     product = products.matmul(code, matrix(a, rows, first), matrix(b, second, columns))
-    return moves.reshape(
-        code, product, (*(a.shape[axis] for axis in rows), *(b.shape[axis] for axis in columns))
-    )
+    shape = *(a.shape[axis] for axis in rows), *(b.shape[axis] for axis in columns)
+    return moves.reshape(code, product, shape)
 
 
 def _dot(code: Code, a: Variable, b: Variable) -> Variable:
@@ -226,29 +224,26 @@ def _vdot(code: Code, a: Variable, b: Variable) -> Variable:
 
 
 def _outer(code: Code, a: Variable, b: Variable) -> Variable:
-    """As a product of matrices, whose cotangents need no array of the result's size."""
-    return products.matmul(
-        code, moves.reshape(code, a, (a.size, 1)), moves.reshape(code, b, (1, b.size))
-    )
+    """An outer product as one of matrices, whose cotangents need no array of the result's size."""
+    column = moves.reshape(code, a, (a.size, 1))
+    return products.matmul(code, column, moves.reshape(code, b, (1, b.size)))
 
 
 def _trace(code: Code, a: Variable) -> Variable:
     if a.ndim != 2:
         raise NoRule
-    return total(
-        code,
-        parts.gather(code, a, code.constant(np.arange(min(a.shape)) * (a.shape[1] + 1), np.int64)),
-    )
+    diagonal = code.constant(np.arange(min(a.shape)) * (a.shape[1] + 1), np.int64)
+    return total(code, parts.gather(code, a, diagonal))
 
 
 def _over_axes(
-    function: Any,
-    default: Any,
+    function: fourier.Transform,
+    default: Sequence[int] | None,
     code: Code,
     a: Variable,
-    s: Any = None,
-    axes: Any = None,
-    norm: Any = None,
+    s: Sequence[int] | None = None,
+    axes: Sequence[int] | None = None,
+    norm: fourier.Norm = None,
 ) -> Variable:
     if s is not None:
         raise NoRule

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy import ndarray
 
 from mpiad.capture.decisions import log
 from mpiad.capture.dispatch import signatures
@@ -29,9 +30,11 @@ from mpiad.execute.interpreter import (
     parts,
     products,
 )
+from mpiad.rules import Collective, Context
 from mpiad.trace import regions, tape_ops
 from mpiad.trace.spans import Body
 from mpiad.trace.tape import Op, Type
+from mpiad.typing import Array, Shape
 
 # Where a body gets an input from: the block's input of this number, or these integers.
 Source = int | tuple[int, ...]
@@ -56,22 +59,22 @@ _TESTS = {
 def translated(
     body: Body, sources: Sequence[Source], exported: Sequence[int], types: Sequence[Type]
 ) -> tuple[Code, list[int]]:
-    """With the numbers of the steps that the interpreter has no rule for.
+    """A body's code, and the numbers of the steps that the interpreter has no rule for.
 
-    The code can run only if there are none.
+    The code can run only if there are none. Its inputs have these `types`, and its outputs are the
+    `exported` results.
     """
-    code, results, lacking = Code(types), list[Variable](), []
+    code = Code(types)
+    results: list[Variable] = []
+    lacking = []
     remaining = iter(
         [code.constant(s, np.int64) if isinstance(s, tuple) else code.inputs[s] for s in sources]
     )
     for number, (op, _, origins, made) in enumerate(body.steps):
         code.origin = op
         try:
-            result = _of(
-                code,
-                op,
-                *[next(remaining) if origin < 0 else results[origin] for origin in origins],
-            )
+            operands = [next(remaining) if origin < 0 else results[origin] for origin in origins]
+            result = _of(code, op, *operands)
             found = result if type(result) is list else [result] * bool(made)
             if [x.shape for x in found] != [shape for shape, _ in made]:
                 raise NoRule
@@ -89,38 +92,41 @@ def _of(code: Code, op: Op, *operands: Variable) -> Any:
     return rule(code, *operands, **dict(op.params))
 
 
-def _elementwise(code: Code, *operands: Variable, apply: Any, dtype: np.dtype) -> Variable:
+def _elementwise(
+    code: Code, *operands: Variable, apply: Callable[..., jax.Array], dtype: np.dtype
+) -> Variable:
     if (ufunc := _UFUNCS.get(apply)) is np.matmul:
         return products.matmul(code, *[moves.cast(code, x, dtype) for x in operands])
     if ufunc:
         return elementwise.apply(code, ufunc, *operands, dtype=dtype)
     if isinstance(apply, functools.partial) and apply.func is jax.lax.integer_pow:
-        return elementwise.integer_power(
-            code, moves.cast(code, operands[0], dtype), apply.keywords["y"]
-        )
+        base = moves.cast(code, operands[0], dtype)
+        return elementwise.integer_power(code, base, apply.keywords["y"])
     if apply is tape_ops.join:
         return compositions.concatenate(code, [moves.cast(code, x, dtype) for x in operands], None)
     raise NoRule
 
 
-def _filled(code: Code, operands: Sequence[Variable], dtype: Any, item: Any) -> Any:
+def _filled(code: Code, operands: Sequence[Variable], dtype: np.dtype | None, item: Any) -> Any:
+    """A call's arguments, with the operands in the places that stand for them."""
+    if type(item) is tuple:
+        return tuple([_filled(code, operands, dtype, part) for part in item])
     if not isinstance(item, signatures._Slot):
-        return (
-            tuple([_filled(code, operands, dtype, part) for part in item])
-            if type(item) is tuple
-            else item
-        )
+        return item
     x = operands[item.number]
-    return (
-        x
-        if item.keeps_dtype or dtype is None
-        else moves.cast(code, x, np.promote_types(x.dtype, dtype))
-    )
+    if item.keeps_dtype or dtype is None:
+        return x
+    return moves.cast(code, x, np.promote_types(x.dtype, dtype))
 
 
 def _apply(
-    code: Code, *operands: Variable, function: Any, args: Any, kwargs: Any, dtype: Any
-) -> Any:
+    code: Code,
+    *operands: Variable,
+    function: Callable[..., Array],
+    args: tuple[object, ...],
+    kwargs: tuple[object, ...],
+    dtype: np.dtype | None,
+) -> Variable | list[Variable]:
     if (test := _TESTS.get(function)) and len(args) == len(operands) == 1 and not kwargs:
         result = _BOOLEAN if test in (np.all, np.any) else np.dtype(np.int64)
         return code.emit(
@@ -129,11 +135,8 @@ def _apply(
     if (composition := _FUNCTIONS.get(function)) is None:
         raise NoRule
     try:
-        return composition(
-            code,
-            *_filled(code, operands, dtype, args),
-            **dict(_filled(code, operands, dtype, kwargs)),
-        )
+        fill = functools.partial(_filled, code, operands, dtype)
+        return composition(code, *fill(args), **dict(fill(kwargs)))
     except TypeError:  # It lacks one of these parameters.
         raise NoRule from None
 
@@ -162,9 +165,8 @@ def _gather(code: Code, positions: Variable, *sources: Variable, dtype: np.dtype
 
 
 def _scatter(code: Code, x: Variable, update: Variable, positions: Variable) -> Variable:
-    return parts.scatter(
-        code, x, _convert(code, update, shape=positions.shape, dtype=x.dtype), positions
-    )
+    update = _convert(code, update, shape=positions.shape, dtype=x.dtype)
+    return parts.scatter(code, x, update, positions)
 
 
 def _scatter_with(
@@ -172,16 +174,13 @@ def _scatter_with(
 ) -> Variable:
     if how not in ("add", "subtract"):
         raise NoRule
-    return parts.scatter_add(
-        code,
-        x,
-        updates if how == "add" else elementwise.apply(code, np.negative, updates),
-        positions,
-    )
+    if how == "subtract":
+        updates = elementwise.apply(code, np.negative, updates)
+    return parts.scatter_add(code, x, updates, positions)
 
 
 def _dense_product(
-    code: Code, *operands: Variable, shape: Any, dtype: Any, is_left: bool
+    code: Code, *operands: Variable, shape: Shape, dtype: np.dtype, is_left: bool
 ) -> Variable:
     rows, columns = operands[:2]
     data, x = (moves.cast(code, x, dtype) for x in operands[2:])
@@ -194,20 +193,18 @@ def _dense_product(
     return moves.transpose(code, product, order)
 
 
-def _holds(earlier: Any, value: Any, expected: Any) -> Any:
+def _holds(earlier: ndarray, value: ndarray, expected: ndarray) -> np.bool_:
     is_equal = np.array_equal(value, expected) or np.array_equal(value, expected, equal_nan=True)
     return earlier & np.bool_(is_equal)
 
 
 def _middle(code: Code, x: Variable, *, shape: tuple[int, ...]) -> Variable:
-    position = np.broadcast_to(np.arange(x.size).reshape(x.shape), shape).flat[
-        math.prod(shape) // 2
-    ]
-    return parts.gather(code, x, code.constant(position, np.int64))
+    positions = np.broadcast_to(np.arange(x.size).reshape(x.shape), shape)
+    return parts.gather(code, x, code.constant(positions.flat[math.prod(shape) // 2], np.int64))
 
 
 def _sampled(code: Code, *operands: Variable, is_last: bool) -> Variable:
-    def rows(a: Any, b: Any, among: Any, positions: Any) -> Any:
+    def rows(a: ndarray, b: ndarray, among: ndarray, positions: ndarray) -> ndarray:
         a, b = (np.broadcast_to(x, among.shape).reshape(-1) for x in (a, b))
         if "c" in (a.dtype.kind, b.dtype.kind):
             a, b = np.abs(a - b), np.zeros(a.shape)
@@ -230,7 +227,9 @@ def _sampled(code: Code, *operands: Variable, is_last: bool) -> Variable:
     return code.emit(rows, operands, (3, operands[3].size), np.dtype(float), work=operands[2].size)
 
 
-def _icollective(code: Code, x: Variable, *, collective: Any, context: Any, type: Type) -> Variable:
+def _icollective(
+    code: Code, x: Variable, *, collective: Collective, context: Context, type: Type
+) -> Variable:
     return messages.icollective(code, x, collective, np.promote_types(type[1], np.float32), context)
 
 
@@ -239,9 +238,9 @@ def _wait_collective(
     request: Variable,
     x: Variable,
     *,
-    collective: Any,
-    shape: Any,
-    context: Any,
+    collective: Collective,
+    shape: Shape,
+    context: Context,
     type: Type,
 ) -> Variable:
     dtype = np.promote_types(type[1], np.float32)
@@ -250,7 +249,7 @@ def _wait_collective(
     )
 
 
-_RULES: dict[Any, Callable[..., Any]] = {
+_RULES: dict[Callable[..., object], Callable[..., Variable | list[Variable] | None]] = {
     **{
         function: _FUNCTIONS[function]
         for function in (jnp.imag, jnp.max, jnp.min, jnp.real, jnp.sum, jnp.where)

@@ -3,14 +3,19 @@
 The matrix of a complex one is its own transpose.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
+from numpy import ndarray
 
 from mpiad.execute.interpreter import moves
 from mpiad.execute.interpreter.code import Code, NoRule, Shape, Variable
 
-_OPPOSITE: dict[Any, Any] = {
+Norm = Literal["backward", "forward", "ortho"] | None
+Transform = Callable[..., ndarray]  # `np.fft.fft` or `np.fft.ifft`.
+
+_OPPOSITE: dict[Norm, Norm] = {
     None: "forward",
     "backward": "forward",
     "forward": "backward",
@@ -29,50 +34,61 @@ def _complex(x: Variable) -> np.dtype:
 
 
 def transform(
-    function: Any, code: Code, x: Variable, n: Any = None, axis: int = -1, norm: Any = None
+    function: Transform,
+    code: Code,
+    x: Variable,
+    n: int | None = None,
+    axis: int = -1,
+    norm: Norm = None,
 ) -> Variable:
-    """`function` is `np.fft.fft` or `np.fft.ifft`."""
+    """A complex transform, or its inverse."""
     if n not in (None, x.shape[axis]):
         raise NoRule
 
-    def transformed(z: Any) -> Any:
+    def transformed(z: ndarray) -> ndarray:
         return function(z, None, axis, norm)
 
-    def back(bar: Any) -> Any:
-        return function(
-            bar, None, axis, norm, bar if bar.flags.carray and bar.dtype.kind == "c" else None
-        )
+    def back(bar: ndarray) -> ndarray:
+        out = bar if bar.flags.carray and bar.dtype.kind == "c" else None
+        return function(bar, None, axis, norm, out)
 
     return code.linear(transformed, moves.cast(code, x, _complex(x)), x.shape, back, work=0)
 
 
-def from_real(code: Code, x: Variable, n: Any = None, axis: int = -1, norm: Any = None) -> Variable:
+def from_real(
+    code: Code, x: Variable, n: int | None = None, axis: int = -1, norm: Norm = None
+) -> Variable:
     length = x.shape[axis]
     if n not in (None, length):
         raise NoRule
 
-    def back(bar: Any) -> Any:
+    def back(bar: ndarray) -> ndarray:
         return np.fft.fft(bar, length, axis, norm).real
 
+    def transformed(x: ndarray) -> ndarray:
+        return np.fft.rfft(x, None, axis, norm)
+
     shape = _with_length(x, axis, length // 2 + 1)
-    return code.linear(
-        lambda x: np.fft.rfft(x, None, axis, norm), x, shape, back, dtype=_complex(x), work=0
-    )
+    return code.linear(transformed, x, shape, back, dtype=_complex(x), work=0)
 
 
-def to_real(code: Code, z: Variable, n: Any = None, axis: int = -1, norm: Any = None) -> Variable:
-    modes, z = z.shape[axis], moves.cast(code, z, _complex(z))
+def to_real(
+    code: Code, z: Variable, n: int | None = None, axis: int = -1, norm: Norm = None
+) -> Variable:
+    modes = z.shape[axis]
+    z = moves.cast(code, z, _complex(z))
     length = 2 * (modes - 1) if n is None else n
     if length // 2 + 1 != modes:
         raise NoRule
 
-    def back(bar: Any) -> Any:
+    def back(bar: ndarray) -> ndarray:
         part = np.conjugate(np.fft.rfft(bar, None, axis, _OPPOSITE[norm]))
         # These modes stand for their mirror images too.
         np.moveaxis(part, axis, 0)[1 : (length + 1) // 2] *= 2
         return part
 
-    shape, dtype = _with_length(z, axis, length), np.finfo(z.dtype).dtype
-    return code.linear(
-        lambda z: np.fft.irfft(z, length, axis, norm), z, shape, back, dtype=dtype, work=0
-    )
+    def transformed(z: ndarray) -> ndarray:
+        return np.fft.irfft(z, length, axis, norm)
+
+    shape = _with_length(z, axis, length)
+    return code.linear(transformed, z, shape, back, dtype=np.finfo(z.dtype).dtype, work=0)

@@ -1,4 +1,8 @@
-"""Which values a derivative reaches, and which a cotangent reaches."""
+"""Which values a derivative reaches, and which a cotangent reaches.
+
+A value is *active* if it may depend on a differentiated argument of any rank. It is *useful* if a
+seeded output or an active message may depend on it.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -11,7 +15,9 @@ from mpiad.rules import RULES
 from mpiad.transform.analysis.dataflow import Flow, has_derivative
 
 
-class _Activity(Flow[bool]):
+class _ActivityFlow(Flow[bool]):
+    """Custom rules and solves that communicate count as active, whatever their operands."""
+
     def customised(self, fact: bool) -> bool:
         return True
 
@@ -20,7 +26,7 @@ class _Activity(Flow[bool]):
 
 
 # Whatever arrives from another rank may depend on that rank's arguments.
-ACTIVITY = _Activity(passive=False, join=operator.or_, communicated=lambda eqn, operands: True)
+ACTIVITY = _ActivityFlow(passive=False, join=operator.or_, communicated=lambda eqn, operands: True)
 
 
 def useful_inputs(program: Program, outputs: Sequence[bool]) -> list[bool]:
@@ -50,6 +56,7 @@ def useful_loop_inputs(scan: Scan, results: Sequence[bool]) -> list[bool]:
 
 
 def useful_while_inputs(loop: While, results: Sequence[bool]) -> list[bool]:
+    """The operands of a while loop that have a cotangent in some iteration or test."""
     tested = useful_inputs(loop.test, [False])
     carries = list(map(operator.or_, results, tested[loop.test_consts :]))
     return tested[: loop.test_consts] + useful_loop_inputs(loop.loop, carries)

@@ -3,17 +3,20 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from mpiad import compat
 from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Program, Scan, While
 from mpiad.rules import KINDS, RULES, Communicator, is_differentiable
+from mpiad.typing import Array
 
 T = TypeVar("T")
+Atom: TypeAlias = Var | Literal  # An operand of an equation.
+Derivative: TypeAlias = Array | None  # A tangent or a cotangent, or None where none arrives.
 
 
 def equations(program: Program) -> Iterator[JaxprEqn]:
@@ -25,15 +28,13 @@ def equations(program: Program) -> Iterator[JaxprEqn]:
 
 
 def communicators(program: Program) -> list[Communicator]:
-    """Those that an adjoint needs, and those with a barrier, by which users can help to tell them
-    apart.
+    """The communicators that an adjoint needs, and those on which the program has a barrier.
+
+    With a barrier, users can help to tell communicators apart.
     """
     calls = [(eqn, RULES[eqn.primitive]) for eqn in equations(program) if eqn.primitive in RULES]
-    return list(
-        dict.fromkeys(
-            eqn.params["comm"] for eqn, rule in calls if rule.is_active(eqn) or _is_barrier(eqn)
-        )
-    )
+    used = (eqn.params["comm"] for eqn, rule in calls if rule.is_active(eqn) or _is_barrier(eqn))
+    return list(dict.fromkeys(used))
 
 
 def _is_barrier(eqn: JaxprEqn) -> bool:
@@ -53,7 +54,7 @@ def coarsest_epsilon(program: Program) -> float:
 
 
 def largest_array(eqn: JaxprEqn) -> int:
-    """Its elements, among the operands and the results."""
+    """The number of elements in the largest of an equation's operands and results."""
     return max((getattr(atom.aval, "size", 0) for atom in (*eqn.invars, *eqn.outvars)), default=0)
 
 
@@ -63,28 +64,35 @@ def has_derivative(atom: Any) -> bool:
 
 @dataclass(frozen=True)
 class Flow(Generic[T]):
-    """Carries a fact about each value forward, along the paths that a derivative could take."""
+    """An analysis that carries a fact about each value forward, as a derivative could travel.
+
+    The facts about an equation's operands are joined, and the methods below say what follows for
+    its results. A loop's body is visited until the facts about its carries stop changing, so `join`
+    must be monotone and have no endless chain.
+    """
 
     passive: T  # The fact about a value that no derivative reaches.
     join: Callable[[T, T], T]
-    # About the result of an active MPI call, given that about its operands.
+    # The fact about the result of an active MPI call, given the joined fact about its operands.
     communicated: Callable[[JaxprEqn, T], T]
 
-    def follows(self, variable: Any) -> bool:
+    def follows(self, variable: Var) -> bool:
+        """Whether facts are kept for this variable. Any other is passive."""
         return has_derivative(variable)
 
-    def constant(self, value: Any) -> T:
+    def constant(self, value: Array) -> T:
         return self.passive
 
     def computed(self, eqn: JaxprEqn, operands: T) -> T:
+        """The fact about the results of a local equation."""
         return self.passive if eqn.primitive.name == "stop_gradient" else operands
 
     def customised(self, fact: T) -> T:
-        """About a result of a function with a reverse rule of its own, given what its body says."""
+        """The fact about a result of a `custom_vjp` function, given what its body says."""
         return fact
 
     def solved(self, solve: LinearSolve, operands: list[T]) -> T:
-        """About the solution of a linear system.
+        """The fact about the solution of a linear system.
 
         It follows from the system alone, whatever the solver does.
         """
@@ -97,24 +105,22 @@ class Flow(Generic[T]):
             fact = joined
 
     def repeated(self, eqn: JaxprEqn, fact: T, operands: list[T]) -> T:
-        """About a result of a while loop, whose test may look at any operand."""
+        """The fact about a result of a while loop, whose test may look at any operand."""
         return fact
 
-    def variables(self, program: Program, inputs: Sequence[T]) -> Callable[[Any], T]:
+    def variables(self, program: Program, inputs: Sequence[T]) -> Callable[[Atom], T]:
+        """Analyse a program, and return a function that gives the fact about each atom."""
         facts = dict(zip(program.jaxpr.invars, inputs))
         facts |= zip(program.jaxpr.constvars, map(self.constant, program.consts))
 
-        def read(atom: Any) -> T:
-            return (
-                self.constant(atom.val)
-                if isinstance(atom, Literal)
-                else facts.get(atom, self.passive)
-            )
+        def read(atom: Atom) -> T:
+            if isinstance(atom, Literal):
+                return self.constant(atom.val)
+            return facts.get(atom, self.passive)
 
         for eqn in program.jaxpr.eqns:
-            for variable, fact in zip(
-                eqn.outvars, self._results(eqn, [read(atom) for atom in eqn.invars])
-            ):
+            results = self._results(eqn, [read(atom) for atom in eqn.invars])
+            for variable, fact in zip(eqn.outvars, results):
                 if self.follows(variable):
                     facts[variable] = fact
         return read
@@ -153,7 +159,7 @@ class Flow(Generic[T]):
                 results = self.outputs(scan.body, self.loop_inputs(scan, operands))
                 return results if scan.length else scan.split(operands)[1] + results[scan.carries :]
         fact = reduce(self.join, operands, self.passive)
-        is_message = (rule := RULES.get(eqn.primitive)) and rule.is_active(eqn)
-        return [self.communicated(eqn, fact) if is_message else self.computed(eqn, fact)] * len(
-            eqn.outvars
-        )
+        rule = RULES.get(eqn.primitive)
+        is_message = rule and rule.is_active(eqn)
+        result = self.communicated(eqn, fact) if is_message else self.computed(eqn, fact)
+        return [result] * len(eqn.outvars)

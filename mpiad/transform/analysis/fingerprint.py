@@ -1,22 +1,21 @@
 """A key under which to keep what was compiled from a jaxpr."""
 
 from collections.abc import Hashable
-from typing import Any, cast
 
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from mpiad import compat
 from mpiad.compat import Program
 
-# That of `mpiad.hvp`. A rule calls its own function, so rules within rules have no end.
+# The order of `mpiad.hvp`. A rule calls its own function, so rules within rules have no end.
 _HIGHEST_ORDER = 2
 
 
 class _Identity:
-    """Equal only for the same object, which it keeps alive."""
+    """A key that is equal only for the same object, which it keeps alive."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:
@@ -27,15 +26,15 @@ class _Identity:
 
 
 def fingerprint(program: Program, order: int | None = _HIGHEST_ORDER) -> Hashable:
-    """Programs with equal fingerprints compute the same.
+    """A key that is equal only for programs which compute the same.
 
-    Where that is in doubt, as with callbacks, they differ.
-
-    So do their derivatives, up to this `order`. With None, custom rules count by their identity.
+    Their derivatives are the same too, up to this `order`. With None, custom rules count by their
+    identity. Where equality is in doubt, as with callbacks, the keys differ.
     """
-    jaxpr, numbers = program.jaxpr, dict[Any, int]()
+    jaxpr = program.jaxpr
+    numbers: dict[Var, int] = {}
 
-    def key(atom: Any) -> Hashable:
+    def key(atom: Var | Literal) -> Hashable:
         if isinstance(atom, Literal):
             return atom.aval, np.asarray(atom.val).tobytes()
         return atom.aval, numbers.setdefault(atom, len(numbers))
@@ -49,8 +48,10 @@ def fingerprint(program: Program, order: int | None = _HIGHEST_ORDER) -> Hashabl
 
 
 def _parameters(eqn: JaxprEqn, order: int | None) -> Hashable:
-    """Outside `jax.jit`, each trace wraps the rules of a function such as `jax.nn.relu` anew, so
-    they are compared.
+    """The key for an equation's parameters.
+
+    Outside `jax.jit`, each trace wraps the rules of a function such as `jax.nn.relu` anew, so those
+    are traced and compared.
     """
     if eqn.primitive.name == "jit":
         order = None
@@ -60,7 +61,7 @@ def _parameters(eqn: JaxprEqn, order: int | None) -> Hashable:
     return _parameter(tuple(eqn.params.items()), order)
 
 
-def _parameter(value: Any, order: int | None) -> Hashable:
+def _parameter(value: object, order: int | None) -> Hashable:
     if isinstance(value, Jaxpr | Program):
         return fingerprint(compat.closed(value), order)
     if type(value) is tuple:
@@ -69,4 +70,4 @@ def _parameter(value: Any, order: int | None) -> Hashable:
         hash(value)
     except TypeError:
         return _Identity(value)
-    return cast(Hashable, (type(value), value))
+    return type(value), value

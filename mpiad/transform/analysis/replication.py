@@ -19,31 +19,30 @@ def shared_by_both(a: Replication, b: Replication) -> Replication:
 
 class _Replication(Flow[Replication]):
     def solved(self, solve: LinearSolve, operands: list[Replication]) -> Replication:
-        """A system that the ranks hold in common has no solution once one rank changes its copy
-        alone.
+        """Raise an error if a replicated system has data that is not replicated.
+
+        Such a system has no solution once one rank changes its copy alone.
         """
-        layout = solves.Layout(solve)
+        layout = solves.SolveLayout(solve)
         if layout.is_replicated:
-            products = self.outputs(
-                solve.system.operator, solve.operator_inputs(operands, [None] * len(solve.rhs))
-            )
+            inputs = solve.operator_inputs(operands, [None] * len(solve.rhs))
+            products = self.outputs(solve.system.operator, inputs)
+            solvers = set(layout.context.comm.members)
             for groups in (*products, *(operands[position] for position in solve.rhs)):
-                if groups is not None and not any(
-                    group >= set(layout.context.comm.members) for group in groups
-                ):
+                if groups is not None and not any(group >= solvers for group in groups):
                     raise layout.not_replicated()
         return super().solved(solve, operands)
 
 
 def replication_of_inputs(is_local: Sequence[bool]) -> list[Replication]:
-    """An input is local if it is active and not replicated."""
+    """The replication of each input. One is local if it is active and not replicated."""
     return [frozenset() if local else None for local in is_local]
 
 
 def sharing(
     program: Program, inputs: Sequence[Replication], members: Collection[int]
 ) -> list[Replication]:
-    """For each output, given that of the leading inputs."""
+    """The replication of each output, given that of the leading inputs."""
 
     def communicated(eqn: JaxprEqn, operands: Replication) -> Replication:
         if not shares_result(eqn):
@@ -51,14 +50,14 @@ def sharing(
         group = frozenset(eqn.params["comm"].members)
         return None if group == frozenset(members) else (operands or frozenset()) | {group}
 
-    return _Replication(passive=None, join=shared_by_both, communicated=communicated).outputs(
-        program, inputs
-    )
+    flow = _Replication(passive=None, join=shared_by_both, communicated=communicated)
+    return flow.outputs(program, inputs)
 
 
 def connects(by_rank: Sequence[Replication], members: Sequence[int]) -> bool:
-    """Whether what the ranks found adds up to one shared value, as a sum over rows and then over
-    columns does.
+    """Whether the ranks' findings add up to one shared value.
+
+    A sum over the rows of a grid of ranks, and then over its columns, is an example.
     """
     if all(groups is None for groups in by_rank):
         return True

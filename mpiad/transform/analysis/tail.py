@@ -1,4 +1,4 @@
-"""What a rank does to shared values on the way to its result.
+"""A result's tail: what a rank does to shared values on the way to that result.
 
 Ranks that return equal numbers may still compute different functions: at zero weights, every rank's
 logistic loss is log 2, whatever its data. If their tails agree, they do not.
@@ -9,25 +9,25 @@ import operator
 import uuid
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from mpiad.compat import Program
 from mpiad.rules import RULES, is_key
 from mpiad.transform.analysis.dataflow import Flow, shares_result
+from mpiad.typing import Array
 
 # The operations and constants in a tail, as text, and the program's inputs in it, by position.
 Tail = frozenset[str | int]
 
 
 class _Ingredients(Flow[Tail]):
-    def follows(self, variable: Any) -> bool:
+    def follows(self, variable: Var) -> bool:
         return True
 
-    def constant(self, value: Any) -> Tail:
+    def constant(self, value: Array) -> Tail:
         return frozenset({_digest(value)})
 
     def customised(self, fact: Tail) -> Tail:
@@ -37,9 +37,7 @@ class _Ingredients(Flow[Tail]):
 
     @cached_property
     def _own_rule(self) -> str:
-        """Unlike any other rank's, but the same in each iteration, or a loop's facts would never
-        settle.
-        """
+        """A mark that no other rank has. It is fixed, or a loop's facts would never settle."""
         return f"custom rule {uuid.uuid4()}"
 
     def repeated(self, eqn: JaxprEqn, fact: Tail, operands: list[Tail]) -> Tail:
@@ -47,13 +45,12 @@ class _Ingredients(Flow[Tail]):
 
     def computed(self, eqn: JaxprEqn, operands: Tail) -> Tail:
         # Integers that arrive may differ from rank to rank.
-        return operands | {
-            f"{eqn.primitive}{eqn.params}{eqn.params['comm'].rank if eqn.primitive in RULES else ''}"
-        }
+        rank = eqn.params["comm"].rank if eqn.primitive in RULES else ""
+        return operands | {f"{eqn.primitive}{eqn.params}{rank}"}
 
 
 def tails(program: Program) -> list[Tail]:
-    """That of each output."""
+    """The tail of each output."""
 
     def communicated(eqn: JaxprEqn, operands: Tail) -> Tail:
         if not shares_result(eqn):
@@ -64,7 +61,7 @@ def tails(program: Program) -> list[Tail]:
     return _Ingredients(frozenset(), operator.or_, communicated).outputs(program, inputs)
 
 
-def describe(found: Tail, inputs: Sequence[Any], arguments: int) -> frozenset[str]:
+def describe(found: Tail, inputs: Sequence[Array], arguments: int) -> frozenset[str]:
     """The tail with the values of its inputs.
 
     The constants follow the `arguments`, and their positions do not count.
@@ -72,17 +69,16 @@ def describe(found: Tail, inputs: Sequence[Any], arguments: int) -> frozenset[st
     An argument's value counts because it may enter without its derivative, as labels do, and differ
     by rank.
     """
-    return frozenset(
-        (
-            f"{item if item < arguments else ''} {_digest(inputs[item])}"
-            if isinstance(item, int)
-            else item
-        )
-        for item in found
-    )
+
+    def text(item: str | int) -> str:
+        if isinstance(item, str):
+            return item
+        return f"{item if item < arguments else ''} {_digest(inputs[item])}"
+
+    return frozenset(map(text, found))
 
 
-def _digest(value: Any) -> str:
+def _digest(value: Array) -> str:
     if is_key(value):
         value = jax.random.key_data(value)
     return hashlib.blake2b(np.asarray(value).tobytes(), digest_size=16).hexdigest()

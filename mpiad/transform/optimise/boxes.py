@@ -1,9 +1,7 @@
-"""Recognising the reads and writes of a fixed box of an array, in whichever form JAX has written
-them.
-"""
+"""Recognising reads and writes of a fixed box of an array, in whichever form JAX wrote them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,15 +9,19 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from mpiad.typing import Array, Shape
+
 # What JAX builds the starts of a box with.
-_ON_INTEGERS: dict[str, Any] = {
+_ON_INTEGERS: dict[str, Callable[..., np.ndarray]] = {
     "broadcast_in_dim": lambda x, *, shape, **params: np.broadcast_to(x, shape),
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
     "convert_element_type": lambda x, **params: x,
 }
 
 
-class Box(NamedTuple):
+class FixedBox(NamedTuple):
+    """A dense part of an array, at a place that is known while tracing."""
+
     starts: tuple[int, ...]
     shape: tuple[int, ...]
 
@@ -32,22 +34,22 @@ class Box(NamedTuple):
         return math.prod(self.shape)
 
     @staticmethod
-    def around(boxes: Sequence["Box"]) -> "Box":
-        starts, ends = (
-            np.min([box.starts for box in boxes], 0),
-            np.max([box.ends for box in boxes], 0),
-        )
-        return Box(tuple(starts.tolist()), tuple((ends - starts).tolist()))
+    def around(boxes: Sequence["FixedBox"]) -> "FixedBox":
+        """The smallest box that holds all of these."""
+        starts = np.min([box.starts for box in boxes], 0)
+        ends = np.max([box.ends for box in boxes], 0)
+        return FixedBox(tuple(starts.tolist()), tuple((ends - starts).tolist()))
 
-    def overlaps(self, other: "Box") -> bool:
+    def overlaps(self, other: "FixedBox") -> bool:
         return all(
             a < d and c < b for a, b, c, d in zip(self.starts, self.ends, other.starts, other.ends)
         )
 
-    def read(self, x: Any) -> jax.Array:
+    def read(self, x: Array) -> jax.Array:
         return lax.slice(x, self.starts, self.ends)
 
-    def padded(self, x: Any, frame: Sequence[int]) -> jax.Array:
+    def padded(self, x: Array, frame: Sequence[int]) -> jax.Array:
+        """An array of the shape `frame`, with `x` in the box and zeros around it."""
         margins = [
             (start, length - end, 0) for start, end, length in zip(self.starts, self.ends, frame)
         ]
@@ -62,30 +64,27 @@ class Box(NamedTuple):
         return inside
 
 
-def is_known(value: Any) -> bool:
+def is_known(value: object) -> bool:
+    """Whether a value is known while tracing."""
     return np.isscalar(value) or (
         hasattr(value, "__array__") and not isinstance(value, jax.core.Tracer)
     )
 
 
-def folded(eqn: JaxprEqn, operands: Sequence[Any]) -> np.ndarray | None:
-    """The result, if it is a few integers that are known now."""
-    result: Any = eqn.outvars and eqn.outvars[0].aval
-    if (
-        eqn.primitive.name not in _ON_INTEGERS
-        or not jax.dtypes.issubdtype(result.dtype, np.integer)
-        or result.size > 32
-        or result.weak_type
-    ):
+def folded(eqn: JaxprEqn, operands: Sequence[object]) -> np.ndarray | None:
+    """The equation's result, if that is a few integers which are known now."""
+    function = _ON_INTEGERS.get(eqn.primitive.name)
+    if function is None:
         return None
-    if not all(map(is_known, operands)) or result.ndim > 1:
+    result: Any = eqn.outvars[0].aval
+    if not jax.dtypes.issubdtype(result.dtype, np.integer) or result.weak_type:
         return None
-    return _ON_INTEGERS[eqn.primitive.name](*map(np.asarray, operands), **eqn.params).astype(
-        result.dtype
-    )
+    if result.size > 32 or result.ndim > 1 or not all(map(is_known, operands)):
+        return None
+    return function(*map(np.asarray, operands), **eqn.params).astype(result.dtype)
 
 
-def box_of(eqn: JaxprEqn, operands: Sequence[Any]) -> Box | None:
+def box_of(eqn: JaxprEqn, operands: Sequence[object]) -> FixedBox | None:
     """The box that a slice, an update, a gather or a scatter reaches, or that a pad fills.
 
     It lies within the array.
@@ -97,29 +96,22 @@ def box_of(eqn: JaxprEqn, operands: Sequence[Any]) -> Box | None:
     shape: Any
     match name:
         case "slice" if set(params["strides"] or [1]) == {1}:
-            starts, shape = (
-                params["start_indices"],
-                np.subtract(params["limit_indices"], params["start_indices"]),
-            )
+            starts = params["start_indices"]
+            shape = np.subtract(params["limit_indices"], starts)
         case "pad" if not any(gap for _, _, gap in params["padding_config"]):
             starts, shape = [low for low, _, _ in params["padding_config"]], avals[0].shape
         case "dynamic_slice":
             starts, shape = operands[1:], params["slice_sizes"]
         case "dynamic_update_slice":
             starts, shape = operands[2:], avals[1].shape
-        case "gather" if (
-            len(avals[1].shape) == 1 and not params["dimension_numbers"].operand_batching_dims
-        ):
-            starts, shape = (
-                _starts(operands[1], params["dimension_numbers"].start_index_map, frame),
-                params["slice_sizes"],
-            )
+        case "gather" if _has_one_start(avals[1].shape, eqn):
+            starts = _starts(operands[1], params["dimension_numbers"].start_index_map, frame)
+            shape = params["slice_sizes"]
         case "scatter" if params["update_jaxpr"] is not None:  # `.at[...].apply(function)`
             return None
-        case "scatter" | "scatter-add" if (
-            len(avals[1].shape) == 1 and not params["dimension_numbers"].operand_batching_dims
-        ):
-            numbers, lengths = params["dimension_numbers"], iter(avals[2].shape)
+        case "scatter" | "scatter-add" if _has_one_start(avals[1].shape, eqn):
+            numbers = params["dimension_numbers"]
+            lengths = iter(avals[2].shape)
             starts = _starts(operands[1], numbers.scatter_dims_to_operand_dims, frame)
             shape = [
                 1 if axis in numbers.inserted_window_dims else next(lengths)
@@ -127,15 +119,17 @@ def box_of(eqn: JaxprEqn, operands: Sequence[Any]) -> Box | None:
             ]
     if starts is None or not all(map(is_known, starts)):
         return None
-    box = Box(tuple(map(int, starts)), tuple(map(int, shape)))
-    return (
-        box
-        if box.size and all(a >= 0 and b <= n for a, b, n in zip(box.starts, box.ends, frame))
-        else None
-    )
+    box = FixedBox(tuple(map(int, starts)), tuple(map(int, shape)))
+    is_inside = all(a >= 0 and b <= n for a, b, n in zip(box.starts, box.ends, frame))
+    return box if box.size and is_inside else None
 
 
-def _starts(indices: Any, axes: Sequence[int], frame: Sequence[int]) -> list[int] | None:
+def _has_one_start(indices: Shape, eqn: JaxprEqn) -> bool:
+    """Whether a gather or a scatter, whose indices have this shape, reaches just one box."""
+    return len(indices) == 1 and not eqn.params["dimension_numbers"].operand_batching_dims
+
+
+def _starts(indices: object, axes: Sequence[int], frame: Sequence[int]) -> list[int] | None:
     if not is_known(indices):
         return None
     given = dict(zip(axes, np.asarray(indices).tolist()))

@@ -4,12 +4,13 @@ XLA copies every carry that changes its place, unless the loop is unrolled until
 they were.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 from jax.extend.core import Var
 
 from mpiad import compat
 from mpiad.compat import Call, Program, Scan
+from mpiad.transform.analysis.dataflow import Atom
 
 _LONGEST_PERIOD = 4
 # Their result can take the memory of an operand of its shape.
@@ -17,9 +18,9 @@ _IN_PLACE = {"add", "add_any", "copy", "dynamic_update_slice", "scatter", "scatt
 
 
 def period(scan: Scan, smallest: int) -> int:
-    """The number of carries, of at least so many elements, that take each other's places.
+    """By how much to unroll a scan: the number of carries that take each other's places.
 
-    One if none do.
+    Only carries with at least `smallest` elements count. It is one if none move.
     """
     places = [
         n if getattr(aval, "size", 0) >= smallest else None
@@ -37,9 +38,9 @@ def period(scan: Scan, smallest: int) -> int:
 
 def _origins(program: Program, inputs: list[int | None]) -> list[int | None]:
     """For each result, the input whose memory it would have."""
-    origins: dict[Any, int | None] = dict(zip(program.jaxpr.invars, inputs))
+    origins: dict[Var, int | None] = dict(zip(program.jaxpr.invars, inputs))
 
-    def read(atoms: Any) -> list[int | None]:
+    def read(atoms: Sequence[Atom]) -> list[int | None]:
         return [origins.get(atom) if isinstance(atom, Var) else None for atom in atoms]
 
     for eqn in program.jaxpr.eqns:
@@ -47,7 +48,6 @@ def _origins(program: Program, inputs: list[int | None]) -> list[int | None]:
             origins.update(zip(eqn.outvars, _origins(call.body, read(eqn.invars))))
         elif eqn.primitive.name in _IN_PLACE:
             alike = [atom for atom in eqn.invars if atom.aval == eqn.outvars[0].aval]
-            origins[eqn.outvars[0]] = next(
-                (origin for origin in read(alike) if origin is not None), None
-            )
+            known = (origin for origin in read(alike) if origin is not None)
+            origins[eqn.outvars[0]] = next(known, None)
     return read(program.jaxpr.outvars)

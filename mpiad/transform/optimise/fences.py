@@ -1,5 +1,4 @@
-"""Fences in a long run of messages, without which the time to compile it would be quadratic in its
-length.
+"""Fences in a long run of messages, without which compiling it would take quadratic time.
 
 XLA:CPU computes a cheap value anew in every kernel that needs it, and so each message's operand
 from the start of the program. It drops `optimization_barrier` before it decides that. A fence is a
@@ -8,15 +7,15 @@ custom call that does nothing.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
-from jax.extend.core import JaxprEqn, Literal, Primitive
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from jax.interpreters import mlir
 
 from mpiad import compat
 from mpiad.compat import Program
 from mpiad.transform.analysis.dataflow import equations, has_derivative
 from mpiad.transform.rewriting import Rewriter
+from mpiad.typing import Array
 
 _MOST_ROUNDS = 16  # A round is some work and the messages that follow it.
 
@@ -27,7 +26,7 @@ mlir.register_lowering(FENCE, lambda ctx, x: [x])  # `runtime/lowering.py` has t
 
 
 def fenced(program: Program) -> Program:
-    """The same program if it needs none, as a loop with a short body never does."""
+    """The program with fences, or itself if it needs none. A short loop body never does."""
     if sum(bool(eqn.effects) for eqn in equations(program)) < _MOST_ROUNDS:
         return program
     flat = Rewriter().rewritten(program)
@@ -36,13 +35,13 @@ def fenced(program: Program) -> Program:
 
 
 class _Fences(Rewriter):
-    """For a program whose calls have been inlined."""
+    """The pass that puts them in. The program's calls must have been inlined."""
 
-    def _inlined(self, program: Program, args: Sequence[Any]) -> list[Any]:
+    def _inlined(self, program: Program, args: Sequence[Array]) -> list[Array]:
         self._places = _places(program)
         return super()._inlined(program, args)
 
-    def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    def equation(self, eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
         results = super().equation(eqn, operands)
         return [
             FENCE.bind(y) if variable in self._places else y
@@ -50,18 +49,24 @@ class _Fences(Rewriter):
         ]
 
 
-def _places(program: Program) -> set[Any]:
-    """The values that too many rounds need, together with all that they are computed from since the
-    last fence.
+def _places(program: Program) -> set[Var]:
+    """The variables to fence: those that too many rounds would compute again.
+
+    A variable counts the rounds that need it, and those that need anything which it is computed
+    from since the last fence.
     """
-    rounds, number, has_worked = defaultdict[Any, set[int]](set), 0, False
+    rounds = defaultdict[Var, set[int]](set)  # The rounds that read each variable.
+    number = 0
+    has_worked = False
     for eqn in program.jaxpr.eqns:
         if not eqn.effects and not has_worked and any(map(has_derivative, eqn.outvars)):
-            number, has_worked = number + 1, True
+            number += 1
+            has_worked = True
         has_worked &= not eqn.effects
         for variable in _variables(eqn):
             rounds[variable].add(number)
-    places, reach = set(), dict[Any, set[int]]()
+    places: set[Var] = set()
+    reach: dict[Var, set[int]] = {}
     for eqn in program.jaxpr.eqns:
         if eqn.effects or compat.structure(eqn):
             continue  # Its results are in memory.
@@ -74,5 +79,5 @@ def _places(program: Program) -> set[Any]:
     return places
 
 
-def _variables(eqn: JaxprEqn) -> list[Any]:
+def _variables(eqn: JaxprEqn) -> list[Var]:
     return [atom for atom in eqn.invars if not isinstance(atom, Literal)]

@@ -1,9 +1,14 @@
-"""Posts and waits with no work between them become one native call, which needs no copy of a large
-message.
+"""Joining posts and waits that have no work between them into one native call.
+
+A request that ends within the call needs no copy of a large message.
+
+The pass collects fusable calls in a *batch*, and returns placeholders for their results. Small work
+that needs none of those moves before the batch, and small work that does moves after it. Any other
+effect, large work, or a call that needs a placeholder's value ends the batch.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
@@ -12,6 +17,7 @@ from mpiad.compat import Program, Scan, While
 from mpiad.rules import RULES
 from mpiad.transform.analysis.dataflow import largest_array
 from mpiad.transform.rewriting import Rewriter
+from mpiad.typing import Array
 
 # These only pick or place a message's elements.
 _MOVES = {
@@ -26,6 +32,7 @@ _LEAST_WORK = 2048  # Elements.
 
 
 def is_worthwhile(program: Program, in_loop: bool = False) -> bool:
+    """Whether the program has a fusable call that is in a loop or has a large message."""
     for eqn in program.jaxpr.eqns:
         if _name(eqn) in rules.FUSABLE and (in_loop or largest_array(eqn) >= _LEAST_WORK):
             return True
@@ -36,21 +43,29 @@ def is_worthwhile(program: Program, in_loop: bool = False) -> bool:
 
 
 class _Later:
-    """A value that exists once the open group has been emitted."""
+    """A value that exists once the open batch has been emitted."""
 
-    value: Any = None
+    value: Array | None = None
+
+
+class _Joined(NamedTuple):
+    """A call in the open batch."""
+
+    eqn: JaxprEqn
+    operands: list[Any]
+    results: list[_Later]
+    post: int  # For a wait whose post is in the batch, the place of that. Otherwise -1.
 
 
 class Fusion(Rewriter):
-    """What does not need a group's results moves before it, and what does moves after it."""
+    """The pass. Its values are arrays, or `_Later`s while a batch is open."""
 
     def __init__(self) -> None:
-        # The last is the place of a wait's post.
-        self._group: list[tuple[JaxprEqn, list[Any], list[_Later], int]] = []
-        self._after: list[tuple[JaxprEqn, list[Any], list[_Later]]] = []
-        # By the identity of a request, and whether it is negated.
+        self._batch: list[_Joined] = []
+        self._after: list[tuple[JaxprEqn, list[Any], list[_Later]]] = []  # Work that has to wait.
+        # The places of the batch's posts, by the identity of a request and whether it is negated.
         self._posts: dict[tuple[int, bool], int] = {}
-        self._negated: dict[int, tuple[Any, Any]] = {}
+        self._negated: dict[int, tuple[Array, Array]] = {}  # By identity: -x, and x.
 
     def concrete(self, values: Sequence[Any]) -> list[Any]:
         return [
@@ -58,7 +73,7 @@ class Fusion(Rewriter):
             for value in values
         ]
 
-    def finish(self, results: Sequence[Any]) -> list[Any]:
+    def finish(self, results: Sequence[Any]) -> list[Array]:
         self._emit()
         return self.concrete(results)
 
@@ -66,11 +81,9 @@ class Fusion(Rewriter):
         operands = self.concrete(operands)
         if _name(eqn) in rules.FUSABLE:
             return self._join(eqn, operands)
-        messages = max((largest_array(call) for call, *_ in self._group), default=0)
-        if eqn.effects or (
-            eqn.primitive.name not in _MOVES
-            and largest_array(eqn) >= max(_LEAST_WORK, 2 * messages)
-        ):
+        messages = max((largest_array(call.eqn) for call in self._batch), default=0)
+        is_a_move = eqn.primitive.name in _MOVES
+        if eqn.effects or (not is_a_move and largest_array(eqn) >= max(_LEAST_WORK, 2 * messages)):
             operands = self.finish(operands)
         if any(isinstance(operand, _Later) for operand in operands):
             self._after.append((eqn, operands, [_Later() for _ in eqn.outvars]))
@@ -80,43 +93,37 @@ class Fusion(Rewriter):
             self._negated[id(results[0])] = results[0], operands[0]
         return results
 
-    def _join(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        is_wait, post = _name(eqn).startswith("wait"), -1
+    def _join(self, eqn: JaxprEqn, operands: list[Any]) -> list[_Later]:
+        is_wait = _name(eqn).startswith("wait")
+        post = -1
         if is_wait:
             request = operands[1]
             negated = self._negated.get(id(request))
             post = self._posts.pop((id(negated[1]), True) if negated else (id(request), False), -1)
-        if any(
-            isinstance(x, _Later)
-            for position, x in enumerate(operands)
-            if post < 0 or position != 1
-        ):
-            operands, post = self.finish(operands), -1
+        needed = operands if post < 0 else [operands[0], *operands[2:]]
+        if any(isinstance(x, _Later) for x in needed):
+            operands = self.finish(operands)
+            post = -1
         results = [_Later() for _ in eqn.outvars]
         if not is_wait:
             # An adjoint request is the negative of the one that it reverses.
-            self._posts[id(results[0]), False] = self._posts[id(operands[-1]), True] = len(
-                self._group
-            )
-        self._group.append((eqn, operands, results, post))
+            place = len(self._batch)
+            self._posts[id(results[0]), False] = self._posts[id(operands[-1]), True] = place
+        self._batch.append(_Joined(eqn, operands, results, post))
         return list(results)
 
     def _emit(self) -> None:
-        group, after, self._group, self._after, self._posts = self._group, self._after, [], [], {}
-        if group:
-            calls = [
-                (
-                    eqn,
-                    [*operands[:1], rules.integer(0), *operands[2:]] if post >= 0 else operands,
-                    post,
-                )
-                for eqn, operands, _, post in group
-            ]
-            with compat.origin(group[0][0]):
+        batch, after = self._batch, self._after
+        self._batch, self._after, self._posts = [], [], {}
+        if batch:
+            calls = []
+            for eqn, operands, _, post in batch:
+                if post >= 0:  # The native call finds the request at that place.
+                    operands = [operands[0], rules.integer(0), *operands[2:]]
+                calls.append((eqn, operands, post))
+            with compat.origin(batch[0].eqn):
                 results = rules.fused(calls) if len(calls) > 1 else compat.bind(*calls[0][:2])
-            for later, result in zip(
-                (later for _, _, laters, _ in group for later in laters), results
-            ):
+            for later, result in zip([later for call in batch for later in call.results], results):
                 later.value = result
         for eqn, operands, laters in after:
             with compat.origin(eqn):

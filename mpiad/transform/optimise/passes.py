@@ -12,24 +12,24 @@ from mpiad.transform.optimise import fences, fusion, slices
 
 
 def optimised(program: Program) -> Program:
-    """Each pass takes time, so it runs only where it can gain some."""
+    """The program after all passes that can gain something on it. Each takes time to run."""
     if max(map(largest_array, equations(program)), default=0) >= slices.SMALLEST:
         program = slices.Slices().rewritten(program)
-    return fences.fenced(
-        fusion.Fusion().rewritten(program) if fusion.is_worthwhile(program) else program
-    )
+    if fusion.is_worthwhile(program):
+        program = fusion.Fusion().rewritten(program)
+    return fences.fenced(program)
 
 
 def work(program: Program) -> float:
-    """Roughly, the elements that a run reads or writes."""
+    """Roughly how many elements a run reads or writes. With a while loop it is infinite."""
     total = 0.0
     for eqn in program.jaxpr.eqns:
-        structure, inside = compat.structure(eqn), sum(map(work, compat.sub_programs(eqn)))
+        structure = compat.structure(eqn)
+        inside = sum(map(work, compat.sub_programs(eqn)))
         if isinstance(structure, While):
             return math.inf
-        total += (
-            inside * structure.length
-            if isinstance(structure, Scan) and structure.length
-            else inside or largest_array(eqn)
-        )
+        if isinstance(structure, Scan) and structure.length:
+            total += inside * structure.length
+        else:
+            total += inside or largest_array(eqn)
     return total
