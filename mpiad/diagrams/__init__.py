@@ -1,8 +1,12 @@
 """Pictures of a run and of its adjoint. Nothing here loads JAX.
 
-`calls` and `reversal` read a finished run of the verifier's model, `folding` and `layout` place its
-calls, and `drawing` makes a `Diagram` of them. That is plain data, which `text`, `svg` and `page`
-render.
+`drawing` takes a finished run of the verifier's model through three stages:
+
+1. `calls` reads each rank's calls, and `reversal` those of the adjoint.
+2. `folding` finds repeated iterations, and `layout` gives each call that is left its rows.
+3. `panels` makes the shapes, and `reasons` the table.
+
+The result is a `Diagram`. That is plain data, which `text`, `svg` and `page` render.
 """
 
 from mpiad.diagrams.diagram import Diagram

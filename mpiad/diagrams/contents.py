@@ -7,7 +7,7 @@ from mpiad.verifier.model import PICKLED, Operation, Payload
 
 
 def is_inexact(operation: Operation) -> bool:
-    """Whether what it sends is. That is known only while it is being posted."""
+    """Whether an operation sends inexact numbers. That is known only while it is being posted."""
     if not operation.share:
         return operation.kind == "send" and _is_inexact(Payload(operation.amount, operation.data))
     gives = operation.share.gives or {}
@@ -22,11 +22,8 @@ def _is_inexact(payload: Payload) -> bool:
         for opcode, argument, _ in pickletools.genops(payload.data):
             word = argument if isinstance(argument, str) else ""
             has_dtype |= word == "dtype"
-            if (
-                opcode.name.endswith("FLOAT")
-                or word == "complex"
-                or (has_dtype and re.fullmatch(r"[fc]\d+", word))
-            ):
+            is_inexact_dtype = has_dtype and re.fullmatch(r"[fc]\d+", word)
+            if opcode.name.endswith("FLOAT") or word == "complex" or is_inexact_dtype:
                 return True
     except ValueError:  # The program has given mpi4py another serialiser, so there is no telling.
         return True

@@ -1,4 +1,4 @@
-"""A diagram, and its forms."""
+"""The `Diagram` class, which shows itself as text, as a picture or as a page."""
 
 import os
 from dataclasses import dataclass
@@ -26,14 +26,13 @@ class Diagram:
         return text.render(self.ranks, self.panels, self.reasons)
 
     def _repr_html_(self) -> str:
-        return (
-            f'<div style="overflow:auto">{svg.render(self.ranks, self.panels)}</div>'
-            + page.table(self.reasons, {})
-        )
+        picture = svg.render(self.ranks, self.panels)
+        return f'<div style="overflow:auto">{picture}</div>{page.table(self.reasons, {})}'
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .svg picture, or an .html page that steps through the messages."""
-        check_path(path := os.fspath(path))
+        path = os.fspath(path)
+        check_path(path)
         if path.lower().endswith(".svg"):
             content = svg.render(self.ranks, self.panels)
         else:
@@ -44,9 +43,10 @@ class Diagram:
 
 
 def check_path(path: str) -> None:
+    """Refuse a path that `Diagram.save` could not write."""
     if not path.lower().endswith((".svg", ".html")):
         raise WrongCall(
-            f"Cannot write {path}: a diagram is a picture or a page. End the name with .svg or"
-            " .html."
+            f"Cannot write {path}: a diagram is a picture or a page. "
+            "End the name with .svg or .html."
         )
     files.check_writable(path)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import linecache
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from mpiad.diagrams import calls, reasons, reversal
 from mpiad.diagrams.diagram import Diagram
@@ -21,6 +21,7 @@ _UNFINISHED = "None, since the run does not finish."
 
 
 def illustrated(report: Report, worlds: Sequence[World]) -> Report:
+    """The report with its diagram, unless a run is too long to draw unasked."""
     if any(world.posted > _MOST_UNASKED for world in worlds):
         return report
     return dataclasses.replace(report, diagram=draw(report, worlds))
@@ -29,68 +30,66 @@ def illustrated(report: Report, worlds: Sequence[World]) -> Report:
 def draw(
     report: Report, worlds: Sequence[World], inexact: Collection[Operation] | None = None
 ) -> Diagram:
-    """The first run with a fault, or else the first.
+    """Draw the first run that has a fault, or else the first run.
 
-    If it has no adjoint, the `inexact` operations are reversed.
+    If no adjoint ran in it, one is made up by reversing the `inexact` operations.
     """
-    world, faults = _telling(worlds) if report.findings else (worlds[0], [])
+    world, faults = _first_with_faults(worlds) if report.findings else (worlds[0], [])
     # A rank that is stuck in a loop that polls has not listed its last step.
     steps = {
-        n: list(dict.fromkeys(filter(None, [*rank.steps, rank.step])))
-        for n, rank in world.ranks.items()
+        number: list(dict.fromkeys(filter(None, [*rank.steps, rank.step])))
+        for number, rank in world.ranks.items()
     }
     lanes = {rank: calls.forward(rank, own) for rank, own in steps.items()}
-    adjoint, passive = reversal.observed(lanes, steps), _PASSIVE
+    adjoint = reversal.observed(lanes, steps)
     has_run = any(adjoint.lanes.values())
     is_finished = not world.is_cut_short and all(
         own and own[-1].wants == "end" for own in steps.values()
     )
-    if inexact is not None and is_finished and not has_run:
-        adjoint, passive = reversal.mirrored(lanes, inexact), _EXACT
-    twins = _twins(adjoint.origins)
     if has_run or is_finished:
-        panels = [
-            Painter(lanes, twins.get).panel("forward", faults),
-            Painter(adjoint.lanes, lambda operation: twins.get(operation, UNPAIRED)).panel(
-                "adjoint", faults
-            ),
-        ]
-        table = reasons.table(lanes, adjoint, passive)
+        why_none = _PASSIVE
+        if inexact is not None and not has_run:
+            adjoint = reversal.mirrored(lanes, inexact)
+            why_none = _EXACT
+        panels = _both_panels(lanes, adjoint, faults)
+        table = reasons.table(lanes, adjoint, why_none)
     else:
-        panels = [
-            Painter(lanes, lambda _: UNPAIRED).panel("forward", faults),
-            Panel("adjoint", 0, [], [], [], [_UNFINISHED]),
-        ]
+        forward = Painter(lanes, lambda _: UNPAIRED).panel("forward", faults)
+        panels = [forward, Panel("adjoint", 0, [], [], [], [_UNFINISHED])]
         table = []
-    return Diagram(
-        list(steps), panels, table, _source({m.site for p in panels for m in p.marks}), str(report)
-    )
+    source = _source({mark.site for panel in panels for mark in panel.marks})
+    return Diagram(list(steps), panels, table, source, str(report))
 
 
-def _telling(worlds: Sequence[World]) -> tuple[World, list[Fault]]:
-    return next(
-        ((world, faults) for world in worlds if (faults := diagnosis.faults(world))),
-        (worlds[0], []),
-    )
+def _first_with_faults(worlds: Sequence[World]) -> tuple[World, list[Fault]]:
+    for world in worlds:
+        if faults := diagnosis.faults(world):
+            return world, faults
+    return worlds[0], []
 
 
-def _twins(origins: dict[Operation, Operation]) -> dict[Operation, int]:
-    """A fold draws another iteration in each sweep, so messages between the same ranks and lines
-    share a number.
-    """
-    numbers: dict[Hashable, int] = {}
+def _both_panels(
+    lanes: calls.Lanes, adjoint: reversal.AdjointRun, faults: Sequence[Fault]
+) -> list[Panel]:
+    twins = _twins(adjoint.origins)
+    forward = Painter(lanes, twins.get)
+    counterparts = {op for op, origin in adjoint.origins.items() if forward.shows(origin)}
+    backward = Painter(adjoint.lanes, lambda op: twins.get(op, UNPAIRED), counterparts)
+    return [forward.panel("forward", faults), backward.panel("adjoint", faults)]
+
+
+def _twins(origins: Mapping[Operation, Operation]) -> dict[Operation, int]:
+    """A number for each message or collective, which all its ends and their adjoints share."""
+    numbers: dict[object, int] = {}
     twins = {}
     for adjoint, origin in origins.items():
-        if origin.round:
-            first = origin.round.operations[min(origin.round.operations)]
-            key: Hashable = origin.context.key, first.site
-        else:
-            key = tuple((end.rank, end.site) for end in calls.companions(origin))
-        twins[adjoint] = twins[origin] = numbers.setdefault(key, len(numbers))
+        message = origin.round or calls.companions(origin)[0]
+        twins[adjoint] = twins[origin] = numbers.setdefault(message, len(numbers))
     return twins
 
 
 def _source(sites: Collection[Site]) -> dict[Site, str]:
+    """The text of the lines around these."""
     for file in {site.file for site in sites}:
         linecache.checkcache(file)
     near = {

@@ -12,6 +12,7 @@ from mpiad.errors import Site
 
 
 def anchors(source: Mapping[Site, str]) -> dict[Site, int]:
+    """The number by which the page knows each line of the source."""
     return {site: number for number, site in enumerate(source)}
 
 
@@ -31,11 +32,8 @@ def table(reasons: Sequence[Reason], lines: Mapping[Site, int]) -> str:
     rows = ["<tr>" + "".join(f"<th>{heading}</th>" for heading in HEADINGS)]
     for reason in reasons:
         cells = "".join(f"<td>{_escaped(str(cell))}</td>" for cell in reason)
-        rows.append(
-            f'<tr data-line="{lines[reason.site]}">{cells}'
-            if reason.site in lines
-            else f"<tr>{cells}"
-        )
+        anchor = f' data-line="{lines[reason.site]}"' if reason.site in lines else ""
+        rows.append(f"<tr{anchor}>{cells}")
     return "<table>" + "</tr>\n".join(rows) + "</tr></table>" if reasons else ""
 
 
@@ -43,11 +41,10 @@ def _listing(source: Mapping[Site, str]) -> Iterator[str]:
     for file, lines in itertools.groupby(anchors(source).items(), lambda line: line[0].file):
         yield f"<h2>{_escaped(os.path.basename(file))}</h2>\n"
         for site, anchor in lines:
-            yield "<div>...</div>\n" * (site.line > 1 and Site(file, site.line - 1) not in source)
-            yield (
-                "<div"
-                f' data-line="{anchor}"><span>{site.line}</span>{_escaped(source[site])}</div>\n'
-            )
+            if site.line > 1 and Site(file, site.line - 1) not in source:
+                yield "<div>...</div>\n"
+            text = _escaped(source[site])
+            yield f'<div data-line="{anchor}"><span>{site.line}</span>{text}</div>\n'
 
 
 def _escaped(text: str) -> str:

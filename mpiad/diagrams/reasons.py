@@ -1,10 +1,10 @@
 """The table of forward call, adjoint call and reason."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from mpiad.diagrams.calls import Call, envelope, joined
-from mpiad.diagrams.reversal import Adjoint, has_rule, is_gathered, kind_of
+from mpiad.diagrams.calls import DrawnCall, Lanes, all_calls, envelope, joined
+from mpiad.diagrams.reversal import AdjointRun, has_rule, is_gathered, kind_of
 from mpiad.diagrams.shapes import Reason
 from mpiad.duals import BY_GATHERING, KINDS, PROSE
 from mpiad.verifier.model import ANY, Operation
@@ -17,45 +17,44 @@ _POSTS = {"send": "isend", "receive": "irecv", "collective": "icollective"}
 _WAITS = {"send": "wait_send", "receive": "wait_recv", "collective": "wait_collective"}
 
 
-def table(lanes: Mapping[int, Sequence[Call]], adjoint: Adjoint, passive: str) -> list[Reason]:
+def table(lanes: Lanes, adjoint: AdjointRun, passive: str) -> list[Reason]:
     """A row for each line and call. `passive` says why a message has no adjoint."""
-    active, duals = set(adjoint.origins.values()), defaultdict(list)
-    for call in (call for lane in adjoint.lanes.values() for call in lane):
+    active = set(adjoint.origins.values())
+    duals = defaultdict(list)
+    for call in all_calls(adjoint.lanes):
         duals[call.origin].append(call)
-    groups = defaultdict(list)
-    for call in (call for lane in lanes.values() for call in lane):
-        # A line that waits for sends and for receives has a row for each.
-        kinds = {
-            operation.kind for operation in call.waits if operation in active and not call.posts
-        }
-        groups[call.site, call.name + (f" for a {kinds.pop()}" if len(kinds) == 1 else "")].append(
-            call
-        )
+    rows = defaultdict(list)
+    for call in all_calls(lanes):
+        rows[call.site, _heading(call, active)].append(call)
+
     reasons = []
-    for (site, name), calls in sorted(groups.items(), key=lambda group: group[0][0]):
+    for (site, name), calls in sorted(rows.items(), key=lambda row: row[0][0]):
         became = [dual for call in calls for dual in duals[call]]
-        operations = [operation for call in calls for operation in call.posts or call.waits]
-        texts = [text for call in calls for text in _prose(call, active)] or [
-            _why_not(operations[0], passive)
-        ]
-        texts += _wildcards(
-            [op for call in calls for op in call.waits if op in active and op.kind == "receive"]
-        )
-        texts += [_HELD] * any(dual.is_held for dual in became)
-        reasons.append(
-            Reason(
-                site,
-                name,
-                joined(d.name for d in became) or "none",
-                "; ".join(dict.fromkeys(texts)),
-            )
-        )
+        texts = [text for call in calls for text in _prose(call, active)]
+        if not texts:
+            texts.append(_why_not((calls[0].posts or calls[0].waits)[0], passive))
+        waited = [op for call in calls for op in call.waits if op in active]
+        texts += _wildcards([op for op in waited if op.kind == "receive"])
+        if any(dual.is_held for dual in became):
+            texts.append(_HELD)
+        names = joined(dual.name for dual in became) or "none"
+        reasons.append(Reason(site, name, names, "; ".join(dict.fromkeys(texts))))
     return reasons
 
 
-def _prose(call: Call, active: Collection[Operation]) -> Iterator[str]:
+def _heading(call: DrawnCall, active: Collection[Operation]) -> str:
+    """A call's name in the table. A line that waits for sends and for receives has two rows."""
+    kinds = {operation.kind for operation in call.waits if operation in active}
+    if len(kinds) == 1 and not call.posts:
+        return f"{call.name} for a {kinds.pop()}"
+    return call.name
+
+
+def _prose(call: DrawnCall, active: Collection[Operation]) -> Iterator[str]:
+    """What the adjoint does for each of the call's active operations."""
     for operation in (operation for operation in call.operations if operation in active):
-        is_posted, is_waited = operation in call.posts, operation in call.waits
+        is_posted = operation in call.posts
+        is_waited = operation in call.waits
         if operation.share and is_waited and kind_of(operation) in KINDS:
             yield BY_GATHERING if is_gathered(operation) else KINDS[kind_of(operation)].prose
             continue
@@ -76,11 +75,10 @@ def _why_not(operation: Operation, passive: str) -> str:
 
 
 def _wildcards(receives: Sequence[Operation]) -> Iterator[str]:
-    for place, (wildcard, noun) in enumerate((("ANY_SOURCE", "rank"), ("ANY_TAG", "tag"))):
-        if values := sorted(
-            {envelope(op)[place] for op in receives if (op.peer, op.tag)[place] == ANY}
-        ):
-            shown = ", ".join(map(str, values[:_MOST_VALUES])) + ", ..." * (
-                len(values) > _MOST_VALUES
-            )
-            yield f"{wildcard} becomes {noun} {shown}"
+    """What the wildcards of these receives have matched, in words."""
+    sources = {envelope(op)[0] for op in receives if op.peer == ANY}
+    tags = {envelope(op)[1] for op in receives if op.tag == ANY}
+    for start, values in (("ANY_SOURCE becomes rank", sources), ("ANY_TAG becomes tag", tags)):
+        if values:
+            shown = ", ".join(map(str, sorted(values)[:_MOST_VALUES]))
+            yield f"{start} {shown}, ..." if len(values) > _MOST_VALUES else f"{start} {shown}"

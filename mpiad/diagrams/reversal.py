@@ -1,4 +1,8 @@
-"""The adjoint's calls: those that really ran, or else what the rules make of every inexact message."""
+"""The adjoint's calls: those that really ran, or else the mirror image of the inexact messages.
+
+Either way the adjoint is first a sequence of events, each a post or a wait that reverses one call
+of the forward lane. Neighbouring events that reverse the same call then become one call.
+"""
 
 import heapq
 import itertools
@@ -7,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from mpiad.diagrams.calls import Call, companions, envelope, line_of
+from mpiad.diagrams.calls import DrawnCall, Lanes, all_calls, companions, envelope, line_of
 from mpiad.duals import KINDS
 from mpiad.errors import Site
 from mpiad.request_model import AdjointOrder
@@ -25,8 +29,8 @@ _RECORDED_AS = {
 }
 
 
-class Adjoint(NamedTuple):
-    lanes: dict[int, list[Call]]
+class AdjointRun(NamedTuple):
+    lanes: dict[int, list[DrawnCall]]
     origins: dict[Operation, Operation]  # What each of its operations reverses.
 
 
@@ -34,7 +38,7 @@ class _Event(NamedTuple):
     operation: Operation
     is_post: bool
     site: Site
-    place: int  # That of the forward call that it reverses, or -1.
+    place: int  # Where the lane has the forward call that it reverses, or -1.
 
 
 def kind_of(operation: Operation) -> str:
@@ -55,19 +59,17 @@ def has_rule(operation: Operation) -> bool:
     )
 
 
-def mirrored(lanes: Mapping[int, Sequence[Call]], inexact: Collection[Operation]) -> Adjoint:
+def mirrored(lanes: Lanes, inexact: Collection[Operation]) -> AdjointRun:
+    """The adjoint that a run would have if all its inexact messages were active."""
     adjoints: dict[Operation, Operation] = {}
-    for operation in (
-        operation for lane in lanes.values() for call in lane for operation in call.posts
-    ):
+    for operation in (operation for call in all_calls(lanes) for operation in call.posts):
         if operation in inexact and operation not in adjoints and has_rule(operation):
             ends = companions(operation)
             if len(ends) == (len(operation.context.members) if operation.share else 2):
-                adjoints |= zip(
-                    ends, _dual_collective(ends) if operation.share else _dual_message(*ends)
-                )
+                duals = _dual_collective(ends) if operation.share else _dual_message(*ends)
+                adjoints |= zip(ends, duals)
     calls = {rank: list(_calls(lane, _mirror(lane, adjoints))) for rank, lane in lanes.items()}
-    return Adjoint(calls, {adjoint: operation for operation, adjoint in adjoints.items()})
+    return AdjointRun(calls, {adjoint: operation for operation, adjoint in adjoints.items()})
 
 
 def _dual_message(send: Operation, receive: Operation) -> list[Operation]:
@@ -82,29 +84,22 @@ def _dual_message(send: Operation, receive: Operation) -> list[Operation]:
 
 
 def _dual_collective(ends: Sequence[Operation]) -> list[Operation]:
-    first, round = ends[0], Round(ends[0].context)
+    first = ends[0]
+    round = Round(first.context)
     assert first.share
     name = "allgather" if is_gathered(first) else str(KINDS[kind_of(first)].dual)
     root = None if is_gathered(first) else first.share.root
     share = Share(name, (), root=root, operator="SUM" if "reduce" in name else "")
-    round.operations = {
-        end.rank: Operation(
-            "collective",
-            end.rank,
-            0,
-            name,
-            end.site,
-            end.context,
-            share=share,
-            round=round,
-            is_done=True,
-        )
-        for end in ends
-    }
+    for end in ends:
+        dual = Operation("collective", end.rank, 0, name, end.site, end.context, share=share)
+        dual.round = round
+        dual.is_done = True
+        round.operations[end.rank] = dual
     return list(round.operations.values())
 
 
-def _mirror(lane: Sequence[Call], adjoints: Mapping[Operation, Operation]) -> Iterator[_Event]:
+def _mirror(lane: Sequence[DrawnCall], adjoints: Mapping[Operation, Operation]) -> Iterator[_Event]:
+    """Walk a lane backwards: a wait becomes a post, in its turn, and a post becomes a wait."""
     active = [op for call in lane for op in call.posts if op in adjoints]
     order = AdjointOrder({op: (op.kind, op.context.key, *envelope(op)) for op in active})
     _, waited = _places(lane)
@@ -112,29 +107,25 @@ def _mirror(lane: Sequence[Call], adjoints: Mapping[Operation, Operation]) -> It
         for operation in reversed(call.operations):
             if operation in adjoints and waited[operation] == place:
                 for released in order.release(operation):
-                    yield _Event(
-                        adjoints[released], True, lane[waited[released]].site, waited[released]
-                    )
-        yield from (
-            _Event(adjoints[op], False, call.site, place)
-            for op in reversed(call.posts)
-            if op in adjoints
-        )
+                    origin = waited[released]
+                    yield _Event(adjoints[released], True, lane[origin].site, origin)
+        for operation in reversed(call.posts):
+            if operation in adjoints:
+                yield _Event(adjoints[operation], False, call.site, place)
 
 
-def _places(lane: Sequence[Call]) -> tuple[dict[Operation, int], dict[Operation, int]]:
+def _places(lane: Sequence[DrawnCall]) -> tuple[dict[Operation, int], dict[Operation, int]]:
     """Where each operation is posted, and where it is waited for.
 
     One that never is ends where it begins.
     """
     posted = {operation: place for place, call in enumerate(lane) for operation in call.posts}
-    return posted, posted | {
-        operation: place for place, call in enumerate(lane) for operation in call.waits
-    }
+    waited = {operation: place for place, call in enumerate(lane) for operation in call.waits}
+    return posted, posted | waited
 
 
-def observed(lanes: Mapping[int, Sequence[Call]], steps: Mapping[int, Sequence[Step]]) -> Adjoint:
-    adjoint = Adjoint({rank: [] for rank in lanes}, {})
+def observed(lanes: Lanes, steps: Mapping[int, Sequence[Step]]) -> AdjointRun:
+    adjoint = AdjointRun({rank: [] for rank in lanes}, {})
     for rank, lane in lanes.items():
         places = _places(lane)
         posts = {operation.number: operation for step in steps[rank] for operation in step.posts}
@@ -150,7 +141,7 @@ def observed(lanes: Mapping[int, Sequence[Call]], steps: Mapping[int, Sequence[S
 
 
 def _sweeps(steps: Sequence[Step]) -> Iterator[list[Step]]:
-    """A program may take several gradients."""
+    """The steps of each reverse sweep, since a program may take several gradients."""
     sweep: list[Step] = []
     for step in steps:
         if sweep and any(op.sweep == "forward" and not op.is_internal for op in step.posts):
@@ -200,11 +191,13 @@ def _events(
     posted: Mapping[Operation, int],
     waited: Mapping[Operation, int],
 ) -> Iterator[_Event]:
-    """The runtime puts off the wait for a send until the sweep's end.
+    """The posts and waits of a reverse sweep that ran.
 
-    It is drawn where the adjoint asks for it.
+    The runtime puts off the wait for a send until the sweep's end. Here it is moved back to where
+    the adjoint asks for it.
     """
-    events, put_off = [], []
+    events = []
+    put_off = []
     for step in sweep:
         for is_post, operations in ((True, step.posts), (False, step.operations)):
             for op in (operation for operation in operations if operation.sweep == "adjoint"):
@@ -221,38 +214,34 @@ def _lateness(event: _Event) -> float:
     return -event.place if event.place >= 0 else float("-inf")
 
 
-def _calls(lane: Sequence[Call], events: Iterable[_Event]) -> Iterator[Call]:
-    """A post and its wait that reverse one call are one blocking call."""
-    reached = len(lane)
-    for (place, site, _), group in itertools.groupby(
-        events, lambda e: (e.place, e.site, e.operation.round)
-    ):
+def _calls(lane: Sequence[DrawnCall], events: Iterable[_Event]) -> Iterator[DrawnCall]:
+    """Join events into calls. A post and its wait that reverse one call are one blocking call."""
+    reached = len(lane)  # How far back the sweep has come. A post from beyond that was held.
+    groups = itertools.groupby(events, lambda e: (e.place, e.site, e.operation.round))
+    for (place, site, _), group in groups:
         same = list(group)
-        posts, waits = (
-            [event.operation for event in same if event.is_post == side] for side in (True, False)
-        )
-        rank, origin = same[0].operation.rank, lane[place] if place >= 0 else None
+        rank = same[0].operation.rank
+        origin = lane[place] if place >= 0 else None
+        posts = [event.operation for event in same if event.is_post]
+        waits = [event.operation for event in same if not event.is_post]
         blocking = [operation for operation in posts if operation in waits]
         for operation in posts:
             if operation not in blocking:
                 name = "I" + _name([operation]).lower()
-                yield Call(rank, name, site, [operation], origin=origin, is_held=place > reached)
+                is_held = place > reached
+                yield DrawnCall(rank, name, site, [operation], origin=origin, is_held=is_held)
         if waits:
+            name = _name(blocking) if blocking else "Wait"
             is_stuck = any(not operation.is_done for operation in waits)
-            yield Call(
-                rank,
-                _name(blocking) if blocking else "Wait",
-                site,
-                blocking,
-                waits,
-                is_stuck,
-                origin,
-            )
-        reached = min(reached, place) if origin else reached
+            yield DrawnCall(rank, name, site, blocking, waits, is_stuck, origin)
+        if origin:
+            reached = min(reached, place)
 
 
 def _name(operations: Sequence[Operation]) -> str:
     if operations[0].share:
         return operations[0].call.capitalize()
     kinds = {operation.kind for operation in operations}
-    return "Sendrecv" if len(kinds) > 1 else "Send" if "send" in kinds else "Recv"
+    if len(kinds) > 1:
+        return "Sendrecv"
+    return "Send" if "send" in kinds else "Recv"

@@ -27,7 +27,7 @@ class Mark(NamedTuple):
     state: Literal["active", "passive", "stuck"]
 
 
-class Link(NamedTuple):
+class Connector(NamedTuple):
     """A message, a collective, the life of a request, or an edge of a deadlock's cycle."""
 
     kind: Literal["message", "collective", "request", "cycle"]
@@ -53,10 +53,12 @@ class Fold(NamedTuple):
 
 
 class Panel(NamedTuple):
+    """All that is drawn of one sweep."""
+
     sweep: str
     rows: int
     marks: list[Mark]
-    links: list[Link]
+    links: list[Connector]
     folds: list[Fold]
     notes: list[str]
 
@@ -71,7 +73,7 @@ class Reason(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """Control characters would command a terminal, and XML forbids them."""
+    """The text with control characters escaped: they command a terminal, and XML forbids them."""
     return "".join(
         letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text.expandtabs()
     )

@@ -169,6 +169,53 @@ def test_a_message_without_a_derivative_has_no_adjoint(explain):
     ] == ["Sendrecv -> 1 tag 2 <- 1 tag 2"]
 
 
+def twins(diagram):
+    """For each message that is drawn with an adjoint, its label and those that the page marks."""
+    forward, adjoint = ([k for k in p.links if k.kind == "message"] for p in diagram.panels)
+    return sorted(
+        (link.label, [other.label for other in adjoint if other.twin == link.twin])
+        for link in forward
+        if link.twin is not None
+    )
+
+
+BOTH_WAYS = pytest.mark.parametrize(
+    "options", [(), ("--of", "J", "--wrt", "u")], ids=["mirrored", "real"]
+)
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize(
+    ("tags", "drawn"), [("10, 11", [10, 11]), ("range(100, 105)", [100])], ids=["twice", "folded"]
+)
+def test_a_message_is_paired_with_its_own_adjoint(explain, options, tags, drawn):
+    body = f"""
+        u = np.ones(4)
+        for tag in {tags}:
+            comm.Recv(b, 0, tag) if rank else comm.Send(u * tag, 1, tag)
+            c += b
+        J = comm.allreduce(c.sum())
+        """
+    _, diagram = explain(2, body, *options)
+    assert twins(diagram) == [(f"tag {tag}", [f"tag {tag}"]) for tag in drawn]
+
+
+@BOTH_WAYS
+def test_a_fold_shows_the_adjoint_of_the_iteration_that_it_draws(explain, options):
+    body = """
+        u = np.ones(4)
+        for step in range(5):
+            for inner in range(3):
+                comm.Recv(b, 0) if rank else comm.Send(u, 1, 10 * step + inner)
+                c += b
+            if step < 4:
+                comm.Send(c, 0, 100 + step) if rank else comm.Recv(u, 1)
+        J = comm.allreduce(c.sum())
+        """
+    _, diagram = explain(2, body, *options)
+    assert twins(diagram) == [(f"tag {tag}", [f"tag {tag}"]) for tag in (0, 100, 40)]
+
+
 def test_nested_loops_of_a_pipeline_are_folded(explain):
     body = """
         for step in range(5):
