@@ -17,9 +17,10 @@ order, and each adjoint meets its own counterpart.
 import collections
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
-Role = Literal["send", "receive", "collective"]
+from mpiad.mpi_table import Role
+
 Envelope = tuple[int, int, int]  # The peer, the tag and the bytes.
 
 M = TypeVar("M", bound=Hashable)
@@ -91,9 +92,10 @@ class RequestTable(Generic[P]):
         del self.tapes[tape]
         self.orders.pop(tape, None)
         self.take_lingering(tape)
-        for number in [number for number, posted in self.open.items() if posted.tape == tape]:
-            del self.open[number]
-            self.held.pop(number, None)
+        for number, posted in list(self.open.items()):
+            if posted.tape == tape:
+                del self.open[number]
+                self.held.pop(number, None)
 
     def envelope(self, tape: int, reverses: int, peer: int, tag: int, size: int) -> Envelope:
         """The envelope for a post. An adjoint has that of the message that really travelled."""

@@ -4,17 +4,18 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from mpiad.diagrams.calls import DrawnCall, Lanes, all_calls, envelope, joined
-from mpiad.diagrams.reversal import AdjointRun, has_rule, is_gathered, kind_of
+from mpiad.diagrams.reversal import AdjointRun, dual_of, has_rule, kind_of
 from mpiad.diagrams.shapes import Reason
-from mpiad.duals import BY_GATHERING, KINDS, PROSE
+from mpiad.mpi_table import BY_GATHERING, POSTS, PRIMITIVES, WAITS
 from mpiad.verifier.model import ANY, Operation
 
 _MOST_VALUES = 4
 _HELD = (
     "it is held back until the adjoints of later posts on its channel are out, or they would cross"
 )
-_POSTS = {"send": "isend", "receive": "irecv", "collective": "icollective"}
-_WAITS = {"send": "wait_send", "receive": "wait_recv", "collective": "wait_collective"}
+# By the kind of an operation, what the adjoints of its post and of its wait do.
+_OF_POST: dict[str, str] = {role: PRIMITIVES[name].prose for name, role in POSTS.items()}
+_OF_WAIT: dict[str, str] = {role: PRIMITIVES[name].prose for name, role in WAITS.items()}
 
 
 def table(lanes: Lanes, adjoint: AdjointRun, passive: str) -> list[Reason]:
@@ -55,22 +56,22 @@ def _prose(call: DrawnCall, active: Collection[Operation]) -> Iterator[str]:
     for operation in (operation for operation in call.operations if operation in active):
         is_posted = operation in call.posts
         is_waited = operation in call.waits
-        if operation.share and is_waited and kind_of(operation) in KINDS:
-            yield BY_GATHERING if is_gathered(operation) else KINDS[kind_of(operation)].prose
+        if operation.share and is_waited and (row := kind_of(operation)):
+            yield row.prose if dual_of(operation) else BY_GATHERING
             continue
         if is_waited:
-            yield PROSE[_WAITS[operation.kind]]
+            yield _OF_WAIT[operation.kind]
         if is_posted and not (is_waited and operation.kind == "receive"):
-            yield PROSE[_POSTS[operation.kind]]
+            yield _OF_POST[operation.kind]
 
 
 def _why_not(operation: Operation, passive: str) -> str:
     if operation.kind == "probe":
-        return PROSE["probe"]
+        return PRIMITIVES["probe"].prose
     if not operation.share:
         return passive if operation.partner else "nothing: it matches no other rank's call"
-    if kind_of(operation) == "barrier":
-        return KINDS["barrier"].prose
+    if (row := kind_of(operation)) and not row.moves_data:
+        return row.prose
     return passive if has_rule(operation) else "nothing: it has no derivative"
 
 

@@ -6,27 +6,22 @@ of the forward lane. Neighbouring events that reverse the same call then become 
 
 import heapq
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mpiad.diagrams.calls import DrawnCall, Lanes, all_calls, companions, envelope, line_of
-from mpiad.duals import KINDS
 from mpiad.errors import Site
+from mpiad.mpi_table import (
+    AS_MESSAGES,
+    DIFFERENTIABLE_OPERATORS,
+    KINDS,
+    CollectiveRow,
+    collective_of,
+)
 from mpiad.request_model import AdjointOrder
 from mpiad.verifier.model import Operation, Share, Step
 from mpiad.verifier.model.rounds import Round
-
-_OPERATORS = ("", "SUM", "PROD", "MAX", "MIN")  # Those that have a derivative.
-_MESSAGES = "messages"
-# What the recorder makes of collectives on pickled objects.
-_RECORDED_AS = {
-    "allgather": "bcast",
-    "gather": _MESSAGES,
-    "scatter": _MESSAGES,
-    "alltoall": _MESSAGES,
-}
 
 
 class AdjointRun(NamedTuple):
@@ -41,22 +36,24 @@ class _Event(NamedTuple):
     place: int  # Where the lane has the forward call that it reverses, or -1.
 
 
-def kind_of(operation: Operation) -> str:
-    """A collective's key in `KINDS`, or its name if it has none."""
-    name = re.sub(r"^i|[vw]$|_block$", "", operation.call.lower())
-    return "alltoall" if name.startswith("neighbor_") else name
+def kind_of(operation: Operation) -> CollectiveRow | None:
+    """The row of the collective that carries an operation out. None if the table has none."""
+    row = collective_of(operation.call)
+    return row and KINDS[row.kind]
 
 
-def is_gathered(operation: Operation) -> bool:
-    """Whether a collective's adjoint needs all its operands."""
-    assert operation.share
-    return not KINDS[kind_of(operation)].dual or operation.share.operator not in ("", "SUM")
+def dual_of(operation: Operation) -> str | None:
+    """The collective that reverses this one. None if its adjoint gathers all operands instead."""
+    row = kind_of(operation)
+    assert row and operation.share
+    return row.dual if operation.share.operator in ("", "SUM") else None
 
 
 def has_rule(operation: Operation) -> bool:
-    return not operation.share or (
-        kind_of(operation) in KINDS and operation.share.operator in _OPERATORS
-    )
+    if not operation.share:
+        return True
+    operator = operation.share.operator
+    return kind_of(operation) is not None and operator in ("", *DIFFERENTIABLE_OPERATORS)
 
 
 def mirrored(lanes: Lanes, inexact: Collection[Operation]) -> AdjointRun:
@@ -87,9 +84,9 @@ def _dual_collective(ends: Sequence[Operation]) -> list[Operation]:
     first = ends[0]
     round = Round(first.context)
     assert first.share
-    name = "allgather" if is_gathered(first) else str(KINDS[kind_of(first)].dual)
-    root = None if is_gathered(first) else first.share.root
-    share = Share(name, (), root=root, operator="SUM" if "reduce" in name else "")
+    name = dual_of(first) or "allgather"
+    root = first.share.root if dual_of(first) else None
+    share = Share(name, (), root=root, operator="SUM" if KINDS[name].combines else "")
     for end in ends:
         dual = Operation("collective", end.rank, 0, name, end.site, end.context, share=share)
         dual.round = round
@@ -171,7 +168,7 @@ def _origins(
             origins[adjoint] = operation
         else:
             key = _likeness(operation)
-            replayed[key if key in recorded else (line_of(operation), _MESSAGES)].append(adjoint)
+            replayed[key if key in recorded else (line_of(operation), AS_MESSAGES)].append(adjoint)
     for key, adjoints in replayed.items():
         for number, adjoint in enumerate(adjoints if (alike := recorded[key]) else ()):
             origins[adjoint] = alike[-1 - min(number, number * len(alike) // len(adjoints))]
@@ -181,8 +178,9 @@ def _origins(
 def _likeness(operation: Operation) -> Hashable:
     if not operation.share:
         return line_of(operation), operation.kind, envelope(operation)
-    kind, is_pickled = kind_of(operation), operation.call.islower() and not operation.is_interpreted
-    return line_of(operation), _RECORDED_AS.get(kind, kind) if is_pickled else kind
+    row = kind_of(operation)
+    is_pickled = operation.call.islower() and not operation.is_interpreted
+    return line_of(operation), row and (row.pickled_as if is_pickled else row.name)
 
 
 def _events(

@@ -19,7 +19,7 @@ from mpiad.printer.lower.calls import Calls
 from mpiad.printer.lower.lowering import Lowering
 from mpiad.printer.lower.step import Step
 from mpiad.printer.marks import Marked
-from mpiad.printer.messages import Survey
+from mpiad.printer.messages import MessageSurvey
 from mpiad.printer.parameters import Parameter
 from mpiad.printer.write.variables import identifier
 from mpiad.printer.write.writing import Line, write
@@ -41,7 +41,7 @@ class Function:
     care: transform.Care
     is_recorded: bool
     has_guards: bool  # On any rank.
-    survey: Survey | None
+    survey: MessageSurvey | None
     comms: Mapping[Communicator, str]
     reserved: Sequence[str]
     kernels: Kernels
@@ -59,8 +59,8 @@ class _Assembly:
         )
         self._b = self._lowering.b
         self._calls = function.survey and Calls(function.survey, function.comms)
-        self._requests = self._object("requests", "Requests()")
-        self._storage = requests.Storage(self._object("stored", "[]"))
+        self._requests = self._object("requests", "NumberedRequests()")
+        self._storage = requests.LoopStorage(self._object("stored", "[]"))
 
     def block(self) -> Suite:
         f, b, lowering = self._function, self._b, self._lowering

@@ -1,39 +1,40 @@
-"""Finding out, before anything is printed, which wait ends which post and what envelope each
-message has.
+"""Finding out, before anything is printed, which wait ends which post, and with what envelope.
 
-Where that can be known, the adjoint is plain mpi4py, and its posts are held to their channel's
-order in the text. Otherwise `support.Requests` does as the runtime does.
+If all that can be known on every rank, the adjoint is printed as plain mpi4py (`lower/calls.py`),
+and adjoints that could cross are put in their channel's order in the text. Otherwise the printed
+module keeps a table of requests as it runs (`lower/requests.py`).
+
+The survey lowers the forward program once, and in the result it
+
+1. pairs each post with a wait in the same suite, and finds the pairs that are one blocking call;
+2. resolves each receive against the sends of all ranks, unless a recording has done so;
+3. gathers the posts that are open together on one channel.
 """
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from mpiad import compat
 from mpiad.errors import Site
+from mpiad.mpi_table import MODES, POSTS, WAITS, Role
 from mpiad.printer.graph import Suite, Type, Value
 from mpiad.printer.lower import arrays
 from mpiad.printer.lower.lowering import Lowering
 from mpiad.printer.lower.step import Step
 from mpiad.printer.marks import Marked
-from mpiad.rules import MODES, RULES, Communicator
+from mpiad.rules import RULES, Communicator
 from mpiad.runtime.group import Group, Label
 from mpiad.runtime.mpi import MPI
 from mpiad.transform.analysis.dataflow import equations
 
-Role = Literal["send", "receive", "collective"]
-POSTS: dict[str, Role] = {"isend": "send", "irecv": "receive", "icollective": "collective"}
-WAITS: dict[str, Role] = {
-    "wait_send": "send",
-    "wait_recv": "receive",
-    "wait_collective": "collective",
-}
-
 
 @dataclass(eq=False)
-class Message:
-    """One end of a message, or a share in a collective, in every iteration of the loops around it."""
+class SurveyedMessage:
+    """One end of a message, or a share in a collective, in all iterations of its loops."""
 
     role: Role
     comm: Communicator
@@ -45,9 +46,9 @@ class Message:
     is_blocking: bool = False
     # The posts on its channel that overlap with it or with each other, in order. It is empty if
     # the adjoints cannot cross.
-    channel: "list[Message]" = field(default_factory=list)
+    channel: "list[SurveyedMessage]" = field(default_factory=list)
     waited: int = 0  # Its place among the waits.
-    other_half: "Message | None" = None  # If the two are one `Sendrecv`.
+    other_half: "SurveyedMessage | None" = None  # If the two are one `Sendrecv`.
     is_half: bool = False  # Of a line that is a `Sendrecv` on some ranks, but not on all.
 
     @property
@@ -60,19 +61,17 @@ class Message:
 
     @property
     def direction(self) -> str:
-        """Where its peer is, if that is a neighbour in a chain or a ring."""
+        """The side of a peer that is a neighbour in a chain or a ring: "left" or "right"."""
         if isinstance(self.peer, Value):
             return ""
-        size, offset = len(self.comm.members), self.peer - self.comm.rank
-        return (
-            {1 - size: "right", size - 1: "left", 1: "right", -1: "left"}.get(offset, "")
-            if offset
-            else ""
-        )
+        size = len(self.comm.members)
+        offset = self.peer - self.comm.rank
+        directions = {1 - size: "right", size - 1: "left", 1: "right", -1: "left", 0: ""}
+        return directions.get(offset, "")
 
 
-class Survey(NamedTuple):
-    by_number: dict[int, Message]  # By those of the post and of the wait.
+class MessageSurvey(NamedTuple):
+    by_number: dict[int, SurveyedMessage]  # By the numbers of the post and of the wait.
     has_blocking_collectives: bool  # They do not match nonblocking ones, so the ranks must agree.
     has_directions: bool  # Whether "left" and "right" make names that suit all ranks.
 
@@ -84,58 +83,56 @@ class _Unknown(Exception):
 def survey(
     group: Group,
     marked: Marked,
-    constants: Sequence[Any],
+    constants: Sequence[np.ndarray],
     labels: Mapping[Communicator, Label],
     is_recorded: bool,
-) -> Survey | None:
-    """Collective.
+) -> MessageSurvey | None:
+    """Describe the program's messages, together with the other ranks of the group.
 
-    None if any rank needs `support.Requests`, since its peers may then rely on sends not blocking.
+    The result is None on all ranks if any needs a table of requests, since the peers of that rank
+    may then rely on sends not blocking.
     """
     pairing = _Pairing()
     with group.together():
         is_known = pairing.pair(marked, constants, is_recorded)
     if not all(group.gather(is_known)):
         return None
-    messages = [
-        message for message in dict.fromkeys(pairing.by_number.values()) if not is_void(message)
-    ]
+    messages = [m for m in dict.fromkeys(pairing.by_number.values()) if not is_void(m)]
     try:
         if not is_recorded:  # A recording has the envelopes and lengths that really matched.
             _resolve_receives(group, messages, labels)
-        pairing.hold()
+        pairing.find_channels()
     except _Unknown:
         is_known = False
     are_blocking = all(message.is_blocking for message in messages if message.role == "collective")
     pattern = tuple((m.role, m.site.line, m.direction) for m in messages if m.role != "collective")
     known, blocking, patterns = zip(*group.gather((is_known, are_blocking, pattern)))
     _split_uneven_exchanges(group, messages)
-    return Survey(pairing.by_number, all(blocking), _are_directed(patterns)) if all(known) else None
+    if not all(known):
+        return None
+    return MessageSurvey(pairing.by_number, all(blocking), _are_directed(patterns))
 
 
-def is_void(message: Message) -> bool:
+def is_void(message: SurveyedMessage) -> bool:
+    """Whether the message is to or from PROC_NULL."""
     return message.role != "collective" and message.peer == MPI.PROC_NULL
 
 
 class _Pairing:
     def __init__(self) -> None:
-        self.by_number: dict[int, Message] = {}
-        # An open one, a later one, and if in one block.
-        self._overlaps: list[tuple[Message, Message, bool]] = []
+        self.by_number: dict[int, SurveyedMessage] = {}
+        # A message, one that is posted while it is open, and whether both are in one suite.
+        self._overlaps: list[tuple[SurveyedMessage, SurveyedMessage, bool]] = []
 
-    def pair(self, marked: Marked, constants: Sequence[Any], is_recorded: bool) -> bool:
-        """Whether each post has its wait in the same block."""
+    def pair(self, marked: Marked, constants: Sequence[np.ndarray], is_recorded: bool) -> bool:
+        """Pair posts with waits, and return whether each post has its wait in the same suite."""
         # The calls that the rules for these add have no numbers of their own.
-        if any(
-            isinstance(compat.structure(e), compat.CustomVjp | compat.LinearSolve)
-            for e in equations(marked.program)
-        ):
+        structures = map(compat.structure, equations(marked.program))
+        if any(isinstance(found, compat.CustomVjp | compat.LinearSolve) for found in structures):
             return False
         lowering = Lowering(marked, _noted, is_recorded)
-        leaves = [
-            Value(aval.shape, aval.dtype)
-            for aval in marked.program.in_avals[: -len(constants) or None]
-        ]
+        avals = marked.program.in_avals[: -len(constants) or None]
+        leaves = [Value(aval.shape, aval.dtype) for aval in avals]
         lowering.run(marked.program, [*leaves, *map(lowering.constant, constants)])
         try:
             self._visit(lowering.b.block, [])
@@ -143,10 +140,10 @@ class _Pairing:
             return False
         return True
 
-    def _visit(self, block: Suite, outer: list[Message]) -> None:
-        open_: dict[Value, Message] = {}
-        # Those of the latest posts and waits that come from one line, in order.
-        recent: list[Message] = []
+    def _visit(self, block: Suite, outer: list[SurveyedMessage]) -> None:
+        open_: dict[Value, SurveyedMessage] = {}
+        # The messages of the latest posts and waits that come from one line, in order.
+        recent: list[SurveyedMessage] = []
         for op in block.ops:
             for inner in op.blocks:
                 self._visit(inner, [*outer, *open_.values()])
@@ -166,15 +163,18 @@ class _Pairing:
                 raise _Unknown
             self.by_number[step.number] = message
             if not is_void(message):
-                recent = (
-                    [*recent[-3:], message] if step.param("site")[:2] == message.site[:2] else []
-                )
+                is_on_line_of_post = step.param("site")[:2] == message.site[:2]
+                recent = [*recent[-3:], message] if is_on_line_of_post else []
                 _find_blocking_call(recent)
         if open_:
             raise _Unknown
 
-    def hold(self) -> None:
-        for first, second, is_in_one_block in self._overlaps:
+    def find_channels(self) -> None:
+        """Note which open messages share a channel, so that their adjoints may have to be held.
+
+        Raises `_Unknown` if two may share one and might cross, and the text cannot settle it.
+        """
+        for first, second, is_in_one_suite in self._overlaps:
             pairs = (first.peer, second.peer), (first.tag, second.tag)
             differ = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
             if differ or (first.role, first.comm) != (second.role, second.comm) or is_void(first):
@@ -182,65 +182,71 @@ class _Pairing:
             for half in filter(None, (first, second, first.other_half, second.other_half)):
                 half.other_half = None
             is_sure = all(a == b for a, b in pairs) and first.is_inexact and second.is_inexact
-            if is_in_one_block and is_sure:
+            if is_in_one_suite and is_sure:
                 first.channel = second.channel = first.channel or [first]
                 if second not in first.channel:
                     first.channel.append(second)
                 second.is_blocking = False
-            elif not is_in_one_block or second.waited < first.waited:
+            elif not is_in_one_suite or second.waited < first.waited:
                 raise _Unknown
 
 
-def _find_blocking_call(recent: Sequence[Message]) -> None:
-    """In a jaxpr that is a post and its wait, or for a `Sendrecv` two posts and their waits."""
+def _find_blocking_call(recent: Sequence[SurveyedMessage]) -> None:
+    """Mark the last messages if their posts and waits are those of one blocking call.
+
+    In a jaxpr such a call is a post and its wait, or for a `Sendrecv` two posts and their waits.
+    """
     match recent:
         case [*_, posted, waited] if posted is waited:
             waited.is_blocking = True
-        case [receive, send, *waited] if waited == [receive, send] and (
-            receive.role,
-            send.role,
-        ) == ("receive", "send"):
-            is_one_call = (receive.comm, receive.site[:2], send.mode) == (
-                send.comm,
-                send.site[:2],
-                "standard",
+        case [receive, send, *waited] if waited == [receive, send]:
+            is_sendrecv = (
+                (receive.role, send.role, send.mode) == ("receive", "send", "standard")
+                and receive.comm == send.comm
+                and receive.site[:2] == send.site[:2]
             )
-            # Otherwise only one half has an adjoint.
-            if is_one_call and receive.is_inexact == send.is_inexact:
-                receive.other_half, send.other_half = send, receive
+            # If the dtypes differ in that, only one half has an adjoint.
+            if is_sendrecv and receive.is_inexact == send.is_inexact:
+                receive.other_half = send
+                send.other_half = receive
 
 
-def _split_uneven_exchanges(group: Group, messages: Sequence[Message]) -> None:
-    """Collective.
+def _split_uneven_exchanges(group: Group, messages: Sequence[SurveyedMessage]) -> None:
+    """Split a `Sendrecv` on all ranks of the group if on some it has only one half.
 
-    At the end of a chain, a `Sendrecv` has one half. Its halves apart then make one text for all.
+    That is so at the end of a chain. With the halves apart, one text serves all ranks.
     """
     kinds = {(m.site[:2], bool(m.other_half)) for m in messages if m.role != "collective"}
     kinds = set().union(*group.gather(kinds))
     for message in messages:
         if {(message.site[:2], True), (message.site[:2], False)} <= kinds:
-            message.is_half, message.other_half = (
-                message.is_blocking or bool(message.other_half),
-                None,
-            )
+            message.is_half = message.is_blocking or bool(message.other_half)
+            message.other_half = None
 
 
 def _noted(step: Step) -> list[Value]:
+    """Lower an MPI primitive to an operation that only keeps its step."""
     rule = RULES[step.eqn.primitive].name
     return step.b.add("call", "", step.args, *step.types, rule=rule, detail=step)
 
 
-def _posted(step: Step, role: Role) -> Message:
+def _posted(step: Step, role: Role) -> SurveyedMessage:
     _, data, *envelope, _ = step.args
-    peer_and_tag = [arrays.as_number(x) if x.data is None else int(x.data) for x in envelope]
     mode = MODES[step.eqn.params.get("mode", MODES.index("standard"))]
-    return Message(role, step.param("comm"), step.param("site"), data.type, mode, *peer_and_tag)  # type: ignore[arg-type]
+    message = SurveyedMessage(role, step.param("comm"), step.param("site"), data.type, mode)
+    if envelope:
+        message.peer, message.tag = map(_number, envelope)
+    return message
+
+
+def _number(x: Value) -> int | Value:
+    return arrays.as_number(x) if x.data is None else int(x.data)
 
 
 def _resolve_receives(
-    group: Group, messages: list[Message], labels: Mapping[Communicator, Label]
+    group: Group, messages: list[SurveyedMessage], labels: Mapping[Communicator, Label]
 ) -> None:
-    """Collective.
+    """Replace wildcards by what they will match, together with the other ranks of the group.
 
     A receive is known if all the sends that it could match look alike, and fill it.
     """
@@ -268,8 +274,10 @@ def _resolve_receives(
 
 
 def _are_directed(patterns: Iterable[tuple[tuple[Role, int, str], ...]]) -> bool:
-    """The busiest ranks must agree on the directions if they make the same calls, or their texts
-    would differ.
+    """Whether names such as `from_left` suit all ranks, given each one's calls and directions.
+
+    Every peer must be a neighbour. The busiest ranks must also agree on the directions if they make
+    the same calls, or their texts would differ.
     """
     distinct = set(patterns)
     busiest = [pattern for pattern in distinct if len(pattern) == max(map(len, distinct))]

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mpiad.mpi_table import POSTS, WAITS
 from mpiad.printer import literals
 from mpiad.printer.graph import OBJECT, Origin, Type, Value
 from mpiad.printer.lower import arrays
 from mpiad.printer.lower.step import Step
-from mpiad.printer.messages import POSTS, WAITS, Message, Survey, is_void
+from mpiad.printer.messages import MessageSurvey, SurveyedMessage, is_void
 from mpiad.request_model import AdjointOrder
 from mpiad.rules import MODES, RULES, Collective, Communicator
 from mpiad.runtime.mpi import MPI
@@ -63,7 +64,7 @@ def starts_as_operand(step: Step) -> bool:
     return call.kind == "bcast" and call.root == step.param("comm").rank
 
 
-class _Call(NamedTuple):
+class _MpiCall(NamedTuple):
     method: str  # The blocking one.
     terms: str
     args: list[Value]
@@ -71,14 +72,16 @@ class _Call(NamedTuple):
 
 
 class Calls:
-    def __init__(self, survey: Survey, comms: Mapping[Communicator, str]) -> None:
+    def __init__(self, survey: MessageSurvey, comms: Mapping[Communicator, str]) -> None:
         self._survey, self._comms = survey, comms
         # By the message, and whether it is the adjoint.
-        self._open: dict[tuple[Message, bool], Wait] = {}
-        self._envelopes: dict[Message, list[Value]] = {}
-        self._orders: dict[Message, AdjointOrder[Message]] = {}  # By their channels' first posts.
-        self._held: dict[Message, tuple[Step, Origin]] = {}
-        self._collectives: dict[Message, str] = {}
+        self._open: dict[tuple[SurveyedMessage, bool], Wait] = {}
+        self._envelopes: dict[SurveyedMessage, list[Value]] = {}
+        self._orders: dict[
+            SurveyedMessage, AdjointOrder[SurveyedMessage]
+        ] = {}  # By their channels' first posts.
+        self._held: dict[SurveyedMessage, tuple[Step, Origin]] = {}
+        self._collectives: dict[SurveyedMessage, str] = {}
 
     def lower(self, step: Step) -> Sequence[Value]:
         """Requests are numbers in a jaxpr. Those are dead here, where each has a variable."""
@@ -106,7 +109,7 @@ class Calls:
             else [data, *envelope, b.constant(message.bytes, np.int32)]
         )
 
-    def _post_in_turn(self, message: Message, step: Step) -> None:
+    def _post_in_turn(self, message: SurveyedMessage, step: Step) -> None:
         """Emit a post, unless it is an adjoint that must be held, and then those that it frees."""
         is_adjoint = step.param("adjoint")
         if not is_adjoint or not message.channel:
@@ -124,7 +127,7 @@ class Calls:
             if released is first:  # The same block may be lowered again.
                 del self._orders[first]
 
-    def _post(self, message: Message, step: Step, why: str) -> Wait:
+    def _post(self, message: SurveyedMessage, step: Step, why: str) -> Wait:
         """In both sweeps, an exchange posts its receive first and waits for that first.
 
         So it can follow the send.
@@ -146,22 +149,24 @@ class Calls:
             return lambda waiting: self._receive(message, step, why)(waiting)
         return self._receive(message, step, why)
 
-    def _send(self, message: Message, step: Step, why: str) -> Wait:
+    def _send(self, message: SurveyedMessage, step: Step, why: str) -> Wait:
         is_blocking, side = message.is_blocking and not message.is_half, self._side(message)
         method, x = (
             "Ssend" if MODES[step.param("mode")] == "synchronous" else "Send",
             _contiguous(step),
         )
-        call = _Call(method, f"{_spec(x, 0)}, dest={{1}}, tag={{2}}", [x, *self._envelope(message)])
+        call = _MpiCall(
+            method, f"{_spec(x, 0)}, dest={{1}}, tag={{2}}", [x, *self._envelope(message)]
+        )
         note = self._note(message, step, "send") + why
         return self._start(
             message, step, call, note, "" if is_blocking else f"send_{side}" if side else "sending"
         )
 
-    def _receive(self, message: Message, step: Step, why: str) -> Wait:
+    def _receive(self, message: SurveyedMessage, step: Step, why: str) -> Wait:
         is_blocking, side = message.is_blocking or message.is_half, self._side(message)
         y = self._inbox(message, step, self._note(message, step, "receive") + why)
-        call = _Call(
+        call = _MpiCall(
             "Recv",
             f"{_spec(y, 0)}, source={{1}}, tag={{2}}",
             [y, *self._envelope(message)],
@@ -175,7 +180,7 @@ class Calls:
             "" if is_blocking else f"receive_{side}" if side else "receiving",
         )
 
-    def _sendrecv(self, out: Message, back: Message, step: Step) -> Wait:
+    def _sendrecv(self, out: SurveyedMessage, back: SurveyedMessage, step: Step) -> Wait:
         note = f", whose receive matched {_tag(back)}"
         if step.param("adjoint"):
             note = f", which sent with {_tag(back)} and matched {_tag(out)}, goes the other way"
@@ -184,13 +189,13 @@ class Calls:
             f"{_spec(x, 1)}, dest={{2}}, sendtag={{3}}, recvbuf={_spec(y, 0)}, source={{4}},"
             " recvtag={5}"
         )
-        call = _Call(
+        call = _MpiCall(
             "Sendrecv", terms, [y, x, *self._envelope(out), *self._envelope(back)], receives=True
         )
         self._open[back, step.param("adjoint")] = self._start(back, step, call, "", "")
         return _nothing
 
-    def _collective(self, message: Message, step: Step, why: str) -> Wait:
+    def _collective(self, message: SurveyedMessage, step: Step, why: str) -> Wait:
         method, terms = collective_call(step, "{1}", "{0}")
         self._collectives.setdefault(message, method.removesuffix("v"))
         note = self._note(message, step, method.removesuffix("v")) + why
@@ -206,9 +211,11 @@ class Calls:
             for operand in operands:
                 operand.hint = "share"
         request = "" if self._is_blocking(message) else "request"
-        return self._start(message, step, _Call(method, terms, args, receives=True), "", request)
+        return self._start(message, step, _MpiCall(method, terms, args, receives=True), "", request)
 
-    def _start(self, message: Message, step: Step, call: _Call, note: str, name: str) -> Wait:
+    def _start(
+        self, message: SurveyedMessage, step: Step, call: _MpiCall, note: str, name: str
+    ) -> Wait:
         """`name` is the request's. Without one, the call blocks."""
         comm, buffer = self._comms[message.comm], call.args[: call.receives]
         if not name:
@@ -227,23 +234,23 @@ class Calls:
         held = [*buffer, request, *(call.args[1:] if message.role == "collective" else [])]
         return lambda step: _completed(step, f"{{{len(buffer)}}}.Wait()", held, call.receives, note)
 
-    def _inbox(self, message: Message, step: Step, note: str) -> Value:
+    def _inbox(self, message: SurveyedMessage, step: Step, note: str) -> Value:
         name = f"from_{side}" if (side := self._side(message)) else "received"
         return _empty(step, Type(message.type.shape or (1,), message.type.dtype), name, note)
 
-    def _envelope(self, message: Message) -> list[Value]:
+    def _envelope(self, message: SurveyedMessage) -> list[Value]:
         return list(map(arrays.as_number, self._envelopes[message]))
 
-    def _side(self, message: Message) -> str:
+    def _side(self, message: SurveyedMessage) -> str:
         return message.direction if self._survey.has_directions else ""
 
-    def _is_blocking(self, message: Message) -> bool:
+    def _is_blocking(self, message: SurveyedMessage) -> bool:
         """Whether the program's own call counts as that."""
         if message.role == "collective":
             return message.is_blocking and self._survey.has_blocking_collectives
         return message.is_blocking or message.is_half
 
-    def _described(self, message: Message, is_short: bool = False) -> str:
+    def _described(self, message: SurveyedMessage, is_short: bool = False) -> str:
         if message.role == "collective":
             return _with_article(self._collectives[message])
         return (
@@ -251,7 +258,7 @@ class Calls:
             f" {_tag(message)}"
         )
 
-    def _note(self, message: Message, step: Step, became: str) -> str:
+    def _note(self, message: SurveyedMessage, step: Step, became: str) -> str:
         if not step.param("adjoint"):
             return f", {self._described(message)}" if message.role == "receive" else ""
         completed = "" if self._is_blocking(message) else "which completed "
@@ -290,7 +297,7 @@ def _spec(x: Value, position: int) -> str:
     return f"[{{{position}}}, MPI.BYTE]" if x.dtype == np.float16 else f"{{{position}}}"
 
 
-def _tag(message: Message) -> str:
+def _tag(message: SurveyedMessage) -> str:
     return f"tag {message.tag}" if isinstance(message.tag, int) else "a tag that varies"
 
 

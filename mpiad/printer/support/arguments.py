@@ -1,4 +1,4 @@
-"""What a printed adjoint starts with: its communicators, its constants and its checked arguments."""
+"""What a printed adjoint starts with: its communicators, constants and checked arguments."""
 
 import contextlib
 import types
@@ -8,20 +8,21 @@ from typing import Any
 
 import numpy as np
 from mpi4py import MPI
+from numpy.typing import ArrayLike
 
 DIGEST = ""  # A printed module has that of its own file of constants.
 
 
 @contextlib.contextmanager
 def private(
-    comm: Any, ranks: int, groups: Sequence[Sequence[Sequence[int]]] = ()
-) -> Iterator[list[Any]]:
-    """Communicators that no other code uses: a duplicate, and one for each list of groups of ranks."""
+    comm: MPI.Intracomm, ranks: int, groups: Sequence[Sequence[Sequence[int]]] = ()
+) -> Iterator[list[MPI.Comm]]:
+    """Communicators that no other code uses: a duplicate, and one for each way to split it."""
     if comm.size != ranks:
         raise ValueError(
             f"This adjoint is for {ranks} ranks, not {comm.size}. Print it again on {comm.size}."
         )
-    comms = [comm.Dup()]
+    comms: list[MPI.Comm] = [comm.Dup()]
     for among in groups:
         mine = [(group[0], group.index(comm.rank)) for group in among if comm.rank in group]
         comms.append(comm.Split(*mine[0]) if mine else comm.Split(MPI.UNDEFINED))
@@ -33,10 +34,12 @@ def private(
             own.Free()
 
 
-def checked(comm: Any, name: str, given: Any, like: Any, is_fixed: bool = False) -> Any:
+def checked(
+    comm: MPI.Intracomm, name: str, given: object, like: object, is_fixed: bool = False
+) -> object:
     """A copy of an argument, in the form that it had when this was printed.
 
-    Otherwise an error on all ranks.
+    If it does not fit that form on some rank, all ranks raise an error.
     """
 
     def copied(given: Any, like: Any) -> Any:
@@ -58,39 +61,37 @@ def checked(comm: Any, name: str, given: Any, like: Any, is_fixed: bool = False)
             raise ValueError("it has another value")
         return given
 
+    result = problem = None
     try:
-        result, problem = copied(given, like), None
+        result = copied(given, like)
     except (TypeError, ValueError) as error:
-        result, problem = (
-            None,
-            f"On rank {comm.rank}, {name} is not what this adjoint was printed for: {error}.",
-        )
+        problem = f"On rank {comm.rank}, {name} is not what this adjoint was printed for: {error}."
     agree(comm, problem)
     return result
 
 
-def agree(comm: Any, problem: str | None) -> None:
+def agree(comm: MPI.Intracomm, problem: str | None) -> None:
     """Raise on all ranks if any has a problem."""
     for first in filter(None, comm.allgather(problem)):
         raise ValueError(f"{first} Print the adjoint again for these arguments.")
 
 
-def check_shared(comm: Any, name: str, x: Any) -> None:
-    """A replicated argument is one variable, so all ranks must pass the same."""
+def check_shared(comm: MPI.Intracomm, name: str, x: np.ndarray) -> None:
+    """Raise unless all ranks pass the same for a replicated argument, which is one variable."""
     first = comm.bcast(x)
-    if not comm.allreduce(
-        np.allclose(x, first, 64 * np.finfo(x.dtype).eps, 0, equal_nan=True), MPI.LAND
-    ):
+    is_equal = np.allclose(x, first, 64 * np.finfo(x.dtype).eps, 0, equal_nan=True)
+    if not comm.allreduce(is_equal, MPI.LAND):
         raise ValueError(f"{name} is replicated, but differs among the ranks. Broadcast it first.")
 
 
 class Decisions:
-    """This code follows the branches that the program took when it was printed."""
+    """Checks that the program would take the branches that it took when this was printed."""
 
-    def __init__(self, comm: Any) -> None:
-        self.comm, self.problem = comm, ""
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.comm = comm
+        self.problem = ""
 
-    def expect(self, value: Any, recorded: Any, line: str) -> None:
+    def expect(self, value: ArrayLike, recorded: ArrayLike, line: str) -> None:
         if not self.problem and not np.array_equal(value, recorded, equal_nan=True):
             self.problem = (
                 f"On rank {self.comm.rank}, {line} decides otherwise than when this adjoint was"
@@ -102,12 +103,12 @@ class Decisions:
             agree(self.comm, self.problem)
 
 
-def require(condition: Any, text: str) -> None:
+def require(condition: object, text: str) -> None:
     if not condition:
         raise ValueError(text)
 
 
-def saved(rank: int) -> dict[str, Any]:
+def saved(rank: int) -> dict[str, np.ndarray]:
     """The rank's large constants, from the file beside this one."""
     path = Path(__file__).with_suffix(".npz")
     with np.load(path) as file:

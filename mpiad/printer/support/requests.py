@@ -7,14 +7,15 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike
 
-from mpiad.request_model import Posted, RequestTable, Role
+from mpiad.mpi_table import Role
+from mpiad.request_model import Posted, RequestTable
 
 # A printed module has the values that these had when it was printed.
 PROC_NULL, ANY_SOURCE, ANY_TAG = MPI.PROC_NULL, MPI.ANY_SOURCE, MPI.ANY_TAG
 
 
-class Requests:
-    """Numbered requests, for messages whose order or envelope is known only as the program runs.
+class NumberedRequests:
+    """Requests for messages whose order or envelope is known only as the program runs.
 
     Request -n is the adjoint of request n. Peers and tags are numbered as by the MPI library under
     which this was printed.

@@ -1,19 +1,23 @@
-"""Running a jaxpr that communicates, one MPI call at a time. The stretches in between are compiled.
+"""Running a jaxpr that communicates, one MPI call at a time.
 
-Any value may be `UNKNOWN`. Then nothing is computed from it, and a call that depends on it cannot
-be checked.
+The equations between two calls are compiled together. Control flow that communicates is run here,
+in Python, so that its calls reach the model one by one.
+
+A program can also be only *read*. Then its inexact inputs and what messages bring are `UNKNOWN`.
+Nothing is computed from an unknown value, and where a call depends on one, the reading gives up.
 """
 
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from mpiad import compat, transform
 from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Program, Scan, While
@@ -23,55 +27,90 @@ from mpiad.transform.analysis.dataflow import equations
 
 UNKNOWN: Any = type("Unknown", (), {})()
 
-_STRETCHES_KEPT = 1024
+_EXECUTABLES_KEPT = 1024
 
 
-class _Stretch(NamedTuple):
-    """Equations that do not communicate."""
+@dataclass
+class _Computation:
+    """Consecutive equations that do not communicate."""
 
     eqns: Sequence[JaxprEqn]
-    invars: list[Any]
-    outvars: list[Any]
-    compiled: Callable[[], Callable[..., list[Any]]]
+    invars: list[Var]
+    outvars: list[Var]
+
+    @functools.cached_property
+    def compiled(self) -> Callable[..., list[Any]]:
+        traced, _ = compat.trace(self._evaluate, *(compat.shape_of(v.aval) for v in self.invars))
+        program = compat.with_consts_as_inputs(traced)
+        executable = _executable(
+            _Keyed(transform.fingerprint(program), jax.enable_x64.value, program)
+        )
+        consts = traced.consts
+        return lambda *args: executable(*args, *consts)
+
+    def _evaluate(self, *args: jax.Array) -> list[Any]:
+        values = dict(zip(self.invars, args))
+        for eqn in self.eqns:
+            values.update(zip(eqn.outvars, compat.bind(eqn, _read(values, eqn.invars))))
+        return _read(values, self.outvars)
 
 
-_plans: weakref.WeakKeyDictionary[Any, list[_Stretch | JaxprEqn]] = weakref.WeakKeyDictionary()
+@dataclass(frozen=True)
+class _Keyed:
+    """A program that is equal to any other that compiles to the same."""
+
+    fingerprint: Hashable
+    is_x64: bool
+    program: Program = field(compare=False)
+
+
+@functools.lru_cache(maxsize=_EXECUTABLES_KEPT)
+def _executable(keyed: _Keyed) -> Callable[..., list[Any]]:
+    """Compile once for all ranks, since most computations are the same on each."""
+    return jax.jit(functools.partial(compat.run, keyed.program))
+
+
+_plans = weakref.WeakKeyDictionary[Jaxpr, list[_Computation | JaxprEqn]]()
 
 
 class Interpreter:
+    """Runs or reads programs.
+
+    Args:
+        call: Makes an MPI call, from the primitive's name, operands and parameters.
+        give_up: If given, programs are only read. It is called with the line that cannot be
+            checked, and with what is unknown there.
+    """
+
     def __init__(
         self,
-        call: Callable[..., Sequence[Any]],
+        call: Callable[..., Sequence[object]],
         give_up: Callable[[Site, str], NoReturn] | None = None,
     ) -> None:
-        """`call` makes an MPI call.
+        self._call = call
+        self._give_up = give_up
 
-        With `give_up` the program is only read: what arrives is unknown.
-        """
-        self._call, self._give_up = call, give_up
-
-    def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
+    def run(self, program: Program, args: Sequence[object]) -> list[Any]:
         jaxpr = program.jaxpr
         if jaxpr not in _plans:
             _plans[jaxpr] = _planned(jaxpr)
         given = zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *args], strict=True)
         values = {variable: _typed(value, variable.aval) for variable, value in given}
         for item in _plans[jaxpr]:
-            if isinstance(item, _Stretch) and not self._give_up:
-                values.update(zip(item.outvars, item.compiled()(*_read(values, item.invars))))
+            if isinstance(item, _Computation) and not self._give_up:
+                values.update(zip(item.outvars, item.compiled(*_read(values, item.invars))))
                 continue
-            for eqn in item.eqns if isinstance(item, _Stretch) else [item]:
+            for eqn in item.eqns if isinstance(item, _Computation) else [item]:
                 values.update(zip(eqn.outvars, self._results(eqn, _read(values, eqn.invars))))
         return _read(values, jaxpr.outvars)
 
-    def _results(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    def _results(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[object]:
         if eqn.primitive in RULES:
             return self._communicate(eqn, operands)
-        unknown, communicates = [UNKNOWN] * len(eqn.outvars), compat.ORDERED in eqn.effects
+        communicates = compat.ORDERED in eqn.effects
         is_known = not any(operand is UNKNOWN for operand in operands)
-        if is_known and (
-            not eqn.effects or (eqn.primitive.name == "mpiad_objective" and not self._give_up)
-        ):
+        runs_objective = eqn.primitive.name == "mpiad_objective" and not self._give_up
+        if is_known and (not eqn.effects or runs_objective):
             return compat.bind(eqn, operands)
         match compat.structure(eqn):
             case Call(body) | CustomVjp(body):
@@ -86,17 +125,16 @@ class Interpreter:
                 # The transformer's own, which also checks the solution.
                 return self.run(eqn.params["program"], operands)
             case LinearSolve(system, _, rhs):
-                return self.run(
-                    system.solver, [operands[place] for place in (*system.solver_consts, *rhs)]
-                )
+                places = *system.solver_consts, *rhs
+                return self.run(system.solver, [operands[place] for place in places])
         callback = compat.callback_of(eqn)
         if not self._give_up:
             return callback(*map(jnp.asarray, operands)) if callback else compat.bind(eqn, operands)
         if communicates and (not callback or not compat.module_of(callback).startswith("mpiad.")):
             self._give_up(_first_site(eqn), "whether the program communicates")
-        return unknown
+        return [UNKNOWN] * len(eqn.outvars)
 
-    def _communicate(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    def _communicate(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[object]:
         rule = RULES[eqn.primitive]
         if self._give_up and not (rule.is_storage and operands[0] is not UNKNOWN):
             if rule.name == "require":
@@ -111,17 +149,14 @@ class Interpreter:
 
     def _scan(self, scan: Scan, operands: list[Any]) -> list[Any]:
         consts, carries, xs = scan.split(operands)
-        xs, order = (
-            [x if x is UNKNOWN or is_key(x) else np.asarray(x) for x in xs],
-            -1 if scan.reverse else 1,
-        )
+        xs = [x if x is UNKNOWN or is_key(x) else np.asarray(x) for x in xs]
+        order = -1 if scan.reverse else 1
         rows = []
         for index in range(scan.length)[::order]:
-            results = self.run(
-                scan.body, [*consts, *carries, *(x if x is UNKNOWN else x[index] for x in xs)]
-            )
-            carries, row = results[: scan.carries], results[scan.carries :]
-            rows.append(row)
+            sliced = [x if x is UNKNOWN else x[index] for x in xs]
+            results = self.run(scan.body, [*consts, *carries, *sliced])
+            carries = results[: scan.carries]
+            rows.append(results[scan.carries :])
         avals = scan.body.out_avals[scan.carries :]
         return carries + [
             _stacked([row[place] for row in rows[::order]], aval)
@@ -130,9 +165,8 @@ class Interpreter:
 
     def _while(self, eqn: JaxprEqn, loop: While, operands: list[Any]) -> list[Any]:
         consts, carries, _ = loop.loop.split(operands[loop.test_consts :])
-        while (
-            goes_on := self.run(loop.test, [*operands[: loop.test_consts], *carries])[0]
-        ) is not UNKNOWN:
+        test_consts = operands[: loop.test_consts]
+        while (goes_on := self.run(loop.test, [*test_consts, *carries])[0]) is not UNKNOWN:
             if not goes_on:
                 return carries
             carries = self.run(loop.loop.body, [*consts, *carries])
@@ -140,20 +174,20 @@ class Interpreter:
         self._give_up(_first_site(eqn), "how often the loop runs")
 
 
-def _read(values: dict[Any, Any], atoms: Sequence[Any]) -> list[Any]:
+def _read(values: Mapping[Var, object], atoms: Sequence[Var | Literal]) -> list[Any]:
     return [
         _typed(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom] for atom in atoms
     ]
 
 
-def _typed(value: Any, aval: Any) -> Any:
-    """JAX would give one of Python's numbers its default dtype."""
-    return (
-        value if value is UNKNOWN or isinstance(value, jax.Array) else np.asarray(value, aval.dtype)
-    )
+def _typed(value: object, aval: Any) -> object:
+    """The value in its variable's dtype. JAX would give one of Python's numbers the default one."""
+    if value is UNKNOWN or isinstance(value, jax.Array):
+        return value
+    return np.asarray(value, aval.dtype)
 
 
-def _stacked(items: list[Any], aval: Any) -> Any:
+def _stacked(items: list[Any], aval: Any) -> object:
     if any(item is UNKNOWN for item in items):
         return UNKNOWN
     if not items:
@@ -162,48 +196,29 @@ def _stacked(items: list[Any], aval: Any) -> Any:
 
 
 def _first_site(eqn: JaxprEqn) -> Site:
+    """The line of the first MPI call inside an equation."""
     inner = (found for program in compat.sub_programs(eqn) for found in equations(program))
     return next((found.params["site"] for found in inner if found.primitive in RULES), user_site())
 
 
-def _planned(jaxpr: Any) -> list[_Stretch | JaxprEqn]:
-    plan: list[_Stretch | JaxprEqn] = []
+def _planned(jaxpr: Jaxpr) -> list[_Computation | JaxprEqn]:
+    """The equations that communicate, and between them the computations, in order."""
+    plan: list[_Computation | JaxprEqn] = []
     needed = set(_variables(jaxpr.outvars))
-    for communicates, group in itertools.groupby(
-        reversed(jaxpr.eqns), lambda eqn: compat.ORDERED in eqn.effects
-    ):
+    groups = itertools.groupby(reversed(jaxpr.eqns), lambda eqn: compat.ORDERED in eqn.effects)
+    for communicates, group in groups:
         eqns = list(group)
-        made = {variable: None for eqn in eqns for variable in eqn.outvars}
-        used = {variable: None for eqn in eqns for variable in _variables(eqn.invars)}
-        invars, outvars = [v for v in used if v not in made], [v for v in made if v in needed]
-        compiled = functools.cache(functools.partial(_compiled, eqns[::-1], invars, outvars))
-        plan += eqns if communicates else [_Stretch(eqns[::-1], invars, outvars, compiled)]
+        made = dict.fromkeys(variable for eqn in eqns for variable in eqn.outvars)
+        used = dict.fromkeys(variable for eqn in eqns for variable in _variables(eqn.invars))
+        if communicates:
+            plan += eqns
+        else:
+            invars = [variable for variable in used if variable not in made]
+            outvars = [variable for variable in made if variable in needed]
+            plan.append(_Computation(eqns[::-1], invars, outvars))
         needed |= used.keys()
     return plan[::-1]
 
 
-def _variables(atoms: Sequence[Any]) -> list[Any]:
+def _variables(atoms: Sequence[Var | Literal]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
-
-
-def _compiled(
-    eqns: Sequence[JaxprEqn], invars: list[Any], outvars: list[Any]
-) -> Callable[..., list[Any]]:
-    """Most stretches are the same on all ranks, and share an executable."""
-
-    def stretch(*args: Any) -> list[Any]:
-        values = dict(zip(invars, args))
-        for eqn in eqns:
-            values.update(zip(eqn.outvars, compat.bind(eqn, _read(values, eqn.invars))))
-        return _read(values, outvars)
-
-    traced, _ = compat.trace(stretch, *(compat.shape_of(variable.aval) for variable in invars))
-    program = compat.with_consts_as_inputs(traced)
-    shelf = _shelf((transform.fingerprint(program), jax.enable_x64.value))
-    shelf += [] if shelf else [jax.jit(functools.partial(compat.run, program))]
-    return lambda *args: shelf[0](*args, *traced.consts)
-
-
-@functools.lru_cache(maxsize=_STRETCHES_KEPT)
-def _shelf(key: Hashable) -> list[Any]:
-    return []

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mpiad.errors import Site, blaming
-from mpiad.request_model import Envelope, Posted, RequestError, RequestTable, Role
+from mpiad.mpi_table import Role
+from mpiad.request_model import Envelope, Posted, RequestError, RequestTable
 from mpiad.rules import Collective, Context
 from mpiad.runtime import communicators, native
 from mpiad.runtime.mpi import MPI
