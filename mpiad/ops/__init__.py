@@ -4,7 +4,16 @@ They work eagerly, under `jax.jit` and `jax.vmap`, and under `mpiad.grad`.
 
 Calls run in program order without tokens, and results are returned, not written into an argument.
 `comm=None` is a private duplicate of the world, which plain mpi4py traffic cannot match. Peers and
-tags may be traced integers.
+tags may be traced integers. A call whose name starts with "i" returns a `Request` for `wait`.
+
+The examples in this package run on three ranks, after these lines:
+
+    >>> import jax.numpy as jnp
+    >>> from mpi4py import MPI
+    >>> from mpiad import ops
+    >>> rank = MPI.COMM_WORLD.rank
+    >>> left, right = (rank - 1) % 3, (rank + 1) % 3
+    >>> ring = MPI.COMM_WORLD.Create_cart([3], periods=[True])
 """
 
 from jax.extend.backend import backends
@@ -188,10 +197,17 @@ def has_cuda_support() -> bool:
     """Whether the calls take arrays on an NVIDIA GPU, as they do if JAX has one.
 
     Programs written for mpi4jax ask.
+
+    Example:
+        >>> platform = "gpu" if ops.has_cuda_support() else "cpu"
     """
     return "cuda" in backends()
 
 
 def has_sycl_support() -> bool:
-    """Whether the calls take arrays on a SYCL device. Programs written for mpi4jax ask."""
+    """Whether the calls take arrays on a SYCL device. Programs written for mpi4jax ask.
+
+    Example:
+        >>> assert not ops.has_sycl_support()
+    """
     return False

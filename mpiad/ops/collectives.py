@@ -7,199 +7,346 @@ without gaps.
 import math
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from mpiad import rules
-from mpiad.ops.arguments import as_array, context_of
-from mpiad.ops.collective_call import Call, Comm, blocking
+from mpiad.ops.arguments import OptionalComm, context_of
+from mpiad.ops.collective_call import PendingCollective, blocking, post
 from mpiad.ops.requests import Delivery, Request
 from mpiad.rules import BlockShapes, Collective
 from mpiad.runtime.mpi import MPI
 
 
-def ibarrier(*, comm: Comm = None) -> Request:
-    """Completes once every rank has reached its barrier."""
-    context, nothing, collective = (
-        context_of(comm),
-        jnp.zeros(0, np.uint8),
-        Collective("barrier", shapes=BlockShapes()),
-    )
-    handle = rules.icollective(context, nothing, collective)
-    return Request(
-        handle, nothing, context.comm, nothing.dtype, Delivery(collective, None, nothing.dtype)
-    )
+def ibarrier(*, comm: OptionalComm = None) -> Request:
+    """Synchronise the ranks: the call completes once every rank has reached its own.
 
+    Returns a request for None.
 
-def ibcast(x: ArrayLike, root: int, *, comm: Comm = None) -> Request:
-    """The root's `x`. Elsewhere `x` gives only the shape and the dtype."""
-    call = Call(x, comm)
-    root, count = call.root(root), (call.x.size,)
-    return call.post(
-        Collective("bcast", count if call.rank == root else (), count, root=root), call.x.shape
-    )
+    Args:
+        comm: The communicator, or None for the default one.
 
-
-def ireduce(x: ArrayLike, op: MPI.Op, root: int, *, comm: Comm = None) -> Request:
-    """On the root, the ranks' arrays combined element by element. Elsewhere, `x`."""
-    call = Call(x, comm)
-    root, count = call.root(root), (call.x.size,)
-    is_root = call.rank == root
-    return call.post(
-        Collective("reduce", count, count * is_root, call.op(op), root),
-        call.x.shape if is_root else None,
-    )
-
-
-def _elementwise(kind: str, x: ArrayLike, op: MPI.Op, comm: Comm) -> Request:
-    call = Call(x, comm)
-    return call.post(Collective(kind, (call.x.size,), (call.x.size,), call.op(op)), call.x.shape)
-
-
-def iallreduce(x: ArrayLike, op: MPI.Op, *, comm: Comm = None) -> Request:
-    """The ranks' arrays combined element by element, with one of MPI's predefined operators."""
-    return _elementwise("allreduce", x, op, comm)
-
-
-def iscan(x: ArrayLike, op: MPI.Op, *, comm: Comm = None) -> Request:
-    """The arrays of the ranks up to and including this one, combined."""
-    return _elementwise("scan", x, op, comm)
-
-
-def iexscan(x: ArrayLike, op: MPI.Op, *, comm: Comm = None) -> Request:
-    """The arrays of the ranks before this one, combined. Zeros on rank 0."""
-    return _elementwise("exscan", x, op, comm)
-
-
-def _gather(call: Call, rows: tuple[int, ...], root: int | None, fallback: jax.Array) -> Request:
-    call.require_rows(rows[call.rank])
-    send, shape, receive = (call.x.size,), (sum(rows), *call.x.shape[1:]), call.elements(rows)
-    call.x = fallback
-    if root is None:
-        return call.post(Collective("allgather", send, receive), shape)
-    is_root = call.rank == root
-    return call.post(
-        Collective("gather", send, receive * is_root, root=root), shape if is_root else None
-    )
-
-
-def igather(x: ArrayLike, root: int, *, comm: Comm = None) -> Request:
-    """On the root, the ranks' arrays along a new first axis. Elsewhere, `x`."""
-    call = Call(as_array(x)[None], comm)
-    return _gather(call, (1,) * call.size, call.root(root), as_array(x))
-
-
-def iallgather(x: ArrayLike, *, comm: Comm = None) -> Request:
-    """The ranks' arrays along a new first axis."""
-    call = Call(as_array(x)[None], comm)
-    return _gather(call, (1,) * call.size, None, call.x)
-
-
-def igatherv(x: ArrayLike, counts: Sequence[int], root: int, *, comm: Comm = None) -> Request:
-    """On the root, what `iallgatherv` gives. Elsewhere, `x`."""
-    call = Call(x, comm)
-    return _gather(call, call.counts(counts), call.root(root), call.x)
-
-
-def iallgatherv(x: ArrayLike, counts: Sequence[int], *, comm: Comm = None) -> Request:
-    """The ranks' arrays joined along their first axis, where rank r has `counts[r]` rows."""
-    call = Call(x, comm)
-    return _gather(call, call.counts(counts), None, call.x)
-
-
-def iscatter(x: ArrayLike, root: int, *, comm: Comm = None) -> Request:
-    """Row r of the root's `x`, on rank r. Elsewhere `x` is shaped like the result."""
-    call = Call(x, comm)
-    if call.rank != call.root(root):
-        return call.post(Collective("scatter", (), (call.x.size,), root=int(root)), call.x.shape)
-    call.require_rows(call.size)
-    send = call.elements((1,) * call.size)
-    return call.post(Collective("scatter", send, send[:1], root=call.rank), call.x.shape[1:])
-
-
-def iscatterv(x: ArrayLike, counts: Sequence[int], root: int, *, comm: Comm = None) -> Request:
-    """`counts[r]` rows of the root's `x`, on rank r. Elsewhere `x` is shaped like the result."""
-    call = Call(x, comm)
-    rows, is_root = call.counts(counts), call.rank == call.root(root)
-    call.require_rows(sum(rows) if is_root else rows[call.rank])
-    collective = Collective(
-        "scatter", call.elements(rows) * is_root, call.elements([rows[call.rank]]), root=int(root)
-    )
-    return call.post(collective, (rows[call.rank], *call.x.shape[1:]))
-
-
-def ialltoall(x: ArrayLike, *, comm: Comm = None) -> Request:
-    """Row r of the result is rank r's row for this rank."""
-    rows = (1,) * len(context_of(comm).comm.members)
-    return ialltoallv(x, rows, rows, comm=comm)
-
-
-def ialltoallv(
-    x: ArrayLike, sendcounts: Sequence[int], recvcounts: Sequence[int], *, comm: Comm = None
-) -> Request:
-    """Sends `sendcounts[r]` rows to rank r, and joins the `recvcounts[r]` rows that come from each."""
-    call = Call(x, comm)
-    send, receive = call.counts(sendcounts), call.counts(recvcounts)
-    call.require_rows(sum(send))
-    return call.post(
-        Collective("alltoall", call.elements(send), call.elements(receive)),
-        (sum(receive), *call.x.shape[1:]),
-    )
-
-
-def ialltoallw(
-    sendbufs: Sequence[ArrayLike], recvbufs: Sequence[ArrayLike], *, comm: Comm = None
-) -> Request:
-    """Sends `sendbufs[r]` to rank r, and gives a list of what came from each, shaped like
-    `recvbufs`.
+    Example:
+        >>> ops.wait(ops.ibarrier())
     """
-    call, sizes, shapes = Call.joining(sendbufs, recvbufs, comm)
-    receive = call.counts([math.prod(shape) for shape in shapes])
-    return call.post(
-        Collective("alltoall", call.counts(sizes), receive), (sum(receive),), pieces=shapes
-    )
+    context = context_of(comm)
+    nothing = jnp.zeros(0, np.uint8)
+    collective = Collective("barrier", shapes=BlockShapes())
+    handle = rules.icollective(context, nothing, collective)
+    delivery = Delivery(collective, None, nothing.dtype)
+    return Request(handle, nothing, context.comm, nothing.dtype, delivery)
 
 
-def _reduce_scatter(
-    call: Call, rows: tuple[int, ...], op: MPI.Op, leading: tuple[int, ...]
+def ibcast(x: ArrayLike, root: int, *, comm: OptionalComm = None) -> Request:
+    """Broadcast one rank's array to all.
+
+    Returns a request for the root's `x`.
+
+    Args:
+        x: On the root, the array. Elsewhere it gives only the shape and the dtype.
+        root: The rank that sends.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> y = ops.wait(ops.ibcast(10 + rank, root=1))
+        >>> assert y == 11
+    """
+    return post("bcast", x, comm, root=root)
+
+
+def ireduce(x: ArrayLike, op: MPI.Op, root: int, *, comm: OptionalComm = None) -> Request:
+    """Combine the ranks' arrays element by element, on one rank.
+
+    Returns a request for the result on the root, and `x` elsewhere.
+
+    Args:
+        x: This rank's array. It has the same shape on every rank.
+        op: One of MPI's predefined operators, such as `MPI.SUM`.
+        root: The rank that gets the result.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> y = ops.wait(ops.ireduce(rank + 1, MPI.SUM, root=0))
+        >>> assert y == [6, 2, 3][rank]
+    """
+    return post("reduce", x, comm, op=op, root=root)
+
+
+def iallreduce(x: ArrayLike, op: MPI.Op, *, comm: OptionalComm = None) -> Request:
+    """Combine the ranks' arrays element by element, on every rank.
+
+    Returns a request for an array shaped like `x`.
+
+    Args:
+        x: This rank's array. It has the same shape on every rank.
+        op: One of MPI's predefined operators, such as `MPI.SUM`.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> y = ops.wait(ops.iallreduce(jnp.array([rank, 1]), MPI.SUM))
+        >>> assert y.tolist() == [3, 3]
+    """
+    return post("allreduce", x, comm, op=op)
+
+
+def iscan(x: ArrayLike, op: MPI.Op, *, comm: OptionalComm = None) -> Request:
+    """Combine the arrays of the ranks up to and including this one.
+
+    Returns a request for an array shaped like `x`.
+
+    Args:
+        x: This rank's array. It has the same shape on every rank.
+        op: One of MPI's predefined operators, such as `MPI.SUM`.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> y = ops.wait(ops.iscan(rank + 1, MPI.SUM))
+        >>> assert y == [1, 3, 6][rank]
+    """
+    return post("scan", x, comm, op=op)
+
+
+def iexscan(x: ArrayLike, op: MPI.Op, *, comm: OptionalComm = None) -> Request:
+    """Combine the arrays of the ranks before this one.
+
+    Returns a request for an array shaped like `x`, which is zeros on rank 0.
+
+    Args:
+        x: This rank's array. It has the same shape on every rank.
+        op: One of MPI's predefined operators, such as `MPI.SUM`.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> y = ops.wait(ops.iexscan(rank + 1, MPI.SUM))
+        >>> assert y == [0, 1, 3][rank]
+    """
+    return post("exscan", x, comm, op=op)
+
+
+def igather(x: ArrayLike, root: int, *, comm: OptionalComm = None) -> Request:
+    """Stack the ranks' arrays along a new first axis, on one rank.
+
+    Returns a request for the stack on the root, and `x` elsewhere.
+
+    Args:
+        x: This rank's array. It has the same shape on every rank.
+        root: The rank that gets the result.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> y = ops.wait(ops.igather(10 + rank, root=0))
+        >>> assert y.tolist() == [[10, 11, 12], 11, 12][rank]
+    """
+    return post("gather", x, comm, root=root)
+
+
+def igatherv(
+    x: ArrayLike, counts: Sequence[int], root: int, *, comm: OptionalComm = None
 ) -> Request:
-    call.require_rows(sum(rows))
-    collective = Collective(
-        "reduce_scatter", call.elements(rows), call.elements([rows[call.rank]]), call.op(op)
-    )
-    return call.post(collective, (*leading, *call.x.shape[1:]))
+    """Join arrays of different lengths along their first axis, on one rank.
+
+    Returns a request for the joined array on the root, and `x` elsewhere.
+
+    Args:
+        x: This rank's array, with `counts[rank]` rows.
+        counts: The number of rows on each rank. Every rank gives them all.
+        root: The rank that gets the result.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> y = ops.wait(ops.igatherv(jnp.full(rank, rank), [0, 1, 2], root=0))
+        >>> assert y.tolist() == [[1, 2, 2], [1], [2, 2]][rank]
+    """
+    return post("gather", x, comm, counts=counts, root=root)
+
+
+def iallgather(x: ArrayLike, *, comm: OptionalComm = None) -> Request:
+    """Stack the ranks' arrays along a new first axis, on every rank.
+
+    Returns a request for an array with a row for each rank.
+
+    Args:
+        x: This rank's array. It has the same shape on every rank.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> y = ops.wait(ops.iallgather(10 + rank))
+        >>> assert y.tolist() == [10, 11, 12]
+    """
+    return post("allgather", x, comm)
+
+
+def iallgatherv(x: ArrayLike, counts: Sequence[int], *, comm: OptionalComm = None) -> Request:
+    """Join arrays of different lengths along their first axis, on every rank.
+
+    Returns a request for an array with `sum(counts)` rows.
+
+    Args:
+        x: This rank's array, with `counts[rank]` rows.
+        counts: The number of rows on each rank.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> y = ops.wait(ops.iallgatherv(jnp.full(rank, rank), [0, 1, 2]))
+        >>> assert y.tolist() == [1, 2, 2]
+    """
+    return post("allgather", x, comm, counts=counts)
+
+
+def iscatter(x: ArrayLike, root: int, *, comm: OptionalComm = None) -> Request:
+    """Give each rank one row of the root's array.
+
+    Returns a request for row `rank` of the root's `x`.
+
+    Args:
+        x: On the root, an array with a row for each rank. Elsewhere, one shaped like the result.
+        root: The rank that sends.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> x = jnp.array([10, 11, 12]) if rank == 0 else 0
+        >>> y = ops.wait(ops.iscatter(x, root=0))
+        >>> assert y == 10 + rank
+    """
+    return post("scatter", x, comm, root=root)
+
+
+def iscatterv(
+    x: ArrayLike, counts: Sequence[int], root: int, *, comm: OptionalComm = None
+) -> Request:
+    """Divide the rows of the root's array among the ranks.
+
+    Returns a request for this rank's `counts[rank]` rows.
+
+    Args:
+        x: On the root, an array with `sum(counts)` rows. Elsewhere, one shaped like the result.
+        counts: The number of rows for each rank. Every rank gives them all.
+        root: The rank that sends.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> x = jnp.array([10, 11, 12]) if rank == 0 else jnp.zeros(rank, int)
+        >>> y = ops.wait(ops.iscatterv(x, [0, 1, 2], root=0))
+        >>> assert y.tolist() == [[], [10], [11, 12]][rank]
+    """
+    return post("scatter", x, comm, counts=counts, root=root)
 
 
 def ireduce_scatter(
-    x: ArrayLike, counts: Sequence[int], op: MPI.Op, *, comm: Comm = None
+    x: ArrayLike, counts: Sequence[int], op: MPI.Op, *, comm: OptionalComm = None
 ) -> Request:
-    """`counts[r]` rows of the combined arrays, on rank r."""
-    call = Call(x, comm)
-    rows = call.counts(counts)
-    return _reduce_scatter(call, rows, op, (rows[call.rank],))
+    """Combine the ranks' arrays element by element, and divide the rows among the ranks.
+
+    Returns a request for this rank's `counts[rank]` rows of the result.
+
+    Args:
+        x: This rank's array, with `sum(counts)` rows.
+        counts: The number of rows for each rank.
+        op: One of MPI's predefined operators, such as `MPI.SUM`.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> y = ops.wait(ops.ireduce_scatter(jnp.array([1, 2, 3]), [0, 1, 2], MPI.SUM))
+        >>> assert y.tolist() == [[], [3], [6, 9]][rank]
+    """
+    return post("reduce_scatter", x, comm, counts=counts, op=op)
 
 
-def ireduce_scatter_block(x: ArrayLike, op: MPI.Op, *, comm: Comm = None) -> Request:
-    """Row r of the combined arrays, on rank r."""
-    call = Call(x, comm)
-    return _reduce_scatter(call, (1,) * call.size, op, ())
+def ireduce_scatter_block(x: ArrayLike, op: MPI.Op, *, comm: OptionalComm = None) -> Request:
+    """Combine the ranks' arrays element by element, and give each rank one row.
+
+    Returns a request for row `rank` of the result.
+
+    Args:
+        x: This rank's array, with a row for each rank.
+        op: One of MPI's predefined operators, such as `MPI.SUM`.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> y = ops.wait(ops.ireduce_scatter_block(jnp.array([1, 2, 3]), MPI.SUM))
+        >>> assert y == [3, 6, 9][rank]
+    """
+    return post("reduce_scatter", x, comm, op=op)
 
 
-barrier, bcast, reduce, allreduce = (
-    blocking(ibarrier),
-    blocking(ibcast),
-    blocking(ireduce),
-    blocking(iallreduce),
-)
-scan, exscan = blocking(iscan), blocking(iexscan)
-gather, gatherv, scatter, scatterv = (
-    blocking(igather),
-    blocking(igatherv),
-    blocking(iscatter),
-    blocking(iscatterv),
-)
-allgather, allgatherv = blocking(iallgather), blocking(iallgatherv)
-alltoall, alltoallv, alltoallw = blocking(ialltoall), blocking(ialltoallv), blocking(ialltoallw)
-reduce_scatter, reduce_scatter_block = blocking(ireduce_scatter), blocking(ireduce_scatter_block)
+def ialltoall(x: ArrayLike, *, comm: OptionalComm = None) -> Request:
+    """Send one row to each rank, and receive one from each.
+
+    Returns a request for an array whose row r is rank r's row for this rank.
+
+    Args:
+        x: An array with a row for each rank.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> y = ops.wait(ops.ialltoall(10 * rank + jnp.arange(3)))
+        >>> assert y.tolist() == [rank, 10 + rank, 20 + rank]
+    """
+    return post("alltoall", x, comm)
+
+
+def ialltoallv(
+    x: ArrayLike, sendcounts: Sequence[int], recvcounts: Sequence[int], *, comm: OptionalComm = None
+) -> Request:
+    """Send any number of rows to each rank, and receive any number from each.
+
+    Returns a request for the rows that arrive, joined in the order of the ranks.
+
+    Args:
+        x: The rows to send, in the order of the ranks.
+        sendcounts: The number of rows for each rank.
+        recvcounts: The number of rows from each rank.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> y = ops.wait(ops.ialltoallv(jnp.full(3 * rank, rank), [rank] * 3, [0, 1, 2]))
+        >>> assert y.tolist() == [1, 2, 2]
+    """
+    call = PendingCollective(x, comm)
+    send, receive = call.counts(sendcounts), call.counts(recvcounts)
+    call.require_rows(sum(send))
+    collective = Collective("alltoall", call.elements(send), call.elements(receive))
+    return call.post(collective, (sum(receive), *call.x.shape[1:]))
+
+
+def ialltoallw(
+    sendbufs: Sequence[ArrayLike], recvbufs: Sequence[ArrayLike], *, comm: OptionalComm = None
+) -> Request:
+    """Send an array of any shape to each rank, and receive one from each.
+
+    Returns a request for a list of what came from each rank.
+
+    Args:
+        sendbufs: An array for each rank. All have one dtype.
+        recvbufs: For each rank, an array with the shape and the dtype of what comes from it.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> likes = [jnp.zeros(source, int) for source in range(3)]
+        >>> y = ops.wait(ops.ialltoallw([jnp.full(rank, rank)] * 3, likes))
+        >>> assert [part.tolist() for part in y] == [[], [1], [2, 2]]
+    """
+    call, sizes, shapes = PendingCollective.joining(sendbufs, recvbufs, comm)
+    receive = call.counts([math.prod(shape) for shape in shapes])
+    collective = Collective("alltoall", call.counts(sizes), receive)
+    return call.post(collective, (sum(receive),), arrays=shapes)
+
+
+barrier = blocking(ibarrier)
+bcast = blocking(ibcast)
+reduce = blocking(ireduce)
+allreduce = blocking(iallreduce)
+scan = blocking(iscan)
+exscan = blocking(iexscan)
+gather = blocking(igather)
+gatherv = blocking(igatherv)
+allgather = blocking(iallgather)
+allgatherv = blocking(iallgatherv)
+scatter = blocking(iscatter)
+scatterv = blocking(iscatterv)
+reduce_scatter = blocking(ireduce_scatter)
+reduce_scatter_block = blocking(ireduce_scatter_block)
+alltoall = blocking(ialltoall)
+alltoallv = blocking(ialltoallv)
+alltoallw = blocking(ialltoallw)

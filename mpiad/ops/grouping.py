@@ -1,17 +1,17 @@
-"""Calls that are fused even under the user's own `jax.jit`, where mpiad's passes never see the
-program.
+"""Grouping calls, so that they are fused even under the user's own `jax.jit`.
+
+mpiad's passes never see such a program, so the group's own lowering fuses what is in it.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, cast
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from mpiad import compat, rules, transform
-from mpiad.errors import user_site
+from mpiad.errors import Site, user_site
 
 
 def grouped(calls: Callable[[], jax.Array]) -> jax.Array:
@@ -19,22 +19,28 @@ def grouped(calls: Callable[[], jax.Array]) -> jax.Array:
     if not compat.is_tracing():
         return calls()
     body, _ = compat.trace(calls)
-    return cast(
-        jax.Array,
-        _GROUP.bind(*body.consts, body=compat.with_consts_as_inputs(body), site=user_site())[0],
-    )
+    (result,) = _GROUP.bind(*body.consts, body=compat.with_consts_as_inputs(body), site=user_site())
+    return result
 
 
-def _run(*operands: Any, body: compat.Program, site: Any) -> list[Any]:
+def _run(*operands: jax.Array, body: compat.Program, site: Site) -> list[jax.Array]:
     return compat.run(body, *operands)
 
 
-def _run_fused(*operands: Any, body: compat.Program, site: Any) -> list[Any]:
+def _run_fused(*operands: jax.Array, body: compat.Program, site: Site) -> list[jax.Array]:
     return transform.Fusion().body(body, operands)
 
 
-def _batched(size: int, operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
-    return jax.vmap(partial(_run, **params), tuple(axes), axis_size=size)(*operands), [0]
+def _batched(
+    size: int,
+    operands: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    body: compat.Program,
+    site: Site,
+) -> tuple[list[jax.Array], list[int]]:
+    run = jax.vmap(partial(_run, body=body, site=site), tuple(axes), axis_size=size)
+    return run(*operands), [0]
 
 
 _GROUP = Primitive("mpiad_group")

@@ -8,47 +8,129 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from mpiad import rules
-from mpiad.ops.arguments import as_array, check_status, context_of, envelope
+from mpiad.ops.arguments import OptionalComm, as_array, check_status, context_of, envelope
 from mpiad.ops.grouping import grouped
 from mpiad.ops.requests import Request, wait
 from mpiad.runtime.mpi import MPI
 
-Comm = MPI.Comm | None
 
-
-def _post(x: ArrayLike, dest: ArrayLike, tag: ArrayLike, comm: Comm, mode: str) -> Request:
-    context, x = context_of(comm), as_array(x)
+def _post(x: ArrayLike, dest: ArrayLike, tag: ArrayLike, comm: OptionalComm, mode: str) -> Request:
+    context = context_of(comm)
+    x = as_array(x)
     handle = rules.isend(context, x, *envelope(context, dest, tag, is_send=True), mode=mode)
     return Request(handle, None, context.comm, x.dtype)
 
 
-def isend(x: ArrayLike, dest: ArrayLike, *, tag: ArrayLike = 0, comm: Comm = None) -> Request:
-    """Start sending `x`."""
+def isend(
+    x: ArrayLike, dest: ArrayLike, *, tag: ArrayLike = 0, comm: OptionalComm = None
+) -> Request:
+    """Start sending an array.
+
+    Returns a request for None.
+
+    Args:
+        x: The array to send.
+        dest: The rank to send to, or `MPI.PROC_NULL`.
+        tag: The message's tag.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> request = ops.isend(rank, right)
+        >>> assert ops.recv(0, left) == left
+        >>> ops.wait(request)
+    """
     return _post(x, dest, tag, comm, "standard")
 
 
-def issend(x: ArrayLike, dest: ArrayLike, *, tag: ArrayLike = 0, comm: Comm = None) -> Request:
-    """Start a send that completes only once its receive is posted."""
+def issend(
+    x: ArrayLike, dest: ArrayLike, *, tag: ArrayLike = 0, comm: OptionalComm = None
+) -> Request:
+    """Start a send that completes only once its receive is posted.
+
+    Returns a request for None.
+
+    Args:
+        x: The array to send.
+        dest: The rank to send to, or `MPI.PROC_NULL`.
+        tag: The message's tag.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> request = ops.issend(rank, right)
+        >>> assert ops.recv(0, left) == left
+        >>> ops.wait(request)
+    """
     return _post(x, dest, tag, comm, "synchronous")
 
 
-def ibsend(x: ArrayLike, dest: ArrayLike, *, tag: ArrayLike = 0, comm: Comm = None) -> Request:
-    """Start a send that completes without its receive. No buffer has to be attached."""
+def ibsend(
+    x: ArrayLike, dest: ArrayLike, *, tag: ArrayLike = 0, comm: OptionalComm = None
+) -> Request:
+    """Start a send that completes without its receive.
+
+    No buffer has to be attached. Returns a request for None.
+
+    Args:
+        x: The array to send.
+        dest: The rank to send to, or `MPI.PROC_NULL`.
+        tag: The message's tag.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> request = ops.ibsend(rank, right)
+        >>> assert ops.recv(0, left) == left
+        >>> ops.wait(request)
+    """
     return _post(x, dest, tag, comm, "buffered")
 
 
-def send(x: ArrayLike, dest: ArrayLike, *, tag: ArrayLike = 0, comm: Comm = None) -> None:
-    """Send `x`. Like MPI's standard send, this may block until the receive is posted."""
+def send(x: ArrayLike, dest: ArrayLike, *, tag: ArrayLike = 0, comm: OptionalComm = None) -> None:
+    """Send an array. Like MPI's standard send, this may block until the receive is posted.
+
+    Args:
+        x: The array to send.
+        dest: The rank to send to, or `MPI.PROC_NULL`.
+        tag: The message's tag.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> request = ops.irecv(0, left)
+        >>> ops.send(rank, right)
+        >>> assert ops.wait(request) == left
+    """
     wait(isend(x, dest, tag=tag, comm=comm))
 
 
-def ssend(x: ArrayLike, dest: ArrayLike, *, tag: ArrayLike = 0, comm: Comm = None) -> None:
-    """Send `x`, and block until the receive is posted."""
+def ssend(x: ArrayLike, dest: ArrayLike, *, tag: ArrayLike = 0, comm: OptionalComm = None) -> None:
+    """Send an array, and block until the receive is posted.
+
+    Args:
+        x: The array to send.
+        dest: The rank to send to, or `MPI.PROC_NULL`.
+        tag: The message's tag.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> request = ops.irecv(0, left)
+        >>> ops.ssend(rank, right)
+        >>> assert ops.wait(request) == left
+    """
     wait(issend(x, dest, tag=tag, comm=comm))
 
 
-def bsend(x: ArrayLike, dest: ArrayLike, *, tag: ArrayLike = 0, comm: Comm = None) -> None:
-    """Send `x` without waiting for the receive."""
+def bsend(x: ArrayLike, dest: ArrayLike, *, tag: ArrayLike = 0, comm: OptionalComm = None) -> None:
+    """Send an array without waiting for the receive. No buffer has to be attached.
+
+    Args:
+        x: The array to send.
+        dest: The rank to send to, or `MPI.PROC_NULL`.
+        tag: The message's tag.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> ops.bsend(rank, right)
+        >>> assert ops.recv(0, left) == left
+    """
     wait(ibsend(x, dest, tag=tag, comm=comm))
 
 
@@ -61,19 +143,27 @@ def irecv(
     source: ArrayLike = MPI.ANY_SOURCE,
     *,
     tag: ArrayLike = MPI.ANY_TAG,
-    comm: Comm = None,
+    comm: OptionalComm = None,
 ) -> Request:
-    """Start receiving.
+    """Start receiving a message.
 
-    `x` is the old buffer: what the message does not cover keeps its value and its derivative.
+    Returns a request for the buffer after the message.
+
+    Args:
+        x: The old buffer. What the message does not cover keeps its value and its derivative.
+        source: The rank to receive from, `MPI.ANY_SOURCE` or `MPI.PROC_NULL`.
+        tag: The tag to receive, or `MPI.ANY_TAG`.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> request = ops.irecv(0, left)
+        >>> ops.send(rank, right)
+        >>> assert ops.wait(request) == left
     """
-    context, x = context_of(comm), as_array(x)
-    return Request(
-        rules.irecv(context, x, *envelope(context, source, tag, is_send=False)),
-        x,
-        context.comm,
-        x.dtype,
-    )
+    context = context_of(comm)
+    x = as_array(x)
+    handle = rules.irecv(context, x, *envelope(context, source, tag, is_send=False))
+    return Request(handle, x, context.comm, x.dtype)
 
 
 def recv(
@@ -81,12 +171,24 @@ def recv(
     source: ArrayLike = MPI.ANY_SOURCE,
     *,
     tag: ArrayLike = MPI.ANY_TAG,
-    comm: Comm = None,
+    comm: OptionalComm = None,
     status: MPI.Status | None = None,
 ) -> jax.Array:
-    """Return a message, received over the old buffer `x`.
+    """Receive a message.
 
-    `status` is filled when the program runs.
+    Returns the buffer after the message.
+
+    Args:
+        x: The old buffer. What the message does not cover keeps its value and its derivative.
+        source: The rank to receive from, `MPI.ANY_SOURCE` or `MPI.PROC_NULL`.
+        tag: The tag to receive, or `MPI.ANY_TAG`.
+        comm: The communicator, or None for the default one.
+        status: Is given the source, the tag and the size of the message when the program runs.
+
+    Example:
+        >>> ops.bsend(rank, right)
+        >>> y = ops.recv(jnp.array([7, 8]), left)
+        >>> assert y.tolist() == [left, 8]
     """
     check_status(status)
     return wait(irecv(x, source, tag=tag, comm=comm), status=status)
@@ -100,10 +202,26 @@ def isendrecv(
     *,
     sendtag: ArrayLike = 0,
     recvtag: ArrayLike = MPI.ANY_TAG,
-    comm: Comm = None,
+    comm: OptionalComm = None,
 ) -> Request:
-    """Start a `sendrecv`."""
-    # Nothing is posted unless both halves are valid.
+    """Start sending one message and receiving another.
+
+    Returns a request for `recvbuf` after the message.
+
+    Args:
+        sendbuf: The array to send.
+        recvbuf: The old buffer. What the message does not cover keeps its value and its derivative.
+        source: The rank to receive from, `MPI.ANY_SOURCE` or `MPI.PROC_NULL`.
+        dest: The rank to send to, or `MPI.PROC_NULL`.
+        sendtag: The tag of the message that is sent.
+        recvtag: The tag to receive, or `MPI.ANY_TAG`.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> request = ops.isendrecv(rank, 0, source=left, dest=right)
+        >>> assert ops.wait(request) == left
+    """
+    # Nothing is posted unless both the send and the receive are valid.
     envelope(context_of(comm), dest, sendtag, is_send=True)
     sendbuf = as_array(sendbuf)
     receiving = irecv(recvbuf, source, tag=recvtag, comm=comm)
@@ -118,11 +236,25 @@ def sendrecv(
     *,
     sendtag: ArrayLike = 0,
     recvtag: ArrayLike = MPI.ANY_TAG,
-    comm: Comm = None,
+    comm: OptionalComm = None,
     status: MPI.Status | None = None,
 ) -> jax.Array:
-    """Send `sendbuf` to `dest` and return what `source` sent, received over the old buffer
-    `recvbuf`.
+    """Send one message and receive another, in a way that cannot deadlock in a ring.
+
+    Returns `recvbuf` after the message.
+
+    Args:
+        sendbuf: The array to send.
+        recvbuf: The old buffer. What the message does not cover keeps its value and its derivative.
+        source: The rank to receive from, `MPI.ANY_SOURCE` or `MPI.PROC_NULL`.
+        dest: The rank to send to, or `MPI.PROC_NULL`.
+        sendtag: The tag of the message that is sent.
+        recvtag: The tag to receive, or `MPI.ANY_TAG`.
+        comm: The communicator, or None for the default one.
+        status: Is given the source, the tag and the size of the message when the program runs.
+
+    Example:
+        >>> assert ops.sendrecv(rank, 0, source=left, dest=right) == left
     """
     check_status(status)
     post = functools.partial(
@@ -138,9 +270,24 @@ def isendrecv_replace(
     *,
     sendtag: ArrayLike = 0,
     recvtag: ArrayLike = MPI.ANY_TAG,
-    comm: Comm = None,
+    comm: OptionalComm = None,
 ) -> Request:
-    """`isendrecv` with `x` as both buffers."""
+    """Start sending an array and receiving another over it.
+
+    Returns a request for `x` after the message.
+
+    Args:
+        x: The array to send, which is also the old buffer of the receive.
+        source: The rank to receive from, `MPI.ANY_SOURCE` or `MPI.PROC_NULL`.
+        dest: The rank to send to, or `MPI.PROC_NULL`.
+        sendtag: The tag of the message that is sent.
+        recvtag: The tag to receive, or `MPI.ANY_TAG`.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> request = ops.isendrecv_replace(rank, source=left, dest=right)
+        >>> assert ops.wait(request) == left
+    """
     return isendrecv(x, x, source, dest, sendtag=sendtag, recvtag=recvtag, comm=comm)
 
 
@@ -151,10 +298,25 @@ def sendrecv_replace(
     *,
     sendtag: ArrayLike = 0,
     recvtag: ArrayLike = MPI.ANY_TAG,
-    comm: Comm = None,
+    comm: OptionalComm = None,
     status: MPI.Status | None = None,
 ) -> jax.Array:
-    """`sendrecv` with `x` as both buffers."""
+    """Send an array and receive another over it.
+
+    Returns `x` after the message.
+
+    Args:
+        x: The array to send, which is also the old buffer of the receive.
+        source: The rank to receive from, `MPI.ANY_SOURCE` or `MPI.PROC_NULL`.
+        dest: The rank to send to, or `MPI.PROC_NULL`.
+        sendtag: The tag of the message that is sent.
+        recvtag: The tag to receive, or `MPI.ANY_TAG`.
+        comm: The communicator, or None for the default one.
+        status: Is given the source, the tag and the size of the message when the program runs.
+
+    Example:
+        >>> assert ops.sendrecv_replace(rank, source=left, dest=right) == left
+    """
     return sendrecv(x, x, source, dest, sendtag=sendtag, recvtag=recvtag, comm=comm, status=status)
 
 
@@ -163,9 +325,23 @@ def probe(
     source: ArrayLike = MPI.ANY_SOURCE,
     *,
     tag: ArrayLike = MPI.ANY_TAG,
-    comm: Comm = None,
+    comm: OptionalComm = None,
 ) -> tuple[jax.Array, ...]:
-    """Wait for a message of this dtype, and return its source, its tag and its number of elements."""
+    """Wait for a message without receiving it.
+
+    Returns its source, its tag and its number of elements.
+
+    Args:
+        dtype: The dtype of the message.
+        source: The rank to receive from, `MPI.ANY_SOURCE` or `MPI.PROC_NULL`.
+        tag: The tag to look for, or `MPI.ANY_TAG`.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> ops.bsend(jnp.ones(rank + 1), right)
+        >>> source, tag, count = ops.probe(float)
+        >>> assert ops.recv(jnp.zeros(count), source, tag=tag).sum() == left + 1
+    """
     return _probe(dtype, source, tag, comm, blocks=True)[1:]
 
 
@@ -174,17 +350,30 @@ def iprobe(
     source: ArrayLike = MPI.ANY_SOURCE,
     *,
     tag: ArrayLike = MPI.ANY_TAG,
-    comm: Comm = None,
+    comm: OptionalComm = None,
 ) -> tuple[jax.Array, ...]:
-    """Whether a message is waiting, and then what `probe` returns, or zeros."""
+    """Look for a message without waiting for it or receiving it.
+
+    Returns whether one is waiting, and then what `probe` returns, or zeros.
+
+    Args:
+        dtype: The dtype of the message.
+        source: The rank to receive from, `MPI.ANY_SOURCE` or `MPI.PROC_NULL`.
+        tag: The tag to look for, or `MPI.ANY_TAG`.
+        comm: The communicator, or None for the default one.
+
+    Example:
+        >>> found, source, tag, count = ops.iprobe(float, tag=99)
+        >>> assert not found
+    """
     return _probe(dtype, source, tag, comm, blocks=False)
 
 
 def _probe(
-    dtype: DTypeLike, source: ArrayLike, tag: ArrayLike, comm: Comm, blocks: bool
+    dtype: DTypeLike, source: ArrayLike, tag: ArrayLike, comm: OptionalComm, blocks: bool
 ) -> tuple[jax.Array, ...]:
-    context, dtype = context_of(comm), np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-    found, source, tag, size = rules.probe(
-        context, dtype, *envelope(context, source, tag, is_send=False), blocks
-    )
+    context = context_of(comm)
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    source, tag = envelope(context, source, tag, is_send=False)
+    found, source, tag, size = rules.probe(context, dtype, source, tag, blocks)
     return found != 0, source, tag, size // dtype.itemsize
