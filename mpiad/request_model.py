@@ -153,7 +153,7 @@ class RequestTable(Generic[P]):
         posted.peer, posted.tag, posted.size = source, tag, size
 
     def candidates(self, numbers: Iterable[int], blocks: bool) -> dict[int, P]:
-        """By position, the requests that are still open among those of a Waitany or a Testany."""
+        """The requests of a Waitany or a Testany that are still open, by their positions."""
         found = {place: self.open[n] for place, n in enumerate(numbers) if n in self.open}
         if blocks and not found:
             raise RequestError("every one of these requests has been waited for already.")

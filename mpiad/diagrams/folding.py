@@ -153,7 +153,7 @@ def _repeats(
 
 
 def _next_of_same_kind(kinds: Sequence[int]) -> list[int]:
-    """For each place, the next one that has its kind, or else the length."""
+    """The next place of the same kind after each place, or else the length."""
     following = [0] * len(kinds)
     latest: dict[int, int] = {}
     for place in reversed(range(len(kinds))):

@@ -58,7 +58,7 @@ def _panel(ranks: Sequence[int], panel: Panel, width: int) -> list[str]:
 
 
 def _cells(mark: Mark) -> dict[int, str]:
-    """By row, the text of a call: what it posts at its top, and what arrives at its bottom."""
+    """The text of a call by row: what it posts at its top, and what arrives at its bottom."""
     rows = {mark.top: [f"{mark.site.line}:", mark.name, *filter(None, mark.sends)]}
     receives = mark.receives if len(mark.receives) < 2 else [f"<- {len(mark.receives)} messages"]
     rows.setdefault(mark.bottom, ["|"]).extend([*receives, *["STUCK"] * (mark.state == "stuck")])

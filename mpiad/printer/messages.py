@@ -76,8 +76,8 @@ class MessageSurvey(NamedTuple):
     has_directions: bool  # Whether "left" and "right" make names that suit all ranks.
 
 
-class _Unknown(Exception):
-    """Only a run can tell."""
+class _NeedsRun(Exception):
+    """The messages cannot be paired before the program runs."""
 
 
 def survey(
@@ -102,7 +102,7 @@ def survey(
         if not is_recorded:  # A recording has the envelopes and lengths that really matched.
             _resolve_receives(group, messages, labels)
         pairing.find_channels()
-    except _Unknown:
+    except _NeedsRun:
         is_known = False
     are_blocking = all(message.is_blocking for message in messages if message.role == "collective")
     pattern = tuple((m.role, m.site.line, m.direction) for m in messages if m.role != "collective")
@@ -136,7 +136,7 @@ class _Pairing:
         lowering.run(marked.program, [*leaves, *map(lowering.constant, constants)])
         try:
             self._visit(lowering.b.block, [])
-        except _Unknown:
+        except _NeedsRun:
             return False
         return True
 
@@ -160,19 +160,19 @@ class _Pairing:
                 message = open_.pop(op.args[1])
                 message.waited = len(self.by_number)
             else:
-                raise _Unknown
+                raise _NeedsRun
             self.by_number[step.number] = message
             if not is_void(message):
                 is_on_line_of_post = step.param("site")[:2] == message.site[:2]
                 recent = [*recent[-3:], message] if is_on_line_of_post else []
                 _find_blocking_call(recent)
         if open_:
-            raise _Unknown
+            raise _NeedsRun
 
     def find_channels(self) -> None:
         """Note which open messages share a channel, so that their adjoints may have to be held.
 
-        Raises `_Unknown` if two may share one and might cross, and the text cannot settle it.
+        Raises `_NeedsRun` if two may share one and might cross, and the text cannot settle it.
         """
         for first, second, is_in_one_suite in self._overlaps:
             pairs = (first.peer, second.peer), (first.tag, second.tag)
@@ -188,7 +188,7 @@ class _Pairing:
                     first.channel.append(second)
                 second.is_blocking = False
             elif not is_in_one_suite or second.waited < first.waited:
-                raise _Unknown
+                raise _NeedsRun
 
 
 def _find_blocking_call(recent: Sequence[SurveyedMessage]) -> None:
@@ -258,7 +258,7 @@ def _resolve_receives(
     }
     reports = group.gather(None if is_computed else mine)
     if None in reports:
-        raise _Unknown
+        raise _NeedsRun
     sends = [send for theirs in reports for send in theirs or ()]
     for message in (message for message in messages if message.role == "receive"):
         found = {
@@ -269,7 +269,7 @@ def _resolve_receives(
             and message.tag in (tag, MPI.ANY_TAG)
         }
         if [length for _, _, length in found] != [message.bytes]:
-            raise _Unknown
+            raise _NeedsRun
         message.peer, message.tag, _ = found.pop()
 
 

@@ -228,9 +228,15 @@ def _sampled(code: Code, *operands: Variable, is_last: bool) -> Variable:
 
 
 def _icollective(
-    code: Code, x: Variable, *, collective: Collective, context: Context, type: Type
+    code: Code,
+    x: Variable,
+    *replays: Variable,
+    collective: Collective,
+    context: Context,
+    type: Type,
 ) -> Variable:
-    return messages.icollective(code, x, collective, np.promote_types(type[1], np.float32), context)
+    dtype = np.promote_types(type[1], np.float32)
+    return messages.icollective(code, x, collective, dtype, context, *replays)
 
 
 def _wait_collective(
@@ -260,11 +266,11 @@ _RULES: dict[Callable[..., object], Callable[..., Variable | list[Variable] | No
     log._middle: _middle,
     log._sampled: _sampled,
     mpi._icollective: _icollective,
-    mpi._irecv: lambda code, envelope, context, type: messages.irecv(
-        code, envelope, type[0], type[1], context
+    mpi._irecv: lambda code, envelope, *replays, context, type: messages.irecv(
+        code, envelope, type[0], type[1], context, *replays
     ),
-    mpi._isend: lambda code, x, envelope, mode, context, type: messages.isend(
-        code, x, envelope, mode, context
+    mpi._isend: lambda code, x, envelope, *replays, mode, context, type: messages.isend(
+        code, x, envelope, mode, context, *replays
     ),
     mpi._wait_collective: _wait_collective,
     mpi._wait_recv: lambda code, request, context, type: messages.wait_recv(

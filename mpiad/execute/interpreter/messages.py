@@ -46,7 +46,7 @@ def _without_data(
 
     def replay(*args: Any) -> int:
         *others, recorded, tape = args
-        return int(call(*others, tape, int(recorded)))
+        return int(call(*others, tape, recorded.item()))
 
     return _without_data(code, replay, (*operands, replays), message)
 

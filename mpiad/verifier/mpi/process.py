@@ -60,6 +60,7 @@ class Process:
         self.on_second_thread: Callable[[str], None] = self.lack
         self.faults: list[Fault] = []
         self.gaps: list[str] = []
+        self._latest: dict[str, int] = {}  # By kind, the number of the program's last operation.
         self._posts: list[Operation] = []
         self._listeners: dict[int, Callable[[Arrival], None]] = {}
         self._count, self._is_polling_in_vain = 0, False
@@ -107,7 +108,16 @@ class Process:
         if self.label:
             operation.call, operation.sweep, operation.reverses = self.label
             operation.is_interpreted = True
+        elif not operation.is_internal:
+            self._latest[kind] = operation.number
         return operation
+
+    def message_id(self, kind: str) -> int:
+        """The number of the operation behind a message of this kind that has just been recorded.
+
+        The recorder may split a collective on pickled objects into sends and receives.
+        """
+        return max(self._latest.get(kind, 0), self._latest.get("collective", 0))
 
     def post(self, operation: Operation, listener: Callable[[Arrival], None]) -> None:
         """The model learns of it with the next step.

@@ -30,7 +30,7 @@ _NEVER_WAITED = "A request is still open at the end of the differentiated functi
 _NEVER_RELEASED = "An adjoint's turn on its channel never comes."
 
 
-class Caller(NamedTuple):
+class CallSite(NamedTuple):
     """Where a post or a wait is made."""
 
     tape: int
@@ -45,7 +45,7 @@ class Caller(NamedTuple):
 class ModelPosted(Posted):
     """A request, with what findings, diagrams and the census need to know of it."""
 
-    caller: Caller
+    caller: CallSite
     name: str  # "send", "receive", or the kind of collective.
     dtype: np.dtype
     is_buffered = False  # Whether it is a send whose wait never blocks.
@@ -106,7 +106,7 @@ class RankTable(RequestTable[ModelPosted]):
         return "".join(lines)
 
     @contextmanager
-    def calling(self, caller: Caller, name: str, reverses: int | None = None) -> Iterator[None]:
+    def calling(self, caller: CallSite, name: str, reverses: int | None = None) -> Iterator[None]:
         """Attribute the calls of mpi4py inside to the caller, and make a finding of an error."""
         process = self.process
         outer = process.label
@@ -250,8 +250,8 @@ class ModelRequests(Requests):
             self._table().drop(request)
 
     @contextmanager
-    def _calling(self, tape: int, name: str, is_adjoint: bool = False) -> Iterator[Caller]:
-        caller = Caller(int(tape), self._context.site, is_adjoint or self._context.adjoint)
+    def _calling(self, tape: int, name: str, is_adjoint: bool = False) -> Iterator[CallSite]:
+        caller = CallSite(int(tape), self._context.site, is_adjoint or self._context.adjoint)
         with self._table().calling(caller, name):
             yield caller
 
@@ -276,7 +276,7 @@ class ModelRequests(Requests):
         return (peer, tag, envelope[2]) if reverses > 0 and peer is not None else envelope
 
     def _posted(
-        self, caller: Caller, role: Role, name: str, envelope: Envelope, data: np.ndarray
+        self, caller: CallSite, role: Role, name: str, envelope: Envelope, data: np.ndarray
     ) -> ModelPosted:
         comm = self._context.comm.number
         if caller.is_adjoint:

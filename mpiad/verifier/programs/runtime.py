@@ -107,5 +107,5 @@ class Runtime:
 
 
 def _request(number: int, reverses: int) -> list[int]:
-    """In a jaxpr, the post of an adjoint returns the negative request."""
+    """The results of a post in a jaxpr, where an adjoint returns the negative request."""
     return [-number if reverses > 0 else number]
