@@ -1,8 +1,16 @@
-"""From a Python + NumPy + mpi4py program to a jaxpr.
+"""From a Python + NumPy + mpi4py program to a chain of blocks.
 
 The program runs once on real values with its source instrumented, so its control flow, prints,
-errors and wildcards are the original's. What it does to tracked data goes on a tape. That is linked
-across ranks, pruned, rolled into loops and staged.
+errors and wildcards are the original's. What it does to tracked data goes on a tape, which is then
+linked across ranks, pruned, and cut into blocks or rolled into one jaxpr.
+
+- `recording` drives those steps, and `session` is the state of one run.
+- `instrument` rewrites the user's source, so that it calls the hooks in `dispatch`.
+- `dispatch` finds each operation's handler in `python`, `numpy`, `scipy`, `numba` or `mpi`.
+- `memory` knows which of the program's objects hold which values of the tape.
+- `decisions` logs the tests on tracked data, and `solvers` makes calls unrecorded.
+- `outside` decides whether a recording can serve a later call.
+- `lower` makes blocks of the tape.
 """
 
 from mpiad.capture.decisions.probe import Probe, Series, closes_in, keep_halving

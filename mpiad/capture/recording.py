@@ -1,4 +1,13 @@
-"""Running a function once, for real, and making a chain of what it did."""
+"""Running a function once, for real, and making a chain of blocks of what it did.
+
+A `Recorder` goes through these steps:
+
+- Each differentiated argument gets a *seed*, which is an input of the tape.
+- The function runs with its code instrumented, and fills the tape.
+- The ranks link their tapes, which shows what is active. Refusals become errors here.
+- The tape is pruned to what the outputs and the active messages need.
+- It is cut into blocks, or rolled into one jaxpr if the caller needs that.
+"""
 
 import functools
 import inspect
@@ -6,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +28,7 @@ from mpiad.capture.instrument import sources
 from mpiad.capture.lower.cutting import cut
 from mpiad.capture.memory import storage
 from mpiad.capture.memory.aliases import Aliases
-from mpiad.capture.memory.keepers import Kept
+from mpiad.capture.memory.keepers import Addresses
 from mpiad.capture.mpi.linking import link
 from mpiad.capture.outside import Witness
 from mpiad.capture.session import Session, Unsupported, fresh, type_of
@@ -36,15 +45,23 @@ from mpiad.trace.stretches import stretch_of
 from mpiad.trace.tape import Loss, Marker, Node, Op, Tape, Value
 from mpiad.trace.tape_ops import numpy_semantics
 from mpiad.trace.whole_blocks import block_of
+from mpiad.typing import UserFunction
 
-_LARGEST_WHOLE, _LARGEST_FOR_TANGENTS = 600, 4000  # Operations.
+T = TypeVar("T")
+
+# The most operations that a tape may have once it is rolled into one jaxpr.
+_LARGEST_WHOLE = 600  # For a replay.
+_LARGEST_FOR_TANGENTS = 4000
+
+_NESTED = "mpiad is already recording a function. Take this gradient outside that function."
 
 
 @dataclass
 class Recording:
-    """The program takes the seeds, a witness's variables and then `constants`.
+    """A recorded function, as a program that can be run and differentiated.
 
-    It returns the outputs, and whether its guards hold.
+    The program takes the seeds, a witness's variables and then `constants`. It returns the outputs,
+    and whether its guards hold.
     """
 
     program: Chain
@@ -61,33 +78,28 @@ class Recording:
     # If the results before the last are all that the probe watches, how many they are.
     watched: int | None = None
     has_guards: bool = False  # Whether the last result can be false.
-    # As a `_Rollable`, for blocks to be replayed.
+    # For blocks that are to be replayed: given the calls so far, one jaxpr if that now pays.
     as_one_jaxpr: "Callable[[int], Recording | None] | None" = None
-    # If it is to be printed, and has blocks because of kernels.
+    # For a program that is to be printed, and has blocks because of kernels: one jaxpr.
     printable: "Callable[[], Recording] | None" = None
 
 
 class Recorder:
-    """Call `seed`, `run` and `output` on this rank alone, and then `finish` on all."""
+    """Makes one `Recording`.
+
+    Call `seed`, `run` and `output` on this rank alone, and then `finish` on all. One jaxpr always
+    has guards. Blocks have them if there is a witness, since they are then to be replayed.
+    """
 
     def __init__(
         self, in_blocks: bool, witness: Witness | None = None, is_printed: bool = False
     ) -> None:
-        """One jaxpr always has guards.
-
-        Blocks have them if there is a witness, since they are then to be replayed.
-        """
         if hooks.current() is not None:
-            raise Error(
-                located(
-                    "mpiad is already recording a function. Take this gradient outside that"
-                    " function."
-                )
-            )
-        self._session = Session(
-            in_blocks, keeps_guards=bool(witness) or not in_blocks, may_redecide=not is_printed
-        )
-        self._session.is_printed, self._witness = is_printed, witness
+            raise Error(located(_NESTED))
+        keeps_guards = bool(witness) or not in_blocks
+        self._session = Session(in_blocks, keeps_guards, may_redecide=not is_printed)
+        self._session.is_printed = is_printed
+        self._witness = witness
         self._session.tape.site = user_site()
         self._seeds: list[Value] = []
         self._outputs: list[Value] = []
@@ -96,30 +108,30 @@ class Recorder:
         self._has_solvers = False
 
     def needs_one_jaxpr(self) -> None:
-        """Call it before the run.
+        """Say, before the run, that the program has to be one jaxpr.
 
         No solver then gets a block of its own, and a tape of any size is rolled up.
         """
         self._session.is_one_jaxpr = True
 
-    def seed_in_place(self, variable: Any) -> None:
+    def seed_in_place(self, variable: object) -> None:
         """Make the program a function of an array or a fresh number too, while it runs.
 
         What the variable owes to earlier seeds stays, so their derivatives are total ones.
         """
         session = self._session
-        session.tape.site, seed = user_site(), Value(type_of(variable))
+        session.tape.site = user_site()
+        seed = Value(type_of(variable))
         seed.is_active = True
         self._seeds.append(seed)
         self._arguments[seed] = np.array(variable)
         if session.touches(variable):
-            seed = session.tape.emit(
-                Op(_also_moving_with), (seed, session.operand(variable)), seed.type
-            )
+            earlier = session.operand(variable)
+            seed = session.tape.emit(Op(_also_moving_with), (seed, earlier), seed.type)
         session.assign(variable, seed)
 
-    def renewed(self, number: Any, value: Any) -> Any:
-        """A number with this value that nothing else holds, and that takes the place of `number`."""
+    def renewed(self, number: object, value: T) -> T:
+        """A copy of `value` that nothing else holds, and that takes the place of `number`."""
         session, copy = self._session, fresh(value)
         return session.assign(copy, session.operand(number)) if session.touches(number) else copy
 
@@ -128,10 +140,10 @@ class Recorder:
 
         `original` is the caller's array, of which the argument is a snapshot.
         """
-        copy = (
-            np.array(argument, order="K") if isinstance(argument, np.ndarray) else fresh(argument)
-        )
-        self._seeds.append(value := Value(type_of(copy)))
+        is_array = isinstance(argument, np.ndarray)
+        copy = np.array(argument, order="K") if is_array else fresh(argument)
+        value = Value(type_of(copy))
+        self._seeds.append(value)
         self._arguments[value] = argument if isinstance(original, np.ndarray) else np.array(copy)
         value.is_active = True
         if not has_derivative:
@@ -142,46 +154,45 @@ class Recorder:
         return copy
 
     @contextmanager
-    def watching(self, entry: Any = None) -> Iterator[sources.CodePatcher]:
+    def watching(self, entry: object = None) -> Iterator[sources.CodePatcher]:
         """Record what instrumented code does in the block."""
-        swap, tape = sources.CodePatcher(entry), self._session.tape
+        swap = sources.CodePatcher(entry)
+        tape = self._session.tape
         doing = progress.doing(lambda: f"recording, {tape.length():,} operations")
         with rare_full_collections(), hooks.recording(self._session, swap), doing:
             yield swap
 
-    def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        entry, site = entry_of(fn), user_site()
+    def run(self, fn: UserFunction, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+        """Call the function, and record what it does."""
+        entry = entry_of(fn)
+        site = user_site()
         passed = (*args, *kwargs.values())
-        self._session.roots = [
-            fn,
-            *(x for x in passed if type(x) is not np.ndarray or not self._session.touches(x)),
-        ]
-        self._session.kept(Kept).begin(self._session, entry)
+        earlier = [x for x in passed if type(x) is not np.ndarray or not self._session.touches(x)]
+        self._session.roots = [fn, *earlier]
+        self._session.kept(Addresses).begin(self._session, entry)
         with self.watching(entry) as swap:
             if type(entry) is FunctionType and swap.is_users(entry) and not swap.adopt(entry):
                 raise Error(located(sources.no_source(entry)))
             self._aliases.watch()
             if witness := self._witness:
                 self._seeds += witness.starts
-                self._arguments |= {
-                    value: np.array(x) for value, x in zip(witness.starts, witness.variables)
-                }
+                self._arguments.update(zip(witness.starts, map(np.array, witness.variables)))
             with witness.watching(self._session) if witness else nullcontext():
                 return hooks.call(fn, sites.site_number(site))(*args, **kwargs)
 
-    def output(self, result: Any) -> None:
+    def output(self, result: object) -> None:
         """Make a number or an array one of the program's outputs."""
         if isinstance(result, jax.Array):
             raise Error(located(unknown.HANDED_TO_JAX))
         try:
             self._outputs.append(self._session.operand(result))
         except Unsupported:
-            raise Error(
-                located(f"mpiad cannot differentiate a {type(result).__name__}. Return arrays.")
-            ) from None
+            message = f"mpiad cannot differentiate a {type(result).__name__}. Return arrays."
+            raise Error(located(message)) from None
 
     @rare_full_collections()
     def finish(self, group: Group, lists_operands: bool) -> Recording:
+        """Link the ranks' tapes, and make the recording. All ranks of the group call this."""
         session, witness = self._session, self._witness
         self._aliases.restore()
         roots, session.roots = session.roots, []
@@ -205,21 +216,14 @@ class Recorder:
             for value, (site, reason) in session.tape.refusals:
                 if value.is_active:
                     raise LostDerivative(located(reason, site))
-            refused = {value for value, _ in session.tape.refusals}
-            outside = [witness.changing, *witness.starts] if witness else []
-            frozen = (
-                guards.find_frozen(nodes, session.log.post_nodes(), refused, outside)
-                if session.keeps_guards
-                else []
-            )
+            frozen = self._frozen(nodes)
             probe = self._probe(entries, doubts, watched) if is_probed else None
             if probe:
                 probe.has_ties, probe.has_loops = has_ties, has_loops
-            # That spares a replay one probe.
+            # If the program returns what the probe watches, a replay need not run the probe.
             shown = watched if witness and has_loops and not has_ties else None
-            entries, holds = prune(
-                entries, session.log.nodes(), [*self._outputs, *(shown or ())], session.keeps_guards
-            )
+            wanted = [*self._outputs, *(shown or ())]
+            entries, holds = prune(entries, session.log.nodes(), wanted, session.keeps_guards)
             unguardable = guards.first_that_matters(frozen)
             recording = functools.partial(
                 Recording,
@@ -229,15 +233,19 @@ class Recorder:
                 guarded=guards.count_guarded(entries) if witness else 0,
                 has_guards=holds.data is None,
             )
-            pruned = _Pruned(
-                entries,
-                self._seeds,
-                [*self._outputs, holds],
-                session.decisions.masks.switch,
-                recording,
-            )
+            switch = session.decisions.masks.switch
+            pruned = _Pruned(entries, self._seeds, [*self._outputs, holds], switch, recording)
             may_last = bool(witness and not witness.testimony.obstacle and not unguardable)
             return self._recording(pruned, may_last, shown)
+
+    def _frozen(self, nodes: list[Node]) -> list[Node]:
+        """What a replay would take for constant, though it may change with the arguments."""
+        session, witness = self._session, self._witness
+        if not session.keeps_guards:
+            return []
+        refused = {value for value, _ in session.tape.refusals}
+        outside = [witness.changing, *witness.starts] if witness else []
+        return guards.find_frozen(nodes, session.log.post_nodes(), refused, outside)
 
     def _probe(self, entries: list[Node | Marker], doubts: Doubts, watched: list[Value]) -> Probe:
         outputs = [*watched, *self._outputs]
@@ -248,21 +256,18 @@ class Recorder:
     def _recording(
         self, pruned: "_Pruned", may_last: bool, watched: list[Value] | None
     ) -> Recording:
-        """One jaxpr runs faster than blocks, but only pays if it is small and its path is taken
-        again.
+        """Make one jaxpr of the pruned tape, or else blocks.
+
+        One jaxpr runs faster than blocks, but only pays if it is small and its path is taken again.
         """
-        if (
-            self._session.numbers is None
-            and not self._has_solvers
-            and rolling.can_be_staged(pruned.entries)
-        ):
+        wants_one_jaxpr = self._session.numbers is None and not self._has_solvers
+        if wants_one_jaxpr and rolling.can_be_staged(pruned.entries):
             rolled = rolling.roll(Tape(), pruned.entries)
             if self._session.is_one_jaxpr or rolling.size(rolled) <= _LARGEST_FOR_TANGENTS:
                 return pruned.chained(_package, rolled)
         *outputs, holds = pruned.outputs
-        recording = pruned._replace(outputs=[*outputs, *(watched or ()), holds]).chained(
-            cut, pruned.entries
-        )
+        with_watched = pruned._replace(outputs=[*outputs, *(watched or ()), holds])
+        recording = with_watched.chained(cut, pruned.entries)
         recording.watched = None if watched is None else len(watched)
         if self._session.is_printed:
             recording.printable = pruned.with_equations
@@ -272,6 +277,8 @@ class Recorder:
 
 
 class _Pruned(NamedTuple):
+    """A pruned tape, from which recordings of either form can be made."""
+
     entries: list[Node | Marker]
     seeds: list[Value]
     outputs: list[Value]
@@ -283,13 +290,10 @@ class _Pruned(NamedTuple):
     ) -> Recording:
         with numpy_semantics():
             chain, constants = make(entries, self.seeds, self.outputs)
-        data, losses = (
-            [np.asarray(value.data) for value in constants],
-            [value.loss for value in constants],
-        )
-        return self.recording(
-            chain, data, losses, switches=[n for n, v in enumerate(constants) if v is self.switch]
-        )
+        data = [np.asarray(value.data) for value in constants]
+        losses = [value.loss for value in constants]
+        switches = [number for number, value in enumerate(constants) if value is self.switch]
+        return self.recording(chain, data, losses, switches=switches)
 
     def with_equations(self) -> Recording:
         """One jaxpr, with an equation in place of each kernel's block."""
@@ -304,15 +308,19 @@ class _Pruned(NamedTuple):
 
 @dataclass
 class _Rollable:
+    """A chain of blocks that may be rolled into one jaxpr, once it has been replayed enough."""
+
     pruned: _Pruned | None  # None once it has turned out too large.
     chain: Chain
-    size: int = 0  # Until it has been rolled.
+    size: int = 0  # In operations, once it has been rolled.
 
     def __call__(self, calls: int) -> Recording | None:
         """The chain as one block, if that is worth compiling after so many calls."""
-        if not (pruned := self.pruned) or not self.chain.repays_as_one(self.size, calls):
+        pruned = self.pruned
+        if not pruned or not self.chain.repays_as_one(self.size, calls):
             return None
-        self.size = rolling.size(rolled := rolling.roll(Tape(), pruned.entries))
+        rolled = rolling.roll(Tape(), pruned.entries)
+        self.size = rolling.size(rolled)
         if self.size > _LARGEST_WHOLE:
             self.pruned = None
         elif self.chain.repays_as_one(self.size, calls):
@@ -320,7 +328,8 @@ class _Rollable:
         return None
 
 
-def _also_moving_with(seed: Any, earlier: Any) -> Any:
+def _also_moving_with(seed: jax.Array, earlier: jax.Array) -> jax.Array:
+    """The seed's value, with the sum of both derivatives."""
     return seed + jnp.nan_to_num(earlier - jax.lax.stop_gradient(earlier))
 
 
@@ -335,24 +344,27 @@ def _operands(entries: Sequence[Node | Marker]) -> Iterator[tuple[Site, np.ndarr
 
 
 def entry_of(fn: Any) -> Any:
-    """The function whose source matters most."""
+    """The function or class behind partials, methods, decorators and callable objects."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     fn = inspect.unwrap(getattr(fn, "__func__", fn))
-    return fn if isinstance(fn, FunctionType | type) else getattr(type(fn), "__call__", fn)  # noqa: B004, RUF100
+    if isinstance(fn, FunctionType | type):
+        return fn
+    return getattr(type(fn), "__call__", fn)  # noqa: B004, RUF100
 
 
-def package_of(fn: Any) -> str | None:
-    """The function's, if it is installed and yet counts as the user's."""
+def package_of(fn: object) -> str | None:
+    """The function's package, if that is installed and yet counts as the user's."""
     return sources.CodePatcher(entry_of(fn)).package
 
 
 def _package(
     nodes: list[Node], seeds: list[Value], outputs: list[Value]
 ) -> tuple[Chain, list[Value]]:
-    """Only the numbers that shape the program are part of it.
+    """A chain of one block for rolled nodes, and the constants that it takes.
 
-    Other constants may differ from call to call.
+    Only the integers that shape the program are compiled into it. Other constants may differ from
+    call to call.
     """
     _, body, inputs, results = make_span(nodes, {})
     constants = [
@@ -360,18 +372,12 @@ def _package(
     ]
     numbers = {value: number for number, value in enumerate([*seeds, *constants, *results])}
     sources = tuple(numbers[v] if v.integers is None else v.integers for v in inputs)
-    types, returned = (
-        tuple(value.type for value in (*seeds, *constants)),
-        tuple(numbers[value] for value in outputs),
-    )
+    types = tuple(value.type for value in (*seeds, *constants))
+    returned = tuple(numbers[value] for value in outputs)
 
-    def replay(*args: Any) -> list[Any]:
-        values = [
-            *args,
-            *body.stage(
-                [np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources]
-            ),
-        ]
+    def replay(*args: jax.Array) -> list[jax.Array]:
+        given = [np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources]
+        values = [*args, *body.stage(given)]
         return [tape_ops.concrete(values[number]) for number in returned]
 
     shapes = [jax.ShapeDtypeStruct(*type) for type in types]

@@ -1,4 +1,12 @@
-"""One recording in progress, and the steps that every kind of recorded call is made of."""
+"""One recording in progress, and the steps that every kind of recorded call is made of.
+
+A *handler* takes the session and a `Call`. It gets the values of the operands, makes the real call,
+notes with `define`, `assign` or `lose` what the result is on the tape, and returns the result. If
+it cannot cover the arguments, it raises `Unsupported` before it makes the call.
+
+A *guard* is a node that says whether a decision on tracked data still comes out as it did. The
+recording can be replayed at other arguments only if all its guards hold.
+"""
 
 import copy
 import functools
@@ -21,24 +29,21 @@ from mpiad.capture.mpi.messages import Log
 from mpiad.errors import Site
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op, Tape, Type, Value
+from mpiad.typing import Shape, UserFunction
 
 T = TypeVar("T")
 
 _HARMLESS_OVERRIDES = {
-    "__new__",
-    "__init__",
-    "__array_finalize__",
-    "__array_priority__",
-    "__repr__",
-    "__str__",
+    *("__new__", "__init__", "__array_finalize__", "__array_priority__", "__repr__", "__str__"),
+    *("__doc__", "__module__", "__reduce__", "__setstate__"),
 }
-_HARMLESS_OVERRIDES |= {"__doc__", "__module__", "__reduce__", "__setstate__"}
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _is_array_type(kind: type) -> bool:
-    """A subclass may add to ndarray, but not change it as masked arrays do. np.matrix is provided
-    for.
+    """Whether the class is ndarray, np.matrix, or a subclass that only adds to ndarray.
+
+    One that changes what ndarray's methods do, as a masked array does, is not.
     """
     if kind in (np.memmap, np.matrix) or not issubclass(kind, ndarray):
         return issubclass(kind, ndarray)
@@ -47,12 +52,14 @@ def _is_array_type(kind: type) -> bool:
 
 
 class _ArrayTypes:
+    """The classes of arrays that the recorder can follow, as a container to test with `in`."""
+
     __contains__ = staticmethod(_is_array_type)
 
 
-ARRAY_TYPES: Container[type] = cast(Any, _ArrayTypes())
+ARRAY_TYPES = cast(Container[type], _ArrayTypes())
 _PASSIVE_TYPES = frozenset({int, bool, str, type(None), type(...), type})
-_SCALAR_DTYPES: dict[Any, np.dtype] = {kind: np.dtype(cast(Any, kind)) for kind in SCALAR_TYPES}
+_SCALAR_DTYPES: dict[type, np.dtype] = {kind: np.dtype(kind) for kind in SCALAR_TYPES}
 _GUARD = Op(tape_ops.guard)
 
 
@@ -63,7 +70,7 @@ class Unsupported(Exception):
 class Call(NamedTuple):
     """A call that is about to run. A method's object is its first argument."""
 
-    function: Callable[..., Any]
+    function: UserFunction
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     site: Site
@@ -73,12 +80,20 @@ class Call(NamedTuple):
 
     @property
     def things(self) -> tuple[Any, ...]:
+        """All arguments, with the values of the keywords last."""
         return (*self.args, *self.kwargs.values())
 
 
 class Session:
+    """The tape of one recording, and all that the handlers know about the running program.
+
+    With `in_blocks`, the tape is to be cut into blocks, and work on single numbers may take the
+    short way. With `keeps_guards`, it is to be valid at other arguments too.
+    """
+
     def __init__(self, in_blocks: bool, keeps_guards: bool, may_redecide: bool = True) -> None:
-        self.tape, self.keeps_guards = Tape(), keeps_guards
+        self.tape = Tape()
+        self.keeps_guards = keeps_guards
         self.shadow = Shadow(self.tape)
         self.decisions = Decisions(self.tape, may_redecide)
         # One jaxpr has no place for a flat stretch.
@@ -86,20 +101,20 @@ class Session:
         self.log = Log(self.tape)
         # Whether the program cannot be a chain of blocks, even if a call needs that.
         self.is_one_jaxpr = False
-        # Then that jaxpr may have equations for kernels, which cannot be run.
+        # Whether the adjoint is to be printed. Its jaxpr may then have equations for kernels.
         self.is_printed = False
         self.thread = threading.get_ident()
-        self.started, self.is_over = time.time(), False
+        self.started = time.time()
+        self.is_over = False
         # What has gone where later calls might fetch it from, by place.
         self.escaped: dict[str, Value] = {}
         # Arrays over each library's memory.
         self.lent: dict[str, MutableMapping[int, ndarray]] = {}
         self.exposed: dict[int, ndarray] = {}  # Arrays whose address the program has taken.
-        self.roots: list[Any] = []  # What leads to the arrays from before the call.
-        # It sees each function that the program calls and what stands in for that, and returns what
-        # is to be called.
-        self.on_call: Callable[[Any, Any, Site], Any] | None = None
-        self._kept: dict[type, Any] = {}
+        self.roots: list[object] = []  # What leads to the arrays from before the call.
+        # Given each function that the program calls and its stand-in, it returns the one to call.
+        self.on_call: Callable[[object, UserFunction, Site], UserFunction] | None = None
+        self._kept: dict[type, object] = {}
 
     def kept(self, kind: type[T]) -> T:
         """This recording's one object of a class, in which a module keeps its own state."""
@@ -107,11 +122,12 @@ class Session:
             self._kept[kind] = kind()
         return cast(T, self._kept[kind])
 
-    def causes(self, things: Iterable[Any]) -> list[Value]:
+    def causes(self, things: Iterable[object]) -> list[Value]:
         """The tracked values that can be reached from these things."""
         return list(dict.fromkeys(filter(None, map(self.shadow.cause, reachable(things)))))
 
     def touches(self, *things: Any) -> bool:
+        """Whether any tracked data can be reached from the things."""
         shadow, masks = self.shadow, self.decisions.masks
         for thing in things:
             kind = type(thing)
@@ -123,22 +139,22 @@ class Session:
                     return True
             elif kind in _PASSIVE_TYPES:
                 continue
-            elif (
-                (kind is list or kind is tuple)
-                and thing
-                and type(thing[0]) is ndarray
-                and shadow.find(thing[0])
-            ):
-                return True
-            elif kind is tuple and _PASSIVE_TYPES.issuperset(map(type, thing)):
-                continue
+            elif kind is list or kind is tuple:
+                if thing and type(thing[0]) is ndarray and shadow.find(thing[0]):
+                    return True
+                is_passive = kind is tuple and _PASSIVE_TYPES.issuperset(map(type, thing))
+                if not is_passive and any(map(shadow.knows, reachable([thing]))):
+                    return True
             elif any(map(shadow.knows, reachable([thing]))):
                 return True
         return False
 
     def operand(self, thing: Any) -> Value:
-        """The value of a number, an array or a nested sequence of them."""
-        kind: Any = type(thing)
+        """The value of a number, an array or a nested sequence of them.
+
+        Passive data becomes a constant. Raises `Unsupported` for anything else.
+        """
+        kind: type = type(thing)
         if kind is ndarray:
             if value := self.shadow.value_of(thing, self.tape.site):
                 return value
@@ -156,11 +172,10 @@ class Session:
         elif _is_array_type(kind):
             array = thing
         elif isinstance(thing, list | tuple | deque) and self.touches(thing):
-            if (
-                self.numbers
-                and (packed := self.numbers.packed(thing, site_number(self.tape.site))) is not None
-            ):
-                return self.shadow.read(packed)
+            if self.numbers:
+                packed = self.numbers.packed(thing, site_number(self.tape.site))
+                if packed is not None:
+                    return self.shadow.read(packed)
             return self.stacked([self.operand(item) for item in thing])
         elif isinstance(thing, int | float | complex | np.generic | list | tuple | range):
             try:
@@ -182,24 +197,23 @@ class Session:
         if len({item.type[0] for item in items}) != 1:
             raise Unsupported
         dtype = np.result_type(*{item.type[1] for item in items})
-        return self.tape.emit(
-            Op.of(tape_ops.stack, dtype=dtype), items, ((len(items), *items[0].type[0]), dtype)
-        )
+        shape = (len(items), *items[0].type[0])
+        return self.tape.emit(Op.of(tape_ops.stack, dtype=dtype), items, (shape, dtype))
 
     def converted(self, value: Value, type: Type) -> Value:
+        """The value broadcast to the type's shape, and cast to its dtype."""
         if value.type == type:
             return value
         return self.tape.emit(Op.of(tape_ops.convert, shape=type[0], dtype=type[1]), (value,), type)
 
-    def reshaped(self, value: Value, shape: tuple[int, ...]) -> Value:
+    def reshaped(self, value: Value, shape: Shape) -> Value:
         if value.type[0] == shape:
             return value
-        return self.tape.emit(
-            Op.of(tape_ops.reshape, shape=shape), (value,), (shape, value.type[1])
-        )
+        op = Op.of(tape_ops.reshape, shape=shape)
+        return self.tape.emit(op, (value,), (shape, value.type[1]))
 
     def define(self, result: Any, op: Op, operands: Sequence[Value]) -> Any:
-        """Note that `result`, which the real call has just made or filled, is `op` of the operands."""
+        """Note that `result`, which the real call has made or filled, is `op` of the operands."""
         if type(result) is ndarray and self.shadow.define(result, op, operands):
             return result
         if (dtype := _SCALAR_DTYPES.get(type(result))) is not None:
@@ -211,8 +225,11 @@ class Session:
             op = Op.of(tape_ops.as_matrices, op=op, shapes=(result.shape,))
         return self.assign(result, self.tape.emit(op, operands, type_of(result)))
 
-    def assign(self, result: Any, value: Value) -> Any:
-        """Integers and booleans have no derivative, so they become guards."""
+    def assign(self, result: T, value: Value) -> T:
+        """Note that `result` holds the value, and return `result`.
+
+        Integers and booleans have no derivative, so they become guards.
+        """
         if value.type[1] not in TRACKED_DTYPES:
             self.guard(value, result)
         elif isinstance(result, ndarray):
@@ -221,7 +238,7 @@ class Session:
             self.shadow.track(result, value)
         return result
 
-    def copied(self, result: Any, number: Any) -> Any:
+    def copied(self, result: T, number: Any) -> T:
         """Note that `result` is a copy of a number, which may have another type."""
         if self.numbers and type(result) in FLOATS and type(number) in FLOATS:
             self.numbers.converted(result, number, site_number(self.tape.site))
@@ -229,14 +246,15 @@ class Session:
             self.assign(result, self.converted(self.operand(number), type_of(result)))
         return result
 
-    def guard(self, value: Value, expected: Any) -> None:
+    def guard(self, value: Value, expected: object) -> None:
+        """Note that the recording is right only while the value is as `expected`."""
         if value.data is None:
             self.decisions.masks.made(expected, value)
-            # One on a single value is also where the tape is cut.
+            # A guard on a single value is also where the tape is cut.
             if self.keeps_guards or not value.type[0]:
                 self.tape.add(_GUARD, (value, self.tape.constant(np.asarray(expected))))
 
-    def tests_for_zero(self, thing: Any, value: Value) -> None:
+    def tests_for_zero(self, thing: object, value: Value) -> None:
         """Note that the program's path depends on which entries are zero."""
         if value.data is None and value.type[1] in TRACKED_DTYPES:
             self.decisions.equal(
@@ -244,38 +262,35 @@ class Session:
             )
 
     def unguardable(self, causes: Sequence[Value]) -> None:
+        """Note that the recording is right only at these arguments, if any cause is active."""
         if causes:
             self.tape.add(Op(tape_ops.failing_guard), causes)
 
-    def depends_on(self, things: Iterable[Any], site: Site) -> None:
+    def depends_on(self, things: Iterable[object], site: Site) -> None:
         """Note that the program's path depends on these things in a way that no guard describes."""
         if self.keeps_guards:
             self.tape.site = site
             self.unguardable(self.causes(things))
 
     def refuse(self, call: Call, causes: Sequence[Value], reason: str) -> None:
-        """The run goes on, so that every rank reaches the point where the error is raised.
+        """Make the call an error if any of the causes turns out to be active.
 
-        `{}` names the call.
+        The run goes on, so that every rank reaches the point where the error is raised. `{}` in the
+        reason stands for the call's name.
         """
         if causes:
             self.tape.site = call.site
-            self.tape.refuse(
-                self.shadow.depend(causes),
-                reason.format(getattr(call.function, "__qualname__", "A call")),
-            )
+            name = getattr(call.function, "__qualname__", "A call")
+            self.tape.refuse(self.shadow.depend(causes), reason.format(name))
 
-    def lose(self, thing: Any, causes: Sequence[Value], reason: str) -> Any:
-        """Note that an array, a number or an opaque object depends on the causes in a way that is
-        unknown.
-        """
+    def lose(self, thing: T, causes: Sequence[Value], reason: str) -> T:
+        """Note that an array, a number or an object depends on the causes in an unknown way."""
         shadow = self.shadow
         if type(thing) in SCALAR_TYPES:
             shadow.track(thing, shadow.lose(thing, causes, reason))
         elif not isinstance(thing, ndarray):
-            shadow.tainted.note(
-                thing, shadow.depend([*causes, *filter(None, [shadow.cause(thing)])])
-            )
+            earlier = filter(None, [shadow.cause(thing)])
+            shadow.tainted.note(thing, shadow.depend([*causes, *earlier]))
         elif thing.dtype in TRACKED_DTYPES:
             shadow.write(thing, shadow.lose(thing, causes, reason))
         elif thing.dtype.kind in "fcV":
@@ -283,12 +298,12 @@ class Session:
         return thing
 
 
-def type_of(thing: Any) -> Type:
+def type_of(thing: object) -> Type:
     array = thing if type(thing) is ndarray else np.asarray(thing)
     return array.shape, array.dtype
 
 
-def is_representable(thing: Any) -> bool:
+def is_representable(thing: object) -> bool:
     """Whether this is a number or an array that JAX has a dtype for."""
     if type(thing) in SCALAR_TYPES or (type(thing) is ndarray and thing.dtype in TRACKED_DTYPES):
         return True
@@ -311,3 +326,6 @@ def passive_copy(thing: Any) -> Any:
 
 
 Handler = Callable[[Session, Call], Any]
+
+
+Watch = Callable[[Any], Any]  # Gives what to call in place of a function, so that it is recorded.

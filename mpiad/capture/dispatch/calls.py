@@ -1,158 +1,86 @@
-"""Deciding what a call is: the user's own code, a mere reader, a call with a rule, or an unknown
-one.
+"""Intercepting a call: what instrumented code is to call in place of a function.
+
+The user's own code is instrumented, and is called as it is. So is a function that only reads or
+stores its arguments. For any other, a *runner* makes a `Call` and gives it to the function's
+handler. If there is none, or it raises `Unsupported`, the call goes to `following`.
 """
 
 import collections
-import dataclasses
 import functools
-import inspect
-import itertools
-import math
-import operator
 import threading
 import time
 import types
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from mpiad.capture.dispatch import display, following, interruptions, operators, registry, unknown
+from mpiad.capture.dispatch import following, handlers, interruptions, operators, registry, unknown
 from mpiad.capture.dispatch.numbers import FAILURES
+from mpiad.capture.dispatch.packages import package_of
 from mpiad.capture.instrument import sources
-from mpiad.capture.memory import variables
-from mpiad.capture.mpi import mpi_calls
 from mpiad.capture.numba import jitclasses, numba_calls
-from mpiad.capture.numpy import (
-    callbacks,
-    numpy_calls,
-    numpy_table,
-    random_calls,
-    ufunc_methods,
-    ufuncs,
-)
-from mpiad.capture.python import (
-    arithmetic,
-    integers,
-    iterators,
-    keys,
-    math_calls,
-    objects,
-    text,
-    threads,
-)
-from mpiad.capture.scipy import (
-    scipy_calls,
-    sparse_calls,
-    sparse_entries,
-    sparse_items,
-    sparse_solves,
-)
+from mpiad.capture.numpy import callbacks
+from mpiad.capture.python import integers, iterators, keys, threads
 from mpiad.capture.session import Call, Handler, Session, Unsupported, is_representable
 from mpiad.errors import Site
-from mpiad.runtime.mpi import MPI
+from mpiad.scripts import is_library
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op
+from mpiad.typing import UserFunction
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=UserFunction)
 
-# Nothing that these return or change can carry a derivative that the shadow does not already know.
-_READERS = {
-    *(isinstance, issubclass, type, id, range, slice, hasattr, callable),
-    *(delattr, object, property, staticmethod, classmethod, functools.partial, itertools.repeat),
-    *(types.SimpleNamespace, collections.namedtuple),
-    *(dataclasses.replace, dataclasses.fields, *numpy_table.READERS),
+_ARRAY_METHODS: dict[str, UserFunction] = {
+    name: x for name, x in vars(np.ndarray).items() if isinstance(x, handlers.DESCRIPTORS)
 }
-_READING_PACKAGES = {"warnings", "_warnings", "traceback", "typing", "contextlib"}
-# The modules of decorators that do no more than pass the arguments and the result on.
-_DECORATORS = ("contextlib", "functools", "numpy._core._ufunc_config")
-_CACHE: Any = type(functools.cache(abs))
-_ASSERTIONS = ("numpy.testing", "numpy.testing._private.utils")
-_EVALUATORS = {("numexpr", "evaluate"), ("pandas", "eval"), ("pandas", "query")}
-_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
-_ARRAY_METHODS: dict[str, Any] = {
-    name: x for name, x in vars(np.ndarray).items() if isinstance(x, _DESCRIPTORS)
-}
-_MPI_FUNCTION: Any = type(MPI.Status.Get_count)
 _PLAIN = frozenset({np.ndarray, int, float, np.float64})
-_CONTAINERS = (
-    list,
-    tuple,
-    dict,
-    set,
-    frozenset,
-    str,
-    collections.deque,
-    types.GeneratorType,
-    BaseException,
-)
-
-# These record nothing by themselves, so any thread may call them.
-_LIGHT: dict[Any, Handler] = text.HANDLERS | keys.HANDLERS | {str.join: iterators.join}
-_LIGHT_HANDLERS = {*_LIGHT.values(), text.log}
-_IF_TRACKED: dict[Any, Handler] = ufuncs.HANDLERS | math_calls.HANDLERS | numpy_calls.FUNCTIONS
-_ALWAYS: dict[Any, Handler] = (
-    arithmetic.HANDLERS | iterators.HANDLERS | objects.HANDLERS | callbacks.HANDLERS
-)
-_ALWAYS |= interruptions.HANDLERS
-_ALWAYS |= dict.fromkeys((np.empty, np.empty_like, np.ndarray), numpy_calls.empty)
-_ALWAYS |= integers.HANDLERS | {
-    f: integers.summing(_ALWAYS[f]) for f in (sum, math.prod, np.fromiter)
-}
 _FUNCTION_ARGUMENTS = iterators.FUNCTION_ARGUMENTS | callbacks.FUNCTION_ARGUMENTS
-_SPARSE_METHODS = sparse_calls.METHODS | {"setdiag": sparse_items.setdiag}
 _CONVERTERS = frozenset(map(id, (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)))
-_CONVERSIONS = {*numpy_table.COPIES, "fromiter", "full", "full_like"}
-_FILLERS = {"fill", "copyto", "put", "putmask", "place"}
 _SECOND_THREAD = (
     "{} is given active data by a second thread. mpiad records only the thread that called it."
 )
 
-# By the identity of each tabled function that has been called: itself, what makes the call, and its
-# handler.
-_routes: dict[int, tuple[Any, Callable[..., Any], Handler | None]] = {}
+# By the identity of each tabled function that was called: itself, its runner and its handler.
+# The tables are fixed, which bounds it.
+_routes: dict[int, tuple[object, UserFunction, Handler | None]] = {}
 
 
 def returns_passive_copy(function: F) -> F:
-    """Declare that a function returns a copy of its one argument, which is to have no derivative."""
+    """Declare that a function returns a copy of its argument, which is to have no derivative."""
 
-    def handler(session: Session, call: Call) -> Any:
+    def handler(session: Session, call: Call) -> object:
         result = call.run()
-        for original, copy in zip(
-            jax.tree.leaves(call.things), jax.tree.leaves(result) if session.keeps_guards else ()
-        ):
+        originals = jax.tree.leaves(call.things)
+        copies = jax.tree.leaves(result) if session.keeps_guards else ()
+        for original, copy in zip(originals, copies):
             if not is_representable(original):
                 session.unguardable(session.causes([original]))
             elif session.touches(original):
                 session.define(copy, Op(tape_ops.stopped), [session.operand(original)])
         return result
 
-    _ALWAYS[function] = handler
+    handlers.ALWAYS[function] = handler
     _routes.clear()
     return function
 
 
 def intercept(session: Session, swap: sources.CodePatcher, target: Any, site: Site) -> Any:
     """What to call in place of `target`."""
-    if (route := _routes.get(id(target))) and not registry.RULES:
-        return (
-            functools.partial(route[1], session, swap, site, target, route[2])
-            if route[2]
-            else target
-        )
-    function, bound = _unbound(target)
-    if (route := _routes.get(id(function))) and not (
-        registry.RULES and _is_registered(target, function)
-    ):
+    route = _routes.get(id(target))
+    if route and not registry.RULES:
         _, run, handler = route
-        return (
-            functools.partial(run, session, swap, site, function, handler, *bound)
-            if handler
-            else target
-        )
+        return functools.partial(run, session, swap, site, target, handler) if handler else target
+    function, bound = _unbound(target)
+    route = _routes.get(id(function))
+    if route and not (registry.RULES and _is_registered(target, function)):
+        _, run, handler = route
+        if handler is None:
+            return target
+        return functools.partial(run, session, swap, site, function, handler, *bound)
     if target is len:
         return functools.partial(_length, session, site)
+
     if registry.is_registered(target):
         function, bound = target, ()
     watch = functools.partial(_watched, session, swap, site)
@@ -164,14 +92,11 @@ def intercept(session: Session, swap: sources.CodePatcher, target: Any, site: Si
             if target.args and target.args[0] is session:
                 return target
             return functools.partial(watch(target.func), *target.args, **target.keywords)
-        if (handler := _tabled_handler(function)) is not unknown.call_unknown:
-            if type(function) is not types.BuiltinMethodType or not isinstance(
-                function.__self__, type
-            ):
-                # A class's is new each time.
-                _routes[id(function)] = function, _runner(function, handler), handler
-        else:
-            handler = _find_handler(swap, function, bound)
+        handler = handlers.tabled_handler(function)
+        if handler is unknown.call_unknown:
+            handler = handlers.find_handler(swap, function, bound)
+        elif not _is_a_class_method(function):
+            _routes[id(function)] = function, _runner(function, handler), handler
         if handler is None:
             return target
         if handler is unknown.call_unknown:
@@ -179,36 +104,34 @@ def intercept(session: Session, swap: sources.CodePatcher, target: Any, site: Si
             if jitclasses.is_a_jitclass(function):
                 return numba_calls.constructor(session, function, watch, site)
             if kernel := numba_calls.kernel_of(function, bound):
-                return numba_calls.intercept(
-                    session, kernel, bound, functools.partial(_watched, session, swap), site
-                )
+                watch_at = functools.partial(_watched, session, swap)
+                return numba_calls.intercept(session, kernel, bound, watch_at, site)
             if looping := callbacks.vectorized(session, target, watch, site):
                 return looping
-    intercepted = functools.partial(
-        _runner(function, handler), session, swap, site, function, handler, *bound
-    )
-    if (
-        handler is unknown.call_unknown
-        and threads.are_any(session)
-        and _may_synchronise(function, site)
-    ):
+
+    run = _runner(function, handler)
+    intercepted = functools.partial(run, session, swap, site, function, handler, *bound)
+    is_unknown = handler is unknown.call_unknown
+    if is_unknown and threads.are_any(session) and _may_synchronise(function, site):
         return threads.synchronising(session, intercepted, bound, site)
     return intercepted
 
 
-def _is_registered(target: Any, function: Any) -> bool:
+def _is_a_class_method(function: object) -> bool:
+    """Whether this is a built-in method of a class, which is a new object each time."""
+    return type(function) is types.BuiltinMethodType and isinstance(function.__self__, type)
+
+
+def _is_registered(target: object, function: object) -> bool:
     return registry.is_registered(target) or registry.is_registered(function)
 
 
-def _runner(function: Any, handler: Handler | None) -> Callable[..., Any]:
+def _runner(function: object, handler: Handler | None) -> UserFunction:
     """Which of the functions below makes the call. They take the same arguments."""
-    if handler in _LIGHT_HANDLERS:
+    if handler in handlers.LIGHT_HANDLERS:
         return _run_light
-    if (
-        function is iter
-        or function is collections.defaultdict
-        or id(function) in _FUNCTION_ARGUMENTS
-    ):
+    may_take_a_factory = function is iter or function is collections.defaultdict
+    if may_take_a_factory or id(function) in _FUNCTION_ARGUMENTS:
         return _run_with_functions
     return _run_converting if type(function) is np.ufunc or id(function) in _CONVERTERS else _run
 
@@ -220,9 +143,10 @@ def _run_light(
     function: Any,
     handler: Handler,
     /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+    *args: object,
+    **kwargs: object,
+) -> object:
+    """Make a call whose handler records nothing by itself."""
     return handler(session, Call(function, args, kwargs, site))
 
 
@@ -233,13 +157,12 @@ def _run_with_functions(
     function: Any,
     handler: Handler,
     /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+    *args: object,
+    **kwargs: object,
+) -> object:
+    """Make a call that is given functions, which have to be recorded when it calls them."""
     watch = functools.partial(_watched, session, swap, site)
-    if (function is iter or function is collections.defaultdict) and _takes_a_factory(
-        session, function, args
-    ):
+    if _takes_a_factory(session, function, args):
         args = (watch(args[0]), *args[1:])
     if place := _FUNCTION_ARGUMENTS.get(id(function)):
         args = tuple(watch(arg) if position in place else arg for position, arg in enumerate(args))
@@ -257,6 +180,7 @@ def _run_converting(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    """Make a call of NumPy's, after recording the `__array__` methods that it would call."""
     if not _PLAIN.issuperset(map(type, args)):
         args = tuple(
             intercept(session, swap, x.__array__, site)() if _stands_for_an_array(x) else x
@@ -272,18 +196,17 @@ def _run(
     function: Any,
     handler: Handler,
     /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    call = tuple.__new__(Call, (function, args, kwargs, site))
+    *args: object,
+    **kwargs: object,
+) -> object:
+    call = tuple.__new__(Call, (function, args, kwargs, site))  # Faster than the constructor.
     if session.shadow.has_digits:
-        return integers.calling(
-            session, call, functools.partial(_handle, session, swap, handler, call)
-        )
+        handle = functools.partial(_handle, session, swap, handler, call)
+        return integers.calling(session, call, handle)
     return _handle(session, swap, handler, call)
 
 
-def _handle(session: Session, swap: sources.CodePatcher, handler: Handler, call: Call) -> Any:
+def _handle(session: Session, swap: sources.CodePatcher, handler: Handler, call: Call) -> object:
     if handler is unknown.call_unknown:
         interruptions.safe_point()
     session.tape.site = site = call.site
@@ -305,6 +228,7 @@ def _handle(session: Session, swap: sources.CodePatcher, handler: Handler, call:
 
 
 def _length(session: Session, site: Site, thing: Any) -> int:
+    """Record `len`, which for a dict or a set depends on which keys are equal."""
     for pair in keys.counted(session, thing) if session.shadow.key_hashes else ():
         operators.binary(session, "eq", *pair, site)
     return len(thing)
@@ -316,26 +240,23 @@ def _watched(session: Session, swap: sources.CodePatcher, site: Site, thing: Any
     return intercept(session, swap, thing, site)
 
 
-def _may_synchronise(function: Any, site: Site) -> bool:
-    is_waiting = function is time.sleep or unknown.package_of(function) in threads.PACKAGES
+def _may_synchronise(function: object, site: Site) -> bool:
+    is_waiting = function is time.sleep or package_of(function) in threads.PACKAGES
     return is_waiting and not sources.has_twins(site.file)
 
 
-def _stands_for_an_array(thing: Any) -> bool:
+def _stands_for_an_array(thing: object) -> bool:
     """Whether all that NumPy would do with the object is to call the user's `__array__`."""
-    is_users = sources.is_instrumented(getattr(type(thing), "__array__", None))
-    return (
-        is_users and not hasattr(thing, "__array_ufunc__") and not hasattr(thing, "__array_wrap__")
-    )
+    if not sources.is_instrumented(getattr(type(thing), "__array__", None)):
+        return False
+    return not hasattr(thing, "__array_ufunc__") and not hasattr(thing, "__array_wrap__")
 
 
-def _takes_a_factory(session: Session, function: Any, args: tuple[Any, ...]) -> bool:
-    """Whether the first argument will be called with none of its own, and could meet tracked data."""
-    return (
-        len(args) == 2
-        if function is iter
-        else function is collections.defaultdict and session.touches(*args[:1])
-    )
+def _takes_a_factory(session: Session, function: object, args: tuple[object, ...]) -> bool:
+    """Whether the first argument is a function without arguments that may meet tracked data."""
+    if function is iter:
+        return len(args) == 2
+    return function is collections.defaultdict and session.touches(*args[:1])
 
 
 def _unbound(target: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -350,199 +271,12 @@ def _unbound(target: Any) -> tuple[Any, tuple[Any, ...]]:
         if owner is not None and not isinstance(owner, types.ModuleType | type):
             # It may have come through super(), past an override.
             for base in type(owner).__mro__:
-                if isinstance(method := vars(base).get(target.__name__), _DESCRIPTORS):
+                if isinstance(method := vars(base).get(target.__name__), handlers.DESCRIPTORS):
                     return method, (owner,)
     elif callable(target) and not isinstance(target, type):
         method = kind.__call__
-        is_users = type(method) is types.FunctionType and not sources.is_library(
-            method.__code__.co_filename
-        )
+        is_python = type(method) is types.FunctionType
+        is_users = is_python and not is_library(method.__code__.co_filename)
         if is_users or following.is_followed(method) or registry.is_registered(method):
             return method, (target,)
     return target, ()
-
-
-def _tabled_handler(function: Any) -> Handler | None:
-    """For one of a fixed set of functions, whose handler depends on nothing else.
-
-    Otherwise that of unknown calls.
-    """
-    if type(function) is _MPI_FUNCTION and function.__module__ == MPI.__name__:
-        return _communicating(function)
-    try:
-        if handler := _LIGHT.get(function):
-            return handler
-        if function in _READERS:
-            return None
-        if handler := _ALWAYS.get(function):
-            return _watching_digits(function, handler)
-        if handler := _IF_TRACKED.get(function):
-            return _watching_digits(function, _if_tracked(handler))
-    except TypeError:  # It is unhashable.
-        pass
-    if isinstance(function, _DESCRIPTORS):
-        owner, name = function.__objclass__, function.__name__
-        if function is np.ndarray.resize:
-            return _releasing(_if_tracked(numpy_calls.METHODS[name]))
-        if (
-            issubclass(owner, np.ndarray | np.generic | float | complex)
-            and name in numpy_calls.METHODS
-        ):
-            return _watching_digits(function, _if_tracked(numpy_calls.METHODS[name]))
-        if owner is np.ufunc and name in ufunc_methods.HANDLERS:
-            return _if_tracked(ufunc_methods.HANDLERS[name])
-        if owner is object or issubclass(owner, _CONTAINERS):
-            return None
-    return unknown.call_unknown
-
-
-def _find_handler(
-    swap: sources.CodePatcher, function: Any, bound: tuple[Any, ...]
-) -> Handler | None:
-    """For any other function. None if the call can run unwatched."""
-    if not callable(function):
-        return None
-    if type(function) is operator.itemgetter:
-        return objects.get_items
-    if type(function) is _CACHE:
-        return keys.cached if _adopted(swap, function.__wrapped__) else unknown.call_unknown
-    if (
-        bound
-        and isinstance(bound[0], random_calls.GENERATORS)
-        and function.__name__ in random_calls.METHODS
-    ):
-        return _if_tracked(random_calls.METHODS[function.__name__])
-    if handler := _find_scipy_handler(function, bound):
-        handler, module = _if_given_a_function(handler), str(getattr(function, "__module__", ""))
-        return (
-            _releasing(handler)
-            if module.startswith("scipy.sparse._") and function.__name__ != "dot"
-            else handler
-        )
-    if getattr(function, "__globals__", {}).get("__name__") in _DECORATORS and _adopted(
-        swap, inspect.unwrap(function)
-    ):
-        return None
-    package = unknown.package_of(function)
-    if package in ("logging", "pprint"):
-        return text.log
-    if package in _READING_PACKAGES or getattr(function, "__module__", "") in _ASSERTIONS:
-        return None
-    if package == "_heapq":
-        return iterators.heap
-    if (package, getattr(function, "__name__", "")) in _EVALUATORS:
-        return objects.with_the_callers_variables
-    if package in display.HANDLERS:
-        return display.HANDLERS[package]
-    if package == "mpi4py":
-        return _communicating(function)
-    if isinstance(function, type) and (handler := iterators.class_handler(function)):
-        return handler
-    if (
-        isinstance(function, type)
-        and not jitclasses.is_a_jitclass(function)
-        and _only_stores(swap, function)
-    ):
-        return None
-    if bound and _is_generated_init(type(bound[0]), function):
-        return None
-    if (
-        getattr(function, "__name__", "") in ("_replace", "_asdict")
-        and bound
-        and isinstance(bound[0], tuple)
-    ):
-        return None
-    return unknown.call_unknown
-
-
-def _communicating(function: Any) -> Handler | None:
-    return (handler := mpi_calls.find_handler(function)) and functools.partial(
-        text.communicate, handler
-    )
-
-
-def _find_scipy_handler(function: Any, bound: tuple[Any, ...]) -> Handler | None:
-    if bound and sparse_entries.is_sparse(bound[0]):
-        return _SPARSE_METHODS.get(function.__name__)
-    if bound and sparse_solves.is_factorisation(type(bound[0])):
-        return sparse_solves.solve_factorised
-    is_candidate = isinstance(function, np.ufunc) or unknown.package_of(function) in (
-        "scipy",
-        "fortran",
-    )
-    return scipy_calls.find_handler(function) if is_candidate else None
-
-
-@functools.cache
-def _watching_digits(function: Any, handler: Handler) -> Handler:
-    """Add to a handler, if the function may turn floats into integers or text, or the other way
-    round.
-    """
-    name = getattr(function, "__name__", "")
-    if name in _CONVERSIONS or (
-        isinstance(function, type) and issubclass(function, int | float | complex | np.number)
-    ):
-        return text.parsing(integers.casting(handler))
-    if function in integers.ROUNDING_FUNCTIONS:
-        return integers.rounding(handler)
-    if name in _FILLERS:
-        return integers.filling(handler)
-    return integers.viewing(handler) if name == "view" else handler
-
-
-@functools.cache
-def _if_tracked(handler: Handler) -> Handler:
-    def if_tracked(session: Session, call: Call) -> Any:
-        return (
-            handler(session, call)
-            if session.touches(*(call.things if call.kwargs else call.args))
-            else call.run()
-        )
-
-    return if_tracked
-
-
-@functools.cache
-def _releasing(handler: Handler) -> Handler:
-    def releasing(session: Session, call: Call) -> Any:
-        variables.release(session, call)
-        return handler(session, call)
-
-    return releasing
-
-
-@functools.cache
-def _if_given_a_function(handler: Handler) -> Handler:
-    """Or tracked data. An integrand or an operator may fetch that from anywhere."""
-    otherwise = _if_tracked(handler)
-    return lambda session, call: (handler if any(map(callable, call.things[:1])) else otherwise)(
-        session, call
-    )
-
-
-def _only_stores(swap: sources.CodePatcher, cls: type) -> bool:
-    """Whether making an instance runs nothing but instrumented code and code that stores its
-    arguments.
-    """
-    if issubclass(cls, BaseException) or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
-        return True
-    new, init = cls.__new__, cls.__init__  # type: ignore[misc]
-    if new not in (object.__new__, dict.__new__, list.__new__) and not _adopted(swap, new):
-        return False
-    return (
-        init is object.__init__
-        or init is dict.__init__
-        or _is_generated_init(cls, init)
-        or _adopted(swap, init)
-    )
-
-
-def _is_generated_init(cls: type, function: Any) -> bool:
-    is_generated = (
-        type(function) is types.FunctionType and function.__code__.co_filename == "<string>"
-    )
-    return is_generated and function.__name__ == "__init__" and dataclasses.is_dataclass(cls)
-
-
-def _adopted(swap: sources.CodePatcher, function: Any) -> bool:
-    return type(function) is types.FunctionType and swap.adopt(function)

@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from mpiad.capture.dispatch import iteration, unknown
+from mpiad.capture.dispatch import iteration
+from mpiad.capture.dispatch.packages import name_of, package_of
 from mpiad.capture.session import Call, Handler, Session
 
 
-def is_shown(thing: Any) -> bool:
+def is_shown(thing: object) -> bool:
     """Whether this is a bar or a part of a plot."""
-    return unknown.package_of(type(thing)) in HANDLERS
+    return package_of(type(thing)) in HANDLERS
 
 
-def show(session: Session, call: Call, what: str = "") -> Any:
-    """What comes back may have been computed from the data, as a histogram's counts and a contour's
-    points are.
+def show(session: Session, call: Call, what: str = "") -> object:
+    """Make a call that draws, and lose what comes back from it.
+
+    That may have been computed from the data, as a histogram's counts and a contour's points are.
     """
     result = call.run()
     # Searching a whole figure on every call would be slow, so its parts answer for themselves.
@@ -26,34 +28,35 @@ def show(session: Session, call: Call, what: str = "") -> Any:
     causes += session.causes(itertools.filterfalse(is_shown, things))
     if causes:
         is_setter = result is None or result is True  # A bar's `update` says whether it has drawn.
-        reason = f"mpiad has no derivative for {what or unknown.name_of(call.function)}."
+        reason = f"mpiad has no derivative for {what or name_of(call.function)}."
         for part in filter(is_shown, call.args[:1]) if is_setter else _made(session, result):
             session.lose(part, causes, reason)
     return result
 
 
-def _made(session: Session, result: Any) -> Iterator[Any]:
+def _made(session: Session, result: Any) -> Iterator[object]:
+    """The new numbers, arrays, iterators and parts of plots in a result."""
     if type(result) in (list, tuple):
         for item in result:
             yield from _made(session, item)
     elif isinstance(result, np.ndarray | float):
-        yield from () if session.shadow.knows(result) else [result]
+        if not session.shadow.knows(result):
+            yield result
     elif isinstance(result, Iterator) or is_shown(result):
         yield result
 
 
-def _progress(session: Session, call: Call) -> Any:
-    """A bar hands on the elements of what it is given."""
+def _progress(session: Session, call: Call) -> object:
+    """Make a progress bar, which hands on the elements of what it is given."""
 
-    def seen(thing: Any) -> Any:
+    def seen(thing: object) -> object:
         return iteration.elements(session, thing, call.site) if session.touches(thing) else thing
 
-    is_bar = unknown.package_of(call.function) == "tqdm" and isinstance(call.function, type)
+    is_bar = package_of(call.function) == "tqdm" and isinstance(call.function, type)
     if not is_bar and getattr(call.function, "__name__", "") != "track":
         return show(session, call)
-    return call.function(
-        *map(seen, call.args), **{name: seen(thing) for name, thing in call.kwargs.items()}
-    )
+    args = [*map(seen, call.args)]
+    return call.function(*args, **{name: seen(thing) for name, thing in call.kwargs.items()})
 
 
 # By package.

@@ -1,32 +1,31 @@
-"""Library code that is plain Python on top of NumPy.
+"""Recording library code that has no rule through its source, where that is plain Python.
 
-Where it has no rule, it is recorded through its source.
-
-The library itself stays as it is, since mpiad and JAX use it too: what runs is an instrumented twin
-of a function.
+The library itself stays as it is, since mpiad and JAX use it too: what runs is an instrumented
+*twin* of a function.
 """
 
 import functools
-from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
 from mpiad.capture.dispatch import unknown
 from mpiad.capture.instrument import sources
 from mpiad.capture.scipy import stepping
-from mpiad.capture.session import Call, Session
+from mpiad.capture.session import Call, Session, Watch
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Loss, Node, Op
+from mpiad.typing import UserFunction
 
 # None of these takes a float apart into integers, as `statistics` does. Where one takes a shortcut
 # at a zero, whose derivative is not that of the long way, a handler comes first.
 _MODULES = """
     argparse collections dataclasses heapq queue random
-    numpy.lib._arraysetops_impl numpy.lib._histograms_impl numpy.lib._index_tricks_impl numpy.lib._polynomial_impl
-    numpy.lib._scimath_impl numpy.lib._function_base_impl numpy.matrixlib numpy.polynomial
-    scipy._external scipy._lib scipy.integrate._ivp scipy.integrate._quadrature scipy.interpolate._cubic
-    scipy.interpolate._interpolate scipy.interpolate._polyint scipy.signal._arraytools
-    scipy.signal._signaltools scipy.sparse._sputils
+    numpy.lib._arraysetops_impl numpy.lib._histograms_impl numpy.lib._index_tricks_impl
+    numpy.lib._polynomial_impl numpy.lib._scimath_impl numpy.lib._function_base_impl
+    numpy.matrixlib numpy.polynomial
+    scipy._external scipy._lib scipy.integrate._ivp scipy.integrate._quadrature
+    scipy.interpolate._cubic scipy.interpolate._interpolate scipy.interpolate._polyint
+    scipy.signal._arraytools scipy.signal._signaltools scipy.sparse._sputils
     scipy.sparse.linalg._interface scipy.sparse.linalg._isolve scipy.spatial.distance
     scipy.stats._continuous_distns scipy.stats._distn_infrastructure
 """
@@ -35,37 +34,37 @@ _CALLBACKS = (FunctionType, MethodType, functools.partial)
 _ALLOCATORS = (object.__new__, dict.__new__)
 
 
-def is_followed(function: Any) -> bool:
-    return type(function) is FunctionType and f"{function.__globals__.get('__name__')}.".startswith(
-        _PREFIXES
-    )
+def is_followed(function: object) -> bool:
+    if type(function) is not FunctionType:
+        return False
+    return f"{function.__globals__.get('__name__')}.".startswith(_PREFIXES)
 
 
-def run(session: Session, call: Call, watch: Callable[[Any], Any]) -> Any:
-    """For a call that has no rule. `watch` gives what to call in place of a function."""
+def run(session: Session, call: Call, watch: Watch) -> Any:
+    """Make a call that has no rule: through its source if that is followed, or else as unknown."""
     function: Any = call.function
     if isinstance(function, type):
-        is_known = is_followed(function.__init__) or is_followed(function.__new__)  # type: ignore[misc]
-        is_plain = function.__new__ in _ALLOCATORS or type(function.__new__) is FunctionType
+        new, init = function.__new__, function.__init__  # type: ignore[misc]
+        is_known = is_followed(init) or is_followed(new)
+        is_plain = new in _ALLOCATORS or type(new) is FunctionType
         if is_known and is_plain and _may_meet_tracked_data(session, call):
             return _blaming(session, call, functools.partial(_construct, function, watch))
-    else:
-        if type(function).__name__ == "_ArrayFunctionDispatcher":
-            function = function.__wrapped__
-        if twin := _twin(session, call, function):
-            followed = functools.partial(_blaming, session, call, twin)
-            return (
-                stepping.intercept(session, call, followed)
-                if stepping.is_intercepted(function)
-                else followed()
-            )
-    return unknown.call_unknown(session, call)
+        return unknown.call_unknown(session, call)
+    if type(function).__name__ == "_ArrayFunctionDispatcher":
+        function = function.__wrapped__
+    twin = _twin(session, call, function)
+    if not twin:
+        return unknown.call_unknown(session, call)
+    followed = functools.partial(_blaming, session, call, twin)
+    if stepping.is_intercepted(function):
+        return stepping.intercept(session, call, followed)
+    return followed()
 
 
-def special(session: Session, call: Call, method: Any, *args: Any) -> Any:
-    """For an operator or a property, which is `method(*args)`.
+def special(session: Session, call: Call, method: Any, *args: object) -> Any:
+    """Record an operator or a property, which is `method(*args)`, through its source.
 
-    NotImplemented if that is not followed.
+    Returns NotImplemented, and calls nothing, if the method is not followed.
     """
     twin = _twin(session, call, method)
     return _blaming(session, Call(method, args, {}, call.site), twin) if twin else NotImplemented
@@ -77,23 +76,24 @@ def _twin(session: Session, call: Call, function: Any) -> FunctionType | None:
 
 
 def _may_meet_tracked_data(session: Session, call: Call) -> bool:
-    """A callback may fetch it from anywhere, and an ODE solver holds one."""
-    has_callback = any(
-        isinstance(thing, _CALLBACKS) or stepping.is_solver(thing) for thing in call.things
-    )
+    """Whether the call is given tracked data, or a callback, which may fetch it from anywhere.
+
+    An ODE solver holds a callback.
+    """
+    has_callback = any(isinstance(x, _CALLBACKS) or stepping.is_solver(x) for x in call.things)
     return has_callback or session.touches(*call.things)
 
 
-def _construct(cls: Any, watch: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Any:
-    made = (
-        cls.__new__(cls) if cls.__new__ in _ALLOCATORS else watch(cls.__new__)(cls, *args, **kwargs)
-    )
+def _construct(cls: Any, watch: Watch, /, *args: object, **kwargs: object) -> object:
+    """Do what calling the class does, with its own methods recorded."""
+    new = cls.__new__
+    made = new(cls) if new in _ALLOCATORS else watch(new)(cls, *args, **kwargs)
     if isinstance(made, cls):
         watch(type(made).__init__)(made, *args, **kwargs)
     return made
 
 
-def _blaming(session: Session, call: Call, function: Callable[..., Any]) -> Any:
+def _blaming(session: Session, call: Call, function: UserFunction) -> object:
     """Run the function in place of the call.
 
     What it records belongs to the user's line, and so does any loss.

@@ -1,15 +1,22 @@
-"""Items and attributes: `a[k]`, `a[k] = v`, `z.real` and their kin."""
+"""Items and attributes: `a[k]`, `a[k] = v`, `z.real` and their kin.
+
+A *basic* index has only integers, slices, None and `...`. It makes a view, and so reading records
+nothing until the view is used. Any other index copies, and becomes a gather or a scatter.
+"""
 
 import contextlib
 import operator
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
 
 from mpiad.capture.dispatch import display, following, iteration, properties, unknown
+from mpiad.capture.dispatch.losing import follow
+from mpiad.capture.dispatch.packages import package_of
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory import lineage
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, Buffer
@@ -22,6 +29,7 @@ from mpiad.capture.session import ARRAY_TYPES, Call, Handler, Session, Unsupport
 from mpiad.errors import Site
 from mpiad.trace.addresses import address
 from mpiad.trace.tape import Op
+from mpiad.typing import Array
 
 _BASIC = (int, slice, type(None), type(...), np.integer)
 _PLAINLY_BASIC = frozenset({int, slice, type(None), type(...), np.int64})
@@ -30,36 +38,13 @@ _SPARSE_COPIES = {"T", "mT", "A", "H", "real", "imag"}
 _NUMBER_PARTS = {"real": Op(jnp.real), "imag": Op(jnp.imag), "T": Op(jnp.asarray)}
 
 
-def get_item(session: Session, call: Call) -> Any:
+def get_item(session: Session, call: Call) -> object:
     container, key = call.args
     if type(container) is dict:
         return keys.get(session, container, key, call.site, call.run)
     session.decisions.masks.fix(key)
     if type(container) in ARRAY_TYPES:
-        if session.shadow.has_digits and lineage.own(session.shadow, container):
-            return integers.computing(session, call.run, [container], call.site, repr(key))
-        result = container[key]
-        if not session.shadow.find(container) or container.dtype.hasobject:
-            return result
-        if container.dtype not in TRACKED_DTYPES:
-            is_view = isinstance(result, ndarray | np.void) and np.may_share_memory(
-                result, container
-            )
-            if not is_view and records.are_records(result) and result.size:
-                return records.get_item(session, call)
-            return (
-                result
-                if is_view or not np.size(result)
-                else unknown.follow(session, call, f"indexing an array of {container.dtype}")
-            )
-        if not is_basic(key):
-            return session.assign(
-                result,
-                session.reshaped(session.shadow.read(np.asarray(container), key), np.shape(result)),
-            )
-        if isinstance(result, ndarray):
-            return result
-        return session.assign(result, session.shadow.read(_view(container, key)))
+        return _get_elements(session, call)
     if _is_field(session, container, key):
         field = np.asarray(container)[key]
         is_number = field.ndim == 0 and field.dtype in TRACKED_DTYPES
@@ -68,9 +53,8 @@ def get_item(session: Session, call: Call) -> Any:
         result = call.run()
         if np.size(result) != 1:
             return result
-        return session.assign(
-            result, session.reshaped(session.operand(container), np.shape(result))
-        )
+        value = session.reshaped(session.operand(container), np.shape(result))
+        return session.assign(result, value)
     if isinstance(container, np.flatiter):
         return get_item(session, call._replace(args=_unflattened(container, key)))
     if (container is np.r_ or container is np.c_) and session.touches(key):
@@ -84,15 +68,39 @@ def get_item(session: Session, call: Call) -> Any:
     return _get_other(session, call)
 
 
-def select(session: Session, array: ndarray, buffer: Buffer, key: ndarray) -> Any:
+def _get_elements(session: Session, call: Call) -> object:
+    array, key = call.args
+    shadow = session.shadow
+    if shadow.has_digits and lineage.own(shadow, array):
+        return integers.computing(session, call.run, [array], call.site, repr(key))
+    result = array[key]
+    if not shadow.find(array) or array.dtype.hasobject:
+        return result
+    if array.dtype not in TRACKED_DTYPES:
+        is_view = isinstance(result, ndarray | np.void) and np.may_share_memory(result, array)
+        if is_view or not np.size(result):
+            return result
+        if records.are_records(result):
+            return records.get_item(session, call)
+        return follow(session, call, f"indexing an array of {array.dtype}")
+    if not is_basic(key):
+        value = shadow.read(np.asarray(array), key)
+        return session.assign(result, session.reshaped(value, np.shape(result)))
+    if isinstance(result, ndarray):
+        return result
+    return session.assign(result, shadow.read(_view(array, key)))
+
+
+def select(session: Session, array: ndarray, buffer: Buffer, key: ndarray) -> ndarray:
     """`array[key]` for tracked floats and a mask or an index array."""
     if session.decisions.masks.known:
         session.decisions.masks.fix(key)
-    session.shadow.gather(result := array[key], buffer, array, key)
+    result: ndarray = array[key]
+    session.shadow.gather(result, buffer, array, key)
     return result
 
 
-def _get_other(session: Session, call: Call) -> Any:
+def _get_other(session: Session, call: Call) -> object:
     container, key = call.args
     if _is_transparent(container, "__getitem__"):
         return call.run()
@@ -102,46 +110,49 @@ def _get_other(session: Session, call: Call) -> Any:
     return integers.from_bytes(session, container, unknown.get_item(session, call))
 
 
-def _is_a_memo(container: Any, method: str) -> bool:
-    """Whether this is a mapping that compares keys in code that is not instrumented, and is no
-    file.
+def _is_a_memo(container: object, method: str) -> bool:
+    """Whether this is a mapping that compares keys in code that is not instrumented.
+
+    A file that acts as a mapping is not.
     """
     if type(container) is ndarray or not isinstance(container, Mapping):
         return False
-    is_standard = isinstance(container, dict) or unknown.package_of(type(container)) in (
-        "collections",
-        "weakref",
-    )
+    package = package_of(type(container))
+    is_standard = isinstance(container, dict) or package in ("collections", "weakref")
     return is_standard and not sources.is_instrumented(getattr(type(container), method))
 
 
 def entries(session: Session, mapping: Any, site: Site) -> Any:
-    """For `dict(mapping)` and `**mapping`, which would read the items of a file or a table unseen."""
+    """A mapping with the same items, read through the recorder.
+
+    `dict(mapping)` and `**mapping` would read the items of a file or a table unseen.
+    """
     if not hasattr(mapping, "keys") or _is_transparent(mapping, "__getitem__"):
         return mapping
-    keys = mapping.keys()
-    return {
-        key: get_item(session, Call(operator.getitem, (mapping, key), {}, site)) for key in keys
-    }
+    names = mapping.keys()
+    return {x: get_item(session, Call(operator.getitem, (mapping, x), {}, site)) for x in names}
 
 
-def _joined(session: Session, call: Call) -> Any:
+def _joined(session: Session, call: Call) -> object:
+    """Record `np.r_[...]` or `np.c_[...]`."""
     container, key = call.args
     operands = [session.operand(part) for part in (key if type(key) is tuple else (key,))]
     result = call.run()
-    return session.define(
-        result, Op.of(_join, by_column=container is np.c_, dtype=result.dtype), operands
-    )
+    op = Op.of(_join, by_column=container is np.c_, dtype=result.dtype)
+    return session.define(result, op, operands)
 
 
-def _join(*parts: Any, by_column: bool, dtype: np.dtype) -> Any:
+def _join(*parts: Array, by_column: bool, dtype: np.dtype) -> jax.Array:
     return (jnp.c_ if by_column else jnp.r_)[tuple(part.astype(dtype) for part in parts)]
 
 
 def set_item(session: Session, call: Call) -> None:
     container, key, value = call.args
     if type(container) is dict or _is_a_memo(container, "__setitem__"):
-        call.run() if type(container) is dict else _set_item(session, call)
+        if type(container) is dict:
+            call.run()
+        else:
+            _set_item(session, call)
         if keys.is_watched(session, key):
             keys.stored(session, container, key)
     elif isinstance(container, ndarray) and not container.dtype.hasobject:
@@ -153,14 +164,16 @@ def set_item(session: Session, call: Call) -> None:
 
 
 def store_in_view(session: Session, array: ndarray, key: Any, value: ndarray, site: Site) -> bool:
-    """Do `array[key] = value` if floats go into a view of floats, which involves no mask, no text
-    and no rounding.
+    """Do `array[key] = value` if floats go into a view of floats, and say whether they do.
+
+    That involves no mask, no text and no rounding.
     """
     if array.dtype not in TRACKED_DTYPES or value.dtype not in TRACKED_DTYPES or not is_basic(key):
         return False
-    shadow, session.tape.site = session.shadow, site
+    shadow = session.shadow
+    session.tape.site = site
     target = _view(array, key) if shadow.find(array) or shadow.find(value) else None
-    # As after `a[k] += v`.
+    # The value is the target itself after `a[k] += v`.
     if target is None or (target.shape == value.shape and _is_same_view(target, value)):
         array[key] = value
         return True
@@ -171,20 +184,23 @@ def store_in_view(session: Session, array: ndarray, key: Any, value: ndarray, si
 
 
 def _set_elements(session: Session, call: Call) -> None:
-    """NumPy parses text that is assigned to floats, and rounds floats that are assigned to
-    integers.
-    """
+    """Assign to an array, which may parse text into floats, or round floats to integers."""
     array, _, value = call.args
     found = None if lineage.is_inexact(value) else lineage.inherited(session, [value])
+
+    def assign() -> object:
+        _set_item(session, call)
+        return array
+
     if array.dtype.kind in "iu":
-        integers.rounded(session, lambda: _set_item(session, call) or array, value, call.site)
+        integers.rounded(session, assign, value, call.site)
     else:
         _set_item(session, call)
     if found:
         integers.stored(session, array, found)
 
 
-def _set_item(session: Session, call: Call) -> Any:
+def _set_item(session: Session, call: Call) -> None:
     container, key, value = call.args
     if not _is_a_selection(session, container, key, value):
         session.decisions.masks.fix(key)
@@ -207,7 +223,7 @@ def _set_item(session: Session, call: Call) -> Any:
         if np.size(value) in (1, np.size(where[0])):
             store(session, array, where, value, call)
         else:
-            unknown.follow(session, call, "this assignment to `flat`", written=[array])
+            follow(session, call, "this assignment to `flat`", written=[array])
     else:
         store(session, container, key, value, call)
 
@@ -219,47 +235,39 @@ def _assign_with(handler: Handler, session: Session, call: Call) -> None:
         unknown.set_item(session, call, call.args[0])
 
 
-def store(session: Session, array: Any, key: Any, value: Any, call: Call) -> Any:
+def store(session: Session, array: Any, key: Any, value: object, call: Call) -> object:
     """Run the call, which does `array[key] = value`."""
     try:
-        if (
-            type(array) is not ndarray and type(array) not in ARRAY_TYPES
-        ) or array.dtype not in TRACKED_DTYPES:
+        is_array = type(array) is ndarray or type(array) in ARRAY_TYPES
+        if not is_array or array.dtype not in TRACKED_DTYPES:
             raise Unsupported
         target = _view(array, key) if is_basic(key) else None
-        if target is not None and _is_same_view(target, value):  # The second half of `a[k] += v`.
+        if target is not None and _is_same_view(target, value):  # The store of `a[k] += v`.
             return call.run()
         # NumPy stores None as NaN, and a number as its text gives it.
         is_converted = value is None or type(value) is str
         stored = session.operand(np.asarray(value, array.dtype) if is_converted else value)
     except Unsupported:
         return unknown.set_item(session, call, array)
-    result, shadow = call.run(), session.shadow
-    if (
-        type(array) is np.matrix
-        and target is not None
-        and target.ndim == 1
-        and stored.type[0] == (target.size, 1)
-    ):
-        stored = session.reshaped(stored, target.shape)
+    result = call.run()
+    shadow = session.shadow
     if target is not None:
+        if type(array) is np.matrix and target.ndim == 1 and stored.type[0] == (target.size, 1):
+            stored = session.reshaped(stored, target.shape)
         shadow.write(target, session.converted(stored, (target.shape, target.dtype)))
         return result
     array = np.asarray(array)
     if _is_a_selection(session, array, key, value):
-        operands = (
-            session.operand(key),
-            session.converted(stored, ((), array.dtype)),
-            shadow.read(array),
-        )
-        session.define(array, Op(jnp.where), operands)
+        mask = session.operand(key)
+        number = session.converted(stored, ((), array.dtype))
+        session.define(array, Op(jnp.where), (mask, number, shadow.read(array)))
     else:
         shape = np.broadcast_to(False, array.shape)[key].shape
         shadow.write(array, session.converted(stored, (shape, array.dtype)), key)
     return result
 
 
-def get_attribute(session: Session, call: Call) -> Any:
+def get_attribute(session: Session, call: Call) -> object:
     thing, name = call.args
     if isinstance(thing, ndarray) and name in ("ctypes", "__array_interface__"):
         session.exposed[id(thing)] = thing
@@ -270,75 +278,61 @@ def get_attribute(session: Session, call: Call) -> Any:
             with contextlib.suppress(Unsupported):
                 return sparse_calls.transposed(session, call)
         return unknown.access(session, call)
-    if type(thing) is np.record or (
-        id(thing) in session.shadow.tainted and not isinstance(thing, ndarray)
-    ):
-        shown = f"{type(thing).__name__}.{name}"
-        return (
-            display.show(session, call, shown)
-            if display.is_shown(thing)
-            else unknown.access(session, call)
-        )
+    is_lost = id(thing) in session.shadow.tainted and not isinstance(thing, ndarray)
+    if type(thing) is np.record or is_lost:
+        if display.is_shown(thing):
+            return display.show(session, call, f"{type(thing).__name__}.{name}")
+        return unknown.access(session, call)
     if type(thing) not in SCALAR_TYPES:
         return properties.read(session, call)
     if name in _NUMBER_PARTS:
         result = call.run()
-        return (
-            result
-            if result is thing
-            else session.define(result, _NUMBER_PARTS[name], [session.operand(thing)])
-        )
-    return (
-        unknown.follow(session, call, f"the attribute `{name}`")
-        if name in ("flat", "data")
-        else call.run()
-    )
+        if result is thing:
+            return result
+        return session.define(result, _NUMBER_PARTS[name], [session.operand(thing)])
+    if name in ("flat", "data"):
+        return follow(session, call, f"the attribute `{name}`")
+    return call.run()
 
 
 def set_attribute(session: Session, call: Call) -> None:
     thing, name, value = call.args
     if isinstance(thing, np.recarray | np.record):
-        unknown.follow(session, call, "assigning to a field of a record array", written=[thing])
+        follow(session, call, "assigning to a field of a record array", written=[thing])
     elif is_sparse(thing) and name != "shape":  # Its other setters only store indices and flags.
         call.run()
     elif not isinstance(thing, ndarray) or name not in ("real", "imag", "flat"):
         properties.write(session, call)
     elif name == "flat":
-        set_item(
-            session, Call(lambda *_: call.run(), (thing.flat, slice(None), value), {}, call.site)
-        )
+        args = thing.flat, slice(None), value
+        set_item(session, Call(lambda *_: call.run(), args, {}, call.site))
     elif session.touches(thing, value):
         store(session, getattr(thing, name), ..., value, call)
     else:
         call.run()
 
 
-def is_basic(key: Any) -> bool:
+def is_basic(key: object) -> bool:
     """Whether the index makes a view."""
     parts = key if type(key) is tuple else (key,)
-    return _PLAINLY_BASIC.issuperset(map(type, parts)) or all(
-        isinstance(part, _BASIC) and type(part) is not bool for part in parts
-    )
+    if _PLAINLY_BASIC.issuperset(map(type, parts)):
+        return True
+    return all(isinstance(part, _BASIC) and type(part) is not bool for part in parts)
 
 
-def _is_field(session: Session, container: Any, key: Any) -> bool:
-    return (
-        type(key) is str
-        and records.are_records(container)
-        and id(container) not in session.shadow.tainted
-    )
+def _is_field(session: Session, container: object, key: object) -> bool:
+    """Whether the key names a field of records that can be followed."""
+    is_named = type(key) is str and records.are_records(container)
+    return is_named and id(container) not in session.shadow.tainted
 
 
-def _is_one_object(container: Any, key: Any) -> bool:
-    """Whether this is one element of an array of objects, which holds the very object that it is
-    given.
-    """
+def _is_one_object(container: object, key: object) -> bool:
+    """Whether this is one element of an array of objects, which holds the very object given."""
     if type(container) is not ndarray or container.dtype != object:
         return False
-    key = key if type(key) is tuple else (key,)
-    return len(key) == container.ndim and all(
-        isinstance(k, int | np.integer) and type(k) is not bool for k in key
-    )
+    parts = key if type(key) is tuple else (key,)
+    are_integers = all(isinstance(x, int | np.integer) and type(x) is not bool for x in parts)
+    return are_integers and len(parts) == container.ndim
 
 
 def _view(array: ndarray, key: Any) -> ndarray:
@@ -347,42 +341,34 @@ def _view(array: ndarray, key: Any) -> ndarray:
     return np.asarray(array)[key if ... in key else (*key, ...)]
 
 
-def _is_same_view(a: ndarray, b: Any) -> bool:
+def _is_same_view(a: ndarray, b: object) -> bool:
     if type(b) is not ndarray or (a.shape, a.strides, a.dtype) != (b.shape, b.strides, b.dtype):
         return False
     return address(a) == address(b)
 
 
-def _is_a_selection(session: Session, array: Any, key: Any, value: Any) -> bool:
+def _is_a_selection(session: Session, array: object, key: object, value: object) -> bool:
     """Whether this is `tracked[mask] = number`.
 
     As `np.where`, it has the same shapes however many entries it sets.
     """
-    is_mask = (
-        type(key) is ndarray
-        and key.dtype == bool
-        and type(array) is ndarray
-        and key.shape == array.shape
-    )
-    return (
-        is_mask
-        and isinstance(value, int | float | complex | np.number)
-        and bool(session.shadow.find(array))
-    )
+    if type(key) is not ndarray or type(array) is not ndarray:
+        return False
+    is_mask = key.dtype == bool and key.shape == array.shape
+    is_number = isinstance(value, int | float | complex | np.number)
+    return is_mask and is_number and bool(session.shadow.find(array))
 
 
-def _unflattened(flat: np.flatiter, key: Any) -> tuple[ndarray, tuple[Any, ...]]:
+def _unflattened(flat: np.flatiter, key: Any) -> tuple[ndarray, tuple[ndarray, ...]]:
+    """The array behind `flat[key]`, and the index of the same elements in it."""
     array = np.atleast_1d(flat.base)
     return array, np.unravel_index(np.arange(array.size).flat[key], array.shape)
 
 
-def _is_transparent(container: Any, method: str) -> bool:
-    """Whether the container holds on to the very objects that it is given, or runs instrumented
-    code.
-    """
-    if (
-        isinstance(container, (*CONTAINERS, str, range, type))
-        or type(container).__module__ == "collections"
-    ):
+def _is_transparent(container: object, method: str) -> bool:
+    """Whether the container keeps the very objects that it is given, or is instrumented."""
+    if isinstance(container, (*CONTAINERS, str, range, type)):
+        return True
+    if type(container).__module__ == "collections":
         return True
     return sources.is_instrumented(getattr(type(container), method, None))

@@ -1,5 +1,4 @@
-"""The user's code that Python starts by itself: signal handlers, and the collector's callbacks and
-finalizers.
+"""The user's code that Python starts by itself: signal handlers, finalizers and gc callbacks.
 
 It is instrumented like any other, and in the middle of a hook it would find the tape half written.
 So it waits for a `safe_point`, which is each iteration of a loop and each call of a library that
@@ -12,11 +11,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
 
 from mpiad.capture.instrument import sources
 from mpiad.capture.session import Call, Handler, Session
 from mpiad.runtime import garbage
+from mpiad.typing import UserFunction
 
 # These modules keep the books. They neither block nor call the program's code.
 _BOOKKEEPING = (
@@ -34,9 +33,9 @@ _is_recording = False
 
 
 class _Patient:
-    """Stands for a signal handler."""
+    """A signal handler that waits for a safe point if the recorder is busy."""
 
-    def __init__(self, handler: Any) -> None:
+    def __init__(self, handler: UserFunction) -> None:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
@@ -56,6 +55,7 @@ def _keeps_the_books(frame: FrameType | None) -> bool:
 
 
 def safe_point() -> None:
+    """Run the collections and the signal handlers that are due."""
     garbage.collect_young()
     _deliver()
 
@@ -68,7 +68,7 @@ def _deliver() -> None:
 
 @contextmanager
 def postponed() -> Iterator[None]:
-    """Around a recording, once the user's functions are instrumented."""
+    """Make interruptions wait for safe points, once the user's functions are instrumented."""
     global _is_recording
     has_signals = _is_main_thread() and not _is_recording
     with garbage.collections_on_request():
@@ -84,29 +84,29 @@ def postponed() -> Iterator[None]:
                 _deliver()
 
 
-def _set_handler(session: Session, call: Call) -> Any:
-    """For `signal.signal`."""
+def _set_handler(session: Session, call: Call) -> object:
+    """The handler of `signal.signal`."""
     previous = call.run()
     if _is_recording:
         _replace_handlers(_patient)
     return _original(previous)
 
 
-def _get_handler(session: Session, call: Call) -> Any:
+def _get_handler(session: Session, call: Call) -> object:
     return _original(call.run())
 
 
-def _patient(handler: Any) -> Any:
+def _patient(handler: UserFunction) -> UserFunction:
     function = getattr(handler, "func", handler)  # It may be a partial, a method or an object.
     functions = function, getattr(function, "__func__", None), type(function).__call__
     return _Patient(handler) if any(map(sources.is_instrumented, functions)) else handler
 
 
-def _original(handler: Any) -> Any:
+def _original(handler: UserFunction) -> UserFunction:
     return handler.handler if type(handler) is _Patient else handler
 
 
-def _replace_handlers(replacement: Callable[[Any], Any]) -> None:
+def _replace_handlers(replacement: Callable[[UserFunction], UserFunction]) -> None:
     for number, handler in zip(_SIGNALS, map(signal.getsignal, _SIGNALS)):
         if callable(handler) and (new := replacement(handler)) is not handler:
             signal.signal(number, new)
@@ -116,4 +116,4 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-HANDLERS: dict[Any, Handler] = {signal.signal: _set_handler, signal.getsignal: _get_handler}
+HANDLERS: dict[object, Handler] = {signal.signal: _set_handler, signal.getsignal: _get_handler}

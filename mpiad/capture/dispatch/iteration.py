@@ -1,17 +1,18 @@
-"""Iterating over arrays, which makes numbers that no other hook sees, and marking the iterations of
-loops.
-"""
+"""Iterating over arrays, which makes numbers that no other hook sees, and marking iterations."""
 
 import io
 import itertools
 import sys
 from collections.abc import Callable, Iterator, MappingView
 from gc import get_count
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from mpiad.capture.dispatch import following, interruptions, unknown
+from mpiad.capture.dispatch.losing import follow
+from mpiad.capture.dispatch.packages import package_of
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory import lineage
 from mpiad.capture.memory.buffers import TRACKED_DTYPES
@@ -22,6 +23,9 @@ from mpiad.errors import Site
 from mpiad.runtime.garbage import YOUNG_OBJECTS
 from mpiad.trace import sites
 from mpiad.trace.tape import Marker
+
+# How a target unpacks: None if it does not, or else its elements, with `...` for a starred one.
+Pattern: TypeAlias = "tuple[Pattern | EllipsisType, ...] | None"
 
 _END = NotImplemented
 _COMMON = frozenset({range, list, tuple, zip, enumerate})
@@ -34,16 +38,13 @@ def elements(session: Session, iterable: Any, site: Site) -> Any:
     if type(iterable) in _COMMON:
         return iterable
     method = getattr(type(iterable), "__iter__", None)
-    if isinstance(iterable, dict | set | frozenset | MappingView) and (
-        doubted := keys.merged(session, iterable, site)
-    ):
-        return doubted
+    if isinstance(iterable, dict | set | frozenset | MappingView):
+        doubted = keys.merged(session, iterable, site)
+        if doubted:
+            return doubted
     if isinstance(iterable, str):
-        return (
-            text.characters(session, iterable)
-            if id(iterable) in session.shadow.derived
-            else iterable
-        )
+        has_lineage = id(iterable) in session.shadow.derived
+        return text.characters(session, iterable) if has_lineage else iterable
     if isinstance(iterable, io.IOBase) and id(iterable) not in session.shadow.tainted:
         return text.lines(session, iterable)
     if isinstance(iterable, np.ndarray):
@@ -58,13 +59,8 @@ def elements(session: Session, iterable: Any, site: Site) -> Any:
         )
     elif isinstance(iterable, np.flatiter) and iterable.base.dtype in TRACKED_DTYPES:
         array = iterable.base
-        return _numbers(
-            session,
-            array,
-            iterable,
-            itertools.islice(np.ndindex(array.shape), iterable.index, None),
-            site,
-        )
+        indices = itertools.islice(np.ndindex(array.shape), iterable.index, None)
+        return _numbers(session, array, iterable, indices, site)
     elif sources.is_unseen_generator(iterable):
         call = Call(next, (iterable, _END), {}, site)
         return _until_the_end(lambda: unknown.resume(session, call))
@@ -79,31 +75,30 @@ def elements(session: Session, iterable: Any, site: Site) -> Any:
     return _lost(session, iterable, iter(iterable), site) if is_opaque else iterable
 
 
-def _makes_items(iterable: Any) -> bool:
-    """Whether code that is not instrumented may compute them, or copy them out of an array."""
-    methods = filter(
-        None,
-        (getattr(type(iterable), name, None) for name in ("__iter__", "__next__", "__getitem__")),
-    )
-    packages = {
-        unknown.package_of(method) for method in methods if not sources.is_instrumented(method)
-    }
+def _makes_items(iterable: object) -> bool:
+    """Whether code that is not instrumented may compute the items, or copy them."""
+    names = ("__iter__", "__next__", "__getitem__")
+    methods = filter(None, (getattr(type(iterable), name, None) for name in names))
+    packages = {package_of(method) for method in methods if not sources.is_instrumented(method)}
     return isinstance(iterable, memoryview) or not packages <= _HANDING_ON
 
 
 def element(session: Session, array: np.ndarray, index: Any, site: Site) -> Any:
     """`array[index]`, where that is one number."""
-    array, session.tape.site = np.asarray(array), site
+    array = np.asarray(array)
+    session.tape.site = site
     if session.numbers and (buffer := session.shadow.find(array)):
         number = session.numbers.read(array, buffer, index, sites.site_number(site))
         if number is not None:
             return number
-    key: Any = (*index, ...) if type(index) is tuple else (index, ...)
+    key = (*index, ...) if type(index) is tuple else (index, ...)
     return session.assign(array[index], session.shadow.read(array[key]))
 
 
-def unpack(session: Session, value: Any, pattern: Any, site: Site) -> Any:
-    """As `elements`, at every level of a target such as `(x, y), *rest`."""
+def unpack(
+    session: Session, value: object, pattern: "tuple[Pattern | EllipsisType, ...]", site: Site
+) -> Any:
+    """Apply `elements` at every level of a target such as `(x, y), *rest`."""
     items = elements(session, value, site)
     if not any(isinstance(inner, tuple) for inner in pattern):
         return items
@@ -117,20 +112,16 @@ def unpack(session: Session, value: Any, pattern: Any, site: Site) -> Any:
 
 
 def loop(
-    session: Session, iterable: Any, pattern: Any, site: Site, is_counted: bool = False
+    session: Session, iterable: object, pattern: Pattern, site: Site, is_counted: bool = False
 ) -> Iterator[Any]:
-    return _marked(
-        session,
-        iter(elements(session, iterable, site)),
-        pattern,
-        site,
-        Marker(object(), is_counted),
-    )
+    """The items of a `for` loop, with a marker on the tape between its iterations."""
+    iterator = iter(elements(session, iterable, site))
+    return _marked(session, iterator, pattern, site, Marker(object(), is_counted))
 
 
 def _marked(
-    session: Session, iterator: Iterator[Any], pattern: Any, site: Site, marker: Marker
-) -> Iterator[Any]:
+    session: Session, iterator: Iterator[object], pattern: Pattern, site: Site, marker: Marker
+) -> Iterator[object]:
     mark = session.tape.mark
     mark(marker)
     for item in iterator:
@@ -141,21 +132,30 @@ def _marked(
 
 
 def _numbers(
-    session: Session, array: np.ndarray, numbers: Iterator[Any], indices: Iterator[Any], site: Site
-) -> Iterator[Any]:
-    """Looks at the shadow for each element, since the loop may write to the array."""
+    session: Session,
+    array: np.ndarray,
+    numbers: Iterator[object],
+    indices: Iterator[object],
+    site: Site,
+) -> Iterator[object]:
+    """The array's elements. The shadow is asked for each, since the loop may write to it."""
     for index, number in zip(indices, numbers):
         yield element(session, array, index, site) if session.shadow.find(array) else number
 
 
-def _lost(session: Session, source: Any, iterator: Iterator[Any], site: Site) -> Iterator[Any]:
+def _lost(
+    session: Session, source: object, iterator: Iterator[object], site: Site
+) -> Iterator[object]:
+    """The items of an iterator that computes them from tracked data, unseen."""
     call = Call(lambda _: next(iterator, _END), (source,), {}, site)
     what = f"iterating over a {type(source).__name__}"
-    return _until_the_end(
-        lambda: integers.from_bytes(session, source, unknown.follow(session, call, what))
-    )
+
+    def advance() -> object:
+        return integers.from_bytes(session, source, follow(session, call, what))
+
+    return _until_the_end(advance)
 
 
-def _until_the_end(advance: Callable[[], Any]) -> Iterator[Any]:
+def _until_the_end(advance: Callable[[], object]) -> Iterator[object]:
     while (item := advance()) is not _END:
         yield item

@@ -1,25 +1,31 @@
-"""The short way from an operation on single real numbers, or on one element of an array, to the
-open stretch.
+"""The short way from work on single real numbers, or on one element, to the open stretch.
 
-Element loops spend all their time here. A method that returns None or False has done nothing, and
-the caller goes the general way.
+Element loops spend all their time here, so an operation makes no node. It appends four integers to
+the stretch's code: the operation, the slots of its two operands, and its site. Its result's *slot*
+is its position in that code, and the shadow's table of numbers holds the slot until the stretch is
+settled.
+
+A method that returns None or False has done nothing, and the caller goes the general way.
 """
 
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy import float32, ndarray
 
 from mpiad.capture.decisions.log import Decisions, Source
 from mpiad.capture.memory.buffers import Buffer
-from mpiad.capture.memory.shadow import Shadow
+from mpiad.capture.memory.shadow import Scalar, Shadow
 from mpiad.execute import OPERATIONS, Decision
 from mpiad.trace.addresses import address
 from mpiad.trace.stretches import DOUBLE, SINGLE, Stretch, Test
 from mpiad.trace.tape import CUT
+from mpiad.typing import UserFunction
+
+Real: TypeAlias = float | np.floating | np.integer
 
 FLOATS = frozenset({float, np.float64, float32})
 _INTEGERS = frozenset({int, np.int64, np.int32})
@@ -34,8 +40,9 @@ _OPERATORS = {
     "mul": "multiply",
     "truediv": "divide",
     "mod": "remainder",
+    "pow": "power",
+    "neg": "negative",
 }
-_OPERATORS |= {"pow": "power", "neg": "negative"}
 # By the name of an operator's hook.
 OPERATORS = {
     prefix + hook: OPERATIONS.index(name)
@@ -43,12 +50,11 @@ OPERATORS = {
     for prefix in ("", "i")
 }
 
-_IN_MATH = {"power": "pow", "absolute": "fabs"} | {
-    name: f"a{name[3:]}" for name in OPERATIONS if name[:3] == "arc"
-}
+_IN_MATH = {"power": "pow", "absolute": "fabs"}  # The names that differ from NumPy's.
+_IN_MATH |= {name: f"a{name[3:]}" for name in OPERATIONS if name[:3] == "arc"}
 # For each function, its operation and the number of its arguments. The remainder of `math` is
 # another one.
-FUNCTIONS: dict[Any, tuple[int, int]] = {
+FUNCTIONS: dict[object, tuple[int, int]] = {
     function: (number, getattr(np, name).nin)
     for number, name in enumerate(OPERATIONS[2:], 2)
     for function in (getattr(np, name), getattr(math, _IN_MATH.get(name, name), None))
@@ -60,12 +66,12 @@ FUNCTIONS |= {
     pow: FUNCTIONS[np.power],
 }
 FUNCTIONS |= {operator.add: FUNCTIONS[np.add], operator.mul: FUNCTIONS[np.multiply]}
-# Their result is an argument, or has no derivative.
-DECISIONS: frozenset[Any] = frozenset(
+# The result of each of these is one of its arguments, or has no derivative.
+DECISIONS: frozenset[object] = frozenset(
     {max, min, int, bool, round, math.floor, math.ceil, math.isnan, math.isinf, math.isfinite}
     | {np.floor, np.ceil, np.rint, np.sign, np.isnan, np.isinf, np.isfinite}
 )
-_COMPARISONS: dict[Any, str] = {
+_COMPARISONS: dict[object, str] = {
     getattr(operator, name): name for name in ("lt", "le", "gt", "ge", "eq", "ne")
 }
 _COMPARISONS[bool] = "ne"
@@ -78,27 +84,32 @@ _ORDERINGS = {
     "ne": "not_equal",
 }
 # NumPy's name for each decision that one node can make again.
-_TESTS: dict[Any, str] = {getattr(operator, hook): name for hook, name in _ORDERINGS.items()}
+_TESTS: dict[object, str] = {getattr(operator, hook): name for hook, name in _ORDERINGS.items()}
 _TESTS |= {
     getattr(module, name): name for module in (np, math) for name in ("isnan", "isinf", "isfinite")
 }
-_ROUNDINGS: dict[Any, str] = {
+_ROUNDINGS: dict[object, str] = {
     getattr(module, name): name for module in (np, math) for name in ("floor", "ceil")
 }
 _ROUNDINGS[int] = "trunc"
-_EXTREMES: dict[Any, int] = {max: OPERATIONS.index("maximum"), min: OPERATIONS.index("minimum")}
-CONVERSIONS: frozenset[Any] = FLOATS
+_EXTREMES: dict[object, int] = {max: OPERATIONS.index("maximum"), min: OPERATIONS.index("minimum")}
+CONVERSIONS: frozenset[object] = FLOATS
 # What an operation may raise for some values and not for others. A program that catches one has
 # taken a branch.
 FAILURES = (ArithmeticError, ValueError, RuntimeError, Warning)
 
 
 class Numbers:
-    def __init__(self, shadow: Shadow, decisions: Decisions, keeps_guards: bool) -> None:
-        self._shadow, self._tape, self._table = shadow, shadow.tape, shadow.scalars
-        self._decisions, self._keeps_guards = decisions, keeps_guards
+    """Records work on single numbers into the tape's open stretch, which it opens if need be."""
 
-    def computed(self, operation: int, result: Any, a: Any, b: Any, site: int) -> bool:
+    def __init__(self, shadow: Shadow, decisions: Decisions, keeps_guards: bool) -> None:
+        self._shadow = shadow
+        self._tape = shadow.tape
+        self._table = shadow.scalars
+        self._decisions = decisions
+        self._keeps_guards = keeps_guards
+
+    def computed(self, operation: int, result: object, a: Real, b: Real, site: int) -> bool:
         """Note that `result` is the operation on two numbers, or on one that is given twice."""
         table = self._table
         first, second = table.get(id(a)), table.get(id(b))
@@ -117,45 +128,42 @@ class Numbers:
         code = stretch.code
         slot = len(code) >> 2
         code += (operation, x, y, site)
-        table[id(result)] = (
-            result,
-            stretch.add(SINGLE, slot, slot, site) if kind is float32 else slot,
-            stretch,
-        )
+        if kind is float32:
+            slot = stretch.add(SINGLE, slot, slot, site)
+        table[id(result)] = result, slot, stretch
         if len(table) > self._shadow.most_scalars:
             self._shadow.forget_unused_scalars()
         return True
 
-    def decided(self, function: Callable[..., Any], operands: tuple[Any, ...], site: int) -> Any:
+    def decided(self, function: UserFunction, operands: tuple[Real, ...], site: int) -> Any:
         """Call a function of numbers on whose result the program's path may depend."""
-        result, stretch, table = function(*operands), self._tape.stretch, self._table
+        result = function(*operands)
+        stretch, table = self._tape.stretch, self._table
         if table.keys().isdisjoint(map(id, operands)):
             return result
         if name := _COMPARISONS.get(function):
             a, b = operands if operands[1:] else (*operands, 0)
             if a is not b:
                 self._decisions.numbers(name, a, b, result, site, self._source)
-        elif (
-            function in (max, min) and len(tied := {id(x): x for x in operands if x == result}) > 1
-        ):
-            result = self._either(function, list(tied.values()), result, site)
-            stretch, operands = self._tape.stretch, (result, *(x for x in operands if x != result))
-            if not operands[1:]:
-                return result
+        elif function in (max, min):
+            tied = {id(x): x for x in operands if x == result}
+            if len(tied) > 1:
+                result = self._either(function, list(tied.values()), result, site)
+                stretch = self._tape.stretch
+                operands = (result, *(x for x in operands if x != result))
+                if not operands[1:]:
+                    return result
         if stretch and stretch.is_flat and not self._keeps_guards:
             return result
         if self._keeps_guards:
             stretch = stretch or self._open()
             slots = [self._narrowed(stretch, x, table.get(id(x)), False, site) for x in operands]
-            chosen = (
-                next(slot for slot, x in zip(slots, operands) if x is result)
-                if function in (max, min)
-                else None
-            )
+            chosen = None
+            if function in (max, min):
+                chosen = next(slot for slot, x in zip(slots, operands) if x is result)
             stretch.decisions.append(Decision(function, slots, result, chosen))
-            if not stretch.is_flat and (
-                tests := _as_tests(function, operands, slots, result, site)
-            ):
+            tests = None if stretch.is_flat else _as_tests(function, operands, slots, result, site)
+            if tests:
                 stretch.note(*tests)
                 return result
         if stretch:
@@ -164,33 +172,36 @@ class Numbers:
             self._tape.mark(CUT)
         return result
 
-    def _either(self, function: Callable[..., Any], tied: list[Any], result: Any, site: int) -> Any:
+    def _either(self, function: UserFunction, tied: list[Real], result: Real, site: int) -> Real:
         """The `max` or `min` of equal numbers. Which of them it is stays open, as for arrays."""
         if self._table.keys().isdisjoint(map(id, tied)):
             return result
         kind = type(result) if type(result) in FLOATS else float
         result, *others = tied
         for other in others:
-            self.computed(_EXTREMES[function], following := kind(result) * 1.0, result, other, site)
+            following = kind(result) * 1.0  # A new object.
+            self.computed(_EXTREMES[function], following, result, other, site)
             result = following
         return result
 
-    def _source(self, number: Any) -> Source:
+    def _source(self, number: Real) -> Source:
         if (entry := self._table.get(id(number))) is None:
             return None
         return entry[1] if entry[2] is None else (entry[2], entry[1])
 
-    def converted(self, result: Any, source: Any, site: int) -> None:
+    def converted(self, result: object, source: Real, site: int) -> None:
+        """Note that `result` is the number `source`, perhaps in another precision."""
         if (entry := self._table.get(id(source))) and result is not source:
             stretch = self._tape.stretch or self._open()
             slot = self._narrowed(stretch, source, entry, type(result) is float32, site)
             self._table[id(result)] = result, slot, stretch
 
-    def summed(self, result: Any, addends: Sequence[Any], site: int) -> None:
+    def summed(self, result: object, addends: Sequence[Real], site: int) -> None:
         self._expect(len(addends))
-        total = 0.0
+        total: Real = 0.0
         for addend in addends:
-            self.computed(_ADD, following := total + addend, total, addend, site)
+            following = total + addend
+            self.computed(_ADD, following, total, addend, site)
             total = following
         self.converted(result, total, site)
 
@@ -215,49 +226,45 @@ class Numbers:
             self.write(flat, position, number, site)
         return array
 
-    def call(self, function: Any, otherwise: Callable[[], Any], site: int) -> Callable[..., Any]:
+    def call(
+        self, function: UserFunction, otherwise: Callable[[], UserFunction], site: int
+    ) -> UserFunction:
         """What to call in place of a function of the tables above.
 
         `otherwise()` is what to call for arrays.
         """
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            if self._shadow.has_digits and not self._shadow.derived.keys().isdisjoint(
-                map(id, args)
-            ):
+        def watched(*args: Any, **kwargs: object) -> object:
+            shadow = self._shadow
+            if shadow.has_digits and not shadow.derived.keys().isdisjoint(map(id, args)):
                 return otherwise()(*args, **kwargs)
-            if (
-                args
-                and not kwargs
-                and REALS.issuperset(map(type, args))
-                and not _is_special(function, args)
-            ):
-                try:
-                    if function in DECISIONS:
-                        return self.decided(function, args, site)
-                    result = function(*args)
-                except FAILURES:
-                    pass  # The general way fails again, and notes it.
-                else:
-                    if function in CONVERSIONS:
-                        self.converted(result, args[0], site)
-                        return result
-                    operation, count = FUNCTIONS[function]
-                    if len(args) == count and self.computed(
-                        operation, result, args[0], args[-1], site
-                    ):
-                        return result
-            return otherwise()(*args, **kwargs)
+            are_numbers = args and not kwargs and REALS.issuperset(map(type, args))
+            if not are_numbers or _is_special(function, args):
+                return otherwise()(*args, **kwargs)
+            try:
+                if function in DECISIONS:
+                    return self.decided(function, args, site)
+                result = function(*args)
+            except FAILURES:
+                pass  # The general way fails again, and notes it.
+            else:
+                if function in CONVERSIONS:
+                    self.converted(result, args[0], site)
+                    return result
+                operation, count = FUNCTIONS[function]
+                if len(args) == count and self.computed(operation, result, args[0], args[-1], site):
+                    return result
+            return otherwise()(*args)
 
         return watched
 
     def read(self, array: ndarray, buffer: Buffer, key: Any, site: int) -> Any:
         """`array[key]`, if that is one element."""
-        if (position := _position(array, buffer, key)) is None or (
-            buffer.transits and _is_awaited(buffer, position)
-        ):
+        position = _position(array, buffer, key)
+        if position is None or (buffer.transits and _is_awaited(buffer, position)):
             return None
-        result, stretch = array[key], self._tape.stretch or self._open()
+        result = array[key]
+        stretch = self._tape.stretch or self._open()
         if (cells := stretch.cells.get(buffer)) is None:
             cells = stretch.cells[buffer] = {}
         if (slot := cells.get(position)) is None:
@@ -268,7 +275,7 @@ class Numbers:
                 self._shadow.forget_unused_scalars()
         return result
 
-    def write(self, array: ndarray, key: Any, number: Any, site: int) -> bool:
+    def write(self, array: ndarray, key: Any, number: Real, site: int) -> bool:
         """Do `array[key] = number`, if that is one element."""
         entry, buffer = self._table.get(id(number)), self._shadow.find(array)
         if buffer is None and entry is None:
@@ -291,6 +298,7 @@ class Numbers:
         return True
 
     def _expect(self, count: int) -> None:
+        """Keep the stretch flat, for the scalar tape, if many numbers are about to join it."""
         if count > _FEW:
             (self._tape.stretch or self._open()).is_flat = True
 
@@ -298,27 +306,28 @@ class Numbers:
         stretch = self._tape.stretch = Stretch(self._tape)
         return stretch
 
-    def _slot(self, stretch: Stretch, number: Any, entry: Any, site: int) -> int:
+    def _slot(self, stretch: Stretch, number: Real, entry: Scalar | None, site: int) -> int:
+        """A new slot for a number that the stretch does not have yet."""
         if entry is None:
             return stretch.constant(number, site)
         _, value, earlier = entry
         return stretch.load(earlier.value(value, DOUBLE) if earlier else value, 0, site)
 
     def _narrowed(
-        self, stretch: Stretch, number: Any, entry: Any, is_single: bool, site: int
+        self, stretch: Stretch, number: Real, entry: Scalar | None, is_single: bool, site: int
     ) -> int:
-        slot: int = (
-            entry[1] if entry and entry[2] is stretch else self._slot(stretch, number, entry, site)
-        )
-        return (
-            stretch.add(SINGLE, slot, slot, site)
-            if is_single and type(number) is not float32
-            else slot
-        )
+        """The number's slot, rounded to single precision if that is asked for."""
+        if entry and entry[2] is stretch:
+            slot: int = entry[1]
+        else:
+            slot = self._slot(stretch, number, entry, site)
+        if is_single and type(number) is not float32:
+            return stretch.add(SINGLE, slot, slot, site)
+        return slot
 
 
 def _as_tests(
-    function: Any, operands: Sequence[Any], slots: list[int], result: Any, site: int
+    function: object, operands: Sequence[Real], slots: list[int], result: Real, site: int
 ) -> list[Test] | None:
     """What nodes have to find for the decision to come out the same. None if they cannot tell."""
     if float32 in map(type, operands) or any(x != x for x in operands):
@@ -330,17 +339,14 @@ def _as_tests(
     if function is not min and function is not max:
         return None
     # Python keeps what it has, unless a later number is strictly better.
-    name, chosen = (
-        "less" if function is min else "greater",
-        [x is result for x in operands].index(True),
-    )
+    name = "less" if function is min else "greater"
+    chosen = [x is result for x in operands].index(True)
     earlier = [Test(name, (slots[chosen], slot), True, site) for slot in slots[:chosen]]
-    return earlier + [
-        Test(name, (slot, slots[chosen]), False, site) for slot in slots[chosen + 1 :]
-    ]
+    later = [Test(name, (slot, slots[chosen]), False, site) for slot in slots[chosen + 1 :]]
+    return earlier + later
 
 
-def _is_special(function: Any, args: tuple[Any, ...]) -> bool:
+def _is_special(function: object, args: tuple[object, ...]) -> bool:
     """Whether a call that is mostly a plain decision has to go the general way."""
     return (function is round and len(args) > 1) or (function is np.sign and args[0] == 0)
 
@@ -350,7 +356,7 @@ def _is_awaited(buffer: Buffer, position: int) -> bool:
 
 
 def _position(array: ndarray, buffer: Buffer, key: Any) -> int | None:
-    """That of one element in its buffer, if the key picks one."""
+    """The position in its buffer of the element that the key picks, if it picks one."""
     strides = array.strides
     if array.dtype is not buffer.cell_dtype:
         return None

@@ -1,4 +1,9 @@
-"""Python's operators."""
+"""Python's arithmetic and comparison operators, where no short way of the hooks applies.
+
+An operator on numbers and arrays is its ufunc, and one on sparse matrices has a rule of its own.
+The user's classes record themselves, since their methods are instrumented. For a library's class
+the method is followed through its source if it can be, and otherwise the result is lost.
+"""
 
 import operator
 from typing import Any
@@ -6,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from mpiad.capture.dispatch import following, iteration, unknown
+from mpiad.capture.dispatch import following, iteration
+from mpiad.capture.dispatch.losing import follow
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory import variables
 from mpiad.capture.memory.buffers import SCALAR_TYPES
@@ -18,6 +24,7 @@ from mpiad.capture.scipy.sparse_entries import is_sparse
 from mpiad.capture.session import ARRAY_TYPES, Call, Session, Unsupported, fresh
 from mpiad.errors import Site
 from mpiad.trace.tape import Op
+from mpiad.typing import Array
 
 _ARITHMETIC = {
     "add": np.add,
@@ -49,34 +56,30 @@ SMALLEST_REUSED = 256 << 10  # Bytes, as in NumPy.
 _SEQUENCES = (list, tuple, str, set, frozenset, dict)
 
 
-def binary(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
+def binary(session: Session, name: str, a: object, b: object, site: Site) -> Any:
     real = getattr(operator, name)
     if type(a) not in NUMERIC or type(b) not in NUMERIC:
-        if is_users(a, name) or (
-            not isinstance(a, ndarray | np.generic) and is_users(b, _reflected(name))
-        ):
+        reflected = _reflected(name)
+        if is_users(a, name):
+            return real(a, b)
+        if not isinstance(a, ndarray | np.generic) and is_users(b, reflected):
             return real(a, b)
         # With an array, NumPy adds.
         if isinstance(a, list) and name == "iadd" and not isinstance(b, ndarray):
             return real(a, iteration.elements(session, b, site))
-        if isinstance(a, str) or (
-            name not in COMPARISONS
-            and _only_arranges(a, name)
-            and _only_arranges(b, _reflected(name))
-        ):
+        if isinstance(a, str):
             return real(a, b)
-        if is_users(b, _reflected(name)) and _defers_to(a, b):
+        if name not in COMPARISONS and _only_arranges(a, name) and _only_arranges(b, reflected):
+            return real(a, b)
+        if is_users(b, reflected) and _defers_to(a, b):
             # NumPy would make the same call, but with a new number that the shadow does not know.
-            result = getattr(b, f"__{_reflected(name)}__")(a)
+            result = getattr(b, f"__{reflected}__")(a)
             if result is not NotImplemented:
                 return result
     if not session.touches(a, b):
         return real(a, b)
     session.tape.site = site
-    call, in_place = (
-        Call(real, (a, b), {}, site),
-        name not in _ARITHMETIC and name not in COMPARISONS,
-    )
+    call = Call(real, (a, b), {}, site)
     try:
         if (type(a) not in NUMERIC and is_sparse(a)) or (type(b) not in NUMERIC and is_sparse(b)):
             keeps_zeros = name != "matmul" or (is_sparse(a) and is_sparse(b))
@@ -85,24 +88,22 @@ def binary(session: Session, name: str, a: Any, b: Any, site: Site) -> Any:
             return sparse_calls.operate(session, call, name)
         kinds = type(a), type(b)
         is_product = np.matrix in kinds and name.removeprefix("i") in ("mul", "pow")
-        if not is_product and (
-            not NUMERIC.isdisjoint(kinds) or any(kind in ARRAY_TYPES for kind in kinds)
-        ):
+        has_numbers = not NUMERIC.isdisjoint(kinds) or any(kind in ARRAY_TYPES for kind in kinds)
+        if has_numbers and not is_product:
             return ufuncs.apply(session, BINARY[name], (a, b), call)
     except Unsupported:
         pass
     if (result := _through_source(session, call, name)) is not NotImplemented:
         return result
-    result = unknown.follow(session, call, _describe(name, a, b), written=[a] if in_place else [])
+    in_place = name not in _ARITHMETIC and name not in COMPARISONS
+    result = follow(session, call, describe(name, a, b), written=[a] if in_place else [])
     if name in ("eq", "ne") and result is (name == "eq"):
         _found_equal(session, a, b)
     return result
 
 
-def _found_equal(session: Session, a: Any, b: Any) -> None:
-    """Two containers or objects are equal, and so are the numbers in them, which are alike in their
-    order.
-    """
+def _found_equal(session: Session, a: object, b: object) -> None:
+    """Note that two containers or objects are equal, and so are their numbers, in order."""
     numbers = [[x for x in reachable([thing]) if type(x) in SCALAR_TYPES] for thing in (a, b)]
     if len(numbers[0]) != len(numbers[1]):  # One has integers where the other has floats.
         numbers = [[*numbers[0], *numbers[1]], [fresh(x) for side in numbers for x in side]]
@@ -112,37 +113,33 @@ def _found_equal(session: Session, a: Any, b: Any) -> None:
             session.decisions.compared("eq", (x, y), (session.operand(x), session.operand(y)), True)
 
 
-def can_hold_result(temporary: ndarray, other: Any) -> bool:
-    """Whether arithmetic on an array that nothing else refers to may be done in place, and gains by
-    it.
+def can_hold_result(temporary: ndarray, other: object) -> bool:
+    """Whether arithmetic on an array that nothing else refers to may be done in place.
+
+    It must also be large enough to gain by that.
     """
-    if (
-        temporary.nbytes < SMALLEST_REUSED
-        or temporary.base is not None
-        or not temporary.flags.writeable
-    ):
+    if temporary.nbytes < SMALLEST_REUSED or temporary.base is not None:
         return False
-    is_alike = type(other) is ndarray and (other.shape, other.dtype) == (
-        temporary.shape,
-        temporary.dtype,
-    )
-    return temporary.dtype.char in "fd" and (
-        is_alike or type(other) in (int, float, temporary.dtype.type)
-    )
+    dtype = temporary.dtype
+    if not temporary.flags.writeable or dtype.char not in "fd":
+        return False
+    if type(other) is ndarray:
+        return other.shape == temporary.shape and other.dtype == dtype
+    return type(other) in (int, float, dtype.type)
 
 
-def _through_source(session: Session, call: Call, name: str) -> Any:
+def _through_source(session: Session, call: Call, name: str) -> object:
+    """Follow the method that Python would call. NotImplemented if that is not followed."""
     a, b = call.args
-    if type(a) in NUMERIC and (
-        not isinstance(a, ndarray | np.generic) or _defers_to(a, b) or type(b) is np.matrix
-    ):
+    is_numpys = isinstance(a, ndarray | np.generic)
+    if type(a) in NUMERIC and (not is_numpys or _defers_to(a, b) or type(b) is np.matrix):
         is_in_place_on_an_array = isinstance(a, ndarray) and name.startswith("i")
         method = None if is_in_place_on_an_array else _method(b, _reflected(name))
         return following.special(session, call, method, b, a)
     return following.special(session, call, _method(a, name), a, b)
 
 
-def _only_arranges(thing: Any, name: str) -> bool:
+def _only_arranges(thing: object, name: str) -> bool:
     """Whether the operator is that of an integer or of a built-in container.
 
     A subclass such as Counter computes.
@@ -150,39 +147,34 @@ def _only_arranges(thing: Any, name: str) -> bool:
     if not isinstance(thing, (int, *_SEQUENCES)):
         return False
     methods = (getattr(type(thing), f"__{each}__", None) for each in (name, name.removeprefix("i")))
-    return all(
-        method is None or getattr(method, "__objclass__", None) in (int, *_SEQUENCES)
-        for method in methods
-    )
+    owners = (getattr(method, "__objclass__", None) for method in methods if method is not None)
+    return all(owner in (int, *_SEQUENCES) for owner in owners)
 
 
-def leading(key: Any) -> Any:
+def leading(key: object) -> object:
     """What Python compares first."""
     return key[0] if isinstance(key, tuple | list) and key else key
 
 
-def ordered(session: Session, first: Any, second: Any, is_descending: bool, site: Site) -> None:
+def ordered(
+    session: Session, first: object, second: object, is_descending: bool, site: Site
+) -> None:
     """Note that Python has put one key before another.
 
     That matters if they are equal numbers, or start with such.
     """
     a, b = leading(first), leading(second)
-    if (
-        a is not b
-        and isinstance(a, float | np.floating)
-        and isinstance(b, float | np.floating)
-        and a == b
-    ):
+    are_floats = isinstance(a, float | np.floating) and isinstance(b, float | np.floating)
+    if are_floats and a is not b and a == b:
         binary(session, "ge" if is_descending else "le", a, b, site)
 
 
-def unary(session: Session, name: str, a: Any, site: Site) -> Any:
+def unary(session: Session, name: str, a: object, site: Site) -> object:
     real = getattr(operator, name)
-    if (
-        type(a) is ndarray
-        and (result := ufuncs.direct(session, UNARY[name], real, site, a)) is not None
-    ):
-        return result
+    if type(a) is ndarray:
+        result = ufuncs.direct(session, UNARY[name], real, site, a)
+        if result is not None:
+            return result
     if (type(a) not in NUMERIC and is_users(a, name)) or not session.touches(a):
         return real(a)
     session.tape.site = site
@@ -193,7 +185,7 @@ def unary(session: Session, name: str, a: Any, site: Site) -> Any:
         return ufuncs.apply(session, UNARY[name], (a,), call)
     except Unsupported:
         result = following.special(session, call, _method(a, name), a)
-    return unknown.follow(session, call, _describe(name, a)) if result is NotImplemented else result
+    return follow(session, call, describe(name, a)) if result is NotImplemented else result
 
 
 def truth(session: Session, value: Any, site: Site) -> None:
@@ -208,13 +200,14 @@ def truth(session: Session, value: Any, site: Site) -> None:
 
 
 def pin(session: Session, value: Any, site: Site) -> None:
+    """Note that the path depends on the value in a way that no guard describes."""
     if type(value) in NUMERIC or type(value) in (list, tuple):
         session.tape.site = site
         items = value if type(value) in (list, tuple) else [value]
         session.unguardable([*filter(None, map(session.shadow.cause, items))])
 
 
-def _is_nonzero(x: Any) -> Any:
+def _is_nonzero(x: Array) -> Array:
     return x != 0
 
 
@@ -222,18 +215,17 @@ def _reflected(name: str) -> str:
     return _MIRRORED.get(name) or "r" + name.removeprefix("i")
 
 
-def is_users(thing: Any, name: str) -> bool:
+def is_users(thing: object, name: str) -> bool:
     """Whether the operator runs instrumented code, which records what it does by itself."""
     return sources.is_instrumented(_method(thing, name))
 
 
-def _method(thing: Any, name: str) -> Any:
-    return getattr(type(thing), f"__{name}__", None) or getattr(
-        type(thing), f"__{name.removeprefix('i')}__", None
-    )
+def _method(thing: object, name: str) -> object:
+    method = getattr(type(thing), f"__{name}__", None)
+    return method or getattr(type(thing), f"__{name.removeprefix('i')}__", None)
 
 
-def _defers_to(a: Any, b: Any) -> bool:
+def _defers_to(a: object, b: object) -> bool:
     """Whether NumPy's `a` leaves the operation to `b`, rather than taking it for an array."""
     if getattr(type(b), "__array_ufunc__", True) is None or hasattr(b, "__array_priority__"):
         return not isinstance(b, ndarray) and getattr(type(b), "__array_ufunc__", None) is None
@@ -241,7 +233,7 @@ def _defers_to(a: Any, b: Any) -> bool:
     return isinstance(a, np.generic) and not is_array_like
 
 
-def _describe(name: str, *operands: Any) -> str:
-    return (
-        f"the operator `{name}` on {' and '.join(type(operand).__name__ for operand in operands)}"
-    )
+def describe(name: str, *operands: object) -> str:
+    """What to call an operation in a message."""
+    kinds = " and ".join(type(operand).__name__ for operand in operands)
+    return f"the operator `{name}` on {kinds}"

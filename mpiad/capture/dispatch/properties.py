@@ -5,11 +5,11 @@ import dataclasses
 import inspect
 import sys
 from types import MemberDescriptorType
-from typing import Any
 
 import numpy as np
 
 from mpiad.capture.dispatch import display, following, unknown
+from mpiad.capture.dispatch.packages import is_table, package_of
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory.buffers import SCALAR_TYPES
 from mpiad.capture.memory.reach import reachable
@@ -18,29 +18,24 @@ from mpiad.capture.session import Call, Session
 
 # The attributes of these have handlers of their own, keep the very objects that they are given, or
 # hold no data.
-_HARMLESS = {
-    "numpy",
-    "mpi4py",
-    "mpiad",
-    "jax",
-    "jaxlib",
-    *display.HANDLERS,
-    *sys.stdlib_module_names,
-}
+_HARMLESS = {"numpy", "mpi4py", "mpiad", "jax", "jaxlib"}
+_HARMLESS |= {*display.HANDLERS, *sys.stdlib_module_names}
 _HARMLESS -= {"ctypes", "_ctypes", "multiprocessing", "pathlib"}
 _PLAIN_FIELDS = (MemberDescriptorType, type(vars(collections.namedtuple("Box", "item"))["item"]))
 _MISSING = object()
 
+_MOST_CLASSES = 4096
+# A cache of `_names_in`. It is a plain dict because every read of an attribute looks into it.
 _names: dict[type, set[str]] = {}
 
 
-def has_any(thing: Any) -> bool:
-    """Asked for every attribute in the program, so it spares a call."""
+def has_any(thing: object) -> bool:
+    """Whether the thing has an attribute that a library computes."""
     names = _names.get(type(thing))
     return bool(_names_in(type(thing)) if names is None else names)
 
 
-def read(session: Session, call: Call) -> Any:
+def read(session: Session, call: Call) -> object:
     thing, name = call.args
     if name in jitclasses.names_in(thing):
         return jitclasses.field(thing, name)
@@ -53,20 +48,17 @@ def read(session: Session, call: Call) -> Any:
 
 def write(session: Session, call: Call) -> None:
     thing, name, value = call.args
-    if name in jitclasses.names_in(thing) and isinstance(
-        value, float | int | np.number | np.ndarray
-    ):
+    is_numeric = isinstance(value, float | int | np.number | np.ndarray)
+    if name in jitclasses.names_in(thing) and is_numeric:
         call.run()
-        if not isinstance(number := getattr(thing, name), np.ndarray):  # An array is shared.
-            keep(
-                session,
-                thing,
-                name,
-                session.copied(number, value) if type(number) in SCALAR_TYPES else number,
-            )
+        number = getattr(thing, name)
+        if type(number) in SCALAR_TYPES:
+            number = session.copied(number, value)
+        if not isinstance(number, np.ndarray):  # An array is shared.
+            keep(session, thing, name, number)
         return
     names = _names_in(type(thing))
-    if name in names or unknown.is_table(thing):
+    if name in names or is_table(thing):
         _through(session, call, "fset")
         return
     call.run()
@@ -76,18 +68,19 @@ def write(session: Session, call: Call) -> None:
             unknown.access(session, call._replace(function=lambda *_: None))
 
 
-class _Kept(dict[int, jitclasses.Numbers]):
-    pass
+class _JitclassFields(dict[int, jitclasses.Numbers]):
+    """Keeps the numbers that were stored in jitclasses alive until the recording ends."""
 
 
-def keep(session: Session, instance: Any, name: str, value: Any) -> None:
+def keep(session: Session, instance: object, name: str, value: object) -> None:
     """Note what a field of a jitclass has been given."""
     numbers = jitclasses.numbers_of(instance)
-    session.kept(_Kept)[id(numbers)] = numbers
+    session.kept(_JitclassFields)[id(numbers)] = numbers
     numbers[name] = value if type(value) in SCALAR_TYPES else None
 
 
-def _through(session: Session, call: Call, accessor: str) -> Any:
+def _through(session: Session, call: Call, accessor: str) -> object:
+    """Read or write a property, by its `fget` or its `fset`."""
     thing, name, *value = call.args
     method = getattr(getattr(type(thing), name, None), accessor, None)
     if sources.is_instrumented(method):
@@ -97,24 +90,25 @@ def _through(session: Session, call: Call, accessor: str) -> Any:
 
 
 def _names_in(kind: type) -> set[str]:
-    if (names := _names.get(kind)) is None:
+    """The attributes of a class that are computed by code that is not instrumented."""
+    names = _names.get(kind)
+    if names is None:
+        if len(_names) >= _MOST_CLASSES:  # The program may make classes as it runs.
+            _names.clear()
         owners = {name: base for base in reversed(kind.__mro__) for name in vars(base)}
-        names = _names[kind] = {
-            name for name, base in owners.items() if _is_computed(base, name, vars(base)[name])
-        }
+        names = {name for name, base in owners.items() if _is_computed(base, name)}
+        _names[kind] = names
     return names
 
 
-def _is_computed(owner: type, name: str, member: Any) -> bool:
-    package = unknown.package_of(owner)
+def _is_computed(owner: type, name: str) -> bool:
+    package = package_of(owner)
+    member = vars(owner)[name]
     if package in _HARMLESS:
         return package == "numpy" and type(member) is property
     if name in ("__getattr__", "__setattr__"):
         return not sources.is_instrumented(member) and not dataclasses.is_dataclass(owner)
-    if (
-        name.startswith("__")
-        or isinstance(member, _PLAIN_FIELDS)
-        or not hasattr(type(member), "__set__")
-    ):
+    is_a_setter = hasattr(type(member), "__set__") and not isinstance(member, _PLAIN_FIELDS)
+    if name.startswith("__") or not is_a_setter:
         return False
     return not sources.is_instrumented(getattr(member, "fget", type(member).__set__))

@@ -21,7 +21,9 @@ from mpiad.trace.tape import Type, Value
 from mpiad.typing import Shape
 
 TRACKED_DTYPES = frozenset(map(np.dtype, "efdFD"))
-SCALAR_TYPES = frozenset({float, complex, *(dtype.type for dtype in TRACKED_DTYPES)})
+SCALAR_TYPES: frozenset[type] = frozenset(
+    {float, complex, *(dtype.type for dtype in TRACKED_DTYPES)}
+)
 C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes._Pointer)
 # For each tracked dtype, whether a stretch can read and write single elements of it.
 HAS_CELLS = {dtype: dtype.char in "fd" for dtype in TRACKED_DTYPES}

@@ -1,10 +1,8 @@
-"""A table of the program's objects by identity, which does not keep them for longer than the
-program does.
-"""
+"""A table of the program's objects by identity, which keeps none that the program has dropped."""
 
 import sys
 import weakref
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -12,7 +10,7 @@ _SPARE_BYTES = 1 << 20
 _BYTES_AN_ENTRY = 200
 
 
-class Identities(dict[int, tuple[Any, T]]):
+class Identities(dict[int, tuple[object, T]]):
     """From an object's `id` to a reference to it and what is noted about it.
 
     Strings, bytes and integers cannot be referred to weakly. They are held, so that no other takes
@@ -21,9 +19,10 @@ class Identities(dict[int, tuple[Any, T]]):
     """
 
     def __init__(self) -> None:
-        self._bytes, self._most_bytes = 0, _SPARE_BYTES
+        self._bytes = 0  # Roughly, of the objects that are held.
+        self._most_bytes = _SPARE_BYTES
 
-    def note(self, thing: Any, note: T) -> None:
+    def note(self, thing: object, note: T) -> None:
         key = id(thing)
         try:
             self[key] = weakref.ref(thing, lambda _: self.pop(key, None)), note
@@ -33,13 +32,14 @@ class Identities(dict[int, tuple[Any, T]]):
             if self._bytes > self._most_bytes:
                 self._drop_unused()
 
-    def about(self, thing: Any) -> T | None:
+    def about(self, thing: object) -> T | None:
         entry = self.get(id(thing))
         return entry[1] if entry else None
 
     def _drop_unused(self) -> None:
-        probe = (object(),)
-        unused, self._bytes = sys.getrefcount(probe[0]), 0
+        probe = (object(),)  # It shows the reference count of an object that only its entry holds.
+        unused = sys.getrefcount(probe[0])
+        self._bytes = 0
         for key, entry in list(self.items()):
             if type(entry[0]) is not weakref.ref and sys.getrefcount(entry[0]) <= unused:
                 self.pop(key, None)

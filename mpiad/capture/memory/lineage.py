@@ -14,14 +14,14 @@ import numbers
 import os
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
 
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, origin
-from mpiad.capture.memory.derived import Lineage
+from mpiad.capture.memory.derived import Lineage, Slot
 from mpiad.capture.memory.reach import reachable
 from mpiad.capture.memory.shadow import Shadow
 from mpiad.capture.session import Session, fresh, is_representable
@@ -29,6 +29,8 @@ from mpiad.errors import Site
 from mpiad.trace import tape_ops
 from mpiad.trace.stretches import DOUBLE
 from mpiad.trace.tape import Node, Op, Value
+
+T = TypeVar("T")
 
 # A whole number of this size holds more digits of a float than an index or a count plausibly does.
 MANY_DIGITS = 10**7
@@ -43,24 +45,23 @@ class OnTape(dict[Value, Lineage]):
 
 
 class _OwnInteger(int):
-    """Python has only one of each small integer, which could not be told from the program's other
-    zeros and ones.
+    """A small integer with an identity of its own.
+
+    Python has only one of each, which could not be told from the program's other zeros and ones.
     """
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
         return int, (int(self),)
 
 
-def of(session: Session, things: Iterable[Any], label: Hashable = None) -> Lineage | None:
-    """The lineage of something that is made from these things, or None if they hold nothing
-    tracked.
-    """
+def of(session: Session, things: Iterable[object], label: Hashable = None) -> Lineage | None:
+    """The lineage of what is made from these things, or None if they hold nothing tracked."""
     parts = reachable(things, through_functions=False, with_exact=True)
     return joined([of_one(session.shadow, part) for part in parts], label)
 
 
-def inherited(session: Session, things: Iterable[Any], label: Hashable = None) -> Lineage | None:
-    """As `of`, but only for the text and the integers among the things."""
+def inherited(session: Session, things: Iterable[object], label: Hashable = None) -> Lineage | None:
+    """The lineage that the text and the integers among the things hand on. Floats add none."""
     if not session.shadow.derived:
         return None
     parts = reachable(things, through_functions=False, with_exact=True)
@@ -68,12 +69,15 @@ def inherited(session: Session, things: Iterable[Any], label: Hashable = None) -
 
 
 def joined(parts: Iterable[Lineage | Value | None], label: Hashable = None) -> Lineage | None:
-    found: list[Any] = [part for part in parts if part]
+    found: list[Lineage | Value | Slot] = [part for part in parts if part]
     return Lineage(found, label) if found else None
 
 
-def of_one(shadow: Shadow, thing: Any) -> Lineage | None:
-    """It leaves the tape as it is, so any thread may ask."""
+def of_one(shadow: Shadow, thing: object) -> Lineage | None:
+    """The lineage of a text that shows this one thing, without what the thing refers to.
+
+    This leaves the tape as it is, so any thread may ask.
+    """
     if entry := shadow.scalars.get(id(thing)):
         _, value, stretch = entry
         return Lineage([value if stretch is None else (stretch, value)])
@@ -82,20 +86,22 @@ def of_one(shadow: Shadow, thing: Any) -> Lineage | None:
     if isinstance(thing, ndarray) and (buffer := shadow.find(thing)):
         stretch = shadow.tape.stretch
         slots = stretch.written(buffer) if stretch else []
-        return Lineage([buffer.value, *((stretch, slot) for slot in slots)], shadow.place(thing))
+        written = [(stretch, slot) for slot in slots]
+        return Lineage([buffer.value, *written], shadow.place(thing))
     cause = shadow.peek(thing)
     return joined([own(shadow, thing), cause]) if cause else own(shadow, thing)
 
 
-def own(shadow: Shadow, thing: Any) -> Lineage | None:
-    """The lineage that this very object has been given, or for an array the owner of its memory."""
+def own(shadow: Shadow, thing: object) -> Lineage | None:
+    """The lineage that this very object, or the owner of an array's memory, has been given."""
     if not isinstance(thing, ndarray):
         return shadow.derived.about(thing)
     if thing.dtype in TRACKED_DTYPES:
         return None
     if shadow.is_bits(thing):
         return of_one(shadow, thing)
-    found = shadow.derived.about(owner := origin(thing)[0])
+    owner = origin(thing)[0]
+    found = shadow.derived.about(owner)
     return found if found is None or owner is thing else Lineage([found], shadow.place(thing))
 
 
@@ -110,7 +116,8 @@ def give(session: Session, thing: Any, lineage: Lineage) -> Any:
         thing = "".join((thing, ""))
     elif type(thing) is int and thing in _SHARED_INTEGERS:
         thing = _OwnInteger(thing)
-    shadow, holder = session.shadow, origin(thing)[0] if isinstance(thing, ndarray) else thing
+    shadow = session.shadow
+    holder = origin(thing)[0] if isinstance(thing, ndarray) else thing
     earlier = shadow.derived.about(holder)
     shadow.derived.note(holder, Lineage([earlier, lineage]) if earlier else lineage)
     return thing
@@ -118,18 +125,19 @@ def give(session: Session, thing: Any, lineage: Lineage) -> Any:
 
 def pass_on(
     session: Session,
-    result: Any,
+    result: T,
     lineage: Lineage,
-    given: Iterable[Any] = (),
+    given: Iterable[object] = (),
     *,
     to_small_integers: bool = False,
-) -> Any:
-    """Give the lineage to the text and the integers in a call's result, but for what it was
-    `given`.
+) -> T:
+    """Give the lineage to the text and the integers in a call's result.
 
-    Returns the result, which may have been replaced as by `give`.
+    What the call was `given` is left out. Returns the result, which may have been replaced as by
+    `give`.
     """
-    old, count = {id(thing) for thing in given}, 0
+    old = {id(thing) for thing in given}
+    count = 0
 
     def visit(thing: Any, is_exposed: bool) -> Any:
         nonlocal count
@@ -137,7 +145,7 @@ def pass_on(
             return thing
         if type(thing) in (list, tuple) and is_exposed:
             old.add(id(thing))
-            items = [visit(item, True) for item in thing]
+            items = [visit(item, is_exposed=True) for item in thing]
             if type(thing) is tuple:
                 return tuple(items)
             thing[:] = items
@@ -148,25 +156,29 @@ def pass_on(
             return give(session, thing, Lineage([lineage], count))
         elif is_exposed and not isinstance(thing, ndarray):
             for part in reachable([thing], through_functions=False, with_exact=True):
-                visit(part, False)
+                visit(part, is_exposed=False)
         return thing
 
-    return visit(result, True)
+    return visit(result, is_exposed=True)
 
 
-def _carries_digits(thing: Any, is_exposed: bool, if_small: bool) -> bool:
-    """Deep inside a result, a string or an integer may be one of the library's own constants."""
+def _carries_digits(thing: object, is_exposed: bool, if_small: bool) -> bool:
+    """Whether a part of a result should get a lineage.
+
+    It `is_exposed` if only lists and tuples hold it. Deeper inside, a string or an integer may be
+    one of the library's own constants.
+    """
     if isinstance(thing, str):
         return is_exposed or (len(thing) > 1 and bool(A_NUMBER.search(thing)))
     if isinstance(thing, ndarray) and thing.dtype.kind in "SU":
         return True
-    return isinstance(thing, bytes) or (
-        is_exposed and is_integer(thing) and (if_small or is_large(thing))
-    )
+    if isinstance(thing, bytes):
+        return True
+    return is_exposed and is_integer(thing) and (if_small or is_large(thing))
 
 
-def is_integer(thing: Any) -> bool:
-    """Or an array of them."""
+def is_integer(thing: object) -> bool:
+    """Whether the thing is an integer or an array of them. A boolean is not."""
     if isinstance(thing, ndarray):
         return thing.dtype.kind in "iumM"
     return isinstance(thing, int | np.integer) and type(thing) is not bool
@@ -177,7 +189,7 @@ def is_large(number: Any, least: float = MANY_DIGITS) -> bool:
     if isinstance(number, int):
         return abs(number) >= least
     is_real = type(number) is ndarray and number.dtype.kind in "fiu" and number.size
-    # With no temporaries.
+    # The common answer needs no temporary array.
     if is_real and -least < number.min().item() and number.max().item() < least:
         return False
     sizes = np.abs(np.asarray(number, None if np.iscomplexobj(number) else float))
@@ -185,7 +197,7 @@ def is_large(number: Any, least: float = MANY_DIGITS) -> bool:
 
 
 def node(session: Session, lineage: Lineage) -> Node:
-    """One that is active if the lineage has an active part, even a part that is added later."""
+    """The lineage's node, which is active if any part is, even a part that is added later."""
     if lineage.node is None:
         lineage.node = session.tape.add(Op(tape_ops.dependence), [], ((), np.dtype(bool)))
         session.kept(OnTape)[lineage.node.outputs[0]] = lineage
@@ -196,17 +208,15 @@ def value(session: Session, lineage: Lineage) -> Value:
     return node(session, lineage).outputs[0]
 
 
-def decides(session: Session, things: Iterable[Any], site: Site) -> None:
-    """Note that the program's path depends on the text among these things, for which there is no
-    guard.
-    """
+def decides(session: Session, things: Iterable[object], site: Site) -> None:
+    """Note that the path depends on the text among these things, for which there is no guard."""
     if session.keeps_guards and (found := inherited(session, things)):
         session.tape.site = site
         session.unguardable([value(session, found)])
 
 
 def connect(session: Session) -> Iterator[Lineage]:
-    """Once the function has run, give the nodes their inputs.
+    """Give the lineages' nodes their inputs, once the function has run.
 
     Yields the lineages that have no parts yet.
     """
@@ -214,13 +224,16 @@ def connect(session: Session) -> Iterator[Lineage]:
     session.tape.settle()
     unconnected = [lineage for lineage in on_tape.values() if not node(session, lineage).inputs]
     for root in unconnected:
-        inputs, pending, seen = list[Value](), list(root.parts), set[Lineage]()
+        inputs: list[Value] = []
+        pending = list(root.parts)
+        seen: set[Lineage] = set()
         while pending:
             part = pending.pop()
             if not isinstance(part, Lineage):
                 inputs.append(part if isinstance(part, Value) else part[0].value(part[1], DOUBLE))
             elif part.node or not part.parts:
-                unconnected += [] if part.node else [part]
+                if not part.node:
+                    unconnected.append(part)
                 inputs.append(value(session, part))
             elif part not in seen:
                 seen.add(part)
@@ -230,11 +243,10 @@ def connect(session: Session) -> Iterator[Lineage]:
             yield root
 
 
-def doubt(session: Session, thing: Any, lineage: Lineage, reason: str) -> Any:
-    """Note that a number or an array has lost a part of its derivative, if the lineage turns out to
-    be active.
+def doubt(session: Session, thing: T, lineage: Lineage, reason: str) -> T:
+    """Note that a number or an array has lost some of its derivative, if the lineage is active.
 
-    If it does not, the thing keeps the derivative that it has.
+    If the lineage turns out to be passive, the thing keeps the derivative that it has.
     """
     causes = [value(session, lineage)]
     if not session.shadow.knows(thing) or not is_representable(thing):
@@ -243,18 +255,19 @@ def doubt(session: Session, thing: Any, lineage: Lineage, reason: str) -> Any:
     return session.define(thing, Op(jnp.add), [session.operand(thing), zero])
 
 
-def doubt_copy(session: Session, number: Any, lineage: Lineage, reason: str) -> Any:
-    """As `doubt`, for a number that other parts of the program may hold too."""
+def doubt_copy(session: Session, number: T, lineage: Lineage, reason: str) -> T:
+    """Apply `doubt` to a copy of a number that other parts of the program may hold too."""
     return doubt(session, session.copied(fresh(number), number), lineage, reason)
 
 
-def is_inexact(thing: Any) -> bool:
-    return type(thing) in SCALAR_TYPES or (
-        isinstance(thing, ndarray) and thing.dtype in TRACKED_DTYPES
-    )
+def is_inexact(thing: object) -> bool:
+    """Whether the thing is a number or an array of a type that can be tracked."""
+    if type(thing) in SCALAR_TYPES:
+        return True
+    return isinstance(thing, ndarray) and thing.dtype in TRACKED_DTYPES
 
 
-def is_numeric(thing: Any) -> bool:
+def is_numeric(thing: object) -> bool:
     """Whether an object must be lost, rather than get a lineage.
 
     A Decimal is, since operators compute with it.
@@ -264,7 +277,7 @@ def is_numeric(thing: Any) -> bool:
     return isinstance(thing, numbers.Number) and not is_integer(thing)
 
 
-def is_textual(thing: Any) -> bool:
+def is_textual(thing: object) -> bool:
     return isinstance(thing, (*TEXT, os.PathLike))
 
 

@@ -31,7 +31,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy import ndarray
-from numpy.typing import ArrayLike
 
 from mpiad.capture.memory.buffers import (
     C_DATA,
@@ -260,7 +259,7 @@ class Shadow:
             *(buffer for lent in self._lent.values() for buffer in lent),
         ]
 
-    def lose(self, real: ArrayLike, causes: Sequence[Value], reason: str) -> Value:
+    def lose(self, real: object, causes: Sequence[Value], reason: str) -> Value:
         """A lost value for a real result whose derivative is unknown.
 
         It becomes a plain constant if none of the causes turns out to be active.

@@ -14,27 +14,27 @@ from mpiad.trace.tape import Value
 
 
 def losing(session: Session, call: Call, causes: list[Value], reason: str) -> Call:
-    """The call, with functions whose arguments are lost from the moment that the solver has met
-    tracked data.
-    """
-    start, is_new = session.tape.position(), newness(reachable(call.things))
+    """The call, with its functions wrapped so that their arguments are lost.
 
-    def lost(thing: Any) -> Any:
+    That begins at the moment when the solver has met tracked data.
+    """
+    start = session.tape.position()
+    is_new = newness(reachable(call.things))
+
+    def lost(thing: object) -> object:
         if type(thing) in SCALAR_TYPES and is_new(thing):
             thing = fresh(thing)
         for part in filter(is_new, reachable([thing], through_functions=False)):
             session.lose(part, causes, reason)
         return thing
 
-    def watched(function: Any) -> Any:
-        if (
-            not sources.is_instrumented(getattr(function, "__func__", function))
-            and type(function) is not partial
-        ):
+    def watched(function: Any) -> object:
+        is_users = sources.is_instrumented(getattr(function, "__func__", function))
+        if not is_users and type(function) is not partial:
             return function
 
         @wraps(function)
-        def callback(*args: Any, **kwargs: Any) -> Any:
+        def callback(*args: object, **kwargs: object) -> object:
             nonlocal causes, start
             if session.is_over:
                 return function(*args, **kwargs)
@@ -42,15 +42,13 @@ def losing(session: Session, call: Call, causes: list[Value], reason: str) -> Ca
                 causes = [session.shadow.depend([*causes, *touched])]
             if causes:
                 session.tape.site = call.site
-                args, kwargs = (
-                    tuple(map(lost, args)),
-                    {name: lost(thing) for name, thing in kwargs.items()},
-                )
+                args = tuple(map(lost, args))
+                kwargs = {name: lost(thing) for name, thing in kwargs.items()}
             start = session.tape.position()
             return function(*args, **kwargs)
 
         return callback
 
-    return call._replace(
-        args=tuple(map(watched, call.args)), kwargs={k: watched(v) for k, v in call.kwargs.items()}
-    )
+    args = tuple(map(watched, call.args))
+    kwargs = {name: watched(thing) for name, thing in call.kwargs.items()}
+    return call._replace(args=args, kwargs=kwargs)

@@ -1,8 +1,7 @@
-"""Tracked data that has left for a file, a library or another rank as text, and the calls that may
-get it back.
+"""Tracked data that has left for a file, a library or another rank as text, and may come back.
 
-Each rank keeps a ledger of what it has written, by the name of the place. A read gets the lineage
-of what this rank wrote there before. If the file is new, the read also gets a question, an empty
+Each rank keeps a ledger of what it has written, by the name of the *place*. A read gets the lineage
+of what this rank wrote there before. If the file is new, the read also gets a *question*, an empty
 lineage that `link` answers once the function has run: did another rank write active data there
 earlier?
 """
@@ -17,7 +16,6 @@ import sys
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 from weakref import WeakValueDictionary
 
 from numpy import ndarray
@@ -31,8 +29,11 @@ from mpiad.runtime.group import Group
 from mpiad.trace.tape import Value
 
 # Places other than a file's path or a message's checksum.
-ANY_FILE, BUFFERS, _UNKNOWN_FILE = "any file", "raw messages", "a file that mpiad has no name for"
+ANY_FILE = "any file"
+BUFFERS = "raw messages"
+_UNKNOWN_FILE = "a file that mpiad has no name for"
 
+_Path = str | os.PathLike[str]
 _CLOCK_SLACK_SECONDS = 1
 # Where open files and the arrays in them have their path.
 _PATH_ATTRIBUTES = tuple(map(operator.attrgetter, ("filename", "file.filename", "name")))
@@ -40,6 +41,8 @@ _ADDED_SUFFIXES = ("", ".npy", ".npz", ".mat", ".mtx")
 
 
 class _Question(Lineage):
+    """Stands for what other ranks have written to a place before a time."""
+
     __slots__ = ("place", "time")
 
     def __init__(self, place: str, time: float) -> None:
@@ -61,11 +64,13 @@ class _Ledger(dict[str, list[tuple[float, Lineage]]]):
 
 
 def link(session: Session, group: Group) -> None:
-    """Collective. Complete the lineages on the tape with what the other ranks have written.
+    """Complete the lineages on the tape with what the other ranks have written.
 
-    What a rank wrote may have come from a third, so an answer can raise more questions.
+    All ranks of the group call this. What a rank wrote may have come from a third, so an answer can
+    raise more questions.
     """
-    ledger, answered = session.kept(_Ledger), set[Lineage]()
+    ledger = session.kept(_Ledger)
+    answered: set[Lineage] = set()
     while True:
         questions = [
             q for q in lineage.connect(session) if isinstance(q, _Question) and q not in answered
@@ -73,17 +78,12 @@ def link(session: Session, group: Group) -> None:
         asked = group.gather(_latest((question.place, question.time) for question in questions))
         if not any(asked):
             return
-        others = _latest(
-            pair
-            for rank, theirs in enumerate(asked)
-            if rank != group.rank
-            for pair in theirs.items()
-        )
-        written = {
-            place: [found]
-            for place, moment in others.items()
-            if (found := ledger.before(place, moment))
-        }
+        elsewhere = (theirs for rank, theirs in enumerate(asked) if rank != group.rank)
+        others = _latest(pair for theirs in elsewhere for pair in theirs.items())
+        written: dict[str, list[Lineage]] = {}
+        for place, moment in others.items():
+            if found := ledger.before(place, moment):
+                written[place] = [found]
         places = sorted(set[str]().union(*group.gather(set(written))))
         answers = {place: Lineage([*written.get(place, ())]) for place in places}
         session.log.shared += [lineage.node(session, answer) for answer in answers.values()]
@@ -93,12 +93,14 @@ def link(session: Session, group: Group) -> None:
 
 
 def _latest(times: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """The latest of the times for each place."""
     return dict(sorted(times, key=operator.itemgetter(1)))
 
 
 def escape(session: Session, place: str, causes: list[Value]) -> None:
-    """Note that tracked data has gone to a package, or to "storage", which may put it in a file of
-    its own choice.
+    """Note that tracked data has gone to a package, or to "storage".
+
+    Either may put it in a file of its own choice.
     """
     if causes:
         _keep(session, place, causes)
@@ -107,9 +109,8 @@ def escape(session: Session, place: str, causes: list[Value]) -> None:
 
 
 def _keep(session: Session, place: str, causes: list[Value]) -> None:
-    session.escaped[place] = session.shadow.depend(
-        [*causes, *filter(None, [session.escaped.get(place)])]
-    )
+    earlier = filter(None, [session.escaped.get(place)])
+    session.escaped[place] = session.shadow.depend([*causes, *earlier])
 
 
 def _write(session: Session, places: Sequence[str], made_from: Lineage) -> None:
@@ -123,22 +124,23 @@ def write_elsewhere(session: Session, made_from: Lineage) -> None:
 
 
 def save(
-    session: Session, things: Sequence[Any], fetched: Sequence[Value] = (), *, is_sure: bool = True
+    session: Session,
+    things: Sequence[object],
+    fetched: Sequence[Value] = (),
+    *,
+    is_sure: bool = True,
 ) -> None:
-    """After a call that has written the things, and what it `fetched`, to the files and streams
-    among them.
+    """Note that a call has written the things, and what it `fetched`, to the files among them.
 
-    Unless it `is_sure` to have written, a call that names no file has not.
+    Streams count as files. Unless it `is_sure` to have written, a call that names no file has not.
     """
     causes = session.causes(things)
     data = [thing for thing in things if not (lineage.is_textual(thing) and _saved_files([thing]))]
-    if not (made_from := lineage.joined([*causes, *fetched, lineage.inherited(session, data)])):
+    made_from = lineage.joined([*causes, *fetched, lineage.inherited(session, data)])
+    if not made_from:
         return
-    streams = [
-        thing
-        for thing in reachable(things, through_functions=False)
-        if isinstance(thing, io.IOBase)
-    ]
+    parts = reachable(things, through_functions=False)
+    streams = [part for part in parts if isinstance(part, io.IOBase)]
     places = _saved_files([*things, *streams])
     if causes and (is_sure or places):
         _keep(session, "storage", causes)
@@ -147,13 +149,12 @@ def save(
             session.lose(stream, causes, "")
         else:
             write_text(session, stream, made_from)
-    is_elsewhere = (is_sure and not places and not streams) or any(
-        map(os.path.isdir, _paths(things))
-    )
-    _write(session, [*places, *[_UNKNOWN_FILE] * is_elsewhere], made_from)
+    if (is_sure and not places and not streams) or _has_a_folder(things):
+        places.append(_UNKNOWN_FILE)
+    _write(session, places, made_from)
 
 
-def write_text(session: Session, stream: Any, made_from: Lineage) -> None:
+def write_text(session: Session, stream: object, made_from: Lineage) -> None:
     """Note that text has been written to a stream. This leaves the tape as it is."""
     name = getattr(stream, "name", "<")
     if places := _saved_files([stream]):
@@ -164,29 +165,28 @@ def write_text(session: Session, stream: Any, made_from: Lineage) -> None:
             write_elsewhere(session, made_from)
 
 
-def run_a_program(session: Session, things: Sequence[Any]) -> list[Value]:
-    """For a call that starts another process, which may read any file and write any other.
+def run_a_program(session: Session, things: Sequence[object]) -> list[Value]:
+    """Note a call that starts another process, and return the causes of what that may read.
 
-    What it may have read.
+    The process may read any file, and write any other.
     """
     ledger = session.kept(_Ledger)
     given = lineage.of(session, [*things, os.environ])
-    read = Lineage(
-        [*filter(None, [given, ledger.before(ANY_FILE)]), _Question(ANY_FILE, time.time())]
-    )
+    earlier = filter(None, [given, ledger.before(ANY_FILE)])
+    read = Lineage([*earlier, _Question(ANY_FILE, time.time())])
     ledger.add(_UNKNOWN_FILE, read)
     return [lineage.value(session, read)]
 
 
 def send(session: Session, place: str, made_from: Lineage) -> None:
+    """Note that a text with this lineage has been sent in a message."""
     session.kept(_Ledger).add(place, made_from)
 
 
 def received(session: Session, place: str) -> Lineage:
-    """What this rank or another may have sent."""
-    return Lineage(
-        [*filter(None, [session.kept(_Ledger).before(place)]), _Question(place, math.inf)]
-    )
+    """The lineage of what this rank or another may have sent."""
+    from_here = filter(None, [session.kept(_Ledger).before(place)])
+    return Lineage([*from_here, _Question(place, math.inf)])
 
 
 def checksum(text: str | bytes) -> str:
@@ -194,7 +194,7 @@ def checksum(text: str | bytes) -> str:
     return f"message {zlib.crc32(text.encode(errors='replace') if isinstance(text, str) else text)}"
 
 
-def lend(session: Session, package: str, result: Any) -> None:
+def lend(session: Session, package: str, result: object) -> None:
     """Note an array over a library's own memory.
 
     What the program writes there, the library's next call may read.
@@ -206,25 +206,27 @@ def lend(session: Session, package: str, result: Any) -> None:
 
 
 def lent(session: Session, packages: set[str]) -> list[Value]:
-    return session.causes(
-        array for package in packages for array in session.lent.get(package, {}).values()
-    )
+    """The causes of what the program has written to these libraries' own memory."""
+    arrays = (array for package in packages for array in session.lent.get(package, {}).values())
+    return session.causes(arrays)
 
 
 def on_any_rank(session: Session) -> list[Value]:
+    """The causes of all that has escaped from this rank, or been saved by any."""
     return [*session.escaped.values(), *session.log.saved.outputs]
 
 
-def content(session: Session, things: Sequence[Any]) -> Lineage | None:
-    """That of the files among the things."""
-    ledger, parts = session.kept(_Ledger), list[Lineage | None]()
+def content(session: Session, things: Sequence[object]) -> Lineage | None:
+    """The lineage of what is in the files among the things."""
+    ledger = session.kept(_Ledger)
+    parts: list[Lineage | None] = []
     for path in files(things):
-        parts.append(ledger.before(place := os.path.realpath(path)))
+        place = os.path.realpath(path)
+        parts.append(ledger.before(place))
         changed = os.path.getmtime(path)
         # Some file systems keep whole seconds.
-        is_new = changed >= (
-            math.floor(session.started) if changed.is_integer() else session.started
-        )
+        started = math.floor(session.started) if changed.is_integer() else session.started
+        is_new = changed >= started
         if changed > session.started - _CLOCK_SLACK_SECONDS:
             # Both the file server's clock and the nodes' must be wrong for another rank's write to
             # be missed.
@@ -234,26 +236,25 @@ def content(session: Session, things: Sequence[Any]) -> Lineage | None:
     return lineage.joined(parts)
 
 
-def in_files(session: Session, things: Sequence[Any]) -> list[Value]:
+def in_files(session: Session, things: Sequence[object]) -> list[Value]:
+    """The causes of what is in the files among the things."""
     found = content(session, things)
     return [lineage.value(session, found)] if found else []
 
 
-def stored(session: Session, things: Sequence[Any]) -> list[Value]:
-    """What a call that reads may get back.
+def stored(session: Session, things: Sequence[object]) -> list[Value]:
+    """The causes of what a call that reads may get back.
 
     Text, bytes and streams have their own record of what they hold.
     """
     source = next((thing for thing in things if not callable(thing)), None)
-    is_a_store = type(source).__module__.partition(".")[0] not in {
-        "numpy",
-        *sys.stdlib_module_names,
-    }
-    is_unknown = not files(things) and (is_a_store or any(map(os.path.isdir, _paths(things))))
+    package = type(source).__module__.partition(".")[0]
+    is_a_store = package != "numpy" and package not in sys.stdlib_module_names
+    is_unknown = not files(things) and (is_a_store or _has_a_folder(things))
     return list(session.escaped.values()) if is_unknown else in_files(session, things)
 
 
-def is_only_a_name(session: Session, thing: Any) -> bool:
+def is_only_a_name(session: Session, thing: object) -> bool:
     """Whether the thing stands for a file, and the numbers in its name do not matter.
 
     They do if they pick out a file that an earlier call has left, which is then a cache of results.
@@ -264,21 +265,26 @@ def is_only_a_name(session: Session, thing: Any) -> bool:
     return not made_from or made_from.is_coarse or os.path.getmtime(paths[0]) >= session.started
 
 
-def without_names(session: Session, things: Sequence[Any]) -> list[Any]:
+def without_names(session: Session, things: Sequence[object]) -> list[object]:
     return [thing for thing in things if not is_only_a_name(session, thing)]
 
 
-def files(things: Sequence[Any]) -> list[Any]:
+def files(things: Sequence[object]) -> list[_Path]:
+    """The paths of the existing files that the things name or have open."""
     return list(filter(os.path.isfile, _paths(things)))
 
 
-def _saved_files(things: Sequence[Any]) -> list[str]:
-    """NumPy and SciPy add a suffix as they save."""
+def _has_a_folder(things: Sequence[object]) -> bool:
+    return any(map(os.path.isdir, _paths(things)))
+
+
+def _saved_files(things: Sequence[object]) -> list[str]:
+    """The real paths of the files, also with a suffix that NumPy or SciPy adds on saving."""
     names = (os.fsdecode(path) + suffix for path in _paths(things) for suffix in _ADDED_SUFFIXES)
     return [os.path.realpath(name) for name in names if os.path.isfile(name)]
 
 
-def _paths(things: Sequence[Any]) -> Iterator[Any]:
+def _paths(things: Sequence[object]) -> Iterator[_Path]:
     for thing in things:
         if isinstance(thing, str | os.PathLike):
             yield thing

@@ -13,37 +13,36 @@ from mpiad.capture.session import Call, Session
 from mpiad.trace.stretches import stretch_of
 from mpiad.trace.tape import Node, Value
 
-# What their nodes give may come from elsewhere.
+# What the nodes of these packages give may depend on more than their inputs.
 _HIDDEN_INPUTS = ("mpiad.capture.mpi", "mpiad.capture.solvers")
 _MISTAKEN = (
-    "mpiad took active data in this call for passive, which is a fault to report. Set"
-    " MPIAD_REPLAY=0."
+    "mpiad took active data in this call for passive, which is a fault to report. "
+    "Set MPIAD_REPLAY=0."
 )
 
 
-class _Variables:
+class _FromVariables:
+    """The values that are variables, or were computed from them and constants alone."""
+
     def __init__(self) -> None:
-        # The variables, and what was computed from them and constants alone.
         self.values: set[Value] = set()
         self.position = 0  # On the tape, up to which that is known.
 
     def spread(self, node: Node) -> None:
-        if self.values.isdisjoint(node.inputs) or node.op.function.__module__.startswith(
-            _HIDDEN_INPUTS
-        ):
+        if self.values.isdisjoint(node.inputs):
+            return
+        if node.op.function.__module__.startswith(_HIDDEN_INPUTS):
             return
         others = [value.data is None and value not in self.values for value in node.inputs]
         if stretch := stretch_of(node):
             others = stretch.block().spread(others, False, operator.or_)
-            self.values.update(
-                value for value, is_other in zip(node.outputs, others) if not is_other
-            )
+            self.values.update(value for value, other in zip(node.outputs, others) if not other)
         elif not any(others):
             self.values.update(node.outputs)
 
 
 def begin(session: Session, values: Iterable[Value]) -> None:
-    session.kept(_Variables).values.update(values)
+    session.kept(_FromVariables).values.update(values)
 
 
 def release(session: Session, call: Call) -> bool:
@@ -51,7 +50,7 @@ def release(session: Session, call: Call) -> bool:
 
     Returns whether there was any.
     """
-    known, shadow = session.kept(_Variables), session.shadow
+    known, shadow = session.kept(_FromVariables), session.shadow
     if not known.values:
         return False
     causes = [(thing, cause) for thing in reachable(call.things) if (cause := shadow.cause(thing))]

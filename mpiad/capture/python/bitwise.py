@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mpiad.capture.dispatch import operators, unknown
+from mpiad.capture.dispatch import operators
+from mpiad.capture.dispatch.losing import follow
 from mpiad.capture.numpy import ufuncs
 from mpiad.capture.python import integers
 from mpiad.capture.session import Call, Session
@@ -27,36 +28,29 @@ _LOGICAL = {
 }
 
 
-def apply(session: Session, name: str, operands: tuple[Any, ...], site: Site) -> Any:
+def apply(session: Session, name: str, operands: tuple[Any, ...], site: Site) -> object:
+    """Apply the operator with this hook's name. On masks it is recorded as a logical function."""
     call = Call(BINARY.get(name, operator.invert), operands, {}, site)
-    name, (first, *others) = name.rstrip("_"), operands
-    if (masks := session.decisions.masks).known:
-        are_masks = all(
-            type(operand) is np.ndarray and operand.dtype == bool for operand in operands
-        )
+    name = name.rstrip("_")
+    first, *others = operands
+    masks = session.decisions.masks
+    if masks.known:
+        are_masks = all(type(x) is np.ndarray and x.dtype == bool for x in operands)
         if are_masks and name in _LOGICAL and any(map(masks.owns, operands)):
             session.tape.site = site
             return ufuncs.apply(session, _LOGICAL[name], operands, call)
         masks.fix(operands)
+    is_harmless = isinstance(first, _HARMLESS)
+    reflected = "r" + name.removeprefix("i")
     is_users = operators.is_users(first, name) or (
-        isinstance(first, _HARMLESS)
-        and any(operators.is_users(other, "r" + name.removeprefix("i")) for other in others)
+        is_harmless and any(operators.is_users(other, reflected) for other in others)
     )
-    if (
-        is_users
-        or all(isinstance(operand, _HARMLESS) for operand in operands)
-        or not session.touches(*operands)
-    ):
-        return (
-            integers.operate(session, name, call.run, operands, site)
-            if session.shadow.has_digits
-            else call.run()
-        )
-    what = (
-        f"the operator `{name}` on {' and '.join(type(operand).__name__ for operand in operands)}"
-    )
+    are_harmless = is_harmless and all(isinstance(other, _HARMLESS) for other in others)
+    if is_users or are_harmless or not session.touches(*operands):
+        if session.shadow.has_digits:
+            return integers.operate(session, name, call.run, operands, site)
+        return call.run()
     # `stream << x` stores x, as an update in place does.
-    stores = (others and name.startswith("i")) or (
-        name.endswith("shift") and not isinstance(first, _HARMLESS)
-    )
-    return unknown.follow(session, call, what, keepers=[first] if stores else [])
+    stores = (others and name.startswith("i")) or (name.endswith("shift") and not is_harmless)
+    what = operators.describe(name, *operands)
+    return follow(session, call, what, keepers=[first] if stores else [])

@@ -1,5 +1,4 @@
-"""Integers that hold the digits of floats: views of their bits, hashes, and numbers rounded to many
-digits by hand.
+"""Integers that hold the digits of floats: their bits, hashes, and numbers rounded by hand.
 
 Coarse rounding and a cell's index have a slope of zero, and are passive. But `int(x * 1e9) / 1e9`
 is meant to be `x`. So a rounded number gets a lineage if it is large, or if the source shows that
@@ -15,14 +14,16 @@ import operator
 import re
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy import ndarray
 
+from mpiad.capture.dispatch.losing import THROUGH_TEXT
 from mpiad.capture.dispatch.numbers import FLOATS
-from mpiad.capture.dispatch.unknown import THROUGH_TEXT, call_unknown, package_of
+from mpiad.capture.dispatch.packages import package_of
+from mpiad.capture.dispatch.unknown import call_unknown
 from mpiad.capture.memory import lineage
 from mpiad.capture.memory.buffers import SCALAR_TYPES, origin
 from mpiad.capture.memory.derived import Lineage
@@ -30,6 +31,9 @@ from mpiad.capture.memory.lineage import MANY_DIGITS
 from mpiad.capture.python import keys
 from mpiad.capture.session import Call, Handler, Session
 from mpiad.errors import Site
+from mpiad.typing import UserFunction
+
+T = TypeVar("T")
 
 _COARSEST_FINE_STEP = 0.99e-5
 _ROUNDED = (
@@ -46,26 +50,23 @@ _INDEXING = re.compile(
 )
 
 
-class _Made(list[Lineage]):
-    """The lineages of the roundings that have given integers during the sum that is running, if one
-    is.
-    """
+class _Roundings(list[Lineage]):
+    """The lineages of the roundings that have given integers during the running sum."""
 
-    is_wanted = False
+    is_wanted = False  # Whether a sum is running.
 
 
 def expect_step(
     session: Session, unscaled: Any, scale: Any, is_reciprocal: bool, site: Site
 ) -> None:
-    """The line is about to round to multiples of a step, and will scale the result back.
+    """Note that the line is about to round to multiples of a step, and then to scale back.
 
     `x * 1e9` asks for nine decimals, whatever x is. But `x / 1e-9` may be the index of a cell of a
     small grid, so then it takes a large result, or the zero at which an optimiser starts.
     """
-    lines, size = (
-        session.shadow.fine_lines,
-        abs(float(scale)) if isinstance(scale, int | float | np.integer | np.floating) else 0,
-    )
+    lines = session.shadow.fine_lines
+    is_real = isinstance(scale, int | float | np.integer | np.floating)
+    size = abs(float(scale)) if is_real else 0
     if size and (1 / size if is_reciprocal else size) < _COARSEST_FINE_STEP:
         is_zero = lineage.is_inexact(unscaled) and not np.any(unscaled)
         lines[site[:2]] = 0 if is_reciprocal or is_zero else 1 / _COARSEST_FINE_STEP
@@ -73,74 +74,64 @@ def expect_step(
         lines.pop(site[:2], None)
 
 
-def rounded(session: Session, run: Callable[[], Any], x: Any, site: Site, step: Any = 1) -> Any:
+def rounded(session: Session, run: Callable[[], T], x: Any, site: Site, step: Any = 1) -> T:
     """Call `run()`, which rounds x to multiples of the step, or gives what is left of it."""
     least = session.shadow.fine_lines.get(site[:2], MANY_DIGITS)
     if isinstance(x, float) and isinstance(step, int | float) and abs(x) < least * abs(step):
         return run()
     numbers = [*lineage.exposed([x]), step]
-    if not all(
-        lineage.is_inexact(n) or lineage.is_integer(n) for n in numbers
-    ) or not session.touches(x, step):
+    are_numbers = all(lineage.is_inexact(n) or lineage.is_integer(n) for n in numbers)
+    if not are_numbers or not session.touches(x, step):
         return run()
     with np.errstate(all="ignore"):
-        is_fine = lineage.is_large(
-            x if type(step) is int and step == 1 else np.divide(x, step), least
-        )
+        steps = x if type(step) is int and step == 1 else np.divide(x, step)
+        is_fine = lineage.is_large(steps, least)
     found = lineage.of(session, [x, step], "rounded") if is_fine else None
     result = run()
     if found is None:
         return result
     session.tape.site = site
-    if (made := session.kept(_Made)).is_wanted:
-        made.append(found)
+    roundings = session.kept(_Roundings)
+    if roundings.is_wanted:
+        roundings.append(found)
     for part in filter(lineage.is_inexact, lineage.exposed([result])):
         lineage.doubt(session, part, found, _ROUNDED)
     return lineage.pass_on(session, result, found, to_small_integers=True)
 
 
-def rounding_numbers(
-    session: Session, called: Callable[..., Any], site: Site
-) -> Callable[..., Any]:
-    """Around the short way for a function that rounds a single number."""
+def rounding_numbers(session: Session, called: UserFunction, site: Site) -> UserFunction:
+    """Wrap the short way for a function that rounds a single number."""
 
-    def rounds(*args: Any, **kwargs: Any) -> Any:
-        x: Any = args[0] if args else None
-        if (
-            type(x) not in FLOATS
-            or (-MANY_DIGITS < x < MANY_DIGITS and not session.shadow.fine_lines)
-            or args[1:]
-            or kwargs
-        ):
+    def rounds(*args: Any, **kwargs: object) -> object:
+        if len(args) != 1 or kwargs or type(x := args[0]) not in FLOATS:
             return called(*args, **kwargs)
+        if -MANY_DIGITS < x < MANY_DIGITS and not session.shadow.fine_lines:
+            return called(x)
         return rounded(session, functools.partial(called, x), x, site)
 
     return rounds
 
 
 def rounding(handler: Handler) -> Handler:
-    """For a function that rounds."""
+    """Wrap the handler of a function that rounds."""
 
-    def checked(session: Session, call: Call) -> Any:
-        name, run = call.function.__name__, functools.partial(handler, session, call)
-        digits = (
-            call.args[1]
-            if call.args[1:]
-            else call.kwargs.get("decimals", call.kwargs.get("ndigits"))
-        )
+    def checked(session: Session, call: Call) -> object:
+        name = call.function.__name__
+        run = functools.partial(handler, session, call)
+        named_digits = call.kwargs.get("decimals", call.kwargs.get("ndigits"))
+        digits = call.args[1] if call.args[1:] else named_digits
         if not call.args or (name in ("round", "around") and digits):
             return run()
-        return rounded(
-            session, run, call.args[0], call.site, *call.args[1:2] if name in _DIVIDING else ()
-        )
+        step = call.args[1:2] if name in _DIVIDING else ()
+        return rounded(session, run, call.args[0], call.site, *step)
 
     return checked
 
 
 def casting(handler: Handler) -> Handler:
-    """For a conversion, which rounds if it gives integers."""
+    """Wrap the handler of a conversion, which rounds if it gives integers."""
 
-    def checked(session: Session, call: Call) -> Any:
+    def checked(session: Session, call: Call) -> object:
         result = handler(session, call)
         is_cast = lineage.is_integer(result) and call.args and not lineage.is_integer(call.args[0])
         return rounded(session, lambda: result, call.args[0], call.site) if is_cast else result
@@ -149,39 +140,39 @@ def casting(handler: Handler) -> Handler:
 
 
 def summing(handler: Handler) -> Handler:
-    """For a function that consumes an iterator, whose items the hooks do not see."""
+    """Wrap the handler of a function that consumes an iterator, whose items no hook sees."""
 
-    def checked(session: Session, call: Call) -> Any:
+    def checked(session: Session, call: Call) -> object:
         held = lineage.inherited(session, call.args[:1]) if session.shadow.has_digits else None
-        made = session.kept(_Made)
-        start, was_wanted, made.is_wanted = len(made), made.is_wanted, True
+        roundings = session.kept(_Roundings)
+        start, was_wanted = len(roundings), roundings.is_wanted
+        roundings.is_wanted = True
         try:
             result = handler(session, call)
         finally:
-            found, made.is_wanted = lineage.joined([held, *made[start:]]), was_wanted
-            del made[start if not was_wanted else len(made) :]
-        return (
-            lineage.pass_on(session, result, found, to_small_integers=True)
-            if found and lineage.is_integer(result)
-            else result
-        )
+            found = lineage.joined([held, *roundings[start:]])
+            roundings.is_wanted = was_wanted
+            if not was_wanted:  # Otherwise an outer sum needs them too.
+                del roundings[start:]
+        if found and lineage.is_integer(result):
+            return lineage.pass_on(session, result, found, to_small_integers=True)
+        return result
 
     return checked
 
 
 def _taking_apart(is_digest: bool = False) -> Handler:
-    """For a function that gives the bits of floats or of bytes as integers."""
+    """A handler for a function that gives the bits of floats or of bytes as integers."""
 
-    def handler(session: Session, call: Call) -> Any:
+    def handler(session: Session, call: Call) -> object:
         found = lineage.of(session, call.things, getattr(call.function, "__name__", ""))
         return taken_apart(session, call_unknown(session, call), found, is_digest)
 
     return handler
 
 
-def taken_apart(
-    session: Session, result: Any, found: Lineage | None, is_digest: bool = False
-) -> Any:
+def taken_apart(session: Session, result: T, found: Lineage | None, is_digest: bool = False) -> T:
+    """Give the lineage to the integers in a result, however small they are."""
     if found is None or not any(map(lineage.is_integer, lineage.exposed([result]))):
         return result
     # The bytes of a text, in an array, are mostly on their way to a log.
@@ -190,14 +181,16 @@ def taken_apart(
     return lineage.pass_on(session, result, found, to_small_integers=True)
 
 
-def from_bytes(session: Session, source: Any, item: Any) -> Any:
+def from_bytes(session: Session, source: object, item: T) -> T:
     """An item that has been taken from the source, which may be the bytes of floats."""
     is_raw = isinstance(source, bytes | bytearray | memoryview) and type(item) is int
     return taken_apart(session, item, lineage.of(session, [source])) if is_raw else item
 
 
 def viewing(handler: Handler) -> Handler:
-    def view(session: Session, call: Call) -> Any:
+    """Wrap the handler of `ndarray.view`, which may show floats as integers."""
+
+    def view(session: Session, call: Call) -> object:
         result = handler(session, call)
         if isinstance(result, ndarray) and session.shadow.is_bits(result):
             session.shadow.watch_digits()
@@ -206,26 +199,21 @@ def viewing(handler: Handler) -> Handler:
     return view
 
 
-def among(session: Session, things: Sequence[Any]) -> list[Any]:
+def among(session: Session, things: Sequence[object]) -> list[object]:
     """The integers and the arrays of text that have a lineage."""
-    candidates = (
-        x
-        for x in lineage.exposed(things)
-        if lineage.is_integer(x) or isinstance(x, ndarray | np.str_)
-    )
+    parts = lineage.exposed(things)
+    candidates = (x for x in parts if lineage.is_integer(x) or isinstance(x, ndarray | np.str_))
     return [thing for thing in candidates if lineage.own(session.shadow, thing)]
 
 
 def computing(
     session: Session,
-    function: Callable[..., Any],
-    things: Sequence[Any],
+    function: Callable[[], T],
+    things: Sequence[object],
     site: Site,
-    label: Any = None,
-) -> Any:
-    """Call `function()`, which computes with the things, and hand on the lineage of the integers
-    among them.
-    """
+    label: Hashable = None,
+) -> T:
+    """Call `function()`, which computes with the things, and hand on their integers' lineage."""
     if not (carriers := among(session, things)):
         return function()
     shadow = session.shadow
@@ -238,7 +226,7 @@ def computing(
 
 
 def _computed(
-    session: Session, result: Any, found: Lineage, things: Sequence[Any], were_large: bool
+    session: Session, result: Any, found: Lineage, things: Sequence[object], were_large: bool
 ) -> Any:
     if type(result) in (list, tuple):
         is_given = {id(thing) for thing in lineage.exposed(things)}.__contains__
@@ -249,14 +237,12 @@ def _computed(
         return result if all(map(operator.is_, items, result)) else type(result)(items)
     if isinstance(result, ndarray):
         owner = origin(result)[0]
-        is_view = result is not owner and any(
-            isinstance(x, ndarray) and origin(x)[0] is owner for x in things
-        )
+        has_same_owner = (isinstance(x, ndarray) and origin(x)[0] is owner for x in things)
+        is_view = result is not owner and any(has_same_owner)
         if is_view and not any(result is thing for thing in things):
-            is_reinterpreted = lineage.is_inexact(result) and owner.dtype.kind in "iu"
-            return (
-                lineage.doubt(session, result, found, THROUGH_TEXT) if is_reinterpreted else result
-            )
+            if lineage.is_inexact(result) and owner.dtype.kind in "iu":  # Integers seen as floats.
+                return lineage.doubt(session, result, found, THROUGH_TEXT)
+            return result
         return stored(session, result, found, were_large)
     if type(result) in SCALAR_TYPES:
         return lineage.doubt_copy(session, result, found, THROUGH_TEXT)
@@ -275,51 +261,55 @@ def stored(session: Session, array: ndarray, found: Lineage, were_large: bool = 
 
 
 def operate(
-    session: Session, name: str, run: Callable[[], Any], operands: tuple[Any, ...], site: Site
-) -> Any:
+    session: Session, name: str, run: Callable[[], T], operands: tuple[object, ...], site: Site
+) -> T:
     """Call `run()`, which applies an operator."""
     if not any(isinstance(x, ndarray) or id(x) in session.shadow.derived for x in operands):
         return run()
     if name not in ("eq", "ne", "array_equal"):
-        return computing(
-            session, run, operands, site, (name, *(x for x in operands if type(x) in (int, float)))
-        )
+        label = (name, *(x for x in operands if type(x) in (int, float)))
+        return computing(session, run, operands, site, label)
     result = run()
-    if among(session, operands) and (not np.any(result) if name == "ne" else np.all(result)):
-        keys.compared(session, operands[0], operands[1], site)
+    if among(session, operands):
+        outcomes: Any = result
+        if not np.any(outcomes) if name == "ne" else np.all(outcomes):
+            keys.compared(session, operands[0], operands[1], site)
     return result
 
 
-def calling(session: Session, call: Call, run: Callable[[], Any]) -> Any:
+def calling(session: Session, call: Call, run: Callable[[], T]) -> T:
     """Call `run()`, which makes and records the call."""
     name, things = getattr(call.function, "__name__", ""), call.things
     if _INDEXING.search(name) or not (carriers := among(session, things)):
         return run()
     if package_of(call.function) == "mpi4py":
-        # A view of floats as bytes is followed as the floats are.
-        made = [
-            x
-            for x in carriers
-            if not (isinstance(x, ndarray) and x.itemsize == 1 and session.shadow.is_bits(x))
-        ]
-        sent = [lineage.own(session.shadow, thing) for thing in made if lineage.is_integer(thing)]
-        session.refuse(
-            call,
-            [lineage.value(session, found) for found in sent if found and not found.is_digest],
-            _SENT,
-        )
+        _refuse_to_send(session, call, carriers)
         return run()
     if name == "array_equal":
         return operate(session, name, run, things, call.site)
     return computing(session, run, things, call.site, name)
 
 
+def _refuse_to_send(session: Session, call: Call, carriers: list[object]) -> None:
+    shadow = session.shadow
+    causes = []
+    for thing in filter(lineage.is_integer, carriers):
+        # A view of floats as bytes is followed as the floats are.
+        if isinstance(thing, ndarray) and thing.itemsize == 1 and shadow.is_bits(thing):
+            continue
+        found = lineage.own(shadow, thing)
+        if found and not found.is_digest:
+            causes.append(lineage.value(session, found))
+    session.refuse(call, causes, _SENT)
+
+
 def filling(handler: Handler) -> Handler:
-    """For a function that stores its last argument in its first, which parses text and converts
-    integers.
+    """Wrap the handler of a function that stores its last argument in its first.
+
+    That parses text and converts integers.
     """
 
-    def fill(session: Session, call: Call) -> Any:
+    def fill(session: Session, call: Call) -> object:
         result = handler(session, call)
         if call.args[1:] and (found := lineage.inherited(session, call.args[1:][-1:])):
             stored(session, call.args[0], found)
@@ -328,42 +318,26 @@ def filling(handler: Handler) -> Handler:
     return fill
 
 
-def items(session: Session, array: ndarray, site: Site) -> Iterator[Any]:
-    """Those of a vector with a lineage."""
+def items(session: Session, array: ndarray, site: Site) -> Iterator[object]:
+    """The items of a vector with a lineage."""
     for index in range(len(array)):
-        yield computing(
-            session, functools.partial(operator.getitem, array, index), [array], site, index
-        )
+        item = functools.partial(operator.getitem, array, index)
+        yield computing(session, item, [array], site, index)
 
 
 _DIVIDING = {"divmod", "floor_divide", "mod", "remainder", "fmod"}
-ROUNDING_FUNCTIONS = {
-    *(
-        int,
-        round,
-        divmod,
-        math.floor,
-        math.ceil,
-        math.trunc,
-        math.modf,
-        math.fmod,
-        math.remainder,
-        np.ndarray.round,
-    ),
-    *(
-        getattr(np, name)
-        for name in ("floor", "ceil", "trunc", "rint", "fix", "round", "around", "modf", *_DIVIDING)
-    ),
+_IN_NUMPY = ("floor", "ceil", "trunc", "rint", "fix", "round", "around", "modf", *_DIVIDING)
+ROUNDING_FUNCTIONS: set[object] = {
+    *(int, round, divmod, np.ndarray.round),
+    *(math.floor, math.ceil, math.trunc, math.modf, math.fmod, math.remainder),
+    *(getattr(np, name) for name in _IN_NUMPY),
 }
-HANDLERS: dict[Any, Handler] = {
-    **dict.fromkeys(
-        (struct.unpack, struct.unpack_from, struct.Struct.unpack, struct.Struct.unpack_from),
-        _taking_apart(),
-    ),
-    **dict.fromkeys((np.frombuffer, int.from_bytes, memoryview.tolist), _taking_apart()),
-    **dict.fromkeys(
-        (kind.as_integer_ratio for kind in (float, np.float64, np.float32, np.float16)),
-        _taking_apart(),
-    ),
+_TAKING_APART = (
+    *(struct.unpack, struct.unpack_from, struct.Struct.unpack, struct.Struct.unpack_from),
+    *(np.frombuffer, int.from_bytes, memoryview.tolist),
+    *(kind.as_integer_ratio for kind in (float, np.float64, np.float32, np.float16)),
+)
+HANDLERS: dict[object, Handler] = {
+    **dict.fromkeys(_TAKING_APART, _taking_apart()),
     **dict.fromkeys((zlib.crc32, zlib.adler32), _taking_apart(is_digest=True)),
 }

@@ -1,5 +1,4 @@
-"""Dicts, sets and caches whose keys hold tracked data: a number, a tuple, its bytes, its text or
-its hash.
+"""Dicts, sets and caches whose keys hold tracked data: a number, or its bytes, text or hash.
 
 A lookup compares values, so it may find an entry that an earlier call left, or that was stored for
 another variable with an equal value. Then the program goes on with a result that has the wrong
@@ -14,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import (
     Callable,
     Hashable,
+    Iterable,
     Iterator,
     KeysView,
     Mapping,
@@ -23,7 +23,7 @@ from collections.abc import (
     ValuesView,
 )
 from gc import get_referents
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy import ndarray
 
@@ -35,21 +35,27 @@ from mpiad.capture.memory.sameness import are_same
 from mpiad.capture.session import Call, Handler, Session
 from mpiad.errors import Site
 
+T = TypeVar("T")
+Equal = Callable[[object, object], object]  # Records that two things were found equal.
+
 _FIX = (
-    "Empty the cache at the start of the function, and key it by an index, or by"
-    " mpiad.constant(...) if it only logs."
+    "Empty the cache at the start of the function, and key it by an index, "
+    "or by mpiad.constant(...) if it only logs."
 )
 _FOUND = (
-    "it was found under a key that holds active data, but was stored in an earlier call or for"
-    f" another variable\nwith an equal value, so it has the wrong derivative.\n{_FIX}"
+    "it was found under a key that holds active data, "
+    "but was stored in an earlier call or for another variable\n"
+    f"with an equal value, so it has the wrong derivative.\n{_FIX}"
 )
 _MATCHED = (
-    "A key that holds active data matches one from an earlier call, or from another variable with"
-    f" an equal value.\nWhat was kept for that key has the wrong derivative.\n{_FIX}"
+    "A key that holds active data matches one from an earlier call, "
+    "or from another variable with an equal value.\n"
+    f"What was kept for that key has the wrong derivative.\n{_FIX}"
 )
 _MERGED = (
-    "it comes from a dict or a set that has merged active keys, which are equal here and have"
-    " different derivatives.\nKeep the numbers in a list or an array."
+    "it comes from a dict or a set that has merged active keys, "
+    "which are equal here and have different derivatives.\n"
+    "Keep the numbers in a list or an array."
 )
 _ABSENT = object()
 _SIMPLE = frozenset({int, str, bytes, bool, type(None), *SCALAR_TYPES})
@@ -58,35 +64,38 @@ _SIMPLE = frozenset({int, str, bytes, bool, type(None), *SCALAR_TYPES})
 class _Record:
     """What is known of one container, beyond the keys that it holds."""
 
-    def __init__(self, container: Any) -> None:
+    def __init__(self, container: object) -> None:
         self.container = container  # So that no other takes its identity.
         # The key that each entry was last stored under, if it holds another.
-        self.latest: dict[Hashable, Any] = {}
-        self.merged: Lineage | None = None
-        # Of the numbers in keys that have merged since it was last counted.
-        self.pairs: list[tuple[Any, Any]] = []
+        self.latest: dict[Hashable, object] = {}
+        self.merged: Lineage | None = None  # How the equal keys that it has merged differ.
+        # The numbers in the keys that have merged since its length was last taken.
+        self.pairs: list[tuple[object, object]] = []
 
 
-class _State:
+class _Containers:
+    """What one recording knows of the dicts, sets and caches with tracked keys."""
+
     def __init__(self) -> None:
         self.records: dict[int, _Record] = {}
-        self.doubts: dict[int, tuple[Any, Lineage]] = {}  # For each entry that is in doubt, why.
+        self.doubts: dict[int, tuple[object, Lineage]] = {}  # For each entry that is in doubt, why.
         self.refusals: dict[Site, Lineage] = {}
-        self.offered: list[Any] = []  # The keys for the dicts and sets that are being built.
+        self.offered: list[object] = []  # The keys for the dicts and sets that are being built.
 
-    def record(self, container: Any) -> _Record:
+    def record(self, container: object) -> _Record:
         if id(container) not in self.records:
             self.records[id(container)] = _Record(container)
         return self.records[id(container)]
 
 
-class _Probe:
-    """Looking it up in place of a key shows which equal key the container holds."""
+class _SpyKey:
+    """Stands in for a key in a lookup, and learns which equal key the container holds."""
 
     __array_ufunc__ = None  # So that NumPy's numbers leave the comparison to it.
 
-    def __init__(self, key: Any) -> None:
-        self.key, self.held = key, _ABSENT
+    def __init__(self, key: object) -> None:
+        self.key = key
+        self.held: object = _ABSENT
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -105,20 +114,18 @@ def _made_from(session: Session, part: Any) -> Lineage | None:
     if type(part) in _SIMPLE or lineage.is_integer(part) or isinstance(part, ndarray):
         found = lineage.of_one(session.shadow, part)
         return None if found and type(part) is str and not any(map(str.isdigit, part)) else found
-    return (
-        None
-        if type(part).__eq__ is object.__eq__ or callable(part)
-        else lineage.of(session, [part])
-    )
+    if type(part).__eq__ is object.__eq__ or callable(part):  # It is compared by identity.
+        return None
+    return lineage.of(session, [part])
 
 
-def _lineage(session: Session, part: Any) -> Lineage | None:
-    """The same, unless the part stays as it is for all arguments nearby."""
+def _lineage(session: Session, part: object) -> Lineage | None:
+    """The lineage of a part of a key, unless the part is the same for all arguments nearby."""
     found = _made_from(session, part)
     return None if found and found.is_coarse else found
 
 
-def is_watched(session: Session, key: Any) -> bool:
+def is_watched(session: Session, key: object) -> bool:
     """Whether the key holds tracked data, or may find the entry of one that does."""
     shadow = session.shadow
     for part in key if type(key) is tuple else (key,):
@@ -132,22 +139,24 @@ def is_watched(session: Session, key: Any) -> bool:
         return False
 
 
-def decides(session: Session, key: Any, site: Site) -> None:
+def decides(session: Session, key: object, site: Site) -> None:
     """Note that the program's path depends on the key, in a way that no guard describes."""
-    if session.keeps_guards and (
-        found := lineage.joined([_made_from(session, part) for part in _parts(key)])
-    ):
+    if not session.keeps_guards:
+        return
+    if found := lineage.joined([_made_from(session, part) for part in _parts(key)]):
         session.tape.site = site
         session.unguardable([lineage.value(session, found)])
 
 
-def _differences(session: Session, a: Any, b: Any, with_floats: bool = True) -> Iterator[Lineage]:
+def _differences(
+    session: Session, a: object, b: object, with_floats: bool = True
+) -> Iterator[Lineage]:
     """The tracked parts of two equal keys that are not the same."""
     if a is b:
         return
     if isinstance(a, tuple | list) and isinstance(b, tuple | list):
-        for pair in zip(a, b):
-            yield from _differences(session, *pair, with_floats)
+        for x, y in zip(a, b):
+            yield from _differences(session, x, y, with_floats)
     elif isinstance(a, dict) and isinstance(b, dict):
         for name in a.keys() & b.keys():
             yield from _differences(session, a[name], b[name], with_floats)
@@ -157,31 +166,37 @@ def _differences(session: Session, a: Any, b: Any, with_floats: bool = True) -> 
             yield from filter(None, (first, second))
 
 
-def _held(session: Session, container: Any, key: Any) -> Any:
+def _held(session: Session, container: Any, key: object) -> object:
     """The key that the container's entry for this one was stored under.
 
     `_ABSENT` if it is none of this recording's.
     """
-    record = session.kept(_State).records.get(id(container))
+    record = session.kept(_Containers).records.get(id(container))
     if record and key in record.latest:
         return record.latest[key]
     base = next((kind for kind in (dict, set, frozenset) if isinstance(container, kind)), None)
     if base is None:
         return _ABSENT
+    spy = _SpyKey(key)
     try:
-        base.__contains__(container, probe := _Probe(key))  # type: ignore[operator]
+        base.__contains__(container, spy)  # type: ignore[operator]
     except AttributeError:  # The key's class compares itself only with its own kind.
-        return next((other for other in container if other is key or other == key), _ABSENT)
-    return probe.held
+        return _equal_item(container, key)
+    return spy.held
 
 
-def _mismatch(session: Session, key: Any, held: Any) -> list[Lineage]:
+def _equal_item(items: Iterable[object], key: object) -> object:
+    return next((item for item in items if item is key or item == key), _ABSENT)
+
+
+def _mismatch(session: Session, key: object, held: object) -> list[Lineage]:
+    """The tracked parts in which a key may differ from the one that its entry was stored under."""
     if held is not _ABSENT:
         return list(_differences(session, key, held))
     return [found for part in _parts(key) if (found := _lineage(session, part))]
 
 
-def _parts(key: Any) -> Iterator[Any]:
+def _parts(key: object) -> Iterator[object]:
     for part in key if isinstance(key, tuple) else (key,):
         if isinstance(part, tuple):
             yield from _parts(part)
@@ -189,26 +204,26 @@ def _parts(key: Any) -> Iterator[Any]:
             yield part
 
 
-def stored(session: Session, container: Any, key: Any) -> None:
-    """After an entry has been stored under a key that is watched."""
+def stored(session: Session, container: object, key: object) -> None:
+    """Note that an entry has been stored under a key that is watched."""
     session.shadow.key_hashes.add(hash(key))
     if (held := _held(session, container, key)) is key:
         return
-    record = session.kept(_State).record(container)
+    record = session.kept(_Containers).record(container)
     record.latest[key] = key
     if held is not _ABSENT and (differences := list(_differences(session, key, held))):
         record.merged = record.merged or Lineage([])
         record.merged.parts += differences
-        record.pairs += [
-            pair for pair in zip(_parts(key), _parts(held)) if type(pair[0]) in SCALAR_TYPES
-        ]
+        pairs = zip(_parts(key), _parts(held))
+        record.pairs += [pair for pair in pairs if type(pair[0]) in SCALAR_TYPES]
 
 
-def _distrust(session: Session, entry: Any, differences: list[Lineage], site: Site) -> None:
-    """After a hit on the entry, which is None if the container has only keys."""
+def _distrust(session: Session, entry: object, differences: list[Lineage], site: Site) -> None:
+    """Put the entry of a hit in doubt, if the keys differ. It is None for a container of keys."""
     if not differences:
         return
-    state, data = session.kept(_State), _data(entry)
+    state = session.kept(_Containers)
+    data = _data(entry)
     session.tape.site = site
     if not data:
         if site not in state.refusals:
@@ -223,7 +238,7 @@ def _distrust(session: Session, entry: Any, differences: list[Lineage], site: Si
         state.doubts[id(thing)][1].parts += differences
 
 
-def _data(entry: Any) -> list[Any]:
+def _data(entry: object) -> list[object]:
     """The floats and arrays of an entry that has only those and labels.
 
     Another object could hide what it holds.
@@ -233,12 +248,12 @@ def _data(entry: Any) -> list[Any]:
     return list(filter(lineage.is_inexact, parts)) if is_plain else []
 
 
-def compared(session: Session, a: Any, b: Any, site: Site) -> None:
-    """After `a == b` has held. Floats are left to the guard on the comparison."""
+def compared(session: Session, a: object, b: object, site: Site) -> None:
+    """Note that `a == b` has held. Floats are left to the guard on the comparison."""
     _distrust(session, None, list(_differences(session, a, b, with_floats=False)), site)
 
 
-def get(session: Session, container: Any, key: Any, site: Site, lookup: Callable[[], Any]) -> Any:
+def get(session: Session, container: Any, key: object, site: Site, lookup: Callable[[], T]) -> T:
     """Call `lookup()`, which may also add or remove the entry."""
     if not is_watched(session, key):
         return lookup()
@@ -253,16 +268,11 @@ def get(session: Session, container: Any, key: Any, site: Site, lookup: Callable
 
 
 def contained(
-    session: Session,
-    container: Any,
-    key: Any,
-    is_in: bool,
-    equal: Callable[[Any, Any], Any],
-    site: Site,
+    session: Session, container: Any, key: object, is_in: bool, equal: Equal, site: Site
 ) -> None:
-    """After a test with `in`.
+    """Note the outcome of a test with `in`.
 
-    One among plain numbers, such as output times, is a comparison for `equal` to record.
+    A test among plain numbers, such as output times, is a comparison for `equal` to record.
     """
     if isinstance(container, ndarray) and is_in and session.touches(container, key):
         equal(container, key)
@@ -274,7 +284,7 @@ def contained(
         return
     container = _owner(container) if isinstance(container, KeysView) else container
     if isinstance(container, Sequence | ValuesView):
-        held = next((other for other in container if other is key or other == key), _ABSENT)
+        held = _equal_item(container, key)
     elif is_tracked and isinstance(container, Mapping | Set):
         held = _held(session, container, key)
     else:
@@ -288,25 +298,26 @@ def contained(
         _distrust(session, None, _mismatch(session, key, held), site)
 
 
-def _owner(view: Any) -> Any:
+def _owner(view: object) -> object:
     return next((thing for thing in get_referents(view) if isinstance(thing, Mapping)), view)
 
 
-def offered(session: Session, key: Any) -> Any:
+def offered(session: Session, key: T) -> T:
     """Note a key for a dict or a set that is about to be `built`."""
     if is_watched(session, key) and isinstance(key, Hashable):
         session.shadow.key_hashes.add(hash(key))
-        session.kept(_State).offered.append(key)
+        session.kept(_Containers).offered.append(key)
     return key
 
 
 def building(session: Session) -> int:
-    return len(session.kept(_State).offered)
+    """Begin a dict or a set. The result is for `built`."""
+    return len(session.kept(_Containers).offered)
 
 
 def built(session: Session, container: Any, start: int) -> Any:
-    """`start` is what `building` gave before the keys were offered."""
-    pending = session.kept(_State).offered
+    """Note that the container has got the keys offered since `building` gave `start`."""
+    pending = session.kept(_Containers).offered
     for key in pending[start:]:
         if key in container:
             stored(session, container, key)
@@ -314,23 +325,21 @@ def built(session: Session, container: Any, start: int) -> Any:
     return container
 
 
-def merged(session: Session, container: Any, site: Site) -> Iterator[Any] | None:
+def merged(session: Session, container: Any, site: Site) -> Iterator[object] | None:
     """The items of a dict, a view of one or a set, if it has merged keys that are not the same."""
     owner = _owner(container) if isinstance(container, MappingView) else container
-    record = session.kept(_State).records.get(id(owner))
+    record = session.kept(_Containers).records.get(id(owner))
     if not record or not (causes := record.merged):
         return None
 
-    def doubted(item: Any) -> Any:
+    def doubted(item: object) -> object:
         if type(item) is tuple:
             return tuple(map(doubted, item))
-        return (
-            lineage.doubt_copy(session, item, causes, _MERGED)
-            if type(item) in SCALAR_TYPES
-            else item
-        )
+        if type(item) in SCALAR_TYPES:
+            return lineage.doubt_copy(session, item, causes, _MERGED)
+        return item
 
-    def items() -> Iterator[Any]:
+    def items() -> Iterator[object]:
         for item in container:
             session.tape.site = site
             yield doubted(item)
@@ -338,16 +347,16 @@ def merged(session: Session, container: Any, site: Site) -> Iterator[Any] | None
     return items()
 
 
-def counted(session: Session, container: Any) -> list[tuple[Any, Any]]:
-    """After `len`: the pairs of numbers that have to be equal for it to give what it gave."""
-    if not (record := session.kept(_State).records.get(id(container))):
+def counted(session: Session, container: object) -> list[tuple[object, object]]:
+    """The pairs of numbers that have to be equal for the container's length to be what it is."""
+    if not (record := session.kept(_Containers).records.get(id(container))):
         return []
     pairs, record.pairs = record.pairs, []
     return pairs
 
 
-def cached(session: Session, call: Call) -> Any:
-    """For a `functools` cache around a function of the user's."""
+def cached(session: Session, call: Call) -> object:
+    """The handler of a `functools` cache around a function of the user's."""
     cache: Any = call.function
     key = (*call.args, *call.kwargs.items())
     if not is_watched(session, key):
@@ -359,56 +368,45 @@ def cached(session: Session, call: Call) -> Any:
         _distrust(session, result, _mismatch(session, key, _held(session, cache, key)), call.site)
     else:
         session.shadow.key_hashes.add(hash(key))
-        session.kept(_State).record(cache).latest[key] = key
+        session.kept(_Containers).record(cache).latest[key] = key
     return result
 
 
-def _hash(session: Session, call: Call) -> Any:
+def _hash(session: Session, call: Call) -> object:
     result = call.run()
-    if not (
-        made_from := lineage.joined(
-            [_lineage(session, part) for part in _parts(call.args[0])], "hash"
-        )
-    ):
+    made_from = lineage.joined([_lineage(session, part) for part in _parts(call.args[0])], "hash")
+    if not made_from:
         return result
     made_from.is_digest = True
     return lineage.pass_on(session, result, made_from, to_small_integers=True)
 
 
-def _lookup(session: Session, call: Call) -> Any:
-    return (
-        get(session, call.args[0], call.args[1], call.site, call.run)
-        if call.args[1:]
-        else call.run()
-    )
+def _lookup(session: Session, call: Call) -> object:
+    if not call.args[1:]:
+        return call.run()
+    return get(session, call.args[0], call.args[1], call.site, call.run)
 
 
-def found_equal(session: Session, site: Site, a: Any, b: Any) -> None:
-    """For `contained`, where there is no hook to record the comparison."""
+def found_equal(session: Session, site: Site, a: object, b: object) -> None:
+    """Note an equality for `contained`, where there is no hook to record the comparison."""
     _distrust(session, None, list(_differences(session, a, b)), site)
 
 
-def _contains(session: Session, call: Call) -> Any:
+def _contains(session: Session, call: Call) -> object:
     result = call.run()
-    contained(
-        session,
-        call.args[0],
-        call.args[1],
-        result,
-        functools.partial(found_equal, session, call.site),
-        call.site,
-    )
+    equal = functools.partial(found_equal, session, call.site)
+    contained(session, call.args[0], call.args[1], result, equal, call.site)
     return result
 
 
 def _store(session: Session, call: Call) -> None:
     call.run()
     if is_watched(session, call.args[1]):
-        stored(session, *call.args[:2])
+        stored(session, call.args[0], call.args[1])
 
 
 # They run as they are in any thread.
-HANDLERS: dict[Any, Handler] = {
+HANDLERS: dict[object, Handler] = {
     **dict.fromkeys((dict.get, dict.pop, dict.setdefault, dict.__getitem__), _lookup),
     **dict.fromkeys((OrderedDict.pop, OrderedDict.setdefault), _lookup),
     **dict.fromkeys(

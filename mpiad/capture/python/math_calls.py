@@ -4,9 +4,9 @@ import cmath
 import functools
 import math
 import statistics
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,26 +16,26 @@ from mpiad.capture.dispatch import unknown
 from mpiad.capture.dispatch.signatures import Entry, handler_of
 from mpiad.capture.numpy import ufunc_table, ufuncs
 from mpiad.capture.session import Call, Handler, Session, Unsupported, type_of
+from mpiad.typing import Array, UserFunction
 
-_NUMPY_NAMES = {"pow": "power"} | {
-    f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
-}
+_NUMPY_NAMES = {f"a{x}": f"arc{x}" for x in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
+_NUMPY_NAMES["pow"] = "power"
 
 
-def _log(x: Any, base: Any = None) -> Any:
+def _log(x: Array, base: Array | None = None) -> jax.Array:
     return jnp.log(x) if base is None else jnp.log(x) / jnp.log(base)
 
 
-def _gamma(x: Any) -> Any:
+def _gamma(x: Array) -> jax.Array:
     return jnp.where((x < 0) & (jnp.floor(x) % 2 == 1), -1, 1) * jnp.exp(lax.lgamma(x))
 
 
-def _hypot(*sides: Any) -> Any:
+def _hypot(*sides: Array) -> jax.Array:
     return functions.hypot(*sides) if len(sides) == 2 else functions.norm(jnp.stack(sides))
 
 
-def _remainder(x: Any, y: Any) -> Any:
-    """From the nearest multiple, or the even one of two.
+def _remainder(x: Array, y: Array) -> jax.Array:
+    """What is left of x from the nearest multiple of y, or the even one of two.
 
     A rounded quotient would not tell which that is.
     """
@@ -43,11 +43,11 @@ def _remainder(x: Any, y: Any) -> Any:
     return rest - y * jnp.round(rest / y)
 
 
-def _polar(z: Any) -> Any:
+def _polar(z: Array) -> list[jax.Array]:
     return [jnp.abs(z), jnp.angle(z)]
 
 
-_OWN: dict[str, Callable[..., Any]] = {
+_OWN: dict[str, UserFunction] = {
     "erf": lax.erf,
     "erfc": lax.erfc,
     "fma": lambda x, y, z: x * y + z,
@@ -61,7 +61,7 @@ _OWN: dict[str, Callable[..., Any]] = {
     "remainder": _remainder,
 }
 _OF_SEQUENCES = {"dist": lambda p, q: functions.norm(p - q), "sumprod": jnp.dot}
-_STATISTICS: dict[str, Callable[..., Any]] = {
+_STATISTICS: dict[str, UserFunction] = {
     **dict.fromkeys(("fmean", "mean"), jnp.mean),
     "median": jnp.median,
     "pstdev": jnp.std,
@@ -71,19 +71,19 @@ _STATISTICS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _of_numbers(function: Callable[..., Any], dtype: np.dtype, is_stepwise: bool) -> Handler:
-    def handler(session: Session, call: Call) -> Any:
+def _of_numbers(function: UserFunction, dtype: np.dtype, is_stepwise: bool) -> Handler:
+    def handler(session: Session, call: Call) -> object:
         operands = [session.operand(arg) for arg in call.args]
         if call.kwargs or any(math.prod(value.type[0]) != 1 for value in operands):
             raise Unsupported
         # Some releases of NumPy convert such arrays.
         operands = [session.reshaped(value, ()) for value in operands]
-        result, op = call.run(), ufuncs.elementwise(function, dtype)
+        result = call.run()
+        op = ufuncs.elementwise(function, dtype)
         if type(result) is not tuple:
             return ufuncs.note(session, result, op, operands, is_stepwise)
-        for item, value in zip(
-            result, session.tape.add(op, operands, *map(type_of, result)).outputs
-        ):
+        node = session.tape.add(op, operands, *map(type_of, result))
+        for item, value in zip(result, node.outputs):
             session.assign(item, value)
         return result
 
@@ -91,7 +91,7 @@ def _of_numbers(function: Callable[..., Any], dtype: np.dtype, is_stepwise: bool
 
 
 def _of_iterables(handler: Handler) -> Handler:
-    def listing(session: Session, call: Call) -> Any:
+    def listing(session: Session, call: Call) -> object:
         args = tuple(list(arg) if isinstance(arg, Iterator) else arg for arg in call.args)
         try:
             return handler(session, call._replace(args=args))
@@ -102,33 +102,36 @@ def _of_iterables(handler: Handler) -> Handler:
     return listing
 
 
-def _statistic(function: Callable[..., Any]) -> Handler:
-    """Of mixed numbers it may give an integer, which the least change would turn into a float."""
+def _statistic(function: UserFunction) -> Handler:
+    """A handler for a function of `statistics`.
+
+    Of mixed numbers it may give an integer, which the least change would turn into a float.
+    """
     handler = handler_of(Entry("$data", function))
 
-    def checked(session: Session, call: Call) -> Any:
-        if isinstance(result := handler(session, call), int | np.integer):
+    def checked(session: Session, call: Call) -> object:
+        result = handler(session, call)
+        if isinstance(result, int | np.integer):
             session.depends_on(call.things, call.site)
         return result
 
     return checked
 
 
-def _handlers() -> dict[Any, Handler]:
-    handlers: dict[Any, Handler] = {}
+def _handlers() -> dict[object, Handler]:
+    handlers: dict[object, Handler] = {}
     for module, dtype in ((math, np.dtype(float)), (cmath, np.dtype(complex))):
         for name, function in vars(module).items():
             ufunc = vars(np).get(_NUMPY_NAMES.get(name, name))
             if name in _OF_SEQUENCES:
                 handlers[function] = _of_iterables(handler_of(Entry("$p $q", _OF_SEQUENCES[name])))
             elif name in _OWN:
-                handlers[function] = _of_numbers(_OWN[name], dtype, False)
+                handlers[function] = _of_numbers(_OWN[name], dtype, is_stepwise=False)
             elif isinstance(ufunc, np.ufunc) and ufunc in ufunc_table.PAIRS:
                 handlers[function] = ufuncs.pair(ufunc)
             elif isinstance(ufunc, np.ufunc) and ufunc in ufunc_table.JAX:
-                handlers[function] = _of_numbers(
-                    ufunc_table.JAX[ufunc], dtype, ufunc in ufunc_table.IS_STEPWISE
-                )
+                is_stepwise = ufunc in ufunc_table.IS_STEPWISE
+                handlers[function] = _of_numbers(ufunc_table.JAX[ufunc], dtype, is_stepwise)
     return handlers | {vars(statistics)[name]: _statistic(f) for name, f in _STATISTICS.items()}
 
 
