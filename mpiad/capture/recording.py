@@ -45,7 +45,7 @@ from mpiad.trace.stretches import stretch_of
 from mpiad.trace.tape import Loss, Marker, Node, Op, Tape, Value
 from mpiad.trace.tape_ops import numpy_semantics
 from mpiad.trace.whole_blocks import block_of
-from mpiad.typing import UserFunction
+from mpiad.typing import Array, UserFunction
 
 T = TypeVar("T")
 
@@ -375,7 +375,7 @@ def _package(
     types = tuple(value.type for value in (*seeds, *constants))
     returned = tuple(numbers[value] for value in outputs)
 
-    def replay(*args: jax.Array) -> list[jax.Array]:
+    def replay(*args: jax.Array) -> list[Array]:
         given = [np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources]
         values = [*args, *body.stage(given)]
         return [tape_ops.concrete(values[number]) for number in returned]

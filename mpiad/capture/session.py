@@ -225,7 +225,7 @@ class Session:
             op = Op.of(tape_ops.as_matrices, op=op, shapes=(result.shape,))
         return self.assign(result, self.tape.emit(op, operands, type_of(result)))
 
-    def assign(self, result: T, value: Value) -> T:
+    def assign(self, result: Any, value: Value) -> Any:
         """Note that `result` holds the value, and return `result`.
 
         Integers and booleans have no derivative, so they become guards.

@@ -5,8 +5,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, MappingView
 from gc import get_count
-from types import EllipsisType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from mpiad.capture.dispatch import following, interruptions, unknown
 from mpiad.capture.dispatch.losing import follow
 from mpiad.capture.dispatch.packages import package_of
 from mpiad.capture.instrument import sources
+from mpiad.capture.instrument.rewriting import Pattern
 from mpiad.capture.memory import lineage
 from mpiad.capture.memory.buffers import TRACKED_DTYPES
 from mpiad.capture.numpy import records
@@ -23,9 +23,6 @@ from mpiad.errors import Site
 from mpiad.runtime.garbage import YOUNG_OBJECTS
 from mpiad.trace import sites
 from mpiad.trace.tape import Marker
-
-# How a target unpacks: None if it does not, or else its elements, with `...` for a starred one.
-Pattern: TypeAlias = "tuple[Pattern | EllipsisType, ...] | None"
 
 _END = NotImplemented
 _COMMON = frozenset({range, list, tuple, zip, enumerate})
@@ -95,12 +92,10 @@ def element(session: Session, array: np.ndarray, index: Any, site: Site) -> Any:
     return session.assign(array[index], session.shadow.read(array[key]))
 
 
-def unpack(
-    session: Session, value: object, pattern: "tuple[Pattern | EllipsisType, ...]", site: Site
-) -> Any:
+def unpack(session: Session, value: object, pattern: Pattern, site: Site) -> Any:
     """Apply `elements` at every level of a target such as `(x, y), *rest`."""
     items = elements(session, value, site)
-    if not any(isinstance(inner, tuple) for inner in pattern):
+    if not pattern or not any(isinstance(inner, tuple) for inner in pattern):
         return items
     items = list(items)
     star = pattern.index(...) if ... in pattern else len(pattern)

@@ -135,7 +135,7 @@ class Numbers:
             self._shadow.forget_unused_scalars()
         return True
 
-    def decided(self, function: UserFunction, operands: tuple[Real, ...], site: int) -> Any:
+    def decided(self, function: UserFunction, operands: tuple[Any, ...], site: int) -> Any:
         """Call a function of numbers on whose result the program's path may depend."""
         result = function(*operands)
         stretch, table = self._tape.stretch, self._table
@@ -306,7 +306,7 @@ class Numbers:
         stretch = self._tape.stretch = Stretch(self._tape)
         return stretch
 
-    def _slot(self, stretch: Stretch, number: Real, entry: Scalar | None, site: int) -> int:
+    def _slot(self, stretch: Stretch, number: Any, entry: Scalar | None, site: int) -> int:
         """A new slot for a number that the stretch does not have yet."""
         if entry is None:
             return stretch.constant(number, site)

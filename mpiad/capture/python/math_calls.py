@@ -16,25 +16,25 @@ from mpiad.capture.dispatch import unknown
 from mpiad.capture.dispatch.signatures import Entry, handler_of
 from mpiad.capture.numpy import ufunc_table, ufuncs
 from mpiad.capture.session import Call, Handler, Session, Unsupported, type_of
-from mpiad.typing import Array, UserFunction
+from mpiad.typing import UserFunction
 
 _NUMPY_NAMES = {f"a{x}": f"arc{x}" for x in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
 _NUMPY_NAMES["pow"] = "power"
 
 
-def _log(x: Array, base: Array | None = None) -> jax.Array:
+def _log(x: jax.Array, base: jax.Array | None = None) -> jax.Array:
     return jnp.log(x) if base is None else jnp.log(x) / jnp.log(base)
 
 
-def _gamma(x: Array) -> jax.Array:
+def _gamma(x: jax.Array) -> jax.Array:
     return jnp.where((x < 0) & (jnp.floor(x) % 2 == 1), -1, 1) * jnp.exp(lax.lgamma(x))
 
 
-def _hypot(*sides: Array) -> jax.Array:
+def _hypot(*sides: jax.Array) -> jax.Array:
     return functions.hypot(*sides) if len(sides) == 2 else functions.norm(jnp.stack(sides))
 
 
-def _remainder(x: Array, y: Array) -> jax.Array:
+def _remainder(x: jax.Array, y: jax.Array) -> jax.Array:
     """What is left of x from the nearest multiple of y, or the even one of two.
 
     A rounded quotient would not tell which that is.
@@ -43,7 +43,7 @@ def _remainder(x: Array, y: Array) -> jax.Array:
     return rest - y * jnp.round(rest / y)
 
 
-def _polar(z: Array) -> list[jax.Array]:
+def _polar(z: jax.Array) -> list[jax.Array]:
     return [jnp.abs(z), jnp.angle(z)]
 
 
