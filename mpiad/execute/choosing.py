@@ -1,6 +1,7 @@
 """What runs a block: NumPy, fused loops or XLA.
 
-That follows from counts and sizes alone, never from a clock.
+That follows from counts and sizes alone, never from a clock. A faster executor is made once its
+gain a run, times the runs to expect, exceeds what it costs to make.
 
 The figures are nanoseconds for both sweeps, roughly as measured on one core. Only their ratios
 matter.
@@ -11,15 +12,27 @@ from mpiad.execute.interpreter.code import MOVE
 from mpiad.execute.interpreter.fused import Nest
 from mpiad.execute.interpreter.sweeps import Order
 
-_STEP, _INSTRUCTION, _MESSAGE, _ELEMENT = 8_000, 2_000, 3_000, 1.6
-_GROUP, _FUSED_ELEMENT, _FUSED_INSTRUCTION = 8_000, 0.6, 70_000
+# NumPy: for a block, an instruction, a message and an element.
+_STEP = 8_000
+_INSTRUCTION = 2_000
+_MESSAGE = 3_000
+_ELEMENT = 1.6
+# Fused loops: to run a nest and an element, and to fuse an instruction.
+_NEST = 8_000
+_FUSED_ELEMENT = 0.6
+_FUSED_INSTRUCTION = 70_000
 # XLA saves Python's share, and its loops are slower than the fused ones. A block that it runs by
 # itself has slow calls, copies whole results and makes whole cotangents.
-CALLS, _COMPILED_ELEMENT, _PASSED_ELEMENT = 50_000, 1.0, 1.0
-_COMPILATION, _COMPILED_INSTRUCTION = 300e6, 12e6
+CALLS = 50_000
+_COMPILED_ELEMENT = 1.0
+_PASSED_ELEMENT = 1.0
+_COMPILATION = 300e6
+_COMPILED_INSTRUCTION = 12e6
 # Shapes that have come back from an earlier sweep will probably do so many more times.
 _FORESIGHT = 8
-_FLAT_ELEMENT, _FEWEST_CALLS = 5, 100
+# A flat tape: for an operation, and the fewest calls of NumPy that are worth replacing.
+_FLAT_ELEMENT = 5
+_FEWEST_CALLS = 100
 
 
 def gain_by_fusing(code: Code) -> float:
@@ -33,24 +46,22 @@ def overhead(code: Code, order: Order) -> float:
     XLA may copy a whole array, or make its whole cotangent, where the code works on only a few of
     its elements.
     """
-    total = _STEP - _PASSED_ELEMENT * max(
-        0, _passed(code) - sum([x.work for x in code.instructions])
-    )
+    untouched = max(0, _passed(code) - sum([x.work for x in code.instructions]))
+    total = _STEP - _PASSED_ELEMENT * untouched
     for step in order:
         if isinstance(step, Nest):
-            total += _GROUP + sum([x.work for x in step.members.values()]) * (
-                _FUSED_ELEMENT - _COMPILED_ELEMENT
-            )
+            work = sum([x.work for x in step.members.values()])
+            total += _NEST + work * (_FUSED_ELEMENT - _COMPILED_ELEMENT)
+        elif step.message:
+            total += _MESSAGE
         else:
             work = 0 if step.form is MOVE else step.work  # XLA copies no faster.
-            total += (
-                _MESSAGE if step.message else _INSTRUCTION + work * (_ELEMENT - _COMPILED_ELEMENT)
-            )
+            total += _INSTRUCTION + work * (_ELEMENT - _COMPILED_ELEMENT)
     return total
 
 
 def saving(code: Code, overhead: float) -> float:
-    """What it gains if it is compiled by itself."""
+    """What each run gains if the code is compiled by itself."""
     return overhead - _STEP - CALLS - _passed(code) * _PASSED_ELEMENT
 
 
@@ -59,7 +70,7 @@ def _passed(code: Code) -> int:
 
 
 def repays(saving: float, instructions: int, past: int, coming: int) -> bool:
-    """Whether compiling does.
+    """Whether compiling repays its cost.
 
     `past` and `coming` count the block's runs, in earlier sweeps and in the next.
     """
@@ -71,7 +82,7 @@ def repays_fusing(gain: float, instructions: int, past: int, coming: int) -> boo
 
 
 def gain_by_flattening(operations: int, calls: int) -> float:
-    """What each run gains if a flat tape has so many operations in place of these calls of NumPy."""
+    """What each run gains with so many flat operations in place of these calls of NumPy."""
     return calls * _INSTRUCTION - operations * _FLAT_ELEMENT
 
 

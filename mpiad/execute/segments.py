@@ -1,6 +1,24 @@
-"""Where a chain keeps its state, so that what its blocks keep fits a budget.
+"""Checkpoints in a chain, by which the residuals of its blocks fit a budget of bytes.
 
-Reverse runs each segment again.
+The steps are divided into a tree of segments. The forward sweep keeps the state, which is all live
+slots, at the start of each part of the root, and no residuals. The backward sweep takes the parts
+from last to first. It runs a leaf again with residuals, and reverses it. Any other part it runs
+again to find the states of that one's own parts, and descends.
+
+The tree is built from the top. A segment whose residuals fit its room is a leaf. Any other is cut
+into parts with about equal residuals: just enough for each to fit half of the room, if their states
+fit the other half, and otherwise as many as a third of the room has states for, but at least two.
+Each level of the tree costs one more run of the steps.
+
+Invariants:
+
+- The room of a part is that of its segment, less the states of the earlier parts, which are held
+  while it is reversed.
+- What the blocks received is kept throughout, and comes off the budget first. So no message is sent
+  twice, and each rank may divide its chain in its own way.
+
+Steps differ in size, and parts may too. `transform/checkpoints.py` has the planner for loops inside
+a jaxpr, whose intervals must be equal.
 """
 
 import math
@@ -14,9 +32,9 @@ from mpiad import transform
 
 
 class Segment(NamedTuple):
-    """Steps of a chain.
+    """The steps of a chain from `start` up to `end`.
 
-    The state is kept at the start of each part. Without parts, all that the steps keep fits.
+    The state is kept at the start of each part. Without parts, the residuals of all its steps fit.
     """
 
     start: int
@@ -25,7 +43,10 @@ class Segment(NamedTuple):
 
 
 def divide(kept: Sequence[int], states: Sequence[int], received: int, budget: float) -> Segment:
-    """`kept` has the bytes that each step keeps, and `states` those that are alive before it."""
+    """Plan the checkpoints, or raise an error if none fit the budget.
+
+    `kept` has the bytes of each step's residuals, and `states` the bytes that are alive before it.
+    """
     totals = np.concatenate([[0], np.cumsum(kept)])
 
     def segment(start: int, end: int, room: float) -> Segment | None:
@@ -34,10 +55,10 @@ def divide(kept: Sequence[int], states: Sequence[int], received: int, budget: fl
         if end - start == 1 or room <= 0:
             return None
         state = max(1, *states[start + 1 : end])
-        # Parts that each fit into half of the room, or else as many as a share of it has states
-        # for.
         count = math.ceil(2 * needed / room)
-        count = max(2, count if count * state <= room / 2 else int(room / 3 // state))
+        if count * state > room / 2:
+            count = int(room / 3 // state)
+        count = max(2, count)
         cuts = np.searchsorted(totals, np.linspace(totals[start], totals[end], count + 1)[1:-1])
         bounds = [start, *np.unique(np.clip(cuts, start + 1, end - 1)).tolist(), end]
         parts = []
@@ -50,6 +71,6 @@ def divide(kept: Sequence[int], states: Sequence[int], received: int, budget: fl
 
     if whole := segment(0, len(kept), budget - received):
         return whole
-    raise transform.too_large(
-        received + max(kept) + math.ceil(math.log2(len(kept))) * max(states), budget
-    )
+    # Halving at each level would take the least.
+    levels = math.ceil(math.log2(len(kept)))
+    raise transform.too_large(received + max(kept) + levels * max(states), budget)

@@ -1,5 +1,7 @@
-"""Runs of nodes with their values numbered away, so that two runs can be compared, and how to stage
-one.
+"""Runs of nodes with their values numbered away, so that two runs can be compared.
+
+A *span* is a run of nodes, and its *body* is what it does. Iterations with equal bodies can share
+one block, or one loop.
 """
 
 import itertools
@@ -15,6 +17,7 @@ from mpiad.tables import Recent
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Node, Op, Type, Value
 from mpiad.trace.tape_ops import Row
+from mpiad.typing import Array
 
 _INPUT = -1
 _OP, _SITE, _INPUTS, _OUTPUTS, _TYPE = map(attrgetter, ("op", "site", "inputs", "outputs", "type"))
@@ -34,6 +37,8 @@ def site_of(eqn: JaxprEqn) -> Site | None:
 
 
 class Step(NamedTuple):
+    """A node of a body."""
+
     op: Op
     site: Site
     # For each operand, an earlier result of the body, or `_INPUT` for its next input.
@@ -62,10 +67,10 @@ class Body:
             isinstance(other, Body) and (self.steps, self.inputs) == (other.steps, other.inputs)
         )
 
-    def stage(self, inputs: Sequence[Any]) -> list[Any]:
+    def stage(self, inputs: Sequence[Array | Row]) -> list[Any]:
         """Apply the steps to JAX values, and return the results of all.
 
-        Each carries the user's line and variable.
+        Each equation carries the user's line and variable.
         """
         remaining, results = iter(inputs), list[Any]()
         for op, site, sources, types in self.steps:
@@ -76,9 +81,8 @@ class Body:
                 if op.function is not tape_ops.stack:
                     operands = list(map(tape_ops.concrete, operands))
                 made = op.function(*operands, **dict(op.params))
-                for result, (shape, dtype) in zip(
-                    made if isinstance(made, list) else [made], types, strict=True
-                ):
+                found = made if isinstance(made, list) else [made]
+                for result, (shape, dtype) in zip(found, types, strict=True):
                     if not isinstance(result, Row):
                         assert result.shape == shape, (
                             f"{site}: staged as {result.shape}, but {shape} in the real run"
@@ -95,26 +99,26 @@ class Span(NamedTuple):
     results: list[Value]
 
 
-def make_span(nodes: list[Node], known: dict[Any, Body]) -> Span:
-    """Equal bodies are one object.
+def make_span(nodes: list[Node], known: dict[Hashable, Body]) -> Span:
+    """The span of some nodes. Equal bodies are one object.
 
-    `known` has each under itself, and the latest of each outline under that.
-
-    An outline is all of a body but its operations, column by column, so a run that was seen before
-    makes no steps.
+    `known` has each body under itself, and the latest body of each *outline* under that. An outline
+    is all of a body but its operations, column by column, so a run that was seen before makes no
+    steps.
     """
-    taken, made, ops = list(map(_INPUTS, nodes)), list(map(_OUTPUTS, nodes)), list(map(_OP, nodes))
+    taken = list(map(_INPUTS, nodes))
+    made = list(map(_OUTPUTS, nodes))
+    ops = list(map(_OP, nodes))
     operands, results = list(_join(taken)), list(_join(made))
     numbers = dict(zip(results, itertools.count()))
     inputs = list(itertools.filterfalse(numbers.__contains__, operands))
-    outline = sites, counts, sources, lengths, types, kinds = (
-        tuple(map(_SITE, nodes)),
-        tuple(map(len, taken)),
-        tuple(map(numbers.get, operands, itertools.repeat(_INPUT))),
-        tuple(map(len, made)),
-        tuple(map(_TYPE, results)),
-        tuple([(value.type, value.data is None, value.loss) for value in inputs]),
-    )
+    sites = tuple(map(_SITE, nodes))
+    counts = tuple(map(len, taken))
+    sources = tuple(map(numbers.get, operands, itertools.repeat(_INPUT)))
+    lengths = tuple(map(len, made))
+    types = tuple(map(_TYPE, results))
+    kinds = tuple([(value.type, value.data is None, value.loss) for value in inputs])
+    outline = sites, counts, sources, lengths, types, kinds
     if (body := known.get(outline)) is None or ops != list(map(_OP, body.steps)):
         rows = zip(ops, sites, _divided(sources, counts), _divided(types, lengths))
         body = Body(tuple(map(tuple.__new__, itertools.repeat(Step), rows)), kinds)
@@ -122,6 +126,6 @@ def make_span(nodes: list[Node], known: dict[Any, Body]) -> Span:
     return Span(nodes, body, inputs, results)
 
 
-def _divided(items: tuple[Any, ...], lengths: Sequence[int]) -> Iterator[tuple[Any, ...]]:
+def _divided(items: tuple[object, ...], lengths: Sequence[int]) -> Iterator[tuple[object, ...]]:
     ends = list(itertools.accumulate(lengths))
     return map(items.__getitem__, map(slice, [0, *ends], ends))

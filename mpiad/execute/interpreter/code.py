@@ -1,6 +1,8 @@
 """A straight-line program of NumPy calls, each of which knows its derivative.
 
-Values live in numbered slots.
+Values live in numbered slots: the tape's number, the inputs, and then constants and results as they
+are made. An instruction's derivative is a *pull* for each operand, which turns the result's
+cotangent into that operand's share.
 """
 
 import math
@@ -9,12 +11,14 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from mpiad.rules import Communicator
 from mpiad.transform import Care
+from mpiad.typing import Shape as Shape
 
-Shape = tuple[int, ...]
-TAPE, RESULT = 0, -1  # The slot of the tape's number, and what stands for an instruction's own.
+TAPE = 0  # The slot of the tape's number.
+RESULT = -1  # Among the slots that a pull reads, it stands for its instruction's result.
 
 
 class NoRule(Exception):
@@ -48,9 +52,10 @@ class Gives(Enum):
 
 
 class Pull(NamedTuple):
-    """From a result's cotangent, and then the values in some slots, to an operand's.
+    """The derivative of an instruction in one operand.
 
-    Both are in double precision.
+    `function` takes the result's cotangent, and then the values in the slots that it `reads`.
+    Cotangents are in double precision.
     """
 
     function: Callable[..., Any]
@@ -59,7 +64,7 @@ class Pull(NamedTuple):
 
 
 class Memory(Enum):
-    """That of a result."""
+    """Whose memory an instruction's result has."""
 
     NEW = auto()
     VIEW = auto()  # It may be the first operand's.
@@ -80,7 +85,7 @@ class Message(NamedTuple):
 
 
 class Form(NamedTuple):
-    """What an instruction does, for `fused` and `elements` to do it too."""
+    """What an instruction does, so that `fused` and `elements` can do it too."""
 
     kind: str
     detail: Any = None
@@ -93,18 +98,19 @@ class Instruction(NamedTuple):
     value: Callable[..., Any]
     operands: Sequence[Variable]
     result: Variable
-    # For the operand of this number. None if no derivative passes.
+    # Gives the pull for the operand of this number. None if no derivative passes.
     pull: Callable[[int, Care], Pull | None] | None
     memory: Memory
     work: int  # In elements.
     message: Message | None
-    origin: Any  # What the instruction is a part of.
+    origin: object  # The recorded operation that the instruction is a part of.
     form: Form | None
 
 
 class Code:
+    """A program, which is built by adding instructions to it. Its inputs have these `types`."""
+
     def __init__(self, types: Sequence[tuple[Shape, np.dtype]]) -> None:
-        """The inputs have these types, and the slots after the tape's."""
         self.inputs = [Variable(slot, shape, dtype) for slot, (shape, dtype) in enumerate(types, 1)]
         self.variables = [Variable(TAPE, (), np.dtype(np.int32)), *self.inputs]
         self.constants: dict[int, np.ndarray] = {}
@@ -112,13 +118,13 @@ class Code:
         self.outputs: list[Variable] = []
         # The slots of matrices that are views of their transposes.
         self.transposes: set[int] = set()
-        self.origin: Any = None  # That of the next instructions.
+        self.origin: object = None  # For the instructions that are added next.
 
     @property
     def tape(self) -> Variable:
         return self.variables[TAPE]
 
-    def constant(self, value: Any, dtype: Any) -> Variable:
+    def constant(self, value: ArrayLike, dtype: DTypeLike) -> Variable:
         array = self.constants[len(self.variables)] = np.array(value, dtype)
         self.variables.append(Variable(len(self.variables), array.shape, array.dtype))
         return self.variables[-1]
@@ -135,7 +141,10 @@ class Code:
         message: Message | None = None,
         form: Form | None = None,
     ) -> Variable:
-        """`value` must return just this type, as an array or one of NumPy's numbers."""
+        """Add an instruction, and return its result.
+
+        `value` must return just this shape and dtype, as an array or one of NumPy's numbers.
+        """
         result = Variable(len(self.variables), shape, dtype)
         self.variables.append(result)
         if work is None:
@@ -148,18 +157,19 @@ class Code:
 
     def linear(
         self,
-        value: Callable[[Any], Any],
+        value: Callable[[np.ndarray], np.ndarray],
         x: Variable,
         shape: Shape,
-        transposed: Callable[[Any], Any],
+        transposed: Callable[[np.ndarray], np.ndarray],
         memory: Memory = Memory.NEW,
         dtype: np.dtype | None = None,
         work: int | None = None,
         form: Form | None = None,
     ) -> Variable:
+        """Add an instruction that is linear in its one operand, and has this transpose."""
+
         def pull(number: int, care: Care) -> Pull:
             return Pull(transposed, (), Gives.SAME)
 
-        return self.emit(
-            value, (x,), shape, x.dtype if dtype is None else dtype, pull, memory, work, form=form
-        )
+        dtype = x.dtype if dtype is None else dtype
+        return self.emit(value, (x,), shape, dtype, pull, memory, work, form=form)

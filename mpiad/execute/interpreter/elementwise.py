@@ -1,10 +1,10 @@
 """Instructions for NumPy's elementwise functions."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+from numpy import ndarray
 
 from mpiad.execute.interpreter import moves, slopes
 from mpiad.execute.interpreter.code import RESULT, Code, Form, Gives, NoRule, Pull, Shape, Variable
@@ -15,8 +15,10 @@ _ARITHMETIC = (np.add, np.subtract, np.multiply, np.divide)
 _FORMS = {ufunc: Form(ufunc.__name__) for ufunc in (*slopes.OF_REAL_NUMBERS, *slopes.TESTS)}
 
 
-def apply(code: Code, ufunc: Any, *operands: Variable, dtype: np.dtype | None = None) -> Variable:
-    """It computes in `dtype`, or else in that of the operands together."""
+def apply(
+    code: Code, ufunc: np.ufunc, *operands: Variable, dtype: np.dtype | None = None
+) -> Variable:
+    """Add a ufunc, which computes in `dtype` or else in the common dtype of the operands."""
     first, last = operands[0], operands[-1]
     if dtype is None:
         dtype = np.promote_types(first.dtype, last.dtype)
@@ -25,9 +27,8 @@ def apply(code: Code, ufunc: Any, *operands: Variable, dtype: np.dtype | None = 
         return apply(code, np.multiply, first, apply(code, np.reciprocal, last), dtype=dtype)
     if first.dtype != dtype or last.dtype != dtype:
         # NumPy converts an integer on the way.
-        is_exact = (
-            ufunc in _ARITHMETIC and dtype.char in "dD" and dtype in (first.dtype, last.dtype)
-        )
+        is_double = dtype.char in "dD" and dtype in (first.dtype, last.dtype)
+        is_exact = is_double and ufunc in _ARITHMETIC
         operands = tuple(
             [x if is_exact and not x.is_inexact else moves.cast(code, x, dtype) for x in operands]
         )
@@ -55,23 +56,22 @@ def integer_power(code: Code, x: Variable, exponent: int) -> Variable:
     if exponent in (1, 2):
         return x if exponent == 1 else apply(code, np.square, x)
 
-    def rising(bar: Any, a: Any) -> Any:
+    def rising(bar: ndarray, a: ndarray) -> ndarray:
         return bar * (exponent * _multiplied(a, exponent - 1))
 
-    def falling(bar: Any, a: Any, y: Any) -> Any:
+    def falling(bar: ndarray, a: ndarray, y: ndarray) -> ndarray:
         return bar / a * (exponent * y)
 
-    def power(a: Any) -> Any:
+    def power(a: ndarray) -> ndarray:
         return _multiplied(a, exponent) if exponent > 0 else 1 / _multiplied(a, -exponent)
 
-    pull = functools.partial(
-        _pull, (rising if exponent > 0 else falling,), exponent < 0, (x,), x.shape
-    )
+    slope = rising if exponent > 0 else falling
+    pull = functools.partial(_pull, (slope,), exponent < 0, (x,), x.shape)
     return code.emit(power, (x,), x.shape, x.dtype, pull, form=Form("integer_power", exponent))
 
 
-def _multiplied(a: Any, times: int) -> Any:
-    """NumPy's own power takes ten times as long."""
+def _multiplied(a: ndarray, times: int) -> ndarray:
+    """An integer power by squaring. NumPy's own power takes ten times as long."""
     if times == 1:
         return a
     half = np.square(_multiplied(a, times // 2))
@@ -79,7 +79,9 @@ def _multiplied(a: Any, times: int) -> Any:
 
 
 def _broadcast(a: Shape, b: Shape) -> Shape:
-    return a if a == b or not b else b if not a else np.broadcast_shapes(a, b)
+    if a == b or not b:
+        return a
+    return np.broadcast_shapes(a, b) if a else b
 
 
 def _pull(
@@ -90,6 +92,7 @@ def _pull(
     number: int,
     care: Care,
 ) -> Pull:
+    """The pull for one operand. The names of its slope's parameters say what it reads."""
     slope, own = table[number], operands[number].shape
     names = slope.__code__.co_varnames[1 : slope.__code__.co_argcount]
     reads = [
@@ -103,11 +106,12 @@ def _pull(
     return Pull(slope if own == shape else functools.partial(_summed, slope, own), reads, gives)
 
 
-def _guarded(slope: Callable[..., Any], bar: Any, *values: Any) -> Any:
-    """A zero cotangent wins over an infinite slope."""
+def _guarded(slope: slopes.Slope, bar: ndarray, *values: ndarray) -> ndarray:
+    """Apply a slope so that a zero cotangent wins over an infinite factor."""
     part = slope(bar, *values)
-    return np.where(is_nan & (bar == 0), 0, part) if (is_nan := np.isnan(part)).any() else part
+    is_nan = np.isnan(part)
+    return np.where(is_nan & (bar == 0), 0, part) if is_nan.any() else part
 
 
-def _summed(slope: Callable[..., Any], shape: Shape, bar: Any, *values: Any) -> Any:
+def _summed(slope: slopes.Slope, shape: Shape, bar: ndarray, *values: ndarray) -> ndarray:
     return moves.summed_to(shape, slope(bar, *values))

@@ -1,6 +1,6 @@
 """What can be known of a program without running it.
 
-Each analysis is that of its namesake in `transform`.
+Each analysis gives what its namesake in `transform/analysis` gives for a jaxpr.
 """
 
 import re
@@ -33,8 +33,8 @@ def sharing(
         if pull or (message and result.is_inexact):
             fact = reduce(transform.shared_by_both, [facts[x.slot] for x in operands])
             if message and message.shared_at:
-                nest = frozenset(message.comm.members)
-                fact = None if nest == frozenset(members) else (fact or frozenset()) | {nest}
+                group = frozenset(message.comm.members)
+                fact = None if group == frozenset(members) else (fact or frozenset()) | {group}
             elif message:
                 fact = frozenset()
             facts[result.slot] = fact

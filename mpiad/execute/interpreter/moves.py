@@ -3,12 +3,14 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
+from numpy.typing import ArrayLike
 
-from mpiad.execute.cotangents import owned, wide
+from mpiad.execute.cotangents import Cotangent, owned, wide
 from mpiad.execute.interpreter.code import (
     MOVE,
     Code,
@@ -25,12 +27,12 @@ from mpiad.transform import Care
 _BROADCAST, _CAST, _RESHAPE, _WHERE = map(Form, ("broadcast", "cast", "reshape", "where"))
 
 
-def same(x: Any) -> Any:
+def same(x: ndarray) -> ndarray:
     return x
 
 
-def summed_to(shape: Shape, bar: Any) -> Any:
-    """The transpose of broadcasting."""
+def summed_to(shape: Shape, bar: ndarray) -> ndarray:
+    """Sum a cotangent down to this shape, which is the transpose of broadcasting."""
     added = bar.ndim - len(shape)
     axes = (*range(added), *[added + axis for axis, length in enumerate(shape) if length == 1])
     return np.add.reduce(bar, axes).reshape(shape)
@@ -43,17 +45,15 @@ def stopped(code: Code, x: Variable) -> Variable:
 def real(code: Code, z: Variable) -> Variable:
     if z.dtype.kind != "c":
         return z
-    return code.linear(
-        np.real, z, z.shape, lambda bar: bar.astype(complex), Memory.VIEW, np.finfo(z.dtype).dtype
-    )
+    dtype = np.finfo(z.dtype).dtype
+    return code.linear(np.real, z, z.shape, lambda bar: bar.astype(complex), Memory.VIEW, dtype)
 
 
 def imag(code: Code, z: Variable) -> Variable:
     if z.dtype.kind != "c":
         return code.emit(np.zeros_like, (z,), z.shape, z.dtype)
-    return code.linear(
-        np.imag, z, z.shape, lambda bar: bar * -1j, Memory.VIEW, np.finfo(z.dtype).dtype
-    )
+    dtype = np.finfo(z.dtype).dtype
+    return code.linear(np.imag, z, z.shape, lambda bar: bar * -1j, Memory.VIEW, dtype)
 
 
 def to_pairs(code: Code, z: Variable) -> Variable:
@@ -71,34 +71,28 @@ def from_pairs(code: Code, pairs: Variable) -> Variable:
     )
 
 
-def _pairs(z: Any) -> Any:
+def _pairs(z: ndarray) -> ndarray:
     return np.asarray(z, order="C")[..., None].view(z.real.dtype)
 
 
-def _joined(pairs: Any) -> Any:
+def _joined(pairs: ndarray) -> ndarray:
     return np.asarray(pairs, order="C").view(np.promote_types(pairs.dtype, np.complex64))[..., 0]
 
 
-def _conjugated(bar: Any) -> Any:
+def _conjugated(bar: ndarray) -> ndarray:
     bar = np.asarray(bar, complex)
     return np.conjugate(bar, out=bar if bar.flags.writeable else None)
 
 
 def cast(code: Code, x: Variable, dtype: np.dtype) -> Variable:
-    """A complex number that is stored as a real one drops its imaginary part."""
+    """Convert `x`. A complex number that is stored as a real one drops its imaginary part."""
     if x.dtype == dtype:
         return x
     if x.dtype.kind == "c" and dtype.kind not in "cb":
         return cast(code, real(code, x), dtype)
     back = np.real if dtype.kind == "c" and x.dtype.kind != "c" else same
-    return code.linear(
-        lambda x: x.astype(dtype),
-        x,
-        x.shape,
-        back,
-        dtype=dtype,
-        form=_CAST if dtype.kind == "f" else None,
-    )
+    form = _CAST if dtype.kind == "f" else None
+    return code.linear(lambda x: x.astype(dtype), x, x.shape, back, dtype=dtype, form=form)
 
 
 def promoted(code: Code, operands: Sequence[Variable]) -> list[Variable]:
@@ -109,14 +103,11 @@ def promoted(code: Code, operands: Sequence[Variable]) -> list[Variable]:
 def reshape(code: Code, x: Variable, shape: Shape) -> Variable:
     if x.shape == shape:
         return x
-    return code.linear(
-        lambda x: x.reshape(shape),
-        x,
-        shape,
-        lambda bar: bar.reshape(x.shape),
-        Memory.VIEW,
-        form=_RESHAPE,
-    )
+
+    def back(bar: ndarray) -> ndarray:
+        return bar.reshape(x.shape)
+
+    return code.linear(lambda x: x.reshape(shape), x, shape, back, Memory.VIEW, form=_RESHAPE)
 
 
 def ravel(code: Code, x: Variable) -> Variable:
@@ -135,18 +126,13 @@ def broadcast(code: Code, x: Variable, shape: Shape) -> Variable:
 def transpose(code: Code, x: Variable, order: Sequence[int]) -> Variable:
     if list(order) == sorted(order):
         return x
-    shape, back = (
-        tuple([x.shape[axis] for axis in order]),
-        [order.index(axis) for axis in range(x.ndim)],
-    )
-    return code.linear(
-        lambda x: x.transpose(order),
-        x,
-        shape,
-        lambda bar: bar.transpose(back),
-        Memory.VIEW,
-        form=MOVE,
-    )
+    shape = tuple([x.shape[axis] for axis in order])
+    inverse = [order.index(axis) for axis in range(x.ndim)]
+
+    def back(bar: ndarray) -> ndarray:
+        return bar.transpose(inverse)
+
+    return code.linear(lambda x: x.transpose(order), x, shape, back, Memory.VIEW, form=MOVE)
 
 
 def flip(code: Code, x: Variable, axes: Shape) -> Variable:
@@ -154,28 +140,27 @@ def flip(code: Code, x: Variable, axes: Shape) -> Variable:
     return code.linear(flipped, x, x.shape, flipped, Memory.VIEW, form=MOVE) if axes else x
 
 
-def roll(code: Code, x: Variable, shift: Any, axis: Any = None) -> Variable:
+def roll(
+    code: Code, x: Variable, shift: Variable | ArrayLike, axis: int | Shape | None = None
+) -> Variable:
     steps = shift if isinstance(shift, Variable) else code.constant(shift, np.int64)
 
-    def pull(number: int, care: Care) -> Pull | None:
-        return (
-            None
-            if number
-            else Pull(lambda bar, steps: np.roll(bar, -steps.astype(int), axis), (steps.slot,))
-        )
+    def back(bar: ndarray, steps: Any) -> ndarray:
+        return np.roll(bar, -steps.astype(int), axis)
 
+    def pull(number: int, care: Care) -> Pull | None:
+        return None if number else Pull(back, (steps.slot,))
+
+    form = None if steps.is_inexact else MOVE
     return code.emit(
-        lambda x, steps: np.roll(x, steps, axis),
-        (x, steps),
-        x.shape,
-        x.dtype,
-        pull,
-        form=None if steps.is_inexact else MOVE,
+        lambda x, steps: np.roll(x, steps, axis), (x, steps), x.shape, x.dtype, pull, form=form
     )
 
 
-def triangle(function: Any, code: Code, x: Variable, k: int = 0) -> Variable:
-    """`function` is `np.triu` or `np.tril`."""
+def triangle(
+    function: Callable[[ndarray, int], ndarray], code: Code, x: Variable, k: int = 0
+) -> Variable:
+    """A triangle of a matrix, where `function` is `np.triu` or `np.tril`."""
     if x.ndim < 2:
         raise NoRule
     return code.linear(lambda x: function(x, k), x, x.shape, lambda bar: function(bar, k))
@@ -184,14 +169,15 @@ def triangle(function: Any, code: Code, x: Variable, k: int = 0) -> Variable:
 def sliced(code: Code, x: Variable, axis: int, start: int, stop: int) -> Variable:
     index = (*[slice(None)] * axis, slice(start, stop))
 
-    def added(bar: Any, total: Any) -> Any:
+    def added(bar: ndarray, total: Cotangent) -> ndarray:
         total = owned(total, x.shape, x.dtype)
         part = total[index]
         part += bar
         return total
 
     shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
-    pull, form = Pull(added, (), Gives.TOTAL), Form("slice", (axis, start))
+    pull = Pull(added, (), Gives.TOTAL)
+    form = Form("slice", (axis, start))
     return code.emit(
         lambda x: x[index], (x,), shape, x.dtype, lambda *_: pull, Memory.VIEW, form=form
     )
@@ -199,7 +185,8 @@ def sliced(code: Code, x: Variable, axis: int, start: int, stop: int) -> Variabl
 
 def concatenate(code: Code, parts: Sequence[Variable], axis: int) -> Variable:
     parts = promoted(code, parts)
-    first, ends = parts[0], [0, *itertools.accumulate([part.shape[axis] for part in parts])]
+    first = parts[0]
+    ends = [0, *itertools.accumulate([part.shape[axis] for part in parts])]
     axis %= first.ndim
 
     def pull(number: int, care: Care) -> Pull:
@@ -221,32 +208,27 @@ def stack(code: Code, items: Sequence[Variable], axis: int) -> Variable:
         index = (*[slice(None)] * axis, number)
         return Pull(lambda bar: bar[index], (), Gives.SAME)
 
-    def stacked(*items: Any) -> Any:
+    def stacked(*items: ndarray) -> ndarray:
         return np.stack(items, axis) if axis else np.array(items)
 
-    return code.emit(
-        stacked,
-        items,
-        (*first.shape[:axis], len(items), *first.shape[axis:]),
-        first.dtype,
-        pull,
-        form=MOVE,
-    )
+    shape = (*first.shape[:axis], len(items), *first.shape[axis:])
+    return code.emit(stacked, items, shape, first.dtype, pull, form=MOVE)
 
 
 def where(code: Code, condition: Variable, a: Variable, b: Variable) -> Variable:
-    condition, (a, b) = cast(code, condition, np.dtype(bool)), promoted(code, (a, b))
-    shape, zero = np.broadcast_shapes(condition.shape, a.shape, b.shape), wide(a.dtype).type(0)
+    condition = cast(code, condition, np.dtype(bool))
+    a, b = promoted(code, (a, b))
+    shape = np.broadcast_shapes(condition.shape, a.shape, b.shape)
+    zero = wide(a.dtype).type(0)
 
     def pull(number: int, care: Care) -> Pull:
         own = (a, b)[number - 1].shape
 
-        def chosen(bar: Any, condition: Any) -> Any:
+        def chosen(bar: ndarray, condition: ndarray) -> ndarray:
             part = np.where(condition, bar, zero) if number == 1 else np.where(condition, zero, bar)
             return part if own == shape else summed_to(own, part)
 
         return Pull(chosen, (condition.slot,))
 
-    return code.emit(
-        np.where, (condition, a, b), shape, a.dtype, pull, form=_WHERE if a.is_inexact else None
-    )
+    form = _WHERE if a.is_inexact else None
+    return code.emit(np.where, (condition, a, b), shape, a.dtype, pull, form=form)

@@ -1,6 +1,6 @@
 """Instructions that read and write parts of an array.
 
-They and their derivatives cost the size of the part.
+They and their derivatives cost the size of the part. Positions are in the flattened array.
 """
 
 import math
@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from numpy import ndarray
 
-from mpiad.execute.cotangents import owned, wide
+from mpiad.execute.cotangents import Cotangent, owned, wide
 from mpiad.execute.interpreter.code import MOVE, Code, Form, Gives, Memory, Pull, Shape, Variable
 from mpiad.transform import Care
 
@@ -17,8 +18,8 @@ _GATHER, _SCATTER = Form("gather"), Form("scatter")
 _MOST = 0.75  # Of an array. A fused loop writes that much to a new one.
 
 
-class Box(Protocol):
-    """A strided slice of an array that is reshaped to `frame`, as in `recorder/regions.py`."""
+class StridedBox(Protocol):
+    """A strided slice of an array that is reshaped to `frame`, as in `trace/regions.py`."""
 
     @property
     def frame(self) -> Shape: ...
@@ -34,9 +35,10 @@ class Box(Protocol):
     def shape(self) -> Shape: ...
 
 
-def _viewer(box: Box, fixed: Shape | None) -> Callable[[Any, Any], Any]:
-    """From an array with the frame's shape and the starts to a view with the box's elements in
-    order.
+def _viewer(box: StridedBox, fixed: Shape | None) -> Callable[[ndarray, ndarray], ndarray]:
+    """A function from an array of the frame's shape, and the starts, to a view of the box.
+
+    The view has the box's elements in order. If the starts are `fixed`, the given ones are ignored.
     """
     spans = [(size * step, step) for size, step in zip(box.sizes, box.steps)]
     flipped, order = box.flipped, box.order
@@ -46,41 +48,34 @@ def _viewer(box: Box, fixed: Shape | None) -> Callable[[Any, Any], Any]:
 
     known = None if fixed is None else index(fixed)
 
-    def cut(whole: Any, starts: Any) -> Any:
+    def cut(whole: ndarray, starts: ndarray) -> ndarray:
         return whole[known or index(starts.tolist())]
 
     if flipped:
         return lambda whole, starts: np.flip(cut(whole, starts), flipped).transpose(order)
-    return (
-        cut
-        if list(order) == sorted(order)
-        else lambda whole, starts: cut(whole, starts).transpose(order)
-    )
+    if list(order) == sorted(order):
+        return cut
+    return lambda whole, starts: cut(whole, starts).transpose(order)
 
 
 def _fixed(code: Code, starts: Variable) -> Shape | None:
     return tuple(code.constants[starts.slot].tolist()) if starts.slot in code.constants else None
 
 
-def read_box(code: Code, x: Variable, starts: Variable, box: Box) -> Variable:
-    """A small part is copied, so that it does not stop the array from being overwritten or freed."""
+def read_box(code: Code, x: Variable, starts: Variable, box: StridedBox) -> Variable:
+    """Read a box. A small one is copied, so that the array can still be overwritten or freed."""
     fixed = _fixed(code, starts)
-    view, frame, shape, is_small = (
-        _viewer(box, fixed),
-        box.frame,
-        box.shape,
-        2 * math.prod(box.shape) < x.size,
-    )
-    is_whole, inverse = (
-        box.sizes == frame and not box.flipped,
-        sorted(box.order, key=box.order.__getitem__),
-    )
+    view = _viewer(box, fixed)
+    frame, shape = box.frame, box.shape
+    is_small = 2 * math.prod(shape) < x.size
+    is_whole = box.sizes == frame and not box.flipped
+    inverse = sorted(box.order, key=box.order.__getitem__)
 
-    def read(x: Any, starts: Any) -> Any:
+    def read(x: ndarray, starts: ndarray) -> ndarray:
         part = view(x.reshape(frame), starts)
         return (part.copy() if is_small else part).reshape(shape)
 
-    def added(bar: Any, total: Any, starts: Any) -> Any:
+    def added(bar: ndarray, total: Cotangent, starts: ndarray) -> ndarray:
         whole = owned(total, x.shape, x.dtype).reshape(frame)
         part = view(whole, starts)
         if total is None:
@@ -89,15 +84,13 @@ def read_box(code: Code, x: Variable, starts: Variable, box: Box) -> Variable:
             part += bar.reshape(part.shape)
         return whole.reshape(x.shape)
 
-    def rearranged(bar: Any) -> Any:
+    def rearranged(bar: ndarray) -> ndarray:
         return bar.reshape([frame[axis] for axis in box.order]).transpose(inverse).reshape(x.shape)
 
     def pull(number: int, care: Care) -> Pull:
-        return (
-            Pull(rearranged, (), Gives.SAME)
-            if is_whole
-            else Pull(added, (starts.slot,), Gives.TOTAL)
-        )
+        if is_whole:
+            return Pull(rearranged, (), Gives.SAME)
+        return Pull(added, (starts.slot,), Gives.TOTAL)
 
     if is_small:
         return code.emit(read, (x, starts), shape, x.dtype, pull, form=MOVE)
@@ -107,19 +100,23 @@ def read_box(code: Code, x: Variable, starts: Variable, box: Box) -> Variable:
     return code.emit(read, (x, starts), shape, x.dtype, pull, Memory.VIEW, form=form)
 
 
-def write_box(code: Code, x: Variable, update: Variable, starts: Variable, box: Box) -> Variable:
-    view, frame = _viewer(box, fixed := _fixed(code, starts)), box.frame
+def write_box(
+    code: Code, x: Variable, update: Variable, starts: Variable, box: StridedBox
+) -> Variable:
+    fixed = _fixed(code, starts)
+    view = _viewer(box, fixed)
+    frame = box.frame
 
-    def write(x: Any, update: Any, starts: Any) -> Any:
+    def write(x: ndarray, update: ndarray, starts: ndarray) -> ndarray:
         whole = x.reshape(frame)
         part = view(whole, starts)
         part[...] = update.reshape(part.shape)
         return whole.reshape(x.shape)
 
-    def written(bar: Any, starts: Any) -> Any:
+    def written(bar: ndarray, starts: ndarray) -> ndarray:
         return view(bar.reshape(frame), starts).copy().reshape(update.shape)
 
-    def left(bar: Any, starts: Any) -> Any:
+    def left(bar: ndarray, starts: ndarray) -> ndarray:
         whole = owned(bar, x.shape, x.dtype).reshape(frame)
         view(whole, starts).fill(0)
         return whole.reshape(x.shape)
@@ -127,29 +124,17 @@ def write_box(code: Code, x: Variable, update: Variable, starts: Variable, box: 
     def pull(number: int, care: Care) -> Pull:
         return Pull(written, (starts.slot,)) if number else Pull(left, (starts.slot,), Gives.SAME)
 
-    is_inside = (
-        fixed and update.size > _MOST * x.size and (frame, box.sizes) == (x.shape, update.shape)
-    )
-    is_plain = (
-        is_inside and max(box.steps) == 1 and box.shape == box.sizes and update.dtype == x.dtype
-    )
-    form = Form("write", (box, fixed)) if is_plain else MOVE
-    return code.emit(
-        write,
-        (x, update, starts),
-        x.shape,
-        x.dtype,
-        pull,
-        Memory.OVERWRITES,
-        update.size,
-        form=form,
-    )
+    is_most = update.size > _MOST * x.size
+    keeps_shapes = frame == x.shape and box.sizes == box.shape == update.shape
+    is_plain = fixed and is_most and keeps_shapes and max(box.steps) == 1
+    form = Form("write", (box, fixed)) if is_plain and update.dtype == x.dtype else MOVE
+    return _overwriting(code, write, (x, update, starts), pull, form)
 
 
 def gather(code: Code, x: Variable, positions: Variable) -> Variable:
-    """Positions are in the flattened array, here and below."""
+    """The elements at these positions."""
 
-    def added(bar: Any, total: Any, positions: Any) -> Any:
+    def added(bar: ndarray, total: Cotangent, positions: ndarray) -> ndarray:
         flat = owned(total, x.shape, x.dtype).reshape(-1)
         np.add.at(flat, positions.reshape(-1), bar.reshape(-1))
         return flat.reshape(x.shape)
@@ -161,35 +146,26 @@ def gather(code: Code, x: Variable, positions: Variable) -> Variable:
 
 
 def scatter(code: Code, x: Variable, update: Variable, positions: Variable) -> Variable:
-    """The positions are distinct."""
+    """Write at these positions, which are distinct."""
 
-    def write(x: Any, update: Any, positions: Any) -> Any:
+    def write(x: ndarray, update: ndarray | int, positions: ndarray) -> ndarray:
         flat = x.reshape(-1)
         flat[positions] = update
         return flat.reshape(x.shape)
 
-    def left(bar: Any, positions: Any) -> Any:
+    def left(bar: ndarray, positions: ndarray) -> ndarray:
         return write(owned(bar, x.shape, x.dtype), 0, positions)
 
     def pull(number: int, care: Care) -> Pull:
-        return (
-            Pull(_taken, (positions.slot,)) if number else Pull(left, (positions.slot,), Gives.SAME)
-        )
+        if number:
+            return Pull(_taken, (positions.slot,))
+        return Pull(left, (positions.slot,), Gives.SAME)
 
-    return code.emit(
-        write,
-        (x, update, positions),
-        x.shape,
-        x.dtype,
-        pull,
-        Memory.OVERWRITES,
-        update.size,
-        form=MOVE,
-    )
+    return _overwriting(code, write, (x, update, positions), pull, MOVE)
 
 
 def scatter_add(code: Code, x: Variable, update: Variable, positions: Variable) -> Variable:
-    def add(x: Any, update: Any, positions: Any) -> Any:
+    def add(x: ndarray, update: ndarray, positions: ndarray) -> ndarray:
         flat = x.reshape(-1)
         np.add.at(flat, positions, update)
         return flat.reshape(x.shape)
@@ -197,24 +173,15 @@ def scatter_add(code: Code, x: Variable, update: Variable, positions: Variable) 
     def pull(number: int, care: Care) -> Pull:
         return Pull(_taken, (positions.slot,)) if number else Pull(np.asarray, (), Gives.SAME)
 
-    # That copies `x`.
+    # A fused scatter copies `x`, so it pays only for a large update.
     form = _SCATTER if update.shape == positions.shape and 2 * update.size >= x.size else None
-    return code.emit(
-        add,
-        (x, update, positions),
-        x.shape,
-        x.dtype,
-        pull,
-        Memory.OVERWRITES,
-        update.size,
-        form=form,
-    )
+    return _overwriting(code, add, (x, update, positions), pull, form)
 
 
 def accumulate(code: Code, terms: Variable, positions: Variable, size: int) -> Variable:
     """The sum of the terms at each position."""
 
-    def summed(terms: Any, positions: Any) -> Any:
+    def summed(terms: ndarray, positions: ndarray) -> ndarray:
         total = np.zeros(size, wide(terms.dtype))
         np.add.at(total, positions, terms.astype(total.dtype, copy=False))
         return total.astype(terms.dtype, copy=False)
@@ -227,5 +194,19 @@ def accumulate(code: Code, terms: Variable, positions: Variable, size: int) -> V
     )
 
 
-def _taken(x: Any, positions: Any) -> Any:
+def _overwriting(
+    code: Code,
+    write: Callable[[ndarray, ndarray, ndarray], ndarray],
+    operands: tuple[Variable, Variable, Variable],
+    pull: Callable[[int, Care], Pull],
+    form: Form | None,
+) -> Variable:
+    """Add an instruction that puts its second operand into its first, in place."""
+    x, update, _ = operands
+    return code.emit(
+        write, operands, x.shape, x.dtype, pull, Memory.OVERWRITES, update.size, form=form
+    )
+
+
+def _taken(x: ndarray, positions: ndarray) -> ndarray:
     return x.take(positions)

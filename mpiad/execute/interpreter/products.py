@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from mpiad.execute.cotangents import wide
 from mpiad.execute.interpreter import moves
@@ -23,29 +23,26 @@ def _inexact(code: Code, operands: Sequence[Variable]) -> list[Variable]:
     return moves.promoted(code, operands)
 
 
-def _product(a: Any, b: Any, dtype: np.dtype) -> Any:
-    """Of a cotangent and a value with this dtype, which stays as it is if the sums are short."""
+def _product(a: ndarray, b: ndarray, dtype: np.dtype) -> ndarray:
+    """The product of a cotangent and a value of this dtype, in that dtype if the sums are short."""
     if dtype.char in "fF" and a.shape[-1] <= _LONGEST_SINGLE:
         return (a.astype(dtype, copy=False) @ b.astype(dtype, copy=False)).astype(wide(dtype))
     return a @ b
 
 
-def _guarded(function: Callable[..., Any], care: Care) -> Callable[..., Any]:
-    """For a pull that is linear in the last value that it reads.
+def _guarded(function: Callable[..., ndarray], care: Care) -> Callable[..., ndarray]:
+    """A pull's function, in which a zero cotangent wins over infinities if the care says so.
 
-    A zero cotangent may win over infinities there.
+    The function must be linear in the last value that it reads.
     """
 
-    def guarded(bar: Any, *values: Any) -> Any:
+    def guarded(bar: ndarray, *values: ndarray) -> ndarray:
         *indices, factor = values
         if (is_finite := np.isfinite(factor)).all():
             return function(bar, *values)
         is_reached = function((bar != 0) * 1.0, *indices, ~is_finite * 1.0) != 0
-        return np.where(
-            is_reached,
-            function(bar, *values),
-            function(bar, *indices, np.where(is_finite, factor, 0)),
-        )
+        plain = function(bar, *values)
+        return np.where(is_reached, plain, function(bar, *indices, np.where(is_finite, factor, 0)))
 
     return guarded if care.guards_all else function
 
@@ -54,15 +51,14 @@ def dot(code: Code, a: Variable, b: Variable) -> Variable:
     """The sum of the products of two arrays with one shape."""
     a, b = _inexact(code, (a, b))
 
-    def summed(x: Any, y: Any) -> Any:
+    def summed(x: ndarray, y: ndarray) -> ndarray:
         return x.reshape(-1) @ y.reshape(-1)
 
     def pull(number: int, care: Care) -> Pull:
         return Pull(_guarded(np.multiply, care), ((a if number else b).slot,))
 
-    return code.emit(
-        np.matmul if a.ndim == 1 else summed, (a, b), (), a.dtype, pull, work=a.size, form=_DOT
-    )
+    value = np.matmul if a.ndim == 1 else summed
+    return code.emit(value, (a, b), (), a.dtype, pull, work=a.size, form=_DOT)
 
 
 def matmul(code: Code, a: Variable, b: Variable) -> Variable:
@@ -75,12 +71,13 @@ def matmul(code: Code, a: Variable, b: Variable) -> Variable:
     if b.ndim > 2 and a.ndim == 1:
         row = matmul(code, moves.reshape(code, a, (1, a.size)), b)
         return moves.reshape(code, row, (*b.shape[:-2], b.shape[-1]))
-    dtype, batch = a.dtype, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.ndim > 2 else ()
+    dtype = a.dtype
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.ndim > 2 else ()
     # A cotangent is made in the order of its array's memory, or it would be copied before anything
     # is added to it.
     turned = [a.ndim == b.ndim == 2 and x.slot in code.transposes for x in (a, b)]
 
-    def of_first(bar: Any, y: Any) -> Any:
+    def of_first(bar: ndarray, y: ndarray) -> ndarray:
         if b.ndim == 1:
             return bar[:, None] * y
         if turned[0]:
@@ -88,7 +85,7 @@ def matmul(code: Code, a: Variable, b: Variable) -> Variable:
         part = _product(y, bar, dtype) if a.ndim == 1 else _product(bar, y.mT, dtype)
         return part if part.shape == a.shape else moves.summed_to(a.shape, part)
 
-    def of_second(bar: Any, x: Any) -> Any:
+    def of_second(bar: ndarray, x: ndarray) -> ndarray:
         if a.ndim == 1:
             return x[:, None] * bar
         if turned[1]:
@@ -100,19 +97,19 @@ def matmul(code: Code, a: Variable, b: Variable) -> Variable:
         function, other = (of_second, a) if number else (of_first, b)
         return Pull(_guarded(function, care), (other.slot,))
 
-    # XLA multiplies no faster, so there is no work to save.
     shape = *batch, *a.shape[-2:-1], *b.shape[1:][-1:]
-    return code.emit(
-        np.matmul, (a, b), shape, dtype, pull, work=0, form=None if b.ndim > 2 else _MATMUL
-    )
+    form = None if b.ndim > 2 else _MATMUL
+    # XLA multiplies no faster, so there is no work to save.
+    return code.emit(np.matmul, (a, b), shape, dtype, pull, work=0, form=form)
 
 
 def einsum(code: Code, subscripts: str, *given: Variable) -> Variable:
-    """Without an ellipsis, a diagonal or broadcasting."""
+    """Add `np.einsum`. There is no rule for an ellipsis, a diagonal or broadcasting."""
     if not isinstance(subscripts, str) or "." in subscripts:
         raise NoRule
     left, arrow, output = subscripts.replace(" ", "").partition("->")
-    terms, operands = left.split(","), _inexact(code, given)
+    terms = left.split(",")
+    operands = _inexact(code, given)
     if not arrow:
         output = "".join(sorted(index for index in left.replace(",", "") if left.count(index) == 1))
     pairs = {pair for term, x in zip(terms, operands) for pair in zip(term, x.shape)}
@@ -121,44 +118,38 @@ def einsum(code: Code, subscripts: str, *given: Variable) -> Variable:
         raise NoRule
     optimize = math.prod(lengths.values()) > _WORTH_A_PATH and len(terms) > 1
 
-    def contracted(formula: str, *arrays: Any) -> Any:
+    def contracted(formula: str, *arrays: ndarray) -> ndarray:
         result = np.einsum(formula, *arrays, optimize=optimize)
         return result.copy() if len(arrays) == 1 else result  # It may be a view.
 
     def pull(number: int, care: Care) -> Pull:
-        own, others = terms[number], [output, *terms[:number], *terms[number + 1 :]]
+        own = terms[number]
+        others = [output, *terms[:number], *terms[number + 1 :]]
         seen = "".join(index for index in own if any(index in term for term in others))
-        formula, shape = (
-            f"{','.join(others)}->{seen}",
-            [lengths[index] if index in seen else 1 for index in own],
-        )
+        formula = f"{','.join(others)}->{seen}"
+        shape = [lengths[index] if index in seen else 1 for index in own]
 
-        def share(*arrays: Any) -> Any:
+        def share(*arrays: ndarray) -> ndarray:
             part = contracted(formula, *arrays)
-            return (
-                part
-                if seen == own
-                else np.broadcast_to(part.reshape(shape), operands[number].shape)
-            )
+            if seen == own:
+                return part
+            return np.broadcast_to(part.reshape(shape), operands[number].shape)
 
         return Pull(share, [x.slot for n, x in enumerate(operands) if n != number])
 
-    formula, shape = f"{left}->{output}", tuple([lengths[index] for index in output])
+    formula = f"{left}->{output}"
+    shape = tuple([lengths[index] for index in output])
     work = max(x.size for x in operands)
+    dtype = operands[0].dtype
     return code.emit(
-        lambda *arrays: contracted(formula, *arrays),
-        operands,
-        shape,
-        operands[0].dtype,
-        pull,
-        work=work,
+        lambda *arrays: contracted(formula, *arrays), operands, shape, dtype, pull, work=work
     )
 
 
 def sparse_product(
     code: Code, rows: Variable, columns: Variable, data: Variable, x: Variable, height: int
 ) -> Variable:
-    """Of a matrix with these entries and a vector or a dense matrix."""
+    """The product of a sparse matrix with these entries, and a vector or a dense matrix."""
     from scipy.sparse import coo_array  # The program has loaded it.
 
     data, x = _inexact(code, (data, x))
@@ -166,16 +157,17 @@ def sparse_product(
         raise NoRule
     width = x.shape[0]
 
-    def product(rows: Any, columns: Any, data: Any, x: Any, shape: Shape = (height, width)) -> Any:
-        return np.reshape(
-            coo_array((data, (rows, columns)), shape=shape) @ x, (shape[0], *x.shape[1:])
-        )
+    def product(
+        rows: ndarray, columns: ndarray, data: ndarray, x: ndarray, shape: Shape = (height, width)
+    ) -> ndarray:
+        matrix = coo_array((data, (rows, columns)), shape=shape)
+        return np.reshape(matrix @ x, (shape[0], *x.shape[1:]))
 
-    def of_data(bar: Any, rows: Any, columns: Any, x: Any) -> Any:
+    def of_data(bar: ndarray, rows: ndarray, columns: ndarray, x: ndarray) -> ndarray:
         terms = bar[rows] * x[columns]
         return terms if terms.ndim == 1 else terms.sum(1)
 
-    def of_dense(bar: Any, rows: Any, columns: Any, data: Any) -> Any:
+    def of_dense(bar: ndarray, rows: ndarray, columns: ndarray, data: ndarray) -> ndarray:
         return product(columns, rows, data, bar, (width, height))
 
     def pull(number: int, care: Care) -> Pull:

@@ -1,6 +1,6 @@
 """The derivatives of NumPy's elementwise functions.
 
-They follow `transform/formulas.py` and `transform/kinks.py`.
+They follow `transform/formulas.py` and `transform/special/kinks.py`.
 
 A slope multiplies `bar`. The names of its other parameters say what must be kept for it: `a` and
 `b` are the operands, and `y` is the result. It may also ask for the `care`, last.
@@ -8,23 +8,23 @@ A slope multiplies `bar`. The names of its other parameters say what must be kep
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from mpiad.execute.interpreter.moves import same
 from mpiad.transform import Care
 
-Slope = Callable[..., Any]
+Slope = Callable[..., ndarray]
 
 
-def alarmed(part: Any, bar: Any, is_tied: Any) -> Any:
-    """NaN where a derivative passes through a kink."""
+def alarmed(part: ndarray, bar: ndarray, is_tied: ndarray) -> ndarray:
+    """The share `part`, with NaN where a derivative passes through a kink."""
     return np.where(is_tied & (bar != 0), np.nan, part) if is_tied.any() else part
 
 
-def _square(bar: Any, a: Any, care: Care) -> Any:
-    """Its zero slope wins over an undecided cotangent."""
+def _square(bar: ndarray, a: ndarray, care: Care) -> ndarray:
+    """The slope of a square. Where it is zero, it wins over an undecided cotangent."""
     part = bar * a
     part += part
     if care is Care.WATCHFUL and (is_undecided := np.isnan(bar)).any():
@@ -32,9 +32,11 @@ def _square(bar: Any, a: Any, care: Care) -> Any:
     return part
 
 
-def _of_divisor(bar: Any, b: Any, y: Any, care: Care) -> Any:
-    """A dividend of zero wins over an undecided cotangent, which still reaches that dividend if it
-    can move.
+def _of_divisor(bar: ndarray, b: ndarray, y: ndarray, care: Care) -> ndarray:
+    """The slope of a quotient in its divisor.
+
+    A dividend of zero wins over an undecided cotangent, which still reaches that dividend if it can
+    move.
     """
     part = -(bar * y) / b
     if care is Care.WATCHFUL and (is_undecided := np.isnan(bar)).any():
@@ -42,71 +44,70 @@ def _of_divisor(bar: Any, b: Any, y: Any, care: Care) -> Any:
     return part
 
 
-def _absolute(bar: Any, a: Any, care: Care) -> Any:
-    is_complex = a.dtype.kind == "c"
-    part = (
-        bar * (a.conjugate() / np.where(a == 0, 1, abs(a)))
-        if is_complex
-        else np.where(a >= 0, bar, -bar)
-    )
+def _absolute(bar: ndarray, a: ndarray, care: Care) -> ndarray:
+    if a.dtype.kind == "c":
+        part = bar * (a.conjugate() / np.where(a == 0, 1, abs(a)))
+    else:
+        part = np.where(a >= 0, bar, -bar)
     return alarmed(part, bar, a == 0) if care is Care.WATCHFUL else part
 
 
-def _sign(bar: Any, a: Any, care: Care) -> Any:
+def _sign(bar: ndarray, a: ndarray, care: Care) -> ndarray:
     return bar * np.where(a == 0, np.nan, 0) if care is Care.WATCHFUL else np.zeros_like(bar)
 
 
-def _if_larger(bar: Any, own: Any, other: Any, care: Care) -> Any:
+def _if_larger(bar: ndarray, own: ndarray, other: ndarray, care: Care) -> ndarray:
     wins = own > other
-    part, is_level = np.where(wins, bar, 0), ~(wins | (own < other))
+    part = np.where(wins, bar, 0)
+    is_level = ~(wins | (own < other))
     if not is_level.any():
         return part
     part = np.where(is_level, bar / 2, part)
     return alarmed(part, bar, own == other) if care is Care.WATCHFUL else part
 
 
-def _pinned(part: Any, care: Care, is_stuck: Callable[[], Any]) -> Any:
+def _pinned(part: ndarray, care: Care, is_stuck: Callable[[], ndarray]) -> ndarray:
     """A root that is still zero at moved arguments has no slope."""
     return np.where(is_stuck(), 0, part) if care is Care.PINNED else part
 
 
-def _power_in_base(bar: Any, a: Any, b: Any, care: Care) -> Any:
+def _power_in_base(bar: ndarray, a: ndarray, b: ndarray, care: Care) -> ndarray:
     if b.ndim == 0 and b > 0:
         part = bar * (b * a ** (b - 1))
     elif b.ndim == 0 and b < 0:
         part = bar / a * (b * a**b)
     else:
-        falls, base = b < 0, np.where((a == 0) & (b == 0), 1, a)
+        falls = b < 0
+        base = np.where((a == 0) & (b == 0), 1, a)
         part = bar / np.where(falls, a, 1) * (b * base ** np.where(falls, b, b - 1))
     return _pinned(part, care, lambda: (a == 0) & (b < 2) & (b != 1))
 
 
-def _power_in_exponent(bar: Any, a: Any, b: Any, y: Any, care: Care) -> Any:
-    return _pinned(
-        bar * (np.log(np.where(a == 0, 1, a)) * y), care, lambda: (a == 0) & (b < 2) & (b != 1)
-    )
+def _power_in_exponent(bar: ndarray, a: ndarray, b: ndarray, y: ndarray, care: Care) -> ndarray:
+    part = bar * (np.log(np.where(a == 0, 1, a)) * y)
+    return _pinned(part, care, lambda: (a == 0) & (b < 2) & (b != 1))
 
 
-def _angle(bar: Any, along: Any, across: Any, care: Care) -> Any:
+def _angle(bar: ndarray, along: ndarray, across: ndarray, care: Care) -> ndarray:
     radius = np.hypot(along, across)
     return _pinned(bar / radius * (along / radius), care, lambda: radius == 0)
 
 
-def _arcsin(bar: Any, a: Any, care: Care) -> Any:
+def _arcsin(bar: ndarray, a: ndarray, care: Care) -> ndarray:
     return _pinned(bar / np.sqrt((1 - a) * (1 + a)), care, lambda: abs(a) == 1)
 
 
-def _wrapped(part: Any, y: Any, care: Care) -> Any:
+def _wrapped(part: ndarray, y: ndarray, care: Care) -> ndarray:
     """A remainder jumps at zero, which matters even where its cotangent is zero."""
     return np.where((y == 0) & (care is Care.WATCHFUL), np.nan, part)
 
 
-def _negated(bar: Any) -> Any:
+def _negated(bar: ndarray) -> ndarray:
     return -bar
 
 
 # These hold for complex operands too.
-OF_ALL_NUMBERS: dict[Any, tuple[Slope, ...]] = {
+OF_ALL_NUMBERS: dict[np.ufunc, tuple[Slope, ...]] = {
     np.add: (same, same),
     np.subtract: (same, _negated),
     np.negative: (_negated,),
@@ -121,7 +122,7 @@ OF_ALL_NUMBERS: dict[Any, tuple[Slope, ...]] = {
     np.sin: (lambda bar, a: bar * np.cos(a),),
     np.cos: (lambda bar, a: bar * -np.sin(a),),
 }
-OF_REAL_NUMBERS: dict[Any, tuple[Slope, ...]] = {
+OF_REAL_NUMBERS: dict[np.ufunc, tuple[Slope, ...]] = {
     **OF_ALL_NUMBERS,
     np.fabs: (_absolute,),
     np.sign: (_sign,),
@@ -164,23 +165,14 @@ OF_REAL_NUMBERS: dict[Any, tuple[Slope, ...]] = {
 }
 # The slope is infinite somewhere in or at the edge of the domain.
 SINGULAR = frozenset(
-    getattr(np, name)
-    for name in "divide reciprocal power sqrt cbrt log log2 log10 log1p arcsin arccos arctan2 arctanh".split()  # noqa: SIM905
+    {np.divide, np.reciprocal, np.power, np.sqrt, np.cbrt}
+    | {np.log, np.log2, np.log10, np.log1p}
+    | {np.arcsin, np.arccos, np.arctan2, np.arctanh}
 )
 # No derivative passes.
 STEPWISE = frozenset((np.floor, np.ceil, np.trunc, np.rint, np.floor_divide))
 TESTS = frozenset(
-    (
-        *(
-            np.less,
-            np.less_equal,
-            np.greater,
-            np.greater_equal,
-            np.equal,
-            np.not_equal,
-            np.isnan,
-            np.isinf,
-        ),
-        *(np.isfinite, np.signbit, np.logical_and, np.logical_or, np.logical_not, np.logical_xor),
-    )
+    {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
+    | {np.isnan, np.isinf, np.isfinite, np.signbit}
+    | {np.logical_and, np.logical_or, np.logical_not, np.logical_xor}
 )

@@ -65,7 +65,7 @@ class _Reverse:
         self._steps: list[_Backward] = []
         for instruction in reversed(order):
             if isinstance(instruction, Nest):
-                reads, targets, run = instruction.reverse(moving, reached, care)
+                reads, targets, run = instruction.backward(moving, reached, care)
                 reached.update(targets)
                 self._steps.append((None, run, self._keeping(reads, TAPE)))
                 continue

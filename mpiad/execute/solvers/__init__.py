@@ -1,6 +1,4 @@
-"""The blocks for calls that ran unrecorded: a solver with a residual, and a function with an
-adjoint of its own.
-"""
+"""Blocks for unrecorded calls: a solver with a residual, and a function with its own adjoint."""
 
 from mpiad.execute.solvers.custom import Custom
 from mpiad.execute.solvers.equations import Peak, Solution

@@ -1,10 +1,9 @@
-"""Unknowns of which several ranks hold a copy: a global multiplier, or the nodes on the border of
-two subdomains.
+"""Unknowns of which several ranks hold a copy, such as the nodes on the border of two subdomains.
 
-Each of those ranks has the same equation, so the system is singular unless the copies are known to
-be one. They are found by giving every rank's unknowns another random change: only copies of one
-equation then still agree. Entries meet on a rank that is chosen by their value, which from then on
-adds up their parts of a vector.
+A global multiplier is another example. Each of those ranks has the same equation, so the system is
+singular unless the copies are known to be one. They are found by giving every rank's unknowns
+another random change: only copies of one equation then still agree. Entries meet on a rank that is
+chosen by their value, which from then on adds up their parts of a vector.
 """
 
 from typing import NamedTuple
@@ -25,32 +24,33 @@ class Copies(NamedTuple):
     classes: ndarray  # For each of those, the number of the unknown that it is a copy of.
 
     def summed(self, vector: ndarray) -> ndarray:
-        """Collective. With the sum of all copies in the place of each."""
+        """The vector with the sum of all copies in the place of each. It is collective."""
         parts, _ = self.ranks.exchange(vector[self.entries], self.counts, self.arriving)
-        totals, summed = np.zeros(len(parts), vector.dtype), vector.copy()
+        totals = np.zeros(len(parts), vector.dtype)
         np.add.at(totals, self.classes, parts)
-        summed[self.entries], _ = self.ranks.exchange(
-            totals[self.classes], self.arriving, self.counts
-        )
+        sums, _ = self.ranks.exchange(totals[self.classes], self.arriving, self.counts)
+        summed = vector.copy()
+        summed[self.entries] = sums
         return summed
 
 
 def find(ranks: Ranks, marks: ndarray, values: ndarray, tolerance: float) -> Copies | None:
-    """Collective.
+    """Find the copies among all ranks' entries, if there are any. It is collective.
 
     Copies have equal rows of `marks`, and `values` within the tolerance. A row with NaN has none.
     """
     if ranks.size == 1:
         return None
     entries = np.flatnonzero(np.isfinite(marks).all(1))
-    hosts = (np.frexp(marks[entries, 0])[0].astype(np.float32).view(np.uint32) % ranks.size).astype(
-        int
-    )
-    entries, hosts = entries[order := np.argsort(hosts, kind="stable")], hosts[order]
+    mantissas = np.frexp(marks[entries, 0])[0].astype(np.float32)
+    hosts = (mantissas.view(np.uint32) % ranks.size).astype(int)
+    order = np.argsort(hosts, kind="stable")
+    entries, hosts = entries[order], hosts[order]
     counts = np.bincount(hosts, minlength=ranks.size)
     rows, arriving = ranks.exchange(np.column_stack([marks[entries], values[entries]]), counts)
 
-    rows = rows[order := np.argsort(rows[:, 0])]
+    order = np.argsort(rows[:, 0])
+    rows = rows[order]
     limits = _ROUNDING * np.abs(rows[1:])
     limits[:, -1] = tolerance
     is_first = np.ones(len(rows), bool)
@@ -63,13 +63,7 @@ def find(ranks: Ranks, marks: ndarray, values: ndarray, tolerance: float) -> Cop
 
     is_mine = ranks.exchange(is_copy, arriving, counts)[0]
     senders = np.repeat(np.arange(ranks.size), arriving)
-    counts, arriving = (
-        np.bincount(peers, minlength=ranks.size) for peers in (hosts[is_mine], senders[is_copy])
-    )
-    return Copies(
-        ranks,
-        entries[is_mine],
-        counts,
-        arriving,
-        np.unique(classes[is_copy], return_inverse=True)[1],
-    )
+    counts = np.bincount(hosts[is_mine], minlength=ranks.size)
+    arriving = np.bincount(senders[is_copy], minlength=ranks.size)
+    _, classes = np.unique(classes[is_copy], return_inverse=True)
+    return Copies(ranks, entries[is_mine], counts, arriving, classes)

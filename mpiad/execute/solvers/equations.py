@@ -13,7 +13,7 @@ result:
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -23,6 +23,7 @@ from mpiad.execute.solvers import copies
 from mpiad.execute.solvers.residual import Residual, Runner
 from mpiad.execute.solvers.vectors import Packing, Ranks
 from mpiad.runtime.mpi import MPI
+from mpiad.typing import Array
 
 DECAYED = 1e-2  # A solve is judged as if its sizes were at least this share of the `Peak`.
 _STEP = 1e-2
@@ -30,19 +31,22 @@ _ROUNDINGS = 100
 # A solution and a residual that are both below this may be what an absolute tolerance left of zero.
 _NOTHING = 1e-9
 _NO_MATCH = (
-    "mpiad cannot tell which entries of the solver's result the residual's equations belong to. The"
-    " result has the\nshapes {}, and the residual {}. Return arrays of the result's shapes, with"
-    " zeros where there is no equation."
+    "mpiad cannot tell which entries of the solver's result the residual's equations belong to."
+    " The result has the\n"
+    "shapes {}, and the residual {}."
+    " Return arrays of the result's shapes, with zeros where there is no equation."
 )
 _NO_EQUATIONS = (
-    "The residual does not depend on its first argument, which is the solver's result. Compute it"
-    " from that."
+    "The residual does not depend on its first argument, which is the solver's result."
+    " Compute it from that."
 )
 NOT_SMALL = (
-    "The solver's result does not solve the residual: its relative error is {:.1e}, and"
-    " tol={:g}.\nIf the solver stops that early, tighten its tolerance, or pass a larger tol= to"
-    " mpiad.implicit. Otherwise check\nthat the residual has the solver's equations. It gets the"
-    " result, and the arguments as they were before the call."
+    "The solver's result does not solve the residual:"
+    " its relative error is {:.1e}, and tol={:g}.\n"
+    "If the solver stops that early, tighten its tolerance,"
+    " or pass a larger tol= to mpiad.implicit. Otherwise check\n"
+    "that the residual has the solver's equations."
+    " It gets the result, and the arguments as they were before the call."
 )
 
 
@@ -57,7 +61,7 @@ class Solution(NamedTuple):
     tolerance: float
     # From a right-hand side in the unknowns' shapes, roughly the transposed system's solution in
     # the residual's.
-    transposed: Callable[[list[ndarray]], Sequence[Any]] | None
+    transposed: Callable[[list[ndarray]], Sequence[Array]] | None
     is_krylov: bool  # Whether the solver changes its start only within the range of the Jacobian.
 
 
@@ -74,6 +78,8 @@ class Peak:
 
 
 class Equations(NamedTuple):
+    """What `examine` has found. `fault` is the text of an error, or empty."""
+
     rows: ndarray | slice  # Of the residual.
     columns: ndarray | slice  # For each of those, its unknown.
     refreshed: ndarray  # The entries that are overwritten with the value that they had.
@@ -90,25 +96,25 @@ def examine(
     runner: Runner,
     solution: Solution,
     peak: Peak,
-    parameters: Sequence[Any],
+    parameters: Sequence[Array],
     epsilon: float,
 ) -> Equations:
-    """Collective."""
-    u, generator = (
-        residual.unknowns.pack(solution.u),
-        np.random.default_rng([1, MPI.COMM_WORLD.rank]),
-    )
-    scale, moved = ranks.largest(u), [np.array(True), *parameters[1:]]
+    """Sort the entries of a solver's result, and check that it is a solution. It is collective."""
+    unknowns = residual.unknowns
+    u = unknowns.pack(solution.u)
+    generator = np.random.default_rng([1, MPI.COMM_WORLD.rank])
+    scale = ranks.largest(u)
+    moved = [np.array(True), *parameters[1:]]
     base = runner.at(u, parameters).r
 
     # The points are exact in the unknowns' own precision, so that an entry which is left alone
     # comes back as it was.
-    near, far = (
-        residual.unknowns.pack(residual.unknowns.unpack(_shifted(u, size, generator)))
-        for size in (1e-3 * scale or 1, scale + 1)
-    )
-    (r_near, after, _), r_far = runner.at(near, moved), runner.at(far, moved).r
-    is_overwritten, is_live = after != near, (r_near != base) | (r_far != base)
+    near = unknowns.pack(unknowns.unpack(_shifted(u, 1e-3 * scale or 1, generator)))
+    far = unknowns.pack(unknowns.unpack(_shifted(u, scale + 1, generator)))
+    r_near, after, _ = runner.at(near, moved)
+    r_far = runner.at(far, moved).r
+    is_overwritten = after != near
+    is_live = (r_near != base) | (r_far != base)
     has_equations = ranks.any(is_live.any())
     # A row that changes with the parameters alone makes the system singular.
     if ranks.any(not is_live.all()):
@@ -117,23 +123,19 @@ def examine(
     places = _places(residual.unknowns, residual.equations, is_overwritten, bool(is_live.all()))
     fault = "" if has_equations or not ranks.any(u.size) else _NO_EQUATIONS
     if places is None:
-        shapes = (
-            [shape for shape, _ in packing.types]
-            for packing in (residual.unknowns, residual.equations)
-        )
-        fault, places, is_live = (
-            _NO_MATCH.format(*shapes),
-            np.zeros(len(base), int),
-            np.zeros_like(is_live),
-        )
+        shapes = ([shape for shape, _ in each.types] for each in (unknowns, residual.equations))
+        fault = _NO_MATCH.format(*shapes)
+        places = np.zeros(len(base), int)
+        is_live = np.zeros_like(is_live)
     rows, columns = np.flatnonzero(is_live), places[is_live]
     is_unknown = np.zeros(len(u), bool)
     is_unknown[columns] = True
     # Where all is zero, a solver that never fills its ghost cells looks like one that does.
     limit = 10 * np.clip(solution.tolerance, epsilon, 1e-2) * scale
     agrees = np.abs(np.zeros(len(u)) if solution.gaps is None else solution.gaps) < limit
-    kinds = is_overwritten & agrees, is_overwritten & ~agrees, ~is_overwritten
-    refreshed, stale, free = (np.flatnonzero(kind & ~is_unknown) for kind in kinds)
+    refreshed = np.flatnonzero(is_overwritten & agrees & ~is_unknown)
+    stale = np.flatnonzero(is_overwritten & ~agrees & ~is_unknown)
+    free = np.flatnonzero(~is_overwritten & ~is_unknown)
 
     marks = np.column_stack([np.where(r != base, r.real + r.imag, np.nan) for r in (r_near, r_far)])
     shared = copies.find(ranks, marks[rows], u[columns].real, limit)
@@ -141,11 +143,12 @@ def examine(
 
     # For a linear system, scaling the solution shows the right-hand side, and a random change shows
     # the rounding.
-    r, scaled = residual.equations.pack(solution.r), runner.at((1 + _STEP) * u, moved).r
-    size, terms, noise = (
-        ranks.largest(x) for x in (r, *(_finite(r - base) / _STEP for r in (scaled, r_near)))
-    )
-    peak.terms, peak.entry = max(peak.terms, terms), max(peak.entry, scale)
+    scaled = runner.at((1 + _STEP) * u, moved).r
+    size = ranks.largest(residual.equations.pack(solution.r))
+    terms = ranks.largest(_finite(scaled - base) / _STEP)
+    noise = ranks.largest(_finite(r_near - base) / _STEP)
+    peak.terms = max(peak.terms, terms)
+    peak.entry = max(peak.entry, scale)
     allowed = solution.tolerance * max(terms, DECAYED * peak.terms) + _ROUNDINGS * epsilon * noise
     is_small = size <= allowed
     # A warm start may have left this much of a solution that is now zero.
@@ -167,8 +170,8 @@ def examine(
 
 
 def shifted_parameters(
-    residual: Residual, parameters: Sequence[Any], generator: np.random.Generator
-) -> list[Any]:
+    residual: Residual, parameters: Sequence[Array], generator: np.random.Generator
+) -> list[Array]:
     pairs = zip(parameters[1:], residual.is_active[1:])
     return [
         np.array(True),
@@ -177,9 +180,8 @@ def shifted_parameters(
 
 
 def _shifted(x: ndarray, size: float, generator: np.random.Generator) -> ndarray:
-    return np.asarray(
-        x + _STEP * (np.abs(x) + size) * generator.uniform(0.5, 1.5, x.shape), x.dtype
-    )
+    shift = _STEP * (np.abs(x) + size) * generator.uniform(0.5, 1.5, x.shape)
+    return np.asarray(x + shift, x.dtype)
 
 
 def is_nothing(*sizes: float) -> bool:
@@ -193,8 +195,9 @@ def _finite(x: ndarray) -> ndarray:
 def _places(
     unknowns: Packing, equations: Packing, is_overwritten: ndarray, all_count: bool
 ) -> ndarray | None:
-    """For each entry of the residual, one of the unknowns. Arrays pair up in order."""
-    places, remaining = [np.zeros(0, int)], iter(zip(unknowns.parts, unknowns.types))
+    """The unknown that each entry of the residual belongs to. Arrays pair up in order."""
+    places = [np.zeros(0, int)]
+    remaining = iter(zip(unknowns.parts, unknowns.types))
     for part, (shape, _) in zip(equations.parts, equations.types):
         size = part.stop - part.start
         found = next((pair for pair in remaining if pair[0].stop - pair[0].start >= size), None)
@@ -202,9 +205,8 @@ def _places(
         if found is None or inside is None:
             # One vector for several arrays, or the reverse. If all are equations, any order gives
             # the same system.
-            return (
-                np.arange(unknowns.size) if all_count and unknowns.size == equations.size else None
-            )
+            is_square = all_count and unknowns.size == equations.size
+            return np.arange(unknowns.size) if is_square else None
         places.append(found[0].start + inside)
     return np.concatenate(places)
 
@@ -212,6 +214,7 @@ def _places(
 def _inside(
     outer: tuple[int, ...], inner: tuple[int, ...], is_overwritten: ndarray
 ) -> ndarray | None:
+    """Where an array of the `inner` shape lies: everywhere, off the ghosts, or in the middle."""
     positions, size = np.arange(len(is_overwritten)), np.prod(inner, dtype=int)
     if size == len(positions):
         return positions
@@ -219,6 +222,5 @@ def _inside(
         return positions[~is_overwritten]
     if len(outer) != len(inner) or any(a < b or (a - b) % 2 for a, b in zip(outer, inner)):
         return None
-    return positions.reshape(outer)[
-        tuple(slice((a - b) // 2, (a + b) // 2) for a, b in zip(outer, inner))
-    ].ravel()
+    middle = tuple(slice((a - b) // 2, (a + b) // 2) for a, b in zip(outer, inner))
+    return positions.reshape(outer)[middle].ravel()

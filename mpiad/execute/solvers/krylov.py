@@ -57,7 +57,7 @@ def solve(
     precondition: Operator | None = None,
     may_scale: bool = True,
 ) -> Outcome:
-    """Collective.
+    """Solve `apply(x) = b`. It is collective.
 
     With no preconditioner and no scaling, `x` is a polynomial in the operator, applied to `b`.
     """
@@ -67,21 +67,20 @@ def solve(
         return Outcome(np.zeros_like(b), 0.0, 0)
 
     # An operator that conjugates, or takes real parts, is linear only over pairs of real numbers.
-    b, dtype = b / scale, np.dtype(float)
+    b = b / scale
+    dtype = np.dtype(float)
     if b.dtype.kind == "c":
         image = apply(b)
-        dtype = (
-            b.dtype
-            if ranks.norm(apply(1j * b) - 1j * image) <= accuracy.wanted * ranks.norm(image)
-            else dtype
-        )
+        if ranks.norm(apply(1j * b) - 1j * image) <= accuracy.wanted * ranks.norm(image):
+            dtype = b.dtype
 
     def viewed(operator: Operator) -> Operator:
         return lambda x: np.ascontiguousarray(operator(x.view(b.dtype)), b.dtype).view(dtype)
 
     search = _Search(ranks, viewed(apply), b.view(dtype), accuracy)
     try:
-        search.run(precondition := precondition and viewed(precondition), may_scale)
+        precondition = precondition and viewed(precondition)
+        search.run(precondition, may_scale)
         residual = search.balance(precondition) if may_scale else search.residual / search.initial
     except _NotFinite:
         return Outcome(np.full_like(b, np.nan), np.nan, search.products)
@@ -93,9 +92,15 @@ class _NotFinite(Exception):
 
 
 class _Search:
+    """The best iterate so far, `x`, with its true residual, and the methods that improve it."""
+
     def __init__(self, ranks: Ranks, apply: Operator, b: ndarray, accuracy: Accuracy) -> None:
-        self._ranks, self._operator, self._b = ranks, apply, b
-        self.x, self._r, self.products = np.zeros_like(b), b, 0
+        self._ranks = ranks
+        self._operator = apply
+        self._b = b
+        self.x = np.zeros_like(b)
+        self._r = b
+        self.products = 0
         self.initial = self.residual = ranks.norm(b)
         self._wanted, self._enough = (self.initial * ratio for ratio in accuracy)
 
@@ -112,9 +117,8 @@ class _Search:
         patience = min(10 * size, _LONGEST_PLATEAU)
         if is_symmetric:
             self._conjugate_gradients(weights, patience)
-        length = int(
-            np.clip(_BASIS_ENTRIES // self._ranks.max(len(self._b)), _SHORT_CYCLE, _LONGEST_CYCLE)
-        )
+        affordable = _BASIS_ENTRIES // self._ranks.max(len(self._b))
+        length = int(np.clip(affordable, _SHORT_CYCLE, _LONGEST_CYCLE))
         if weights is not None and not self._is_done(is_symmetric):
             self._gcrot(lambda v: weights * v, min(length, size), patience)
         if not self._is_done(is_symmetric or weights is not None):
@@ -125,17 +129,17 @@ class _Search:
 
         Returns the relative residual by which to judge the result.
         """
-        norm, plain, enough = (
-            self._ranks.norm,
-            self.residual / self.initial,
-            self._enough / self.initial,
-        )
+        norm = self._ranks.norm
+        plain = self.residual / self.initial
+        enough = self._enough / self.initial
         for probes in (_FEW_PROBES, _PROBES):
             weights = self._survey(probes)[1]
-            if weights is None or (left := norm(weights * self._r)) <= enough * (
-                size := norm(weights * self._b)
-            ):
+            if weights is None:
                 return plain
+            left, size = norm(weights * self._r), norm(weights * self._b)
+            if left <= enough * size:
+                return plain
+        assert weights is not None
         accuracy = Accuracy(self._wanted / self.initial * size / left, enough * size / left)
         scaled = _Search(
             self._ranks, lambda x: weights * self._apply(x), weights * self._r, accuracy
@@ -152,37 +156,41 @@ class _Search:
         return self._operator(x)
 
     def _offer(self, x: ndarray) -> None:
+        """Take an iterate if its true residual is the smallest so far."""
         r = self._b - self._apply(x)
         if (residual := self._ranks.norm(r)) < self.residual:
             self.x, self._r, self.residual = x, r, residual
 
     def _survey(self, probes: int) -> tuple[bool, ndarray | None]:
-        """Whether the operator is symmetric and, if its rows differ much in size, weights that even
-        them out.
-        """
-        generator, ranks = np.random.default_rng(MPI.COMM_WORLD.rank), self._ranks
-        squares, pairs = np.zeros(len(self._b)), deque[tuple[ndarray, ndarray]](maxlen=2)
+        """Whether the operator is symmetric, and weights if its rows differ much in size."""
+        ranks = self._ranks
+        generator = np.random.default_rng(MPI.COMM_WORLD.rank)
+        squares = np.zeros(len(self._b))
+        pairs = deque[tuple[ndarray, ndarray]](maxlen=2)
         for _ in range(probes):
             probe = generator.standard_normal(len(squares)).astype(self._b.dtype)
             pairs.append((probe, self._apply(probe)))
             squares += np.abs(pairs[-1][1]) ** 2
         (x, ax), (y, ay) = pairs
-        is_symmetric = abs(
-            ranks.sum(x @ ay - y @ ax)
-        ) <= 100 * self._wanted / self.initial * ranks.norm(ax)
+        asymmetry = abs(ranks.sum(x @ ay - y @ ax))
+        is_symmetric = bool(asymmetry <= 100 * self._wanted / self.initial * ranks.norm(ax))
         sizes = np.sqrt(squares)
-        largest, smallest = ranks.max(
-            [sizes.max(initial=0), -sizes[sizes > 0].min(initial=np.inf)]
-        ) * [1, -1]
-        is_badly_scaled = largest > _BADLY_SCALED * smallest
-        return bool(is_symmetric), (
-            1 / np.where(sizes > 0, sizes, largest) if is_badly_scaled else None
-        )
+        extremes = [sizes.max(initial=0), -sizes[sizes > 0].min(initial=np.inf)]
+        largest, smallest = ranks.max(extremes) * [1, -1]
+        if largest > _BADLY_SCALED * smallest:
+            return is_symmetric, 1 / np.where(sizes > 0, sizes, largest)
+        return is_symmetric, None
 
     def _conjugate_gradients(self, weights: ndarray | None, patience: int) -> None:
-        """With no conjugation in its products, so that it also serves a complex symmetric system."""
-        ranks, x, r, p = self._ranks, self.x.copy(), self._r.copy(), np.zeros_like(self.x)
-        best, best_x, mark, waited, previous = self.residual, self.x, self.residual, 0, 1.0
+        """Conjugate gradients, until the residual has not halved in `patience` iterations.
+
+        Its products conjugate nothing, so it also serves a complex symmetric system.
+        """
+        ranks = self._ranks
+        x, r, p = self.x.copy(), self._r.copy(), np.zeros_like(self.x)
+        best, best_x = self.residual, self.x
+        mark, waited = self.residual, 0  # The residual at its last halving, and the steps since.
+        previous = 1.0
         while waited < patience:
             z = r if weights is None else weights * r
             product, squared = ranks.sum([r @ z, np.vdot(r, r)])
@@ -192,7 +200,8 @@ class _Search:
             if not self._wanted / 2 < residual < 1e8 * best:
                 break
             p = z + product / previous * p
-            q, previous = self._apply(p), product
+            q = self._apply(p)
+            previous = product
             if not (curvature := ranks.sum(p @ q)):
                 break
             x += product / curvature * p
@@ -200,16 +209,20 @@ class _Search:
         self._offer(best_x)
 
     def _gcrot(self, precondition: Operator | None, longest: int, patience: int) -> None:
-        """The operator maps each of `corrections` to its row of `images`, which are orthonormal."""
-        ranks, mark, deadline = self._ranks, self.residual, self.products + patience
+        """Flexible GCROT, with cycles of up to the `longest` length.
+
+        The operator maps each of `corrections` to its row of `images`, which are orthonormal.
+        """
+        ranks = self._ranks
+        mark, deadline = self.residual, self.products + patience
         length = min(longest, _SHORT_CYCLE)
         corrections = images = np.empty((0, len(self._b)), self._b.dtype)
         while not self._is_done(False):
             shares = ranks.sum(images @ self._r.conj()).conj()
-            x, before = self.x + shares @ corrections, self.residual
-            correction, image = self._cycle(
-                self._r - shares @ images, corrections, images, precondition, length
-            )
+            x = self.x + shares @ corrections
+            r = self._r - shares @ images
+            before = self.residual
+            correction, image = self._cycle(r, corrections, images, precondition, length)
             self._offer(x + correction)
             size = ranks.norm(image)
             if patience and self.residual < mark / 2:
@@ -233,21 +246,20 @@ class _Search:
         precondition: Operator | None,
         length: int,
     ) -> tuple[ndarray, ndarray]:
-        """One of GMRES, orthogonal to the images.
+        """One cycle of GMRES, orthogonal to the images.
 
         Returns the correction, and the operator's product with it.
         """
         ranks, kept = self._ranks, len(images)
         if not (start := ranks.norm(r)):
             return r, r
-        basis, directions = np.empty((kept + length + 1, len(r)), r.dtype), list[ndarray]()
+        basis = np.empty((kept + length + 1, len(r)), r.dtype)
+        directions: list[ndarray] = []
         basis[:kept], basis[kept] = images, r / start
         # The residual is `start` over the norm of `null`, which is at right angles to the
         # Hessenberg matrix's columns.
-        columns, null = (
-            np.zeros((kept + length + 1, length), r.dtype),
-            np.eye(1, length + 1, dtype=r.dtype)[0],
-        )
+        null = np.eye(1, length + 1, dtype=r.dtype)[0]
+        columns = np.zeros((kept + length + 1, length), r.dtype)
         for step in range(length):
             known = basis[: kept + step + 1]
             directions.append(precondition(known[-1]) if precondition else known[-1])
@@ -260,22 +272,19 @@ class _Search:
                 if precondition:
                     return np.zeros_like(r), np.zeros_like(r)
                 raise _NotFinite
-            is_exhausted = size <= 1e-14 * np.linalg.norm(columns[:, step])
-            basis[len(known)], columns[len(known), step] = (
-                (0, 0) if is_exhausted else (w / size, size)
-            )
-            if is_exhausted:
+            if size <= 1e-14 * np.linalg.norm(columns[:, step]):  # The space is exhausted.
+                basis[len(known)] = 0
                 break
+            basis[len(known)] = w / size
+            columns[len(known), step] = size
             null[step + 1] = -(null @ columns[kept:, step]) / size
             if start <= self._wanted / 2 * np.linalg.norm(null):
                 break
         columns = columns[: kept + len(directions) + 1, : len(directions)]
         hessenberg, sizes = columns[kept:], np.linalg.norm(columns, axis=0)
         sizes[sizes == 0] = 1
-        y = (
-            np.linalg.lstsq(hessenberg / sizes, start * np.eye(len(hessenberg))[0], rcond=1e-14)[0]
-            / sizes
-        )
+        target = start * np.eye(len(hessenberg))[0]
+        y = np.linalg.lstsq(hessenberg / sizes, target, rcond=1e-14)[0] / sizes
         correction = -(columns[:kept] @ y) @ corrections
         for weight, direction in zip(y, directions):
             correction += weight * direction

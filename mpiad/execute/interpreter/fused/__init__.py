@@ -1,7 +1,9 @@
 """Many elementwise instructions as one native loop, which compiles nothing either.
 
-`grouping` finds the instructions, a `Nest` writes the loops of their two sweeps, and
-native/fused.cc runs those.
+`nesting` sorts a code's instructions into nests: those that can share one nest of loops over an
+array's axes. A `Nest` writes its forward and its backward loop with the `Assembly`, from the
+`formulas` of elementwise instructions and the `endings` that sum or scatter. They reach arrays
+through `windows`, and native/fused.cc runs them.
 """
 
 from mpiad.execute.interpreter.fused.nest import Nest

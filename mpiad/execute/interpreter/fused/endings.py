@@ -1,32 +1,34 @@
-"""The instructions whose results are complete only when a loop ends: sums, and a write to most of
-an array.
+"""Endings: the instructions whose results are complete only when a loop ends.
+
+These are sums, scatters, and a write to most of an array. Nothing in the same loop can read them.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from mpiad.execute.cotangents import owned, plus
+from mpiad.execute.cotangents import Cotangent, owned, plus
 from mpiad.execute.interpreter.code import Instruction, Variable
 from mpiad.execute.interpreter.fused.assembly import Assembly
 from mpiad.execute.interpreter.fused.windows import Window, positions
 
 
 class Ending:
-    """The loop puts its one term, or the product of its two, in the result.
+    """A sum along axes, and the base of the other endings.
 
-    That may start from a `base`.
+    The loop puts its one term, or the product of its two, in the result, which may start from a
+    `base`.
     """
 
     base: Variable | None = None
 
     def __init__(self, instruction: Instruction) -> None:
         assert instruction.form
-        self.result, self._detail = instruction.result, instruction.form.detail
+        self.result = instruction.result
+        self._detail = instruction.form.detail
         self.terms = instruction.operands
 
-    def start(self, *base: Any) -> Any:
+    def start(self, *base: np.ndarray) -> np.ndarray:
         """The array for the result."""
         return np.zeros(self.result.shape)
 
@@ -37,24 +39,29 @@ class Ending:
         """The term's cotangent, from the result's."""
         return loop.load(self._spread(bar))
 
-    def pass_on(self, total: Any, bar: Any) -> Any:
+    def pass_on(self, total: Cotangent, bar: np.ndarray) -> np.ndarray:
         """The base's cotangent, with its share of the result's."""
         return plus(total, bar)
 
     def _spread(self, array: Variable) -> Window:
-        """The form's detail is the result's shape with all its axes kept."""
+        """An array like the result, broadcast to the loop's shape along the summed axes."""
+        # The form's detail is the result's shape with all its axes kept.
         kept = Window.whole(array._replace(shape=self._detail or ()))
         return kept._replace(array=array).broadcast(self.terms[0].shape)
 
 
 class _Scattered(Ending):
+    """A sum of the terms at their positions, in zeros or in a copy of the base."""
+
     def __init__(self, instruction: Instruction) -> None:
         super().__init__(instruction)
         *bases, term, at = instruction.operands
-        self.base, self.terms, self._positions = next(iter(bases), None), [term], positions(at)
+        self.base = bases[0] if bases else None
+        self.terms = [term]
+        self._positions = positions(at)
 
-    def start(self, *base: Any) -> Any:
-        return np.array(*base, order="C") if base else super().start()
+    def start(self, *base: np.ndarray) -> np.ndarray:
+        return np.array(base[0], order="C") if base else super().start()
 
     def put(self, loop: Assembly, term: int) -> None:
         loop.scatter(self.result, self._positions, term)
@@ -63,15 +70,16 @@ class _Scattered(Ending):
         return loop.gather(bar, self._positions)
 
 
-class _Written(Ending):
-    """The result is a new array, so the loop may read the old one anywhere.
+class _WrittenBox(Ending):
+    """A write to most of the base.
 
-    Only the border is copied.
+    The result is a new array, so the loop may read the old one anywhere. Only the border is copied.
     """
 
     def __init__(self, instruction: Instruction) -> None:
         super().__init__(instruction)
-        self.base, self.terms = instruction.operands[0], instruction.operands[1:2]
+        self.base = instruction.operands[0]
+        self.terms = instruction.operands[1:2]
         box, starts = self._detail
         inside = [slice(start, start + size) for start, size in zip(starts, box.sizes)]
         self._border = [
@@ -81,7 +89,7 @@ class _Written(Ending):
             if side.start < side.stop
         ]
 
-    def start(self, *base: Any) -> Any:
+    def start(self, *base: np.ndarray) -> np.ndarray:
         array = np.empty(self.result.shape, self.result.dtype)
         for index in self._border:
             array[index] = base[0][index]
@@ -93,7 +101,7 @@ class _Written(Ending):
     def take(self, loop: Assembly, bar: Variable) -> int:
         return loop.load(self._inside(bar))
 
-    def pass_on(self, total: Any, bar: Any) -> Any:
+    def pass_on(self, total: Cotangent, bar: np.ndarray) -> np.ndarray:
         total = owned(total, self.result.shape, self.result.dtype)
         for index in self._border:
             part = total[index]
@@ -110,5 +118,5 @@ class _Written(Ending):
 ENDINGS: dict[str, Callable[[Instruction], Ending]] = {
     "sum": Ending,
     "scatter": _Scattered,
-    "write": _Written,
+    "write": _WrittenBox,
 }

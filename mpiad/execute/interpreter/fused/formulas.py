@@ -1,5 +1,6 @@
-"""The elementwise instructions that a loop can do, and their slopes, which behave as those in
-`slopes` do.
+"""The elementwise instructions that a loop can do, and their slopes.
+
+The slopes behave as those in `interpreter/slopes.py` do. Values are the assembler's numbers.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from mpiad.execute.interpreter.fused.assembly import Assembly
 from mpiad.transform import Care
 
 
-class Operands(NamedTuple):
+class SlopeInputs(NamedTuple):
     """What a slope may ask for. Each value that it takes has to be kept or computed again."""
 
     loop: Assembly
@@ -20,19 +21,18 @@ class Operands(NamedTuple):
     care: Care
 
     def of(self, number: int) -> int:
+        """The value of an operand, or with -1 that of the result."""
         return self.value(self.variables[number])
 
     def watched(self, bar: int, operation: str, *operands: Callable[[], int]) -> int:
         """The cotangent after a step that raises or clears the alarm at a kink."""
-        return (
-            self.loop(operation, bar, *(get() for get in operands))
-            if self.care is Care.WATCHFUL
-            else bar
-        )
+        if self.care is not Care.WATCHFUL:
+            return bar
+        return self.loop(operation, bar, *(get() for get in operands))
 
 
 # From an operand's number and the result's cotangent to its share.
-Slope = Callable[[Operands, int, int], int]
+Slope = Callable[[SlopeInputs, int, int], int]
 
 
 class Formula(NamedTuple):
@@ -42,88 +42,77 @@ class Formula(NamedTuple):
     is_linear: bool = False
 
     def value(self, loop: Assembly, *operands: int, detail: Any, is_single: bool) -> int:
-        """Rounding a double after each operation gives just what single precision does."""
+        """Compute the result. Single precision is a double that is rounded after each step."""
 
-        def rounded(*step: Any) -> int:
-            return loop("single", loop(*step)) if is_single else loop(*step)
+        def rounded(operation: str, *given: int) -> int:
+            exact = loop(operation, *given)
+            return loop("single", exact) if is_single else exact
 
+        if self.compute is _power and detail > 0:
+            return _power(rounded, operands[0], detail)
         if self.compute is _power:
-            return (
-                _power(rounded, operands[0], detail)
-                if detail > 0
-                else _falling(loop, rounded, operands[0], detail)
-            )
+            return _falling(loop, rounded, operands[0], detail)
         exact = self.compute(loop, *operands)
         return loop("single", exact) if is_single else exact
 
-    def share(self, x: Operands, number: int, bar: int) -> int:
+    def share(self, x: SlopeInputs, number: int, bar: int) -> int:
+        """An operand's share of the cotangent, guarded against infinities as the care says."""
         assert self.slope
-        part, care = self.slope(x, number, bar), x.care
+        part = self.slope(x, number, bar)
         is_singular = self.is_singular or (self.compute is _power and x.detail < 0)
-        is_guarded = not self.is_linear and (
-            care.guards_all or (is_singular and care is not Care.WATCHFUL)
-        )
-        return x.loop("guarded", part, bar) if is_guarded else part
+        needs_a_guard = x.care.guards_all or (is_singular and x.care is not Care.WATCHFUL)
+        return x.loop("guarded", part, bar) if needs_a_guard and not self.is_linear else part
 
 
 def _power(loop: Callable[..., int], a: int, times: int) -> int:
     if times == 1:
         return a
     half = _power(loop, a, times // 2)
-    return (
-        loop("multiply", loop("multiply", half, half), a)
-        if times % 2
-        else loop("multiply", half, half)
-    )
+    square = loop("multiply", half, half)
+    return loop("multiply", square, a) if times % 2 else square
 
 
 def _falling(loop: Assembly, rounded: Callable[..., int], a: int, exponent: int) -> int:
     return rounded("divide", loop.constant(1), _power(rounded, a, -exponent))
 
 
-def _of_power(x: Operands, number: int, bar: int) -> int:
+def _of_power(x: SlopeInputs, number: int, bar: int) -> int:
     loop, exponent = x.loop, x.loop.constant(x.detail)
     if x.detail > 0:
-        return loop(
-            "multiply", bar, loop("multiply", exponent, _power(loop, x.of(0), x.detail - 1))
-        )
+        lower = _power(loop, x.of(0), x.detail - 1)
+        return loop("multiply", bar, loop("multiply", exponent, lower))
     return loop("multiply", loop("divide", bar, x.of(0)), loop("multiply", exponent, x.of(-1)))
 
 
-def _of_quotient(x: Operands, number: int, bar: int) -> int:
+def _of_quotient(x: SlopeInputs, number: int, bar: int) -> int:
     if not number:
         return x.loop("divide", bar, x.of(1))
     product = x.loop("multiply", x.watched(bar, "cleared", lambda: x.of(-1)), x.of(-1))
     return x.loop("negative", x.loop("divide", product, x.of(1)))
 
 
-def _of_square(x: Operands, number: int, bar: int) -> int:
+def _of_square(x: SlopeInputs, number: int, bar: int) -> int:
     half = x.loop("multiply", x.watched(bar, "cleared", lambda: x.of(0)), x.of(0))
     return x.loop("add", half, half)
 
 
-def _of_root(x: Operands, number: int, bar: int) -> int:
+def _of_root(x: SlopeInputs, number: int, bar: int) -> int:
     loop, y = x.loop, x.of(-1)
     part = loop("divide", bar, loop("add", y, y))
     return loop("where", y, part, loop.constant(0)) if x.care is Care.PINNED else part
 
 
-def _of_absolute(x: Operands, number: int, bar: int) -> int:
-    return x.loop(
-        "signed", x.watched(bar, "alarmed", lambda: x.of(0), lambda: x.loop.constant(0)), x.of(0)
-    )
+def _of_absolute(x: SlopeInputs, number: int, bar: int) -> int:
+    bar = x.watched(bar, "alarmed", lambda: x.of(0), lambda: x.loop.constant(0))
+    return x.loop("signed", bar, x.of(0))
 
 
-def _if_larger(x: Operands, number: int, bar: int) -> int:
-    return x.loop(
-        "share",
-        x.watched(bar, "alarmed", lambda: x.of(0), lambda: x.of(1)),
-        x.of(number),
-        x.of(1 - number),
-    )
+def _if_larger(x: SlopeInputs, number: int, bar: int) -> int:
+    bar = x.watched(bar, "alarmed", lambda: x.of(0), lambda: x.of(1))
+    return x.loop("share", bar, x.of(number), x.of(1 - number))
 
 
-def _if_chosen(x: Operands, number: int, bar: int) -> int:
+def _if_chosen(x: SlopeInputs, number: int, bar: int) -> int:
     zero = x.loop.constant(0)
     return x.loop("where", x.of(0), *((bar, zero) if number == 1 else (zero, bar)))
 

@@ -20,13 +20,14 @@ _FEWEST_MEMBERS, _LARGE = 3, 4096
 
 
 def grouped(code: Code) -> list[Instruction | Nest]:
-    """An order in which to run all of the code.
+    """An order in which to run all of the code, with nests in the place of their members.
 
     Views stay in it, though nothing may need them any more.
     """
-    order, windows = list[Instruction | Nest](), dict[int, Window]()
-    # The open ones, by their shapes and their results.
-    nests, owners = dict[Shape, Nest](), dict[int, Nest]()
+    order: list[Instruction | Nest] = []
+    windows: dict[int, Window] = {}  # Those of the views so far, by slot.
+    nests: dict[Shape, Nest] = {}  # The open ones.
+    owners: dict[int, Nest] = {}  # The open ones, by the slots of their members' results.
 
     def close(nest: Nest) -> None:
         del nests[nest.shape]
@@ -36,11 +37,11 @@ def grouped(code: Code) -> list[Instruction | Nest]:
         order.extend([nest] if is_worth_it else nest.members.values())
 
     for instruction in code.instructions:
-        shape, operands = _loop_shape(instruction), instruction.operands
+        shape = _loop_shape(instruction)
+        operands = instruction.operands
         for number, x in enumerate(operands):
-            if (owner := owners.get(x.slot)) and not (
-                owner.shape == shape and owner.passes(instruction, number)
-            ):
+            owner = owners.get(x.slot)
+            if owner and not (owner.shape == shape and owner.passes(instruction, number)):
                 close(owner)
         if shape:
             if shape in nests and len(nests[shape].members) >= _MOST_MEMBERS:
@@ -48,12 +49,11 @@ def grouped(code: Code) -> list[Instruction | Nest]:
             nest = owners[instruction.result.slot] = nests.setdefault(shape, Nest(shape, windows))
             nest.add(instruction)
             continue
+        overwrites = instruction.memory is Memory.OVERWRITES
         for nest in list(nests.values()):
             # A read that came after a write in place would force a copy, and work after a wait
             # would not overlap.
-            if instruction.message or (
-                instruction.memory is Memory.OVERWRITES and operands[0] in nest.arrays
-            ):
+            if instruction.message or (overwrites and operands[0] in nest.arrays):
                 close(nest)
         if window := _window(instruction, windows):
             windows[instruction.result.slot] = window
@@ -64,13 +64,11 @@ def grouped(code: Code) -> list[Instruction | Nest]:
 
 
 def _loop_shape(instruction: Instruction) -> Shape | None:
-    """That of a loop which could do the instruction's work."""
+    """The shape of a loop which could do the instruction's work, if any could."""
     form, operands, result = instruction.form, instruction.operands, instruction.result
-    if (
-        form is None
-        or not all(map(_fits, (*operands, result)))
-        or not _has_types(form, operands[0], result)
-    ):
+    if form is None or not all(map(_fits, (*operands, result))):
+        return None
+    if not _has_types(form, operands[0], result):
         return None
     shape = ENDINGS[form.kind](instruction).terms[0].shape if form.kind in ENDINGS else result.shape
     return shape if math.prod(shape) > 1 and len(shape) <= assembly.MOST_AXES else None
@@ -88,7 +86,7 @@ def _fits(x: Variable) -> bool:
 
 
 def _window(instruction: Instruction, windows: dict[int, Window]) -> Window | None:
-    """Of an array that holds the instruction's result, if that is a view at a fixed place."""
+    """The instruction's result as a window of an array, if it is a view at a fixed place."""
     if (form := instruction.form) is None or form.kind not in _VIEWS or not instruction.result.size:
         return None
     x = instruction.operands[0]

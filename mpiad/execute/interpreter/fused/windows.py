@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from mpiad.execute.interpreter.code import Form, Shape, Variable
-from mpiad.execute.interpreter.parts import Box
+from mpiad.execute.interpreter.parts import StridedBox
 
 
 class Window(NamedTuple):
+    """The elements of an array that start at `offset` and follow these strides."""
+
     array: Variable
     offset: int
     shape: Shape
@@ -34,16 +36,18 @@ class Window(NamedTuple):
         )
 
     def reshaped(self, shape: Shape) -> "Window | None":
-        """None if that would take a copy."""
+        """The same elements with another shape, or None if that would take a copy."""
         runs = [(length, stride) for length, (stride,) in merged(self.shape, [self.strides])]
-        strides, (left, stride) = list[int](), (1, 0)
+        strides = []
+        left, stride = 1, 0  # What is left of the current run, and its next stride.
         for length in reversed(shape):
             if length > 1 and left == 1:
                 left, stride = runs.pop()
             if left % length:
                 return None
             strides.append(stride * (length > 1))
-            left, stride = left // length, stride * length
+            left //= length
+            stride *= length
         return Window(self.array, self.offset, shape, tuple(strides[::-1]))
 
     def viewed(self, form: Form, shape: Shape) -> "Window | None":
@@ -58,23 +62,21 @@ class Window(NamedTuple):
             return Window(self.array, self.offset + start * self.strides[axis], shape, strides)
         return self.boxed(*form.detail)
 
-    def boxed(self, box: Box, starts: Sequence[int]) -> "Window | None":
+    def boxed(self, box: StridedBox, starts: Sequence[int]) -> "Window | None":
         if (frame := self.reshaped(box.frame)) is None:
             return None
-        offset = frame.offset + sum(
-            [start * stride for start, stride in zip(starts, frame.strides)]
-        )
+        offset = frame.offset + sum([at * stride for at, stride in zip(starts, frame.strides)])
         steps = [stride * step for stride, step in zip(frame.strides, box.steps)]
         for axis in box.flipped:
-            offset, steps[axis] = offset + (box.sizes[axis] - 1) * steps[axis], -steps[axis]
+            offset += (box.sizes[axis] - 1) * steps[axis]
+            steps[axis] = -steps[axis]
         sizes = tuple([box.sizes[axis] for axis in box.order])
-        return Window(
-            self.array, offset, sizes, tuple([steps[axis] for axis in box.order])
-        ).reshaped(box.shape)
+        strides = tuple([steps[axis] for axis in box.order])
+        return Window(self.array, offset, sizes, strides).reshaped(box.shape)
 
 
 def positions(x: Variable) -> Window:
-    """Integers that a loop indexes with."""
+    """The window of integers that a loop indexes with."""
     return Window.whole(x._replace(dtype=np.dtype(np.int64)))
 
 
@@ -83,8 +85,9 @@ def _dense(shape: Shape) -> Shape:
 
 
 def merged(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
-    """The fewest axes that visit the same elements in the same order: each one's length, and every
-    window's stride.
+    """The fewest axes that visit the same elements in the same order.
+
+    `strides` has those of several windows. Each axis is its length, and every window's stride.
     """
     axes: list[tuple[int, Shape]] = []
     for length, steps in zip(shape, zip(*strides)):
