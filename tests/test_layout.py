@@ -8,6 +8,7 @@ from launching import ROOT
 LAYERS = [
     *(
         "errors",
+        "thresholds",
         "files",
         "cache",
         "tables",

@@ -42,6 +42,7 @@ from mpiad.capture.instrument.rewriting import HOOKS, Pattern
 from mpiad.capture.memory import lineage
 from mpiad.capture.memory.lineage import MANY_DIGITS
 from mpiad.capture.numba import numba_calls
+from mpiad.capture.numba.state import KernelState
 from mpiad.capture.numpy.ufuncs import DIRECT, NUMERIC, direct
 from mpiad.capture.python import bitwise, integers, keys, patterns, text, threads
 from mpiad.capture.session import Call, Session
@@ -90,6 +91,7 @@ def recording(session: Session, patcher: sources.CodePatcher) -> Iterator[None]:
         patcher.everything(functions)
         _session, _numbers, _patcher = session, session.numbers, patcher
         session.shadow.on_digits = partial(_digits.add, session)
+        session.kept(KernelState).intercept = partial(calls.intercept, session, patcher)
         numba_calls.prepare(session, patcher)
         threads.begin(session)
         with patcher.loading_modules(_loading), interruptions.postponed():
