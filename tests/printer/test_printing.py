@@ -238,6 +238,26 @@ def test_a_traced_program_may_take_another_path(load):
         assert_right(load(source), short_wild_and_repeated, random(3))
 
 
+@jax.jit
+def freed_cancelled_and_whichever_comes_first(x):
+    ops.free(ops.isend(x**2, right, tag=1))
+    sending = ops.isend(jnp.sin(x), above, tag=1)
+    ops.cancel(never := ops.irecv(3 * x, left, tag=2))
+    _, first = ops.waitany([ops.irecv(x, left, tag=1)])
+    second = ops.recv(x, below, tag=1)
+    ops.wait(sending)
+    return ops.allreduce(weighted(first * second + ops.wait(never)), MPI.SUM)
+
+
+@pytest.mark.ranks(3)
+def test_requests_that_end_without_a_plain_wait(load):
+    fn = freed_cancelled_and_whichever_comes_first
+    with jax.enable_x64():
+        source = mpiad.adjoint_source(fn, jnp.ones(3), argnums=(0,))
+        assert_right(load(source), fn, random(3))
+    assert not re.search(r"(?m)^(import|from) mpiad|Generic", str(source))
+
+
 @pytest.mark.ranks(3)
 def test_a_replicated_argument_and_a_result_on_one_rank(load):
     function = load(
