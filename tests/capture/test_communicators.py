@@ -117,8 +117,8 @@ def test_pkl5_moves_passive_objects_and_refuses_active_ones():
         request = large.isend(np.ones(2) + rank, right)
         first = large.recv()
         request.wait()
-        # <-
-        return large.allreduce(weighted(x * first * large.bcast(x if sent else np.full(2, 3.0))))
+        shared = large.bcast(x if sent else np.full(2, 3.0))  # <-
+        return large.allreduce(weighted(x * first * shared))
 
     assert_gradient(lambda x: fn(x, False), random(2))
     with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(fn)}.*pkl5"):

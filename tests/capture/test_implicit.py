@@ -366,8 +366,8 @@ def test_a_registered_adjoint_cannot_cover_hidden_data_or_forward_mode():
 
 def test_scipys_solver_on_an_operator_that_has_nothing_to_do():
     def fn(k, b, start):
-        # <-
-        return W @ cg(LinearOperator((3, 3), lambda v: k * v, dtype=float), b, start, rtol=1e-12)[0]
+        matrix = LinearOperator((3, 3), lambda v: k * v, dtype=float)
+        return W @ cg(matrix, b, start, rtol=1e-12)[0]  # <-
 
     np.testing.assert_allclose(mpiad.grad(fn, (0, 1))(W, 0 * W, None), [0 * W, np.ones(3)])
     np.testing.assert_allclose(mpiad.grad(fn, (0, 1))(W, W**2, W), [-W, np.ones(3)])

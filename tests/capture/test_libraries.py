@@ -136,8 +136,7 @@ def test_expression(name):
 
 def test_an_ode_solver_and_a_loss_inside_one():
     def fn(rate, method):
-        # <-
-        solution = scipy.integrate.solve_ivp(
+        solution = scipy.integrate.solve_ivp(  # <-
             lambda t, y: -rate * y, (0, 0.1), [1.0], method, first_step=0.1
         )
         return solution.y[0, -1]

@@ -135,10 +135,8 @@ def through_a_file(x, folder):
 
 def read_by_a_library(x, folder):
     np.savetxt(folder / "x.txt", x)
-    # <-
-    return library("lambda path: [float(line) for line in path.read_text().split()]")(
-        folder / "x.txt"
-    )[0]
+    read = library("lambda path: [float(line) for line in path.read_text().split()]")
+    return read(folder / "x.txt")[0]  # <-
 
 
 def saved_under_another_name(x, folder):
@@ -716,10 +714,8 @@ def test_messages_that_hide_their_data():
         return comm.sendrecv((Wrapped(x), x), 0)[0].data.sum()  # <-
 
     def bare_address(x):
-        # <-
-        comm.Sendrecv(
-            [MPI.buffer.fromaddress(x.ctypes.data, 16), MPI.DOUBLE], 0, 0, y := np.zeros(2)
-        )
+        memory = MPI.buffer.fromaddress(x.ctypes.data, 16)  # <-
+        comm.Sendrecv([memory, MPI.DOUBLE], 0, 0, y := np.zeros(2))
         return y.sum()
 
     def as_bytes(x):

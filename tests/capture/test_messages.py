@@ -293,10 +293,8 @@ def test_an_active_message_that_is_received_outside_is_refused():
 @pytest.mark.ranks(2)
 def test_a_message_received_as_another_dtype_is_refused():
     def garbled(x):
-        # <-
-        comm.Sendrecv(
-            [x, MPI.BYTE], right, recvbuf=[got := np.zeros(4, np.float32), MPI.BYTE], source=left
-        )
+        got = np.zeros(4, np.float32)
+        comm.Sendrecv([x, MPI.BYTE], right, recvbuf=[got, MPI.BYTE], source=left)  # <-
         return comm.allreduce(x.sum() + 0 * got.size)
 
     with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(garbled)}.*same dtype"):

@@ -539,8 +539,10 @@ def traced_root(x, start, tested=lambda residual: residual):
     def goes_on(u):
         return tested(mpiad.ops.allreduce(jnp.sum((u**3 + u - x) ** 2), MPI.SUM)) > 1e-11
 
-    # <-
-    return jax.lax.while_loop(goes_on, lambda u: u - (u**3 + u - x) / (3 * u**2 + 1), start).sum()
+    def newton(u):
+        return u - (u**3 + u - x) / (3 * u**2 + 1)
+
+    return jax.lax.while_loop(goes_on, newton, start).sum()  # <-
 
 
 @pytest.mark.ranks(2)

@@ -300,10 +300,11 @@ def test_hvp_through_a_solver_with_a_custom_rule_that_communicates_is_an_error()
     @jax.custom_vjp
     def root(a):
         total = ops.allreduce(a, MPI.SUM)
-        # <-
-        return lax.while_loop(
-            lambda y: abs(y * y - total) > 1e-9, lambda y: (y + total / y) / 2, 1.0
-        )
+
+        def step(y):
+            return (y + total / y) / 2
+
+        return lax.while_loop(lambda y: abs(y * y - total) > 1e-9, step, 1.0)  # <-
 
     root.defvjp(lambda a: (root(a),) * 2, lambda y, bar: (ops.allreduce(bar / (2 * y), MPI.SUM),))
     with pytest.raises(mpiad.Error, match=rf"(?s){line_of(root.fun)}.*two gradients"):

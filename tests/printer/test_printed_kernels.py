@@ -78,7 +78,7 @@ def leading(x):
 def test_a_result_of_another_shape_is_refused(tmp_path):
     _, module = printed(tmp_path, lambda x: np.sum(leading(x) ** 2), np.array([3.5, 1, 2, 3]))
     np.testing.assert_allclose(module(np.array([3.25, 2, 3, 4]))[1][0], [0, 4, 6, 0])
-    with pytest.raises(ValueError, match="test_emit_kernels"):
+    with pytest.raises(ValueError, match="test_printed_kernels"):
         module(np.array([4.5, 1, 2, 3]))
 
 

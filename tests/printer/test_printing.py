@@ -411,8 +411,10 @@ def test_a_traced_shortcut_at_other_arguments(load):
         def goes_on(u):
             return ops.allreduce(jnp.sum((u**3 + u - x) ** 2), MPI.SUM) > 1e-14
 
-        # <-
-        return lax.while_loop(goes_on, lambda u: u - (u**3 + u - x) / (3 * u**2 + 1), start).sum()
+        def newton(u):
+            return u - (u**3 + u - x) / (3 * u**2 + 1)
+
+        return lax.while_loop(goes_on, newton, start).sum()  # <-
 
     x = np.array([2.0, 10.0])
     with jax.enable_x64():
