@@ -10,52 +10,59 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
+from mpiad.capture.memory.reach import nested_code
+
 _OUTPUT = re.compile(
-    r"p?print|debug|info|warn|warning|error|critical|write|writelines|writerows?|flush|save|savez|savetxt|savefig"
-    r"|savez_compressed|dump|tofile|to_csv|create_dataset|set_description|set_postfix"
+    r"p?print|debug|info|warn|warning|error|critical|write|writelines|writerows?|flush"
+    r"|save|savez|savetxt|savefig|savez_compressed|dump|tofile|to_csv|create_dataset"
+    r"|set_description|set_postfix"
 )
 _READING = re.compile(
-    r"abs|dumps|float|format|int|item|join|len|max|mean|min|norm|repr|round|sqrt|str|sum|tolist|zfill|allreduce"
-    r"|time|perf_counter|Wtime|Get_rank"
+    r"abs|dumps|float|format|int|item|join|len|max|mean|min|norm|repr|round|sqrt|str|sum|tolist"
+    r"|zfill|allreduce|time|perf_counter|Wtime|Get_rank"
 )
 _STORING = re.compile(r"append|appendleft|extend|add|clear")
 _NAMES = re.compile(r"[^\W\d]\w*(\.\w+)*")
 # These cannot be what an operation on numbers raises.
 _HARMLESS = re.compile(
-    r"(Import|ModuleNotFound|Attribute|Key|Index|Lookup|Name|Type|OS|IO|Permission|NotImplemented|File\w+)Error"
-    r"|StopIteration|KeyboardInterrupt"
+    r"(Import|ModuleNotFound|Attribute|Key|Index|Lookup|Name|Type|OS|IO|Permission)Error"
+    r"|(NotImplemented|File\w+)Error|StopIteration|KeyboardInterrupt"
 )
+
+# How the names of the instructions end that use a global or an attribute.
+_ON_VARIABLES = ("_GLOBAL", "_NAME", "_GLOBALS")
+_ON_ATTRIBUTES = ("_ATTR", "_METHOD", "IMPORT_FROM")
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 class Mentions(NamedTuple):
-    """Those of a function and of the functions that it defines. The names are sorted."""
+    """The names in a function, and in the functions that it defines. The tuples are sorted."""
 
     variables: tuple[str, ...]  # The globals and builtins.
     attributes: tuple[str, ...]  # With the words in its strings, which `getattr` may be given.
     modules: tuple[str, ...]  # Those that it imports. A relative one starts with its dots.
     aside: frozenset[str]  # The names whose values go nowhere but to output.
-    callees: frozenset[str]  # That holds if none of these is the user's own function.
+    callees: frozenset[str]  # `aside` is right if none of these is the user's own function.
     handler: int | None  # A line that catches errors which depend on the numbers.
 
 
 @functools.lru_cache(maxsize=4096)
 def of(filename: str, code: CodeType, distrusted: frozenset[str]) -> Mentions:
-    """`distrusted` has the names that read like those of a library's functions, and are not."""
-    steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
-    variables = {
-        step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS"))
-    }
-    words = {word for inner in _nested(code) for word in _words(inner.co_consts)}
-    attributes = {
-        step.argval for step in steps if step.opname.endswith(("_ATTR", "_METHOD", "IMPORT_FROM"))
-    }
+    """What the code mentions.
+
+    `distrusted` has the names that read like those of a library's functions, and are not.
+    """
+    codes = list(nested_code(code))
+    steps = [step for inner in codes for step in dis.get_instructions(inner)]
+    variables = {step.argval for step in steps if step.opname.endswith(_ON_VARIABLES)}
+    attributes = {step.argval for step in steps if step.opname.endswith(_ON_ATTRIBUTES)}
+    words = {word for inner in codes for word in _words(inner.co_consts)}
     # Several lambdas may start on one line.
     definitions = _definitions("".join(linecache.getlines(filename))).get(code.co_firstlineno, [])
     nodes = [node for definition in definitions for node in ast.walk(definition)]
-    local = {name for inner in _nested(code) for name in (*inner.co_varnames, *inner.co_cellvars)}
-    uses = _Uses(nodes, distrusted, local)
+    local = {name for inner in codes for name in (*inner.co_varnames, *inner.co_cellvars)}
+    uses = _NameUses(nodes, distrusted, local)
     return Mentions(
         tuple(sorted(variables)),
         tuple(sorted(attributes | words)),
@@ -66,9 +73,13 @@ def of(filename: str, code: CodeType, distrusted: frozenset[str]) -> Mentions:
     )
 
 
-class _Uses:
+class _NameUses:
+    """Finds the names in a function's syntax tree whose values go nowhere but to output."""
+
     def __init__(self, nodes: list[ast.AST], distrusted: frozenset[str], local: set[str]) -> None:
-        self._nodes, self._distrusted, self._local = nodes, distrusted, local
+        self._nodes = nodes
+        self._distrusted = distrusted
+        self._local = local
         self.callees: set[str] = set()
 
     def aside(self) -> set[str]:
@@ -92,27 +103,25 @@ class _Uses:
             case ast.If(test, body, orelse):
                 return all(map(self._only_shows, (*body, *orelse))) and self._only_reads(test)
             case ast.Expr(ast.Call() as call):
-                return self._calls(call, _OUTPUT) and all(
-                    map(self._only_reads, ast.iter_child_nodes(call))
-                )
+                parts = ast.iter_child_nodes(call)
+                return self._calls(call, _OUTPUT) and all(map(self._only_reads, parts))
         return isinstance(statement, ast.Pass)
 
     def _only_reads(self, expression: ast.AST) -> bool:
-        return all(
-            self._calls(node, _READING) and all(keyword.arg != "out" for keyword in node.keywords)
-            if isinstance(node, ast.Call)
-            else not isinstance(node, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await)
-            for node in ast.walk(expression)
-        )
+        for node in ast.walk(expression):
+            if isinstance(node, ast.Call):
+                if not self._calls(node, _READING) or any(x.arg == "out" for x in node.keywords):
+                    return False
+            elif isinstance(node, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await):
+                return False
+        return True
 
     def _calls(self, call: ast.AST, kind: re.Pattern[str]) -> bool:
+        """Whether this calls a library's function of the kind. Its name is then noted."""
         function = getattr(call, "func", call)
         name = _name(function)
-        if (
-            not kind.fullmatch(name)
-            or name in self._distrusted
-            or getattr(function, "id", "") in self._local
-        ):
+        is_local = getattr(function, "id", "") in self._local
+        if not kind.fullmatch(name) or name in self._distrusted or is_local:
             return False
         self.callees.add(name)
         return True
@@ -126,7 +135,7 @@ def _name(node: ast.AST) -> str:
 
 
 def _is_loaded(node: ast.AST) -> bool:
-    """The target of `+=` is not: what it held goes back under the same name."""
+    """Whether a name is read. The target of `+=` is not: its value goes back under that name."""
     return not isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
 
 
@@ -138,14 +147,14 @@ def _container(node: ast.AST) -> ast.AST:
 
 def _imported(node: ast.AST) -> Iterator[str]:
     if isinstance(node, ast.Import):
-        yield from (
-            name for alias in node.names for name in (alias.name, alias.name.partition(".")[0])
-        )
+        for alias in node.names:
+            yield from (alias.name, alias.name.partition(".")[0])
     elif isinstance(node, ast.ImportFrom):
         yield "." * node.level + (node.module or "")
 
 
 def _catching(node: ast.AST) -> int | None:
+    """The node's line, if it swallows errors that an operation on numbers may raise."""
     match node:
         case ast.ExceptHandler(body=[*_, ast.Raise()]):
             return None
@@ -166,16 +175,9 @@ def _words(constants: tuple[object, ...] | frozenset[object]) -> Iterator[str]:
             yield from constant.split(".")
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
 @functools.lru_cache(maxsize=64)
 def _definitions(source: str) -> dict[int, list[_Definition]]:
-    """By their first lines, which may be a decorator's."""
+    """The functions in a source by their first lines, which may be a decorator's."""
     found = defaultdict[int, list[_Definition]](list)
     try:
         tree = ast.parse(source)
@@ -184,7 +186,6 @@ def _definitions(source: str) -> dict[int, list[_Definition]]:
         return found
     for node in ast.walk(tree):
         if isinstance(node, _Definition):
-            found[min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))].append(
-                node
-            )
+            parts = (node, *getattr(node, "decorator_list", ()))
+            found[min(part.lineno for part in parts)].append(node)
     return found

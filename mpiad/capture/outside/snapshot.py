@@ -9,20 +9,22 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.capture.memory.buffers import TRACKED_DTYPES, origin
-from mpiad.capture.outside.survey import Memory, Survey
+from mpiad.capture.outside.survey import Allocation, Survey
 
 MOST_COPIED = 1 << 28  # Bytes. Beyond that there is only a digest, which is slower to compare.
 
 
 class Snapshot:
-    """The memories are numbered in the survey's order.
+    """The marks of a survey, and the contents of its memories.
 
-    Those that are `variables` may hold anything.
+    The memories are numbered in the survey's order. Those that are `variables` may hold anything.
     """
 
     def __init__(self, survey: Survey, variables: Collection[int]) -> None:
-        self._marks, self._held = survey.marks, survey.held
-        self._aside, self.variables = survey.aside, sorted(variables)
+        self._marks = survey.marks
+        self._held = survey.held  # So that nothing else takes the identities among the marks.
+        self._aside = survey.aside
+        self.variables = sorted(variables)
         self._contents: dict[int, bytearray | bytes] = {}
         self.nbytes = 0
         for number, array in enumerate(arrays(survey)):
@@ -36,20 +38,19 @@ class Snapshot:
         if survey.marks == self._marks:
             return None
         is_same = [*map(operator.eq, survey.marks, self._marks), False]
-        labels = survey.labels
-        return labels[bisect.bisect(labels, is_same.index(False), key=operator.itemgetter(0)) - 1][
-            1
-        ]
+        count = bisect.bisect(survey.labels, is_same.index(False), key=operator.itemgetter(0))
+        _, name = survey.labels[count - 1]
+        return name
 
     def changed(self, survey: Survey) -> list[int]:
         """The memories with other contents, for a survey that has no `other_name`."""
         found = arrays(survey)
-        return [
-            number
-            for number, content in self._contents.items()
-            if content
-            != (_bytes(found[number]) if type(content) is bytearray else _digest(found[number]))
-        ]
+        changed = []
+        for number, content in self._contents.items():
+            array = found[number]
+            if content != (_bytes(array) if type(content) is bytearray else _digest(array)):
+                changed.append(number)
+        return changed
 
     def has_same_aside(self, survey: Survey) -> bool:
         return self._aside is not None and survey.aside == self._aside
@@ -75,16 +76,14 @@ def arrays(survey: Survey) -> list[ndarray]:
     return list(map(_whole, survey.memories.values()))
 
 
-def _whole(memory: Memory) -> ndarray:
+def _whole(memory: Allocation) -> ndarray:
     first = memory.arrays[0]
     if len(memory.arrays) == 1:
         return first
     owner, lender = origin(first)
-    return (
-        owner
-        if lender is None
-        else np.concatenate([np.frombuffer(_bytes(x), np.uint8) for x in memory.arrays])
-    )
+    if lender is None:
+        return owner
+    return np.concatenate([np.frombuffer(_bytes(x), np.uint8) for x in memory.arrays])
 
 
 def _bytes(array: ndarray) -> memoryview:

@@ -1,11 +1,19 @@
-"""A walk over all that a function can get at by name: arguments, globals, closures, attributes and
-imports.
+"""A walk over all that a function can get at by name, to see whether any of it has changed.
 
-It leaves a flat list of marks, which are equal for two walks only if the function would find the
-same things. Of the user's own objects, classes and modules it follows just the attributes that some
-code on the way mentions, so a history that a callback keeps beside the model does not count. A name
-that the code only stores to or prints is put aside: it cannot change the result, only what the
-function leaves behind.
+The walk leaves a flat list of *marks*, which are equal for two walks only if the function would
+find the same things. A number or a text is its own mark, code is marked by identity, and a thing
+that is met again by the position of its first mark. Of an array only the layout is marked: its
+memory is listed, and `snapshot` compares the contents.
+
+Of the user's own objects, classes and modules the walk follows just the attributes that some code
+on the way mentions, so a history that a callback keeps beside the model does not count. The other
+attributes wait as *unnamed*, and are followed if later code mentions them.
+
+A name that the code only stores to or prints is *put aside*: it cannot change the result, only what
+the function leaves behind. It is taken back if its value may run the user's code, or has another
+name.
+
+Whatever cannot be compared stops the walk with an `Obstacle`.
 """
 
 import builtins
@@ -39,6 +47,7 @@ from numpy import ndarray
 from mpiad.capture.dispatch import registry
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory.buffers import origin
+from mpiad.capture.memory.reach import filled_cells
 from mpiad.capture.mpi import persistent
 from mpiad.capture.numba import numba_kinds
 from mpiad.capture.outside import libraries, mentions
@@ -61,7 +70,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 _CACHE = type(functools.cache(abs))
 _ALL_ATTRIBUTES = frozenset({"__dict__", "__getattribute__", "__getstate__"})
-_LIBRARY = -1  # In the place of an attribute's owner.
+_LIBRARY = -1  # The owner of a library's variable. Any other owner is a position among the marks.
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _IN_A_KERNEL = frozenset({"random", "print", "objmode"})
 
@@ -75,7 +84,7 @@ class Obstacle(NamedTuple):
 
 
 class _Stop(Exception):
-    """Its arguments are those of an `Obstacle`."""
+    """Ends a walk. Its arguments are those of an `Obstacle`."""
 
 
 @dataclass
@@ -88,8 +97,8 @@ class Hints:
     distrusted: frozenset[str] = frozenset()  # As for `mentions.of`.
 
 
-class Memory(NamedTuple):
-    """Arrays with one owner."""
+class Allocation(NamedTuple):
+    """The arrays that a walk has met with one owner, and the name that led to the first."""
 
     label: str
     arrays: list[ndarray]
@@ -97,27 +106,28 @@ class Memory(NamedTuple):
 
 
 class Survey:
+    """One walk from the `roots`, which are the function and its other arguments, by name.
+
+    `arguments` are the differentiated ones, as the caller passed them. `package` is installed, and
+    counts as the user's. A survey that `trusts` takes the objects of unknown libraries for
+    unchanging.
+    """
+
     def __init__(
         self,
-        roots: dict[str, Any],
-        arguments: Sequence[Any],
+        roots: dict[str, object],
+        arguments: Sequence[object],
         package: str | None,
         hints: Hints,
         trusts: bool,
     ) -> None:
-        """`arguments` are the differentiated ones, as the caller passed them.
-
-        `package` is installed, and counts as the user's. A survey that `trusts` takes the objects
-        of unknown libraries for unchanging.
-        """
-        self.roots, self.arguments, self.package, self.hints, self.trusts = (
-            roots,
-            arguments,
-            package,
-            hints,
-            trusts,
-        )
+        self.roots = roots
+        self.arguments = arguments
+        self.package = package
+        self.hints = hints
+        self.trusts = trusts
         self.is_users = functools.partial(libraries.is_users, package)
+        # For each class: its bases that are a library's, and whether all of those are stateless.
         self._bases: dict[type, tuple[list[type], bool]] = {}
         self.obstacle: Obstacle | None = None
         try:
@@ -126,35 +136,38 @@ class Survey:
         except _Stop as stop:
             self.obstacle = Obstacle(*stop.args)
         except RecursionError:
-            self.obstacle = Obstacle(
-                "The objects that the function can reach are nested too deeply to compare"
-            )
+            reason = "The objects that the function can reach are nested too deeply to compare"
+            self.obstacle = Obstacle(reason)
 
     def again(self) -> "Survey":
         return Survey(self.roots, self.arguments, self.package, self.hints, self.trusts)
 
     def _walk(self) -> frozenset[str]:
-        """Returns the names that it took for those of a library's functions, and found to be the
-        user's.
+        """Walk from the start.
+
+        Returns the names that it took for those of a library's functions, and found to be the
+        user's. If there are any, the walk has to be repeated.
         """
-        self.marks: list[Any] = []
+        self.marks: list[object] = []
         self.labels: list[tuple[int, str]] = []  # Where the marks of each name begin.
         # The marks of what was put aside. None if that is too much to compare.
-        self.aside: list[Any] | None = []
-        self.things: list[Any] = []
-        self.containers: list[Any] = []  # The program's own, with its arrays.
-        self.held: list[Any] = []  # What the marks name by identity.
-        self.memories: dict[int, Memory] = {}  # By owner.
+        self.aside: list[object] | None = []
+        self.things: list[object] = []
+        self.containers: list[object] = []  # The program's own, with its arrays.
+        self.held: list[object] = []  # What the marks name by identity.
+        self.memories: dict[int, Allocation] = {}  # By owner.
         self.functions: list[FunctionType] = []  # The user's.
         self.comms: list[MPI.Intracomm] = []
         self.names = set(self.hints.names)
-        self._seen: dict[int, tuple[int, Any]] = {}
-        self._unnamed = defaultdict[str, list[Any]](list)
+        self._seen: dict[int, tuple[int, object]] = {}  # Where the marks of each thing begin.
+        self._unnamed = defaultdict[str, list[tuple[int, object]]](list)  # With their owners.
         self._stored: set[str] = set()  # Attributes that were put aside.
-        self._put_aside: list[tuple[str, Any]] = []
+        self._put_aside: list[tuple[str, object]] = []
         # The fields of dataclasses, which `==` reads with no mention of them.
         self._compared: set[str] = set()
-        self._callees, self._own_callees, self._is_direct = set[str](), set[str](), True
+        self._callees: set[str] = set()  # The names that `mentions` took for a library's functions.
+        self._own_callees: set[str] = set()  # The names that have led to anything else callable.
+        self._is_direct = True  # Whether the walk is outside all of the libraries' objects.
         # The arguments' owners.
         self.shared = {id(origin(x)[0]) for x in self.arguments if isinstance(x, ndarray)}
         for name, root in self.roots.items():
@@ -162,9 +175,8 @@ class Survey:
         while self._take_back():
             pass
         for name in sorted(self._compared - self._stored):
-            self.marks += [
-                repr(thing) for _, thing in self._unnamed.get(name, ()) if type(thing) in _ATOMS
-            ]
+            fields = (thing for _, thing in self._unnamed.get(name, ()))
+            self.marks += [repr(thing) for thing in fields if type(thing) in _ATOMS]
         for name in sorted(self._stored):
             self._put_aside += [(name, thing) for _, thing in self._unnamed.get(name, ())]
         for _, thing in self._put_aside:
@@ -173,9 +185,7 @@ class Survey:
         return frozenset(self._callees & self._own_callees) - self.hints.distrusted
 
     def _mark_overlaps(self) -> None:
-        """Which differentiated arguments share memory with each other, or with what the function
-        reaches by name.
-        """
+        """Mark the memory that the arguments share with each other, or with named arrays."""
         self.labels.append((len(self.marks), "the memory of the arguments"))
         firsts = {
             key: (memory.label, memory.arrays[0])
@@ -187,12 +197,14 @@ class Survey:
                 name, first = firsts.setdefault(id(origin(array)[0]), (str(position), array))
                 self.marks += name, first is array or array.ctypes.data - first.ctypes.data
 
-    def _follow(self, name: str, thing: Any) -> None:
-        if (
-            callable(thing)
-            and name not in self._own_callees
-            and not libraries.is_own_member(thing, self.is_users)
-        ):
+    @property
+    def _name(self) -> str:
+        """The name that the walk has followed last."""
+        return self.labels[-1][1]
+
+    def _follow(self, name: str, thing: object) -> None:
+        is_new_callee = callable(thing) and name not in self._own_callees
+        if is_new_callee and not libraries.is_own_member(thing, self.is_users):
             self._own_callees.add(name)
         self.labels.append((len(self.marks), name))
         self.marks.append(name)
@@ -207,8 +219,8 @@ class Survey:
             self.marks.append(seen[0])
         elif len(self.marks) > 2 * _MOST_THINGS:
             raise _Stop(
-                f"The function can reach more than {_MOST_THINGS:,} objects, which take too long to"
-                " compare"
+                f"The function can reach more than {_MOST_THINGS:,} objects, "
+                "which take too long to compare"
             )
         else:
             self._seen[id(thing)] = len(self.marks), thing
@@ -230,12 +242,12 @@ class Survey:
         else:
             self._instance(thing, kind)
 
-    def _identity(self, thing: Any) -> None:
+    def _identity(self, thing: object) -> None:
         self.marks.append(id(thing))
         self.held.append(thing)
 
-    def _inner(self, parts: Iterable[Any]) -> None:
-        """The parts of a library's object, which may be copies that were made for the occasion."""
+    def _inner(self, parts: Iterable[object]) -> None:
+        """Visit the parts of a library's object, which may be copies made for the occasion."""
         was_direct, self._is_direct = self._is_direct, False
         for part in parts:
             self._visit(part)
@@ -245,27 +257,20 @@ class Survey:
 
     def _function(self, function: FunctionType, is_a_kernel: bool = False) -> None:
         code = sources.plain_code(function.__code__)
+        self._identity(code)
         if not self.is_users(function):
-            self._identity(code)
-            if (
-                not libraries.is_own_member(function, self.is_users)
-                and code.co_filename != "<string>"
-            ):
+            is_generated = code.co_filename == "<string>"
+            if not is_generated and not libraries.is_own_member(function, self.is_users):
                 self._cells(function, ())  # It may wrap one of the user's.
             return
-        self._identity(code)
         self.functions.append(function)
         found = mentions.of(code.co_filename, code, self.hints.distrusted)
         if found.handler:
-            raise _Stop(
-                "This catches errors, which a replay would not raise",
-                Site(code.co_filename, found.handler),
-            )
+            site = Site(code.co_filename, found.handler)
+            raise _Stop("This catches errors, which a replay would not raise", site)
         if is_a_kernel and not _IN_A_KERNEL.isdisjoint((*found.variables, *found.attributes)):
-            raise _Stop(
-                "This kernel prints or draws random numbers",
-                Site(code.co_filename, code.co_firstlineno),
-            )
+            site = Site(code.co_filename, code.co_firstlineno)
+            raise _Stop("This kernel prints or draws random numbers", site)
         self._callees |= found.callees
         self._visit(function.__defaults__)
         self._visit(function.__kwdefaults__)
@@ -275,27 +280,22 @@ class Survey:
         is_all = "globals" in found.variables
         for name in [name for name in namespace if name[:2] != "__"] if is_all else found.variables:
             if name in namespace or hasattr(builtins, name):
-                self._variable(
-                    name, namespace.get(name, getattr(builtins, name, None)), found.aside
-                )
+                thing = namespace.get(name, getattr(builtins, name, None))
+                self._variable(name, thing, found.aside)
         for name in found.modules:
             with suppress(ImportError, KeyError):
-                self._visit(
-                    sys.modules[importlib.util.resolve_name(name, namespace.get("__package__"))]
-                )
+                resolved = importlib.util.resolve_name(name, namespace.get("__package__"))
+                self._visit(sys.modules[resolved])
         self._stored.update(found.aside.intersection(found.attributes))
         self._mention(name for name in found.attributes if name not in found.aside)
-        self._mention(["__dict__"] if "vars" in found.variables or "dir" in found.variables else [])
+        if "vars" in found.variables or "dir" in found.variables:
+            self._mention(["__dict__"])
 
     def _cells(self, function: FunctionType, aside: Collection[str]) -> None:
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            try:
-                content = cell.cell_contents
-            except ValueError:  # It is empty.
-                continue
-            self._variable(name, content, aside)
+        for name, cell in filled_cells(function):
+            self._variable(name, cell.cell_contents, aside)
 
-    def _variable(self, name: str, thing: Any, aside: Collection[str]) -> None:
+    def _variable(self, name: str, thing: object, aside: Collection[str]) -> None:
         if name in aside:
             self._put_aside.append((name, thing))
         else:
@@ -304,11 +304,8 @@ class Survey:
     def _module(self, module: ModuleType) -> None:
         if self.is_users(module):
             self._identity(module)
-            self._attributes(
-                item
-                for item in vars(module).items()
-                if item[0][:2] != "__" or item[0] == "__getattr__"
-            )
+            items = vars(module).items()
+            self._attributes(x for x in items if x[0][:2] != "__" or x[0] == "__getattr__")
         else:
             self.marks.append(module.__name__)
             for name, thing in libraries.variables(module):
@@ -330,23 +327,25 @@ class Survey:
         members = [item for item in vars(kind).items() if type(item[1]) is not MemberDescriptorType]
         self._attributes(item for item in members if not libraries.is_bookkeeping(item[0]))
 
-    def _attributes(self, items: Iterable[tuple[str, Any]], are_read: bool = False) -> None:
-        """Python reads those with special names by itself."""
+    def _attributes(self, items: Iterable[tuple[str, object]], are_read: bool = False) -> None:
+        """Follow the attributes that are read, and leave the others unnamed.
+
+        Python reads those with special names by itself.
+        """
         are_read = are_read or not _ALL_ATTRIBUTES.isdisjoint(self.names)
         owner = len(self.marks)
         for name, thing in list(items):
-            if (
-                are_read
-                or name in self.names
-                or (name[:2] == "__" == name[-2:] and name not in _CONSTRUCTORS)
-            ):
+            is_special = name[:2] == "__" == name[-2:] and name not in _CONSTRUCTORS
+            if are_read or is_special or name in self.names:
                 self.marks.append(owner)
                 self._follow(name, thing)
             else:
                 self._unnamed[name].append((owner, thing))
 
     def _mention(self, names: Iterable[str]) -> None:
-        self.names.update(new := [name for name in names if name not in self.names])
+        """Note that code mentions these names, and follow the attributes that waited for them."""
+        new = [name for name in names if name not in self.names]
+        self.names.update(new)
         for name in new if _ALL_ATTRIBUTES.isdisjoint(new) else list(self._unnamed):
             for owner, thing in self._unnamed.pop(name, ()):
                 if owner == _LIBRARY and name not in self.names:
@@ -374,10 +373,9 @@ class Survey:
             self._array(thing)
         elif issubclass(kind, dict | MappingProxyType):
             self._visit(getattr(kind, "default_factory", None) and thing.default_factory)
-            for items in (
-                (dict.keys, dict.values) if issubclass(kind, dict) else (kind.keys, kind.values)
-            ):
-                self._items(items(thing))
+            views = (dict.keys, dict.values) if issubclass(kind, dict) else (kind.keys, kind.values)
+            for view in views:
+                self._items(view(thing))
         elif base := next((base for base in bases if issubclass(base, _COLLECTIONS)), None):
             self._items(base.__iter__(thing))
         elif (
@@ -387,7 +385,7 @@ class Survey:
         elif not is_plain:
             self._foreign(thing, next(base for base in bases if not libraries.is_stateless(base)))
 
-    def _items(self, items: Iterable[Any]) -> None:
+    def _items(self, items: Iterable[object]) -> None:
         things = list(items)
         self.marks.append(len(things))
         if len(things) > _FEW and _ATOMS.issuperset(map(type, things)):
@@ -406,22 +404,21 @@ class Survey:
             return
         owner, lender = origin(array)
         key = id(owner if lender is None else lender)
-        memory = self.memories.setdefault(key, Memory(self.labels[-1][1], [], self._is_direct))
+        memory = self.memories.setdefault(key, Allocation(self._name, [], self._is_direct))
         memory.arrays.append(array)
         first = memory.arrays[0]
         if first is not array:
             self.marks += self._seen[id(first)][0], array.ctypes.data - first.ctypes.data
 
     def _foreign(self, thing: Any, base: type) -> None:
-        """A library's object, or one whose class derives from the library's `base`."""
+        """Visit a library's object, or one whose class derives from the library's `base`."""
         if libraries.is_unchanging(thing):
             self._identity(thing)
         elif parts := libraries.readable_parts(thing, base):
             self._inner(parts)
         elif libraries.wraps_a_function(thing):
             raise _Stop(
-                f"The function can call `{self.labels[-1][1]}`, and mpiad cannot tell what that"
-                " reads"
+                f"The function can call `{self._name}`, and mpiad cannot tell what that reads"
             )
         elif libraries.is_an_outlet(thing) or base.__name__ == "_lru_list_elem":
             return
@@ -440,17 +437,15 @@ class Survey:
         elif base.__module__ == MPI.__name__ and base is not MPI.Status:
             self._of_mpi(thing)
         elif isinstance(thing, Iterator | io.IOBase):
-            raise _Stop(
-                f"The function can read from `{self.labels[-1][1]}`, which moves on as it is read"
-            )
+            raise _Stop(f"The function can read from `{self._name}`, which moves on as it is read")
         elif base in (operator.attrgetter, operator.methodcaller):
             self.marks.append(repr(thing))
             self._mention(["__dict__"])
         elif not (libraries.is_plain(base) and self._state(thing, base)):
             self._opaque(thing)
 
-    def _state(self, thing: Any, base: type) -> bool:
-        """What a copy would be made from, if there can be one."""
+    def _state(self, thing: object, base: type) -> bool:
+        """Visit what a copy of the object would be made from. Returns whether there can be one."""
         # The user's class may be no use to pickle, and its fields are followed already.
         if base is not type(thing):
             return all(map(libraries.is_written_in_python, base.__mro__[:-1]))
@@ -458,28 +453,26 @@ class Survey:
             parts = thing.__reduce_ex__(4)
         except Exception:
             return False
-        self._inner(
-            [parts]
-            if isinstance(parts, str)
-            else [*parts[:3], *(list(part or ()) for part in parts[3:5])]
-        )
+        if isinstance(parts, str):
+            self._inner([parts])
+        else:
+            self._inner([*parts[:3], *(list(items or ()) for items in parts[3:5])])
         return True
 
-    def _of_mpi(self, thing: Any) -> None:
+    def _of_mpi(self, thing: object) -> None:
         if isinstance(thing, MPI.Prequest) and (made := persistent.origin(thing)):
             self._inner([made.comm, made.arguments])
         elif isinstance(thing, MPI.Intracomm):
-            self.comms += [thing] if thing else []
-        elif thing and not (
-            isinstance(thing, MPI.Datatype | MPI.Group) or getattr(thing, "is_predefined", False)
-        ):
-            raise _Stop(f"The function can use `{self.labels[-1][1]}`, whose state is inside MPI")
+            if thing:
+                self.comms.append(thing)
+        elif thing and not _is_constant_in_mpi(thing):
+            raise _Stop(f"The function can use `{self._name}`, whose state is inside MPI")
         self._identity(thing)
         self.marks.append(getattr(thing, "handle", None))
 
-    def _opaque(self, thing: Any) -> None:
+    def _opaque(self, thing: object) -> None:
         if not self.trusts or libraries.is_an_open_store(thing):
-            what = f"`{self.labels[-1][1]}`, a {type(thing).__name__}"
+            what = f"`{self._name}`, a {type(thing).__name__}"
             raise _Stop(
                 f"The function can read {what}, and mpiad cannot tell whether that has changed"
             )
@@ -500,28 +493,22 @@ class Survey:
         return len(self.marks) > marks
 
     def _is_apart(self, thing: Any, depth: int = 2) -> bool:
-        """Whether using it runs none of the user's code, and changes nothing that has another name."""
+        """Whether using the thing runs no code of the user's, and changes nothing else named."""
         kind = type(thing)
         if kind in _ATOMS or (kind is tuple and not depth):
             return True
         if kind is ndarray:
             owner, lender = origin(thing)
-            return (
-                lender is None and id(owner) not in self.memories and id(owner) not in self.shared
-            )
+            key = id(owner)
+            return lender is None and key not in self.memories and key not in self.shared
         if kind in _DATA:
-            latest = deque(
-                thing.values() if isinstance(thing, dict) else thing, _FEW if depth else 0
-            )
+            parts = thing.values() if isinstance(thing, dict) else thing
+            latest = deque(parts, _FEW if depth else 0)
             is_own = kind is tuple or id(thing) not in self._seen
             return is_own and all(self._is_apart(part, depth - 1) for part in latest)
         is_code = isinstance(thing, ModuleType) or callable(thing) or hasattr(kind, "__get__")
-        return not (
-            is_code
-            or self.is_users(kind)
-            or libraries.is_a_namespace(kind)
-            or id(thing) in self._seen
-        )
+        has_fields = self.is_users(kind) or libraries.is_a_namespace(kind)
+        return not (is_code or has_fields or id(thing) in self._seen)
 
     def _mark_aside(self, thing: Any) -> None:
         if self.aside is None or libraries.is_an_outlet(thing) or isinstance(thing, MPI.Comm):
@@ -537,24 +524,25 @@ class Survey:
             self.aside = None
 
 
+def _is_constant_in_mpi(thing: object) -> bool:
+    return isinstance(thing, MPI.Datatype | MPI.Group) or getattr(thing, "is_predefined", False)
+
+
 def _is_data(thing: Any, depth: int = 2) -> bool:
     if type(thing) in _DATA and depth:
-        return all(
-            _is_data(part, depth - 1)
-            for part in (thing.values() if isinstance(thing, dict) else thing)
-        )
+        parts = thing.values() if isinstance(thing, dict) else thing
+        return all(_is_data(part, depth - 1) for part in parts)
     return type(thing) in _ATOMS or isinstance(thing, ndarray | jax.Array)
 
 
-def _fields(thing: Any, kind: type) -> list[tuple[str, Any]]:
-    """Read without running any of the class's code."""
+def _fields(thing: object, kind: type) -> list[tuple[str, object]]:
+    """An object's attributes and slots, read without running any of its class's code."""
     fields = list(object.__getattribute__(thing, "__dict__").items()) if kind.__dictoffset__ else []
     for base in kind.__mro__:
         for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            with suppress(AttributeError):  # It is not set.
-                fields += (
-                    [(name, slot.__get__(thing))] if type(slot) is MemberDescriptorType else []
-                )
+            if type(slot) is MemberDescriptorType:
+                with suppress(AttributeError):  # It is not set.
+                    fields.append((name, slot.__get__(thing)))
     return fields
 
 
