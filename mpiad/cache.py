@@ -6,6 +6,7 @@ Many ranks may use the folder at once, and it is safe to delete.
 import functools
 import hashlib
 import os
+import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +17,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def load(*key: str) -> bytes | None:
-    """None if there is no such entry, or if it is damaged."""
+    """The entry under this key. None if there is none, or if it is damaged."""
     if (path := _path(key)) is None:
         return None
     try:
@@ -28,6 +29,7 @@ def load(*key: str) -> bytes | None:
 
 
 def save(value: bytes, *key: str) -> None:
+    """Store an entry if that is possible. A failure only costs time later."""
     if path := _path(key):
         with suppress(OSError):
             _make_room(path.parent)
@@ -36,32 +38,32 @@ def save(value: bytes, *key: str) -> None:
 
 
 def _path(key: tuple[str, ...]) -> Path | None:
-    """Entries are code, so a folder that others could write to is not used."""
-    default = os.path.join(
-        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mpiad"
-    )
-    if not (folder := os.environ.get("MPIAD_CACHE", default)):
+    """The file of an entry, or None if there is no folder to use.
+
+    Entries are code, so a folder that others could write to is not used.
+    """
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = os.environ.get("MPIAD_CACHE", os.path.join(caches, "mpiad"))
+    if not folder:
         return None
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
         status = os.stat(folder)
     except OSError:
         return None
-    if status.st_uid != os.getuid() or status.st_mode & 0o002:
+    if status.st_uid != os.getuid() or status.st_mode & stat.S_IWOTH:
         return None
-    return Path(
-        folder, hashlib.sha256(repr(key).encode(errors="backslashreplace")).hexdigest() + ".mpiad"
-    )
+    digest = hashlib.sha256(repr(key).encode(errors="backslashreplace"))
+    return Path(folder, f"{digest.hexdigest()}.mpiad")
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1)
 def _make_room(folder: Path) -> None:
-    """Once a process. The oldest entries go."""
-    entries = sorted(
-        ((path.stat(), path) for path in folder.glob("*.mpiad")),
-        key=lambda entry: -entry[0].st_mtime,
-    )
+    """Delete the oldest entries until the rest fit. A process does so before its first save."""
+    entries = [(path.stat(), path) for path in folder.glob("*.mpiad")]
+    entries.sort(key=lambda entry: -entry[0].st_mtime)
     total = 0
     for status, path in entries:
-        if (total := total + status.st_size) > _MOST_BYTES:
+        total += status.st_size
+        if total > _MOST_BYTES:
             path.unlink(missing_ok=True)

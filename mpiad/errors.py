@@ -45,7 +45,10 @@ _blamed: ContextVar[Site | None] = ContextVar("blamed", default=None)
 
 @contextmanager
 def blaming(site: Site) -> Iterator[None]:
-    """For code that runs on one of XLA's threads, where no line of the user's is on the stack."""
+    """Have errors in the block name this site.
+
+    This is for code on one of XLA's threads, where no line of the user's is on the stack.
+    """
     token = _blamed.set(site)
     try:
         yield
@@ -69,7 +72,8 @@ def located(text: str, site: Site | None = None) -> str:
 
     site = site or user_site()
     source = linecache.getline(site.file, site.line).strip()
-    return f"rank {MPI.COMM_WORLD.rank}, {site}\n" + (f"    {source}\n" if source else "") + text
+    quotation = f"    {source}\n" if source else ""
+    return f"rank {MPI.COMM_WORLD.rank}, {site}\n{quotation}{text}"
 
 
 def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:

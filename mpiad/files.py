@@ -9,7 +9,7 @@ from mpiad.errors import WrongCall
 
 
 def check_writable(path: str) -> None:
-    """Before the work starts, so that none is lost."""
+    """Refuse a path that cannot be written. Call this before the work, so that none is lost."""
     folder = os.path.dirname(os.path.realpath(path))
     if os.path.isdir(path) or path.endswith(os.sep):
         raise WrongCall(f"Cannot write {path}: it is a folder. Name a file.")
@@ -25,7 +25,7 @@ def check_writable(path: str) -> None:
 def replacing(path: str | os.PathLike[str], is_durable: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once the block has succeeded.
 
-    A durable one survives a power cut.
+    A durable file survives a power cut.
     """
     target = os.path.realpath(path)
     temporary = os.path.join(os.path.dirname(target), f".mpiad-{os.urandom(8).hex()}.part")

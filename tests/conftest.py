@@ -8,7 +8,6 @@ new one.
 """
 
 import atexit
-import collections
 import json
 import os
 import tempfile
@@ -69,7 +68,10 @@ def _size():
 @pytest.fixture(autouse=True)
 def _no_spare_traces(monkeypatch):
     """A new gradient function would take over the recordings of an earlier test's."""
-    monkeypatch.setattr("mpiad.gradient.replay.cache._spare", collections.OrderedDict())
+    from mpiad.gradient.replay import cache
+    from mpiad.tables import Recent
+
+    monkeypatch.setattr(cache, "_spare", Recent(cache._spare.most))
 
 
 @pytest.fixture(autouse=True)

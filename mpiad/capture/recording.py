@@ -211,7 +211,7 @@ class Recorder:
         self._has_solvers = solvers.link(group, session, entries, self._arguments)
         watched = doubts.drop_passive()
         has_ties, has_loops = np.any(group.gather(doubts.kinds()), axis=0).tolist()
-        is_probed = (has_ties or has_loops) and not backend.model
+        is_probed = (has_ties or has_loops) and backend.current.refines_derivatives
         with group.together():
             for value, (site, reason) in session.tape.refusals:
                 if value.is_active:

@@ -13,7 +13,7 @@ from mpiad.execute.kernel import KernelCall, Parameter, inputs_among, lenders_of
 from mpiad.execute.scalars import Decision, Load, Scalars, Store
 from mpiad.execute.slots import OPERATIONS
 from mpiad.execute.stack import Stack
-from mpiad.execute.staged import Staged, remembered
+from mpiad.execute.staged import Staged
 
 __all__ = [
     "OPERATIONS",
@@ -31,5 +31,4 @@ __all__ = [
     "Store",
     "inputs_among",
     "lenders_of",
-    "remembered",
 ]

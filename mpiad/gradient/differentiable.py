@@ -6,7 +6,6 @@ the function itself and an allreduce, so `objective=` means around it what it me
 
 import dataclasses
 import functools
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
@@ -16,19 +15,19 @@ import numpy as np
 
 from mpiad import compat, ops, rules
 from mpiad.errors import Error, Site, blaming, located, user_site
-from mpiad.execute import remembered
 from mpiad.gradient import objective, staged
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.embedding import INTEGER, callback, collective_step
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.front_ends import Captured, trace
 from mpiad.gradient.replicated import Item, flags
-from mpiad.runtime import communicators, waiting
+from mpiad.runtime import backend, communicators
 from mpiad.runtime.backend import PerRank
 from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
+from mpiad.tables import Recent
 
-_functions: PerRank[OrderedDict[Hashable, "_Function"]] = PerRank(OrderedDict)
+_functions: PerRank[Recent[Hashable, "_Function"]] = PerRank(lambda: Recent(backend.PROGRAMS_KEPT))
 
 
 def call(
@@ -77,7 +76,7 @@ def call(
     everyone, site = communicators.register(communicators.or_world(comm)), user_site()
     key = captured.program.staged, captured.structure, chosen, everyone, shared, local, site
     make = functools.partial(_Function, captured, chosen, everyone, comm, dict(shared), local, site)
-    function = remembered(_functions.value, key, make)
+    function = _functions.value.get_or_make(key, make)
     # With no operand at all, JAX could take the call for a constant.
     return _OBJECTIVE.bind(*captured.inputs, np.int32(0), function=function, body=function.body)[0]
 
@@ -192,7 +191,9 @@ class _Function:
             [*bars, *bars], [*requests, *[group.comm.Isend(mine, rank) for rank in bars]]
         ):
             absentee = functools.partial(group.company.gone_peer, rank)
-            waiting.wait(request, "the backward pass of this call, which is collective", absentee)
+            backend.current.wait(
+                request, "the backward pass of this call, which is collective", absentee
+            )
         given = [
             (group.members[rank], theirs[0].astype(bar.dtype))
             for rank, theirs in bars.items()

@@ -156,8 +156,7 @@ def record(
         recorder = Recorder(
             purpose not in _ROLLED_AT_ONCE, witness, is_printed=purpose == "adjoint_source"
         )
-        # The model does not run a solver's own block either.
-        if purpose in _NEED_ONE_JAXPR or backend.model:
+        if purpose in _NEED_ONE_JAXPR or not backend.current.runs_solvers:
             recorder.needs_one_jaxpr()
         result = _run(invocation, recorder)
     with group.together():

@@ -5,31 +5,25 @@ from typing import cast
 
 from mpiad.errors import Error, located
 from mpiad.rules import Communicator
-from mpiad.runtime import failure, native, startup
+from mpiad.runtime import backend, failure, native, startup
 from mpiad.runtime.mpi import MPI
 
-_live: dict[Communicator, MPI.Intracomm] = {}
+_live: dict[Communicator, MPI.Intracomm] = {}  # Freeing a communicator removes its entry.
 
 
 def checked(comm: object) -> MPI.Intracomm:
+    """The user's `comm` argument as a plain intracommunicator, without a subclass's overrides."""
     if isinstance(comm, MPI.Comm) and comm == MPI.COMM_NULL:
-        raise Error(
-            located(
-                "comm is COMM_NULL: it was freed, or this rank is not in it. Pass a live"
-                " communicator."
-            )
-        )
+        text = "comm is COMM_NULL: it was freed, or this rank is not in it."
+        raise Error(located(f"{text} Pass a live communicator."))
     if not isinstance(comm, MPI.Comm) or comm.Is_inter():
-        raise Error(
-            located(
-                "comm must be an mpi4py intracommunicator, such as MPI.COMM_WORLD, and is"
-                f" {comm!r}."
-            )
-        )
+        text = "comm must be an mpi4py intracommunicator, such as MPI.COMM_WORLD"
+        raise Error(located(f"{text}, and is {comm!r}."))
     return MPI.Intracomm(comm)
 
 
 def or_world(comm: object) -> MPI.Intracomm:
+    """Like `checked`, with the world for None. This starts the rank, if nothing has yet."""
     startup.private_world()
     return checked(MPI.COMM_WORLD if comm is None else comm)
 
@@ -44,13 +38,14 @@ def members(comm: MPI.Comm) -> tuple[int, ...]:
 
 
 def register(comm: MPI.Intracomm, is_private: bool = False) -> Communicator:
-    """Local, so it may run at trace time.
+    """Give a communicator its number, if it has none. This is local, so it may run at trace time.
 
     A private communicator carries only replayed and adjoint messages.
     """
     if (known := comm.Get_attr(_keyval())) is None:
         ranks = members(comm)
-        number = native.call("add_comm", native.handle(comm), *native.integers(ranks), is_private)
+        described = native.handle(comm), *native.integers(ranks), is_private
+        number = backend.current.call("add_comm", *described)
         known = Communicator(number, comm.rank, ranks)
         comm.Set_attr(_keyval(), known)
         _live[known] = comm
@@ -59,12 +54,8 @@ def register(comm: MPI.Intracomm, is_private: bool = False) -> Communicator:
 
 def lookup(comm: Communicator) -> MPI.Intracomm:
     if comm not in _live:
-        raise Error(
-            located(
-                "The function uses a communicator that has been freed. Free it after the gradient"
-                " is computed."
-            )
-        )
+        text = "The function uses a communicator that has been freed."
+        raise Error(located(f"{text} Free it after the gradient is computed."))
     return _live[comm]
 
 
@@ -75,5 +66,5 @@ def _keyval() -> int:
 
 def _forget(comm: MPI.Comm, keyval: int, known: Communicator) -> None:
     failure.drain()
-    native.call("remove_comm", known.number)
+    backend.current.call("remove_comm", known.number)
     del _live[known]

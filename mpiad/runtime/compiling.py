@@ -16,57 +16,55 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import serialize_executable
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
 from mpiad import cache, compat, transform
 from mpiad.rules import FUSED, RULES
+from mpiad.typing import PyTree
 
-# A program that touches fewer elements spends its time being called, and XLA's optimisations would
-# never pay.
+# XLA's optimisations never pay for a program that touches fewer elements than this.
 _LEAST_WORK = 50_000
 
-# A program whose MPI calls keep their order without JAX's ordered effect, which costs twenty times
-# a plain call.
+# Wraps a program so that its MPI calls keep their order without JAX's ordered effect. Calling a
+# program with that effect costs twenty times as much.
 _SEALED = Primitive("mpiad_sealed")
 _SEALED.multiple_results = True
 _SEALED.def_abstract_eval(lambda *avals, program: program.out_avals)
 mlir.register_lowering(_SEALED, compat.lower_with_own_token, cacheable=False)
 
 
-def compile_ahead(function: Callable[..., Any], shapes: tuple[Any, ...]) -> Callable[..., Any]:
-    """The result returns only once its messages have been passed, unless it has other effects too."""
+def compile_ahead(
+    function: Callable[..., PyTree], shapes: tuple[PyTree, ...]
+) -> Callable[..., PyTree]:
+    """Compile the function for arguments of these shapes.
+
+    The result returns only once its messages have been passed, unless it has other effects too.
+    """
     # The flag is there to be waited for, even if there is no other result.
-    program, results = compat.trace(lambda *args: (function(*args), jnp.bool(True)), *shapes)
-    program, structure = transform.optimised(compat.lowered(program)), jax.tree.structure(results)
+    traced, results = compat.trace(lambda *args: (function(*args), jnp.bool(True)), *shapes)
+    program = transform.optimised(compat.lowered(traced))
+    structure = jax.tree.structure(results)
     (device,) = jax.device_put(np.int32(0)).devices()
-    options = (
-        compat.FAST_COMPILE
-        if device.platform == "cpu" and transform.work(program) < _LEAST_WORK
-        else {}
-    )
-    equations = list(transform.equations(program))
-    calls_python = any("callback" in eqn.params for eqn in equations)
-    if calls_python or any(
-        eqn.effects and eqn.primitive not in (*RULES, FUSED) and not compat.structure(eqn)
-        for eqn in equations
-    ):
-        jitted = jax.jit(
-            lambda *args: compat.run(program, *jax.tree.leaves(args)), compiler_options=options
-        )
-        # This fills the cache of `jitted`. What `compile` returns cannot itself be called with an
+    is_small = device.platform == "cpu" and transform.work(program) < _LEAST_WORK
+    options = compat.FAST_COMPILE if is_small else {}
+
+    def plain(*args: PyTree) -> list[jax.Array]:
+        return compat.run(program, *jax.tree.leaves(args))
+
+    def sealed(*args: PyTree) -> list[jax.Array]:
+        return _SEALED.bind(jax.lax.create_token(), *jax.tree.leaves(args), program=program)
+
+    if any(map(_needs_jax_runtime, transform.equations(program))):
+        jitted = jax.jit(plain, compiler_options=options)
+        # This only fills the cache of `jitted`. What `compile` returns cannot be called with an
         # ordered effect.
         jitted.trace(*shapes).lower().compile()
-        compiled: Callable[..., Any] = jitted
+        compiled: Callable[..., list[jax.Array]] = jitted
     else:
-        sealed = jax.jit(
-            lambda *args: _SEALED.bind(
-                jax.lax.create_token(), *jax.tree.leaves(args), program=program
-            )
-        )
-        compiled = _through_the_cache(sealed.trace(*shapes).lower(), options, device)
+        compiled = _through_the_cache(jax.jit(sealed).trace(*shapes).lower(), options, device)
 
-    def run(*args: Any) -> Any:
+    def run(*args: PyTree) -> PyTree:
         outputs, done = jax.tree.unflatten(structure, compiled(*args))
         done.block_until_ready()
         return outputs
@@ -74,7 +72,16 @@ def compile_ahead(function: Callable[..., Any], shapes: tuple[Any, ...]) -> Call
     return run
 
 
-def _through_the_cache(lowered: Any, options: dict[str, Any], device: Any) -> Any:
+def _needs_jax_runtime(eqn: JaxprEqn) -> bool:
+    """Whether the equation calls Python, or has an effect of its own that is not an MPI call."""
+    if "callback" in eqn.params:
+        return True
+    return bool(eqn.effects) and eqn.primitive not in (*RULES, FUSED) and not compat.structure(eqn)
+
+
+def _through_the_cache(
+    lowered: jax.stages.Lowered, options: dict[str, Any], device: Any
+) -> jax.stages.Compiled:
     target = device, device.device_kind, device.client.platform_version
     key = (
         "executable",
@@ -102,10 +109,7 @@ def _surroundings() -> str:
     processor = {platform.machine(), platform.node()}
     with suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
-        processor = {
-            line
-            for line in lines
-            if line.startswith(("flags", "Features", "model name", "CPU part"))
-        } or processor
+        headings = "flags", "Features", "model name", "CPU part"
+        processor = {line for line in lines if line.startswith(headings)} or processor
     settings = [os.environ.get(name) for name in ("XLA_FLAGS", "PJRT_NPROC")]
     return repr((compat.VERSIONS, platform.python_version(), sorted(processor), settings))

@@ -7,32 +7,31 @@ import functools
 import threading
 from collections.abc import Sequence
 
-from mpiad.runtime import backend, native
+from mpiad.runtime import native
 from mpiad.runtime.mpi import MPI
 
 _LONGEST_NOTICE = 200  # Characters. A message this short is sent at once.
 
 
 class Company:
-    """Ranks that make mpiad's own collective calls together."""
+    """Ranks that make mpiad's own collective calls together, and count them."""
 
     def __init__(self, members: Sequence[int]) -> None:
         self._members = members
 
     def enter(self) -> None:
-        """Note that this rank has posted one more of them."""
-        if not backend.model:
-            native.library().mpiad_enter(self._number)
+        """Note that this rank has posted one more such call."""
+        native.library().mpiad_enter(self._number)
 
     def absentee(self, all_needed: bool = False) -> int | None:
-        """A member that has finished without posting as many.
+        """A member that has finished without posting as many calls as this rank.
 
-        If they are `all_needed` again, any that has finished.
+        If the members are `all_needed` for a call that is yet to come, any that has finished.
         """
         return _rank(native.library().mpiad_absentee(self._number, all_needed))
 
     def gone_peer(self, place: int) -> int | None:
-        """That member, if it has finished and no message of its can still be on the way."""
+        """The member at this place, if it has finished and has no message still on the way."""
         return _rank(native.library().mpiad_gone_peer(self._number, place))
 
     @functools.cached_property
@@ -41,28 +40,26 @@ class Company:
 
 
 class Notices:
-    """From a rank that has raised an exception, to those that have not come to the vote on it."""
+    """Messages from a rank that has raised an exception, to those not yet at the vote on it."""
 
-    def __init__(self, comm: MPI.Intracomm, members: Sequence[int]) -> None:
-        """Collective, as is `free`. A model of MPI finds a wait that cannot end by itself."""
-        self.votes = 0  # That this rank has posted.
-        self._comm = MPI.COMM_NULL if backend.model else comm.Dup()
-        self._members, self._lock = members, threading.Lock()
+    def __init__(self, comm: MPI.Comm, members: Sequence[int]) -> None:
+        """Take over a communicator that carries nothing else. With COMM_NULL nothing is sent."""
+        self.votes = 0  # How many this rank has posted.
+        self._comm, self._members = comm, members
+        self._lock = threading.Lock()
         self._sent: list[MPI.Request] = []
-        self._latest = 0, ""
+        self._latest = 0, ""  # The number of its vote, and its text.
 
     def post(self, error: BaseException | None) -> None:
         if self._comm:
             rank, others = self._comm.rank, range(self._comm.size)
-            notice = (
-                self.votes,
-                f"rank {self._members[rank]} has raised {error!r}"[:_LONGEST_NOTICE],
-            )
+            text = f"rank {self._members[rank]} has raised {error!r}"
+            notice = self.votes, text[:_LONGEST_NOTICE]
             self._sent = [request for request in self._sent if not request.Test()]
             self._sent += [self._comm.isend(notice, other) for other in others if other != rank]
 
     def current(self) -> str:
-        """One about the vote that this rank has yet to come to, if any has arrived.
+        """A notice about the vote that this rank has yet to come to, if any has arrived.
 
         Any thread may ask.
         """

@@ -14,8 +14,9 @@ from mpiad.runtime import settings
 
 
 def visible_gpus() -> list[str]:
-    """Starting CUDA would fix its settings and break `fork`, so this asks NVIDIA's management
-    library.
+    """The names of the GPUs that this process may use.
+
+    Starting CUDA would fix its settings and break `fork`, so this asks NVIDIA's management library.
     """
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in listed.replace(",", " ").split() if not name.startswith("-")]
@@ -31,9 +32,9 @@ def visible_gpus() -> list[str]:
 
 
 def take_gpu(local_rank: int, visible: Sequence[list[str]]) -> None:
-    """`visible` has the GPUs of each rank on the node.
+    """Choose this rank's GPU, given the GPUs that are `visible` to each rank on the node.
 
-    Those that see the same ones take them in turn.
+    Ranks that see the same GPUs take them in turn.
     """
     mine = visible[local_rank]
     rivals = [rank for rank, theirs in enumerate(visible) if theirs == mine]
@@ -46,22 +47,25 @@ def take_gpu(local_rank: int, visible: Sequence[list[str]]) -> None:
 
 
 def for_recordings() -> Any:
+    """The JAX device that MPIAD_DEVICE chooses."""
     if settings.choice("MPIAD_DEVICE", "cpu", "gpu") != "gpu":
         return jax.local_devices(backend="cpu")[0]
     try:
         return jax.local_devices(backend="cuda")[0]
     except RuntimeError as error:
-        raise Error(
-            located(
-                f"MPIAD_DEVICE is gpu, but JAX finds none: {error}\nInstall JAX with CUDA, or unset"
-                " MPIAD_DEVICE."
-            )
-        ) from None
+        text = (
+            f"MPIAD_DEVICE is gpu, but JAX finds none: {error}\n"
+            "Install JAX with CUDA, or unset MPIAD_DEVICE."
+        )
+        raise Error(located(text)) from None
 
 
 @contextmanager
 def as_for_recordings() -> Iterator[None]:
-    """By default a GPU multiplies float32 matrices with fewer digits than NumPy does."""
+    """Run the block on the device for recordings, with NumPy's precision.
+
+    By default a GPU multiplies float32 matrices with fewer digits than NumPy does.
+    """
     device = for_recordings()
     with jax.default_device(device):
         if device.platform == "cpu":

@@ -21,11 +21,10 @@ _least_resident = sys.maxsize  # Since `catch_up` last made a full collection.
 
 @contextmanager
 def rare_full_collections(young_objects: int = YOUNG_OBJECTS) -> Iterator[None]:
-    """A log is millions of objects that all stay alive, and visiting them again and again doubles
-    the time.
+    """Have the collector visit each object that is made in the block only once.
 
-    In the block, the collector visits each new object once. A log that has no cycles, and is
-    dropped within the block, is never visited again.
+    A log is millions of objects that all stay alive, and visiting them again and again doubles the
+    time. A log that has no cycles, and is dropped within the block, is never visited again.
     """
     block = object()
     with _lock:
@@ -36,7 +35,7 @@ def rare_full_collections(young_objects: int = YOUNG_OBJECTS) -> Iterator[None]:
     finally:
         with _lock:
             blocks = list(_before)
-            # Another thread's, which will put them back.
+            # If another thread has opened a block since, that one puts the thresholds back.
             if later := blocks[blocks.index(block) + 1 :]:
                 _before[later[0]] = _before.pop(block)
             else:
@@ -45,7 +44,7 @@ def rare_full_collections(young_objects: int = YOUNG_OBJECTS) -> Iterator[None]:
 
 @contextmanager
 def collections_on_request() -> Iterator[None]:
-    """Likewise, but the block has to call `collect_young`.
+    """Like `rare_full_collections`, but the block has to call `collect_young` itself.
 
     The collector steps in only when that is long overdue.
     """
@@ -54,15 +53,14 @@ def collections_on_request() -> Iterator[None]:
 
 
 def collect_young() -> None:
-    """If it is time to, and the program has not turned the collector off."""
+    """Collect the young objects if that is due, and the program has not turned it off."""
     young, middle, _ = gc.get_count()
     if young > YOUNG_OBJECTS and gc.isenabled() and gc.get_threshold()[0]:
         gc.collect(int(middle > _RARELY))
 
 
 def catch_up() -> None:
-    """Collect the young generations, which such a block puts off, unless the program has turned the
-    collector off.
+    """Collect the young generations, unless the program has turned the collector off.
 
     That makes all that is alive old, and restarts the count which would bring on a collection. So
     in a loop of calls nothing else would free the cycles that the caller drops, and now and then

@@ -1,5 +1,11 @@
-"""The ranks that compute a gradient together: how they agree, and the communicators that only mpiad
-uses.
+"""The ranks that compute a gradient together: how they agree, and their private communicators.
+
+A step that fails on one rank must fail on all, or the others would wait for ever. So each step runs
+in a `Group.together` block, which ends with a vote.
+
+Adjoint and replayed messages travel on private communicators, where no receive of the user's can
+catch them. MPI gives a communicator no name that its ranks share, so the group first agrees on a
+`Label` for each of the user's, and then makes one private communicator for each label.
 """
 
 import functools
@@ -14,8 +20,7 @@ from mpi4py.run import set_abort_status
 
 from mpiad.errors import Error, located
 from mpiad.rules import Communicator
-from mpiad.runtime import backend, communicators, failure, startup, waiting
-from mpiad.runtime.departures import Company, Notices
+from mpiad.runtime import backend, communicators, failure, startup
 from mpiad.runtime.mpi import MPI
 
 T = TypeVar("T")
@@ -33,48 +38,49 @@ _WHAT = "this call, which is collective"
 
 
 class Group:
-    """Methods are collective."""
+    """The ranks of a communicator. Each method is collective, unless it says that it is local."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.rank, self.size = comm.rank, comm.size
         self.members = communicators.members(comm)
-        self.company = Company(self.members)
+        self.company = backend.current.company(self.members)
         self.company.enter()
-        self.comm = waiting.duplicate(comm, _WHAT, self.company.absentee)
-        # Of sweeps. Each retires the private communicators that earlier programs name.
+        self.comm = backend.current.duplicate(comm, _WHAT, self.company.absentee)
+        # The sweeps that have failed. Each retires the private communicators of earlier programs.
         self.failures = 0
         self._members = frozenset(self.members)
         self._private: dict[Label, MPI.Intracomm] = {}
         self._labels: dict[Communicator, Label] = {}
+        # Votes that this rank has posted and not waited for, with their buffers.
         self._unanswered: list[tuple[MPI.Request, np.ndarray]] = []
-        self.notices = Notices(self.comm, self.members)
-        # mpi4py's first reduction of objects blocks all threads, and the watchdog too.
-        if not backend.model:
-            MPI.Intracomm(comm).allreduce(0)
+        self.notices = backend.current.notices(self.comm, self.members)
+        backend.current.prepare(comm)
 
     @staticmethod
     def of(comm: MPI.Comm | None) -> "Group":
+        """The group of a user's `comm` argument, once all compiled programs have ended."""
         comm = communicators.or_world(comm)
         failure.drain()
         return Group.during_a_program(comm)
 
     @staticmethod
     def during_a_program(comm: MPI.Intracomm) -> "Group":
-        """Does not wait for compiled programs to end.
+        """Like `of`, without waiting for compiled programs.
 
-        The group of a communicator lives as long as it does.
+        A group lives as long as its communicator does.
         """
         if (group := comm.Get_attr(_keyval())) is None:
-            comm.Set_attr(_keyval(), group := Group(comm))
+            group = Group(comm)
+            comm.Set_attr(_keyval(), group)
         return cast(Group, group)
 
     @staticmethod
     def running() -> "Group":
-        """Local. The one whose `together` block this thread is in."""
+        """The group whose `together` block this thread is in. Local."""
         return _running.get()
 
     def includes(self, members: Sequence[int]) -> bool:
-        """Local."""
+        """Whether all these ranks of the world are in the group. Local."""
         return self._members.issuperset(members)
 
     def free(self) -> None:
@@ -84,15 +90,13 @@ class Group:
 
     def check_alive(self) -> None:
         if self.comm == MPI.COMM_NULL:
-            raise Error(
-                located("comm has been freed. Free it after the last call of the pullback.")
-            )
+            text = "comm has been freed. Free it after the last call of the pullback."
+            raise Error(located(text))
         failure.drain()
 
     @contextmanager
     def together(self, communicates: bool = False) -> Iterator[None]:
-        """If the block fails on one rank, it fails on all, and where possible with the same
-        `Error`.
+        """Make a block that fails on one rank fail on all, where possible with the same `Error`.
 
         If the block `communicates`, the others may be stuck in it. Only raising can end the job
         then, so the rank that failed does not wait for them.
@@ -108,17 +112,20 @@ class Group:
         self._agree(None, waits=True)
 
     def _agree(self, error: BaseException | None, waits: bool) -> None:
-        # The least vote wins: that of an exception whose rank may have gone on, then that of an
-        # `Error`.
+        """Vote on whether the block has failed. A rank that `waits` stays for the result.
+
+        The least vote wins: first an exception whose rank may have gone on, then an `Error`. A
+        failed rank adds its own number to its vote.
+        """
         gone, explained, fine = 0, self.size, 2 * self.size
         vote = np.array([fine if error is None else self.rank + (explained if waits else gone)])
         while self._unanswered:
-            waiting.wait(self._unanswered.pop()[0], _WHAT, self.company.absentee)
+            backend.current.wait(self._unanswered.pop()[0], _WHAT, self.company.absentee)
         request = self.comm.Iallreduce(MPI.IN_PLACE, vote, MPI.MIN)
         self.notices.votes += 1
         if not waits:
             self.company.enter()
-            if not waiting.completes(request, _GRACE_SECONDS):
+            if not backend.current.completes(request, _GRACE_SECONDS):
                 self._unanswered.append((request, vote))
                 self.notices.post(error)
                 if isinstance(error, SystemExit):
@@ -128,23 +135,24 @@ class Group:
         culprit = int(vote[0]) % self.size
         if vote[0] < explained:
             self.notices.current()
-            raise error or Error(
-                located(f"Rank {self.members[culprit]} raised an exception. See its traceback.")
-            )
+            text = f"Rank {self.members[culprit]} raised an exception. See its traceback."
+            raise error or Error(located(text))
         if vote[0] < fine:
             first = self.comm.bcast(error, culprit)
             raise error or first
 
     def _wait(self, request: MPI.Request) -> None:
-        """For a collective that has just been posted."""
+        """Wait for a collective that has just been posted."""
         self.company.enter()
-        waiting.wait(request, _WHAT, self.company.absentee)
+        backend.current.wait(request, _WHAT, self.company.absentee)
 
     def gather(self, item: T) -> list[T]:
+        """Every rank's item, on every rank."""
         self._wait(self.comm.Ibarrier())
         return self.comm.allgather(item)
 
     def exchange(self, outgoing: Sequence[T]) -> list[T]:
+        """Send each rank its item, and return the one from each."""
         self._wait(self.comm.Ibarrier())
         return self.comm.alltoall(outgoing)
 
@@ -174,46 +182,44 @@ class Group:
             for rank_set, count in theirs.items()
             if count > 1
         }
-        numbers, requests, seen = [], [], Counter[tuple[int, ...]]()
         with self.together():
-            if any(
-                len({counts[member][rank_set] for member in rank_set}) > 1 for rank_set in ambiguous
-            ):
-                raise Error(located(_INDISTINGUISHABLE))
+            for rank_set in ambiguous:
+                if len({counts[member][rank_set] for member in rank_set}) > 1:
+                    raise Error(located(_INDISTINGUISHABLE))
             if any(rank_set in ambiguous and not comm for rank_set, comm in zip(rank_sets, comms)):
                 raise Error(located(_GONE))
+        numbers, requests = [], []
+        seen = Counter[tuple[int, ...]]()
         with self.together():
             for rank_set, comm in zip(rank_sets, comms):
                 seen[rank_set] += comm.handle not in known
                 numbers.append(np.array([known.get(comm.handle, seen[rank_set])]))
                 if rank_set in ambiguous and comm.handle not in known:
                     requests.append(comm.Ibcast(numbers[-1]))
-            if not all(waiting.completes(request, _IDENTIFY_SECONDS) for request in requests):
-                raise Error(located(_INDISTINGUISHABLE))
+            for request in requests:
+                if not backend.current.completes(request, _IDENTIFY_SECONDS):
+                    raise Error(located(_INDISTINGUISHABLE))
         return [(rank_set, int(number[0])) for rank_set, number in zip(rank_sets, numbers)]
 
     def private(self, labels: Sequence[Label]) -> list[Communicator]:
-        """For each label, a communicator with the same ranks that the user's messages cannot reach."""
+        """For each label, a communicator of its ranks that the user's messages cannot reach."""
         missing = self.gather([label for label in labels if label not in self._private])
         for label in sorted({label for theirs in missing for label in theirs}):
             rank_set, me = label[0], self.members[self.rank]
-            comm = (
-                self.comm.Split(0, rank_set.index(me))
-                if me in rank_set
-                else self.comm.Split(MPI.UNDEFINED)
-            )
             if me in rank_set:
-                self._private[label] = MPI.Intracomm(comm)
+                self._private[label] = MPI.Intracomm(self.comm.Split(0, rank_set.index(me)))
+            else:
+                self.comm.Split(MPI.UNDEFINED)
         comms = [communicators.register(self._private[label], is_private=True) for label in labels]
         self._labels |= zip(comms, labels)
         return comms
 
     def label(self, private: Communicator) -> Label | None:
-        """Local. None for a communicator that has been retired."""
+        """The label of a private communicator, or None if it has been retired. Local."""
         return self._labels.get(private)
 
     def retire_private(self) -> None:
-        """Local, on every rank.
+        """Stop using the private communicators. Local, but every rank must do it.
 
         A failed sweep leaves messages behind, which a later one must not receive.
         """
@@ -223,13 +229,14 @@ class Group:
 
 _INDISTINGUISHABLE = (
     "The function uses several communicators with the same ranks, and not every rank uses each, so"
-    " mpiad cannot\ntell which is which. Have every rank call a barrier on each of them inside the"
-    " function."
+    " mpiad cannot\n"
+    "tell which is which. Have every rank call a barrier on each of them inside the function."
 )
 _GONE = (
     "The function uses several communicators with the same ranks, and one is disconnected or freed"
-    " by a library, so\nmpiad cannot tell which is which. Call its Free yourself, or release it"
-    " after the function has returned."
+    " by a library, so\n"
+    "mpiad cannot tell which is which. Call its Free yourself, or release it after"
+    " the function has returned."
 )
 
 

@@ -21,6 +21,7 @@ _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 
 
 def install() -> None:
+    """Register the native handlers with XLA, and give each primitive its lowering."""
     for primitive in (*RULES, FUSED):
         lower: Callable[..., Any] = (
             _lower_fused if primitive is FUSED else functools.partial(_lower, primitive)
@@ -33,12 +34,10 @@ def install() -> None:
             # A cached lowering would not see which operands are constants.
             mlir.register_lowering(primitive, lower, platform=platform, cacheable=False)
         primitive.def_impl(functools.partial(_run_eagerly, primitive))
-    jax.ffi.register_ffi_target(
-        FENCE.name, jax.ffi.pycapsule(native.library().mpiad_fence), platform="cpu"
-    )
-    mlir.register_lowering(
-        FENCE, jax.ffi.ffi_lowering(FENCE.name, operand_output_aliases={0: 0}), platform="cpu"
-    )
+    fence = jax.ffi.pycapsule(native.library().mpiad_fence)
+    jax.ffi.register_ffi_target(FENCE.name, fence, platform="cpu")
+    in_place = jax.ffi.ffi_lowering(FENCE.name, operand_output_aliases={0: 0})
+    mlir.register_lowering(FENCE, in_place, platform="cpu")
 
 
 def _target(primitive: Primitive) -> str:
@@ -46,18 +45,20 @@ def _target(primitive: Primitive) -> str:
 
 
 class _Operands:
-    """Those of one custom call.
+    """The operands of one custom call, and a table with an entry for each operand of its steps.
 
-    Each buffer costs time, and on a GPU a synchronise, so few integers get one.
+    An entry is either a known integer, or `abi.PASSED` plus the position of a buffer. Each buffer
+    costs time, and on a GPU a synchronise, so constants get none and equal integers share one.
     """
 
-    def __init__(self, values: Sequence[Any]) -> None:
-        self._values, self._entries = values, list[int]()
-        self._integers: dict[Any, int] = {}
-        self.passed: list[int] = []
+    def __init__(self, values: Sequence[object]) -> None:
+        self._values = values
+        self._entries: list[int] = []
+        self._integers: dict[object, int] = {}  # The entries of those that are passed.
+        self.passed: list[int] = []  # The positions of the values that become buffers.
 
     def add(self, rule: Rule, first: int, avals: Sequence[Any]) -> int:
-        """Take those of one primitive, and return where their entries begin."""
+        """Take the operands of one primitive, and return where their entries begin."""
         start = len(self._entries)
         for number, aval in enumerate(avals):
             value, is_data = self._values[first + number], number - 1 == rule.data
@@ -76,12 +77,13 @@ class _Operands:
         self.passed.append(index)
         return abi.PASSED + len(self.passed) - 1
 
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, object]:
         return {"operands": np.array(self._entries, np.int64)}
 
 
-def _lower(primitive: Primitive, ctx: Any, *values: Any, **params: Any) -> Sequence[Any]:
-    rule, operands, attributes = RULES[primitive], _Operands(values), dict[str, Any]()
+def _lower(primitive: Primitive, ctx: Any, *values: object, **params: Any) -> Sequence[Any]:
+    rule, operands = RULES[primitive], _Operands(values)
+    attributes: dict[str, object] = {}
     fields = _fields(rule, ctx.avals_in, params) | {"operand": operands.add(rule, 0, ctx.avals_in)}
     if "text" in params:
         attributes["text"] = params["text"]
@@ -101,28 +103,26 @@ def _lower(primitive: Primitive, ctx: Any, *values: Any, **params: Any) -> Seque
     return compat.lower_ordered_call(ctx, _target(primitive), values, operands.passed, attributes)
 
 
-def _lower_fused(ctx: Any, *values: Any, steps: Sequence[FusedStep]) -> Sequence[Any]:
-    """Each step has the fields of its own call.
+def _lower_fused(ctx: Any, *values: object, steps: Sequence[FusedStep]) -> Sequence[Any]:
+    """Lower adjacent posts and waits to one call, in which each step has its own row of fields.
 
     A receive's result takes the memory of its old buffer.
     """
-    rows, aliases, operands = list[dict[str, Any]](), dict[int, int](), _Operands(values)
+    operands = _Operands(values)
+    rows: list[dict[str, Any]] = []
+    aliases: dict[int, int] = {}
     first_operand = first_result = 0
     for number, step in enumerate(steps):
-        rule, avals = (
-            RULES[step.primitive],
-            ctx.avals_in[first_operand : first_operand + step.operands],
-        )
+        rule = RULES[step.primitive]
+        avals = ctx.avals_in[first_operand : first_operand + step.operands]
         places = {"kind": FUSABLE.index(rule.name), "post": step.post, "result": first_result}
         places["operand"] = operands.add(rule, first_operand, avals)
         places["wait"] = next((n for n, other in enumerate(steps) if other.post == number), -1)
         rows.append(_fields(rule, avals, dict(step.params)) | places)
         if rule.returns_data:
             aliases[len(operands.passed) - 1] = first_result
-        first_operand, first_result = (
-            first_operand + step.operands,
-            first_result + len(step.results),
-        )
+        first_operand += step.operands
+        first_result += len(step.results)
     attributes = _table(rows) | operands.attributes()
     return compat.lower_ordered_call(
         ctx, _target(FUSED), values, operands.passed, attributes, aliases
@@ -137,14 +137,12 @@ def _fields(rule: Rule, avals: Sequence[Any], params: dict[str, Any]) -> dict[st
         "site": str(params["site"]),
     }
     fields |= {name: params[name] for name in ("adjoint", "mode", "blocks") if name in params}
-    return (
-        fields
-        if rule.data is None
-        else fields | {"bytes": avals[1 + rule.data].size * dtype.itemsize}
-    )
+    if rule.data is not None:
+        fields["bytes"] = avals[1 + rule.data].size * dtype.itemsize
+    return fields
 
 
-def _table(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _table(rows: Sequence[dict[str, Any]]) -> dict[str, object]:
     """The attributes that every custom call has."""
     sites, numbers = b"", list[int]()
     for row in rows:
@@ -155,7 +153,7 @@ def _table(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {"steps": np.array(numbers, np.int64), "sites": sites.decode()}
 
 
-def _run_eagerly(primitive: Primitive, *operands: Any, **params: Any) -> Any:
+def _run_eagerly(primitive: Primitive, *operands: object, **params: object) -> list[jax.Array]:
     with failure.native_errors(), jax.disable_jit(False):
         results = _compiled(primitive, **params)(*operands)
         jax.effects_barrier()
@@ -163,5 +161,5 @@ def _run_eagerly(primitive: Primitive, *operands: Any, **params: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _compiled(primitive: Primitive, **params: Any) -> Callable[..., Any]:
+def _compiled(primitive: Primitive, **params: object) -> Callable[..., list[jax.Array]]:
     return jax.jit(lambda *operands: primitive.bind(*operands, **params))

@@ -12,12 +12,10 @@ from typing import Any
 import numpy as np
 
 from mpiad import abi
+from mpiad.compat.numpy import DATA_FIELD as DATA_FIELD
 from mpiad.errors import Error, located
-from mpiad.runtime import backend, settings, waiting
+from mpiad.runtime import settings, waiting
 from mpiad.runtime.mpi import MPI
-
-# Where the structure of a NumPy array has the address of its elements.
-DATA_FIELD = object.__basicsize__
 
 
 class _Library(ctypes.Structure):
@@ -43,12 +41,11 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
-def call(name: str, *args: Any) -> int:
-    """Call a function of native/exports.cc, or what stands for it."""
-    return backend.model.call(name, *args) if backend.model else call_library(name, *args)
+def call(name: str, *args: object) -> int:
+    """Call a function of native/exports.cc, and raise its error if it fails.
 
-
-def call_library(name: str, *args: Any) -> int:
+    Code that may run under the verifier calls `backend.current.call` instead.
+    """
     _start()
     return _checked(name, *args)
 
@@ -56,15 +53,11 @@ def call_library(name: str, *args: Any) -> int:
 def take_error() -> str:
     """The first error that nobody has taken yet, or an empty string."""
     library().mpiad_take_error()
-    return _library_text()
+    return text()
 
 
 def text() -> str:
-    """What the last call that makes a text made."""
-    return backend.model.text() if backend.model else _library_text()
-
-
-def _library_text() -> str:
+    """The text that the last call has made, if it is one that makes a text."""
     return str(library().mpiad_text().decode(errors="replace"))
 
 
@@ -95,23 +88,22 @@ def start_departures(comm: MPI.Intracomm) -> None:
     """
     _checked("start_departures", ctypes.byref(_description()), handle(comm))
     key = ctypes.c_int()
-    _function("Comm_create_keyval")(
-        library().mpiad_copy_nothing, library().mpiad_depart, ctypes.byref(key), None
-    )
+    on_copy, on_delete = library().mpiad_copy_nothing, library().mpiad_depart
+    _function("Comm_create_keyval")(on_copy, on_delete, ctypes.byref(key), None)
     _function("Comm_set_attr")(handle(MPI.COMM_SELF), key, None)
 
 
-def integers(numbers: Sequence[int]) -> tuple[Any, int]:
+def integers(numbers: Sequence[int]) -> tuple[ctypes.Array[ctypes.c_int], int]:
     """An array and its length, as the library takes them."""
     return (ctypes.c_int * len(numbers))(*numbers), len(numbers)
 
 
-def handle(mpi_object: Any) -> ctypes.c_uint64:
+def handle(mpi_object: MPI.Comm | MPI.Datatype | MPI.Op) -> ctypes.c_uint64:
     return ctypes.c_uint64(mpi_object.handle)
 
 
 def mpi_datatype(dtype: np.dtype) -> MPI.Datatype:
-    """Types that MPI has no name for, such as bfloat16, travel as bytes."""
+    """The datatype of a message. One that MPI has no name for, such as bfloat16, is bytes."""
     return MPI.Datatype.fromcode(dtype.char) if dtype.char in "?bhilqBHILQfdFD" else MPI.BYTE
 
 
@@ -121,7 +113,7 @@ def is_started() -> bool:
 
 @functools.cache
 def datatype_number(dtype: np.dtype) -> int:
-    """The same on all ranks."""
+    """The number under which the library knows a dtype, which is the same on all ranks."""
     datatype = mpi_datatype(dtype)
     number = zlib.crc32(dtype.name.encode()) >> 1
     call("set_datatype", number, handle(datatype), datatype.size)
@@ -133,7 +125,7 @@ def operator_number(name: str) -> int:
     return call("add_operator", handle(getattr(MPI, name)))
 
 
-def _checked(name: str, *args: Any) -> int:
+def _checked(name: str, *args: object) -> int:
     result = int(getattr(library(), f"mpiad_{name}")(*args))
     if result < 0:
         raise Error(take_error())
@@ -173,16 +165,16 @@ def _description() -> _Library:
 
 
 def _function(name: str) -> Any:
-    """Look in the global scope first, so that a preloaded profiler sees the calls."""
+    """One of MPI's C functions, from the global scope if possible, where a profiler has it."""
     symbol = f"MPI_{name}"
-    if function := getattr(ctypes.CDLL(None), symbol, None) or getattr(
-        ctypes.CDLL(MPI.__file__), symbol, None
-    ):
-        return function
+    for scope in (None, MPI.__file__):
+        if function := getattr(ctypes.CDLL(scope), symbol, None):
+            return function
     raise Error(located(f"The loaded MPI has no {symbol}. mpiad needs MPI 3.0 or later."))
 
 
 def _status_offset(field: str) -> int:
+    """Where MPI_Status has a field, found by setting it, since there is no mpi.h to ask."""
     sentinel, status = 0x1A2B3C4D, MPI.Status()
     setattr(status, field, sentinel)
     return bytes(status.tomemory()).index(sentinel.to_bytes(4, sys.byteorder))

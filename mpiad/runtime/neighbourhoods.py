@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mpiad.errors import Error, located
-from mpiad.runtime import backend
 from mpiad.runtime.mpi import MPI
 
 
 class Neighbourhood(NamedTuple):
-    """Each block of a neighbourhood collective that travels, with its peer: by peer, and then in
-    matching order.
+    """The blocks of a neighbourhood collective that travel, each as its number and its peer.
+
+    They are sorted by peer, and then in matching order.
     """
 
     sends: list[tuple[int, int]]
@@ -33,42 +33,28 @@ def as_in_the_standard(comm: MPI.Comm) -> Neighbourhood:
     topology = comm.Get_topology()
     kinds = {MPI.CART: MPI.Cartcomm, MPI.GRAPH: MPI.Graphcomm, MPI.DIST_GRAPH: MPI.Distgraphcomm}
     if topology not in kinds:
-        raise Error(
-            located(
-                "comm has no topology. Make one with Create_cart or Create_dist_graph_adjacent."
-            )
-        )
+        text = "comm has no topology. Make one with Create_cart or Create_dist_graph_adjacent."
+        raise Error(located(text))
     sources, dests = kinds[topology](comm).inoutedges
     flip = int(topology == MPI.CART)
-    sends = sorted(
-        (pair for pair in enumerate(dests) if pair[1] != MPI.PROC_NULL), key=lambda pair: pair[1]
-    )
-    receives = [pair for pair in enumerate(sources) if pair[1] != MPI.PROC_NULL]
-    return Neighbourhood(
-        sends,
-        sorted(receives, key=lambda pair: (pair[1], pair[0] ^ flip)),
-        len(dests),
-        len(sources),
-    )
+    sends = [(block, peer) for block, peer in enumerate(dests) if peer != MPI.PROC_NULL]
+    receives = [(block, peer) for block, peer in enumerate(sources) if peer != MPI.PROC_NULL]
+    sends.sort(key=lambda pair: pair[1])
+    receives.sort(key=lambda pair: (pair[1], pair[0] ^ flip))
+    return Neighbourhood(sends, receives, len(dests), len(sources))
 
 
 def as_paired_by(method: str, comm: MPI.Comm) -> Neighbourhood:
-    """Local.
-
-    As the MPI in use pairs the blocks in this method of mpi4py's, such as "Ineighbor_alltoallv".
-    """
+    """The pairing that the real MPI makes in this method of mpi4py's. It needs no other rank."""
     around = as_in_the_standard(comm)
-    # The model keeps to the standard, and an allgather's blocks are alike.
-    if backend.model or "allgather" in method:
+    if "allgather" in method:  # Its blocks are alike.
         return around
     receives = []
     for _, group in itertools.groupby(around.receives, key=lambda pair: pair[1]):
         edges = sorted(group)
-        receives += (
-            edges
-            if len(edges) == 1
-            else [edges[n] for n in _landings(method, comm.Get_topology(), len(edges))]
-        )
+        if len(edges) > 1:
+            edges = [edges[n] for n in _landings(method, comm.Get_topology(), len(edges))]
+        receives += edges
     return around._replace(receives=receives)
 
 
@@ -77,9 +63,8 @@ def _landings(method: str, topology: int, edges: int) -> list[int]:
     """For each of so many edges to one peer, the edge on which its block arrives."""
     loops = [0] * edges
     if topology == MPI.CART:
-        alone: MPI.Topocomm = MPI.COMM_SELF.Create_cart(
-            [1] * (edges // 2), periods=[True] * (edges // 2)
-        )
+        axes = edges // 2
+        alone: MPI.Topocomm = MPI.COMM_SELF.Create_cart([1] * axes, periods=[True] * axes)
     elif topology == MPI.GRAPH:
         alone = MPI.COMM_SELF.Create_graph([edges], loops)
     else:
@@ -95,9 +80,8 @@ def _exchange_numbers(alone: MPI.Topocomm, method: str, edges: int) -> list[floa
         return list(getattr(alone, method)(range(edges)))
     sent, arrived = np.arange(edges, dtype=float), np.empty(edges)
     blocks = [[1] * edges, [edge * sent.itemsize for edge in range(edges)], [MPI.DOUBLE] * edges]
-    request = getattr(alone, method)(
-        *([x, *blocks] if "alltoallw" in method else x for x in (sent, arrived))
-    )
+    buffers = [[x, *blocks] if "alltoallw" in method else x for x in (sent, arrived)]
+    request = getattr(alone, method)(*buffers)
     if isinstance(request, MPI.Prequest):
         request.Start()
     if request is not None:

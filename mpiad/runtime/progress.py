@@ -25,6 +25,7 @@ _state = PerRank[Callable[[], str]](lambda: lambda: "preparing")
 
 @contextmanager
 def doing(state: Callable[[], str]) -> Iterator[None]:
+    """Have `state()` say what the block is doing, whenever a line is printed."""
     before, _state.value = _state.value, state
     try:
         yield
@@ -33,6 +34,7 @@ def doing(state: Callable[[], str]) -> Iterator[None]:
 
 
 def counted(what: str, items: Collection[T]) -> Iterator[T]:
+    """Iterate over the items, and have the part that is done shown as a percentage."""
     done = 0
     with doing(lambda: f"{what}, {100 * done // max(1, len(items))}%"):
         for item in items:
@@ -42,17 +44,17 @@ def counted(what: str, items: Collection[T]) -> Iterator[T]:
 
 @contextmanager
 def shown(is_wanted: bool, call: int = 1) -> Iterator[None]:
-    """On a terminal one line is kept up to date.
+    """Print the block's progress if it takes long. `call` counts the function's calls.
 
-    Under mpiexec, which passes text through a pipe, lines are added.
+    On a terminal one line is kept up to date. Under mpiexec, which passes text through a pipe,
+    lines are added.
     """
     if not is_wanted or os.environ.get("MPIAD_PROGRESS") == "0":
         yield
         return
     finished = threading.Event()
-    thread = threading.Thread(
-        target=_report, args=(finished, "first call" if call == 1 else f"call {call}"), daemon=True
-    )
+    what = "first call" if call == 1 else f"call {call}"
+    thread = threading.Thread(target=_report, args=(finished, what), daemon=True)
     thread.start()
     try:
         yield

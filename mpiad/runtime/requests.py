@@ -5,11 +5,12 @@ code, or the other way.
 """
 
 import ctypes
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mpiad.compat.numpy import DATA_FIELD
 from mpiad.rules import KINDS, Collective, Context
 from mpiad.rules.agreement import checksums
 from mpiad.rules.point_to_point import MODES
@@ -64,7 +65,7 @@ class NativeRequests(Requests):
             context.comm.number,
             native.datatype_number(dtype),
         )
-        self._described: dict[tuple[Collective, tuple[int, ...]], tuple[Any, ...]] = {}
+        self._described: dict[tuple[Collective, Shape], tuple[object, ...]] = {}
 
     def isend(
         self,
@@ -76,7 +77,7 @@ class NativeRequests(Requests):
         reverses: int = 0,
     ) -> int:
         data = np.ascontiguousarray(x, self._dtype)
-        return native.call_library(
+        return native.call(
             "isend", *self._call, tape, reverses, *_span(data), dest, tag, MODES.index(mode)
         )
 
@@ -84,34 +85,31 @@ class NativeRequests(Requests):
         self, tape: int, count: int = 0, source: int = 0, tag: int = 0, reverses: int = 0
     ) -> int:
         size = ctypes.c_size_t(count * self._dtype.itemsize)
-        return native.call_library("irecv", *self._call, tape, reverses, size, source, tag)
+        return native.call("irecv", *self._call, tape, reverses, size, source, tag)
 
     def wait_send(self, tape: int, request: int) -> None:
-        native.call_library("wait_send", *self._call, tape, request)
+        native.call("wait_send", *self._call, tape, request)
 
     def wait_recv(self, tape: int, request: int, shape: Shape) -> np.ndarray:
         data = np.zeros(shape, self._dtype)
-        native.call_library("wait_recv", *self._call, tape, request, *_span(data))
+        native.call("wait_recv", *self._call, tape, request, *_span(data))
         return data
 
     def icollective(
         self, tape: int, rows: ArrayLike, collective: Collective, reverses: int = 0
     ) -> int:
         data = np.ascontiguousarray(rows, self._dtype)
-        if (described := self._described.get(key := (collective, data.shape[1:]))) is None:
+        key = collective, data.shape[1:]
+        if (described := self._described.get(key)) is None:
             described = self._described[key] = self._description(*key)
-        return native.call_library(
-            "icollective", *self._call, tape, reverses, *_span(data), *described
-        )
+        return native.call("icollective", *self._call, tape, reverses, *_span(data), *described)
 
-    def _description(self, collective: Collective, row: tuple[int, ...]) -> tuple[Any, ...]:
+    def _description(self, collective: Collective, row: Shape) -> tuple[object, ...]:
         width = row[0] if row else 1
         return (
-            *(
-                list(KINDS).index(collective.kind),
-                native.operator_number(collective.op),
-                int(collective.root),
-            ),
+            list(KINDS).index(collective.kind),
+            native.operator_number(collective.op),
+            int(collective.root),
             *native.integers([width * count for count in collective.send]),
             *native.integers([width * count for count in collective.receive]),
             *map(ctypes.c_int64, checksums(collective, self._rank, (self._dtype.name, row))),
@@ -119,13 +117,13 @@ class NativeRequests(Requests):
 
     def wait_collective(self, tape: int, request: int, shape: Shape) -> np.ndarray:
         data = np.empty(shape, self._dtype)
-        native.call_library("wait_collective", *self._call, tape, request, *_span(data))
+        native.call("wait_collective", *self._call, tape, request, *_span(data))
         return data
 
 
 def _span(data: np.ndarray) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
-    """The pointer is the array's own field, so the array must outlive the call.
+    """An array's address and its size in bytes, as the library takes them.
 
-    `data.ctypes` is five times as slow.
+    The pointer is the array's own field, so the array must outlive the call.
     """
-    return ctypes.c_void_p.from_address(id(data) + native.DATA_FIELD), ctypes.c_size_t(data.nbytes)
+    return ctypes.c_void_p.from_address(id(data) + DATA_FIELD), ctypes.c_size_t(data.nbytes)

@@ -6,7 +6,7 @@ from mpiad.errors import Error, located
 
 
 def choice(name: str, *words: str) -> str:
-    """An empty string if it is not set."""
+    """The value of a variable that must be one of these words, or "" if it is not set."""
     text = os.environ.get(name, "")
     if text and text not in words:
         raise Error(located(f"{name} is {text!r}. Set it to {' or '.join(words)}, or unset it."))

@@ -21,9 +21,9 @@ class Block(NamedTuple):
     def divided(
         self, counts: Sequence[int], displacements: Sequence[int] | None = None
     ) -> list["Block"]:
-        displacements = (
-            [0, *itertools.accumulate(counts)] if displacements is None else displacements
-        )
+        """Blocks of these lengths, which by default follow each other from this one's start."""
+        if displacements is None:
+            displacements = [0, *itertools.accumulate(counts)]
         extent = self.datatype.extent
         return [
             self._replace(start=self.start + int(d) * extent, length=int(n))
@@ -31,55 +31,63 @@ class Block(NamedTuple):
         ]
 
 
-def memory(spec: Any) -> Any:
+def memory(spec: object) -> Any:
     return spec[0] if isinstance(spec, list | tuple) and spec else spec
 
 
-def is_in_place(spec: Any) -> bool:
+def is_in_place(spec: object) -> bool:
     return spec is None or memory(spec) is MPI.IN_PLACE
 
 
-def is_bottom(memory: Any) -> bool:
+def is_bottom(memory: object) -> bool:
     return memory is None or memory is MPI.BOTTOM
 
 
-def is_address(memory: Any) -> bool:
+def is_address(memory: object) -> bool:
+    """Whether a buffer is a bare address, with no object that owns the memory."""
     return is_bottom(memory) or (type(memory) is MPI.buffer and memory.obj is None)
 
 
 def blocks(spec: Any, number: int | None = None, form: str = "") -> list[Block]:
-    """Parse any of mpi4py's buffer specifications, as one block or as `number`, of the plain, "v"
-    or "w" form.
+    """Parse any of mpi4py's buffer specifications into one block, or into `number` blocks.
+
+    `form` is "v" or "w" for the buffer of a call such as Gatherv or Alltoallw.
     """
     if number is None or form not in ("v", "w"):
         parts = 1 if number is None else number
         first = first_block(spec, parts)
         return first.divided([first.length] * parts)
     if form == "w":
-        array, *rest = spec
-        counts, starts = rest[:2] if len(rest) == 3 else rest[0] if len(rest) == 2 else (None, None)
-        counts, starts = (
-            [1] * number if counts is None else counts,
-            [0] * number if starts is None else starts,
-        )
-        return [
-            Block(array, int(start), int(count), type)
-            for start, count, type in zip(starts, counts, rest[-1])
-        ]
+        return _typed_blocks(spec, number)
     array, count, displacement, datatype = fields(spec, is_vector=True)
     if count is None:
-        each, more = divmod(
-            size_of(array) // datatype.extent if datatype.extent else 0, number or 1
-        )
+        total = size_of(array) // datatype.extent if datatype.extent else 0
+        each, more = divmod(total, number or 1)
         count = [each + (block < more) for block in range(number)]
     if isinstance(displacement, int | np.integer):
         displacement = [block * displacement for block in range(number)]
-    counts = [count] * number if isinstance(count, int | np.integer) else list(count)
+    counts = [int(count)] * number if isinstance(count, int | np.integer) else list(count)
     return Block(array, 0, 0, datatype).divided(counts, displacement)
 
 
-def first_block(spec: Any, parts: int) -> Block:
-    """Of so many equal ones."""
+def _typed_blocks(spec: Sequence[Any], number: int) -> list[Block]:
+    """Parse the "w" form, in which each block has its own datatype and starts at any byte."""
+    array, *rest = spec
+    counts = starts = None
+    if len(rest) == 3:
+        counts, starts, _ = rest
+    elif len(rest) == 2:
+        counts, starts = rest[0]
+    counts = [1] * number if counts is None else counts
+    starts = [0] * number if starts is None else starts
+    return [
+        Block(array, int(start), int(count), datatype)
+        for start, count, datatype in zip(starts, counts, rest[-1])
+    ]
+
+
+def first_block(spec: object, parts: int) -> Block:
+    """The first block of a buffer that is divided into so many equal parts."""
     array, count, displacement, datatype = fields(spec, is_vector=False)
     start = int(displacement or 0) * (extent := datatype.extent)
     if count is None and extent and parts:
@@ -87,7 +95,7 @@ def first_block(spec: Any, parts: int) -> Block:
     return Block(array, start, int(count or 0), datatype)
 
 
-def fields(spec: Any, is_vector: bool) -> tuple[Any, Any, Any, MPI.Datatype]:
+def fields(spec: object, is_vector: bool) -> tuple[Any, Any, Any, MPI.Datatype]:
     """The memory, the count and the displacement if they are given, and the datatype."""
     array, *rest = spec if isinstance(spec, list | tuple) else [spec]
     datatype = None
@@ -105,13 +113,9 @@ def fields(spec: Any, is_vector: bool) -> tuple[Any, Any, Any, MPI.Datatype]:
 
 
 def size_of(array: Any) -> int:
-    return (
-        array.nbytes
-        if isinstance(array, np.ndarray | np.generic)
-        else 0
-        if is_bottom(array)
-        else MPI.buffer(array).nbytes
-    )
+    if isinstance(array, np.ndarray | np.generic):
+        return array.nbytes
+    return 0 if is_bottom(array) else MPI.buffer(array).nbytes
 
 
 @functools.cache

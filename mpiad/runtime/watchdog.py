@@ -1,26 +1,29 @@
-"""A thread that speaks for a rank that is stuck in a blocking mpi4py call, which nothing else can
-break into.
+"""Speaking for a rank that is stuck in a blocking mpi4py call, which nothing else can break into.
+
+The recorder notes each such call before it is made. A thread looks at the note four times a second.
+It reports a long wait, and ends the job on Ctrl-C, at MPIAD_TIMEOUT, or if another rank has left.
 """
 
-import contextlib
-import functools
 import math
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn, Protocol, TypeVar
 
-from mpiad.runtime import backend, failure, native, waiting
-from mpiad.runtime.group import Group
+from mpiad.runtime import failure, native, waiting
+from mpiad.runtime.departures import Company, Notices
 from mpiad.runtime.mpi import MPI
 
 T = TypeVar("T")
+Describe = Callable[..., str]  # From a call's arguments to its rank, its line and its name.
 
 _TICK_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 2.0
-# Once a rank has raised an exception. The wait may be for another that is merely slow.
+_LONGEST_PAUSE_SECONDS = 2.0  # Within a streak.
+# How long to wait once a rank has raised an exception. The wait may be for one that is merely slow.
 PATIENCE_SECONDS = 20.0
 
 _RAISE_TOGETHER = (
@@ -29,110 +32,120 @@ _RAISE_TOGETHER = (
 )
 
 
+class WatchedGroup(Protocol):
+    """The ranks of a gradient. None may finish before the function has returned on all."""
+
+    company: Company
+    notices: Notices
+
+
+@dataclass
+class PollingStreak:
+    """A program's tests and probes, with no pause and no other MPI call between them.
+
+    The program may be working meanwhile, so MPIAD_TIMEOUT does not end a streak.
+    """
+
+    since: float = -math.inf
+    last: float = -math.inf
+    reviewed: float = -math.inf
+    is_reported: bool = False
+
+
+class Watchdog:
+    """What the recorder tells of the program's MPI calls. This base class watches nothing."""
+
+    def watched(
+        self, group: WatchedGroup, function: Callable[..., T], describe: Describe, *args: object
+    ) -> T:
+        """Call `function(*args)`, which may block. Only one thread at a time may do so."""
+        return function(*args)
+
+    @contextmanager
+    def unrecorded(self, group: WatchedGroup, describe: Describe) -> Iterator[None]:
+        """Run code whose mpi4py calls are not seen.
+
+        It may be working, so only another rank's leaving ends the job.
+        """
+        yield
+
+    def polled(
+        self, group: WatchedGroup, streak: PollingStreak, describe: Describe, *args: object
+    ) -> None:
+        """Add a test or a probe to the streak."""
+
+
 class _Wait(NamedTuple):
     since: float
     interrupts: int  # How many there had been by then.
-    group: Group  # None of its ranks can finish before the function has returned on all.
-    describe: Callable[..., str]
-    args: tuple[Any, ...]
+    group: WatchedGroup
+    describe: Describe
+    args: tuple[object, ...]
 
 
-_wait: tuple[Any, ...] | None = None  # The fields of a `_Wait`.
-_work: _Wait | None = None
-
-
-def watched(function: Callable[..., T], describe: Callable[..., str], *args: Any) -> T:
-    """`function(*args)`, on one thread at a time.
-
-    If that lasts, `describe(*args)` names its rank, line and call.
-    """
-    global _wait
-    if backend.model:
-        return function(*args)
-    _start()
-    _wait = time.monotonic(), native.interrupts(), Group.running(), describe, args
-    try:
-        return function(*args)
-    finally:
-        _wait = None
-
-
-@contextlib.contextmanager
-def unrecorded(describe: Callable[[], str]) -> Iterator[None]:
-    """For code whose mpi4py calls are not seen.
-
-    It may be working, so only another rank's leaving ends the job.
-    """
-    global _work
-    if backend.model:
-        yield
-        return
-    _start()
-    outer, _work = _work, _Wait(time.monotonic(), 0, Group.running(), describe, ())
-    try:
-        yield
-    finally:
-        _work = outer
-
-
-class Streak:
-    """A program's tests and probes, with no pause and no other MPI call between them.
-
-    It may be working meanwhile, so MPIAD_TIMEOUT does not end a streak.
-    """
+class ThreadWatchdog(Watchdog):
+    """Its thread starts with the first call that is watched."""
 
     def __init__(self) -> None:
-        self._since = self._last = self._reviewed = -math.inf
-        self._is_reported = False
-
-    def extend(self, describe: Callable[..., str], *args: Any) -> None:
-        if backend.model:
-            return
-        now = time.monotonic()
-        if now - self._last > _LONGEST_PAUSE_SECONDS:
-            self._since, self._reviewed, self._is_reported = now, now, False
-        self._last = now
-        if now - self._reviewed > waiting.ASK_EVERY_SECONDS:
-            self._reviewed, wait = now, _Wait(self._since, 0, Group.running(), describe, args)
-            _end_job_if_left_alone(wait)
-            if now - self._since > waiting.REPORT_AFTER_SECONDS and not self._is_reported:
-                self._is_reported = True
-                _say(wait, f"still polling after {now - self._since:.0f} s.")
-
-
-@functools.cache
-def _start() -> None:
-    threading.Thread(target=_Watchdog().run, name="mpiad watchdog", daemon=True).start()
-
-
-class _Watchdog:
-    """It knows a wait by its start, since keeping the wait itself would keep the program's arrays
-    alive.
-    """
-
-    def __init__(self) -> None:
+        self._is_running = False
+        # The fields of a `_Wait`. A plain tuple is quicker to make, and there is one for each call.
+        self._wait: tuple[float, int, WatchedGroup, Describe, tuple[object, ...]] | None = None
+        self._work: _Wait | None = None
+        # Waits are known by their start, since keeping one would keep the program's arrays alive.
         self._reported: float | None = None
         self._interrupted: float | None = None
         self._last_quiet = -math.inf  # When there was last no notice.
 
-    def run(self) -> None:
+    def watched(
+        self, group: WatchedGroup, function: Callable[..., T], describe: Describe, *args: object
+    ) -> T:
+        if not self._is_running:
+            self._start()
+        self._wait = time.monotonic(), native.interrupts(), group, describe, args
+        try:
+            return function(*args)
+        finally:
+            self._wait = None
+
+    @contextmanager
+    def unrecorded(self, group: WatchedGroup, describe: Describe) -> Iterator[None]:
+        if not self._is_running:
+            self._start()
+        outer = self._work
+        self._work = _Wait(time.monotonic(), 0, group, describe, ())
+        try:
+            yield
+        finally:
+            self._work = outer
+
+    def polled(
+        self, group: WatchedGroup, streak: PollingStreak, describe: Describe, *args: object
+    ) -> None:
+        now = time.monotonic()
+        if now - streak.last > _LONGEST_PAUSE_SECONDS:
+            streak.since = streak.reviewed = now
+            streak.is_reported = False
+        streak.last = now
+        if now - streak.reviewed > waiting.ASK_EVERY_SECONDS:
+            streak.reviewed = now
+            wait = _Wait(streak.since, 0, group, describe, args)
+            _end_job_if_left_alone(wait)
+            if now - streak.since > waiting.REPORT_AFTER_SECONDS and not streak.is_reported:
+                streak.is_reported = True
+                _say(wait, f"still polling after {now - streak.since:.0f} s.")
+
+    def _start(self) -> None:
+        threading.Thread(target=self._run, name="mpiad watchdog", daemon=True).start()
+        self._is_running = True
+
+    def _run(self) -> None:
         while True:
             time.sleep(_TICK_SECONDS)
-            self._review(_wait)
-            self._review_work(_work)
+            self._review_wait()
+            self._review_work()
 
-    def _review_work(self, work: _Wait | None) -> None:
-        now = time.monotonic()
-        if (
-            work
-            and now - work.since > waiting.ASK_EVERY_SECONDS
-            and MPI.Query_thread() == MPI.THREAD_MULTIPLE
-        ):
-            self._last_quiet = self._last_quiet if work.group.notices.current() else now
-            _end_job_if_left_alone(work._replace(since=max(work.since, self._last_quiet)))
-
-    def _review(self, fields: tuple[Any, ...] | None) -> None:
-        if fields is None:
+    def _review_wait(self) -> None:
+        if (fields := self._wait) is None:
             return
         wait = _Wait(*fields)
         seconds = time.monotonic() - wait.since
@@ -141,30 +154,36 @@ class _Watchdog:
             if self._interrupted == wait.since:
                 _end_job(wait, "interrupted.", 128 + signal.SIGINT)
             self._interrupted = wait.since
-        if seconds > waiting.ASK_EVERY_SECONDS and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+        if _may_ask_the_others(seconds):
             _end_job_if_left_alone(wait)
         if 0 < waiting.timeout() < seconds:
-            _end_job(
-                wait,
-                "gave up at MPIAD_TIMEOUT. Check that the other ranks make the matching call.",
-                1,
-            )
+            advice = "Check that the other ranks make the matching call."
+            _end_job(wait, f"gave up at MPIAD_TIMEOUT. {advice}")
         if seconds > waiting.REPORT_AFTER_SECONDS and self._reported != wait.since:
             self._reported = wait.since
-            _say(
-                wait, f"still waiting after {seconds:.0f} s. MPIAD_TIMEOUT=SECONDS ends such a job."
-            )
+            advice = "MPIAD_TIMEOUT=SECONDS ends such a job."
+            _say(wait, f"still waiting after {seconds:.0f} s. {advice}")
+
+    def _review_work(self) -> None:
+        work, now = self._work, time.monotonic()
+        if work and _may_ask_the_others(now - work.since):
+            if not work.group.notices.current():
+                self._last_quiet = now
+            _end_job_if_left_alone(work._replace(since=max(work.since, self._last_quiet)))
+
+
+def _may_ask_the_others(waited: float) -> bool:
+    return waited > waiting.ASK_EVERY_SECONDS and MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
 
 def _end_job_if_left_alone(wait: _Wait) -> None:
-    if (rank := wait.group.company.absentee(all_needed=True)) is not None:
-        _end_job(
-            wait, f"rank {rank} has finished, though the function has not returned on all ranks.", 1
-        )
-    if (
-        notice := wait.group.notices.current()
-    ) and time.monotonic() - wait.since > PATIENCE_SECONDS:
-        _end_job(wait, f"{notice}, and has left the function. {_RAISE_TOGETHER}", 1)
+    rank = wait.group.company.absentee(all_needed=True)
+    if rank is not None:
+        text = f"rank {rank} has finished, though the function has not returned on all ranks."
+        _end_job(wait, text)
+    notice = wait.group.notices.current()
+    if notice and time.monotonic() - wait.since > PATIENCE_SECONDS:
+        _end_job(wait, f"{notice}, and has left the function. {_RAISE_TOGETHER}")
 
 
 def _say(wait: _Wait, text: str) -> None:
@@ -172,7 +191,7 @@ def _say(wait: _Wait, text: str) -> None:
     sys.stderr.flush()
 
 
-def _end_job(wait: _Wait, text: str, status: int) -> NoReturn:
+def _end_job(wait: _Wait, text: str, status: int = 1) -> NoReturn:
     try:
         _say(wait, text)
     finally:

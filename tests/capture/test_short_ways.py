@@ -18,6 +18,7 @@ from mpiad.capture.numpy import moves, ufuncs
 from mpiad.capture.session import Session
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.front_ends import capture
+from mpiad.runtime import backend
 from mpiad.runtime.group import Group
 from mpiad.trace import tape
 from mpiad.trace.stretches import stretch_of
@@ -231,13 +232,14 @@ def migrating(x, steps):
     return (x * x).sum()
 
 
-def test_many_new_bodies_are_kept_only_once_they_come_back():
+def test_many_new_bodies_are_kept_only_once_they_come_back(monkeypatch):
     invocation, counts = Invocation.of(migrating, (random(141), 100), {}, [0]), []
-    cutting._seen.clear()
+    monkeypatch.setattr(backend.current, "_kept", {})
+    blocks = backend.current.kept(cutting.BlockCache).blocks
     for _ in range(3):
-        before = cutting._block.cache_info().misses
+        before = blocks.misses
         capture(Group.of(None), invocation, "grad")
-        counts.append(cutting._block.cache_info().misses - before)
+        counts.append(blocks.misses - before)
     assert counts == [0, 101, 0]
 
 

@@ -9,7 +9,7 @@ import pytest
 from mpi4py import MPI
 
 import mpiad
-from mpiad.runtime import native, startup
+from mpiad.runtime import job, native
 
 PRELUDE = """\
 import os, sys, time
@@ -245,7 +245,7 @@ def test_ranks_share_the_cores_and_finalize_waits_for_work_in_flight(run):
 def test_a_launcher_that_leaves_each_rank_alone(environment, text, monkeypatch):
     monkeypatch.setattr(os, "environ", environment)
     with pytest.raises(mpiad.Error, match=f"(?s)started 4 ranks.*{text}"):
-        startup._check_launcher()
+        job._check_launcher()
 
 
 def test_too_low_a_thread_level(monkeypatch):

@@ -13,7 +13,7 @@ import mpiad
 from mpiad import ops
 from mpiad.capture.lower import cutting
 from mpiad.execute import staged
-from mpiad.runtime import communicators, native
+from mpiad.runtime import backend, communicators, native
 
 X = np.array([1.0 + rank])
 GRADIENT = (1.0 + left) ** 2 + 2 * (1.0 + rank) * (1.0 + right)
@@ -41,7 +41,7 @@ def holdings():
 
 
 def programs():
-    return len(staged._programs), cutting._block.cache_info().misses
+    return len(staged._programs), backend.current.kept(cutting.BlockCache).blocks.misses
 
 
 def settled(step):

@@ -1,7 +1,6 @@
 """Programs that use mpiad, on simulated ranks and through `mpiad.verify`."""
 
 import ast
-import functools
 import importlib
 import json
 import shutil
@@ -21,9 +20,9 @@ from support import comm, left, line_of, rank, right
 
 import mpiad
 from mpiad import cli, ops, rules
-from mpiad.capture.lower import cutting
 from mpiad.rules import point_to_point
 from mpiad.verifier.programs import simulated
+from mpiad.verifier.programs.backend import SimulatedBackend
 
 EXCHANGE = """
     import mpiad
@@ -149,7 +148,7 @@ def test_a_broken_rule_is_reported_in_the_adjoint(broken, kind, tmp_path, monkey
     monkeypatch.setattr(rule, "adjoint", broken)
     monkeypatch.setattr("mpiad.execute.choosing.repays", lambda *_: True)
     # No other test may find these.
-    monkeypatch.setattr(cutting, "_block", functools.cache(cutting._block.__wrapped__))
+    monkeypatch.setattr(SimulatedBackend, "_kept", {})
     (finding,) = verify(tmp_path, 3, EXCHANGE).findings
     assert (finding.kind, finding.sweep) == (kind, "adjoint")
     assert {site.line for site in finding.sites} == marked(EXCHANGE)

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ import numpy as np
 from mpiad import compat, execute
 from mpiad.capture.lower.translation import Source, translated
 from mpiad.runtime import backend, devices, progress
+from mpiad.tables import Recent
 from mpiad.trace import tape_ops
 from mpiad.trace.spans import Body, Span, make_span
 from mpiad.trace.stretches import flat, stretch_of
@@ -34,13 +35,46 @@ _BLOCKS_KEPT = 4096
 _MANY_BODIES, _HASHES_KEPT = 64, 1 << 16
 _MAY_STAND_ALONE = frozenset({tape_ops.stack, flat, as_block})
 
-_seen: set[int] = set()  # The hashes of bodies that have been cut.
+# By the position of a body's input, the one value that it has ever had, or None if it had several.
+_Fixed = dict[int, tuple[int, ...] | None]
+
+
+class BlockCache:
+    """What the recordings on one back end share, so that equal code is translated only once."""
+
+    def __init__(self) -> None:
+        self.blocks = Recent[Hashable, execute.Block | list[int]](_BLOCKS_KEPT)
+        self._fixed = Recent[Body, _Fixed](_BLOCKS_KEPT)
+        self._seen: set[int] = set()  # The hashes of bodies that have been cut.
+
+    def fixed_integers(self, body: Body) -> _Fixed:
+        """The record of the body's slice starts, peers and tags, for the caller to update.
+
+        XLA makes faster code for a fixed one. One that varies is an operand from then on, so it
+        costs one more compilation.
+        """
+        return self._fixed.get_or_make(body, dict)
+
+    def fleeting(self, counts: Counter[Body]) -> set[Body]:
+        """The bodies that are not worth keeping: new ones that run once, if there are many of them.
+
+        Where shapes follow the data, they would fill the caches, and each full collection of
+        garbage would visit them all.
+        """
+        new = {
+            body for body, count in counts.items() if count == 1 and hash(body) not in self._seen
+        }
+        if len(self._seen) > _HASHES_KEPT:
+            self._seen.clear()
+        self._seen.update(map(hash, counts))
+        return new if len(new) > _MANY_BODIES else set()
 
 
 def cut(
     entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Value]
 ) -> tuple[execute.Chain, list[Value]]:
     """The chain takes the seeds, and then the constants that are returned beside it."""
+    cache = backend.current.kept(BlockCache)
     known: dict[Any, Body] = {}
     runs = [
         (run if isinstance(run, Node) else make_span(run, known), end)
@@ -48,8 +82,10 @@ def cut(
     ]
     spans = [run for run, _ in runs if isinstance(run, Span)]
     may_interpret = devices.for_recordings().platform == "cpu"
-    fleeting = _fleeting(Counter([span.body for span in spans])) if may_interpret else set()
-    fixed = {body: {} if body in fleeting else _fixed_integers(body) for body in known.values()}
+    fleeting = cache.fleeting(Counter([span.body for span in spans])) if may_interpret else set()
+    fixed = {
+        body: {} if body in fleeting else cache.fixed_integers(body) for body in known.values()
+    }
     for span in spans:
         _forget_those_that_vary(fixed[span.body], span)
 
@@ -68,14 +104,19 @@ def cut(
         if (block := made.get(key := (span.body, sources, exported))) is None:
             types = tuple([value.type for value in inputs])
             block = _interpreted(*key, types) if span.body in fleeting else None
-            block = made[key] = block or _block(*key, types, may_interpret, bool(backend.model))
+            if not block:
+                terms = *key, types, may_interpret
+                block = cache.blocks.get_or_make(terms, functools.partial(_block, *terms))
+            made[key] = block
         if isinstance(block, execute.Block):
             links.append((block, inputs, [span.results[number] for number in exported]))
             return []
         parts = list[tuple[Span, Collection[Value]]]()
         for start, stop in itertools.pairwise(block):
             part = make_span(span.nodes[start:stop], known)
-            _forget_those_that_vary(fixed.setdefault(part.body, _fixed_integers(part.body)), part)
+            _forget_those_that_vary(
+                fixed.setdefault(part.body, cache.fixed_integers(part.body)), part
+            )
             parts.append(
                 (part, {*later, *(value for node in span.nodes[stop:] for value in node.inputs)})
             )
@@ -108,20 +149,6 @@ def cut(
         list(map(slot, outputs)),
     )
     return chain, constants
-
-
-def _fleeting(counts: Counter[Body]) -> set[Body]:
-    """The bodies that are not worth keeping for later calls: new ones that run once, if there are
-    many of them.
-
-    Where shapes follow the data, they would fill the caches, and each full collection of garbage
-    would visit them all.
-    """
-    new = {body for body, count in counts.items() if count == 1 and hash(body) not in _seen}
-    if len(_seen) > _HASHES_KEPT:
-        _seen.clear()
-    _seen.update(map(hash, counts))
-    return new if len(new) > _MANY_BODIES else set()
 
 
 def _runs(entries: Sequence[Any]) -> Iterator[tuple[list[Node] | Node, int]]:
@@ -169,18 +196,7 @@ def _on_its_own(node: Node, is_needed: list[bool]) -> execute.Block:
     return execute.Stack([value.type[1] for value in node.inputs], node.outputs[0].type[1])
 
 
-@functools.lru_cache(maxsize=_BLOCKS_KEPT)
-def _fixed_integers(body: Body) -> dict[int, tuple[int, ...] | None]:
-    """For the body's slice starts, peers and tags, the one value that each has ever had, or None if
-    it had several.
-
-    XLA makes faster code for a fixed one. One that varies is an operand from then on, so it costs
-    one more compilation.
-    """
-    return {}
-
-
-def _forget_those_that_vary(fixed: dict[int, tuple[int, ...] | None], span: Span) -> None:
+def _forget_those_that_vary(fixed: _Fixed, span: Span) -> None:
     for number, value in enumerate(span.inputs):
         if (
             value.integers is not None
@@ -189,9 +205,7 @@ def _forget_those_that_vary(fixed: dict[int, tuple[int, ...] | None], span: Span
             fixed[number] = None
 
 
-def _inputs(
-    span: Span, fixed: dict[int, tuple[int, ...] | None]
-) -> tuple[list[Value], tuple[Source, ...]]:
+def _inputs(span: Span, fixed: _Fixed) -> tuple[list[Value], tuple[Source, ...]]:
     """A computed value is passed once.
 
     A constant is passed for each use, since two may be equal by coincidence.
@@ -210,21 +224,16 @@ def _inputs(
     return inputs, tuple(sources)
 
 
-@functools.lru_cache(maxsize=_BLOCKS_KEPT)
 def _block(
     body: Body,
     sources: tuple[Source, ...],
     exported: tuple[int, ...],
     types: tuple[Type, ...],
     may_interpret: bool,
-    on_model: bool = False,
 ) -> execute.Block | list[int]:
-    """One that is made `on_model` sends its messages to the verifier, so the real ranks must not
-    find it.
-    """
-    return (may_interpret and _interpreted(body, sources, exported, types)) or _staged(
-        body, sources, exported, types
-    )
+    """A new block, or the bounds of the parts into which the body is better divided."""
+    interpreted = _interpreted(body, sources, exported, types) if may_interpret else None
+    return interpreted or _staged(body, sources, exported, types)
 
 
 def _interpreted(

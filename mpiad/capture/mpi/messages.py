@@ -17,7 +17,7 @@ from mpiad import rules
 from mpiad.capture.mpi.comms import Comms, UsedComm
 from mpiad.capture.mpi.transit import Transit
 from mpiad.errors import Site
-from mpiad.runtime import waiting, watchdog
+from mpiad.runtime import backend, watchdog
 from mpiad.runtime.mpi import MPI
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Node, Op, Tape, Type, Value
@@ -87,7 +87,7 @@ class Log:
         self.races: list[Node] = []
         # For each start of a persistent request of unknown origin, what it matched.
         self.unseen: list[MPI.Status] = []
-        self.streak: watchdog.Streak | None = None  # If the last call was a test or a probe.
+        self.streak: watchdog.PollingStreak | None = None  # If the last call was a test or a probe.
         self._exposed: dict[Value, None] = {}
 
     def nodes(self) -> set[Node]:
@@ -116,7 +116,7 @@ class Log:
 
     def close(self) -> None:
         for request in self.unwaited:
-            waiting.wait(request, "the receive of an Isendrecv's message")
+            backend.current.wait(request, "the receive of an Isendrecv's message")
         self.comms.close()
 
     def post_send(

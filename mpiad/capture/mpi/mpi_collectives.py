@@ -15,7 +15,7 @@ from mpiad.capture.mpi.payloads import Elements, Packed
 from mpiad.capture.mpi.persistent import parameters
 from mpiad.capture.session import Call, Session
 from mpiad.rules import Collective
-from mpiad.runtime import neighbourhoods, specs
+from mpiad.runtime import backend, specs
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.specs import Block
 from mpiad.trace.addresses import address
@@ -107,7 +107,7 @@ def _reduce_scatter(a: _Arguments) -> Layout:
 
 
 def _neighbours(a: _Arguments, send: Callable[[int], list[Block]]) -> Layout:
-    around = neighbourhoods.as_paired_by(a.method, a.comm)
+    around = backend.current.neighbourhood(a.method, a.comm)
     sides = (send(around.outdegree), around.sends), (a.receive(around.indegree), around.receives)
     by_rank = [
         [[blocks[n] for n, peer in pairs if peer == rank] for rank in range(a.comm.Get_size())]

@@ -23,7 +23,7 @@ from mpiad.capture.mpi.mpi_messages import (
 )
 from mpiad.capture.session import Call, Session, Unsupported, fresh, is_representable, type_of
 from mpiad.rules import Collective
-from mpiad.runtime import neighbourhoods
+from mpiad.runtime import backend
 from mpiad.runtime.mpi import MPI
 from mpiad.trace.tape import Value
 
@@ -122,7 +122,7 @@ def _alltoall(session: Session, call: Call, comm: MPI.Comm, sendobj: Any) -> Any
 
 
 def _neighbours(session: Session, call: Call, comm: MPI.Comm, sendobj: Any) -> Any:
-    around = neighbourhoods.as_paired_by(call.function.__name__, comm)
+    around = backend.current.neighbourhood(call.function.__name__, comm)
     items = [sendobj] * around.outdegree
     if call.function.__name__.endswith("alltoall") and sendobj is not None:
         call, items = _listed(session, call, sendobj)

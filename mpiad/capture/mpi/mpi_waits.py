@@ -9,8 +9,10 @@ import numpy as np
 from mpiad.capture.mpi import persistent
 from mpiad.capture.session import Call, Handler, Session
 from mpiad.errors import Site
-from mpiad.runtime import watchdog
+from mpiad.runtime import backend
+from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
+from mpiad.runtime.watchdog import PollingStreak
 
 _ENVELOPE = ("dest", "sendtag", "source", "recvtag", "tag", "root")
 _IN_ENVELOPES = (int, np.integer, MPI.Comm)
@@ -38,12 +40,13 @@ def watched(
     # A helper may rightly wait for as long as the program runs.
     if threading.get_ident() != session.thread:
         return handler(session, call)
+    watchdog, group = backend.current.watchdog, Group.running()
     if is_poll:
-        session.log.streak = session.log.streak or watchdog.Streak()
-        session.log.streak.extend(_describe, session, call)
+        session.log.streak = session.log.streak or PollingStreak()
+        watchdog.polled(group, session.log.streak, _describe, session, call)
     else:
         session.log.streak = None
-    result = watchdog.watched(handler, _describe, session, call)
+    result = watchdog.watched(group, handler, _describe, session, call)
     if type(result) is MPI.Request:
         session.log.posts[id(result)] = _without_buffers(call)
     return result

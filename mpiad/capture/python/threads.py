@@ -78,7 +78,7 @@ def begin(session: Session) -> None:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     for ident, frame in _other_frames(session).items():
         # The verifier's ranks are threads, and share nothing.
-        if not backend.model and (frames := _unseen(frame)):
+        if not backend.current.may_share_process and (frames := _unseen(frame)):
             thread = session.kept(_Threads)[ident] = _Thread(names.get(ident, ""), frames)
             _remember(session, thread, _within_reach(frames))
 

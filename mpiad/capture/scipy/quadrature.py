@@ -110,7 +110,7 @@ def quad(
     if not peers.can_agree and not all(map(np.all, tracked(session, Footprint(func, args)))):
         return give_up(session, call, result, causes, _UNCONTROLLED)
     finer: list[_Interval] | None = None
-    if peers.can_agree and not backend.model:
+    if peers.can_agree and backend.current.refines_derivatives:
         directions = Directions(session, footprint, np.zeros(0), False, peers)
         size = float(peers.max(np.abs(terms).sum()))
 

@@ -19,7 +19,7 @@ from mpiad.capture.session import Session
 from mpiad.capture.solvers.footprint import Footprint, SavedState
 from mpiad.capture.solvers.unrecorded import Inexact, is_inexact
 from mpiad.compat.numpy import view_of_number
-from mpiad.runtime import waiting
+from mpiad.runtime import backend
 from mpiad.runtime.mpi import MPI
 
 _MOST_DIRECTIONS = 4
@@ -50,7 +50,7 @@ class Peers:
             return np.asarray(numbers)[()]
         array = np.array(numbers, np.result_type(np.asarray(numbers), float), order="C")
         request = self.comm.Iallreduce(MPI.IN_PLACE, array.reshape(-1).view(float), MPI.MAX)
-        waiting.wait(request, _WHAT)
+        backend.current.wait(request, _WHAT)
         return array[()]
 
 

@@ -88,7 +88,7 @@ def intercept(session: Session, call: Call, followed: Callable[[], Any]) -> obje
     bases = (base for base in type(solver).__mro__ if base.__module__.startswith("scipy."))
     kind = next(bases, object).__name__
     is_controlled = kind in (*_EXPLICIT, *_IMPLICIT) and not getattr(solver, "is_companion", False)
-    if not is_controlled or backend.model:
+    if not is_controlled or not backend.current.refines_derivatives:
         return followed()
     control = controls.get(id(solver)) or controls.setdefault(id(solver), _Control(solver, kind))
     if call.function.__name__ == "_estimate_error_norm":

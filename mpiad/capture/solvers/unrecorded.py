@@ -12,7 +12,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeAlias, TypeVar
 
 import jax.numpy as jnp
@@ -26,7 +26,8 @@ from mpiad.capture.session import ARRAY_TYPES, Call, Session, fresh, type_of
 from mpiad.capture.solvers import stores
 from mpiad.capture.solvers.footprint import Footprint
 from mpiad.capture.solvers.switching import paused
-from mpiad.runtime import watchdog
+from mpiad.runtime import backend
+from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op, Value
@@ -134,7 +135,7 @@ class Unrecorded:
         try:
             with (
                 paused(before.functions),
-                watchdog.unrecorded(self._describe) if before.comms else nullcontext(),
+                self._watched() if before.comms else nullcontext(),
             ):
                 result = call.run()
         except Exception as error:  # The program may go on with the last iterate.
@@ -142,6 +143,9 @@ class Unrecorded:
             self.lose_the_rest([always_active()], _RAISED.format(unknown.name_of(call.function)))
             raise
         self._ended(result)
+
+    def _watched(self) -> AbstractContextManager[None]:
+        return backend.current.watchdog.unrecorded(Group.running(), self._describe)
 
     def _describe(self) -> str:
         name = unknown.name_of(self._call.function)

@@ -14,7 +14,8 @@ from mpiad.execute.cotangents import wide
 from mpiad.execute.interpreter import moves, slopes
 from mpiad.execute.interpreter.code import RESULT, TAPE, Code, Message, NoRule, Shape, Variable
 from mpiad.rules import KINDS, Collective, Context
-from mpiad.runtime.requests import NativeRequests, Requests
+from mpiad.runtime import backend
+from mpiad.runtime.requests import Requests
 from mpiad.transform import Care
 
 _HANDLE = np.dtype(np.int32)
@@ -24,7 +25,7 @@ _EXTREMES = {"MAX": np.argmax, "MIN": np.argmin}
 def _requests(context: Context, dtype: np.dtype) -> Requests:
     if dtype.kind not in "fc":
         raise NoRule
-    return NativeRequests(context, dtype)
+    return backend.current.requests(context, dtype)
 
 
 def _without_data(

@@ -17,7 +17,7 @@ from mpiad import transform
 from mpiad.execute.block import Tangent
 from mpiad.execute.chain import Chain
 from mpiad.execute.solvers.vectors import Packing
-from mpiad.runtime import native
+from mpiad.runtime import backend
 from mpiad.runtime.group import Group
 from mpiad.runtime.tape import Tape
 from mpiad.transform import Care
@@ -114,5 +114,5 @@ class Runner:
 def _settled(tape: Tape, sweep: Callable[..., Any], *args: Any) -> Any:
     """`Tape.run` would wait for ranks that have no part in this system."""
     results = sweep(np.int32(tape.number), *args)
-    native.call("settle_tape", tape.number)
+    backend.current.call("settle_tape", tape.number)
     return results

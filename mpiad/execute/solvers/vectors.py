@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from mpiad.runtime import waiting
+from mpiad.runtime import backend
 from mpiad.runtime.mpi import MPI
 
 _WHAT = "the derivative of a solver that they called together"
@@ -71,10 +71,12 @@ class Ranks:
         """
         assert self.comm
         if arriving is None:
-            waiting.wait(self.comm.Ialltoall(counts, arriving := np.empty_like(counts)), _WHAT)
+            backend.current.wait(
+                self.comm.Ialltoall(counts, arriving := np.empty_like(counts)), _WHAT
+            )
         sent, width = np.ascontiguousarray(rows), math.prod(rows.shape[1:])
         received = np.empty((arriving.sum(), *rows.shape[1:]), rows.dtype)
-        waiting.wait(
+        backend.current.wait(
             self.comm.Ialltoallv([sent, counts * width], [received, arriving * width]), _WHAT
         )
         return received, arriving
@@ -82,5 +84,5 @@ class Ranks:
     def _reduced(self, numbers: Any, op: MPI.Op) -> ndarray:
         array = np.array(numbers, np.result_type(np.asarray(numbers), float))
         if self.comm:
-            waiting.wait(self.comm.Iallreduce(MPI.IN_PLACE, array, op), _WHAT)
+            backend.current.wait(self.comm.Iallreduce(MPI.IN_PLACE, array, op), _WHAT)
         return array

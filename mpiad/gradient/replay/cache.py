@@ -7,7 +7,6 @@ The ranks vote on every choice, so nothing depends on their caches being alike.
 import sys
 import time
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -26,6 +25,7 @@ from mpiad.runtime import backend, progress, settings
 from mpiad.runtime.garbage import rare_full_collections
 from mpiad.runtime.group import Group
 from mpiad.runtime.startup import memory_share
+from mpiad.tables import Recent
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ _UNGUARDABLE = (
     "What happens here depends on the arguments or the clock in a way that a replay could not check"
 )
 
-_spare: OrderedDict[tuple[Hashable, str, bool], "Traces"] = OrderedDict()
+_spare = Recent[tuple[Hashable, str, bool], "Traces"](_MOST_SPARE)
 _numbers = [0]  # The least that no trace of this process has had.
 
 
@@ -68,11 +68,9 @@ class Traces:
         for the same code.
         """
         key = _key(fn), call, is_jit
-        if (traces := _spare.pop(key, None)) is None or traces.owner() is not None:
+        if (traces := _spare.get(key)) is None or traces.owner() is not None:
             traces = Traces(is_jit)
         _spare[key], traces.owner = traces, weakref.ref(owner) if owner else lambda: None
-        if len(_spare) > _MOST_SPARE:
-            _spare.popitem(last=False)
         return traces
 
     @staticmethod
@@ -89,7 +87,7 @@ class Traces:
         statistics: Statistics | None = None,
     ) -> T:
         """Collective. What `use` makes of the call."""
-        if backend.model:  # The verifier explores runs.
+        if not backend.current.may_replay:
             return use(Evaluation(group, invocation, options))
         call = _Call(self, group, invocation)
         try:

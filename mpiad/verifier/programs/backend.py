@@ -1,6 +1,4 @@
-"""What takes the place of XLA's custom calls and of the native library while ranks run on the
-model.
-"""
+"""The back end of ranks that run on the model of MPI."""
 
 import functools
 import itertools
@@ -8,17 +6,25 @@ import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mpiad import compat
 from mpiad.capture.mpi import persistent
 from mpiad.compat.cpython import replaced
-from mpiad.execute.interpreter import messages
-from mpiad.rules import RULES
-from mpiad.runtime import backend, native
+from mpiad.rules import RULES, Context
+from mpiad.runtime import backend, job, native, neighbourhoods
+from mpiad.runtime.departures import Company, Notices
+from mpiad.runtime.mpi import MPI
+from mpiad.runtime.requests import Requests
+from mpiad.runtime.waiting import Absentee, nobody
+from mpiad.runtime.watchdog import Watchdog
+from mpiad.tables import Recent
+from mpiad.typing import PyTree
 from mpiad.verifier.mpi import Process
 from mpiad.verifier.programs.interpreter import Interpreter
 from mpiad.verifier.programs.requests import ModelRequests
@@ -33,7 +39,7 @@ _tape_numbers = itertools.count(_FIRST_NUMBER)
 
 
 def runtime() -> Runtime:
-    """That of the running rank."""
+    """The requests and tapes of the running rank."""
     process = _process()
     return _runtimes.get(process) or _runtimes.setdefault(process, Runtime(weakref.proxy(process)))
 
@@ -43,28 +49,70 @@ def _process() -> Process:
     return Process.current
 
 
-class _Model(backend.Model):
+class _ModelCompany(Company):
+    """Counts nothing, since the model itself finds a wait for a rank that has finished."""
+
+    def enter(self) -> None:
+        pass
+
+
+class SimulatedBackend(backend.Backend):
+    """Interprets programs, and sends their messages through the model.
+
+    The verifier explores runs of the function, and only their messages matter. The model sees every
+    wait, so nothing polls and nothing is watched.
+    """
+
+    refines_derivatives = may_replay = runs_solvers = False
+    may_share_process = True
+
+    watchdog = Watchdog()
+    _kept = {}  # noqa: RUF012  # One for all instances, so that a run finds the blocks of the last.
+
     def __init__(self) -> None:
         self._text = ""
-        # By tape.
-        self._owners: weakref.WeakValueDictionary[int, Runtime] = weakref.WeakValueDictionary()
-        self._programs: dict[int, OrderedDict[Hashable, Any]] = defaultdict(OrderedDict)
+        self._tape_owners = weakref.WeakValueDictionary[int, Runtime]()
+        self._programs: dict[int, Recent[Hashable, Any]] = {}  # By rank.
 
-    def call(self, name: str, *args: Any) -> int:
+    def programs(self) -> Recent[Hashable, Any]:
+        return self._programs.setdefault(_process().rank, Recent(backend.PROGRAMS_KEPT))
+
+    def compile(
+        self, function: Callable[..., PyTree], shapes: tuple[PyTree, ...]
+    ) -> Callable[..., PyTree]:
+        return jax.jit(function)
+
+    def requests(self, context: Context, dtype: np.dtype) -> Requests:
+        return ModelRequests(lambda: runtime().table, context, dtype)
+
+    def call(self, name: str, *args: object) -> int:
         return getattr(self, f"_{name}")(*args) or 0
 
     def text(self) -> str:
         return self._text
 
-    def completes(self, request: Any) -> bool:
+    def completes(self, request: Any, seconds: float) -> bool:
+        """Wait only for as long as another rank can go on."""
         (transfer,) = request.transfers
         return bool(_process().wait(transfer.numbers, patience="gives up")) and request.Wait()
 
-    def compile(self, function: Callable[..., Any], shapes: tuple[Any, ...]) -> Callable[..., Any]:
-        return jax.jit(function)
+    def wait(self, request: MPI.Request, what: str, absentee: Absentee = nobody) -> None:
+        request.Wait()
 
-    def programs(self) -> OrderedDict[Hashable, Any]:
-        return self._programs[_process().rank]
+    def start(self) -> MPI.Intracomm:
+        return self.duplicate(MPI.COMM_WORLD, job.IMPORTING)
+
+    def company(self, members: Sequence[int]) -> Company:
+        return _ModelCompany(members)
+
+    def notices(self, comm: MPI.Intracomm, members: Sequence[int]) -> Notices:
+        return Notices(MPI.COMM_NULL, members)
+
+    def prepare(self, comm: MPI.Intracomm) -> None:
+        pass
+
+    def neighbourhood(self, method: str, comm: MPI.Comm) -> neighbourhoods.Neighbourhood:
+        return neighbourhoods.as_in_the_standard(comm)
 
     # The functions of native/exports.cc that Python calls.
 
@@ -72,7 +120,7 @@ class _Model(backend.Model):
         process = _process()
         comm = process.comms[handle.value]
         if comm.original:
-            return native.call_library("add_comm", handle, members, size, is_private)
+            return native.call("add_comm", handle, members, size, is_private)
         number = _FIRST_NUMBER + process.count("numbered")
         if is_private:
             runtime().table.private[number] = comm.made
@@ -80,18 +128,18 @@ class _Model(backend.Model):
 
     def _remove_comm(self, number: int) -> None:
         if number < _FIRST_NUMBER:
-            native.call_library("remove_comm", number)
+            native.call("remove_comm", number)
 
     def _open_tape(self, budget: Any) -> int:
-        self._owners[number := next(_tape_numbers)] = runtime()
+        self._tape_owners[number := next(_tape_numbers)] = runtime()
         runtime().open_tape(number)
         return number
 
     def _close_tape(self, number: int) -> None:
         """The garbage collector calls this, on any rank."""
         if number < _FIRST_NUMBER:
-            native.call_library("close_tape", number)
-        elif owner := self._owners.pop(number, None):
+            native.call("close_tape", number)
+        elif owner := self._tape_owners.pop(number, None):
             owner.close_tape(number)
 
     def _set_adjoint_comm(self, tape: int, comm: int, adjoint: int) -> None:
@@ -114,12 +162,13 @@ def _run_eagerly(name: str, *operands: Any, **params: Any) -> list[Any]:
 
 @contextmanager
 def installed() -> Iterator[None]:
-    """Within `mpi.installed`."""
+    """Have mpiad run on the model for the length of the block, within `mpi.installed`."""
     with ExitStack() as stack:
-        stack.enter_context(replaced(backend, model=_Model()))
+        simulated = SimulatedBackend()
+        kept = defaultdict[int, OrderedDict[Hashable, Any]](OrderedDict)
+        model = SimpleNamespace(compile=simulated.compile, programs=lambda: kept[_process().rank])
+        stack.enter_context(replaced(backend, current=simulated, model=model))
         stack.enter_context(compat.interpreting_ordered(_interpret))
-        requests = functools.partial(ModelRequests, lambda: runtime().table)
-        stack.enter_context(replaced(messages, NativeRequests=requests))
         for primitive, rule in RULES.items():
             stack.enter_context(
                 replaced(primitive, impl=functools.partial(_run_eagerly, rule.name))
