@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
+from mpiad.mpi_table import Role
 from mpiad.rules import Context
 from mpiad.runtime import compiling, job, native, neighbourhoods, waiting
 from mpiad.runtime.departures import Company, Notices
@@ -61,6 +62,10 @@ class Backend(ABC):
     @abstractmethod
     def requests(self, context: Context, dtype: np.dtype) -> Requests:
         """The posts and waits for one line of a program that is not compiled."""
+
+    @abstractmethod
+    def message_id(self, role: Role) -> int:
+        """The id of the program's latest message in this role, or 0 if messages are not traced."""
 
     @abstractmethod
     def call(self, name: str, *args: object) -> int:
@@ -127,6 +132,9 @@ class RealBackend(Backend):
 
     def requests(self, context: Context, dtype: np.dtype) -> Requests:
         return NativeRequests(context, dtype)
+
+    def message_id(self, role: Role) -> int:
+        return 0
 
     def call(self, name: str, *args: object) -> int:
         return native.call(name, *args)

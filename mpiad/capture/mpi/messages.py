@@ -7,7 +7,7 @@ and `linking` decides once the ranks have compared their logs.
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from mpiad import rules
 from mpiad.capture.mpi.comms import Comms, UsedComm
 from mpiad.capture.mpi.transit import Transit
 from mpiad.errors import Site
+from mpiad.mpi_table import Role
 from mpiad.runtime import backend, watchdog
 from mpiad.runtime.mpi import MPI
 from mpiad.trace import tape_ops
@@ -47,7 +48,7 @@ class Part:
 class Message:
     """One end of a message, or one rank's share in a collective."""
 
-    kind: Literal["send", "receive", "collective"]
+    kind: Role
     used: UsedComm
     site: Site
     peer: int | None = None  # None until a receive has completed.
@@ -55,6 +56,7 @@ class Message:
     parts: dict[Hashable, Part] = field(default_factory=dict)  # By their paths in a pickled object.
     place: list[Node] = field(default_factory=list)  # On the tape, for a receive's posts.
     transit: Transit | None = None  # For a nonblocking collective.
+    id: int = 0  # The back end's. Its replay and its adjoint carry it too, unless it is zero.
 
 
 class Log:
@@ -127,9 +129,7 @@ class Log:
         payloads: Mapping[Any, Value],
         mode: str = "standard",
     ) -> Message:
-        self.messages.append(
-            message := Message("send", self.comms.use(comm), self.tape.site, int(dest), int(tag))
-        )
+        message = self._add("send", comm, int(dest), int(tag))
         for path, payload in payloads.items():
             if payload.data is None:
                 envelope = self.tape.integers((int(dest), int(tag)))
@@ -147,7 +147,7 @@ class Log:
         message.peer, message.parts = None, {}
 
     def post_receive(self, comm: MPI.Comm) -> Message:
-        self.messages.append(message := Message("receive", self.comms.use(comm), self.tape.site))
+        message = self._add("receive", comm)
         self.tape.entries.append(message.place)
         return message
 
@@ -169,10 +169,30 @@ class Log:
         return values
 
     def start_collective(self, comm: MPI.Comm, number: int = 0) -> Message:
-        self.messages.append(
-            message := Message("collective", self.comms.use(comm), self.tape.site, tag=number)
-        )
+        return self._add("collective", comm, tag=number)
+
+    def _add(self, kind: Role, comm: MPI.Comm, peer: int | None = None, tag: int = 0) -> Message:
+        """Log a message that the program has just posted."""
+        message = Message(kind, self.comms.use(comm), self.tape.site, peer, tag)
+        message.id = backend.current.message_id(kind)
+        self.messages.append(message)
         return message
+
+    def identify(self, start: int) -> None:
+        """Give ids to the messages from this place on, which were logged before they were posted."""
+        for message in self.messages[start:]:
+            message.id = backend.current.message_id(message.kind)
+
+    def carry_ids(self) -> None:
+        """Once linked, give each post that is replayed one more input: minus its message's id.
+
+        It is data and not a parameter, so that equal iterations still make equal blocks.
+        """
+        for message in self.messages:
+            if message.id:
+                for post, *_ in (part.nodes for part in message.parts.values()):
+                    if post.is_active:
+                        post.inputs = (*post.inputs, self.tape.integers((-message.id,)))
 
     def withdraw(self, count: int) -> None:
         """Keep only so many messages. mpi4py has rejected the calls of the others."""
@@ -206,11 +226,13 @@ class Log:
         return wait.outputs[0]
 
 
-# `linking` gives these their `context` and `type`.
+# `linking` gives these their `context` and `type`, and `Log.carry_ids` their `replays`.
 
 
-def _isend(x: Any, envelope: Any, *, mode: str, context: rules.Context, type: Type) -> jax.Array:
-    return rules.isend(context, jnp.asarray(x), envelope[0], envelope[1], mode=mode)
+def _isend(
+    x: Any, envelope: Any, replays: Any = (0,), *, mode: str, context: rules.Context, type: Type
+) -> jax.Array:
+    return rules.isend(context, jnp.asarray(x), envelope[0], envelope[1], replays[0], mode=mode)
 
 
 def _wait_send(request: Any, *, context: rules.Context, type: Type) -> list[Any]:
@@ -218,8 +240,8 @@ def _wait_send(request: Any, *, context: rules.Context, type: Type) -> list[Any]
     return []
 
 
-def _irecv(envelope: Any, *, context: rules.Context, type: Type) -> jax.Array:
-    return rules.irecv(context, jnp.zeros(*type), envelope[0], envelope[1])
+def _irecv(envelope: Any, replays: Any = (0,), *, context: rules.Context, type: Type) -> jax.Array:
+    return rules.irecv(context, jnp.zeros(*type), envelope[0], envelope[1], replays[0])
 
 
 def _wait_recv(request: Any, *, context: rules.Context, type: Type) -> jax.Array:
@@ -227,9 +249,9 @@ def _wait_recv(request: Any, *, context: rules.Context, type: Type) -> jax.Array
 
 
 def _icollective(
-    x: Any, *, collective: rules.Collective, context: rules.Context, type: Type
+    x: Any, replays: Any = (0,), *, collective: rules.Collective, context: rules.Context, type: Type
 ) -> jax.Array:
-    return rules.icollective(context, _packed(x, type), collective)
+    return rules.icollective(context, _packed(x, type), collective, replays[0])
 
 
 def _wait_collective(

@@ -16,6 +16,7 @@ import numpy as np
 from mpiad import compat
 from mpiad.capture.mpi import persistent
 from mpiad.compat.cpython import replaced
+from mpiad.mpi_table import Role
 from mpiad.rules import RULES, Context
 from mpiad.runtime import backend, job, native, neighbourhoods
 from mpiad.runtime.departures import Company, Notices
@@ -84,6 +85,9 @@ class SimulatedBackend(backend.Backend):
 
     def requests(self, context: Context, dtype: np.dtype) -> Requests:
         return ModelRequests(lambda: runtime().table, context, dtype)
+
+    def message_id(self, role: Role) -> int:
+        return _process().message_id(role)
 
     def call(self, name: str, *args: object) -> int:
         return getattr(self, f"_{name}")(*args) or 0
