@@ -1,58 +1,69 @@
-"""Calling a chain's blocks in turn, forward and then backward."""
+"""Calling a chain's blocks in turn, forward and then backward.
+
+The *state* holds the values of the live slots. It loses each after the call that reads it last. If
+the blocks' residuals would exceed the budget, `segments` plans checkpoints: copies of the state
+from which the backward sweep runs the calls again.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from mpiad import transform
-from mpiad.execute.block import Halves, Repeatable
+from mpiad.execute.block import Halves, Repeatable, Sweep
 from mpiad.execute.cotangents import Cotangents
 from mpiad.execute.segments import Segment, divide
 from mpiad.runtime import progress
+from mpiad.typing import Array, Shape, TapeNumber
 
 _WORTH_ONE_TRANSFER = 4096  # Bytes. JAX copies a NumPy operand for every call that it is given to.
 
-State = dict[int, Any]  # The values that are still needed, by slot.
+State = dict[int, Array]  # The values that are still needed, by slot.
 
 
 class Step(NamedTuple):
-    """The lists are of slots."""
+    """A link of a chain, with its sweeps chosen. The sequences hold slots."""
 
     halves: Halves
     inputs: Sequence[int]
     results: Sequence[int]
-    active: list[int]
-    seeded: list[int]
-    dying: list[int]
+    active: Sequence[int]
+    seeded: Sequence[int]
+    dying: Sequence[int]  # The inputs that no later call reads.
     communicates: bool
 
 
 @dataclass
 class Residuals:
-    """It is no pytree, so JAX does not walk it."""
+    """What a chain's forward sweep leaves. It is no pytree, so JAX does not walk it."""
 
-    left: list[Any]  # What each step kept or, with checkpoints, what it received.
+    left: list[object]  # What each step kept or, with checkpoints, what it received.
     states: list[State]  # At the start of each segment.
 
 
 class Forward:
-    """A block that overwrites an input is given the array itself if nothing else holds or needs it,
-    and else a copy.
+    """Runs calls in turn, and decides which arrays they may overwrite.
+
+    A block that overwrites an input is given the array itself if nothing else holds or needs it,
+    and otherwise a copy.
     """
 
     def __init__(
-        self, steps: list[Step], types: list[tuple[Any, np.dtype]], outputs: list[int]
+        self, steps: list[Step], types: list[tuple[Shape, np.dtype]], outputs: list[int]
     ) -> None:
-        self._steps, self._types, self._outputs = steps, types, outputs
-        self._copied: dict[int, list[int]] = {}  # By step, the numbers of those inputs.
+        self._steps = steps
+        self._types = types
+        self._outputs = outputs
+        self._copied: dict[int, list[int]] = {}  # By step, the inputs that must be copied.
         self._given_up: set[int] = set()  # The slots that are overwritten.
-        own, passed = set[int](), list[int]()
+        own: set[int] = set()  # The slots whose memory nothing else holds.
+        passed: list[int] = []  # The inputs of blocks that do not work in place.
         for number, (halves, inputs, results, _, _, dying, _) in enumerate(steps):
             if not halves.in_place:
                 own.difference_update(inputs)
@@ -66,26 +77,35 @@ class Forward:
                     self._copied.setdefault(number, []).append(n)
             own.difference_update([inputs[n] for n in holds])
             own.update([results[n] for n in gives])
-        # Those that are better handed to JAX once.
+        # Large values that several compiled blocks read are better handed to JAX once.
         repeated = (slot for slot, count in Counter(passed).items() if count > 1)
-        self._moved = {
-            slot for slot in repeated if _bytes(types[slot]) > _WORTH_ONE_TRANSFER
-        } - self._given_up
+        large = {slot for slot in repeated if _bytes(types[slot]) > _WORTH_ONE_TRANSFER}
+        self._moved = large - self._given_up
 
     @np.errstate(all="ignore")
-    def outputs(self, tape: Any, inputs: list[Any]) -> list[Any]:
-        """Nothing is kept."""
+    def outputs(self, tape: TapeNumber, inputs: list[Array]) -> list[Array]:
+        """Run the calls, and keep nothing for a backward sweep."""
         state = self._entering(inputs)
         for number, step in enumerate(progress.counted("checking nearby arguments", self._steps)):
             self._advance(state, number, step.halves.sweep, tape)
         return [state[slot] for slot in self._outputs]
 
-    def _entering(self, inputs: list[Any]) -> State:
+    def _entering(self, inputs: list[Array]) -> State:
         return {
             slot: jax.device_put(x) if slot in self._moved else x for slot, x in enumerate(inputs)
         }
 
-    def _advance(self, state: State, number: int, sweep: Any, first: Any) -> Any:
+    def _advance(
+        self,
+        state: State,
+        number: int,
+        sweep: Callable[..., tuple[Sequence[Array], object]],
+        first: object,
+    ) -> object:
+        """Run one call on the state, and return what its sweep leaves beside the results.
+
+        `first` is the sweep's first argument: the tape, or what an earlier run received.
+        """
         halves, inputs, slots, _, _, dying, _ = self._steps[number]
         operands = [state[slot] for slot in inputs]
         for n in self._copied.get(number, ()):
@@ -100,21 +120,26 @@ class Forward:
         return left
 
     def _checkpoint(self, state: State) -> State:
+        """A state that stays as it is while the calls go on."""
         return {slot: np.array(x) if slot in self._given_up else x for slot, x in state.items()}
 
 
 class Run(Forward):
+    """The forward and the backward sweep of a chain, for one `spec`."""
+
     def __init__(
         self,
         steps: list[Step],
-        types: list[tuple[Any, np.dtype]],
+        types: list[tuple[Shape, np.dtype]],
         outputs: list[int],
         spec: transform.DiffSpec,
     ) -> None:
         super().__init__(steps, types, outputs)
         self._spec = spec
-        self._whole, self._repeatable = Segment(0, len(steps)), list[Repeatable]()
-        kept, seen = [], set(range(len(spec.active)))  # The inputs are there anyway.
+        self._whole = Segment(0, len(steps))
+        self._repeatable: list[Repeatable] = []  # Only with checkpoints.
+        kept = []
+        seen = set(range(len(spec.active)))  # The inputs are there anyway.
         for step in steps:
             new = set(compress(step.inputs, step.halves.reads)) - seen
             kept.append(step.halves.residual_bytes + self._bytes(new))
@@ -129,29 +154,32 @@ class Run(Forward):
         return sum([_bytes(self._types[slot]) for slot in slots if slot >= len(self._spec.active)])
 
     @np.errstate(all="ignore")
-    def forward(self, tape: Any, inputs: list[Any]) -> tuple[list[Any], Residuals]:
+    def forward(self, tape: TapeNumber, inputs: list[Array]) -> tuple[list[Array], Residuals]:
         state = self._entering(inputs)
-        residuals, starts = Residuals([], []), {part.start for part in self._whole.parts}
+        residuals = Residuals([], [])
+        starts = {part.start for part in self._whole.parts}
         for number, step in enumerate(progress.counted("forward sweep", self._steps)):
             if number in starts:
                 residuals.states.append(self._checkpoint(state))
-            sweep = self._repeatable[number].once if starts else step.halves.sweep
+            sweep: Sweep = self._repeatable[number].once if starts else step.halves.sweep
             residuals.left.append(self._advance(state, number, sweep, tape))
         return [state[slot] for slot in self._outputs], residuals
 
     @np.errstate(all="ignore")
     def backward(
-        self, tape: Any, residuals: Residuals, given: list[Any], is_last: bool = False
-    ) -> list[Any]:
-        """If this `is_last` of the residuals's reverse sweeps, it is emptied on the way."""
-        left, states = (
-            (residuals.left, residuals.states)
-            if is_last
-            else (list(residuals.left), list(residuals.states))
-        )
+        self, tape: TapeNumber, residuals: Residuals, given: list[Array], is_last: bool = False
+    ) -> list[Array]:
+        """The cotangents of the active inputs, from those `given` for the seeded outputs.
+
+        If this `is_last` of the backward sweeps over these residuals, they are emptied on the way.
+        """
+        left, states = residuals.left, residuals.states
+        if not is_last:
+            left, states = list(left), list(states)
         bars = Cotangents(self._types)
 
-        def back(end: int, kept: list[Any]) -> None:
+        def back(end: int, kept: list[object]) -> None:
+            """Reverse the steps before `end` that have left these residuals."""
             for step in progress.counted("reverse sweep", self._steps[end - len(kept) : end][::-1]):
                 own = kept.pop()
                 if not step.active and not step.communicates:
@@ -160,17 +188,17 @@ class Run(Forward):
                     taken = [*map(bars.take, step.seeded), *map(bars.take, step.active)]
                     bars.give_back(step.active, step.halves.reverse(tape, own, taken))
                 else:
-                    bars.add(
-                        step.active,
-                        step.halves.reverse(tape, own, [bars.pop(slot) for slot in step.seeded]),
-                    )
+                    backward = step.halves.reverse
+                    bars.add(step.active, backward(tape, own, [*map(bars.pop, step.seeded)]))
 
-        def again(state: State, number: int) -> Any:
+        def again(state: State, number: int) -> object:
             return self._advance(state, number, self._repeatable[number].again, left[number])
 
         def unwind(parts: Sequence[Segment], states: list[State]) -> None:
+            """Reverse the parts of a segment, given the state at the start of each."""
             for part in reversed(parts):
-                state, inner = self._checkpoint(states.pop()), list[State]()
+                state = self._checkpoint(states.pop())
+                inner: list[State] = []
                 if not part.parts:
                     back(part.end, [again(state, number) for number in range(part.start, part.end)])
                     continue
@@ -187,10 +215,11 @@ class Run(Forward):
             unwind(self._whole.parts, states)
         else:
             back(len(left), left)
-        unwind = None  # type: ignore[assignment]  # Its cycle with itself would keep the whole chain alive.
+        # The function's cycle with itself would keep the whole chain alive.
+        unwind = None  # type: ignore[assignment]
         slots = compress(range(len(self._spec.active)), self._spec.active)
         return [bars.pop(slot) for slot in slots]
 
 
-def _bytes(type: tuple[Any, np.dtype]) -> int:
+def _bytes(type: tuple[Shape, np.dtype]) -> int:
     return math.prod(type[0]) * type[1].itemsize

@@ -1,4 +1,4 @@
-"""A block that is a flat tape of operations on single numbers, which native/scalars.cc interprets.
+"""A block that is a flat tape of operations on single numbers, which native/scalars.cc runs.
 
 As a jaxpr, the adjoint of each element's read or write would cost the size of its array, and every
 pattern of branches would be another program. Here an operation costs the same whatever the arrays,
@@ -16,6 +16,7 @@ from mpiad.execute import cotangents
 from mpiad.execute.block import Block, Flags, Halves, InPlace, never_reversed
 from mpiad.execute.slots import OPERATIONS, Writer
 from mpiad.runtime import native
+from mpiad.typing import Array, TapeNumber
 
 T = TypeVar("T")
 
@@ -32,9 +33,9 @@ class Load(NamedTuple):
 class Decision(NamedTuple):
     """A function of some slots, and what it gave in the recorded run."""
 
-    function: Callable[..., Any]
+    function: Callable[..., object]
     slots: list[int]
-    outcome: Any
+    outcome: object
     chosen: int | None  # If the outcome was one of the operands itself, its slot.
 
     def holds(self, values: list[float]) -> bool:
@@ -46,8 +47,10 @@ class Decision(NamedTuple):
 
 
 class Store(NamedTuple):
-    """One result: a number, an array of them, an input with some elements replaced, or whether
-    decisions hold.
+    """One result of the tape.
+
+    It is a number, an array of them, the input `base` with the elements at `positions` replaced, or
+    whether the `decisions` hold.
     """
 
     dtype: np.dtype
@@ -58,15 +61,19 @@ class Store(NamedTuple):
 
 
 class Scalars(Block):
-    """Row n of `code` is an operation and the slots of its operands, and makes slot n.
+    """A flat tape. Row n of `code` is an operation and its operands' slots, and makes slot n.
 
-    A given slot names itself.
+    A given slot, which is a constant or is loaded from an input, names itself. There is a load for
+    each input and a store for each result. The residuals are the values of all slots.
     """
 
     def __init__(
         self, code: np.ndarray, constants: dict[int, float], loads: list[Load], stores: list[Store]
     ) -> None:
-        self._code, self._constants, self._loads, self._stores = code, constants, loads, stores
+        self._code = code
+        self._constants = constants
+        self._loads = loads
+        self._stores = stores
         # Of the results that are made from one input, the last takes its memory.
         self._heirs = {
             store.base: number for number, store in enumerate(stores) if store.base is not None
@@ -84,11 +91,13 @@ class Scalars(Block):
         for fact, load in zip(inputs, self._loads):
             for slot in load.slots:
                 facts[slot] = fact
-        for slot, (first, second) in enumerate(
-            zip(self._code[:, 1].tolist(), self._code[:, 2].tolist())
-        ):
+        operands = zip(self._code[:, 1].tolist(), self._code[:, 2].tolist())
+        for slot, (first, second) in enumerate(operands):
             a, b = facts[first], facts[second]
-            facts[slot] = a if a is b or b is passive else b if a is passive else join(a, b)
+            if a is b or b is passive:
+                facts[slot] = a
+            else:
+                facts[slot] = b if a is passive else join(a, b)
         results = []
         for store in self._stores:
             joined = passive if store.base is None else inputs[store.base]
@@ -106,11 +115,9 @@ class Scalars(Block):
         return self.spread(inputs, None, transform.shared_by_both)
 
     def tail(self, results: Sequence[int]) -> transform.Tail:
-        stores, reached, found = (
-            [self._stores[result] for result in results],
-            set[int](),
-            set[str | int](),
-        )
+        stores = [self._stores[result] for result in results]
+        reached: set[int] = set()
+        found: set[str | int] = set()
         pending = [slot for store in stores for slot in np.ravel(store.slots).tolist()]
         while pending:
             if (slot := pending.pop()) not in reached:
@@ -119,38 +126,41 @@ class Scalars(Block):
                 found.add(repr(self._constants.get(slot, OPERATIONS[operation])))
                 pending += operands
         for number, load in enumerate(self._loads):
-            if positions := [
-                position for slot, position in zip(load.slots, load.positions) if slot in reached
-            ]:
+            positions = [at for slot, at in zip(load.slots, load.positions) if slot in reached]
+            if positions:
                 found |= {number, f"read {positions}"}
         for store in stores:
-            found |= set() if store.base is None else {store.base, f"write {store.positions}"}
+            if store.base is not None:
+                found |= {store.base, f"write {store.positions}"}
         return frozenset(found)
 
     def halves(self, active: Flags, seeded: Flags, care: transform.Care) -> Halves:
         stores = [store for store, flag in zip(self._stores, seeded) if flag]
         numbers = [number for number, flag in enumerate(active) if flag]
         return Halves(
-            self._sweep,
-            lambda tape, values, bars: self._reverse(numbers, stores, care, values, bars),
+            self._forward,
+            lambda tape, values, bars: self._backward(numbers, stores, care, values, bars),
             residual_bytes=8 * len(self._code),
             in_place=self._in_place(),
         )
 
-    def _sweep(self, tape: Any, inputs: list[Any]) -> tuple[list[Any], np.ndarray]:
-        values, arrays = np.zeros(len(self._code)), list(map(np.asarray, inputs))
+    def _forward(
+        self, tape: TapeNumber, inputs: list[Array]
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        arrays = list(map(np.asarray, inputs))
+        values = np.zeros(len(self._code))
         values[list(self._constants)] = list(self._constants.values())
         for array, load in zip(arrays, self._loads):
             if len(load.slots):
-                values[load.slots] = (
-                    array.reshape(-1) if array.flags.c_contiguous else array.flat
-                )[load.positions]
+                flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+                values[load.slots] = flat[load.positions]
         self._call("forward", values)
         return self._results(values, arrays), values
 
     def on_slots(self, writer: Writer) -> Halves:
-        def sweep(tape: Any, inputs: list[Any]) -> tuple[list[Any], None]:
-            arrays, known = list(map(np.asarray, inputs)), []
+        def sweep(tape: TapeNumber, inputs: list[Array]) -> tuple[list[np.ndarray], None]:
+            arrays = list(map(np.asarray, inputs))
+            known = []
             for array, (_, dtype, slots, positions) in zip(arrays, self._loads):
                 taken = array.flat[positions]
                 known.append((slots, taken if dtype.kind == "f" else writer.constant(taken)))
@@ -161,34 +171,31 @@ class Scalars(Block):
     def _in_place(self) -> InPlace:
         return InPlace(list(self._heirs), (), range(len(self._stores)))
 
-    def _results(self, values: np.ndarray, arrays: list[np.ndarray]) -> list[Any]:
+    def _results(self, values: np.ndarray, arrays: list[np.ndarray]) -> list[np.ndarray]:
         results = []
         for number, (dtype, slots, base, positions, decisions) in enumerate(self._stores):
             if decisions:
                 numbers = values.tolist()
                 results.append(np.array(all(decision.holds(numbers) for decision in decisions)))
             elif base is None:
-                results.append(
-                    np.asarray(values[slots], dtype if values.dtype.kind == "f" else None)
-                )
+                are_numbers = values.dtype.kind == "f"  # And not another tape's slots.
+                results.append(np.asarray(values[slots], dtype if are_numbers else None))
             else:
-                results.append(
-                    arrays[base]
-                    if self._heirs[base] == number
-                    else np.array(arrays[base], order="C")
-                )
+                is_heir = self._heirs[base] == number
+                results.append(arrays[base] if is_heir else np.array(arrays[base], order="C"))
                 results[-1].flat[positions] = values[slots]
         return results
 
-    def _reverse(
+    def _backward(
         self,
         active: list[int],
         stores: list[Store],
         care: transform.Care,
         values: np.ndarray,
-        given: list[Any],
-    ) -> list[Any]:
-        bars, totals = np.zeros(len(values)), dict(zip(active, given[len(stores) :]))
+        given: list[cotangents.Cotangent],
+    ) -> list[cotangents.Cotangent]:
+        bars = np.zeros(len(values))
+        totals = dict(zip(active, given[len(stores) :]))
         is_reached = np.zeros(len(values), bool)
         for (dtype, slots, base, positions, _), bar in zip(stores, given):
             if bar is None:
@@ -208,9 +215,8 @@ class Scalars(Block):
             self._call("reverse", values, bars)
         for number in active:
             shape, dtype, slots, positions = self._loads[number]
-            total = totals[number] = np.asarray(
-                cotangents.owned(totals[number], shape, dtype), order="C"
-            )
+            total = np.asarray(cotangents.owned(totals[number], shape, dtype), order="C")
+            totals[number] = total
             total.reshape(-1)[positions] += bars[slots]
         return list(totals.values())
 

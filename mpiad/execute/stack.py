@@ -1,13 +1,13 @@
-"""Many like values as one array. Compiling that would take a time that grows with their number."""
+"""A block that stacks many like values, which XLA would take long to compile."""
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
 from mpiad import transform
 from mpiad.execute.block import Block, Flags, Halves, Tangent
+from mpiad.typing import Array, TapeNumber
 
 
 class Stack(Block):
@@ -23,7 +23,9 @@ class Stack(Block):
         return [reduce(transform.shared_by_both, inputs)]
 
     def tangent(self, active: Flags, seeded: Flags, care: transform.Care) -> Tangent:
-        def push(tape: Any, inputs: list[Any], dots: list[Any]) -> tuple[list[Any], list[Any]]:
+        def push(
+            tape: TapeNumber, inputs: list[Array], dots: list[Array]
+        ) -> tuple[list[Array], list[Array]]:
             remaining = iter(dots)
             filled = [
                 next(remaining) if flag else np.zeros_like(x) for x, flag in zip(inputs, active)
@@ -36,10 +38,10 @@ class Stack(Block):
         return frozenset(["stack", *range(len(self._given))])
 
     def halves(self, active: Flags, seeded: Flags, care: transform.Care) -> Halves:
-        def sweep(tape: Any, inputs: list[Any]) -> tuple[list[Any], None]:
+        def sweep(tape: TapeNumber, inputs: list[Array]) -> tuple[list[Array], None]:
             return [np.array([np.asarray(x) for x in inputs], self._dtype)], None
 
-        def reverse(tape: Any, kept: None, bars: list[Any]) -> list[Any]:
+        def reverse(tape: TapeNumber, kept: None, bars: list[Array]) -> list[Array]:
             rows = zip(np.asarray(bars[0]), self._given, active)
             return [
                 np.asarray(row if dtype.kind == "c" else row.real, dtype)

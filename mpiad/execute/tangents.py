@@ -1,49 +1,47 @@
 """Forward mode over a chain: each block takes values with their tangents, and passes both on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import compress
-from typing import Any
 
 import numpy as np
 
 from mpiad import transform
 from mpiad.execute.block import Block, Flags, Tangent
+from mpiad.typing import Array, Shape, TapeNumber
 
 
 def of_links(
     links: Sequence[tuple[Block, Sequence[int], Sequence[int]]],
-    types: Sequence[tuple[Any, np.dtype]],
+    types: Sequence[tuple[Shape, np.dtype]],
     is_active: Sequence[bool],
     outputs: Sequence[int],
     spec: transform.DiffSpec,
 ) -> Tangent | None:
-    """With tangents for the active inputs and of the seeded outputs.
+    """A chain's forward mode, or None if one of its blocks has none.
 
-    None if a block has no forward mode.
+    It takes tangents for the active inputs, and gives those of the seeded outputs.
     """
     made: dict[tuple[Block, Flags, Flags], Tangent | None] = {}
-    steps: list[tuple[Callable[..., Any], Sequence[int], Sequence[int], list[int]]] = []
+    steps: list[tuple[Tangent, Sequence[int], Sequence[int], list[int]]] = []
     used = set(outputs)
     for block, inputs, results in reversed(links):
-        key = (
-            block,
-            tuple([is_active[slot] for slot in inputs]),
-            tuple([is_active[slot] for slot in results]),
-        )
+        active = tuple([is_active[slot] for slot in inputs])
+        seeded = tuple([is_active[slot] for slot in results])
+        key = block, active, seeded
         if key not in made:
-            made[key] = block.tangent(key[1], key[2], spec.care)
+            made[key] = block.tangent(active, seeded, spec.care)
         if (push := made[key]) is None:
             return None
         steps.append((push, inputs, results, [slot for slot in inputs if slot not in used]))
         used.update(inputs)
 
-    def tangent(tape: Any, given: list[Any], given_dots: list[Any]) -> tuple[list[Any], list[Any]]:
-        values, dots = (
-            dict(enumerate(given)),
-            dict(zip(compress(range(len(given)), spec.active), given_dots)),
-        )
+    def tangent(
+        tape: TapeNumber, given: list[Array], given_dots: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        values = dict(enumerate(given))
+        dots = dict(zip(compress(range(len(given)), spec.active), given_dots))
 
-        def dot(slot: int) -> Any:
+        def dot(slot: int) -> Array:
             return dots[slot] if slot in dots else np.zeros(*types[slot])
 
         for push, inputs, results, dying in reversed(steps):

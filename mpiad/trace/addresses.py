@@ -27,7 +27,7 @@ def bounds(array: ndarray) -> tuple[int, int]:
 
 
 def have_same_bytes(dense: ndarray, other: ndarray) -> bool:
-    """For two arrays of one shape and dtype, the first in C order."""
+    """Whether two arrays of one shape and dtype are equal to the bit. The first is in C order."""
     if other.flags.c_contiguous:
         return not _memcmp(address(dense), address(other), dense.nbytes)
     if other.dtype.kind == "c":

@@ -14,7 +14,7 @@ from jax import lax
 
 from mpiad.trace.spans import Body
 from mpiad.trace.tape import Type
-from mpiad.trace.tape_ops import Row, concrete
+from mpiad.trace.tape_ops import StackedRow, concrete
 from mpiad.typing import Array
 
 _Iterated = tuple[list[Array], list[Array]]  # The registers afterwards, and a row for each column.
@@ -58,11 +58,11 @@ class Loop(NamedTuple):
     outputs: tuple[LoopSource, ...]
 
 
-def stage(*operands: Array, loop: Loop) -> list[Array | Row]:
+def stage(*operands: Array, loop: Loop) -> list[Array | StackedRow]:
     """The JAX function of a loop's node."""
 
     def run(case: Case, registers: list[Array], current: dict[int, Array]) -> _Iterated:
-        def fetch(source: LoopSource, results: Sequence[Array | Row] = ()) -> Array:
+        def fetch(source: LoopSource, results: Sequence[Array | StackedRow] = ()) -> Array:
             match source.kind:
                 case "register":
                     return registers[source.number]
@@ -99,6 +99,6 @@ def stage(*operands: Array, loop: Loop) -> list[Array | Row]:
     scanned = {number: operands[number] for number in loop.scanned}
     final, columns = lax.scan(iterate, initial, scanned, loop.length)
     return [
-        final[number] if kind == "register" else Row(columns[number], row)
+        final[number] if kind == "register" else StackedRow(columns[number], row)
         for kind, number, row in loop.outputs
     ]

@@ -98,7 +98,7 @@ def _fitted(frame: Shape, shape: Shape, strides: Shape, way: int) -> _Fit | None
 
 
 def positions(offset: int, shape: Shape, strides: Shape) -> np.ndarray:
-    """For each element of the view, its position in the flattened buffer."""
+    """The position of each of the view's elements in the flattened buffer."""
     if len(shape) == 1 and strides[0]:
         return np.arange(offset, offset + shape[0] * strides[0], strides[0], dtype=np.int64)
     result = np.array(offset, np.int64)

@@ -16,7 +16,7 @@ from mpiad.errors import Site
 from mpiad.tables import Recent
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Node, Op, Type, Value
-from mpiad.trace.tape_ops import Row
+from mpiad.trace.tape_ops import StackedRow
 from mpiad.typing import Array
 
 _INPUT = -1
@@ -67,7 +67,7 @@ class Body:
             isinstance(other, Body) and (self.steps, self.inputs) == (other.steps, other.inputs)
         )
 
-    def stage(self, inputs: Sequence[Array | Row]) -> list[Any]:
+    def stage(self, inputs: Sequence[Array | StackedRow]) -> list[Any]:
         """Apply the steps to JAX values, and return the results of all.
 
         Each equation carries the user's line and variable.
@@ -83,7 +83,7 @@ class Body:
                 made = op.function(*operands, **dict(op.params))
                 found = made if isinstance(made, list) else [made]
                 for result, (shape, dtype) in zip(found, types, strict=True):
-                    if not isinstance(result, Row):
+                    if not isinstance(result, StackedRow):
                         assert result.shape == shape, (
                             f"{site}: staged as {result.shape}, but {shape} in the real run"
                         )

@@ -14,7 +14,7 @@ from mpiad.trace.tape import Op
 from mpiad.typing import Array, PyTree
 
 
-class Row(NamedTuple):
+class StackedRow(NamedTuple):
     """What one iteration of a loop produced.
 
     It stays unsliced until needed, so that rows can be restacked at once.
@@ -36,8 +36,8 @@ def numpy_semantics() -> Iterator[None]:
         yield
 
 
-def concrete(value: Array | Row) -> Array:
-    if isinstance(value, Row):
+def concrete(value: Array | StackedRow) -> Array:
+    if isinstance(value, StackedRow):
         return lax.index_in_dim(value.stacked, value.number, keepdims=False)
     return value
 
@@ -71,18 +71,18 @@ def elementwise(*operands: Array, apply: Callable[..., Array], dtype: np.dtype) 
     return apply(*(cast(operand, dtype) for operand in operands))
 
 
-def stack(*items: Array | Row, dtype: np.dtype) -> jax.Array:
+def stack(*items: Array | StackedRow, dtype: np.dtype) -> jax.Array:
     """Stack the items. Rows of one loop are gathered at once, so the jaxpr stays small."""
     by_source: dict[int, list[int]] = {}
     numbers = {}
     for position, item in enumerate(items):
-        if isinstance(item, Row):
+        if isinstance(item, StackedRow):
             item, numbers[position] = item
         by_source.setdefault(id(item), []).append(position)
     parts = []
     for positions in by_source.values():
         first = items[positions[0]]
-        if isinstance(first, Row):
+        if isinstance(first, StackedRow):
             parts.append(first.stacked[np.array([numbers[position] for position in positions])])
         else:
             parts.append(jnp.broadcast_to(first, (len(positions), *first.shape)))

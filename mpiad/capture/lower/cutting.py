@@ -24,6 +24,7 @@ from mpiad.trace.spans import Body, Span, make_span
 from mpiad.trace.stretches import flat, stretch_of
 from mpiad.trace.tape import Marker, Node, Type, Value
 from mpiad.trace.whole_blocks import as_block, block_of
+from mpiad.typing import Array
 
 # A loop over a few requests, directions or fields is part of the block around it, unless that would
 # grow too large.
@@ -73,9 +74,9 @@ class BlockCache:
 def cut(
     entries: Sequence[Node | Marker], seeds: list[Value], outputs: list[Value]
 ) -> tuple[execute.Chain, list[Value]]:
-    """The chain takes the seeds, and then the constants that are returned beside it."""
+    """The chain of a pruned tape, and the constants that it takes after the seeds."""
     cache = backend.current.kept(BlockCache)
-    known: dict[Any, Body] = {}
+    known: dict[Hashable, Body] = {}
     runs = [
         (run if isinstance(run, Node) else make_span(run, known), end)
         for run, end in _runs(entries)
@@ -89,11 +90,11 @@ def cut(
     for span in spans:
         _forget_those_that_vary(fixed[span.body], span)
 
-    made: dict[Any, execute.Block | list[int]] = {}
+    made: dict[Hashable, execute.Block | list[int]] = {}
     links = []
 
     def add(span: Span, end: int, later: Collection[Value]) -> list[tuple[Span, Collection[Value]]]:
-        """Or give its parts.
+        """Append a span's link. If it is better divided, return its parts instead.
 
         A result is needed if the tape reads it after `end`, or a `later` part of the run does.
         """
@@ -117,9 +118,8 @@ def cut(
             _forget_those_that_vary(
                 fixed.setdefault(part.body, cache.fixed_integers(part.body)), part
             )
-            parts.append(
-                (part, {*later, *(value for node in span.nodes[stop:] for value in node.inputs)})
-            )
+            read_later = (value for node in span.nodes[stop:] for value in node.inputs)
+            parts.append((part, {*later, *read_later}))
         return parts
 
     for run, end in progress.counted("tracing", runs):
@@ -158,19 +158,17 @@ def _runs(entries: Sequence[Any]) -> Iterator[tuple[list[Node] | Node, int]]:
         for at, x in enumerate(entries)
         if type(x) is not Node or x.op.function in _MAY_STAND_ALONE
     ]
-    counts, last, first = (
-        Counter([entry for entry, _ in others]),
-        dict(others),
-        dict(reversed(others)),
-    )
-    run, start = list[Node](), 0
+    counts = Counter([entry for entry, _ in others])
+    last = dict(others)
+    first = dict(reversed(others))
+    run: list[Node] = []
+    start = 0
     for entry, position in others:
         run += entries[start:position]
         start = position + 1
         if type(entry) is not Node:
-            is_short = (
-                counts[entry] <= _FEW_ITERATIONS + 1 and last[entry] - first[entry] <= _FEW_NODES
-            )
+            has_few_iterations = counts[entry] <= _FEW_ITERATIONS + 1
+            is_short = has_few_iterations and last[entry] - first[entry] <= _FEW_NODES
             if is_short and not entry.is_counted:
                 continue
         elif not _stands_alone(entry):
@@ -206,11 +204,14 @@ def _forget_those_that_vary(fixed: _Fixed, span: Span) -> None:
 
 
 def _inputs(span: Span, fixed: _Fixed) -> tuple[list[Value], tuple[Source, ...]]:
-    """A computed value is passed once.
+    """The inputs of a span's block, and the source of each of its body's inputs.
 
-    A constant is passed for each use, since two may be equal by coincidence.
+    A computed value is passed once. A constant is passed for each use, since two may be equal by
+    coincidence. Integers that are fixed are a part of the block.
     """
-    inputs, sources, numbers = list[Value](), list[Source](), dict[Value, int]()
+    inputs: list[Value] = []
+    sources: list[Source] = []
+    numbers: dict[Value, int] = {}
     for use, value in enumerate(span.inputs):
         if value.integers is not None and fixed[use] is not None:
             sources.append(value.integers)
@@ -239,20 +240,16 @@ def _block(
 def _interpreted(
     body: Body, sources: tuple[Source, ...], exported: tuple[int, ...], types: tuple[Type, ...]
 ) -> execute.Block | list[int] | None:
-    """Or the bounds of the body's parts, if a few steps that have to be compiled are better off by
-    themselves.
+    """A block for the interpreter, or None if it lacks a rule and the body must be compiled.
+
+    If only a few steps lack one, and are better compiled by themselves, it gives the bounds of the
+    body's parts instead.
     """
     code, lacking = translated(body, sources, exported, types)
     if not lacking:
         return execute.Interpreted(code, functools.partial(_staged, body, sources, exported, types))
-    elements = sum(
-        [
-            math.prod(shape)
-            for n, step in enumerate(body.steps)
-            if n not in lacking
-            for shape, _ in step.types
-        ]
-    )
+    others = [step for n, step in enumerate(body.steps) if n not in lacking]
+    elements = sum([math.prod(shape) for step in others for shape, _ in step.types])
     if len(lacking) > _MOST_APART or elements < len(lacking) * _WORTH_A_CALL:
         return None
     return sorted({0, len(body.steps), *set(lacking) ^ {n + 1 for n in lacking}})
@@ -261,13 +258,11 @@ def _interpreted(
 def _staged(
     body: Body, sources: tuple[Source, ...], exported: tuple[int, ...], types: tuple[Type, ...]
 ) -> execute.Block:
-    def replay(*args: Any) -> list[Any]:
-        results = body.stage(
-            [np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources]
-        )
+    def replay(*args: Array) -> list[Any]:
+        inputs = [np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources]
+        results = body.stage(inputs)
         return [results[number] for number in exported]
 
     with tape_ops.numpy_semantics():
-        return execute.Staged(
-            compat.trace(replay, *(jax.ShapeDtypeStruct(*type) for type in types))[0]
-        )
+        program, _ = compat.trace(replay, *(jax.ShapeDtypeStruct(*type) for type in types))
+        return execute.Staged(program)

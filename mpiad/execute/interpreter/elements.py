@@ -6,7 +6,6 @@ leaves nothing behind.
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -20,18 +19,16 @@ _FORMULAS = frozenset({*OPERATIONS, "cast", "integer_power", "matmul", "sum"} - 
 
 
 def count(code: Code) -> int | None:
-    """How many operations that takes.
+    """How many flat operations the code takes.
 
     None unless all results are doubles that the flat tape can compute.
     """
     total = 0
     for instruction in code.instructions:
         form, operands, result = instruction.form, instruction.operands, instruction.result
-        if (
-            form is None
-            or result.dtype.char != "d"
-            or any(x.dtype.char in "efFD" for x in operands)
-        ):
+        if form is None or result.dtype.char != "d":
+            return None
+        if any(x.dtype.char in "efFD" for x in operands):
             return None
         if form.kind == "matmul":
             total += 2 * result.size * operands[0].shape[-1]
@@ -45,17 +42,19 @@ def count(code: Code) -> int | None:
 
 
 def on_slots(code: Code, writer: Writer) -> Halves:
-    """Its sweep takes slots for the inexact inputs, and the others as they are."""
+    """A sweep that writes the code to a flat tape.
+
+    It takes slots for the inexact inputs, and the others as they are.
+    """
 
     def rewritten(instruction: Instruction) -> Instruction:
         form = instruction.form
         assert form
-        moves, operands = form.kind in _MOVES, instruction.operands
-        value = (
-            instruction.value
-            if moves
-            else functools.partial(_computed, writer, form, instruction.result.shape)
-        )
+        moves = form.kind in _MOVES
+        operands = instruction.operands
+        value = instruction.value
+        if not moves:
+            value = functools.partial(_computed, writer, form, instruction.result.shape)
         are_numbers = [x.slot in code.constants if x.is_inexact else not moves for x in operands]
         if any(are_numbers):
             value = functools.partial(_with_constants, writer, value, are_numbers)
@@ -65,24 +64,23 @@ def on_slots(code: Code, writer: Writer) -> Halves:
 
 
 def _with_constants(
-    writer: Writer, value: Callable[..., Any], are_numbers: list[bool], *operands: Any
-) -> Any:
-    return value(
-        *[writer.constant(x) if is_a_number else x for x, is_a_number in zip(operands, are_numbers)]
-    )
+    writer: Writer, value: Callable[..., np.ndarray], are_numbers: list[bool], *operands: np.ndarray
+) -> np.ndarray:
+    pairs = zip(operands, are_numbers)
+    return value(*[writer.constant(x) if is_a_number else x for x, is_a_number in pairs])
 
 
-def _computed(writer: Writer, form: Form, shape: tuple[int, ...], *operands: Any) -> Any:
+def _computed(
+    writer: Writer, form: Form, shape: tuple[int, ...], *operands: np.ndarray
+) -> np.ndarray:
     kind, a, b = form.kind, np.asarray(operands[0]), np.asarray(operands[-1])
     if kind == "cast":
         return a.copy()
     if kind == "integer_power":
         return writer.apply("power", a, writer.constant(form.detail))
     if kind == "matmul":
-        rows, columns = (
-            a.T.reshape(len(b), *a.shape[:-1], *[1] * (b.ndim - 1)),
-            b[:, *[None] * (a.ndim - 1)],
-        )
+        rows = a.T.reshape(len(b), *a.shape[:-1], *[1] * (b.ndim - 1))
+        columns = b[:, *[None] * (a.ndim - 1)]
         return writer.summed(writer.apply("multiply", rows, columns))
     if kind != "sum":
         return writer.apply(kind, a, b)

@@ -1,31 +1,46 @@
-"""The two sweeps of a program: what the first must keep, which arrays it may overwrite, and the
-loops that run them.
+"""The two sweeps of a code: what is kept, which arrays are overwritten, and the loops that run.
+
+The backward sweep is planned first. It has a pull for each operand that is *moving*, which means
+that it can have a derivative, of each instruction that a cotangent *reaches*. The slots that those
+pulls read are kept. The forward sweep is then planned from its last instruction to its first, which
+shows what is dead, when an array can be freed, and whether a write may be done in place.
+
+Invariants:
+
+- Every message runs, and so does its adjoint, whether or not anything here needs them.
+- An array is overwritten only if no view of it is kept, returned or read later, and it is no
+  constant. Otherwise the write gets a copy.
+- A cotangent that two slots hold is read-only, as `cotangents` describes.
+
+Both plans are lists of plain tuples, since the loops that run them are the interpreter's hot path.
 """
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from mpiad.execute.block import Flags, Halves, InPlace, Repeatable, never_reversed
-from mpiad.execute.cotangents import plus, shared
+from mpiad.execute.block import Flags, Halves, InPlace, Repeatable, Sweep, never_reversed
+from mpiad.execute.cotangents import Cotangent, plus, shared
 from mpiad.execute.interpreter.code import RESULT, TAPE, Code, Gives, Instruction, Memory, Variable
 from mpiad.execute.interpreter.fused import Nest
 from mpiad.transform import Care
+from mpiad.typing import Array, TapeNumber
 
 _Reader = Callable[[Sequence[Any]], Sequence[Any]]  # From all values to some.
+_Swept = tuple[list[np.ndarray], Sequence[np.ndarray]]  # The results, and what is kept.
 # A function, its operands, the slot of its result, and those of large arrays that are needed no
 # longer.
-_Forward = tuple[Callable[..., Any], _Reader, int, list[int]]
+_ForwardStep = tuple[Callable[..., Any], _Reader, int, list[int]]
 # The slot that it adds to, a pull's function and what it reads, and what it gives.
 _Pull = tuple[int, Callable[..., Any], _Reader, Gives | None]
 # A result's slot, whether it is a message's, and the pulls. Or else a nest's reverse loop, and what
 # that reads.
-_Backward = tuple[int, bool, list[_Pull]] | tuple[None, Callable[..., None], _Reader]
+_BackwardStep = tuple[int, bool, list[_Pull]] | tuple[None, Callable[..., None], _Reader]
 # All of a code's instructions, in an order in which they can run.
 Order = Sequence[Instruction | Nest]
 
@@ -37,15 +52,15 @@ _NOTHING = itemgetter(slice(0))
 
 
 def halves(code: Code, active: Flags, seeded: Flags, care: Care, order: Order) -> Halves:
-    reverse = _Reverse(code, order, active, seeded, care)
-    forward = _Sweep(code, order, list(reverse.kept))
-    return forward.halves(forward.with_tape)._replace(reverse=reverse.run)
+    backward = _BackwardSweep(code, order, active, seeded, care)
+    forward = _ForwardSweep(code, order, list(backward.kept))
+    return forward.described(forward.with_tape)._replace(reverse=backward.run)
 
 
 def forward_only(code: Code, order: Order) -> Halves:
-    """Its messages go on no tape."""
-    forward = _Sweep(code, order, [])
-    return forward.halves(lambda tape, inputs: forward.run(0, inputs))
+    """A sweep that keeps nothing, and whose messages go on no tape."""
+    forward = _ForwardSweep(code, order, [])
+    return forward.described(lambda tape, inputs: forward.run(0, inputs))
 
 
 def _reader(slots: Sequence[int]) -> _Reader:
@@ -54,7 +69,7 @@ def _reader(slots: Sequence[int]) -> _Reader:
     return itemgetter(slice(slots[0], slots[0] + 1)) if slots else _NOTHING
 
 
-class _Reverse:
+class _BackwardSweep:
     def __init__(self, code: Code, order: Order, active: Flags, seeded: Flags, care: Care) -> None:
         self.kept: dict[int, int] = {}  # For each slot that a pull reads, its place after the tape.
         self._care, self._slots = care, len(code.variables)
@@ -62,7 +77,7 @@ class _Reverse:
         self._given = [x.slot for x in compress(code.outputs, seeded)]
         moving, reached = _moving(code, self._active), set(self._given)
         self._given += self._active
-        self._steps: list[_Backward] = []
+        self._steps: list[_BackwardStep] = []
         for instruction in reversed(order):
             if isinstance(instruction, Nest):
                 reads, targets, run = instruction.backward(moving, reached, care)
@@ -73,12 +88,8 @@ class _Reverse:
             if message := instruction.message:
                 target, read = instruction.operands[0].slot, self._keeping(message.reads, result)
                 # What arrives for a passive operand goes to the tape's slot, which nobody reads.
-                pull: _Pull = (
-                    target if target in moving else TAPE,
-                    message.adjoint(care),
-                    read,
-                    _NEW,
-                )
+                slot = target if target in moving else TAPE
+                pull: _Pull = slot, message.adjoint(care), read, _NEW
                 self._steps.append((result, True, [pull]))
                 if message.sends:
                     reached.add(target)
@@ -86,6 +97,7 @@ class _Reverse:
                 self._steps.append((result, False, self._pulls(instruction, moving, reached)))
 
     def _keeping(self, slots: Sequence[int], result: int) -> _Reader:
+        """Keep these slots, and return their reader. The tape's number needs no keeping."""
         kept = self.kept
         return _reader(
             [
@@ -95,8 +107,10 @@ class _Reverse:
         )
 
     def _pulls(self, instruction: Instruction, moving: set[int], reached: set[int]) -> list[_Pull]:
-        """Those that pass the cotangent on come last, and the very last is that of the first
-        operand.
+        """The pulls of an instruction's moving operands, in the order in which they must run.
+
+        Those that pass the cotangent's own memory on come last. The very last is the first
+        operand's, which alone may change it.
         """
         assert instruction.pull
         others: list[_Pull] = []
@@ -112,7 +126,9 @@ class _Reverse:
                     others.append((slot, function, read, gives))
         return others + passing[::-1]
 
-    def run(self, tape: Any, kept: Sequence[Any], given: list[Any]) -> list[Any]:
+    def run(
+        self, tape: TapeNumber, kept: Sequence[np.ndarray], given: list[Cotangent]
+    ) -> list[Cotangent]:
         bars: list[Any] = [None] * self._slots
         values = int(tape), *kept
         for slot, bar in zip(self._given, given):
@@ -155,9 +171,11 @@ def _moving(code: Code, active: list[int]) -> set[int]:
     return moving
 
 
-class _Sweep:
+class _ForwardSweep:
     def __init__(self, code: Code, order: Order, kept: list[int]) -> None:
-        self._code, self._kept, self._outputs = code, kept, [x.slot for x in code.outputs]
+        self._code = code
+        self._kept = kept
+        self._outputs = [x.slot for x in code.outputs]
         self._keep, self._give = _reader(kept), _reader(self._outputs)
         self._rest = list(map(code.constants.get, range(1 + len(code.inputs), len(code.variables))))
         # For each slot, the one whose memory it may have.
@@ -169,9 +187,11 @@ class _Sweep:
         self._messages: set[int] = set()  # The slots of their results.
         self._steps = self._planned(order)
 
-    def _planned(self, order: Order) -> list[_Forward]:
-        owners, steps = self._owners, list[_Forward]()
+    def _planned(self, order: Order) -> list[_ForwardStep]:
+        owners = self._owners
+        steps: list[_ForwardStep] = []
         needed = {TAPE, *self._kept, *self._outputs}
+        # The owners of memory that a later step, or the caller, still reads.
         busy = {*[owners[slot] for slot in needed], *self._code.constants}
 
         def add(value: Callable[..., Any], operands: Sequence[Variable], result: int) -> None:
@@ -210,36 +230,30 @@ class _Sweep:
             add(value, operands, result)
         return steps[::-1]
 
-    def halves(self, sweep: Callable[..., Any]) -> Halves:
+    def described(self, sweep: Sweep) -> Halves:
+        """A way to run this sweep, with what it keeps and overwrites, and no backward sweep yet."""
         code, owners, count = self._code, self._owners, len(self._code.inputs)
         kept = {owners[slot] for slot in self._kept}
         holders = Counter([*kept, *code.constants, *[owners[slot] for slot in self._outputs]])
+        # Input n is in slot n + 1.
         in_place = InPlace(
-            [slot - 1 for slot in self._overwritten if slot <= count],
-            [slot - 1 for slot in holders if 0 < slot <= count],
-            [
+            overwrites=[slot - 1 for slot in self._overwritten if slot <= count],
+            holds=[slot - 1 for slot in holders if 0 < slot <= count],
+            gives=[
                 n
                 for n, slot in enumerate(self._outputs)
                 if slot > count and holders[slot] == 1 and owners[slot] == slot
             ],
         )
-        trail = sum([_bytes(code, slot) for slot in kept if slot > count])
+        size = sum([_bytes(code, slot) for slot in kept if slot > count])
         reads = [x.slot in kept for x in code.inputs]
-        return Halves(
-            sweep,
-            never_reversed,
-            reads,
-            trail,
-            self._in_two_steps if self._messages else None,
-            in_place,
-        )
+        in_two_steps = self._in_two_steps if self._messages else None
+        return Halves(sweep, never_reversed, reads, size, in_two_steps, in_place)
 
-    def with_tape(self, tape: Any, inputs: list[Any]) -> tuple[list[Any], Sequence[Any]]:
+    def with_tape(self, tape: TapeNumber, inputs: list[Array]) -> _Swept:
         return self.run(int(tape), inputs)
 
-    def run(
-        self, tape: Any, inputs: list[Any], steps: Sequence[_Forward] = ()
-    ) -> tuple[list[Any], Sequence[Any]]:
+    def run(self, tape: object, inputs: list[Array], steps: Sequence[_ForwardStep] = ()) -> _Swept:
         values = [tape, *map(np.asarray, inputs), *self._rest]
         for value, read, result, dying in steps or self._steps:
             values[result] = value(*read(values))
@@ -262,8 +276,8 @@ class _Sweep:
                 once[number] = functools.partial(_logging, value), read, result, dying
                 again[number] = _logged, _reader([TAPE]), result, dying
 
-        def first(tape: Any, inputs: list[Any]) -> tuple[list[Any], list[Any]]:
-            log: list[Any] = []
+        def first(tape: TapeNumber, inputs: list[Array]) -> _Swept:
+            log: list[np.ndarray] = []
             return self.run((int(tape), log), inputs, once)[0], log
 
         size = sum([_bytes(self._code, slot) for slot in self._messages])
@@ -274,17 +288,19 @@ def _bytes(code: Code, slot: int) -> int:
     return code.variables[slot].size * code.variables[slot].dtype.itemsize
 
 
-def _on_a_copy(value: Callable[..., Any], first: Any, *others: Any) -> Any:
+def _on_a_copy(
+    value: Callable[..., np.ndarray], first: np.ndarray, *others: np.ndarray
+) -> np.ndarray:
     return value(np.array(first, order="C"), *others)
 
 
 def _logging(value: Callable[..., Any], *operands: Any) -> Any:
-    """A message's last operand is the tape."""
+    """Run a message and log its result. Its last operand is the tape, here with the log."""
     tape, log = operands[-1]
     result = value(*operands[:-1], tape)
     log.append(np.array(result))
     return result
 
 
-def _logged(log: Any) -> Any:
+def _logged(log: Iterator[np.ndarray]) -> np.ndarray:
     return np.array(next(log))

@@ -2,25 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from mpiad.errors import Error
 from mpiad.execute.block import Flags, Halves
-from mpiad.execute.solvers.gates import Faults, Unrecorded
+from mpiad.execute.solvers.gates import Faults, UnrecordedBlock
 from mpiad.rules import Communicator
 from mpiad.transform import Care
+from mpiad.typing import Array, TapeNumber
 
 
-class Custom(Unrecorded):
-    """Its first input says whether the others may differ from the recorded ones.
+class Custom(UnrecordedBlock):
+    """One call of the function.
 
-    Only then is the function called.
-
-    `adjoint(bars, results, operands)` gives a cotangent for each operand, or an error if the user's
-    has given others.
+    Its first input says whether the others may differ from the recorded ones. Only then is the
+    function called. `adjoint(bars, results, operands)` gives a cotangent for each operand, or an
+    error if the user's adjoint has returned something else.
     """
 
     def __init__(
@@ -34,19 +33,25 @@ class Custom(Unrecorded):
         recorded: list[ndarray],
     ) -> None:
         super().__init__(everyone, len(recorded))
-        self._faults, self._function, self._adjoint = faults, function, adjoint
-        self._operands, self._recorded = operands, recorded
+        self._faults = faults
+        self._function = function
+        self._adjoint = adjoint
+        self._operands = operands
+        self._recorded = recorded
 
     def useful(self, seeded: Flags) -> Flags:
         return (False, *[True] * self._operands)
 
     def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
-        def sweep(tape: Any, inputs: list[Any]) -> tuple[list[ndarray], Any]:
+        def sweep(tape: TapeNumber, inputs: list[Array]) -> tuple[list[ndarray], object]:
             results = self._function(_copies(inputs[1:])) if inputs[0] else self._recorded
             return results, (inputs, results)
 
-        def reverse(tape: Any, kept: Any, given: list[Any]) -> list[Any]:
-            (inputs, results), remaining = kept, iter(_copies(given))
+        def reverse(
+            tape: TapeNumber, kept: tuple[list[Array], list[ndarray]], given: list[Array]
+        ) -> list[ndarray]:
+            inputs, results = kept
+            remaining = iter(_copies(given))
             bars = [
                 next(remaining) if flag else np.zeros_like(x) for x, flag in zip(results, seeded)
             ]
@@ -61,6 +66,6 @@ class Custom(Unrecorded):
         )
 
 
-def _copies(arrays: Sequence[Any]) -> list[ndarray]:
-    """The user's code may overwrite what it is given."""
+def _copies(arrays: Sequence[Array]) -> list[ndarray]:
+    """Copies for the user's code, which may overwrite what it is given."""
     return list(map(np.array, arrays))

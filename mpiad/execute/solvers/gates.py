@@ -1,5 +1,4 @@
-"""The first and the last block of a chain on every rank, if any rank has called something
-unrecorded.
+"""The first and the last block of every rank's chain, if any rank made an unrecorded call.
 
 Such a call's result is known only at the arguments of the recording, so the entrance tells whether
 any rank has others. And a rank that finds a fault in the middle of a sweep goes on, since others
@@ -7,20 +6,20 @@ wait for its messages. The gate at which the sweep ends raises the error on all 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from mpiad import transform
 from mpiad.errors import Error
-from mpiad.execute.block import Block, Flags, Halves, Repeatable, Tangent
+from mpiad.execute.block import Block, Flags, Halves, Repeatable, Sweep, Tangent
 from mpiad.rules import Communicator
 from mpiad.runtime.group import Group
 from mpiad.transform import Care
+from mpiad.typing import Array, TapeNumber
 
 
 class Faults:
-    """Those of one recording's sweep."""
+    """The first error that a rank has found during a sweep of one recording."""
 
     def __init__(self) -> None:
         self._first: Error | None = None
@@ -29,47 +28,45 @@ class Faults:
         self._first = self._first or error
 
     def raise_everywhere(self, group: Group) -> None:
-        """Collective."""
+        """Raise the error of the first rank that has one, on all ranks. It is collective."""
         mine, self._first = self._first, None
         for error in filter(None, group.gather(mine)):
             raise error.with_traceback(None)
 
 
-class Unrecorded(Block):
-    """A block that the ranks run whether or not they use its results, and that nothing can be known
-    of beforehand.
-    """
+class UnrecordedBlock(Block):
+    """A block that no analysis can look into. It runs whether or not its results are used."""
 
     is_a_solver = True
+
+    def __init__(self, everyone: Communicator, results: int) -> None:
+        self.comms = [everyone]
+        self.results = results
 
     def sharing(
         self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]
     ) -> Sequence[transform.Replication]:
-        """An objective that comes from here counts as shared if the ranks' values and gradients
-        turn out to agree.
-        """
+        """The results count as shared, if the ranks' values and gradients turn out to agree."""
         return [None] * self.results
 
     def tail(self, results: Sequence[int]) -> transform.Tail:
         return frozenset({f"unrecorded on rank {self.comms[0].rank}"})
 
-    def __init__(self, everyone: Communicator, results: int) -> None:
-        self.comms, self.results = [everyone], results
-
     @staticmethod
-    def repeating(sweep: Any) -> Repeatable:
-        """For a sweep that keeps its inputs and its results.
+    def repeating(sweep: Sweep) -> Repeatable:
+        """The two steps of a sweep that keeps its inputs and its results.
 
         To run again, it needs only the results.
         """
 
-        def once(tape: Any, inputs: list[Any]) -> tuple[Sequence[Any], Any]:
-            return (results := sweep(tape, inputs)[0]), results
+        def once(tape: TapeNumber, inputs: list[Array]) -> tuple[Sequence[Array], object]:
+            results, _ = sweep(tape, inputs)
+            return results, results
 
         return Repeatable(once, lambda results, inputs: (results, (inputs, results)), 0)
 
 
-class _Gate(Unrecorded):
+class _Gate(UnrecordedBlock):
     def __init__(
         self, group: Group, everyone: Communicator, faults: Faults, arguments: Sequence[np.ndarray]
     ) -> None:
@@ -80,7 +77,7 @@ class _Gate(Unrecorded):
         return (False,) * len(self._arguments)
 
     def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
-        def sweep(tape: Any, inputs: list[Any]) -> tuple[list[Any], None]:
+        def sweep(tape: TapeNumber, inputs: list[Array]) -> tuple[list[Array], None]:
             return self._forward(inputs), None
 
         return Halves(
@@ -92,23 +89,25 @@ class _Gate(Unrecorded):
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent:
         return lambda tape, inputs, dots: (self._forward(inputs), [])
 
-    def _forward(self, inputs: list[Any]) -> list[Any]:
+    def _forward(self, inputs: list[Array]) -> list[Array]:
         self._faults.raise_everywhere(self._group)
         return []
 
-    def _backward(self) -> list[Any]:
+    def _backward(self) -> list[Array]:
         return []
 
 
 class Exit(_Gate):
+    """The last block, which raises the errors of a forward sweep."""
+
     def __init__(self, group: Group, everyone: Communicator, faults: Faults) -> None:
         super().__init__(group, everyone, faults, ())
 
 
 class Entrance(_Gate):
-    """It takes the arguments.
+    """The first block, which takes the arguments and raises the errors of a backward sweep.
 
-    Its result is whether those of any rank have moved from these, which were recorded.
+    Its result is whether any rank's arguments have moved from these, which were recorded.
     """
 
     def __init__(
@@ -117,13 +116,13 @@ class Entrance(_Gate):
         super().__init__(group, everyone, faults, arguments)
         self.results = 1
 
-    def _forward(self, inputs: list[Any]) -> list[Any]:
+    def _forward(self, inputs: list[Array]) -> list[Array]:
         is_same = all(
             np.array_equal(x, recorded, equal_nan=True)
             for x, recorded in zip(inputs, self._arguments)
         )
         return [np.array(not all(self._group.gather(is_same)))]
 
-    def _backward(self) -> list[Any]:
+    def _backward(self) -> list[Array]:
         self._faults.raise_everywhere(self._group)
         return []

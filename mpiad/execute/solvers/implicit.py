@@ -4,10 +4,10 @@ A solver of the user's has found it, unrecorded.
 
 With `J` for the Jacobian of `r` in `u`, and `R` for that in `p`:
 
-    forward   the recorded `u`. At other parameters, Newton's method takes it to where `r` is what
-        it was
+    forward   the recorded `u`. At other parameters, Newton's method takes it to where `r` is
+              what it was
     tangent   solve `J u' = -R p'`
-    reverse   solve `Jᵀ x = -ū`, and then `p̄ = Rᵀ x`
+    backward  solve `Jᵀ x = -ū`, and then `p̄ = Rᵀ x`
 
 `equations` says which entries take part in these systems, and `krylov` solves them.
 """
@@ -15,7 +15,6 @@ With `J` for the Jacobian of `r` in `u`, and `R` for that in `p`:
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -24,36 +23,42 @@ from mpiad.errors import Error, LostDerivative, located
 from mpiad.execute.block import Flags, Halves, Tangent
 from mpiad.execute.solvers import equations, krylov
 from mpiad.execute.solvers.equations import Equations, Peak, Solution
-from mpiad.execute.solvers.gates import Faults, Unrecorded
+from mpiad.execute.solvers.gates import Faults, UnrecordedBlock
 from mpiad.execute.solvers.residual import Evaluated, Residual, Runner
 from mpiad.execute.solvers.vectors import Ranks
 from mpiad.rules import Communicator
 from mpiad.runtime.mpi import MPI
 from mpiad.transform import Care
+from mpiad.typing import Array, TapeNumber
 
 _NEWTON_STEPS = 8
 _NEWTON = krylov.Accuracy(1e-7, 1e-3)
 _NOT_CONVERGED = (
-    "The {} system of this solve did not converge: its relative residual is {:.1e} after {}"
-    " products.\nIf the equations leave something open, such as the constant of a pure Neumann"
-    " problem, fix it after the solver,\nas by subtracting the mean. If they are ill-conditioned,"
-    " bring the equations to similar sizes, or give\nmpiad.implicit a preconditioner as"
-    " transposed=, or SciPy's solver one as M=."
+    "The {} system of this solve did not converge:"
+    " its relative residual is {:.1e} after {} products.\n"
+    "If the equations leave something open, such as the constant of a pure Neumann problem,"
+    " fix it after the solver,\n"
+    "as by subtracting the mean. If they are ill-conditioned,"
+    " bring the equations to similar sizes, or give\n"
+    "mpiad.implicit a preconditioner as transposed=, or SciPy's solver one as M=."
 )
 _STALE = (
-    "The objective depends on entry {} of the solver's result. The residual overwrites it, as it"
-    " would a ghost cell,\nand mpiad cannot see that the solver does the same. Set it again after"
-    " the solver, as by exchanging the halos."
+    "The objective depends on entry {} of the solver's result."
+    " The residual overwrites it, as it would a ghost cell,\n"
+    "and mpiad cannot see that the solver does the same."
+    " Set it again after the solver, as by exchanging the halos."
 )
 _FREE = (
-    "The objective depends on entry {} of the solver's result, and the residual neither has an"
-    " equation for it nor\nsets it. If it is a boundary value, assign it at the top of the"
-    " residual, as in u[0] = left."
+    "The objective depends on entry {} of the solver's result,"
+    " and the residual neither has an equation for it nor\n"
+    "sets it. If it is a boundary value, assign it at the top of the residual, as in u[0] = left."
 )
 
 
-class Implicit(Unrecorded):
-    """It takes the residual's parameters, and then the solver's start if the solver `is_krylov` and
+class Implicit(UnrecordedBlock):
+    """One call of a solver.
+
+    It takes the residual's parameters, and then the solver's start if the solver `is_krylov` and
     has one.
 
     `suspects` has, for each parameter, whether the solver could have put one of its entries in the
@@ -75,25 +80,21 @@ class Implicit(Unrecorded):
         loss: LostDerivative | None,
     ) -> None:
         super().__init__(everyone, len(solution.u))
-        self._faults, self._ranks, self._residual, self._solution = (
-            faults,
-            ranks,
-            residual,
-            solution,
-        )
-        self._count, self._starts, self._suspects, self._loss = (
-            len(residual.is_active),
-            starts,
-            suspects,
-            loss,
-        )
+        self._faults = faults
+        self._ranks = ranks
+        self._residual = residual
+        self._solution = solution
+        self._count = len(residual.is_active)  # Of parameters.
+        self._starts = starts
+        self._suspects = suspects
+        self._loss = loss
         types = (*residual.unknowns.types, *residual.equations.types)
         self.epsilon = max(
             [residual.chain.epsilon, *(float(np.finfo(dtype).eps) for _, dtype in types)]
         )
         self._peak = peak
         self._equations: Equations | None = None
-        self._epsilon = self.epsilon  # That of all ranks, once the equations are known.
+        self._epsilon = self.epsilon  # The largest of all ranks, once the equations are known.
 
     def useful(self, seeded: Flags) -> Flags:
         return (*self._residual.is_active, *[True] * self._starts)
@@ -101,18 +102,21 @@ class Implicit(Unrecorded):
     def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
         runner = Runner(self._residual, care)
 
-        def sweep(tape: Any, inputs: list[Any]) -> tuple[list[ndarray], Any]:
+        def sweep(tape: TapeNumber, inputs: list[Array]) -> tuple[list[ndarray], object]:
             results = self._forward(runner, inputs[: self._count])
             return results, (inputs, results)
 
-        def reverse(tape: Any, kept: Any, given: list[Any]) -> list[Any]:
-            (inputs, results), remaining, unknowns = kept, iter(given), self._residual.unknowns
+        def reverse(
+            tape: TapeNumber, kept: tuple[list[Array], list[ndarray]], given: list[Array]
+        ) -> list[Array]:
+            inputs, results = kept
+            remaining = iter(given)
+            unknowns = self._residual.unknowns
             bars = [
                 next(remaining) if flag else np.zeros_like(x) for x, flag in zip(results, seeded)
             ]
-            cotangents, start_bar = self._reverse(
-                runner, inputs[: self._count], results, unknowns.pack(bars)
-            )
+            parameters = inputs[: self._count]
+            cotangents, start_bar = self._backward(runner, parameters, results, unknowns.pack(bars))
             cotangents += unknowns.unpack(start_bar)[: self._starts]
             return list(compress(cotangents, compress(active, self.useful(seeded))))
 
@@ -124,28 +128,24 @@ class Implicit(Unrecorded):
         runner = Runner(self._residual, care)
 
         def push(
-            tape: Any, inputs: list[Any], dots: list[Any]
+            tape: TapeNumber, inputs: list[Array], dots: list[Array]
         ) -> tuple[list[ndarray], list[ndarray]]:
-            parameters, count, unknowns = (
-                inputs[: self._count],
-                sum(active[: self._count]),
-                self._residual.unknowns,
-            )
+            unknowns = self._residual.unknowns
+            parameters = inputs[: self._count]
+            count = sum(active[: self._count])
             results = self._forward(runner, parameters)
-            start_dot = (
-                unknowns.pack(dots[count:])
-                if dots[count:]
-                else np.zeros(unknowns.size, unknowns.dtype)
-            )
-            u_dot = self._tangent(
-                runner, parameters, unknowns.pack(results), start_dot, dots[:count]
-            )
+            if dots[count:]:
+                start_dot = unknowns.pack(dots[count:])
+            else:
+                start_dot = np.zeros(unknowns.size, unknowns.dtype)
+            u = unknowns.pack(results)
+            u_dot = self._tangent(runner, parameters, u, start_dot, dots[:count])
             return results, list(compress(unknowns.unpack(u_dot), seeded))
 
         return push if runner.tangent else None
 
     @np.errstate(all="ignore")
-    def _forward(self, runner: Runner, parameters: list[Any]) -> list[ndarray]:
+    def _forward(self, runner: Runner, parameters: list[Array]) -> list[ndarray]:
         if self._equations is None:
             self._epsilon = float(self._ranks.max(self.epsilon))
             self._equations = equations.examine(
@@ -163,38 +163,41 @@ class Implicit(Unrecorded):
             self._fail(self._equations.fault)
         return self._solution.u
 
-    def _newton(self, runner: Runner, parameters: list[Any]) -> ndarray:
-        """Its best iterate, which need not be a solution."""
+    def _newton(self, runner: Runner, parameters: list[Array]) -> ndarray:
+        """The best iterate of Newton's method at these parameters. It need not be a solution."""
         ranks, found, gaps = self._ranks, self._found(), self._solution.gaps
-        u, target = (
-            self._residual.unknowns.pack(self._solution.u),
-            self._residual.equations.pack(self._solution.r),
-        )
-        is_exact, here = not ranks.any(runner.tangent is None), runner.at(u, parameters)
+        u = self._residual.unknowns.pack(self._solution.u)
+        target = self._residual.equations.pack(self._solution.r)
+        is_exact = not ranks.any(runner.tangent is None)
+        here = runner.at(u, parameters)
         first = size = ranks.largest((here.r - target)[found.rows])
 
         def difference(u_dot: ndarray) -> ndarray:
             step = np.sqrt(self._epsilon) * (ranks.largest(u) or 1) / (ranks.largest(u_dot) or 1)
             return (runner.at(u + step * u_dot, parameters).r - here.r) / step
 
+        def tangent(u_dot: ndarray) -> ndarray:
+            return runner.push(u, parameters, u_dot)[0]
+
         for _ in range(_NEWTON_STEPS):
             if not _NEWTON.wanted * first < size < np.inf:
                 break
-            push = (lambda u_dot: runner.push(u, parameters, u_dot)[0]) if is_exact else difference  # noqa: B023
+            push = tangent if is_exact else difference
             trial = u + self._solved_forward(push, target - here.r, _NEWTON).x
-            there, before = runner.at(trial, parameters), size
-            if (size := ranks.largest((there.r - target)[found.rows])) < before:
+            there = runner.at(trial, parameters)
+            before = size
+            size = ranks.largest((there.r - target)[found.rows])
+            if size < before:
                 u, here = trial, there
             if not size < before / 2:
                 break
-        u[found.refreshed] = here.after[found.refreshed] - (
-            0 if gaps is None else gaps[found.refreshed]
-        )
+        gap = 0 if gaps is None else gaps[found.refreshed]
+        u[found.refreshed] = here.after[found.refreshed] - gap
         return u
 
     @np.errstate(all="ignore")
     def _tangent(
-        self, runner: Runner, parameters: list[Any], u: ndarray, start: ndarray, dots: list[Any]
+        self, runner: Runner, parameters: list[Array], u: ndarray, start: ndarray, dots: list[Array]
     ) -> ndarray:
         r_dot, _ = runner.push(u, parameters, start, dots)
         outcome = self._solved_forward(
@@ -208,7 +211,7 @@ class Implicit(Unrecorded):
     def _solved_forward(
         self, push: krylov.Operator, b: ndarray, accuracy: krylov.Accuracy
     ) -> krylov.Outcome:
-        """From a vector like the residual, one like the unknowns."""
+        """Solve `J x = b`, where `b` is like the residual and `x` like the unknowns."""
         found, size = self._found(), self._residual.unknowns.size
         outcome = krylov.solve(
             self._ranks,
@@ -221,36 +224,31 @@ class Implicit(Unrecorded):
         return outcome._replace(x=_spread(outcome.x, found.columns, size))
 
     @np.errstate(all="ignore")
-    def _reverse(
-        self, runner: Runner, parameters: list[Any], results: list[ndarray], u_bar: ndarray
-    ) -> tuple[list[Any], ndarray]:
+    def _backward(
+        self, runner: Runner, parameters: list[Array], results: list[ndarray], u_bar: ndarray
+    ) -> tuple[list[Array], ndarray]:
         """The cotangents of the active parameters, and that of the start."""
         ranks, found, size = self._ranks, self._found(), self._residual.equations.size
-        here = runner.at(u := self._residual.unknowns.pack(results), parameters)
+        u = self._residual.unknowns.pack(results)
+        here = runner.at(u, parameters)
         after_bar = _spread(u_bar[found.refreshed], found.refreshed, len(u))
-        b = (
-            u_bar + here.pullback(np.zeros(size, u.dtype), after_bar)[0]
-            if ranks.any(after_bar.any())
-            else u_bar
-        )
-        b, accuracy, start_bar = -self._summed(b[found.columns]), self._accuracy(), np.zeros_like(u)
+        b = u_bar
+        if ranks.any(after_bar.any()):
+            b = b + here.pullback(np.zeros(size, u.dtype), after_bar)[0]
+        b = -self._summed(b[found.columns])
+        accuracy = self._accuracy()
+        start_bar = np.zeros_like(u)
         apply = partial(self._transposed, here)
         outcome = krylov.solve(ranks, apply, b, accuracy, self._preconditioner())
         if outcome.residual > accuracy.enough and self._solution.is_krylov:
             # What the equations leave open, the solver has kept from its start. Only the rest goes
             # through them.
-            part = krylov.solve(
-                ranks,
-                apply,
-                apply(b),
-                accuracy._replace(wanted=accuracy.wanted / 1e3),
-                may_scale=False,
-            )
-            if part.residual <= accuracy.wanted and self._stays_open(
-                runner, parameters, u, part.x - b
-            ):
+            tighter = accuracy._replace(wanted=accuracy.wanted / 1e3)
+            part = krylov.solve(ranks, apply, apply(b), tighter, may_scale=False)
+            null = part.x - b
+            if part.residual <= accuracy.wanted and self._stays_open(runner, parameters, u, null):
                 outcome = krylov.solve(ranks, apply, part.x, accuracy)
-                start_bar[found.columns] = (part.x - b) / found.multiplicities
+                start_bar[found.columns] = null / found.multiplicities
         self._check(outcome, "adjoint")
         r_bar = _spread(outcome.x / found.multiplicities, found.rows, size)
         through, cotangents = here.pullback(r_bar, after_bar)
@@ -259,7 +257,9 @@ class Implicit(Unrecorded):
             self._check_entries(here, parameters, u, u_bar, u_bar + through)
         return list(cotangents), start_bar
 
-    def _stays_open(self, runner: Runner, parameters: list[Any], u: ndarray, null: ndarray) -> bool:
+    def _stays_open(
+        self, runner: Runner, parameters: list[Array], u: ndarray, null: ndarray
+    ) -> bool:
         """Whether a null vector of the transposed Jacobian is one at other parameters too."""
         generator = np.random.default_rng(MPI.COMM_WORLD.rank)
         moved = equations.shifted_parameters(self._residual, parameters, generator)
@@ -276,19 +276,18 @@ class Implicit(Unrecorded):
         return self._summed(point.pullback(r_bar, None)[0][found.columns])
 
     def _check(self, outcome: krylov.Outcome, system: str) -> None:
-        """A NaN goes on into the gradient, whose own checks know what to do."""
+        """Fail if a solve has not converged. A NaN goes on, for the gradient's own checks."""
         if outcome.residual > self._accuracy().enough:
             self._fail(_NOT_CONVERGED.format(system, outcome.residual, outcome.products))
 
     def _check_objective(self, r_bar: ndarray, b: ndarray, u: ndarray) -> None:
-        """The adjoint weighs the residual into the objective's error, which a badly scaled residual
-        would hide.
+        """Fail if the residual, weighed by the adjoint, is a large error in the objective.
+
+        A badly scaled residual would hide that.
         """
-        ranks, r, tolerance = (
-            self._ranks,
-            self._residual.equations.pack(self._solution.r),
-            self._solution.tolerance,
-        )
+        ranks = self._ranks
+        r = self._residual.equations.pack(self._solution.r)
+        tolerance = self._solution.tolerance
         error = abs(float(ranks.sum(np.sum(r_bar * r).real)))
         size = ranks.norm(b) * max(ranks.norm(u), equations.DECAYED * self._peak.entry)
         is_nothing = equations.is_nothing(ranks.largest(r), ranks.largest(u))
@@ -300,10 +299,11 @@ class Implicit(Unrecorded):
             self._fail(equations.NOT_SMALL.format(error / size if size else np.inf, tolerance))
 
     def _check_entries(
-        self, here: Evaluated, parameters: list[Any], u: ndarray, bar: ndarray, total: ndarray
+        self, here: Evaluated, parameters: list[Array], u: ndarray, bar: ndarray, total: ndarray
     ) -> None:
-        """An entry that is not determined counts as a fixed zero if nothing suggests that it is an
-        active one.
+        """Fail if the objective depends on an entry that the residual does not determine.
+
+        Such an entry counts as a fixed zero if nothing suggests that it is an active one.
         """
         found = self._found()
         for entry in found.stale[bar[found.stale] != 0][:1]:
@@ -311,9 +311,8 @@ class Implicit(Unrecorded):
         needed = found.free[total[found.free] != 0]
         if not self._ranks.any(len(needed)):
             return
-        weights = np.random.default_rng(MPI.COMM_WORLD.rank).uniform(
-            0.5, 1.5, self._residual.equations.size
-        )
+        generator = np.random.default_rng(MPI.COMM_WORLD.rank)
+        weights = generator.uniform(0.5, 1.5, self._residual.equations.size)
         _, slopes = here.pullback(weights.astype(u.dtype), np.ones_like(u))
         suspects = compress(zip(parameters, self._suspects or ()), self._residual.is_active)
         is_in_doubt = self._suspects is None or any(
@@ -345,12 +344,8 @@ class Implicit(Unrecorded):
     def _named(self, entry: int) -> str:
         unknowns = self._residual.unknowns
         number = next(number for number, part in enumerate(unknowns.parts) if entry < part.stop)
-        index = list(
-            map(
-                int,
-                np.unravel_index(entry - unknowns.parts[number].start, unknowns.types[number][0]),
-            )
-        )
+        shape, _ = unknowns.types[number]
+        index = list(map(int, np.unravel_index(entry - unknowns.parts[number].start, shape)))
         return f"{index} of part {number}" if len(unknowns.parts) > 1 else str(index)
 
     def _fail(self, text: str) -> None:
@@ -358,8 +353,10 @@ class Implicit(Unrecorded):
 
 
 def _between(
-    transposed: Callable[[list[ndarray]], Sequence[Any]], residual: Residual, found: Equations
-) -> Any:
+    transposed: Callable[[list[ndarray]], Sequence[Array]], residual: Residual, found: Equations
+) -> krylov.Operator:
+    """The user's preconditioner, as an operator on the entries that have equations."""
+
     def precondition(x: ndarray) -> ndarray:
         given = residual.unknowns.unpack(_spread(x, found.columns, residual.unknowns.size))
         solved = transposed(given)

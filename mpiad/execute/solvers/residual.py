@@ -21,14 +21,15 @@ from mpiad.runtime import backend
 from mpiad.runtime.group import Group
 from mpiad.runtime.tape import Tape
 from mpiad.transform import Care
+from mpiad.typing import Array
 
 
 class Residual(NamedTuple):
-    """The chain takes the unknowns, the parameters and the constants.
+    """A solver's residual, as a chain.
 
-    The first parameter is the entrance's result.
-
-    It returns the residual and then the unknowns, as the residual has left its copy of them.
+    The chain takes the unknowns, the parameters and the constants. The first parameter is the
+    entrance's result. It returns the residual, and then the unknowns as the residual has left its
+    copy of them.
     """
 
     group: Group
@@ -40,52 +41,53 @@ class Residual(NamedTuple):
 
 
 class Evaluated(NamedTuple):
+    """The residual at one point, and the unknowns as it has left them."""
+
     r: ndarray
     after: ndarray
     # From cotangents of these two to that of the unknowns, and those of the active parameters.
-    pullback: Callable[[ndarray, ndarray | None], tuple[ndarray, list[Any]]]
+    pullback: Callable[[ndarray, ndarray | None], tuple[ndarray, list[Array]]]
 
 
 class Runner:
-    def __init__(self, residual: Residual, care: Care) -> None:
-        self._residual, (_, chain, constants, self._unknowns, self._equations, is_active) = (
-            residual,
-            residual,
-        )
-        self._count, outputs = (
-            len(self._unknowns.types),
-            len(self._equations.types) + len(self._unknowns.types),
-        )
-        active = (*[True] * self._count, *is_active, *[False] * len(constants))
-        self._wanted = transform.DiffSpec(active, (True,) * outputs, care, math.inf)
-        self._sweep, self._reverse = chain.split(self._wanted)
+    """Evaluates and differentiates a residual, with this care."""
 
-    def at(self, u: ndarray, parameters: Sequence[Any]) -> Evaluated:
+    def __init__(self, residual: Residual, care: Care) -> None:
+        self._residual = residual
+        self._unknowns = residual.unknowns
+        self._equations = residual.equations
+        self._count = len(self._unknowns.types)
+        outputs = len(self._equations.types) + self._count
+        active = (*[True] * self._count, *residual.is_active, *[False] * len(residual.constants))
+        self._spec = transform.DiffSpec(active, (True,) * outputs, care, math.inf)
+        self._forward, self._backward = residual.chain.split(self._spec)
+
+    def at(self, u: ndarray, parameters: Sequence[Array]) -> Evaluated:
         tape = self._tape()
-        results, kept = _settled(tape, self._sweep, self._inputs(u, parameters))
+        results, kept = _settled(tape, self._forward, self._inputs(u, parameters))
         zeros = jax.device_put(self._unknowns.unpack(np.zeros_like(u)))
 
-        def pullback(r_bar: ndarray, after_bar: ndarray | None) -> tuple[ndarray, list[Any]]:
+        def pullback(r_bar: ndarray, after_bar: ndarray | None) -> tuple[ndarray, list[Array]]:
             bars = [
                 *self._equations.unpack(r_bar),
                 *(zeros if after_bar is None else self._unknowns.unpack(after_bar)),
             ]
-            cotangents = _settled(tape, self._reverse, kept, bars)
+            cotangents = _settled(tape, self._backward, kept, bars)
             return self._unknowns.pack(cotangents[: self._count]), cotangents[self._count :]
 
         return Evaluated(*self._packed(results), pullback)
 
     @cached_property
     def tangent(self) -> Tangent | None:
-        """Local."""
-        return self._residual.chain.tangent(self._wanted)
+        """The chain's forward mode, if it has one. Asking for it is not collective."""
+        return self._residual.chain.tangent(self._spec)
 
     def push(
         self,
         u: ndarray,
-        parameters: Sequence[Any],
+        parameters: Sequence[Array],
         u_dot: ndarray,
-        dots: Sequence[Any] | None = None,
+        dots: Sequence[Array] | None = None,
     ) -> tuple[ndarray, ndarray]:
         """The tangents of the residual and of the unknowns after it.
 
@@ -98,21 +100,20 @@ class Runner:
         given = self._inputs(u, parameters), [*self._unknowns.unpack(u_dot), *dots]
         return self._packed(_settled(self._tape(), self.tangent, *given)[1])
 
-    def _inputs(self, u: ndarray, parameters: Sequence[Any]) -> list[Any]:
+    def _inputs(self, u: ndarray, parameters: Sequence[Array]) -> list[Array]:
         return [*self._unknowns.unpack(u), *parameters, *self._residual.constants]
 
-    def _packed(self, results: Sequence[Any]) -> tuple[ndarray, ndarray]:
+    def _packed(self, results: Sequence[Array]) -> tuple[ndarray, ndarray]:
         count = len(self._equations.types)
         return self._equations.pack(results[:count]), self._unknowns.pack(results[count:])
 
     def _tape(self) -> Tape:
-        return Tape(
-            self._residual.group, {comm: comm for comm in self._residual.chain.comms}, math.inf
-        )
+        comms = {comm: comm for comm in self._residual.chain.comms}
+        return Tape(self._residual.group, comms, math.inf)
 
 
-def _settled(tape: Tape, sweep: Callable[..., Any], *args: Any) -> Any:
-    """`Tape.run` would wait for ranks that have no part in this system."""
+def _settled(tape: Tape, sweep: Callable[..., Any], *args: object) -> Any:
+    """Run a sweep to its end. `Tape.run` would wait for ranks that have no part in this system."""
     results = sweep(np.int32(tape.number), *args)
     backend.current.call("settle_tape", tape.number)
     return results

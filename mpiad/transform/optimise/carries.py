@@ -18,7 +18,7 @@ _IN_PLACE = {"add", "add_any", "copy", "dynamic_update_slice", "scatter", "scatt
 
 
 def period(scan: Scan, smallest: int) -> int:
-    """By how much to unroll a scan: the number of carries that take each other's places.
+    """How far to unroll a scan: the number of carries that take each other's places.
 
     Only carries with at least `smallest` elements count. It is one if none move.
     """
@@ -37,7 +37,7 @@ def period(scan: Scan, smallest: int) -> int:
 
 
 def _origins(program: Program, inputs: list[int | None]) -> list[int | None]:
-    """For each result, the input whose memory it would have."""
+    """The input whose memory each result would have, if any."""
     origins: dict[Var, int | None] = dict(zip(program.jaxpr.invars, inputs))
 
     def read(atoms: Sequence[Atom]) -> list[int | None]:
