@@ -20,7 +20,7 @@ from numpy import ndarray
 
 from mpiad import compat
 from mpiad.capture.dispatch import unknown
-from mpiad.capture.dispatch.signatures import give_up
+from mpiad.capture.dispatch.handler_tools import give_up
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.memory.reach import captured

@@ -1,4 +1,4 @@
-"""Recording a library call from a signature and a JAX function, and tools for other handlers.
+"""Recording a library call from a signature and a JAX function.
 
 An `Entry` pairs a signature with the JAX function that computes what the library's function does.
 `handler_of` turns it into a handler, which makes the real call and puts one node on the tape.
@@ -37,10 +37,8 @@ form, so that a call in a loop is not bound again.
 """
 
 import functools
-import inspect
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -49,8 +47,8 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.capture.dispatch import iteration, unknown
-from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, origin
-from mpiad.capture.memory.reach import reachable
+from mpiad.capture.dispatch.handler_tools import all_views, give_up, overwriting
+from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.session import (
     ARRAY_TYPES,
     Call,
@@ -71,8 +69,6 @@ _PARAMETER = re.compile(r"(\$\$|[$#~?*!=-]?)([A-Za-z_]\w*|/)")
 _OPERAND_MARKS, _DROPPED_MARKS = frozenset("$#~"), frozenset("-!=")
 # Other names under which the libraries take some parameters.
 _ALIASES = {"a_min": "min", "a_max": "max", "output": "out"}
-# The names that NumPy and SciPy give to a function's first array.
-_SOURCE_NAMES = ("a", "ar", "arr", "array", "ary", "m", "object", "x")
 _LONG_SEQUENCE = 8
 _FORMS_KEPT, _AGREEMENTS_KEPT = 256, 4096
 _ATOMS = frozenset({int, bool, str, type(None), type})
@@ -150,89 +146,6 @@ def find(module: object, path: str) -> Any:
     return module
 
 
-def recast(call: Call, /, *args: object, **kwargs: object) -> Call:
-    """The same real call, described by other arguments."""
-
-    def function(*_: object, **__: object) -> object:
-        return call.run()
-
-    function.__qualname__ = unknown.name_of(call.function)
-    function.__module__ = "builtins"
-    return Call(function, args, kwargs, call.site)
-
-
-def with_parameters(function: Callable[..., object]) -> Handler:
-    """Make a handler of a function that takes the session, the call, and the call's arguments.
-
-    A call that does not fit the function's parameters is unsupported.
-    """
-    signature = inspect.signature(function)
-
-    @functools.lru_cache(_FORMS_KEPT)
-    def accepts(positional: int, *keywords: str) -> bool:
-        try:
-            signature.bind(*[None] * (2 + positional), **dict.fromkeys(keywords))
-        except TypeError:
-            return False
-        return True
-
-    def handler(session: Session, call: Call) -> object:
-        if not accepts(len(call.args), *call.kwargs):
-            raise Unsupported
-        return function(session, call, *call.args, **call.kwargs)
-
-    return handler
-
-
-def of_one_source(session: Session, call: Call) -> Call:
-    """The call with its array as the first argument, even if that was given by name.
-
-    The call is unsupported if any other argument is tracked.
-    """
-    name = None if call.args else next(filter(call.kwargs.__contains__, _SOURCE_NAMES), None)
-    if name:
-        kwargs = dict(call.kwargs)
-        call = call._replace(args=(kwargs.pop(name),), kwargs=kwargs)
-    if not call.args or session.touches(*call.things[1:]):
-        raise Unsupported
-    return call
-
-
-def as_list(result: object) -> list[Any]:
-    return list(result) if isinstance(result, list | tuple) else [result]
-
-
-def all_views(results: Sequence[object], things: Sequence[object]) -> bool:
-    """Whether each result is a view of one of the things, and so is known to the shadow already."""
-    if len(results) == 1 and things and type(results[0]) is ndarray is type(things[0]):
-        base = results[0].base
-        if type(base) is ndarray and (base is things[0] or base is things[0].base):
-            return True
-    owners = {id(origin(thing)[0]) for thing in things if isinstance(thing, ndarray)}
-    return all(
-        isinstance(result, ndarray) and id(origin(result)[0]) in owners for result in results
-    )
-
-
-def give_up(session: Session, call: Call, result: T, causes: Sequence[Value], why: str = "") -> T:
-    """Mark as lost the result of a call that has run, and turns out to have no rule."""
-    reason = why or f"mpiad has no derivative for this use of {unknown.name_of(call.function)}."
-    for thing in reachable([result], through_functions=False):
-        session.lose(thing, causes, reason)
-    session.unguardable(causes)
-    return result
-
-
-@contextmanager
-def overwriting(session: Session, call: Call, may: bool) -> Iterator[None]:
-    """Mark as lost the arguments that the block changes, if they `may` serve as work space."""
-    before = unknown.snapshots(call.things) if may else []
-    causes = session.causes(call.things) if may else []
-    yield
-    for array in unknown.changed(before):
-        session.lose(array, causes, f"{unknown.name_of(call.function)} has used it as work space.")
-
-
 def _frozen(thing: object) -> Hashable:
     """A static argument in a form that can be hashed."""
     if isinstance(thing, ndarray | np.generic):
@@ -268,6 +181,7 @@ def _apply(
 
 
 def _bind(session: Session, signature: list[MarkedName], call: Call) -> _Bound:
+    """Sort a call's arguments by a signature. Raises `Unsupported` if they do not fit."""
     operands: list[Value] = []
 
     def slot(thing: object, keeps_dtype: bool = False) -> _Slot:
@@ -411,12 +325,13 @@ def _has_shapes(op: Op, operands: Sequence[Value], shapes: list[Shape], is_regul
     )
     if (op, kinds) in _agreements:
         return True
-    return _shapes(op, types) == shapes and _remembered(
-        _agreements, (op, kinds), True, _AGREEMENTS_KEPT
-    )
+    if _shapes(op, types) != shapes:
+        return False
+    return _remembered(_agreements, (op, kinds), True, _AGREEMENTS_KEPT)
 
 
 def _precision(types: list[Type]) -> np.dtype | None:
+    """The real dtype that has the precision of the first inexact result."""
     for _, dtype in types:
         if dtype in TRACKED_DTYPES:
             return _PRECISIONS[dtype]
@@ -449,8 +364,8 @@ def _remembered(table: dict[Hashable, T], key: Hashable, value: T, most: int = _
 
 
 def handler_of(entry: Entry) -> Handler:
+    """The handler that records the calls of an entry's library function."""
     signature = parse(entry.signature)
-
     forms: dict[Hashable, _KnownForm] = {}
     is_plain = entry.applies is None and not entry.is_stepwise
 
@@ -473,6 +388,7 @@ def handler_of(entry: Entry) -> Handler:
                 result = call.run()
         else:
             result = call.function(*call.args, **call.kwargs)
+        # With the same form and the same types, the op is that of an earlier call.
         typed: tuple[Hashable, ...] = ()
         if form and (type(result) in SCALAR_TYPES or _is_new(result, arrays)):
             kind: type = type(result)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from mpiad.capture.dispatch import indexing, iteration
-from mpiad.capture.dispatch.signatures import give_up, with_parameters
+from mpiad.capture.dispatch.handler_tools import give_up, with_parameters
 from mpiad.capture.memory import lineage
 from mpiad.capture.numpy import numpy_calls
 from mpiad.capture.python import text

@@ -17,7 +17,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from mpiad.capture.dispatch.signatures import give_up, overwriting, with_parameters
+from mpiad.capture.dispatch.handler_tools import give_up, overwriting, with_parameters
 from mpiad.capture.numpy import factors
 from mpiad.capture.session import Call, Handler, Session, Unsupported, type_of
 from mpiad.trace.tape import Op, Value

@@ -14,15 +14,8 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from mpiad.capture.dispatch import unknown
-from mpiad.capture.dispatch.signatures import (
-    all_views,
-    as_list,
-    form_of,
-    give_up,
-    of_one_source,
-    parse,
-    recast,
-)
+from mpiad.capture.dispatch.handler_tools import all_views, as_list, give_up, of_one_source, recast
+from mpiad.capture.dispatch.signatures import form_of, parse
 from mpiad.capture.session import (
     ARRAY_TYPES,
     Call,

@@ -15,16 +15,15 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from mpiad.capture.dispatch import indexing, iteration, unknown
-from mpiad.capture.dispatch.signatures import (
+from mpiad.capture.dispatch.handler_tools import (
     all_views,
     as_list,
-    find,
     give_up,
-    handler_of,
     of_one_source,
     recast,
     with_parameters,
 )
+from mpiad.capture.dispatch.signatures import find, handler_of
 from mpiad.capture.memory.buffers import TRACKED_DTYPES
 from mpiad.capture.numpy import (
     comparing,

@@ -14,7 +14,8 @@ from jax import Array
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
-from mpiad.capture.dispatch.signatures import Entry, handler_of, recast, with_parameters
+from mpiad.capture.dispatch.handler_tools import recast, with_parameters
+from mpiad.capture.dispatch.signatures import Entry, handler_of
 from mpiad.capture.session import Call, Handler, Session, Unsupported
 from mpiad.trace.tape import Op
 

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mpiad.capture.dispatch.signatures import Entry, give_up, handler_of, recast, with_parameters
+from mpiad.capture.dispatch.handler_tools import give_up, recast, with_parameters
+from mpiad.capture.dispatch.signatures import Entry, handler_of
 from mpiad.capture.numpy.moves import Numbering
 from mpiad.capture.session import Call, Handler, Session, Unsupported, is_representable, type_of
 

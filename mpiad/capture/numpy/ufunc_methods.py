@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from mpiad.capture.dispatch.signatures import Entry, handler_of, recast, with_parameters
+from mpiad.capture.dispatch.handler_tools import recast, with_parameters
+from mpiad.capture.dispatch.signatures import Entry, handler_of
 from mpiad.capture.memory.buffers import TRACKED_DTYPES
 from mpiad.capture.numpy import ufunc_table
 from mpiad.capture.session import ARRAY_TYPES, Call, Handler, Session, Unsupported, type_of

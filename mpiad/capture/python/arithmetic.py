@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpiad.capture.dispatch import iteration, operators
+from mpiad.capture.dispatch.handler_tools import with_parameters
 from mpiad.capture.dispatch.numbers import REALS
-from mpiad.capture.dispatch.signatures import with_parameters
 from mpiad.capture.numpy import numpy_calls, ufuncs
 from mpiad.capture.session import Call, Handler, Session, Unsupported, fresh, is_representable
 from mpiad.trace import sites

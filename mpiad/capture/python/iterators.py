@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mpiad.capture.dispatch import indexing, iteration, operators
-from mpiad.capture.dispatch.signatures import with_parameters
+from mpiad.capture.dispatch.handler_tools import with_parameters
 from mpiad.capture.python import keys, text
 from mpiad.capture.session import Call, Handler, Session, Unsupported
 from mpiad.typing import UserFunction

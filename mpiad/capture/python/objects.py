@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from mpiad.capture.dispatch import indexing, iteration, properties, unknown
+from mpiad.capture.dispatch.handler_tools import with_parameters
 from mpiad.capture.dispatch.losing import follow
-from mpiad.capture.dispatch.signatures import with_parameters
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory import lineage
 from mpiad.capture.memory.reach import captured, names_in, newness, reachable

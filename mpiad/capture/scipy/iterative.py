@@ -17,7 +17,7 @@ from numpy import ndarray
 from mpiad.capture.decisions.log import Test
 from mpiad.capture.decisions.statements import Role
 from mpiad.capture.dispatch import following, operators, unknown
-from mpiad.capture.dispatch.signatures import give_up, with_parameters
+from mpiad.capture.dispatch.handler_tools import give_up, with_parameters
 from mpiad.capture.scipy import host
 from mpiad.capture.scipy.sparse_entries import Entries, Matrix, is_sparse, read
 from mpiad.capture.session import Call, Handler, Session, type_of

@@ -19,8 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
 
+from mpiad.capture.dispatch.handler_tools import give_up, with_parameters
 from mpiad.capture.dispatch.numbers import REALS
-from mpiad.capture.dispatch.signatures import give_up, with_parameters
 from mpiad.capture.scipy.slopes import Directions, Peers, tracked, unnoticed
 from mpiad.capture.session import Call, Session, Unsupported, fresh
 from mpiad.capture.solvers.footprint import Footprint

@@ -14,7 +14,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import DTypeLike
 
-from mpiad.capture.dispatch.signatures import give_up, of_one_source, with_parameters
+from mpiad.capture.dispatch.handler_tools import give_up, of_one_source, with_parameters
 from mpiad.capture.numpy import ufuncs
 from mpiad.capture.numpy.moves import Numbering
 from mpiad.capture.scipy import host, sparse_entries

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from mpiad.capture.dispatch.signatures import with_parameters
+from mpiad.capture.dispatch.handler_tools import with_parameters
 from mpiad.capture.memory import variables
 from mpiad.capture.memory.shadow import TRACKED_DTYPES
 from mpiad.capture.scipy import sparse_entries

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
 
-from mpiad.capture.dispatch.signatures import give_up, overwriting, with_parameters
+from mpiad.capture.dispatch.handler_tools import give_up, overwriting, with_parameters
 from mpiad.capture.scipy import host
 from mpiad.capture.scipy.sparse_calls import assign_dense
 from mpiad.capture.scipy.sparse_entries import Matrix, read, reordering
