@@ -16,11 +16,12 @@ import functools
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType
 from typing import NamedTuple
 
 from mpiad.capture.instrument.rewriting import instrument
+from mpiad.capture.memory.reach import nested_code
 from mpiad.errors import Site
 from mpiad.tables import put_weakly
 from mpiad.trace import sites
@@ -100,9 +101,9 @@ def _compile(filename: str, source: str, flags: int, edit: Edit | None) -> dict[
     except (SyntaxError, RecursionError):
         return {}
     plain, instrumented = defaultdict(list), defaultdict(list)
-    for code in _nested(whole.plain):
+    for code in nested_code(whole.plain):
         plain[_name(code)].append(code)
-    for code in _nested(whole.instrumented):
+    for code in nested_code(whole.instrumented):
         instrumented[_name(code)].append(code)
         put_weakly(INSTRUMENTED, code, filename)
     pairs = {
@@ -135,13 +136,6 @@ def _name(code: CodeType) -> _Name:
     return code.co_qualname, code.co_firstlineno
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
 def _outline(code: CodeType) -> list[object]:
     """What the code does, apart from how the compiler chose to call methods."""
     steps: list[object] = [code.co_varnames]
@@ -155,4 +149,4 @@ def _outline(code: CodeType) -> list[object]:
 
 def _has_rewritten_asserts(code: CodeType) -> bool:
     """Whether pytest has compiled the code, from a syntax tree that it has changed."""
-    return any("@pytest_ar" in inner.co_names for inner in _nested(code))
+    return any("@pytest_ar" in inner.co_names for inner in nested_code(code))

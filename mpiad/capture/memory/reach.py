@@ -130,9 +130,9 @@ def captured(function: object) -> list[Any]:
 
 
 def instances(*classes: type) -> list[list[Any]]:
-    """For each class, all its objects.
+    """All objects of each of the classes.
 
-    One pass over the heap takes tens of milliseconds, so it serves them all.
+    One pass over the heap takes tens of milliseconds, so it serves all the classes.
     """
     return instances_among(on_heap(*classes)[0], *classes)
 

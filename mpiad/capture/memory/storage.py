@@ -51,7 +51,7 @@ class _Question(Lineage):
 
 
 class _Ledger(dict[str, list[tuple[float, Lineage]]]):
-    """For each place, the time of each write, and the lineage of all writes up to that one."""
+    """The writes to each place: the time of each, and the lineage of all writes up to it."""
 
     def add(self, place: str, made_from: Lineage) -> None:
         writes = self.setdefault(place, [])

@@ -72,7 +72,7 @@ def size(survey: Survey) -> int:
 
 
 def arrays(survey: Survey) -> list[ndarray]:
-    """For each memory, one array that shows all that the function can see of it."""
+    """One array for each memory, which shows all that the function can see of it."""
     return list(map(_whole, survey.memories.values()))
 
 

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
 
+from mpiad.capture.memory.buffers import TRACKED_DTYPES
 from mpiad.capture.memory.reach import reachable
-from mpiad.capture.memory.shadow import TRACKED_DTYPES
 from mpiad.capture.session import Session, Unsupported, fresh
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op, Value

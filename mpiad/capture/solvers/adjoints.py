@@ -12,7 +12,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 from numpy import ndarray
 
-from mpiad.capture.dispatch import unknown
+from mpiad.capture.dispatch.packages import name_of
 from mpiad.capture.session import Call, Session, type_of
 from mpiad.capture.solvers import nodes
 from mpiad.capture.solvers.footprint import Footprint
@@ -50,7 +50,7 @@ def call_with_adjoint(adjoint: UserFunction, session: Session, call: Call) -> ob
 
     The result always counts as active, since another rank's active data may have reached it unseen.
     """
-    call, name, tape = by_position(call), unknown.name_of(call.function), session.tape
+    call, name, tape = by_position(call), name_of(call.function), session.tape
     flat = [_flattened(arg) for arg in call.args]
     leaves = [leaf for found, _ in flat for leaf in found]
     operands = [session.operand(leaf) for leaf in leaves if is_inexact(leaf)]

@@ -7,7 +7,6 @@ that has not been mentioned is set aside until some function mentions it, and co
 `getattr` or the like mentions every name.
 """
 
-import contextlib
 import functools
 import gc
 import operator
@@ -31,7 +30,8 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.capture.instrument import sources
-from mpiad.capture.memory.shadow import SCALAR_TYPES
+from mpiad.capture.memory.buffers import SCALAR_TYPES
+from mpiad.capture.memory.reach import filled_cells, names_in, nested_code
 from mpiad.capture.numba.numba_kinds import source_of
 from mpiad.runtime.mpi import MPI
 
@@ -188,9 +188,8 @@ class Footprint:
         self._pending.append(vars(function))
         if is_users or module.startswith(_WRAPPING):
             self._pending += function.__defaults__, function.__kwdefaults__
-            for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-                with contextlib.suppress(ValueError):  # It is empty.
-                    self._follow(Binding(cell, name, cell.cell_contents))
+            for name, cell in filled_cells(function):
+                self._follow(Binding(cell, name, cell.cell_contents))
         if is_users:
             self.functions.append(function)
             names, literals = _mentioned(code)
@@ -282,10 +281,9 @@ class Footprint:
 @functools.lru_cache(maxsize=4096)
 def _mentioned(code: CodeType) -> tuple[frozenset[str], list[object]]:
     """The names and the numbers in the code, and in the functions that it defines."""
-    inner = [_mentioned(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    names = frozenset(code.co_names).union(*(names for names, _ in inner))
-    literals: list[object] = [x for x in code.co_consts if isinstance(x, float | complex | tuple)]
-    return names, literals + [x for _, found in inner for x in found]
+    constants = (x for inner in nested_code(code) for x in inner.co_consts)
+    literals: list[object] = [x for x in constants if isinstance(x, float | complex | tuple)]
+    return frozenset(names_in(code)), literals
 
 
 @functools.lru_cache(maxsize=1024)

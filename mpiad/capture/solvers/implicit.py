@@ -21,8 +21,8 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 from numpy import ndarray
 
-from mpiad.capture.dispatch import unknown
-from mpiad.capture.memory.shadow import SCALAR_TYPES
+from mpiad.capture.dispatch.packages import name_of
+from mpiad.capture.memory.buffers import SCALAR_TYPES
 from mpiad.capture.session import Call, Session, fresh, type_of
 from mpiad.capture.solvers import nodes
 from mpiad.capture.solvers.footprint import Footprint
@@ -182,7 +182,7 @@ def _bound(function: UserFunction, call: Call, count: int) -> UserFunction:
                 signature.bind(*[None] * count, *args, **kwargs)
                 break
         else:
-            described = f"{unknown.name_of(function)}{signature}"
+            described = f"{name_of(function)}{signature}"
             raise Error(located(_WRONG_PARAMETERS.format(described), call.site))
     return lambda *first: watched(call, function)(*args[:ahead], *first, *args[ahead:], **kwargs)
 
@@ -209,7 +209,7 @@ def record(session: Session, call: Call, run: Unrecorded, equation: Equation) ->
     """Give a derivative to the result of a solver that has just run, and return that result."""
     tape = session.tape
     calls = nodes.calls_of(session)
-    name = unknown.name_of(call.function)
+    name = name_of(call.function)
     with paused():
         found = equation.unknowns(run.result) if equation.unknowns else run.result
     result, structure, leaves = _taken_apart(
@@ -290,7 +290,7 @@ def _taken_apart(
     call: Call, run: Unrecorded, found: PyTree, is_in_place: bool
 ) -> tuple[object, PyTreeDef, list[Any]]:
     """The result for the program, and the structure and the leaves of the unknowns."""
-    name = unknown.name_of(call.function)
+    name = name_of(call.function)
     leaves, structure = jax.tree.flatten(found)
     if found is None and not is_in_place and run.has_written:
         raise Error(located(_NO_RESULT.format(name), call.site))

@@ -19,9 +19,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
 
-from mpiad.capture.dispatch import unknown
+from mpiad.capture.dispatch.packages import name_of, package_of
 from mpiad.capture.memory import storage
-from mpiad.capture.memory.shadow import SCALAR_TYPES, TRACKED_DTYPES, origin
+from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, origin
 from mpiad.capture.session import ARRAY_TYPES, Call, Session, fresh, type_of
 from mpiad.capture.solvers import stores
 from mpiad.capture.solvers.footprint import Footprint
@@ -126,21 +126,18 @@ class Unrecorded:
         ]
         # The packages that it can reach, and whose code cannot be read.
         self._packages = {
-            unknown.package_of(x if callable(x) else type(x)) for x in before.objects.values()
+            package_of(x if callable(x) else type(x)) for x in before.objects.values()
         }
-        self._packages -= _STATELESS | set(map(unknown.package_of, before.functions))
+        self._packages -= _STATELESS | set(map(package_of, before.functions))
         self._places: list[ndarray] = []  # Results that lie in memory from before the call.
         self._doubtful: list[ndarray] = []  # Arrays that those packages may have written to.
         self._results: dict[int, object] = {}  # What `separate` gave, by its own id and the leaf's.
         try:
-            with (
-                paused(before.functions),
-                self._watched() if before.comms else nullcontext(),
-            ):
+            with paused(before.functions), self._watched() if before.comms else nullcontext():
                 result = call.run()
         except Exception as error:  # The program may go on with the last iterate.
             self._ended((error.args, vars(error)))
-            self.lose_the_rest([always_active()], _RAISED.format(unknown.name_of(call.function)))
+            self.lose_the_rest([always_active()], _RAISED.format(name_of(call.function)))
             raise
         self._ended(result)
 
@@ -148,7 +145,7 @@ class Unrecorded:
         return backend.current.watchdog.unrecorded(Group.running(), self._describe)
 
     def _describe(self) -> str:
-        name = unknown.name_of(self._call.function)
+        name = name_of(self._call.function)
         return f"rank {MPI.COMM_WORLD.rank}, {self._call.site}: {name}()"
 
     def _ended(self, result: Any) -> None:
