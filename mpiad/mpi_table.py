@@ -302,6 +302,13 @@ class MpiMethod(Generic[Row]):
     parameters: tuple[str, ...]
     variant: str = ""
 
+    @property
+    def filled(self) -> str | None:
+        """The argument into which the call may receive, if there is one."""
+        if self.is_pickled or (isinstance(self.row, TransferRow) and self.row.action == "send"):
+            return None
+        return next((name for name in ("recvbuf", "buf") if name in self.parameters), None)
+
 
 def _method_name(stem: str, form: Form, is_pickled: bool) -> str:
     name = {"blocking": stem, "nonblocking": f"i{stem}", "persistent": f"{stem}_init"}[form]

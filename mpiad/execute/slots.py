@@ -7,12 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# After the first two these are NumPy's names. "single" rounds to float32; all else is in double
-# precision.
-OPERATIONS = """
-    given single add subtract multiply divide power remainder hypot arctan2 copysign maximum minimum negative absolute
-    square sqrt cbrt exp expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan sinh cosh tanh
-""".split()  # noqa: SIM905
+from mpiad.abi import SCALAR_OPERATIONS
+
+OPERATIONS = SCALAR_OPERATIONS
 
 _NUMBERS = {name: number for number, name in enumerate(OPERATIONS)}
 _GIVEN = _NUMBERS["given"]

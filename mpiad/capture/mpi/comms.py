@@ -1,5 +1,9 @@
-"""The communicators that a recording uses, makes and frees, and names for them that all their ranks
-share.
+"""The communicators that a recording uses, makes and frees, and the labels that name them.
+
+A replay runs on private copies of the communicators. All members must agree on which copy stands
+for which, and a `Label` is that shared name. A communicator that is older than the recording gets
+its label from the group. One that the recording made is known by its *birth*: its place among those
+made with the same members, which is the same on all of them.
 """
 
 import functools
@@ -16,9 +20,9 @@ from mpiad.runtime.group import FIRST_FREE_NUMBER, Group, Label
 from mpiad.runtime.mpi import MPI
 
 _UNSEEN = (
-    "Some ranks make a communicator inside the function with a call that mpiad does not see, and"
-    " others with one\nthat it does. Make it with the same code on every rank, or before the"
-    " function begins."
+    "Some ranks make a communicator inside the function with a call that mpiad does not see, "
+    "and others with one\n"
+    "that it does. Make it with the same code on every rank, or before the function begins."
 )
 
 
@@ -40,9 +44,10 @@ class Comms:
         self._kept: list[MPI.Comm] = []
 
     def use(self, comm: MPI.Comm) -> UsedComm:
-        """By an attribute, which dies with the communicator however it is freed.
+        """The recording's entry for a communicator, which is made on its first use.
 
-        Its handle may be used again.
+        It is found by an MPI attribute, which dies with the communicator however that is freed. The
+        handle would not do, since MPI may use it again.
         """
         used: Any = MPI.Comm.Get_attr(comm, _keyval())
         if used not in self._used:
@@ -60,7 +65,7 @@ class Comms:
         return Group.running().includes(self.use(comm).members)
 
     def made(self, comm: MPI.Comm) -> None:
-        """By a blocking call. Those come in the same order on all the members."""
+        """Note that a blocking call made it. Such calls come in one order on all the members."""
         used = self.use(comm)
         used.birth = len(self._deaths[used.members])
         self._deaths[used.members].append(math.inf)
@@ -87,15 +92,14 @@ class Comms:
             self._kept.pop(0).Free()
 
     def labels(self, group: Group) -> dict[UsedComm, Label]:
-        """Collective. For those that need one and lie within the group."""
+        """The labels of the communicators that need one and lie within the group.
+
+        Every rank of the group must call this.
+        """
         inside = [used for used in self._used if used.needs_label and group.includes(used.members)]
         older = [used for used in inside if used.birth is None]
-        labels = dict(
-            zip(
-                older,
-                group.identify([used.comm for used in older], [used.members for used in older]),
-            )
-        )
+        found = group.identify([used.comm for used in older], [used.members for used in older])
+        labels = dict(zip(older, found))
         deaths = dict(zip(group.members, group.gather(dict(self._deaths))))
         with group.together():
             slots = functools.cache(
@@ -108,15 +112,17 @@ class Comms:
 
 
 def _slots(deaths: list[list[float]]) -> list[int]:
-    """A communicator takes the label of one that every member had freed by then, so a loop needs
-    only a few.
+    """A small number for each communicator made with the same members, given each one's deaths.
 
-    Each rank's posts on the old one precede those on the new one, so they match in the same way on
-    one channel.
+    A communicator takes the number of one that every member had freed by then, so a loop needs only
+    a few. Each rank's posts on the old one precede those on the new one, so they match in the same
+    way on one channel.
     """
     if len(set(map(len, deaths))) > 1:
         raise Error(located(_UNSEEN))
-    slots, vacant, taken = [], list[int](), list[tuple[float, int]]()
+    slots: list[int] = []
+    vacant: list[int] = []  # A heap.
+    taken: list[tuple[float, int]] = []  # A heap of slots, by when all members have freed them.
     for birth, theirs in enumerate(zip(*deaths)):
         while taken and taken[0][0] <= birth:
             heapq.heappush(vacant, heapq.heappop(taken)[1])

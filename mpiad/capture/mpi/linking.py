@@ -3,6 +3,10 @@
 Activity spreads in rounds: each rank follows its own tape, then tells its peers which of its
 messages became active. The n-th send on a channel is the n-th receive, and the n-th collective on a
 communicator is the same on all its ranks.
+
+A rank that gets a *notice* for which it has no fitting message sends a *complaint* back in the next
+round, and the sender raises the error, since it has a line to name. The rounds end when no rank has
+anything to say.
 """
 
 import functools
@@ -26,26 +30,31 @@ from mpiad.trace.activity import Activity
 from mpiad.trace.tape import Node, Op, Tape, Type
 
 OUTSIDE = (
-    "Active data is sent on a communicator with ranks that are not in comm=. Pass a comm that"
-    " includes them."
+    "Active data is sent on a communicator with ranks that are not in comm=. "
+    "Pass a comm that includes them."
 )
 _UNMATCHED = (
-    "This message carries active data, and rank {} does not complete as many matching calls inside"
-    " the function as\nthis rank makes. Send, receive and wait for every such message inside the"
-    " function, with calls that mpiad follows."
+    "This message carries active data, "
+    "and rank {} does not complete as many matching calls inside the function as\n"
+    "this rank makes. "
+    "Send, receive and wait for every such message inside the function, "
+    "with calls that mpiad follows."
 )
 _MISMATCHED = (
-    "This message carries active data as {}, and rank {} does not receive it as that.\nUse the same"
-    " dtype at both ends, and the same kind of call: both upper-case or both lower-case."
+    "This message carries active data as {}, and rank {} does not receive it as that.\n"
+    "Use the same dtype at both ends, and the same kind of call: "
+    "both upper-case or both lower-case."
 )
 _MISCOUNTED = (
-    "This collective carries active data, and rank {} does not make the same call with matching"
-    " counts at this point.\nSend as many elements as the receiver expects, and start persistent"
-    " collectives in the same order on every rank."
+    "This collective carries active data, "
+    "and rank {} does not make the same call with matching counts at this point.\n"
+    "Send as many elements as the receiver expects, "
+    "and start persistent collectives in the same order on every rank."
 )
 _UNSEEN = (
-    "This message carries active data, and on rank {} a persistent request that mpiad knows nothing"
-    " of may take it.\nImport mpiad before that request is made."
+    "This message carries active data, "
+    "and on rank {} a persistent request that mpiad knows nothing of may take it.\n"
+    "Import mpiad before that request is made."
 )
 
 _PORTABLE_TAGS = 1 << 15  # Every MPI has so many, so a printed adjoint runs on any.
@@ -65,13 +74,14 @@ class _Notice(NamedTuple):
 
 
 def link(group: Group, log: Log, nodes: Sequence[Node]) -> None:
-    """Collective.
+    """Mark the active nodes, and give those that communicate their private communicator.
 
-    Marks the active nodes, and gives those that communicate their private communicator.
+    Every rank of the group must call this.
     """
     for message in log.messages:
         message.used.needs_label |= bool(message.parts)
-    labels, pooled = log.comms.labels(group), log.pooled()
+    labels = log.comms.labels(group)
+    pooled = log.pooled()
     exchange = _Exchange(group, log, labels)
     exchange.spread(Activity(nodes), pooled)
     for node in log.refreshed:
@@ -93,10 +103,8 @@ def link(group: Group, log: Log, nodes: Sequence[Node]) -> None:
 
     @functools.cache
     def linked(op: Op, used: UsedComm, site: Site, type: Type) -> Op:
-        return Op(
-            op.function,
-            (*op.params, ("context", Context(private[labels[used]], site)), ("type", type)),
-        )
+        context = Context(private[labels[used]], site)
+        return Op(op.function, (*op.params, ("context", context), ("type", type)))
 
     for message, part in replayed:
         for node in part.nodes:
@@ -106,8 +114,7 @@ def link(group: Group, log: Log, nodes: Sequence[Node]) -> None:
 def _choose_collective_tags(
     tape: Tape, replayed: Sequence[tuple[Message, Part]], labels: dict[UsedComm, Label]
 ) -> None:
-    """Replace `COLLECTIVE_TAG` by a tag that the program does not use from that sender to that
-    receiver.
+    """Replace `COLLECTIVE_TAG` by a tag that the program does not use between the same two ranks.
 
     Both know all the messages that are replayed between them, so they pick the same one without
     talking.
@@ -129,8 +136,11 @@ def _choose_collective_tags(
 
 
 class _Exchange:
+    """One rank's side of the rounds. A message is known by its channel and its ordinal on that."""
+
     def __init__(self, group: Group, log: Log, labels: dict[UsedComm, Label]) -> None:
-        self._group, self._faults = group, list[Error]()
+        self._group = group
+        self._faults: list[Error] = []
         self._group_ranks = {member: rank for rank, member in enumerate(group.members)}
         self._totals = defaultdict[tuple[str, Hashable], int](int)
         self._arrivals: dict[tuple[Hashable, int], Message] = {}
@@ -144,13 +154,10 @@ class _Exchange:
                 channel: Hashable = (labels.get(used),)
             elif message.peer is None:
                 continue
+            elif message.kind == "send":
+                channel = labels.get(used), used.rank, message.peer, message.tag
             else:
-                ends = (
-                    (used.rank, message.peer)
-                    if message.kind == "send"
-                    else (message.peer, used.rank)
-                )
-                channel = labels.get(used), *ends, message.tag
+                channel = labels.get(used), message.peer, used.rank, message.tag
             ordinal = self._totals[message.kind, channel]
             self._totals[message.kind, channel] += 1
             if message.kind != "send":
@@ -160,21 +167,22 @@ class _Exchange:
                     self._departures[part.nodes[0]] = message, channel, ordinal, path
 
     def spread(self, activity: Activity, pooled: Sequence[Node]) -> None:
+        """Run the rounds. A `pooled` node becomes active on every rank if it does on any."""
         complaints: list[tuple[int, _Notice, str]] = []
         while True:
             # A notice travels as a plain tuple, which pickles several times as fast.
             outgoing: list[list[tuple[tuple[Any, ...], str]]] = [
                 [] for _ in range(self._group.size)
             ]
-            for departure in filter(
-                None, map(self._departures.get, fired := activity.take_fired())
-            ):
+            fired = activity.take_fired()
+            for departure in filter(None, map(self._departures.get, fired)):
                 for rank, fields in self._announce(*departure):
                     outgoing[rank].append((fields, ""))
             for rank, notice, complaint in complaints:
                 outgoing[rank].append((tuple(notice), complaint))
             is_busy = any(outgoing) or any(node in fired for node in pooled)
-            complaints, flags = [], [node.is_active for node in pooled]
+            complaints = []
+            flags = [node.is_active for node in pooled]
             incoming = self._group.exchange([(is_busy, flags, notices) for notices in outgoing])
             if not any(busy for busy, _, _ in incoming):
                 return
@@ -209,14 +217,9 @@ class _Exchange:
         ]
 
     def _hear(self, activity: Activity, notice: _Notice) -> str:
-        """Activate the part, or say what is wrong.
-
-        The sender raises the error, since it has a line to name.
-        """
-        message, me = (
-            self._arrivals.get((notice.channel, notice.ordinal)),
-            self._group.members[self._group.rank],
-        )
+        """Activate the part that a notice names, or else return the complaint."""
+        message = self._arrivals.get((notice.channel, notice.ordinal))
+        me = self._group.members[self._group.rank]
         if message is None or self._totals[message.kind, notice.channel] != notice.total:
             return _UNMATCHED.format(me)
         part = message.parts.get(notice.path)
@@ -224,10 +227,8 @@ class _Exchange:
             return _MISMATCHED.format(_describe(notice.type), me)
         if _terms(message, part.collective, notice.rank, is_hearing=True) != notice.terms:
             return _MISCOUNTED.format(me)
-        if message.kind == "receive" and self._unseen & {
-            (message.peer, message.tag),
-            (MPI.UNDEFINED, MPI.ANY_TAG),
-        }:
+        envelopes = {(message.peer, message.tag), (MPI.UNDEFINED, MPI.ANY_TAG)}
+        if message.kind == "receive" and self._unseen & envelopes:
             return _UNSEEN.format(me)
         part.type = part.type or notice.type
         self._told.add(part)
@@ -246,28 +247,23 @@ class _Exchange:
 def _terms(
     message: Message, collective: Collective | None, peer: int, is_hearing: bool = False
 ) -> Hashable:
-    """The call, and the counts that go each way between this rank and the peer, as the rank that
-    tells sees them.
+    """What this rank and a peer must agree on in a collective: the call and their counts.
+
+    The counts go each way between the two, in the order in which the rank that tells sees them.
     """
     if collective is None:
         return None
-    kind, rank, root = collective.kind, message.used.rank, collective.root
-    if kind in ("bcast", "scatter", "gather", "allgather", "alltoall"):
-        sends = rank == root if kind in ("bcast", "scatter") else kind != "gather" or peer == root
-        receives = (
-            peer == root if kind in ("bcast", "scatter") else kind != "gather" or rank == root
-        )
-        sent = sends and collective.send[peer if kind in ("scatter", "alltoall") else 0]
-        received = receives and collective.receive[0 if kind in ("bcast", "scatter") else peer]
-    else:
-        return kind, collective.op, root, message.tag, collective.send
-    return (
-        kind,
-        collective.op,
-        root,
-        message.tag,
-        (received, sent) if is_hearing else (sent, received),
-    )
+    row, root = collective.row, collective.root
+    call = collective.kind, collective.op, root, message.tag
+    if row.combines:
+        return *call, collective.send
+    rank = message.used.rank
+    sent = received = 0
+    if row.sends_on(rank, root) and row.receives_on(peer, root):
+        sent = collective.send[peer if row.sends == "each" else 0]
+    if row.sends_on(peer, root) and row.receives_on(rank, root):
+        received = collective.receive[peer if row.receives == "each" else 0]
+    return *call, (received, sent) if is_hearing else (sent, received)
 
 
 def _differ(a: Type | None, b: Type | None) -> bool:
@@ -275,10 +271,7 @@ def _differ(a: Type | None, b: Type | None) -> bool:
 
 
 def _describe(type: Type | None) -> str:
-    return (
-        "nothing"
-        if type is None
-        else f"{math.prod(type[0])} x {type[1]}"
-        if type[0]
-        else str(type[1])
-    )
+    if type is None:
+        return "nothing"
+    shape, dtype = type
+    return f"{math.prod(shape)} x {dtype}" if shape else str(dtype)

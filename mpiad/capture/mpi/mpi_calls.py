@@ -1,12 +1,12 @@
-"""Deciding what an mpi4py call is, and refusing active data in those that move it out of the
-recorder's sight.
+"""Choosing the handler of an mpi4py call.
+
+A call that has none would move data out of the recorder's sight, so it is refused active data.
 """
 
 import functools
 import inspect
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from mpiad.capture.mpi import (
     mpi_collectives,
@@ -19,54 +19,56 @@ from mpiad.capture.mpi import (
     persistent,
 )
 from mpiad.capture.session import Call, Handler, Session
+from mpiad.mpi_table import COLLECTIVE_METHODS, TRANSFER_METHODS
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.startup import finalize_at_exit
 
 _SIGNATURES = mpi_messages.SIGNATURES | mpi_collectives.SIGNATURES | mpi_objects.SIGNATURES
+_MATCHING = {name for name, method in TRANSFER_METHODS.items() if method.row.action == "match"}
+_BARRIERS = {name for name, method in COLLECTIVE_METHODS.items() if not method.row.moves_data}
 _COMPLETIONS = ("wait", "test", "get_status")
 _CONSTRUCTORS = ("Dup", "Clone", "Create", "Split", "Sub")
 _REFUSAL = (
-    "mpiad has no derivative for {}, and active data is involved.\nUse sends, receives and"
-    " collectives on an intracommunicator, from the thread that called mpiad,\nor wrap data that"
-    " should count as fixed in mpiad.constant(...)."
+    "mpiad has no derivative for {}, and active data is involved.\n"
+    "Use sends, receives and collectives on an intracommunicator, "
+    "from the thread that called mpiad,\n"
+    "or wrap data that should count as fixed in mpiad.constant(...)."
 )
 _PKL5 = (
-    "mpiad has no derivative for {} of mpi4py.util.pkl5, and active data is involved.\nMake the"
-    " call on MPI.Intracomm(comm), or wrap data that should count as fixed in mpiad.constant(...)."
+    "mpiad has no derivative for {} of mpi4py.util.pkl5, and active data is involved.\n"
+    "Make the call on MPI.Intracomm(comm), "
+    "or wrap data that should count as fixed in mpiad.constant(...)."
 )
 
 persistent.install()
 
 
-def find_handler(function: Any) -> Handler | None:
-    """None if the call can run unwatched."""
+def find_handler(function: object) -> Handler | None:
+    """The handler of one of mpi4py's functions, or None if its calls can run unwatched."""
     handler = _find_handler(function)
     if handler is None:
         return None
     is_poll = mpi_waits.is_a_poll(getattr(function, "__name__", ""))
-    return functools.partial(
-        mpi_waits.watched, handler, functools.partial(_watching_windows, handler), is_poll
-    )
+    with_windows = functools.partial(_watching_windows, handler)
+    return functools.partial(mpi_waits.watched, handler, with_windows, is_poll)
 
 
-def _find_handler(function: Any) -> Handler | None:
+def _find_handler(function: object) -> Handler | None:
     owner, _, name = getattr(function, "__qualname__", "").rpartition(".")
-    if (module := getattr(function, "__module__", "")) != MPI.__name__:
-        return functools.partial(
-            _refuse_active, reason=_PKL5 if module == "mpi4py.util.pkl5" else _REFUSAL
-        )
+    module = getattr(function, "__module__", "")
+    if module != MPI.__name__:
+        reason = _PKL5 if module == "mpi4py.util.pkl5" else _REFUSAL
+        return functools.partial(_refuse_active, reason=reason)
     if owner.lower().endswith("comm"):
         return _comm_call
     if owner == "Request" and name.lower().startswith(_COMPLETIONS):
         return mpi_requests.complete
     if owner == "Prequest" and name.startswith("Start"):
         return mpi_requests.start
-    if owner == "Message" and name.lower().endswith(("probe", "recv")):
-        return (
-            mpi_messages.receive_matched
-            if name.lower().endswith("recv")
-            else mpi_messages.probe_and_match
-        )
+    if owner == "Message" and name.lower().endswith("recv"):
+        return mpi_messages.receive_matched
+    if owner == "Message" and name.lower().endswith("probe"):
+        return mpi_messages.probe_and_match
     if owner == "Datatype" and name.lower() == "free":
         return _free_datatype
     if name == "Finalize":  # It was imported by name, and so has escaped `kept_running`.
@@ -80,7 +82,7 @@ def _find_handler(function: Any) -> Handler | None:
     return _refuse_active
 
 
-def _watching_windows(handler: Handler, session: Session, call: Call) -> Any:
+def _watching_windows(handler: Handler, session: Session, call: Call) -> object:
     if not (windows := mpi_memory.windows(session)):
         return handler(session, call)
     mpi_memory.expose(session, call, windows)
@@ -89,8 +91,10 @@ def _watching_windows(handler: Handler, session: Session, call: Call) -> Any:
     return result
 
 
-def _comm_call(session: Session, call: Call) -> Any:
-    comm, name = call.args[0] if call.args else None, call.function.__name__
+def _comm_call(session: Session, call: Call) -> object:
+    """The handler of every method of a communicator."""
+    comm = call.args[0] if call.args else None
+    name = call.function.__name__
     signature = _SIGNATURES.get(name)
     if signature is None and name.endswith("_init"):  # No data moves until the request is started.
         return call.run()
@@ -107,25 +111,22 @@ def _comm_call(session: Session, call: Call) -> Any:
         # The calls that mpiad adds must not go to the overrides of a subclass.
         return signature(session, call, MPI.Intracomm(comm), *call.args[1:], **call.kwargs)
     comms = session.log.comms
-    if name.lower() in ("mprobe", "improbe"):
+    if name in _MATCHING:
         return mpi_messages.probe_and_match(session, call)
     if name in ("Free", "free", "Disconnect") and comm not in (MPI.COMM_WORLD, MPI.COMM_SELF):
         return None if comms.release(comm, may_keep=name != "Disconnect") else call.run()
-    if name.lower() in ("barrier", "ibarrier"):
+    if name in _BARRIERS:
         comms.use(comm).needs_label = True
     result = _refuse_active(session, call)
-    if (
-        name.startswith(_CONSTRUCTORS)
-        and isinstance(result, MPI.Comm)
-        and result
-        and not MPI.Comm.Is_inter(result)
-    ):
+    is_new = name.startswith(_CONSTRUCTORS)
+    if is_new and isinstance(result, MPI.Comm) and result and not MPI.Comm.Is_inter(result):
         comms.made(result)
     return result
 
 
-@functools.cache
-def _accepts(function: Callable[..., Any], positional: int, keywords: tuple[str, ...]) -> bool:
+@functools.lru_cache(maxsize=1024)
+def _accepts(function: Callable[..., object], positional: int, keywords: tuple[str, ...]) -> bool:
+    """Whether the function takes so many positional arguments and these keywords."""
     try:
         inspect.signature(function).bind(*[None] * positional, **dict.fromkeys(keywords))
     except TypeError:
@@ -133,7 +134,7 @@ def _accepts(function: Callable[..., Any], positional: int, keywords: tuple[str,
     return True
 
 
-def _refuse_active(session: Session, call: Call, reason: str = _REFUSAL) -> Any:
+def _refuse_active(session: Session, call: Call, reason: str = _REFUSAL) -> object:
     # MPI does not see the attributes that a subclass gives a communicator.
     things = [thing for thing in call.things if not isinstance(thing, MPI.Comm)]
     if getattr(call.function, "__name__", "")[:1].isupper():
@@ -142,6 +143,6 @@ def _refuse_active(session: Session, call: Call, reason: str = _REFUSAL) -> Any:
     return call.run()
 
 
-def _free_datatype(session: Session, call: Call) -> Any:
+def _free_datatype(session: Session, call: Call) -> object:
     session.log.datatypes.clear()  # Its handle may be used again.
     return call.run()

@@ -1,8 +1,14 @@
-"""mpi4py's point-to-point calls. The user's messages stay exactly as they are."""
+"""The handlers of mpi4py's point-to-point calls.
 
-import functools
+The user's messages stay exactly as they are. Each handler runs the real call and logs its posts,
+which gives a `Completion`. A blocking call runs that at once, and a nonblocking one keeps it with
+its request for `mpi_requests`.
+"""
+
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+
+from numpy.typing import ArrayLike
 
 from mpiad.capture.dispatch import unknown
 from mpiad.capture.memory.reach import reachable
@@ -12,52 +18,61 @@ from mpiad.capture.mpi.payloads import Elements
 from mpiad.capture.mpi.persistent import parameters
 from mpiad.capture.mpi.transit import Transit
 from mpiad.capture.session import Call, Session
+from mpiad.mpi_table import TRANSFER_METHODS, MpiMethod, TransferRow
 from mpiad.runtime.mpi import MPI
 from mpiad.trace.tape import Value
 
 _ANY_SOURCE, _ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
 _TABLE = "mpiad cannot follow data through a table in a message. Send NumPy arrays instead."
+_OVERWRITTEN = "mpiad cannot tell which elements this receive overwrites."
 _OPAQUE = (
-    "{} is given active data in a form that mpiad cannot follow.\nSend NumPy arrays and floats as"
-    " they are, or in lists, tuples, dicts and objects with no __reduce__ or\n__setstate__. If the"
-    " data should count as fixed, wrap it in mpiad.constant(...)."
+    "{} is given active data in a form that mpiad cannot follow.\n"
+    "Send NumPy arrays and floats as they are, "
+    "or in lists, tuples, dicts and objects with no __reduce__ or\n"
+    "__setstate__. If the data should count as fixed, wrap it in mpiad.constant(...)."
 )
+# A replay needs to keep only the mode that can prevent a deadlock.
+_REPLAYED_MODES = {
+    name: "buffered" if method.row.mode == "buffered" else "standard"
+    for name, method in TRANSFER_METHODS.items()
+}
 
 
-class _Buffer(NamedTuple):
+class _Resolved(NamedTuple):
+    """A buffer specification that has been read, so that its datatype may now be freed."""
+
     elements: Elements | None
-    things: list[Any]  # If its elements cannot be followed, the memory that it reaches.
+    things: list[object]  # If its elements cannot be followed, the memory that it reaches.
     transit: Transit | None = None  # For a nonblocking receive.
 
 
-def _resolve(session: Session, call: Call, spec: Any, peer: int = 0) -> Any:
-    """What stands for an upper-case call's buffer from now on, when its datatype may have been
-    freed.
-    """
-    if type(spec) is _Buffer or peer == MPI.PROC_NULL or _is_pickled(call):
+def _resolve(session: Session, call: Call, spec: object, peer: int = 0) -> object:
+    """The buffer of an upper-case call as `_Resolved`. object other argument stays as it is."""
+    if type(spec) is _Resolved or peer == MPI.PROC_NULL or _is_pickled(call):
         return spec
     return _resolved(session, spec)
 
 
-def _resolved(session: Session, spec: Any) -> _Buffer:
+def _resolved(session: Session, spec: object) -> _Resolved:
     elements = payloads.select(session, spec)
-    return _Buffer(elements, opaque.behind([spec]) if elements is None else [])
+    return _Resolved(elements, opaque.behind([spec]) if elements is None else [])
 
 
-def refuse_opaque(session: Session, call: Call, things: Iterable[Any]) -> None:
+def refuse_opaque(session: Session, call: Call, things: Iterable[object]) -> None:
+    """Refuse active data anywhere within these parts of a pickled object."""
     causes = [*filter(None, map(session.shadow.cause, reachable(things, through_functions=False)))]
     session.refuse(call, causes, _OPAQUE)
 
 
-def _nothing(status: MPI.Status, received: Any) -> None:
-    """For PROC_NULL."""
+def _nothing(status: MPI.Status, received: object) -> None:
+    """The completion of a message to or from PROC_NULL."""
 
 
 def _is_pickled(call: Call) -> bool:
     return bool(call.function.__name__[0].islower())
 
 
-def pickled_values(session: Session, call: Call, thing: Any) -> dict[pickles.Path, Value]:
+def pickled_values(session: Session, call: Call, thing: object) -> dict[pickles.Path, Value]:
     """The values of the tracked leaves of an object that is about to be pickled."""
     leaves, hidden = pickles.take_apart(thing)
     session.tape.site = call.site  # Pickling may have run instrumented code.
@@ -67,22 +82,23 @@ def pickled_values(session: Session, call: Call, thing: Any) -> dict[pickles.Pat
     }
 
 
-def replayed_as(leaf: Any) -> Any:
-    """A table's data has no derivative, so a zero travels in its place and says only whether that
-    data is active.
+def replayed_as(leaf: Any) -> ArrayLike:
+    """The value that a replay sends for a leaf of a pickled object.
+
+    A table's data has no derivative, so a zero travels in its place and says only whether that data
+    is active.
     """
     return 0.0 if unknown.is_table(leaf) else leaf
 
 
-def _leaf_value(session: Session, leaf: Any) -> Value:
-    return (
-        session.shadow.lose(0.0, session.causes([leaf]), _TABLE)
-        if unknown.is_table(leaf)
-        else session.operand(leaf)
-    )
+def _leaf_value(session: Session, leaf: object) -> Value:
+    if unknown.is_table(leaf):
+        return session.shadow.lose(0.0, session.causes([leaf]), _TABLE)
+    return session.operand(leaf)
 
 
-def assign_leaf(session: Session, leaf: Any, value: Value) -> None:
+def assign_leaf(session: Session, leaf: object, value: Value) -> None:
+    """Have a leaf of an object that has arrived stand for what the replay receives."""
     if not unknown.is_table(leaf):
         session.assign(leaf, value)
         return
@@ -91,37 +107,41 @@ def assign_leaf(session: Session, leaf: Any, value: Value) -> None:
 
 
 def _post_send(
-    session: Session, call: Call, comm: MPI.Comm, data: Any, dest: int, tag: int, method: str = ""
+    session: Session,
+    call: Call,
+    comm: MPI.Comm,
+    data: object,
+    dest: int,
+    tag: int,
+    method: str = "",
 ) -> Completion:
+    """Log a send. `method` names the call that made its request, if that is a persistent one."""
     if dest == MPI.PROC_NULL:
         return _nothing
-    session.tape.site, values = call.site, {}
+    session.tape.site = call.site
+    values = {}
     if _is_pickled(call):
         values = pickled_values(session, call, data) if session.touches(data) else {}
         is_inexact = bool(pickles.leaves(data))
     else:
-        elements, things, _ = data if type(data) is _Buffer else _resolved(session, data)
-        if not (is_inexact := elements is not None):
+        elements, things, _ = data if type(data) is _Resolved else _resolved(session, data)
+        is_inexact = elements is not None
+        if elements is None:
             session.refuse(call, session.causes(things), opaque.BUFFER)
         elif buffer := session.shadow.find(elements.flat):
             values = {(): session.shadow.read_from(buffer, *elements)}
-    message = session.log.post_send(
-        comm, dest, tag, values, _mode(method or call.function.__name__)
-    )
+    log = session.log
+    mode = _REPLAYED_MODES[method or call.function.__name__]
+    message = log.post_send(comm, dest, tag, values, mode)
     # The receiver cannot tell passive from active, and both ends must want a label or neither.
     message.used.needs_label |= is_inexact
     return lambda status, _: (
-        session.log.cancel_send if status.Is_cancelled() else session.log.complete_send
-    )(message)
-
-
-@functools.cache
-def _mode(method: str) -> str:
-    return "buffered" if "bsend" in method.lower() else "standard"
+        log.cancel_send(message) if status.Is_cancelled() else log.complete_send(message)
+    )
 
 
 def _post_receive(
-    session: Session, call: Call, comm: MPI.Comm, buffer: Any, source: int
+    session: Session, call: Call, comm: MPI.Comm, buffer: object, source: int
 ) -> Completion:
     if source == MPI.PROC_NULL:
         return _nothing
@@ -129,17 +149,17 @@ def _post_receive(
     return _receiving(session, call, session.log.post_receive(comm), buffer)
 
 
-def _awaited(session: Session, call: Call, buffer: Any, source: int = 0) -> Any:
+def _awaited(session: Session, call: Call, buffer: object, source: int = 0) -> object:
     """What stands for the buffer of a nonblocking receive that is about to start."""
     buffer = _resolve(session, call, buffer, source)
-    if type(buffer) is not _Buffer or buffer.elements is None:
+    if type(buffer) is not _Resolved or buffer.elements is None:
         return buffer
     session.tape.site = call.site
-    return _Buffer(buffer.elements, buffer.things, buffer.elements.awaited(session))
+    return _Resolved(buffer.elements, buffer.things, buffer.elements.awaited(session))
 
 
-def _started(call: Call, buffer: Any) -> Any:
-    """The request of a nonblocking receive."""
+def _started(call: Call, buffer: object) -> MPI.Request:
+    """Run a nonblocking receive, and return its request."""
     try:
         return call.run()
     except BaseException:
@@ -147,30 +167,28 @@ def _started(call: Call, buffer: Any) -> Any:
         raise
 
 
-def _close(buffer: Any) -> None:
-    if type(buffer) is _Buffer and buffer.transit:
+def _close(buffer: object) -> None:
+    if type(buffer) is _Resolved and buffer.transit:
         buffer.transit.close()
 
 
-def _receiving(session: Session, call: Call, message: Message, buffer: Any) -> Completion:
-    buffer = buffer if type(buffer) is _Buffer else _resolve(session, call, buffer)
+def _receiving(session: Session, call: Call, message: Message, buffer: object) -> Completion:
+    """The completion of a receive whose post has been logged."""
+    buffer = buffer if type(buffer) is _Resolved else _resolve(session, call, buffer)
 
-    def complete(status: MPI.Status, received: Any) -> None:
+    def complete(status: MPI.Status, received: object) -> None:
         _close(buffer)
         if status.Is_cancelled():
             return
-        if type(buffer) is not _Buffer:
+        if type(buffer) is not _Resolved:
             complete_pickled(session, message, status.source, status.tag, received)
         elif buffer.elements is None:
             session.log.complete_receive(message, status.source, status.tag, {})
-            opaque.overwrite(
-                session, buffer.things, "mpiad cannot tell which elements this receive overwrites."
-            )
+            opaque.overwrite(session, buffer.things, _OVERWRITTEN)
         else:
             covered = buffer.elements.first(status.Get_count(MPI.BYTE))
-            (value,) = session.log.complete_receive(
-                message, status.source, status.tag, {(): covered.real()}
-            )
+            arrived = {(): covered.real()}
+            (value,) = session.log.complete_receive(message, status.source, status.tag, arrived)
             covered.write(session, value)
             if buffer.transit:
                 buffer.transit.arrived(value)
@@ -179,28 +197,29 @@ def _receiving(session: Session, call: Call, message: Message, buffer: Any) -> C
 
 
 def complete_pickled(
-    session: Session, message: Message, source: int, tag: int, received: Any
+    session: Session, message: Message, source: int, tag: int, received: object
 ) -> None:
+    """Log the arrival of a pickled object, and track its leaves."""
     leaves = pickles.leaves(received)
     arrived = {path: replayed_as(leaf) for path, leaf in leaves.items()}
-    for leaf, value in zip(
-        leaves.values(), session.log.complete_receive(message, source, tag, arrived)
-    ):
+    values = session.log.complete_receive(message, source, tag, arrived)
+    for leaf, value in zip(leaves.values(), values):
         assign_leaf(session, leaf, value)
 
 
-# The parameters are mpi4py's. A call is recorded once it has succeeded.
+# The handlers' parameters are mpi4py's, so that Python binds them at no extra cost. A call is
+# recorded once it has succeeded.
 
 
 def _send(
     session: Session,
     call: Call,
     comm: MPI.Comm,
-    buf: Any = None,
+    buf: object = None,
     dest: int = 0,
     tag: int = 0,
-    obj: Any = None,
-) -> Any:
+    obj: object = None,
+) -> object:
     request = call.run()
     complete = _post_send(session, call, comm, buf if obj is None else obj, dest, tag)
     return complete(MPI.Status(), None) if request is None else session.log.keep(request, complete)
@@ -210,10 +229,10 @@ def _irecv(
     session: Session,
     call: Call,
     comm: MPI.Comm,
-    buf: Any = None,
+    buf: object = None,
     source: int = _ANY_SOURCE,
     tag: int = _ANY_TAG,
-) -> Any:
+) -> object:
     buffer = _awaited(session, call, buf, source)
     request = _started(call, buffer)
     return session.log.keep(request, _post_receive(session, call, comm, buffer, source))
@@ -223,11 +242,11 @@ def _recv(
     session: Session,
     call: Call,
     comm: MPI.Comm,
-    buf: Any = None,
+    buf: object = None,
     source: int = _ANY_SOURCE,
     tag: int = _ANY_TAG,
     status: MPI.Status | None = None,
-) -> Any:
+) -> object:
     status = MPI.Status() if status is None else status
     received = call.function(comm, buf, source, tag, status)
     _post_receive(session, call, comm, buf, source)(status, received)
@@ -238,19 +257,17 @@ def _sendrecv(
     session: Session,
     call: Call,
     comm: MPI.Comm,
-    sendbuf: Any = None,
+    sendbuf: object = None,
     dest: int = 0,
     sendtag: int = 0,
-    recvbuf: Any = None,
+    recvbuf: object = None,
     source: int = _ANY_SOURCE,
     recvtag: int = _ANY_TAG,
     status: MPI.Status | None = None,
-    sendobj: Any = None,
-) -> Any:
-    data, status = (
-        sendbuf if sendobj is None else sendobj,
-        MPI.Status() if status is None else status,
-    )
+    sendobj: object = None,
+) -> object:
+    data = sendbuf if sendobj is None else sendobj
+    status = MPI.Status() if status is None else status
     received = call.function(comm, data, dest, sendtag, recvbuf, source, recvtag, status)
     _exchange(session, call, comm, data, dest, sendtag, recvbuf, source, status, received)
     return received
@@ -260,7 +277,7 @@ def _sendrecv_replace(
     session: Session,
     call: Call,
     comm: MPI.Comm,
-    buf: Any,
+    buf: object,
     dest: int,
     sendtag: int = 0,
     source: int = _ANY_SOURCE,
@@ -276,16 +293,18 @@ def _exchange(
     session: Session,
     call: Call,
     comm: MPI.Comm,
-    data: Any,
+    data: object,
     dest: int,
     tag: int,
-    buffer: Any,
+    buffer: object,
     source: int,
     status: MPI.Status,
-    received: Any,
+    received: object,
 ) -> None:
-    """The shadow still holds what was sent, and passive data is never replayed, so the real buffer
-    may have changed.
+    """Log the send and the receive of a blocking exchange that has run.
+
+    The real buffer may have changed by now. That does no harm: the shadow still holds what was
+    sent, and passive data is never replayed.
     """
     receiving = _post_receive(session, call, comm, buffer, source)
     sending = _post_send(session, call, comm, data, dest, tag)
@@ -296,22 +315,24 @@ def _exchange(
 def _isendrecv(
     session: Session, call: Call, comm: MPI.Comm, *args: Any, **kwargs: Any
 ) -> MPI.Request:
-    """Some MPIs leave this call's status empty, so it runs as its two halves."""
-    given = dict(zip(parameters(call.function), args)) | kwargs
-    data, buffer = given.get("sendbuf", given.get("buf")), given.get("recvbuf", given.get("buf"))
-    dest, tag, source = given["dest"], given.get("sendtag", 0), given.get("source", _ANY_SOURCE)
+    """Run an Isendrecv as a send and a receive, since some MPIs leave its own status empty."""
+    given = dict(zip(TRANSFER_METHODS[call.function.__name__].parameters, args)) | kwargs
+    data: Any = given.get("sendbuf", given.get("buf"))
+    buffer: Any = given.get("recvbuf", given.get("buf"))
+    dest, tag = given["dest"], given.get("sendtag", 0)
+    source = given.get("source", _ANY_SOURCE)
     message = None if source == MPI.PROC_NULL else session.log.post_receive(comm)
     # It may read the buffer, which is not awaited yet.
     sending = _post_send(session, call, comm, data, dest, tag)
-    receiving = (
-        _receiving(session, call, message, _awaited(session, call, buffer)) if message else _nothing
-    )
+    receiving: Completion = _nothing
+    if message:
+        receiving = _receiving(session, call, message, _awaited(session, call, buffer))
     # The send goes from a copy and finishes by itself, so the receive's request stands for both.
     if dest != MPI.PROC_NULL:
         session.log.unwaited.append(comm.Isend([payloads.packed_bytes(data), MPI.BYTE], dest, tag))
     request = comm.Irecv(buffer, source, given.get("recvtag", _ANY_TAG))
 
-    def complete(status: MPI.Status, received: Any) -> None:
+    def complete(status: MPI.Status, received: object) -> None:
         receiving(status, None)
         sending(MPI.Status(), None)
 
@@ -333,8 +354,8 @@ def prepare(
     )
 
 
-def probe_and_match(session: Session, call: Call) -> Any:
-    """A matched probe takes a message off its channel, so it stands for the receive's post."""
+def probe_and_match(session: Session, call: Call) -> object:
+    """Log a matched probe as a receive's post, since it takes a message off its channel."""
     matched = call.run()
     comm = next(thing for thing in call.things if isinstance(thing, MPI.Comm))
     if matched is not None and matched != MPI.MESSAGE_NO_PROC and not MPI.Comm.Is_inter(comm):
@@ -342,7 +363,8 @@ def probe_and_match(session: Session, call: Call) -> Any:
     return matched
 
 
-def receive_matched(session: Session, call: Call) -> Any:
+def receive_matched(session: Session, call: Call) -> object:
+    """Log the receive of a message that a matched probe has taken."""
     matched, *args = call.args
     if (entry := session.log.matched.pop(id(matched), None)) is None:
         return opaque.run(session, call, opaque.behind(call.things[1:]), opaque.BUFFER)
@@ -357,16 +379,21 @@ def receive_matched(session: Session, call: Call) -> Any:
     return received
 
 
-_SENDS = [f"{start}{mode}send" for start in ("", "i") for mode in ("", "s", "b")]
-SIGNATURES: dict[str, Callable[..., Any]] = {
-    "Irecv": _irecv,
-    "irecv": _irecv,
-    "Recv": _recv,
-    "recv": _recv,
-    "Sendrecv": _sendrecv,
-    "sendrecv": _sendrecv,
-    "Sendrecv_replace": _sendrecv_replace,
-    "Isendrecv": _isendrecv,
-    "Isendrecv_replace": _isendrecv,
+def _handler(method: MpiMethod[TransferRow]) -> Callable[..., object] | None:
+    """The method's handler. A probe has none here, nor has the making of a persistent request."""
+    action = method.row.action
+    if method.form == "persistent" or action in ("probe", "match"):
+        return None
+    if action == "send":
+        return _send
+    if method.form == "nonblocking":
+        return _irecv if action == "receive" else _isendrecv
+    if action == "receive":
+        return _recv
+    return _sendrecv if action == "exchange" else _sendrecv_replace
+
+
+# By the name of a communicator's method. Each gets the session, the call and then its arguments.
+SIGNATURES = {
+    name: handler for name, method in TRANSFER_METHODS.items() if (handler := _handler(method))
 }
-SIGNATURES |= dict.fromkeys([*_SENDS, *map(str.capitalize, _SENDS), "Rsend", "Irsend"], _send)

@@ -1,9 +1,8 @@
-"""MPI calls that are not replayed: what memory they can reach, and keeping the shadow true to it."""
+"""MPI calls that are not replayed: the memory that they reach, and its record in the shadow."""
 
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -18,13 +17,14 @@ from mpiad.runtime.specs import Block
 from mpiad.trace.tape import Value
 
 BUFFER = (
-    "{} is given active data in a buffer that mpiad cannot follow.\nUse NumPy arrays, not"
-    " addresses, with one precision on both sides and a datatype that fits it.\nIf the data should"
-    " count as fixed, wrap it in mpiad.constant(...)."
+    "{} is given active data in a buffer that mpiad cannot follow.\n"
+    "Use NumPy arrays, not addresses, "
+    "with one precision on both sides and a datatype that fits it.\n"
+    "If the data should count as fixed, wrap it in mpiad.constant(...)."
 )
 
 
-def behind(arguments: Iterable[Any], blocks: Iterable[Block] = ()) -> list[Any]:
+def behind(arguments: Iterable[object], blocks: Iterable[Block] = ()) -> list[object]:
     """A call's arguments, and the memory that its datatypes reach by address."""
     things, blocks = list(arguments), list(blocks)
     for spec in things:
@@ -33,18 +33,17 @@ def behind(arguments: Iterable[Any], blocks: Iterable[Block] = ()) -> list[Any]:
                 blocks += specs.blocks(spec)
     for block in blocks:
         with contextlib.suppress(*payloads.UNPARSED):
-            if block.length and (
-                specs.is_address(block.memory) or not block.datatype.is_predefined
-            ):
-                start = block.start + (
-                    0 if specs.is_bottom(block.memory) else MPI.Get_address(block.memory)
-                )
-                things += [
-                    _alias(*span)
-                    for span in _spans(block.datatype, block.length, start)
-                    if span[0] > 0
-                ]
+            things += _reached(block)
     return things
+
+
+def _reached(block: Block) -> list[ndarray]:
+    """The memory of a block that an address or a derived datatype may take outside its array."""
+    if not block.length or (block.datatype.is_predefined and not specs.is_address(block.memory)):
+        return []
+    base = 0 if specs.is_bottom(block.memory) else MPI.Get_address(block.memory)
+    spans = _spans(block.datatype, block.length, base + block.start)
+    return [_alias(start, end) for start, end in spans if start > 0]
 
 
 def _spans(datatype: MPI.Datatype, count: int, start: int) -> list[tuple[int, int]]:
@@ -76,11 +75,11 @@ def _spans(datatype: MPI.Datatype, count: int, start: int) -> list[tuple[int, in
 
 
 def _alias(start: int, end: int) -> ndarray:
-    """Never read. The shadow finds a ctypes array's memory by its address."""
+    """An array over these addresses, which is never read. The shadow finds memory by address."""
     return np.frombuffer(memoryview((ctypes.c_char * (end - start)).from_address(start)), np.uint8)
 
 
-def arrays(things: Iterable[Any]) -> Iterator[ndarray]:
+def arrays(things: Iterable[object]) -> Iterator[ndarray]:
     """The writable memory behind the things."""
     for thing in reachable(things, through_functions=False):
         if type(thing) is MPI.buffer:
@@ -98,19 +97,20 @@ def arrays(things: Iterable[Any]) -> Iterator[ndarray]:
 
 
 def overwrite(
-    session: Session, things: Sequence[Any], reason: str, causes: Sequence[Value] = ()
+    session: Session, things: Sequence[object], reason: str, causes: Sequence[Value] = ()
 ) -> None:
     """Note that data that depends on the causes has just been stored somewhere in the things."""
     for array in arrays(things):
         cause = session.shadow.cause(array)
-        if every := [*causes, *filter(None, [cause])]:
+        every = [*causes, cause] if cause else list(causes)
+        if every:
             if array.dtype in TRACKED_DTYPES:
                 session.lose(array, every, reason)
             elif cause or array.dtype.kind in "fcV" or array.itemsize == 1:
                 session.shadow.obscure(array, every)
 
 
-def settle(session: Session, call: Call, things: Sequence[Any], reason: str) -> None:
+def settle(session: Session, call: Call, things: Sequence[object], reason: str) -> None:
     """Refuse active data in the things.
 
     Other data may be tracked too, and the call may have made its record stale.
@@ -126,15 +126,18 @@ def settle(session: Session, call: Call, things: Sequence[Any], reason: str) -> 
                 session.shadow.obscure(array, [cause])
 
 
-def run(session: Session, call: Call, things: Sequence[Any], reason: str) -> Any:
-    """Another rank may get the data, so marking it as lost here would not be enough."""
+def run(session: Session, call: Call, things: Sequence[object], reason: str) -> object:
+    """Run a call that is not replayed, and refuse active data in the things.
+
+    Another rank may get the data, so marking it as lost here would not be enough.
+    """
     result = call.run()
     complete = settling(session, call, things, reason)
     return session.log.keep(result, complete) if isinstance(result, MPI.Request) else result
 
 
 def settling(
-    session: Session, call: Call, things: Sequence[Any], reason: str
+    session: Session, call: Call, things: Sequence[object], reason: str
 ) -> Callable[..., None]:
     """Settle now, and return what does so again when a request completes."""
     settle(session, call, things, reason)

@@ -26,12 +26,13 @@ _self = PerRank[MPI.Comm](lambda: MPI.COMM_NULL)
 
 
 class Elements(NamedTuple):
-    """The inexact elements that a buffer specification selects, in the order in which they travel."""
+    """The inexact elements that a buffer specification selects, in the order of their travel."""
 
     flat: ndarray
     positions: ndarray | None = None  # Within `flat`, for a derived datatype.
 
     def first(self, nbytes: int) -> "Elements":
+        """The elements that a message of this size covers."""
         count = nbytes // self.flat.itemsize
         if self.positions is None:
             return self if count == self.flat.size else Elements(self.flat[:count])
@@ -52,12 +53,14 @@ class Elements(NamedTuple):
 
 
 class Packed(NamedTuple):
+    """The elements of several groups of blocks, one group after another."""
+
     elements: Elements
     counts: tuple[int, ...]
 
 
-def select(session: Session, spec: Any) -> Elements | None:
-    """For a point-to-point call that mpi4py has accepted. None as for `gathered`."""
+def select(session: Session, spec: object) -> Elements | None:
+    """The elements of a point-to-point call that mpi4py has accepted. None as for `gathered`."""
     if type(spec) is ndarray and spec.dtype in _IN_EVERY_MPI and spec.size:
         return Elements(spec.ravel(order="K"))
     try:
@@ -73,11 +76,8 @@ def gathered(session: Session, groups: Sequence[Sequence[Block]]) -> Packed | No
     None if the buffer is not an inexact array, or if a datatype splits its elements.
     """
     every = [block for group in groups for block in group if block.length and block.datatype.size]
-    array: Any = (
-        every[0].memory
-        if every
-        else next((block.memory for group in groups for block in group), None)
-    )
+    candidates = every or itertools.chain.from_iterable(groups)
+    array: Any = next((block.memory for block in candidates), None)
     array = words(array) if type(array) is ndarray else array
     if isinstance(array, np.generic) and type(array) in SCALAR_TYPES:
         number, array = array, np.array(array)
@@ -86,15 +86,13 @@ def gathered(session: Session, groups: Sequence[Sequence[Block]]) -> Packed | No
         array = _as_inexact(session, array, every[0].datatype)
     is_inexact = type(array) in ARRAY_TYPES and array.dtype in TRACKED_DTYPES
     if not every:
-        return Packed(
-            Elements(np.zeros(0, array.dtype if is_inexact else float)), (0,) * len(groups)
-        )
+        nothing = np.zeros(0, array.dtype if is_inexact else float)
+        return Packed(Elements(nothing), (0,) * len(groups))
     # The array's dtype counts, not the datatype: float64 that is sent and received as MPI.FLOAT
     # arrives intact.
     sizes = [sum(block.length * block.datatype.size for block in group) for group in groups]
-    if not is_inexact or any(
-        nbytes % array.itemsize for nbytes in (*sizes, *(block.start for block in every))
-    ):
+    starts = [block.start for block in every]
+    if not is_inexact or any(nbytes % array.itemsize for nbytes in sizes + starts):
         return None
     counts = tuple(size // array.itemsize for size in sizes)
     start, end = every[0].start, every[0].start + sum(sizes)
@@ -113,19 +111,15 @@ def gathered(session: Session, groups: Sequence[Sequence[Block]]) -> Packed | No
 
 
 def _as_inexact(session: Session, thing: Any, datatype: MPI.Datatype) -> ndarray | None:
-    """An array for the memory of a memoryview, a view of bytes or a lender, if that is known to be
-    an array's.
-    """
+    """A buffer such as a memoryview or a view of bytes as the inexact array behind it, if any."""
     if isinstance(thing, ndarray):
-        raw = np.asarray(thing).ravel(order="K").view(np.uint8) if thing.base is not None else None
-    else:
-        raw = (
-            None
-            if is_bottom(thing) or type(thing) is MPI.buffer
-            else np.frombuffer(thing, np.uint8)
-        )
-    if raw is None:
+        if thing.base is None:
+            return None
+        raw = np.asarray(thing).ravel(order="K").view(np.uint8)
+    elif is_bottom(thing) or type(thing) is MPI.buffer:
         return None
+    else:
+        raw = np.frombuffer(thing, np.uint8)
     owner, lender = origin(raw)
     if lender is None:
         dtype = owner.dtype
@@ -144,26 +138,25 @@ def reinterpreted(session: Session, value: Value, dtype: np.dtype) -> Value:
     if dtype.kind == "c":
         pairs = session.reshaped(value, (count // 2, 2))
         return session.tape.emit(Op(tape_ops.from_pairs), (pairs,), ((count // 2,), dtype))
-    return session.reshaped(
-        session.tape.emit(Op(tape_ops.to_pairs), (value,), ((count, 2), dtype)), (2 * count,)
-    )
+    pairs = session.tape.emit(Op(tape_ops.to_pairs), (value,), ((count, 2), dtype))
+    return session.reshaped(pairs, (2 * count,))
 
 
 def _through_datatypes(session: Session, array: ndarray, every: Sequence[Block]) -> Elements | None:
-    """As in C, a datatype may reach past the view that it starts from, into the rest of the
-    allocation.
+    """The elements that blocks of any datatypes select, by their positions in the whole allocation.
+
+    As in C, a datatype may reach past the view that it starts from.
     """
     owner = words(origin(array)[0])
     if owner.dtype != array.dtype or not (owner.flags.c_contiguous or owner.flags.f_contiguous):
         return None
-    flat, offset, known, found = (
-        owner.ravel(order="K"),
-        address(array) - address(owner),
-        session.log.datatypes,
-        [],
-    )
+    flat = owner.ravel(order="K")
+    offset = address(array) - address(owner)
+    known = session.log.datatypes
+    found = []
     for _, start, count, datatype in every:
-        if (key := (datatype.handle, count, offset + start, flat.size, flat.dtype)) not in known:
+        key = datatype.handle, count, offset + start, flat.size, flat.dtype
+        if key not in known:
             known[key] = _positions(datatype, count, offset + start, flat)
         if (positions := known[key]) is None:
             return None
@@ -172,27 +165,28 @@ def _through_datatypes(session: Session, array: ndarray, every: Sequence[Block])
 
 
 def _positions(datatype: MPI.Datatype, count: int, start: int, flat: ndarray) -> ndarray | None:
-    """Packing a buffer whose words hold their own positions shows what any datatype selects."""
+    """The positions in `flat` that a datatype selects, or None if it splits an element.
+
+    MPI itself tells, when it packs a buffer whose words hold their own positions.
+    """
     low, span = datatype.Get_true_extent()
     last = (count - 1) * datatype.extent
     width = flat.itemsize // 4
     inside = start + low + min(0, last) >= 0 and start + low + span + max(0, last) <= flat.nbytes
     if not inside or not width or count * datatype.size % flat.itemsize:
         return None
-    numbered, packed = (
-        np.arange(flat.size * width, dtype=np.uint32),
-        np.empty(count * datatype.size // 4, np.uint32),
-    )
+    numbered = np.arange(flat.size * width, dtype=np.uint32)
+    packed = np.empty(count * datatype.size // 4, np.uint32)
     source = MPI.buffer.fromaddress(address(numbered) + start, 0)
     _private_self().Sendrecv([source, count, datatype], 0, recvbuf=[packed, MPI.BYTE], source=0)
     firsts = packed[::width].astype(np.int64)
-    is_whole = (firsts % width == 0).all() and (
-        packed.reshape(-1, width) == firsts[:, None] + np.arange(width)
-    ).all()
-    return firsts // width if is_whole else None
+    is_aligned = (firsts % width == 0).all()
+    is_whole = (packed.reshape(-1, width) == firsts[:, None] + np.arange(width)).all()
+    return firsts // width if is_aligned and is_whole else None
 
 
 def packed_bytes(spec: Any) -> bytearray:
+    """A copy of the bytes that a buffer specification selects."""
     (block,) = blocks(spec)
     packed = bytearray(block.length * block.datatype.size)
     _private_self().Sendrecv(spec, 0, recvbuf=[packed, MPI.BYTE], source=0)

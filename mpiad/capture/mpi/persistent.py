@@ -1,5 +1,4 @@
-"""Remembering the arguments of every persistent request, which neither MPI nor mpi4py shows
-afterwards.
+"""Remembering the arguments of persistent requests, which MPI does not show afterwards.
 
 Programs make these requests once, long before a recording begins. So mpi4py's `*_init` methods are
 wrapped for good when mpiad is imported. The wrappers pass everything on unchanged.
@@ -17,11 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpiad.compat.mpi4py import replace_methods
+from mpiad.mpi_table import COLLECTIVE_METHODS
 from mpiad.runtime.mpi import MPI
 
 
-class Origin(NamedTuple):
-    method: Callable[..., Any]
+class RequestOrigin(NamedTuple):
+    """The call that made a persistent request."""
+
+    method: Callable[..., MPI.Prequest]
     comm: MPI.Comm
     # As they were then: a program may free its datatypes and reuse its lists of counts.
     arguments: dict[str, Any]
@@ -34,18 +36,19 @@ class _Frozen(NamedTuple):
     pickled: bytes
 
 
-_origins: dict[int, Origin] = {}
+_origins: dict[int, RequestOrigin] = {}  # By a request's id, for as long as the request lives.
 
 
-def origin(request: MPI.Prequest) -> Origin | None:
+def origin(request: MPI.Prequest) -> RequestOrigin | None:
     return _origins.get(id(request))
 
 
 @contextlib.contextmanager
 def thawed(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A request's arguments with their derived datatypes made again, for the length of a block."""
     made: list[MPI.Datatype] = []
 
-    def thaw(thing: Any) -> Any:
+    def thaw(thing: Any) -> object:
         if type(thing) is _Frozen:
             made.append(pickle.loads(thing.pickled).Commit())
             return made[-1]
@@ -58,7 +61,8 @@ def thawed(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
             datatype.Free()
 
 
-def _freeze(thing: Any, is_buffer: bool = False) -> Any:
+def _freeze(thing: object, is_buffer: bool = False) -> object:
+    """A copy of an argument that the program cannot change. A buffer itself is not copied."""
     if isinstance(thing, list | tuple):
         items = [_freeze(item, is_buffer and not place) for place, item in enumerate(thing)]
         return items if isinstance(thing, list) else tuple(items)
@@ -68,26 +72,23 @@ def _freeze(thing: Any, is_buffer: bool = False) -> Any:
 
 
 @functools.cache
-def parameters(method: Callable[..., Any]) -> list[str]:
+def parameters(method: Callable[..., object]) -> list[str]:
+    """The names of the arguments of one of mpi4py's methods, less `self`."""
     return list(inspect.signature(method).parameters)[1:]
 
 
-def _remembering(method: Callable[..., Any]) -> Callable[..., Any]:
+def _remembering(method: Callable[..., MPI.Prequest]) -> Callable[..., MPI.Prequest]:
     @functools.wraps(method)
-    def remembering(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
+    def remembering(self: MPI.Comm, *args: object, **kwargs: object) -> MPI.Prequest:
         request = method(self, *args, **kwargs)
         given = dict(zip(parameters(method), args)) | kwargs
-        number = (
-            0
-            if "dest" in given or method.__name__.lower().endswith("recv_init")
-            else _next_number(self)
-        )
+        number = _next_number(self) if method.__name__ in COLLECTIVE_METHODS else 0
         # An argument that MPI ignores on this rank may be invalid.
         with contextlib.suppress(ValueError, MPI.Exception):
             arguments = {
                 name: _freeze(argument, name.endswith("buf")) for name, argument in given.items()
             }
-            _origins[id(request)] = Origin(method, self, arguments, number)
+            _origins[id(request)] = RequestOrigin(method, self, arguments, number)
             weakref.finalize(request, _origins.pop, id(request), None)
         return request
 

@@ -15,6 +15,7 @@ from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, word_dtyp
 # The way from an object to one of its parts. A count would not do: a hidden part may arrive as an
 # array.
 Path = tuple[Hashable, ...]
+_Member = tuple[Hashable, object]  # One step of a path, and the part that it leads to.
 
 _ATOMS = (int, str, bool, type(None))  # Bytes may have been made from tracked data.
 _PICKLING = (
@@ -41,12 +42,12 @@ _CONTAINERS: dict[type, tuple[str, ...]] = {
 _PICKLED_WITHOUT_ATTRIBUTES = (collections.defaultdict, collections.Counter)
 
 
-def leaves(thing: Any) -> dict[Path, Any]:
-    """Those of an object that has arrived."""
+def leaves(thing: object) -> dict[Path, Any]:
+    """The inexact arrays, numbers and tables in an object that has arrived."""
     return take_apart(thing, has_arrived=True)[0]
 
 
-def take_apart(thing: Any, has_arrived: bool = False) -> tuple[dict[Path, Any], list[Any]]:
+def take_apart(thing: Any, has_arrived: bool = False) -> tuple[dict[Path, Any], list[object]]:
     """An object's inexact arrays, numbers and tables, and the parts that cannot be entered."""
     if type(thing) in (list, tuple) and all(
         type(x) is ndarray and x.dtype in TRACKED_DTYPES for x in thing
@@ -54,8 +55,8 @@ def take_apart(thing: Any, has_arrived: bool = False) -> tuple[dict[Path, Any], 
         firsts = {id(x): number for number, x in reversed(list(enumerate(thing)))}
         return {(number,): thing[number] for number in sorted(firsts.values())}, []
     found: dict[Path, Any] = {}
-    hidden: list[Any] = []
-    seen: dict[int, Any] = {}
+    hidden: list[object] = []
+    seen: dict[int, object] = {}  # It keeps them alive, so that no id is used again.
     pending: list[tuple[Path, Any]] = [((), thing)]
     while pending:
         path, thing = pending.pop()
@@ -64,7 +65,7 @@ def take_apart(thing: Any, has_arrived: bool = False) -> tuple[dict[Path, Any], 
             found[path] = thing
         elif kind not in _ATOMS and id(thing) not in seen:
             seen[id(thing)] = thing
-            parts: list[tuple[Hashable, Any]] = []
+            parts: list[_Member] = []
             if kind in (ndarray, matrix) and thing.dtype in TRACKED_DTYPES:
                 found[path] = thing
             elif is_table(thing):
@@ -76,9 +77,8 @@ def take_apart(thing: Any, has_arrived: bool = False) -> tuple[dict[Path, Any], 
             elif _is_pickled_as_it_is(kind):
                 parts += _items(thing)
                 hidden += dict.keys(thing) if isinstance(thing, dict) else ()
-                if kind not in (dict, list, tuple) and not isinstance(
-                    thing, _PICKLED_WITHOUT_ATTRIBUTES
-                ):
+                is_builtin = kind in (dict, list, tuple)
+                if not is_builtin and not isinstance(thing, _PICKLED_WITHOUT_ATTRIBUTES):
                     parts += _attributes(thing, has_arrived)
             else:
                 hidden.append(thing)
@@ -88,8 +88,11 @@ def take_apart(thing: Any, has_arrived: bool = False) -> tuple[dict[Path, Any], 
     return found, hidden
 
 
-def _items(thing: Any) -> Iterable[tuple[Hashable, Any]]:
-    """By key where that can travel, since a constructor may have filled the copy in another order."""
+def _items(thing: object) -> Iterable[_Member]:
+    """The items of a container.
+
+    A dict's go by key where that can travel: a constructor may fill the copy in another order.
+    """
     if isinstance(thing, dict):
         return _sorted(
             ((key,) if _is_atomic(key) else n, item) for n, (key, item) in enumerate(thing.items())
@@ -97,36 +100,34 @@ def _items(thing: Any) -> Iterable[tuple[Hashable, Any]]:
     return enumerate(thing) if isinstance(thing, list | tuple | collections.deque) else ()
 
 
-def _sorted(parts: Iterable[tuple[Hashable, Any]]) -> list[tuple[Hashable, Any]]:
-    """The leaves are replayed on one channel, so both ends must post them in the same order."""
+def _sorted(parts: Iterable[_Member]) -> list[_Member]:
+    """Put parts in an order that both ends share, since their leaves replay on one channel."""
     return sorted(parts, key=lambda part: repr(part[0]))
 
 
-def _is_atomic(key: Any) -> bool:
+def _is_atomic(key: object) -> bool:
     return type(key) in (*_ATOMS, bytes) or (type(key) is tuple and all(map(_is_atomic, key)))
 
 
-def _attributes(thing: Any, has_arrived: bool) -> list[tuple[Hashable, Any]]:
-    """A __getstate__ of the object's own chooses the attributes that the copy gets."""
+def _attributes(thing: object, has_arrived: bool) -> list[_Member]:
+    """The attributes that the copy gets, which a __getstate__ of the object's own may choose."""
     is_plain = has_arrived or (dataclasses.is_dataclass(thing) and hasattr(thing, "__slots__"))
     kind: Any = object if is_plain else type(thing)
     state = kind.__getstate__(thing)
-    halves = state if isinstance(state, tuple) else (state,)  # The __dict__, and the slots.
+    tables = state if isinstance(state, tuple) else (state,)  # The __dict__, and the slots.
     return _sorted(
         (str(name), value)
-        for half in halves
-        if isinstance(half, dict)
-        for name, value in half.items()
+        for table in tables
+        if isinstance(table, dict)
+        for name, value in table.items()
     )
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _is_pickled_as_it_is(kind: type) -> bool:
     """Whether no code of the class's own stands between the object's contents and the copy's."""
-    if getattr(getattr(kind, "__setstate__", None), "__module__", None) in (
-        "dataclasses",
-        "scipy.sparse._coo",
-    ):
+    restorer = getattr(kind, "__setstate__", None)
+    if getattr(restorer, "__module__", None) in ("dataclasses", "scipy.sparse._coo"):
         return True
     base = next(base for base in _CONTAINERS if issubclass(kind, base))
     names = (*_PICKLING, *_CONTAINERS[base])

@@ -34,7 +34,7 @@ _WRITE = (
 
 
 class Race(Loss):
-    """Of elements that were touched while a receive into them was open."""
+    """The loss of elements that were touched while a receive into them was open."""
 
 
 class Transit:
@@ -46,7 +46,7 @@ class Transit:
     def __init__(
         self, shadow: Shadow, races: list[Node], flat: ndarray, positions: ndarray | None
     ) -> None:
-        """Make it before the post, while the buffer has only its old contents.
+        """Start watching, which must come before the post, while the buffer has its old contents.
 
         `races` collects the lost values.
         """
@@ -61,38 +61,34 @@ class Transit:
             self._buffer.transits += (self,)
 
     def close(self) -> None:
-        """Before the message is written to the shadow."""
+        """Stop watching. This comes before the message is written to the shadow."""
         if self._buffer:
             self._buffer.transits = tuple(
                 [other for other in self._buffer.transits if other is not self]
             )
 
     def arrived(self, message: Value) -> None:
-        """After the message has been written to the shadow."""
+        """Lose the elements that were written too early, once the shadow has the message."""
         if self._arrival:
             self._arrival.inputs = (message,)
         for array, key, site in self._writes:
             mask = self.overlap(array, key)
             assert mask is not None
-            self._shadow.write(
-                array,
-                self._lost(self._shadow.read(array, key), array, key, mask, _WRITE, site),
-                key,
-            )
+            value = self._shadow.read(array, key)
+            self._shadow.write(array, self._lost(value, array, key, mask, _WRITE, site), key)
 
     def cause(self) -> Value:
-        """Active if the message turns out to be."""
-        self._arrival = self._arrival or self._tape.add(
-            Op(tape_ops.dependence), (), ((), np.dtype(bool))
-        )
+        """A value that is active if the message turns out to be."""
+        if self._arrival is None:
+            self._arrival = self._tape.add(Op(tape_ops.dependence), (), ((), np.dtype(bool)))
         return self._arrival.outputs[0]
 
     def read(self, value: Value, array: ndarray, key: Index) -> Value:
         """What stands for `array[key]`, which the shadow has as `value`."""
         mask = self.overlap(array, key)
-        return (
-            value if mask is None else self._lost(value, array, key, mask, _READ, self._tape.site)
-        )
+        if mask is None:
+            return value
+        return self._lost(value, array, key, mask, _READ, self._tape.site)
 
     def write(self, array: ndarray, key: Index) -> None:
         if self.overlap(array, key) is not None:
@@ -111,13 +107,8 @@ class Transit:
         if start < self._buffer.address or end > self._buffer.address + self._buffer.nbytes:
             mask = np.ones(array.shape, bool)
         else:
-            mask = ndarray(
-                array.shape,
-                bool,
-                self._bytes(),
-                address(array) - self._buffer.address,
-                array.strides,
-            )
+            offset = address(array) - self._buffer.address
+            mask = ndarray(array.shape, bool, self._bytes(), offset, array.strides)
         mask = np.asarray(mask if key is None else mask[key])
         return mask if mask.any() else None
 
@@ -138,20 +129,18 @@ class Transit:
 
         They are as the program saw them.
         """
-        tape, real = self._tape, np.asarray(array if key is None else array[key])[mask]
+        tape = self._tape
+        real = np.asarray(array if key is None else array[key])[mask]
         op = Op.of(tape_ops.lost, reason=reason.format(self._site))
         node = tape.add(op, (value, self.cause()), (real.shape, real.dtype))
         node.site, node.real = site, real
         self._races.append(node)
-        return tape.emit(
-            Op(tape_ops.scatter),
-            (value, *node.outputs, tape.constant(np.flatnonzero(mask))),
-            value.type,
-        )
+        positions = tape.constant(np.flatnonzero(mask))
+        return tape.emit(Op(tape_ops.scatter), (value, *node.outputs, positions), value.type)
 
 
 def settle(races: list[Node]) -> None:
-    """Once activity is known.
+    """Turn the races that involve active data into losses, once activity is known.
 
     Whether these losses keep a recording from being replayed is decided later.
     """

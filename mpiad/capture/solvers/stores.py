@@ -13,19 +13,23 @@ from collections.abc import Iterable
 from types import CodeType
 from typing import NamedTuple
 
+from mpiad.mpi_table import COLLECTIVE_METHODS, TRANSFER_METHODS
+
 # Attributes and methods that may give a view of their array, and functions that may.
 _VIEWS = {"T", "flat", "real", "imag", "data", "ravel", "reshape", "view", "squeeze", "transpose"}
 _CONVERTERS = {"asarray", "asanyarray", "ascontiguousarray", "atleast_1d"}
 _FILLING_METHODS = {"fill", "put", "sort", "setdiag"}
+_MPI_FILLERS = {
+    name: method.parameters.index(filled)
+    for name, method in (TRANSFER_METHODS | COLLECTIVE_METHODS).items()
+    if (filled := method.filled) and method.form != "persistent"
+}
 # For functions and methods that write to an argument, its position.
 _FILLERS = {
     **dict.fromkeys(("copyto", "at", "place", "putmask", "fill_diagonal"), 0),
     **dict.fromkeys(("exp", "log", "sqrt", "square", "negative"), 1),
     **dict.fromkeys(("add", "subtract", "multiply", "divide", "power", "dot", "matmul"), 2),
-    **dict.fromkeys(("Recv", "Irecv", "Bcast", "Ibcast"), 0),
-    **dict.fromkeys(("Allreduce", "Reduce", "Scan", "Alltoall", "Alltoallv"), 1),
-    **dict.fromkeys(("Allgather", "Allgatherv", "Gather", "Gatherv", "Scatter", "Scatterv"), 1),
-    "Sendrecv": 3,
+    **_MPI_FILLERS,
 }
 _FILLED_KEYWORDS = ("out", "output", "recvbuf")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import mpi4py
 
+from mpiad.mpi_table import TRANSFER_METHODS, Form, MpiMethod, TransferRow
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier.model import ANY, PICKLED, Amount, Context
 from mpiad.verifier.mpi import buffers, requests
@@ -17,13 +18,23 @@ from mpiad.verifier.mpi.standins import integer, real, stand_in
 from mpiad.verifier.mpi.transfers import Transfer, overlap, overlapping
 
 _ANY_SOURCE, _ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
-_MODES = {"": "standard", "r": "standard", "s": "synchronous", "b": "buffered"}
 _NO_ROOM = (
     "no buffer with room for its {:,} bytes is attached.\nCall MPI.Attach_buffer first, or use"
     " Isend."
 )
 
 Start = Callable[[], Transfer]
+
+
+def _methods(action: str, form: Form | None = None, is_pickled: bool | None = None) -> list[str]:
+    """The names of the table's methods for an action: all, or only those of one form or case."""
+    return [
+        name
+        for name, method in TRANSFER_METHODS.items()
+        if method.row.action == action
+        and form in (None, method.form)
+        and is_pickled in (None, method.is_pickled)
+    ]
 
 
 def envelope(comm: Comm, peer: Any, tag: Any, is_send: bool) -> dict[str, int]:
@@ -144,19 +155,23 @@ def _send_object(
     return form(_sending(process, comm, obj, dest, tag, mode, pickles=True))
 
 
-for _letter, _mode in _MODES.items():
-    for _name, _form in {
-        "{}send": _blocking,
-        "i{}send": _nonblocking,
-        "{}send_init": requests.persistent,
-    }.items():
-        stand_in(MPI.Comm, _name.format(_letter).capitalize())(
-            functools.partial(_send, _form, _mode)
-        )
-        stand_in(MPI.Comm, _name.format(_letter))(functools.partial(_send_object, _form, _mode))
+_FORMS: dict[Form, Callable[[Start], object]] = {
+    "blocking": _blocking,
+    "nonblocking": _nonblocking,
+    "persistent": requests.persistent,
+}
 
 
-@stand_in(MPI.Comm, "Recv")
+def _sender(method: MpiMethod[TransferRow]) -> Callable[..., object]:
+    function = _send_object if method.is_pickled else _send
+    return functools.partial(function, _FORMS[method.form], method.row.mode)
+
+
+for _name in _methods("send"):
+    stand_in(MPI.Comm, _name)(_sender(TRANSFER_METHODS[_name]))
+
+
+@stand_in(MPI.Comm, *_methods("receive", "blocking", is_pickled=False))
 def _receive(
     process: Process,
     comm: MPI.Comm,
@@ -168,21 +183,21 @@ def _receive(
     _receiving(process, comm, buf, source, tag)().wait(status)
 
 
-@stand_in(MPI.Comm, "Irecv")
+@stand_in(MPI.Comm, *_methods("receive", "nonblocking", is_pickled=False))
 def _start_receive(
     process: Process, comm: MPI.Comm, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG
 ) -> Any:
     return _nonblocking(_receiving(process, comm, buf, source, tag))
 
 
-@stand_in(MPI.Comm, "Recv_init")
+@stand_in(MPI.Comm, *_methods("receive", "persistent"))
 def _prepare_receive(
     process: Process, comm: MPI.Comm, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG
 ) -> Any:
     return requests.persistent(_receiving(process, comm, buf, source, tag))
 
 
-@stand_in(MPI.Comm, "recv")
+@stand_in(MPI.Comm, *_methods("receive", "blocking", is_pickled=True))
 def _recv(
     process: Process,
     comm: MPI.Comm,
@@ -194,7 +209,7 @@ def _recv(
     return _receive_object(process, comm, buf, source, tag).wait(status)
 
 
-@stand_in(MPI.Comm, "irecv")
+@stand_in(MPI.Comm, *_methods("receive", "nonblocking", is_pickled=True))
 def _irecv(
     process: Process,
     comm: MPI.Comm,
@@ -216,7 +231,7 @@ def _exchange(process: Process, receive: Transfer, send: Transfer, status: Any) 
     return receive.finish(status)
 
 
-@stand_in(MPI.Comm, "Sendrecv", "Isendrecv")
+@stand_in(MPI.Comm, *_methods("exchange", is_pickled=False))
 def _send_and_receive(
     process: Process,
     comm: MPI.Comm,
@@ -237,7 +252,7 @@ def _send_and_receive(
     return _exchange(process, receive, send, status)
 
 
-@stand_in(MPI.Comm, "Sendrecv_replace", "Isendrecv_replace")
+@stand_in(MPI.Comm, *_methods("replace"))
 def _replace(
     process: Process,
     comm: MPI.Comm,
@@ -251,7 +266,7 @@ def _replace(
     return _send_and_receive(process, comm, buf, dest, sendtag, buf, source, recvtag, status)
 
 
-@stand_in(MPI.Comm, "sendrecv")
+@stand_in(MPI.Comm, *_methods("exchange", is_pickled=True))
 def _sendrecv(
     process: Process,
     comm: MPI.Comm,
@@ -284,7 +299,7 @@ def _look(process: Process, comm: MPI.Comm, source: int, tag: int, status: Any) 
     return probe if is_found else None
 
 
-@stand_in(MPI.Comm, "Probe", "Iprobe", "probe", "iprobe")
+@stand_in(MPI.Comm, *_methods("probe"))
 def _probe(
     process: Process,
     comm: MPI.Comm,
@@ -307,7 +322,7 @@ class Message(Simulated, MPI.Message):
         return self.transfer is not None
 
 
-@stand_in(MPI.Comm, "Mprobe", "Improbe", "mprobe", "improbe")
+@stand_in(MPI.Comm, *_methods("match"))
 def _match(
     process: Process,
     comm: MPI.Comm,

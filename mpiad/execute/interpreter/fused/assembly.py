@@ -11,20 +11,15 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from mpiad import abi
 from mpiad.execute.interpreter.code import Shape, Variable
 from mpiad.execute.interpreter.fused.windows import Window, merged
 from mpiad.runtime import native
 
-OPERATIONS = """
-    load gather constant store increase decrease scatter
-    add subtract multiply divide maximum minimum negative absolute sqrt single
-    less less_equal equal not_equal where add_product subtract_product
-    signed share alarmed cleared guarded
-""".split()  # noqa: SIM905
-TYPES = "dfli?"
+TYPES = list(abi.LOOP_TYPES)  # NumPy's codes for them.
 MOST_AXES = 6
 
-_NUMBERS = {name: number for number, name in enumerate(OPERATIONS)}
+_NUMBERS = {name: number for number, name in enumerate(abi.LOOP_OPERATIONS)}
 _WRITES = frozenset({"store", "increase", "decrease", "scatter"})
 _CACHED = 3072  # The doubles that all registers together may have.
 _TILES = 128, 512  # The least and the most that each has.
