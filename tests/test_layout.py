@@ -14,7 +14,6 @@ LAYERS = [
         "tables",
         "mpi_table",
         "abi",
-        "duals",
         "request_model",
         "scripts",
         "typing",

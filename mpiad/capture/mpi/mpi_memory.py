@@ -1,6 +1,5 @@
 """Windows and files: places where one rank can leave data for another without a message."""
 
-
 import numpy as np
 
 from mpiad.capture.dispatch import unknown

@@ -19,49 +19,49 @@ from mpiad.runtime.mpi import MPI
 Wait = Callable[[Step], Value | None]  # Emits a message's wait, and gives what arrived.
 
 _WAS_HELD = ". It was held until here, since messages match in posting order"
-_RESULTS = dict.fromkeys(("reduce", "allreduce", "reduce_scatter", "scan", "exscan"), "reduced")
-_RESULTS |= dict.fromkeys(("gather", "allgather"), "gathered")
 
 
 def collective_call(step: Step, x: str, y: str) -> tuple[str, str]:
-    """The blocking method and its arguments.
-
-    No rank knows that all counts are equal unless it is given them all.
-    """
+    """The blocking method of a step's collective, and its arguments with buffers `x` and `y`."""
     call: Collective = step.param("collective")
-    row = math.prod(step.args[1].shape[1:])
-    sent, received = (
-        [row * int(count) for count in counts] for counts in (call.send, call.receive)
-    )
-    op, root = "" if call.op == "SUM" else f", MPI.{call.op}", f", root={call.root}"
-    match call.kind:
-        case "barrier":
-            return "Barrier", ""
-        case "bcast":
-            return "Bcast", f"{y}{root}"
-        case "gather":
-            return "Gatherv", f"{x}, {f'[{y}, {received}]' if received else None}{root}"
-        case "scatter":
-            return "Scatterv", f"{f'[{x}, {sent}]' if sent else None}, {y}{root}"
-        case "allgather" if len(set(received)) > 1:
-            return "Allgatherv", f"{x}, [{y}, {received}]"
-        case "reduce_scatter":
-            return "Reduce_scatter", f"{x}, {y}, {sent}{op}"
-        case "alltoall":
-            return "Alltoallv", f"[{x}, {sent}], [{y}, {received}]"
-    return call.kind.capitalize(), f"{x}, {y}{op}{root * (call.kind == 'reduce')}"
+    row = call.row
+    width = math.prod(step.args[1].shape[1:])
+    sent = [width * int(count) for count in call.send]
+    received = [width * int(count) for count in call.receive]
+    # No rank knows that all counts are equal unless it is given them all.
+    variant = "" if row.shares_result and len(set(received)) <= 1 else row.packed_variant
+    terms = {"buf": y, "sendbuf": x, "recvbuf": y, "recvcounts": str(sent)}
+    terms["op"] = "" if call.op == "SUM" else f"MPI.{call.op}"
+    terms["root"] = f"root={call.root}"
+    if variant and row.sends == "each":
+        terms["sendbuf"] = f"[{x}, {sent}]" if sent else "None"
+    if variant and row.receives == "each":
+        terms["recvbuf"] = f"[{y}, {received}]" if received else "None"
+    method = row.method("blocking", variant)
+    return method.name, ", ".join(terms[name] for name in method.parameters if terms[name])
 
 
 def result_type(step: Step) -> Type:
-    """That of the collective which this step posts."""
+    """The type of the result of the collective that this step posts."""
     x = step.args[1]
     return Type((int(sum(step.param("collective").receive)), *x.shape[1:]), x.dtype)
 
 
 def starts_as_operand(step: Step) -> bool:
-    """Whether a collective's result buffer does."""
-    call = step.param("collective")
-    return call.kind == "bcast" and call.root == step.param("comm").rank
+    """Whether a collective's result buffer starts as its operand, as on a broadcast's root."""
+    call: Collective = step.param("collective")
+    return call.row.has_one_buffer and call.root == step.param("comm").rank
+
+
+def _result_name(step: Step) -> str:
+    row = step.param("collective").row
+    if row.combines:
+        name = "reduced"
+    elif (row.sends, row.receives) == ("one", "each"):
+        name = "gathered"
+    else:
+        name = "received"
+    return f"{name}_bar" if step.param("adjoint") else name
 
 
 class _MpiCall(NamedTuple):
@@ -93,11 +93,9 @@ class Calls:
             return [b.constant(0, np.int32)]
         if message is None or is_void(message):  # None in a branch that is never taken.
             envelope = [b.constant(number, np.int32) for number in (MPI.PROC_NULL, 0, 0)]
-            old = (
-                [step.args[2] if name == "wait_recv" else b.filled(0, step.type)]
-                if name != "wait_send"
-                else []
-            )
+            old = []
+            if WAITS.get(name) != "send":
+                old = [step.args[2] if WAITS.get(name) == "receive" else b.filled(0, step.type)]
             return [*old, *envelope][: len(step.types)]
         arrived, envelope = self._open.pop((message, is_adjoint))(step), self._envelopes[message]
         if arrived is None:
@@ -199,9 +197,7 @@ class Calls:
         method, terms = collective_call(step, "{1}", "{0}")
         self._collectives.setdefault(message, method.removesuffix("v"))
         note = self._note(message, step, method.removesuffix("v")) + why
-        name = _RESULTS.get(step.param("collective").kind, "received") + "_bar" * step.param(
-            "adjoint"
-        )
+        name = _result_name(step)
         if starts_as_operand(step):
             args = [_contiguous(step, note)]
             args[0].name = name
