@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mpiad.compat.numpy import DATA_FIELD
-from mpiad.rules import KINDS, Collective, Context
+from mpiad.mpi_table import KINDS, MODES
+from mpiad.rules import Collective, Context
 from mpiad.rules.agreement import checksums
-from mpiad.rules.point_to_point import MODES
 from mpiad.runtime import native
 from mpiad.typing import Shape
 

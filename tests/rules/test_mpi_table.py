@@ -79,12 +79,6 @@ def assert_all_do_as_their_rows_say():
     ring.Free()
 
 
-@pytest.fixture
-def ring():
-    yield (made := comm.Create_cart([3], periods=[True]))
-    made.Free()
-
-
 def test_the_methods_are_mpi4pys_with_its_arguments():
     for name, method in METHODS.items():
         _, *parameters = inspect.signature(getattr(MPI.Cartcomm, name)).parameters
@@ -169,8 +163,10 @@ def test_the_native_library_does_what_the_rows_say():
 
 
 @pytest.mark.ranks(3)
-def test_the_recorder_differentiates_each_method(ring):
+def test_the_recorder_differentiates_each_method():
+    ring = comm.Create_cart([3], periods=[True])
     assert_gradient(lambda x: score(*[call(method, ring, x) for method in MOVING]), random(3, 2))
+    ring.Free()
 
 
 @pytest.mark.ranks(3)
@@ -197,6 +193,6 @@ def test_the_diagrams_give_each_rows_prose(tmp_path, monkeypatch):
         "    call(row.method('blocking', ''), ring, np.ones((3, 2)))\n"
     )
     assert cli.main(["explain", str(simulating.write(tmp_path, body)), "-n", "3"]) == 0
+    texts = {reason.forward: reason.text for reason in drawn[-1].reasons}
     for name, row in COLLECTIVES.items():
-        (reason,) = [reason for reason in drawn[-1].reasons if name.capitalize() in reason]
-        assert row.prose in reason
+        assert texts[name.capitalize()] == row.prose

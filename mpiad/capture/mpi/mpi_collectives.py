@@ -1,10 +1,12 @@
-"""mpi4py's collectives on buffers, blocking and not.
+"""The handler of mpi4py's collectives on buffers, blocking and not.
 
-Each is replayed as one packed collective of `rules`.
+Each call is replayed as one packed collective of `rules`. Its row in `mpi_table` says which blocks
+of the buffers this rank sends and receives, and `payloads` finds the elements in those. That takes
+long, so for a blocking call on bare arrays the outcome is kept for the next call of the same sizes.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,158 +14,138 @@ from mpiad.capture.memory.buffers import TRACKED_DTYPES
 from mpiad.capture.mpi import opaque, payloads
 from mpiad.capture.mpi.messages import Completion
 from mpiad.capture.mpi.payloads import Elements, Packed
-from mpiad.capture.mpi.persistent import parameters
 from mpiad.capture.session import Call, Session
+from mpiad.mpi_table import (
+    COLLECTIVE_METHODS,
+    DIFFERENTIABLE_OPERATORS,
+    KINDS,
+    CollectiveRow,
+    MpiMethod,
+)
 from mpiad.rules import Collective
 from mpiad.runtime import backend, specs
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.specs import Block
 from mpiad.trace.addresses import address
 
-_OPERATORS = {getattr(MPI, name).handle: name for name in ("SUM", "PROD", "MAX", "MIN")}
-_REDUCTIONS = ("reduce", "allreduce", "reduce_scatter", "scan", "exscan")
+_OPERATORS = {getattr(MPI, name).handle: name for name in DIFFERENTIABLE_OPERATORS}
 _USER_DEFINED = (
-    "mpiad has no derivative for {} with this operator, and active data is involved.\nUse MPI.SUM,"
-    " MPI.PROD, MPI.MAX or MPI.MIN, or wrap data that should count as fixed in mpiad.constant(...)."
+    "mpiad has no derivative for {} with this operator, and active data is involved.\n"
+    "Use MPI.SUM, MPI.PROD, MPI.MAX or MPI.MIN, "
+    "or wrap data that should count as fixed in mpiad.constant(...)."
 )
 
+# For what is sent and what is received, the blocks behind each count of the packed collective.
+_Sides = tuple[list[list[Block]], list[list[Block]]]
 
-class _Arguments(NamedTuple):
-    method: str
+
+class _CollectiveBuffers(NamedTuple):
+    """The arguments of a call that decide which elements travel."""
+
+    method: MpiMethod[CollectiveRow]
     comm: MPI.Comm
-    sendbuf: Any
-    recvbuf: Any
+    sendbuf: object
+    recvbuf: object  # Or the one buffer of a broadcast.
     root: int
-    form: str  # "", "v", "w" or "block".
     recvcounts: Any
 
-    def send(self, blocks: int | None = None) -> list[Block]:
-        return specs.blocks(self.sendbuf, blocks, self.form)
+    def sides(self) -> _Sides:
+        row = self.method.row
+        if row.among_neighbours:
+            return self._among_neighbours()
+        size, rank = self.comm.Get_size(), self.comm.Get_rank()
+        if not row.receives_on(rank, self.root):
+            return _each(self._sent(size)), []
+        if not row.sends_on(rank, self.root):
+            return [], _each(self._received(size))
+        if row.has_one_buffer:
+            sent = received = self._received(size)
+        elif row.combines and row.sends == "each":
+            sent, received = self._scattered_reduction(size, rank)
+        elif row.only_root == "sends":
+            sent = self._sent(size)
+            received = [sent[rank]] if specs.is_in_place(self.recvbuf) else self._received(size)
+        else:
+            received = self._received(size)
+            if specs.is_in_place(self.sendbuf):
+                sent = received if row.sends == row.receives else [received[rank]]
+            else:
+                sent = self._sent(size)
+        return _each(sent), _each(received)
 
-    def receive(self, blocks: int | None = None) -> list[Block]:
-        return specs.blocks(self.recvbuf, blocks, self.form)
+    def _sent(self, peers: int) -> list[Block]:
+        number = peers if self.method.row.sends == "each" else None
+        return specs.blocks(self.sendbuf, number, self.method.variant)
 
-    @property
-    def is_root(self) -> bool:
-        return self.comm.Get_rank() == self.root
+    def _received(self, peers: int) -> list[Block]:
+        number = peers if self.method.row.receives == "each" else None
+        return specs.blocks(self.recvbuf, number, self.method.variant)
 
-    @property
-    def in_place(self) -> bool:
-        return specs.is_in_place(self.sendbuf)
+    def _scattered_reduction(self, size: int, rank: int) -> tuple[list[Block], list[Block]]:
+        in_place = specs.is_in_place(self.sendbuf)
+        spec = self.recvbuf if in_place else self.sendbuf
+        if "recvcounts" in self.method.parameters:
+            sent = specs.blocks(spec)[0].divided(list(self.recvcounts))
+        else:
+            sent = specs.blocks(spec, size)
+        if in_place:  # The result goes to the start of the buffer.
+            return sent, [sent[0]._replace(length=sent[rank].length)]
+        return sent, self._received(size)
 
-
-# For what is sent and what is received, the blocks behind each count of the packed collective.
-Layout = tuple[list[list[Block]], list[list[Block]]]
+    def _among_neighbours(self) -> _Sides:
+        around = backend.current.neighbourhood(self.method.name, self.comm)
+        sent = self._sent(around.outdegree)
+        if self.method.row.sends == "one":
+            sent *= around.outdegree
+        received = self._received(around.indegree)
+        ranks = range(self.comm.Get_size())
+        return (
+            [[sent[n] for n, peer in around.sends if peer == rank] for rank in ranks],
+            [[received[n] for n, peer in around.receives if peer == rank] for rank in ranks],
+        )
 
 
 def _each(blocks: Sequence[Block]) -> list[list[Block]]:
     return [[block] for block in blocks]
 
 
-def _bcast(a: _Arguments) -> Layout:
-    return [a.receive()] * a.is_root, [a.receive()]
-
-
-def _allreduce(a: _Arguments) -> Layout:
-    return [a.receive() if a.in_place else a.send()], [a.receive()]
-
-
-def _reduce(a: _Arguments) -> Layout:
-    return _allreduce(a) if a.is_root else ([a.send()], [])
-
-
-def _allgather(a: _Arguments) -> Layout:
-    receive = a.receive(a.comm.Get_size())
-    return [[receive[a.comm.Get_rank()]] if a.in_place else a.send()], _each(receive)
-
-
-def _gather(a: _Arguments) -> Layout:
-    return _allgather(a) if a.is_root else ([a.send()], [])
-
-
-def _scatter(a: _Arguments) -> Layout:
-    if not a.is_root:
-        return [], [a.receive()]
-    send = a.send(a.comm.Get_size())
-    return _each(send), [[send[a.root]] if specs.is_in_place(a.recvbuf) else a.receive()]
-
-
-def _alltoall(a: _Arguments) -> Layout:
-    receive = a.receive(a.comm.Get_size())
-    return _each(receive if a.in_place else a.send(a.comm.Get_size())), _each(receive)
-
-
-def _reduce_scatter(a: _Arguments) -> Layout:
-    size, rank = a.comm.Get_size(), a.comm.Get_rank()
-    spec = a.recvbuf if a.in_place else a.sendbuf
-    if a.form == "block":
-        send = specs.blocks(spec, size, "")
-    else:
-        send = specs.blocks(spec, None, "")[0].divided(list(a.recvcounts))
-    # In place, the result goes to the start of the buffer.
-    return _each(send), [
-        [send[0]._replace(length=send[rank].length)] if a.in_place else a.receive()
-    ]
-
-
-def _neighbours(a: _Arguments, send: Callable[[int], list[Block]]) -> Layout:
-    around = backend.current.neighbourhood(a.method, a.comm)
-    sides = (send(around.outdegree), around.sends), (a.receive(around.indegree), around.receives)
-    by_rank = [
-        [[blocks[n] for n, peer in pairs if peer == rank] for rank in range(a.comm.Get_size())]
-        for blocks, pairs in sides
-    ]
-    return by_rank[0], by_rank[1]
-
-
-_LAYOUTS: dict[str, tuple[str, Callable[[_Arguments], Layout]]] = {
-    "bcast": ("bcast", _bcast),
-    "reduce": ("reduce", _reduce),
-    "allreduce": ("allreduce", _allreduce),
-    "scan": ("scan", _allreduce),
-    "exscan": ("exscan", _allreduce),
-    "gather": ("gather", _gather),
-    "allgather": ("allgather", _allgather),
-    "scatter": ("scatter", _scatter),
-    "alltoall": ("alltoall", _alltoall),
-    "reduce_scatter": ("reduce_scatter", _reduce_scatter),
-    "neighbor_allgather": ("alltoall", lambda a: _neighbours(a, lambda degree: a.send() * degree)),
-    "neighbor_alltoall": ("alltoall", lambda a: _neighbours(a, a.send)),
-}
-# For each method of mpi4py's, its entry above and its form.
-_METHODS = {
-    method: (name, suffix.lstrip("_"))
-    for name in _LAYOUTS
-    for suffix in ("", "v", "w", "_block")
-    for method in (f"{name}{suffix}".capitalize(), f"I{name}{suffix}")
-    if hasattr(MPI.Cartcomm, method)
-}
-
-# Their layout follows from the sizes of the buffers and of the communicator.
-_BY_SIZE = frozenset(_LAYOUTS) - {"reduce_scatter", "neighbor_allgather", "neighbor_alltoall"}
+# The methods whose sides follow from the sizes of the buffers and of the communicator.
+_BY_SIZE = frozenset(
+    name
+    for name, method in COLLECTIVE_METHODS.items()
+    if method.form == "blocking" and not method.variant
+    if "recvcounts" not in method.parameters and not method.row.among_neighbours
+)
 _PLANS_KEPT = 256
 
 
-class _Plan(NamedTuple):
+class _CollectivePlan(NamedTuple):
+    """All that is worked out about a call on bare arrays."""
+
     collective: Collective
     dtype: np.dtype | None
-    parts: tuple[tuple[int, slice], tuple[int, slice]]  # Of what is sent and what is received.
+    # For what is sent and what is received, the number of its buffer and its place in that.
+    parts: tuple[tuple[int, slice], tuple[int, slice]]
 
 
-_plans: dict[Hashable, _Plan] = {}  # By what `_plain` gives.
+_plans: dict[Hashable, _CollectivePlan] = {}  # By what `_plain` gives.
 
 
-def operator_name(op: Any) -> str | None:
+def operator_name(op: object) -> str | None:
+    """MPI's name for an operator that has a derivative, or else None."""
     return _OPERATORS.get(op.handle) if isinstance(op, MPI.Op) else None
 
 
-def refuse_operator(session: Session, call: Call, things: Sequence[Any]) -> None:
+def refuse_operator(session: Session, call: Call, things: Sequence[object]) -> None:
     session.refuse(call, session.causes(things), _USER_DEFINED)
 
 
-def _collective(session: Session, call: Call, comm: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
-    method, given = call.function.__name__, dict(zip(parameters(call.function), args)) | kwargs
-    if _METHODS[method] == ("reduce_scatter", "") and given.get("recvcounts") is None:
+def _collective(
+    session: Session, call: Call, comm: MPI.Comm, *args: object, **kwargs: object
+) -> MPI.Request | None:
+    method = COLLECTIVE_METHODS[call.function.__name__]
+    given = dict(zip(method.parameters, args)) | kwargs
+    if "recvcounts" in method.parameters and given.get("recvcounts") is None:
         call, given = _with_counts(call, comm, given)
     start = prepare(session, method, comm, given)
     count = len(session.log.messages)
@@ -176,8 +158,10 @@ def _collective(session: Session, call: Call, comm: MPI.Comm, *args: Any, **kwar
     return complete(MPI.Status(), None) if request is None else session.log.keep(request, complete)
 
 
-def _with_counts(call: Call, comm: MPI.Comm, given: dict[str, Any]) -> tuple[Call, dict[str, Any]]:
-    """Make the Allgather that mpi4py would, in its place.
+def _with_counts(
+    call: Call, comm: MPI.Comm, given: dict[str, object]
+) -> tuple[Call, dict[str, object]]:
+    """Fill in missing counts, by the Allgather that mpi4py would otherwise make.
 
     Ranks that are not recorded then see no difference.
     """
@@ -187,48 +171,46 @@ def _with_counts(call: Call, comm: MPI.Comm, given: dict[str, Any]) -> tuple[Cal
         mine = np.array([specs.blocks(given["recvbuf"])[0].length], MPI.COUNT.typestr)
     except payloads.UNPARSED:
         return call, given
-    comm.Allgather([mine, MPI.COUNT], [counts := np.empty(comm.Get_size(), mine.dtype), MPI.COUNT])
+    counts = np.empty(comm.Get_size(), mine.dtype)
+    comm.Allgather([mine, MPI.COUNT], [counts, MPI.COUNT])
     given = given | {"recvcounts": counts.tolist()}
     return call._replace(args=call.args[:1], kwargs=given), given
 
 
 def prepare(
-    session: Session, method: str, comm: MPI.Comm, given: dict[str, Any], number: int = 0
+    session: Session,
+    method: MpiMethod[CollectiveRow],
+    comm: MPI.Comm,
+    given: dict[str, Any],
+    number: int = 0,
 ) -> Callable[[Call], Completion]:
     """From a collective's arguments to what records a start of it.
 
     `number` is a persistent request's.
     """
-    name, form = _METHODS[method.removesuffix("_init")]
-    kind, layout = _LAYOUTS[name]
-    recvbuf, root = given.get("recvbuf", given.get("buf")), int(given.get("root", 0))
+    row = method.row
+    buffers: tuple[Any, Any] = given.get("sendbuf"), given.get("recvbuf", given.get("buf"))
+    root = int(given.get("root", 0))
     op = operator_name(given["op"]) if "op" in given else "SUM"
-    is_blocking = method[0] != "I" and not method.endswith("_init")
-    buffers: tuple[Any, Any] = given.get("sendbuf"), recvbuf
-    key = (
-        _plain(method, comm, root, op, buffers)
-        if is_blocking and not form and name in _BY_SIZE
-        else None
-    )
+    key = _plain(method.name, comm, root, op, buffers) if method.name in _BY_SIZE else None
     if plan := _plans.get(key):
         source, target = [
             Elements(buffers[which].ravel(order="K")[part]) for which, part in plan.parts
         ]
         return _starting(session, comm, number, plan.collective, plan.dtype, source, target, None)
-    arguments = _Arguments(
-        method, comm, given.get("sendbuf"), recvbuf, root, form, given.get("recvcounts")
-    )
-    blocks, dtype = list[Block](), None
+
+    blocks: list[Block] = []
+    dtype = None
     try:
-        sides = layout(arguments)
+        sides = _CollectiveBuffers(method, comm, *buffers, root, given.get("recvcounts")).sides()
         blocks = [block for side in sides for group in side for block in group]
         sent, received = (payloads.gathered(session, side) for side in sides)
         if sent and received:
-            dtype = _travelling_dtype([sent, received], blocks if kind in _REDUCTIONS else [], op)
+            dtype = _travelling_dtype([sent, received], blocks if row.combines else [], op)
     except payloads.UNPARSED:
         sent = received = None
     if op is None or sent is None or received is None:
-        things = opaque.behind([specs.memory(arguments.sendbuf), specs.memory(recvbuf)], blocks)
+        things = opaque.behind(map(specs.memory, buffers), blocks)
 
         def start_unfollowed(call: Call) -> Completion:
             session.log.start_collective(comm, number)
@@ -236,22 +218,24 @@ def prepare(
 
         return start_unfollowed
 
-    collective = Collective(kind, _counts(sent, dtype), _counts(received, dtype), op, root)
+    collective = Collective(row.kind, _counts(sent, dtype), _counts(received, dtype), op, root)
     source, target = sent.elements, received.elements
-    if key and all(parts := (_part(buffers, source), _part(buffers, target))):
-        if len(_plans) >= _PLANS_KEPT:
-            _plans.clear()
-        _plans[key] = _Plan(collective, dtype, cast(Any, parts))
-    awaited = (
-        None if is_blocking or _is_undefined(collective, comm) else _changing(session, kind, sides)
-    )
+    if key:
+        source_part, target_part = _part(buffers, source), _part(buffers, target)
+        if source_part and target_part:
+            if len(_plans) >= _PLANS_KEPT:
+                _plans.clear()
+            _plans[key] = _CollectivePlan(collective, dtype, (source_part, target_part))
+    awaited = None
+    if method.form != "blocking" and not row.is_undefined_on(comm.Get_rank()):
+        awaited = _changing(session, collective.row, sides)
     return _starting(session, comm, number, collective, dtype, source, target, awaited)
 
 
 def _plain(
-    method: str, comm: MPI.Comm, root: int, op: str | None, buffers: Sequence[Any]
+    method: str, comm: MPI.Comm, root: int, op: str | None, buffers: Sequence[object]
 ) -> Hashable:
-    """All that a call's layout depends on, if its buffers are bare arrays that lie apart.
+    """All that a call's plan depends on, if its buffers are bare arrays that lie apart.
 
     Otherwise None.
     """
@@ -263,12 +247,18 @@ def _plain(
             key.append(buffer is None)
         else:
             return None
-    are_arrays = type(buffers[0]) is type(buffers[1]) is np.ndarray
-    return None if are_arrays and np.may_share_memory(*buffers) else tuple(key)
+    first, second = buffers
+    if (
+        type(first) is np.ndarray
+        and type(second) is np.ndarray
+        and np.may_share_memory(first, second)
+    ):
+        return None
+    return tuple(key)
 
 
-def _part(buffers: Sequence[Any], elements: Elements) -> tuple[int, slice] | None:
-    """The buffer that has the elements, and where."""
+def _part(buffers: Sequence[object], elements: Elements) -> tuple[int, slice] | None:
+    """The number of the buffer that has the elements, and their place in it."""
     flat = elements.flat
     for number, buffer in enumerate(buffers if elements.positions is None else ()):
         if (
@@ -281,10 +271,6 @@ def _part(buffers: Sequence[Any], elements: Elements) -> tuple[int, slice] | Non
     return None
 
 
-def _is_undefined(collective: Collective, comm: MPI.Comm) -> bool:
-    return collective.kind == "exscan" and comm.Get_rank() == 0
-
-
 def _starting(
     session: Session,
     comm: MPI.Comm,
@@ -295,7 +281,8 @@ def _starting(
     target: Elements,
     awaited: Packed | None,
 ) -> Callable[[Call], Completion]:
-    is_undefined = _is_undefined(collective, comm)
+    """What records a start of the call. `awaited` is what a nonblocking one will overwrite."""
+    is_undefined = KINDS[collective.kind].is_undefined_on(comm.Get_rank())
 
     def start(call: Call) -> Completion:
         operand = source.read(session)
@@ -305,7 +292,7 @@ def _starting(
         part = session.log.post_share(message, collective, operand, dtype)
         message.transit = transit = awaited and awaited.elements.awaited(session)
 
-        def complete(status: MPI.Status, result: Any) -> None:
+        def complete(status: MPI.Status, result: object) -> None:
             if transit:
                 transit.close()
             real = target.real()
@@ -320,30 +307,25 @@ def _starting(
     return start
 
 
-def _changing(session: Session, kind: str, sides: Layout) -> Packed | None:
+def _changing(session: Session, row: CollectiveRow, sides: _Sides) -> Packed | None:
     """What a collective overwrites.
 
     A block that it only hands on, as at a broadcast's root, stays as it is.
     """
     sent, received = ([block for group in side for block in group] for side in sides)
-    kept = (
-        set()
-        if kind in (*_REDUCTIONS, "alltoall")
-        else {(id(block.memory), block.start) for block in sent}
-    )
-    return payloads.gathered(
-        session, [[block for block in received if (id(block.memory), block.start) not in kept]]
-    )
+    if not row.combines and "one" in (row.sends, row.receives):
+        kept = {(id(block.memory), block.start) for block in sent}
+        received = [block for block in received if (id(block.memory), block.start) not in kept]
+    return payloads.gathered(session, [received])
 
 
 def _travelling_dtype(
     sides: Sequence[Packed], reduced: Sequence[Block], op: str | None
 ) -> np.dtype | None:
-    """Complex numbers travel as their halves, which another rank may hold as reals, unless they are
-    multiplied.
+    """The dtype in which the replay counts the data, or None if nothing travels.
 
-    None if nothing travels. Raises TypeError if the bytes mean different things to the buffers or
-    to the operator.
+    Complex numbers travel as their halves, which another rank may hold as reals, unless they are
+    multiplied. Raises TypeError if the bytes mean different things to the buffers or the operator.
     """
     dtypes = [side.elements.flat.dtype for side in sides if any(side.counts)]
     operands = [
@@ -362,11 +344,14 @@ def _travelling_dtype(
 
 
 def _counts(side: Packed, dtype: np.dtype | None) -> tuple[int, ...]:
-    return (
-        side.counts
-        if dtype is None
-        else tuple(n * side.elements.flat.itemsize // dtype.itemsize for n in side.counts)
-    )
+    if dtype is None:
+        return side.counts
+    return tuple(count * side.elements.flat.itemsize // dtype.itemsize for count in side.counts)
 
 
-SIGNATURES: dict[str, Callable[..., Any]] = dict.fromkeys(_METHODS, _collective)
+# A persistent request is recorded when it is started, and a barrier needs no record.
+SIGNATURES: dict[str, Callable[..., object]] = {
+    name: _collective
+    for name, method in COLLECTIVE_METHODS.items()
+    if method.row.moves_data and not method.is_pickled and method.form != "persistent"
+}

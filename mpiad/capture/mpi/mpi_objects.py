@@ -1,6 +1,7 @@
-"""mpi4py's lower-case collectives, which pickle.
+"""The handlers of mpi4py's lower-case collectives, which pickle.
 
-Each array and number in the objects is replayed on its own.
+Each array and number in the objects is replayed on its own. The row's `pickled_as` says how: in
+broadcasts if every rank gets the same objects, in a reduction, or else in point-to-point messages.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,18 +23,20 @@ from mpiad.capture.mpi.mpi_messages import (
     replayed_as,
 )
 from mpiad.capture.session import Call, Session, Unsupported, fresh, is_representable, type_of
+from mpiad.mpi_table import AS_MESSAGES, COLLECTIVE_METHODS, COLLECTIVES, CollectiveRow
 from mpiad.rules import Collective
 from mpiad.runtime import backend
 from mpiad.runtime.mpi import MPI
-from mpiad.trace.tape import Value
+from mpiad.trace.tape import Type, Value
 
-_Pairs = Sequence[tuple[int, Any]]  # Each a peer and an object.
+_Pairs = Sequence[tuple[int, object]]  # Each a peer and an object.
+_SHARED = frozenset(name for name, row in COLLECTIVES.items() if row.shares_result)
 
 
 def _record_moves(
     session: Session, call: Call, comm: MPI.Comm, sent: _Pairs, received: _Pairs
 ) -> None:
-    """As messages with a tag of their own, which keeps them off the program's channels."""
+    """Record objects as messages, with a tag that keeps them off the program's channels."""
     log, tag = session.log, COLLECTIVE_TAG
     receives = [log.post_receive(comm) for _ in received]
     sends = [
@@ -47,9 +50,11 @@ def _record_moves(
 
 
 def _record_broadcast(
-    session: Session, call: Call, comm: MPI.Comm, root: int, original: Any, copy: Any
+    session: Session, call: Call, comm: MPI.Comm, root: int, original: object, copy: object
 ) -> None:
-    message, leaves = session.log.start_collective(comm), pickles.leaves(copy)
+    """Record a broadcast for each leaf. Only the root's `original` counts."""
+    message = session.log.start_collective(comm)
+    leaves = pickles.leaves(copy)
     message.used.needs_label |= bool(leaves)
     values = pickled_values(session, call, original) if comm.Get_rank() == root else None
     reals = {path: replayed_as(leaf) for path, leaf in leaves.items()}
@@ -73,8 +78,8 @@ def _run(session: Session, call: Call) -> Any:
     return result
 
 
-def _listed(session: Session, call: Call, objects: Any) -> tuple[Call, list[Any]]:
-    """mpi4py takes any iterable.
+def _listed(session: Session, call: Call, objects: object) -> tuple[Call, list[object]]:
+    """The call with a list in place of its iterable of objects, and that list.
 
     An array's elements and a generator's items have to pass the recorder once.
     """
@@ -84,61 +89,60 @@ def _listed(session: Session, call: Call, objects: Any) -> tuple[Call, list[Any]
     return call._replace(args=(call.args[0], items, *call.args[2:])), items
 
 
-def _bcast(session: Session, call: Call, comm: MPI.Comm, obj: Any, root: int = 0) -> Any:
+def _broadcasts(
+    session: Session,
+    call: Call,
+    comm: MPI.Comm,
+    sendobj: object = None,
+    root: int = 0,
+    obj: object = None,
+) -> Any:
+    """The handler of a call that gives every rank the root's object, or those of all ranks."""
     result = _run(session, call)
-    _record_broadcast(session, call, comm, int(root), obj, result)
+    original = sendobj if obj is None else obj
+    has_root = COLLECTIVES[call.function.__name__].only_root
+    for source, copy in [(int(root), result)] if has_root else enumerate(result):
+        _record_broadcast(session, call, comm, source, original, copy)
     return result
 
 
-def _allgather(session: Session, call: Call, comm: MPI.Comm, sendobj: Any) -> Any:
+def _moves(session: Session, call: Call, comm: MPI.Comm, sendobj: object, root: int = 0) -> object:
+    """The handler of a call in which each object goes to one rank."""
+    row = COLLECTIVES[call.function.__name__]
+    items: list[object] = []
+    if row.sends == "each" and row.sends_on(comm.Get_rank(), root):
+        objects = [None] * comm.Get_size() if sendobj is None else sendobj
+        call, items = _listed(session, call, objects)
     result = _run(session, call)
-    for source, thing in enumerate(result):
-        _record_broadcast(session, call, comm, source, sendobj, thing)
+    sent = list(enumerate(items)) if row.sends == "each" else [(int(root), sendobj)]
+    received = list(enumerate(result or ())) if row.receives == "each" else [(int(root), result)]
+    _record_moves(session, call, comm, sent, received)
     return result
 
 
-def _gather(session: Session, call: Call, comm: MPI.Comm, sendobj: Any, root: int = 0) -> Any:
-    result = _run(session, call)
-    _record_moves(session, call, comm, [(int(root), sendobj)], list(enumerate(result or ())))
-    return result
-
-
-def _scatter(session: Session, call: Call, comm: MPI.Comm, sendobj: Any, root: int = 0) -> Any:
-    items: list[Any] = []
-    if comm.Get_rank() == root:
-        call, items = _listed(
-            session, call, [None] * comm.Get_size() if sendobj is None else sendobj
-        )
-    result = _run(session, call)
-    _record_moves(session, call, comm, list(enumerate(items)), [(int(root), result)])
-    return result
-
-
-def _alltoall(session: Session, call: Call, comm: MPI.Comm, sendobj: Any) -> Any:
-    call, items = _listed(session, call, [None] * comm.Get_size() if sendobj is None else sendobj)
-    result = _run(session, call)
-    _record_moves(session, call, comm, list(enumerate(items)), list(enumerate(result)))
-    return result
-
-
-def _neighbours(session: Session, call: Call, comm: MPI.Comm, sendobj: Any) -> Any:
-    around = backend.current.neighbourhood(call.function.__name__, comm)
+def _neighbours(session: Session, call: Call, comm: MPI.Comm, sendobj: object) -> object:
+    row = COLLECTIVES[call.function.__name__]
+    around = backend.current.neighbourhood(row.name, comm)
     items = [sendobj] * around.outdegree
-    if call.function.__name__.endswith("alltoall") and sendobj is not None:
+    if row.sends == "each" and sendobj is not None:
         call, items = _listed(session, call, sendobj)
     result = _run(session, call)
-    sent, received = (
-        [(peer, items[n]) for n, peer in around.sends],
-        [(peer, result[n]) for n, peer in around.receives],
-    )
+    sent = [(peer, items[n]) for n, peer in around.sends]
+    received = [(peer, result[n]) for n, peer in around.receives]
     _record_moves(session, call, comm, sent, received)
     return result
 
 
 def _reduce(
     session: Session, call: Call, comm: MPI.Comm, sendobj: Any, op: Any = MPI.SUM, root: int = 0
-) -> Any:
-    kind, name = call.function.__name__, operator_name(op)
+) -> object:
+    """The handler of the reductions.
+
+    All ranks must record the same thing, which depends on the types of all their operands. A result
+    that they share shows them those. Otherwise they exchange the types.
+    """
+    row = COLLECTIVES[call.function.__name__]
+    name = operator_name(op)
     if name is None and not (isinstance(op, MPI.Op) and op in (MPI.MAXLOC, MPI.MINLOC)):
         refuse_operator(session, call, [sendobj])
         return call.run()
@@ -147,66 +151,67 @@ def _reduce(
         return call.run()
     operand = session.operand(sendobj) if is_representable(sendobj) else None
     result = _run(session, call)
-    is_alike = type(result) is type(sendobj) and type(result) in SCALAR_TYPES
-    # One number, with no broadcasting or promotion.
-    if kind == "allreduce" and is_alike and name and operand:
-        message, collective = (
-            session.log.start_collective(comm),
-            Collective(kind, (1,), (1,), name, int(root)),
-        )
+    is_shared = row.name in _SHARED
+    is_one_number = type(result) is type(sendobj) and type(result) in SCALAR_TYPES
+    if is_shared and is_one_number and name and operand:  # Nothing is broadcast or promoted.
+        message = session.log.start_collective(comm)
+        collective = Collective(row.kind, (1,), (1,), name, int(root))
         operand = session.converted(operand, type_of(result))
         part = session.log.post_share(message, collective, operand, operand.type[1])
         return session.assign(fresh(result), session.log.complete_share(part, result))
-    # All ranks must record the same thing, and only an allreduce shows each of them what the others
-    # gave.
-    if kind == "allreduce" and is_representable(result):
-        types, operand = [type_of(result)], operand or _as_array(session, sendobj)
+
+    if is_shared and is_representable(result):
+        types = [type_of(result)]
+        operand = operand or _as_array(session, sendobj)
     else:
-        types, touches = zip(*comm.allgather((operand and operand.type, session.touches(sendobj))))  # type: ignore[assignment]
-        if not any(touches):
+        answers = comm.allgather((operand and operand.type, session.touches(sendobj)))
+        if not any(is_tracked for _, is_tracked in answers):
             return result
-    if (
-        name is None
-        or operand is None
-        or not all(types)
-        or (kind.endswith("scan") and len(set(types)) > 1)
-    ):
+        types = [its_type for its_type, _ in answers]
+    is_uneven_scan = row.combines != "all" and len(set(types)) > 1
+    if name is None or operand is None or not all(types) or is_uneven_scan:
         return _fold(session, call, comm, sendobj, op, result)
-
-    # The operands follow NumPy's broadcasting and promotion, and one rank's float can lose a MAX to
-    # another's int.
-    shape, dtype = (
-        np.broadcast_shapes(*(shape for shape, _ in types)),
-        np.result_type(*(dtype for _, dtype in types)),
+    return _record_reduction(
+        session, comm, Collective(row.kind, op=name, root=int(root)), operand, types, result
     )
-    if dtype not in TRACKED_DTYPES and name not in ("MAX", "MIN"):
-        return result
-    dtype = dtype if dtype in TRACKED_DTYPES else np.dtype(float)
+
+
+def _record_reduction(
+    session: Session,
+    comm: MPI.Comm,
+    reduction: Collective,
+    operand: Value,
+    types: Sequence[Type],
+    result: Any,
+) -> object:
+    """Record a reduction of arrays and numbers, whose counts are still to be filled in.
+
+    The operands follow NumPy's broadcasting and promotion, and one rank's float can lose a MAX to
+    another's int.
+    """
+    shape = np.broadcast_shapes(*(shape for shape, _ in types))
+    dtype = np.result_type(*(dtype for _, dtype in types))
+    is_extreme = reduction.op in ("MAX", "MIN")
+    if dtype not in TRACKED_DTYPES:
+        if not is_extreme:
+            return result
+        dtype = np.dtype(float)
     count = (int(np.prod(shape)),)
-    collective = Collective(
-        kind, count, count if kind != "reduce" or comm.Get_rank() == root else (), name, int(root)
-    )
+    collective = reduction._replace(send=count, receive=count).on_rank(comm.Get_rank())
     message = session.log.start_collective(comm)
-    part = session.log.post_share(
-        message, collective, session.converted(operand, (shape, dtype)), dtype
-    )
-    real = (
-        np.zeros(sum(collective.receive), dtype)
-        if result is None
-        else np.broadcast_to(result, shape).astype(dtype)
-    )
-    value = session.log.complete_share(part, real)
+    converted = session.converted(operand, (shape, dtype))
+    part = session.log.post_share(message, collective, converted, dtype)
     if result is None:
+        session.log.complete_share(part, np.zeros(sum(collective.receive), dtype))
         return None
-    if name in ("MAX", "MIN") and type_of(result)[1] != np.promote_types(operand.type[1], dtype):
+    value = session.log.complete_share(part, np.broadcast_to(result, shape).astype(dtype))
+    if is_extreme and type_of(result)[1] != np.promote_types(operand.type[1], dtype):
         session.unguardable([value])  # Another winner would give the result another type.
-    return session.assign(
-        fresh(result) if type(result) in SCALAR_TYPES else result,
-        session.converted(value, type_of(result)),
-    )
+    returned = fresh(result) if type(result) in SCALAR_TYPES else result
+    return session.assign(returned, session.converted(value, type_of(result)))
 
 
-def _as_array(session: Session, thing: Any) -> Value:
+def _as_array(session: Session, thing: object) -> Value:
     """A list or another object that NumPy has added to other ranks' arrays."""
     try:
         return session.operand(thing)
@@ -217,37 +222,38 @@ def _as_array(session: Session, thing: Any) -> Value:
 
 
 def _fold(
-    session: Session, call: Call, comm: MPI.Comm, sendobj: Any, op: MPI.Op, result: Any
-) -> Any:
-    """Python's operators on whole objects: SUM joins lists, and MAX compares tuples.
+    session: Session, call: Call, comm: MPI.Comm, sendobj: object, op: MPI.Op, result: object
+) -> object:
+    """Gather the ranks' objects and combine them here, in rank order.
 
-    Apply them here, in rank order.
+    That is for Python's operators on whole objects: SUM joins lists, and MAX compares tuples.
     """
-    objects = _allgather(
-        session, Call(MPI.Comm.allgather, (comm, sendobj), {}, call.site), comm, sendobj
-    )
+    gathering = Call(MPI.Comm.allgather, (comm, sendobj), {}, call.site)
+    objects = _broadcasts(session, gathering, comm, sendobj)
     if result is None:
         return None
-    rank, name = comm.Get_rank(), operator_name(op)
-    total, *others = objects[: {"scan": rank + 1, "exscan": rank}.get(call.function.__name__)]
+    name = operator_name(op)
+    total, *others = objects[COLLECTIVES[call.function.__name__].combined(comm.Get_rank())]
     for other in others:
         if name in ("SUM", "PROD"):
-            total = operators.binary(
-                session, "add" if name == "SUM" else "mul", total, other, call.site
-            )
+            hook = "add" if name == "SUM" else "mul"
+            total = operators.binary(session, hook, total, other, call.site)
         else:
             session.unguardable(session.causes([total, other]))
             total = op(total, other)
     return total
 
 
-SIGNATURES: dict[str, Callable[..., Any]] = {
-    "bcast": _bcast,
-    "gather": _gather,
-    "scatter": _scatter,
-    "allgather": _allgather,
-    "alltoall": _alltoall,
-    "neighbor_allgather": _neighbours,
-    "neighbor_alltoall": _neighbours,
+def _handler(row: CollectiveRow) -> Callable[..., object]:
+    if row.combines:
+        return _reduce
+    if row.among_neighbours:
+        return _neighbours
+    return _moves if row.pickled_as == AS_MESSAGES else _broadcasts
+
+
+SIGNATURES = {
+    name: _handler(method.row)
+    for name, method in COLLECTIVE_METHODS.items()
+    if method.is_pickled and method.row.moves_data
 }
-SIGNATURES |= dict.fromkeys(("reduce", "allreduce", "scan", "exscan"), _reduce)

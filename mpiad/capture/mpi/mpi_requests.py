@@ -56,7 +56,7 @@ def _prepare(session: Session, call: Call, request: MPI.Prequest) -> _Start:
                 return mpi_messages.prepare(session, call, MPI.Intracomm(comm), name, given)
             if collective and collective.row.moves_data and comm.Is_intra():
                 plain = MPI.Intracomm(comm)
-                return mpi_collectives.prepare(session, name, plain, given, origin.number)
+                return mpi_collectives.prepare(session, collective, plain, given, origin.number)
             things = opaque.behind(given.values())
             return lambda start: opaque.settling(session, start, things, _UNFOLLOWED)
         finally:

@@ -1,4 +1,4 @@
-"""Telling the watchdog which mpi4py call a recorded program is in, and whom that call waits for."""
+"""Telling the watchdog which mpi4py call a recorded program is in, and whom that waits for."""
 
 import threading
 from collections.abc import Mapping
@@ -22,8 +22,10 @@ _MOST_REQUESTS_SHOWN = 8
 
 
 class _Summary(NamedTuple):
+    """A call as a report shows it."""
+
     name: str
-    envelope: dict[str, Any]
+    envelope: dict[str, object]
     site: Site | None = None
 
     def __str__(self) -> str:
@@ -35,9 +37,10 @@ class _Summary(NamedTuple):
 
 def watched(
     plain: Handler, with_windows: Handler, is_poll: bool, session: Session, call: Call
-) -> Any:
+) -> object:
+    """Run a call's handler under the watchdog: `with_windows` if there are any, else `plain`."""
     handler = with_windows if session.log.windows else plain
-    # A helper may rightly wait for as long as the program runs.
+    # Another thread may rightly wait for as long as the program runs.
     if threading.get_ident() != session.thread:
         return handler(session, call)
     watchdog, group = backend.current.watchdog, Group.running()
@@ -77,10 +80,8 @@ def _describe(session: Session, call: Call) -> str:
     if len(posts) > _MOST_REQUESTS_SHOWN:
         posts[_MOST_REQUESTS_SHOWN:] = [f"{len(posts) - _MOST_REQUESTS_SHOWN} more"]
     awaited = f" for {', '.join(posts)}" if posts else ""
-    return (
-        f"rank {MPI.COMM_WORLD.rank}, {call.site}: {_summary(call)}{awaited} in the recorded"
-        " forward sweep"
-    )
+    place = f"rank {MPI.COMM_WORLD.rank}, {call.site}"
+    return f"{place}: {_summary(call)}{awaited} in the recorded forward sweep"
 
 
 def _post(session: Session, request: MPI.Request) -> _Summary | None:
@@ -94,15 +95,14 @@ def _post(session: Session, request: MPI.Request) -> _Summary | None:
 def _summary(call: Call, site: Site | None = None) -> _Summary:
     is_on_comm = call.args and isinstance(call.args[0], MPI.Comm)
     given = dict(zip(persistent.parameters(call.function), call.args[1:])) if is_on_comm else {}
-    return _Summary(
-        getattr(call.function, "__name__", "a call"), _envelope(given | call.kwargs), site
-    )
+    name = getattr(call.function, "__name__", "a call")
+    return _Summary(name, _envelope(given | call.kwargs), site)
 
 
-def _envelope(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def _envelope(arguments: Mapping[str, object]) -> dict[str, object]:
     return {name: arguments[name] for name in _ENVELOPE if name in arguments}
 
 
-def _spelt(name: str, value: Any) -> str:
+def _spelt(name: str, value: object) -> str:
     special = ["ANY_TAG"] if name.endswith("tag") else ["ANY_SOURCE", "PROC_NULL"]
     return next((word for word in special if getattr(MPI, word) == value), str(value))
