@@ -14,14 +14,10 @@ from typing import Any, TypeVar
 from numpy import ndarray
 
 from mpiad.capture.dispatch import unknown
+from mpiad.capture.dispatch.packages import name_of
 from mpiad.capture.memory.buffers import origin
 from mpiad.capture.memory.reach import reachable
-from mpiad.capture.session import (
-    Call,
-    Handler,
-    Session,
-    Unsupported,
-)
+from mpiad.capture.session import Call, Handler, Session, Unsupported
 from mpiad.trace.tape import Value
 
 T = TypeVar("T")
@@ -36,7 +32,7 @@ def recast(call: Call, /, *args: object, **kwargs: object) -> Call:
     def function(*_: object, **__: object) -> object:
         return call.run()
 
-    function.__qualname__ = unknown.name_of(call.function)
+    function.__qualname__ = name_of(call.function)
     function.__module__ = "builtins"
     return Call(function, args, kwargs, call.site)
 
@@ -96,7 +92,7 @@ def all_views(results: Sequence[object], things: Sequence[object]) -> bool:
 
 def give_up(session: Session, call: Call, result: T, causes: Sequence[Value], why: str = "") -> T:
     """Mark as lost the result of a call that has run, and turns out to have no rule."""
-    reason = why or f"mpiad has no derivative for this use of {unknown.name_of(call.function)}."
+    reason = why or f"mpiad has no derivative for this use of {name_of(call.function)}."
     for thing in reachable([result], through_functions=False):
         session.lose(thing, causes, reason)
     session.unguardable(causes)
@@ -110,4 +106,4 @@ def overwriting(session: Session, call: Call, may: bool) -> Iterator[None]:
     causes = session.causes(call.things) if may else []
     yield
     for array in unknown.changed(before):
-        session.lose(array, causes, f"{unknown.name_of(call.function)} has used it as work space.")
+        session.lose(array, causes, f"{name_of(call.function)} has used it as work space.")

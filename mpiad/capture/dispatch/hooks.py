@@ -100,7 +100,9 @@ def recording(session: Session, patcher: sources.CodePatcher) -> Iterator[None]:
     finally:
         _session, _numbers, _patcher = None, None, _IDLE
         session.is_over = True
+        # Both callbacks refer to the session, which only the collector could then free.
         session.shadow.on_digits = lambda: None
+        session.kept(KernelState).intercept = lambda function, site: function
         _digits.discard(session)
         patcher.undo()
 

@@ -21,6 +21,8 @@ from numpy import ndarray
 from mpiad import compat
 from mpiad.capture.dispatch import unknown
 from mpiad.capture.dispatch.handler_tools import give_up
+from mpiad.capture.dispatch.losing import follow
+from mpiad.capture.dispatch.packages import name_of, package_of
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.memory.reach import captured
@@ -113,7 +115,7 @@ def _misuse(function: object, jax_version: object, adjoint: object, reads_only: 
     if jax_version is not None and not callable(jax_version):
         kind = type(jax_version).__name__
         return f"jax_version must be a function written with JAX, not a {kind}."
-    if unknown.package_of(function) in ("mpi4py", "mpiad"):
+    if package_of(function) in ("mpi4py", "mpiad"):
         return "MPI calls and mpiad's own functions cannot be registered: their rules are fixed."
     return ""
 
@@ -174,11 +176,11 @@ def _read(session: Session, call: Call) -> object:
     """The handler of a function that is registered with `reads_only`."""
     owner = [getattr(call.function, "__self__", None), *captured(call.function)]
     causes = session.causes([*call.things, *owner])
-    name = unknown.name_of(call.function)
+    name = name_of(call.function)
     if not causes:
         return call.run()
     arguments = _WatchedArrays(session, call)
-    result = unknown.follow(session, call, name, extra=causes)
+    result = follow(session, call, name, extra=causes)
     reason = f"{name} has written to it, though it is registered with reads_only=True."
     for array in arguments.restore():
         session.lose(array, causes, reason)
@@ -267,7 +269,7 @@ def _flatten(
 def _stand_in(jax_version: UserFunction, session: Session, call: Call) -> object:
     """The handler of a function that is registered with a JAX version."""
     function = call.function
-    name = unknown.name_of(call.function)
+    name = name_of(call.function)
     args = call.args
     kwargs = dict(call.kwargs)
     outs: list[object] = []

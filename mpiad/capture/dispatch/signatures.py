@@ -48,6 +48,7 @@ from numpy import ndarray
 
 from mpiad.capture.dispatch import iteration, unknown
 from mpiad.capture.dispatch.handler_tools import all_views, give_up, overwriting
+from mpiad.capture.dispatch.packages import is_table
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.session import (
     ARRAY_TYPES,
@@ -185,7 +186,7 @@ def _bind(session: Session, signature: list[MarkedName], call: Call) -> _Bound:
     operands: list[Value] = []
 
     def slot(thing: object, keeps_dtype: bool = False) -> _Slot:
-        if unknown.is_table(thing):
+        if is_table(thing):
             thing = unknown.table_value(session, thing)
         operands.append(thing if isinstance(thing, Value) else session.operand(thing))
         return _Slot(len(operands) - 1, keeps_dtype)

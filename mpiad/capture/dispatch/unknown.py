@@ -32,7 +32,6 @@ from mpiad.capture.dispatch.packages import (
     names,
     package_of,
 )
-from mpiad.capture.dispatch.packages import is_table as is_table
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory import lineage, solver_inputs, storage
 from mpiad.capture.memory.buffers import C_DATA, TRACKED_DTYPES

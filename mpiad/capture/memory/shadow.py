@@ -47,7 +47,6 @@ from mpiad.capture.memory.buffers import (
     words,
 )
 from mpiad.capture.memory.buffers import owned as owned
-from mpiad.capture.memory.buffers import word_dtype as word_dtype
 from mpiad.capture.memory.derived import Lineage
 from mpiad.capture.memory.identities import Identities
 from mpiad.errors import Site

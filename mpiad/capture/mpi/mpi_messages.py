@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
-from mpiad.capture.dispatch import unknown
+from mpiad.capture.dispatch.packages import is_table
 from mpiad.capture.memory.reach import reachable
 from mpiad.capture.mpi import opaque, payloads, pickles
 from mpiad.capture.mpi.messages import Completion, Message
@@ -88,18 +88,18 @@ def replayed_as(leaf: Any) -> ArrayLike:
     A table's data has no derivative, so a zero travels in its place and says only whether that data
     is active.
     """
-    return 0.0 if unknown.is_table(leaf) else leaf
+    return 0.0 if is_table(leaf) else leaf
 
 
 def _leaf_value(session: Session, leaf: object) -> Value:
-    if unknown.is_table(leaf):
+    if is_table(leaf):
         return session.shadow.lose(0.0, session.causes([leaf]), _TABLE)
     return session.operand(leaf)
 
 
 def assign_leaf(session: Session, leaf: object, value: Value) -> None:
     """Have a leaf of an object that has arrived stand for what the replay receives."""
-    if not unknown.is_table(leaf):
+    if not is_table(leaf):
         session.assign(leaf, value)
         return
     for part in reachable([leaf], through_functions=False):

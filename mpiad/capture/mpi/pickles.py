@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy import matrix, ndarray
 
-from mpiad.capture.dispatch.unknown import is_table
+from mpiad.capture.dispatch.packages import is_table
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, word_dtype, words
 
 # The way from an object to one of its parts. A count would not do: a hidden part may arrive as an

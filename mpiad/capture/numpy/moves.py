@@ -13,8 +13,8 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from mpiad.capture.dispatch import unknown
 from mpiad.capture.dispatch.handler_tools import all_views, as_list, give_up, of_one_source, recast
+from mpiad.capture.dispatch.losing import follow
 from mpiad.capture.dispatch.signatures import form_of, parse
 from mpiad.capture.session import (
     ARRAY_TYPES,
@@ -84,7 +84,7 @@ def rearrange(session: Session, call: Call) -> object:
         type_of(r)[1] != np.asarray(source).dtype for r in results
     ):
         finished = Call(lambda _: result, (source,), {}, call.site)
-        return unknown.follow(session, finished, "this rearrangement")
+        return follow(session, finished, "this rearrangement")
     value = value or session.operand(source)
     for item, positions in zip(results, _sources_of(session, call)):
         if positions is None:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from mpiad.capture.dispatch import indexing, iteration, unknown
+from mpiad.capture.dispatch import indexing, iteration
 from mpiad.capture.dispatch.handler_tools import (
     all_views,
     as_list,
@@ -23,6 +23,7 @@ from mpiad.capture.dispatch.handler_tools import (
     recast,
     with_parameters,
 )
+from mpiad.capture.dispatch.losing import follow
 from mpiad.capture.dispatch.signatures import find, handler_of
 from mpiad.capture.memory.buffers import TRACKED_DTYPES
 from mpiad.capture.numpy import (
@@ -72,7 +73,7 @@ def copy(session: Session, call: Call) -> Any:
         return result
     if not is_representable(result):
         finished = Call(lambda _: result, (source,), {}, call.site)
-        return unknown.follow(session, finished, "this conversion")
+        return follow(session, finished, "this conversion")
     value = value or session.operand(source)
     if type_of(result)[1].kind == "b":
         session.tests_for_zero(source, value)
@@ -243,7 +244,7 @@ def coarse(handler: Handler) -> Handler:
             decimals = call.kwargs.get("decimals", call.kwargs.get("ndigits"))
         if isinstance(decimals, int | np.integer) and decimals > _MOST_DECIMALS:
             outs = [call.kwargs.get("out"), *call.args[2:]]
-            return unknown.follow(session, call, f"rounding to {decimals} decimals", outs)
+            return follow(session, call, f"rounding to {decimals} decimals", outs)
         return handler(session, call)
 
     return checked

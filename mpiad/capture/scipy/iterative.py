@@ -18,6 +18,7 @@ from mpiad.capture.decisions.log import Test
 from mpiad.capture.decisions.statements import Role
 from mpiad.capture.dispatch import following, operators, unknown
 from mpiad.capture.dispatch.handler_tools import give_up, with_parameters
+from mpiad.capture.dispatch.packages import name_of
 from mpiad.capture.scipy import host
 from mpiad.capture.scipy.sparse_entries import Entries, Matrix, is_sparse, read
 from mpiad.capture.session import Call, Handler, Session, type_of
@@ -75,12 +76,12 @@ def _krylov(
 
     if has_converged and is_matrix and _is_regular(A, read(session, A), x.dtype):
         x = run.separate(x, None)
-        run.lose_the_rest(run.causes, _ITERATES.format(unknown.name_of(call.function)))
+        run.lose_the_rest(run.causes, _ITERATES.format(name_of(call.function)))
         session.unguardable(run.causes)
         operands.append(session.operand(frozen(session, misfit, run.causes)))
         return session.assign(x, session.tape.emit(Op(_solution), operands, type_of(x))), status
     if not has_converged or session.is_one_jaxpr:
-        run.lose_the_rest(run.causes, _ITERATES.format(unknown.name_of(call.function)))
+        run.lose_the_rest(run.causes, _ITERATES.format(name_of(call.function)))
         result = _followed(session, call._replace(kwargs=call.kwargs | {"callback": None}), b)
         return _checked(session, call, result, A, b, options)
 
@@ -124,7 +125,7 @@ def _least_squares(
     run = Unrecorded(session, call, again=A)
     operator = _as_operator(A)
     if run.result[1] not in _SOLVED:
-        run.lose_the_rest(run.causes, _ITERATES.format(unknown.name_of(call.function)))
+        run.lose_the_rest(run.causes, _ITERATES.format(name_of(call.function)))
         return _followed(session, call, b)
 
     def residual(u: ndarray) -> ndarray:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from mpiad.capture.dispatch.handler_tools import with_parameters
 from mpiad.capture.memory import variables
-from mpiad.capture.memory.shadow import TRACKED_DTYPES
+from mpiad.capture.memory.buffers import TRACKED_DTYPES
 from mpiad.capture.scipy import sparse_entries
 from mpiad.capture.scipy.sparse_calls import assign_dense, joined, move
 from mpiad.capture.scipy.sparse_entries import OF_NUMBERS, Entries, Sparse, is_sparse, read, write
