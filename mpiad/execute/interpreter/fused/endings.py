@@ -9,7 +9,7 @@ import numpy as np
 
 from mpiad.execute.cotangents import Cotangent, owned, plus
 from mpiad.execute.interpreter.code import Instruction, Variable
-from mpiad.execute.interpreter.fused.assembly import Assembly
+from mpiad.execute.interpreter.fused.assembly import Assembler
 from mpiad.execute.interpreter.fused.windows import Window, positions
 
 
@@ -32,10 +32,10 @@ class Ending:
         """The array for the result."""
         return np.zeros(self.result.shape)
 
-    def put(self, loop: Assembly, term: int) -> None:
+    def put(self, loop: Assembler, term: int) -> None:
         loop.increase(self._spread(self.result), term)
 
-    def take(self, loop: Assembly, bar: Variable) -> int:
+    def take(self, loop: Assembler, bar: Variable) -> int:
         """The term's cotangent, from the result's."""
         return loop.load(self._spread(bar))
 
@@ -63,10 +63,10 @@ class _Scattered(Ending):
     def start(self, *base: np.ndarray) -> np.ndarray:
         return np.array(base[0], order="C") if base else super().start()
 
-    def put(self, loop: Assembly, term: int) -> None:
+    def put(self, loop: Assembler, term: int) -> None:
         loop.scatter(self.result, self._positions, term)
 
-    def take(self, loop: Assembly, bar: Variable) -> int:
+    def take(self, loop: Assembler, bar: Variable) -> int:
         return loop.gather(bar, self._positions)
 
 
@@ -95,10 +95,10 @@ class _WrittenBox(Ending):
             array[index] = base[0][index]
         return array
 
-    def put(self, loop: Assembly, term: int) -> None:
+    def put(self, loop: Assembler, term: int) -> None:
         loop.store(self._inside(self.result), term)
 
-    def take(self, loop: Assembly, bar: Variable) -> int:
+    def take(self, loop: Assembler, bar: Variable) -> int:
         return loop.load(self._inside(bar))
 
     def pass_on(self, total: Cotangent, bar: np.ndarray) -> np.ndarray:

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from mpiad.execute.interpreter.code import Variable
-from mpiad.execute.interpreter.fused.assembly import Assembly
+from mpiad.execute.interpreter.fused.assembly import Assembler
 from mpiad.transform import Care
 
 
 class SlopeInputs(NamedTuple):
     """What a slope may ask for. Each value that it takes has to be kept or computed again."""
 
-    loop: Assembly
+    loop: Assembler
     value: Callable[[Variable], int]
     variables: Sequence[Variable]  # The operands, and then the result.
     detail: Any
@@ -41,7 +41,7 @@ class Formula(NamedTuple):
     is_singular: bool = False
     is_linear: bool = False
 
-    def value(self, loop: Assembly, *operands: int, detail: Any, is_single: bool) -> int:
+    def value(self, loop: Assembler, *operands: int, detail: Any, is_single: bool) -> int:
         """Compute the result. Single precision is a double that is rounded after each step."""
 
         def rounded(operation: str, *given: int) -> int:
@@ -72,7 +72,7 @@ def _power(loop: Callable[..., int], a: int, times: int) -> int:
     return loop("multiply", square, a) if times % 2 else square
 
 
-def _falling(loop: Assembly, rounded: Callable[..., int], a: int, exponent: int) -> int:
+def _falling(loop: Assembler, rounded: Callable[..., int], a: int, exponent: int) -> int:
     return rounded("divide", loop.constant(1), _power(rounded, a, -exponent))
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from mpiad.execute.cotangents import Cotangent, plus, shared
 from mpiad.execute.interpreter.code import Form, Instruction, Memory, Shape, Variable
-from mpiad.execute.interpreter.fused.assembly import Assembly
+from mpiad.execute.interpreter.fused.assembly import Assembler
 from mpiad.execute.interpreter.fused.endings import ENDINGS, Ending
 from mpiad.execute.interpreter.fused.formulas import POINTWISE, SlopeInputs
 from mpiad.execute.interpreter.fused.windows import Window, positions
@@ -147,7 +147,7 @@ class _LoopValues:
     """The nest's operands and results in one loop. A result that was `kept` is loaded."""
 
     def __init__(self, nest: Nest, kept: Container[int]) -> None:
-        self.loop = Assembly(nest.shape)
+        self.loop = Assembler(nest.shape)
         self._nest = nest
         self._kept = kept
         self._known: dict[int, int] = {}
