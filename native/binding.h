@@ -39,8 +39,7 @@ struct Envelope {
   std::size_t bytes = 0;
 };
 
-// Counts are in elements: one for each rank where MPI takes a vector, and otherwise one, or none if
-// nothing travels.
+// Counts are in elements: one a rank where MPI takes a vector, else one, or none if no data moves.
 struct Collective {
   // What MPI points into until the call completes.
   struct Counts {
@@ -53,8 +52,8 @@ struct Collective {
   Handle op = 0;
   int root = 0;
   Counts send, receive;
-  // This rank's checksums, from mpiad/rules/agreement.py, and their sums. The first is zero if
-  // there is no check.
+  // This rank's checksums, from mpiad/rules/agreement.py, and their sums.
+  // The first is zero if there is no check.
   std::array<std::uint64_t, 2> checksums{}, totals{};
 };
 
@@ -76,8 +75,8 @@ class Binding {
 
   virtual void Cancel(Handle request) = 0;
   virtual bool Iprobe(Envelope& wanted, Handle comm) = 0;
-  // Whether the request has completed. Pass `matched` for a receive only; if cancelled, it is one
-  // from PROC_NULL.
+  // Whether the request has completed. Pass `matched` for a receive only.
+  // A cancelled receive has matched a message from PROC_NULL.
   virtual bool Test(Handle& request, Envelope* matched) = 0;
 };
 

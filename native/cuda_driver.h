@@ -1,6 +1,6 @@
 // The part of NVIDIA's driver that mpiad calls, declared here so that building needs no toolkit.
 //
-// tests/cuda_driver.cc holds these declarations against cuda.h.
+// tests/runtime/cuda_driver.cc holds these declarations against cuda.h.
 #pragma once
 
 #include <cstddef>
@@ -15,8 +15,8 @@ using DevicePointer = unsigned long long;
 // Pinned for every context, and not just the current one.
 constexpr unsigned kPortable = 1;
 
-// Applies `FUNCTION(symbol, parameters...)` to each. They return a `Result`: zero, or the code of
-// an error.
+// Applies `FUNCTION(symbol, parameters...)` to each of the driver's functions.
+// They return a `Result`: zero, or the code of an error.
 #define MPIAD_FOR_EACH_DRIVER_FUNCTION(FUNCTION)                                               \
   FUNCTION(cuGetErrorString, Result, const char**)                                             \
   FUNCTION(cuStreamGetCtx, CUstream_st*, CUctx_st**)                                           \

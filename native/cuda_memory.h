@@ -6,8 +6,8 @@
 
 namespace mpiad {
 
-// Every copy goes on XLA's stream, behind the kernels that make the operands, and through a block
-// of pinned memory.
+// Every copy goes through a block of pinned memory.
+// It runs on XLA's stream, behind the kernels that make the operands.
 class CudaMemory final : public Memory {
  public:
   // Whether MPI can read and write device memory.

@@ -9,8 +9,8 @@ namespace {
 constexpr int kQuestionTag = 1, kAnswerTag = 2;
 constexpr std::size_t kBytes = sizeof(std::uint64_t);
 constexpr std::chrono::milliseconds kNap{1};
-// A finished rank's last message may still be on its way. Messages have no count, since mpi4py may
-// have sent them.
+// A finished rank's last message may still be on its way.
+// Messages are not counted, since mpi4py may have sent them.
 constexpr std::chrono::seconds kDelivery{5};
 
 }  // namespace
@@ -27,8 +27,8 @@ void Departures::Start(const Library& library, Handle comm) {
   comm_ = comm;
 }
 
-// Every rank gets here in the end, so every question is answered. The barrier then shows that none
-// is left.
+// Every rank gets here in the end, so every question is answered.
+// The barrier then shows that no question is left.
 void Departures::Finish() {
   const std::lock_guard lock(mutex_);
   if (!mpi_) return;
@@ -93,8 +93,8 @@ bool Departures::IsAnswered(Question& question) {
   return question.answered.has_value();
 }
 
-// Each rank begins with the member after itself, so in a large job a finished rank is soon asked by
-// someone.
+// Each rank begins with the member after itself,
+// so in a large job a finished rank is soon asked by someone.
 int Departures::Absentee(int group, bool all_needed) {
   const std::lock_guard lock(mutex_);
   if (!mpi_) return kNobody;

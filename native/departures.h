@@ -27,21 +27,21 @@ namespace mpiad {
 class Departures {
  public:
   static constexpr int kNobody = -1;
-  // The calls of compiled code and those of mpiad's Python are counted apart, since a sweep may
-  // fail half way.
+  // The calls of compiled code and those of mpiad's Python are counted apart,
+  // since a sweep may fail half way.
   enum Kind { kCompiled, kPython };
 
   // Lives until the process ends, as MPI_Finalize may be called after static objects are destroyed.
   static Departures& Get();
 
-  // `comm` is a duplicate of the world that nothing else uses. Until this is called, nobody is
-  // found to have finished.
+  // `comm` is a duplicate of the world that nothing else uses.
+  // Until this is called, no rank is found to have finished.
   void Start(const Library& library, Handle comm);
   // Collective, from MPI_Finalize.
   void Finish();
 
-  // A number for the collectives of one `kind` among these ranks. Equal arguments give the same
-  // number.
+  // A number for the collectives of one `kind` among these ranks.
+  // Equal arguments give the same number.
   int Group(const int* members, int size, Kind kind);
   void Enter(int group);
 
@@ -50,8 +50,8 @@ class Departures {
   // at most one more member.
   int Absentee(int group, bool all_needed);
   // The member at this place in the group, if it finished so long ago that its messages have
-  // arrived, or `kNobody`. For a negative place, which is any source, all the other members must
-  // have.
+  // arrived, or `kNobody`. A negative place stands for any source, and then all the other members
+  // must have finished.
   int GonePeer(int group, int place);
 
  private:

@@ -1,5 +1,5 @@
-// What Python calls through ctypes. A function returns -1 when it fails, and `mpiad_take_error`
-// then says why.
+// What Python calls through ctypes.
+// A function returns -1 when it fails, and `mpiad_take_error` then says why.
 
 #include <cstdlib>
 #include <exception>
@@ -88,9 +88,9 @@ MPIAD_EXPORT int mpiad_census(int tape) { return Guarded(&Runtime::Census, tape)
 
 MPIAD_EXPORT int mpiad_usage() { return Guarded(&Runtime::Usage); }
 
-// The posts and waits of handlers.h, on the host's memory, for programs that are not compiled. A
-// post that `reverses` a request is an adjoint, and so is a wait for a negative one. Posts return
-// the forward request.
+// The posts and waits of handlers.h, on the host's memory, for programs that are not compiled.
+// A post that `reverses` a request is an adjoint, and so is a wait for a negative one.
+// Posts return the forward request.
 
 MPIAD_EXPORT int mpiad_isend(const char* site, int comm, int datatype, int tape, RequestId reverses,
                              void* data, std::size_t bytes, int peer, int tag, int mode) {

@@ -35,8 +35,7 @@ struct Returns : ffi::RemainingRets {
 // One invocation of a custom call, or one step of a fused one.
 class Frame {
  public:
-  // The attribute `steps` has the fields of each step, and `operands` has an entry for each
-  // operand.
+  // The attribute `steps` has the fields of each step, and `operands` an entry for each operand.
   Frame(Memory& device, ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attrs)
       : memory(device), args_{args}, rets_{rets}, attrs_(attrs) {
     Enter(0);

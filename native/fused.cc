@@ -37,15 +37,15 @@ struct Window {
   Index size, offset, strides[kAxes];
 };
 
-// `first` to `third` are registers. A step that touches memory has a window, and may have one of
-// positions in it.
+// `first` to `third` are registers. A step that touches memory has a window,
+// and may have a second window that holds positions in the first.
 struct Step {
   Operation operation;
   Index result, first, second, third, window, positions;
 };
 
-// It is followed by its windows and its steps. The first `invariant` steps give the same for every
-// tile.
+// In memory, this header is followed by its windows and its steps.
+// The first `invariant` steps give the same results for every tile.
 struct Program {
   Index lengths[kAxes], tile_rows, tile_columns, registers, windows, steps, invariant;
 };
@@ -184,8 +184,8 @@ class Loop {
     return own;
   }
 
-  // The result may be in the register of an operand. A step with fewer than three repeats its
-  // first.
+  // The result may be in the register of an operand.
+  // A step with fewer than three operands repeats its first.
   template <class Function>
   void Map(const Step& step, Function function) {
     const double *a = values_[step.first], *b = values_[step.second], *c = values_[step.third];
@@ -318,8 +318,8 @@ class Loop {
     }
   }
 
-  // As `Each`, for the elements at the step's positions. Those are dense, and count from the end if
-  // negative.
+  // As `Each`, for the elements at the step's positions.
+  // The positions are dense, and count from the end if negative.
   template <class Visit>
   void EachAt(const Step& step, Visit visit) {
     const Index *positions = Corner<Index>(step.positions), size = windows_[step.window].size,

@@ -1,5 +1,5 @@
-// Ctrl-C. Python acts on it only between bytecodes, which a rank that waits in compiled code never
-// reaches.
+// Counting presses of Ctrl-C. Python acts on one only between bytecodes,
+// which a rank that waits in compiled code never reaches.
 #pragma once
 
 namespace mpiad {

@@ -1,5 +1,5 @@
-// Where XLA's buffers live. The runtime reaches them only through this interface, so it serves any
-// device.
+// Where XLA's buffers live.
+// The runtime reaches them only through this interface, so it serves any device.
 #pragma once
 
 #include <cstddef>

@@ -11,8 +11,8 @@ namespace mpiad {
 namespace {
 
 constexpr int kSpins = 64;
-// Large messages move only while both ends poll, so sleeping starts well after a typical transfer
-// has ended.
+// Large messages move only while both ends poll,
+// so sleeping starts well after a typical transfer has ended.
 constexpr double kYieldSeconds = 0.02;
 constexpr std::chrono::microseconds kNap{100};
 constexpr double kAskEverySeconds = 0.5;

@@ -17,9 +17,9 @@ struct Patience {
 // The state of one wait.
 class Poller {
  public:
-  // `describe` names the rank, the line and the call. It runs under the lock, if there is something
-  // to report. `absentee` gives a rank that has finished although the wait needs it, or a negative
-  // number.
+  // `describe` names the rank, the line and the call.
+  // It runs under the lock, if there is something to report.
+  // `absentee` gives a rank that has finished although the wait needs it, or a negative number.
   Poller(Patience patience, std::function<std::string()> describe,
          std::function<int()> absentee = {});
 

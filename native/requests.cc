@@ -13,8 +13,8 @@ constexpr double kSendGraceSeconds = 0.002;
 constexpr std::size_t kSmallestLoan = 1 << 10;
 constexpr double kRecallSeconds = 1;
 
-// Where a collective's operand starts in its buffer: after the result, aligned, and never at the
-// same address.
+// Where a collective's operand starts in its buffer:
+// after the result, aligned, and never at the same address.
 std::size_t OperandOffset(std::size_t result_bytes) { return (result_bytes / 64 + 1) * 64; }
 
 }  // namespace
@@ -81,8 +81,7 @@ void Runtime::Launch(Request& request) {
   char* const data = request.data();
   if (request.role == Role::kCollective) {
     Departures::Get().Enter(request.group);
-    // Waiting for the check before the post would hold up a rank that has other work or other
-    // requests.
+    // Waiting for the check before the post would hold up a rank with other work or requests.
     if (request.collective->checksums[0])
       request.checking = mpi_->SumChecksums(*request.collective, comm);
     request.handle =
@@ -149,8 +148,8 @@ void Runtime::Recall(const std::vector<RequestId>& ids) {
   }
 }
 
-// After a failure, MPI must let go of XLA's memory. A send that is past cancelling can only be
-// given some time.
+// After a failure, MPI must let go of XLA's memory.
+// A send that is past cancelling can only be given some time.
 void Runtime::Recall(Lock& lock, Request& request) {
   if (!request.lent || !request.in_flight) return;
   try {
@@ -203,8 +202,8 @@ Runtime::Request Runtime::Claim(const Call& call, RequestId id, Role role) {
   return request;
 }
 
-// False while that is not known yet. A call on which the ranks disagree is never tested: it might
-// fail in any way.
+// False while the outcome is not known yet.
+// A call on which the ranks disagree is never tested: it might fail in any way.
 bool Runtime::IsAgreed(Request& request) {
   if (!request.checking) return true;
   if (!mpi_->Test(*request.checking, nullptr)) return false;
@@ -270,8 +269,8 @@ Envelope Runtime::WaitSend(const Call& call, RequestId id) {
   return At(call, "wait", [&](Lock& lock) {
     Request request = Claim(call, id, Role::kSend);
     const Envelope envelope = request.envelope;
-    // The user's program may have relied on buffering, which MPI need not grant again. The runtime
-    // owns the bytes, so it can.
+    // The user's program may have relied on buffering, which MPI need not grant again.
+    // The runtime owns the bytes, so it can do the buffering itself.
     const bool is_buffered = request.mode == SendMode::kBuffered || IsPrivate(request.comm);
     if (Complete(lock, request, is_buffered ? kSendGraceSeconds : -1)) {
       pool_.Return(std::move(request.buffer));

@@ -149,8 +149,8 @@ Tape& Runtime::FindTape(int tape) {
   return found->second;
 }
 
-// The tape, with its forward sweep at an end: a send that nobody waited for lingers, and such a
-// receive is an error.
+// The tape, with its forward sweep at an end.
+// A send that nobody waited for lingers, and such a receive is an error.
 Tape& Runtime::ReversedTape(int id) {
   Tape& tape = FindTape(id);
   if (tape.reversing()) return tape;

@@ -20,9 +20,9 @@
 
 namespace mpiad {
 
-// What every custom call carries. Communicators, datatypes and operators are indices into tables
-// that Python fills, because Open MPI's handles change from run to run and would defeat XLA's
-// compilation cache.
+// What every custom call carries.
+// Communicators, datatypes and operators are indices into tables that Python fills, because Open
+// MPI's handles change from run to run and would defeat XLA's compilation cache.
 struct Call {
   std::string_view site;  // The user's file and line.
   int comm = 0;
@@ -36,8 +36,8 @@ inline int Next(int last) { return last == std::numeric_limits<int>::max() ? 1 :
 // Thread-safe. Methods throw `Error`, with the rank and the user's line.
 class Runtime {
  public:
-  // Lives until the process ends: MPI may still point into its buffers when static objects are
-  // destroyed.
+  // The runtime lives until the process ends,
+  // since MPI may still point into its buffers when static objects are destroyed.
   static Runtime& Get();
 
   void Start(const Library& library, Patience patience);
@@ -53,16 +53,16 @@ class Runtime {
 
   int OpenTape(double budget);
   void SetAdjointComm(int tape, int comm, int adjoint);
-  // Ends a sweep in either direction: waits for the sends that are still under way. Tape zero has
-  // the untaped ones.
+  // Ends a sweep in either direction: waits for the sends that are still under way.
+  // Tape zero has the untaped sends.
   void SettleTape(int tape);
   std::string Census(int tape);
   // Gives up whatever the tape still has in flight, which is nothing unless a sweep has failed.
   void CloseTape(int tape);
 
-  // An adjoint call names the forward request that it `reverses`; a forward call passes zero. A
-  // large message may travel from or into `lent` without a copy. Then `Recall` must end its request
-  // if its wait does not.
+  // An adjoint call names the forward request that it `reverses`; a forward call passes zero.
+  // A large message may travel from or into `lent` without a copy.
+  // Then `Recall` must end its request if its wait does not.
   RequestId Isend(Memory& memory, const Call& call, Span data, int peer, int tag, SendMode mode,
                   RequestId reverses, Span lent);
   RequestId Irecv(const Call& call, std::size_t bytes, int peer, int tag, RequestId reverses,
@@ -84,8 +84,8 @@ class Runtime {
   int Store(Memory& memory, const Call& call, const std::vector<Span>& values);
   void Load(Memory& memory, const Call& call, int slot, const std::vector<Span>& values);
 
-  // An asynchronous error is lost if nobody reads the result, so the first is also kept here until
-  // it is taken.
+  // An asynchronous error is lost if nobody reads the result,
+  // so the first one is also kept here until it is taken.
   void KeepError(const std::string& error);
   std::string TakeError();
   // What an error begins with: the rank, the line and the call.

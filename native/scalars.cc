@@ -16,8 +16,8 @@ struct Instruction {
   std::int32_t first, second;
 };
 
-// A cotangent is divided by `divisor` first: a whole slope may be out of range where its product
-// with that is not.
+// A cotangent is divided by `divisor` first, since a whole slope may be out of range
+// where its product with the cotangent is not.
 struct Slopes {
   double first, second = 0, divisor = 1;
 };
@@ -218,8 +218,8 @@ extern "C" __attribute__((visibility("default"))) void mpiad_scalars_forward(
   }
 }
 
-// `bars` holds the cotangents of the results, and gets those of the given slots. This is
-// `Care.PINNED`.
+// `bars` holds the cotangents of the results, and gets those of the given slots.
+// The derivative is that of `Care.PINNED`.
 extern "C" __attribute__((visibility("default"))) void mpiad_scalars_reverse(
     const Instruction* code, std::int64_t length, const double* values, double* bars) {
   for (std::int64_t slot = length - 1; slot >= 0; --slot) {

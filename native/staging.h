@@ -1,7 +1,7 @@
 // Pooled host buffers for messages in flight.
 //
-// XLA may move or overwrite an operand as soon as a custom call returns, so an open request owns
-// its bytes.
+// XLA may move or overwrite an operand as soon as a custom call returns,
+// so an open request owns its bytes.
 #pragma once
 
 #include <array>

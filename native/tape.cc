@@ -10,12 +10,12 @@ namespace mpiad {
 namespace {
 
 constexpr std::size_t kSamples = 61;
-// Beyond this the reverse would seem to hang. With ten checkpoints no loop is long enough to get
-// there.
+// Beyond this the backward sweep would seem to hang.
+// With ten checkpoints no loop is long enough to get there.
 constexpr int kMostRepetitions = 64;
 
-// The end of what `Tape::Store` gets. Its start is the iteration, and what lies between is the
-// record.
+// The end of what `Tape::Store` gets.
+// Its start is the iteration, and what lies between is the record.
 struct Footer {
   std::int32_t loop, depth, seeks, lasting_gibibytes, lasting_bytes;
 };

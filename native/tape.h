@@ -22,8 +22,8 @@
 
 namespace mpiad {
 
-// A request as compiled code sees it. Forward requests are positive, and the adjoint of `id` is
-// `-id`.
+// A request as compiled code sees it.
+// Forward requests are positive, and the adjoint of `id` is `-id`.
 using RequestId = std::int32_t;
 
 enum class Role { kReceive, kSend, kCollective };
@@ -111,8 +111,8 @@ class Tape {
   void EndReverse() { channels_.reset(); }
   bool reversing() const { return channels_.has_value(); }
 
-  // Notes that the adjoint of `id` is ready, and returns the messages whose adjoints go out now, in
-  // order.
+  // Notes that the adjoint of `id` is ready.
+  // Returns the messages whose adjoints go out now, in order.
   std::vector<RequestId> Release(RequestId id);
 
  private:

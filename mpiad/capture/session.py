@@ -21,13 +21,13 @@ from numpy import ndarray
 
 from mpiad.capture.decisions.log import Decisions
 from mpiad.capture.dispatch.numbers import FLOATS, Numbers
-from mpiad.capture.instrument.sources import site_number
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.memory.reach import reachable
 from mpiad.capture.memory.shadow import Shadow
 from mpiad.capture.mpi.messages import Log
 from mpiad.errors import Site
 from mpiad.trace import tape_ops
+from mpiad.trace.sites import site_number
 from mpiad.trace.tape import Op, Tape, Type, Value
 from mpiad.typing import Shape, UserFunction
 

@@ -14,6 +14,7 @@ from mpiad.errors import Error, Site, located
 from mpiad.gradient.objective import nearly_equal
 from mpiad.runtime.backend import PerRank
 from mpiad.runtime.group import Group
+from mpiad.tables import Recent
 
 _SAMPLES = 8
 _ADVICE = (
@@ -22,7 +23,8 @@ _ADVICE = (
     " pass replicated=()."
 )
 
-_told = PerRank[set[tuple[Site, str]]](set)
+# The arguments that have been warned of, by the line of the call and their name.
+_told = PerRank[Recent[tuple[Site, str], bool]](lambda: Recent(most=1024))
 
 
 class _Sample(NamedTuple):
@@ -58,7 +60,7 @@ def check(
     mine = {
         name: (np.asarray(x), share)
         for name, x, share in zip(names, leaves, shares)
-        if (site, name) not in _told.value
+        if not _told.value.get((site, name))
     }
     reports = group.gather({name: _Sample.of(*pair) for name, pair in mine.items()})
     arrays = []
@@ -94,6 +96,6 @@ def _digest(x: np.ndarray) -> int | None:
 
 
 def _tell(group: Group, site: Site, name: str, found: str) -> None:
-    _told.value.add((site, name))
+    _told.value[site, name] = True
     if group.rank == 0:
         print("mpiad:", located(f"{found}\n{_ADVICE}", site), file=sys.stderr, flush=True)

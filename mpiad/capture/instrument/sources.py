@@ -25,7 +25,6 @@ from mpiad.capture.memory import reach
 from mpiad.compat import cpython
 from mpiad.errors import Error, located
 from mpiad.scripts import is_library
-from mpiad.trace.sites import site_number as site_number
 
 _NEVER_INSTRUMENTED = {
     *("numpy", "scipy", "jax", "jaxlib", "mpi4py", "mpiad"),

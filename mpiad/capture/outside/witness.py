@@ -41,11 +41,11 @@ from mpiad.capture.outside.snapshot import Snapshot
 from mpiad.capture.outside.survey import Survey
 from mpiad.capture.outside.testimony import Files, Testimony
 from mpiad.capture.session import Call, Session, fresh, type_of
+from mpiad.compat.cpython import replaced
 from mpiad.errors import Site
 from mpiad.runtime import communicators
 from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
-from mpiad.runtime.replacing import replaced
 from mpiad.trace.tape import Value
 from mpiad.typing import UserFunction
 

@@ -218,7 +218,7 @@ def _free(process: Process, datatype: MPI.Datatype) -> None:
     real.Datatype.Free(datatype)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _plain_layout(dtype: np.dtype) -> Layout | None:
     return (
         Layout(MPI.Datatype.fromcode(dtype.char))
@@ -258,7 +258,7 @@ def _checked(block: Block) -> Region:
     return found
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _plain_name(dtype: np.dtype) -> str:
     """Empty for bytes and for what is no number. A complex number is its two halves."""
     if dtype.kind not in "iufc" or dtype.itemsize == 1:

@@ -24,7 +24,7 @@ def are_bounded() -> bool:
     return bool(kinds) and all(kinds)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _loops(file: str) -> list[tuple[range, bool]]:
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
