@@ -11,8 +11,8 @@ import shutil
 
 import pytest
 
+from mpiad.mpi_table import KINDS
 from mpiad.request_model import AdjointOrder, Posted, RequestError, RequestTable
-from mpiad.rules import KINDS
 from mpiad.runtime import native
 
 PROC_NULL, ANY = -2, -1

@@ -3,7 +3,6 @@
 `mpiad.mpi_table` says which operations there are. `rule` says what a rule is.
 """
 
-from mpiad.mpi_table import FUSABLE, KINDS, MODES
 from mpiad.rules.checks import require
 from mpiad.rules.collectives import BlockShapes, Collective, collect, icollective, wait_collective
 from mpiad.rules.fused import FUSED, FusedStep, fused
@@ -22,10 +21,7 @@ from mpiad.rules.rule import (
 from mpiad.rules.storage import NEW_LOOP, append, keep, load, recall, seek
 
 __all__ = [
-    "FUSABLE",
     "FUSED",
-    "KINDS",
-    "MODES",
     "NEW_LOOP",
     "RULES",
     "BlockShapes",

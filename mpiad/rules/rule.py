@@ -206,7 +206,9 @@ def is_key(value: object) -> bool:
 
 def integer(value: ArrayLike) -> jax.Array | np.int32:
     """A peer, a tag or a request as an operand."""
-    return value.astype(np.int32) if isinstance(value, jax.Array) else np.int32(value)  # type: ignore[arg-type]
+    if isinstance(value, jax.Array):
+        return value.astype(np.int32)
+    return np.int32(value)  # type: ignore[arg-type]
 
 
 def strong(aval: jax.core.ShapedArray) -> jax.core.ShapedArray:

@@ -12,7 +12,8 @@ from support import comm, random, rank
 
 import mpiad
 from mpiad import compat, ops, transform
-from mpiad.rules import KINDS, RULES
+from mpiad.mpi_table import KINDS
+from mpiad.rules import RULES
 from mpiad.transform.analysis.dataflow import equations
 
 SIZE = 3

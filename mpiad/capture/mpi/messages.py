@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mpiad import rules
 from mpiad.capture.mpi.comms import Comms, UsedComm
@@ -31,7 +32,7 @@ COLLECTIVE_TAG = -(1 << 30)
 _op = functools.lru_cache(maxsize=1024)(Op.of)
 
 # Called with the status and, for a pickled receive, the object.
-Completion = Callable[[MPI.Status, Any], None]
+Completion = Callable[[MPI.Status, object], None]
 
 
 @dataclass(eq=False)
@@ -60,6 +61,12 @@ class Message:
 
 
 class Log:
+    """All that a recording knows of this rank's communication.
+
+    A send's post goes on the tape at once. A receive's nodes depend on what arrives, so its post
+    only keeps a place on the tape, which its completion fills.
+    """
+
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.messages: list[Message] = []  # In the order of their posts.
@@ -67,13 +74,13 @@ class Log:
         self.requests: dict[int, tuple[MPI.Request, Completion]] = {}  # Those that are open.
         # The call that made each request, for the watchdog to name.
         self.posts: dict[int, tuple[Any, ...]] = {}
-        # Each with what records a start of it.
-        self.persistent: dict[int, tuple[MPI.Prequest, Any]] = {}
+        # The persistent requests, each with what records a start of it.
+        self.persistent: dict[int, tuple[MPI.Prequest, Callable[..., Completion]]] = {}
         # What a matched probe took off its channel.
         self.matched: dict[int, tuple[MPI.Message, Message]] = {}
         self.unwaited: list[MPI.Request] = []  # Sends that mpiad made for the program.
         # The positions that derived datatypes select.
-        self.datatypes: dict[Any, np.ndarray | None] = {}
+        self.datatypes: dict[Hashable, np.ndarray | None] = {}
         # Active if any rank has saved active data.
         self.saved = tape.add(Op(tape_ops.dependence), [], _HANDLE)
         # Likewise, if a window holds active data.
@@ -82,7 +89,7 @@ class Log:
         self.shared: list[Node] = []
         self.windows: list[MPI.Win] = []
         # The window, target and buffer of each open Get.
-        self.fetches: list[tuple[Any, int, list[Any]]] = []
+        self.fetches: list[tuple[MPI.Win | None, object, list[object]]] = []
         # Each stands for a window's memory, which other ranks may have written.
         self.refreshed: list[Node] = []
         # Each stands for elements that were touched before their receive's wait.
@@ -105,10 +112,12 @@ class Log:
         return {part.nodes[0] for message in self.messages for part in message.parts.values()}
 
     def keep(self, request: MPI.Request, complete: Completion) -> MPI.Request:
+        """Have `complete` called when the program completes the request, which is returned."""
         self.requests[id(request)] = request, complete
         return request
 
     def expose(self, causes: Iterable[Value]) -> None:
+        """Note that a window holds data that depends on these values."""
         self._exposed |= dict.fromkeys(causes)
 
     def pooled(self) -> list[Node]:
@@ -152,16 +161,20 @@ class Log:
         return message
 
     def complete_receive(
-        self, message: Message, source: int, tag: int, arrived: Mapping[Any, Any]
+        self, message: Message, source: int, tag: int, arrived: Mapping[Any, ArrayLike]
     ) -> list[Value]:
-        """The replay is pinned to the source and the tag that really matched."""
+        """Record what arrived, by its paths, and return a value for each part.
+
+        The replay is pinned to the source and the tag that really matched.
+        """
         message.peer, message.tag = source, tag
         envelope = self.tape.integers((source, tag))
         values: list[Value] = []
         for path, real in arrived.items():
             data = np.array(real, order="C")
             post = Node(_op(_irecv), (envelope,), (Value(_HANDLE),), message.site)
-            wait = self.tape.add(_op(_wait_recv), post.outputs, type := (data.shape, data.dtype))
+            type = data.shape, data.dtype
+            wait = self.tape.add(_op(_wait_recv), post.outputs, type)
             wait.real = data
             message.place.append(post)
             message.parts[path] = Part(type, [post, wait])
@@ -179,7 +192,7 @@ class Log:
         return message
 
     def identify(self, start: int) -> None:
-        """Give ids to the messages from this place on, which were logged before they were posted."""
+        """Give ids to the messages from this place on, which were logged before their posts."""
         for message in self.messages[start:]:
             message.id = backend.current.message_id(message.kind)
 
@@ -197,7 +210,8 @@ class Log:
     def withdraw(self, count: int) -> None:
         """Keep only so many messages. mpi4py has rejected the calls of the others."""
         while len(self.messages) > count:
-            self.cancel_send(message := self.messages.pop())
+            message = self.messages.pop()
+            self.cancel_send(message)
             if message.transit:
                 message.transit.close()
 
@@ -217,8 +231,10 @@ class Log:
         message.parts[path] = Part(None if dtype is None else ((), dtype), [post], collective)
         return message.parts[path]
 
-    def complete_share(self, part: Part, real: Any) -> Value:
-        post, data = part.nodes[0], np.array(real, order="C")
+    def complete_share(self, part: Part, real: ArrayLike) -> Value:
+        """Record the wait for a part of a collective, whose result was `real`."""
+        post = part.nodes[0]
+        data = np.array(real, order="C")
         op = _op(_wait_collective, collective=part.collective, shape=data.shape)
         wait = self.tape.add(op, (*post.outputs, *post.inputs), (data.shape, data.dtype))
         wait.real = data
@@ -226,37 +242,51 @@ class Log:
         return wait.outputs[0]
 
 
-# `linking` gives these their `context` and `type`, and `Log.carry_ids` their `replays`.
+# The functions of the nodes above, as a jaxpr has them. `linking` gives them their `context` and
+# `type`, and `Log.carry_ids` their `replays`.
 
 
 def _isend(
-    x: Any, envelope: Any, replays: Any = (0,), *, mode: str, context: rules.Context, type: Type
+    x: jax.Array,
+    envelope: jax.Array,
+    replays: Any = (0,),
+    *,
+    mode: str,
+    context: rules.Context,
+    type: Type,
 ) -> jax.Array:
     return rules.isend(context, jnp.asarray(x), envelope[0], envelope[1], replays[0], mode=mode)
 
 
-def _wait_send(request: Any, *, context: rules.Context, type: Type) -> list[Any]:
+def _wait_send(request: jax.Array, *, context: rules.Context, type: Type) -> list[jax.Array]:
     rules.wait_send(context, request, type[1])
     return []
 
 
-def _irecv(envelope: Any, replays: Any = (0,), *, context: rules.Context, type: Type) -> jax.Array:
+def _irecv(
+    envelope: jax.Array, replays: Any = (0,), *, context: rules.Context, type: Type
+) -> jax.Array:
     return rules.irecv(context, jnp.zeros(*type), envelope[0], envelope[1], replays[0])
 
 
-def _wait_recv(request: Any, *, context: rules.Context, type: Type) -> jax.Array:
+def _wait_recv(request: jax.Array, *, context: rules.Context, type: Type) -> jax.Array:
     return rules.wait_recv(context, request, jnp.zeros(*type))[0]
 
 
 def _icollective(
-    x: Any, replays: Any = (0,), *, collective: rules.Collective, context: rules.Context, type: Type
+    x: jax.Array,
+    replays: Any = (0,),
+    *,
+    collective: rules.Collective,
+    context: rules.Context,
+    type: Type,
 ) -> jax.Array:
     return rules.icollective(context, _packed(x, type), collective, replays[0])
 
 
 def _wait_collective(
-    request: Any,
-    x: Any,
+    request: jax.Array,
+    x: jax.Array,
     *,
     collective: rules.Collective,
     shape: tuple[int, ...],
@@ -266,6 +296,9 @@ def _wait_collective(
     return rules.wait_collective(context, request, _packed(x, type), collective).reshape(shape)
 
 
-def _packed(x: Any, type: Type) -> jax.Array:
-    """MPI has no portable type for float16, and any adjoint may have to add them up."""
+def _packed(x: jax.Array, type: Type) -> jax.Array:
+    """A collective's operand, flat and in at least single precision.
+
+    MPI has no portable type for float16, and any adjoint may have to add them up.
+    """
     return tape_ops.cast(jnp.ravel(x), np.promote_types(type[1], np.float32))

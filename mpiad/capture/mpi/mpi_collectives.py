@@ -296,7 +296,8 @@ def _starting(
             if transit:
                 transit.close()
             real = target.real()
-            value = session.log.complete_share(part, real.view(dtype) if real.size else real)
+            arrived = real.view(dtype) if real.size and dtype is not None else real
+            value = session.log.complete_share(part, arrived)
             if real.size and not is_undefined:
                 target.write(session, payloads.reinterpreted(session, value, real.dtype))
             if transit:

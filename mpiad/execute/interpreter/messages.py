@@ -13,7 +13,7 @@ import numpy as np
 from mpiad.execute.cotangents import wide
 from mpiad.execute.interpreter import moves, slopes
 from mpiad.execute.interpreter.code import RESULT, TAPE, Code, Message, NoRule, Shape, Variable
-from mpiad.rules import KINDS, Collective, Context
+from mpiad.rules import Collective, Context
 from mpiad.runtime import backend
 from mpiad.runtime.requests import Requests
 from mpiad.transform import Care
@@ -125,7 +125,7 @@ def wait_recv(
 def _check(collective: Collective, dtype: np.dtype) -> None:
     is_extreme = (
         collective.op in _EXTREMES
-        and collective.kind in ("reduce", "allreduce")
+        and (collective.row.combines, collective.row.sends) == ("all", "one")
         and dtype.kind == "f"
     )
     if not collective.dual and not is_extreme:
@@ -208,4 +208,4 @@ def wait_collective(
 
 
 def _shared_at(collective: Collective, context: Context) -> str:
-    return str(context.site) if KINDS[collective.kind].shares_result else ""
+    return str(context.site) if collective.row.shares_result else ""

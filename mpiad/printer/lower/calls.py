@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpiad.mpi_table import POSTS, WAITS
+from mpiad.mpi_table import MODES, POSTS, WAITS
 from mpiad.printer import literals
 from mpiad.printer.graph import OBJECT, Origin, Type, Value
 from mpiad.printer.lower import arrays
 from mpiad.printer.lower.step import Step
 from mpiad.printer.messages import MessageSurvey, SurveyedMessage, is_void
 from mpiad.request_model import AdjointOrder
-from mpiad.rules import MODES, RULES, Collective, Communicator
+from mpiad.rules import RULES, Collective, Communicator
 from mpiad.runtime.mpi import MPI
 
 Wait = Callable[[Step], Value | None]  # Emits a message's wait, and gives what arrived.

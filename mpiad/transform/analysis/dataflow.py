@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from mpiad import compat
 from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Program, Scan, While
-from mpiad.rules import KINDS, RULES, Communicator, is_differentiable
+from mpiad.rules import RULES, Communicator, is_differentiable
 from mpiad.typing import Array
 
 T = TypeVar("T")
@@ -38,12 +38,12 @@ def communicators(program: Program) -> list[Communicator]:
 
 
 def _is_barrier(eqn: JaxprEqn) -> bool:
-    return "collective" in eqn.params and eqn.params["collective"].kind == "barrier"
+    return "collective" in eqn.params and not eqn.params["collective"].row.moves_data
 
 
 def shares_result(eqn: JaxprEqn) -> bool:
     """Whether an MPI call gives all its ranks the same result."""
-    return "collective" in eqn.params and KINDS[eqn.params["collective"].kind].shares_result
+    return "collective" in eqn.params and eqn.params["collective"].row.shares_result
 
 
 def coarsest_epsilon(program: Program) -> float:

@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from mpiad import compat, rules
 from mpiad.compat import Program, Scan, While
+from mpiad.mpi_table import FUSABLE
 from mpiad.rules import RULES
 from mpiad.transform.analysis.dataflow import largest_array
 from mpiad.transform.rewriting import Rewriter
@@ -34,7 +35,7 @@ _LEAST_WORK = 2048  # Elements.
 def is_worthwhile(program: Program, in_loop: bool = False) -> bool:
     """Whether the program has a fusable call that is in a loop or has a large message."""
     for eqn in program.jaxpr.eqns:
-        if _name(eqn) in rules.FUSABLE and (in_loop or largest_array(eqn) >= _LEAST_WORK):
+        if _name(eqn) in FUSABLE and (in_loop or largest_array(eqn) >= _LEAST_WORK):
             return True
         repeats = in_loop or isinstance(compat.structure(eqn), Scan | While)
         if any(is_worthwhile(inner, repeats) for inner in compat.sub_programs(eqn)):
@@ -79,7 +80,7 @@ class Fusion(Rewriter):
 
     def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         operands = self.concrete(operands)
-        if _name(eqn) in rules.FUSABLE:
+        if _name(eqn) in FUSABLE:
             return self._join(eqn, operands)
         messages = max((largest_array(call.eqn) for call in self._batch), default=0)
         is_a_move = eqn.primitive.name in _MOVES

@@ -8,7 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from mpiad.errors import Error
-from mpiad.rules import MODES, Context
+from mpiad.mpi_table import MODES
+from mpiad.rules import Context
 from mpiad.verifier.mpi import Process
 from mpiad.verifier.programs.requests import ModelRequests, RankTable
 
