@@ -2,5 +2,5 @@
 
 # A test for a number within a wider tolerance than this is a branch like any other.
 WIDEST_TIE = 1e-4
-# An integer of this size that is made from active data may carry the data on, and not just count.
+# A whole number of this size holds more digits of a float than an index or a count plausibly does.
 MANY_DIGITS = 10**7

@@ -300,7 +300,7 @@ class _Pruned(NamedTuple):
         entries = list(self.entries)
         for number, node in enumerate(entries):
             if isinstance(node, Node) and isinstance(block := block_of(node), KernelCall):
-                op = Op.of(kernel_equations.staged, call=block.described)
+                op = Op.of(kernel_equations.staged, call=block)
                 entries[number] = staged = Node(op, node.inputs, node.outputs, node.site)
                 staged.is_active = node.is_active
         return self.chained(_package, rolling.roll(Tape(), entries))

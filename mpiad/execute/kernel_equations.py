@@ -5,14 +5,13 @@ They are only printed, and never run.
 
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Primitive
 
 from mpiad import compat
-from mpiad.execute.kernel import Described, inputs_among
+from mpiad.execute.kernel import KernelCall
 
 CALL = Primitive("mpiad_kernel")  # It has the inputs and the results of its block.
 # From the inputs and the cotangents of the results that have a derivative, to those of the active
@@ -21,65 +20,48 @@ ADJOINT = Primitive("mpiad_kernel_adjoint")
 _LINEAR = Primitive("mpiad_kernel_tangent")
 
 
-def staged(*inputs: Any, call: Described) -> list[Any]:
+def staged(*inputs: jax.Array, call: KernelCall) -> list[jax.Array]:
     return list(CALL.bind(*inputs, call=call))
 
 
-def active_inputs(call: Described) -> list[int]:
-    return inputs_among(call.parameters, call.kernel.is_active)
+def _differentiated(call: KernelCall) -> list[bool]:
+    """Which of the block's results have a derivative."""
+    of_written = (number in call.active_inputs for number in call.written)
+    return [*of_written, *call.kernel.has_derivative, False]
 
 
-def written_inputs(call: Described) -> list[int]:
-    return inputs_among(call.parameters, call.kernel.writes)
-
-
-def _differentiated(call: Described) -> list[bool]:
-    """For each result."""
-    return [
-        *(n in active_inputs(call) for n in written_inputs(call)),
-        *call.kernel.has_derivative,
-        False,
-    ]
-
-
-def _results(call: Described) -> list[Any]:
-    types = *(call.inputs[n] for n in written_inputs(call)), *call.results, ((), np.dtype(bool))
+def _results(call: KernelCall) -> list[jax.core.ShapedArray]:
+    types = *(call.inputs[number] for number in call.written), *call.results, ((), np.dtype(bool))
     return [jax.core.ShapedArray(*type) for type in types]
 
 
 def _jvp(
-    inputs: Sequence[Any], dots: Sequence[Any], call: Described
-) -> tuple[list[Any], list[Any]]:
-    results, moving = (
-        staged(*inputs, call=call),
-        tuple(n for n in active_inputs(call) if dots[n] is not None),
-    )
-    moved = iter(
-        _LINEAR.bind(*inputs, *(dots[n] for n in moving), call=call, moving=moving)
-        if moving
-        else ()
-    )
-    flags = _differentiated(call)
+    inputs: Sequence[jax.Array], dots: Sequence[jax.Array | None], call: KernelCall
+) -> tuple[list[jax.Array], list[object]]:
+    results = staged(*inputs, call=call)
+    moving = tuple(number for number in call.active_inputs if dots[number] is not None)
+    if not moving:
+        return results, list(map(compat.zero_tangent, results))
+    moved = iter(_LINEAR.bind(*inputs, *(dots[n] for n in moving), call=call, moving=moving))
     return results, [
-        next(moved) if flag and moving else compat.zero_tangent(x)
-        for x, flag in zip(results, flags)
+        next(moved) if flag else compat.zero_tangent(result)
+        for result, flag in zip(results, _differentiated(call))
     ]
 
 
 def _transposed(
-    bars: Sequence[Any], *operands: Any, call: Described, moving: Sequence[int]
-) -> list[Any]:
+    bars: Sequence[jax.Array], *operands: jax.Array, call: KernelCall, moving: Sequence[int]
+) -> list[jax.Array | None]:
     inputs = operands[: len(call.inputs)]
-    found = dict(
-        zip(active_inputs(call), ADJOINT.bind(*inputs, *map(compat.instantiated, bars), call=call))
-    )
-    return [*[None] * len(inputs), *(found[n] for n in moving)]
+    cotangents = ADJOINT.bind(*inputs, *map(compat.instantiated, bars), call=call)
+    by_input = dict(zip(call.active_inputs, cotangents))
+    return [*[None] * len(inputs), *(by_input[number] for number in moving)]
 
 
 CALL.multiple_results = ADJOINT.multiple_results = _LINEAR.multiple_results = True
 CALL.def_abstract_eval(lambda *_, call: _results(call))
 ADJOINT.def_abstract_eval(
-    lambda *_, call: [jax.core.ShapedArray(*call.inputs[n]) for n in active_inputs(call)]
+    lambda *_, call: [jax.core.ShapedArray(*call.inputs[n]) for n in call.active_inputs]
 )
 _LINEAR.def_abstract_eval(
     lambda *_, call, moving: list(compress(_results(call), _differentiated(call)))

@@ -1,27 +1,33 @@
 """Derivatives of numba kernels, as numba kernels. Importing this imports numba.
 
-`reading` brings a kernel and all that it calls into one `form`, with numba's types. `twins` writes
-its tangent and `reversing` its adjoint, and `compiling` hands those back to numba.
+`read` brings a kernel and all that it calls into one `form`, with numba's types. `differentiate`
+makes its tangent and its adjoint from that, and `write` hands those back to numba as source.
+`kernel.Kernel` ties the three together for one set of argument types.
 """
 
+from mpiad.kernels.checks import FAILURES
 from mpiad.kernels.form import Unknown
-from mpiad.kernels.kernel import Instance, Kernel, Leaf, Notes, Outline, in_parts, read
-from mpiad.kernels.outlining import Part
+from mpiad.kernels.kernel import CompiledAdjoint, Kernel, Notes, Values
+from mpiad.kernels.outlining import Part, in_parts
 from mpiad.kernels.read.fields import Assigning
+from mpiad.kernels.read.outline import Instance, Leaf, Outline, Pattern
 from mpiad.kernels.write.printing import Printed
 from mpiad.kernels.write.writing import Source
 
 __all__ = [
+    "FAILURES",
     "Assigning",
+    "CompiledAdjoint",
     "Instance",
     "Kernel",
     "Leaf",
     "Notes",
     "Outline",
     "Part",
+    "Pattern",
     "Printed",
     "Source",
     "Unknown",
+    "Values",
     "in_parts",
-    "read",
 ]

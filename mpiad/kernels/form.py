@@ -1,6 +1,8 @@
-"""A kernel in single-assignment form with structured control flow.
+"""The *form*: a kernel in single assignment, with structured control flow.
 
-Its callees are inlined, and it has no jumps.
+Every variable is defined once, and has numba's type. Callees are inlined, whole-array expressions
+are loops over single numbers, and there are no jumps. Only a `Store` changes an array. A `Branch`
+*merges* what its arms leave, and a `Loop` *carries* values from pass to pass.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -31,8 +33,8 @@ class Var:
     """A number or an array, with numba's type. The name of a constant is its text."""
 
     name: str
-    type: Any = field(compare=False)
-    value: Any = field(default=None, compare=False)
+    type: types.Type = field(compare=False)
+    value: Any = field(default=None, compare=False)  # Of a constant, as Python's number.
     names: list[str] = field(default_factory=list, compare=False)  # What the user calls it.
 
     def __format__(self, _: str) -> str:
@@ -52,16 +54,23 @@ class Var:
 
 
 class Kind(Enum):
-    NUMBER = auto()  # From numbers.
+    """How a `Let` makes its result."""
+
+    NUMBER = auto()  # A function of numbers.
     LOAD = auto()  # Its operands are an array and the indices.
-    VIEW = auto()  # Of the first operand.
-    LENGTH = auto()  # Of an axis of the first operand.
-    NEW = auto()  # Its operands are the shape.
-    OPAQUE = auto()  # A number or a new array that a library makes from arrays, with no derivative.
+    VIEW = auto()  # A view of the first operand.
+    LENGTH = auto()  # The length of an axis of the first operand.
+    NEW = auto()  # A new array, whose shape is the operands.
+    OPAQUE = auto()  # A number or a new array from a library. Only a `PRODUCT` has a derivative.
+
+
+PRODUCT = "matmul"  # The rule of a product by BLAS, of two matrices that nothing else uses.
 
 
 @dataclass(eq=False)
 class Let:
+    """The definition of one variable."""
+
     result: Var
     kind: Kind
     text: str  # With a hole for each operand.
@@ -72,6 +81,8 @@ class Let:
 
 @dataclass(eq=False)
 class Store:
+    """`array[indices] = value`, for one element."""
+
     array: Var
     indices: Sequence[Var]
     value: Var
@@ -83,21 +94,40 @@ class Store:
 
 
 @dataclass(eq=False)
+class Advance(Store):
+    """Says that the draw of `value` has changed `array`, the state of a random generator.
+
+    It is written as no code. It makes the analyses keep all draws, and keep them in their order.
+    """
+
+    generator: str = ""  # A key of `generators.STATES`.
+
+
+@dataclass(eq=False)
 class Effect:
+    """Lines of Python that define no variable of the form."""
+
     text: str
     operands: Sequence[Var] = ()
+
+
+@dataclass(eq=False)
+class Check(Effect):
+    """Raises where the user's compiled kernel would go on, such as at an index out of bounds."""
 
 
 @dataclass(eq=False)
 class Message(Effect):
     """A call of numba-mpi, whose name is the text."""
 
-    arguments: tuple[Any, ...] = ()
+    arguments: tuple[object, ...] = ()
     result: Var | None = None  # A request.
     site: Site = Site("", 0)  # noqa: RUF009, RUF100
 
 
 class Merge(NamedTuple):
+    """A variable that has one of two values after a branch, for its first and its second arm."""
+
     result: Var
     values: tuple[Var, Var]
 
@@ -110,6 +140,12 @@ class Branch:
 
 
 class Carry(NamedTuple):
+    """A value that goes from pass to pass.
+
+    The body reads it as `inner`, which is `first` at the start and then what the last pass left as
+    `next`. After the loop it is `result`.
+    """
+
     inner: Var
     first: Var
     next: Var
@@ -137,16 +173,13 @@ class Function(NamedTuple):
 
 
 def blocks_in(statement: Statement) -> Sequence[Block]:
-    return (
-        statement.arms
-        if isinstance(statement, Branch)
-        else [statement.body]
-        if isinstance(statement, Loop)
-        else []
-    )
+    if isinstance(statement, Branch):
+        return statement.arms
+    return [statement.body] if isinstance(statement, Loop) else []
 
 
 def walk(block: Block) -> Iterator[Statement]:
+    """The statements of a block at any depth, each before those inside it."""
     for statement in block:
         yield statement
         for inner in blocks_in(statement):
@@ -154,6 +187,7 @@ def walk(block: Block) -> Iterator[Statement]:
 
 
 def results_of(statement: Statement) -> list[Var]:
+    """The variables that a statement defines for those after it."""
     match statement:
         case Let(result) | Message(result=Var() as result):
             return [result]
@@ -165,7 +199,7 @@ def results_of(statement: Statement) -> list[Var]:
 
 
 def within(block: Block) -> list[Var]:
-    """The variables that it defines, at any depth."""
+    """The variables that a block defines, at any depth."""
     loops = [x for x in walk(block) if isinstance(x, Loop)]
     inner = [*(x.index for x in loops), *(carry.inner for x in loops for carry in x.carries)]
     return [*inner, *(x for statement in walk(block) for x in results_of(statement))]
@@ -186,9 +220,9 @@ def moves_of(statement: Statement) -> list[tuple[Var, Var]]:
 def sliced(
     block: Block, live: set[Var], matters: Callable[[Statement], bool] = lambda _: False
 ) -> Block:
-    """What the live variables and the statements that matter need.
+    """The statements that the `live` variables need, with those that matter and what they need.
 
-    All that it reads is added to `live`.
+    All the variables that these read are added to `live`.
     """
     kept: Block = []
     for statement in reversed(block):

@@ -1,36 +1,33 @@
-"""One kernel for one set of types, as functions of flat lists of numbers and arrays."""
+"""One kernel for one set of types, as compiled functions of flat lists of numbers and arrays."""
 
 import functools
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
-from numba.core.compiler_lock import global_compiler_lock
+from numba.core import types
 
 from mpiad.errors import Site
+from mpiad.kernels import generators
+from mpiad.kernels.checks import PASSES_LEFT, UNLIMITED, PassLimit, with_checks
 from mpiad.kernels.differentiate import twins
 from mpiad.kernels.differentiate.flows import Activity, Memories
 from mpiad.kernels.differentiate.reversing import Adjoint, Storage
-from mpiad.kernels.differentiate.ties import Ties, with_checks
+from mpiad.kernels.differentiate.ties import Ties
 from mpiad.kernels.form import (
+    Advance,
     Block,
-    Effect,
+    Check,
     Function,
     Message,
-    Store,
     Unknown,
     Var,
     results_of,
-    sliced,
     walk,
 )
-from mpiad.kernels.outlining import Part, outlined
-from mpiad.kernels.read.arrays import stored
-from mpiad.kernels.read.building import leaves, like
-from mpiad.kernels.read.reading import Reader
+from mpiad.kernels.outlining import Part
+from mpiad.kernels.read.building import leaves
+from mpiad.kernels.read.outline import Leaf, Outline, Pattern, read
 from mpiad.kernels.write import writing
 from mpiad.kernels.write.compiling import compiled
 from mpiad.kernels.write.naming import Names
@@ -38,157 +35,106 @@ from mpiad.kernels.write.printing import Printed, printed
 from mpiad.kernels.write.tidying import tidied
 from mpiad.transform import Care
 
-
-class Leaf(NamedTuple):
-    """It stands for a number or an array among the arguments."""
-
-    type: Any  # numba's.
-    memory: int  # The same for arrays that overlap.
-    is_active: bool
-
-
-class Instance(NamedTuple):
-    """It stands for that of a jitclass."""
-
-    type: Any
-    fields: tuple[Any, ...]
+Values = Sequence[object]  # A number or an array for each of some parameters or results.
 
 
 class Notes(NamedTuple):
-    """What a derivative has met."""
+    """What a derivative has met on its way."""
 
     is_tied: bool
     shortcut: Site | None  # A test that may have skipped work, or ended a solver.
-    has_fitted: bool = True
+    has_fitted: bool = True  # Whether the adjoint has stayed within its memory.
 
 
-class Outline(NamedTuple):
-    """A call that has been read.
-
-    Its parameters are the leaves, and then the global arrays in `tables`.
-    """
-
-    parameters: list[Var]
-    tables: list[np.ndarray]
-    body: Block
-    result: Any
+# From the values and the active ones' tangents to the results, their tangents and the notes.
+CompiledTangent = Callable[[Values, Values], tuple[Values, Values, Notes]]
 
 
-@global_compiler_lock  # type: ignore[untyped-decorator]
-def read(function: Any, args: Any, kwargs: Any, flat: Sequence[Leaf]) -> Outline:
-    """The arguments, and the pairs of keywords and arguments, have `...` for each leaf."""
-    reader, given = Reader(), list[Var]()
-    builder = reader.builder
+class CompiledAdjoint(NamedTuple):
+    """An adjoint, with what it does to the kernel's parameters."""
 
-    def entered(thing: Any, name: str) -> Any:
-        if thing is ...:
-            leaf = flat[len(given)]
-            given.append(x := builder.variable(leaf.type, name))
-            builder.owners[x] = leaf.memory
-            return x
-        if isinstance(thing, Instance):
-            fields = zip(thing.type.struct, thing.fields)
-            return SimpleNamespace(
-                __numba__=thing.type, **{own: entered(x, own) for own, x in fields}
-            )
-        if isinstance(thing, tuple):
-            return like(thing, map(entered, thing, getattr(thing, "_fields", [name] * len(thing))))
-        return thing
-
-    try:
-        positional = list(map(entered, args, _names(function, len(args))))
-        result = stored(
-            builder,
-            reader.call(function, *positional, **{key: entered(x, key) for key, x in kwargs}),
-        )
-        body = sliced(
-            builder.block,
-            set(_results(result)),
-            lambda statement: isinstance(statement, Store | Effect),
-        )
-    except Unknown as error:
-        raise Unknown(str(error), builder.site) from None
-    except Exception as error:
-        # What is read was written for numba, and may ask anything of the reader.
-        raise Unknown(
-            "a call or an attribute in a form that has no translation", builder.site
-        ) from error
-    outside = reader.outside.values()
-    return Outline(
-        [*given, *(x for x, _ in outside)], [table for _, table in outside], body, result
-    )
-
-
-def _names(function: Any, count: int) -> list[str]:
-    """Of its first parameters."""
-    python = getattr(getattr(function, "_dispatcher", function), "py_func", None)
-    return [*(inspect.signature(python).parameters if python else ()), *["x"] * count][:count]
-
-
-def in_parts(outline: Outline) -> Outline:
-    """For a kernel that has messages."""
-    return outline._replace(
-        body=outlined(Function(outline.parameters, outline.body, leaves(outline.result)))
-    )
+    # It takes what makes the values, the active arrays' cotangents, those of the results, and the
+    # limit in bytes. It returns the active numbers' cotangents and the notes.
+    run: Callable[[Callable[[], Values], Values, Values, float], tuple[Values, Notes]]
+    reads: list[bool]  # For each parameter, whether its contents matter.
+    writes: list[bool]
 
 
 class Kernel:
-    """Its parameters are the leaves in order.
+    """The translation of a kernel, or of a `Part` of one, for one pattern of arguments.
 
-    Making one, or asking for a derivative, may raise `Unknown`.
+    Its parameters are the leaves in order, and then the states of its random `generators`. Making
+    one, or asking for a derivative, may raise `Unknown`.
     """
 
-    def __init__(self, function: Any, args: Any, kwargs: Any, flat: Sequence[Leaf]) -> None:
-        """The function may be a `Part`, whose arguments are just its parameters.
-
-        The rest is as for `read`.
-        """
-        if isinstance(function, Part):
-            self._function, self._tables, self.result = function.function, [], None
+    def __init__(self, function: object, pattern: Pattern, flat: Sequence[Leaf]) -> None:
+        if isinstance(function, Part):  # Its arguments are just its parameters.
+            parameters, body, results = function.function
+            outline = Outline(list(parameters), [], [], body, tuple(results), prints=False)
         else:
-            outline = read(function, args, kwargs, flat)
-            self._function = Function(outline.parameters, outline.body, leaves(outline.result))
-            self._tables, self.result = outline.tables, outline.result
+            outline = read(function, pattern, flat)
+        self._function = Function(outline.parameters, outline.body, leaves(outline.result))
         parameters, body, results = self._function
         if any(isinstance(statement, Message) for statement in walk(body)):
             raise Unknown("numba-mpi")
         self.name = getattr(function, "__name__", "kernel").strip("<>")
+        self.result, self.generators = outline.result, outline.generators
+        self._tables = outline.tables
         self._is_fast = bool(getattr(function, "targetoptions", {}).get("fastmath"))
-        self._count, self._sites, given = len(flat), list[Site](), list(zip(parameters, flat))
-        groups = (
-            [x for x, leaf in given if leaf.memory == memory]
-            for memory in {leaf.memory for leaf in flat}
-        )
-        memories = self._memories = Memories(self._function, groups)
-        self.writes = [memories.of(x) in memories.written for x, _ in given]
-        self._activity = Activity(
-            self._function, memories, [x for x, leaf in given if leaf.is_active]
-        )
-        self._given = [x for x in parameters if x in self._activity.active]
-        self.ties = Ties(self._function, memories, self._activity, self._tables)
-        self.is_active = [x in self._activity.active for x, _ in given]
-        self.has_derivative = [x in self._activity.active for x in results]
+        self._sites: list[Site] = []  # Of the tests that the note `shortcut` can name.
+        self._own = parameters[: len(parameters) - len(self._tables)]
+        self._states = {
+            statement.generator: parameters.index(statement.array)
+            for statement in walk(body)
+            if isinstance(statement, Advance)
+        }
+
+        overlapping: dict[int, list[Var]] = {}
+        for x, leaf in zip(parameters, flat):
+            overlapping.setdefault(leaf.memory, []).append(x)
+        memories = self._memories = Memories(self._function, overlapping.values())
+        active_leaves = [x for x, leaf in zip(parameters, flat) if leaf.is_active]
+        activity = self._activity = Activity(self._function, memories, active_leaves)
+        self._given = [x for x in parameters if x in activity.active]
+        self.writes = [memories.of(x) in memories.written for x in self._own]
+        self.is_active = [x in activity.active for x in self._own]
+        self.has_derivative = [x in activity.active for x in results]
         self.returns_array = [x.is_array for x in results]
-        computed = [*parameters, *(x for statement in walk(body) for x in results_of(statement))]
-        self.epsilon = (
-            max(float(np.finfo(x.dtype if x.is_inexact else float).eps) for x in computed)
-            if computed
-            else 0.0
-        )
+        self.draws = bool(self._states)
+        self.epsilon = _coarsest_epsilon(self._function)
+
         self._names = Names(self._function)
-        lines = writing.lines(with_checks(body, self._activity.varied))
-        self._forward = self._compiled(
-            writing.definition("forward", parameters, lines, results), []
-        )
+        self._limit = PassLimit(body, memories)
+        self.has_open_loops = bool(self._limit.open_loops)
+        self.ties = Ties(self._function, memories, activity, self._function_of)
+        checked = with_checks(body, activity.varied)
+        self._counted = self._counting(checked, results)
         self.adjoint, self.tangent = functools.cache(self._adjoint), functools.cache(self._tangent)
+
+        # The forward sweep. The recorder puts the user's compiled kernel here, if that may serve.
+        self.sweep: Callable[[Values], Values] = self.forward
+        has_checks = self.has_open_loops or any(isinstance(x, Check) for x in walk(checked))
+        has_effects = outline.prints or self.draws
+        self.original_may_sweep = not (has_checks or has_effects or self.ties.are_possible)
 
     def prepare(self, is_reversed: bool) -> None:
         """Compile the derivative that is needed first."""
         if self._given:
             (self.adjoint if is_reversed else self.tangent)(Care.WATCHFUL)
 
-    def forward(self, values: Sequence[Any]) -> tuple[Any, ...]:
-        return self._forward(*values, *self._tables)  # type: ignore[no-any-return]
+    def forward(self, values: Values) -> Values:
+        """Run the translation, which prints nothing and raises one of `FAILURES` at bad inputs."""
+        return self._counted(values, self._limit.passes)[:-1]
+
+    def allow_passes_at(self, values: Values, is_sure_to_end: bool) -> Values:
+        """Run as `forward` does at the program's own inputs, and raise the limit on passes to fit.
+
+        Unless the kernel `is_sure_to_end`, the present limit holds for this run too.
+        """
+        limit = UNLIMITED if is_sure_to_end else self._limit.passes
+        *results, passes_left = self._counted(values, limit)
+        self._limit.allow(limit - passes_left)
+        return results
 
     def printed(self, care: Care) -> Printed:
         adjoint = self._reversed(care, Storage.PRINTED)
@@ -196,95 +142,85 @@ class Kernel:
             self._function, self._names, self._memories, self._activity, adjoint, self._tables
         )
 
-    def _compiled(self, source: str, more: Sequence[Any]) -> Callable[..., Any]:
-        types = *(x.type for x in self._function.parameters), *more
-        return compiled(str(tidied(source, self._names)), types, self._is_fast)
+    def _compiled(self, source: str, more: Sequence[types.Type]) -> Callable[..., tuple[Any, ...]]:
+        """Compile a function of the kernel's parameters, its tables, and `more`."""
+        given = *(x.type for x in self._function.parameters), *more
+        entry = compiled(str(tidied(source, self._names)), given, self._is_fast)
+        return generators.drawing(entry, self._states)
 
-    def _spare(self) -> list[np.ndarray]:
+    def _counting(self, body: Block, results: Values) -> Callable[[Values, int], tuple[Any, ...]]:
+        """Compile a body as a function that also takes and returns the passes that are left."""
+        parameters = [*self._function.parameters, PASSES_LEFT]
+        lines = writing.lines(self._limit.imposed_on(body))
+        source = writing.definition("forward", parameters, lines, [*results, PASSES_LEFT])
+        entry = self._compiled(source, [types.int64])
+        return lambda values, passes: entry(*values, *self._tables, passes)
+
+    def _function_of(self, body: Block, results: Values) -> Callable[[Values], tuple[Any, ...]]:
+        run = self._counting(body, results)
+        return lambda values: run(values, self._limit.passes)[:-1]
+
+    def _spare_twins(self) -> list[np.ndarray]:
         """Derivatives for the global arrays that may take the place of active ones."""
-        pairs = zip(self._function.parameters[self._count :], self._tables)
+        pairs = zip(self._function.parameters[len(self._own) :], self._tables)
         return [
             np.zeros(table.shape, twins.twin(x, "").dtype) for x, table in pairs if x in self._given
         ]
 
     def _notes(self, is_tied: bool, shortcut: int, has_fitted: bool = True) -> Notes:
-        return Notes(
-            is_tied, self._sites[shortcut - 1] if shortcut else self._activity.exit, has_fitted
-        )
+        site = self._sites[shortcut - 1] if shortcut else self._activity.exit
+        return Notes(is_tied, site, has_fitted)
 
     def _reversed(self, care: Care, storage: Storage) -> Adjoint:
         known = self._function, self._memories, self._activity, self._given
         return Adjoint("adjoint", *known, care, self._sites, storage)
 
-    def _adjoint(self, care: Care) -> "Reverse":
-        function, given, adjoint = (
-            self._function,
-            self._given,
-            self._reversed(care, Storage.LIMITED),
-        )
-        bars = [twins.twin(x, "").type for x in given if x.is_array]
-        seeds = [
-            twins.twin(x, "").type for x, flag in zip(function.results, self.has_derivative) if flag
-        ]
-        seeds = [
-            type.copy(layout="C") if isinstance(type, numba.types.Array) else type for type in seeds
-        ]
-        entry = self._compiled(adjoint.source, types := [*bars, *seeds, numba.float64])
+    def _adjoint(self, care: Care) -> CompiledAdjoint:
+        """The adjoint needs no limit on passes, since it runs only where the forward sweep has."""
+        more = [twins.twin(x, "").type for x in self._given if x.is_array]
+        for result in self._function.results:
+            if result in self._activity.active:
+                seed = twins.twin(result, "").type
+                more.append(seed.copy(layout="C") if result.is_array else seed)
+        more.append(types.float64)
+        adjoint = self._reversed(care, Storage.LIMITED)
+        entry = self._compiled(adjoint.source, more)
         in_segments = functools.cache(
-            lambda: self._compiled(self._reversed(care, Storage.SEGMENTS).source, types)
+            lambda: self._compiled(self._reversed(care, Storage.SEGMENTS).source, more)
         )
 
         def run(
-            values: Callable[[], Sequence[Any]],
-            bars: Sequence[Any],
-            seeds: Sequence[Any],
-            limit: float,
-        ) -> Any:
-            others = *self._tables, *bars, *self._spare(), *seeds, limit
+            values: Callable[[], Values], bars: Values, seeds: Values, limit: float
+        ) -> tuple[Values, Notes]:
+            others = *self._tables, *bars, *self._spare_twins(), *seeds, limit
             is_tied, shortcut, has_fitted, *numbers = entry(*values(), *others)
             # It has given up in its forward sweep, so the cotangents are as they were.
             if not has_fitted:
                 is_tied, shortcut, has_fitted, *numbers = in_segments()(*values(), *others)
             return numbers, self._notes(is_tied, shortcut, has_fitted)
 
-        own = function.parameters[: self._count]
-        writes = [self._memories.of(x) in adjoint.writes for x in own]
-        return Reverse(run, [x in adjoint.reads for x in own], writes)
+        reads = [x in adjoint.reads for x in self._own]
+        writes = [self._memories.of(x) in adjoint.writes for x in self._own]
+        return CompiledAdjoint(run, reads, writes)
 
-    def _tangent(self, care: Care) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
-        """From the values and the active ones' tangents to the results, their tangents and the
-        notes.
-        """
-        source = twins.tangent(
-            "tangent", self._function, self._activity, self._given, care, self._sites
+    def _tangent(self, care: Care) -> CompiledTangent:
+        limited = self._function._replace(body=self._limit.imposed_on(self._function.body))
+        source = twins.tangent("tangent", limited, self._activity, self._given, care, self._sites)
+        entry = self._compiled(
+            source, [*(twins.twin(x, "").type for x in self._given), types.int64]
         )
-        entry, count = (
-            self._compiled(source, [twins.twin(x, "").type for x in self._given]),
-            len(self.has_derivative),
-        )
+        count = len(self.has_derivative)
 
-        def run(values: Sequence[Any], dots: Sequence[Any]) -> Any:
-            is_tied, shortcut, *found = entry(*values, *self._tables, *dots, *self._spare())
+        def run(values: Values, dots: Values) -> tuple[Values, Values, Notes]:
+            others = *self._tables, *dots, *self._spare_twins(), self._limit.passes
+            is_tied, shortcut, *found = entry(*values, *others)
             return found[:count], found[count:], self._notes(is_tied, shortcut)
 
         return run
 
 
-class Reverse(NamedTuple):
-    # From what makes the values, the active arrays' cotangents, those of the results, and the limit
-    # in bytes, to the active numbers' cotangents and the notes.
-    run: Callable[
-        [Callable[[], Sequence[Any]], Sequence[Any], Sequence[Any], float], tuple[list[Any], Notes]
-    ]
-    reads: list[bool]  # For each parameter, whether its contents matter.
-    writes: list[bool]
-
-
-def _results(value: Any) -> Iterator[Var]:
-    if isinstance(value, tuple):
-        for item in value:
-            yield from _results(item)
-    elif value is not None and not isinstance(value, Var):
-        raise Unknown(f"a {type(value).__name__} as its result")
-    else:
-        yield from leaves(value)
+def _coarsest_epsilon(function: Function) -> float:
+    computed = (x for statement in walk(function.body) for x in results_of(statement))
+    variables = *function.parameters, *computed
+    dtypes: set[np.dtype] = {x.dtype if x.is_inexact else np.dtype(float) for x in variables}
+    return max((float(np.finfo(dtype).eps) for dtype in dtypes), default=0.0)

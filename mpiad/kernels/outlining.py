@@ -7,7 +7,6 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from mpiad.kernels.differentiate import slopes
 from mpiad.kernels.form import (
@@ -23,22 +22,26 @@ from mpiad.kernels.form import (
     moves_of,
     results_of,
     walk,
+    within,
 )
+from mpiad.kernels.read.building import leaves
+from mpiad.kernels.read.outline import Outline
 
 
 @dataclass(eq=False)
 class Part(Effect):
-    """It stands in a block for the statements of its function."""
+    """A run of statements with no message, which stands in a block for its `function`."""
 
     function: Function = Function((), [], ())  # noqa: RUF009, RUF100
 
 
-def outlined(function: Function) -> Block:
-    """Only messages, parts, tests of floats, and the branches and loops that hold messages are
-    left.
+def in_parts(outline: Outline) -> Outline:
+    """Gather the statements between a kernel's messages into parts.
+
+    Only messages, parts, tests of floats, and the branches and loops that hold messages are left.
     """
-    uses = _uses(function.body) + Counter(function.results)
-    return _outlined(function.body, uses)
+    uses = _uses(outline.body) + Counter(leaves(outline.result))
+    return outline._replace(body=_outlined(outline.body, uses))
 
 
 def _outlined(block: Block, uses: Counter[Var]) -> Block:
@@ -59,8 +62,9 @@ def _outlined(block: Block, uses: Counter[Var]) -> Block:
 
 
 def _stays(statement: Statement) -> bool:
-    """A test that may steer the messages is left to the recorder, which checks ties and the ends of
-    solvers.
+    """Whether a statement stays outside the parts.
+
+    A test that may steer the messages does, so that the recorder checks its ties and exits.
     """
     if isinstance(statement, Let):
         return statement.rule in slopes.COMPARISONS and any(
@@ -70,13 +74,7 @@ def _stays(statement: Statement) -> bool:
 
 
 def _part(block: Block, uses: Counter[Var]) -> Part:
-    own, statements = _uses(block), list(walk(block))
-    loops = [x for x in statements if isinstance(x, Loop)]
-    defined = {
-        *(x for s in statements for x in results_of(s)),
-        *(c.inner for x in loops for c in x.carries),
-    }
-    defined |= {loop.index for loop in loops}
+    own, defined = _uses(block), set(within(block))
     parameters = [x for x in own if x not in defined and x.value is None]
     results = [x for statement in block for x in results_of(statement) if uses[x] > own[x]]
     return Part("", function=Function(parameters, block, results))
@@ -86,7 +84,7 @@ def _uses(block: Block) -> Counter[Var]:
     return Counter(x for statement in walk(block) for x in _read(statement))
 
 
-def _read(statement: Statement) -> Sequence[Any]:
+def _read(statement: Statement) -> Sequence[Var]:
     moved = [source for _, source in moves_of(statement)]
     if isinstance(statement, Branch):
         return statement.test, *moved

@@ -27,10 +27,15 @@ _TAKEN = "value_and_grad", "numba", "cmath", "comm", *vars(kernel_support), *var
 
 
 class Kernels:
+    """The kernels that any rank calls, with their names and their definitions."""
+
     def __init__(
         self, group: Group, program: compat.Program, parameters: Iterable[str], is_guarded: bool
     ) -> None:
-        """Collective. Slopes that are not guarded may multiply an infinity by zero."""
+        """Gather the kernels of all ranks, which is collective.
+
+        Unless the slopes are guarded, they may multiply an infinity by zero.
+        """
         with group.together():
             called = [
                 eqn.params["call"].kernel for eqn in equations(program) if eqn.primitive is CALL
@@ -40,22 +45,22 @@ class Kernels:
                 kernel: kernel.printed(care) for kernel in dict.fromkeys(called)
             }
             keys = {
-                kernel: (kernel.name, str(x.forward), str(x.adjoint))
-                for kernel, x in self.printed.items()
+                kernel: (kernel.name, str(printed.forward), str(printed.adjoint))
+                for kernel, printed in self.printed.items()
             }
             own = {
-                keys[kernel]: [_definition(*tidy) for tidy in (x.forward, x.adjoint)]
-                for kernel, x in self.printed.items()
+                keys[kernel]: [_definition(*printed.forward), _definition(*printed.adjoint)]
+                for kernel, printed in self.printed.items()
             }
         facts = [(x.has_kinks, x.has_tests, x.shortcut) for x in self.printed.values()]
         shares = group.gather((own, facts))
         self._facts = [fact for _, theirs in shares for fact in theirs]
         self.functions: list[Line] = []
         self.reserved = list(_TAKEN) * bool(self._facts)
-        taken, names = Variables([*parameters, *_TAKEN]).reserved, dict[tuple[str, str, str], str]()
-        for key, pair in {
-            key: pair for theirs, _ in shares for key, pair in theirs.items()
-        }.items():
+        taken = Variables([*parameters, *_TAKEN]).reserved
+        names: dict[tuple[str, str, str], str] = {}
+        of_all_ranks = {key: pair for theirs, _ in shares for key, pair in theirs.items()}
+        for key, pair in of_all_ranks.items():
             stem = identifier(key[0].strip("_"))
             candidates = itertools.chain(
                 [stem], (f"{stem}_{number}" for number in itertools.count(2))
@@ -68,7 +73,7 @@ class Kernels:
         self.names = {kernel: names[key] for kernel, key in keys.items()}
 
     def with_theirs(self, doubts: Doubts) -> Doubts:
-        """A kernel decides its tests anew, as a traced program does."""
+        """A program's doubts together with its kernels', which decide their tests anew."""
         has_kinks, has_tests = (any(fact[n] for fact in self._facts) for n in range(2))
         return doubts._replace(
             has_kinks=doubts.has_kinks or has_kinks or has_tests,
@@ -88,7 +93,7 @@ def _lines(block: Sequence[ast.stmt], sites: "Mapping[ast.stmt, Source]") -> Ite
     for statement in block:
         source = sites.get(statement)
         heading = f"{'Recompute ' * source.is_recomputed}{place(source.site)}" if source else ""
-        # A comment.
+        # A bare string stands for a comment.
         if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
             yield Line(str(statement.value.value))
         elif isinstance(statement, ast.If | ast.For | ast.While):

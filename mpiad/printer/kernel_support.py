@@ -1,11 +1,13 @@
-"""Helpers that are copied into a printed module whose kernels need them, as those of `support` are."""
+"""Helpers that are copied into a printed module whose kernels need them."""
 
 from typing import Any
 
 import numpy as np
 
 
-def part_of(array: Any, shape: Any, offset: int, strides: Any) -> Any:
+def part_of(
+    array: np.ndarray, shape: tuple[int, ...], offset: int, strides: tuple[int, ...]
+) -> np.ndarray:
     """A view, since a kernel's arguments overlap. The offset and the strides count elements."""
     size = array.itemsize
     return np.ndarray(
@@ -14,10 +16,10 @@ def part_of(array: Any, shape: Any, offset: int, strides: Any) -> Any:
 
 
 def as_recorded(call: Any, arrays: Any, expected: Any) -> Any:
-    """Copies of a kernel's results, and whether it has run and their shapes and shared memory are
-    as expected.
+    """Copies of a kernel's results, and whether it has run as it did when it was recorded.
 
-    If not, the sweep has to go on all the same, since other ranks wait for it.
+    For that it must not raise, and its results must have the `expected` shapes and share the same
+    memory. If not, the sweep has to go on all the same, since other ranks wait for it.
     """
     blanks = [np.zeros(shape, dtype) for shape, dtype, _ in expected]
     try:

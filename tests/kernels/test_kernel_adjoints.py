@@ -3,7 +3,6 @@
 import math
 import random as draws
 import re
-from types import SimpleNamespace
 
 import kernels
 import numba
@@ -14,17 +13,7 @@ from mpi4py import MPI
 from support import assert_gradient, comm, left, line_of, random, right, weighted
 
 import mpiad
-from mpiad.capture.numba import numba_calls
 from mpiad.kernels.write import compiling
-
-
-@pytest.fixture
-def generated(monkeypatch):
-    monkeypatch.setattr(
-        numba_calls,
-        "_UNTRANSLATED",
-        SimpleNamespace(format=lambda _, reason: pytest.fail(str(reason))),
-    )
 
 
 def assert_both_modes(fn, *args):

@@ -121,7 +121,7 @@ def changed_rate(monkeypatch):
 @pytest.mark.parametrize("point", [POINT, np.zeros(3)], ids=["generic", "zeros"])
 def test_a_kernel_that_differs_from_its_source(changed_rate, point):
     assert_each_is_right([stale, overflowing], point=point)
-    assert_each_is_lost([outdated, keyed, random, by_a_method], point=point)
+    assert_each_is_lost([outdated, keyed, by_a_method], point=point)
 
 
 def test_rounding_to_many_digits():

@@ -10,6 +10,8 @@ from typing import Any
 
 from mpiad.capture.dispatch import unknown
 from mpiad.capture.instrument import sources
+from mpiad.capture.numba import jitclasses
+from mpiad.capture.numba.state import KernelState
 from mpiad.capture.scipy import stepping
 from mpiad.capture.session import Call, Session, Watch
 from mpiad.trace import tape_ops
@@ -66,6 +68,8 @@ def special(session: Session, call: Call, method: Any, *args: object) -> Any:
 
     Returns NotImplemented, and calls nothing, if the method is not followed.
     """
+    if kernel := jitclasses.kernel_behind(args[0], method):
+        return session.kept(KernelState).intercept(kernel, call.site)(*args)
     twin = _twin(session, call, method)
     return _blaming(session, Call(method, args, {}, call.site), twin) if twin else NotImplemented
 

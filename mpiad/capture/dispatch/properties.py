@@ -68,7 +68,7 @@ def write(session: Session, call: Call) -> None:
             unknown.access(session, call._replace(function=lambda *_: None))
 
 
-class _JitclassFields(dict[int, jitclasses.Numbers]):
+class _JitclassFields(dict[int, jitclasses.FieldNumbers]):
     """Keeps the numbers that were stored in jitclasses alive until the recording ends."""
 
 

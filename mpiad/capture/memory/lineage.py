@@ -26,14 +26,13 @@ from mpiad.capture.memory.reach import reachable
 from mpiad.capture.memory.shadow import Shadow
 from mpiad.capture.session import Session, fresh, is_representable
 from mpiad.errors import Site
+from mpiad.thresholds import MANY_DIGITS
 from mpiad.trace import tape_ops
 from mpiad.trace.stretches import DOUBLE
 from mpiad.trace.tape import Node, Op, Value
 
 T = TypeVar("T")
 
-# A whole number of this size holds more digits of a float than an index or a count plausibly does.
-MANY_DIGITS = 10**7
 # Where a number starts in a text, as opposed to the digit in a name such as "utf-8".
 A_NUMBER = re.compile(r"(?<![A-Za-z\d])(?<![A-Za-z]-)\d")
 TEXT = (str, bytes)

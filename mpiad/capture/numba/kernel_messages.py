@@ -1,61 +1,91 @@
-"""numba-mpi.
+"""Kernels that call numba-mpi.
 
-Its calls are made with mpi4py, and a kernel that has any is run a part at a time around them.
+Such a kernel is run a part at a time. Each part is a node like any other kernel's, and the messages
+between the parts are sent with mpi4py, where the recorder sees them.
 """
 
+import copy
+import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from mpiad.capture.memory.shadow import owned
-from mpiad.capture.numba.kernel_nodes import Arguments
+from mpiad.capture.numba.kernel_arguments import FlatArguments, numba_type
+from mpiad.capture.numba.kernel_nodes import KernelNode
+from mpiad.capture.numba.state import KernelState, LoggedMessage, WatchAt
 from mpiad.capture.session import Call, Session
 from mpiad.errors import Site
-from mpiad.kernels import Outline, Part, Unknown, form
-from mpiad.kernels.read.building import like
-from mpiad.runtime.mpi import MPI
-
-Watch = Callable[[Site, Any], Any]  # What to call in place of a function at a line.
-
-_TESTS = dict(
-    zip(
-        ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"),
-        ["lt", "le", "gt", "ge", "eq", "ne"],
-    )
+from mpiad.kernels import (
+    Assigning,
+    Leaf,
+    Outline,
+    Part,
+    Pattern,
+    Unknown,
+    form,
+    generators,
+    in_parts,
 )
+from mpiad.kernels.read.building import like
+from mpiad.kernels.read.outline import read
+from mpiad.runtime.mpi import MPI
+from mpiad.typing import UserFunction
+
+# For each function that receives, the place of the array that it receives into.
+RECEIVES_INTO = {
+    **dict.fromkeys(("recv", "irecv", "bcast"), 0),
+    **dict.fromkeys(("allreduce", "reduce", "scatter", "gather", "allgather"), 1),
+    "sendrecv": 2,
+}
+_TESTS = {
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+}
 
 
-class _Requests(dict[int, MPI.Request]):
+class _OpenRequests(dict[int, MPI.Request]):
     """By the numbers that the program has for them."""
 
     numbers = itertools.count(1)
 
 
-class Calls:
+class _LoggedReceives(dict[int, tuple[LoggedMessage, ndarray]]):
+    """The open receives that are in a log, each with its array, by their requests' numbers."""
+
+
+class _NumbaMpi:
     """A method for each of numba-mpi's functions, with all its parameters.
 
     One that posts returns the request.
     """
 
-    def __init__(self, session: Session, watch: Watch, site: Site) -> None:
-        self._requests, self._watch, self._site = session.kept(_Requests), watch, site
+    def __init__(self, session: Session, watch: WatchAt, site: Site) -> None:
+        self._requests, self._watch, self._site = session.kept(_OpenRequests), watch, site
 
-    def _call(self, function: Any, *args: Any) -> Any:
+    def _call(self, function: UserFunction, *args: object) -> Any:
         return self._watch(self._site, function)(*args)
 
-    def _dense(self, data: Any) -> Any:
+    def _dense(self, data: ndarray | float) -> ndarray:
         return self._call(np.ascontiguousarray, data)
 
     def _posted(self, request: MPI.Request) -> ndarray:
-        self._requests[number := next(_Requests.numbers)] = request
+        number = next(_OpenRequests.numbers)
+        self._requests[number] = request
         return np.array([number], form.REQUEST)
 
-    def _into(self, data: ndarray, receive: Callable[[ndarray], Any]) -> None:
-        receive(buffer := self._dense(data))
+    def _into(self, data: ndarray, receive: Callable[[ndarray], object]) -> None:
+        buffer = self._dense(data)
+        receive(buffer)
         if not data.flags.c_contiguous:
             self._call(np.copyto, data, buffer)
 
@@ -77,7 +107,7 @@ class Calls:
     def irecv(self, data: ndarray, source: int, tag: int) -> ndarray:
         return self._posted(self._call(MPI.COMM_WORLD.Irecv, data, source, tag))
 
-    def waitall(self, requests: Any) -> None:
+    def waitall(self, requests: ndarray | Sequence[ndarray]) -> None:
         numbers = np.ravel(requests).tolist()
         self._call(
             MPI.Request.Waitall, [self._requests.pop(n) for n in numbers if n in self._requests]
@@ -91,10 +121,10 @@ class Calls:
     def bcast(self, data: ndarray, root: int) -> None:
         self._into(data, lambda buffer: self._call(MPI.COMM_WORLD.Bcast, buffer, root))
 
-    def allreduce(self, data: Any, total: ndarray, op: Any) -> None:
+    def allreduce(self, data: ndarray | float, total: ndarray, op: Enum) -> None:
         self._call(MPI.COMM_WORLD.Allreduce, self._dense(data), total, getattr(MPI, op.name))
 
-    def reduce(self, data: Any, total: ndarray, op: Any, root: int) -> None:
+    def reduce(self, data: ndarray | float, total: ndarray, op: Enum, root: int) -> None:
         self._call(MPI.COMM_WORLD.Reduce, self._dense(data), total, getattr(MPI, op.name), root)
 
     def scatter(self, data: ndarray, share: ndarray, count: int, root: int) -> None:
@@ -111,65 +141,118 @@ def _blocks(array: ndarray, count: int) -> ndarray:
     return array.reshape(-1)[: count * MPI.COMM_WORLD.size]
 
 
-def run(session: Session, outline: Outline, things: list[Any], watch: Watch, site: Site) -> Any:
-    """`things` are the numbers and arrays among the arguments."""
-    values = dict(zip(outline.parameters, [*things, *outline.tables]))
+class OutlinedCall:
+    """A call that has been cut into parts and messages. Making one may raise `Unknown`."""
 
-    def of(x: Any) -> Any:
+    def __init__(self, session: Session, call: Call, watch: WatchAt) -> None:
+        self._session, self._watch, self._site = session, watch, call.site
+        flat = FlatArguments(call)
+        leaves = tuple(
+            Leaf(numba_type(thing, is_as_it_lies=True), group, is_active=False)
+            for thing, group in zip(flat.things, flat.groups)
+        )
+        self._outline = outline = _outline(call.function, flat.pattern, leaves)
+        given = *flat.things, *map(generators.live_state, outline.generators), *outline.tables
+        self._values: dict[form.Var, object] = dict(zip(outline.parameters, given))
+
+    def run(self) -> object:
+        """Run and record the call. A part that has no derivative raises `Unknown`."""
+        self._block(self._outline.body)
+        return self._of(self._outline.result)
+
+    def _of(self, x: object) -> Any:
         if isinstance(x, tuple):
-            return like(x, map(of, x))
-        return x if not isinstance(x, form.Var) else values[x] if x.value is None else x.value
+            return like(x, map(self._of, x))
+        if isinstance(x, form.Var):
+            return self._values[x] if x.value is None else x.value
+        return x
 
-    def move(pairs: Iterable[tuple[form.Var, form.Var]]) -> None:
-        values.update([(result, of(source)) for result, source in pairs])
+    def _move(self, pairs: Iterable[tuple[form.Var, form.Var]]) -> None:
+        self._values.update([(result, self._of(source)) for result, source in pairs])
 
-    def loop(statement: form.Loop) -> None:
-        bounds, again = list(map(of, statement.bounds)), statement.again
-        move((carry.inner, carry.first) for carry in statement.carries)
-        for values[statement.index] in (
-            range(*bounds) if bounds[1:] else itertools.count() if bounds[0] else ()
-        ):
-            block(statement.body)
-            goes_on = again is None or of(again)
-            move((carry.inner, carry.next) for carry in statement.carries)
-            if not goes_on:
-                break
-        move((carry.result, carry.inner) for carry in statement.carries)
-
-    def block(statements: form.Block) -> None:
+    def _block(self, statements: form.Block) -> None:
         for statement in statements:
             match statement:
                 case Part(function=function):
-                    call = Call(statement, of(tuple(function.parameters)), {}, site)  # type: ignore[arg-type]
-                    values.update(zip(function.results, _of_a_part(session, call)))
-                case form.Message(name, _, arguments, result, line):
-                    request = getattr(Calls(session, watch, line), name)(*of(arguments))
-                    values.update({result: request} if result else {})
-                case form.Let(result, _, _, operands, line, rule):
-                    values[result] = bool(
-                        watch(line, getattr(operator, _TESTS[rule]))(*map(of, operands))
-                    )
-                case form.Branch(test, arms, merges):
-                    block(arms[way := not of(test)])
-                    move((merge.result, merge.values[way]) for merge in merges)
+                    self._values.update(zip(function.results, self._part(statement)))
+                case form.Message():
+                    self._message(statement)
+                case form.Let(result, _, _, operands, site, rule):
+                    test = self._watch(site, _TESTS[rule])
+                    self._values[result] = bool(test(*map(self._of, operands)))
+                case form.Branch(test_result, arms, merges):
+                    way = 0 if self._of(test_result) else 1
+                    self._block(arms[way])
+                    self._move((merge.result, merge.values[way]) for merge in merges)
                 case form.Loop():
-                    loop(statement)
+                    self._loop(statement)
 
-    block(outline.body)
-    return of(outline.result)
+    def _loop(self, loop: form.Loop) -> None:
+        bounds = list(map(self._of, loop.bounds))
+        if len(bounds) > 1:
+            indices: Iterable[int] = range(*bounds)
+        else:  # A while loop has just its first test.
+            indices = itertools.count() if bounds[0] else ()
+        self._move((carry.inner, carry.first) for carry in loop.carries)
+        for index in indices:
+            self._values[loop.index] = index
+            self._block(loop.body)
+            goes_on = loop.again is None or self._of(loop.again)
+            self._move((carry.inner, carry.next) for carry in loop.carries)
+            if not goes_on:
+                break
+        self._move((carry.result, carry.inner) for carry in loop.carries)
+
+    def _part(self, part: Part) -> Any:
+        session, args = self._session, self._of(tuple(part.function.parameters))
+        node = KernelNode(session, Call(part, args, {}, self._site))  # type: ignore[arg-type]
+
+        def forward() -> object:
+            return owned(tuple(node.kernel.allow_passes_at(args, is_sure_to_end=True)))
+
+        if not session.touches(*args):
+            return forward()
+        if session.is_one_jaxpr and not session.is_printed:
+            raise Unknown(
+                "active data."
+                " That serves grad, vjp, jvp and adjoint_source, and not hvp or the verifier"
+            )
+        if session.is_printed and node.kernel.draws:
+            raise Unknown("random numbers beside active data, which a printed module cannot draw")
+        node.check_inputs()
+        return node.record(forward)
+
+    def _message(self, message: form.Message) -> None:
+        name, arguments = message.text, self._of(message.arguments)
+        logs = self._session.kept(KernelState).message_logs
+        entry = LoggedMessage(name, list(map(copy.copy, arguments))) if logs else None
+        request = getattr(_NumbaMpi(self._session, self._watch, message.site), name)(*arguments)
+        if message.result:
+            self._values[message.result] = request
+        if entry:
+            entry.request = request
+            self._note_arrivals(entry, arguments)
+            for log in logs:
+                log.append(entry)
+
+    def _note_arrivals(self, entry: LoggedMessage, arguments: Sequence[ndarray]) -> None:
+        """Copy what a call has received into the entry of the call that posted the receive."""
+        receives = self._session.kept(_LoggedReceives)
+        if entry.name in ("wait", "waitall"):
+            for number in receives.keys() & np.ravel(arguments[0]).tolist():
+                posted, array = receives.pop(number)
+                posted.received = array.copy()
+        elif entry.name in RECEIVES_INTO:
+            array = arguments[RECEIVES_INTO[entry.name]]
+            if entry.request is None:
+                entry.received = array.copy()
+            else:
+                receives[entry.request.item()] = entry, array
 
 
-def _of_a_part(session: Session, call: Call) -> Any:
-    arguments = Arguments(session, call)
-
-    def forward() -> Any:
-        return owned(arguments.kernel.forward(call.args))
-
-    if not session.touches(*call.args):
-        return forward()
-    if session.is_one_jaxpr and not session.is_printed:
-        raise Unknown(
-            "active data. That serves grad, vjp, jvp and adjoint_source, and not hvp or the"
-            " verifier"
-        )
-    return arguments.record(forward)
+@functools.lru_cache(maxsize=256)
+def _outline(function: object, pattern: Pattern, leaves: tuple[Leaf, ...]) -> Outline:
+    outline = read(function, pattern, leaves)
+    if isinstance(outline.result, Assigning):
+        raise Unknown("an assignment to a field of a jitclass")
+    return in_parts(outline)

@@ -1,225 +1,268 @@
 """A call of a numba kernel as one node, whose block has the kernel's generated derivatives."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from enum import Enum
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
-import numba
 import numpy as np
-from numba.typed import List
+from numba.core import types
+from numba.core.dispatcher import Dispatcher
 from numpy import ndarray
 
 from mpiad.capture.dispatch import properties
-from mpiad.capture.memory.shadow import origin
-from mpiad.capture.numba import jitclasses
+from mpiad.capture.numba import jitclasses, trials
+from mpiad.capture.numba.kernel_arguments import (
+    FlatArguments,
+    Thing,
+    as_inputs,
+    filled,
+    numba_type,
+)
+from mpiad.capture.numba.numba_kinds import with_source
 from mpiad.capture.session import Call, Session, type_of
 from mpiad.capture.solvers import nodes
 from mpiad.execute import KernelCall, Parameter, inputs_among, lenders_of
-from mpiad.kernels import Assigning, Instance, Kernel, Leaf, Outline, Unknown, in_parts, read
+from mpiad.kernels import (
+    FAILURES,
+    Assigning,
+    Kernel,
+    Leaf,
+    Part,
+    Pattern,
+    Unknown,
+    Values,
+    generators,
+)
 from mpiad.trace import tape_ops
-from mpiad.trace.addresses import address
 from mpiad.trace.tape import Op, Value
 from mpiad.trace.whole_blocks import as_block
 
-_NUMBERS = bool | int | float | complex | np.number | np.bool_
-_LONGEST_LIST = 32  # Each item becomes a parameter.
 
-
-class _Flat:
-    """The numbers and arrays in a call."""
-
-    def __init__(self, call: Call) -> None:
-        self.things: list[Any] = []
-        self._instances: list[int] = []  # The addresses of those of jitclasses.
-        self._fields: list[int] = []  # The things that lie in those.
-        self._kinds: list[type] = []  # Of the tuples, which are equal whatever their names.
-        self._shapes = self._flattened((call.args, tuple(call.kwargs.items())))
-        self._groups = _overlapping(self.things)
-
-    def _flattened(self, thing: Any) -> Any:
-        """With `...` for each number and array."""
-        if isinstance(thing, tuple):
-            self._kinds.append(type(thing))
-            return getattr(thing, "_make", tuple)(map(self._flattened, thing))
-        if isinstance(thing, list | List) and len(thing) <= _LONGEST_LIST:
-            # A kernel that changes it has no translation.
-            return tuple(map(self._flattened, thing))
-        if (
-            thing is None
-            or isinstance(thing, str | type | np.dtype | Enum)
-            or hasattr(thing, "py_func")
-        ):
-            return thing
-        if isinstance(thing, _NUMBERS) or (
-            isinstance(thing, ndarray) and thing.dtype.kind in "biufc"
-        ):
-            self.things.append(thing)
-            return ...
-        kind: Any = getattr(type(thing), "_numba_type_", None)
-        if hasattr(kind, "jit_methods"):
-            self._instances.append(jitclasses.address(thing))
-            start, fields = (
-                len(self.things),
-                tuple(map(self._flattened, jitclasses.fields(thing).values())),
-            )
-            self._fields += range(start, len(self.things))
-            return Instance(kind, fields)
-        raise Unknown(
-            "an argument that is a"
-            f" {'record array' if isinstance(thing, ndarray) else type(thing).__name__}"
-        )
-
-
-def outline_of(call: Call) -> tuple[Outline, list[Any]]:
-    """For a kernel that has messages. With the numbers and arrays that it is given."""
-    flat = _Flat(call)
-    leaves = [
-        Leaf(_type(x, is_as_it_lies=True), group, False)
-        for x, group in zip(flat.things, flat._groups)
-    ]
-    return _outline(call.function, flat._shapes, tuple(leaves), tuple(flat._kinds)), flat.things
-
-
-@functools.lru_cache(maxsize=256)
-def _outline(function: Any, shapes: Any, leaves: tuple[Leaf, ...], kinds: Any) -> Outline:
-    if isinstance((outline := read(function, *shapes, leaves)).result, Assigning):
-        raise Unknown("an assignment to a field of a jitclass")
-    return in_parts(outline)
-
-
-class Arguments(_Flat):
-    """With the inputs that the call's node has for them.
-
-    Arrays that overlap are views of one input.
-    """
+class KernelNode:
+    """A call that is about to become a node. Making one may raise `Unknown`."""
 
     def __init__(self, session: Session, call: Call) -> None:
-        super().__init__(call)
-        self._session, self._call, things, groups = session, call, self.things, self._groups
-        numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
-        self.inputs = [
-            _whole([x for x, own in zip(things, groups) if own == group]) for group in numbers
-        ]
-        self.parameters = [
-            _parameter(x, numbers[g], self.inputs[numbers[g]]) for x, g in zip(things, groups)
-        ]
-        leaves = [
-            Leaf(_type(x, bool(p.view)), p.input, session.touches(x))
-            for x, p in zip(things, self.parameters)
-        ]
-        self.kernel, self._made = _translated(
-            call.function, self._shapes, tuple(leaves), tuple(self._kinds)
+        self._session, self._call = session, call
+        self._flat = flat = FlatArguments(call)
+        self._inputs, self._parameters = as_inputs(flat)
+        leaves = tuple(
+            Leaf(numba_type(thing, bool(parameter.view)), parameter.input, session.touches(thing))
+            for thing, parameter in zip(flat.things, self._parameters)
         )
-        changes = (
-            zip(call.args, self.kernel.result.fields)
-            if isinstance(self.kernel.result, Assigning)
-            else ()
-        )
-        self._assigned = [
-            (x, name)
-            for x, values in changes
-            for name, v in zip(jitclasses.names_in(x), values)
-            if v
-        ]
-        if self._assigned and len(set(self._instances)) < len(self._instances):
+        self.kernel, self._block_for = _translated(with_source(call.function), flat.pattern, leaves)
+        for generator in self.kernel.generators:
+            self._parameters.append(Parameter(len(self._inputs), is_array=True))
+            self._inputs.append(generators.live_state(generator))
+        self._written = inputs_among(self._parameters, self.kernel.writes)
+        self.has_instances = bool(flat.instances)
+        self._assigned: list[tuple[object, str]] = []  # The fields that the kernel assigns to.
+        if isinstance(self.kernel.result, Assigning):
+            for instance, values in zip(call.args, self.kernel.result.fields):
+                names = jitclasses.names_in(instance)
+                self._assigned += [(instance, name) for name, x in zip(names, values) if x]
+        if self._assigned and len(set(flat.instances)) < len(flat.instances):
             raise Unknown("an assignment to a field of an instance that it is given twice")
-        # An instance cannot be copied, so a trial run has the real one, and must leave it as it is.
-        self.held = {self.parameters[number].input for number in self._fields}
-        self.can_be_tried = not self._assigned and self.held.isdisjoint(
-            inputs_among(self.parameters, self.kernel.writes)
-        )
-        if self.kernel.ties.matter(self.inputs, self.parameters):
+
+    def check_inputs(self) -> None:
+        """Make sure that sweeps will get through at these inputs, or raise `Unknown`."""
+        if self.kernel.has_open_loops:
+            self._allow_passes()
+        if self.kernel.ties.matter(self._inputs, self._parameters):
             raise Unknown("a test that is tied here, and that decides an output with no derivative")
 
-    def run_on(self, inputs: Sequence[ndarray]) -> tuple[list[Any], list[ndarray]]:
-        """What the user's kernel returns for copies of other inputs, and what becomes of those."""
-        copies = [_laid_out(x, whole) for x, whole in zip(inputs, self.inputs)]
-        remaining = (
-            _like(thing, parameter.of(copies))
-            for thing, parameter in zip(self.things, self.parameters)
-        )
-        args, kwargs = _filled(
-            self._shapes, (self._call.args, tuple(self._call.kwargs.items())), remaining
-        )
-        return _returned(self._call.function(*args, **dict(kwargs))), copies
+    def _allow_passes(self) -> None:
+        def run(is_sure_to_end: bool) -> None:
+            self.kernel.allow_passes_at(self._values(self._copies()), is_sure_to_end)
 
-    def record(self, run: Any) -> Any:
-        """`run` makes the real call."""
+        with suppress(*FAILURES):  # The real call is about to raise.
+            try:
+                run(is_sure_to_end=isinstance(self._call.function, Part))
+            except OverflowError:
+                # The user's kernel goes first, since it may raise where the translation goes on.
+                with trials.aside(self._session), suppress(Exception):
+                    self._run_original(self._copies())
+                    run(is_sure_to_end=True)
+
+    def _copies(self) -> list[ndarray]:
+        return [np.array(x, order="C") for x in self._inputs]
+
+    def _moved_copies(self) -> list[ndarray]:
+        generator = np.random.default_rng(0)
+        moved = (trials.moved(self._session, generator, x) for x in self._inputs)
+        return [np.array(x, order="C") for x in moved]
+
+    def _values(self, inputs: Sequence[ndarray]) -> Values:
+        return [parameter.of(inputs) for parameter in self._parameters]
+
+    def is_faithful(self) -> bool:
+        """Whether the translation computes what the compiled kernel does, on moved copies."""
+        judge = trials.Judge(self._session, self._call)
+        for make in (self._moved_copies, self._copies):  # The moved inputs may not be valid ones.
+            ours = make()
+            given = [x.copy() for x in ours]
+            with trials.aside(self._session), suppress(Exception):
+                # The translation goes first, since it checks its indices and limits its loops.
+                found = self.kernel.forward(self._values(ours))
+                true, theirs = self._run_original(given)
+                return judge.are_close([*found, *ours], [*true, *theirs])
+        with trials.aside(self._session), suppress(Exception):
+            self._run_original(self._copies())
+            return False
+        return True  # The real call is about to raise.
+
+    def _run_original(self, inputs: Sequence[ndarray]) -> tuple[list[object], list[ndarray]]:
+        """What the user's kernel returns for copies of other inputs, and what becomes of those."""
+        copies = [_laid_out(x, whole) for x, whole in zip(inputs, self._inputs)]
+        tracked = (number for number, x in enumerate(self._inputs) if self._session.touches(x))
+        replaced = {*self._written, *tracked}
+        others = [
+            _like(thing, parameter.of(copies)) if parameter.input in replaced else None
+            for thing, parameter in zip(self._flat.things, self._parameters)
+        ]
+        with ExitStack() as undo:
+            for instance, name in self._assigned:
+                undo.callback(setattr, instance, name, getattr(instance, name))
+            results = _returned(self._flat.with_others(others, undo).run())
+            results += [getattr(instance, name) for instance, name in self._assigned]
+        return results, copies
+
+    def sweep_with_original(self) -> None:
+        """Make the user's compiled kernel the forward sweep, if that can serve."""
+        function, flat = self._call.function, self._flat
+        is_plain = isinstance(function, Dispatcher) and not (flat.instances or flat.has_lists)
+        if is_plain and self.kernel.original_may_sweep and (entry := _entry_point(self._call)):
+            signature = inspect.signature(function.py_func)  # type: ignore[attr-defined]
+            self.kernel.sweep = functools.partial(_sweep, entry, signature, flat.pattern)
+
+    def record(self, run: Callable[[], object]) -> object:
+        """Make the real call with `run`, and put its node on the tape."""
         session, kernel, site = self._session, self.kernel, self._call.site
         session.tape.site = site
-        operands = list(map(session.operand, self.inputs))
-        results = _returned(truth := run())
+        operands = list(map(session.operand, self._inputs))
+        spared = self._left_to_receives()
+        truth = run()
+        results = _returned(truth)
         for instance, name in self._assigned:
             results.append(getattr(instance, name))
             properties.keep(session, instance, name, results[-1])
-        types = tuple([value.type for value in operands]), tuple(map(type_of, results))
-        lenders = lenders_of(results, self.inputs)
-        block = self._made(tuple(self.parameters), *types, tuple(lenders), site)
-        written, active = (
-            inputs_among(self.parameters, flags) for flags in (kernel.writes, kernel.is_active)
+        lenders = lenders_of(results, self._inputs)
+        block = self._block_for(
+            tuple(self._parameters),
+            tuple([value.type for value in operands]),
+            tuple(map(type_of, results)),
+            tuple(lenders),
+            site,
         )
-        things = [*(self.inputs[number] for number in written), *results]
+        outputs = [*(self._inputs[number] for number in self._written), *results]
         session.tape.site = site
         node = session.tape.add(
-            Op.of(as_block, block=block), operands, *map(type_of, things), nodes.BOOLEAN
+            Op.of(as_block, block=block), operands, *map(type_of, outputs), nodes.BOOLEAN
         )
         session.guard(node.outputs[-1], True)
-        has_derivative = [*(number in active for number in written), *kernel.has_derivative]
-        is_a_view = [
-            *[False] * len(written),
-            *(any(n < len(operands) for n, _ in found) for found in lenders),
-        ]
-        for thing, value, flag, is_there in zip(things, node.outputs, has_derivative, is_a_view):
-            if is_there:
-                continue
-            if not flag and value.type[1].kind in "fc":
-                value = session.tape.emit(Op(tape_ops.stopped), (value,), value.type)
-            _assign(session, thing, value)
+
+        active = inputs_among(self._parameters, kernel.is_active)
+        for number, value in zip(self._written, node.outputs):
+            self._assign(self._inputs[number], value, number in active, spared.get(number))
+        returned = zip(results, node.outputs[len(self._written) :], kernel.has_derivative, lenders)
+        for result, value, has_derivative, own in returned:
+            if all(number >= len(operands) for number, _ in own):  # It is no view of an input.
+                self._assign(result, value, has_derivative, None)
         return truth
+
+    def _left_to_receives(self) -> dict[int, ndarray]:
+        """By written input: the elements that an open receive fills, and the kernel leaves alone.
+
+        The message may arrive at any time, so only a run on copies shows what the kernel writes.
+        """
+        filling = {}
+        for number in self._written:
+            array = self._inputs[number]
+            assert isinstance(array, ndarray)
+            buffer = self._session.shadow.find(array)
+            overlaps = (transit.overlap(array) for transit in (buffer.transits if buffer else ()))
+            if masks := [mask for mask in overlaps if mask is not None]:
+                filling[number] = np.any(masks, axis=0)
+        if not filling:
+            return {}
+        copies, generator = self._copies(), np.random.default_rng(0)
+        for number, mask in filling.items():  # The kernel might write the very values they have.
+            np.copyto(copies[number], trials.shifted(generator, copies[number]), "unsafe", mask)
+        before = {number: copies[number].copy() for number in filling}
+        with suppress(*FAILURES):
+            self.kernel.forward(self._values(copies))
+        return {
+            number: mask & ((copies[number] == before[number]) | np.isnan(before[number]))
+            for number, mask in filling.items()
+        }
+
+    def _assign(
+        self, thing: Any, value: Value, has_derivative: bool, spared: ndarray | None
+    ) -> None:
+        """Note that a thing holds an output of the node, except in the `spared` elements."""
+        session, tape = self._session, self._session.tape
+        if not has_derivative and value.type[1].kind in "fc":
+            value = tape.emit(Op(tape_ops.stopped), (value,), value.type)
+        if spared is None:
+            session.assign(thing, value)
+            return
+        positions = tape.constant(np.flatnonzero(~spared), is_private=True)
+        part = tape.emit(
+            Op(tape_ops.gather), (value, positions), (positions.type[0], value.type[1])
+        )
+        session.shadow.write(thing, part, ~spared)
 
 
 @functools.lru_cache(maxsize=256)
 def _translated(
-    function: Any, shapes: Any, leaves: tuple[Leaf, ...], kinds: Any
-) -> tuple[Kernel, Any]:
-    """With what makes its blocks, which are one wherever they are alike."""
-    kernel = Kernel(function, shapes[0], shapes[1], leaves)
+    function: object, pattern: Pattern, leaves: tuple[Leaf, ...]
+) -> tuple[Kernel, Callable[..., KernelCall]]:
+    """A translation, with what makes its blocks. Calls that are alike get the same block."""
+    kernel = Kernel(function, pattern, leaves)
     return kernel, functools.lru_cache(maxsize=64)(functools.partial(KernelCall, kernel))
 
 
-def _assign(session: Session, thing: Any, value: Value) -> None:
-    """The elements that an open receive may be filling are taken to be ones that the kernel has
-    left alone.
-    """
-    buffer = session.shadow.find(thing) if isinstance(thing, ndarray) else None
-    masks = [
-        mask
-        for transit in (buffer.transits if buffer else ())
-        if (mask := transit.overlap(thing)) is not None
-    ]
-    if not masks:
-        session.assign(thing, value)
-        return
-    positions = session.tape.constant(
-        np.flatnonzero(is_free := ~np.any(masks, axis=0)), is_private=True
+def _entry_point(call: Call) -> Callable[..., object] | None:
+    """The machine code that a call runs. Unlike its dispatcher, that never compiles anything."""
+    dispatcher: Dispatcher = call.function
+    versions = dispatcher.overloads
+    if not dispatcher._can_compile and len(versions) == 1:
+        return next(iter(versions.values())).entry_point
+    bound = inspect.signature(dispatcher.py_func).bind(*call.args, **call.kwargs)
+    given = set(bound.arguments)
+    bound.apply_defaults()
+    key = tuple(
+        dispatcher.typeof_pyval(x) if name in given else types.Omitted(x)
+        for name, x in bound.arguments.items()
     )
-    part = session.tape.emit(
-        Op(tape_ops.gather), (value, positions), (positions.type[0], value.type[1])
-    )
-    session.shadow.write(thing, part, is_free)
+    return versions[key].entry_point if key in versions else None
 
 
-def _laid_out(x: ndarray, like: Any) -> ndarray:
-    """A copy that is contiguous only if the other is."""
+def _sweep(
+    entry: Callable[..., object], signature: inspect.Signature, pattern: Pattern, values: Values
+) -> Values:
+    """Call the user's machine code as `Kernel.forward` is called."""
+    args, kwargs = filled((pattern.args, pattern.kwargs), iter(values))
+    bound = signature.bind(*args, **dict(kwargs))
+    bound.apply_defaults()
+    try:
+        return _returned(entry(*bound.arguments.values()))
+    except Exception as error:  # If the program gets there too, it raises when it is recorded.
+        raise ValueError from error
+
+
+def _laid_out(x: ndarray, like: Thing) -> ndarray:
+    """A copy of `x` that is contiguous only if the other array is."""
     copy = np.empty((*x.shape, 1 + (not np.asarray(like).flags.c_contiguous)), x.dtype)[..., 0]
     copy[...] = x
     return copy
 
 
-def _like(thing: Any, other: Any) -> Any:
-    """Of the same kind to numba, which would otherwise compile the kernel anew, with its globals as
-    they are now.
+def _like(thing: Any, other: Any) -> object:
+    """`other` with the type that numba gives `thing`.
+
+    For a new type numba would compile the kernel again, with its globals as they are now.
     """
     if not isinstance(thing, ndarray):
         return type(thing)(other)
@@ -228,74 +271,7 @@ def _like(thing: Any, other: Any) -> Any:
     return other
 
 
-def _filled(shape: Any, thing: Any, leaves: Iterator[Any]) -> Any:
-    if isinstance(shape, Instance):
-        _filled(shape.fields, tuple(jitclasses.fields(thing).values()), leaves)
-        return thing
-    if isinstance(shape, tuple):
-        return getattr(thing, "_make", type(thing))(
-            [_filled(*pair, leaves) for pair in zip(shape, thing)]
-        )
-    return next(leaves) if shape is ... else thing
-
-
-def _returned(result: Any) -> list[Any]:
+def _returned(result: object) -> list[object]:
     if isinstance(result, tuple | list):
         return [leaf for item in result for leaf in _returned(item)]
     return [] if result is None else [result]
-
-
-def _overlapping(things: Sequence[Any]) -> list[int]:
-    """A number for each, which is the same for arrays that share memory."""
-    groups = list(range(len(things)))
-    arrays = [(number, x) for number, x in enumerate(things) if isinstance(x, ndarray)]
-    for place, (later, b) in enumerate(arrays):
-        for earlier, a in arrays[:place]:
-            if np.shares_memory(a, b):
-                groups = [groups[earlier] if group == groups[later] else group for group in groups]
-    return groups
-
-
-def _whole(group: Sequence[Any]) -> Any:
-    """An array in Fortran's order is taken as its transpose, which the tape has as it lies."""
-    first = group[0]
-    if not isinstance(first, ndarray):
-        return first
-    if any(_place(x) != _place(first) for x in group):
-        first = origin(first)[0]
-        is_within = (
-            origin(x)[0] is first and x.dtype == first.dtype and x.flags.aligned for x in group
-        )
-        if not first.flags.forc or not all(is_within):
-            raise Unknown("arguments that overlap, and are no plain views of one array")
-    return first.T if first.flags.f_contiguous and not first.flags.c_contiguous else first
-
-
-def _place(array: ndarray) -> Any:
-    return address(array), array.shape, array.strides, array.dtype
-
-
-def _parameter(thing: Any, number: int, whole: Any) -> Parameter:
-    if not isinstance(thing, ndarray) or thing is whole or _place(thing) == _place(whole):
-        return Parameter(number, isinstance(thing, ndarray))
-    offset, *strides = (
-        n // thing.itemsize for n in (address(thing) - address(whole), *thing.strides)
-    )
-    return Parameter(number, True, (thing.shape, offset, tuple(strides)))
-
-
-def _type(thing: Any, is_as_it_lies: bool) -> Any:
-    if not isinstance(thing, ndarray):
-        return _type_of_numbers(np.dtype(type(thing)))
-    is_c, is_f = not is_as_it_lies or thing.flags.c_contiguous, thing.flags.f_contiguous
-    return _type_of_arrays(thing.dtype, thing.ndim, "C" if is_c else "F" if is_f else "A")
-
-
-@functools.cache
-def _type_of_numbers(dtype: np.dtype) -> Any:
-    return numba.from_dtype(dtype)
-
-
-@functools.cache
-def _type_of_arrays(dtype: np.dtype, ndim: int, layout: str) -> Any:
-    return numba.types.Array(numba.from_dtype(dtype), ndim, layout)

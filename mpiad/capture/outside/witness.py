@@ -35,6 +35,7 @@ from mpiad.capture.memory.derived import Lineage
 from mpiad.capture.memory.reach import nested_code
 from mpiad.capture.mpi import persistent
 from mpiad.capture.numba import numba_kinds
+from mpiad.capture.numba.state import KernelState
 from mpiad.capture.outside import libraries, snapshot
 from mpiad.capture.outside.libraries import Effect
 from mpiad.capture.outside.snapshot import Snapshot
@@ -110,6 +111,8 @@ class Witness:
                 "The function draws from the global generator of random numbers, "
                 "without seeding it first"
             )
+        if site := self._session.kept(KernelState).draws_at:
+            testimony.refuse("This kernel draws random numbers", site)
         self._check_messages(group, after)
         if after.obstacle:
             self.testimony.refuse(*after.obstacle)

@@ -1,5 +1,7 @@
-"""What is known of a kernel's variables: which arrays may share memory, what is active, and what is
-overwritten.
+"""The analyses of a kernel's form: shared memory, overwritten reads, and activity.
+
+All of them ignore indices and the order within an outermost statement. That makes them sound for
+any aliasing, at the price of saving a little more than is needed.
 """
 
 from collections.abc import Iterable, Sequence
@@ -7,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from mpiad.errors import Site
 from mpiad.kernels.differentiate import slopes
 from mpiad.kernels.form import (
+    PRODUCT,
     Block,
     Effect,
     Function,
@@ -21,8 +24,6 @@ from mpiad.kernels.form import (
     sliced,
     walk,
 )
-
-_ONLY_LOCATE = {"searchsorted", "argsort", "digitize"}
 
 
 class Memories:
@@ -43,7 +44,7 @@ class Memories:
             for other in others:
                 if self.of(other) != self.of(first):
                     self._parents[self.of(other)] = self.of(first)
-        # Branches or loops choose among their arrays.
+        # The memories among whose arrays a branch or a loop chooses.
         self.moved = {self.of(array) for array, _ in moves}
         self.written: set[Var] = set()
         self.overwritten: set[Statement] = set()  # The reads that a write may follow.
@@ -55,14 +56,15 @@ class Memories:
             )
 
     def of(self, x: Var) -> Var:
-        """A number stands for itself."""
+        """The memory of an array. A number stands for itself."""
         while x in self._parents:
             x = self._parents[x]
         return x
 
     def read_by(self, statement: Statement) -> list[Var]:
-        is_a_read = isinstance(statement, Let) and statement.kind in (Kind.LOAD, Kind.OPAQUE)
-        return [self.of(x) for x in statement.operands if x.is_array] if is_a_read else []  # type: ignore[union-attr]
+        if isinstance(statement, Let) and statement.kind in (Kind.LOAD, Kind.OPAQUE):
+            return [self.of(x) for x in statement.operands if x.is_array]
+        return []
 
     def read_in(self, block: Block) -> set[Var]:
         return {memory for statement in walk(block) for memory in self.read_by(statement)}
@@ -70,17 +72,15 @@ class Memories:
     def needed(
         self, block: Block, live: set[Var], read: set[Var], with_effects: bool = True
     ) -> Block:
-        """As `sliced`, with the writes to the memories that are `read`.
+        """As `sliced`, but with the writes to the memories that are `read`.
 
-        Those that it reads itself are added.
+        The memories that the kept statements read are added to that set.
         """
 
         def matters(x: Statement) -> bool:
-            return (
-                self.of(x.array) in read
-                if isinstance(x, Store)
-                else with_effects and isinstance(x, Effect)
-            )
+            if isinstance(x, Store):
+                return self.of(x.array) in read
+            return with_effects and isinstance(x, Effect)
 
         while True:
             known, kept = len(read), sliced(block, live, matters)
@@ -90,7 +90,11 @@ class Memories:
 
 
 class Activity:
-    """A variable is *varied* if it has a derivative, and *active* if that also reaches a result."""
+    """Which variables need a derivative.
+
+    A variable is *varied* if it depends on an active argument, and *active* if it also reaches a
+    result. Making this raises `Unknown` if a varied one meets a function with no derivative.
+    """
 
     def __init__(self, function: Function, memories: Memories, given: Iterable[Var]) -> None:
         statements, of = list(walk(function.body)), memories.of
@@ -102,7 +106,7 @@ class Activity:
         ]
         active = varied & _closure(map(of, outputs), edges)
         carries = (carry for x in statements if isinstance(x, Loop) for carry in x.carries)
-        # Even if nothing reads them.
+        # An active carry keeps its cotangent in that of its result, even if nothing reads that.
         active |= {of(carry.result) for carry in carries if of(carry.inner) in active}
         lets = [x for x in statements if isinstance(x, Let)]
         everything = [
@@ -110,16 +114,10 @@ class Activity:
             *(x.result for x in lets),
             *(a for x in statements for a, _ in moves_of(x)),
         ]
-        self.varied, self.active = (
-            {x for x in everything if of(x) in each} for each in (varied, active)
-        )
+        self.varied = {x for x in everything if of(x) in varied}
+        self.active = {x for x in everything if of(x) in active}
         for let in lets:
-            is_known = slopes.is_known(let) if let.kind is Kind.NUMBER else let.rule in _ONLY_LOCATE
-            if (
-                let.kind in (Kind.NUMBER, Kind.OPAQUE)
-                and not is_known
-                and not self.varied.isdisjoint(let.operands)
-            ):
+            if not _is_understood(let) and not self.varied.isdisjoint(let.operands):
                 raise Unknown(f"{let.rule} of active data", let.site)
         exits = (self._test([x], {x.count}) for x in statements if isinstance(x, Loop) and x.again)
         # A test that may end a loop, as a solver's does.
@@ -131,17 +129,26 @@ class Activity:
             raise Unknown("a test of active data as its result", site)
 
     def _test(self, block: Block, results: set[Var]) -> Site | None:
-        """One of active data, on which these results depend."""
+        """The line of a test of active data on which these results depend, if there is one."""
         lets = (x for x in walk(sliced(block, results)) if isinstance(x, Let))
         return next((let.site for let in lets if slopes.doubts(let, self.varied, 0)), None)
 
 
+def _is_understood(let: Let) -> bool:
+    """Whether it is known what a statement makes of its operands' derivatives."""
+    if let.kind is Kind.OPAQUE:  # Integers, such as places or counts, have no derivative.
+        return let.rule == PRODUCT or not let.result.is_inexact
+    return let.kind is not Kind.NUMBER or slopes.is_known(let)
+
+
 def _flows(statement: Statement) -> list[tuple[Var, Var]]:
-    """Each result with a source of its derivative."""
+    """Each variable that a statement sets, with a source of its derivative."""
     match statement:
         case Let(result, Kind.LOAD, _, [array, *_]):
             pairs = [(result, array)]
         case Let(result, Kind.NUMBER, _, operands) if slopes.has_slope(statement):
+            pairs = [(result, x) for x in operands]
+        case Let(result, Kind.OPAQUE, _, operands, _, rule) if rule == PRODUCT:
             pairs = [(result, x) for x in operands]
         case Store(array, _, value):
             pairs = [(array, value)]
@@ -151,6 +158,7 @@ def _flows(statement: Statement) -> list[tuple[Var, Var]]:
 
 
 def _closure(start: Iterable[Var], edges: Iterable[tuple[Var, Var]]) -> set[Var]:
+    """The inexact variables that can be reached from `start`."""
     following: dict[Var, list[Var]] = {}
     for a, b in edges:
         following.setdefault(a, []).append(b)

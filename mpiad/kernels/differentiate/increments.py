@@ -10,18 +10,12 @@ def increments(function: Function, memories: Memories) -> set[Var]:
     """The sums and differences that do nothing but replace their first operand in its array."""
     statements, found = list(walk(function.body)), set[Var]()
     uses = Counter(x for statement in statements for x in getattr(statement, "operands", ()))
-    uses.update(
-        [
-            *function.results,
-            *(source for statement in statements for _, source in moves_of(statement)),
-        ]
-    )
-    for block in (
-        function.body,
-        *(inner for statement in statements for inner in blocks_in(statement)),
-    ):
-        sums: dict[Var, Var] = {}
-        # By memory: those that no write has followed, with their places.
+    uses.update(function.results)
+    uses.update(source for statement in statements for _, source in moves_of(statement))
+    inner_blocks = [inner for statement in statements for inner in blocks_in(statement)]
+    for block in (function.body, *inner_blocks):
+        sums: dict[Var, Var] = {}  # The first operand of each that has a single use.
+        # By memory: the loaded values that no write has followed, with their places.
         loads: dict[Var, dict[Var, list[Var]]] = {}
         for statement in block:
             match statement:

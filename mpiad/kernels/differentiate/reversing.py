@@ -1,9 +1,9 @@
 """A kernel's adjoint: one function that runs forward as far as it has to, and then backward.
 
-The reverse of a block begins by getting back those of its variables that the adjoint statements
-read. One that follows from what is there anyway is computed again. Any other is popped from a list
-that the forward block appends to. The forward sweep is only what those lists need, so a kernel that
-overwrites nothing that it reads has none.
+A backward block begins by getting back those of its variables that the adjoint statements read. One
+that follows from what is there anyway is computed again. Any other is *tainted*, and is popped from
+a list that the forward block appends to. The forward sweep is only what those lists need, so a
+kernel that overwrites nothing that it reads has none.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,12 +11,13 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from mpiad.errors import Site
-from mpiad.kernels.differentiate import slopes, splitting
+from mpiad.kernels.differentiate import products, slopes, splitting
 from mpiad.kernels.differentiate.flows import Activity, Memories
 from mpiad.kernels.differentiate.increments import increments
 from mpiad.kernels.differentiate.segments import Save, Segments, segment, stored
 from mpiad.kernels.differentiate.twins import NOTES, Twins, line_number, twin
 from mpiad.kernels.form import (
+    PRODUCT,
     Block,
     Branch,
     Effect,
@@ -56,7 +57,7 @@ def _zero(x: Var) -> str:
 
 
 class _Scope:
-    """The reverse of one block, as it is being written."""
+    """The backward version of one block, as it is being written."""
 
     def __init__(self, own: Iterable[Var]) -> None:
         self.own = dict.fromkeys(own)  # The variables that the block defines.
@@ -71,6 +72,7 @@ class _Scope:
         self.reads.update(reads)
 
     def start(self, x: Var) -> None:
+        """Make sure that a number has a cotangent that can be added to."""
         if x not in self.own:
             self.reached[x] = None
         elif x not in self.started:
@@ -78,7 +80,7 @@ class _Scope:
             self.write(f"{_bar(x)} = {_zero(x)}")
 
     def enclose(self, *inner: "_Scope") -> None:
-        """Call it before their lines are written."""
+        """Take over what inner blocks read and add to. Call it before their lines are written."""
         for scope in inner:
             self.reads |= scope.reads
             for x in scope.reached:
@@ -88,17 +90,17 @@ class _Scope:
 class Storage(Enum):
     """How an adjoint keeps what it needs."""
 
-    LIMITED = auto()
+    LIMITED = auto()  # In lists, and it gives up if those exceed the limit.
     SEGMENTS = auto()  # Likewise within the limit, but with checkpoints.
     PRINTED = auto()  # It takes no limit, and returns neither notes nor whether it has fitted.
 
 
 class Adjoint:
-    """It takes the parameters, the cotangents of the `given` arrays, those of the active results,
-    and a limit.
+    """The source of a kernel's adjoint.
 
-    It adds to the first kind in place. It returns the notes, whether its lists have stayed within
-    the limit of bytes, and the cotangents of the `given` numbers.
+    That function takes the kernel's parameters, the cotangents of the `given` arrays, those of the
+    active results, and a limit in bytes. It adds to the arrays' cotangents in place. It returns the
+    notes, whether its lists have stayed within the limit, and the `given` numbers' cotangents.
     """
 
     def __init__(
@@ -130,7 +132,8 @@ class Adjoint:
         scope, seeds = _Scope([*function.parameters, *_defined(body)]), []
         for number, result in enumerate(function.results):
             if result in self._active:
-                seeds.append(seed := f"result{number + 1 if function.results[1:] else ''}_bar")
+                seed = f"result{number + 1}_bar" if len(function.results) > 1 else "result_bar"
+                seeds.append(seed)
                 if result.is_array:
                     scope.write(f"{_bar(result)} += {seed}", [_bar(result)])
                 self._add(scope, result, seed)
@@ -145,21 +148,18 @@ class Adjoint:
         }
         self.writes = {memories.of(x.array) for x in walk(forward) if isinstance(x, Store)}
         self._lists = [f"{x}_saved" for x in self._saved]
-        parameters = [*function.parameters, *(_bar(x) for x in given if x.is_array), *seeds]
+        bars = [_bar(x) for x in given if x.is_array]
+        parameters: list[object] = [*function.parameters, *bars, *seeds]
         results: list[object] = list(map(_bar, numbers))
         if storage is not Storage.PRINTED:
-            forward, parameters, results = (
-                self._limited(forward),
-                [*parameters, "limit"],
-                [*NOTES, True, *results],
-            )
+            forward = self._limited(forward)
+            parameters.append("limit")
+            results = [*NOTES, True, *results]
         starts = [*(f"{note} = {start}" for note, start in NOTES.items()), "held = 0"]
-        sweeps = (
-            [*(f"{x} = []" for x in self._lists), *lines(forward)],
-            [*self._rows, *self._filled(scope.lines)],
-        )
-        has_both = storage is Storage.PRINTED and any(isinstance(x, Loop) for x in walk(forward))
-        text = [*starts, *sweeps[0], *['"# Reverse sweep"'] * has_both, *sweeps[1]]
+        text = [*starts, *(f"{x} = []" for x in self._lists), *lines(forward)]
+        if storage is Storage.PRINTED and any(isinstance(x, Loop) for x in walk(forward)):
+            text.append('"# Reverse sweep"')
+        text += [*self._rows, *self._filled(scope.lines)]
         self.source = definition(name, parameters, text, results)
 
     def _needed(self, forward: Block, live: set[Var]) -> Block:
@@ -169,8 +169,9 @@ class Adjoint:
         self._read.update(self._memories.read_in(block))
 
     def _limited(self, block: Block, depth: int = 0) -> Block:
-        """A loop that saves something checks the limit in each pass, if it is outermost or has deep
-        ones in it.
+        """The forward block with its checks of the limit.
+
+        A loop that saves something checks in each pass, if it is outermost or has deep ones in it.
         """
         found: Block = []
         for statement in block:
@@ -186,7 +187,7 @@ class Adjoint:
                     found += self._in_segments(replace(statement, body=body))
                     continue
                 if not depth or _height(statement.body) > 1:
-                    # A shorter segment may do then.
+                    # Within a segment that has made a pass, a shorter segment may still fit.
                     unless = " and not made" * (self._storage is Storage.SEGMENTS)
                     body.append(
                         Save(f"if {stored(self._saved)} > limit{unless}:\n    {self._failure}")
@@ -196,7 +197,7 @@ class Adjoint:
         return found
 
     def _in_segments(self, loop: Loop) -> Block:
-        """What stands for it in the forward sweep."""
+        """What stands in the forward sweep for a loop that is reversed in segments."""
         segments = Segments(loop, lambda x: self._memories.of(x) in self.writes, self._kept_whole)
         backward, saved = self._segmented[loop.index]
         backward[:] = segments.reverse(backward, saved, self._failure)
@@ -204,7 +205,7 @@ class Adjoint:
         return segments.forward(self._failure)
 
     def _filled(self, reverse: Sequence[str]) -> Iterator[str]:
-        """A line with just a loop's index holds the place of its segments."""
+        """The backward sweep, with each loop's segments in place of its bare index."""
         places = {index.name: backward for index, (backward, _) in self._segmented.items()}
         for line in reverse:
             margin = line.removesuffix(own := line.lstrip())
@@ -218,15 +219,22 @@ class Adjoint:
         source: Var | None = None,
         reads: Iterable[Var] = (),
     ) -> None:
+        """Add a share to the cotangent of a number. It comes from that of `source`."""
         if x in self._active and not x.is_array:
             if x.dtype.kind == "f" and source and source.dtype.kind == "c":
                 share = f"({share}).real"
             is_first = x in scope.own and x not in scope.started
-            scope.started.add(x) if is_first else scope.start(x)
+            if is_first:
+                scope.started.add(x)
+            else:
+                scope.start(x)
             scope.write(f"{_bar(x)} {'=' if is_first else '+='} {share}", reads)
 
     def _through(self, scope: _Scope, block: Block, buffers: dict[Let, str]) -> Block:
-        """Write the adjoint statements, and return the forward block."""
+        """Write a block's adjoint statements, and return its forward block.
+
+        `buffers` has, for each load whose adjoint is put off, where its cotangent goes meanwhile.
+        """
         forward: Block = []
         tainted = self._tainted(block, ())
         for statement in reversed(block):
@@ -246,20 +254,22 @@ class Adjoint:
                             scope.write(f"{place} = 0")
                 case Let():
                     for text, reads in self._doubts(statement):
-                        forward.append(
-                            Effect(text, reads)
-                        ) if statement.result in tainted else scope.write(text, reads)
+                        if statement.result in tainted:
+                            forward.append(Effect(text, reads))
+                        else:
+                            scope.write(text, reads)
                     forward.append(statement)
                     if statement.result in scope.started:
                         self._pull(scope, statement, buffers.get(statement))
+                    elif statement.rule == PRODUCT and statement.result in self._active:
+                        self._pull_product(scope, statement)
         scope.site = None
         return forward[::-1]
 
     def _doubts(self, let: Let) -> list[tuple[str, list[Var]]]:
-        is_noted = self._storage is not Storage.PRINTED
-        return (
-            slopes.doubts(let, self._varied, line_number(self._sites, let.site)) if is_noted else []
-        )
+        if self._storage is Storage.PRINTED:
+            return []
+        return slopes.doubts(let, self._varied, line_number(self._sites, let.site))
 
     def _pull(self, scope: _Scope, let: Let, buffer: str | None) -> None:
         bar = format(_bar(let.result))
@@ -276,6 +286,14 @@ class Adjoint:
                     share, reads = slopes.product(let, number, bar, self._care)
                     self._add(scope, x, share, let.result, reads)
 
+    def _pull_product(self, scope: _Scope, let: Let) -> None:
+        result_bar = _bar(let.result)
+        for number, (factor, other) in enumerate(zip(let.operands, let.operands[::-1])):
+            if factor in self._active:
+                self._read.add(self._memories.of(other))
+                for line in products.adjoint(number, other, _bar(factor), result_bar, self._care):
+                    scope.write(line, [other, _bar(factor), result_bar])
+
     def _branch(self, scope: _Scope, branch: Branch) -> Branch:
         inner, arms = [_Scope(_defined(arm)) for arm in branch.arms], []
         for number, (own, arm) in enumerate(zip(inner, branch.arms)):
@@ -289,7 +307,10 @@ class Adjoint:
         return Branch(branch.test, arms, branch.merges)
 
     def _loop(self, scope: _Scope, loop: Loop) -> Loop:
-        """The cotangent of a carry's result stands for the carry between the passes."""
+        """Write a loop's adjoint, and return its forward loop.
+
+        Between the passes, the cotangent of a carry's result stands for that of the carry.
+        """
         carried = [carry.inner for carry in loop.carries]
         carries = [c for c in loop.carries if c.inner in self._active and not c.inner.is_array]
         inner, saved = _Scope([*carried, *_defined(loop.body)]), len(self._saved)
@@ -301,7 +322,7 @@ class Adjoint:
             and not may_be_cut
             and splitting.is_order_free(loop, self._memories, self._active)
         )
-        # That is faster, and harder to read.
+        # A split loop is faster, and harder to read.
         is_split = is_free and self._storage is not Storage.PRINTED
         deferred = splitting.crowded_loads(loop, self._memories, self._active) if is_split else []
         buffers = {let: f"{let.result}_shares[{loop.index} - {loop.bounds[0]}]" for let in deferred}
@@ -317,13 +338,7 @@ class Adjoint:
         scope.enclose(inner)
         if inner.lines:
             deferred = [let for let in deferred if let.result in inner.started]
-            for let in deferred:
-                row, size = f"{let.result}_shares", f"{loop.bounds[1]} - {loop.bounds[0]}"
-                self._rows.append(f"{row} = np.empty(0, np.{_bar(let.result).dtype})")
-                scope.lines += [
-                    f"if len({row}) < {size}:",
-                    f"    {row} = np.empty({size}, {row}.dtype)",
-                ]
+            self._make_rows(scope, loop, deferred)
             head = upward(loop) if is_free and len(self._saved) == saved else _downward(loop)
             scope.reads.update(
                 loop.bounds if loop.bounds[1:] else (), [loop.count] * bool(loop.again)
@@ -337,19 +352,24 @@ class Adjoint:
             else:
                 scope.lines += [head, *indented(inner.lines)]
             for let in deferred:
-                array, *indices = let.operands
-                places = lines(sliced(loop.body, reads := set(indices)))
-                scope.write(upward(loop), [_bar(array), *reads])
-                scope.lines += indented(
-                    [*places, f"{element(_bar(array), indices)} += {buffers[let]}"]
-                )
+                _add_row(scope, loop, let, buffers[let])
         for carry in carries:
             self._add(scope, carry.first, format(_bar(carry.result)), carry.result)
         scope.reads.difference_update(inner.own)
         return replace(loop, body=body)
 
+    def _make_rows(self, scope: _Scope, loop: Loop, deferred: Sequence[Let]) -> None:
+        """Give each load whose adjoint is put off a row with room for all the passes."""
+        for let in deferred:
+            row, size = f"{let.result}_shares", f"{loop.bounds[1]} - {loop.bounds[0]}"
+            self._rows.append(f"{row} = np.empty(0, np.{_bar(let.result).dtype})")
+            scope.lines += [
+                f"if len({row}) < {size}:",
+                f"    {row} = np.empty({size}, {row}.dtype)",
+            ]
+
     def _is_lost(self, statement: Statement) -> bool:
-        """Whether the reverse sweep cannot simply run it again."""
+        """Whether the backward sweep cannot simply run a statement again."""
         if not isinstance(statement, Let):
             return any(x.is_array for x in results_of(statement))
         result = statement.result
@@ -362,24 +382,24 @@ class Adjoint:
         tainted = set(carried)
         for statement in block:
             for result in results_of(statement):
-                needed = sliced([statement], live := {result})
+                live = {result}
+                needed = sliced([statement], live)
                 if any(map(self._is_lost, walk(needed))) or not tainted.isdisjoint(live):
                     tainted.add(result)
         return tainted
 
     def _restored(self, scope: _Scope, block: Block, carried: Sequence[Var]) -> Block:
-        """Begin the reverse block by getting back what it reads, and return the forward one with
-        what that takes.
+        """Begin a backward block by getting back what it reads.
+
+        Returns the forward block, with the saves that this takes.
         """
-        reads, tainted, saved, again = (
-            scope.reads,
-            self._tainted(block, carried),
-            [],
-            list[Statement](),
-        )
+        reads, tainted = scope.reads, self._tainted(block, carried)
+        saved: list[Var] = []
+        again: Block = []
         for statement in reversed(block):
             wanted = [x for x in results_of(statement) if x in reads]
-            needed = sliced([statement], live := set(wanted))
+            live = set(wanted)
+            needed = sliced([statement], live)
             is_a_view = isinstance(statement, Let) and statement.kind in (Kind.VIEW, Kind.NEW)
             if any(map(self._is_lost, walk(needed))) or (tainted & live - reads and not is_a_view):
                 saved += wanted
@@ -403,18 +423,28 @@ class Adjoint:
         return [*block, *(Save(f"{x}_saved.append({x})", [x]) for x in saved), *held]
 
 
+def _add_row(scope: _Scope, loop: Loop, load: Let, share: str) -> None:
+    """Write the loop that adds a load's row of shares to the cotangent of its array."""
+    array, *indices = load.operands
+    reads = set(indices)
+    places = lines(sliced(loop.body, reads))
+    scope.write(upward(loop), [_bar(array), *reads])
+    scope.lines += indented([*places, f"{element(_bar(array), indices)} += {share}"])
+
+
 def _defined(block: Block) -> list[Var]:
     return [x for statement in block for x in results_of(statement)]
 
 
 def _height(block: Block) -> int:
-    """How deeply its loops nest."""
+    """How deeply the loops of a block nest."""
     return max(
         (isinstance(x, Loop) + _height(inner) for x in block for inner in blocks_in(x)), default=0
     )
 
 
 def _downward(loop: Loop) -> str:
+    """The head of a loop that makes the same passes in the opposite order."""
     if len(loop.bounds) == 1:
         return f"for {loop.index} in range({loop.count}):"
     start, stop, step = loop.bounds

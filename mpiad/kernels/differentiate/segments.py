@@ -14,42 +14,43 @@ from numba.core import types
 from mpiad.kernels.form import Block, Carry, Effect, Loop, Statement, Store, Var, sliced, within
 from mpiad.kernels.write.writing import element, indented, lines
 
-# Of one pass. With room for only a few checkpoints, the time would be quadratic.
+# How often one pass may be run again. With only a few checkpoints, the time would be quadratic.
 _MOST_REPEATS = 10
+_FROM_ZERO = Var("0", types.int64, 0), None, Var("1", types.int64, 1)  # A while loop's range.
 
 
 @dataclass(eq=False)
 class Save(Effect):
-    """It keeps something for the reverse sweep."""
+    """A statement that keeps something for the backward sweep."""
 
 
 def stored(saved: Sequence[Var]) -> str:
-    """The bytes in these variables' lists, and in whatever else is held."""
+    """An expression for the bytes in these variables' lists, and in whatever else is held."""
     return " + ".join(
         ["held", *(f"len({x}_saved) * {64 if x.is_array else x.dtype.itemsize}" for x in saved)]
     )
 
 
 def segment(loop: Loop, end: str = "end") -> Loop:
-    """The passes from `start` on, with the carries as they are."""
-    first, _, step = (
-        loop.bounds
-        if loop.bounds[1:]
-        else (Var("0", types.int64, 0), None, Var("1", types.int64, 1))
-    )
+    """A loop over the passes from `start` to `end`, which takes the carries as they are."""
+    first, _, step = loop.bounds if len(loop.bounds) > 1 else _FROM_ZERO
     bounds = [Var(f"({first} + {place} * {step})", types.int64) for place in ("start", end)]
     carries = [carry._replace(first=carry.inner, result=carry.inner) for carry in loop.carries]
     return replace(loop, bounds=[*bounds, step], carries=carries, again=None)
 
 
 class Segments:
-    def __init__(self, loop: Loop, changes: Callable[[Var], bool], twins: Container[Var]) -> None:
-        """The loop saves what its reverse needs.
+    """The two sweeps of one outermost loop that is reversed in segments."""
 
-        `twins` has the cotangents among the arrays that it carries.
+    def __init__(self, loop: Loop, changes: Callable[[Var], bool], twins: Container[Var]) -> None:
+        """`loop` saves what its backward version needs.
+
+        `changes` says whether the adjoint writes an array. `twins` has the cotangents among the
+        arrays that the loop carries.
         """
         self._loop, self._twins = loop, [carry for carry in loop.carries if carry.inner in twins]
-        sliced([segment(loop)], used := {carry.inner for carry in loop.carries}, _has_effect)
+        used = {carry.inner for carry in loop.carries}
+        sliced([segment(loop)], used, _has_effect)
         outer = sorted(used.difference(within([loop])), key=format)
         self._state = [
             x
@@ -84,13 +85,16 @@ class Segments:
         )
 
     def forward(self, failure: str) -> Block:
+        """The loop with one checkpoint before it, and no saves. `failure` gives up."""
         entry = [f"{carry.inner} = {carry.first}" for carry in self._loop.carries]
         entry += [f"if held + {self._size} > limit:", *indented([failure]), *self._checkpoint("0")]
         return [Effect("\n".join(entry)), *self._without_saves(self._loop)]
 
     def reverse(self, backward: Sequence[str], saved: Sequence[Var], failure: str) -> list[str]:
-        """`backward` reverses the passes from `start` to `end`, and empties the lists of the
-        `saved` variables.
+        """The lines that reverse the whole loop.
+
+        `backward` reverses the passes from `start` to `end`, and empties the lists of the `saved`
+        variables. A segment that outgrows its room is run again, shorter.
         """
         loop, used = self._loop, f"{stored(saved)} - before"
         count = loop.count if loop.again else "len(range({}, {}, {}))".format(*loop.bounds)
@@ -146,13 +150,13 @@ def _has_effect(statement: Statement) -> bool:
 
 
 def _handed_over(twin: Carry) -> list[str]:
-    """The segment may have made its arrays anew. If not, this changes nothing."""
+    """Move a carried cotangent to the array that the segment's new run has made."""
     old, new = twin.result, twin.inner
     return _each(old, f"{old}_moved = {old}{{0}}", f"{old}{{0}} = 0", f"{new}{{0}} += {old}_moved")
 
 
 def _each(array: Var, *statements: str) -> list[str]:
-    """For each element. numba takes seconds to compile an assignment to a slice."""
+    """Run statements for each element. numba takes seconds to compile an assignment to a slice."""
     indices = [Var(f"axis{axis}", types.int64) for axis in range(array.type.ndim)]
     found = [statement.format(element("", indices)) for statement in statements]
     for axis in reversed(range(len(indices))):

@@ -8,6 +8,7 @@ from collections.abc import Container
 
 from mpiad.kernels.form import Let, Var
 from mpiad.kernels.read.building import constant
+from mpiad.thresholds import WIDEST_TIE
 from mpiad.transform import Care
 
 _SLOPES = {
@@ -62,19 +63,12 @@ _SLOPES = {
     "real": ("{d}.real",),
     "complex": ("{d}", "1j * {d}"),
 }
+# The rules whose slopes hold for complex operands too.
 _OF_COMPLEX = {
-    "add",
-    "subtract",
-    "multiply",
-    "divide",
-    "negative",
-    "positive",
-    "cast",
-    "power",
-    "square",
-    "reciprocal",
+    *("add", "subtract", "multiply", "divide", "negative", "positive", "cast", "conjugate"),
+    *("power", "square", "reciprocal", "sqrt", "exp", "log"),
+    *("sin", "cos", "tan", "sinh", "cosh", "tanh"),
 }
-_OF_COMPLEX |= {"sqrt", "exp", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh", "conjugate"}
 # From complex to real. The tangent is the real part of this.
 _TO_REAL = {
     "real": "{d}",
@@ -82,37 +76,26 @@ _TO_REAL = {
     "absolute": "{d} * np.conjugate({a}) / {y}",
     "angle": "-1j * {d} / {a}",
 }
-# No slope where that is 0.
+# The rules that have no slope where this value is 0.
 _ROOTS = {"sqrt": "{y}", "cbrt": "{y}", "hypot": "{y}", "power": "{a}", "absolute": "{y}"}
 _ORDERINGS = {"less", "less_equal", "greater", "greater_equal"}
+_BOTH_WAYS = ("{a}", "{b}"), ("{b}", "{a}")
 COMPARISONS = {*_ORDERINGS, "equal", "not_equal"}
 _KINKS = {"absolute": "{a} == 0", "maximum": "{a} == {b}", "minimum": "{a} == {b}"}
 _TIES = {**dict.fromkeys(COMPARISONS, "{a} == {b}"), "sign": "{a} == 0"}
 _TIES |= {"copysign": "{a} == 0 or {b} == 0"}
+# The rules whose slope is zero wherever they have one.
 _STEPWISE = {
-    "floor",
-    "ceil",
-    "trunc",
-    "rint",
-    "round",
-    "floor_divide",
-    "sign",
-    "isnan",
-    "isinf",
-    "isfinite",
-    "cast",
+    *("floor", "ceil", "trunc", "rint", "round", "floor_divide", "cast", "fixed"),
+    *("sign", "signbit", "isnan", "isinf", "isfinite"),
 }
-_STEPWISE |= {"signbit", "fixed"}
-_WIDEST_TIE = 1e-4  # As for a recording.
 
 
 def _formulas(let: Let) -> tuple[str, ...]:
     if any(x.dtype.kind == "c" for x in let.operands):
-        return (
-            (_TO_REAL[let.rule],)
-            if let.rule in _TO_REAL
-            else _SLOPES[let.rule] * (let.rule in _OF_COMPLEX)
-        )
+        if let.rule in _TO_REAL:
+            return (_TO_REAL[let.rule],)
+        return _SLOPES[let.rule] if let.rule in _OF_COMPLEX else ()
     return _SLOPES.get(let.rule, ())
 
 
@@ -125,22 +108,24 @@ def has_slope(let: Let) -> bool:
 
 
 def is_a_root(let: Let) -> bool:
+    """Whether a statement's slope may be infinite at zero."""
     exponent = let.operands[1].value if let.rule == "power" else None
     return let.rule in _ROOTS and not (isinstance(exponent, int | float) and exponent >= 1)
 
 
 def is_known(let: Let) -> bool:
-    """Whether it is known what becomes of its operands' derivatives."""
+    """Whether it is known what a statement makes of its operands' derivatives."""
     return has_slope(let) or let.rule in _STEPWISE or let.rule in _TIES
 
 
 def _filled(text: str, let: Let, d: str = "") -> tuple[str, list[Var]]:
+    """A formula with a statement's variables in its holes, and the variables that it reads."""
     holes = dict(zip("ab", let.operands), y=let.result)
     return text.format(**holes, d=d), [x for hole, x in holes.items() if f"{{{hole}}}" in text]
 
 
 def product(let: Let, number: int, d: str, care: Care) -> tuple[str, list[Var]]:
-    """That of `d` and the slope for an operand, with the variables that it reads."""
+    """The product of `d` and the slope for one operand, with the variables that it reads."""
     text = _formulas(let)[number] or "0.0"
     exponent = let.operands[1].value if let.rule == "power" else None
     if exponent in (0, 1, 2):
@@ -167,13 +152,11 @@ def doubts(let: Let, varied: Container[Var], line: int) -> list[tuple[str, list[
     if let.rule not in _TIES or not any(x in varied for x in let.operands):
         return []
     found = [_filled(f"is_tied |= {_TIES[let.rule]}", let)]
-    for small, large in ("ab", "ba") if let.rule in _ORDERINGS else ():
-        x, bound = (let.operands["ab".index(hole)] for hole in (small, large))
-        if x in varied and (
-            bound not in varied if bound.value is None else 0 < bound.value <= _WIDEST_TIE
-        ):
-            inside = (
-                f"(0 <= {{{small}}}) & ({{{small}}} < {{{large}}}) & ({{{large}}} <= {_WIDEST_TIE})"
-            )
+    if let.rule not in _ORDERINGS:
+        return found
+    for (x, bound), (small, large) in zip((let.operands, let.operands[::-1]), _BOTH_WAYS):
+        may_be_tiny = bound not in varied if bound.value is None else 0 < bound.value <= WIDEST_TIE
+        if x in varied and may_be_tiny:
+            inside = f"(0 <= {small}) & ({small} < {large}) & ({large} <= {WIDEST_TIE})"
             found.append(_filled(f"shortcut = max(shortcut, {line} * ({inside}))", let))
     return found

@@ -11,6 +11,8 @@ from collections.abc import Container
 from mpiad.kernels.differentiate.flows import Memories
 from mpiad.kernels.form import Kind, Let, Loop, Store, Var, sliced, walk, within
 
+_FEWEST_PASSES = 16  # A shorter loop gains nothing from vector instructions.
+
 
 def is_order_free(loop: Loop, memories: Memories, active: Container[Var]) -> bool:
     """Whether each pass writes elements of its own, and no other pass reads them."""
@@ -37,13 +39,15 @@ def is_order_free(loop: Loop, memories: Memories, active: Container[Var]) -> boo
 
 
 def crowded_loads(loop: Loop, memories: Memories, active: Container[Var]) -> list[Let]:
-    """For a loop whose order is free: the loads that share their array with others, at places that
-    follow the index.
+    """The loads that get a loop of their own, in a loop whose order is free.
+
+    They share their array with others, at places that follow the index.
     """
     inner, carried = set(within([loop])), {carry.inner for carry in loop.carries}
 
     def is_regular(let: Let) -> bool:
-        places = sliced(loop.body, reads := set(let.operands))
+        reads = set(let.operands)
+        places = sliced(loop.body, reads)
         is_computed = all(isinstance(x, Let) and x.rule in ("add", "subtract") for x in places)
         return (
             is_computed
@@ -58,8 +62,7 @@ def crowded_loads(loop: Loop, memories: Memories, active: Container[Var]) -> lis
     written = {memories.of(x.array) for x in walk(loop.body) if isinstance(x, Store)}
     loads = [x for x in loads if is_regular(x) and memories.of(x.operands[0]) not in written]
     counts = Counter(memories.of(x.operands[0]) for x in loads)
-    is_short = loop.bounds[1].value is not None and loop.bounds[1].value < 16
-    is_innermost = not any(isinstance(x, Loop) for x in walk(loop.body))
-    return [
-        x for x in loads if counts[memories.of(x.operands[0])] > 1 and is_innermost and not is_short
-    ]
+    is_short = loop.bounds[1].value is not None and loop.bounds[1].value < _FEWEST_PASSES
+    if is_short or any(isinstance(x, Loop) for x in walk(loop.body)):
+        return []
+    return [x for x in loads if counts[memories.of(x.operands[0])] > 1]

@@ -1,7 +1,7 @@
-"""Giving active variables a twin for their derivative. For numbers that is the tangent program.
+"""Giving active variables a *twin*, which holds their derivative.
 
 An array's twin is made, viewed, merged and carried just as the array is, so twins share memory
-wherever arrays do.
+wherever arrays do. With twins for the numbers too, that is the tangent program.
 """
 
 from collections.abc import Container, Sequence
@@ -10,9 +10,11 @@ from dataclasses import replace
 from numba.core import types
 
 from mpiad.errors import Site
-from mpiad.kernels.differentiate import slopes
+from mpiad.kernels.checks import PASSES_LEFT
+from mpiad.kernels.differentiate import products, slopes
 from mpiad.kernels.differentiate.flows import Activity
 from mpiad.kernels.form import (
+    PRODUCT,
     Block,
     Branch,
     Carry,
@@ -34,20 +36,20 @@ NOTES = {"is_tied": "False", "shortcut": "0"}
 
 
 def twin(x: Var, suffix: str) -> Var:
-    """It has double precision."""
+    """The variable for a derivative of `x`, which has double precision."""
     wide = types.complex128 if x.dtype.kind == "c" else types.float64
     return Var(f"{x}_{suffix}", x.type.copy(dtype=wide) if x.is_array else wide)
 
 
 def line_number(sites: list[Site], site: Site) -> int:
-    """What the note `shortcut` has for a line."""
+    """The number by which the note `shortcut` names a line. A new line is added to `sites`."""
     if site not in sites:
         sites.append(site)
     return 1 + sites.index(site)
 
 
 class Twins:
-    """Of the arrays."""
+    """Adds the twins of the active arrays to a block."""
 
     def __init__(self, active: Container[Var], suffix: str) -> None:
         self._active, self._suffix = active, suffix
@@ -81,7 +83,7 @@ class Twins:
         return found
 
     def _carried(self, carry: Carry) -> Carry:
-        """Its result is not active if only the loop reads it."""
+        """The twin of a carry, whose result is not active if only the loop reads the carry."""
         return Carry(
             self.of(carry.inner),
             self.of(carry.first),
@@ -100,18 +102,13 @@ class Twins:
         shape = f"({'{}, ' * len(operands)})"
         if statement.kind is Kind.OPAQUE:
             shape, operands = "{}.shape", [statement.result]
-        return [
-            Let(
-                result,
-                Kind.NEW,
-                f"np.zeros({shape}, {spelled(result.dtype)})",
-                operands,
-                statement.site,
-            )
-        ]
+        text = f"np.zeros({shape}, {spelled(result.dtype)})"
+        return [Let(result, Kind.NEW, text, operands, statement.site)]
 
 
 class _Tangents(Twins):
+    """Adds the twins of all active variables, and the statements that compute them."""
+
     def __init__(self, activity: Activity, care: Care, sites: list[Site]) -> None:
         super().__init__(activity.active, "dot")
         self._varied, self._care, self._sites = activity.varied, care, sites
@@ -124,14 +121,12 @@ class _Tangents(Twins):
             return [
                 replace(statement, array=self.of(statement.array), value=self.of(statement.value))
             ]
+        if isinstance(statement, Let) and statement.rule == PRODUCT and self.has(statement.result):
+            return [*super()._beside(statement), *self._of_a_product(statement)]
         if not isinstance(statement, Let) or statement.kind is not Kind.NUMBER:
             return super()._beside(statement)
-        texts = [
-            text
-            for text, _ in slopes.doubts(
-                statement, self._varied, line_number(self._sites, statement.site)
-            )
-        ]
+        line = line_number(self._sites, statement.site)
+        texts = [text for text, _ in slopes.doubts(statement, self._varied, line)]
         if self.has(result := statement.result):
             dots = {n: format(self.of(x)) for n, x in enumerate(statement.operands) if self.has(x)}
             total = " + ".join(
@@ -143,6 +138,14 @@ class _Tangents(Twins):
                 texts.append(kink[0])
         return [Effect(writing.marked(text, statement.site)) for text in texts]
 
+    def _of_a_product(self, let: Let) -> Block:
+        lines = list[str]()
+        for number, (factor, other) in enumerate(zip(let.operands, let.operands[::-1])):
+            if self.has(factor):
+                dot, result_dot = self.of(factor), self.of(let.result)
+                lines += products.tangent(number, other, dot, result_dot, self._care)
+        return [Effect("\n".join(lines))]
+
 
 def tangent(
     name: str,
@@ -152,9 +155,10 @@ def tangent(
     care: Care,
     sites: list[Site],
 ) -> str:
-    """It takes the parameters and the tangents of the `given` ones.
+    """The source of a kernel's tangent.
 
-    It returns the notes, the results and theirs.
+    That function takes the kernel's parameters, the tangents of the `given` ones, and the passes
+    that its open loops may make. It returns the notes, the results and their tangents.
     """
     tangents = _Tangents(activity, care, sites)
     body = [
@@ -162,6 +166,5 @@ def tangent(
         *writing.lines(tangents.added(function.body)),
     ]
     results = [*NOTES, *function.results, *map(tangents.of, function.results)]
-    return writing.definition(
-        name, [*function.parameters, *(twin(x, "dot") for x in given)], body, results
-    )
+    parameters = [*function.parameters, *(twin(x, "dot") for x in given), PASSES_LEFT]
+    return writing.definition(name, parameters, body, results)

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
 import numpy as np
@@ -14,6 +14,7 @@ from mpiad.kernels.form import Kind, Unknown, Var
 from mpiad.kernels.read import numbers
 from mpiad.kernels.read.building import ONE, TRUE, ZERO, Builder, Names, constant, result_type
 
+T = TypeVar("T")
 Indices = Sequence[Var]
 
 
@@ -28,26 +29,29 @@ class Lazy:
     dtype: np.dtype
     element: Callable[[Indices], Var]
     sources: frozenset[Var]
-    is_a_view: bool = False  # To numba.
+    is_a_view: bool = False  # Whether numba would make a view, through which a kernel could write.
 
     @property
-    def type(self) -> Any:
+    def type(self) -> types.Array:
         return types.Array(numba.from_dtype(self.dtype), len(self.shape), "C")
 
 
+Operand = Var | Lazy  # A number or an array.
+
+
 @dataclass
-class Items:
+class NumberList:
     """A list of numbers. It has none of an array's operators."""
 
     array: Var
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     return isinstance(value, Lazy) or (isinstance(value, Var) and value.is_array)
 
 
-def lazy(builder: Builder, x: Any) -> Lazy:
-    """Of an array, a number or a nested tuple."""
+def lazy(builder: Builder, x: object) -> Lazy:
+    """An array, a number or a nested tuple, as a `Lazy`."""
     if isinstance(x, Lazy):
         return x
     if isinstance(x, tuple) and x:
@@ -78,11 +82,11 @@ def stored(builder: Builder, x: Any) -> Any:
 def fold(
     builder: Builder,
     shape: Indices,
-    first: Any,
-    step: Callable[[Any, Indices], Any],
+    first: T,
+    step: Callable[[T, Indices], T],
     outer: Indices = (),
-) -> Any:
-    """`step(total, indices)` for all indices in turn."""
+) -> T:
+    """Make nested loops that run `total = step(total, indices)` for all indices in turn."""
     if not shape:
         return step(first, outer)
 
@@ -108,7 +112,7 @@ def broadcast_shape(builder: Builder, shapes: Sequence[Indices]) -> tuple[Var, .
 
 
 def broadcast_indices(builder: Builder, own: Indices, shape: Indices, indices: Indices) -> Indices:
-    """Those for an array of its `own` shape."""
+    """The indices into an array of its `own` shape, for those into the broadcast one."""
     if (skipped := len(shape) - len(own)) < 0:
         raise Unknown("an assignment of an array with more axes than its target")
     return [
@@ -124,9 +128,9 @@ def _broadcast(builder: Builder, x: Lazy, shape: Indices, indices: Indices) -> V
 
 
 def mapped(
-    builder: Builder, function: Callable[..., Var], operands: Sequence[Any], dtype: np.dtype
-) -> Lazy | Var:
-    """A function of numbers, for operands that are broadcast."""
+    builder: Builder, function: Callable[..., Var], operands: Sequence[object], dtype: np.dtype
+) -> Operand:
+    """Apply a function of numbers to operands that are broadcast."""
     arrays = [lazy(builder, x) for x in operands]
     shape = broadcast_shape(builder, [x.shape for x in arrays])
 
@@ -135,22 +139,20 @@ def mapped(
             builder, function(*(_broadcast(builder, x, shape, indices) for x in arrays)), dtype
         )
 
-    return (
-        Lazy(shape, dtype, element, frozenset().union(*(x.sources for x in arrays)))
-        if shape
-        else element(())
-    )
+    if not shape:
+        return element(())
+    return Lazy(shape, dtype, element, frozenset().union(*(x.sources for x in arrays)))
 
 
-def elementwise(builder: Builder, function: Any, *operands: Any) -> Lazy | Var:
-    """For numbers and arrays. On arrays it follows NumPy's rules for types, as numba has them."""
+def elementwise(builder: Builder, function: Any, *operands: Any) -> Operand:
+    """Apply an operator or a ufunc. On arrays, the types are those of numba's ufuncs."""
     if not any(map(is_array, operands)):
         return numbers.apply(builder, function, *operands)
     function = numbers.OPERATORS[function][1] if function in numbers.OPERATORS else function
     if not all(isinstance(x, Lazy | Var) for x in operands):
         raise Unknown(f"{function.__name__} of an array and something other than a number")
     if function is np.real and operands[0].dtype.kind != "c":
-        return operands[0]  # type: ignore[no-any-return]
+        return operands[0]
     dtype = Var("", result_type(function, *(x.type for x in operands))).dtype
 
     def converted(x: Var, number: int) -> Var:
@@ -163,11 +165,9 @@ def elementwise(builder: Builder, function: Any, *operands: Any) -> Lazy | Var:
         return numbers.apply(builder, applied, *map(converted, items, range(len(items))))
 
     result = mapped(builder, compute, operands, dtype)
-    return (
-        replace(result, is_a_view=True)
-        if isinstance(result, Lazy) and function in (np.real, np.imag)
-        else result
-    )
+    if isinstance(result, Lazy) and function in (np.real, np.imag):
+        return replace(result, is_a_view=True)
+    return result
 
 
 def view(
@@ -178,16 +178,17 @@ def view(
     )
 
 
-def _items(array: Var, key: Any) -> list[Any]:
-    """With an item for every axis."""
+def _items(array: Var, key: object) -> list[object]:
+    """The items of a key, with one for every axis of the array."""
     items = list(key) if isinstance(key, tuple) else [key]
     used = sum(item is not None and item is not ... for item in items)
     at = next((number for number, item in enumerate(items) if item is ...), len(items))
     return [*items[:at], *[slice(None)] * (array.type.ndim - used), *items[at + 1 :]]
 
 
-def _part(builder: Builder, array: Var, items: list[Any]) -> Var:
-    texts, operands, kinds = list[str](), list[Var](), list[Any]()
+def _part(builder: Builder, array: Var, items: list[object]) -> Var:
+    """The view that slices, integers and `None` select."""
+    texts, operands, kinds = list[str](), list[Var](), list[types.Type]()
     for item in items:
         if isinstance(item, slice):
             bounds = (item.start, item.stop, item.step)[: 2 + (item.step is not None)]
@@ -210,6 +211,7 @@ def _part(builder: Builder, array: Var, items: list[Any]) -> Var:
 
 
 def unravelled(builder: Builder, position: Var, shape: Indices) -> tuple[Var, ...]:
+    """The indices of the element at a position in C's order."""
     indices = list[Var]()
     for length in shape[:0:-1]:
         indices.append(numbers.apply(builder, operator.mod, position, length))
@@ -222,11 +224,9 @@ def _true_ones(builder: Builder, mask: Var) -> Var:
 
 
 def _places(
-    builder: Builder, array: Var, items: list[Any]
+    builder: Builder, array: Var, items: list[object]
 ) -> tuple[Var, Indices, Callable[[Indices], Indices]]:
-    """The array or a view of it, the shape of what the items select, and where each of those
-    elements is.
-    """
+    """What a key selects: the array or a view of it, a shape, and where each element is."""
     lists = [number for number, item in enumerate(items) if is_array(item)]
     if not lists:
         part = _part(builder, array, items)
@@ -255,7 +255,8 @@ def _places(
     return part, (*whole[:start], *positions.shape, *whole[start + 1 :]), place
 
 
-def item(builder: Builder, array: Var, key: Any) -> Lazy | Var:
+def item(builder: Builder, array: Var, key: object) -> Operand:
+    """`array[key]`."""
     items = _items(array, key)
     if all(map(numbers.is_a_number, items)):
         return builder.load(array, [numbers.index(builder, x) for x in items])
@@ -270,20 +271,14 @@ def item(builder: Builder, array: Var, key: Any) -> Lazy | Var:
     )
 
 
-def assign(builder: Builder, array: Var, key: Any, value: Any, combine: Any = None) -> None:
+def assign(builder: Builder, array: Var, key: Any, value: object, combine: object = None) -> None:
     """`array[key] = value`, or with `combine` an update in place."""
-    items, source = (
-        _items(array, key),
-        lazy(builder, value.array if isinstance(value, Items) else value),
-    )
+    items = _items(array, key)
+    source = lazy(builder, value.array if isinstance(value, NumberList) else value)
     if all(map(numbers.is_a_number, items)) and not source.shape and not combine:
         return builder.store(array, [numbers.index(builder, x) for x in items], source.element(()))
-    if (
-        is_array(key)
-        and key.dtype.kind == "b"
-        and key.type.ndim == array.type.ndim
-        and not source.shape
-    ):
+    is_a_mask = is_array(key) and key.dtype.kind == "b" and key.type.ndim == array.type.ndim
+    if is_a_mask and not source.shape:
         mask = lazy(builder, stored(builder, key))
 
         def visit(at: Indices) -> None:
@@ -301,10 +296,8 @@ def assign(builder: Builder, array: Var, key: Any, value: Any, combine: Any = No
 
     def write(indices: Indices) -> None:
         new, at = _broadcast(builder, source, shape, indices), place(indices)
-        builder.store(
-            part,
-            at,
-            numbers.apply(builder, combine, builder.load(part, at), new) if combine else new,
-        )
+        if combine:
+            new = numbers.apply(builder, combine, builder.load(part, at), new)
+        builder.store(part, at, new)
 
     each(builder, shape, write)

@@ -1,12 +1,13 @@
-"""Making statements, with numba's types.
+"""Making the statements of a form, with numba's types.
 
-A value is a `Var`, a tuple of values, or any other object.
+While a kernel is read, a *value* is a `Var`, a tuple of values, or any other object, which is then
+known at compile time. `Names` has the value of each of a function's variables.
 """
 
 import functools
 import math
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,9 +19,11 @@ from numba.core.registry import cpu_target
 from mpiad.errors import Site
 from mpiad.kernels.form import (
     REQUEST,
+    Advance,
     Block,
     Branch,
     Carry,
+    Check,
     Effect,
     Kind,
     Let,
@@ -31,6 +34,7 @@ from mpiad.kernels.form import (
     Unknown,
     Var,
 )
+from mpiad.kernels.generators import STATE_TYPE
 
 Names = dict[str, Any]
 
@@ -39,24 +43,21 @@ MIXED = object()  # One whose values have no common type, which is no fault unle
 _MOST_STATEMENTS = 50_000
 
 
-def constant(number: Any) -> Var:
-    def text(x: float) -> str:
-        return (
-            repr(x)
-            if math.isfinite(x)
-            else "np.nan"
-            if x != x
-            else "np.inf"
-            if x > 0
-            else "-np.inf"
-        )
+def _literal(x: float) -> str:
+    if math.isfinite(x):
+        return repr(x)
+    if math.isnan(x):
+        return "np.nan"
+    return "np.inf" if x > 0 else "-np.inf"
 
+
+def constant(number: Any) -> Var:
+    """A number of Python's or NumPy's, as a variable whose name is its text."""
     plain = number.item() if isinstance(number, np.generic) else number
-    name = (
-        f"complex({text(plain.real)}, {text(plain.imag)})"
-        if isinstance(plain, complex)
-        else text(plain)
-    )
+    if isinstance(plain, complex):
+        name = f"complex({_literal(plain.real)}, {_literal(plain.imag)})"
+    else:
+        name = _literal(plain)
     type = numba.typeof(number)
     if type != numba.typeof(plain):
         name = f"np.{number.dtype.name}({name})"
@@ -70,13 +71,14 @@ def spelled(dtype: np.dtype) -> str:
     return "np.bool_" if dtype.kind == "b" else f"np.{dtype.name}"
 
 
-@functools.cache
-def result_type(function: Any, *operands: Any) -> Any:
+@functools.lru_cache(maxsize=4096)
+def result_type(function: object, *operands: types.Type, **named: types.Type) -> types.Type:
+    """The type that numba gives a call. If it has none, this raises `Unknown`."""
     context = cpu_target.typing_context
     context.refresh()
     try:
         signature = context.resolve_function_type(
-            context.resolve_value_type(function), operands, {}
+            context.resolve_value_type(function), operands, named
         )
     except (errors.NumbaError, ValueError):
         signature = None
@@ -87,22 +89,25 @@ def result_type(function: Any, *operands: Any) -> Any:
     return types.unliteral(signature.return_type)
 
 
-def common_type(*given: Any) -> Any:
+def common_type(*given: types.Type) -> types.Type | None:
     return cpu_target.typing_context.unify_types(*given)
 
 
-def like(items: tuple[Any, ...], parts: Any) -> tuple[Any, ...]:
-    """A tuple of the same kind, which may have names."""
-    return tuple(parts) if type(items) is tuple else items._make(parts)  # type: ignore[attr-defined, no-any-return]
+def like(items: tuple[object, ...], parts: Iterable[object]) -> tuple[Any, ...]:
+    """A tuple of the same class as `items`, which may have names."""
+    return getattr(items, "_make", tuple)(parts)
 
 
-def leaves(value: Any) -> list[Var]:
+def leaves(value: object) -> list[Var]:
+    """The variables in a value."""
     if isinstance(value, tuple):
         return [leaf for item in value for leaf in leaves(item)]
     return [value] if isinstance(value, Var) else []
 
 
 class Builder:
+    """Appends statements to `block`, which is the innermost one that is being read."""
+
     def __init__(self) -> None:
         self.block: Block = []
         self.site = Site("", 0)
@@ -112,21 +117,26 @@ class Builder:
         self.shapes: dict[Var, tuple[Var, ...]] = {}
         self.written: list[object] = []  # The owner of each store's array.
         self.stand_ins: set[object] = set()  # The owners of copies that take the place of views.
-        # Numbers, and shapes of arrays, that may follow from floats.
+        self.states: dict[str, Var] = {}  # Of the random generators that are drawn from.
+        self.is_parallel = False  # Whether numba may run the present statement on several threads.
+        self.prints = False
+        # The numbers that may follow from floats, and the arrays whose shapes may.
         self._unsure: set[Var] = set()
-        self._known = ChainMap[Any, Var]()
+        self._known = ChainMap[Hashable, Var]()  # What has been computed, by its text and operands.
         self._names = Counter[str]()
-        self._writes = 0
+        self._writes = 0  # A load is reused only while this stays the same.
 
-    def variable(self, type: Any, hint: str = "") -> Var:
+    def variable(self, type: types.Type, hint: str = "") -> Var:
         hint = (hint or self.hint).lstrip("$")
         self._names[hint] += 1
         if self._names.total() > _MOST_STATEMENTS:
             raise Unknown(f"more than {_MOST_STATEMENTS:,} operations")
         return Var(f"{hint}_{self._names[hint]}", type)
 
-    def let(self, kind: Kind, text: str, operands: Sequence[Var], type: Any, rule: str = "") -> Var:
-        """What has been computed already is not computed again."""
+    def let(
+        self, kind: Kind, text: str, operands: Sequence[Var], type: types.Type, rule: str = ""
+    ) -> Var:
+        """Define a variable, or return the one that has this value already."""
         if not isinstance(type, types.Number | types.Boolean | types.Array):
             raise Unknown(f"a value of type {type}")
         key = text, *operands, self._writes * (kind is Kind.LOAD)
@@ -155,32 +165,25 @@ class Builder:
         return array
 
     def shape(self, array: Var) -> tuple[Var, ...]:
-        axes = range(array.type.ndim)
         return self.shapes.get(array) or tuple(
-            self.let(Kind.LENGTH, f"{{}}.shape[{axis}]", [array], types.int64) for axis in axes
+            self.let(Kind.LENGTH, f"{{}}.shape[{axis}]", [array], types.int64)
+            for axis in range(array.type.ndim)
         )
 
     def check(self, array: Var, axis: int, index: Var) -> None:
-        """Sweeps also run at moved arguments and on stale paths, where the program would not have
-        gone.
-        """
+        """Check an index against its axis, if a sweep at other inputs could change either."""
         if index in self._unsure or array in self._unsure:
             length = self.shape(array)[axis]
-            if (
-                text := f"if not -{length} <= {index} < {length}:\n    raise IndexError"
-            ) not in self._known:
+            text = f"if not -{length} <= {index} < {length}:\n    raise IndexError"
+            if text not in self._known:
                 self._known[text] = index
-                self.block.append(Effect(text, (index, length)))
+                self.block.append(Check(text, (index, length)))
 
     def load(self, array: Var, indices: Sequence[Var]) -> Var:
         for axis, index in enumerate(indices):
             self.check(array, axis, index)
-        return self.let(
-            Kind.LOAD,
-            f"{{}}[{', '.join(['{}'] * len(indices)) or '()'}]",
-            [array, *indices],
-            array.type.dtype,
-        )
+        holes = ", ".join(["{}"] * len(indices)) or "()"
+        return self.let(Kind.LOAD, f"{{}}[{holes}]", [array, *indices], array.type.dtype)
 
     def store(self, array: Var, indices: Sequence[Var], value: Var) -> None:
         if self.owners.get(array) in self.stand_ins:
@@ -191,15 +194,23 @@ class Builder:
         self.written.append(self.owners.get(array))
         self.block.append(Store(array, indices, value, self.site))
 
-    def send(self, name: str, arguments: tuple[Any, ...], posts: bool) -> Var | None:
+    def send(self, name: str, arguments: tuple[object, ...], posts: bool) -> Var | None:
+        """Add a call of numba-mpi. One that `posts` has a request as its result."""
         self._writes += 1
-        request = (
-            self.variable(types.Array(numba.from_dtype(REQUEST), 1, "C"), "request")
-            if posts
-            else None
-        )
+        request = self.variable(numba.from_dtype(REQUEST)[::1], "request") if posts else None
         self.block.append(Message(name, leaves(arguments), arguments, request, self.site))
         return request
+
+    def draw(self, generator: str, text: str, operands: Sequence[Var], type: types.Type) -> Var:
+        """Add a call that advances one of numba's random generators."""
+        if self.is_parallel:
+            raise Unknown("random numbers with parallel=True, where each thread draws its own")
+        if generator not in self.states:
+            self.states[generator] = self.variable(STATE_TYPE, "generator")
+        state = self.states[generator]
+        result = self.let(Kind.OPAQUE, text, [*operands, state], type, text.partition("(")[0])
+        self.block.append(Advance(state, (), result, self.site, generator))
+        return result
 
     def fail(self) -> None:
         self.block.append(Effect("raise ValueError"))
@@ -214,7 +225,7 @@ class Builder:
             self.block, self._known = outer
 
     def branch(self, test: Var, *ways: Callable[[], Names]) -> Names:
-        """The names that either of the two ways leaves."""
+        """Add a branch, and return the names as either of its two ways leaves them."""
         if test.value is not None:
             return ways[not test.value]()
         arms, found, merges = list[Block](), list[Names](), list[Merge]()
@@ -223,7 +234,7 @@ class Builder:
                 found.append(way())
             arms.append(arm)
 
-        def merged(name: str, a: Any, b: Any) -> Any:
+        def merged(name: str, a: object, b: object) -> object:
             if a is UNSET or b is UNSET:
                 with self.inside(arms[b is UNSET]):
                     a, b = (self._blank(b), b) if a is UNSET else (a, self._blank(a))
@@ -247,30 +258,27 @@ class Builder:
         self.block.append(Branch(test, arms, merges))
         return names
 
-    def choose(self, test: Var, one: Callable[[], Any], other: Callable[[], Any]) -> Any:
+    def choose(self, test: Var, one: Callable[[], object], other: Callable[[], object]) -> Any:
+        """The value of `one() if test else other()`."""
         hint = self.hint
-        if (
-            chosen := self.branch(test, lambda: {hint: one()}, lambda: {hint: other()})[hint]
-        ) is MIXED:
+        chosen = self.branch(test, lambda: {hint: one()}, lambda: {hint: other()})[hint]
+        if chosen is MIXED:
             raise Unknown("a choice between values with no common type")
         return chosen
 
     def loop(
         self, bounds: Sequence[Var], names: Names, body: Callable[[Var, Names], tuple[Names, Var]]
     ) -> Names:
-        """What becomes of the names.
+        """Add a loop that carries these names, and return them as it leaves them.
 
-        The body is given them and the index, and gives them and whether to go on.
-
-        It is read again until the types of what it carries have settled.
+        `body` takes the index and the names, and returns the names and whether to go on. It is read
+        again until the types of what it carries have settled.
         """
         model = names
         while True:
             self._writes += 1
-            index, inner = (
-                self.variable(types.int64, "i"),
-                {n: self._alike(n, x) for n, x in model.items()},
-            )
+            index = self.variable(types.int64, "i")
+            inner = {name: self._alike(name, x) for name, x in model.items()}
             if not self._unsure.isdisjoint(bounds):
                 self._unsure.add(index)
             with self.inside([]) as block:
@@ -294,7 +302,8 @@ class Builder:
         self._writes += 1
         return results
 
-    def _alike(self, name: str, value: Any) -> Any:
+    def _alike(self, name: str, value: object) -> object:
+        """A value with new variables of the same types."""
         if isinstance(value, tuple):
             return like(value, (self._alike(name, item) for item in value))
         if not isinstance(value, Var):
@@ -304,20 +313,19 @@ class Builder:
             self._unsure.add(alike)
         return alike
 
-    def _blank(self, value: Any) -> Any:
-        """What stands for a value where that is not set."""
+    def _blank(self, value: object) -> object:
+        """What stands for a value on a path that does not set it."""
         if isinstance(value, tuple):
             return like(value, map(self._blank, value))
         if not isinstance(value, Var):
             return value
-        return (
-            self.new([ZERO] * value.type.ndim, value.dtype)
-            if value.is_array
-            else constant(value.dtype.type(0))
-        )
+        if value.is_array:
+            return self.new([ZERO] * value.type.ndim, value.dtype)
+        return constant(value.dtype.type(0))
 
 
-def _widened(old: Any, new: Any) -> Any:
+def _widened(old: object, new: object) -> object:
+    """A value whose types hold both the old and the new one, or `MIXED`."""
     if old is UNSET or old is new:
         return new
     if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
@@ -328,5 +336,5 @@ def _widened(old: Any, new: Any) -> Any:
     return MIXED
 
 
-def _types(names: Names) -> dict[str, Any]:
+def _types(names: Names) -> dict[str, tuple[bool, list[types.Type]]]:
     return {name: (x is MIXED, [leaf.type for leaf in leaves(x)]) for name, x in names.items()}

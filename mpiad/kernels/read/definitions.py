@@ -4,7 +4,6 @@ import ast
 import builtins
 import inspect
 from types import FunctionType
-from typing import Any
 
 import numpy as np
 from numba.core import ir
@@ -40,16 +39,16 @@ def tree_of(function: FunctionType) -> Tree:
 
 
 def body_of(tree: Tree) -> list[ast.stmt]:
-    return (
-        tree.body
-        if isinstance(tree, ast.FunctionDef)
-        else [ast.copy_location(ast.Return(tree.body), tree)]
-    )
+    if isinstance(tree, ast.FunctionDef):
+        return tree.body
+    return [ast.copy_location(ast.Return(tree.body), tree)]
 
 
-def outside_of(function: FunctionType, compiled: Any) -> Names:
-    """Numbers and arrays are as numba saw them, except that code from its cache on disk does not
-    say.
+def outside_of(function: FunctionType, compiled: object) -> Names:
+    """The builtins, globals and closure of a function.
+
+    Numbers and arrays are as its `compiled` version saw them, unless that came from numba's cache
+    on disk, which does not say.
     """
     cells = {
         name: cell.cell_contents
@@ -61,9 +60,5 @@ def outside_of(function: FunctionType, compiled: Any) -> Names:
     )
     frozen = {x.name: x.value for x in values if isinstance(x, ir.Global | ir.FreeVar)}
     numeric = int | float | complex | np.generic | tuple | np.ndarray
-    return (
-        vars(builtins)
-        | function.__globals__
-        | cells
-        | {n: x for n, x in frozen.items() if isinstance(x, numeric)}
-    )
+    constants = {name: x for name, x in frozen.items() if isinstance(x, numeric)}
+    return vars(builtins) | function.__globals__ | cells | constants

@@ -7,36 +7,51 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, EnumType
 from types import ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from mpiad.kernels.form import Unknown, Var
 from mpiad.kernels.read import arrays, fields, functions, numbers
-from mpiad.kernels.read.arrays import Items, Lazy, stored
-from mpiad.kernels.read.building import FALSE, MIXED, Names, constant
+from mpiad.kernels.read.arrays import Lazy, NumberList, stored
+from mpiad.kernels.read.building import FALSE, MIXED, Builder, Names, constant
 from mpiad.kernels.read.definitions import Tree
 from mpiad.kernels.read.stencils import Relative
 
-if TYPE_CHECKING:
-    from mpiad.kernels.read.reading import Reader
-
-_NAMES = (
-    "Add Sub Mult Div FloorDiv Mod Pow LShift RShift BitAnd BitOr BitXor Lt LtE Gt GtE Eq NotEq"
-    " USub UAdd Invert"
-)
-OPERATORS: dict[type, Any] = {
-    getattr(ast, name): f for name, f in zip(_NAMES.split(), numbers.OPERATORS)
-} | {ast.MatMult: np.matmul}
-_PROPERTIES: dict[str, Any] = {
+OPERATORS: dict[type, Callable[..., object]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.MatMult: np.matmul,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+}
+# The function that stands for each attribute of an array.
+_PROPERTIES = {
     "shape": np.shape,
     "size": np.size,
     "ndim": np.ndim,
     "T": np.transpose,
     "real": np.real,
     "imag": np.imag,
+    "flat": np.flatiter,
 }
-_PROPERTIES |= {"flat": np.flatiter}
 _METHODS = {"astype", "fill", "flatten", "item", "sort"}  # No function of NumPy's does the same.
 
 
@@ -44,42 +59,54 @@ _METHODS = {"astype", "fill", "flatten", "item", "sort"}  # No function of NumPy
 class Inner:
     """A function that is defined in a kernel, or a method with its owner."""
 
-    call: Callable[..., Any]
+    call: Callable[..., object]
+
+
+class Callees(Protocol):
+    """What reading one function needs from the reader of the whole kernel."""
+
+    builder: Builder
+
+    def value(self, thing: object) -> object: ...
+
+    def call(self, function: object, /, *args: object, **kwargs: object) -> Any: ...
 
 
 class Expressions:
-    def __init__(self, reader: "Reader", outside: Names, names: Names) -> None:
-        self._reader, self._builder, self._outside, self.names = (
-            reader,
-            reader.builder,
-            outside,
-            names,
-        )
+    """Evaluates syntax trees to values, and adds the statements that this takes.
+
+    `names` has the function's variables, and `outside` its globals and closure.
+    """
+
+    def __init__(self, reader: Callees, outside: Names, names: Names) -> None:
+        self._reader, self._builder = reader, reader.builder
+        self._outside, self.names = outside, names
 
     def _inner(self, tree: Tree) -> Inner:
         raise NotImplementedError
 
-    def _collected(self, comprehension: ast.ListComp | ast.GeneratorExp) -> Items:
+    def _collected(self, comprehension: ast.ListComp | ast.GeneratorExp) -> NumberList:
         raise NotImplementedError
 
-    def _named(self, name: str) -> Any:
+    def _named(self, name: str) -> object:
         return self.names[name] if name in self.names else self._reader.value(self._outside[name])
 
     def _test(self, expression: ast.expr) -> Var:
         return numbers.truth(self._builder, self._value(expression))
 
     def _value(self, expression: ast.expr) -> Any:
+        """Evaluate an expression. An array is stored."""
         return stored(self._builder, self._lazily(expression))
 
     def _values(
-        self, expressions: Sequence[ast.expr], evaluate: Callable[[ast.expr], Any]
-    ) -> list[Any]:
-        found, owners, written = list[Any](), self._builder.owners, self._builder.written
+        self, expressions: Sequence[ast.expr], evaluate: Callable[[ast.expr], object]
+    ) -> list[object]:
+        """Evaluate several expressions in turn, and unpack the starred ones."""
+        owners, written = self._builder.owners, self._builder.written
+        found: list[object] = []
         for expression in expressions:
-            start, pending = (
-                len(written),
-                {owners.get(x) for y in found if isinstance(y, Lazy) for x in y.sources},
-            )
+            start = len(written)
+            pending = {owners.get(x) for y in found if isinstance(y, Lazy) for x in y.sources}
             found += (
                 self._value(expression.value)
                 if isinstance(expression, ast.Starred)
@@ -90,7 +117,8 @@ class Expressions:
                 raise Unknown("a call that writes to an array which the same expression reads")
         return found
 
-    def _lazily(self, expression: ast.expr) -> Any:
+    def _lazily(self, expression: ast.expr) -> object:
+        """Evaluate an expression. An array may be a `Lazy`."""
         builder, call = self._builder, self._reader.call
         match expression:
             case ast.Constant(value):
@@ -106,7 +134,7 @@ class Expressions:
             case ast.Lambda():
                 return self._inner(expression)
             case ast.BinOp(ast.List([item]), ast.Mult(), count):
-                return Items(
+                return NumberList(
                     call(np.full, call(max, self._value(count), constant(0)), self._value(item))
                 )
             case ast.Slice(lower, upper, step):
@@ -120,17 +148,16 @@ class Expressions:
             case ast.UnaryOp(symbol, operand):
                 return call(OPERATORS[type(symbol)], self._lazily(operand))
             case ast.BinOp(a, symbol, b):
-                return self._binary(OPERATORS[type(symbol)], *self._values((a, b), self._lazily))
+                left, right = self._values((a, b), self._lazily)
+                return self._binary(OPERATORS[type(symbol)], left, right)
             case ast.Compare(first, symbols, others):
                 return self._compared(self._lazily(first), symbols, others)
             case ast.BoolOp(symbol, [first, *others]):
-                found, rest = (
-                    self._value(first),
-                    ast.BoolOp(symbol, others) if others[1:] else others[0],
-                )
-                ways = [lambda: self._value(rest), lambda: found][
-                    :: 1 if isinstance(symbol, ast.And) else -1
-                ]
+                rest = ast.BoolOp(symbol, others) if len(others) > 1 else others[0]
+                found = self._value(first)
+                ways = [lambda: self._value(rest), lambda: found]
+                if isinstance(symbol, ast.Or):
+                    ways.reverse()
                 return builder.choose(numbers.truth(builder, found), *ways)
             case ast.IfExp(test, a, b):
                 return builder.choose(
@@ -143,22 +170,27 @@ class Expressions:
                 return call(callee, *self._values(args, self._lazily), **named)
         raise Unknown(f"`{ast.unparse(expression)}`")
 
-    def _binary(self, function: Any, a: Any, b: Any) -> Any:
-        is_joined = function is operator.add and isinstance(a, tuple) and isinstance(b, tuple)
-        return (*a, *b) if is_joined else self._reader.call(function, a, b)
+    def _binary(self, function: object, a: object, b: object) -> object:
+        if function is operator.add and isinstance(a, tuple) and isinstance(b, tuple):
+            return (*a, *b)
+        return self._reader.call(function, a, b)
 
-    def _compared(self, a: Any, symbols: Sequence[ast.cmpop], others: Sequence[ast.expr]) -> Any:
-        found = self._related(a, type(symbols[0]), b := self._lazily(others[0]))
+    def _compared(
+        self, a: object, symbols: Sequence[ast.cmpop], others: Sequence[ast.expr]
+    ) -> object:
+        """A chain of comparisons that begins with `a`."""
+        b = self._lazily(others[0])
+        found = self._related(a, type(symbols[0]), b)
         if not symbols[1:]:
             return found
         return self._builder.choose(
             found, lambda: self._compared(b, symbols[1:], others[1:]), lambda: FALSE
         )
 
-    def _related(self, a: Any, kind: type, b: Any) -> Any:
-        either, both = (
-            functools.partial(self._reader.call, join) for join in (operator.or_, operator.and_)
-        )
+    def _related(self, a: object, kind: type, b: object) -> Any:
+        """One comparison, whose operator has this class of syntax."""
+        either = functools.partial(self._reader.call, operator.or_)
+        both = functools.partial(self._reader.call, operator.and_)
         if kind in (ast.Is, ast.IsNot) and (a is None or b is None):
             return constant((a is b) == (kind is ast.Is))
         if kind in (ast.In, ast.NotIn) and isinstance(b, tuple):
@@ -179,21 +211,21 @@ class Expressions:
             )
         return self._reader.call(OPERATORS[kind], a, b)
 
-    def _item(self, owner: Any, key: Any) -> Any:
+    def _item(self, owner: Any, key: object) -> object:
         if isinstance(owner, tuple):
             return functions.picked(self._builder, owner, key)
         if isinstance(owner, Relative):
             return owner.item(self._builder, key)
-        if isinstance(owner, Items) and not isinstance(key, slice):
+        if isinstance(owner, NumberList) and not isinstance(key, slice):
             owner = owner.array
         if not arrays.is_array(owner):
             raise Unknown(f"an item of a {type(owner).__name__}")
         return arrays.item(self._builder, owner, key)
 
-    def _method(self, function: Any, owner: Any) -> Inner:
+    def _method(self, function: object, owner: object) -> Inner:
         return Inner(functools.partial(self._reader.call, function, owner))
 
-    def _attribute(self, owner: Any, name: str) -> Any:
+    def _attribute(self, owner: object, name: str) -> object:
         if isinstance(owner, Var | Lazy):
             if name == "dtype":
                 return owner.dtype

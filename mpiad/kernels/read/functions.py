@@ -9,9 +9,9 @@ from typing import Any
 import numba
 import numpy as np
 
-from mpiad.kernels.form import Kind, Unknown, Var
-from mpiad.kernels.read import arrays, library, numbers
-from mpiad.kernels.read.arrays import Indices, Items, Lazy, lazy, stored
+from mpiad.kernels.form import PRODUCT, Kind, Unknown, Var
+from mpiad.kernels.read import arrays, library, linear, numbers
+from mpiad.kernels.read.arrays import Indices, Lazy, NumberList, Operand, lazy, stored
 from mpiad.kernels.read.building import (
     FALSE,
     ONE,
@@ -26,35 +26,33 @@ from mpiad.kernels.read.building import (
 
 @dataclass
 class Counted:
-    """What a for loop runs over."""
+    """What a for loop runs over: the bounds of a range, and the item for each index."""
 
     bounds: Sequence[Var]
     item: Callable[[Var], Any]
 
 
-def _unlisted(x: Any) -> Any:
-    return x.array if isinstance(x, Items) else x
+def _unlisted(x: object) -> object:
+    return x.array if isinstance(x, NumberList) else x
 
 
-def picked(builder: Builder, items: tuple[Any, ...], at: Any) -> Any:
+def picked(builder: Builder, items: tuple[object, ...], at: object) -> object:
+    """An item or a slice of a tuple. An index that is no constant becomes a chain of branches."""
     if isinstance(at, slice):
-        bounds = [
-            bound and numbers.index(builder, bound).value for bound in (at.start, at.stop, at.step)
-        ]
-        if sum(bound is None for bound in bounds) > sum(
-            bound is None for bound in (at.start, at.stop, at.step)
-        ):
+        given = at.start, at.stop, at.step
+        bounds = [bound and numbers.index(builder, bound).value for bound in given]
+        if bounds.count(None) > given.count(None):
             raise Unknown("a slice of a tuple whose bounds are not constants")
         return items[slice(*bounds)]
-    at = numbers.index(builder, at)
-    if at.value is not None or len(items) == 1:
-        return items[at.value or 0]
-    last = numbers.apply(builder, operator.mod, at, constant(len(items)))
+    index = numbers.index(builder, at)
+    if index.value is not None or len(items) == 1:
+        return items[index.value or 0]
+    last = numbers.apply(builder, operator.mod, index, constant(len(items)))
     is_last = numbers.apply(builder, operator.eq, last, constant(len(items) - 1))
     return builder.choose(is_last, lambda: items[-1], lambda: picked(builder, items[:-1], last))
 
 
-def counted(builder: Builder, x: Any) -> Counted:
+def counted(builder: Builder, x: object) -> Counted:
     if isinstance(x, Counted):
         return x
     if isinstance(x, tuple):
@@ -67,7 +65,8 @@ def counted(builder: Builder, x: Any) -> Counted:
     )
 
 
-def _from_zero(builder: Builder, x: Any) -> Counted:
+def _from_zero(builder: Builder, x: object) -> Counted:
+    """What a loop runs over, with indices that count from zero in steps of one."""
     found = counted(builder, x)
     start, _, step = found.bounds
     if (start, step) == (ZERO, ONE):
@@ -77,31 +76,31 @@ def _from_zero(builder: Builder, x: Any) -> Counted:
     return Counted((ZERO, count, ONE), lambda index: found.item(place((start, index, step))))
 
 
-def _range(builder: Builder, *given: Any) -> Counted:
+def _range(builder: Builder, *given: object) -> Counted:
     bounds = [numbers.index(builder, x) for x in given]
     return Counted([*[ZERO] * (len(bounds) == 1), *bounds, ONE][:3], lambda index: index)
 
 
-def _enumerate(builder: Builder, x: Any, start: Any = ZERO) -> Counted:
+def _enumerate(builder: Builder, x: object, start: object = ZERO) -> Counted:
     found = _from_zero(builder, x)
     return Counted(
         found.bounds, lambda i: (numbers.apply(builder, operator.add, i, start), found.item(i))
     )
 
 
-def _zip(builder: Builder, *given: Any) -> Counted:
+def _zip(builder: Builder, *given: object) -> Counted:
     found = [_from_zero(builder, x) for x in given]
     count = _extreme(min, builder, tuple(x.bounds[1] for x in found))
     return Counted((ZERO, count, ONE), lambda index: tuple(x.item(index) for x in found))
 
 
-def _all_indices(builder: Builder, *given: Any) -> Counted:
+def _all_indices(builder: Builder, *given: object) -> Counted:
     shape = _shape(builder, given if given[1:] else given[0])
     count = functools.reduce(functools.partial(numbers.apply, builder, operator.mul), shape, ONE)
     return Counted((ZERO, count, ONE), lambda position: arrays.unravelled(builder, position, shape))
 
 
-def _all_elements(builder: Builder, a: Any) -> Counted:
+def _all_elements(builder: Builder, a: Operand) -> Counted:
     array = stored(builder, a)
     found = _all_indices(builder, builder.shape(array))
     return Counted(
@@ -109,11 +108,11 @@ def _all_elements(builder: Builder, a: Any) -> Counted:
     )
 
 
-def length(builder: Builder, x: Any) -> Var:
+def length(builder: Builder, x: object) -> Var:
     return constant(len(x)) if isinstance(x, tuple) else lazy(builder, _unlisted(x)).shape[0]
 
 
-def size(builder: Builder, x: Any) -> Var:
+def size(builder: Builder, x: object) -> Var:
     return functools.reduce(
         functools.partial(numbers.apply, builder, operator.mul), lazy(builder, x).shape, ONE
     )
@@ -127,26 +126,26 @@ def _extreme(function: Any, builder: Builder, *items: Any) -> Any:
     )
 
 
-def _dtype(thing: Any, default: Any = float) -> np.dtype:
+def _dtype(thing: object, default: object = float) -> np.dtype:
     if (dtype := numbers.dtype_of(default if thing is None else thing)) is None:
         raise Unknown(f"the dtype {thing}")
     return dtype
 
 
-def _shape(builder: Builder, shape: Any) -> list[Var]:
+def _shape(builder: Builder, shape: object) -> list[Var]:
     return [numbers.index(builder, x) for x in (shape if isinstance(shape, tuple) else [shape])]
 
 
-def _new(name: str, builder: Builder, shape: Any, dtype: Any = None) -> Var:
+def _new(name: str, builder: Builder, shape: object, dtype: object = None) -> Var:
     return builder.new(_shape(builder, shape), _dtype(dtype), name)
 
 
-def _new_like(name: str, builder: Builder, a: Any, dtype: Any = None) -> Var:
+def _new_like(name: str, builder: Builder, a: Operand, dtype: object = None) -> Var:
     model = lazy(builder, a)
     return builder.new(model.shape, _dtype(dtype, model.dtype), name)
 
 
-def _array(builder: Builder, a: Any, dtype: Any = None) -> Any:
+def _array(builder: Builder, a: object, dtype: object = None) -> Var:
     source = lazy(builder, _unlisted(a))
     if isinstance(a, tuple) and dtype is None:
         return next(iter(source.sources))
@@ -155,12 +154,13 @@ def _array(builder: Builder, a: Any, dtype: Any = None) -> Any:
     )
 
 
-def as_array(layouts: str, builder: Builder, a: Any, dtype: Any = None) -> Any:
+def as_array(layouts: str, builder: Builder, a: Any, dtype: object = None) -> Operand:
+    """An array as it is if it has one of these layouts and the dtype, and otherwise a copy."""
     is_kept = arrays.is_array(a) and a.type.layout in layouts and _dtype(dtype, a.dtype) == a.dtype
     return a if is_kept else _array(builder, a, dtype)
 
 
-def _reshape(builder: Builder, a: Any, *shape: Any) -> Var:
+def _reshape(builder: Builder, a: Operand, *shape: object) -> Var:
     lengths = _shape(builder, shape if shape[1:] else shape[0])
     text = f"{{}}.reshape(({'{}, ' * len(lengths)}))"
     return arrays.view(
@@ -168,61 +168,54 @@ def _reshape(builder: Builder, a: Any, *shape: Any) -> Var:
     )
 
 
-def _ravel(builder: Builder, a: Any) -> Any:
+def _ravel(builder: Builder, a: Operand) -> Operand:
     return a if a.type.ndim == 1 and a.type.layout == "C" else _reshape(builder, a, constant(-1))
 
 
-def _flat(builder: Builder, a: Any) -> Any:
+def _flat(builder: Builder, a: Operand) -> Var:
     row = stored(builder, a if a.type.ndim == 1 else _ravel(builder, a))
     if a.type.ndim > 1 and a.type.layout != "C":
         builder.stand_ins.add(builder.owners[row])
     return row
 
 
-def _transpose(builder: Builder, a: Any, *axes: Any) -> Any:
+def _transpose(builder: Builder, a: Operand, *axes: object) -> Operand:
     if axes:
         order = _shape(builder, axes if axes[1:] else axes[0])
-        return arrays.view(
-            builder,
-            stored(builder, a),
-            f"{{}}.transpose(({'{}, ' * len(order)}))",
-            order,
-            len(order),
-        )
+        text = f"{{}}.transpose(({'{}, ' * len(order)}))"
+        return arrays.view(builder, stored(builder, a), text, order, len(order))
+    if a.type.ndim < 2:
+        return a
     layout = {"C": "F", "F": "C"}.get(a.type.layout, "A")
-    return (
-        a
-        if a.type.ndim < 2
-        else arrays.view(builder, stored(builder, a), "{}.T", (), a.type.ndim, layout)
-    )
+    return arrays.view(builder, stored(builder, a), "{}.T", (), a.type.ndim, layout)
 
 
-def _axis(builder: Builder, axis: Any, count: int) -> int:
+def _axis(builder: Builder, axis: object, count: int) -> int:
     if (along := numbers.index(builder, axis).value) is None:
         raise Unknown("an axis that is no constant")
-    return along % max(1, count)  # type: ignore[no-any-return]
+    return along % max(1, count)
 
 
-def _swapaxes(builder: Builder, a: Any, axis1: Any, axis2: Any) -> Any:
+def _swapaxes(builder: Builder, a: Operand, axis1: object, axis2: object) -> Operand:
     one, other = (_axis(builder, axis, a.type.ndim) for axis in (axis1, axis2))
     return _transpose(
         builder, a, tuple(constant({one: other, other: one}.get(n, n)) for n in range(a.type.ndim))
     )
 
 
-def _expand_dims(builder: Builder, a: Any, axis: Any) -> Any:
+def _expand_dims(builder: Builder, a: Operand, axis: object) -> Operand:
     return arrays.item(
         builder, stored(builder, a), (*[slice(None)] * _axis(builder, axis, a.type.ndim + 1), None)
     )
 
 
-def _flip(builder: Builder, m: Any) -> Any:
+def _flip(builder: Builder, m: Operand) -> Operand:
     return arrays.item(
         builder, stored(builder, m), (slice(None, None, constant(-1)),) * m.type.ndim
     )
 
 
-def _nonzero(builder: Builder, a: Any) -> tuple[Any, ...]:
+def _nonzero(builder: Builder, a: Operand) -> tuple[Var, ...]:
     mask = stored(builder, arrays.elementwise(builder, operator.ne, a, ZERO))
     found = lazy(builder, _opaque(np.flatnonzero, builder, mask))
 
@@ -235,24 +228,26 @@ def _nonzero(builder: Builder, a: Any) -> tuple[Any, ...]:
     )
 
 
-def _where(builder: Builder, condition: Any, x: Any = None, y: Any = None) -> Any:
+def _where(builder: Builder, condition: Operand, x: object = None, y: object = None) -> object:
     if x is None:
         return _nonzero(builder, condition)
 
-    def select(test: Var, a: Var, b: Var) -> Any:
+    def select(test: Var, a: Var, b: Var) -> Var:
         return builder.choose(numbers.truth(builder, test), lambda: a, lambda: b)
 
     type = common_type(*(numba.from_dtype(lazy(builder, each).dtype) for each in (x, y)))
     return arrays.mapped(builder, select, (condition, x, y), _dtype(type))
 
 
-def _reduce(combine: Any, first: Any, builder: Builder, a: Any, axis: Any = None) -> Any:
-    """With no `first`, it starts from the first element."""
+def _reduce(
+    combine: object, first: Var | int | None, builder: Builder, a: Operand, axis: object = None
+) -> Var:
+    """Combine all elements, or those along an axis. With no `first`, it starts from one of them."""
     source = lazy(builder, a)
     dtype = np.dtype(np.int64) if first is not None and source.dtype.kind in "bi" else source.dtype
     along = 0 if axis is None else _axis(builder, axis, len(source.shape))
 
-    def reduced(outer: Indices) -> Any:
+    def reduced(outer: Indices) -> Var:
         def step(total: Var, inner: Indices) -> Var:
             element = source.element((*outer[:along], *inner, *outer[along:]))
             if combine in (operator.or_, operator.and_):
@@ -275,7 +270,7 @@ def _reduce(combine: Any, first: Any, builder: Builder, a: Any, axis: Any = None
     return stored(builder, Lazy(shape, dtype, reduced, source.sources)) if shape else reduced(())
 
 
-def _concatenate(builder: Builder, items: Any, axis: Any = ZERO) -> Var:
+def _concatenate(builder: Builder, items: Sequence[Operand], axis: object = ZERO) -> Var:
     parts = [lazy(builder, x) for x in items]
     along = _axis(builder, axis, len(parts[0].shape))
     ends, shape = [ZERO], list(parts[0].shape)
@@ -288,12 +283,12 @@ def _concatenate(builder: Builder, items: Any, axis: Any = ZERO) -> Var:
     return joined
 
 
-def _stack(builder: Builder, items: Any, axis: Any = ZERO) -> Var:
+def _stack(builder: Builder, items: Sequence[Operand], axis: object = ZERO) -> Var:
     return _concatenate(builder, [_expand_dims(builder, x, axis) for x in items], axis)
 
 
-def _stacked_along(axis: int, added: int, builder: Builder, items: Any) -> Var:
-    """A vector first gets the axis `added`."""
+def _stacked_along(axis: int, added: int, builder: Builder, items: Sequence[Operand]) -> Var:
+    """Join arrays along an axis. A vector first gets the new axis `added`."""
     parts = [_expand_dims(builder, x, constant(added)) if x.type.ndim == 1 else x for x in items]
     return _concatenate(builder, parts, constant(axis))
 
@@ -302,16 +297,26 @@ def _fixed(builder: Builder, x: Var) -> Var:
     return builder.let(Kind.NUMBER, "{}", [x], x.type, "fixed")
 
 
-def _opaque(function: Any, builder: Builder, *given: Any, side: Any = None) -> Var:
+def _print(builder: Builder, *_: object) -> None:
+    builder.prints = True
+
+
+def _by_blas(builder: Builder, a: Var, b: Var) -> Var:
+    return builder.let(Kind.OPAQUE, "np.dot({}, {})", [a, b], a.type, PRODUCT)
+
+
+def _opaque(function: Any, builder: Builder, *given: object, side: object = None) -> Var:
+    """Leave a function to numba. It has no derivative, and only reads its arguments."""
     operands = [stored(builder, x) for x in given]
     if not all(isinstance(x, Var) for x in operands):
         raise Unknown(f"np.{function.__name__} with these arguments")
-    text = f"np.{function.__name__}({'{}, ' * len(given)}{f'side={side!r}' * (side in ('left', 'right'))})"
+    keyword = f"side={side!r}" if side in ("left", "right") else ""
+    text = f"np.{function.__name__}({'{}, ' * len(given)}{keyword})"
     type = result_type(function, *(x.type for x in operands))
     return builder.let(Kind.OPAQUE, text, operands, type, function.__name__)
 
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
+FUNCTIONS: dict[object, Callable[..., Any]] = {
     **dict.fromkeys((range, numba.prange), _range),
     enumerate: _enumerate,
     zip: _zip,
@@ -319,6 +324,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.ndenumerate: _all_elements,
     len: length,
     library.fixed: _fixed,
+    linear.by_blas: _by_blas,
     library.order_of: functools.partial(_opaque, np.argsort),
     numba.literally: lambda builder, x: x,
     # The derivatives run on one thread.
@@ -326,7 +332,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     numba.get_thread_id: lambda builder: ZERO,
     **{f: lambda builder, dtype, f=f: f(_dtype(dtype)) for f in (np.finfo, np.iinfo)},
     type: lambda builder, x: x.dtype,
-    print: lambda builder, *_: None,
+    print: _print,
     divmod: lambda builder, a, b: tuple(
         numbers.apply(builder, f, a, b) for f in (operator.floordiv, operator.mod)
     ),

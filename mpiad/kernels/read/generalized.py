@@ -1,28 +1,32 @@
 """A call of a `guvectorize` kernel, as loops over the axes that its layout leaves."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numba
 from numba.core import types
 from numba.np.numpy_support import ufunc_find_matching_loop
+from numba.np.ufunc.gufunc import GUFunc
 from numba.np.ufunc.sigparse import parse_signature
 
 from mpiad.kernels.form import Unknown, Var
-from mpiad.kernels.read import arrays, functions, numbers
-from mpiad.kernels.read.arrays import Indices
+from mpiad.kernels.read import arrays, functions
+from mpiad.kernels.read.arrays import Indices, Operand
 from mpiad.kernels.read.building import Builder
 
 
 def call(
-    builder: Builder, inline: Callable[..., Any], gufunc: Any, *args: Any, out: Any = None
-) -> Any:
-    (taken, made), dispatcher = parse_signature(gufunc.gufunc_builder.signature), gufunc._dispatcher
+    builder: Builder,
+    inline: Callable[..., object],
+    gufunc: GUFunc,
+    *args: object,
+    out: object = None,
+) -> object:
+    """Inline the kernel's function in loops. `inline` is as in `signatures`."""
+    taken, made = parse_signature(gufunc.gufunc_builder.signature)
+    dispatcher = gufunc._dispatcher
     given = [*args, *(() if out is None else out if isinstance(out, tuple) else [out])]
-    if gufunc.gufunc_builder.targetoptions.get("forceobj") or len(given) not in (
-        len(taken),
-        len(taken) + len(made),
-    ):
+    has_all_outputs_or_none = len(given) in (len(taken), len(taken) + len(made))
+    if gufunc.gufunc_builder.targetoptions.get("forceobj") or not has_all_outputs_or_none:
         raise Unknown("guvectorize in object mode, or with some of its outputs")
     operands = [_array(builder, x) for x in given]
     declared = _declared(gufunc, [numba.from_dtype(x.dtype) for x in operands], len(taken))
@@ -34,43 +38,42 @@ def call(
     ]
     lengths, outer = dict[str, Var](), list[tuple[Var, ...]]()
     for x, names in zip(operands, [*taken, *made]):
-        outer.append((own := builder.shape(x))[: len(own) - len(names)])
+        own = builder.shape(x)
+        outer.append(own[: len(own) - len(names)])
         lengths = dict(zip(names, own[len(outer[-1]) :])) | lengths
     shape = arrays.broadcast_shape(builder, outer)
     for names, dtype in list(zip(made, dtypes[len(taken) :]))[len(given) - len(taken) :]:
         operands.append(builder.new([*shape, *(lengths[name] for name in names)], dtype))
         outer.append(shape)
 
-    def part(indices: Indices, x: Var, own: Indices, type: Any) -> Any:
+    def part(indices: Indices, x: Var, own: Indices, type: types.Type) -> Operand:
         at = arrays.broadcast_indices(builder, own, shape, indices)
         is_in_a_vector = len(at) == x.type.ndim and isinstance(type, types.Array)
         return arrays.item(builder, x, (*at, *[None] * is_in_a_vector))
 
     def visit(indices: Indices) -> None:
         compiled = dispatcher.overloads.get(tuple(declared))
-        inline(
-            dispatcher.py_func,
-            compiled,
-            {},
-            *(part(indices, *each) for each in zip(operands, outer, declared)),
-        )
+        parts = [part(indices, *each) for each in zip(operands, outer, declared)]
+        inline(dispatcher.py_func, compiled, {}, *parts)
 
     arrays.each(builder, shape, visit)
     outputs = [
         builder.load(x, ()) if not x.type.ndim and not given[len(taken) :] else x
         for x in operands[len(taken) :]
     ]
-    return tuple(outputs) if outputs[1:] else outputs[0] if outputs else None
+    return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
 
 
-def _array(builder: Builder, x: Any) -> Var:
-    if not numbers.is_a_number(x):
-        return arrays.stored(builder, functions.as_array("CFA", builder, x))  # type: ignore[no-any-return]
-    builder.store(array := builder.new((), x.dtype), (), x)
+def _array(builder: Builder, x: object) -> Var:
+    """An operand as a stored array. A number becomes one without axes."""
+    if not isinstance(x, Var) or x.is_array:
+        return arrays.stored(builder, functions.as_array("CFA", builder, x))
+    array = builder.new((), x.dtype)
+    builder.store(array, (), x)
     return array
 
 
-def _declared(gufunc: Any, given: list[Any], count: int) -> Any:
+def _declared(gufunc: GUFunc, given: list[types.Type], count: int) -> Sequence[types.Type]:
     """The types of the function's parameters. `count` of them are inputs."""
     versions = [x.signature.args for x in gufunc._dispatcher.overloads.values()]
     if gufunc.is_dynamic and not gufunc._frozen:

@@ -1,13 +1,21 @@
 """Linear algebra, written out as in `library`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
+from numpy.typing import DTypeLike
 
 from mpiad.kernels.read.library import fixed
 
 
-def dot(a: Any, b: Any, out: Any = None) -> Any:
+def by_blas(a: ndarray, b: ndarray) -> ndarray:
+    """The product of two new matrices of doubles. The reader has its own version."""
+    return a @ b
+
+
+def dot(a: ndarray, b: ndarray, out: ndarray | None = None) -> Any:
     if out is not None:
         out[...] = dot(a, b)
         return out
@@ -27,6 +35,8 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
         return row
     # If it were overwritten later, the adjoint would store an element for each multiplication.
     b = b.copy()
+    if a.dtype == np.float64 and b.dtype == np.float64:
+        return by_blas(a.copy(), b)
     product = np.zeros((len(a), b.shape[1]), a.dtype)
     for i in range(len(a)):
         for k in range(len(b)):
@@ -36,15 +46,15 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
     return product
 
 
-def vdot(a: Any, b: Any) -> Any:
+def vdot(a: ndarray, b: ndarray) -> complex:
     return np.sum(np.conjugate(a) * b)
 
 
-def outer(a: Any, b: Any) -> Any:
+def outer(a: ndarray, b: ndarray) -> ndarray:
     return a.ravel()[:, None] * b.ravel()
 
 
-def cross(a: Any, b: Any) -> Any:
+def cross(a: ndarray, b: ndarray) -> ndarray:
     p, q = np.asarray(a), np.asarray(b)
     zero = p.dtype.type(0)
     x, y, z = p[..., 0], p[..., 1], p[..., 2] if p.shape[-1] == 3 else p[..., 0] * zero
@@ -53,14 +63,14 @@ def cross(a: Any, b: Any) -> Any:
     return np.array(parts) if p.ndim == 1 and q.ndim == 1 else np.stack(parts, -1)
 
 
-def trace(a: Any) -> Any:
+def trace(a: ndarray) -> complex:
     total = a.dtype.type(0)
     for i in range(min(a.shape)):
         total += a[i, i]
     return total
 
 
-def norm(x: Any, ord: Any = None) -> Any:
+def norm(x: ndarray, ord: float | None = None) -> float | np.floating:
     if ord is None:
         return np.sqrt(np.sum((x * np.conjugate(x)).real))
     if x.ndim > 1:
@@ -74,18 +84,18 @@ def norm(x: Any, ord: Any = None) -> Any:
     return np.sum(np.abs(x) ** ord) ** (1 / ord)
 
 
-def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
+def eye(N: int, M: int | None = None, k: int = 0, dtype: DTypeLike = float) -> ndarray:
     array = np.zeros((N, N if M is None else M), dtype)
     for i in range(max(0, -k), min(N, array.shape[1] - k)):
         array[i, i + k] = 1
     return array
 
 
-def identity(n: Any, dtype: Any = float) -> Any:
+def identity(n: int, dtype: DTypeLike = float) -> ndarray:
     return np.eye(n, dtype=dtype)
 
 
-def diag(v: Any, k: Any = 0) -> Any:
+def diag(v: ndarray, k: int = 0) -> ndarray:
     down, right = max(0, -k), max(0, k)
     if v.ndim == 1:
         square = np.zeros((len(v) + abs(k), len(v) + abs(k)), v.dtype)
@@ -98,7 +108,7 @@ def diag(v: Any, k: Any = 0) -> Any:
     return line
 
 
-def eliminate(a: Any, b: Any) -> Any:
+def eliminate(a: ndarray, b: ndarray) -> complex:
     """Make `a` upper triangular, with the same steps on the rows of `b`. Returns the determinant.
 
     Any pivot gives the same result, so a tie among them is no kink.
@@ -125,7 +135,7 @@ def eliminate(a: Any, b: Any) -> Any:
     return product
 
 
-def solve(a: Any, b: Any) -> Any:
+def solve(a: ndarray, b: ndarray) -> ndarray:
     upper, x = a.copy(), b.copy()
     columns = x[:, None] if b.ndim == 1 else x
     eliminate(upper, columns)
@@ -139,15 +149,15 @@ def solve(a: Any, b: Any) -> Any:
     return x
 
 
-def inv(a: Any) -> Any:
+def inv(a: ndarray) -> ndarray:
     return solve(a, np.eye(len(a), dtype=a.dtype))
 
 
-def det(a: Any) -> Any:
+def det(a: ndarray) -> complex:
     return eliminate(a.copy(), np.empty((len(a), 0), a.dtype))
 
 
-def cholesky(a: Any) -> Any:
+def cholesky(a: ndarray) -> ndarray:
     lower = np.zeros(a.shape, a.dtype)
     for i in range(len(a)):
         for j in range(i + 1):
@@ -159,7 +169,7 @@ def cholesky(a: Any) -> Any:
     return lower
 
 
-FUNCTIONS: dict[Any, Any] = {
+FUNCTIONS: dict[object, Callable[..., object]] = {
     **{getattr(np, f.__name__): f for f in (dot, vdot, outer, cross, trace, eye, identity, diag)},
     **{getattr(np.linalg, f.__name__): f for f in (norm, solve, inv, det, cholesky)},
     np.matmul: dot,

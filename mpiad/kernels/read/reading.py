@@ -13,6 +13,7 @@ from mpiad.kernels.form import Unknown, Var
 from mpiad.kernels.read import (
     arrays,
     definitions,
+    draws,
     fields,
     functions,
     library,
@@ -29,36 +30,28 @@ from mpiad.runtime.mpi import MPI
 
 _WRITTEN_OUT = library.FUNCTIONS | linear.FUNCTIONS
 _LIBRARIES = library.__name__, linear.__name__
-_DEEPEST = 40
+_DEEPEST = 40  # Calls that nest more deeply are taken for recursion.
+# The functions of numba-mpi that communicate.
 MESSAGES = {
-    "send",
-    "recv",
-    "sendrecv",
-    "isend",
-    "irecv",
-    "wait",
-    "waitall",
-    "barrier",
-    "bcast",
-    "allreduce",
-    "reduce",
+    *("send", "recv", "sendrecv", "isend", "irecv", "wait", "waitall"),
+    *("barrier", "bcast", "allreduce", "reduce", "scatter", "gather", "allgather"),
 }
-MESSAGES |= {"scatter", "gather", "allgather"}
+_Number = bool | int | float | complex | np.number | np.bool_
 
 
 class Reader:
+    """Reads one call of a kernel, and inlines all that it calls."""
+
     def __init__(self) -> None:
         self.builder = Builder()
         # The global arrays, which become parameters.
         self.outside: dict[int, tuple[Var, np.ndarray]] = {}
-        self.frame: Frame | None = None
+        self.frame: Frame | None = None  # Of the innermost call.
         self._depth = 0
 
-    def value(self, thing: Any) -> Any:
-        """For an object from outside the function."""
-        if isinstance(
-            thing, bool | int | float | complex | np.number | np.bool_
-        ) and not isinstance(thing, Enum):
+    def value(self, thing: object) -> object:
+        """The value for an object from outside the function."""
+        if isinstance(thing, _Number) and not isinstance(thing, Enum):
             return constant(thing)
         if isinstance(thing, tuple):
             return like(thing, map(self.value, thing))
@@ -69,10 +62,12 @@ class Reader:
         if id(thing) not in self.outside:
             copy = np.array(thing, order="C")
             array = self.builder.variable(numba.typeof(copy), "table")
-            self.outside[id(thing)], self.builder.owners[array] = (array, copy), array
+            self.outside[id(thing)] = array, copy
+            self.builder.owners[array] = array
         return self.outside[id(thing)][0]
 
-    def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Add the statements of a call, and return its value."""
         builder = self.builder
         if isinstance(function, Inner):
             return function.call(*args, **kwargs)
@@ -86,6 +81,8 @@ class Reader:
             return stencils.call(builder, self._inlined, function, *args, **kwargs)
         if signatures.is_compiled(function):
             return signatures.call(builder, self._inlined, function, args, kwargs)
+        if draws.is_a_draw(function):
+            return draws.call(builder, function, args, kwargs)
         if function in _WRITTEN_OUT:
             return self._inlined(_WRITTEN_OUT[function], None, {}, *args, **kwargs)
         if handler := functions.FUNCTIONS.get(function):
@@ -107,22 +104,21 @@ class Reader:
             )
         return self._overloaded(function, [stored(builder, x) for x in args], kwargs)
 
-    def _overloaded(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """Through the Python that numba compiles in its place.
-
-        The parts of numba's own mean nothing to a user.
-        """
+    def _overloaded(
+        self, function: object, args: list[object], kwargs: dict[str, object]
+    ) -> object:
+        """Inline the Python that numba compiles in place of a function."""
         unknown = Unknown(getattr(function, "__name__", f"a call of a {type(function).__name__}"))
         if (implementation := signatures.implementation(function, args, kwargs)) is None:
             raise unknown
         try:
             return self._inlined(implementation, None, {}, *args, **kwargs)
         except Unknown as error:
-            raise (
-                unknown if str(implementation.__module__).startswith("numba.") else error
-            ) from None
+            # The parts of numba's own implementation would mean nothing to the user.
+            is_numbas = str(implementation.__module__).startswith("numba.")
+            raise unknown if is_numbas else error from None
 
-    def _message(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    def _message(self, function: FunctionType, /, *args: object, **kwargs: object) -> object:
         if (name := function.__name__) in ("rank", "size"):
             return constant(np.intc(getattr(MPI.COMM_WORLD, name)))
         if name not in MESSAGES:
@@ -130,15 +126,14 @@ class Reader:
         bound = inspect.signature(function).bind(*args, **kwargs)
         bound.apply_defaults()
         given = tuple(self.value(stored(self.builder, x)) for x in bound.arguments.values())
-        request, status = (
-            self.builder.send(name, given, posts=name in ("isend", "irecv")),
-            constant(np.intc(0)),
-        )
+        request = self.builder.send(name, given, posts=name in ("isend", "irecv"))
+        status = constant(np.intc(0))
         return (status, request) if request else status
 
     def _inlined(
-        self, function: FunctionType, compiled: Any, casts: Names, /, *args: Any, **kwargs: Any
-    ) -> Any:
+        self, function: Any, compiled: object, casts: Names, /, *args: object, **kwargs: object
+    ) -> object:
+        """Inline a Python function, as `signatures.Inline` describes."""
         if self._depth > _DEEPEST:
             raise Unknown("recursion")
         bound = inspect.signature(function).bind(*(stored(self.builder, x) for x in args), **kwargs)
@@ -148,17 +143,13 @@ class Reader:
             name: given[name] if name in given else self.value(x)
             for name, x in bound.arguments.items()
         }
-        is_a_librarys = function.__module__ in _LIBRARIES or str(function.__module__).startswith(
-            "numba."
-        )
-        file, outside = (
-            "" if is_a_librarys else function.__code__.co_filename,
-            definitions.outside_of(function, compiled),
-        )
+        module = str(function.__module__)
+        is_a_librarys = module in _LIBRARIES or module.startswith("numba.")
+        file = "" if is_a_librarys else function.__code__.co_filename
+        if not self.frame:
+            names |= fields.entered(args)
         self._depth += 1
-        frame = Frame(
-            self, file, outside, names if self.frame else names | fields.entered(args), casts
-        )
+        frame = Frame(self, file, definitions.outside_of(function, compiled), names, casts)
         result = frame.result_of(definitions.tree_of(function))
         self._depth -= 1
         return result if self.frame else fields.left(result, args, frame.changed)

@@ -1,6 +1,4 @@
-"""Calls of what numba has compiled: which version takes the arguments, and the casts that come with
-it.
-"""
+"""Calls of what numba has compiled: the version that takes the arguments, and its casts."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -9,7 +7,6 @@ from types import FunctionType
 from typing import Any
 
 import numba
-import numpy as np
 from numba.core import errors, types
 from numba.core.dispatcher import Dispatcher
 from numba.core.registry import cpu_target
@@ -21,23 +18,42 @@ from mpiad.kernels.form import Unknown, Var
 from mpiad.kernels.read import arrays, generalized, numbers
 from mpiad.kernels.read.building import Builder, like
 
-# From a Python function, its compiled version or None, its `locals`, and the arguments.
+# What inlines a call. It takes a Python function, its compiled version or None, numba's `locals`
+# for it, and the arguments.
 Inline = Callable[..., Any]
 
 
-def is_compiled(function: Any) -> bool:
+def is_compiled(function: object) -> bool:
     return isinstance(function, Dispatcher | DUFunc | GUFunc)
 
 
 def call(
-    builder: Builder, inline: Inline, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+    builder: Builder,
+    inline: Inline,
+    function: Dispatcher | DUFunc | GUFunc,
+    args: Sequence[object],
+    kwargs: dict[str, object],
+) -> object:
     if isinstance(function, DUFunc):
         return _of_a_ufunc(builder, inline, function, *args, **kwargs)
     if isinstance(function, GUFunc):
         return generalized.call(builder, inline, function, *args, **kwargs)
     if function.targetoptions.get("forceobj"):
         raise Unknown("object mode")
+    was_parallel = builder.is_parallel
+    builder.is_parallel |= bool(function.targetoptions.get("parallel"))
+    result = _of_a_dispatcher(builder, inline, function, args, kwargs)
+    builder.is_parallel = was_parallel
+    return result
+
+
+def _of_a_dispatcher(
+    builder: Builder,
+    inline: Inline,
+    function: Dispatcher,
+    args: Sequence[object],
+    kwargs: dict[str, object],
+) -> object:
     given = tuple(_type(x) for x in args)
     compiled = function.overloads.get(given) or next(iter(function.overloads.values()), None)
     if function._can_compile:
@@ -50,17 +66,13 @@ def call(
         )
     if signature is None or len(signature.args) != len(args):
         raise Unknown("defaults with a declared signature")
-    result = inline(
-        function.py_func,
-        compiled,
-        function.locals,
-        *(_cast(builder, *pair) for pair in zip(args, signature.args)),
-    )
+    cast = [_cast(builder, *pair) for pair in zip(args, signature.args)]
+    result = inline(function.py_func, compiled, function.locals, *cast)
     return _cast(builder, result, signature.return_type)
 
 
 def implementation(
-    function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    function: object, args: Sequence[object], kwargs: dict[str, object]
 ) -> FunctionType | None:
     """What `register_jitable` or `overload` has given numba for these arguments."""
     context = cpu_target.typing_context
@@ -76,7 +88,7 @@ def implementation(
     return None
 
 
-def _type(value: Any) -> Any:
+def _type(value: object) -> types.Type:
     if isinstance(value, tuple):
         return types.BaseTuple.from_types(list(map(_type, value)), type(value))
     if isinstance(value, Var | arrays.Lazy):
@@ -86,37 +98,30 @@ def _type(value: Any) -> Any:
     return types.pyobject
 
 
-def _cast(builder: Builder, value: Any, type: Any) -> Any:
+def _cast(builder: Builder, value: object, type: types.Type) -> object:
     if isinstance(value, tuple) and isinstance(type, types.BaseTuple):
         return like(value, (_cast(builder, *pair) for pair in zip(value, type)))
     dtype = numbers.dtype_of(type)
     return value if dtype is None else numbers.cast(builder, value, dtype)
 
 
-def _of_a_ufunc(builder: Builder, inline: Inline, ufunc: Any, *args: Any, out: Any = None) -> Any:
-    operands, (out,) = (
-        [arrays.lazy(builder, x) for x in args[: ufunc.nin]],
-        args[ufunc.nin :] or (out,),
-    )
+def _of_a_ufunc(
+    builder: Builder, inline: Inline, ufunc: DUFunc, *args: object, out: Any = None
+) -> object:
+    operands = [arrays.lazy(builder, x) for x in args[: ufunc.nin]]
+    (out,) = args[ufunc.nin :] or (out,)
     given = [numba.from_dtype(x.dtype) for x in operands]
-    if not (loop := ufunc_find_matching_loop(ufunc, given)) or not (
-        ufunc._frozen or loop.inputs == given
-    ):
+    loop = ufunc_find_matching_loop(ufunc, given)
+    if not loop or not (ufunc._frozen or loop.inputs == given):
         ufunc._compile_for_argtys(tuple(given))
         loop = ufunc_find_matching_loop(ufunc, given)
 
-    def compute(*items: Var) -> Any:
+    def compute(*items: Var) -> Var:
         compiled = next(iter(ufunc._dispatcher.overloads.values()), None)
-        return inline(
-            ufunc._dispatcher.py_func,
-            compiled,
-            {},
-            *(_cast(builder, *pair) for pair in zip(items, loop.inputs)),
-        )
+        cast = [_cast(builder, *pair) for pair in zip(items, loop.inputs)]
+        return inline(ufunc._dispatcher.py_func, compiled, {}, *cast)
 
-    result = arrays.mapped(
-        builder, compute, operands, np.dtype(str(loop.outputs[0]).replace("boolean", "bool"))
-    )
+    result = arrays.mapped(builder, compute, operands, Var("", loop.outputs[0]).dtype)
     if out is None:
         return result
     arrays.assign(builder, out, ..., result)

@@ -6,7 +6,7 @@ them.
 
 import ast
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numba
 import numpy as np
@@ -14,21 +14,17 @@ import numpy as np
 from mpiad.errors import Site
 from mpiad.kernels.form import Unknown, Var
 from mpiad.kernels.read import arrays, fields, functions, library, numbers
-from mpiad.kernels.read.arrays import Items, stored
+from mpiad.kernels.read.arrays import NumberList, stored
 from mpiad.kernels.read.building import FALSE, MIXED, TRUE, ZERO, Names, constant
 from mpiad.kernels.read.definitions import Tree, body_of
-from mpiad.kernels.read.expressions import OPERATORS, Expressions, Inner
+from mpiad.kernels.read.expressions import OPERATORS, Callees, Expressions, Inner
 
-if TYPE_CHECKING:
-    from mpiad.kernels.read.reading import Reader
-
-_SKIPS, _BREAKS, _RETURNS, _RESULT, _HAS_BROKEN = (
-    "$skips",
-    "$breaks",
-    "$returns",
-    "$result",
-    "$has_broken",
-)
+# The variables that stand for jumps. No variable of the user's can have these names.
+_SKIPS = "$skips"  # The rest of this pass.
+_BREAKS = "$breaks"
+_RETURNS = "$returns"
+_RESULT = "$result"
+_HAS_BROKEN = "$has_broken"  # For the `else` of a loop.
 _JUMPS = {
     ast.Continue: (_SKIPS,),
     ast.Break: (_SKIPS, _BREAKS),
@@ -48,7 +44,7 @@ def _contents(name: str) -> str:
 
 
 def _jumps(statements: Sequence[ast.stmt]) -> bool:
-    """Whether they always end with a jump."""
+    """Whether statements always end with a jump."""
     last = statements[-1] if statements else None
     return type(last) in _JUMPS or (
         isinstance(last, ast.If) and _jumps(last.body) and _jumps(last.orelse)
@@ -63,30 +59,59 @@ def _appended_to(node: ast.AST) -> str | None:
 
 
 def _changed_by(node: ast.AST) -> str | None:
+    """The name of the list or the array that a node may change."""
     match node:
         case ast.Subscript(ast.Name(name), _, ast.Store()):
             return name
     return _appended_to(node)
 
 
+def _rebound(nodes: Sequence[ast.AST], before: Names) -> list[str]:
+    """The names that a loop with these nodes may give another value."""
+    bound = [x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
+    bound += [_contents(name) for name in (*bound, *map(_appended_to, nodes)) if name]
+    updated = [
+        x.target.id
+        for x in nodes
+        if isinstance(x, ast.AugAssign) and isinstance(x.target, ast.Name)
+    ]
+    # An array that is only updated stays the same one.
+    return [
+        name
+        for name in bound
+        if not (arrays.is_array(before.get(name)) and bound.count(name) == updated.count(name))
+    ]
+
+
+class CallStack(Callees, Protocol):
+    """The reader of a whole kernel, which knows the frame of its innermost call."""
+
+    frame: "Frame | None"
+
+
 class Frame(Expressions):
-    """One call.
+    """The reading of one call.
 
     `file` is empty for a library's function, whose lines are not reported. `casts` is numba's
     `locals`.
     """
 
     def __init__(
-        self, reader: "Reader", file: str, outside: Names, names: Names, casts: Names
+        self, reader: CallStack, file: str, outside: Names, names: Names, casts: Names
     ) -> None:
         super().__init__(reader, outside, names | dict.fromkeys(_JUMPS[ast.Return], FALSE))
-        self._file, self._casts, self._block = file, casts, self._builder.block
+        self._stack, self._file, self._casts = reader, file, casts
+        self._block = self._builder.block  # That of the statement that is being read.
+        self.changed: Names = {}  # The fields of jitclasses that the call has assigned to.
         self.names.pop(_RESULT, None)
 
-    def result_of(self, tree: Tree) -> Any:
+    def result_of(self, tree: Tree) -> object:
+        """Read the function's body, and return its result."""
         builder = self._builder
-        outer, caller, self._reader.frame = (builder.site, builder.hint), self._reader.frame, self
-        self.names |= (before := fields.among((caller or self).names))
+        outer, caller = (builder.site, builder.hint), self._stack.frame
+        self._stack.frame = self
+        before = fields.among((caller or self).names)
+        self.names |= before
         # Any other list is as good as a tuple.
         self._changed_lists = set(map(_changed_by, ast.walk(tree)))
         self.read(body_of(tree))
@@ -99,7 +124,7 @@ class Frame(Expressions):
                     "a call that assigns to a field, in a part of an expression that may be skipped"
                 )
             caller.names = caller.names | self.changed
-        self._reader.frame = caller
+        self._stack.frame = caller
         if (result := self.names.get(_RESULT)) is MIXED:
             raise Unknown("results with no common type")
         if result is not None:  # A path that reaches the end gives None in its place.
@@ -126,7 +151,7 @@ class Frame(Expressions):
                 return self._branch(self.names[_SKIPS], [], rest, running=True) if rest else None
 
     def _branch(self, test: Var, *arms: Sequence[ast.stmt], running: bool = False) -> None:
-        """With `running`, no jump has been made in the second arm."""
+        """Read two arms. With `running`, it is known that no jump has been made in the second."""
         before = self.names
 
         def way(arm: Sequence[ast.stmt], flags: Sequence[str]) -> Names:
@@ -155,7 +180,7 @@ class Frame(Expressions):
             case ast.Assign([ast.Name(name)], ast.List() as value) if name in self._changed_lists:
                 items = self._value(value)
                 if all(map(numbers.is_a_number, items)):
-                    self._begin_list(name, Items(self._reader.call(np.array, items)))
+                    self._begin_list(name, NumberList(self._reader.call(np.array, items)))
                 else:
                     self.names[name] = items
             case ast.Expr(ast.Call(args=[item])) if appended := _appended_to(statement):
@@ -218,24 +243,13 @@ class Frame(Expressions):
         test: ast.expr | None,
         carried_fields: Sequence[str] = (),
     ) -> None:
+        """Read a loop. `begin` binds its target, and `test` is that of a while loop."""
         builder, before, nodes = self._builder, self.names, list(ast.walk(loop))
         site = builder.site
-        bound = [x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
-        bound += [_contents(name) for name in (*bound, *map(_appended_to, nodes)) if name]
-        bound += carried_fields
-        if returns := any(isinstance(x, ast.Return) for x in nodes):
+        bound = [*_rebound(nodes, before), *carried_fields]
+        returns = any(isinstance(x, ast.Return) for x in nodes)
+        if returns:
             bound += _RETURNS, _RESULT
-        updated = [
-            x.target.id
-            for x in nodes
-            if isinstance(x, ast.AugAssign) and isinstance(x.target, ast.Name)
-        ]
-        # An array that is only updated stays the same one.
-        bound = [
-            x
-            for x in bound
-            if not (arrays.is_array(before.get(x)) and bound.count(x) == updated.count(x))
-        ]
 
         def body(index: Var, carried: Names) -> tuple[Names, Var]:
             self.names = before | carried | {_RETURNS: FALSE}
@@ -245,11 +259,10 @@ class Frame(Expressions):
             again = builder.choose(
                 self.names[_BREAKS], lambda: FALSE, lambda: self._test(test) if test else TRUE
             )
-            if more := [
-                n
-                for n, x in fields.among(before).items()
-                if self.names[n] is not x and n not in bound
-            ]:
+            assigned = (
+                name for name, x in fields.among(before).items() if self.names[name] is not x
+            )
+            if more := [name for name in assigned if name not in bound]:
                 raise _Assigns(*more)
             after = {name: self.names[name] for name in bound if name in self.names}
             return after | {_HAS_BROKEN: self.names[_BREAKS]}, again
@@ -265,10 +278,10 @@ class Frame(Expressions):
         if loop.orelse:
             self._branch(self.names[_HAS_BROKEN], [], loop.orelse, running=True)
 
-    def _bind(self, target: ast.expr, value: Any) -> None:
+    def _bind(self, target: ast.expr, value: object) -> None:
         builder = self._builder
         match target:
-            case ast.Name() if isinstance(value, Items):
+            case ast.Name() if isinstance(value, NumberList):
                 raise Unknown("a second name for a list")
             case ast.Name(name):
                 dtype = numbers.dtype_of(self._casts.get(name))
@@ -295,9 +308,14 @@ class Frame(Expressions):
 
     def _target(self, owner: ast.expr, key: ast.expr) -> Any:
         found = self._value(owner)
-        return found.array if isinstance(found, Items) and not isinstance(key, ast.Slice) else found
+        return (
+            found.array
+            if isinstance(found, NumberList) and not isinstance(key, ast.Slice)
+            else found
+        )
 
-    def _update(self, target: ast.expr, function: Any, change: ast.expr) -> None:
+    def _update(self, target: ast.expr, function: object, change: ast.expr) -> None:
+        """Read an augmented assignment."""
         builder = self._builder
         builder.hint = target.id if isinstance(target, ast.Name) else "t"
         if not isinstance(target, ast.Subscript):
@@ -317,44 +335,44 @@ class Frame(Expressions):
         names = [parameter.arg for parameter in tree.args.args]
         defaults = dict(zip(names[::-1], map(self._value, tree.args.defaults[::-1])))
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> object:
             given = defaults | dict(zip(names, [stored(self._builder, x) for x in args])) | kwargs
             if set(given) != set(names) or len(args) > len(names):
                 raise Unknown("an inner function with other than plain parameters")
             seen = {name: self._named(name) if x is _LIST else x for name, x in self.names.items()}
-            return Frame(self._reader, self._file, self._outside, seen | given, {}).result_of(tree)
+            return Frame(self._stack, self._file, self._outside, seen | given, {}).result_of(tree)
 
         return Inner(call)
 
-    def _named(self, name: str) -> Any:
-        if self.names.get(name) is not _LIST:
-            return super()._named(name)
-        array, count = self.names.get(_contents(name)) or (
-            self._builder.new([ZERO], np.dtype(float)),
-            ZERO,
-        )
-        return Items(stored(self._builder, arrays.item(self._builder, array, slice(count))))
+    def _named(self, name: str) -> object:
+        return self._list(name) if self.names.get(name) is _LIST else super()._named(name)
 
-    def _begin_list(self, name: str, items: Items | None) -> None:
+    def _contents_of(self, name: str, dtype: np.dtype) -> tuple[Var, Var]:
+        """A list's array and its length. If it is still empty, the array gets this dtype."""
+        return self.names.get(_contents(name)) or (self._builder.new([ZERO], dtype), ZERO)
+
+    def _list(self, name: str) -> NumberList:
+        array, count = self._contents_of(name, np.dtype(float))
+        return NumberList(stored(self._builder, arrays.item(self._builder, array, slice(count))))
+
+    def _begin_list(self, name: str, items: NumberList | None) -> None:
         self.names[name] = _LIST
         self.names.pop(_contents(name), None)
         if items:
             self.names[_contents(name)] = items.array, functions.length(self._builder, items)
 
-    def _append(self, name: str, item: Any) -> None:
+    def _append(self, name: str, item: object) -> None:
         if self.names.get(name) is not _LIST or not numbers.is_a_number(item):
             raise Unknown(
                 "a list of something other than numbers, or one that grows under another name"
             )
-        array, count = self.names.get(_contents(name)) or (
-            self._builder.new([ZERO], item.dtype),
-            ZERO,
-        )
+        array, count = self._contents_of(name, item.dtype)
         if not np.can_cast(item.dtype, array.dtype):
             raise Unknown("a list with numbers of several types")
         self.names[_contents(name)] = self._reader.call(library.appended, array, count, item)
 
-    def _collected(self, comprehension: ast.ListComp | ast.GeneratorExp) -> Items:
+    def _collected(self, comprehension: ast.ListComp | ast.GeneratorExp) -> NumberList:
+        """Read a comprehension as loops that append to a list."""
         before, name = self.names, "$list"
         statement: ast.stmt = ast.Expr(
             ast.Call(ast.Attribute(ast.Name(name, ast.Load()), "append"), [comprehension.elt], [])
@@ -368,5 +386,6 @@ class Frame(Expressions):
         self.names = dict(before)
         self._begin_list(name, None)
         self._statement(statement)
-        items, self.names = self._named(name), before | fields.among(self.names)
-        return items  # type: ignore[no-any-return]
+        items = self._list(name)
+        self.names = before | fields.among(self.names)
+        return items

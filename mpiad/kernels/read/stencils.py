@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from numba.stencils.stencil import StencilFunc
+
 from mpiad.kernels.form import Unknown, Var
 from mpiad.kernels.read import arrays, numbers
 from mpiad.kernels.read.arrays import Indices
@@ -20,12 +22,9 @@ class Relative:
     centre: Indices
     offsets: list[Indices]  # Those that have been used.
 
-    def item(self, builder: Builder, key: Any) -> Var:
-        self.offsets.append(
-            offsets := [
-                numbers.index(builder, x) for x in (key if isinstance(key, tuple) else [key])
-            ]
-        )
+    def item(self, builder: Builder, key: object) -> Var:
+        offsets = [numbers.index(builder, x) for x in (key if isinstance(key, tuple) else [key])]
+        self.offsets.append(offsets)
         pairs = zip(self.centre, offsets, strict=True)
         return builder.load(
             self.array, [numbers.apply(builder, operator.add, *pair) for pair in pairs]
@@ -33,15 +32,20 @@ class Relative:
 
 
 def call(
-    builder: Builder, inline: Callable[..., Any], stencil: Any, *args: Any, out: Any = None
-) -> Any:
-    function, options, offsets = stencil.kernel_ir.func_id.func, stencil.options, list[Indices]()
+    builder: Builder,
+    inline: Callable[..., Any],
+    stencil: StencilFunc,
+    *args: object,
+    out: Var | None = None,
+) -> Var:
+    function, options = stencil.kernel_ir.func_id.func, stencil.options
+    offsets: list[Indices] = []
     named = list(
         zip(inspect.signature(function).parameters, [arrays.stored(builder, x) for x in args])
     )
     shape, plain = builder.shape(named[0][1]), options.get("standard_indexing", ())
 
-    def at(centre: Indices) -> Any:
+    def at(centre: Indices) -> Var:
         given = (
             Relative(x, centre, offsets) if arrays.is_array(x) and name not in plain else x
             for name, x in named
@@ -65,9 +69,6 @@ def call(
         ]
         builder.store(out, centre, at(centre))
 
-    arrays.each(
-        builder,
-        [numbers.apply(builder, operator.sub, n, constant(w)) for n, w in zip(shape, widths)],
-        visit,
-    )
+    interior = [numbers.apply(builder, operator.sub, n, constant(w)) for n, w in zip(shape, widths)]
+    arrays.each(builder, interior, visit)
     return out

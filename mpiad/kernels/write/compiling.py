@@ -6,26 +6,31 @@ import hashlib
 import math
 import pickle
 import platform
+import random
 from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
-from numba.core import compiler, errors, serialize
+from numba.core import compiler, errors, serialize, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from mpiad import cache
 from mpiad.kernels.form import Unknown
 
-# None of these assumes that numbers are finite.
+# The options of fastmath that do not assume that numbers are finite.
 _FAST = {"nsz", "reassoc", "contract", "arcp"}
+_MODULES = {"np": np, "math": math, "cmath": cmath, "random": random}
 
 
 @functools.lru_cache(maxsize=256)
 @global_compiler_lock  # type: ignore[untyped-decorator]
-def compiled(source: str, parameters: tuple[Any, ...], is_fast: bool) -> Callable[..., Any]:
-    """The source defines one function. The result does not check the types of its arguments."""
+def compiled(source: str, parameters: tuple[types.Type, ...], is_fast: bool) -> Callable[..., Any]:
+    """Compile the one function that a source defines, or load it from the cache.
+
+    The result does not check the types of its arguments.
+    """
     context = cpu_target.target_context
     surroundings = (
         numba.__version__,
@@ -36,9 +41,9 @@ def compiled(source: str, parameters: tuple[Any, ...], is_fast: bool) -> Callabl
     key = "kernel", source, repr((parameters, is_fast, surroundings))
     if entry := cache.load(*key):
         context.refresh()
-        return compiler.CompileResult._rebuild(context, *pickle.loads(entry)).entry_point  # type: ignore[no-any-return]
+        return compiler.CompileResult._rebuild(context, *pickle.loads(entry)).entry_point
     names: dict[str, Any] = {}
-    exec(source, {"__name__": __name__, "np": np, "math": math, "cmath": cmath}, names)
+    exec(source, {"__name__": __name__, **_MODULES}, names)
     (function,) = names.values()
     # Machine code from the cache is linked by its name, so no two may have the same.
     function.__qualname__ += hashlib.sha256(repr(key).encode()).hexdigest()[:24]
@@ -51,4 +56,4 @@ def compiled(source: str, parameters: tuple[Any, ...], is_fast: bool) -> Callabl
     (result,) = kernel.overloads.values()
     if not result.library.has_dynamic_globals:
         cache.save(serialize.dumps(result._reduce()), *key)
-    return result.entry_point  # type: ignore[no-any-return]
+    return result.entry_point

@@ -14,15 +14,15 @@ _NAME = re.compile(r"(.+_\d+)((?:_bar|_dot)?(?:_saved|_shares)?)")
 
 
 class Names:
+    """The name that each variable of a form would like to have, which is its *stem*."""
+
     def __init__(self, function: Function) -> None:
         own, statements = [*function.parameters, *within(function.body)], list(walk(function.body))
         self.variables = {
             x.name: x for x in (*own, *(twin(x, suffix) for x in own for suffix in ("bar", "dot")))
         }
-        lets, indices = (
-            [x for x in statements if isinstance(x, Let)],
-            {x.index for x in statements if isinstance(x, Loop)},
-        )
+        lets = [x for x in statements if isinstance(x, Let)]
+        indices = {x.index for x in statements if isinstance(x, Loop)}
         hints = {
             x: x.name.rpartition("_")[0] for x in set(own) - indices - {let.result for let in lets}
         }
@@ -51,10 +51,11 @@ class Names:
         self._stems = stems | self._indices | self._tests
 
     def is_named(self, name: str) -> bool:
-        """Whether it is a variable of the user's, or the twin of one."""
+        """Whether a name is that of a variable of the user's, or of the twin of one."""
         return name.removesuffix("_bar").removesuffix("_dot") in self._named
 
     def rename(self, function: ast.FunctionDef) -> None:
+        """Give the variables of a generated function their stems, with numbers where they clash."""
         nodes = [x for x in _in_order(function) if isinstance(x, ast.Name | ast.arg)]
         olds = [x.id if isinstance(x, ast.Name) else x.arg for x in nodes]
         parts = {
@@ -66,8 +67,10 @@ class Names:
         suffixes: dict[str, list[str]] = {}
         for base, suffix in parts.values():
             suffixes.setdefault(base, []).append(suffix)
-        taken, chosen = {*keyword.kwlist, *(set(olds) - parts.keys())}, dict[str, str]()
-        counters, of_indices = dict[str, Iterator[int]](), dict[str, str]()
+        taken = {*keyword.kwlist, *(set(olds) - parts.keys())}
+        chosen: dict[str, str] = {}
+        counters: dict[str, Iterator[int]] = {}
+        of_indices: dict[str, str] = {}  # By stem, the name that loop indices share.
         for base, own in suffixes.items():
             stem, is_an_index = self._stems.get(base, "term"), base in self._indices and own == [""]
             if is_an_index and stem in of_indices:  # Their loops do not nest.
@@ -94,7 +97,7 @@ class Names:
 
 
 def _indices(block: Block, outer: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """For each loop a name that none around it has."""
+    """The index of each loop, with a name that no loop around it has."""
     for statement in block:
         around = outer
         if isinstance(statement, Loop):

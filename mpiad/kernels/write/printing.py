@@ -1,4 +1,4 @@
-"""A kernel and its adjoint as functions for a printed module, with what their caller has to know."""
+"""A kernel and its adjoint as functions for a printed module."""
 
 import ast
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from mpiad.kernels.write.tidying import Tidy, tidied
 
 
 class Role(NamedTuple):
-    """A parameter's."""
+    """What a printed kernel and its adjoint do with one parameter."""
 
     name: str
     is_active: bool
@@ -29,6 +29,8 @@ class Role(NamedTuple):
 
 
 class Printed(NamedTuple):
+    """A kernel and its adjoint as syntax trees, with what their caller has to know."""
+
     forward: Tidy
     adjoint: Tidy
     takes: list[bool]  # Which of the parameters the adjoint has. It has all the cotangents.
@@ -37,7 +39,7 @@ class Printed(NamedTuple):
     may_return_a_table: bool
     may_raise: bool
     has_kinks: bool
-    has_tests: bool  # Of active data.
+    has_tests: bool  # Whether it compares active data.
     shortcut: Site | None  # A test that may skip work, or end a solver.
 
 
@@ -54,15 +56,14 @@ def printed(
         tidied(writing.definition("forward", parameters, writing.lines(body), results), names)
     )
     reverse = _plain(tidied(adjoint.source, names))
-    used, arguments = (
-        {x.id for x in ast.walk(reverse.function) if isinstance(x, ast.Name)},
-        reverse.function.args.args,
-    )
+    used = {x.id for x in ast.walk(reverse.function) if isinstance(x, ast.Name)}
+    arguments = reverse.function.args.args
     takes = [x.arg in used for x in arguments[: len(parameters)]]
     arguments[: len(takes)] = [x for x, is_taken in zip(arguments, takes) if is_taken]
 
     lets = [x for x in walk(body) if isinstance(x, Let)]
-    shaping = sliced(body, deciding := {x for x in results if x.is_array})
+    deciding = {x for x in results if x.is_array}
+    shaping = sliced(body, deciding)
     is_by_contents = any(memories.read_by(statement) for statement in walk(shaping))
     is_reshaped = any(
         x.kind is Kind.OPAQUE or (x.kind is Kind.VIEW and "(" in x.text) for x in lets
@@ -87,9 +88,8 @@ def printed(
     )
     shortcut = activity.exit or next((let.site for let, found in doubts if found[1:]), None)
     roles = list(map(role, parameters, forward.function.args.args))
-    lends = not {*map(memories.of, results)}.isdisjoint(
-        map(memories.of, parameters[len(parameters) - len(tables) :])
-    )
+    of_tables = parameters[len(parameters) - len(tables) :]
+    lends = not {*map(memories.of, results)}.isdisjoint(map(memories.of, of_tables))
     may_raise = any(isinstance(statement, Effect) for statement in walk(body))
     return Printed(
         forward, reverse, takes, roles, tables, lends, may_raise, has_kinks, bool(doubts), shortcut
@@ -97,7 +97,7 @@ def printed(
 
 
 def _plain(tidy: Tidy) -> Tidy:
-    """It returns a tuple only for several results."""
+    """Make a function return a tuple only for several results."""
     match (body := tidy.function.body)[-1]:
         case ast.Return(ast.Tuple([only])) as ending:
             ending.value = only

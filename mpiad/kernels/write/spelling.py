@@ -1,7 +1,6 @@
 """The usual ways to write what generated code says clumsily. Each gives the same numbers."""
 
 import ast
-from typing import Any
 
 from mpiad.kernels.write.writing import Source
 
@@ -12,6 +11,7 @@ def simplify(function: ast.FunctionDef, sites: dict[ast.stmt, Source]) -> None:
 
 
 def _integer(node: ast.expr) -> int | None:
+    """The value of an integer literal."""
     match node:
         case ast.Constant(int(number)) if not isinstance(number, bool):
             return number
@@ -34,18 +34,17 @@ def _shifted(node: ast.expr) -> tuple[ast.expr | None, int]:
 
 
 def _folded(node: ast.expr) -> ast.expr:
+    """An integer with its constant terms added up."""
     rest, shift = _shifted(node)
     if rest is None:
         return ast.UnaryOp(ast.USub(), ast.Constant(-shift)) if shift < 0 else ast.Constant(shift)
-    return (
-        ast.BinOp(rest, ast.Add() if shift > 0 else ast.Sub(), ast.Constant(abs(shift)))
-        if shift
-        else rest
-    )
+    if not shift:
+        return rest
+    return ast.BinOp(rest, ast.Add() if shift > 0 else ast.Sub(), ast.Constant(abs(shift)))
 
 
 def _negated(node: ast.expr) -> ast.expr | None:
-    """If it begins with a minus sign."""
+    """An expression without the minus sign that it begins with, if it has one."""
     match node:
         case ast.UnaryOp(ast.USub(), operand):
             return operand
@@ -58,7 +57,7 @@ class _Speller(ast.NodeTransformer):
     def __init__(self, sites: dict[ast.stmt, Source]) -> None:
         self._sites = sites
 
-    def visit(self, node: ast.AST) -> Any:
+    def visit(self, node: ast.AST) -> ast.AST:
         match self.generic_visit(node):
             case ast.Call(ast.Name("range"), bounds):
                 bounds[:] = map(_folded, bounds)
@@ -91,7 +90,7 @@ class _Speller(ast.NodeTransformer):
                 branch.test, branch.body, branch.orelse = ast.UnaryOp(ast.Not(), test), orelse, []
         return node
 
-    def _instead_of(self, old: Any, new: ast.stmt) -> ast.stmt:
-        if old in self._sites:
+    def _instead_of(self, old: ast.AST, new: ast.stmt) -> ast.stmt:
+        if isinstance(old, ast.stmt) and old in self._sites:
             self._sites[new] = self._sites.pop(old)
         return new

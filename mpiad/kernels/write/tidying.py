@@ -1,9 +1,11 @@
-"""From one operation a line to statements as a person would write them, which numba also compiles
-faster.
+"""From one operation a line to statements as a person would write them.
 
-A number that is read once takes the place of its variable, and so do copies and shifted indices
-wherever they are read. No operation changes, and none is moved past a statement that writes what it
-reads.
+numba compiles those faster too. A number that is read once takes the place of its variable, and so
+do copies and shifted indices wherever they are read. No operation changes, and none is moved past a
+statement that writes what it reads.
+
+Each block is walked from its end. The walk keeps, for each variable, the places that read its
+present value, and the nearest statement that changes it.
 """
 
 import ast
@@ -22,6 +24,8 @@ _NOTES = {"is_tied", "shortcut", "held"}
 
 
 class Tidy(NamedTuple):
+    """A generated function after tidying."""
+
     function: ast.FunctionDef
     sites: Mapping[ast.stmt, Source]  # The user's line behind each statement that has one.
 
@@ -30,7 +34,7 @@ class Tidy(NamedTuple):
 
 
 def tidied(source: str, names: Names) -> Tidy:
-    """The source defines one function.
+    """Tidy the one function that a source defines.
 
     Variables that are not among the `names` stay as they are.
     """
@@ -52,13 +56,8 @@ def tidied(source: str, names: Names) -> Tidy:
 def _drop_idle_counters(function: ast.FunctionDef, names: Names) -> None:
     read = {x.id for x in _names(function)}
     idle = {name for name, x in names.variables.items() if name not in read and not x.is_array}
-    for block in [
-        block
-        for x in ast.walk(function)
-        if isinstance(x, ast.stmt)
-        for block in _blocks(x)
-        if block
-    ]:
+    statements = [x for x in ast.walk(function) if isinstance(x, ast.stmt)]
+    for block in [block for x in statements for block in _blocks(x) if block]:
         kept = (
             x
             for x in block
@@ -69,29 +68,27 @@ def _drop_idle_counters(function: ast.FunctionDef, names: Names) -> None:
 
 class _Flow(NamedTuple):
     exposed: set[str]  # What is read before it is sure to have been assigned.
-    assigned: set[str]  # For sure.
-    changed: set[str]  # Perhaps.
+    assigned: set[str]  # What is sure to be assigned.
+    changed: set[str]  # What may be assigned or written to.
 
 
 @dataclass
 class _Uses:
-    """Of one variable, from some point of a block on."""
+    """The reads of one variable, from some point of a block on."""
 
-    # With whether each is in an inner block.
+    # Each with the place of its statement, and whether it is in an inner block of that.
     nodes: list[tuple[int, ast.Name, bool]] = field(default_factory=list)
     must_stay: bool = False
 
 
 def _blocks(statement: ast.stmt) -> list[list[ast.stmt]]:
-    return (
-        [statement.body, statement.orelse]
-        if isinstance(statement, ast.If | ast.For | ast.While)
-        else []
-    )
+    if isinstance(statement, ast.If | ast.For | ast.While):
+        return [statement.body, statement.orelse]
+    return []
 
 
 def _head(statement: ast.stmt) -> ast.AST:
-    """All of it but its blocks."""
+    """A statement without its blocks."""
     if isinstance(statement, ast.For):
         return statement.iter
     return statement.test if isinstance(statement, ast.If | ast.While) else statement
@@ -105,12 +102,17 @@ def _terms(node: ast.AST) -> int:
     return sum(isinstance(x, ast.Name | ast.Constant) for x in ast.walk(node))
 
 
+def _has_an_effect(node: ast.AST) -> bool:
+    match node:
+        case ast.Attribute(_, "pop" | "random") | ast.Name("random"):
+            return True
+    return False
+
+
 def _memory(array: ast.expr) -> str:
-    return (
-        _TWINS
-        if isinstance(array, ast.Name) and array.id.endswith(("_bar", "_dot", "_shares"))
-        else _VALUES
-    )
+    """The variable that stands for an array's contents."""
+    is_a_twin = isinstance(array, ast.Name) and array.id.endswith(("_bar", "_dot", "_shares"))
+    return _TWINS if is_a_twin else _VALUES
 
 
 class _Inliner(ast.NodeTransformer):
@@ -119,23 +121,17 @@ class _Inliner(ast.NodeTransformer):
         self._flows: dict[ast.stmt, _Flow] = {}
         self._replacements: dict[ast.Name, ast.expr] = {}
 
-    def visit_Name(self, node: ast.Name) -> Any:
-        return (
-            self.visit(_copy(self._replacements[node], self._replacements))
-            if node in self._replacements
-            else node
-        )
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        if node not in self._replacements:
+            return node
+        return self.visit(_copy(self._replacements[node], self._replacements))
 
     def _flow(self, statement: ast.stmt) -> _Flow:
         if statement not in self._flows:
             head, inner = _head(statement), list(map(self._through, _blocks(statement)))
             exposed = {x.id for x in _names(head)}
-            own = {
-                x.id
-                for x in _names(
-                    statement.target if isinstance(statement, ast.For) else head, ast.Store
-                )
-            }
+            target = statement.target if isinstance(statement, ast.For) else head
+            own = {x.id for x in _names(target, ast.Store)}
             if isinstance(statement, ast.AugAssign):
                 exposed |= own
             stores = (
@@ -170,6 +166,7 @@ class _Inliner(ast.NodeTransformer):
         return name in self._variables and self._variables[name].is_array
 
     def _inputs(self, node: ast.AST) -> Iterator[str]:
+        """The variables and the contents on which an expression depends."""
         if (
             isinstance(node, ast.Attribute)
             and node.attr == "shape"
@@ -184,13 +181,12 @@ class _Inliner(ast.NodeTransformer):
                 yield from self._inputs(child)
 
     def _is_pure(self, name: str, value: ast.expr) -> bool:
-        is_popped = any(isinstance(x, ast.Attribute) and x.attr == "pop" for x in ast.walk(value))
-        return (
-            name in self._variables or name in _NOTES or name.endswith("_again")
-        ) and not is_popped
+        """Whether an assignment may be moved or dropped. A pop and a draw have effects."""
+        is_ours = name in self._variables or name in _NOTES or name.endswith("_again")
+        return is_ours and not any(map(_has_an_effect, ast.walk(value)))
 
     def _is_cheap(self, name: str, value: ast.expr) -> bool:
-        """Whether it may be written out at any number of places."""
+        """Whether a variable's value may be written out at any number of places."""
         x, is_named = self._variables.get(name), self._is_named(name)
         match value:
             case ast.Name(other):
@@ -204,7 +200,9 @@ class _Inliner(ast.NodeTransformer):
         return False
 
     def _belongs_in(self, name: str, definition: ast.stmt, user: ast.stmt) -> bool:
-        """A variable that the user has named stays, and so does what another of the user's lines
+        """Whether a definition reads well within its one user.
+
+        A variable that the user has named stays, and so does what another of the user's lines
         computes.
         """
         ours, theirs = self._sites.get(definition), self._sites.get(user)
@@ -219,7 +217,10 @@ class _Inliner(ast.NodeTransformer):
     def block(
         self, block: list[ast.stmt], live: set[str], around: set[str] | None = None
     ) -> list[ast.stmt]:
-        """`live` has what is read after it, and `around` what is read after a jump out of it."""
+        """A block with its temporaries inlined.
+
+        `live` has what is read after it, and `around` what is read after a jump out of it.
+        """
         block = [part for statement in block for part in _in_turn(statement)]
         uses, writes = {name: _Uses(must_stay=True) for name in live}, dict[str, int]()
         sizes, kept = [_terms(_head(statement)) for statement in block], list[ast.stmt]()
@@ -244,23 +245,22 @@ class _Inliner(ast.NodeTransformer):
                 and self._belongs_in(name, statement, block[place])
             )
 
+        def inline(name: str, value: ast.expr, statement: ast.stmt) -> None:
+            for user, node, is_inner in uses.pop(name, _Uses()).nodes:
+                self._replacements[node] = value
+                sizes[user] += _terms(value) - 1
+                for x in _names(value):
+                    uses.setdefault(x.id, _Uses()).nodes.append((user, x, is_inner))
+                if statement in self._sites and not is_inner and not self._is_cheap(name, value):
+                    self._sites.setdefault(block[user], self._sites[statement])
+
         for place, statement in reversed(list(enumerate(block))):
             match statement:
                 case ast.Assign([ast.Name(name)], ast.Name(other)) if name == other:
                     continue
                 case ast.Assign([ast.Name(name)], value) if self._is_pure(name, value):
                     if can_go(name, value, uses.get(name, _Uses()), statement):
-                        for user, node, is_inner in uses.pop(name, _Uses()).nodes:
-                            self._replacements[node] = value
-                            sizes[user] += _terms(value) - 1
-                            for x in _names(value):
-                                uses.setdefault(x.id, _Uses()).nodes.append((user, x, is_inner))
-                            if (
-                                statement in self._sites
-                                and not is_inner
-                                and not self._is_cheap(name, value)
-                            ):
-                                self._sites.setdefault(block[user], self._sites[statement])
+                        inline(name, value, statement)
                         continue
                 case ast.Break() | ast.Continue():
                     uses |= {name: _Uses(must_stay=True) for name in around or ()}
@@ -286,10 +286,8 @@ class _Inliner(ast.NodeTransformer):
         self, statement: ast.stmt, place: int, uses: dict[str, _Uses], around: set[str] | None
     ) -> None:
         """Turn the uses after a statement into those before it."""
-        (exposed, assigned, changed), is_repeated = (
-            self._flow(statement),
-            isinstance(statement, ast.While),
-        )
+        exposed, assigned, changed = self._flow(statement)
+        is_repeated = isinstance(statement, ast.While)
         for name in assigned:
             uses.pop(name, None)
         is_updated = bool(_blocks(statement)) or isinstance(statement, ast.AugAssign)
@@ -309,7 +307,7 @@ class _Inliner(ast.NodeTransformer):
 
 
 def _copy(node: Any, replacements: Mapping[ast.Name, ast.expr]) -> Any:
-    """With its names replaced. No node may stand in two places."""
+    """A copy of a node with its names replaced, since no node may stand in two places."""
     if isinstance(node, list):
         return [_copy(item, replacements) for item in node]
     if not isinstance(node, ast.AST):
@@ -320,7 +318,7 @@ def _copy(node: Any, replacements: Mapping[ast.Name, ast.expr]) -> Any:
 
 
 def _in_turn(statement: ast.stmt) -> list[ast.stmt]:
-    """The parts of an assignment to several variables, unless one reads what an earlier one writes."""
+    """Split an assignment to several variables, unless a part reads what an earlier one writes."""
     match statement:
         case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
             pairs, written = list(zip(targets, values)), set[str]()

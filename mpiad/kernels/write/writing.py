@@ -7,7 +7,7 @@ from typing import NamedTuple
 from numba.core import types
 
 from mpiad.errors import Site
-from mpiad.kernels.form import Block, Branch, Effect, Let, Loop, Store, Var
+from mpiad.kernels.form import Advance, Block, Branch, Effect, Let, Loop, Store, Var
 
 _SYMBOLS = {
     "add": "+",
@@ -17,7 +17,7 @@ _SYMBOLS = {
     "less": "<",
     "greater": ">",
 }
-# For doubles.
+# On doubles, these ufuncs are written as operators.
 _OPERATORS = {f"np.{name}({{}}, {{}})": f"{{}} {symbol} {{}}" for name, symbol in _SYMBOLS.items()}
 
 
@@ -29,15 +29,17 @@ class Source(NamedTuple):
 
 
 def marked(line: str, site: Site | None) -> str:
-    """With a comment that `tidying` reads. The user's text stays out of the source."""
-    return (
-        f"{line}  # {site.line} {site.file.encode(errors='surrogatepass').hex()}"
-        if site and site.line
-        else line
-    )
+    """A line with a comment that says where it comes from, which `source_of` reads.
+
+    The file's name is in hexadecimal, so no text of the user's gets into the source.
+    """
+    if not site or not site.line:
+        return line
+    return f"{line}  # {site.line} {site.file.encode(errors='surrogatepass').hex()}"
 
 
 def recomputed(line: str) -> str:
+    """A marked line, marked as running again in the backward sweep."""
     return f"{line} again" if "  # " in line else line
 
 
@@ -75,6 +77,7 @@ def conditional(test: Var, one: Sequence[str], other: Sequence[str]) -> list[str
 
 
 def upward(loop: Loop) -> str:
+    """The head of a loop over a range."""
     return f"for {loop.index} in range({listed(loop.bounds[: 2 + (loop.bounds[2].value != 1)])}):"
 
 
@@ -86,6 +89,8 @@ def lines(block: Block) -> list[str]:
                 is_double = all(x.type == types.float64 for x in operands)
                 text = _OPERATORS.get(text, text) if is_double else text
                 found.append(marked(f"{result} = {text.format(*operands)}", site))
+            case Advance():
+                pass
             case Store(array, indices, value, site):
                 found.append(marked(f"{element(array, indices)} = {value}", site))
             case Effect(text):
@@ -102,15 +107,12 @@ def lines(block: Block) -> list[str]:
 
 def _loop(loop: Loop) -> list[str]:
     carries, body, is_a_range = loop.carries, lines(loop.body), len(loop.bounds) > 1
-    before, moves = (
-        [f"{c.inner} = {c.first}" for c in carries],
-        [(f"{c.inner}", c.next) for c in carries],
-    )
+    before = [f"{carry.inner} = {carry.first}" for carry in carries]
+    moves = [(f"{carry.inner}", carry.next) for carry in carries]
     if loop.again:
-        before += [
-            f"{loop.count} = 0",
-            *[f"{loop.index}_again = {loop.bounds[0]}"] * (not is_a_range),
-        ]
+        before.append(f"{loop.count} = 0")
+        if not is_a_range:
+            before.append(f"{loop.index}_again = {loop.bounds[0]}")
         body.append(f"{loop.count} += 1")
         moves.append((f"{loop.index}_again", loop.again))
     if moves:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mpiad.execute import Parameter
 from mpiad.execute.cotangents import wide
-from mpiad.execute.kernel_equations import CALL, active_inputs, written_inputs
+from mpiad.execute.kernel_equations import CALL
 from mpiad.printer import literals
 from mpiad.printer.graph import Type, Value
 from mpiad.printer.kernel_functions import Kernels
@@ -21,17 +21,17 @@ _BOOLEAN = Type((), np.dtype(bool))
 
 
 def lower(step: Step, kernels: Kernels) -> list[Value]:
-    call = _Call(step, kernels)
+    call = _KernelLowering(step, kernels)
     return call.forward() if step.eqn.primitive is CALL else call.adjoint()
 
 
-class _Call:
+class _KernelLowering:
+    """Lowers one equation, which is a call of a kernel or of its adjoint."""
+
     def __init__(self, step: Step, kernels: Kernels) -> None:
         self._step, self._b, self._call = step, step.b, step.param("call")
-        self._name, self._printed = (
-            kernels.names[self._call.kernel],
-            kernels.printed[self._call.kernel],
-        )
+        self._name = kernels.names[self._call.kernel]
+        self._printed = kernels.printed[self._call.kernel]
         count, tables = len(self._call.inputs), self._printed.tables
         self._inputs = [*step.args[:count], *map(step.b.constant, tables)]
         parameters = [
@@ -56,6 +56,7 @@ class _Call:
         return parameter.view == (shape[::-1], 0, strides[::-1])
 
     def _own(self, x: Value, number: int, suffix: str = "") -> Value:
+        """An array that the call may change, for the input with this number."""
         if number in self._dense:
             (x,) = self._b.add("compute", 'np.array({0}, order="C")', [x], x.type)
         (own,) = self._b.add("own", "", [x], x.type)
@@ -63,18 +64,16 @@ class _Call:
         return own
 
     def _hole(self, x: Value) -> str:
+        """What stands for a value in the call's text."""
         if x not in self._args:
             self._args.append(x)
         return f"{{{self._args.index(x)}}}"
 
     def _passed(self, parameter: Parameter, x: Value) -> str:
-        """numba tells a number from an array without axes, and does not widen one to fit another."""
+        """An argument's text. To numba a number is no array without axes, and is not widened."""
         if not parameter.is_array:
-            return (
-                self._hole(x)
-                if x.data is not None
-                else f"{literals.dtype(x.dtype)}({self._hole(x)})"
-            )
+            is_a_literal = x.data is not None
+            return self._hole(x) if is_a_literal else f"{literals.dtype(x.dtype)}({self._hole(x)})"
         if not parameter.view:
             return self._hole(x)
         if self._is_transposed(parameter):
@@ -82,8 +81,9 @@ class _Call:
         return f"part_of({self._hole(x)}, {', '.join(map(str, parameter.view))})"
 
     def _called(self, text: str, changed: Sequence[Value], types: Sequence[Type]) -> list[Value]:
-        """The arrays that it has `changed`, which are its first arguments, and then what it
-        returns.
+        """Add the call. Returns the arrays that it has `changed`, and then its own results.
+
+        The changed arrays are its first arguments.
         """
         found = self._b.add(
             "change", text, self._args, *(x.type for x in changed), *types, detail=len(changed)
@@ -93,13 +93,14 @@ class _Call:
         return found
 
     def _of_numpy(self, x: Value) -> Value:
-        """numba returns Python's numbers, which have no single precision and raise where NumPy's do
-        not.
+        """A result as NumPy's type.
+
+        numba returns Python's numbers, which have no single precision and may raise.
         """
         return x if x.shape else self._b.compute(f"{literals.dtype(x.dtype)}({{0}})", [x], x.type)
 
     def forward(self) -> list[Value]:
-        call, inputs, written = self._call, self._inputs, written_inputs(self._call)
+        call, inputs, written = self._call, self._inputs, self._call.written
         types = [Type(*type) for type in call.results]
         may_differ = any(
             r.may_shape_results and inputs[p.input].data is None for p, r in self._pairs
@@ -138,15 +139,13 @@ class _Call:
         return results if is_checked else [*results, self._b.constant(True)]
 
     def adjoint(self) -> list[Value]:
-        b, call, inputs, active = self._b, self._call, self._inputs, active_inputs(self._call)
+        b, call, inputs, active = self._b, self._call, self._inputs, self._call.active_inputs
         given = iter(self._step.args[len(call.inputs) :])
-        ends = {number: next(given) for number in written_inputs(call) if number in active}
+        ends = {number: next(given) for number in call.written if number in active}
         taken = list(compress(self._pairs, self._printed.takes))
         for number in sorted({parameter.input for parameter, _ in taken if parameter.is_array}):
-            roles, type = (
-                [role for p, role in self._pairs if p.input == number],
-                inputs[number].type,
-            )
+            roles = [role for p, role in self._pairs if p.input == number]
+            type = inputs[number].type
             if not any(role.is_read_again for role in roles):
                 (inputs[number],) = b.add("compute", literals.making("empty", type), [], type)
             if number in self._dense or any(role.is_written_again for role in roles):
@@ -168,16 +167,12 @@ class _Call:
             if p.is_array and role.is_active
         ]
         for bar in given:
-            texts.append(
-                self._passed(
-                    Parameter(0, bool(bar.shape)),
-                    arrays.converted(b, bar, np.dtype(wide(bar.dtype))),
-                )
-            )
+            seed = arrays.converted(b, bar, np.dtype(wide(bar.dtype)))
+            texts.append(self._passed(Parameter(0, bool(bar.shape)), seed))
         numbers = [p.input for p, role in self._pairs if role.is_active and not p.is_array]
         types = [Type((), np.dtype(wide(inputs[number].dtype))) for number in numbers]
         text = f"{self._name}_adjoint({', '.join(texts)})"
-        # It can only do so in a sweep at moved arguments whose decisions go unchecked.
+        # The adjoint can raise only in a sweep at moved arguments whose decisions go unchecked.
         if self._printed.may_raise:
             text = (
                 f"as_recorded(lambda: {text}, [], {[((), dtype.name, []) for _, dtype in types]})"
