@@ -128,7 +128,7 @@ neighbor_allgather = blocking(ineighbor_allgather)
 neighbor_allgatherv = blocking(ineighbor_allgatherv)
 
 
-def _around(comm: MPI.Comm) -> neighbourhoods.Neighbourhood:
+def _around(comm: MPI.Comm) -> neighbourhoods.NeighbourEdges:
     return neighbourhoods.as_in_the_standard(communicators.checked(comm))
 
 

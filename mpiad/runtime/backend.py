@@ -16,7 +16,7 @@ from mpiad.rules import Context
 from mpiad.runtime import compiling, job, native, neighbourhoods, waiting
 from mpiad.runtime.departures import Company, Notices
 from mpiad.runtime.mpi import MPI
-from mpiad.runtime.neighbourhoods import Neighbourhood
+from mpiad.runtime.neighbourhoods import NeighbourEdges
 from mpiad.runtime.requests import NativeRequests, Requests
 from mpiad.runtime.waiting import Absentee, nobody
 from mpiad.runtime.watchdog import ThreadWatchdog, Watchdog
@@ -44,7 +44,7 @@ class Backend(ABC):
     _kept: dict[type, Any]
 
     def kept(self, kind: type[T]) -> T:
-        """This back end's one instance of a cache, since what is made for it runs on no other."""
+        """The back end's one instance of a cache, since what is made for it runs on no other."""
         if kind not in self._kept:
             self._kept[kind] = kind()
         return self._kept[kind]
@@ -107,7 +107,7 @@ class Backend(ABC):
         """Get a communicator of the user's ready for calls under the watchdog. Collective."""
 
     @abstractmethod
-    def neighbourhood(self, method: str, comm: MPI.Comm) -> Neighbourhood:
+    def neighbourhood(self, method: str, comm: MPI.Comm) -> NeighbourEdges:
         """How the blocks pair up in a method of mpi4py's, such as "Ineighbor_alltoallv"."""
 
 
@@ -161,7 +161,7 @@ class RealBackend(Backend):
         # mpi4py's first reduction of objects blocks all threads, and the watchdog too.
         MPI.Intracomm(comm).allreduce(0)
 
-    def neighbourhood(self, method: str, comm: MPI.Comm) -> Neighbourhood:
+    def neighbourhood(self, method: str, comm: MPI.Comm) -> NeighbourEdges:
         return neighbourhoods.as_paired_by(method, comm)
 
 

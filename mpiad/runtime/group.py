@@ -202,7 +202,7 @@ class Group:
         return [(rank_set, int(number[0])) for rank_set, number in zip(rank_sets, numbers)]
 
     def private(self, labels: Sequence[Label]) -> list[Communicator]:
-        """For each label, a communicator of its ranks that the user's messages cannot reach."""
+        """A communicator for each label, with its ranks, that the user's messages cannot reach."""
         missing = self.gather([label for label in labels if label not in self._private])
         for label in sorted({label for theirs in missing for label in theirs}):
             rank_set, me = label[0], self.members[self.rank]

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from mpiad import abi
-from mpiad.compat.numpy import DATA_FIELD as DATA_FIELD
 from mpiad.errors import Error, located
 from mpiad.runtime import settings, waiting
 from mpiad.runtime.mpi import MPI

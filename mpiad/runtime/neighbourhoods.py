@@ -17,7 +17,7 @@ from mpiad.errors import Error, located
 from mpiad.runtime.mpi import MPI
 
 
-class Neighbourhood(NamedTuple):
+class NeighbourEdges(NamedTuple):
     """The blocks of a neighbourhood collective that travel, each as its number and its peer.
 
     They are sorted by peer, and then in matching order.
@@ -29,7 +29,7 @@ class Neighbourhood(NamedTuple):
     indegree: int
 
 
-def as_in_the_standard(comm: MPI.Comm) -> Neighbourhood:
+def as_in_the_standard(comm: MPI.Comm) -> NeighbourEdges:
     topology = comm.Get_topology()
     kinds = {MPI.CART: MPI.Cartcomm, MPI.GRAPH: MPI.Graphcomm, MPI.DIST_GRAPH: MPI.Distgraphcomm}
     if topology not in kinds:
@@ -41,10 +41,10 @@ def as_in_the_standard(comm: MPI.Comm) -> Neighbourhood:
     receives = [(block, peer) for block, peer in enumerate(sources) if peer != MPI.PROC_NULL]
     sends.sort(key=lambda pair: pair[1])
     receives.sort(key=lambda pair: (pair[1], pair[0] ^ flip))
-    return Neighbourhood(sends, receives, len(dests), len(sources))
+    return NeighbourEdges(sends, receives, len(dests), len(sources))
 
 
-def as_paired_by(method: str, comm: MPI.Comm) -> Neighbourhood:
+def as_paired_by(method: str, comm: MPI.Comm) -> NeighbourEdges:
     """The pairing that the real MPI makes in this method of mpi4py's. It needs no other rank."""
     around = as_in_the_standard(comm)
     if "allgather" in method:  # Its blocks are alike.
@@ -60,7 +60,7 @@ def as_paired_by(method: str, comm: MPI.Comm) -> Neighbourhood:
 
 @functools.cache
 def _landings(method: str, topology: int, edges: int) -> list[int]:
-    """For each of so many edges to one peer, the edge on which its block arrives."""
+    """The edge on which each block arrives, where so many edges lead to one peer."""
     loops = [0] * edges
     if topology == MPI.CART:
         axes = edges // 2

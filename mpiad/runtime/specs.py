@@ -10,7 +10,7 @@ import numpy as np
 from mpiad.runtime.mpi import MPI
 
 
-class Block(NamedTuple):
+class BufferPart(NamedTuple):
     """A buffer, or one rank's part of one."""
 
     memory: Any
@@ -20,7 +20,7 @@ class Block(NamedTuple):
 
     def divided(
         self, counts: Sequence[int], displacements: Sequence[int] | None = None
-    ) -> list["Block"]:
+    ) -> list["BufferPart"]:
         """Blocks of these lengths, which by default follow each other from this one's start."""
         if displacements is None:
             displacements = [0, *itertools.accumulate(counts)]
@@ -48,7 +48,7 @@ def is_address(memory: object) -> bool:
     return is_bottom(memory) or (type(memory) is MPI.buffer and memory.obj is None)
 
 
-def blocks(spec: Any, number: int | None = None, form: str = "") -> list[Block]:
+def blocks(spec: Any, number: int | None = None, form: str = "") -> list[BufferPart]:
     """Parse any of mpi4py's buffer specifications into one block, or into `number` blocks.
 
     `form` is "v" or "w" for the buffer of a call such as Gatherv or Alltoallw.
@@ -67,10 +67,10 @@ def blocks(spec: Any, number: int | None = None, form: str = "") -> list[Block]:
     if isinstance(displacement, int | np.integer):
         displacement = [block * displacement for block in range(number)]
     counts = [int(count)] * number if isinstance(count, int | np.integer) else list(count)
-    return Block(array, 0, 0, datatype).divided(counts, displacement)
+    return BufferPart(array, 0, 0, datatype).divided(counts, displacement)
 
 
-def _typed_blocks(spec: Sequence[Any], number: int) -> list[Block]:
+def _typed_blocks(spec: Sequence[Any], number: int) -> list[BufferPart]:
     """Parse the "w" form, in which each block has its own datatype and starts at any byte."""
     array, *rest = spec
     counts = starts = None
@@ -81,18 +81,18 @@ def _typed_blocks(spec: Sequence[Any], number: int) -> list[Block]:
     counts = [1] * number if counts is None else counts
     starts = [0] * number if starts is None else starts
     return [
-        Block(array, int(start), int(count), datatype)
+        BufferPart(array, int(start), int(count), datatype)
         for start, count, datatype in zip(starts, counts, rest[-1])
     ]
 
 
-def first_block(spec: object, parts: int) -> Block:
+def first_block(spec: object, parts: int) -> BufferPart:
     """The first block of a buffer that is divided into so many equal parts."""
     array, count, displacement, datatype = fields(spec, is_vector=False)
     start = int(displacement or 0) * (extent := datatype.extent)
     if count is None and extent and parts:
         count = (size_of(array) - start) // extent // parts
-    return Block(array, start, int(count or 0), datatype)
+    return BufferPart(array, start, int(count or 0), datatype)
 
 
 def fields(spec: object, is_vector: bool) -> tuple[Any, Any, Any, MPI.Datatype]:

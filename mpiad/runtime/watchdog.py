@@ -84,7 +84,7 @@ class _Wait(NamedTuple):
 
 
 class ThreadWatchdog(Watchdog):
-    """Its thread starts with the first call that is watched."""
+    """A watchdog with a thread, which starts with the first call that is watched."""
 
     def __init__(self) -> None:
         self._is_running = False

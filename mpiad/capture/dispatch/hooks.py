@@ -168,7 +168,7 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
             raise
 
     def dividing(a: Any, b: Any, site: int) -> Any:
-        """For `//` and `%`, whose result may carry a float's digits into an integer."""
+        """The hook of `//` or `%`, whose result may carry a float's digits into an integer."""
         if _session is None or (type(a) is int and type(b) is int and not _digits):
             return real(a, b)
         if (
@@ -433,7 +433,7 @@ def item(container: object, site: int) -> object:
     """What to index in the container's place, where `at` cannot: in a store, or with a slice."""
     if _session is None or type(container) in _SEQUENCES:
         return container
-    return _Items(container, site)
+    return _Subscripts(container, site)
 
 
 def viewed(container: Any, site: int) -> Any:
@@ -444,7 +444,7 @@ def viewed(container: Any, site: int) -> Any:
     if _session is None:
         return container
     if type(container) is not ndarray or _digits:
-        return _Items(container, site)
+        return _Subscripts(container, site)
     base = container.base
     is_direct = base is None or (type(base) is ndarray and base.base is None)
     if id(container if base is None else base) in _session.shadow.watched or not is_direct:
@@ -454,7 +454,7 @@ def viewed(container: Any, site: int) -> Any:
 
 def sliced(container: object, site: int) -> object:
     """Like `item`, for an index that starts with a slice, which a list must not take unseen."""
-    return container if _session is None else _Items(container, site)
+    return container if _session is None else _Subscripts(container, site)
 
 
 def attribute(thing: object, site: int) -> object:
@@ -476,7 +476,7 @@ def interior(thing: object, site: int) -> object:
 
 def updated_item(container: object, site: int) -> object:
     """Like `item`, for the target of an augmented assignment."""
-    return container if _session is None else _UpdatedItems(container, site)
+    return container if _session is None else _UpdatedSubscripts(container, site)
 
 
 def updated_attribute(thing: object, site: int) -> object:
@@ -500,7 +500,7 @@ def _perform(
     return handler(_session, Call(real, args, {}, site))
 
 
-class _Items:
+class _Subscripts:
     """Stands in for a container that is about to be indexed."""
 
     __slots__ = ("container", "site")
@@ -565,7 +565,7 @@ class _Attributes(_Holder):
         delattr(_held(self)[0], name)
 
 
-class _UpdatedItems(_Items):
+class _UpdatedSubscripts(_Subscripts):
     __slots__ = ()
 
     def __getitem__(self, key: object) -> "_Operand":

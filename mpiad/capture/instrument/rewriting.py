@@ -73,16 +73,16 @@ def instrument(tree: ast.Module, register_site: Callable[[int, str], int]) -> as
     return tree
 
 
-class _Place(NamedTuple):
+class _NodePlace(NamedTuple):
     node: ast.AST
     parent: ast.AST
     field: str
     position: int | None  # If the field is a list.
 
 
-def _places(tree: ast.AST) -> Iterator[_Place]:
+def _places(tree: ast.AST) -> Iterator[_NodePlace]:
     """Every node's place, parents first and from left to right."""
-    pending = [_Place(tree, tree, "", None)]
+    pending = [_NodePlace(tree, tree, "", None)]
     while pending:
         place = pending.pop()
         yield place
@@ -91,7 +91,7 @@ def _places(tree: ast.AST) -> Iterator[_Place]:
             if field not in _SKIPPED and type(node).__name__ != "TypeAlias":
                 numbered: Any = enumerate(value) if isinstance(value, list) else [(None, value)]
                 children += [
-                    _Place(child, node, field, index)
+                    _NodePlace(child, node, field, index)
                     for index, child in numbered
                     if isinstance(child, ast.AST)
                 ]

@@ -237,7 +237,7 @@ def has_twins(filename: str) -> bool:
 
 
 def _source_of_definition(function: FunctionType) -> str:
-    """Only the top-level statement that holds the function, since a library's files are long."""
+    """The top-level statement that holds the function, since a library's files are long."""
     code = function.__code__
     lines = linecache.getlines(code.co_filename, function.__globals__)
     for first, last in _statement_spans("".join(lines)):

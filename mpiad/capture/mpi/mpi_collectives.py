@@ -25,7 +25,7 @@ from mpiad.mpi_table import (
 from mpiad.rules import Collective
 from mpiad.runtime import backend, specs
 from mpiad.runtime.mpi import MPI
-from mpiad.runtime.specs import Block
+from mpiad.runtime.specs import BufferPart
 from mpiad.trace.addresses import address
 
 _OPERATORS = {getattr(MPI, name).handle: name for name in DIFFERENTIABLE_OPERATORS}
@@ -36,7 +36,7 @@ _USER_DEFINED = (
 )
 
 # For what is sent and what is received, the blocks behind each count of the packed collective.
-_Sides = tuple[list[list[Block]], list[list[Block]]]
+_Sides = tuple[list[list[BufferPart]], list[list[BufferPart]]]
 
 
 class _CollectiveBuffers(NamedTuple):
@@ -73,15 +73,17 @@ class _CollectiveBuffers(NamedTuple):
                 sent = self._sent(size)
         return _each(sent), _each(received)
 
-    def _sent(self, peers: int) -> list[Block]:
+    def _sent(self, peers: int) -> list[BufferPart]:
         number = peers if self.method.row.sends == "each" else None
         return specs.blocks(self.sendbuf, number, self.method.variant)
 
-    def _received(self, peers: int) -> list[Block]:
+    def _received(self, peers: int) -> list[BufferPart]:
         number = peers if self.method.row.receives == "each" else None
         return specs.blocks(self.recvbuf, number, self.method.variant)
 
-    def _scattered_reduction(self, size: int, rank: int) -> tuple[list[Block], list[Block]]:
+    def _scattered_reduction(
+        self, size: int, rank: int
+    ) -> tuple[list[BufferPart], list[BufferPart]]:
         in_place = specs.is_in_place(self.sendbuf)
         spec = self.recvbuf if in_place else self.sendbuf
         if "recvcounts" in self.method.parameters:
@@ -105,7 +107,7 @@ class _CollectiveBuffers(NamedTuple):
         )
 
 
-def _each(blocks: Sequence[Block]) -> list[list[Block]]:
+def _each(blocks: Sequence[BufferPart]) -> list[list[BufferPart]]:
     return [[block] for block in blocks]
 
 
@@ -199,7 +201,7 @@ def prepare(
         ]
         return _starting(session, comm, number, plan.collective, plan.dtype, source, target, None)
 
-    blocks: list[Block] = []
+    blocks: list[BufferPart] = []
     dtype = None
     try:
         sides = _CollectiveBuffers(method, comm, *buffers, root, given.get("recvcounts")).sides()
@@ -321,7 +323,7 @@ def _changing(session: Session, row: CollectiveRow, sides: _Sides) -> Packed | N
 
 
 def _travelling_dtype(
-    sides: Sequence[Packed], reduced: Sequence[Block], op: str | None
+    sides: Sequence[Packed], reduced: Sequence[BufferPart], op: str | None
 ) -> np.dtype | None:
     """The dtype in which the replay counts the data, or None if nothing travels.
 

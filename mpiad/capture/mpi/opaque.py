@@ -13,7 +13,7 @@ from mpiad.capture.mpi import payloads
 from mpiad.capture.session import Call, Session
 from mpiad.runtime import specs
 from mpiad.runtime.mpi import MPI
-from mpiad.runtime.specs import Block
+from mpiad.runtime.specs import BufferPart
 from mpiad.trace.tape import Value
 
 BUFFER = (
@@ -24,7 +24,7 @@ BUFFER = (
 )
 
 
-def behind(arguments: Iterable[object], blocks: Iterable[Block] = ()) -> list[object]:
+def behind(arguments: Iterable[object], blocks: Iterable[BufferPart] = ()) -> list[object]:
     """A call's arguments, and the memory that its datatypes reach by address."""
     things, blocks = list(arguments), list(blocks)
     for spec in things:
@@ -37,7 +37,7 @@ def behind(arguments: Iterable[object], blocks: Iterable[Block] = ()) -> list[ob
     return things
 
 
-def _reached(block: Block) -> list[ndarray]:
+def _reached(block: BufferPart) -> list[ndarray]:
     """The memory of a block that an address or a derived datatype may take outside its array."""
     if not block.length or (block.datatype.is_predefined and not specs.is_address(block.memory)):
         return []

@@ -12,7 +12,7 @@ from mpiad.capture.mpi.transit import Transit
 from mpiad.capture.session import ARRAY_TYPES, Session
 from mpiad.runtime.backend import PerRank
 from mpiad.runtime.mpi import MPI
-from mpiad.runtime.specs import Block, blocks, is_bottom, memory
+from mpiad.runtime.specs import BufferPart, blocks, is_bottom, memory
 from mpiad.trace import tape_ops
 from mpiad.trace.addresses import address
 from mpiad.trace.tape import Op, Value
@@ -70,7 +70,7 @@ def select(session: Session, spec: object) -> Elements | None:
     return packed.elements if packed and not is_bottom(memory(spec)) else None
 
 
-def gathered(session: Session, groups: Sequence[Sequence[Block]]) -> Packed | None:
+def gathered(session: Session, groups: Sequence[Sequence[BufferPart]]) -> Packed | None:
     """The elements of blocks of one buffer, and how many each group has.
 
     None if the buffer is not an inexact array, or if a datatype splits its elements.
@@ -142,7 +142,9 @@ def reinterpreted(session: Session, value: Value, dtype: np.dtype) -> Value:
     return session.reshaped(pairs, (2 * count,))
 
 
-def _through_datatypes(session: Session, array: ndarray, every: Sequence[Block]) -> Elements | None:
+def _through_datatypes(
+    session: Session, array: ndarray, every: Sequence[BufferPart]
+) -> Elements | None:
     """The elements that blocks of any datatypes select, by their positions in the whole allocation.
 
     As in C, a datatype may reach past the view that it starts from.

@@ -108,7 +108,7 @@ def forget_failed_effects() -> None:
 
 
 def callback_of(eqn: core.JaxprEqn) -> Any:
-    """For an `io_callback`, the function from its operands to a list of its results."""
+    """The function of an `io_callback`, from its operands to a list of results, or else None."""
     return eqn.params["callback"] if eqn.primitive.name == "io_callback" else None
 
 

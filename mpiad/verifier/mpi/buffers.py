@@ -11,7 +11,7 @@ import numpy as np
 
 from mpiad.runtime import specs
 from mpiad.runtime.mpi import MPI
-from mpiad.runtime.specs import Block
+from mpiad.runtime.specs import BufferPart
 from mpiad.verifier.model import Amount
 from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
@@ -232,7 +232,7 @@ def _release(datatype: MPI.Datatype) -> None:
         real.Datatype.Free(datatype)
 
 
-def _checked(block: Block) -> Region:
+def _checked(block: BufferPart) -> Region:
     """As in C, a count may reach past the view that it starts from, but not past the allocation."""
     memory, layout = block.memory, Layout.of(block.datatype)
     if block.length < 0:

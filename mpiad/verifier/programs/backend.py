@@ -115,7 +115,7 @@ class SimulatedBackend(backend.Backend):
     def prepare(self, comm: MPI.Intracomm) -> None:
         pass
 
-    def neighbourhood(self, method: str, comm: MPI.Comm) -> neighbourhoods.Neighbourhood:
+    def neighbourhood(self, method: str, comm: MPI.Comm) -> neighbourhoods.NeighbourEdges:
         return neighbourhoods.as_in_the_standard(comm)
 
     # The functions of native/exports.cc that Python calls.

@@ -29,6 +29,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from mpiad import abi
+from mpiad.compat.numpy import DATA_FIELD
 from mpiad.execute.interpreter.code import Shape, Variable
 from mpiad.execute.interpreter.fused.windows import Window, merged
 from mpiad.runtime import native
@@ -220,7 +221,7 @@ def _runner(program: bytes, variables: list[Variable]) -> Callable[[Sequence[np.
     def run(given: Sequence[np.ndarray]) -> None:
         arrays = list(map(asarray, given, dtypes, orders))
         is_fitting = [array.size for array in arrays] == sizes
-        if not (is_fitting and function(program, pack(*map(id, arrays)), count, native.DATA_FIELD)):
+        if not (is_fitting and function(program, pack(*map(id, arrays)), count, DATA_FIELD)):
             raise AssertionError("a fused loop was given arrays that it does not fit")
 
     return run
