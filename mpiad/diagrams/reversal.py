@@ -6,19 +6,12 @@ of the forward lane. Neighbouring events that reverse the same call then become 
 
 import heapq
 import itertools
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mpiad.diagrams.calls import DrawnCall, Lanes, all_calls, companions, envelope, line_of
 from mpiad.errors import Site
-from mpiad.mpi_table import (
-    AS_MESSAGES,
-    DIFFERENTIABLE_OPERATORS,
-    KINDS,
-    CollectiveRow,
-    collective_of,
-)
+from mpiad.mpi_table import DIFFERENTIABLE_OPERATORS, KINDS, CollectiveRow, collective_of
 from mpiad.request_model import AdjointOrder
 from mpiad.verifier.model import Operation, Share, Step
 from mpiad.verifier.model.rounds import Round
@@ -122,18 +115,16 @@ def _places(lane: Sequence[DrawnCall]) -> tuple[dict[Operation, int], dict[Opera
 
 
 def observed(lanes: Lanes, steps: Mapping[int, Sequence[Step]]) -> AdjointRun:
+    """The adjoint that ran. Each of its operations has the id of the message that it reverses."""
     adjoint = AdjointRun({rank: [] for rank in lanes}, {})
     for rank, lane in lanes.items():
-        places = _places(lane)
-        posts = {operation.number: operation for step in steps[rank] for operation in step.posts}
+        posted, waited = _places(lane)
+        by_id = {operation.number: operation for operation in posted}
+        for operation in (operation for step in steps[rank] for operation in step.posts):
+            if operation.reverses and operation.reverses in by_id:
+                adjoint.origins[operation] = by_id[operation.reverses]
         for sweep in _sweeps(steps[rank]):
-            reversing = [
-                op for step in sweep for op in step.posts if op.sweep == "adjoint" and op.reverses
-            ]
-            adjoint.origins.update(
-                _origins({op: posts[op.reverses or 0] for op in reversing}, places[0])
-            )
-            adjoint.lanes[rank] += _calls(lane, _events(sweep, adjoint.origins, *places))
+            adjoint.lanes[rank] += _calls(lane, _events(sweep, adjoint.origins, posted, waited))
     return adjoint
 
 
@@ -147,40 +138,6 @@ def _sweeps(steps: Sequence[Step]) -> Iterator[list[Step]]:
         if any(operation.sweep == "adjoint" for operation in (*step.posts, *step.operations)):
             sweep.append(step)
     yield sweep
-
-
-def _origins(
-    reverses: Mapping[Operation, Operation], own: Collection[Operation]
-) -> dict[Operation, Operation]:
-    """An adjoint reverses the second run of a recording, which has the program's lines, envelopes
-    and order.
-
-    That run leaves out passive messages, and has one for each array in a pickle. So the two are
-    paired by count.
-    """
-    start = min((operation.number for operation in reverses.values()), default=0)
-    recorded, replayed, origins = defaultdict(list), defaultdict(list), {}
-    for operation in own:
-        if operation.number < start and not operation.is_interpreted:
-            recorded[_likeness(operation)].append(operation)
-    for adjoint, operation in sorted(reverses.items(), key=lambda pair: -pair[1].number):
-        if operation in own:
-            origins[adjoint] = operation
-        else:
-            key = _likeness(operation)
-            replayed[key if key in recorded else (line_of(operation), AS_MESSAGES)].append(adjoint)
-    for key, adjoints in replayed.items():
-        for number, adjoint in enumerate(adjoints if (alike := recorded[key]) else ()):
-            origins[adjoint] = alike[-1 - min(number, number * len(alike) // len(adjoints))]
-    return origins
-
-
-def _likeness(operation: Operation) -> Hashable:
-    if not operation.share:
-        return line_of(operation), operation.kind, envelope(operation)
-    row = kind_of(operation)
-    is_pickled = operation.call.islower() and not operation.is_interpreted
-    return line_of(operation), row and (row.pickled_as if is_pickled else row.name)
 
 
 def _events(

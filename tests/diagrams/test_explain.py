@@ -216,6 +216,62 @@ def test_a_fold_shows_the_adjoint_of_the_iteration_that_it_draws(explain, option
     assert twins(diagram) == [(f"tag {tag}", [f"tag {tag}"]) for tag in (0, 100, 40)]
 
 
+def test_only_the_message_that_carries_a_derivative_is_marked(explain):
+    body = """
+        u = np.ones(4)
+        for sent in (a, u):
+            for thing in (sent, a):
+                comm.Recv(b, 0) if rank else comm.Send(thing, 1)
+                c += b
+        J = comm.allreduce(c.sum())
+        """
+    forward = explain(2, body, "--of", "J", "--wrt", "u")[1].panels[0]
+    sends = sorted((mark.top, mark.state) for mark in forward.marks if mark.name == "Send")
+    assert [state for _, state in sends] == ["passive", "passive", "active", "passive"]
+
+
+@pytest.mark.tiers
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["NumPy", "XLA"])
+def test_an_adjoint_names_the_call_of_the_program_that_it_reverses(
+    is_compiled, tmp_path, monkeypatch
+):
+    body = """
+        import mpiad
+        def f(x):
+            y = [np.zeros(n) for n in range(9)]  # The length tells which message is which.
+            requests = [comm.Send_init(x[:n], right) for n in (1, 2)]
+            requests += [comm.Recv_init(y[n], left) for n in (1, 2)]
+            MPI.Prequest.Startall(requests)
+            MPI.Request.Waitall(requests)
+            comm.Sendrecv(np.ones(8), right, 0, y[8], left)
+            comm.Isendrecv(x[:3], right, 0, y[3], left).Wait()
+            sending = comm.Isend(x[:4], right)
+            comm.Mprobe(left).Recv(y[4])
+            sending.Wait()
+            comm.Sendrecv(x[:5], right, 0, y[5], left)
+            total = comm.Iallreduce(x[:6], y[6])
+            comm.Allreduce(x[:7], y[7])
+            total.Wait()
+            return sum(map(np.sum, y))
+        assert list(mpiad.grad(f, objective="sum")(np.ones(7))) == [9, 8, 7, 6, 5, 4, 2]
+        """
+    monkeypatch.setattr("mpiad.execute.choosing.repays", lambda *_: is_compiled)
+    report = simulating.verify(tmp_path, 2, body, worlds=(worlds := []))
+    assert not report.findings, str(report)
+    operations = worlds[0].ranks[0].operations
+    pairs = [(op, operations[op.reverses]) for op in operations.values() if op.sweep == "adjoint"]
+    assert not any(origin.is_interpreted for _, origin in pairs)
+
+    def length(op):
+        return (op if op.kind == "send" else op.partner).amount.size // 8
+
+    assert [origin.call for op, origin in pairs if op.share] == ["Allreduce", "Iallreduce"]
+    assert sorted((o.kind, length(o), op.kind, length(op)) for op, o in pairs if not op.share) == [
+        *(("receive", n, "send", n) for n in range(1, 6)),
+        *(("send", n, "receive", n) for n in range(1, 6)),
+    ]
+
+
 def test_nested_loops_of_a_pipeline_are_folded(explain):
     body = """
         for step in range(5):

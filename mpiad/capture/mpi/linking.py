@@ -109,6 +109,9 @@ def link(group: Group, log: Log, nodes: Sequence[Node]) -> None:
     for message, part in replayed:
         for node in part.nodes:
             node.op = linked(node.op, message.used, node.site, part.type or _ANY_TYPE)
+        if message.id:  # An input and not a parameter, so that equal iterations stay one block.
+            post = part.nodes[0]
+            post.inputs = (*post.inputs, log.tape.integers((-message.id,)))
 
 
 def _choose_collective_tags(

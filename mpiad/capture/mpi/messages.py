@@ -57,7 +57,8 @@ class Message:
     parts: dict[Hashable, Part] = field(default_factory=dict)  # By their paths in a pickled object.
     place: list[Node] = field(default_factory=list)  # On the tape, for a receive's posts.
     transit: Transit | None = None  # For a nonblocking collective.
-    id: int = 0  # The back end's. Its replay and its adjoint carry it too, unless it is zero.
+    # From the back end, once it is posted. Its replay and its adjoint carry it, unless it is zero.
+    id: int | None = None
 
 
 class Log:
@@ -113,6 +114,7 @@ class Log:
 
     def keep(self, request: MPI.Request, complete: Completion) -> MPI.Request:
         """Have `complete` called when the program completes the request, which is returned."""
+        self.identify()  # One call may start several requests.
         self.requests[id(request)] = request, complete
         return request
 
@@ -185,27 +187,16 @@ class Log:
         return self._add("collective", comm, tag=number)
 
     def _add(self, kind: Role, comm: MPI.Comm, peer: int | None = None, tag: int = 0) -> Message:
-        """Log a message that the program has just posted."""
         message = Message(kind, self.comms.use(comm), self.tape.site, peer, tag)
-        message.id = backend.current.message_id(kind)
         self.messages.append(message)
         return message
 
-    def identify(self, start: int) -> None:
-        """Give ids to the messages from this place on, which were logged before their posts."""
-        for message in self.messages[start:]:
+    def identify(self) -> None:
+        """Give the new messages their ids, once the call that posts them has been made."""
+        for message in reversed(self.messages):
+            if message.id is not None:
+                break
             message.id = backend.current.message_id(message.kind)
-
-    def carry_ids(self) -> None:
-        """Once linked, give each post that is replayed one more input: minus its message's id.
-
-        It is data and not a parameter, so that equal iterations still make equal blocks.
-        """
-        for message in self.messages:
-            if message.id:
-                for post, *_ in (part.nodes for part in message.parts.values()):
-                    if post.is_active:
-                        post.inputs = (*post.inputs, self.tape.integers((-message.id,)))
 
     def withdraw(self, count: int) -> None:
         """Keep only so many messages. mpi4py has rejected the calls of the others."""
@@ -243,7 +234,7 @@ class Log:
 
 
 # The functions of the nodes above, as a jaxpr has them. `linking` gives them their `context` and
-# `type`, and `Log.carry_ids` their `replays`.
+# `type`, and under the verifier gives a post `replays`, which is minus its message's id.
 
 
 def _isend(

@@ -50,6 +50,7 @@ def watched(
     else:
         session.log.streak = None
     result = watchdog.watched(group, handler, _describe, session, call)
+    session.log.identify()
     if type(result) is MPI.Request:
         session.log.posts[id(result)] = _without_buffers(call)
     return result
