@@ -1,7 +1,7 @@
 """Everything that patches another library or relies on its internals, in a module for each.
 
-Each module checks what it relies on when it is imported, and raises the error of `versions.py` if
-the installed version does not fit.
+Each module checks what it relies on when it is imported (`numba.py` when it is used), and raises
+the error of `versions.py` if the installed version does not fit.
 
 The names of `compat.jax` are also found here, as in `compat.trace`. They load on first use, since
 the command line and the verifier need `compat.cpython` and `compat.mpi4py` without JAX.

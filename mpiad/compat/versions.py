@@ -28,7 +28,7 @@ class Installed(NamedTuple):
     def require(self, assumption: str, holds: object) -> None:
         """Raise an `Error` unless the assumption holds. Its words follow "It expects that"."""
         if not holds:
-            raise self._misfit(assumption)
+            raise self.misfit(assumption)
 
     @contextmanager
     def expecting(self, assumption: str) -> Iterator[None]:
@@ -38,9 +38,9 @@ class Installed(NamedTuple):
         except Error:
             raise
         except Exception as cause:
-            raise self._misfit(assumption) from cause
+            raise self.misfit(assumption) from cause
 
-    def _misfit(self, assumption: str) -> Error:
+    def misfit(self, assumption: str) -> Error:
         oldest, newest = SUPPORTED[self.name]
         supported = oldest if oldest == newest else f"{oldest} to {newest}"
         return Error(

@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import tomllib
+from types import SimpleNamespace
 
 import jax
 import mpi4py
@@ -18,6 +19,7 @@ from mpiad.compat import cpython, versions
 from mpiad.compat import mpi4py as of_mpi4py
 from mpiad.compat import numpy as of_numpy
 from mpiad.compat.jax import internals
+from mpiad.compat.numba import address_of_fields
 
 LIBRARIES = {
     "Python": (cpython, platform.python_version(), "3.11 to 3.13"),
@@ -61,6 +63,13 @@ def test_a_misfit_names_the_library_and_its_versions(library, owner, name, value
     assert first.startswith(f"mpiad does not fit {library} {version}.") and text in first
     assert second.startswith(f"Use {library} {supported},")
     module.check()
+
+
+def test_numba_is_checked_when_a_jitclass_is_read(monkeypatch):
+    monkeypatch.setitem(sys.modules, "numba", SimpleNamespace(__version__="0.99.0"))
+    monkeypatch.setitem(sys.modules, "numba.experimental.jitclass._box", SimpleNamespace())
+    with pytest.raises(mpiad.Error, match=r"(?s)does not fit numba 0\.99\.0.*0\.61 to 0\.68"):
+        address_of_fields(object())
 
 
 def python(code):

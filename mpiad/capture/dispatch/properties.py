@@ -15,6 +15,7 @@ from mpiad.capture.memory.buffers import SCALAR_TYPES
 from mpiad.capture.memory.reach import reachable
 from mpiad.capture.numba import jitclasses
 from mpiad.capture.session import Call, Session
+from mpiad.tables import put_weakly
 
 # The attributes of these have handlers of their own, keep the very objects that they are given, or
 # hold no data.
@@ -24,14 +25,13 @@ _HARMLESS -= {"ctypes", "_ctypes", "multiprocessing", "pathlib"}
 _PLAIN_FIELDS = (MemberDescriptorType, type(vars(collections.namedtuple("Box", "item"))["item"]))
 _MISSING = object()
 
-_MOST_CLASSES = 4096
-# A cache of `_names_in`. It is a plain dict because every read of an attribute looks into it.
-_names: dict[type, set[str]] = {}
+# A cache of `_names_in`, by the identity of each class for as long as that lives.
+_names: dict[int, set[str]] = {}
 
 
 def has_any(thing: object) -> bool:
     """Whether the thing has an attribute that a library computes."""
-    names = _names.get(type(thing))
+    names = _names.get(id(type(thing)))
     return bool(_names_in(type(thing)) if names is None else names)
 
 
@@ -91,13 +91,11 @@ def _through(session: Session, call: Call, accessor: str) -> object:
 
 def _names_in(kind: type) -> set[str]:
     """The attributes of a class that are computed by code that is not instrumented."""
-    names = _names.get(kind)
+    names = _names.get(id(kind))
     if names is None:
-        if len(_names) >= _MOST_CLASSES:  # The program may make classes as it runs.
-            _names.clear()
         owners = {name: base for base in reversed(kind.__mro__) for name in vars(base)}
         names = {name for name, base in owners.items() if _is_computed(base, name)}
-        _names[kind] = names
+        put_weakly(_names, kind, names)
     return names
 
 

@@ -3,12 +3,11 @@
 A field makes a new float each time it is read, so the tracked floats in fields are kept here.
 """
 
-import ctypes
-import sys
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from mpiad.compat.numba import address_of_fields
 from mpiad.typing import UserFunction
 
 
@@ -56,8 +55,7 @@ def kernel_behind(thing: object, member: object) -> UserFunction | None:
 
 def address(instance: object) -> int:
     """What identifies an instance, which may have several Python objects."""
-    offset = sys.modules["numba.experimental.jitclass._box"].box_dataptr_offset
-    return ctypes.c_size_t.from_address(id(instance) + offset).value
+    return address_of_fields(instance)
 
 
 def field(instance: object, name: str) -> Any:

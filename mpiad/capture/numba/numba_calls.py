@@ -26,6 +26,7 @@ from mpiad.capture.python import integers
 from mpiad.capture.session import Call, Session
 from mpiad.errors import Error, Site, located
 from mpiad.runtime.mpi import MPI
+from mpiad.tables import Recent
 from mpiad.typing import UserFunction
 
 if TYPE_CHECKING:
@@ -40,8 +41,7 @@ _UNTRANSLATED = "The kernel {} is recorded as Python, which is far slower, since
 _UNFAITHFUL = "something that a translation would get wrong, such as a global that has changed"
 _NUMPYS_NAMES = {"truediv": "divide", "floordiv": "floor_divide", "pow": "float_power"}
 
-# The notices that this process has given, of which there are only a few for each line of a kernel.
-_told: set[str] = set()
+_told = Recent[str, bool](most=1024)  # The notices that this process has given.
 
 
 def kernel_of(function: UserFunction, bound: tuple[object, ...]) -> UserFunction | None:
@@ -225,6 +225,6 @@ def _communicating(session: Session, call: Call, at: WatchAt) -> object:
 
 def _tell(call: Call, error: "Unknown") -> None:
     text = located(_UNTRANSLATED.format(call.function.__name__, error), error.site or call.site)
-    if text not in _told and MPI.COMM_WORLD.rank == 0:
+    if not _told.get(text) and MPI.COMM_WORLD.rank == 0:
         print("mpiad:", text, file=sys.stderr, flush=True)
-    _told.add(text)
+    _told[text] = True
