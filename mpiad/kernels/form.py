@@ -100,7 +100,7 @@ class Advance(Store):
     It is written as no code. It makes the analyses keep all draws, and keep them in their order.
     """
 
-    generator: str = ""  # A key of `generators.STATES`.
+    generator: str = ""  # One of `generators.STATES`.
 
 
 @dataclass(eq=False)

@@ -5,27 +5,24 @@ which a kernel reads and writes. So it is an input of the call's node, and a che
 and every sweep draws the numbers that the recorded call drew.
 """
 
-import ctypes
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
 import numba
 import numpy as np
-from numba import _helperlib
+
+from mpiad.compat.numba import random_state
 
 T = TypeVar("T")
 
-# By the module whose functions draw from each: what gives the address of this thread's state.
-STATES = {"np.random": _helperlib.rnd_get_np_state_ptr, "random": _helperlib.rnd_get_py_state_ptr}
+STATES = ("np.random", "random")  # Each is named after the module whose functions draw from it.
 STATE_TYPE = numba.uint32[::1]
-# A position, the Mersenne Twister's 624 words, and a flag for the spare normal number that follows.
-_WORDS = 628
 
 
 def live_state(generator: str) -> np.ndarray:
     """A view of the memory from which this thread's kernels draw."""
-    return np.ctypeslib.as_array((ctypes.c_uint32 * _WORDS).from_address(STATES[generator]()))
+    return random_state(generator)
 
 
 def unpacked(generator: str) -> tuple[np.ndarray, int, float | None]:
