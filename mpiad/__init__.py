@@ -1,6 +1,16 @@
 """Gradients of MPI programs written with mpi4py and NumPy, or with JAX.
 
 Like `from mpi4py import MPI`, importing this package is collective: every rank must do it.
+
+The examples in the functions' docstrings run on any number of ranks, after these lines:
+
+    >>> import numpy as np
+    >>> from mpi4py import MPI
+    >>> import mpiad
+    >>> comm = MPI.COMM_WORLD
+    >>> x = np.array([1.0, 2.0]) + comm.rank
+    >>> def energy(x):
+    ...     return comm.allreduce(x @ x)
 """
 
 import importlib as _importlib
@@ -10,7 +20,10 @@ from importlib import util as _util
 
 
 def _is_the_command() -> bool:
-    """It may have to start mpiexec, which it cannot once MPI runs, and it does not always need JAX."""
+    """Whether this process is the `mpiad` command, which must not load JAX and MPI yet.
+
+    The command may have to start mpiexec, which it cannot do once MPI runs.
+    """
     program, *arguments = _sys.argv or [""]
     if program == "-m":  # As it is while Python looks for the module to run.
         return _sys.orig_argv[-1 - len(arguments)] in ("mpiad", "-mmpiad")

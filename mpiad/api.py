@@ -1,4 +1,7 @@
-"""The public functions."""
+"""The public functions.
+
+Each checks its options, flattens its arguments into an `Invocation`, and hands that on.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,6 +15,7 @@ from mpiad import compat
 from mpiad.capture import returns_passive_copy
 from mpiad.errors import Error, located, user_site
 from mpiad.gradient import arguments, checking, constants, forgotten, forward, staged
+from mpiad.gradient.agreement import Options
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.differentiable import call as call_differentiable
 from mpiad.gradient.evaluation import Evaluation
@@ -22,16 +26,17 @@ from mpiad.printer.source import AdjointSource
 from mpiad.runtime import communicators
 from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
+from mpiad.typing import PyTree, UserFunction
 from mpiad.verifier.report import Report
 from mpiad.verifier.search import Budget
 
 T = TypeVar("T")
 
-_statistics = WeakKeyDictionary[Callable[..., Any], Statistics]()  # By gradient function.
+_statistics = WeakKeyDictionary[UserFunction, Statistics]()  # By gradient function.
 
 
 def value_and_grad(
-    fn: Callable[..., Any],
+    fn: UserFunction,
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
@@ -40,7 +45,7 @@ def value_and_grad(
     comm: MPI.Comm | None = None,
     jit: bool = False,
     memory: float | None = None,
-) -> Callable[..., tuple[Any, Any]]:
+) -> Callable[..., tuple[Any, PyTree]]:
     """Make a function that returns the objective and its gradient.
 
     Every rank of `comm` must call it.
@@ -69,27 +74,31 @@ def value_and_grad(
             effects that running `fn` has.
         memory: The bytes that each rank's tape may take. Long loops are checkpointed to fit. By
             default it is half of the node's memory, divided among its ranks.
+
+    Returns:
+        A function with the arguments of `fn`, which returns `(value, gradient)`. The gradient has
+        the structure of its argument, and there is a tuple of them if `argnums` is a tuple.
+
+    Example:
+        >>> value, gradient = mpiad.value_and_grad(energy)(x)
+        >>> assert value == energy(x) and np.allclose(gradient, 2 * x)
     """
     _check_callable(fn)
-    positions, shared = (
-        arguments.positions(argnums),
-        () if replicated is None else items(replicated),
-    )
+    positions = arguments.positions(argnums)
+    shared = () if replicated is None else items(replicated)
     objective = arguments.check_objective(objective)
-    memory, statistics = arguments.check_memory(memory), Statistics()
+    memory = arguments.check_memory(memory)
+    statistics = Statistics()
     # The line that may have forgotten replicated=.
     undeclared = user_site() if replicated is None else None
 
     @functools.wraps(fn, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        options = _options("grad", objective, None if undeclared else shared, args) | {
-            "jit=": bool(jit)
-        }
-        invocation = (
-            Invocation.of(fn, args, kwargs, positions, shared, has_aux, memory)
-            if compat.is_tracing()
-            else None
-        )
+    def differentiated(*args: object, **kwargs: object) -> tuple[Any, PyTree]:
+        options = _options("grad", objective, None if undeclared else shared, args)
+        options["jit="] = bool(jit)
+        invocation = None
+        if compat.is_tracing():
+            invocation = Invocation.of(fn, args, kwargs, positions, shared, has_aux, memory)
         # A rank may have no arrays, as a stage of a pipeline may have no weights.
         if invocation and (invocation.is_traced or not invocation.leaves):
             everyone = communicators.or_world(comm)
@@ -103,26 +112,18 @@ def value_and_grad(
             use = functools.partial(Evaluation.value_and_grad, chosen=objective)
             value, aux, gradients = traces.evaluate(group, invocation, options, use, statistics)
             if undeclared:
-                forgotten.check(
-                    group,
-                    undeclared,
-                    invocation.names,
-                    invocation.leaves,
-                    jax.tree.leaves(gradients),
-                )
-        return (value, aux) if has_aux else value, (
-            tuple(gradients) if isinstance(argnums, Sequence) else gradients[0]
-        )
+                shares = jax.tree.leaves(gradients)
+                forgotten.check(group, undeclared, invocation.names, invocation.leaves, shares)
+        gradient = tuple(gradients) if isinstance(argnums, Sequence) else gradients[0]
+        return ((value, aux) if has_aux else value), gradient
 
-    traces, _statistics[differentiated] = (
-        Traces.of(fn, "grad", bool(jit), differentiated),
-        statistics,
-    )
+    traces = Traces.of(fn, "grad", bool(jit), owner=differentiated)
+    _statistics[differentiated] = statistics
     return differentiated
 
 
 def grad(
-    fn: Callable[..., Any],
+    fn: UserFunction,
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
@@ -131,10 +132,29 @@ def grad(
     comm: MPI.Comm | None = None,
     jit: bool = False,
     memory: float | None = None,
-) -> Callable[..., Any]:
-    """As `value_and_grad`, without the value.
+) -> UserFunction:
+    """Make a function that returns the objective's gradient.
 
-    With `has_aux`, the function made returns the gradient and the data.
+    Every rank of `comm` must call it. `value_and_grad` describes the options in full.
+
+    Args:
+        fn: Returns one real number, or None on ranks that do not have it.
+        argnums: The position of the argument to differentiate with respect to, or a tuple of them.
+        has_aux: Whether `fn` returns a pair of the number and other data.
+        objective: Which number is differentiated: "sum", "mean", a rank, or None for the only one.
+        replicated: The arguments, or entries in them, that are one variable shared by all ranks.
+        comm: The ranks that take part, by default the world.
+        jit: Skip the prints and other output of `fn` when a recording of it is replayed.
+        memory: The bytes that each rank's tape may take.
+
+    Returns:
+        A function with the arguments of `fn`, which returns the gradient, or with `has_aux` the
+        pair `(gradient, data)`.
+
+    Example:
+        >>> assert np.allclose(mpiad.grad(energy)(x), 2 * x)
+        >>> scaled = mpiad.grad(lambda k, x: comm.allreduce(k * x @ x), replicated=0)
+        >>> assert np.isclose(scaled(3.0, x), energy(x))
     """
     both = value_and_grad(
         fn,
@@ -148,7 +168,7 @@ def grad(
     )
 
     @functools.wraps(fn, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
+    def differentiated(*args: object, **kwargs: object) -> PyTree:
         value, gradient = both(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient
 
@@ -157,40 +177,63 @@ def grad(
 
 
 def vjp(
-    fn: Callable[..., Any],
-    *args: Any,
+    fn: UserFunction,
+    *args: object,
     has_aux: bool = False,
     replicated: Replicated = (),
     comm: MPI.Comm | None = None,
 ) -> tuple[Any, ...]:
-    """Run `fn`, and return its output and a pullback, and with `has_aux` its other data.
+    """Run `fn(*args)`, and return its output and a pullback. Both steps are collective.
 
-    Both are collective.
+    Args:
+        fn: Returns arrays and numbers, in any nesting.
+        args: Its arguments, which are all differentiated.
+        has_aux: Whether `fn` returns a pair of the output and other data.
+        replicated: The arguments, or entries in them, whose cotangents are summed over the ranks.
+        comm: The ranks that take part, by default the world.
 
-    Each rank gives the pullback the cotangent of its own output, and gets a tuple with that of each
-    of its arguments. Those of `replicated` arguments are summed over the ranks. The pullback may be
-    called any number of times.
+    Returns:
+        `(output, pullback)`, and with `has_aux` the other data as a third item. Each rank gives the
+        pullback the cotangent of its own output, and gets a tuple with the cotangent of each of its
+        arguments. The pullback may be called any number of times.
+
+    Example:
+        >>> total, pullback = mpiad.vjp(comm.allreduce, x)
+        >>> (x_bar,) = pullback(np.ones(2))
+        >>> assert np.allclose(x_bar, comm.size)
     """
     shared = items(replicated)
     group, invocation = _invocation(comm, fn, args, {}, range(len(args)), shared, has_aux)
     options = _options("vjp", None, shared, args)
     output, aux, reverse = Traces.of(fn, "vjp").evaluate(group, invocation, options, Evaluation.vjp)
 
-    def pullback(cotangent: Any) -> tuple[Any, ...]:
+    def pullback(cotangent: PyTree) -> tuple[PyTree, ...]:
         return tuple(reverse(cotangent))
 
     return (output, pullback, aux) if has_aux else (output, pullback)
 
 
 def jvp(
-    fn: Callable[..., Any],
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
+    fn: UserFunction,
+    primals: Sequence[PyTree],
+    tangents: Sequence[PyTree],
     *,
     comm: MPI.Comm | None = None,
-) -> tuple[Any, Any]:
-    """Run `fn(*primals)`, and return its output and how that changes as the ranks' primals move
-    along the tangents.
+) -> tuple[PyTree, PyTree]:
+    """Run `fn(*primals)`, and take its derivative along the ranks' tangents. Collective.
+
+    Args:
+        fn: Returns arrays and numbers, in any nesting.
+        primals: A tuple of its arguments.
+        tangents: A tuple like `primals`, with this rank's part of the direction.
+        comm: The ranks that take part, by default the world.
+
+    Returns:
+        This rank's output, and the output's tangent in the same structure.
+
+    Example:
+        >>> value, slope = mpiad.jvp(energy, (x,), (x,))
+        >>> assert np.isclose(slope, 2 * value)
     """
     primals, tangents = _as_arguments(primals), arguments.snapshot(tangents)
     group, invocation = _invocation(comm, fn, primals, {}, range(len(primals)))
@@ -199,23 +242,34 @@ def jvp(
 
 
 def hvp(
-    fn: Callable[..., Any],
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
+    fn: UserFunction,
+    primals: Sequence[PyTree],
+    tangents: Sequence[PyTree],
     *,
     objective: Objective = None,
     replicated: Replicated = (),
     comm: MPI.Comm | None = None,
-) -> tuple[Any, ...]:
-    """The objective's Hessian times the tangents, as one product for each primal.
+) -> tuple[PyTree, ...]:
+    """Multiply the objective's Hessian by the ranks' tangents. Collective.
 
-    The options are those of `grad`.
+    Args:
+        fn: Returns one real number, or None on ranks that do not have it.
+        primals: A tuple of its arguments.
+        tangents: A tuple like `primals`, with this rank's part of the direction.
+        objective: Which number is differentiated: "sum", "mean", a rank, or None for the only one.
+        replicated: The arguments, or entries in them, that are one variable shared by all ranks.
+        comm: The ranks that take part, by default the world.
+
+    Returns:
+        A tuple like `primals`, with this rank's part of the product.
+
+    Example:
+        >>> (product,) = mpiad.hvp(energy, (x,), (np.ones(2),))
+        >>> assert np.allclose(product, 2)
     """
-    primals, tangents, shared = (
-        _as_arguments(primals),
-        arguments.snapshot(tangents),
-        items(replicated),
-    )
+    primals = _as_arguments(primals)
+    tangents = arguments.snapshot(tangents)
+    shared = items(replicated)
     objective = arguments.check_objective(objective)
     options = _options("hvp", objective, shared, primals)
     group, invocation = _invocation(comm, fn, primals, {}, range(len(primals)), shared)
@@ -223,43 +277,62 @@ def hvp(
     return tuple(Traces.of(fn, "hvp").evaluate(group, invocation, options, use))
 
 
-def stats(fn: Callable[..., Any]) -> Statistics:
-    """How often this rank's calls were recorded or replayed, why, and where their time went.
+def stats(fn: UserFunction) -> Statistics:
+    """Tell how this rank's calls of a gradient were served, and where their time went.
 
-    Print it. Not collective.
+    Not collective.
 
-    `fn` is what `grad` or `value_and_grad` has made, or a function that was lately given to any
-    derivative.
+    Args:
+        fn: What `grad` or `value_and_grad` has made, or a function that was lately given to any
+            derivative.
+
+    Returns:
+        The counts of calls that were recorded, replayed or traced, the reasons for those that were
+        not merely replayed, and the seconds of each phase. Print it, or read its fields.
+
+    Example:
+        >>> gradient = mpiad.grad(energy)
+        >>> first, second = gradient(x), gradient(2 * x)
+        >>> assert mpiad.stats(gradient).calls == 2
     """
     _check_callable(fn)
-    own = (
-        [_statistics[fn]]
-        if type(fn) is FunctionType and fn in _statistics
-        else Traces.statistics_of(fn)
-    )
-    return Statistics.total(own)
+    if type(fn) is FunctionType and fn in _statistics:
+        return Statistics.total([_statistics[fn]])
+    return Statistics.total(Traces.statistics_of(fn))
 
 
 def differentiable(
-    fn: Callable[..., Any],
+    fn: UserFunction,
     *,
     objective: Objective = None,
     replicated: Replicated = (),
     comm: MPI.Comm | None = None,
 ) -> Callable[..., jax.Array]:
-    """Make a JAX function that communicates safe under plain `jax.grad`, and so for optax and
-    Equinox.
+    """Make a JAX function that communicates safe under plain `jax.grad`, optax and Equinox.
 
-    The function made returns the objective on every rank. Calling it is collective, and so is its
-    backward pass: ranks that use the result must give it the same cotangent, and those that ignore
-    it adopt that one. Only inexact arrays are traced, so Python's numbers and other leaves reach
-    `fn` as they are.
+    Only inexact arrays are traced, so Python's numbers and other leaves reach `fn` as they are.
+
+    Args:
+        fn: Returns one real number, or None on ranks that do not have it.
+        objective: Which number is differentiated: "sum", "mean", a rank, or None for the only one.
+        replicated: The arguments, or entries in them, that are one variable shared by all ranks.
+        comm: The ranks that take part, by default the world.
+
+    Returns:
+        A function with the arguments of `fn`, which returns the objective on every rank. Calling it
+        is collective, and so is its backward pass: ranks that use the result must give it the same
+        cotangent, and those that ignore it adopt that one.
+
+    Example:
+        >>> import jax
+        >>> loss = mpiad.differentiable(lambda x: mpiad.ops.allreduce(x @ x, MPI.SUM))
+        >>> assert np.allclose(jax.grad(loss)(jax.numpy.asarray(x)), 2 * x)
     """
     _check_callable(fn)
     objective, shared = arguments.check_objective(objective), items(replicated)
 
     @functools.wraps(fn, updated=())
-    def safe(*args: Any, **kwargs: Any) -> jax.Array:
+    def safe(*args: object, **kwargs: object) -> jax.Array:
         return call_differentiable(fn, args, kwargs, objective, shared, comm)
 
     return safe
@@ -267,29 +340,50 @@ def differentiable(
 
 @returns_passive_copy
 def constant(x: T) -> T:
-    """`x` with no derivative.
+    """Make a value count as fixed, so that no derivative passes through it.
 
-    It may be an array, a number or a pytree of them; NumPy's arrays are copied.
+    Args:
+        x: An array, a number or a pytree of them.
+
+    Returns:
+        `x` with no derivative. NumPy's arrays are copied.
+
+    Example:
+        >>> gradient = mpiad.grad(lambda x: comm.allreduce(x @ mpiad.constant(x)))
+        >>> assert np.allclose(gradient(x), x)
     """
     return jax.tree.map(constants.constant, x)
 
 
 def check(
-    fn: Callable[..., Any],
-    *args: Any,
+    fn: UserFunction,
+    *args: object,
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     objective: Objective = None,
     replicated: Replicated = (),
     comm: MPI.Comm | None = None,
 ) -> checking.Check:
-    """Test the gradient at `args`, and raise on every rank if it is wrong.
+    """Test the gradient at `args` against finite differences. Collective.
 
-    The options are those of `grad`.
+    Rank 0 prints a table of errors and orders for each argument. A wrong gradient raises
+    `mpiad.Error` on every rank.
 
-    Rank 0 prints a table of errors and orders for each argument, and the result shows the same.
-    `fn` runs about a dozen times for each, and must give the same number whenever it gets the same
-    arguments.
+    Args:
+        fn: Runs about a dozen times for each differentiated argument, and must give the same number
+            whenever it gets the same arguments.
+        args: Its arguments.
+        argnums: The position of the argument to differentiate with respect to, or a tuple of them.
+        has_aux: Whether `fn` returns a pair of the number and other data.
+        objective: Which number is differentiated: "sum", "mean", a rank, or None for the only one.
+        replicated: The arguments, or entries in them, that are one variable shared by all ranks.
+        comm: The ranks that take part, by default the world.
+
+    Returns:
+        The tables, which `str()` shows.
+
+    Example:
+        >>> assert "passes" in str(mpiad.check(energy, x))
     """
     positions, shared = arguments.positions(argnums), items(replicated)
     objective = arguments.check_objective(objective)
@@ -302,23 +396,32 @@ def check(
 
 
 def adjoint_source(
-    fn: Callable[..., Any],
-    *args: Any,
+    fn: UserFunction,
+    *args: object,
     argnums: int | Sequence[int] = 0,
     objective: Objective = None,
     replicated: Replicated = (),
     comm: MPI.Comm | None = None,
 ) -> AdjointSource:
-    """Print the adjoint as a module that needs only NumPy and mpi4py.
+    """Print the adjoint as a module that needs only NumPy and mpi4py. Collective.
 
-    The options are those of `grad`.
+    Args:
+        fn: Returns one real number, or None on ranks that do not have it.
+        args: An example of its arguments.
+        argnums: The position of the argument to differentiate with respect to, or a tuple of them.
+        objective: Which number is differentiated: "sum", "mean", a rank, or None for the only one.
+        replicated: The arguments, or entries in them, that are one variable shared by all ranks.
+        comm: The ranks that take part, by default the world.
 
-    The module defines `value_and_grad(*args)`, for as many ranks and for arguments of the same
-    shapes. `str()` of the result is its text, and `.save(path)` writes it with its large constants.
+    Returns:
+        The module. It defines `value_and_grad(*args)`, for as many ranks and for arguments of the
+        same shapes. `str()` gives its text, and `.save(path)` writes it with its large constants.
+
+    Example:
+        >>> assert "def value_and_grad(" in str(mpiad.adjoint_source(energy, x))
     """
-    from mpiad.printer import (
-        calling,  # libcst is slow to import, and JAX programs do not need it otherwise.
-    )
+    # libcst is slow to import, and JAX programs do not need it otherwise.
+    from mpiad.printer import calling
 
     positions, shared = arguments.positions(argnums), items(replicated)
     objective = arguments.check_objective(objective)
@@ -328,24 +431,31 @@ def adjoint_source(
 
 
 def verify(
-    fn: Callable[..., Any],
-    *args: Any,
+    fn: UserFunction,
+    *args: object,
     argnums: int | Sequence[int] | None = None,
     runs: int | None = None,
     comm: MPI.Comm | None = None,
 ) -> Report:
-    """Find the requests of `fn(*args)` and of its adjoint that would hang.
+    """Find the requests of `fn(*args)` and of its adjoint that would hang. Collective.
 
-    Every rank gets the same report.
-
-    The messages go through a model and not through MPI. A traced function is only read. Any other
-    runs once, and again for each other way in which its wildcards could match.
+    The messages go through a model and not through MPI.
 
     Args:
+        fn: A traced function is only read. Any other runs once, and again for each other way in
+            which its wildcards could match.
+        args: Its arguments.
         argnums: The arguments that the adjoint is for. By default, all that hold only inexact
             arrays and floats.
         runs: The most runs to explore, however long they take. By default, 1,000 or as many as take
             20 seconds.
+        comm: The ranks that take part, by default the world.
+
+    Returns:
+        The same report on every rank. Print it, or read its `findings`.
+
+    Example:
+        >>> assert not mpiad.verify(energy, x).findings
     """
     from mpiad.verifier import live  # Not at the top: few programs need it.
 
@@ -356,18 +466,28 @@ def verify(
     return live.verify(group, communicators.or_world(comm), invocation, Budget.of(runs))
 
 
-def _invocation(comm: MPI.Comm | None, fn: Any, *described: Any) -> tuple[Group, Invocation]:
+def _invocation(
+    comm: MPI.Comm | None,
+    fn: UserFunction,
+    args: Sequence[object],
+    kwargs: dict[str, object],
+    argnums: Sequence[int],
+    replicated: Sequence[Item] = (),
+    has_aux: bool = False,
+    memory: float | None = None,
+) -> tuple[Group, Invocation]:
+    """Check and flatten the arguments, so that a fault on one rank is an error on all."""
     arguments.refuse_transformations()
     group = Group.of(comm)
     with group.together():
         _check_callable(fn)
-        invocation = Invocation.of(fn, *described)
+        invocation = Invocation.of(fn, args, kwargs, argnums, replicated, has_aux, memory)
     return group, invocation
 
 
 def _options(
-    call: str, objective: Objective, shared: Sequence[Item] | None, args: Sequence[Any]
-) -> dict[str, Any]:
+    call: str, objective: Objective, shared: Sequence[Item] | None, args: Sequence[object]
+) -> Options:
     """What the ranks must agree on, under the names that an error gives it."""
     replicated = shared and {
         item + len(args) * (item < 0) if isinstance(item, int) else item for item in shared
@@ -375,18 +495,14 @@ def _options(
     return {"the call": call, "objective=": objective, "replicated=": replicated}
 
 
-def _as_arguments(primals: Any) -> Sequence[Any]:
+def _as_arguments(primals: object) -> Sequence[PyTree]:
     if not isinstance(primals, tuple | list):
-        raise Error(
-            located(
-                "primals and tangents are tuples with an entry for each argument. Write (x,) and"
-                " (v,)."
-            )
-        )
+        problem = "primals and tangents are tuples with an entry for each argument."
+        raise Error(located(f"{problem} Write (x,) and (v,)."))
     return primals
 
 
-def _check_callable(fn: Any) -> None:
+def _check_callable(fn: object) -> None:
     if not callable(fn):
         raise Error(
             located(f"Expected a function, and got a {type(fn).__name__}. Write mpiad.grad(fn)(x).")

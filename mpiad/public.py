@@ -1,4 +1,4 @@
-"""What `import mpiad` gives and does."""
+"""The names that `import mpiad` gives, and the start-up that it does."""
 
 from mpiad import ops
 from mpiad.api import (

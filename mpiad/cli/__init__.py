@@ -1,4 +1,8 @@
-"""The `mpiad` command. A command's module loads JAX and MPI only once it needs them."""
+"""The `mpiad` command.
+
+Each command is a module with `configure(parser)` and `run(args)`, and the first line of its
+docstring is its help. A command loads JAX and MPI only once it needs them.
+"""
 
 import argparse
 import sys

@@ -33,12 +33,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _module_path(folder: str, script: Script) -> Path:
-    """Checked before the work starts, so that none is lost."""
+    """Where the module will be saved. It is checked first, so that no work is lost."""
     path = Path(folder, f"{Path(script.path).stem}_adjoint.py")
     nearest = next(parent for parent in path.absolute().parents if parent.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise WrongCall(
-            f"Cannot write to {folder}: {nearest} is not a folder that you can write to. Name"
-            " another."
+            f"Cannot write to {folder}: {nearest} is not a folder that you can write to. "
+            "Name another."
         )
     return path

@@ -12,7 +12,7 @@ import numpy as np
 
 from mpiad import api, ops
 from mpiad.cli import on_ranks
-from mpiad.cli.doctor import show
+from mpiad.cli.streams import show
 from mpiad.errors import Error
 from mpiad.runtime import devices, native
 from mpiad.runtime.mpi import MPI
@@ -26,17 +26,17 @@ def ring(x, comm, left, right):
     return comm.allreduce(x @ comm.sendrecv(x**2, right, source=left))
 """
 _STRAIGHT = (
-    "goes straight to MPI. If the job crashes now, this MPI cannot reach these GPUs: unset"
-    " MPIAD_CUDA_MPI."
+    "goes straight to MPI. "
+    "If the job crashes now, this MPI cannot reach these GPUs: unset MPIAD_CUDA_MPI."
 )
 _COPIED = (
-    "is copied through the host. To see if MPI can take it straight, run this again with"
-    " MPIAD_CUDA_MPI=1."
+    "is copied through the host. "
+    "To see if MPI can take it straight, run this again with MPIAD_CUDA_MPI=1."
 )
 
 
 def run(first: Callable[[], None] = lambda: None) -> int:
-    """The exit status. Rank 0 calls `first`."""
+    """Examine the ranks, after rank 0 has called `first`, and return the exit status."""
     if MPI.COMM_WORLD.rank == 0:
         first()
     return on_ranks.run(_examine)
@@ -70,17 +70,22 @@ def _examine() -> None:
 
 
 def _check_gradients(comm: MPI.Intracomm) -> None:
-    """Of the sum over a ring of each rank's numbers times the squares of its left neighbour's."""
+    """Compare a gradient through each front end with the exact one.
+
+    The objective is the sum over a ring of each rank's numbers times its left neighbour's squares.
+    """
     left, right = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
     ramp = np.linspace(1, 2, _LENGTH)
-    x, exact = ramp + comm.rank, (ramp + left) ** 2 + 2 * (ramp + comm.rank) * (ramp + right)
+    x = ramp + comm.rank
+    exact = (ramp + left) ** 2 + 2 * x * (ramp + right)
 
     def traced(x: jax.Array) -> jax.Array:
         return ops.allreduce(jnp.sum(x * ops.sendrecv(x**2, x, left, right)), MPI.SUM)
 
     # The recorder does not look into mpiad's own files.
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "ring.py")).write_text(_RING)
+        path = Path(folder, "ring.py")
+        path.write_text(_RING)
         recorded = api.grad(runpy.run_path(str(path))["ring"])(x, comm, left, right)
     for name, gradient in ("mpi4py + NumPy", recorded), ("JAX", api.grad(traced)(jnp.asarray(x))):
         if not all(comm.allgather(np.allclose(gradient, exact))):

@@ -1,6 +1,4 @@
-"""Show the MPI, launcher, JAX and devices in use, try a gradient on two ranks, and say how to mend
-what is wrong.
-"""
+"""Show the MPI, launcher, JAX and devices in use, try a gradient, and say how to mend faults."""
 
 import argparse
 import os
@@ -12,8 +10,10 @@ from importlib import metadata
 
 from mpiad.cli import launching
 from mpiad.cli.options import FAILED
+from mpiad.cli.streams import show
 from mpiad.errors import Error, WrongCall
 
+_PACKAGES = ("mpiad", "jax", "jaxlib", "mpi4py", "numpy")
 _RANKS = 2
 _PATIENCE_SECONDS = 120
 
@@ -44,25 +44,14 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def show(subject: str, text: str) -> None:
-    print(f"{subject + ':':<11}{text}", flush=True)
-
-
 def _show_software() -> None:
     from mpiad.runtime.mpi import MPI
 
     vendor, version = MPI.get_vendor()
     show("Python", f"{platform.python_version()}, {sys.executable}")
-    show(
-        "Packages",
-        ", ".join(
-            f"{name} {_version(name)}" for name in ("mpiad", "jax", "jaxlib", "mpi4py", "numpy")
-        ),
-    )
-    show(
-        "MPI",
-        f"{vendor} {'.'.join(map(str, version))}, {launching.library() or 'at an unknown path'}",
-    )
+    show("Packages", ", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
+    library = launching.library() or "at an unknown path"
+    show("MPI", f"{vendor} {'.'.join(map(str, version))}, {library}")
     settings = [
         f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("MPIAD_")
     ]
@@ -90,8 +79,9 @@ def _try_ranks(launcher: str) -> None:
             outcome = f"ended with status {status}"
     if status:
         raise Error(
-            f"The gradient on {_RANKS} ranks {outcome}. If the lines above do not give the remedy,"
-            f" try MPI alone:\n    {launcher} -n {_RANKS} {sys.executable} -m mpi4py.bench"
-            " helloworld\nWhere only the batch system may start ranks, run `srun -n 2 mpiad"
-            " doctor` in an allocation."
+            f"The gradient on {_RANKS} ranks {outcome}. "
+            "If the lines above do not give the remedy, try MPI alone:\n"
+            f"    {launcher} -n {_RANKS} {sys.executable} -m mpi4py.bench helloworld\n"
+            "Where only the batch system may start ranks, "
+            "run `srun -n 2 mpiad doctor` in an allocation."
         )

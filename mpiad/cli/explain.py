@@ -1,7 +1,6 @@
 """Draw a script's communication beside its adjoint's, on simulated ranks and with no mpiexec."""
 
 import argparse
-from typing import Any
 
 from mpiad.cli import options, streams, verify
 from mpiad.diagrams.diagram import check_path
@@ -28,11 +27,12 @@ def run(args: argparse.Namespace) -> int:
     output = streams.reserve_output()
 
     from mpiad.diagrams import contents, drawing
+    from mpiad.verifier.model import Operation, World
 
-    worlds: list[Any] = []
+    worlds: list[World] = []
     inexact = set()
 
-    def note(operation: Any) -> None:
+    def note(operation: Operation) -> None:
         if contents.is_inexact(operation):
             inexact.add(operation)
 

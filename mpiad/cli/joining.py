@@ -8,7 +8,6 @@ mpiad never guesses.
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -23,8 +22,9 @@ _SIZES = re.compile(r"([1-9]\d*|n)(x([1-9]\d*|n))*")
 def grids(
     texts: Sequence[str], variables: Sequence[Variable], replicated: Sequence[str]
 ) -> dict[str, str]:
-    """From the options to a grid for each variable's label: sizes such as "2xn", or the name of a
-    communicator.
+    """The grid that the `--join` options give each variable, by its label.
+
+    A grid is sizes such as "2xn", or the name of a Cartesian communicator.
     """
     found: dict[str, str] = {}
     for text in texts:
@@ -36,21 +36,21 @@ def grids(
             raise WrongCall(f"--join {text}: {name} is none of the --wrt variables.")
         if named[0].name in replicated:
             raise WrongCall(
-                f"--join {text}: {name} is --replicated, so each rank has all of it. Give one or"
-                " the other."
+                f"--join {text}: {name} is --replicated, so each rank has all of it. "
+                "Give one or the other."
             )
         grid = grid or "n"
         if not (grid.count("n") <= 1 if _SIZES.fullmatch(grid) else grid.isidentifier()):
             raise WrongCall(
-                f"--join {text}: expected a grid such as 2x3 or 1xn, or a Cartesian communicator's"
-                " name."
+                f"--join {text}: expected a grid such as 2x3 or 1xn, "
+                "or a Cartesian communicator's name."
             )
         found |= {variable.label: grid for variable in named}
     return found
 
 
-def places(grids: Mapping[str, str], namespace: Mapping[str, Any]) -> dict[str, Place]:
-    """This rank's coordinates in those of the grids that are communicators of the script."""
+def places(grids: Mapping[str, str], namespace: Mapping[str, object]) -> dict[str, Place]:
+    """This rank's coordinates in each grid that is a communicator of the script."""
     from mpiad.runtime.mpi import MPI
 
     comms = {name: namespace.get(name) for name in grids.values()}
@@ -64,25 +64,22 @@ def places(grids: Mapping[str, str], namespace: Mapping[str, Any]) -> dict[str, 
 def joined(
     blocks: Sequence[np.ndarray], grid: str, coordinates: Sequence[Place | None]
 ) -> np.ndarray:
-    """Dimension d of the grid divides axis d.
+    """The blocks as one array, in which dimension d of the grid divides axis d.
 
-    Raises ValueError, with the reason, if the blocks do not fill it.
+    Raises ValueError, with the reason, if the blocks do not fill the grid.
     """
-    where = (
-        _in_rank_order(grid, len(blocks))
-        if _SIZES.fullmatch(grid)
-        else list(filter(None, coordinates))
-    )
+    if _SIZES.fullmatch(grid):
+        where = _in_rank_order(grid, len(blocks))
+    else:
+        where = list(filter(None, coordinates))
     if len(where) < len(blocks):
         raise ValueError(
             f"{grid} is no Cartesian communicator of all its ranks when the script ends"
         )
-    by_place, sizes = dict(zip(where, blocks)), [max(axis) + 1 for axis in zip(*where)]
+    by_place = dict(zip(where, blocks))
+    sizes = [max(axis) + 1 for axis in zip(*where)]
     if not len(by_place) == len(blocks) == math.prod(sizes):
         raise ValueError(f"its {len(blocks)} blocks do not fill {grid} once")
-    misfit = ValueError(
-        f"blocks of shapes {', '.join(map(str, dict.fromkeys(x.shape for x in blocks)))} do not fit"
-    )
 
     def part(place: Place) -> np.ndarray:
         if len(place) == len(sizes):
@@ -91,18 +88,16 @@ def joined(
         try:
             return parts[0] if len(parts) == 1 else np.concatenate(parts, len(place))
         except ValueError:
-            raise misfit from None
+            shapes = ", ".join(map(str, dict.fromkeys(x.shape for x in blocks)))
+            raise ValueError(f"blocks of shapes {shapes} do not fit") from None
 
     return part(())
 
 
 def _in_rank_order(grid: str, count: int) -> list[Place]:
-    """The last dimension varies fastest, as in `Create_cart`."""
+    """The places of `count` ranks. The last dimension varies fastest, as in `Create_cart`."""
+    sizes = [-1 if size == "n" else int(size) for size in grid.split("x")]
     try:
-        return list(
-            np.ndindex(
-                np.empty(count).reshape([-1 if n == "n" else int(n) for n in grid.split("x")]).shape
-            )
-        )
+        return list(np.ndindex(np.empty(count).reshape(sizes).shape))
     except ValueError:
         raise ValueError(f"its {count} blocks do not make a grid of {grid}") from None

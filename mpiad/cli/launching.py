@@ -1,6 +1,6 @@
 """Starting a command's ranks, with the mpiexec of the MPI that mpi4py loads.
 
-Another's would start lone ranks.
+The mpiexec of another MPI would start lone ranks.
 """
 
 import ctypes
@@ -10,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from mpiad.errors import Error, WrongCall
 from mpiad.runtime import settings
@@ -27,8 +27,8 @@ def become_ranks(count: int | None, words: Sequence[str]) -> None:
     if size or (size := settings.slurm_tasks()) != "1":
         if size != str(count):
             raise WrongCall(
-                f"-n {count}, but a launcher has started {size} ranks already. Leave out one or the"
-                " other."
+                f"-n {count}, but a launcher has started {size} ranks already. "
+                "Leave out one or the other."
             )
         return
     launcher = mpiexec()
@@ -44,8 +44,10 @@ def is_launched() -> bool:
 
 
 def environment(count: int) -> dict[str, str]:
-    """With more ranks than cores, Open MPI would refuse to start, and MPICH's waiting ranks would
-    keep their cores.
+    """The environment for an mpiexec that starts `count` ranks.
+
+    With more ranks than cores, Open MPI would by default refuse to start, and MPICH's waiting ranks
+    would keep their cores.
     """
     defaults = {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
     if count > (os.cpu_count() or 1):
@@ -53,8 +55,8 @@ def environment(count: int) -> dict[str, str]:
     return defaults | dict(os.environ)
 
 
-def load_without_starting() -> Any:
-    """mpi4py's `MPI`. A process in which MPI has started cannot start a job."""
+def load_without_starting() -> ModuleType:
+    """Load mpi4py's `MPI` without starting it, since a process in a job cannot start another."""
     import mpi4py
 
     mpi4py.rc.initialize = False
@@ -64,24 +66,23 @@ def load_without_starting() -> Any:
 
 
 def belongs(launcher: str) -> bool:
-    """Whether it is of the same family as the MPI that mpi4py loads."""
+    """Whether a launcher is of the same family as the MPI that mpi4py loads."""
     try:
         said = subprocess.run(
             [launcher, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=30
         ).stdout
     except (OSError, subprocess.TimeoutExpired):
         return False
-    return (b"Open MPI" in said or b"OpenRTE" in said) == (
-        load_without_starting().get_vendor()[0] == "Open MPI"
-    )
+    is_open_mpi = b"Open MPI" in said or b"OpenRTE" in said
+    vendor: str = load_without_starting().get_vendor()[0]
+    return is_open_mpi == (vendor == "Open MPI")
 
 
 def mpiexec() -> str:
     vendor = load_without_starting().get_vendor()[0]
-    if path := next(
-        filter(belongs, _candidates("openmpi" if vendor == "Open MPI" else "mpich")), None
-    ):
-        return path
+    for path in _candidates("openmpi" if vendor == "Open MPI" else "mpich"):
+        if belongs(path):
+            return path
     raise Error(
         f"mpi4py loads {vendor}, and its mpiexec is neither beside that library nor on PATH.\n"
         "Start the ranks yourself and leave -n out, as in `srun -n 4 mpiad grad ...`."

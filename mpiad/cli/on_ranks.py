@@ -4,13 +4,13 @@ import argparse
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from mpiad import public  # noqa: F401, RUF100
 from mpiad.cli import joining, options, streams
-from mpiad.cli.results import Results, Share
+from mpiad.cli.results import RankGradient, Results
 from mpiad.errors import Error, without_own_frames
 from mpiad.gradient import checking
+from mpiad.gradient.agreement import Options
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.script import ScriptInvocation
 from mpiad.printer import calling
@@ -24,7 +24,10 @@ _GRACE_SECONDS = 2.0
 
 
 def run(work: Callable[[], None]) -> int:
-    """The exit status. An error that every rank has is printed once, and any other ends the job."""
+    """Do the work on this rank, and return the exit status.
+
+    An error that every rank has is printed once, and any other ends the job.
+    """
     comm = waiting.duplicate(MPI.COMM_WORLD, "the command")
     try:
         work()
@@ -47,17 +50,18 @@ def run(work: Callable[[], None]) -> int:
 
 
 def _prepared(
-    call: str, script: Script, derivative: options.Derivative
-) -> tuple[Group, ScriptInvocation, dict[str, Any]]:
-    """The last is the options on which the ranks must agree."""
+    call: str, script: Script, derivative: options.DerivativeOptions
+) -> tuple[Group, ScriptInvocation, Options]:
+    """The group, the run of the script, and the options on which the ranks must agree."""
     result, variables, replicated, objective = derivative
-    agreed = {"the call": call, "objective=": objective, "replicated=": replicated}
+    agreed: Options = {"the call": call, "objective=": objective, "replicated=": replicated}
     return Group.of(None), ScriptInvocation(script, result, variables, replicated), agreed
 
 
 def gradient(
-    script: Script, derivative: options.Derivative, args: argparse.Namespace, output: int
+    script: Script, derivative: options.DerivativeOptions, args: argparse.Namespace, output: int
 ) -> None:
+    """`mpiad grad`. Rank 0 writes the results to the descriptor `output`."""
     group, invocation, agreed = _prepared("grad", script, derivative)
     table = None
     with progress.shown(group.rank == 0):
@@ -67,12 +71,10 @@ def gradient(
                 table = checking.check(group, invocation, derivative.objective, agreed)
         evaluation = Evaluation(group, invocation, agreed)
         value, _, _ = evaluation.value_and_grad(derivative.objective)
-    places, grids = (
-        joining.places(args.grids, invocation.namespace),
-        list(map(args.grids.get, invocation.groups)),
-    )
-    described = invocation.names, invocation.groups, invocation.is_replicated, evaluation.unsummed
-    mine = list(map(Share, *described, grids, map(places.get, grids)))
+    places = joining.places(args.grids, invocation.namespace)
+    grids = [args.grids.get(label) for label in invocation.groups]
+    leaves = invocation.names, invocation.groups, invocation.is_replicated, evaluation.unsummed
+    mine = list(map(RankGradient, *leaves, grids, map(places.get, grids)))
     streams.flush()
     shares = group.comm.gather(mine)
     with group.together():
@@ -89,7 +91,10 @@ def gradient(
             results.check_joined()
 
 
-def adjoint(script: Script, derivative: options.Derivative, path: Path | None, output: int) -> None:
+def adjoint(
+    script: Script, derivative: options.DerivativeOptions, path: Path | None, output: int
+) -> None:
+    """`mpiad adjoint`. Rank 0 saves the module, or writes it to the descriptor `output`."""
     group, invocation, agreed = _prepared("adjoint_source", script, derivative)
     with progress.shown(group.rank == 0):
         source = calling.of_script(group, invocation, derivative.objective, agreed)

@@ -21,8 +21,8 @@ _AS_OPTIONS = {
 }
 
 
-class Derivative(NamedTuple):
-    """Which one a command is about."""
+class DerivativeOptions(NamedTuple):
+    """What `--of`, `--wrt`, `--replicated` and `--objective` ask for."""
 
     result: str
     variables: list[Variable]
@@ -71,7 +71,8 @@ def add_derivative(parser: argparse.ArgumentParser, is_required: bool) -> None:
     )
 
 
-def derivative(script: Script, args: argparse.Namespace) -> Derivative:
+def derivative(script: Script, args: argparse.Namespace) -> DerivativeOptions:
+    """Find the variables that the options name in the script, before it runs."""
     if not args.of or not args.wrt:
         raise WrongCall("--of and --wrt go together. Give both.")
     result, texts = check_result(script, args.of), list(dict.fromkeys(args.wrt))
@@ -90,7 +91,9 @@ def derivative(script: Script, args: argparse.Namespace) -> Derivative:
             )
     if isinstance(args.objective, int) and args.n and args.objective >= args.n:
         raise WrongCall(f"--objective {args.objective}, but the ranks are 0 to {args.n - 1}.")
-    return Derivative(result, variables, [names[name] for name in args.replicated], args.objective)
+    return DerivativeOptions(
+        result, variables, [names[name] for name in args.replicated], args.objective
+    )
 
 
 def report(error: Error) -> int:
@@ -100,6 +103,7 @@ def report(error: Error) -> int:
 
 
 def in_terms_of_options(error: Error) -> str:
+    """The error's text, with the command's options in place of the functions' keywords."""
     lines = str(error).split("\n")
     for pattern, replacement in _AS_OPTIONS.items():
         lines = [
@@ -109,6 +113,8 @@ def in_terms_of_options(error: Error) -> str:
 
 
 def count_of(things: str) -> Callable[[str], int]:
+    """An argparse type for a positive number of things."""
+
     def count(text: str) -> int:
         if not text.isdecimal() or not int(text):
             raise argparse.ArgumentTypeError(

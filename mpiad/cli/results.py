@@ -19,7 +19,7 @@ _MOST_RANKS_LISTED = 16
 _FORMAT = b"mpiad grad, format 2"
 
 
-class Share(NamedTuple):
+class RankGradient(NamedTuple):
     """One rank's gradient for one number or array."""
 
     name: str
@@ -31,23 +31,31 @@ class Share(NamedTuple):
 
 
 class Results:
+    """The value and the gradients, from a list of `shares` for each rank."""
+
     def __init__(
-        self, result: str, value: float, variables: Sequence[Variable], shares: list[list[Share]]
+        self,
+        result: str,
+        value: float,
+        variables: Sequence[Variable],
+        shares: list[list[RankGradient]],
     ) -> None:
-        self._result, self._value, self._variables = result, value, variables
+        self._result = result
+        self._value = value
+        self._variables = variables
         order = [variable.label for variable in variables]
         self._all = sorted(
             (share for theirs in shares for share in theirs), key=lambda s: order.index(s.variable)
         )
         # None for a rank on which the variable has no value.
-        self._by_rank: dict[str, list[Any]] = {
+        self._by_rank: dict[str, list[np.ndarray | None]] = {
             share.name: [None] * len(shares) for share in self._all
         }
         for rank, theirs in enumerate(shares):
             for share in theirs:
                 self._by_rank[share.name][rank] = np.asarray(share.gradient)
         self._misfits: list[str] = []
-        by_name: dict[str, list[Share]] = {name: [] for name in self._by_rank}
+        by_name: dict[str, list[RankGradient]] = {name: [] for name in self._by_rank}
         for share in self._all:
             by_name[share.name].append(share)
         self._wholes = {name: self._whole(theirs) for name, theirs in by_name.items()}
@@ -58,17 +66,18 @@ class Results:
             whole = _described(summary.get("total", summary))
             if self._wholes[name] is None:
                 whole = f"{summary['shape'][0]} elements in all, norm {summary['norm']:.12g}"
-            lines.append(f"d{self._result}/d{name}: {whole}")
-            lines[-1] += " in total" * ("total" in summary and len(summary["by_rank"]) > 1)
             by_rank = summary["by_rank"] if len(summary["by_rank"]) > 1 else []
+            if by_rank and "total" in summary:
+                whole += " in total"
+            lines.append(f"d{self._result}/d{name}: {whole}")
             lines += [
                 f"  rank {rank}: {_described(x)}"
                 for rank, x in enumerate(by_rank[:_MOST_RANKS_LISTED])
             ]
             if len(by_rank) > _MOST_RANKS_LISTED:
                 lines.append(
-                    f"  and {len(by_rank) - _MOST_RANKS_LISTED} more ranks, which --json and -o"
-                    " have"
+                    f"  and {len(by_rank) - _MOST_RANKS_LISTED} more ranks, "
+                    "which --json and -o have"
                 )
         return "\n".join(lines)
 
@@ -78,6 +87,7 @@ class Results:
         )
 
     def hints(self, is_saved: bool) -> Iterator[str]:
+        """Advice on arrays that are saved in pieces, and on gradients that are zero."""
         apart = {
             s.variable: s.name
             for s in self._all
@@ -121,13 +131,13 @@ class Results:
             ) from None
 
     def check_joined(self) -> None:
-        """Last of all, so that the run's results are not lost."""
+        """Raise if `--join` has failed. This comes last, so that the results are not lost."""
         if self._misfits:
             raise WrongCall(
                 "\n".join([*self._misfits, "All else is there, and so is each rank's block."])
             )
 
-    def _whole(self, shares: Sequence[Share]) -> np.ndarray | None:
+    def _whole(self, shares: Sequence[RankGradient]) -> np.ndarray | None:
         """The sum over the ranks for a number or a replicated array.
 
         None for blocks whose layout is not known.
@@ -135,50 +145,48 @@ class Results:
         first, blocks = shares[0], [np.asarray(share.gradient) for share in shares]
         if first.is_replicated or len(blocks) == 1 or not any(x.ndim for x in blocks):
             return np.asarray(np.sum(blocks, axis=0))
+        if not first.grid:
+            return None
         try:
-            return (
-                joining.joined(blocks, first.grid, [share.place for share in shares])
-                if first.grid
-                else None
-            )
+            return joining.joined(blocks, first.grid, [share.place for share in shares])
         except ValueError as error:
             self._misfits.append(f"--join cannot put {first.name} together: {error}.")
             return None
 
     def _summaries(self) -> dict[str, dict[str, Any]]:
+        """What the JSON says of each gradient."""
         summaries = {}
         for name, by_rank in self._by_rank.items():
-            whole, each = self._wholes[name], [None if x is None else _summary(x) for x in by_rank]
+            whole = self._wholes[name]
             if whole is None:
-                flat = np.concatenate([x.ravel() for x in by_rank if x is not None])
-                summaries[name] = _summary(flat) | {"by_rank": each}
-            else:
-                summaries[name] = (_summary(whole) if whole.ndim else {"total": whole.item()}) | {
-                    "by_rank": each
-                }
+                whole = np.concatenate([x.ravel() for x in by_rank if x is not None])
+            summary = _shape_and_norm(whole) if whole.ndim else {"total": whole.item()}
+            summaries[name] = summary | {"by_rank": list(map(_summary, by_rank))}
         return summaries
 
 
-def _summary(x: np.ndarray) -> Any:
-    return (
-        {"shape": x.shape, "norm": float(np.linalg.norm(np.abs(x).astype(float).ravel()))}
-        if x.ndim
-        else x.item()
-    )
+def _summary(x: np.ndarray | None) -> object:
+    if x is None:
+        return None
+    return _shape_and_norm(x) if x.ndim else x.item()
 
 
-def _described(summary: Any) -> str:
+def _shape_and_norm(x: np.ndarray) -> dict[str, object]:
+    return {"shape": x.shape, "norm": float(np.linalg.norm(np.abs(x).astype(float).ravel()))}
+
+
+def _described(summary: object) -> str:
     if isinstance(summary, dict):
         return f"shape {summary['shape']}, norm {summary['norm']:.12g}"
     return "no such variable" if summary is None else f"{summary:.12g}"
 
 
-def _as_json(thing: Any) -> Any:
-    """JSON has no complex numbers, infinities or NaNs."""
+def _as_json(thing: object) -> object:
+    """The same data without what JSON lacks: complex numbers, infinities and NaNs."""
     if isinstance(thing, dict):
         return {key: _as_json(value) for key, value in thing.items()}
-    if isinstance(thing, list | tuple | complex):
-        return list(
-            map(_as_json, (thing.real, thing.imag) if isinstance(thing, complex) else thing)
-        )
+    if isinstance(thing, complex):
+        thing = [thing.real, thing.imag]
+    if isinstance(thing, list | tuple):
+        return list(map(_as_json, thing))
     return None if isinstance(thing, float) and not math.isfinite(thing) else thing

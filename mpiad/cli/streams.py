@@ -1,4 +1,4 @@
-"""Where a script's own output goes.
+"""Where a command's output goes, and a script's own.
 
 Descriptors are redirected, so that this holds for compiled code too.
 """
@@ -12,6 +12,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 
 @contextmanager
 def no_output() -> Iterator[None]:
+    """Discard standard output in the block."""
     flush()
     original = os.dup(1)
     try:
@@ -26,6 +27,7 @@ def no_output() -> Iterator[None]:
 
 @contextmanager
 def nothing_printed() -> Iterator[None]:
+    """Discard standard output and Python's standard error in the block."""
     with open(os.devnull, "w") as nowhere, no_output(), redirect_stderr(nowhere):
         yield
 
@@ -42,6 +44,12 @@ def reserve_output() -> int:
 
 
 def flush() -> None:
+    """Flush Python's standard output and the C library's streams."""
     with suppress(ValueError):  # The script may have closed it.
         sys.stdout.flush()
     ctypes.CDLL(None).fflush(None)
+
+
+def show(subject: str, text: str) -> None:
+    """Print one line of the report of `mpiad doctor`."""
+    print(f"{subject + ':':<11}{text}", flush=True)

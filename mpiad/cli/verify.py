@@ -3,13 +3,16 @@
 import argparse
 import copy
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from mpiad.cli import options, streams
 from mpiad.errors import Error, WrongCall
 from mpiad.scripts import Script
 
 if TYPE_CHECKING:
+    from mpiad.gradient.script import ScriptInvocation
+    from mpiad.verifier.model import Operation, World
     from mpiad.verifier.report import Report
 
 INCOMPLETE = 3
@@ -43,17 +46,25 @@ def run(args: argparse.Namespace) -> int:
 
 
 def gradient_of(script: Script, args: argparse.Namespace) -> "_Gradient | None":
+    """What the ranks run if the options ask for an adjoint, and otherwise None."""
     is_adjoint = args.of or args.wrt or args.replicated or args.objective is not None
     return _Gradient(script, options.derivative(script, args)) if is_adjoint else None
 
 
 def explored(
-    script: Script, args: argparse.Namespace, gradient: "_Gradient | None", **watchers: Any
+    script: Script,
+    args: argparse.Namespace,
+    gradient: "_Gradient | None",
+    worlds: "list[World] | None" = None,
+    on_post: "Callable[[Operation], None] | None" = None,
 ) -> "Report":
+    """Run the script or its gradient on simulated ranks, and return what was found."""
     from mpiad.verifier import scripts, search
 
     budget = search.Budget.of(args.runs)
-    report = scripts.verify(script, args.n, budget, gradient, streams.nothing_printed, **watchers)
+    report = scripts.verify(
+        script, args.n, budget, gradient, streams.nothing_printed, worlds, on_post
+    )
     if gradient and gradient.wrong_call:
         raise gradient.wrong_call
     return report
@@ -70,14 +81,15 @@ def status(report: "Report") -> int:
 
 
 class _Gradient:
-    """On each simulated rank, what `mpiad grad` does on a real one."""
+    """What each simulated rank runs in place of the script: the work of `mpiad grad`."""
 
-    def __init__(self, script: Script, derivative: options.Derivative) -> None:
+    def __init__(self, script: Script, derivative: options.DerivativeOptions) -> None:
         self._script, self._derivative = script, derivative
-        self._invocation: Any = None  # The ranks copy it, so that the script is instrumented once.
+        # The ranks copy it, so that the script is instrumented once.
+        self._invocation: ScriptInvocation | None = None
         self.wrong_call: WrongCall | None = None
 
-    def __call__(self, namespace: dict[str, Any]) -> None:
+    def __call__(self, namespace: dict[str, object]) -> None:
         import mpiad  # noqa: F401, RUF100
         from mpiad.gradient.evaluation import Evaluation
         from mpiad.gradient.script import ScriptInvocation
@@ -88,9 +100,8 @@ class _Gradient:
             self._invocation = self._invocation or ScriptInvocation(
                 self._script, result, variables, replicated
             )
-            Evaluation(
-                Group.of(None), copy.copy(self._invocation), {"the call": "grad"}
-            ).value_and_grad(objective)
+            invocation = copy.copy(self._invocation)
+            Evaluation(Group.of(None), invocation, {"the call": "grad"}).value_and_grad(objective)
         except WrongCall as error:
             self.wrong_call = error
             raise

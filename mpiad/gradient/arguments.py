@@ -2,13 +2,15 @@
 
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, Literal
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
 from mpiad import compat
 from mpiad.capture import Recorder
@@ -17,6 +19,7 @@ from mpiad.gradient.replicated import Item, flags
 from mpiad.rules import is_differentiable
 from mpiad.runtime.group import Group
 from mpiad.runtime.startup import kept_running, memory_share
+from mpiad.typing import PyTree, UserFunction
 
 Objective = Literal["sum", "mean"] | int | None
 
@@ -30,7 +33,7 @@ def positions(given: Any) -> tuple[int, ...]:
         ) from None
 
 
-def check_objective(objective: Any) -> Objective:
+def check_objective(objective: object) -> Objective:
     if objective is None or (isinstance(objective, str) and objective in ("sum", "mean")):
         return objective  # type: ignore[return-value]
     if isinstance(objective, int | np.integer) and not isinstance(objective, bool):
@@ -38,11 +41,11 @@ def check_objective(objective: Any) -> Objective:
     raise Error(located(f'objective must be None, "sum", "mean" or a rank, and is {objective!r}.'))
 
 
-def check_memory(memory: Any) -> float | None:
-    if memory is None or (
-        isinstance(memory, numbers.Real) and not isinstance(memory, bool) and float(memory) > 0
-    ):
-        return None if memory is None else float(memory)
+def check_memory(memory: object) -> float | None:
+    if memory is None:
+        return None
+    if isinstance(memory, numbers.Real) and not isinstance(memory, bool) and float(memory) > 0:
+        return float(memory)
     raise Error(
         located(f"memory must be a positive number of bytes, such as 400e6, and is {memory!r}.")
     )
@@ -50,38 +53,37 @@ def check_memory(memory: Any) -> float | None:
 
 def refuse_transformations() -> None:
     if compat.is_tracing():
-        raise Error(
-            located(
-                "Under jax.jit, jax.vmap or another transformation, only grad, value_and_grad and"
-                " differentiable of a\nJAX function work. Make this call outside: it is compiled"
-                " already."
-            )
+        message = (
+            "Under jax.jit, jax.vmap or another transformation, "
+            "only grad, value_and_grad and differentiable of a\n"
+            "JAX function work. Make this call outside: it is compiled already."
         )
+        raise Error(located(message))
 
 
 @dataclass
 class Invocation:
     """A call of the user's function, with its differentiated arguments flattened into `leaves`."""
 
-    fn: Callable[..., Any]
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
+    fn: UserFunction
+    args: Sequence[object]
+    kwargs: dict[str, object]
     argnums: tuple[int, ...]
     has_aux: bool
-    leaves: list[Any]
+    leaves: list[Any]  # Python's or NumPy's numbers, or arrays, as the caller had them.
     is_replicated: list[bool]
     names: list[str]  # Of the leaves.
     groups: list[str]  # For each leaf, the name of its whole argument.
-    structure: Any
+    structure: PyTreeDef  # Of the list of differentiated arguments.
     memory: float | None = None  # The bytes that the tape may take, if the user has said.
     # What the caller passed. The leaves are snapshots, which the run cannot change.
-    originals: Sequence[Any] = ()
+    originals: Sequence[ArrayLike] = ()
 
     @staticmethod
     def of(
-        fn: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
+        fn: UserFunction,
+        args: Sequence[object],
+        kwargs: dict[str, object],
         argnums: Sequence[int],
         replicated: Sequence[Item] = (),
         has_aux: bool = False,
@@ -115,6 +117,7 @@ class Invocation:
 
     @property
     def budget(self) -> float:
+        """The bytes that the tape may take."""
         return self.memory or memory_share()
 
     @property
@@ -124,12 +127,12 @@ class Invocation:
             map(_holds_jax_array, (*self.leaves, *self.args, self.kwargs))
         )
 
-    def arguments(self, leaves: Sequence[Any]) -> list[Any]:
+    def arguments(self, leaves: Sequence[ArrayLike]) -> list[object]:
         """The positional arguments, with these leaves in the differentiated ones."""
         replaced = dict(zip(self.argnums, jax.tree.unflatten(self.structure, leaves)))
         return [replaced.get(position, arg) for position, arg in enumerate(self.args)]
 
-    def run(self, recorder: Recorder | None) -> Any:
+    def run(self, recorder: Recorder | None) -> object:
         """Call the function, on copies of the leaves."""
         with kept_running():
             if recorder is None:
@@ -138,31 +141,24 @@ class Invocation:
             return recorder.run(self.fn, self.arguments(seeds), self.kwargs)
 
     def check_after_run(self, group: Group) -> None:
-        """Collective. For what cannot be known before the run, which for a function is nothing."""
+        """Make the collective checks that need a run first. Only a script has any."""
 
-    def moved(self, shifts: Sequence[Any]) -> "Invocation":
-        """The same call with these added to the leaves."""
-        return replace(
-            self.spared(), leaves=[shifted(leaf, shift) for leaf, shift in zip(self.leaves, shifts)]
-        )
+    def moved(self, shifts: Sequence[ArrayLike]) -> "Invocation":
+        """The same call, with a shift added to each leaf."""
+        leaves = [shifted(leaf, shift) for leaf, shift in zip(self.leaves, shifts)]
+        return replace(self.spared(), leaves=leaves)
 
     def spared(self) -> "Invocation":
-        """One to run in this one's place, which leaves the other array arguments as they are for
-        the next run.
-        """
+        """A copy whose run leaves the array arguments as they are for the next run."""
         return replace(self, args=list(map(_copied, self.args)), originals=())
 
-    def split(self, result: Any) -> tuple[Any, Any]:
+    def split(self, result: object) -> tuple[PyTree, object]:
         """The output and the auxiliary data."""
         if not self.has_aux or result is None:
             return result, None
         if not isinstance(result, tuple | list) or len(result) != 2:
-            raise Error(
-                located(
-                    "With has_aux=True the function must return a pair: (objective, auxiliary"
-                    " data)."
-                )
-            )
+            pair = "a pair: (objective, auxiliary data)"
+            raise Error(located(f"With has_aux=True the function must return {pair}."))
         return result[0], result[1]
 
 
@@ -195,29 +191,27 @@ def like(
     return checked
 
 
-def snapshot(tree: Any) -> Any:
-    """With copies of NumPy's arrays, which the function could overwrite."""
+def snapshot(tree: PyTree) -> PyTree:
+    """The tree with copies of NumPy's arrays, which the function could overwrite."""
     return jax.tree.map(
         lambda leaf: np.array(leaf, order="K") if isinstance(leaf, np.ndarray) else leaf, tree
     )
 
 
-def shifted(leaf: Any, shift: Any) -> Any:
-    """Of the leaf's own type."""
+def shifted(leaf: Any, shift: ArrayLike) -> Any:
+    """The sum of a leaf and a shift, with the leaf's own type and dtype."""
     if isinstance(leaf, np.ndarray):
         return np.add(leaf, shift, out=np.empty_like(leaf), casting="same_kind")
-    return (
-        leaf + np.asarray(shift, leaf.dtype)
-        if isinstance(leaf, jax.Array)
-        else type(leaf)(leaf + shift)
-    )
+    if isinstance(leaf, jax.Array):
+        return leaf + np.asarray(shift, leaf.dtype)
+    return type(leaf)(leaf + shift)
 
 
 def _copied(thing: Any) -> Any:
     return thing.copy("K") if type(thing) is np.ndarray else thing
 
 
-def _holds_jax_array(thing: Any) -> bool:
+def _holds_jax_array(thing: object) -> bool:
     try:
         return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(thing))
     except (TypeError, ValueError, RecursionError):
@@ -225,14 +219,11 @@ def _holds_jax_array(thing: Any) -> bool:
 
 
 def _normalised(given: Sequence[int], count: int) -> tuple[int, ...]:
+    """The positions among `count` arguments, checked, and with none negative."""
     for position in given:
         if not -count <= position < count:
-            raise Error(
-                located(
-                    f"argnums names argument {position}, but {count} were passed by position. Pass"
-                    " it by position."
-                )
-            )
+            problem = f"argnums names argument {position}, but {count} were passed by position."
+            raise Error(located(f"{problem} Pass it by position."))
     result = tuple(position % count for position in given)
     if len(set(result)) < len(result):
         raise Error(located(f"argnums names an argument twice: {tuple(given)}."))

@@ -1,26 +1,36 @@
-"""The checks that stand between a recorded program's gradient and the user."""
+"""The checks that stand between a recorded program's gradient and the user.
+
+A gradient is delivered only if the recording's guards hold, if no value whose derivative was lost
+has a cotangent, and if the recording gives the result that the function itself gave. The functions
+that take a group are collective.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from mpiad.capture import Loss
 from mpiad.errors import Error, LostDerivative, located
 from mpiad.runtime.group import Group
+from mpiad.typing import Array
 
 ROUNDINGS = 1000
 
 _CHAOTIC = (
-    "A change of the arguments in their last digits moves the result as much: the program is"
-    " chaotic and amplifies\nrounding, as does a Krylov solver that is stopped before it converges."
-    " Shorten the run, or let it converge."
+    "A change of the arguments in their last digits moves the result as much: "
+    "the program is chaotic and amplifies\n"
+    "rounding, as does a Krylov solver that is stopped before it converges. "
+    "Shorten the run, or let it converge."
 )
 _UNSEEN = (
-    "Rounding does not explain that. An array may have been written behind the recorder's back, by"
-    " compiled code or\nwhile a request on it was open: wait for the request first, or give that"
-    " code a rule with mpiad.register(...).\nOtherwise mpiad computes one of the library's"
-    " functions differently, which is a fault to report."
+    "Rounding does not explain that. "
+    "An array may have been written behind the recorder's back, by compiled code or\n"
+    "while a request on it was open: wait for the request first, "
+    "or give that code a rule with mpiad.register(...).\n"
+    "Otherwise mpiad computes one of the library's functions differently, "
+    "which is a fault to report."
 )
 
 
@@ -32,101 +42,85 @@ class GuardFailed(Exception):
     """A replay has left the path that was recorded."""
 
 
-def check_guards(group: Group, holds: Any, outputs: Sequence[Any]) -> None:
-    """Collective.
+def check_guards(group: Group, holds: ArrayLike, outputs: Sequence[ArrayLike]) -> None:
+    """Raise `GuardFailed` on all ranks unless a replay has kept to its path on each.
 
-    Where a replay gives NaN or infinity, the program itself may raise an exception, or catch one.
+    An output of NaN or infinity fails too, since the program itself may raise an exception there,
+    or catch one.
     """
-    if not all(
-        group.gather(bool(holds) and all(np.isfinite(np.asarray(x)).all() for x in outputs))
-    ):
+    is_on_path = bool(holds) and all(np.isfinite(np.asarray(x)).all() for x in outputs)
+    if not all(group.gather(is_on_path)):
         raise GuardFailed
 
 
-def is_unsettled(group: Group, real: Sequence[Any], derivatives: Sequence[Any]) -> bool:
-    """Collective.
-
-    Whether a derivative is not finite on some rank, though the results are numbers.
-    """
-    reports = group.gather(
-        (any(np.isnan(x).any() for x in real), not all(np.isfinite(x).all() for x in derivatives))
-    )
-    return any(in_derivative for _, in_derivative in reports) and not any(
-        in_result for in_result, _ in reports
-    )
+def is_unsettled(group: Group, real: Sequence[ArrayLike], derivatives: Sequence[ArrayLike]) -> bool:
+    """Whether a derivative is not finite on some rank, though no rank's results have a NaN."""
+    in_result = any(np.isnan(x).any() for x in real)
+    in_derivative = not all(np.isfinite(x).all() for x in derivatives)
+    in_results, in_derivatives = zip(*group.gather((in_result, in_derivative)))
+    return any(in_derivatives) and not any(in_results)
 
 
-def has_nan(group: Group, arrays: Sequence[Any]) -> bool:
-    """Collective."""
+def has_nan(group: Group, arrays: Sequence[ArrayLike]) -> bool:
+    """Whether any rank has a NaN in its arrays."""
     return any(group.gather(any(np.isnan(x).any() for x in arrays)))
 
 
 def no_derivative() -> NotANumber:
-    return NotANumber(
-        located(
-            "The gradient is NaN though the result is not. The function has no derivative here, as"
-            " at the root of\nzero, or an intermediate result overflows. Add a small number under"
-            " the root, or rescale."
-        )
+    message = (
+        "The gradient is NaN though the result is not. "
+        "The function has no derivative here, as at the root of\n"
+        "zero, or an intermediate result overflows. Add a small number under the root, or rescale."
     )
+    return NotANumber(located(message))
 
 
-def check_losses(losses: Sequence[Loss], cotangents: Sequence[Any]) -> None:
-    """A value whose derivative was lost does no harm where its own cotangent is zero."""
+def check_losses(losses: Sequence[Loss], cotangents: Sequence[ArrayLike]) -> None:
+    """Raise if a value whose derivative was lost has a cotangent. With none, it does no harm."""
     for (site, reason), cotangent in zip(losses, cotangents):
-        if np.asarray(cotangent).any():
-            if "\n" in reason:  # It has a fix of its own.
-                raise LostDerivative(
-                    located(f"The objective depends on this result, and {reason}", site)
-                )
-            remedy = (
-                "it one"
-                if reason.startswith("mpiad has no derivative")
-                else "the function around it a derivative"
+        if not np.asarray(cotangent).any():
+            continue
+        message = f"The objective depends on this result, and {reason}"
+        if "\n" not in reason:  # A reason of two lines has a fix of its own.
+            lacks_rule = reason.startswith("mpiad has no derivative")
+            remedy = "it one" if lacks_rule else "the function around it a derivative"
+            message += (
+                f"\nGive {remedy} with mpiad.register(...), "
+                "or wrap the result in mpiad.constant(...) if it should count as fixed."
             )
-            raise LostDerivative(
-                located(
-                    f"The objective depends on this result, and {reason}\nGive {remedy} with"
-                    " mpiad.register(...), or wrap the result in mpiad.constant(...) if it should"
-                    " count as fixed.",
-                    site,
-                )
-            )
+        raise LostDerivative(located(message, site))
 
 
-def sensitivity(inputs: Sequence[Any], gradients: Sequence[Any]) -> float:
-    """How far the objective moves if every input moves by its own size, or by one where that is
-    more.
-    """
+def sensitivity(inputs: Sequence[ArrayLike], gradients: Sequence[ArrayLike]) -> float:
+    """How far the objective moves if every input moves by its own size plus one."""
     with np.errstate(all="ignore"):
-        return float(
-            sum(
-                np.nansum(np.abs(g) * (np.abs(x) + 1), dtype=float)
-                for x, g in zip(inputs, gradients)
-            )
-        )
+        terms = (np.abs(gradient) * (np.abs(x) + 1) for x, gradient in zip(inputs, gradients))
+        return float(sum(np.nansum(term, dtype=float) for term in terms))
 
 
-def replay_differs(real: Any, replayed: Any, weights: Any, scale: float, epsilon: float) -> bool:
-    """It does if something wrote to an array unseen.
+def replay_differs(
+    real: ArrayLike, replayed: ArrayLike, weights: np.ndarray, scale: float, epsilon: float
+) -> bool:
+    """Whether a replay misses the real output by more than rounding, as after an unseen write.
 
     Rounding alone makes a large relative difference near a minimum of zero, so the tolerance also
     follows `scale`, which is the objective's sensitivity.
     """
     with np.errstate(all="ignore"):
         real, replayed = np.asarray(real), np.asarray(replayed)
-        matters = (
-            (np.asarray(weights) != 0) & (real != replayed) & ~(np.isnan(real) & np.isnan(replayed))
-        )
+        both_nan = np.isnan(real) & np.isnan(replayed)
+        matters = (np.asarray(weights) != 0) & (real != replayed) & ~both_nan
         difference = np.sum(np.abs(weights * (real - replayed)), where=matters)
-        tolerance = (
-            np.sqrt(epsilon) * np.nansum(np.abs(weights * replayed)) + ROUNDINGS * epsilon * scale
-        )
+        size = np.nansum(np.abs(weights * replayed))
+        tolerance = np.sqrt(epsilon) * size + ROUNDINGS * epsilon * scale
     return not difference <= tolerance
 
 
 def doubt_about(
-    losses: Sequence[Loss | None], real: Sequence[Any], replayed: Sequence[Any], epsilon: float
+    losses: Sequence[Loss | None],
+    real: Sequence[ArrayLike],
+    replayed: Sequence[ArrayLike],
+    epsilon: float,
 ) -> str:
     """Why a recording may not serve every cotangent, if it may not.
 
@@ -134,18 +128,19 @@ def doubt_about(
     """
     if any(losses):
         return "The output may depend on a value whose derivative was lost"
-    for a, b in zip(real, replayed):
-        a, b = np.asarray(a, complex), np.asarray(b, complex)
-        if not np.allclose(
-            a, b, np.sqrt(epsilon), ROUNDINGS * epsilon * np.abs(a[np.isfinite(a)]).max(initial=0)
-        ):
+    for pair in zip(real, replayed):
+        a, b = (np.asarray(x, complex) for x in pair)
+        noise = ROUNDINGS * epsilon * np.abs(a[np.isfinite(a)]).max(initial=0)
+        if not np.allclose(a, b, rtol=np.sqrt(epsilon), atol=noise):
             return "A replay does not give the function's output to within rounding"
     return ""
 
 
-def random_like(group: Group, arrays: Sequence[Any]) -> list[np.ndarray]:
-    """No two are alike, on any ranks, so that what one array adds and another takes away does not
-    cancel.
+def random_like(group: Group, arrays: Sequence[Array | jax.ShapeDtypeStruct]) -> list[np.ndarray]:
+    """Positive random arrays with the same shapes and dtypes.
+
+    No two are alike, on any ranks, so that what one array adds and another takes away
+    cannot cancel.
     """
     generator = np.random.default_rng(group.rank)
     pairs = [(generator.uniform(0.5, 1.5, (2, *x.shape)), x.dtype) for x in arrays]
@@ -155,24 +150,19 @@ def random_like(group: Group, arrays: Sequence[Any]) -> list[np.ndarray]:
 
 
 def stale_replay() -> Error:
-    return Error(
-        located(
-            "The function gives another result than a replay of its last recording, though nothing"
-            " that mpiad\ncompares has changed. It reads something that mpiad cannot see.\nSet"
-            " MPIAD_REPLAY=0 to record it on every call."
-        )
+    message = (
+        "The function gives another result than a replay of its last recording, "
+        "though nothing that mpiad\n"
+        "compares has changed. It reads something that mpiad cannot see.\n"
+        "Set MPIAD_REPLAY=0 to record it on every call."
     )
+    return Error(located(message))
 
 
-def other_result(real: Any, replayed: Any, is_chaotic: bool) -> Error:
+def other_result(real: ArrayLike, replayed: ArrayLike, is_chaotic: bool) -> Error:
     real, replayed = np.asarray(real), np.asarray(replayed)
-    shown = (
-        f"{replayed.item()!r}, and the function gave {real.item()!r}"
-        if real.size == 1
-        else "another result"
-    )
-    return Error(
-        located(
-            f"Replaying what mpiad recorded gave {shown}.\n{_CHAOTIC if is_chaotic else _UNSEEN}"
-        )
-    )
+    shown = "another result"
+    if real.size == 1:
+        shown = f"{replayed.item()!r}, and the function gave {real.item()!r}"
+    cause = _CHAOTIC if is_chaotic else _UNSEEN
+    return Error(located(f"Replaying what mpiad recorded gave {shown}.\n{cause}"))

@@ -1,18 +1,22 @@
-"""Testing a gradient: a Taylor test for each argument, and a second recording to find what the
-first one missed.
+"""`mpiad.check`: testing a gradient against runs of the program itself.
+
+Each argument gets a Taylor test along one random direction over all ranks. A recorded function is
+also recorded again at slightly moved arguments. An operand that was captured as a constant and yet
+has moved is a *leak*: its derivative was lost where the recorder could not see it.
 """
 
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from mpiad.errors import Error, LostDerivative, located
 from mpiad.gradient import constants, objective
+from mpiad.gradient.agreement import Options
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.front_ends import capture
@@ -21,19 +25,19 @@ from mpiad.runtime import failure
 from mpiad.runtime.group import Group
 
 _NUDGE = 1e-9
-# A captured operand that moves by less than the first is rounding. By more than the second, it is a
-# step or a tie.
-_LEAST_LEAK, _LARGEST_LEAK = 1e-13, 1e-4
+_LEAST_LEAK = 1e-13  # A captured operand that moves by less shows only rounding.
+_LARGEST_LEAK = 1e-4  # One that moves by more has met a step or a tie.
 _LEAK = (
-    "An operand of this line changes with the differentiated arguments, and mpiad took it for a"
-    " constant.\nIts derivative was lost earlier, as in compiled code that has kept an address."
-    " Pass it on as a number or\nan array, or wrap it in mpiad.constant(...) if it should count as"
-    " fixed."
+    "An operand of this line changes with the differentiated arguments, "
+    "and mpiad took it for a constant.\n"
+    "Its derivative was lost earlier, as in compiled code that has kept an address. "
+    "Pass it on as a number or\n"
+    "an array, or wrap it in mpiad.constant(...) if it should count as fixed."
 )
 _CAUSES = (
-    "A derivative may have been lost or a rule be wrong, or the function has a kink, a jump or"
-    " noise at this point.\nIn a JAX function, a stopped gradient also differs from finite"
-    " differences."
+    "A derivative may have been lost or a rule be wrong, "
+    "or the function has a kink, a jump or noise at this point.\n"
+    "In a JAX function, a stopped gradient also differs from finite differences."
 )
 
 
@@ -48,18 +52,19 @@ class Check:
         return "\n".join([*map(str, self._tests), f"The gradient {verdict} the Taylor test."])
 
 
-def check(
-    group: Group, invocation: Invocation, chosen: Objective, options: dict[str, Any]
-) -> Check:
-    """Collective."""
+def check(group: Group, invocation: Invocation, chosen: Objective, options: Options) -> Check:
+    """Test the gradient, and raise on every rank if it fails."""
     return _Checker(group, invocation, chosen, options).verdict()
 
 
 class _Checker:
+    """The gradient at one point, and the random directions along which it is tested."""
+
     def __init__(
-        self, group: Group, invocation: Invocation, chosen: Objective, options: dict[str, Any]
+        self, group: Group, invocation: Invocation, chosen: Objective, options: Options
     ) -> None:
-        self._group, self._constants = group, list[Any]()
+        self._group = group
+        self._constants: list[object] = []
         self._random_states = random.getstate(), np.random.get_state()
         self._invocation = invocation
         with constants.noting(self._constants):
@@ -71,37 +76,29 @@ class _Checker:
 
     def verdict(self) -> Check:
         again = self._objective([0] * len(self._directions))
-        if (
-            abs(again - self._value)
-            > np.sqrt(self._epsilon) * max(abs(again), abs(self._value)) + self._noise()
-        ):
-            raise Error(
-                located(
-                    f"The function gave {self._value!r} and then {again!r} for the same arguments,"
-                    " so finite differences mean nothing.\nSeed its random numbers, and reset its"
-                    " state, inside the function."
-                )
+        size = max(abs(again), abs(self._value))
+        if abs(again - self._value) > np.sqrt(self._epsilon) * size + self._noise():
+            message = (
+                f"The function gave {self._value!r} and then {again!r} for the same arguments, "
+                "so finite differences mean nothing.\n"
+                "Seed its random numbers, and reset its state, inside the function."
             )
+            raise Error(located(message))
         self._value = again
         if self._evaluation.captured.real is not None:
             self._record_again()
-        arguments = dict.fromkeys(
-            argument
-            for theirs in self._group.gather(self._invocation.groups)
-            for argument in theirs
-        )
+        by_rank = self._group.gather(self._invocation.groups)
+        arguments = dict.fromkeys(argument for theirs in by_rank for argument in theirs)
         tests = list(map(self._taylor_test, arguments))
         if faults := [fault for test in tests if (fault := test.fault())]:
             raise Error(located("\n".join([*faults, _CAUSES, str(Check(tests))])))
         return Check(tests)
 
     def _direction(self, number: int) -> np.ndarray:
-        """Each element moves in proportion to its size, so none changes its sign."""
+        """A random direction for a leaf. Each element moves by its own size, and keeps its sign."""
         invocation = self._invocation
-        x, owner = (
-            np.asarray(invocation.leaves[number]),
-            0 if invocation.is_replicated[number] else self._group.rank,
-        )
+        x = np.asarray(invocation.leaves[number])
+        owner = 0 if invocation.is_replicated[number] else self._group.rank
         rng = np.random.default_rng([zlib.crc32(invocation.names[number].encode()), owner])
         parts = rng.uniform(0.5, 1, (2, *x.shape)) * rng.choice([-1, 1], (2, *x.shape))
         sizes = np.nan_to_num(np.abs(x).astype(float), posinf=0)
@@ -109,14 +106,11 @@ class _Checker:
         return np.asarray(sizes * (parts[0] + 1j * parts[1] if x.dtype.kind == "c" else parts[0]))
 
     def _terms(self, argument: str | None) -> np.ndarray:
-        """The slope along the directions of one argument or of all, and the sum of the squares of
-        its terms.
-        """
+        """The slope along one argument's directions, or all, and the sum of its squared terms."""
         total, invocation = np.zeros(2), self._invocation
         for number, (gradient, direction) in enumerate(zip(self._gradients, self._directions)):
-            if argument in (None, invocation.groups[number]) and not (
-                invocation.is_replicated[number] and self._group.rank
-            ):
+            is_a_copy = invocation.is_replicated[number] and self._group.rank != 0
+            if argument in (None, invocation.groups[number]) and not is_a_copy:
                 terms = np.real(np.asarray(gradient).astype(direction.dtype) * direction)
                 total += terms.sum(), np.sum(terms**2)
         return np.asarray(np.sum(self._group.gather(total), axis=0))
@@ -136,20 +130,21 @@ class _Checker:
 
     @contextmanager
     def _repeating(self) -> Iterator[None]:
+        """Give a run the random numbers and the `mpiad.constant` values of the first one."""
         random.setstate(self._random_states[0])
         np.random.set_state(self._random_states[1])
         with constants.holding(self._constants):
             yield
 
-    def _objective(self, shifts: list[Any]) -> float:
-        """From a run of the program itself."""
+    def _objective(self, shifts: Sequence[ArrayLike]) -> float:
+        """The objective at shifted arguments, from a run of the program itself."""
         with self._group.together(communicates=True), self._repeating():
             output, _ = self._invocation.split(self._invocation.moved(shifts).run(None))
             failure.drain()
         return float(objective.evaluate(self._group, self._evaluation.weights, output))
 
     def _record_again(self) -> None:
-        """What is captured as a constant must not change with the arguments.
+        """Raise if an operand that was captured as a constant changes with the arguments.
 
         Both recordings follow a run at the same point, so that work arrays start out with the same
         leftovers.
@@ -163,8 +158,7 @@ class _Checker:
             for (site, first), (same_site, second) in zip(*recordings):
                 if site != same_site or first.shape != second.shape:
                     return  # A tie has sent the program along another path.
-                change = np.max(np.abs(first - second), initial=0) / np.max(
-                    np.abs(first), initial=0
-                )
+                size = np.max(np.abs(first), initial=0)
+                change = np.max(np.abs(first - second), initial=0) / size
                 if max(_LEAST_LEAK, 4 * np.finfo(first.dtype).eps) < change < _LARGEST_LEAK:
                     raise LostDerivative(located(_LEAK, site))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,23 +9,28 @@ import numpy as np
 from mpiad.capture import passive_copy
 from mpiad.runtime.backend import PerRank
 
-_noted = PerRank[list[Any] | None](lambda: None)
-_held = PerRank[Iterator[Any] | None](lambda: None)
+_noted = PerRank[list[object] | None](lambda: None)
+_held = PerRank[Iterator[object] | None](lambda: None)
 
 
-def constant(leaf: Any) -> Any:
+def constant(leaf: object) -> object:
+    """A copy with no derivative, or while values are held, the copy that an earlier run made."""
     if isinstance(leaf, jax.Array):
         return jax.lax.stop_gradient(leaf)
     if isinstance(leaf, float | complex | np.ndarray | np.inexact):
         if _noted.value is not None:
             _noted.value.append(passive_copy(leaf))
-        elif _held.value is not None and type(earlier := next(_held.value, None)) is type(leaf):
-            leaf = earlier if getattr(earlier, "shape", ()) == getattr(leaf, "shape", ()) else leaf
+        elif _held.value is not None:
+            earlier = next(_held.value, None)
+            has_its_shape = getattr(earlier, "shape", ()) == getattr(leaf, "shape", ())
+            if type(earlier) is type(leaf) and has_its_shape:
+                leaf = earlier
     return passive_copy(leaf)
 
 
 @contextmanager
-def noting(values: list[Any]) -> Iterator[None]:
+def noting(values: list[object]) -> Iterator[None]:
+    """Append to `values` what each call of `constant` in the block returns."""
     _noted.value = values
     try:
         yield
@@ -35,7 +39,7 @@ def noting(values: list[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def holding(values: list[Any]) -> Iterator[None]:
+def holding(values: list[object]) -> Iterator[None]:
     """The calls in the block return what the same calls did while `values` was noted."""
     _held.value = iter(values)
     try:

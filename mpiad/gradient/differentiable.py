@@ -1,13 +1,16 @@
-"""An objective that both JAX and mpiad can differentiate.
+"""`mpiad.differentiable`: an objective that both JAX and mpiad can differentiate.
 
 JAX treats the ranks' results as one number, so the ranks agree on one cotangent for it. mpiad sees
 the function itself and an allreduce, so `objective=` means around it what it means anywhere else.
+
+The call is the primitive `_OBJECTIVE`. Its rule for JAX's forward mode runs mpiad's whole gradient,
+as `_EVALUATED`, and returns the gradient times the tangents through `_SLOPE`. JAX's reverse mode
+transposes that product, and `_SLOPE` into `_AGREED`, where the ranks compare their cotangents.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Hashable, Sequence
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +19,7 @@ import numpy as np
 from mpiad import compat, ops, rules
 from mpiad.errors import Error, Site, blaming, located, user_site
 from mpiad.gradient import objective, staged
+from mpiad.gradient.agreement import Options
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.embedding import INTEGER, callback, collective_step
 from mpiad.gradient.evaluation import Evaluation
@@ -26,20 +30,25 @@ from mpiad.runtime.backend import PerRank
 from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
 from mpiad.tables import Recent
+from mpiad.typing import Array, UserFunction
 
-_functions: PerRank[Recent[Hashable, "_Function"]] = PerRank(lambda: Recent(backend.PROGRAMS_KEPT))
+_functions: PerRank[Recent[Hashable, "_TracedObjective"]] = PerRank(
+    lambda: Recent(backend.PROGRAMS_KEPT)
+)
 
 
 def call(
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
+    fn: UserFunction,
+    args: Sequence[object],
+    kwargs: dict[str, object],
     chosen: Objective,
     replicated: Sequence[Item],
     comm: MPI.Comm | None,
 ) -> jax.Array:
-    """All that JAX may be differentiating is an operand: the arguments' inexact arrays, and what
-    `fn` closes over.
+    """Call `fn` as one primitive, and return the objective.
+
+    All that JAX may be differentiating is an operand: the arguments' inexact arrays, and what `fn`
+    closes over.
     """
     flat = [jax.tree.flatten(arg) for arg in args]
     arrays = [
@@ -47,24 +56,17 @@ def call(
         for leaves, _ in flat
     ]
 
-    def of_arrays(*arrays: dict[int, Any]) -> Any:
-        merged = (
-            [given.get(n, x) for n, x in enumerate(leaves)]
-            for given, (leaves, _) in zip(arrays, flat)
-        )
-        return fn(
-            *(jax.tree.unflatten(tree, leaves) for leaves, (_, tree) in zip(merged, flat)), **kwargs
-        )
+    def of_arrays(*arrays: dict[int, jax.Array]) -> object:
+        rebuilt = [
+            jax.tree.unflatten(structure, [given.get(n, x) for n, x in enumerate(leaves)])
+            for given, (leaves, structure) in zip(arrays, flat)
+        ]
+        return fn(*rebuilt, **kwargs)
 
     every = [x for leaves, _ in flat for x in leaves]
-    named = [
-        flag
-        for flag, x in zip(flags(replicated, args, range(len(args))), every)
-        if _is_inexact_array(x)
-    ]
-    invocation = dataclasses.replace(
-        Invocation.of(of_arrays, arrays, {}, range(len(args))), is_replicated=named
-    )
+    is_named = flags(replicated, args, range(len(args)))
+    invocation = Invocation.of(of_arrays, arrays, {}, range(len(args)))
+    invocation.is_replicated = [flag for flag, x in zip(is_named, every) if _is_inexact_array(x)]
     captured, count = trace(invocation), len(invocation.leaves)
     shared = tuple(
         (name, n) for n, name in enumerate(invocation.names) if invocation.is_replicated[n]
@@ -75,18 +77,24 @@ def call(
     )
     everyone, site = communicators.register(communicators.or_world(comm)), user_site()
     key = captured.program.staged, captured.structure, chosen, everyone, shared, local, site
-    make = functools.partial(_Function, captured, chosen, everyone, comm, dict(shared), local, site)
+    make = functools.partial(
+        _TracedObjective, captured, chosen, everyone, comm, dict(shared), local, site
+    )
     function = _functions.value.get_or_make(key, make)
     # With no operand at all, JAX could take the call for a constant.
     return _OBJECTIVE.bind(*captured.inputs, np.int32(0), function=function, body=function.body)[0]
 
 
-def _is_inexact_array(leaf: Any) -> bool:
+def _is_inexact_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray) and rules.is_differentiable(leaf.dtype)
 
 
-class _Function:
-    """The user's function of its operands. It keeps none of their values."""
+class _TracedObjective:
+    """The user's function, traced as a function of its operands. It keeps none of their values.
+
+    `local` says for each operand whether it may differ from rank to rank. `body` is the program
+    that mpiad's own transformer differentiates in place of the primitive.
+    """
 
     def __init__(
         self,
@@ -99,8 +107,11 @@ class _Function:
         site: Site,
     ) -> None:
         objective.check_output(captured, chosen, everyone.rank)
-        self.chosen, self.everyone, self.shared, self.site = chosen, everyone, shared, site
-        self.options = {
+        self.chosen = chosen
+        self.everyone = everyone
+        self.shared = shared  # The positions of the replicated operands, by name.
+        self.site = site
+        self.options: Options = {
             "the call": "differentiable",
             "objective=": chosen,
             "jax_enable_x64": jax.enable_x64.value,
@@ -114,16 +125,16 @@ class _Function:
 
         def weigh(*arrays: np.ndarray) -> list[int]:
             group, inputs = self.group(), arrays[: len(local)]
-            sharing = (
-                chain.sharing(local, everyone.members)[0] if returns and chosen is None else None
-            )
+            sharing = None
+            if returns and chosen is None:
+                sharing = chain.sharing(local, everyone.members)[0]
             weights = staged.choose(
                 group, self.options, chosen, returns, sharing, chain, inputs, len(local), shared
             )
             objective.evaluate(group, weights, arrays[-1] if is_counted else None)
             return [staged.divisor(weights, group)]
 
-        def body(*inputs: Any) -> list[jax.Array]:
+        def body(*inputs: jax.Array) -> list[jax.Array]:
             outputs = compat.run(program, *inputs[:-1])[:is_counted]
             passive = [
                 jax.lax.stop_gradient(x) if _is_inexact_array(x) else x
@@ -131,15 +142,11 @@ class _Function:
             ]
             (divisor,) = callback(weigh, site, [INTEGER], passive)
             mine = outputs[0].reshape(()).astype(float) if is_counted else jnp.zeros(())
-            return [
-                ops.allreduce(
-                    jnp.where(divisor > 0, mine / jnp.maximum(divisor, 1), 0), MPI.SUM, comm=comm
-                )
-            ]
+            share = jnp.where(divisor > 0, mine / jnp.maximum(divisor, 1), 0)
+            return [ops.allreduce(share, MPI.SUM, comm=comm)]
 
-        self.body = compat.lowered(
-            compat.trace(body, *map(compat.shape_of, program.in_avals), INTEGER)[0]
-        )
+        traced, _ = compat.trace(body, *map(compat.shape_of, program.in_avals), INTEGER)
+        self.body = compat.lowered(traced)
 
     def __repr__(self) -> str:
         return f"differentiable at {self.site}"
@@ -147,20 +154,17 @@ class _Function:
     def group(self) -> Group:
         return Group.during_a_program(communicators.lookup(self.everyone))
 
-    def evaluate(self, inputs: Sequence[Any], moving: Sequence[int]) -> list[Any]:
-        """The value, which ranks JAX is differentiating, and the gradients of the inputs at the
-        `moving` positions.
+    def evaluate(self, inputs: Sequence[Array], moving: Sequence[int]) -> list[jax.Array]:
+        """The value, the askers, and the gradients of the `moving` inputs.
 
-        The reverse sweep runs even with none, since another rank may need it.
+        The *askers* are a flag for each rank: whether JAX is differentiating there. The reverse
+        sweep runs even if nothing moves on this rank, since another rank may need it.
         """
         names = {position: name for name, position in self.shared.items()}
         positions = sorted({*moving, *names})
-        invocation = Invocation.of(
-            self._jitted, list(map(jnp.asarray, inputs)), {}, positions, list(names)
-        )
-        invocation = dataclasses.replace(
-            invocation, names=[names.get(position, "") for position in positions]
-        )
+        arrays = list(map(jnp.asarray, inputs))
+        invocation = Invocation.of(self._jitted, arrays, {}, positions, list(names))
+        invocation.names = [names.get(position, "") for position in positions]
         comm = communicators.lookup(self.everyone)
         with blaming(self.site):
             if compat.is_tracing():
@@ -168,9 +172,8 @@ class _Function:
                     comm, invocation, self.chosen, self.options
                 )
             else:
-                value, _, gradients = Evaluation(
-                    Group.of(comm), invocation, self.options
-                ).value_and_grad(self.chosen)
+                evaluation = Evaluation(Group.of(comm), invocation, self.options)
+                value, _, gradients = evaluation.value_and_grad(self.chosen)
         flags = jax.ShapeDtypeStruct((len(self.everyone.members),), np.int32)
         (askers,) = callback(lambda: [self.group().gather(bool(moving))], self.site, [flags], [])
         return [
@@ -180,16 +183,15 @@ class _Function:
         ]
 
     def agree(self, askers: np.ndarray, bar: np.ndarray) -> list[np.ndarray]:
-        """Collective among the `askers`.
+        """The one cotangent of the result. Collective among the `askers`.
 
         A rank whose cotangent is zero ignores the result, and adopts the others'.
         """
         group, mine = self.group(), np.array(bar, np.float64).reshape(1)
         bars = {int(rank): np.zeros(1) for rank in np.flatnonzero(askers)}
-        requests = [group.comm.Irecv(theirs, rank) for rank, theirs in bars.items()]
-        for rank, request in zip(
-            [*bars, *bars], [*requests, *[group.comm.Isend(mine, rank) for rank in bars]]
-        ):
+        receives = [(rank, group.comm.Irecv(theirs, rank)) for rank, theirs in bars.items()]
+        sends = [(rank, group.comm.Isend(mine, rank)) for rank in bars]
+        for rank, request in receives + sends:
             absentee = functools.partial(group.company.gone_peer, rank)
             backend.current.wait(
                 request, "the backward pass of this call, which is collective", absentee
@@ -201,14 +203,14 @@ class _Function:
         ]
         for rank, other in given:
             if not objective.nearly_equal(given[0][1], other):
-                raise Error(
-                    located(
-                        f"The result's cotangent is {given[0][1]} on rank {given[0][0]} and {other}"
-                        f" on rank {rank}, so the ranks are differentiating\ndifferent numbers."
-                        " Apply the same function to the result on every rank that uses it, or"
-                        " move what\ndiffers into the function and pass objective=."
-                    )
+                message = (
+                    f"The result's cotangent is {given[0][1]} on rank {given[0][0]} "
+                    f"and {other} on rank {rank}, so the ranks are differentiating\n"
+                    "different numbers. Apply the same function to the result "
+                    "on every rank that uses it, or move what\n"
+                    "differs into the function and pass objective=."
                 )
+                raise Error(located(message))
         return [given[0][1] if given else bar]
 
 
@@ -217,7 +219,7 @@ def _value_shape() -> jax.core.ShapedArray:
 
 
 def _evaluated_shapes(
-    *avals: Any, function: _Function, moving: tuple[int, ...]
+    *avals: jax.core.ShapedArray, function: _TracedObjective, moving: tuple[int, ...]
 ) -> list[jax.core.ShapedArray]:
     askers = jax.core.ShapedArray((len(function.everyone.members),), np.dtype(np.int32))
     return [
@@ -228,23 +230,28 @@ def _evaluated_shapes(
 
 
 def _objective_jvp(
-    operands: Sequence[Any], dots: Sequence[Any], *, function: _Function, body: Any
-) -> Any:
-    moving = tuple(
-        n for n, dot in enumerate(dots) if dot is not None and rules.is_differentiable(dot.dtype)
-    )
-    value, askers, *gradients = _EVALUATED.bind(*operands, function=function, moving=moving)
+    operands: Sequence[jax.Array],
+    dots: Sequence[jax.Array | None],
+    *,
+    function: _TracedObjective,
+    body: compat.Program,
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    moving = {
+        n: dot
+        for n, dot in enumerate(dots)
+        if dot is not None and rules.is_differentiable(dot.dtype)
+    }
+    value, askers, *gradients = _EVALUATED.bind(*operands, function=function, moving=tuple(moving))
+    if not moving:
+        return [value], [jnp.zeros_like(value)]
     products = (
-        jnp.sum(gradient * dots[n]).real.astype(value.dtype)
-        for gradient, n in zip(gradients, moving)
+        jnp.sum(gradient * dot).real.astype(value.dtype)
+        for gradient, dot in zip(gradients, moving.values())
     )
-    slope = functools.reduce(jnp.add, products) if moving else None
-    return [value], (
-        [jnp.zeros_like(value)] if slope is None else _SLOPE.bind(askers, slope, function=function)
-    )
+    return [value], _SLOPE.bind(askers, functools.reduce(jnp.add, products), function=function)
 
 
-def _refuse_forward_mode(*operands: Any, function: _Function) -> NoReturn:
+def _refuse_forward_mode(*operands: jax.Array, function: _TracedObjective) -> NoReturn:
     raise Error(
         located(
             "mpiad.differentiable serves JAX's reverse mode only. Use mpiad.jvp.", function.site
@@ -252,20 +259,18 @@ def _refuse_forward_mode(*operands: Any, function: _Function) -> NoReturn:
     )
 
 
-def _refuse_ignoring(*, function: _Function) -> NoReturn:
-    raise Error(
-        located(
-            "This rank ignores the result inside jax.checkpoint, so JAX may skip a backward pass"
-            " that is collective.\nAdd zero times the result to what the checkpoint returns, or"
-            " move the call out of it.",
-            function.site,
-        )
+def _refuse_ignoring(*, function: _TracedObjective) -> NoReturn:
+    message = (
+        "This rank ignores the result inside jax.checkpoint, "
+        "so JAX may skip a backward pass that is collective.\n"
+        "Add zero times the result to what the checkpoint returns, or move the call out of it."
     )
+    raise Error(located(message, function.site))
 
 
 def _slope_transposed(
-    bars: Sequence[Any], askers: Any, slope: Any, *, function: _Function
-) -> list[Any]:
+    bars: Sequence[jax.Array], askers: jax.Array, slope: object, *, function: _TracedObjective
+) -> list[jax.Array | None]:
     return [None, *_AGREED.bind(askers, compat.instantiated(bars[0]), function=function)]
 
 

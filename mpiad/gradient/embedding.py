@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,52 +10,46 @@ import numpy as np
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.typing import ArrayLike
 
 from mpiad import compat, rules
 from mpiad.errors import Error, Site, blaming, located
+from mpiad.typing import Array
 
 INTEGER = jax.ShapeDtypeStruct((), np.int32)
 
 
 def callback(
-    function: Callable[..., Any],
+    function: Callable[..., Sequence[object] | None],
     site: Site,
     shapes: Sequence[jax.ShapeDtypeStruct],
-    operands: Sequence[Any],
+    operands: Sequence[ArrayLike],
 ) -> list[jax.Array]:
-    """Call `function` on NumPy's arrays when the program runs, which outside a transformation is
-    now.
+    """Call `function` on NumPy's arrays when the program runs, and return results of these shapes.
 
-    Arrays cross as bytes, since a callback's thread may not have this one's x64 setting.
+    Outside a transformation the call is made at once. Arrays cross as bytes, since a callback's
+    thread may not have this one's x64 setting.
     """
     arrays = [jax.random.key_data(x) if rules.is_key(x) else jnp.asarray(x) for x in operands]
     types = [(array.shape, array.dtype) for array in arrays]
 
-    def call(*raw: Any) -> list[np.ndarray]:
+    def call(*raw: Array) -> list[np.ndarray]:
+        typed = [np.asarray(x).view(dtype).reshape(shape) for x, (shape, dtype) in zip(raw, types)]
         with blaming(site):
-            results = function(
-                *(np.asarray(data).view(t).reshape(s) for data, (s, t) in zip(raw, types))
-            )
-        return [
-            np.asarray(x, shape.dtype).ravel().view(np.uint8)
-            for x, shape in zip(results or (), shapes)
-        ]
+            results = function(*typed) or ()
+        return [np.asarray(x, s.dtype).ravel().view(np.uint8) for x, s in zip(results, shapes)]
 
     given = [array.ravel().view(np.uint8) for array in arrays]
-    sizes = [
-        jax.ShapeDtypeStruct((shape.size * shape.dtype.itemsize,), np.uint8) for shape in shapes
-    ]
-    returned = (
-        io_callback(call, sizes, *given, ordered=True) if compat.is_tracing() else call(*given)
-    )
-    return [
-        jnp.asarray(data.view(shape.dtype).reshape(shape.shape))
-        for data, shape in zip(returned, shapes)
-    ]
+    if compat.is_tracing():
+        sizes = [jax.ShapeDtypeStruct((s.size * s.dtype.itemsize,), np.uint8) for s in shapes]
+        returned = io_callback(call, sizes, *given, ordered=True)
+    else:
+        returned = call(*given)
+    return [jnp.asarray(x.view(s.dtype).reshape(s.shape)) for x, s in zip(returned, shapes)]
 
 
 def collective_step(
-    name: str, run: Callable[..., Sequence[Any]], shapes: Callable[..., Sequence[Any]]
+    name: str, run: Callable[..., Sequence[Array]], shapes: Callable[..., Sequence[object]]
 ) -> Primitive:
     """A primitive that JAX neither drops, repeats nor moves. It has no derivative.
 
@@ -76,12 +70,17 @@ def collective_step(
 
 
 def _in_turns(
-    primitive: Primitive, size: int, operands: Sequence[Any], axes: Sequence[Any], **params: Any
-) -> Any:
-    def member(_: None, rows: dict[int, Any]) -> tuple[None, Any]:
-        return None, primitive.bind(
-            *(rows.get(n, operand) for n, operand in enumerate(operands)), **params
-        )
+    primitive: Primitive,
+    size: int,
+    operands: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    **params: object,
+) -> tuple[list[jax.Array], list[int]]:
+    """The batching rule, which is a scan over the members."""
+
+    def member(_: None, rows: dict[int, jax.Array]) -> tuple[None, list[jax.Array]]:
+        own = [rows.get(n, operand) for n, operand in enumerate(operands)]
+        return None, primitive.bind(*own, **params)
 
     batched = {
         n: jnp.moveaxis(operands[n], axis, 0) for n, axis in enumerate(axes) if axis is not None
@@ -90,7 +89,7 @@ def _in_turns(
     return results, [0] * len(results)
 
 
-def _refuse(*args: Any, **params: Any) -> NoReturn:
+def _refuse(*args: object, **params: object) -> NoReturn:
     raise Error(
         located(
             "JAX cannot differentiate mpiad's gradient. Use mpiad.hvp, or mpiad.differentiable."

@@ -1,4 +1,7 @@
-"""Getting a chain from the user's function, by tracing it or by recording it."""
+"""The two ways from the user's function to a chain of blocks: tracing it, and recording it.
+
+Both give a `Captured`, so that what follows is the same for JAX and for NumPy.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -7,6 +10,8 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
 from mpiad import compat, transform
 from mpiad.capture import Loss, Probe, Recorder, Recording, is_representable, numpy_semantics
@@ -19,69 +24,74 @@ from mpiad.gradient.special.ties import Side
 from mpiad.rules import Communicator
 from mpiad.runtime import backend, communicators
 from mpiad.runtime.group import Group
+from mpiad.typing import Array, PyTree
 
 _NUMERIC = (int, float, complex, np.number, np.bool_, np.ndarray, jax.Array)
 _NEED_ONE_JAXPR = ("hvp", "adjoint_source")
 _ROLLED_AT_ONCE = ("jvp", *_NEED_ONE_JAXPR)
 _MOST_AUX = 64  # Leaves. Each is a result of the compiled program.
 _TRACED = (
-    "mpiad traces this function, because it is jitted or gets a JAX array. Use jax.numpy and"
-    " mpiad.ops in it, or pass\nonly NumPy arrays to have NumPy and mpi4py recorded."
+    "mpiad traces this function, because it is jitted or gets a JAX array. "
+    "Use jax.numpy and mpiad.ops in it, or pass\n"
+    "only NumPy arrays to have NumPy and mpi4py recorded."
 )
 
 
-class Run(NamedTuple):
-    """What the function has returned."""
+class Returned(NamedTuple):
+    """What a plain run of the function has returned."""
 
-    leaves: list[Any]
-    structure: Any
-    aux: Any
+    leaves: list[Any]  # The output's numbers and arrays.
+    structure: PyTreeDef
+    aux: object
 
 
 @dataclass
 class Captured:
-    """The program takes the invocation's leaves and then passive inputs.
+    """The user's function as a program, with the inputs of this call.
 
-    Its first results are the output's leaves.
+    The program takes the invocation's leaves and then passive inputs. Its first results are the
+    output's leaves. A recording's last result says whether its guards hold.
     """
 
     program: Chain
     inputs: list[Any]
     losses: list[Loss | None]  # For each input.
     outputs: list[jax.ShapeDtypeStruct]
-    structure: Any  # The output's.
+    structure: PyTreeDef  # The output's.
     # The output's leaves, if the function has just run: not if it is traced or replayed.
     real: list[Any] | None
-    aux: Callable[[list[Any]], Any]  # From the program's results.
+    aux: Callable[[list[Array]], object]  # From the program's results.
     # JAX's settings for staging and running it.
-    semantics: Callable[[], AbstractContextManager[Any]]
+    semantics: Callable[[], AbstractContextManager[object]]
     operands: Sequence[tuple[Site, np.ndarray]] = ()  # As in a `Recording`.
     is_recorded: bool = False
     unguardable: Site | None = None  # As in a `Recording`.
     # What a replay has for `aux`, if there can be one.
-    replayed_aux: Callable[[list[Any]], Any] | None = None
+    replayed_aux: Callable[[list[Array]], object] | None = None
     probe: Probe | None = None  # As in a `Recording`.
     switches: Sequence[int] = ()  # As in a `Recording`, but among the inputs.
     side: Side = Side()  # noqa: RUF009, RUF100
     # How many of a recording's inputs each call gives: the leaves, and a witness's variables.
     given: int = 0
     kinds: Sequence[type] = ()  # Those of a recording's `outputs`.
-    guarded: int = 0  # As in a `Recording`.
-    watched: int | None = None  # Likewise.
-    has_guards: bool = False  # Likewise.
-    as_one_jaxpr: Callable[[int], Recording | None] | None = None  # Likewise.
-    printable: Callable[[], Recording] | None = None  # Likewise.
+    # The next five are as in a `Recording`.
+    guarded: int = 0
+    watched: int | None = None
+    has_guards: bool = False
+    as_one_jaxpr: Callable[[int], Recording | None] | None = None
+    printable: Callable[[], Recording] | None = None
     is_replayed: bool = False
-    # Whether a replay settles one. If not, the function is recorded again.
+    # Whether a replay settles a kink by itself. If not, the function is recorded again.
     may_meet_kinks: bool = False
     # For a replay, if the function has to run too. It is collective.
-    run: Callable[[], Run] | None = None
+    run: Callable[[], Returned] | None = None
 
-    def as_returned(self, results: list[Any]) -> list[Any]:
+    def as_returned(self, results: list[Array]) -> list[Any]:
         """The output's leaves, of the types that the function gives."""
         return _like(self.kinds, results) if self.is_recorded else results[: len(self.outputs)]
 
     def with_program(self, recording: Recording) -> "Captured":
+        """The same call, with another form of its recording."""
         return replace(
             self,
             program=recording.program,
@@ -95,51 +105,49 @@ class Captured:
 
 
 def private_twins(group: Group, used: list[Communicator]) -> dict[Communicator, Communicator]:
-    """Collective. For each communicator of a traced program, the one for its adjoint."""
+    """For each communicator of a traced program, the one for its adjoint. Collective."""
     with group.together():
         if not all(set(comm.members) <= set(group.members) for comm in used):
-            raise Error(
-                located(
-                    "The function communicates on a communicator with ranks that are not in"
-                    " comm=.\nPass a comm that includes them, or pass the same comm= to each call"
-                    " of mpiad.ops."
-                )
+            message = (
+                "The function communicates on a communicator with ranks that are not in comm=.\n"
+                "Pass a comm that includes them, or pass the same comm= to each call of mpiad.ops."
             )
+            raise Error(located(message))
         comms = list(map(communicators.lookup, used))
     return dict(zip(used, group.private(group.identify(comms))))
 
 
 def capture(group: Group, invocation: Invocation, purpose: str) -> Captured:
-    """Collective. `purpose` is the name of the public function that was called."""
+    """Trace or record the call, on all ranks. `purpose` names the public function."""
     if not invocation.is_traced:
         return record(group, invocation, purpose)
     with group.together(communicates=True):  # It may make plain mpi4py calls while it is traced.
         return trace(invocation, keeps_numbers=purpose == "adjoint_source")
 
 
-def _flatten_output(output: Any) -> tuple[list[Any], Any]:
+def _flatten_output(output: PyTree) -> tuple[list[Any], PyTreeDef]:
     leaves, structure = jax.tree.flatten(output)
     for leaf in leaves:
         if not isinstance(leaf, _NUMERIC):
-            raise Error(
-                located(
-                    f"The function returned a {type(leaf).__name__}, which is neither a number nor"
-                    " an array.\nTo return it beside the objective, use has_aux=True."
-                )
+            message = (
+                f"The function returned a {type(leaf).__name__}, "
+                "which is neither a number nor an array.\n"
+                "To return it beside the objective, use has_aux=True."
             )
+            raise Error(located(message))
     return leaves, structure
 
 
-def run_plainly(group: Group, invocation: Invocation) -> Run:
-    """Collective."""
+def run_plainly(group: Group, invocation: Invocation) -> Returned:
+    """Run the function unrecorded, on all ranks."""
     with group.together(communicates=True):
         result = _run(invocation, None)
     with group.together():
         output, aux = invocation.split(result)
-        return Run(*_flatten_output(output), aux)
+        return Returned(*_flatten_output(output), aux)
 
 
-def _run(invocation: Invocation, recorder: Recorder | None) -> Any:
+def _run(invocation: Invocation, recorder: Recorder | None) -> object:
     try:
         return invocation.run(recorder)
     except Exception as error:
@@ -150,7 +158,7 @@ def _run(invocation: Invocation, recorder: Recorder | None) -> Any:
 def record(
     group: Group, invocation: Invocation, purpose: str, witness: Witness | None = None
 ) -> Captured:
-    """Collective. With a witness, the recording can be replayed."""
+    """Record the call, on all ranks. With a witness, the recording can be replayed."""
     variables = list(map(np.array, witness.variables)) if witness else []
     with group.together(communicates=True):
         recorder = Recorder(
@@ -166,7 +174,7 @@ def record(
             recorder.output(leaf)
         replayed_aux = _replayed_aux(recorder, aux, len(real)) if witness else None
     recording = recorder.finish(group, lists_operands=purpose == "check")
-    given = [*map(np.asarray, invocation.leaves), *variables]
+    given: list[Array] = [*map(np.asarray, invocation.leaves), *variables]
     return Captured(
         program=recording.program,
         inputs=given,
@@ -189,13 +197,18 @@ def record(
     ).with_program(recording)
 
 
-def side_of(group: Group, invocation: Invocation, given: list[Any], probe: Probe | None) -> Side:
-    """Collective."""
+def side_of(group: Group, invocation: Invocation, given: list[Array], probe: Probe | None) -> Side:
+    """The side from which tied tests keep their outcomes, if there are any. Collective."""
     return Probing(group, invocation, given, probe).side() if probe and probe.has_ties else Side()
 
 
-def _replayed_aux(recorder: Recorder, aux: Any, start: int) -> Callable[[list[Any]], Any] | None:
-    """Add the auxiliary data to the outputs. None if it has more than a few numbers and arrays."""
+def _replayed_aux(
+    recorder: Recorder, aux: object, start: int
+) -> Callable[[list[Array]], object] | None:
+    """Add the auxiliary data to the outputs, from `start` on, and return what rebuilds it.
+
+    Returns None if the data is more than a few numbers and arrays.
+    """
     try:
         leaves, structure = jax.tree.flatten(aux)
     except (TypeError, ValueError):
@@ -210,7 +223,7 @@ def _replayed_aux(recorder: Recorder, aux: Any, start: int) -> Callable[[list[An
         recorder.output(leaf)
     kinds, orders = list(map(type, leaves)), list(map(list, _dictionaries(aux)))
 
-    def rebuilt(results: list[Any]) -> Any:
+    def rebuilt(results: list[Array]) -> object:
         tree = jax.tree.unflatten(structure, _like(kinds, results[start:]))
         for dictionary, keys in zip(_dictionaries(tree), orders):  # JAX has sorted them.
             dictionary.update({key: dictionary.pop(key) for key in keys})
@@ -219,34 +232,33 @@ def _replayed_aux(recorder: Recorder, aux: Any, start: int) -> Callable[[list[An
     return rebuilt
 
 
-def _dictionaries(tree: Any) -> list[dict[Any, Any]]:
-    nodes: list[Any] = []
+def _dictionaries(tree: PyTree) -> list[dict[object, object]]:
+    nodes: list[object] = []
     # It sees every node, and takes none for a leaf.
     jax.tree.leaves(tree, is_leaf=cast(Any, nodes.append))
     return [node for node in nodes if isinstance(node, dict)]
 
 
-def _like(kinds: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+def _like(kinds: Sequence[type[Any]], results: Sequence[Array]) -> list[Any]:
+    """Copies of the results, each as the kind of number or array that the function gave."""
     return [
-        np.array(x).view(k) if issubclass(k, np.ndarray) else k(np.asarray(x))
-        for k, x in zip(kinds, results)
+        np.array(x).view(kind) if issubclass(kind, np.ndarray) else kind(np.asarray(x))
+        for kind, x in zip(kinds, results)
     ]
 
 
 def trace(invocation: Invocation, keeps_numbers: bool = False) -> Captured:
-    """Local.
+    """Trace the call, on this rank alone.
 
     Unless it `keeps_numbers`, a jitted function's Python numbers can change without a new program.
     """
-    structure: Any = None
-    aux_leaves: list[Any] = []
-    aux_structure: Any = None
+    structure = aux_structure = jax.tree.structure(None)  # Tracing sets these.
+    aux_leaves: list[object] = []
 
-    def flat(*leaves: Any) -> tuple[list[Any], list[Any]]:
+    def flat(*leaves: jax.Array) -> tuple[list[ArrayLike], list[jax.core.Tracer]]:
         nonlocal structure, aux_leaves, aux_structure
-        output, aux = invocation.split(
-            invocation.fn(*invocation.arguments(leaves), **invocation.kwargs)
-        )
+        result = invocation.fn(*invocation.arguments(leaves), **invocation.kwargs)
+        output, aux = invocation.split(result)
         outputs, structure = _flatten_output(output)
         aux_leaves, aux_structure = jax.tree.flatten(aux)
         return outputs, [leaf for leaf in aux_leaves if isinstance(leaf, jax.core.Tracer)]
@@ -257,15 +269,13 @@ def trace(invocation: Invocation, keeps_numbers: bool = False) -> Captured:
         if "Tracer" in repr(error) or isinstance(error, jax.errors.ConcretizationTypeError):
             error.add_note(_TRACED)
         raise
-    count, is_traced = (
-        len(invocation.leaves),
-        [isinstance(leaf, jax.core.Tracer) for leaf in aux_leaves],
-    )
+    count = len(invocation.leaves)
+    is_traced = [isinstance(leaf, jax.core.Tracer) for leaf in aux_leaves]
     aux_leaves = [None if traced else leaf for traced, leaf in zip(is_traced, aux_leaves)]
     closed = closed if keeps_numbers else compat.with_jit_literals_as_consts(closed)
     program = compat.with_consts_as_inputs(closed)
 
-    def aux(results: list[Any]) -> Any:
+    def aux(results: list[Array]) -> object:
         computed = iter(results[len(outputs) :])
         leaves = [next(computed) if traced else leaf for traced, leaf in zip(is_traced, aux_leaves)]
         return jax.tree.unflatten(aux_structure, leaves)

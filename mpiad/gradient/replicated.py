@@ -14,67 +14,58 @@ Item = int | str | tuple[Hashable, ...]
 Replicated = int | str | Sequence[Item]
 
 
-def items(given: Any) -> tuple[Item, ...]:
-    """The option, checked as far as it can be without the arguments."""
-
-    def checked(item: Any) -> Item:
-        if isinstance(item, tuple | list):
-            hash(path := (operator.index(item[0]), *item[1:]))
-            return path
-        return item if isinstance(item, str) else operator.index(item)
-
+def items(given: object) -> tuple[Item, ...]:
+    """The option as a tuple, checked as far as it can be without the arguments."""
+    listed = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
     try:
-        return tuple(
-            map(
-                checked,
-                given if isinstance(given, Sequence) and not isinstance(given, str) else [given],
-            )
-        )
+        return tuple(map(_item, listed))
     except (TypeError, IndexError):
-        raise Error(
-            located(
-                "replicated must hold the positions of arguments, as in (0, 1), or entries of"
-                f' dicts, as in ("nu",) or\n[(0, "nu")], and is {given!r}.'
-            )
-        ) from None
+        message = (
+            "replicated must hold the positions of arguments, as in (0, 1), "
+            'or entries of dicts, as in ("nu",) or\n'
+            f'[(0, "nu")], and is {given!r}.'
+        )
+        raise Error(located(message)) from None
 
 
-def flags(named: Sequence[Item], args: Sequence[Any], argnums: Sequence[int]) -> list[bool]:
-    """For each leaf of the arguments at `argnums`, whether it is named."""
+def _item(given: Any) -> Item:
+    if isinstance(given, tuple | list):
+        path = (operator.index(given[0]), *given[1:])
+        hash(path)  # A key that is a list raises TypeError here.
+        return path
+    return given if isinstance(given, str) else operator.index(given)
+
+
+def flags(named: Sequence[Item], args: Sequence[object], argnums: Sequence[int]) -> list[bool]:
+    """Whether each leaf of the arguments at `argnums` is in something that is named."""
     leaves = [
         (n, *map(_key, path)) for n in argnums for path, _ in jax.tree.flatten_with_path(args[n])[0]
     ]
     paths = [_path(item, args, leaves) for item in named]
     for item, path in zip(named, paths):
-        if len(path) > 1 and path[:1] in paths:
-            raise Error(
-                located(
-                    f"replicated names all of argument {path[0]}, and also its entry {item!r}. For"
-                    f" the entry alone,\nwrite replicated=[{path!r}]."
-                )
+        if len(path) == 1:
+            continue
+        if path[:1] in paths:
+            message = (
+                f"replicated names all of argument {path[0]}, and also its entry {item!r}. "
+                f"For the entry alone,\nwrite replicated=[{path!r}]."
             )
-        if (
-            len(path) > 1
-            and path[0] in argnums
-            and not any(leaf[: len(path)] == path for leaf in leaves)
-        ):
-            raise Error(
-                located(
-                    f"replicated names {item!r}, but argument {path[0]} has no array or float"
-                    " there."
-                )
-            )
+            raise Error(located(message))
+        if path[0] in argnums and not any(leaf[: len(path)] == path for leaf in leaves):
+            lack = f"argument {path[0]} has no array or float there"
+            raise Error(located(f"replicated names {item!r}, but {lack}."))
     return [any(leaf[: len(path)] == path for path in paths) for leaf in leaves]
 
 
-def _key(entry: Any) -> Any:
-    """From a step of one of JAX's paths."""
+def _key(entry: object) -> Hashable:
+    """The key, index or attribute's name in one step of a path of JAX's."""
     return next(getattr(entry, field) for field in ("key", "idx", "name") if hasattr(entry, field))
 
 
 def _path(
-    item: Item, args: Sequence[Any], leaves: Sequence[tuple[Hashable, ...]]
+    item: Item, args: Sequence[object], leaves: Sequence[tuple[Hashable, ...]]
 ) -> tuple[Hashable, ...]:
+    """The item as an argument's position, and the keys that lead into that argument."""
     if not isinstance(item, str):
         position, *keys = item if isinstance(item, tuple) else (item,)
         assert isinstance(position, int)
@@ -86,21 +77,20 @@ def _path(
         return (position % len(args), *keys)
     owners = list(dict.fromkeys(leaf[0] for leaf in leaves if leaf[1:2] == (item,)))
     if len(owners) > 1:
-        raise Error(
-            located(
-                f"replicated names {item!r}, which arguments {owners[0]} and {owners[1]} both have."
-                f" Say which you mean, as in replicated=[{(owners[0], item)!r}]."
-            )
+        message = (
+            f"replicated names {item!r}, which arguments {owners[0]} and {owners[1]} both have. "
+            f"Say which you mean, as in replicated=[{(owners[0], item)!r}]."
         )
+        raise Error(located(message))
     owners = owners or [
         position for position, arg in enumerate(args) if isinstance(arg, Mapping) and item in arg
     ]
     if not owners:
-        raise Error(
-            located(
-                f"replicated names {item!r}, but no argument is a dict with that key. Name an"
-                " argument by its\nposition, and an entry of an inner dict by its path, as in"
-                ' replicated=[(0, "layer", "w")].'
-            )
+        message = (
+            f"replicated names {item!r}, but no argument is a dict with that key. "
+            "Name an argument by its\n"
+            "position, and an entry of an inner dict by its path, "
+            'as in replicated=[(0, "layer", "w")].'
         )
+        raise Error(located(message))
     return owners[0], item

@@ -1,6 +1,4 @@
-"""A whole script in the place of a function: its top-level variables are the arguments and the
-result.
-"""
+"""A whole script in the place of a function, with its variables as the arguments and the result."""
 
 import copy
 import sys
@@ -26,8 +24,10 @@ _A_NUMBER = "a number"
 
 
 class ScriptInvocation(Invocation):
-    """Its leaves are known only once it has run, and a rank that skips a variable's line has none
-    for it.
+    """A run of a script, in which each `--wrt` variable is seeded just after its line.
+
+    The leaves are known only once the script has run. A rank that skips a variable's line has none
+    for that variable.
     """
 
     def __init__(

@@ -10,7 +10,10 @@ _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 @functools.lru_cache(maxsize=1 << 14)
 def is_library(filename: str) -> bool:
-    """The first recording asks about every file that is loaded."""
+    """Whether a file is Python's, mpiad's or an installed package's.
+
+    The answers are remembered, since the first recording asks about every file that is loaded.
+    """
     if filename.startswith(("<frozen", _OWN)):
         return True
     is_plain = os.path.isabs(filename) and not os.path.islink(filename)
@@ -20,9 +23,8 @@ def is_library(filename: str) -> bool:
 @functools.lru_cache(maxsize=1 << 12)
 def _is_installed(folder: str) -> bool:
     path = os.path.realpath(folder) + os.sep
-    return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep)) or path.startswith(
-        _roots()
-    )
+    has_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
+    return has_packages or path.startswith(_roots())
 
 
 @functools.cache

@@ -16,12 +16,12 @@ from mpiad.errors import Error, WrongCall
 
 
 class Script:
+    """A Python file that has been read and parsed, with the arguments to run it with."""
+
     def __init__(self, path: str, arguments: Sequence[str] = ()) -> None:
-        self.argv, self.path, self.name = (
-            [path, *arguments],
-            os.path.abspath(path),
-            os.path.basename(path),
-        )
+        self.argv = [path, *arguments]
+        self.path = os.path.abspath(path)
+        self.name = os.path.basename(path)
         try:
             with open(path, "rb") as file:
                 content = file.read()

@@ -84,15 +84,26 @@ def register(
 ) -> None:
     """Give the recorder a rule for a function, which may be a library's or your own.
 
-    Not collective. Pass one of:
+    Not collective. Pass one of `jax_version`, `adjoint` and `reads_only`.
 
     Args:
+        function: Any callable but an MPI call.
         jax_version: Takes the same arguments and computes the same result with JAX. Its derivative
             is used.
         adjoint: `adjoint(result_bar, result, *args)` returns a tuple with the cotangent of each
             positional argument. It is written with NumPy, and both it and the function may
             communicate.
         reads_only: Declares that the function changes no argument and keeps nothing for later.
+
+    Returns:
+        None. The rule holds for the rest of the process.
+
+    Example:
+        >>> def cube(x):
+        ...     return x**3
+        >>> mpiad.register(cube, adjoint=lambda y_bar, y, x: (3 * x**2 * y_bar,))
+        >>> gradient = mpiad.grad(lambda x: comm.allreduce(cube(x).sum()))
+        >>> assert np.allclose(gradient(x), 3 * x**2)
     """
     if problem := _misuse(function, jax_version, adjoint, reads_only):
         raise Error(located(problem))

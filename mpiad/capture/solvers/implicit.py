@@ -102,10 +102,9 @@ def implicit(
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Give a solver its exact derivative, from the equation that it solves.
 
-    This says that `u = solver(*args)` satisfies `residual(u, *args) == 0`. The result is a
-    decorator. For a solver that you cannot edit, write `solver = mpiad.implicit(residual)(solver)`.
-    The solver then runs unrecorded, and only the residual is recorded. Outside a gradient it is
-    just the solver.
+    This says that `u = solver(*args)` satisfies `residual(u, *args) == 0`. The solver then runs
+    unrecorded, and only the residual is recorded. Outside a gradient it is just the solver. For a
+    solver that you cannot edit, write `solver = mpiad.implicit(residual)(solver)`.
 
     Args:
         residual: Returns arrays like `u`, or like `u` without its ghost cells. It gets a copy of
@@ -120,6 +119,19 @@ def implicit(
             1e-2 in float32.
         comm: The ranks that solve one system. By default, those that the residual's messages
             connect.
+
+    Returns:
+        A decorator for the solver.
+
+    Example:
+        >>> @mpiad.implicit(lambda u, a: u**2 - a)
+        ... def root(a):
+        ...     u = np.ones_like(a)
+        ...     for _ in range(30):
+        ...         u = (u + a / u) / 2
+        ...     return u
+        >>> gradient = mpiad.grad(lambda a: comm.allreduce(root(a).sum()))
+        >>> assert np.allclose(gradient(x), 0.5 / np.sqrt(x))
     """
     functions = {"residual": residual, "unknowns": unknowns, "transposed": transposed}
     for name, function in functions.items():

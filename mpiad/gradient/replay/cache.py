@@ -1,23 +1,26 @@
-"""The trace cache of one gradient function: whether a call is recorded or replayed, and which
-recordings are kept.
+"""The trace cache, which decides whether a call is recorded or replayed.
 
-The ranks vote on every choice, so nothing depends on their caches being alike.
+A *trace* is a recording that is kept. Before each call, every rank surveys what the function can
+reach, and lists the traces that would stand for the call. The ranks then vote: a trace is replayed
+only if all of them list it, and otherwise all record. So nothing depends on their caches being
+alike. If a replay fails a guard or a check, the trace is dropped and the call starts again.
 """
 
 import sys
 import time
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from mpiad.capture import entry_of, outside, package_of
 from mpiad.capture.outside import Obstacle, Snapshot, Survey, Witness
 from mpiad.errors import Error, located
 from mpiad.gradient import audit
+from mpiad.gradient.agreement import Options
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.evaluation import Evaluation
-from mpiad.gradient.front_ends import Captured, Run, capture, record, run_plainly
+from mpiad.gradient.front_ends import Captured, Returned, capture, record, run_plainly
 from mpiad.gradient.replay import races
 from mpiad.gradient.replay.kept import Trace, signature
 from mpiad.gradient.replay.statistics import Statistics
@@ -26,6 +29,7 @@ from mpiad.runtime.garbage import rare_full_collections
 from mpiad.runtime.group import Group
 from mpiad.runtime.startup import memory_share
 from mpiad.tables import Recent
+from mpiad.typing import UserFunction
 
 T = TypeVar("T")
 
@@ -39,42 +43,52 @@ _UNGUARDABLE = (
     "What happens here depends on the arguments or the clock in a way that a replay could not check"
 )
 
-_spare = Recent[tuple[Hashable, str, bool], "Traces"](_MOST_SPARE)
+_spare = Recent[tuple[object, str, bool], "Traces"](_MOST_SPARE)
 _numbers = [0]  # The least that no trace of this process has had.
 
 
 class _Vote(NamedTuple):
-    # Those that stand for the call, each with why the function must run too, if it must.
+    """One rank's view of how a call can be served."""
+
+    # The traces that stand for the call, each with why the function must run too, if it must.
     traces: dict[int, str]
     reason: str  # Why none does.
-    may_keep: bool
-    number: int
+    may_keep: bool  # Whether a new recording should be kept.
+    number: int  # The least that such a trace could have.
 
 
 class Traces:
+    """The traces of one gradient function, and what it has learnt about keeping them."""
+
     def __init__(self, is_jit: bool) -> None:
-        self.is_jit, self.hints, self.statistics = is_jit, outside.Hints(), Statistics()
+        self.is_jit = is_jit
+        self.hints = outside.Hints()
+        self.statistics = Statistics()
         self.kept: list[Trace] = []  # The one that was used last comes first.
-        self.owner: Callable[[], Any] = lambda: None
-        self.misses = 0  # Of the latest calls.
+        self.owner: Callable[[], object] = lambda: None
+        self.misses = 0  # How many calls in a row have been recorded.
         self.has_strayed = False  # Whether a guard has ever failed.
-        self.takes_variables, self.has_spoken = True, False
+        self.takes_variables = True  # Whether arrays that change may become inputs of a trace.
+        self.has_spoken = False  # Whether the user has been told of an obstacle.
         self.recording_seconds = 0.0
         self.obstacle = ""  # Why the last recording that could have been kept was not.
 
     @staticmethod
-    def of(fn: Any, call: str, is_jit: bool = False, owner: Any = None) -> "Traces":
-        """An optimiser's callback may make a new closure and a new gradient function every time,
-        for the same code.
+    def of(fn: UserFunction, call: str, is_jit: bool = False, owner: object = None) -> "Traces":
+        """The cache for this function's code: a spare one whose owner is gone, or a new one.
+
+        An optimiser's callback may make a new closure and a new gradient function every time.
         """
         key = _key(fn), call, is_jit
-        if (traces := _spare.get(key)) is None or traces.owner() is not None:
+        traces = _spare.get(key)
+        if traces is None or traces.owner() is not None:
             traces = Traces(is_jit)
-        _spare[key], traces.owner = traces, weakref.ref(owner) if owner else lambda: None
+        traces.owner = weakref.ref(owner) if owner else lambda: None
+        _spare[key] = traces
         return traces
 
     @staticmethod
-    def statistics_of(fn: Any) -> list[Statistics]:
+    def statistics_of(fn: UserFunction) -> list[Statistics]:
         return [traces.statistics for (key, _, _), traces in _spare.items() if key == _key(fn)]
 
     @rare_full_collections()  # Until the tape has been dropped.
@@ -82,14 +96,14 @@ class Traces:
         self,
         group: Group,
         invocation: Invocation,
-        options: dict[str, Any],
+        options: Options,
         use: Callable[[Evaluation], T],
         statistics: Statistics | None = None,
     ) -> T:
-        """Collective. What `use` makes of the call."""
+        """Record or replay the call, and return what `use` makes of it. Collective."""
         if not backend.current.may_replay:
             return use(Evaluation(group, invocation, options))
-        call = _Call(self, group, invocation)
+        call = _ServedCall(self, group, invocation)
         try:
             with (
                 progress.shown(group.rank == 0, self.statistics.calls + 1),
@@ -101,8 +115,10 @@ class Traces:
                 each.add(call.statistics)
 
     def is_worth_keeping(self) -> bool:
-        """A recording costs more if it is to be kept, so that is tried ever less often while none
-        is replayed.
+        """Whether to keep the next recording.
+
+        A recording costs more if it is to be kept, so that is tried ever less often while none is
+        replayed.
         """
         misses = self.misses
         return (
@@ -112,6 +128,7 @@ class Traces:
         )
 
     def keep(self, trace: Trace) -> None:
+        """Put a trace first, and drop those for which there is no more room."""
         room, kept = _SHARE_OF_MEMORY * memory_share(), [trace]
         for other in self.kept[: _MOST_TRACES - 1]:
             if other is not trace and sum(each.nbytes for each in kept) + other.nbytes <= room:
@@ -123,7 +140,9 @@ class Traces:
 
 
 @dataclass
-class _Call:
+class _ServedCall:
+    """One call on its way through the cache. Its methods are collective."""
+
     traces: Traces
     group: Group
     invocation: Invocation
@@ -132,15 +151,15 @@ class _Call:
         self.statistics = Statistics()
         self._replayed: Trace | None = None
         self._made: Callable[[Captured], Trace] | None = None
-        self._reason, self._has_run = "", False
+        self._reason = ""  # Why the call is not merely replayed.
+        self._has_run = False  # Whether the function has run beside a replay.
         self._variables: list[int] = []
 
-    def evaluate(self, options: dict[str, Any], use: Callable[[Evaluation], T]) -> T:
+    def evaluate(self, options: Options, use: Callable[[Evaluation], T]) -> T:
         traces, failures = self.traces, self.group.failures
         try:
-            result = use(
-                evaluation := Evaluation(self.group, self.invocation, options, self._source)
-            )
+            evaluation = Evaluation(self.group, self.invocation, options, self._source)
+            result = use(evaluation)
         except (audit.GuardFailed, Error) as error:
             if (trace := self._replayed) is None:
                 raise
@@ -148,16 +167,16 @@ class _Call:
             if self._has_run or self.group.failures != failures:
                 raise
             # The function itself shows what is wrong here, if anything is.
-            self._replayed, self._variables = None, trace.snapshot.variables
+            self._replayed = None
+            self._variables = trace.snapshot.variables
             self._reason = (
                 "The arguments take the function along another path"
                 if isinstance(error, audit.GuardFailed)
                 else "A replay has failed a check"
             )
             traces.has_strayed = True
-            traces.misses += _PATIENCE * (
-                trace.captured.guarded >= _MANY_GUARDED and not trace.replays
-            )
+            if trace.captured.guarded >= _MANY_GUARDED and not trace.replays:
+                traces.misses += _PATIENCE
         else:
             self._finish(evaluation)
             return result
@@ -166,35 +185,38 @@ class _Call:
     def _finish(self, evaluation: Evaluation) -> None:
         traces, statistics = self.traces, self.statistics
         if trace := self._replayed:
-            trace.replays, traces.misses = trace.replays + 1, 0
-            statistics.replayed, statistics.replayed_and_run = (
-                int(not self._has_run),
-                int(self._has_run),
-            )
+            trace.replays += 1
+            traces.misses = 0
+            statistics.replayed = int(not self._has_run)
+            statistics.replayed_and_run = int(self._has_run)
             traces.kept = [trace, *(other for other in traces.kept if other is not trace)]
         elif self.invocation.is_traced:
             statistics.traced = 1
         else:
-            statistics.recorded, traces.misses = 1, traces.misses + 1
+            statistics.recorded = 1
+            traces.misses += 1
             traces.obstacle = evaluation.doubt or traces.obstacle
             if self._made and not evaluation.doubt:
                 evaluation.captured.may_meet_kinks = evaluation.has_moved
                 traces.keep(self._made(evaluation.captured))
-        statistics.reasons.update([self._reason] if self._reason else [])
+        if self._reason:
+            statistics.reasons[self._reason] += 1
 
     def _source(self, group: Group, invocation: Invocation, purpose: str) -> Captured:
+        """Vote, and return a replay or a new recording."""
         if invocation.is_traced:
             return capture(group, invocation, purpose)
         traces, key = self.traces, signature(group, invocation)
         with self.statistics.timing("comparing"):
             with group.together():
                 is_on = settings.choice("MPIAD_REPLAY", "0", "1") != "0"
-            survey = (
-                self._survey() if is_on and (traces.kept or traces.is_worth_keeping()) else None
-            )
-            votes = group.gather(
-                self._vote(key, survey) if is_on else _Vote({}, "MPIAD_REPLAY is 0", False, 0)
-            )
+            survey = None
+            vote = _Vote({}, "MPIAD_REPLAY is 0", False, 0)
+            if is_on:
+                if traces.kept or traces.is_worth_keeping():
+                    survey = self._survey()
+                vote = self._vote(key, survey)
+            votes = group.gather(vote)
         for trace in traces.kept:
             if survey and all(trace.number in vote.traces for vote in votes):
                 reason = self._first([vote.traces[trace.number] for vote in votes])
@@ -230,9 +252,8 @@ class _Call:
             roots, invocation.originals, package_of(invocation.fn), traces.hints, traces.is_jit
         )
         if not survey.obstacle:
-            if outside.size(survey) > max(
-                outside.MOST_COPIED, _BYTES_A_SECOND * traces.recording_seconds
-            ):
+            most = max(outside.MOST_COPIED, _BYTES_A_SECOND * traces.recording_seconds)
+            if outside.size(survey) > most:
                 survey.obstacle = Obstacle(
                     "The arrays that the function can reach take too long to compare"
                 )
@@ -240,7 +261,7 @@ class _Call:
                 survey.obstacle = Obstacle("A message was waiting when the function was called")
         return survey
 
-    def _vote(self, key: Hashable, survey: Survey | None) -> _Vote:
+    def _vote(self, key: object, survey: Survey | None) -> _Vote:
         traces = self.traces
         if survey and survey.obstacle:
             self._note(survey.obstacle, is_first=self.group.rank == 0)
@@ -263,7 +284,7 @@ class _Call:
         return _Vote(valid, reason, traces.is_worth_keeping(), _numbers[0])
 
     def _first(self, reasons: list[str]) -> str:
-        """This rank's own, or else another's."""
+        """This rank's reason, or else the first that another rank has."""
         others = (
             f"On rank {member}: {reason}"
             for member, reason in zip(self.group.members, reasons)
@@ -272,18 +293,19 @@ class _Call:
         return reasons[self.group.rank] or next(others, "")
 
     def _replay(self, trace: Trace, survey: Survey, reason_to_run: str) -> Captured:
-        self._replayed, self._reason, self._has_run = trace, reason_to_run, False
+        self._replayed = trace
+        self._reason = reason_to_run
+        self._has_run = False
         # A path that depends on the data has to last a while before it is worth compiling as a
         # whole.
-        is_in_doubt = self.traces.has_strayed or trace.captured.guarded >= _MANY_GUARDED
+        is_fragile = trace.captured.guarded >= _MANY_GUARDED
+        is_in_doubt = self.traces.has_strayed or is_fragile
         with self.group.together(), self.statistics.timing("recording"):
-            trace.captured.program.is_on_trial = (
-                trace.captured.guarded >= _MANY_GUARDED and not trace.replays
-            )
+            trace.captured.program.is_on_trial = is_fragile and not trace.replays
             if trace.replays >= 2 * is_in_doubt:
                 trace.improve(self.invocation.budget)
 
-        def run() -> Run:
+        def run() -> Returned:
             self._has_run = True
             with self.statistics.timing("running"):
                 return run_plainly(self.group, self.invocation)
@@ -300,7 +322,7 @@ class _Call:
     def _can_be_kept(
         self, captured: Captured, testimony: outside.Testimony, has_variables: bool, seconds: float
     ) -> bool:
-        """Collective. `seconds` are those that a survey takes."""
+        """Whether no rank has an obstacle to replays. `seconds` are those that a survey takes."""
         traces, obstacle = self.traces, testimony.obstacle
         if captured.unguardable:
             obstacle = obstacle or Obstacle(_UNGUARDABLE, captured.unguardable)
@@ -313,17 +335,14 @@ class _Call:
         obstacles = [(rank, found) for rank, (found, _) in enumerate(reports) if found]
         traces.obstacle = ""
         if obstacles:
-            traces.takes_variables &= not (
-                has_variables and any(o.reason == _UNGUARDABLE for _, o in obstacles)
-            )
-            self._note(
-                obstacle or obstacles[0][1],
-                obstacles[0][0] == self.group.rank and not has_variables,
-            )
+            if has_variables and any(found.reason == _UNGUARDABLE for _, found in obstacles):
+                traces.takes_variables = False
+            first_rank, first = obstacles[0]
+            self._note(obstacle or first, first_rank == self.group.rank and not has_variables)
         return not obstacles
 
     def _note(self, obstacle: Obstacle, is_first: bool) -> None:
-        """The first rank that has one says so once, if replays were asked for."""
+        """Remember an obstacle. With `jit=True`, the first rank that has one says so once."""
         traces = self.traces
         traces.obstacle = (
             f"{obstacle.reason} ({obstacle.site})" if obstacle.site else obstacle.reason
@@ -337,6 +356,6 @@ class _Call:
             print("mpiad:", text, file=sys.stderr, flush=True)
 
 
-def _key(fn: Any) -> Any:
+def _key(fn: UserFunction) -> object:
     entry = entry_of(fn)
     return getattr(entry, "__code__", type(fn))

@@ -1,6 +1,6 @@
 """One recording that is kept, with all that must hold for it to stand for a later call."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,11 +8,12 @@ import numpy as np
 
 from mpiad.capture import outside
 from mpiad.gradient.arguments import Invocation
-from mpiad.gradient.front_ends import Captured, Run, side_of
+from mpiad.gradient.front_ends import Captured, Returned, side_of
 from mpiad.runtime.group import Group
+from mpiad.typing import Array
 
 
-def signature(group: Group, invocation: Invocation) -> Any:
+def signature(group: Group, invocation: Invocation) -> object:
     """All that a recording takes from the differentiated arguments, other than their values."""
     kinds = tuple([(type(x), np.shape(x), np.result_type(x), _order(x)) for x in invocation.leaves])
     return (
@@ -25,19 +26,17 @@ def signature(group: Group, invocation: Invocation) -> Any:
     )
 
 
-def _order(leaf: Any) -> tuple[int, ...]:
-    """The program may see the order of an array's axes in memory."""
-    return (
-        tuple(sorted(range(leaf.ndim), key=leaf.strides.__getitem__))
-        if isinstance(leaf, np.ndarray)
-        else ()
-    )
+def _order(leaf: object) -> tuple[int, ...]:
+    """The order of an array's axes in memory, which the program may see."""
+    if not isinstance(leaf, np.ndarray):
+        return ()
+    return tuple(sorted(range(leaf.ndim), key=leaf.strides.__getitem__))
 
 
 @dataclass
 class Trace:
     number: int  # The same on all ranks.
-    signature: Hashable
+    signature: object
     snapshot: outside.Snapshot
     testimony: outside.Testimony
     captured: Captured  # Its inputs begin with the constants.
@@ -47,12 +46,12 @@ class Trace:
     @staticmethod
     def of(
         number: int,
-        signature: Hashable,
+        signature: object,
         snapshot: outside.Snapshot,
         testimony: outside.Testimony,
         captured: Captured,
     ) -> "Trace":
-        """`captured` has passed all its checks."""
+        """Make a trace of a recording that has passed all its checks."""
         kept = replace(
             captured,
             real=None,
@@ -66,9 +65,10 @@ class Trace:
     def nbytes(self) -> int:
         return self.snapshot.nbytes + sum(x.nbytes for x in self.captured.inputs if x is not None)
 
-    def difference(self, signature: Hashable, survey: outside.Survey) -> tuple[str, list[int]]:
-        """Why it does not stand for this call, if it does not, and the memories if they alone have
-        changed.
+    def difference(self, signature: object, survey: outside.Survey) -> tuple[str, list[int]]:
+        """Why the trace does not stand for this call, or the empty string if it does.
+
+        The second result numbers the survey's memories that have changed, if nothing else has.
         """
         if signature != self.signature:
             return "The differentiated arguments have other shapes or types", []
@@ -77,10 +77,10 @@ class Trace:
         if (subject := self.testimony.other_answer()) is not None:
             return f"`{subject}` has changed", []
         changed = self.snapshot.changed(survey)
-        return (
-            f"`{list(survey.memories.values())[changed[0]].label}` has changed" if changed else "",
-            changed,
-        )
+        if not changed:
+            return "", []
+        first = list(survey.memories.values())[changed[0]]
+        return f"`{first.label}` has changed", changed
 
     def need_to_run(self, survey: outside.Survey) -> str:
         """Why a replay does not do all that the function would, if it does not.
@@ -98,17 +98,12 @@ class Trace:
             return f"The function has effects, as at {testimony.output}"
         if testimony.keeps_records or not self.snapshot.has_same_aside(survey):
             return "The function may store or show something that it does not compute with"
-        return (
-            "Warnings about floating-point numbers are errors"
-            if outside.are_warnings_errors()
-            else ""
-        )
+        if outside.are_warnings_errors():
+            return "Warnings about floating-point numbers are errors"
+        return ""
 
     def improve(self, budget: float) -> None:
-        """Flatten its small blocks.
-
-        Then make all one jaxpr, if they can be and have run often enough to repay that.
-        """
+        """Flatten the small blocks, and make all of them one jaxpr once that repays compiling."""
         captured, given = self.captured, self.captured.given
         if not self.is_flattened:
             captured.program.flatten(dict(enumerate(captured.inputs[given:], given)), budget)
@@ -122,11 +117,14 @@ class Trace:
         group: Group,
         invocation: Invocation,
         survey: outside.Survey,
-        run: Callable[[], Run] | None,
+        run: Callable[[], Returned] | None,
     ) -> Captured:
-        """Collective."""
+        """The recording with this call's inputs. Collective.
+
+        `run` runs the function itself, if that has to be done too.
+        """
         arrays, captured = outside.arrays(survey), self.captured
-        given = [
+        given: list[Array] = [
             *map(np.asarray, invocation.leaves),
             *(np.array(arrays[n]) for n in self.snapshot.variables),
         ]

@@ -1,14 +1,13 @@
-"""Letting a recording be replayed or printed although its program touches buffers that are still
-being received into.
+"""Replaying or printing a recording whose program read a buffer that was being received into.
 
-What it found there are constants of the recording. A zero cotangent shows that they do not matter
-for these arguments, but a replay needs that for all. So the forward sweep runs with NaN in their
-place, which reaches every result that is computed from them, even through a factor of zero.
+Such a read is a *race*, and what it found is a constant of the recording. A zero cotangent shows
+that the constant does not matter for these arguments, but a replay needs that for all. So the
+forward sweep runs with NaN in its place, which reaches every result that is computed from it, even
+through a factor of zero.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -18,23 +17,21 @@ from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.front_ends import Captured, capture
 from mpiad.rules import is_differentiable
 from mpiad.runtime.group import Group
+from mpiad.typing import Array
 
 
 def capture_for_reuse(group: Group, invocation: Invocation, purpose: str) -> Captured:
-    """Collective. As `capture`, with its races resolved."""
+    """Trace or record the call, and resolve its races. Collective."""
     return resolved(group, invocation, capture(group, invocation, purpose))
 
 
 def resolved(group: Group, invocation: Invocation, captured: Captured) -> Captured:
-    """Collective.
-
-    The races are no losses if they cannot matter, and otherwise make it unguardable.
-    """
+    """The recording without its races if they cannot matter, or else unguardable. Collective."""
     races = {number: loss for number, loss in enumerate(captured.losses) if isinstance(loss, Race)}
     if not any(group.gather(bool(races))):
         return captured
 
-    def results(spoil: Callable[[Any], Any]) -> list[Any]:
+    def results(spoil: Callable[[Array], Array]) -> list[Array]:
         inputs = [spoil(x) if number in races else x for number, x in enumerate(captured.inputs)]
         spoilt = dataclasses.replace(captured, inputs=inputs)
         evaluation = Evaluation(group, invocation, {"the call": "grad"}, lambda *_: spoilt)

@@ -11,7 +11,7 @@ _MOST_REASONS = 100
 
 @dataclass
 class Statistics:
-    """Of one rank. Every call is counted once, as one of the first four."""
+    """One rank's calls. Each is counted once, in one of the first four fields."""
 
     recorded: int = 0
     replayed: int = 0
@@ -38,15 +38,14 @@ class Statistics:
         self.replayed_and_run += other.replayed_and_run
         self.traced += other.traced
         for reason, count in other.reasons.items():
-            self.reasons[
-                reason if reason in self.reasons or len(self.reasons) < _MOST_REASONS else "Others"
-            ] += count
+            has_room = reason in self.reasons or len(self.reasons) < _MOST_REASONS
+            self.reasons[reason if has_room else "Others"] += count
         for phase, seconds in other.seconds.items():
             self.seconds[phase] = self.seconds.get(phase, 0.0) + seconds
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        """Less what blocks inside this one count for their own phases."""
+        """Count the block's time for a phase, less what blocks inside it count for theirs."""
         start = time.perf_counter() - sum(self.seconds.values())
         try:
             yield
@@ -56,20 +55,15 @@ class Statistics:
 
     def __str__(self) -> str:
         counts = {
-            name: getattr(self, name)
-            for name in ("recorded", "replayed", "replayed_and_run", "traced")
+            "recorded": self.recorded,
+            "replayed": self.replayed,
+            "replayed and run": self.replayed_and_run,
+            "traced": self.traced,
         }
-        kinds = ", ".join(
-            f"{count} {name.replace('_', ' ')}" for name, count in counts.items() if count
-        )
-        lines = (
-            [f"{self.calls} calls: {kinds}" if self.calls != 1 else f"1 call: {kinds}"]
-            if kinds
-            else ["No calls"]
-        )
+        kinds = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
+        calls = "1 call" if self.calls == 1 else f"{self.calls} calls"
+        lines = [f"{calls}: {kinds}" if kinds else "No calls"]
         lines += [f"{count:8} x {reason}" for reason, count in self.reasons.most_common()]
-        lines += [
-            f"{seconds:8.3f} s {phase}"
-            for phase, seconds in sorted(self.seconds.items(), key=lambda x: -x[1])
-        ]
+        longest_first = sorted(self.seconds.items(), key=lambda item: -item[1])
+        lines += [f"{seconds:8.3f} s {phase}" for phase, seconds in longest_first]
         return "\n".join(lines)
