@@ -8,7 +8,18 @@ from collections.abc import Callable, Container
 from dataclasses import replace
 
 from mpiad.kernels.differentiate.flows import Memories
-from mpiad.kernels.form import Block, Branch, Check, Effect, Kind, Let, Loop, Statement, Var, walk
+from mpiad.kernels.form import (
+    Block,
+    Branch,
+    Kind,
+    Let,
+    Loop,
+    SafetyCheck,
+    SideEffect,
+    Statement,
+    Var,
+    walk,
+)
 from mpiad.thresholds import MANY_DIGITS
 
 # What generated code raises. The last one says that a `PassLimit` was reached.
@@ -42,13 +53,13 @@ def with_checks(block: Block, varied: Container[Var]) -> Block:
             return [let]
         is_a_division = let.rule in ("floor_divide", "remainder") and not let.result.is_inexact
         if is_a_division and not (divisor := let.operands[1]).value:
-            return [Effect(f"if {divisor} == 0:\n    raise ValueError", let.operands), let]
+            return [SideEffect(f"if {divisor} == 0:\n    raise ValueError", let.operands), let]
         loses_derivative = let.result not in varied and any(x in varied for x in let.operands)
         if let.rule not in _ROUNDING_RULES or not loses_derivative:
             return [let]
         size = " / ".join(f"abs({x})" for x in let.operands)
         text = f"if {MANY_DIGITS} <= {size} < np.inf:\n    raise ValueError"
-        return [Check(text, let.operands), let]
+        return [SafetyCheck(text, let.operands), let]
 
     return rewritten(block, checked)
 
@@ -74,7 +85,7 @@ class PassLimit:
 
         def counting(statement: Statement) -> Block:
             if isinstance(statement, Loop) and statement.index in self.open_loops:
-                statement = replace(statement, body=[Check(_COUNTING), *statement.body])
+                statement = replace(statement, body=[SafetyCheck(_COUNTING), *statement.body])
             return [statement]
 
         return rewritten(block, counting)

@@ -1,8 +1,8 @@
 """The *form*: a kernel in single assignment, with structured control flow.
 
 Every variable is defined once, and has numba's type. Callees are inlined, whole-array expressions
-are loops over single numbers, and there are no jumps. Only a `Store` changes an array. A `Branch`
-*merges* what its arms leave, and a `Loop` *carries* values from pass to pass.
+are loops over single numbers, and there are no jumps. Only a store changes an array. A branch
+*merges* what its arms leave, and a loop *carries* values from pass to pass.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -80,7 +80,7 @@ class Let:
 
 
 @dataclass(eq=False)
-class Store:
+class ElementStore:
     """`array[indices] = value`, for one element."""
 
     array: Var
@@ -94,7 +94,7 @@ class Store:
 
 
 @dataclass(eq=False)
-class Advance(Store):
+class Advance(ElementStore):
     """Says that the draw of `value` has changed `array`, the state of a random generator.
 
     It is written as no code. It makes the analyses keep all draws, and keep them in their order.
@@ -104,7 +104,7 @@ class Advance(Store):
 
 
 @dataclass(eq=False)
-class Effect:
+class SideEffect:
     """Lines of Python that define no variable of the form."""
 
     text: str
@@ -112,12 +112,12 @@ class Effect:
 
 
 @dataclass(eq=False)
-class Check(Effect):
+class SafetyCheck(SideEffect):
     """Raises where the user's compiled kernel would go on, such as at an index out of bounds."""
 
 
 @dataclass(eq=False)
-class Message(Effect):
+class Message(SideEffect):
     """A call of numba-mpi, whose name is the text."""
 
     arguments: tuple[object, ...] = ()
@@ -162,11 +162,11 @@ class Loop:
     count: Var  # Of the passes that were made, if it can.
 
 
-Statement = Let | Store | Effect | Branch | Loop
+Statement = Let | ElementStore | SideEffect | Branch | Loop
 Block = list[Statement]
 
 
-class Function(NamedTuple):
+class KernelFunction(NamedTuple):
     parameters: Sequence[Var]
     body: Block
     results: Sequence[Var]

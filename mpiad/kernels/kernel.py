@@ -11,15 +11,15 @@ from mpiad.errors import Site
 from mpiad.kernels import generators
 from mpiad.kernels.checks import PASSES_LEFT, UNLIMITED, PassLimit, with_checks
 from mpiad.kernels.differentiate import twins
-from mpiad.kernels.differentiate.flows import Activity, Memories
-from mpiad.kernels.differentiate.reversing import Adjoint, Storage
-from mpiad.kernels.differentiate.ties import Ties
+from mpiad.kernels.differentiate.flows import Memories, VariableActivity
+from mpiad.kernels.differentiate.reversing import AdjointSource, Storage
+from mpiad.kernels.differentiate.ties import DecidingTies
 from mpiad.kernels.form import (
     Advance,
     Block,
-    Check,
-    Function,
+    KernelFunction,
     Message,
+    SafetyCheck,
     Unknown,
     Var,
     results_of,
@@ -73,7 +73,7 @@ class Kernel:
             outline = Outline(list(parameters), [], [], body, tuple(results), prints=False)
         else:
             outline = read(function, pattern, flat)
-        self._function = Function(outline.parameters, outline.body, leaves(outline.result))
+        self._function = KernelFunction(outline.parameters, outline.body, leaves(outline.result))
         parameters, body, results = self._function
         if any(isinstance(statement, Message) for statement in walk(body)):
             raise Unknown("numba-mpi")
@@ -94,7 +94,7 @@ class Kernel:
             overlapping.setdefault(leaf.memory, []).append(x)
         memories = self._memories = Memories(self._function, overlapping.values())
         active_leaves = [x for x, leaf in zip(parameters, flat) if leaf.is_active]
-        activity = self._activity = Activity(self._function, memories, active_leaves)
+        activity = self._activity = VariableActivity(self._function, memories, active_leaves)
         self._given = [x for x in parameters if x in activity.active]
         self.writes = [memories.of(x) in memories.written for x in self._own]
         self.is_active = [x in activity.active for x in self._own]
@@ -106,14 +106,14 @@ class Kernel:
         self._names = Names(self._function)
         self._limit = PassLimit(body, memories)
         self.has_open_loops = bool(self._limit.open_loops)
-        self.ties = Ties(self._function, memories, activity, self._function_of)
+        self.ties = DecidingTies(self._function, memories, activity, self._function_of)
         checked = with_checks(body, activity.varied)
         self._counted = self._counting(checked, results)
         self.adjoint, self.tangent = functools.cache(self._adjoint), functools.cache(self._tangent)
 
         # The forward sweep. The recorder puts the user's compiled kernel here, if that may serve.
         self.sweep: Callable[[Values], Values] = self.forward
-        has_checks = self.has_open_loops or any(isinstance(x, Check) for x in walk(checked))
+        has_checks = self.has_open_loops or any(isinstance(x, SafetyCheck) for x in walk(checked))
         has_effects = outline.prints or self.draws
         self.original_may_sweep = not (has_checks or has_effects or self.ties.are_possible)
 
@@ -171,9 +171,9 @@ class Kernel:
         site = self._sites[shortcut - 1] if shortcut else self._activity.exit
         return Notes(is_tied, site, has_fitted)
 
-    def _reversed(self, care: Care, storage: Storage) -> Adjoint:
+    def _reversed(self, care: Care, storage: Storage) -> AdjointSource:
         known = self._function, self._memories, self._activity, self._given
-        return Adjoint("adjoint", *known, care, self._sites, storage)
+        return AdjointSource("adjoint", *known, care, self._sites, storage)
 
     def _adjoint(self, care: Care) -> CompiledAdjoint:
         """The adjoint needs no limit on passes, since it runs only where the forward sweep has."""
@@ -219,7 +219,7 @@ class Kernel:
         return run
 
 
-def _coarsest_epsilon(function: Function) -> float:
+def _coarsest_epsilon(function: KernelFunction) -> float:
     computed = (x for statement in walk(function.body) for x in results_of(statement))
     variables = *function.parameters, *computed
     dtypes: set[np.dtype] = {x.dtype if x.is_inexact else np.dtype(float) for x in variables}

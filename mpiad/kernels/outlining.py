@@ -12,11 +12,11 @@ from mpiad.kernels.differentiate import slopes
 from mpiad.kernels.form import (
     Block,
     Branch,
-    Effect,
-    Function,
+    KernelFunction,
     Let,
     Loop,
     Message,
+    SideEffect,
     Statement,
     Var,
     moves_of,
@@ -29,10 +29,10 @@ from mpiad.kernels.read.outline import Outline
 
 
 @dataclass(eq=False)
-class Part(Effect):
+class Part(SideEffect):
     """A run of statements with no message, which stands in a block for its `function`."""
 
-    function: Function = Function((), [], ())  # noqa: RUF009, RUF100
+    function: KernelFunction = KernelFunction((), [], ())  # noqa: RUF009, RUF100
 
 
 def in_parts(outline: Outline) -> Outline:
@@ -77,7 +77,7 @@ def _part(block: Block, uses: Counter[Var]) -> Part:
     own, defined = _uses(block), set(within(block))
     parameters = [x for x in own if x not in defined and x.value is None]
     results = [x for statement in block for x in results_of(statement) if uses[x] > own[x]]
-    return Part("", function=Function(parameters, block, results))
+    return Part("", function=KernelFunction(parameters, block, results))
 
 
 def _uses(block: Block) -> Counter[Var]:

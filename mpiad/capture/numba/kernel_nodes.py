@@ -172,7 +172,7 @@ class KernelNode:
         return truth
 
     def _left_to_receives(self) -> dict[int, ndarray]:
-        """By written input: the elements that an open receive fills, and the kernel leaves alone.
+        """The elements of each written input that a receive fills and the kernel leaves alone.
 
         The message may arrive at any time, so only a run on copies shows what the kernel writes.
         """

@@ -114,7 +114,7 @@ def _agree(judge: trials.Judge, ours: Any, theirs: Any) -> bool:
     return np.array_equal(ours, theirs)
 
 
-class _Replay:
+class _LogReader:
     """Serves a replica's calls of numba-mpi from a log, and notes what they would have sent."""
 
     def __init__(self, log: Sequence[LoggedMessage], is_moved: bool) -> None:
@@ -134,14 +134,14 @@ class _Replay:
         return np.zeros(1, REQUEST) if entry.request is None else entry.request.copy()
 
 
-_replay = ContextVar[_Replay]("replay")
+_replay = ContextVar[_LogReader]("replay")
 
 
 def _replayed(
     function: UserFunction, call: Call, log: Sequence[LoggedMessage], is_moved: bool
 ) -> list[object]:
     """What a replica returns, leaves in its arrays, and sends."""
-    replay = _Replay(log, is_moved)
+    replay = _LogReader(log, is_moved)
     token = _replay.set(replay)
     try:
         result = function(*call.args, **call.kwargs)

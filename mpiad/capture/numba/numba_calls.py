@@ -150,7 +150,7 @@ def constructor(session: Session, cls: Any, watch: Watch, site: Site) -> UserFun
 def without_exceptions(
     session: Session, function: UserFunction, watch: Watch
 ) -> Callable[..., object] | None:
-    """In a kernel, NumPy's version of an operator or a function of `math`, which does not raise."""
+    """NumPy's version of an operator or a `math` function, for a kernel, which must not raise."""
     name, package = function.__name__, unknown.package_of(function)
     if package == "_operator":
         name = name.removeprefix("i")

@@ -33,7 +33,7 @@ def source_of(thing: Any) -> FunctionType | None:
 
 
 def is_a_parallel_ufunc(function: object) -> bool:
-    """With `target="parallel"`, numba makes a plain ufunc that has lost its Python function."""
+    """Whether this has `target="parallel"`, which makes a plain ufunc with no Python function."""
     return isinstance(function, np.ufunc) and any(
         type(part).__name__ == "_UFuncCleaner" for part in gc.get_referents(function)
     )

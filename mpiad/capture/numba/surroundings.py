@@ -18,7 +18,7 @@ from mpiad.capture.numba.numba_kinds import is_kernel, is_of_numba_mpi, source_o
 from mpiad.capture.session import Session
 
 
-class Surroundings:
+class KernelSurroundings:
     """The surroundings of some functions, and of all that these call."""
 
     def __init__(
@@ -97,18 +97,18 @@ def _contents(cells: Iterable[CellType]) -> list[object]:
     return found
 
 
-class _Known(dict[tuple[object, ...], Surroundings]):
-    """By a kernel, the kernels that it is given, and the classes of its instances."""
+class _Known(dict[tuple[object, ...], KernelSurroundings]):
+    """Surroundings by a kernel, the kernels that it is given, and its instances' classes."""
 
 
-def of_call(function: object, things: Sequence[object]) -> Surroundings:
+def of_call(function: object, things: Sequence[object]) -> KernelSurroundings:
     """The surroundings of a function that is called with these arguments."""
     given = list(lineage.exposed(things))
-    return Surroundings([function, *filter(is_kernel, given)], map(_members, given))
+    return KernelSurroundings([function, *filter(is_kernel, given)], map(_members, given))
 
 
-def remembered(session: Session, function: object, things: Sequence[object]) -> Surroundings:
-    """As `of_call`, with one walk for all the calls of a recording that are alike."""
+def remembered(session: Session, function: object, things: Sequence[object]) -> KernelSurroundings:
+    """The surroundings of a call, with one walk for all alike calls of a recording."""
     given = list(lineage.exposed(things))
     key = function, *filter(is_kernel, given), *filter(None, map(jitclasses.type_of, given))
     known = session.kept(_Known)

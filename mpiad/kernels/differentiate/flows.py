@@ -11,13 +11,13 @@ from mpiad.kernels.differentiate import slopes
 from mpiad.kernels.form import (
     PRODUCT,
     Block,
-    Effect,
-    Function,
+    ElementStore,
+    KernelFunction,
     Kind,
     Let,
     Loop,
+    SideEffect,
     Statement,
-    Store,
     Unknown,
     Var,
     moves_of,
@@ -29,7 +29,7 @@ from mpiad.kernels.form import (
 class Memories:
     """Arrays that may share memory have the same *memory*, which one of them stands for."""
 
-    def __init__(self, function: Function, overlapping: Iterable[Sequence[Var]]) -> None:
+    def __init__(self, function: KernelFunction, overlapping: Iterable[Sequence[Var]]) -> None:
         self._parents: dict[Var, Var] = {}
         statements = list(walk(function.body))
         moves = [
@@ -50,7 +50,7 @@ class Memories:
         self.overwritten: set[Statement] = set()  # The reads that a write may follow.
         for outermost in reversed(function.body):
             inside = list(walk([outermost]))
-            self.written.update(self.of(x.array) for x in inside if isinstance(x, Store))
+            self.written.update(self.of(x.array) for x in inside if isinstance(x, ElementStore))
             self.overwritten.update(
                 x for x in inside if not self.written.isdisjoint(self.read_by(x))
             )
@@ -72,15 +72,15 @@ class Memories:
     def needed(
         self, block: Block, live: set[Var], read: set[Var], with_effects: bool = True
     ) -> Block:
-        """As `sliced`, but with the writes to the memories that are `read`.
+        """The statements that the `live` variables and the `read` memories need.
 
         The memories that the kept statements read are added to that set.
         """
 
         def matters(x: Statement) -> bool:
-            if isinstance(x, Store):
+            if isinstance(x, ElementStore):
                 return self.of(x.array) in read
-            return with_effects and isinstance(x, Effect)
+            return with_effects and isinstance(x, SideEffect)
 
         while True:
             known, kept = len(read), sliced(block, live, matters)
@@ -89,14 +89,14 @@ class Memories:
                 return kept
 
 
-class Activity:
+class VariableActivity:
     """Which variables need a derivative.
 
     A variable is *varied* if it depends on an active argument, and *active* if it also reaches a
     result. Making this raises `Unknown` if a varied one meets a function with no derivative.
     """
 
-    def __init__(self, function: Function, memories: Memories, given: Iterable[Var]) -> None:
+    def __init__(self, function: KernelFunction, memories: Memories, given: Iterable[Var]) -> None:
         statements, of = list(walk(function.body)), memories.of
         edges = [(of(a), of(b)) for statement in statements for a, b in _flows(statement)]
         varied = _closure(map(of, given), [(source, result) for result, source in edges])
@@ -150,7 +150,7 @@ def _flows(statement: Statement) -> list[tuple[Var, Var]]:
             pairs = [(result, x) for x in operands]
         case Let(result, Kind.OPAQUE, _, operands, _, rule) if rule == PRODUCT:
             pairs = [(result, x) for x in operands]
-        case Store(array, _, value):
+        case ElementStore(array, _, value):
             pairs = [(array, value)]
         case _:
             pairs = moves_of(statement)

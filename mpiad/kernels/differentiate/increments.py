@@ -3,10 +3,19 @@
 from collections import Counter
 
 from mpiad.kernels.differentiate.flows import Memories
-from mpiad.kernels.form import Function, Kind, Let, Store, Var, blocks_in, moves_of, walk
+from mpiad.kernels.form import (
+    ElementStore,
+    KernelFunction,
+    Kind,
+    Let,
+    Var,
+    blocks_in,
+    moves_of,
+    walk,
+)
 
 
-def increments(function: Function, memories: Memories) -> set[Var]:
+def increments(function: KernelFunction, memories: Memories) -> set[Var]:
     """The sums and differences that do nothing but replace their first operand in its array."""
     statements, found = list(walk(function.body)), set[Var]()
     uses = Counter(x for statement in statements for x in getattr(statement, "operands", ()))
@@ -25,10 +34,10 @@ def increments(function: Function, memories: Memories) -> set[Var]:
                     uses[result] == 1
                 ):
                     sums[result] = first
-                case Store(array, indices, value) if value in sums:
+                case ElementStore(array, indices, value) if value in sums:
                     if loads.get(memories.of(array), {}).get(sums[value]) == [array, *indices]:
                         found.add(value)
             for store in walk([statement]):
-                if isinstance(store, Store):
+                if isinstance(store, ElementStore):
                     loads.pop(memories.of(store.array), None)
     return found

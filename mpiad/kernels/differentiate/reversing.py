@@ -12,7 +12,7 @@ from enum import Enum, auto
 
 from mpiad.errors import Site
 from mpiad.kernels.differentiate import products, slopes, splitting
-from mpiad.kernels.differentiate.flows import Activity, Memories
+from mpiad.kernels.differentiate.flows import Memories, VariableActivity
 from mpiad.kernels.differentiate.increments import increments
 from mpiad.kernels.differentiate.segments import Save, Segments, segment, stored
 from mpiad.kernels.differentiate.twins import NOTES, Twins, line_number, twin
@@ -20,13 +20,13 @@ from mpiad.kernels.form import (
     PRODUCT,
     Block,
     Branch,
-    Effect,
-    Function,
+    ElementStore,
+    KernelFunction,
     Kind,
     Let,
     Loop,
+    SideEffect,
     Statement,
-    Store,
     Var,
     blocks_in,
     results_of,
@@ -95,7 +95,7 @@ class Storage(Enum):
     PRINTED = auto()  # It takes no limit, and returns neither notes nor whether it has fitted.
 
 
-class Adjoint:
+class AdjointSource:
     """The source of a kernel's adjoint.
 
     That function takes the kernel's parameters, the cotangents of the `given` arrays, those of the
@@ -106,9 +106,9 @@ class Adjoint:
     def __init__(
         self,
         name: str,
-        function: Function,
+        function: KernelFunction,
         memories: Memories,
-        activity: Activity,
+        activity: VariableActivity,
         given: Sequence[Var],
         care: Care,
         sites: list[Site],
@@ -127,7 +127,7 @@ class Adjoint:
             _bar(array) for array in activity.active if memories.of(array) in memories.moved
         }
         self._increments = increments(
-            Function(function.parameters, body, function.results), memories
+            KernelFunction(function.parameters, body, function.results), memories
         )
         scope, seeds = _Scope([*function.parameters, *_defined(body)]), []
         for number, result in enumerate(function.results):
@@ -146,7 +146,7 @@ class Adjoint:
         self.reads = {
             x for x in function.parameters if not x.is_array or memories.of(x) in self._read
         }
-        self.writes = {memories.of(x.array) for x in walk(forward) if isinstance(x, Store)}
+        self.writes = {memories.of(x.array) for x in walk(forward) if isinstance(x, ElementStore)}
         self._lists = [f"{x}_saved" for x in self._saved]
         bars = [_bar(x) for x in given if x.is_array]
         parameters: list[object] = [*function.parameters, *bars, *seeds]
@@ -238,13 +238,13 @@ class Adjoint:
         forward: Block = []
         tainted = self._tainted(block, ())
         for statement in reversed(block):
-            scope.site = statement.site if isinstance(statement, Let | Store) else None
+            scope.site = statement.site if isinstance(statement, Let | ElementStore) else None
             match statement:
                 case Branch():
                     forward.append(self._branch(scope, statement))
                 case Loop():
                     forward.append(self._loop(scope, statement))
-                case Store(array, indices, value):
+                case ElementStore(array, indices, value):
                     forward.append(statement)
                     if array in self._active:
                         place = element(_bar(array), indices)
@@ -255,7 +255,7 @@ class Adjoint:
                 case Let():
                     for text, reads in self._doubts(statement):
                         if statement.result in tainted:
-                            forward.append(Effect(text, reads))
+                            forward.append(SideEffect(text, reads))
                         else:
                             scope.write(text, reads)
                     forward.append(statement)

@@ -11,7 +11,17 @@ from dataclasses import dataclass, replace
 
 from numba.core import types
 
-from mpiad.kernels.form import Block, Carry, Effect, Loop, Statement, Store, Var, sliced, within
+from mpiad.kernels.form import (
+    Block,
+    Carry,
+    ElementStore,
+    Loop,
+    SideEffect,
+    Statement,
+    Var,
+    sliced,
+    within,
+)
 from mpiad.kernels.write.writing import element, indented, lines
 
 # How often one pass may be run again. With only a few checkpoints, the time would be quadratic.
@@ -20,7 +30,7 @@ _FROM_ZERO = Var("0", types.int64, 0), None, Var("1", types.int64, 1)  # A while
 
 
 @dataclass(eq=False)
-class Save(Effect):
+class Save(SideEffect):
     """A statement that keeps something for the backward sweep."""
 
 
@@ -88,7 +98,7 @@ class Segments:
         """The loop with one checkpoint before it, and no saves. `failure` gives up."""
         entry = [f"{carry.inner} = {carry.first}" for carry in self._loop.carries]
         entry += [f"if held + {self._size} > limit:", *indented([failure]), *self._checkpoint("0")]
-        return [Effect("\n".join(entry)), *self._without_saves(self._loop)]
+        return [SideEffect("\n".join(entry)), *self._without_saves(self._loop)]
 
     def reverse(self, backward: Sequence[str], saved: Sequence[Var], failure: str) -> list[str]:
         """The lines that reverse the whole loop.
@@ -115,7 +125,7 @@ class Segments:
             *indented([*self._checkpoint("middle"), "continue"]),
             "start = middle",
         ]
-        check = Effect(f"made += 1\nif {used} > room and end - start > 1:\n    break")
+        check = SideEffect(f"made += 1\nif {used} > room and end - start > 1:\n    break")
         saving = lines([replace(segment(loop), body=[*loop.body, check])])
         retry = [f"length, room = max(made - 1, 1), max(room, ({used}) * (made == 1))"]
         retry += [*(f"{x}_saved.clear()" for x in saved), "held = before", "continue"]
@@ -146,7 +156,7 @@ class Segments:
 
 
 def _has_effect(statement: Statement) -> bool:
-    return isinstance(statement, Store | Effect)
+    return isinstance(statement, ElementStore | SideEffect)
 
 
 def _handed_over(twin: Carry) -> list[str]:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Container
 
 from mpiad.kernels.differentiate.flows import Memories
-from mpiad.kernels.form import Kind, Let, Loop, Store, Var, sliced, walk, within
+from mpiad.kernels.form import ElementStore, Kind, Let, Loop, Var, sliced, walk, within
 
 _FEWEST_PASSES = 16  # A shorter loop gains nothing from vector instructions.
 
@@ -24,7 +24,9 @@ def is_order_free(loop: Loop, memories: Memories, active: Container[Var]) -> boo
         return False
     statements, inner = list(walk(loop.body)), set(within([loop]))
     stores = [
-        (x.array, *x.indices) for x in statements if isinstance(x, Store) and x.array in active
+        (x.array, *x.indices)
+        for x in statements
+        if isinstance(x, ElementStore) and x.array in active
     ]
     loads = [tuple(x.operands) for x in statements if isinstance(x, Let) and x.kind is Kind.LOAD]
     written = {memories.of(array) for array, *_ in stores}
@@ -59,7 +61,7 @@ def crowded_loads(loop: Loop, memories: Memories, active: Container[Var]) -> lis
     loads = [
         x for x in loop.body if isinstance(x, Let) and x.kind is Kind.LOAD and x.result in active
     ]
-    written = {memories.of(x.array) for x in walk(loop.body) if isinstance(x, Store)}
+    written = {memories.of(x.array) for x in walk(loop.body) if isinstance(x, ElementStore)}
     loads = [x for x in loads if is_regular(x) and memories.of(x.operands[0]) not in written]
     counts = Counter(memories.of(x.operands[0]) for x in loads)
     is_short = loop.bounds[1].value is not None and loop.bounds[1].value < _FEWEST_PASSES

@@ -12,8 +12,18 @@ import numpy as np
 
 from mpiad.kernels.checks import FAILURES, rewritten
 from mpiad.kernels.differentiate import slopes
-from mpiad.kernels.differentiate.flows import Activity, Memories
-from mpiad.kernels.form import PRODUCT, Block, Effect, Function, Kind, Let, Statement, Var, walk
+from mpiad.kernels.differentiate.flows import Memories, VariableActivity
+from mpiad.kernels.form import (
+    PRODUCT,
+    Block,
+    KernelFunction,
+    Kind,
+    Let,
+    SideEffect,
+    Statement,
+    Var,
+    walk,
+)
 
 _ROUNDINGS = 1000  # How far the two sides are from the inputs.
 
@@ -30,9 +40,13 @@ class Taker(Protocol):
     def of(self, inputs: Sequence[np.ndarray]) -> object: ...
 
 
-class Ties:
+class DecidingTies:
     def __init__(
-        self, function: Function, memories: Memories, activity: Activity, compiler: Compiler
+        self,
+        function: KernelFunction,
+        memories: Memories,
+        activity: VariableActivity,
+        compiler: Compiler,
     ) -> None:
         self._varied, self._parameters = activity.varied, function.parameters
         self._written = [x for x in function.parameters if memories.of(x) in memories.written]
@@ -49,7 +63,7 @@ class Ties:
                 needed(with_effects=True),
                 lambda statement: [*self._notes(statement) * (statement in deciding), statement],
             )
-            self._run = compiler([Effect("is_tied = False"), *watched], ["is_tied", *outputs])
+            self._run = compiler([SideEffect("is_tied = False"), *watched], ["is_tied", *outputs])
 
     def _notes(self, statement: Statement) -> Block:
         """What sets `is_tied` if a statement may have met a tie."""
@@ -57,8 +71,8 @@ class Ties:
             return []
         if statement.kind is Kind.OPAQUE:  # A sort or a search does not say what it has met.
             compares = statement.rule != PRODUCT and not self._varied.isdisjoint(statement.operands)
-            return [Effect("is_tied = True")] if compares else []
-        return [Effect(*note) for note in slopes.doubts(statement, self._varied, 0)[:1]]
+            return [SideEffect("is_tied = True")] if compares else []
+        return [SideEffect(*note) for note in slopes.doubts(statement, self._varied, 0)[:1]]
 
     def matter(self, inputs: Sequence[object], takers: Sequence[Taker]) -> bool:
         """Whether there is a tie at these inputs, and the outputs differ on either side of it."""

@@ -12,19 +12,19 @@ from numba.core import types
 from mpiad.errors import Site
 from mpiad.kernels.checks import PASSES_LEFT
 from mpiad.kernels.differentiate import products, slopes
-from mpiad.kernels.differentiate.flows import Activity
+from mpiad.kernels.differentiate.flows import VariableActivity
 from mpiad.kernels.form import (
     PRODUCT,
     Block,
     Branch,
     Carry,
-    Effect,
-    Function,
+    ElementStore,
+    KernelFunction,
     Kind,
     Let,
     Loop,
     Merge,
-    Store,
+    SideEffect,
     Var,
 )
 from mpiad.kernels.read.building import constant, spelled
@@ -91,7 +91,7 @@ class Twins:
             twin(carry.result, self._suffix),
         )
 
-    def _beside(self, statement: Let | Store | Effect) -> Block:
+    def _beside(self, statement: Let | ElementStore | SideEffect) -> Block:
         if not isinstance(statement, Let) or not self.has(statement.result):
             return []
         result, operands = self.of(statement.result), statement.operands
@@ -109,15 +109,15 @@ class Twins:
 class _Tangents(Twins):
     """Adds the twins of all active variables, and the statements that compute them."""
 
-    def __init__(self, activity: Activity, care: Care, sites: list[Site]) -> None:
+    def __init__(self, activity: VariableActivity, care: Care, sites: list[Site]) -> None:
         super().__init__(activity.active, "dot")
         self._varied, self._care, self._sites = activity.varied, care, sites
 
     def has(self, x: Var) -> bool:
         return x in self._active
 
-    def _beside(self, statement: Let | Store | Effect) -> Block:
-        if isinstance(statement, Store) and self.has(statement.array):
+    def _beside(self, statement: Let | ElementStore | SideEffect) -> Block:
+        if isinstance(statement, ElementStore) and self.has(statement.array):
             return [
                 replace(statement, array=self.of(statement.array), value=self.of(statement.value))
             ]
@@ -136,7 +136,7 @@ class _Tangents(Twins):
             texts.append(f"{self.of(result)} = ({total}){'.real' * is_part}")
             if kink := slopes.kink(statement, " | ".join(f"({dot} != 0)" for dot in dots.values())):
                 texts.append(kink[0])
-        return [Effect(writing.marked(text, statement.site)) for text in texts]
+        return [SideEffect(writing.marked(text, statement.site)) for text in texts]
 
     def _of_a_product(self, let: Let) -> Block:
         lines = list[str]()
@@ -144,13 +144,13 @@ class _Tangents(Twins):
             if self.has(factor):
                 dot, result_dot = self.of(factor), self.of(let.result)
                 lines += products.tangent(number, other, dot, result_dot, self._care)
-        return [Effect("\n".join(lines))]
+        return [SideEffect("\n".join(lines))]
 
 
 def tangent(
     name: str,
-    function: Function,
-    activity: Activity,
+    function: KernelFunction,
+    activity: VariableActivity,
     given: Sequence[Var],
     care: Care,
     sites: list[Site],

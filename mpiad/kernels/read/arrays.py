@@ -12,7 +12,7 @@ from numba.core import types
 
 from mpiad.kernels.form import Kind, Unknown, Var
 from mpiad.kernels.read import numbers
-from mpiad.kernels.read.building import ONE, TRUE, ZERO, Builder, Names, constant, result_type
+from mpiad.kernels.read.building import ONE, TRUE, ZERO, FormBuilder, Names, constant, result_type
 
 T = TypeVar("T")
 Indices = Sequence[Var]
@@ -50,7 +50,7 @@ def is_array(value: object) -> bool:
     return isinstance(value, Lazy) or (isinstance(value, Var) and value.is_array)
 
 
-def lazy(builder: Builder, x: object) -> Lazy:
+def lazy(builder: FormBuilder, x: object) -> Lazy:
     """An array, a number or a nested tuple, as a `Lazy`."""
     if isinstance(x, Lazy):
         return x
@@ -68,7 +68,7 @@ def lazy(builder: Builder, x: object) -> Lazy:
     return Lazy(builder.shape(x), x.dtype, functools.partial(builder.load, x), frozenset([x]))
 
 
-def stored(builder: Builder, x: Any) -> Any:
+def stored(builder: FormBuilder, x: Any) -> Any:
     """The value, with an array in place of a lazy one."""
     if not isinstance(x, Lazy):
         return x
@@ -80,7 +80,7 @@ def stored(builder: Builder, x: Any) -> Any:
 
 
 def fold(
-    builder: Builder,
+    builder: FormBuilder,
     shape: Indices,
     first: T,
     step: Callable[[T, Indices], T],
@@ -96,11 +96,11 @@ def fold(
     return builder.loop((ZERO, shape[0], ONE), {"total": first}, body)["total"]
 
 
-def each(builder: Builder, shape: Indices, visit: Callable[[Indices], None]) -> None:
+def each(builder: FormBuilder, shape: Indices, visit: Callable[[Indices], None]) -> None:
     fold(builder, shape, None, lambda _, indices: visit(indices))
 
 
-def broadcast_shape(builder: Builder, shapes: Sequence[Indices]) -> tuple[Var, ...]:
+def broadcast_shape(builder: FormBuilder, shapes: Sequence[Indices]) -> tuple[Var, ...]:
     def longer(a: Var, b: Var) -> Var:
         return builder.let(Kind.NUMBER, "{0} if {0} != 1 else {1}", (a, b), types.int64)
 
@@ -111,7 +111,9 @@ def broadcast_shape(builder: Builder, shapes: Sequence[Indices]) -> tuple[Var, .
     )
 
 
-def broadcast_indices(builder: Builder, own: Indices, shape: Indices, indices: Indices) -> Indices:
+def broadcast_indices(
+    builder: FormBuilder, own: Indices, shape: Indices, indices: Indices
+) -> Indices:
     """The indices into an array of its `own` shape, for those into the broadcast one."""
     if (skipped := len(shape) - len(own)) < 0:
         raise Unknown("an assignment of an array with more axes than its target")
@@ -123,12 +125,12 @@ def broadcast_indices(builder: Builder, own: Indices, shape: Indices, indices: I
     ]
 
 
-def _broadcast(builder: Builder, x: Lazy, shape: Indices, indices: Indices) -> Var:
+def _broadcast(builder: FormBuilder, x: Lazy, shape: Indices, indices: Indices) -> Var:
     return x.element(broadcast_indices(builder, x.shape, shape, indices))
 
 
 def mapped(
-    builder: Builder, function: Callable[..., Var], operands: Sequence[object], dtype: np.dtype
+    builder: FormBuilder, function: Callable[..., Var], operands: Sequence[object], dtype: np.dtype
 ) -> Operand:
     """Apply a function of numbers to operands that are broadcast."""
     arrays = [lazy(builder, x) for x in operands]
@@ -144,7 +146,7 @@ def mapped(
     return Lazy(shape, dtype, element, frozenset().union(*(x.sources for x in arrays)))
 
 
-def elementwise(builder: Builder, function: Any, *operands: Any) -> Operand:
+def elementwise(builder: FormBuilder, function: Any, *operands: Any) -> Operand:
     """Apply an operator or a ufunc. On arrays, the types are those of numba's ufuncs."""
     if not any(map(is_array, operands)):
         return numbers.apply(builder, function, *operands)
@@ -171,7 +173,7 @@ def elementwise(builder: Builder, function: Any, *operands: Any) -> Operand:
 
 
 def view(
-    builder: Builder, array: Var, text: str, operands: Indices, ndim: int, layout: str = "A"
+    builder: FormBuilder, array: Var, text: str, operands: Indices, ndim: int, layout: str = "A"
 ) -> Var:
     return builder.let(
         Kind.VIEW, text, (array, *operands), array.type.copy(ndim=ndim, layout=layout)
@@ -186,7 +188,7 @@ def _items(array: Var, key: object) -> list[object]:
     return [*items[:at], *[slice(None)] * (array.type.ndim - used), *items[at + 1 :]]
 
 
-def _part(builder: Builder, array: Var, items: list[object]) -> Var:
+def _part(builder: FormBuilder, array: Var, items: list[object]) -> Var:
     """The view that slices, integers and `None` select."""
     texts, operands, kinds = list[str](), list[Var](), list[types.Type]()
     for item in items:
@@ -210,7 +212,7 @@ def _part(builder: Builder, array: Var, items: list[object]) -> Var:
     return view(builder, array, f"{{}}[{', '.join(texts)}]", operands, type.ndim, type.layout)
 
 
-def unravelled(builder: Builder, position: Var, shape: Indices) -> tuple[Var, ...]:
+def unravelled(builder: FormBuilder, position: Var, shape: Indices) -> tuple[Var, ...]:
     """The indices of the element at a position in C's order."""
     indices = list[Var]()
     for length in shape[:0:-1]:
@@ -219,12 +221,12 @@ def unravelled(builder: Builder, position: Var, shape: Indices) -> tuple[Var, ..
     return (position, *indices[::-1]) if shape else ()
 
 
-def _true_ones(builder: Builder, mask: Var) -> Var:
+def _true_ones(builder: FormBuilder, mask: Var) -> Var:
     return builder.let(Kind.OPAQUE, "np.flatnonzero({})", [mask], types.int64[::1], "flatnonzero")
 
 
 def _places(
-    builder: Builder, array: Var, items: list[object]
+    builder: FormBuilder, array: Var, items: list[object]
 ) -> tuple[Var, Indices, Callable[[Indices], Indices]]:
     """What a key selects: the array or a view of it, a shape, and where each element is."""
     lists = [number for number, item in enumerate(items) if is_array(item)]
@@ -255,7 +257,7 @@ def _places(
     return part, (*whole[:start], *positions.shape, *whole[start + 1 :]), place
 
 
-def item(builder: Builder, array: Var, key: object) -> Operand:
+def item(builder: FormBuilder, array: Var, key: object) -> Operand:
     """`array[key]`."""
     items = _items(array, key)
     if all(map(numbers.is_a_number, items)):
@@ -271,7 +273,9 @@ def item(builder: Builder, array: Var, key: object) -> Operand:
     )
 
 
-def assign(builder: Builder, array: Var, key: Any, value: object, combine: object = None) -> None:
+def assign(
+    builder: FormBuilder, array: Var, key: Any, value: object, combine: object = None
+) -> None:
     """`array[key] = value`, or with `combine` an update in place."""
     items = _items(array, key)
     source = lazy(builder, value.array if isinstance(value, NumberList) else value)

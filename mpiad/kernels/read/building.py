@@ -23,14 +23,14 @@ from mpiad.kernels.form import (
     Block,
     Branch,
     Carry,
-    Check,
-    Effect,
+    ElementStore,
     Kind,
     Let,
     Loop,
     Merge,
     Message,
-    Store,
+    SafetyCheck,
+    SideEffect,
     Unknown,
     Var,
 )
@@ -105,7 +105,7 @@ def leaves(value: object) -> list[Var]:
     return [value] if isinstance(value, Var) else []
 
 
-class Builder:
+class FormBuilder:
     """Appends statements to `block`, which is the innermost one that is being read."""
 
     def __init__(self) -> None:
@@ -177,7 +177,7 @@ class Builder:
             text = f"if not -{length} <= {index} < {length}:\n    raise IndexError"
             if text not in self._known:
                 self._known[text] = index
-                self.block.append(Check(text, (index, length)))
+                self.block.append(SafetyCheck(text, (index, length)))
 
     def load(self, array: Var, indices: Sequence[Var]) -> Var:
         for axis, index in enumerate(indices):
@@ -192,7 +192,7 @@ class Builder:
             self.check(array, axis, index)
         self._writes += 1
         self.written.append(self.owners.get(array))
-        self.block.append(Store(array, indices, value, self.site))
+        self.block.append(ElementStore(array, indices, value, self.site))
 
     def send(self, name: str, arguments: tuple[object, ...], posts: bool) -> Var | None:
         """Add a call of numba-mpi. One that `posts` has a request as its result."""
@@ -213,7 +213,7 @@ class Builder:
         return result
 
     def fail(self) -> None:
-        self.block.append(Effect("raise ValueError"))
+        self.block.append(SideEffect("raise ValueError"))
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:

@@ -14,7 +14,7 @@ from numba.core import types
 from mpiad.kernels.form import Unknown, Var
 from mpiad.kernels.read import arrays, functions
 from mpiad.kernels.read.arrays import Operand
-from mpiad.kernels.read.building import Builder, constant, leaves, result_type
+from mpiad.kernels.read.building import FormBuilder, constant, leaves, result_type
 
 _MODULES = {"np.random": np.random, "random": random}
 # The generator and the name of each function.
@@ -46,7 +46,7 @@ def is_a_draw(function: Hashable) -> bool:
 
 
 def call(
-    builder: Builder, function: Hashable, args: Sequence[object], kwargs: Mapping[str, object]
+    builder: FormBuilder, function: Hashable, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Operand:
     generator, name = _DRAWS[function]
     if name == "seed":  # A statement of the form needs a result.
@@ -69,7 +69,7 @@ def call(
 
 
 def _drawn(
-    builder: Builder, function: Hashable, args: Sequence[object], kwargs: Mapping[str, object]
+    builder: FormBuilder, function: Hashable, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Var:
     """Leave the call to numba."""
     generator, name = _DRAWS[function]

@@ -14,7 +14,7 @@ import numpy as np
 from mpiad.kernels.form import Unknown, Var
 from mpiad.kernels.read import arrays, fields, functions, numbers
 from mpiad.kernels.read.arrays import Lazy, NumberList, stored
-from mpiad.kernels.read.building import FALSE, MIXED, Builder, Names, constant
+from mpiad.kernels.read.building import FALSE, MIXED, FormBuilder, Names, constant
 from mpiad.kernels.read.definitions import Tree
 from mpiad.kernels.read.stencils import Relative
 
@@ -65,7 +65,7 @@ class Inner:
 class Callees(Protocol):
     """What reading one function needs from the reader of the whole kernel."""
 
-    builder: Builder
+    builder: FormBuilder
 
     def value(self, thing: object) -> object: ...
 

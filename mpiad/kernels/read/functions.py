@@ -17,7 +17,7 @@ from mpiad.kernels.read.building import (
     ONE,
     TRUE,
     ZERO,
-    Builder,
+    FormBuilder,
     common_type,
     constant,
     result_type,
@@ -36,7 +36,7 @@ def _unlisted(x: object) -> object:
     return x.array if isinstance(x, NumberList) else x
 
 
-def picked(builder: Builder, items: tuple[object, ...], at: object) -> object:
+def picked(builder: FormBuilder, items: tuple[object, ...], at: object) -> object:
     """An item or a slice of a tuple. An index that is no constant becomes a chain of branches."""
     if isinstance(at, slice):
         given = at.start, at.stop, at.step
@@ -52,7 +52,7 @@ def picked(builder: Builder, items: tuple[object, ...], at: object) -> object:
     return builder.choose(is_last, lambda: items[-1], lambda: picked(builder, items[:-1], last))
 
 
-def counted(builder: Builder, x: object) -> Counted:
+def counted(builder: FormBuilder, x: object) -> Counted:
     if isinstance(x, Counted):
         return x
     if isinstance(x, tuple):
@@ -65,7 +65,7 @@ def counted(builder: Builder, x: object) -> Counted:
     )
 
 
-def _from_zero(builder: Builder, x: object) -> Counted:
+def _from_zero(builder: FormBuilder, x: object) -> Counted:
     """What a loop runs over, with indices that count from zero in steps of one."""
     found = counted(builder, x)
     start, _, step = found.bounds
@@ -76,31 +76,31 @@ def _from_zero(builder: Builder, x: object) -> Counted:
     return Counted((ZERO, count, ONE), lambda index: found.item(place((start, index, step))))
 
 
-def _range(builder: Builder, *given: object) -> Counted:
+def _range(builder: FormBuilder, *given: object) -> Counted:
     bounds = [numbers.index(builder, x) for x in given]
     return Counted([*[ZERO] * (len(bounds) == 1), *bounds, ONE][:3], lambda index: index)
 
 
-def _enumerate(builder: Builder, x: object, start: object = ZERO) -> Counted:
+def _enumerate(builder: FormBuilder, x: object, start: object = ZERO) -> Counted:
     found = _from_zero(builder, x)
     return Counted(
         found.bounds, lambda i: (numbers.apply(builder, operator.add, i, start), found.item(i))
     )
 
 
-def _zip(builder: Builder, *given: object) -> Counted:
+def _zip(builder: FormBuilder, *given: object) -> Counted:
     found = [_from_zero(builder, x) for x in given]
     count = _extreme(min, builder, tuple(x.bounds[1] for x in found))
     return Counted((ZERO, count, ONE), lambda index: tuple(x.item(index) for x in found))
 
 
-def _all_indices(builder: Builder, *given: object) -> Counted:
+def _all_indices(builder: FormBuilder, *given: object) -> Counted:
     shape = _shape(builder, given if given[1:] else given[0])
     count = functools.reduce(functools.partial(numbers.apply, builder, operator.mul), shape, ONE)
     return Counted((ZERO, count, ONE), lambda position: arrays.unravelled(builder, position, shape))
 
 
-def _all_elements(builder: Builder, a: Operand) -> Counted:
+def _all_elements(builder: FormBuilder, a: Operand) -> Counted:
     array = stored(builder, a)
     found = _all_indices(builder, builder.shape(array))
     return Counted(
@@ -108,17 +108,17 @@ def _all_elements(builder: Builder, a: Operand) -> Counted:
     )
 
 
-def length(builder: Builder, x: object) -> Var:
+def length(builder: FormBuilder, x: object) -> Var:
     return constant(len(x)) if isinstance(x, tuple) else lazy(builder, _unlisted(x)).shape[0]
 
 
-def size(builder: Builder, x: object) -> Var:
+def size(builder: FormBuilder, x: object) -> Var:
     return functools.reduce(
         functools.partial(numbers.apply, builder, operator.mul), lazy(builder, x).shape, ONE
     )
 
 
-def _extreme(function: Any, builder: Builder, *items: Any) -> Any:
+def _extreme(function: Any, builder: FormBuilder, *items: Any) -> Any:
     if len(items) == 1 and arrays.is_array(array := _unlisted(items[0])):
         return FUNCTIONS[np.max if function is max else np.min](builder, array)
     return functools.reduce(
@@ -132,20 +132,20 @@ def _dtype(thing: object, default: object = float) -> np.dtype:
     return dtype
 
 
-def _shape(builder: Builder, shape: object) -> list[Var]:
+def _shape(builder: FormBuilder, shape: object) -> list[Var]:
     return [numbers.index(builder, x) for x in (shape if isinstance(shape, tuple) else [shape])]
 
 
-def _new(name: str, builder: Builder, shape: object, dtype: object = None) -> Var:
+def _new(name: str, builder: FormBuilder, shape: object, dtype: object = None) -> Var:
     return builder.new(_shape(builder, shape), _dtype(dtype), name)
 
 
-def _new_like(name: str, builder: Builder, a: Operand, dtype: object = None) -> Var:
+def _new_like(name: str, builder: FormBuilder, a: Operand, dtype: object = None) -> Var:
     model = lazy(builder, a)
     return builder.new(model.shape, _dtype(dtype, model.dtype), name)
 
 
-def _array(builder: Builder, a: object, dtype: object = None) -> Var:
+def _array(builder: FormBuilder, a: object, dtype: object = None) -> Var:
     source = lazy(builder, _unlisted(a))
     if isinstance(a, tuple) and dtype is None:
         return next(iter(source.sources))
@@ -154,13 +154,13 @@ def _array(builder: Builder, a: object, dtype: object = None) -> Var:
     )
 
 
-def as_array(layouts: str, builder: Builder, a: Any, dtype: object = None) -> Operand:
+def as_array(layouts: str, builder: FormBuilder, a: Any, dtype: object = None) -> Operand:
     """An array as it is if it has one of these layouts and the dtype, and otherwise a copy."""
     is_kept = arrays.is_array(a) and a.type.layout in layouts and _dtype(dtype, a.dtype) == a.dtype
     return a if is_kept else _array(builder, a, dtype)
 
 
-def _reshape(builder: Builder, a: Operand, *shape: object) -> Var:
+def _reshape(builder: FormBuilder, a: Operand, *shape: object) -> Var:
     lengths = _shape(builder, shape if shape[1:] else shape[0])
     text = f"{{}}.reshape(({'{}, ' * len(lengths)}))"
     return arrays.view(
@@ -168,18 +168,18 @@ def _reshape(builder: Builder, a: Operand, *shape: object) -> Var:
     )
 
 
-def _ravel(builder: Builder, a: Operand) -> Operand:
+def _ravel(builder: FormBuilder, a: Operand) -> Operand:
     return a if a.type.ndim == 1 and a.type.layout == "C" else _reshape(builder, a, constant(-1))
 
 
-def _flat(builder: Builder, a: Operand) -> Var:
+def _flat(builder: FormBuilder, a: Operand) -> Var:
     row = stored(builder, a if a.type.ndim == 1 else _ravel(builder, a))
     if a.type.ndim > 1 and a.type.layout != "C":
         builder.stand_ins.add(builder.owners[row])
     return row
 
 
-def _transpose(builder: Builder, a: Operand, *axes: object) -> Operand:
+def _transpose(builder: FormBuilder, a: Operand, *axes: object) -> Operand:
     if axes:
         order = _shape(builder, axes if axes[1:] else axes[0])
         text = f"{{}}.transpose(({'{}, ' * len(order)}))"
@@ -190,32 +190,32 @@ def _transpose(builder: Builder, a: Operand, *axes: object) -> Operand:
     return arrays.view(builder, stored(builder, a), "{}.T", (), a.type.ndim, layout)
 
 
-def _axis(builder: Builder, axis: object, count: int) -> int:
+def _axis(builder: FormBuilder, axis: object, count: int) -> int:
     if (along := numbers.index(builder, axis).value) is None:
         raise Unknown("an axis that is no constant")
     return along % max(1, count)
 
 
-def _swapaxes(builder: Builder, a: Operand, axis1: object, axis2: object) -> Operand:
+def _swapaxes(builder: FormBuilder, a: Operand, axis1: object, axis2: object) -> Operand:
     one, other = (_axis(builder, axis, a.type.ndim) for axis in (axis1, axis2))
     return _transpose(
         builder, a, tuple(constant({one: other, other: one}.get(n, n)) for n in range(a.type.ndim))
     )
 
 
-def _expand_dims(builder: Builder, a: Operand, axis: object) -> Operand:
+def _expand_dims(builder: FormBuilder, a: Operand, axis: object) -> Operand:
     return arrays.item(
         builder, stored(builder, a), (*[slice(None)] * _axis(builder, axis, a.type.ndim + 1), None)
     )
 
 
-def _flip(builder: Builder, m: Operand) -> Operand:
+def _flip(builder: FormBuilder, m: Operand) -> Operand:
     return arrays.item(
         builder, stored(builder, m), (slice(None, None, constant(-1)),) * m.type.ndim
     )
 
 
-def _nonzero(builder: Builder, a: Operand) -> tuple[Var, ...]:
+def _nonzero(builder: FormBuilder, a: Operand) -> tuple[Var, ...]:
     mask = stored(builder, arrays.elementwise(builder, operator.ne, a, ZERO))
     found = lazy(builder, _opaque(np.flatnonzero, builder, mask))
 
@@ -228,7 +228,7 @@ def _nonzero(builder: Builder, a: Operand) -> tuple[Var, ...]:
     )
 
 
-def _where(builder: Builder, condition: Operand, x: object = None, y: object = None) -> object:
+def _where(builder: FormBuilder, condition: Operand, x: object = None, y: object = None) -> object:
     if x is None:
         return _nonzero(builder, condition)
 
@@ -240,7 +240,7 @@ def _where(builder: Builder, condition: Operand, x: object = None, y: object = N
 
 
 def _reduce(
-    combine: object, first: Var | int | None, builder: Builder, a: Operand, axis: object = None
+    combine: object, first: Var | int | None, builder: FormBuilder, a: Operand, axis: object = None
 ) -> Var:
     """Combine all elements, or those along an axis. With no `first`, it starts from one of them."""
     source = lazy(builder, a)
@@ -270,7 +270,7 @@ def _reduce(
     return stored(builder, Lazy(shape, dtype, reduced, source.sources)) if shape else reduced(())
 
 
-def _concatenate(builder: Builder, items: Sequence[Operand], axis: object = ZERO) -> Var:
+def _concatenate(builder: FormBuilder, items: Sequence[Operand], axis: object = ZERO) -> Var:
     parts = [lazy(builder, x) for x in items]
     along = _axis(builder, axis, len(parts[0].shape))
     ends, shape = [ZERO], list(parts[0].shape)
@@ -283,29 +283,29 @@ def _concatenate(builder: Builder, items: Sequence[Operand], axis: object = ZERO
     return joined
 
 
-def _stack(builder: Builder, items: Sequence[Operand], axis: object = ZERO) -> Var:
+def _stack(builder: FormBuilder, items: Sequence[Operand], axis: object = ZERO) -> Var:
     return _concatenate(builder, [_expand_dims(builder, x, axis) for x in items], axis)
 
 
-def _stacked_along(axis: int, added: int, builder: Builder, items: Sequence[Operand]) -> Var:
+def _stacked_along(axis: int, added: int, builder: FormBuilder, items: Sequence[Operand]) -> Var:
     """Join arrays along an axis. A vector first gets the new axis `added`."""
     parts = [_expand_dims(builder, x, constant(added)) if x.type.ndim == 1 else x for x in items]
     return _concatenate(builder, parts, constant(axis))
 
 
-def _fixed(builder: Builder, x: Var) -> Var:
+def _fixed(builder: FormBuilder, x: Var) -> Var:
     return builder.let(Kind.NUMBER, "{}", [x], x.type, "fixed")
 
 
-def _print(builder: Builder, *_: object) -> None:
+def _print(builder: FormBuilder, *_: object) -> None:
     builder.prints = True
 
 
-def _by_blas(builder: Builder, a: Var, b: Var) -> Var:
+def _by_blas(builder: FormBuilder, a: Var, b: Var) -> Var:
     return builder.let(Kind.OPAQUE, "np.dot({}, {})", [a, b], a.type, PRODUCT)
 
 
-def _opaque(function: Any, builder: Builder, *given: object, side: object = None) -> Var:
+def _opaque(function: Any, builder: FormBuilder, *given: object, side: object = None) -> Var:
     """Leave a function to numba. It has no derivative, and only reads its arguments."""
     operands = [stored(builder, x) for x in given]
     if not all(isinstance(x, Var) for x in operands):

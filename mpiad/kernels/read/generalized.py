@@ -11,11 +11,11 @@ from numba.np.ufunc.sigparse import parse_signature
 from mpiad.kernels.form import Unknown, Var
 from mpiad.kernels.read import arrays, functions
 from mpiad.kernels.read.arrays import Indices, Operand
-from mpiad.kernels.read.building import Builder
+from mpiad.kernels.read.building import FormBuilder
 
 
 def call(
-    builder: Builder,
+    builder: FormBuilder,
     inline: Callable[..., object],
     gufunc: GUFunc,
     *args: object,
@@ -64,7 +64,7 @@ def call(
     return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
 
 
-def _array(builder: Builder, x: object) -> Var:
+def _array(builder: FormBuilder, x: object) -> Var:
     """An operand as a stored array. A number becomes one without axes."""
     if not isinstance(x, Var) or x.is_array:
         return arrays.stored(builder, functions.as_array("CFA", builder, x))

@@ -11,7 +11,14 @@ import numpy as np
 from numba.core import types
 
 from mpiad.kernels.form import Kind, Unknown, Var
-from mpiad.kernels.read.building import ZERO, Builder, common_type, constant, result_type, spelled
+from mpiad.kernels.read.building import (
+    ZERO,
+    FormBuilder,
+    common_type,
+    constant,
+    result_type,
+    spelled,
+)
 
 # The text of each operator, and NumPy's function for it.
 OPERATORS: dict[object, tuple[str, np.ufunc]] = {
@@ -89,7 +96,7 @@ def _folded(function: Callable[..., Any], operands: Sequence[Var]) -> Var | None
     return None
 
 
-def apply(builder: Builder, function: Any, *operands: Any) -> Var:
+def apply(builder: FormBuilder, function: Any, *operands: Any) -> Var:
     """Add a call of an operator or an elementwise function on single numbers."""
     name = function.__name__
     if not all(map(is_a_number, operands)):
@@ -120,7 +127,7 @@ def apply(builder: Builder, function: Any, *operands: Any) -> Var:
     )
 
 
-def cast(builder: Builder, x: object, dtype: np.dtype) -> Var:
+def cast(builder: FormBuilder, x: object, dtype: np.dtype) -> Var:
     if not is_a_number(x):
         raise Unknown(f"a cast to {dtype} of something other than a number")
     if x.dtype == dtype:
@@ -130,13 +137,13 @@ def cast(builder: Builder, x: object, dtype: np.dtype) -> Var:
     return builder.let(Kind.NUMBER, f"{spelled(dtype)}({{}})", [x], numba.from_dtype(dtype), "cast")
 
 
-def truth(builder: Builder, x: object) -> Var:
+def truth(builder: FormBuilder, x: object) -> Var:
     if x is None or isinstance(x, str):
         return constant(bool(x))
     return cast(builder, x, np.dtype(bool))
 
 
-def index(builder: Builder, x: object) -> Var:
+def index(builder: FormBuilder, x: object) -> Var:
     if not is_a_number(x) or x.dtype.kind not in "iu":
         raise Unknown("an index or a length that is no integer")
     return cast(builder, x, np.dtype(np.int64))

@@ -9,10 +9,10 @@ import numpy as np
 from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from mpiad.kernels.form import Block, Effect, Store, Unknown, Var, sliced
+from mpiad.kernels.form import Block, ElementStore, SideEffect, Unknown, Var, sliced
 from mpiad.kernels.read.arrays import stored
 from mpiad.kernels.read.building import leaves, like
-from mpiad.kernels.read.reading import Reader
+from mpiad.kernels.read.reading import KernelReader
 
 
 class Leaf(NamedTuple):
@@ -57,7 +57,7 @@ class Outline(NamedTuple):
 @global_compiler_lock  # type: ignore[untyped-decorator]
 def read(function: object, pattern: Pattern, flat: Sequence[Leaf]) -> Outline:
     """Bring a call and all that it calls into one form, or raise `Unknown`."""
-    reader, given = Reader(), list[Var]()
+    reader, given = KernelReader(), list[Var]()
     builder = reader.builder
 
     def entered(thing: object, name: str) -> object:
@@ -78,7 +78,9 @@ def read(function: object, pattern: Pattern, flat: Sequence[Leaf]) -> Outline:
         args = list(map(entered, pattern.args, _parameter_names(function, len(pattern.args))))
         kwargs = {key: entered(x, key) for key, x in pattern.kwargs}
         result = stored(builder, reader.call(function, *args, **kwargs))
-        body = sliced(builder.block, set(_results(result)), lambda x: isinstance(x, Store | Effect))
+        body = sliced(
+            builder.block, set(_results(result)), lambda x: isinstance(x, ElementStore | SideEffect)
+        )
     except Unknown as error:
         raise Unknown(str(error), builder.site) from None
     except Exception as error:

@@ -23,7 +23,7 @@ from mpiad.kernels.read import (
     stencils,
 )
 from mpiad.kernels.read.arrays import stored
-from mpiad.kernels.read.building import Builder, Names, constant, like
+from mpiad.kernels.read.building import FormBuilder, Names, constant, like
 from mpiad.kernels.read.expressions import Inner
 from mpiad.kernels.read.statements import Frame
 from mpiad.runtime.mpi import MPI
@@ -39,11 +39,11 @@ MESSAGES = {
 _Number = bool | int | float | complex | np.number | np.bool_
 
 
-class Reader:
+class KernelReader:
     """Reads one call of a kernel, and inlines all that it calls."""
 
     def __init__(self) -> None:
-        self.builder = Builder()
+        self.builder = FormBuilder()
         # The global arrays, which become parameters.
         self.outside: dict[int, tuple[Var, np.ndarray]] = {}
         self.frame: Frame | None = None  # Of the innermost call.

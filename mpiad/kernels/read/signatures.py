@@ -16,7 +16,7 @@ from numba.np.ufunc.gufunc import GUFunc
 
 from mpiad.kernels.form import Unknown, Var
 from mpiad.kernels.read import arrays, generalized, numbers
-from mpiad.kernels.read.building import Builder, like
+from mpiad.kernels.read.building import FormBuilder, like
 
 # What inlines a call. It takes a Python function, its compiled version or None, numba's `locals`
 # for it, and the arguments.
@@ -28,7 +28,7 @@ def is_compiled(function: object) -> bool:
 
 
 def call(
-    builder: Builder,
+    builder: FormBuilder,
     inline: Inline,
     function: Dispatcher | DUFunc | GUFunc,
     args: Sequence[object],
@@ -48,7 +48,7 @@ def call(
 
 
 def _of_a_dispatcher(
-    builder: Builder,
+    builder: FormBuilder,
     inline: Inline,
     function: Dispatcher,
     args: Sequence[object],
@@ -98,7 +98,7 @@ def _type(value: object) -> types.Type:
     return types.pyobject
 
 
-def _cast(builder: Builder, value: object, type: types.Type) -> object:
+def _cast(builder: FormBuilder, value: object, type: types.Type) -> object:
     if isinstance(value, tuple) and isinstance(type, types.BaseTuple):
         return like(value, (_cast(builder, *pair) for pair in zip(value, type)))
     dtype = numbers.dtype_of(type)
@@ -106,7 +106,7 @@ def _cast(builder: Builder, value: object, type: types.Type) -> object:
 
 
 def _of_a_ufunc(
-    builder: Builder, inline: Inline, ufunc: DUFunc, *args: object, out: Any = None
+    builder: FormBuilder, inline: Inline, ufunc: DUFunc, *args: object, out: Any = None
 ) -> object:
     operands = [arrays.lazy(builder, x) for x in args[: ufunc.nin]]
     (out,) = args[ufunc.nin :] or (out,)

@@ -11,7 +11,7 @@ from numba.stencils.stencil import StencilFunc
 from mpiad.kernels.form import Unknown, Var
 from mpiad.kernels.read import arrays, numbers
 from mpiad.kernels.read.arrays import Indices
-from mpiad.kernels.read.building import ZERO, Builder, constant
+from mpiad.kernels.read.building import ZERO, FormBuilder, constant
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Relative:
     centre: Indices
     offsets: list[Indices]  # Those that have been used.
 
-    def item(self, builder: Builder, key: object) -> Var:
+    def item(self, builder: FormBuilder, key: object) -> Var:
         offsets = [numbers.index(builder, x) for x in (key if isinstance(key, tuple) else [key])]
         self.offsets.append(offsets)
         pairs = zip(self.centre, offsets, strict=True)
@@ -32,7 +32,7 @@ class Relative:
 
 
 def call(
-    builder: Builder,
+    builder: FormBuilder,
     inline: Callable[..., Any],
     stencil: StencilFunc,
     *args: object,

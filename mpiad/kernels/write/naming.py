@@ -7,7 +7,17 @@ import re
 from collections.abc import Iterator, Sequence
 
 from mpiad.kernels.differentiate.twins import twin
-from mpiad.kernels.form import Block, Function, Kind, Let, Loop, Store, blocks_in, walk, within
+from mpiad.kernels.form import (
+    Block,
+    ElementStore,
+    KernelFunction,
+    Kind,
+    Let,
+    Loop,
+    blocks_in,
+    walk,
+    within,
+)
 
 # The name of a variable in the form, and what the derivatives add to it.
 _NAME = re.compile(r"(.+_\d+)((?:_bar|_dot)?(?:_saved|_shares)?)")
@@ -16,7 +26,7 @@ _NAME = re.compile(r"(.+_\d+)((?:_bar|_dot)?(?:_saved|_shares)?)")
 class Names:
     """The name that each variable of a form would like to have, which is its *stem*."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: KernelFunction) -> None:
         own, statements = [*function.parameters, *within(function.body)], list(walk(function.body))
         self.variables = {
             x.name: x for x in (*own, *(twin(x, suffix) for x in own for suffix in ("bar", "dot")))
@@ -39,7 +49,9 @@ class Names:
         }
         self._named, self._indices = set(stems), dict(_indices(function.body, ()))
         elements = [(let.result, *let.operands) for let in lets if let.kind is Kind.LOAD]
-        elements += [(x.value, x.array, *x.indices) for x in statements if isinstance(x, Store)]
+        elements += [
+            (x.value, x.array, *x.indices) for x in statements if isinstance(x, ElementStore)
+        ]
         for x, array, *place in elements:
             if array.name in self._named:
                 letters = [self._indices.get(index.name, "") for index in place]

@@ -7,15 +7,15 @@ import numpy as np
 
 from mpiad.errors import Site
 from mpiad.kernels.differentiate import slopes
-from mpiad.kernels.differentiate.flows import Activity, Memories
-from mpiad.kernels.differentiate.reversing import Adjoint
-from mpiad.kernels.form import Effect, Function, Kind, Let, Var, sliced, walk
+from mpiad.kernels.differentiate.flows import Memories, VariableActivity
+from mpiad.kernels.differentiate.reversing import AdjointSource
+from mpiad.kernels.form import KernelFunction, Kind, Let, SideEffect, Var, sliced, walk
 from mpiad.kernels.write import writing
 from mpiad.kernels.write.naming import Names
 from mpiad.kernels.write.tidying import Tidy, tidied
 
 
-class Role(NamedTuple):
+class ParameterRole(NamedTuple):
     """What a printed kernel and its adjoint do with one parameter."""
 
     name: str
@@ -34,7 +34,7 @@ class Printed(NamedTuple):
     forward: Tidy
     adjoint: Tidy
     takes: list[bool]  # Which of the parameters the adjoint has. It has all the cotangents.
-    roles: list[Role]
+    roles: list[ParameterRole]
     tables: list[np.ndarray]  # The last parameters.
     may_return_a_table: bool
     may_raise: bool
@@ -44,11 +44,11 @@ class Printed(NamedTuple):
 
 
 def printed(
-    function: Function,
+    function: KernelFunction,
     names: Names,
     memories: Memories,
-    activity: Activity,
-    adjoint: Adjoint,
+    activity: VariableActivity,
+    adjoint: AdjointSource,
     tables: list[np.ndarray],
 ) -> Printed:
     parameters, body, results = function
@@ -69,8 +69,8 @@ def printed(
         x.kind is Kind.OPAQUE or (x.kind is Kind.VIEW and "(" in x.text) for x in lets
     )
 
-    def role(x: Var, own: ast.arg) -> Role:
-        return Role(
+    def role(x: Var, own: ast.arg) -> ParameterRole:
+        return ParameterRole(
             name=own.arg,
             is_active=x in activity.active,
             is_written=memories.of(x) in memories.written,
@@ -90,7 +90,7 @@ def printed(
     roles = list(map(role, parameters, forward.function.args.args))
     of_tables = parameters[len(parameters) - len(tables) :]
     lends = not {*map(memories.of, results)}.isdisjoint(map(memories.of, of_tables))
-    may_raise = any(isinstance(statement, Effect) for statement in walk(body))
+    may_raise = any(isinstance(statement, SideEffect) for statement in walk(body))
     return Printed(
         forward, reverse, takes, roles, tables, lends, may_raise, has_kinks, bool(doubts), shortcut
     )

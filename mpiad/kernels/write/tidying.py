@@ -66,14 +66,14 @@ def _drop_idle_counters(function: ast.FunctionDef, names: Names) -> None:
         block[:] = list(kept) or [ast.Pass()]
 
 
-class _Flow(NamedTuple):
+class _Accesses(NamedTuple):
     exposed: set[str]  # What is read before it is sure to have been assigned.
     assigned: set[str]  # What is sure to be assigned.
     changed: set[str]  # What may be assigned or written to.
 
 
 @dataclass
-class _Uses:
+class _Reads:
     """The reads of one variable, from some point of a block on."""
 
     # Each with the place of its statement, and whether it is in an inner block of that.
@@ -118,7 +118,7 @@ def _memory(array: ast.expr) -> str:
 class _Inliner(ast.NodeTransformer):
     def __init__(self, names: Names, sites: dict[ast.stmt, Source]) -> None:
         self._variables, self._is_named, self._sites = names.variables, names.is_named, sites
-        self._flows: dict[ast.stmt, _Flow] = {}
+        self._flows: dict[ast.stmt, _Accesses] = {}
         self._replacements: dict[ast.Name, ast.expr] = {}
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
@@ -126,7 +126,7 @@ class _Inliner(ast.NodeTransformer):
             return node
         return self.visit(_copy(self._replacements[node], self._replacements))
 
-    def _flow(self, statement: ast.stmt) -> _Flow:
+    def _flow(self, statement: ast.stmt) -> _Accesses:
         if statement not in self._flows:
             head, inner = _head(statement), list(map(self._through, _blocks(statement)))
             exposed = {x.id for x in _names(head)}
@@ -151,11 +151,11 @@ class _Inliner(ast.NodeTransformer):
                 inner[0].assigned & inner[1].assigned if isinstance(statement, ast.If) else set()
             )
             exposed = exposed.union(*(flow.exposed - own for flow in inner))
-            self._flows[statement] = _Flow(exposed, assigned if inner else own, changed)
+            self._flows[statement] = _Accesses(exposed, assigned if inner else own, changed)
         return self._flows[statement]
 
-    def _through(self, block: Sequence[ast.stmt]) -> _Flow:
-        found = _Flow(set(), set(), set())
+    def _through(self, block: Sequence[ast.stmt]) -> _Accesses:
+        found = _Accesses(set(), set(), set())
         for exposed, assigned, changed in map(self._flow, block):
             found.exposed.update(exposed - found.assigned)
             found.assigned.update(assigned)
@@ -222,10 +222,10 @@ class _Inliner(ast.NodeTransformer):
         `live` has what is read after it, and `around` what is read after a jump out of it.
         """
         block = [part for statement in block for part in _in_turn(statement)]
-        uses, writes = {name: _Uses(must_stay=True) for name in live}, dict[str, int]()
+        uses, writes = {name: _Reads(must_stay=True) for name in live}, dict[str, int]()
         sizes, kept = [_terms(_head(statement)) for statement in block], list[ast.stmt]()
 
-        def can_go(name: str, value: ast.expr, found: _Uses, statement: ast.stmt) -> bool:
+        def can_go(name: str, value: ast.expr, found: _Reads, statement: ast.stmt) -> bool:
             inputs = set(self._inputs(value)) - (
                 {_VALUES, _TWINS} if isinstance(value, ast.Name) else set()
             )
@@ -246,11 +246,11 @@ class _Inliner(ast.NodeTransformer):
             )
 
         def inline(name: str, value: ast.expr, statement: ast.stmt) -> None:
-            for user, node, is_inner in uses.pop(name, _Uses()).nodes:
+            for user, node, is_inner in uses.pop(name, _Reads()).nodes:
                 self._replacements[node] = value
                 sizes[user] += _terms(value) - 1
                 for x in _names(value):
-                    uses.setdefault(x.id, _Uses()).nodes.append((user, x, is_inner))
+                    uses.setdefault(x.id, _Reads()).nodes.append((user, x, is_inner))
                 if statement in self._sites and not is_inner and not self._is_cheap(name, value):
                     self._sites.setdefault(block[user], self._sites[statement])
 
@@ -259,11 +259,11 @@ class _Inliner(ast.NodeTransformer):
                 case ast.Assign([ast.Name(name)], ast.Name(other)) if name == other:
                     continue
                 case ast.Assign([ast.Name(name)], value) if self._is_pure(name, value):
-                    if can_go(name, value, uses.get(name, _Uses()), statement):
+                    if can_go(name, value, uses.get(name, _Reads()), statement):
                         inline(name, value, statement)
                         continue
                 case ast.Break() | ast.Continue():
-                    uses |= {name: _Uses(must_stay=True) for name in around or ()}
+                    uses |= {name: _Reads(must_stay=True) for name in around or ()}
             if _blocks(statement):
                 self._enter(statement, set(uses), around)
             self._note(statement, place, uses, around)
@@ -283,7 +283,7 @@ class _Inliner(ast.NodeTransformer):
         self._flows.pop(statement, None)
 
     def _note(
-        self, statement: ast.stmt, place: int, uses: dict[str, _Uses], around: set[str] | None
+        self, statement: ast.stmt, place: int, uses: dict[str, _Reads], around: set[str] | None
     ) -> None:
         """Turn the uses after a statement into those before it."""
         exposed, assigned, changed = self._flow(statement)
@@ -297,11 +297,11 @@ class _Inliner(ast.NodeTransformer):
         ):
             staying |= around or set()
         for name in staying:
-            uses[name] = _Uses(must_stay=True)
+            uses[name] = _Reads(must_stay=True)
         head = set(_names(_head(statement)))
         for node in _names(statement):
             if node.id in exposed:
-                uses.setdefault(node.id, _Uses()).nodes.append(
+                uses.setdefault(node.id, _Reads()).nodes.append(
                     (place, node, is_repeated or node not in head)
                 )
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from numba.core import types
 
 from mpiad.errors import Site
-from mpiad.kernels.form import Advance, Block, Branch, Effect, Let, Loop, Store, Var
+from mpiad.kernels.form import Advance, Block, Branch, ElementStore, Let, Loop, SideEffect, Var
 
 _SYMBOLS = {
     "add": "+",
@@ -91,9 +91,9 @@ def lines(block: Block) -> list[str]:
                 found.append(marked(f"{result} = {text.format(*operands)}", site))
             case Advance():
                 pass
-            case Store(array, indices, value, site):
+            case ElementStore(array, indices, value, site):
                 found.append(marked(f"{element(array, indices)} = {value}", site))
-            case Effect(text):
+            case SideEffect(text):
                 found += text.splitlines()
             case Branch(test, arms, merges):
                 ends = (
