@@ -33,6 +33,7 @@ def compiled(source: str, parameters: tuple[types.Type, ...], is_fast: bool) -> 
     """
     context = cpu_target.target_context
     surroundings = (
+        __name__,  # numba imports a function's module when it loads the machine code.
         numba.__version__,
         np.__version__,
         platform.python_version(),
