@@ -4,5 +4,5 @@ A recording follows one path through the program. Its derivative is the program'
 is also taken nearby, which is in doubt after `if a != 0` at zero, or after a solver that found
 itself converged. `log` notes such decisions while the program runs. `statements`, `brackets`,
 `starts` and `choices` tell from the source what each is for, and `probe` computes the compared
-quantities again at moved arguments. `gradient/ties.py` and `gradient/convergence.py` judge them.
+quantities again at moved arguments. `ties` and `convergence` in `gradient/special` judge them.
 """

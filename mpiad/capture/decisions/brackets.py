@@ -8,7 +8,6 @@ them. Neither is one.
 
 import ast
 import functools
-import linecache
 from collections.abc import Iterator
 from itertools import combinations
 from typing import NamedTuple
@@ -16,9 +15,11 @@ from typing import NamedTuple
 from mpiad.capture.decisions.syntax import (
     ends_by_a_test,
     head_of,
+    leaves,
     lines_of,
     names_of,
     places_in,
+    source_of,
     statements_in,
     with_their_flags,
 )
@@ -32,28 +33,28 @@ class _Assignment(NamedTuple):
 
 
 def loop_of_bracket(site: Site) -> range | None:
-    """The lines of the bisection that this line steers, if it steers one."""
-    return brackets_in("".join(linecache.getlines(site.file))).get(site.line)
+    """Return the lines of the bisection that this line steers, if it steers one."""
+    return brackets_in(source_of(site.file)).get(site.line)
 
 
 @functools.lru_cache(maxsize=64)
 def brackets_in(source: str) -> dict[int, range]:
-    places, found = places_in(source), dict[int, range]()
+    """Return, for each line that steers a bisection, the lines of that loop."""
+    places = places_in(source)
+    found: dict[int, range] = {}
     for loop, scope, _ in places:
-        if (
-            isinstance(loop, ast.For | ast.While)
-            and ends_by_a_test(loop)
-            and (tests := _Loop(loop).steering())
-        ):
-            near = [
-                (s, own, o) for s, own, o in places if own is scope or isinstance(s, ast.Return)
-            ]
+        if not (isinstance(loop, ast.For | ast.While) and ends_by_a_test(loop)):
+            continue
+        if tests := _LoopBody(loop).steering():
+            near = [p for p in places if p[1] is scope or isinstance(p[0], ast.Return)]
             heads = (part for test in with_their_flags(tests, near) for part in head_of(test))
             found |= {line: lines_of(loop) for part in heads for line in lines_of(part)}
     return found
 
 
-class _Loop:
+class _LoopBody:
+    """What one loop assigns, and the tests that end it."""
+
     def __init__(self, loop: ast.For | ast.While) -> None:
         self._made = list(_assignments(loop.body, ()))
         stored = [
@@ -65,21 +66,18 @@ class _Loop:
             for s, _, owner in statements_in(loop, loop, loop)
             if isinstance(s, ast.If) and owner is loop
         ]
-        exits = [
-            s.test
-            for s in tests
-            if any(isinstance(x, ast.Break | ast.Return) for x in (*s.body, *s.orelse))
-        ]
+        exits = [s.test for s in tests if any(map(leaves, (*s.body, *s.orelse)))]
         self._exits = [*exits, *([loop.test] if isinstance(loop, ast.While) else [])]
         # The variables that owe nothing to the function whose root is sought.
         self._points = {made.name for made in self._made}
-        while others := self._points & {
-            made.name for made in self._made if not self._is_a_point(made.value)
-        }:
+        while True:
+            others = {made.name for made in self._made if not self._is_a_point(made.value)}
+            if self._points.isdisjoint(others):
+                break
             self._points -= others
 
     def steering(self) -> set[ast.stmt]:
-        """The tests that move the ends of a bracket, or that add a halved step."""
+        """Return the tests that move the ends of a bracket, or that add a halved step."""
         chosen = [made for made in self._made if made.choosers and made.name in self._points]
         moves = [made for made in chosen if _name(made.value) not in ("", made.name)]
         found = list[_Assignment]()
@@ -94,6 +92,7 @@ class _Loop:
         return {test for made in found for test in made.choosers}
 
     def _adds(self, value: ast.expr, name: str, step: str) -> bool:
+        """Return whether the value is `name` plus or minus `step`, perhaps through a variable."""
         values = [value, *(made.value for made in self._made if made.name == _name(value) != name)]
         sums = (
             v for v in values if isinstance(v, ast.BinOp) and isinstance(v.op, ast.Add | ast.Sub)
@@ -101,16 +100,16 @@ class _Loop:
         return any(_read([total]) == {name, step} for total in sums)
 
     def _sources(self, values: list[ast.expr], known: set[str]) -> set[str]:
-        """The names that the values are computed from, back to the `known` ones."""
+        """Return the names that the values are computed from, back to the `known` ones."""
         names = _read(values)
-        while (
-            more := _read([made.value for made in self._made if made.name in names - known]) - names
-        ):
-            names |= more
-        return names
+        while True:
+            read = _read([made.value for made in self._made if made.name in names - known])
+            if read <= names:
+                return names
+            names |= read
 
     def _is_a_point(self, value: ast.expr) -> bool:
-        """Whether it is linear in the points, or the geometric mean of two."""
+        """Return whether the value is linear in the points, or the geometric mean of two."""
         match value:
             case _ if self._varying.isdisjoint(_read([value])):
                 return True
@@ -131,9 +130,8 @@ def _assignments(body: list[ast.stmt], choosers: tuple[ast.stmt, ...]) -> Iterat
     for statement in body:
         match statement:
             case ast.If():
-                yield from _assignments(
-                    [*statement.body, *statement.orelse], (*choosers, statement)
-                )
+                arms = [*statement.body, *statement.orelse]
+                yield from _assignments(arms, (*choosers, statement))
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
                 yield from _bound(target, value, choosers, statement)
             case ast.AugAssign(target, operator, value):
@@ -146,24 +144,21 @@ def _assignments(body: list[ast.stmt], choosers: tuple[ast.stmt, ...]) -> Iterat
 def _bound(
     target: ast.expr, value: ast.expr, tests: tuple[ast.stmt, ...], own: ast.stmt
 ) -> Iterator[_Assignment]:
+    """Yield the assignments that the statement `own` makes when it binds `target` to `value`."""
     match target, value:
         case _, ast.IfExp(_, a, b):
-            yield from (
-                *_bound(target, a, (*tests, own), own),
-                *_bound(target, b, (*tests, own), own),
-            )
+            for choice in (a, b):
+                yield from _bound(target, choice, (*tests, own), own)
         case _, ast.Call(function, [_, a, b]) if _name(function) == "where":
-            yield from (
-                *_bound(target, a, (*tests, own), own),
-                *_bound(target, b, (*tests, own), own),
-            )
+            for choice in (a, b):
+                yield from _bound(target, choice, (*tests, own), own)
         case ast.Tuple(targets), _:
             values = value.elts if isinstance(value, ast.Tuple) else [value] * len(targets)
             yield from (made for pair in zip(targets, values) for made in _bound(*pair, tests, own))
-        case _:  # A subscript may be a mask.
-            yield _Assignment(
-                _name(target), value, (*tests, own) if isinstance(target, ast.Subscript) else tests
-            )
+        case ast.Subscript(), _:  # Its index may be a mask.
+            yield _Assignment(_name(target), value, (*tests, own))
+        case _:
+            yield _Assignment(_name(target), value, tests)
 
 
 def _halves(made: _Assignment) -> bool:
@@ -174,7 +169,7 @@ def _halves(made: _Assignment) -> bool:
 
 
 def _name(value: ast.expr) -> str:
-    """That of a variable, an attribute or a part of one."""
+    """Return the name of a variable or an attribute, also if it is indexed, and else nothing."""
     return _name(value.value) if isinstance(value, ast.Subscript) else "".join(names_of([value]))
 
 

@@ -1,49 +1,56 @@
-"""Whether what `argmax` or `argsort` has chosen may pick among values, or is only a label, a count
-or a note.
+"""Whether a result of `argmax` or `argsort` may pick among values, or is only a label or a note.
 
 The result is followed by name through the files that the function can reach: into calls, out of
-returns, and through containers and messages. Whatever is not known to be harmless counts as
-picking.
+returns, and through containers and messages. The order of statements is ignored: each variable
+collects all that it may ever hold, until nothing changes. Whatever is not known to be harmless
+counts as picking, which ends the search.
 """
 
 import ast
 import functools
-import linecache
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from enum import Flag, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mpiad.capture.decisions.files import reached_from
 from mpiad.capture.decisions.starts import callers
 from mpiad.capture.decisions.statements import reporters_among, result_of
-from mpiad.capture.decisions.syntax import SHOWS, lines_of, locals_of, names_of, places_in
+from mpiad.capture.decisions.syntax import (
+    SHOWS,
+    lines_of,
+    locals_of,
+    names_of,
+    places_in,
+    source_of,
+)
 from mpiad.capture.instrument import sources
 from mpiad.errors import Site
 
 # What a call does with such an argument: pass it on, keep it in its object, or count a mask's
 # entries.
 _PASSES = re.compile(
-    r"int\d*|float\d*|bool|abs|round|min|max|any|all|item|tolist|astype|copy|ravel|flatten|reshape|squeeze|divmod"
-    r"|list|tuple|dict|set|zip|enumerate|reversed|items|values|keys|pop|SimpleNamespace|Counter|DataFrame|constant"
-    r"|(as)?array|concatenate|[hv]?stack|unravel_index|unique|diff|median|std|allreduce|reduce|bcast|allgather|gather"
+    r"int\d*|float\d*|bool|abs|round|min|max|any|all|item|tolist|astype|copy|ravel|flatten"
+    r"|reshape|squeeze|divmod|list|tuple|dict|set|zip|enumerate|reversed|items|values|keys|pop"
+    r"|SimpleNamespace|Counter|DataFrame|constant|(as)?array|concatenate|[hv]?stack"
+    r"|unravel_index|unique|diff|median|std|allreduce|reduce|bcast|allgather|gather"
 )
 _KEEPS = re.compile(r"append|appendleft|extend|add|update|setdefault")
 _COUNTS = re.compile(r"sum|mean|average|count_nonzero|array_equal")
 _FILLS = re.compile(r"Allreduce|Reduce|Allgatherv?|Gatherv?")
-_SENDS, _RECEIVES = (
-    re.compile(r"i?[bs]?send|sendrecv"),
-    re.compile(r"recv|sendrecv|wait\w*|test\w*"),
-)
+_SENDS = re.compile(r"i?[bs]?send|sendrecv")
+_RECEIVES = re.compile(r"recv|sendrecv|wait\w*|test\w*")
 _APPLIES = re.compile(r"map|partial|vectorize|apply_along_axis|min|max|sorted")
 _LAYOUT = {"shape", "size", "ndim", "dtype"}
 _MESSAGE = None, "<message>"
 
 
 class _Holds(Flag):
+    """What a variable or an expression may hold of the choice."""
+
     NOTHING = 0
-    PLACE = auto()
+    PLACE = auto()  # The chosen position, or a number made from it.
     MASK = auto()  # A comparison of one, which picks as a factor too.
     # A value that one has picked. It may be shown and stored, but any result may be the objective.
     PICKED = auto()
@@ -65,17 +72,18 @@ class _File(NamedTuple):
 
 
 class _Picks(Exception):
-    pass
+    """The choice may pick among values."""
 
 
 class Choices:
-    """The answers of one recording."""
+    """Which calls of one recording make an index, as far as that has been asked."""
 
     def __init__(self) -> None:
-        self._answers, self._paths = dict[tuple[Site, str], bool](), set[str]()
+        self._answers: dict[tuple[Site, str], bool] = {}
+        self._paths = set[str]()
 
-    def makes_an_index(self, site: Site, function: str, roots: Sequence[Any]) -> bool:
-        """For the call of `function` on that line.
+    def makes_an_index(self, site: Site, function: str, roots: Sequence[object]) -> bool:
+        """Return whether the result of the call of `function` on that line may pick among values.
 
         `roots` has the recorded function and its arguments.
         """
@@ -83,16 +91,9 @@ class Choices:
             return False
         if (site, function) not in self._answers:
             self._paths = self._paths or reached_from(roots)
-            paths = sorted(
-                {
-                    site.file,
-                    *self._paths,
-                    *(c.file for c in callers() if not sources.is_library(c.file)),
-                }
-            )
-            texts = tuple(
-                (path, "".join(linecache.getlines(path)), result_of(path)) for path in paths
-            )
+            running = (caller.file for caller in callers() if not sources.is_library(caller.file))
+            paths = sorted({site.file, *self._paths, *running})
+            texts = tuple((path, source_of(path), result_of(path)) for path in paths)
             self._answers[site, function] = _may_pick(site.file, site.line, function, texts)
         return self._answers[site, function]
 
@@ -112,7 +113,7 @@ def _may_pick(
     is_top = any(line in lines_of(s) and not _defines(s) for s in files[path].statements)
     scripts = {name for name, _, result in texts if result or (is_top and name == path)}
     try:
-        _Flow(files, starts).spread(scripts, {result for _, _, result in texts if result})
+        _Spread(files, starts).spread(scripts, {result for _, _, result in texts if result})
     except (_Picks, RecursionError):
         return True
     return not starts  # The function has another name there.
@@ -123,47 +124,47 @@ def _file(source: str, result: str | None) -> _File:
     places = places_in(source)
     statements = [statement for statement, _, _ in places]
     module = places[0][1] if places else None
+    imported = (alias for s in statements if isinstance(s, ast.Import) for alias in s.names)
     return _File(
         module.body if isinstance(module, ast.Module) else [],
         reporters_among(places, result),
         [s for s in statements if isinstance(s, ast.FunctionDef | ast.ClassDef)],
-        {
-            a.asname or a.name: a.name
-            for s in statements
-            if isinstance(s, ast.Import)
-            for a in s.names
-        },
+        {alias.asname or alias.name: alias.name for alias in imported},
     )
 
 
-class _Flow:
+class _Spread:
+    """The spread of a choice from the calls in `starts`. Any method may raise `_Picks`."""
+
     def __init__(self, files: dict[str, _File], starts: set[ast.Call]) -> None:
-        self._files, self._starts = files, starts
+        self._files = files
+        self._starts = starts
         self._held = dict[_Variable, _Holds]()
         self._scope: ast.AST | None = None
         self._outermost = dict[ast.AST, ast.AST]()
         self._defined = defaultdict[str, list[ast.FunctionDef | ast.ClassDef]](list)
-        for definition in (
-            definition for file in files.values() for definition in file.definitions
-        ):
-            self._defined[definition.name].append(definition)
+        for file in files.values():
+            for definition in file.definitions:
+                self._defined[definition.name].append(definition)
         own = {part for path in files for part in re.split(r"[/.]", path)[-3:]}
         imports = (pair for file in files.values() for pair in file.modules.items())
         self._libraries = {name for name, module in imports if module.rpartition(".")[2] not in own}
         self._reporters = set[ast.stmt]().union(*(file.reporters for file in files.values()))
 
     def spread(self, scripts: set[str], results: set[str]) -> None:
-        """Raises `_Picks`."""
+        """Visit all functions, and the top level of the `scripts`, until nothing changes."""
         tops = [
             s
             for path, file in self._files.items()
             for s in file.statements
             if path in scripts or _defines(s)
         ]
-        before = None
-        while before != (before := (dict(self._held), len(self._outermost))):
+        while True:
+            before = dict(self._held), len(self._outermost)
             for statement in tops:
                 self._visit(statement, None)
+            if before == (self._held, len(self._outermost)):
+                break
         if _Holds.PICKED in self._at(*((None, name) for name in results)):
             raise _Picks
 
@@ -196,13 +197,13 @@ class _Flow:
             case _:
                 self._of_parts(statement)
         for child in ast.iter_child_nodes(statement):
-            for inner in (
-                child.body if isinstance(child, ast.ExceptHandler | ast.match_case) else [child]
-            ):
+            is_an_arm = isinstance(child, ast.ExceptHandler | ast.match_case)
+            for inner in ast.iter_child_nodes(child) if is_an_arm else [child]:
                 if isinstance(inner, ast.stmt):
                     self._visit(inner, function)
 
     def _enter(self, function: _Function) -> _Holds:
+        """Visit a function's body, and return what the function itself then holds."""
         outer = self._scope
         self._scope = self._outermost[function] = outer or function
         if isinstance(function, ast.Lambda):
@@ -211,22 +212,18 @@ class _Flow:
             for statement in function.body:
                 self._visit(statement, function)
         self._scope = outer
-        maker = _Holds.MAKER if self._at((function, "<result>")) else _Holds.NOTHING
+        result = self._at((function, "<result>"))
+        maker = _Holds.MAKER if result else _Holds.NOTHING
         if not isinstance(function, ast.Lambda):
             is_property = any("property" in name for name in names_of([*function.decorator_list]))
-            self._add(
-                self._variable(function.name),
-                self._at((function, "<result>")) if is_property else maker,
-            )
+            self._add(self._variable(function.name), result if is_property else maker)
         return maker
 
     def _return(self, function: _Function | None, value: ast.expr) -> None:
         if _Holds.PICKED in (holds := self._of(value)):
             raise _Picks
         self._add((function, "<result>"), holds)
-        if isinstance(value, ast.Tuple) and not any(
-            isinstance(part, ast.Starred) for part in value.elts
-        ):
+        if isinstance(value, ast.Tuple) and not _has_a_star(value.elts):
             for position, part in enumerate(value.elts):
                 self._add((function, position), self._of(part))
         else:
@@ -242,20 +239,17 @@ class _Flow:
 
     def _bind(self, target: ast.expr, value: ast.expr) -> None:
         targets = target.elts if isinstance(target, ast.Tuple) else []
-        targets = [] if any(isinstance(part, ast.Starred) for part in targets) else targets
+        targets = [] if _has_a_star(targets) else targets
         if targets and isinstance(value, ast.Tuple) and len(targets) == len(value.elts):
             for pair in zip(targets, value.elts):
                 self._bind(*pair)
             return
-        holds, callees = (
-            self._of(value),
-            self._callees(value) if isinstance(value, ast.Call) else [],
-        )
+        holds = self._of(value)
+        callees = self._callees(value) if isinstance(value, ast.Call) else []
         if targets and callees and all(isinstance(callee, ast.FunctionDef) for callee in callees):
             for position, part in enumerate(targets):
-                self._give(
-                    part, self._at(*((f, key) for f in callees for key in (position, "<any part>")))
-                )
+                returned = ((f, key) for f in callees for key in (position, "<any part>"))
+                self._give(part, self._at(*returned))
         else:
             self._give(target, holds)
         if isinstance(target, ast.Name):
@@ -286,12 +280,13 @@ class _Flow:
         self._give(container, holds | _Holds.FILLED if holds else holds)
 
     def _fill_from(self, alias: _Variable, original: ast.expr) -> None:
-        if _Holds.FILLED in self._held.get(alias, _Holds.NOTHING) and not isinstance(
-            original, ast.Tuple | ast.List
-        ):
+        """Give the `original` what has been stored into its other name."""
+        is_filled = _Holds.FILLED in self._held.get(alias, _Holds.NOTHING)
+        if is_filled and not isinstance(original, ast.Tuple | ast.List):
             self._fill(original, self._at(alias))
 
     def _of(self, node: ast.AST) -> _Holds:
+        """Return what an expression may hold."""
         match node:
             case ast.Constant():
                 return _Holds.NOTHING
@@ -338,7 +333,8 @@ class _Flow:
         return self._of_parts(node)
 
     def _call(self, call: ast.Call) -> _Holds:
-        name, called = "".join(names_of([call.func])), self._of(call.func)
+        name = "".join(names_of([call.func]))
+        called = self._of(call.func)
         given = [self._of(argument) for argument in (*call.args, *call.keywords)]
         every = functools.reduce(_Holds.__or__, given, called)
         made = _Holds.PLACE if call in self._starts else _Holds.NOTHING
@@ -347,7 +343,7 @@ class _Flow:
             for callee in callees:
                 self._pass(call, callee, given)
             made |= self._at(*((callee, "<result>") for callee in callees))
-            # Or it may be that.
+            # A method of the user's may share its name with one of a library's.
             if not any(known.fullmatch(name) for known in (_KEEPS, _PASSES, _FILLS, _SENDS)):
                 return made
         if _Holds.MAKER in called or (_Holds.MAKER in every and _APPLIES.fullmatch(name)):
@@ -379,11 +375,9 @@ class _Flow:
         return made | holds
 
     def _callees(self, call: ast.Call) -> list[ast.FunctionDef | ast.ClassDef]:
-        return (
-            []
-            if self._is_of_a_library(call)
-            else self._defined.get("".join(names_of([call.func])), [])
-        )
+        if self._is_of_a_library(call):
+            return []
+        return self._defined.get("".join(names_of([call.func])), [])
 
     def _is_of_a_library(self, call: ast.Call) -> bool:
         root = call.func
@@ -397,7 +391,7 @@ class _Flow:
         named = self._parameters(callee)
         keys = [*range(len(call.args)), *(keyword.arg for keyword in call.keywords)]
         arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
-        is_unpacked = any(isinstance(argument, ast.Starred) for argument in arguments)
+        is_unpacked = _has_a_star(arguments)
         for key, argument, holds in zip(keys, arguments, given):
             found = [v for n, v in enumerate(named) if key in (n, v[1]) and not is_unpacked]
             if holds & _CHOICE and not named:
@@ -445,6 +439,10 @@ class _Flow:
     def _add(self, variable: _Variable, holds: _Holds) -> None:
         if holds:
             self._held[variable] = holds | self._held.get(variable, holds)
+
+
+def _has_a_star(parts: Sequence[ast.expr]) -> bool:
+    return any(isinstance(part, ast.Starred) for part in parts)
 
 
 def _picked(index: _Holds) -> _Holds:

@@ -15,8 +15,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mpiad.capture.decisions.brackets import loop_of_bracket
 from mpiad.capture.decisions.masks import Masks, Uses
@@ -40,19 +42,23 @@ COMPARISONS = {ufunc: name for name, ufunc in _FUNCTIONS.items()} | {
 # Where a single number can be computed again: a value on the tape, or a slot of a stretch. None if
 # it is passive.
 Source = Value | tuple[Stretch, int] | None
+_Sources = tuple[Source, Source]
 
 
 class Test(NamedTuple):
+    """A comparison of two single numbers."""
+
     position: int  # Among all tests.
     a: float
     b: float
-    sources: tuple[Source, Source]
+    sources: _Sources
     uses: Uses | None = None  # If the comparison made a mask.
 
 
 class Sample(NamedTuple):
-    """A node's result with three rows: positions among the tied entries of two arrays, and the
-    operands there.
+    """A few of the tied entries of two arrays.
+
+    `rows` is a node's result with three rows: the entries' positions, and the two operands there.
     """
 
     rows: Value
@@ -61,6 +67,8 @@ class Sample(NamedTuple):
 
 @dataclass
 class Tie:
+    """A comparison whose outcome the least change of an operand may alter."""
+
     site: Site
     role: Role
     sense: int  # The outcome stays while `sense * (a - b) >= 0`, or with 0 while `a == b`.
@@ -71,6 +79,8 @@ class Tie:
 
 
 class Decisions:
+    """The ties and the series of tests of one recording."""
+
     def __init__(self, tape: Tape, may_redecide: bool) -> None:
         self.ties: list[Tie] = []
         self.series: dict[tuple[Site, Role], list[Test]] = {}
@@ -78,11 +88,18 @@ class Decisions:
         self.stacks: dict[Site, set[tuple[Caller, ...]]] = {}
         self.loop_of_bracket = functools.cache(loop_of_bracket)
         self.masks = Masks(tape, may_redecide)
-        self._tape, self._count = tape, 0
+        self._tape = tape
+        self._count = 0
         self._roles: dict[int | Site, Role | None] = {}
 
     def numbers(
-        self, name: str, a: Any, b: Any, outcome: Any, site: int, source: Callable[[Any], Source]
+        self,
+        name: str,
+        a: float,
+        b: float,
+        outcome: object,
+        site: int,
+        source: Callable[[Any], Source],
     ) -> None:
         """Note `a <name> b` of two real numbers, of which one is tracked.
 
@@ -93,30 +110,28 @@ class Decisions:
             self._numbers(name, a, b, bool(outcome), sites.SITES[site], (source(a), source(b)))
 
     def compared(
-        self, name: str, reals: Sequence[Any], values: Sequence[Value], outcome: Any
+        self, name: str, reals: Sequence[ArrayLike], values: Sequence[Value], outcome: ArrayLike
     ) -> None:
         """Note `a <name> b` of any two operands, which has just been made."""
-        site, (a, b) = self._tape.site, map(np.asarray, reals)
-        if values[0] is values[1] or not any(
-            v.data is None and v.type[1].kind in "fc" for v in values
-        ):
+        a, b = map(np.asarray, reals)
+        site = self._tape.site
+        may_be_active = any(v.data is None and v.type[1].kind in "fc" for v in values)
+        if values[0] is values[1] or not may_be_active:
             return
         if a.ndim == b.ndim == 0 and "c" not in (a.dtype.kind, b.dtype.kind):
-            origins = tuple(value if value.data is None else None for value in values)
-            self._numbers(name, float(a), float(b), bool(outcome), site, origins)
+            first, second = (value if value.data is None else None for value in values)
+            self._numbers(name, float(a), float(b), bool(outcome), site, (first, second))
         elif (role := self._role(site)) is not Role.REPORTS and np.size(outcome):
             self._arrays(name, a, b, values, outcome, role)
 
-    def close(self, reals: Sequence[Any], values: Sequence[Value], outcome: Any) -> None:
+    def close(self, reals: Sequence[ArrayLike], values: Sequence[Value], outcome: object) -> None:
         """Note `abs(a - b) <= atol + rtol * abs(b)`, from these four operands."""
         if (role := self._role(self._tape.site)) is Role.REPORTS:
             return
         with np.errstate(all="ignore"):
             real = np.asarray(_closeness(*map(np.asarray, reals)), np.float64)
-        value, one = (
-            self._tape.emit(Op(_closeness), values, (real.shape, DOUBLE)),
-            self._tape.constant(np.array(1.0)),
-        )
+        value = self._tape.emit(Op(_closeness), values, (real.shape, DOUBLE))
+        one = self._tape.constant(np.array(1.0))
         uses = self.masks.uses(outcome)
         if role is Role.ENDS_LOOP and real.size:
             self._largest(real, value, 1.0, None, uses)
@@ -131,62 +146,51 @@ class Decisions:
     def ordered(self, a: Value, b: Value) -> None:
         """Note that the program relies on `a <= b` for two arrays that are equal."""
         if (role := self._role(site := self._tape.site)) is not Role.REPORTS:
-            self._tie(
-                Tie(
-                    site,
-                    role,
-                    -1,
-                    self._sample(a, b, np.ones(a.type[0], bool)),
-                    is_of_two_variables=True,
-                )
-            )
+            sample = self._sample(a, b, np.ones(a.type[0], bool))
+            self._tie(Tie(site, role, -1, sample, is_of_two_variables=True))
 
-    def _numbers(self, name: str, a: Any, b: Any, outcome: bool, site: Site, origins: Any) -> None:
-        if (role := self._role(site)) is Role.REPORTS or not (
-            math.isfinite(a) and math.isfinite(b)
-        ):
+    def _numbers(
+        self, name: str, a: float, b: float, outcome: bool, site: Site, origins: _Sources
+    ) -> None:
+        role = self._role(site)
+        if role is Role.REPORTS or not (math.isfinite(a) and math.isfinite(b)):
             return
         test = self._test(a, b, origins, role if name in _ORDERINGS else Role.OTHER, site)
         sense = _ORDERINGS.get(name, 0) * (1 if outcome else -1)
         if a == b:
             self._tie(Tie(site, role, sense, test, is_of_two_variables=None not in origins))
-        elif (
-            sense
-            and role is not Role.ENDS_LOOP
-            and 0 <= min(a, b) < max(a, b) <= _WIDEST_TIE
-            and origins[int(a > b)]
-        ):
-            self._tie(Tie(site, role, sense, test, is_tolerance=True))
+        elif sense and role is not Role.ENDS_LOOP:
+            is_inside = 0 <= min(a, b) < max(a, b) <= _WIDEST_TIE
+            if is_inside and origins[int(a > b)]:
+                self._tie(Tie(site, role, sense, test, is_tolerance=True))
 
     def _arrays(
-        self, name: str, a: Any, b: Any, values: Sequence[Value], outcome: Any, role: Role
+        self,
+        name: str,
+        a: np.ndarray,
+        b: np.ndarray,
+        values: Sequence[Value],
+        outcome: object,
+        role: Role,
     ) -> None:
-        site, uses, order = self._tape.site, self.masks.uses(outcome), _ORDERINGS.get(name, 0)
+        site = self._tape.site
+        uses = self.masks.uses(outcome)
+        order = _ORDERINGS.get(name, 0)
         if (is_tied := a == b).any():
             sense = order * (1 if name in ("le", "ge") else -1)
             is_of_two = all(value.data is None for value in values)
-            self._tie(
-                Tie(
-                    site,
-                    role,
-                    sense,
-                    self._sample(values[0], values[1], is_tied),
-                    False,
-                    is_of_two,
-                    uses,
-                )
-            )
+            sample = self._sample(values[0], values[1], is_tied)
+            self._tie(Tie(site, role, sense, sample, is_of_two_variables=is_of_two, uses=uses))
         if not order or "c" in (a.dtype.kind, b.dtype.kind):
             return
         if role is Role.STEERS_SEARCH:
-            pairs = zip(np.broadcast_arrays(a, b), values)
-            middles = [
-                (x.flat[x.size // 2], self._emit(_middle, v, shape=x.shape)) for x, v in pairs
-            ]
-            self._test(middles[0][0], middles[1][0], (middles[0][1], middles[1][1]), role, site)
-        (small, tolerance), (value, bound) = (
-            ((a, b), values) if b.ndim == 0 else ((b, a), values[::-1])
-        )
+            # The entry in the middle stands for all.
+            wide_a, wide_b = np.broadcast_arrays(a, b)
+            first, second = (self._emit(_middle, value, shape=wide_a.shape) for value in values)
+            middle = wide_a.size // 2
+            self._test(wide_a.flat[middle], wide_b.flat[middle], (first, second), role, site)
+        small, tolerance = (a, b) if b.ndim == 0 else (b, a)
+        value, bound = values if b.ndim == 0 else values[::-1]
         if tolerance.ndim or not tolerance > 0 or value.data is not None:
             return
         if role is Role.ENDS_LOOP:
@@ -199,7 +203,10 @@ class Decisions:
     def _inside(
         self, role: Role, value: Value, bound: Value, among: np.ndarray, uses: Uses | None
     ) -> None:
-        """For a mask, the entries that are last to leave the tolerance are watched too."""
+        """Note that the entries `among` the value's are within the tolerance `bound`.
+
+        For a mask, the entries that are last to leave the tolerance are watched too.
+        """
         for is_last in (False, True) if uses and among.size > SAMPLES else (False,):
             sample = self._sample(value, bound, among, is_last)
             self._tie(Tie(self._tape.site, role, -1, sample, is_tolerance=True, uses=uses))
@@ -207,14 +214,20 @@ class Decisions:
     def _largest(
         self, real: np.ndarray, value: Value, tolerance: float, bound: Source, uses: Uses | None
     ) -> None:
-        """A loop that tests an array ends when its largest entry is small enough."""
+        """Note a loop's test of an array, which ends it once the largest entry is small."""
         origins = self._emit(jnp.max, value), bound
         self._test(real.max(), tolerance, origins, Role.ENDS_LOOP, self._tape.site, uses)
         if uses:
             uses.is_watched = True
 
     def _test(
-        self, a: Any, b: Any, origins: Any, role: Role, site: Site, uses: Uses | None = None
+        self,
+        a: float,
+        b: float,
+        origins: _Sources,
+        role: Role,
+        site: Site,
+        uses: Uses | None = None,
     ) -> Test:
         self._count += 1
         test = Test(self._count, float(a), float(b), origins, uses)
@@ -239,17 +252,16 @@ class Decisions:
         count = min(among.size, SAMPLES)
         positions = Value(((count,), np.dtype(np.int64)), np.full(count, -1, np.int64))
         operands = a, b, self._tape.constant(np.asarray(among)), positions
-        return Sample(
-            self._tape.emit(Op.of(_sampled, is_last=is_last), operands, ((3, count), DOUBLE)),
-            positions,
-        )
+        rows = self._tape.emit(Op.of(_sampled, is_last=is_last), operands, ((3, count), DOUBLE))
+        return Sample(rows, positions)
 
-    def _emit(self, function: Callable[..., Any], value: Value, **params: Any) -> Value | None:
-        return (
-            self._tape.emit(Op.of(function, **params), (value,), ((), DOUBLE))
-            if value.data is None
-            else None
-        )
+    def _emit(
+        self, function: Callable[..., jax.Array], value: Value, **params: tuple[int, ...]
+    ) -> Value | None:
+        """Record a single number that is computed from the value, unless that is a constant."""
+        if value.data is not None:
+            return None
+        return self._tape.emit(Op.of(function, **params), (value,), ((), DOUBLE))
 
     def _role(self, site: Site) -> Role:
         if (role := self._roles.get(site)) is None:
@@ -258,8 +270,9 @@ class Decisions:
 
 
 def _caller_of_library() -> tuple[str, Site]:
-    """The package whose source is being followed, and the user's line that called it."""
-    frame, package = sys._getframe(), ""
+    """Return the package whose source is being followed, and the user's line that called it."""
+    frame = sys._getframe()
+    package = ""
     while frame.f_back:
         name = str(frame.f_globals.get("__name__")).partition(".")[0]
         if sources.has_twins(frame.f_code.co_filename):
@@ -271,35 +284,33 @@ def _caller_of_library() -> tuple[str, Site]:
 
 
 def _closeness(a: Any, b: Any, rtol: Any, atol: Any) -> Any:
-    """At most 1 for operands that are close, which are NumPy's or JAX's."""
+    """Return a ratio that is at most 1 for operands that are close. They are NumPy's or JAX's."""
     return abs(a - b) / (atol + rtol * abs(b) + (a == b))
 
 
-def _middle(x: Any, *, shape: tuple[int, ...]) -> Any:
+def _middle(x: jax.Array, *, shape: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(x, shape).ravel()[math.prod(shape) // 2]
 
 
-def _sampled(a: Any, b: Any, among: Any, positions: Any, *, is_last: bool) -> Any:
-    """One entry from each of as many equal parts as there are positions.
+def _sampled(
+    a: jax.Array, b: jax.Array, among: jax.Array, positions: jax.Array, *, is_last: bool
+) -> jax.Array:
+    """Compute the rows of a `Sample`, with one entry from each of several equal parts.
 
-    Where a part has none, its row is NaN.
-
-    The operands differ most there, or if `is_last` the first has only just passed the second.
+    It is the entry where the operands differ most, or if `is_last`, where the first has only just
+    passed the second. The operands are NaN for a part that has no entry `among` the tied ones.
     """
     a, b, among = (jnp.broadcast_to(x, among.shape).ravel() for x in (a, b, among))
     if jnp.iscomplexobj(a) or jnp.iscomplexobj(b):
         a, b = jnp.abs(a - b), jnp.zeros(a.shape)
-    a, b, width = a.astype(DOUBLE), b.astype(DOUBLE), -(-among.size // positions.size)
-    gaps = jnp.where(
-        among, jnp.nan_to_num(jnp.where(a > b, b / a, 0) if is_last else jnp.abs(a - b)), -1
-    )
-    parts = jnp.pad(gaps, (0, width * positions.size - among.size), constant_values=-1).reshape(
-        -1, width
-    )
-    chosen = jnp.where(
-        positions < 0, parts.argmax(1) + width * jnp.arange(positions.size), positions
-    )
+    a, b = a.astype(DOUBLE), b.astype(DOUBLE)
+    merits = jnp.where(a > b, b / a, 0) if is_last else jnp.abs(a - b)
+    merits = jnp.where(among, jnp.nan_to_num(merits), -1)
+    width = -(-among.size // positions.size)
+    padding = width * positions.size - among.size
+    parts = jnp.pad(merits, (0, padding), constant_values=-1).reshape(-1, width)
+    best = parts.argmax(1) + width * jnp.arange(positions.size)
+    chosen = jnp.where(positions < 0, best, positions)
     is_tied = parts.max(1) >= 0
-    return jnp.stack(
-        [chosen, *(jnp.where(is_tied, x.at[chosen].get(mode="clip"), jnp.nan) for x in (a, b))]
-    )
+    operands = (jnp.where(is_tied, x.at[chosen].get(mode="clip"), jnp.nan) for x in (a, b))
+    return jnp.stack([chosen, *operands])

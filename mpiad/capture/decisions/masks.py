@@ -8,7 +8,7 @@ followed, to see which kind each is.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,76 +39,74 @@ class _Mask(NamedTuple):
 
 
 class Masks:
+    """The masks of one recording that come from ties, and what has become of them."""
+
     def __init__(self, tape: Tape, may_redecide: bool) -> None:
         # An input: whether masks are made anew.
         self.switch = Value(((), np.dtype(bool)), np.array(False))
         self.known: dict[int, _Mask] = {}
-        self._tape, self.may_redecide = tape, may_redecide
+        self._tape = tape
+        self.may_redecide = may_redecide
         # Of the comparisons that each mask on the tape comes from.
         self._uses: dict[Value, list[Uses]] = {}
         self._pending: Uses | None = None
 
-    def uses(self, outcome: Any) -> Uses | None:
-        """For a comparison whose `outcome` will be passed to `made` next."""
+    def uses(self, outcome: object) -> Uses | None:
+        """Start to follow a comparison's `outcome`, if it is a mask. `made` must get it next."""
         is_array = type(outcome) is np.ndarray and outcome.ndim > 0
         self._pending = Uses() if is_array and self.may_redecide else None
         return self._pending
 
-    def made(self, result: Any, value: Value) -> None:
+    def made(self, result: object, value: Value) -> None:
         """Note a result that has no derivative.
 
         `value` computes it, and the tape's last node has made that.
         """
         pending, self._pending = self._pending, None
         if pending and pending.is_watched:
-            uses, value = [pending], self.redecided(value, result, pending)
+            uses = [pending]
+            value = self.redecided(value, result, pending)
         else:
             node = self._tape.entries[-1] if self._uses else None
             uses = self._of(node.inputs) if isinstance(node, Node) and value in node.outputs else []
         if not uses:
             return
         if type(result) is np.ndarray and result.ndim and result.dtype == bool:
-            self.known[_key(result)], self._uses[value] = (
-                _Mask(result, self._tape.constant(result), value),
-                uses,
-            )
+            self.known[_key(result)] = _Mask(result, self._tape.constant(result), value)
+            self._uses[value] = uses
         else:
             for each in uses:
                 each.is_fixed = True
 
-    def redecided(self, value: Value, recorded: Any, uses: Uses) -> Value:
-        """What was recorded, or with the switch on, the value as it is computed."""
+    def redecided(self, value: Value, recorded: object, uses: Uses) -> Value:
+        """Return what is `recorded`, or with the switch on, the computed `value`."""
         operands = self.switch, value, self._tape.constant(np.asarray(recorded))
-        self._uses[value := self._tape.emit(Op(jnp.where), operands, value.type)] = [uses]
-        return value
+        either = self._tape.emit(Op(jnp.where), operands, value.type)
+        self._uses[either] = [uses]
+        return either
 
     def owns(self, array: np.ndarray) -> bool:
         return _key(array) in self.known
 
     def value(self, array: np.ndarray) -> Value | None:
-        """That of a known mask or a view of one, unless the program has written to it."""
+        """Return the value of a known mask or a view of one, unless it has been written to."""
         if (mask := self.known.get(_key(array))) is None:
             return None
         is_intact = np.array_equal(mask.array, mask.recorded.data)  # type: ignore[arg-type]
         if is_intact and array is mask.array:
             return mask.value
-        if (
-            not is_intact
-            or array.dtype != bool
-            or not mask.array.flags.c_contiguous
-            or not array.size
-        ):
+        can_be_indexed = array.dtype == bool and mask.array.flags.c_contiguous and array.size
+        if not (is_intact and can_be_indexed):
             self.fix(array)
             return None
-        positions = np.asarray(
-            regions.positions(address(array) - address(mask.array), array.shape, array.strides)
-        )
+        offset = address(array) - address(mask.array)
+        positions = np.asarray(regions.positions(offset, array.shape, array.strides))
         operands = mask.value, self._tape.constant(positions)
         value = self._tape.emit(Op(tape_ops.gather), operands, (array.shape, array.dtype))
         self._uses[value] = self._uses[mask.value]
         return value
 
-    def fix(self, key: Any) -> None:
+    def fix(self, key: object) -> None:
         """Note that an index, or a part of one, is used as it is."""
         for part in key if type(key) is tuple else (key,):
             if type(part) is np.ndarray and (mask := self.known.get(_key(part))):

@@ -1,11 +1,13 @@
-"""A second, forward-only program from the same tape.
+"""The probe: a second, forward-only program from a recording's tape.
 
-It follows the recorded path and gives the compared operands.
+It follows the recorded path and gives the operands of the comparisons that are in doubt. `Doubts`
+chooses those from the log, and makes the `Probe` once the ranks have linked their tapes.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -18,8 +20,11 @@ from mpiad.errors import Site
 from mpiad.execute import Chain
 from mpiad.trace.stretches import DOUBLE, Stretch
 from mpiad.trace.tape import Value
+from mpiad.typing import Array
 
-_NEAR, _SHORTEST_SEARCH, _HALVINGS = 0.03, 4, 8
+_NEAR = 0.03  # A margin is close if it is this small, relative to its line's largest.
+_SHORTEST_SEARCH = 4  # In close tests.
+_HALVINGS = 8  # So many margins in a row that halve show a bisection.
 
 
 class Series(NamedTuple):
@@ -31,8 +36,8 @@ class Series(NamedTuple):
     is_bisection: bool  # Whether they narrow a bracket.
 
 
-class Ties(NamedTuple):
-    """Each field has an item for every entry. The entries come first in a probe's operands."""
+class TiedEntries(NamedTuple):
+    """The tied entries, which come first in a probe's operands. Each field has an item for each."""
 
     sites: list[Site]
     sense: np.ndarray
@@ -46,15 +51,16 @@ class Ties(NamedTuple):
 class Doubts:
     """The decisions that are worth a probe.
 
-    Made before the ranks link their tapes, since it adds results to nodes.
+    Made before the ranks link their tapes, since it adds results to nodes. `roots` has the
+    recorded function and its arguments.
     """
 
-    def __init__(self, decisions: Decisions, roots: Sequence[Any]) -> None:
-        """`roots` has the recorded function and its arguments."""
+    def __init__(self, decisions: Decisions, roots: Sequence[object]) -> None:
         self._roots = roots
         self._switch = decisions.masks.switch  # The probe makes masks anew, as the program would.
         self._stacks = decisions.stacks
-        self._loops, self._searches = dict[Site, list[Test]](), dict[Site, list[Test]]()
+        self._loops: dict[Site, list[Test]] = {}
+        self._searches: dict[Site, list[Test]] = {}
         for (site, role), tests in decisions.series.items():
             if role is Role.ENDS_LOOP and (kept := _of_a_solver(tests)):
                 self._loops[site] = kept
@@ -63,16 +69,15 @@ class Doubts:
         self._ties = [
             tie for tie in decisions.ties if not (tie.is_tolerance and tie.site in self._loops)
         ]
-        tests = [
-            test for series in (*self._loops.values(), *self._searches.values()) for test in series
-        ]
-        tests += [tie.operands for tie in self._ties if isinstance(tie.operands, Test)]
-        self._places = _places(
-            [source for test in tests for source in test.sources if source is not None]
-        )
+        tests = self._tests() + [t.operands for t in self._ties if isinstance(t.operands, Test)]
+        sources = [source for test in tests for source in test.sources]
+        self._places = _places([source for source in sources if source is not None])
 
     def drop_passive(self) -> list[Value]:
-        """Once the tapes are linked. Returns the values that the probe has to compute."""
+        """Drop the doubts that linking has shown to be passive, and searches that find a start.
+
+        Return the values that the probe has to compute.
+        """
 
         def is_active(operands: Test | Sample) -> bool:
             return any(value.is_active for value in self._values(operands))
@@ -85,25 +90,20 @@ class Doubts:
         self._searches = {
             site: tests for site, tests in self._searches.items() if not self._finds_a_start(site)
         }
-        return list(
-            dict.fromkeys(
-                v for operands in self._operands() for v in self._values(operands) if v.is_active
-            )
-        )
+        values = (value for operands in self._operands() for value in self._values(operands))
+        return list(dict.fromkeys(value for value in values if value.is_active))
 
     def kinds(self) -> tuple[bool, bool]:
-        """Whether this rank has ties, and whether it has loops."""
+        """Return whether this rank has ties, and whether it has loops."""
         return bool(self._ties), bool(self._loops or self._searches)
 
     def probe(self, chain: Chain, constants: list[Value], outputs: list[Value]) -> "Probe":
-        starts = dict(
-            zip(outputs, np.cumsum([0, *(np.prod(value.type[0], dtype=int) for value in outputs)]))
-        )
-        recorded, index, samples = (
-            list[tuple[float, float]](),
-            list[Sequence[int]](),
-            dict[int, slice](),
-        )
+        """Make the probe, whose chain takes the `constants` and first gives these `outputs`."""
+        sizes = [np.prod(value.type[0], dtype=int) for value in outputs]
+        starts = dict(zip(outputs, np.cumsum([0, *sizes])))
+        recorded: list[tuple[float, float]] = []
+        index: list[Sequence[int]] = []
+        samples: dict[int, slice] = {}
         numbers = {value: number for number, value in enumerate(constants)}
         for operands in self._operands():
             if isinstance(operands, Test):
@@ -120,24 +120,25 @@ class Doubts:
                 index += [(start + count + n, start + 2 * count + n) for n in range(count)]
                 samples[numbers[operands.positions]] = slice(start, start + count)
         ties = _tabulated([tie for tie in self._ties for _ in range(_entries(tie.operands))])
-        start, kinds = len(ties.sites), (list[Series](), list[Series]())
-        for series, kind in zip(kinds, (self._loops, self._searches)):
-            for site, tests in kind.items():
-                entries = slice(start, start := start + len(tests))
+        start = len(ties.sites)
+        loops: list[Series] = []
+        searches: list[Series] = []
+        for series, by_site in ((loops, self._loops), (searches, self._searches)):
+            for site, tests in by_site.items():
+                entries = slice(start, start + len(tests))
                 series.append(Series(site, _positions(tests), entries, bool(loop_of_bracket(site))))
-        arrays = np.array(recorded, float).reshape(-1, 2).T, np.array(index, int).reshape(-1, 2).T
+                start = entries.stop
         return Probe(
-            chain,
-            [
-                np.array(True) if value is self._switch else np.asarray(value.data)
-                for value in constants
-            ],
-            ties,
-            *kinds,
-            *arrays,
-            samples,
-            len(outputs),
-            [number for number, value in enumerate(constants) if value.loss],
+            chain=chain,
+            ties=ties,
+            loops=loops,
+            searches=searches,
+            recorded=np.array(recorded, float).reshape(-1, 2).T,
+            constants=[np.asarray(value is self._switch or value.data) for value in constants],
+            index=np.array(index, int).reshape(-1, 2).T,
+            samples=samples,
+            watched=len(outputs),
+            lost=[number for number, value in enumerate(constants) if value.loss],
         )
 
     def _finds_a_start(self, site: Site) -> bool:
@@ -148,12 +149,12 @@ class Doubts:
         solvers = [s for s in solvers if s.file != site.file or s.line not in lines]
         return is_only_a_start(site, lines, self._stacks[site], solvers, self._roots)
 
-    def _operands(self) -> list[Test | Sample]:
+    def _tests(self) -> list[Test]:
         series = (*self._loops.values(), *self._searches.values())
-        return [
-            *(tie.operands for tie in self._ties),
-            *(test for tests in series for test in tests),
-        ]
+        return [test for tests in series for test in tests]
+
+    def _operands(self) -> list[Test | Sample]:
+        return [*(tie.operands for tie in self._ties), *self._tests()]
 
     def _values(self, operands: Test | Sample) -> list[Value]:
         if isinstance(operands, Sample):
@@ -161,76 +162,57 @@ class Doubts:
         return [self._places[source][0] for source in operands.sources if source is not None]
 
 
+@dataclass(eq=False)
 class Probe:
-    """Operands come as two rows, with a column for each entry of a tie and then for each test."""
+    """The program that computes the compared operands along the recorded path.
 
-    def __init__(
-        self,
-        chain: Chain,
-        constants: list[np.ndarray],
-        ties: Ties,
-        loops: list[Series],
-        searches: list[Series],
-        recorded: np.ndarray,
-        index: np.ndarray,
-        samples: dict[int, slice],
-        watched: int,
-        lost: list[int],
-    ) -> None:
-        """The chain's first `watched` results are joined, and the others are the function's
-        outputs.
+    Operands come as two rows, with a column for each entry of a tie and then for each test. The
+    chain's first `watched` results are joined into one row, and its others are the function's
+    outputs.
+    """
 
-        In the joined ones, `index` finds the operands and `samples` the positions to give to some
-        constants. The `lost` constants change with the arguments in a way that is unknown.
-        """
-        self.chain, self.ties, self.loops, self.searches, self.recorded = (
-            chain,
-            ties,
-            loops,
-            searches,
-            recorded,
-        )
-        self._constants, self._index, self._samples, self._watched = (
-            constants,
-            index,
-            samples,
-            watched,
-        )
-        self._lost = lost
-        self.has_ties = self.has_loops = False  # On any rank.
-        self._forward: Callable[..., list[Any]] | None = None
+    chain: Chain
+    ties: TiedEntries
+    loops: list[Series]
+    searches: list[Series]
+    recorded: np.ndarray  # The operands that the recording saw, or NaN for entries of arrays.
+    constants: list[np.ndarray]  # The chain's inputs after the leaves.
+    index: np.ndarray  # Each operand's place in the joined results, or -1 if it is passive.
+    samples: dict[int, slice]  # For the constants that are positions, their place there.
+    watched: int
+    lost: list[int]  # The constants that change with the arguments in a way that is unknown.
+    has_ties: bool = False  # On any rank.
+    has_loops: bool = False  # On any rank.
+    _forward: Callable[..., list[Array]] | None = field(default=None, init=False)
 
-    def compiled(self) -> Callable[..., tuple[np.ndarray, list[Any]]]:
-        """`(tape, leaves, drift) -> operands, outputs`.
+    def compiled(self) -> Callable[..., tuple[np.ndarray, list[Array]]]:
+        """Return the function `(tape, leaves, drift) -> operands, outputs`.
 
-        Lost values move by about `drift` times their size.
-
-        The first run chooses the entries of arrays that later ones give.
+        Lost values move by about `drift` times their size. The first run chooses the entries of
+        arrays that later ones give.
         """
         forward = self._forward = self._forward or self.chain.forward()
 
         def operands(
-            tape: Any, leaves: list[Any], drift: float = 0
-        ) -> tuple[np.ndarray, list[Any]]:
-            constants = list(self._constants)
-            for number in self._lost if drift else ():
-                x, weights = (
-                    constants[number],
-                    np.random.default_rng(number).uniform(0.5, 1.5, constants[number].shape),
-                )
-                constants[number] = np.asarray(
-                    x + drift * weights * np.where(x == 0, 1, -x), x.dtype
-                )
+            tape: object, leaves: list[Array], drift: float = 0
+        ) -> tuple[np.ndarray, list[Array]]:
+            constants = list(self.constants)
+            for number in self.lost if drift else ():
+                x = constants[number]
+                weights = np.random.default_rng(number).uniform(0.5, 1.5, x.shape)
+                change = drift * weights * np.where(x == 0, 1, -x)
+                constants[number] = np.asarray(x + change, x.dtype)
             found = forward(tape, [*leaves, *constants])
-            return self.operands_in(found[: self._watched]), found[self._watched :]
+            return self.operands_in(found[: self.watched]), found[self.watched :]
 
         return operands
 
-    def operands_in(self, watched: Sequence[Any]) -> np.ndarray:
+    def operands_in(self, watched: Sequence[Array]) -> np.ndarray:
+        """Return the operands in the chain's first results, and keep the entries that it chose."""
         results = np.concatenate([*map(np.ravel, watched), [np.nan]])
-        for number, positions in self._samples.items():
-            self._constants[number] = results[positions].astype(np.int64)
-        return np.where(self._index < 0, self.recorded, results[self._index])
+        for number, positions in self.samples.items():
+            self.constants[number] = results[positions].astype(np.int64)
+        return np.where(self.index < 0, self.recorded, results[self.index])
 
 
 def _positions(tests: list[Test]) -> np.ndarray:
@@ -241,7 +223,7 @@ def _entries(operands: Test | Sample) -> int:
     return 1 if isinstance(operands, Test) else operands.rows.type[0][1]
 
 
-def _tabulated(ties: list[Tie]) -> Ties:
+def _tabulated(ties: list[Tie]) -> TiedEntries:
     def flags(tie: Tie) -> tuple[bool, ...]:
         uses = tie.uses
         of_mask = (
@@ -250,12 +232,13 @@ def _tabulated(ties: list[Tie]) -> Ties:
         return tie.role is Role.ENDS_LOOP, tie.is_tolerance, tie.is_of_two_variables, *of_mask
 
     columns = np.array(list(map(flags, ties)), bool).reshape(-1, 5).T
-    return Ties([t.site for t in ties], np.array([t.sense for t in ties]), *columns)
+    return TiedEntries([t.site for t in ties], np.array([t.sense for t in ties]), *columns)
 
 
 def _places(sources: list[Source]) -> dict[Source, tuple[Value, int]]:
-    """For each source, a value and a position in it. A stretch gives all its slots as one row."""
-    places, slots = dict[Source, tuple[Value, int]](), defaultdict[Stretch, list[int]](list)
+    """Return, for each source, a value and a position in it. A stretch's slots come as one row."""
+    places: dict[Source, tuple[Value, int]] = {}
+    slots = defaultdict[Stretch, list[int]](list)
     for source in dict.fromkeys(sources):
         if isinstance(source, Value):
             places[source] = source, 0
@@ -270,14 +253,10 @@ def _places(sources: list[Source]) -> dict[Source, tuple[Value, int]]:
 
 
 def _of_a_solver(tests: list[Test]) -> list[Test]:
-    """The tests as a residual and its tolerance, if one of them found the residual small enough."""
+    """Return the tests as residual and tolerance, if one found the residual small enough."""
     first, last = tests[0].sources, tests[-1]
-    is_swapped = first[0] is None or (first[1] is not None and last.a > last.b)
-    tests = (
-        [test._replace(a=test.b, b=test.a, sources=test.sources[::-1]) for test in tests]
-        if is_swapped
-        else tests
-    )
+    if first[0] is None or (first[1] is not None and last.a > last.b):
+        tests = [test._replace(a=test.b, b=test.a, sources=test.sources[::-1]) for test in tests]
     is_met = [0 <= test.a < test.b for test in tests]
     runs_until_large = is_met[0] and not is_met[-1]  # As `while t < end` does.
     only_selects = all(test.uses and test.uses.can_be_redecided for test in tests)
@@ -285,17 +264,14 @@ def _of_a_solver(tests: list[Test]) -> list[Test]:
 
 
 def _is_a_search(tests: list[Test]) -> bool:
-    """Whether some of the tests close in on a point."""
+    """Return whether some of the tests close in on a point."""
     margins = np.array([test.a - test.b for test in tests])
-    is_close = (np.abs(margins) <= _NEAR * np.abs(margins).max()) | keep_halving(
-        margins, np.ones(len(tests))
-    )
-    return closes_in(margins, is_close)
+    is_near = np.abs(margins) <= _NEAR * np.abs(margins).max()
+    return closes_in(margins, is_near | keep_halving(margins, np.ones(len(tests))))
 
 
 def keep_halving(margins: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-    """Which tests are in a run whose margins halve, or by chance shrink more, while their slopes
-    stay.
+    """Return which tests are in a run whose margins at least halve while their slopes stay.
 
     That shows a bisection that ends before it comes close.
     """
@@ -308,8 +284,9 @@ def keep_halving(margins: np.ndarray, slopes: np.ndarray) -> np.ndarray:
 
 
 def closes_in(margins: np.ndarray, is_close: np.ndarray) -> bool:
-    """Whether several close tests in a row go this way and that, or each halve the margin, as a
-    bisection's do.
+    """Return whether several close tests in a row behave as those of a bisection do.
+
+    They go this way and that, or each halves the margin.
     """
     edges = np.flatnonzero(np.diff(is_close, prepend=False, append=False)).reshape(-1, 2)
     for start, end in edges[edges[:, 1] - edges[:, 0] >= _SHORTEST_SEARCH]:

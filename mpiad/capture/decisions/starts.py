@@ -1,18 +1,19 @@
-"""Whether the result of a bisection is only a solver's start or step length, on which its solution
-does not depend.
+"""Whether the result of a bisection is only a solver's start or step length.
 
-The result is followed by name, statement by statement: out through the calls that were running, and
-into the functions that it is given to. A solver's loop clears the variables that it iterates on.
-Whatever else is made from it is rough.
+The solver's solution does not depend on such a result, so its wrong derivative does no harm.
+
+A variable is *rough* if it may be made from the result. Roughness is followed by name, statement by
+statement: out through the calls that were running, and into the functions that get a rough value.
+A solver's loop clears the variables that it iterates on. The result is only a start if the
+objective is not rough, and no rough value has *escaped* to where it cannot be followed.
 """
 
 import ast
 import functools
-import linecache
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mpiad.capture.decisions.files import reached_from
 from mpiad.capture.decisions.statements import result_of
@@ -23,6 +24,7 @@ from mpiad.capture.decisions.syntax import (
     locals_of,
     names_of,
     places_in,
+    source_of,
     statements_in,
 )
 from mpiad.capture.instrument import sources
@@ -40,6 +42,8 @@ _Scope = ast.FunctionDef | ast.Lambda | ast.Module
 
 
 class Caller(NamedTuple):
+    """A frame that was running."""
+
     file: str
     line: int
     function: str
@@ -47,16 +51,17 @@ class Caller(NamedTuple):
 
 
 class _Escapes(Exception):
-    pass
+    """A rough value goes where it cannot be followed."""
 
 
 def callers() -> tuple[Caller, ...]:
-    """The frames in the recording, other than mpiad's, from the innermost."""
+    """Return the frames in the recording, other than mpiad's, from the innermost."""
     frame: FrameType | None = sys._getframe()
     found = list[Caller]()
-    while frame and not (module := str(frame.f_globals.get("__name__"))).startswith(
-        "mpiad.gradient"
-    ):
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("mpiad.gradient"):
+            break
         path, name = frame.f_code.co_filename, frame.f_code.co_name
         is_a_comprehension = name.startswith("<") and name not in ("<lambda>", "<module>")
         if not (module.startswith("mpiad.") or is_a_comprehension):
@@ -70,62 +75,57 @@ def is_only_a_start(
     loop: range,
     stacks: Collection[Sequence[Caller]],
     solvers: Iterable[Site],
-    roots: Sequence[Any],
+    roots: Sequence[object],
 ) -> bool:
-    """For the bisection on these lines of the site's file.
+    """Return whether the bisection on the lines `loop` of the site's file only finds a start.
 
-    `solvers` has the tests that end the others' loops.
+    `stacks` has the callers with which it ran, `solvers` the tests that end other loops, and
+    `roots` the recorded function and its arguments.
     """
-    running = {caller.file for stack in stacks for caller in stack} & {
-        each.file for each in sites.SITES
-    }
+    recorded = {each.file for each in sites.SITES}
+    running = {caller.file for stack in stacks for caller in stack} & recorded
     paths = {site.file, *running, *reached_from(roots)}
-    flow = _Flow([path for path in paths if not sources.has_twins(path)], set(solvers))
+    flow = _Roughness([path for path in paths if not sources.has_twins(path)], set(solvers))
     try:
         return all(flow.ends(site.file, loop, stack) for stack in stacks)
     except (_Escapes, RecursionError):
         return False
 
 
-class _Flow:
-    """An attribute's name has a dot in front, and is the same for all objects."""
+class _Roughness:
+    """An abstract run of the source, whose state is the set of rough names.
+
+    An attribute's name has a dot in front, and is the same for all objects.
+    """
 
     def __init__(self, paths: list[str], solvers: set[Site]) -> None:
         self._solvers = solvers
-        self._scopes = {path: _scopes_in("".join(linecache.getlines(path))) for path in paths}
-        # The bisection's loop, or the calls that lead to it.
-        self._rough, self._origins = set[str](), set[ast.AST]()
+        self._scopes = {path: _scopes_in(source_of(path)) for path in paths}
+        self._rough = set[str]()
+        self._origins = set[ast.AST]()  # The bisection's loop, or the calls that lead to it.
         self._left = set[str]()  # What is rough after those calls.
         # The parameters that the last function has left clear, and has not rebound.
         self._cleared = set[str]()
         self._steps = set[ast.BinOp]()  # What solvers add to their iterates.
-        self._running, self._is_solving = list[tuple[str, _Scope]](), False
+        self._running: list[tuple[str, _Scope]] = []
+        self._is_solving = False
 
     def ends(self, file: str, loop: range, stack: Sequence[Caller]) -> bool:
+        """Return whether the roughness ends before the outermost caller's result."""
         stack = [caller for caller in stack if caller.file in self._scopes]
         inside = [
             n for n, caller in enumerate(stack) if caller.file == file and caller.line in loop
         ]
-        rough, callee = set[str](), ""
+        rough = set[str]()
+        callee = ""
         for caller in stack[inside[0] :] if inside else ():
             scope = self._scope_of(caller)
-            if callee:
-                calls = [
-                    n
-                    for n in ast.walk(scope)
-                    if isinstance(n, ast.Call) and caller.line in lines_of(n)
-                ]
-                self._origins = {c for c in calls if names_of([c.func]) == [callee]} or set(calls)
-            else:
-                self._origins = {
-                    n
-                    for n in ast.walk(scope)
-                    if isinstance(n, ast.For | ast.While) and lines_of(n) == loop
-                }
+            self._origins = _calls_of(callee, scope, caller.line) if callee else _loops(scope, loop)
             if not self._origins:
                 return False
             self._left = rough
-            rough, callee = self._after(caller.file, scope, set()), caller.function
+            rough = self._after(caller.file, scope, set())
+            callee = caller.function
             if not rough:
                 return True
             if isinstance(scope, ast.Module):
@@ -134,28 +134,25 @@ class _Flow:
 
     def _scope_of(self, caller: Caller) -> _Scope:
         for scope in reversed(self._scopes[caller.file]):
-            if _name_of(scope) == caller.function and (
-                isinstance(scope, ast.Module) or caller.line in lines_of(scope)
-            ):
+            has_the_line = isinstance(scope, ast.Module) or caller.line in lines_of(scope)
+            if has_the_line and _name_of(scope) == caller.function:
                 return scope
         raise _Escapes
 
     def _after(self, file: str, scope: _Scope, rough: set[str]) -> set[str]:
-        """What is rough once the function has run."""
+        """Return what is rough outside a function once it has run."""
         if len(self._running) > _DEEPEST:
             raise _Escapes
-        outer, self._rough = (self._rough, self._is_solving), rough
+        outer = self._rough, self._is_solving
+        self._rough = rough
         self._running.append((file, scope))
         self._is_solving = False
         self._run([ast.Return(scope.body)] if isinstance(scope, ast.Lambda) else scope.body)
         self._running.pop()
-        found, (self._rough, self._is_solving) = self._rough, outer
-        rebound = {
-            name
-            for s in ast.walk(scope)
-            if isinstance(s, ast.Assign)
-            for name in names_of([*s.targets])
-        }
+        found = self._rough
+        self._rough, self._is_solving = outer
+        assignments = (s for s in ast.walk(scope) if isinstance(s, ast.Assign))
+        rebound = {name for s in assignments for name in names_of([*s.targets])}
         self._cleared = _borrowed(scope) - found - rebound
         return found - locals_of(scope)
 
@@ -164,18 +161,18 @@ class _Flow:
             match statement:
                 case ast.For() | ast.While():
                     self._loop(statement)
-                case ast.If(test, chosen, other) if (
-                    not self._is_solving and self._may_skip_a_solver(test)
-                ):
-                    # It skips the loop, which `gradient/convergence.py` checks.
+                case ast.If(
+                    test, chosen, other
+                ) if not self._is_solving and self._may_skip_a_solver(test):
+                    # It skips the loop, which `convergence` checks.
                     before = set(self._rough)
                     self._rough -= _read(test)
                     self._run(chosen)
                     self._rough |= before
                     self._either([], other)
-                case ast.If(_, [ast.Assign(_, value)], other) if (
-                    self._is_solving and self._is_a_safeguard(statement, value)
-                ):
+                case ast.If(
+                    _, [ast.Assign(_, value)], other
+                ) if self._is_solving and self._is_a_safeguard(statement, value):
                     self._either([], other)
                 case ast.If(test, chosen, other):
                     self._is_rough(test)
@@ -199,18 +196,20 @@ class _Flow:
                     self._run(getattr(statement, "finalbody", []))
 
     def _may_skip_a_solver(self, test: ast.expr) -> bool:
-        """Whether it has the same tolerance as a solver's test in this function."""
+        """Return whether a test has the same tolerance as a solver's test in this function."""
         tests = (node for node in ast.walk(self._running[-1][1]) if isinstance(node, ast.Compare))
         bound = ast.unparse(test.comparators[0]) if isinstance(test, ast.Compare) else ""
         alike = (other for other in tests if ast.unparse(other.comparators[0]) == bound)
         return any(map(self._tests_a_solver, (test, *alike)))
 
     def _is_a_safeguard(self, statement: ast.If, value: ast.expr) -> bool:
-        """As `if not low < x < high: x = (low + high) / 2` is."""
+        """Return whether the statement is like `if not low < x < high: x = (low + high) / 2`."""
         return _read(value) <= self._rough and not self._rough.isdisjoint(_read(statement.test))
 
     def _either(self, *bodies: Sequence[ast.stmt]) -> None:
-        before, after = self._rough, set[str]()
+        """Run one of the bodies, not knowing which."""
+        before = self._rough
+        after = set[str]()
         for body in bodies:
             self._rough = set(before)
             self._run(body)
@@ -225,16 +224,19 @@ class _Flow:
             for part in heads
             if not any(isinstance(s, ast.While) and s.test is part for s in own)
         ]
-        tests, was_solving = list(filter(self._tests_a_solver, heads)), self._is_solving
+        tests = list(filter(self._tests_a_solver, heads))
+        was_solving = self._is_solving
         if loop in self._origins:
             for target in _stored(loop):
                 self._give(target, True)
         elif tests:
-            self._rough -= (iterates := _iterates(loop, tests))
+            iterates = _iterates(loop, tests)
+            self._rough -= iterates
             self._steps |= _steps(loop, iterates)
             self._is_solving = True
         before = None
-        while before != (before := set(self._rough)):
+        while before != self._rough:
+            before = set(self._rough)
             if isinstance(loop, ast.For):
                 self._draw(loop.target, loop.iter)
             else:
@@ -245,7 +247,7 @@ class _Flow:
         self._either([], loop.orelse)
 
     def _tests_a_solver(self, test: ast.expr) -> bool:
-        """It may do so through a function that has no loop."""
+        """Return whether the test ends a solver's loop, itself or by a function with no loop."""
         calls = (node for node in ast.walk(test) if isinstance(node, ast.Call))
         helpers = [
             (f, s)
@@ -270,6 +272,7 @@ class _Flow:
             self._give(part, is_rough)
 
     def _draw(self, target: ast.expr, items: ast.expr) -> None:
+        """Bind the target of a `for` to one of the items."""
         match target, items:
             case ast.Tuple(parts), ast.Call(ast.Name("zip"), args) if len(parts) == len(args):
                 for pair in zip(parts, args):
@@ -299,8 +302,9 @@ class _Flow:
                 self._rough.discard(f".{name}")
 
     def _keep(self, statement: ast.stmt) -> None:
-        """A call whose result is dropped may store it in its object, or in a buffer as `Allreduce`
-        does.
+        """Follow a statement that reads a rough value and binds nothing.
+
+        A call may store the value in its object, or in a buffer as `Allreduce` does.
         """
         match statement:
             case ast.Expr(ast.Call(function, args) as call) if not self._callees(call):
@@ -338,7 +342,7 @@ class _Flow:
         return self._are_rough(ast.iter_child_nodes(node)) and not isinstance(node, ast.Compare)
 
     def _is_searched(self, factor: ast.expr) -> bool:
-        """Whether it is the bisection's very result, as a step length is."""
+        """Return whether the factor is the bisection's very result, as a step length is."""
         assignments = (
             s
             for s in ast.walk(self._running[-1][1])
@@ -351,14 +355,13 @@ class _Flow:
         )
 
     def _are_rough(self, nodes: Iterable[ast.AST]) -> bool:
-        """Whether any is. All are followed."""
+        """Return whether any of the nodes is rough. All of them are followed."""
         return bool(sum(map(self._is_rough, nodes)))
 
     def _call(self, call: ast.Call) -> bool:
-        callees, keys = (
-            self._callees(call),
-            [*range(len(call.args)), *(k.arg for k in call.keywords)],
-        )
+        """Follow a call into its callees, and return whether its result is rough."""
+        callees = self._callees(call)
+        keys = [*range(len(call.args)), *(keyword.arg for keyword in call.keywords)]
         is_rough = self._are_rough(ast.iter_child_nodes(call.func) if callees else [call.func])
         given = [
             key for key, part in zip(keys, (*call.args, *call.keywords)) if self._is_rough(part)
@@ -371,30 +374,20 @@ class _Flow:
             return False
         if given and (name.lower().endswith(("send", "sendrecv")) or "out" in keys):
             raise _Escapes
-        shared = self._rough - locals_of(self._running[-1][1]) - {_RESULT}
+        local_names = locals_of(self._running[-1][1])
+        shared = self._rough - local_names - {_RESULT}
         is_unpacked = None in keys or any(isinstance(part, ast.Starred) for part in call.args)
-        if (
-            not callees
-            and isinstance(call.func, ast.Name)
-            and call.func.id in locals_of(self._running[-1][1])
-        ):
-            nameless = (
-                s
-                for scopes in self._scopes.values()
-                for s in scopes
-                if _name_of(s) in ("<lambda>", "__call__")
-            )
+        if not callees and isinstance(call.func, ast.Name) and call.func.id in local_names:
+            scopes = (scope for scopes in self._scopes.values() for scope in scopes)
+            nameless = (scope for scope in scopes if _name_of(scope) in ("<lambda>", "__call__"))
             is_rough |= bool(shared) and any(shared & _read(scope) for scope in nameless)
         if not callees or not (given or shared):
             return is_rough or bool(given)
         after = set[str]()
         for file, callee in callees:
             a = callee.args
-            names = [
-                p.arg
-                for p in (*a.posonlyargs, *a.args, *a.kwonlyargs)
-                if p.arg not in ("self", "cls")
-            ]
+            parameters = (*a.posonlyargs, *a.args, *a.kwonlyargs)
+            names = [p.arg for p in parameters if p.arg not in ("self", "cls")]
             if given and (is_unpacked or a.vararg or a.kwarg):
                 rough = {node.arg for node in ast.walk(a) if isinstance(node, ast.arg)}
             else:
@@ -423,7 +416,7 @@ class _Flow:
 
 @functools.lru_cache(maxsize=256)
 def _scopes_in(source: str) -> list[_Scope]:
-    """Outer ones come first."""
+    """Return the module and the functions of a file, outer ones first."""
     return [
         node
         for _, module, _ in places_in(source)[:1]
@@ -432,8 +425,19 @@ def _scopes_in(source: str) -> list[_Scope]:
     ]
 
 
+def _calls_of(function: str, scope: _Scope, line: int) -> set[ast.AST]:
+    """Return the calls of the function on this line, or all calls there if it has another name."""
+    calls = [n for n in ast.walk(scope) if isinstance(n, ast.Call) and line in lines_of(n)]
+    return {call for call in calls if names_of([call.func]) == [function]} or set(calls)
+
+
+def _loops(scope: _Scope, lines: range) -> set[ast.AST]:
+    loops = (node for node in ast.walk(scope) if isinstance(node, ast.For | ast.While))
+    return {loop for loop in loops if lines_of(loop) == lines}
+
+
 def _iterates(loop: ast.stmt, tests: list[ast.expr]) -> set[str]:
-    """The variables that the loop changes, and that its tests are computed from."""
+    """Return the variables that the loop changes, and that its tests are computed from."""
     made = [
         (_read(*_stored(s), is_whole=False), _read(s))
         for s in ast.walk(loop)
@@ -446,8 +450,9 @@ def _iterates(loop: ast.stmt, tests: list[ast.expr]) -> set[str]:
 
 
 def _steps(loop: ast.stmt, iterates: set[str]) -> set[ast.BinOp]:
-    """The products and quotients that it adds to an iterate, as in `u += length * d`, also by way
-    of another.
+    """Return the products and quotients that the loop adds to an iterate, as in `u += length * d`.
+
+    They may pass through another variable on the way.
     """
     assignments = [s for s in ast.walk(loop) if isinstance(s, ast.Assign)]
     values = {ast.unparse(s.targets[0]): s.value for s in assignments}
@@ -483,31 +488,23 @@ def _stored(statement: ast.stmt) -> list[ast.expr]:
 
 
 def _read(*nodes: ast.AST, is_whole: bool = True) -> set[str]:
-    """The names in these.
+    """Return the names in the nodes.
 
-    If not `is_whole`, only the last of each, which is `.u` in `self.u[i]`.
+    If not `is_whole`, that is only the last name of each, which is `.u` in `self.u[i]`.
     """
     if is_whole:
-        return _read(
-            *(n for node in nodes for n in ast.walk(node) if not isinstance(n, ast.Subscript)),
-            is_whole=False,
-        )
-    inner = (
-        name
-        for n in nodes
-        if isinstance(n, ast.Subscript)
-        for name in _read(n.value, is_whole=False)
-    )
-    return {
-        *inner,
-        *("." * isinstance(n, ast.Attribute) + name for n in nodes for name in names_of([n])),
-    }
+        parts = (n for node in nodes for n in ast.walk(node) if not isinstance(n, ast.Subscript))
+        return _read(*parts, is_whole=False)
+    names = set[str]()
+    for node in nodes:
+        while isinstance(node, ast.Subscript):
+            node = node.value
+        names.update("." * isinstance(node, ast.Attribute) + name for name in names_of([node]))
+    return names
 
 
 def _works_in_place(function: ast.FunctionDef) -> bool:
-    """Whether it has no other way to hand back a result, so that what it solves for must be an
-    array.
-    """
+    """Return whether a function can hand back a result only by writing to an argument."""
     has_result = any(isinstance(s, ast.Return) and s.value for s in ast.walk(function))
     return not has_result and _read(*_stored(function), is_whole=False) <= locals_of(function)
 
@@ -521,17 +518,15 @@ def _is_a_loop(node: ast.AST) -> bool:
 
 
 def _borrowed(scope: _Scope) -> set[str]:
-    """The parameters, whose containers the caller knows by other names."""
-    return (
-        set()
-        if isinstance(scope, ast.Module)
-        else {n.arg for n in ast.walk(scope.args) if isinstance(n, ast.arg)}
-    )
+    """Return the parameters, whose containers the caller knows by other names."""
+    if isinstance(scope, ast.Module):
+        return set()
+    return {node.arg for node in ast.walk(scope.args) if isinstance(node, ast.arg)}
 
 
 @functools.lru_cache(maxsize=256)
 def _captured(scope: _Scope) -> set[str]:
-    """The variables that a function inside it may read or set."""
+    """Return the variables that a function inside the scope may read or set."""
     inner = [
         node
         for node in ast.walk(scope)
@@ -540,9 +535,6 @@ def _captured(scope: _Scope) -> set[str]:
     declared = {
         name for node in ast.walk(scope) if isinstance(node, ast.Nonlocal) for name in node.names
     }
-    return declared | {
-        name
-        for node in inner
-        for name in _read(node) - locals_of(node)
-        if isinstance(scope, ast.stmt)
-    }
+    if not isinstance(scope, ast.stmt):
+        return declared
+    return declared | {name for node in inner for name in _read(node) - locals_of(node)}

@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import functools
-import linecache
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,15 +15,19 @@ from mpiad.capture.decisions.syntax import (
     Place,
     ends_by_a_test,
     head_of,
+    leaves,
     lines_of,
     names_of,
     places_in,
+    source_of,
     with_their_flags,
 )
 from mpiad.errors import Site
 
 
 class Role(Enum):
+    """What the comparisons on one line are for."""
+
     # It only decides what is printed, or whether to give up. No result depends on it.
     REPORTS = auto()
     ENDS_LOOP = auto()
@@ -37,9 +40,10 @@ _OUTPUT = re.compile(
     r"p?print|debug|info|warn|warning|error|critical|write|flush|[aA]bort|exit|assert_\w+"
 )
 _PURE = re.compile(
-    r"abs|all|allclose|any|array_equal|bool|count_nonzero|flatnonzero|float|format|int|isclose|join|len|max|mean|min"
-    r"|nonzero|norm|repr|round|sign|sqrt|str|sum|unique|where|allreduce|reduce|\w*Error|\w*Exception"
-    r"|argmax|argmin|astype|dot|exp|isfinite|isinf|isnan|item|log|log2|log10|maximum|minimum|std|var|Wtime|perf_counter"
+    r"abs|all|allclose|any|array_equal|bool|count_nonzero|flatnonzero|float|format|int|isclose"
+    r"|join|len|max|mean|min|nonzero|norm|repr|round|sign|sqrt|str|sum|unique|where|allreduce"
+    r"|reduce|\w*Error|\w*Exception|argmax|argmin|astype|dot|exp|isfinite|isinf|isnan|item|log"
+    r"|log2|log10|maximum|minimum|std|var|Wtime|perf_counter"
 )
 _ALL_VARIABLES = ("locals", "globals", "vars", "eval")
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
@@ -50,7 +54,10 @@ _script: ContextVar[tuple[str, str] | None] = ContextVar("script", default=None)
 
 @contextlib.contextmanager
 def script_with_result(path: str, name: str) -> Iterator[None]:
-    """No other top-level variable of this script is read from outside. Any of a module's may be."""
+    """Declare that this thread runs a script, whose only result is the variable `name`.
+
+    In a module, any top-level variable may be read from outside.
+    """
     token = _script.set((path, name))
     try:
         yield
@@ -59,39 +66,36 @@ def script_with_result(path: str, name: str) -> Iterator[None]:
 
 
 def role_of(site: Site) -> Role:
-    return _roles("".join(linecache.getlines(site.file)), result_of(site.file)).get(
-        site.line, Role.OTHER
-    )
+    return _roles(source_of(site.file), result_of(site.file)).get(site.line, Role.OTHER)
 
 
 def result_of(file: str) -> str | None:
-    """The variable that is differentiated, if the file is the script that this thread runs."""
+    """Return the variable that is differentiated, if the file is the script that this thread runs.
+    """
     path, name = _script.get() or ("", None)
     return name if path == file else None
 
 
 def leaves_when_large(site: Site) -> bool:
-    """Whether the line reads as a limit, such as `if speed > 1e6: break`, and not as a tolerance."""
-    return site.line in _limits("".join(linecache.getlines(site.file)))
+    """Return whether the line reads as a limit, like `if speed > 1e6: break`, not a tolerance."""
+    return site.line in _limits(source_of(site.file))
 
 
 @functools.lru_cache(maxsize=64)
 def _limits(source: str) -> set[int]:
     lines = set[int]()
     for statement, _, _ in places_in(source):
-        if isinstance(statement, ast.If | ast.While):
-            leaves = isinstance(statement, ast.If) and any(
-                isinstance(s, ast.Break | ast.Return) for s in statement.body
-            )
-            if (leaves or isinstance(statement, ast.While)) and set(
-                _holds_when_large(statement.test)
-            ) == {leaves}:
-                lines.update(lines_of(statement.test))
+        match statement:
+            case ast.If(test, body) if any(map(leaves, body)):
+                if set(_holds_when_large(test)) == {True}:
+                    lines.update(lines_of(test))
+            case ast.While(test) if set(_holds_when_large(test)) == {False}:
+                lines.update(lines_of(test))
     return lines
 
 
 def _holds_when_large(test: ast.AST) -> Iterator[bool]:
-    """For each ordering in a test, whether a large left operand makes the test true."""
+    """Yield, for each ordering in a test, whether a large left operand makes the test true."""
     if isinstance(test, ast.Compare):
         yield from (
             isinstance(op, ast.Gt | ast.GtE) for op in test.ops if isinstance(op, _ORDERINGS)
@@ -104,7 +108,8 @@ def _holds_when_large(test: ast.AST) -> Iterator[bool]:
 @functools.lru_cache(maxsize=64)
 def _roles(source: str, result: str | None) -> dict[int, Role]:
     places = places_in(source)
-    enders, reporters = _loop_enders(places), reporters_among(places, result)
+    enders = _loop_enders(places)
+    reporters = reporters_among(places, result)
     found = defaultdict[int, set[Role]](set)
     for statement, _, loop in places:
         is_in_a_search = (loop and ends_by_a_test(loop)) or statement.lineno in brackets_in(source)
@@ -131,7 +136,7 @@ def _may_compare(statement: ast.stmt) -> bool:
 
 
 def _only_spares_a_division(statement: ast.stmt) -> bool:
-    """As `if speed > 0: dt = min(dt, c / speed)` does.
+    """Return whether the statement has the form `if speed > 0: dt = min(dt, c / speed)`.
 
     Near zero the quotient loses, so both paths are the same.
     """
@@ -154,32 +159,25 @@ def _only_spares_a_division(statement: ast.stmt) -> bool:
 
 
 def _loop_enders(places: list[Place]) -> set[ast.stmt]:
-    """The tests that end loops or skip them, and the statements that compute the flags which those
-    tests read.
-    """
+    """Return the tests that end or skip loops, and the statements that compute their flags."""
     iterating = {
         scope for s, scope, _ in places if isinstance(s, ast.For | ast.While) and ends_by_a_test(s)
     }
-    tests = [
-        (statement, scope)
-        for statement, scope, _ in places
-        if isinstance(statement, ast.If | ast.While)
-    ]
-    enders: set[ast.stmt] = {
-        test
-        for test, scope in tests
-        if isinstance(test, ast.While)
-        or (
-            scope in iterating
-            and any(isinstance(s, ast.Break | ast.Return) for s in (*test.body, *test.orelse))
-        )
-    }
+    enders = set[ast.stmt]()
+    for statement, scope, _ in places:
+        if isinstance(statement, ast.While):
+            enders.add(statement)
+        elif isinstance(statement, ast.If) and scope in iterating:
+            arms = *statement.body, *statement.orelse
+            if any(map(leaves, arms)):
+                enders.add(statement)
     return with_their_flags(enders, places)
 
 
 def reporters_among(places: list[Place], result: str | None) -> set[ast.stmt]:
-    """The statements that only print, log or raise, and those whose results only such statements
-    read.
+    """Return the statements that only print, log or raise, or that only feed such statements.
+
+    `result` is the variable that is differentiated, if the file is a script.
     """
     readers = defaultdict[tuple[ast.AST, str], set[ast.stmt]](set)
     # The variables that may hold an array which has another name.
@@ -242,11 +240,9 @@ def reporters_among(places: list[Place], result: str | None) -> set[ast.stmt]:
 
 
 def _is_literal(value: ast.expr) -> bool:
-    return (
-        all(map(_is_literal, value.elts))
-        if isinstance(value, ast.Tuple)
-        else isinstance(value, ast.Constant)
-    )
+    if isinstance(value, ast.Tuple):
+        return all(map(_is_literal, value.elts))
+    return isinstance(value, ast.Constant)
 
 
 def _is_updated(name: ast.Name, statement: ast.stmt) -> bool:
@@ -254,12 +250,10 @@ def _is_updated(name: ast.Name, statement: ast.stmt) -> bool:
 
 
 def _only_reads(expression: ast.expr) -> bool:
+    """Return whether the expression is known to have no effect other than output."""
     nodes = list(ast.walk(expression))
     called = [names_of([node.func]) or [""] for node in nodes if isinstance(node, ast.Call)]
     is_known = all(_PURE.fullmatch(name) or _OUTPUT.fullmatch(name) for (name,) in called)
     writes = any(isinstance(node, ast.keyword) and node.arg == "out" for node in nodes)
-    return (
-        is_known
-        and not writes
-        and not any(isinstance(n, ast.NamedExpr | ast.Yield | ast.YieldFrom) for n in nodes)
-    )
+    binds = any(isinstance(node, ast.NamedExpr | ast.Yield | ast.YieldFrom) for node in nodes)
+    return is_known and not writes and not binds
