@@ -84,6 +84,10 @@ class Block(ABC):
     def has_run(self, care: Care | None, runs: int) -> None:  # noqa: B027, RUF100
         """For the next choice of an executor."""
 
+    def shaken(self) -> "Block":
+        """Return this block with exaggerated rounding errors, or itself if it cannot have them."""
+        return self
+
     def on_slots(self, writer: Writer) -> Halves:
         """A sweep that writes the block to a flat tape.
 

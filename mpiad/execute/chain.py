@@ -5,6 +5,7 @@ Values live in numbered slots.
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -68,6 +69,20 @@ class Chain:
     @property
     def has_solvers(self) -> bool:
         return any(link.block.is_a_solver for link in self._recorded)
+
+    def serving(self, spec: transform.DiffSpec) -> tuple["Chain", transform.DiffSpec]:
+        """Return the chain that takes this derivative, and what to ask of that chain."""
+        if spec.care is transform.Care.SHAKEN:
+            return self._shaken, spec._replace(care=transform.Care.PINNED)
+        return self, spec
+
+    @cached_property
+    def _shaken(self) -> "Chain":
+        if self.only:
+            return Chain.of(self.only.shaken())
+        twins = {block: block.shaken() for block in {link.block for link in self._recorded}}
+        links = [link._replace(block=twins[link.block]) for link in self._recorded]
+        return Chain(links, self._types, self._is_active, self._outputs)
 
     def placed(self, constants: list[Any]) -> list[Any]:
         """Inputs that are to be given again and again.

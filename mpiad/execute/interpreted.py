@@ -11,8 +11,10 @@ from mpiad import transform
 from mpiad.execute import choosing
 from mpiad.execute.block import Block, Flags, Halves, Tangent
 from mpiad.execute.interpreter import Code, elements, flows, fused, sweeps
+from mpiad.execute.interpreter.code import Instruction
 from mpiad.execute.slots import Writer
 from mpiad.transform import Care
+from mpiad.transform.special import shaking
 
 _EPSILONS = {char: float(np.finfo(char).eps) for char in "efdFD"}
 
@@ -44,6 +46,10 @@ class Interpreted(Block):
         ):
             return self._staged
         return self._fused if choosing.repays_fusing(self._gain, size, past, runs) else self
+
+    def shaken(self) -> Block:
+        order = [_shaken(instruction) for instruction in self._code.instructions]
+        return _Shaken(self._code, lambda: self._staged.shaken(), order)
 
     def has_run(self, care: Care | None, runs: int) -> None:
         self._runs[care] += runs
@@ -96,3 +102,20 @@ class Interpreted(Block):
 
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent | None:
         return self._staged.tangent(active, seeded, care)
+
+
+class _Shaken(Interpreted):
+    def executor(self, care: Care | None, runs: int) -> Block:
+        return self  # A fused loop would compute the instructions without their errors.
+
+
+def _shaken(instruction: Instruction) -> Instruction:
+    name = instruction.form.kind if instruction.form else ""
+    if not shaking.rounds(name, instruction.result.dtype):
+        return instruction
+
+    def value(*operands: np.ndarray) -> np.ndarray:
+        y = instruction.value(*operands)
+        return y * shaking.factor(np, name, operands, y)  # type: ignore[no-any-return]
+
+    return instruction._replace(value=value)

@@ -41,8 +41,10 @@ def _once(method: F) -> F:
 
 
 class Staged(Block):
-    def __init__(self, program: compat.Program, is_traced: bool = False) -> None:
-        self.program, self._is_traced = program, is_traced
+    def __init__(
+        self, program: compat.Program, is_traced: bool = False, is_shaken: bool = False
+    ) -> None:
+        self.program, self._is_traced, self._is_shaken = program, is_traced, is_shaken
         self.comms = transform.communicators(program)
         self.epsilon = transform.coarsest_epsilon(program)
         self._answers: dict[Hashable, Any] = {}
@@ -56,11 +58,13 @@ class Staged(Block):
     def treated(self, care: Care, active: Sequence[bool]) -> compat.Program:
         """At moved arguments, a traced program runs in single precision at least."""
         program = transform.treated(self.program, care)
-        return (
-            transform.widened(program, active)
-            if self._is_traced and care is Care.PINNED
-            else program
-        )
+        if self._is_traced and care is Care.PINNED:
+            program = transform.widened(program, active)
+        return transform.shaken(program) if self._is_shaken else program
+
+    @_once
+    def shaken(self) -> "Staged":
+        return Staged(self.program, self._is_traced, is_shaken=True)
 
     @_once
     def useful(self, seeded: Flags) -> Flags:

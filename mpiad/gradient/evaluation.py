@@ -20,8 +20,8 @@ from mpiad.gradient.arguments import Invocation, Objective, like, refuse_transfo
 from mpiad.gradient.front_ends import Captured, capture, private_twins
 from mpiad.gradient.special import convergence, ties, traced
 from mpiad.gradient.special.differences import Claim, Values
-from mpiad.gradient.special.limit import Derivative, can_move
-from mpiad.gradient.special.nearby import Neighbourhood
+from mpiad.gradient.special.limit import Derivatives, can_move
+from mpiad.gradient.special.nearby import Vicinity
 from mpiad.gradient.special.probing import Probing
 from mpiad.gradient.special.settling import Compute, of_a_recording
 from mpiad.rules import is_differentiable
@@ -203,7 +203,8 @@ class Evaluation:
         # The ranks have matched a recording's messages already, so both sweeps can be one
         # executable.
         with self.group.together(), self.captured.semantics():
-            gradient = self.chain.joined(self.spec(seeded, care))
+            chain, spec = self.chain.serving(self.spec(seeded, care))
+            gradient = chain.joined(spec)
         with self.captured.semantics():
             return cast(tuple[list[Any], list[Any]], self.new_tape().run(gradient, inputs, bars))
 
@@ -212,7 +213,8 @@ class Evaluation:
     ) -> tuple[list[Any], Callable[..., list[Any]]]:
         semantics, tape = self.captured.semantics, self.new_tape()
         with self.group.together(), semantics():
-            sweep, reverse = self.chain.split(self.spec(seeded, care), is_reversed_once)
+            chain, spec = self.chain.serving(self.spec(seeded, care))
+            sweep, reverse = chain.split(spec, is_reversed_once)
         with semantics():
             results, kept = tape.run(sweep, inputs)
         if not self.captured.is_recorded:
@@ -225,7 +227,7 @@ class Evaluation:
         return results, cotangents
 
     def settled(
-        self, first: Derivative, given: list[Any], compute: Compute, is_of_inputs: bool = True
+        self, first: Derivatives, given: list[Any], compute: Compute, is_of_inputs: bool = True
     ) -> list[Any]:
         """The derivative, from a `first` one that was taken with `self.care`, for `given` tangents
         or cotangents.
@@ -252,12 +254,12 @@ class Evaluation:
                     is_of_inputs,
                 )
 
-            def pinned(leaves: list[Any]) -> Derivative:
-                return compute(self._inputs_with(leaves), Care.PINNED)
+            def again(leaves: list[Any], care: Care) -> Derivatives:
+                return compute(self._inputs_with(leaves), care)
 
             doubts = bool(self.shortcut), self.chain.staged.may_be_patched
             return traced.settled(
-                self.group, self._near(), first, pinned, self.epsilon, *doubts, is_of_inputs
+                self.group, self._near(), first, again, self.epsilon, *doubts, is_of_inputs
             )
         if captured.side.needed_at:
             raise Error(located(ties.BREAKS, captured.side.needed_at))
@@ -307,7 +309,7 @@ class Evaluation:
         seeded: list[bool],
         found: list[Any],
         compute: Compute,
-        claim: Callable[[Neighbourhood, Values, list[Any]], Claim],
+        claim: Callable[[Vicinity, Values, list[Any]], Claim],
     ) -> None:
         """Of a derivative that was `found`, if a test in a traced program or a kernel may have
         skipped work.
@@ -346,15 +348,15 @@ class Evaluation:
         inputs = [*leaves, *self.captured.inputs[len(leaves) :]]
         return list(compress(self._sweep(inputs, self.care, seeded)[0], seeded))
 
-    def _near(self) -> Neighbourhood:
+    def _near(self) -> Vicinity:
         invocation = self.invocation
         leaves = invocation.leaves if self.captured.is_recorded else traced.wide(invocation.leaves)
-        return Neighbourhood(self.group, leaves, invocation.names, invocation.is_replicated)
+        return Vicinity(self.group, leaves, invocation.names, invocation.is_replicated)
 
     def taken(self, seeds: list[Any], care: Care) -> list[Any]:
         """Tangents or cotangents, as the program with this care takes them."""
         is_wide = (
-            care is Care.PINNED
+            care in (Care.PINNED, Care.SHAKEN)
             and not self.captured.is_recorded
             and traced.is_widened(self.epsilon)
         )
@@ -407,11 +409,11 @@ class Evaluation:
         """
         group, captured, count = self.group, self.captured, len(self.invocation.leaves)
 
-        def compute(inputs: list[Any], care: Care) -> Derivative:
+        def compute(inputs: list[Any], care: Care) -> Derivatives:
             results, cotangents = self.both_sweeps(inputs, care, seeded, bars)
-            return Derivative(list(compress(results, seeded)), cotangents)
+            return Derivatives(list(compress(results, seeded)), cotangents)
 
-        first = Derivative(list(compress(results, seeded)), cotangents)
+        first = Derivatives(list(compress(results, seeded)), cotangents)
         with suppress(audit.NotANumber) if is_a_check else nullcontext():
             cotangents = self.settled(first, bars, compute)
         if not (captured.is_recorded and is_a_check):

@@ -11,7 +11,7 @@ from mpiad.gradient import audit
 from mpiad.gradient.arguments import Objective, like
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.special.differences import Claim
-from mpiad.gradient.special.limit import Derivative
+from mpiad.gradient.special.limit import Derivatives
 from mpiad.rules import is_differentiable
 from mpiad.transform import Care
 
@@ -28,7 +28,8 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
 
     def pushed(inputs: list[Any], care: Care) -> tuple[list[Any], list[Any]]:
         with group.together(), captured.semantics():
-            forward = evaluation.chain.tangent(evaluation.spec(seeded, care))
+            chain, spec = evaluation.chain.serving(evaluation.spec(seeded, care))
+            forward = chain.tangent(spec)
             assert forward, "a call with no forward mode is refused as it is recorded"
         tape, zeros = evaluation.new_tape(), list(map(np.zeros_like, _lost(evaluation)))
         with captured.semantics():
@@ -37,10 +38,10 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
             tape.compare()
         return results, result_dots
 
-    def derivative(results: list[Any], result_dots: list[Any]) -> Derivative:
-        return Derivative(list(compress(results, seeded)), result_dots)
+    def derivative(results: list[Any], result_dots: list[Any]) -> Derivatives:
+        return Derivatives(list(compress(results, seeded)), result_dots)
 
-    def compute(inputs: list[Any], care: Care) -> Derivative:
+    def compute(inputs: list[Any], care: Care) -> Derivatives:
         return derivative(*pushed(inputs, care))
 
     results, result_dots = pushed(captured.inputs, evaluation.care)
@@ -85,7 +86,8 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
     def run(dots: list[Any]) -> list[Any]:
         def products(inputs: list[Any], care: Care) -> list[Any]:
             with group.together(), captured.semantics():
-                product = evaluation.chain.staged.second_order(evaluation.spec(seeded, care))
+                chain, spec = evaluation.chain.serving(evaluation.spec(seeded, care))
+                product = chain.staged.second_order(spec)
             with captured.semantics():
                 return list(
                     evaluation.new_tape().run(
@@ -93,11 +95,11 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
                     )
                 )
 
-        def compute(inputs: list[Any], care: Care) -> Derivative:
+        def compute(inputs: list[Any], care: Care) -> Derivatives:
             results, _ = evaluation.both_sweeps(inputs, care, seeded, bars)
-            return Derivative(list(compress(results, seeded)), products(inputs, care))
+            return Derivatives(list(compress(results, seeded)), products(inputs, care))
 
-        first = Derivative(evaluation.outputs, products(captured.inputs, evaluation.care))
+        first = Derivatives(evaluation.outputs, products(captured.inputs, evaluation.care))
         return evaluation.settled(first, dots, compute)
 
     if any(group.gather(bool(lost))):

@@ -95,14 +95,12 @@ def value_and_grad(
     dtype = output.dtype if is_seeded and output is not None else jnp.result_type(float)
 
     def one_pass(
-        split: Split, constants: Sequence[Any], leaves: list[Any]
+        split: Split, constants: Sequence[Any], leaves: list[Any], is_shaken: jax.Array
     ) -> tuple[Any, list[Any], list[Any]]:
-        sweep, reverse, inputs = (
-            split.keeping_arguments(split.forward[0]),
-            split.backward[0],
-            [*leaves, *constants],
-        )
+        sweep, reverse = split.keeping_arguments(split.forward[0]), split.backward[0]
+        inputs = [*leaves, *constants]
         tape, parts = callback(begin, site, [INTEGER] * 2, inputs)
+        inputs += [is_shaken] * (len(split.reads) - len(inputs))
         results, kept = sweep(tape, list(inputs))
         callback(turn, site, [], [tape, *results[:is_counted]])
         weight = jnp.where(
@@ -135,14 +133,11 @@ def value_and_grad(
         forgotten.check(everyones_group(), undeclared, names, compared[:count], compared[count:])
 
     def gradient(*inputs: Any) -> tuple[Any, list[Any], list[Any]]:
-        passes = [
-            functools.partial(
-                one_pass,
-                transform.Adjoint(program, active, seeded, care, budget).split(),
-                inputs[count:],
-            )
-            for program, care in _programs(chain.staged, active)
-        ]
+        passes = []
+        for program, care in _programs(chain.staged, active):
+            flags = active + [False] * (len(program.in_avals) - len(active))
+            split = transform.Adjoint(program, flags, seeded, care, budget).split()
+            passes.append(functools.partial(one_pass, split, inputs[count:]))
         doubts = chain.staged.shortcut(count), chain.staged.may_be_patched, chain.staged.program
         subject = Subject(
             everyones_group, site, names, invocation.is_replicated, chain.epsilon, *doubts
@@ -165,9 +160,15 @@ def value_and_grad(
 
 
 def _programs(staged: Staged, active: Sequence[bool]) -> list[tuple[compat.Program, Care]]:
-    """For the first pass and for any other. Without kinks, roots and prints, one serves both."""
+    """Return the programs for the first pass and for any other.
+
+    Without kinks, roots and prints, one serves both. If a formula may be patched, the second has
+    one more input, which says whether to shake it.
+    """
     cares = (Care.WATCHFUL, Care.PINNED) if can_move() else ()
     programs = [(staged.treated(care, active), care) for care in cares]
+    if programs and staged.may_be_patched:
+        programs[1] = transform.shaken(programs[1][0], has_switch=True), Care.PINNED
     is_plain = all(program is staged.program for program, _ in programs)
     return [(staged.program, Care.PLAIN)] if is_plain else programs
 

@@ -18,6 +18,7 @@ from mpiad.transform.optimise.fusion import Fusion
 from mpiad.transform.optimise.passes import optimised, work
 from mpiad.transform.plan import Care
 from mpiad.transform.special.kinks import is_a_report, treated
+from mpiad.transform.special.shaking import shaken
 from mpiad.transform.special.shortcuts import (
     first_shortcut,
     has_a_shortcut_in_a_loop,
@@ -47,6 +48,7 @@ __all__ = [
     "may_be_patched",
     "optimised",
     "replication_of_inputs",
+    "shaken",
     "shared_by_both",
     "sharing",
     "size_of",

@@ -35,6 +35,8 @@ class Care(Enum):
     WATCHFUL = auto()
     # As GUARDED, and a root of zero has no slope. It is for arguments that were moved off any tie.
     PINNED = auto()
+    # As PINNED, with exaggerated rounding errors. A chain runs its shaken twin for it.
+    SHAKEN = auto()
 
     @property
     def guards_all(self) -> bool:

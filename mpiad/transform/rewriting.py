@@ -5,6 +5,7 @@ their place.
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -20,6 +21,9 @@ class Rewriter:
 
     A pass may let values of its own stand for arrays until `concrete` is asked for them.
     """
+
+    # Whether a `jax.checkpoint` stays one. Inlined, it would save no memory in a derivative.
+    keeps_checkpoints = False
 
     def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         return compat.bind(eqn, self.concrete(operands))
@@ -53,6 +57,10 @@ class Rewriter:
         return values.read(program.jaxpr.outvars)
 
     def _results(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if self.keeps_checkpoints and eqn.primitive.name == "remat2" and not eqn.effects:
+            (inner,) = compat.sub_programs(eqn)
+            options = {name: eqn.params[name] for name in ("policy", "prevent_cse")}
+            return list(jax.checkpoint(lambda *args: self.body(inner, args), **options)(*operands))
         match compat.structure(eqn):
             case Call(body):
                 return self._inlined(body, operands)

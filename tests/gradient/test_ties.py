@@ -5,10 +5,12 @@ on no side.
 import math
 import runpy
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 from mpi4py import MPI
@@ -277,7 +279,74 @@ def test_a_formula_that_cancels_in_any_unit(xp):
     with jax.enable_x64():
         for k in (1e3, 1e-4, 1e-9):
             np.testing.assert_allclose(gradient(xp.zeros(300), k, cos, 0), 1 / 2, atol=1e-4)
-        np.testing.assert_allclose(gradient(xp.zeros(300), 1e-6, exp, 1 / 2), 1 / 6, atol=2e-5)
+        np.testing.assert_allclose(gradient(xp.zeros(300), 1e-3, exp, 1 / 2), 1 / 6, atol=2e-5)
+
+
+def right_or_refused(compute, expected, tolerance):
+    """Whether it gave a result, which must then be right."""
+    try:
+        found = np.asarray(compute())
+    except (mpiad.Error, jax.errors.JaxRuntimeError) as error:
+        assert "too few digits" in str(error)  # noqa: PT017, RUF100
+        return False
+    np.testing.assert_allclose(found, expected, rtol=tolerance)
+    return True
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 6e-4), (np.float32, 0.1)])
+@pytest.mark.parametrize(
+    ("xp", "formula", "value"),
+    [
+        (np, CANCELLING["cos"][0], 0),
+        (np, CANCELLING["sin"][0], 0),
+        (np, CANCELLING["log"][0], 0),
+        (np, lambda xp, x: (xp.cosh(x) - xp.cos(x)) / x, 0),
+        (np, lambda xp, x: x / (xp.exp(x) - 1), 1),
+        (np, lambda xp, x: xp.expm1(x) / x, 1),
+        (np, lambda xp, x: ((1 + x) ** 5 - 1) / x, 5),
+        (jnp, CANCELLING["cos"][0], 0),
+    ],
+)
+def test_a_formula_that_cancels_beside_a_bend_is_right_or_refused(
+    xp, formula, value, dtype, tolerance
+):
+    def fn(x, k):
+        return patching(xp, lambda xp, x: formula(xp, k * x) / k, value / k)(x) + xp.tanh(x).sum()
+
+    with mpmath.workdps(100):
+        step = mpmath.mpf("1e-20")
+        expected = 1 + float((formula(mpmath, step) - value) / step)
+    with jax.enable_x64(dtype is np.float64), np.errstate(all="ignore"):
+        gradient = partial(local(mpiad.grad, fn), xp.zeros(100, dtype))
+        has_result = [
+            right_or_refused(partial(gradient, xp.asarray(k, dtype)), expected, tolerance)
+            for k in (10, 1, 0.1, 1e-2, 1e-3, 1e-4, 1e-6)
+        ]
+    assert has_result[:2] == [True, True]
+
+
+def test_a_formula_that_cancels_in_a_loop_under_jit_is_right_or_refused():
+    def fn(x, k):
+        def step(state):
+            term = patching(jnp, lambda xp, x: (1 - xp.cos(k * x)) / (k * k * x), 0)(x)
+            return state[0] + 1, state[1] + term + jnp.sin(x).sum()
+
+        return jax.lax.while_loop(lambda state: state[0] < 2, step, (0, 0.0))[1]
+
+    gradient = partial(jax.jit(local(mpiad.grad, fn)), jnp.zeros(4))
+    assert [right_or_refused(partial(gradient, k), 3, 0.02) for k in (1.0, 1e-3)] == [True, False]
+
+
+def test_a_formula_that_cancels_in_many_entries_is_not_refused():
+    for name in ("cos", "exp"):
+        formula, value, slope, _ = CANCELLING[name]
+        gradient = local(mpiad.grad, patching(np, formula, value))(np.zeros(50_000))
+        np.testing.assert_allclose(gradient, slope, rtol=1e-5)
+
+
+def test_a_patch_with_another_value_is_a_jump():
+    fn = patching(np, CANCELLING["cos"][0], 3)
+    assert not local(mpiad.grad, fn)(np.zeros(4)).any()
 
 
 @pytest.mark.parametrize("xp", [np, jnp])

@@ -1,23 +1,21 @@
 """The kinks of a recording in half precision, which has too few digits for a limit.
 
-It is all collective.
-
 If an entry of the derivative has one value at four points around the arguments and another at the
 arguments themselves, the function is smooth there and the value around them is the right one. All
 other entries stay as JAX gives them.
 
 A mask may patch a formula that cancels around the arguments. Its derivative must then be steady on
-one side at least.
+one side at least. All of this is collective.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from mpiad.errors import Error, located
-from mpiad.gradient.special.limit import Derivative
+from mpiad.gradient.special.limit import Derivatives
 from mpiad.runtime.group import Group
+from mpiad.typing import Array
 
 _ROUNDINGS = 4
 # The most that the derivative varies around the arguments, relative to its distance from the one
@@ -25,24 +23,29 @@ _ROUNDINGS = 4
 _FLAT = 0.25
 _STEADY = 0.1  # Relative to the largest entry.
 _ERRATIC = (
-    "The function is patched by a mask at these very arguments, and around them its derivative is"
-    " lost in the\nrounding of half precision. Compute in float32, or start from arguments that are"
-    " not so special."
+    "The function is patched by a mask at these very arguments, "
+    "and around them its derivative is lost in the\n"
+    "rounding of half precision. "
+    "Compute in float32, or start from arguments that are not so special."
 )
 
 
 def applies(epsilon: float) -> bool:
+    """Return whether this rounding error is that of half precision."""
     return epsilon > float(np.finfo(np.float32).eps)
 
 
 def settled(
     group: Group,
-    first: Derivative,
-    at: Callable[[int, float], Derivative],
+    first: Derivatives,
+    at: Callable[[int, float], Derivatives],
     epsilon: float,
     is_patched: bool,
-) -> list[Any]:
-    """`at(sign, distance)` takes the derivative again, with no watch for kinks."""
+) -> list[Array]:
+    """Return the settled derivative.
+
+    `at(sign, distance)` takes the derivative again, with no watch for kinks.
+    """
     arrays = first.completed(at(1, 0))
     found = list(map(_wide, arrays))
     for step in (epsilon / 16, _ROUNDINGS * epsilon):  # The first moves only zeros.
@@ -66,23 +69,23 @@ def settled(
 
 
 def _is_off(here: np.ndarray, around: np.ndarray, epsilon: float) -> np.ndarray:
+    """Return which entries have one value at the points `around`, and another one `here`."""
     with np.errstate(all="ignore"):
         mean = around[:2].mean(0)
-        gap, noise = np.abs(here - mean), _ROUNDINGS * epsilon * np.abs(mean).max(initial=0)
+        gap = np.abs(here - mean)
+        noise = _ROUNDINGS * epsilon * np.abs(mean).max(initial=0)
         return np.asarray((np.abs(around - mean).max(0) < _FLAT * gap) & (gap > noise))
 
 
 def _among(here: np.ndarray, around: np.ndarray) -> np.ndarray:
-    """With the mean of the four for an entry that is far from each of them, and not in between."""
+    """Return `here`, with the mean of the points `around` for an entry that is far outside them."""
     with np.errstate(all="ignore"):
-        slack, mean = (
-            _STEADY * np.abs(around).max(initial=0, where=np.isfinite(around)),
-            around.mean(0),
-        )
+        slack = _STEADY * np.abs(around).max(initial=0, where=np.isfinite(around))
+        mean = around.mean(0)
         if (np.abs(around[:2] - around[2:]) > slack).all(0).any():
             raise Error(located(_ERRATIC))
         return np.where(np.abs(here - mean) > np.abs(around - mean).max(0) + slack, mean, here)
 
 
-def _wide(array: Any) -> np.ndarray:
+def _wide(array: Array) -> np.ndarray:
     return np.asarray(array, complex if np.iscomplexobj(array) else float)

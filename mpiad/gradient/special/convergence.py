@@ -41,35 +41,40 @@ _SHORTEST_CHATTER, _WIDEST_CHATTER = 48, 12  # In tests, and as a ratio of their
 _ALIKE = 3  # Two slopes are the same if they differ by no more than this factor.
 
 _IMPLICIT = (
-    "Say what the solver solves, with @mpiad.implicit(residual) on its function, to get the exact"
-    " derivative.\nIf this test only saves work that would change nothing nearby either, wrap what"
-    " it tests in mpiad.constant(...)."
+    "Say what the solver solves, with @mpiad.implicit(residual) on its function, "
+    "to get the exact derivative.\n"
+    "If this test only saves work that would change nothing nearby either, "
+    "wrap what it tests in mpiad.constant(...)."
 )
 STOPPED_EARLY = (
-    "This test ended a loop whose result had converged, and its derivative had not: at nearby"
-    " arguments it would\nhave gone on. That happens after a warm start, or with a zero or"
-    " symmetric right-hand side.\n" + _IMPLICIT
+    "This test ended a loop whose result had converged, and its derivative had not: "
+    "at nearby arguments it would\n"
+    "have gone on. That happens after a warm start, or with a zero or symmetric right-hand side.\n"
+    + _IMPLICIT
 )
 _UNSTABLE = (
-    "The result of this loop has converged, and its derivative has not: that is {:.1e} off,"
-    " relative to differences.\nThe iterates of a Krylov solver can depend on the arguments far"
-    " more sharply than the solution does.\n" + _IMPLICIT
+    "The result of this loop has converged, and its derivative has not: "
+    "that is {:.1e} off, relative to differences.\n"
+    "The iterates of a Krylov solver can depend on the arguments "
+    "far more sharply than the solution does.\n" + _IMPLICIT
 )
 _IN_A_KERNEL = (
-    "The derivative of the path that ran is {:.1e} off, relative to differences. This test in a"
-    " kernel may have\nskipped work within a tolerance, or ended a solver whose result had"
-    " converged and whose derivative had not.\nTake the shortcut out, or say what the solver"
-    " solves, with mpiad.implicit(residual) around the kernel."
+    "The derivative of the path that ran is {:.1e} off, relative to differences. "
+    "This test in a kernel may have\n"
+    "skipped work within a tolerance, "
+    "or ended a solver whose result had converged and whose derivative had not.\n"
+    "Take the shortcut out, or say what the solver solves, "
+    "with mpiad.implicit(residual) around the kernel."
 )
 _SEARCHED = (
-    "This test steers a search, as in a bisection. Its result moves with the arguments only by"
-    " taking other branches,\nso the derivative of the path that ran is not the function's.\n"
-    + _IMPLICIT
+    "This test steers a search, as in a bisection. "
+    "Its result moves with the arguments only by taking other branches,\n"
+    "so the derivative of the path that ran is not the function's.\n" + _IMPLICIT
 )
 
 
 def check_kernel(group: Group, site: Site, claim: Claim, epsilon: float) -> None:
-    """Collective.
+    """Raise if the test at `site` in a kernel has spoiled the claim. Collective.
 
     A kernel decides anew at moved arguments, so differences show what its test has left out.
     """
@@ -85,15 +90,15 @@ def check_stability(
     at: Callable[[float], np.ndarray],
     error: Callable[[], float],
 ) -> None:
-    """Collective.
+    """Raise if a loop reacts to a tiny step, and the derivative is off. Collective.
 
-    `error` compares the derivative with differences along the direction of `at`. See `check`.
+    `base` and `at` are as for `check`. `error` compares the derivative with differences along the
+    direction of `at`.
     """
     with np.errstate(all="ignore"):
         probed = {_TINY: at(_TINY)}
-        sharpest = max(
-            (_Loop(series, base, probed).sharpness() for series in probe.loops), default=(0, None)
-        )
+        loops = [_SolverLoop(series, base, probed) for series in probe.loops]
+        sharpest = max((loop.sharpness() for loop in loops), default=(0, None))
         sharpness, site = max(group.gather(sharpest), key=lambda found: found[0])
         if sharpness > 1 and (found := error()):
             raise Error(located(_UNSTABLE.format(found), site))
@@ -102,27 +107,21 @@ def check_stability(
 def check(
     group: Group, probe: Probe, base: np.ndarray, at: Callable[[float], np.ndarray], epsilon: float
 ) -> None:
-    """Collective.
+    """Raise if a loop has stopped too early for its derivative, or is a search. Collective.
 
     `base` has the operands at the arguments, and `at(step)` gives them at moved ones.
     """
     probed = {_FIRST: at(_FIRST)}
     with np.errstate(all="ignore"):
-        loops = [_Loop(series, base, probed) for series in probe.loops]
+        loops = [_SolverLoop(series, base, probed) for series in probe.loops]
         for loop in loops:
             loop.forget_corrected(loops)
-        searches = [
-            series
-            for series in probe.searches
-            if _is_a_search(series, base, probed[_FIRST], epsilon)
-        ]
         with group.together():
-            for series in searches:
-                raise Error(located(_SEARCHED, series.site))
-        for step in (
-            -_FIRST,
-            *(sign * step for step in _STEPS[::-1] if step != _FIRST for sign in (1, -1)),
-        ):
+            for series in probe.searches:
+                if _is_a_search(series, base, probed[_FIRST], epsilon):
+                    raise Error(located(_SEARCHED, series.site))
+        others = [sign * step for step in _STEPS[::-1] if step != _FIRST for sign in (1, -1)]
+        for step in (-_FIRST, *others):
             if not any(group.gather(any(loop.is_in_doubt() for loop in loops))):
                 return
             probed[step] = at(step)
@@ -132,19 +131,25 @@ def check(
                     raise Error(located(STOPPED_EARLY, loop.series.site))
 
 
-class _Loop:
-    """The tests of one line. An exit is one that found the residual below the tolerance."""
+class _SolverLoop:
+    """The tests of one line. An exit is one that found the residual below the tolerance.
+
+    `probed` has the operands after each step so far, and the caller adds to it. A `power` of 1
+    takes what the line tests for a norm, and one of 2 for a norm's square.
+    """
 
     def __init__(self, series: Series, base: np.ndarray, probed: dict[float, np.ndarray]) -> None:
-        self.series, self._probed = series, probed
+        self.series = series
+        self._probed = probed
         self._residuals, self._tolerances = base[:, series.entries]
         self._is_met = (self._residuals >= 0) & (self._residuals < self._tolerances)
         self._exits = self._is_met.copy()
         self._is_a_limit = leaves_when_large(series.site) & (self._tolerances >= _LEAST_LIMIT)
 
-    def forget_corrected(self, loops: Sequence["_Loop"]) -> None:
-        """An outer solver's next pass corrects what an inner one left, as Newton's method does for
-        a linear solve.
+    def forget_corrected(self, loops: Sequence["_SolverLoop"]) -> None:
+        """Clear the exits whose errors the next pass of an outer solver corrects.
+
+        Newton's method does that for the linear solves inside it.
         """
         numbers = np.flatnonzero(self._is_met)
         for outer in loops:
@@ -153,53 +158,50 @@ class _Loop:
                 if end > last:
                     # The first pass may come before the first test, and then has as many exits as
                     # the last.
-                    self._exits[
-                        numbers[max(0, first - (end - last) * outer._tests_last(self)) : last]
-                    ] = False
+                    start = max(0, first - (end - last) * outer._tests_last(self))
+                    self._exits[numbers[start:last]] = False
 
-    def _tests_last(self, inner: "_Loop") -> bool:
+    def _tests_last(self, inner: "_SolverLoop") -> bool:
         return bool(inner.series.positions[0] < self.series.positions[0])
 
     def _solves(self) -> list[np.ndarray]:
-        """For each time that it converged after some passes, the positions of its first and its
-        last two tests.
-        """
-        ends, found = np.flatnonzero(self._is_met), []
+        """Return the positions of the first and the last two tests of each solve with passes."""
+        ends = np.flatnonzero(self._is_met)
+        found = []
         for start, end in zip([0, *(ends + 1)], ends):
+            if end <= start:
+                continue
             residuals = self._residuals[start:end]
             # What remains of an interval of time shrinks evenly, and corrects nothing.
-            if end > start and (
-                end - start <= 3 or np.exp(np.log(residuals).mean()) < residuals.max() / 4
-            ):
+            if end - start <= 3 or np.exp(np.log(residuals).mean()) < residuals.max() / 4:
                 found.append(self.series.positions[np.array([start, end - 1, end])])
         return found
 
     def sharpness(self) -> tuple[float, Site]:
-        """Above 1 if a tiny step has moved the residual at an exit by more than its derivative may
-        lag.
+        """Return how sharply an exit's residual reacts to a tiny step, and the loop's line.
+
+        Above 1, it has moved by more than its derivative may lag.
         """
         allowed = _LAG * _TINY * self._tolerances
         changes = np.nan_to_num(np.abs(self._moved(_TINY) - self._residuals) / allowed, nan=0)
         return float(np.max(changes, where=self._is_met, initial=0)), self.series.site
 
     def is_in_doubt(self) -> bool:
-        """Clears the exits that the probes so far show to be fine."""
+        """Clear the exits that the probes so far show to be fine, and say whether any remain."""
         for step in self._probed:
             moved = self._moved(step)
             # Only a long step shows a slope at right angles to the residual.
             if abs(step) >= _FIRST:
                 is_still = np.abs(moved - self._residuals) <= _LEAST_LAG * _FIRST * self._tolerances
                 self._exits &= ~(is_still | (moved < self._residuals)) | self._is_blind(step)
-            self._exits &= ~np.all(
-                [self._most(step, p) <= BOUND * self._start(p) for p in (1, 2)], axis=0
-            )
+            is_small = [self._most(step, p) <= BOUND * self._start(p) for p in (1, 2)]
+            self._exits &= ~np.all(is_small, axis=0)
         return bool(self._exits.any())
 
     def has_stopped_early(self) -> bool:
-        if (
-            self._is_blind(_FIRST).any()
-            and (self._is_blind(_FIRST) & self._is_blind(-_FIRST) & self._grows()).any()
-        ):
+        """Return whether an exit leaves the derivative unconverged. It needs all the probes."""
+        is_blind = self._is_blind(_FIRST)
+        if is_blind.any() and (is_blind & self._is_blind(-_FIRST) & self._grows()).any():
             return True
         # What grows as the square of the step is either a squared norm, or a residual whose
         # derivative is exact.
@@ -208,18 +210,15 @@ class _Loop:
         return self._has_a_slope(1) or (not is_a_norm and self._has_a_slope(2))
 
     def _has_a_slope(self, power: int) -> bool:
-        start, tolerances = self._start(power), self._tolerances ** (1 / power)
+        """Return whether the residual at an exit has a true slope that is too large."""
+        start = self._start(power)
+        tolerances = self._tolerances ** (1 / power)
+        is_sudden = self._residuals ** (1 / power) < _SUDDEN * tolerances
         lag = np.clip(_COARSE * start, _LEAST_LAG * tolerances, _LAG * tolerances)
-        lag = np.where(
-            self._residuals ** (1 / power) < _SUDDEN * tolerances, _LEAST_LAG * tolerances, lag
-        )
+        allowed = np.maximum(BOUND * start, np.where(is_sudden, _LEAST_LAG * tolerances, lag))
         for number, (longer, shorter) in enumerate(pairwise(_STEPS)):
             slopes = self._least(longer, power)
-            is_off = (
-                self._exits
-                & self._is_linear(longer, shorter, power)
-                & (slopes > np.maximum(BOUND * start, lag))
-            )
+            is_off = self._exits & self._is_linear(longer, shorter, power) & (slopes > allowed)
             for step in _STEPS[number + 2 :]:
                 is_off &= ~(_ALIKE * self._most(step, power) < slopes)
             if is_off.any():
@@ -227,12 +226,9 @@ class _Loop:
         return False
 
     def _is_linear(self, longer: float, shorter: float, power: int) -> np.ndarray:
-        """Whether a residual is beyond the tolerance on both sides, and grows in proportion to the
-        step.
-        """
-        far, near = (
-            np.minimum(self._moved(step), self._moved(-step)) for step in (longer, shorter)
-        )
+        """Return which residuals leave the tolerance on both sides, in proportion to the step."""
+        far = np.minimum(self._moved(longer), self._moved(-longer))
+        near = np.minimum(self._moved(shorter), self._moved(-shorter))
         is_beyond = far > _ALIKE * np.maximum(self._tolerances, self._residuals)
         # The change is mostly at right angles to the residual.
         far, near = (
@@ -242,7 +238,7 @@ class _Loop:
         return np.asarray(is_beyond & (ratios > 1 / _ALIKE) & (ratios < _ALIKE))
 
     def _is_blind(self, step: float) -> np.ndarray:
-        """Whether a residual of exactly zero has moved, in a loop that never made a pass.
+        """Return which residuals of exactly zero have moved, in a loop that never made a pass.
 
         That needs no unit.
         """
@@ -254,39 +250,37 @@ class _Loop:
         )
 
     def _grows(self) -> np.ndarray:
-        return np.asarray(
-            (self._moved(_FIRST) > 100 * self._moved(_STEPS[-1])) & (self._moved(_STEPS[-1]) > 0)
-        )
+        nearest = self._moved(_STEPS[-1])
+        return np.asarray((self._moved(_FIRST) > 100 * nearest) & (nearest > 0))
 
     def _moved(self, step: float) -> np.ndarray:
-        """The residuals, as if the tolerances had stayed as they were."""
+        """Return the residuals after a step, as if the tolerances had stayed as they were."""
         residuals, tolerances = self._probed[step][:, self.series.entries]
         return np.asarray(residuals * np.where(tolerances > 0, self._tolerances / tolerances, 1))
 
     def _change(self, step: float, power: int) -> np.ndarray:
-        return np.asarray(
-            np.abs(self._moved(step) ** (1 / power) - self._residuals ** (1 / power)) / abs(step)
-        )
+        change = self._moved(step) ** (1 / power) - self._residuals ** (1 / power)
+        return np.asarray(np.abs(change) / abs(step))
 
     def _least(self, step: float, power: int) -> np.ndarray:
-        """A lower bound on the slopes of the residuals, by the triangle inequality."""
+        """Return a lower bound on the slopes of the residuals, by the triangle inequality."""
         return np.minimum(self._change(step, power), self._change(-step, power))
 
     def _most(self, step: float, power: int) -> np.ndarray:
-        """An upper bound."""
-        return np.asarray(
-            (np.abs(self._moved(step)) ** (1 / power) + self._residuals ** (1 / power)) / abs(step)
-        )
+        """Return an upper bound on the slopes of the residuals."""
+        total = np.abs(self._moved(step)) ** (1 / power) + self._residuals ** (1 / power)
+        return np.asarray(total / abs(step))
 
     def _start(self, power: int) -> float:
-        """The largest slope of any of the line's residuals, at the shortest step that was taken."""
+        """Return the largest slope of any of the line's residuals, at the shortest step so far."""
         changes = self._change(min(self._probed, key=abs), power)
         return float(np.max(changes, where=np.isfinite(changes), initial=0))
 
 
 def _is_a_search(series: Series, base: np.ndarray, moved: np.ndarray, epsilon: float) -> bool:
-    """Whether tests that close in on a point are far closer to it than a small change of the
-    arguments moves it.
+    """Return whether the tests close in on a point that moves with the arguments.
+
+    They must come far closer to the point than a small change of the arguments moves it.
     """
     margins, moved_margins = (a - b for a, b in (base[:, series.entries], moved[:, series.entries]))
     changes = np.abs(moved_margins - margins)
@@ -298,14 +292,11 @@ def _is_a_search(series: Series, base: np.ndarray, moved: np.ndarray, epsilon: f
 
 
 def _chatters(margins: np.ndarray, noise: float) -> np.ndarray:
-    """Which tests go this way and that by margins that keep one size, as those of friction or a
-    thermostat do.
-    """
+    """Return which tests go both ways by margins of one size, as those of a thermostat do."""
     if len(margins) < _SHORTEST_CHATTER:
         return np.zeros(len(margins), bool)
-    sizes = sliding_window_view(
-        sliding_window_view(np.abs(margins), 4).max(1), _SHORTEST_CHATTER - 3
-    )
+    peaks = sliding_window_view(np.abs(margins), 4).max(1)
+    sizes = sliding_window_view(peaks, _SHORTEST_CHATTER - 3)
     turns = sliding_window_view(np.diff(margins > 0), _SHORTEST_CHATTER - 1).sum(1)
     starts = (turns >= 4) & (sizes.min(1) > np.maximum(sizes.max(1) / _WIDEST_CHATTER, noise))
     return np.asarray(np.convolve(starts, np.ones(_SHORTEST_CHATTER)) > 0)

@@ -5,12 +5,13 @@ All of it is collective.
 
 from collections.abc import Callable, Sequence
 from itertools import compress, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from mpiad.gradient.special.nearby import Direction, Neighbourhood, flat
+from mpiad.gradient.special.nearby import Direction, Vicinity, flat
 from mpiad.runtime.group import Group
+from mpiad.typing import Array
 
 BOUND = 1e-4  # On the relative error of a derivative, unless a solver's own tolerance is looser.
 _STEPS = (1e-3, 1e-2, 1e-4)
@@ -19,11 +20,11 @@ _NEAR = 1e-2
 _MARGIN = 3  # An error counts if it is this many times what two steps' differences disagree by.
 
 # From the leaves to this rank's share of what is differentiated.
-Values = Callable[[list[Any]], Sequence[Any]]
+Values = Callable[[list[np.ndarray]], Sequence[Array]]
 
 
 class Claim(NamedTuple):
-    """A directional derivative."""
+    """A directional derivative, with the values whose slopes it claims to be."""
 
     direction: Direction
     values: Callable[[float], np.ndarray]  # After a step along the direction.
@@ -33,17 +34,16 @@ class Claim(NamedTuple):
     @staticmethod
     def of_gradient(
         group: Group,
-        near: Neighbourhood,
-        gradients: list[Any],
+        near: Vicinity,
+        gradients: Sequence[Array],
         outputs: Values,
-        bars: list[Any],
-        here: list[Any] | None = None,
+        bars: Sequence[Array],
+        here: Sequence[Array] | None = None,
     ) -> "Claim":
-        """Of the outputs' product with `bars`.
+        """Make the claim of a gradient of the outputs' product with `bars`.
 
-        The gradients of replicated leaves are summed already.
-
-        `here` has the outputs at the leaves themselves, if they are known.
+        The gradients of replicated leaves are summed already. `here` has the outputs at the leaves
+        themselves, if they are known.
         """
         direction = near.random(seed=0)
         is_mine = [not shared or group.rank == 0 for shared in near.is_shared]
@@ -53,22 +53,19 @@ class Claim(NamedTuple):
         share = 1 / np.sqrt(group.size)  # So that the norm over the ranks counts it once.
 
         def product(step: float) -> np.ndarray:
-            mine = np.real(
-                flat(outputs(near.moved(direction, step)) if step or here is None else here)
-                @ flat(bars)
-            )
+            there = outputs(near.moved(direction, step)) if step or here is None else here
+            mine = np.real(flat(there) @ flat(bars))
             return np.asarray(group.sum(np.array(mine, float)) * share)
 
         return Claim(direction, product, np.asarray(slope * share), np.sqrt(squares))
 
     @staticmethod
     def of_tangents(
-        group: Group, near: Neighbourhood, dots: list[Any], values: Values, found: list[Any]
+        group: Group, near: Vicinity, dots: Sequence[Array], values: Values, found: Sequence[Array]
     ) -> "Claim":
-        """`found` is the derivative of the values along the dots."""
-        direction, factor = near.scaled(
-            [np.asarray(dot, np.result_type(dot.dtype, float)) for dot in dots]
-        )
+        """Make the claim that `found` is the derivative of the values along the dots."""
+        wide = [np.asarray(dot, np.result_type(dot.dtype, float)) for dot in dots]
+        direction, factor = near.scaled(wide)
         slopes = flat(found) * factor
         size = np.sqrt(sum(group.gather(np.vdot(slopes, slopes).real)))
         return Claim(
@@ -78,9 +75,9 @@ class Claim(NamedTuple):
     def error(
         self, group: Group, epsilon: float, is_at_a_kink: bool, may_jump: bool = False
     ) -> float:
-        """The relative error, if differences with two steps agree that it is above the bound.
+        """Return the relative error if differences with two steps agree on one, and else zero.
 
-        Otherwise zero.
+        An error below the bound counts as none.
 
         At a kink, central differences give the mean of the sides. Values that `may_jump` are those
         of a program that makes its decisions anew, and their differences count only where they have
@@ -90,7 +87,8 @@ class Claim(NamedTuple):
         def norm(x: np.ndarray) -> float:
             return float(np.sqrt(sum(group.gather(float(np.sum(np.abs(x) ** 2))))))
 
-        here, differences = self.values(0), dict[float, np.ndarray]()
+        here = self.values(0)
+        differences: dict[float, np.ndarray] = {}
         bound = max(BOUND, np.sqrt(epsilon) * 10) * self.size
         for step in _STEPS:
             ahead, behind = self.values(step), self.values(-step)
@@ -101,11 +99,14 @@ class Claim(NamedTuple):
             differences[step] = (ahead - behind) / (2 * step)
             if step == _STEPS[0] and norm(differences[step] - self.slopes) <= bound:
                 return 0
-        bound += (
-            bend if may_jump else is_at_a_kink * 100 * (norm(differences[min(_STEPS)]) + norm(here))
-        )
+        if may_jump:
+            bound += bend
+        else:
+            bound += is_at_a_kink * 100 * (norm(differences[min(_STEPS)]) + norm(here))
         for shorter, longer in pairwise(differences[step] for step in sorted(differences)):
-            error, size, doubt = norm(shorter - self.slopes), norm(shorter), norm(longer - shorter)
+            error = norm(shorter - self.slopes)
+            size = norm(shorter)
+            doubt = norm(longer - shorter)
             if error > bound + _MARGIN * doubt and not (may_jump and doubt > 0.1 * size):
                 return error / (size or self.size)
         return 0

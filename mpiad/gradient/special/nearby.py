@@ -1,15 +1,14 @@
-"""Points near the arguments, at which a program is run again to learn what the point itself does
-not show.
-"""
+"""Points near the arguments, where a program runs again to show what the point itself does not."""
 
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mpiad.runtime.group import Group
+from mpiad.typing import Array
 
 # For each variable. A step of 1 along it changes the variable by about its own size.
 Direction = list[np.ndarray]
@@ -18,8 +17,8 @@ _FEW = 32  # The entries of a variable with no more are separate parameters, eac
 _LARGEST_CHANGE = 5  # Of an entry, relative to its size, for a step of 1.
 
 
-class Neighbourhood:
-    """Making one is collective.
+class Vicinity:
+    """The variables of a call, and the directions that they can move in. Making one is collective.
 
     Variables of one name have the same unit on all ranks, and shared ones move alike.
     """
@@ -27,11 +26,13 @@ class Neighbourhood:
     def __init__(
         self,
         group: Group,
-        variables: Sequence[Any],
+        variables: Sequence[Array],
         names: Sequence[str],
         is_shared: Sequence[bool],
     ) -> None:
-        self._group, self._names, self.is_shared = group, names, is_shared
+        self._group = group
+        self._names = names
+        self.is_shared = is_shared
         self._variables = [np.asarray(x) for x in variables]
         sizes = [np.nan_to_num(np.abs(x).astype(float), posinf=0) for x in self._variables]
         medians = self._pooled([np.median(size[size > 0]) if size.any() else 0 for size in sizes])
@@ -42,13 +43,14 @@ class Neighbourhood:
         self._sizes = [np.where(size > 0, size, unit) for size, unit in zip(sizes, self.units)]
 
     def moved(self, direction: Direction, step: float) -> list[np.ndarray]:
+        """Return the variables after a step along the direction."""
         return [
             np.asarray(x + step * change).astype(x.dtype)
             for x, change in zip(self._variables, direction)
         ]
 
     def inward(self) -> Direction:
-        """The one fixed direction that breaks ties.
+        """Return the one fixed direction that breaks ties.
 
         Zeros grow and all else shrinks, which keeps to most domains.
         """
@@ -60,17 +62,19 @@ class Neighbourhood:
         return direction
 
     def random(self, seed: int) -> Direction:
+        """Return a direction in which each entry moves up or down by about its size."""
         direction = []
         for number, (x, size) in enumerate(zip(self._variables, self._sizes)):
-            generator, shape = self._generator(number, seed), (2, *x.shape)
+            generator = self._generator(number, seed)
+            shape = (2, *x.shape)
             real, imaginary = generator.uniform(0.3, 1.7, shape) * generator.choice([-1, 1], shape)
             direction.append(size * (real + 1j * imaginary if x.dtype.kind == "c" else real))
         return direction
 
-    def along(self, vectors: Sequence[Any]) -> Direction:
-        """Collective.
+    def along(self, vectors: Sequence[Array]) -> Direction:
+        """Return a direction in which each variable moves along its vector. Collective.
 
-        Each variable moves along its vector, which keeps any symmetry that the two have in common.
+        That keeps any symmetry that the variable and the vector have in common.
 
         An entry whose vector is exactly zero moves inward, since a derivative that is lost
         altogether looks like that.
@@ -97,22 +101,16 @@ class Neighbourhood:
             direction.append(np.where(v == 0, inward, change))
         return direction
 
-    def scaled(self, vectors: Sequence[Any]) -> tuple[Direction, float]:
-        """Collective.
+    def scaled(self, vectors: Sequence[Array]) -> tuple[Direction, float]:
+        """Return the direction of all vectors together, and its scaling factor. Collective."""
+        triples = zip(vectors, self._sizes, self.units)
+        relative = flat([v / np.maximum(size, unit) for v, size, unit in triples])
+        largest = max(self._group.gather(np.abs(relative).max(initial=0))) or 1
+        return [np.asarray(vector) / largest for vector in vectors], 1 / largest
 
-        The direction of all the vectors together, and the factor that they were multiplied by.
-        """
-        pairs = zip(vectors, self._sizes, self.units)
-        largest = max(
-            self._group.gather(
-                np.abs(flat([v / np.maximum(size, unit) for v, size, unit in pairs])).max(initial=0)
-            )
-        )
-        return [np.asarray(vector) / (largest or 1) for vector in vectors], 1 / (largest or 1)
-
-    def _pooled(self, numbers: Sequence[Any]) -> list[np.ndarray]:
-        """For each variable, the numbers that the ranks have for its name."""
-        by_name = defaultdict[str, list[Any]](list)
+    def _pooled(self, numbers: Sequence[ArrayLike]) -> list[np.ndarray]:
+        """Return, for each variable, the numbers that the ranks have for its name."""
+        by_name = defaultdict[str, list[ArrayLike]](list)
         for theirs in self._group.gather(list(zip(self._names, numbers))):
             for name, number in theirs:
                 by_name[name].append(number)
@@ -123,8 +121,8 @@ class Neighbourhood:
         return np.random.default_rng([zlib.crc32(self._names[number].encode()), owner, seed])
 
 
-def flat(arrays: Sequence[Any]) -> np.ndarray:
-    """All entries in one row, in double precision."""
+def flat(arrays: Sequence[ArrayLike]) -> np.ndarray:
+    """Return all entries in one row, in double precision."""
     return np.concatenate([np.zeros(0), *(np.ravel(np.asarray(array)) for array in arrays)])
 
 

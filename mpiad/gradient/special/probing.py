@@ -3,9 +3,9 @@
 All of it is collective.
 """
 
+from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import compress
-from typing import Any
 
 import numpy as np
 
@@ -13,75 +13,85 @@ from mpiad.capture import Probe, numpy_semantics
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.special import convergence, ties
 from mpiad.gradient.special.differences import Claim, Values
-from mpiad.gradient.special.nearby import Direction, Neighbourhood
+from mpiad.gradient.special.nearby import Direction, Vicinity
 from mpiad.runtime.group import Group
 from mpiad.runtime.tape import Tape
+from mpiad.typing import Array
 
 
 class Probing:
+    """The runs of a probe for one call.
+
+    `given` has the leaves and then the variables. `base` has the probe's operands for those, if
+    they are known.
+    """
+
     def __init__(
         self,
         group: Group,
         invocation: Invocation,
-        given: list[Any],
+        given: Sequence[Array],
         probe: Probe,
         base: np.ndarray | None = None,
     ) -> None:
-        """`given` has the leaves and the variables.
-
-        `base` has the probe's operands for those, if they are known.
-        """
-        leaves, self._variables = given[: len(invocation.leaves)], given[len(invocation.leaves) :]
-        self._group, self._probe, self._budget = group, probe, invocation.budget
-        self._leaves, self._known = leaves, base
-        self._near = Neighbourhood(group, leaves, invocation.names, invocation.is_replicated)
+        self._group = group
+        self._probe = probe
+        self._budget = invocation.budget
+        self._leaves = leaves = given[: len(invocation.leaves)]
+        self._variables = given[len(invocation.leaves) :]
+        self._known = base
+        self._near = Vicinity(group, leaves, invocation.names, invocation.is_replicated)
         self._epsilon = max(group.gather(probe.chain.epsilon))
         with group.together(), numpy_semantics():
             self._run = probe.compiled()
 
     def side(self) -> ties.Side:
+        """Return the side of the arguments on which the recorded path holds."""
+
         def operands(direction: Direction, step: float) -> np.ndarray:
-            """A tie with a lost value, as in `round(nu, 12) == last`, must not pass for one that
-            stays.
-            """
+            # Lost values drift, or a tie such as `round(nu, 12) == last` would seem to stay.
             return self._run_for(self._near.moved(direction, step), drift=step)[0]
 
         return ties.side(self._group, self._probe, self._near, operands, self._epsilon)
 
     def check_gradient(
-        self, gradients: list[Any], seeded: list[bool], bars: list[Any], is_at_a_kink: bool
+        self,
+        gradients: Sequence[Array],
+        seeded: list[bool],
+        bars: Sequence[Array],
+        is_at_a_kink: bool,
     ) -> None:
-        """Of the outputs' product with `bars`. Those of replicated leaves are summed already."""
-        self._check_exits(gradients)
+        """Raise if a loop has spoiled the gradient of the outputs' product with `bars`.
 
-        def outputs(leaves: list[Any]) -> list[Any]:
+        The gradients of replicated leaves are summed already.
+        """
+
+        def outputs(leaves: list[np.ndarray]) -> list[Array]:
             return list(compress(self.outputs(leaves), seeded))
 
-        self._check_claim(
-            Claim.of_gradient(self._group, self._near, gradients, outputs, bars), is_at_a_kink
-        )
+        self._check_exits(gradients)
+        claim = Claim.of_gradient(self._group, self._near, gradients, outputs, bars)
+        self._check_claim(claim, is_at_a_kink)
 
     def check_tangents(
-        self, dots: list[Any], found: list[Any], values: Values, is_at_a_kink: bool
+        self, dots: Sequence[Array], found: Sequence[Array], values: Values, is_at_a_kink: bool
     ) -> None:
-        """`found` is the derivative of `values(leaves)` along the dots."""
+        """Raise if a loop has spoiled `found`, the derivative of `values` along the dots."""
         self._check_exits(dots)
-        self._check_claim(
-            Claim.of_tangents(self._group, self._near, dots, values, found), is_at_a_kink
-        )
+        claim = Claim.of_tangents(self._group, self._near, dots, values, found)
+        self._check_claim(claim, is_at_a_kink)
 
-    def outputs(self, leaves: list[Any]) -> list[Any]:
+    def outputs(self, leaves: Sequence[Array]) -> list[Array]:
+        """Return the function's outputs along the recorded path."""
         return self._run_for(leaves)[1]
 
-    def _check_exits(self, vectors: list[Any]) -> None:
+    def _check_exits(self, vectors: Sequence[Array]) -> None:
         at = partial(self._operands, self._near.along(vectors))
         convergence.check(self._group, self._probe, self._base, at, self._epsilon)
 
     def _check_claim(self, claim: Claim, is_at_a_kink: bool) -> None:
-        at, error = (
-            partial(self._operands, claim.direction),
-            partial(claim.error, self._group, self._epsilon, is_at_a_kink),
-        )
+        at = partial(self._operands, claim.direction)
+        error = partial(claim.error, self._group, self._epsilon, is_at_a_kink)
         convergence.check_stability(self._group, self._probe, self._base, at, error)
 
     @cached_property
@@ -91,7 +101,7 @@ class Probing:
     def _operands(self, direction: Direction, step: float) -> np.ndarray:
         return self._run_for(self._near.moved(direction, step))[0]
 
-    def _run_for(self, leaves: list[Any], drift: float = 0) -> tuple[np.ndarray, list[Any]]:
+    def _run_for(self, leaves: Sequence[Array], drift: float = 0) -> tuple[np.ndarray, list[Array]]:
         comms = self._probe.chain.comms
         with numpy_semantics(), np.errstate(all="ignore"):
             tape = Tape(self._group, dict(zip(comms, comms)), self._budget)

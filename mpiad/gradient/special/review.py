@@ -1,37 +1,41 @@
-"""Settling and checking a gradient that is part of a larger JAX program, as `traced.py` does for a
-plain call.
+"""Settling and checking a gradient that is part of a larger JAX program.
 
-The procedures there choose points and ask for the gradient at each. Here they run in a callback,
-which cannot call compiled code. So the gradient is the body of a while loop, which normally makes
-one pass. When a procedure asks for a point that has no answer yet, it is abandoned and the loop
-makes another pass there. The procedure then starts again with one more answer. It is deterministic
-and collective, so all ranks make the same passes.
+The procedures in `traced` choose points and ask for the gradient at each. Here they run in a
+callback, which cannot call compiled code. So the gradient is the body of a while loop, which
+normally makes one pass. When a procedure asks for a point that has no answer yet, it is abandoned
+and the loop makes another pass there. The procedure then starts again with one more answer. It is
+deterministic and collective, so all ranks make the same passes.
 """
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 
 from mpiad.compat import Program
 from mpiad.errors import Site
 from mpiad.gradient.embedding import INTEGER, callback
 from mpiad.gradient.special import traced
 from mpiad.gradient.special.differences import Claim
-from mpiad.gradient.special.limit import Derivative, can_move
-from mpiad.gradient.special.nearby import Neighbourhood
+from mpiad.gradient.special.limit import Derivatives, can_move
+from mpiad.gradient.special.nearby import Vicinity
 from mpiad.runtime.group import Group
+from mpiad.transform import Care
 from mpiad.transform.special.widening import wide_dtype
+from mpiad.typing import Array
 
-# From the leaves to the objective, the program's results and the gradients, summed where they are
-# replicated.
-Gradient = Callable[[list[Any]], tuple[Any, list[Any], list[Any]]]
+# The objective, the program's results and the gradients, summed where they are replicated.
+Outcome = tuple[jax.Array, list[jax.Array], list[jax.Array]]
+# It takes the leaves, and whether to shake the program.
+Gradient = Callable[[list[jax.Array], jax.Array], Outcome]
+_Types = Sequence[jax.ShapeDtypeStruct | ShapedArray]
 
 
 class Subject(NamedTuple):
@@ -47,148 +51,155 @@ class Subject(NamedTuple):
     program: Program
 
 
+class _State(NamedTuple):
+    """What the loop carries from one pass to the next."""
+
+    is_first: jax.Array
+    review: jax.Array  # The number of the review that is under way, or zero.
+    is_shaken: jax.Array
+    point: list[jax.Array]  # The leaves for the next pass, and after the last the gradients.
+    first: tuple[jax.Array, list[jax.Array]]  # The objective and the results of the first pass.
+
+
 class _Unanswered(Exception):
-    """Its argument has the leaves at which the gradient is needed."""
+    """The gradient is needed at leaves where no pass has been made yet."""
+
+    def __init__(self, leaves: list[np.ndarray], care: Care) -> None:
+        self.leaves = leaves
+        self.care = care
 
 
 @dataclass
 class _Review:
+    """One call's review, with the answers that the passes have given so far."""
+
     subject: Subject  # With the epsilon and the shortcut of any rank.
     is_unsettled: bool
     leaves: list[np.ndarray] = field(default_factory=list)
-    answers: list[Derivative] = field(default_factory=list)
+    answers: list[Derivatives] = field(default_factory=list)
 
-    def gradients(self) -> list[Any]:
-        subject, group = self.subject, self.subject.group()
+    def gradients(self) -> Sequence[Array]:
+        """Return the settled and checked gradients, or raise `_Unanswered`."""
+        subject = self.subject
+        group = subject.group()
         first, *later = self.answers
 
-        def at(leaves: list[Any]) -> Derivative:
+        def at(leaves: list[np.ndarray], care: Care = Care.PINNED) -> Derivatives:
             if not later:
-                raise _Unanswered(leaves)
+                raise _Unanswered(leaves, care)
             return later.pop(0)
 
-        near = Neighbourhood(group, self.leaves, subject.names, subject.is_replicated)
-        gradients, is_wide = first.arrays, traced.is_widened(subject.epsilon)
+        near = Vicinity(group, self.leaves, subject.names, subject.is_replicated)
+        is_wide = traced.is_widened(subject.epsilon)
+        gradients = first.arrays
         if self.is_unsettled or is_wide:
-            gradients = traced.settled(
-                group,
-                near,
-                first,
-                at,
-                subject.epsilon,
-                bool(subject.shortcut),
-                subject.may_be_patched,
-            )
-        if subject.shortcut:
-            bars, here = [1 / group.size], None if is_wide else first.outputs
+            doubts = bool(subject.shortcut), subject.may_be_patched
+            gradients = traced.settled(group, near, first, at, subject.epsilon, *doubts)
+        if not subject.shortcut:
+            return gradients
 
-            def claim(found: list[Any]) -> Claim:
-                return Claim.of_gradient(
-                    group, near, found, lambda leaves: at(leaves).outputs, bars, here
-                )
+        def claim(found: Sequence[Array]) -> Claim:
+            bars = [np.array(1 / group.size)]
+            here = None if is_wide else first.outputs
+            return Claim.of_gradient(group, near, found, lambda x: at(x).outputs, bars, here)
 
-            def after(step: float) -> Claim:
-                return claim(at(near.moved(own.direction, step)).arrays)
+        def after(step: float) -> Claim:
+            return claim(at(near.moved(own.direction, step)).arrays)
 
-            by_slopes = functools.partial(
-                traced.is_judged_by_slopes, group, subject.program, len(self.leaves)
-            )
-            traced.check_shortcut(
-                group, subject.shortcut, own := claim(gradients), subject.epsilon, by_slopes, after
-            )
+        def by_slopes() -> bool:
+            return traced.is_judged_by_slopes(group, subject.program, len(self.leaves))
+
+        own = claim(gradients)
+        traced.check_shortcut(group, subject.shortcut, own, subject.epsilon, by_slopes, after)
         return gradients
 
 
 def reviewed(
     subject: Subject,
     gradients: Sequence[Gradient],
-    leaves: list[Any],
-    results: Sequence[Any],
-    dtype: Any,
-) -> tuple[Any, list[Any], list[Any]]:
-    """The first of the `gradients` is for the first pass, and the last for any other.
+    leaves: list[jax.Array],
+    results: _Types,
+    dtype: np.dtype,
+) -> Outcome:
+    """Stage the loop that takes a gradient and reviews it.
 
-    `results` are avals, and `dtype` is the objective's. Only the first pass computes in half
-    precision.
+    The first of the `gradients` is for the first pass, and the last for any other. `results` has
+    the types of the program's results, and `dtype` is the objective's. Only the first pass computes
+    in half precision.
     """
-    reviews, numbers = dict[int, _Review](), itertools.count(1)
+    reviews: dict[int, _Review] = {}
+    numbers = itertools.count(1)
     own = [jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
     shapes = [shape.update(dtype=wide_dtype(shape.dtype)) for shape in own]
 
     def widely(
-        gradient: Gradient, types: Sequence[Any], point: list[Any]
-    ) -> tuple[Any, list[Any], list[Any]]:
-        value, outputs, found = gradient(_converted(point, types))
-        return (
-            value.astype(wide_dtype(dtype)),
-            _converted(outputs, results),
-            _converted(found, shapes),
-        )
+        gradient: Gradient, types: _Types, point: list[jax.Array], is_shaken: jax.Array
+    ) -> Outcome:
+        value, outputs, found = gradient(_converted(point, types), is_shaken)
+        value = value.astype(wide_dtype(dtype))
+        return value, _converted(outputs, results), _converted(found, shapes)
 
-    def begin(number: np.ndarray, is_a_number: np.ndarray, is_finite: np.ndarray) -> list[Any]:
-        """The review's number, or zero if none is needed."""
+    def begin(number: np.ndarray, is_a_number: np.ndarray, is_finite: np.ndarray) -> list[int]:
+        """Return the review's number, or zero if none is needed."""
         if number:
-            return [number]
-        finite, epsilons, shortcuts = zip(
-            *subject.group().gather((bool(is_finite), subject.epsilon, subject.shortcut))
-        )
+            return [int(number)]
+        facts = bool(is_finite), subject.epsilon, subject.shortcut
+        finite, epsilons, shortcuts = zip(*subject.group().gather(facts))
         if not is_a_number or not can_move() or (all(finite) and not any(shortcuts)):
             return [0]
-        agreed = subject._replace(
-            epsilon=max(epsilons), shortcut=next(filter(None, shortcuts), None)
-        )
-        reviews[new := next(numbers)] = _Review(agreed, is_unsettled=not all(finite))
+        shortcut = next(filter(None, shortcuts), None)
+        agreed = subject._replace(epsilon=max(epsilons), shortcut=shortcut)
+        new = next(numbers)
+        reviews[new] = _Review(agreed, is_unsettled=not all(finite))
         return [new]
 
-    def advance(number: np.ndarray, value: np.ndarray, *arrays: np.ndarray) -> list[Any]:
-        """The number and the next leaves, or zero and the gradients."""
-        review, copies = reviews.pop(int(number)), list(map(np.array, arrays))
+    def advance(number: np.ndarray, value: np.ndarray, *arrays: np.ndarray) -> list[Array | int]:
+        """Return the number, whether to shake and the next leaves, or zeros and the gradients."""
+        review = reviews.pop(int(number))
+        copies = [np.array(x) for x in arrays]
         review.leaves = review.leaves or copies[: len(shapes)]
-        review.answers.append(Derivative([np.array(value)], copies[len(shapes) :]))
+        review.answers.append(Derivatives([np.array(value)], [*copies[len(shapes) :]]))
         try:
-            return [0, *review.gradients()]
+            return [0, 0, *review.gradients()]
         except _Unanswered as unanswered:
             reviews[int(number)] = review
-            return [number, *unanswered.args[0]]
+            return [number, int(unanswered.care is Care.SHAKEN), *unanswered.leaves]
 
-    def one_pass(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        is_first, number, point, kept = state
-        value, outputs, found = lax.switch(1 - is_first, passes, point)
+    def one_pass(state: _State) -> _State:
+        value, outputs, found = lax.switch(
+            1 - state.is_first, passes, state.point, state.is_shaken > 0
+        )
         is_finite = jnp.array([jnp.isfinite(x).all() for x in found], bool).all()
-        (number,) = callback(begin, subject.site, [INTEGER], [number, ~jnp.isnan(value), is_finite])
-        number, *point = lax.cond(
+        (number,) = callback(
+            begin, subject.site, [INTEGER], [state.review, ~jnp.isnan(value), is_finite]
+        )
+        given = [number, value, *state.point, *found]
+        number, is_shaken, *point = lax.cond(
             number > 0,
-            lambda: callback(
-                advance, subject.site, [INTEGER, *shapes], [number, value, *point, *found]
-            ),
-            lambda: [number, *found],
+            lambda: callback(advance, subject.site, [INTEGER, INTEGER, *shapes], given),
+            lambda: [number, number, *found],
         )
-        return (
-            jnp.int32(0),
-            number,
-            point,
-            lax.cond(is_first, lambda: (value, outputs), lambda: kept),
-        )
+        first = lax.cond(state.is_first, lambda: (value, outputs), lambda: state.first)
+        return _State(jnp.int32(0), number, is_shaken, point, first)
 
     passes = [
         functools.partial(widely, gradient, types)
         for gradient, types in zip(gradients, (own, shapes))
     ]
     start = [lax.convert_element_type(leaf, shape.dtype) for leaf, shape in zip(leaves, shapes)]
-    nothing = (
-        jnp.zeros((), wide_dtype(dtype)),
-        [lax.full(aval.shape, 0, aval.dtype) for aval in results],
-    )
-    *_, found, (value, outputs) = lax.while_loop(
-        lambda state: state[0] + state[1] > 0,
+    no_results = [lax.full(aval.shape, 0, aval.dtype) for aval in results]
+    nothing = jnp.zeros((), wide_dtype(dtype)), no_results
+    last = lax.while_loop(
+        lambda state: state.is_first + state.review > 0,
         one_pass,
-        (jnp.int32(1), jnp.int32(0), start, nothing),
+        _State(jnp.int32(1), jnp.int32(0), jnp.int32(0), start, nothing),
     )
-    return value.astype(dtype), outputs, _converted(found, own)
+    value, outputs = last.first
+    return value.astype(dtype), outputs, _converted(last.point, own)
 
 
-def _converted(arrays: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+def _converted(arrays: Sequence[jax.Array], types: _Types) -> list[jax.Array]:
     return [
-        x if jax.typeof(x).dtype == t.dtype else lax.convert_element_type(x, t.dtype)
-        for x, t in zip(arrays, types)
+        x if jax.typeof(x).dtype == wanted.dtype else lax.convert_element_type(x, wanted.dtype)
+        for x, wanted in zip(arrays, types)
     ]

@@ -6,6 +6,10 @@ and the derivative is that of the other side. But the path holds on no side at a
 in every direction, as `a != 0` does, or if two ties need opposite sides, as `u > 0` and `u < 0` do
 when both are false. That is an error, unless the ties made masks that can be made anew at moved
 arguments.
+
+A tie's *margin* is how far its operands are from changing the outcome, and is negative where the
+tie breaks. A tie is *soft* if its mask can be made anew and *hard* if not. It is *thin* if it
+breaks on all sides.
 """
 
 from bisect import bisect_left
@@ -17,7 +21,7 @@ import numpy as np
 from mpiad.capture import Probe
 from mpiad.errors import Error, Site, located
 from mpiad.gradient.special import convergence
-from mpiad.gradient.special.nearby import Direction, Neighbourhood
+from mpiad.gradient.special.nearby import Direction, Vicinity
 from mpiad.runtime.group import Group
 
 _ROUNDINGS = 16
@@ -28,27 +32,30 @@ _RESOLUTION = 1e-3  # Of the angle between the sides that two ties need.
 _MOST_COMPARED = 10_000  # Of such sides, from each rank.
 
 _FIX = (
-    "\nTake the shortcut out, or start from arguments that are not so special. If the derivative is"
-    " right on either\nside of the test, wrap what it tests in mpiad.constant(...)."
+    "\nTake the shortcut out, or start from arguments that are not so special. "
+    "If the derivative is right on either\n"
+    "side of the test, wrap what it tests in mpiad.constant(...)."
 )
 BREAKS = (
-    "This test goes the way it did only at these very arguments, so the derivative of the path that"
-    " ran is not the\nfunction's. It skips work or reuses a result where a value is exactly zero or"
-    " unchanged." + _FIX
+    "This test goes the way it did only at these very arguments, "
+    "so the derivative of the path that ran is not the\n"
+    "function's. It skips work or reuses a result where a value is exactly zero or unchanged."
+    + _FIX
 )
 MIXED = (
-    "This test is tied, and the function also has a kink here, as abs and max do at a tie. mpiad"
-    " cannot give both the\nsame side. Write the choice with np.where or np.maximum, or start from"
-    " arguments that are not so special. If the\ntest has nothing to do with that kink, wrap what"
-    " it tests in mpiad.constant(...)."
+    "This test is tied, and the function also has a kink here, as abs and max do at a tie. "
+    "mpiad cannot give both the\n"
+    "same side. Write the choice with np.where or np.maximum, "
+    "or start from arguments that are not so special. If the\n"
+    "test has nothing to do with that kink, wrap what it tests in mpiad.constant(...)."
 )
 _CONTRADICTS = (
-    "This test is tied, and so is the one at {}. No change of the arguments lets both go the way"
-    " they did,\nso the derivative of the path that ran is that of neither side. Make one the"
-    " `else` of the other, write the\nchoice with np.where or np.maximum, or start from arguments"
-    " that are not so special."
+    "This test is tied, and so is the one at {}. "
+    "No change of the arguments lets both go the way they did,\n"
+    "so the derivative of the path that ran is that of neither side. "
+    "Make one the `else` of the other, write the\n"
+    "choice with np.where or np.maximum, or start from arguments that are not so special."
 )
-
 
 # The compared operands at the arguments moved by a step along a direction. It is collective.
 Operands = Callable[[Direction, float], np.ndarray]
@@ -66,11 +73,13 @@ class Side(NamedTuple):
     broken_at: Site | None = None
 
 
-def side(
-    group: Group, probe: Probe, near: Neighbourhood, operands: Operands, epsilon: float
-) -> Side:
-    """Collective."""
-    ties, step = probe.ties, 1e-4 if epsilon < 1e-10 else 1e-2
+def side(group: Group, probe: Probe, near: Vicinity, operands: Operands, epsilon: float) -> Side:
+    """Return the side on which the fewest ties break, or raise if hard ones break on all.
+
+    Collective.
+    """
+    ties = probe.ties
+    step = 1e-4 if epsilon < 1e-10 else 1e-2
     if not any(group.gather(bool(ties.sites))):
         return Side()
 
@@ -78,50 +87,50 @@ def side(
         return any(group.gather(bool(flags.any())))
 
     def margins(direction: Direction, step: float) -> np.ndarray:
-        """Negative where a tie breaks, and zero where it has not moved."""
+        """Return the ties' margins there. That of a tie which has not moved is zero."""
         a, b = operands(direction, step)[:, : len(ties.sites)]
         with np.errstate(all="ignore"):
             margin = np.where(ties.sense == 0, -np.abs(a - b), ties.sense * (a - b))
             margin = np.where(ties.is_tolerance, np.minimum(margin, 0), margin)
             return np.where(np.abs(margin) > _ROUNDINGS * epsilon * np.abs(b), margin, 0)
 
-    ahead = margins(inward := near.inward(), step)
+    inward = near.inward()
+    ahead = margins(inward, step)
     if not anywhere(ahead < 0):
         return Side(has_masks=anywhere((ahead > 0) & ties.can_be_redecided))
     behind = margins(inward, -step)
     shrinks = np.abs(ahead) > _LEAST_GROWTH * np.abs(margins(inward, step / _SHORTER))
     is_real = _by_line(ties.sites, shrinks | np.isin(np.abs(ahead), (1, 2)), ahead != 0)
     hard = is_real & ~ties.can_be_redecided
-    broken = group.sum(
-        np.array([[np.sum((m < 0) & kind) for kind in (hard, is_real)] for m in (ahead, behind)])
-    )
-    is_ahead = tuple(broken[0]) <= tuple(broken[1])
-    soft = ((ahead if is_ahead else behind) < 0) & is_real & ties.can_be_redecided
-    is_thin = is_real & (ahead < 0) & (behind < 0)
+    # For each side, how many hard ties break, and how many of any kind.
+    counts = [[np.sum((m < 0) & kind) for kind in (hard, is_real)] for m in (ahead, behind)]
+    broken = group.sum(np.array(counts))
     if broken[:, 0].all():
-        _refuse_hard_ties(
-            group,
-            probe,
-            hard,
-            [ahead, behind],
-            lambda seed, sign: margins(near.random(seed), sign * step),
-        )
-    is_broken = (
-        ((ahead if is_ahead else behind) < 0) & hard & ~ties.is_only_counted & ~ties.is_tolerance
-    )
+
+        def at_random(seed: int, sign: int) -> np.ndarray:
+            return margins(near.random(seed), sign * step)
+
+        _refuse_hard_ties(group, probe, hard, [ahead, behind], at_random)
+
+    sign = 1 if tuple(broken[0]) <= tuple(broken[1]) else -1
+    breaks = (ahead if sign > 0 else behind) < 0
+    soft = breaks & is_real & ties.can_be_redecided
+    is_thin = is_real & (ahead < 0) & (behind < 0)
+    is_broken = breaks & hard & ~ties.is_only_counted & ~ties.is_tolerance
     lines = group.gather((_first(ties.sites, soft & is_thin), _first(ties.sites, is_broken)))
-    sign, leave, tolerance = 1 if is_ahead else -1, soft & ties.is_tolerance, 0.0
-    if anywhere(leave):  # The shortest step that is enough crosses the fewest other kinks.
+    needed_at, broken_at = (next(filter(None, sites), None) for sites in zip(*lines))
+
+    has_to_leave = soft & ties.is_tolerance
+
+    def stays_inside(step: float) -> bool:
+        return anywhere(has_to_leave & (margins(inward, sign * step) >= 0))
+
+    tolerance = 0.0
+    if anywhere(has_to_leave):  # The shortest step that is enough crosses the fewest other kinks.
         steps = step / 4.0 ** np.arange(10)
-        tolerance = steps[
-            bisect_left(
-                steps[1:], True, key=lambda s: anywhere(leave & (margins(inward, sign * s) >= 0))
-            )
-        ]
-    flags = anywhere(soft), anywhere(ties.can_be_redecided)
-    return Side(
-        sign, *flags, tolerance, *(next(filter(None, sites), None) for sites in zip(*lines))
-    )
+        tolerance = steps[bisect_left(steps[1:], True, key=stays_inside)]
+    redecides = anywhere(soft)
+    return Side(sign, redecides, anywhere(ties.can_be_redecided), tolerance, needed_at, broken_at)
 
 
 def _refuse_hard_ties(
@@ -131,8 +140,10 @@ def _refuse_hard_ties(
     seen: list[np.ndarray],
     at: Callable[[int, int], np.ndarray],
 ) -> None:
-    """`seen` has the margins on both sides of the inward direction, and `at(seed, sign)` gives
-    those of another.
+    """Raise if a hard tie is thin, or if two need opposite sides.
+
+    `seen` has the margins on both sides of the inward direction, and `at(seed, sign)` gives those
+    of another direction.
     """
     ties = probe.ties
     # `a * b > 0` breaks along many directions, and `u == u.max()` holds for another entry in each.
@@ -141,14 +152,9 @@ def _refuse_hard_ties(
     for seed in range(1, _MOST_DIRECTIONS):
         breaks = np.array(seen) < 0
         has_sides = hard & np.any(seen, axis=0) & ~breaks.all(axis=0)
-        lines = {
-            site for theirs in group.gather(set(_where(ties.sites, has_sides))) for site in theirs
-        }
-        is_thin = (
-            hard
-            & breaks.all(axis=0)
-            & ~(is_pooled & np.array([site in lines for site in ties.sites], bool))
-        )
+        lines = set[Site]().union(*group.gather(set(_where(ties.sites, has_sides))))
+        line_has_sides = np.array([site in lines for site in ties.sites], bool)
+        is_thin = hard & breaks.all(axis=0) & ~(is_pooled & line_has_sides)
         is_sure = any(group.gather(bool((is_thin & ~is_pooled).any())))
         if seed > 3 and (is_sure or not any(group.gather(bool(is_thin.any())))):
             break
@@ -159,17 +165,16 @@ def _refuse_hard_ties(
         if site := _first(ties.sites, is_thin):
             raise Error(located(BREAKS, site))
     ahead, behind = np.array(seen[0:8:2]), np.array(seen[1:8:2])
+    bends, slopes = ahead + behind, ahead - behind
     is_linear = hard & (ties.sense != 0) & ~ties.is_tolerance
-    is_linear &= np.linalg.norm(ahead + behind, axis=0) < 0.01 * np.linalg.norm(
-        ahead - behind, axis=0
-    )
-    _refuse_opposites(group, (ahead - behind).T[is_linear], _where(ties.sites, is_linear))
+    is_linear &= np.linalg.norm(bends, axis=0) < 0.01 * np.linalg.norm(slopes, axis=0)
+    _refuse_opposites(group, slopes.T[is_linear], _where(ties.sites, is_linear))
 
 
 def _refuse_opposites(group: Group, normals: np.ndarray, sites: list[Site]) -> None:
-    """Each row has a margin's slopes along the same few directions.
+    """Raise if two ties need opposite sides, which they do if their normals are opposite.
 
-    Two ties need opposite sides if theirs are.
+    Each row of `normals` has the slopes of one tie's margin along the same few directions.
     """
     normals = normals / np.linalg.norm(normals, axis=1, keepdims=True) / _RESOLUTION
     distinct = np.unique(np.round(normals, 2), axis=0, return_index=True)[1][:_MOST_COMPARED]
@@ -185,7 +190,7 @@ def _refuse_opposites(group: Group, normals: np.ndarray, sites: list[Site]) -> N
 
 
 def _by_line(sites: list[Site], votes: np.ndarray, voters: np.ndarray) -> np.ndarray:
-    """For each entry, whether at least half of its line's voters say yes."""
+    """Return, for each entry, whether at least half of its line's voters say yes."""
     numbers: dict[Site, int] = {}
     lines = np.array([numbers.setdefault(site, len(numbers)) for site in sites], int)
     return np.asarray(2 * np.bincount(lines, votes & voters) >= np.bincount(lines, voters))[lines]

@@ -2,13 +2,12 @@
 
 Unlike a recording, a traced program makes its decisions anew wherever it runs. So it needs no
 probe: running it at moved arguments shows what the function does there. If it computes in half
-precision, what runs there is its wide form (`transform/widening.py`), which gives derivatives in
-single precision.
+precision, what runs there is its wide form (`transform/special/widening.py`), which gives
+derivatives in single precision.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 
@@ -16,62 +15,71 @@ from mpiad import transform
 from mpiad.compat import Program
 from mpiad.errors import Error, Site, located
 from mpiad.gradient.special.differences import Claim
-from mpiad.gradient.special.limit import Derivative, Failure, Limit
-from mpiad.gradient.special.nearby import Neighbourhood
+from mpiad.gradient.special.limit import Derivatives, Failure, Limit
+from mpiad.gradient.special.nearby import Vicinity
 from mpiad.runtime.group import Group
+from mpiad.transform import Care
 from mpiad.transform.special.widening import wide_dtype
+from mpiad.typing import Array
 
 _SINGLE = float(np.finfo(np.float32).eps)
 # An epsilon by which a few percent pass, which is about all that half precision can tell.
 _WIDENED = 1e-5
 _SKIPS = (
-    "The derivative of the path that ran is {:.1e} off, relative to differences. This is the"
-    " function's first loop or\nchoice that tests active data. Such a test may skip work at zeros,"
-    " or end a solver whose result has converged\nand whose derivative has not, as after a warm"
-    " start. Take the shortcut out, or give the solver its derivative\nwith lax.custom_linear_solve"
-    " or jax.custom_vjp. If the path should count as fixed, test mpiad.constant(...)."
+    "The derivative of the path that ran is {:.1e} off, relative to differences. "
+    "This is the function's first loop or\n"
+    "choice that tests active data. Such a test may skip work at zeros, "
+    "or end a solver whose result has converged\n"
+    "and whose derivative has not, as after a warm start. "
+    "Take the shortcut out, or give the solver its derivative\n"
+    "with lax.custom_linear_solve or jax.custom_vjp. "
+    "If the path should count as fixed, test mpiad.constant(...)."
 )
 
 
 def is_widened(epsilon: float) -> bool:
+    """Return whether a program with this rounding error runs in its wide form when it is moved."""
     return epsilon > _SINGLE
 
 
-def wide(arrays: Sequence[Any]) -> list[np.ndarray]:
+def wide(arrays: Sequence[Array]) -> list[np.ndarray]:
+    """Return the arrays in single precision at least."""
     return [np.asarray(x, wide_dtype(x.dtype)) for x in map(np.asarray, arrays)]
 
 
 def settled(
     group: Group,
-    near: Neighbourhood,
-    first: Derivative,
-    pinned: Callable[[list[Any]], Derivative],
+    near: Vicinity,
+    first: Derivatives,
+    again: Callable[[list[np.ndarray], Care], Derivatives],
     epsilon: float,
     has_shortcut: bool,
     may_be_patched: bool,
     is_of_inputs: bool = True,
-) -> list[Any]:
-    """From a watchful derivative that is not finite. `pinned` takes it again, at any leaves.
+) -> list[Array]:
+    """Return the settled derivative, from a `first`, watchful one that is not finite.
 
-    At a true kink the result is JAX's. A NaN that is the function's own is returned, since loss
-    scaling needs it. In half precision a derivative that `has_shortcut` is taken again as a whole,
-    so that differences can check it.
+    `again` takes the derivative at any leaves. At a true kink the result is JAX's. A NaN that is
+    the function's own is returned, since loss scaling needs it. In half precision a derivative that
+    `has_shortcut` is taken again as a whole, so that differences can check it.
     """
     inward = near.inward()
 
-    def at(sign: int, step: float) -> Derivative:
-        return pinned(near.moved(inward, sign * step))
+    def at(sign: int, step: float, care: Care) -> Derivatives:
+        return again(near.moved(inward, sign * step), care)
 
-    here, watchful = cache(partial(at, 1, 0)), wide(first.arrays)
+    here = cache(partial(at, 1, 0, Care.PINNED))
+    watchful = wide(first.arrays)
     if is_widened(epsilon):
-        arrays = [np.where(has_shortcut & np.isfinite(x), np.nan, x) for x in watchful]
-        first, epsilon = Derivative(here().outputs, arrays), _SINGLE
+        arrays = (np.where(has_shortcut & np.isfinite(x), np.nan, x) for x in watchful)
+        first = Derivatives(here().outputs, list(arrays))
+        epsilon = _SINGLE
     limit = Limit(group, near, first, is_of_inputs, epsilon, is_confined=has_shortcut)
     may_be_patched = any(group.gather(may_be_patched))
     found = [limit.along(partial(at, sign), may_be_patched) for sign in (1, -1)]
     sides = [arrays for arrays in found if not isinstance(arrays, Failure)]
     if not sides and Failure.JUMP not in found:
-        return watchful
+        return list(watchful)
     usual = first.completed(here())
     if not sides:
         return usual
@@ -84,15 +92,14 @@ def settled(
 
 
 def is_judged_by_slopes(group: Group, program: Program, arguments: int) -> bool:
-    """Whether derivatives nearby have to stand in for differences, which would move what is to be
-    held fixed.
+    """Return whether derivatives nearby have to stand in for differences.
+
+    Differences would move what the program holds fixed with `lax.stop_gradient`.
     """
     active = [n < arguments for n in range(len(program.in_avals))]
-    facts = (
-        transform.holds_values_fixed(program, active),
-        transform.has_a_shortcut_in_a_loop(program, active),
-    )
-    holds, loops = zip(*group.gather(facts))
+    holds_fixed = transform.holds_values_fixed(program, active)
+    has_a_loop = transform.has_a_shortcut_in_a_loop(program, active)
+    holds, loops = zip(*group.gather((holds_fixed, has_a_loop)))
     return any(holds) and not any(loops)
 
 
@@ -104,20 +111,21 @@ def check_shortcut(
     by_slopes: Callable[[], bool],
     at: Callable[[float], Claim],
 ) -> None:
-    """For a program that has one of the decisions in `transform/shortcuts.py`.
+    """Raise if a decision of the kinds in `transform/special/shortcuts.py` has spoiled the claim.
 
     `at` makes the claim after a step.
     """
+    epsilon = _WIDENED if is_widened(epsilon) else epsilon
+
+    def by_the_slope_there(step: float) -> np.ndarray:
+        return step * (at(step) if step else claim).slopes
 
     def error_of(claim: Claim) -> float:
-        return claim.error(
-            group, _WIDENED if is_widened(epsilon) else epsilon, is_at_a_kink=False, may_jump=True
-        )
+        return claim.error(group, epsilon, is_at_a_kink=False, may_jump=True)
 
     with np.errstate(all="ignore"):
-        if (error := error_of(claim)) and by_slopes():
-            error = error_of(
-                claim._replace(values=lambda step: step * (at(step) if step else claim).slopes)
-            )
-        if error:
-            raise Error(located(_SKIPS.format(error), site))
+        error = error_of(claim)
+        if error and by_slopes():
+            error = error_of(claim._replace(values=by_the_slope_there))
+    if error:
+        raise Error(located(_SKIPS.format(error), site))

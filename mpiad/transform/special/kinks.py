@@ -1,10 +1,13 @@
 """Points where a primitive has no slope of its own: a tie in `max`, `abs` at zero, a root of zero.
 
-Any convention for such a point is wrong for some smooth function, as for `max(u, 0) + min(u, 0)` or
-`sqrt(x) ** 2`. So a derivative is first taken of the *watched* program, where every such point that
-it passes through makes it NaN. It is then taken again at slightly moved arguments
-(`gradient/limit.py`), of the *pinned* program: a root whose operand is still zero there is zero all
-around, and has no slope.
+jax.Array convention for such a point is wrong for some smooth function, as for `max(u, 0) + min(u,
+0)` or `sqrt(x) ** 2`. So a derivative is first taken of the *watched* program, where every such
+point that it passes through makes it NaN. It is then taken again at slightly moved arguments
+(`gradient/special/limit.py`), of the *pinned* program: a root whose operand is still zero there is
+zero all around, and has no slope.
+
+A kink's *margin* is a quantity that is zero at the tie, such as the difference of two operands. The
+watched program raises its alarm only where the margin can move, so a tie of constants is free.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +17,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 
 from mpiad import compat
@@ -26,18 +29,8 @@ from mpiad.transform.rewriting import Rewriter
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _EXTREMES = {"max": jnp.greater, "min": jnp.less}
-_KINKS = {
-    *_EXTREMES,
-    *_COMPARISONS,
-    "abs",
-    "sign",
-    "clamp",
-    "reduce_max",
-    "reduce_min",
-    "cummax",
-    "cummin",
-    "sort",
-}
+_KINKS = {*_EXTREMES, *_COMPARISONS, "abs", "sign", "clamp", "sort"}
+_KINKS |= {"reduce_max", "reduce_min", "cummax", "cummin"}
 # For each primitive whose value is finite where its slope is not, the magnitude of the operand
 # there.
 _ROOTS = {"sqrt": 0, "cbrt": 0, "pow": 0, "atan2": 0, "asin": 1, "acos": 1, "acosh": 1}
@@ -47,13 +40,13 @@ _RESHAPING = {"broadcast_in_dim", "reshape", "squeeze"}
 
 
 def treated(program: Program, care: Care) -> Program:
-    """The program to differentiate with this care. Its values are the same."""
+    """Return the program to differentiate with this care. Its values are the same."""
     rewriter = {Care.WATCHFUL: _Watched, Care.PINNED: _Pinned}.get(care)
     return rewriter().rewritten(program) if rewriter and rewriter.changes(program) else program
 
 
 def is_a_report(eqn: JaxprEqn) -> bool:
-    """Whether this is a print, or another callback with no result.
+    """Return whether this is a print, or another callback with no result.
 
     A pinned program has none, since it is a repeat.
     """
@@ -63,10 +56,12 @@ def is_a_report(eqn: JaxprEqn) -> bool:
 
 
 class _Sided(Rewriter):
-    """`max` and `min` become selects, so that an infinite cotangent does not reach the operand that
-    lost.
+    """The part that both passes share, which turns `max` and `min` into selects.
+
+    An infinite cotangent then does not reach the operand that lost.
     """
 
+    keeps_checkpoints = True
     names: ClassVar[set[str]] = set(_EXTREMES)
 
     @classmethod
@@ -77,30 +72,23 @@ class _Sided(Rewriter):
     def treats(cls, eqn: JaxprEqn) -> bool:
         return eqn.primitive.name in cls.names and has_derivative(eqn.invars[0])
 
-    def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    def equation(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
         if (beats := _EXTREMES.get(eqn.primitive.name)) and _is_real(eqn.invars[0]):
             a, b = operands
             return [jnp.where(beats(a, b), a, jnp.where(beats(b, a), b, a / 2 + b / 2))]
         return super().equation(eqn, operands)
 
-    def _results(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        if eqn.primitive.name == "remat2" and not eqn.effects:  # Inlined, it would save no memory.
-            (body,), options = (
-                compat.sub_programs(eqn),
-                {name: eqn.params[name] for name in ("policy", "prevent_cse")},
-            )
-            return list(jax.checkpoint(lambda *args: self.body(body, args), **options)(*operands))
-        return super()._results(eqn, operands)
-
 
 class _Pinned(_Sided):
+    """The pass that takes the slope from a root of zero, and drops prints."""
+
     names: ClassVar[set[str]] = {*_EXTREMES, *_ROOTS}
 
     @classmethod
     def treats(cls, eqn: JaxprEqn) -> bool:
         return super().treats(eqn) or is_a_report(eqn)
 
-    def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    def equation(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
         name = eqn.primitive.name
         if is_a_report(eqn):
             return []
@@ -108,42 +96,41 @@ class _Pinned(_Sided):
             return super().equation(eqn, operands)
         x, *others = operands
         is_stuck = jnp.abs(x) == _ROOTS[name] if _is_real(eqn.invars[0]) else x * x == _ROOTS[name]
-        if name in ("atan2", "pow"):
-            is_stuck &= (
-                others[0] == 0 if name == "atan2" else (jnp.real(others[0]) < 2) & (others[0] != 1)
-            )
+        if name == "atan2":
+            is_stuck &= others[0] == 0
+        elif name == "pow":
+            is_stuck &= (jnp.real(others[0]) < 2) & (others[0] != 1)
         (value,) = compat.bind(eqn, lax.stop_gradient(operands))
-        (moving,) = compat.bind(
-            eqn, [jnp.where(is_stuck, 2 if name == "acosh" else 0.5, x), *others]
-        )
+        harmless = 2 if name == "acosh" else 0.5
+        (moving,) = compat.bind(eqn, [jnp.where(is_stuck, harmless, x), *others])
         return [jnp.where(is_stuck, value, moving)]
 
 
 class _Watched(_Sided):
+    """The pass that puts an alarm on each kink, and on what a tied mask or index selects."""
+
     names: ClassVar[set[str]] = _KINKS | _CHOICES
 
     def __init__(self) -> None:
         # For each mask, by its identity: the mask, and the differences of the operands that were
         # compared to make it.
-        self._margins: dict[int, tuple[Any, list[Any]]] = {}
+        self._margins: dict[int, tuple[jax.Array, list[jax.Array]]] = {}
         # For each index that a choice has made: the index, a number that moves with the entries,
         # and whether any tie.
-        self._indices: dict[int, tuple[Any, tuple[Any, Any]]] = {}
+        self._indices: dict[int, tuple[jax.Array, tuple[jax.Array, jax.Array]]] = {}
 
     @classmethod
     def treats(cls, eqn: JaxprEqn) -> bool:
         return super().treats(eqn) or _is_extreme_of_ranks(eqn)
 
-    def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    def equation(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
         if _is_extreme_of_ranks(eqn):
             collective = eqn.params["collective"]._replace(watch=_watched_at_zeros)
             return compat.bind(
                 eqn.replace(params=eqn.params | {"collective": collective}), operands
             )
-        results, name = (
-            self._with_indices(eqn, operands, super().equation(eqn, operands)),
-            eqn.primitive.name,
-        )
+        name = eqn.primitive.name
+        results = self._with_indices(eqn, operands, super().equation(eqn, operands))
         margins = self._margins_of(operands)
         if name in _COMPARISONS and _is_real(eqn.invars[0]) and eqn.invars[0] is not eqn.invars[1]:
             self._margins[id(results[0])] = results[0], [operands[0] - operands[1]]
@@ -152,21 +139,16 @@ class _Watched(_Sided):
         elif margins and name in ("not", "and", "or", "xor", "convert_element_type"):
             self._margins[id(results[0])] = results[0], margins
         elif margins and name in _RESHAPING:
-            self._margins[id(results[0])] = (
-                results[0],
-                [_like(eqn, operands[0], margin) for margin in margins],
-            )
+            reshaped = [_like(eqn, operands[0], margin) for margin in margins]
+            self._margins[id(results[0])] = results[0], reshaped
         elif margins and name == "select_n" and has_derivative(eqn.outvars[0]):
-            return [
-                _undecided_at_zeros(
-                    _watched_at_zeros(results[0], margins), margins, operands[1] != operands[-1]
-                )
-            ]
+            watched = _watched_at_zeros(results[0], margins)
+            return [_undecided_at_zeros(watched, margins, operands[1] != operands[-1])]
         elif name in _KINKS and has_derivative(eqn.outvars[0]):
             return _watched_kink(eqn, operands, results)
         return results
 
-    def _results(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    def _results(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
         results = super()._results(eqn, operands)
         if eqn.primitive.name != "cond" or not (margins := self._margins_of(operands[:1])):
             return results
@@ -175,22 +157,24 @@ class _Watched(_Sided):
             for y, v in zip(results, eqn.outvars)
         ]
 
-    def finish(self, results: Sequence[Any]) -> list[Any]:
-        """What becomes of an index beyond the edge of a loop is not followed, so the numbers beside
-        it are watched.
-        """
+    def finish(self, results: Sequence[jax.Array]) -> list[jax.Array]:
+        """Watch the numbers beside an index that leaves a loop, since it is not followed there."""
         choices = self._choices_of(results)
         return [_watched_at_choices(y, choices, _watched) for y in results]
 
-    def _with_indices(self, eqn: JaxprEqn, operands: list[Any], results: list[Any]) -> list[Any]:
-        choices, name = self._choices_of(operands), eqn.primitive.name
+    def _with_indices(
+        self, eqn: JaxprEqn, operands: list[jax.Array], results: list[jax.Array]
+    ) -> list[jax.Array]:
+        """Return the results, watched if they depend on an index that a choice has made."""
+        choices = self._choices_of(operands)
+        name = eqn.primitive.name
         kept = int(name == "sort")  # Its keys are watched entry by entry.
         if name in _CHOICES and _is_real(eqn.invars[0]) and results[kept:]:
             choices.append(_choice(eqn, operands[0], results))
         if not choices:
             return results
         joined = (
-            sum(probe for probe, _ in choices),
+            jnp.asarray(sum(probe for probe, _ in choices)),
             jnp.array([is_tied for _, is_tied in choices]).any(),
         )
         self._indices |= {
@@ -199,10 +183,10 @@ class _Watched(_Sided):
         watch = _undecided if name == "convert_element_type" else _watched
         return [*results[:kept], *(_watched_at_choices(y, [joined], watch) for y in results[kept:])]
 
-    def _choices_of(self, operands: Sequence[Any]) -> list[tuple[Any, Any]]:
+    def _choices_of(self, operands: Sequence[jax.Array]) -> list[tuple[jax.Array, jax.Array]]:
         return [self._indices[id(x)][1] for x in operands if id(x) in self._indices]
 
-    def _margins_of(self, operands: Sequence[Any]) -> list[Any]:
+    def _margins_of(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
         return [
             margin
             for operand in operands
@@ -210,14 +194,14 @@ class _Watched(_Sided):
         ]
 
 
-def _watched_kink(eqn: JaxprEqn, operands: list[Any], results: list[Any]) -> list[Any]:
+def _watched_kink(
+    eqn: JaxprEqn, operands: list[jax.Array], results: list[jax.Array]
+) -> list[jax.Array]:
     name, x, y = eqn.primitive.name, operands[0], results[0]
     if not _is_real(eqn.invars[0]):
-        return (
-            [_watched(y, jnp.real(x) + jnp.pi * jnp.imag(x), x == 0)]
-            if name in ("abs", "sign")
-            else results
-        )
+        if name not in ("abs", "sign"):
+            return results
+        return [_watched(y, jnp.real(x) + jnp.pi * jnp.imag(x), x == 0)]
     if name in ("abs", "sign"):
         return [_watched_at_zeros(y, [x]) if name == "abs" else _undecided_at_zeros(y, [x], True)]
     if name in ("max", "min", "clamp"):
@@ -229,22 +213,22 @@ def _watched_kink(eqn: JaxprEqn, operands: list[Any], results: list[Any]) -> lis
     if x.shape[axis] < 2:
         return results
     if name == "sort":
-        # Any entry could come to a tied place.
+        # jax.Array entry could come to a tied place.
         every = jnp.sum(_weighted(x, axis), axis, keepdims=True)
         return [
             _watched(y, every, (y == jnp.roll(y, 1, axis)) | (y == jnp.roll(y, -1, axis))),
             *results[1:],
         ]
     earlier = jnp.roll(y, -1 if eqn.params["reverse"] else 1, axis)
-    is_first = (
-        lax.broadcasted_iota(jnp.int32, x.shape, axis)
-        == (x.shape[axis] - 1) * eqn.params["reverse"]
-    )
+    first = x.shape[axis] - 1 if eqn.params["reverse"] else 0
+    is_first = lax.broadcasted_iota(jnp.int32, x.shape, axis) == first
     return [_watched(y, x - earlier, (x == earlier) & ~is_first)]
 
 
-def _choice(eqn: JaxprEqn, x: Any, results: list[Any]) -> tuple[Any, Any]:
-    name, fixed = eqn.primitive.name, lax.stop_gradient(x)
+def _choice(eqn: JaxprEqn, x: jax.Array, results: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """Return a number that moves with the entries that are chosen among, and whether any tie."""
+    name = eqn.primitive.name
+    fixed = lax.stop_gradient(x)
     if name in ("argmax", "argmin"):
         axis = eqn.params["axes"][0]
         chosen = (jnp.max if name == "argmax" else jnp.min)(fixed, axis, keepdims=True)
@@ -256,22 +240,19 @@ def _choice(eqn: JaxprEqn, x: Any, results: list[Any]) -> tuple[Any, Any]:
     return jnp.sum(_weighted(x, axis % x.ndim)), is_tied
 
 
-def _weighted(x: Any, axis: int) -> Any:
-    """So that the entries' tangents do not cancel in a sum along the axis."""
+def _weighted(x: jax.Array, axis: int) -> jax.Array:
+    """Weigh the entries unequally, so that their tangents do not cancel in a sum along the axis."""
     return x * jnp.sqrt(2 + lax.broadcasted_iota(x.dtype, x.shape, axis))
 
 
 def _watched_at_choices(
-    y: Any, choices: Sequence[tuple[Any, Any]], watch: Callable[..., Any]
-) -> Any:
-    for probe, is_tied in (
-        choices if choices and jnp.issubdtype(jnp.result_type(y), jnp.inexact) else ()
-    ):
-        y = watch(
-            y,
-            jnp.broadcast_to(probe, jnp.shape(y)).astype(y.dtype),
-            jnp.broadcast_to(is_tied, jnp.shape(y)),
-        )
+    y: jax.Array, choices: Sequence[tuple[jax.Array, jax.Array]], watch: Callable[..., jax.Array]
+) -> jax.Array:
+    if not choices or not jnp.issubdtype(jnp.result_type(y), jnp.inexact):
+        return y
+    for probe, is_tied in choices:
+        margin = jnp.broadcast_to(probe, jnp.shape(y)).astype(y.dtype)
+        y = watch(y, margin, jnp.broadcast_to(is_tied, jnp.shape(y)))
     return y
 
 
@@ -284,30 +265,30 @@ def _is_extreme_of_ranks(eqn: JaxprEqn) -> bool:
     )
 
 
-def _like(eqn: JaxprEqn, mask: Any, margin: Any) -> Any:
+def _like(eqn: JaxprEqn, mask: jax.Array, margin: jax.Array) -> jax.Array:
     return compat.bind(eqn, [jnp.broadcast_to(margin, jnp.shape(mask))])[0]
 
 
-def _is_real(atom: Any) -> bool:
-    return has_derivative(atom) and jnp.issubdtype(atom.aval.dtype, jnp.floating)
+def _is_real(atom: Var | Literal) -> bool:
+    return has_derivative(atom) and jnp.issubdtype(compat.shape_of(atom.aval).dtype, jnp.floating)
 
 
-def _watched_at_zeros(y: Any, margins: Sequence[Any]) -> Any:
+def _watched_at_zeros(y: jax.Array, margins: Sequence[jax.Array]) -> jax.Array:
     for margin in margins:
         y = _watched(y, margin, margin == 0)
     return y
 
 
-def _undecided_at_zeros(y: Any, margins: Sequence[Any], jumps: Any) -> Any:
-    """Where `y` jumps, it matters even if its cotangent is zero, as the second factor of `x * (x !=
-    0)` does.
+def _undecided_at_zeros(
+    y: jax.Array, margins: Sequence[jax.Array], jumps: jax.Array | bool
+) -> jax.Array:
+    """Return `y` with an alarm that goes off where it `jumps`, even if its cotangent is zero.
+
+    The second factor of `x * (x != 0)` has such a cotangent.
     """
     for margin in margins:
-        y = _undecided(
-            y,
-            jnp.broadcast_to(margin, y.shape).astype(y.dtype),
-            jnp.broadcast_to((margin == 0) & jumps, y.shape),
-        )
+        is_tied = jnp.broadcast_to((margin == 0) & jumps, y.shape)
+        y = _undecided(y, jnp.broadcast_to(margin, y.shape).astype(y.dtype), is_tied)
     return y
 
 
@@ -320,12 +301,12 @@ _undecided = with_tangents(
 
 
 @jax.custom_jvp
-def _watched(y: Any, margin: Any, is_tied: Any) -> Any:
-    """`y`, whose derivative is NaN wherever it meets one of the margin at a tie."""
+def _watched(y: jax.Array, margin: jax.Array, is_tied: jax.Array) -> jax.Array:
+    """Return `y`. Its derivative is NaN wherever it meets the margin's at a tie."""
     return y
 
 
-def _watched_jvp(operands: Sequence[Any], dots: Sequence[Any]) -> tuple[Any, Any]:
+def _watched_jvp(operands: Sequence[jax.Array], dots: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
     (y, _, is_tied), (y_dot, margin_dot, _) = operands, dots
     y_dot = jnp.zeros_like(y) if isinstance(y_dot, jax.custom_derivatives.SymbolicZero) else y_dot
     if not isinstance(margin_dot, jax.custom_derivatives.SymbolicZero):
@@ -339,12 +320,12 @@ def _watched_jvp(operands: Sequence[Any], dots: Sequence[Any]) -> tuple[Any, Any
 _watched.defjvp(_watched_jvp, symbolic_zeros=True)
 
 
-def _alarm(derivative: Any, is_tied: Any) -> Any:
+def _alarm(derivative: jax.Array, is_tied: jax.Array) -> jax.Array:
     zeros = jnp.zeros_like(derivative)
     return jnp.where(is_tied & (derivative != 0), zeros + jnp.nan, zeros)
 
 
-def _alarm_transposed(bar: Any, derivative: Any, is_tied: Any) -> list[Any]:
+def _alarm_transposed(bar: Any, derivative: object, is_tied: jax.Array) -> list[jax.Array | None]:
     return [_ALARM.bind(compat.instantiated(bar), is_tied), None]
 
 

@@ -29,7 +29,10 @@ class _Fact(IntEnum):
 
 @dataclass(frozen=True)
 class _Dependence(Flow[_Fact]):
-    """As activity, but through integers and booleans too."""
+    """What depends on the active inputs, through integers and booleans too.
+
+    The decisions that reach an inexact value collect in `found`.
+    """
 
     found: list[JaxprEqn] = field(default_factory=list)
 
@@ -79,7 +82,7 @@ def first_shortcut(program: Program, active: Sequence[bool]) -> JaxprEqn | None:
 
 
 def has_a_shortcut_in_a_loop(program: Program, active: Sequence[bool]) -> bool:
-    """Such a one may end a solver, and then spoils the derivative at the points nearby too."""
+    """Return whether a shortcut may end a solver, which spoils the derivatives nearby too."""
     loops = [eqn for eqn in equations(program) if isinstance(compat.structure(eqn), While | Scan)]
     inside = [
         eqn for loop in loops for body in compat.sub_programs(loop) for eqn in equations(body)
@@ -96,8 +99,9 @@ def _shortcuts(program: Program, active: Sequence[bool]) -> list[JaxprEqn]:
 
 
 def holds_values_fixed(program: Program, active: Sequence[bool]) -> bool:
-    """Whether the user's `stop_gradient` reaches a result or a message, so that differences are not
-    the derivative.
+    """Return whether the user's `stop_gradient` reaches a result or a message.
+
+    Differences are then not the derivative.
     """
     sent = list[_Fact]()
 
@@ -105,9 +109,8 @@ def holds_values_fixed(program: Program, active: Sequence[bool]) -> bool:
         sent.append(operands)
         return _Fact.ACTIVE
 
-    facts = _Holding(passive=_Fact.PASSIVE, join=max, communicated=communicated).outputs(
-        program, [*map(_Fact, active)]
-    )
+    holding = _Holding(passive=_Fact.PASSIVE, join=max, communicated=communicated)
+    facts = holding.outputs(program, [*map(_Fact, active)])
     return _Fact.DECIDED in facts + sent
 
 
@@ -121,7 +124,7 @@ class _Holding(Flow[_Fact]):
 
 
 def _is_only_a_shift(eqn: JaxprEqn) -> bool:
-    """As in JAX's softmax and logsumexp, whose results do not depend on it."""
+    """Return whether a `stop_gradient` is that of JAX's softmax or logsumexp, which cancels."""
     frames: Sequence[Any] = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
     return any(
         frame.file_name.endswith(("jax/_src/nn/functions.py", "jax/_src/ops/special.py"))
@@ -130,16 +133,22 @@ def _is_only_a_shift(eqn: JaxprEqn) -> bool:
 
 
 def may_be_patched(program: Program) -> bool:
-    """Whether it both compares floats and divides by a variable, as `where(x == 0, 1, sin(x) / x)`
-    does.
+    """Return whether the program both compares floats and divides by a variable.
+
+    A patched formula, such as `where(x == 0, 1, sin(x) / x)`, does both.
     """
-    named = [(eqn.primitive.name, eqn.invars, eqn.params) for eqn in equations(program)]
-    compares = any(
-        name in _COMPARISONS and has_derivative(xs[0]) and xs[0] is not xs[1]
-        for name, xs, _ in named
-    )
-    return compares and any(
-        name in ("pow", "rsqrt")
-        or (not isinstance(xs[1], Literal) if name == "div" else params.get("y", 0) < 0)
-        for name, xs, params in named
-    )
+    eqns = list(equations(program))
+    return any(map(_compares_floats, eqns)) and any(map(_divides, eqns))
+
+
+def _compares_floats(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name not in _COMPARISONS:
+        return False
+    a, b = eqn.invars
+    return has_derivative(a) and a is not b
+
+
+def _divides(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name == "div":
+        return not isinstance(eqn.invars[1], Literal)
+    return eqn.primitive.name in ("pow", "rsqrt") or eqn.params.get("y", 0) < 0

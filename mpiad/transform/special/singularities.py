@@ -5,9 +5,8 @@ overwrite a value. So the norm of a zero residual, reduced only to be printed, w
 into the gradient unless the zero won.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,43 +17,21 @@ from mpiad.compat import Call
 from mpiad.transform import slopes
 from mpiad.transform.analysis.dataflow import has_derivative
 from mpiad.transform.plan import Care, Values
+from mpiad.typing import Array
+
+_Pullback = Callable[[Array], tuple[Array, ...]]
 
 # Elementwise primitives whose derivative is infinite somewhere in or at the edge of their domain.
-_SINGULAR = {
-    "acos",
-    "acosh",
-    "asin",
-    "atan2",
-    "atanh",
-    "cbrt",
-    "div",
-    "log",
-    "log1p",
-    "pow",
-    "rsqrt",
-    "sqrt",
-}
+_SINGULAR = {"div", "log", "log1p", "pow", "sqrt", "rsqrt", "cbrt"}
+_SINGULAR |= {"acos", "acosh", "asin", "atan2", "atanh"}
 # Those whose derivative is infinite or NaN only if an operand or the result is. Guarding them slows
 # every stencil.
-_SPREADING = {
-    "abs",
-    "cos",
-    "cosh",
-    "exp",
-    "exp2",
-    "expm1",
-    "integer_pow",
-    "logistic",
-    "max",
-    "min",
-    "mul",
-    "sin",
-}
-_SPREADING |= {"sinh", "square", "tan", "tanh"}
+_SPREADING = {"abs", "max", "min", "mul", "square", "integer_pow", "exp", "exp2", "expm1"}
+_SPREADING |= {"logistic", "sin", "cos", "tan", "sinh", "cosh", "tanh"}
 
 
-def bind_safely(eqn: JaxprEqn, operands: Sequence[Any], care: Care) -> list[Any]:
-    """As `compat.bind`, for use under `jax.vjp`."""
+def bind_safely(eqn: JaxprEqn, operands: Sequence[Array], care: Care) -> list[Array]:
+    """Bind the equation under `jax.vjp`, with the guards that this care puts on its slopes."""
     name = eqn.primitive.name
     if name == "jit" and isinstance(call := compat.structure(eqn), Call):
         values = Values.entering(call.body, operands)
@@ -78,16 +55,16 @@ def bind_safely(eqn: JaxprEqn, operands: Sequence[Any], care: Care) -> list[Any]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _guarded(eqn: JaxprEqn, *operands: Any) -> Any:
-    """A zero cotangent wins over an infinite slope."""
+def _guarded(eqn: JaxprEqn, *operands: Array) -> Array:
+    """Bind the equation so that a zero cotangent wins over an infinite slope."""
     return slopes.bind(eqn, operands)[0]
 
 
-def _forward(eqn: JaxprEqn, *operands: Any) -> tuple[Any, Any]:
-    return jax.vjp(lambda *args: slopes.bind(eqn, args)[0], *operands)
+def _forward(eqn: JaxprEqn, *operands: Array) -> tuple[Array, _Pullback]:
+    return jax.vjp(lambda *args: jnp.asarray(slopes.bind(eqn, args)[0]), *operands)
 
 
-def _backward(eqn: JaxprEqn, pullback: Any, y_bar: Any) -> tuple[Any, ...]:
+def _backward(eqn: JaxprEqn, pullback: _Pullback, y_bar: Array) -> tuple[Array | None, ...]:
     return tuple(
         jnp.where((y_bar == 0) & jnp.isnan(x_bar), 0, x_bar) if has_derivative(atom) else None
         for atom, x_bar in zip(eqn.invars, pullback(y_bar))
@@ -105,19 +82,18 @@ def _is_square(eqn: JaxprEqn) -> bool:
 
 
 @jax.custom_vjp
-def _square(x: Any) -> Any:
-    """Its zero slope wins over an undecided cotangent, as on the discarded diagonal of a table of
-    distances.
+def _square(x: Array) -> Array:
+    """Square `x` so that a zero slope wins over a cotangent that is NaN.
 
-    That cotangent is a zero times the infinite slope of a root, or comes from a kink, and so has a
-    finite limit.
+    That happens on the discarded diagonal of a table of distances. The cotangent is a zero times
+    the infinite slope of a root, or comes from a kink, and so has a finite limit.
     """
     return x * x
 
 
 @jax.custom_vjp
-def _divisor(b: Any, is_flat: Any) -> Any:
-    """That of a zero has no slope, as the depth has none in `abs(momentum / depth)` at rest.
+def _divisor(b: Array, is_flat: Array) -> Array:
+    """Return the divisor of a zero with no slope, as `depth` in `abs(momentum / depth)` at rest.
 
     An undecided cotangent still reaches the dividend, and so raises its alarm if that can move.
     """
@@ -125,11 +101,11 @@ def _divisor(b: Any, is_flat: Any) -> Any:
 
 
 @jax.custom_jvp
-def _cleared(x_bar: Any, is_flat: Any) -> Any:
+def _cleared(x_bar: Array, is_flat: Array) -> Array:
     return jnp.where(is_flat, 0, x_bar)
 
 
-def _square_backward(x: Any, y_bar: Any) -> tuple[Any]:
+def _square_backward(x: Array, y_bar: Array) -> tuple[Array]:
     return (_cleared(2 * x * y_bar, (x == 0) & jnp.isnan(y_bar)),)
 
 

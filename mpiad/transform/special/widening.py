@@ -6,7 +6,7 @@ cannot be traced, stays as it is. So does what is made from passive data in half
 random numbers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,28 +19,23 @@ from mpiad import compat
 from mpiad.compat import Program
 from mpiad.transform.analysis.dataflow import equations, has_derivative
 from mpiad.transform.rewriting import Rewriter
+from mpiad.typing import PyTree
 
 _SINGLE = np.dtype(np.float32)
-_OF_BITS = {
-    "bitcast_convert_type",
-    "nextafter",
-    "ffi_call",
-    "call_hi_primitive",
-    "custom_vmap_call",
-    "remat_opt",
-}
+_OF_BITS = {"bitcast_convert_type", "nextafter"}
+_OPAQUE = {"ffi_call", "call_hi_primitive", "custom_vmap_call", "remat_opt"}
+
+_Arrays = Sequence[jax.Array]
 
 
-def wide_dtype(dtype: Any) -> Any:
-    return (
-        _SINGLE
-        if jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < _SINGLE.itemsize
-        else dtype
-    )
+def wide_dtype(dtype: np.dtype) -> np.dtype:
+    """Return single precision for a narrower float, and any other type as it is."""
+    is_float = jnp.issubdtype(dtype, jnp.floating)
+    return _SINGLE if is_float and jnp.dtype(dtype).itemsize < _SINGLE.itemsize else dtype
 
 
 def widened(program: Program, inputs: Sequence[bool] | None = None) -> Program:
-    """Its results are wide, and so are these of its `inputs`, or all."""
+    """Return the wide program. Its results are wide, and so are these of its `inputs`, or all."""
     atoms = (atom for eqn in equations(program) for atom in (*eqn.invars, *eqn.outvars))
     if not any(map(_is_narrow, (*program.jaxpr.invars, *atoms))):
         return program
@@ -53,23 +48,26 @@ def widened(program: Program, inputs: Sequence[bool] | None = None) -> Program:
     return compat.trace(lambda *args: _run(program, args), *given)[0]
 
 
-def _run(program: Program, args: Sequence[Any]) -> list[Any]:
-    return _Widening().body(program, args)
+def _run(program: Program, args: _Arrays) -> list[jax.Array]:
+    return _SinglePrecision().body(program, args)
 
 
-class _Widening(Rewriter):
-    def concrete(self, values: Sequence[Any]) -> list[Any]:
+class _SinglePrecision(Rewriter):
+    keeps_checkpoints = True
+
+    def concrete(self, values: _Arrays) -> list[jax.Array]:
         return [
             _converted(x, wide_dtype(jax.typeof(x).dtype)) if _is_array(x) else x for x in values
         ]
 
-    def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    def equation(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
         if _is_passive(eqn, operands):
             return compat.bind(eqn, operands)
-        name, operands = eqn.primitive.name, self.concrete(operands)
+        name = eqn.primitive.name
+        operands = self.concrete(operands)
         has_rules = name in ("custom_jvp_call", "custom_vjp_call")
         is_rule_collective = has_rules and (eqn.effects or compat.structure(eqn))
-        if name in _OF_BITS or "callback" in eqn.params or is_rule_collective:
+        if name in _OF_BITS | _OPAQUE or "callback" in eqn.params or is_rule_collective:
             return self.concrete(compat.bind(eqn, _narrowed(eqn, operands)))
         if has_rules and any(map(_is_narrow, (*eqn.invars, *eqn.outvars))):
             return _with_wide_rules(eqn, operands)
@@ -80,20 +78,9 @@ class _Widening(Rewriter):
         }
         return compat.bind(compat.with_bodies(eqn.replace(params=params), widened), operands)
 
-    def _results(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        if eqn.primitive.name == "remat2" and not eqn.effects:  # Inlined, it would save no memory.
-            (body,), options = (
-                compat.sub_programs(eqn),
-                {name: eqn.params[name] for name in ("policy", "prevent_cse")},
-            )
-            return list(jax.checkpoint(lambda *args: self.body(body, args), **options)(*operands))
-        return super()._results(eqn, operands)
 
-
-def _with_wide_rules(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-    """For a `jax.custom_jvp` or a `jax.custom_vjp`, whose rules have been traced for narrow
-    operands.
-    """
+def _with_wide_rules(eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
+    """Bind a `jax.custom_jvp` or a `jax.custom_vjp` whose rules were traced for narrow operands."""
     (body,) = compat.sub_programs(eqn)
     shapes = [compat.shape_of(atom.aval) for atom in eqn.invars]
     moving = [
@@ -103,25 +90,25 @@ def _with_wide_rules(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     ]
     inexact = [n for n, variable in enumerate(eqn.outvars) if has_derivative(variable)]
 
-    function: Any
+    function: jax.custom_jvp[list[jax.Array]] | jax.custom_vjp[list[jax.Array]]
 
-    def of_moving(args: Sequence[Any]) -> Any:
-        def call(*given: Any) -> list[Any]:
+    def of_moving(args: _Arrays) -> tuple[Callable[..., list[jax.Array]], list[jax.Array]]:
+        def call(*given: jax.Array) -> list[jax.Array]:
             changed = dict(zip(moving, given))
             results = compat.bind(eqn, [changed.get(n, x) for n, x in enumerate(args)])
             return [results[n] for n in inexact]
 
         return call, [args[n] for n in moving]
 
-    def pushed(args: list[Any], dots: list[Any]) -> Any:
+    def pushed(args: list[jax.Array], dots: list[jax.Array]) -> PyTree:
         call, primals = of_moving(args)
         return jax.jvp(call, primals, dots)[1]
 
-    def pulled(args: list[Any], bars: list[Any]) -> Any:
+    def pulled(args: list[jax.Array], bars: list[jax.Array]) -> PyTree:
         call, primals = of_moving(args)
         return jax.vjp(call, *primals)[1](bars)
 
-    def tangents(args: Sequence[Any], dots: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def tangents(args: _Arrays, dots: _Arrays) -> tuple[list[jax.Array], list[Any]]:
         rule, _ = compat.trace(pushed, shapes, [shapes[n] for n in moving])
         found = dict(zip(inexact, _run(rule, [*args, *(dots[n] for n in moving)])))
         results = list(function(*args))
@@ -129,7 +116,7 @@ def _with_wide_rules(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
             found.get(n, np.zeros(jnp.shape(y), jax.dtypes.float0)) for n, y in enumerate(results)
         ]
 
-    def cotangents(args: Sequence[Any], bars: Sequence[Any]) -> tuple[Any, ...]:
+    def cotangents(args: _Arrays, bars: _Arrays) -> tuple[jax.Array | None, ...]:
         rule, _ = compat.trace(
             pulled, shapes, [compat.shape_of(eqn.outvars[n].aval) for n in inexact]
         )
@@ -137,16 +124,19 @@ def _with_wide_rules(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         return tuple(map(found.get, range(len(args))))
 
     if eqn.primitive.name == "custom_jvp_call":
-        (function := jax.custom_jvp(lambda *args: _run(body, args))).defjvp(tangents)
+        function = jax.custom_jvp(lambda *args: _run(body, args))
+        function.defjvp(tangents)
     else:
-        (function := jax.custom_vjp(lambda *args: _run(body, args))).defvjp(
-            lambda *a: (function(*a), a), cotangents
-        )
+        function = jax.custom_vjp(lambda *args: _run(body, args))
+        function.defvjp(lambda *args: (function(*args), args), cotangents)
     return list(function(*operands))
 
 
-def _is_passive(eqn: JaxprEqn, operands: Sequence[Any]) -> bool:
-    """Active values are wide. A message has to be wide on all ranks, whatever it holds."""
+def _is_passive(eqn: JaxprEqn, operands: _Arrays) -> bool:
+    """Return whether the equation stays narrow, because no active value reaches it.
+
+    Active values are wide. A message has to be wide on all ranks, whatever it holds.
+    """
     floats = [
         x
         for atom, x in zip(eqn.invars, operands)
@@ -156,19 +146,18 @@ def _is_passive(eqn: JaxprEqn, operands: Sequence[Any]) -> bool:
     return are_narrow and not eqn.effects and not list(compat.sub_programs(eqn))
 
 
-def _narrowed(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    variables: Sequence[Any] = eqn.invars
+def _narrowed(eqn: JaxprEqn, operands: _Arrays) -> list[jax.Array]:
     return [
-        _converted(x, atom.aval.dtype) if _is_narrow(atom) else x
-        for x, atom in zip(operands, variables)
+        _converted(x, compat.shape_of(atom.aval).dtype) if _is_narrow(atom) else x
+        for x, atom in zip(operands, eqn.invars)
     ]
 
 
-def _converted(x: Any, dtype: Any) -> Any:
+def _converted(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return x if jax.typeof(x).dtype == dtype else lax.convert_element_type(x, dtype)
 
 
-def _is_array(x: Any) -> bool:
+def _is_array(x: object) -> bool:
     return hasattr(jax.typeof(x), "dtype")
 
 

@@ -1,0 +1,125 @@
+"""A program whose rounding errors are exaggerated, to measure what they do to its derivative.
+
+Near zero, `1 - cos(x)` rounds to a constant. The derivative of a formula that divides it by `x`
+then looks steady and is wrong, and no choice of arguments shows that. So in the *shaken* program
+each elementwise result that was rounded gets a made-up relative error of up to `ROUNDINGS` times
+epsilon. The change in the derivative, scaled back to one rounding, estimates each entry's error.
+
+The made-up errors keep the ties that a program may rely on. An exact result stays as it is, and
+the error of any other is a hash of the numbers at hand, so equal computations stay equal, on all
+ranks. `factor` serves both jaxprs and the NumPy interpreter.
+"""
+
+import re
+import zlib
+from collections.abc import Sequence
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from mpiad import compat
+from mpiad.compat import Program, While
+from mpiad.transform.analysis.dataflow import has_derivative
+from mpiad.transform.rewriting import Rewriter
+from mpiad.typing import Array
+
+ROUNDINGS = 32
+# The names of operations, as JAX and as NumPy spell them.
+_SUMS = re.compile(r"add|sub(tract)?")
+_PRODUCTS = re.compile(r"mul(tiply)?|div(ide)?|square|reciprocal|integer_pow(er)?")
+_FUNCTIONS = re.compile(
+    r"exp(2|m1)?|log(2|10|1p|istic|addexp)?|(a|arc)?(sin|cos|tan)[h2]?|r?sqrt|cbrt|pow(er)?|hypot"
+    r"|erfc?|[a-z]*gamma|bessel_\w+|custom_jvp_call"
+)
+_EXACT_BITS = 12  # A product counts as exact if this many of its last bits are zero.
+_MIXERS = {4: 0x9E3779B1, 8: 0x9E3779B97F4A7C15}  # Odd multipliers for the hash, by item size.
+# Later passes of a while loop are not shaken, since a solver might never reach its tolerance.
+_SHAKEN_PASSES = 100
+
+
+def rounds(name: str, dtype: np.dtype) -> bool:
+    """Return whether an operation of this name and result type is one that gets shaken."""
+    return dtype.char in "fdFD" and any(
+        kind.fullmatch(name) for kind in (_SUMS, _PRODUCTS, _FUNCTIONS)
+    )
+
+
+def factor(xp: ModuleType, name: str, operands: Sequence[Array], y: Array) -> Array:
+    """Return the numbers near 1 that shake the result `y`. `xp` is `numpy` or `jax.numpy`."""
+    info = np.finfo(y.dtype)
+    salt = 0
+    if _SUMS.fullmatch(name):
+        a, b = operands[0], operands[1] if name == "add" else -operands[1]
+        y = xp.where(xp.isnan(y), 0, y)  # Or XLA would fold `(1 + b) - 1` into `b`.
+        key = (a - (y - b)) + (b - (y - a))  # About what rounding has dropped.
+    elif _PRODUCTS.fullmatch(name):
+        key = y
+    else:
+        # Results that have rounded to one number, as cos(x) and cosh(x) do, must come apart.
+        key = sum(operands[1:], operands[0])
+        salt = zlib.crc32(name.encode())
+    if xp.iscomplexobj(key):
+        key = xp.real(key) + np.pi * xp.imag(key)
+    size = info.dtype.itemsize
+    word = np.dtype(f"u{size}").type
+    mantissa = xp.asarray(key, info.dtype).view(word) & word(2**info.nmant - 1)
+    is_exact = mantissa % word(2**_EXACT_BITS) == 0 if _PRODUCTS.fullmatch(name) else key == 0
+    hashed = (mantissa + word(salt + 1)) * word(_MIXERS[size])
+    hashed = ((hashed ^ (hashed >> word(info.bits // 2))) * word(_MIXERS[size])).view(f"i{size}")
+    uniform = hashed.astype(info.dtype) / 2.0**info.bits  # Between -1/2 and 1/2.
+    error = (uniform + xp.copysign(0.5, uniform)) * (ROUNDINGS * float(info.eps))
+    return xp.where(is_exact, 1, 1 + error).astype(info.dtype)  # type: ignore[no-any-return]
+
+
+def shaken(program: Program, has_switch: bool = False) -> Program:
+    """Return the shaken program. If it `has_switch`, a new last input says whether to shake."""
+
+    def run(*args: jax.Array) -> list[jax.Array]:
+        if has_switch:
+            return _Shaking(args[-1]).body(program, args[:-1])
+        return _Shaking(True).body(program, args)
+
+    shapes = [compat.shape_of(aval) for aval in program.in_avals]
+    return compat.trace(run, *shapes, *[jax.ShapeDtypeStruct((), bool)] * has_switch)[0]
+
+
+class _Shaking(Rewriter):
+    keeps_checkpoints = True
+
+    def __init__(self, is_on: jax.Array | bool) -> None:
+        self._is_on = is_on
+
+    def body(self, program: Program, args: Sequence[jax.Array]) -> list[jax.Array]:
+        return self._inlined(program, args)
+
+    def equation(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
+        results = super().equation(eqn, operands)
+        name = eqn.primitive.name
+        if len(results) != 1 or not has_derivative(eqn.outvars[0]):
+            return results
+        y = jnp.asarray(results[0])
+        if eqn.effects or not rounds(name, y.dtype):
+            return results
+        given = [y] if name == "custom_jvp_call" else [jnp.asarray(x) for x in operands]
+        shake = factor(jnp, name, lax.stop_gradient(given), lax.stop_gradient(y))
+        return [y * jnp.where(self._is_on, shake, 1)]
+
+    def _while(self, loop: While, operands: list[jax.Array]) -> list[jax.Array]:
+        if loop.is_batched:
+            return Rewriter._while(Rewriter(), loop, operands)
+        consts, initial, _ = loop.loop.split(operands[loop.test_consts :])
+
+        def test(state: tuple[jax.Array, list[jax.Array]]) -> jax.Array:
+            (goes_on,) = Rewriter().body(loop.test, operands[: loop.test_consts] + state[1])
+            return jnp.asarray(goes_on)
+
+        def step(state: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
+            passes, carries = state
+            shaking = _Shaking(self._is_on & (passes < _SHAKEN_PASSES))
+            return passes + 1, shaking.body(loop.loop.body, consts + carries)
+
+        return list(lax.while_loop(test, step, (jnp.int32(0), initial))[1])
