@@ -55,7 +55,7 @@ class Test(NamedTuple):
     uses: Uses | None = None  # If the comparison made a mask.
 
 
-class Sample(NamedTuple):
+class ArraySample(NamedTuple):
     """A few of the tied entries of two arrays.
 
     `rows` is a node's result with three rows: the entries' positions, and the two operands there.
@@ -72,7 +72,7 @@ class Tie:
     site: Site
     role: Role
     sense: int  # The outcome stays while `sense * (a - b) >= 0`, or with 0 while `a == b`.
-    operands: Test | Sample
+    operands: Test | ArraySample
     is_tolerance: bool = False
     is_of_two_variables: bool = False
     uses: Uses | None = None
@@ -248,12 +248,12 @@ class Decisions:
         if tie.uses:
             tie.uses.is_watched = True
 
-    def _sample(self, a: Value, b: Value, among: np.ndarray, is_last: bool = False) -> Sample:
+    def _sample(self, a: Value, b: Value, among: np.ndarray, is_last: bool = False) -> ArraySample:
         count = min(among.size, SAMPLES)
         positions = Value(((count,), np.dtype(np.int64)), np.full(count, -1, np.int64))
         operands = a, b, self._tape.constant(np.asarray(among)), positions
         rows = self._tape.emit(Op.of(_sampled, is_last=is_last), operands, ((3, count), DOUBLE))
-        return Sample(rows, positions)
+        return ArraySample(rows, positions)
 
     def _emit(
         self, function: Callable[..., jax.Array], value: Value, **params: tuple[int, ...]
@@ -295,7 +295,7 @@ def _middle(x: jax.Array, *, shape: tuple[int, ...]) -> jax.Array:
 def _sampled(
     a: jax.Array, b: jax.Array, among: jax.Array, positions: jax.Array, *, is_last: bool
 ) -> jax.Array:
-    """Compute the rows of a `Sample`, with one entry from each of several equal parts.
+    """Compute the rows of an `ArraySample`, with one entry from each of several equal parts.
 
     It is the entry where the operands differ most, or if `is_last`, where the first has only just
     passed the second. The operands are NaN for a part that has no entry `among` the tied ones.

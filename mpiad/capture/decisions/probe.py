@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mpiad.capture.decisions.brackets import loop_of_bracket
-from mpiad.capture.decisions.log import Decisions, Sample, Source, Test, Tie
+from mpiad.capture.decisions.log import ArraySample, Decisions, Source, Test, Tie
 from mpiad.capture.decisions.starts import is_only_a_start
 from mpiad.capture.decisions.statements import Role
 from mpiad.errors import Site
@@ -79,7 +79,7 @@ class Doubts:
         Return the values that the probe has to compute.
         """
 
-        def is_active(operands: Test | Sample) -> bool:
+        def is_active(operands: Test | ArraySample) -> bool:
             return any(value.is_active for value in self._values(operands))
 
         self._ties = [tie for tie in self._ties if is_active(tie.operands)]
@@ -153,11 +153,11 @@ class Doubts:
         series = (*self._loops.values(), *self._searches.values())
         return [test for tests in series for test in tests]
 
-    def _operands(self) -> list[Test | Sample]:
+    def _operands(self) -> list[Test | ArraySample]:
         return [*(tie.operands for tie in self._ties), *self._tests()]
 
-    def _values(self, operands: Test | Sample) -> list[Value]:
-        if isinstance(operands, Sample):
+    def _values(self, operands: Test | ArraySample) -> list[Value]:
+        if isinstance(operands, ArraySample):
             return [operands.rows]
         return [self._places[source][0] for source in operands.sources if source is not None]
 
@@ -219,7 +219,7 @@ def _positions(tests: list[Test]) -> np.ndarray:
     return np.array([test.position for test in tests])
 
 
-def _entries(operands: Test | Sample) -> int:
+def _entries(operands: Test | ArraySample) -> int:
     return 1 if isinstance(operands, Test) else operands.rows.type[0][1]
 
 

@@ -161,18 +161,18 @@ class _Roughness:
             match statement:
                 case ast.For() | ast.While():
                     self._loop(statement)
-                case ast.If(
-                    test, chosen, other
-                ) if not self._is_solving and self._may_skip_a_solver(test):
+                case ast.If(test, chosen, other) if (
+                    not self._is_solving and self._may_skip_a_solver(test)
+                ):
                     # It skips the loop, which `convergence` checks.
                     before = set(self._rough)
                     self._rough -= _read(test)
                     self._run(chosen)
                     self._rough |= before
                     self._either([], other)
-                case ast.If(
-                    _, [ast.Assign(_, value)], other
-                ) if self._is_solving and self._is_a_safeguard(statement, value):
+                case ast.If(_, [ast.Assign(_, value)], other) if (
+                    self._is_solving and self._is_a_safeguard(statement, value)
+                ):
                     self._either([], other)
                 case ast.If(test, chosen, other):
                     self._is_rough(test)

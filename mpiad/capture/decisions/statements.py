@@ -70,8 +70,7 @@ def role_of(site: Site) -> Role:
 
 
 def result_of(file: str) -> str | None:
-    """Return the variable that is differentiated, if the file is the script that this thread runs.
-    """
+    """Return the differentiated variable, if the file is the script that this thread runs."""
     path, name = _script.get() or ("", None)
     return name if path == file else None
 

@@ -1,9 +1,10 @@
-"""The limit of a derivative whose formula cancels near the point, as that of `(1 - cos(x)) / x`
-does at zero.
+"""The limit of a derivative whose formula cancels, from the noise in the derivative alone.
 
-Close by, such a formula rounds to a constant and its derivative looks steady. Further out it thaws
-all at once, and is then noisy, less so at each distance. Neither a kink nor a sharp bend is like
-that. Printed adjoints get a copy of this code, so it uses only NumPy.
+This serves the code whose rounding `rounding` cannot measure, such as kernels and printed adjoints.
+
+Close by, a formula like `(1 - cos(x)) / x` rounds to a constant and its derivative looks steady.
+Further out it thaws all at once, and is then noisy, less so at each distance. Neither a kink nor a
+sharp bend is like that. Printed adjoints get a copy of this code, so it uses only NumPy.
 """
 
 import functools
@@ -14,50 +15,54 @@ import numpy as np
 
 
 def before_noise(
-    at: Callable[[float], Any], closest: Any, epsilon: float, largest: Callable[[Any], float]
-) -> Any:
-    """For each entry of `at(distance)` that turns noisy on the way to `closest`, its limit from
-    further out.
+    at: Callable[[float], np.ndarray],
+    closest: np.ndarray,
+    epsilon: float,
+    largest: Callable[[np.ndarray], float],
+) -> np.ndarray:
+    """Return the limits of the entries of `at(distance)` that turn noisy on the way to `closest`.
 
     Other entries are NaN, and one is infinite if no distance has enough digits for it. `largest`
     gives the largest finite size in an array on any rank.
     """
-    at, step, found = functools.lru_cache(6)(at), epsilon**0.16, np.full_like(closest, np.nan)
+    at = functools.lru_cache(6)(at)
+    step = epsilon**0.16
+    found = np.full_like(closest, np.nan)
     with np.errstate(all="ignore"):
-        limit, size, step = (4 * at(step) - at(4 * step)) / 3, largest(at(step)), 4 * step
-        is_steady = (
-            np.abs(limit - closest) <= max(1e-4, epsilon**0.4) * np.abs(limit) + epsilon**0.6 * size
-        )
+        limit = (4 * at(step) - at(4 * step)) / 3
+        size = largest(at(step))
+        step *= 4
+        tolerance = max(1e-4, epsilon**0.4) * np.abs(limit) + epsilon**0.6 * size
+        is_steady = np.abs(limit - closest) <= tolerance
         if largest(~is_steady):
             found = past_noise(at, epsilon**0.57 / 64, step, epsilon, largest)
         # The unit of distance is a guess, so the formula may thaw only much further out.
-        last, is_steady = np.inf, is_steady & np.isnan(found)
+        last = np.full(closest.shape, np.inf)
+        is_steady &= np.isnan(found)
         while step < 1e9 and largest(is_steady):
             bend = np.abs(at(step) - 17 * at(step / 16) + 16 * at(step / 256))
             if largest(is_steady & (bend > np.fmax(1e-2 * size, 2000 * last))):
-                found = np.where(
-                    np.isnan(found), past_noise(at, step / 256, 4 * step, epsilon, largest), found
-                )
-            step, last, is_steady = (
-                16 * step,
-                bend,
-                is_steady & (bend <= 1e-2 * size) & np.isnan(found),
-            )
+                further = past_noise(at, step / 256, 4 * step, epsilon, largest)
+                found = np.where(np.isnan(found), further, found)
+            is_steady &= (bend <= 1e-2 * size) & np.isnan(found)
+            last = bend
+            step *= 16
     return found
 
 
 def past_noise(
-    at: Any, step: float, end: float, epsilon: float, largest: Callable[[Any], float]
-) -> Any:
-    """As `before_noise`, for the entries that thaw between two distances.
+    at: Any, step: float, end: float, epsilon: float, largest: Callable[[np.ndarray], float]
+) -> np.ndarray:
+    """Return the limits of the entries that thaw between the distances `step` and `end`.
 
-    It goes outward, to where they vary least.
+    It goes outward, to where they vary least. The result is as for `before_noise`.
     """
     jitter, accuracy = (1e-3, 1e-3) if epsilon < 1e-10 else (1e-2, 0.1)
 
-    def spreads(step: float) -> Any:
-        """Of the second differences there: without the extremes, which a kink may have made, and
-        with them.
+    def spreads(step: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return the spread of the second differences there, without and with their extremes.
+
+        A kink may have made the extremes.
         """
         # Equal gaps would round alike.
         offsets = np.sqrt([0, 2, 5, 11, 17, 29, 37, 53, 67])[:, None]
@@ -74,14 +79,17 @@ def past_noise(
     peak = earlier = last = age = slack = np.zeros(limit.shape)
     least, is_noisy, is_open, has_kinks = peak + np.inf, peak > 0, peak == 0, False
     while largest(is_open) and (step := 4 * step) < 1e18:
-        further, size = (4 * at(step) - at(4 * step)) / 3, largest(at(step))
-        change, floor = np.abs(further - limit), max(1e-7, 30 * epsilon) * size
+        further = (4 * at(step) - at(4 * step)) / 3
+        size = largest(at(step))
+        change = np.abs(further - limit)
+        floor = max(1e-7, 30 * epsilon) * size
         is_sudden = change > 1000 * np.fmax(earlier, last) + peak / 100 + 30 * floor
         age = np.where(is_sudden & (step < 4 * end), 0, age + 1)
         # All of it may still be rounding.
         age -= (age == 3) & (largest(at(step / 16)) > 5 * size) & (peak > 4 * size)
         is_fresh = (peak > 200 * jitter**2 * size) & (age < 7)
-        fades, rest = is_open & ~is_noisy & is_fresh & (age > 2), np.fmax(last, change)
+        fades = is_open & ~is_noisy & is_fresh & (age > 2)
+        rest = np.fmax(last, change)
         # Dense kinks look noisy too. But they add up, so that some entry changes more and more.
         has_kinks = (
             has_kinks or largest(fades & (age > 3) & (change > peak) & (change < 6 * last)) > 0

@@ -1,6 +1,7 @@
 """How a printed adjoint checks its gradient, by running its sweeps around the arguments."""
 
 import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,26 @@ from mpiad.gradient.special.cancellation import before_noise
 class Nearby:
     """The sweeps at the arguments and around them.
 
-    Methods are collective. `argnums` is as for `mpiad.grad`.
+    Methods are collective. `argnums` is as for `mpiad.grad`. A gradient is kept as a dictionary of
+    its leaves, by paths such as "[0]['u']", and `replicated` has the paths of shared ones.
     """
 
     def __init__(
-        self, sweeps: Any, args: Any, comms: Any, argnums: Any, epsilon: float, replicated: Any = ()
+        self,
+        sweeps: Callable[..., tuple[Any, Any]],
+        args: Sequence[object],
+        comms: Sequence[MPI.Intracomm],
+        argnums: int | tuple[int, ...],
+        epsilon: float,
+        replicated: Sequence[str] = (),
     ) -> None:
-        self.sweeps, self.args, self.comms, self.argnums = sweeps, args, comms, argnums
-        self.epsilon, self.replicated, self.comm = epsilon, replicated, comms[0]
+        self.sweeps = sweeps
+        self.args = args
+        self.comms = comms
+        self.comm = comms[0]
+        self.argnums = argnums
+        self.epsilon = epsilon
+        self.replicated = replicated
         self.value, self.first = sweeps(*args, *comms)
         self.gradient = self.leaves(self.first)
 
@@ -27,16 +40,16 @@ class Nearby:
         found = self.mapped(
             lambda path, x, bar: self.gradient[path].astype(bar.dtype)[()], self.first
         )
-        return self.value, (
-            tuple(found.values()) if isinstance(self.argnums, tuple) else found[self.argnums]
-        )
+        if isinstance(self.argnums, tuple):
+            return self.value, tuple(found.values())
+        return self.value, found[self.argnums]
 
     def settled(
         self, may_be_patched: bool = False, tests_equality: bool = False, reach: float = np.inf
     ) -> "Nearby":
-        """At a tie, the sweeps follow a convention.
+        """Correct the entries of the gradient where both sides agree on another slope.
 
-        Where both sides agree on another slope, that is the right one.
+        At a tie, the sweeps themselves follow a convention.
         """
         is_open = {path: np.ones(bar.shape, bool) for path, bar in self.gradient.items()}
         # The second is for a formula that cancels at the first.
@@ -77,16 +90,12 @@ class Nearby:
         return self.beyond_rounding(reach) if is_in_doubt else self
 
     def is_steady(self) -> bool:
-        """Whether the gradients at two distances, where most formulas have digits, lead back to
-        this one.
-        """
+        """Return whether the gradients further out, where formulas have digits, lead back here."""
         near, far = (self.there(self.epsilon**0.16 / shrink) for shrink in (16, 4))
         return not self.anywhere(self.differs({p: (4 * near[p] - far[p]) / 3}, p) for p in near)
 
     def may_be_at_a_tie(self) -> bool:
-        """Whether an argument has zeros or equal neighbours, or the convention fails after the
-        least step.
-        """
+        """Return whether an argument has zeros or equal neighbours, or the least step matters."""
         usual, side, flags = self.leaves(self.first), self.there(16 * self.epsilon), []
         self.mapped(
             lambda path, x, bar: flags.extend([np.equal(x, 0), np.diff(np.ravel(x)) == 0]),
@@ -95,7 +104,7 @@ class Nearby:
         return self.anywhere([*flags, *(~self.is_close(side[path], usual[path]) for path in side)])
 
     def on_its_path(self, reason: ValueError) -> "Nearby":
-        """For branches that are tied and hold on neither side.
+        """Keep the gradient of the recorded path, whose tied branches hold on neither side.
 
         A kink could cancel with them, so there must be none.
         """
@@ -110,18 +119,18 @@ class Nearby:
         return self
 
     def beyond_rounding(self, reach: float) -> "Nearby":
-        """For a formula that is patched at the arguments, and cancels around them.
+        """Correct the entries whose formula is patched at the arguments, and cancels around them.
 
         No step exceeds `reach`.
         """
 
-        def joined(gradient: Any) -> Any:
+        def joined(gradient: dict[str, np.ndarray]) -> np.ndarray:
             return np.concatenate([[], *map(np.ravel, gradient.values())])
 
-        def at(sign: int, step: float) -> Any:
+        def at(sign: int, step: float) -> np.ndarray:
             return joined(self.there(sign * step)) if step < reach else np.nan * found
 
-        def largest(x: Any) -> float:
+        def largest(x: np.ndarray) -> float:
             return float(
                 self.comm.allreduce(np.abs(x).max(initial=0, where=np.isfinite(x)), MPI.MAX)
             )
@@ -154,9 +163,9 @@ class Nearby:
         return self
 
     def side(self, step: float) -> Any:
-        """The gradient there.
+        """Return the gradient after a step.
 
-        None if the function jumps or has no derivative, or the error if a branch differs.
+        That is None if the function jumps or has no derivative, or the error if a branch differs.
         """
         try:
             value, gradient, changes = self.moved(step)
@@ -170,8 +179,8 @@ class Nearby:
         jumps = not abs(value - self.value) <= 10 * expected + 100 * self.epsilon * abs(self.value)
         return None if self.anywhere([jumps]) else gradient
 
-    def there(self, step: float) -> Any:
-        """The gradient, which is NaN if a branch differs."""
+    def there(self, step: float) -> dict[str, Any]:
+        """Return the gradient after a step, which is NaN if a branch differs."""
         try:
             return self.moved(step)[1]
         except ValueError as error:
@@ -179,11 +188,13 @@ class Nearby:
                 raise
             return {path: np.nan * bar for path, bar in self.gradient.items()}
 
-    def differs(self, gradient: Any, path: str) -> Any:
+    def differs(self, gradient: dict[str, np.ndarray], path: str) -> np.ndarray:
         return ~self.is_close(gradient[path], self.gradient[path])
 
-    def moved(self, step: float, has_signs: bool = False) -> tuple[Any, Any, Any]:
-        """The value and the gradient after a step in a fixed direction, and that.
+    def moved(
+        self, step: float, has_signs: bool = False
+    ) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        """Return the value and the gradient after a step in a fixed direction, and the direction.
 
         Zeros grow and all else shrinks.
         """
@@ -211,8 +222,8 @@ class Nearby:
         value, gradient = self.sweeps(*args.values(), *self.comms)
         return value, self.leaves(gradient), changes
 
-    def mapped(self, function: Any, gradient: Any) -> dict[int, Any]:
-        """By position, the arguments with `function(path, x, x_bar)` for each leaf."""
+    def mapped(self, function: Callable[..., object], gradient: Any) -> dict[int, Any]:
+        """Return the arguments by position, with `function(path, x, x_bar)` for each leaf."""
 
         def walk(path: str, x: Any, bar: Any) -> Any:
             if isinstance(bar, dict):
@@ -233,18 +244,19 @@ class Nearby:
         self.mapped(lambda path, x, bar: found.setdefault(path, bar), gradient)
         return found
 
-    def is_close(self, a: Any, b: Any) -> Any:
+    def is_close(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.abs(a - b) <= min(0.1, 10 * self.epsilon**0.4) * np.abs(b).max(
             initial=0, where=np.isfinite(b)
         )
 
-    def anywhere(self, flags: Any) -> bool:
+    def anywhere(self, flags: Iterable[np.ndarray | bool]) -> bool:
         return bool(self.comm.allreduce(any(map(np.any, flags)), MPI.LOR))
 
 
 def without_shortcut(nearby: Nearby, line: str, by_slopes: bool = False) -> tuple[Any, Any]:
-    """The result, unless central differences with two steps, or else gradients, agree that its
-    gradient is off.
+    """Return the result, or raise if central differences with two steps agree that it is off.
+
+    With `by_slopes`, the gradients nearby stand in for differences.
     """
     comm, found = nearby.comm, {}
     comm.name = "unchecked"  # The differences are those of the recorded path.
