@@ -14,7 +14,6 @@ import numpy as np
 from jax.extend.core import Literal
 
 from mpiad import compat, transform
-from mpiad.execute import staged
 from mpiad.transform.optimise import slices
 
 # Each of these makes the tables' tests take minutes. The first adds special inputs, and the second
@@ -199,7 +198,7 @@ def quickly(is_compiled=False, has_slices_pass=False):
         if has_slices_pass:
             stack.enter_context(mock.patch.object(slices, "SMALLEST", 2))
         if not is_compiled and not _IS_COMPILED:
-            stack.enter_context(mock.patch.object(staged, "compile_ahead", _interpreted))
+            stack.enter_context(mock.patch("mpiad.runtime.compiling.compile_ahead", _interpreted))
         stack.enter_context(mock.patch("mpiad.runtime.compiling._LEAST_WORK", np.inf))
         stack.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(1_000_000)  # Tracing makes many objects and little garbage.

@@ -13,7 +13,7 @@ from mpiad import transform
 from mpiad.errors import Error, Site, located
 from mpiad.execute.block import Block, Flags, Halves, InPlace, Tangent
 from mpiad.execute.cotangents import owned, plus, wide
-from mpiad.runtime.tape import Tape
+from mpiad.runtime.tape import MessageTape
 from mpiad.transform import Care
 from mpiad.typing import Shape
 
@@ -131,7 +131,7 @@ class KernelCall(Block):
 
     def _is_in_doubt(self, tape: SupportsInt, notes: "Notes", care: Care) -> bool:
         """Hand a derivative's notes on to the tape, and say whether it has met a kink."""
-        record = Tape.of(tape)
+        record = MessageTape.of(tape)
         if notes.shortcut and not record.shortcuts:
             record.shortcuts.append(notes.shortcut)
         if not notes.has_fitted:
@@ -177,7 +177,7 @@ class KernelCall(Block):
                         for n, type in enumerate(self.inputs)
                     ]
                     arrays = functools.partial(self._arrays, inputs, changed)
-                    notes = self._pull(adjoint, arrays, bars, totals, Tape.of(tape).budget)
+                    notes = self._pull(adjoint, arrays, bars, totals, MessageTape.of(tape).budget)
                 if not notes or self._is_in_doubt(tape, notes, care):
                     totals = [np.full(shape, math.nan, wide(dtype)) for shape, dtype in self.inputs]
             return list(compress(totals, active))

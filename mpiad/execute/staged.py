@@ -4,7 +4,6 @@ One rank may compile where the others do not.
 """
 
 import math
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, cached_property
 from typing import Any, TypeVar, cast
@@ -15,14 +14,10 @@ from mpiad import compat, transform
 from mpiad.errors import Site, user_site
 from mpiad.execute.block import Block, Flags, Halves, Repeatable, Tangent, never_reversed
 from mpiad.runtime import backend, progress
-from mpiad.runtime.compiling import compile_ahead
 from mpiad.transform import Care, DiffSpec
 
-T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-_KEPT = 32
-_programs: OrderedDict[Hashable, "Staged"] = OrderedDict()
 _compiling = progress.doing(lambda: "compiling")
 
 
@@ -52,8 +47,7 @@ class Staged(Block):
     @staticmethod
     def of(key: Hashable, stage: Callable[[], compat.Program], is_traced: bool = False) -> "Staged":
         """A whole program. It is kept for as long as calls keep producing its key."""
-        programs = backend.model.programs() if backend.model else _programs
-        return remembered(programs, key, lambda: Staged(stage(), is_traced))
+        return backend.current.programs().get_or_make(key, lambda: Staged(stage(), is_traced))
 
     def treated(self, care: Care, active: Sequence[bool]) -> compat.Program:
         """At moved arguments, a traced program runs in single precision at least."""
@@ -156,15 +150,5 @@ class Staged(Block):
         )
 
 
-def remembered(kept: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
-    """What was used longest ago makes room."""
-    if key not in kept:
-        kept[key] = make()
-        if len(kept) > _KEPT:
-            kept.popitem(last=False)
-    kept.move_to_end(key)
-    return kept[key]
-
-
 def _compile(function: Callable[..., Any], shapes: tuple[Any, ...]) -> Callable[..., Any]:
-    return (backend.model.compile if backend.model else compile_ahead)(function, shapes)
+    return backend.current.compile(function, shapes)

@@ -26,7 +26,7 @@ from mpiad.gradient.special.probing import Probing
 from mpiad.gradient.special.settling import Compute, of_a_recording
 from mpiad.rules import is_differentiable
 from mpiad.runtime.group import Group
-from mpiad.runtime.tape import Tape
+from mpiad.runtime.tape import MessageTape
 from mpiad.transform import Care, DiffSpec
 
 
@@ -365,8 +365,8 @@ class Evaluation:
     def _inputs_with(self, leaves: list[Any]) -> list[Any]:
         return [*map(jnp.asarray, leaves), *self.captured.inputs[len(leaves) :]]
 
-    def new_tape(self) -> Tape:
-        tape = Tape(self.group, self.adjoint_comms, self.invocation.budget)
+    def new_tape(self) -> MessageTape:
+        tape = MessageTape(self.group, self.adjoint_comms, self.invocation.budget)
         tape.shortcuts = self._shortcuts
         return tape
 

@@ -25,7 +25,7 @@ from mpiad.gradient.special.review import Subject, reviewed
 from mpiad.runtime import communicators
 from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
-from mpiad.runtime.tape import Tape
+from mpiad.runtime.tape import MessageTape
 from mpiad.transform import Care
 from mpiad.transform.adjoint import Split
 
@@ -66,7 +66,7 @@ def value_and_grad(
     shared = {name: n for n, name in enumerate(names) if invocation.is_replicated[n]}
     # A callback's thread may have another.
     options = options | {"jax_enable_x64": jax.enable_x64.value}
-    running: dict[int, tuple[Group, Tape, objective.Weights]] = {}
+    running: dict[int, tuple[Group, MessageTape, objective.Weights]] = {}
 
     def everyones_group() -> Group:
         return Group.during_a_program(communicators.lookup(everyone))
@@ -76,7 +76,7 @@ def value_and_grad(
         weights = choose(
             group, options, chosen, output is not None, sharing[0], chain, inputs, count, shared
         )
-        tape = Tape(
+        tape = MessageTape(
             group, private_twins(group, list(dict.fromkeys([everyone, *chain.comms]))), budget
         )
         running[tape.number] = group, tape, weights

@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
 from mpiad import compat
-from mpiad.compat import Call, Cond, Program, Scan, While
+from mpiad.compat import Cond, PlainCall, Program, Scan, While
 from mpiad.errors import Site
 from mpiad.printer.places import Place, place
 from mpiad.rules import RULES
@@ -98,7 +98,7 @@ class Marked:
             return list(self._run(program, args, names, here))
 
         match compat.structure(eqn):
-            case Call(body) if eqn.params.get("name") not in self._kept:
+            case PlainCall(body) if eqn.params.get("name") not in self._kept:
                 return run(body, operands)
             case Cond(branches):
                 return lax.switch(

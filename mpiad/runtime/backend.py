@@ -166,7 +166,6 @@ class RealBackend(Backend):
 
 
 current: Backend = RealBackend()
-model: Any = None
 
 
 class PerRank(Generic[T]):

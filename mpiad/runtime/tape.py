@@ -16,10 +16,10 @@ from mpiad.runtime.mpi import MPI
 
 _Channel = tuple[Label | None, int, bool]  # A communicator, a tag, and whether this rank sends.
 
-_open = weakref.WeakValueDictionary[int, "Tape"]()
+_open = weakref.WeakValueDictionary[int, "MessageTape"]()
 
 
-class Tape:
+class MessageTape:
     """Owns a tape in the back end, which compiled code knows by its `number`.
 
     The tape is freed with this object, so also when the backward sweep never runs.
@@ -41,7 +41,7 @@ class Tape:
             backend.current.call("set_adjoint_comm", self.number, comm.number, adjoint.number)
 
     @staticmethod
-    def of(number: SupportsInt) -> "Tape":
+    def of(number: SupportsInt) -> "MessageTape":
         return _open[int(number)]
 
     def run(self, sweep: Callable[..., Any], *args: object, waits_for_effects: bool = True) -> Any:

@@ -20,7 +20,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from mpiad import compat, rules
-from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Scan, While
+from mpiad.compat import Cond, CustomVjp, LinearSolve, PlainCall, Scan, While
 from mpiad.errors import Error, located
 from mpiad.rules import RULES, Context, Reversal
 from mpiad.transform import checkpoints, loop_totals, solves, sums
@@ -122,7 +122,7 @@ def _backward_equation(
 ) -> list[Derivative]:
     plans = plan.inside(eqn)
     match compat.structure(eqn):
-        case Call():
+        case PlainCall():
             return backward(plans[0], tape, operands, taped.inside, bars)
         case Cond():
             return _backward_cond(plans, tape, operands, taped.inside, bars)

@@ -27,7 +27,7 @@ import jax
 import jax.numpy as jnp
 
 from mpiad import compat
-from mpiad.compat import Call, Cond, Program, Scan, While
+from mpiad.compat import Cond, PlainCall, Program, Scan, While
 from mpiad.errors import Error, located
 from mpiad.typing import PyTree
 
@@ -115,7 +115,7 @@ def _estimate(program: Program, levels: int) -> tuple[int, int]:
         results = size_of(variable.aval for variable in eqn.outvars)
         inner = []
         match compat.structure(eqn):
-            case Call(body):
+            case PlainCall(body):
                 inner = [_estimate(body, levels)]
             case Cond(branches):
                 inner = [_estimate(branch, levels) for branch in branches]

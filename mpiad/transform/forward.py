@@ -18,7 +18,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from mpiad import compat, rules
-from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Scan, While
+from mpiad.compat import Cond, CustomVjp, LinearSolve, PlainCall, Scan, While
 from mpiad.rules import RULES
 from mpiad.transform import checkpoints, solves
 from mpiad.transform.analysis.dataflow import has_derivative
@@ -73,7 +73,7 @@ def received(plan: Plan, residuals: list[Taped]) -> list[PyTree]:
     for eqn, taped in zip(taped_steps, residuals):
         plans = plan.inside(eqn)
         match compat.structure(eqn):
-            case Call():
+            case PlainCall():
                 parts.append(received(plans[0], taped.inside))
             case Cond():
                 parts.append(list(map(received, plans, taped.inside[1])))
@@ -93,7 +93,7 @@ def _forward_equation(
 ) -> Taped:
     plans = plan.inside(eqn)
     match compat.structure(eqn):
-        case Call():
+        case PlainCall():
             return Taped(*forward(plans[0], tape, operands, earlier))
         case Cond():
             return _forward_cond(plans, tape, operands, earlier)

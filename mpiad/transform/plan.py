@@ -179,7 +179,7 @@ class Plan:
             return Plan(program, inputs, self.care, self.levels, in_loop, depth, self.is_printed)
 
         match compat.structure(eqn):
-            case compat.Call(body):
+            case compat.PlainCall(body):
                 return [plan(body, active)]
             case compat.Cond(branches):
                 return [plan(branch, active[1:]) for branch in branches]

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from mpiad import compat
-from mpiad.compat import Call, Cond, Program, Scan, While
+from mpiad.compat import Cond, PlainCall, Program, Scan, While
 from mpiad.transform.analysis.dataflow import equations
 from mpiad.transform.plan import Values
 
@@ -62,7 +62,7 @@ class Rewriter:
             options = {name: eqn.params[name] for name in ("policy", "prevent_cse")}
             return list(jax.checkpoint(lambda *args: self.body(inner, args), **options)(*operands))
         match compat.structure(eqn):
-            case Call(body):
+            case PlainCall(body):
                 return self._inlined(body, operands)
             case Cond(branches):
                 index, *args = self.finish(operands)

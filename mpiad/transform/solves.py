@@ -20,7 +20,7 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import mlir
 
 from mpiad import compat, rules
-from mpiad.compat import Call, Cond, LinearSolve, Program, Scan, System, While
+from mpiad.compat import Cond, LinearSolve, PlainCall, Program, Scan, System, While
 from mpiad.errors import Error, located
 from mpiad.transform.analysis.dataflow import Flow, equations, shares_result
 from mpiad.transform.plan import Values
@@ -80,7 +80,7 @@ class _RankDependence(Flow[bool]):
 
     def _is_local(self, eqn: JaxprEqn, operands: list[bool]) -> bool:
         match compat.structure(eqn):
-            case Call(body):
+            case PlainCall(body):
                 return self.any_is_local(body, operands)
             case Cond(branches):
                 return operands[0] or any(
@@ -275,7 +275,7 @@ def _equation_in_step(eqn: JaxprEqn, layout: SolveLayout, operands: list[Array])
         return decision
 
     match compat.structure(eqn) if compat.ORDERED in eqn.effects else None:
-        case Call(body):
+        case PlainCall(body):
             return _in_step(body, layout, operands)
         case Cond(branches):
             taken = [partial(_in_step, branch, layout, operands[1:]) for branch in branches]

@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from mpiad import compat
-from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Scan, While
+from mpiad.compat import Cond, CustomVjp, LinearSolve, PlainCall, Scan, While
 from mpiad.errors import Error, located
 from mpiad.rules import RULES
 from mpiad.transform import slopes, solves
@@ -72,7 +72,7 @@ def _taped(
     plans = plan.inside(eqn)
     active = list(map(plan.is_active, eqn.outvars))
     match compat.structure(eqn):
-        case Call():
+        case PlainCall():
             return tangent(plans[0], tape, operands, dots)
         case Cond():
             branches = [partial(_filled, branch, tape, active) for branch in plans]

@@ -306,7 +306,7 @@ def test_a_rolled_recording_is_one_executable(monkeypatch):
         return lambda *given: calls.append(given) or executable(*given)
 
     calls, weights, gradient = [], np.linspace(1, 2, 7), mpiad.grad(fn, objective="sum")
-    monkeypatch.setattr("mpiad.execute.staged.compile_ahead", counted)
+    monkeypatch.setattr("mpiad.runtime.compiling.compile_ahead", counted)
     monkeypatch.setattr("mpiad.execute.Chain.repays_as_one", lambda *_: True)
     for seed in range(3):
         np.testing.assert_allclose(gradient(random(7, seed=seed)), weights**9)

@@ -12,7 +12,6 @@ from support import comm, left, rank, right
 import mpiad
 from mpiad import ops
 from mpiad.capture.lower import cutting
-from mpiad.execute import staged
 from mpiad.runtime import backend, communicators, native
 
 X = np.array([1.0 + rank])
@@ -41,7 +40,7 @@ def holdings():
 
 
 def programs():
-    return len(staged._programs), backend.current.kept(cutting.BlockCache).blocks.misses
+    return backend.current.programs().misses, backend.current.kept(cutting.BlockCache).blocks.misses
 
 
 def settled(step):

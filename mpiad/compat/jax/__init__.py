@@ -1,10 +1,10 @@
 """Everything that depends on JAX's version or on its internals."""
 
 from mpiad.compat.jax.control_flow import (
-    Call,
     Cond,
     CustomVjp,
     LinearSolve,
+    PlainCall,
     Scan,
     System,
     While,
@@ -65,10 +65,10 @@ __all__ = [
     "ORDERED_ONCE",
     "VERSIONS",
     "VISIBLE_GPUS",
-    "Call",
     "Cond",
     "CustomVjp",
     "LinearSolve",
+    "PlainCall",
     "Program",
     "Scan",
     "System",

@@ -43,7 +43,7 @@ _WITH_BODIES = {*_CALLS, "cond", "custom_linear_solve", "scan", "while"}
 _communicating_rules: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
 
 
-class Call(NamedTuple):
+class PlainCall(NamedTuple):
     """A call that may be inlined, such as that of a jitted function."""
 
     body: Program
@@ -127,7 +127,9 @@ class LinearSolve(NamedTuple):
         ]
 
 
-def structure(eqn: core.JaxprEqn) -> Call | Scan | Cond | While | CustomVjp | LinearSolve | None:
+def structure(
+    eqn: core.JaxprEqn,
+) -> PlainCall | Scan | Cond | While | CustomVjp | LinearSolve | None:
     """The control flow that an equation stands for."""
     name, params = eqn.primitive.name, eqn.params
     if name == "while":
@@ -140,10 +142,10 @@ def structure(eqn: core.JaxprEqn) -> Call | Scan | Cond | While | CustomVjp | Li
     if name == "mpiad_solve":
         return params["solve"]
     if name in _CALLS and not library_function(eqn):
-        return Call(closed(params[_CALLS[name]]))
+        return PlainCall(closed(params[_CALLS[name]]))
     if name == "custom_jvp_call":
         body = closed(params["call_jaxpr"])
-        return Call(body) if _name_in_jax(body) in _BETTER_AS_CODE else None
+        return PlainCall(body) if _name_in_jax(body) in _BETTER_AS_CODE else None
     if name == "cond":
         return Cond(tuple(params["branches"]))
     if name == "scan":

@@ -19,7 +19,7 @@ from mpiad.execute.chain import Chain
 from mpiad.execute.solvers.vectors import Packing
 from mpiad.runtime import backend
 from mpiad.runtime.group import Group
-from mpiad.runtime.tape import Tape
+from mpiad.runtime.tape import MessageTape
 from mpiad.transform import Care
 from mpiad.typing import Array
 
@@ -107,13 +107,13 @@ class Runner:
         count = len(self._equations.types)
         return self._equations.pack(results[:count]), self._unknowns.pack(results[count:])
 
-    def _tape(self) -> Tape:
+    def _tape(self) -> MessageTape:
         comms = {comm: comm for comm in self._residual.chain.comms}
-        return Tape(self._residual.group, comms, math.inf)
+        return MessageTape(self._residual.group, comms, math.inf)
 
 
-def _settled(tape: Tape, sweep: Callable[..., Any], *args: object) -> Any:
-    """Run a sweep to its end. `Tape.run` would wait for ranks that have no part in this system."""
+def _settled(tape: MessageTape, sweep: Callable[..., Any], *args: object) -> Any:
+    """Run a sweep to its end. `tape.run` would wait for ranks with no part in this system."""
     results = sweep(np.int32(tape.number), *args)
     backend.current.call("settle_tape", tape.number)
     return results

@@ -48,7 +48,7 @@ _CANCELS = (
 
 def can_move() -> bool:
     """Return whether the program can run at moved arguments, which it never does on a model."""
-    return not backend.model
+    return backend.current.refines_derivatives
 
 
 class Derivatives(NamedTuple):

@@ -15,7 +15,7 @@ from mpiad.gradient.special import convergence, ties
 from mpiad.gradient.special.differences import Claim, Values
 from mpiad.gradient.special.nearby import Direction, Vicinity
 from mpiad.runtime.group import Group
-from mpiad.runtime.tape import Tape
+from mpiad.runtime.tape import MessageTape
 from mpiad.typing import Array
 
 
@@ -104,6 +104,6 @@ class Probing:
     def _run_for(self, leaves: Sequence[Array], drift: float = 0) -> tuple[np.ndarray, list[Array]]:
         comms = self._probe.chain.comms
         with numpy_semantics(), np.errstate(all="ignore"):
-            tape = Tape(self._group, dict(zip(comms, comms)), self._budget)
+            tape = MessageTape(self._group, dict(zip(comms, comms)), self._budget)
             operands, outputs = tape.run(self._run, [*leaves, *self._variables], drift)
         return operands, outputs

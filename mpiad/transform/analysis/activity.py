@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from jax.extend.core import JaxprEqn, Literal
 
 from mpiad import compat
-from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Program, Scan, While
+from mpiad.compat import Cond, CustomVjp, LinearSolve, PlainCall, Program, Scan, While
 from mpiad.rules import RULES
 from mpiad.transform.analysis.dataflow import Flow, has_derivative
 
@@ -64,7 +64,7 @@ def useful_while_inputs(loop: While, results: Sequence[bool]) -> list[bool]:
 
 def _useful_operands(eqn: JaxprEqn, results: list[bool]) -> list[bool]:
     match compat.structure(eqn):
-        case Call(body):
+        case PlainCall(body):
             return useful_inputs(body, results)
         case Cond(branches):
             return [False, *map(any, zip(*(useful_inputs(branch, results) for branch in branches)))]

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from mpiad import compat
-from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Program, Scan, While
+from mpiad.compat import Cond, CustomVjp, LinearSolve, PlainCall, Program, Scan, While
 from mpiad.rules import RULES, Communicator, is_differentiable
 from mpiad.typing import Array
 
@@ -139,7 +139,7 @@ class Flow(Generic[T]):
 
     def _results(self, eqn: JaxprEqn, operands: list[T]) -> list[T]:
         match compat.structure(eqn):
-            case Call(body):
+            case PlainCall(body):
                 return self.outputs(body, operands)
             case CustomVjp(body):
                 return [self.customised(fact) for fact in self.outputs(body, operands)]

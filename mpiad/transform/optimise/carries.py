@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from jax.extend.core import Var
 
 from mpiad import compat
-from mpiad.compat import Call, Program, Scan
+from mpiad.compat import PlainCall, Program, Scan
 from mpiad.transform.analysis.dataflow import Atom
 
 _LONGEST_PERIOD = 4
@@ -44,7 +44,7 @@ def _origins(program: Program, inputs: list[int | None]) -> list[int | None]:
         return [origins.get(atom) if isinstance(atom, Var) else None for atom in atoms]
 
     for eqn in program.jaxpr.eqns:
-        if isinstance(call := compat.structure(eqn), Call):
+        if isinstance(call := compat.structure(eqn), PlainCall):
             origins.update(zip(eqn.outvars, _origins(call.body, read(eqn.invars))))
         elif eqn.primitive.name in _IN_PLACE:
             alike = [atom for atom in eqn.invars if atom.aval == eqn.outvars[0].aval]

@@ -13,7 +13,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Literal
 
 from mpiad import compat
-from mpiad.compat import Call, CustomVjp, LinearSolve, Program, Scan, While
+from mpiad.compat import CustomVjp, LinearSolve, PlainCall, Program, Scan, While
 from mpiad.rules import RULES
 from mpiad.transform.analysis.dataflow import Flow, equations, has_derivative
 
@@ -57,7 +57,7 @@ class _Dependence(Flow[_Fact]):
                 self.found.append(eqn)
         elif _Fact.DECIDED in inexact:
             self.found.append(eqn)
-        elif isinstance(structure, Call) and compat.is_of_jax(structure.body):
+        elif isinstance(structure, PlainCall) and compat.is_of_jax(structure.body):
             # The lines inside are not the user's.
             self.found[before:] = [eqn] * (len(self.found) > before)
             facts = [_Fact.DECIDED] if any(facts) and eqn.params.get("name") == "isclose" else facts
@@ -125,11 +125,7 @@ class _Holding(Flow[_Fact]):
 
 def _is_only_a_shift(eqn: JaxprEqn) -> bool:
     """Return whether a `stop_gradient` is that of JAX's softmax or logsumexp, which cancels."""
-    frames: Sequence[Any] = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
-    return any(
-        frame.file_name.endswith(("jax/_src/nn/functions.py", "jax/_src/ops/special.py"))
-        for frame in frames
-    )
+    return compat.is_from_softmax(eqn)
 
 
 def may_be_patched(program: Program) -> bool:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
 from mpiad import compat
-from mpiad.compat import Call
+from mpiad.compat import PlainCall
 from mpiad.transform import slopes
 from mpiad.transform.analysis.dataflow import has_derivative
 from mpiad.transform.plan import Care, Values
@@ -33,7 +33,7 @@ _SPREADING |= {"logistic", "sin", "cos", "tan", "sinh", "cosh", "tanh"}
 def bind_safely(eqn: JaxprEqn, operands: Sequence[Array], care: Care) -> list[Array]:
     """Bind the equation under `jax.vjp`, with the guards that this care puts on its slopes."""
     name = eqn.primitive.name
-    if name == "jit" and isinstance(call := compat.structure(eqn), Call):
+    if name == "jit" and isinstance(call := compat.structure(eqn), PlainCall):
         values = Values.entering(call.body, operands)
         for inner in call.body.jaxpr.eqns:
             with compat.origin(inner):

@@ -3,10 +3,8 @@
 import functools
 import itertools
 import weakref
-from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -168,10 +166,7 @@ def _run_eagerly(name: str, *operands: Any, **params: Any) -> list[Any]:
 def installed() -> Iterator[None]:
     """Have mpiad run on the model for the length of the block, within `mpi.installed`."""
     with ExitStack() as stack:
-        simulated = SimulatedBackend()
-        kept = defaultdict[int, OrderedDict[Hashable, Any]](OrderedDict)
-        model = SimpleNamespace(compile=simulated.compile, programs=lambda: kept[_process().rank])
-        stack.enter_context(replaced(backend, current=simulated, model=model))
+        stack.enter_context(replaced(backend, current=SimulatedBackend()))
         stack.enter_context(compat.interpreting_ordered(_interpret))
         for primitive, rule in RULES.items():
             stack.enter_context(

@@ -20,7 +20,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from mpiad import compat, transform
-from mpiad.compat import Call, Cond, CustomVjp, LinearSolve, Program, Scan, While
+from mpiad.compat import Cond, CustomVjp, LinearSolve, PlainCall, Program, Scan, While
 from mpiad.errors import Site, user_site
 from mpiad.rules import RULES, is_key
 from mpiad.transform.analysis.dataflow import equations
@@ -113,7 +113,7 @@ class Interpreter:
         if is_known and (not eqn.effects or runs_objective):
             return compat.bind(eqn, operands)
         match compat.structure(eqn):
-            case Call(body) | CustomVjp(body):
+            case PlainCall(body) | CustomVjp(body):
                 return self.run(body, operands)
             case Cond(branches) if operands[0] is not UNKNOWN:
                 return self.run(branches[int(operands[0])], operands[1:])
