@@ -20,8 +20,8 @@ from support import comm, left, line_of, rank, right
 
 import mpiad
 from mpiad import cli, ops, rules
+from mpiad.capture.dispatch import hooks
 from mpiad.rules import point_to_point
-from mpiad.verifier.programs import simulated
 from mpiad.verifier.programs.backend import SimulatedBackend
 
 EXCHANGE = """
@@ -188,8 +188,8 @@ def test_every_global_of_mpiads_is_each_ranks_own():
         if isinstance(node, ast.Global)
         for name in node.names
     }
-    never_set = "_wait", "_work", "_ranks_on_node", "_is_recording", "_heap_size", "_least_resident"
-    assert declared == {*simulated.RECORDING, *never_set}
+    never_set = "_ranks_on_node", "_is_recording", "_least_resident"
+    assert declared == {*hooks.PER_RANK, *never_set}
 
 
 # The command
