@@ -14,7 +14,7 @@ import jax
 from mpiad import compat
 from mpiad.capture import returns_passive_copy
 from mpiad.errors import Error, located, user_site
-from mpiad.gradient import arguments, checking, constants, forgotten, forward, staged
+from mpiad.gradient import arguments, checking, constants, containers, forgotten, forward, staged
 from mpiad.gradient.agreement import Options
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.differentiable import call as call_differentiable
@@ -50,22 +50,23 @@ def value_and_grad(
 
     Every rank of `comm` must call it.
 
-    `fn` is traced if it is jitted or gets a JAX array. Otherwise it is recorded, and NumPy goes in
-    and comes out.
+    `fn` is traced if it is jitted, or gets a JAX array and is not written for NumPy and mpi4py.
+    Otherwise it is recorded.
 
     Args:
         fn: Returns one real number, or None on ranks that do not have it. It works on copies of the
             differentiated arguments, so it may overwrite them.
         argnums: The position of the argument to differentiate with respect to, or a tuple of them.
-            Each is an array, a float or a pytree of them, and each rank gets the derivative with
-            respect to its own.
+            Each is an array, a float, or a list, tuple, dict, dataclass, namespace or pytree that
+            holds some. Whatever else that holds stays fixed, and is None in the gradient. Each rank
+            gets the derivative with respect to its own arguments.
         has_aux: Whether `fn` returns a pair of the number and other data. The value is then such a
             pair too.
         objective: "sum" or "mean" of what the ranks return, or a rank for what that one returns.
             None means the one value that the program produced, and is an error if the ranks return
             values of their own.
         replicated: What is one variable shared by all ranks, so that its gradients are summed:
-            arguments' positions, keys of a dict argument, or paths such as `[(0, "layer", "w")]`.
+            arguments' positions, their keys or fields, or paths such as `[(0, "layer", "w")]`.
             All else is each rank's own. If it is not given, a number that is equal on all ranks and
             whose gradients differ is an error; `()` allows that.
         comm: The ranks that take part, by default the world.
@@ -112,7 +113,7 @@ def value_and_grad(
             use = functools.partial(Evaluation.value_and_grad, chosen=objective)
             value, aux, gradients = traces.evaluate(group, invocation, options, use, statistics)
             if undeclared:
-                shares = jax.tree.leaves(gradients)
+                shares = invocation.structure.flatten_up_to(gradients)
                 forgotten.check(group, undeclared, invocation.names, invocation.leaves, shares)
         gradient = tuple(gradients) if isinstance(argnums, Sequence) else gradients[0]
         return ((value, aux) if has_aux else value), gradient
@@ -235,7 +236,7 @@ def jvp(
         >>> value, slope = mpiad.jvp(energy, (x,), (x,))
         >>> assert np.isclose(slope, 2 * value)
     """
-    primals, tangents = _as_arguments(primals), arguments.snapshot(tangents)
+    primals, tangents = _as_arguments(primals), containers.copied(tangents)
     group, invocation = _invocation(comm, fn, primals, {}, range(len(primals)))
     use = functools.partial(forward.jvp, tangents=tangents)
     return Traces.of(fn, "jvp").evaluate(group, invocation, {"the call": "jvp"}, use)
@@ -268,7 +269,7 @@ def hvp(
         >>> assert np.allclose(product, 2)
     """
     primals = _as_arguments(primals)
-    tangents = arguments.snapshot(tangents)
+    tangents = containers.copied(tangents)
     shared = items(replicated)
     objective = arguments.check_objective(objective)
     options = _options("hvp", objective, shared, primals)
@@ -482,7 +483,7 @@ def _invocation(
     with group.together():
         _check_callable(fn)
         invocation = Invocation.of(fn, args, kwargs, argnums, replicated, has_aux, memory)
-    return group, invocation
+        return group, invocation.in_its_dialect()
 
 
 def _options(

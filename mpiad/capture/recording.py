@@ -31,7 +31,7 @@ from mpiad.capture.memory.aliases import Aliases
 from mpiad.capture.memory.keepers import Addresses
 from mpiad.capture.mpi.linking import link
 from mpiad.capture.outside import Witness
-from mpiad.capture.session import Session, Unsupported, fresh, type_of
+from mpiad.capture.session import Session, Unsupported, Watch, fresh, type_of
 from mpiad.capture.solvers import linking as solvers
 from mpiad.errors import Error, LostDerivative, Site, located, user_site
 from mpiad.execute import Chain, KernelCall, Staged, kernel_equations
@@ -162,8 +162,22 @@ class Recorder:
         with rare_full_collections(), hooks.recording(self._session, swap), doing:
             yield swap
 
-    def run(self, fn: UserFunction, args: Sequence[object], kwargs: dict[str, object]) -> Any:
-        """Call the function, and record what it does."""
+    def followed(self, function: UserFunction) -> UserFunction:
+        """What mpiad calls in place of a function of the user's, so that the call is recorded."""
+        called: UserFunction = hooks.call(function, sites.site_number(user_site()))
+        return called
+
+    def run(
+        self,
+        fn: UserFunction,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        make_args: Callable[[Watch], Sequence[object]] | None = None,
+    ) -> Any:
+        """Call the function, and record what it does.
+
+        If making its arguments runs code of the user's too, it gets `make_args(self.followed)`.
+        """
         entry = entry_of(fn)
         site = user_site()
         passed = (*args, *kwargs.values())
@@ -178,6 +192,7 @@ class Recorder:
                 self._seeds += witness.starts
                 self._arguments.update(zip(witness.starts, map(np.array, witness.variables)))
             with witness.watching(self._session) if witness else nullcontext():
+                args = make_args(self.followed) if make_args else args
                 return hooks.call(fn, sites.site_number(site))(*args, **kwargs)
 
     def output(self, result: object) -> None:

@@ -1,8 +1,9 @@
 """The user's options and arguments, checked and flattened."""
 
+import functools
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, Literal
@@ -15,7 +16,9 @@ from jax.typing import ArrayLike
 from mpiad import compat
 from mpiad.capture import Recorder
 from mpiad.errors import Error, located
+from mpiad.gradient import containers, dialect
 from mpiad.gradient.replicated import Item, flags
+from mpiad.gradient.structure import Structure
 from mpiad.rules import is_differentiable
 from mpiad.runtime.group import Group
 from mpiad.runtime.startup import kept_running, memory_share
@@ -74,7 +77,7 @@ class Invocation:
     is_replicated: list[bool]
     names: list[str]  # Of the leaves.
     groups: list[str]  # For each leaf, the name of its whole argument.
-    structure: PyTreeDef  # Of the list of differentiated arguments.
+    structure: Structure  # Of the list of differentiated arguments.
     memory: float | None = None  # The bytes that the tape may take, if the user has said.
     # What the caller passed. The leaves are snapshots, which the run cannot change.
     originals: Sequence[ArrayLike] = ()
@@ -90,16 +93,12 @@ class Invocation:
         memory: float | None = None,
     ) -> "Invocation":
         argnums = _normalised(argnums, len(args))
-        flat, structure = jax.tree.flatten_with_path([args[position] for position in argnums])
-        originals = [leaf for _, leaf in flat]
-        names = [
-            f"Argument {argnums[path[0].idx]}{jax.tree_util.keystr(path[1:])}" for path, _ in flat
-        ]
-        for leaf, name in zip(originals, names):
-            _check_leaf(leaf, name)
-        is_replicated = flags(replicated, args, argnums) if replicated else [False] * len(flat)
-        groups = [f"argument {argnums[path[0].idx]}" for path, _ in flat]
-        leaves = snapshot(originals)
+        structure = Structure(args, argnums)
+        originals, paths, names = structure.leaves, structure.paths, structure.names
+        is_replicated = flags(replicated, args, argnums, paths)
+        groups = [f"argument {path[0]}" for path in paths]
+        leaves = [np.array(x, order="K") if isinstance(x, np.ndarray) else x for x in originals]
+        structure.leaves = []  # A trace keeps the structure, and must not keep the caller's arrays.
         return Invocation(
             fn,
             args,
@@ -127,10 +126,33 @@ class Invocation:
             map(_holds_jax_array, (*self.leaves, *self.args, self.kwargs))
         )
 
-    def arguments(self, leaves: Sequence[ArrayLike]) -> list[object]:
-        """The positional arguments, with these leaves in the differentiated ones."""
-        replaced = dict(zip(self.argnums, jax.tree.unflatten(self.structure, leaves)))
+    def arguments(
+        self,
+        leaves: Sequence[ArrayLike],
+        followed: Callable[[UserFunction], UserFunction] = lambda function: function,
+    ) -> list[object]:
+        """The positional arguments, with these leaves in the differentiated ones.
+
+        Making them may run code of the user's, which is called through `followed`.
+        """
+        replaced = dict(zip(self.argnums, self.structure.arguments(leaves, followed)))
         return [replaced.get(position, arg) for position, arg in enumerate(self.args)]
+
+    def in_its_dialect(self) -> "Invocation":
+        """This call, with NumPy's arrays in place of JAX's if the function is written for those."""
+        if compat.is_jitted(self.fn) or not self.is_traced:
+            return self
+        given = [*self.args, *self.kwargs.values()]
+        if not dialect.is_numpy(self.fn, given):
+            return self
+        args, kwargs = containers.mapped(dialect.as_numpy, (self.args, self.kwargs))
+        leaves = list(map(dialect.as_numpy, self.leaves))
+        converted = replace(self, args=args, kwargs=kwargs, leaves=leaves)
+        if converted.is_traced:  # NumPy lacks an array's dtype.
+            return self
+        self.structure.others = containers.mapped(dialect.as_numpy, self.structure.others)
+        self.structure.for_jax = {n for n, x in enumerate(self.leaves) if isinstance(x, jax.Array)}
+        return converted
 
     def run(self, recorder: Recorder | None) -> object:
         """Call the function, on copies of the leaves."""
@@ -138,7 +160,14 @@ class Invocation:
             if recorder is None:
                 return self.fn(*self.arguments(list(map(_copied, self.leaves))), **self.kwargs)
             seeds = [recorder.seed(*pair) for pair in zip_longest(self.leaves, self.originals)]
+            return self.record(recorder, seeds)
+
+    def record(self, recorder: Recorder, seeds: Sequence[ArrayLike]) -> object:
+        """Call the function under the recorder, with these for the leaves."""
+        if not self.structure.runs_code:
             return recorder.run(self.fn, self.arguments(seeds), self.kwargs)
+        make = functools.partial(self.arguments, seeds)
+        return recorder.run(self.fn, self.args, self.kwargs, make)
 
     def check_after_run(self, group: Group) -> None:
         """Make the collective checks that need a run first. Only a script has any."""
@@ -163,7 +192,11 @@ class Invocation:
 
 
 def like(
-    originals: Sequence[Any], structure: Any, given: Any, name: str, original_name: str
+    originals: Sequence[Any],
+    structure: Structure | PyTreeDef,
+    given: PyTree,
+    name: str,
+    original_name: str,
 ) -> list[Any]:
     """The leaves of a tangent or a cotangent that belong to inexact originals, in their dtypes."""
     try:
@@ -180,22 +213,14 @@ def like(
                 array.shape != original.shape
                 or array.dtype.kind not in "biufV" + original.dtype.kind
             ):
-                raise Error(
-                    located(
-                        f"The {original_name} has shape {original.shape} and dtype"
-                        f" {original.dtype}, and its {name} has {array.shape} and {array.dtype}."
-                        f" Pass one like the {original_name}."
-                    )
+                message = (
+                    f"The {original_name} has shape {original.shape} and dtype {original.dtype}, "
+                    f"and its {name} has {array.shape} and {array.dtype}. "
+                    f"Pass one like the {original_name}."
                 )
+                raise Error(located(message))
             checked.append(array.astype(original.dtype))
     return checked
-
-
-def snapshot(tree: PyTree) -> PyTree:
-    """The tree with copies of NumPy's arrays, which the function could overwrite."""
-    return jax.tree.map(
-        lambda leaf: np.array(leaf, order="K") if isinstance(leaf, np.ndarray) else leaf, tree
-    )
 
 
 def shifted(leaf: Any, shift: ArrayLike) -> Any:
@@ -228,28 +253,3 @@ def _normalised(given: Sequence[int], count: int) -> tuple[int, ...]:
     if len(set(result)) < len(result):
         raise Error(located(f"argnums names an argument twice: {tuple(given)}."))
     return result
-
-
-def _check_leaf(leaf: Any, name: str) -> None:
-    is_array = type(leaf) in (np.ndarray, np.memmap) or isinstance(leaf, jax.Array | np.generic)
-    if not is_array and type(leaf) not in (int, bool, float, complex):
-        raise Error(
-            located(
-                f"{name} is a {type(leaf).__name__}. mpiad differentiates with respect to arrays"
-                " and floats, and\nlists, tuples and dicts of them. Pass those, or leave this"
-                " argument out of argnums."
-            )
-        )
-    dtype = leaf.dtype if is_array else np.result_type(leaf)
-    if not isinstance(leaf, jax.Array) and (dtype.char not in "efdFD" or not dtype.isnative):
-        fix = "Write 1.0 for 1, convert it with astype(float), or leave it out of argnums."
-        raise Error(
-            located(f"{name} has dtype {dtype}, and mpiad has no derivative for that.\n{fix}")
-        )
-    if not is_differentiable(dtype):
-        raise Error(
-            located(
-                f"{name} has dtype {dtype}. Convert it with astype(float), or leave it out of"
-                " argnums."
-            )
-        )

@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import jax
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -70,7 +69,8 @@ class _Checker:
         with constants.noting(self._constants):
             self._evaluation = Evaluation(group, invocation.spared(), options)
         value, _, gradients = self._evaluation.value_and_grad(chosen)
-        self._value, self._gradients = float(value), jax.tree.leaves(gradients)
+        self._value = float(value)
+        self._gradients = invocation.structure.flatten_up_to(gradients)
         self._epsilon = self._evaluation.epsilon
         self._directions = list(map(self._direction, range(len(self._gradients))))
 

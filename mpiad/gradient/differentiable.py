@@ -21,6 +21,7 @@ from mpiad.errors import Error, Site, blaming, located, user_site
 from mpiad.gradient import objective, staged
 from mpiad.gradient.agreement import Options
 from mpiad.gradient.arguments import Invocation, Objective
+from mpiad.gradient.containers import key_of
 from mpiad.gradient.embedding import INTEGER, callback, collective_step
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.front_ends import Captured, trace
@@ -64,7 +65,8 @@ def call(
         return fn(*rebuilt, **kwargs)
 
     every = [x for leaves, _ in flat for x in leaves]
-    is_named = flags(replicated, args, range(len(args)))
+    paths = [tuple(map(key_of, path)) for path, _ in jax.tree.flatten_with_path(list(args))[0]]
+    is_named = flags(replicated, args, range(len(args)), paths)
     invocation = Invocation.of(of_arrays, arrays, {}, range(len(args)))
     invocation.is_replicated = [flag for flag, x in zip(is_named, every) if _is_inexact_array(x)]
     captured, count = trace(invocation), len(invocation.leaves)

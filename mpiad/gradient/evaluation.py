@@ -133,7 +133,7 @@ class Evaluation:
         return (
             value,
             captured.aux(results),
-            jax.tree.unflatten(self.invocation.structure, gradients),
+            self.invocation.structure.unflatten(gradients),
         )
 
     def vjp(self) -> tuple[Any, Any, Callable[[Any], list[Any]]]:
@@ -169,7 +169,7 @@ class Evaluation:
             with self.group.together():
                 refuse_transformations()
                 bars = like(captured.outputs, captured.structure, cotangent, "cotangent", "output")
-            return list(jax.tree.unflatten(self.invocation.structure, reverse(bars)))
+            return self.invocation.structure.unflatten(reverse(bars))
 
         return jax.tree.unflatten(captured.structure, leaves), captured.aux(results), pullback
 
@@ -289,7 +289,7 @@ class Evaluation:
         results, cotangents = self.both_sweeps(self.captured.inputs, self.care, *self.seeds)
         others = self._summed(self._audited(results, *self.seeds, cotangents))
         self.captured.side = side
-        triples = zip(jax.tree.leaves(gradients), others, usual)
+        triples = zip(gradients, others, usual)
         return care, [
             np.where(np.isclose(one, other), one, chosen) for one, other, chosen in triples
         ]

@@ -117,15 +117,14 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
             return evaluation.both_sweeps(inputs, evaluation.care, seeded, bars)[1][: len(leaves)]
 
         probing.check_tangents(dots, products, gradients, evaluation.has_moved)
-    return list(jax.tree.unflatten(evaluation.invocation.structure, evaluation.delivered(products)))
+    return evaluation.invocation.structure.unflatten(evaluation.delivered(products))
 
 
 def _dots(evaluation: Evaluation, tangents: Any) -> list[Any]:
     invocation = evaluation.invocation
     with evaluation.group.together(), evaluation.captured.semantics():
-        given = list(tangents) if isinstance(tangents, tuple) else tangents
         primals = list(map(jax.typeof, evaluation.captured.inputs[: len(invocation.leaves)]))
-        dots = like(primals, invocation.structure, given, "tangent", "primal")
+        dots = like(primals, invocation.structure, tangents, "tangent", "primal")
     evaluation.check_replicated(dots)
     return dots
 

@@ -31,9 +31,10 @@ _NEED_ONE_JAXPR = ("hvp", "adjoint_source")
 _ROLLED_AT_ONCE = ("jvp", *_NEED_ONE_JAXPR)
 _MOST_AUX = 64  # Leaves. Each is a result of the compiled program.
 _TRACED = (
-    "mpiad traces this function, because it is jitted or gets a JAX array. "
-    "Use jax.numpy and mpiad.ops in it, or pass\n"
-    "only NumPy arrays to have NumPy and mpi4py recorded."
+    "mpiad traces this function, "
+    "because it is jitted, or gets a JAX array and may be written for JAX.\n"
+    "Use jax.numpy and mpiad.ops in it. To have NumPy and mpi4py recorded, "
+    "pass jax.tree.map(np.asarray, x) for x."
 )
 
 

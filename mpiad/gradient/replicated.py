@@ -4,9 +4,9 @@ import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-import jax
-
 from mpiad.errors import Error, located
+from mpiad.gradient import containers
+from mpiad.gradient.structure import Path
 
 # An argument's position, the name of an entry in an argument, or a position and the keys that lead
 # into that argument.
@@ -36,11 +36,10 @@ def _item(given: Any) -> Item:
     return given if isinstance(given, str) else operator.index(given)
 
 
-def flags(named: Sequence[Item], args: Sequence[object], argnums: Sequence[int]) -> list[bool]:
-    """Whether each leaf of the arguments at `argnums` is in something that is named."""
-    leaves = [
-        (n, *map(_key, path)) for n in argnums for path, _ in jax.tree.flatten_with_path(args[n])[0]
-    ]
+def flags(
+    named: Sequence[Item], args: Sequence[object], argnums: Sequence[int], leaves: Sequence[Path]
+) -> list[bool]:
+    """Whether each leaf of the arguments at `argnums`, given by its path, is in what is named."""
     paths = [_path(item, args, leaves) for item in named]
     for item, path in zip(named, paths):
         if len(path) == 1:
@@ -57,14 +56,14 @@ def flags(named: Sequence[Item], args: Sequence[object], argnums: Sequence[int])
     return [any(leaf[: len(path)] == path for path in paths) for leaf in leaves]
 
 
-def _key(entry: object) -> Hashable:
-    """The key, index or attribute's name in one step of a path of JAX's."""
-    return next(getattr(entry, field) for field in ("key", "idx", "name") if hasattr(entry, field))
+def _has_entry(argument: object, name: str) -> bool:
+    if isinstance(argument, Mapping):
+        return name in argument
+    found = containers.opened(argument)
+    return found is not None and name in found[0].keys
 
 
-def _path(
-    item: Item, args: Sequence[object], leaves: Sequence[tuple[Hashable, ...]]
-) -> tuple[Hashable, ...]:
+def _path(item: Item, args: Sequence[object], leaves: Sequence[Path]) -> Path:
     """The item as an argument's position, and the keys that lead into that argument."""
     if not isinstance(item, str):
         position, *keys = item if isinstance(item, tuple) else (item,)
@@ -82,12 +81,11 @@ def _path(
             f"Say which you mean, as in replicated=[{(owners[0], item)!r}]."
         )
         raise Error(located(message))
-    owners = owners or [
-        position for position, arg in enumerate(args) if isinstance(arg, Mapping) and item in arg
-    ]
+    owners = owners or [position for position, arg in enumerate(args) if _has_entry(arg, item)]
     if not owners:
         message = (
-            f"replicated names {item!r}, but no argument is a dict with that key. "
+            f"replicated names {item!r}, "
+            f"but no argument is a dict with that key, or has that field. "
             "Name an argument by its\n"
             "position, and an entry of an inner dict by its path, "
             'as in replicated=[(0, "layer", "w")].'

@@ -15,6 +15,7 @@ from mpiad.capture import Recorder
 from mpiad.errors import Error, Site, WrongCall, located
 from mpiad.gradient import agreement
 from mpiad.gradient.arguments import Invocation, shifted
+from mpiad.gradient.structure import Structure
 from mpiad.runtime.group import Group
 from mpiad.runtime.startup import kept_running
 from mpiad.scripts import HOOK, Script, Variable, near_matches, with_hooks
@@ -33,7 +34,7 @@ class ScriptInvocation(Invocation):
     def __init__(
         self, script: Script, result: str, variables: Sequence[Variable], replicated: Sequence[str]
     ) -> None:
-        super().__init__(exec, (), {}, (), False, [], [], [], [], None)
+        super().__init__(exec, (), {}, (), False, [], [], [], [], Structure((), ()))
         self.script, self.result, self.variables, self._replicated = (
             script,
             result,
@@ -88,7 +89,7 @@ class ScriptInvocation(Invocation):
                         " derivative."
                     )
                 raise
-        self.namespace, self.structure = namespace, jax.tree.structure(self.leaves)
+        self.namespace, self.structure = namespace, Structure(self.leaves, range(len(self.leaves)))
         return namespace.get(self.result)
 
     def check_after_run(self, group: Group) -> None:

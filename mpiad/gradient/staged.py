@@ -156,7 +156,7 @@ def value_and_grad(
         *captured.inputs, *program.consts, program=compat.with_consts_as_inputs(program)
     )
     value, outputs, gradients = jax.tree.unflatten(jax.tree.structure(shapes), results)
-    return value, captured.aux(outputs), jax.tree.unflatten(invocation.structure, gradients)
+    return value, captured.aux(outputs), invocation.structure.unflatten(gradients)
 
 
 def _programs(staged: Staged, active: Sequence[bool]) -> list[tuple[compat.Program, Care]]:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from mpiad.capture import Recorder
+from mpiad.capture.session import Watch
 from mpiad.errors import Error, located
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.evaluation import Evaluation
@@ -28,18 +29,18 @@ class _WithData(Invocation):
 
     count = 0
 
-    def arguments(self, leaves: Sequence[Any]) -> list[Any]:
+    def arguments(self, leaves: Sequence[Any], followed: Watch = lambda f: f) -> list[Any]:
         data = [
             jax.lax.stop_gradient(leaf) if self.is_traced else leaf for leaf in leaves[self.count :]
         ]
-        return super().arguments([*leaves[: self.count], *data])
+        return super().arguments([*leaves[: self.count], *data], followed)
 
     def run(self, recorder: Recorder | None) -> Any:
         assert recorder
         seeds = [
             recorder.seed(leaf, has_derivative=n < self.count) for n, leaf in enumerate(self.leaves)
         ]
-        return recorder.run(self.fn, self.arguments(seeds), self.kwargs)
+        return self.record(recorder, seeds)
 
 
 def of_call(
@@ -55,6 +56,8 @@ def of_call(
     """
     fn, args, argnums = invocation.fn, invocation.args, invocation.argnums
     examples = list(map(parameters.snapshot, args))
+    for position, variables in zip(argnums, invocation.structure.unflatten(invocation.leaves)):
+        examples[position] = parameters.of_argument(args[position], variables)
     objects = {n: parameters.attributes(arg) for n, arg in enumerate(args) if examples[n] is ...}
     names, *others = group.gather(parameters.usable(parameters.names_of(fn, len(args))))
     with group.together():
@@ -66,11 +69,17 @@ def of_call(
                 )
             )
         for position in argnums:
-            if not parameters.is_whole(examples[position]):
-                takes = "NumPy's dtypes, in lists, tuples and dicts with str or int keys"
+            if examples[position] is ...:
+                takes = (
+                    "NumPy's dtypes, in lists, tuples, dataclasses, namespaces "
+                    "and dicts with str or int keys"
+                )
                 raise Error(
                     located(f"Printed code cannot take argument {position}. It has only {takes}.")
                 )
+
+    mine = [position for position in argnums if parameters.has_classes(args[position])]
+    classy = {position for theirs in group.gather(mine) for position in theirs}
 
     def attempt(invocation: Invocation) -> AdjointSource:
         given, first = (
@@ -78,9 +87,11 @@ def of_call(
             0,
         )
         for position in invocation.argnums:
-            leaves = range(first, first := first + len(list(parameters.paths(examples[position]))))
+            leaves = range(first, first := first + len(parameters.leaf_paths(examples[position])))
             role = "differentiated" if position in argnums else "data"
             given[position] = given[position]._replace(role=role, leaves=leaves)  # type: ignore[arg-type]
+        for position in argnums:
+            given[position] = given[position]._replace(has_classes=position in classy)
         evaluation = Evaluation(group, invocation, options, capture_for_reuse)
         for position, before in objects.items():
             given[position] = given[position]._replace(

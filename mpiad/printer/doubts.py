@@ -53,7 +53,7 @@ def doubts_of(
     replicated = [
         f"[{position}]{path}".replace('"', "'")
         for position, parameter in enumerate(given)
-        for number, (path, _) in zip(parameter.leaves, parameters.paths(parameter.example))
+        for number, path in zip(parameter.leaves, parameters.leaf_paths(parameter.example))
         if parameter.role == "differentiated" and is_replicated[number]
     ]
     shortcut = str(evaluation.shortcut or "")

@@ -138,12 +138,12 @@ class _Assembly:
 
     def _checked(self, parameter: Parameter) -> list[tuple[int, Value]]:
         """Its leaves, by their places among the inputs."""
-        b, (name, role, example, numbers) = self._b, parameter
+        b, (name, role, example, numbers, _) = self._b, parameter
         args, types = [Value(*OBJECT, name=name)], map(self._type, numbers)
         b.block.params += args
 
         def like(leaf: Any) -> str:
-            if leaf is ... or (role == "fixed" and isinstance(leaf, str | int)):
+            if leaf is ... or isinstance(leaf, str | int):
                 return (
                     "..."
                     if leaf is ...
@@ -151,7 +151,7 @@ class _Assembly:
                     if isinstance(leaf, str)
                     else str(leaf)
                 )
-            if role != "fixed":
+            if role != "fixed" and parameters.is_inexact(leaf):
                 return literals.making("empty", next(types))
             args.append(b.constant(leaf, name=name))
             return f"{{{len(args) - 1}}}"
@@ -159,8 +159,8 @@ class _Assembly:
         terms = parameters.rebuilt(example, like, keeps_tuples=False) + ", is_fixed=True" * (
             role == "fixed"
         )
-        found = list(parameters.paths(example))[: len(numbers)]
-        is_bare = bool(found) and not found[0][0]
+        found = parameters.leaf_paths(example)[: len(numbers)]
+        is_bare = bool(found) and not found[0]
         type = self._type(numbers[0]) if is_bare else OBJECT
         (whole,) = b.effect(f"checked(comm, {literals.string(name)}, {{0}}, {terms})", args, type)
         whole.name = name
@@ -168,9 +168,9 @@ class _Assembly:
             return [(numbers[0], whole)]
         leaves = [
             b.add("call", "{0}" + path, [whole], self._type(n))[0]
-            for n, (path, _) in zip(numbers, found)
+            for n, path in zip(numbers, found)
         ]
-        for leaf, (path, _) in zip(leaves, found):
+        for leaf, path in zip(leaves, found):
             leaf.name = identifier(name + path)
         return list(zip(numbers, leaves))
 
@@ -223,12 +223,14 @@ class _Assembly:
         args, returned = [value], self._function.returned
 
         def text(position: int) -> str:
-            _, _, example, numbers = self._function.parameters[position]
+            _, _, example, numbers, _ = self._function.parameters[position]
             places = itertools.count(len(args))
             args.extend(gradients[number] for number in numbers)
-            return parameters.rebuilt(
-                example, lambda _: f"{{{next(places)}}}" if numbers else "None", keeps_tuples=True
-            )
+
+            def gradient(leaf: object) -> str:
+                return f"{{{next(places)}}}" if parameters.is_inexact(leaf) else "None"
+
+            return parameters.rebuilt(example, gradient, keeps_tuples=True)
 
         listed = (
             text(returned)

@@ -10,7 +10,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
+from mpiad.gradient import containers
 from mpiad.printer import literals
+from mpiad.printer.support.arguments import as_dicts
 from mpiad.printer.write.variables import Variables
 
 _SEQUENCES = (list, tuple)
@@ -28,6 +30,7 @@ class Parameter(NamedTuple):
     # object's attributes.
     example: Any
     leaves: Sequence[int] = ()  # Their places among the program's inputs.
+    has_classes: bool = False  # Whether dicts and tuples stand for the user's classes.
 
 
 def names_of(fn: Callable[..., Any], count: int) -> list[str]:
@@ -98,6 +101,44 @@ def paths(example: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from paths(example[key], f"{path}[{_key(key)}]")
     elif example is not None:
         yield path, example
+
+
+def is_inexact(leaf: object) -> bool:
+    return leaf is not ... and np.asarray(leaf).dtype.kind in "fc"
+
+
+def leaf_paths(example: Any) -> list[str]:
+    """The subscripts that lead to the floats, which are the program's inputs."""
+    return [path for path, leaf in paths(example) if is_inexact(leaf)]
+
+
+def of_argument(argument: object, variables: object) -> Any:
+    """An example of a differentiated argument, or `...` if printed code cannot take it.
+
+    `variables` is like the argument, with None for all that is fixed or derived.
+    """
+
+    def merged(example: Any, variable: Any) -> Any:
+        if isinstance(example, dict):
+            return {key: merged(item, (variable or {}).get(key)) for key, item in example.items()}
+        if isinstance(example, _SEQUENCES):
+            return type(example)(map(merged, example, variable or [None] * len(example)))
+        if variable is not None:
+            return np.array(variable)
+        return ... if example is not None and is_inexact(example) else example
+
+    plain = as_dicts(variables)
+    if not is_whole(snapshot(plain)):
+        return ...
+    return merged(snapshot(as_dicts(argument)), plain)
+
+
+def has_classes(argument: object) -> bool:
+    """Whether there is a dataclass, a namespace or a named tuple in a differentiated argument."""
+    if not (found := containers.opened(argument)):
+        return False
+    container, items = found
+    return container.kind not in (dict, *_SEQUENCES) or any(map(has_classes, items))
 
 
 def rebuilt(example: Any, leaf: Callable[[Any], str], keeps_tuples: bool) -> str:

@@ -15,7 +15,7 @@ from mpiad.gradient.arguments import Objective
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.front_ends import private_twins
 from mpiad.printer import messages, parameters
-from mpiad.printer.doubts import doubts_of
+from mpiad.printer.doubts import Doubts, doubts_of
 from mpiad.printer.function import Function
 from mpiad.printer.kernel_functions import Kernels
 from mpiad.printer.lower.lowering import FAILING_GUARD, GUARD, UNREPEATABLE
@@ -39,7 +39,9 @@ def printed(
     """The gradient is computed first, with all its checks, and the module has to reproduce it."""
     group, captured = evaluation.group, evaluation.captured
     value, _, gradients = evaluation.value_and_grad(objective)
-    care, gradients = evaluation.by_convention(gradients)
+    care, gradients = evaluation.by_convention(
+        evaluation.invocation.structure.flatten_up_to(gradients)
+    )
     with group.together(), captured.semantics():
         for loss in filter(None, captured.losses):
             raise Error(located(UNREPEATABLE, loss.site))
@@ -80,7 +82,7 @@ def printed(
         ).statements()
     shares = group.gather((lines, {name: constant.data for name, constant in named.items()}))
     doubts = kernels.with_theirs(doubts_of(evaluation, program, given))
-    result = doubts.call([parameter.name for parameter in given], returned)
+    result = _result(doubts, given, returned)
     with group.together():
         source = (
             assembled(title, given, rank_sets, shares, result, kernels.functions)
@@ -94,16 +96,26 @@ def printed(
     order = [
         n for position in np.atleast_1d(returned) for n in given[position].leaves if n in wanted
     ]
-    expected = jax.tree.leaves(gradients)
-    _verify(group, source, given, [value, *(expected[n] for n in order)], evaluation.epsilon)
+    _verify(group, source, given, [value, *(gradients[n] for n in order)], evaluation.epsilon)
     return source
+
+
+def _result(doubts: Doubts, given: Sequence[Parameter], returned: int | Sequence[int]) -> str:
+    """What `value_and_grad` returns. The sweeps know only dicts, lists and tuples."""
+    passed = [f"as_dicts({p.name})" if p.has_classes else p.name for p in given]
+    call = doubts.call(passed, returned)
+    if not any(parameter.has_classes for parameter in given):
+        return call
+    if isinstance(returned, int):
+        return f"shaped_like((None, {given[returned].name}), {call})"
+    return f"shaped_like((None, [{', '.join(given[n].name for n in returned)}]), {call})"
 
 
 def _leaf_names(given: Sequence[Parameter]) -> list[str]:
     names = {
         number: identifier(parameter.name + path)
         for parameter in given
-        for number, (path, _) in zip(parameter.leaves, parameters.paths(parameter.example))
+        for number, path in zip(parameter.leaves, parameters.leaf_paths(parameter.example))
     }
     return [names[number] for number in sorted(names)]
 

@@ -16,6 +16,7 @@ from mpiad.diagrams import drawing
 from mpiad.errors import Error, Site
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.evaluation import Evaluation
+from mpiad.gradient.structure import Structure
 from mpiad.rules import is_differentiable
 from mpiad.runtime import startup
 from mpiad.runtime.group import Group
@@ -44,7 +45,8 @@ def inexact_arguments(args: Sequence[Any]) -> list[int]:
 
     def is_inexact(arg: Any) -> bool:
         try:
-            return bool(Invocation.of(print, [arg], {}, [0]).leaves)
+            structure = Structure([arg], [0])
+            return bool(structure.leaves) and all(other is None for other in structure.others)
         except (Error, TypeError, ValueError):
             return False
 

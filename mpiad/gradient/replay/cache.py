@@ -241,11 +241,9 @@ class _ServedCall:
 
     def _survey(self) -> Survey:
         invocation, traces = self.invocation, self.traces
-        roots = {
-            f"argument {n}": arg
-            for n, arg in enumerate(invocation.args)
-            if n not in invocation.argnums
-        }
+        args = dict(enumerate(invocation.args))
+        args.update(zip(invocation.argnums, invocation.structure.surroundings()))
+        roots = {f"argument {position}": arg for position, arg in args.items()}
         roots |= {f"{name}=": arg for name, arg in invocation.kwargs.items()}
         roots |= {"the function": invocation.fn}
         survey = Survey(

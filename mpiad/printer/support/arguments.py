@@ -1,6 +1,8 @@
 """What a printed adjoint starts with: its communicators, constants and checked arguments."""
 
+import argparse
 import contextlib
+import dataclasses
 import types
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -55,7 +57,7 @@ def checked(
             raise TypeError("it has another structure")
         if np.shape(given) != np.shape(like):
             raise ValueError(f"it has shape {np.shape(given)} in place of {np.shape(like)}")
-        if not is_fixed:
+        if not is_fixed and np.asarray(like).dtype.kind in "fc":
             return np.asarray(given).astype(like.dtype, "C", "same_kind")[()]
         if not np.array_equal(given, like, equal_nan=np.asarray(like).dtype.kind in "fc"):
             raise ValueError("it has another value")
@@ -68,6 +70,38 @@ def checked(
         problem = f"On rank {comm.rank}, {name} is not what this adjoint was printed for: {error}."
     agree(comm, problem)
     return result
+
+
+def as_dicts(given: Any) -> Any:
+    """The argument, with a dict of attributes in place of each dataclass and namespace."""
+    if dataclasses.is_dataclass(given) and not isinstance(given, type):
+        names = [field.name for field in dataclasses.fields(given) if hasattr(given, field.name)]
+        names += [name for name in getattr(given, "__dict__", ()) if not hasattr(type(given), name)]
+        given = {name: getattr(given, name) for name in names}
+    elif isinstance(given, types.SimpleNamespace | argparse.Namespace):
+        given = vars(given)
+    if isinstance(given, dict):
+        return {key: as_dicts(item) for key, item in given.items()}
+    if isinstance(given, list | tuple):
+        return (list if isinstance(given, list) else tuple)(map(as_dicts, given))
+    return given
+
+
+def shaped_like(given: Any, gradient: Any) -> Any:
+    """The gradient in the argument's own dataclasses, namespaces and named tuples."""
+    if isinstance(gradient, list | tuple):
+        items = list(map(shaped_like, given, gradient))
+        if hasattr(given, "_fields"):
+            return tuple.__new__(type(given), items)
+        return type(gradient)(items)
+    if not isinstance(gradient, dict):
+        return gradient
+    if isinstance(given, dict):
+        return {key: shaped_like(given[key], gradient[key]) for key in given}
+    record = given.__new__(type(given))
+    for name, item in gradient.items():
+        object.__setattr__(record, name, shaped_like(getattr(given, name), item))
+    return record
 
 
 def agree(comm: MPI.Intracomm, problem: str | None) -> None:

@@ -38,7 +38,7 @@ class Nearby:
 
     def result(self) -> tuple[Any, Any]:
         found = self.mapped(
-            lambda path, x, bar: self.gradient[path].astype(bar.dtype)[()], self.first
+            lambda path, x, bar: self.gradient[path].astype(bar.dtype)[()], self.first, is_bar=True
         )
         if isinstance(self.argnums, tuple):
             return self.value, tuple(found.values())
@@ -222,15 +222,22 @@ class Nearby:
         value, gradient = self.sweeps(*args.values(), *self.comms)
         return value, self.leaves(gradient), changes
 
-    def mapped(self, function: Callable[..., object], gradient: Any) -> dict[int, Any]:
-        """Return the arguments by position, with `function(path, x, x_bar)` for each leaf."""
+    def mapped(
+        self, function: Callable[..., object], gradient: Any, is_bar: bool = False
+    ) -> dict[int, Any]:
+        """Return the arguments by position, with `function(path, x, x_bar)` for each leaf.
+
+        What is fixed stays, unless the result `is_bar`: a gradient has None there.
+        """
 
         def walk(path: str, x: Any, bar: Any) -> Any:
             if isinstance(bar, dict):
                 return {key: walk(f"{path}[{key!r}]", x[key], bar[key]) for key in bar}
             if isinstance(bar, list | tuple):
                 return type(bar)(walk(f"{path}[{n}]", x[n], part) for n, part in enumerate(bar))
-            return None if bar is None else function(path, x, np.asarray(bar))
+            if bar is None:
+                return None if is_bar else x
+            return function(path, x, np.asarray(bar))
 
         pairs = (
             zip(self.argnums, gradient)

@@ -22,9 +22,11 @@ _IMPORTS = (
     {
         name: f"import {name}"
         for name in (
+            "argparse",
             "cmath",
             "collections",
             "contextlib",
+            "dataclasses",
             "functools",
             "itertools",
             "math",
