@@ -20,7 +20,7 @@ import numpy as np
 
 from mpiad.capture.mpi import transit
 from mpiad.capture.mpi.comms import UsedComm
-from mpiad.capture.mpi.messages import COLLECTIVE_TAG, Log, Message, Part
+from mpiad.capture.mpi.messages import COLLECTIVE_TAG, Log, Message, MessagePart
 from mpiad.errors import Error, LostDerivative, Site, located
 from mpiad.rules import Collective, Context
 from mpiad.runtime.group import Group, Label
@@ -115,7 +115,7 @@ def link(group: Group, log: Log, nodes: Sequence[Node]) -> None:
 
 
 def _choose_collective_tags(
-    tape: Tape, replayed: Sequence[tuple[Message, Part]], labels: dict[UsedComm, Label]
+    tape: Tape, replayed: Sequence[tuple[Message, MessagePart]], labels: dict[UsedComm, Label]
 ) -> None:
     """Replace `COLLECTIVE_TAG` by a tag that the program does not use between the same two ranks.
 
@@ -148,7 +148,7 @@ class _Exchange:
         self._totals = defaultdict[tuple[str, Hashable], int](int)
         self._arrivals: dict[tuple[Hashable, int], Message] = {}
         self._departures: dict[Node, tuple[Message, Hashable, int, Hashable]] = {}
-        self._told: set[Part] = set()
+        self._told: set[MessagePart] = set()
         self._includes = functools.cache(lambda used: group.includes(used.members))
         self._unseen = {(status.source, status.tag) for status in log.unseen}
         for message in log.messages:

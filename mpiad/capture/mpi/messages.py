@@ -36,7 +36,7 @@ Completion = Callable[[MPI.Status, object], None]
 
 
 @dataclass(eq=False)
-class Part:
+class MessagePart:
     """One array or number in a message. Its first node is active if any rank's is."""
 
     # For a collective, only the dtype counts. None where this rank cannot know it.
@@ -54,7 +54,9 @@ class Message:
     site: Site
     peer: int | None = None  # None until a receive has completed.
     tag: int = 0  # For a collective, the number of its persistent request, if it has one.
-    parts: dict[Hashable, Part] = field(default_factory=dict)  # By their paths in a pickled object.
+    parts: dict[Hashable, MessagePart] = field(
+        default_factory=dict
+    )  # By their paths in a pickled object.
     place: list[Node] = field(default_factory=list)  # On the tape, for a receive's posts.
     transit: Transit | None = None  # For a nonblocking collective.
     # From the back end, once it is posted. Its replay and its adjoint carry it, unless it is zero.
@@ -145,7 +147,7 @@ class Log:
             if payload.data is None:
                 envelope = self.tape.integers((int(dest), int(tag)))
                 post = self.tape.add(_op(_isend, mode=mode), (payload, envelope), _HANDLE)
-                message.parts[path] = Part(payload.type, [post])
+                message.parts[path] = MessagePart(payload.type, [post])
         return message
 
     def complete_send(self, message: Message) -> None:
@@ -179,7 +181,7 @@ class Log:
             wait = self.tape.add(_op(_wait_recv), post.outputs, type)
             wait.real = data
             message.place.append(post)
-            message.parts[path] = Part(type, [post, wait])
+            message.parts[path] = MessagePart(type, [post, wait])
             values += wait.outputs
         return values
 
@@ -213,16 +215,18 @@ class Log:
         operand: Value,
         dtype: np.dtype | None,
         path: Hashable = (),
-    ) -> Part:
+    ) -> MessagePart:
         """Add a part to a collective.
 
         A rank that neither sends nor receives anything may not know its dtype.
         """
         post = self.tape.add(_op(_icollective, collective=collective), (operand,), _HANDLE)
-        message.parts[path] = Part(None if dtype is None else ((), dtype), [post], collective)
+        message.parts[path] = MessagePart(
+            None if dtype is None else ((), dtype), [post], collective
+        )
         return message.parts[path]
 
-    def complete_share(self, part: Part, real: ArrayLike) -> Value:
+    def complete_share(self, part: MessagePart, real: ArrayLike) -> Value:
         """Record the wait for a part of a collective, whose result was `real`."""
         post = part.nodes[0]
         data = np.array(real, order="C")

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mpiad.capture.lower.cutting import cut
-from mpiad.capture.mpi.messages import Part
+from mpiad.capture.mpi.messages import MessagePart
 from mpiad.capture.session import Session
 from mpiad.capture.solvers import nodes, strays
 from mpiad.capture.solvers.nodes import Solve
@@ -116,7 +116,7 @@ def link(
     return True
 
 
-def _active_parts(solve: Solve) -> list[Part]:
+def _active_parts(solve: Solve) -> list[MessagePart]:
     parts = (part for message in solve.messages for part in message.parts.values())
     return [part for part in parts if part.nodes[0].is_active]
 
