@@ -117,7 +117,7 @@ class Session:
         self._kept: dict[type, object] = {}
 
     def kept(self, kind: type[T]) -> T:
-        """This recording's one object of a class, in which a module keeps its own state."""
+        """The one object of a class that this recording has. A module keeps its state in it."""
         if kind not in self._kept:
             self._kept[kind] = kind()
         return cast(T, self._kept[kind])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import mpiad
-from mpiad.capture.memory import reach
+from mpiad.capture.instrument import heap
 from mpiad.runtime import garbage
 from mpiad.runtime.garbage import YOUNG_OBJECTS, collections_on_request, rare_full_collections
 from mpiad.trace import stretches
@@ -140,7 +140,7 @@ def test_a_walk_over_the_heap_leaves_another_threads_tuples_alone():
     (thread := threading.Thread(target=build)).start()
     try:
         for _ in range(10):
-            assert reach.instances(Monitor, threading.Thread)[1].count(thread) == 1
+            assert heap.instances(Monitor, threading.Thread)[1].count(thread) == 1
     finally:
         is_over.set()
         thread.join()

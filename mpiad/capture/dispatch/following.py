@@ -9,6 +9,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from mpiad.capture.dispatch import unknown
+from mpiad.capture.dispatch.packages import name_of
 from mpiad.capture.instrument import sources
 from mpiad.capture.numba import jitclasses
 from mpiad.capture.numba.state import KernelState
@@ -108,7 +109,7 @@ def _blaming(session: Session, call: Call, function: UserFunction) -> object:
     tape.site = call.site
     if sources.has_twins(call.site.file):
         return result
-    reason = f"mpiad has no derivative for this use of {unknown.name_of(call.function)}."
+    reason = f"mpiad has no derivative for this use of {name_of(call.function)}."
     for node in tape.entries[entries:]:
         if isinstance(node, Node) and sources.has_twins(node.site.file):
             node.site = call.site

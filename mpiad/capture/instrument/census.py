@@ -12,8 +12,7 @@ import sys
 import weakref
 from types import FunctionType
 
-from mpiad.capture.instrument import sources
-from mpiad.capture.memory import reach
+from mpiad.capture.instrument import heap, sources
 from mpiad.runtime import backend, garbage
 from mpiad.runtime.mpi import MPI
 
@@ -41,8 +40,8 @@ class _CensusTaker:
         if census and census.package == patcher.package:
             things = list({id(thing): thing for thing in map(operator.call, census.found)}.values())
         else:
-            things, self._heap_size = reach.on_heap(FunctionType, MPI.Win)
-        functions, windows = reach.instances_among(things, FunctionType, MPI.Win)
+            things, self._heap_size = heap.on_heap(FunctionType, MPI.Win)
+        functions, windows = heap.instances_among(things, FunctionType, MPI.Win)
         found = list(map(weakref.ref, [*patcher.users_among(functions), *windows]))
         del things, functions, windows
         garbage.catch_up()  # Now, so that the next census has few objects to look at.
@@ -50,7 +49,7 @@ class _CensusTaker:
         if self._around_a_collection not in gc.callbacks:
             gc.callbacks.append(self._around_a_collection)
         survivors = list(map(operator.call, found))
-        functions, windows = reach.instances_among(survivors, FunctionType, MPI.Win)
+        functions, windows = heap.instances_among(survivors, FunctionType, MPI.Win)
         return functions, windows
 
     def _updated(self) -> _Census | None:
@@ -58,8 +57,8 @@ class _CensusTaker:
         if not self._latest:
             return None
         census = self._latest.pop()
-        young, count = reach.on_heap(FunctionType, MPI.Win, _Census, generations=(0, 1))
-        functions, windows, censuses = reach.instances_among(young, FunctionType, MPI.Win, _Census)
+        young, count = heap.on_heap(FunctionType, MPI.Win, _Census, generations=(0, 1))
+        functions, windows, censuses = heap.instances_among(young, FunctionType, MPI.Win, _Census)
         if census not in censuses:
             return None
         census.found += map(weakref.ref, [*functions, *windows])
@@ -84,6 +83,6 @@ _taker = _CensusTaker()
 def take(patcher: sources.CodePatcher) -> tuple[list[FunctionType], list[MPI.Win]]:
     """All of the user's functions that are alive, and all windows."""
     if backend.current.may_share_process:  # Each rank sees its own part of the heap.
-        functions, windows = reach.instances(FunctionType, MPI.Win)
+        functions, windows = heap.instances(FunctionType, MPI.Win)
         return patcher.users_among(functions), windows
     return _taker.take(patcher)

@@ -17,11 +17,10 @@ from importlib.machinery import SourceFileLoader
 from operator import attrgetter
 from types import CodeType, FunctionType, GeneratorType, ModuleType
 
-from mpiad.capture.instrument import twins
+from mpiad.capture.instrument import heap, twins
 from mpiad.capture.instrument.twins import INSTRUMENTED
 from mpiad.capture.instrument.twins import module_code as module_code
 from mpiad.capture.instrument.twins import plain_code as plain_code
-from mpiad.capture.memory import reach
 from mpiad.compat import cpython
 from mpiad.errors import Error, located
 from mpiad.scripts import is_library
@@ -70,7 +69,7 @@ def uninstrumented() -> Iterator[None]:
 
 
 def _instrumented_functions() -> Iterator[FunctionType]:
-    return filter(is_instrumented, reach.instances(FunctionType)[0])
+    return filter(is_instrumented, heap.instances(FunctionType)[0])
 
 
 class CodePatcher:
@@ -112,7 +111,7 @@ class CodePatcher:
     def adopt(self, function: FunctionType) -> bool:
         """Instrument a function that may come from a late import, and say whether it now is."""
         if function not in self._failed and self.is_users(function) and self._swap(function):
-            self.everything(self.users_among(reach.instances(FunctionType)[0]))
+            self.everything(self.users_among(heap.instances(FunctionType)[0]))
         return is_instrumented(function)
 
     @contextmanager

@@ -18,8 +18,8 @@ from numpy import ndarray
 
 from mpiad.capture.dispatch import properties
 from mpiad.capture.memory import lineage
+from mpiad.capture.memory.buffers import SCALAR_TYPES, owned
 from mpiad.capture.memory.reach import newness, reachable
-from mpiad.capture.memory.shadow import SCALAR_TYPES, owned
 from mpiad.capture.numba import jitclasses, surroundings, trials
 from mpiad.capture.numba.numba_kinds import is_kernel, with_source
 from mpiad.capture.numba.python_versions import stand_in

@@ -15,7 +15,7 @@ from numba.core import types
 from numba.typed import List
 from numpy import ndarray
 
-from mpiad.capture.memory.shadow import origin
+from mpiad.capture.memory.buffers import origin
 from mpiad.capture.numba import jitclasses
 from mpiad.capture.session import Call
 from mpiad.execute import Parameter

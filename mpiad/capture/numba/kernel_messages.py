@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from mpiad.capture.memory.shadow import owned
+from mpiad.capture.memory.buffers import owned
 from mpiad.capture.numba.kernel_arguments import FlatArguments, numba_type
 from mpiad.capture.numba.kernel_nodes import KernelNode
 from mpiad.capture.numba.state import KernelState, LoggedMessage, WatchAt

@@ -24,7 +24,7 @@ from mpiad.runtime.mpi import MPI
 from mpiad.scripts import is_library
 
 
-class Effect(Enum):
+class CallEffect(Enum):
     """What a call does besides computing with what it is given."""
 
     PURE = auto()
@@ -51,24 +51,24 @@ _ALSO_COMPARED = frozenset({"argparse", "configparser", "datetime", "mpi4py"})
 # Patterns for `package.name`, with white space between them. The first that matches decides.
 # Leading underscores are dropped from the package.
 _EFFECTS = {
-    Effect.CLOCK: r"time\.(time|perf_counter|monotonic|process_time) mpi4py\.Wtime",
-    Effect.OPEN: r"(io|builtins|pathlib|gzip)\.open h5py\.File netCDF4\.Dataset",
-    Effect.QUERY: r"""
+    CallEffect.CLOCK: r"time\.(time|perf_counter|monotonic|process_time) mpi4py\.Wtime",
+    CallEffect.OPEN: r"(io|builtins|pathlib|gzip)\.open h5py\.File netCDF4\.Dataset",
+    CallEffect.QUERY: r"""
         (genericpath|posixpath|posix|pathlib)\.(_path_)?(l?exists|is_?(file|dir|link)|getsize)
         (genericpath|posixpath|posix|pathlib)\.(_path_)?\w*cwd os\.getenv
         (posixpath|pathlib)\.(abspath|realpath|resolve|absolute|expand\w+|home)
         logging\.(isEnabledFor|getEffectiveLevel)
     """,
-    Effect.PURE: r"""
+    CallEffect.PURE: r"""
         (pickle|json|yaml)\.(safe_)?(loads?|dumps) logging\.getLogger posix\.fspath mpiad\.constant
         io\.(read\w*|close|seek|tell|__\w+__) os\.get collections\.\w+
         pandas\.to_(numpy|list|dict|frame)
     """,
-    Effect.LOAD: r"""
+    CallEffect.LOAD: r"""
         numpy\.(load|loadtxt|genfromtxt|fromfile|fromregex) scipy\.(loadmat|load_npz|mmread)
         pathlib\.read_(text|bytes) pandas\.read_(csv|table|json|pickle|parquet)
     """,
-    Effect.OUTPUT: rf"""
+    CallEffect.OUTPUT: rf"""
         builtins\.print (io|csv|pathlib|gzip)\.(write\w*|flush) (pickle|json|yaml)\.(safe_)?dump
         (numpy|scipy|pandas|xarray)\.(\w*(save|write|dump|assert_)\w*|to_\w+|info|plot|show\w*)
         numpy\.(tofile|set_?printoptions|seterr|asarray_chkfinite)
@@ -76,7 +76,7 @@ _EFFECTS = {
         (logging|pprint|h5py|netCDF4|meshio|pyevtk)\.(?!read)\w+ warnings\.warn gc\.collect
         ({"|".join(display.HANDLERS)})\.(?!get|imread|ginput)\w+ contextlib\.redirect_\w+
     """,
-    Effect.WORLD: r"""
+    CallEffect.WORLD: r"""
         builtins\.(input|eval|exec|__import__|breakpoint) contextlib\.chdir random\.SystemRandom
         (numpy|scipy|pandas|xarray)\.(\w*(read|open|load|memmap|netcdf|File|Store)\w*|now|today)
         pathlib\.(l?stat|r?glob|iterdir|walk|is_(?!absolute|relative)\w+)
@@ -135,7 +135,7 @@ def is_written_in_python(kind: type) -> bool:
     return not kind.__flags__ & _IMMUTABLE_TYPE
 
 
-def effect_of(function: object) -> Effect:
+def effect_of(function: object) -> CallEffect:
     """The effect of a library's function or class. A method is given without its object."""
     package = package_of(function).lstrip("_")
     home = str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]
@@ -147,14 +147,14 @@ def effect_of(function: object) -> Effect:
             return effect
     # Many optimisers report their progress.
     if str(getattr(function, "__module__", "")).startswith("scipy.optimize"):
-        return Effect.OUTPUT
+        return CallEffect.OUTPUT
     if package == "mpi4py":
         owner = getattr(function, "__qualname__", "").partition(".")[0]
-        return Effect.MESSAGE if _OF_MPI.fullmatch(owner) else Effect.WORLD
+        return CallEffect.MESSAGE if _OF_MPI.fullmatch(owner) else CallEffect.WORLD
     if package in _PLAIN or isinstance(function, np.ufunc) or _is_of_blas(function):
-        return Effect.PURE
+        return CallEffect.PURE
     is_standard = package in sys.stdlib_module_names and package != "ctypes"
-    return Effect.WORLD if is_standard or package == "posix" else Effect.UNKNOWN
+    return CallEffect.WORLD if is_standard or package == "posix" else CallEffect.UNKNOWN
 
 
 def _is_of_blas(function: object) -> bool:

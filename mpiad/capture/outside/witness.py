@@ -1,6 +1,6 @@
 """Watching a recorded run for what a survey cannot find: files, clocks, randomness, messages.
 
-The witness sees each call that the program makes, and sorts it by its `Effect`. A pure call is
+The witness sees each call that the program makes, and sorts it by its `CallEffect`. A pure call is
 checked for what it may do with its arguments. A query or a loaded file becomes an answer that must
 be the same before a replay. What a clock gives is lost, so the recording can serve only if nothing
 depends on it. Anything else that reads from outside is an obstacle.
@@ -37,7 +37,7 @@ from mpiad.capture.mpi import persistent
 from mpiad.capture.numba import numba_kinds
 from mpiad.capture.numba.state import KernelState
 from mpiad.capture.outside import libraries, snapshot
-from mpiad.capture.outside.libraries import Effect
+from mpiad.capture.outside.libraries import CallEffect
 from mpiad.capture.outside.snapshot import Snapshot
 from mpiad.capture.outside.survey import Survey
 from mpiad.capture.outside.testimony import Files, Testimony
@@ -80,7 +80,7 @@ class Witness:
         self._before = before
         self._codes = {sources.plain_code(function.__code__) for function in survey.functions}
         # By a function's identity. The function is held, so that it keeps that.
-        self._effects: dict[int, tuple[Effect, object]] = {}
+        self._effects: dict[int, tuple[CallEffect, object]] = {}
         self._comms: dict[int, MPI.Comm] = {}  # Those that have been checked.
         self._generators = _generators()
         self._seeded: set[int] = set()  # The global generators that the run has seeded.
@@ -176,9 +176,9 @@ class Witness:
             return called
         function, bound = _unbound(target)
         effect = self._effect(function, site)
-        if effect is None or (effect is Effect.PURE and _takes_only_arrays(function, bound)):
+        if effect is None or (effect is CallEffect.PURE and _takes_only_arrays(function, bound)):
             return called
-        if effect is Effect.MESSAGE:
+        if effect is CallEffect.MESSAGE:
             return self._communicating(function, bound, called, site)
         return functools.partial(self._call, effect, target, called, site)
 
@@ -204,10 +204,10 @@ class Witness:
 
         return communicate if is_pickled or source is not None else called
 
-    def _effect(self, function: object, site: Site) -> Effect | None:
+    def _effect(self, function: object, site: Site) -> CallEffect | None:
         """The effect of a call, or None for the user's own code, which is watched call by call."""
         if registry.is_registered(function):
-            return Effect.UNKNOWN
+            return CallEffect.UNKNOWN
         if known := self._effects.get(id(function)):
             return known[0]
         is_users = self._survey.is_users
@@ -222,7 +222,7 @@ class Witness:
             return None
         if numba_kinds.is_kernel(function) or (not is_python and hasattr(function, "cache_info")):
             inner = getattr(function, "py_func", None) or getattr(function, "__wrapped__", function)
-            return None if type(inner) is FunctionType and is_users(inner) else Effect.UNKNOWN
+            return None if type(inner) is FunctionType and is_users(inner) else CallEffect.UNKNOWN
         effect = libraries.effect_of(function)
         self._effects[id(function)] = effect, function
         return effect
@@ -239,7 +239,7 @@ class Witness:
 
     def _call(
         self,
-        effect: Effect,
+        effect: CallEffect,
         target: UserFunction,
         called: UserFunction,
         site: Site,
@@ -253,31 +253,31 @@ class Witness:
         given, named = (*bound, *args), kwargs
         if type(target) is functools.partial:
             given, named = (*bound, *target.args, *args), target.keywords | kwargs
-        if effect is Effect.PURE:
+        if effect is CallEffect.PURE:
             unbound = (*given[len(bound) :], *named.values())
             if any(map(libraries.is_a_stream_to_write, unbound)):
-                effect = Effect.OUTPUT
-        if effect is Effect.PURE or effect is Effect.OUTPUT or effect is Effect.UNKNOWN:
+                effect = CallEffect.OUTPUT
+        if effect is CallEffect.PURE or effect is CallEffect.OUTPUT or effect is CallEffect.UNKNOWN:
             self._inspect(function, given, named, site)
 
-        if effect is Effect.PURE:
+        if effect is CallEffect.PURE:
             return self._computing(function, given, named, site, lambda: called(*args, **kwargs))
-        if effect is Effect.OPEN:
+        if effect is CallEffect.OPEN:
             if self._files.opening(Call(function, given, named, site)):
                 return self._session.lose(called(*args, **kwargs), [self.changing], "")
-        elif effect is Effect.OUTPUT:
+        elif effect is CallEffect.OUTPUT:
             testimony.shows(site)
             if given and isinstance(given[0], str | os.PathLike):
                 self._files.writing(os.fspath(given[0]))
-        elif effect is Effect.LOAD:
+        elif effect is CallEffect.LOAD:
             self._files.loading(given, site, must_exist=True)
-        elif effect is Effect.QUERY:
+        elif effect is CallEffect.QUERY:
             subject = f"{getattr(function, '__name__', '')}({', '.join(map(str, given))})"
             testimony.ask(subject, functools.partial(target, *args, **kwargs))
-        elif effect is Effect.CLOCK:
+        elif effect is CallEffect.CLOCK:
             self._session.tape.site = site
             return self._session.lose(fresh(called(*args, **kwargs)), [self.changing], "")
-        elif effect is Effect.WORLD:
+        elif effect is CallEffect.WORLD:
             testimony.refuse(f"{name_of(function)} reads from outside the program", site)
         elif not self._survey.trusts:
             testimony.refuse(f"{name_of(function)} may have a state or effects of its own", site)
@@ -348,9 +348,9 @@ class Witness:
     def _check_callback(self, callback: object, site: Site) -> None:
         """Check that a function is harmless, since no hook sees a library call it."""
         function, bound = _unbound(callback)
-        harmless = [None, Effect.PURE]
+        harmless = [None, CallEffect.PURE]
         if self._survey.trusts:
-            harmless += Effect.OUTPUT, Effect.UNKNOWN
+            harmless += CallEffect.OUTPUT, CallEffect.UNKNOWN
         is_fine = self._effect(function, site) in harmless
         is_fine = is_fine and function not in (getattr, vars, setattr)
         if not is_fine or any(map(libraries.is_global_generator, bound)):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from mpiad import public  # noqa: F401, RUF100
 from mpiad.capture.dispatch import hooks
-from mpiad.capture.memory import reach
+from mpiad.capture.instrument import heap
 from mpiad.compat.cpython import replaced
 from mpiad.runtime import startup
 from mpiad.runtime.backend import PerRank
@@ -23,8 +23,8 @@ from mpiad.verifier.surroundings import Surroundings
 @contextmanager
 def installed(waiting: Callable[[], Iterable[Modules]]) -> Iterator[None]:
     """Put mpiad on the model. `waiting` gives the modules of the ranks that are not running."""
-    own = functools.partial(_own_instances, waiting, reach.instances)
-    with backend.installed(), replaced(reach, instances=own):
+    own = functools.partial(_own_instances, waiting, heap.instances)
+    with backend.installed(), replaced(heap, instances=own):
         yield
 
 
@@ -43,7 +43,7 @@ def _own_instances(
     everyones: Callable[..., list[list[object]]],
     *classes: type,
 ) -> list[list[object]]:
-    """Find instances as `reach.instances` does, but leave out the other ranks' code.
+    """Find instances as `heap.instances` does, but leave out the other ranks' code.
 
     The recorder must not touch the code of a rank that is in the middle of its own recording.
     """
