@@ -46,7 +46,6 @@ from mpiad.capture.memory.buffers import (
     origin,
     words,
 )
-from mpiad.capture.memory.buffers import owned as owned
 from mpiad.capture.memory.derived import Lineage
 from mpiad.capture.memory.identities import Identities
 from mpiad.errors import Site

@@ -17,9 +17,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mpiad.capture.dispatch import unknown
+from mpiad.capture.dispatch.losing import follow
+from mpiad.capture.dispatch.packages import package_of
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory import variables
-from mpiad.capture.memory.shadow import owned
+from mpiad.capture.memory.buffers import owned
 from mpiad.capture.numba import jitclasses, numba_kinds, python_versions, surroundings
 from mpiad.capture.numba.state import KernelState, Watch, WatchAt
 from mpiad.capture.python import integers
@@ -104,7 +106,7 @@ def _route(session: Session, call: Call, at: WatchAt) -> object:
     # Whether it sees the present value of a global depends on when it was compiled.
     if session.touches(*(constants := outside.constants())):
         what = f"{kernel.__name__}, which reads an active global"
-        return unknown.follow(session, call, what, call.things, session.causes(constants))
+        return follow(session, call, what, call.things, session.causes(constants))
     if outside.of_numba_mpi:
         return _communicating(session, call, at)
     if _is_given_lost_objects(session, call):
@@ -139,7 +141,7 @@ def constructor(session: Session, cls: Any, watch: Watch, site: Site) -> UserFun
         if outside.draws:
             state.draws_at = state.draws_at or site
         if session.touches(*outside.constants()):
-            return unknown.follow(session, call, cls.__name__, extra=session.shadow.values())
+            return follow(session, call, cls.__name__, extra=session.shadow.values())
         if _is_given_lost_objects(session, call):
             return unknown.call_unknown(session, call)
         return _as_python(session, call, python) if session.touches(*call.things) else call.run()
@@ -151,7 +153,7 @@ def without_exceptions(
     session: Session, function: UserFunction, watch: Watch
 ) -> Callable[..., object] | None:
     """NumPy's version of an operator or a `math` function, for a kernel, which must not raise."""
-    name, package = function.__name__, unknown.package_of(function)
+    name, package = function.__name__, package_of(function)
     if package == "_operator":
         name = name.removeprefix("i")
     twin = getattr(np, _NUMPYS_NAMES.get(name, name), None)
