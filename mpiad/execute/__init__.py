@@ -9,7 +9,7 @@ been rolled up.
 from mpiad.execute.block import Block, Link
 from mpiad.execute.chain import Chain
 from mpiad.execute.interpreted import Interpreted
-from mpiad.execute.kernel import KernelCall, Parameter, inputs_among, lenders_of
+from mpiad.execute.kernel import KernelCall, KernelParameter, inputs_among, lenders_of
 from mpiad.execute.scalars import Decision, Load, Scalars, Store
 from mpiad.execute.slots import OPERATIONS
 from mpiad.execute.stack import Stack
@@ -22,9 +22,9 @@ __all__ = [
     "Decision",
     "Interpreted",
     "KernelCall",
+    "KernelParameter",
     "Link",
     "Load",
-    "Parameter",
     "Scalars",
     "Stack",
     "Staged",

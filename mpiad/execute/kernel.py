@@ -35,7 +35,7 @@ _TOO_LARGE = (
 )
 
 
-class Parameter(NamedTuple):
+class KernelParameter(NamedTuple):
     """How one of a kernel's parameters is made from an input of its block."""
 
     input: int
@@ -64,7 +64,7 @@ class KernelCall(Block):
     def __init__(
         self,
         kernel: "Kernel",
-        parameters: Sequence[Parameter],
+        parameters: Sequence[KernelParameter],
         inputs: Sequence[Type],
         results: Sequence[Type],
         lenders: Sequence[Lenders],
@@ -211,7 +211,8 @@ class KernelCall(Block):
             twins[number] = changeable(ends.get(number, totals[number]), self.inputs[number])
         results = zip(bars[len(ends) :], self.results, self.kernel.returns_array)
         seeds = [
-            Parameter(0, is_array).of([changeable(bar, type)]) for bar, type, is_array in results
+            KernelParameter(0, is_array).of([changeable(bar, type)])
+            for bar, type, is_array in results
         ]
         shares, notes = adjoint.run(
             lambda: self._values(arrays()),
@@ -252,7 +253,7 @@ class KernelCall(Block):
         return push
 
 
-def inputs_among(parameters: Sequence[Parameter], flags: Sequence[bool]) -> list[int]:
+def inputs_among(parameters: Sequence[KernelParameter], flags: Sequence[bool]) -> list[int]:
     """The numbers of the inputs behind the flagged parameters."""
     return sorted({parameter.input for parameter in compress(parameters, flags)})
 

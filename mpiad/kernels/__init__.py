@@ -8,7 +8,7 @@ makes its tangent and its adjoint from that, and `write` hands those back to num
 from mpiad.kernels.checks import FAILURES
 from mpiad.kernels.form import Unknown
 from mpiad.kernels.kernel import CompiledAdjoint, Kernel, Notes, Values
-from mpiad.kernels.outlining import Part, in_parts
+from mpiad.kernels.outlining import KernelPart, in_parts
 from mpiad.kernels.read.fields import Assigning
 from mpiad.kernels.read.outline import Instance, Leaf, Outline, Pattern
 from mpiad.kernels.write.printing import Printed
@@ -20,10 +20,10 @@ __all__ = [
     "CompiledAdjoint",
     "Instance",
     "Kernel",
+    "KernelPart",
     "Leaf",
     "Notes",
     "Outline",
-    "Part",
     "Pattern",
     "Printed",
     "Source",

@@ -11,9 +11,9 @@ from mpiad.kernels.differentiate.flows import Memories
 from mpiad.kernels.form import (
     Block,
     Branch,
+    KernelLoop,
     Kind,
     Let,
-    Loop,
     SafetyCheck,
     SideEffect,
     Statement,
@@ -39,7 +39,7 @@ def rewritten(block: Block, replacement: Callable[[Statement], Block]) -> Block:
         if isinstance(statement, Branch):
             arms = [rewritten(arm, replacement) for arm in statement.arms]
             statement = replace(statement, arms=arms)
-        elif isinstance(statement, Loop):
+        elif isinstance(statement, KernelLoop):
             statement = replace(statement, body=rewritten(statement.body, replacement))
         found += replacement(statement)
     return found
@@ -72,7 +72,7 @@ class PassLimit:
     """
 
     def __init__(self, body: Block, memories: Memories) -> None:
-        loops = (x for x in walk(body) if isinstance(x, Loop) and len(x.bounds) == 1)
+        loops = (x for x in walk(body) if isinstance(x, KernelLoop) and len(x.bounds) == 1)
         self.open_loops = {loop.index for loop in loops if _is_open(loop, body, memories)}
         self.passes = _SPARE_PASSES
 
@@ -84,14 +84,14 @@ class PassLimit:
         """The block with its open loops counting down `PASSES_LEFT`."""
 
         def counting(statement: Statement) -> Block:
-            if isinstance(statement, Loop) and statement.index in self.open_loops:
+            if isinstance(statement, KernelLoop) and statement.index in self.open_loops:
                 statement = replace(statement, body=[SafetyCheck(_COUNTING), *statement.body])
             return [statement]
 
         return rewritten(block, counting)
 
 
-def _is_open(loop: Loop, body: Block, memories: Memories) -> bool:
+def _is_open(loop: KernelLoop, body: Block, memories: Memories) -> bool:
     """Integers are constants of a recording, but floats, masks and draws are not."""
     deciding = memories.needed(body, {loop.count}, set(), with_effects=False)
     return any(

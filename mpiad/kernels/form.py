@@ -117,7 +117,7 @@ class SafetyCheck(SideEffect):
 
 
 @dataclass(eq=False)
-class Message(SideEffect):
+class MessageCall(SideEffect):
     """A call of numba-mpi, whose name is the text."""
 
     arguments: tuple[object, ...] = ()
@@ -153,7 +153,7 @@ class Carry(NamedTuple):
 
 
 @dataclass(eq=False)
-class Loop:
+class KernelLoop:
     index: Var
     bounds: Sequence[Var]  # Those of a range. A while loop has just its first test.
     body: "Block"
@@ -162,7 +162,7 @@ class Loop:
     count: Var  # Of the passes that were made, if it can.
 
 
-Statement = Let | ElementStore | SideEffect | Branch | Loop
+Statement = Let | ElementStore | SideEffect | Branch | KernelLoop
 Block = list[Statement]
 
 
@@ -175,7 +175,7 @@ class KernelFunction(NamedTuple):
 def blocks_in(statement: Statement) -> Sequence[Block]:
     if isinstance(statement, Branch):
         return statement.arms
-    return [statement.body] if isinstance(statement, Loop) else []
+    return [statement.body] if isinstance(statement, KernelLoop) else []
 
 
 def walk(block: Block) -> Iterator[Statement]:
@@ -189,18 +189,18 @@ def walk(block: Block) -> Iterator[Statement]:
 def results_of(statement: Statement) -> list[Var]:
     """The variables that a statement defines for those after it."""
     match statement:
-        case Let(result) | Message(result=Var() as result):
+        case Let(result) | MessageCall(result=Var() as result):
             return [result]
         case Branch():
             return [merge.result for merge in statement.merges]
-        case Loop():
+        case KernelLoop():
             return [statement.count, *(carry.result for carry in statement.carries)]
     return []
 
 
 def within(block: Block) -> list[Var]:
     """The variables that a block defines, at any depth."""
-    loops = [x for x in walk(block) if isinstance(x, Loop)]
+    loops = [x for x in walk(block) if isinstance(x, KernelLoop)]
     inner = [*(x.index for x in loops), *(carry.inner for x in loops for carry in x.carries)]
     return [*inner, *(x for statement in walk(block) for x in results_of(statement))]
 
@@ -209,7 +209,7 @@ def moves_of(statement: Statement) -> list[tuple[Var, Var]]:
     """The variables that a branch or a loop sets, each with a source."""
     if isinstance(statement, Branch):
         return [(result, value) for result, values in statement.merges for value in values]
-    carries = statement.carries if isinstance(statement, Loop) else ()
+    carries = statement.carries if isinstance(statement, KernelLoop) else ()
     return [
         pair
         for c in carries
@@ -233,7 +233,7 @@ def sliced(
             if merges or any(arms):
                 live.add(statement.test)
                 kept.append(Branch(statement.test, arms, merges))
-        elif isinstance(statement, Loop):
+        elif isinstance(statement, KernelLoop):
             kept += _sliced_loop(statement, live, matters)
         elif matters(statement) or (isinstance(statement, Let) and statement.result in live):
             live.update(statement.operands)
@@ -241,7 +241,7 @@ def sliced(
     return kept[::-1]
 
 
-def _sliced_loop(loop: Loop, live: set[Var], matters: Callable[[Statement], bool]) -> Block:
+def _sliced_loop(loop: KernelLoop, live: set[Var], matters: Callable[[Statement], bool]) -> Block:
     while True:
         known = len(live)
         carries = [carry for carry in loop.carries if carry.result in live or carry.inner in live]

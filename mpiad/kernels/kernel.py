@@ -18,14 +18,14 @@ from mpiad.kernels.form import (
     Advance,
     Block,
     KernelFunction,
-    Message,
+    MessageCall,
     SafetyCheck,
     Unknown,
     Var,
     results_of,
     walk,
 )
-from mpiad.kernels.outlining import Part
+from mpiad.kernels.outlining import KernelPart
 from mpiad.kernels.read.building import leaves
 from mpiad.kernels.read.outline import Leaf, Outline, Pattern, read
 from mpiad.kernels.write import writing
@@ -61,21 +61,21 @@ class CompiledAdjoint(NamedTuple):
 
 
 class Kernel:
-    """The translation of a kernel, or of a `Part` of one, for one pattern of arguments.
+    """The translation of a kernel, or of a `KernelPart` of one, for one pattern of arguments.
 
     Its parameters are the leaves in order, and then the states of its random `generators`. Making
     one, or asking for a derivative, may raise `Unknown`.
     """
 
     def __init__(self, function: object, pattern: Pattern, flat: Sequence[Leaf]) -> None:
-        if isinstance(function, Part):  # Its arguments are just its parameters.
+        if isinstance(function, KernelPart):  # Its arguments are just its parameters.
             parameters, body, results = function.function
             outline = Outline(list(parameters), [], [], body, tuple(results), prints=False)
         else:
             outline = read(function, pattern, flat)
         self._function = KernelFunction(outline.parameters, outline.body, leaves(outline.result))
         parameters, body, results = self._function
-        if any(isinstance(statement, Message) for statement in walk(body)):
+        if any(isinstance(statement, MessageCall) for statement in walk(body)):
             raise Unknown("numba-mpi")
         self.name = getattr(function, "__name__", "kernel").strip("<>")
         self.result, self.generators = outline.result, outline.generators

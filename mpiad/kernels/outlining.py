@@ -13,9 +13,9 @@ from mpiad.kernels.form import (
     Block,
     Branch,
     KernelFunction,
+    KernelLoop,
     Let,
-    Loop,
-    Message,
+    MessageCall,
     SideEffect,
     Statement,
     Var,
@@ -29,7 +29,7 @@ from mpiad.kernels.read.outline import Outline
 
 
 @dataclass(eq=False)
-class Part(SideEffect):
+class KernelPart(SideEffect):
     """A run of statements with no message, which stands in a block for its `function`."""
 
     function: KernelFunction = KernelFunction((), [], ())  # noqa: RUF009, RUF100
@@ -55,7 +55,7 @@ def _outlined(block: Block, uses: Counter[Var]) -> Block:
                 statement = replace(
                     statement, arms=[_outlined(arm, uses) for arm in statement.arms]
                 )
-            elif isinstance(statement, Loop):
+            elif isinstance(statement, KernelLoop):
                 statement = replace(statement, body=_outlined(statement.body, uses))
             found.append(statement)
     return found
@@ -70,14 +70,14 @@ def _stays(statement: Statement) -> bool:
         return statement.rule in slopes.COMPARISONS and any(
             x.is_inexact for x in statement.operands
         )
-    return any(isinstance(inner, Message) for inner in walk([statement]))
+    return any(isinstance(inner, MessageCall) for inner in walk([statement]))
 
 
-def _part(block: Block, uses: Counter[Var]) -> Part:
+def _part(block: Block, uses: Counter[Var]) -> KernelPart:
     own, defined = _uses(block), set(within(block))
     parameters = [x for x in own if x not in defined and x.value is None]
     results = [x for statement in block for x in results_of(statement) if uses[x] > own[x]]
-    return Part("", function=KernelFunction(parameters, block, results))
+    return KernelPart("", function=KernelFunction(parameters, block, results))
 
 
 def _uses(block: Block) -> Counter[Var]:
@@ -88,6 +88,6 @@ def _read(statement: Statement) -> Sequence[Var]:
     moved = [source for _, source in moves_of(statement)]
     if isinstance(statement, Branch):
         return statement.test, *moved
-    if isinstance(statement, Loop):
+    if isinstance(statement, KernelLoop):
         return *statement.bounds, *filter(None, [statement.again]), *moved
     return statement.operands

@@ -26,12 +26,12 @@ from mpiad.capture.decisions.starts import Caller, callers
 from mpiad.capture.decisions.statements import Role, role_of
 from mpiad.capture.instrument import sources
 from mpiad.errors import Site
+from mpiad.thresholds import WIDEST_TIE
 from mpiad.trace import sites
 from mpiad.trace.stretches import DOUBLE, Stretch
 from mpiad.trace.tape import Op, Tape, Value
 
 SAMPLES = 16  # Of an array's tied entries, those that move most are watched.
-_WIDEST_TIE = 1e-4  # A wider tolerance is a branch like any other.
 _ORDERINGS = {"lt": -1, "le": -1, "gt": 1, "ge": 1}
 _FUNCTIONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 COMPARISONS = {ufunc: name for name, ufunc in _FUNCTIONS.items()} | {
@@ -106,7 +106,7 @@ class Decisions:
         Element loops make millions of these.
         """
         role = self._roles.get(site) or self._roles.setdefault(site, self._role(sites.SITES[site]))
-        if role is not Role.OTHER or a == b or 0 < (b if a < b else a) <= _WIDEST_TIE:
+        if role is not Role.OTHER or a == b or 0 < (b if a < b else a) <= WIDEST_TIE:
             self._numbers(name, a, b, bool(outcome), sites.SITES[site], (source(a), source(b)))
 
     def compared(
@@ -160,7 +160,7 @@ class Decisions:
         if a == b:
             self._tie(Tie(site, role, sense, test, is_of_two_variables=None not in origins))
         elif sense and role is not Role.ENDS_LOOP:
-            is_inside = 0 <= min(a, b) < max(a, b) <= _WIDEST_TIE
+            is_inside = 0 <= min(a, b) < max(a, b) <= WIDEST_TIE
             if is_inside and origins[int(a > b)]:
                 self._tie(Tie(site, role, sense, test, is_tolerance=True))
 
@@ -197,7 +197,7 @@ class Decisions:
             self._largest(
                 small, value, float(tolerance), bound if bound.data is None else None, uses
             )
-        if tolerance <= _WIDEST_TIE and (is_inside := (small >= 0) & (small < tolerance)).any():
+        if tolerance <= WIDEST_TIE and (is_inside := (small >= 0) & (small < tolerance)).any():
             self._inside(role, value, bound, is_inside, uses)
 
     def _inside(

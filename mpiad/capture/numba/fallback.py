@@ -47,7 +47,7 @@ def record(session: Session, call: Call, python: UserFunction) -> object:
     state, place = session.kept(KernelState), (id(call.function), call.site)
     draws = surroundings.remembered(session, with_source(call.function), call.things).draws
     randoms = _like_numbas() if draws else None
-    nearby = None if place in state.differences else _Nearby(session, call, randoms)
+    nearby = None if place in state.differences else _MovedTrial(session, call, randoms)
     spare = trials.mapped(call, _spare)
     arrays = trials.writable_arrays(spare)
     adoption = _Adoption(session, call, arrays)
@@ -58,10 +58,14 @@ def record(session: Session, call: Call, python: UserFunction) -> object:
     after = [array.copy() for array in arrays]
     trials.refill(arrays, before)
     start, recorded = time.monotonic(), _FAILED
-    with trials.aside(session), contextlib.suppress(Exception):
-        recorded = _run(python, spare, randoms)
+    with trials.aside(session):
+        with contextlib.suppress(Exception):
+            recorded = _run(python, spare, randoms)
+        has_drawn = randoms is not None and _has_drawn(randoms)
     if nearby:
-        state.differences[place] = nearby.differences(python, time.monotonic() - start)
+        differences = nearby.differences(python, time.monotonic() - start)
+        # Draws that cannot be compared nearby may have agreed by chance, as when they meet zeros.
+        state.differences[place] = set() if differences is None and not has_drawn else differences
 
     is_wrong = recorded is _FAILED or state.differences[place] is None
     differences = state.differences[place] or set()
@@ -129,7 +133,7 @@ class _Adoption:
                 self.lost(instance)
 
 
-class _Nearby:
+class _MovedTrial:
     """A comparison on moved copies of a call's inputs. Make it before the call changes those."""
 
     def __init__(self, session: Session, call: Call, randoms: _RandomStates | None) -> None:
@@ -147,11 +151,10 @@ class _Nearby:
     def differences(self, python: UserFunction, usual_seconds: float) -> set[int] | None:
         """The numbers of the arrays, and `_RESULT`, in which the two versions differ.
 
-        None if the kernel draws random numbers and they cannot be compared.
+        None if they cannot be compared.
         """
-        unknown = None if self._randoms else set[int]()
         if not self._calls:
-            return unknown
+            return None
         ours, theirs = self._calls
         with trials.aside(self._session):
             try:
@@ -161,7 +164,7 @@ class _Nearby:
                     generators.live_state(name)[:] = state
                 true = theirs.run()
             except Exception:  # The moved inputs are not valid ones.
-                return unknown
+                return None
         arrays = zip(trials.writable_arrays(ours), trials.writable_arrays(theirs))
         pairs = {**dict(enumerate(arrays)), _RESULT: (recorded, true)}
         return {number for number, pair in pairs.items() if not self._judge.are_close(*pair)}
@@ -173,6 +176,13 @@ def _like_numbas() -> _RandomStates:
     numpys = "MT19937", words, position, spare is not None, spare or 0.0
     words, position, spare = generators.unpacked("random")
     return numpys, (random.Random.VERSION, (*words.tolist(), position), spare)
+
+
+def _has_drawn(randoms: _RandomStates) -> bool:
+    """Whether NumPy's or Python's generator has left these states."""
+    numpys, pythons = randoms
+    is_as_it_was = all(map(np.array_equal, np.random.get_state(), numpys))
+    return not is_as_it_was or random.getstate() != pythons
 
 
 def _run(python: UserFunction, call: Call, randoms: _RandomStates | None) -> object:

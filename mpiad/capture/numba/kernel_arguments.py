@@ -18,7 +18,7 @@ from numpy import ndarray
 from mpiad.capture.memory.buffers import origin
 from mpiad.capture.numba import jitclasses
 from mpiad.capture.session import Call
-from mpiad.execute import Parameter
+from mpiad.execute import KernelParameter
 from mpiad.kernels import Instance, Pattern, Unknown
 from mpiad.trace.addresses import address
 
@@ -105,7 +105,7 @@ def _overlapping(things: Sequence[Thing]) -> list[int]:
     return groups
 
 
-def as_inputs(flat: FlatArguments) -> tuple[list[Thing], list[Parameter]]:
+def as_inputs(flat: FlatArguments) -> tuple[list[Thing], list[KernelParameter]]:
     """An input for each group of things, and how each thing is made from its input."""
     members: dict[int, list[Thing]] = {}
     for thing, group in zip(flat.things, flat.groups):
@@ -138,14 +138,14 @@ def _place(array: ndarray) -> tuple[object, ...]:
     return address(array), array.shape, array.strides, array.dtype
 
 
-def _parameter(thing: Thing, number: int, whole: Thing) -> Parameter:
+def _parameter(thing: Thing, number: int, whole: Thing) -> KernelParameter:
     if not isinstance(thing, ndarray) or not isinstance(whole, ndarray):
-        return Parameter(number, is_array=False)
+        return KernelParameter(number, is_array=False)
     if thing is whole or _place(thing) == _place(whole):
-        return Parameter(number, is_array=True)
+        return KernelParameter(number, is_array=True)
     offset = (address(thing) - address(whole)) // thing.itemsize
     strides = tuple(stride // thing.itemsize for stride in thing.strides)
-    return Parameter(number, True, (thing.shape, offset, strides))
+    return KernelParameter(number, True, (thing.shape, offset, strides))
 
 
 def numba_type(thing: Thing, is_as_it_lies: bool) -> types.Type:

@@ -23,9 +23,9 @@ from mpiad.capture.session import Call, Session
 from mpiad.errors import Site
 from mpiad.kernels import (
     Assigning,
+    KernelPart,
     Leaf,
     Outline,
-    Part,
     Pattern,
     Unknown,
     form,
@@ -54,7 +54,7 @@ _TESTS = {
 
 
 class _OpenRequests(dict[int, MPI.Request]):
-    """By the numbers that the program has for them."""
+    """The open requests, by the numbers that the program has for them."""
 
     numbers = itertools.count(1)
 
@@ -173,9 +173,9 @@ class OutlinedCall:
     def _block(self, statements: form.Block) -> None:
         for statement in statements:
             match statement:
-                case Part(function=function):
+                case KernelPart(function=function):
                     self._values.update(zip(function.results, self._part(statement)))
-                case form.Message():
+                case form.MessageCall():
                     self._message(statement)
                 case form.Let(result, _, _, operands, site, rule):
                     test = self._watch(site, _TESTS[rule])
@@ -184,10 +184,10 @@ class OutlinedCall:
                     way = 0 if self._of(test_result) else 1
                     self._block(arms[way])
                     self._move((merge.result, merge.values[way]) for merge in merges)
-                case form.Loop():
+                case form.KernelLoop():
                     self._loop(statement)
 
-    def _loop(self, loop: form.Loop) -> None:
+    def _loop(self, loop: form.KernelLoop) -> None:
         bounds = list(map(self._of, loop.bounds))
         if len(bounds) > 1:
             indices: Iterable[int] = range(*bounds)
@@ -203,7 +203,7 @@ class OutlinedCall:
                 break
         self._move((carry.result, carry.inner) for carry in loop.carries)
 
-    def _part(self, part: Part) -> Any:
+    def _part(self, part: KernelPart) -> Any:
         session, args = self._session, self._of(tuple(part.function.parameters))
         node = KernelNode(session, Call(part, args, {}, self._site))  # type: ignore[arg-type]
 
@@ -222,7 +222,7 @@ class OutlinedCall:
         node.check_inputs()
         return node.record(forward)
 
-    def _message(self, message: form.Message) -> None:
+    def _message(self, message: form.MessageCall) -> None:
         name, arguments = message.text, self._of(message.arguments)
         logs = self._session.kept(KernelState).message_logs
         entry = LoggedMessage(name, list(map(copy.copy, arguments))) if logs else None

@@ -23,13 +23,13 @@ from mpiad.capture.numba.kernel_arguments import (
 from mpiad.capture.numba.numba_kinds import with_source
 from mpiad.capture.session import Call, Session, type_of
 from mpiad.capture.solvers import nodes
-from mpiad.execute import KernelCall, Parameter, inputs_among, lenders_of
+from mpiad.execute import KernelCall, KernelParameter, inputs_among, lenders_of
 from mpiad.kernels import (
     FAILURES,
     Assigning,
     Kernel,
+    KernelPart,
     Leaf,
-    Part,
     Pattern,
     Unknown,
     Values,
@@ -53,7 +53,7 @@ class KernelNode:
         )
         self.kernel, self._block_for = _translated(with_source(call.function), flat.pattern, leaves)
         for generator in self.kernel.generators:
-            self._parameters.append(Parameter(len(self._inputs), is_array=True))
+            self._parameters.append(KernelParameter(len(self._inputs), is_array=True))
             self._inputs.append(generators.live_state(generator))
         self._written = inputs_among(self._parameters, self.kernel.writes)
         self.has_instances = bool(flat.instances)
@@ -78,7 +78,7 @@ class KernelNode:
 
         with suppress(*FAILURES):  # The real call is about to raise.
             try:
-                run(is_sure_to_end=isinstance(self._call.function, Part))
+                run(is_sure_to_end=isinstance(self._call.function, KernelPart))
             except OverflowError:
                 # The user's kernel goes first, since it may raise where the translation goes on.
                 with trials.aside(self._session), suppress(Exception):

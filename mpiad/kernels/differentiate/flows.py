@@ -13,9 +13,9 @@ from mpiad.kernels.form import (
     Block,
     ElementStore,
     KernelFunction,
+    KernelLoop,
     Kind,
     Let,
-    Loop,
     SideEffect,
     Statement,
     Unknown,
@@ -105,7 +105,7 @@ class VariableActivity:
             *(x for x in function.parameters if of(x) in memories.written),
         ]
         active = varied & _closure(map(of, outputs), edges)
-        carries = (carry for x in statements if isinstance(x, Loop) for carry in x.carries)
+        carries = (carry for x in statements if isinstance(x, KernelLoop) for carry in x.carries)
         # An active carry keeps its cotangent in that of its result, even if nothing reads that.
         active |= {of(carry.result) for carry in carries if of(carry.inner) in active}
         lets = [x for x in statements if isinstance(x, Let)]
@@ -119,7 +119,9 @@ class VariableActivity:
         for let in lets:
             if not _is_understood(let) and not self.varied.isdisjoint(let.operands):
                 raise Unknown(f"{let.rule} of active data", let.site)
-        exits = (self._test([x], {x.count}) for x in statements if isinstance(x, Loop) and x.again)
+        exits = (
+            self._test([x], {x.count}) for x in statements if isinstance(x, KernelLoop) and x.again
+        )
         # A test that may end a loop, as a solver's does.
         self.exit = next(filter(None, exits), None)
         flags = {x for x in function.results if x.dtype.kind == "b"}

@@ -22,9 +22,9 @@ from mpiad.kernels.form import (
     Branch,
     ElementStore,
     KernelFunction,
+    KernelLoop,
     Kind,
     Let,
-    Loop,
     SideEffect,
     Statement,
     Var,
@@ -157,7 +157,7 @@ class AdjointSource:
             results = [*NOTES, True, *results]
         starts = [*(f"{note} = {start}" for note, start in NOTES.items()), "held = 0"]
         text = [*starts, *(f"{x} = []" for x in self._lists), *lines(forward)]
-        if storage is Storage.PRINTED and any(isinstance(x, Loop) for x in walk(forward)):
+        if storage is Storage.PRINTED and any(isinstance(x, KernelLoop) for x in walk(forward)):
             text.append('"# Reverse sweep"')
         text += [*self._rows, *self._filled(scope.lines)]
         self.source = definition(name, parameters, text, results)
@@ -179,7 +179,7 @@ class AdjointSource:
                 statement = replace(
                     statement, arms=[self._limited(arm, depth) for arm in statement.arms]
                 )
-            elif isinstance(statement, Loop) and any(
+            elif isinstance(statement, KernelLoop) and any(
                 isinstance(x, Save) for x in walk(statement.body)
             ):
                 body = self._limited(statement.body, depth + 1)
@@ -196,7 +196,7 @@ class AdjointSource:
             found.append(statement)
         return found
 
-    def _in_segments(self, loop: Loop) -> Block:
+    def _in_segments(self, loop: KernelLoop) -> Block:
         """What stands in the forward sweep for a loop that is reversed in segments."""
         segments = Segments(loop, lambda x: self._memories.of(x) in self.writes, self._kept_whole)
         backward, saved = self._segmented[loop.index]
@@ -242,7 +242,7 @@ class AdjointSource:
             match statement:
                 case Branch():
                     forward.append(self._branch(scope, statement))
-                case Loop():
+                case KernelLoop():
                     forward.append(self._loop(scope, statement))
                 case ElementStore(array, indices, value):
                     forward.append(statement)
@@ -306,7 +306,7 @@ class AdjointSource:
             scope.write(line, [branch.test])
         return Branch(branch.test, arms, branch.merges)
 
-    def _loop(self, scope: _Scope, loop: Loop) -> Loop:
+    def _loop(self, scope: _Scope, loop: KernelLoop) -> KernelLoop:
         """Write a loop's adjoint, and return its forward loop.
 
         Between the passes, the cotangent of a carry's result stands for that of the carry.
@@ -358,7 +358,7 @@ class AdjointSource:
         scope.reads.difference_update(inner.own)
         return replace(loop, body=body)
 
-    def _make_rows(self, scope: _Scope, loop: Loop, deferred: Sequence[Let]) -> None:
+    def _make_rows(self, scope: _Scope, loop: KernelLoop, deferred: Sequence[Let]) -> None:
         """Give each load whose adjoint is put off a row with room for all the passes."""
         for let in deferred:
             row, size = f"{let.result}_shares", f"{loop.bounds[1]} - {loop.bounds[0]}"
@@ -423,7 +423,7 @@ class AdjointSource:
         return [*block, *(Save(f"{x}_saved.append({x})", [x]) for x in saved), *held]
 
 
-def _add_row(scope: _Scope, loop: Loop, load: Let, share: str) -> None:
+def _add_row(scope: _Scope, loop: KernelLoop, load: Let, share: str) -> None:
     """Write the loop that adds a load's row of shares to the cotangent of its array."""
     array, *indices = load.operands
     reads = set(indices)
@@ -439,11 +439,12 @@ def _defined(block: Block) -> list[Var]:
 def _height(block: Block) -> int:
     """How deeply the loops of a block nest."""
     return max(
-        (isinstance(x, Loop) + _height(inner) for x in block for inner in blocks_in(x)), default=0
+        (isinstance(x, KernelLoop) + _height(inner) for x in block for inner in blocks_in(x)),
+        default=0,
     )
 
 
-def _downward(loop: Loop) -> str:
+def _downward(loop: KernelLoop) -> str:
     """The head of a loop that makes the same passes in the opposite order."""
     if len(loop.bounds) == 1:
         return f"for {loop.index} in range({loop.count}):"

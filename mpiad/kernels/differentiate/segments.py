@@ -15,7 +15,7 @@ from mpiad.kernels.form import (
     Block,
     Carry,
     ElementStore,
-    Loop,
+    KernelLoop,
     SideEffect,
     Statement,
     Var,
@@ -41,7 +41,7 @@ def stored(saved: Sequence[Var]) -> str:
     )
 
 
-def segment(loop: Loop, end: str = "end") -> Loop:
+def segment(loop: KernelLoop, end: str = "end") -> KernelLoop:
     """A loop over the passes from `start` to `end`, which takes the carries as they are."""
     first, _, step = loop.bounds if len(loop.bounds) > 1 else _FROM_ZERO
     bounds = [Var(f"({first} + {place} * {step})", types.int64) for place in ("start", end)]
@@ -52,7 +52,9 @@ def segment(loop: Loop, end: str = "end") -> Loop:
 class Segments:
     """The two sweeps of one outermost loop that is reversed in segments."""
 
-    def __init__(self, loop: Loop, changes: Callable[[Var], bool], twins: Container[Var]) -> None:
+    def __init__(
+        self, loop: KernelLoop, changes: Callable[[Var], bool], twins: Container[Var]
+    ) -> None:
         """`loop` saves what its backward version needs.
 
         `changes` says whether the adjoint writes an array. `twins` has the cotangents among the
@@ -86,7 +88,7 @@ class Segments:
             f"held += {self._size}",
         ]
 
-    def _without_saves(self, loop: Loop) -> Block:
+    def _without_saves(self, loop: KernelLoop) -> Block:
         live = {carry.result for carry in loop.carries} | {loop.count}
         return sliced(
             [loop],

@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Container
 
 from mpiad.kernels.differentiate.flows import Memories
-from mpiad.kernels.form import ElementStore, Kind, Let, Loop, Var, sliced, walk, within
+from mpiad.kernels.form import ElementStore, KernelLoop, Kind, Let, Var, sliced, walk, within
 
 _FEWEST_PASSES = 16  # A shorter loop gains nothing from vector instructions.
 
 
-def is_order_free(loop: Loop, memories: Memories, active: Container[Var]) -> bool:
+def is_order_free(loop: KernelLoop, memories: Memories, active: Container[Var]) -> bool:
     """Whether each pass writes elements of its own, and no other pass reads them."""
     if (
         loop.again
@@ -40,7 +40,7 @@ def is_order_free(loop: Loop, memories: Memories, active: Container[Var]) -> boo
     )
 
 
-def crowded_loads(loop: Loop, memories: Memories, active: Container[Var]) -> list[Let]:
+def crowded_loads(loop: KernelLoop, memories: Memories, active: Container[Var]) -> list[Let]:
     """The loads that get a loop of their own, in a loop whose order is free.
 
     They share their array with others, at places that follow the index.
@@ -65,6 +65,6 @@ def crowded_loads(loop: Loop, memories: Memories, active: Container[Var]) -> lis
     loads = [x for x in loads if is_regular(x) and memories.of(x.operands[0]) not in written]
     counts = Counter(memories.of(x.operands[0]) for x in loads)
     is_short = loop.bounds[1].value is not None and loop.bounds[1].value < _FEWEST_PASSES
-    if is_short or any(isinstance(x, Loop) for x in walk(loop.body)):
+    if is_short or any(isinstance(x, KernelLoop) for x in walk(loop.body)):
         return []
     return [x for x in loads if counts[memories.of(x.operands[0])] > 1]

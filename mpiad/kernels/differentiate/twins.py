@@ -20,9 +20,9 @@ from mpiad.kernels.form import (
     Carry,
     ElementStore,
     KernelFunction,
+    KernelLoop,
     Kind,
     Let,
-    Loop,
     Merge,
     SideEffect,
     Var,
@@ -71,7 +71,7 @@ class Twins:
                         if self.has(x)
                     ]
                     found.append(Branch(test, list(map(self.added, arms)), [*merges, *more]))
-                case Loop(carries=carries):
+                case KernelLoop(carries=carries):
                     others = [self._carried(carry) for carry in carries if self.has(carry.inner)]
                     found.append(
                         replace(

@@ -24,11 +24,11 @@ from mpiad.kernels.form import (
     Branch,
     Carry,
     ElementStore,
+    KernelLoop,
     Kind,
     Let,
-    Loop,
     Merge,
-    Message,
+    MessageCall,
     SafetyCheck,
     SideEffect,
     Unknown,
@@ -198,7 +198,7 @@ class FormBuilder:
         """Add a call of numba-mpi. One that `posts` has a request as its result."""
         self._writes += 1
         request = self.variable(numba.from_dtype(REQUEST)[::1], "request") if posts else None
-        self.block.append(Message(name, leaves(arguments), arguments, request, self.site))
+        self.block.append(MessageCall(name, leaves(arguments), arguments, request, self.site))
         return request
 
     def draw(self, generator: str, text: str, operands: Sequence[Var], type: types.Type) -> Var:
@@ -298,7 +298,9 @@ class FormBuilder:
                 carries += map(Carry, *map(leaves, (inner[name], first, last, result)))
         count = self.variable(types.int64, "passes")
         can_end = again != TRUE or len(bounds) == 1
-        self.block.append(Loop(index, bounds, block, carries, again if can_end else None, count))
+        self.block.append(
+            KernelLoop(index, bounds, block, carries, again if can_end else None, count)
+        )
         self._writes += 1
         return results
 

@@ -11,9 +11,9 @@ from mpiad.kernels.form import (
     Block,
     ElementStore,
     KernelFunction,
+    KernelLoop,
     Kind,
     Let,
-    Loop,
     blocks_in,
     walk,
     within,
@@ -32,7 +32,7 @@ class Names:
             x.name: x for x in (*own, *(twin(x, suffix) for x in own for suffix in ("bar", "dot")))
         }
         lets = [x for x in statements if isinstance(x, Let)]
-        indices = {x.index for x in statements if isinstance(x, Loop)}
+        indices = {x.index for x in statements if isinstance(x, KernelLoop)}
         hints = {
             x: x.name.rpartition("_")[0] for x in set(own) - indices - {let.result for let in lets}
         }
@@ -112,7 +112,7 @@ def _indices(block: Block, outer: Sequence[str]) -> Iterator[tuple[str, str]]:
     """The index of each loop, with a name that no loop around it has."""
     for statement in block:
         around = outer
-        if isinstance(statement, Loop):
+        if isinstance(statement, KernelLoop):
             names = itertools.chain(
                 statement.index.names[:1], "ijk", map("i_{}".format, itertools.count(2))
             )

@@ -7,7 +7,16 @@ from typing import NamedTuple
 from numba.core import types
 
 from mpiad.errors import Site
-from mpiad.kernels.form import Advance, Block, Branch, ElementStore, Let, Loop, SideEffect, Var
+from mpiad.kernels.form import (
+    Advance,
+    Block,
+    Branch,
+    ElementStore,
+    KernelLoop,
+    Let,
+    SideEffect,
+    Var,
+)
 
 _SYMBOLS = {
     "add": "+",
@@ -76,7 +85,7 @@ def conditional(test: Var, one: Sequence[str], other: Sequence[str]) -> list[str
     return [f"if {test}:", *indented(one), *(["else:", *indented(other)] if other else [])]
 
 
-def upward(loop: Loop) -> str:
+def upward(loop: KernelLoop) -> str:
     """The head of a loop over a range."""
     return f"for {loop.index} in range({listed(loop.bounds[: 2 + (loop.bounds[2].value != 1)])}):"
 
@@ -100,12 +109,12 @@ def lines(block: Block) -> list[str]:
                     [f"{merge.result} = {merge.values[n]}" for merge in merges] for n in range(2)
                 )
                 found += conditional(test, *([*lines(arm), *end] for arm, end in zip(arms, ends)))
-            case Loop():
+            case KernelLoop():
                 found += _loop(statement)
     return found
 
 
-def _loop(loop: Loop) -> list[str]:
+def _loop(loop: KernelLoop) -> list[str]:
     carries, body, is_a_range = loop.carries, lines(loop.body), len(loop.bounds) > 1
     before = [f"{carry.inner} = {carry.first}" for carry in carries]
     moves = [(f"{carry.inner}", carry.next) for carry in carries]

@@ -8,7 +8,7 @@ from itertools import compress
 
 import numpy as np
 
-from mpiad.execute import Parameter
+from mpiad.execute import KernelParameter
 from mpiad.execute.cotangents import wide
 from mpiad.execute.kernel_equations import CALL
 from mpiad.printer import literals
@@ -36,7 +36,7 @@ class _KernelLowering:
         self._inputs = [*step.args[:count], *map(step.b.constant, tables)]
         parameters = [
             *self._call.parameters,
-            *(Parameter(count + n, True) for n in range(len(tables))),
+            *(KernelParameter(count + n, True) for n in range(len(tables))),
         ]
         self._pairs = list(zip(parameters, self._printed.roles))
         self._labels = {parameter.input: role.name for parameter, role in self._pairs}
@@ -50,7 +50,7 @@ class _KernelLowering:
         self._dense |= {number for number in self._arrays if not self._inputs[number].shape}
         self._args: list[Value] = []
 
-    def _is_transposed(self, parameter: Parameter) -> bool:
+    def _is_transposed(self, parameter: KernelParameter) -> bool:
         shape = self._inputs[parameter.input].shape
         strides = tuple(int(np.prod(shape[axis + 1 :])) for axis in range(len(shape)))
         return parameter.view == (shape[::-1], 0, strides[::-1])
@@ -69,7 +69,7 @@ class _KernelLowering:
             self._args.append(x)
         return f"{{{self._args.index(x)}}}"
 
-    def _passed(self, parameter: Parameter, x: Value) -> str:
+    def _passed(self, parameter: KernelParameter, x: Value) -> str:
         """An argument's text. To numba a number is no array without axes, and is not widened."""
         if not parameter.is_array:
             is_a_literal = x.data is not None
@@ -168,7 +168,7 @@ class _KernelLowering:
         ]
         for bar in given:
             seed = arrays.converted(b, bar, np.dtype(wide(bar.dtype)))
-            texts.append(self._passed(Parameter(0, bool(bar.shape)), seed))
+            texts.append(self._passed(KernelParameter(0, bool(bar.shape)), seed))
         numbers = [p.input for p, role in self._pairs if role.is_active and not p.is_array]
         types = [Type((), np.dtype(wide(inputs[number].dtype))) for number in numbers]
         text = f"{self._name}_adjoint({', '.join(texts)})"
