@@ -31,8 +31,9 @@ LAYERS = [
     *(
         "gradient",
         "printer",
-        "verifier",
+        "mpi_model",
         "diagrams",
+        "verifier",
         "api",
         "public",
         "cli",
@@ -40,8 +41,6 @@ LAYERS = [
         "__main__",
     ),
 ]
-# A simulated rank runs `import mpiad` itself, and a report draws itself in Jupyter.
-EXCEPTIONS = {("verifier", "public"), ("verifier", "diagrams")}
 
 
 def imports():
@@ -63,9 +62,7 @@ def test_imports_point_downward():
         for path, name in imports()
         if name.startswith("mpiad.")
     }
-    assert {
-        (user, used) for user, used in pairs if LAYERS.index(used) > LAYERS.index(user)
-    } <= EXCEPTIONS
+    assert not {(user, used) for user, used in pairs if LAYERS.index(used) > LAYERS.index(user)}
     assert ("capture", "transform") not in pairs, "the recorder knows nothing of derivatives"
 
 

@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     output = streams.reserve_output()
 
     from mpiad.diagrams import contents, drawing
-    from mpiad.verifier.model import Operation, World
+    from mpiad.mpi_model import Operation, World
 
     worlds: list[World] = []
     inexact = set()
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     report = verify.explored(
         script, args, gradient, worlds=worlds, on_post=None if gradient else note
     )
-    diagram = drawing.draw(report, worlds, None if gradient else inexact)
+    diagram = drawing.draw(str(report), worlds, None if gradient else inexact)
     if args.output is not None:
         diagram.save(args.output)
     verify.write(f"{diagram}\n\n{report}", output)

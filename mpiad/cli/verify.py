@@ -12,7 +12,7 @@ from mpiad.scripts import Script
 
 if TYPE_CHECKING:
     from mpiad.gradient.script import ScriptInvocation
-    from mpiad.verifier.model import Operation, World
+    from mpiad.mpi_model import Operation, World
     from mpiad.verifier.report import Report
 
 INCOMPLETE = 3
@@ -63,11 +63,16 @@ def explored(
 
     budget = search.Budget.of(args.runs)
     report = scripts.verify(
-        script, args.n, budget, gradient, streams.nothing_printed, worlds, on_post
+        script, args.n, budget, gradient, streams.nothing_printed, worlds, on_post, _start_mpiad
     )
     if gradient and gradient.wrong_call:
         raise gradient.wrong_call
     return report
+
+
+def _start_mpiad() -> None:
+    """Do what `import mpiad` does in any process but the command's."""
+    from mpiad import public  # noqa: F401, RUF100
 
 
 def write(text: str, output: int) -> None:

@@ -1,6 +1,6 @@
 """Pictures of a run and of its adjoint. Nothing here loads JAX.
 
-`drawing` takes a finished run of the verifier's model through three stages:
+`drawing` takes a finished run of `mpi_model` through three stages:
 
 1. `calls` reads each rank's calls, and `reversal` those of the adjoint.
 2. `folding` finds repeated iterations, and `layout` gives each call that is left its rows.

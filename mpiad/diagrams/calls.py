@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from mpiad.errors import Site
-from mpiad.verifier.model import Operation, Step
+from mpiad.mpi_model import Operation, RankStep
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ def all_calls(lanes: Lanes) -> list[DrawnCall]:
     return [call for lane in lanes.values() for call in lane]
 
 
-def line_of(thing: Operation | Step) -> Site:
+def line_of(thing: Operation | RankStep) -> Site:
     """The site without the variable that it assigns."""
     return Site(thing.site.file, thing.site.line)
 
@@ -59,7 +59,7 @@ def companions(operation: Operation) -> list[Operation]:
     return [operation.partner, operation]
 
 
-def forward(rank: int, steps: Sequence[Step]) -> list[DrawnCall]:
+def forward(rank: int, steps: Sequence[RankStep]) -> list[DrawnCall]:
     """A rank's lane, without mpiad's own calls, which include running a recording again."""
     posted = [
         op for step in steps for op in step.posts if op.sweep == "forward" and not op.is_internal
@@ -69,7 +69,7 @@ def forward(rank: int, steps: Sequence[Step]) -> list[DrawnCall]:
     return [call for step in steps for call in _of_step(rank, step, own)]
 
 
-def _of_step(rank: int, step: Step, own: set[Operation]) -> Iterator[DrawnCall]:
+def _of_step(rank: int, step: RankStep, own: set[Operation]) -> Iterator[DrawnCall]:
     awaited = step.operations if step.completed is None else step.completed
     waits = [op for op in awaited if op in own]
     blocking = [op for op in step.posts if op in waits and _is_blocking(op, step)]
@@ -86,7 +86,7 @@ def _name(operation: Operation) -> str:
     return "recv" if operation.call == "receive" else operation.call
 
 
-def _is_blocking(operation: Operation, step: Step) -> bool:
+def _is_blocking(operation: Operation, step: RankStep) -> bool:
     """Whether one call both posts the operation and makes the step's wait."""
     if operation.is_interpreted:
         # In a jaxpr every call is a post and a wait, so only their line can tell.

@@ -3,7 +3,7 @@
 import pickletools
 import re
 
-from mpiad.verifier.model import PICKLED, Operation, Payload
+from mpiad.mpi_model import PICKLED, Operation, Payload
 
 
 def is_inexact(operation: Operation) -> bool:

@@ -1,6 +1,5 @@
 """From the verifier's runs to a diagram."""
 
-import dataclasses
 import linecache
 from collections.abc import Collection, Mapping, Sequence
 
@@ -9,32 +8,22 @@ from mpiad.diagrams.diagram import Diagram
 from mpiad.diagrams.panels import Painter
 from mpiad.diagrams.shapes import UNPAIRED, Panel
 from mpiad.errors import Site
-from mpiad.verifier import diagnosis
-from mpiad.verifier.model import Fault, Operation, World
-from mpiad.verifier.report import Report
+from mpiad.mpi_model import Fault, Operation, World, diagnosis
 
 _CONTEXT = 10  # Lines of source on each side of a call.
-_MOST_UNASKED = 20_000  # Requests in a run that is drawn in case its report is displayed.
 _EXACT = "nothing: it carries no inexact numbers"
 _PASSIVE = "nothing: no derivative travels with it"
 _UNFINISHED = "None, since the run does not finish."
 
 
-def illustrated(report: Report, worlds: Sequence[World]) -> Report:
-    """The report with its diagram, unless a run is too long to draw unasked."""
-    if any(world.posted > _MOST_UNASKED for world in worlds):
-        return report
-    return dataclasses.replace(report, diagram=draw(report, worlds))
-
-
 def draw(
-    report: Report, worlds: Sequence[World], inexact: Collection[Operation] | None = None
+    verdict: str, worlds: Sequence[World], inexact: Collection[Operation] | None = None
 ) -> Diagram:
     """Draw the first run that has a fault, or else the first run.
 
     If no adjoint ran in it, one is made up by reversing the `inexact` operations.
     """
-    world, faults = _first_with_faults(worlds) if report.findings else (worlds[0], [])
+    world, faults = _first_with_faults(worlds)
     # A rank that is stuck in a loop that polls has not listed its last step.
     steps = {
         number: list(dict.fromkeys(filter(None, [*rank.steps, rank.step])))
@@ -58,7 +47,7 @@ def draw(
         panels = [forward, Panel("adjoint", 0, [], [], [], [_UNFINISHED])]
         table = []
     source = _source({mark.site for panel in panels for mark in panel.marks})
-    return Diagram(list(steps), panels, table, source, str(report))
+    return Diagram(list(steps), panels, table, source, verdict)
 
 
 def _first_with_faults(worlds: Sequence[World]) -> tuple[World, list[Fault]]:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Se
 from typing import NamedTuple
 
 from mpiad.diagrams.calls import DrawnCall, Lanes, all_calls, envelope
-from mpiad.verifier.model import Operation
+from mpiad.mpi_model import Operation
 
 _FEWEST_TIMES = 3
 _MOST_PERIODS = 64  # That are tried at one place.

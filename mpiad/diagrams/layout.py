@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from mpiad.diagrams.calls import DrawnCall
 from mpiad.diagrams.folding import Phase, Repeat
 from mpiad.diagrams.shapes import Fold
-from mpiad.verifier.model import Operation
+from mpiad.mpi_model import Operation
 
 MOST_ROWS = 400
 

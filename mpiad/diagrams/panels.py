@@ -7,8 +7,7 @@ from mpiad.diagrams.calls import DrawnCall, Lanes, companions, envelope
 from mpiad.diagrams.folding import folded
 from mpiad.diagrams.layout import MOST_ROWS, RowLayout
 from mpiad.diagrams.shapes import Connector, Mark, Panel, Point
-from mpiad.verifier import wording
-from mpiad.verifier.model import ANY, Fault, Operation
+from mpiad.mpi_model import ANY, Fault, Operation, wording
 
 
 class Painter:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from mpiad.diagrams.calls import DrawnCall, Lanes, all_calls, envelope, joined
 from mpiad.diagrams.reversal import AdjointRun, dual_of, has_rule, kind_of
 from mpiad.diagrams.shapes import Reason
+from mpiad.mpi_model import ANY, Operation
 from mpiad.mpi_table import BY_GATHERING, POSTS, PRIMITIVES, WAITS
-from mpiad.verifier.model import ANY, Operation
 
 _MOST_VALUES = 4
 _HELD = (

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from mpiad.diagrams.calls import DrawnCall, Lanes, all_calls, companions, envelope, line_of
 from mpiad.errors import Site
+from mpiad.mpi_model import Operation, RankStep, Share
+from mpiad.mpi_model.rounds import Round
 from mpiad.mpi_table import DIFFERENTIABLE_OPERATORS, KINDS, CollectiveRow, collective_of
 from mpiad.request_model import AdjointOrder
-from mpiad.verifier.model import Operation, Share, Step
-from mpiad.verifier.model.rounds import Round
 
 
 class AdjointRun(NamedTuple):
@@ -114,7 +114,7 @@ def _places(lane: Sequence[DrawnCall]) -> tuple[dict[Operation, int], dict[Opera
     return posted, posted | waited
 
 
-def observed(lanes: Lanes, steps: Mapping[int, Sequence[Step]]) -> AdjointRun:
+def observed(lanes: Lanes, steps: Mapping[int, Sequence[RankStep]]) -> AdjointRun:
     """The adjoint that ran. Each of its operations has the id of the message that it reverses."""
     adjoint = AdjointRun({rank: [] for rank in lanes}, {})
     for rank, lane in lanes.items():
@@ -128,9 +128,9 @@ def observed(lanes: Lanes, steps: Mapping[int, Sequence[Step]]) -> AdjointRun:
     return adjoint
 
 
-def _sweeps(steps: Sequence[Step]) -> Iterator[list[Step]]:
+def _sweeps(steps: Sequence[RankStep]) -> Iterator[list[RankStep]]:
     """The steps of each reverse sweep, since a program may take several gradients."""
-    sweep: list[Step] = []
+    sweep: list[RankStep] = []
     for step in steps:
         if sweep and any(op.sweep == "forward" and not op.is_internal for op in step.posts):
             yield sweep
@@ -141,7 +141,7 @@ def _sweeps(steps: Sequence[Step]) -> Iterator[list[Step]]:
 
 
 def _events(
-    sweep: Sequence[Step],
+    sweep: Sequence[RankStep],
     origins: Mapping[Operation, Operation],
     posted: Mapping[Operation, int],
     waited: Mapping[Operation, int],

@@ -3,6 +3,7 @@
 They take turns, and rank 0 keeps the model: no call of theirs reaches MPI.
 """
 
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -17,12 +18,12 @@ from mpiad.errors import Error, Site
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.structure import Structure
+from mpiad.mpi_model import Arrival, CommContext, Operation, RankStep, Reply, World
 from mpiad.rules import is_differentiable
 from mpiad.runtime import startup
 from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier import mpi, surroundings
-from mpiad.verifier.model import Arrival, Context, Operation, Reply, Step, World
 from mpiad.verifier.mpi import Abandoned, Process, buffers, communicators
 from mpiad.verifier.mpi.failures import is_rejection
 from mpiad.verifier.mpi.standins import real
@@ -31,6 +32,7 @@ from mpiad.verifier.programs.interpreter import UNKNOWN, Interpreter
 from mpiad.verifier.report import Report
 from mpiad.verifier.search import Budget, explore
 
+_MOST_DRAWN = 20_000  # Requests in a run that is drawn in case its report is displayed.
 _TAG = 1  # On the group's communicator.
 _SPIN_SECONDS, _NAP_SECONDS = 1e-4, 1e-4
 _UNPROVEN = (
@@ -80,7 +82,8 @@ class _Rank:
 
     def lead(self, budget: Budget) -> Report:
         report = explore(self._group.members, self._lead_run, budget, "runs=")
-        report = drawing.illustrated(report, self._worlds)
+        if all(world.posted <= _MOST_DRAWN for world in self._worlds):
+            report = dataclasses.replace(report, diagram=drawing.draw(str(report), self._worlds))
         for rank in self._group.members[1:]:
             self._send(report, rank)
         return report
@@ -88,7 +91,7 @@ class _Rank:
     def follow(self) -> Report:
         leader = self._group.members[0]
 
-        def port(step: Step) -> Reply | None:
+        def port(step: RankStep) -> Reply | None:
             self._send(step, leader)
             return self._receive(leader)  # type: ignore[no-any-return]
 
@@ -98,7 +101,7 @@ class _Rank:
         return order
 
     def _lead_run(self, world: World) -> None:
-        def port(step: Step) -> Reply | None:
+        def port(step: RankStep) -> Reply | None:
             world.submit(self._me, step)
             while (turn := world.next()) and turn[0] != self._me:
                 self._send(turn[1], turn[0])
@@ -112,7 +115,7 @@ class _Rank:
         for rank in self._group.members[1:]:
             self._send(None, rank)
 
-    def _run(self, port: Callable[[Step], Reply | None]) -> Step | None:
+    def _run(self, port: Callable[[RankStep], Reply | None]) -> RankStep | None:
         process = _LiveProcess(self._group, port)
         buffers.forget_datatypes()
         Process.current = process
@@ -138,10 +141,10 @@ class _LiveProcess(Process):
 
     is_live = True
 
-    def __init__(self, group: Group, port: Callable[[Step], Reply | None]) -> None:
+    def __init__(self, group: Group, port: Callable[[RankStep], Reply | None]) -> None:
         """`port` returns None once the run is over."""
 
-        def wait(step: Step) -> Reply:
+        def wait(step: RankStep) -> Reply:
             if self.is_abandoned or (reply := port(step)) is None:
                 self.is_abandoned = True
                 raise Abandoned
@@ -152,7 +155,7 @@ class _LiveProcess(Process):
         size, private = MPI.COMM_WORLD.size, startup.private_world()
         communicators.begin(self, size)
         self.comms[private.handle] = communicators.Comm(
-            Context("private", range(size), ""), self.rank, original=private
+            CommContext("private", range(size), ""), self.rank, original=private
         )
 
     def post(self, operation: Operation, listener: Callable[[Arrival], None]) -> None:

@@ -12,9 +12,9 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 from mpiad.errors import Error
+from mpiad.mpi_model import RankStep, Reply, World
 from mpiad.scripts import Script, is_library
 from mpiad.verifier import modules, mpi, surroundings
-from mpiad.verifier.model import Reply, Step, World
 from mpiad.verifier.modules import Modules
 from mpiad.verifier.mpi import Abandoned, Process, buffers, communicators
 from mpiad.verifier.surroundings import Surroundings
@@ -26,12 +26,21 @@ _MOST_ATTEMPTS = 100  # To unwind a rank.
 
 
 class Simulation:
-    """The runs of one script. In each, every rank calls `main` with its own `__main__`."""
+    """The runs of one script. In each, every rank calls `main` with its own `__main__`.
 
-    def __init__(self, script: Script, main: Callable[[dict[str, object]], None]) -> None:
+    `start_mpiad` is called outside the model whenever a rank imports mpiad.
+    """
+
+    def __init__(
+        self,
+        script: Script,
+        main: Callable[[dict[str, object]], None],
+        start_mpiad: Callable[[], None],
+    ) -> None:
+        self.start_mpiad = start_mpiad
         self.script, self.main, self.typed = script, main, Typed()
         self.stack = ExitStack()  # What is to be undone after the last run.
-        self.ranks: Sequence[Rank] = ()
+        self.ranks: Sequence[RankThread] = ()
         self.uses_mpiad = False
         self._known, self._shows_progress = (
             set(sys.modules),
@@ -50,7 +59,7 @@ class Simulation:
     def run(self, world: World) -> None:
         run = _Run(world, self._shows_progress)
         buffers.forget_datatypes()
-        self.ranks = run.ranks = [Rank(self, run, number) for number in world.ranks]
+        self.ranks = run.ranks = [RankThread(self, run, number) for number in world.ranks]
         try:
             run.pass_on(None)
             run.watch()
@@ -72,8 +81,8 @@ class Simulation:
 class _Run:
     def __init__(self, world: World, shows_progress: bool) -> None:
         self.world, self.shows_progress, self.is_over = world, shows_progress, threading.Event()
-        self.ranks: Sequence[Rank] = ()
-        self.running: Rank | None = None
+        self.ranks: Sequence[RankThread] = ()
+        self.running: RankThread | None = None
         self.error: BaseException | None = None
 
     def watch(self) -> None:
@@ -92,7 +101,7 @@ class _Run:
         self.world.stop(gap)
         self.world.is_interrupted = True
 
-    def pass_on(self, rank: "Rank | None", step: Step | None = None) -> bool:
+    def pass_on(self, rank: "RankThread | None", step: RankStep | None = None) -> bool:
         """Let the next rank run. Returns whether that is this one."""
         Process.current = None
         try:
@@ -122,7 +131,7 @@ class _Run:
         self.is_over.set()
 
 
-class Rank:
+class RankThread:
     def __init__(self, simulation: Simulation, run: _Run, number: int) -> None:
         self.simulation, self._run, self.number = simulation, run, number
         self.reply = Reply((), ())
@@ -196,7 +205,7 @@ class Rank:
             while self.surroundings.exit_handlers and not self.process.is_abandoned:
                 self.surroundings.exit_handlers.pop()()
 
-    def _wait(self, step: Step) -> Reply:
+    def _wait(self, step: RankStep) -> Reply:
         if not self.process.is_abandoned and not self._run.pass_on(self, step):
             self._turn.acquire()
             self.surroundings.enter()
@@ -212,6 +221,7 @@ class Rank:
     def _import_mpiad(self) -> None:
         Process.current = None
         try:
+            self.simulation.start_mpiad()
             from mpiad.verifier.programs import simulated
         finally:
             Process.current = self.process

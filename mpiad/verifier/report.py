@@ -8,14 +8,13 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from mpiad.diagrams import Diagram
-from mpiad.verifier import wording
-from mpiad.verifier.model import NOWHERE, Choice, Fault, Mention
+from mpiad.mpi_model import NOWHERE, Choice, Fault, Mention, wording
 
 _WIDTH = 110
 
 
 @dataclass(frozen=True)
-class Place:
+class FindingSite:
     rank: int
     file: str
     line: int
@@ -27,7 +26,7 @@ class Finding:
     kind: str
     sweep: str
     message: str
-    sites: list[Place]
+    sites: list[FindingSite]
 
     def __str__(self) -> str:
         return f"{self.kind}{' in the adjoint' * (self.sweep == 'adjoint')}: {self.message}"
@@ -113,12 +112,12 @@ def _finding(fault: Fault, path: Sequence[str]) -> Finding:
     return Finding(fault.kind, fault.sweep, message, list(dict.fromkeys(_places(fault.mentions))))
 
 
-def _places(mentions: Sequence[Mention]) -> Iterator[Place]:
+def _places(mentions: Sequence[Mention]) -> Iterator[FindingSite]:
     for mention in mentions:
         if mention.site != NOWHERE:
-            yield Place(mention.rank, mention.site.file, mention.site.line, mention.call)
+            yield FindingSite(mention.rank, mention.site.file, mention.site.line, mention.call)
         if step := mention.waiting:
-            yield Place(mention.rank, step.site.file, step.site.line, step.call)
+            yield FindingSite(mention.rank, step.site.file, step.site.line, step.call)
 
 
 def _counted(count: int, noun: str) -> str:

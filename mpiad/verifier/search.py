@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from mpiad.verifier import diagnosis, report
-from mpiad.verifier.model import DEFER, Plan, World
+from mpiad.mpi_model import DEFER, Plan, World, diagnosis
+from mpiad.verifier import report
 from mpiad.verifier.report import Finding, Report
 
 _MOST_GAPS = 5

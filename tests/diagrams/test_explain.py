@@ -19,7 +19,7 @@ import mpiad
 from mpiad import cli
 from mpiad.cli import streams
 from mpiad.diagrams import drawing
-from mpiad.verifier.model import polling
+from mpiad.mpi_model import polling
 
 TUTORIAL = (ROOT / "docs/reversing-communication.md").read_text()
 

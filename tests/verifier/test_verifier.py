@@ -10,9 +10,9 @@ import threading
 import pytest
 from simulating import kinds, marked, verify
 
+from mpiad.mpi_model import ANY, polling, wording, world
 from mpiad.scripts import Script
-from mpiad.verifier import scripts, wording
-from mpiad.verifier.model import ANY, polling, world
+from mpiad.verifier import scripts
 from mpiad.verifier.mpi import process, transfers
 from mpiad.verifier.search import Budget
 

@@ -16,7 +16,7 @@ import numpy as np
 import simulating
 from mpi4py import MPI
 
-from mpiad.verifier.model import polling
+from mpiad.mpi_model import polling
 
 ANY, LAST = "any", "last"
 POSTS = ("send", "receive", "collective")

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from mpiad.mpi_model import Amount
 from mpiad.runtime import specs
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.specs import BufferPart
-from mpiad.verifier.model import Amount
 from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.standins import real, stand_in
@@ -61,7 +61,7 @@ class Layout:
         if self.is_dense:
             return np.array(self.span(count))
         if count not in self._runs:
-            marks = Region.scratch(self, count)
+            marks = BufferRegion.scratch(self, count)
             marks.write(b"\1" * marks.size)
             self._runs[count] = (
                 np.flatnonzero(np.diff(marks.memory, prepend=0, append=0)) + self.span(count)[0]
@@ -69,7 +69,7 @@ class Layout:
         return self._runs[count]
 
 
-class Region:
+class BufferRegion:
     __slots__ = ("address", "count", "dtype", "high", "layout", "low", "memory", "size")
 
     def __init__(self, memory: Any, address: int, count: int, layout: Layout) -> None:
@@ -80,10 +80,10 @@ class Region:
         self.dtype = _plain_name(memory.dtype) if isinstance(memory, np.ndarray) else ""
 
     @staticmethod
-    def scratch(layout: Layout, count: int) -> "Region":
+    def scratch(layout: Layout, count: int) -> "BufferRegion":
         low, high = layout.span(count)
         memory = np.zeros(high - low, np.uint8)
-        return Region(memory, MPI.buffer(memory).address - low, count, layout)
+        return BufferRegion(memory, MPI.buffer(memory).address - low, count, layout)
 
     @property
     def spec(self) -> list[Any]:
@@ -112,7 +112,7 @@ class Region:
         elif data:
             MPI.buffer.fromaddress(self.address, self.size)[: len(data)] = data
 
-    def overlaps(self, other: "Region") -> bool:
+    def overlaps(self, other: "BufferRegion") -> bool:
         if self.low >= other.high or other.low >= self.high or not self.size or not other.size:
             return False
         mine, theirs = (
@@ -126,7 +126,7 @@ class Region:
         return bool(np.any((starts != ends) | (starts % 2 == 1)))
 
 
-def region(spec: Any, is_written: bool) -> Region:
+def region(spec: Any, is_written: bool) -> BufferRegion:
     """For a call that has one block.
 
     mpi4py itself says whether it would accept the specification.
@@ -134,14 +134,16 @@ def region(spec: Any, is_written: bool) -> Region:
     if isinstance(memory := specs.memory(spec), np.ndarray) and not memory.flags.forc:
         raise BufferError(_STRIDED)
     if type(spec) is np.ndarray and (layout := _plain_layout(spec.dtype)):
-        return Region(spec, MPI.buffer.frombuffer(spec, not is_written).address, spec.size, layout)
+        return BufferRegion(
+            spec, MPI.buffer.frombuffer(spec, not is_written).address, spec.size, layout
+        )
     real.Request.Free(
         (real.Comm.Recv_init if is_written else real.Comm.Send_init)(_self(), spec, 0)
     )
     return _checked(specs.first_block(spec, 1))
 
 
-def equal_parts(spec: Any, parts: int, is_written: bool) -> Region:
+def equal_parts(spec: Any, parts: int, is_written: bool) -> BufferRegion:
     """One region for so many blocks of the same count."""
     array, count, displacement, datatype = specs.fields(spec, is_vector=False)
     check_counts(count)
@@ -155,7 +157,7 @@ def equal_parts(spec: Any, parts: int, is_written: bool) -> Region:
     return _checked(first._replace(length=first.length * parts))
 
 
-def regions(spec: Any, parts: int, form: str, is_written: bool) -> list[Region]:
+def regions(spec: Any, parts: int, form: str, is_written: bool) -> list[BufferRegion]:
     """One for each block."""
     if form not in ("v", "w"):
         return divided(equal_parts(spec, parts, is_written), parts)
@@ -194,12 +196,12 @@ def _check_vector(spec: Any) -> None:
     check_counts(*specs.fields(spec, is_vector=True)[1:3])
 
 
-def divided(whole: Region, parts: int | Sequence[int]) -> list[Region]:
+def divided(whole: BufferRegion, parts: int | Sequence[int]) -> list[BufferRegion]:
     counts = [whole.count // max(1, parts)] * parts if isinstance(parts, int) else parts
     starts = itertools.accumulate(counts, initial=0)
     extent = whole.layout.extent
     return [
-        Region(whole.memory, whole.address + start * extent, count, whole.layout)
+        BufferRegion(whole.memory, whole.address + start * extent, count, whole.layout)
         for start, count in zip(starts, counts)
     ]
 
@@ -232,7 +234,7 @@ def _release(datatype: MPI.Datatype) -> None:
         real.Datatype.Free(datatype)
 
 
-def _checked(block: BufferPart) -> Region:
+def _checked(block: BufferPart) -> BufferRegion:
     """As in C, a count may reach past the view that it starts from, but not past the allocation."""
     memory, layout = block.memory, Layout.of(block.datatype)
     if block.length < 0:
@@ -243,8 +245,8 @@ def _checked(block: BufferPart) -> Region:
                 MPI.ERR_BUFFER,
                 "its buffer is None.\nPass an array on every rank that sends or receives.",
             )
-        return Region(None, block.start, block.length, layout)
-    found = Region(memory, MPI.buffer(memory).address + block.start, block.length, layout)
+        return BufferRegion(None, block.start, block.length, layout)
+    found = BufferRegion(memory, MPI.buffer(memory).address + block.start, block.length, layout)
     while (
         isinstance(memory, np.ndarray)
         and isinstance(memory.base, np.ndarray)

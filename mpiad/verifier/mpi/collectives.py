@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpiad.mpi_model import Amount, Payload, Share
 from mpiad.mpi_table import COLLECTIVE_METHODS, CollectiveRow, MpiMethod
 from mpiad.runtime import specs
 from mpiad.runtime.mpi import MPI
-from mpiad.verifier.model import Amount, Payload, Share
 from mpiad.verifier.mpi import buffers, reductions, requests
-from mpiad.verifier.mpi.buffers import Region
+from mpiad.verifier.mpi.buffers import BufferRegion
 from mpiad.verifier.mpi.communicators import Comm, lookup
 from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
@@ -25,7 +25,7 @@ from mpiad.verifier.mpi.shapes import Grid
 from mpiad.verifier.mpi.standins import stand_in
 from mpiad.verifier.mpi.transfers import Transfer, overlap, overlapping
 
-ByPeer = Mapping[int, Sequence[Region]]  # By the peer's rank in the world.
+ByPeer = Mapping[int, Sequence[BufferRegion]]  # By the peer's rank in the world.
 
 _DEFAULTS = {"recvcounts": None, "op": MPI.SUM, "root": 0, "info": MPI.INFO_NULL}
 
@@ -34,16 +34,16 @@ class Contribution(NamedTuple):
     """One rank's buffers in a collective."""
 
     sources: Sequence[int]  # The ranks that it has to wait for.
-    gives: Region | ByPeer | None = None
+    gives: BufferRegion | ByPeer | None = None
     takes: Amount | Mapping[int, Amount] | None = None
-    writes: Sequence[Region] = ()
+    writes: Sequence[BufferRegion] = ()
     deliver: Callable[[Any], None] | None = None  # Fills `writes` from all ranks' shares.
     operator: str = ""
     is_in_place: bool = False
 
     @property
-    def reads(self) -> list[Region]:
-        if isinstance(self.gives, Region):
+    def reads(self) -> list[BufferRegion]:
+        if isinstance(self.gives, BufferRegion):
             return [self.gives]
         return list(itertools.chain(*(self.gives or {}).values()))
 
@@ -51,7 +51,7 @@ class Contribution(NamedTuple):
         """What the rank gives, as its buffers are now."""
         if self.gives is None:
             return None
-        if isinstance(self.gives, Region):
+        if isinstance(self.gives, BufferRegion):
             return _payload([self.gives])
         return {peer: _payload(regions) for peer, regions in self.gives.items()}
 
@@ -94,7 +94,7 @@ class CollectiveCall:
         parts = buffers.regions(spec, len(members), self.variant, is_written)
         return {rank: [part] for rank, part in zip(members, parts)}
 
-    def receiving(self, targets: ByPeer, gives: Region | ByPeer | None) -> Contribution:
+    def receiving(self, targets: ByPeer, gives: BufferRegion | ByPeer | None) -> Contribution:
         """The contribution of a rank that puts what each peer gives it into that peer's regions."""
 
         def deliver(shares: Any) -> None:
@@ -117,11 +117,11 @@ def _signature(method: MpiMethod[CollectiveRow]) -> inspect.Signature:
     )
 
 
-def _amount(regions: Sequence[Region]) -> Amount:
+def _amount(regions: Sequence[BufferRegion]) -> Amount:
     return regions[0].amount()._replace(size=sum(region.size for region in regions))
 
 
-def _payload(regions: Sequence[Region]) -> Payload:
+def _payload(regions: Sequence[BufferRegion]) -> Payload:
     return Payload(_amount(regions), b"".join(region.read() for region in regions))
 
 
@@ -171,7 +171,7 @@ def _from_the_root(call: CollectiveCall) -> Contribution:
 def _from_each(call: CollectiveCall) -> Contribution:
     targets = call.by_rank(call.received, True)
     in_place = specs.is_in_place(call.sent)
-    gives: Region | ByPeer
+    gives: BufferRegion | ByPeer
     if call.row.sends == "each":
         gives = targets if in_place else call.by_rank(call.sent, False)
     else:
@@ -199,7 +199,7 @@ def _joining_equal_parts(call: CollectiveCall) -> Contribution:
 
 
 def _reducing(
-    call: CollectiveCall, operand: Region, target: Region, start: int = 0
+    call: CollectiveCall, operand: BufferRegion, target: BufferRegion, start: int = 0
 ) -> Contribution:
     """The contribution of a rank whose target gets the combined operands, from byte `start` on."""
     name = reductions.name_of(call.op)
@@ -250,7 +250,7 @@ def _reducing_equal_parts(call: CollectiveCall) -> Contribution:
 
 
 def _reducing_own_part(
-    call: CollectiveCall, operand: Region, target: Region, counts: Sequence[int]
+    call: CollectiveCall, operand: BufferRegion, target: BufferRegion, counts: Sequence[int]
 ) -> Contribution:
     rank = call.comm.rank
     if (

@@ -12,8 +12,8 @@ from typing import Any
 
 from mpiad.compat.mpi4py import nullify
 from mpiad.errors import user_site
+from mpiad.mpi_model import ANY, Amount, CommContext, Payload, Share
 from mpiad.runtime.mpi import MPI
-from mpiad.verifier.model import ANY, Amount, Context, Payload, Share
 from mpiad.verifier.mpi import groups, requests, shapes
 from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
@@ -38,7 +38,7 @@ _callbacks: dict[int, tuple[Any, Any]] = {}
 
 @dataclass(eq=False)
 class Comm:
-    context: Context
+    context: CommContext
     rank: int
     name: str = ""
     topology: shapes.Topology | None = None
@@ -75,8 +75,8 @@ class Comm:
 def begin(process: Process, size: int) -> None:
     """Give a rank the two communicators that it starts with."""
     world, alone = (
-        Context("world", range(size), ""),
-        Context(f"self{process.rank}", (process.rank,), "COMM_SELF"),
+        CommContext("world", range(size), ""),
+        CommContext(f"self{process.rank}", (process.rank,), "COMM_SELF"),
     )
     for comm, context, name in (
         (MPI.COMM_WORLD, world, "MPI_COMM_WORLD"),
@@ -111,7 +111,7 @@ def lookup(process: Process, comm: MPI.Comm) -> Comm:
     if number := process.count(key):
         process.gaps.append(_TWINS)
     topology = shapes.of_real(comm)
-    context = Context(
+    context = CommContext(
         f"{key} {number}", members, real.Comm.Get_name(comm) or "an older communicator"
     )
     process.comms[comm.handle] = Comm(
@@ -120,7 +120,7 @@ def lookup(process: Process, comm: MPI.Comm) -> Comm:
     return lookup(process, comm)
 
 
-def synchronise(process: Process, context: Context, name: str) -> Transfer:
+def synchronise(process: Process, context: CommContext, name: str) -> Transfer:
     return Transfer(
         process, process.operation("collective", context, share=Share(name, context.members))
     )
@@ -150,7 +150,7 @@ def exchange(process: Process, comm: Comm, item: Any, combine: Callable[[list[An
 
 
 def make(
-    process: Process, parent: Context, members: Sequence[int], kind: Any, topology: Any = None
+    process: Process, parent: CommContext, members: Sequence[int], kind: Any, topology: Any = None
 ) -> Any:
     """Every rank of the parent calls this, in the same order."""
     key = f"{parent.key}/{process.count(parent.key)}"
@@ -162,7 +162,7 @@ def make(
     if spare is None:
         spares.append(spare := shapes.real_alone(topology))
     made = new(kind, spare)
-    context = Context(f"{key}.{members[0]}", members, f"the communicator made at {user_site()}")
+    context = CommContext(f"{key}.{members[0]}", members, f"the communicator made at {user_site()}")
     process.comms[spare.handle] = Comm(
         context, members.index(process.rank), topology=topology, made=made
     )
@@ -266,7 +266,7 @@ def _create(process: Process, comm: MPI.Comm, group: MPI.Group) -> Any:
 @stand_in(MPI.Intracomm, "Create_group")
 def _create_group(process: Process, comm: MPI.Comm, group: MPI.Group, tag: int = 0) -> Any:
     members = groups.members_of(group)
-    context = Context(
+    context = CommContext(
         f"{lookup(process, comm).context.key}/{tuple(members)}{tag}", members, "a group"
     )
     if process.rank in members:

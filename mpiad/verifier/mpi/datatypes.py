@@ -5,8 +5,8 @@ That is harmless where it only copies a whole array to one of the same dtype.
 
 from collections.abc import Iterator, Sequence
 
-from mpiad.verifier.model import Fault, Mention, Operation
-from mpiad.verifier.mpi.buffers import Region
+from mpiad.mpi_model import Fault, Mention, Operation
+from mpiad.verifier.mpi.buffers import BufferRegion
 
 _ARITHMETIC = ("SUM", "PROD", "MAX", "MIN")
 _FIX = (
@@ -14,7 +14,7 @@ _FIX = (
 )
 
 
-def faults(operation: Operation, *sides: Sequence[Region]) -> Iterator[Fault]:
+def faults(operation: Operation, *sides: Sequence[BufferRegion]) -> Iterator[Fault]:
     for regions in sides:
         if regions and (headline := _harm(operation, regions)):
             remark = f"{regions[0].layout.datatype.name} for an array of {regions[0].memory.dtype}"
@@ -27,7 +27,7 @@ def faults(operation: Operation, *sides: Sequence[Region]) -> Iterator[Fault]:
             )
 
 
-def _harm(operation: Operation, regions: Sequence[Region]) -> str:
+def _harm(operation: Operation, regions: Sequence[BufferRegion]) -> str:
     """Small integers survive as narrower ones, one at a time or in a sum, and many programs that
     work rely on that.
     """

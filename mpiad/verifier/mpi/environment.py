@@ -5,8 +5,8 @@ from typing import Any
 import mpi4py
 
 from mpiad.errors import user_site
+from mpiad.mpi_model import Fault, Mention
 from mpiad.runtime.mpi import MPI
-from mpiad.verifier.model import Fault, Mention
 from mpiad.verifier.mpi.communicators import lookup
 from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process

@@ -7,9 +7,9 @@ import traceback
 from types import FrameType
 
 from mpiad.errors import Error, Site, without_own_frames
+from mpiad.mpi_model import NOWHERE, Fault, Mention
 from mpiad.runtime.mpi import MPI
 from mpiad.scripts import is_library
-from mpiad.verifier.model import NOWHERE, Fault, Mention
 
 
 class Invalid(MPI.Exception):

@@ -6,9 +6,9 @@ from typing import Any
 
 import mpi4py
 
+from mpiad.mpi_model import ANY, PICKLED, Amount, CommContext
 from mpiad.mpi_table import TRANSFER_METHODS, Form, MpiMethod, TransferRow
 from mpiad.runtime.mpi import MPI
-from mpiad.verifier.model import ANY, PICKLED, Amount, Context
 from mpiad.verifier.mpi import buffers, requests
 from mpiad.verifier.mpi.communicators import Comm, lookup
 from mpiad.verifier.mpi.failures import Invalid
@@ -80,7 +80,7 @@ def _sending(
     return start
 
 
-def _check_room(process: Process, context: Context, size: int) -> None:
+def _check_room(process: Process, context: CommContext, size: int) -> None:
     room = process.attached.get(context.key, process.attached.get(""))
     if (
         not process.is_live

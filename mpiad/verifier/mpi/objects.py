@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from mpiad.mpi_model import PICKLED, Amount, Payload, Share
 from mpiad.mpi_table import CollectiveRow, MpiMethod
 from mpiad.runtime.mpi import MPI
-from mpiad.verifier.model import PICKLED, Amount, Payload, Share
 from mpiad.verifier.mpi import reductions
 from mpiad.verifier.mpi.collectives import CollectiveCall, neighbours, stand_in_for_all
 from mpiad.verifier.mpi.communicators import exchange, lookup, synchronise, take_part

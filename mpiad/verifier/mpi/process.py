@@ -7,8 +7,8 @@ from types import FrameType
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from mpiad.errors import Site, user_site
+from mpiad.mpi_model import NOWHERE, Arrival, CommContext, Fault, Operation, RankStep, Reply
 from mpiad.runtime.mpi import MPI
-from mpiad.verifier.model import NOWHERE, Arrival, Context, Fault, Operation, Reply, Step
 from mpiad.verifier.mpi import failures, loops
 
 _MOST_UNSENT = 1000
@@ -42,7 +42,7 @@ class Process:
     current: ClassVar["Process | None"] = None
     is_live = False
 
-    def __init__(self, rank: int, port: Callable[[Step], Reply]) -> None:
+    def __init__(self, rank: int, port: Callable[[RankStep], Reply]) -> None:
         """`port` returns once the step does."""
         self.rank, self._port = rank, port
         self.thread = threading.get_ident()
@@ -52,7 +52,7 @@ class Process:
         self.is_initialized = self.is_finalized = self.is_abandoned = False
         self.skipped_seconds = self.ticks = 0.0
         self.comms: dict[int, Any] = {}  # By handle.
-        self.files: dict[int, Context] = {}
+        self.files: dict[int, CommContext] = {}
         self._counts = Counter[Hashable]()
         self.attached: dict[str, Any] = {}  # Buffers for Bsend, by communicator.
         self.open: dict[int, Any] = {}  # The requests that have yet to be waited for.
@@ -93,7 +93,7 @@ class Process:
         """Whether the running call is one of those by which mpiad's ranks agree."""
         return self.caller == "mpiad.runtime.group"
 
-    def operation(self, kind: Any, context: Context, **fields: Any) -> Operation:
+    def operation(self, kind: Any, context: CommContext, **fields: Any) -> Operation:
         self._count += 1
         operation = Operation(
             kind,
@@ -197,7 +197,7 @@ class Process:
         self._has_stopped = True  # Even if the program catches the exception.
         raise Stopped
 
-    def run(self, main: Callable[[], None]) -> Step | None:
+    def run(self, main: Callable[[], None]) -> RankStep | None:
         """Its last step, or None if it has been abandoned."""
         try:
             main()
@@ -214,13 +214,13 @@ class Process:
                     self.faults.append(failures.fault(self.rank, error))
         return None if self.is_abandoned else self._last_step()
 
-    def _last_step(self) -> Step:
+    def _last_step(self) -> RankStep:
         return self._step(
             "", self._exit, (), wants="end", has_failed=self._has_stopped, unwaited=list(self.open)
         )
 
-    def _step(self, call: str, site: Site, numbers: Sequence[int], **fields: Any) -> Step:
-        step = Step(
+    def _step(self, call: str, site: Site, numbers: Sequence[int], **fields: Any) -> RankStep:
+        step = RankStep(
             call,
             site,
             self._posts or (),

@@ -5,7 +5,7 @@ from typing import Any
 
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier.mpi import buffers
-from mpiad.verifier.mpi.buffers import Layout, Region
+from mpiad.verifier.mpi.buffers import BufferRegion, Layout
 from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.requests import Simulated
@@ -72,7 +72,9 @@ def name_of(op: Any, may_be_function: bool = False) -> str:
 
 def on_bytes(op: MPI.Op, layout: Layout) -> Combine:
     def combine(first: bytes, second: bytes) -> bytes:
-        operands = [Region.scratch(layout, len(first) // max(1, layout.size)) for _ in range(2)]
+        operands = [
+            BufferRegion.scratch(layout, len(first) // max(1, layout.size)) for _ in range(2)
+        ]
         for operand, data in zip(operands, (first, second)):
             operand.write(data)
         op.Reduce_local(operands[0].spec, operands[1].spec)

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mpiad.mpi_model import ANY, Arrival, Fault, Mention, Operation
 from mpiad.runtime.mpi import MPI
-from mpiad.verifier.model import ANY, Arrival, Fault, Mention, Operation
 from mpiad.verifier.mpi import datatypes
-from mpiad.verifier.mpi.buffers import Region
+from mpiad.verifier.mpi.buffers import BufferRegion
 from mpiad.verifier.mpi.process import Process
 
 _MOST_COMPARED = 256  # A new buffer is compared with so many of the latest.
@@ -22,8 +22,8 @@ class Transfer:
         self,
         process: Process,
         operation: Operation | None,
-        reads: Sequence[Region] = (),
-        writes: Sequence[Region] = (),
+        reads: Sequence[BufferRegion] = (),
+        writes: Sequence[BufferRegion] = (),
         deliver: Callable[[Any], Any] | None = None,
     ) -> None:
         """`deliver` gets what arrives.
@@ -127,7 +127,7 @@ class Transfer:
                 other.is_dropped = self.is_dropped = True  # That their contents change is no news.
 
 
-def overlap(first: Sequence[Region], second: Sequence[Region]) -> bool:
+def overlap(first: Sequence[BufferRegion], second: Sequence[BufferRegion]) -> bool:
     if not first or not second:
         return False
     if len(first) == len(second) == 1:

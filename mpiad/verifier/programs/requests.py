@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mpiad.errors import Site, blaming
+from mpiad.mpi_model import Fault, Mention
 from mpiad.mpi_table import Role
 from mpiad.request_model import Envelope, Posted, RequestError, RequestTable
 from mpiad.rules import Collective, Context
@@ -20,7 +21,6 @@ from mpiad.runtime import communicators, native
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.requests import Requests
 from mpiad.typing import Shape
-from mpiad.verifier.model import Fault, Mention
 from mpiad.verifier.mpi import Process, requests
 from mpiad.verifier.mpi.failures import rejection
 from mpiad.verifier.mpi.process import Label

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from mpiad import public  # noqa: F401, RUF100
 from mpiad.capture.dispatch import hooks
 from mpiad.capture.instrument import heap
 from mpiad.compat.cpython import replaced

@@ -1,6 +1,6 @@
 """What the two ends of a message, and the ranks of a collective, must agree on."""
 
-from mpiad.verifier.model.operations import PICKLED, Amount, Fault, Mention, Operation
+from mpiad.mpi_model.operations import PICKLED, Amount, Fault, Mention, Operation
 
 _PICKLING = (
     "Use the lower-case call at both ends for a Python object, or the upper-case one at both for an"

@@ -8,8 +8,8 @@ import time
 from collections import Counter
 from collections.abc import Hashable
 
-from mpiad.verifier.model.choices import Choice
-from mpiad.verifier.model.operations import Step
+from mpiad.mpi_model.choices import Choice
+from mpiad.mpi_model.operations import RankStep
 
 FAILURES_OF_A_LOOP = 10
 # How often a poll fails although it could succeed, if the rank communicates in between.
@@ -33,10 +33,10 @@ class Streak:
         self.target: tuple[Hashable, Hashable] | None = None
         self.choice: Choice | None = None  # Which said so.
         self.turn = 0  # How many more are to fail in vain before it is another rank's turn.
-        self._latest: dict[Hashable, Step] = {}
+        self._latest: dict[Hashable, RankStep] = {}
         self._passed: set[Hashable] = set()
 
-    def note(self, key: Hashable, step: Step) -> None:
+    def note(self, key: Hashable, step: RankStep) -> None:
         self.failures[key] += 1
         self._latest.pop(key, None)
         self._latest[key] = step
@@ -52,7 +52,7 @@ class Streak:
         self._passed.add(key)
         return True
 
-    def loop(self, key: Hashable, step: Step) -> dict[Hashable, Step]:
+    def loop(self, key: Hashable, step: RankStep) -> dict[Hashable, RankStep]:
         """The polls that the rank has made since it last made this one."""
         keys = list(self._latest)
         return {key: step} | {other: self._latest[other] for other in keys[keys.index(key) + 1 :]}
@@ -64,7 +64,7 @@ class Patience:
     def __init__(self) -> None:
         self.polls, self._start = 0, time.monotonic()
 
-    def turn(self, step: Step) -> int:
+    def turn(self, step: RankStep) -> int:
         """How many polls a rank may make now."""
         if step.is_bounded:
             return _TURN

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mpiad.verifier.model.operations import ANY, Operation
+from mpiad.mpi_model.operations import ANY, Operation
 
 _Queues = dict[int, dict[Operation, None]]
 

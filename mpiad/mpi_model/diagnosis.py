@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from mpiad.errors import Site
-from mpiad.verifier import wording
-from mpiad.verifier.model import ANY, NOWHERE, Fault, Mention, Operation, Step, World
-from mpiad.verifier.model.mailboxes import Mailbox
-from mpiad.verifier.model.stalls import Blocked, Stall, stalls
+from mpiad.mpi_model import ANY, NOWHERE, Fault, Mention, Operation, RankStep, World, wording
+from mpiad.mpi_model.mailboxes import Mailbox
+from mpiad.mpi_model.stalls import Blocked, Stall, stalls
 
 _MOST_NEAR_MISSES = 3
 
@@ -187,7 +186,7 @@ def _endings(world: World, ended: Sequence[int]) -> Iterator[str]:
         )
 
 
-def _pending(step: Step) -> list[Operation]:
+def _pending(step: RankStep) -> list[Operation]:
     return [operation for operation in step.operations if not operation.is_done]
 
 

@@ -8,11 +8,11 @@ import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from mpiad.verifier.model import polling
-from mpiad.verifier.model.choices import DEFER, FAILURE, Choice, Plan, Races
-from mpiad.verifier.model.matching import Matching
-from mpiad.verifier.model.operations import ANY, Fault, Operation, Reply, Step
-from mpiad.verifier.model.polling import Patience, Streak
+from mpiad.mpi_model import polling
+from mpiad.mpi_model.choices import DEFER, FAILURE, Choice, Plan, Races
+from mpiad.mpi_model.matching import Matching
+from mpiad.mpi_model.operations import ANY, Fault, Operation, RankStep, Reply
+from mpiad.mpi_model.polling import Patience, Streak
 
 MOST_OPERATIONS = 3_000_000
 _BACKLOG = 256  # A rank that is further ahead than this lets the others catch up.
@@ -33,21 +33,21 @@ _CANCEL = "{}: {} races with a message, and only one outcome was explored."
 _SUBSETS = "{}: {} has more outcomes than can be explored."
 
 
-class Rank:
+class RankState:
     def __init__(self, number: int) -> None:
         self.number = number
         self.operations: dict[int, Operation] = {}
-        self.steps: list[Step] = []  # Without the polls that only repeat a failure.
-        self.step: Step | None = None  # The one that it is blocked in, or has ended with.
+        self.steps: list[RankStep] = []  # Without the polls that only repeat a failure.
+        self.step: RankStep | None = None  # The one that it is blocked in, or has ended with.
         self.missing: set[Operation] = set()
         self.streak: Streak | None = None
-        self.loop: dict[Hashable, Step] = {}  # The polls of the loop that it is blocked in.
+        self.loop: dict[Hashable, RankStep] = {}  # The polls of the loop that it is blocked in.
         self.refusals = Counter[Hashable]()
 
 
 class World:
     def __init__(self, ranks: Sequence[int], plan: Plan) -> None:
-        self.ranks = {number: Rank(number) for number in ranks}
+        self.ranks = {number: RankState(number) for number in ranks}
         self.choices: list[Choice] = []
         self.gaps: list[str] = []
         self.is_cut_short = False  # If so, that ranks are still waiting proves nothing.
@@ -59,12 +59,12 @@ class World:
         self.matching = Matching(self._races, self._notify)
         self._ready = deque((number, Reply((), ())) for number in ranks)
         self._ahead: deque[tuple[int, Reply]] = deque()
-        self._running: Rank | None = None
+        self._running: RankState | None = None
         self._undecided: dict[int, None] = {}  # Ranks that may have a choice to make.
         self._looping: dict[int, None] = {}
         self._patience: Patience | None = None
         # The options that deferred choices have passed up.
-        self._excluded: dict[Operation | Step, set[Hashable]] = {}
+        self._excluded: dict[Operation | RankStep, set[Hashable]] = {}
         self._cancels: list[Choice] = []
 
     @property
@@ -83,7 +83,7 @@ class World:
         self.gaps.append(gap)
         self.is_cut_short = True
 
-    def submit(self, number: int, step: Step) -> None:
+    def submit(self, number: int, step: RankStep) -> None:
         rank = self._running = self.ranks[number]
         rank.step = step
         self.matching.faults += step.faults
@@ -142,7 +142,7 @@ class World:
         elif completed is None or not rank.missing:
             self._undecided[number] = None
 
-    def _finish(self, rank: Rank, completed: Sequence[Operation]) -> None:
+    def _finish(self, rank: RankState, completed: Sequence[Operation]) -> None:
         step = rank.step
         assert step
         if not rank.steps or rank.steps[-1] is not step:
@@ -200,7 +200,7 @@ class World:
         return False
 
     def _choose(
-        self, rank: Rank, subject: Operation | Step, options: Sequence[Hashable]
+        self, rank: RankState, subject: Operation | RankStep, options: Sequence[Hashable]
     ) -> Choice | None:
         """None if there is no option yet."""
         excluded = self._excluded.get(subject, set())
@@ -221,7 +221,7 @@ class World:
         )
         return self.choices[-1]
 
-    def _decide_receive(self, rank: Rank) -> bool:
+    def _decide_receive(self, rank: RankState) -> bool:
         for mailbox in self.matching.mailboxes[rank.number].values():
             for receive in mailbox.receives.get(ANY, ()) if mailbox.sends else ():
                 sources, is_held_up = mailbox.sources(receive)
@@ -233,7 +233,7 @@ class World:
                     return True
         return False
 
-    def _decide_step(self, rank: Rank) -> bool:
+    def _decide_step(self, rank: RankState) -> bool:
         step = rank.step
         if step is None or rank.missing or step.wants == "end":
             return False
@@ -257,7 +257,7 @@ class World:
             self._take(rank, step, choice)
         return True
 
-    def _outcomes(self, step: Step) -> Iterator[Hashable]:
+    def _outcomes(self, step: RankStep) -> Iterator[Hashable]:
         """The ways in which a step could succeed now: a probe's source, or the places of the
         operations.
         """
@@ -280,7 +280,7 @@ class World:
             if next(subsets, None):
                 self.gaps.append(_SUBSETS.format(step.site, step.call))
 
-    def _watch(self, choice: Choice, step: Step) -> None:
+    def _watch(self, choice: Choice, step: RankStep) -> None:
         for operation in step.operations:
             if operation.kind == "probe":
                 sources, is_held_up = self.matching.mailbox(operation).sources(operation)
@@ -290,7 +290,7 @@ class World:
             elif not operation.is_done:
                 self._races.watch_completion(choice, operation)
 
-    def _take(self, rank: Rank, step: Step, choice: Choice) -> None:
+    def _take(self, rank: RankState, step: RankStep, choice: Choice) -> None:
         option = choice.options[choice.taken]
         if option == FAILURE:
             rank.streak = rank.streak or Streak()
@@ -305,7 +305,7 @@ class World:
         else:
             choice.result = self._succeed(rank, step, option[1])  # type: ignore[index]
 
-    def _succeed(self, rank: Rank, step: Step, outcome: Hashable) -> Sequence[Operation]:
+    def _succeed(self, rank: RankState, step: RankStep, outcome: Hashable) -> Sequence[Operation]:
         if isinstance(outcome, int):
             self.matching.resolve(step.operations[0], outcome)
             completed = step.operations
@@ -316,7 +316,7 @@ class World:
         self._finish(rank, completed)
         return completed
 
-    def _cancel(self, rank: Rank, step: Step) -> None:
+    def _cancel(self, rank: RankState, step: RankStep) -> None:
         (operation,) = step.operations
         choice = Choice(
             rank.number, step, (), 0, len(rank.steps) - 1, has_raced=operation.partner is not None
@@ -331,11 +331,11 @@ class World:
 
     # Loops that poll
 
-    def _end_streak(self, rank: Rank) -> None:
+    def _end_streak(self, rank: RankState) -> None:
         if rank.streak:
             rank.streak = self._patience = None
 
-    def _poll_again(self, rank: Rank, streak: Streak, step: Step) -> None:
+    def _poll_again(self, rank: RankState, streak: Streak, step: RankStep) -> None:
         key = step.key
         if streak.target and streak.target[0] == key:
             assert streak.choice

@@ -3,12 +3,12 @@
 from collections import Counter
 from typing import Any
 
-from mpiad.verifier.model import agreement
-from mpiad.verifier.model.operations import Amount, Context, Fault, Operation, Payload, Shares
+from mpiad.mpi_model import agreement
+from mpiad.mpi_model.operations import Amount, CommContext, Fault, Operation, Payload, Shares
 
 
 class Round:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CommContext) -> None:
         self.context = context
         self.operations: dict[int, Operation] = {}
         self.shares = Shares()

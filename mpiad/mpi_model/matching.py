@@ -8,11 +8,11 @@ needed it.
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from mpiad.verifier.model import agreement
-from mpiad.verifier.model.choices import Past, Races
-from mpiad.verifier.model.mailboxes import Mailbox
-from mpiad.verifier.model.operations import ANY, Arrival, Fault, Operation
-from mpiad.verifier.model.rounds import Round, Rounds
+from mpiad.mpi_model import agreement
+from mpiad.mpi_model.choices import Past, Races
+from mpiad.mpi_model.mailboxes import Mailbox
+from mpiad.mpi_model.operations import ANY, Arrival, Fault, Operation
+from mpiad.mpi_model.rounds import Round, Rounds
 
 
 class Matching:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from mpiad.errors import Site
-from mpiad.verifier.model import ANY, DEFER, NOWHERE, Choice, Mention, Operation
+from mpiad.mpi_model import ANY, DEFER, NOWHERE, Choice, Mention, Operation
 
 T = TypeVar("T")
 

@@ -3,23 +3,23 @@
 It sees envelopes and bytes, and knows nothing of mpi4py.
 """
 
-from mpiad.verifier.model.choices import DEFER, Choice, Plan
-from mpiad.verifier.model.operations import (
+from mpiad.mpi_model.choices import DEFER, Choice, Plan
+from mpiad.mpi_model.operations import (
     ANY,
     NOWHERE,
     PICKLED,
     Amount,
     Arrival,
-    Context,
+    CommContext,
     Fault,
     Mention,
     Operation,
     Payload,
+    RankStep,
     Reply,
     Share,
-    Step,
 )
-from mpiad.verifier.model.world import World
+from mpiad.mpi_model.world import World
 
 __all__ = [
     "ANY",
@@ -29,14 +29,14 @@ __all__ = [
     "Amount",
     "Arrival",
     "Choice",
-    "Context",
+    "CommContext",
     "Fault",
     "Mention",
     "Operation",
     "Payload",
     "Plan",
+    "RankStep",
     "Reply",
     "Share",
-    "Step",
     "World",
 ]

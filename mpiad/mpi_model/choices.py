@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpiad.verifier.model.operations import ANY, Operation, Step
+from mpiad.mpi_model.operations import ANY, Operation, RankStep
 
 DEFER = -1
 FAILURE = ()  # The outcome of a poll that finds nothing.
@@ -25,7 +25,7 @@ Plan = Mapping[int, int]
 @dataclass(eq=False, slots=True)
 class Choice:
     rank: int
-    subject: Operation | Step
+    subject: Operation | RankStep
     options: Sequence[Hashable]
     taken: int
     step: int  # For a step, its place among the rank's.

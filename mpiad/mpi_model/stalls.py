@@ -10,15 +10,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mpiad.verifier.model.operations import ANY, Operation, Step
-from mpiad.verifier.model.rounds import Round
-from mpiad.verifier.model.world import World
+from mpiad.mpi_model.operations import ANY, Operation, RankStep
+from mpiad.mpi_model.rounds import Round
+from mpiad.mpi_model.world import World
 
 _MOST_STALLS = 1000
 
 
 class Blocked(NamedTuple):
-    step: Step
+    step: RankStep
     operations: list[Operation]  # Those that it still waits for.
 
 
@@ -120,12 +120,12 @@ class _Replay:
             return True
         return operation.partner is not None and self.is_posted(operation.partner)
 
-    def _could_differ(self, step: Step) -> bool:
+    def _could_differ(self, step: RankStep) -> bool:
         if step.patience == "gives up" or (step.patience == "polls" and not step.loop):
             return True
         return any(self._could_succeed(other) for other in step.loop or [step])
 
-    def _could_succeed(self, step: Step) -> bool:
+    def _could_succeed(self, step: RankStep) -> bool:
         first = step.operations[0]
         if first.kind == "probe":
             return any(map(first.accepts, self._sends[first.context.key, first.rank]))

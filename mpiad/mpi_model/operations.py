@@ -16,7 +16,7 @@ NOWHERE = Site("", 0)  # For what happens on no line of the program.
 PICKLED = ("a pickled object",)
 
 
-class Context(NamedTuple):
+class CommContext(NamedTuple):
     """A communicator."""
 
     key: str  # The same on all its ranks.
@@ -71,7 +71,7 @@ class Operation:
     number: int  # Its place among the rank's operations.
     call: str
     site: Site
-    context: Context
+    context: CommContext
     peer: int = ANY  # As requested. The partner has what matched.
     tag: int = ANY
     amount: Amount = NOTHING
@@ -106,12 +106,12 @@ class Mention(NamedTuple):
     call: str
     site: Site
     operation: Operation | None = None
-    waiting: "Step | None" = None
+    waiting: "RankStep | None" = None
     remark: str = ""
     sweep: str = "forward"
 
     @staticmethod
-    def of(operation: Operation, waiting: "Step | None" = None, remark: str = "") -> "Mention":
+    def of(operation: Operation, waiting: "RankStep | None" = None, remark: str = "") -> "Mention":
         return Mention(
             operation.rank,
             operation.call,
@@ -134,7 +134,7 @@ class Fault(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class RankStep:
     """What a rank has posted since it last waited, and what it waits for now."""
 
     call: str
@@ -155,7 +155,7 @@ class Step:
     # The model fills in the rest.
     operations: Sequence[Operation] = ()
     completed: Sequence[Operation] | None = None  # None until the step has returned.
-    loop: Sequence["Step"] = ()  # For a poll that is repeated, all the polls of its loop.
+    loop: Sequence["RankStep"] = ()  # For a poll that is repeated, all the polls of its loop.
 
     @property
     def key(self) -> Hashable:
