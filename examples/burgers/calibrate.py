@@ -1,5 +1,4 @@
-"""Viscous Burgers flow on a ring of ranks, with its loop in numba, and the viscosity that explains
-a measured state.
+"""Finds the viscosity of Burgers flow on a ring of ranks, with the inner loop in numba.
 
 mpiexec -n 2 python examples/burgers/calibrate.py
 """

@@ -1,10 +1,8 @@
-"""Solves -div(k grad u) + reaction * u = source on the unit square, by conjugate gradients on
-strips of rows.
+"""Solves -div(k grad u) + reaction * u = source by conjugate gradients, on strips of a square.
 
 An ordinary script, with no function to differentiate. For the gradient of its compliance:
 
-    mpiad grad poisson.py -n 3 --of compliance --wrt reaction --wrt conductivity@33 --join
-        conductivity -o gradient.npz
+    mpiad grad poisson.py -n 3 --of compliance --wrt reaction --wrt conductivity@33
 """
 
 import sys
@@ -41,10 +39,8 @@ vertical, horizontal = (k[1:, 1:-1] + k[:-1, 1:-1]) / 2, (k[1:-1, 1:] + k[1:-1, 
 
 def apply(field):
     padded = with_halo(field)
-    flux_y, flux_x = (
-        vertical * np.diff(padded[:, 1:-1], axis=0),
-        horizontal * np.diff(padded[1:-1], axis=1),
-    )
+    flux_y = vertical * np.diff(padded[:, 1:-1], axis=0)
+    flux_x = horizontal * np.diff(padded[1:-1], axis=1)
     return reaction * field - (np.diff(flux_y, axis=0) + np.diff(flux_x, axis=1)) / h**2
 
 

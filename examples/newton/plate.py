@@ -1,5 +1,4 @@
-"""The steady temperature of a heated plate of two materials, which loses heat as the cube of its
-temperature.
+"""The steady temperature T of a heated plate of two materials, which loses heat as T**3.
 
 Each rank holds a strip of rows. Newton's method starts from the last solution, and solves its
 linear systems by conjugate gradients. This is plain NumPy and mpi4py.
@@ -45,10 +44,9 @@ class Plate:
         comm.Sendrecv(padded[1], below, recvbuf=padded[-1], source=above)
         faces = np.append(self.x, 1) - self.h / 2
         across, along = (np.where(x < 0.5, parameters[0], parameters[1]) for x in (faces, self.x))
-        return (
-            -(np.diff(across * np.diff(padded[1:-1])) + along * np.diff(padded[:, 1:-1], 2, axis=0))
-            / self.h**2
-        )
+        in_x = np.diff(across * np.diff(padded[1:-1]))
+        in_y = along * np.diff(padded[:, 1:-1], 2, axis=0)
+        return -(in_x + in_y) / self.h**2
 
     def residual(self, u, parameters):
         return self.conduction(u, parameters) + parameters[2] * u**3 - self.heating

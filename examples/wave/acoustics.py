@@ -34,18 +34,14 @@ class Strip:
             self.comm.Isend(padded[-2], self.below),
         ]
         MPI.Request.Waitall(requests)
-        return (
-            padded[2:, 1:-1] + padded[:-2, 1:-1] + padded[1:-1, 2:] + padded[1:-1, :-2] - 4 * field
-        )
+        around = padded[2:, 1:-1] + padded[:-2, 1:-1] + padded[1:-1, 2:] + padded[1:-1, :-2]
+        return around - 4 * field
 
     def shot(self, speed, source):
         """What this strip's receivers hear from one source."""
         previous, field, traces = np.zeros_like(speed), np.zeros_like(speed), []
-        sources, receivers, courant = (
-            self.owned(source[None]),
-            self.owned(RECEIVERS),
-            (speed * DT) ** 2,
-        )
+        sources, receivers = self.owned(source[None]), self.owned(RECEIVERS)
+        courant = (speed * DT) ** 2
         for step in range(STEPS):
             following = 2 * field - previous + courant * self.laplacian(field)
             phase = (np.pi * (step * DT - 14) / 14) ** 2

@@ -43,9 +43,8 @@ initial, truth = strip.misfit(np.ones_like(truth), observed), whole(truth)
 
 if comm.rank == 0:
     figure = Figure(figsize=(8, 3.5), layout="constrained")
-    for axes, title, speed in zip(
-        figure.subplots(1, 2), ("True speed", "Found"), (truth, result.x.reshape(shape))
-    ):
+    speeds = {"True speed": truth, "Found": result.x.reshape(shape)}
+    for axes, (title, speed) in zip(figure.subplots(1, 2), speeds.items()):
         image = axes.imshow(speed, vmin=0.98, vmax=1.15)
         axes.plot(*acoustics.RECEIVERS.T[::-1], "w.", *acoustics.SOURCES.T[::-1], "r*")
         axes.set_title(title)

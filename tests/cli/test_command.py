@@ -89,8 +89,8 @@ cart = comm.Split(0, -comm.rank).Create_cart([2, 2])
 whole = np.arange(35.0).reshape(5, 7)
 def block(i, j):
     return np.array_split(np.array_split(whole, 2)[i], 2, axis=1)[j]
-columns = np.array_split(whole, 4, 1)[comm.rank]
-weights = [block(*cart.coords), block(*divmod(comm.rank, 2)), columns, np.ones((2, 2))]
+strip = np.array_split(whole, 4, 1)[comm.rank]
+weights = [block(*cart.coords), block(*divmod(comm.rank, 2)), strip, np.ones((2, 2))]
 on_cart, on_grid, columns, unknown = fields = [np.ones_like(w) for w in weights]
 wrong = np.ones_like(columns)
 J = comm.allreduce(sum(np.sum(w * x) for w, x in zip(weights, fields)) + wrong.sum())

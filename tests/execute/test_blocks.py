@@ -28,6 +28,7 @@ def cell_by_cell(u):
 
 
 @pytest.mark.ranks(1, 3)
+@pytest.mark.tiers
 @pytest.mark.parametrize("fn", [until_small, cell_by_cell])
 def test_new_trip_counts_and_branch_patterns_compile_nothing(fn, compilations):
     for seed in range(3):

@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "../native/cuda_driver.h"
+#include "../../native/cuda_driver.h"
 #include "xla/ffi/api/c_api.h"
 
 using Result = CUresult;
