@@ -10,7 +10,7 @@ from dataclasses import replace
 from mpiad.kernels.differentiate.flows import Memories
 from mpiad.kernels.form import (
     Block,
-    Branch,
+    KernelBranch,
     KernelLoop,
     Kind,
     Let,
@@ -36,7 +36,7 @@ def rewritten(block: Block, replacement: Callable[[Statement], Block]) -> Block:
     """A block with each statement replaced, the inner ones first."""
     found: Block = []
     for statement in block:
-        if isinstance(statement, Branch):
+        if isinstance(statement, KernelBranch):
             arms = [rewritten(arm, replacement) for arm in statement.arms]
             statement = replace(statement, arms=arms)
         elif isinstance(statement, KernelLoop):

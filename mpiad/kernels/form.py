@@ -133,7 +133,7 @@ class Merge(NamedTuple):
 
 
 @dataclass(eq=False)
-class Branch:
+class KernelBranch:
     test: Var
     arms: Sequence["Block"]
     merges: Sequence[Merge]
@@ -162,7 +162,7 @@ class KernelLoop:
     count: Var  # Of the passes that were made, if it can.
 
 
-Statement = Let | ElementStore | SideEffect | Branch | KernelLoop
+Statement = Let | ElementStore | SideEffect | KernelBranch | KernelLoop
 Block = list[Statement]
 
 
@@ -173,7 +173,7 @@ class KernelFunction(NamedTuple):
 
 
 def blocks_in(statement: Statement) -> Sequence[Block]:
-    if isinstance(statement, Branch):
+    if isinstance(statement, KernelBranch):
         return statement.arms
     return [statement.body] if isinstance(statement, KernelLoop) else []
 
@@ -191,7 +191,7 @@ def results_of(statement: Statement) -> list[Var]:
     match statement:
         case Let(result) | MessageCall(result=Var() as result):
             return [result]
-        case Branch():
+        case KernelBranch():
             return [merge.result for merge in statement.merges]
         case KernelLoop():
             return [statement.count, *(carry.result for carry in statement.carries)]
@@ -207,7 +207,7 @@ def within(block: Block) -> list[Var]:
 
 def moves_of(statement: Statement) -> list[tuple[Var, Var]]:
     """The variables that a branch or a loop sets, each with a source."""
-    if isinstance(statement, Branch):
+    if isinstance(statement, KernelBranch):
         return [(result, value) for result, values in statement.merges for value in values]
     carries = statement.carries if isinstance(statement, KernelLoop) else ()
     return [
@@ -226,13 +226,13 @@ def sliced(
     """
     kept: Block = []
     for statement in reversed(block):
-        if isinstance(statement, Branch):
+        if isinstance(statement, KernelBranch):
             merges = [merge for merge in statement.merges if merge.result in live]
             live.update(value for merge in merges for value in merge.values)
             arms = [sliced(arm, live, matters) for arm in statement.arms]
             if merges or any(arms):
                 live.add(statement.test)
-                kept.append(Branch(statement.test, arms, merges))
+                kept.append(KernelBranch(statement.test, arms, merges))
         elif isinstance(statement, KernelLoop):
             kept += _sliced_loop(statement, live, matters)
         elif matters(statement) or (isinstance(statement, Let) and statement.result in live):

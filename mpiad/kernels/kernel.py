@@ -12,7 +12,7 @@ from mpiad.kernels import generators
 from mpiad.kernels.checks import PASSES_LEFT, UNLIMITED, PassLimit, with_checks
 from mpiad.kernels.differentiate import twins
 from mpiad.kernels.differentiate.flows import Memories, VariableActivity
-from mpiad.kernels.differentiate.reversing import AdjointSource, Storage
+from mpiad.kernels.differentiate.reversing import AdjointWriter, Storage
 from mpiad.kernels.differentiate.ties import DecidingTies
 from mpiad.kernels.form import (
     Advance,
@@ -171,9 +171,9 @@ class Kernel:
         site = self._sites[shortcut - 1] if shortcut else self._activity.exit
         return Notes(is_tied, site, has_fitted)
 
-    def _reversed(self, care: Care, storage: Storage) -> AdjointSource:
+    def _reversed(self, care: Care, storage: Storage) -> AdjointWriter:
         known = self._function, self._memories, self._activity, self._given
-        return AdjointSource("adjoint", *known, care, self._sites, storage)
+        return AdjointWriter("adjoint", *known, care, self._sites, storage)
 
     def _adjoint(self, care: Care) -> CompiledAdjoint:
         """The adjoint needs no limit on passes, since it runs only where the forward sweep has."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from mpiad.kernels.differentiate import slopes
 from mpiad.kernels.form import (
     Block,
-    Branch,
+    KernelBranch,
     KernelFunction,
     KernelLoop,
     Let,
@@ -51,7 +51,7 @@ def _outlined(block: Block, uses: Counter[Var]) -> Block:
             found.append(_part(list(statements), uses))
             continue
         for statement in statements:
-            if isinstance(statement, Branch):
+            if isinstance(statement, KernelBranch):
                 statement = replace(
                     statement, arms=[_outlined(arm, uses) for arm in statement.arms]
                 )
@@ -86,7 +86,7 @@ def _uses(block: Block) -> Counter[Var]:
 
 def _read(statement: Statement) -> Sequence[Var]:
     moved = [source for _, source in moves_of(statement)]
-    if isinstance(statement, Branch):
+    if isinstance(statement, KernelBranch):
         return statement.test, *moved
     if isinstance(statement, KernelLoop):
         return *statement.bounds, *filter(None, [statement.again]), *moved

@@ -180,7 +180,7 @@ class OutlinedCall:
                 case form.Let(result, _, _, operands, site, rule):
                     test = self._watch(site, _TESTS[rule])
                     self._values[result] = bool(test(*map(self._of, operands)))
-                case form.Branch(test_result, arms, merges):
+                case form.KernelBranch(test_result, arms, merges):
                     way = 0 if self._of(test_result) else 1
                     self._block(arms[way])
                     self._move((merge.result, merge.values[way]) for merge in merges)

@@ -19,8 +19,8 @@ from mpiad.kernels.differentiate.twins import NOTES, Twins, line_number, twin
 from mpiad.kernels.form import (
     PRODUCT,
     Block,
-    Branch,
     ElementStore,
+    KernelBranch,
     KernelFunction,
     KernelLoop,
     Kind,
@@ -95,7 +95,7 @@ class Storage(Enum):
     PRINTED = auto()  # It takes no limit, and returns neither notes nor whether it has fitted.
 
 
-class AdjointSource:
+class AdjointWriter:
     """The source of a kernel's adjoint.
 
     That function takes the kernel's parameters, the cotangents of the `given` arrays, those of the
@@ -175,7 +175,7 @@ class AdjointSource:
         """
         found: Block = []
         for statement in block:
-            if isinstance(statement, Branch):
+            if isinstance(statement, KernelBranch):
                 statement = replace(
                     statement, arms=[self._limited(arm, depth) for arm in statement.arms]
                 )
@@ -240,7 +240,7 @@ class AdjointSource:
         for statement in reversed(block):
             scope.site = statement.site if isinstance(statement, Let | ElementStore) else None
             match statement:
-                case Branch():
+                case KernelBranch():
                     forward.append(self._branch(scope, statement))
                 case KernelLoop():
                     forward.append(self._loop(scope, statement))
@@ -294,7 +294,7 @@ class AdjointSource:
                 for line in products.adjoint(number, other, _bar(factor), result_bar, self._care):
                     scope.write(line, [other, _bar(factor), result_bar])
 
-    def _branch(self, scope: _Scope, branch: Branch) -> Branch:
+    def _branch(self, scope: _Scope, branch: KernelBranch) -> KernelBranch:
         inner, arms = [_Scope(_defined(arm)) for arm in branch.arms], []
         for number, (own, arm) in enumerate(zip(inner, branch.arms)):
             for result, values in branch.merges:
@@ -304,7 +304,7 @@ class AdjointSource:
         scope.enclose(*inner)
         for line in conditional(branch.test, *(own.lines for own in inner)):
             scope.write(line, [branch.test])
-        return Branch(branch.test, arms, branch.merges)
+        return KernelBranch(branch.test, arms, branch.merges)
 
     def _loop(self, scope: _Scope, loop: KernelLoop) -> KernelLoop:
         """Write a loop's adjoint, and return its forward loop.

@@ -16,9 +16,9 @@ from mpiad.kernels.differentiate.flows import VariableActivity
 from mpiad.kernels.form import (
     PRODUCT,
     Block,
-    Branch,
     Carry,
     ElementStore,
+    KernelBranch,
     KernelFunction,
     KernelLoop,
     Kind,
@@ -64,13 +64,13 @@ class Twins:
         found: Block = []
         for statement in block:
             match statement:
-                case Branch(test, arms, merges):
+                case KernelBranch(test, arms, merges):
                     more = [
                         Merge(self.of(x), (self.of(a), self.of(b)))
                         for x, (a, b) in merges
                         if self.has(x)
                     ]
-                    found.append(Branch(test, list(map(self.added, arms)), [*merges, *more]))
+                    found.append(KernelBranch(test, list(map(self.added, arms)), [*merges, *more]))
                 case KernelLoop(carries=carries):
                     others = [self._carried(carry) for carry in carries if self.has(carry.inner)]
                     found.append(

@@ -21,9 +21,9 @@ from mpiad.kernels.form import (
     REQUEST,
     Advance,
     Block,
-    Branch,
     Carry,
     ElementStore,
+    KernelBranch,
     KernelLoop,
     Kind,
     Let,
@@ -255,7 +255,7 @@ class FormBuilder:
             name: merged(name, *(each.get(name, UNSET) for each in found))
             for name in found[0] | found[1]
         }
-        self.block.append(Branch(test, arms, merges))
+        self.block.append(KernelBranch(test, arms, merges))
         return names
 
     def choose(self, test: Var, one: Callable[[], object], other: Callable[[], object]) -> Any:

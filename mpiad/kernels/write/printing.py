@@ -8,7 +8,7 @@ import numpy as np
 from mpiad.errors import Site
 from mpiad.kernels.differentiate import slopes
 from mpiad.kernels.differentiate.flows import Memories, VariableActivity
-from mpiad.kernels.differentiate.reversing import AdjointSource
+from mpiad.kernels.differentiate.reversing import AdjointWriter
 from mpiad.kernels.form import KernelFunction, Kind, Let, SideEffect, Var, sliced, walk
 from mpiad.kernels.write import writing
 from mpiad.kernels.write.naming import Names
@@ -48,7 +48,7 @@ def printed(
     names: Names,
     memories: Memories,
     activity: VariableActivity,
-    adjoint: AdjointSource,
+    adjoint: AdjointWriter,
     tables: list[np.ndarray],
 ) -> Printed:
     parameters, body, results = function

@@ -66,7 +66,7 @@ def _drop_idle_counters(function: ast.FunctionDef, names: Names) -> None:
         block[:] = list(kept) or [ast.Pass()]
 
 
-class _Accesses(NamedTuple):
+class _NameAccesses(NamedTuple):
     exposed: set[str]  # What is read before it is sure to have been assigned.
     assigned: set[str]  # What is sure to be assigned.
     changed: set[str]  # What may be assigned or written to.
@@ -118,7 +118,7 @@ def _memory(array: ast.expr) -> str:
 class _Inliner(ast.NodeTransformer):
     def __init__(self, names: Names, sites: dict[ast.stmt, Source]) -> None:
         self._variables, self._is_named, self._sites = names.variables, names.is_named, sites
-        self._flows: dict[ast.stmt, _Accesses] = {}
+        self._flows: dict[ast.stmt, _NameAccesses] = {}
         self._replacements: dict[ast.Name, ast.expr] = {}
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
@@ -126,7 +126,7 @@ class _Inliner(ast.NodeTransformer):
             return node
         return self.visit(_copy(self._replacements[node], self._replacements))
 
-    def _flow(self, statement: ast.stmt) -> _Accesses:
+    def _flow(self, statement: ast.stmt) -> _NameAccesses:
         if statement not in self._flows:
             head, inner = _head(statement), list(map(self._through, _blocks(statement)))
             exposed = {x.id for x in _names(head)}
@@ -151,11 +151,11 @@ class _Inliner(ast.NodeTransformer):
                 inner[0].assigned & inner[1].assigned if isinstance(statement, ast.If) else set()
             )
             exposed = exposed.union(*(flow.exposed - own for flow in inner))
-            self._flows[statement] = _Accesses(exposed, assigned if inner else own, changed)
+            self._flows[statement] = _NameAccesses(exposed, assigned if inner else own, changed)
         return self._flows[statement]
 
-    def _through(self, block: Sequence[ast.stmt]) -> _Accesses:
-        found = _Accesses(set(), set(), set())
+    def _through(self, block: Sequence[ast.stmt]) -> _NameAccesses:
+        found = _NameAccesses(set(), set(), set())
         for exposed, assigned, changed in map(self._flow, block):
             found.exposed.update(exposed - found.assigned)
             found.assigned.update(assigned)

@@ -10,8 +10,8 @@ from mpiad.errors import Site
 from mpiad.kernels.form import (
     Advance,
     Block,
-    Branch,
     ElementStore,
+    KernelBranch,
     KernelLoop,
     Let,
     SideEffect,
@@ -104,7 +104,7 @@ def lines(block: Block) -> list[str]:
                 found.append(marked(f"{element(array, indices)} = {value}", site))
             case SideEffect(text):
                 found += text.splitlines()
-            case Branch(test, arms, merges):
+            case KernelBranch(test, arms, merges):
                 ends = (
                     [f"{merge.result} = {merge.values[n]}" for merge in merges] for n in range(2)
                 )
