@@ -1,13 +1,24 @@
 """The collective steps of a gradient and of a pullback.
 
-The ranks agree after each that none has failed.
+An `Evaluation` is one call on one rank. It goes through these steps, and the ranks agree after each
+that none has failed:
+
+1. The ranks compare their options and replicated arguments, and trace, record or replay the call.
+2. The objective gives each rank's output a weight. The outputs that get a cotangent, a *bar*, are
+   *seeded*.
+3. The forward and the backward sweep run with the *watchful* care, in which a kink gives NaN.
+4. The derivative is *settled*: if it is not finite, `special` takes its limit from nearby points.
+5. It is *audited* for lost derivatives, shortcuts, loops that stopped early and unseen writes.
+6. It is *delivered*: summed for replicated leaves, and given each leaf's own type.
+
+Every method that runs a sweep is collective.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import compress
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +27,7 @@ import numpy as np
 from mpiad import compat
 from mpiad.errors import Error, Site, located
 from mpiad.gradient import agreement, audit, objective
+from mpiad.gradient.agreement import Options
 from mpiad.gradient.arguments import Invocation, Objective, like, refuse_transformations
 from mpiad.gradient.front_ends import Captured, capture, private_twins
 from mpiad.gradient.special import convergence, ties, traced
@@ -28,24 +40,38 @@ from mpiad.rules import is_differentiable
 from mpiad.runtime.group import Group
 from mpiad.runtime.tape import MessageTape
 from mpiad.transform import Care, DiffSpec
+from mpiad.typing import Array, PyTree
+
+
+class _Facts(NamedTuple):
+    """What the other ranks need to know of one rank's program."""
+
+    epsilon: float
+    shortcut: Site | None
+    has_guards: bool
+    is_one_block: bool
+    watched: int | None
 
 
 class Evaluation:
+    """One call of a derivative. `source` traces, records or replays it."""
+
     def __init__(
         self,
         group: Group,
         invocation: Invocation,
-        options: dict[str, Any],
+        options: Options,
         source: Callable[[Group, Invocation, str], Captured] = capture,
     ) -> None:
-        self.group, self.invocation = group, invocation
+        self.group = group
+        self.invocation = invocation
         front_end = "traced (JAX)" if invocation.is_traced else "recorded (NumPy)"
         x64 = invocation.is_traced and jax.enable_x64.value
         agreement.check_options(
             group, options | {"the front end": front_end, "jax_enable_x64": x64}
         )
         self.check_replicated(invocation.leaves)
-        self.captured: Captured = source(group, invocation, options["the call"])
+        self.captured: Captured = source(group, invocation, str(options["the call"]))
         invocation.check_after_run(group)
         self.chain = self.captured.program
         # A recorded program's communicators are private already.
@@ -54,29 +80,30 @@ class Evaluation:
             dict(zip(used, used)) if self.captured.is_recorded else private_twins(group, used)
         )
         # The outputs that the objective seeds, and with what.
-        self.seeds: tuple[list[bool], list[Any]] = [], []
-        self.outputs: list[Any] = []  # Their values.
+        self.seeds: tuple[list[bool], list[Array]] = [], []
+        self.outputs: list[Array] = []  # Their values.
         self.weights = objective.Weights([])
         # The gradients before those of replicated leaves were summed.
-        self.unsummed: list[Any] = []
-        shortcut = (
-            None
-            if self.captured.is_recorded
-            else self.chain.staged.shortcut(len(invocation.leaves))
-        )
-        facts = (
+        self.unsummed: list[Array] = []
+        shortcut = None
+        if not self.captured.is_recorded:
+            shortcut = self.chain.staged.shortcut(len(invocation.leaves))
+        mine = _Facts(
             self.chain.epsilon,
             shortcut,
             self.captured.has_guards,
             bool(self.chain.only),
             self.captured.watched,
         )
-        epsilons, shortcuts, guarded, rolled, watched = zip(*group.gather(facts))
-        self._has_guards, self._all_watch = any(guarded), None not in watched
+        facts = group.gather(mine)
+        self._has_guards = any(theirs.has_guards for theirs in facts)
+        self._all_watch = all(theirs.watched is not None for theirs in facts)
         # The ranks can vote between the sweeps only if none of them has both in one executable.
-        self._votes_early = self.captured.is_replayed and self._has_guards and not any(rolled)
+        can_vote = not any(theirs.is_one_block for theirs in facts)
+        self._votes_early = self.captured.is_replayed and self._has_guards and can_vote
         self.doubt = ""  # Why a recording must not be replayed, though the call has succeeded.
-        self.epsilon: float = max(epsilons)
+        self.epsilon: float = max(theirs.epsilon for theirs in facts)
+        shortcuts = (theirs.shortcut for theirs in facts)
         # In a traced program, a decision that may skip work.
         self.shortcut: Site | None = next(filter(None, shortcuts), None) if can_move() else None
         self._shortcuts: list[Site] = []  # Those that a recording's kernels have met.
@@ -87,25 +114,28 @@ class Evaluation:
     def jaxpr(self) -> compat.Program:
         return self.chain.staged.program
 
-    def value_and_grad(self, chosen: Objective) -> tuple[Any, Any, list[Any]]:
+    def value_and_grad(self, chosen: Objective) -> tuple[Any, object, list[PyTree]]:
         """The objective, the auxiliary data, and a gradient for each differentiated argument."""
-        group, captured, returns = self.group, self.captured, bool(self.captured.outputs)
+        group, captured = self.group, self.captured
+        returns = bool(captured.outputs)
         with group.together():
             objective.check_output(captured, chosen, group.rank)
             # For a traced program, this also refuses a linear solve that needs an argument to be
             # the same on all ranks.
             may_be_shared = (chosen is None or not captured.is_recorded) and group.size > 1
             local = [not shared for shared in self.invocation.is_replicated]
-            sharing = (
-                self.chain.sharing(local, group.members)[0] if returns and may_be_shared else None
-            )
-        self.weights, self.unsummed = objective.choose(group, chosen, returns, sharing), []
-        weights = self.weights
+            sharing = None
+            if returns and may_be_shared:
+                sharing = self.chain.sharing(local, group.members)[0]
+        self.weights = weights = objective.choose(group, chosen, returns, sharing)
+        self.unsummed = []
+        # If the ranks treat a shared result differently, only a second gradient shows whether they
+        # compute the same function.
         is_in_doubt = weights.must_be_equal and not self._tails_agree()
         is_counted = is_in_doubt or weights.by_rank[group.rank] != 0
         seeded = [is_counted and is_differentiable(output.dtype) for output in captured.outputs]
 
-        def bars(by_rank: list[float]) -> list[Any]:
+        def bars(by_rank: list[float]) -> list[Array]:
             return [
                 np.full(o.shape, by_rank[group.rank], o.dtype)
                 for o, seed in zip(captured.outputs, seeded)
@@ -121,31 +151,24 @@ class Evaluation:
             self.check_guards(results)
             gradients = self.delivered(self._audited(results, *self.seeds, cotangents))
         self.outputs = list(compress(results, seeded))
-        number = objective.evaluate(
-            group, weights, (captured.real or results)[0] if returns else None
-        )
+        output = (captured.real or results)[0] if returns else None
+        number = objective.evaluate(group, weights, output)
         if is_in_doubt:
             noise = audit.ROUNDINGS * self.epsilon * abs(float(number))
-            objective.check_same_gradients(
-                group, gradients, reverse(bars(objective.other_weights(group))), noise
-            )
+            others = reverse(bars(objective.other_weights(group)))
+            objective.check_same_gradients(group, gradients, others, noise)
         value = number[()] if captured.is_recorded else jnp.asarray(number)
-        return (
-            value,
-            captured.aux(results),
-            self.invocation.structure.unflatten(gradients),
-        )
+        return (value, captured.aux(results), self.invocation.structure.unflatten(gradients))
 
-    def vjp(self) -> tuple[Any, Any, Callable[[Any], list[Any]]]:
+    def vjp(self) -> tuple[PyTree, object, Callable[[PyTree], list[PyTree]]]:
         """The output, the auxiliary data and the pullback."""
         group, captured, count = self.group, self.captured, len(self.invocation.leaves)
         seeded = [is_differentiable(output.dtype) for output in captured.outputs]
         if not captured.is_recorded:
             # This refuses a linear solve that needs an argument to be the same on all ranks.
+            local = [not shared for shared in self.invocation.is_replicated]
             with group.together():
-                self.chain.sharing(
-                    [not shared for shared in self.invocation.is_replicated], group.members
-                )
+                self.chain.sharing(local, group.members)
             # The user may overwrite what the function closes over before calling the pullback.
             captured.inputs[count:] = [
                 np.array(x) if isinstance(x, np.ndarray) else x for x in captured.inputs[count:]
@@ -164,7 +187,7 @@ class Evaluation:
         # The output may be overwritten too.
         captured.real = captured.real and [np.array(leaf) for leaf in leaves]
 
-        def pullback(cotangent: Any) -> list[Any]:
+        def pullback(cotangent: PyTree) -> list[PyTree]:
             self.group.check_alive()
             with self.group.together():
                 refuse_transformations()
@@ -173,29 +196,30 @@ class Evaluation:
 
         return jax.tree.unflatten(captured.structure, leaves), captured.aux(results), pullback
 
-    def random_bars(self) -> list[Any]:
-        """Cotangents that reach all that any others do."""
+    def random_bars(self) -> list[np.ndarray]:
+        """Random cotangents for all inexact outputs, which reach all that any others do."""
         return audit.random_like(
             self.group, [x for x in self.captured.outputs if is_differentiable(x.dtype)]
         )
 
     def sweep(
         self, seeded: list[bool], is_reversed_once: bool = False
-    ) -> tuple[list[Any], Callable[..., list[Any]]]:
-        """The program's results, and a function from the seeded outputs' cotangents to the leaves'
-        gradients.
+    ) -> tuple[list[Array], Callable[..., list[Array]]]:
+        """Run the forward sweep, and return its results and the backward sweep.
+
+        The backward sweep takes the seeded outputs' cotangents, and returns the leaves' gradients.
         """
         results, reverse = self._sweep(self.captured.inputs, self.care, seeded, is_reversed_once)
         self.check_guards(results)
 
-        def gradients(bars: list[Any], is_a_check: bool = False) -> list[Any]:
+        def gradients(bars: list[Array], is_a_check: bool = False) -> list[Array]:
             return self.delivered(self._audited(results, seeded, bars, reverse(bars), is_a_check))
 
         return results, gradients
 
     def both_sweeps(
-        self, inputs: list[Any], care: Care, seeded: list[bool], bars: list[Any]
-    ) -> tuple[list[Any], list[Any]]:
+        self, inputs: list[Array], care: Care, seeded: list[bool], bars: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
         """The program's results, and the cotangents of its active inputs."""
         if not self.captured.is_recorded:
             results, reverse = self._sweep(inputs, care, seeded)
@@ -206,11 +230,13 @@ class Evaluation:
             chain, spec = self.chain.serving(self.spec(seeded, care))
             gradient = chain.joined(spec)
         with self.captured.semantics():
-            return cast(tuple[list[Any], list[Any]], self.new_tape().run(gradient, inputs, bars))
+            return cast(
+                tuple[list[Array], list[Array]], self.new_tape().run(gradient, inputs, bars)
+            )
 
     def _sweep(
-        self, inputs: list[Any], care: Care, seeded: list[bool], is_reversed_once: bool = False
-    ) -> tuple[list[Any], Callable[..., list[Any]]]:
+        self, inputs: list[Array], care: Care, seeded: list[bool], is_reversed_once: bool = False
+    ) -> tuple[list[Array], Callable[..., list[Array]]]:
         semantics, tape = self.captured.semantics, self.new_tape()
         with self.group.together(), semantics():
             chain, spec = self.chain.serving(self.spec(seeded, care))
@@ -220,22 +246,22 @@ class Evaluation:
         if not self.captured.is_recorded:
             tape.compare()
 
-        def cotangents(bars: list[Any]) -> list[Any]:
+        def cotangents(bars: list[Array]) -> list[Array]:
             with semantics():
-                return cast(list[Any], tape.run(reverse, kept, bars))
+                return cast(list[Array], tape.run(reverse, kept, bars))
 
         return results, cotangents
 
     def settled(
-        self, first: Derivatives, given: list[Any], compute: Compute, is_of_inputs: bool = True
-    ) -> list[Any]:
-        """The derivative, from a `first` one that was taken with `self.care`, for `given` tangents
-        or cotangents.
+        self, first: Derivatives, given: list[Array], compute: Compute, is_of_inputs: bool = True
+    ) -> list[Array]:
+        """The derivative with no doubt left in it, from a `first` one taken with `self.care`.
+
+        `given` has its tangents or cotangents, and `compute` takes it again at other inputs.
         """
         captured = self.captured
-        is_unsettled = audit.is_unsettled(
-            self.group, [*(captured.real or first.outputs), *given], first.arrays
-        )
+        numbers = [*(captured.real or first.outputs), *given]
+        is_unsettled = audit.is_unsettled(self.group, numbers, first.arrays)
         is_unsettled |= bool(self.shortcut) and traced.is_widened(self.epsilon)
         if not is_unsettled and not captured.side.redecides:
             return first.arrays
@@ -254,7 +280,7 @@ class Evaluation:
                     is_of_inputs,
                 )
 
-            def again(leaves: list[Any], care: Care) -> Derivatives:
+            def again(leaves: Sequence[Array], care: Care) -> Derivatives:
                 return compute(self._inputs_with(leaves), care)
 
             doubts = bool(self.shortcut), self.chain.staged.may_be_patched
@@ -269,20 +295,18 @@ class Evaluation:
             raise audit.no_derivative()
         return arrays
 
-    def by_convention(self, gradients: list[Any]) -> tuple[Care, list[Any]]:
-        """For a program that cannot move its arguments, such as a printed one: the care it needs,
-        and what it gives.
+    def by_convention(self, gradients: list[Array]) -> tuple[Care, list[Array]]:
+        """The care that a program needs if it cannot move its arguments, and its gradients.
 
-        That is `gradients` from `value_and_grad`, except at a true kink, where it is JAX's choice
-        among the sides.
+        A printed adjoint is such a program. It gives the leaves' `gradients` from `value_and_grad`,
+        except at a true kink, where it gives JAX's choice among the sides.
         """
         if self.care is not Care.WATCHFUL or not self.has_moved:
             return Care.GUARDED if self.care is Care.GUARDED else Care.PLAIN, gradients
         count, side = len(self.invocation.leaves), self.captured.side
         for care in (Care.PLAIN, Care.GUARDED):
-            usual = self._summed(
-                self.both_sweeps(self.captured.inputs, care, *self.seeds)[1][:count]
-            )
+            _, cotangents = self.both_sweeps(self.captured.inputs, care, *self.seeds)
+            usual = self._summed(cotangents[:count])
             if not audit.has_nan(self.group, usual):
                 break
         self.captured.side = side._replace(sign=-side.sign)
@@ -294,8 +318,8 @@ class Evaluation:
             np.where(np.isclose(one, other), one, chosen) for one, other, chosen in triples
         ]
 
-    def probing(self, results: Sequence[Any] = ()) -> Probing | None:
-        """What checks a derivative, if the path has loops that may have stopped too early for it."""
+    def probing(self, results: Sequence[Array] = ()) -> Probing | None:
+        """What checks a derivative, if the path has loops that may have stopped too early."""
         captured, given = self.captured, self.captured.inputs[: self.captured.given]
         if not captured.probe or not captured.probe.has_loops:
             return None
@@ -307,36 +331,30 @@ class Evaluation:
     def check_shortcut(
         self,
         seeded: list[bool],
-        found: list[Any],
+        found: list[Array],
         compute: Compute,
-        claim: Callable[[Vicinity, Values, list[Any]], Claim],
+        claim: Callable[[Vicinity, Values, list[Array]], Claim],
     ) -> None:
-        """Of a derivative that was `found`, if a test in a traced program or a kernel may have
-        skipped work.
-        """
+        """Check the derivative that was `found`, if a traced or a kernel's test may skip work."""
         if self.captured.is_recorded:
-            for site in [site for sites in self.group.gather(self._shortcuts) for site in sites][
-                :1
-            ]:
+            sites = [site for theirs in self.group.gather(self._shortcuts) for site in theirs]
+            if sites:
                 claimed = claim(self._near(), partial(self._outputs_at, seeded), found)
-                convergence.check_kernel(self.group, site, claimed, self.epsilon)
+                convergence.check_kernel(self.group, sites[0], claimed, self.epsilon)
         elif self.shortcut:
-            care = (
-                Care.PINNED
-                if self.chain.staged.reports or traced.is_widened(self.epsilon)
-                else self.care
-            )
+            is_pinned = self.chain.staged.reports or traced.is_widened(self.epsilon)
+            care = Care.PINNED if is_pinned else self.care
 
-            def outputs(leaves: list[Any]) -> list[Any]:
-                return list(
-                    compress(self._sweep(self._inputs_with(leaves), care, seeded)[0], seeded)
-                )
+            def outputs(leaves: Sequence[Array]) -> list[Array]:
+                results, _ = self._sweep(self._inputs_with(leaves), care, seeded)
+                return list(compress(results, seeded))
 
             def at(step: float) -> Claim:
                 inputs = self._inputs_with(near.moved(first.direction, step))
                 return claim(near, outputs, compute(inputs, Care.PINNED).arrays)
 
-            first = claim(near := self._near(), outputs, found)
+            near = self._near()
+            first = claim(near, outputs, found)
             traced.check_shortcut(
                 self.group, self.shortcut, first, self.epsilon, self.is_judged_by_slopes, at
             )
@@ -344,7 +362,7 @@ class Evaluation:
     def is_judged_by_slopes(self) -> bool:
         return traced.is_judged_by_slopes(self.group, self.jaxpr, len(self.invocation.leaves))
 
-    def _outputs_at(self, seeded: list[bool], leaves: list[Any]) -> list[Any]:
+    def _outputs_at(self, seeded: list[bool], leaves: Sequence[Array]) -> list[Array]:
         inputs = [*leaves, *self.captured.inputs[len(leaves) :]]
         return list(compress(self._sweep(inputs, self.care, seeded)[0], seeded))
 
@@ -353,16 +371,16 @@ class Evaluation:
         leaves = invocation.leaves if self.captured.is_recorded else traced.wide(invocation.leaves)
         return Vicinity(self.group, leaves, invocation.names, invocation.is_replicated)
 
-    def taken(self, seeds: list[Any], care: Care) -> list[Any]:
+    def taken(self, seeds: list[Array], care: Care) -> list[Array]:
         """Tangents or cotangents, as the program with this care takes them."""
         is_wide = (
             care in (Care.PINNED, Care.SHAKEN)
             and not self.captured.is_recorded
             and traced.is_widened(self.epsilon)
         )
-        return traced.wide(seeds) if is_wide else seeds
+        return list(traced.wide(seeds)) if is_wide else seeds
 
-    def _inputs_with(self, leaves: list[Any]) -> list[Any]:
+    def _inputs_with(self, leaves: Sequence[Array]) -> list[Array]:
         return [*map(jnp.asarray, leaves), *self.captured.inputs[len(leaves) :]]
 
     def new_tape(self) -> MessageTape:
@@ -371,6 +389,7 @@ class Evaluation:
         return tape
 
     def spec(self, seeded: list[bool], care: Care = Care.PLAIN) -> DiffSpec:
+        """What to differentiate: the seeded outputs, by the leaves and by the lost values."""
         count = len(self.invocation.leaves)
         active = tuple(
             index < count or loss is not None for index, loss in enumerate(self.captured.losses)
@@ -378,18 +397,12 @@ class Evaluation:
         return DiffSpec(active, tuple(seeded), care, self.invocation.budget)
 
     def _tails_agree(self) -> bool:
-        return (
-            len(
-                set(
-                    self.group.gather(
-                        self.chain.tail(self.captured.inputs, len(self.invocation.leaves))
-                    )
-                )
-            )
-            == 1
-        )
+        """Whether all ranks do the same to the result once it has been shared among them."""
+        tail = self.chain.tail(self.captured.inputs, len(self.invocation.leaves))
+        return len(set(self.group.gather(tail))) == 1
 
-    def check_replicated(self, leaves: Sequence[Any]) -> None:
+    def check_replicated(self, leaves: Sequence[Array]) -> None:
+        """Raise unless the replicated leaves, or their tangents, are the same on all ranks."""
         named = zip(self.invocation.names, leaves, self.invocation.is_replicated)
         agreement.check_replicated(
             self.group, {name: leaf for name, leaf, shared in named if shared}
@@ -397,19 +410,19 @@ class Evaluation:
 
     def _audited(
         self,
-        results: list[Any],
+        results: list[Array],
         seeded: list[bool],
-        bars: list[Any],
-        cotangents: list[Any],
+        bars: list[Array],
+        cotangents: list[Array],
         is_a_check: bool = False,
-    ) -> list[Any]:
+    ) -> list[Array]:
         """The leaves' gradients, once it is sure that nothing that matters was missed.
 
         If the sweep only `is_a_check` for lost derivatives, the gradients need not exist.
         """
         group, captured, count = self.group, self.captured, len(self.invocation.leaves)
 
-        def compute(inputs: list[Any], care: Care) -> Derivatives:
+        def compute(inputs: list[Array], care: Care) -> Derivatives:
             results, cotangents = self.both_sweeps(inputs, care, seeded, bars)
             return Derivatives(list(compress(results, seeded)), cotangents)
 
@@ -428,7 +441,7 @@ class Evaluation:
             )
         if not captured.is_recorded:
             return cotangents
-        gradients = [np.array(cotangent) for cotangent in cotangents[:count]]
+        gradients: list[Array] = [np.array(cotangent) for cotangent in cotangents[:count]]
         if not captured.is_replayed:
             with group.together():
                 audit.check_losses([loss for loss in captured.losses if loss], cotangents[count:])
@@ -440,14 +453,13 @@ class Evaluation:
             self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute)
         return gradients
 
-    def check_guards(self, results: list[Any]) -> None:
+    def check_guards(self, results: list[Array]) -> None:
+        """Raise `GuardFailed` if this is a replay, and has left its path on any rank."""
         if self.captured.is_replayed and self.captured.real is None:
             audit.check_guards(self.group, results[-1], results[: len(self.captured.outputs)])
 
     def run(self) -> None:
-        """Once a replay is sure to serve: run the function too, if that has to be done and has not
-        been.
-        """
+        """Run the function beside a replay that is sure to serve, if that is still to be done."""
         captured = self.captured
         run, captured.run = captured.run, None
         if run:
@@ -460,21 +472,22 @@ class Evaluation:
 
     def _compare_with_the_real_run(
         self,
-        outputs: list[Any],
+        outputs: list[Array],
         seeded: list[bool],
-        bars: list[Any],
-        gradients: list[Any],
+        bars: list[Array],
+        gradients: list[Array],
         compute: Compute,
     ) -> None:
+        """Raise if the recording does not give the outputs that the function itself gave."""
         group, captured = self.group, self.captured
         inputs, real = captured.inputs, list(compress(captured.real or (), seeded))
         scale = sum(group.gather(audit.sensitivity(inputs, gradients)))
         # Rounding may have a solver stop one pass sooner or later in the function than in a replay.
-        epsilon = max(
-            self.epsilon, convergence.BOUND**2 * bool(captured.is_replayed and captured.probe)
-        )
+        epsilon = self.epsilon
+        if captured.is_replayed and captured.probe:
+            epsilon = max(epsilon, convergence.BOUND**2)
 
-        def differing(others: list[Any]) -> list[tuple[Any, Any]]:
+        def differing(others: list[Array]) -> list[tuple[Array, Array]]:
             compared = zip(others, outputs, bars)
             return [
                 (a, b)
@@ -482,32 +495,32 @@ class Evaluation:
                 if audit.replay_differs(a, b, np.asarray(bar), scale, epsilon)
             ]
 
-        if not any(group.gather(bool(wrong := differing(real)))):
+        wrong = differing(real)
+        if not any(group.gather(bool(wrong))):
             return
         nudged = [
             x * (1 + 4 * self.epsilon) if n < len(gradients) else x for n, x in enumerate(inputs)
         ]
-        is_chaotic = any(
-            group.gather(bool(differing(compute(list(map(np.asarray, nudged)), self.care).outputs)))
-        )
+        nearby = compute(list(map(np.asarray, nudged)), self.care).outputs
+        is_chaotic = any(group.gather(bool(differing(nearby))))
         with group.together():
+            if wrong and captured.is_replayed and not is_chaotic:
+                raise audit.stale_replay()
             if wrong:
-                is_stale = captured.is_replayed and not is_chaotic
-                raise (
-                    audit.stale_replay() if is_stale else audit.other_result(*wrong[0], is_chaotic)
-                )
+                raise audit.other_result(*wrong[0], is_chaotic)
 
-    def _summed(self, gradients: Sequence[Any]) -> list[Any]:
-        """Over the ranks, for replicated arguments."""
+    def _summed(self, gradients: Sequence[Array]) -> list[Array]:
+        """The leaves' gradients, with those of replicated leaves summed over the ranks."""
         pairs = zip(gradients, self.invocation.is_replicated)
         return [
             self.group.sum(np.asarray(bar)).astype(bar.dtype) if shared else bar
             for bar, shared in pairs
         ]
 
-    def delivered(self, gradients: Sequence[Any]) -> list[Any]:
-        """The leaves' gradients: summed for replicated arguments, and each of its argument's kind."""
-        finished, self.unsummed = [], self.unsummed or list(gradients)
+    def delivered(self, gradients: Sequence[Array]) -> list[Array]:
+        """The leaves' gradients, summed where they are replicated, and each of its leaf's kind."""
+        self.unsummed = self.unsummed or list(gradients)
+        finished: list[Array] = []
         for leaf, gradient in zip(self.invocation.leaves, self._summed(gradients)):
             if not self.captured.is_recorded:
                 finished.append(jnp.asarray(gradient, jnp.result_type(leaf)))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from mpiad.errors import Error, Site, located
 from mpiad.gradient.objective import nearly_equal
@@ -18,26 +19,28 @@ from mpiad.tables import Recent
 
 _SAMPLES = 8
 _ADVICE = (
-    "Without replicated=, each rank gets only its own share of the derivative. If this is one"
-    " variable, name it in\nreplicated=, and every rank gets the whole. If each rank has its own,"
-    " pass replicated=()."
+    "Without replicated=, each rank gets only its own share of the derivative. "
+    "If this is one variable, name it in\n"
+    "replicated=, and every rank gets the whole. If each rank has its own, pass replicated=()."
 )
 
 # The arguments that have been warned of, by the line of the call and their name.
 _told = PerRank[Recent[tuple[Site, str], bool]](lambda: Recent(most=1024))
 
 
-class _Sample(NamedTuple):
+class _Excerpt(NamedTuple):
+    """A few elements of a leaf, which are enough to show that most leaves differ among ranks."""
+
     shape: tuple[int, ...]
     elements: np.ndarray
     share: np.ndarray | None  # The gradient, if it is one number.
 
     @staticmethod
-    def of(x: np.ndarray, share: Any) -> "_Sample":
+    def of(x: np.ndarray, share: ArrayLike) -> "_Excerpt":
         elements = x.flat[:: x.size // _SAMPLES + 1]
-        return _Sample(x.shape, elements, np.asarray(share).reshape(()) if x.size == 1 else None)
+        return _Excerpt(x.shape, elements, np.asarray(share).reshape(()) if x.size == 1 else None)
 
-    def matches(self, other: "_Sample") -> bool:
+    def matches(self, other: "_Excerpt") -> bool:
         if self.shape != other.shape:
             return False
         is_same = self.elements.tobytes() == other.elements.tobytes()
@@ -45,11 +48,15 @@ class _Sample(NamedTuple):
 
 
 def check(
-    group: Group, site: Site, names: Sequence[str], leaves: Sequence[Any], shares: Sequence[Any]
+    group: Group,
+    site: Site,
+    names: Sequence[str],
+    leaves: Sequence[ArrayLike],
+    shares: Sequence[ArrayLike],
 ) -> None:
-    """Collective, after a gradient for which `replicated=` was not given.
+    """Look for shared variables in a gradient that was taken without `replicated=`. Collective.
 
-    `site` is where it could have been.
+    `site` is where the option could have been given, and `shares` has this rank's gradients.
 
     A number that is equal on all ranks is an error if its shares differ, and such an array gets a
     notice. The ranks compare a few elements of each leaf, so unless those are equal this costs one
@@ -62,7 +69,7 @@ def check(
         for name, x, share in zip(names, leaves, shares)
         if not _told.value.get((site, name))
     }
-    reports = group.gather({name: _Sample.of(*pair) for name, pair in mine.items()})
+    reports = group.gather({name: _Excerpt.of(*pair) for name, pair in mine.items()})
     arrays = []
     for name, first in reports[0].items():
         if not all(name in report and first.matches(report[name]) for report in reports):
@@ -74,15 +81,14 @@ def check(
                 raise Error(located(f"{found}\n{_ADVICE}", site))
             _tell(group, site, name, found)
     if arrays:
-        for name, *digests in zip(
-            arrays, *group.gather([_digest(mine[name][0]) for name in arrays])
-        ):
+        by_rank = group.gather([_digest(mine[name][0]) for name in arrays])
+        for name, *digests in zip(arrays, *by_rank):
             if len(set(digests)) == 1 and None not in digests:
                 _tell(group, site, name, f"{name} is equal on all ranks.")
 
 
 def _different_shares(group: Group, name: str, shares: Sequence[Any]) -> str:
-    """A sentence that says so, or none."""
+    """A sentence that says how the ranks' gradients differ, or the empty string."""
     for rank, share in zip(group.members, shares):
         if share.tobytes() != shares[0].tobytes() and not nearly_equal(shares[0], share):
             where = f"{shares[0]} on rank {group.members[0]} and {share} on rank {rank}"
@@ -91,7 +97,7 @@ def _different_shares(group: Group, name: str, shares: Sequence[Any]) -> str:
 
 
 def _digest(x: np.ndarray) -> int | None:
-    """None for a constant array, which is how many a distributed field begins."""
+    """A checksum, or None for a constant array, which is how many a distributed field begins."""
     return None if not x.size or (x == x.flat[0]).all() else zlib.crc32(x.tobytes())
 
 

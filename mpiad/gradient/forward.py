@@ -1,7 +1,7 @@
 """Forward mode, alone and over a gradient."""
 
+from collections.abc import Sequence
 from itertools import compress
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,11 @@ from mpiad.gradient.special.differences import Claim
 from mpiad.gradient.special.limit import Derivatives
 from mpiad.rules import is_differentiable
 from mpiad.transform import Care
+from mpiad.typing import Array, PyTree
 
 
-def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
+def jvp(evaluation: Evaluation, tangents: PyTree) -> tuple[PyTree, PyTree]:
+    """The output and its tangent, settled and checked as a gradient is. Collective."""
     group, captured = evaluation.group, evaluation.captured
     seeded = [is_differentiable(output.dtype) for output in captured.outputs]
     dots = _dots(evaluation, tangents)
@@ -26,22 +28,23 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
         _, reverse = evaluation.sweep(seeded)
         reverse(evaluation.random_bars(), is_a_check=True)
 
-    def pushed(inputs: list[Any], care: Care) -> tuple[list[Any], list[Any]]:
+    def pushed(inputs: list[Array], care: Care) -> tuple[list[Array], list[Array]]:
         with group.together(), captured.semantics():
             chain, spec = evaluation.chain.serving(evaluation.spec(seeded, care))
             forward = chain.tangent(spec)
             assert forward, "a call with no forward mode is refused as it is recorded"
-        tape, zeros = evaluation.new_tape(), list(map(np.zeros_like, _lost(evaluation)))
+        tape = evaluation.new_tape()
+        zeros = list(map(np.zeros_like, _lost(evaluation)))
         with captured.semantics():
             results, result_dots = tape.run(forward, inputs, evaluation.taken(dots, care) + zeros)
         if not captured.is_recorded:
             tape.compare()
         return results, result_dots
 
-    def derivative(results: list[Any], result_dots: list[Any]) -> Derivatives:
+    def derivative(results: list[Array], result_dots: list[Array]) -> Derivatives:
         return Derivatives(list(compress(results, seeded)), result_dots)
 
-    def compute(inputs: list[Any], care: Care) -> Derivatives:
+    def compute(inputs: list[Array], care: Care) -> Derivatives:
         return derivative(*pushed(inputs, care))
 
     results, result_dots = pushed(captured.inputs, evaluation.care)
@@ -64,7 +67,8 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
         lambda near, outputs, found: Claim.of_tangents(group, near, dots, outputs, found),
     )
     result_dots = [dot.astype(old.dtype, copy=False) for dot, old in zip(result_dots, first.arrays)]
-    outputs, remaining = captured.real or captured.as_returned(results), iter(result_dots)
+    outputs = captured.real or captured.as_returned(results)
+    remaining = iter(result_dots)
     zeros = (np if captured.is_recorded else jnp).zeros_like
     leaves = [next(remaining) if seed else zeros(output) for output, seed in zip(outputs, seeded)]
     if captured.is_recorded:
@@ -72,30 +76,28 @@ def jvp(evaluation: Evaluation, tangents: Any) -> tuple[Any, Any]:
             leaf if isinstance(output, np.ndarray) else leaf[()]
             for leaf, output in zip(leaves, outputs)
         ]
-    return jax.tree.unflatten(captured.structure, outputs), jax.tree.unflatten(
-        captured.structure, leaves
-    )
+    output = jax.tree.unflatten(captured.structure, outputs)
+    return output, jax.tree.unflatten(captured.structure, leaves)
 
 
-def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
+def hvp(evaluation: Evaluation, chosen: Objective, tangents: PyTree) -> list[PyTree]:
+    """The Hessian times the tangents, as a product for each argument. Collective."""
     group, captured = evaluation.group, evaluation.captured
-    dots, lost = _dots(evaluation, tangents), _lost(evaluation)
+    dots = _dots(evaluation, tangents)
+    lost = _lost(evaluation)
     evaluation.value_and_grad(chosen)  # It settles the objective and makes every check.
     seeded, bars = evaluation.seeds
 
-    def run(dots: list[Any]) -> list[Any]:
-        def products(inputs: list[Any], care: Care) -> list[Any]:
+    def run(dots: list[Array]) -> list[Array]:
+        def products(inputs: list[Array], care: Care) -> list[Array]:
             with group.together(), captured.semantics():
                 chain, spec = evaluation.chain.serving(evaluation.spec(seeded, care))
                 product = chain.staged.second_order(spec)
             with captured.semantics():
-                return list(
-                    evaluation.new_tape().run(
-                        product, inputs, *(evaluation.taken(x, care) for x in (bars, dots))
-                    )
-                )
+                seeds = evaluation.taken(bars, care), evaluation.taken(dots, care)
+                return list(evaluation.new_tape().run(product, inputs, *seeds))
 
-        def compute(inputs: list[Any], care: Care) -> Derivatives:
+        def compute(inputs: list[Array], care: Care) -> Derivatives:
             results, _ = evaluation.both_sweeps(inputs, care, seeded, bars)
             return Derivatives(list(compress(results, seeded)), products(inputs, care))
 
@@ -104,7 +106,7 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
 
     if any(group.gather(bool(lost))):
         # A lost value's cotangent is zero here, as at a minimum. It must also stay zero nearby.
-        moved = run(audit.random_like(group, [*dots, *lost]))[len(dots) :]
+        moved = run(list(audit.random_like(group, [*dots, *lost])))[len(dots) :]
         with group.together():
             audit.check_losses([loss for loss in captured.losses if loss], moved)
     products = run(dots + list(map(np.zeros_like, lost)))[: len(dots)]
@@ -112,7 +114,7 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
         products = list(map(np.array, products))
     if probing := evaluation.probing():
 
-        def gradients(leaves: list[Any]) -> list[Any]:
+        def gradients(leaves: Sequence[Array]) -> list[Array]:
             inputs = [*leaves, *captured.inputs[len(leaves) :]]
             return evaluation.both_sweeps(inputs, evaluation.care, seeded, bars)[1][: len(leaves)]
 
@@ -120,7 +122,8 @@ def hvp(evaluation: Evaluation, chosen: Objective, tangents: Any) -> list[Any]:
     return evaluation.invocation.structure.unflatten(evaluation.delivered(products))
 
 
-def _dots(evaluation: Evaluation, tangents: Any) -> list[Any]:
+def _dots(evaluation: Evaluation, tangents: PyTree) -> list[Array]:
+    """A tangent for each leaf, checked against it."""
     invocation = evaluation.invocation
     with evaluation.group.together(), evaluation.captured.semantics():
         primals = list(map(jax.typeof, evaluation.captured.inputs[: len(invocation.leaves)]))
@@ -129,7 +132,8 @@ def _dots(evaluation: Evaluation, tangents: Any) -> list[Any]:
     return dots
 
 
-def _lost(evaluation: Evaluation) -> list[np.ndarray]:
+def _lost(evaluation: Evaluation) -> list[Array]:
+    """The program's inputs whose derivatives were lost."""
     return [
         value for value, loss in zip(evaluation.captured.inputs, evaluation.captured.losses) if loss
     ]

@@ -7,16 +7,17 @@ calls only.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from mpiad import compat, rules, transform
 from mpiad.errors import Error, Site, located, user_site
 from mpiad.execute import Chain, Staged
 from mpiad.gradient import agreement, forgotten, objective
+from mpiad.gradient.agreement import Options
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.embedding import INTEGER, callback, collective_step
 from mpiad.gradient.front_ends import private_twins, trace
@@ -28,11 +29,13 @@ from mpiad.runtime.mpi import MPI
 from mpiad.runtime.tape import MessageTape
 from mpiad.transform import Care
 from mpiad.transform.adjoint import Split
+from mpiad.typing import Array, PyTree
 
 _IN_DOUBT = (
-    "The ranks treat the shared result differently, and under a JAX transformation mpiad cannot"
-    ' confirm that they\ncompute the same function. Say which number you mean: objective="sum",'
-    ' objective="mean" or objective=RANK.'
+    "The ranks treat the shared result differently, "
+    "and under a JAX transformation mpiad cannot confirm that they\n"
+    "compute the same function. "
+    'Say which number you mean: objective="sum", objective="mean" or objective=RANK.'
 )
 
 
@@ -40,16 +43,21 @@ def value_and_grad(
     comm: MPI.Intracomm,
     invocation: Invocation,
     chosen: Objective,
-    options: dict[str, Any],
+    options: Options,
     undeclared: Site | None = None,
-) -> tuple[Any, Any, list[Any]]:
-    """`undeclared` is the line that made the gradient function, if that did not pass `replicated=`."""
-    captured, count, site = trace(invocation), len(invocation.leaves), user_site()
-    chain, everyone, output = (
-        captured.program,
-        communicators.register(comm),
-        next(iter(captured.outputs), None),
-    )
+) -> tuple[jax.Array, object, list[PyTree]]:
+    """Stage the objective, the auxiliary data and the gradients, as one primitive.
+
+    Each pass through the sweeps has three callbacks: `begin` makes the ranks agree and opens a
+    tape, `turn` checks the forward sweep's messages and result, and `end` closes the tape.
+    `undeclared` is the line that made the gradient function, if that did not pass `replicated=`.
+    """
+    captured = trace(invocation)
+    count = len(invocation.leaves)
+    site = user_site()
+    chain = captured.program
+    everyone = communicators.register(comm)
+    output = next(iter(captured.outputs), None)
     jaxpr = chain.staged.program
     objective.check_output(captured, chosen, comm.rank)
     is_counted = output is not None and chosen in (None, "sum", "mean", comm.rank)
@@ -57,14 +65,11 @@ def value_and_grad(
     seeded = [is_seeded and not position for position in range(len(jaxpr.out_avals))]
     budget = invocation.budget
     active = [position < count for position in range(len(captured.inputs))]
-    sharing = (
-        chain.sharing([not flag for flag in invocation.is_replicated], everyone.members)
-        if output is not None
-        else [None]
-    )
+    local = [not flag for flag in invocation.is_replicated]
+    sharing = None if output is None else chain.sharing(local, everyone.members)[0]
     names = invocation.names
     shared = {name: n for n, name in enumerate(names) if invocation.is_replicated[n]}
-    # A callback's thread may have another.
+    # The setting is read here, since a callback's thread may have another.
     options = options | {"jax_enable_x64": jax.enable_x64.value}
     running: dict[int, tuple[Group, MessageTape, objective.Weights]] = {}
 
@@ -74,7 +79,7 @@ def value_and_grad(
     def begin(*inputs: np.ndarray) -> tuple[int, int]:
         group = everyones_group()
         weights = choose(
-            group, options, chosen, output is not None, sharing[0], chain, inputs, count, shared
+            group, options, chosen, output is not None, sharing, chain, inputs, count, shared
         )
         tape = MessageTape(
             group, private_twins(group, list(dict.fromkeys([everyone, *chain.comms]))), budget
@@ -95,36 +100,30 @@ def value_and_grad(
     dtype = output.dtype if is_seeded and output is not None else jnp.result_type(float)
 
     def one_pass(
-        split: Split, constants: Sequence[Any], leaves: list[Any], is_shaken: jax.Array
-    ) -> tuple[Any, list[Any], list[Any]]:
+        split: Split, constants: Sequence[jax.Array], leaves: list[jax.Array], is_shaken: jax.Array
+    ) -> tuple[jax.Array, list[Array], list[jax.Array]]:
         sweep, reverse = split.keeping_arguments(split.forward[0]), split.backward[0]
         inputs = [*leaves, *constants]
         tape, parts = callback(begin, site, [INTEGER] * 2, inputs)
         inputs += [is_shaken] * (len(split.reads) - len(inputs))
         results, kept = sweep(tape, list(inputs))
         callback(turn, site, [], [tape, *results[:is_counted]])
-        weight = jnp.where(
-            parts > 0, 1 / jnp.maximum(parts, 1).astype(results[0].dtype if is_seeded else dtype), 0
-        )
-        gradients = reverse(
-            tape, kept, [jnp.broadcast_to(weight, results[0].shape)] if is_seeded else []
-        )
+        divisors = jnp.maximum(parts, 1).astype(results[0].dtype if is_seeded else dtype)
+        weight = jnp.where(parts > 0, 1 / divisors, 0)
+        bars = [jnp.broadcast_to(weight, results[0].shape)] if is_seeded else []
+        gradients = reverse(tape, kept, bars)
 
-        def total(x: jax.Array, wide: Any) -> jax.Array:
+        def total(x: jax.Array, wide: DTypeLike) -> jax.Array:
             call = rules.Collective("allreduce", (x.size,), (x.size,))
             context = rules.Context(everyone, site, tape, adjoint=True)
-            return (
-                rules.collect(context, x.ravel().astype(wide), call)
-                .reshape(x.shape)
-                .astype(x.dtype)
-            )
+            summed = rules.collect(context, x.ravel().astype(wide), call)
+            return summed.reshape(x.shape).astype(x.dtype)
 
         mine = jnp.where(parts > 0, weight * results[0].reshape(()), 0) if is_counted else weight
         value = total(mine, jnp.result_type(float))
         for position in shared.values():
-            gradients[position] = total(
-                gradients[position], jnp.promote_types(gradients[position].dtype, np.float32)
-            )
+            wide = jnp.promote_types(gradients[position].dtype, np.float32)
+            gradients[position] = total(gradients[position], wide)
         callback(end, site, [], [tape])
         return value, results, gradients
 
@@ -132,7 +131,7 @@ def value_and_grad(
         assert undeclared
         forgotten.check(everyones_group(), undeclared, names, compared[:count], compared[count:])
 
-    def gradient(*inputs: Any) -> tuple[Any, list[Any], list[Any]]:
+    def gradient(*inputs: jax.Array) -> tuple[jax.Array, list[jax.Array], list[jax.Array]]:
         passes = []
         for program, care in _programs(chain.staged, active):
             flags = active + [False] * (len(program.in_avals) - len(active))
@@ -175,7 +174,7 @@ def _programs(staged: Staged, active: Sequence[bool]) -> list[tuple[compat.Progr
 
 def choose(
     group: Group,
-    options: dict[str, Any],
+    options: Options,
     chosen: Objective,
     returns: bool,
     sharing: transform.Replication,
@@ -184,7 +183,10 @@ def choose(
     arguments: int,
     shared: dict[str, int],
 ) -> objective.Weights:
-    """Collective. `shared` has the replicated inputs' positions, by name."""
+    """Make the ranks agree on the call, and return their weights in the objective. Collective.
+
+    `shared` has the replicated inputs' positions, by name.
+    """
     agreement.check_options(
         group, options | {"the front end": "traced (JAX), under a transformation"}
     )
@@ -201,7 +203,7 @@ def divisor(weights: objective.Weights, group: Group) -> int:
     return round(1 / weight) if weight else 0
 
 
-def _run(*operands: Any, program: compat.Program) -> list[Any]:
+def _run(*operands: jax.Array, program: compat.Program) -> list[jax.Array]:
     return compat.run(program, *operands)
 
 
