@@ -9,6 +9,7 @@ import numpy as np
 from mpiad.execute.slots import Writer
 from mpiad.rules import Communicator
 from mpiad.transform import Care, Replication, Tail
+from mpiad.typing import Array, TapeNumber
 
 Flags = tuple[bool, ...]
 
@@ -98,6 +99,26 @@ class Block(ABC):
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent | None:
         """Forward mode, if the block has one. Compiles, if it has to."""
         return None
+
+    def tangents(self, active: Flags, seeded: Flags, care: Care, count: int) -> Tangent | None:
+        """Forward mode for `count` directions, which are the first axis of each tangent.
+
+        By default the block runs once for each. One whose messages are on the chain's tape must
+        send all directions together, as its peers do.
+        """
+        if (push := self.tangent(active, seeded, care)) is None:
+            return None
+
+        def in_turn(
+            tape: TapeNumber, inputs: list[Array], dots: list[Array]
+        ) -> tuple[Sequence[Array], list[np.ndarray]]:
+            batches, columns = list(map(np.asarray, dots)), []
+            for direction in range(count):
+                results, column = push(tape, inputs, [dot[direction, ...] for dot in batches])
+                columns.append(column)
+            return results, list(map(np.stack, zip(*columns)))
+
+        return in_turn
 
     @abstractmethod
     def useful(self, seeded: Flags) -> Flags:

@@ -18,6 +18,7 @@ from mpiad.execute.block import Block, Flags, Link, Tangent
 from mpiad.execute.running import Forward, Residuals, Run, Step
 from mpiad.execute.staged import Staged
 from mpiad.runtime import progress
+from mpiad.typing import Shape
 
 
 class Chain:
@@ -166,10 +167,13 @@ class Chain:
 
         return [run.forward, reverse]
 
-    def tangent(self, spec: transform.DiffSpec) -> Tangent | None:
+    def tangent(self, spec: transform.DiffSpec, batch: Shape = ()) -> Tangent | None:
+        """Forward mode, in which each tangent has the shape `batch` before its value's."""
         if self.only:
-            return self.only.tangent(spec.active, spec.seeded, spec.care)
-        return tangents.of_links(self._recorded, self._types, self._is_active, self._outputs, spec)
+            return tangents.of_block(self.only, spec.active, spec.seeded, spec.care, batch)
+        return tangents.of_links(
+            self._recorded, self._types, self._is_active, self._outputs, spec, batch
+        )
 
     def joined(self, spec: transform.DiffSpec) -> Callable[..., Any]:
         """`(tape, inputs, bars) -> (results, cotangents)`."""

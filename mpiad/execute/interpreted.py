@@ -103,6 +103,9 @@ class Interpreted(Block):
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent | None:
         return self._staged.tangent(active, seeded, care)
 
+    def tangents(self, active: Flags, seeded: Flags, care: Care, count: int) -> Tangent | None:
+        return self._staged.tangents(active, seeded, care, count)
+
 
 class _Shaken(Interpreted):
     def executor(self, care: Care | None, runs: int) -> Block:

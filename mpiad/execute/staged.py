@@ -15,6 +15,7 @@ from mpiad.errors import Site, user_site
 from mpiad.execute.block import Block, Flags, Halves, Repeatable, Tangent, never_reversed
 from mpiad.runtime import backend, progress
 from mpiad.transform import Care, DiffSpec
+from mpiad.typing import Shape
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -121,6 +122,11 @@ class Staged(Block):
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent:
         return _compile(*self._adjoint(active, seeded, care).tangent())
 
+    @_once
+    @_compiling
+    def tangents(self, active: Flags, seeded: Flags, care: Care, count: int) -> Tangent:
+        return _compile(*self._adjoint(active, seeded, care).tangent((count,)))
+
     # These serve a chain that has no other link. The budget is then met by checkpoints in the
     # block's own loops.
 
@@ -137,9 +143,11 @@ class Staged(Block):
 
     @_once
     @_compiling
-    def second_order(self, spec: DiffSpec) -> Callable[..., Any]:
+    def second_order(self, spec: DiffSpec, batch: Shape = ()) -> Callable[..., Any]:
         """`(tape, inputs, bars, dots) -> the tangents of the cotangents`."""
-        return _compile(*self._adjoint(*spec).second_order())
+        if batch:  # The tape holds each value with all of its tangents.
+            spec = spec._replace(budget=spec.budget / math.prod(batch))
+        return _compile(*self._adjoint(*spec).second_order(batch))
 
     def _adjoint(
         self, active: Flags, seeded: Flags, care: Care, budget: float = math.inf

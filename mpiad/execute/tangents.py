@@ -10,12 +10,22 @@ from mpiad.execute.block import Block, Flags, Tangent
 from mpiad.typing import Array, Shape, TapeNumber
 
 
+def of_block(
+    block: Block, active: Flags, seeded: Flags, care: transform.Care, batch: Shape
+) -> Tangent | None:
+    """A block's forward mode: for one direction if `batch` is `()`, and for n if it is `(n,)`."""
+    if batch:
+        return block.tangents(active, seeded, care, batch[0])
+    return block.tangent(active, seeded, care)
+
+
 def of_links(
     links: Sequence[tuple[Block, Sequence[int], Sequence[int]]],
     types: Sequence[tuple[Shape, np.dtype]],
     is_active: Sequence[bool],
     outputs: Sequence[int],
     spec: transform.DiffSpec,
+    batch: Shape,
 ) -> Tangent | None:
     """A chain's forward mode, or None if one of its blocks has none.
 
@@ -29,7 +39,7 @@ def of_links(
         seeded = tuple([is_active[slot] for slot in results])
         key = block, active, seeded
         if key not in made:
-            made[key] = block.tangent(active, seeded, spec.care)
+            made[key] = of_block(block, active, seeded, spec.care, batch)
         if (push := made[key]) is None:
             return None
         steps.append((push, inputs, results, [slot for slot in inputs if slot not in used]))
@@ -42,7 +52,8 @@ def of_links(
         dots = dict(zip(compress(range(len(given)), spec.active), given_dots))
 
         def dot(slot: int) -> Array:
-            return dots[slot] if slot in dots else np.zeros(*types[slot])
+            shape, dtype = types[slot]
+            return dots[slot] if slot in dots else np.zeros((*batch, *shape), dtype)
 
         for push, inputs, results, dying in reversed(steps):
             moving = [dot(slot) for slot in inputs if is_active[slot]]

@@ -29,6 +29,7 @@ from mpiad.rules.rule import (
     Pushed,
     Reversal,
     Rule,
+    batched_jvp,
     integer,
 )
 from mpiad.typing import Array, Shape
@@ -185,22 +186,27 @@ def _post_adjoint(call: Reversal) -> jax.Array:
     return operand_bars[context.comm.rank]
 
 
-def _post_tangent(rule: Rule, operands: Operands, dots: Derivatives, params: Params) -> Pushed:
+def _post_tangent(
+    rule: Rule, operands: Operands, dots: Derivatives, params: Params, batch: Shape
+) -> Pushed:
     # A reduction that is not linear cannot be applied to a value and its tangent side by side.
     if not params["collective"].is_linear:
         params = params | {"collective": params["collective"].gathering(params["comm"])}
-    return rule.paired(operands, dots, params)
+    return rule.paired(operands, dots, params, batch)
 
 
-def _wait_tangent(rule: Rule, operands: Operands, dots: Derivatives, params: Params) -> Pushed:
+def _wait_tangent(
+    rule: Rule, operands: Operands, dots: Derivatives, params: Params, batch: Shape
+) -> Pushed:
     collective, comm = params["collective"], params["comm"]
-    (y,), (y_dot,) = _post_tangent(rule, operands, dots, params)
+    (y,), (y_dot,) = _post_tangent(rule, operands, dots, params, batch)
     if collective.is_linear:
         return [y], [y_dot]
-    assert y_dot is not None
-    results, tangents = jax.jvp(collective.reduced, [_by_rank(y, comm)], [_by_rank(y_dot, comm)])
-    mine = comm.rank, collective.cut(comm)
-    return [results[mine]], [tangents[mine]]
+
+    def mine(gathered: jax.Array) -> list[jax.Array]:
+        return [collective.reduced(_by_rank(gathered, comm))[comm.rank, collective.cut(comm)]]
+
+    return batched_jvp(lambda dot: jax.jvp(mine, [y], [dot]), batch)(y_dot)
 
 
 def _packed(batch: jax.Array, counts: Sequence[int]) -> jax.Array:

@@ -8,6 +8,7 @@ reversed or is itself an adjoint, and has the parameters `comm`, `site`, `adjoin
 most one operand is *data*, which can have a derivative. The others are peers, tags and requests.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, TypeAlias
@@ -20,6 +21,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mpiad import compat
 from mpiad.errors import Error, Site, located
+from mpiad.typing import PyTree, Shape
 
 INTEGER = jax.core.ShapedArray((), np.dtype(np.int32))
 
@@ -99,7 +101,8 @@ class Rule:
     reads_data: bool = True
     returns_data: bool = False  # Whether the first result is data.
     counts_bytes: bool = False  # Whether the last result is the size of a message.
-    tangent: Callable[["Rule", Operands, Derivatives, Params], Pushed] | None = None  # Or `paired`.
+    # Forward mode, if that is not `paired`.
+    tangent: Callable[["Rule", Operands, Derivatives, Params, Shape], Pushed] | None = None
     # Gives the results for operands whose data has the batch as its first axis. Without it, the
     # primitive is bound to those as they are.
     batched: Callable[["Rule", Operands, Params], Sequence[jax.Array]] | None = None
@@ -140,26 +143,32 @@ class Rule:
             return True
         return self.adjoint is not None and is_differentiable(eqn.params["dtype"])
 
-    def push(self, operands: Operands, dots: Derivatives, params: Params) -> Pushed:
-        """Run the primitive in forward mode. The operands include the tape."""
+    def push(self, operands: Operands, dots: Derivatives, params: Params, batch: Shape) -> Pushed:
+        """Run the primitive in forward mode. The operands include the tape.
+
+        Each tangent has the shape `batch` before its value's: `()` for one direction, else `(n,)`.
+        """
         if not self.is_storage and not is_differentiable(params["dtype"]):
             return self.primitive.bind(*operands, **params), []
-        return (self.tangent or Rule.paired)(self, operands, dots, params)
+        return (self.tangent or Rule.paired)(self, operands, dots, params, batch)
 
-    def paired(self, operands: Operands, dots: Derivatives, params: Params) -> Pushed:
-        """The usual forward mode, in which each value travels beside its tangent.
+    def paired(self, operands: Operands, dots: Derivatives, params: Params, batch: Shape) -> Pushed:
+        """The usual forward mode, in which each value travels beside its tangents.
 
-        The pairs lie along the last axis. On any other, a short message would mix them up.
+        They lie along the last axis. On any other, a short message would mix them up.
         """
-        operands = list(operands)
+        operands, count = list(operands), math.prod(batch)
         if self.data is not None:
             x, dot = jnp.asarray(operands[1 + self.data]), dots[1 + self.data]
-            operands[1 + self.data] = jnp.stack([x, jnp.zeros_like(x) if dot is None else dot], -1)
-        results = self._counted_for_one(2, self.primitive.bind(*operands, **params))
+            dot = zero_tangent(x, batch) if dot is None else dot
+            beside = jnp.moveaxis(dot, 0, -1) if batch else jnp.expand_dims(dot, -1)
+            operands[1 + self.data] = jnp.concatenate([x[..., None], beside], -1)
+        results = self._counted_for_one(1 + count, self.primitive.bind(*operands, **params))
         if not self.returns_data:
             return results, []
-        pairs, *others = results
-        return [pairs[..., 0], *others], [pairs[..., 1]]
+        joined, *others = results
+        dot = jnp.moveaxis(joined[..., 1:], -1, 0) if batch else joined[..., 1]
+        return [joined[..., 0], *others], [dot]
 
     def _batch(
         self, size: int, operands: Operands, axes: Sequence[int | None], **params: Any
@@ -197,6 +206,15 @@ RULES: dict[Primitive, Rule] = {}
 
 def is_differentiable(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def zero_tangent(x: ArrayLike, batch: Shape) -> jax.Array:
+    return jnp.zeros((*batch, *jnp.shape(x)), jnp.result_type(x))
+
+
+def batched_jvp(function: Callable[..., PyTree], batch: Shape) -> Callable[..., PyTree]:
+    """Make `function(*tangents) -> (results, their tangents)` take a batch of each tangent."""
+    return jax.vmap(function, out_axes=(None, 0)) if batch else function
 
 
 def is_key(value: object) -> bool:

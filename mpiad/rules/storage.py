@@ -26,8 +26,9 @@ from mpiad.rules.rule import (
     integer,
     is_differentiable,
     is_key,
+    zero_tangent,
 )
-from mpiad.typing import PyTree
+from mpiad.typing import PyTree, Shape
 
 NEW_LOOP = np.int32(-1)  # In place of a loop's number, before its first record.
 
@@ -105,14 +106,16 @@ def _bind_store(tape: ArrayLike, *operands: ArrayLike, **params: object) -> jax.
     return _STORE.bind(Context(_NO_COMM, user_site(), tape), np.uint8, *operands, **params)[0]
 
 
-def _store_tangent(rule: Rule, operands: Operands, dots: Derivatives, params: Params) -> Pushed:
+def _store_tangent(
+    rule: Rule, operands: Operands, dots: Derivatives, params: Params, batch: Shape
+) -> Pushed:
     """Store each array with its tangent right after it, so that the lasting ones stay in front."""
     lasting = params["lasting"]
     if lasting is None:
         return rule.primitive.bind(*operands, **params), [None]
     tape, iteration, *arrays, loop, _ = operands
     groups = [
-        [x, jnp.zeros_like(x) if dot is None else dot] if is_differentiable(x.dtype) else [x]
+        [x, zero_tangent(x, batch) if dot is None else dot] if is_differentiable(x.dtype) else [x]
         for x, dot in zip(map(jnp.asarray, arrays), dots[2:])
     ]
     paired = [x for group in groups for x in group]
@@ -120,10 +123,16 @@ def _store_tangent(rule: Rule, operands: Operands, dots: Derivatives, params: Pa
     return [keep(tape, loop, params["depth"], iteration, paired, lasting)], [None]
 
 
-def _load_tangent(rule: Rule, operands: Operands, dots: Derivatives, params: Params) -> Pushed:
+def _load_tangent(
+    rule: Rule, operands: Operands, dots: Derivatives, params: Params, batch: Shape
+) -> Pushed:
     types = params["types"]
-    paired = tuple(type for type in types for _ in range(1 + is_differentiable(type[1])))
-    loaded = iter(rule.primitive.bind(*operands, **params | {"types": paired}))
+    paired = []
+    for shape, dtype in types:
+        paired.append((shape, dtype))
+        if is_differentiable(dtype):
+            paired.append(((*batch, *shape), dtype))
+    loaded = iter(rule.primitive.bind(*operands, **params | {"types": tuple(paired)}))
     results: list[jax.Array] = []
     tangents: list[jax.Array | None] = []
     for _, dtype in types:

@@ -14,10 +14,10 @@ from mpiad.transform import checkpoints
 from mpiad.transform.backward import backward
 from mpiad.transform.custom_rules import require_formulas, with_forward_rules
 from mpiad.transform.forward import Taped, forward, received
-from mpiad.transform.plan import Care, Plan, exactly
+from mpiad.transform.plan import Care, Plan
 from mpiad.transform.rewriting import with_plain_loops
-from mpiad.transform.tangent import tangent
-from mpiad.typing import Array, PyTree
+from mpiad.transform.tangent import ForwardMode
+from mpiad.typing import Array, PyTree, Shape
 
 T = TypeVar("T")
 
@@ -144,19 +144,21 @@ class Adjoint:
             again=(again, (received(self._plan, residuals), self._args)),
         )
 
-    def tangent(self) -> Staging:
+    def tangent(self, batch: Shape = ()) -> Staging:
         """Forward mode: `(tape, args, dots) -> (results, tangents)`.
 
-        It takes tangents for the active inputs, and gives those of the seeded outputs.
+        It takes tangents for the active inputs, and gives those of the seeded outputs. Each has the
+        shape `batch` before its value's.
         """
 
         def pushed(tape: jax.Array, args: list[Array], dots: list[Array]) -> _Pair:
-            results, result_dots = tangent(self._plan, tape, args, _spread(dots, self._active))
-            return results, _select(exactly(self._seeded, result_dots, results), self._seeded)
+            mode, given = ForwardMode(tape, batch), _spread(dots, self._active)
+            results, result_dots = mode.filled(self._plan, self._seeded, args, given)
+            return results, _select(result_dots, self._seeded)
 
-        return pushed, (_TAPE, self._args, _select(self._args, self._active))
+        return pushed, (_TAPE, self._args, self._dots(batch))
 
-    def second_order(self) -> Staging:
+    def second_order(self, batch: Shape = ()) -> Staging:
         """Forward mode over both sweeps: `(tape, args, bars, dots) -> the cotangents' tangents`."""
         require_formulas(self._plan.program)
         gradient, shapes = self.joined()
@@ -170,10 +172,15 @@ class Adjoint:
             tape: jax.Array, args: list[Array], bars: list[Array], dots: list[Array]
         ) -> list[Array]:
             given = _select([tape, *args, *bars], used), _select(_spread(dots, active), used)
-            results, result_dots = tangent(plan, None, *given)
-            return exactly([True] * len(results), result_dots, results)
+            every = [True] * len(program.out_avals)
+            return _select(ForwardMode(None, batch).filled(plan, every, *given)[1], every)
 
-        return product, (*shapes, _select(self._args, self._active))
+        return product, (*shapes, self._dots(batch))
+
+    def _dots(self, batch: Shape) -> list[jax.ShapeDtypeStruct]:
+        """The shapes of the active inputs' tangents."""
+        active = _select(self._args, self._active)
+        return [jax.ShapeDtypeStruct((*batch, *x.shape), x.dtype) if batch else x for x in active]
 
     def _backward(
         self, tape: jax.Array, state: tuple[list[Array], list[Taped]], bars: list[Array]
