@@ -1,6 +1,6 @@
 """The names that `import mpiad` gives, and the start-up that it does."""
 
-from mpiad import ops
+from mpiad import compat, ops
 from mpiad.api import (
     adjoint_source,
     check,
@@ -37,5 +37,6 @@ __all__ = [
     "vjp",
 ]
 
+compat.hide_the_search_for_a_tpu()
 lowering.install()
 startup.start_if_possible()

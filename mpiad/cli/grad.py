@@ -1,4 +1,4 @@
-"""The gradient of one of a script's top-level variables with respect to others."""
+"""The gradient of one of a script's variables with respect to others."""
 
 import argparse
 import os

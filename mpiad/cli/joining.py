@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from mpiad.errors import WrongCall
-from mpiad.scripts import Variable
+from mpiad.scripts import Reference, ScriptVariable, parse_reference, split_line
 
 Place = tuple[int, ...]  # A rank's coordinates in a grid.
 
@@ -20,7 +20,7 @@ _SIZES = re.compile(r"([1-9]\d*|n)(x([1-9]\d*|n))*")
 
 
 def grids(
-    texts: Sequence[str], variables: Sequence[Variable], replicated: Sequence[str]
+    texts: Sequence[str], variables: Sequence[ScriptVariable], replicated: Sequence[Reference]
 ) -> dict[str, str]:
     """The grid that the `--join` options give each variable, by its label.
 
@@ -29,12 +29,12 @@ def grids(
     found: dict[str, str] = {}
     for text in texts:
         name, _, grid = text.partition("=")
-        named = [
-            v for v in variables if name in (v.label, v.name) or name.partition("@")[0] == v.label
-        ]
+        reference = parse_reference(split_line(name)[0])
+        named = [v for v in variables if v.label == name]
+        named = named or [v for v in variables if v.reference == reference]
         if not named:
             raise WrongCall(f"--join {text}: {name} is none of the --wrt variables.")
-        if named[0].name in replicated:
+        if named[0].reference in replicated:
             raise WrongCall(
                 f"--join {text}: {name} is --replicated, so each rank has all of it. "
                 "Give one or the other."

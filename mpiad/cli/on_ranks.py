@@ -79,7 +79,7 @@ def gradient(
     shares = group.comm.gather(mine)
     with group.together():
         if shares is not None:
-            results = Results(derivative.result, float(value), derivative.variables, shares)
+            results = Results(invocation.result, float(value), derivative.variables, shares)
             with open(output, "w", encoding="utf-8") as stream:
                 print(results.json() if args.json else results.text(), file=stream)
                 if table:

@@ -1,6 +1,7 @@
 """The options that the commands share, and errors in their terms."""
 
 import argparse
+import itertools
 import re
 import sys
 from collections import Counter
@@ -8,7 +9,16 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from mpiad.errors import Error, WrongCall
-from mpiad.scripts import Script, Variable, check_result, find_variable
+from mpiad.scripts import (
+    Reference,
+    Script,
+    ScriptResult,
+    ScriptVariable,
+    find_result,
+    find_variable,
+    parse_reference,
+    split_line,
+)
 
 FAILED, WRONG_CALL = 1, 2
 
@@ -24,9 +34,9 @@ _AS_OPTIONS = {
 class DerivativeOptions(NamedTuple):
     """What `--of`, `--wrt`, `--replicated` and `--objective` ask for."""
 
-    result: str
-    variables: list[Variable]
-    replicated: list[str]
+    result: ScriptResult
+    variables: list[ScriptVariable]
+    replicated: list[Reference]
     objective: Literal["sum", "mean"] | int | None
 
 
@@ -44,7 +54,7 @@ def add_derivative(parser: argparse.ArgumentParser, is_required: bool) -> None:
         "--of",
         required=is_required,
         metavar="NAME",
-        help="the top-level variable that is the result",
+        help="the variable that is the result, at the top level or in a function such as main",
     )
     parser.add_argument(
         "--wrt",
@@ -52,8 +62,8 @@ def add_derivative(parser: argparse.ArgumentParser, is_required: bool) -> None:
         action="append",
         metavar="NAME[@LINE]",
         help=(
-            "a top-level variable to differentiate with respect to, as it is assigned or as it"
-            " stands after LINE"
+            "a variable to differentiate with respect to, or a part of one such as args.nu or "
+            "config['nu'], as it is assigned or as it stands after LINE"
         ),
     )
     parser.add_argument(
@@ -67,7 +77,7 @@ def add_derivative(parser: argparse.ArgumentParser, is_required: bool) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="a --wrt variable that is one variable, shared by all ranks",
+        help="a --wrt variable, or a part of one, that is one variable shared by all ranks",
     )
 
 
@@ -75,25 +85,31 @@ def derivative(script: Script, args: argparse.Namespace) -> DerivativeOptions:
     """Find the variables that the options name in the script, before it runs."""
     if not args.of or not args.wrt:
         raise WrongCall("--of and --wrt go together. Give both.")
-    result, texts = check_result(script, args.of), list(dict.fromkeys(args.wrt))
-    variables = [find_variable(script, text) for text in texts]
-    counts = Counter(variable.name for variable in variables)
-    variables = [
-        v._replace(label=text) if counts[v.name] > 1 else v for v, text in zip(variables, texts)
-    ]
-    names = {
-        text: v.name for text, v in zip(texts, variables) for text in (text, text.partition("@")[0])
-    }
-    for name in args.replicated:
-        if name not in names:
-            raise WrongCall(
-                f"--replicated {name}: that is none of the --wrt variables, {', '.join(texts)}."
-            )
+    result = find_result(script, args.of)
+    variables = _variables(script, list(dict.fromkeys(args.wrt)))
+    replicated = []
+    for text in args.replicated:
+        reference = parse_reference(split_line(text)[0])
+        if not reference or not any(v.reference.holds(reference) for v in variables):
+            wrt = ", ".join(args.wrt)
+            raise WrongCall(f"--replicated {text}: that is none of the --wrt variables, {wrt}.")
+        replicated.append(reference)
     if isinstance(args.objective, int) and args.n and args.objective >= args.n:
         raise WrongCall(f"--objective {args.objective}, but the ranks are 0 to {args.n - 1}.")
-    return DerivativeOptions(
-        result, variables, [names[name] for name in args.replicated], args.objective
-    )
+    return DerivativeOptions(result, variables, replicated, args.objective)
+
+
+def _variables(script: Script, texts: list[str]) -> list[ScriptVariable]:
+    """The `--wrt` variables. One that is taken at two lines has those in its labels."""
+    variables = [find_variable(script, text) for text in texts]
+    for (first, one), (second, other) in itertools.permutations(zip(texts, variables), 2):
+        if one.line == other.line and one.reference.holds(other.reference):
+            raise WrongCall(f"--wrt {first} includes --wrt {second}. Give one or the other.")
+    counts = Counter(variable.reference for variable in variables)
+    return [
+        variable._replace(label=text) if counts[variable.reference] > 1 else variable
+        for variable, text in zip(variables, texts)
+    ]
 
 
 def report(error: Error) -> int:

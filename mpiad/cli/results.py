@@ -11,7 +11,7 @@ import numpy as np
 from mpiad import files
 from mpiad.cli import joining
 from mpiad.errors import Error, WrongCall
-from mpiad.scripts import Variable
+from mpiad.scripts import ScriptVariable
 
 _MOST_RANKS_LISTED = 16
 # The archive's comment, where no variable's name can clash with it. Format 1 has none, and joined
@@ -37,7 +37,7 @@ class Results:
         self,
         result: str,
         value: float,
-        variables: Sequence[Variable],
+        variables: Sequence[ScriptVariable],
         shares: list[list[RankGradient]],
     ) -> None:
         self._result = result

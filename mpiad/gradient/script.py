@@ -5,22 +5,30 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
-import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from mpiad import capture as recording
+from mpiad import capture
 from mpiad.capture import Recorder
 from mpiad.errors import Error, Site, WrongCall, located
 from mpiad.gradient import agreement
-from mpiad.gradient.arguments import Invocation, shifted
+from mpiad.gradient.arguments import Invocation
+from mpiad.gradient.seeding import NUMBERS, Seeder
 from mpiad.gradient.structure import Structure
 from mpiad.runtime.group import Group
 from mpiad.runtime.startup import kept_running
-from mpiad.scripts import HOOK, Script, Variable, near_matches, with_hooks
+from mpiad.scripts import (
+    RESULT_HOOK,
+    VARIABLE_HOOK,
+    Reference,
+    Script,
+    ScriptResult,
+    ScriptVariable,
+    near_matches,
+    with_hooks,
+)
 
-_NUMBERS = (float, complex, np.float16, np.float32, np.float64, np.complex64, np.complex128)
 _A_NUMBER = "a number"
 
 
@@ -32,29 +40,33 @@ class ScriptInvocation(Invocation):
     """
 
     def __init__(
-        self, script: Script, result: str, variables: Sequence[Variable], replicated: Sequence[str]
+        self,
+        script: Script,
+        result: ScriptResult,
+        variables: Sequence[ScriptVariable],
+        replicated: Sequence[Reference],
     ) -> None:
         super().__init__(exec, (), {}, (), False, [], [], [], [], Structure((), ()))
-        self.script, self.result, self.variables, self._replicated = (
-            script,
-            result,
-            variables,
-            replicated,
-        )
-        self.namespace: dict[str, Any] = {}  # The script's, as it stood at its end.
-        self._shifts: dict[str, Any] = {}
-        self._integers: list[str] = []  # The variables that have been made floats.
-        codes = recording.module_code(
-            script.path, script.source, partial(with_hooks, variables=variables)
-        )
+        self.script = script
+        self.result = result.name
+        self.variables = variables
+        # The top-level variables at the script's end, and those of the result's function at its.
+        self.namespace: dict[str, object] = {}
+        self._result = result
+        self._replicated = replicated
+        self._found: set[Reference] = set()  # Those of `replicated` that have a leaf on this rank.
+        self._calls = 0  # Of the result's function.
+        self._shifts: dict[str, ArrayLike] = {}
+        edit = partial(with_hooks, variables=variables, result=result)
+        codes = capture.module_code(script.path, script.source, edit)
         if codes is None:
             raise Error(
-                f"mpiad cannot instrument {script.name}: an expression in it nests too deeply."
-                " Split it up."
+                f"mpiad cannot instrument {script.name}: an expression in it nests too deeply. "
+                "Split it up."
             )
         self._codes = codes
 
-    def moved(self, shifts: Sequence[Any]) -> Invocation:
+    def moved(self, shifts: Sequence[ArrayLike]) -> Invocation:
         twin = copy.copy(self)
         twin._shifts = dict(zip(self.names, shifts))
         return twin
@@ -62,139 +74,93 @@ class ScriptInvocation(Invocation):
     def spared(self) -> Invocation:
         return self
 
-    def run(self, recorder: Recorder | None) -> Any:
-        self.leaves, self.names, self.is_replicated, self.groups, self._integers = (
-            [],
-            [],
-            [],
-            [],
-            [],
-        )
+    def run(self, recorder: Recorder | None) -> object:
+        seeder = Seeder(self.script.path, recorder, self._shifts)
+        endings: list[dict[str, object]] = []  # Of each call of the result's function.
+
+        def reach(numbers: list[int], root: object) -> object:
+            return seeder.seed([self.variables[number] for number in numbers], root)
+
         with (
             recorder.watching() if recorder else nullcontext(),
             _as_a_new_process(),
             self.script.as_main() as main,
         ):
             namespace = vars(main)
-            namespace[HOOK] = lambda number: self._reach(
-                self.variables[number], namespace, recorder
-            )
+            namespace[VARIABLE_HOOK] = reach
+            namespace[RESULT_HOOK] = lambda variables: endings.append(dict(variables))
             try:
-                with recording.script_with_result(self.script.path, self.result):
-                    exec(self._codes[recorder is not None], namespace)
+                with capture.script_with_result(self.script.path, self._result.qualified):
+                    exec(self._codes.instrumented if recorder else self._codes.plain, namespace)
             except (TypeError, IndexError) as error:
-                for name in self._integers:
+                for name in seeder.integers:
                     error.add_note(
-                        f"--wrt has made the integer {name} a float. A count or an index has no"
-                        " derivative."
+                        f"--wrt has made the integer {name} a float. "
+                        "A count or an index has no derivative."
                     )
                 raise
-        self.namespace, self.structure = namespace, Structure(self.leaves, range(len(self.leaves)))
-        return namespace.get(self.result)
+        self._calls = len(endings)
+        self.namespace = dict(namespace)
+        if self._result.scope:
+            self.namespace.pop(self.result, None)
+            self.namespace.update(*endings[-1:])
+        self._take_leaves(seeder)
+        return self.namespace.get(self.result)
+
+    def _take_leaves(self, seeder: Seeder) -> None:
+        self.leaves = [leaf.value for leaf in seeder.leaves]
+        self.names = [leaf.name for leaf in seeder.leaves]
+        self.groups = [leaf.label for leaf in seeder.leaves]
+        holders = [{r for r in self._replicated if r.holds(x.reference)} for x in seeder.leaves]
+        self.is_replicated = list(map(bool, holders))
+        self._found = set().union(*holders)
+        self.structure = Structure(self.leaves, range(len(self.leaves)))
 
     def check_after_run(self, group: Group) -> None:
-        reports, script = group.gather((self.result in self.namespace, self.groups)), self.script
+        self._check_variables(group)
+        self._check_result(group)
+        leaves = zip(self.names, self.leaves, self.is_replicated)
+        agreement.check_replicated(group, {name: leaf for name, leaf, shared in leaves if shared})
+
+    def _check_variables(self, group: Group) -> None:
+        labels, found = zip(*group.gather((self.groups, self._found)))
         for variable in self.variables:
-            if not any(variable.label in groups for _, groups in reports):
-                problem = (
-                    f"No rank ran this line, or {variable.name} holds no floats after it. Name"
-                    " another line."
-                )
-                raise WrongCall(located(problem, Site(script.path, variable.line)))
-        if not any(has_result for has_result, _ in reports):
-            names = [
-                name
-                for name, value in self.namespace.items()
-                if isinstance(value, (*_NUMBERS, np.ndarray))
-            ]
+            if not any(variable.label in theirs for theirs in labels):
+                problem = f"No rank ran this line, or {variable.name} holds no floats after it."
+                site = Site(self.script.path, variable.line)
+                raise WrongCall(located(f"{problem} Name another line.", site))
+        for reference in self._replicated:
+            if not any(reference in theirs for theirs in found):
+                name = reference.root + "".join(map(str, reference.steps))
+                near = near_matches(name, self.names)
+                raise WrongCall(f"--replicated {name}: the variable has no floats there. {near}")
+
+    def _check_result(self, group: Group) -> None:
+        name, _, function = self._result
+        mine = self._calls, name in self.namespace, _kind(self.namespace.get(name))
+        calls, has_result, kinds = zip(*group.gather(mine))
+        if max(calls) > 1:
             raise WrongCall(
-                f"No rank has a {self.result} when {script.name} ends."
-                f" {near_matches(self.result, names)}"
+                f"--of {name}: {function} runs {max(calls)} times, and has a {name} each time. "
+                "Name a variable of its caller."
             )
-        kinds = [kind for kind in group.gather(_kind(self.namespace.get(self.result))) if kind]
-        if kinds and _A_NUMBER not in kinds:
+        if not any(has_result):
+            numeric = (*NUMBERS, np.ndarray)
+            names = [key for key, value in self.namespace.items() if isinstance(value, numeric)]
+            near = near_matches(name, names)
             raise WrongCall(
-                f"--of {self.result}: that is {kinds[0]} when the script ends, and a gradient is"
-                " that of one number.\nName a number, or add a line that makes one, such as a sum"
-                " of squares."
+                f"No rank has a {name} when {function or self.script.name} ends. {near}"
             )
-        shared = zip(self.names, self.leaves, self.is_replicated)
-        agreement.check_replicated(
-            group, {name: leaf for name, leaf, is_shared in shared if is_shared}
-        )
-
-    def _reach(
-        self, variable: Variable, namespace: dict[str, Any], recorder: Recorder | None
-    ) -> None:
-        """Runs just after the variable's line."""
-        site, label = Site(self.script.path, variable.line), variable.label
-        if label in self.groups:
+        if any(kinds) and _A_NUMBER not in kinds:
             raise WrongCall(
-                located(
-                    f"This line runs more than once. Use --wrt {variable.name}@LINE with another.",
-                    site,
-                )
-            )
-        try:
-            flat, structure = jax.tree.flatten_with_path(namespace.get(variable.name))
-        except ValueError as error:
-            raise WrongCall(
-                located(f"mpiad cannot take {variable.name} apart: {error}", site)
-            ) from None
-        is_alone, leaves = len(flat) == 1 and not flat[0][0], []
-        arrays = set[int]()  # One that is held twice is one variable, under its first name.
-        for path, leaf in flat:
-            name = label + jax.tree_util.keystr(path)
-            if is_alone and type(leaf) is int:  # As in `length = 1`.
-                leaf = float(leaf)
-                self._integers.append(name)
-            is_array = (
-                type(leaf) is np.ndarray and leaf.dtype.type in _NUMBERS and id(leaf) not in arrays
-            )
-            if is_array or type(leaf) in _NUMBERS:
-                arrays.add(id(leaf))
-                leaf = self._seeded(name, leaf, recorder)
-                self.groups.append(label)
-                self.is_replicated.append(variable.name in self._replicated)
-            elif is_alone:
-                raise WrongCall(located(_why_not(name, leaf), site))
-            leaves.append(leaf)
-        # Arrays are seeded where they are, so that other names for them and views of them are too.
-        if any(new is not old for new, (_, old) in zip(leaves, flat)):
-            namespace[variable.name] = _refilled(
-                namespace[variable.name], jax.tree.unflatten(structure, leaves)
+                f"--of {name}: that is {next(filter(None, kinds))} "
+                f"when {function or 'the script'} ends, and a gradient is that of one number.\n"
+                "Name a number, or add a line that makes one, such as a sum of squares."
             )
 
-    def _seeded(self, name: str, leaf: Any, recorder: Recorder | None) -> Any:
-        value = shifted(leaf, self._shifts[name]) if name in self._shifts else copy.copy(leaf)
-        if not isinstance(leaf, np.ndarray):
-            leaf = recorder.renewed(leaf, value) if recorder else value
-        elif name in self._shifts:
-            leaf = leaf if leaf.flags.writeable else leaf.copy()
-            leaf[...] = value
-        if recorder:
-            recorder.seed_in_place(leaf)
-        self.leaves.append(value)
-        self.names.append(name)
-        return leaf
 
-
-def _refilled(old: Any, new: Any) -> Any:
-    """`new`, in the dicts and lists of `old`.
-
-    The script may have other names for those, and rely on their order.
-    """
-    if new is old:
-        return old
-    if isinstance(old, dict | list):
-        for key in old if isinstance(old, dict) else range(len(old)):
-            old[key] = _refilled(old[key], new[key])
-        return old
-    return tuple.__new__(type(old), map(_refilled, old, new)) if isinstance(old, tuple) else new
-
-
-def _kind(result: Any) -> str:
-    """Empty for a rank that has none."""
+def _kind(result: object) -> str:
+    """What a result is, in words, or the empty string on a rank that has none."""
     if isinstance(result, np.ndarray) and result.size != 1:
         return f"an array of shape {result.shape}"
     if isinstance(result, str | list | tuple | dict):
@@ -202,26 +168,9 @@ def _kind(result: Any) -> str:
     return "" if result is None else _A_NUMBER
 
 
-def _why_not(name: str, leaf: Any) -> str:
-    if isinstance(leaf, jax.Array):
-        return (
-            f"{name} is a JAX array. Write the JAX program as a function, and pass that to"
-            " mpiad.grad."
-        )
-    if type(leaf) is np.ndarray:
-        return (
-            f"{name} has dtype {leaf.dtype}, and mpiad has no derivative for that. Make it with"
-            " dtype=float."
-        )
-    return (
-        f"{name} is a {type(leaf).__name__} here. Name a float, an array of floats, or a list or"
-        " dict of them."
-    )
-
-
 @contextmanager
 def _as_a_new_process() -> Iterator[None]:
-    """The user's modules are loaded anew for each run."""
+    """Have the user's modules loaded anew for each run."""
     modules = set(sys.modules)
     try:
         with kept_running():
@@ -229,5 +178,5 @@ def _as_a_new_process() -> Iterator[None]:
     finally:
         for name in set(sys.modules) - modules:
             path = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
-            if path.endswith(".py") and not recording.is_library(path):
+            if path.endswith(".py") and not capture.is_library(path):
                 del sys.modules[name]

@@ -7,6 +7,7 @@ calls only.
 
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +30,7 @@ from mpiad.runtime.mpi import MPI
 from mpiad.runtime.tape import MessageTape
 from mpiad.transform import Care
 from mpiad.transform.adjoint import Split
-from mpiad.typing import Array, PyTree
+from mpiad.typing import PyTree
 
 _IN_DOUBT = (
     "The ranks treat the shared result differently, "
@@ -101,7 +102,7 @@ def value_and_grad(
 
     def one_pass(
         split: Split, constants: Sequence[jax.Array], leaves: list[jax.Array], is_shaken: jax.Array
-    ) -> tuple[jax.Array, list[Array], list[jax.Array]]:
+    ) -> tuple[jax.Array, list[jax.Array], list[jax.Array]]:
         sweep, reverse = split.keeping_arguments(split.forward[0]), split.backward[0]
         inputs = [*leaves, *constants]
         tape, parts = callback(begin, site, [INTEGER] * 2, inputs)
@@ -125,7 +126,7 @@ def value_and_grad(
             wide = jnp.promote_types(gradients[position].dtype, np.float32)
             gradients[position] = total(gradients[position], wide)
         callback(end, site, [], [tape])
-        return value, results, gradients
+        return value, cast(list[jax.Array], results), gradients
 
     def check_shares(*compared: np.ndarray) -> None:
         assert undeclared

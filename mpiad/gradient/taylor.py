@@ -57,7 +57,8 @@ class TaylorTest:
         if not error <= 3 * doubt + self.epsilon ** (1 / 3) * scale:
             return (
                 f"The gradient for {self.name} gives the slope {self.slope:.8g}, "
-                f"and finite differences give {best.difference:.8g}."
+                f"and finite differences give {best.difference:.8g}, "
+                "both along one random direction."
             )
         # At a stationary point only the curvature gives a scale.
         scale = max(scale, *(row.rise for row in self.rows[:1] if math.isfinite(row.rise)), 0)
@@ -73,9 +74,10 @@ class TaylorTest:
         return abs(row.difference - before.difference) + self.epsilon * abs(self.value) / row.step
 
     def __str__(self) -> str:
+        """A table without the slope itself, which a reader would take for the gradient."""
         lines = [
-            f"{self.name}: slope {self.slope:.10g} along a random direction",
-            "     step   remainder   order   central difference       error",
+            f"{self.name}: the gradient against finite differences, along a random direction",
+            "     step   remainder   order   relative error",
         ]
         for before, row in zip([None, *self.rows], self.rows):
             ratio = math.nan
@@ -83,8 +85,7 @@ class TaylorTest:
                 ratio = before.remainder / row.remainder
             order = f"{math.log(ratio, _FACTOR):.2f}" if 0 < ratio < math.inf else "-"
             error = abs(row.difference - self.slope)
-            lines.append(
-                f"{row.step:9.0e}{row.remainder:12.2e}{order:>8}"
-                f"{row.difference:21.10g}{error:12.2e}"
-            )
+            if scale := max(self.typical, abs(row.difference)):
+                error /= scale
+            lines.append(f"{row.step:9.0e}{row.remainder:12.2e}{order:>8}{error:17.2e}")
         return "\n".join(lines)

@@ -1,209 +1,242 @@
-"""From `nu` or `u@LINE` on the command line to a place in the script."""
+"""From what `--wrt` and `--of` name to a place in the script.
+
+A name is looked for at the top level first, then in `main`, and then in the one other function that
+has it. `@LINE` says which scope is meant, and for `--wrt` also after which statement.
+"""
 
 import ast
 import difflib
-import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from mpiad.errors import WrongCall
+from mpiad.scripts import syntax
+from mpiad.scripts.references import Reference, parse_reference, reference_of, split_line
 from mpiad.scripts.script import Script
+from mpiad.scripts.syntax import Function, Scope
 
-HOOK = "__mpiad_variable__"
-
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_LOOPS = (ast.For, ast.While)
+_MOST_NAMES_SHOWN = 30
 
 
-class Variable(NamedTuple):
-    """A name, as it stands after one statement."""
+class ScriptVariable(NamedTuple):
+    """A variable or a part of one, as it stands after one statement.
+
+    If that statement is the `def` of its own function, it is a parameter as it is passed.
+    """
 
     label: str  # What the results call it.
-    name: str
+    name: str  # As it was typed, without its line.
+    reference: Reference
+    scope: int  # The line of its function's `def`, or 0 for the top level.
     line: int  # The statement's first.
     is_compound: bool
+    is_parameter: bool
     filled_at: tuple[int, ...] = ()  # The lines after it that assign to its elements.
 
 
-def find_variable(script: Script, text: str) -> Variable:
-    name, at, line = unicodedata.normalize("NFKC", text).partition("@")
-    if not name.isidentifier() or (at and not line.isdecimal()):
+class ScriptResult(NamedTuple):
+    """A variable as it stands when the script ends, or when its function does."""
+
+    name: str
+    scope: int = 0  # As for a `ScriptVariable`.
+    function: str = ""
+
+    @property
+    def qualified(self) -> str:
+        """The name, as in `main.cost` for that of a function's variable."""
+        return f"{self.function}.{self.name}" if self.function else self.name
+
+
+def find_variable(script: Script, text: str) -> ScriptVariable:
+    name, line = split_line(text)
+    if (reference := parse_reference(name)) is None:
         raise WrongCall(
-            f"--wrt takes a top-level variable, as NAME or NAME@LINE, and got {text!r}."
+            "--wrt takes a variable or a part of one, "
+            f"as in nu, args.nu, config['nu'] or nu@LINE, and got {text!r}."
         )
-    _check_exists(script, name, "--wrt")
-    if at:
-        statement = _statement_at(script, name, int(line))
+    _check_exists(script, reference.root, "--wrt")
+    if line is None:
+        scope, statement = _only_assignment(script, name, reference)
     else:
-        statements = [s for s in _statements(script.tree) if name in _bound(s)]
-        if not statements:
-            raise WrongCall(
-                f"No top-level line of {script.name} assigns {name}. Say when it has its value:"
-                f" --wrt {name}@LINE."
-            )
-        if len(statements) > 1:
-            choices = "".join(
-                f"\n  --wrt {name}@{s.lineno:<6}{script.line(s.lineno)}" for s in statements
-            )
-            raise WrongCall(
-                f"{script.name} assigns {name} on {len(statements)} lines. Choose one:{choices}"
-            )
-        (statement,) = statements
-        if _is_compound(statement):  # The variable would be taken after the body that uses it.
-            raise WrongCall(
-                f"--wrt {name}: {script.name}:{statement.lineno} assigns it in the head of a block."
-                f" Assign it on a line of its own, or write {name}@{statement.lineno} for the value"
-                " that the block leaves."
-            )
-    filled_at = [
-        s.lineno
-        for s in _statements(script.tree)
-        if s.lineno > statement.lineno and _fills(s, name)
-    ]
-    return Variable(name, name, statement.lineno, _is_compound(statement), tuple(filled_at))
+        scope = _scope_with(script, f"--wrt {name}@{line}", reference.root, line)
+        statement = _statement_at(script, scope, name, line)
+    if not isinstance(scope, ast.Module) and "jit" in "".join(map(ast.dump, scope.decorator_list)):
+        raise WrongCall(
+            f"--wrt {name}: that is in {scope.name}, which is compiled. "
+            "Assign the value outside that function, and pass it in."
+        )
+    later = [s for s in syntax.statements(scope) if s.lineno > statement.lineno]
+    return ScriptVariable(
+        label=name,
+        name=name,
+        reference=reference,
+        scope=getattr(scope, "lineno", 0),
+        line=statement.lineno,
+        is_compound=syntax.is_compound(statement),
+        is_parameter=statement is scope,
+        filled_at=tuple(s.lineno for s in later if _fills(s, reference)),
+    )
 
 
-def check_result(script: Script, text: str) -> str:
-    name = unicodedata.normalize("NFKC", text)
+def find_result(script: Script, text: str) -> ScriptResult:
+    name, line = split_line(text)
     if not name.isidentifier():
-        raise WrongCall(f"--of takes the name of a top-level variable, and got {text!r}.")
+        raise WrongCall(
+            f"--of takes the name of a variable, and got {text!r}. "
+            "For anything else, add a line that gives it a name."
+        )
     _check_exists(script, name, "--of")
-    return name
-
-
-def with_hooks(tree: ast.Module, variables: Sequence[Variable]) -> ast.Module:
-    """Add a call of `HOOK`, with the variable's number, after each one's statement.
-
-    The tree may be instrumented.
-    """
-    for number, variable in enumerate(variables):
-        found = [
-            (block, statement)
-            for block in _blocks(tree)
-            for statement in block
-            if statement.lineno == variable.line and _is_compound(statement) == variable.is_compound
-        ]
-        # Of several on one line, the last that assigns the name, or else the last.
-        block, statement = ([pair for pair in found if variable.name in _bound(pair[1])] or found)[
-            -1
-        ]
-        call = ast.parse(f"{HOOK}({number})").body[0]
-        block.insert(block.index(statement) + 1, ast.increment_lineno(call, variable.line - 1))
-    return tree
+    scopes: Sequence[Scope]
+    if line is not None:
+        scopes = [_scope_with(script, f"--of {name}@{line}", name, line)]
+    else:
+        scopes = _scopes_of(script, Reference(name))
+    functions = [s for s in scopes if isinstance(s, Function) and _is_local(s, name)]
+    if len(functions) < len(scopes) or not functions:
+        return ScriptResult(name)
+    if len(functions) > 1:
+        choices = _choices(script, "--of", name, functions)
+        raise WrongCall(f"{len(functions)} functions of {script.name} have a {name}. {choices}")
+    return ScriptResult(name, functions[0].lineno, functions[0].name)
 
 
 def near_matches(name: str, names: Collection[str]) -> str:
-    """A sentence to end an error with."""
-    near = [other for other in names if other.lower() == name.lower()] + difflib.get_close_matches(
-        name, names, 4, 0.5
-    )
+    """A sentence to end an error with, which suggests some of the names."""
+    near = [other for other in names if other.lower() == name.lower()]
+    near += difflib.get_close_matches(name, names, 4, 0.5)
     if near:
         return f"Did you mean {' or '.join(dict.fromkeys(near))}?"
-    return f"It has {', '.join(sorted(names)[:30]) or 'none'}{' and more' * (len(names) > 30)}."
+    shown = ", ".join(sorted(names)[:_MOST_NAMES_SHOWN]) or "none"
+    return f"It has {shown}{' and more' * (len(names) > _MOST_NAMES_SHOWN)}."
 
 
 def _check_exists(script: Script, name: str, option: str) -> None:
-    names = {bound for statement in _statements(script.tree) for bound in _bound(statement)}
-    names |= {
-        bound
-        for node in ast.walk(script.tree)
-        if isinstance(node, ast.Global)
-        for bound in node.names
-    }
-    if name in names or (
-        "*" in names and any(getattr(node, "id", "") == name for node in ast.walk(script.tree))
-    ):
+    scopes: list[Scope] = [script.tree, *syntax.functions_in(script.tree)]
+    names = {name for scope in scopes for name in syntax.own_names(scope)}
+    is_used = any(getattr(node, "id", "") == name for node in ast.walk(script.tree))
+    if name in names or ("*" in names and is_used):
         return
-    for function in (node for node in ast.walk(script.tree) if isinstance(node, ast.FunctionDef)):
-        if any(name in _bound(statement) for statement in _statements(function)):
-            raise WrongCall(
-                f"{option} {name}: that is a local variable of {function.name}, at"
-                f" {script.name}:{function.lineno}.\nName a top-level variable, or take the"
-                " gradient of that function with mpiad.grad."
-            )
-    modules = {
-        bound for s in _statements(script.tree) if isinstance(s, ast.Import) for bound in _bound(s)
-    }
+    imports = (node for node in ast.walk(script.tree) if isinstance(node, ast.Import))
+    modules = {name for statement in imports for name in syntax.bound(statement)}
     near = near_matches(name, names - modules - {"*"})
-    raise WrongCall(f"{option} {name}: {script.name} has no such top-level variable. {near}")
+    raise WrongCall(f"{option} {name}: {script.name} has no such variable. {near}")
 
 
-def _statement_at(script: Script, name: str, line: int) -> ast.stmt:
-    around = [s for s in _statements(script.tree) if s.lineno <= line <= (s.end_lineno or 0)]
+def _scopes_of(script: Script, reference: Reference) -> Sequence[Scope]:
+    """The scopes that a reference with no line may mean."""
+    if _assignments(script.tree, reference):
+        return [script.tree]
+    having = [f for f in syntax.functions_in(script.tree) if _assignments(f, reference)]
+    main = [function for function in having if function.name == "main"]
+    assigning = [f for f in having if _assignments(f, reference) != [f]]
+    return main or assigning or having
+
+
+def _assignments(scope: Scope, reference: Reference) -> list[ast.stmt]:
+    """The statements that assign the reference or what holds it. A parameter's is its `def`."""
+    found: list[ast.stmt] = []
+    for statement in syntax.statements(scope):
+        assigned = filter(None, map(reference_of, syntax.targets(statement)))
+        is_imported = isinstance(statement, ast.Import | ast.ImportFrom)
+        if is_imported:
+            assigned = filter(None, map(Reference, syntax.bound(statement)))
+        if any(target.holds(reference) for target in assigned):
+            found.append(statement)
+    if reference.steps:  # After `config = {}` the entry does not exist yet.
+        found = [statement for statement in found if not _assigns_an_empty_dict(statement)] or found
+    is_passed = reference.root in syntax.parameters(scope) and not (reference.steps and found)
+    return [scope, *found] if is_passed and not isinstance(scope, ast.Module) else found
+
+
+def _assigns_an_empty_dict(statement: ast.stmt) -> bool:
+    value = getattr(statement, "value", None)
+    return isinstance(value, ast.Dict) and not value.keys
+
+
+def _only_assignment(script: Script, name: str, reference: Reference) -> tuple[Scope, ast.stmt]:
+    scopes = _scopes_of(script, reference)
+    found = [(scope, s) for scope in scopes for s in _assignments(scope, reference)]
+    if not found:
+        raise WrongCall(
+            f"No line of {script.name} assigns {name}. "
+            f"Say when it has its value: --wrt {_quoted(f'{name}@LINE')}."
+        )
+    if len(found) > 1:
+        choices = _choices(script, "--wrt", name, [statement for _, statement in found])
+        raise WrongCall(f"{script.name} assigns {name} on {len(found)} lines. {choices}")
+    ((scope, statement),) = found
+    # The variable would be taken after the body that uses it.
+    if statement is not scope and syntax.is_compound(statement):
+        raise WrongCall(
+            f"--wrt {name}: {script.name}:{statement.lineno} assigns it in the head of a block. "
+            "Assign it on a line of its own, "
+            f"or write {name}@{statement.lineno} for the value that the block leaves."
+        )
+    return scope, statement
+
+
+def _scope_with(script: Script, option: str, name: str, line: int) -> Scope:
+    """The scope of a line, in which the name has to be its own or a top-level one."""
+    scope = syntax.scope_at(script.tree, line)
+    if isinstance(scope, ast.Module) and name in syntax.own_names(scope):
+        return scope
+    owners = [f for f in syntax.functions_in(script.tree) if _is_local(f, name)]
+    is_enclosed = any(f.lineno <= line <= (f.end_lineno or 0) for f in owners)
+    is_top_level = name in syntax.own_names(script.tree) or not owners
+    if name in syntax.own_names(scope) or (is_top_level and not is_enclosed):
+        return scope
+    raise WrongCall(
+        f"{option}: {name} is a local variable of {owners[0].name}, "
+        f"at {script.name}:{owners[0].lineno}. Name a line of that function itself."
+    )
+
+
+def _is_local(function: Function, name: str) -> bool:
+    declared = (s for s in syntax.statements(function) if isinstance(s, ast.Global))
+    return name in syntax.own_names(function) and not any(name in s.names for s in declared)
+
+
+def _statement_at(script: Script, scope: Scope, name: str, line: int) -> ast.stmt:
+    """The statement after which `NAME@LINE` is taken."""
+    around = [s for s in syntax.statements(scope) if s.lineno <= line <= (s.end_lineno or 0)]
+    if not isinstance(scope, ast.Module) and (line < scope.body[0].lineno or line == scope.lineno):
+        return scope
     if not around:
         raise WrongCall(f"--wrt {name}@{line}: {script.name} has no statement on that line.")
-    if isinstance(around[-1], _SCOPES):
+    if isinstance(around[-1], syntax.DEFINITIONS):
         raise WrongCall(
-            f"--wrt {name}@{line}: that line is in the definition of {around[-1].name}. Name the"
-            " line that calls it."
+            f"--wrt {name}@{line}: that line is in the definition of {around[-1].name}. "
+            "Name a line after it."
         )
-    loop = next((statement for statement in around if isinstance(statement, _LOOPS)), None)
+    loop = next((s for s in around if isinstance(s, ast.For | ast.While)), None)
     if loop is None:
         return around[-1]
     if line != loop.lineno and around[-1].end_lineno != loop.end_lineno:
         raise WrongCall(
-            f"--wrt {name}@{line}: that line runs again and again. Name one before the loop at"
-            f" {script.name}:{loop.lineno}, or {name}@{loop.end_lineno} for the value that the loop"
-            " leaves."
+            f"--wrt {name}@{line}: that line runs again and again. "
+            f"Name one before the loop at {script.name}:{loop.lineno}, "
+            f"or {name}@{loop.end_lineno} for the value that the loop leaves."
         )
     return loop
 
 
-def _blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
-    """The lists of statements that run in the node's own scope."""
-    for _, children in ast.iter_fields(node):
-        if isinstance(children, list) and children:
-            if isinstance(children[0], ast.stmt):
-                yield children
-            for child in children:
-                if isinstance(
-                    child, ast.stmt | ast.ExceptHandler | ast.match_case
-                ) and not isinstance(child, _SCOPES):
-                    yield from _blocks(child)
+def _fills(statement: ast.stmt, reference: Reference) -> bool:
+    """Whether the statement assigns to elements of the variable."""
+    items = (node for node in syntax.targets(statement) if isinstance(node, ast.Subscript))
+    return any(reference_of(item.value) == reference for item in items)
 
 
-def _statements(node: ast.AST) -> list[ast.stmt]:
-    return sorted(
-        (s for block in _blocks(node) for s in block), key=lambda s: (s.lineno, s.col_offset)
+def _choices(script: Script, option: str, name: str, statements: Sequence[ast.stmt]) -> str:
+    width = len(_quoted(f"{name}@")) + 6
+    lines = (
+        f"\n  {option} {_quoted(f'{name}@{s.lineno}'):<{width}}{script.line(s.lineno)}"
+        for s in statements
     )
+    return "Choose one:" + "".join(lines)
 
 
-def _is_compound(statement: ast.stmt) -> bool:
-    return next(_blocks(statement), None) is not None
-
-
-def _bound(statement: ast.stmt) -> list[str]:
-    """The names that a statement itself gives a new value. An update such as `u += du` does not."""
-    if isinstance(statement, ast.Import | ast.ImportFrom):
-        return [alias.asname or alias.name for alias in statement.names]
-    if (
-        isinstance(statement, (ast.AugAssign, *_SCOPES))
-        or getattr(statement, "value", True) is None
-    ):
-        return []
-    return [
-        node.id
-        for node in _own(statement)
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-    ]
-
-
-def _fills(statement: ast.stmt, name: str) -> bool:
-    stores = (
-        node
-        for node in _own(statement)
-        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
-    )
-    return isinstance(statement, ast.Assign) and any(
-        getattr(store.value, "id", "") == name for store in stores
-    )
-
-
-def _own(node: ast.AST) -> Iterator[ast.AST]:
-    """Without recursion, since a formula may have thousands of terms."""
-    pending = list(ast.iter_child_nodes(node))
-    while pending:
-        if not isinstance(child := pending.pop(), (ast.stmt, *_SCOPES, *_COMPREHENSIONS)):
-            yield child
-            pending += ast.iter_child_nodes(child)
+def _quoted(word: str) -> str:
+    """The word as it is typed in a shell."""
+    if "[" not in word:
+        return word
+    return f'"{word}"' if "'" in word else f"'{word}'"

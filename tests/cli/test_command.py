@@ -180,7 +180,7 @@ def test_arguments_and_modules_beside_the_script(grad):
         ("viscosity = 1.0\nJ = viscosity\n", "--of J --wrt viscocity", "Did you mean viscosity?"),
         (SQUARE, "--of j --wrt nu", "Did you mean J"),
         ("nu = 1.0\nnu = 2.0\nJ = nu\n", "--of J --wrt nu", "--wrt nu@2     nu = 2.0"),
-        ("def main():\n    nu = 1.0\nJ = 1.0\n", "--of J --wrt nu", "local variable of main"),
+        ("def main():\n    nu = 1.0\nJ = 1.0\n", "--of J --wrt nu", "No rank ran this line"),
         (SQUARE, "--of J --wrt nu@40", "no statement on that line"),
         ("nu = 'a'\nJ = 1.0\n", "--of J --wrt nu", "nu is a str"),
         ("nu = 1.0\nif not nu:\n    J = nu\n", "--of J --wrt nu", "No rank has a J"),

@@ -165,7 +165,10 @@ class _Spread:
                 self._visit(statement, None)
             if before == (self._held, len(self._outermost)):
                 break
-        if _Holds.PICKED in self._at(*((None, name) for name in results)):
+        # A result of the form `main.cost` is a function's variable.
+        local = {result.partition(".")[2] for result in results}
+        variables = [(scope, name) for scope, name in self._held if scope and name in local]
+        if _Holds.PICKED in self._at(*variables, *((None, name) for name in results)):
             raise _Picks
 
     def _visit(self, statement: ast.stmt, function: _Function | None) -> None:

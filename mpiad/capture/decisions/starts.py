@@ -109,10 +109,12 @@ class _Roughness:
         self._steps = set[ast.BinOp]()  # What solvers add to their iterates.
         self._running: list[tuple[str, _Scope]] = []
         self._is_solving = False
+        self._results = set[tuple[str, str | None]]()  # With their files.
 
     def ends(self, file: str, loop: range, stack: Sequence[Caller]) -> bool:
         """Return whether the roughness ends before the outermost caller's result."""
         stack = [caller for caller in stack if caller.file in self._scopes]
+        self._results = {(caller.file, caller.result) for caller in stack}
         inside = [
             n for n, caller in enumerate(stack) if caller.file == file and caller.line in loop
         ]
@@ -150,6 +152,8 @@ class _Roughness:
         self._run([ast.Return(scope.body)] if isinstance(scope, ast.Lambda) else scope.body)
         self._running.pop()
         found = self._rough
+        if any((file, f"{_name_of(scope)}.{name}") in self._results for name in found):
+            raise _Escapes
         self._rough, self._is_solving = outer
         assignments = (s for s in ast.walk(scope) if isinstance(s, ast.Assign))
         rebound = {name for s in assignments for name in names_of([*s.targets])}

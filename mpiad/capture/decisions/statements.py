@@ -56,6 +56,8 @@ _script: ContextVar[tuple[str, str] | None] = ContextVar("script", default=None)
 def script_with_result(path: str, name: str) -> Iterator[None]:
     """Declare that this thread runs a script, whose only result is the variable `name`.
 
+    For a variable of a function, the name has the form `main.cost`.
+
     In a module, any top-level variable may be read from outside.
     """
     token = _script.set((path, name))
@@ -212,6 +214,7 @@ def reporters_among(places: list[Place], result: str | None) -> set[ast.stmt]:
         if not isinstance(target, ast.Name) or target.id in declared:
             return False
         is_exported = isinstance(scope, ast.Module) and result in (None, target.id)
+        is_exported |= isinstance(scope, ast.FunctionDef) and result == f"{scope.name}.{target.id}"
         return not is_exported and all(
             readers[scope, name] <= reporters for name in (target.id, *_ALL_VARIABLES)
         )

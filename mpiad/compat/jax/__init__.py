@@ -17,7 +17,12 @@ from mpiad.compat.jax.control_flow import (
     traced_rules,
     with_bodies,
 )
-from mpiad.compat.jax.internals import FAST_COMPILE, VERSIONS, VISIBLE_GPUS
+from mpiad.compat.jax.internals import (
+    FAST_COMPILE,
+    VERSIONS,
+    VISIBLE_GPUS,
+    hide_the_search_for_a_tpu,
+)
 from mpiad.compat.jax.ordering import (
     ORDERED,
     ORDERED_ONCE,
@@ -78,6 +83,7 @@ __all__ = [
     "callback_of",
     "closed",
     "forget_failed_effects",
+    "hide_the_search_for_a_tpu",
     "inlined",
     "instantiated",
     "interpreting_ordered",

@@ -4,6 +4,7 @@ A name that is compared with those on the stack would otherwise stop matching in
 """
 
 import inspect
+import logging
 
 import jax
 import jaxlib
@@ -37,6 +38,19 @@ SPLITTING_A_CHECKPOINT = "remat_partial_eval"
 TRANSPOSING = "linear_transpose"
 
 SOFTMAX_FILES = ("jax/_src/nn/functions.py", "jax/_src/ops/special.py")
+
+
+def hide_the_search_for_a_tpu() -> None:
+    """Keep JAX from logging that it has found no TPU, which reads like a fault of the run.
+
+    A TPU that was asked for and is missing is still an error.
+    """
+
+    def is_news(record: logging.LogRecord) -> bool:
+        is_about_it = record.getMessage().startswith("Unable to initialize backend 'tpu'")
+        return record.levelno > logging.INFO or not is_about_it
+
+    logging.getLogger("jax._src.xla_bridge").addFilter(is_news)
 
 
 def check() -> None:
