@@ -321,8 +321,12 @@ def fresh(number: Any) -> Any:
 
 
 def passive_copy(thing: Any) -> Any:
-    """An equal number or array that the shadow does not know."""
-    return fresh(thing) if type(thing) in SCALAR_TYPES else copy.deepcopy(thing)
+    """An equal number, array or object that the shadow does not know."""
+    if type(thing) in SCALAR_TYPES:
+        return fresh(thing)
+    # By itself, `deepcopy` keeps the very floats that an object holds.
+    held = reachable([thing], through_functions=False)
+    return copy.deepcopy(thing, {id(x): fresh(x) for x in held if type(x) in SCALAR_TYPES})
 
 
 Handler = Callable[[Session, Call], Any]

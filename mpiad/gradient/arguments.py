@@ -208,7 +208,9 @@ def like(
     checked = []
     for leaf, original in zip(leaves, originals):
         if is_differentiable(original.dtype):
-            array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+            # A recorded function may have float64 where JAX has none.
+            is_jax_dtype = jax.dtypes.canonicalize_dtype(original.dtype) == original.dtype
+            array = leaf if isinstance(leaf, jax.Array) and is_jax_dtype else np.asarray(leaf)
             if (
                 array.shape != original.shape
                 or array.dtype.kind not in "biufV" + original.dtype.kind

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from mpiad.capture import passive_copy
+from mpiad.gradient import containers
 from mpiad.runtime.backend import PerRank
 
 _noted = PerRank[list[object] | None](lambda: None)
@@ -17,6 +18,8 @@ def constant(leaf: object) -> object:
     """A copy with no derivative, or while values are held, the copy that an earlier run made."""
     if isinstance(leaf, jax.Array):
         return jax.lax.stop_gradient(leaf)
+    if containers.opened(leaf):  # A dataclass or a namespace, which JAX takes for a leaf.
+        return containers.mapped(constant, leaf)
     if isinstance(leaf, float | complex | np.ndarray | np.inexact):
         if _noted.value is not None:
             _noted.value.append(passive_copy(leaf))

@@ -27,6 +27,7 @@ from mpiad.rules import is_differentiable
 from mpiad.typing import UserFunction
 
 _ROUNDINGS = 64
+_NUDGE = 1 / 1024
 
 
 def names_in(record: Any) -> frozenset[str] | None:
@@ -39,16 +40,20 @@ def names_in(record: Any) -> frozenset[str] | None:
     given -= _overwritten(kind.__post_init__)
     if all(name in given or isinstance(held[name], int | str) for name in held):
         return None
-    container, items = containers.opened(record) or (None, [])
-    assert container
-    trial = container.holding(map(_copy, items))
-    try:
-        trial.__post_init__()
-    except Exception:  # It needs an InitVar, or cannot run twice.
+    given &= held.keys()
+    before, after = _trial(record, {})
+    same = {name for name in held if name in after and _is_same(held[name], after[name])}
+    # A `__post_init__` that converts a field's units, say, would do so a second time. At zero that
+    # does not show, so the fields that it assigns are also tried at other values.
+    if not after or not same >= given:
         return None
-    same = {name for name in held if _is_same(held[name], getattr(trial, name, None))}
-    # One that converts a field's units, say, would do so a second time.
-    return frozenset(same - given) if same >= given & held.keys() else None
+    assigned = [name for name in given if after[name] is not before[name]]
+    moved = {name: containers.mapped(_nudged, held[name]) for name in assigned}
+    if any(moved[name] is not held[name] for name in assigned):
+        _, after = _trial(record, moved)
+        if not all(name in after and _is_same(moved[name], after[name]) for name in moved):
+            return None
+    return frozenset(same - given)
 
 
 def recompute(
@@ -59,6 +64,26 @@ def recompute(
     followed(type(record).__post_init__)(record)
     for name in before.keys() - names:
         containers.set_attribute(record, name, before[name])
+
+
+def _trial(record: object, changes: dict[str, object]) -> tuple[dict[str, object], ...]:
+    """The attributes of a changed copy before and after `__post_init__`: none if that fails."""
+    trial: Any = _copy(record)
+    for name, value in changes.items():
+        containers.set_attribute(trial, name, _copy(value))
+    before = containers.attributes(trial)
+    try:
+        trial.__post_init__()
+    except Exception:  # It needs an InitVar, or cannot run twice.
+        return before, {}
+    return before, containers.attributes(trial)
+
+
+def _nudged(thing: Any) -> object:
+    is_array = isinstance(thing, np.ndarray | np.generic | jax.Array)
+    if isinstance(thing, float | complex) or (is_array and is_differentiable(thing.dtype)):
+        return thing + _NUDGE
+    return thing
 
 
 def _copy(thing: object) -> object:

@@ -217,9 +217,31 @@ def test_a_post_init_that_cannot_run_again_leaves_the_attributes_as_variables():
         def __post_init__(self, factor):
             self.double = factor * self.degrees
 
-    for p in Angle(90.0), Scaled(1.5):
+    for p in Angle(90.0), Angle(0.0), Scaled(1.5):
         value, found = mpiad.value_and_grad(lambda p: p.degrees * p.double)(p)
         assert (value, found.degrees, found.double) == (p.degrees * p.double, p.double, p.degrees)
+
+
+def test_a_field_that_post_init_converts_still_moves_what_is_computed_from_it():
+    @dataclass
+    class Converting:
+        w: np.ndarray
+
+        def __post_init__(self):
+            self.w = np.array(self.w, float)
+            self.total = self.w.sum()
+
+    assert list(mpiad.grad(lambda p: p.total * p.w[0])(Converting([1, 2])).w) == [4, 1]
+
+
+def test_a_constant_record_has_no_derivative():
+    assert mpiad.grad(lambda p: p.kappa * mpiad.constant(p).kappa)(make(Checked)).kappa == 0.5
+
+    class Holder:
+        def __init__(self, kappa):
+            self.kappa = kappa
+
+    assert mpiad.grad(lambda k: k * mpiad.constant(Holder(k)).kappa)(0.5) == 0.5
 
 
 def test_what_cannot_be_a_parameter_is_named():
@@ -254,6 +276,8 @@ def test_a_numpy_function_takes_jax_arrays_on_any_rank():
         assert isinstance(found["w"], jax.Array) == (arrays is jnp)
         np.testing.assert_allclose([found["k"], *found["w"]], [12, 1 + rank, 1 + rank])
     assert mpiad.stats(gradient).traced == 0
+    _, pullback = mpiad.vjp(in_numpy, {"k": 0.0, "w": jnp.ones(2)}, np.ones(2))
+    np.testing.assert_allclose(pullback(jnp.array(1.0))[0]["w"], size)
 
 
 @pytest.mark.ranks(2)
