@@ -47,7 +47,8 @@ class Seeder:
         # What a `__post_init__` computes comes last, so that it still depends on the fields.
         for variable in sorted(variables, key=lambda variable: self._is_derived(variable, root)):
             self._variable = variable
-            self._seen: set[int] = set()  # What is held twice is one variable, by its first name.
+            # What is held twice is one variable, under its first name.
+            self._seen: dict[int, object] = {}
             if variable.label in self._labels:
                 fix = f"Use --wrt {variable.name}@LINE with another."
                 self._fail(f"This line runs more than once. {fix}")
@@ -97,7 +98,7 @@ class Seeder:
         if id(thing) in self._seen:
             return thing
         if type(thing) not in NUMBERS and not isinstance(thing, tuple):
-            self._seen.add(id(thing))
+            self._seen[id(thing)] = thing
         if _is_inexact(thing):
             return self._leaf(thing, name, steps)
         if not (found := self._opened(thing, name)):
@@ -152,9 +153,11 @@ class Seeder:
 
     def _with_part(self, thing: Any, name: str, step: Accessor, part: object) -> object:
         if isinstance(thing, tuple):
+            position: Any = step.key
+            if step.is_attribute:
+                position = getattr(thing, "_fields", ()).index(step.key)
             items = list(thing)
-            fields = getattr(thing, "_fields", ())
-            items[fields.index(step.key) if step.is_attribute else step.key] = part  # type: ignore[index]
+            items[position] = part
             return tuple.__new__(type(thing), items)
         try:
             if step.is_attribute:

@@ -32,7 +32,7 @@ _OTHER_TYPE = (
 )
 
 
-class _Slot(Enum):
+class _Content(Enum):
     LEAF = auto()
     FIXED = auto()
     DERIVED = auto()  # See `derived`.
@@ -40,7 +40,7 @@ class _Slot(Enum):
 
 class _Branch(NamedTuple):
     container: Container
-    parts: "tuple[_Branch | _Slot, ...]"
+    parts: "tuple[_Branch | _Content, ...]"
     derived: frozenset[str] | None  # For a dataclass whose `__post_init__` runs again.
 
 
@@ -74,7 +74,7 @@ class Structure:
 
     def _take_apart(
         self, thing: object, path: Path, name: str, around: tuple[int, ...]
-    ) -> _Branch | _Slot:
+    ) -> _Branch | _Content:
         if id(thing) in around:
             raise Error(located(f"{name} leads back to what holds it. Pass the parameters alone."))
         if not (found := containers.opened(thing)):
@@ -83,19 +83,19 @@ class Structure:
                 if thing is not None and not self._first_fixed:
                     self._first_fixed = thing, name
                 self.others.append(thing)
-                return _Slot.FIXED
+                return _Content.FIXED
             self.leaves.append(thing)
             self.paths.append(path)
             self.names.append(name)
-            return _Slot.LEAF
+            return _Content.LEAF
         container, items = found
         computed = derived.names_in(thing) if container.sort is Sort.RECORD else None
         self.runs_code |= computed is not None
-        parts: list[_Branch | _Slot] = []
+        parts: list[_Branch | _Content] = []
         for key, label, item in zip(container.keys, container.labels, items):
             if computed and key in computed:
                 self.others.append(item)
-                parts.append(_Slot.DERIVED)
+                parts.append(_Content.DERIVED)
             else:
                 item = as_declared(container, key, item)
                 inside = (*around, id(thing))
@@ -108,11 +108,11 @@ class Structure:
         """New arguments with these leaves. A `__post_init__` is called through `followed`."""
         remaining, others = iter(leaves), iter(self.others)
 
-        def build(part: _Branch | _Slot) -> object:
-            if isinstance(part, _Slot):
-                if part is _Slot.DERIVED:
+        def build(part: _Branch | _Content) -> object:
+            if isinstance(part, _Content):
+                if part is _Content.DERIVED:
                     return containers.copied(next(others))
-                return next(remaining if part is _Slot.LEAF else others)
+                return next(remaining if part is _Content.LEAF else others)
             thing = part.container.holding(list(map(build, part.parts)))
             if part.derived is not None:
                 derived.recompute(thing, part.derived, followed)
@@ -124,9 +124,9 @@ class Structure:
         """A gradient for each argument, from one for each leaf."""
         remaining = (jnp.asarray(x) if n in self.for_jax else x for n, x in enumerate(gradients))
 
-        def build(part: _Branch | _Slot) -> object:
-            if isinstance(part, _Slot):
-                return next(remaining) if part is _Slot.LEAF else None
+        def build(part: _Branch | _Content) -> object:
+            if isinstance(part, _Content):
+                return next(remaining) if part is _Content.LEAF else None
             return part.container.holding(list(map(build, part.parts)))
 
         return list(map(build, self._parts))
@@ -145,10 +145,10 @@ class Structure:
         """For each argument, all that a function can read from it but the leaves, for a survey."""
         others = iter(self.others)
 
-        def build(part: _Branch | _Slot) -> object:
-            if isinstance(part, _Slot):
-                other = None if part is _Slot.LEAF else next(others)
-                return other if part is _Slot.FIXED else None
+        def build(part: _Branch | _Content) -> object:
+            if isinstance(part, _Content):
+                other = None if part is _Content.LEAF else next(others)
+                return other if part is _Content.FIXED else None
             container, items = part.container, list(map(build, part.parts))
             if container.sort is Sort.REGISTERED:  # Its class may not take None for a leaf.
                 return container.kind, items
@@ -185,9 +185,9 @@ def as_declared(container: Container, key: Hashable, item: object) -> object:
     return item
 
 
-def _matching(part: _Branch | _Slot, given: object) -> Iterator[object]:
-    if isinstance(part, _Slot):
-        if part is _Slot.LEAF:
+def _matching(part: _Branch | _Content, given: object) -> Iterator[object]:
+    if isinstance(part, _Content):
+        if part is _Content.LEAF:
             yield given
         return
     if not (found := containers.opened(given)):
@@ -205,8 +205,10 @@ def _matching(part: _Branch | _Slot, given: object) -> Iterator[object]:
             raise ValueError
 
 
-def _has_leaves(part: _Branch | _Slot) -> bool:
-    return part is _Slot.LEAF if isinstance(part, _Slot) else any(map(_has_leaves, part.parts))
+def _has_leaves(part: _Branch | _Content) -> bool:
+    return (
+        part is _Content.LEAF if isinstance(part, _Content) else any(map(_has_leaves, part.parts))
+    )
 
 
 def _check_fixed(thing: object, name: str) -> None:

@@ -101,7 +101,7 @@ def test_a_printed_adjoint_takes_a_record_and_checks_what_is_fixed(tmp_path):
     def holding(*args):
         return {"p": make(*args), "at": np.array([1]), "log": print}
 
-    for kind in (Checked, Named):
+    for kind in (Checked, Named, SimpleNamespace):
         source = mpiad.adjoint_source(kinked, holding(kind), replicated=[(0, "p", "kappa")])
         source.save(path := tmp_path / f"{rank}.py")
         printed = runpy.run_path(str(path))["value_and_grad"]
