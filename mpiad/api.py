@@ -7,32 +7,37 @@ import functools
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import jax
 
 from mpiad import compat
 from mpiad.capture import returns_passive_copy
 from mpiad.errors import Error, located, user_site
-from mpiad.gradient import arguments, checking, constants, containers, forgotten, forward, staged
+from mpiad.gradient import (
+    arguments,
+    checking,
+    constants,
+    containers,
+    entry,
+    forgotten,
+    forward,
+    staged,
+)
 from mpiad.gradient.agreement import Options
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.differentiable import call as call_differentiable
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.replay.cache import Traces
 from mpiad.gradient.replay.statistics import Statistics
-from mpiad.gradient.replicated import Item, Replicated, items
+from mpiad.gradient.replicated import Replicated, items
 from mpiad.printer.source import AdjointSource
 from mpiad.runtime import communicators
-from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
 from mpiad.typing import PyTree, UserFunction
 from mpiad.verifier.report import Report
 from mpiad.verifier.search import Budget
 
 T = TypeVar("T")
-
-_statistics = WeakKeyDictionary[UserFunction, Statistics]()  # By gradient function.
 
 
 def value_and_grad(
@@ -84,7 +89,7 @@ def value_and_grad(
         >>> value, gradient = mpiad.value_and_grad(energy)(x)
         >>> assert value == energy(x) and np.allclose(gradient, 2 * x)
     """
-    _check_callable(fn)
+    entry.check_callable(fn)
     positions = arguments.positions(argnums)
     shared = () if replicated is None else items(replicated)
     objective = arguments.check_objective(objective)
@@ -95,7 +100,7 @@ def value_and_grad(
 
     @functools.wraps(fn, updated=())
     def differentiated(*args: object, **kwargs: object) -> tuple[Any, PyTree]:
-        options = _options("grad", objective, None if undeclared else shared, args)
+        options = entry.options("grad", objective, None if undeclared else shared, args)
         options["jit="] = bool(jit)
         invocation = None
         if compat.is_tracing():
@@ -107,7 +112,7 @@ def value_and_grad(
                 everyone, invocation, objective, options, undeclared
             )
         else:
-            group, invocation = _invocation(
+            group, invocation = entry.invocation(
                 comm, fn, args, kwargs, positions, shared, has_aux, memory
             )
             use = functools.partial(Evaluation.value_and_grad, chosen=objective)
@@ -119,7 +124,7 @@ def value_and_grad(
         return ((value, aux) if has_aux else value), gradient
 
     traces = Traces.of(fn, "grad", bool(jit), owner=differentiated)
-    _statistics[differentiated] = statistics
+    entry.statistics[differentiated] = statistics
     return differentiated
 
 
@@ -173,7 +178,7 @@ def grad(
         value, gradient = both(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient
 
-    _statistics[differentiated] = _statistics[both]
+    entry.statistics[differentiated] = entry.statistics[both]
     return differentiated
 
 
@@ -204,8 +209,8 @@ def vjp(
         >>> assert np.allclose(x_bar, comm.size)
     """
     shared = items(replicated)
-    group, invocation = _invocation(comm, fn, args, {}, range(len(args)), shared, has_aux)
-    options = _options("vjp", None, shared, args)
+    group, invocation = entry.invocation(comm, fn, args, {}, range(len(args)), shared, has_aux)
+    options = entry.options("vjp", None, shared, args)
     output, aux, reverse = Traces.of(fn, "vjp").evaluate(group, invocation, options, Evaluation.vjp)
 
     def pullback(cotangent: PyTree) -> tuple[PyTree, ...]:
@@ -220,6 +225,7 @@ def jvp(
     tangents: Sequence[PyTree],
     *,
     comm: MPI.Comm | None = None,
+    batched: bool = False,
 ) -> tuple[PyTree, PyTree]:
     """Run `fn(*primals)`, and take its derivative along the ranks' tangents. Collective.
 
@@ -228,18 +234,24 @@ def jvp(
         primals: A tuple of its arguments.
         tangents: A tuple like `primals`, with this rank's part of the direction.
         comm: The ranks that take part, by default the world.
+        batched: Whether each tangent holds many directions, along a new first axis. They share one
+            recording and each of its messages.
 
     Returns:
-        This rank's output, and the output's tangent in the same structure.
+        This rank's output, and the output's tangent in the same structure. If the tangents are
+        batched, so is that one.
 
     Example:
         >>> value, slope = mpiad.jvp(energy, (x,), (x,))
         >>> assert np.isclose(slope, 2 * value)
+        >>> _, columns = mpiad.jvp(np.square, (x,), (np.eye(2),), batched=True)
+        >>> assert np.allclose(columns, np.diag(2 * x))
     """
     primals, tangents = _as_arguments(primals), containers.copied(tangents)
-    group, invocation = _invocation(comm, fn, primals, {}, range(len(primals)))
-    use = functools.partial(forward.jvp, tangents=tangents)
-    return Traces.of(fn, "jvp").evaluate(group, invocation, {"the call": "jvp"}, use)
+    group, invocation = entry.invocation(comm, fn, primals, {}, range(len(primals)))
+    use = functools.partial(forward.jvp, tangents=tangents, is_batched=bool(batched))
+    options: Options = {"the call": "jvp", "batched=": bool(batched)}
+    return Traces.of(fn, "jvp").evaluate(group, invocation, options, use)
 
 
 def hvp(
@@ -250,6 +262,7 @@ def hvp(
     objective: Objective = None,
     replicated: Replicated = (),
     comm: MPI.Comm | None = None,
+    batched: bool = False,
 ) -> tuple[PyTree, ...]:
     """Multiply the objective's Hessian by the ranks' tangents. Collective.
 
@@ -260,9 +273,11 @@ def hvp(
         objective: Which number is differentiated: "sum", "mean", a rank, or None for the only one.
         replicated: The arguments, or entries in them, that are one variable shared by all ranks.
         comm: The ranks that take part, by default the world.
+        batched: Whether each tangent holds many directions, along a new first axis. They share one
+            recording and each of its messages.
 
     Returns:
-        A tuple like `primals`, with this rank's part of the product.
+        A tuple like `tangents`, with this rank's part of the product.
 
     Example:
         >>> (product,) = mpiad.hvp(energy, (x,), (np.ones(2),))
@@ -272,9 +287,11 @@ def hvp(
     tangents = containers.copied(tangents)
     shared = items(replicated)
     objective = arguments.check_objective(objective)
-    options = _options("hvp", objective, shared, primals)
-    group, invocation = _invocation(comm, fn, primals, {}, range(len(primals)), shared)
-    use = functools.partial(forward.hvp, chosen=objective, tangents=tangents)
+    options = entry.options("hvp", objective, shared, primals) | {"batched=": bool(batched)}
+    group, invocation = entry.invocation(comm, fn, primals, {}, range(len(primals)), shared)
+    use = functools.partial(
+        forward.hvp, chosen=objective, tangents=tangents, is_batched=bool(batched)
+    )
     return tuple(Traces.of(fn, "hvp").evaluate(group, invocation, options, use))
 
 
@@ -284,8 +301,8 @@ def stats(fn: UserFunction) -> Statistics:
     Not collective.
 
     Args:
-        fn: What `grad` or `value_and_grad` has made, or a function that was lately given to any
-            derivative.
+        fn: What `grad`, `jacobian` or another such call has made, or a function that was lately
+            given to any derivative.
 
     Returns:
         The counts of calls that were recorded, replayed or traced, the reasons for those that were
@@ -296,9 +313,9 @@ def stats(fn: UserFunction) -> Statistics:
         >>> first, second = gradient(x), gradient(2 * x)
         >>> assert mpiad.stats(gradient).calls == 2
     """
-    _check_callable(fn)
-    if type(fn) is FunctionType and fn in _statistics:
-        return Statistics.total([_statistics[fn]])
+    entry.check_callable(fn)
+    if type(fn) is FunctionType and fn in entry.statistics:
+        return Statistics.total([entry.statistics[fn]])
     return Statistics.total(Traces.statistics_of(fn))
 
 
@@ -329,7 +346,7 @@ def differentiable(
         >>> loss = mpiad.differentiable(lambda x: mpiad.ops.allreduce(x @ x, MPI.SUM))
         >>> assert np.allclose(jax.grad(loss)(jax.numpy.asarray(x)), 2 * x)
     """
-    _check_callable(fn)
+    entry.check_callable(fn)
     objective, shared = arguments.check_objective(objective), items(replicated)
 
     @functools.wraps(fn, updated=())
@@ -388,8 +405,8 @@ def check(
     """
     positions, shared = arguments.positions(argnums), items(replicated)
     objective = arguments.check_objective(objective)
-    options = _options("check", objective, shared, args)
-    group, invocation = _invocation(comm, fn, args, {}, positions, shared, has_aux)
+    options = entry.options("check", objective, shared, args)
+    group, invocation = entry.invocation(comm, fn, args, {}, positions, shared, has_aux)
     result = checking.check(group, invocation, objective, options)
     if group.rank == 0:
         print(result, flush=True)
@@ -426,8 +443,8 @@ def adjoint_source(
 
     positions, shared = arguments.positions(argnums), items(replicated)
     objective = arguments.check_objective(objective)
-    options = _options("adjoint_source", objective, shared, args)
-    group, invocation = _invocation(comm, fn, args, {}, positions, shared)
+    options = entry.options("adjoint_source", objective, shared, args)
+    group, invocation = entry.invocation(comm, fn, args, {}, positions, shared)
     return calling.of_call(group, invocation, isinstance(argnums, Sequence), objective, options)
 
 
@@ -463,37 +480,8 @@ def verify(
     if runs is not None and (not isinstance(runs, int) or runs < 1):
         raise Error(located(f"runs must be a number of runs, 1 or more, and is {runs!r}."))
     positions = live.inexact_arguments(args) if argnums is None else arguments.positions(argnums)
-    group, invocation = _invocation(comm, fn, args, {}, positions)
+    group, invocation = entry.invocation(comm, fn, args, {}, positions)
     return live.verify(group, communicators.or_world(comm), invocation, Budget.of(runs))
-
-
-def _invocation(
-    comm: MPI.Comm | None,
-    fn: UserFunction,
-    args: Sequence[object],
-    kwargs: dict[str, object],
-    argnums: Sequence[int],
-    replicated: Sequence[Item] = (),
-    has_aux: bool = False,
-    memory: float | None = None,
-) -> tuple[Group, Invocation]:
-    """Check and flatten the arguments, so that a fault on one rank is an error on all."""
-    arguments.refuse_transformations()
-    group = Group.of(comm)
-    with group.together():
-        _check_callable(fn)
-        invocation = Invocation.of(fn, args, kwargs, argnums, replicated, has_aux, memory)
-        return group, invocation.in_its_dialect()
-
-
-def _options(
-    call: str, objective: Objective, shared: Sequence[Item] | None, args: Sequence[object]
-) -> Options:
-    """What the ranks must agree on, under the names that an error gives it."""
-    replicated = shared and {
-        item + len(args) * (item < 0) if isinstance(item, int) else item for item in shared
-    }
-    return {"the call": call, "objective=": objective, "replicated=": replicated}
 
 
 def _as_arguments(primals: object) -> Sequence[PyTree]:
@@ -501,10 +489,3 @@ def _as_arguments(primals: object) -> Sequence[PyTree]:
         problem = "primals and tangents are tuples with an entry for each argument."
         raise Error(located(f"{problem} Write (x,) and (v,)."))
     return primals
-
-
-def _check_callable(fn: object) -> None:
-    if not callable(fn):
-        raise Error(
-            located(f"Expected a function, and got a {type(fn).__name__}. Write mpiad.grad(fn)(x).")
-        )

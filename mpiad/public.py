@@ -16,6 +16,8 @@ from mpiad.api import (
 )
 from mpiad.capture import implicit, register
 from mpiad.errors import Error, LostDerivative
+from mpiad.matrices import hessian, hessian_operator, jacobian, jacobian_operator
+from mpiad.optimise import for_scipy, minimize
 from mpiad.runtime import lowering, startup
 
 __all__ = [
@@ -25,10 +27,16 @@ __all__ = [
     "check",
     "constant",
     "differentiable",
+    "for_scipy",
     "grad",
+    "hessian",
+    "hessian_operator",
     "hvp",
     "implicit",
+    "jacobian",
+    "jacobian_operator",
     "jvp",
+    "minimize",
     "ops",
     "register",
     "stats",

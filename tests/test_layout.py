@@ -35,6 +35,8 @@ LAYERS = [
         "diagrams",
         "verifier",
         "api",
+        "matrices",
+        "optimise",
         "public",
         "cli",
         "__init__",

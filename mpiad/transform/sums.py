@@ -149,6 +149,20 @@ def _push(
     return bind(*operands), reduce(operator.add, terms)
 
 
+def _batch(
+    size: int, operands: Sequence[Array], axes: Sequence[int | None], **params: object
+) -> tuple[Array, int | None]:
+    """Run a wide equation for each member of a batch in turn. Its program has fixed shapes."""
+    batched = {
+        n: jnp.moveaxis(operands[n], axis, 0) for n, axis in enumerate(axes) if axis is not None
+    }
+
+    def one(member: dict[int, jax.Array]) -> jax.Array:
+        return _WIDE.bind(*(member.get(n, x) for n, x in enumerate(operands)), **params)
+
+    return (lax.map(one, batched), 0) if batched else (one({}), None)
+
+
 # A program in double precision. Nothing else looks inside, since JAX would narrow it again without
 # `jax_enable_x64`.
 _WIDE = Primitive("mpiad_wide")
@@ -156,3 +170,4 @@ _WIDE.def_impl(_run)
 _WIDE.def_abstract_eval(lambda *avals, program, is_product: program.out_avals[0])
 mlir.register_lowering(_WIDE, _lower, cacheable=False)
 compat.set_jvp(_WIDE, _push)
+compat.set_batching_rule(_WIDE, _batch)
