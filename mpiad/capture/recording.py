@@ -218,7 +218,7 @@ class Recorder:
         session.log.saved.inputs = [*filter(None, [session.escaped.get("storage")])]
         nodes = [entry for entry in entries if isinstance(entry, Node)]
         session.decisions.masks.finish(nodes)
-        doubts = Doubts(session.decisions, roots)
+        doubts = Doubts(session.decisions, nodes, roots)
         try:
             link(group, session.log, nodes)
         finally:

@@ -39,7 +39,11 @@ class NotANumber(Error):
 
 
 class GuardFailed(Exception):
-    """A replay has left the path that was recorded."""
+    """A replay cannot stand for the call."""
+
+
+class OtherPath(GuardFailed):
+    """The arguments take the function along another path, which another recording may have."""
 
 
 def check_guards(group: Group, holds: ArrayLike, outputs: Sequence[ArrayLike]) -> None:
@@ -48,8 +52,11 @@ def check_guards(group: Group, holds: ArrayLike, outputs: Sequence[ArrayLike]) -
     An output of NaN or infinity fails too, since the program itself may raise an exception there,
     or catch one.
     """
-    is_on_path = bool(holds) and all(np.isfinite(np.asarray(x)).all() for x in outputs)
-    if not all(group.gather(is_on_path)):
+    is_finite = all(np.isfinite(np.asarray(x)).all() for x in outputs)
+    all_hold, all_finite = map(all, zip(*group.gather((bool(holds), is_finite))))
+    if not all_hold:
+        raise OtherPath
+    if not all_finite:
         raise GuardFailed
 
 

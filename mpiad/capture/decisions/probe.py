@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from mpiad.capture.decisions.algebra import Definitions
 from mpiad.capture.decisions.brackets import loop_of_bracket
 from mpiad.capture.decisions.log import ArraySample, Decisions, Source, Test, Tie
 from mpiad.capture.decisions.starts import is_only_a_start
@@ -19,7 +20,7 @@ from mpiad.capture.decisions.statements import Role
 from mpiad.errors import Site
 from mpiad.execute import Chain
 from mpiad.trace.stretches import DOUBLE, Stretch
-from mpiad.trace.tape import Value
+from mpiad.trace.tape import Node, Value
 from mpiad.typing import Array
 
 _NEAR = 0.03  # A margin is close if it is this small, relative to its line's largest.
@@ -34,6 +35,7 @@ class Series(NamedTuple):
     positions: np.ndarray  # Among all tests.
     entries: slice  # In a probe's operands.
     is_bisection: bool  # Whether they narrow a bracket.
+    is_a_root: bool  # Whether what they test is sure to be no squared norm.
 
 
 class TiedEntries(NamedTuple):
@@ -55,7 +57,10 @@ class Doubts:
     recorded function and its arguments.
     """
 
-    def __init__(self, decisions: Decisions, roots: Sequence[object]) -> None:
+    def __init__(
+        self, decisions: Decisions, nodes: Sequence[Node], roots: Sequence[object]
+    ) -> None:
+        self._definitions = Definitions(nodes)
         self._roots = roots
         self._switch = decisions.masks.switch  # The probe makes masks anew, as the program would.
         self._stacks = decisions.stacks
@@ -74,7 +79,7 @@ class Doubts:
         self._places = _places([source for source in sources if source is not None])
 
     def drop_passive(self) -> list[Value]:
-        """Drop the doubts that linking has shown to be passive, and searches that find a start.
+        """Drop passive doubts, ties that hold everywhere, and searches that only find a start.
 
         Return the values that the probe has to compute.
         """
@@ -82,7 +87,9 @@ class Doubts:
         def is_active(operands: Test | ArraySample) -> bool:
             return any(value.is_active for value in self._values(operands))
 
-        self._ties = [tie for tie in self._ties if is_active(tie.operands)]
+        self._ties = [
+            tie for tie in self._ties if is_active(tie.operands) and not self._is_an_identity(tie)
+        ]
         self._loops, self._searches = (
             {site: tests for site, tests in kind.items() if any(map(is_active, tests))}
             for kind in (self._loops, self._searches)
@@ -126,7 +133,8 @@ class Doubts:
         for series, by_site in ((loops, self._loops), (searches, self._searches)):
             for site, tests in by_site.items():
                 entries = slice(start, start + len(tests))
-                series.append(Series(site, _positions(tests), entries, bool(loop_of_bracket(site))))
+                kinds = bool(loop_of_bracket(site)), all(map(self._tests_a_root, tests))
+                series.append(Series(site, _positions(tests), entries, *kinds))
                 start = entries.stop
         return Probe(
             chain=chain,
@@ -140,6 +148,18 @@ class Doubts:
             watched=len(outputs),
             lost=[number for number, value in enumerate(constants) if value.loss],
         )
+
+    def _is_an_identity(self, tie: Tie) -> bool:
+        """Return whether the tied numbers differ by the same amount at any arguments."""
+        if not isinstance(tie.operands, Test):
+            return False
+        a, b = (source and self._places[source][0] for source in tie.operands.sources)
+        # The entries of one row are different numbers.
+        return not any(x and x.type[0] for x in (a, b)) and self._definitions.cancel(a, b)
+
+    def _tests_a_root(self, test: Test) -> bool:
+        residual = test.sources[0] and self._places[test.sources[0]][0]
+        return not (residual and residual.is_active) or self._definitions.is_a_root(residual)
 
     def _finds_a_start(self, site: Site) -> bool:
         if not (lines := loop_of_bracket(site)) or site not in self._stacks:
@@ -183,6 +203,8 @@ class Probe:
     lost: list[int]  # The constants that change with the arguments in a way that is unknown.
     has_ties: bool = False  # On any rank.
     has_loops: bool = False  # On any rank.
+    # A step at which one run is likely to clear all loops, if the last check has found one.
+    clearing_step: float | None = None
     _forward: Callable[..., list[Array]] | None = field(default=None, init=False)
 
     def compiled(self) -> Callable[..., tuple[np.ndarray, list[Array]]]:

@@ -3,7 +3,8 @@
 A *trace* is a recording that is kept. Before each call, every rank surveys what the function can
 reach, and lists the traces that would stand for the call. The ranks then vote: a trace is replayed
 only if all of them list it, and otherwise all record. So nothing depends on their caches being
-alike. If a replay fails a guard or a check, the trace is dropped and the call starts again.
+alike. If a replay fails a guard or a check, the call starts again without that trace. A trace whose
+guard has failed stays for a while, since a trip count or a branch often goes back to what it was.
 """
 
 import sys
@@ -36,6 +37,8 @@ T = TypeVar("T")
 _MOST_TRACES, _SHARE_OF_MEMORY = 32, 0.25
 _MOST_SPARE = 4  # Caches that wait for the next gradient function of the same code.
 _PATIENCE, _LONGEST_PAUSE = 4, 32  # In calls that were recorded in a row.
+_MOST_TRIED = 3  # Traces in one call. Each that fails costs a forward sweep.
+_MOST_STRAYS = 3  # A trace that has failed so often in a row is dropped.
 _BYTES_A_SECOND = 250e6  # So much may be compared for each second that a recording takes.
 _QUICK_SECONDS = 0.05
 _MANY_GUARDED = 1000  # So many entries of masks and indices are unlikely to stay as they are.
@@ -152,8 +155,10 @@ class _ServedCall:
         self._replayed: Trace | None = None
         self._made: Callable[[Captured], Trace] | None = None
         self._reason = ""  # Why the call is not merely replayed.
+        self._reason_to_run = ""  # Why the function has to run beside the replay.
         self._has_run = False  # Whether the function has run beside a replay.
         self._variables: list[int] = []
+        self._tried: list[int] = []  # The numbers of the traces that have failed.
 
     def evaluate(self, options: Options, use: Callable[[Evaluation], T]) -> T:
         traces, failures = self.traces, self.group.failures
@@ -163,7 +168,16 @@ class _ServedCall:
         except (audit.GuardFailed, Error) as error:
             if (trace := self._replayed) is None:
                 raise
-            traces.drop(trace)
+            self._tried.append(trace.number)
+            trace.strays += 1
+            may_come_back = (
+                isinstance(error, audit.OtherPath)
+                and trace.captured.guarded < _MANY_GUARDED
+                and trace.strays < _MOST_STRAYS
+                and traces.misses < _PATIENCE
+            )
+            if not may_come_back:
+                traces.drop(trace)
             if self._has_run or self.group.failures != failures:
                 raise
             # The function itself shows what is wrong here, if anything is.
@@ -186,6 +200,8 @@ class _ServedCall:
         traces, statistics = self.traces, self.statistics
         if trace := self._replayed:
             trace.replays += 1
+            trace.strays = 0
+            self._reason = self._reason_to_run
             traces.misses = 0
             statistics.replayed = int(not self._has_run)
             statistics.replayed_and_run = int(self._has_run)
@@ -217,7 +233,8 @@ class _ServedCall:
                     survey = self._survey()
                 vote = self._vote(key, survey)
             votes = group.gather(vote)
-        for trace in traces.kept:
+        untried = [trace for trace in traces.kept if trace.number not in self._tried]
+        for trace in untried if len(self._tried) < _MOST_TRIED else ():
             if survey and all(trace.number in vote.traces for vote in votes):
                 reason = self._first([vote.traces[trace.number] for vote in votes])
                 if not (reason and trace.testimony.is_racy):
@@ -292,7 +309,7 @@ class _ServedCall:
 
     def _replay(self, trace: Trace, survey: Survey, reason_to_run: str) -> Captured:
         self._replayed = trace
-        self._reason = reason_to_run
+        self._reason_to_run = reason_to_run
         self._has_run = False
         # A path that depends on the data has to last a while before it is worth compiling as a
         # whole.

@@ -41,6 +41,7 @@ class Trace:
     testimony: outside.Testimony
     captured: Captured  # Its inputs begin with the constants.
     replays: int = 0
+    strays: int = 0  # How many calls in a row have tried it, and taken another path.
     is_flattened: bool = False
 
     @staticmethod

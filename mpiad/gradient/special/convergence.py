@@ -16,6 +16,10 @@ depend on them so sharply that their derivative is far off, by fifty orders of m
 conjugate gradients on a high contrast. Its last residual then reacts even to a tiny step. Where one
 does, the derivative is compared with central differences of the recorded path, whose steps are too
 long to see the sharpness.
+
+A solver with a tight tolerance passes both checks in one run, along a random direction. If its last
+residual stays as it is after a short step, it is not sharp. And `|r'|` is at most the sum of both
+residuals over the step, which may already be small enough.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,6 +42,7 @@ _LAG, _LEAST_LAG, _COARSE = 300, 30, 0.03
 _SUDDEN = 1e-3
 _LEAST_LIMIT = 0.1  # Of a test that gives up when a number is large, as after a blow-up.
 _SHORTEST_CHATTER, _WIDEST_CHATTER = 48, 12  # In tests, and as a ratio of their margins.
+_SAFE = 0.5  # Of a limit, what is likely to stay below it in the next call.
 _ALIKE = 3  # Two slopes are the same if they differ by no more than this factor.
 
 _IMPLICIT = (
@@ -83,6 +88,32 @@ def check_kernel(group: Group, site: Site, claim: Claim, epsilon: float) -> None
             raise Error(located(_IN_A_KERNEL.format(error), site))
 
 
+def is_cleared_at_once(
+    group: Group, probe: Probe, base: np.ndarray, at: Callable[[float], np.ndarray]
+) -> bool:
+    """Return whether one run shows that neither `check` nor `check_stability` is needed.
+
+    Collective. `base` and `at` are as for `check_stability`. A longer step gives a better bound on
+    the slopes, but the residuals must move no further than after a tiny one. The probe remembers a
+    step that is likely to do both.
+    """
+    if any(group.gather(bool(probe.searches))):
+        return False
+    step = probe.clearing_step or _TINY
+    probed = {step: at(step)}
+    with np.errstate(all="ignore"):
+        loops = [_SolverLoop(series, base, probed) for series in probe.loops]
+        for loop in loops:
+            loop.forget_corrected(loops)
+        mine = [(0, 0), *((loop.sharpness(step)[0], loop.excess(step)) for loop in loops)]
+        sharpness, excess = np.max(group.gather(np.max(mine, axis=0)), axis=0)
+        # Sharpness grows with the step and excess shrinks, so this step makes them equal.
+        balanced = np.clip(step * np.sqrt(excess / sharpness), _TINY, _FIRST)
+        will_clear = max(sharpness * balanced / step, excess * step / balanced) < _SAFE
+    probe.clearing_step = float(balanced) if will_clear else None
+    return bool(sharpness <= 1 and excess <= 1)
+
+
 def check_stability(
     group: Group,
     probe: Probe,
@@ -98,7 +129,7 @@ def check_stability(
     with np.errstate(all="ignore"):
         probed = {_TINY: at(_TINY)}
         loops = [_SolverLoop(series, base, probed) for series in probe.loops]
-        sharpest = max((loop.sharpness() for loop in loops), default=(0, None))
+        sharpest = max((loop.sharpness(_TINY) for loop in loops), default=(0, None))
         sharpness, site = max(group.gather(sharpest), key=lambda found: found[0])
         if sharpness > 1 and (found := error()):
             raise Error(located(_UNSTABLE.format(found), site))
@@ -177,14 +208,23 @@ class _SolverLoop:
                 found.append(self.series.positions[np.array([start, end - 1, end])])
         return found
 
-    def sharpness(self) -> tuple[float, Site]:
-        """Return how sharply an exit's residual reacts to a tiny step, and the loop's line.
+    def sharpness(self, step: float) -> tuple[float, Site]:
+        """Return how sharply an exit's residual reacts to a step, and the loop's line.
 
-        Above 1, it has moved by more than its derivative may lag.
+        Above 1, it has moved by more than a tiny step and the lag of its derivative explain.
         """
         allowed = _LAG * _TINY * self._tolerances
-        changes = np.nan_to_num(np.abs(self._moved(_TINY) - self._residuals) / allowed, nan=0)
+        changes = np.nan_to_num(np.abs(self._moved(step) - self._residuals) / allowed, nan=0)
         return float(np.max(changes, where=self._is_met, initial=0)), self.series.site
+
+    def excess(self, step: float) -> float:
+        """Return a bound on the derivative's relative error at any exit, in units of `BOUND`.
+
+        It is NaN if the step has shown nothing.
+        """
+        powers = (1,) if self.series.is_a_root else (1, 2)
+        bounds = [self._most(step, power) / (BOUND * self._start(power)) for power in powers]
+        return float(np.max(bounds, where=self._exits, initial=0))
 
     def is_in_doubt(self) -> bool:
         """Clear the exits that the probes so far show to be fine, and say whether any remain."""

@@ -3,8 +3,8 @@
 All of it is collective.
 """
 
-from collections.abc import Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
 from itertools import compress
 
 import numpy as np
@@ -69,9 +69,11 @@ class Probing:
         def outputs(leaves: list[np.ndarray]) -> list[Array]:
             return list(compress(self.outputs(leaves), seeded))
 
-        self._check_exits(gradients)
         claim = Claim.of_gradient(self._group, self._near, gradients, outputs, bars)
-        self._check_claim(claim, is_at_a_kink)
+        at = cache(partial(self._operands, claim.direction))
+        if not convergence.is_cleared_at_once(self._group, self._probe, self._base, at):
+            self._check_exits(gradients)
+            self._check_claim(claim, at, is_at_a_kink)
 
     def check_tangents(
         self, dots: Sequence[Array], found: Sequence[Array], values: Values, is_at_a_kink: bool
@@ -79,7 +81,7 @@ class Probing:
         """Raise if a loop has spoiled `found`, the derivative of `values` along the dots."""
         self._check_exits(dots)
         claim = Claim.of_tangents(self._group, self._near, dots, values, found)
-        self._check_claim(claim, is_at_a_kink)
+        self._check_claim(claim, partial(self._operands, claim.direction), is_at_a_kink)
 
     def outputs(self, leaves: Sequence[Array]) -> list[Array]:
         """Return the function's outputs along the recorded path."""
@@ -89,8 +91,9 @@ class Probing:
         at = partial(self._operands, self._near.along(vectors))
         convergence.check(self._group, self._probe, self._base, at, self._epsilon)
 
-    def _check_claim(self, claim: Claim, is_at_a_kink: bool) -> None:
-        at = partial(self._operands, claim.direction)
+    def _check_claim(
+        self, claim: Claim, at: Callable[[float], np.ndarray], is_at_a_kink: bool
+    ) -> None:
         error = partial(claim.error, self._group, self._epsilon, is_at_a_kink)
         convergence.check_stability(self._group, self._probe, self._base, at, error)
 
