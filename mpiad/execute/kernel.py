@@ -79,6 +79,10 @@ class KernelCall(Block):
         self._active = list(compress(parameters, kernel.is_active))
         self._count = len(self.written) + len(results) + 1
 
+    def shaken(self) -> Block:
+        alike = self.parameters, self.inputs, self.results, self.lenders, self._site
+        return KernelCall(self.kernel.shaken, *alike)
+
     def useful(self, seeded: Flags) -> Flags:
         return (any(seeded),) * len(self.inputs)
 
@@ -134,6 +138,8 @@ class KernelCall(Block):
         record = MessageTape.of(tape)
         if notes.shortcut and not record.shortcuts:
             record.shortcuts.append(notes.shortcut)
+        if notes.divisors:
+            record.divisors.append(notes.divisors)
         if not notes.has_fitted:
             record.fault = Error(
                 located(_TOO_LARGE.format(self.kernel.name, record.budget), self._site)

@@ -16,6 +16,7 @@ from mpiad.execute import cotangents
 from mpiad.execute.block import Block, Flags, Halves, InPlace, never_reversed
 from mpiad.execute.slots import OPERATIONS, Writer
 from mpiad.runtime import native
+from mpiad.transform.special import shaking
 from mpiad.typing import Array, TapeNumber
 
 T = TypeVar("T")
@@ -106,6 +107,9 @@ class Scalars(Block):
             results.append(joined)
         return results
 
+    def shaken(self) -> Block:
+        return _ShakenScalars(self._code, self._constants, self._loads, self._stores)
+
     def useful(self, seeded: Flags) -> Flags:
         return (any(seeded),) * len(self._loads)
 
@@ -154,8 +158,12 @@ class Scalars(Block):
             if len(load.slots):
                 flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
                 values[load.slots] = flat[load.positions]
-        self._call("forward", values)
+        self._evaluate(values)
         return self._results(values, arrays), values
+
+    def _evaluate(self, values: np.ndarray) -> None:
+        """Fill in the slots that are not given."""
+        _call("forward", self._code, values)
 
     def on_slots(self, writer: Writer) -> Halves:
         def sweep(tape: TapeNumber, inputs: list[Array]) -> tuple[list[np.ndarray], None]:
@@ -210,9 +218,9 @@ class Scalars(Block):
                 left.flat[positions] = 0
                 totals[base] = cotangents.plus(totals[base], left)
         if care is transform.Care.WATCHFUL:
-            self._call("reverse_watchfully", values, bars, is_reached)
+            _call("reverse_watchfully", self._code, values, bars, is_reached)
         else:
-            self._call("reverse", values, bars)
+            _call("reverse", self._code, values, bars)
         for number in active:
             shape, dtype, slots, positions = self._loads[number]
             total = np.asarray(cotangents.owned(totals[number], shape, dtype), order="C")
@@ -220,8 +228,41 @@ class Scalars(Block):
             total.reshape(-1)[positions] += bars[slots]
         return list(totals.values())
 
-    def _call(self, direction: str, *arrays: np.ndarray) -> None:
-        code, *others = (ctypes.c_void_p(array.ctypes.data) for array in (self._code, *arrays))
-        getattr(native.library(), f"mpiad_scalars_{direction}")(
-            code, ctypes.c_int64(len(self._code)), *others
-        )
+
+class _ShakenScalars(Scalars):
+    """A flat tape with exaggerated rounding errors, whose factors come from a plain sweep."""
+
+    def _evaluate(self, values: np.ndarray) -> None:
+        super()._evaluate(values)
+        # Each row becomes three: the operation, its factor, which is given, and their product.
+        own = 3 * np.arange(len(values))
+        code = np.empty((len(values), 3, 3), self._code.dtype)
+        code[:, :, 0] = [0, OPERATIONS.index("given"), OPERATIONS.index("multiply")]
+        code[:, 0, 0] = self._code[:, 0]
+        is_given = self._code[:, :1] == OPERATIONS.index("given")
+        code[:, 0, 1:] = np.where(is_given, own[:, None], 3 * self._code[:, 1:] + 2)
+        code[:, 1, 1:] = own[:, None] + 1
+        code[:, 2, 1:] = own[:, None] + [0, 1]
+        tripled = np.stack([values, self._factors(values), values], axis=1)
+        _call("forward", code.reshape(-1, 3), tripled)
+        values[:] = tripled[:, 2]
+
+    def _factors(self, values: np.ndarray) -> np.ndarray:
+        """An operation in single precision is one in double, and then a row that rounds it."""
+        factors = np.ones(len(values))
+        is_single = self._code[:, 0] == OPERATIONS.index("single")
+        rounded = self._code[np.where(is_single, self._code[:, 1], np.arange(len(values)))]
+        for number, name in enumerate(OPERATIONS):
+            for dtype, is_alike in ((np.float64, ~is_single), (np.float32, is_single)):
+                rows = np.flatnonzero(is_alike & (rounded[:, 0] == number))
+                if len(rows) and shaking.rounds(name, np.dtype(dtype)):
+                    operands = list(values[rounded[rows, 1:].T].astype(dtype))
+                    factors[rows] = shaking.factor(np, name, operands, values[rows].astype(dtype))
+        return factors
+
+
+def _call(direction: str, code: np.ndarray, *arrays: np.ndarray) -> None:
+    rows, *others = (ctypes.c_void_p(array.ctypes.data) for array in (code, *arrays))
+    getattr(native.library(), f"mpiad_scalars_{direction}")(
+        rows, ctypes.c_int64(len(code)), *others
+    )

@@ -107,6 +107,7 @@ class Evaluation:
         # In a traced program, a decision that may skip work.
         self.shortcut: Site | None = next(filter(None, shortcuts), None) if can_move() else None
         self._shortcuts: list[Site] = []  # Those that a recording's kernels have met.
+        self._divisors: list[int] = []  # Their notes on divisors, as the tape has them.
         self.has_moved = False  # Whether a derivative has met a kink or a singular point.
         self.care = Care.WATCHFUL if can_move() else Care.PLAIN
 
@@ -269,13 +270,18 @@ class Evaluation:
             raise audit.GuardFailed  # A test may be tied here too, which only a recording shows.
         if self.care is Care.WATCHFUL:
             self.has_moved = True
+
+            def with_divisors(inputs: list[Array], care: Care) -> Derivatives:
+                self._divisors.clear()
+                return compute(inputs, care)._replace(divisors=sum(self._divisors))
+
             if captured.is_recorded:
                 return of_a_recording(
                     self.group,
                     self.invocation,
                     captured,
                     first,
-                    compute,
+                    with_divisors,
                     self.epsilon,
                     is_of_inputs,
                 )
@@ -385,7 +391,7 @@ class Evaluation:
 
     def new_tape(self) -> MessageTape:
         tape = MessageTape(self.group, self.adjoint_comms, self.invocation.budget)
-        tape.shortcuts = self._shortcuts
+        tape.shortcuts, tape.divisors = self._shortcuts, self._divisors
         return tape
 
     def spec(self, seeded: list[bool], care: Care = Care.PLAIN) -> DiffSpec:

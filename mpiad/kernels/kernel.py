@@ -1,5 +1,6 @@
 """One kernel for one set of types, as compiled functions of flat lists of numbers and arrays."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from mpiad.kernels.checks import PASSES_LEFT, UNLIMITED, PassLimit, with_checks
 from mpiad.kernels.differentiate import twins
 from mpiad.kernels.differentiate.flows import Memories, VariableActivity
 from mpiad.kernels.differentiate.reversing import AdjointWriter, Storage
+from mpiad.kernels.differentiate.shaking import Shaker
 from mpiad.kernels.differentiate.ties import DecidingTies
 from mpiad.kernels.form import (
     Advance,
@@ -43,6 +45,7 @@ class Notes(NamedTuple):
 
     is_tied: bool
     shortcut: Site | None  # A test that may have skipped work, or ended a solver.
+    divisors: int  # The sum of the active divisors' exponents, if its care is pinned.
     has_fitted: bool = True  # Whether the adjoint has stayed within its memory.
 
 
@@ -92,9 +95,10 @@ class Kernel:
         overlapping: dict[int, list[Var]] = {}
         for x, leaf in zip(parameters, flat):
             overlapping.setdefault(leaf.memory, []).append(x)
-        memories = self._memories = Memories(self._function, overlapping.values())
-        active_leaves = [x for x, leaf in zip(parameters, flat) if leaf.is_active]
-        activity = self._activity = VariableActivity(self._function, memories, active_leaves)
+        self._overlapping = list(overlapping.values())
+        memories = self._memories = Memories(self._function, self._overlapping)
+        self._active_leaves = [x for x, leaf in zip(parameters, flat) if leaf.is_active]
+        activity = self._activity = VariableActivity(self._function, memories, self._active_leaves)
         self._given = [x for x in parameters if x in activity.active]
         self.writes = [memories.of(x) in memories.written for x in self._own]
         self.is_active = [x in activity.active for x in self._own]
@@ -116,6 +120,22 @@ class Kernel:
         has_checks = self.has_open_loops or any(isinstance(x, SafetyCheck) for x in walk(checked))
         has_effects = outline.prints or self.draws
         self.original_may_sweep = not (has_checks or has_effects or self.ties.are_possible)
+
+    @functools.cached_property
+    def shaken(self) -> "Kernel":
+        """This kernel with exaggerated rounding errors, whose forward sweep is its translation."""
+        twin = copy.copy(self)
+        shaker = Shaker(self._activity.varied, self._limit.open_loops)
+        function = twin._function = self._function._replace(body=shaker.shaken(self._function.body))
+        twin._is_fast = False  # Reassociation would fold away what rounding has dropped.
+        twin._memories = Memories(function, self._overlapping)
+        twin._activity = VariableActivity(function, twin._memories, self._active_leaves)
+        twin._names = Names(function)
+        checked = with_checks(function.body, twin._activity.varied)
+        twin._counted = twin._counting(checked, function.results)
+        twin.adjoint, twin.tangent = functools.cache(twin._adjoint), functools.cache(twin._tangent)
+        twin.sweep = twin.forward
+        return twin
 
     def prepare(self, is_reversed: bool) -> None:
         """Compile the derivative that is needed first."""
@@ -167,9 +187,9 @@ class Kernel:
             np.zeros(table.shape, twins.twin(x, "").dtype) for x, table in pairs if x in self._given
         ]
 
-    def _notes(self, is_tied: bool, shortcut: int, has_fitted: bool = True) -> Notes:
+    def _notes(self, is_tied: bool, shortcut: int, divisors: int, has_fitted: bool = True) -> Notes:
         site = self._sites[shortcut - 1] if shortcut else self._activity.exit
-        return Notes(is_tied, site, has_fitted)
+        return Notes(is_tied, site, divisors, has_fitted)
 
     def _reversed(self, care: Care, storage: Storage) -> AdjointWriter:
         known = self._function, self._memories, self._activity, self._given
@@ -188,16 +208,17 @@ class Kernel:
         in_segments = functools.cache(
             lambda: self._compiled(self._reversed(care, Storage.SEGMENTS).source, more)
         )
+        count = len(Notes._fields)
 
         def run(
             values: Callable[[], Values], bars: Values, seeds: Values, limit: float
         ) -> tuple[Values, Notes]:
             others = *self._tables, *bars, *self._spare_twins(), *seeds, limit
-            is_tied, shortcut, has_fitted, *numbers = entry(*values(), *others)
+            found = entry(*values(), *others)
             # It has given up in its forward sweep, so the cotangents are as they were.
-            if not has_fitted:
-                is_tied, shortcut, has_fitted, *numbers = in_segments()(*values(), *others)
-            return numbers, self._notes(is_tied, shortcut, has_fitted)
+            if not self._notes(*found[:count]).has_fitted:
+                found = in_segments()(*values(), *others)
+            return found[count:], self._notes(*found[:count])
 
         reads = [x in adjoint.reads for x in self._own]
         writes = [self._memories.of(x) in adjoint.writes for x in self._own]
@@ -213,8 +234,8 @@ class Kernel:
 
         def run(values: Values, dots: Values) -> tuple[Values, Values, Notes]:
             others = *self._tables, *dots, *self._spare_twins(), self._limit.passes
-            is_tied, shortcut, *found = entry(*values, *others)
-            return found[:count], found[count:], self._notes(is_tied, shortcut)
+            is_tied, shortcut, divisors, *found = entry(*values, *others)
+            return found[:count], found[count:], self._notes(is_tied, shortcut, divisors)
 
         return run
 

@@ -31,6 +31,7 @@ class MessageTape:
         """What while loops store may take `budget` bytes, and so may a kernel's adjoint."""
         self.budget = budget
         self.shortcuts: list[Site] = []  # The first test in a kernel that may have skipped work.
+        self.divisors: list[int] = []  # Each kernel's sum of the exponents of its active divisors.
         # An error that is raised only when the sweep has ended, since other ranks wait until then.
         self.fault: Error | None = None
         self._group, self._adjoint_comms = group, adjoint_comms

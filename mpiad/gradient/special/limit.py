@@ -56,6 +56,9 @@ class Derivatives(NamedTuple):
 
     outputs: list[Array]
     arrays: list[Array]
+    # The sum of the binary exponents of the active divisors in numba kernels. A kernel patches a
+    # formula without a mask, and shows it by a divisor that vanishes towards the point.
+    divisors: int = 0
 
     def completed(self, other: "Derivatives") -> list[Array]:
         """Return the arrays, with the other's entries in place of NaN."""
@@ -76,6 +79,7 @@ class _Reading(NamedTuple):
 
     entries: np.ndarray  # Those in doubt, times their units.
     move: float  # How far the function's value has moved.
+    divisors: int
 
 
 _Reader = Callable[[float], _Reading]
@@ -127,14 +131,16 @@ class Limit:
         def read(step: float, care: Care = Care.PINNED) -> _Reading:
             there = at(step, care)
             move = self._largest(flat(there.outputs) - self._outputs)
-            return _Reading(self.entries(there.arrays) * self._units, move)
+            return _Reading(self.entries(there.arrays) * self._units, move, there.divisors)
 
         # Without a tolerance, this is 1e-9 in double precision and a thousand roundings in single.
         step = min(_WIDE, max(self._epsilon**0.57, tolerance * _SHRINK**2))
         kept = cache(read)
         with np.errstate(all="ignore"):
             found = self._extrapolated(kept, step, may_differ=step < _WIDE)
-            estimate = self._by_shaking(read, kept(step).entries, step) if may_be_patched else None
+            estimate = None
+            if may_be_patched or self._has_a_vanishing_divisor(kept, step, found):
+                estimate = self._by_shaking(read, kept(step).entries, step)
             if estimate:
                 found = self._corrected(read, found, estimate)
             elif found is Failure.JUMP or (may_be_patched and found is not Failure.NOT_A_NUMBER):
@@ -162,6 +168,14 @@ class Limit:
         return self._on_all_ranks(
             np.abs(a - b) <= relative * self._largest(np.append(a, b)) + self._noise
         )
+
+    def _has_a_vanishing_divisor(
+        self, read: _Reader, step: float, found: np.ndarray | Failure
+    ) -> bool:
+        """Return whether a kernel may divide by a number that is zero at the point."""
+        if found is Failure.NOT_A_NUMBER:  # Such a divisor may have rounded to zero already.
+            return any(self._group.gather(bool(read(step).divisors)))
+        return any(self._group.gather(read(step).divisors != read(step / _SHRINK).divisors))
 
     def _by_shaking(
         self, read: Callable[[float, Care], _Reading], closest: np.ndarray, start: float
@@ -252,10 +266,22 @@ class Limit:
         products = self._group.sum(np.array([np.vdot(a, b).real for a, b in pairs]))
         ratio = products[1] / products[0]
         is_a_power = ratio > 0 and products[2] - ratio * products[1] <= _MISFIT**2 * products[2]
-        if is_a_power:
+        if is_a_power and self._is_confirmed(read(step / _SHRINK**0.5), second, earlier, ratio):
             return _continued(second, third, ratio) if ratio < _SLOWEST else Failure.GROWTH
         is_bounded = self._largest(third) <= _SHRINK * self._largest(first) + self._noise
-        return third if is_bounded and may_differ else Failure.GROWTH
+        has_settled = self._largest(later) <= _SAME * self._largest(third)
+        return third if (is_bounded or has_settled) and may_differ else Failure.GROWTH
+
+    def _is_confirmed(
+        self, between: _Reading, second: np.ndarray, earlier: np.ndarray, ratio: float
+    ) -> bool:
+        """Return whether a power holds halfway between the first two distances too.
+
+        Two kinks can make three readings look like a power, whose limit is the slope at no point.
+        """
+        share = np.sqrt(ratio) / (1 + np.sqrt(ratio))
+        misfit = between.entries - second - share * earlier
+        return self._largest(misfit) <= share * self._largest(earlier) / 2
 
     def _on_all_ranks(self, flags: np.ndarray) -> bool:
         return all(self._group.gather(bool(flags.all())))

@@ -60,11 +60,15 @@ class _Ladder:
         return np.asarray(np.fmax(self.response(rung), self.response(rung + 1)) / ROUNDINGS)
 
     def _response(self, rung: int, trials: tuple[float, ...] = _TRIALS) -> np.ndarray:
-        """Return how far shaking moves each entry. It is infinite if that makes one finite."""
+        """Return how far shaking moves each entry.
+
+        That is infinite if it makes one finite, or takes one out of its domain in all trials, as it
+        may the root of `1 - cos(x)`.
+        """
         plain = self.entries(rung)
         shaken = np.array([self._shaken_at(self.distance(rung) * trial) for trial in trials])
-        is_revived = ~np.isfinite(plain) & np.isfinite(shaken).any(0)
-        return np.where(is_revived, np.inf, np.fmax.reduce(np.abs(shaken - plain)))
+        is_turned = np.isfinite(plain) != np.isfinite(shaken).any(0)
+        return np.where(is_turned, np.inf, np.fmax.reduce(np.abs(shaken - plain)))
 
 
 def beyond_rounding(
@@ -121,7 +125,11 @@ def _cancels(ladder: _Ladder, harmless: float, largest: Largest) -> bool:
     if largest(np.isnan(response)):
         return False
     if largest(np.isinf(response)):
-        return True
+        # A program that shaking breaks at all distances, as it may a solver, shows nothing.
+        is_broken = np.isinf(response) & np.isfinite(ladder.entries(0))
+        return not largest(is_broken) or any(
+            largest(is_broken & np.isfinite(ladder.response(rung))) for rung in (4, 8, 12, 16)
+        )
     nearest = largest(response)
     if nearest / ROUNDINGS <= harmless * largest(ladder.entries(0)):
         return False

@@ -281,6 +281,9 @@ class AdjointWriter:
         else:
             if self._storage is not Storage.PRINTED and (kink := slopes.kink(let, f"{bar} != 0")):
                 scope.write(*kink)
+            division = slopes.division(let, self._active, self._care)
+            if self._storage is not Storage.PRINTED and division:
+                scope.write(*division)
             for number, x in enumerate(let.operands):
                 if x in self._active and (number or let.result not in self._increments):
                     share, reads = slopes.product(let, number, bar, self._care)

@@ -147,6 +147,20 @@ def kink(let: Let, moving: str) -> tuple[str, list[Var]] | None:
     return _filled(f"is_tied |= ({_KINKS[let.rule]}) & ({{d}})", let, moving)
 
 
+def division(let: Let, active: Container[Var], care: Care) -> tuple[str, list[Var]] | None:
+    """A statement that adds an active divisor's binary exponent to a note, at moved arguments.
+
+    If that note changes on the way to a point, a divisor may vanish there.
+    """
+    hole = "b" if let.rule == "divide" else "a"
+    exponent = let.operands[1].value if let.rule == "power" else None
+    is_a_reciprocal = let.rule == "power" and (exponent is None or exponent.real < 0)
+    divides = is_a_reciprocal or let.rule in ("divide", "reciprocal")
+    if care is not Care.PINNED or not divides or let.operands["ab".index(hole)] not in active:
+        return None
+    return _filled(f"divisors += np.float64(abs({{{hole}}})).view(np.int64) >> 52", let)
+
+
 def doubts(let: Let, varied: Container[Var], line: int) -> list[tuple[str, list[Var]]]:
     """Statements that note if a comparison is tied, or finds a number within a tiny tolerance."""
     if let.rule not in _TIES or not any(x in varied for x in let.operands):

@@ -32,7 +32,7 @@ from mpiad.kernels.write import writing
 from mpiad.transform import Care
 
 # What a derivative returns first, with the values that they start from.
-NOTES = {"is_tied": "False", "shortcut": "0"}
+NOTES = {"is_tied": "False", "shortcut": "0", "divisors": "0"}
 
 
 def twin(x: Var, suffix: str) -> Var:
@@ -136,6 +136,8 @@ class _Tangents(Twins):
             texts.append(f"{self.of(result)} = ({total}){'.real' * is_part}")
             if kink := slopes.kink(statement, " | ".join(f"({dot} != 0)" for dot in dots.values())):
                 texts.append(kink[0])
+            if division := slopes.division(statement, self._active, self._care):
+                texts.append(division[0])
         return [SideEffect(writing.marked(text, statement.site)) for text in texts]
 
     def _of_a_product(self, let: Let) -> Block:

@@ -17,6 +17,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from mpiad import cache
+from mpiad.kernels.differentiate.shaking import made_up_error
 from mpiad.kernels.form import Unknown
 
 # The options of fastmath that do not assume that numbers are finite.
@@ -44,7 +45,7 @@ def compiled(source: str, parameters: tuple[types.Type, ...], is_fast: bool) -> 
         context.refresh()
         return compiler.CompileResult._rebuild(context, *pickle.loads(entry)).entry_point
     names: dict[str, Any] = {}
-    exec(source, {"__name__": __name__, **_MODULES}, names)
+    exec(source, {"__name__": __name__, "made_up_error": made_up_error, **_MODULES}, names)
     (function,) = names.values()
     # Machine code from the cache is linked by its name, so no two may have the same.
     function.__qualname__ += hashlib.sha256(repr(key).encode()).hexdigest()[:24]

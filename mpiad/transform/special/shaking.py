@@ -7,12 +7,14 @@ epsilon. The change in the derivative, scaled back to one rounding, estimates ea
 
 The made-up errors keep the ties that a program may rely on. An exact result stays as it is, and
 the error of any other is a hash of the numbers at hand, so equal computations stay equal, on all
-ranks. `factor` serves both jaxprs and the NumPy interpreter.
+ranks. `factor` serves jaxprs, the NumPy interpreter and scalar tapes.
+
+The user's own derivative rules are formulas too, so they are shaken with their functions.
 """
 
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import jax
@@ -25,26 +27,26 @@ from mpiad import compat
 from mpiad.compat import Program, While
 from mpiad.transform.analysis.dataflow import has_derivative
 from mpiad.transform.rewriting import Rewriter
-from mpiad.typing import Array
+from mpiad.typing import Array, PyTree
 
 ROUNDINGS = 32
 # The names of operations, as JAX and as NumPy spell them.
-_SUMS = re.compile(r"add|sub(tract)?")
-_PRODUCTS = re.compile(r"mul(tiply)?|div(ide)?|square|reciprocal|integer_pow(er)?")
+SUMS = re.compile(r"add|sub(tract)?")
+PRODUCTS = re.compile(r"mul(tiply)?|div(ide)?|square|reciprocal|integer_pow(er)?")
 _FUNCTIONS = re.compile(
     r"exp(2|m1)?|log(2|10|1p|istic|addexp)?|(a|arc)?(sin|cos|tan)[h2]?|r?sqrt|cbrt|pow(er)?|hypot"
     r"|erfc?|[a-z]*gamma|bessel_\w+|custom_jvp_call"
 )
-_EXACT_BITS = 12  # A product counts as exact if this many of its last bits are zero.
-_MIXERS = {4: 0x9E3779B1, 8: 0x9E3779B97F4A7C15}  # Odd multipliers for the hash, by item size.
+EXACT_BITS = 12  # A product counts as exact if this many of its last bits are zero.
+MIXERS = {4: 0x9E3779B1, 8: 0x9E3779B97F4A7C15}  # Odd multipliers for the hash, by item size.
 # Later passes of a while loop are not shaken, since a solver might never reach its tolerance.
-_SHAKEN_PASSES = 100
+SHAKEN_PASSES = 100
 
 
 def rounds(name: str, dtype: np.dtype) -> bool:
     """Return whether an operation of this name and result type is one that gets shaken."""
     return dtype.char in "fdFD" and any(
-        kind.fullmatch(name) for kind in (_SUMS, _PRODUCTS, _FUNCTIONS)
+        kind.fullmatch(name) for kind in (SUMS, PRODUCTS, _FUNCTIONS)
     )
 
 
@@ -52,11 +54,11 @@ def factor(xp: ModuleType, name: str, operands: Sequence[Array], y: Array) -> Ar
     """Return the numbers near 1 that shake the result `y`. `xp` is `numpy` or `jax.numpy`."""
     info = np.finfo(y.dtype)
     salt = 0
-    if _SUMS.fullmatch(name):
+    if SUMS.fullmatch(name):
         a, b = operands[0], operands[1] if name == "add" else -operands[1]
         y = xp.where(xp.isnan(y), 0, y)  # Or XLA would fold `(1 + b) - 1` into `b`.
         key = (a - (y - b)) + (b - (y - a))  # About what rounding has dropped.
-    elif _PRODUCTS.fullmatch(name):
+    elif PRODUCTS.fullmatch(name):
         key = y
     else:
         # Results that have rounded to one number, as cos(x) and cosh(x) do, must come apart.
@@ -67,9 +69,9 @@ def factor(xp: ModuleType, name: str, operands: Sequence[Array], y: Array) -> Ar
     size = info.dtype.itemsize
     word = np.dtype(f"u{size}").type
     mantissa = xp.asarray(key, info.dtype).view(word) & word(2**info.nmant - 1)
-    is_exact = mantissa % word(2**_EXACT_BITS) == 0 if _PRODUCTS.fullmatch(name) else key == 0
-    hashed = (mantissa + word(salt + 1)) * word(_MIXERS[size])
-    hashed = ((hashed ^ (hashed >> word(info.bits // 2))) * word(_MIXERS[size])).view(f"i{size}")
+    is_exact = mantissa % word(2**EXACT_BITS) == 0 if PRODUCTS.fullmatch(name) else key == 0
+    hashed = (mantissa + word(salt + 1)) * word(MIXERS[size])
+    hashed = ((hashed ^ (hashed >> word(info.bits // 2))) * word(MIXERS[size])).view(f"i{size}")
     uniform = hashed.astype(info.dtype) / 2.0**info.bits  # Between -1/2 and 1/2.
     error = (uniform + xp.copysign(0.5, uniform)) * (ROUNDINGS * float(info.eps))
     return xp.where(is_exact, 1, 1 + error).astype(info.dtype)  # type: ignore[no-any-return]
@@ -97,8 +99,12 @@ class _Shaking(Rewriter):
         return self._inlined(program, args)
 
     def equation(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
-        results = super().equation(eqn, operands)
         name = eqn.primitive.name
+        if name == "custom_vjp_call":
+            return self._custom_vjp(eqn, operands)
+        if name == "custom_jvp_call" and not compat.library_function(eqn):
+            return self._custom_jvp(eqn, operands)
+        results = super().equation(eqn, operands)
         if len(results) != 1 or not has_derivative(eqn.outvars[0]):
             return results
         y = jnp.asarray(results[0])
@@ -107,6 +113,41 @@ class _Shaking(Rewriter):
         given = [y] if name == "custom_jvp_call" else [jnp.asarray(x) for x in operands]
         shake = factor(jnp, name, lax.stop_gradient(given), lax.stop_gradient(y))
         return [y * jnp.where(self._is_on, shake, 1)]
+
+    def _custom_vjp(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
+        moving = _moving(eqn)
+
+        def forward(is_on: jax.Array, *args: jax.Array) -> tuple[list[jax.Array], PyTree]:
+            results, pullback = _run(is_on, lambda x: compat.pulled_back(eqn, x, moving), args)
+            return results, (is_on, pullback)
+
+        def backward(residuals: PyTree, bars: list[jax.Array]) -> tuple[jax.Array | None, ...]:
+            is_on, pullback = residuals
+            inexact = [bar for bar, y in zip(bars, eqn.outvars) if has_derivative(y)]
+            (shares,) = _run(is_on, pullback, inexact)
+            return None, *shares
+
+        call = jax.custom_vjp(lambda is_on, *args: _shaken_body(eqn, is_on, args))
+        call.defvjp(forward, backward)
+        return list(call(jnp.asarray(self._is_on), *operands))
+
+    def _custom_jvp(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
+        """Shake what the rule computes from the operands. Its work on tangents must stay linear."""
+        moving = _moving(eqn)
+
+        def linearized(args: Sequence[jax.Array]) -> tuple[list[jax.Array], PyTree]:
+            def apply(given: list[jax.Array | None]) -> list[jax.Array]:
+                return compat.bind(eqn, [x if y is None else y for x, y in zip(args, given)])
+
+            return jax.linearize(apply, [x if flag else None for x, flag in zip(args, moving)])
+
+        def rule(args: Sequence[jax.Array], dots: Sequence[jax.Array]) -> PyTree:
+            results, push = _run(args[0], linearized, args[1:])
+            return results, push([dot if flag else None for dot, flag in zip(dots[1:], moving)])
+
+        call = jax.custom_jvp(lambda is_on, *args: _shaken_body(eqn, is_on, args))
+        call.defjvp(rule)
+        return list(call(jnp.asarray(self._is_on), *operands))
 
     def _while(self, loop: While, operands: list[jax.Array]) -> list[jax.Array]:
         if loop.is_batched:
@@ -119,7 +160,25 @@ class _Shaking(Rewriter):
 
         def step(state: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
             passes, carries = state
-            shaking = _Shaking(self._is_on & (passes < _SHAKEN_PASSES))
+            shaking = _Shaking(self._is_on & (passes < SHAKEN_PASSES))
             return passes + 1, shaking.body(loop.loop.body, consts + carries)
 
         return list(lax.while_loop(test, step, (jnp.int32(0), initial))[1])
+
+
+def _moving(eqn: JaxprEqn) -> list[bool]:
+    """Return which operands of a function with a rule of its own that rule has a derivative for."""
+    closed_over = eqn.params["num_consts"]
+    return [n >= closed_over and has_derivative(x) for n, x in enumerate(eqn.invars)]
+
+
+def _shaken_body(eqn: JaxprEqn, is_on: jax.Array, args: Sequence[jax.Array]) -> list[jax.Array]:
+    (body,) = compat.sub_programs(eqn)
+    return _Shaking(is_on).body(body, args)
+
+
+def _run(is_on: jax.Array, function: Callable[[PyTree], PyTree], argument: PyTree) -> PyTree:
+    """Call a function of one tree of arrays, shaken."""
+    program, shapes = compat.trace(function, argument)
+    results = _Shaking(is_on).body(program, jax.tree.leaves(argument))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)

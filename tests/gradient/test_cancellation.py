@@ -1,0 +1,120 @@
+"""A patched formula that cancels, in each kind of code that can hold one."""
+
+import jax
+import jax.numpy as jnp
+import numba
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import mpiad
+
+SCALES = (1.0, 0.1, 1e-2, 1e-3, 1e-4, 1e-6)
+
+
+def gradient_of(fn):
+    return mpiad.grad(fn, comm=MPI.COMM_SELF)
+
+
+def assert_right_or_refused(gradient, x, slope=1.5, tolerance=6e-4, answered=2):
+    """The first scales must get an answer."""
+    for number, k in enumerate(SCALES):
+        try:
+            found = np.asarray(gradient(x, x.dtype.type(k)))
+        except (mpiad.Error, jax.errors.JaxRuntimeError) as error:
+            assert "too few digits" in str(error)  # noqa: PT017
+            assert number >= answered
+        else:
+            np.testing.assert_allclose(found, slope, rtol=tolerance, err_msg=f"{k=}")
+
+
+@numba.njit(fastmath=True)
+def patched_sum(x, k):
+    total = 0.0
+    for v in x:
+        if v != 0:
+            total += (1 - np.cos(k * v)) / (k * k * v)
+        total += np.tanh(v)
+    return total
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 6e-4), (np.float32, 0.1)])
+def test_in_a_kernel(dtype, tolerance):
+    assert_right_or_refused(gradient_of(patched_sum), np.zeros(20, dtype), tolerance=tolerance)
+
+
+def test_in_the_tangent_of_a_kernel():
+    _, slope = mpiad.jvp(
+        lambda x: patched_sum(x, 1.0), (np.zeros(3),), (np.ones(3),), comm=MPI.COMM_SELF
+    )
+    assert slope == pytest.approx(4.5, rel=1e-5)
+
+
+@numba.njit
+def patched_solver(x, k):
+    root = 1.0
+    while abs(root * root - 4 - x[0]) > 1e-15:
+        root -= (root * root - 4 - x[0]) / (2 * root)
+    stored = np.empty(len(x))
+    stored[:] = 1 + k * x * x
+    return np.sum(np.where(x == 0, 0.0, np.log(stored) / x)) + root
+
+
+def test_beside_a_solver_in_a_kernel():
+    np.testing.assert_allclose(gradient_of(patched_solver)(np.zeros(2), 2.0), [2.25, 2], rtol=1e-4)
+
+
+@numba.njit
+def upwind(u, depth):
+    total = 0.0
+    for i in range(1, len(u)):
+        total += u[i] * (depth[i - 1] if u[i] > 0 else depth[i]) / (depth[i] + u[i])
+    return total
+
+
+def test_a_tied_kernel_whose_divisors_stay_is_not_shaken(monkeypatch):
+    monkeypatch.setattr(mpiad.execute.KernelCall, "shaken", None)
+    np.testing.assert_allclose(gradient_of(upwind)(np.zeros(3), np.full(3, 1.5)), [0, 1, 1])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 6e-4), (np.float32, 0.1)])
+def test_in_a_loop_over_elements(dtype, tolerance):
+    def fn(x, k):
+        safe, terms = np.where(x == 0, 1, x), np.empty_like(x)
+        for i, v in enumerate(safe):
+            terms[i] = (1 - np.cos(k * v)) / (k * k * v)
+        return np.sum(np.where(x == 0, 0, terms) + np.tanh(x))
+
+    assert_right_or_refused(gradient_of(fn), np.zeros(40, dtype), tolerance=tolerance)
+
+
+def test_under_a_root():
+    def fn(x, k):
+        safe = np.where(x == 0, 1, x)
+        terms = np.sqrt(1 - np.cos(k * safe)) ** 2 / (k * k * safe)
+        return np.sum(np.where(x == 0, 0, terms) + np.tanh(x))
+
+    assert_right_or_refused(gradient_of(fn), np.zeros(40))
+
+
+def formula(x, k):
+    return (1 - jnp.cos(k * x)) / (k * k * x)
+
+
+def slope(x, k):
+    return (jnp.sin(k * x) / k - formula(x, k)) / x
+
+
+by_vjp, by_jvp = jax.custom_vjp(formula), jax.custom_jvp(formula)
+by_vjp.defvjp(lambda *args: (formula(*args), args), lambda args, bar: (bar * slope(*args), None))
+by_jvp.defjvp(lambda args, dots: (formula(*args), dots[0] * slope(*args)))
+
+
+@pytest.mark.parametrize("function", [by_vjp, by_jvp], ids=["vjp", "jvp"])
+@pytest.mark.parametrize("staged", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_in_a_rule_of_the_user(function, staged):
+    def fn(x, k):
+        return jnp.sum(jnp.where(x == 0, 0, function(jnp.where(x == 0, 1, x), k)) + jnp.tanh(x))
+
+    with jax.enable_x64():
+        assert_right_or_refused(staged(gradient_of(fn)), jnp.zeros(20))
