@@ -22,7 +22,7 @@ def assert_right_or_refused(gradient, x, slope=1.5, tolerance=6e-4, answered=2):
         try:
             found = np.asarray(gradient(x, x.dtype.type(k)))
         except (mpiad.Error, jax.errors.JaxRuntimeError) as error:
-            assert "too few digits" in str(error)  # noqa: PT017
+            assert "too few digits" in str(error)
             assert number >= answered
         else:
             np.testing.assert_allclose(found, slope, rtol=tolerance, err_msg=f"{k=}")

@@ -1038,3 +1038,25 @@ def test_a_traced_shortcut_is_refused(is_zero):
     np.testing.assert_allclose(gradient(jnp.ones(4)), W * np.cos(1), rtol=1e-5)
     with pytest.raises(mpiad.Error, match=f"{line_of(fn)}(?s:.*)Take the shortcut out"):
         gradient(jnp.zeros(4))
+
+
+@pytest.mark.parametrize("staged", [lambda f: f, jax.jit])
+def test_a_true_kink_gives_no_mixture_of_a_side_and_a_convention(staged):
+    shares = staged(local(mpiad.grad, jnp.max))(jnp.zeros(5))
+    assert shares.sum() == pytest.approx(1)
+    assert shares.min() >= 0
+
+    def bent(x):
+        return jnp.sum(jnp.where(x > 0, 2 * x, 0) + jnp.where(x < 0, 3 * x, 0))
+
+    np.testing.assert_allclose(staged(local(mpiad.grad, bent))(jnp.zeros(2)), 2)
+
+
+@pytest.mark.parametrize("bends", [(1.0, 0.8), (1.0, 0.25), (1.0, 2.0), (-20.0, 0.0)])
+def test_kinks_within_the_resolution_give_the_slope_of_a_point_among_them(bends):
+    def fn(x):
+        kinks = np.maximum(x, 0) + np.minimum(x, 0)
+        beside = bends[0] * np.maximum(x - 5e-5, 0) + bends[1] * np.maximum(x - 1.4e-5, 0)
+        return np.sum(20 * kinks + beside)
+
+    np.testing.assert_allclose(local(mpiad.grad, fn)(np.zeros(1, np.float32)), 20, rtol=1e-5)

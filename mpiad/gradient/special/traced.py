@@ -25,6 +25,7 @@ from mpiad.typing import Array
 _SINGLE = float(np.finfo(np.float32).eps)
 # An epsilon by which a few percent pass, which is about all that half precision can tell.
 _WIDENED = 1e-5
+_NOISY = 1e-3  # Two sides this close differ by rounding, and their mean is better than either.
 _SKIPS = (
     "The derivative of the path that ran is {:.1e} off, relative to differences. "
     "This is the function's first loop or\n"
@@ -59,9 +60,10 @@ def settled(
 ) -> list[Array]:
     """Return the settled derivative, from a `first`, watchful one that is not finite.
 
-    `again` takes the derivative at any leaves. At a true kink the result is JAX's. A NaN that is
-    the function's own is returned, since loss scaling needs it. In half precision a derivative that
-    `has_shortcut` is taken again as a whole, so that differences can check it.
+    `again` takes the derivative at any leaves. At a true kink the result is JAX's if each entry of
+    that lies between two opposite sides, and else that of one side. A NaN that is the function's
+    own is returned, since loss scaling needs it. In half precision a derivative that `has_shortcut`
+    is taken again as a whole, so that differences can check it.
     """
     inward = near.inward()
 
@@ -84,11 +86,15 @@ def settled(
     if not sides:
         return usual
     one, other, chosen = map(limit.entries, (sides[0], sides[-1], usual))
-    # JAX's entry stands at a true kink, where it is not far outside the sides. It has no error of
-    # extrapolation, so it also stands wherever it is within that error of them. Sides that differ
-    # by rounding alone do not save it.
-    is_close = np.abs(one - chosen) <= 10 * epsilon**0.4 * np.abs(one) + 3 * np.abs(one - other)
-    return limit.filled(np.where(is_close, chosen, (one + other) / 2))
+    with np.errstate(all="ignore"):
+        tolerance = 10 * epsilon**0.4 * np.abs(one)
+        mean, gap = (one + other) / 2, np.abs(one - other)
+        # JAX's choice stands only as a whole. Its shares of a tie mean nothing beside a side's.
+        if all(group.gather(bool(np.all(np.abs(chosen - mean) <= gap / 2 + tolerance)))):
+            return usual
+        side = np.where(gap <= np.maximum(tolerance, _NOISY * np.abs(one)), mean, one)
+        # JAX's entry has no error of extrapolation.
+        return limit.filled(np.where(np.abs(chosen - side) <= tolerance, chosen, side))
 
 
 def is_judged_by_slopes(group: Group, program: Program, arguments: int) -> bool:
