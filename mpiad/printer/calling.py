@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from mpiad.capture import Recorder
 from mpiad.capture.session import Watch
 from mpiad.errors import Error, located
+from mpiad.gradient.agreement import Options
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.replay.races import capture_for_reuse
@@ -20,12 +21,19 @@ from mpiad.printer.parameters import Parameter
 from mpiad.printer.printing import printed
 from mpiad.printer.source import AdjointSource
 from mpiad.runtime.group import Group
+from mpiad.typing import PyTree
 
 _FLOATS = frozenset(map(np.dtype, "efdFD"))
+_PRINTABLE_TYPES = (
+    "NumPy's dtypes, in lists, tuples, dataclasses, namespaces and dicts with str or int keys"
+)
+_UNEQUAL_ARGUMENTS = (
+    "The ranks pass different numbers of arguments. Pass None where a rank has none."
+)
 
 
 class _WithData(Invocation):
-    """The leaves from `count` on are inputs of the program too, but have no derivative."""
+    """A call whose leaves from `count` on are inputs of the program too, but have no derivative."""
 
     count = 0
 
@@ -35,7 +43,7 @@ class _WithData(Invocation):
         ]
         return super().arguments([*leaves[: self.count], *data], followed)
 
-    def run(self, recorder: Recorder | None) -> Any:
+    def run(self, recorder: Recorder | None) -> object:
         assert recorder
         seeds = [
             recorder.seed(leaf, has_derivative=n < self.count) for n, leaf in enumerate(self.leaves)
@@ -44,62 +52,30 @@ class _WithData(Invocation):
 
 
 def of_call(
-    group: Group,
-    invocation: Invocation,
-    is_tuple: bool,
-    objective: Objective,
-    options: dict[str, Any],
+    group: Group, invocation: Invocation, is_tuple: bool, objective: Objective, options: Options
 ) -> AdjointSource:
-    """Collective.
+    """Print the adjoint of a call, together with the other ranks of the group.
 
-    Other arguments that hold only floats stay inputs, if mpiad can follow what is done to them.
+    Arguments outside `argnums` that hold only floats stay inputs of the module, if mpiad can follow
+    what is done to them. Otherwise the function is recorded again, and they are fixed.
     """
     fn, args, argnums = invocation.fn, invocation.args, invocation.argnums
     examples = list(map(parameters.snapshot, args))
     for position, variables in zip(argnums, invocation.structure.unflatten(invocation.leaves)):
         examples[position] = parameters.of_argument(args[position], variables)
     objects = {n: parameters.attributes(arg) for n, arg in enumerate(args) if examples[n] is ...}
-    names, *others = group.gather(parameters.usable(parameters.names_of(fn, len(args))))
-    with group.together():
-        if any(len(theirs) != len(names) for theirs in others):
-            raise Error(
-                located(
-                    "The ranks pass different numbers of arguments. Pass None where a rank has"
-                    " none."
-                )
-            )
-        for position in argnums:
-            if examples[position] is ...:
-                takes = (
-                    "NumPy's dtypes, in lists, tuples, dataclasses, namespaces "
-                    "and dicts with str or int keys"
-                )
-                raise Error(
-                    located(f"Printed code cannot take argument {position}. It has only {takes}.")
-                )
-
+    names = _agreed_names(group, invocation, examples)
     mine = [position for position in argnums if parameters.has_classes(args[position])]
-    classy = {position for theirs in group.gather(mine) for position in theirs}
+    with_classes = {position for theirs in group.gather(mine) for position in theirs}
 
     def attempt(invocation: Invocation) -> AdjointSource:
-        given, first = (
-            [Parameter(name, "fixed", example) for name, example in zip(names, examples)],
-            0,
-        )
-        for position in invocation.argnums:
-            leaves = range(first, first := first + len(parameters.leaf_paths(examples[position])))
-            role = "differentiated" if position in argnums else "data"
-            given[position] = given[position]._replace(role=role, leaves=leaves)  # type: ignore[arg-type]
-        for position in argnums:
-            given[position] = given[position]._replace(has_classes=position in classy)
+        given = _parameters(names, examples, invocation.argnums, argnums, with_classes)
         evaluation = Evaluation(group, invocation, options, capture_for_reuse)
         for position, before in objects.items():
-            given[position] = given[position]._replace(
-                example=parameters.unchanged(before, args[position])
-            )
-        return printed(
-            evaluation, objective, _title(fn), given, argnums if is_tuple else argnums[0]
-        )
+            example = parameters.unchanged(before, args[position])
+            given[position] = given[position]._replace(example=example)
+        returned = argnums if is_tuple else argnums[0]
+        return printed(evaluation, objective, _title(fn), given, returned)
 
     kinds = (jax.Array,) if invocation.is_traced else (float, complex, np.ndarray, np.inexact)
     data = [
@@ -116,44 +92,70 @@ def of_call(
     return attempt(invocation)
 
 
+def _agreed_names(group: Group, invocation: Invocation, examples: Sequence[PyTree]) -> list[str]:
+    """Rank 0's names for the parameters, after a check that all ranks' arguments can be printed."""
+    mine = parameters.usable(parameters.names_of(invocation.fn, len(invocation.args)))
+    names, *others = group.gather(mine)
+    with group.together():
+        if any(len(theirs) != len(names) for theirs in others):
+            raise Error(located(_UNEQUAL_ARGUMENTS))
+        for position in invocation.argnums:
+            if examples[position] is ...:
+                problem = f"Printed code cannot take argument {position}."
+                raise Error(located(f"{problem} It has only {_PRINTABLE_TYPES}."))
+    return names
+
+
+def _parameters(
+    names: Sequence[str],
+    examples: Sequence[PyTree],
+    inputs: Sequence[int],
+    differentiated: Collection[int],
+    with_classes: Collection[int],
+) -> list[Parameter]:
+    """Describe the parameters. The leaves of those at `inputs` are the program's, in that order."""
+    given = [Parameter(name, "fixed", example) for name, example in zip(names, examples)]
+    first = 0
+    for position in inputs:
+        end = first + len(parameters.leaf_paths(examples[position]))
+        given[position] = Parameter(
+            names[position],
+            "differentiated" if position in differentiated else "data",
+            examples[position],
+            leaves=range(first, end),
+            has_classes=position in with_classes,
+        )
+        first = end
+    return given
+
+
 def of_script(
-    group: Group, invocation: ScriptInvocation, objective: Objective, options: dict[str, Any]
+    group: Group, invocation: ScriptInvocation, objective: Objective, options: Options
 ) -> AdjointSource:
-    """Collective.
+    """Print the adjoint of a script, together with the other ranks of the group.
 
     Each number or array in the variables is a parameter, also for ranks that do not have it.
     """
     evaluation = Evaluation(group, invocation, options, capture_for_reuse)
     order = [variable.label for variable in invocation.variables]
-    found = dict(
-        pair
-        for theirs in group.gather(list(zip(invocation.names, invocation.groups)))
-        for pair in theirs
-    )
-    labels = sorted(found, key=lambda label: order.index(found[label]))
-    numbers: Mapping[str, int] = {label: number for number, label in enumerate(invocation.names)}
-    given = [
-        (
-            Parameter(
-                name,
-                "differentiated",
-                np.array(invocation.leaves[numbers[label]]),
-                [numbers[label]],
-            )
-            if label in numbers
-            else Parameter(name, "differentiated", ...)
-        )
-        for name, label in zip(parameters.usable(labels), labels)
-    ]
+    shares = group.gather(list(zip(invocation.names, invocation.groups)))
+    owners = {label: variable for theirs in shares for label, variable in theirs}
+    labels = sorted(owners, key=lambda label: order.index(owners[label]))
+    given = []
+    for name, label in zip(parameters.usable(labels), labels):
+        if label in invocation.names:
+            number = invocation.names.index(label)
+            example = np.array(invocation.leaves[number])
+            given.append(Parameter(name, "differentiated", example, [number]))
+        else:
+            given.append(Parameter(name, "differentiated", ...))
     title = f"{invocation.result} in {invocation.script.name}"
     return printed(evaluation, objective, title, given, range(len(given)) if len(given) > 1 else 0)
 
 
-def _holds_only_floats(argument: Any, example: Any, kinds: tuple[type, ...]) -> bool:
+def _holds_only_floats(argument: object, example: PyTree, kinds: tuple[type, ...]) -> bool:
     found = [leaf for _, leaf in parameters.paths(example)]
-    if not found or not all(
-        leaf is not ... and np.asarray(leaf).dtype in _FLOATS for leaf in found
-    ):
+    if not found or any(leaf is ... or np.asarray(leaf).dtype not in _FLOATS for leaf in found):
         return False
     # A subclass of an array gives the operators other meanings.
     leaves = jax.tree.leaves(argument)
@@ -163,7 +165,7 @@ def _holds_only_floats(argument: Any, example: Any, kinds: tuple[type, ...]) -> 
     )
 
 
-def _title(fn: Any) -> str:
+def _title(fn: object) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
     return str(getattr(fn, "__qualname__", type(fn).__name__)).rpartition("<locals>.")[2]

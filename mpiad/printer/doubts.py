@@ -1,6 +1,4 @@
-"""Whether a printed adjoint has to look around its arguments, and the call of `support` that does
-so.
-"""
+"""Whether a printed adjoint has to check its gradient around its arguments, and by which call."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,8 +11,8 @@ from mpiad.transform import Care
 from mpiad.transform.analysis.dataflow import has_derivative
 
 
-class Doubts(NamedTuple):
-    """They are the same on all ranks."""
+class NearbyChecks(NamedTuple):
+    """What may make the sweeps' own gradient wrong at some arguments. All ranks have the same."""
 
     has_kinks: bool
     may_be_patched: bool
@@ -25,28 +23,36 @@ class Doubts(NamedTuple):
     replicated: list[str]  # The paths of such leaves, as `Nearby` spells them.
 
     def call(self, names: Sequence[str], returned: int | Sequence[int]) -> str:
-        """What `value_and_grad` returns."""
+        """The expression that `value_and_grad` returns, given the names of its parameters."""
         if not (self.has_kinks or self.shortcut):
             return f"sweeps({', '.join([*names, '*comms'])})"
         positions = returned if isinstance(returned, int) else tuple(returned)
-        shared = f", replicated={self.replicated}" * bool(self.replicated)
-        nearby = (
-            f"Nearby(sweeps, [{', '.join(names)}], comms, {positions}, {self.epsilon:.2g}{shared})"
-        )
-        options = (
-            "may_be_patched=True" + ", tests_equality=True" * self.tests_equality
-        ) * self.may_be_patched
-        # A loop might never end far from the arguments.
-        options += ", reach=0.6" * bool(options and self.shortcut)
-        result = f"{nearby}.settled({options})" if self.has_kinks else nearby
-        line = repr(self.shortcut) + ", by_slopes=True" * self.by_slopes
-        return f"without_shortcut({result}, {line})" if self.shortcut else f"{result}.result()"
+        arguments = f"sweeps, [{', '.join(names)}], comms, {positions}, {self.epsilon:.2g}"
+        if self.replicated:
+            arguments += f", replicated={self.replicated}"
+        nearby = f"Nearby({arguments})"
+        if self.has_kinks:
+            nearby += f".settled({', '.join(self._settling_options())})"
+        if not self.shortcut:
+            return f"{nearby}.result()"
+        by_slopes = ", by_slopes=True" if self.by_slopes else ""
+        return f"without_shortcut({nearby}, {self.shortcut!r}{by_slopes})"
+
+    def _settling_options(self) -> list[str]:
+        if not self.may_be_patched:
+            return []
+        options = ["may_be_patched=True"]
+        if self.tests_equality:
+            options.append("tests_equality=True")
+        if self.shortcut:  # A loop might never end far from the arguments.
+            options.append("reach=0.6")
+        return options
 
 
 def doubts_of(
     evaluation: Evaluation, program: compat.Program, given: Sequence[Parameter]
-) -> Doubts:
-    """Collective."""
+) -> NearbyChecks:
+    """Find what the module has to check, together with the other ranks of the group."""
     group, is_replicated = evaluation.group, evaluation.invocation.is_replicated
     with group.together(), evaluation.captured.semantics():
         has_kinks = _has_kinks(program, len(evaluation.captured.outputs))
@@ -64,7 +70,7 @@ def doubts_of(
     )
     tests_equality = any(has_derivative(a) and a is not b for a, b in tests)
     kinks, patches, equalities = zip(*group.gather((has_kinks, may_be_patched, tests_equality)))
-    return Doubts(
+    return NearbyChecks(
         any(kinks),
         any(patches),
         any(equalities),
@@ -76,7 +82,7 @@ def doubts_of(
 
 
 def _has_kinks(program: compat.Program, outputs: int) -> bool:
-    """Or roots. The comparisons of a recording's guards do not count."""
+    """Whether the outputs pass through a kink or a root. A recording's guards do not count."""
     needed, _ = compat.trace(
         lambda *args: compat.run(program, *args)[:outputs], *map(compat.shape_of, program.in_avals)
     )

@@ -1,38 +1,36 @@
-"""One rank's `value_and_grad`: the checks of its arguments, the transformer's two sweeps, and the
-result.
-"""
+"""One rank's `sweeps`: the checks of its arguments, the transformer's sweeps, and the result."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from mpiad import compat, transform
 from mpiad.gradient.objective import Weights
 from mpiad.printer import literals, parameters
-from mpiad.printer.graph import OBJECT, Origin, Suite, Type, Value
+from mpiad.printer.graph import OBJECT, GraphValue, Origin, Suite, Type
 from mpiad.printer.kernel_functions import Kernels
 from mpiad.printer.lower import arrays, elementwise, requests
 from mpiad.printer.lower.calls import Calls
 from mpiad.printer.lower.lowering import Lowering
-from mpiad.printer.lower.step import Step
+from mpiad.printer.lower.step import LoweringStep
 from mpiad.printer.marks import Marked
 from mpiad.printer.messages import MessageSurvey
 from mpiad.printer.parameters import Parameter
 from mpiad.printer.write.variables import identifier
 from mpiad.printer.write.writing import Line, write
 from mpiad.rules import RULES, Communicator, is_differentiable
+from mpiad.typing import Array, PyTree
 
 
 @dataclass
 class Function:
-    """All that is printed from."""
+    """All that one rank's statements are printed from."""
 
     marked: Marked
     parameters: Sequence[Parameter]
-    constants: Sequence[Any]  # The program's inputs after the leaves.
+    constants: Sequence[Array]  # The program's inputs after the leaves.
     replicated: Sequence[bool]  # For each leaf.
     returned: int | Sequence[int]  # The parameters whose gradients are returned, like `argnums`.
     returns: bool  # Whether the program has an output on this rank.
@@ -46,12 +44,14 @@ class Function:
     reserved: Sequence[str]
     kernels: Kernels
 
-    def statements(self) -> tuple[list[Line], dict[str, Value]]:
-        """With the constants that they name."""
+    def statements(self) -> tuple[list[Line], dict[str, GraphValue]]:
+        """The body of `sweeps`, and the constants that it names."""
         return write(_Assembly(self).block(), self.reserved)
 
 
 class _Assembly:
+    """Builds the graph of a `Function`."""
+
     def __init__(self, function: Function) -> None:
         self._function = function
         self._lowering = Lowering(
@@ -65,35 +65,28 @@ class _Assembly:
     def block(self) -> Suite:
         f, b, lowering = self._function, self._b, self._lowering
         leaves = dict(pair for parameter in f.parameters for pair in self._checked(parameter))
-        inputs = [
-            *(leaves[number] for number in range(len(leaves))),
-            *map(lowering.constant, f.constants),
-        ]
-        wanted = {number for p in f.parameters if p.role == "differentiated" for number in p.leaves}
-        for number in sorted(number for number in wanted if f.replicated[number]):
-            b.effect(
-                f"check_shared(comm, {literals.string(leaves[number].name)}, {{0}})",
-                [leaves[number]],
-            )
+        inputs = [leaves[number] for number in range(len(leaves))]
+        inputs += map(lowering.constant, f.constants)
+        wanted = sorted(n for p in f.parameters if p.role == "differentiated" for n in p.leaves)
+        for leaf in (leaves[number] for number in wanted if f.replicated[number]):
+            b.effect(f"check_shared(comm, {literals.string(leaf.name)}, {{0}})", [leaf])
         if f.has_guards:
-            lowering.decisions = self._object("decisions", "Decisions(comm)")
+            lowering.decisions = self._object("decisions", "RecordedPath(comm)")
 
-        program, weight = f.marked.program, f.weights.by_rank[f.rank]
-        is_seeded = (
-            f.returns
-            and is_differentiable(program.out_avals[0].dtype)
-            and (f.weights.must_be_equal or weight)
-        )
-        seeded = [bool(is_seeded) and not number for number in range(len(program.out_avals))]
+        program = f.marked.program
+        weight = f.weights.by_rank[f.rank]
+        has_objective = f.returns and is_differentiable(program.out_avals[0].dtype)
+        is_seeded = bool(has_objective and (f.weights.must_be_equal or weight))
+        seeded = [is_seeded and not number for number in range(len(program.out_avals))]
         active = [number in wanted for number in range(len(inputs))]
         split = transform.Adjoint(program, active, seeded, f.care, is_printed=True).split()
-        (sweep, _), (reverse, _) = (
-            compat.trace(half, *shapes) for half, shapes in (split.forward, split.backward)
+        forward, backward = (
+            compat.trace(sweep, *shapes)[0] for sweep, shapes in (split.forward, split.backward)
         )
 
         b.effect("# Forward sweep", [])
         tape = b.constant(1, np.int32)
-        outputs = lowering.run(sweep, [tape, *inputs])
+        outputs = lowering.run(forward, [tape, *inputs])
         value = self._value(outputs[0] if f.returns else None)
         self._end_sweep()
         if lowering.decisions:
@@ -101,33 +94,26 @@ class _Assembly:
 
         b.effect("# Reverse sweep", [])
         b.origin = Origin(phase="again")
-        bars = [self._seed(outputs[0], weight)] if is_seeded else []
-        kept = [*itertools.compress(inputs, split.reads), *outputs[len(seeded) :]]
-        gradients = dict(zip(sorted(wanted), lowering.run(reverse, [tape, *kept, *bars])))
+        seeds = [self._seed(outputs[0], weight)] if is_seeded else []
+        residuals = [*itertools.compress(inputs, split.reads), *outputs[len(seeded) :]]
+        bars = lowering.run(backward, [tape, *residuals, *seeds])
         b.origin = Origin(phase="reverse")
         self._end_sweep()
-        self._return(
-            value,
-            {
-                number: self._delivered(number, leaves[number], bar)
-                for number, bar in gradients.items()
-            },
-        )
+        self._return(value, {n: self._delivered(n, leaves[n], bar) for n, bar in zip(wanted, bars)})
         return b.block
 
-    def _object(self, name: str, text: str) -> Value:
+    def _object(self, name: str, text: str) -> GraphValue:
         (value,) = self._b.add("call", text, [], OBJECT)
         value.name = name
         return value
 
-    def _communicate(self, step: Step) -> Sequence[Value]:
+    def _communicate(self, step: LoweringStep) -> Sequence[GraphValue]:
         rule = RULES[step.eqn.primitive]
         if rule.is_storage:
             return self._storage.lower(step)
         if rule.name == "require":
-            return step.b.effect(
-                f"require({{0}}, {literals.string(step.param('text'))})", step.args[1:]
-            )
+            text = literals.string(step.param("text"))
+            return step.b.effect(f"require({{0}}, {text})", step.args[1:])
         if self._calls:
             return self._calls.lower(step)
         return requests.lower_request(step, self._requests, self._function.comms)
@@ -136,80 +122,75 @@ class _Assembly:
         if not self._calls:
             self._b.effect("{0}.finish()", [self._requests])
 
-    def _checked(self, parameter: Parameter) -> list[tuple[int, Value]]:
-        """Its leaves, by their places among the inputs."""
-        b, (name, role, example, numbers, _) = self._b, parameter
-        args, types = [Value(*OBJECT, name=name)], map(self._type, numbers)
+    def _checked(self, parameter: Parameter) -> list[tuple[int, GraphValue]]:
+        """Emit the check of an argument, and return its leaves with their places among inputs."""
+        b = self._b
+        name, role, example, numbers, _ = parameter
+        args = [GraphValue(*OBJECT, name=name)]
+        types = map(self._type, numbers)
         b.block.params += args
 
-        def like(leaf: Any) -> str:
-            if leaf is ... or isinstance(leaf, str | int):
-                return (
-                    "..."
-                    if leaf is ...
-                    else literals.string(leaf)
-                    if isinstance(leaf, str)
-                    else str(leaf)
-                )
+        def like(leaf: PyTree) -> str:
+            if leaf is ...:
+                return "..."
+            if isinstance(leaf, str):
+                return literals.string(leaf)
+            if isinstance(leaf, int):
+                return str(leaf)
             if role != "fixed" and parameters.is_inexact(leaf):
                 return literals.making("empty", next(types))
             args.append(b.constant(leaf, name=name))
             return f"{{{len(args) - 1}}}"
 
-        terms = parameters.rebuilt(example, like, keeps_tuples=False) + ", is_fixed=True" * (
-            role == "fixed"
-        )
-        found = parameters.leaf_paths(example)[: len(numbers)]
-        is_bare = bool(found) and not found[0]
+        terms = parameters.rebuilt(example, like, keeps_tuples=False)
+        if role == "fixed":
+            terms += ", is_fixed=True"
+        paths = parameters.leaf_paths(example)[: len(numbers)]
+        is_bare = paths == [""]
         type = self._type(numbers[0]) if is_bare else OBJECT
         (whole,) = b.effect(f"checked(comm, {literals.string(name)}, {{0}}, {terms})", args, type)
         whole.name = name
         if is_bare:
             return [(numbers[0], whole)]
-        leaves = [
-            b.add("call", "{0}" + path, [whole], self._type(n))[0]
-            for n, path in zip(numbers, found)
-        ]
-        for leaf, path in zip(leaves, found):
+        leaves = []
+        for number, path in zip(numbers, paths):
+            (leaf,) = b.add("call", "{0}" + path, [whole], self._type(number))
             leaf.name = identifier(name + path)
-        return list(zip(numbers, leaves))
+            leaves.append((number, leaf))
+        return leaves
 
     def _type(self, number: int) -> Type:
         aval = self._function.marked.program.in_avals[number]
         return Type(aval.shape, aval.dtype)
 
-    def _value(self, output: Value | None) -> Value:
-        """The objective, on every rank."""
-        b, weights, weight = (
-            self._b,
-            self._function.weights,
-            self._function.weights.by_rank[self._function.rank],
-        )
+    def _value(self, output: GraphValue | None) -> GraphValue:
+        """Emit the objective, so that every rank has it."""
+        b, weights = self._b, self._function.weights
+        weight = weights.by_rank[self._function.rank]
         own = b.constant(0.0) if output is None else arrays.reshape(b, output, ())
         if weights.must_be_equal or len(weights.by_rank) == 1:
             own.hint = own.hint or "value"
             return own
-        if weight and own.dtype.kind != "f":
-            own = arrays.converted(b, own, np.dtype(float))
-        share = (
-            elementwise.apply(b, "mul", [b.constant(weight, own.dtype), own], own.type)
-            if weight
-            else b.constant(0.0)
-        )
+        share = b.constant(0.0)
+        if weight:
+            if own.dtype.kind != "f":
+                own = arrays.converted(b, own, np.dtype(float))
+            share = elementwise.apply(b, "mul", [b.constant(weight, own.dtype), own], own.type)
         (value,) = b.effect("comm.allreduce({0})", [share], share.type)
         value.name = "value"
         return value
 
-    def _seed(self, output: Value, weight: float) -> Value:
-        """It is not folded, so that the ranks' texts differ only here."""
-        type = Type((), output.dtype)
-        (seed,) = self._b.add("call", literals.scalar(np.asarray(weight, output.dtype)), [], type)
-        seed.name = "value_bar"
+    def _seed(self, output: GraphValue, weight: float) -> GraphValue:
+        """Emit the output's cotangent. It is no constant, so the ranks' texts differ only here."""
+        note = ""
         if self._function.weights.must_be_equal:
-            seed.op.note = "All ranks hold the one result, so only one seeds it."  # type: ignore[union-attr]
+            note = "All ranks hold the one result, so only one seeds it."
+        text = literals.scalar(np.asarray(weight, output.dtype))
+        (seed,) = self._b.add("call", text, [], Type((), output.dtype), note=note)
+        seed.name = "value_bar"
         return arrays.reshape(self._b, seed, output.shape)
 
-    def _delivered(self, number: int, leaf: Value, bar: Value) -> Value:
+    def _delivered(self, number: int, leaf: GraphValue, bar: GraphValue) -> GraphValue:
         if self._function.replicated[number]:
             (gradient,) = self._b.effect(
                 "comm.allreduce({0})", [bar], bar.type, note=f"{leaf.name} is replicated."
@@ -219,8 +200,9 @@ class _Assembly:
         gradient.name = f"{leaf.name}_bar"
         return gradient
 
-    def _return(self, value: Value, gradients: Mapping[int, Value]) -> None:
-        args, returned = [value], self._function.returned
+    def _return(self, value: GraphValue, gradients: Mapping[int, GraphValue]) -> None:
+        args = [value]
+        returned = self._function.returned
 
         def text(position: int) -> str:
             _, _, example, numbers, _ = self._function.parameters[position]
@@ -232,9 +214,8 @@ class _Assembly:
 
             return parameters.rebuilt(example, gradient, keeps_tuples=True)
 
-        listed = (
-            text(returned)
-            if isinstance(returned, int)
-            else f"({''.join(f'{text(n)}, ' for n in returned)})"
-        )
+        if isinstance(returned, int):
+            listed = text(returned)
+        else:
+            listed = "(" + "".join(f"{text(position)}, " for position in returned) + ")"
         self._b.effect(f"return {{0}}, {listed}", args)

@@ -1,16 +1,21 @@
-"""NumPy code in single-assignment form: what lies between a jaxpr and its text."""
+"""NumPy code in single-assignment form: what lies between a jaxpr and its text.
+
+An operation has the text of its expression or statement, with holes for its arguments. Loops and
+branches hold *suites* of further operations, which may read any value from around them. Even an
+update in place makes a new value here; `write/writing.py` decides where memory can be reused.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mpiad.printer.places import Place
-
-Shape = tuple[int, ...]
+from mpiad.printer.places import UserStatement
+from mpiad.typing import Shape
 
 
 class Type(NamedTuple):
@@ -22,15 +27,19 @@ OBJECT = Type((), np.dtype(object))  # Of a request, a list and the like.
 
 
 class Origin(NamedTuple):
-    place: Place | None = None
+    """The user's statement that an operation computes, computes "again", or reverses."""
+
+    place: UserStatement | None = None
     phase: Literal["forward", "again", "reverse"] = "forward"
 
 
 @dataclass(eq=False)
-class Value:
+class GraphValue:
+    """An array, a number or an object. It is a constant, a parameter or a result of `op`."""
+
     shape: Shape
     dtype: np.dtype
-    op: "Op | None" = None
+    op: "GraphOp | None" = None
     data: Any = None  # Of a constant.
     name: str = ""  # A value that has one gets a statement of its own.
     hint: str = ""  # What to call it if it should need a name.
@@ -52,7 +61,7 @@ class Value:
     def equals(self, number: float) -> bool:
         return self.is_uniform and bool(self.data.size == 0 or self.data.flat[0] == number)
 
-    def made_by(self, *rules: str) -> "Op | None":
+    def made_by(self, *rules: str) -> "GraphOp | None":
         return self.op if self.op and self.op.rule in rules else None
 
 
@@ -60,10 +69,10 @@ class Value:
 class Suite:
     """A loop's body, which has a parameter and an output for each carry, or a branch."""
 
-    params: list[Value] = field(default_factory=list)
-    ops: list["Op"] = field(default_factory=list)
-    outputs: list[Value] = field(default_factory=list)
-    counter: Value | None = None
+    params: list[GraphValue] = field(default_factory=list)
+    ops: list["GraphOp"] = field(default_factory=list)
+    outputs: list[GraphValue] = field(default_factory=list)
+    counter: GraphValue | None = None
 
 
 Kind = Literal[
@@ -82,33 +91,39 @@ Kind = Literal[
 
 
 @dataclass(eq=False)
-class Op:
+class GraphOp:
+    """One operation. Unless it `has_effect`, it is dropped if nothing needs its results."""
+
     kind: Kind
     text: str  # With {0}, {1} and so on for the arguments.
-    args: list[Value]
-    results: list[Value]
+    args: list[GraphValue]
+    results: list[GraphValue]
     origin: Origin
     rule: str = ""  # What simplifications know it by.
-    detail: Any = None
+    detail: Any = None  # What those need to know besides, such as an index.
     has_effect: bool = False
     note: str = ""  # A comment.
     blocks: list[Suite] = field(default_factory=list)
 
-    def reads(self) -> list[Value]:
+    def reads(self) -> list[GraphValue]:
         """The arguments, and what its blocks take from outside."""
         return [*self.args, *dict.fromkeys(value for block in self.blocks for value in free(block))]
 
 
-def uses(block: Suite) -> Counter[Value]:
+def uses(block: Suite) -> Counter[GraphValue]:
+    """How often the suite's operations and outputs read each value."""
     return Counter([*(value for op in block.ops for value in op.reads()), *block.outputs])
 
 
-def free(block: Suite) -> list[Value]:
+def free(block: Suite) -> list[GraphValue]:
+    """The values that the suite reads from around it."""
     own = {*block.params, block.counter, *(value for op in block.ops for value in op.results)}
     return [value for value in uses(block) if value not in own]
 
 
-def walk(block: Suite, around: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tuple[Op, ...]]]:
+def walk(
+    block: Suite, around: tuple[GraphOp, ...] = ()
+) -> Iterator[tuple[GraphOp, tuple[GraphOp, ...]]]:
     """All operations, each with the loops and branches that it is in."""
     for op in block.ops:
         yield op, around
@@ -117,41 +132,45 @@ def walk(block: Suite, around: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tuple[
 
 
 def prune(block: Suite) -> None:
-    """Drop what no effect needs, carries included."""
-    needs: dict[Op | Value, list[Any]] = {}
-    ops = list(walk(block))
-    for op, around in ops:
+    """Drop the operations and the carries that no effect needs."""
+    live = _live(block)
+    compound = [op for op, _ in walk(block) if op.blocks]
+    block.ops = [op for op in block.ops if op in live]
+    for op in compound:
+        is_loop = op.kind == "loop"
+        kept = [value in live for value in (op.blocks[0].params if is_loop else op.results)]
+        op.results[:] = compress(op.results, kept)
+        if is_loop:
+            op.args = list(compress(op.args, kept))
+        for inner in op.blocks:
+            inner.params[:] = compress(inner.params, kept)
+            inner.outputs[:] = compress(inner.outputs, kept)
+            inner.ops = [other for other in inner.ops if other in live]
+
+
+def _live(block: Suite) -> set[GraphOp | GraphValue]:
+    """The operations with an effect, and all that those need."""
+    needs: dict[GraphOp | GraphValue, list[GraphOp | GraphValue]] = {}
+    pending: list[GraphOp | GraphValue] = []
+    for op, around in walk(block):
+        # A loop needs the first value of a carry only if that carry is needed.
         needs[op] = [*around[-1:], *(op.args if op.kind != "loop" else [])]
         needs |= {result: [op] for result in op.results}
         for inner in op.blocks:
             for result, output in zip(op.results, inner.outputs):
                 needs[result].append(output)
-            for result, initial, param, output in zip(
-                op.results, op.args, inner.params, inner.outputs
-            ):
-                needs[result], needs[param] = [param], [op, initial, output]
+            carries = zip(op.results, op.args, inner.params, inner.outputs)
+            for result, initial, param, output in carries:
+                needs[result] = [param]
+                needs[param] = [op, initial, output]
         if op.rule == "while":
             needs[op].append(op.blocks[0].params[0])
-
-    pending: list[Any] = [op for op, _ in ops if op.has_effect]
+        if op.has_effect:
+            pending.append(op)
     live = set(pending)
     while pending:
         for needed in needs.get(pending.pop(), ()):
             if needed not in live:
                 live.add(needed)
                 pending.append(needed)
-
-    block.ops = [op for op in block.ops if op in live]
-    for op in (op for op, _ in ops if op.blocks):
-        kept = [
-            value in live for value in (op.blocks[0].params if op.kind == "loop" else op.results)
-        ]
-        for values in (
-            op.results,
-            *(values for inner in op.blocks for values in (inner.params, inner.outputs)),
-        ):
-            values[:] = [value for value, keeps in zip(values, kept) if keeps]
-        if op.kind == "loop":
-            op.args = [value for value, keeps in zip(op.args, kept) if keeps]
-        for inner in op.blocks:
-            inner.ops = [other for other in inner.ops if other in live]
+    return live

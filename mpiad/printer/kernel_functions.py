@@ -10,7 +10,7 @@ from mpiad import compat
 from mpiad.execute.kernel_equations import CALL
 from mpiad.gradient.special import cancellation
 from mpiad.printer import kernel_support
-from mpiad.printer.doubts import Doubts
+from mpiad.printer.doubts import NearbyChecks
 from mpiad.printer.places import place
 from mpiad.printer.write.variables import Variables, identifier
 from mpiad.printer.write.writing import Line
@@ -72,7 +72,7 @@ class Kernels:
                 taken.add(own_name)
         self.names = {kernel: names[key] for kernel, key in keys.items()}
 
-    def with_theirs(self, doubts: Doubts) -> Doubts:
+    def with_theirs(self, doubts: NearbyChecks) -> NearbyChecks:
         """A program's doubts together with its kernels', which decide their tests anew."""
         has_kinks, has_tests = (any(fact[n] for fact in self._facts) for n in range(2))
         return doubts._replace(

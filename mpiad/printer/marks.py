@@ -1,14 +1,12 @@
-"""The same program with its statements numbered and its variables named, in ways that survive the
-transformer.
+"""A copy of a program whose statements are numbered and whose variables are named.
 
-A number travels in each equation's name stack. A name is an identity primitive, whose transpose
-names the cotangent.
+Both survive the transformer. A number travels in each equation's name stack. A name is an identity
+primitive, whose transpose names the cotangent.
 """
 
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax import lax
@@ -17,9 +15,10 @@ from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from mpiad import compat
 from mpiad.compat import Cond, PlainCall, Program, Scan, While
 from mpiad.errors import Site
-from mpiad.printer.places import Place, place
+from mpiad.printer.places import UserStatement, place
 from mpiad.rules import RULES
 from mpiad.transform.plan import Values
+from mpiad.typing import Array
 
 _NUMBER = re.compile(r"@(\d+)@")
 _RESHAPING = ("reshape", "broadcast_in_dim", "convert_element_type", "squeeze")
@@ -36,12 +35,14 @@ compat.set_transposition(
 
 
 def number_of(eqn: JaxprEqn) -> int | None:
-    """That of the marked equation which this one computes, recomputes or reverses."""
+    """The number of the marked equation that this equation computes, recomputes or reverses."""
     numbers = _NUMBER.findall(str(eqn.source_info.name_stack))
     return int(numbers[-1]) if numbers else None
 
 
 class Marked:
+    """The marked `program`, and what each number in it stands for."""
+
     def __init__(
         self,
         program: Program,
@@ -49,11 +50,11 @@ class Marked:
         site_of: Callable[[JaxprEqn], Site | None],
         kept: Sequence[str],
     ) -> None:
-        """`names` are those of the leading inputs.
+        """Mark a program, whose leading inputs have these `names`.
 
         Calls are inlined, except those of the functions named in `kept`.
         """
-        self.places: list[Place | None] = []  # By number.
+        self.places: list[UserStatement | None] = []  # By number.
         self.messages: set[int] = set()  # The numbers of MPI calls.
         self._site_of, self._kept = site_of, kept
         shapes = map(compat.shape_of, program.in_avals)
@@ -62,12 +63,14 @@ class Marked:
     def _run(
         self,
         program: Program,
-        args: Sequence[Any],
+        args: Sequence[Array],
         names: Sequence[str] = (),
-        outer: Place | None = None,
-    ) -> Any:
-        jaxpr, values = program.jaxpr, Values.entering(program, args)
-        # Its equations have the lines of the first call that traced it.
+        outer: UserStatement | None = None,
+    ) -> list[Array]:
+        """Apply a program to traced values. `outer` is the statement that calls it."""
+        jaxpr = program.jaxpr
+        values = Values.entering(program, args)
+        # The equations of JAX's own function have the lines of the first call that traced it.
         is_opaque = compat.is_of_jax(program)
         sites = [
             None if is_opaque or _is_control(eqn) else self._site_of(eqn) for eqn in jaxpr.eqns
@@ -78,9 +81,8 @@ class Marked:
 
         def name(variables: Sequence[Var]) -> None:
             for variable in filter(known.get, variables):
-                values.write(
-                    [variable], [NAMED.bind(*values.read([variable]), name=known[variable])]
-                )
+                named = NAMED.bind(*values.read([variable]), name=known[variable])
+                values.write([variable], [named])
 
         name(jaxpr.invars)
         for eqn, here in zip(jaxpr.eqns, places):
@@ -92,10 +94,10 @@ class Marked:
         return values.read(jaxpr.outvars)
 
     def _equation(
-        self, eqn: JaxprEqn, operands: list[Any], names: list[str], here: Place | None
-    ) -> Sequence[Any]:
-        def run(program: Program, args: Sequence[Any], names: Sequence[str] = ()) -> list[Any]:
-            return list(self._run(program, args, names, here))
+        self, eqn: JaxprEqn, operands: list[Array], names: list[str], here: UserStatement | None
+    ) -> Sequence[Array]:
+        def run(program: Program, args: Sequence[Array], names: Sequence[str] = ()) -> list[Array]:
+            return self._run(program, args, names, here)
 
         match compat.structure(eqn):
             case PlainCall(body) if eqn.params.get("name") not in self._kept:
@@ -108,14 +110,14 @@ class Marked:
             case Scan() as scan:
                 consts, initial, xs = scan.split(operands)
 
-                def step(carries: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
+                def step(carries: list[Array], x: list[Array]) -> tuple[list[Array], list[Array]]:
                     results = run(scan.body, consts + carries + x, names[: scan.consts])
                     return results[: scan.carries], results[scan.carries :]
 
                 final, ys = lax.scan(step, initial, xs, scan.length, scan.reverse)
                 return final + ys
             case While(test, first, loop) if not test.out_avals[0].shape:
-                # Otherwise it is under jax.vmap.
+                # A loop whose test gives an array is under jax.vmap, and stays one equation.
                 consts, initial, _ = loop.split(operands[first:])
                 return lax.while_loop(
                     lambda carries: run(test, operands[:first] + carries)[0],
@@ -132,15 +134,17 @@ class Marked:
 
 
 def _is_control(eqn: JaxprEqn) -> bool:
-    """What is in a loop or a branch has lines of its own, and the sums that its reverse adds have
-    none.
+    """Whether the equation is a loop or a branch, and so belongs to no one statement.
+
+    What is in it has lines of its own, and the sums that its reverse adds have none.
     """
     return isinstance(compat.structure(eqn), Scan | While | Cond)
 
 
-def _names(program: Program, places: Sequence[Place | None]) -> dict[Var, str]:
+def _names(program: Program, places: Sequence[UserStatement | None]) -> dict[Var, str]:
     """A value is named by the statement that makes it, or else by one that uses it."""
-    jaxpr, names = program.jaxpr, dict[Var, str]()
+    jaxpr = program.jaxpr
+    names: dict[Var, str] = {}
     last_use = {
         atom: n
         for n, eqn in enumerate(jaxpr.eqns)
@@ -148,7 +152,7 @@ def _names(program: Program, places: Sequence[Place | None]) -> dict[Var, str]:
         if not isinstance(atom, Literal)
     }
     last_use |= {atom: len(places) for atom in jaxpr.outvars if not isinstance(atom, Literal)}
-    # A statement's, also by their other forms.
+    # The values that a statement may read by name, each also under its reshaped forms.
     inputs = {variable: variable for variable in jaxpr.invars}
     for here, group in itertools.groupby(range(len(places)), places.__getitem__):
         numbers = list(group)
@@ -167,13 +171,12 @@ def _names(program: Program, places: Sequence[Place | None]) -> dict[Var, str]:
                 elif name := here.operand(eqn.primitive.name, position):
                     names.setdefault(inputs[atom], name)
         inputs |= {variable: variable for variable in results if len(targets) != 1}
+    # An array keeps its name when a part of it is written.
     for eqn, here in zip(jaxpr.eqns, places):
         is_update = eqn.primitive.name.startswith(("dynamic_update_slice", "scatter"))
-        name = (
-            names.get(eqn.invars[0], "")
-            if is_update and not isinstance(eqn.invars[0], Literal)
-            else ""
-        )
+        if not is_update or isinstance(eqn.invars[0], Literal):
+            continue
+        name = names.get(eqn.invars[0], "")
         if name and names.get(eqn.outvars[0]) in (None, here and here.function):
             names[eqn.outvars[0]] = name
     return names

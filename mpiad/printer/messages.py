@@ -21,10 +21,10 @@ import numpy as np
 from mpiad import compat
 from mpiad.errors import Site
 from mpiad.mpi_table import MODES, POSTS, WAITS, Role
-from mpiad.printer.graph import Suite, Type, Value
+from mpiad.printer.graph import GraphValue, Suite, Type
 from mpiad.printer.lower import arrays
 from mpiad.printer.lower.lowering import Lowering
-from mpiad.printer.lower.step import Step
+from mpiad.printer.lower.step import LoweringStep
 from mpiad.printer.marks import Marked
 from mpiad.rules import RULES, Communicator
 from mpiad.runtime.group import Group, Label
@@ -41,8 +41,8 @@ class SurveyedMessage:
     site: Site  # Of its post.
     type: Type
     mode: str
-    peer: int | Value = 0  # A value if it is computed.
-    tag: int | Value = 0
+    peer: int | GraphValue = 0  # A value if it is computed.
+    tag: int | GraphValue = 0
     is_blocking: bool = False
     # The posts on its channel that overlap with it or with each other, in order. It is empty if
     # the adjoints cannot cross.
@@ -62,7 +62,7 @@ class SurveyedMessage:
     @property
     def direction(self) -> str:
         """The side of a peer that is a neighbour in a chain or a ring: "left" or "right"."""
-        if isinstance(self.peer, Value):
+        if isinstance(self.peer, GraphValue):
             return ""
         size = len(self.comm.members)
         offset = self.peer - self.comm.rank
@@ -132,7 +132,7 @@ class _Pairing:
             return False
         lowering = Lowering(marked, _noted, is_recorded)
         avals = marked.program.in_avals[: -len(constants) or None]
-        leaves = [Value(aval.shape, aval.dtype) for aval in avals]
+        leaves = [GraphValue(aval.shape, aval.dtype) for aval in avals]
         lowering.run(marked.program, [*leaves, *map(lowering.constant, constants)])
         try:
             self._visit(lowering.b.block, [])
@@ -141,14 +141,14 @@ class _Pairing:
         return True
 
     def _visit(self, block: Suite, outer: list[SurveyedMessage]) -> None:
-        open_: dict[Value, SurveyedMessage] = {}
+        open_: dict[GraphValue, SurveyedMessage] = {}
         # The messages of the latest posts and waits that come from one line, in order.
         recent: list[SurveyedMessage] = []
         for op in block.ops:
             for inner in op.blocks:
                 self._visit(inner, [*outer, *open_.values()])
                 recent = []
-            if not isinstance(step := op.detail, Step):
+            if not isinstance(step := op.detail, LoweringStep):
                 continue
             assert step.number is not None
             if op.rule in POSTS and (message := _posted(step, POSTS[op.rule])).mode != "buffered":
@@ -224,13 +224,13 @@ def _split_uneven_exchanges(group: Group, messages: Sequence[SurveyedMessage]) -
             message.other_half = None
 
 
-def _noted(step: Step) -> list[Value]:
+def _noted(step: LoweringStep) -> list[GraphValue]:
     """Lower an MPI primitive to an operation that only keeps its step."""
     rule = RULES[step.eqn.primitive].name
     return step.b.add("call", "", step.args, *step.types, rule=rule, detail=step)
 
 
-def _posted(step: Step, role: Role) -> SurveyedMessage:
+def _posted(step: LoweringStep, role: Role) -> SurveyedMessage:
     _, data, *envelope, _ = step.args
     mode = MODES[step.eqn.params.get("mode", MODES.index("standard"))]
     message = SurveyedMessage(role, step.param("comm"), step.param("site"), data.type, mode)
@@ -239,7 +239,7 @@ def _posted(step: Step, role: Role) -> SurveyedMessage:
     return message
 
 
-def _number(x: Value) -> int | Value:
+def _number(x: GraphValue) -> int | GraphValue:
     return arrays.as_number(x) if x.data is None else int(x.data)
 
 
@@ -251,7 +251,9 @@ def _resolve_receives(
     A receive is known if all the sends that it could match look alike, and fill it.
     """
     is_computed = any(
-        isinstance(number, Value) for message in messages for number in (message.peer, message.tag)
+        isinstance(number, GraphValue)
+        for message in messages
+        for number in (message.peer, message.tag)
     )
     mine = {
         (labels[m.comm], m.peer, m.comm.rank, m.tag, m.bytes) for m in messages if m.role == "send"

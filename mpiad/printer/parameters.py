@@ -14,27 +14,29 @@ from mpiad.gradient import containers
 from mpiad.printer import literals
 from mpiad.printer.support.arguments import as_dicts
 from mpiad.printer.write.variables import Variables
+from mpiad.typing import PyTree, UserFunction
 
 _SEQUENCES = (list, tuple)
 
 
 class Parameter(NamedTuple):
-    """Data may have other values in a later call, but get no gradient.
+    """One parameter of the printed function.
 
-    What is fixed must stay as it was.
+    A "data" one may have other values in a later call, but gets no gradient. A "fixed" one must
+    stay as it was.
     """
 
     name: str
     role: Literal["differentiated", "data", "fixed"]
     # Dicts, lists and tuples of numbers and arrays, with `...` for what cannot be compared. Or an
     # object's attributes.
-    example: Any
+    example: PyTree
     leaves: Sequence[int] = ()  # Their places among the program's inputs.
     has_classes: bool = False  # Whether dicts and tuples stand for the user's classes.
 
 
-def names_of(fn: Callable[..., Any], count: int) -> list[str]:
-    """Those of its first positional parameters."""
+def names_of(fn: UserFunction, count: int) -> list[str]:
+    """Names for the function's first `count` arguments: its own, as far as it has any."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):
@@ -45,28 +47,27 @@ def names_of(fn: Callable[..., Any], count: int) -> list[str]:
 
 def usable(names: Sequence[str]) -> list[str]:
     """Distinct identifiers that hide nothing which the text needs."""
-    variables, chosen = Variables(["comm", "comm_bar"]), list[str]()
+    variables = Variables(["comm", "comm_bar"])
+    chosen: list[str] = []
     for name in names:
         chosen.append(variables.name(name, chosen))
     return chosen
 
 
-def snapshot(thing: Any) -> Any:
-    """An example that a run cannot change."""
-    if type(thing) is dict and len(kinds := set(map(type, thing))) <= 1 and kinds <= {str, int}:
+def snapshot(thing: Any) -> PyTree:
+    """Copy an argument as an example, which has `...` for all that cannot be compared later."""
+    if type(thing) is dict and set(map(type, thing)) in (set(), {str}, {int}):
         return {key: snapshot(thing[key]) for key in sorted(thing)}
     if type(thing) in _SEQUENCES or (isinstance(thing, tuple) and hasattr(thing, "_fields")):
         return (list if type(thing) is list else tuple)(map(snapshot, thing))
-    if (
-        isinstance(thing, np.ndarray | np.generic | jax.Array)
-        and getattr(thing.dtype, "char", "O") in "?bBhHiIlLefdFD"
-    ):
+    is_array = isinstance(thing, np.ndarray | np.generic | jax.Array)
+    if is_array and getattr(thing.dtype, "char", "O") in "?bBhHiIlLefdFD":
         return np.array(thing)
     return thing if type(thing) in (bool, int, float, complex, str, type(None)) else ...
 
 
-def attributes(thing: Any) -> dict[str, Any]:
-    """Snapshots of an object's public ones, as far as they can be compared."""
+def attributes(thing: object) -> dict[str, PyTree]:
+    """Snapshots of an object's public attributes, as far as they can be compared."""
     held = {} if isinstance(thing, ModuleType | type) else getattr(thing, "__dict__", {})
     names = (
         name
@@ -76,7 +77,7 @@ def attributes(thing: Any) -> dict[str, Any]:
     return {name: example for name in names if is_whole(example := snapshot(held[name]))}
 
 
-def unchanged(before: dict[str, Any], thing: Any) -> Any:
+def unchanged(before: dict[str, PyTree], thing: object) -> PyTree:
     """An example of an object, without the attributes that a run has changed.
 
     Those are its work space.
@@ -90,11 +91,12 @@ def unchanged(before: dict[str, Any], thing: Any) -> Any:
     return SimpleNamespace(**kept) if kept else ...
 
 
-def is_whole(example: Any) -> bool:
+def is_whole(example: PyTree) -> bool:
+    """Whether the example has all of its argument, so that all of that can be compared."""
     return not any(leaf is ... or isinstance(leaf, SimpleNamespace) for _, leaf in paths(example))
 
 
-def paths(example: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def paths(example: PyTree, path: str = "") -> Iterator[tuple[str, PyTree]]:
     """The subscripts that lead to each leaf, in JAX's order, and the leaf."""
     if isinstance(example, (dict, *_SEQUENCES)):
         for key in example if isinstance(example, dict) else range(len(example)):
@@ -107,18 +109,18 @@ def is_inexact(leaf: object) -> bool:
     return leaf is not ... and np.asarray(leaf).dtype.kind in "fc"
 
 
-def leaf_paths(example: Any) -> list[str]:
+def leaf_paths(example: PyTree) -> list[str]:
     """The subscripts that lead to the floats, which are the program's inputs."""
     return [path for path, leaf in paths(example) if is_inexact(leaf)]
 
 
-def of_argument(argument: object, variables: object) -> Any:
+def of_argument(argument: object, variables: object) -> PyTree:
     """An example of a differentiated argument, or `...` if printed code cannot take it.
 
     `variables` is like the argument, with None for all that is fixed or derived.
     """
 
-    def merged(example: Any, variable: Any) -> Any:
+    def merged(example: PyTree, variable: PyTree) -> PyTree:
         if isinstance(example, dict):
             return {key: merged(item, (variable or {}).get(key)) for key, item in example.items()}
         if isinstance(example, _SEQUENCES):
@@ -141,8 +143,8 @@ def has_classes(argument: object) -> bool:
     return container.kind not in (dict, *_SEQUENCES) or any(map(has_classes, items))
 
 
-def rebuilt(example: Any, leaf: Callable[[Any], str], keeps_tuples: bool) -> str:
-    """An operation's text for the same structure."""
+def rebuilt(example: PyTree, leaf: Callable[[PyTree], str], keeps_tuples: bool) -> str:
+    """An operation's text for the example's structure, with the text that `leaf` gives for each."""
     if isinstance(example, dict):
         items = (
             f"{_key(key)}: {rebuilt(item, leaf, keeps_tuples)}" for key, item in example.items()

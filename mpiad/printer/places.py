@@ -1,6 +1,4 @@
-"""The user's statements: their text for comments, and the names that they give to results and
-operands.
-"""
+"""The user's statements: their text for comments, and their names for results and operands."""
 
 import ast
 import functools
@@ -22,7 +20,7 @@ _OPERATORS = {
 }
 
 
-class Place(NamedTuple):
+class UserStatement(NamedTuple):
     """A whole statement, or the head of a compound one."""
 
     site: Site  # Of its first line.
@@ -34,69 +32,59 @@ class Place(NamedTuple):
         return f"{self.site}  {self.text}".rstrip()
 
     def targets(self) -> list[str]:
-        """A name for each of its results, in order, or "" for one that has none."""
+        """A name for each of the statement's results, in order, or "" for one that has none."""
         match self.node:
-            case ast.Assign([ast.Tuple(targets), *_], ast.Tuple(values)) if len(targets) == len(
-                values
-            ):
-                return [
-                    _assigned(target, value)
-                    for target, value in zip(targets, values)
-                    if not _name(value)
-                ]
+            case ast.Assign([ast.Tuple(left), *_], ast.Tuple(right)) if len(left) == len(right):
+                pairs = zip(left, right)
+                return [_assigned(target, value) for target, value in pairs if not _name(value)]
             case ast.Assign([target, *_], value) | ast.AnnAssign(target, _, value) if value:
                 return [_assigned(target, value)]
             case ast.AugAssign(target):
                 return [_name(target)]
             case ast.Expr(ast.Call(ast.Attribute(container, "append"))):
                 return [_name(container)]
-            case ast.Return(value) if (
-                value and not isinstance(value, ast.Tuple) and not _calls_own(value)
-            ):
-                return [self.function.strip("_")]
+            case ast.Return(value) if value:
+                if not isinstance(value, ast.Tuple) and not _calls_own(value):
+                    return [self.function.strip("_")]
         return []
 
     def operand(self, primitive: str, position: int) -> str:
         """What the statement calls this operand, if there is only one thing that it could be."""
-        found = [
-            node
-            for node in self._operands(primitive, position)
-            if not isinstance(node, ast.Constant)
-        ]
-        names = set(map(_name, found))
+        candidates = self._operands(primitive, position)
+        names = {_name(node) for node in candidates if not isinstance(node, ast.Constant)}
         return names.pop() if len(names) == 1 else ""
 
     def _operands(self, primitive: str, position: int) -> Iterator[ast.expr]:
+        if not self.node or hasattr(self.node, "body"):
+            return
         operator = _OPERATORS.get(primitive, ())
-        for node in ast.walk(self.node) if self.node and not hasattr(self.node, "body") else ():
+        is_read = primitive in ("slice", "gather") and position == 0
+        is_written = primitive == "dynamic_update_slice" and position == 0
+        is_index = primitive.startswith(("gather", "scatter")) and position == 1
+        for node in ast.walk(self.node):
             match node:
-                case ast.BinOp(left, op, right) | ast.AugAssign(left, op, right) if isinstance(
-                    op, operator
-                ):
-                    yield (left, right)[position]
-                case ast.Subscript(value, _, ast.Load()) if (
-                    primitive in ("slice", "gather") and not position
-                ):
+                case ast.BinOp(left, op, right) | ast.AugAssign(left, op, right):
+                    if isinstance(op, operator):
+                        yield (left, right)[position]
+                case ast.Subscript(value, _, ast.Load()) if is_read:
                     yield value
-                case ast.Subscript(value, _, ast.Store()) if (
-                    primitive == "dynamic_update_slice" and not position
-                ):
+                case ast.Subscript(value, _, ast.Store()) if is_written:
                     yield value
-                case ast.Subscript(_, index) if (
-                    primitive.startswith(("gather", "scatter")) and position == 1
-                ):
+                case ast.Subscript(_, index) if is_index:
                     yield index
 
 
-def place(site: Site) -> Place:
+def place(site: Site) -> UserStatement:
+    """The statement at a site. It has no text if the source cannot be read."""
     source = "".join(linecache.getlines(site.file))
-    return _places(site.file, source).get(site.line) or Place(Site(site.file, site.line))
+    return _places(site.file, source).get(site.line) or UserStatement(Site(site.file, site.line))
 
 
 @functools.lru_cache(maxsize=64)
-def _places(file: str, source: str) -> dict[int, Place]:
-    """For each line, the innermost statement that covers it."""
-    lines, places = source.split("\n"), dict[int, Place]()
+def _places(file: str, source: str) -> dict[int, UserStatement]:
+    """The innermost statement that covers each line of a file, by the line's number."""
+    lines = source.split("\n")
+    places: dict[int, UserStatement] = {}
 
     def visit(node: ast.AST, function: str) -> None:
         if isinstance(node, ast.stmt):
@@ -104,12 +92,8 @@ def _places(file: str, source: str) -> dict[int, Place]:
             last = max(node.lineno, body[0].lineno - 1) if body else node.end_lineno or node.lineno
             text = " ".join(word for line in lines[node.lineno - 1 : last] for word in line.split())
             text = re.sub(r"(?<=[(\[]) | (?=[)\]])", "", text) if last > node.lineno else text
-            places.update(
-                dict.fromkeys(
-                    range(node.lineno, last + 1),
-                    Place(Site(file, node.lineno), text, node, function),
-                )
-            )
+            found = UserStatement(Site(file, node.lineno), text, node, function)
+            places.update(dict.fromkeys(range(node.lineno, last + 1), found))
         for child in ast.iter_child_nodes(node):
             if not isinstance(child, ast.expr):
                 visit(child, node.name if isinstance(node, ast.FunctionDef) else function)
@@ -122,22 +106,22 @@ def _places(file: str, source: str) -> dict[int, Place]:
 
 
 def _name(node: ast.expr) -> str:
-    while isinstance(node, ast.Subscript):
-        node = node.value
-    if isinstance(node, ast.Attribute) and node.attr in ("T", "real", "imag"):
-        return (name := _name(node.value)) and f"{name}_{node.attr}"
-    return (
-        node.attr
-        if isinstance(node, ast.Attribute)
-        else node.id
-        if isinstance(node, ast.Name)
-        else ""
-    )
+    """The variable or attribute that an expression is, or is a part of, if there is one."""
+    match node:
+        case ast.Subscript(value):
+            return _name(value)
+        case ast.Attribute(value, "T" | "real" | "imag" as part):
+            whole = _name(value)
+            return whole and f"{whole}_{part}"
+        case ast.Attribute(_, name) | ast.Name(name):
+            return name
+    return ""
 
 
 def _calls_own(node: ast.expr) -> bool:
-    """The last operations of such a statement may only make the arguments, with the result made
-    elsewhere.
+    """Whether the expression calls what is probably a function of the user's.
+
+    The last operations of its statement may then only make the arguments, and not the result.
     """
     return (
         isinstance(node, ast.Call)

@@ -4,7 +4,6 @@ import runpy
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +14,7 @@ from mpiad.gradient.arguments import Objective
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.front_ends import private_twins
 from mpiad.printer import messages, parameters
-from mpiad.printer.doubts import Doubts, doubts_of
+from mpiad.printer.doubts import NearbyChecks, doubts_of
 from mpiad.printer.function import Function
 from mpiad.printer.kernel_functions import Kernels
 from mpiad.printer.lower.lowering import FAILING_GUARD, GUARD, UNREPEATABLE
@@ -27,6 +26,13 @@ from mpiad.printer.write.variables import identifier
 from mpiad.rules import RULES, Communicator
 from mpiad.runtime.group import Group, Label
 from mpiad.transform.analysis.dataflow import equations
+from mpiad.typing import Array
+
+_SENSITIVE = (
+    "NumPy rounds otherwise than XLA, and messages may arrive in another order. "
+    "If the program is sensitive to that\n"
+    "here, print it for other arguments."
+)
 
 
 def printed(
@@ -36,32 +42,34 @@ def printed(
     given: Sequence[Parameter],
     returned: int | Sequence[int],
 ) -> AdjointSource:
-    """The gradient is computed first, with all its checks, and the module has to reproduce it."""
+    """Print the adjoint of an evaluation, together with the other ranks of its group.
+
+    The gradient is computed first, with all its checks, and the module has to reproduce it.
+    `returned` has the parameters whose gradients the module returns, like `argnums`.
+    """
     group, captured = evaluation.group, evaluation.captured
     value, _, gradients = evaluation.value_and_grad(objective)
-    care, gradients = evaluation.by_convention(
-        evaluation.invocation.structure.flatten_up_to(gradients)
-    )
+    leaves = evaluation.invocation.structure.flatten_up_to(gradients)
+    care, gradients = evaluation.by_convention(leaves)
     with group.together(), captured.semantics():
         for loss in filter(None, captured.losses):
             raise Error(located(UNREPEATABLE, loss.site))
         if captured.unguardable:
             raise Error(located(UNREPEATABLE, captured.unguardable))
         captured = captured.with_program(captured.printable()) if captured.printable else captured
-        program, is_recorded = captured.program.staged.program, captured.real is not None
+        program = captured.program.staged.program
+        is_recorded = captured.real is not None
         constants = captured.inputs[len(evaluation.invocation.leaves) :]
         site_of = capture.site_of if is_recorded else compat.site_of
-        marked = Marked(
-            program, _leaf_names(given), site_of, (GUARD, FAILING_GUARD) if is_recorded else ()
-        )
+        kept = (GUARD, FAILING_GUARD) if is_recorded else ()
+        marked = Marked(program, _leaf_names(given), site_of, kept)
     kernels = Kernels(group, program, [parameter.name for parameter in given], evaluation.has_moved)
     labels = _labels(group, program, is_recorded)
     with captured.semantics():
         survey = messages.survey(group, marked, constants, labels, is_recorded)
     names, rank_sets = _communicators(group, labels, has_twins=survey is None)
-    has_guards = any(
-        group.gather(is_recorded and any(e.params.get("name") == GUARD for e in equations(program)))
-    )
+    is_guarded = is_recorded and any(eqn.params.get("name") == GUARD for eqn in equations(program))
+    has_guards = any(group.gather(is_guarded))
     with group.together(), captured.semantics():
         lines, named = Function(
             marked=marked,
@@ -83,24 +91,17 @@ def printed(
     shares = group.gather((lines, {name: constant.data for name, constant in named.items()}))
     doubts = kernels.with_theirs(doubts_of(evaluation, program, given))
     result = _result(doubts, given, returned)
+    on_root = None
     with group.together():
-        source = (
-            assembled(title, given, rank_sets, shares, result, kernels.functions)
-            if group.rank == 0
-            else None
-        )
-    source = group.comm.bcast(source)
-    wanted = {
-        n for parameter in given if parameter.role == "differentiated" for n in parameter.leaves
-    }
-    order = [
-        n for position in np.atleast_1d(returned) for n in given[position].leaves if n in wanted
-    ]
+        if group.rank == 0:
+            on_root = assembled(title, given, rank_sets, shares, result, kernels.functions)
+    source: AdjointSource = group.comm.bcast(on_root)
+    order = [number for position in np.atleast_1d(returned) for number in given[position].leaves]
     _verify(group, source, given, [value, *(gradients[n] for n in order)], evaluation.epsilon)
     return source
 
 
-def _result(doubts: Doubts, given: Sequence[Parameter], returned: int | Sequence[int]) -> str:
+def _result(doubts: NearbyChecks, given: Sequence[Parameter], returned: int | Sequence[int]) -> str:
     """What `value_and_grad` returns. The sweeps know only dicts, lists and tuples."""
     passed = [f"as_dicts({p.name})" if p.has_classes else p.name for p in given]
     call = doubts.call(passed, returned)
@@ -134,14 +135,16 @@ def _labels(group: Group, program: compat.Program, is_recorded: bool) -> dict[Co
 def _communicators(
     group: Group, labels: Mapping[Communicator, Label], has_twins: bool
 ) -> tuple[dict[Label, str], dict[str, list[tuple[int, ...]]]]:
-    """A variable for each, which disjoint ones share, and for each variable but `comm` its
-    rank_sets of ranks.
+    """Give each communicator a variable, which disjoint ones share.
+
+    Returns the variables by label, and the sets of ranks that each but `comm` stands for. With
+    `has_twins`, the adjoints travel on communicators of their own.
     """
     everyone = tuple(range(group.size))
-    names, rank_sets = dict[Label, str](), {"comm": [everyone]}
-    for label in sorted(
-        {label for theirs in group.gather(list(labels.values())) for label in theirs}
-    ):
+    names: dict[Label, str] = {}
+    rank_sets = {"comm": [everyone]}
+    of_all_ranks = {label for theirs in group.gather(list(labels.values())) for label in theirs}
+    for label in sorted(of_all_ranks):
         rank_set = tuple(map(group.members.index, label[0]))
         if rank_set == everyone and "comm" not in names.values():
             names[label] = "comm"
@@ -153,7 +156,8 @@ def _communicators(
         )
         names[label] = next(fitting, f"comm_{len(rank_sets)}")
         rank_sets.setdefault(names[label], []).append(rank_set)
-    rank_sets |= {f"{name}_bar": among for name, among in rank_sets.items() if has_twins}
+    if has_twins:
+        rank_sets |= {f"{name}_bar": among for name, among in rank_sets.items()}
     del rank_sets["comm"]
     return names, rank_sets
 
@@ -162,61 +166,46 @@ def _verify(
     group: Group,
     source: AdjointSource,
     given: Sequence[Parameter],
-    expected: list[Any],
+    expected: Sequence[Array],
     epsilon: float,
 ) -> None:
-    """At a true kink beside a tied branch, the module may take another side than mpiad.
+    """Run the module, and raise an error unless it gives the expected value and gradients.
 
-    Its sweeps must agree then.
+    At a true kink beside a tied branch, the module may take another side than mpiad. Its sweeps
+    must agree then.
     """
+    examples = [parameter.example for parameter in given]
     with group.together(), tempfile.TemporaryDirectory() as folder:
-        source.save(path := Path(folder, "adjoint.py"))
+        path = Path(folder, "adjoint.py")
+        source.save(path)
         module = runpy.run_path(str(path))
 
         def difference() -> float:
             with group.together(communicates=True):
                 try:
-                    got = module["value_and_grad"](
-                        *(parameter.example for parameter in given), comm=group.comm
-                    )
+                    got = module["value_and_grad"](*examples, comm=group.comm)
                 except ValueError as error:
-                    text = (
-                        f"The printed adjoint fails for these very arguments: {error}\n{_SENSITIVE}"
-                    )
-                    raise Error(located(text)) from None
+                    problem = f"The printed adjoint fails for these very arguments: {error}"
+                    raise Error(located(f"{problem}\n{_SENSITIVE}")) from None
             return _difference(group, jax.tree.leaves(got), expected, epsilon)
 
-        if (found := difference()) and "Nearby" in module:
+        found = difference()
+        if found and "Nearby" in module:
             module["Nearby"].settled = lambda nearby, **options: nearby
             found = difference()
         if found:
-            raise Error(
-                located(
-                    f"The printed adjoint differs from mpiad.grad by {found:.3g}.\n{_SENSITIVE}"
-                )
-            )
+            problem = f"The printed adjoint differs from mpiad.grad by {found:.3g}."
+            raise Error(located(f"{problem}\n{_SENSITIVE}"))
 
 
-def _difference(group: Group, got: list[Any], expected: list[Any], epsilon: float) -> float:
-    """The largest, or zero if rounding explains it."""
-    pairs = [
-        (np.asarray(ours), np.asarray(theirs)) for ours, theirs in zip(got, expected, strict=True)
-    ]
-    with np.errstate(all="ignore"):
-        differences = [np.where(np.isnan(a) & np.isfinite(b), np.inf, a - b) for a, b in pairs]
-        sizes = [
-            [np.nanmax(np.abs(x), initial=0) for x in (d, b)]
-            for d, (_, b) in zip(differences, pairs)
-        ]
-    reports = group.gather((np.max(sizes, axis=0), epsilon))
-    (difference, scale), epsilon = (
-        np.max([size for size, _ in reports], axis=0),
-        max(eps for _, eps in reports),
-    )
+def _difference(
+    group: Group, got: Sequence[Array], expected: Sequence[Array], epsilon: float
+) -> float:
+    """The largest difference of any entry on any rank, or zero if rounding explains it."""
+    sizes = []
+    for ours, theirs in zip(map(np.asarray, got), map(np.asarray, expected), strict=True):
+        with np.errstate(all="ignore"):
+            error = np.where(np.isnan(ours) & np.isfinite(theirs), np.inf, ours - theirs)
+            sizes.append([np.nanmax(np.abs(x), initial=0) for x in (error, theirs)])
+    difference, scale, epsilon = np.max(group.gather([*np.max(sizes, axis=0), epsilon]), axis=0)
     return float(difference) if difference > epsilon ** (1 / 3) * scale + epsilon**0.5 else 0
-
-
-_SENSITIVE = (
-    "NumPy rounds otherwise than XLA, and messages may arrive in another order. If the program is"
-    " sensitive to that\nhere, print it for other arguments."
-)

@@ -11,7 +11,7 @@ from mpiad.errors import Error, WrongCall
 
 
 class AdjointSource:
-    """`str()` gives the module's text, which is the same on all ranks."""
+    """A printed adjoint. `str()` gives the module's text, which is the same on all ranks."""
 
     def __init__(self, text: str, arrays: Mapping[str, np.ndarray]) -> None:
         self._text, self._arrays = text, arrays
@@ -29,10 +29,8 @@ class AdjointSource:
         """
         constants = Path(path).with_suffix(".npz") if Path(path).name else Path(path)
         if constants == Path(path) and not os.path.isdir(path):
-            raise WrongCall(
-                f"Cannot write the module to {path}: that is the name of its constants. End it in"
-                " .py."
-            )
+            problem = f"Cannot write the module to {path}: that is the name of its constants."
+            raise WrongCall(f"{problem} End it in .py.")
         files.check_writable(os.fspath(path))
         try:
             if self._arrays:

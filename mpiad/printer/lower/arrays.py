@@ -8,16 +8,18 @@ import math
 import numpy as np
 
 from mpiad.printer import literals
-from mpiad.printer.graph import Kind, Op, Shape, Type, Value
+from mpiad.printer.graph import GraphOp, GraphValue, Kind, Type
 from mpiad.printer.lower import indices
 from mpiad.printer.lower.builder import Builder
 from mpiad.printer.lower.indices import At, Index
+from mpiad.typing import Shape
 
 ADDITIONS = {"+=": "-=", "-=": "+="}  # Each with its opposite.
 AUGMENTED = {"add": "+=", "sub": "-=", "mul": "*=", "div": "/="}
 
 
-def get(b: Builder, x: Value, index: Index) -> Value:
+def get(b: Builder, x: GraphValue, index: Index) -> GraphValue:
+    """The value `x[index]`, read from as close to where it was made as possible."""
     type = Type(index.shape, x.dtype)
     if index.covers(x.shape):
         return x
@@ -25,22 +27,15 @@ def get(b: Builder, x: Value, index: Index) -> Value:
         return b.filled(x.data.flat[0] if x.is_uniform and x.data.size else 0, type)
     if (inner := x.made_by("get")) and (joined := inner.detail.then(index)):
         return get(b, inner.args[0], joined)
-    if (
-        len(x.shape) == 1
-        and (inner := x.made_by("reshape"))
-        and (direct := index.unflattened(inner.args[0].shape))
-    ):
-        return reshape(b, get(b, inner.args[0], direct), type.shape)
+    flattening = x.made_by("reshape") if len(x.shape) == 1 else None
+    if flattening and (direct := index.unflattened(flattening.args[0].shape)):
+        return reshape(b, get(b, flattening.args[0], direct), type.shape)
     if (spread := x.made_by("broadcast")) and index.is_basic:
         source = spread.args[0].shape
         if index.items[len(x.shape) - len(source) :] == indices.whole(source).items:
             return broadcast(b, spread.args[0], type.shape)
-    if (
-        x.data is not None
-        and index.is_basic
-        and len(index.operands) == 1
-        and (row := _from_table(b, x, index))
-    ):
+    is_lookup = x.data is not None and index.is_basic and len(index.operands) == 1
+    if is_lookup and (row := _from_table(b, x, index)):
         return row
     kind: Kind = "view" if index.is_basic else "compute"
     part = b.compute("{0}" + index.text(x.shape), [x, *index.operands], type, "get", index, kind)
@@ -49,37 +44,38 @@ def get(b: Builder, x: Value, index: Index) -> Value:
     return part
 
 
-def _from_table(b: Builder, table: Value, index: Index) -> Value | None:
+def _from_table(b: Builder, table: GraphValue, index: Index) -> GraphValue | None:
     """A row of a constant without the constant, if its rows are equal or count evenly."""
     first, *others = index.items
     if not isinstance(first, At) or first.length:
         return None
-    rows = table.data[
-        :, *(slice(i.start, i.stop, i.step) if isinstance(i, range) else i for i in others)
-    ]
+    within = (slice(i.start, i.stop, i.step) if isinstance(i, range) else i for i in others)
+    rows = table.data[:, *within]
     if (rows == rows[0]).all():
         return b.constant(rows[0])
-    if rows.ndim > 1 or rows.dtype.kind != "i" or len(steps := set(np.diff(rows).tolist())) > 1:
+    if rows.ndim > 1 or rows.dtype.kind != "i":
         return None
-    start, step = int(rows[0]), steps.pop()
-    term = "{0}" if abs(step) == 1 else f"{abs(step)} * {{0}}"
-    text = (
-        f"{start} - {term}"
-        if step < 0
-        else f"{term} {'+-'[start < 0]} {abs(start)}"
-        if start
-        else term
-    )
+    steps = set(np.diff(rows).tolist())
+    if len(steps) > 1:
+        return None
+    text = _counting(int(rows[0]), steps.pop())
     value = b.compute(text, [first.value], Type((), np.dtype(np.int64)), "counting", rows, "view")
     value.bounds = int(rows.min()), int(rows.max())
     return value if rows.dtype == np.int64 else converted(b, value, rows.dtype)
 
 
-def update(b: Builder, x: Value, index: Index, operator: str, part: Value) -> Value:
+def _counting(start: int, step: int) -> str:
+    """The text of `start + step * counter`."""
+    term = "{0}" if abs(step) == 1 else f"{abs(step)} * {{0}}"
+    if step < 0:
+        return f"{start} - {term}"
+    return f"{term} {'-' if start < 0 else '+'} {abs(start)}" if start else term
+
+
+def update(b: Builder, x: GraphValue, index: Index, operator: str, part: GraphValue) -> GraphValue:
     """`x` after `x[index] = part`, or `+=` and so on. No position may occur twice."""
-    if 0 in index.shape or (
-        part.equals(0) and (operator in ADDITIONS or (operator == "=" and x.equals(0)))
-    ):
+    keeps_zeros = operator in ADDITIONS or (operator == "=" and x.equals(0))
+    if 0 in index.shape or (part.equals(0) and keeps_zeros):
         return x
     if operator == "=" and _is_part(part, x, index):
         return x
@@ -103,44 +99,45 @@ def update(b: Builder, x: Value, index: Index, operator: str, part: Value) -> Va
         return update(b, x, index, AUGMENTED[combined.rule], combined.args[1])
     if operator == "+=" and (restored := _restored(b, x, index, part)):
         return restored
-    text = (
-        f"{{0}}{'' if index.covers(x.shape) else index.text(x.shape)} {operator}"
-        f" {{{1 + len(index.operands)}}}"
-    )
+    subscript = "" if index.covers(x.shape) else index.text(x.shape)
+    text = f"{{0}}{subscript} {operator} {{{1 + len(index.operands)}}}"
     if index.flat and part.shape:  # NumPy would repeat it there, and not broadcast it.
         part = broadcast(b, part, index.shape)
     return b.compute(text, [x, *index.operands, part], x.type, operator, index, "update")
 
 
-def _is_part(part: Value, x: Value, index: Index) -> bool:
-    while (reshaped := part.made_by("reshape")) and indices.unit_axes(
-        part.shape, reshaped.args[0].shape
-    ):
+def _is_part(part: GraphValue, x: GraphValue, index: Index) -> bool:
+    """Whether `part` was read as `x[index]`, apart from axes of length one."""
+    while reshaped := part.made_by("reshape"):
+        if not indices.unit_axes(part.shape, reshaped.args[0].shape):
+            break
         part = reshaped.args[0]
     read = part.made_by("get")
     return read is not None and read.args[0] is x and read.detail.is_same_region(index)
 
 
-def _restored(b: Builder, x: Value, index: Index, part: Value) -> Value | None:
-    """The reverse of `u[i] += y` takes `u_bar[i]` out, clears it, and adds it back."""
+def _restored(b: Builder, x: GraphValue, index: Index, part: GraphValue) -> GraphValue | None:
+    """`x` without the clearing of a part that is now added back, if that is how it was made.
+
+    The reverse of `u[i] += y` takes `u_bar[i]` out, clears it, and adds it back.
+    """
     start, additions = additions_to(x)
     cleared = start.made_by("=")
     if not cleared or not cleared.args[-1].equals(0) or not cleared.detail.is_same_region(index):
         return None
-    return (
-        replayed(b, cleared.args[0], additions) if _is_part(part, cleared.args[0], index) else None
-    )
+    before = cleared.args[0]
+    return replayed(b, before, additions) if _is_part(part, before, index) else None
 
 
-def additions_to(x: Value) -> tuple[Value, list[Op]]:
+def additions_to(x: GraphValue) -> tuple[GraphValue, list[GraphOp]]:
     """What `x` was before the last additions to its parts, and those additions."""
-    additions: list[Op] = []
+    additions: list[GraphOp] = []
     while (op := x.made_by(*ADDITIONS)) and len(additions) < 64:
         x, additions = op.args[0], [op, *additions]
     return x, additions
 
 
-def as_additions(x: Value) -> list[Op] | None:
+def as_additions(x: GraphValue) -> list[GraphOp] | None:
     """The updates that make `x` from zeros, if they all add."""
     start, additions = additions_to(x)
     if (first := start.made_by("=")) and first.args[0].equals(0):
@@ -148,7 +145,10 @@ def as_additions(x: Value) -> list[Op] | None:
     return additions if start.equals(0) else None
 
 
-def replayed(b: Builder, x: Value, additions: list[Op], negates: bool = False) -> Value:
+def replayed(
+    b: Builder, x: GraphValue, additions: list[GraphOp], negates: bool = False
+) -> GraphValue:
+    """`x` after additions that were made to another array, or with `negates` their opposites."""
     for op in additions:
         operator = "-=" if (op.rule == "-=") != negates else "+="
         with b.at(op.origin):
@@ -156,7 +156,7 @@ def replayed(b: Builder, x: Value, additions: list[Op], negates: bool = False) -
     return x
 
 
-def reshape(b: Builder, x: Value, shape: Shape) -> Value:
+def reshape(b: Builder, x: GraphValue, shape: Shape) -> GraphValue:
     type = Type(shape, x.dtype)
     if x.shape == shape:
         return x
@@ -171,9 +171,8 @@ def reshape(b: Builder, x: Value, shape: Shape) -> Value:
     if len(x.shape) == 1 and (unflattened := _through_flat(b, x, shape)):
         return unflattened
     if not x.shape:
-        return b.compute(
-            f"np.array({'[' * len(shape)}{{0}}{']' * len(shape)})", [x], type, "reshape"
-        )
+        nested = "[" * len(shape) + "{0}" + "]" * len(shape)
+        return b.compute(f"np.array({nested})", [x], type, "reshape")
     if axes := indices.unit_axes(shape, x.shape):
         words = ", ".join("None" if axis in axes else ":" for axis in range(len(shape)))
         text = f"{{0}}[{words.rstrip(':, ')}]"
@@ -184,35 +183,40 @@ def reshape(b: Builder, x: Value, shape: Shape) -> Value:
     return result
 
 
-def _through_flat(b: Builder, x: Value, shape: Shape) -> Value | None:
+def _through_flat(b: Builder, x: GraphValue, shape: Shape) -> GraphValue | None:
     """An update of chosen elements of a flattened array is one of the array itself."""
     op = x.made_by("=", *ADDITIONS)
     if op is None or (index := op.detail.unflattened(shape)) is None:
         return None
     with b.at(op.origin):
-        return update(
-            b, reshape(b, op.args[0], shape), index, op.rule, broadcast(b, op.args[-1], index.shape)
-        )
+        whole = reshape(b, op.args[0], shape)
+        return update(b, whole, index, op.rule, broadcast(b, op.args[-1], index.shape))
 
 
-def broadcast(b: Builder, x: Value, shape: Shape) -> Value:
-    """By NumPy's rules."""
+def broadcast(b: Builder, x: GraphValue, shape: Shape) -> GraphValue:
+    """`x` broadcast to a shape by NumPy's rules."""
     if math.prod(x.shape) == math.prod(shape):
         return reshape(b, x, shape)
     if x.is_uniform:
         return b.filled(x.data.flat[0], Type(shape, x.dtype))
     if inner := x.made_by("broadcast"):
         return broadcast(b, inner.args[0], shape)
-    if (inner := x.made_by("reshape")) and x.shape[
-        len(x.shape) - len(source := inner.args[0].shape) :
-    ] == source:
-        return broadcast(b, inner.args[0], shape)
-    return b.compute(
-        f"np.full({literals.shape(shape)}, {{0}})", [x], Type(shape, x.dtype), "broadcast"
-    )
+    if shorter := without_leading_units(x):
+        return broadcast(b, shorter, shape)
+    text = f"np.full({literals.shape(shape)}, {{0}})"
+    return b.compute(text, [x], Type(shape, x.dtype), "broadcast")
 
 
-def transpose(b: Builder, x: Value, order: Shape) -> Value:
+def without_leading_units(x: GraphValue) -> GraphValue | None:
+    """What `x` was made from by adding leading axes, which broadcasting would add anyway."""
+    if op := x.made_by("reshape"):
+        (source,) = op.args
+        if x.shape[len(x.shape) - len(source.shape) :] == source.shape:
+            return source
+    return None
+
+
+def transpose(b: Builder, x: GraphValue, order: Shape) -> GraphValue:
     shape = tuple(x.shape[axis] for axis in order)
     if (long := [axis for axis in order if x.shape[axis] != 1]) == sorted(long):
         return reshape(b, x, shape)
@@ -222,32 +226,24 @@ def transpose(b: Builder, x: Value, order: Shape) -> Value:
     return b.compute(text, [x], Type(shape, x.dtype), "transpose", order, "view")
 
 
-def converted(b: Builder, x: Value, dtype: np.dtype) -> Value:
+def converted(b: Builder, x: GraphValue, dtype: np.dtype) -> GraphValue:
     if x.dtype == dtype:
         return x
     real = "{0}.real" if x.dtype.kind == "c" and dtype.kind not in "cb" else "{0}"
-    text = (
-        f"{real}.astype({literals.dtype(dtype)})" if x.shape else f"{literals.dtype(dtype)}({real})"
-    )
+    name = literals.dtype(dtype)
+    text = f"{real}.astype({name})" if x.shape else f"{name}({real})"
     result = b.compute(text, [x], Type(x.shape, dtype), "convert")
     low, high = (0, 1) if x.dtype == bool else x.bounds
-    if (
-        result.data is None
-        and dtype.kind in "iu"
-        and np.iinfo(dtype).min <= low <= high <= np.iinfo(dtype).max
-    ):
+    fits = dtype.kind in "iu" and np.iinfo(dtype).min <= low <= high <= np.iinfo(dtype).max
+    if fits and result.data is None:
         result.bounds = low, high
     return result
 
 
-def as_number(x: Value) -> Value:
-    """An integer without the conversions that change nothing, for a place where its dtype does not
-    matter.
-    """
-    while (
-        (op := x.made_by("convert"))
-        and op.args[0].dtype.kind in "iu"
-        and math.isfinite(x.bounds[0])
-    ):
+def as_number(x: GraphValue) -> GraphValue:
+    """An integer without the conversions that keep its value, for where its dtype is no matter."""
+    while op := x.made_by("convert"):
+        if op.args[0].dtype.kind not in "iu" or not math.isfinite(x.bounds[0]):
+            break
         x = op.args[0]
     return x

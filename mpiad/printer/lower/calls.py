@@ -8,20 +8,22 @@ import numpy as np
 
 from mpiad.mpi_table import MODES, POSTS, WAITS
 from mpiad.printer import literals
-from mpiad.printer.graph import OBJECT, Origin, Type, Value
+from mpiad.printer.graph import OBJECT, GraphValue, Origin, Type
 from mpiad.printer.lower import arrays
-from mpiad.printer.lower.step import Step
+from mpiad.printer.lower.step import LoweringStep
 from mpiad.printer.messages import MessageSurvey, SurveyedMessage, is_void
 from mpiad.request_model import AdjointOrder
 from mpiad.rules import RULES, Collective, Communicator
 from mpiad.runtime.mpi import MPI
 
-Wait = Callable[[Step], Value | None]  # Emits a message's wait, and gives what arrived.
+Wait = Callable[
+    [LoweringStep], GraphValue | None
+]  # Emits a message's wait, and gives what arrived.
 
 _WAS_HELD = ". It was held until here, since messages match in posting order"
 
 
-def collective_call(step: Step, x: str, y: str) -> tuple[str, str]:
+def collective_call(step: LoweringStep, x: str, y: str) -> tuple[str, str]:
     """The blocking method of a step's collective, and its arguments with buffers `x` and `y`."""
     call: Collective = step.param("collective")
     row = call.row
@@ -41,19 +43,19 @@ def collective_call(step: Step, x: str, y: str) -> tuple[str, str]:
     return method.name, ", ".join(terms[name] for name in method.parameters if terms[name])
 
 
-def result_type(step: Step) -> Type:
+def result_type(step: LoweringStep) -> Type:
     """The type of the result of the collective that this step posts."""
     x = step.args[1]
     return Type((int(sum(step.param("collective").receive)), *x.shape[1:]), x.dtype)
 
 
-def starts_as_operand(step: Step) -> bool:
+def starts_as_operand(step: LoweringStep) -> bool:
     """Whether a collective's result buffer starts as its operand, as on a broadcast's root."""
     call: Collective = step.param("collective")
     return call.row.has_one_buffer and call.root == step.param("comm").rank
 
 
-def _result_name(step: Step) -> str:
+def _result_name(step: LoweringStep) -> str:
     row = step.param("collective").row
     if row.combines:
         name = "reduced"
@@ -67,25 +69,33 @@ def _result_name(step: Step) -> str:
 class _MpiCall(NamedTuple):
     method: str  # The blocking one.
     terms: str
-    args: list[Value]
+    args: list[GraphValue]
     receives: bool = False  # Into the first argument.
 
 
 class Calls:
+    """Lowers the posts and waits of both sweeps, in the order in which they run.
+
+    A post emits its call, and leaves a function that emits the matching wait.
+    """
+
     def __init__(self, survey: MessageSurvey, comms: Mapping[Communicator, str]) -> None:
         self._survey, self._comms = survey, comms
         # By the message, and whether it is the adjoint.
         self._open: dict[tuple[SurveyedMessage, bool], Wait] = {}
-        self._envelopes: dict[SurveyedMessage, list[Value]] = {}
-        self._orders: dict[
-            SurveyedMessage, AdjointOrder[SurveyedMessage]
-        ] = {}  # By their channels' first posts.
-        self._held: dict[SurveyedMessage, tuple[Step, Origin]] = {}
+        self._envelopes: dict[SurveyedMessage, list[GraphValue]] = {}
+        # The order of each channel's adjoints, by the channel's first post.
+        self._orders: dict[SurveyedMessage, AdjointOrder[SurveyedMessage]] = {}
+        self._held: dict[SurveyedMessage, tuple[LoweringStep, Origin]] = {}
         self._collectives: dict[SurveyedMessage, str] = {}
 
-    def lower(self, step: Step) -> Sequence[Value]:
-        """Requests are numbers in a jaxpr. Those are dead here, where each has a variable."""
-        b, name, is_adjoint = step.b, RULES[step.eqn.primitive].name, step.param("adjoint")
+    def lower(self, step: LoweringStep) -> Sequence[GraphValue]:
+        """Emit a post or a wait, and return the equation's results.
+
+        Requests are numbers in a jaxpr. Those are dead here, where each request has a variable.
+        """
+        b = step.b
+        name = RULES[step.eqn.primitive].name
         message = self._survey.by_number.get(-1 if step.number is None else step.number)
         if name in POSTS:
             if message and not is_void(message):
@@ -97,17 +107,17 @@ class Calls:
             if WAITS.get(name) != "send":
                 old = [step.args[2] if WAITS.get(name) == "receive" else b.filled(0, step.type)]
             return [*old, *envelope][: len(step.types)]
-        arrived, envelope = self._open.pop((message, is_adjoint))(step), self._envelopes[message]
+        wait = self._open.pop((message, step.param("adjoint")))
+        arrived = wait(step)
+        envelope = self._envelopes[message]
         if arrived is None:
             return envelope
         data = arrays.reshape(b, arrived, step.type.shape)
-        return (
-            [data]
-            if WAITS[name] == "collective"
-            else [data, *envelope, b.constant(message.bytes, np.int32)]
-        )
+        if WAITS[name] == "collective":
+            return [data]
+        return [data, *envelope, b.constant(message.bytes, np.int32)]
 
-    def _post_in_turn(self, message: SurveyedMessage, step: Step) -> None:
+    def _post_in_turn(self, message: SurveyedMessage, step: LoweringStep) -> None:
         """Emit a post, unless it is an adjoint that must be held, and then those that it frees."""
         is_adjoint = step.param("adjoint")
         if not is_adjoint or not message.channel:
@@ -125,75 +135,64 @@ class Calls:
             if released is first:  # The same block may be lowered again.
                 del self._orders[first]
 
-    def _post(self, message: SurveyedMessage, step: Step, why: str) -> Wait:
-        """In both sweeps, an exchange posts its receive first and waits for that first.
+    def _post(self, message: SurveyedMessage, step: LoweringStep, why: str) -> Wait:
+        """Emit a post, whose comment ends in `why`.
 
-        So it can follow the send.
+        In both sweeps an exchange posts its receive first, and waits for that first. So the receive
+        can be left until the send has been emitted.
         """
-        b, role = step.b, POSTS[RULES[step.eqn.primitive].name]
+        b = step.b
+        role = POSTS[RULES[step.eqn.primitive].name]
         given = zip((message.peer, message.tag), step.args[2:4] if role != "collective" else [])
         self._envelopes[message] = [
             b.constant(n, np.int32) if isinstance(n, int) else value for n, value in given
         ]
         if role == "collective":
             return self._collective(message, step, why)
+        if message.other_half and role == "receive":
+            return _nothing
         if message.other_half:
-            return (
-                _nothing if role == "receive" else self._sendrecv(message, message.other_half, step)
-            )
+            return self._sendrecv(message, message.other_half, step)
         if role == "send":
             return self._send(message, step, why)
         if message.is_half:
             return lambda waiting: self._receive(message, step, why)(waiting)
         return self._receive(message, step, why)
 
-    def _send(self, message: SurveyedMessage, step: Step, why: str) -> Wait:
-        is_blocking, side = message.is_blocking and not message.is_half, self._side(message)
-        method, x = (
-            "Ssend" if MODES[step.param("mode")] == "synchronous" else "Send",
-            _contiguous(step),
-        )
-        call = _MpiCall(
-            method, f"{_spec(x, 0)}, dest={{1}}, tag={{2}}", [x, *self._envelope(message)]
-        )
+    def _send(self, message: SurveyedMessage, step: LoweringStep, why: str) -> Wait:
+        method = "Ssend" if MODES[step.param("mode")] == "synchronous" else "Send"
+        x = _contiguous(step)
+        terms = f"{_spec(x, 0)}, dest={{1}}, tag={{2}}"
+        call = _MpiCall(method, terms, [x, *self._envelope(message)])
         note = self._note(message, step, "send") + why
-        return self._start(
-            message, step, call, note, "" if is_blocking else f"send_{side}" if side else "sending"
-        )
+        if message.is_blocking and not message.is_half:
+            return self._start(message, step, call, note)
+        side = self._side(message)
+        return self._start(message, step, call, note, f"send_{side}" if side else "sending")
 
-    def _receive(self, message: SurveyedMessage, step: Step, why: str) -> Wait:
-        is_blocking, side = message.is_blocking or message.is_half, self._side(message)
+    def _receive(self, message: SurveyedMessage, step: LoweringStep, why: str) -> Wait:
         y = self._inbox(message, step, self._note(message, step, "receive") + why)
-        call = _MpiCall(
-            "Recv",
-            f"{_spec(y, 0)}, source={{1}}, tag={{2}}",
-            [y, *self._envelope(message)],
-            receives=True,
-        )
-        return self._start(
-            message,
-            step,
-            call,
-            "",
-            "" if is_blocking else f"receive_{side}" if side else "receiving",
-        )
+        terms = f"{_spec(y, 0)}, source={{1}}, tag={{2}}"
+        call = _MpiCall("Recv", terms, [y, *self._envelope(message)], receives=True)
+        if message.is_blocking or message.is_half:
+            return self._start(message, step, call)
+        side = self._side(message)
+        return self._start(message, step, call, request=f"receive_{side}" if side else "receiving")
 
-    def _sendrecv(self, out: SurveyedMessage, back: SurveyedMessage, step: Step) -> Wait:
+    def _sendrecv(self, out: SurveyedMessage, back: SurveyedMessage, step: LoweringStep) -> Wait:
         note = f", whose receive matched {_tag(back)}"
         if step.param("adjoint"):
             note = f", which sent with {_tag(back)} and matched {_tag(out)}, goes the other way"
-        y, x = self._inbox(back, step, note), _contiguous(step)
-        terms = (
-            f"{_spec(x, 1)}, dest={{2}}, sendtag={{3}}, recvbuf={_spec(y, 0)}, source={{4}},"
-            " recvtag={5}"
-        )
-        call = _MpiCall(
-            "Sendrecv", terms, [y, x, *self._envelope(out), *self._envelope(back)], receives=True
-        )
-        self._open[back, step.param("adjoint")] = self._start(back, step, call, "", "")
+        y = self._inbox(back, step, note)
+        x = _contiguous(step)
+        terms = f"{_spec(x, 1)}, dest={{2}}, sendtag={{3}}, "
+        terms += f"recvbuf={_spec(y, 0)}, source={{4}}, recvtag={{5}}"
+        args = [y, x, *self._envelope(out), *self._envelope(back)]
+        call = _MpiCall("Sendrecv", terms, args, receives=True)
+        self._open[back, step.param("adjoint")] = self._start(back, step, call)
         return _nothing
 
-    def _collective(self, message: SurveyedMessage, step: Step, why: str) -> Wait:
+    def _collective(self, message: SurveyedMessage, step: LoweringStep, why: str) -> Wait:
         method, terms = collective_call(step, "{1}", "{0}")
         self._collectives.setdefault(message, method.removesuffix("v"))
         note = self._note(message, step, method.removesuffix("v")) + why
@@ -210,38 +209,42 @@ class Calls:
         return self._start(message, step, _MpiCall(method, terms, args, receives=True), "", request)
 
     def _start(
-        self, message: SurveyedMessage, step: Step, call: _MpiCall, note: str, name: str
+        self,
+        message: SurveyedMessage,
+        step: LoweringStep,
+        call: _MpiCall,
+        note: str = "",
+        request: str = "",
     ) -> Wait:
-        """`name` is the request's. Without one, the call blocks."""
-        comm, buffer = self._comms[message.comm], call.args[: call.receives]
-        if not name:
-            arrived = _completed(
-                step, f"{comm}.{call.method}({call.terms})", call.args, call.receives, note
-            )
+        """Emit a call. It blocks unless there is a name for its `request`."""
+        comm = self._comms[message.comm]
+        if not request:
+            text = f"{comm}.{call.method}({call.terms})"
+            arrived = _completed(step, text, call.args, call.receives, note)
             return lambda _: arrived
-        (request,) = step.b.effect(
-            f"{comm}.I{call.method.lower()}({call.terms})", call.args, OBJECT, note=note
-        )
-        request.name = name
+        text = f"{comm}.I{call.method.lower()}({call.terms})"
+        (started,) = step.b.effect(text, call.args, OBJECT, note=note)
+        started.name = request
         is_noted = step.param("adjoint") and not message.is_half
         note = f", {self._described(message, is_short=True)}, becomes a wait" if is_noted else ""
+        buffer = call.args[:1] if call.receives else []
         # The request of a reduction does not keep its operand alive, so a variable must until the
         # wait.
-        held = [*buffer, request, *(call.args[1:] if message.role == "collective" else [])]
+        held = [*buffer, started, *(call.args[1:] if message.role == "collective" else [])]
         return lambda step: _completed(step, f"{{{len(buffer)}}}.Wait()", held, call.receives, note)
 
-    def _inbox(self, message: SurveyedMessage, step: Step, note: str) -> Value:
+    def _inbox(self, message: SurveyedMessage, step: LoweringStep, note: str) -> GraphValue:
         name = f"from_{side}" if (side := self._side(message)) else "received"
         return _empty(step, Type(message.type.shape or (1,), message.type.dtype), name, note)
 
-    def _envelope(self, message: SurveyedMessage) -> list[Value]:
+    def _envelope(self, message: SurveyedMessage) -> list[GraphValue]:
         return list(map(arrays.as_number, self._envelopes[message]))
 
     def _side(self, message: SurveyedMessage) -> str:
         return message.direction if self._survey.has_directions else ""
 
     def _is_blocking(self, message: SurveyedMessage) -> bool:
-        """Whether the program's own call counts as that."""
+        """Whether the program's own call counts as a blocking one."""
         if message.role == "collective":
             return message.is_blocking and self._survey.has_blocking_collectives
         return message.is_blocking or message.is_half
@@ -249,23 +252,24 @@ class Calls:
     def _described(self, message: SurveyedMessage, is_short: bool = False) -> str:
         if message.role == "collective":
             return _with_article(self._collectives[message])
-        return (
-            f"a {message.role} {'with' if message.role == 'send' or is_short else 'that matched'}"
-            f" {_tag(message)}"
-        )
+        link = "with" if message.role == "send" or is_short else "that matched"
+        return f"a {message.role} {link} {_tag(message)}"
 
-    def _note(self, message: SurveyedMessage, step: Step, became: str) -> str:
+    def _note(self, message: SurveyedMessage, step: LoweringStep, became: str) -> str:
         if not step.param("adjoint"):
             return f", {self._described(message)}" if message.role == "receive" else ""
         completed = "" if self._is_blocking(message) else "which completed "
         return f", {completed}{self._described(message)}, becomes {_with_article(became)}"
 
 
-def _nothing(step: Step) -> None:
+def _nothing(step: LoweringStep) -> None:
     """The wait for what is complete already."""
 
 
-def _completed(step: Step, text: str, args: list[Value], receives: bool, note: str) -> Value | None:
+def _completed(
+    step: LoweringStep, text: str, args: list[GraphValue], receives: bool, note: str
+) -> GraphValue | None:
+    """Emit a call that ends a message. If it `receives`, return its first argument as filled."""
     if not receives:
         step.b.effect(text, args, note=note)
         return None
@@ -276,20 +280,20 @@ def _completed(step: Step, text: str, args: list[Value], receives: bool, note: s
     return arrived
 
 
-def _contiguous(step: Step, note: str = "") -> Value:
+def _contiguous(step: LoweringStep, note: str = "") -> GraphValue:
     """What the step sends, in memory that nothing else holds."""
     data = arrays.reshape(step.b, step.args[1], step.args[1].shape or (1,))
     return step.b.add("compute", "{0}", [data], data.type, rule="contiguous", note=note)[0]
 
 
-def _empty(step: Step, type: Type, name: str, note: str) -> Value:
+def _empty(step: LoweringStep, type: Type, name: str, note: str) -> GraphValue:
     (buffer,) = step.b.add("compute", literals.making("empty", type), [], type, note=note)
     buffer.hint = name
     return buffer
 
 
-def _spec(x: Value, position: int) -> str:
-    """Not every MPI has a datatype for float16."""
+def _spec(x: GraphValue, position: int) -> str:
+    """The text of a buffer. Not every MPI has a datatype for float16, so that goes as bytes."""
     return f"[{{{position}}}, MPI.BYTE]" if x.dtype == np.float16 else f"{{{position}}}"
 
 

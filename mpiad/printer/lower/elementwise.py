@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mpiad.printer.graph import Type, Value
+from mpiad.printer.graph import GraphValue, Type
 from mpiad.printer.lower import arrays
 from mpiad.printer.lower.builder import Builder
 
@@ -20,8 +20,6 @@ _OPERATORS = {
     "or": "|",
     "xor": "^",
     "shift_left": "<<",
-}
-_OPERATORS |= {
     "eq": "==",
     "ne": "!=",
     "lt": "<",
@@ -73,8 +71,13 @@ TEXTS = {
 }
 
 
-def apply(b: Builder, name: str, args: Sequence[Value], type: Type, text: str = "") -> Value:
-    """Operands are not broadcast where NumPy would do it by itself."""
+def apply(
+    b: Builder, name: str, args: Sequence[GraphValue], type: Type, text: str = ""
+) -> GraphValue:
+    """Emit an elementwise operation, by default with the text that `TEXTS` has for its name.
+
+    Operands are not broadcast where NumPy would do it by itself.
+    """
     if name == "div" and type.dtype.kind in "iu":
         name, text = "quotient", "({0} - np.fmod({0}, {1})) // {1}"
     if name == "ne" and args[0] is args[1]:
@@ -91,27 +94,27 @@ def apply(b: Builder, name: str, args: Sequence[Value], type: Type, text: str = 
     return arrays.broadcast(b, result, type.shape)
 
 
-def _unspread(b: Builder, x: Value) -> Value:
+def _unspread(b: Builder, x: GraphValue) -> GraphValue:
+    """The smallest value that NumPy would broadcast to `x`."""
     if x.is_uniform and x.data.size:
         return b.constant(x.data.flat[0])
-    if (op := x.made_by("reshape")) and x.shape[len(x.shape) - len(op.args[0].shape) :] == op.args[
-        0
-    ].shape:
+    if op := x.made_by("broadcast"):
         return op.args[0]
-    return op.args[0] if (op := x.made_by("broadcast")) else x
+    return arrays.without_leading_units(x) or x
 
 
-def _negated(x: Value) -> Value | None:
+def _negated(x: GraphValue) -> GraphValue | None:
+    """The value whose negative `x` is, unless the user has a name for `x`."""
     return op.args[0] if (op := x.made_by("neg")) and not x.name else None
 
 
-def _is_finite_constant(x: Value) -> bool:
+def _is_finite_constant(x: GraphValue) -> bool:
     if op := x.made_by("reshape"):
         return _is_finite_constant(op.args[0])
     return x.data is not None and bool(np.isfinite(x.data).all())
 
 
-def _simplified(b: Builder, name: str, args: Sequence[Value], type: Type) -> Value | None:
+def _simplified(b: Builder, name: str, args: Sequence[GraphValue], type: Type) -> GraphValue | None:
     match name, args:
         case "sub", [x, y] if x is y and _is_finite_constant(x):
             return b.constant(0, type.dtype)
@@ -128,10 +131,9 @@ def _simplified(b: Builder, name: str, args: Sequence[Value], type: Type) -> Val
             return _negated(x)
         case "lt", [x, y] if x.bounds[0] >= y.bounds[1]:
             return b.constant(False)
-        case "clamp", [low, x, high] if (
-            low.bounds[1] <= x.bounds[0] and x.bounds[1] <= high.bounds[0]
-        ):
-            return x
+        case "clamp", [low, x, high]:
+            is_within = low.bounds[1] <= x.bounds[0] and x.bounds[1] <= high.bounds[0]
+            return x if is_within else None
         case "eq" | "ne", [x, y] if x.dtype == bool and y.equals(int(name == "eq")):
             return x
         case "select", [which, x, y]:
@@ -141,7 +143,9 @@ def _simplified(b: Builder, name: str, args: Sequence[Value], type: Type) -> Val
     return None
 
 
-def _simplified_sum(b: Builder, x: Value, y: Value, subtracts: bool, type: Type) -> Value | None:
+def _simplified_sum(
+    b: Builder, x: GraphValue, y: GraphValue, subtracts: bool, type: Type
+) -> GraphValue | None:
     if y.equals(0) or (x.equals(0) and not subtracts):
         return x if y.equals(0) else y
     if inner := _negated(y):
@@ -159,24 +163,24 @@ def _simplified_sum(b: Builder, x: Value, y: Value, subtracts: bool, type: Type)
     return None
 
 
-def _simplified_guard(b: Builder, which: Value, x: Value, zero: Value, type: Type) -> Value | None:
-    """The transformer's way to let a zero cotangent win over an infinite derivative."""
+def _simplified_guard(
+    b: Builder, which: GraphValue, x: GraphValue, zero: GraphValue, type: Type
+) -> GraphValue | None:
+    """Recognise how the transformer lets a zero cotangent win over an infinite derivative.
+
+    It selects zero where `(bar == 0) & isnan(x)`.
+    """
     both = which.made_by("and")
     if not both or not zero.equals(0):
         return None
     is_zero, is_nan = both.args[0].made_by("eq"), both.args[1].made_by("isnan")
-    if (
-        not is_zero
-        or not is_nan
-        or not is_zero.args[1].equals(0)
-        or is_nan.args[0] is not _unspread(b, x)
-    ):
+    if not is_zero or not is_nan:
         return None
-    bar, x = _negated(is_zero.args[0]) or is_zero.args[0], is_nan.args[0]
-    if (
-        (quotient := (_negated(x) or x).made_by("div"))
-        and quotient.args[0] is bar
-        and np.all(quotient.args[1].data)
-    ):
-        return x
-    return apply(b, "unless_zero", [bar, x], type, "unless_zero({0}, {1})")
+    if not is_zero.args[1].equals(0) or is_nan.args[0] is not _unspread(b, x):
+        return None
+    bar = _negated(is_zero.args[0]) or is_zero.args[0]
+    product = is_nan.args[0]
+    quotient = (_negated(product) or product).made_by("div")
+    if quotient and quotient.args[0] is bar and np.all(quotient.args[1].data):
+        return product  # It divides by a constant that has no zero.
+    return apply(b, "unless_zero", [bar, product], type, "unless_zero({0}, {1})")

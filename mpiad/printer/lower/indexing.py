@@ -1,17 +1,17 @@
 """The primitives that slice, pad, gather and scatter."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from jax.lax import GatherScatterMode
 
 from mpiad.printer import literals
-from mpiad.printer.graph import Shape, Value
+from mpiad.printer.graph import GraphValue
 from mpiad.printer.lower import arrays, elementwise
 from mpiad.printer.lower.builder import Builder
 from mpiad.printer.lower.indices import At, Index, Item
-from mpiad.printer.lower.step import Step, Unprintable
+from mpiad.printer.lower.step import LoweringStep, PrimitiveLowering, Unprintable
+from mpiad.typing import Shape
 
 # For each scatter, NumPy's function, and the operator that serves if no position occurs twice.
 _SCATTERS = {
@@ -24,14 +24,14 @@ _SCATTERS = {
 }
 
 
-def _slice(step: Step) -> Value:
+def _slice(step: LoweringStep) -> GraphValue:
     (x,), starts = step.args, step.param("start_indices")
     bounds = zip(starts, step.param("limit_indices"), step.param("strides") or [1] * len(starts))
     return arrays.get(step.b, x, Index(tuple(range(*map(int, bound)) for bound in bounds)))
 
 
-def _window(b: Builder, start: Value, size: int, length: int) -> Item:
-    """JAX moves a window that would stick out."""
+def _window(b: Builder, start: GraphValue, size: int, length: int) -> Item:
+    """The index of a window on one axis. As in JAX, a window that would stick out is moved."""
     if start.data is not None or size == length:
         first = 0 if size == length else min(max(int(start.data), 0), length - size)
         return range(first, first + size)
@@ -39,62 +39,66 @@ def _window(b: Builder, start: Value, size: int, length: int) -> Item:
     return At(arrays.as_number(elementwise.apply(b, "clamp", [low, start, high], start.type)), size)
 
 
-def _box(b: Builder, x: Value, starts: Sequence[Value], sizes: Shape) -> Index:
+def _box(b: Builder, x: GraphValue, starts: Sequence[GraphValue], sizes: Shape) -> Index:
     return Index(tuple(_window(b, *along) for along in zip(starts, sizes, x.shape)))
 
 
-def _dynamic_slice(step: Step) -> Value:
+def _dynamic_slice(step: LoweringStep) -> GraphValue:
     x, *starts = step.args
     return arrays.get(step.b, x, _box(step.b, x, starts, step.type.shape))
 
 
-def _dynamic_update_slice(step: Step) -> Value:
+def _dynamic_update_slice(step: LoweringStep) -> GraphValue:
     x, part, *starts = step.args
     return arrays.update(step.b, x, _box(step.b, x, starts, part.shape), "=", part)
 
 
-def _pad(step: Step) -> Value:
-    b, (x, fill), kept, places = step.b, step.args, [], []
-    for (low, _, between), length, total in zip(
-        step.param("padding_config"), x.shape, step.type.shape
-    ):
-        low, stride = int(low), int(between) + 1
-        kept.append(range(max(0, -(low // stride)), min(length, (total - 1 - low) // stride + 1)))
-        places.append(
-            range(low + stride * kept[-1].start, low + stride * (kept[-1].stop - 1) + 1, stride)
-        )
+def _pad(step: LoweringStep) -> GraphValue:
+    b = step.b
+    x, fill = step.args
+    kept = []  # On each axis, the positions that negative padding does not cut off.
+    places = []  # Where those go.
+    axes = zip(step.param("padding_config"), x.shape, step.type.shape)
+    for (before, _, between), length, total in axes:
+        low, stride = int(before), int(between) + 1
+        start, stop = max(0, -(low // stride)), min(length, (total - 1 - low) // stride + 1)
+        kept.append(range(start, stop))
+        places.append(range(low + stride * start, low + stride * (stop - 1) + 1, stride))
     background = arrays.broadcast(b, fill, step.type.shape)
     if not all(kept):
         return background
-    operator = (
-        "+=" if fill.equals(0) and b.origin.phase == "reverse" and x.dtype.kind in "fc" else "="
-    )
-    return arrays.update(
-        b, background, Index(tuple(places)), operator, arrays.get(b, x, Index(tuple(kept)))
-    )
+    is_cotangent = fill.equals(0) and b.origin.phase == "reverse" and x.dtype.kind in "fc"
+    part = arrays.get(b, x, Index(tuple(kept)))
+    return arrays.update(b, background, Index(tuple(places)), "+=" if is_cotangent else "=", part)
 
 
 class _Windows:
     """Which elements a gather or a scatter takes, in the terms of `support.windows`."""
 
     def __init__(
-        self, step: Step, axes: Shape, batches: dict[int, int], sizes: Shape, layout: list[Any]
+        self,
+        step: LoweringStep,
+        axes: Shape,
+        batches: dict[int, int],
+        sizes: Shape,
+        layout: list[int | None],
     ) -> None:
-        self.b, (self.x, self.starts, *_), self.mode = step.b, step.args, step.param("mode")
-        self.axes, self.batches, self.sizes, self.layout = (
-            tuple(map(int, axes)),
-            batches,
-            sizes,
-            layout,
-        )
+        self.b = step.b
+        self.x, self.starts = step.args[:2]
+        self.mode = step.param("mode")
+        self.axes = tuple(map(int, axes))
+        self.batches = batches
+        self.sizes = sizes
+        self.layout = layout
 
     def __str__(self) -> str:
         batches = f"dict({list(self.batches.items())})" if self.batches else "()"
         return f"{self.axes}, {batches}, {self.sizes}, {tuple(self.layout)}"
 
     def index(self) -> Index | None:
-        """NumPy's own, if it has one that selects the same in the same order, apart from axes of
-        length one.
+        """An index of NumPy's that selects the same in the same order, if there is one.
+
+        Its result may lack axes of length one, or have more.
         """
         b, x, starts = self.b, self.x, self.starts
         if self.batches or not self._is_inside():
@@ -120,46 +124,38 @@ class _Windows:
         if self.starts.data is not None:
             return bool(((self.starts.data >= 0) & (self.starts.data <= room)).all())
         low, high = self.starts.bounds
-        return self.mode == GatherScatterMode.PROMISE_IN_BOUNDS or (
-            low >= 0 and high <= min(room, default=0)
-        )
+        is_promised: bool = self.mode == GatherScatterMode.PROMISE_IN_BOUNDS
+        return is_promised or (low >= 0 and high <= min(room, default=0))
 
 
-def _as_range(positions: Value) -> range | None:
-    if (
-        positions.data is None
-        or positions.name
-        or len(positions.shape) > 1
-        or positions.data[1] <= positions.data[0]
-    ):
+def _as_range(positions: GraphValue) -> range | None:
+    """The range that equals constant positions, unless the user has a name for them."""
+    data = positions.data
+    if data is None or positions.name or data.ndim > 1 or data[1] <= data[0]:
         return None
-    evenly = range(
-        int(positions.data[0]),
-        int(positions.data[-1]) + 1,
-        int(positions.data[1] - positions.data[0]),
-    )
-    return evenly if np.array_equal(evenly, positions.data) else None
+    evenly = range(int(data[0]), int(data[-1]) + 1, int(data[1] - data[0]))
+    return evenly if np.array_equal(evenly, data) else None
 
 
-def _layout(rank: int, window_dims: Shape, absent: Sequence[int], operand_rank: int) -> list[Any]:
+def _layout(
+    rank: int, window_dims: Shape, absent: Sequence[int], operand_rank: int
+) -> list[int | None]:
+    """The operand's axis for each axis of the windows, or None for an axis of their starts."""
     present = iter(axis for axis in range(operand_rank) if axis not in absent)
     return [next(present) if axis in window_dims else None for axis in range(rank)]
 
 
-def _gather(step: Step) -> Value:
-    b, (x, _), numbers = step.b, step.args, step.param("dimension_numbers")
+def _gather(step: LoweringStep) -> GraphValue:
+    b = step.b
+    x, _ = step.args
+    numbers = step.param("dimension_numbers")
     if 0 in step.type.shape:
         return b.filled(0, step.type)
     batches = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims))
-    layout = _layout(
-        len(step.type.shape),
-        numbers.offset_dims,
-        [*numbers.collapsed_slice_dims, *batches],
-        len(x.shape),
-    )
-    windows = _Windows(
-        step, numbers.start_index_map, batches, tuple(map(int, step.param("slice_sizes"))), layout
-    )
+    absent = [*numbers.collapsed_slice_dims, *batches]
+    layout = _layout(len(step.type.shape), numbers.offset_dims, absent, len(x.shape))
+    sizes = tuple(map(int, step.param("slice_sizes")))
+    windows = _Windows(step, numbers.start_index_map, batches, sizes, layout)
     if index := windows.index():
         return arrays.reshape(b, arrays.get(b, x, index), step.type.shape)
     fill = ""
@@ -168,14 +164,13 @@ def _gather(step: Step) -> Value:
     return step.compute(f"gather({{0}}, {{1}}, {windows}{fill})")
 
 
-def _scatter(step: Step) -> Value:
-    b, (x, starts, updates), numbers = step.b, step.args, step.param("dimension_numbers")
+def _scatter(step: LoweringStep) -> GraphValue:
+    b = step.b
+    x, starts, updates = step.args
+    numbers = step.param("dimension_numbers")
     function, operator = _SCATTERS[step.eqn.primitive.name]
-    if (
-        operator == "="
-        and step.param("update_jaxpr") is not None
-        and step.param("update_jaxpr").eqns
-    ):
+    applied = step.param("update_jaxpr")
+    if operator == "=" and applied is not None and applied.eqns:
         raise Unprintable("with a function to apply")
     if 0 in updates.shape:
         return x
@@ -191,17 +186,17 @@ def _scatter(step: Step) -> Value:
         return step.compute(f"scatter({function}, {{0}}, {{1}}, {{2}}, {windows}{clips})")
     part = arrays.reshape(b, updates, index.shape)
     is_unique = index.is_basic or step.param("unique_indices") or operator == "="
-    if operator and (
-        is_unique or (starts.data is not None and np.unique(starts.data).size == starts.data.size)
-    ):
+    if not is_unique and starts.data is not None:
+        is_unique = np.unique(starts.data).size == starts.data.size
+    if operator and is_unique:
         return arrays.update(b, x, index, operator, part)
     where = "{1}" if len(x.shape) == 1 and not index.is_basic else f"np.s_{index.text(x.shape)}"
     text = f"{function}.at({{0}}, {where}, {{{1 + len(index.operands)}}})"
     return b.compute(text, [x, *index.operands, part], x.type, kind="update")
 
 
-def _reduce_window(function: str, fill: str) -> Callable[[Step], Value]:
-    def lower(step: Step) -> Value:
+def _reduce_window(function: str, fill: str) -> Callable[[LoweringStep], GraphValue]:
+    def lower(step: LoweringStep) -> GraphValue:
         if step.type.dtype.kind != "f":
             raise Unprintable(f"on {step.type.dtype}")
         padding = [
@@ -213,14 +208,13 @@ def _reduce_window(function: str, fill: str) -> Callable[[Step], Value]:
             for name in ("dimensions", "strides", "dilation")
         )
         axes = tuple(range(-len(padding), 0))
-        return step.compute(
-            f"sliding_windows(with_padding({{0}}, {fill}, {padding}), {terms}).{function}({axes})"
-        )
+        padded = f"with_padding({{0}}, {fill}, {padding})"
+        return step.compute(f"sliding_windows({padded}, {terms}).{function}({axes})")
 
     return lower
 
 
-PRIMITIVES: dict[str, Callable[[Step], Any]] = {
+PRIMITIVES: dict[str, PrimitiveLowering] = {
     **dict.fromkeys(_SCATTERS, _scatter),
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,

@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpiad.printer.graph import Shape, Value
+from mpiad.printer.graph import GraphValue
+from mpiad.typing import Shape
 
 
 class At(NamedTuple):
     """A position that is known only when the program runs, or an array of positions."""
 
-    value: Value
+    value: GraphValue
     length: int | None = None  # Of the slice that starts there. None takes the axis away.
 
 
@@ -27,7 +28,7 @@ class Index(NamedTuple):
     flat: bool = False
 
     @property
-    def operands(self) -> list[Value]:
+    def operands(self) -> list[GraphValue]:
         return [item.value for item in self.items if isinstance(item, At)]
 
     @property
@@ -37,7 +38,7 @@ class Index(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        """That of the part.
+        """The shape of the part that the index selects.
 
         An array of positions must be the only item that takes its axis away.
         """
@@ -47,12 +48,11 @@ class Index(NamedTuple):
         return not self.flat and self.items == whole(shape).items
 
     def is_same_region(self, other: "Index") -> bool:
-        return self.flat == other.flat and list(map(_sliced, self.items)) == list(
-            map(_sliced, other.items)
-        )
+        ours, theirs = (list(map(_sliced, index.items)) for index in (self, other))
+        return self.flat == other.flat and ours == theirs
 
     def text(self, shape: Shape) -> str:
-        """To follow the array, which is {0}. The operands come next."""
+        """The subscript for an array of this shape, whose operands are holes from {1} on."""
         numbers = iter(range(1, len(self.items) + 1))
         words = [
             _moving(item, next(numbers)) if isinstance(item, At) else _fixed(item, length)
@@ -73,8 +73,9 @@ class Index(NamedTuple):
         return None if None in items else Index(tuple(item for item in items if item is not None))
 
     def unflattened(self, shape: Shape) -> "Index | None":
-        """For an array of this shape, what this index of its flattened form selects, apart from
-        axes of length one.
+        """An index for an array of this shape, which selects what this does from it flattened.
+
+        The two parts may differ in axes of length one.
         """
         (item,) = self.items
         if len(shape) < 2:
@@ -83,12 +84,11 @@ class Index(NamedTuple):
             return None if item.length else self._replace(flat=True)
         if isinstance(item, range) and len(item) != 1:
             return None
-        return Index(
-            tuple(map(int, np.unravel_index(item[0] if isinstance(item, range) else item, shape)))
-        )
+        position = item[0] if isinstance(item, range) else item
+        return Index(tuple(map(int, np.unravel_index(position, shape))))
 
     def without_units(self, axes: set[int]) -> "Index | None":
-        """With these axes of the part, which have length one, taken away."""
+        """The index that also takes away these axes of the part, which have length one."""
         return self.then(squeezing(self.shape, axes))
 
 
@@ -105,7 +105,7 @@ def squeezing(shape: Shape, axes: set[int]) -> Index:
 
 
 def unit_axes(longer: Shape, shorter: Shape) -> set[int] | None:
-    """The axes of length one that the longer shape has in addition, if that is the only difference."""
+    """The axes of length one that the longer shape has in addition, if nothing else differs."""
     axes, remaining = set(), list(shorter)
     for axis, length in reversed(list(enumerate(longer))):
         if remaining[-1:] == [length]:
@@ -145,9 +145,9 @@ def _moving(item: At, number: int) -> str:
 
 
 def _fixed(item: int | range, length: int) -> str:
-    """Positions in the upper half count from the end, as in a stencil.
+    """The text of a known position or slice, on an axis of this length.
 
-    The text then suits other lengths too.
+    Positions in the upper half count from the end, as in a stencil, to suit other lengths too.
     """
 
     def position(at: int) -> str:

@@ -12,15 +12,15 @@ from mpiad.execute import KernelParameter
 from mpiad.execute.cotangents import wide
 from mpiad.execute.kernel_equations import CALL
 from mpiad.printer import literals
-from mpiad.printer.graph import Type, Value
+from mpiad.printer.graph import GraphValue, Type
 from mpiad.printer.kernel_functions import Kernels
 from mpiad.printer.lower import arrays
-from mpiad.printer.lower.step import Step
+from mpiad.printer.lower.step import LoweringStep
 
 _BOOLEAN = Type((), np.dtype(bool))
 
 
-def lower(step: Step, kernels: Kernels) -> list[Value]:
+def lower(step: LoweringStep, kernels: Kernels) -> list[GraphValue]:
     call = _KernelLowering(step, kernels)
     return call.forward() if step.eqn.primitive is CALL else call.adjoint()
 
@@ -28,7 +28,7 @@ def lower(step: Step, kernels: Kernels) -> list[Value]:
 class _KernelLowering:
     """Lowers one equation, which is a call of a kernel or of its adjoint."""
 
-    def __init__(self, step: Step, kernels: Kernels) -> None:
+    def __init__(self, step: LoweringStep, kernels: Kernels) -> None:
         self._step, self._b, self._call = step, step.b, step.param("call")
         self._name = kernels.names[self._call.kernel]
         self._printed = kernels.printed[self._call.kernel]
@@ -48,14 +48,14 @@ class _KernelLowering:
             if role.order or (p.view and not self._is_transposed(p))
         }
         self._dense |= {number for number in self._arrays if not self._inputs[number].shape}
-        self._args: list[Value] = []
+        self._args: list[GraphValue] = []
 
     def _is_transposed(self, parameter: KernelParameter) -> bool:
         shape = self._inputs[parameter.input].shape
         strides = tuple(int(np.prod(shape[axis + 1 :])) for axis in range(len(shape)))
         return parameter.view == (shape[::-1], 0, strides[::-1])
 
-    def _own(self, x: Value, number: int, suffix: str = "") -> Value:
+    def _own(self, x: GraphValue, number: int, suffix: str = "") -> GraphValue:
         """An array that the call may change, for the input with this number."""
         if number in self._dense:
             (x,) = self._b.add("compute", 'np.array({0}, order="C")', [x], x.type)
@@ -63,13 +63,13 @@ class _KernelLowering:
         own.hint = x.label or self._labels[number] + suffix
         return own
 
-    def _hole(self, x: Value) -> str:
+    def _hole(self, x: GraphValue) -> str:
         """What stands for a value in the call's text."""
         if x not in self._args:
             self._args.append(x)
         return f"{{{self._args.index(x)}}}"
 
-    def _passed(self, parameter: KernelParameter, x: Value) -> str:
+    def _passed(self, parameter: KernelParameter, x: GraphValue) -> str:
         """An argument's text. To numba a number is no array without axes, and is not widened."""
         if not parameter.is_array:
             is_a_literal = x.data is not None
@@ -80,7 +80,9 @@ class _KernelLowering:
             return f"{self._hole(x)}.T"
         return f"part_of({self._hole(x)}, {', '.join(map(str, parameter.view))})"
 
-    def _called(self, text: str, changed: Sequence[Value], types: Sequence[Type]) -> list[Value]:
+    def _called(
+        self, text: str, changed: Sequence[GraphValue], types: Sequence[Type]
+    ) -> list[GraphValue]:
         """Add the call. Returns the arrays that it has `changed`, and then its own results.
 
         The changed arrays are its first arguments.
@@ -92,14 +94,14 @@ class _KernelLowering:
             after.hint = before.hint
         return found
 
-    def _of_numpy(self, x: Value) -> Value:
+    def _of_numpy(self, x: GraphValue) -> GraphValue:
         """A result as NumPy's type.
 
         numba returns Python's numbers, which have no single precision and may raise.
         """
         return x if x.shape else self._b.compute(f"{literals.dtype(x.dtype)}({{0}})", [x], x.type)
 
-    def forward(self) -> list[Value]:
+    def forward(self) -> list[GraphValue]:
         call, inputs, written = self._call, self._inputs, self._call.written
         types = [Type(*type) for type in call.results]
         may_differ = any(
@@ -138,7 +140,7 @@ class _KernelLowering:
         results = list(map(self._of_numpy, found))
         return results if is_checked else [*results, self._b.constant(True)]
 
-    def adjoint(self) -> list[Value]:
+    def adjoint(self) -> list[GraphValue]:
         b, call, inputs, active = self._b, self._call, self._inputs, self._call.active_inputs
         given = iter(self._step.args[len(call.inputs) :])
         ends = {number: next(given) for number in call.written if number in active}

@@ -1,5 +1,7 @@
-"""From a jaxpr to a graph: calls are inlined, and a scan's stacked inputs and outputs become
-indexed arrays.
+"""From a jaxpr to a graph.
+
+Calls are inlined. A scan becomes a `for` loop, and its stacked inputs and outputs become arrays
+that the counter indexes. Each operation gets the origin of the marked equation behind it.
 """
 
 from collections.abc import Callable, Sequence
@@ -7,19 +9,19 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from mpiad import compat
 from mpiad.compat import Cond, Program, Scan, While
 from mpiad.execute.kernel_equations import ADJOINT, CALL
 from mpiad.printer import literals, marks
-from mpiad.printer.graph import Origin, Suite, Type, Value
+from mpiad.printer.graph import GraphValue, Origin, Suite, Type
 from mpiad.printer.kernel_functions import Kernels
 from mpiad.printer.lower import arrays, elementwise, indices, kernel_calls
 from mpiad.printer.lower.builder import Builder
 from mpiad.printer.lower.indices import At
 from mpiad.printer.lower.primitives import PRIMITIVES
-from mpiad.printer.lower.step import Step, Unprintable, is_of_numpy
+from mpiad.printer.lower.step import LoweringStep, Unprintable, is_of_numpy
 from mpiad.rules import RULES
 
 GUARD, FAILING_GUARD = "guard", "failing_guard"  # The recorder's functions.
@@ -29,57 +31,62 @@ _OF_SCIPY |= {
     "scipy_solve_T": "solve_sparse({1}, {0}, {2}, {3})",
 }
 UNREPEATABLE = (
-    "mpiad cannot print this line. It takes a result from the real run, which printed code could"
-    " not compute again\nfor other arguments. Write it with other NumPy functions, or give its"
-    " function to mpiad.register."
+    "mpiad cannot print this line. "
+    "It takes a result from the real run, which printed code could not compute again\n"
+    "for other arguments. "
+    "Write it with other NumPy functions, or give its function to mpiad.register."
 )
 # They only show something. A printed adjoint is silent.
 _DROPPED = ("debug_print", "debug_callback", "inspect_sharding")
 
 
-def _are_one_constant(values: Sequence[Value]) -> bool:
+def _are_one_constant(values: Sequence[GraphValue]) -> bool:
     return values[0].data is not None and values[0] is values[1]
 
 
 class Lowering:
+    """Lowers a marked program, or its sweeps, into the builder `b`.
+
+    `communicate` lowers the MPI primitives. Without `kernels`, a kernel's call gets no text.
+    """
+
     def __init__(
         self,
         marked: marks.Marked,
-        communicate: Callable[[Step], Sequence[Value]],
+        communicate: Callable[[LoweringStep], Sequence[GraphValue]],
         is_recorded: bool,
         kernels: Kernels | None = None,
     ) -> None:
         self.b = Builder()
-        self.decisions: Value | None = None  # What guards report to.
+        self.decisions: GraphValue | None = None  # What guards report to.
         self._places, self._messages = marked.places, marked.messages
         self._communicate, self._is_recorded, self._kernels = communicate, is_recorded, kernels
         self._number: int | None = None
 
-    def run(self, program: Program, args: Sequence[Value]) -> list[Value]:
+    def run(self, program: Program, args: Sequence[GraphValue]) -> list[GraphValue]:
+        """Emit a program's operations, and return its results."""
         jaxpr, b = program.jaxpr, self.b
-        values = dict(
-            zip((*jaxpr.constvars, *jaxpr.invars), (*map(self.constant, program.consts), *args))
-        )
+        values = dict(zip(jaxpr.constvars, map(self.constant, program.consts)))
+        values.update(zip(jaxpr.invars, args))
 
-        def read(atom: Any) -> Value:
-            return (
-                b.constant(atom.val, compat.shape_of(atom.aval).dtype)
-                if isinstance(atom, Literal)
-                else values[atom]
-            )
+        def read(atom: Var | Literal) -> GraphValue:
+            if isinstance(atom, Literal):
+                return b.constant(atom.val, compat.shape_of(atom.aval).dtype)
+            return values[atom]
 
         outer, outer_number = b.origin, self._number
         for eqn in jaxpr.eqns:
-            self._number = outer_number if (number := marks.number_of(eqn)) is None else number
+            number = marks.number_of(eqn)
+            self._number = outer_number if number is None else number
             with b.at(self._origin(eqn, outer)):
-                step = Step(b, eqn, list(map(read, eqn.invars)), self._number)
+                step = LoweringStep(b, eqn, list(map(read, eqn.invars)), self._number)
                 values.update(zip(eqn.outvars, self._equation(step), strict=True))
         self._number = outer_number
         return list(map(read, jaxpr.outvars))
 
-    def constant(self, data: Any) -> Value:
+    def constant(self, data: Any) -> GraphValue:
         if isinstance(data, jax.Array) and not isinstance(data.dtype, np.dtype):  # A random key.
-            return Value(data.shape, data.dtype, data=data)
+            return GraphValue(data.shape, data.dtype, data=data)
         return self.b.constant(data)
 
     def _origin(self, eqn: JaxprEqn, outer: Origin) -> Origin:
@@ -93,7 +100,7 @@ class Lowering:
         is_reverse = is_sum or is_message or "transpose(" in str(eqn.source_info.name_stack)
         return Origin(place, "reverse" if is_reverse else "again")
 
-    def _equation(self, step: Step) -> Sequence[Value]:
+    def _equation(self, step: LoweringStep) -> Sequence[GraphValue]:
         eqn, args, params = step.eqn, step.args, step.eqn.params
         name = eqn.primitive.name
         if eqn.primitive is marks.NAMED:
@@ -106,10 +113,8 @@ class Lowering:
             return kernel_calls.lower(step, self._kernels) if self._kernels else step.several("")
         if name in _DROPPED:
             return []
-        if (called := params["name"] if self._is_recorded and name == "jit" else "") in (
-            GUARD,
-            FAILING_GUARD,
-        ):
+        called = params["name"] if self._is_recorded and name == "jit" else ""
+        if called in (GUARD, FAILING_GUARD):
             return self._guard(step)
         if called in _OF_SCIPY:
             return self.b.add("compute", _OF_SCIPY[called], args, step.type)
@@ -126,41 +131,39 @@ class Lowering:
             if name not in PRIMITIVES or step.foreign_dtypes:
                 raise Unprintable
             results = PRIMITIVES[name](step)
-            return [results] if isinstance(results, Value) else results
+            return [results] if isinstance(results, GraphValue) else results
         except Unprintable as reason:
             return self._unprintable(step, str(reason))
 
-    def _unprintable(self, step: Step, what: str) -> Sequence[Value]:
-        """JAX can still compute a constant, such as random numbers from a fixed key."""
+    def _unprintable(self, step: LoweringStep, what: str) -> Sequence[GraphValue]:
+        """Refuse an equation, unless JAX can compute it now, as random numbers from a fixed key."""
         eqn = step.eqn
-        if (
-            not eqn.effects
-            and "callback" not in eqn.primitive.name
-            and all(x.data is not None for x in step.args)
-        ):
+        is_pure = not eqn.effects and "callback" not in eqn.primitive.name
+        if is_pure and all(x.data is not None for x in step.args):
             results = compat.bind(eqn, [arg.data for arg in step.args])
             if all(is_of_numpy(x.dtype) or not isinstance(x.dtype, np.dtype) for x in results):
                 return list(map(self.constant, results))
         odd = [f"on {dtype}" for dtype in step.foreign_dtypes]
         name = " ".join(filter(None, [eqn.primitive.name, what, *odd[:1]]))
         text = (
-            f"mpiad cannot print the operation {name} as NumPy. Write this line another way, or use"
-            " mpiad.grad."
+            f"mpiad cannot print the operation {name} as NumPy. "
+            "Write this line another way, or use mpiad.grad."
         )
         return self.b.add("refused", text, step.args, *step.types, has_effect=bool(eqn.effects))
 
-    def _guard(self, step: Step) -> list[Value]:
+    def _guard(self, step: LoweringStep) -> list[GraphValue]:
         holds, *compared = step.args
+        origin = self.b.origin
         if not compared:
             self.b.add("refused", UNREPEATABLE, [], has_effect=True)
-        elif (
-            self.decisions and self.b.origin.phase == "forward" and not _are_one_constant(compared)
-        ):
-            line = literals.string(str(self.b.origin.place and self.b.origin.place.site))
+        elif self.decisions and origin.phase == "forward" and not _are_one_constant(compared):
+            line = literals.string(str(origin.place and origin.place.site))
             self.b.effect(f"{{0}}.expect({{1}}, {{2}}, {line})", [self.decisions, *compared])
         return [holds]
 
-    def _cond(self, branches: Sequence[Program], index: Value, args: list[Value]) -> list[Value]:
+    def _cond(
+        self, branches: Sequence[Program], index: GraphValue, args: list[GraphValue]
+    ) -> list[GraphValue]:
         if index.data is not None:
             return self.run(branches[int(index.data)], args)
         blocks = []
@@ -169,12 +172,12 @@ class Lowering:
                 block.outputs = self.run(branch, args)
             blocks.append(block)
         if (flag := index.made_by("convert")) and flag.args[0].dtype == bool and len(blocks) == 2:
-            heads, index, blocks = ["if {0}:"], flag.args[0], blocks[::-1]
+            heads = ["if {0}:"]
+            index = flag.args[0]
+            blocks.reverse()
         else:
-            heads, index = (
-                [f"{'el' * bool(n)}if {{0}} == {n}:" for n in range(len(blocks) - 1)],
-                arrays.as_number(index),
-            )
+            heads = [f"{'elif' if n else 'if'} {{0}} == {n}:" for n in range(len(blocks) - 1)]
+            index = arrays.as_number(index)
         outputs = list(zip(*(block.outputs for block in blocks)))
         types = [first.type for first, *_ in outputs]
         results = self.b.add("branch", "\n".join([*heads, "else:"]), [index], *types, blocks=blocks)
@@ -185,19 +188,19 @@ class Lowering:
             for result, values in zip(results, outputs)
         ]
 
-    def _scan(self, scan: Scan, step: Step) -> list[Value]:
-        b, (consts, initial, xs), stacked = (
-            self.b,
-            scan.split(step.args),
-            step.types[scan.carries :],
-        )
+    def _scan(self, scan: Scan, step: LoweringStep) -> list[GraphValue]:
+        b = self.b
+        consts, initial, xs = scan.split(step.args)
+        stacked = step.types[scan.carries :]
         if not scan.length:
             return [*initial, *(b.filled(0, type) for type in stacked)]
-        counter = Value((), np.dtype(np.int64), bounds=(0, scan.length - 1))
-        ys: dict[int, Value] = {}
+        counter = GraphValue((), np.dtype(np.int64), bounds=(0, scan.length - 1))
+        ys: dict[int, GraphValue] = {}
         # The rows that need not be kept: they are all equal, or they count.
-        known: dict[int, Value] = {}
-        with b.inside(Suite([Value(*value.type) for value in initial], counter=counter)) as body:
+        known: dict[int, GraphValue] = {}
+        with b.inside(
+            Suite([GraphValue(*value.type) for value in initial], counter=counter)
+        ) as body:
             rows = [arrays.get(b, x, indices.along(x.shape, At(counter))) for x in xs]
             results = self.run(scan.body, [*consts, *body.params, *rows])
             body.outputs = results[: scan.carries]
@@ -205,9 +208,8 @@ class Lowering:
                 x.hint = x.hint or (row.label and f"{row.label}_history")
             inner = {counter, *body.params, *(value for op in body.ops for value in op.results)}
             for number, (y, type) in enumerate(zip(results[scan.carries :], stacked)):
-                if (counting := arrays.as_number(y).made_by("counting")) and counting.args[
-                    0
-                ] is counter:
+                counting = arrays.as_number(y).made_by("counting")
+                if counting and counting.args[0] is counter:
                     known[number] = b.constant(counting.detail[: scan.length], type.dtype)
                 elif y in inner:
                     ys[number] = self._keep(y, type)
@@ -226,12 +228,12 @@ class Lowering:
             for number, type in enumerate(stacked)
         ]
 
-    def _keep(self, y: Value, type: Type) -> Value:
+    def _keep(self, y: GraphValue, type: Type) -> GraphValue:
         """One more carry, which takes a row as soon as that exists.
 
         The row need not outlive an update then.
         """
-        body, history = self.b.block, Value(*type)
+        body, history = self.b.block, GraphValue(*type)
         assert body.counter
         with self.b.at(y.op.origin if y.op else Origin()):
             (written,) = self.b.add(
@@ -242,35 +244,31 @@ class Lowering:
         body.outputs.append(written)
         return history
 
-    def _while(self, loop: While, args: list[Value]) -> list[Value]:
-        """The test runs before the loop and at the end of its body, and is one more carry."""
-        tested, (consts, initial, _) = (
-            args[: loop.test_consts],
-            loop.loop.split(args[loop.test_consts :]),
-        )
+    def _while(self, loop: While, args: list[GraphValue]) -> list[GraphValue]:
+        """Emit a while loop. Its test runs before it and at the end of its body, and is a carry."""
+        b = self.b
+        tested = args[: loop.test_consts]
+        consts, initial, _ = loop.loop.split(args[loop.test_consts :])
         initial = [*self.run(loop.test, tested + initial), *initial]
-        with self.b.inside(Suite([Value(*value.type) for value in initial])) as body:
-            results = self.run(loop.loop.body, consts + body.params[1:])
-            # Under jax.vmap, a member that has ended keeps its values.
-            if flags := initial[0].shape:
-                for n, old in enumerate(body.params[1:]):
-                    which = arrays.reshape(
-                        self.b, body.params[0], flags + (1,) * (len(old.shape) - len(flags))
-                    )
-                    results[n] = elementwise.apply(
-                        self.b, "select", [which, old, results[n]], old.type
-                    )
+        members = initial[0].shape  # Of a batch, under jax.vmap.
+        with b.inside(Suite([GraphValue(*value.type) for value in initial])) as body:
+            goes_on, *carries = body.params
+            results = self.run(loop.loop.body, consts + carries)
+            for n, old in enumerate(carries if members else ()):
+                # A member that has ended keeps its values.
+                which = arrays.reshape(b, goes_on, members + (1,) * (len(old.shape) - len(members)))
+                results[n] = elementwise.apply(b, "select", [which, old, results[n]], old.type)
             body.outputs = [*self.run(loop.test, tested + results), *results]
-        body.params[0].hint = "goes_on"
-        return self._loop(
-            "while {0}.any():" if flags else "while {0}:", body, initial, rule="while"
-        )[1:]
+        goes_on.hint = "goes_on"
+        head = "while {0}.any():" if members else "while {0}:"
+        return self._loop(head, body, initial, rule="while")[1:]
 
-    def _loop(self, head: str, body: Suite, initial: list[Value], rule: str = "") -> list[Value]:
+    def _loop(
+        self, head: str, body: Suite, initial: list[GraphValue], rule: str = ""
+    ) -> list[GraphValue]:
+        types = [value.type for value in initial]
         with self.b.at(Origin()):
-            final = self.b.add(
-                "loop", head, initial, *(value.type for value in initial), rule=rule, blocks=[body]
-            )
+            final = self.b.add("loop", head, initial, *types, rule=rule, blocks=[body])
         for first, param, output, last in zip(initial, body.params, body.outputs, final):
             last.hint = param.hint = param.label or output.label or first.label
         return final

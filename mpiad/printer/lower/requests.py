@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 from mpiad.mpi_table import MODES, POSTS
 from mpiad.printer import literals
-from mpiad.printer.graph import Op, Type, Value
+from mpiad.printer.graph import GraphOp, GraphValue, Type
 from mpiad.printer.lower import arrays, calls
-from mpiad.printer.lower.step import Step
+from mpiad.printer.lower.step import LoweringStep
 from mpiad.rules import RULES, Communicator
 from mpiad.runtime.mpi import MPI
 
@@ -35,8 +35,8 @@ _TAGS = {MPI.ANY_TAG: "ANY_TAG"}
 
 
 def lower_request(
-    step: Step, requests: Value, comms: Mapping[Communicator, str]
-) -> Sequence[Value]:
+    step: LoweringStep, requests: GraphValue, comms: Mapping[Communicator, str]
+) -> Sequence[GraphValue]:
     """Emit the method of `requests` that has the primitive's name. `comms` has their variables."""
     name = RULES[step.eqn.primitive].name
     is_adjoint = step.param("adjoint")
@@ -53,7 +53,7 @@ def lower_request(
 class _MethodArguments:
     """The texts of a call's arguments, in which `{n}` stands for the value `used[n]`."""
 
-    def __init__(self, step: Step, requests: Value, comm: str) -> None:
+    def __init__(self, step: LoweringStep, requests: GraphValue, comm: str) -> None:
         self.used = [requests]
         self._step = step
         self._comm = comm
@@ -87,19 +87,19 @@ class _MethodArguments:
                 return [comm, self._envelope("source", *args), f"blocks={step.param('blocks')}"]
         return [self._term(args[0])]
 
-    def _term(self, value: Value, symbols: Mapping[int, str] = {}) -> str:
+    def _term(self, value: GraphValue, symbols: Mapping[int, str] = {}) -> str:
         if value.is_uniform and not value.shape and value.dtype.kind == "i":
             return symbols.get(int(value.data), str(value.data))
         self.used.append(value)
         return f"{{{len(self.used) - 1}}}"
 
-    def _data(self, value: Value) -> str:
+    def _data(self, value: GraphValue) -> str:
         """The text of a buffer, where a constant number must keep its dtype."""
         if value.is_uniform and not value.shape:
             return literals.typed(value.data[()])
         return self._term(value)
 
-    def _envelope(self, keyword: str, peer: Value, tag: Value) -> str:
+    def _envelope(self, keyword: str, peer: GraphValue, tag: GraphValue) -> str:
         peer_text = self._term(arrays.as_number(peer), _PEERS)
         return f"{keyword}={peer_text}, tag={self._term(arrays.as_number(tag), _TAGS)}"
 
@@ -117,14 +117,16 @@ class LoopStorage:
     of those types trims it to the ones that are not the same constant in every such store.
     """
 
-    def __init__(self, stored: Value) -> None:
+    def __init__(self, stored: GraphValue) -> None:
         self._stored = stored
-        self._stores: dict[tuple[Type, ...], list[tuple[Op, list[Value]]]] = defaultdict(list)
+        self._stores: dict[tuple[Type, ...], list[tuple[GraphOp, list[GraphValue]]]] = defaultdict(
+            list
+        )
 
-    def lower(self, step: Step) -> Sequence[Value]:
+    def lower(self, step: LoweringStep) -> Sequence[GraphValue]:
         return self._load(step) if RULES[step.eqn.primitive].name == "load" else self._store(step)
 
-    def _store(self, step: Step) -> list[Value]:
+    def _store(self, step: LoweringStep) -> list[GraphValue]:
         b = step.b
         _, *args = step.args
         copies = [
@@ -137,7 +139,7 @@ class LoopStorage:
         slot.hint = "slot"
         return [slot]
 
-    def _load(self, step: Step) -> list[Value]:
+    def _load(self, step: LoweringStep) -> list[GraphValue]:
         """Read a record, which any store of the same types may have written."""
         stores = self._stores[tuple(step.types)]
         columns = list(zip(*(args for _, args in stores)))

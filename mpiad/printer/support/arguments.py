@@ -118,7 +118,7 @@ def check_shared(comm: MPI.Intracomm, name: str, x: np.ndarray) -> None:
         raise ValueError(f"{name} is replicated, but differs among the ranks. Broadcast it first.")
 
 
-class Decisions:
+class RecordedPath:
     """Checks that the program would take the branches that it took when this was printed."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:

@@ -34,29 +34,32 @@ class _Shared:
 
 
 class Merger:
+    """Merges the statements of all ranks, and collects the tables of numbers that those need."""
+
     def __init__(self, size: int) -> None:
         self._size = size
-        # The names of those that are too long to stand in a statement.
+        # A name for each table that is too long to stand in a statement.
         self.tables: dict[str, str] = {}
 
     def merge(self, by_rank: Sequence[list[Line]]) -> list[Line]:
-        """The longest come first, since the others are mostly parts of them."""
+        """Merge the ranks' statements, the longest first: others are mostly parts of those."""
         merged: list[_Shared] = []
         for rank in sorted(range(self._size), key=lambda rank: -_length(by_rank[rank])):
             merged = _aligned(merged, by_rank[rank], rank)
         return self._lines(merged, set(range(self._size)))
 
     def _lines(self, shared: list[_Shared], everyone: set[int]) -> list[Line]:
-        # The ranks that the `if` just before has not taken.
-        lines, remaining = list[Line](), set[int]()
+        """The statements as a text that the ranks in `everyone` run."""
+        lines: list[Line] = []
+        remaining: set[int] = set()  # The ranks that the `if` just before has not taken.
         for ranks, group in itertools.groupby(shared, lambda statement: set(statement.by_rank)):
             body = list(map(self._line, group))
             if ranks == everyone:
-                lines, remaining = lines + body, set()
+                lines += body
+                remaining = set()
             elif ranks <= remaining:
-                lines[-1].text += (
-                    "\nelse:" if ranks == remaining else f"\nelif {self._test(ranks, remaining)}:"
-                )
+                head = "else:" if ranks == remaining else f"elif {self._test(ranks, remaining)}:"
+                lines[-1].text += f"\n{head}"
                 lines[-1].bodies.append(body)
                 remaining -= ranks
             else:
@@ -65,18 +68,17 @@ class Merger:
         return lines
 
     def _line(self, shared: _Shared) -> Line:
-        first, ranks = next(iter(shared.by_rank.values())), set(shared.by_rank)
+        first = next(iter(shared.by_rank.values()))
+        ranks = set(shared.by_rank)
         numbers = {
             rank: iter(_NUMBER.findall(line.text)) for rank, line in sorted(shared.by_rank.items())
         }
 
         def expression(match: re.Match[str]) -> str:
             found = {rank: next(theirs) for rank, theirs in numbers.items()}
-            return (
-                self._formula(found, bool(_PEER.search(first.text[: match.start()])))
-                if match[1]
-                else match[0]
-            )
+            if not match[1]:  # It is a string.
+                return match[0]
+            return self._formula(found, is_peer=bool(_PEER.search(first.text[: match.start()])))
 
         tags = zip(*(map(int, _TAG.findall(line.note)) for line in shared.by_rank.values()))
         note = _TAG.sub(lambda _: _listed(sorted(set(next(tags)))), first.note)
@@ -84,6 +86,7 @@ class Merger:
         return Line(_NUMBER.sub(expression, first.text), first.heading, note, bodies)
 
     def _formula(self, found: Mapping[int, str], is_peer: bool) -> str:
+        """An expression that gives each of these ranks its own number."""
         texts = list(dict.fromkeys(found.values()))
         is_neighbour = (
             is_peer and len(found) == 1 and texts[0] in (str(min(found) - 1), str(min(found) + 1))
@@ -103,22 +106,27 @@ class Merger:
         return f"({table}[rank])"
 
     def _counting(self, found: Mapping[int, str], is_peer: bool) -> str | None:
-        """Two numbers always lie on a line, so it takes a third to believe in one, except for
-        peers.
+        """An expression such as `rank + 1` or `(rank + 1) % size` for the numbers, if one fits.
+
+        Two numbers often fit by chance, so it takes a third to believe in it, except for peers.
         """
-        numbers, size = {rank: int(text) for rank, text in found.items()}, self._size
-        if len(offsets := {number - rank for rank, number in numbers.items()}) == 1 and (
-            is_peer or len(found) > 2
-        ):
+        if not is_peer and len(found) <= 2:
+            return None
+        size = self._size
+        numbers = {rank: int(text) for rank, text in found.items()}
+        offsets = {number - rank for rank, number in numbers.items()}
+        if len(offsets) == 1:
             return _shifted(offsets.pop())
-        if len(offsets := {(number - rank) % size for rank, number in numbers.items()}) == 1:
-            offset = offsets.pop()
-            if max(numbers.values()) < size and (is_peer or len(found) > 2):
-                return f"({_shifted(offset - size * (2 * offset > size))}) % size"
+        around = {offset % size for offset in offsets}
+        if len(around) == 1 and max(numbers.values()) < size:
+            offset = around.pop()
+            return f"({_shifted(offset - size if 2 * offset > size else offset)}) % size"
         return None
 
     def _test(self, ranks: set[int], among: set[int]) -> str:
-        low, high, others = min(ranks), max(ranks), sorted(among - ranks)
+        """The simplest test that, of the ranks `among`, just these `ranks` pass."""
+        low, high = min(ranks), max(ranks)
+        others = sorted(among - ranks)
         last = "size - 1" if self._size > 2 else "1"
         tests = {
             "rank == 0": {0},
@@ -154,16 +162,18 @@ def _length(lines: list[Line]) -> int:
 
 
 def _key(line: Line) -> Hashable:
-    text = (
-        line.text
-        if line.is_exact
-        else _NUMBER.sub(lambda match: "0" if match[1] else match[0], line.text)
-    )
+    """What two ranks' statements must have in common to be merged: all but their numbers."""
+    text = line.text
+    if not line.is_exact:
+        text = _NUMBER.sub(lambda match: "0" if match[1] else match[0], text)
     return text, line.heading, _TAG.sub("0", line.note)
 
 
 def _aligned(merged: list[_Shared], lines: list[Line], rank: int) -> list[_Shared]:
-    """Equal sequences of loops are paired first. A diff might pair one time loop with the next."""
+    """Add one more rank's statements to those merged so far.
+
+    Equal sequences of loops are paired first, since a diff might pair one time loop with the next.
+    """
     ours = [n for n, shared in enumerate(merged) if shared.bodies]
     theirs = [n for n, line in enumerate(lines) if line.bodies]
     if [merged[n].key for n in ours] != [_key(lines[n]) for n in theirs]:
@@ -179,16 +189,13 @@ def _cut(items: list[T], places: Sequence[int]) -> list[list[T]]:
 
 
 def _diffed(merged: list[_Shared], lines: list[Line], rank: int) -> list[_Shared]:
-    ours, theirs, result = (
-        [shared.key for shared in merged],
-        list(map(_key, lines)),
-        list[_Shared](),
-    )
+    ours = [shared.key for shared in merged]
+    theirs = list(map(_key, lines))
     edits = [("equal", 0, len(ours), 0, len(ours))]
     if ours != theirs:
-        edits = list(
-            difflib.SequenceMatcher(None, ours, theirs, autojunk=len(theirs) > 2000).get_opcodes()
-        )
+        matcher = difflib.SequenceMatcher(None, ours, theirs, autojunk=len(theirs) > 2000)
+        edits = list(matcher.get_opcodes())
+    result: list[_Shared] = []
     for edit, start, end, first, last in edits:
         result += merged[start:end]
         if edit != "equal":

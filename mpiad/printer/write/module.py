@@ -1,6 +1,4 @@
-"""Putting the module together with libcst: the function, its comments, and what it needs from
-`support`.
-"""
+"""Putting the module together with libcst: its functions, their comments, and its helpers."""
 
 import ast
 import functools
@@ -8,7 +6,7 @@ import inspect
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import libcst as cst
 
@@ -17,23 +15,10 @@ from mpiad.printer.write.merging import STRING
 from mpiad.printer.write.writing import Line
 
 _WIDTH, _INDENT = 120, 4
+_STANDARD = "argparse cmath collections contextlib dataclasses functools itertools math types"
 # For each block of imports, the statement behind each name.
 _IMPORTS = (
-    {
-        name: f"import {name}"
-        for name in (
-            "argparse",
-            "cmath",
-            "collections",
-            "contextlib",
-            "dataclasses",
-            "functools",
-            "itertools",
-            "math",
-            "types",
-        )
-    }
-    | {"Path": "from pathlib import Path"},
+    {name: f"import {name}" for name in _STANDARD.split()} | {"Path": "from pathlib import Path"},
     {
         "numba": "import numba",
         "np": "import numpy as np",
@@ -43,122 +28,132 @@ _IMPORTS = (
 )
 _BLANK = cst.EmptyLine(indent=False)
 
+_Statement = cst.SimpleStatementLine | cst.BaseCompoundStatement
+
+
+class _Helper(NamedTuple):
+    definition: cst.FunctionDef | cst.ClassDef
+    uses: set[str]
+
 
 def module(
     summary: str,
     about: str,
     functions: Sequence[Line],
     constants: Mapping[str, str],
-    settings: Mapping[str, Any],
+    settings: Mapping[str, object],
 ) -> str:
-    """`about` is the first function's docstring.
+    """The text of a module with these functions and constants, and all that they need.
 
-    Of the `settings`, only those that are used appear.
+    `summary` is the module's docstring, and `about` the first function's. Of the `settings`, only
+    those that are used appear.
     """
     bodies = [list(_Statements().of(function.bodies[0], 1)) for function in functions]
     bodies[0].insert(0, _docstring(about, 1))
     own = [
-        _compound(f.text, [body]).with_changes(leading_lines=[_BLANK] * 2)
-        for f, body in zip(functions, bodies)
+        _compound(function.text, [body]).with_changes(leading_lines=[_BLANK] * 2)
+        for function, body in zip(functions, bodies)
     ]
-    needed, helpers = _names(cst.Module(own).code), _helpers()
-    while (
-        more := {name for found in needed & helpers.keys() for name in helpers[found][1]} - needed
-    ):
-        needed |= more
+    needed = _with_their_helpers(_names(cst.Module(own).code))
     assigned = {
         name: repr(value).replace("'", '"') for name, value in settings.items() if name in needed
-    } | {**constants}
+    }
+    assigned |= constants
     groups = [[line for name, line in block.items() if name in needed] for block in _IMPORTS]
     groups.append([_wrapped(f"{name} = {value}", 0) for name, value in assigned.items()])
     top = [
-        cst.parse_statement(line).with_changes(leading_lines=[_BLANK] * (not number))
+        cst.parse_statement(line).with_changes(leading_lines=[] if number else [_BLANK])
         for group in groups
         for number, line in enumerate(group)
     ]
-    definitions = [definition for name, (definition, _) in helpers.items() if name in needed]
+    definitions = [helper.definition for name, helper in _helpers().items() if name in needed]
     return cst.Module([_docstring(summary, 0), *top, *own, *definitions]).code
 
 
+def _with_their_helpers(names: set[str]) -> set[str]:
+    """The names, and all that the helpers among them use in turn."""
+    helpers = _helpers()
+    while True:
+        used = {name for found in names & helpers.keys() for name in helpers[found].uses}
+        if used <= names:
+            return names
+        names = names | used
+
+
 class _Statements:
-    """A heading is given once for consecutive statements, whichever ranks they are for."""
+    """Turns a function's lines into statements with comments.
+
+    A heading is given once for consecutive statements, whichever ranks they are for.
+    """
 
     def __init__(self) -> None:
         self._heading = ""
 
-    def of(self, lines: Sequence[Line], depth: int) -> Iterator[Any]:
-        comments = list[cst.EmptyLine]()
+    def of(self, lines: Sequence[Line], depth: int) -> Iterator[_Statement]:
+        comments: list[cst.EmptyLine] = []
         for line in lines:
             if line.text.startswith(("#", "for ", "while ")):
                 self._heading = ""
             if line.text.startswith("#"):
                 comments = [_BLANK, cst.EmptyLine(comment=cst.Comment(line.text))]
                 continue
-            comments += [
-                cst.EmptyLine(comment=cst.Comment(text)) for text in self._comment(line, depth)
-            ]
+            for text in self._comment(line, depth):
+                comments.append(cst.EmptyLine(comment=cst.Comment(f"# {text}")))
             if line.bodies:
-                node = _compound(
-                    _without_idle_parts(line),
-                    [list(self.of(body, depth + 1)) for body in line.bodies],
-                )
+                bodies = [list(self.of(body, depth + 1)) for body in line.bodies]
+                node = _compound(_without_idle_parts(line), bodies)
             else:
                 node = cst.parse_statement(_wrapped(_tidy(line.text), depth))
             yield node.with_changes(leading_lines=comments)
             comments = []
 
     def _comment(self, line: Line, depth: int) -> list[str]:
-        """The user's text cannot end the comment, or hide anything in it."""
-        is_new, self._heading = (
-            line.heading not in ("", self._heading),
-            line.heading or self._heading,
-        )
-        heading, room = (
-            "".join(c if c.isprintable() else "?" for c in line.heading),
-            _WIDTH - _INDENT * depth - 2,
-        )
-        texts = (
-            [heading if len(heading) <= room else f"{heading[: room - 3].rsplit(' ', 1)[0]} ..."]
-            if is_new
-            else []
-        )
+        """The lines of a statement's comment. The user's text cannot end it, or hide anything."""
+        is_new = line.heading not in ("", self._heading)
+        self._heading = line.heading or self._heading
+        heading = "".join(c if c.isprintable() else "?" for c in line.heading)
+        room = _WIDTH - _INDENT * depth - 2
         if line.note and len(heading + line.note) <= room:
-            texts = [heading + line.note]
-        elif line.note:
-            texts += textwrap.wrap(heading.partition("  ")[0] + line.note, max(room, 40))
-        return [f"# {text}" for text in texts]
+            return [heading + line.note]
+        texts = []
+        if is_new:
+            shortened = f"{heading[: room - 3].rsplit(' ', 1)[0]} ..."
+            texts.append(heading if len(heading) <= room else shortened)
+        if line.note:
+            site = heading.partition("  ")[0]
+            texts += textwrap.wrap(site + line.note, max(room, 40))
+        return texts
 
 
 def _without_idle_parts(line: Line) -> str:
-    """A counter that nothing reads, and a last `else` that does nothing."""
-    if (loop := re.match(r"for (\w+) in ", line.text)) and not re.search(
-        rf"\b{loop[1]}\b", code(line.bodies[0])
-    ):
+    """A compound statement's heads, without a counter that nothing reads or an empty `else`."""
+    loop = re.match(r"for (\w+) in ", line.text)
+    if loop and not re.search(rf"\b{loop[1]}\b", code(line.bodies[0])):
         return f"for _ in {line.text[loop.end() :]}"
     return line.text if line.bodies[-1] else line.text.removesuffix("\nelse:")
 
 
 def code(lines: Sequence[Line]) -> str:
-    """For looking up names in it."""
+    """The text of all the lines without its structure, to look up names in."""
     return "\n".join(text for line in lines for text in (line.text, *map(code, line.bodies)))
 
 
-def _compound(heads: str, bodies: Sequence[Sequence[Any]]) -> Any:
-    def filled(node: Any, body: Sequence[Any], *others: Sequence[Any]) -> Any:
-        node = node.with_changes(body=cst.IndentedBlock(body))
-        return (
-            node.with_changes(orelse=filled(node.orelse, *others))
-            if getattr(node, "orelse", None)
-            else node
-        )
+def _compound(heads: str, bodies: Sequence[Sequence[_Statement]]) -> _Statement:
+    """A compound statement, from a line of `heads` and a body for each of its clauses."""
+
+    def filled(node: Any, body: Sequence[_Statement], *others: Sequence[_Statement]) -> _Statement:
+        changes: dict[str, object] = {"body": cst.IndentedBlock(body)}
+        if getattr(node, "orelse", None):
+            changes["orelse"] = filled(node.orelse, *others)
+        changed: _Statement = node.with_changes(**changes)
+        return changed
 
     skeleton = _tidy(re.sub(r":$", ": pass", heads, flags=re.MULTILINE))
-    return filled(
-        cst.parse_statement("\n".join(_wrapped(line, 0) for line in skeleton.split("\n"))), *bodies
-    )
+    wrapped = "\n".join(_wrapped(line, 0) for line in skeleton.split("\n"))
+    return filled(cst.parse_statement(wrapped), *bodies)
 
 
-def _docstring(text: str, depth: int) -> Any:
+def _docstring(text: str, depth: int) -> _Statement:
     width = _WIDTH - _INDENT * depth - 3
     paragraphs = [textwrap.fill(re.sub(r'["\\]', "?", part), width) for part in text.split("\n\n")]
     inside = textwrap.indent("\n\n".join(paragraphs), " " * _INDENT * depth).lstrip()
@@ -167,25 +162,25 @@ def _docstring(text: str, depth: int) -> Any:
 
 
 def _tidy(text: str) -> str:
-    """With only the parentheses that it needs, and in the usual style."""
+    """A statement with only the parentheses that it needs, and in the usual style."""
     (statement,) = ast.parse(text).body
     text = ast.unparse(statement)
-    match statement:
-        case ast.Assign(value=ast.Tuple([_, _, *_]) as listed) | ast.Return(
-            ast.Tuple([_, _, *_]) as listed
-        ):
-            start = len(text) - len(ast.unparse(listed))
-            text = text[:start] + text[start + 1 : -1]
+    listed = statement.value if isinstance(statement, ast.Assign | ast.Return) else None
+    if isinstance(listed, ast.Tuple) and len(listed.elts) > 1:
+        start = len(text) - len(ast.unparse(listed))
+        text = text[:start] + text[start + 1 : -1]
 
     def restyled(match: re.Match[str]) -> str:
         found = match[0]
-        return "**" if found == " ** " else found if '"' in found else f'"{found[1:-1]}"'
+        if found == " ** ":
+            return "**"
+        return found if '"' in found else f'"{found[1:-1]}"'
 
     return re.sub(rf"{STRING}|(?<=\w) \*\* (?=\d)", restyled, text)
 
 
 def _wrapped(text: str, depth: int) -> str:
-    """A long statement is broken at spaces between brackets, and if that will do only after commas."""
+    """Break a long statement at spaces between brackets, and only after commas if that will do."""
     room = _WIDTH - _INDENT * depth
     if len(text) <= room:
         return text
@@ -205,7 +200,8 @@ def _wrapped(text: str, depth: int) -> str:
 
 
 def _words(text: str, only_at_commas: bool) -> list[str]:
-    words, level = [""], 0
+    words = [""]
+    level = 0  # Of brackets.
     for token in re.findall(rf"{STRING}|.", text):
         level += (token in "([{") - (token in ")]}")
         if token == " " and level and (words[-1].endswith(",") or not only_at_commas):
@@ -221,11 +217,8 @@ def _names(code: str) -> set[str]:
 
 class _WithoutTypes(cst.CSTTransformer):
     def leave_Param(self, original_node: cst.Param, updated_node: cst.Param) -> cst.Param:
-        equal = (
-            cst.AssignEqual(*[cst.SimpleWhitespace("")] * 2)
-            if updated_node.default
-            else updated_node.equal
-        )
+        tight = cst.SimpleWhitespace("")
+        equal = cst.AssignEqual(tight, tight) if updated_node.default else updated_node.equal
         return updated_node.with_changes(annotation=None, equal=equal)
 
     def leave_FunctionDef(
@@ -246,9 +239,9 @@ class _WithoutTypes(cst.CSTTransformer):
 
 
 @functools.cache
-def _helpers() -> dict[str, tuple[Any, set[str]]]:
+def _helpers() -> dict[str, _Helper]:
     """The definitions of `support.MODULES`, each with the names that it uses."""
     source = "".join(map(inspect.getsource, support.MODULES))
     statements = cst.parse_module(source).visit(_WithoutTypes()).body
     definitions = [node for node in statements if isinstance(node, cst.FunctionDef | cst.ClassDef)]
-    return {node.name.value: (node, _names(cst.Module([node]).code)) for node in definitions}
+    return {node.name.value: _Helper(node, _names(cst.Module([node]).code)) for node in definitions}

@@ -16,23 +16,14 @@ import numpy as np
 
 from mpiad import request_model
 from mpiad.printer import literals, support
-from mpiad.printer.graph import Origin, Value
+from mpiad.printer.graph import GraphValue, Origin
 
+_COPIED = support.arguments, support.nearby, request_model, support.requests, support.arrays
 _RESERVED = {
     *keyword.kwlist,
     *vars(builtins),
-    *(
-        name
-        for module in (
-            support.arguments,
-            support.nearby,
-            request_model,
-            support.requests,
-            support.arrays,
-        )
-        for name in vars(module)
-        if len(name) > 1  # Not the type variables, which are left out of the copies.
-    ),
+    # Not the type variables, which are left out of the copies.
+    *(name for module in _COPIED for name in vars(module) if len(name) > 1),
     "rank",
     "size",
     "special",
@@ -43,6 +34,11 @@ _RESERVED = {
 
 
 class Expression(NamedTuple):
+    """The text that stands for a value, and the variables that it reads.
+
+    A "variable" owns its memory, a "view" shares another's, and a "fresh" one makes new memory.
+    """
+
     text: str
     kind: Literal["variable", "view", "fresh"]  # A constant is a view, since it must not change.
     reads: frozenset[str] = frozenset()
@@ -56,36 +52,39 @@ class Expression(NamedTuple):
 
 
 class Variables:
+    """The expressions of the values that are `live`: those that a statement has yet to read."""
+
     def __init__(self, reserved: Iterable[str]) -> None:
-        self.live: dict[Value, Expression] = {}
-        self.uses = Counter[Value]()  # Those that are still to come.
-        self.constants: dict[Value, str] = {}
+        self.live: dict[GraphValue, Expression] = {}
+        self.uses = Counter[GraphValue]()  # Those that are still to come.
+        self.constants: dict[GraphValue, str] = {}
         self.stems: dict[str, str] = {}  # For each name, the one that was asked for.
         self.reserved = _RESERVED | set(reserved)
 
-    def bind(self, value: Value, expression: Expression) -> None:
+    def bind(self, value: GraphValue, expression: Expression) -> None:
         if self.uses[value] > 0:
             self.live[value] = expression
 
-    def peek(self, value: Value) -> Expression:
+    def peek(self, value: GraphValue) -> Expression:
         if value.data is None:
             return self.live[value]
         if value in self.constants:
             return Expression(self.constants[value], "view")
         return Expression(short_form(value) or "", "fresh")
 
-    def take(self, value: Value) -> Expression:
+    def take(self, value: GraphValue) -> Expression:
+        """The value's expression, for one of its uses. After the last, its variable is free."""
         expression = self.peek(value)
         self.uses[value] -= 1
         if not self.uses[value]:
             self.live.pop(value, None)
         return expression
 
-    def readers(self, name: str) -> list[Value]:
+    def readers(self, name: str) -> list[GraphValue]:
         return [value for value, expression in self.live.items() if name in expression.reads]
 
     def name(self, stem: str, taken: Iterable[str] = ()) -> str:
-        """One that nothing still to come reads."""
+        """A name like `stem` that no statement still to come reads."""
         busy = {*taken, *(name for expression in self.live.values() for name in expression.reads)}
         word = identifier(stem)
         candidates = itertools.chain([word], (f"{word}_{number}" for number in itertools.count(2)))
@@ -99,7 +98,7 @@ def identifier(text: str) -> str:
     return words if words.isidentifier() and words.strip("_") else f"x_{words}".rstrip("_")
 
 
-def short_form(constant: Value) -> str | None:
+def short_form(constant: GraphValue) -> str | None:
     """The text of a constant that needs no name."""
     data = constant.data
     if not constant.shape:
@@ -107,5 +106,6 @@ def short_form(constant: Value) -> str | None:
     if constant.is_uniform:
         return literals.uniform(data)
     if data.ndim == 1 and data.dtype.kind in "iuf" and np.array_equal(data, np.arange(len(data))):
-        return f"np.arange({len(data)}{'' if data.dtype == np.int64 else ', dtype=' + literals.dtype(data.dtype)})"
+        given = "" if data.dtype == np.int64 else f", dtype={literals.dtype(data.dtype)}"
+        return f"np.arange({len(data)}{given})"
     return None

@@ -1,5 +1,8 @@
-"""From a graph to statements: single uses are inlined, and an array that is not needed again is
-updated in place.
+"""From a graph to statements.
+
+A value that is used once, in the statement that makes it, is inlined. Any other gets a variable.
+An update changes its array in place if nothing reads the old value afterwards, and otherwise works
+on a copy. `variables` has the rule that makes this safe: no two variables share memory.
 """
 
 import itertools
@@ -8,7 +11,7 @@ from dataclasses import dataclass, field
 
 from mpiad.errors import Error, located
 from mpiad.printer import graph, literals
-from mpiad.printer.graph import Op, Origin, Suite, Value
+from mpiad.printer.graph import GraphOp, GraphValue, Origin, Suite
 from mpiad.printer.lower.arrays import AUGMENTED
 from mpiad.printer.lower.step import is_of_numpy
 from mpiad.printer.write.variables import Expression, Variables, short_form
@@ -28,7 +31,7 @@ class Line:
     is_exact: bool = False  # Whether it is only the same on another rank if its numbers are too.
 
 
-def write(block: Suite, reserved: Sequence[str]) -> tuple[list[Line], dict[str, Value]]:
+def write(block: Suite, reserved: Sequence[str]) -> tuple[list[Line], dict[str, GraphValue]]:
     """The statements, and the constants that they name.
 
     The block's parameters are variables already.
@@ -36,7 +39,7 @@ def write(block: Suite, reserved: Sequence[str]) -> tuple[list[Line], dict[str, 
     graph.prune(block)
     _refuse_unprintable(block)
     _spread_names(block)
-    writer = _Writer(block, reserved)
+    writer = _SuiteWriter(block, reserved)
     for param in block.params:
         writer.variables.live[param] = Expression.of(param.name)
     lines = writer.block(block, [])
@@ -48,38 +51,36 @@ def _refuse_unprintable(block: Suite) -> None:
     for op in (op for op in ops if op.kind == "refused"):
         raise Error(located(op.text, op.origin.place.site if op.origin.place else None))
     for value in (value for op in ops for value in op.reads() if not is_of_numpy(value.dtype)):
-        raise Error(
-            located(
-                f"mpiad cannot print data of dtype {value.dtype}, which NumPy lacks. Use"
-                " mpiad.grad."
-            )
-        )
+        problem = f"mpiad cannot print data of dtype {value.dtype}, which NumPy lacks."
+        raise Error(located(f"{problem} Use mpiad.grad."))
 
 
 def _spread_names(block: Suite) -> None:
-    """What becomes a named value by updates has that name from the start."""
+    """Give an array that becomes a named value by updates that name from the start."""
     for op in reversed(block.ops):
-        pairs = list(zip(op.args, op.results))
         for inner in op.blocks:
             for output, result in zip(inner.outputs, op.results):
                 output.hint = output.hint or result.label
             _spread_names(inner)
-        if op.kind in ("loop", "update", "own") or (
-            op.rule in ("add", "sub") and op.origin.phase == "reverse"
-        ):
-            for earlier, later in pairs:
-                if earlier.data is None and earlier.type == later.type:
-                    is_carry = earlier in block.params and op.kind == "update"
-                    earlier.hint = (
-                        (later.label or earlier.hint) if is_carry else (earlier.hint or later.label)
-                    )
+        is_sum_of_bars = op.rule in ("add", "sub") and op.origin.phase == "reverse"
+        if op.kind not in ("loop", "update", "own") and not is_sum_of_bars:
+            continue
+        for earlier, later in zip(op.args, op.results):
+            if earlier.data is not None or earlier.type != later.type:
+                continue
+            if earlier in block.params and op.kind == "update":
+                earlier.hint = later.label or earlier.hint
+            else:
+                earlier.hint = earlier.hint or later.label
 
 
-def _with_clearing_last(ops: Sequence[Op]) -> list[Op]:
-    """A part of a cotangent is cleared once its statement has used it or sent it, which then needs
-    no copy.
+def _with_clearing_last(ops: Sequence[GraphOp]) -> list[GraphOp]:
+    """Delay the clearing of a cotangent's part until its statement has used it or sent it.
+
+    The part then needs no copy.
     """
-    ordered, delayed = list[Op](), list[Op]()
+    ordered: list[GraphOp] = []
+    delayed: list[GraphOp] = []
     for op in ops:
         waited_for = {result for earlier in delayed for result in earlier.results}
         if delayed and (op.origin.place != delayed[0].origin.place or waited_for & {*op.reads()}):
@@ -90,7 +91,7 @@ def _with_clearing_last(ops: Sequence[Op]) -> list[Op]:
     return ordered + delayed
 
 
-class _Writer:
+class _SuiteWriter:
     def __init__(self, block: Suite, reserved: Sequence[str]) -> None:
         ops = [op for op, _ in graph.walk(block)]
         depth = max(
@@ -107,8 +108,8 @@ class _Writer:
         self.variables = variables = Variables([*reserved, *self._counters])
         self._lines: list[Line] = []
         # The variable that an output of a block has to end up in.
-        self._wanted: dict[Value, str] = {}
-        self._runs: dict[Op, int] = {}  # Equal for consecutive operations of one statement.
+        self._wanted: dict[GraphValue, str] = {}
+        self._runs: dict[GraphOp, int] = {}  # Equal for consecutive operations of one statement.
         for op in ops:
             for value in (*op.args, *(output for inner in op.blocks for output in inner.outputs)):
                 if (
@@ -123,7 +124,7 @@ class _Writer:
                     variables.reserved.add(variables.constants[value])
 
     def block(self, block: Suite, targets: Sequence[str]) -> list[Line]:
-        """Its outputs are assigned to the targets."""
+        """The statements of a suite, which end by assigning its outputs to the targets."""
         outer, self._lines = self._lines, []
         self._wanted |= zip(block.outputs, targets)
         self.variables.uses += graph.uses(block)
@@ -148,37 +149,22 @@ class _Writer:
         again = "Recompute " if origin.phase == "again" else ""
         self._lines.append(Line(text, f"{again}{origin.place}" if origin.place else "", note))
 
-    def _filled(self, op: Op, first: str | None = None) -> tuple[str, list[Expression]]:
-        """The operation's text.
+    def _filled(self, op: GraphOp, first: str | None = None) -> tuple[str, list[Expression]]:
+        """The operation's text with its holes filled, and the expressions in those.
 
-        Its arguments are used up, except for the first if that is given.
+        Its arguments are used up, except for the first if a variable is given for that.
         """
         taken = [Expression.of(first)] if first else []
         taken += map(self.variables.take, op.args[len(taken) :])
-        # A number of Python's takes on the dtype of the array that it meets.
-        dtypes = (
-            {x.dtype for x in op.args if x.data is None}
-            if op.detail is not None and op.kind != "change"
-            else set()
-        )
-        texts = [
-            (
-                ("0" if op.rule == "=" and x.equals(0) else literals.bare(x.data))
-                if x.is_uniform
-                and not x.shape
-                and (x.dtype in dtypes or (op.has_effect and x.dtype.kind == "i"))
-                else expression.text
-            )
-            for x, expression in zip(op.args, taken)
-        ]
-        taken = [expression._replace(text=text) for expression, text in zip(taken, texts)]
-        return (
-            op.text.format(*(text if text.isidentifier() else f"({text})" for text in texts)),
-            taken,
-        )
+        for position, x in enumerate(op.args):
+            if text := _as_pythons_number(x, op):
+                taken[position] = taken[position]._replace(text=text)
+        texts = (x.text if x.text.isidentifier() else f"({x.text})" for x in taken)
+        return op.text.format(*texts), taken
 
-    def _compute(self, op: Op, user: Op | None) -> None:
-        (result,), (text, args) = op.results, self._filled(op)
+    def _compute(self, op: GraphOp, user: GraphOp | None) -> None:
+        (result,) = op.results
+        text, args = self._filled(op)
         if op.rule == "contiguous":
             source = op.args[0].op
             is_plain = len(result.shape) == 1 and not (source and source.kind == "view")
@@ -193,44 +179,42 @@ class _Writer:
         if not is_view and not self._is_inlined(op, user, text):
             self._store(result, op.note)
 
-    def _is_inlined(self, op: Op, user: Op | None, text: str) -> bool:
+    def _is_inlined(self, op: GraphOp, user: GraphOp | None, text: str) -> bool:
         (result,) = op.results
         if op.note or user is None or user.blocks or self.variables.uses[result] > 1:
             return False
         if result.name and user.rule != "keep":
             return False
         position = user.args.index(result)
-        if user.text.count(f"{{{position}}}") > 1 or (
-            user.kind in ("update", "own") and not position
-        ):
+        is_changed = user.kind in ("update", "own") and not position
+        if is_changed or user.text.count(f"{{{position}}}") > 1:
             return False
         is_near = op.origin.place == user.origin.place or not op.origin.place or not op.args
         if op.origin.phase != "again" and op in self._runs and user in self._runs and op.args:
             is_near = self._runs[op] == self._runs[user]
         return is_near and len(text) - 2 * text.count("(") <= _LONGEST_INLINED
 
-    def _store(self, value: Value, note: str = "", taken: Iterable[str] = ()) -> None:
+    def _store(self, value: GraphValue, note: str = "", taken: Iterable[str] = ()) -> None:
         """Give a value that has only an expression a variable."""
         expression = self.variables.live.pop(value)
         name = self._name(value, expression.origin, taken)
         self._assign(name, value, expression, note)
         self.variables.live[value] = Expression.of(name)
 
-    def _name(self, value: Value, origin: Origin, taken: Iterable[str] = ()) -> str:
+    def _name(self, value: GraphValue, origin: Origin, taken: Iterable[str] = ()) -> str:
         wanted = self._wanted.get(value)
         if wanted and wanted not in taken and not self.variables.readers(wanted) and not value.name:
             return wanted
-        return self.variables.name(
-            value.label or ("term_bar" if origin.phase == "reverse" else "term"), taken
-        )
+        nameless = "term_bar" if origin.phase == "reverse" else "term"
+        return self.variables.name(value.label or nameless, taken)
 
-    def _assign(self, name: str, value: Value, expression: Expression, note: str = "") -> None:
+    def _assign(self, name: str, value: GraphValue, expression: Expression, note: str = "") -> None:
         if expression.augments[0] == name:
             self._say(" ".join(expression.augments), expression.origin, note)
         else:
             self._say(f"{name} = {_exclusive(value, expression)}", expression.origin, note)
 
-    def _detach(self, value: Value, op: Op) -> bool:
+    def _detach(self, value: GraphValue, op: GraphOp) -> bool:
         """Whether `op` may change the value's variable.
 
         If so, all that would see the change is copied out.
@@ -250,21 +234,18 @@ class _Writer:
                 self._store(other)
         return True
 
-    def _owned(self, value: Value, becomes: Value, op: Op, taken: Iterable[str] = ()) -> str:
+    def _owned(
+        self, value: GraphValue, becomes: GraphValue, op: GraphOp, taken: Iterable[str] = ()
+    ) -> str:
         """A variable that holds the value, for `op` to change."""
         variables = self.variables
         is_free = self._detach(value, op)
         expression = variables.take(value)
         # An array keeps its name through a series of updates.
-        is_under_way = op.kind == "update" and (
-            value.op is None or value.op.kind in ("update", "loop", "branch")
-        )
-        if is_free and (
-            is_under_way
-            or op.has_effect
-            or op.blocks
-            or becomes.name in ("", variables.stems.get(expression.text))
-        ):
+        was_updated = value.op is None or value.op.kind in ("update", "loop", "branch")
+        is_under_way = op.kind == "update" and was_updated
+        has_the_name = becomes.name in ("", variables.stems.get(expression.text))
+        if is_free and (is_under_way or op.has_effect or op.blocks or has_the_name):
             return expression.text
         name = self._name(becomes, op.origin, taken)
         if expression.kind == "variable" and not is_free:
@@ -275,33 +256,34 @@ class _Writer:
             self._assign(name, value, expression._replace(origin=op.origin))
         return name
 
-    def _update(self, op: Op) -> None:
+    def _update(self, op: GraphOp) -> None:
         name = self._owned(op.args[0], op.results[0], op)
         self._say(self._filled(op, name)[0], op.origin, op.note)
         self.variables.bind(op.results[0], Expression.of(name))
 
-    def _own(self, op: Op) -> None:
-        self.variables.bind(
-            op.results[0], Expression.of(self._owned(op.args[0], op.results[0], op))
-        )
+    def _own(self, op: GraphOp) -> None:
+        name = self._owned(op.args[0], op.results[0], op)
+        self.variables.bind(op.results[0], Expression.of(name))
 
-    def _change(self, op: Op) -> None:
+    def _change(self, op: GraphOp) -> None:
         for value, result in zip(op.args[: op.detail], op.results):
             self.variables.bind(result, self.variables.peek(value))
         self._call(op, op.detail)
 
-    def _call(self, op: Op, first: int = 0) -> None:
+    def _call(self, op: GraphOp, first: int = 0) -> None:
         text, _ = self._filled(op)
         names = []
         for result in op.results[first:]:
             names.append(self._name(result, op.origin) if self.variables.uses[result] else "_")
             self.variables.bind(result, Expression.of(names[-1]))
-        self._say(
-            f"{', '.join(names)} = {text}" if set(names) - {"_"} else text, op.origin, op.note
-        )
+        if set(names) - {"_"}:
+            text = f"{', '.join(names)} = {text}"
+        self._say(text, op.origin, op.note)
 
-    def _loop(self, op: Op) -> None:
-        variables, (body,), names = self.variables, op.blocks, list[str]()
+    def _loop(self, op: GraphOp) -> None:
+        variables = self.variables
+        (body,) = op.blocks
+        names: list[str] = []
         for initial, param in zip(op.args, body.params):
             names.append(self._owned(initial, param, op, names))
             variables.live[param] = Expression.of(names[-1])
@@ -328,16 +310,18 @@ class _Writer:
         for result, name in zip(op.results, names):
             variables.bind(result, Expression.of(name))
 
-    def _branch(self, op: Op) -> None:
-        """A branch may use up what nothing after it needs."""
-        variables, names = self.variables, list[str]()
+    def _branch(self, op: GraphOp) -> None:
+        """Write an `if`. Each of its bodies may use up what nothing after it needs."""
+        variables = self.variables
         for value in op.reads()[1:]:
             self._detach(value, op)
         heads, _ = self._filled(op)
         before = dict(variables.live)
         for value in op.reads()[1:]:
             variables.take(value)
-        after, uses, bodies = variables.live, variables.uses, []
+        after, uses = variables.live, variables.uses
+        names: list[str] = []
+        bodies = []
         for result in op.results:
             names.append(self._name(result, op.origin, names))
         for block in op.blocks:
@@ -351,7 +335,7 @@ class _Writer:
         for result, name in zip(op.results, names):
             variables.bind(result, Expression.of(name))
 
-    def _move(self, values: Sequence[Value], targets: Sequence[str]) -> None:
+    def _move(self, values: Sequence[GraphValue], targets: Sequence[str]) -> None:
         moves = {}
         for value, target in zip(values, targets):
             expression = self.variables.take(value)
@@ -363,31 +347,43 @@ class _Writer:
         self._assign_all(moves)
 
     def _assign_all(self, moves: Mapping[str, Expression]) -> None:
-        """At once, in effect."""
+        """Assign to all the names as if at once. Only those that form a cycle share a statement."""
         left = {name: expression for name, expression in moves.items() if expression.text != name}
-        while ready := [
-            name
-            for name in left
-            if not any(name in left[other].reads for other in left.keys() - {name})
-        ]:
-            self._say(f"{ready[0]} = {left.pop(ready[0]).text}", Origin())
+
+        def is_unread(name: str) -> bool:
+            return not any(name in left[other].reads for other in left.keys() - {name})
+
+        while ready := next(filter(is_unread, left), None):
+            self._say(f"{ready} = {left.pop(ready).text}", Origin())
         if left:
-            self._say(
-                f"{', '.join(left)} = {', '.join(f'({moved.text})' for moved in left.values())}",
-                Origin(),
-            )
+            values = ", ".join(f"({moved.text})" for moved in left.values())
+            self._say(f"{', '.join(left)} = {values}", Origin())
 
 
-def _exclusive(value: Value, expression: Expression) -> str:
-    return (
-        f"({expression.text}).copy()"
-        if expression.kind == "view" and value.shape
-        else expression.text
-    )
+def _exclusive(value: GraphValue, expression: Expression) -> str:
+    """The text of the value in memory that no variable holds."""
+    is_shared = expression.kind == "view" and value.shape
+    return f"({expression.text}).copy()" if is_shared else expression.text
 
 
-def _augmenting(op: Op, args: Sequence[Expression]) -> tuple[str, str]:
-    for own, other in ((0, 1), (1, 0))[: (op.rule in AUGMENTED) + (op.rule in ("add", "mul"))]:
-        if args[own].kind == "variable" and op.args[own].type == op.results[0].type:
-            return args[own].text, f"{AUGMENTED[op.rule]} {args[other].text}"
+def _as_pythons_number(x: GraphValue, op: GraphOp) -> str:
+    """The text of a constant without its dtype, if that makes no difference to the operation.
+
+    A number of Python's takes on the dtype of the array that it meets.
+    """
+    if not x.is_uniform or x.shape:
+        return ""
+    meets_arrays = op.detail is not None and op.kind != "change"
+    meets_its_dtype = meets_arrays and any(y.dtype == x.dtype for y in op.args if y.data is None)
+    if not meets_its_dtype and not (op.has_effect and x.dtype.kind == "i"):
+        return ""
+    return "0" if op.rule == "=" and x.equals(0) else literals.bare(x.data)
+
+
+def _augmenting(op: GraphOp, args: Sequence[Expression]) -> tuple[str, str]:
+    """A variable among the operands, and an ending such as `+= y` that makes it the result."""
+    if op.rule in AUGMENTED:
+        for own in (0, 1) if op.rule in ("add", "mul") else (0,):
+            if args[own].kind == "variable" and op.args[own].type == op.results[0].type:
+                return args[own].text, f"{AUGMENTED[op.rule]} {args[1 - own].text}"
     return "", ""
