@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from mpiad import files
 from mpiad.diagrams import page, svg, text
@@ -36,8 +37,9 @@ class Diagram:
         if path.lower().endswith(".svg"):
             content = svg.render(self.ranks, self.panels)
         else:
-            picture = svg.render(self.ranks, self.panels, page.anchors(self.source))
-            content = page.render(picture, self.reasons, self.source, self.verdict)
+            content = page.render(
+                Path(path).stem, self.ranks, self.panels, self.reasons, self.source, self.verdict
+            )
         with files.replacing(path) as file:
             file.write(content.encode())
 

@@ -7,13 +7,14 @@ from mpiad.diagrams import calls, reasons, reversal
 from mpiad.diagrams.diagram import Diagram
 from mpiad.diagrams.panels import Painter
 from mpiad.diagrams.shapes import UNPAIRED, Panel
+from mpiad.diagrams.stories import Narrator
 from mpiad.errors import Site
 from mpiad.mpi_model import Fault, Operation, World, diagnosis
 
 _CONTEXT = 10  # Lines of source on each side of a call.
-_EXACT = "nothing: it carries no inexact numbers"
-_PASSIVE = "nothing: no derivative travels with it"
-_UNFINISHED = "None, since the run does not finish."
+_EXACT = "It has no adjoint, since it carries no floats or complex numbers."
+_PASSIVE = "It has no adjoint, since no derivative travels with it."
+_UNFINISHED = "There is no adjoint, since the run does not finish."
 
 
 def draw(
@@ -40,10 +41,11 @@ def draw(
         if inexact is not None and not has_run:
             adjoint = reversal.mirrored(lanes, inexact)
             why_none = _EXACT
-        panels = _both_panels(lanes, adjoint, faults)
+        panels = _both_panels(lanes, adjoint, Narrator(lanes, adjoint, why_none), faults)
         table = reasons.table(lanes, adjoint, why_none)
     else:
-        forward = Painter(lanes, lambda _: UNPAIRED).panel("forward", faults)
+        narrator = Narrator(lanes, adjoint, _UNFINISHED)
+        forward = Painter(lanes, lambda _: UNPAIRED, narrator).panel("forward", faults)
         panels = [forward, Panel("adjoint", 0, [], [], [], [_UNFINISHED])]
         table = []
     source = _source({mark.site for panel in panels for mark in panel.marks})
@@ -58,12 +60,12 @@ def _first_with_faults(worlds: Sequence[World]) -> tuple[World, list[Fault]]:
 
 
 def _both_panels(
-    lanes: calls.Lanes, adjoint: reversal.AdjointRun, faults: Sequence[Fault]
+    lanes: calls.Lanes, adjoint: reversal.AdjointRun, narrator: Narrator, faults: Sequence[Fault]
 ) -> list[Panel]:
     twins = _twins(adjoint.origins)
-    forward = Painter(lanes, twins.get)
+    forward = Painter(lanes, twins.get, narrator)
     counterparts = {op for op, origin in adjoint.origins.items() if forward.shows(origin)}
-    backward = Painter(adjoint.lanes, lambda op: twins.get(op, UNPAIRED), counterparts)
+    backward = Painter(adjoint.lanes, lambda op: twins.get(op, UNPAIRED), narrator, counterparts)
     return [forward.panel("forward", faults), backward.panel("adjoint", faults)]
 
 

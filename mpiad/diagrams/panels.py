@@ -1,8 +1,10 @@
 """From one sweep's calls to the shapes that show them."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Container, Iterator, Sequence
 
+from mpiad.diagrams import stories
 from mpiad.diagrams.calls import DrawnCall, Lanes, companions, envelope
 from mpiad.diagrams.folding import folded
 from mpiad.diagrams.layout import MOST_ROWS, RowLayout
@@ -16,6 +18,7 @@ class Painter:
     Args:
         lanes: The sweep's calls.
         twin: The number that an operation shares with its adjoint, or None if it is passive.
+        narrator: Gives each message its story.
         counterparts: For an adjoint, the operations that reverse what the forward panel shows.
     """
 
@@ -23,9 +26,11 @@ class Painter:
         self,
         lanes: Lanes,
         twin: Callable[[Operation], int | None],
+        narrator: stories.Narrator,
         counterparts: Container[Operation] | None = None,
     ) -> None:
         self._twin = twin
+        self._narrator = narrator
         self._layout = RowLayout(folded(lanes, lambda op: twin(op) is not None, counterparts))
         self._spans = self._layout.spans
         self._posts = {operation: call for call in self._spans for operation in call.posts}
@@ -37,7 +42,8 @@ class Painter:
     def panel(self, sweep: str, faults: Sequence[Fault]) -> Panel:
         cycles = [fault for fault in faults if fault.cycle and fault.sweep == sweep]
         links = list(self._requests())
-        links += sorted(self._transfers(), key=lambda link: max(row for _, row in link.points))
+        links += self._transfers()
+        links += self._unanswered({operation for fault in cycles for operation in fault.cycle})
         links += [link for fault in cycles for link in self._cycle(fault)]
         notes = [f"{fault.kind}: {wording.cycle(fault.cycle)}" for fault in cycles]
         if self._layout.is_cut:
@@ -65,7 +71,7 @@ class Painter:
         )
 
     def _start(self, operation: Operation) -> Point:
-        return operation.rank, self._spans[self._posts[operation]][0]
+        return self._top(self._posts[operation])
 
     def _end(self, operation: Operation) -> Point:
         return operation.rank, self._spans[self._waits.get(operation) or self._posts[operation]][1]
@@ -76,36 +82,53 @@ class Painter:
                 yield Connector("request", [self._start(operation), self._end(operation)])
 
     def _transfers(self) -> Iterator[Connector]:
+        """The messages and collectives, in the order in which they are posted."""
         seen: set[Operation] = set()
-        for operation, call in self._posts.items():
+        for operation in sorted(self._posts, key=lambda op: self._start(op)[::-1]):
             if operation in seen or operation.kind not in ("send", "collective"):
                 continue
             ends = [end for end in companions(operation) if end in self._posts]
             seen.update(ends)
-            calls = [by[end] for end in ends for by in (self._posts, self._waits) if end in by]
-            sites = tuple(dict.fromkeys(call.site for call in calls))
-            twin = self._twin(operation)
             if operation.share:
-                label = _address(operation)
-                story = f"{call.name} on {wording.ranks(end.rank for end in ends)}"
-                story += f", {label}." if label else "."
                 points = [self._end(end) for end in ends]
-                yield Connector("collective", points, label, story, sites, twin)
+                link = Connector("collective", points, _address(operation))
             else:
-                label = f"tag {operation.tag}"
                 points = [self._start(operation), *map(self._end, ends[1:])]
-                heads_left = operation.peer < operation.rank
-                yield Connector(
-                    "message", points, label, _story(operation), sites, twin, heads_left
-                )
+                link = Connector("message", points, f"tag {operation.tag}")
+            yield self._as_step(link, operation, ends)
+
+    def _unanswered(self, in_cycles: Container[Operation]) -> Iterator[Connector]:
+        """The receives that no send matches. Those of a cycle have its arrows instead."""
+        for operation in self._posts:
+            is_open = not (operation.partner or operation.is_done or operation.is_cancelled)
+            if operation.kind in ("receive", "probe") and is_open and operation not in in_cycles:
+                link = Connector("unanswered", [self._end(operation)], "no sender")
+                yield self._as_step(link, operation, [operation])
+
+    def _as_step(
+        self, link: Connector, operation: Operation, ends: Sequence[Operation]
+    ) -> Connector:
+        calls = [by[end] for end in ends for by in (self._posts, self._waits) if end in by]
+        return dataclasses.replace(
+            link,
+            story=self._narrator.story(operation),
+            sites=tuple(dict.fromkeys(call.site for call in calls)),
+            calls=tuple(dict.fromkeys(map(self._top, calls))),
+            twin=self._twin(operation),
+            peer_is_left=ANY != operation.peer < operation.rank,
+        )
+
+    def _top(self, call: DrawnCall) -> Point:
+        return call.rank, self._spans[call][0]
 
     def _cycle(self, fault: Fault) -> Iterator[Connector]:
         for pair in itertools.pairwise([*fault.cycle, fault.cycle[0]]):
             if all(operation in self._waits for operation in pair):
-                waiting = self._waits[pair[0]]
-                story = f"Rank {waiting.rank} waits in {waiting.name} for rank {pair[1].rank}."
+                call = self._waits[pair[0]]
+                points = list(map(self._end, pair))
+                story = stories.waiting(call, pair[1].rank)
                 yield Connector(
-                    "cycle", list(map(self._end, pair)), "waits for", story, (waiting.site,)
+                    "cycle", points, "waits for", story, (call.site,), (self._top(call),)
                 )
 
 
@@ -128,13 +151,3 @@ def _address(operation: Operation) -> str:
         root = "" if share.root is None else f"root {share.root}"
         return f"{share.operator} {root}".strip()
     return " ".join(["->" if operation.kind == "send" else "<-", *_words(operation)])
-
-
-def _story(send: Operation) -> str:
-    story = f"Rank {send.rank} sends to rank {send.peer} with tag {send.tag}"
-    if not send.partner:
-        return f"{story}, and no receive takes it."
-    wildcards = [word.partition("=")[0] for word in _words(send.partner) if word.startswith("ANY")]
-    if wildcards:
-        return f"{story}, and the receive has {' and '.join(wildcards)}."
-    return f"{story}."

@@ -3,6 +3,7 @@
 Positions are a rank of the world and a row, and time runs down the rows.
 """
 
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from mpiad.errors import Site
@@ -27,16 +28,29 @@ class Mark(NamedTuple):
     state: Literal["active", "passive", "stuck"]
 
 
-class Connector(NamedTuple):
-    """A message, a collective, the life of a request, or an edge of a deadlock's cycle."""
+class Story(NamedTuple):
+    """What a page says at one step."""
 
-    kind: Literal["message", "collective", "request", "cycle"]
-    points: list[Point]  # A message that is never received has only one.
+    forward: str  # The calls.
+    adjoint: str
+    reason: str  # With the program's expressions between backticks.
+
+
+@dataclass(frozen=True, eq=False)
+class Connector:
+    """A line between calls. Each but the life of a request has a story, and is a step of a page.
+
+    It is a message, a collective, a receive that no send answers, or an edge of a cycle of waits.
+    """
+
+    kind: Literal["message", "collective", "unanswered", "cycle", "request"]
+    points: list[Point]  # A message that lacks one of its ends has only one.
     label: str = ""
-    story: str = ""
+    story: Story | None = None
     sites: tuple[Site, ...] = ()
+    calls: tuple[Point, ...] = ()  # The tops of the marks that post it or wait for it.
     twin: int | None = None  # Equal for a message and its adjoint. None if it has no adjoint.
-    heads_left: bool = False  # For a message, whether it is for a lower rank.
+    peer_is_left: bool = False  # For a message, whether it names a lower rank.
 
 
 class Fold(NamedTuple):

@@ -161,7 +161,7 @@ def test_a_message_without_a_derivative_has_no_adjoint(explain):
     assert [reason.adjoint for reason in diagram.reasons] == [
         "none",
         "Sendrecv",
-        "Recv, Sendrecv",
+        "Recv on rank 0; Sendrecv on rank 1",
         "Reduce",
     ]
     assert [
