@@ -10,6 +10,7 @@ from mpiad.execute.block import Block, Link
 from mpiad.execute.chain import Chain
 from mpiad.execute.interpreted import Interpreted
 from mpiad.execute.kernel import KernelCall, KernelParameter, inputs_among, lenders_of
+from mpiad.execute.resized import Template
 from mpiad.execute.scalars import Decision, Load, Scalars, Store
 from mpiad.execute.slots import OPERATIONS
 from mpiad.execute.stack import Stack
@@ -29,6 +30,7 @@ __all__ = [
     "Stack",
     "Staged",
     "Store",
+    "Template",
     "inputs_among",
     "lenders_of",
 ]

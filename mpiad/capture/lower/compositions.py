@@ -74,7 +74,8 @@ def _diff(code: Code, a: Variable, n: int = 1, axis: int = -1) -> Variable:
     axis %= a.ndim
     if n >= a.shape[axis]:
         raise NoRule
-    for length in range(a.shape[axis], a.shape[axis] - n, -1):
+    for _ in range(n):
+        length = a.shape[axis]
         later = moves.sliced(code, a, axis, 1, length)
         earlier = moves.sliced(code, a, axis, 0, length - 1)
         a = apply(code, np.subtract, later, earlier)

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from mpiad import compat, execute
+from mpiad.capture.lower.templates import Templates
 from mpiad.capture.lower.translation import Source, translated
 from mpiad.runtime import backend, devices, progress
 from mpiad.tables import Recent
@@ -45,6 +46,7 @@ class BlockCache:
 
     def __init__(self) -> None:
         self.blocks = Recent[Hashable, execute.Block | list[int]](_BLOCKS_KEPT)
+        self.templates = Templates()  # For the fleeting bodies.
         self._fixed = Recent[Body, _Fixed](_BLOCKS_KEPT)
         self._seen: set[int] = set()  # The hashes of bodies that have been cut.
 
@@ -104,7 +106,9 @@ def cut(
         )
         if (block := made.get(key := (span.body, sources, exported))) is None:
             types = tuple([value.type for value in inputs])
-            block = _interpreted(*key, types) if span.body in fleeting else None
+            if span.body in fleeting:
+                make_own = functools.partial(_with_own_code, *key, types)
+                block = cache.templates.block(*key, types, make_own) or _interpreted(*key, types)
             if not block:
                 terms = *key, types, may_interpret
                 block = cache.blocks.get_or_make(terms, functools.partial(_block, *terms))
@@ -245,7 +249,7 @@ def _interpreted(
     If only a few steps lack one, and are better compiled by themselves, it gives the bounds of the
     body's parts instead.
     """
-    code, lacking = translated(body, sources, exported, types)
+    code, lacking = translated(body.steps, sources, exported, types)
     if not lacking:
         return execute.Interpreted(code, functools.partial(_staged, body, sources, exported, types))
     others = [step for n, step in enumerate(body.steps) if n not in lacking]
@@ -253,6 +257,14 @@ def _interpreted(
     if len(lacking) > _MOST_APART or elements < len(lacking) * _WORTH_A_CALL:
         return None
     return sorted({0, len(body.steps), *set(lacking) ^ {n + 1 for n in lacking}})
+
+
+def _with_own_code(
+    body: Body, sources: tuple[Source, ...], exported: tuple[int, ...], types: tuple[Type, ...]
+) -> execute.Block:
+    block = _interpreted(body, sources, exported, types)
+    assert isinstance(block, execute.Block), "its template has a rule for every step"
+    return block
 
 
 def _staged(

@@ -32,7 +32,7 @@ from mpiad.execute.interpreter import (
 )
 from mpiad.rules import Collective, Context
 from mpiad.trace import regions, tape_ops
-from mpiad.trace.spans import Body
+from mpiad.trace.spans import Step
 from mpiad.trace.tape import Op, Type
 from mpiad.typing import Array, Shape
 
@@ -57,9 +57,9 @@ _TESTS = {
 
 
 def translated(
-    body: Body, sources: Sequence[Source], exported: Sequence[int], types: Sequence[Type]
+    steps: Sequence[Step], sources: Sequence[Source], exported: Sequence[int], types: Sequence[Type]
 ) -> tuple[Code, list[int]]:
-    """A body's code, and the numbers of the steps that the interpreter has no rule for.
+    """The code of a body's steps, and the numbers of those that the interpreter has no rule for.
 
     The code can run only if there are none. Its inputs have these `types`, and its outputs are the
     `exported` results.
@@ -70,7 +70,7 @@ def translated(
     remaining = iter(
         [code.constant(s, np.int64) if isinstance(s, tuple) else code.inputs[s] for s in sources]
     )
-    for number, (op, _, origins, made) in enumerate(body.steps):
+    for number, (op, _, origins, made) in enumerate(steps):
         code.origin = op
         try:
             operands = [next(remaining) if origin < 0 else results[origin] for origin in origins]

@@ -32,7 +32,7 @@ def apply(
         operands = tuple(
             [x if is_exact and not x.is_inexact else moves.cast(code, x, dtype) for x in operands]
         )
-    shape = _broadcast(first.shape, last.shape)
+    shape = moves.common_shape(first.shape, last.shape)
     if ufunc in slopes.TESTS:
         return code.emit(ufunc, operands, shape, _BOOLEAN, form=_FORMS[ufunc])
     if dtype.kind == "f" and ufunc in slopes.STEPWISE:
@@ -76,12 +76,6 @@ def _multiplied(a: ndarray, times: int) -> ndarray:
         return a
     half = np.square(_multiplied(a, times // 2))
     return half * a if times % 2 else half
-
-
-def _broadcast(a: Shape, b: Shape) -> Shape:
-    if a == b or not b:
-        return a
-    return np.broadcast_shapes(a, b) if a else b
 
 
 def _pull(

@@ -31,6 +31,14 @@ def same(x: ndarray) -> ndarray:
     return x
 
 
+def common_shape(a: Shape, b: Shape) -> Shape:
+    """The shape that both broadcast to. NumPy's own function would fix a `Length`."""
+    if a == b or not a or not b:
+        return a or b
+    pairs = itertools.zip_longest(a[::-1], b[::-1], fillvalue=1)
+    return tuple([n if m == 1 else m for m, n in pairs])[::-1]
+
+
 def summed_to(shape: Shape, bar: ndarray) -> ndarray:
     """Sum a cotangent down to this shape, which is the transpose of broadcasting."""
     added = bar.ndim - len(shape)
@@ -218,7 +226,7 @@ def stack(code: Code, items: Sequence[Variable], axis: int) -> Variable:
 def where(code: Code, condition: Variable, a: Variable, b: Variable) -> Variable:
     condition = cast(code, condition, np.dtype(bool))
     a, b = promoted(code, (a, b))
-    shape = np.broadcast_shapes(condition.shape, a.shape, b.shape)
+    shape = common_shape(condition.shape, common_shape(a.shape, b.shape))
     zero = wide(a.dtype).type(0)
 
     def pull(number: int, care: Care) -> Pull:
