@@ -326,9 +326,10 @@ def differentiable(
     replicated: Replicated = (),
     comm: MPI.Comm | None = None,
 ) -> Callable[..., jax.Array]:
-    """Make a JAX function that communicates safe under plain `jax.grad`, optax and Equinox.
+    """Make a function that communicates safe under plain `jax.grad`, optax and Equinox.
 
     Only inexact arrays are traced, so Python's numbers and other leaves reach `fn` as they are.
+    A function that is written for NumPy and mpi4py is recorded, and later replayed.
 
     Args:
         fn: Returns one real number, or None on ranks that do not have it.

@@ -6,7 +6,8 @@ linked across ranks, pruned, and cut into blocks or rolled into one jaxpr.
 
 - `recording` drives those steps, and `session` is the state of one run.
 - `instrument` rewrites the user's source, so that it calls the hooks in `dispatch`.
-- `dispatch` finds each operation's handler in `python`, `numpy`, `scipy`, `numba` or `mpi`.
+- `dispatch` finds each operation's handler in `python`, `numpy`, `scipy`, `jax`, `numba` or
+  `mpi`.
 - `memory` knows which of the program's objects hold which values of the tape.
 - `decisions` logs the tests on tracked data, and `solvers` makes calls unrecorded.
 - `outside` decides whether a recording can serve a later call.

@@ -23,7 +23,7 @@ import numpy as np
 
 from mpiad import compat
 from mpiad.capture.decisions.probe import Doubts, Probe
-from mpiad.capture.dispatch import hooks, unknown
+from mpiad.capture.dispatch import hooks
 from mpiad.capture.instrument import sources
 from mpiad.capture.lower.cutting import cut
 from mpiad.capture.memory import storage
@@ -197,8 +197,6 @@ class Recorder:
 
     def output(self, result: object) -> None:
         """Make a number or an array one of the program's outputs."""
-        if isinstance(result, jax.Array):
-            raise Error(located(unknown.HANDED_TO_JAX))
         try:
             self._outputs.append(self._session.operand(result))
         except Unsupported:

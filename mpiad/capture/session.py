@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
+import jax
 import numpy as np
 from numpy import ndarray
 
@@ -162,6 +163,8 @@ class Session:
         elif id(thing) in self.shadow.scalars:
             return self.shadow.number(thing)
         elif id(thing) in self.shadow.tainted and not _is_array_type(kind):
+            if value := self.shadow.jax_arrays.about(thing):
+                return value
             raise Unsupported
         elif kind is float or (kind is int and -(1 << 63) < thing < 1 << 63):
             if self.tape.stretch:
@@ -177,10 +180,12 @@ class Session:
                 if packed is not None:
                     return self.shadow.read(packed)
             return self.stacked([self.operand(item) for item in thing])
-        elif isinstance(thing, int | float | complex | np.generic | list | tuple | range):
+        elif isinstance(
+            thing, int | float | complex | np.generic | list | tuple | range | jax.Array
+        ):
             try:
                 array = np.asarray(thing)
-            except ValueError:
+            except (TypeError, ValueError):  # It is ragged, or is a tracer or a random key.
                 raise Unsupported from None
         else:
             raise Unsupported

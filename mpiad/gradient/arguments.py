@@ -17,6 +17,7 @@ from mpiad import compat
 from mpiad.capture import Recorder
 from mpiad.errors import Error, located
 from mpiad.gradient import containers, dialect
+from mpiad.gradient.dialect import Dialect
 from mpiad.gradient.replicated import Item, flags
 from mpiad.gradient.structure import Structure
 from mpiad.rules import is_differentiable
@@ -81,6 +82,7 @@ class Invocation:
     memory: float | None = None  # The bytes that the tape may take, if the user has said.
     # What the caller passed. The leaves are snapshots, which the run cannot change.
     originals: Sequence[ArrayLike] = ()
+    is_recorded: bool = False  # Whether that is settled, though it has arrays of JAX's.
 
     @staticmethod
     def of(
@@ -121,6 +123,8 @@ class Invocation:
 
     @property
     def is_traced(self) -> bool:
+        if self.is_recorded:
+            return False
         # Other arguments may be anything, such as a dict whose keys cannot be sorted.
         return compat.is_jitted(self.fn) or any(
             map(_holds_jax_array, (*self.leaves, *self.args, self.kwargs))
@@ -139,20 +143,31 @@ class Invocation:
         return [replaced.get(position, arg) for position, arg in enumerate(self.args)]
 
     def in_its_dialect(self) -> "Invocation":
-        """This call, with NumPy's arrays in place of JAX's if the function is written for those."""
-        if compat.is_jitted(self.fn) or not self.is_traced:
+        """This call, as one to record if the function is written for NumPy."""
+        if not self.is_traced:
             return self
-        given = [*self.args, *self.kwargs.values()]
-        if not dialect.is_numpy(self.fn, given):
-            return self
-        args, kwargs = containers.mapped(dialect.as_numpy, (self.args, self.kwargs))
+        found = dialect.of(self.fn, [*self.args, *self.kwargs.values()], self._can_be_traced)
+        return self if found is Dialect.JAX else self.to_be_recorded(found)
+
+    def to_be_recorded(self, found: Dialect) -> "Invocation":
+        """This call with NumPy's arrays for leaves. Only a mixed function gets JAX's back."""
         leaves = list(map(dialect.as_numpy, self.leaves))
-        converted = replace(self, args=args, kwargs=kwargs, leaves=leaves)
-        if converted.is_traced:  # NumPy lacks an array's dtype.
+        if any(isinstance(leaf, jax.Array) for leaf in leaves):  # NumPy lacks its dtype.
             return self
-        self.structure.others = containers.mapped(dialect.as_numpy, self.structure.others)
-        self.structure.for_jax = {n for n, x in enumerate(self.leaves) if isinstance(x, jax.Array)}
-        return converted
+        structure = self.structure
+        structure.for_jax = {n for n, x in enumerate(self.leaves) if isinstance(x, jax.Array)}
+        if found is Dialect.MIXED:
+            structure.given_as_jax = structure.for_jax
+            return replace(self, leaves=leaves, is_recorded=True)
+        args, kwargs = containers.mapped(dialect.as_numpy, (self.args, self.kwargs))
+        structure.others = containers.mapped(dialect.as_numpy, structure.others)
+        return replace(self, args=args, kwargs=kwargs, leaves=leaves, is_recorded=True)
+
+    def _can_be_traced(self) -> bool:
+        def call(*leaves: jax.Array) -> None:
+            self.fn(*self.arguments(leaves), **self.kwargs)
+
+        return dialect.can_be_traced(call, *self.leaves)
 
     def run(self, recorder: Recorder | None) -> object:
         """Call the function, on copies of the leaves."""
@@ -164,7 +179,7 @@ class Invocation:
 
     def record(self, recorder: Recorder, seeds: Sequence[ArrayLike]) -> object:
         """Call the function under the recorder, with these for the leaves."""
-        if not self.structure.runs_code:
+        if not (self.structure.runs_code or self.structure.given_as_jax):
             return recorder.run(self.fn, self.arguments(seeds), self.kwargs)
         make = functools.partial(self.arguments, seeds)
         return recorder.run(self.fn, self.args, self.kwargs, make)

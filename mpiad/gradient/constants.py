@@ -17,7 +17,8 @@ _held = PerRank[Iterator[object] | None](lambda: None)
 def constant(leaf: object) -> object:
     """A copy with no derivative, or while values are held, the copy that an earlier run made."""
     if isinstance(leaf, jax.Array):
-        return jax.lax.stop_gradient(leaf)
+        # Outside a trace, that returns the very array, by whose identity a recording knows it.
+        return jax.lax.stop_gradient(leaf) if isinstance(leaf, jax.core.Tracer) else leaf.copy()
     if containers.opened(leaf):  # A dataclass or a namespace, which JAX takes for a leaf.
         return containers.mapped(constant, leaf)
     if isinstance(leaf, float | complex | np.ndarray | np.inexact):

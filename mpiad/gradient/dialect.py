@@ -1,16 +1,19 @@
 """Whether a function that is given JAX arrays is written for NumPy and mpi4py.
 
-optax turns whatever parameters it gets into JAX arrays, so the arrays do not say. Nor can the
-function be traced on trial: a rank that failed in the middle would leave the others waiting for its
-messages. So the answer is read from all the code that the function can reach, before any rank runs
-it. The first of these rules that applies decides:
+optax turns whatever parameters it gets into JAX arrays, so the arrays do not say. Nor can a
+function that communicates be traced on trial: a rank that failed in the middle would leave the
+others waiting for its messages. So the answer is read from all the code that the function can
+reach, before any rank runs it. The first of these rules that applies decides:
 
 1. Code that uses `mpiad.ops` is JAX's.
 2. Code that passes buffers to mpi4py, or returns what its `allreduce` gives, is NumPy's.
-3. Code that uses JAX, or a library built on it, is JAX's.
+3. Code that uses JAX, or a library built on it, is JAX's, unless it also takes results out of JAX.
+   Then it is NumPy's if it exchanges data with mpi4py, or sends nothing and fails a trial.
 4. Code that communicates with mpi4py is NumPy's.
 5. Code that calls NumPy, SciPy, numba or `math`, and has no JAX arrays of its own, is NumPy's.
 6. Any other is JAX's.
+
+NumPy's code that uses JAX too is *mixed*. It is recorded, and gets JAX's arrays as they are.
 """
 
 import functools
@@ -18,7 +21,8 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -26,7 +30,7 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
-from mpiad import mpi_table
+from mpiad import compat, mpi_table
 from mpiad.capture import entry_of, is_library
 from mpiad.capture.solvers.footprint import Binding, Footprint
 from mpiad.gradient import containers
@@ -41,30 +45,71 @@ _WITH_BUFFERS = frozenset(
 _NUMERICAL = frozenset({"numpy", "scipy", "numba", "math"})
 _NOT_ON_JAX = frozenset({*_NUMERICAL, "mpi4py", "mpiad", "__main__", *sys.stdlib_module_names})
 _RETURNS_A_SUM = re.compile(r"\breturn [^#\n]*\.allreduce\(")
+_EXCHANGES = re.compile(r"\.(i?send|i?recv|sendrecv|allreduce|allgather|alltoall)\(")
+_LEAVES_JAX = re.compile(r"\b(np|numpy)\.(as)?array\(|\bfloat\(|\.item\(")
+
+
+class Dialect(Enum):
+    JAX = auto()
+    NUMPY = auto()
+    MIXED = auto()
+
 
 # For each function, the kinds of its latest arguments, and the answer for those.
-_answers = WeakKeyDictionary[FunctionType, tuple[list[object], bool]]()
+_answers = WeakKeyDictionary[FunctionType, tuple[list[object], Dialect]]()
 
 
-def as_numpy(thing: object) -> object:
+def as_numpy(thing: Any) -> object:
     """A JAX array as NumPy's, or as a number if it has no axes. Anything else stays as it is."""
-    if isinstance(thing, jax.Array) and getattr(thing.dtype, "kind", "V") in "biufc":
+    is_concrete = isinstance(thing, jax.Array) and not isinstance(thing, jax.core.Tracer)
+    if is_concrete and getattr(thing.dtype, "kind", "V") in "biufc":
         return np.array(thing)[()] if thing.ndim == 0 else np.array(thing)
     return thing
 
 
-def is_numpy(fn: UserFunction, args: Sequence[object]) -> bool:
-    """Whether to record the function, though there are JAX arrays in its arguments."""
+def of(
+    fn: UserFunction,
+    args: Sequence[object],
+    can_be_traced: Callable[[], bool],
+    prefers_tracing: bool = False,
+) -> Dialect:
+    """What the function is written for, though there are JAX arrays in its arguments.
+
+    `can_be_traced` makes the trial. If the caller `prefers_tracing`, rule 5 needs a failed one too.
+    """
+    if compat.is_jitted(fn):
+        return Dialect.JAX
+    judge = functools.partial(_judge, fn, args, can_be_traced, prefers_tracing)
     if type(fn) is not FunctionType:
-        return _judge(fn, args)
-    kinds: list[object] = [getattr(arg, "__code__", type(arg)) for arg in args]
+        return judge()
+    kinds: list[object] = [prefers_tracing, *(getattr(x, "__code__", type(x)) for x in args)]
     if fn not in _answers or _answers[fn][0] != kinds:
-        _answers[fn] = kinds, _judge(fn, args)
+        _answers[fn] = kinds, judge()
     return _answers[fn][1]
 
 
-def _judge(fn: UserFunction, args: Sequence[object]) -> bool:
-    args = containers.mapped(as_numpy, args)  # The JAX arrays that remain are its own.
+def can_be_traced(function: UserFunction, *args: object) -> bool:
+    """Make a trial. Any failure but that of needing a tracer's value is left for the real trace."""
+    try:
+        compat.trace(function, *args)
+    except Exception as error:
+        return not any(map(_needs_a_value, (error, error.__cause__)))
+    return True
+
+
+def _needs_a_value(error: BaseException | None) -> bool:
+    is_an_assignment = isinstance(error, TypeError) and "immutable" in str(error)
+    return is_an_assignment or isinstance(error, jax.errors.JAXTypeError)
+
+
+def _judge(
+    fn: UserFunction,
+    args: Sequence[object],
+    can_be_traced: Callable[[], bool],
+    prefers_tracing: bool,
+) -> Dialect:
+    # The JAX arrays that remain are its own.
+    args = containers.mapped(lambda x: None if isinstance(x, jax.Array) else x, args)
     found = Footprint(fn, *args)
     names = found.names
     bindings = found.bindings.values()
@@ -74,22 +119,26 @@ def _judge(fn: UserFunction, args: Sequence[object]) -> bool:
     modules |= {name for name in names if name.startswith(("jax", "mpiad")) and name in sys.modules}
     packages = {module.partition(".")[0] for module in modules}
     if any(m.startswith("mpiad.ops") for m in modules) or ("mpiad" in modules and "ops" in names):
-        return False
+        return Dialect.JAX
 
+    text = "".join(map(_source, found.codes))
+    uses_jax = any(map(_is_on_jax, packages)) or ".at[" in text
     has_comm = any(isinstance(thing, MPI.Comm) for thing in found.objects.values())
     has_comm |= "COMM_WORLD" in names
+    communicates = has_comm and not names.isdisjoint(_MESSAGES)
     entry = getattr(entry_of(fn), "__code__", None)
     if has_comm and (names & _WITH_BUFFERS or (entry and _RETURNS_A_SUM.search(_source(entry)))):
-        return True
-    if any(map(_is_on_jax, packages)):
-        return False
-    text = "".join(map(_source, found.codes))
-    if ".at[" in text:
-        return False
-    if has_comm and names & _MESSAGES:
-        return True
+        return Dialect.MIXED if uses_jax else Dialect.NUMPY
+    if uses_jax:
+        is_mixed = _LEAVES_JAX.search(text) and (
+            _EXCHANGES.search(text) if communicates else not can_be_traced()
+        )
+        return Dialect.MIXED if is_mixed else Dialect.JAX
+    if communicates:
+        return Dialect.NUMPY
     has_jax_arrays = any(isinstance(thing, jax.Array) for thing in found.objects.values())
-    return not has_jax_arrays and any(_computes(binding, text) for binding in named)
+    is_numpy = not has_jax_arrays and any(_computes(binding, text) for binding in named)
+    return Dialect.NUMPY if is_numpy and not (prefers_tracing and can_be_traced()) else Dialect.JAX
 
 
 def _module_of(thing: Any) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
-from mpiad import compat, transform
+from mpiad import compat
 from mpiad.capture import Loss, Probe, Recorder, Recording, is_representable, numpy_semantics
 from mpiad.capture.outside import Witness
 from mpiad.errors import Error, Site, located, without_own_frames
@@ -21,7 +21,7 @@ from mpiad.execute import Chain, Staged
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.special.probing import Probing
 from mpiad.gradient.special.ties import Side
-from mpiad.rules import Communicator
+from mpiad.rules import Communicator, is_key
 from mpiad.runtime import backend, communicators
 from mpiad.runtime.group import Group
 from mpiad.typing import Array, PyTree
@@ -214,11 +214,7 @@ def _replayed_aux(
         leaves, structure = jax.tree.flatten(aux)
     except (TypeError, ValueError):
         return None
-    is_plain = (
-        type(leaf) in (np.ndarray, int, bool, float, complex) or isinstance(leaf, np.generic)
-        for leaf in leaves
-    )
-    if len(leaves) > _MOST_AUX or not all(is_plain) or not all(map(is_representable, leaves)):
+    if len(leaves) > _MOST_AUX or not all(map(_is_plain, leaves)):
         return None
     for leaf in leaves:
         recorder.output(leaf)
@@ -233,6 +229,14 @@ def _replayed_aux(
     return rebuilt
 
 
+def _is_plain(leaf: Any) -> bool:
+    """Whether a replay can return a number or an array like this one."""
+    if isinstance(leaf, jax.Array):
+        return not is_key(leaf) and is_representable(np.asarray(leaf))
+    is_numeric = type(leaf) in (np.ndarray, int, bool, float, complex)
+    return (is_numeric or isinstance(leaf, np.generic)) and is_representable(leaf)
+
+
 def _dictionaries(tree: PyTree) -> list[dict[object, object]]:
     nodes: list[object] = []
     # It sees every node, and takes none for a leaf.
@@ -242,10 +246,13 @@ def _dictionaries(tree: PyTree) -> list[dict[object, object]]:
 
 def _like(kinds: Sequence[type[Any]], results: Sequence[Array]) -> list[Any]:
     """Copies of the results, each as the kind of number or array that the function gave."""
-    return [
-        np.array(x).view(kind) if issubclass(kind, np.ndarray) else kind(np.asarray(x))
-        for kind, x in zip(kinds, results)
-    ]
+    return list(map(_of_kind, kinds, results))
+
+
+def _of_kind(kind: type[Any], result: Array) -> Any:
+    if issubclass(kind, np.ndarray):
+        return np.array(result).view(kind)
+    return jax.numpy.array(result) if issubclass(kind, jax.Array) else kind(np.asarray(result))
 
 
 def trace(invocation: Invocation, keeps_numbers: bool = False) -> Captured:
@@ -281,7 +288,7 @@ def trace(invocation: Invocation, keeps_numbers: bool = False) -> Captured:
         leaves = [next(computed) if traced else leaf for traced, leaf in zip(is_traced, aux_leaves)]
         return jax.tree.unflatten(aux_structure, leaves)
 
-    key = transform.fingerprint(program), count, jax.enable_x64.value
+    key = compat.fingerprint(program), count, jax.enable_x64.value
     return Captured(
         program=Chain.of(Staged.of(key, lambda: program, is_traced=True)),
         inputs=[*invocation.leaves, *closed.consts],

@@ -56,6 +56,7 @@ class Structure:
         self.names: list[str] = []  # As in "Argument 0.layer['w']".
         self.others: list[object] = []  # What is fixed or derived.
         self.for_jax: set[int] = set()  # The leaves whose gradients are to be made JAX arrays.
+        self.given_as_jax: set[int] = set()  # Those that the function is to get as JAX arrays.
         self.runs_code = False  # Whether making the arguments runs a `__post_init__`.
         self._parts = []
         for position in argnums:
@@ -68,7 +69,9 @@ class Structure:
                 raise _refusal(*self._first_fixed)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Structure) and self._parts == other._parts
+        if not isinstance(other, Structure):
+            return False
+        return self._parts == other._parts and self.given_as_jax == other.given_as_jax
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -105,7 +108,11 @@ class Structure:
     def arguments(
         self, leaves: Sequence[object], followed: Callable[[UserFunction], UserFunction]
     ) -> list[object]:
-        """New arguments with these leaves. A `__post_init__` is called through `followed`."""
+        """New arguments with these leaves. What computes with them is called through `followed`."""
+        leaves = [
+            followed(jnp.array)(leaf) if n in self.given_as_jax else leaf
+            for n, leaf in enumerate(leaves)
+        ]
         remaining, others = iter(leaves), iter(self.others)
 
         def build(part: _Branch | _Content) -> object:

@@ -1,9 +1,9 @@
 """From jaxpr to jaxpr. JAX's own differentiation sees only the stretches between communication."""
 
+from mpiad.compat import fingerprint
 from mpiad.transform.adjoint import Adjoint, DiffSpec
 from mpiad.transform.analysis.activity import useful_inputs
 from mpiad.transform.analysis.dataflow import coarsest_epsilon, communicators, equations
-from mpiad.transform.analysis.fingerprint import fingerprint
 from mpiad.transform.analysis.replication import (
     Replication,
     connects,

@@ -19,6 +19,8 @@ from mpiad.capture.dispatch import following, handlers, interruptions, operators
 from mpiad.capture.dispatch.numbers import FAILURES
 from mpiad.capture.dispatch.packages import package_of
 from mpiad.capture.instrument import sources
+from mpiad.capture.jax import arrays as jax_arrays
+from mpiad.capture.jax.libraries import is_array as is_a_jax_array
 from mpiad.capture.numba import jitclasses, numba_calls
 from mpiad.capture.numpy import callbacks
 from mpiad.capture.python import integers, iterators, keys, threads
@@ -54,7 +56,10 @@ def returns_passive_copy(function: F) -> F:
         originals = jax.tree.leaves(call.things)
         copies = jax.tree.leaves(result) if session.keeps_guards else ()
         for original, copy in zip(originals, copies):
-            if not is_representable(original):
+            if is_a_jax_array(original):
+                if session.touches(original):
+                    jax_arrays.stop(session, copy, original)
+            elif not is_representable(original):
                 session.unguardable(session.causes([original]))
             elif session.touches(original):
                 session.define(copy, Op(tape_ops.stopped), [session.operand(original)])
@@ -200,10 +205,21 @@ def _run(
     **kwargs: object,
 ) -> object:
     call = tuple.__new__(Call, (function, args, kwargs, site))  # Faster than the constructor.
+    if session.shadow.jax_arrays:
+        return jax_arrays.reading(
+            session, call, functools.partial(_with_digits, session, swap, handler)
+        )
     if session.shadow.has_digits:
-        handle = functools.partial(_handle, session, swap, handler, call)
-        return integers.calling(session, call, handle)
+        return _with_digits(session, swap, handler, call)
     return _handle(session, swap, handler, call)
+
+
+def _with_digits(
+    session: Session, swap: sources.CodePatcher, handler: Handler, call: Call
+) -> object:
+    """Handle a call, and pass on the lineage of its integers if any have one."""
+    handle = functools.partial(_handle, session, swap, handler, call)
+    return integers.calling(session, call, handle) if session.shadow.has_digits else handle()
 
 
 def _handle(session: Session, swap: sources.CodePatcher, handler: Handler, call: Call) -> object:

@@ -20,6 +20,8 @@ import numpy as np
 from mpiad.capture.dispatch import display, interruptions, unknown
 from mpiad.capture.dispatch.packages import package_of
 from mpiad.capture.instrument import sources
+from mpiad.capture.jax import arrays as jax_arrays
+from mpiad.capture.jax import libraries as jax_libraries
 from mpiad.capture.memory import variables
 from mpiad.capture.memory.reach import CONTAINERS
 from mpiad.capture.mpi import mpi_calls
@@ -89,6 +91,8 @@ def tabled_handler(function: Any) -> Handler | None:
     """
     if type(function) is _MPI_FUNCTION and function.__module__ == MPI.__name__:
         return _communicating(function)
+    if isinstance(function, type) and jax_libraries.is_traceable(function):
+        return unknown.call_unknown  # In the tables, `jnp.float32` would pass for `np.float32`.
     try:
         if handler := _LIGHT.get(function):
             return handler
@@ -121,8 +125,10 @@ def find_handler(
 
     `bound` has the object of a method.
     """
-    if not callable(function):
+    if not callable(function) or jax_libraries.is_a_print(function):
         return None
+    if jax_libraries.is_traceable(function):
+        return jax_arrays.call
     if type(function) is operator.itemgetter:
         return objects.get_items
     if type(function) is _CACHE:

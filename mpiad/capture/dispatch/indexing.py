@@ -18,6 +18,7 @@ from mpiad.capture.dispatch import display, following, iteration, properties, un
 from mpiad.capture.dispatch.losing import follow
 from mpiad.capture.dispatch.packages import package_of
 from mpiad.capture.instrument import sources
+from mpiad.capture.jax import arrays as jax_arrays
 from mpiad.capture.memory import lineage
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, Buffer
 from mpiad.capture.memory.reach import CONTAINERS
@@ -45,6 +46,8 @@ def get_item(session: Session, call: Call) -> object:
     session.decisions.masks.fix(key)
     if type(container) in ARRAY_TYPES:
         return _get_elements(session, call)
+    if jax_arrays.is_indexed_by_jax(container):
+        return jax_arrays.get_item(session, call)
     if _is_field(session, container, key):
         field = np.asarray(container)[key]
         is_number = field.ndim == 0 and field.dtype in TRACKED_DTYPES
@@ -278,6 +281,8 @@ def get_attribute(session: Session, call: Call) -> object:
             with contextlib.suppress(Unsupported):
                 return sparse_calls.transposed(session, call)
         return unknown.access(session, call)
+    if isinstance(thing, jax.Array):
+        return jax_arrays.get_attribute(session, call)
     is_lost = id(thing) in session.shadow.tainted and not isinstance(thing, ndarray)
     if type(thing) is np.record or is_lost:
         if display.is_shown(thing):

@@ -14,6 +14,7 @@ from mpiad.capture.dispatch.losing import follow
 from mpiad.capture.dispatch.packages import package_of
 from mpiad.capture.instrument import sources
 from mpiad.capture.instrument.rewriting import Pattern
+from mpiad.capture.jax import nodes as jax_nodes
 from mpiad.capture.memory import lineage
 from mpiad.capture.memory.buffers import TRACKED_DTYPES
 from mpiad.capture.numpy import records
@@ -58,6 +59,8 @@ def elements(session: Session, iterable: Any, site: Site) -> Any:
         array = iterable.base
         indices = itertools.islice(np.ndindex(array.shape), iterable.index, None)
         return _numbers(session, array, iterable, indices, site)
+    elif id(iterable) in session.shadow.jax_arrays:
+        return jax_nodes.record(session, Call(list, (iterable,), {}, site))
     elif sources.is_unseen_generator(iterable):
         call = Call(next, (iterable, _END), {}, site)
         return _until_the_end(lambda: unknown.resume(session, call))

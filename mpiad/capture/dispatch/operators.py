@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from mpiad import compat
 from mpiad.capture.dispatch import following, iteration
 from mpiad.capture.dispatch.losing import follow
 from mpiad.capture.instrument import sources
+from mpiad.capture.jax import arrays as jax_arrays
 from mpiad.capture.memory import variables
 from mpiad.capture.memory.buffers import SCALAR_TYPES
 from mpiad.capture.memory.reach import reachable
@@ -79,6 +81,12 @@ def binary(session: Session, name: str, a: object, b: object, site: Site) -> Any
     if not session.touches(a, b):
         return real(a, b)
     session.tape.site = site
+    if jax_arrays.are_operands(a, b):
+        if name in COMPARISONS and not compat.is_tracing():
+            # NumPy's comparison is the one that is checked for ties and for loops that end early.
+            x, y = (jax_arrays.as_number(session, operand) for operand in (a, b))
+            binary(session, name, x, y, site)
+        return jax_arrays.operate(session, name, (a, b), site)
     call = Call(real, (a, b), {}, site)
     try:
         if (type(a) not in NUMERIC and is_sparse(a)) or (type(b) not in NUMERIC and is_sparse(b)):
@@ -178,6 +186,8 @@ def unary(session: Session, name: str, a: object, site: Site) -> object:
     if (type(a) not in NUMERIC and is_users(a, name)) or not session.touches(a):
         return real(a)
     session.tape.site = site
+    if jax_arrays.are_operands(a):
+        return jax_arrays.operate(session, name, (a,), site)
     call = Call(real, (a,), {}, site)
     try:
         if is_sparse(a) and name in sparse_calls.UNARY:
@@ -190,6 +200,8 @@ def unary(session: Session, name: str, a: object, site: Site) -> object:
 
 def truth(session: Session, value: Any, site: Site) -> None:
     """Guard a branch on a number itself, as in `if residual:`."""
+    if session.shadow.jax_arrays and jax_arrays.are_operands(value):
+        value = jax_arrays.as_numpy(session, value)
     if type(value) in NUMERIC and np.size(value) == 1 and session.touches(value):
         session.tape.site = site
         try:
@@ -201,7 +213,7 @@ def truth(session: Session, value: Any, site: Site) -> None:
 
 def pin(session: Session, value: Any, site: Site) -> None:
     """Note that the path depends on the value in a way that no guard describes."""
-    if type(value) in NUMERIC or type(value) in (list, tuple):
+    if type(value) in NUMERIC or type(value) in (list, tuple) or jax_arrays.are_operands(value):
         session.tape.site = site
         items = value if type(value) in (list, tuple) else [value]
         session.unguardable([*filter(None, map(session.shadow.cause, items))])

@@ -24,6 +24,7 @@ from mpiad.capture.dispatch.handler_tools import give_up
 from mpiad.capture.dispatch.losing import follow
 from mpiad.capture.dispatch.packages import name_of, package_of
 from mpiad.capture.instrument import sources
+from mpiad.capture.jax.programs import difference
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.memory.reach import captured
 from mpiad.capture.session import (
@@ -43,7 +44,6 @@ from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op, Value
 from mpiad.typing import PyTree, UserFunction
 
-_ROUNDINGS = 100
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 # The modules whose functions need no watching: `register`, and those that stand in the place of
 # others.
@@ -322,7 +322,7 @@ def _stand_in(jax_version: UserFunction, session: Session, call: Call) -> object
             traced = _Traced(compat.with_consts_as_inputs(program))
             consts = list(map(np.asarray, program.consts))
             computed = list(map(np.asarray, _compiled(traced)(*inputs, *consts)))
-            problem = _difference(results, computed, inputs)
+            problem = difference(results, computed, inputs)
         except Exception as error:  # The other ranks must reach the point where errors are raised.
             first_line = str(error).partition("\n")[0]
             problem = f"raised {type(error).__name__}: {first_line}"
@@ -371,30 +371,3 @@ def _separate(result: PyTree, given: list[Any], outs: list[object]) -> PyTree:
         return leaf.copy() if any(np.may_share_memory(leaf, thing) for thing in given) else leaf
 
     return jax.tree.map(own, result)
-
-
-def _difference(results: list[Any], computed: list[ndarray], inputs: list[ndarray]) -> str:
-    """How the JAX version's results differ from the real ones, or "" if they agree."""
-    if not all(map(is_representable, results)):
-        return "cannot stand for a result that is not made of numbers and arrays."
-    shapes = [x.shape for x in computed]
-    wanted = [np.shape(x) for x in results]
-    if shapes != wanted:
-        return f"returns results of the shapes {shapes}, and the function {wanted}."
-    inexact = [x for x in (*inputs, *map(np.asarray, results)) if x.dtype in TRACKED_DTYPES]
-    epsilon = max((float(np.finfo(x.dtype).eps) for x in inexact), default=0.0)
-    # A result that is nearly zero may be what is left of terms as large as the arguments.
-    largest = max((_size(x) for x in inputs if x.dtype in TRACKED_DTYPES), default=0.0)
-    noise = _ROUNDINGS * epsilon * largest
-    for real, theirs in zip(map(np.asarray, results), computed):
-        tolerance = np.sqrt(epsilon) * _size(real) + noise
-        differs = ~np.isclose(theirs, real, 0, tolerance, equal_nan=True)
-        if differs.any():
-            wrong = theirs[differs][0].item()
-            right = real[differs][0].item()
-            return f"gives {wrong!r} where the function gives {right!r}."
-    return ""
-
-
-def _size(x: ndarray) -> float:
-    return float(np.max(np.abs(x), where=np.isfinite(x), initial=0))

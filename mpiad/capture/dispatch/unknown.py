@@ -92,9 +92,9 @@ _UNKNOWN_OBJECT = (
     "and could be read through another.\n"
     "Keep it in NumPy arrays, or wrap it in mpiad.constant(...) if it should count as fixed."
 )
-HANDED_TO_JAX = (
-    "Active data was handed to JAX in a function that is being recorded.\n"
-    "To differentiate a JAX function, pass JAX arrays as its arguments, or wrap it in jax.jit."
+_HANDED_TO_JAX = (
+    "Active data is handed to {}, which mpiad cannot follow in a function that it records.\n"
+    "Communicate with mpi4py, and call JAX only for what it can trace."
 )
 
 
@@ -116,7 +116,7 @@ def call_unknown(session: Session, call: Call) -> Any:
     """Assume the worst of the call that its package allows."""
     package, name = package_of(call.function), getattr(call.function, "__name__", "")
     if package in ("jax", "jaxlib", "mpiad"):
-        session.refuse(call, session.causes(_whole(call).things), HANDED_TO_JAX)
+        session.refuse(call, session.causes(_whole(call).things), _HANDED_TO_JAX)
         return call.run()
     if package in STORAGE:
         return _call_storage(session, call, package, name)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+import jax
 import numpy as np
 
 from mpiad.capture.memory.buffers import SCALAR_TYPES, origin
@@ -71,6 +72,8 @@ def _inside(thing: Any) -> list[object]:
     if isinstance(thing, np.ndarray):
         items = list(thing.flat) if thing.dtype == object else []
         return items + list(getattr(thing, "__dict__", {}).values())
+    if isinstance(thing, jax.Array):  # A tracer would lead to all that has been traced.
+        return []
     if isinstance(thing, np.flatiter | np.void):
         return [thing.base]
     if isinstance(thing, np.nditer):

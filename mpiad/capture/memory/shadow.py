@@ -109,6 +109,7 @@ class Shadow:
         self.scalars: dict[int, Scalar] = {}  # By the number's identity.
         self.most_scalars = _SPARE_SCALARS  # Beyond this many, the unused ones are dropped.
         self.tainted = Identities[Value]()  # Opaque objects that were made from tracked data.
+        self.jax_arrays = Identities[Value]()  # The tainted whose values are known all the same.
         self.derived = Identities[Lineage]()  # Text and integers that were.
         # The hashes of the keys with tracked data that have been put in a dict or a set.
         self.key_hashes: set[int] = set()
@@ -225,6 +226,11 @@ class Shadow:
 
     def track(self, number: object, value: Value) -> None:
         self.scalars[id(number)] = number, value, None
+
+    def track_jax_array(self, array: object, value: Value) -> None:
+        """Track one of JAX's arrays. To code that has no rule for those, it is an opaque object."""
+        self.jax_arrays.note(array, value)
+        self.tainted.note(array, value)
 
     def forget(self, thing: object) -> None:
         """Take a number, or all the memory that an array's owner has, for passive from now on."""

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import inspect
 import io
 import logging
 import random
@@ -19,6 +20,7 @@ import numpy as np
 
 from mpiad.capture.dispatch import display
 from mpiad.capture.dispatch.packages import names, package_of
+from mpiad.capture.jax import libraries as jax_libraries
 from mpiad.capture.scipy import sparse_solves
 from mpiad.runtime.mpi import MPI
 from mpiad.scripts import is_library
@@ -98,6 +100,7 @@ _WRAPPING = ("contextlib", "functools", "numpy")
 _UNCHANGING = (
     np.dtype,
     jax.Array,
+    inspect.Signature,
     re.Pattern,
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
@@ -137,6 +140,10 @@ def is_written_in_python(kind: type) -> bool:
 
 def effect_of(function: object) -> CallEffect:
     """The effect of a library's function or class. A method is given without its object."""
+    if jax_libraries.is_a_print(function):
+        return CallEffect.OUTPUT
+    if jax_libraries.is_traceable(function):
+        return CallEffect.PURE
     package = package_of(function).lstrip("_")
     home = str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]
     if home in _WRAPPING:
@@ -194,7 +201,7 @@ def readable_parts(thing: Any, base: type) -> list[object]:
         return [thing.level, thing.getEffectiveLevel(), thing.disabled]
     if base is tempfile.TemporaryDirectory:
         return [thing.name]
-    return [vars(thing)] if base is threading.local else []
+    return [vars(thing)] if base is threading.local else jax_libraries.parts_of(thing)
 
 
 def wraps_a_function(thing: object) -> bool:

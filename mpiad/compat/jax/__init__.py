@@ -11,12 +11,14 @@ from mpiad.compat.jax.control_flow import (
     bodies,
     inlined,
     library_function,
+    own_custom_rules,
     pulled_back,
     structure,
     sub_programs,
     traced_rules,
     with_bodies,
 )
+from mpiad.compat.jax.fingerprint import fingerprint
 from mpiad.compat.jax.internals import (
     FAST_COMPILE,
     VERSIONS,
@@ -34,6 +36,7 @@ from mpiad.compat.jax.ordering import (
     lowered_integer,
     module_of,
 )
+from mpiad.compat.jax.placeholders import Placeholder, own_traces
 from mpiad.compat.jax.programs import (
     Program,
     bind,
@@ -43,6 +46,7 @@ from mpiad.compat.jax.programs import (
     is_of_jax,
     is_tracing,
     lowered,
+    only_prints,
     origin,
     run,
     shape_of,
@@ -73,6 +77,7 @@ __all__ = [
     "Cond",
     "CustomVjp",
     "LinearSolve",
+    "Placeholder",
     "PlainCall",
     "Program",
     "Scan",
@@ -82,6 +87,7 @@ __all__ = [
     "bodies",
     "callback_of",
     "closed",
+    "fingerprint",
     "forget_failed_effects",
     "hide_the_search_for_a_tpu",
     "inlined",
@@ -99,7 +105,10 @@ __all__ = [
     "lowered",
     "lowered_integer",
     "module_of",
+    "only_prints",
     "origin",
+    "own_custom_rules",
+    "own_traces",
     "pulled_back",
     "refuse_dropping",
     "refuse_jax_differentiation",

@@ -217,6 +217,16 @@ def library_function(eqn: core.JaxprEqn) -> tuple[str, Program] | None:
     return (known, body) if known else None
 
 
+def own_custom_rules(program: Program) -> Iterator[bool]:
+    """For each custom derivative that is not JAX's, whether its function closes over a tracer."""
+    for eqn in program.jaxpr.eqns:
+        inner = list(sub_programs(eqn))
+        if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call") and not is_of_jax(inner[0]):
+            yield eqn.params["num_consts"] > 0
+        for body in inner:
+            yield from own_custom_rules(body)
+
+
 def _name_in_jax(body: Program) -> str | None:
     if not is_of_jax(body):
         return None

@@ -140,6 +140,11 @@ def is_of_jax(program: Program) -> bool:
     return (program.jaxpr.debug_info.func_filename or "").startswith(_JAX)
 
 
+def only_prints(program: Program) -> bool:
+    """Whether the program has no effects but those of `jax.debug`."""
+    return all(type(effect).__module__.endswith(".debugging") for effect in program.effects)
+
+
 def is_jitted(fn: object) -> bool:
     return isinstance(fn, jax.stages.Wrapped)
 

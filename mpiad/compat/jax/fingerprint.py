@@ -5,8 +5,8 @@ from collections.abc import Hashable
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from mpiad import compat
-from mpiad.compat import Program
+from mpiad.compat.jax.control_flow import sub_programs, traced_rules
+from mpiad.compat.jax.programs import Program, closed
 
 # The order of `mpiad.hvp`. A rule calls its own function, so rules within rules have no end.
 _HIGHEST_ORDER = 2
@@ -55,15 +55,15 @@ def _parameters(eqn: JaxprEqn, order: int | None) -> Hashable:
     """
     if eqn.primitive.name == "jit":
         order = None
-    if order is not None and (rules := compat.traced_rules(eqn)) and not rules.consts:
-        (body,) = compat.sub_programs(eqn)
+    if order is not None and (rules := traced_rules(eqn)) and not rules.consts:
+        (body,) = sub_programs(eqn)
         return fingerprint(body, order), fingerprint(rules, order - 1) if order else None
     return _parameter(tuple(eqn.params.items()), order)
 
 
 def _parameter(value: object, order: int | None) -> Hashable:
     if isinstance(value, Jaxpr | Program):
-        return fingerprint(compat.closed(value), order)
+        return fingerprint(closed(value), order)
     if type(value) is tuple:
         return tuple(_parameter(item, order) for item in value)
     try:
