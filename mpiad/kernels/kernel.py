@@ -29,6 +29,7 @@ from mpiad.kernels.form import (
 )
 from mpiad.kernels.outlining import KernelPart
 from mpiad.kernels.read.building import leaves
+from mpiad.kernels.read.frozen import FrozenGlobals
 from mpiad.kernels.read.outline import Leaf, Outline, Pattern, read
 from mpiad.kernels.write import writing
 from mpiad.kernels.write.compiling import compiled
@@ -73,7 +74,9 @@ class Kernel:
     def __init__(self, function: object, pattern: Pattern, flat: Sequence[Leaf]) -> None:
         if isinstance(function, KernelPart):  # Its arguments are just its parameters.
             parameters, body, results = function.function
-            outline = Outline(list(parameters), [], [], body, tuple(results), prints=False)
+            outline = Outline(
+                list(parameters), [], [], body, tuple(results), False, FrozenGlobals()
+            )
         else:
             outline = read(function, pattern, flat)
         self._function = KernelFunction(outline.parameters, outline.body, leaves(outline.result))
@@ -82,7 +85,7 @@ class Kernel:
             raise Unknown("numba-mpi")
         self.name = getattr(function, "__name__", "kernel").strip("<>")
         self.result, self.generators = outline.result, outline.generators
-        self._tables = outline.tables
+        self._tables, self.frozen = outline.tables, outline.frozen
         self._is_fast = bool(getattr(function, "targetoptions", {}).get("fastmath"))
         self._sites: list[Site] = []  # Of the tests that the note `shortcut` can name.
         self._own = parameters[: len(parameters) - len(self._tables)]

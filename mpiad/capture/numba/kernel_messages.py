@@ -151,14 +151,14 @@ class OutlinedCall:
             Leaf(numba_type(thing, is_as_it_lies=True), group, is_active=False)
             for thing, group in zip(flat.things, flat.groups)
         )
-        self._outline = outline = _outline(call.function, flat.pattern, leaves)
+        self.outline = outline = _outline(call.function, flat.pattern, leaves)
         given = *flat.things, *map(generators.live_state, outline.generators), *outline.tables
         self._values: dict[form.Var, object] = dict(zip(outline.parameters, given))
 
     def run(self) -> object:
         """Run and record the call. A part that has no derivative raises `Unknown`."""
-        self._block(self._outline.body)
-        return self._of(self._outline.result)
+        self._block(self.outline.body)
+        return self._of(self.outline.result)
 
     def _of(self, x: object) -> Any:
         if isinstance(x, tuple):

@@ -3,6 +3,8 @@
 Such a kernel cannot run twice. So its Python function is the one that communicates, and the
 messages go into a log. Then numba compiles a *replica* of the kernel, whose calls of numba-mpi read
 that log. The two must send and compute the same, on the true inputs and on slightly moved ones.
+
+A kernel that has a translation is compared with its replica too, once.
 """
 
 import contextlib
@@ -10,7 +12,8 @@ import functools
 import inspect
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -23,13 +26,14 @@ from mpiad.capture.instrument import sources
 from mpiad.capture.memory import lineage
 from mpiad.capture.memory.reach import names_in
 from mpiad.capture.numba import surroundings, trials
-from mpiad.capture.numba.kernel_messages import RECEIVES_INTO
+from mpiad.capture.numba.kernel_messages import RECEIVES_INTO, OutlinedCall
 from mpiad.capture.numba.numba_kinds import is_kernel, is_of_numba_mpi
 from mpiad.capture.numba.state import KernelState, LoggedMessage
 from mpiad.capture.session import Call, Session
 from mpiad.errors import Error, located
 from mpiad.kernels.form import REQUEST
 from mpiad.kernels.read.definitions import outside_of
+from mpiad.kernels.read.frozen import FrozenGlobals
 from mpiad.kernels.read.reading import MESSAGES
 from mpiad.runtime.mpi import MPI
 from mpiad.typing import UserFunction
@@ -39,6 +43,10 @@ _DIFFERS = (
     " which does not compute what the compiled kernel does.\n"
     "Pass it globals that change as arguments, and give its integers a type that cannot overflow."
 )
+_MISTRANSLATED = (
+    "The kernel {} calls numba-mpi, and its translation does not compute what it does.\n"
+    "Move the computation into a kernel of its own, and send the messages from Python."
+)
 _PLAIN = np.ndarray | np.generic | int | float | complex | str | None
 _STUB = """
 def {name}({parameters}):
@@ -46,6 +54,9 @@ def {name}({parameters}):
         request = deliver("{name}", {passed})
     return {results}
 """
+
+# The translations that a replica has agreed with, each known by its globals.
+_compared = weakref.WeakSet[FrozenGlobals]()
 
 
 def is_possible(call: Call) -> bool:
@@ -59,33 +70,63 @@ def is_possible(call: Call) -> bool:
     return names <= {"rank", "size"} and not found.draws
 
 
+class _LoggedRun:
+    """A run in place of a call, with what a replica needs to do the same."""
+
+    def __init__(self, session: Session, call: Call, run: Callable[[], object]) -> None:
+        self._session, self._call = session, call
+        self.judge, self._arrays = trials.Judge(session, call), trials.writable_arrays(call)
+        self._before = [array.copy() for array in self._arrays]
+        logs = session.kept(KernelState).message_logs
+        logs.append([])
+        try:
+            self.result = run()
+        finally:
+            self.log = logs.pop()
+
+    def is_matched_by(self, replica: Dispatcher) -> bool | None:
+        """Whether the replica sends and computes the same. None if it does not get through."""
+        after = [array.copy() for array in self._arrays]
+        ours = [_copied(self.result), after, [_sent(x.name, x.arguments) for x in self.log]]
+        is_matched = None
+        trials.refill(self._arrays, self._before)
+        with trials.aside(self._session), contextlib.suppress(Exception):
+            theirs = _replayed(replica, self._call, self.log, is_moved=False)
+            is_matched = _agree(self.judge, ours, theirs)
+        trials.refill(self._arrays, after)
+        return is_matched
+
+
 def record(session: Session, call: Call, python: UserFunction) -> object:
     """Run `python` in place of the call, and raise unless the compiled kernel would do the same."""
-    judge, arrays = trials.Judge(session, call), trials.writable_arrays(call)
     ours, theirs = (trials.moved_call(session, call) for _ in range(2))
-    before = [array.copy() for array in arrays]
-    logs, start = session.kept(KernelState).message_logs, time.monotonic()
-    logs.append([])
-    try:
-        result = python(*call.args, **call.kwargs)
-    finally:
-        log = logs.pop()
-    seconds, after = time.monotonic() - start, [array.copy() for array in arrays]
-    recorded = [_copied(result), after, [_sent(x.name, x.arguments) for x in log]]
-
-    replica, is_the_same = _replica(call.function), False
-    trials.refill(arrays, before)
-    with trials.aside(session), contextlib.suppress(Exception):
-        is_the_same = _agree(judge, recorded, _replayed(replica, call, log, is_moved=False))
-    trials.refill(arrays, after)
+    start = time.monotonic()
+    run = _LoggedRun(session, call, lambda: python(*call.args, **call.kwargs))
+    seconds, replica = time.monotonic() - start, _replica(call.function)
+    is_the_same = bool(run.is_matched_by(replica))
     # The moved inputs may not be valid ones, or may take another way through the messages.
     with trials.aside(session), contextlib.suppress(Exception):
         with trials.deadline(seconds):
-            nearby = _replayed(_silent(call.function, None), ours, log, is_moved=True)
-        is_the_same &= _agree(judge, nearby, _replayed(replica, theirs, log, is_moved=True))
+            nearby = _replayed(_silent(call.function, None), ours, run.log, is_moved=True)
+        is_the_same &= _agree(run.judge, nearby, _replayed(replica, theirs, run.log, is_moved=True))
     if not is_the_same:
         raise Error(located(_DIFFERS.format(call.function.__name__), call.site))
-    return result
+    return run.result
+
+
+def checked(session: Session, call: Call, outlined: OutlinedCall) -> object:
+    """Run a translated call. The first with active data raises if a replica computes otherwise.
+
+    Rounding may end a replica's solver after other messages, and then it shows nothing.
+    """
+    frozen = outlined.outline.frozen
+    if frozen in _compared or not session.touches(*call.things) or not is_possible(call):
+        return outlined.run()
+    run = _LoggedRun(session, call, outlined.run)
+    if run.is_matched_by(_replica(call.function)) is False:
+        raise Error(located(_MISTRANSLATED.format(call.function.__name__), call.site))
+    _compared.add(frozen)
+    return run.result
 
 
 def _copied(thing: object) -> object:

@@ -39,6 +39,10 @@ _COMMUNICATES = (
     "mpiad cannot follow this kernel, which calls numba-mpi and uses {}.\n"
     "Move that into a kernel of its own, or send the messages with mpi4py."
 )
+_HAS_CHANGED = (
+    "The kernel {} calls numba-mpi, and a global that it reads has changed since it was compiled.\n"
+    "Pass it globals that change as arguments."
+)
 _UNTRANSLATED = "The kernel {} is recorded as Python, which is far slower, since it uses {}."
 _UNFAITHFUL = "something that a translation would get wrong, such as a global that has changed"
 _NUMPYS_NAMES = {"truediv": "divide", "floordiv": "floor_divide", "pow": "float_power"}
@@ -105,6 +109,8 @@ def _route(session: Session, call: Call, at: WatchAt) -> object:
         state.draws_at = state.draws_at or call.site
     # Whether it sees the present value of a global depends on when it was compiled.
     if session.touches(*(constants := outside.constants())):
+        variables.release(session, call._replace(args=tuple(constants), kwargs={}))
+    if session.touches(*constants):
         what = f"{kernel.__name__}, which reads an active global"
         return follow(session, call, what, call.things, session.causes(constants))
     if outside.of_numba_mpi:
@@ -192,7 +198,8 @@ def _node(session: Session, call: Call) -> "KernelNode | None":
         node.check_inputs()
         if (node.kernel, call.site) not in state.compared:
             node.kernel.prepare(is_reversed=bool(session.numbers) or session.is_printed)
-            if not node.is_faithful():
+            # The comparison has numba compile the kernel, or load it, so it goes first.
+            if not node.is_faithful() or node.kernel.frozen.differ():
                 if node.has_instances:  # The Python function would differ too, and has no trial.
                     state.differences[place] = None
                 raise Unknown(_UNFAITHFUL)
@@ -218,8 +225,10 @@ def _communicating(session: Session, call: Call, at: WatchAt) -> object:
             return call.run()
         _tell(call, error)
     else:
+        if outlined.outline.frozen.differ():
+            raise Error(located(_HAS_CHANGED.format(call.function.__name__), call.site))
         try:
-            return outlined.run()
+            return message_fallback.checked(session, call, outlined)
         except Unknown as error:
             raise Error(located(_COMMUNICATES.format(error), error.site or call.site)) from None
     return message_fallback.record(session, call, _python_version(session, call, at))

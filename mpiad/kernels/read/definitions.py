@@ -54,11 +54,15 @@ def outside_of(function: FunctionType, compiled: object) -> Names:
         name: cell.cell_contents
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ())
     }
+    numeric = int | float | complex | np.generic | tuple | np.ndarray
+    constants = {name: x for name, x in frozen_in(compiled).items() if isinstance(x, numeric)}
+    return vars(builtins) | function.__globals__ | cells | constants
+
+
+def frozen_in(compiled: object) -> Names:
+    """The globals and cells that a compiled version has seen. One from numba's cache has none."""
     blocks = getattr(getattr(compiled, "type_annotation", None), "blocks", {})
     values = (
         statement.value for block in blocks.values() for statement in block.find_insts(ir.Assign)
     )
-    frozen = {x.name: x.value for x in values if isinstance(x, ir.Global | ir.FreeVar)}
-    numeric = int | float | complex | np.generic | tuple | np.ndarray
-    constants = {name: x for name, x in frozen.items() if isinstance(x, numeric)}
-    return vars(builtins) | function.__globals__ | cells | constants
+    return {x.name: x.value for x in values if isinstance(x, ir.Global | ir.FreeVar)}

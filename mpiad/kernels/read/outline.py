@@ -12,6 +12,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from mpiad.kernels.form import Block, ElementStore, SideEffect, Unknown, Var, sliced
 from mpiad.kernels.read.arrays import stored
 from mpiad.kernels.read.building import leaves, like
+from mpiad.kernels.read.frozen import FrozenGlobals
 from mpiad.kernels.read.reading import KernelReader
 
 
@@ -52,6 +53,7 @@ class Outline(NamedTuple):
     body: Block
     result: object
     prints: bool
+    frozen: FrozenGlobals
 
 
 @global_compiler_lock  # type: ignore[untyped-decorator]
@@ -91,7 +93,9 @@ def read(function: object, pattern: Pattern, flat: Sequence[Leaf]) -> Outline:
     outside = reader.outside.values()
     parameters = [*given, *builder.states.values(), *(variable for variable, _ in outside)]
     tables = [table for _, table in outside]
-    return Outline(parameters, list(builder.states), tables, body, result, builder.prints)
+    return Outline(
+        parameters, list(builder.states), tables, body, result, builder.prints, reader.frozen
+    )
 
 
 def _parameter_names(function: object, count: int) -> list[str]:

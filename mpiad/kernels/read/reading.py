@@ -25,6 +25,7 @@ from mpiad.kernels.read import (
 from mpiad.kernels.read.arrays import stored
 from mpiad.kernels.read.building import FormBuilder, Names, constant, like
 from mpiad.kernels.read.expressions import Inner
+from mpiad.kernels.read.frozen import FrozenGlobals
 from mpiad.kernels.read.statements import Frame
 from mpiad.runtime.mpi import MPI
 
@@ -46,6 +47,7 @@ class KernelReader:
         self.builder = FormBuilder()
         # The global arrays, which become parameters.
         self.outside: dict[int, tuple[Var, np.ndarray]] = {}
+        self.frozen = FrozenGlobals()
         self.frame: Frame | None = None  # Of the innermost call.
         self._depth = 0
 
@@ -63,6 +65,7 @@ class KernelReader:
             copy = np.array(thing, order="C")
             array = self.builder.variable(numba.typeof(copy), "table")
             self.outside[id(thing)] = array, copy
+            self.frozen.note_copy(thing, copy)
             self.builder.owners[array] = array
         return self.outside[id(thing)][0]
 
@@ -80,7 +83,8 @@ class KernelReader:
         if isinstance(function, StencilFunc):
             return stencils.call(builder, self._inlined, function, *args, **kwargs)
         if signatures.is_compiled(function):
-            return signatures.call(builder, self._inlined, function, args, kwargs)
+            with self.frozen.inside(function):
+                return signatures.call(builder, self._inlined, function, args, kwargs)
         if draws.is_a_draw(function):
             return draws.call(builder, function, args, kwargs)
         if function in _WRITTEN_OUT:
@@ -149,7 +153,10 @@ class KernelReader:
         if not self.frame:
             names |= fields.entered(args)
         self._depth += 1
-        frame = Frame(self, file, definitions.outside_of(function, compiled), names, casts)
+        outside = definitions.outside_of(function, compiled)
+        if not is_a_librarys:
+            self.frozen.note(function, outside)
+        frame = Frame(self, file, outside, names, casts)
         result = frame.result_of(definitions.tree_of(function))
         self._depth -= 1
         return result if self.frame else fields.left(result, args, frame.changed)
