@@ -8,6 +8,7 @@ import pytest
 from mpi4py import MPI
 
 import mpiad
+from mpiad import ops
 
 SCALES = (1.0, 0.1, 1e-2, 1e-3, 1e-4, 1e-6)
 
@@ -118,3 +119,28 @@ def test_in_a_rule_of_the_user(function, staged):
 
     with jax.enable_x64():
         assert_right_or_refused(staged(gradient_of(fn)), jnp.zeros(20))
+
+
+def test_second_order_in_a_rule_of_the_user():
+    def fn(x):
+        return jnp.sum(jnp.where(x == 0, 0, by_vjp(jnp.where(x == 0, 1, x), 1.0)) + x * x)
+
+    with jax.enable_x64():
+        (product,) = mpiad.hvp(fn, (jnp.zeros(3),), (jnp.ones(3),), comm=MPI.COMM_SELF)
+    np.testing.assert_allclose(product, 2, rtol=1e-3)
+
+
+@pytest.mark.ranks(2)
+def test_in_a_rule_that_communicates():
+    summed = jax.custom_vjp(lambda x, k: ops.allreduce(formula(x, k), MPI.SUM))
+    summed.defvjp(
+        lambda *args: (summed(*args), args),
+        lambda args, bar: (ops.allreduce(bar, MPI.SUM) * slope(*args), None),
+    )
+
+    def fn(x, k):
+        return jnp.sum(jnp.where(x == 0, 0, summed(jnp.where(x == 0, 1, x), k)) + jnp.tanh(x))
+
+    with jax.enable_x64():
+        gradient = mpiad.grad(fn, objective="sum", replicated=())
+        assert_right_or_refused(gradient, jnp.zeros(4), slope=2)
