@@ -1,74 +1,68 @@
-"""The packages depend on each other in one direction."""
+"""The packages depend on each other in one direction, and the docs name files that exist."""
 
 import ast
+import graphlib
+import re
 
 from launching import ROOT
 
 # Each may import only those before it.
-LAYERS = [
-    *(
-        "errors",
-        "thresholds",
-        "files",
-        "cache",
-        "tables",
-        "mpi_table",
-        "abi",
-        "request_model",
-        "scripts",
-        "typing",
-        "compat",
-        "functions",
-        "rules",
-        "transform",
-        "runtime",
-        "ops",
-        "kernels",
-        "execute",
-        "trace",
-        "capture",
-    ),
-    *(
-        "gradient",
-        "printer",
-        "mpi_model",
-        "diagrams",
-        "verifier",
-        "api",
-        "matrices",
-        "optimise",
-        "public",
-        "cli",
-        "__init__",
-        "__main__",
-    ),
-]
+LAYERS = """
+    errors thresholds files cache tables mpi_table abi request_model scripts typing compat functions
+    rules transform runtime ops kernels execute trace capture gradient printer mpi_model diagrams
+    verifier api matrices optimise public __init__ cli __main__
+""".split()  # noqa: SIM905, RUF100
+
+TREES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_text()
+    )
+    for path in (ROOT / "mpiad").rglob("*.py")
+}
 
 
-def imports():
-    for path in (ROOT / "mpiad").rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for alias in node.names:
-                    name = (
-                        f"{node.module}.{alias.name}"
-                        if isinstance(node, ast.ImportFrom)
-                        else alias.name
-                    )
-                    yield path.relative_to(ROOT / "mpiad"), name
+def imported_by(module):
+    """All that a module imports, also in its functions and for its annotations."""
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield name if name in TREES else node.module
+
+
+GRAPH = {module: set(imported_by(module)) & TREES.keys() - {module} for module in TREES}
+
+
+def layer_of(module):
+    return f"{module}.__init__".split(".")[1]
 
 
 def test_imports_point_downward():
-    pairs = {
-        (path.parts[0].removesuffix(".py"), name.split(".")[1])
-        for path, name in imports()
-        if name.startswith("mpiad.")
-    }
+    pairs = {(layer_of(user), layer_of(used)) for user in GRAPH for used in GRAPH[user]}
     assert not {(user, used) for user, used in pairs if LAYERS.index(used) > LAYERS.index(user)}
     assert ("capture", "transform") not in pairs, "the recorder knows nothing of derivatives"
 
 
+def test_no_modules_import_each_other_in_a_circle():
+    assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(TREES)
+
+
 def test_only_one_module_reaches_into_jax():
-    assert {str(path) for path, name in imports() if name.startswith("jax._src")} == {
-        "compat/jax/internals.py"
+    users = {m for m in TREES if any(name.startswith("jax._src") for name in imported_by(m))}
+    assert users == {"mpiad.compat.jax.internals"}
+
+
+def test_the_architecture_names_every_package_and_no_missing_file():
+    page = (ROOT / "docs/architecture.md").read_text()
+    named = set(re.findall(r"`([\w/.]+)`", page))
+    assert {layer for layer in LAYERS if not {layer, f"{layer}/"} & named} == {
+        "__init__",
+        "__main__",
     }
+    folders = [ROOT / folder for folder in ("mpiad", "native", "tests")]
+    paths = [path.as_posix() for folder in folders for path in (folder, *folder.rglob("*"))]
+    for name in named:
+        if name.endswith(("/", ".py", ".cc", ".h")) and name not in ("mpi.h", "cuda.h"):
+            assert any(path.endswith("/" + name.rstrip("/")) for path in paths), name
