@@ -1,5 +1,7 @@
 """A patched formula that cancels, in each kind of code that can hold one."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numba
@@ -144,3 +146,39 @@ def test_in_a_rule_that_communicates():
     with jax.enable_x64():
         gradient = mpiad.grad(fn, objective="sum", replicated=())
         assert_right_or_refused(gradient, jnp.zeros(4), slope=2)
+
+
+def zeroed(xp, y):
+    y[xp.isnan(y)] = 0
+    return y
+
+
+@pytest.mark.parametrize(
+    ("xp", "patched"),
+    [
+        (np, zeroed),
+        (np, lambda xp, y: xp.where(xp.isfinite(y), y, 0)),
+        (np, lambda xp, y: xp.where(y != y, 0, y)),
+        (np, lambda xp, y: xp.nan_to_num(y)),
+        (np, lambda xp, y: xp.nansum(y)),
+        (jnp, lambda xp, y: xp.where(xp.isfinite(y), y, 0)),
+        (jnp, lambda xp, y: xp.nansum(y)),
+    ],
+)
+def test_a_formula_that_is_patched_where_it_gives_nan(xp, patched):
+    gradient = gradient_of(lambda x, data: xp.sum(patched(xp, (1 - xp.cos(x)) / x - data)))
+    with jax.enable_x64(), np.errstate(invalid="ignore"):
+        found = gradient(xp.array([0, 0, np.pi]), xp.array([0, np.nan, 0]))
+    np.testing.assert_allclose(found, [0.5, 0, -2 / np.pi**2], rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_nan", [math.isnan, np.isnan, lambda y: y != y])
+def test_a_branch_on_a_nan_is_refused_unless_that_stays(is_nan):
+    def fn(x, data):
+        terms = [np.expm1(v) / v - datum for v, datum in zip(x, data)]
+        return sum(1.0 if is_nan(y) else y for y in terms)
+
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(gradient_of(fn)(np.ones(2), np.array([0, np.nan])), [1, 0])
+        with pytest.raises(mpiad.Error, match="only at these very arguments"):
+            gradient_of(fn)(np.zeros(2), np.zeros(2))

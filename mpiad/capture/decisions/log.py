@@ -3,7 +3,7 @@
 Most comparisons cost one test here and leave nothing. Two kinds are kept:
 
 - A `Tie` is a comparison of equal operands, or one that found a number within a tiny tolerance of
-  zero.
+  zero. So is a test that found a NaN, which may come from `0 / 0`.
 - A `Test` is one of the comparisons that end a loop or steer a search. All of a line's tests are
   kept, as a series.
 """
@@ -76,6 +76,7 @@ class Tie:
     is_tolerance: bool = False
     is_of_two_variables: bool = False
     uses: Uses | None = None
+    is_of_a_nan: bool = False  # Then the outcome stays while the single number `a` is not finite.
 
 
 class Decisions:
@@ -116,7 +117,10 @@ class Decisions:
         a, b = map(np.asarray, reals)
         site = self._tape.site
         may_be_active = any(v.data is None and v.type[1].kind in "fc" for v in values)
-        if values[0] is values[1] or not may_be_active:
+        if not may_be_active:
+            return
+        if values[0] is values[1]:
+            self.nans(a, values[0], self.masks.uses(outcome))
             return
         if a.ndim == b.ndim == 0 and "c" not in (a.dtype.kind, b.dtype.kind):
             first, second = (value if value.data is None else None for value in values)
@@ -142,6 +146,18 @@ class Decisions:
         """Note that the program relies on these entries being equal."""
         if where.any() and (role := self._role(site := self._tape.site)) is not Role.REPORTS:
             self._tie(Tie(site, role, 0, self._sample(a, b, where), uses=uses))
+
+    def nans(self, real: ArrayLike, value: Value, uses: Uses | None) -> None:
+        """Note that the program has looked for NaN in an array or a number."""
+        if value.data is None and value.type[1].kind in "fc" and (where := np.isnan(real)).any():
+            flags = self._tape.emit(Op(_are_finite), (value,), (value.type[0], DOUBLE))
+            self.equal(flags, self._tape.constant(np.array(0.0)), np.asarray(where), uses)
+
+    def nan(self, source: Source, site: int) -> None:
+        """Note that the program has found a tracked real number to be NaN."""
+        if (role := self._role(line := sites.SITES[site])) is not Role.REPORTS:
+            test = self._test(math.nan, 0, (source, None), Role.OTHER, line)
+            self._tie(Tie(line, role, 0, test, is_of_a_nan=True))
 
     def ordered(self, a: Value, b: Value) -> None:
         """Note that the program relies on `a <= b` for two arrays that are equal."""
@@ -286,6 +302,10 @@ def _caller_of_library() -> tuple[str, Site]:
 def _closeness(a: Any, b: Any, rtol: Any, atol: Any) -> Any:
     """Return a ratio that is at most 1 for operands that are close. They are NumPy's or JAX's."""
     return abs(a - b) / (atol + rtol * abs(b) + (a == b))
+
+
+def _are_finite(x: jax.Array) -> jax.Array:
+    return jnp.isfinite(x).astype(DOUBLE)
 
 
 def _middle(x: jax.Array, *, shape: tuple[int, ...]) -> jax.Array:

@@ -46,6 +46,7 @@ class TiedEntries(NamedTuple):
     ends_loop: np.ndarray
     is_tolerance: np.ndarray
     is_of_two_variables: np.ndarray
+    is_of_a_nan: np.ndarray
     can_be_redecided: np.ndarray
     is_only_counted: np.ndarray  # A mask that neither selects nor indexes, as for an accuracy.
 
@@ -251,9 +252,10 @@ def _tabulated(ties: list[Tie]) -> TiedEntries:
         of_mask = (
             (uses.can_be_redecided, not (uses.selects or uses.indexes)) if uses else (False, False)
         )
-        return tie.role is Role.ENDS_LOOP, tie.is_tolerance, tie.is_of_two_variables, *of_mask
+        kind = tie.is_tolerance, tie.is_of_two_variables, tie.is_of_a_nan
+        return tie.role is Role.ENDS_LOOP, *kind, *of_mask
 
-    columns = np.array(list(map(flags, ties)), bool).reshape(-1, 5).T
+    columns = np.array(list(map(flags, ties)), bool).reshape(-1, 6).T
     return TiedEntries([t.site for t in ties], np.array([t.sense for t in ties]), *columns)
 
 

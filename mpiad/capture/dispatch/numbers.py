@@ -145,6 +145,10 @@ class Numbers:
             a, b = operands if operands[1:] else (*operands, 0)
             if a is not b:
                 self._decisions.numbers(name, a, b, result, site, self._source)
+            elif a != a:
+                self._decisions.nan(self._source(a), site)
+        elif function in _TESTS and operands[0] != operands[0]:
+            self._decisions.nan(self._source(operands[0]), site)
         elif function in (max, min):
             tied = {id(x): x for x in operands if x == result}
             if len(tied) > 1:

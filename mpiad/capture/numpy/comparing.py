@@ -1,4 +1,4 @@
-"""NumPy's functions that test arrays for zeros, equality, closeness or order.
+"""NumPy's functions that test arrays for zeros, equality, closeness, NaN or order.
 
 Each function here wraps the handler of such a test, so that it also logs the test's ties.
 """
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpiad.capture.decisions.choices import Choices
+from mpiad.capture.decisions.masks import Uses
 from mpiad.capture.session import Call, Handler, Session
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op
@@ -25,6 +26,24 @@ def truth(handler: Handler, only_if_false: bool = False) -> Handler:
         if not is_settled and session.touches(call.things[0]):
             session.tests_for_zero(call.things[0], session.operand(call.things[0]))
         return result
+
+    return noting
+
+
+def skipping_nans(handler: Handler, name: str) -> Handler:
+    """Wrap the handler of `np.nansum` or one of its kin.
+
+    Most look for NaN anew at moved arguments. Those that sort or give an index do not.
+    """
+    looks_anew = not name.endswith(("median", "quantile", "percentile", "argmax", "argmin"))
+
+    def noting(session: Session, call: Call) -> object:
+        decisions = session.decisions
+        if call.things and type(x := call.things[0]) is np.ndarray and session.touches(x):
+            session.tape.site = call.site
+            uses = Uses(selects=True) if looks_anew and decisions.masks.may_redecide else None
+            decisions.nans(x, session.operand(x), uses)
+        return handler(session, call)
 
     return noting
 

@@ -412,6 +412,11 @@ BY_NAME: dict[str, Handler] = {
     "where": _where,
 }
 BY_NAME |= {name: records.moving(BY_NAME[name], count) for name, count in records.MOVES.items()}
+BY_NAME |= {
+    name: comparing.skipping_nans(handler, name)
+    for name, handler in BY_NAME.items()
+    if name.startswith("nan")
+}
 BY_NAME["sort"] = records.sorting(BY_NAME["sort"])
 FUNCTIONS: dict[object, Handler] = {
     **{find(np, name): handler for name, handler in BY_NAME.items()},

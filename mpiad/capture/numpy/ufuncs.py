@@ -143,6 +143,8 @@ def apply(
         operands = [*kept, *operands]
     if name := COMPARISONS.get(ufunc):
         session.decisions.compared(name, compared, operands[-2:], result)
+    elif ufunc is np.isnan or ufunc is np.isfinite:
+        session.decisions.nans(inputs[0], operands[-1], session.decisions.masks.uses(result))
     elif ufunc in _STEPS:
         if is_stepwise and not kept and not np.all(compared[0]):
             return _step_at_zero(session, result, op, operands, compared[0])

@@ -89,6 +89,7 @@ def side(group: Group, probe: Probe, near: Vicinity, operands: Operands, epsilon
     def margins(direction: Direction, step: float) -> np.ndarray:
         """Return the ties' margins there. That of a tie which has not moved is zero."""
         a, b = operands(direction, step)[:, : len(ties.sites)]
+        a = np.where(ties.is_of_a_nan, np.isfinite(a), a)
         with np.errstate(all="ignore"):
             margin = np.where(ties.sense == 0, -np.abs(a - b), ties.sense * (a - b))
             margin = np.where(ties.is_tolerance, np.minimum(margin, 0), margin)

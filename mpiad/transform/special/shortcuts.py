@@ -131,10 +131,26 @@ def _is_only_a_shift(eqn: JaxprEqn) -> bool:
 def may_be_patched(program: Program) -> bool:
     """Return whether the program both compares floats and divides by a variable.
 
-    A patched formula, such as `where(x == 0, 1, sin(x) / x)`, does both.
+    A patched formula, such as `where(x == 0, 1, sin(x) / x)`, does both. One may also be patched
+    where it gives NaN.
     """
     eqns = list(equations(program))
-    return any(map(_compares_floats, eqns)) and any(map(_divides, eqns))
+    has_a_test = any(map(_compares_floats, eqns)) or _looks_for_nans(program)
+    return has_a_test and any(map(_divides, eqns))
+
+
+def _looks_for_nans(program: Program) -> bool:
+    """Return whether the user's code does, and not just a function such as `logaddexp`."""
+    for eqn in program.jaxpr.eqns:
+        name = eqn.primitive.name
+        if name == "is_finite" or (name in _COMPARISONS and has_derivative(eqn.invars[0])):
+            if not compat.is_from_softmax(eqn):
+                return True
+        elif not compat.library_function(eqn) and any(
+            map(_looks_for_nans, compat.sub_programs(eqn))
+        ):
+            return True
+    return False
 
 
 def _compares_floats(eqn: JaxprEqn) -> bool:
