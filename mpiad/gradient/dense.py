@@ -58,7 +58,7 @@ def jacobian(evaluation: Evaluation, is_of_one_argument: bool) -> tuple[PyTree, 
     for kind, is_seeded in zip(captured.outputs, derivative.seeded):
         matrix = next(remaining) if is_seeded else np.zeros((*kind.shape, layout.size))
         blocks.append(_by_argument(evaluation, layout, matrix, is_of_one_argument))
-    results = derivative.results
+    results = derivative.finish()
     return jax.tree.unflatten(captured.structure, blocks), captured.aux(results)
 
 

@@ -102,18 +102,32 @@ class Pushforward(Linearised):
         captured = evaluation.captured
         self.seeded = [is_differentiable(output.dtype) for output in captured.outputs]
         self._results: list[Array] | None = None  # The program's, once it has run.
-        if captured.real is not None or captured.run:
-            # Only a reverse sweep shows whether the output depends on a value whose derivative was
-            # lost.
-            _, reverse = evaluation.sweep(self.seeded)
-            reverse(evaluation.random_bars(), is_a_check=True)
+        if captured.is_recorded and not captured.is_replayed:
+            self._audit()
 
-    @property
-    def results(self) -> list[Array]:
-        """The program's results. Collective if no column has been asked for."""
+    def finish(self) -> list[Array]:
+        """Return the program's results, once the columns are sure to serve. Collective.
+
+        If the function has to run beside a replay, it does so now, and the two are compared.
+        """
+        evaluation, captured = self.evaluation, self.evaluation.captured
         if self._results is None:
-            self._results, _ = self.evaluation.sweep(self.seeded)
+            self._results, _ = evaluation.sweep(self.seeded)
+        evaluation.run()
+        if captured.is_replayed and captured.real is not None:
+            doubt = audit.doubt_about((), captured.real, self._results, evaluation.epsilon)
+            if any(evaluation.group.gather(doubt)):
+                self._audit()
         return self._results
+
+    def _audit(self) -> None:
+        """Run a reverse sweep for its checks.
+
+        Only that shows whether the output depends on a value whose derivative was lost, and how far
+        rounding may take it from the function's own.
+        """
+        _, reverse = self.evaluation.sweep(self.seeded)
+        reverse(self.evaluation.random_bars(), is_a_check=True)
 
     def _pushed(
         self, dots: list[Array], batch: Shape, inputs: list[Array], care: Care
@@ -237,7 +251,7 @@ def jvp(evaluation: Evaluation, tangents: PyTree, is_batched: bool) -> tuple[PyT
     derivative = Pushforward(evaluation)
     types = list(compress(captured.outputs, derivative.seeded))
     remaining = iter(_applied(derivative, dots, batch, types))
-    results = derivative.results
+    results = derivative.finish()
     outputs = captured.real or captured.as_returned(results)
     leaves: list[Array] = []
     for output, kind, is_seeded in zip(outputs, captured.outputs, derivative.seeded):

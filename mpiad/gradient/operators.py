@@ -49,6 +49,8 @@ def jacobian(evaluation: Evaluation, is_output_replicated: bool) -> "LinearOpera
         rows = FlatLayout(captured.outputs, ["The output"] * len(captured.outputs))
     if is_output_replicated and not dense.has_replicated_output(derivative):
         raise Error(located(_NOT_REPLICATED))
+    if captured.is_replayed and captured.real is not None:
+        derivative.finish()
 
     def as_output(column: list[Array]) -> np.ndarray:
         vector = np.zeros(rows.size)  # The rows of integers stay zero.

@@ -14,6 +14,8 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
@@ -83,6 +85,8 @@ class ForwardMode:
         active = list(map(plan.is_active, eqn.outvars))
         if not moving or not any(active):
             return compat.bind(eqn, operands), []
+        if self.batch and eqn.primitive in (lax.dynamic_slice_p, lax.dynamic_update_slice_p):
+            return compat.bind(eqn, operands), [self._sliced(eqn, operands, dots)]
 
         def apply(*given: Array) -> list[Array]:
             replaced = dict(zip(moving, given))
@@ -93,6 +97,19 @@ class ForwardMode:
             return results, self._exactly(active, result_dots, results)
 
         return batched_jvp(pushed, self.batch)(*(dots[n] for n in moving))
+
+    def _sliced(self, eqn: JaxprEqn, operands: list[Array], dots: list[Derivative]) -> jax.Array:
+        """The batch of tangents of a slice, or of its update, as one such equation.
+
+        `jax.vmap` would make a gather or a scatter of it, which XLA runs far more slowly.
+        """
+        count = 1 if eqn.primitive is lax.dynamic_slice_p else 2
+        arrays, starts = self._exactly([True] * count, dots, operands), operands[count:]
+        starts = [np.zeros((), jnp.result_type(starts[0]) if starts else np.int32), *starts]
+        if count == 2:
+            return lax.dynamic_update_slice_p.bind(*arrays, *starts)
+        sizes = (*self.batch, *eqn.params["slice_sizes"])
+        return lax.dynamic_slice_p.bind(*arrays, *starts, slice_sizes=sizes)
 
     def _taped(
         self, eqn: JaxprEqn, plan: Plan, operands: list[Any], dots: list[Any]
