@@ -52,6 +52,7 @@ bench: $(INSTALLED)
 	@$(MEASURE) benchmarks/memory.py jit
 	@$(MEASURE) benchmarks/memory.py
 	@$(MEASURE) benchmarks/optimiser.py
+	@$(MEASURE) benchmarks/jacobians.py
 	@$(BIN)/python benchmarks/verifier.py
 	@MPIAD_PROGRESS=0 $(BIN)/python benchmarks/traffic.py
 	@$(MAKE) --no-print-directory bench-peer VENV=$(VENV)-peer PINS="jax==0.10.2 jaxlib==0.10.2"

@@ -31,6 +31,19 @@ def plate(p):
     return np.concatenate(comm.allgather(u[1:-1:16, 1:-1:16].ravel()))
 
 
+def steady(p):
+    """A loop that runs until it has converged, which has to be checked at moved arguments."""
+    u, heating = np.zeros((66, 66)), np.outer(np.linspace(0, 1, 64), np.linspace(1, 2, 64))
+    change = 1.0
+    while change > 1e-20:
+        exchange(u)
+        inner = u[1:-1, 1:-1]
+        step = p[0] * heating + p[1] * laplacian(u) - (0.1 + p[2]) * inner - p[3] * inner**2
+        inner += step
+        change = comm.allreduce(np.sum(step**2))
+    return np.concatenate(comm.allgather(u[1:-1:16, 1:-1:16].ravel()))
+
+
 def cost(fn):
     jacobian, p = mpiad.jacobian(fn, replicated=0), np.array([1.0, 0.2, 0.01, 0.002])
     here = fn(p)
@@ -42,5 +55,5 @@ def cost(fn):
     return ratio(lambda: jacobian(p + 1e-4 * comm.bcast(np.random.random(4))), differences)
 
 
-for fn in (channel, plate):
+for fn in (channel, plate, steady):
     report(f"A Jacobian for 4 parameters / finite differences, `{fn.__name__}`", cost(fn), 1)

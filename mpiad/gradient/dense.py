@@ -52,7 +52,7 @@ def jacobian(evaluation: Evaluation, is_of_one_argument: bool) -> tuple[PyTree, 
     elif _COLUMNS_A_ROW * sum(rows) < layout.size:
         matrices = _by_rows(derivative, layout, owners=range(group.size), rows=rows)
     else:
-        columns = derivative.along_each(layout.size, lambda n: list(layout.unit(n)))
+        columns = derivative.along_entries(layout)
         matrices = [np.moveaxis(x, 0, -1) for x in stacked(columns, layout.size, types)]
     remaining, blocks = iter(matrices), []
     for kind, is_seeded in zip(captured.outputs, derivative.seeded):
@@ -76,7 +76,7 @@ def hessian(
         raise Error(located(message))
     layout = layout_of(evaluation)
     derivative = Curvature(evaluation, chosen)
-    columns = derivative.along_each(layout.size, lambda n: list(layout.unit(n)))
+    columns = derivative.along_entries(layout)
     blocks = [
         _by_argument(evaluation, layout, np.moveaxis(x, 0, -1), is_of_one_argument)
         for x in stacked(columns, layout.size, layout.types)

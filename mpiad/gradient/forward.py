@@ -8,7 +8,7 @@ the only one. The runs at moved arguments that this needs are shared by the colu
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress
 
 import jax
@@ -19,8 +19,10 @@ from mpiad.errors import Error, located
 from mpiad.gradient import audit
 from mpiad.gradient.arguments import Objective, like
 from mpiad.gradient.evaluation import Evaluation
+from mpiad.gradient.flat import FlatLayout
 from mpiad.gradient.special.differences import Claim
 from mpiad.gradient.special.limit import Derivatives
+from mpiad.gradient.special.probing import Probing
 from mpiad.gradient.special.settling import Compute
 from mpiad.rules import is_differentiable
 from mpiad.transform import Care
@@ -43,6 +45,7 @@ class Linearised(ABC):
         captured = evaluation.captured
         # The program's inputs whose derivatives were lost. Their tangents are zero.
         self._lost = [x for x, loss in zip(captured.inputs, captured.losses) if loss]
+        self._is_by_entries = False  # Whether each direction is that of a single entry.
 
     def along(self, dots: list[Array]) -> list[Array]:
         """The column for one direction."""
@@ -57,6 +60,11 @@ class Linearised(ABC):
         width = -(-count // -(-count // _WIDEST_BATCH))
         for start in range(0, count, width):
             yield from self._batch([*map(directions, range(count)[start : start + width])], width)
+
+    def along_entries(self, layout: FlatLayout) -> Iterator[list[Array]]:
+        """The columns of the matrix itself: one for each entry of the leaves."""
+        self._is_by_entries = True
+        return self.along_each(layout.size, lambda number: list(layout.unit(number)))
 
     def _batch(self, directions: list[list[Array]], width: int) -> Iterator[list[Array]]:
         group, usual = self.evaluation.group, self.evaluation.captured.inputs
@@ -77,6 +85,18 @@ class Linearised(ABC):
         first = self._first(dots, (width,))
         for number, direction in enumerate(directions):
             yield self._checked(column(first, number), direction, partial(compute, number))
+
+    @cached_property
+    def _probing(self) -> Probing | None:
+        """What checks each column, if a loop may have stopped too early for it.
+
+        The probe for a single entry moves all the others too. So if a tight solver is cleared by
+        one such run, as it is for a gradient, that stands for all of those columns.
+        """
+        probing = self.evaluation.probing()
+        if probing and self._is_by_entries and probing.clears_every_entry():
+            return None
+        return probing
 
     def _with_lost(self, dots: list[Array], batch: Shape) -> list[Array]:
         return [*dots, *(np.zeros((*batch, *x.shape), x.dtype) for x in self._lost)]
@@ -160,7 +180,7 @@ class Pushforward(Linearised):
         evaluation, seeded = self.evaluation, self.seeded
         settled = evaluation.settled(first, dots, compute, is_of_inputs=False)
         found: list[Array] = list(map(np.array, settled))
-        if probing := evaluation.probing():
+        if probing := self._probing:
             outputs_at = probing.outputs
             probing.check_tangents(
                 dots, found, lambda at: list(compress(outputs_at(at), seeded)), evaluation.has_moved
@@ -239,7 +259,7 @@ class Curvature(Linearised):
             _, cotangents = evaluation.both_sweeps(inputs, evaluation.care, *evaluation.seeds)
             return cotangents[: len(leaves)]
 
-        if probing := evaluation.probing():
+        if probing := self._probing:
             probing.check_tangents(dots, products, gradients, evaluation.has_moved)
         return evaluation.delivered(products)
 

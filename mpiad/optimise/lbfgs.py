@@ -2,7 +2,7 @@
 
 An entry is *held* if it lies on a bound and the gradient pushes it outward, and *free* otherwise.
 Each iteration takes the L-BFGS direction within the free entries, and searches along its projection
-onto the box for a step that meets the weak Wolfe conditions.
+onto the box for a step that meets Wolfe's conditions.
 
 The ranks exchange only a few sums and maxima. Every rank gets the same bits of those, and decides
 from nothing else, so all take the same steps. The recursion of L-BFGS works on the coefficients of
@@ -154,16 +154,19 @@ class Descent:
             is_finite = np.isfinite(change) and np.isfinite(products).all()
             if not (is_finite and change <= _DECREASE * expected < 0):
                 too_long = step
-            elif slope_there >= _CURVATURE * slope:
-                return there
-            else:
+            elif slope_there < _CURVATURE * slope:
                 too_short, best = step, there
+            elif slope_there > -_CURVATURE * slope and best is None:
+                # It lies far up the valley's other side. Only once, since a kink is as steep.
+                too_long, best = step, there
+            else:
+                return there
             if too_long == np.inf:
                 step *= _GROWTH
             elif too_short:
                 step = (too_short + too_long) / 2
             elif is_finite and change > expected:  # To the lowest point of a parabola.
-                step *= float(np.clip(expected / (expected - change) / 2, 0.01, 0.5))
+                step *= float(np.clip(expected / (expected - change) / 2, 0.01, 0.6))
             else:
                 step /= _GROWTH
         return best

@@ -83,6 +83,20 @@ def test_least_squares_runs_on_every_rank():
     assert mpiad.stats(jacobian).recorded == 1 < mpiad.stats(jacobian).calls
 
 
+def test_a_function_that_prints_runs_beside_its_replay(capsys):
+    def fn(p):
+        print("running")
+        return np.cumprod(p)
+
+    jacobian, operator = mpiad.jacobian(fn), mpiad.jacobian_operator(fn)
+    for p in (P, 2 * P):
+        expected = np.tril(np.cumprod(p)[:, None] / p)
+        assert_allclose(jacobian(p), expected)
+        assert_allclose(operator(p) @ np.eye(3), expected)
+    assert capsys.readouterr().out == 4 * "running\n"
+    assert mpiad.stats(jacobian).replayed_and_run == 1
+
+
 @pytest.mark.ranks(3)
 def test_a_traced_jacobian_and_hessian():
     def loss(p):

@@ -83,6 +83,11 @@ class Probing:
         claim = Claim.of_tangents(self._group, self._near, dots, values, found)
         self._check_claim(claim, partial(self._operands, claim.direction), is_at_a_kink)
 
+    def clears_every_entry(self) -> bool:
+        """Return whether one run, in which all entries move, leaves no loop in doubt."""
+        at = partial(self._operands, self._near.random(seed=0))
+        return convergence.is_cleared_at_once(self._group, self._probe, self._base, at)
+
     def outputs(self, leaves: Sequence[Array]) -> list[Array]:
         """Return the function's outputs along the recorded path."""
         return self._run_for(leaves)[1]
