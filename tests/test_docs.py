@@ -5,6 +5,7 @@ import runpy
 import shutil
 
 import launching
+import numpy as np
 import pytest
 from launching import ROOT
 
@@ -26,7 +27,7 @@ def test_the_halo_example():
 
 def test_the_wave_example(tmp_path):
     assert "mpiad" not in (ROOT / "examples/wave/acoustics.py").read_text()
-    status, output = launching.run(2, ROOT / "examples/wave/invert.py", tmp_path / "picture.png", 1)
+    status, output = launching.run(2, ROOT / "examples/wave/invert.py", tmp_path / "picture.png", 2)
     assert status == 0, output
     assert float(re.search(r"misfit to ([\d.]+)%", output)[1]) < 90
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
@@ -39,14 +40,38 @@ def test_the_burgers_example():
     )
 
 
+def recipe(monkeypatch, tmp_path, script, *arguments):
+    """The variables that a recipe ends with, once it has saved its picture."""
+    path, picture = ROOT / "examples" / script, tmp_path / "picture.png"
+    monkeypatch.syspath_prepend(path.parent)
+    monkeypatch.setattr("sys.argv", [path.name, *arguments, str(picture)])
+    variables = runpy.run_path(str(path))
+    assert variables["comm"].rank or picture.read_bytes().startswith(b"\x89PNG")
+    return variables
+
+
 @pytest.mark.ranks(3)
-def test_the_newton_example(monkeypatch):
+def test_the_newton_example(monkeypatch, tmp_path):
     assert "mpiad" not in (ROOT / "examples/newton/plate.py").read_text()
-    monkeypatch.syspath_prepend(ROOT / "examples/newton")
-    monkeypatch.setattr("sys.argv", ["calibrate.py", "3"])
-    assert runpy.run_path(f"{ROOT}/examples/newton/calibrate.py")["found"] == pytest.approx(
-        [0.6, 1.8, 3], rel=1e-3
-    )
+    found = recipe(monkeypatch, tmp_path, "newton/calibrate.py", "3")["found"]
+    assert found == pytest.approx([0.6, 1.8, 3], rel=1e-3)
+
+
+@pytest.mark.ranks(3)
+def test_the_calibration_and_its_error_bars(monkeypatch, tmp_path):
+    assert "mpiad" not in (ROOT / "examples/river/river.py").read_text()
+    ended = recipe(monkeypatch, tmp_path, "river/calibrate.py")
+    found, errors, residuals = ended["fit"].x, ended["errors"], ended["residuals"]
+    assert found == pytest.approx([2, 1.5, 0.12, 0.3], rel=0.05)
+    rows = np.array([residuals(found + h) - residuals(found - h) for h in 1e-6 * np.eye(4)]) / 2e-6
+    assert errors**2 == pytest.approx(np.diag(np.linalg.inv(rows @ rows.T)), rel=1e-5)
+
+
+@pytest.mark.ranks(3)
+def test_the_field_inversion(monkeypatch, tmp_path):
+    ended = recipe(monkeypatch, tmp_path, "river/invert.py")
+    assert ended["found"]["decay"] == pytest.approx(0.3, abs=1e-3)
+    assert ended["found_inflow"] == pytest.approx(ended["true_inflow"], abs=0.02)
 
 
 def test_the_pages_programs(tmp_path):

@@ -24,8 +24,7 @@ truth = heat.two_hot_spots()
 measured = heat.simulate(truth)
 guess = np.zeros_like(truth)
 
-value_and_grad = mpiad.value_and_grad(heat.misfit)
-misfit, gradient = value_and_grad(guess, measured)
+gradient = mpiad.grad(heat.misfit)(guess, measured)
 
 direction, h = np.random.default_rng(rank).standard_normal(guess.size), 1e-5
 slope = dot(gradient, direction)
@@ -37,16 +36,17 @@ say(f"  mpiad               {slope:+.9f}")
 say(f"  finite differences  {differences:+.9f}")
 assert np.isclose(slope, differences, rtol=1e-6)
 
+
+def error(found):
+    return np.sqrt(dot(found - truth, found - truth) / dot(truth, truth))
+
+
+def show(so_far):
+    if so_far.nit % 5 == 0:
+        say(f"{so_far.nit:9d}  {so_far.fun:9.2e}   {error(so_far.x):.2%}")
+
+
 say("\nIteration     misfit   error of the initial temperature")
-step = 1.0
-for iteration in range(21):
-    error = np.sqrt(dot(guess - truth, guess - truth) / dot(truth, truth))
-    if iteration % 5 == 0:
-        say(f"{iteration:9d}  {misfit:9.2e}   {error:.2%}")
-    # Gradient descent, with the step length of Barzilai and Borwein.
-    move, previous = -step * gradient, gradient
-    guess = guess + move
-    misfit, gradient = value_and_grad(guess, measured)
-    step = dot(move, move) / dot(move, gradient - previous)
-assert error < 0.02
+result = mpiad.minimize(heat.misfit, guess, measured, maxiter=20, callback=show)
+assert error(result.x) < 0.02
 say("\nThe initial temperature is recovered.")

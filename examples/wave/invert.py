@@ -1,6 +1,6 @@
 """Finds a fast inclusion from the waves that cross it, and saves a picture.
 
-Needs SciPy and Matplotlib.
+Needs Matplotlib.
 
 mpiexec -n 3 python invert.py [PICTURE] [ITERATIONS]
 """
@@ -9,7 +9,6 @@ import sys
 
 import acoustics
 import numpy as np
-import scipy.optimize
 from matplotlib.figure import Figure
 
 import mpiad
@@ -18,32 +17,19 @@ picture = sys.argv[1] if len(sys.argv) > 1 else "inversion.png"
 iterations = int(sys.argv[2]) if len(sys.argv) > 2 else 10
 
 strip = acoustics.Strip()
-comm, shape = strip.comm, (acoustics.CELLS, acoustics.CELLS)
+comm = strip.comm
 truth = 1 + 0.15 * np.exp(-((strip.x - 28) ** 2 + (strip.y - 20) ** 2) / 30)
 observed = [strip.shot(truth, source) for source in acoustics.SOURCES]
-misfit_and_gradient = mpiad.value_and_grad(strip.misfit)
 
+# Each rank optimises the speeds of its own rows.
+start = np.ones_like(truth)
+result = mpiad.minimize(strip.misfit, start, observed, lower=0.9, upper=1.3, maxiter=iterations)
+initial = strip.misfit(start, observed)
 
-def whole(rows):
-    return np.concatenate(comm.allgather(rows))
-
-
-def objective(speeds):
-    """Every rank runs the same optimiser on the whole model, and simulates its own rows."""
-    misfit, gradient = misfit_and_gradient(speeds.reshape(shape)[strip.rows], observed)
-    return misfit, whole(gradient).ravel()
-
-
-start = np.ones(np.prod(shape))
-bounds, options = scipy.optimize.Bounds(0.9, 1.3), {"maxiter": iterations}
-result = scipy.optimize.minimize(
-    objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
-)
-initial, truth = strip.misfit(np.ones_like(truth), observed), whole(truth)
-
+truth, found = (np.concatenate(comm.allgather(rows)) for rows in (truth, result.x))
 if comm.rank == 0:
     figure = Figure(figsize=(8, 3.5), layout="constrained")
-    speeds = {"True speed": truth, "Found": result.x.reshape(shape)}
+    speeds = {"True speed": truth, "Found": found}
     for axes, (title, speed) in zip(figure.subplots(1, 2), speeds.items()):
         image = axes.imshow(speed, vmin=0.98, vmax=1.15)
         axes.plot(*acoustics.RECEIVERS.T[::-1], "w.", *acoustics.SOURCES.T[::-1], "r*")
