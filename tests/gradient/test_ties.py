@@ -1045,6 +1045,7 @@ def test_a_true_kink_gives_no_mixture_of_a_side_and_a_convention(staged):
     shares = staged(local(mpiad.grad, jnp.max))(jnp.zeros(5))
     assert shares.sum() == pytest.approx(1)
     assert shares.min() >= 0
+    assert staged(local(mpiad.grad, lambda x: x[jnp.argmax(x)]))(jnp.zeros(9)).sum() == 1
 
     def bent(x):
         return jnp.sum(jnp.where(x > 0, 2 * x, 0) + jnp.where(x < 0, 3 * x, 0))

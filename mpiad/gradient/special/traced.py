@@ -60,8 +60,8 @@ def settled(
 ) -> list[Array]:
     """Return the settled derivative, from a `first`, watchful one that is not finite.
 
-    `again` takes the derivative at any leaves. At a true kink the result is JAX's if each entry of
-    that lies between two opposite sides, and else that of one side. A NaN that is the function's
+    `again` takes the derivative at any leaves. At a true kink the result is JAX's if that fits
+    between two opposite sides, and else that of one side. A NaN that is the function's
     own is returned, since loss scaling needs it. In half precision a derivative that `has_shortcut`
     is taken again as a whole, so that differences can check it.
     """
@@ -89,12 +89,18 @@ def settled(
     with np.errstate(all="ignore"):
         tolerance = 10 * epsilon**0.4 * np.abs(one)
         mean, gap = (one + other) / 2, np.abs(one - other)
-        # JAX's choice stands only as a whole. Its shares of a tie mean nothing beside a side's.
-        if all(group.gather(bool(np.all(np.abs(chosen - mean) <= gap / 2 + tolerance)))):
+        is_between = np.abs(chosen - mean) <= gap / 2 + tolerance
+        if all(group.gather(bool(is_between.all()))):
             return usual
-        side = np.where(gap <= np.maximum(tolerance, _NOISY * np.abs(one)), mean, one)
+        # Beside corrected entries, JAX's stand only if they are halves or are all of one side.
+        # Its shares of a tie among many would no longer add up.
+        is_kink = gap > np.maximum(tolerance, _NOISY * np.abs(one))
+        is_uneven = is_kink & ~(np.abs(chosen - mean) <= tolerance)
+        misses = [np.any(is_uneven & ~(np.abs(chosen - x) <= _NOISY * gap)) for x in (one, other)]
+        stands = not group.sum(np.array(misses, int)).all()
+        found_here = np.where(is_kink, chosen if stands else one, mean)
         # JAX's entry has no error of extrapolation.
-        return limit.filled(np.where(np.abs(chosen - side) <= tolerance, chosen, side))
+        return limit.filled(np.where(np.abs(chosen - found_here) <= tolerance, chosen, found_here))
 
 
 def is_judged_by_slopes(group: Group, program: Program, arguments: int) -> bool:
