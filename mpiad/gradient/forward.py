@@ -2,7 +2,8 @@
 
 Many directions run in batches, which compute the values once and share each message. The result for
 one direction is a *column*. Each column is settled and checked by itself, exactly as if it had been
-the only one. The runs at moved arguments that this needs are shared by the columns of a batch.
+the only one. If the program is one jaxpr, a batch's columns share the runs at moved arguments that
+this needs.
 """
 
 import hashlib
@@ -83,8 +84,12 @@ class Linearised(ABC):
             return column(runs[key], number)
 
         first = self._first(dots, (width,))
+        # A kernel leaves notes on the tape of each run, which a shared one would keep from all
+        # columns but the first. It takes one direction at a time anyway.
+        shares_runs = all(group.gather(bool(self.evaluation.chain.only)))
         for number, direction in enumerate(directions):
-            yield self._checked(column(first, number), direction, partial(compute, number))
+            again = partial(compute, number) if shares_runs else partial(self._run, direction, ())
+            yield self._checked(column(first, number), direction, again)
 
     @cached_property
     def _probing(self) -> Probing | None:

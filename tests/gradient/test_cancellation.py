@@ -51,6 +51,8 @@ def test_in_the_tangent_of_a_kernel():
         lambda x: patched_sum(x, 1.0), (np.zeros(3),), (np.ones(3),), comm=MPI.COMM_SELF
     )
     assert slope == pytest.approx(4.5, rel=1e-5)
+    jacobian = mpiad.jacobian(lambda x: patched_sum(x, 1.0), comm=MPI.COMM_SELF)
+    assert jacobian(np.zeros(3)) == pytest.approx([1.5] * 3, rel=1e-5)
 
 
 @numba.njit
