@@ -14,10 +14,17 @@ from jax.typing import ArrayLike
 from mpiad.capture import Loss
 from mpiad.errors import Error, LostDerivative, located
 from mpiad.runtime.group import Group
+from mpiad.trace.tape import PRECONDITIONER
 from mpiad.typing import Array
 
 ROUNDINGS = 1000
+_NEGLIGIBLE = 1e-6
 
+_REMEDY = (
+    "\nGive {} with mpiad.register(...), or with mpiad.implicit(residual) if it solves an "
+    "equation\nor finds a minimum. "
+    "mpiad.constant(...) would only leave its share out of the gradient."
+)
 _CHAOTIC = (
     "A change of the arguments in their last digits moves the result as much: "
     "the program is chaotic and amplifies\n"
@@ -82,18 +89,22 @@ def no_derivative() -> NotANumber:
     return NotANumber(located(message))
 
 
-def check_losses(losses: Sequence[Loss], cotangents: Sequence[ArrayLike]) -> None:
-    """Raise if a value whose derivative was lost has a cotangent. With none, it does no harm."""
+def check_losses(
+    losses: Sequence[Loss], cotangents: Sequence[ArrayLike], scale: float = 0.0
+) -> None:
+    """Raise if a value whose derivative was lost has a cotangent. With none, it does no harm.
+
+    That of a preconditioner only tends to zero, and is measured against the objective's `scale`.
+    """
     for (site, reason), cotangent in zip(losses, cotangents):
-        if not np.asarray(cotangent).any():
+        allowed = _NEGLIGIBLE * scale if reason == PRECONDITIONER else 0
+        if np.abs(cotangent).sum() <= allowed:
             continue
         message = f"The objective depends on this result, and {reason}"
         if "\n" not in reason:  # A reason of two lines has a fix of its own.
             lacks_rule = reason.startswith("mpiad has no derivative")
-            remedy = "it one" if lacks_rule else "the function around it a derivative"
-            message += (
-                f"\nGive {remedy} with mpiad.register(...), "
-                "or wrap the result in mpiad.constant(...) if it should count as fixed."
+            message += _REMEDY.format(
+                "it one" if lacks_rule else "the function around it a derivative"
             )
         raise LostDerivative(located(message, site))
 
@@ -102,6 +113,13 @@ def sensitivity(inputs: Sequence[ArrayLike], gradients: Sequence[ArrayLike]) -> 
     """How far the objective moves if every input moves by its own size plus one."""
     with np.errstate(all="ignore"):
         terms = (np.abs(gradient) * (np.abs(x) + 1) for x, gradient in zip(inputs, gradients))
+        return float(sum(np.nansum(term, dtype=float) for term in terms))
+
+
+def magnitude(outputs: Sequence[ArrayLike], weights: Sequence[ArrayLike]) -> float:
+    """The size of the terms of the objective, which is a weighted sum of the outputs."""
+    with np.errstate(all="ignore"):
+        terms = (np.abs(np.multiply(x, weight)) for x, weight in zip(outputs, weights))
         return float(sum(np.nansum(term, dtype=float) for term in terms))
 
 

@@ -449,14 +449,20 @@ class Evaluation:
             return cotangents
         gradients: list[Array] = [np.array(cotangent) for cotangent in cotangents[:count]]
         if not captured.is_replayed:
+            values = audit.magnitude(first.outputs, bars)
+            shares = group.gather((audit.sensitivity(captured.inputs, gradients), values))
+            scale = sum(share for share, _ in shares)
+            size = sum(share for _, share in shares)
             with group.together():
-                audit.check_losses([loss for loss in captured.losses if loss], cotangents[count:])
-            self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute)
+                losses = [loss for loss in captured.losses if loss]
+                audit.check_losses(losses, cotangents[count:], scale + size)
+            self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute, scale)
         if not is_a_check and (probing := self.probing(results)):
             probing.check_gradient(self._summed(gradients), seeded, bars, self.has_moved)
         self.run()
         if captured.is_replayed and captured.real is not None:
-            self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute)
+            scale = sum(group.gather(audit.sensitivity(captured.inputs, gradients)))
+            self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute, scale)
         return gradients
 
     def check_guards(self, results: list[Array]) -> None:
@@ -483,11 +489,14 @@ class Evaluation:
         bars: list[Array],
         gradients: list[Array],
         compute: Compute,
+        scale: float,
     ) -> None:
-        """Raise if the recording does not give the outputs that the function itself gave."""
+        """Raise if the recording does not give the outputs that the function itself gave.
+
+        `scale` is the sum of the ranks' sensitivities.
+        """
         group, captured = self.group, self.captured
         inputs, real = captured.inputs, list(compress(captured.real or (), seeded))
-        scale = sum(group.gather(audit.sensitivity(inputs, gradients)))
         # Rounding may have a solver stop one pass sooner or later in the function than in a replay.
         epsilon = self.epsilon
         if captured.is_replayed and captured.probe:

@@ -15,6 +15,13 @@ Type = tuple[tuple[int, ...], np.dtype]
 _new = object.__new__
 
 
+# The reason of the only loss that may have a cotangent, as long as that is negligible.
+PRECONDITIONER = (
+    "the factors of spilu have no derivative. A preconditioner needs none, but this one is\n"
+    "not used only in an iteration that has converged. Iterate further, or use splu."
+)
+
+
 class Loss(NamedTuple):
     """Where a derivative was lost, and a sentence on why."""
 

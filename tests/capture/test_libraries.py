@@ -134,16 +134,23 @@ def test_expression(name):
     CASES.check(name)
 
 
-def test_an_ode_solver_and_a_loss_inside_one():
-    def fn(rate, method):
-        solution = scipy.integrate.solve_ivp(  # <-
-            lambda t, y: -rate * y, (0, 0.1), [1.0], method, first_step=0.1
+def test_an_ode_solver_its_event_and_a_loss_inside_one():
+    def fn(rate, events):
+        solution = scipy.integrate.solve_ivp(
+            lambda t, y: -rate * y, (0, 0.1), [1.0], "RK23", first_step=0.1, events=events
         )
-        return solution.y[0, -1]
+        return solution.t_events[0][0] if events else solution.y[0, -1]
 
-    np.testing.assert_allclose(mpiad.grad(fn)(0.5, "RK23"), -0.1 * np.exp(-0.05), rtol=1e-4)
-    with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(fn)}.*solve_ivp"):
-        mpiad.grad(fn)(0.5, "LSODA")
+    def stepped(rate):
+        solver = scipy.integrate.LSODA(lambda t, y: -rate * y, 0, [1.0], 0.1)
+        solver.step()  # <-
+        return solver.y[0]
+
+    np.testing.assert_allclose(mpiad.grad(fn)(0.5, None), -0.1 * np.exp(-0.05), rtol=1e-4)
+    slope = mpiad.grad(fn)(0.5, lambda t, y: y[0] - 0.98)
+    np.testing.assert_allclose(slope, np.log(0.98) / 0.25, rtol=1e-3)
+    with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(stepped)}.*step"):
+        mpiad.grad(stepped)(0.5)
 
 
 @pytest.mark.ranks(3)

@@ -93,7 +93,7 @@ def in_place_method(x, folder):
 
 
 def callback(x, folder):
-    return scipy.optimize.brentq(lambda t: t - x[0], 0, 2)  # <-
+    return scipy.optimize.fminbound(lambda t: (t - x[0]) ** 2, 0, 2)  # <-
 
 
 def iterator_that_computes_ahead(x, folder):
@@ -179,7 +179,7 @@ def evaluated(x, folder):
 
 
 def callable_object(x, folder):
-    return scipy.interpolate.RegularGridInterpolator([range(3)], x)([0.5])  # <-
+    return scipy.interpolate.NearestNDInterpolator(np.eye(3), x)([1, 0, 0])  # <-
 
 
 def iterator_object(x, folder):
@@ -229,7 +229,7 @@ def archive_as_keywords(x, folder):
 
 def kept_by_a_callback(x, folder):
     tried = []
-    scipy.optimize.brentq(lambda t: tried.append(t) or t**3 - x[0], 0, 2)  # <-
+    scipy.optimize.fminbound(lambda t: tried.append(t) or (t - x[0]) ** 2, 0, 2)  # <-
     return tried[-1]
 
 
@@ -766,8 +766,8 @@ def test_an_object_that_writes_into_another():
 
 def test_jvp_sees_a_lost_derivative_in_outputs_that_cancel():
     def fn(x):
-        y = scipy.optimize.brentq(lambda t: t**3 + t - x[0], -9, 9) + x[0]
+        y = scipy.optimize.fminbound(lambda t: (t - x[0]) ** 2, -9, 9) + x[0]
         return y, -y
 
-    with pytest.raises(mpiad.LostDerivative, match="brentq"):
+    with pytest.raises(mpiad.LostDerivative, match="fminbound"):
         mpiad.jvp(fn, (np.array([2.0]),), (np.ones(1),))

@@ -24,6 +24,7 @@ from mpiad.capture.jax.libraries import is_array as is_a_jax_array
 from mpiad.capture.numba import jitclasses, numba_calls
 from mpiad.capture.numpy import callbacks
 from mpiad.capture.python import integers, iterators, keys, threads
+from mpiad.capture.scipy import scipy_calls
 from mpiad.capture.session import Call, Handler, Session, Unsupported, is_representable
 from mpiad.errors import Site
 from mpiad.scripts import is_library
@@ -293,6 +294,7 @@ def _unbound(target: Any) -> tuple[Any, tuple[Any, ...]]:
         method = kind.__call__
         is_python = type(method) is types.FunctionType
         is_users = is_python and not is_library(method.__code__.co_filename)
-        if is_users or following.is_followed(method) or registry.is_registered(method):
+        has_rule = is_python and package_of(method) == "scipy" and scipy_calls.find_handler(method)
+        if is_users or has_rule or following.is_followed(method) or registry.is_registered(method):
             return method, (target,)
     return target, ()

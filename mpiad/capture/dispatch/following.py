@@ -4,6 +4,7 @@ The library itself stays as it is, since mpiad and JAX use it too: what runs is 
 *twin* of a function.
 """
 
+import contextlib
 import functools
 from types import FunctionType, MethodType
 from typing import Any
@@ -13,8 +14,9 @@ from mpiad.capture.dispatch.packages import name_of
 from mpiad.capture.instrument import sources
 from mpiad.capture.numba import jitclasses
 from mpiad.capture.numba.state import KernelState
+from mpiad.capture.numpy import wrappers
 from mpiad.capture.scipy import stepping
-from mpiad.capture.session import Call, Session, Watch
+from mpiad.capture.session import Call, Session, Unsupported, Watch
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Loss, Node, Op
 from mpiad.typing import UserFunction
@@ -44,7 +46,12 @@ def is_followed(function: object) -> bool:
 
 
 def run(session: Session, call: Call, watch: Watch) -> Any:
-    """Make a call that has no rule: through its source if that is followed, or else as unknown."""
+    """Make a call that has no rule: through its source if that is followed, or else as unknown.
+
+    The calls of masked arrays and tables come here too, since they are known only by their names.
+    """
+    with contextlib.suppress(Unsupported):
+        return wrappers.handle(session, call)
     function: Any = call.function
     if isinstance(function, type):
         new, init = function.__new__, function.__init__  # type: ignore[misc]

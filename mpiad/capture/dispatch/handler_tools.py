@@ -16,7 +16,7 @@ from numpy import ndarray
 from mpiad.capture.dispatch import unknown
 from mpiad.capture.dispatch.packages import name_of
 from mpiad.capture.memory.buffers import origin
-from mpiad.capture.memory.reach import reachable
+from mpiad.capture.memory.reach import newness, reachable
 from mpiad.capture.session import Call, Handler, Session, Unsupported
 from mpiad.trace.tape import Value
 
@@ -94,6 +94,20 @@ def give_up(session: Session, call: Call, result: T, causes: Sequence[Value], wh
     """Mark as lost the result of a call that has run, and turns out to have no rule."""
     reason = why or f"mpiad has no derivative for this use of {name_of(call.function)}."
     for thing in reachable([result], through_functions=False):
+        session.lose(thing, causes, reason)
+    session.unguardable(causes)
+    return result
+
+
+def give_up_on_new(
+    session: Session, call: Call, result: T, why: str = "", sparing: Sequence[object] = ()
+) -> T:
+    """Like `give_up`, for a result that may hold the call's own arguments. Those are spared."""
+    is_new = newness(reachable([*call.things, *sparing]))
+    parts = reachable([result], through_functions=False)
+    causes = session.causes(call.things)
+    reason = why or f"mpiad has no derivative for this use of {name_of(call.function)}."
+    for thing in filter(is_new, parts):
         session.lose(thing, causes, reason)
     session.unguardable(causes)
     return result

@@ -33,6 +33,7 @@ from mpiad.capture.numpy import (
     random_calls,
     ufunc_methods,
     ufuncs,
+    wrappers,
 )
 from mpiad.capture.python import arithmetic, integers, iterators, keys, math_calls, objects, text
 from mpiad.capture.scipy import (
@@ -71,6 +72,7 @@ _LIGHT: dict[object, Handler] = text.HANDLERS | keys.HANDLERS | {str.join: itera
 LIGHT_HANDLERS = {*_LIGHT.values(), text.log}
 # These are for calls that are given tracked data.
 _IF_TRACKED: dict[object, Handler] = ufuncs.HANDLERS | math_calls.HANDLERS | numpy_calls.FUNCTIONS
+_IF_TRACKED |= {f: wrappers.first(_IF_TRACKED[f]) for f in (np.sum, np.mean, np.nansum, np.nanmean)}
 # These see every call, and decide for themselves.
 ALWAYS: dict[object, Handler] = {
     **arithmetic.HANDLERS,

@@ -22,7 +22,8 @@ from mpiad.capture.jax import arrays as jax_arrays
 from mpiad.capture.memory import lineage
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, Buffer
 from mpiad.capture.memory.reach import CONTAINERS
-from mpiad.capture.numpy import records
+from mpiad.capture.memory.wrapped import is_wrapper
+from mpiad.capture.numpy import records, wrappers
 from mpiad.capture.python import integers, keys
 from mpiad.capture.scipy import sparse_calls, sparse_items
 from mpiad.capture.scipy.sparse_entries import is_intact, is_sparse
@@ -66,6 +67,9 @@ def get_item(session: Session, call: Call) -> object:
     if is_sparse(container):
         with contextlib.suppress(Unsupported):
             return sparse_items.get_item(session, call)
+    if is_wrapper(container):
+        with contextlib.suppress(Unsupported):
+            return wrappers.handle(session, call)
     if _is_a_memo(container, "__getitem__"):
         return keys.get(session, container, key, call.site, lambda: _get_other(session, call))
     return _get_other(session, call)
@@ -229,6 +233,8 @@ def _set_item(session: Session, call: Call) -> None:
             follow(session, call, "this assignment to `flat`", written=[array])
     else:
         store(session, container, key, value, call)
+        if type(key) is str:
+            wrappers.note_column(session, container, key, value)
 
 
 def _assign_with(handler: Handler, session: Session, call: Call) -> None:
@@ -283,6 +289,8 @@ def get_attribute(session: Session, call: Call) -> object:
         return unknown.access(session, call)
     if isinstance(thing, jax.Array):
         return jax_arrays.get_attribute(session, call)
+    if wrappers.is_transparent(thing, name):
+        return call.run()
     is_lost = id(thing) in session.shadow.tainted and not isinstance(thing, ndarray)
     if type(thing) is np.record or is_lost:
         if display.is_shown(thing):

@@ -19,7 +19,8 @@ from mpiad.capture.jax import arrays as jax_arrays
 from mpiad.capture.memory import variables
 from mpiad.capture.memory.buffers import SCALAR_TYPES
 from mpiad.capture.memory.reach import reachable
-from mpiad.capture.numpy import ufuncs
+from mpiad.capture.memory.wrapped import is_wrapper
+from mpiad.capture.numpy import ufuncs, wrappers
 from mpiad.capture.numpy.ufuncs import NUMERIC
 from mpiad.capture.scipy import sparse_calls
 from mpiad.capture.scipy.sparse_entries import is_sparse
@@ -94,6 +95,8 @@ def binary(session: Session, name: str, a: object, b: object, site: Site) -> Any
             if keeps_zeros and variables.release(session, call) and not session.touches(a, b):
                 return call.run()
             return sparse_calls.operate(session, call, name)
+        if is_wrapper(a) or is_wrapper(b):
+            return wrappers.elementwise(session, call, BINARY[name])
         kinds = type(a), type(b)
         is_product = np.matrix in kinds and name.removeprefix("i") in ("mul", "pow")
         has_numbers = not NUMERIC.isdisjoint(kinds) or any(kind in ARRAY_TYPES for kind in kinds)
@@ -192,6 +195,8 @@ def unary(session: Session, name: str, a: object, site: Site) -> object:
     try:
         if is_sparse(a) and name in sparse_calls.UNARY:
             return sparse_calls.UNARY[name](session, call)
+        if is_wrapper(a):
+            return wrappers.elementwise(session, call, UNARY[name])
         return ufuncs.apply(session, UNARY[name], (a,), call)
     except Unsupported:
         result = following.special(session, call, _method(a, name), a)

@@ -47,7 +47,12 @@ from mpiad.typing import PyTree, UserFunction
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 # The modules whose functions need no watching: `register`, and those that stand in the place of
 # others.
-_RECORDING_THEMSELVES = (__name__, "mpiad.capture.solvers.implicit", "mpiad.capture.scipy.stepping")
+_RECORDING_THEMSELVES = (
+    __name__,
+    "mpiad.capture.solvers.implicit",
+    "mpiad.capture.scipy.lsoda",
+    "mpiad.capture.scipy.stepping",
+)
 
 
 _FORMS = (

@@ -33,7 +33,7 @@ from mpiad.capture.dispatch.packages import (
     package_of,
 )
 from mpiad.capture.instrument import sources
-from mpiad.capture.memory import lineage, solver_inputs, storage
+from mpiad.capture.memory import lineage, solver_inputs, storage, wrapped
 from mpiad.capture.memory.buffers import C_DATA, TRACKED_DTYPES
 from mpiad.capture.memory.keepers import Addresses, is_own_build
 from mpiad.capture.memory.reach import captured, newness, reachable
@@ -99,7 +99,14 @@ _HANDED_TO_JAX = (
 
 
 def table_value(session: Session, table: object) -> Value:
-    """The value of a table, such as a column of measurements. Most are passive."""
+    """The value of a table, such as a column of measurements. Most are passive.
+
+    One that holds tracked data must have no NaN, which some of NumPy's functions would let it skip.
+    """
+    if session.touches(table) and wrapped.is_wrapper(table):
+        numbers = wrapped.stored_numbers(table)
+        if numbers is not None and numbers.dtype in TRACKED_DTYPES and not np.isnan(numbers).any():
+            return session.operand(numbers)
     array = np.asarray(table)
     if array.dtype in TRACKED_DTYPES and (causes := session.causes([table])):
         return session.shadow.lose(array, causes, HIDDEN.format(type(table).__name__).strip())
@@ -157,8 +164,8 @@ def _call_pure(session: Session, call: Call, package: str) -> object:
     receiver = _receiver(call, name)
     # Workers would need the functions pickled.
     if package == "scipy" and "workers" not in call.kwargs:
-        wrapped = solver_inputs.losing(session, call, causes, no_derivative(call.function))
-        whole = _also_reaching(wrapped, whole.things)
+        losing = solver_inputs.losing(session, call, causes, no_derivative(call.function))
+        whole = _also_reaching(losing, whole.things)
     if package in TABLES and not (_TABLE_MUTATORS.search(name) or _is_told_to_overwrite(call)):
         result = follow(session, whole, name_of(call.function), written, loaded, keepers=receiver)
     else:

@@ -5,9 +5,18 @@ mpiad looks only into those parts of SciPy that the program has imported.
 
 import sys
 
-from mpiad.capture.dispatch.signatures import handler_of
+from mpiad.capture.dispatch.signatures import find, handler_of
 from mpiad.capture.numpy import decompositions, numpy_calls
-from mpiad.capture.scipy import iterative, quadrature, sparse_calls, sparse_solves
+from mpiad.capture.scipy import (
+    interpolation,
+    iterative,
+    lsoda,
+    quadrature,
+    roots,
+    sparse_calls,
+    sparse_solves,
+    spectral,
+)
 from mpiad.capture.session import Handler
 
 PARTS = (
@@ -19,7 +28,10 @@ PARTS = (
     "ndimage",
     "signal",
     "integrate",
+    "interpolate",
     "interpolate._ppoly",
+    "optimize",
+    "optimize.elementwise",
     "linalg.lapack",
     "spatial.distance",
     "sparse",
@@ -30,11 +42,15 @@ _handlers: dict[int, Handler] = {}  # By the identity of functions that their mo
 
 
 def by_name(part: str) -> dict[str, Handler]:
-    """The handlers of the functions in `scipy.<part>`."""
+    """The handlers of the functions in `scipy.<part>`. A method is named with its class."""
+    if part == "interpolate":
+        return interpolation.FUNCTIONS
+    if part in roots.FUNCTIONS:
+        return roots.FUNCTIONS[part]
     if part == "sparse":
         return sparse_calls.FUNCTIONS
     if part == "sparse.linalg":
-        return sparse_solves.FUNCTIONS | iterative.FUNCTIONS
+        return sparse_solves.FUNCTIONS | iterative.FUNCTIONS | spectral.FUNCTIONS
     from mpiad.capture.scipy import scipy_table
 
     handlers = {name: handler_of(entry) for name, entry in scipy_table.ENTRIES[part].items()}
@@ -44,15 +60,14 @@ def by_name(part: str) -> dict[str, Handler]:
         for name in ("cho_factor", "cholesky"):
             handlers[name] = numpy_calls.definite(handlers[name])
     elif part == "integrate":
-        handlers["quad"] = quadrature.quad
+        handlers |= lsoda.FUNCTIONS | {"quad": quadrature.quad}
     return handlers
 
 
 def find_handler(function: object) -> Handler | None:
     for part in [part for part in _pending if f"scipy.{part}" in sys.modules]:
         _pending.remove(part)
-        namespace = vars(sys.modules[f"scipy.{part}"])
         for name, handler in by_name(part).items():
-            if name in namespace:
-                _handlers[id(namespace[name])] = handler
+            if found := find(sys.modules[f"scipy.{part}"], name):
+                _handlers[id(found)] = handler
     return _handlers.get(id(function))

@@ -1,4 +1,9 @@
-"""SciPy's direct sparse solvers. The adjoint of each is a solve with the transposed matrix."""
+"""SciPy's direct sparse solvers. The adjoint of each is a solve with the transposed matrix.
+
+The incomplete factors of `spilu` have no derivative, and a preconditioner needs none: what an
+iteration converges to does not depend on it. To see that this holds, each entry that such a solve
+returns is scaled by one plus a lost zero, whose cotangent must turn out to be negligible.
+"""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,9 +15,9 @@ from numpy import ndarray
 from mpiad.capture.dispatch.handler_tools import give_up, overwriting, with_parameters
 from mpiad.capture.scipy import host
 from mpiad.capture.scipy.sparse_calls import assign_dense
-from mpiad.capture.scipy.sparse_entries import Matrix, read, reordering
+from mpiad.capture.scipy.sparse_entries import Entries, Matrix, is_sparse, read, reordering
 from mpiad.capture.session import Call, Handler, Session, Unsupported
-from mpiad.trace.tape import Op, Value
+from mpiad.trace.tape import PRECONDITIONER, Op, Value
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import SuperLU
@@ -21,6 +26,7 @@ if TYPE_CHECKING:
 class _Factors(NamedTuple):
     owner: object  # Kept alive, since it is known by its identity.
     operands: list[Value]  # Those of the matrix, or of its triangles and permutations.
+    slack: Value | None = None  # The lost zeros of incomplete factors.
 
 
 class _Factorisations(dict[int, _Factors]):
@@ -106,6 +112,42 @@ def _factorise(session: Session, call: Call) -> object:
     return result
 
 
+@with_parameters
+def _spilu(session: Session, call: Call, A: Matrix, *rest: object, **options: object) -> object:
+    entries = read(session, A)
+    with reordering(session, [A]):
+        lu = call.run()
+    session.unguardable([entries.data])  # The values decide what is dropped.
+    if _are_complete(lu, A, entries):
+        factors = _Factors(lu, entries.operands(session))
+    else:
+        zeros = np.zeros(lu.shape[0], np.finfo(lu.U.dtype).dtype)
+        slack = session.shadow.lose(zeros, [entries.data], PRECONDITIONER)
+        factors = _Factors(lu, _triangles(session, lu), slack)
+    session.kept(_Factorisations)[id(lu)] = factors
+    return session.lose(lu, [entries.data], "")
+
+
+def _are_complete(lu: "SuperLU", matrix: Matrix, entries: Entries) -> bool:
+    """Whether `spilu` has dropped nothing, and would not if the entries moved a little."""
+    if not is_sparse(matrix) or np.count_nonzero(matrix.tocoo().data) < len(entries.rows):
+        return False
+    dtype = lu.U.dtype
+    probe = np.random.default_rng(0).uniform(0.5, 1.5, lu.shape[0]).astype(dtype)
+    return bool(np.abs(lu.solve(matrix @ probe) - probe).max() < 1e3 * np.finfo(dtype).eps)
+
+
+def _triangles(session: Session, lu: "SuperLU") -> list[Value]:
+    """The factors as constants, in the order of `_substitute`."""
+    entries = [x for triangle in (lu.L, lu.U) for x in read(session, triangle).operands(session)]
+    return [*entries, session.operand(lu.perm_r), session.operand(lu.perm_c)]
+
+
+def _loosely_substitute(slack: jax.Array, *operands: jax.Array, trans: str) -> jax.Array:
+    x = _substitute(*operands, trans=trans)
+    return x * (1 + slack.reshape(-1, *(1,) * (x.ndim - 1)))
+
+
 def is_factorisation(kind: type) -> bool:
     return kind.__name__ == "SuperLU"
 
@@ -123,20 +165,21 @@ def solve_factorised(
     if id(lu) not in known:
         if session.touches(lu):
             raise Unsupported
-        triangles = [
-            value
-            for triangle in (lu.L, lu.U)
-            for value in read(session, triangle).operands(session)
-        ]
-        permutations = [session.operand(lu.perm_r), session.operand(lu.perm_c)]
-        known[id(lu)] = _Factors(lu, [*triangles, *permutations])
-    operands = [*known[id(lu)].operands, session.operand(rhs)]
-    op = Op.of(_solve if len(operands) == 4 else _substitute, trans=trans)
+        known[id(lu)] = _Factors(lu, _triangles(session, lu))
+    _, matrix, slack = known[id(lu)]
+    right = session.operand(rhs)
+    if slack:
+        operands = [slack, *matrix, session.converted(right, (right.type[0], matrix[2].type[1]))]
+        op = Op.of(_loosely_substitute, trans=trans)
+    else:
+        operands = [*matrix, right]
+        op = Op.of(_solve if len(operands) == 4 else _substitute, trans=trans)
     return _solved(session, call.run(), op, operands)
 
 
 FUNCTIONS: dict[str, Handler] = {
     **dict.fromkeys(("factorized", "splu"), _factorise),
+    "spilu": _spilu,
     "spsolve": _spsolve,
     "spsolve_triangular": _spsolve_triangular,
 }

@@ -174,6 +174,8 @@ class _Control:
     def _gated(self, session: Session, number: float) -> float:
         if not session.touches(number):
             return number
+        if getattr(self._solver, "has_constant_steps", False):
+            return fresh(number)
         op = Op(tape_ops.stopped if self._gates is None else _identity)
         node = session.tape.add(op, [session.operand(number)], type_of(number))
         if self._gates is not None:
@@ -454,3 +456,15 @@ def _companion(kind: str) -> type:
 
     members = {"is_companion": True, "_estimate_error_norm": norm, "__module__": base.__module__}
     return type(kind, (base,), members)
+
+
+@functools.cache
+def with_constant_steps(kind: str) -> type:
+    """A solver class whose step sizes are constants, for a recording that will not be replayed.
+
+    At a kink of the right-hand side, sizes that are computed again amplify rounding.
+    """
+    from scipy import integrate
+
+    base = getattr(integrate, kind)
+    return type(kind, (base,), {"has_constant_steps": True, "__module__": base.__module__})

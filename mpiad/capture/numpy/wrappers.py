@@ -1,0 +1,375 @@
+"""Computing with masked arrays, and with the tables of pandas and xarray.
+
+Observations come in these *wrappers* (see `memory.wrapped`), and a misfit against them is one too.
+The library makes the real call. The same arithmetic is then recorded on the plain arrays inside,
+only for the entries that are not missing, so that no NaN reaches a derivative. The library's result
+gets that value if the two agree, and is otherwise lost.
+
+Where a library lines entries up by their labels, or moves them, it is asked how: the call is made
+again on a *twin* that holds the entries' numbers, as in `moves`.
+
+`handle` takes the calls that have no other rule, and may raise `Unsupported` in its turn.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpy import ndarray
+
+from mpiad.capture.dispatch.handler_tools import give_up, give_up_on_new
+from mpiad.capture.dispatch.packages import TABLES, names, package_of
+from mpiad.capture.memory import wrapped
+from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
+from mpiad.capture.memory.wrapped import is_masked, is_wrapper
+from mpiad.capture.numpy.ufuncs import DIRECT, NUMERIC
+from mpiad.capture.session import Call, Handler, Session, Unsupported, fresh, type_of
+from mpiad.capture.solvers.switching import watched
+from mpiad.trace import tape_ops
+from mpiad.trace.tape import Op, Value
+from mpiad.typing import Shape
+
+_PACKAGES = ("numpy", "pandas", "xarray", "builtins", "_operator")
+_UFUNCS = {
+    "abs": np.absolute,
+    "add": np.add,
+    "div": np.divide,
+    "mul": np.multiply,
+    "pow": np.power,
+    "power": np.power,
+    "sub": np.subtract,
+    "truediv": np.divide,
+}
+_IN_PLACE = (
+    operator.iadd,
+    operator.isub,
+    operator.imul,
+    operator.itruediv,
+    operator.imod,
+    operator.ipow,
+)
+_REDUCTIONS = names("sum mean nansum nanmean")
+# These only copy, select, rearrange or relabel the entries of one argument.
+_MOVES = names(
+    """
+    DataArray DataFrame MaskedArray Series array asarray assign_coords compressed copy dropna
+    filled fillna flatten float getdata getitem isel item masked_array masked_invalid masked_where
+    ravel reindex rename reshape sel squeeze to_numpy transpose where
+    """
+)
+# These lead to nothing that is computed from the numbers.
+_DESCRIPTIONS = names("dims dtype mask ndim shape size sizes")
+_TAG = 0.3183098861837907  # The fraction that tells an entry's number from a fill value.
+
+_HIDDEN = (
+    "it is read from under a mask, or where a table has NaN.\n"
+    "Select the entries that are not missing first, or fill the others in."
+)
+
+
+def first(handler: Handler) -> Handler:
+    """Extend the handler of a NumPy function which, given a wrapper, calls its method."""
+
+    def extended(session: Session, call: Call) -> object:
+        has_wrapper = call.args and type(call.args[0]) is not ndarray and is_wrapper(call.args[0])
+        return handle(session, call) if has_wrapper else handler(session, call)
+
+    return extended
+
+
+def is_transparent(thing: object, name: str) -> bool:
+    """Whether an attribute is a wrapper's description, a view of it, or a method with a rule."""
+    if not is_wrapper(thing):
+        return False
+    if name in ("values", "data"):
+        return hasattr(type(thing), name) and wrapped.stored_numbers(thing) is not None
+    is_known = name in _DESCRIPTIONS or name in _REDUCTIONS or name in _MOVES or name in _UFUNCS
+    return is_known and name != "array" and hasattr(type(thing), name)
+
+
+def handle(session: Session, call: Call) -> object:
+    """Record a call that is given a wrapper or makes one."""
+    function = getattr(call.function, "f", call.function)  # `np.ma.exp` and its like have a ufunc.
+    name = getattr(function, "__name__", "")
+    package = package_of(function)
+    module = str(getattr(call.function, "__module__", ""))
+    is_of_library = package in TABLES or module.startswith("numpy.ma")
+    if package not in _PACKAGES or not (is_of_library or any(map(is_wrapper, call.args))):
+        raise Unsupported
+    if not session.touches(*call.things) or {"out", "inplace"} & call.kwargs.keys():
+        raise Unsupported
+    ufunc = function if type(function) is np.ufunc else _UFUNCS.get(name)
+    if ufunc in DIRECT and len(call.args) == ufunc.nin and not call.kwargs:
+        return elementwise(session, call, ufunc)
+    if name in _REDUCTIONS and call.args and is_wrapper(call.args[0]):
+        return _reduce(session, call, name)
+    if name in _MOVES:
+        return _move(session, call, name)
+    raise Unsupported
+
+
+def _numbers(session: Session, thing: object) -> Any:
+    """The plain array or the number that a wrapper or any other operand stands for."""
+    if type(thing) in NUMERIC:
+        numbers = thing
+    elif type(thing) in (list, tuple):
+        value = session.operand(thing)
+        numbers = session.assign(np.array(thing), value)
+    elif not is_wrapper(thing):
+        raise Unsupported
+    elif not session.touches(thing):
+        numbers = np.asarray(thing)
+    elif (numbers := wrapped.stored_numbers(thing)) is None:
+        raise Unsupported
+    dtype = np.asarray(numbers).dtype
+    if dtype not in TRACKED_DTYPES and dtype.kind not in "biu":
+        raise Unsupported
+    if session.touches(numbers) and (is_nan := wrapped.missing(numbers)).any():
+        _guard(session, jnp.isnan, numbers, is_nan)
+    return numbers
+
+
+def _guard(
+    session: Session, test: Callable[..., object], numbers: object, outcome: ndarray
+) -> None:
+    """Note that the same entries must be missing in a replay."""
+    value = session.tape.emit(Op(test), [session.operand(numbers)], type_of(outcome))
+    session.guard(value, outcome)
+
+
+def _taken(session: Session, array: Any, positions: ndarray) -> Any:
+    """The entries of an array at flat positions. A number stands for all of its own."""
+    if not isinstance(array, ndarray):
+        return array
+    taken = array.ravel()[positions]
+    if session.touches(array):
+        operands = session.operand(array), session.tape.constant(positions)
+        session.assign(taken, session.tape.emit(Op(tape_ops.gather), operands, type_of(taken)))
+    return taken
+
+
+def _place_of(session: Session, call: Call, result: Any) -> Any:
+    """The inexact array or number in a result that is to get a value. None if it has none.
+
+    An argument that an unknown call has touched may have labels that were made from tracked data.
+    The result may have copies of those, and so they are lost.
+    """
+    session.tape.site = call.site
+    if is_wrapper(result):
+        place = wrapped.stored_numbers(result)
+        if any(id(thing) in session.shadow.tainted for thing in call.things):
+            give_up_on_new(session, call, result, sparing=[place])
+    else:
+        place = result if type(result) is ndarray or type(result) in SCALAR_TYPES else None
+    return place if place is not None and np.asarray(place).dtype in TRACKED_DTYPES else None
+
+
+def _unexplained(session: Session, call: Call, result: object) -> object:
+    if result is np.ma.masked:  # It is one object for the whole process.
+        session.unguardable(session.causes(call.things))
+        return result
+    return give_up_on_new(session, call, fresh(result) if type(result) in SCALAR_TYPES else result)
+
+
+def _fill(session: Session, place: Any, where: ndarray, entries: object, rest: Value) -> None:
+    """Note that the entries lie at the ascending flat positions `where`, and `rest` elsewhere."""
+    shape, dtype = type_of(place)
+    value = session.converted(session.operand(entries), (where.shape, dtype))
+    if len(where) < np.size(place):
+        operands = session.converted(rest, (shape, dtype)), value, session.tape.constant(where)
+        value = session.tape.emit(Op(tape_ops.scatter), operands, (shape, dtype))
+    session.assign(place, session.reshaped(value, shape))
+
+
+def _agree(real: ndarray, computed: ndarray, scale: ndarray | float = 0.0) -> bool:
+    """Whether a library's numbers are those of the plain computation, up to rounding."""
+    tolerance = 100 * np.finfo(real.dtype).eps
+    with np.errstate(all="ignore"):
+        return bool(np.isclose(real, computed, tolerance, tolerance * scale, equal_nan=True).all())
+
+
+def elementwise(session: Session, call: Call, ufunc: np.ufunc) -> object:
+    """Record an operator or a ufunc that has a wrapper among its operands."""
+    target = call.args[0]
+    is_in_place = call.function in _IN_PLACE and type(target) not in SCALAR_TYPES
+    if ufunc not in DIRECT or ufunc.signature or (is_in_place and type(target) is ndarray):
+        raise Unsupported
+    inputs = [_numbers(session, thing) for thing in call.args]
+    if is_in_place:
+        inputs = [watched(call, np.array)(x) if type(x) is ndarray else x for x in inputs]
+    absences = [np.array(wrapped.missing(thing)) for thing in call.args]
+    result = call.run()
+    place = _place_of(session, call, result)
+    if place is not None:
+        sources = _aligned(call, inputs, np.shape(place), is_in_place)
+        if _has_noted(session, call, ufunc, inputs, absences, sources, result, place):
+            return result
+    if result is target:
+        return give_up(session, call, result, session.causes(inputs))
+    return _unexplained(session, call, result)
+
+
+def _aligned(call: Call, inputs: Sequence[Any], shape: Shape, is_in_place: bool) -> list[ndarray]:
+    """For each operand, the flat position in it that each entry of the result comes from, or -1."""
+    numbers = [np.arange(np.size(x)).reshape(np.shape(x)) for x in inputs]
+    if sum(is_wrapper(x) and not is_masked(x) for x in call.args) < 2:
+        return [np.broadcast_to(x, shape).ravel() for x in numbers]
+    # One twin has its numbers as real parts, and the other as imaginary ones.
+    a = wrapped.with_numbers(call.args[0], numbers[0] + 0j)
+    b = wrapped.with_numbers(call.args[1], numbers[1] * 1j)
+    both = np.asarray(operator.iadd(a, b) if is_in_place else a + b).ravel()
+    return [np.where(np.isnan(both), -1, part).astype(int) for part in (both.real, both.imag)]
+
+
+def _has_noted(
+    session: Session,
+    call: Call,
+    ufunc: np.ufunc,
+    inputs: list[Any],
+    absences: list[ndarray],
+    sources: list[ndarray],
+    result: object,
+    place: Any,
+) -> bool:
+    """Give an elementwise result its value, unless it is not what the ufunc makes of the inputs.
+
+    For each input, `absences` says which entries were missing, and `sources` is from `_aligned`.
+    """
+    is_missing = wrapped.missing(result).ravel()
+    present = np.flatnonzero(~is_missing)
+    if any(len(x) != len(is_missing) or (x[present] < 0).any() for x in sources):
+        return False
+    inherited = [np.append(absence, True)[x] for absence, x in zip(absences, sources)]
+    if (is_missing & ~np.any(inherited, 0)).any():  # The values have decided what is missing.
+        session.unguardable(session.causes(inputs))
+    operands = [_taken(session, x, positions[present]) for x, positions in zip(inputs, sources)]
+    with np.errstate(all="ignore"):
+        entries = watched(call, ufunc)(*operands)
+    session.tape.site = call.site
+    if not _agree(np.ravel(place)[present], entries):
+        return False
+    _fill(session, place, present, entries, _hidden(session, call, place, is_missing, inputs))
+    return True
+
+
+def _hidden(
+    session: Session, call: Call, place: Any, is_missing: ndarray, inputs: Sequence[Any]
+) -> Value:
+    """A value that is right for the missing entries of an elementwise result.
+
+    A table has NaN there. The operators of masked arrays leave their first operand.
+    """
+    hidden = np.ravel(place)[is_missing]
+    if np.isnan(hidden).all():
+        return session.operand(np.nan)
+    if package_of(call.function) == "_operator" and len(inputs) == 2:
+        left = np.broadcast_to(inputs[0], np.shape(place)).ravel()[is_missing]
+        if np.array_equal(hidden, left, equal_nan=True):
+            return session.operand(inputs[0])
+    return session.shadow.lose(place, session.causes(inputs), _HIDDEN)
+
+
+def _reduce(session: Session, call: Call, name: str) -> object:
+    """Record a sum or a mean of the entries that are not missing."""
+    wrapper, *others = call.things
+    if session.touches(*others):
+        raise Unsupported
+    numbers = _numbers(session, wrapper)
+    result = call.run()
+    result = fresh(result) if type(result) in SCALAR_TYPES else result
+    place = _place_of(session, call, result)
+    if place is None:
+        return _unexplained(session, call, result)
+    is_present = ~wrapped.missing(wrapper)
+    if name.startswith("nan"):
+        is_present &= ~wrapped.missing(numbers)
+    axes = _reduced_axes(call, result) if np.ndim(place) else None
+    counts = np.sum(is_present, axes)
+    if counts.size != np.size(place):
+        return _unexplained(session, call, result)
+    terms = numbers if is_present.all() else watched(call, np.where)(is_present, numbers, 0.0)
+    total = watched(call, np.sum)(terms, axes)
+    if name.endswith("mean"):
+        total = watched(call, np.divide)(total, np.maximum(counts, 1.0))
+    session.tape.site = call.site
+
+    is_void = (counts == 0).ravel() & wrapped.missing(result).ravel()
+    present = np.flatnonzero(~is_void)
+    scale = np.sum(np.abs(terms), axes).ravel()[present]
+    if not _agree(np.ravel(place)[present], np.ravel(total)[present], scale):
+        return _unexplained(session, call, result)
+    _fill(
+        session, place, present, _taken(session, total, present), _others(session, place, present)
+    )
+    return result
+
+
+def _others(session: Session, place: Any, present: ndarray) -> Value:
+    """The entries that are not `present`, as a constant."""
+    constants = np.array(place)
+    constants.flat[present] = 0
+    return session.tape.constant(constants)
+
+
+def _reduced_axes(call: Call, result: Any) -> tuple[int, ...] | int | None:
+    wrapper = call.args[0]
+    if hasattr(type(result), "dims"):
+        return tuple(axis for axis, name in enumerate(wrapper.dims) if name not in result.dims)
+    default = None if is_masked(wrapper) else 0
+    axis: Any = call.args[1] if len(call.args) > 1 else call.kwargs.get("axis", default)
+    return {"index": 0, "rows": 0, "columns": 1}.get(axis, axis)
+
+
+def _move(session: Session, call: Call, name: str) -> object:
+    """Record a call whose result has only entries of its one tracked argument, and constants."""
+    position, *more = (number for number, x in enumerate(call.things) if session.touches(x))
+    keyword = [*[None] * len(call.args), *call.kwargs][position]
+    if more or not (keyword == "data" or position == (name == "masked_where")):
+        raise Unsupported
+    source = call.things[position]
+    numbers = _numbers(session, source)
+    if type(numbers) is not ndarray or numbers.dtype.kind != "f":
+        raise Unsupported
+    result = call.run()
+    result = fresh(result) if type(result) in SCALAR_TYPES else result
+    place = _place_of(session, call, result)
+    if place is None:
+        return _unexplained(session, call, result)
+    is_finite = np.isfinite(numbers)
+    if not is_finite.all():
+        _guard(session, jnp.isfinite, numbers, is_finite)
+    if isinstance(place, ndarray) and np.may_share_memory(place, numbers):
+        return result
+
+    tags = np.where(is_finite, np.arange(numbers.size).reshape(numbers.shape) + _TAG, numbers)
+    moved = np.array(_with_twin(call, position, wrapped.with_numbers(source, tags)).run()).ravel()
+    with np.errstate(invalid="ignore"):
+        positions = np.floor(moved).astype(int)
+    present = np.flatnonzero((moved == positions + _TAG) & (positions >= 0))
+    entries = _taken(session, numbers, positions[present])
+    moved[present] = entries
+    if moved.size != np.size(place) or not _agree(np.ravel(place), moved):
+        return _unexplained(session, call, result)
+    _fill(session, place, present, entries, _others(session, place, present))
+    return result
+
+
+def _with_twin(call: Call, position: int, twin: object) -> Call:
+    things = [twin if number == position else thing for number, thing in enumerate(call.things)]
+    count = len(call.args)
+    kwargs = {name: x for name, x in zip(call.kwargs, things[count:]) if name != "dtype"}
+    return call._replace(args=tuple(things[:count]), kwargs=kwargs)
+
+
+def note_column(session: Session, table: Any, name: str, column: Any) -> None:
+    """Give its value back to an array or a series that has just become a column of a table."""
+    if not is_wrapper(table) or not hasattr(type(table), "columns"):
+        return
+    is_series = hasattr(type(column), "index") and is_wrapper(column)
+    if is_series and table.index.equals(column.index):
+        column = wrapped.stored_numbers(column)
+    stored = wrapped.stored_numbers(table[name]) if type(column) is ndarray else None
+    if stored is not None and type_of(stored) == type_of(column) and stored.dtype in TRACKED_DTYPES:
+        session.assign(stored, session.operand(column))

@@ -1,0 +1,108 @@
+"""Observations in masked arrays, and in the tables of pandas and xarray."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from support import assert_gradient, comm, random, rank
+
+import mpiad
+
+GAPPY = np.array([[0.1, np.nan, 0.3], [0.7, np.nan, np.nan], [0.2, np.nan, 0.9], [0.4, 0.5, 0.6]])
+MASKED = np.ma.masked_invalid(GAPPY)
+FRAME = pd.DataFrame(GAPPY, index=[3, 1, 4, 2], columns=["u", "v", "w"])
+FIELD = xr.DataArray(GAPPY, {"t": [0.0, 1.0, 2.0, 3.0], "x": [5, 6, 7]}, ("t", "x"))
+WEIGHTS = xr.DataArray([1.0, 2.0], {"x": [7, 5]}, "x")
+
+
+def updated(x, observed):
+    misfit = x - observed
+    misfit *= misfit
+    misfit /= 2
+    return float(np.sum(np.sum(misfit)))
+
+
+def with_a_column(x):
+    table = FRAME.copy()
+    table["model"] = x[:, 0]
+    table["misfit"] = table["model"] - table["w"]
+    return (table.misfit**2).mean()
+
+
+def printed(x):
+    misfit = x - FIELD
+    print(misfit, misfit.max(), misfit.to_dataframe("misfit").describe())
+    return float((misfit**2).sum())
+
+
+CASES = {
+    "masked": lambda x: np.sum((x - MASKED) ** 2),
+    "masked_mean": lambda x: np.abs(MASKED[:3] / x[:3] - 9).mean(axis=0).sum(),
+    "masked_functions": lambda x: np.ma.sum(np.ma.sqrt(1 + np.square(x * MASKED))),
+    "masked_model": lambda x: (np.ma.array(x, mask=MASKED.mask) * x[0, 0]).mean(),
+    "masked_by_value": lambda x: np.ma.log(x - 1).sum(),
+    "masked_where": lambda x: np.sum(np.ma.masked_where(MASKED.mask, x**2)[1:]),
+    "compressed": lambda x: np.linalg.norm((x - MASKED).compressed()),
+    "filled": lambda x: np.sum((x - MASKED).filled(2.0) * x),
+    "under_the_mask": lambda x: np.sum((x - MASKED).data ** 2),
+    "masked_in_place": lambda x: updated(x, MASKED),
+    "series": lambda x: ((x[:, 0] - FRAME.w) ** 2).sum(),
+    "series_aligned": lambda x: np.mean((pd.Series(x[:, 1], range(4)) - FRAME["u"]) ** 2),
+    "series_methods": lambda x: FRAME.w.sub(x[:, 2]).abs().pow(3).dropna().to_numpy().sum(),
+    "series_as_array": lambda x: np.dot(x[:, 1] - FRAME.u, x[:, 0]),
+    "frame": lambda x: ((FRAME - x) ** 2).mean(axis=1).sum(),
+    "frame_by_column": lambda x: np.nansum((FRAME * pd.Series(x[0], ["w", "u", "v"])) ** 2),
+    "frame_in_place": lambda x: updated(x, FRAME),
+    "column": with_a_column,
+    "field": lambda x: float(((x - FIELD) ** 2).mean()),
+    "field_aligned": lambda x: (WEIGHTS * (FIELD - x) ** 2).sum("t").sum().item(),
+    "field_labelled": lambda x: np.sum(
+        ((xr.DataArray(x.T, dims=("x", "t")) - FIELD).sel(x=7).fillna(0.0) ** 2).values
+    ),
+    "field_in_place": lambda x: updated(x, FIELD),
+    "printed": printed,
+}
+
+
+@pytest.mark.parametrize("fn", CASES.values(), ids=CASES)
+def test_a_misfit(fn):
+    gradient = mpiad.grad(fn)
+    for seed in (1, 2):
+        x, step = random(4, 3, seed=seed), 1e-6 * random(4, 3, seed=3)
+        wanted = (fn(x + step) - fn(x - step)) / 2
+        np.testing.assert_allclose(np.sum(gradient(x) * step), wanted, 1e-6)
+
+
+@pytest.mark.parametrize("wrap", [np.ma.masked_invalid, pd.Series, xr.DataArray])
+def test_observations_that_change_between_calls(wrap):
+    observed = wrap(np.array([1.0, np.nan, 3.0]))
+    gradient = mpiad.grad(lambda x: float(((x - observed) ** 2).sum()))
+    np.testing.assert_allclose(gradient(np.zeros(3)), [-2, 0, -6])
+    for number in (1.0, 2.0, 3.0):
+        observed[0] = number
+        np.testing.assert_allclose(gradient(np.zeros(3)), [-2 * number, 0, -6])
+    observed[1] = 5.0
+    np.testing.assert_allclose(gradient(np.zeros(3)), [-6, -10, -6])
+
+
+@pytest.mark.ranks(3)
+def test_each_rank_has_its_own_observations():
+    def fn(x):
+        return comm.allreduce(np.sum((x - MASKED[rank]) ** 2) + float((x * FIELD[rank]).mean()))
+
+    assert_gradient(fn, random(3), replicated=())
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: np.square(np.ma.array(x, mask=MASKED.mask)).data.sum(),
+        lambda x: (x - MASKED).std(),
+        lambda x: (x[:, 0] - FRAME.u).rolling(2).mean().sum(),
+        lambda x: float((x - FIELD).cumsum("t").sum()),
+        lambda x: float((xr.DataArray(x[0], {"x": x[1]}, "x") * 2).x.sum()),
+    ],
+)
+def test_what_has_no_rule(fn):
+    with pytest.raises(mpiad.LostDerivative):
+        mpiad.grad(fn)(random(4, 3))
