@@ -16,7 +16,7 @@ from mpiad.capture.instrument import sources
 from mpiad.capture.instrument.rewriting import Pattern
 from mpiad.capture.jax import nodes as jax_nodes
 from mpiad.capture.memory import lineage
-from mpiad.capture.memory.buffers import TRACKED_DTYPES
+from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.numpy import records
 from mpiad.capture.python import integers, keys, text
 from mpiad.capture.session import Call, Session
@@ -138,7 +138,8 @@ def _numbers(
 ) -> Iterator[object]:
     """The array's elements. The shadow is asked for each, since the loop may write to it."""
     for index, number in zip(indices, numbers):
-        yield element(session, array, index, site) if session.shadow.find(array) else number
+        is_tracked = type(number) in SCALAR_TYPES and session.shadow.find(array)  # Or is masked.
+        yield element(session, array, index, site) if is_tracked else number
 
 
 def _lost(

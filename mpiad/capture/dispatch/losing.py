@@ -21,8 +21,9 @@ from mpiad.trace.tape import Value
 # The functions with these names may read a file.
 LOADERS = re.compile(r"load|read|open|from(file|txt|regex|buffer)|memmap")
 NO_DERIVATIVE = "mpiad has no derivative for {}."
-HIDDEN = (
-    "\nThe {} holds active data where mpiad cannot follow it. Compute with NumPy arrays instead."
+_IN_A_TABLE = (
+    "\nThe {} holds active data, and only arithmetic, sums and means of such objects are followed."
+    "\nTake the array out with .values, and compute with NumPy."
 )
 _MAY_HAVE_WRITTEN = (
     "mpiad has no derivative for {}, which may have written to it.\n"
@@ -95,7 +96,9 @@ def follow(
     for thing in reachable(written, through_functions=False):
         is_old_number = type(thing) in SCALAR_TYPES and id(thing) in known
         if not is_old_number and (not isinstance(thing, ndarray) or thing.flags.writeable):
-            why = reason if thing is result else _MAY_HAVE_WRITTEN.format(what)
+            # Neither an assignment nor a table's method is a function to register.
+            is_sure = thing is result or what.startswith(("this assignment", *TABLES))
+            why = reason if is_sure else _MAY_HAVE_WRITTEN.format(what)
             session.lose(thing, causes, why)
     # An object that is lost already, such as an iterator, may have computed a number that it will
     # hand out later.
@@ -191,7 +194,9 @@ def _hidden_in(session: Session, things: Sequence[object]) -> str:
     A call such as `np.sum` has a rule, and fails only because of what it is given.
     """
     held = (type(thing) for thing in things if id(thing) in session.shadow.tainted)
-    return next((HIDDEN.format(kind.__name__) for kind in held if package_of(kind) in TABLES), "")
+    return next(
+        (_IN_A_TABLE.format(kind.__name__) for kind in held if package_of(kind) in TABLES), ""
+    )
 
 
 def _may_hold_a_decision(written: Sequence[object]) -> bool:

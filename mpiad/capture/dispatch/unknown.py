@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from mpiad.capture.dispatch.losing import HIDDEN, LOADERS, NO_DERIVATIVE, follow
+from mpiad.capture.dispatch.losing import LOADERS, NO_DERIVATIVE, follow
 from mpiad.capture.dispatch.packages import (
     KEEP_TEXT,
     PURE,
@@ -103,16 +103,12 @@ def table_value(session: Session, table: object) -> Value:
 
     One that holds tracked data must have no NaN, which some of NumPy's functions would let it skip.
     """
-    if session.touches(table) and wrapped.is_wrapper(table):
-        numbers = wrapped.stored_numbers(table)
-        if numbers is not None and numbers.dtype in TRACKED_DTYPES and not np.isnan(numbers).any():
-            return session.operand(numbers)
-    array = np.asarray(table)
-    if array.dtype in TRACKED_DTYPES and (causes := session.causes([table])):
-        return session.shadow.lose(array, causes, HIDDEN.format(type(table).__name__).strip())
-    if session.touches(table):
+    if not session.touches(table):
+        return session.operand(np.asarray(table))
+    numbers = wrapped.stored_numbers(table) if wrapped.is_wrapper(table) else None
+    if numbers is None or numbers.dtype not in TRACKED_DTYPES or np.isnan(numbers).any():
         raise Unsupported
-    return session.operand(array)
+    return session.operand(numbers)
 
 
 def no_derivative(function: object) -> str:

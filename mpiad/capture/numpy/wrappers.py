@@ -59,6 +59,8 @@ _MOVES = names(
     ravel reindex rename reshape sel squeeze to_numpy transpose where
     """
 )
+# These take a wrapper for the plain array inside it.
+_ON_NUMBERS = (np.where, np.nan_to_num, np.linalg.norm, np.dot, np.vdot)
 # These lead to nothing that is computed from the numbers.
 _DESCRIPTIONS = names("dims dtype mask ndim shape size sizes")
 _TAG = 0.3183098861837907  # The fraction that tells an entry's number from a fill value.
@@ -105,6 +107,10 @@ def handle(session: Session, call: Call) -> object:
         return elementwise(session, call, ufunc)
     if name in _REDUCTIONS and call.args and is_wrapper(call.args[0]):
         return _reduce(session, call, name)
+    if call.function in _ON_NUMBERS:
+        return _on_numbers(session, call)
+    if name == "DataFrame" and call.args and type(call.args[0]) is dict:
+        return _of_columns(session, call)
     if name in _MOVES:
         return _move(session, call, name)
     raise Unsupported
@@ -361,6 +367,33 @@ def _with_twin(call: Call, position: int, twin: object) -> Call:
     count = len(call.args)
     kwargs = {name: x for name, x in zip(call.kwargs, things[count:]) if name != "dtype"}
     return call._replace(args=tuple(things[:count]), kwargs=kwargs)
+
+
+def _on_numbers(session: Session, call: Call) -> object:
+    args = [_numbers(session, x) if is_wrapper(x) else x for x in call.args]
+    most = {np.where: 3, np.nan_to_num: 1}.get(call.function, 2)
+    if len(args) > most or "copy" in call.kwargs:  # It may work in place.
+        raise Unsupported
+    result = call.run()
+    result = fresh(result) if type(result) in SCALAR_TYPES else result
+    place = _place_of(session, call, result)
+    computed = watched(call, call.function)(*args, **call.kwargs)
+    if place is None or np.shape(place) != np.shape(computed):
+        return _unexplained(session, call, result)
+    if not _agree(np.asarray(place), computed):
+        return _unexplained(session, call, result)
+    session.assign(place, session.converted(session.operand(computed), type_of(place)))
+    return result
+
+
+def _of_columns(session: Session, call: Call) -> object:
+    if session.touches(*call.things[1:]):
+        raise Unsupported
+    table = give_up_on_new(session, call, call.run())
+    for name, column in call.args[0].items():
+        if name in table.columns:
+            note_column(session, table, name, column)
+    return table
 
 
 def note_column(session: Session, table: Any, name: str, column: Any) -> None:

@@ -11,8 +11,8 @@ keeps the values of the first step, with the derivative of the second. Radau and
 way, since their Newton iterations also stop by the solution alone.
 
 Step sizes depend on active data, and at first that is differentiated too. The dependence passes
-through *gates*, which are identities on the tape. A surprising error or a second crossing turns all
-gates, past and future, into stops for the derivative.
+through *gates*, which are identities on the tape. A surprising error or a second crossing turns the
+gates into stops for the derivative, and all later sizes into constants.
 """
 
 import functools
@@ -116,7 +116,7 @@ class _Control:
         self._peers: Peers | None = None
         self._has_failed = False
         # The nodes that the step sizes pass through. None once the sizes are fixed.
-        self._gates: list[Node] | None = []
+        self._gates: list[Node] | None = None if hasattr(solver, "has_constant_steps") else []
         self._directions: Directions | None = None
         self._slopes: Any = None  # A row for each direction.
         self._is_tracked = False  # Whether the initial values were.
@@ -174,12 +174,12 @@ class _Control:
     def _gated(self, session: Session, number: float) -> float:
         if not session.touches(number):
             return number
-        if getattr(self._solver, "has_constant_steps", False):
+        if self._gates is None:
+            # A size that is computed again would amplify rounding at a kink of the function.
+            session.unguardable([session.operand(number)])
             return fresh(number)
-        op = Op(tape_ops.stopped if self._gates is None else _identity)
-        node = session.tape.add(op, [session.operand(number)], type_of(number))
-        if self._gates is not None:
-            self._gates.append(node)
+        node = session.tape.add(Op(_identity), [session.operand(number)], type_of(number))
+        self._gates.append(node)
         return session.assign(fresh(number), node.outputs[0])
 
     def _fix_sizes(self) -> None:
@@ -460,10 +460,7 @@ def _companion(kind: str) -> type:
 
 @functools.cache
 def with_constant_steps(kind: str) -> type:
-    """A solver class whose step sizes are constants, for a recording that will not be replayed.
-
-    At a kink of the right-hand side, sizes that are computed again amplify rounding.
-    """
+    """A solver class whose step sizes are constants, for a recording that will not be replayed."""
     from scipy import integrate
 
     base = getattr(integrate, kind)
