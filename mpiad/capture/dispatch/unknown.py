@@ -74,7 +74,7 @@ _KEPT = ", which may have kept the address of an array that now holds active dat
 _KEPT_FIX = (
     "\nIf it reads only its arguments, say so with mpiad.register(..., reads_only=True). "
     "Otherwise register its\n"
-    "derivative, or wrap the result in mpiad.constant(...) if it should count as fixed"
+    "derivative. mpiad.constant(...) would only leave its share out of the gradient"
 )
 _MAY_KNOW = (
     "mpiad has no derivative for {}, "
