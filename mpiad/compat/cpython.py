@@ -6,10 +6,12 @@
 import builtins
 import ctypes
 import gc
+import importlib
+import logging
 import platform
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from types import CodeType, TracebackType
@@ -21,6 +23,8 @@ from mpiad.compat.versions import Installed
 HEADER_BYTES = object.__basicsize__
 # Later versions may pass an argument without counting it, so a count cannot tell a temporary.
 COUNTS_EVERY_REFERENCE = sys.version_info < (3, 14)
+# Later versions rewrite the code of all threads whenever tracing starts or stops, which takes long.
+TRACES_BY_THREAD = sys.version_info < (3, 12)
 
 # From a loader and a module's name to the code that is to run. None stands for the usual code.
 CodeSource = Callable[[SourceFileLoader, str], CodeType | None]
@@ -92,6 +96,34 @@ def loading_code_from(source: CodeSource) -> Iterator[None]:
         del SourceFileLoader.get_code
 
 
+def forget_import_locks(names: Iterable[str]) -> None:
+    """Let another thread import these modules, even if one is in the middle of doing so."""
+    if locks := _import_locks():
+        for name in names:
+            locks.pop(name, None)
+
+
+def _import_locks() -> dict[str, object]:
+    return vars(importlib)["_bootstrap"]._module_locks
+
+
+def global_random() -> random.Random:
+    """The generator behind the functions of `random`."""
+    return vars(random)["_inst"]
+
+
+def fresh_logging() -> list[tuple[object, dict[str, object]]]:
+    """The objects that hold the state of `logging`, each with values that set it up anew.
+
+    The loggers that exist already are kept.
+    """
+    root = logging.root
+    return [
+        (root, {"handlers": [], "level": logging.WARNING, "_cache": {}}),
+        (root.manager, {"loggerDict": dict(root.manager.loggerDict)}),
+    ]
+
+
 def fields_of(thing: object, size: int) -> memoryview:
     """The first bytes after an object's header, writable. The caller keeps the object alive."""
     return memoryview((ctypes.c_char * size).from_address(id(thing) + HEADER_BYTES))
@@ -113,6 +145,12 @@ def check() -> None:
         "random draws through its variables _inst and _urandom",
         hasattr(random, "_inst") and hasattr(random, "_urandom"),
     )
+    python.require(
+        "the root logger keeps its state in handlers, level and _cache",
+        all(values.keys() <= vars(owner).keys() for owner, values in fresh_logging()),
+    )
+    with python.expecting("importlib keeps its locks in _module_locks"):
+        _import_locks()
 
 
 check()

@@ -3,17 +3,21 @@
 from mpiad.mpi_model.operations import PICKLED, Amount, Fault, Mention, Operation
 
 _PICKLING = (
-    "Use the lower-case call at both ends for a Python object, or the upper-case one at both for an"
-    " array."
+    "Use the lower-case call at both ends for a Python object, "
+    "or the upper-case one at both for an array."
 )
 _DTYPES = "Use the same dtype and datatype at both ends. MPI copies bytes and converts nothing."
 _IRECV = (
-    "Give irecv a larger buffer, as in comm.irecv(bytearray(1 << 20), source), or use recv, which"
-    " needs none."
+    "Give irecv a larger buffer, as in comm.irecv(bytearray(1 << 20), source), "
+    "or use recv, which needs none."
 )
 _BY_NAME = (
-    "The first argument of recv and irecv is a buffer or its size. Leave it out, and pass source="
-    " by name."
+    "The first argument of recv and irecv is a buffer or its size. "
+    "Leave it out, and pass source= by name."
+)
+_EXACTLY = (
+    "Send exactly as much as is received. "
+    "If the ranks' parts differ, use the v form, such as Gatherv."
 )
 _SMALLEST_BUFFER = 256  # A smaller size was probably meant as a rank.
 
@@ -24,27 +28,21 @@ def compare_amounts(
     """The faults, and whether the data can be delivered all the same."""
     if given == room:
         return [], True
-    size, is_collective = given.size or 0, taker.kind == "collective"
+    size = given.size or 0
     fits = room.size is None or size <= room.size
     is_readable = room.types != PICKLED or given.types in (PICKLED, ())
-    if size and _differ(given, room):
+    if size and types_differ(given, room):
         kind, headline = "type-mismatch", "A message is sent as one type and received as another."
         fix = _PICKLING if PICKLED in (given.types, room.types) else _DTYPES
-    elif is_collective and room.size not in (None, size):
+    elif taker.kind == "collective" and room.size not in (None, size):
         kind, headline = "size-mismatch", "The ranks of a collective disagree on how much travels."
-        fix = (
-            "Send exactly as much as is received. If the ranks' parts differ, use the v form, such"
-            " as Gatherv."
-        )
+        fix = _EXACTLY
     elif not fits:
         kind, headline = "size-mismatch", "A message is longer than the buffer that receives it."
         fix = "Make the buffer large enough. Probe tells a message's size."
         if room.types == PICKLED:
-            fix = (
-                _IRECV
-                if taker.call == "irecv" and (room.size or 0) >= _SMALLEST_BUFFER
-                else _BY_NAME
-            )
+            is_meant = taker.call == "irecv" and (room.size or 0) >= _SMALLEST_BUFFER
+            fix = _IRECV if is_meant else _BY_NAME
     else:
         return [], True
     mentions = [
@@ -55,33 +53,24 @@ def compare_amounts(
 
 
 def compare_calls(first: Operation, other: Operation) -> Fault | None:
-    """Of two ranks' shares in what should be one collective."""
+    """The fault, if two ranks' shares in what should be one collective do not fit together."""
     assert first.share and other.share
     if first.share.name != other.share.name:
         headline = "The ranks make different collective calls at the same point."
         fix = "Make every rank of the communicator call the same collectives in the same order."
     elif first.share.root != other.share.root:
-        headline, fix = (
-            "The ranks of a collective name different roots.",
-            "Pass the same root on every rank.",
-        )
+        headline = "The ranks of a collective name different roots."
+        fix = "Pass the same root on every rank."
     elif first.share.operator != other.share.operator:
-        headline, fix = (
-            "The ranks of a reduction name different operators.",
-            "Pass the same op on every rank.",
-        )
+        headline = "The ranks of a reduction name different operators."
+        fix = "Pass the same op on every rank."
     else:
         return None
-    return Fault(
-        "collective-mismatch",
-        headline,
-        [Mention.of(first), Mention.of(other)],
-        fix,
-        sweep=other.sweep,
-    )
+    mentions = [Mention.of(first), Mention.of(other)]
+    return Fault("collective-mismatch", headline, mentions, fix, sweep=other.sweep)
 
 
-def _differ(given: Amount, room: Amount) -> bool:
+def types_differ(given: Amount, room: Amount) -> bool:
     if not given.types or not room.types:
         return False
     if given.dtype and room.dtype and given.dtype != room.dtype:
@@ -96,6 +85,6 @@ def _text(amount: Amount) -> str:
     what = " and ".join(dict.fromkeys(amount.types))
     if amount.dtype and amount.types and amount.types != (amount.dtype,):
         what += f" in an array of {amount.dtype}"
-    return (
-        what if amount.size is None else f"{amount.size:,} bytes" + (f" of {what}" if what else "")
-    )
+    if amount.size is None:
+        return what
+    return f"{amount.size:,} bytes" + (f" of {what}" if what else "")

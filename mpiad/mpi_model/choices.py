@@ -1,5 +1,7 @@
-"""What MPI leaves open: the sender that a wildcard takes, the request that Waitany returns, whether
-a Test succeeds.
+"""The choices that MPI leaves open, and the races that show which others a search must try.
+
+They are the sender that a wildcard takes, the request that Waitany returns, whether a Test
+succeeds, and whose turn it is on a window.
 
 A choice is made only when no rank can go on without one, and always the first that is due. So two
 runs never differ merely in the order of independent events. Its options are those that exist then.
@@ -9,11 +11,11 @@ If another turns up later and owes nothing to the choice, it could have come fir
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Protocol
 
 import numpy as np
 
-from mpiad.mpi_model.operations import ANY, Operation, RankStep
+from mpiad.mpi_model.operations import ANY, Operation, Past, RankStep
 
 DEFER = -1
 FAILURE = ()  # The outcome of a poll that finds nothing.
@@ -39,32 +41,37 @@ class Choice:
         """The step in which the rank learns the outcome."""
         return self.subject.waited if isinstance(self.subject, Operation) else self.step
 
+    def precedes(self, past: Past | None) -> bool:
+        """Whether what has this past may owe something to the outcome."""
+        noticed = self.noticed
+        return past is not None and noticed is not None and past.steps_of(self.rank) > noticed
 
-class Past(NamedTuple):
-    """What must have happened before a step began, however much MPI buffers."""
 
-    # For each rank, how many of its steps have returned. None before the first choice.
-    steps: np.ndarray | None
-    rank: int = 0
-    step: int = 0
+class Steering(Protocol):
+    """Makes one rank's choices in the place of a plan, each once all other ranks are stuck."""
 
-    def includes(self, choice: Choice) -> bool:
-        known = 0 if self.steps is None else int(self.steps[choice.rank])
-        known = self.step if choice.rank == self.rank else known
-        return choice.noticed is not None and known > choice.noticed
+    master: int
+
+    def pick(self, subject: Operation | RankStep, options: Sequence[Hashable]) -> int:
+        """The place of the option to take."""
+
+
+# A communicator's key, the receiving rank, and the source and the tag that it asks for.
+_Pattern = tuple[str, int, int, int]
 
 
 class Races:
-    """Vector clocks.
+    """Finds the choices that have raced, with vector clocks.
 
-    They start with the first choice, since nothing before that can depend on one.
+    The clocks start with the first choice, since nothing before that can depend on one.
     """
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._clocks: dict[int, np.ndarray] = {}
-        self._watched: dict[tuple[str, int, int, int], list[tuple[Choice, frozenset[int]]]] = {}
-        self._compared: dict[Any, int] = {}
+        self._watched: dict[_Pattern, list[tuple[Choice, frozenset[int]]]] = {}
+        self._compared: dict[tuple[_Pattern, int], int] = {}  # So many, for each sender.
+        self._awaited: dict[Operation, list[Choice]] = {}
         self.is_running = False
 
     def past(self, rank: int, step: int) -> Past | None:
@@ -80,34 +87,34 @@ class Races:
         return None if steps is None else Past(steps, 0, int(steps[0]))
 
     def learn(self, rank: int, pasts: Iterable[Past | None]) -> None:
-        if self.is_running and (past := self.merged([Past(self._clocks.get(rank)), *pasts])):
-            self._clocks[rank] = past.steps  # type: ignore[assignment]
+        past = self.merged([Past(self._clocks.get(rank)), *pasts]) if self.is_running else None
+        if past and past.steps is not None:
+            self._clocks[rank] = past.steps
 
     def watch_sends(self, choice: Choice, pattern: Operation, sources: Iterable[int]) -> None:
-        """For messages that a receive or a probe accepts, from other ranks than these."""
+        """Look out for messages that a receive or a probe accepts, from other ranks than these."""
         key = pattern.context.key, pattern.rank, pattern.peer, pattern.tag
         self._watched.setdefault(key, []).append((choice, frozenset(sources)))
 
     def sent(self, send: Operation) -> None:
-        """A sender's later messages know at least as much, so only its first is compared with each
-        choice.
+        """Mark the choices that could have taken this message.
+
+        A sender's later messages know at least as much, so only its first is compared with each.
         """
-        for source in (send.rank, ANY) if self._watched else ():
+        if not self._watched:
+            return
+        for source in (send.rank, ANY):
             for tag in (send.tag, ANY):
-                if watched := self._watched.get(key := (send.context.key, send.peer, source, tag)):
-                    for choice, sources in watched[self._compared.get((key, send.rank), 0) :]:
-                        choice.has_raced |= send.rank not in sources and not send.past.includes(
-                            choice
-                        )
-                    self._compared[key, send.rank] = len(watched)
+                pattern = send.context.key, send.peer, source, tag
+                if watched := self._watched.get(pattern):
+                    for choice, sources in watched[self._compared.get((pattern, send.rank), 0) :]:
+                        if send.rank not in sources and not choice.precedes(send.past):
+                            choice.has_raced = True
+                    self._compared[pattern, send.rank] = len(watched)
 
-    @staticmethod
-    def watch_completion(choice: Choice, operation: Operation) -> None:
-        operation.watchers = operation.watchers or []
-        operation.watchers.append(choice)
+    def watch_completion(self, choice: Choice, operation: Operation) -> None:
+        self._awaited.setdefault(operation, []).append(choice)
 
-    @staticmethod
-    def completed(operation: Operation) -> None:
-        for choice in operation.watchers or ():
-            choice.has_raced |= operation.past is None or not operation.past.includes(choice)
-        operation.watchers = None
+    def completed(self, operation: Operation) -> None:
+        for choice in self._awaited.pop(operation, ()):
+            choice.has_raced |= not choice.precedes(operation.past)

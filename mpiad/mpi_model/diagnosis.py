@@ -1,10 +1,10 @@
 """From a finished run to its faults: who waits for whom, and what was nearly right."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from mpiad.errors import Site
 from mpiad.mpi_model import ANY, NOWHERE, Fault, Mention, Operation, RankStep, World, wording
-from mpiad.mpi_model.mailboxes import Mailbox
 from mpiad.mpi_model.stalls import Blocked, Stall, stalls
 
 _MOST_NEAR_MISSES = 3
@@ -35,12 +35,24 @@ _FIXES = {
         "No receive matches a collective. Every rank must make the same call, even those that only"
         " receive."
     ),
+    "lock": "Unlock a window before waiting for another rank, and take locks in one order.",
+    "epoch": "Give each Start a Post on its targets, and each Wait a Complete. Call Post first.",
     "taken": "Name the source of the wildcard receive, or give these messages different tags.",
 }
 
 
+class _NearMiss(NamedTuple):
+    """A message that a waiting receive only just fails to match."""
+
+    reason: str  # A key of `_FIXES`.
+    text: str
+    send: Operation
+
+
 def faults(world: World) -> list[Fault]:
-    """A deadlock leaves messages and requests behind as a matter of course, so they are not listed
+    """All that is wrong with a finished run.
+
+    A deadlock leaves messages and requests behind as a matter of course, so they are not listed
     beside one.
     """
     found = list(world.faults)
@@ -52,7 +64,10 @@ def faults(world: World) -> list[Fault]:
             rank.step and rank.step.wants == "end" and rank.step.gaps
             for rank in world.ranks.values()
         )
-        found += deadlock * (not has_given_up) if deadlock else [*_leaks(world), *_unmatched(world)]
+        if not deadlock:
+            found += [*_leaks(world), *_unmatched(world)]
+        elif not has_given_up:
+            found += deadlock
     seen = set()
     for stall in stalls(world):
         for cycle in _cycles(stall.blocked, stall.awaited):
@@ -65,7 +80,7 @@ def faults(world: World) -> list[Fault]:
 def _cycles(
     blocked: Mapping[int, Blocked], awaited: Callable[[Operation], int | None]
 ) -> Iterator[list[Operation]]:
-    """Each operation waits for the rank of the next."""
+    """The cycles in which each operation waits for the rank of the next."""
     visited: set[int] = set()
     for start in blocked:
         path: dict[int, Operation] = {}
@@ -88,6 +103,12 @@ def _needs_buffering(stall: Stall, cycle: Sequence[Operation]) -> Fault:
             "This works only while MPI buffers the sends, and hangs once the messages are large."
         )
         fix = f"Post the receive before the send is waited for: {_EXCHANGE}"
+    elif any(operation.mode == "buffered" for operation in cycle):
+        headline = (
+            "This waits until buffered messages have left, and hangs once they are too large to "
+            "leave before they are received."
+        )
+        fix = "Receive the messages before the buffer is detached or flushed."
     else:
         headline = (
             "This works only if a rank may leave a collective before the others have entered it."
@@ -107,9 +128,7 @@ def _needs_buffering(stall: Stall, cycle: Sequence[Operation]) -> Fault:
 
 def _deadlock(world: World) -> list[Fault]:
     blocked = {
-        number: Blocked(
-            rank.step, [op for step in rank.loop.values() or [rank.step] for op in _pending(step)]
-        )
+        number: Blocked(rank.step, _pending(list(rank.loop.values()) or [rank.step]))
         for number, rank in world.ranks.items()
         if rank.step and rank.step.wants != "end"
     }
@@ -117,15 +136,16 @@ def _deadlock(world: World) -> list[Fault]:
         return []
     # Those that wait for the others in a step of mpiad's have done with the user's code.
     blocked = {
-        rank: state for rank, state in blocked.items() if not state.operations[0].is_internal
+        rank: state for rank, state in blocked.items() if not wording.is_mpiads(state.operations[0])
     } or blocked
-    absent: dict[object, list[int]] = {}
+    absent: dict[object, list[int]] = {}  # By round.
 
     def needed(operation: Operation) -> Sequence[int]:
-        if operation.round:
-            return absent.get(operation.round) or absent.setdefault(
-                operation.round, operation.round.absent()
-            )
+        if round := operation.round:
+            return absent.get(round) or absent.setdefault(round, round.absent())
+        if operation.kind == "turn":
+            holders = world.matching.turns[operation.context.key].holders(operation)
+            return [lock.rank for lock in holders]
         return [operation.peer] if operation.peer != ANY else operation.context.members
 
     def awaited(operation: Operation) -> int | None:
@@ -144,10 +164,12 @@ def _deadlock(world: World) -> list[Fault]:
     for reason, text, send in _near_misses(world, waiting):
         details.append(text)
         fixes.append(_FIXES[reason])
-        remark = (
-            "" if send.round else "taken by another receive" if send.partner else "not received"
-        )
-        mentions.append(Mention.of(send, remark=remark))
+        remark = "taken by another receive" if send.partner else "not received"
+        mentions.append(Mention.of(send, remark="" if send.round else remark))
+    if any(operation.kind == "turn" for operation in waiting):
+        fixes.append(_FIXES["lock"])
+    if any(operation.is_signal for operation in waiting):
+        fixes.append(_FIXES["epoch"])
     if cycle := next(_cycles(blocked, awaited), None):
         details.insert(0, wording.cycle(cycle))
         fixes.append(
@@ -161,17 +183,8 @@ def _deadlock(world: World) -> list[Fault]:
     headline = (
         "A loop polls for what can never come." if polls else "These requests can never complete."
     )
-    return [
-        Fault(
-            "deadlock",
-            headline,
-            mentions,
-            (fixes or [_FIXES["ended"]])[0],
-            details,
-            _sweep(waiting),
-            cycle or (),
-        )
-    ]
+    fix = fixes[0] if fixes else _FIXES["ended"]
+    return [Fault("deadlock", headline, mentions, fix, details, _sweep(waiting), cycle or ())]
 
 
 def _endings(world: World, ended: Sequence[int]) -> Iterator[str]:
@@ -180,86 +193,60 @@ def _endings(world: World, ended: Sequence[int]) -> Iterator[str]:
 
     for ranks in wording.grouped(ended, site):
         how = "" if site(ranks[0]) == NOWHERE else f", with the exit at {site(ranks[0])}"
-        yield (
-            f"{wording.ranks(ranks).capitalize()} {'has' if len(ranks) == 1 else 'have'}"
-            f" finished{how}."
-        )
+        verb = "has" if len(ranks) == 1 else "have"
+        yield f"{wording.ranks(ranks).capitalize()} {verb} finished{how}."
 
 
-def _pending(step: RankStep) -> list[Operation]:
-    return [operation for operation in step.operations if not operation.is_done]
+def _pending(steps: Sequence[RankStep]) -> list[Operation]:
+    return [operation for step in steps for operation in step.operations if not operation.is_done]
 
 
-def _near_misses(world: World, waiting: Sequence[Operation]) -> list[tuple[str, str, Operation]]:
-    """A few of the messages that a waiting receive only just fails to match, one for each line."""
-    found: dict[object, tuple[str, str, Operation]] = {}
+def _near_misses(world: World, waiting: Sequence[Operation]) -> list[_NearMiss]:
+    """A few near misses, one for each line that waits."""
+    found: dict[Site, _NearMiss] = {}
     for receive in waiting:
-        is_new = (
-            receive.kind in ("receive", "probe")
-            and receive.site not in found
-            and len(found) < _MOST_NEAR_MISSES
-        )
+        is_receive = receive.kind in ("receive", "probe") and not receive.is_signal
+        is_new = is_receive and receive.site not in found and len(found) < _MOST_NEAR_MISSES
         if is_new and (miss := next(_misses(world, receive), None)):
             found[receive.site] = miss
     return list(found.values())
 
 
-def _misses(world: World, receive: Operation) -> Iterator[tuple[str, str, Operation]]:
-    mailboxes, me = world.matching.mailboxes[receive.rank], f"rank {receive.rank}"
-    sends = [send for box in mailboxes.values() for queue in box.sends.values() for send in queue]
+def _misses(world: World, receive: Operation) -> Iterator[_NearMiss]:
+    """A receive's near misses, the likeliest first."""
+    me = f"rank {receive.rank}"
+    unreceived = [send for send in world.matching.unreceived() if not send.is_signal]
+    sends = [send for send in unreceived if send.peer == receive.rank]
     here = [send for send in sends if send.context.key == receive.context.key]
-    for taker in (
-        reversed(world.ranks[receive.rank].operations.values())
-        if here and receive.peer != ANY
-        else ()
-    ):
-        is_rival = (
-            taker.kind == "receive"
-            and taker.peer == ANY
-            and taker.context.key == receive.context.key
-        )
-        if is_rival and (send := taker.partner) and receive.accepts(send):
-            yield (
-                "taken",
-                f"On {me}, the wildcard at {taker.site} has taken the message of rank {send.rank}.",
-                send,
-            )
+    if here and receive.peer != ANY:
+        for taker in reversed(world.ranks[receive.rank].operations.values()):
+            is_wildcard = taker.kind == "receive" and taker.peer == ANY
+            is_rival = is_wildcard and taker.context.key == receive.context.key
+            if is_rival and (send := taker.partner) and receive.accepts(send):
+                text = f"the wildcard at {taker.site} has taken the message of rank {send.rank}"
+                yield _NearMiss("taken", f"On {me}, {text}.", send)
     for send in here:
         if receive.peer in (ANY, send.rank):
-            yield (
-                "tag",
-                (
-                    f"Rank {send.rank} sends tag {send.tag}, and the receive on {me} wants tag"
-                    f" {receive.tag}."
-                ),
-                send,
-            )
+            text = f"sends tag {send.tag}, and the receive on {me} wants tag {receive.tag}"
+            yield _NearMiss("tag", f"Rank {send.rank} {text}.", send)
     for send in sends:
         if receive.accepts(send):
             theirs, mine = (operation.context.name or "COMM_WORLD" for operation in (send, receive))
-            yield (
-                "communicator",
-                f"Rank {send.rank} sends on {theirs}, and {me} receives on {mine}.",
-                send,
-            )
+            text = f"Rank {send.rank} sends on {theirs}, and {me} receives on {mine}."
+            yield _NearMiss("communicator", text, send)
     for send in here:
-        yield (
-            "source",
-            f"Rank {send.rank} sends to {me}, and the receive there wants rank {receive.peer}.",
-            send,
-        )
-    for mailbox in _mailboxes(world):
-        for send in mailbox.sends.get(receive.peer, ()):
-            yield (
-                "source",
-                f"Rank {send.rank} sends to rank {send.peer}, and it is {me} that waits for it.",
-                send,
-            )
+        text = f"Rank {send.rank} sends to {me}, and the receive there wants rank {receive.peer}."
+        yield _NearMiss("source", text, send)
+    for send in unreceived:
+        if send.rank == receive.peer:
+            text = f"Rank {send.rank} sends to rank {send.peer}, and it is {me} that waits for it."
+            yield _NearMiss("source", text, send)
     for round in world.matching.rounds.open.values():
         share = round.operations.get(receive.peer) or next(iter(round.operations.values()))
         is_skipped = receive.rank in round.context.members and receive.rank not in round.operations
         if is_skipped and share.is_done and receive.peer in (ANY, share.rank):
-            yield "skipped", f"Rank {share.rank} has called {share.call}, and {me} has not.", share
+            text = f"Rank {share.rank} has called {share.call}, and {me} has not."
+            yield _NearMiss("skipped", text, share)
 
 
 def _leaks(world: World) -> Iterator[Fault]:
@@ -270,45 +257,34 @@ def _leaks(world: World) -> Iterator[Fault]:
     ]
     if leaked:
         headline = (
-            "A request is never waited for, so its data may not have travelled when the buffer is"
-            " next used."
+            "A request is never waited for, "
+            "so its data may not have travelled when the buffer is next used."
         )
         fix = (
-            "Keep every request, in a list if there are several, and complete them with Wait or"
-            " Waitall."
+            "Keep every request, in a list if there are several, "
+            "and complete them with Wait or Waitall."
         )
-        yield Fault(
-            "leaked-request", headline, list(map(Mention.of, leaked)), fix, sweep=_sweep(leaked)
-        )
+        yield _fault_of(leaked, "leaked-request", headline, fix)
 
 
 def _unmatched(world: World) -> Iterator[Fault]:
-    if sends := [
-        send for box in _mailboxes(world) for queue in box.sends.values() for send in queue
-    ]:
+    sends = world.matching.unreceived()
+    if messages := [send for send in sends if not send.is_signal]:
         headline = "A message is never received. If it is too large to be buffered, its send hangs."
         fix = "Receive it, or do not send it: use MPI.PROC_NULL where there is no neighbour."
-        yield Fault(
-            "unmatched-message", headline, list(map(Mention.of, sends)), fix, sweep=_sweep(sends)
-        )
-    for round in list(world.matching.rounds.open.values())[:1]:
+        yield _fault_of(messages, "unmatched-message", headline, fix)
+    if signals := [send for send in sends if send.is_signal]:
+        headline = "An epoch on a window has no counterpart on the other rank."
+        yield _fault_of(signals, "unmatched-message", headline, _FIXES["epoch"])
+    if round := next(iter(world.matching.rounds.open.values()), None):
+        absent = wording.ranks(round.absent())
+        headline = f"A collective is never called by {absent}, so the others may hang in it."
         calls = list(round.operations.values())
-        headline = (
-            f"A collective is never called by {wording.ranks(round.absent())}, so the others may"
-            " hang in it."
-        )
-        yield Fault(
-            "collective-mismatch",
-            headline,
-            list(map(Mention.of, calls)),
-            _FIXES["left out"],
-            (),
-            _sweep(calls),
-        )
+        yield _fault_of(calls, "collective-mismatch", headline, _FIXES["left out"])
 
 
-def _mailboxes(world: World) -> list[Mailbox]:
-    return [box for boxes in world.matching.mailboxes.values() for box in boxes.values()]
+def _fault_of(operations: Sequence[Operation], kind: str, headline: str, fix: str) -> Fault:
+    return Fault(kind, headline, list(map(Mention.of, operations)), fix, sweep=_sweep(operations))
 
 
 def _sweep(operations: Sequence[Operation]) -> str:

@@ -33,15 +33,14 @@ class Mailbox:
     def receive_for(self, send: Operation) -> Operation | None:
         """The receive that a message is certain to match."""
         receive = self._first_receive(send)
-        return (
-            receive
-            if receive and receive.peer != ANY and self._first_send(receive, send.rank) is send
-            else None
-        )
+        if receive and receive.peer != ANY and self._first_send(receive, send.rank) is send:
+            return receive
+        return None
 
     def sources(self, receive: Operation) -> tuple[list[int], bool]:
-        """Where its message could come from now, and whether there are others that an earlier
-        receive holds up.
+        """The ranks whose message a receive or a probe could take now.
+
+        The second result says whether there are others, which an earlier receive holds up.
         """
         asked = self.sends if receive.peer == ANY else [receive.peer]
         firsts = [send for source in asked if (send := self._first_send(receive, source))]
@@ -49,7 +48,7 @@ class Mailbox:
         return free, len(free) < len(firsts)
 
     def certain_pairs(self) -> Iterator[tuple[Operation, Operation]]:
-        """Those that a wildcard has held up.
+        """The sends and receives that a wildcard has held up, and that now have to match.
 
         The caller removes each before it asks for the next.
         """
@@ -73,8 +72,6 @@ class Mailbox:
         return first
 
     def _place(self, operation: Operation) -> tuple[_Queues, int]:
-        return (
-            (self.sends, operation.rank)
-            if operation.kind == "send"
-            else (self.receives, operation.peer)
-        )
+        if operation.kind == "send":
+            return self.sends, operation.rank
+        return self.receives, operation.peer

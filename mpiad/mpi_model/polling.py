@@ -7,6 +7,7 @@ ask the same again and again, that is a wait, and it is not explored any further
 import time
 from collections import Counter
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from mpiad.mpi_model.choices import Choice
 from mpiad.mpi_model.operations import RankStep
@@ -23,15 +24,22 @@ _SECONDS = 5.0
 _ENOUGH_POLLS = 5_000
 
 
+class Success(NamedTuple):
+    """An option of a step's: which poll of its loop succeeds, and how."""
+
+    poll: Hashable  # Its key, or None for the step itself.
+    # A probe's source, the number of a turn, or the places of the operations that complete.
+    outcome: int | tuple[int, ...]
+
+
 class Streak:
     """The polls that have failed since a rank last did anything else."""
 
     def __init__(self) -> None:
         self.failures = Counter[Hashable]()
-        self.choices: dict[Hashable, Choice] = {}  # That of each one's first failure.
-        # The poll that is to succeed, and how.
-        self.target: tuple[Hashable, Hashable] | None = None
-        self.choice: Choice | None = None  # Which said so.
+        self.choices: dict[Hashable, Choice] = {}  # By poll, for its first failure.
+        self.target: Success | None = None
+        self.choice: Choice | None = None  # The one that set the target.
         self.turn = 0  # How many more are to fail in vain before it is another rank's turn.
         self._latest: dict[Hashable, RankStep] = {}
         self._passed: set[Hashable] = set()
@@ -62,7 +70,8 @@ class Patience:
     """How long loops that cannot succeed are left to run."""
 
     def __init__(self) -> None:
-        self.polls, self._start = 0, time.monotonic()
+        self.polls = 0
+        self._start = time.monotonic()
 
     def turn(self, step: RankStep) -> int:
         """How many polls a rank may make now."""
@@ -77,5 +86,5 @@ class Patience:
 
     @property
     def is_conclusive(self) -> bool:
-        """A loop that polls seldom is doing other work, which may well end."""
+        """Whether the loops are stuck. One that polls seldom does other work, which may end."""
         return self.polls >= _ENOUGH_POLLS

@@ -1,10 +1,10 @@
 """Collectives: the n-th that each rank calls on a communicator make up one round."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Hashable
 
 from mpiad.mpi_model import agreement
-from mpiad.mpi_model.operations import Amount, CommContext, Fault, Operation, Payload, Shares
+from mpiad.mpi_model.operations import Amount, CommContext, Fault, Operation, Past, Payload, Shares
 
 
 class Round:
@@ -12,7 +12,7 @@ class Round:
         self.context = context
         self.operations: dict[int, Operation] = {}
         self.shares = Shares()
-        self.pasts: dict[Any, Any] = {}
+        self.pasts: dict[Hashable, Past | None] = {}  # By rank, and merged ones besides.
         self.is_broken = False  # Whether its ranks have made different calls.
         self._missing = Counter[Operation]()
         # By the rank that they need, or None for all.
@@ -32,9 +32,11 @@ class Round:
 
     def join(self, operation: Operation) -> list[Operation]:
         """Return the shares that can complete now, if the collective does not synchronise."""
-        share, ready = operation.share, []
+        share = operation.share
         assert share
-        self.operations[operation.rank], self.shares.by_rank[operation.rank] = operation, share
+        ready = []
+        self.operations[operation.rank] = operation
+        self.shares.by_rank[operation.rank] = share
         for side in (share.gives, share.takes):
             if side is not None:
                 amount = side.amount if isinstance(side, Payload) else side
@@ -54,9 +56,7 @@ class Round:
         return ready + (self._waiting.pop(None, []) if self.is_full else [])
 
     def compare_amounts(self, operation: Operation) -> tuple[list[Fault], bool]:
-        """For a share that is ready: the first disagreement with a source, and whether it can go
-        on.
-        """
+        """A ready share's first disagreement with a source, and whether it can go on."""
         share = self.shares.by_rank[operation.rank]
         if share.takes is not None and (len(self._amounts) > 1 or None in self._amounts):
             for source in share.sources:
@@ -70,7 +70,7 @@ class Round:
         return [], True
 
     def deliver(self) -> Shares:
-        """The round keeps no data once every rank has it."""
+        """Hand the shares to one rank. The round keeps no data once every rank has it."""
         shares = self.shares
         self._undelivered -= 1
         if not self._undelivered:
@@ -81,6 +81,8 @@ class Round:
 
 
 class Rounds:
+    """The rounds that some rank has yet to join."""
+
     def __init__(self) -> None:
         self._counts = Counter[tuple[str, int]]()
         self.open: dict[tuple[str, int], Round] = {}

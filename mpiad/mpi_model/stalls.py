@@ -7,7 +7,7 @@ rank earlier.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mpiad.mpi_model.operations import ANY, Operation, RankStep
@@ -19,16 +19,22 @@ _MOST_STALLS = 1000
 
 class Blocked(NamedTuple):
     step: RankStep
-    operations: list[Operation]  # Those that it still waits for.
+    operations: list[Operation]  # What it still waits for.
 
 
 class Stall:
+    """A state of the replay in which no rank can go on."""
+
     def __init__(self, blocked: dict[int, Blocked], replay: "_Replay") -> None:
-        self.blocked, self._is_posted = blocked, replay.is_posted
+        self.blocked = blocked
+        self._is_posted = replay.is_posted
         self._late: dict[Round, int | None] = {}
 
     def awaited(self, operation: Operation) -> int | None:
         """A rank that has yet to post what completed this operation in the run."""
+        if operation.kind == "turn":
+            locks = operation.predecessors
+            return next((lock.rank for lock in locks if not self._is_posted(lock.release)), None)
         if (round := operation.round) is None:
             return operation.partner.rank if operation.partner else None
         if round not in self._late:
@@ -59,6 +65,8 @@ def stalls(world: World) -> Iterator[Stall]:
 
 
 class _Replay:
+    """The ranks' progress through their steps. A rank that is *forced* gets buffering."""
+
     def __init__(self, world: World) -> None:
         self._steps = {number: rank.steps for number, rank in world.ranks.items()}
         self.places = dict.fromkeys(self._steps, -1)  # The step that each rank is in.
@@ -66,37 +74,32 @@ class _Replay:
         self._due = dict.fromkeys(self._steps)
         self._arrived: dict[Round, int] = defaultdict(int)
         self._forced: set[Round] = set()
+        self._claimed: set[Operation] = set()  # Sends that a matching probe has taken.
         # By communicator and receiving rank, those that are posted while their partner is not.
         self._sends: dict[tuple[str, int], dict[Operation, None]] = defaultdict(dict)
         self._wildcards: dict[tuple[str, int], dict[Operation, None]] = defaultdict(dict)
 
-    def is_posted(self, operation: Operation) -> bool:
-        return operation.posted <= self.places[operation.rank]
+    def is_posted(self, operation: Operation | None) -> bool:
+        return operation is not None and operation.posted <= self.places[operation.rank]
 
     def could_be_granted(self, operation: Operation) -> bool:
-        if (
-            operation.share
-            and operation.is_done
-            and len(operation.share.sources) < len(operation.context.members)
-        ):
-            return all(
-                self.is_posted(operation.round.operations[source])
-                for source in operation.share.sources
-            )
-        return operation.kind == "send" and operation.mode == "standard"
+        """Whether buffering alone would complete an operation."""
+        share = operation.share
+        if share and operation.is_done and len(share.sources) < len(operation.context.members):
+            return all(self.is_posted(operation.round.operations[rank]) for rank in share.sources)
+        return operation.kind == "send" and operation.mode != "synchronous"
 
     def force(self, rank: int, place: int) -> None:
         if place > self._targets[rank]:
-            self._targets[rank], self._due[rank] = place, None
+            self._targets[rank] = place
+            self._due[rank] = None
 
     def run(self) -> dict[int, Blocked]:
         while self._due:
             self._advance(self._due.popitem()[0])
         current = {rank: steps[self.places[rank]] for rank, steps in self._steps.items() if steps}
         return {
-            rank: Blocked(
-                step, [op for op in step.completed or step.operations if not self._is_done(op)]
-            )
+            rank: Blocked(step, self._missing(step, step.completed or step.operations))
             for rank, step in current.items()
             if step.wants != "end"
         }
@@ -104,21 +107,38 @@ class _Replay:
     def _advance(self, rank: int) -> None:
         steps = self._steps[rank]
         while (place := self.places[rank]) + 1 < len(steps):
-            if place >= 0 and not all(map(self._is_done, steps[place].completed or ())):
-                if place >= self._targets[rank] and not self._could_differ(steps[place]):
-                    return
-                for operation in steps[place].completed or ():
-                    self._force_causes(operation)
+            if place >= 0 and not self._leave(steps[place], place < self._targets[rank]):
+                return
             self.places[rank] += 1
             for operation in steps[place + 1].posts:
                 self._post(operation)
 
-    def _is_done(self, operation: Operation) -> bool:
+    def _leave(self, step: RankStep, is_forced: bool) -> bool:
+        """Let a step return, if it can."""
+        completed = step.completed or ()
+        if self._missing(step, completed):
+            if not is_forced and not self._could_differ(step):
+                return False
+            for operation in completed:
+                self._force_causes(operation)
+        for operation in completed:
+            if operation.mode == "matching" and operation.partner:
+                self._claimed.add(operation.partner)
+                self._sends[operation.context.key, operation.rank].pop(operation.partner, None)
+        return True
+
+    def _missing(self, step: RankStep, operations: Sequence[Operation]) -> list[Operation]:
+        return [operation for operation in operations if not self._is_done(operation, step.drains)]
+
+    def _is_done(self, operation: Operation, drains: bool = False) -> bool:
         if operation.round:
             return self._arrived[operation.round] == len(operation.context.members)
-        if operation.mode == "buffered" or operation.is_cancelled:
+        if operation.kind == "turn":
+            releases = (lock.release for lock in operation.predecessors)
+            return operation.is_done and all(map(self.is_posted, releases))
+        if operation.kind == "local" or operation.is_cancelled:
             return True
-        return operation.partner is not None and self.is_posted(operation.partner)
+        return (operation.mode == "buffered" and not drains) or self.is_posted(operation.partner)
 
     def _could_differ(self, step: RankStep) -> bool:
         if step.patience == "gives up" or (step.patience == "polls" and not step.loop):
@@ -129,7 +149,13 @@ class _Replay:
         first = step.operations[0]
         if first.kind == "probe":
             return any(map(first.accepts, self._sends[first.context.key, first.rank]))
-        return (all if step.wants == "all" else any)(map(self._is_done, step.operations))
+        if first.kind == "turn":
+            return not any(map(self._is_held, first.predecessors))
+        missing = self._missing(step, step.operations)
+        return not missing if step.wants == "all" else len(missing) < len(step.operations)
+
+    def _is_held(self, lock: Operation) -> bool:
+        return lock.posted < self.places[lock.rank] and not self.is_posted(lock.release)
 
     def _force_causes(self, operation: Operation) -> None:
         if operation.share and operation.round not in self._forced:
@@ -139,13 +165,18 @@ class _Replay:
                 self.force(source, operation.round.operations[source].posted)
         elif operation.partner and (operation.kind != "send" or operation.mode == "synchronous"):
             self.force(operation.partner.rank, operation.partner.posted)
+        for lock in operation.predecessors:
+            if lock.release:
+                self.force(lock.rank, lock.release.posted)
 
     def _post(self, operation: Operation) -> None:
         if operation.round:
             self._arrived[operation.round] += 1
             if self._is_done(operation):
                 self._due |= dict.fromkeys(operation.context.members)
-        elif operation.kind != "probe" and not operation.is_cancelled:
+        elif operation.releases:
+            self._due |= dict.fromkeys(operation.context.members)
+        elif operation.kind in ("send", "receive") and not operation.is_cancelled:
             self._post_end(operation, operation.partner)
 
     def _post_end(self, operation: Operation, partner: Operation | None) -> None:
@@ -154,7 +185,7 @@ class _Replay:
         sends, wildcards = self._sends[box], self._wildcards[box]
         if partner and partner in (wildcards if is_send else sends):
             del (wildcards if is_send else sends)[partner]
-        is_matched = partner is not None and self.is_posted(partner)
+        is_matched = self.is_posted(partner)
         if is_send:
             self._due[operation.peer] = None
             for wildcard in wildcards:
@@ -162,7 +193,7 @@ class _Replay:
                     partner is None or partner.number > wildcard.number
                 ):
                     self._force_causes(wildcard)
-            if not is_matched:
+            if not is_matched and operation not in self._claimed:
                 sends[operation] = None
         elif partner and is_matched:
             self._due[partner.rank] = None

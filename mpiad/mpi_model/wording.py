@@ -16,13 +16,12 @@ _MOST_VARIANTS = 4  # Of one line of the program.
 
 
 def ranks(numbers: Iterable[int]) -> str:
-    """Such as "ranks 0-3, 8" or "ranks 1, 3, ..., 15"."""
+    """Ranks in words, such as "ranks 0-3, 8" or "ranks 1, 3, ..., 15"."""
     found = sorted(set(numbers))
     if len(found) == 1:
         return f"rank {found[0]}"
-    if len(found) > 4 and {b - a for a, b in itertools.pairwise(found)} == {
-        found[1] - found[0]
-    } != {1}:
+    strides = {b - a for a, b in itertools.pairwise(found)}
+    if len(found) > 4 and len(strides) == 1 and strides != {1}:
         return f"ranks {found[0]}, {found[1]}, ..., {found[-1]}"
     runs = [
         [n for _, n in run]
@@ -44,6 +43,7 @@ def cycle(operations: Sequence[Operation]) -> str:
 
 
 def mentions(given: Sequence[Mention]) -> Iterator[str]:
+    """The lines of a finding that say which ranks make which calls, and where."""
     places = grouped(given, lambda m: (m.site, m.call, m.sweep, m.operation and m.operation.kind))
     for same in places[:_MOST_LINES]:
         variants = _variants(same)
@@ -67,7 +67,7 @@ def mentions(given: Sequence[Mention]) -> Iterator[str]:
 
 
 def choices(made: Sequence[Choice]) -> list[str]:
-    """Those that could have gone another way.
+    """A line for each of a few choices that could have gone another way.
 
     The ones that this run was made to try say the most.
     """
@@ -92,6 +92,8 @@ def _outcome(choice: Choice) -> str:
     if not choice.result:
         return "finds nothing yet"
     first = choice.result[0]
+    if first.kind == "turn":
+        return "has its turn"
     if first.partner and (first is choice.subject or first.kind == "probe"):
         return f"takes the message of rank {first.partner.rank}, sent at {first.partner.site}"
     return "completes " + " and ".join(
@@ -100,20 +102,17 @@ def _outcome(choice: Choice) -> str:
 
 
 def _variants(same: Sequence[Mention]) -> list[tuple[str, list[Mention]]]:
-    """Peers are named outright or relative to the rank, whichever takes fewer lines."""
+    """The different texts for one line of the program, each with the mentions that it stands for.
+
+    Peers are named outright or relative to the rank, whichever takes fewer lines.
+    """
 
     def by(peer: Callable[[Operation], str]) -> list[tuple[str, list[Mention]]]:
         def text(mention: Mention) -> str:
-            request = (
-                _request(mention.operation, peer(mention.operation))
-                if mention.operation
-                else mention.call
-            )
-            return (
-                "adjoint " * (mention.sweep == "adjoint")
-                + request
-                + (f": {mention.remark}" if mention.remark else "")
-            )
+            operation = mention.operation
+            request = _request(operation, peer(operation)) if operation else mention.call
+            prefix = "adjoint " if mention.sweep == "adjoint" else ""
+            return prefix + request + (f": {mention.remark}" if mention.remark else "")
 
         return [(text(alike[0]), alike) for alike in grouped(same, text)]
 
@@ -138,13 +137,20 @@ def _relative(operation: Operation) -> str:
     return f"rank {'+' if offset > 0 else '-'} {abs(offset)}"
 
 
+def is_mpiads(operation: Operation) -> bool:
+    """Whether an operation stands for no call of the program's."""
+    return operation.is_internal and operation.kind not in ("turn", "local")
+
+
 def _request(operation: Operation, peer: str) -> str:
-    if operation.is_internal:
+    if is_mpiads(operation):
         return "a step of mpiad's that all ranks take together"
     text = operation.call
     if share := operation.share:
         terms = [share.operator, "" if share.root is None else f"rank {share.root} as root"]
         text += f" with {' and '.join(filter(None, terms))}" * any(terms)
+    elif operation.kind in ("turn", "local") or operation.is_signal:
+        text += f" for {peer}" if operation.peer != ANY else ""
     else:
         tag = "ANY_TAG" if operation.tag == ANY else f"tag {operation.tag}"
         text += f" {'to' if operation.kind == 'send' else 'from'} {peer} with {tag}"

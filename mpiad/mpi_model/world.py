@@ -8,19 +8,21 @@ import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from mpiad.mpi_model import polling
-from mpiad.mpi_model.choices import DEFER, FAILURE, Choice, Plan, Races
+from mpiad.mpi_model import conflicts, hazards, polling
+from mpiad.mpi_model.choices import DEFER, FAILURE, Choice, Plan, Races, Steering
 from mpiad.mpi_model.matching import Matching
 from mpiad.mpi_model.operations import ANY, Fault, Operation, RankStep, Reply
-from mpiad.mpi_model.polling import Patience, Streak
+from mpiad.mpi_model.ordering import Ordering
+from mpiad.mpi_model.polling import Patience, Streak, Success
 
 MOST_OPERATIONS = 3_000_000
 _BACKLOG = 256  # A rank that is further ahead than this lets the others catch up.
+_FAIRNESS = 64
 _MOST_SUBSETS = 255
 
 _TOO_LONG = (
-    f"The run was stopped after {MOST_OPERATIONS:,} requests. Verify a shorter run, with fewer"
-    " steps."
+    f"The run was stopped after {MOST_OPERATIONS:,} requests. "
+    "Verify a shorter run, with fewer steps."
 )
 _UNREPEATABLE = (
     "The program did not do the same when it was run again, so other matches could not be explored."
@@ -34,28 +36,36 @@ _SUBSETS = "{}: {} has more outcomes than can be explored."
 
 
 class RankState:
+    """What the model knows of one rank."""
+
     def __init__(self, number: int) -> None:
         self.number = number
         self.operations: dict[int, Operation] = {}
         self.steps: list[RankStep] = []  # Without the polls that only repeat a failure.
         self.step: RankStep | None = None  # The one that it is blocked in, or has ended with.
-        self.missing: set[Operation] = set()
+        self.missing: set[Operation] = set()  # What a wait for all has yet to get.
+        self.locks: set[Operation] = set()
         self.streak: Streak | None = None
         self.loop: dict[Hashable, RankStep] = {}  # The polls of the loop that it is blocked in.
         self.refusals = Counter[Hashable]()
 
 
 class World:
-    def __init__(self, ranks: Sequence[int], plan: Plan) -> None:
+    def __init__(self, ranks: Sequence[int], plan: Plan, steering: Steering | None = None) -> None:
         self.ranks = {number: RankState(number) for number in ranks}
         self.choices: list[Choice] = []
         self.gaps: list[str] = []
         self.is_cut_short = False  # If so, that ranks are still waiting proves nothing.
         self.is_interrupted = False  # If so, no other run is to follow.
         self.posted = 0
-        # It sees the data, which the model does not keep.
+        # This sees the data, which the model does not keep.
         self.on_post: Callable[[Operation], None] | None = None
-        self.plan, self._races = plan, Races(max(ranks) + 1)
+        self.plan = plan
+        self.steering = steering
+        self._races = Races(max(ranks) + 1)
+        self._history: list[Operation | RankStep] = []
+        self._needs_ordering = False
+        self._impasses = 0  # How often no rank was ready.
         self.matching = Matching(self._races, self._notify)
         self._ready = deque((number, Reply((), ())) for number in ranks)
         self._ahead: deque[tuple[int, Reply]] = deque()
@@ -72,11 +82,12 @@ class World:
         return self.matching.faults
 
     @property
-    def is_redundant(self) -> bool:
-        """At the end, whether a deferred choice got no new option.
+    def is_first(self) -> bool:
+        return not self.plan and not self.steering
 
-        Then another run has covered this one.
-        """
+    @property
+    def is_redundant(self) -> bool:
+        """Whether a deferred choice never got a new option, so that another run covers this one."""
         return bool(self._excluded)
 
     def stop(self, gap: str) -> None:
@@ -89,28 +100,25 @@ class World:
         self.matching.faults += step.faults
         self.gaps += step.gaps
         self.is_cut_short |= step.has_failed
-        probes = {
-            operation.number: operation for operation in step.posts if operation.kind == "probe"
-        }
-        if step.patience not in ("polls", "yields") or len(step.posts) > len(probes):
+        probes = {op.number: op for op in step.posts if op.kind == "probe"}
+        communicates = any(op.kind not in ("probe", "local") for op in step.posts)
+        if step.patience not in ("polls", "yields") or communicates:
             self._end_streak(rank)
         for operation in step.posts:
-            operation.posted, operation.past = (
-                len(rank.steps),
-                self._races.past(number, len(rank.steps)),
-            )
+            operation.posted = len(rank.steps)
+            operation.past = self._races.past(number, len(rank.steps))
             if operation.kind != "probe":
-                rank.operations[operation.number] = operation
-                self.posted += 1
-                if self.on_post:
-                    self.on_post(operation)
-                self.matching.post(operation)
+                self._post(rank, operation)
         step.operations = [probes.get(n) or rank.operations[n] for n in step.numbers]
+        if rank.locks and any(map(_waits_for_others, step.operations)):
+            for lock in rank.locks:
+                lock.is_held_across_a_wait = True
         if step.patience == "polls" and rank.streak and step.key in rank.streak.failures:
             self._poll_again(rank, rank.streak, step)
             return
         rank.steps.append(step)
-        if step.wants == "all" and step.patience != "polls" and not probes:
+        is_chosen = probes or (step.operations and step.operations[0].kind == "turn")
+        if step.wants == "all" and step.patience != "polls" and not is_chosen:
             rank.missing = {operation for operation in step.operations if not operation.is_done}
             if not rank.missing:
                 self._finish(rank, step.operations)
@@ -118,19 +126,42 @@ class World:
             self._undecided[number] = None
 
     def next(self) -> tuple[int, Reply] | None:
-        """None once no rank can go on."""
+        """The rank that runs next and what its step returns, or None once no rank can go on."""
         self._running = None
         if self.posted > MOST_OPERATIONS:
             self.stop(_TOO_LONG)
             return None
         while not self._ready:
-            if not (self._decide() or self._run_ahead() or self._give_up() or self._poll_in_vain()):
+            if not self._make_progress():
                 self._conclude()
                 return None
         number, reply = self._ready.popleft()
-        return number, Reply(
-            self.matching.arrivals.pop(number, ()), reply.completed, reply.is_hopeless
-        )
+        arrivals = self.matching.arrivals.pop(number, ())
+        return number, Reply(arrivals, reply.completed, reply.is_hopeless)
+
+    def _make_progress(self) -> bool:
+        self._impasses += 1
+        # Ranks that spin on a window always have a choice due, and must not starve a sleeper.
+        if self._impasses % _FAIRNESS == 0 and self._run_ahead():
+            return True
+        if self.steering and (self._decide(self.steering.master) or self._run_ahead()):
+            return True
+        return self._decide() or self._run_ahead() or self._give_up() or self._poll_in_vain()
+
+    def _post(self, rank: RankState, operation: Operation) -> None:
+        rank.operations[operation.number] = operation
+        self._history.append(operation)
+        self.posted += 1
+        if operation.kind == "turn" or operation.access or hazards.is_hazardous(operation):
+            self._needs_ordering = True
+        if self.on_post:
+            self.on_post(operation)
+        self.matching.post(operation)
+        if operation.releases:
+            lock = rank.operations[operation.releases]
+            lock.release = operation
+            rank.locks.remove(lock)
+            self.matching.unlock(lock)
 
     def _notify(self, number: int, completed: Operation | None) -> None:
         rank = self.ranks[number]
@@ -150,12 +181,14 @@ class World:
                 probe.posted = len(rank.steps)
             rank.steps.append(step)
         step.completed = completed
+        self._history.append(step)
         self._races.learn(rank.number, (operation.past for operation in completed))
         for operation in completed:
             operation.waited = len(rank.steps) - 1
             if operation.kind != "send":
                 operation.past = None
-        rank.step, rank.missing = None, set()
+        rank.step = None
+        rank.missing = set()
         turn = rank.number, Reply((), [operation.number for operation in completed])
         if self.matching.backlog[rank.number] > _BACKLOG or step.patience == "yields":
             self._ahead.append(turn)
@@ -186,13 +219,31 @@ class World:
         for choice in self._cancels:
             if choice.has_raced:
                 self.gaps.append(_CANCEL.format(choice.subject.site, choice.subject.call))
+        if self._needs_ordering:
+            self._examine_order()
+        self._history = []
+
+    def _examine_order(self) -> None:
+        size = max(self.ranks) + 1
+        ordering = Ordering(self._history, size)
+        posts = [event for event in self._history if isinstance(event, Operation)]
+        markers = [
+            (op, self.ranks[op.rank].operations[op.takes_back]) for op in posts if op.takes_back
+        ]
+        self.matching.faults += hazards.faults(posts, ordering)
+        self.matching.faults += hazards.buffers_taken_back(markers, ordering)
+        found = conflicts.examine(self._history, size, ordering)
+        self.matching.faults += found.faults
+        self.gaps += found.gaps
+        for choice in self.choices:
+            choice.has_raced |= not found.contested.isdisjoint(choice.result)
 
     # Choices
 
-    def _decide(self) -> bool:
+    def _decide(self, postponed: int | None = None) -> bool:
         """Make the first choice that is due. The ranks take turns, so that none starves."""
-        while self._undecided:
-            rank = self.ranks[next(iter(self._undecided))]
+        while (number := next((n for n in self._undecided if n != postponed), None)) is not None:
+            rank = self.ranks[number]
             del self._undecided[rank.number]
             if self._decide_receive(rank) or self._decide_step(rank):
                 self._undecided[rank.number] = None
@@ -202,11 +253,13 @@ class World:
     def _choose(
         self, rank: RankState, subject: Operation | RankStep, options: Sequence[Hashable]
     ) -> Choice | None:
-        """None if there is no option yet."""
+        """Make a choice among the options that have not been passed up, if there are any."""
         excluded = self._excluded.get(subject, set())
         if not (options := [option for option in options if option not in excluded]):
             return None
         taken = self.plan.get(len(self.choices), 0)
+        if self.steering and rank.number == self.steering.master:
+            taken = self.steering.pick(subject, options)
         if taken >= len(options):
             self.stop(_UNREPEATABLE)
             taken = 0
@@ -214,11 +267,8 @@ class World:
         if taken == DEFER:
             self._excluded[subject] = excluded.union(options)
         self._races.is_running = True
-        self.choices.append(
-            Choice(
-                rank.number, subject, options, taken, len(rank.steps) - (rank.steps[-1] is subject)
-            )
-        )
+        place = len(rank.steps) - (rank.steps[-1] is subject)
+        self.choices.append(Choice(rank.number, subject, options, taken, place))
         return self.choices[-1]
 
     def _decide_receive(self, rank: RankState) -> bool:
@@ -227,9 +277,12 @@ class World:
                 sources, is_held_up = mailbox.sources(receive)
                 if choice := self._choose(rank, receive, sources):
                     if choice.taken != DEFER:
-                        choice.has_raced, choice.result = is_held_up, [receive]
+                        choice.has_raced = is_held_up
+                        choice.result = [receive]
                         self._races.watch_sends(choice, receive, sources)
-                        self.matching.resolve(receive, choice.options[choice.taken])  # type: ignore[arg-type]
+                        source = choice.options[choice.taken]
+                        assert isinstance(source, int)
+                        self.matching.resolve(receive, source)
                     return True
         return False
 
@@ -242,7 +295,7 @@ class World:
             return True
         polls = rank.loop or {None: step}
         options: list[Hashable] = [
-            (key, outcome) for key, poll in polls.items() for outcome in self._outcomes(poll)
+            Success(key, outcome) for key, poll in polls.items() for outcome in self._outcomes(poll)
         ]
         if step.patience == "polls" and not rank.loop:
             if options and rank.refusals[step.key] >= polling.REFUSALS:
@@ -257,17 +310,22 @@ class World:
             self._take(rank, step, choice)
         return True
 
-    def _outcomes(self, step: RankStep) -> Iterator[Hashable]:
-        """The ways in which a step could succeed now: a probe's source, or the places of the
-        operations.
-        """
+    def _outcomes(self, step: RankStep) -> Iterator[int | tuple[int, ...]]:
+        """The ways in which a step could succeed now, as `Success` has them."""
         first = step.operations[0]
         if first.kind == "probe":
             yield from self.matching.mailbox(first).sources(first)[0]
             return
+        if first.kind == "turn":
+            # A turn that is deferred has a new option once another rank has had one.
+            turns = self.matching.turns[first.context.key]
+            if not turns.holders(first):
+                yield turns.grants(first)
+            return
         done = tuple(place for place, operation in enumerate(step.operations) if operation.is_done)
         if step.wants == "all":
-            yield from [done] * (len(done) == len(step.operations))
+            if len(done) == len(step.operations):
+                yield done
         elif step.wants == "any":
             yield from ((place,) for place in done)
         else:
@@ -287,30 +345,39 @@ class World:
                 choice.has_raced |= is_held_up
                 if operation.peer == ANY or not sources:
                     self._races.watch_sends(choice, operation, sources)
-            elif not operation.is_done:
+            elif not operation.is_done and operation.kind != "turn":
                 self._races.watch_completion(choice, operation)
 
     def _take(self, rank: RankState, step: RankStep, choice: Choice) -> None:
         option = choice.options[choice.taken]
-        if option == FAILURE:
+        if not isinstance(option, Success):
             rank.streak = rank.streak or Streak()
             rank.streak.choices[step.key] = choice
             rank.streak.note(step.key, step)
             rank.refusals[step.key] += len(choice.options) > 1
             self._finish(rank, ())
         elif rank.streak and rank.loop:
-            rank.streak.target, rank.streak.choice, rank.loop = option, choice, {}  # type: ignore[assignment]
+            rank.streak.target = option
+            rank.streak.choice = choice
+            rank.loop = {}
             self._looping.pop(rank.number)
             self._poll_again(rank, rank.streak, step)
         else:
-            choice.result = self._succeed(rank, step, option[1])  # type: ignore[index]
+            choice.result = self._succeed(rank, step, option.outcome)
 
-    def _succeed(self, rank: RankState, step: RankStep, outcome: Hashable) -> Sequence[Operation]:
-        if isinstance(outcome, int):
-            self.matching.resolve(step.operations[0], outcome)
-            completed = step.operations
+    def _succeed(
+        self, rank: RankState, step: RankStep, outcome: int | tuple[int, ...]
+    ) -> Sequence[Operation]:
+        completed = step.operations
+        first = completed[0]
+        if not isinstance(outcome, int):
+            completed = [step.operations[place] for place in outcome]
+        elif first.kind == "probe":
+            self.matching.resolve(first, outcome)
         else:
-            completed = [step.operations[place] for place in outcome]  # type: ignore[attr-defined]
+            self.matching.grant(first)
+            if first.mode != "atomic":
+                rank.locks.add(first)
         self._end_streak(rank)
         rank.refusals.pop(step.key, None)
         self._finish(rank, completed)
@@ -318,11 +385,12 @@ class World:
 
     def _cancel(self, rank: RankState, step: RankStep) -> None:
         (operation,) = step.operations
-        choice = Choice(
-            rank.number, step, (), 0, len(rank.steps) - 1, has_raced=operation.partner is not None
-        )
+        # MPI may fail to cancel a send even if no receive has matched it.
+        has_raced = operation.partner is not None or operation.kind == "send"
+        choice = Choice(rank.number, step, (), 0, len(rank.steps) - 1, has_raced=has_raced)
         self._cancels.append(choice)
-        if operation.partner is None and not operation.is_cancelled:
+        is_claimed = operation in self.matching.claimed.values()
+        if operation.partner is None and not operation.is_cancelled and not is_claimed:
             self._races.is_running = True
             if operation.kind == "receive":
                 self._races.watch_sends(choice, operation, ())
@@ -337,16 +405,18 @@ class World:
 
     def _poll_again(self, rank: RankState, streak: Streak, step: RankStep) -> None:
         key = step.key
-        if streak.target and streak.target[0] == key:
+        if streak.target and streak.target.poll == key:
             assert streak.choice
-            step.loop, streak.choice.step = list(streak.loop(key, step).values()), len(rank.steps)
-            streak.choice.result = self._succeed(rank, step, streak.target[1])
+            step.loop = list(streak.loop(key, step).values())
+            streak.choice.step = len(rank.steps)
+            streak.choice.result = self._succeed(rank, step, streak.target.outcome)
         elif (
             streak.turn
             or streak.failures[key] < polling.FAILURES_OF_A_LOOP
             or streak.is_on_the_way(key)
         ):
-            is_hopeless, streak.turn = bool(streak.turn), max(0, streak.turn - 1)
+            is_hopeless = bool(streak.turn)
+            streak.turn = max(0, streak.turn - 1)
             streak.note(key, step)
             rank.step = None
             self._ready.appendleft((rank.number, Reply((), (), is_hopeless)))
@@ -362,7 +432,12 @@ class World:
             assert rank.step and rank.streak
             if rank.step not in self._excluded and (turn := self._patience.turn(rank.step)):
                 del self._looping[rank.number]
-                rank.streak.turn, rank.loop = turn, {}
+                rank.streak.turn = turn
+                rank.loop = {}
                 self._poll_again(rank, rank.streak, rank.step)
                 return True
         return False
+
+
+def _waits_for_others(operation: Operation) -> bool:
+    return operation.kind != "local" and operation.mode != "atomic"

@@ -7,12 +7,13 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.machinery import SourceFileLoader
 from importlib.util import decode_source
 from types import ModuleType
 
 from mpiad.errors import Error, WrongCall
+from mpiad.scripts import siblings
 
 
 class Script:
@@ -56,13 +57,15 @@ class Script:
         main = self.new_main()
         before = sys.modules["__main__"], sys.argv, sys.path[:], sys.stdout, sys.stderr, os.getcwd()
         sys.modules["__main__"], sys.argv = main, list(self.argv)
+        folder = os.path.dirname(os.path.realpath(self.path))
         if not sys.flags.safe_path:
-            sys.path[0] = os.path.dirname(os.path.realpath(self.path))
+            sys.path[0] = folder
         try:
-            yield main
+            with nullcontext() if sys.flags.safe_path else siblings.kept_apart(folder):
+                yield main
         except SystemExit as ending:
             if ending.code not in (None, 0):
                 raise
         finally:
-            sys.modules["__main__"], sys.argv, sys.path[:], sys.stdout, sys.stderr, folder = before
-            os.chdir(folder)
+            sys.modules["__main__"], sys.argv, sys.path[:], sys.stdout, sys.stderr, cwd = before
+            os.chdir(cwd)

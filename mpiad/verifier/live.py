@@ -13,6 +13,7 @@ import numpy as np
 
 from mpiad import compat
 from mpiad.capture.mpi import persistent
+from mpiad.compat.cpython import replaced
 from mpiad.diagrams import drawing
 from mpiad.errors import Error, Site
 from mpiad.gradient.arguments import Invocation
@@ -30,22 +31,22 @@ from mpiad.verifier.mpi.standins import real
 from mpiad.verifier.programs import backend
 from mpiad.verifier.programs.interpreter import UNKNOWN, Interpreter
 from mpiad.verifier.report import Report
-from mpiad.verifier.search import Budget, explore
+from mpiad.verifier.search import Budget, Search
 
 _MOST_DRAWN = 20_000  # Requests in a run that is drawn in case its report is displayed.
 _TAG = 1  # On the group's communicator.
 _SPIN_SECONDS, _NAP_SECONDS = 1e-4, 1e-4
 _UNPROVEN = (
-    "{}: unproven from here on, since {} depends on data. `mpiad verify SCRIPT` checks it for one"
-    " input."
+    "{}: unproven from here on, since {} depends on data. "
+    "`mpiad verify SCRIPT` checks it for one input."
 )
 _OUTSIDE = "{}: the communicator has ranks that are not in comm=."
 
 
-def inexact_arguments(args: Sequence[Any]) -> list[int]:
-    """The positions of those that could be differentiated."""
+def inexact_arguments(args: Sequence[object]) -> list[int]:
+    """The positions of the arguments that could be differentiated."""
 
-    def is_inexact(arg: Any) -> bool:
+    def is_inexact(arg: object) -> bool:
         try:
             structure = Structure([arg], [0])
             return bool(structure.leaves) and all(other is None for other in structure.others)
@@ -56,10 +57,10 @@ def inexact_arguments(args: Sequence[Any]) -> list[int]:
 
 
 def verify(group: Group, comm: MPI.Intracomm, invocation: Invocation, budget: Budget) -> Report:
-    """Collective."""
+    """Verify an invocation on all ranks of the group, and give each the same report."""
     if Process.current:
         Process.current.lack("mpiad.verify cannot run on simulated ranks.")
-    rank = _Rank(group, comm, _AnyOutput(**vars(invocation)))
+    rank = _LiveRank(group, comm, _AnyOutput(**vars(invocation)))
     with mpi.installed(), backend.installed(), surroundings.skipped_sleep():
         return rank.lead(budget) if group.rank == 0 else rank.follow()
 
@@ -67,21 +68,26 @@ def verify(group: Group, comm: MPI.Intracomm, invocation: Invocation, budget: Bu
 class _AnyOutput(Invocation):
     """Whatever the function returns, its inexact arrays and numbers are the output."""
 
-    def split(self, result: Any) -> tuple[Any, Any]:
+    def split(self, result: object) -> tuple[list[object], None]:
         kinds = float, complex, np.ndarray, np.generic, jax.Array
         leaves = (leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, kinds))
         return [leaf for leaf in leaves if is_differentiable(getattr(leaf, "dtype", float))], None
 
 
-class _Rank:
+class _LiveRank:
+    """A real rank's part in the search. Rank 0 leads, and the others send it their steps."""
+
     def __init__(self, group: Group, comm: MPI.Intracomm, invocation: Invocation) -> None:
-        self._group, self._comm, self._invocation = group, comm, invocation
+        self._group = group
+        self._comm = comm
+        self._invocation = invocation
         self._me = group.members[group.rank]
+        # The real ones, before they are replaced.
         self._nap, self._clock = time.sleep, time.monotonic
         self._worlds: list[World] = []
 
     def lead(self, budget: Budget) -> Report:
-        report = explore(self._group.members, self._lead_run, budget, "runs=")
+        report = Search(self._group.members, budget, "runs=").explore(self._lead_run)
         if all(world.posted <= _MOST_DRAWN for world in self._worlds):
             report = dataclasses.replace(report, diagram=drawing.draw(str(report), self._worlds))
         for rank in self._group.members[1:]:
@@ -93,7 +99,7 @@ class _Rank:
 
         def port(step: RankStep) -> Reply | None:
             self._send(step, leader)
-            return self._receive(leader)  # type: ignore[no-any-return]
+            return self._receive(leader)
 
         while not isinstance(order := self._receive(leader), Report):
             if order is not None and (last := self._run(port)):
@@ -124,13 +130,15 @@ class _Rank:
         finally:
             Process.current = None
             communicators.end(process)
+            process.close()
 
-    def _send(self, thing: Any, rank: int) -> None:
+    def _send(self, thing: object, rank: int) -> None:
         real.Comm.send(self._group.comm, thing, self._group.members.index(rank), _TAG)
 
     def _receive(self, rank: int) -> Any:
-        """Only one rank has work at a time, so the others leave their cores to it."""
-        source, start = self._group.members.index(rank), self._clock()
+        """Receive without spinning for long, so as to leave the cores to the rank that has work."""
+        source = self._group.members.index(rank)
+        start = self._clock()
         while not real.Comm.Iprobe(self._group.comm, source, _TAG):
             self._nap(_NAP_SECONDS * (self._clock() - start > _SPIN_SECONDS))
         return real.Comm.recv(self._group.comm, None, source, _TAG)
@@ -151,26 +159,27 @@ class _LiveProcess(Process):
             return reply
 
         super().__init__(group.members[group.rank], wait)
-        self._group, self._adopted = group, dict[int, Any]()
-        size, private = MPI.COMM_WORLD.size, startup.private_world()
+        self._group = group
+        self._adopted: dict[int, MPI.Request] = {}  # By the real request's id.
+        size = MPI.COMM_WORLD.size
+        private = startup.private_world()
         communicators.begin(self, size)
-        self.comms[private.handle] = communicators.Comm(
-            CommContext("private", range(size), ""), self.rank, original=private
-        )
+        context = CommContext("private", range(size), "")
+        self.comms[private.handle] = communicators.Comm(context, self.rank, original=private)
 
-    def post(self, operation: Operation, listener: Callable[[Arrival], None]) -> None:
+    def post(self, operation: Operation, listener: Callable[[Arrival], None] | None = None) -> None:
         if not self._group.includes(operation.context.members):
             self.lack(_OUTSIDE.format(operation.site))
         super().post(operation, listener)
 
-    def adopt(self, request: Any) -> Any:
-        """A persistent request is made anew."""
-        if id(request) not in self._adopted and (origin := persistent.origin(request)):
-            with persistent.thawed(origin.arguments) as arguments:
-                self._adopted[id(request)] = getattr(origin.comm, origin.method.__name__)(
-                    **arguments
-                )
-        return self._adopted.get(id(request)) or super().adopt(request)
+    def adopt(self, request: MPI.Request) -> MPI.Request:
+        """Make a persistent request anew, on the model."""
+        origin = persistent.origin(request) if isinstance(request, MPI.Prequest) else None
+        if origin and id(request) not in self._adopted:
+            make = getattr(origin.comm, origin.method.__name__)
+            with persistent.thawed(origin.arguments) as arguments, replaced(self, is_adopting=True):
+                self._adopted[id(request)] = make(**arguments)
+        return self._adopted[id(request)] if origin else super().adopt(request)
 
 
 def _both_sweeps(process: Process, comm: MPI.Intracomm, invocation: Invocation) -> None:

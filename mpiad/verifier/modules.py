@@ -3,14 +3,13 @@
 Libraries are shared.
 """
 
-import importlib
 import mmap
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from types import ModuleType
-from typing import Any
 
+from mpiad.compat.cpython import forget_import_locks
 from mpiad.runtime.mpi import MPI
 from mpiad.scripts import is_library
 
@@ -20,18 +19,15 @@ _FUTURES = (
 _COMPILED = "{} is compiled against MPI, and the verifier cannot see the calls that it makes."
 _TRUSTED = {"mpi4py", "mpiad", "numpy", "scipy", "jax", "jaxlib", *sys.stdlib_module_names}
 
-# A rank may wait for another in the middle of an import, and that one must be able to import the
-# same name.
-_LOCKS: dict[str, Any] = importlib._bootstrap._module_locks  # type: ignore[attr-defined]
-
 
 class Modules:
-    """One rank's. It is asked first for every module that the rank imports."""
+    """One rank's modules. This is asked first for every module that the rank imports."""
 
     def __init__(
         self, main: ModuleType, on_mpiad: Callable[[], None], lack: Callable[[str], None]
     ) -> None:
-        self._on_mpiad, self._lack = on_mpiad, lack
+        self._on_mpiad = on_mpiad
+        self._lack = lack
         self._own: dict[str, ModuleType | None] = {"__main__": main, "mpiad": None}
         self._outside: dict[str, ModuleType | None] = {}
         self._asked: list[str] = []
@@ -41,8 +37,8 @@ class Modules:
         self._sort()
         return self._own.keys() - {"mpiad"}
 
-    def namespaces(self) -> list[dict[str, Any]]:
-        """Those of a rank that is not running."""
+    def namespaces(self) -> list[dict[str, object]]:
+        """The globals of the modules of a rank that is not running."""
         return [vars(module) for name, module in self._own.items() if module and name != "mpiad"]
 
     def enter(self) -> None:
@@ -51,8 +47,8 @@ class Modules:
     def leave(self) -> None:
         self._sort()
         self._own = _exchange({name: self._outside.get(name) for name in self._own})
-        for name in self._own if _LOCKS else ():
-            _LOCKS.pop(name, None)
+        # It may be in the middle of an import, and the next rank must be able to make the same.
+        forget_import_locks(self._own)
 
     def find_spec(self, name: str) -> ModuleSpec | None:
         if name == "mpi4py.futures":
@@ -61,9 +57,9 @@ class Modules:
         return ModuleSpec(name, self) if name == "mpiad" else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
-        """With `exec_module`, the loader of mpiad itself.
+        """Act as the loader of mpiad itself, with `exec_module`.
 
-        That is loaded already, but importing it is collective.
+        mpiad is loaded already, but importing it is collective.
         """
 
     def exec_module(self, module: ModuleType) -> None:
@@ -71,10 +67,9 @@ class Modules:
         self._on_mpiad()
 
     def _sort(self) -> None:
-        asked, self._asked = (
-            [name for name in self._asked if name in sys.modules and name not in self._own],
-            [],
-        )
+        """Find out which of the modules that the rank has imported are its own."""
+        asked = [name for name in self._asked if name in sys.modules and name not in self._own]
+        self._asked = []
         packages: dict[str, list[str]] = {}
         for name in asked:
             packages.setdefault(name.partition(".")[0], []).append(name)
@@ -87,7 +82,7 @@ class Modules:
 
 
 def compiled_against_mpi(names: Iterable[str]) -> Iterator[str]:
-    """Among these modules. On simulated ranks, each would find itself alone in the world."""
+    """A gap for each of these modules that calls MPI itself, and would find itself alone."""
     for name in names:
         if name.partition(".")[0] not in _TRUSTED and (path := _extension(sys.modules[name])):
             with (
@@ -99,7 +94,7 @@ def compiled_against_mpi(names: Iterable[str]) -> Iterator[str]:
 
 
 def _is_own(package: str, names: list[str], modules: list[ModuleType]) -> bool:
-    """The user's, or an installed package that is written in Python and uses mpi4py."""
+    """Whether a package is the user's, or an installed one in Python that uses mpi4py."""
     namespaces = [getattr(module, "__dict__", {}) for module in modules]
     paths = [
         path
@@ -118,7 +113,7 @@ def _is_own(package: str, names: list[str], modules: list[ModuleType]) -> bool:
     )
 
 
-def _extension(module: Any) -> str | None:
+def _extension(module: object) -> str | None:
     path = getattr(module, "__dict__", {}).get("__file__") or ""
     return path if path.endswith(tuple(EXTENSION_SUFFIXES)) else None
 

@@ -11,14 +11,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
-from mpiad.errors import Error
+from mpiad.errors import Error, Site
 from mpiad.mpi_model import RankStep, Reply, World
 from mpiad.scripts import Script, is_library
 from mpiad.verifier import modules, mpi, surroundings
 from mpiad.verifier.modules import Modules
 from mpiad.verifier.mpi import Abandoned, Process, buffers, communicators
+from mpiad.verifier.stdin import TypedInput
 from mpiad.verifier.surroundings import Surroundings
-from mpiad.verifier.typed import Typed
+
+Main = Callable[[dict[str, object]], None]  # What a rank runs, with the globals of its `__main__`.
 
 _PROGRESS_SECONDS = 15.0
 _GRACE_SECONDS = 1.0
@@ -26,38 +28,35 @@ _MOST_ATTEMPTS = 100  # To unwind a rank.
 
 
 class Simulation:
-    """The runs of one script. In each, every rank calls `main` with its own `__main__`.
+    """The runs of one script.
 
     `start_mpiad` is called outside the model whenever a rank imports mpiad.
     """
 
-    def __init__(
-        self,
-        script: Script,
-        main: Callable[[dict[str, object]], None],
-        start_mpiad: Callable[[], None],
-    ) -> None:
+    def __init__(self, script: Script, start_mpiad: Callable[[], None]) -> None:
+        self.script = script
         self.start_mpiad = start_mpiad
-        self.script, self.main, self.typed = script, main, Typed()
+        self.typed = TypedInput()
         self.stack = ExitStack()  # What is to be undone after the last run.
         self.ranks: Sequence[RankThread] = ()
         self.uses_mpiad = False
-        self._known, self._shows_progress = (
-            set(sys.modules),
-            os.environ.get("MPIAD_PROGRESS") != "0",
-        )
+        self._known = set(sys.modules)
+        self._shows_progress = os.environ.get("MPIAD_PROGRESS") != "0"
 
     @contextmanager
-    def running(self) -> Iterator["Simulation"]:
+    def running(self) -> Iterator[None]:
         with mpi.installed(), self.script.as_main(), surroundings.shared(), self.stack:
-            yield self
+            yield
+
+    def process(self, rank: int) -> Process:
+        return self.ranks[rank].process
 
     def waiting_modules(self) -> list[Modules]:
         """The modules of every rank but the one that is running."""
         return [rank.surroundings.modules for rank in self.ranks if not rank.is_running]
 
-    def run(self, world: World) -> None:
-        run = _Run(world, self._shows_progress)
+    def run(self, world: World, main: Main) -> None:
+        run = _Relay(world, main, self._shows_progress)
         buffers.forget_datatypes()
         self.ranks = run.ranks = [RankThread(self, run, number) for number in world.ranks]
         try:
@@ -70,6 +69,8 @@ class Simulation:
             return
         for rank in self.ranks:
             rank.abandon()
+        for rank in self.ranks:
+            rank.process.close()
         if run.error:
             raise run.error
         self.ranks = run.ranks = ()
@@ -78,9 +79,14 @@ class Simulation:
         self._known = set(sys.modules)
 
 
-class _Run:
-    def __init__(self, world: World, shows_progress: bool) -> None:
-        self.world, self.shows_progress, self.is_over = world, shows_progress, threading.Event()
+class _Relay:
+    """One run, in which each rank hands the turn to the next."""
+
+    def __init__(self, world: World, main: Main, shows_progress: bool) -> None:
+        self.world = world
+        self.main = main
+        self.shows_progress = shows_progress
+        self.is_over = threading.Event()
         self.ranks: Sequence[RankThread] = ()
         self.running: RankThread | None = None
         self.error: BaseException | None = None
@@ -90,11 +96,8 @@ class _Run:
         start = told = time.monotonic()
         while not self.is_over.wait(_GRACE_SECONDS) and not self.world.is_interrupted:
             if self.shows_progress and (now := time.monotonic()) - told > _PROGRESS_SECONDS:
-                print(
-                    f"mpiad: {now - start:.0f} s, {_position(self)}",
-                    file=sys.__stderr__,
-                    flush=True,
-                )
+                text = f"mpiad: {now - start:.0f} s, {_position(self)}"
+                print(text, file=sys.__stderr__, flush=True)
                 told = now
 
     def interrupt(self, gap: str) -> None:
@@ -124,24 +127,24 @@ class _Run:
         return False
 
     def fail(self, error: Exception) -> None:
-        """A fault of the verifier's must not pass for one of the script's, nor leave the other
-        ranks waiting.
-        """
+        """End the run at a fault of the verifier's, which must not pass for the script's."""
         self.error = error
         self.is_over.set()
 
 
 class RankThread:
-    def __init__(self, simulation: Simulation, run: _Run, number: int) -> None:
-        self.simulation, self._run, self.number = simulation, run, number
+    def __init__(self, simulation: Simulation, run: _Relay, number: int) -> None:
+        self.simulation = simulation
+        self._run = run
+        self.number = number
         self.reply = Reply((), ())
         self.process = Process(number, self._wait)
         self.process.on_second_thread = run.interrupt
         self._main = simulation.script.new_main()
-        self.surroundings = Surroundings(
-            number, Modules(self._main, self._import_mpiad, self.process.lack), simulation.typed
-        )
-        self._attempts, self._is_gone = 0, threading.Event()
+        own = Modules(self._main, self._import_mpiad, self.process.lack)
+        self.surroundings = Surroundings(number, own, simulation.typed)
+        self._attempts = 0  # To unwind it.
+        self._is_gone = threading.Event()
         self._turn = threading.Lock()
         self._turn.acquire()
         self.thread = threading.Thread(target=self._live, name=f"rank {number}", daemon=True)
@@ -163,7 +166,7 @@ class RankThread:
             ) from None
 
     def abandon(self) -> None:
-        """Unwind it if it is still waiting.
+        """Unwind the rank if it is still waiting.
 
         One that catches every exception in a loop is left where it is.
         """
@@ -200,7 +203,7 @@ class RankThread:
 
     def _script(self) -> None:
         try:
-            self.simulation.main(vars(self._main))
+            self._run.main(vars(self._main))
         finally:
             while self.surroundings.exit_handlers and not self.process.is_abandoned:
                 self.surroundings.exit_handlers.pop()()
@@ -232,14 +235,12 @@ class RankThread:
         simulated.join(self.process, self.surroundings)
 
 
-def _position(run: _Run) -> str:
-    rank, text = run.running, f"after {run.world.posted:,} requests"
+def _position(run: _Relay) -> str:
+    rank = run.running
+    text = f"after {run.world.posted:,} requests"
     frame: FrameType | None = sys._current_frames().get(rank.thread.ident or 0) if rank else None
     while frame and is_library(frame.f_code.co_filename):
         frame = frame.f_back
     if rank is None or frame is None:
         return text
-    return (
-        f"{text}, with rank {rank.number} at"
-        f" {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-    )
+    return f"{text}, with rank {rank.number} at {Site(frame.f_code.co_filename, frame.f_lineno)}"

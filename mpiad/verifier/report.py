@@ -41,6 +41,7 @@ class Report:
     ranks: int
     runs: int
     diagram: Diagram | None = dataclasses.field(default=None, compare=False)
+    is_reduced: bool = False  # Whether the runs stand for others, as `farms` shows.
 
     @property
     def complete(self) -> bool:
@@ -56,23 +57,22 @@ class Report:
         return self.ok
 
     def __repr__(self) -> str:
-        count, ranks = len(self.findings), _counted(self.ranks, "rank")
-        verdict = _counted(count, "finding") if count else "No finding"
+        ranks = _counted(self.ranks, "rank")
+        verdict = _counted(len(self.findings), "finding") if self.findings else "No finding"
         if self.gaps:
-            gaps = "\n" + textwrap.indent("\n".join(self.gaps), "  ")
-            verdict += (
-                f" so far on {ranks}, in {_counted(self.runs, 'run')}. The result is"
-                f" incomplete:{gaps}"
-            )
+            gaps = textwrap.indent("\n".join(self.gaps), "  ")
+            runs = _counted(self.runs, "run")
+            verdict += f" so far on {ranks}, in {runs}. The result is incomplete:\n{gaps}"
         else:
             explored = f", in all {self.runs:,} runs that MPI's choices allow" * (self.runs > 1)
+            if self.is_reduced:
+                explored = f", in {self.runs:,} runs that stand for every order of the workers"
             verdict += f" on {ranks}{explored}. That holds for this input and this number of ranks."
         return "\n\n".join([*map(str, self.findings), verdict])
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(repr(self))}</pre>" + (
-            self.diagram._repr_html_() if self.diagram else ""
-        )
+        picture = self.diagram._repr_html_() if self.diagram else ""
+        return f"<pre>{html.escape(repr(self))}</pre>{picture}"
 
     def json(self) -> str:
         findings = list(map(dataclasses.asdict, self.findings))
@@ -87,7 +87,7 @@ class Report:
 
 
 def findings(faults: Sequence[Fault], choices: Sequence[Choice]) -> dict[Hashable, Finding]:
-    """Those of one run, by what makes them the same finding in another.
+    """The findings of one run, by what makes them the same finding in another.
 
     Faults on the same lines are one.
     """

@@ -2,43 +2,49 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from mpiad.mpi_model import Operation, World
 from mpiad.scripts import Script
-from mpiad.verifier.ranks import Simulation
+from mpiad.verifier.farms import reduction
+from mpiad.verifier.ranks import Main, Simulation
 from mpiad.verifier.report import Report
-from mpiad.verifier.search import Budget, explore
+from mpiad.verifier.search import Budget, Search
 
 
 def verify(
     script: Script,
     size: int,
     budget: Budget,
-    main: Callable[[dict[str, Any]], None] | None = None,
-    quietly: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    main: Main | None = None,
+    quietly: Callable[[], AbstractContextManager[object]] = nullcontext,
     worlds: list[World] | None = None,
     on_post: Callable[[Operation], None] | None = None,
     start_mpiad: Callable[[], None] = lambda: None,
 ) -> Report:
-    """Each rank calls `main` with its globals, by default to run the script.
+    """Search the runs of a script on so many ranks.
 
-    All runs but the first go `quietly`.
-
-    `worlds` gets each run, whose ranks' steps are its events.
-
-    A process that has put off mpiad's start-up, as the command does, passes it as `start_mpiad`.
+    Args:
+        main: What each rank calls with its globals, by default to run the script.
+        quietly: Is around all runs but the first.
+        worlds: Gets each run, whose ranks' steps are its events.
+        on_post: Sees each operation while it still has its data.
+        start_mpiad: For a process that has put off mpiad's start-up, as the command does.
     """
     code = compile(script.tree, script.path, "exec", dont_inherit=True)
-    with Simulation(
-        script, main or (lambda namespace: exec(code, namespace)), start_mpiad
-    ).running() as simulation:
+    search = Search(range(size), budget)
+    simulation = Simulation(script, start_mpiad)
 
-        def run(world: World) -> None:
-            world.on_post = on_post
-            with quietly() if world.plan else nullcontext():
-                simulation.run(world)
-            if worlds is not None:
-                worlds.append(world)
+    def run(world: World, main: Main = main or (lambda namespace: exec(code, namespace))) -> None:
+        world.on_post = on_post
+        with nullcontext() if world.is_first else quietly():
+            simulation.run(world, main)
+        if worlds is not None:
+            worlds.append(world)
 
-        return explore(range(size), run, budget)
+    def reduce(first: World) -> None:
+        master = reduction.master_of(first, budget.runs)
+        if master is not None and not simulation.uses_mpiad:
+            reduction.Farm(script, master, search, run, simulation.process).explore(first)
+
+    with simulation.running():
+        return search.explore(run, None if main else reduce)

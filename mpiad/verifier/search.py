@@ -14,11 +14,13 @@ from mpiad.verifier.report import Finding, Report
 
 _MOST_GAPS = 5
 _SECONDS_AFTER_A_FINDING = 2.0
-_OVER_BUDGET = "Wildcards, Waitany or Test allow more orders than the {}. Raise it with {}."
+_OVER_BUDGET = "Wildcards, Waitany, Test or locks allow more orders than the {}. Raise it with {}."
+_NOT_REDUCED = "A few orders of the workers' messages cannot stand for all, since {}."
+_UNEXPLORED = "Other orders of the messages were not explored. Fix these findings first."
 
 
 class Budget(NamedTuple):
-    """The first run is always finished, and its time does not count."""
+    """How long to search. The first run is always finished, and its time does not count."""
 
     runs: int = 1000
     seconds: float = 20.0
@@ -28,51 +30,91 @@ class Budget(NamedTuple):
         return Budget() if runs is None else Budget(runs, float("inf"))
 
 
-def explore(
-    ranks: Sequence[int], run: Callable[[World], None], budget: Budget, option: str = "--runs"
-) -> Report:
-    """`run` takes a world to its end. It may keep that, for its events."""
-    found: dict[Hashable, Finding] = {}
-    gaps: dict[str, None] = {}
-    pending: deque[Iterator[Plan]] = deque([iter([{}])])
-    deferred: set[Hashable] = set()
-    runs, start = 0, 0.0
-    while pending:
-        if (plan := next(pending[0], None)) is None:
-            pending.popleft()
-            continue
-        if runs and (limit := _exhausted(budget, runs, time.monotonic() - start, bool(found))):
-            gaps[limit if found else _OVER_BUDGET.format(limit, option)] = None
-            break
-        world = World(ranks, plan)
-        run(world)
-        runs, start = runs + 1, start or time.monotonic()
-        found = report.findings(diagnosis.faults(world), world.choices) | found
-        gaps |= dict.fromkeys(world.gaps)
-        if world.is_interrupted:
-            break
-        others = [
-            (len(choice.options), choice.has_raced, choice.is_void) for choice in world.choices
-        ]
-        pending.append(_departures(plan, others, deferred))
-    return Report(list(found.values()), list(gaps)[:_MOST_GAPS], len(ranks), runs)
+class _Branching(NamedTuple):
+    """What the search keeps of a choice, so that its run can be forgotten."""
+
+    options: int
+    has_raced: bool
+    is_void: bool
 
 
-def _exhausted(budget: Budget, runs: int, seconds: float, has_findings: bool) -> str:
-    is_timed = budget.seconds < float("inf")
-    if has_findings and (runs >= budget.runs or (is_timed and seconds > _SECONDS_AFTER_A_FINDING)):
-        return "Other orders of the messages were not explored. Fix these findings first."
-    if runs >= budget.runs:
-        return f"budget of {budget.runs:,} run{'s' * (budget.runs != 1)}"
-    return f"budget of {budget.seconds:.0f} s" if seconds > budget.seconds else ""
+class Search:
+    """The runs so far, and what they have found."""
+
+    def __init__(self, ranks: Sequence[int], budget: Budget, option: str = "--runs") -> None:
+        """`option` is the one that raises the budget."""
+        self.ranks = ranks
+        self.budget = budget
+        self._option = option
+        self.found: dict[Hashable, Finding] = {}
+        self.gaps: dict[str, None] = {}
+        self.runs = 0
+        self.start = 0.0
+        self.doubt = ""  # Why a reduction has failed.
+        self._is_reduced = self._is_interrupted = False
+
+    def add(self, world: World) -> None:
+        """Count a finished run."""
+        self.runs += 1
+        self.start = self.start or time.monotonic()
+        self.found = report.findings(diagnosis.faults(world), world.choices) | self.found
+        self.gaps |= dict.fromkeys(world.gaps)
+        self._is_interrupted |= world.is_interrupted
+
+    def settle_by_reduction(self) -> None:
+        """Note that the runs so far stand for all."""
+        self._is_reduced = True
+
+    def explore(
+        self, run: Callable[[World], None], reduce: Callable[[World], None] | None = None
+    ) -> Report:
+        """Search until no plan is left or the budget is spent.
+
+        `run` takes a world to its end. `reduce` gets the first run if that is flawless, and may add
+        runs of its own.
+        """
+        pending: deque[Iterator[Plan]] = deque([iter([{}])])
+        deferred: set[Hashable] = set()
+        while pending and not self._is_interrupted and not self._is_reduced:
+            if (plan := next(pending[0], None)) is None:
+                pending.popleft()
+                continue
+            if self.runs and self._is_spent():
+                break
+            world = World(self.ranks, plan)
+            run(world)
+            self.add(world)
+            choices = [_Branching(len(c.options), c.has_raced, c.is_void) for c in world.choices]
+            pending.append(_departures(plan, choices, deferred))
+            if reduce and world.is_first and not self.found and not self.gaps:
+                reduce(world)
+        gaps = list(self.gaps)[:_MOST_GAPS]
+        findings = list(self.found.values())
+        return Report(findings, gaps, len(self.ranks), self.runs, is_reduced=self._is_reduced)
+
+    def _is_spent(self) -> bool:
+        """Whether the budget is spent, which is then among the gaps."""
+        runs, seconds = self.budget
+        if self.found and seconds < float("inf"):
+            seconds = _SECONDS_AFTER_A_FINDING
+        if self.runs >= runs:
+            limit = f"budget of {runs:,} run{'s' * (runs != 1)}"
+        elif time.monotonic() - self.start > seconds:
+            limit = f"budget of {seconds:.0f} s"
+        else:
+            return False
+        if self.found:
+            self.gaps[_UNEXPLORED] = None
+        else:
+            self.gaps[_OVER_BUDGET.format(limit, self._option)] = None
+            self.gaps |= {_NOT_REDUCED.format(self.doubt): None} if self.doubt else {}
+        return True
 
 
 def _departures(
-    plan: Plan, choices: Sequence[tuple[int, bool, bool]], deferred: set[Hashable]
+    plan: Plan, choices: Sequence[_Branching], deferred: set[Hashable]
 ) -> Iterator[Plan]:
-    """The plans that agree with this one up to some choice and then differ, less those that other
-    runs yield.
-    """
+    """The plans that follow one up to some choice and then differ, unless other runs give them."""
     last = max(plan, default=-1)
     for place, (options, has_raced, is_void) in enumerate(choices):
         if is_void:

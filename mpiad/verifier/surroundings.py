@@ -6,7 +6,6 @@ It is swapped when another runs.
 import atexit
 import builtins
 import io
-import logging
 import os
 import random
 import signal
@@ -14,17 +13,21 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import ClassVar
 
 import mpi4py
 import numpy as np
 
+from mpiad.compat import cpython
+from mpiad.compat import numpy as numpy_internals
 from mpiad.compat.cpython import finding_modules_first, replaced
 from mpiad.runtime.mpi import MPI
 from mpiad.scripts import is_library
 from mpiad.verifier.modules import Modules
 from mpiad.verifier.mpi import Process
-from mpiad.verifier.typed import Typed
+from mpiad.verifier.stdin import TypedInput
 
 # MPICH's is -1, which would let `rank - 1` pass on rank 0 although it fails under another MPI.
 _PROC_NULL = -32767
@@ -32,17 +35,19 @@ _LONGEST_SLEEP = 1e-3  # In a loop, which may be waiting for a thread or a child
 
 
 class Surroundings:
+    """One rank's modules, random generators, folder, and variables of the interpreter."""
+
     current: ClassVar["Surroundings"]
 
-    def __init__(self, rank: int, modules: Modules, typed: Typed) -> None:
-        self.modules, self.exit_handlers = modules, list[Callable[[], Any]]()
+    def __init__(self, rank: int, modules: Modules, typed: TypedInput) -> None:
+        self.modules = modules
+        self.exit_handlers: list[Callable[[], object]] = []
         self._folder: str | None = None  # Swapped like the variables, once the rank has changed it.
         self.entropy = random.Random(rank)
-        self._fixed = _generator_functions(
-            random.Random(self.entropy.random()), np.random.RandomState(rank + 1)
-        )
+        pythons = random.Random(self.entropy.random())
+        self._fixed = _generator_variables(pythons, np.random.RandomState(rank + 1))
         # Its values, or the others' while it runs.
-        self._variables: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._variables: list[tuple[dict[str, object], dict[str, object]]] = []
         self._is_entered = False
         stdin = typed.again() if rank == 0 else io.TextIOWrapper(io.BytesIO())
         self.own(
@@ -55,11 +60,11 @@ class Surroundings:
         )
         self.own(builtins, print=print)
         self.own(mpi4py.rc, initialize=mpi4py.rc.initialize)
-        self.own(logging.root, handlers=[], level=logging.WARNING, _cache={})
-        self.own(logging.root.manager, loggerDict=dict(logging.root.manager.loggerDict))
+        for owner, values in cpython.fresh_logging():
+            self.own(owner, **values)
         self.own(MPI, **{name: getattr(MPI, name) for name in ("Init", "Init_thread", "Finalize")})
 
-    def own(self, owner: Any, /, **values: Any) -> None:
+    def own(self, owner: object, /, **values: object) -> None:
         """Give the rank its own of the attributes of a module or another object."""
         # One may come from the class.
         vars(owner).update({name: getattr(owner, name) for name in values})
@@ -78,7 +83,7 @@ class Surroundings:
         self.modules.leave()
         self._toggle()
 
-    def change_folder(self, path: Any) -> None:
+    def change_folder(self, path: str) -> None:
         self._folder = self._folder or os.getcwd()
         _change_folder(path)
 
@@ -91,26 +96,22 @@ class Surroundings:
             _change_folder(folder)
 
 
-def _generator_functions(
+def _generator_variables(
     pythons: random.Random, numpys: np.random.RandomState
-) -> dict[Any, dict[str, Any]]:
-    """By module, the variables through which a program draws from the global generators."""
-    return {
-        module: {
-            name: getattr(generator, name) for name in module.__all__ if hasattr(generator, name)
-        }
-        for module, generator in ((random, pythons), (np.random, numpys))
-    } | {np.random.mtrand: {"_rand": numpys}}
+) -> dict[ModuleType, dict[str, object]]:
+    """The variables through which a program draws from the global generators, by module."""
+    functions = {name: getattr(pythons, name) for name in random.__all__ if hasattr(pythons, name)}
+    return {random: functions} | numpy_internals.drawing_from(numpys)
 
 
-def _swap(namespace: dict[str, Any], values: dict[str, Any]) -> None:
+def _swap(namespace: dict[str, object], values: dict[str, object]) -> None:
     for name, value in values.items():
         namespace[name], values[name] = value, namespace[name]
 
 
 class _Finder:
     @staticmethod
-    def find_spec(name: str, path: Any, target: Any = None) -> Any:
+    def find_spec(name: str, path: object, target: object = None) -> ModuleSpec | None:
         return Surroundings.current.modules.find_spec(name) if Process.current else None
 
 
@@ -119,11 +120,9 @@ _change_folder = os.chdir
 
 @contextmanager
 def shared() -> Iterator[None]:
-    """For as long as ranks are simulated: what would act on the whole process acts on the running
-    rank.
-    """
+    """Have what would act on the whole process act on the running rank, in the block."""
 
-    def register(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def register(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         caller = sys._getframe(1).f_globals.get("__name__")
         if not Process.current or caller not in Surroundings.current.modules.names():
             return at_exit(function, *args, **kwargs)
@@ -131,23 +130,22 @@ def shared() -> Iterator[None]:
         return function
 
     def random_bits(bits: int) -> int:
-        return (
-            Surroundings.current.entropy if Process.current else random.SystemRandom()
-        ).getrandbits(bits)
+        source = Surroundings.current.entropy if Process.current else random.SystemRandom()
+        return source.getrandbits(bits)
 
     at_exit = atexit.register
-    replacements: dict[Any, dict[str, Any]] = {
+    replacements: dict[ModuleType, dict[str, object]] = {
         os: {
             "chdir": lambda path: Surroundings.current.change_folder(path),
             "_exit": _exit_unless_forked(os.getpid(), os._exit),
         },
         atexit: {"register": register},
         signal: {"signal": lambda number, handler: signal.getsignal(number)},
-        np.random.bit_generator: {"randbits": random_bits},
         MPI: {"PROC_NULL": _PROC_NULL},
     }
     # Each rank puts its own in the place of these.
-    replacements |= _generator_functions(random._inst, np.random.mtrand._rand)  # type: ignore[attr-defined]
+    replacements |= _generator_variables(cpython.global_random(), numpy_internals.global_random())
+    replacements |= numpy_internals.seeding_from(random_bits)
     with ExitStack() as stack:
         for module, values in replacements.items():
             stack.enter_context(replaced(module, **values))
@@ -186,5 +184,5 @@ def _restore_environment(variables: dict[str, str]) -> None:
     os.environ.update(variables)
 
 
-def _exit_unless_forked(parent: int, end: Callable[[int], Any]) -> Callable[[int], Any]:
+def _exit_unless_forked(parent: int, end: Callable[[int], object]) -> Callable[[int], object]:
     return lambda status: (sys.exit if os.getpid() == parent else end)(status)

@@ -1,5 +1,6 @@
 """A library that lacks what mpiad relies on is refused at start-up, by name and version."""
 
+import logging
 import platform
 import random
 import subprocess
@@ -39,6 +40,7 @@ def renamed(*args):
     [
         ("Python", cpython, "HEADER_BYTES", 8, "follows its header"),
         ("Python", random, "_urandom", GONE, "_urandom"),
+        ("Python", logging.root, "_cache", GONE, "_cache"),
         ("jax", internals.loops, "_hoist_invariants", renamed, "out of a scan"),
         ("jax", internals.ad_checkpoint, "remat_partial_eval", GONE, "remat_partial_eval"),
         ("jax", jax, "linear_transpose", renamed, "linear_transpose"),
@@ -48,6 +50,8 @@ def renamed(*args):
         ("mpi4py", MPI, "_addressof", GONE, "_addressof"),
         ("mpi4py", MPI, "_sizeof", lambda comm: 0, "_sizeof"),
         ("numpy", cpython, "HEADER_BYTES", 8, "follows its header"),
+        ("numpy", np.random.mtrand, "_rand", GONE, "_rand"),
+        ("numpy", np.random.bit_generator, "randbits", GONE, "randbits"),
     ],
 )
 def test_a_misfit_names_the_library_and_its_versions(library, owner, name, value, text):

@@ -13,15 +13,18 @@ from simulating import kinds, marked, verify
 from mpiad.mpi_model import ANY, polling, wording, world
 from mpiad.scripts import Script
 from mpiad.verifier import scripts
-from mpiad.verifier.mpi import process, transfers
+from mpiad.verifier.mpi import attributes, process, requests, transfers
 from mpiad.verifier.search import Budget
 
 # Each with its ranks and the number of runs that its choices take.
 CORRECT = {
     "a ring": (16, 1, "MPI.Request.Waitall([comm.Irecv(b, left), comm.Isend(a, right)])"),
-    "wildcards with one sender each": (8, 1, "for _ in range(5): comm.Sendrecv(a, right, recvbuf=b)"),
-    "a wildcard with three senders": (4, 6, "[comm.recv() for _ in range(3)] if rank == 0 else comm.send(rank, 0)"),
-    "two independent wildcards": (6, 4, "[comm.recv() for _ in range(2)] if rank < 2 else comm.send(rank, rank % 2)"),
+    "wildcards with one sender each": (8, 1,
+        "for _ in range(5): comm.Sendrecv(a, right, recvbuf=b)"),
+    "a wildcard with three senders": (4, 6,
+        "[comm.recv() for _ in range(3)] if rank == 0 else comm.send(rank, 0)"),
+    "two independent wildcards": (6, 4,
+        "[comm.recv() for _ in range(2)] if rank < 2 else comm.send(rank, rank % 2)"),
     "a message that answers the first": (3, 1, """
         if rank == 0: comm.recv(); comm.send(0, 2); comm.recv()
         if rank == 1: comm.send(1, 0)
@@ -44,20 +47,23 @@ CORRECT = {
             comm.send(0, 0)
         else: comm.recv(source=1)
         """),
-    "a sender that is far ahead": (2, 1, "for _ in range(600): comm.Send(a, 1) if rank == 0 else comm.Recv(b, 0)"),
+    "a sender that is far ahead": (2, 1,
+        "for _ in range(600): comm.Send(a, 1) if rank == 0 else comm.Recv(b, 0)"),
     "columns that interleave": (2, 1, """
         grid, column = np.zeros((4, 3)), MPI.DOUBLE.Create_vector(4, 1, 3).Commit()
         requests = [comm.Irecv([grid.ravel()[n:], 1, column], left) for n in (0, 2)]
         requests += [comm.Isend([grid.ravel()[1:], 1, column], right) for _ in range(2)]
         MPI.Request.Waitall(requests)
         """),
-    "doubles as MPI.FLOAT at both ends": (2, 1, "comm.Sendrecv([a, MPI.FLOAT], right, 0, [b, MPI.FLOAT], left)"),
+    "doubles as MPI.FLOAT at both ends": (2, 1,
+        "comm.Sendrecv([a, MPI.FLOAT], right, 0, [b, MPI.FLOAT], left)"),
     "a freed send": (2, 1, "comm.Isend(a, right).Free(); comm.Recv(b, left)"),
     "an error that is caught": (2, 1, """
         try: comm.Send(a, size)
         except MPI.Exception as error: assert error.Get_error_class() == MPI.ERR_RANK
         """),
-    "starting MPI by hand": (2, 1, "import mpi4py; mpi4py.rc.initialize = False; MPI.Init(); comm.Barrier()"),
+    "starting MPI by hand": (2, 1,
+        "import mpi4py; mpi4py.rc.initialize = False; MPI.Init(); comm.Barrier()"),
     "ranks and tags as floats": (2, 1, """
         comm.Sendrecv(a, (rank + size / 2) % size, 1.0, b)
         assert comm.Split(rank / 2, 0.0).bcast(rank, root=0.0) == 0
@@ -69,51 +75,82 @@ CORRECT = {
         if rank: open(__file__ + ".done", "w").close()
         while not os.path.exists(__file__ + ".done"): time.sleep(60)
         """),
-    "ending early": (2, 1, "MPI.Finalize(); assert MPI.Is_finalized(); sys.exit(0); comm.Barrier()"),
+    "a window that is never freed": (2, 1, """
+        win = MPI.Win.Allocate_shared(8, 8, comm=comm)
+        win.Lock_all(), time.sleep(1), time.sleep(1), win.Sync(), win.Sync(), win.Unlock_all()
+        """),
+    "additions under locks, whose order is of no account": (8, 1, """
+        win = MPI.Win.Create(b, 8, comm=comm)
+        win.Lock(0), win.Accumulate(a, 0), win.Unlock(0), win.Free()
+        assert rank or b[0] == size
+        """),
+    "mpi4py's own counter": (3, 10, """
+        from mpi4py.util.sync import Counter
+        counter = Counter(comm=comm)
+        assert sorted(comm.allgather(next(counter))) == [0, 1, 2]
+        counter.free()
+        """),
+    "a loop over a count that is received anew": (2, 1, """
+        n = np.array([2])
+        for item in range(n[0]):
+            if not item: request = comm.Irecv(n, left)
+        comm.Send(np.array([5]), right), request.Wait()
+        """),
+    "ending early": (2, 1,
+        "MPI.Finalize(); assert MPI.Is_finalized(); sys.exit(0); comm.Barrier()"),
 }  # fmt: skip
 
 # Each with its ranks, the kind of its one finding, and what that says.
 FAULTY = {
-    "receiving first": (12, "deadlock", ["ranks 1-11: Recv from rank - 1", "0 -> 11 -> 10 -> ... -> 1 -> 0"], """
+    "receiving first": (12, "deadlock",
+        ["ranks 1-11: Recv from rank - 1", "0 -> 11 -> 10 -> ... -> 1 -> 0"], """
         comm.Recv(b, left)  # <-
         comm.Send(a, right)
         """),
-    "a wrong tag": (2, "deadlock", ["Rank 1 sends tag 1, and the receive on rank 0 wants tag 2", "waits in Wait"], """
+    "a wrong tag": (2, "deadlock",
+        ["Rank 1 sends tag 1, and the receive on rank 0 wants tag 2", "waits in Wait"], """
         sent = comm.Isend(a, right, tag=1)  # <-
         request = comm.Irecv(b, left, tag=2)  # <-
         request.Wait()  # <-
         """),
-    "a wrong communicator": (2, "deadlock", ["sends on the communicator made at program.py:9", "same communicator"], """
+    "a wrong communicator": (2, "deadlock",
+        ["sends on the communicator made at program.py:9", "same communicator"], """
         other = comm.Dup()
         other.isend(1, 1).wait() if rank == 0 else comm.recv(source=0)  # <-
         """),
-    "a collective in a branch": (4, "deadlock", ["ranks 0-2: Allreduce with SUM", "Rank 3 has finished"], """
+    "a collective in a branch": (4, "deadlock",
+        ["ranks 0-2: Allreduce with SUM", "Rank 3 has finished"], """
         if rank < 3: comm.Allreduce(a, b)  # <-
         """),
-    "an exit on one rank": (3, "deadlock", ["Rank 0 has finished, with the exit at program.py:9"], """
+    "an exit on one rank": (3, "deadlock",
+        ["Rank 0 has finished, with the exit at program.py:9"], """
         if rank == 0: sys.exit()
         comm.Barrier()  # <-
         """),
-    "a receive for a broadcast": (3, "deadlock", ["Rank 0 has called bcast, and rank 1 has not", "No receive"], """
+    "a receive for a broadcast": (3, "deadlock",
+        ["Rank 0 has called bcast, and rank 1 has not", "No receive"], """
         if rank == 0: comm.bcast(1)  # <-
         else: comm.recv(source=0)  # <-
         """),
     "a loop that each rank's clock ends": (2, "deadlock", ["Rank 1 has finished"], """
         while MPI.Wtime() < 0.02: comm.Barrier()  # <-
         """),
-    "one match of a wildcard": (3, "deadlock", ["takes the message of rank 2", "Name the source"], """
+    "one match of a wildcard": (3, "deadlock",
+        ["takes the message of rank 2", "Name the source"], """
         if rank == 0:
             comm.Recv(b)
             comm.Recv(c, 2)  # <-
         else: comm.Send(a, 0)
         """),
-    "a sender that depends on another wildcard": (4, "deadlock", ["takes the message of rank 2"], """
+    "a sender that depends on another wildcard": (4, "deadlock",
+        ["takes the message of rank 2"], """
         if rank == 0: comm.recv(); comm.recv(source=2)  # <-
         if rank == 1: comm.send(1, 0)
         if rank == 2: comm.recv(); comm.send(2, 0)
         if rank == 3: comm.send(3, 2)
         """),
-    "one order of Waitany": (3, "deadlock", ["Waitany at program.py:11 completes the Irecv from rank 2"], """
+    "one order of Waitany": (3, "deadlock",
+        ["Waitany at program.py:11 completes the Irecv from rank 2"], """
         if rank == 0:
             requests = [comm.Irecv(b, 1), comm.Irecv(c, 2)]
             if MPI.Request.Waitany(requests): comm.recv(source=1)  # <-
@@ -140,12 +177,16 @@ FAULTY = {
         if rank: comm.irecv(source=0).test()  # <-
         else: comm.send(0, 1)
         """),
-    "two collectives": (3, "collective-mismatch", ["rank 0: Barrier", "bcast with rank 0 as root"], """
+    "two collectives": (3, "collective-mismatch",
+        ["rank 0: Barrier", "bcast with rank 0 as root"], """
         comm.bcast(0) if rank else comm.Barrier()  # <-
         """),
-    "two roots": (2, "collective-mismatch", ["different roots"], "comm.Reduce(a, b, root=rank)  # <-"),
-    "two operators": (2, "collective-mismatch", ["with MAX"], "comm.allreduce(1, [MPI.SUM, MPI.MAX][rank])  # <-"),
-    "a broadcast that only the root calls": (3, "collective-mismatch", ["never called by ranks 1-2"], """
+    "two roots": (2, "collective-mismatch",
+        ["different roots"], "comm.Reduce(a, b, root=rank)  # <-"),
+    "two operators": (2, "collective-mismatch",
+        ["with MAX"], "comm.allreduce(1, [MPI.SUM, MPI.MAX][rank])  # <-"),
+    "a broadcast that only the root calls": (3, "collective-mismatch",
+        ["never called by ranks 1-2"], """
         if rank == 0: comm.Bcast(a)  # <-
         """),
     "a long message": (2, "size-mismatch", ["sends 32 bytes of float64", "takes 16 bytes"], """
@@ -157,7 +198,8 @@ FAULTY = {
     "a source in the place of the buffer": (2, "size-mismatch", ["pass source= by name"], """
         comm.send(0, 0) if rank else comm.recv(1)  # <-
         """),
-    "uneven parts": (3, "size-mismatch", ["Gatherv"], "comm.Gather(a[: 1 + rank // 2], b[:3])  # <-"),
+    "uneven parts": (3, "size-mismatch",
+        ["Gatherv"], "comm.Gather(a[: 1 + rank // 2], b[:3])  # <-"),
     "integers into floats": (2, "type-mismatch", ["int64", "float64"], """
         comm.Sendrecv(np.arange(4), right, recvbuf=b, source=left)  # <-
         """),
@@ -165,9 +207,11 @@ FAULTY = {
         comm.Allreduce([a, MPI.FLOAT], [b, MPI.FLOAT])  # <-
         """),
     "half of an array as MPI.INT": (2, "type-mismatch", ["only a part travels"], """
-        comm.Scatterv([np.arange(4), [1, 3], [0, 1], MPI.INT], [np.zeros(3, int), 1 + 2 * rank, MPI.INT])  # <-
+        mine = [np.zeros(3, int), 1 + 2 * rank, MPI.INT]
+        comm.Scatterv([np.arange(4), [1, 3], [0, 1], MPI.INT], mine)  # <-
         """),
-    "an array into an object": (2, "type-mismatch", ["lower-case"], "comm.recv() if rank else comm.Send(a, 1)  # <-"),
+    "an array into an object": (2, "type-mismatch",
+        ["lower-case"], "comm.recv() if rank else comm.Send(a, 1)  # <-"),
     "writing to a send buffer": (2, "buffer-race", ["changed between the post and the wait"], """
         request = comm.Isend(a, right)  # <-
         a[0] = 7
@@ -183,16 +227,22 @@ FAULTY = {
         comm.Send(a, rank - 1)  # <-
         """),
     "a strided view": (2, "invalid-argument", ["contiguous"], "comm.Bcast(a[::2])  # <-"),
-    "a count beyond the buffer": (2, "invalid-argument", ["a buffer that has 32"], "comm.Bcast([a, 5, 'd'])  # <-"),
-    "counts as floats": (2, "invalid-argument", ["//"], "comm.Allgatherv(a[:2], [b, [4 / size] * size])  # <-"),
-    "counts with no datatype": (2, "invalid-argument", ["datatype]"], "comm.Gatherv(a[:2], [b, [2, 2], [0, 2]])  # <-"),
+    "a count beyond the buffer": (2, "invalid-argument",
+        ["a buffer that has 32"], "comm.Bcast([a, 5, 'd'])  # <-"),
+    "counts as floats": (2, "invalid-argument",
+        ["//"], "comm.Allgatherv(a[:2], [b, [4 / size] * size])  # <-"),
+    "counts with no datatype": (2, "invalid-argument",
+        ["datatype]"], "comm.Gatherv(a[:2], [b, [2, 2], [0, 2]])  # <-"),
     "no buffer for Bsend": (2, "invalid-argument", ["Attach_buffer"], "comm.Bsend(a, right)  # <-"),
     "a second start": (2, "invalid-argument", ["running already"], "MPI.Init()  # <-"),
-    "a call after the end": (2, "invalid-argument", ["finalized"], "MPI.Finalize(); comm.Barrier()  # <-"),
-    "an exception": (3, "exception", ["rank 1: ZeroDivisionError", "Traceback", "line 9, in <module>"], """
+    "a call after the end": (2, "invalid-argument",
+        ["finalized"], "MPI.Finalize(); comm.Barrier()  # <-"),
+    "an exception": (3, "exception",
+        ["rank 1: ZeroDivisionError", "Traceback", "line 9, in <module>"], """
         comm.allreduce(1 / (rank - 1))  # <-
         """),
-    "endless recursion": (1, "exception", ["RecursionError"], "(f := lambda: f(*[] * comm.Get_rank()))()  # <-"),
+    "endless recursion": (1, "exception",
+        ["RecursionError"], "(f := lambda: f(*[] * comm.Get_rank()))()  # <-"),
     "an abort": (2, "exception", ["Abort(3)"], "comm.Abort(3) if rank else comm.Barrier()  # <-"),
     "a wait that swallows everything": (2, "deadlock", [], """
         while True:
@@ -202,7 +252,11 @@ FAULTY = {
 }  # fmt: skip
 
 INCOMPLETE = {
-    "no model of Win.Create": "MPI.Win.Create(a, comm=comm).Fence()",
+    "no model of Intracomm.Create_intercomm": "comm.Create_intercomm(0, comm, 0)",
+    "new receive for each poll": """
+        requests = []
+        while rank == 0: requests.append(comm.irecv(source=1)), requests[-1].test()
+        """,
     "no model of Intracomm.Spawn": """
         try: comm.Spawn("true") if rank else comm.Barrier()
         except BaseException: comm.Barrier()
@@ -220,7 +274,8 @@ INCOMPLETE = {
         """,
     "did not do the same": """
         sys.verified = getattr(sys, "verified", 0) + 1
-        if sys.verified <= size: [comm.recv() for _ in range(3)] if rank == 0 else comm.send(rank, 0)
+        if sys.verified <= size:
+            [comm.recv() for _ in range(3)] if rank == 0 else comm.send(rank, 0)
         """,
     "this loop sleeps": "while rank == 0: time.sleep(1)",
     "stopped after": "while True: comm.Barrier()",
@@ -230,6 +285,7 @@ INCOMPLETE = {
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
     monkeypatch.setattr(process, "_MOST_SLEEPS", 20)
+    monkeypatch.setattr(requests, "_MOST_FRUITLESS", 20)
     monkeypatch.setattr(polling, "_POLLS", 1000)
     monkeypatch.setattr(polling, "_ENOUGH_POLLS", 10)
     monkeypatch.setattr(world, "MOST_OPERATIONS", 2000)
@@ -310,11 +366,14 @@ def test_each_rank_has_its_own_modules_and_state(tmp_path):
         parts.visits.append(rank), random.seed(rank), np.random.seed(rank), sys.argv.append(rank)
         os.chdir(sys.path[0] + "/parts" * (rank == 1))
         first = np.random.randn()
-        logging.basicConfig(level=10 + rank), logging.getLogger("run").addHandler(logging.NullHandler())
+        logging.basicConfig(level=10 + rank)
+        logging.getLogger("run").addHandler(logging.NullHandler())
         assert type(comm.bcast(parts.Cell())) is parts.Cell
         comm.Barrier()
-        assert parts.visits == sys.argv[1:] == [rank] and os.getcwd().endswith("parts") == (rank == 1)
-        assert logging.getLogger().level == 10 + rank and len(logging.getLogger("run").handlers) == 1
+        assert parts.visits == sys.argv[1:] == [rank]
+        assert os.getcwd().endswith("parts") == (rank == 1)
+        assert logging.getLogger().level == 10 + rank
+        assert len(logging.getLogger("run").handlers) == 1
         assert random.random() == random.Random(rank).random()
         assert [first, np.random.randn()] == list(np.random.RandomState(rank).randn(2))
         atexit.register(comm.Barrier) if rank else comm.Barrier()
@@ -356,23 +415,29 @@ def test_a_run_keeps_its_events(tmp_path):
     )
     sending, waiting, _ = worlds[0].ranks[0].steps
     receive, send = sending.posts
-    assert (receive.peer, receive.tag, receive.partner.rank, receive.partner.tag) == (
-        ANY,
-        ANY,
-        1,
-        6,
-    )
-    assert (
-        receive.site.line,
-        waiting.site.line,
-        list(waiting.completed),
-        list(sending.completed),
-    ) == (
-        8,
-        10,
-        [receive],
-        [send],
-    )
+    assert (receive.peer, receive.tag) == (ANY, ANY)
+    assert (receive.partner.rank, receive.partner.tag) == (1, 6)
+    assert (receive.site.line, waiting.site.line) == (8, 10)
+    assert (list(waiting.completed), list(sending.completed)) == ([receive], [send])
+
+
+def test_a_programs_keyvals_go_with_its_run(tmp_path):
+    body = """
+        deleted, other = [], comm.Dup()
+        keyval = MPI.Comm.Create_keyval(delete_fn=lambda *given: deleted.append(given[-1]))
+        other.Set_attr(keyval, rank), MPI.Comm.Free_keyval(keyval), other.Free()
+        MPI.Comm.Create_keyval(True)
+        assert deleted == [rank]
+        """
+    before = dict(attributes._mpiads)
+    assert verify(tmp_path, 2, body).ok and attributes._mpiads == before
+
+
+def test_no_made_up_handle_outlives_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "verified", kept := [])
+    body = "sys.verified += comm.Irecv(b), comm.Get_group(), MPI.Op.Create(max)"
+    assert kinds(verify(tmp_path, 1, body)) == {"leaked-request"}
+    assert len(kept) == 3 and not any(kept) and type(kept[2]).__name__ == "Op"
 
 
 @pytest.mark.parametrize(

@@ -35,9 +35,7 @@ EXCHANGE = """
 
 
 def crossed(x):
-    """Two messages on one channel, waited for in different orders at its ends; a loop; and most
-    collectives.
-    """
+    """Two messages on one channel that are waited for out of order, a loop, and collectives."""
     me, size = comm.rank, comm.size
     sends = [ops.isend(x * factor, (me + 1) % size, tag=3) for factor in (1, 10)]
     receives = [ops.irecv(x, (me - 1) % size) for _ in range(2)]
@@ -107,11 +105,13 @@ MIXED = """
     def mixed(x):
         first, second, total = np.zeros(2), np.zeros(4), np.zeros(4)
         receives = [comm.Irecv(first, MPI.ANY_SOURCE, 3), comm.Irecv(second, left, MPI.ANY_TAG)]
-        MPI.Request.Waitall([comm.Isend(x[:2], right, 3), comm.Isend(10 * x, right, 3), *receives[::-1]])
+        sends = [comm.Isend(x[:2], right, 3), comm.Isend(10 * x, right, 3)]
+        MPI.Request.Waitall([*sends, *receives[::-1]])
         for n in range(100):
             second[n % 4] += 0.04 * x[n % 4]
         comm.Allreduce(second, total)
-        return total.sum() + comm.allreduce(first.sum() * (rank + 1)) + comm.allreduce(x[3] * rank, MPI.MAX)
+        weighted = comm.allreduce(first.sum() * (rank + 1))
+        return total.sum() + weighted + comm.allreduce(x[3] * rank, MPI.MAX)
     expected = 11 + np.array([right + 1, right + 1, 0, 2 * (rank == 2)])
     np.testing.assert_allclose(mpiad.grad(mixed)(a), expected)
     """
@@ -195,44 +195,42 @@ def test_every_global_of_mpiads_is_each_ranks_own():
 # The command
 
 
+def command(*words, cwd):
+    line, environment = [sys.executable, "-m", "mpiad", *words], ENVIRONMENT | {"PATH": ""}
+    return subprocess.run(
+        line, capture_output=True, text=True, timeout=200, env=environment, cwd=cwd
+    )
+
+
 def test_the_command_needs_neither_jax_nor_mpiexec(tmp_path):
     body = """
         from mpi4py.util import pkl5
         print("hello", sys.argv[1:], pkl5.Intracomm(comm).allgather(rank), "jax" in sys.modules)
         comm.Recv(b, left)
         """
-    command = [
-        sys.executable,
-        "-m",
-        "mpiad",
-        "verify",
-        simulating.write(tmp_path, body),
-        "-n",
-        "2",
-        "--json",
-        "--",
-        "x",
-    ]
-    done = subprocess.run(
-        command,
-        capture_output=True,
-        text=True,
-        timeout=100,
-        env=ENVIRONMENT | {"PATH": ""},
-        cwd=ROOT,
-    )
+    script = simulating.write(tmp_path, body)
+    done = command("verify", script, "-n", "2", "--json", "--", "x", cwd=ROOT)
     result = json.loads(done.stdout)
-    assert (
-        done.returncode == 1
-        and result["complete"]
-        and done.stderr.count("hello ['x'] [0, 1] False") == 2
-    )
-    assert result["findings"][0]["sites"][0] == {
-        "rank": 0,
-        "file": str(command[4]),
-        "line": 11,
-        "call": "Recv",
-    }
+    assert done.returncode == 1 and result["complete"]
+    assert done.stderr.count("hello ['x'] [0, 1] False") == 2
+    site = {"rank": 0, "file": str(script), "line": 11, "call": "Recv"}
+    assert result["findings"][0]["sites"][0] == site
+
+
+def test_files_with_the_names_of_standard_modules_are_the_scripts_alone(tmp_path):
+    for name in ("statistics", "queue", "random", "fractions"):
+        (tmp_path / f"{name}.py").write_text("calls = []\ndef square(x):\n    return x * x")
+    body = """
+        import queue, random
+        from statistics import calls, square
+        calls.append(rank), comm.Barrier()
+        assert calls == [rank]
+        x = 2.0
+        J = comm.allreduce(square(queue.square(random.square(x))))
+        """
+    script = simulating.write(tmp_path, body)
+    done = command("verify", script, "-n", "2", "--of", "J", "--wrt", "x", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,14 @@
-"""The verifier against a search of every interleaving, with every send buffered or not, on random
-programs.
+"""The verifier against a search of every interleaving, on random programs.
 
-An instruction is one of ("send", mode, peer, tag)    ("receive", peer, tag)    ("collective", name)
-    which post a request, and ("wait", requests)           ("waitany", requests)     ("test",
-    request)         which name them by position,
-and ("probe", peer, tag). On odd seeds, all waiting is done by polling.
+In the search, each send is buffered or not. These instructions post a request:
+
+    ("send", mode, peer, tag)    ("receive", peer, tag)    ("collective", name)
+
+The first three of these name requests by their positions:
+
+    ("wait", requests)    ("waitany", requests)    ("test", request)    ("probe", peer, tag)
+
+On odd seeds, all waiting is done by polling.
 The peer LAST is the source of the message that the rank has last waited for, so matches steer the
 program.
 """
@@ -121,8 +125,7 @@ def run(programs, polls, histories):
 
 
 def search(programs, may_block):
-    """Whether the program can hang, whether it can leave a message behind, and the histories with
-    which it can end.
+    """Whether a program can hang, whether it can leave a message, and its possible histories.
 
     A request is a rank and a position. The state has, for each rank, its position, LAST and its
     history; then the unmatched sends and receives in order, the requests that are done, with a

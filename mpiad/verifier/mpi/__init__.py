@@ -6,11 +6,14 @@ left to the real MPI.
 """
 
 from mpiad.verifier.mpi import (  # noqa: F401, RUF100
+    attributes,
+    buffered,
     collectives,
     environment,
     files,
     messages,
     objects,
+    one_sided,
     topologies,
 )
 from mpiad.verifier.mpi.process import Abandoned, Process

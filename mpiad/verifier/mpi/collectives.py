@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpiad.mpi_model import Amount, Payload, Share
+from mpiad.mpi_model import Amount, Fault, Mention, Payload, Share, Shares
 from mpiad.mpi_table import COLLECTIVE_METHODS, CollectiveRow, MpiMethod
 from mpiad.runtime import specs
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier.mpi import buffers, reductions, requests
 from mpiad.verifier.mpi.buffers import BufferRegion
-from mpiad.verifier.mpi.communicators import Comm, lookup
+from mpiad.verifier.mpi.communicators import Comm, lookup, may_synchronise
 from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.shapes import Grid
@@ -28,6 +28,8 @@ from mpiad.verifier.mpi.transfers import Transfer, overlap, overlapping
 ByPeer = Mapping[int, Sequence[BufferRegion]]  # By the peer's rank in the world.
 
 _DEFAULTS = {"recvcounts": None, "op": MPI.SUM, "root": 0, "info": MPI.INFO_NULL}
+_WRITTEN_TWICE = "The blocks that a collective receives overlap, so the result depends on timing."
+_SPACE_THEM = "Check the counts, the displacements and the datatype's extent."
 
 
 class Contribution(NamedTuple):
@@ -37,7 +39,7 @@ class Contribution(NamedTuple):
     gives: BufferRegion | ByPeer | None = None
     takes: Amount | Mapping[int, Amount] | None = None
     writes: Sequence[BufferRegion] = ()
-    deliver: Callable[[Any], None] | None = None  # Fills `writes` from all ranks' shares.
+    deliver: Callable[[Shares], None] | None = None  # Fills `writes` from all ranks' shares.
     operator: str = ""
     is_in_place: bool = False
 
@@ -74,7 +76,7 @@ class CollectiveCall:
         self.sent: Any = given[method.parameters[0]] if self.row.moves_data else None
         self.received: Any = given.get("recvbuf", self.sent)
         self.recvcounts: Any = given["recvcounts"]
-        self.op: Any = given["op"]
+        self.op: Any = reductions.resolved(process, given["op"])
         self.root = comm.world_rank(given["root"], "root") if self.row.only_root else None
         self.sends = self.row.sends_on(process.rank, self.root)
         self.receives = self.row.receives_on(process.rank, self.root)
@@ -97,7 +99,7 @@ class CollectiveCall:
     def receiving(self, targets: ByPeer, gives: BufferRegion | ByPeer | None) -> Contribution:
         """The contribution of a rank that puts what each peer gives it into that peer's regions."""
 
-        def deliver(shares: Any) -> None:
+        def deliver(shares: Shares) -> None:
             for source, regions in targets.items():
                 data = shares.by_rank[source].payload_for(self.process.rank).data
                 starts = itertools.accumulate((region.size for region in regions), initial=0)
@@ -184,8 +186,8 @@ def _joining_equal_parts(call: CollectiveCall) -> Contribution:
     members = call.comm.members
     whole = buffers.equal_parts(call.received, len(members), True)
 
-    def deliver(shares: Any) -> None:
-        blocks = (shares.by_rank[rank].gives.data for rank in members)
+    def deliver(shares: Shares) -> None:
+        blocks = (shares.data_of(rank) for rank in members)
         whole.write(shares.once("joined", lambda: b"".join(blocks)))
 
     in_place = specs.is_in_place(call.sent)
@@ -208,7 +210,7 @@ def _reducing(
     if not ranks:
         return Contribution((), operand, operator=name)
 
-    def deliver(shares: Any) -> None:
+    def deliver(shares: Shares) -> None:
         target.write(reductions.reduced(shares, ranks, combine)[start : start + target.size])
 
     in_place = specs.is_in_place(call.sent)
@@ -310,7 +312,11 @@ def _collective(
         number = process.count(context.key + "persistent")
         context = context._replace(key=f"{context.key}/persistent {number}")
     call = CollectiveCall(method, process, found, args, kwargs)
-    mine, root, name = _contribution(call, comm), call.root, method.name
+    mine = _contribution(call, comm)
+    root, name = call.root, method.name
+    is_written_twice = buffers.overlap_one_another(mine.writes)
+    if method.form == "persistent" and not process.is_adopting:
+        may_synchronise(process, found.context, Share(name, (), root=root, operator=mine.operator))
 
     def start() -> Transfer:
         share = Share(name, mine.sources, mine.payloads(), mine.takes, root, mine.operator)
@@ -319,12 +325,15 @@ def _collective(
         )
         if not mine.is_in_place and overlap(mine.reads, mine.writes):
             process.faults.append(overlapping(operation))
+        if is_written_twice:
+            mentions = [Mention.of(operation)]
+            process.faults.append(Fault("buffer-race", _WRITTEN_TWICE, mentions, _SPACE_THEM))
         return Transfer(process, operation, mine.reads, mine.writes, mine.deliver)
 
     if method.form == "persistent":
-        return requests.persistent(start)
+        return requests.persistent(process, start)
     if method.form == "nonblocking":
-        return requests.started(start())
+        return requests.started(process, start())
     start().wait()
     return None
 

@@ -6,13 +6,13 @@ that each rank makes has the handle of the n-th of some real ones of one rank.
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from mpiad.compat.mpi4py import nullify
 from mpiad.errors import user_site
-from mpiad.mpi_model import ANY, Amount, CommContext, Payload, Share
+from mpiad.mpi_model import ANY, Amount, CommContext, Payload, Share, Shares
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier.mpi import groups, requests, shapes
 from mpiad.verifier.mpi.failures import Invalid
@@ -20,24 +20,38 @@ from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.standins import integer, real, stand_in
 from mpiad.verifier.mpi.transfers import Transfer
 
+T = TypeVar("T")
+
 _NULL = (
-    "the communicator is COMM_NULL.\nTest `comm != MPI.COMM_NULL` on ranks that may not be in it,"
-    " and free it last."
+    "the communicator is COMM_NULL.\n"
+    "Test `comm != MPI.COMM_NULL` on ranks that may not be in it, and free it last."
 )
 _TWINS = (
-    "The function uses several older communicators with the same ranks, which the verifier cannot"
-    " tell apart."
+    "The function uses several older communicators with the same ranks, "
+    "which the verifier cannot tell apart."
 )
-_BUILT_IN = (MPI.TAG_UB, MPI.IO, MPI.WTIME_IS_GLOBAL, MPI.LASTUSEDCODE)
+_NO_NEIGHBOUR = "Use MPI.PROC_NULL where there is no neighbour, or wrap around with % size."
+_OTHER_GROUPS = (
+    "the ranks of its group pass different groups.\n"
+    "Pass the same group, in the same order, on all of its ranks."
+)
 
-# By the kind of topology, which mpi4py checks.
+# By the kind of topology, which mpi4py checks. There are as many as one rank has held at once.
 _spares: dict[type, list[MPI.Comm]] = defaultdict(list)
-# By keyval, what copies an attribute and what deletes it.
-_callbacks: dict[int, tuple[Any, Any]] = {}
+
+
+class Attribute(NamedTuple):
+    """A value with its keyval's callbacks, which outlast the keyval."""
+
+    value: object
+    copy: Callable[..., object] | bool | None
+    delete: Callable[..., object] | None
 
 
 @dataclass(eq=False)
 class Comm:
+    """What a rank knows of a communicator."""
+
     context: CommContext
     rank: int
     name: str = ""
@@ -45,7 +59,7 @@ class Comm:
     original: MPI.Comm | None = None  # On a live rank, if it is a real one.
     made: MPI.Comm | None = None
     twin: MPI.Comm | None = None  # The duplicate that mpi4py keeps for its own messages.
-    attributes: dict[int, Any] = field(default_factory=dict)
+    attributes: dict[int, Attribute] = field(default_factory=dict)
 
     @property
     def members(self) -> Sequence[int]:
@@ -57,41 +71,40 @@ class Comm:
             raise Invalid(MPI.ERR_TOPOLOGY, "the communicator has no topology.")
         return self.topology.edges(self.rank)
 
-    def world_rank(self, rank: Any, role: str) -> int:
-        rank, size = integer(rank), len(self.members)
-        if role == "source" and rank == MPI.ANY_SOURCE:
+    def world_rank(self, rank: object, role: str) -> int:
+        """The rank in the world for an argument, whose name is `role`."""
+        number, size = integer(rank), len(self.members)
+        if role == "source" and number == MPI.ANY_SOURCE:
             return ANY
-        if not 0 <= rank < size:
-            fix = "Use MPI.PROC_NULL where there is no neighbour, or wrap around with % size." * (
-                role != "root"
-            )
-            code = MPI.ERR_ROOT if role == "root" else MPI.ERR_RANK
-            raise Invalid(
-                code, f"{role} is {rank}, but the ranks are 0 to {size - 1}.\n{fix}".strip()
-            )
-        return self.members[rank]
+        if 0 <= number < size:
+            return self.members[number]
+        text = f"{role} is {number}, but the ranks are 0 to {size - 1}."
+        if role == "root":
+            raise Invalid(MPI.ERR_ROOT, text)
+        raise Invalid(MPI.ERR_RANK, f"{text}\n{_NO_NEIGHBOUR}")
+
+    def delete_attribute(self, comm: MPI.Comm, keyval: int) -> None:
+        if attribute := self.attributes.get(keyval):
+            if attribute.delete:
+                attribute.delete(comm, keyval, attribute.value)
+            del self.attributes[keyval]
 
 
 def begin(process: Process, size: int) -> None:
     """Give a rank the two communicators that it starts with."""
-    world, alone = (
-        CommContext("world", range(size), ""),
-        CommContext(f"self{process.rank}", (process.rank,), "COMM_SELF"),
-    )
+    world = CommContext("world", range(size), "")
+    alone = CommContext(f"self{process.rank}", (process.rank,), "COMM_SELF")
     for comm, context, name in (
         (MPI.COMM_WORLD, world, "MPI_COMM_WORLD"),
         (MPI.COMM_SELF, alone, "MPI_COMM_SELF"),
     ):
+        rank = context.members.index(process.rank)
         original = comm if process.is_live else None
-        process.comms[comm.handle] = Comm(
-            context, context.members.index(process.rank), name, original=original
-        )
+        process.comms[comm.handle] = Comm(context, rank, name, original=original)
 
 
 def end(process: Process) -> None:
-    """Whoever still holds one of its communicators gets an error from the real MPI, and not a wrong
-    result.
-    """
+    """Make a rank's communicators null, so that the real MPI gives no wrong result on one."""
     for comm in process.comms.values():
         if comm.made is not None:
             nullify(comm.made)
@@ -99,13 +112,13 @@ def end(process: Process) -> None:
 
 def lookup(process: Process, comm: MPI.Comm) -> Comm:
     if found := process.comms.get(comm.handle):
-        return found  # type: ignore[no-any-return]
+        return found
     if not comm or not process.is_live or any(comm in spares for spares in _spares.values()):
         raise Invalid(MPI.ERR_COMM, _NULL)
     if comm.Is_inter():
         process.lack("The verifier has no model of intercommunicators.")
     group = real.Comm.Get_group(comm)
-    members = groups.members_of(group)
+    members = groups.members_of(process, group)
     real.Group.Free(group)
     key = f"older {members} {real.Comm.Get_topology(comm)} {real.Comm.Get_name(comm)}"
     if number := process.count(key):
@@ -121,42 +134,45 @@ def lookup(process: Process, comm: MPI.Comm) -> Comm:
 
 
 def synchronise(process: Process, context: CommContext, name: str) -> Transfer:
-    return Transfer(
-        process, process.operation("collective", context, share=Share(name, context.members))
-    )
+    """Post a collective that moves no data and waits for all ranks."""
+    share = Share(name, context.members)
+    return Transfer(process, process.operation("collective", context, share=share))
 
 
-def take_part(process: Process, comm: Comm, share: Share, deliver: Callable[[Any], Any]) -> Any:
-    """In a blocking collective that has no buffers.
-
-    Returns what `deliver` makes of the ranks' shares.
-    """
-    return Transfer(
-        process, process.operation("collective", comm.context, share=share), deliver=deliver
-    ).wait()
+def may_synchronise(process: Process, context: CommContext, share: Share) -> None:
+    """Make a collective that needs no other rank, though an MPI may wait for them all the same."""
+    Transfer(process, process.operation("collective", context, share=share)).wait()
 
 
-def exchange(process: Process, comm: Comm, item: Any, combine: Callable[[list[Any]], Any]) -> Any:
-    """A collective in which each rank brings a plain item, and all get what is made of those."""
+def take_part(process: Process, comm: Comm, share: Share, deliver: Callable[[Shares], T]) -> T:
+    """Make a blocking collective without buffers, and return what `deliver` makes of the shares."""
+    operation = process.operation("collective", comm.context, share=share)
+    return Transfer(process, operation, deliver=deliver).wait()
 
-    def deliver(shares: Any) -> Any:
-        return shares.once(
-            "items", lambda: combine([shares.by_rank[rank].gives.data for rank in comm.members])
-        )
 
-    return take_part(
-        process, comm, Share(process.call, comm.members, Payload(Amount(None), item)), deliver
-    )
+def exchange(process: Process, comm: Comm, item: Any, combine: Callable[[list[Any]], T]) -> T:
+    """Make a collective in which each rank brings an item, and all get what is made of those."""
+
+    def deliver(shares: Shares) -> T:
+        return shares.once("items", lambda: combine(list(map(shares.data_of, comm.members))))
+
+    share = Share(process.call, comm.members, Payload(Amount(None), item))
+    return take_part(process, comm, share, deliver)
 
 
 def make(
-    process: Process, parent: CommContext, members: Sequence[int], kind: Any, topology: Any = None
-) -> Any:
-    """Every rank of the parent calls this, in the same order."""
+    process: Process,
+    parent: CommContext,
+    members: Sequence[int],
+    kind: type[MPI.Comm],
+    topology: shapes.Topology | None = None,
+) -> MPI.Comm:
+    """Make a communicator. Every rank of the parent calls this, in the same order."""
     key = f"{parent.key}/{process.count(parent.key)}"
-    new = next(base for base in kind.__mro__ if base.__module__ == MPI.__name__).__new__
+    new: Any = next(base for base in kind.__mro__ if base.__module__ == MPI.__name__).__new__
     if process.rank not in members:
         return new(kind)
+    process.note_made("communicators", len(process.comms))
     spares = _spares[type(topology)]
     spare = next((spare for spare in spares if spare.handle not in process.comms), None)
     if spare is None:
@@ -181,7 +197,7 @@ def _size(process: Process, comm: MPI.Comm) -> int:
 
 @stand_in(MPI.Comm, "Get_group")
 def _group(process: Process, comm: MPI.Comm) -> MPI.Group:
-    return groups.group_of(lookup(process, comm).members)
+    return groups.group_of(process, lookup(process, comm).members)
 
 
 @stand_in(MPI.Comm, "Compare")
@@ -192,7 +208,8 @@ def _compare(process: Process, first: MPI.Comm, comm: MPI.Comm) -> int:
 
 @stand_in(MPI.Comm, "Get_name")
 def _name(process: Process, comm: MPI.Comm) -> str:
-    return real.Comm.Get_name(comm) if (found := lookup(process, comm)).original else found.name  # type: ignore[no-any-return]
+    found = lookup(process, comm)
+    return str(real.Comm.Get_name(comm)) if found.original else found.name
 
 
 @stand_in(MPI.Comm, "Set_name")
@@ -200,45 +217,48 @@ def _set_name(process: Process, comm: MPI.Comm, name: str) -> None:
     lookup(process, comm).name = name
 
 
-def _copy(process: Process, comm: MPI.Comm) -> Any:
+def _copy(process: Process, comm: MPI.Comm) -> MPI.Comm:
     old = lookup(process, comm)
     copy = make(process, old.context, old.members, type(comm), old.topology)
-    for keyval, value in list(old.attributes.items()):
-        if copier := _callbacks.get(keyval, (None, None))[0]:
-            value = value if copier is True else copier(comm, keyval, value)
-            if value is not NotImplemented:
-                lookup(process, copy).attributes[keyval] = value
+    for keyval, attribute in list(old.attributes.items()):
+        value = attribute.value
+        if callable(attribute.copy):
+            value = attribute.copy(comm, keyval, value)
+        if attribute.copy and value is not NotImplemented:
+            lookup(process, copy).attributes[keyval] = attribute._replace(value=value)
     return copy
 
 
 @stand_in(MPI.Comm, "Dup", "Clone", "Dup_with_info")
-def _duplicate(process: Process, comm: MPI.Comm, info: Any = None) -> Any:
+def _duplicate(process: Process, comm: MPI.Comm, info: object = None) -> MPI.Comm:
     synchronise(process, lookup(process, comm).context, "Dup").wait()
     return _copy(process, comm)
 
 
 @stand_in(MPI.Comm, "Idup", "Idup_with_info")
-def _start_duplicate(process: Process, comm: MPI.Comm, info: Any = None) -> tuple[Any, MPI.Request]:
-    return _copy(process, comm), requests.started(
-        synchronise(process, lookup(process, comm).context, "Idup")
-    )
+def _start_duplicate(
+    process: Process, comm: MPI.Comm, info: object = None
+) -> tuple[MPI.Comm, MPI.Request]:
+    copy = _copy(process, comm)
+    transfer = synchronise(process, lookup(process, comm).context, "Idup")
+    return copy, requests.started(process, transfer)
 
 
-def partition(process: Process, comm: Comm, color: Any, key: int) -> Sequence[int]:
-    """Collective. The ranks with this rank's color, in the order of their keys."""
+def partition(process: Process, comm: Comm, color: Hashable, key: int) -> Sequence[int]:
+    """The ranks that pass this rank's color to this collective, in the order of their keys."""
 
-    def parts(items: list[tuple[Any, int]]) -> dict[Any, list[int]]:
-        found: dict[Any, list[int]] = {}
+    def parts(items: list[tuple[Hashable, int]]) -> dict[Hashable, list[int]]:
+        found: dict[Hashable, list[int]] = {}
         for (color, _), member in sorted(zip(items, comm.members), key=lambda pair: pair[0][1]):
             found.setdefault(color, []).append(member)
         return found
 
     members = exchange(process, comm, (color, integer(key)), parts)[color]
-    return () if color == MPI.UNDEFINED else members  # type: ignore[no-any-return]
+    return () if color == MPI.UNDEFINED else members
 
 
 @stand_in(MPI.Comm, "Split")
-def _split(process: Process, comm: MPI.Comm, color: int = 0, key: int = 0) -> Any:
+def _split(process: Process, comm: MPI.Comm, color: int = 0, key: int = 0) -> MPI.Comm:
     if integer(color) < 0 and color != MPI.UNDEFINED:
         raise Invalid(
             MPI.ERR_ARG,
@@ -250,25 +270,36 @@ def _split(process: Process, comm: MPI.Comm, color: int = 0, key: int = 0) -> An
 
 @stand_in(MPI.Comm, "Split_type")
 def _split_type(
-    process: Process, comm: MPI.Comm, split_type: int, key: int = 0, info: Any = None
-) -> Any:
-    """All ranks are on one node."""
+    process: Process, comm: MPI.Comm, split_type: int, key: int = 0, info: object = None
+) -> MPI.Comm:
+    """Split as if all ranks were on one node."""
     return _split(process, comm, MPI.UNDEFINED if split_type == MPI.UNDEFINED else 0, key)
 
 
+def _subgroup(process: Process, comm: Comm, group: MPI.Group) -> tuple[int, ...]:
+    members = tuple(groups.members_of(process, group))
+    if not set(members) <= set(comm.members):
+        raise Invalid(MPI.ERR_GROUP, "the group has ranks that are not in the communicator.")
+    return members
+
+
 @stand_in(MPI.Comm, "Create")
-def _create(process: Process, comm: MPI.Comm, group: MPI.Group) -> Any:
-    context, members = lookup(process, comm).context, groups.members_of(group)
-    synchronise(process, context, "Create").wait()
-    return make(process, context, members, MPI.Intracomm)
+def _create(process: Process, comm: MPI.Comm, group: MPI.Group) -> MPI.Comm:
+    old = lookup(process, comm)
+    members = _subgroup(process, old, group)
+    passed = exchange(process, old, members, lambda items: dict(zip(old.members, items)))
+    if any(passed[member] != members for member in members):
+        raise Invalid(MPI.ERR_GROUP, _OTHER_GROUPS)
+    return make(process, old.context, members, MPI.Intracomm)
 
 
 @stand_in(MPI.Intracomm, "Create_group")
-def _create_group(process: Process, comm: MPI.Comm, group: MPI.Group, tag: int = 0) -> Any:
-    members = groups.members_of(group)
-    context = CommContext(
-        f"{lookup(process, comm).context.key}/{tuple(members)}{tag}", members, "a group"
-    )
+def _create_group(process: Process, comm: MPI.Comm, group: MPI.Group, tag: int = 0) -> MPI.Comm:
+    old = lookup(process, comm)
+    members = _subgroup(process, old, group)
+    if integer(tag) < 0:
+        raise Invalid(MPI.ERR_TAG, f"the tag is {tag}.\nUse a tag from 0 to 32767.")
+    context = CommContext(f"{old.context.key}/{members}{tag}", members, "a group")
     if process.rank in members:
         synchronise(process, context, "Create_group").wait()
     return make(process, context, members, MPI.Intracomm)
@@ -279,79 +310,37 @@ def _free(process: Process, comm: MPI.Comm) -> None:
     found = lookup(process, comm)
     if comm in (MPI.COMM_WORLD, MPI.COMM_SELF):
         raise Invalid(MPI.ERR_COMM, "a predefined communicator cannot be freed.")
+    if process.call == "Disconnect":
+        _disconnect(process, found.context)
+    elif not process.is_from_mpiad:  # The recorder may put it off on some ranks.
+        may_synchronise(process, found.context, Share(process.call, ()))
     for keyval in list(found.attributes):
-        _delete_attribute(process, comm, keyval)
+        found.delete_attribute(comm, keyval)
     del process.comms[comm.handle]
     nullify(comm)
 
 
+def _disconnect(process: Process, context: CommContext) -> None:
+    if any(transfer.operation.context.key == context.key for transfer in process.open.values()):
+        raise Invalid(MPI.ERR_PENDING, "a request on it is still open.\nWait for that first.")
+    synchronise(process, context, process.call).wait()
+
+
 @stand_in(MPI.Comm, "Set_errhandler")
-def _set_errhandler(process: Process, comm: MPI.Comm, errhandler: Any) -> None:
+def _set_errhandler(process: Process, comm: MPI.Comm, errhandler: object) -> None:
     """Errors stay exceptions, so that they can be reported."""
-
-
-@stand_in(MPI.Comm, "Create_keyval")
-def _create_keyval(
-    process: Process, cls: type, copy_fn: Any = None, delete_fn: Any = None, nopython: bool = False
-) -> int:
-    keyval: int = real.Comm.Create_keyval(copy_fn, delete_fn, nopython)
-    _callbacks[keyval] = copy_fn, delete_fn
-    return keyval
-
-
-def _keeps_attributes(process: Process, comm: Comm) -> bool:
-    """Whether the real MPI does.
-
-    A `runtime.group.Group` of mpiad's makes communicators, so one that is real must stay out of a
-    run.
-    """
-    return comm.original is not None and not process.is_group
-
-
-@stand_in(MPI.Comm, "Get_attr")
-def _get_attribute(process: Process, comm: MPI.Comm, keyval: int) -> Any:
-    if keyval in _BUILT_IN:
-        return real.Comm.Get_attr(MPI.COMM_WORLD, keyval)
-    found = lookup(process, comm)
-    # MPICH would start an mpiexec to ask it.
-    if keyval in (MPI.UNIVERSE_SIZE, MPI.APPNUM) and not process.is_live:
-        return len(found.members) if keyval == MPI.UNIVERSE_SIZE else 0
-    return (
-        real.Comm.Get_attr(comm, keyval)
-        if _keeps_attributes(process, found)
-        else found.attributes.get(keyval)
-    )
-
-
-@stand_in(MPI.Comm, "Set_attr")
-def _set_attribute(process: Process, comm: MPI.Comm, keyval: int, attrval: Any) -> None:
-    if _keeps_attributes(process, found := lookup(process, comm)):
-        real.Comm.Set_attr(comm, keyval, attrval)
-    else:
-        _delete_attribute(process, comm, keyval)
-        found.attributes[keyval] = attrval
-
-
-@stand_in(MPI.Comm, "Delete_attr")
-def _delete_attribute(process: Process, comm: MPI.Comm, keyval: int) -> None:
-    if _keeps_attributes(process, found := lookup(process, comm)):
-        real.Comm.Delete_attr(comm, keyval)
-    elif keyval in found.attributes:
-        if deleter := _callbacks.get(keyval, (None, None))[1]:
-            deleter(comm, keyval, found.attributes[keyval])
-        del found.attributes[keyval]
 
 
 # What mpi4py.util needs.
 
 
 @stand_in(MPI, "_comm_lock")
-def _lock(process: Process, comm: MPI.Comm, key: Any = None) -> Any:
+def _lock(process: Process, comm: MPI.Comm, key: object = None) -> contextlib.nullcontext[None]:
     return contextlib.nullcontext()
 
 
 @stand_in(MPI, "_commctx_intra")
-def _twin(process: Process, comm: MPI.Comm) -> tuple[Any, int]:
+def _twin(process: Process, comm: MPI.Comm) -> tuple[MPI.Comm, int]:
     found = lookup(process, comm)
     if found.twin is None:
         found.twin = _duplicate(process, MPI.Intracomm(comm))

@@ -1,16 +1,11 @@
-"""Starting and ending MPI, its clock, and the buffer for Bsend."""
-
-from typing import Any
-
-import mpi4py
+"""Starting and ending MPI, and its clock."""
 
 from mpiad.errors import user_site
 from mpiad.mpi_model import Fault, Mention
 from mpiad.runtime.mpi import MPI
-from mpiad.verifier.mpi.communicators import lookup
 from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
-from mpiad.verifier.mpi.standins import real, stand_in
+from mpiad.verifier.mpi.standins import is_initialized, real, stand_in
 
 # On even and odd ranks, since a program must not count on its ranks' clocks agreeing.
 _TICKS = 1e-3, 1.25e-3
@@ -18,11 +13,9 @@ _TICKS = 1e-3, 1.25e-3
 
 @stand_in(MPI, "Init")
 def _init(process: Process) -> None:
-    if _is_initialized(process) and not process.is_live:
-        raise Invalid(
-            MPI.ERR_OTHER,
-            "MPI is running already.\nLeave this call out: importing MPI has started it.",
-        )
+    if is_initialized(process) and not process.is_live:
+        text = "MPI is running already.\nLeave this call out: importing MPI has started it."
+        raise Invalid(MPI.ERR_OTHER, text)
     process.is_initialized = True
 
 
@@ -32,9 +25,7 @@ def _init_thread(process: Process, required: int = MPI.THREAD_MULTIPLE) -> int:
     return required
 
 
-@stand_in(MPI, "Is_initialized")
-def _is_initialized(process: Process) -> bool:
-    return process.is_initialized or process.is_live or bool(mpi4py.rc.initialize)
+stand_in(MPI, "Is_initialized")(is_initialized)
 
 
 @stand_in(MPI, "Finalize")
@@ -54,7 +45,7 @@ def _is_thread_main(process: Process) -> bool:
 
 @stand_in(MPI, "Wtime")
 def _time(process: Process) -> float:
-    """It ticks when it is read, so that a program which looks at it does the same in every run."""
+    """A clock that ticks when it is read, so that a program does the same in every run."""
     process.ticks += _TICKS[process.rank % 2]
     return process.ticks + process.skipped_seconds
 
@@ -67,32 +58,10 @@ def _abort(process: Process, comm: MPI.Comm, errorcode: int = 0) -> None:
 
 
 @stand_in(MPI, "_addressof", "_handleof")
-def _expose(process: Process, thing: Any) -> int:
-    if isinstance(thing, MPI.Comm) and not process.caller.startswith("mpiad."):
+def _expose(process: Process, thing: object) -> int:
+    if isinstance(thing, MPI.Comm | MPI.Win) and not process.is_from_mpiad:
+        what = "a communicator" if isinstance(thing, MPI.Comm) else "a window"
         process.lack(
-            f"{user_site()}: a communicator goes to compiled code, whose MPI calls the verifier"
-            " cannot see."
+            f"{user_site()}: {what} goes to compiled code, whose MPI calls the verifier cannot see."
         )
     return int(getattr(real, process.call)(thing))
-
-
-@stand_in(MPI, "Attach_buffer")
-def _attach(process: Process, buf: Any) -> None:
-    process.attached[""] = MPI.BUFFER_AUTOMATIC if buf is None else buf
-
-
-@stand_in(MPI, "Detach_buffer")
-def _detach(process: Process) -> Any:
-    return process.attached.pop("", None)
-
-
-@stand_in(MPI.Comm, "Attach_buffer")
-def _attach_to(process: Process, comm: MPI.Comm, buf: Any) -> None:
-    process.attached[lookup(process, comm).context.key] = (
-        MPI.BUFFER_AUTOMATIC if buf is None else buf
-    )
-
-
-@stand_in(MPI.Comm, "Detach_buffer")
-def _detach_from(process: Process, comm: MPI.Comm) -> Any:
-    return process.attached.pop(lookup(process, comm).context.key, None)

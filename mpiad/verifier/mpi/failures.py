@@ -1,6 +1,4 @@
-"""Whose fault the exception is that has ended a rank: that of a call's arguments, the program's, or
-mpiad's.
-"""
+"""Blaming the exception that has ended a rank: on a call's arguments, the program, or mpiad."""
 
 import textwrap
 import traceback
@@ -38,7 +36,7 @@ def is_rejection(error: BaseException) -> bool:
 
 
 def is_mpiads(error: BaseException) -> bool:
-    """Whether it is one that mpiad did not mean to raise, and that says nothing of the program."""
+    """Whether mpiad did not mean to raise an exception, which says nothing of the program."""
     if isinstance(error, Error | SystemExit | RecursionError) or "_rejected" in vars(error):
         return False
     return users_site(error) == NOWHERE or _raiser(error).startswith("mpiad.verifier")
@@ -46,17 +44,15 @@ def is_mpiads(error: BaseException) -> bool:
 
 def gap(error: BaseException) -> str:
     text = "".join(traceback.format_exception(error)).rstrip()
-    return "mpiad itself has failed, so the rest of the run is unchecked:\n" + textwrap.indent(
-        text, "    "
-    )
+    heading = "mpiad itself has failed, so the rest of the run is unchecked:\n"
+    return heading + textwrap.indent(text, "    ")
 
 
 def rejection(rank: int, call: str, site: Site, text: str, sweep: str = "forward") -> Fault:
     problem, _, fix = text.partition("\n")
     mention = Mention(rank, call, site, remark=problem.rstrip("."), sweep=sweep)
-    return Fault(
-        "invalid-argument", "MPI rejects the arguments of a call.", [mention], fix, sweep=sweep
-    )
+    headline = "MPI rejects the arguments of a call."
+    return Fault("invalid-argument", headline, [mention], fix, sweep=sweep)
 
 
 def fault(rank: int, error: BaseException) -> Fault:
@@ -64,39 +60,30 @@ def fault(rank: int, error: BaseException) -> Fault:
         return rejection(rank, rejected[0], rejected[1], str(error))
     site = users_site(error)
     if is_rejection(error):
-        return rejection(
-            rank, "mpiad.ops", site, str(error).split("\n")[-1].replace(". ", ".\n", 1)
-        )
+        text = str(error).split("\n")[-1].replace(". ", ".\n", 1)
+        return rejection(rank, "mpiad.ops", site, text)
     if isinstance(error, SystemExit):
-        return Fault(
-            "exception",
-            "The script ends with an error.",
-            [Mention(rank, f"sys.exit({error.code!r})", site)],
-        )
+        mention = Mention(rank, f"sys.exit({error.code!r})", site)
+        return Fault("exception", "The script ends with an error.", [mention])
     frames = None if site == NOWHERE else without_own_frames(error.__traceback__)
     text = "".join(traceback.format_exception(type(error), error, frames))
     details = [f"On rank {rank}:", *(f"    {line}" for line in text.splitlines())]
-    headline = (
-        "mpiad refuses the program."
-        if isinstance(error, Error)
-        else "The program raises an exception."
-    )
-    return Fault(
-        "exception", headline, [Mention(rank, type(error).__name__, site)], details=details
-    )
+    is_refused = isinstance(error, Error)
+    headline = "mpiad refuses the program." if is_refused else "The program raises an exception."
+    return Fault("exception", headline, [Mention(rank, type(error).__name__, site)], "", details)
 
 
 def users_site(error: BaseException) -> Site:
-    """The innermost of the program's lines that it has passed."""
-    frames = traceback.walk_tb(error.__traceback__)
-    return [
-        NOWHERE,
-        *(Site(frame.f_code.co_filename, line) for frame, line in frames if _is_users(frame)),
-    ][-1]
+    """The innermost of the program's lines that an exception has passed."""
+    found = NOWHERE
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if _is_users(frame):
+            found = Site(frame.f_code.co_filename, line)
+    return found
 
 
 def _raiser(error: BaseException) -> str:
-    """The innermost module that it has passed of the program's, mpiad's and mpi4py's."""
+    """The innermost module that an exception has passed, of the program's, mpiad's and mpi4py's."""
     found = ""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         name = str(frame.f_globals.get("__name__"))

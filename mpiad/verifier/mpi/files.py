@@ -4,11 +4,11 @@ Each rank really opens the file, alone, and the model sees the calls that are co
 """
 
 import functools
-from typing import Any
 
+from mpiad.mpi_model import CommContext
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier.mpi import groups, requests
-from mpiad.verifier.mpi.communicators import lookup, synchronise
+from mpiad.verifier.mpi.communicators import exchange, lookup, synchronise
 from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.standins import real, stand_in
@@ -17,22 +17,16 @@ from mpiad.verifier.mpi.transfers import Transfer
 _ACCESSES = [f"{verb}{at}" for verb in ("Read", "Write") for at in ("", "_at")]
 _COLLECTIVE = ("Close", "Set_size", "Preallocate", "Set_view", "Set_info", "Set_atomicity", "Sync")
 _LOCAL = (
-    "Seek",
-    "Get_position",
-    "Get_byte_offset",
-    "Get_size",
-    "Get_amode",
-    "Get_view",
-    "Get_type_extent",
+    *("Seek", "Get_position", "Get_byte_offset", "Get_size", "Get_amode"),
+    *("Get_view", "Get_type_extent", "Get_atomicity"),
 )
+_OLDER = "The verifier has no model of a file that was opened earlier."
 
 
-def _context(process: Process, file: MPI.File) -> Any:
+def _context(process: Process, file: MPI.File) -> CommContext:
     if not file:
         raise Invalid(MPI.ERR_FILE, "the file is closed.")
-    return process.files.get(file.handle) or process.lack(
-        "The verifier has no model of a file that was opened earlier."
-    )
+    return process.files.get(file.handle) or process.lack(_OLDER)
 
 
 @stand_in(MPI.File, "Open")
@@ -40,13 +34,14 @@ def _open(
     process: Process,
     cls: type,
     comm: MPI.Comm,
-    filename: Any,
+    filename: object,
     amode: int = MPI.MODE_RDONLY,
-    info: Any = MPI.INFO_NULL,
-) -> Any:
+    info: MPI.Info = MPI.INFO_NULL,
+) -> object:
     found = lookup(process, comm)
     context = found.context
-    synchronise(process, context, process.call).wait()
+    if not exchange(process, found, amode, lambda modes: len(set(modes)) == 1):
+        raise Invalid(MPI.ERR_NOT_SAME, "the ranks pass different modes.\nPass the same on all.")
     if found.rank:
         amode &= ~MPI.MODE_DELETE_ON_CLOSE
     file = real.File.Open(MPI.COMM_SELF, filename, amode & ~MPI.MODE_EXCL, info)
@@ -59,18 +54,23 @@ def _open(
 
 
 @stand_in(MPI.File, "Delete")
-def _delete(process: Process, cls: type, *args: Any, **kwargs: Any) -> None:
+def _delete(process: Process, cls: type, *args: object, **kwargs: object) -> None:
     real.File.Delete(*args, **kwargs)
 
 
 @stand_in(MPI.File, "Get_group")
 def _group(process: Process, file: MPI.File) -> MPI.Group:
-    return groups.group_of(_context(process, file).members)
+    return groups.group_of(process, _context(process, file).members)
 
 
 def _call(
-    name: str, is_collective: bool, process: Process, file: MPI.File, *args: Any, **kwargs: Any
-) -> Any:
+    name: str,
+    is_collective: bool,
+    process: Process,
+    file: MPI.File,
+    *args: object,
+    **kwargs: object,
+) -> object:
     context = _context(process, file)
     if is_collective and name.startswith("Read"):
         synchronise(process, context, process.call).wait()
@@ -80,12 +80,15 @@ def _call(
     return result
 
 
-def _start(name: str, process: Process, file: MPI.File, *args: Any, **kwargs: Any) -> MPI.Request:
+def _start(
+    name: str, process: Process, file: MPI.File, *args: object, **kwargs: object
+) -> MPI.Request:
     _call(name, False, process, file, *args, **kwargs)
-    return requests.started(Transfer(process, None))
+    operation = process.operation("local", _context(process, file))
+    return requests.started(process, Transfer(process, operation))
 
 
-for _name in (*_ACCESSES, *_LOCAL, "Get_atomicity"):
+for _name in (*_ACCESSES, *_LOCAL):
     stand_in(MPI.File, _name)(functools.partial(_call, _name, False))
 for _name in (*_COLLECTIVE, *(f"{access}_all" for access in _ACCESSES)):
     stand_in(MPI.File, _name)(functools.partial(_call, _name, True))

@@ -12,14 +12,12 @@ _ENDLESS = {"count", "cycle", "repeat", "iter"}
 
 
 def are_bounded() -> bool:
-    """Whether all the loops around this call run over a range or the like, as one over items of
-    work does.
-    """
-    frames = [
-        (frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())
-    ]
+    """Whether this call is in loops, and all of them run over a range or the like."""
     kinds = [
-        is_bounded for file, line in frames for lines, is_bounded in _loops(file) if line in lines
+        is_bounded
+        for frame, line in traceback.walk_stack(sys._getframe())
+        for lines, is_bounded in _loops(frame.f_code.co_filename)
+        if line in lines
     ]
     return bool(kinds) and all(kinds)
 

@@ -6,24 +6,22 @@ from typing import Any
 
 import mpi4py
 
-from mpiad.mpi_model import ANY, PICKLED, Amount, CommContext
-from mpiad.mpi_table import TRANSFER_METHODS, Form, MpiMethod, TransferRow
+from mpiad.mpi_model import ANY, PICKLED, Amount, Fault, Mention
+from mpiad.mpi_table import TRANSFER_METHODS, TRANSFERS, Form, MpiMethod, TransferRow
 from mpiad.runtime.mpi import MPI
-from mpiad.verifier.mpi import buffers, requests
+from mpiad.verifier.mpi import buffered, buffers, handles, requests
 from mpiad.verifier.mpi.communicators import Comm, lookup
 from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
-from mpiad.verifier.mpi.requests import Simulated
+from mpiad.verifier.mpi.requests import Start
 from mpiad.verifier.mpi.standins import integer, real, stand_in
 from mpiad.verifier.mpi.transfers import Transfer, overlap, overlapping
 
 _ANY_SOURCE, _ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
-_NO_ROOM = (
-    "no buffer with room for its {:,} bytes is attached.\nCall MPI.Attach_buffer first, or use"
-    " Isend."
-)
-
-Start = Callable[[], Transfer]
+_PORTABLE_TAGS = 32767
+_LARGE_TAG = "A tag is above 32767, which is all that MPI promises."
+_SMALLER_TAGS = "Use a smaller tag, or keep below MPI.COMM_WORLD.Get_attr(MPI.TAG_UB)."
+_OVERLAID = "its datatype has entries that overlap, which only a send's may.\nCheck its strides."
 
 
 def _methods(action: str, form: Form | None = None, is_pickled: bool | None = None) -> list[str]:
@@ -37,16 +35,21 @@ def _methods(action: str, form: Form | None = None, is_pickled: bool | None = No
     ]
 
 
-def envelope(comm: Comm, peer: Any, tag: Any, is_send: bool) -> dict[str, int]:
-    """In the model's terms."""
-    tag, role = integer(tag), "dest" if is_send else "source"
-    if not 0 <= tag <= _tag_bound() and (is_send or tag != _ANY_TAG):
-        text = "ANY_TAG" if tag == _ANY_TAG else tag
-        raise Invalid(
-            MPI.ERR_TAG,
-            f"the tag is {text}.\nUse a tag from 0 to 32767. Only a receive may use ANY_TAG.",
-        )
-    return {"peer": comm.world_rank(peer, role), "tag": ANY if tag == _ANY_TAG else tag}
+def _envelope(
+    process: Process, comm: Comm, peer: object, tag: object, is_send: bool
+) -> dict[str, int]:
+    """A call's peer and tag, as the model has them."""
+    number = integer(tag)
+    if not 0 <= number <= _tag_bound() and (is_send or number != _ANY_TAG):
+        text = "ANY_TAG" if number == _ANY_TAG else number
+        fix = "Use a tag from 0 to 32767. Only a receive may use ANY_TAG."
+        raise Invalid(MPI.ERR_TAG, f"the tag is {text}.\n{fix}")
+    is_unchecked = not process.knows_tag_bound and not process.is_internal and not process.label
+    if number > _PORTABLE_TAGS and is_unchecked and not process.count((process.site, "tag")):
+        mention = Mention(process.rank, process.call, process.site, remark=f"the tag is {number}")
+        process.faults.append(Fault("invalid-argument", _LARGE_TAG, [mention], _SMALLER_TAGS))
+    peer = comm.world_rank(peer, "dest" if is_send else "source")
+    return {"peer": peer, "tag": ANY if number == _ANY_TAG else number}
 
 
 @functools.cache
@@ -59,45 +62,51 @@ def _nothing(process: Process) -> Start:
 
 
 def _sending(
-    process: Process, comm: MPI.Comm, given: Any, dest: Any, tag: Any, mode: str, pickles: bool
+    process: Process,
+    comm: MPI.Comm,
+    given: object,
+    dest: object,
+    tag: object,
+    row: TransferRow,
+    pickles: bool,
 ) -> Start:
-    found, call = lookup(process, comm), process.call.removesuffix("_init")
+    found = lookup(process, comm)
     if dest == MPI.PROC_NULL:
         return _nothing(process)
-    fields = envelope(found, dest, tag, is_send=True)
+    call = process.call.removesuffix("_init")
+    fields = _envelope(process, found, dest, tag, is_send=True)
     region = None if pickles else buffers.region(given, is_written=False)
 
     def start() -> Transfer:
         data = region.read() if region else MPI.pickle.dumps(given)
-        if mode == "buffered":
-            _check_room(process, found.context, len(data))
         amount = region.amount() if region else Amount(len(data), PICKLED)
         operation = process.operation(
-            "send", found.context, call=call, amount=amount, data=data, mode=mode, **fields
+            "send", found.context, call=call, amount=amount, data=data, mode=row.mode, **fields
         )
+        operation.follows_partner = row.name == "rsend"
+        if row.mode == "buffered":
+            buffered.reserve(process, found.context, operation)
         return Transfer(process, operation, [region] if region else ())
 
     return start
 
 
-def _check_room(process: Process, context: CommContext, size: int) -> None:
-    room = process.attached.get(context.key, process.attached.get(""))
-    if (
-        not process.is_live
-        and room is not MPI.BUFFER_AUTOMATIC
-        and (room is None or len(MPI.buffer(room)) < size)
-    ):
-        raise Invalid(MPI.ERR_BUFFER, _NO_ROOM.format(size))
+def _target(spec: object) -> buffers.BufferRegion:
+    region = buffers.region(spec, is_written=True)
+    if not region.layout.is_dense and buffers.overlap_one_another([region]):
+        raise Invalid(MPI.ERR_TYPE, _OVERLAID)
+    return region
 
 
-def _receiving(process: Process, comm: MPI.Comm, spec: Any, source: Any, tag: Any) -> Start:
-    found, call = lookup(process, comm), process.call.removesuffix("_init")
+def _receiving(
+    process: Process, comm: MPI.Comm, spec: object, source: object, tag: object
+) -> Start:
+    found = lookup(process, comm)
     if source == MPI.PROC_NULL:
         return _nothing(process)
-    fields, region = (
-        envelope(found, source, tag, is_send=False),
-        buffers.region(spec, is_written=True),
-    )
+    call = process.call.removesuffix("_init")
+    fields = _envelope(process, found, source, tag, is_send=False)
+    region = _target(spec)
 
     def start() -> Transfer:
         operation = process.operation(
@@ -108,104 +117,105 @@ def _receiving(process: Process, comm: MPI.Comm, spec: Any, source: Any, tag: An
     return start
 
 
-def _receive_object(process: Process, comm: MPI.Comm, room: Any, source: Any, tag: Any) -> Transfer:
+def _unpickled(data: bytes) -> object:
+    return MPI.pickle.loads(data) if data else None
+
+
+def _receive_object(
+    process: Process, comm: MPI.Comm, room: Any, source: object, tag: object
+) -> Transfer:
+    """Post a receive for a pickle. `room` is a buffer, a size, or None for any size."""
     found = lookup(process, comm)
     if source == MPI.PROC_NULL:
         return Transfer(process, None)
-    amount = Amount(
-        room if room is None or isinstance(room, int) else len(MPI.buffer(room)), PICKLED
-    )
-    operation = process.operation(
-        "receive", found.context, amount=amount, **envelope(found, source, tag, False)
-    )
-    return Transfer(
-        process, operation, deliver=lambda data: MPI.pickle.loads(data) if data else None
-    )
+    scratch = []
+    if room is not None and not isinstance(room, int):
+        scratch = [buffers.region([MPI.buffer(room), MPI.BYTE], is_written=True)]
+        room = scratch[0].size
+    fields = _envelope(process, found, source, tag, is_send=False)
+    operation = process.operation("receive", found.context, amount=Amount(room, PICKLED), **fields)
+    return Transfer(process, operation, deliver=_unpickled, scratch=scratch)
 
 
-def _blocking(start: Start) -> None:
+def _blocking(process: Process, start: Start) -> None:
     start().wait()
 
 
-def _nonblocking(start: Start) -> MPI.Request:
-    return requests.started(start())
+def _nonblocking(process: Process, start: Start) -> MPI.Request:
+    return requests.started(process, start())
 
 
 def _send(
-    form: Callable[[Start], Any],
-    mode: str,
+    method: MpiMethod[TransferRow],
     process: Process,
     comm: MPI.Comm,
-    buf: Any,
+    buf: object,
     dest: int,
     tag: int = 0,
-) -> Any:
-    return form(_sending(process, comm, buf, dest, tag, mode, pickles=False))
+) -> MPI.Request | None:
+    start = _sending(process, comm, buf, dest, tag, method.row, method.is_pickled)
+    return _FORMS[method.form](process, start)
 
 
 def _send_object(
-    form: Callable[[Start], Any],
-    mode: str,
+    method: MpiMethod[TransferRow],
     process: Process,
     comm: MPI.Comm,
-    obj: Any,
+    obj: object,
     dest: int,
     tag: int = 0,
-) -> Any:
-    return form(_sending(process, comm, obj, dest, tag, mode, pickles=True))
+) -> MPI.Request | None:
+    return _send(method, process, comm, obj, dest, tag)
 
 
-_FORMS: dict[Form, Callable[[Start], object]] = {
+_FORMS: dict[Form, Callable[[Process, Start], MPI.Request | None]] = {
     "blocking": _blocking,
     "nonblocking": _nonblocking,
     "persistent": requests.persistent,
 }
 
 
-def _sender(method: MpiMethod[TransferRow]) -> Callable[..., object]:
-    function = _send_object if method.is_pickled else _send
-    return functools.partial(function, _FORMS[method.form], method.row.mode)
-
-
 for _name in _methods("send"):
-    stand_in(MPI.Comm, _name)(_sender(TRANSFER_METHODS[_name]))
+    _method = TRANSFER_METHODS[_name]
+    _function = _send_object if _method.is_pickled else _send
+    stand_in(MPI.Comm, _name)(functools.partial(_function, _method))
 
 
 @stand_in(MPI.Comm, *_methods("receive", "blocking", is_pickled=False))
 def _receive(
     process: Process,
     comm: MPI.Comm,
-    buf: Any,
+    buf: object,
     source: int = _ANY_SOURCE,
     tag: int = _ANY_TAG,
-    status: Any = None,
+    status: MPI.Status | None = None,
 ) -> None:
     _receiving(process, comm, buf, source, tag)().wait(status)
 
 
 @stand_in(MPI.Comm, *_methods("receive", "nonblocking", is_pickled=False))
 def _start_receive(
-    process: Process, comm: MPI.Comm, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG
-) -> Any:
-    return _nonblocking(_receiving(process, comm, buf, source, tag))
+    process: Process, comm: MPI.Comm, buf: object, source: int = _ANY_SOURCE, tag: int = _ANY_TAG
+) -> MPI.Request:
+    return _nonblocking(process, _receiving(process, comm, buf, source, tag))
 
 
 @stand_in(MPI.Comm, *_methods("receive", "persistent"))
 def _prepare_receive(
-    process: Process, comm: MPI.Comm, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG
-) -> Any:
-    return requests.persistent(_receiving(process, comm, buf, source, tag))
+    process: Process, comm: MPI.Comm, buf: object, source: int = _ANY_SOURCE, tag: int = _ANY_TAG
+) -> object:
+    return requests.persistent(process, _receiving(process, comm, buf, source, tag))
 
 
 @stand_in(MPI.Comm, *_methods("receive", "blocking", is_pickled=True))
 def _recv(
     process: Process,
     comm: MPI.Comm,
-    buf: Any = None,
+    buf: object = None,
     source: int = _ANY_SOURCE,
     tag: int = _ANY_TAG,
-    status: Any = None,
-) -> Any:
+    status: MPI.Status | None = None,
+) -> object:
     return _receive_object(process, comm, buf, source, tag).wait(status)
 
 
@@ -213,18 +223,19 @@ def _recv(
 def _irecv(
     process: Process,
     comm: MPI.Comm,
-    buf: Any = None,
+    buf: object = None,
     source: int = _ANY_SOURCE,
     tag: int = _ANY_TAG,
-) -> Any:
-    return requests.started(
-        _receive_object(process, comm, mpi4py.rc.irecv_bufsz if buf is None else buf, source, tag)
-    )
+) -> object:
+    room = mpi4py.rc.irecv_bufsz if buf is None else buf
+    return requests.started(process, _receive_object(process, comm, room, source, tag))
 
 
-def _exchange(process: Process, receive: Transfer, send: Transfer, status: Any) -> Any:
+def _exchange(
+    process: Process, receive: Transfer, send: Transfer, status: MPI.Status | None
+) -> object:
     if process.call.startswith("I"):
-        return requests.started(receive, send)
+        return requests.started(process, receive, send)
     if numbers := receive.numbers + send.numbers:
         process.wait(numbers)
     send.finish()
@@ -235,16 +246,17 @@ def _exchange(process: Process, receive: Transfer, send: Transfer, status: Any) 
 def _send_and_receive(
     process: Process,
     comm: MPI.Comm,
-    sendbuf: Any,
+    sendbuf: object,
     dest: int,
     sendtag: int = 0,
-    recvbuf: Any = None,
+    recvbuf: object = None,
     source: int = _ANY_SOURCE,
     recvtag: int = _ANY_TAG,
-    status: Any = None,
-) -> Any:
-    sending = _sending(process, comm, sendbuf, dest, sendtag, "standard", pickles=False)
-    receive, send = _receiving(process, comm, recvbuf, source, recvtag)(), sending()
+    status: MPI.Status | None = None,
+) -> object:
+    sending = _sending(process, comm, sendbuf, dest, sendtag, TRANSFERS["send"], pickles=False)
+    receive = _receiving(process, comm, recvbuf, source, recvtag)()
+    send = sending()
     if process.call.endswith("_replace"):
         send.reads = ()
     elif receive.operation and send.operation and overlap(send.reads, receive.writes):
@@ -256,13 +268,13 @@ def _send_and_receive(
 def _replace(
     process: Process,
     comm: MPI.Comm,
-    buf: Any,
+    buf: object,
     dest: int,
     sendtag: int = 0,
     source: int = _ANY_SOURCE,
     recvtag: int = _ANY_TAG,
-    status: Any = None,
-) -> Any:
+    status: MPI.Status | None = None,
+) -> object:
     return _send_and_receive(process, comm, buf, dest, sendtag, buf, source, recvtag, status)
 
 
@@ -270,30 +282,37 @@ def _replace(
 def _sendrecv(
     process: Process,
     comm: MPI.Comm,
-    sendobj: Any,
+    sendobj: object,
     dest: int,
     sendtag: int = 0,
-    recvbuf: Any = None,
+    recvbuf: object = None,
     source: int = _ANY_SOURCE,
     recvtag: int = _ANY_TAG,
-    status: Any = None,
-) -> Any:
-    send = _sending(process, comm, sendobj, dest, sendtag, "standard", pickles=True)()
-    return _exchange(
-        process, _receive_object(process, comm, recvbuf, source, recvtag), send, status
-    )
+    status: MPI.Status | None = None,
+) -> object:
+    send = _sending(process, comm, sendobj, dest, sendtag, TRANSFERS["send"], pickles=True)()
+    receive = _receive_object(process, comm, recvbuf, source, recvtag)
+    return _exchange(process, receive, send, status)
 
 
-def _look(process: Process, comm: MPI.Comm, source: int, tag: int, status: Any) -> Transfer | None:
+def _look(
+    process: Process,
+    comm: MPI.Comm,
+    source: int,
+    tag: int,
+    status: MPI.Status | None,
+    mode: str = "standard",
+) -> Transfer | None:
+    """Make a probe, and return it unless it has failed."""
     found = lookup(process, comm)
     operation = None
     if source != MPI.PROC_NULL:
-        operation = process.operation(
-            "probe", found.context, **envelope(found, source, tag, is_send=False)
-        )
+        fields = _envelope(process, found, source, tag, is_send=False)
+        operation = process.operation("probe", found.context, mode=mode, **fields)
     probe = Transfer(process, operation)
+    is_poll = process.call[0] in "Ii"
     is_found = not operation or process.wait(
-        probe.numbers, patience="polls" if process.call[0] in "Ii" else "blocks"
+        probe.numbers, patience="polls" if is_poll else "blocks"
     )
     probe.finish(status if is_found else None)
     return probe if is_found else None
@@ -305,21 +324,9 @@ def _probe(
     comm: MPI.Comm,
     source: int = _ANY_SOURCE,
     tag: int = _ANY_TAG,
-    status: Any = None,
+    status: MPI.Status | None = None,
 ) -> bool:
     return _look(process, comm, source, tag, status) is not None
-
-
-class Message(Simulated, MPI.Message):
-    """One that a probe has taken off its channel.
-
-    The model has a receive for it, which takes anything.
-    """
-
-    transfer: Transfer | None = None
-
-    def __bool__(self) -> bool:
-        return self.transfer is not None
 
 
 @stand_in(MPI.Comm, *_methods("match"))
@@ -328,55 +335,58 @@ def _match(
     comm: MPI.Comm,
     source: int = _ANY_SOURCE,
     tag: int = _ANY_TAG,
-    status: Any = None,
-) -> Any:
-    if not (probe := _look(process, comm, source, tag, status)):
+    status: MPI.Status | None = None,
+) -> object:
+    """Take a message off its channel. Its send goes on waiting until it is received."""
+    if not (probe := _look(process, comm, source, tag, status, "matching")):
         return None
     if not probe.operation or not probe.arrival:
         return MPI.Message(MPI.MESSAGE_NO_PROC)
-    message, (_, peer, tag, *_) = Message(), probe.arrival
-    operation = process.operation(
-        "receive", probe.operation.context, peer=peer, tag=tag, amount=Amount(None)
-    )
-    message.transfer = Transfer(process, operation).leave_open()
-    process.wait(message.transfer.numbers)
-    return message
+    # The receive is posted later, but gets its number now, when the recorder asks for it.
+    receive = process.operation("receive", probe.operation.context, claims=probe.operation.number)
+    receive.peer, receive.tag = probe.arrival.source, probe.arrival.tag
+    return process.messages.give(MPI.Message(), receive)
 
 
 @stand_in(MPI.Message, "Probe", "Iprobe", "probe", "iprobe")
-def _match_by_class(process: Process, cls: type, comm: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
+def _match_by_class(
+    process: Process, cls: type, comm: MPI.Comm, *args: Any, **kwargs: Any
+) -> object:
     return _match(process, comm, *args, **kwargs)
 
 
-def _taken(process: Process, message: Any, spec: Any) -> Transfer:
-    if not message:
+def _taken(process: Process, message: MPI.Message, spec: object) -> Transfer:
+    """Post the receive for a matched message."""
+    if message == MPI.MESSAGE_NO_PROC:
+        return Transfer(process, None)
+    if not (receive := process.messages.get(message)):
+        if message and not handles.is_made_up(message):
+            process.lack()
         raise Invalid(MPI.ERR_REQUEST, "the message has been received already.")
-    if not isinstance(message, Message) or not (transfer := message.transfer):
-        return Transfer(process, None) if message == MPI.MESSAGE_NO_PROC else process.lack()
-    message.transfer = None
-    assert transfer.arrival
-    if process.call.islower():
-        transfer.deliver = MPI.pickle.loads
-    elif (region := buffers.region(spec, is_written=True)).size < transfer.arrival.size:
-        raise Invalid(
-            MPI.ERR_TRUNCATE,
-            f"the message has {transfer.arrival.size} bytes, and the buffer {region.size}.",
-        )
-    else:
-        region.write(transfer.arrival.data)
-    return transfer
+    region = None if process.call.islower() else _target(spec)
+    process.messages.retire(message)
+    receive.call, receive.site = process.call, process.site
+    if not region:
+        receive.amount = Amount(None, PICKLED)
+        return Transfer(process, receive, deliver=_unpickled)
+    receive.amount = region.amount()
+    return Transfer(process, receive, (), [region], region.write)
 
 
 @stand_in(MPI.Message, "Recv")
-def _receive_matched(process: Process, message: Any, buf: Any, status: Any = None) -> None:
-    _taken(process, message, buf).finish(status)
+def _receive_matched(
+    process: Process, message: MPI.Message, buf: object, status: MPI.Status | None = None
+) -> None:
+    _taken(process, message, buf).wait(status)
 
 
 @stand_in(MPI.Message, "recv")
-def _recv_matched(process: Process, message: Any, status: Any = None) -> Any:
-    return _taken(process, message, None).finish(status)
+def _recv_matched(
+    process: Process, message: MPI.Message, status: MPI.Status | None = None
+) -> object:
+    return _taken(process, message, None).wait(status)
 
 
 @stand_in(MPI.Message, "Irecv", "irecv")
-def _start_matched(process: Process, message: Any, buf: Any = None) -> MPI.Request:
-    return requests.started(_taken(process, message, buf))
+def _start_matched(process: Process, message: MPI.Message, buf: object = None) -> MPI.Request:
+    return requests.started(process, _taken(process, message, buf))

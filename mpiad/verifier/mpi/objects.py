@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from mpiad.mpi_model import PICKLED, Amount, Payload, Share
+from mpiad.mpi_model import PICKLED, Amount, Payload, Share, Shares
 from mpiad.mpi_table import CollectiveRow, MpiMethod
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier.mpi import reductions
@@ -62,7 +62,7 @@ def _move(
     """Take part in the call, and return what each source has for this rank."""
     process = call.process
 
-    def deliver(shares: Any) -> list[object]:
+    def deliver(shares: Shares) -> list[object]:
         payloads = (shares.by_rank[source].payload_for(process.rank) for source in sources)
         return [MPI.pickle.loads(payload.data) if payload.data else [] for payload in payloads]
 
@@ -99,7 +99,7 @@ def _reducing(call: CollectiveCall) -> object:
     def combine(first: bytes, second: bytes) -> bytes:
         return MPI.pickle.dumps(op(MPI.pickle.loads(first), MPI.pickle.loads(second)))
 
-    def deliver(shares: Any) -> object:
+    def deliver(shares: Shares) -> object:
         return MPI.pickle.loads(reductions.reduced(shares, ranks, combine)) if ranks else None
 
     name = reductions.name_of(op, may_be_function=True)

@@ -18,7 +18,7 @@ class Grid(NamedTuple):
         return [int(coordinate) for coordinate in np.unravel_index(rank, self.dims)]
 
     def rank_at(self, coordinates: Sequence[int]) -> int:
-        """PROC_NULL if that is off the grid."""
+        """The rank at some coordinates, or PROC_NULL if they are off the grid."""
         rank = 0
         for coordinate, length, is_periodic in zip(
             coordinates, self.dims, self.periods, strict=True
@@ -34,10 +34,8 @@ class Grid(NamedTuple):
                 MPI.ERR_ARG,
                 f"direction is {direction}, but the grid has {len(self.dims)} dimensions.",
             )
-        here, step = (
-            np.array(self.coordinates(rank)),
-            distance * (np.arange(len(self.dims)) == direction),
-        )
+        here = np.array(self.coordinates(rank))
+        step = distance * (np.arange(len(self.dims)) == direction)
         return self.rank_at(list(here - step)), self.rank_at(list(here + step))
 
     def edges(self, rank: int) -> tuple[list[int], list[int]]:
@@ -77,11 +75,9 @@ def of_real(comm: MPI.Comm) -> Topology | None:
         return Grid(*real.Cartcomm.Get_topo(MPI.Cartcomm(comm))[:2])
     if kind == MPI.GRAPH:
         return Graph(*real.Graphcomm.Get_topo(MPI.Graphcomm(comm)))
-    return (
-        Neighbours(*real.Distgraphcomm.Get_dist_neighbors(MPI.Distgraphcomm(comm)))
-        if kind == MPI.DIST_GRAPH
-        else None
-    )
+    if kind == MPI.DIST_GRAPH:
+        return Neighbours(*real.Distgraphcomm.Get_dist_neighbors(MPI.Distgraphcomm(comm)))
+    return None
 
 
 def real_alone(topology: Topology | None) -> MPI.Comm:

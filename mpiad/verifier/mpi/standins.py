@@ -9,8 +9,10 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+from types import GetSetDescriptorType, SimpleNamespace
 from typing import Any, TypeVar
+
+import mpi4py
 
 from mpiad.compat.cpython import replaced
 from mpiad.compat.mpi4py import replace_methods
@@ -46,29 +48,20 @@ _FUNCTIONS = (
     "Open_port",
     "Publish_name",
     "Lookup_name",
-    "Flush_buffer",
     "Iflush_buffer",
     "_commctx_inter",
 )
 # These involve no other rank, or only call others.
 _LOCAL = {
-    *(
-        "free",
-        "fromhandle",
-        "Is_inter",
-        "Is_intra",
-        "Get_parent",
-        "Get_info",
-        "Set_info",
-        "Is_revoked",
-        "Free_keyval",
-    ),
-    *("Create_errhandler", "Get_errhandler", "Call_errhandler"),
+    *("free", "fromhandle", "Is_inter", "Is_intra", "Is_revoked", "Get_parent", "Free_keyval"),
+    *("Get_info", "Set_info", "Create_errhandler", "Get_errhandler", "Call_errhandler"),
 }
 _AT_ANY_TIME = {"Is_initialized", "Is_finalized", "Wtime"}
+_FINALIZED = "MPI has been finalized.\nCall MPI.Finalize() last, or leave it out."
+_UNSTARTED = "MPI has not been started, since mpi4py.rc.initialize is off.\nCall MPI.Init() first."
 _REJECTIONS = (MPI.Exception, TypeError, ValueError, BufferError, LookupError, OverflowError)
 
-_table: dict[tuple[Any, str], Callable[..., Any]] = {}
+_table: dict[tuple[object, str], Callable[..., object]] = {}
 
 # The real methods and functions, as in `real.Comm.Send(comm, ...)` and `real.Wtime()`.
 real = SimpleNamespace(**vars(MPI))
@@ -80,8 +73,11 @@ for _kind in (*_CLASSES, MPI.Datatype, MPI.Op):
     )
 
 
-def stand_in(owner: Any, *names: str) -> Callable[[F], F]:
-    """The function gets the running `Process` and then the call's own arguments."""
+def stand_in(owner: object, *names: str) -> Callable[[F], F]:
+    """Register the stand-in for some methods, properties or functions of a class or a module.
+
+    It gets the running `Process` and then the call's own arguments.
+    """
 
     def register(function: F) -> F:
         _table.update({(owner, name): function for name in names})
@@ -91,13 +87,13 @@ def stand_in(owner: Any, *names: str) -> Callable[[F], F]:
 
 
 def integer(given: Any) -> int:
-    """As mpi4py takes a rank or a tag, which may be a float such as `size / 2`."""
+    """A rank or a tag as mpi4py takes it, which may be from a float such as `size / 2`."""
     return int(given) if hasattr(given, "__int__") else operator.index(given)
 
 
 @contextmanager
 def installed() -> Iterator[None]:
-    """The stand-ins take effect whenever there is a current `Process`."""
+    """Put the stand-ins in place. They take effect whenever there is a current `Process`."""
     with ExitStack() as stack:
         for kind in (*_CLASSES, MPI.Datatype, MPI.Op):
             originals = {
@@ -121,40 +117,54 @@ def installed() -> Iterator[None]:
             Process.current = None
 
 
-def _is_replaced(kind: type, name: str, member: Any) -> bool:
+def _is_replaced(kind: type, name: str, member: object) -> bool:
     is_public = not name.startswith("_") and (callable(member) or isinstance(member, classmethod))
     return (kind, name) in _table or (kind in _CLASSES and is_public and name not in _LOCAL)
 
 
-def _method(kind: type, name: str, member: Any) -> Any:
+def _method(kind: type, name: str, member: Any) -> object:
     function = _table.get((kind, name))
-    label = name if function and kind is not MPI.File else f"{kind.__name__}.{name}"
+    label = name if function and kind not in (MPI.File, MPI.Win) else f"{kind.__name__}.{name}"
+    if isinstance(member, GetSetDescriptorType):
+        return property(_entry(member.__get__, label, function))
     if isinstance(member, classmethod):
         return classmethod(_entry(member.__func__, label, function))
     return _entry(member, label, function)
 
 
+def is_initialized(process: Process) -> bool:
+    return process.is_initialized or process.is_live or bool(mpi4py.rc.initialize)
+
+
 def _entry(
-    original: Callable[..., Any], name: str, function: Callable[..., Any] | None
-) -> Callable[..., Any]:
+    original: Callable[..., object], name: str, function: Callable[..., object] | None
+) -> Callable[..., object]:
+    needs_mpi = name not in _AT_ANY_TIME
+    starts_mpi = name.startswith("Init")
+
     @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         process = Process.current
         if process is None:
             return original(*args, **kwargs)
-        outer = process.call, process.frame
-        process.call, process.frame = name, sys._getframe(1)
+        outer_call, outer_frame = process.call, process.frame
+        process.call = name
+        process.frame = frame = sys._getframe(1)
+        tracer = process.tracer if outer_frame is None and Process.running() else None
+        if tracer:
+            tracer.rest()
         try:
-            if process.is_finalized and name not in _AT_ANY_TIME:
-                raise Invalid(
-                    MPI.ERR_OTHER,
-                    "MPI has been finalized.\nCall MPI.Finalize() last, or leave it out.",
-                )
+            if needs_mpi and process.is_finalized:
+                raise Invalid(MPI.ERR_OTHER, _FINALIZED)
+            if needs_mpi and not starts_mpi and not is_initialized(process):
+                raise Invalid(MPI.ERR_OTHER, _UNSTARTED)
             return function(process, *args, **kwargs) if function else process.lack()
         except _REJECTIONS as error:
             blame(error, name, user_site())
             raise
         finally:
-            process.call, process.frame = outer
+            process.call, process.frame = outer_call, outer_frame
+            if tracer and tracer.watched:
+                tracer.resume(frame)
 
     return call

@@ -3,29 +3,35 @@
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from mpiad.runtime.mpi import MPI
-from mpiad.verifier.mpi.communicators import exchange, lookup, make, partition, synchronise
+from mpiad.verifier.mpi.communicators import exchange, lookup, make, partition
 from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.shapes import KINDS, Graph, Grid, Neighbours
 from mpiad.verifier.mpi.standins import integer, stand_in
 
 T = TypeVar("T")
+Integers = Iterable[int] | None
+
+_DIFFERENT = "the ranks describe different topologies.\nPass the same arguments on every rank."
+_ONE_ENDED = (
+    "an edge is named at only one of its ends.\n"
+    "List it among the destinations of one rank and among the sources of the other."
+)
 
 
-def _integers(given: Any) -> list[int]:
+def _integers(given: Integers) -> list[int]:
     return [operator.index(item) for item in (() if given is None else given)]
 
 
-def _flags(given: Any, count: int, name: str) -> list[int]:
-    flags = (
-        [int(bool(flag)) for flag in given]
-        if hasattr(given, "__iter__")
-        else [int(bool(given))] * count
-    )
+def _flags(given: object, count: int, name: str) -> list[int]:
+    flags = [
+        int(bool(flag)) for flag in (given if isinstance(given, Iterable) else [given] * count)
+    ]
     if len(flags) != count:
         raise ValueError(f"{name} has {len(flags)} items, and the grid has {count} dimensions.")
     return flags
@@ -37,19 +43,22 @@ def _topology(process: Process, comm: MPI.Comm, kind: type[T]) -> T:
     return found
 
 
-def _create(process: Process, comm: MPI.Comm, size: int, kind: type, topology: Grid | Graph) -> Any:
+def _are_equal(items: list[object]) -> bool:
+    return items.count(items[0]) == len(items)
+
+
+def _create(
+    process: Process, comm: MPI.Comm, size: int, kind: type[MPI.Comm], topology: Grid | Graph
+) -> MPI.Comm:
     old = lookup(process, comm)
     if not 0 < size <= len(old.members):
         text = (
-            f"the topology has {size} places, and there are {len(old.members)} ranks.\nSize it with"
-            " MPI.Compute_dims."
+            f"the topology has {size} places, and there are {len(old.members)} ranks.\n"
+            "Size it with MPI.Compute_dims."
         )
         raise Invalid(MPI.ERR_ARG, text)
-    if not exchange(process, old, topology, lambda items: items.count(items[0]) == len(items)):
-        raise Invalid(
-            MPI.ERR_ARG,
-            "the ranks describe different topologies.\nPass the same arguments on every rank.",
-        )
+    if not exchange(process, old, topology, _are_equal):
+        raise Invalid(MPI.ERR_ARG, _DIFFERENT)
     return make(process, old.context, old.members[:size], kind, topology)
 
 
@@ -60,20 +69,21 @@ def _kind(process: Process, comm: MPI.Comm) -> int:
 
 @stand_in(MPI.Intracomm, "Create_cart")
 def _create_grid(
-    process: Process, comm: MPI.Comm, dims: Any, periods: Any = None, reorder: bool = False
-) -> Any:
-    dims = _integers(dims)
-    return _create(
-        process,
-        comm,
-        math.prod(dims),
-        MPI.Cartcomm,
-        Grid(dims, _flags(periods, len(dims), "periods")),
-    )
+    process: Process,
+    comm: MPI.Comm,
+    dims: Iterable[int],
+    periods: object = None,
+    reorder: bool = False,
+) -> MPI.Comm:
+    lengths = _integers(dims)
+    if any(length < 1 for length in lengths):
+        raise Invalid(MPI.ERR_DIMS, f"dims is {lengths}.\nFill it in with MPI.Compute_dims.")
+    grid = Grid(lengths, _flags(periods, len(lengths), "periods"))
+    return _create(process, comm, math.prod(lengths), MPI.Cartcomm, grid)
 
 
 @stand_in(MPI.Intracomm, "Cart_map")
-def _map(process: Process, comm: MPI.Comm, dims: Any, periods: Any = None) -> int:
+def _map(process: Process, comm: MPI.Comm, dims: Iterable[int], periods: object = None) -> int:
     rank = lookup(process, comm).rank
     return rank if rank < math.prod(dims) else MPI.UNDEFINED
 
@@ -113,9 +123,11 @@ def _shift(process: Process, comm: MPI.Comm, direction: int, disp: int) -> tuple
 
 
 @stand_in(MPI.Cartcomm, "Sub")
-def _part(process: Process, comm: MPI.Comm, remain_dims: Any) -> Any:
+def _part(process: Process, comm: MPI.Comm, remain_dims: object) -> MPI.Comm:
     old, grid = lookup(process, comm), _topology(process, comm, Grid)
     kept = _flags(remain_dims, len(grid.dims), "remain_dims")
+    if not exchange(process, old, kept, _are_equal):
+        raise Invalid(MPI.ERR_ARG, _DIFFERENT)
     color = tuple(
         coordinate for coordinate, stays in zip(grid.coordinates(old.rank), kept) if not stays
     )
@@ -125,8 +137,8 @@ def _part(process: Process, comm: MPI.Comm, remain_dims: Any) -> Any:
 
 @stand_in(MPI.Intracomm, "Create_graph")
 def _create_graph(
-    process: Process, comm: MPI.Comm, index: Any, edges: Any, reorder: bool = False
-) -> Any:
+    process: Process, comm: MPI.Comm, index: Integers, edges: Integers, reorder: bool = False
+) -> MPI.Comm:
     ends, targets = _integers(index), _integers(edges)
     # As mpi4py allows.
     ends = ends[1:] if len(ends) > 1 and ends[0] == 0 and ends[-1] == len(targets) else ends
@@ -154,32 +166,35 @@ def _degree(process: Process, comm: MPI.Comm, rank: int) -> int:
 
 
 def _weights(given: Any) -> list[int] | None:
-    return (
-        None
-        if given is None or given is MPI.UNWEIGHTED
-        else []
-        if given is MPI.WEIGHTS_EMPTY
-        else _integers(given)
-    )
+    if given is None or given is MPI.UNWEIGHTED:
+        return None
+    return [] if given is MPI.WEIGHTS_EMPTY else _integers(given)
+
+
+def _edges_agree(parts: list[Neighbours]) -> bool:
+    outgoing = Counter((rank, to) for rank, part in enumerate(parts) for to in part.destinations)
+    return outgoing == Counter((of, rank) for rank, part in enumerate(parts) for of in part.sources)
 
 
 @stand_in(MPI.Intracomm, "Create_dist_graph_adjacent")
 def _create_adjacent(
     process: Process,
     comm: MPI.Comm,
-    sources: Any,
-    destinations: Any,
-    sourceweights: Any = None,
-    destweights: Any = None,
-    info: Any = None,
+    sources: Integers,
+    destinations: Integers,
+    sourceweights: object = None,
+    destweights: object = None,
+    info: object = None,
     reorder: bool = False,
-) -> Any:
-    old, incoming, outgoing = lookup(process, comm), _weights(sourceweights), _weights(destweights)
+) -> MPI.Comm:
+    old = lookup(process, comm)
+    incoming, outgoing = _weights(sourceweights), _weights(destweights)
     weights = None if incoming is None and outgoing is None else (incoming or [], outgoing or [])
     around = Neighbours(_integers(sources), _integers(destinations), weights)
     for rank in (*around.sources, *around.destinations):
         old.world_rank(rank, "a neighbour")
-    synchronise(process, old.context, process.call).wait()
+    if not exchange(process, old, around, _edges_agree):
+        raise Invalid(MPI.ERR_ARG, _ONE_ENDED)
     return make(process, old.context, old.members, MPI.Distgraphcomm, around)
 
 
@@ -187,14 +202,15 @@ def _create_adjacent(
 def _create_distributed(
     process: Process,
     comm: MPI.Comm,
-    sources: Any,
-    degrees: Any,
-    destinations: Any,
+    sources: Integers,
+    degrees: Iterable[int],
+    destinations: Integers,
     weights: Any = None,
-    info: Any = None,
+    info: object = None,
     reorder: bool = False,
-) -> Any:
-    old, weights = lookup(process, comm), _weights(weights)
+) -> MPI.Comm:
+    old = lookup(process, comm)
+    weights = _weights(weights)
     starts = [source for source, degree in zip(_integers(sources), degrees) for _ in range(degree)]
     mine = list(zip(starts, _integers(destinations), weights or itertools.repeat(1)))
     edges = exchange(process, old, mine, lambda items: list(itertools.chain(*items)))
@@ -205,7 +221,7 @@ def _create_distributed(
 
 
 @stand_in(MPI.Distgraphcomm, "Get_dist_neighbors")
-def _distributed(process: Process, comm: MPI.Comm) -> tuple[Any, ...]:
+def _distributed(process: Process, comm: MPI.Comm) -> tuple[object, ...]:
     sources, destinations, weights = _topology(process, comm, Neighbours)
     return list(sources), list(destinations), weights
 

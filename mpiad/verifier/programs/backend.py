@@ -25,6 +25,7 @@ from mpiad.runtime.watchdog import Watchdog
 from mpiad.tables import Recent
 from mpiad.typing import PyTree
 from mpiad.verifier.mpi import Process
+from mpiad.verifier.mpi.requests import state_of
 from mpiad.verifier.programs.interpreter import Interpreter
 from mpiad.verifier.programs.requests import ModelRequests
 from mpiad.verifier.programs.runtime import Runtime
@@ -93,9 +94,9 @@ class SimulatedBackend(backend.Backend):
     def text(self) -> str:
         return self._text
 
-    def completes(self, request: Any, seconds: float) -> bool:
+    def completes(self, request: MPI.Request, seconds: float) -> bool:
         """Wait only for as long as another rank can go on."""
-        (transfer,) = request.transfers
+        (transfer,) = state_of(_process(), request).transfers
         return bool(_process().wait(transfer.numbers, patience="gives up")) and request.Wait()
 
     def wait(self, request: MPI.Request, what: str, absentee: Absentee = nobody) -> None:

@@ -24,6 +24,7 @@ from mpiad.typing import Shape
 from mpiad.verifier.mpi import Process, requests
 from mpiad.verifier.mpi.failures import rejection
 from mpiad.verifier.mpi.process import Label
+from mpiad.verifier.mpi.transfers import Transfer
 from mpiad.verifier.programs import collectives
 
 _NEVER_WAITED = "A request is still open at the end of the differentiated function."
@@ -73,8 +74,11 @@ class RankTable(RequestTable[ModelPosted]):
         super().close_tape(tape)
         del self.adjoint_comms[tape]
 
+    def transfer(self, posted: ModelPosted) -> Transfer:
+        return requests.state_of(self.process, posted.started).transfers[0]
+
     def linger(self, posted: ModelPosted) -> None:
-        posted.started.transfers[0].release()  # So that it is not reported as leaked.
+        self.transfer(posted).release()  # So that it is not reported as leaked.
         posted.data = None
         super().linger(posted)
 
@@ -232,7 +236,7 @@ class ModelRequests(Requests):
             for place, posted in candidates.items():
                 if posted.is_buffered:
                     return place
-            started = [posted.started for posted in candidates.values()]
+            started = [requests.state_of(table.process, p.started) for p in candidates.values()]
             done = requests.completed(table.process, started, "any", blocks)
         return list(candidates)[done[0]] if done else -1
 
@@ -304,5 +308,5 @@ class ModelRequests(Requests):
         if reverses < 0:
             posted.message_id = -reverses
         elif not reverses:
-            posted.message_id = next(iter(posted.started.transfers[0].numbers), None)
+            posted.message_id = next(iter(table.transfer(posted).numbers), None)
         return abs(number)

@@ -1,0 +1,216 @@
+"""A master and its workers: the reduced search is complete, or finds the fault, or says why not."""
+
+import textwrap
+
+import pytest
+from simulating import kinds, verify
+
+# Results come back with their task, and each gets the next task or the end as its answer.
+PUSH = """
+    status, tasks, results = MPI.Status(), list(range(TASKS)), []
+    if rank == 0:
+        order, served = [], [0] * size
+        for worker in range(1, size):
+            comm.send(tasks[worker - 1], worker)
+        following = size - 1
+        while len(results) < len(tasks):
+            task, result = comm.recv(source=MPI.ANY_SOURCE, status=status)
+            worker = status.Get_source()
+            results.append(result)
+            order.append(worker)
+            served[worker] += 1
+            MASTER
+            if following < len(tasks):
+                comm.send(tasks[following], worker)
+                following += 1
+            else:
+                comm.send(None, worker)
+        assert sorted(results) == [task * task for task in tasks]
+        AFTERWARDS
+    else:
+        done = 0
+        while (task := comm.recv(source=0)) is not None:
+            done += 1
+            WORKER
+            comm.send((task, task * task), 0)
+    """
+
+CORRECT = {
+    "tags that say what a message is": """
+        from enum import IntEnum
+        Tag = IntEnum("Tag", "READY DONE EXIT START")
+        status = MPI.Status()
+        def master(tasks):
+            given, closed, best = 0, 0, 0
+            while closed < size - 1:
+                data = comm.recv(source=MPI.ANY_SOURCE, tag=MPI.ANY_TAG, status=status)
+                source, tag = status.Get_source(), status.Get_tag()
+                if tag == Tag.READY:
+                    if given < len(tasks):
+                        comm.send(tasks[given], dest=source, tag=Tag.START)
+                        given += 1
+                    else:
+                        comm.send(None, dest=source, tag=Tag.EXIT)
+                elif tag == Tag.DONE:
+                    if data > best: best = data
+                elif tag == Tag.EXIT:
+                    closed += 1
+                else:
+                    raise ValueError(tag)
+            return best
+        def worker():
+            while True:
+                comm.send(None, dest=0, tag=Tag.READY)
+                task = comm.recv(source=0, tag=MPI.ANY_TAG, status=status)
+                if status.Get_tag() == Tag.EXIT: break
+                time.sleep(np.random.rand())
+                comm.send(task**2, dest=0, tag=Tag.DONE)
+            comm.send(None, dest=0, tag=Tag.EXIT)
+        best = master(range(TASKS)) if rank == 0 else worker()
+        assert comm.gather(best) in (None, [(TASKS - 1) ** 2] + [None] * (size - 1))
+        """,
+    "workers that ask, and give their rank": """
+        if comm.Get_rank() == 0:
+            results = {}
+            for task in [*range(TASKS), *[None] * (size - 1)]:
+                worker, index, value = comm.recv()
+                if index is not None: results[index] = value
+                comm.send(task, worker)
+            assert results == {task: task + 0.5 for task in range(TASKS)}
+        else:
+            comm.send((rank, None, None), 0)
+            while True:
+                task = comm.recv()
+                if task is None: break
+                comm.send((rank, task, task + 0.5), 0)
+        comm.Barrier()
+        """,
+    "buffers, with the task as the tag": """
+        STOP, status = 1000, MPI.Status()
+        rows, sums = np.random.rand(TASKS, 4), np.zeros(TASKS)
+        if rank == 0:
+            for row in range(size - 1): comm.Send(rows[row], row + 1, row)
+            row = size - 1
+            for _ in range(TASKS):
+                comm.Recv(b[:1], status=status)
+                sums[status.tag] = b[0]
+                if row < TASKS: comm.Send(rows[row], status.source, row)
+                else: comm.Send(b[:0], status.source, STOP)
+                row += 1
+            assert np.allclose(sums, rows.sum(1))
+        else:
+            while True:
+                comm.Recv(b, 0, status=status)
+                if status.tag == STOP: break
+                comm.Send(np.array([b.sum()]), 0, status.tag)
+        """,
+    "a class with a queue": """
+        import collections
+        class Master:
+            def __init__(self, comm, tasks):
+                self.comm, self.queue = comm, collections.deque(tasks)
+                self.busy, self.total = {}, 0.0
+            def give(self, worker):
+                if not self.queue:
+                    return self.comm.send(-1, worker)
+                self.busy[worker] = task = self.queue.popleft()
+                self.comm.send(task, worker)
+            def run(self):
+                status = MPI.Status()
+                for worker in range(1, self.comm.size): self.give(worker)
+                while self.busy:
+                    self.comm.probe(status=status)
+                    self.total += self.comm.recv(source=status.source)
+                    del self.busy[status.source]
+                    self.give(status.source)
+                return self.total
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        if rank == 0:
+            total = Master(comm, range(TASKS)).run()
+            assert abs(total - sum(fib(n % 5) / 7 for n in range(TASKS))) < 1e-9
+        else:
+            task = comm.recv(source=0)
+            while task >= 0:
+                try: value = fib(task % 5) / 7
+                except ArithmeticError: value = 0
+                comm.isend(value, 0).wait()
+                task = comm.recv(source=0)
+        """,
+    "one message from each": """
+        if rank == 0: assert sorted([comm.recv() for _ in range(3 * size - 3)])[-1] == size - 1
+        else: [comm.send(rank, 0) for _ in range(3)]
+        """,
+}
+
+
+def push(master="pass", worker="pass", afterwards="pass"):
+    body = PUSH.replace("MASTER", master).replace("WORKER", worker)
+    return body.replace("AFTERWARDS", afterwards)
+
+
+def farm(folder, body, ranks=5, tasks=12, runs=1000):
+    return verify(folder, ranks, f"TASKS = {tasks}\n" + textwrap.dedent(body), runs)
+
+
+def test_seven_workers_and_32_tasks(tmp_path):
+    report = farm(tmp_path, push(), ranks=8, tasks=32)
+    assert report.ok and report.runs < 50, str(report)
+    assert "stand for every order" in str(report)
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_correct_farm_is_complete(name, tmp_path):
+    report = farm(tmp_path, CORRECT[name])
+    assert report.ok and report.is_reduced, str(report)
+
+
+def test_workers_that_are_stopped_by_number_are_told_apart(tmp_path):
+    body = push(afterwards="for worker in range(1, size): comm.send(None, worker)")
+    body = body.replace("else:\n                comm.send(None, worker)", "")
+    report = farm(tmp_path, body)
+    assert report.ok and report.is_reduced, str(report)
+
+
+# Each goes wrong in one order out of very many, which is neither lopsided nor likely to be drawn.
+RARE = {
+    "a worker and a moment": push(master="if worker == 3 and following == 9: continue"),
+    "a worker's count": push(worker="if done == 6 and rank == 2 and task == 10: break"),
+    "a task that comes last": push(master="if task == 5 and len(results) == TASKS: continue"),
+    "a sequence": push(master="if order[:6] == [4, 2, 2, 3, 1, 4]: continue"),
+    "through an alias": push(master="same = served; same[1] == 5 == same[3] and comm.recv()"),
+    "an assertion": push(afterwards="assert order[:6] != [4, 2, 2, 3, 1, 4]"),
+    "a raise": push(master="if served[1:] == [1, 5, 2, 3]: raise ValueError"),
+    "a tag": push(
+        master="comm.sendrecv(0, 0, 0, source=0, recvtag=int(served[1:] == [1, 5, 2, 3]))"
+    ),
+    "a key": push(master="order[:6] == [4, 2, 2, 3, 1, 4] and results.pop()"),
+    "a lambda": push(
+        master="list(map(lambda _: order[:5] == [4, 2, 2, 3, 1] and tasks.pop(), 'x'))"
+    ),
+    "a caught error": push(
+        master="try: 1 / (served[1:] != [1, 5, 2, 3])\n            except ArithmeticError: continue"
+    ),
+    "a send that needs buffering": push(
+        master="if worker == 3 and following == 9: comm.send(0, 1, 7)"
+    ).replace("comm.recv(source=0)", "comm.recv(source=0, tag=0)"),
+}
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_a_fault_in_a_rare_order_is_never_cleared(name, tmp_path):
+    report = farm(tmp_path, RARE[name], runs=60)
+    assert report.findings or "cannot stand for all, since" in str(report), str(report)
+    assert "mpiad itself" not in str(report)
+
+
+def test_the_states_lead_to_a_fault_that_no_sample_has(tmp_path):
+    step = "first, second, third = second, third, worker\n            "
+    body = push(master=step + "if (first, second, third, following) == (2, 1, 3, 8): continue")
+    body = body.replace("order, served = [],", "first, second, third, order, served = 0, 0, 0, [],")
+    report = farm(tmp_path, body, ranks=4, tasks=9, runs=150)
+    assert kinds(report) == {"deadlock"}, str(report)
+
+
+def test_a_random_stop_is_not_shown(tmp_path):
+    report = farm(tmp_path, push(master="if np.random.rand() > 2: break"), runs=60)
+    assert not report.findings and "later calls may depend on np" in str(report), str(report)
