@@ -4,17 +4,20 @@ Roots and counts are plain integers. The vector forms count rows of the first ax
 without gaps.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from mpiad import rules
-from mpiad.ops.arguments import OptionalComm, context_of
+from mpiad import compat, rules
+from mpiad.ops import linear
+from mpiad.ops.arguments import OptionalComm, as_array, context_of
 from mpiad.ops.collective_call import PendingCollective, blocking, post
-from mpiad.ops.requests import Delivery, Request
+from mpiad.ops.requests import Delivery, Request, wait
 from mpiad.rules import BlockShapes, Collective
 from mpiad.runtime.mpi import MPI
 
@@ -336,7 +339,6 @@ def ialltoallw(
 barrier = blocking(ibarrier)
 bcast = blocking(ibcast)
 reduce = blocking(ireduce)
-allreduce = blocking(iallreduce)
 scan = blocking(iscan)
 exscan = blocking(iexscan)
 gather = blocking(igather)
@@ -350,3 +352,11 @@ reduce_scatter_block = blocking(ireduce_scatter_block)
 alltoall = blocking(ialltoall)
 alltoallv = blocking(ialltoallv)
 alltoallw = blocking(ialltoallw)
+
+
+@functools.wraps(blocking(iallreduce))
+def allreduce(x: ArrayLike, op: MPI.Op, *, comm: OptionalComm = None) -> jax.Array:
+    is_a_sum = isinstance(op, MPI.Op) and op == MPI.SUM
+    if is_a_sum and compat.is_tracing() and rules.is_differentiable(as_array(x).dtype):
+        return linear.summed(context_of(comm), as_array(x))
+    return wait(iallreduce(x, op, comm=comm))

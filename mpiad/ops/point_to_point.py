@@ -1,15 +1,14 @@
 """Sends, receives and probes."""
 
 import dataclasses
-import functools
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from mpiad import rules
+from mpiad import compat, rules
+from mpiad.ops import linear
 from mpiad.ops.arguments import OptionalComm, as_array, check_status, context_of, envelope
-from mpiad.ops.grouping import grouped
 from mpiad.ops.requests import Request, wait
 from mpiad.runtime.mpi import MPI
 
@@ -257,10 +256,14 @@ def sendrecv(
         >>> assert ops.sendrecv(rank, 0, source=left, dest=right) == left
     """
     check_status(status)
-    post = functools.partial(
-        isendrecv, sendbuf, recvbuf, source, dest, sendtag=sendtag, recvtag=recvtag, comm=comm
-    )
-    return grouped(lambda: wait(post())) if status is None else wait(post(), status=status)
+    if status is None and compat.is_tracing():
+        context = context_of(comm)
+        outgoing = envelope(context, dest, sendtag, is_send=True)
+        incoming = envelope(context, source, recvtag, is_send=False)
+        buffers = as_array(sendbuf), as_array(recvbuf)
+        return linear.exchanged(context, *buffers, (*incoming, *outgoing))
+    request = isendrecv(sendbuf, recvbuf, source, dest, sendtag=sendtag, recvtag=recvtag, comm=comm)
+    return wait(request, status=status)
 
 
 def isendrecv_replace(

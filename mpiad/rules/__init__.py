@@ -15,6 +15,7 @@ from mpiad.rules.rule import (
     Rule,
     integer,
     is_differentiable,
+    is_in_the_transformer,
     is_key,
     refuse_differentiation,
 )
@@ -39,6 +40,7 @@ __all__ = [
     "integer",
     "irecv",
     "is_differentiable",
+    "is_in_the_transformer",
     "is_key",
     "isend",
     "keep",

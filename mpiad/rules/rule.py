@@ -1,7 +1,8 @@
 """What a rule is, and the table that holds them.
 
 A rule makes one primitive, and says how to reverse it, how to push tangents through it and how to
-batch it. JAX's own differentiation is refused, since it would drop messages that peers wait for.
+batch it. JAX's own differentiation is refused, since it would drop messages that peers wait for:
+`ops/linear.py` has the two calls that it may pass through.
 
 Every primitive takes the number of its tape as operand 0, which is zero unless the call will be
 reversed or is itself an adjoint, and has the parameters `comm`, `site`, `adjoint` and `dtype`. At
@@ -39,11 +40,10 @@ _ONE_RANK_ONLY = (
     "write such a solver as a plain loop, or with jax.custom_vjp."
 )
 _NO_TRANSPOSE = (
-    "JAX cannot transpose communication, "
-    "which gmres, bicgstab, a complex cg and a transpose_solve ask of it.\n"
-    "Use cg or symmetric=True if the operator is real and symmetric. "
-    "Otherwise write the solver as a plain loop,\n"
-    "or give it a jax.custom_vjp."
+    "JAX cannot transpose communication other than a summing allreduce and a sendrecv.\n"
+    "Use mpiad.vjp for jax.linear_transpose. gmres, bicgstab and a complex cg transpose too: "
+    "use a real cg, write\n"
+    "the solver as a plain loop, or give it a jax.custom_vjp."
 )
 _ONLY_DATA_VARIES = "Under jax.vmap only the data may vary: not peers, tags or requests."
 
@@ -115,7 +115,9 @@ class Rule:
         self.primitive.def_effectful_abstract_eval(
             lambda tape, *avals, **params: (self.shape(*avals, **params), {compat.ORDERED})
         )
-        compat.refuse_jax_differentiation(self.primitive, refuse_differentiation)
+        compat.refuse_jax_differentiation(
+            self.primitive, refuse_differentiation, even_if_passive=is_in_the_transformer
+        )
         compat.set_batching_rule(self.primitive, self._batch)
         RULES[self.primitive] = self
 
@@ -232,6 +234,11 @@ def integer(value: ArrayLike) -> jax.Array | np.int32:
 def strong(aval: jax.core.ShapedArray) -> jax.core.ShapedArray:
     """The same shape and dtype, and not weakly typed."""
     return jax.core.ShapedArray(aval.shape, aval.dtype)
+
+
+def is_in_the_transformer() -> bool:
+    """Whether it is mpiad that has called JAX's differentiation, for what it takes to be local."""
+    return compat.is_called_from("mpiad.transform")
 
 
 def refuse_differentiation(*args: object, site: Site, **params: object) -> NoReturn:

@@ -238,9 +238,3 @@ def test_what_only_the_running_program_can_refuse():
         ):
             jax.jit(fn)()
             jax.effects_barrier()
-
-
-@pytest.mark.parametrize("transform", [jax.grad, lambda fn: lambda x: jax.jvp(fn, (x,), (x,))])
-def test_jaxs_own_differentiation_is_refused(transform):
-    with pytest.raises(mpiad.Error, match=r"mpiad\.grad"):
-        transform(lambda x: ops.allreduce(x, MPI.SUM))(1.0)

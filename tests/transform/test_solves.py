@@ -154,7 +154,7 @@ def unsymmetric(b):
         (with_own_right_side, "replicated="),
         (cut_short, "did not converge"),
         (unsymmetric, "not symmetric"),
-        (lambda b: gmres(total, b)[0], "cannot transpose"),
+        (lambda b: gmres(lambda v: ops.allgather(v).sum(0), b)[0], "cannot transpose"),
     ],
     ids=["halo", "local_rows", "own_right_side", "cut_short", "unsymmetric", "gmres"],
 )

@@ -57,7 +57,9 @@ from mpiad.compat.jax.programs import (
     without_dead_code,
 )
 from mpiad.compat.jax.rules import (
+    before_transposing,
     instantiated,
+    is_called_from,
     is_transposing,
     keep_in_loops,
     refuse_dropping,
@@ -83,6 +85,7 @@ __all__ = [
     "Scan",
     "System",
     "While",
+    "before_transposing",
     "bind",
     "bodies",
     "callback_of",
@@ -93,6 +96,7 @@ __all__ = [
     "inlined",
     "instantiated",
     "interpreting_ordered",
+    "is_called_from",
     "is_from_softmax",
     "is_jitted",
     "is_of_jax",

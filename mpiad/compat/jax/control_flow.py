@@ -22,7 +22,7 @@ _CALLS = {
     "closed_call": "call_jaxpr",
     "eval_jaxpr": "call_jaxpr",
     "mpiad_objective": "body",
-    "mpiad_group": "body",
+    "mpiad_linear": "body",
 }
 # Likewise for calls that have derivative or batching rules of their own.
 _CUSTOMISED = {
@@ -132,6 +132,8 @@ def structure(
 ) -> PlainCall | Scan | Cond | While | CustomVjp | LinearSolve | None:
     """The control flow that an equation stands for."""
     name, params = eqn.primitive.name, eqn.params
+    if name.startswith("vjp_node["):  # In a program that is to be transposed, after jax 0.10.
+        name = name.removeprefix("vjp_node[").removesuffix("]")
     if name == "while":
         loop = Scan(params["body_jaxpr"], params["body_nconsts"], len(eqn.outvars), 0, False, 1)
         return While(params["cond_jaxpr"], params["cond_nconsts"], loop)

@@ -17,10 +17,11 @@ VERSIONS = jax.__version__, jaxlib.__version__
 with JAX.expecting("its private modules are where they were"):
     from jax._src import ad_checkpoint, effects, pjit
     from jax._src.dispatch import runtime_tokens
+    from jax._src.interpreters import ad
     from jax._src.interpreters.partial_eval import lower_jaxpr2
     from jax._src.lax.control_flow import loops
 
-__all__ = ["effects", "lower_jaxpr2", "pjit", "runtime_tokens"]
+__all__ = ["ad", "effects", "lower_jaxpr2", "pjit", "runtime_tokens"]
 
 # XLA:CPU's options for the shortest compilation. The emitters that jax 0.10 can do without take
 # most of its time.
@@ -71,6 +72,12 @@ def check() -> None:
     with installed.expecting(assumption):
         parameter = inspect.signature(pjit._pjit_call_impl_python).parameters["jaxpr"]
         installed.require(assumption, parameter.kind is parameter.KEYWORD_ONLY)
+
+    assumption = "programs are transposed by backward_pass3, whose linear inputs are GradAccums"
+    with installed.expecting(assumption):
+        names = list(inspect.signature(ad.backward_pass3).parameters)
+        expected = ["jaxpr", "transform_stack", "consts", "primals_in", "cotangents_in"]
+        installed.require(assumption, names == expected and isinstance(ad.GradAccum, type))
 
     installed.require("the tokens of effects can be cleared", hasattr(runtime_tokens, "clear"))
     for name in ("softmax", "logsumexp"):

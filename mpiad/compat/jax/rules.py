@@ -3,6 +3,7 @@
 Some rules must know which of JAX's passes has called them, and read that off the stack.
 """
 
+import functools
 import inspect
 import traceback
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from jax.extend import core
 from jax.interpreters import ad, batching, partial_eval
 
 from mpiad.compat.jax.internals import HOISTING, SPLITTING_A_CHECKPOINT, TRANSPOSING
+from mpiad.compat.jax.internals import ad as own_ad
+from mpiad.compat.jax.programs import Program
 
 
 def set_jvp(primitive: core.Primitive, rule: Callable[..., object]) -> None:
@@ -46,12 +49,22 @@ def set_batching_rule(primitive: core.Primitive, rule: Callable[..., Any]) -> No
     )
 
 
-def refuse_jax_differentiation(primitive: core.Primitive, refuse: Callable[..., object]) -> None:
-    """Have JAX's own differentiation call `refuse` when it meets the primitive."""
-    ad.primitive_jvps[primitive] = refuse
-    # Without this, JAX's AD treats a call with no active operand as a constant and may hoist it out
-    # of a loop.
-    partial_eval.custom_partial_eval_rules[primitive] = refuse
+def refuse_jax_differentiation(
+    primitive: core.Primitive, refuse: Callable[..., object], even_if_passive: Callable[[], bool]
+) -> None:
+    """Have JAX's own differentiation call `refuse` when an operand has a derivative.
+
+    A call that has none stays where it is, unless `even_if_passive()`.
+    """
+
+    def rule(trace: Any, *operands: object, **params: object) -> object:
+        is_passive = all(trace.to_jaxpr_tracer(operand).is_known() for operand in operands)
+        if even_if_passive() or not (is_passive or _is_called_by(HOISTING)):
+            refuse(**params)
+        return _kept_in_loops(primitive, trace, *operands, **params)
+
+    ad.primitive_jvps[primitive] = ad.primitive_transposes[primitive] = refuse
+    partial_eval.custom_partial_eval_rules[primitive] = rule
 
 
 def keep_in_loops(primitive: core.Primitive) -> None:
@@ -59,16 +72,36 @@ def keep_in_loops(primitive: core.Primitive) -> None:
 
     JAX does so if the operands do not change, which may be true on only some ranks.
     """
+    partial_eval.custom_partial_eval_rules[primitive] = functools.partial(_kept_in_loops, primitive)
 
-    def rule(trace: Any, *operands: object, **params: object) -> object:
-        # Only the caller tells hoisting from the evaluation that splits values from tangents.
-        if _is_called_by(HOISTING):
-            operands = tuple(
-                trace.instantiate_const(trace.to_jaxpr_tracer(operand)) for operand in operands
-            )
-        return trace.default_process_primitive(primitive, operands, params)
 
-    partial_eval.custom_partial_eval_rules[primitive] = rule
+def _kept_in_loops(
+    primitive: core.Primitive, trace: Any, /, *operands: object, **params: object
+) -> object:
+    # Only the caller tells hoisting from the evaluation that splits values from tangents.
+    if _is_called_by(HOISTING):
+        operands = tuple(
+            trace.instantiate_const(trace.to_jaxpr_tracer(operand)) for operand in operands
+        )
+    return trace.default_process_primitive(primitive, operands, params)
+
+
+def before_transposing(effect: object, check: Callable[[Program, list[bool]], None]) -> None:
+    """Have JAX call `check` before it transposes a program with this effect.
+
+    It gets the program, and whether each input is linear. A primitive's own rule sees no more than
+    its equation, and is not called again for a jitted function that has been transposed before.
+    """
+    transpose = own_ad.backward_pass3
+
+    @functools.wraps(transpose)
+    def checked(jaxpr: core.Jaxpr, stack: bool, consts: Any, inputs: Any, bars: Any) -> Any:
+        if effect in jaxpr.effects:
+            is_linear = [isinstance(x, own_ad.GradAccum) for x in inputs]
+            check(Program(jaxpr, consts), is_linear)
+        return transpose(jaxpr, stack, consts, inputs, bars)
+
+    setattr(own_ad, transpose.__name__, checked)
 
 
 def refuse_dropping(primitive: core.Primitive, refuse: Callable[..., object]) -> None:
@@ -89,6 +122,14 @@ def refuse_dropping(primitive: core.Primitive, refuse: Callable[..., object]) ->
 def is_transposing() -> bool:
     """Whether the caller runs under `jax.linear_transpose`."""
     return _is_called_by(TRANSPOSING)
+
+
+def is_called_from(package: str) -> bool:
+    """Whether a function of this package is on the stack."""
+    return any(
+        f"{frame.f_globals.get('__name__')}.".startswith(f"{package}.")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 def _is_called_by(function: str) -> bool:
