@@ -46,6 +46,7 @@ _NUMERICAL = frozenset({"numpy", "scipy", "numba", "math"})
 _NOT_ON_JAX = frozenset({*_NUMERICAL, "mpi4py", "mpiad", "__main__", *sys.stdlib_module_names})
 _RETURNS_A_SUM = re.compile(r"\breturn [^#\n]*\.allreduce\(")
 _EXCHANGES = re.compile(r"\.(i?send|i?recv|sendrecv|allreduce|allgather|alltoall)\(")
+_STORES_AN_ITEM = re.compile(r"\] *[-+*/]?=[^=]")
 _LEAVES_JAX = re.compile(r"\b(np|numpy)\.(as)?array\(|\bfloat\(|\.item\(")
 
 
@@ -129,15 +130,16 @@ def _judge(
     entry = getattr(entry_of(fn), "__code__", None)
     if has_comm and (names & _WITH_BUFFERS or (entry and _RETURNS_A_SUM.search(_source(entry)))):
         return Dialect.MIXED if uses_jax else Dialect.NUMPY
+    calls_numpy = any(_computes(binding, text) for binding in named)
     if uses_jax:
-        is_mixed = _LEAVES_JAX.search(text) and (
-            _EXCHANGES.search(text) if communicates else not can_be_traced()
-        )
+        is_like_numpy = _STORES_AN_ITEM.search(text) or _RETURNS_A_SUM.search(text)
+        leaves_jax = _LEAVES_JAX.search(text) or (is_like_numpy and calls_numpy)
+        is_mixed = leaves_jax and (_EXCHANGES.search(text) if communicates else not can_be_traced())
         return Dialect.MIXED if is_mixed else Dialect.JAX
     if communicates:
         return Dialect.NUMPY
     has_jax_arrays = any(isinstance(thing, jax.Array) for thing in found.objects.values())
-    is_numpy = not has_jax_arrays and any(_computes(binding, text) for binding in named)
+    is_numpy = not has_jax_arrays and calls_numpy
     return Dialect.NUMPY if is_numpy and not (prefers_tracing and can_be_traced()) else Dialect.JAX
 
 

@@ -226,7 +226,7 @@ def test_jax_differentiates_through_a_numpy_solver(wrap):
 def test_a_function_that_takes_results_out_of_jax_is_recorded():
     def loss(w):
         u = np.ones(2)
-        u[:] += np.asarray(jnp.sin(w.at[0].mul(2)))
+        u[:] += jnp.sin(w.at[0].mul(2))
         return u.sum()
 
     w = jnp.array([0.5, 2.0])
