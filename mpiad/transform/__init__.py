@@ -1,6 +1,5 @@
 """From jaxpr to jaxpr. JAX's own differentiation sees only the stretches between communication."""
 
-from mpiad.compat import fingerprint
 from mpiad.transform.adjoint import Adjoint, DiffSpec
 from mpiad.transform.analysis.activity import useful_inputs
 from mpiad.transform.analysis.dataflow import coarsest_epsilon, communicators, equations
@@ -40,7 +39,6 @@ __all__ = [
     "connects",
     "describe",
     "equations",
-    "fingerprint",
     "first_shortcut",
     "has_a_shortcut_in_a_loop",
     "holds_values_fixed",

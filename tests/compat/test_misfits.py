@@ -45,6 +45,7 @@ def renamed(*args):
         ("jax", internals.ad_checkpoint, "remat_partial_eval", GONE, "remat_partial_eval"),
         ("jax", jax, "linear_transpose", renamed, "linear_transpose"),
         ("jax", internals.pjit, "_pjit_call_impl_python", renamed, "jit runs its programs"),
+        ("jax", internals.ad, "backward_pass3", renamed, "backward_pass3"),
         ("jax", jax.nn, "logsumexp", renamed, "logsumexp is defined in"),
         ("mpi4py", of_mpi4py, "replace_methods", renamed, "can be replaced"),
         ("mpi4py", MPI, "_addressof", GONE, "_addressof"),

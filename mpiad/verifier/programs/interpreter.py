@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from mpiad import compat, transform
+from mpiad import compat
 from mpiad.compat import Cond, CustomVjp, LinearSolve, PlainCall, Program, Scan, While
 from mpiad.errors import Site, user_site
 from mpiad.rules import RULES, is_key
@@ -42,9 +42,7 @@ class _Computation:
     def compiled(self) -> Callable[..., list[Any]]:
         traced, _ = compat.trace(self._evaluate, *(compat.shape_of(v.aval) for v in self.invars))
         program = compat.with_consts_as_inputs(traced)
-        executable = _executable(
-            _Keyed(transform.fingerprint(program), jax.enable_x64.value, program)
-        )
+        executable = _executable(_Keyed(compat.fingerprint(program), jax.enable_x64.value, program))
         consts = traced.consts
         return lambda *args: executable(*args, *consts)
 
