@@ -58,6 +58,10 @@ class Field:
     def __getitem__(self, index):
         return self.u[index] * self.rate
 
+    def __setitem__(self, index, value):
+        self.u[index] = value * self.rate
+        self.rate += value
+
     def amplify(self):
         self.u[0] *= GAINS[0]
         self.rate *= GAINS[0]
@@ -68,6 +72,17 @@ def test_properties_and_operators_of_a_jitclass(generated):
         field = Field(x, x[2])
         field.energy = field.energy * x[1]
         return field * x[0] + field[2]
+
+    assert_gradient(fn, random(3))
+
+
+def test_an_item_of_a_jitclass_is_assigned(generated):
+    def fn(x):
+        field = Field(x.copy(), x[2])
+        field[0] = x[1] ** 2
+        field[1] = 3.0
+        field[2] += x[0]
+        return weighted(field.u) * field.rate
 
     assert_gradient(fn, random(3))
 

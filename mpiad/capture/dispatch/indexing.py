@@ -23,6 +23,7 @@ from mpiad.capture.memory import lineage
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, Buffer
 from mpiad.capture.memory.reach import CONTAINERS
 from mpiad.capture.memory.wrapped import is_wrapper
+from mpiad.capture.numba import jitclasses
 from mpiad.capture.numpy import records, wrappers
 from mpiad.capture.python import integers, keys
 from mpiad.capture.scipy import sparse_calls, sparse_items
@@ -164,6 +165,8 @@ def set_item(session: Session, call: Call) -> None:
             keys.stored(session, container, key)
     elif isinstance(container, ndarray) and not container.dtype.hasobject:
         _set_elements(session, call)
+    elif "__setitem__" in jitclasses.methods_of(container):
+        following.special(session, call, type(container).__setitem__, container, key, value)
     elif not _is_transparent(container, "__setitem__") and lineage.inherited(session, [value]):
         unknown.set_item(session, call, container)
     else:
