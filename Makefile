@@ -72,6 +72,7 @@ docs: $(INSTALLED)
 	sed '/^<!-- make docs/q' docs/calls.md > $(VENV)/calls.md
 	$(BIN)/python -c 'from mpiad import mpi_table; print(); print(mpi_table.markdown(), end="")' >> $(VENV)/calls.md
 	mv $(VENV)/calls.md docs/calls.md
+	MPIAD_TEST_WRITE_DOCS=1 $(BIN)/python -m pytest -q tests/test_architecture.py
 	@# The tutorial's own commands draw its pictures. One of them has a finding, and so the status 1.
 	grep '^mpiad explain examples/' docs/reversing-communication.md | \
 		while read -r command; do $(BIN)/$$command </dev/null >/dev/null || test $$? = 1 || exit; done
