@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
@@ -45,8 +45,13 @@ def call(name: str, *args: object) -> int:
 
     Code that may run under the verifier calls `backend.current.call` instead.
     """
+    return function(name)(*args)
+
+
+def function(name: str) -> Callable[..., int]:
+    """The function that `call` calls, for a caller that has many calls to make."""
     _start()
-    return _checked(name, *args)
+    return _checking(name)
 
 
 def take_error() -> str:
@@ -85,7 +90,7 @@ def start_departures(comm: MPI.Intracomm) -> None:
 
     mpi4py's own attributes would need a Python that is still running.
     """
-    _checked("start_departures", ctypes.byref(_description()), handle(comm))
+    _checking("start_departures")(ctypes.byref(_description()), handle(comm))
     key = ctypes.c_int()
     on_copy, on_delete = library().mpiad_copy_nothing, library().mpiad_depart
     _function("Comm_create_keyval")(on_copy, on_delete, ctypes.byref(key), None)
@@ -124,8 +129,14 @@ def operator_number(name: str) -> int:
     return call("add_operator", handle(getattr(MPI, name)))
 
 
-def _checked(name: str, *args: object) -> int:
-    result = int(getattr(library(), f"mpiad_{name}")(*args))
+@functools.cache
+def _checking(name: str) -> Callable[..., int]:
+    pointer = library()[f"mpiad_{name}"]
+    pointer.errcheck = _checked  # type: ignore[assignment]
+    return pointer
+
+
+def _checked(result: int, pointer: object, args: object) -> int:
     if result < 0:
         raise Error(take_error())
     return result
@@ -141,7 +152,7 @@ def _start() -> None:
             )
         )
     seconds = map(ctypes.c_double, (waiting.REPORT_AFTER_SECONDS, waiting.timeout()))
-    _checked("start", ctypes.byref(_description()), *seconds)
+    _checking("start")(ctypes.byref(_description()), *seconds)
     library().mpiad_set_cuda_lending(mpi_reaches_gpus())
 
 
@@ -167,8 +178,8 @@ def _function(name: str) -> Any:
     """One of MPI's C functions, from the global scope if possible, where a profiler has it."""
     symbol = f"MPI_{name}"
     for scope in (None, MPI.__file__):
-        if function := getattr(ctypes.CDLL(scope), symbol, None):
-            return function
+        if found := getattr(ctypes.CDLL(scope), symbol, None):
+            return found
     raise Error(located(f"The loaded MPI has no {symbol}. mpiad needs MPI 3.0 or later."))
 
 

@@ -5,6 +5,7 @@ code, or the other way.
 """
 
 import ctypes
+import functools
 from typing import Protocol
 
 import numpy as np
@@ -60,10 +61,18 @@ class NativeRequests(Requests):
 
     def __init__(self, context: Context, dtype: np.dtype) -> None:
         self._rank, self._dtype = context.comm.rank, dtype
-        self._call = (
+        call = (
             str(context.site).encode(errors="replace"),
             context.comm.number,
             native.datatype_number(dtype),
+        )
+        self._isend, self._irecv, self._icollective = (
+            functools.partial(native.function(name), *call)
+            for name in ("isend", "irecv", "icollective")
+        )
+        self._wait_send, self._wait_recv, self._wait_collective = (
+            functools.partial(native.function(name), *call)
+            for name in ("wait_send", "wait_recv", "wait_collective")
         )
         self._described: dict[tuple[Collective, Shape], tuple[object, ...]] = {}
 
@@ -77,22 +86,20 @@ class NativeRequests(Requests):
         reverses: int = 0,
     ) -> int:
         data = np.ascontiguousarray(x, self._dtype)
-        return native.call(
-            "isend", *self._call, tape, reverses, *_span(data), dest, tag, MODES.index(mode)
-        )
+        return self._isend(tape, reverses, *_span(data), dest, tag, MODES.index(mode))
 
     def irecv(
         self, tape: int, count: int = 0, source: int = 0, tag: int = 0, reverses: int = 0
     ) -> int:
         size = ctypes.c_size_t(count * self._dtype.itemsize)
-        return native.call("irecv", *self._call, tape, reverses, size, source, tag)
+        return self._irecv(tape, reverses, size, source, tag)
 
     def wait_send(self, tape: int, request: int) -> None:
-        native.call("wait_send", *self._call, tape, request)
+        self._wait_send(tape, request)
 
     def wait_recv(self, tape: int, request: int, shape: Shape) -> np.ndarray:
         data = np.zeros(shape, self._dtype)
-        native.call("wait_recv", *self._call, tape, request, *_span(data))
+        self._wait_recv(tape, request, *_span(data))
         return data
 
     def icollective(
@@ -102,7 +109,7 @@ class NativeRequests(Requests):
         key = collective, data.shape[1:]
         if (described := self._described.get(key)) is None:
             described = self._described[key] = self._description(*key)
-        return native.call("icollective", *self._call, tape, reverses, *_span(data), *described)
+        return self._icollective(tape, reverses, *_span(data), *described)
 
     def _description(self, collective: Collective, row: Shape) -> tuple[object, ...]:
         width = row[0] if row else 1
@@ -117,7 +124,7 @@ class NativeRequests(Requests):
 
     def wait_collective(self, tape: int, request: int, shape: Shape) -> np.ndarray:
         data = np.empty(shape, self._dtype)
-        native.call("wait_collective", *self._call, tape, request, *_span(data))
+        self._wait_collective(tape, request, *_span(data))
         return data
 
 

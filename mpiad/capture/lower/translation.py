@@ -194,6 +194,8 @@ def _dense_product(
 
 
 def _holds(earlier: ndarray, value: ndarray, expected: ndarray) -> np.bool_:
+    if not value.shape and not expected.shape and value == expected:  # As most guards are.
+        return np.bool_(earlier)
     is_equal = np.array_equal(value, expected) or np.array_equal(value, expected, equal_nan=True)
     return earlier & np.bool_(is_equal)
 

@@ -80,7 +80,7 @@ class _BackwardSweep:
         self._steps: list[_BackwardStep] = []
         for instruction in reversed(order):
             if isinstance(instruction, Nest):
-                reads, targets, run = instruction.backward(moving, reached, care)
+                reads, targets, run = instruction.backward(moving, reached, self.kept, care)
                 reached.update(targets)
                 self._steps.append((None, run, self._keeping(reads, TAPE)))
                 continue

@@ -106,14 +106,18 @@ class Nest:
         place = ending.base and slots.index(ending.base.slot)
         return lambda given: ending.start() if place is None else ending.start(given[place])
 
-    def backward(self, moving: Container[int], reached: Container[int], care: Care) -> BackwardLoop:
+    def backward(
+        self, moving: Container[int], reached: Container[int], held: Container[int], care: Care
+    ) -> BackwardLoop:
         """The backward loop.
 
         The `moving` slots can have a derivative, and the results that are `reached` get cotangents
-        from outside the nest.
+        from outside the nest. Those that are `held` for a later instruction anyway are read, and
+        not computed again.
         """
         seeded = [slot for slot in self.members if slot in reached and slot in moving]
-        kept = _BackwardWriter(self, moving, care, (), seeded).worth_keeping()
+        kept = {slot for slot in self.members if slot in held}
+        kept |= _BackwardWriter(self, moving, care, kept, seeded).worth_keeping()
         whole = _BackwardWriter(self, moving, care, kept, seeded)
         reads, targets = whole.reads(), whole.targets()
         # By which cotangents are still missing.
@@ -185,6 +189,7 @@ class _BackwardWriter:
         self._nest = nest
         self._moving = moving
         self._seeded = seeded
+        self._kept = kept
         self._values = _LoopValues(nest, kept)
         self._asked: dict[Variable, None] = {}  # The values that slopes read.
         # The cotangents of members, by slot, and of windows.
@@ -250,7 +255,8 @@ class _BackwardWriter:
             return frozenset([nest.window(x).array] if x.is_inexact else [])
 
         for slot, member in nest.members.items():
-            found[slot] = frozenset().union(*map(sources, member.operands))
+            operands = () if slot in self._kept else member.operands
+            found[slot] = frozenset().union(*map(sources, operands))
         held, kept = set[Variable](), set[int]()
         for x in sorted(self._asked, key=lambda x: len(sources(x)) + (x.slot in nest.members)):
             new = sum([array.size * array.dtype.itemsize for array in sources(x) - held])
