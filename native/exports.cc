@@ -80,6 +80,16 @@ MPIAD_EXPORT int mpiad_set_adjoint_comm(int tape, int comm, int adjoint) {
   return Guarded(&Runtime::SetAdjointComm, tape, comm, adjoint);
 }
 
+// `spans` has the address and the bytes of each arrival.
+MPIAD_EXPORT int mpiad_mute_tape(int tape, const mpiad::Span* spans, int count) {
+  return Caught([&] {
+    Runtime::Get().MuteTape(tape, {spans, spans + count});
+    return 0;
+  });
+}
+
+MPIAD_EXPORT int mpiad_forward_sends() { return Guarded(&Runtime::ForwardSends); }
+
 MPIAD_EXPORT int mpiad_settle_tape(int tape) { return Guarded(&Runtime::SettleTape, tape); }
 
 MPIAD_EXPORT int mpiad_close_tape(int tape) { return Guarded(&Runtime::CloseTape, tape); }

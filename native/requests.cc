@@ -61,7 +61,8 @@ Runtime::Request Runtime::Prepare(const Call& call, Role role, Envelope envelope
   }
   CheckEnvelope(envelope, role, request.comm);
   request.envelope = envelope;
-  if (envelope.bytes >= kSmallestLoan && envelope.bytes <= lent.bytes) {
+  request.is_muted = call.tape && !call.adjoint && FindTape(call.tape).is_muted();
+  if (!request.is_muted && envelope.bytes >= kSmallestLoan && envelope.bytes <= lent.bytes) {
     request.lent = static_cast<char*>(lent.data);
   } else {
     request.buffer = pool_.Take(envelope.bytes);
@@ -73,6 +74,10 @@ void Runtime::Launch(Request& request) {
   const auto [peer, tag, bytes] = request.envelope;
   request.is_held = false;
   if (request.role != Role::kCollective && peer == library_.proc_null) return;
+  if (request.is_muted) {
+    if (request.role == Role::kReceive) FindTape(request.tape).Deliver({request.data(), bytes});
+    return;
+  }
   const Datatype type = datatypes_.at(request.datatype);
   const Comm& on = FindComm(request.comm);
   const Handle comm = on.handle;
@@ -87,6 +92,7 @@ void Runtime::Launch(Request& request) {
     request.handle =
         mpi_->Start(*request.collective, data + OperandOffset(bytes), data, type, comm);
   } else if (request.role == Role::kSend) {
+    if (!request.adjoint) forward_sends_ = Next(forward_sends_);
     request.handle =
         mpi_->Isend(data, bytes, type, peer, tag, comm, request.mode == SendMode::kSynchronous);
   } else {

@@ -113,6 +113,16 @@ void Runtime::SetAdjointComm(int tape, int comm, int adjoint) {
   FindTape(tape).SetAdjointComm(comm, adjoint);
 }
 
+void Runtime::MuteTape(int tape, std::deque<Span> arrivals) {
+  Lock lock(mutex_);
+  FindTape(tape).Mute(std::move(arrivals));
+}
+
+int Runtime::ForwardSends() {
+  Lock lock(mutex_);
+  return forward_sends_;
+}
+
 void Runtime::SettleTape(int id) {
   Lock lock(mutex_);
   if (id) ReversedTape(id).EndReverse();

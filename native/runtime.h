@@ -53,6 +53,9 @@ class Runtime {
 
   int OpenTape(double budget);
   void SetAdjointComm(int tape, int comm, int adjoint);
+  void MuteTape(int tape, std::deque<Span> arrivals);
+  // How many sends of forward sweeps have reached MPI, until that wraps around.
+  int ForwardSends();
   // Ends a sweep in either direction: waits for the sends that are still under way.
   // Tape zero has the untaped sends.
   void SettleTape(int tape);
@@ -122,9 +125,11 @@ class Runtime {
     bool in_flight = false;
     std::optional<Handle> checking;  // The sum of a collective's checksums, until it has arrived.
     bool is_held = false;            // An adjoint that waits for its turn on the channel.
+    bool is_muted = false;           // A forward send or receive on a muted tape.
 
     char* data() const { return lent ? lent : buffer.data.get(); }
     std::uint64_t Digest(Memory& device) const {
+      if (is_muted) return FullDigest({data(), envelope.bytes});
       HostMemory host;
       return mpiad::Digest(lent ? device : host, {data(), envelope.bytes});
     }
@@ -180,6 +185,7 @@ class Runtime {
   std::unordered_map<int, Tape> tapes_;
   RequestId last_request_ = 0;
   int last_tape_ = 0;
+  int forward_sends_ = 0;
   Streak streak_;
   std::string error_;
 };

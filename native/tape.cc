@@ -37,6 +37,32 @@ std::uint64_t Digest(Memory& memory, Span data) {
   return digest;
 }
 
+std::uint64_t FullDigest(Span data) {
+  std::uint64_t digest = data.bytes;
+  for (std::size_t at = 0; at < data.bytes; at += sizeof digest) {
+    std::uint64_t word = 0;
+    const char* const from = static_cast<const char*>(data.data) + at;
+    if (data.bytes - at >= sizeof word) {
+      std::memcpy(&word, from, sizeof word);
+    } else {
+      std::memcpy(&word, from, data.bytes - at);
+    }
+    digest = (digest ^ word) * 0x9e3779b97f4a7c15;
+    digest ^= digest >> 32;  // A product alone would let two changes of sign cancel.
+  }
+  return digest;
+}
+
+void Tape::Deliver(Span buffer) {
+  std::deque<Span>& arrivals = arrivals_.value();
+  if (arrivals.empty() || arrivals.front().bytes != buffer.bytes) {
+    std::memset(buffer.data, 0, buffer.bytes);  // The census shows that this was not sent.
+    return;
+  }
+  HostMemory().Read(buffer.data, arrivals.front());
+  arrivals.pop_front();
+}
+
 int Tape::AdjointComm(int comm) const {
   const auto found = adjoint_comms_.find(comm);
   if (found == adjoint_comms_.end())

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <optional>
 #include <set>
@@ -15,6 +16,7 @@
 #include <string_view>
 #include <tuple>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "binding.h"
@@ -35,11 +37,13 @@ struct Message {
   Envelope envelope;  // For a receive, final only once it has completed.
   int datatype;
   const std::string* site;
-  std::uint64_t digest = 0;  // Of a sample of its bytes.
+  std::uint64_t digest = 0;  // Of a sample of its bytes, or on a muted tape of all.
   bool adjoint_ready = false;
 };
 
 std::uint64_t Digest(Memory& memory, Span data);
+// Of all the bytes, which are on the host.
+std::uint64_t FullDigest(Span data);
 
 // The records of one run of a while loop. To make room it drops all but the lasting part of some,
 // and the reverse computes those again from the last whole one before them. Which ones go follows
@@ -98,6 +102,13 @@ class Tape {
   Message& Find(RequestId id);
   const std::vector<Message>& messages() const { return messages_; }
 
+  // From now on no forward send or receive reaches MPI. The receives get these `arrivals` in the
+  // order of their posts, and `Census` shows whether the sends had the same bytes.
+  void Mute(std::deque<Span> arrivals) { arrivals_ = std::move(arrivals); }
+  bool is_muted() const { return arrivals_.has_value(); }
+  // Fills a buffer on the host with the next arrival.
+  void Deliver(Span buffer);
+
   // `keep`, `seek` and `recall` of mpiad/rules/storage.py. Reading a record leaves it in place.
   int Store(std::vector<char> bytes);
   const std::vector<char>& Load(int number);
@@ -127,6 +138,7 @@ class Tape {
   std::vector<Loop> loops_;
   std::set<int> holders_;     // The loops that may have whole records.
   std::vector<int> running_;  // The loop that was used last, and those around it, by depth.
+  std::optional<std::deque<Span>> arrivals_;  // The caller owns their memory.
   std::vector<Message> messages_;
   std::unordered_map<RequestId, std::size_t> positions_;
   std::optional<std::map<Channel, std::vector<Message*>>> channels_;

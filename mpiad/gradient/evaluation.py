@@ -42,6 +42,8 @@ from mpiad.runtime.tape import MessageTape
 from mpiad.transform import Care, DiffSpec
 from mpiad.typing import Array, PyTree
 
+_SHARE_FOR_ARRIVALS = 0.1  # Of the budget. They stay in memory while the residuals grow.
+
 
 class _Facts(NamedTuple):
     """What the other ranks need to know of one rank's program."""
@@ -51,6 +53,7 @@ class _Facts(NamedTuple):
     has_guards: bool
     is_one_block: bool
     watched: int | None
+    arrivals: int | None  # How many the recording has, if they can stand in for its messages.
 
 
 class Evaluation:
@@ -88,14 +91,21 @@ class Evaluation:
         shortcut = None
         if not self.captured.is_recorded:
             shortcut = self.chain.staged.shortcut(len(invocation.leaves))
+        arrivals, self.captured.arrivals = self.captured.arrivals, None
+        if sum(x.nbytes for x in arrivals or ()) > _SHARE_FOR_ARRIVALS * invocation.budget:
+            arrivals = None
         mine = _Facts(
             self.chain.epsilon,
             shortcut,
             self.captured.has_guards,
             bool(self.chain.only),
             self.captured.watched,
+            None if arrivals is None else len(arrivals),
         )
         facts = group.gather(mine)
+        counts = [theirs.arrivals for theirs in facts]
+        self._arrivals = arrivals if any(counts) and None not in counts else None
+        self.has_resent = False  # Whether a sweep has tried those, and could not use them.
         self._has_guards = any(theirs.has_guards for theirs in facts)
         self._all_watch = all(theirs.watched is not None for theirs in facts)
         # The ranks can vote between the sweeps only if none of them has both in one executable.
@@ -144,7 +154,7 @@ class Evaluation:
             ]
 
         self.seeds = seeded, bars(weights.by_rank)
-        if is_in_doubt or self._votes_early:
+        if is_in_doubt or self._votes_early or self._arrivals is not None:
             results, reverse = self.sweep(seeded, is_reversed_once=not is_in_doubt)
             gradients = reverse(bars(weights.by_rank))
         else:
@@ -238,12 +248,12 @@ class Evaluation:
     def _sweep(
         self, inputs: list[Array], care: Care, seeded: list[bool], is_reversed_once: bool = False
     ) -> tuple[list[Array], Callable[..., list[Array]]]:
-        semantics, tape = self.captured.semantics, self.new_tape()
+        semantics = self.captured.semantics
         with self.group.together(), semantics():
             chain, spec = self.chain.serving(self.spec(seeded, care))
             sweep, reverse = chain.split(spec, is_reversed_once)
         with semantics():
-            results, kept = tape.run(sweep, inputs)
+            tape, results, kept = self._forward(sweep, inputs)
         if not self.captured.is_recorded:
             tape.compare()
 
@@ -252,6 +262,27 @@ class Evaluation:
                 return cast(list[Array], tape.run(reverse, kept, bars))
 
         return results, cotangents
+
+    def _forward(
+        self, sweep: Callable[..., tuple[list[Array], object]], inputs: list[Array]
+    ) -> tuple[MessageTape, list[Array], object]:
+        """Run a forward sweep, and return its tape, its results and its residuals.
+
+        The first after a recording reads what the function's own receives got. That counts only if
+        its sends have those very bytes, or it would hide a write that the recorder has not seen.
+        """
+        arrivals, self._arrivals = self._arrivals, None
+        if arrivals is not None:
+            tape = self.new_tape()
+            with tape.muted(arrivals):
+                results, kept = tape.run(sweep, inputs)
+            if tape.ends_agree():
+                return tape, results, kept
+            self.has_resent = True
+            del results, kept
+        tape = self.new_tape()
+        results, kept = tape.run(sweep, inputs)
+        return tape, results, kept
 
     def settled(
         self, first: Derivatives, given: list[Array], compute: Compute, is_of_inputs: bool = True

@@ -81,6 +81,7 @@ class Captured:
     has_guards: bool = False
     as_one_jaxpr: Callable[[int], Recording | None] | None = None
     printable: Callable[[], Recording] | None = None
+    arrivals: list[np.ndarray] | None = None  # As in a `Recording`, until a sweep has used them.
     is_replayed: bool = False
     # Whether a replay settles a kink by itself. If not, the function is recorded again.
     may_meet_kinks: bool = False

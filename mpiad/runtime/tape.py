@@ -2,7 +2,8 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, SupportsInt
 
 import jax
@@ -68,12 +69,36 @@ class MessageTape:
         """End a sweep that ran as part of a larger program. Collective."""
         self.run(lambda tape: None, waits_for_effects=False)
 
+    @contextmanager
+    def muted(self, arrivals: Sequence[np.ndarray]) -> Iterator[None]:
+        """Have the forward sweep in the block send nothing, except in collectives.
+
+        Its receives get the `arrivals`, which are in C order, in the order of their posts. If the
+        ends then agree, the sweep has computed just what it would have with real messages.
+        """
+        spans = np.array([(x.ctypes.data, x.nbytes) for x in arrivals], np.uintp)
+        backend.current.call("mute_tape", self.number, spans.ctypes, len(arrivals))
+        try:
+            yield
+        finally:
+            backend.current.call("mute_tape", self.number, None, 0)
+
+    def ends_agree(self) -> bool:
+        """Whether, in the sweep, every rank has received what another has sent. Collective."""
+        return not any(self._group.gather(self._first_mismatch() is not None))
+
     def compare(self) -> None:
         """Check, after the sweep, that both ends of each message were taped. Collective.
 
-        An adjoint would otherwise go astray. The ranks exchange a digest and a count of the
-        messages on each channel.
+        An adjoint would otherwise go astray.
         """
+        error = self._first_mismatch()
+        with self._group.together():
+            if error:
+                raise error
+
+    def _first_mismatch(self) -> Error | None:
+        """Exchange a digest and a count of the messages on each channel. Collective."""
         backend.current.call("census", self.number)
         group = self._group
         comms = {comm.number: comm for comm in self._adjoint_comms}
@@ -88,13 +113,13 @@ class MessageTape:
                 outgoing[rank][channel] = digest, count
                 sites[rank, channel] = site
         incoming = group.exchange(outgoing)
-        with group.together():
-            for (rank, channel), site in sites.items():
-                label, tag, sends = channel
-                mine = outgoing[rank][channel]
-                theirs = incoming[rank].get((label, tag, not sends), (0, 0))
-                if mine != theirs:
-                    raise _mismatch(site, channel, group.members[rank], mine[1], theirs[1])
+        for (rank, channel), site in sites.items():
+            label, tag, sends = channel
+            mine = outgoing[rank][channel]
+            theirs = incoming[rank].get((label, tag, not sends), (0, 0))
+            if mine != theirs:
+                return _mismatch(site, channel, group.members[rank], mine[1], theirs[1])
+        return None
 
 
 def _mismatch(site: str, channel: _Channel, peer: int, count: int, peers_count: int) -> Error:

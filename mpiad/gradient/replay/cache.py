@@ -72,6 +72,7 @@ class Traces:
         self.misses = 0  # How many calls in a row have been recorded.
         self.has_strayed = False  # Whether a guard has ever failed.
         self.takes_variables = True  # Whether arrays that change may become inputs of a trace.
+        self.sends_alike = True  # Whether sweeps have sent the very bytes that the function did.
         self.has_spoken = False  # Whether the user has been told of an obstacle.
         self.recording_seconds = 0.0
         self.obstacle = ""  # Why the last recording that could have been kept was not.
@@ -211,6 +212,7 @@ class _ServedCall:
         else:
             statistics.recorded = 1
             traces.misses += 1
+            traces.sends_alike &= not evaluation.has_resent
             traces.obstacle = evaluation.doubt or traces.obstacle
             if self._made and not evaluation.doubt:
                 evaluation.captured.may_meet_kinks = evaluation.has_moved
@@ -332,6 +334,8 @@ class _ServedCall:
         with self.statistics.timing("recording"):
             captured = record(group, self.invocation, purpose, witness)
         traces.recording_seconds = time.perf_counter() - start
+        if not traces.sends_alike:
+            captured.arrivals = None
         return races.resolved(group, self.invocation, captured) if witness else captured
 
     def _can_be_kept(
