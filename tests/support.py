@@ -1,6 +1,7 @@
 """What the tests compare mpiad with."""
 
 import inspect
+import warnings
 
 import jax
 import numpy as np
@@ -61,6 +62,21 @@ def assert_gradient(fn, *args, rtol=1e-6, **options):
         np.testing.assert_allclose(
             slope, (ahead - behind) / (2 * h), rtol=rtol, atol=1e-8 * abs(float(value))
         )
+
+
+def assert_replays(fn, *shape, is_recorded_again=False):
+    """Compare a second call, at nearby arguments, with central differences."""
+    x, direction, h = random(*shape), random(*shape, seed=99) - 0.9, 1e-6
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # If they are errors, the function is run too.
+        gradient = mpiad.grad(fn, jit=True)
+        gradient(x)
+        gradient(x * 1.0001)  # The first call may only have shown what the function reads.
+        recorded, y = mpiad.stats(gradient).recorded, x * 1.001
+        slope = comm.allreduce(np.sum(gradient(y) * direction))
+    expected = (fn(y + h * direction) - fn(y - h * direction)) / (2 * h)
+    np.testing.assert_allclose(slope, expected, rtol=1e-5)
+    assert mpiad.stats(gradient).recorded == recorded + is_recorded_again, mpiad.stats(gradient)
 
 
 def line_of(fn, marker="# <-"):

@@ -30,6 +30,7 @@ from mpiad.capture.memory import storage
 from mpiad.capture.memory.aliases import Aliases
 from mpiad.capture.memory.keepers import Addresses
 from mpiad.capture.mpi.linking import link
+from mpiad.capture.mpi.remote import delivery
 from mpiad.capture.outside import Witness
 from mpiad.capture.session import Session, Unsupported, Watch, fresh, type_of
 from mpiad.capture.solvers import linking as solvers
@@ -211,6 +212,7 @@ class Recorder:
         roots, session.roots = session.roots, []
         if witness:
             witness.finish(group)
+        delivery.link(session, group)
         storage.link(session, group)
         entries = session.tape.flattened()
         session.log.saved.inputs = [*filter(None, [session.escaped.get("storage")])]

@@ -30,9 +30,15 @@ def or_world(comm: object) -> MPI.Intracomm:
 
 def members(comm: MPI.Comm) -> tuple[int, ...]:
     """The communicator's ranks in the world."""
-    group, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
-    ranks = group.Translate_ranks(None, world)
+    group = comm.Get_group()
+    ranks = in_the_world(group)
     group.Free()
+    return ranks
+
+
+def in_the_world(group: MPI.Group) -> tuple[int, ...]:
+    world = MPI.COMM_WORLD.Get_group()
+    ranks = group.Translate_ranks(None, world)
     world.Free()
     return tuple(ranks)
 

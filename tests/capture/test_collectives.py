@@ -211,34 +211,10 @@ def test_a_sum_over_an_allgather_is_one_shared_value():
     assert mpiad.grad(lambda s: sum(comm.allgather(s**2)))(1.0 + rank) == 2 + 2 * rank
 
 
-def one_sided(x, folder):
-    window, got = MPI.Win.Create(x, comm=comm), np.zeros(2)  # <-
-    window.Fence()
-    window.Get(got, right)
-    window.Fence()
-    window.Free()
-    return got
-
-
-def intercommunicator(x, folder):
-    bridge = comm.Split(rank).Create_intercomm(0, comm, right)
-    return bridge.sendrecv(x, 0)  # <-
-
-
-def user_defined_operator(x, folder):
-    return comm.allreduce(x, op=np.hypot)  # <-
-
-
-def read_back(x, folder):
-    file, got = (
-        MPI.File.Open(comm, str(folder / "field"), MPI.MODE_CREATE | MPI.MODE_RDWR),
-        np.zeros(2),
-    )
-    file.Write_at_all(16 * rank, x)
-    file.Sync()
-    comm.Barrier()
-    file.Read_at_all(16 * right, got)  # <-
-    file.Close()
+def nonblocking_with_an_operator(x):
+    op, got = MPI.Op.Create(lambda first, second, datatype: None), np.zeros(2)
+    comm.Iallreduce(x, got, op).Wait()  # <-
+    op.Free()
     return got
 
 
@@ -255,12 +231,12 @@ class DeviceArray:
         return self.array.__dlpack_device__()
 
 
-def device_buffer(x, folder):
+def device_buffer(x):
     comm.Sendrecv(DeviceArray(x), right, recvbuf=(got := np.zeros(2)))  # <-
     return got
 
 
-def second_thread(x, folder):
+def second_thread(x):
     thread = threading.Thread(target=lambda: comm.Allreduce(MPI.IN_PLACE, x))  # <-
     thread.start()
     thread.join()
@@ -268,19 +244,18 @@ def second_thread(x, folder):
 
 
 REFUSED = {
-    one_sided: "Win.Create",
-    intercommunicator: "sendrecv",
-    user_defined_operator: "allreduce",
+    nonblocking_with_an_operator: "Iallreduce",
+    device_buffer: "Sendrecv",
+    second_thread: "Allreduce",
 }
-REFUSED |= {read_back: "Read_at_all", device_buffer: "Sendrecv", second_thread: "Allreduce"}
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("program", REFUSED, ids=lambda program: program.__name__)
-def test_what_has_no_derivative_is_refused_on_active_data_and_runs_on_passive(program, tmp_path):
-    folder, x = comm.bcast(tmp_path), random(2)
+def test_what_has_no_derivative_is_refused_on_active_data_and_runs_on_passive(program):
+    x = random(2)
     with pytest.raises(
         mpiad.LostDerivative, match=f"{line_of(program)}.*\n.*\n.*{REFUSED[program]}"
     ):
-        mpiad.grad(lambda x: score(program(x, folder)))(x)
-    assert_gradient(lambda x: score(x * program(np.ones(2), folder)), x)
+        mpiad.grad(lambda x: score(program(x)))(x)
+    assert_gradient(lambda x: score(x * program(np.ones(2))), x)

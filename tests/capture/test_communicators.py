@@ -5,8 +5,7 @@ recorded.
 import numpy as np
 import pytest
 from mpi4py import MPI
-from mpi4py.util import pkl5
-from support import assert_gradient, comm, left, line_of, random, rank, right, score, weighted
+from support import assert_gradient, comm, left, line_of, random, rank, right, score
 
 import mpiad
 
@@ -109,17 +108,25 @@ def test_a_subclass_with_overrides_and_active_attributes():
 
 
 @pytest.mark.ranks(2)
-def test_pkl5_moves_passive_objects_and_refuses_active_ones():
-    large = pkl5.Intracomm(comm)
+def test_passive_calls_that_are_not_replayed_overwrite_what_a_message_brought():
+    alone = comm.Split(rank)
+    bridge = alone.Create_intercomm(0, comm, right)
 
-    def fn(x, sent):
-        large.Sendrecv_replace(x, right)
-        request = large.isend(np.ones(2) + rank, right)
-        first = large.recv()
-        request.wait()
-        shared = large.bcast(x if sent else np.full(2, 3.0))  # <-
-        return large.allreduce(weighted(x * first * shared))
+    def keep_first(first, second, datatype):
+        np.frombuffer(second)[:] = 7.0
 
-    assert_gradient(lambda x: fn(x, False), random(2))
-    with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(fn)}.*pkl5"):
-        mpiad.grad(fn)(random(2), True)
+    op = MPI.Op.Create(keep_first)
+
+    def fn(x):
+        a, b = np.zeros(2), np.zeros(2)
+        for buffer in (a, b):
+            comm.Sendrecv(np.ones(2), right, 0, buffer, left)
+        request = bridge.Irecv(a, 0)
+        bridge.Send(np.full(2, 3.0), 0)
+        request.Wait()
+        comm.Allreduce(np.ones(2), b, op)
+        return score(x * a, x * b)
+
+    assert_gradient(fn, random(2))
+    for handle in (op, bridge, alone):
+        handle.Free()

@@ -683,21 +683,6 @@ def test_a_file_that_another_rank_wrote(tmp_path):
         mpiad.grad(fn)(random(2))
 
 
-@pytest.mark.ranks(2)
-def test_a_shared_window():
-    window = MPI.Win.Allocate_shared(8, 8, comm=comm)
-    mine, theirs = (np.ndarray(1, float, window.Shared_query(owner)[0]) for owner in (rank, left))
-
-    def fn(x):
-        mine[0] = x  # <-
-        comm.Barrier()
-        return theirs[0]
-
-    with pytest.raises(mpiad.LostDerivative, match=line_of(fn)):
-        mpiad.grad(fn, objective="sum")(1.0)
-    window.Free()
-
-
 class Wrapped:
     def __init__(self, data):
         self.data = data

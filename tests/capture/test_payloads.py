@@ -78,11 +78,16 @@ def test_buffers_that_are_given_by_address(base):
         comm.Sendrecv(np.full(3, 5.0), right, 0, spec, left)
         return score(x * body)
 
-    for fn in (sent, shared):
-        with pytest.raises(mpiad.LostDerivative, match=line_of(fn)):
-            mpiad.grad(fn)(random(2))
-    with pytest.raises(mpiad.LostDerivative):
-        mpiad.grad(overwritten)(random(2))
+    if base == "neighbour":
+        for fn in (sent, shared):
+            assert_gradient(fn, random(2))
+        assert not mpiad.grad(overwritten)(random(2)).any()
+    else:  # The function cannot reach the header.
+        for fn in (sent, shared):
+            with pytest.raises(mpiad.LostDerivative, match=line_of(fn)):
+                mpiad.grad(fn)(random(2))
+        with pytest.raises(mpiad.LostDerivative):
+            mpiad.grad(overwritten)(random(2))
     assert_gradient(passive, random(2))
     both.Free()
 

@@ -41,6 +41,7 @@ from mpiad.capture.instrument import census, sources
 from mpiad.capture.instrument.rewriting import HOOKS, Pattern
 from mpiad.capture.memory import lineage
 from mpiad.capture.memory.lineage import MANY_DIGITS
+from mpiad.capture.mpi.remote import windows
 from mpiad.capture.numba import numba_calls
 from mpiad.capture.numba.state import KernelState
 from mpiad.capture.numpy.ufuncs import DIRECT, NUMERIC, direct
@@ -49,7 +50,6 @@ from mpiad.capture.session import Call, Session
 from mpiad.compat import cpython
 from mpiad.errors import Site
 from mpiad.runtime.garbage import YOUNG_OBJECTS
-from mpiad.runtime.mpi import MPI
 from mpiad.trace.sites import SITES
 from mpiad.trace.tape import Marker
 
@@ -86,8 +86,8 @@ def recording(session: Session, patcher: sources.CodePatcher) -> Iterator[None]:
     """Instrument the user's functions, and record what they do in the block into the session."""
     global _session, _numbers, _patcher
     try:
-        functions, windows = census.take(patcher)
-        session.log.windows = [window for window in windows if window is not MPI.WIN_NULL]
+        functions, older_windows = census.take(patcher)
+        windows.begin(session, older_windows)
         patcher.everything(functions)
         _session, _numbers, _patcher = session, session.numbers, patcher
         session.shadow.on_digits = partial(_digits.add, session)

@@ -8,6 +8,7 @@ of numba's. A `Buffer` is what the shadow knows of one owner.
 import ctypes
 import functools
 import math
+import mmap
 import weakref
 from collections.abc import Sequence
 from types import EllipsisType
@@ -16,6 +17,7 @@ from typing import Any, Protocol, Self, SupportsIndex, TypeAlias
 import numpy as np
 from numpy import ndarray
 
+from mpiad.runtime.mpi import MPI
 from mpiad.trace.addresses import address
 from mpiad.trace.tape import Type, Value
 from mpiad.typing import Shape
@@ -49,6 +51,16 @@ class OpenReceive(Protocol):
 
     def write(self, array: ndarray, key: Index) -> None:
         """Note that the program has written to `array[key]`."""
+
+
+class WindowMemory(Protocol):
+    """Knows the memory of MPI's windows, which arrays may reach through any lender."""
+
+    def buffer(self, array: ndarray) -> "Buffer | None":
+        """The buffer of the window that the array lies in, if any."""
+
+    def cause(self, start: int, end: int) -> Value | None:
+        """The cause of these addresses, if they are in a window."""
 
 
 class Buffer(weakref.ref[ndarray]):
@@ -114,6 +126,8 @@ def origin(array: ndarray) -> tuple[ndarray, Any]:
         while not isinstance(base, ndarray):
             if type(base).__name__ == "_MemInfo":  # A view that numba has made.
                 behind = base.parent
+            elif type(base) is MPI.buffer:  # As in what `mpi4py.util.pkl5` gives a root back.
+                behind = base.obj if isinstance(base.obj, ndarray) else None
             else:
                 behind = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
             if behind is None or behind is base:  # An array of Cython's is its own base.
@@ -133,6 +147,13 @@ def is_alias(lender: object) -> bool:
     if type(lender).__name__ == "PyCapsule":
         return "dltensor" in repr(lender)
     return isinstance(lender, np.nditer | ctypes.Array | ctypes._Pointer)
+
+
+def may_be_shared(lender: object) -> bool:
+    """Whether other processes may be able to read a lender's memory."""
+    if isinstance(lender, MPI.buffer):
+        return lender.obj is None or isinstance(lender.obj, MPI.Win | mmap.mmap)
+    return isinstance(lender, mmap.mmap | MPI.Win)
 
 
 def owned(result: Any) -> Any:

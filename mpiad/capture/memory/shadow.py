@@ -21,7 +21,6 @@ for a result whose derivative is unknown: it is an error only if the objective d
 import ctypes
 import functools
 import math
-import mmap
 import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -40,9 +39,11 @@ from mpiad.capture.memory.buffers import (
     Buffer,
     Index,
     LentBuffer,
+    WindowMemory,
     in_memory_order,
     is_alias,
     lender_id,
+    may_be_shared,
     origin,
     words,
 )
@@ -67,7 +68,8 @@ _SPARE_SCALARS = 1 << 12
 _POSITIONS_KEPT = 8
 _GATHER, _SCATTER = Op(tape_ops.gather), Op(tape_ops.scatter)
 _SHARED_MEMORY = (
-    "Active data is written to a window or a mapped file, where other ranks could read it unseen.\n"
+    "Active data is written to a mapped file, or to memory of MPI's that is in no window yet, "
+    "where other ranks could read it unseen.\n"
     "Send it as a message, or wrap it in mpiad.constant(...) if it should count as fixed."
 )
 _ALIAS = (
@@ -120,6 +122,7 @@ class Shadow:
         self.on_digits: Callable[[], None] = lambda: None
         self.watched: set[int] = set()  # The identities of the owners whose every use is reported.
         self.on_watched: Callable[[ndarray, int], None] = lambda array, owner: None
+        self.windows: WindowMemory | None = None  # If the process has any.
         # By their owners' identities. One whose owner has died stays until another array takes its
         # place.
         self._buffers: dict[int, Buffer] = {}
@@ -142,6 +145,8 @@ class Shadow:
         if lender is None:
             buffer = self._buffers.get(key)
             return buffer if buffer is not None and buffer() is owner else None
+        if self.windows and (buffer := self.windows.buffer(array)):
+            return buffer
         start, end = bounds(owner)
         lent = self._all() if is_alias(lender) else self._lent.get(lender_id(lender), ())
         return _first_overlapping(lent, start, end)
@@ -189,8 +194,20 @@ class Shadow:
 
     def at(self, start: int, nbytes: int = 1) -> Value | None:
         """The value of the buffer that has memory at these addresses."""
-        buffer = _first_overlapping(self._all(), start, start + max(1, nbytes))
+        end = start + max(1, nbytes)
+        if self.windows and (cause := self.windows.cause(start, end)):
+            return cause
+        buffer = _first_overlapping(self._all(), start, end)
         return buffer.value if buffer else None
+
+    def lends(self, thing: object) -> bool:
+        """Whether this is a window's or an array's raw memory, in which `find` knows any view."""
+        if type(thing) is memoryview:
+            return isinstance(thing.obj, ndarray) or self.lends(thing.obj)
+        if not self.windows or not isinstance(thing, MPI.buffer | MPI.Win):
+            return False
+        memory = thing.tomemory() if isinstance(thing, MPI.Win) else thing
+        return self.windows.cause(memory.address, memory.address + memory.nbytes) is not None
 
     def place(self, array: ndarray) -> Hashable:
         """Which of its owner's elements an array shows."""
@@ -237,6 +254,15 @@ class Shadow:
         self.scalars.pop(id(thing), None)
         if isinstance(thing, ndarray):
             self._buffers.pop(id(origin(thing)[0]), None)
+
+    def add_lent(self, lender: object, buffer: Buffer) -> None:
+        """Have arrays over a lender's memory find a buffer. The caller keeps the lender alive."""
+        known = self._lent.setdefault(lender_id(lender), [])
+        known[:] = [buffer, *(other for other in known if other is not buffer)]
+
+    def forget_lent(self, array: ndarray) -> None:
+        """Drop the buffers of the array's lender, whose memory has been freed."""
+        self._lent.pop(lender_id(origin(array)[1]), None)
 
     def forget_unused_scalars(self) -> None:
         """Drop the numbers that only this table still holds. An element loop makes millions."""
@@ -465,7 +491,8 @@ class Shadow:
             if box[0].is_identity and value.data is None:
                 buffer.value = value
                 return
-        if buffer.is_lent and isinstance(origin(array)[1], MPI.buffer | mmap.mmap):
+        is_shared = buffer.is_lent and may_be_shared(origin(array)[1])
+        if is_shared and not (self.windows and self.windows.buffer(array)):
             self.tape.refuse(value, _SHARED_MEMORY)
         if key is None and value.data is None and _is_all_of(buffer, array):
             buffer.value = value

@@ -4,4 +4,5 @@
 call run as it is, finds the elements that travel (`payloads`, `pickles`), and adds posts and waits
 to the tape through the log (`messages`). When the function has returned, the ranks match their logs
 to learn which messages are active (`linking`). A call that cannot be replayed goes to `opaque`.
+Accesses to windows and files become messages only then, in `remote`.
 """

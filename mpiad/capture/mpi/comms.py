@@ -4,12 +4,16 @@ A replay runs on private copies of the communicators. All members must agree on 
 for which, and a `Label` is that shared name. A communicator that is older than the recording gets
 its label from the group. One that the recording made is known by its *birth*: its place among those
 made with the same members, which is the same on all of them.
+
+An intercommunicator is replayed on an intracommunicator of both its groups, in which the group with
+the world's lowest rank comes first.
 """
 
 import functools
 import heapq
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +28,13 @@ _UNSEEN = (
     "and others with one\n"
     "that it does. Make it with the same code on every rank, or before the function begins."
 )
+_TWO_BRIDGES = (
+    "The function uses two intercommunicators between the same ranks, "
+    "and mpiad cannot tell which is which.\n"
+    "Make one of them inside the function, or use tags on a single one."
+)
+# The numbers in the labels that need no agreement. Those of births follow.
+_FOR_ACCESSES, _FOR_INTERCOMM = FIRST_FREE_NUMBER, FIRST_FREE_NUMBER - 1
 
 
 @dataclass(eq=False)
@@ -34,6 +45,14 @@ class UsedComm:
     needs_label: bool = False  # Whether it carries anything inexact.
     # If it was made in the recording, its place among those made with the same members.
     birth: int | None = None
+    first_peer: int = 0  # The place among the members of the rank that the program calls 0.
+    is_inter: bool = False
+    is_world: bool = False
+
+    @property
+    def name(self) -> Hashable:
+        """The same on all members, though older communicators with the same members share it."""
+        return self.members, self.birth, self.is_world
 
 
 class Comms:
@@ -42,6 +61,12 @@ class Comms:
         # For each one made with these members, how many had been made when it was freed.
         self._deaths: dict[tuple[int, ...], list[float]] = defaultdict(list)
         self._kept: list[MPI.Comm] = []
+        self._for_accesses: UsedComm | None = None
+
+    def for_accesses(self, group: Group) -> UsedComm:
+        """The entry for the messages that stand for accesses to windows and files."""
+        self._for_accesses = self._for_accesses or UsedComm(group.comm, group.members, group.rank)
+        return self._for_accesses
 
     def use(self, comm: MPI.Comm) -> UsedComm:
         """The recording's entry for a communicator, which is made on its first use.
@@ -51,9 +76,8 @@ class Comms:
         """
         used: Any = MPI.Comm.Get_attr(comm, _keyval())
         if used not in self._used:
-            plain = MPI.Intracomm(comm)
-            used = UsedComm(plain, communicators.members(plain), plain.Get_rank())
-            plain.Set_attr(_keyval(), used)
+            used = _entry(comm)
+            used.comm.Set_attr(_keyval(), used)
             self._used[used] = None
         return used  # type: ignore[no-any-return]
 
@@ -97,18 +121,48 @@ class Comms:
         Every rank of the group must call this.
         """
         inside = [used for used in self._used if used.needs_label and group.includes(used.members)]
-        older = [used for used in inside if used.birth is None]
+        older = [used for used in inside if used.birth is None and not used.is_inter]
+        bridges = [used for used in inside if used.birth is None and used.is_inter]
         found = group.identify([used.comm for used in older], [used.members for used in older])
         labels = dict(zip(older, found))
         deaths = dict(zip(group.members, group.gather(dict(self._deaths))))
+        labels |= {used: (used.members, _FOR_INTERCOMM) for used in bridges}
+        if self._for_accesses:
+            labels[self._for_accesses] = group.members, _FOR_ACCESSES
         with group.together():
+            if len({used.members for used in bridges}) < len(bridges):
+                raise Error(located(_TWO_BRIDGES))
             slots = functools.cache(
                 lambda rank_set: _slots([deaths[member].get(rank_set, []) for member in rank_set])
             )
             for used in inside:
                 if used.birth is not None:
-                    labels[used] = used.members, FIRST_FREE_NUMBER - slots(used.members)[used.birth]
+                    slot = slots(used.members)[used.birth]
+                    labels[used] = used.members, _FOR_INTERCOMM - 1 - slot
         return labels
+
+
+def plain(comm: MPI.Comm) -> MPI.Comm:
+    """The communicator without a subclass's overrides, for the calls that mpiad adds."""
+    return MPI.Intercomm(comm) if MPI.Comm.Is_inter(comm) else MPI.Intracomm(comm)
+
+
+def members_of(comm: MPI.Comm) -> tuple[int, ...]:
+    """The world's ranks in a communicator, or in both groups of an intercommunicator."""
+    return _entry(comm).members
+
+
+def _entry(comm: MPI.Comm) -> UsedComm:
+    comm = plain(comm)
+    local, rank = communicators.members(comm), comm.Get_rank()
+    if not isinstance(comm, MPI.Intercomm):
+        return UsedComm(comm, local, rank, is_world=comm == MPI.COMM_WORLD)
+    group = comm.Get_remote_group()
+    remote = communicators.in_the_world(group)
+    group.Free()
+    if min(local) < min(remote):
+        return UsedComm(comm, local + remote, rank, first_peer=len(local), is_inter=True)
+    return UsedComm(comm, remote + local, len(remote) + rank, is_inter=True)
 
 
 def _slots(deaths: list[list[float]]) -> list[int]:

@@ -5,7 +5,8 @@ and `linking` decides once the ranks have compared their logs.
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,18 +17,26 @@ from numpy.typing import ArrayLike
 
 from mpiad import rules
 from mpiad.capture.mpi.comms import Comms, UsedComm
-from mpiad.capture.mpi.transit import Transit
+from mpiad.capture.mpi.transit import Transit, Transits
 from mpiad.errors import Site
 from mpiad.mpi_table import Role
 from mpiad.runtime import backend, watchdog
 from mpiad.runtime.mpi import MPI
-from mpiad.trace import tape_ops
+from mpiad.trace import regions, tape_ops
 from mpiad.trace.tape import Node, Op, Tape, Type, Value
 
 _HANDLE: Type = ((), np.dtype(np.int32))
 # For the messages that stand for a lower-case collective. No message can have it, and `linking`
 # picks the real one.
 COLLECTIVE_TAG = -(1 << 30)
+
+# A longer message is replayed in parts of so many bytes. With a few tangents or a batch beside it,
+# each is then still below the 2 GiB that every MPI can count.
+LARGEST_PART = 1 << 27
+# Each MPI call moves the log's time on by so much. Within one round, the program's loads from a
+# window come first, and then its stores, the call's own accesses and its synchronisation.
+TIMES_A_CALL = 4
+STORES, ACCESSES, SYNCHRONISES = 1, 2, 3
 
 _op = functools.lru_cache(maxsize=1024)(Op.of)
 
@@ -58,9 +67,27 @@ class Message:
         default_factory=dict
     )  # By their paths in a pickled object.
     place: list[Node] = field(default_factory=list)  # On the tape, for a receive's posts.
-    transit: Transit | None = None  # For a nonblocking collective.
+    transit: Transit | Transits | None = None  # For a nonblocking collective.
     # From the back end, once it is posted. Its replay and its adjoint carry it, unless it is zero.
     id: int | None = None
+    time: int = 0  # The log's, at a send's post or a receive's completion.
+
+
+@dataclass(eq=False)
+class Sync:
+    """One rank's part in a synchronisation, which orders the accesses to windows and files.
+
+    All that its `senders` did before they released it comes before all that this rank does once it
+    has acquired it.
+    """
+
+    channel: Hashable  # The same on all its ranks.
+    released: int | None = None  # In the log's time, as is `acquired`.
+    acquired: int | None = None
+    senders: tuple[int, ...] = ()  # As the world numbers them.
+    # For a lock, whose earlier holders are its senders: a moment at which this rank held it.
+    held_at: float | None = None
+    is_exclusive: bool = False
 
 
 class Log:
@@ -86,16 +113,16 @@ class Log:
         self.datatypes: dict[Hashable, np.ndarray | None] = {}
         # Active if any rank has saved active data.
         self.saved = tape.add(Op(tape_ops.dependence), [], _HANDLE)
-        # Likewise, if a window holds active data.
+        # Likewise, if it has written active data to a window or through MPI-IO.
         self.exposed = tape.add(Op(tape_ops.dependence), [], _HANDLE)
         # Likewise, for each file or text that one rank wrote and another read.
         self.shared: list[Node] = []
-        self.windows: list[MPI.Win] = []
-        # The window, target and buffer of each open Get.
-        self.fetches: list[tuple[MPI.Win | None, object, list[object]]] = []
+        self.time = 0
+        self.syncs: list[Sync] = []  # Those other than point-to-point messages.
         # Each stands for a window's memory, which other ranks may have written.
         self.refreshed: list[Node] = []
-        # Each stands for elements that were touched before their receive's wait.
+        # Each stands for elements that were touched before their receive's wait, or that a read of
+        # a window or a file cannot account for.
         self.races: list[Node] = []
         # For each start of a persistent request of unknown origin, what it matched.
         self.unseen: list[MPI.Status] = []
@@ -121,7 +148,7 @@ class Log:
         return request
 
     def expose(self, causes: Iterable[Value]) -> None:
-        """Note that a window holds data that depends on these values."""
+        """Note that a window or a file holds data that depends on these values."""
         self._exposed |= dict.fromkeys(causes)
 
     def pooled(self) -> list[Node]:
@@ -136,19 +163,35 @@ class Log:
 
     def post_send(
         self,
-        comm: MPI.Comm,
+        comm: MPI.Comm | UsedComm,
         dest: int,
         tag: int,
         payloads: Mapping[Any, Value],
         mode: str = "standard",
     ) -> Message:
-        message = self._add("send", comm, int(dest), int(tag))
+        message = self._add("send", comm, tag=int(tag))
+        message.peer = message.used.first_peer + int(dest)
         for path, payload in payloads.items():
             if payload.data is None:
-                envelope = self.tape.integers((int(dest), int(tag)))
-                post = self.tape.add(_op(_isend, mode=mode), (payload, envelope), _HANDLE)
-                message.parts[path] = MessagePart(payload.type, [post])
+                envelope = self.tape.integers((message.peer, int(tag)))
+                for key, chunk in self._chunks(path, payload):
+                    post = self.tape.add(_op(_isend, mode=mode), (chunk, envelope), _HANDLE)
+                    message.parts[key] = MessagePart(chunk.type, [post])
         return message
+
+    def _chunks(self, path: Hashable, payload: Value) -> Iterator[tuple[Hashable, Value]]:
+        """A payload as the parts in which it is replayed, each with its key."""
+        shape, dtype = payload.type
+        size = math.prod(shape)
+        if size * dtype.itemsize <= LARGEST_PART:
+            yield path, payload
+            return
+        for part in _parts(size, dtype):
+            lengths = (part.stop - part.start,)
+            region = regions.resolve((size,), part.start, lengths, (1,))
+            assert region
+            operands = payload, self.tape.integers(region.starts)
+            yield (path, part.start), self.tape.emit(region.read, operands, (lengths, dtype))
 
     def complete_send(self, message: Message) -> None:
         for part in message.parts.values():
@@ -159,7 +202,7 @@ class Log:
             part.nodes[0].op = Op(tape_ops.dependence)
         message.peer, message.parts = None, {}
 
-    def post_receive(self, comm: MPI.Comm) -> Message:
+    def post_receive(self, comm: MPI.Comm | UsedComm) -> Message:
         message = self._add("receive", comm)
         self.tape.entries.append(message.place)
         return message
@@ -171,25 +214,42 @@ class Log:
 
         The replay is pinned to the source and the tag that really matched.
         """
-        message.peer, message.tag = source, tag
+        source += message.used.first_peer
+        message.peer, message.tag, message.time = source, tag, self.time
         envelope = self.tape.integers((source, tag))
         values: list[Value] = []
         for path, real in arrived.items():
             data = np.array(real, order="C")
-            post = Node(_op(_irecv), (envelope,), (Value(_HANDLE),), message.site)
-            type = data.shape, data.dtype
-            wait = self.tape.add(_op(_wait_recv), post.outputs, type)
-            wait.real = data
-            message.place.append(post)
-            message.parts[path] = MessagePart(type, [post, wait])
-            values += wait.outputs
+            if data.nbytes <= LARGEST_PART:
+                values.append(self._receive_part(message, envelope, path, data))
+                continue
+            flat = data.ravel()
+            chunks = [
+                self._receive_part(message, envelope, (path, part.start), flat[part])
+                for part in _parts(flat.size, flat.dtype)
+            ]
+            joined = self.tape.emit(Op(tape_ops.join), chunks, (flat.shape, flat.dtype))
+            reshape = Op.of(tape_ops.reshape, shape=data.shape)
+            values.append(self.tape.emit(reshape, (joined,), (data.shape, data.dtype)))
         return values
+
+    def _receive_part(
+        self, message: Message, envelope: Value, key: Hashable, data: np.ndarray
+    ) -> Value:
+        post = Node(_op(_irecv), (envelope,), (Value(_HANDLE),), message.site)
+        type = data.shape, data.dtype
+        wait = self.tape.add(_op(_wait_recv), post.outputs, type)
+        wait.real = data
+        message.place.append(post)
+        message.parts[key] = MessagePart(type, [post, wait])
+        return wait.outputs[0]
 
     def start_collective(self, comm: MPI.Comm, number: int = 0) -> Message:
         return self._add("collective", comm, tag=number)
 
-    def _add(self, kind: Role, comm: MPI.Comm, peer: int | None = None, tag: int = 0) -> Message:
-        message = Message(kind, self.comms.use(comm), self.tape.site, peer, tag)
+    def _add(self, kind: Role, comm: MPI.Comm | UsedComm, tag: int = 0) -> Message:
+        used = comm if isinstance(comm, UsedComm) else self.comms.use(comm)
+        message = Message(kind, used, self.tape.site, tag=tag, time=self.time)
         self.messages.append(message)
         return message
 
@@ -235,6 +295,11 @@ class Log:
         wait.real = data
         part.nodes.append(wait)
         return wait.outputs[0]
+
+
+def _parts(size: int, dtype: np.dtype) -> list[slice]:
+    step = LARGEST_PART // dtype.itemsize
+    return [slice(start, min(size, start + step)) for start in range(0, size, step)]
 
 
 # The functions of the nodes above, as a jaxpr has them. `linking` gives them their `context` and

@@ -8,12 +8,13 @@ long, so for a blocking call on bare arrays the outcome is kept for the next cal
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from mpiad.capture.memory.buffers import TRACKED_DTYPES
 from mpiad.capture.mpi import opaque, payloads
 from mpiad.capture.mpi.messages import Completion
-from mpiad.capture.mpi.payloads import Elements, Packed
+from mpiad.capture.mpi.payloads import Elements, Packed, Selection
 from mpiad.capture.session import Call, Session
 from mpiad.mpi_table import (
     COLLECTIVE_METHODS,
@@ -23,15 +24,18 @@ from mpiad.mpi_table import (
     MpiMethod,
 )
 from mpiad.rules import Collective
+from mpiad.rules.collectives import Slices
 from mpiad.runtime import backend, specs
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.specs import BufferPart
 from mpiad.trace.addresses import address
+from mpiad.trace.tape import Op, Value
 
 _OPERATORS = {getattr(MPI, name).handle: name for name in DIFFERENTIABLE_OPERATORS}
 _USER_DEFINED = (
     "mpiad has no derivative for {} with this operator, and active data is involved.\n"
-    "Use MPI.SUM, MPI.PROD, MPI.MAX or MPI.MIN, "
+    "MINLOC, MAXLOC, operators of your own and reductions on an intercommunicator need a blocking "
+    "call on NumPy arrays.\nUse that, or MPI.SUM, MPI.PROD, MPI.MAX or MPI.MIN, "
     "or wrap data that should count as fixed in mpiad.constant(...)."
 )
 
@@ -39,7 +43,7 @@ _USER_DEFINED = (
 _Sides = tuple[list[list[BufferPart]], list[list[BufferPart]]]
 
 
-class _CollectiveBuffers(NamedTuple):
+class CollectiveBuffers(NamedTuple):
     """The arguments of a call that decide which elements travel."""
 
     method: MpiMethod[CollectiveRow]
@@ -48,11 +52,14 @@ class _CollectiveBuffers(NamedTuple):
     recvbuf: object  # Or the one buffer of a broadcast.
     root: int
     recvcounts: Any
+    first_peer: int = 0  # As in `UsedComm`.
 
     def sides(self) -> _Sides:
         row = self.method.row
         if row.among_neighbours:
             return self._among_neighbours()
+        if isinstance(self.comm, MPI.Intercomm):
+            return self._between_groups(self.comm)
         size, rank = self.comm.Get_size(), self.comm.Get_rank()
         if not row.receives_on(rank, self.root):
             return _each(self._sent(size)), []
@@ -94,6 +101,27 @@ class _CollectiveBuffers(NamedTuple):
             return sent, [sent[0]._replace(length=sent[rank].length)]
         return sent, self._received(size)
 
+    def _between_groups(self, comm: MPI.Intercomm) -> _Sides:
+        """The blocks for each rank of both groups, as in an alltoall on all of them."""
+        row, peers = self.method.row, comm.Get_remote_size()
+        if row.combines:
+            raise TypeError
+        sent: list[list[BufferPart]] = [[] for _ in range(peers)]
+        received: list[list[BufferPart]] = [[] for _ in range(peers)]
+        sends, receives = peers_between_groups(row, peers, self.root)
+        if sends:
+            blocks = self._received(peers) if row.has_one_buffer else self._sent(peers)
+            for peer in sends:
+                sent[peer] = [blocks[peer if row.sends == "each" else 0]]
+        if receives:
+            blocks = self._received(peers)
+            for peer in receives:
+                received[peer] = [blocks[peer if row.receives == "each" else 0]]
+        own: list[list[BufferPart]] = [[] for _ in range(comm.Get_size())]
+        if self.first_peer:
+            return own + sent, own + received
+        return sent + own, received + own
+
     def _among_neighbours(self) -> _Sides:
         around = backend.current.neighbourhood(self.method.name, self.comm)
         sent = self._sent(around.outdegree)
@@ -105,6 +133,18 @@ class _CollectiveBuffers(NamedTuple):
             [[sent[n] for n, peer in around.sends if peer == rank] for rank in ranks],
             [[received[n] for n, peer in around.receives if peer == rank] for rank in ranks],
         )
+
+
+def peers_between_groups(
+    row: CollectiveRow, peers: int, root: int
+) -> tuple[Sequence[int], Sequence[int]]:
+    """The ranks of the other group that this one sends to, and those that it receives from."""
+    if not row.only_root:
+        return range(peers), range(peers)
+    if root == MPI.PROC_NULL:
+        return (), ()
+    others = range(peers) if root == MPI.ROOT else [root]
+    return (others, ()) if (root == MPI.ROOT) == (row.only_root == "sends") else ((), others)
 
 
 def _each(blocks: Sequence[BufferPart]) -> list[list[BufferPart]]:
@@ -119,6 +159,7 @@ _BY_SIZE = frozenset(
     if "recvcounts" not in method.parameters and not method.row.among_neighbours
 )
 _PLANS_KEPT = 256
+MOST_GATHERED = 1 << 16  # Elements of all ranks' operands together. See `in_slices`.
 
 
 class _CollectivePlan(NamedTuple):
@@ -142,12 +183,12 @@ def refuse_operator(session: Session, call: Call, things: Sequence[object]) -> N
     session.refuse(call, session.causes(things), _USER_DEFINED)
 
 
-def _collective(
+def collective_call(
     session: Session, call: Call, comm: MPI.Comm, *args: object, **kwargs: object
 ) -> MPI.Request | None:
     method = COLLECTIVE_METHODS[call.function.__name__]
     given = dict(zip(method.parameters, args)) | kwargs
-    if "recvcounts" in method.parameters and given.get("recvcounts") is None:
+    if "recvcounts" in method.parameters and given.get("recvcounts") is None and comm.Is_intra():
         call, given = _with_counts(call, comm, given)
     start = prepare(session, method, comm, given)
     count = len(session.log.messages)
@@ -194,17 +235,20 @@ def prepare(
     buffers: tuple[Any, Any] = given.get("sendbuf"), given.get("recvbuf", given.get("buf"))
     root = int(given.get("root", 0))
     op = operator_name(given["op"]) if "op" in given else "SUM"
-    key = _plain(method.name, comm, root, op, buffers) if method.name in _BY_SIZE else None
+    is_inter, is_blocking = type(comm) is MPI.Intercomm, method.form == "blocking"
+    is_by_size = method.name in _BY_SIZE and not is_inter
+    key = _plain(method.name, comm, root, op, buffers) if is_by_size else None
     if plan := _plans.get(key):
         source, target = [
             Elements(buffers[which].ravel(order="K")[part]) for which, part in plan.parts
         ]
-        return _starting(session, comm, number, plan.collective, plan.dtype, source, target, None)
+        return _starting(session, comm, number, plan.collective, plan.dtype, source, target)
 
     blocks: list[BufferPart] = []
     dtype = None
     try:
-        sides = _CollectiveBuffers(method, comm, *buffers, root, given.get("recvcounts")).sides()
+        counts, first_peer = given.get("recvcounts"), session.log.comms.use(comm).first_peer
+        sides = CollectiveBuffers(method, comm, *buffers, root, counts, first_peer).sides()
         blocks = [block for side in sides for group in side for block in group]
         sent, received = (payloads.gathered(session, side) for side in sides)
         if sent and received:
@@ -216,22 +260,26 @@ def prepare(
 
         def start_unfollowed(call: Call) -> Completion:
             session.log.start_collective(comm, number)
-            return opaque.settling(session, call, things, opaque.BUFFER if op else _USER_DEFINED)
+            is_operator = op is None or (is_inter and row.combines and not is_blocking)
+            reason = _USER_DEFINED if is_operator else opaque.BUFFER
+            return opaque.settling(session, call, things, reason)
 
         return start_unfollowed
 
     collective = Collective(row.kind, _counts(sent, dtype), _counts(received, dtype), op, root)
-    source, target = sent.elements, received.elements
+    if is_inter:
+        collective = collective._replace(kind="alltoall", root=0)
     if key:
-        source_part, target_part = _part(buffers, source), _part(buffers, target)
+        source_part, target_part = _part(buffers, sent.elements), _part(buffers, received.elements)
         if source_part and target_part:
             if len(_plans) >= _PLANS_KEPT:
                 _plans.clear()
             _plans[key] = _CollectivePlan(collective, dtype, (source_part, target_part))
     awaited = None
-    if method.form != "blocking" and not row.is_undefined_on(comm.Get_rank()):
+    if not is_blocking and not row.is_undefined_on(comm.Get_rank()):
         awaited = _changing(session, collective.row, sides)
-    return _starting(session, comm, number, collective, dtype, source, target, awaited)
+    terms = collective, dtype, sent.elements, received.elements, awaited, is_blocking
+    return _starting(session, comm, number, *terms)
 
 
 def _plain(
@@ -259,10 +307,12 @@ def _plain(
     return tuple(key)
 
 
-def _part(buffers: Sequence[object], elements: Elements) -> tuple[int, slice] | None:
+def _part(buffers: Sequence[object], elements: Selection) -> tuple[int, slice] | None:
     """The number of the buffer that has the elements, and their place in it."""
     flat = elements.flat
-    for number, buffer in enumerate(buffers if elements.positions is None else ()):
+    for number, buffer in enumerate(
+        buffers if type(elements) is Elements and elements.positions is None else ()
+    ):
         if (
             type(buffer) is np.ndarray
             and buffer.dtype == flat.dtype
@@ -279,9 +329,10 @@ def _starting(
     number: int,
     collective: Collective,
     dtype: np.dtype | None,
-    source: Elements,
-    target: Elements,
-    awaited: Packed | None,
+    source: Selection,
+    target: Selection,
+    awaited: Packed | None = None,
+    is_blocking: bool = True,
 ) -> Callable[[Call], Completion]:
     """What records a start of the call. `awaited` is what a nonblocking one will overwrite."""
     is_undefined = KINDS[collective.kind].is_undefined_on(comm.Get_rank())
@@ -290,8 +341,11 @@ def _starting(
         operand = source.read(session)
         if dtype is not None and any(collective.send):
             operand = payloads.reinterpreted(session, operand, dtype)
+        last = collective
+        if is_blocking:
+            last, operand = in_slices(session, comm, collective, operand)
         message = session.log.start_collective(comm, number)
-        part = session.log.post_share(message, collective, operand, dtype)
+        part = session.log.post_share(message, last, operand, dtype)
         message.transit = transit = awaited and awaited.elements.awaited(session)
 
         def complete(status: MPI.Status, result: object) -> None:
@@ -308,6 +362,32 @@ def _starting(
         return complete
 
     return start
+
+
+def in_slices(
+    session: Session, comm: MPI.Comm, collective: Collective, operand: Value
+) -> tuple[Collective, Value]:
+    """Record the start of a blocking reduction whose adjoint would gather too much.
+
+    Each rank gets one slice of every operand and reduces that, so both collectives are linear. This
+    returns the one that hands out the results, and its operand. Any other call stays as it is.
+    """
+    log, size = session.log, comm.Get_size()
+    if not collective.row.combines or collective.dual:
+        return collective, operand
+    if size * sum(collective.send) <= MOST_GATHERED or size < 3:
+        return collective, operand
+    slices = Slices(collective, comm.Get_rank(), size)
+    dtype = np.promote_types(operand.type[1], np.float32)
+    part = log.post_share(log.start_collective(comm), slices.spreading, operand, dtype)
+    # If the call is passive, nothing reads this.
+    rows = log.complete_share(part, np.zeros(sum(slices.spreading.receive), dtype))
+    type = (sum(slices.returning.send),), dtype
+    return slices.returning, session.tape.emit(Op.of(_reduced, slices=slices), (rows,), type)
+
+
+def _reduced(rows: jax.Array, *, slices: Slices) -> jax.Array:
+    return slices.reduced(rows)
 
 
 def _changing(session: Session, row: CollectiveRow, sides: _Sides) -> Packed | None:
@@ -354,7 +434,7 @@ def _counts(side: Packed, dtype: np.dtype | None) -> tuple[int, ...]:
 
 # A persistent request is recorded when it is started, and a barrier needs no record.
 SIGNATURES: dict[str, Callable[..., object]] = {
-    name: _collective
+    name: collective_call
     for name, method in COLLECTIVE_METHODS.items()
     if method.row.moves_data and not method.is_pickled and method.form != "persistent"
 }

@@ -14,9 +14,8 @@ from mpiad.capture.dispatch.packages import is_table
 from mpiad.capture.memory.reach import reachable
 from mpiad.capture.mpi import opaque, payloads, pickles
 from mpiad.capture.mpi.messages import Completion, Message
-from mpiad.capture.mpi.payloads import Elements
+from mpiad.capture.mpi.payloads import Awaited, Selection
 from mpiad.capture.mpi.persistent import parameters
-from mpiad.capture.mpi.transit import Transit
 from mpiad.capture.session import Call, Session
 from mpiad.mpi_table import TRANSFER_METHODS, MpiMethod, TransferRow
 from mpiad.runtime.mpi import MPI
@@ -41,13 +40,13 @@ _REPLAYED_MODES = {
 class _Resolved(NamedTuple):
     """A buffer specification that has been read, so that its datatype may now be freed."""
 
-    elements: Elements | None
+    elements: Selection | None
     things: list[object]  # If its elements cannot be followed, the memory that it reaches.
-    transit: Transit | None = None  # For a nonblocking receive.
+    transit: Awaited | None = None  # For a nonblocking receive.
 
 
 def _resolve(session: Session, call: Call, spec: object, peer: int = 0) -> object:
-    """The buffer of an upper-case call as `_Resolved`. object other argument stays as it is."""
+    """The buffer of an upper-case call as `_Resolved`. Any other argument stays as it is."""
     if type(spec) is _Resolved or peer == MPI.PROC_NULL or _is_pickled(call):
         return spec
     return _resolved(session, spec)
@@ -128,8 +127,8 @@ def _post_send(
         is_inexact = elements is not None
         if elements is None:
             session.refuse(call, session.causes(things), opaque.BUFFER)
-        elif buffer := session.shadow.find(elements.flat):
-            values = {(): session.shadow.read_from(buffer, *elements)}
+        elif value := elements.tracked(session):
+            values = {(): value}
     log = session.log
     mode = _REPLAYED_MODES[method or call.function.__name__]
     message = log.post_send(comm, dest, tag, values, mode)
@@ -186,7 +185,7 @@ def _receiving(session: Session, call: Call, message: Message, buffer: object) -
             session.log.complete_receive(message, status.source, status.tag, {})
             opaque.overwrite(session, buffer.things, _OVERWRITTEN)
         else:
-            covered = buffer.elements.first(status.Get_count(MPI.BYTE))
+            covered = buffer.elements.first(status.Get_elements(MPI.BYTE))
             arrived = {(): covered.real()}
             (value,) = session.log.complete_receive(message, status.source, status.tag, arrived)
             covered.write(session, value)
@@ -358,7 +357,7 @@ def probe_and_match(session: Session, call: Call) -> object:
     """Log a matched probe as a receive's post, since it takes a message off its channel."""
     matched = call.run()
     comm = next(thing for thing in call.things if isinstance(thing, MPI.Comm))
-    if matched is not None and matched != MPI.MESSAGE_NO_PROC and not MPI.Comm.Is_inter(comm):
+    if matched is not None and matched != MPI.MESSAGE_NO_PROC:
         session.log.matched[id(matched)] = matched, session.log.post_receive(comm)
     return matched
 

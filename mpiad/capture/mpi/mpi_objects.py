@@ -14,7 +14,12 @@ from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.mpi import pickles
 from mpiad.capture.mpi.linking import OUTSIDE
 from mpiad.capture.mpi.messages import COLLECTIVE_TAG
-from mpiad.capture.mpi.mpi_collectives import operator_name, refuse_operator
+from mpiad.capture.mpi.mpi_collectives import (
+    in_slices,
+    operator_name,
+    peers_between_groups,
+    refuse_operator,
+)
 from mpiad.capture.mpi.mpi_messages import (
     assign_leaf,
     complete_pickled,
@@ -22,7 +27,17 @@ from mpiad.capture.mpi.mpi_messages import (
     refuse_opaque,
     replayed_as,
 )
-from mpiad.capture.session import Call, Session, Unsupported, fresh, is_representable, type_of
+from mpiad.capture.mpi.mpi_operators import NOT_ASSOCIATIVE, function_of, is_close, is_with_location
+from mpiad.capture.session import (
+    Call,
+    Session,
+    Unsupported,
+    fresh,
+    is_representable,
+    passive_copy,
+    type_of,
+)
+from mpiad.capture.solvers import switching
 from mpiad.mpi_table import AS_MESSAGES, COLLECTIVE_METHODS, COLLECTIVES, CollectiveRow
 from mpiad.rules import Collective
 from mpiad.runtime import backend
@@ -98,16 +113,35 @@ def _broadcasts(
     obj: object = None,
 ) -> Any:
     """The handler of a call that gives every rank the root's object, or those of all ranks."""
-    result = _run(session, call)
     original = sendobj if obj is None else obj
+    if isinstance(comm, MPI.Intercomm):
+        return _between_groups(session, call, comm, original, root)
+    result = _run(session, call)
     has_root = COLLECTIVES[call.function.__name__].only_root
     for source, copy in [(int(root), result)] if has_root else enumerate(result):
         _record_broadcast(session, call, comm, source, original, copy)
     return result
 
 
-def _moves(session: Session, call: Call, comm: MPI.Comm, sendobj: object, root: int = 0) -> object:
+def _between_groups(
+    session: Session, call: Call, comm: MPI.Intercomm, sendobj: object, root: int
+) -> Any:
+    """Record a call on an intercommunicator that only moves objects."""
+    row, peers = COLLECTIVES[call.function.__name__], comm.Get_remote_size()
+    sends, receives = peers_between_groups(row, peers, int(root))
+    items = [sendobj] * peers
+    if row.sends == "each" and sends and sendobj is not None:
+        call, items = _listed(session, call, sendobj)
+    result = _run(session, call)
+    received = [(peer, result[peer] if row.receives == "each" else result) for peer in receives]
+    _record_moves(session, call, comm, [(peer, items[peer]) for peer in sends], received)
+    return result
+
+
+def _moves(session: Session, call: Call, comm: MPI.Comm, sendobj: object, root: int = 0) -> Any:
     """The handler of a call in which each object goes to one rank."""
+    if isinstance(comm, MPI.Intercomm):
+        return _between_groups(session, call, comm, sendobj, root)
     row = COLLECTIVES[call.function.__name__]
     items: list[object] = []
     if row.sends == "each" and row.sends_on(comm.Get_rank(), root):
@@ -143,14 +177,19 @@ def _reduce(
     """
     row = COLLECTIVES[call.function.__name__]
     name = operator_name(op)
-    if name is None and not (isinstance(op, MPI.Op) and op in (MPI.MAXLOC, MPI.MINLOC)):
+    function = function_of(op) if isinstance(op, MPI.Op) else op
+    if name is None and not is_with_location(op) and not callable(function):
         refuse_operator(session, call, [sendobj])
         return call.run()
     if not session.log.comms.is_recorded(comm):
         session.refuse(call, session.causes([sendobj]), OUTSIDE)
         return call.run()
+    if function:
+        return _apply_function(session, call, comm, sendobj, op, root)
     operand = session.operand(sendobj) if is_representable(sendobj) else None
     result = _run(session, call)
+    if isinstance(comm, MPI.Intercomm):
+        return _fold(session, call, comm, sendobj, op, root, result)
     is_shared = row.name in _SHARED
     is_one_number = type(result) is type(sendobj) and type(result) in SCALAR_TYPES
     if is_shared and is_one_number and name and operand:  # Nothing is broadcast or promoted.
@@ -170,7 +209,7 @@ def _reduce(
         types = [its_type for its_type, _ in answers]
     is_uneven_scan = row.combines != "all" and len(set(types)) > 1
     if name is None or operand is None or not all(types) or is_uneven_scan:
-        return _fold(session, call, comm, sendobj, op, result)
+        return _fold(session, call, comm, sendobj, op, root, result)
     return _record_reduction(
         session, comm, Collective(row.kind, op=name, root=int(root)), operand, types, result
     )
@@ -198,8 +237,9 @@ def _record_reduction(
         dtype = np.dtype(float)
     count = (int(np.prod(shape)),)
     collective = reduction._replace(send=count, receive=count).on_rank(comm.Get_rank())
-    message = session.log.start_collective(comm)
     converted = session.converted(operand, (shape, dtype))
+    collective, converted = in_slices(session, comm, collective, converted)
+    message = session.log.start_collective(comm)
     part = session.log.post_share(message, collective, converted, dtype)
     if result is None:
         session.log.complete_share(part, np.zeros(sum(collective.receive), dtype))
@@ -221,27 +261,92 @@ def _as_array(session: Session, thing: object) -> Value:
         )
 
 
+def _terms(session: Session, call: Call, comm: MPI.Comm, sendobj: object, root: int) -> list[Any]:
+    """Gather copies of the objects that this rank's result combines, if it gets one."""
+    row = COLLECTIVES[call.function.__name__]
+    if row.only_root:
+        gathering = Call(MPI.Comm.gather, (comm, sendobj, root), {}, call.site)
+        return _moves(session, gathering, comm, sendobj, root) or []
+    gathering = Call(MPI.Comm.allgather, (comm, sendobj), {}, call.site)
+    objects: list[Any] = _broadcasts(session, gathering, comm, sendobj)
+    return objects[row.combined(comm.Get_rank())]
+
+
 def _fold(
-    session: Session, call: Call, comm: MPI.Comm, sendobj: object, op: MPI.Op, result: object
+    session: Session,
+    call: Call,
+    comm: MPI.Comm,
+    sendobj: object,
+    op: MPI.Op,
+    root: int,
+    result: object,
 ) -> object:
     """Gather the ranks' objects and combine them here, in rank order.
 
     That is for Python's operators on whole objects: SUM joins lists, and MAX compares tuples.
     """
-    gathering = Call(MPI.Comm.allgather, (comm, sendobj), {}, call.site)
-    objects = _broadcasts(session, gathering, comm, sendobj)
+    terms = _terms(session, call, comm, sendobj, root)
     if result is None:
         return None
     name = operator_name(op)
-    total, *others = objects[COLLECTIVES[call.function.__name__].combined(comm.Get_rank())]
+    total, *others = terms
     for other in others:
         if name in ("SUM", "PROD"):
             hook = "add" if name == "SUM" else "mul"
             total = operators.binary(session, hook, total, other, call.site)
+        elif name is None:
+            total = _with_location(session, call, "gt" if op == MPI.MAXLOC else "lt", total, other)
         else:
             session.unguardable(session.causes([total, other]))
             total = op(total, other)
     return total
+
+
+def _with_location(
+    session: Session, call: Call, beats: str, first: Any, second: Any
+) -> tuple[object, object]:
+    """The pair whose value beats the other's, or else the one with the lower location."""
+    (u, i), (v, j) = (iteration.elements(session, pair, call.site) for pair in (first, second))
+    if operators.binary(session, beats, u, v, call.site):
+        return u, i
+    if operators.binary(session, beats, v, u, call.site):
+        return v, j
+    return (v, j) if operators.binary(session, "lt", j, i, call.site) else (u, i)
+
+
+def _apply_function(
+    session: Session, call: Call, comm: MPI.Comm, sendobj: object, op: Any, root: int
+) -> object:
+    """Record a reduction by a function of the user's, as that function applied in rank order.
+
+    The program gets the result of the real call, which may have grouped the terms in another way.
+    """
+    with switching.paused():
+        result = _run(session, call)
+    terms = _terms(session, call, comm, sendobj, root)
+    if not terms:
+        return result
+    causes = session.causes([terms, function_of(op) if isinstance(op, MPI.Op) else op])
+    if not causes:
+        return result
+    total, *others = terms
+    for other in others:
+        if isinstance(op, MPI.Op):
+            total = switching.watched(call, function_of(op))(total, other, None)
+        else:
+            total = switching.watched(call, op)(total, other)
+    values = pickled_values(session, call, total)
+    result = passive_copy(result)
+    computed, leaves = pickles.leaves(total), pickles.leaves(result)
+    is_alike = computed.keys() == leaves.keys() and all(
+        is_close(replayed_as(computed[path]), replayed_as(leaf)) for path, leaf in leaves.items()
+    )
+    for path, leaf in leaves.items():
+        if not is_alike:
+            session.lose(leaf, causes, NOT_ASSOCIATIVE)
+        elif path in values:
+            assign_leaf(session, leaf, session.converted(values[path], type_of(replayed_as(leaf))))
+    return result
 
 
 def _handler(row: CollectiveRow) -> Callable[..., object]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from mpiad.capture.memory.reach import reachable
 from mpiad.capture.mpi import mpi_collectives, mpi_messages, opaque, persistent
+from mpiad.capture.mpi.comms import plain
 from mpiad.capture.mpi.messages import Completion
 from mpiad.capture.session import Call, Session
 from mpiad.compat.mpi4py import is_point_to_point
@@ -18,8 +19,8 @@ _UNSEEN = (
     "Import mpiad before the request is made, and keep its communicator until it is freed."
 )
 _UNFOLLOWED = (
-    "{} starts a partitioned request or one on an intercommunicator, and active data is involved.\n"
-    "Use Send_init and Recv_init on an intracommunicator, or wrap the data in mpiad.constant(...)."
+    "{} starts a partitioned request, and active data is involved.\n"
+    "Use Send_init and Recv_init, or wrap the data in mpiad.constant(...)."
 )
 
 _Start = Callable[[Call], Completion]
@@ -47,16 +48,15 @@ def _prepare(session: Session, call: Call, request: MPI.Prequest) -> _Start:
     origin = persistent.origin(request)
     if origin is None or not origin.comm:
         return lambda start: _start_unseen(session, start, request)
-    comm = MPI.Comm(origin.comm)
+    comm = plain(origin.comm)
     name = origin.method.__name__
     collective = COLLECTIVE_METHODS.get(name)
     with persistent.thawed(origin.arguments) as given:
         try:
-            if name in TRANSFER_METHODS and comm.Is_intra():
-                return mpi_messages.prepare(session, call, MPI.Intracomm(comm), name, given)
-            if collective and collective.row.moves_data and comm.Is_intra():
-                plain = MPI.Intracomm(comm)
-                return mpi_collectives.prepare(session, collective, plain, given, origin.number)
+            if name in TRANSFER_METHODS:
+                return mpi_messages.prepare(session, call, comm, name, given)
+            if collective and collective.row.moves_data:
+                return mpi_collectives.prepare(session, collective, comm, given, origin.number)
             things = opaque.behind(given.values())
             return lambda start: opaque.settling(session, start, things, _UNFOLLOWED)
         finally:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpiad.capture.mpi import persistent
+from mpiad.capture.mpi.messages import TIMES_A_CALL
 from mpiad.capture.session import Call, Handler, Session
 from mpiad.errors import Site
 from mpiad.runtime import backend
@@ -39,10 +40,10 @@ def watched(
     plain: Handler, with_windows: Handler, is_poll: bool, session: Session, call: Call
 ) -> object:
     """Run a call's handler under the watchdog: `with_windows` if there are any, else `plain`."""
-    handler = with_windows if session.log.windows else plain
     # Another thread may rightly wait for as long as the program runs.
     if threading.get_ident() != session.thread:
-        return handler(session, call)
+        return plain(session, call)
+    handler = with_windows if session.shadow.windows else plain
     watchdog, group = backend.current.watchdog, Group.running()
     if is_poll:
         session.log.streak = session.log.streak or PollingStreak()
@@ -51,6 +52,7 @@ def watched(
         session.log.streak = None
     result = watchdog.watched(group, handler, _describe, session, call)
     session.log.identify()
+    session.log.time += TIMES_A_CALL
     if type(result) is MPI.Request:
         session.log.posts[id(result)] = _without_buffers(call)
     return result

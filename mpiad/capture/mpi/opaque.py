@@ -55,21 +55,10 @@ def _spans(datatype: MPI.Datatype, count: int, start: int) -> list[tuple[int, in
         return []
     if datatype.is_predefined:
         return [(start, start + count * datatype.extent)]
-    inner, combiner, given = datatype.decode()
-    types = given.get("datatypes", [inner])
-    if combiner in ("STRUCT", "HINDEXED", "HINDEXED_BLOCK"):
-        places = given["displacements"]
-        lengths = given.get("blocklengths") or [given["blocklength"]] * len(places)
-        members = zip(types if combiner == "STRUCT" else types * len(places), lengths, places)
-        spans = [
-            span for type, length, place in members for span in _spans(type, length, start + place)
-        ]
-    elif combiner in ("DUP", "RESIZED", "CONTIGUOUS"):
-        spans = _spans(inner, given.get("count", 1), start)
-    else:
+    with payloads.members(datatype) as members:
+        spans = [span for type, n, place in members for span in _spans(type, n, start + place)]
+    if not members:
         spans = [(start + datatype.true_lb, start + datatype.true_ub)]
-    for type in types:
-        type.free()
     last = (count - 1) * datatype.extent
     return [(low + min(0, last), high + max(0, last)) for low, high in spans]
 

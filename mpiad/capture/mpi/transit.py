@@ -139,6 +139,21 @@ class Transit:
         return tape.emit(Op(tape_ops.scatter), (value, *node.outputs, positions), value.type)
 
 
+class Transits:
+    """An open receive into several arrays."""
+
+    def __init__(self, parts: list[Transit]) -> None:
+        self._parts = parts
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()
+
+    def arrived(self, message: Value) -> None:
+        for part in self._parts:
+            part.arrived(message)
+
+
 def settle(races: list[Node]) -> None:
     """Turn the races that involve active data into losses, once activity is known.
 

@@ -66,6 +66,11 @@ def copy(session: Session, call: Call) -> Any:
     """The handler of a call that returns its first argument, or a copy of any dtype."""
     call = of_one_source(session, call)
     source = call.args[0]
+    if type(source) is not ndarray and session.shadow.lends(source):
+        source = np.asarray(source)
+        call = call._replace(args=(source, *call.args[1:]))
+        if np.may_share_memory(view := call.run(), source):
+            return view
     is_trackable = type(source) in ARRAY_TYPES and source.dtype in TRACKED_DTYPES
     value = None if is_trackable else session.operand(source)
     result = call.run()
@@ -367,6 +372,8 @@ def empty(session: Session, call: Call) -> object:
     every iteration.
     """
     if call.function is ndarray and (call.args[2:] or "buffer" in call.kwargs):
+        if session.shadow.lends(call.args[2] if call.args[2:] else call.kwargs["buffer"]):
+            return call.run()
         raise Unsupported
     result = call.run()
     if type(result) is ndarray and result.dtype in TRACKED_DTYPES:

@@ -64,7 +64,7 @@ _EFFECTS = {
     CallEffect.PURE: r"""
         (pickle|json|yaml)\.(safe_)?(loads?|dumps) logging\.getLogger posix\.fspath mpiad\.constant
         io\.(read\w*|close|seek|tell|__\w+__) os\.get collections\.\w+
-        pandas\.to_(numpy|list|dict|frame)
+        pandas\.to_(numpy|list|dict|frame) mpi4py\.(from|to)_numpy_dtype
     """,
     CallEffect.LOAD: r"""
         numpy\.(load|loadtxt|genfromtxt|fromfile|fromregex) scipy\.(loadmat|load_npz|mmread)
@@ -88,7 +88,7 @@ _EFFECTS = {
 }
 _PATTERNS = {effect: re.compile("|".join(text.split())) for effect, text in _EFFECTS.items()}
 _OF_MPI = re.compile(
-    r"\w*[cC]omm|Request|Prequest|Status|Datatype|Group|Message|Compute_dims|Get_\w+"
+    r"\w*[cC]omm|Request|Prequest|Status|Datatype|Group|Message|Win|Op|\w+_mem|Compute_dims|Get_\w+"
 )
 _DRAWN = frozenset({"Artist", "Colorbar", "FigureCanvasBase", "AbstractMovieWriter", "PdfPages"})
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))

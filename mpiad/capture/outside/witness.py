@@ -33,7 +33,7 @@ from mpiad.capture.instrument import sources
 from mpiad.capture.memory import lineage, variables
 from mpiad.capture.memory.derived import Lineage
 from mpiad.capture.memory.reach import nested_code
-from mpiad.capture.mpi import persistent
+from mpiad.capture.mpi import comms, persistent
 from mpiad.capture.numba import numba_kinds
 from mpiad.capture.numba.state import KernelState
 from mpiad.capture.outside import libraries, snapshot
@@ -44,7 +44,6 @@ from mpiad.capture.outside.testimony import Files, Testimony
 from mpiad.capture.session import Call, Session, fresh, type_of
 from mpiad.compat.cpython import replaced
 from mpiad.errors import Site
-from mpiad.runtime import communicators
 from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
 from mpiad.trace.tape import Value
@@ -373,7 +372,7 @@ def has_messages(survey: Survey) -> bool:
 
 
 def _has_outsiders(comm: MPI.Comm) -> bool:
-    return comm.Is_inter() or not Group.running().includes(communicators.members(comm))
+    return not Group.running().includes(comms.members_of(comm))
 
 
 def _global_generator(function: object, args: tuple[object, ...]) -> int | None:

@@ -171,6 +171,13 @@ def _taking_apart(is_digest: bool = False) -> Handler:
     return handler
 
 
+def _from_buffer(session: Session, call: Call) -> object:
+    """The handler of `np.frombuffer`, which may only make a view of what the shadow follows."""
+    if session.shadow.lends(call.args[0] if call.args else call.kwargs.get("buffer")):
+        return viewing(lambda session, call: call.run())(session, call)
+    return _taking_apart()(session, call)
+
+
 def taken_apart(session: Session, result: T, found: Lineage | None, is_digest: bool = False) -> T:
     """Give the lineage to the integers in a result, however small they are."""
     if found is None or not any(map(lineage.is_integer, lineage.exposed([result]))):
@@ -334,10 +341,11 @@ ROUNDING_FUNCTIONS: set[object] = {
 }
 _TAKING_APART = (
     *(struct.unpack, struct.unpack_from, struct.Struct.unpack, struct.Struct.unpack_from),
-    *(np.frombuffer, int.from_bytes, memoryview.tolist),
+    *(int.from_bytes, memoryview.tolist),
     *(kind.as_integer_ratio for kind in (float, np.float64, np.float32, np.float16)),
 )
 HANDLERS: dict[object, Handler] = {
     **dict.fromkeys(_TAKING_APART, _taking_apart()),
+    np.frombuffer: _from_buffer,
     **dict.fromkeys((zlib.crc32, zlib.adler32), _taking_apart(is_digest=True)),
 }

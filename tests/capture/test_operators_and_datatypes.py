@@ -1,0 +1,198 @@
+"""Reductions that are no sums, records, joined arrays, intercommunicators and long messages."""
+
+import operator
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from mpi4py.util import dtlib, pkl5
+from support import (
+    assert_gradient,
+    assert_replays,
+    comm,
+    left,
+    line_of,
+    random,
+    rank,
+    right,
+    score,
+    size,
+)
+
+import mpiad
+from mpiad.capture.mpi import messages, mpi_collectives
+
+pytestmark = pytest.mark.ranks(3)
+PAIR = np.dtype([("value", float), ("place", np.intc)], align=True)
+PARTICLE = np.dtype([("id", np.intc), ("x", float, 2), ("alive", bool), ("m", float)], align=True)
+
+
+def pickled_locations(x):
+    least, owner = comm.allreduce((x.min(), rank), MPI.MINLOC)
+    most, where = comm.scan((x[0], (rank, 0)), MPI.MAXLOC)
+    return score(least * (1 + owner), most * (1 + where[0]))
+
+
+def pair_datatypes(x):
+    pairs, least, most = np.zeros(4, PAIR), np.zeros(4, PAIR), np.zeros(4, PAIR)
+    pairs["value"], pairs["place"] = x, size - rank
+    comm.Allreduce([pairs, MPI.DOUBLE_INT], [least, MPI.DOUBLE_INT], MPI.MINLOC)
+    comm.Reduce([pairs, MPI.DOUBLE_INT], [most, MPI.DOUBLE_INT], MPI.MAXLOC, 1)
+    return score(least["value"] * least["place"], most["value"])
+
+
+def python_operators(x):
+    def merged(a, b):
+        return {"n": a["n"] + b["n"], "m": a["m"] @ b["m"]}
+
+    product = comm.allreduce({"n": 1, "m": x.reshape(2, 2)}, merged)
+    rooted = comm.reduce(x[0], operator.mul, 2)
+    return score(product["m"] / product["n"], comm.scan(x, np.hypot), rooted or 0.0)
+
+
+def matrix_product(first, second, datatype):
+    a, b = (np.frombuffer(buffer).reshape(-1, 2, 2) for buffer in (first, second))
+    b[...] = a @ b
+
+
+def created_operators(x):
+    op, matrix = MPI.Op.Create(matrix_product), MPI.DOUBLE.Create_contiguous(4).Commit()
+    every, before, mine = x.copy(), np.zeros(4), np.zeros(4)
+    comm.Allreduce(MPI.IN_PLACE, [every, matrix], op)
+    comm.Scan([x, matrix], [before, matrix], op)
+    comm.Reduce_scatter_block([np.outer([1, 2, 3], x), matrix], [mine, matrix], op)
+    op.Free()
+    matrix.Free()
+    return score(every, before, mine)
+
+
+def records(x):
+    datatype = dtlib.from_numpy_dtype(PARTICLE).Commit()
+    mine, got, every = np.zeros(2, PARTICLE), np.zeros(3, PARTICLE), np.zeros(2 * size, PARTICLE)
+    mine["x"], mine["m"], mine["id"] = x.reshape(2, 2), x[:2] ** 2, rank
+    got["m"] = x[0]
+    request = comm.Irecv([got, datatype], left)
+    comm.Send([mine[: 1 + rank % 2], datatype], right)
+    request.Wait()
+    comm.Allgather([mine, datatype], [every, datatype])
+    comm.Bcast([mine, MPI.BYTE], 1)
+    datatype.Free()
+    return score(got["x"], got["m"], every["x"], every["m"], mine["m"])
+
+
+def joining(*arrays):
+    types = [dtlib.from_numpy_dtype(array.dtype) for array in arrays]
+    places = [MPI.Get_address(array) for array in arrays]
+    return MPI.Datatype.Create_struct([array.size for array in arrays], places, types).Commit()
+
+
+def joined_arrays(x):
+    sent = x[1:] ** 2, np.array([rank], np.intc), np.ones(2), x[:1]
+    got = np.zeros(3), np.zeros(1, np.intc), np.zeros(3)
+    outgoing, incoming = joining(*sent), joining(*got)
+    request = comm.Irecv([MPI.BOTTOM, 1, incoming], left)
+    comm.Send([MPI.BOTTOM, 1, outgoing], right)
+    request.Wait()
+    first = got[0] * got[1]
+    comm.Bcast([MPI.BOTTOM, 1, incoming], 2)
+    outgoing.Free()
+    incoming.Free()
+    return score(first, got[0], got[2])
+
+
+def out_of_band(x):
+    large, y = pkl5.Intracomm(comm), x**2
+    request = large.isend({"x": x, "n": 3}, right)
+    got = large.recv()["x"]
+    request.wait()
+    got *= x
+    shared = large.bcast(y, 1)
+    y *= x  # At the root, the two are one array.
+    sends = [large.isend(got, left, 4)]
+    later = large.mprobe(right, 4).irecv().wait()
+    pkl5.Request.waitall(sends)
+    every = large.alltoall([x * n for n in range(size)])
+    return score(later, shared, large.sendrecv(y, left), *large.allgather(x[0]), *every)
+
+
+def between_groups(x):
+    local = comm.Split(rank == 1)
+    bridge = local.Create_intercomm(0, comm, 0 if rank == 1 else 1)
+    peers = bridge.remote_size
+    alone, pair = (MPI.ROOT, 1) if rank == 1 else (0, MPI.ROOT if rank == 2 else MPI.PROC_NULL)
+    shared, every, total, top = x**2, np.zeros((peers, 4)), np.zeros(4), np.zeros(4)
+    sends = [bridge.Isend(x, peer) for peer in range(peers)]
+    got = np.zeros((peers, 4))
+    for peer in range(peers):
+        bridge.Recv(got[peer], peer)
+    MPI.Request.Waitall(sends)
+    bridge.Bcast(shared, pair)
+    bridge.Iallgather(shared, every).Wait()
+    bridge.Allreduce(x, total)
+    bridge.Reduce(x, top, MPI.MAX, alone)
+    bridge.Scatter(np.outer([1, 2], x) if rank == 1 else None, part := np.zeros(4), alone)
+    objects = bridge.gather(x[0], pair) or []
+    summed = bridge.allreduce(x[1]) * bridge.alltoall([x[2]] * peers)[0]
+    merged = bridge.Merge()
+    summed += merged.allreduce(x[3])
+    for handle in (merged, bridge, local):
+        handle.Free()
+    return score(got, every, total, top, part, summed, *objects)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        pickled_locations,
+        pair_datatypes,
+        python_operators,
+        created_operators,
+        records,
+        joined_arrays,
+        out_of_band,
+        between_groups,
+    ],
+)
+def test_the_rest_of_mpi(fn):
+    assert_gradient(fn, random(4))
+    # No guard covers the integers among tracked records.
+    assert_replays(fn, 4, is_recorded_again=fn in (pair_datatypes, records))
+
+
+def test_an_operator_that_differs_among_the_ranks_is_an_error():
+    def fn(x):
+        return score(comm.allreduce(x, lambda a, b: a + b * (1 + rank)))  # <-
+
+    with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(fn)}.*associative"):
+        mpiad.grad(fn)(random(2))
+
+
+@pytest.mark.parametrize("op", ["MAX", "PROD"])
+def test_long_reductions_are_reversed_in_slices(op, monkeypatch):
+    def fn(x):
+        every, rooted, before, mine = np.zeros(5), np.zeros(5), np.zeros(5), np.zeros(rank + 1)
+        comm.Allreduce(x, every, getattr(MPI, op))
+        comm.Reduce(x, rooted, getattr(MPI, op), 1)
+        comm.Exscan(x, before, getattr(MPI, op))
+        comm.Reduce_scatter(np.append(x, x[0]), mine, [1, 2, 3], getattr(MPI, op))
+        return score(every, rooted, before if rank else 0.0, mine, comm.scan(x))
+
+    special = random(5)
+    special[1:3] = 0.0 if rank else 1.0, 0.0 if rank == 1 else 1.0  # Ties, and one or two zeros.
+    gathered = mpiad.grad(fn)(special)
+    monkeypatch.setenv("MPIAD_REPLAY", "0")
+    monkeypatch.setattr(mpi_collectives, "MOST_GATHERED", 0)
+    monkeypatch.setattr(mpiad.rules.Collective, "gathering", None)
+    assert_gradient(fn, random(5))
+    np.testing.assert_allclose(mpiad.grad(fn)(special), gathered, rtol=1e-6)
+
+
+def test_a_long_message_is_replayed_in_parts(monkeypatch):
+    monkeypatch.setattr(messages, "LARGEST_PART", 24)
+
+    def fn(x):
+        comm.Sendrecv(x[: 5 + rank] ** 2, right, recvbuf=(got := np.ones(8)), source=left)
+        return score(got, comm.sendrecv(x.reshape(2, 4) * got[0], left))
+
+    assert_gradient(fn, random(8))
+    assert_replays(fn, 8)
