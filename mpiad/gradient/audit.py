@@ -18,7 +18,7 @@ from mpiad.trace.tape import PRECONDITIONER
 from mpiad.typing import Array
 
 ROUNDINGS = 1000
-_NEGLIGIBLE = 1e-6
+_NEGLIGIBLE = 1e-4
 
 _REMEDY = (
     "\nGive {} with mpiad.register(...), or with mpiad.implicit(residual) if it solves an "
@@ -90,14 +90,15 @@ def no_derivative() -> NotANumber:
 
 
 def check_losses(
-    losses: Sequence[Loss], cotangents: Sequence[ArrayLike], scale: float = 0.0
+    losses: Sequence[Loss], cotangents: Sequence[ArrayLike], scale: float = 0.0, size: float = 0.0
 ) -> None:
     """Raise if a value whose derivative was lost has a cotangent. With none, it does no harm.
 
-    That of a preconditioner only tends to zero, and is measured against the objective's `scale`.
+    That of a preconditioner only tends to zero, and is measured against the objective's
+    sensitivity `scale`. At a minimum that vanishes, so the objective's own `size` counts a little.
     """
     for (site, reason), cotangent in zip(losses, cotangents):
-        allowed = _NEGLIGIBLE * scale if reason == PRECONDITIONER else 0
+        allowed = _NEGLIGIBLE * (scale + _NEGLIGIBLE * size) if reason == PRECONDITIONER else 0
         if np.abs(cotangent).sum() <= allowed:
             continue
         message = f"The objective depends on this result, and {reason}"

@@ -31,7 +31,7 @@ _LEAK = (
     "and mpiad took it for a constant.\n"
     "Its derivative was lost earlier, as in compiled code that has kept an address. "
     "Pass it on as a number or\n"
-    "an array, or wrap it in mpiad.constant(...) if it should count as fixed."
+    "an array. mpiad.constant(...) would only leave its share out of the gradient."
 )
 _CAUSES = (
     "A derivative may have been lost or a rule be wrong, "

@@ -486,7 +486,7 @@ class Evaluation:
             size = sum(share for _, share in shares)
             with group.together():
                 losses = [loss for loss in captured.losses if loss]
-                audit.check_losses(losses, cotangents[count:], scale + size)
+                audit.check_losses(losses, cotangents[count:], scale, size)
             self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute, scale)
         if not is_a_check and (probing := self.probing(results)):
             probing.check_gradient(self._summed(gradients), seeded, bars, self.has_moved)

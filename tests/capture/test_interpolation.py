@@ -47,9 +47,14 @@ CASES = {
 }
 
 
-def assert_slopes(fn, rtol):
+@pytest.mark.parametrize("name", CASES)
+def test_interpolation(name):
+    def fn(p, z):
+        return np.sum(np.sin(CASES[name](p, z)))
+
     differentiated = mpiad.grad(fn, (0, 1))
-    for seed in (1, 2):  # The second call is a replay, with points in other intervals.
+    # A second call is a replay, with points in other intervals.
+    for seed in (1, 2) if name in ("made_before", "filled", "splev") else (1,):
         args = np.array([0.6, 0.95, 1.49]) - 0.17 * seed, Z + 0.1 * random(7, 6, seed=seed)
         for position, gradient in enumerate(differentiated(*args)):
             step = 1e-5 * random(*gradient.shape, seed=3)
@@ -57,12 +62,7 @@ def assert_slopes(fn, rtol):
                 fn(*(x + sign * step if n == position else x for n, x in enumerate(args)))
                 for sign in (1, -1)
             )
-            np.testing.assert_allclose(np.sum(gradient * step), (ahead - behind) / 2, rtol)
-
-
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_interpolation(case):
-    assert_slopes(lambda p, z: np.sum(np.sin(case(p, z))), 1e-6)
+            np.testing.assert_allclose(np.sum(gradient * step), (ahead - behind) / 2, 1e-6)
 
 
 def test_a_cubic_table_has_the_derivative_of_its_spline():

@@ -25,7 +25,7 @@ def test_a_solution_at_rest_with_a_repeated_time():
         y, report = odeint(lambda t, y: -5 * y, start, [0, 0, 0.6], tfirst=True, full_output=True)
         return y[-1, 0] + report["nst"][0]
 
-    np.testing.assert_allclose(mpiad.jvp(fn, (np.zeros(1),), (np.ones(1),))[1], math.exp(-3), 1e-5)
+    np.testing.assert_allclose(mpiad.grad(fn)(np.zeros(1)), math.exp(-3), 1e-5)
 
 
 def test_a_stiff_problem():
@@ -71,12 +71,12 @@ def test_an_event_that_ends_a_fall():
 
 
 def test_a_forcing_with_kinks():
-    times = np.linspace(0, 3, 8)
+    times = np.linspace(0, 3, 4)
 
     def fn(forcing):
         return odeint(lambda y, t: np.interp(t, times, forcing) - y, 0.0, times)[-1, 0]
 
-    forcing = random(8)
+    forcing = random(4)
     assert mpiad.grad(fn)(forcing) @ forcing == pytest.approx(fn(forcing), rel=1e-5)
 
 

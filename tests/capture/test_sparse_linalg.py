@@ -74,13 +74,14 @@ def test_a_repeated_eigenvalue_is_refused_even_if_one_copy_is_returned():
         mpiad.grad(fn)(np.zeros(16), 1)
 
 
-def test_a_matrix_exponential():
+def test_a_matrix_exponential_at_several_times():
     def fn(x):
-        series = linalg.expm_multiply(-operator(x), x, start=0.1, stop=x[0], num=3)
-        waves = linalg.expm_multiply(1j * operator(x), np.c_[x, x**2])
-        return np.sum(series**2) + waves.real.sum()
+        return linalg.expm_multiply(1j * operator(x), x, start=0.1, stop=x[0], num=3).real.sum()
 
-    gradient = mpiad.grad(fn)
-    for x in (random(16), 9 * random(16)):  # The second needs more steps than were recorded.
-        step = 1e-6 * random(16, seed=1)
-        np.testing.assert_allclose(gradient(x) @ step, (fn(x + step) - fn(x - step)) / 2, 1e-6)
+    assert_gradient(fn, random(16))
+
+
+def test_a_matrix_exponential_that_needs_more_steps_than_were_recorded():
+    gradient = mpiad.grad(lambda x: linalg.expm_multiply(-np.diag(x), np.ones((2, 2))).sum())
+    for x in (np.array([0.5, 1.0]), np.array([0.5, 60.0])):
+        np.testing.assert_allclose(gradient(x), -2 * np.exp(-x), atol=1e-12)

@@ -1,10 +1,11 @@
-"""Observations in masked arrays, and in the tables of pandas and xarray."""
+"""Observations in masked arrays, in the tables of pandas and xarray, and in HDF5 files."""
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from support import assert_gradient, comm, random, rank
+from support import assert_gradient, comm, line_of, random, rank
 
 import mpiad
 
@@ -87,6 +88,34 @@ def test_observations_that_change_between_calls(wrap):
         np.testing.assert_allclose(gradient(np.zeros(3)), [-2 * number, 0, -6])
     observed[1] = 5.0
     np.testing.assert_allclose(gradient(np.zeros(3)), [-6, -10, -6])
+
+
+def test_observations_in_hdf5_can_be_read_after_output_was_saved(tmp_path):
+    def fn(x, name):
+        with h5py.File(tmp_path / "output.h5", "w") as file:
+            file.create_dataset("u", data=x)
+        with h5py.File(tmp_path / name) as file:
+            return x @ file["u"][:]  # <-
+
+    with h5py.File(tmp_path / "observed.h5", "w") as file:
+        file["u"] = [1.0, 2.0]
+    np.testing.assert_allclose(mpiad.grad(fn)(np.ones(2), "observed.h5"), [1, 2])
+    with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(fn)}.*read from a file"):
+        mpiad.grad(fn)(np.ones(2), "output.h5")
+
+
+def test_a_lazy_array_is_lost_only_if_its_file_has_active_data(tmp_path):
+    def fn(x, name):
+        xr.Dataset({"u": (("t", "x"), x)}).to_netcdf(tmp_path / "output.nc", engine="scipy")
+        with xr.open_dataset(tmp_path / name, engine="scipy", mmap=False) as file:
+            observed = file["u"]
+            print(observed * 2)
+            return float((x * observed).sum())
+
+    FIELD.to_dataset(name="u").to_netcdf(tmp_path / "observed.nc", engine="scipy")
+    np.testing.assert_allclose(mpiad.grad(fn)(random(4, 3), "observed.nc"), np.nan_to_num(GAPPY))
+    with pytest.raises(mpiad.LostDerivative):
+        mpiad.grad(fn)(random(4, 3), "output.nc")
 
 
 @pytest.mark.ranks(3)

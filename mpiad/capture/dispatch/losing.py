@@ -29,6 +29,10 @@ _MAY_HAVE_WRITTEN = (
     "mpiad has no derivative for {}, which may have written to it.\n"
     "If it changes no argument, say so with mpiad.register(..., reads_only=True)."
 )
+_FROM_A_FILE = (
+    "it is read from a file to which active data may have been written.\n"
+    "Keep active data in arrays, and read inputs before saving, or from a file of their own."
+)
 THROUGH_TEXT = (
     "it was made from text or integers that hold the digits of active data, "
     "which have no derivative.\n"
@@ -45,6 +49,7 @@ def follow(
     keepers: Sequence[object] = (),
     read: Lineage | None = None,
     is_parser: bool = False,
+    reads_a_file: bool = False,
 ) -> Any:
     """Make the call, and mark as lost whatever it could have made from tracked data.
 
@@ -60,6 +65,7 @@ def follow(
         read: The lineage of text that the call reads from elsewhere, such as a file.
         is_parser: Whether the call computes nothing, so that a float which it returns is one of
             those in its text.
+        reads_a_file: Whether the `extra` causes are those of a file's content.
     """
     shadow = session.shadow
     given = list(reachable(call.things, with_exact=True))
@@ -88,6 +94,8 @@ def follow(
     places = tuple(shadow.place(thing) for thing in given if isinstance(thing, ndarray))
     causes = [shadow.depend(causes, (what, places))]
     reason = NO_DERIVATIVE.format(what) + _hidden_in(session, call.things)
+    if reads_a_file and extra:
+        reason = _FROM_A_FILE
     known = {id(thing) for thing in given}
     is_new = newness(given)
     if not _are_uses_seen(result, known, what) or _may_hold_a_decision(written):

@@ -26,6 +26,7 @@ from mpiad.capture.dispatch.packages import (
     PURE,
     READ_THE_COMMAND_LINE,
     STORAGE,
+    STORES,
     TABLES,
     is_a_keeper,
     name_of,
@@ -139,7 +140,8 @@ def _call_storage(session: Session, call: Call, package: str, name: str) -> obje
         is_reading &= not (isinstance(call.function, type) or hasattr(PurePath, name))
     loaded = storage.stored(session, call.things) if is_reading else []
     filled = call.things[1:] if name in _FILLERS else ()
-    result = follow(session, _whole(call), name_of(call.function), filled, loaded)
+    what = name_of(call.function)
+    result = follow(session, _whole(call), what, filled, loaded, reads_a_file=package in STORES)
     if not is_loader and not isinstance(result, lineage.TEXT):
         is_sure = is_saver or package not in sys.stdlib_module_names
         if is_saver or name in _MOVERS or session.touches(*call.things):
@@ -265,7 +267,8 @@ def get_item(session: Session, call: Call) -> object:
     extra = storage.in_files(session, [container]) if package in STORAGE else []
     if is_a_keeper(package):
         extra += session.kept(Addresses).causes(session)
-    return follow(session, call, f"indexing a {type(container).__name__}", extra=extra)
+    what = f"indexing a {type(container).__name__}"
+    return follow(session, call, what, extra=extra, reads_a_file=package in STORES)
 
 
 def set_item(session: Session, call: Call, container: Any) -> object:

@@ -85,7 +85,9 @@ def _inside(thing: Any) -> list[object]:
     is_typed = type(thing).__module__ in ("numba.typed.typedlist", "numba.typed.typeddict")
     if is_typed and len(thing) and "array(" in str(thing._numba_type_):
         return list(thing.values() if hasattr(thing, "values") else thing)
-    return [*gc.get_referents(thing), getattr(type(thing), "__array__", None)]
+    # A compiled `__array__` would lead into its library, and so to what all its objects share.
+    converter = getattr(type(thing), "__array__", None)
+    return [*gc.get_referents(thing), converter if type(converter) is FunctionType else None]
 
 
 def newness(given: Iterable[object]) -> Callable[[object], bool]:

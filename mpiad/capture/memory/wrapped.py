@@ -29,10 +29,14 @@ def stored_numbers(wrapper: Any) -> ndarray | None:
     """A view of all the wrapper's numbers. None if it would have to copy, load or convert them."""
     if is_masked(wrapper):
         return np.asarray(wrapper)
+    holder = wrapper.variable if hasattr(type(wrapper), "dims") else wrapper
+    held = list(reachable([holder], through_functions=False))
+    # A lazy array loads its numbers unseen, perhaps from a file with active data, and keeps them.
+    if any(type(part).__module__ == "xarray.core.indexing" for part in held):
+        return None
     numbers = np.asarray(wrapper)
-    owner = origin(numbers)[0]
-    held = (x for x in reachable([wrapper], through_functions=False) if isinstance(x, ndarray))
-    return numbers if any(origin(array)[0] is owner for array in held) else None
+    owners = (origin(part)[0] for part in held if isinstance(part, ndarray))
+    return numbers if any(owner is origin(numbers)[0] for owner in owners) else None
 
 
 def missing(thing: Any) -> ndarray:

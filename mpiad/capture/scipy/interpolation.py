@@ -26,6 +26,7 @@ from mpiad.capture.dispatch.packages import is_table
 from mpiad.capture.scipy import splines
 from mpiad.capture.session import Call, Handler, Session, Unsupported, type_of
 from mpiad.capture.solvers.switching import watched
+from mpiad.capture.solvers.unrecorded import frozen
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op, Value
 from mpiad.typing import Shape
@@ -443,12 +444,14 @@ def _grid_interpolator(
         if value.data is None and not session.shadow.find(stored):
             _define(session, stored, jnp.flip, [value], axis=axes)
     if spline := _spline_of(table):
-        operands = [session.operand(np.array(spline.c)), _operand(session, table.values)]
+        operands = [
+            session.operand(frozen(session, spline.c, given)),
+            _operand(session, table.values),
+        ]
         for knots, sites in zip(spline.t, table.grid):
             if session.touches(sites):
                 session.lose(knots, session.causes([sites]), _KNOTS)
             operands += session.operand(knots), session.operand(sites)
-        session.unguardable(given)
         _define(session, spline.c, _nearly_fitted_table, operands, degrees=_degrees(spline))
     return table
 

@@ -26,6 +26,7 @@ from mpiad.capture.solvers.unrecorded import (
     Unrecorded,
     always_active,
     by_position,
+    takes_results_as_constants,
     with_derivative_of,
 )
 from mpiad.typing import UserFunction
@@ -182,7 +183,7 @@ def _odeint(
     run = Unrecorded(session, asked, again=func)
     y, report = run.separate(run.result[0], None), run.result[1]
     run.lose_the_rest([always_active()], _BY_PRODUCT.format(name_of(call.function)))
-    session.unguardable([always_active()])
+    takes_results_as_constants(session)
     result = (y, report) if full_output else y
 
     times = watched(call, np.array)(t, float)
@@ -233,7 +234,7 @@ def _solve_ivp(
     run = Unrecorded(session, call, again=fun)
     result = run.result
     run.lose_the_rest([always_active()], _BY_PRODUCT.format(name_of(call.function)))
-    session.unguardable([always_active()])
+    takes_results_as_constants(session)
     if result.status < 0 or not len(result.t):
         return _refused(session, call, result, _UNFINISHED)
 

@@ -28,7 +28,12 @@ from mpiad.capture.session import Call, Handler, Session, Unsupported, fresh, pa
 from mpiad.capture.solvers import implicit, purity
 from mpiad.capture.solvers.footprint import Footprint
 from mpiad.capture.solvers.switching import paused, watched
-from mpiad.capture.solvers.unrecorded import Unrecorded, always_active, is_inexact
+from mpiad.capture.solvers.unrecorded import (
+    Unrecorded,
+    always_active,
+    is_inexact,
+    takes_results_as_constants,
+)
 from mpiad.typing import UserFunction
 
 _LARGEST_DENSE = 500
@@ -83,12 +88,6 @@ class _Equation(NamedTuple):
         return value[0] if self.returns_more else value
 
 
-class _Replays:
-    """Whether a recording has been marked as right only at its own arguments."""
-
-    are_excluded = False
-
-
 def _solve(session: Session, call: Call, equation: _Equation) -> object:
     """Make a root finder's call, and give its root a derivative."""
     footprint = Footprint(None, *call.things)
@@ -101,10 +100,7 @@ def _solve(session: Session, call: Call, equation: _Equation) -> object:
     if not footprint.comms and not session.touches(*footprint.things):
         return unknown.call_unknown(session, call)
 
-    replays = session.kept(_Replays)
-    if not replays.are_excluded:  # Once is enough, and a node for each root would be slow.
-        replays.are_excluded = True
-        session.unguardable([always_active()])
+    takes_results_as_constants(session)
     is_small = all(np.size(x) <= _LARGEST_DENSE for x in call.things[1:2] if type(x) is ndarray)
     is_pure = purity.only_computes(footprint) and (is_small or not equation.is_coupled)
     if is_pure:

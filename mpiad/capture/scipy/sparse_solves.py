@@ -17,6 +17,7 @@ from mpiad.capture.scipy import host
 from mpiad.capture.scipy.sparse_calls import assign_dense
 from mpiad.capture.scipy.sparse_entries import Entries, Matrix, is_sparse, read, reordering
 from mpiad.capture.session import Call, Handler, Session, Unsupported
+from mpiad.capture.solvers.unrecorded import takes_results_as_constants
 from mpiad.trace.tape import PRECONDITIONER, Op, Value
 
 if TYPE_CHECKING:
@@ -121,6 +122,7 @@ def _spilu(session: Session, call: Call, A: Matrix, *rest: object, **options: ob
     if _are_complete(lu, A, entries):
         factors = _Factors(lu, entries.operands(session))
     else:
+        takes_results_as_constants(session)
         zeros = np.zeros(lu.shape[0], np.finfo(lu.U.dtype).dtype)
         slack = session.shadow.lose(zeros, [entries.data], PRECONDITIONER)
         factors = _Factors(lu, _triangles(session, lu), slack)

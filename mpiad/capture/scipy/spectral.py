@@ -22,7 +22,11 @@ from mpiad.capture.scipy.sparse_entries import Matrix, is_sparse, read, reorderi
 from mpiad.capture.session import Call, Handler, Session, Unsupported, type_of
 from mpiad.capture.solvers.footprint import Footprint
 from mpiad.capture.solvers.switching import paused, watched
-from mpiad.capture.solvers.unrecorded import Unrecorded, with_derivative_of
+from mpiad.capture.solvers.unrecorded import (
+    Unrecorded,
+    takes_results_as_constants,
+    with_derivative_of,
+)
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op, Value
 
@@ -86,7 +90,7 @@ def _eigsh(
         with unnoticed(session, Footprint(None, *filter(callable, call.things))), paused():
             vectors, is_simple = _confirmed(call, w, v, options.get("tol", 0))
         run.lose_the_rest(run.causes, _BY_PRODUCT)
-    session.unguardable(run.causes)
+    takes_results_as_constants(session)
     if session.is_one_jaxpr and not has_vectors:
         session.refuse(call, run.causes, _SECOND_ORDER)
 

@@ -31,7 +31,13 @@ from mpiad.capture.scipy.sparse_entries import Matrix
 from mpiad.capture.session import Call, Session, fresh, type_of
 from mpiad.capture.solvers.footprint import Footprint
 from mpiad.capture.solvers.switching import current, paused, watched
-from mpiad.capture.solvers.unrecorded import Unrecorded, always_active, frozen, with_derivative_of
+from mpiad.capture.solvers.unrecorded import (
+    Unrecorded,
+    always_active,
+    frozen,
+    takes_results_as_constants,
+    with_derivative_of,
+)
 from mpiad.runtime import backend
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Node, Op, Value
@@ -176,7 +182,7 @@ class _Control:
             return number
         if self._gates is None:
             # A size that is computed again would amplify rounding at a kink of the function.
-            session.unguardable([session.operand(number)])
+            takes_results_as_constants(session)
             return fresh(number)
         node = session.tape.add(Op(_identity), [session.operand(number)], type_of(number))
         self._gates.append(node)

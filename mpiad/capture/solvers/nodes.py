@@ -42,6 +42,8 @@ class UnrecordedCalls:
     # The calls with a registered adjoint: the node of each, and what makes its block.
     customs: list[tuple[Node, Callable[..., Block]]] = field(default_factory=list)
     depth: int = 0  # The number of residuals that are being recorded now.
+    # Whether some constants are results that move with the arguments, and need no derivative.
+    has_results_as_constants: bool = False
 
 
 def entries_in(tape: Tape, span: slice) -> list[Node | Marker]:

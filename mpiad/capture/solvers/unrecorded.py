@@ -23,7 +23,7 @@ from mpiad.capture.dispatch.packages import name_of, package_of
 from mpiad.capture.memory import storage
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, origin
 from mpiad.capture.session import ARRAY_TYPES, Call, Session, fresh, type_of
-from mpiad.capture.solvers import stores
+from mpiad.capture.solvers import nodes, stores
 from mpiad.capture.solvers.footprint import Footprint
 from mpiad.capture.solvers.switching import paused
 from mpiad.runtime import backend
@@ -70,6 +70,18 @@ def always_active() -> Value:
     value = Value(((), np.dtype(bool)))
     value.is_active = True
     return value
+
+
+def takes_results_as_constants(session: Session) -> None:
+    """Note that constants on the tape will move with the arguments, and need no derivative.
+
+    One is the root from which a solver's recorded iterations start. Unlike `frozen` it costs no
+    node, but it rules out replays, and the search for leaks of `mpiad.check`.
+    """
+    calls = nodes.calls_of(session)
+    if not calls.has_results_as_constants:
+        calls.has_results_as_constants = True
+        session.unguardable([always_active()])
 
 
 def frozen(session: Session, thing: T, causes: list[Value]) -> T:
