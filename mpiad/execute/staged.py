@@ -86,6 +86,10 @@ class Staged(Block):
     def reports(self) -> bool:
         return any(map(transform.is_a_report, transform.equations(self.program)))
 
+    def ends_a_while_loop(self, active: Sequence[bool]) -> bool:
+        """Return whether these inputs decide when a while loop ends."""
+        return transform.ends_a_while_loop(self.program, active)
+
     @_once
     def shortcut(self, arguments: int) -> Site | None:
         """The line of the first decision that depends on the first inputs, and may skip work."""

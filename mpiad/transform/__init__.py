@@ -19,6 +19,7 @@ from mpiad.transform.plan import Care
 from mpiad.transform.special.kinks import is_a_report, treated
 from mpiad.transform.special.shaking import shaken
 from mpiad.transform.special.shortcuts import (
+    ends_a_while_loop,
     first_shortcut,
     has_a_shortcut_in_a_loop,
     holds_values_fixed,
@@ -38,6 +39,7 @@ __all__ = [
     "communicators",
     "connects",
     "describe",
+    "ends_a_while_loop",
     "equations",
     "first_shortcut",
     "has_a_shortcut_in_a_loop",

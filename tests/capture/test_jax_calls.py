@@ -259,12 +259,29 @@ def of_another_call(w):
     return float(with_baked_weights(np.ones(2)).sum())  # <-
 
 
+@jax.jit
+def square_root(a, start):
+    return jax.lax.while_loop(lambda y: abs(y * y - a) > 1e-5, lambda y: (y + a / y) / 2, start)
+
+
+def with_a_warm_solver(x):
+    return float(square_root(x[0], 1.0))  # <-
+
+
+def test_a_while_loop_that_only_counts_is_differentiated():
+    def cube(x):
+        return jax.lax.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, s[1] * x), (0, 1.0))[1]
+
+    assert mpiad.grad(lambda x: float(jax.jit(cube)(x[0])))(np.array([2.0])) == 12
+
+
 @pytest.mark.parametrize(
     ("fn", "text"),
     [
         (numpy_in_a_closure, "compute with jax.numpy"),
         (with_a_callback, "has effects"),
         (with_ops, "mpiad.ops"),
+        (with_a_warm_solver, "its derivative has converged"),
         (of_another_call, "pass weights and keys as arguments"),
     ],
 )

@@ -27,6 +27,7 @@ from mpiad.capture.jax.closures import Closure
 from mpiad.capture.jax.programs import TracedCall
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.session import ARRAY_TYPES, Call, Session, fresh, is_representable, type_of
+from mpiad.execute import Staged
 from mpiad.rules import is_key
 from mpiad.tables import Recent
 from mpiad.trace.tape import Op, Value
@@ -61,6 +62,10 @@ _CHANGES_STATE = "changes the objects that it is given.\nReturn the new state in
 _HAS_EFFECTS = "has effects, such as those of io_callback.\nMove them out of it."
 _RULE_CLOSES_OVER = (
     "has a custom derivative that closes over active data.\nPass that to it as an argument."
+)
+_STOPS_BY_ITS_DATA = (
+    "has a while loop that its data ends, perhaps before its derivative has converged.\n"
+    "Write the loop in Python, give it a fixed count, or put mpiad.implicit around the solver."
 )
 _HIDDEN_RESULT = "has put its result in an object that is no pytree.\nReturn arrays."
 
@@ -327,6 +332,8 @@ class _Recorded:
             session.refuse(self.call, causes, _COMMUNICATES)
         if not compat.only_prints(program):
             raise _Untraceable(_HAS_EFFECTS)
+        if _stops_by_its_data(program, constants):
+            raise _Untraceable(_STOPS_BY_ITS_DATA)
         rules = list(compat.own_custom_rules(program))
         if any(x.value.data is None for x in constants) and any(rules):
             raise _Untraceable(_RULE_CLOSES_OVER)
@@ -409,3 +416,10 @@ def _type(result: Any) -> tuple[tuple[int, ...], np.dtype]:
     if is_key(result):
         result = jax.random.key_data(result)
     return (result.shape, result.dtype) if libraries.is_array(result) else type_of(result)
+
+
+def _stops_by_its_data(program: compat.Program, constants: Sequence[_Input]) -> bool:
+    """Whether a while loop's end depends on a float operand or on a tracked constant."""
+    active = [jax.dtypes.issubdtype(aval.dtype, np.inexact) for aval in program.in_avals]
+    active += [x.value.data is None for x in constants]
+    return Staged(compat.with_consts_as_inputs(program)).ends_a_while_loop(active)

@@ -81,6 +81,11 @@ def first_shortcut(program: Program, active: Sequence[bool]) -> JaxprEqn | None:
     return next(iter(_shortcuts(program, active)), None)
 
 
+def ends_a_while_loop(program: Program, active: Sequence[bool]) -> bool:
+    """Return whether the active inputs decide when one of the user's while loops ends."""
+    return any(isinstance(compat.structure(eqn), While) for eqn in _shortcuts(program, active))
+
+
 def has_a_shortcut_in_a_loop(program: Program, active: Sequence[bool]) -> bool:
     """Return whether a shortcut may end a solver, which spoils the derivatives nearby too."""
     loops = [eqn for eqn in equations(program) if isinstance(compat.structure(eqn), While | Scan)]
