@@ -29,6 +29,7 @@ from mpiad.capture.lower.cutting import cut
 from mpiad.capture.memory import storage
 from mpiad.capture.memory.aliases import Aliases
 from mpiad.capture.memory.keepers import Addresses
+from mpiad.capture.mpi import unneeded
 from mpiad.capture.mpi.linking import link
 from mpiad.capture.mpi.remote import delivery
 from mpiad.capture.outside import Witness
@@ -39,7 +40,7 @@ from mpiad.execute import Chain, KernelCall, Staged, kernel_equations
 from mpiad.runtime import backend, progress
 from mpiad.runtime.garbage import rare_full_collections
 from mpiad.runtime.group import Group
-from mpiad.trace import guards, rolling, sites, tape_ops
+from mpiad.trace import evening, guards, rolling, sites, tape_ops
 from mpiad.trace.pruning import prune
 from mpiad.trace.spans import make_span
 from mpiad.trace.stretches import stretch_of
@@ -98,8 +99,7 @@ class Recorder:
         if hooks.current() is not None:
             raise Error(located(_NESTED))
         keeps_guards = bool(witness) or not in_blocks
-        self._session = Session(in_blocks, keeps_guards, may_redecide=not is_printed)
-        self._session.is_printed = is_printed
+        self._session = Session(in_blocks, keeps_guards, is_printed=is_printed)
         self._witness = witness
         self._session.tape.site = user_site()
         self._seeds: list[Value] = []
@@ -220,11 +220,13 @@ class Recorder:
         session.decisions.masks.finish(nodes)
         doubts = Doubts(session.decisions, nodes, roots)
         try:
-            link(group, session.log, nodes)
+            labels = link(group, session.log, nodes)
         finally:
             session.log.close()
         self._has_solvers = solvers.link(group, session, entries, self._arguments)
         watched = doubts.drop_passive()
+        if session.is_printed:
+            unneeded.drop(group, session.log, labels, nodes, [*self._outputs, *watched])
         has_ties, has_loops = np.any(group.gather(doubts.kinds()), axis=0).tolist()
         is_probed = (has_ties or has_loops) and backend.current.refines_derivatives
         with group.together():
@@ -238,8 +240,12 @@ class Recorder:
             # If the program returns what the probe watches, a replay need not run the probe.
             shown = watched if witness and has_loops and not has_ties else None
             wanted = [*self._outputs, *(shown or ())]
-            entries, holds = prune(entries, session.log.nodes(), wanted, session.keeps_guards)
+            messages = session.log.nodes()
+            kept, holds = prune(entries, messages, wanted, session.keeps_guards)
             unguardable = guards.first_that_matters(frozen)
+            if session.is_printed:
+                kept = evening.with_whole_iterations(entries, kept, self._seeds, messages)
+            entries = kept
             recording = functools.partial(
                 Recording,
                 operands=list(_operands(entries)) if lists_operands else [],
@@ -277,6 +283,8 @@ class Recorder:
         """
         wants_one_jaxpr = self._session.numbers is None and not self._has_solvers
         if wants_one_jaxpr and rolling.can_be_staged(pruned.entries):
+            if self._session.is_printed:
+                return pruned.for_printing()
             rolled = rolling.roll(Tape(), pruned.entries)
             if self._session.is_one_jaxpr or rolling.size(rolled) <= _LARGEST_FOR_TANGENTS:
                 return pruned.chained(_package, rolled)
@@ -285,7 +293,7 @@ class Recorder:
         recording = with_watched.chained(cut, pruned.entries)
         recording.watched = None if watched is None else len(watched)
         if self._session.is_printed:
-            recording.printable = pruned.with_equations
+            recording.printable = pruned.for_printing
         if may_last and self._session.numbers and rolling.can_be_staged(pruned.entries):
             recording.as_one_jaxpr = _Rollable(pruned, recording.program)
         return recording
@@ -310,15 +318,17 @@ class _Pruned(NamedTuple):
         switches = [number for number, value in enumerate(constants) if value is self.switch]
         return self.recording(chain, data, losses, switches=switches)
 
-    def with_equations(self) -> Recording:
-        """One jaxpr, with an equation in place of each kernel's block."""
+    def for_printing(self) -> Recording:
+        """One jaxpr that has the user's calls, and an equation in place of each kernel's block."""
         entries = list(self.entries)
         for number, node in enumerate(entries):
             if isinstance(node, Node) and isinstance(block := block_of(node), KernelCall):
                 op = Op.of(kernel_equations.staged, call=block)
                 entries[number] = staged = Node(op, node.inputs, node.outputs, node.site)
                 staged.is_active = node.is_active
-        return self.chained(_package, rolling.roll(Tape(), entries))
+        rolled = rolling.roll(Tape(), entries, is_printed=True)
+        # An equal program from another recording has that one's calls and numbers.
+        return self.chained(functools.partial(_package, variant=object()), rolled)
 
 
 @dataclass
@@ -374,12 +384,12 @@ def package_of(fn: object) -> str | None:
 
 
 def _package(
-    nodes: list[Node], seeds: list[Value], outputs: list[Value]
+    nodes: list[Node], seeds: list[Value], outputs: list[Value], variant: object = None
 ) -> tuple[Chain, list[Value]]:
     """A chain of one block for rolled nodes, and the constants that it takes.
 
     Only the integers that shape the program are compiled into it. Other constants may differ from
-    call to call.
+    call to call. Equal programs of one `variant` share their jaxpr.
     """
     _, body, inputs, results = make_span(nodes, {})
     constants = [
@@ -396,5 +406,6 @@ def _package(
         return [tape_ops.concrete(values[number]) for number in returned]
 
     shapes = [jax.ShapeDtypeStruct(*type) for type in types]
-    staged = Staged.of((body, sources, types, returned), lambda: compat.trace(replay, *shapes)[0])
+    key = body, sources, types, returned, variant
+    staged = Staged.of(key, lambda: compat.trace(replay, *shapes)[0])
     return Chain.of(staged), constants

@@ -28,6 +28,7 @@ from mpiad.capture.memory.shadow import Shadow
 from mpiad.capture.mpi.messages import Log
 from mpiad.errors import Site
 from mpiad.trace import tape_ops
+from mpiad.trace.call_stacks import TapeWithCalls
 from mpiad.trace.sites import site_number
 from mpiad.trace.tape import Op, Tape, Type, Value
 from mpiad.typing import Shape, UserFunction
@@ -92,18 +93,20 @@ class Session:
     short way. With `keeps_guards`, it is to be valid at other arguments too.
     """
 
-    def __init__(self, in_blocks: bool, keeps_guards: bool, may_redecide: bool = True) -> None:
-        self.tape = Tape()
+    def __init__(self, in_blocks: bool, keeps_guards: bool, is_printed: bool = False) -> None:
+        self.tape = TapeWithCalls() if is_printed else Tape()
         self.keeps_guards = keeps_guards
         self.shadow = Shadow(self.tape)
-        self.decisions = Decisions(self.tape, may_redecide)
+        if isinstance(self.tape, TapeWithCalls):
+            self.tape.tracked = self.shadow.scalars
+        self.decisions = Decisions(self.tape, may_redecide=not is_printed)
         # One jaxpr has no place for a flat stretch.
         self.numbers = Numbers(self.shadow, self.decisions, keeps_guards) if in_blocks else None
         self.log = Log(self.tape)
         # Whether the program cannot be a chain of blocks, even if a call needs that.
         self.is_one_jaxpr = False
         # Whether the adjoint is to be printed. Its jaxpr may then have equations for kernels.
-        self.is_printed = False
+        self.is_printed = is_printed
         self.thread = threading.get_ident()
         self.started = time.time()
         self.is_over = False

@@ -134,21 +134,26 @@ def of_script(
 ) -> AdjointSource:
     """Print the adjoint of a script, together with the other ranks of the group.
 
-    Each number or array in the variables is a parameter, also for ranks that do not have it.
+    Each number or array in the variables is a parameter, also for ranks that do not have it. As in
+    the results of `mpiad grad`, a number's gradient is the sum over the ranks.
     """
     evaluation = Evaluation(group, invocation, options, capture_for_reuse)
     order = [variable.label for variable in invocation.variables]
     shares = group.gather(list(zip(invocation.names, invocation.groups)))
     owners = {label: variable for theirs in shares for label, variable in theirs}
     labels = sorted(owners, key=lambda label: order.index(owners[label]))
+    leaves = zip(invocation.names, invocation.leaves, invocation.is_replicated)
+    mine = [label for label, leaf, is_replicated in leaves if is_replicated or np.ndim(leaf)]
+    as_they_are = {label for theirs in group.gather(mine) for label in theirs}
     given = []
     for name, label in zip(parameters.usable(labels), labels):
+        is_summed = group.size > 1 and label not in as_they_are
+        parameter = Parameter(name, "differentiated", ..., is_summed=is_summed)
         if label in invocation.names:
             number = invocation.names.index(label)
             example = np.array(invocation.leaves[number])
-            given.append(Parameter(name, "differentiated", example, [number]))
-        else:
-            given.append(Parameter(name, "differentiated", ...))
+            parameter = parameter._replace(example=example, leaves=[number])
+        given.append(parameter)
     title = f"{invocation.result} in {invocation.script.name}"
     return printed(evaluation, objective, title, given, range(len(given)) if len(given) > 1 else 0)
 

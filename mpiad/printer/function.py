@@ -9,17 +9,17 @@ import numpy as np
 from mpiad import compat, transform
 from mpiad.gradient.objective import Weights
 from mpiad.printer import literals, parameters
-from mpiad.printer.graph import OBJECT, GraphValue, Origin, Suite, Type
+from mpiad.printer.graph import OBJECT, GraphOp, GraphValue, Kind, Origin, Suite, Type
 from mpiad.printer.kernel_functions import Kernels
-from mpiad.printer.lower import arrays, elementwise, requests
+from mpiad.printer.lower import arrays, elementwise, outlining, requests, residuals
 from mpiad.printer.lower.calls import Calls
 from mpiad.printer.lower.lowering import Lowering
 from mpiad.printer.lower.step import LoweringStep
 from mpiad.printer.marks import Marked
 from mpiad.printer.messages import MessageSurvey
 from mpiad.printer.parameters import Parameter
+from mpiad.printer.passive import PassiveNames
 from mpiad.printer.write.variables import identifier
-from mpiad.printer.write.writing import Line, write
 from mpiad.rules import RULES, Communicator, is_differentiable
 from mpiad.typing import Array, PyTree
 
@@ -41,21 +41,32 @@ class Function:
     has_guards: bool  # On any rank.
     survey: MessageSurvey | None
     comms: Mapping[Communicator, str]
-    reserved: Sequence[str]
     kernels: Kernels
+    passive: PassiveNames
 
-    def statements(self) -> tuple[list[Line], dict[str, GraphValue]]:
-        """The body of `sweeps`, and the constants that it names."""
-        return write(_Assembly(self).block(), self.reserved)
+    def graph(self) -> Suite:
+        """The body of `sweeps`, in which the user's calls are functions."""
+        assembly = _Assembly(self)
+        block = assembly.block()
+        borders = outlining.remove_borders(block)
+        residuals.resolve(block, assembly.reverse_start, borders)
+        outlining.outline(block, borders)
+        return block
 
 
 class _Assembly:
     """Builds the graph of a `Function`."""
 
+    reverse_start: GraphOp  # The comment that heads the reverse sweep.
+
     def __init__(self, function: Function) -> None:
         self._function = function
         self._lowering = Lowering(
-            function.marked, self._communicate, function.is_recorded, function.kernels
+            function.marked,
+            self._communicate,
+            function.is_recorded,
+            function.kernels,
+            function.passive,
         )
         self._b = self._lowering.b
         self._calls = function.survey and Calls(function.survey, function.comms)
@@ -93,10 +104,11 @@ class _Assembly:
             b.effect("{0}.confirm()", [lowering.decisions])
 
         b.effect("# Reverse sweep", [])
+        self.reverse_start = b.block.ops[-1]
         b.origin = Origin(phase="again")
         seeds = [self._seed(outputs[0], weight)] if is_seeded else []
-        residuals = [*itertools.compress(inputs, split.reads), *outputs[len(seeded) :]]
-        bars = lowering.run(backward, [tape, *residuals, *seeds])
+        kept = [*itertools.compress(inputs, split.reads), *outputs[len(seeded) :]]
+        bars = lowering.run(backward, [tape, *kept, *seeds])
         b.origin = Origin(phase="reverse")
         self._end_sweep()
         self._return(value, {n: self._delivered(n, leaves[n], bar) for n, bar in zip(wanted, bars)})
@@ -125,7 +137,7 @@ class _Assembly:
     def _checked(self, parameter: Parameter) -> list[tuple[int, GraphValue]]:
         """Emit the check of an argument, and return its leaves with their places among inputs."""
         b = self._b
-        name, role, example, numbers, _ = parameter
+        name, role, example, numbers, *_ = parameter
         args = [GraphValue(*OBJECT, name=name)]
         types = map(self._type, numbers)
         b.block.params += args
@@ -153,8 +165,9 @@ class _Assembly:
         if is_bare:
             return [(numbers[0], whole)]
         leaves = []
+        kind: Kind = "view" if role == "data" else "call"
         for number, path in zip(numbers, paths):
-            (leaf,) = b.add("call", "{0}" + path, [whole], self._type(number))
+            (leaf,) = b.add(kind, "{0}" + path, [whole], self._type(number))
             leaf.name = identifier(name + path)
             leaves.append((number, leaf))
         return leaves
@@ -205,7 +218,7 @@ class _Assembly:
         returned = self._function.returned
 
         def text(position: int) -> str:
-            _, _, example, numbers, _ = self._function.parameters[position]
+            _, _, example, numbers, *_ = self._function.parameters[position]
             places = itertools.count(len(args))
             args.extend(gradients[number] for number in numbers)
 

@@ -6,8 +6,9 @@ update in place makes a new value here; `write/writing.py` decides where memory 
 """
 
 import math
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from mpiad.printer.places import UserStatement
+from mpiad.trace.call_stacks import Calls
 from mpiad.typing import Shape
 
 
@@ -24,6 +26,7 @@ class Type(NamedTuple):
 
 
 OBJECT = Type((), np.dtype(object))  # Of a request, a list and the like.
+BORDER = "border"  # The rule of an identity at the edge of a call of the user's.
 
 
 class Origin(NamedTuple):
@@ -31,6 +34,7 @@ class Origin(NamedTuple):
 
     place: UserStatement | None = None
     phase: Literal["forward", "again", "reverse"] = "forward"
+    calls: Calls = ()  # The user's, also for an operation that belongs to no one statement.
 
 
 @dataclass(eq=False)
@@ -44,6 +48,7 @@ class GraphValue:
     name: str = ""  # A value that has one gets a statement of its own.
     hint: str = ""  # What to call it if it should need a name.
     bounds: tuple[float, float] = (-math.inf, math.inf)
+    spelling: str = ""  # The user's expression for a constant number.
 
     @property
     def type(self) -> Type:
@@ -59,7 +64,10 @@ class GraphValue:
         return isinstance(self.data, np.ndarray) and not any(self.data.strides)
 
     def equals(self, number: float) -> bool:
-        return self.is_uniform and bool(self.data.size == 0 or self.data.flat[0] == number)
+        """Whether it is this number everywhere. One that the user names is not simplified away."""
+        if not self.is_uniform or re.search(r"\b[^\W\d]", self.spelling):
+            return False
+        return bool(self.data.size == 0 or self.data.flat[0] == number)
 
     def made_by(self, *rules: str) -> "GraphOp | None":
         return self.op if self.op and self.op.rule in rules else None
@@ -67,7 +75,7 @@ class GraphValue:
 
 @dataclass(eq=False)
 class Suite:
-    """A loop's body, which has a parameter and an output for each carry, or a branch."""
+    """A loop's body, with a parameter and an output for each carry, or a branch, or a function."""
 
     params: list[GraphValue] = field(default_factory=list)
     ops: list["GraphOp"] = field(default_factory=list)
@@ -86,6 +94,7 @@ Kind = Literal[
     "change",
     "loop",
     "branch",  # Its text has a line for the head of each block.
+    "function",  # A call of its suite, which reads nothing but its parameters.
     "refused",  # Its text says why. It does no harm if it is dead.
 ]
 
@@ -117,8 +126,8 @@ def uses(block: Suite) -> Counter[GraphValue]:
 
 def free(block: Suite) -> list[GraphValue]:
     """The values that the suite reads from around it."""
-    own = {*block.params, block.counter, *(value for op in block.ops for value in op.results)}
-    return [value for value in uses(block) if value not in own]
+    inner = {block.counter, *own(block)}
+    return [value for value in uses(block) if value not in inner]
 
 
 def walk(
@@ -129,6 +138,20 @@ def walk(
         yield op, around
         for inner in op.blocks:
             yield from walk(inner, (*around, op))
+
+
+def substitute(ops: Iterable[GraphOp], values: Mapping[GraphValue, GraphValue]) -> None:
+    """Make the operations, and all in their loops and branches, read other values."""
+    for op in ops:
+        op.args = [values.get(value, value) for value in op.args]
+        for inner in op.blocks if op.kind != "function" else ():
+            substitute(inner.ops, values)
+            inner.outputs = [values.get(value, value) for value in inner.outputs]
+
+
+def own(block: Suite) -> set[GraphValue]:
+    """The suite's parameters, and the results of its operations."""
+    return {*block.params, *(value for op in block.ops for value in op.results)}
 
 
 def prune(block: Suite) -> None:

@@ -2,21 +2,29 @@
 
 Both survive the transformer. A number travels in each equation's name stack. A name is an identity
 primitive, whose transpose names the cotangent.
+
+The same primitive marks a *border*, where a value enters or leaves a call of the user's. The
+cotangents from within the call are then added up there, apart from the caller's.
 """
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
 from mpiad import compat
 from mpiad.compat import Cond, PlainCall, Program, Scan, While
 from mpiad.errors import Site
-from mpiad.printer.places import UserStatement, place
-from mpiad.rules import RULES
+from mpiad.printer.places import UserStatement, parameter_names, place, result_name
+from mpiad.rules import RULES, is_differentiable
+from mpiad.trace.call_stacks import Calls, SiteInCall, shared_calls
 from mpiad.transform.plan import Values
 from mpiad.typing import Array
 
@@ -24,14 +32,19 @@ _NUMBER = re.compile(r"@(\d+)@")
 _RESHAPING = ("reshape", "broadcast_in_dim", "convert_element_type", "squeeze")
 
 NAMED = Primitive("mpiad_named")
-NAMED.def_abstract_eval(lambda x, name: x)
-NAMED.def_impl(lambda x, name: x)
+NAMED.def_abstract_eval(lambda x, **params: x)
+NAMED.def_impl(lambda x, **params: x)
 compat.set_jvp(
-    NAMED, lambda xs, dots, name: (NAMED.bind(*xs, name=name), NAMED.bind(*dots, name=name))
+    NAMED, lambda xs, dots, **params: (NAMED.bind(*xs, **params), NAMED.bind(*dots, **params))
 )
 compat.set_transposition(
-    NAMED, lambda bar, x, name: [NAMED.bind(compat.instantiated(bar), name=f"{name}_bar")]
+    NAMED,
+    lambda bar, x, name, is_border: [
+        NAMED.bind(compat.instantiated(bar), name=name and f"{name}_bar", is_border=is_border)
+    ],
 )
+
+_Names = dict[tuple[Var, Calls], str]  # What a variable is called in the calls that see it.
 
 
 def number_of(eqn: JaxprEqn) -> int | None:
@@ -47,18 +60,28 @@ class Marked:
         self,
         program: Program,
         names: Sequence[str],
-        site_of: Callable[[JaxprEqn], Site | None],
+        sites_of: Callable[[Sequence[JaxprEqn], Calls], Sequence[Site | None]],
         kept: Sequence[str],
     ) -> None:
         """Mark a program, whose leading inputs have these `names`.
 
-        Calls are inlined, except those of the functions named in `kept`.
+        `sites_of` gives the sites of a jaxpr's equations, given the calls that the jaxpr is in.
+        JAX's calls are inlined, except those of the functions named in `kept`.
         """
         self.places: list[UserStatement | None] = []  # By number.
+        self.calls: list[Calls] = []  # By number.
         self.messages: set[int] = set()  # The numbers of MPI calls.
-        self._site_of, self._kept = site_of, kept
+        self._sites_of, self._kept = sites_of, kept
         shapes = map(compat.shape_of, program.in_avals)
         self.program, _ = compat.trace(lambda *args: self._run(program, args, names), *shapes)
+
+    @contextmanager
+    def numbered(self, here: UserStatement | None, calls: Calls) -> Iterator[None]:
+        """Give a new number to the equations that are traced in the block."""
+        self.places.append(here)
+        self.calls.append(calls)
+        with jax.named_scope(f"@{len(self.places) - 1}@"):
+            yield
 
     def _run(
         self,
@@ -66,47 +89,48 @@ class Marked:
         args: Sequence[Array],
         names: Sequence[str] = (),
         outer: UserStatement | None = None,
+        base: Calls = (),
     ) -> list[Array]:
-        """Apply a program to traced values. `outer` is the statement that calls it."""
+        """Apply a program to traced values. `outer` is the statement that does so, in `base`."""
         jaxpr = program.jaxpr
-        values = Values.entering(program, args)
         # The equations of JAX's own function have the lines of the first call that traced it.
         is_opaque = compat.is_of_jax(program)
-        sites = [
-            None if is_opaque or _is_control(eqn) else self._site_of(eqn) for eqn in jaxpr.eqns
+        sites = [None] * len(jaxpr.eqns) if is_opaque else self._sites_of(jaxpr.eqns, base)
+        stacks = _stacks(sites, base)
+        places = [
+            place(site)._replace(calls=calls) if site and not _is_control(eqn) else outer
+            for eqn, site, calls in zip(jaxpr.eqns, sites, stacks)
         ]
-        places = [place(site) if site else outer for site in sites]
         known = _names(program, [found if found != outer else None for found in places])
-        known |= {variable: name for variable, name in zip(jaxpr.invars, names) if name}
-
-        def name(variables: Sequence[Var]) -> None:
-            for variable in filter(known.get, variables):
-                named = NAMED.bind(*values.read([variable]), name=known[variable])
-                values.write([variable], [named])
-
-        name(jaxpr.invars)
-        for eqn, here in zip(jaxpr.eqns, places):
-            outside = [
-                "" if isinstance(atom, Literal) else known.get(atom, "") for atom in eqn.invars
-            ]
-            values.write(eqn.outvars, self._equation(eqn, values.read(eqn.invars), outside, here))
-            name(eqn.outvars)
-        return values.read(jaxpr.outvars)
+        known |= {(variable, base): name for variable, name in zip(jaxpr.invars, names) if name}
+        values = _SeenValues(self, Values.entering(program, args), known, base)
+        values.count_results(program, stacks)
+        values.define(jaxpr.invars, base)
+        for eqn, here, calls in zip(jaxpr.eqns, places, stacks):
+            operands = [values.seen(atom, calls) for atom in eqn.invars]
+            outside = [values.name(atom, calls) for atom in eqn.invars]
+            values.made.write(eqn.outvars, self._equation(eqn, operands, outside, here, calls))
+            values.define(eqn.outvars, calls)
+        return [values.seen(atom, base) for atom in jaxpr.outvars]
 
     def _equation(
-        self, eqn: JaxprEqn, operands: list[Array], names: list[str], here: UserStatement | None
+        self,
+        eqn: JaxprEqn,
+        operands: list[Array],
+        names: list[str],
+        here: UserStatement | None,
+        calls: Calls,
     ) -> Sequence[Array]:
         def run(program: Program, args: Sequence[Array], names: Sequence[str] = ()) -> list[Array]:
-            return self._run(program, args, names, here)
+            return self._run(program, args, names, here, calls)
 
         match compat.structure(eqn):
             case PlainCall(body) if eqn.params.get("name") not in self._kept:
                 return run(body, operands)
             case Cond(branches):
-                return lax.switch(
-                    operands[0],
-                    [lambda b=branch: run(b, operands[1:], names[1:]) for branch in branches],
-                )
+                cases = [partial(run, branch, operands[1:], names[1:]) for branch in branches]
+                with self.numbered(None, calls):
+                    return list(lax.switch(operands[0], cases))
             case Scan() as scan:
                 consts, initial, xs = scan.split(operands)
 
@@ -114,23 +138,112 @@ class Marked:
                     results = run(scan.body, consts + carries + x, names[: scan.consts])
                     return results[: scan.carries], results[scan.carries :]
 
-                final, ys = lax.scan(step, initial, xs, scan.length, scan.reverse)
+                with self.numbered(None, calls):
+                    final, ys = lax.scan(step, initial, xs, scan.length, scan.reverse)
                 return final + ys
             case While(test, first, loop) if not test.out_avals[0].shape:
                 # A loop whose test gives an array is under jax.vmap, and stays one equation.
                 consts, initial, _ = loop.split(operands[first:])
-                return lax.while_loop(
-                    lambda carries: run(test, operands[:first] + carries)[0],
-                    lambda carries: run(
-                        loop.body, consts + carries, names[first : first + loop.consts]
-                    ),
-                    initial,
-                )
+                const_names = names[first : first + loop.consts]
+                with self.numbered(None, calls):
+                    return lax.while_loop(
+                        lambda carries: run(test, operands[:first] + carries)[0],
+                        lambda carries: run(loop.body, consts + carries, const_names),
+                        initial,
+                    )
         if eqn.primitive in RULES:
             self.messages.add(len(self.places))
-        self.places.append(here)
-        with jax.named_scope(f"@{len(self.places) - 1}@"), eqn.ctx.manager:
+        with self.numbered(here, calls), eqn.ctx.manager:
             return compat.bind(eqn, operands)
+
+
+class _SeenValues:
+    """The traced values of one program, each as the calls that read it see it."""
+
+    def __init__(self, marked: Marked, made: Values, names: _Names, base: Calls) -> None:
+        self.made = made
+        self._marked, self._names, self._base = marked, names, base
+        self._homes: dict[Var, Calls] = {}
+        self._seen: dict[tuple[Var, Calls], Array] = {}
+        self._results = Counter[Calls]()  # How many values leave each call.
+
+    def count_results(self, program: Program, stacks: Sequence[Calls]) -> None:
+        jaxpr = program.jaxpr
+        homes = {x: calls for eqn, calls in zip(jaxpr.eqns, stacks) for x in eqn.outvars}
+        reads = [(atom, calls) for eqn, calls in zip(jaxpr.eqns, stacks) for atom in eqn.invars]
+        reads += [(atom, self._base) for atom in jaxpr.outvars]
+        leaving = {
+            (atom, homes[atom][: depth + 1])
+            for atom, calls in reads
+            if _may_cross(atom) and atom in homes
+            for depth in range(len(shared_calls(homes[atom], calls)), len(homes[atom]))
+        }
+        self._results.update(calls for _, calls in leaving)
+
+    def define(self, variables: Sequence[Var], calls: Calls) -> None:
+        """Name the variables that have just been made in these calls."""
+        for variable in variables:
+            self._homes[variable] = calls
+            if name := self.name(variable, calls):
+                named = NAMED.bind(*self.made.read([variable]), name=name, is_border=False)
+                self.made.write([variable], [named])
+
+    def name(self, atom: Var | Literal, calls: Calls) -> str:
+        return "" if isinstance(atom, Literal) else self._names.get((atom, calls), "")
+
+    def seen(self, atom: Var | Literal, calls: Calls) -> Array:
+        """The value after all borders between the calls that made it and these."""
+        home = self._homes.get(atom, self._base) if isinstance(atom, Var) else calls
+        if home == calls or not isinstance(atom, Var):
+            return self.made.read([atom])[0]
+        if not _may_cross(atom):
+            (value,) = self.made.read([atom])
+            name = self.name(atom, calls)
+            return NAMED.bind(value, name=name, is_border=False) if name else value
+        if (atom, calls) not in self._seen:
+            is_leaving = home[: len(calls)] == calls
+            inner = home[: len(calls) + 1] if is_leaving else calls
+            value = self.seen(atom, inner if is_leaving else calls[:-1])
+            name = self._name_outside(atom, inner) if is_leaving else self._name_inside(atom, inner)
+            self._names[atom, calls] = name
+            with self._marked.numbered(
+                place(inner[-1].caller)._replace(calls=inner[:-1]), inner[:-1]
+            ):
+                value = NAMED.bind(value, name="", is_border=True)
+            if name:
+                value = NAMED.bind(value, name=name, is_border=False)
+            self._seen[atom, calls] = value
+        return self._seen[atom, calls]
+
+    def _name_inside(self, argument: Var, calls: Calls) -> str:
+        """The function's name for a value that enters the last of these calls."""
+        outside = self.name(argument, calls[:-1])
+        return parameter_names(calls[-1]).get(outside) or self.name(argument, calls) or outside
+
+    def _name_outside(self, result: Var, calls: Calls) -> str:
+        """The caller's name for a value that leaves the last of these calls."""
+        call = calls[-1]
+        inside = self.name(result, calls)
+        passed = {own: given for given, own in parameter_names(call).items()}
+        assigned = result_name(call) if self._results[calls] == 1 else ""
+        known = assigned or self.name(result, calls[:-1]) or passed.get(inside, inside)
+        return known or f"{call.function.strip('_')}_result"
+
+
+def _may_cross(atom: Var | Literal) -> bool:
+    """Whether the value gets borders. Integers must stay plain to see, as peers and positions."""
+    return isinstance(atom, Var) and is_differentiable(getattr(atom.aval, "dtype", np.dtype(int)))
+
+
+def _stacks(sites: Sequence[Site | None], base: Calls) -> list[Calls]:
+    """The calls that each equation is in. One whose site does not say is in those of the last."""
+    stacks: list[Calls] = []
+    for site in sites:
+        if isinstance(site, SiteInCall) and site.calls[: len(base)] == base:
+            stacks.append(site.calls)
+        else:
+            stacks.append(stacks[-1] if site and stacks else base)
+    return stacks
 
 
 def _is_control(eqn: JaxprEqn) -> bool:
@@ -141,10 +254,10 @@ def _is_control(eqn: JaxprEqn) -> bool:
     return isinstance(compat.structure(eqn), Scan | While | Cond)
 
 
-def _names(program: Program, places: Sequence[UserStatement | None]) -> dict[Var, str]:
+def _names(program: Program, places: Sequence[UserStatement | None]) -> _Names:
     """A value is named by the statement that makes it, or else by one that uses it."""
     jaxpr = program.jaxpr
-    names: dict[Var, str] = {}
+    names: _Names = {}
     last_use = {
         atom: n
         for n, eqn in enumerate(jaxpr.eqns)
@@ -161,7 +274,7 @@ def _names(program: Program, places: Sequence[UserStatement | None]) -> dict[Var
             continue
         results = [v for eqn in eqns for v in eqn.outvars if last_use.get(v, -1) > numbers[-1]]
         if len(targets := here.targets()) == len(results):
-            names |= {variable: target for variable, target in zip(results, targets) if target}
+            names |= {(x, here.calls): target for x, target in zip(results, targets) if target}
         for eqn in eqns:
             for position, atom in enumerate(eqn.invars):
                 if isinstance(atom, Literal) or atom not in inputs:
@@ -169,14 +282,14 @@ def _names(program: Program, places: Sequence[UserStatement | None]) -> dict[Var
                 if eqn.primitive.name in _RESHAPING:
                     inputs[eqn.outvars[0]] = inputs[atom]
                 elif name := here.operand(eqn.primitive.name, position):
-                    names.setdefault(inputs[atom], name)
-        inputs |= {variable: variable for variable in results if len(targets) != 1}
+                    names.setdefault((inputs[atom], here.calls), name)
+        inputs |= {variable: variable for variable in results}
     # An array keeps its name when a part of it is written.
     for eqn, here in zip(jaxpr.eqns, places):
         is_update = eqn.primitive.name.startswith(("dynamic_update_slice", "scatter"))
-        if not is_update or isinstance(eqn.invars[0], Literal):
+        if not is_update or not here or isinstance(eqn.invars[0], Literal):
             continue
-        name = names.get(eqn.invars[0], "")
-        if name and names.get(eqn.outvars[0]) in (None, here and here.function):
-            names[eqn.outvars[0]] = name
+        name = names.get((eqn.invars[0], here.calls), "")
+        if name and names.get((eqn.outvars[0], here.calls)) in (None, here.result):
+            names[eqn.outvars[0], here.calls] = name
     return names

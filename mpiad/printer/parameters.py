@@ -33,6 +33,7 @@ class Parameter(NamedTuple):
     example: PyTree
     leaves: Sequence[int] = ()  # Their places among the program's inputs.
     has_classes: bool = False  # Whether dicts and tuples stand for the user's classes.
+    is_summed: bool = False  # Whether the ranks' gradients are added up, as for a script's number.
 
 
 def names_of(fn: UserFunction, count: int) -> list[str]:

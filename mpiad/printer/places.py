@@ -5,10 +5,13 @@ import functools
 import linecache
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from mpiad.errors import Site
+from mpiad.trace.call_stacks import Calls, SiteInCall, UserCall
+
+Scope = ast.Module | ast.ClassDef | ast.FunctionDef
 
 _OPERATORS = {
     "add": ast.Add,
@@ -26,7 +29,16 @@ class UserStatement(NamedTuple):
     site: Site  # Of its first line.
     text: str = ""
     node: ast.stmt | None = None
-    function: str = ""  # The one that it is in.
+    scopes: tuple[Scope, ...] = ()  # The module, and the classes and functions that it is in.
+    calls: Calls = ()  # Those that it runs in.
+    numbers: Mapping[str, float] = {}  # What its names stood for, as far as that is known.
+
+    @property
+    def result(self) -> str:
+        """A name for what the statement's function returns. It is free in the callers too."""
+        names = [scope.name for scope in self.scopes if isinstance(scope, ast.FunctionDef)]
+        name = names[-1].strip("_") if names else ""
+        return f"{name}_result" if name and self.calls else name
 
     def __str__(self) -> str:
         return f"{self.site}  {self.text}".rstrip()
@@ -45,7 +57,7 @@ class UserStatement(NamedTuple):
                 return [_name(container)]
             case ast.Return(value) if value:
                 if not isinstance(value, ast.Tuple) and not _calls_own(value):
-                    return [self.function.strip("_")]
+                    return [self.result]
         return []
 
     def operand(self, primitive: str, position: int) -> str:
@@ -77,7 +89,39 @@ class UserStatement(NamedTuple):
 def place(site: Site) -> UserStatement:
     """The statement at a site. It has no text if the source cannot be read."""
     source = "".join(linecache.getlines(site.file))
-    return _places(site.file, source).get(site.line) or UserStatement(Site(site.file, site.line))
+    found = _places(site.file, source).get(site.line) or UserStatement(Site(site.file, site.line))
+    if isinstance(site, SiteInCall):
+        return found._replace(calls=site.calls, numbers=site.numbers)
+    return found
+
+
+def result_name(call: UserCall) -> str:
+    """The variable to which the caller assigns the call's result just as it is, if there is one."""
+    match place(call.caller).node:
+        case ast.Assign([ast.Name(name), *_], value) if _is_call_of(value, call):
+            return name
+        case ast.Assign([ast.Tuple(targets), *_], ast.Tuple(values)):
+            pairs = zip(targets, values)
+            names = [_name(target) for target, value in pairs if _is_call_of(value, call)]
+            return names[0] if len(names) == 1 else ""
+    return ""
+
+
+def parameter_names(call: UserCall) -> dict[str, str]:
+    """The function's own name for each of the variables that the caller passes to it."""
+    statement = place(call.caller).node
+    nodes = ast.walk(statement) if statement and not hasattr(statement, "body") else ()
+    found = [node for node in nodes if isinstance(node, ast.Call) and _is_call_of(node, call)]
+    if len(found) != 1:
+        return {}
+    is_method = call.parameters[:1] in (("self",), ("cls",))
+    pairs = list(zip(found[0].args, call.parameters[is_method:]))
+    pairs += [(keyword.value, keyword.arg) for keyword in found[0].keywords if keyword.arg]
+    return {given.id: name for given, name in pairs if isinstance(given, ast.Name)}
+
+
+def _is_call_of(node: ast.expr, call: UserCall) -> bool:
+    return isinstance(node, ast.Call) and _name(node.func) == call.function
 
 
 @functools.lru_cache(maxsize=64)
@@ -86,20 +130,20 @@ def _places(file: str, source: str) -> dict[int, UserStatement]:
     lines = source.split("\n")
     places: dict[int, UserStatement] = {}
 
-    def visit(node: ast.AST, function: str) -> None:
+    def visit(node: ast.AST, scopes: tuple[Scope, ...]) -> None:
         if isinstance(node, ast.stmt):
             body = getattr(node, "body", None)
             last = max(node.lineno, body[0].lineno - 1) if body else node.end_lineno or node.lineno
             text = " ".join(word for line in lines[node.lineno - 1 : last] for word in line.split())
             text = re.sub(r"(?<=[(\[]) | (?=[)\]])", "", text) if last > node.lineno else text
-            found = UserStatement(Site(file, node.lineno), text, node, function)
+            found = UserStatement(Site(file, node.lineno), text, node, scopes)
             places.update(dict.fromkeys(range(node.lineno, last + 1), found))
         for child in ast.iter_child_nodes(node):
             if not isinstance(child, ast.expr):
-                visit(child, node.name if isinstance(node, ast.FunctionDef) else function)
+                visit(child, (*scopes, node) if isinstance(node, Scope) else scopes)
 
     try:
-        visit(ast.parse(source, os.path.basename(file)), "")
+        visit(ast.parse(source, os.path.basename(file)), ())
     except (SyntaxError, ValueError, RecursionError):
         return {}  # The file has changed since it ran, or is a notebook's cell.
     return places

@@ -7,24 +7,29 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from mpiad import capture, compat
-from mpiad.errors import Error, located
+from mpiad.errors import Error, Site, located
 from mpiad.gradient.arguments import Objective
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.front_ends import private_twins
-from mpiad.printer import messages, parameters
+from mpiad.printer import graph, messages, parameters
 from mpiad.printer.doubts import NearbyChecks, doubts_of
 from mpiad.printer.function import Function
 from mpiad.printer.kernel_functions import Kernels
 from mpiad.printer.lower.lowering import FAILING_GUARD, GUARD, UNREPEATABLE
 from mpiad.printer.marks import Marked
 from mpiad.printer.parameters import Parameter
+from mpiad.printer.passive import PassiveNames
 from mpiad.printer.source import AdjointSource
-from mpiad.printer.write.assembling import assembled
+from mpiad.printer.traced_calls import traced_sites
+from mpiad.printer.write.assembling import RankText, assembled
 from mpiad.printer.write.variables import identifier
+from mpiad.printer.write.writing import write
 from mpiad.rules import RULES, Communicator
 from mpiad.runtime.group import Group, Label
+from mpiad.trace.call_stacks import Calls
 from mpiad.transform.analysis.dataflow import equations
 from mpiad.typing import Array
 
@@ -60,9 +65,9 @@ def printed(
         program = captured.program.staged.program
         is_recorded = captured.real is not None
         constants = captured.inputs[len(evaluation.invocation.leaves) :]
-        site_of = capture.site_of if is_recorded else compat.site_of
+        sites_of = _recorded_sites if is_recorded else traced_sites
         kept = (GUARD, FAILING_GUARD) if is_recorded else ()
-        marked = Marked(program, _leaf_names(given), site_of, kept)
+        marked = Marked(program, _leaf_names(given), sites_of, kept)
     kernels = Kernels(group, program, [parameter.name for parameter in given], evaluation.has_moved)
     labels = _labels(group, program, is_recorded)
     with captured.semantics():
@@ -70,8 +75,10 @@ def printed(
     names, rank_sets = _communicators(group, labels, has_twins=survey is None)
     is_guarded = is_recorded and any(eqn.params.get("name") == GUARD for eqn in equations(program))
     has_guards = any(group.gather(is_guarded))
+    reserved = ["comm", *rank_sets, *kernels.reserved]
+    passive = PassiveNames(group.rank, group.size, [*reserved, *(p.name for p in given)])
     with group.together(), captured.semantics():
-        lines, named = Function(
+        block = Function(
             marked=marked,
             parameters=given,
             constants=constants,
@@ -85,26 +92,45 @@ def printed(
             has_guards=has_guards,
             survey=survey,
             comms={comm: names[label] for comm, label in labels.items()},
-            reserved=["comm", *rank_sets, *kernels.reserved],
             kernels=kernels,
-        ).statements()
-    shares = group.gather((lines, {name: constant.data for name, constant in named.items()}))
+            passive=passive,
+        ).graph()
+    # No rank's variable may hide a constant or a function of the module.
+    callees = [op.detail.name for op, _ in graph.walk(block) if op.kind == "function"]
+    functions = [*callees, *(f"{name}_adjoint" for name in callees)]
+    mine = list(passive.definitions), functions
+    numbers, called = (set().union(*names) for names in zip(*group.gather(mine)))
+    with group.together():
+        lines, named = write(block, [*reserved, *numbers, *called])
+    arrays = {name: constant.data for name, constant in named.items()}
+    shares = group.gather(RankText(lines, arrays, passive.definitions))
     doubts = kernels.with_theirs(doubts_of(evaluation, program, given))
     result = _result(doubts, given, returned)
     on_root = None
     with group.together():
         if group.rank == 0:
-            on_root = assembled(title, given, rank_sets, shares, result, kernels.functions)
+            taken = [*reserved, *numbers]
+            on_root = assembled(title, given, rank_sets, shares, result, kernels.functions, taken)
     source: AdjointSource = group.comm.bcast(on_root)
-    order = [number for position in np.atleast_1d(returned) for number in given[position].leaves]
-    _verify(group, source, given, [value, *(gradients[n] for n in order)], evaluation.epsilon)
+    expected = [value]
+    for parameter in (given[position] for position in np.atleast_1d(returned)):
+        bars = [np.asarray(gradients[number]) for number in parameter.leaves]
+        expected += [sum(group.gather(sum(bars)))] if parameter.is_summed else bars
+    _verify(group, source, given, expected, evaluation.epsilon)
     return source
+
+
+def _recorded_sites(eqns: Sequence[JaxprEqn], base: Calls) -> list[Site | None]:
+    return list(map(capture.site_of, eqns))
 
 
 def _result(doubts: NearbyChecks, given: Sequence[Parameter], returned: int | Sequence[int]) -> str:
     """What `value_and_grad` returns. The sweeps know only dicts, lists and tuples."""
     passed = [f"as_dicts({p.name})" if p.has_classes else p.name for p in given]
     call = doubts.call(passed, returned)
+    if summed := [position for position, parameter in enumerate(given) if parameter.is_summed]:
+        positions = "" if isinstance(returned, int) else f", {summed}"
+        return f"with_sums(comms[0], {call}{positions})"
     if not any(parameter.has_classes for parameter in given):
         return call
     if isinstance(returned, int):

@@ -25,7 +25,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from mpiad.trace import loops
+from mpiad.trace import evening, loops
+from mpiad.trace.call_stacks import SiteInCall, shared_calls
 from mpiad.trace.spans import Body, Span, Step, make_span
 from mpiad.trace.stretches import flat
 from mpiad.trace.tape import CUT, Marker, Node, Tape
@@ -58,12 +59,12 @@ def can_be_staged(entries: Sequence[Node | Marker]) -> bool:
     return {flat, as_block}.isdisjoint(functions)
 
 
-def roll(tape: Tape, entries: Sequence[Node | Marker]) -> list[Node]:
+def roll(tape: Tape, entries: Sequence[Node | Marker], is_printed: bool = False) -> list[Node]:
     """The nodes of a pruned tape that `can_be_staged`, with one for each rolled loop.
 
     Its cuts are ignored: the guards at them are nodes like any other.
     """
-    roller = _Roller(tape)
+    roller = _RollerForReading(tape) if is_printed else _Roller(tape)
     top = _OpenLoop()
     stack: dict[Hashable, _OpenLoop] = {None: top}  # By marker, innermost last.
 
@@ -142,3 +143,25 @@ class _Roller:
         if splits and 1 < len(list(itertools.groupby(schedule))) <= _MOST_PHASES:
             return self._by_phase(spans, ends, schedule, splits - 1)
         return nodes if 2 * len(set(schedule)) <= len(spans) else unrolled
+
+
+class _RollerForReading(_Roller):
+    """Takes more iterations into each loop, and keeps the user's calls apart from the loops."""
+
+    def roll(self, iterations: list[list[Node]], ends: list[int]) -> list[Node]:
+        if len(iterations) < _FEWEST_ITERATIONS:
+            return super().roll(iterations, ends)
+        self._bodies = {}  # Another loop's equal body has that loop's calls.
+        before, steady = evening.steady_start(iterations)
+        return before + super().roll(steady, ends[len(iterations) - len(steady) :])
+
+    def _as_one_loop(self, spans: list[Span], ends: list[int], splits: int) -> list[Node]:
+        nodes = super()._as_one_loop(spans, ends, splits)
+        own = [node for span in spans for node in span.nodes]
+        sites = [node.site for node in own if isinstance(node.site, SiteInCall)]
+        if sites:
+            # The loop is in the calls that last from its first iteration to its last.
+            site = sites[0].within(shared_calls(sites[0].calls, sites[-1].calls))
+            for node in set(nodes).difference(own):
+                node.site = site
+        return nodes

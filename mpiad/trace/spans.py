@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn
 from mpiad.errors import Site
 from mpiad.tables import Recent
 from mpiad.trace import tape_ops
+from mpiad.trace.call_stacks import SiteInCall
 from mpiad.trace.tape import Node, Op, Type, Value
 from mpiad.trace.tape_ops import StackedRow
 from mpiad.typing import Array
@@ -27,7 +28,10 @@ _sites = Recent[str, Site](most=1 << 16)
 
 
 def _scope(site: Site) -> str:
-    _sites[scope := f"{site}:{site.variable}"] = site
+    scope = f"{site}:{site.variable}"
+    if isinstance(site, SiteInCall):
+        scope += f":{site.serial}"
+    _sites[scope] = site
     return scope
 
 

@@ -125,8 +125,8 @@ class Plan:
         """With any `levels` it tapes every loop, and with more than one it checkpoints the long
         ones.
 
-        `depth` counts the while loops around the program. Those of one that `is_printed` keep every
-        iteration.
+        `depth` counts the while loops around the program. One that `is_printed` tapes every loop
+        too, and its while loops keep every iteration.
         """
         self.program, self.care, self.levels, self.in_loop = program, care, levels, in_loop
         self.depth, self.is_printed = depth, is_printed
@@ -164,7 +164,9 @@ class Plan:
         # It would also be out of reach of the guards against infinities, as would a branch.
         if isinstance(structure, Scan | compat.Cond) and self.care.guards_all:
             return True
-        if (isinstance(structure, Scan) and not self.in_loop) or (self.levels and _has(Scan, eqn)):
+        if isinstance(structure, Scan) and not self.in_loop:
+            return True
+        if (self.levels or self.is_printed) and _has(Scan, eqn):
             return True
         if has_long_scan(eqn):
             return True

@@ -82,7 +82,8 @@ def test_the_printed_adjoint_of_main(command):
     assert command("adjoint", MAIN, *WORDS, "--replicated", "config[nu]", "-o", ".")[0] == 0
     path = comm.bcast(str(Path("model_adjoint.py").absolute()))
     value, (kappa, nu, u) = runpy.run_path(path)["value_and_grad"](3.0, 5.0, np.ones(2))
-    np.testing.assert_allclose([value, kappa, nu, *u], [180, 60, 36, 90, 90])
+    # As from `mpiad grad`, a number's gradient is the sum over the ranks, replicated or not.
+    np.testing.assert_allclose([value, kappa, nu, *u], [180, 120, 36, 90, 90])
 
 
 def test_verify_and_explain_take_the_same_names(tmp_path):

@@ -63,14 +63,11 @@ def test_the_halo_example_is_printed_as_the_manual_shows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "examples/halo")
     monkeypatch.syspath_prepend(tmp_path)
-    usage, loop, _ = excerpts("docs/printing.md")
+    usage, loop, exchange, _ = excerpts("docs/printing.md")
     names = {"heat": (heat := __import__("heat")), "np": np, "mpiad": mpiad}
     exec(usage, names)
     text, printed = str(names["source"]), names["heat_adjoint"].value_and_grad
-    assert all(
-        textwrap.indent(excerpt, "    ") in text for excerpt in (loop, *excerpts("README.md"))
-    )
-    assert loop.count("\n") <= 36
+    assert all(excerpt in text for excerpt in (loop, exchange, *excerpts("README.md")))
     assert not re.search(r"import (jax|mpiad)|from (jax|mpiad)", text)
 
     other = random(20, seed=1)  # Not what was measured when it was printed.
@@ -123,7 +120,7 @@ def test_crossed_messages_are_held_in_the_text(load):
     assert_right(load(source), crossed_and_collective, random(20_000, seed=1), random(3, seed=1))
     for expected in (
         "was held until here",
-        "dest=(rank + 1) % size, tag=5",
+        "dest=right, tag=5",
         "tag=step",
         "comm_1.Ibcast",
     ):
@@ -518,7 +515,7 @@ def test_each_rank_runs_its_own_statements_of_a_merged_text(ranks):
         return made
 
     merger, by_rank = Merger(ranks), [statements(rank, 1) for rank in range(ranks)]
-    merged = text(merger.merge(by_rank))
+    merged = text(merger.merge(dict(enumerate(by_rank))))
     merged = "".join(f"{name} = {table}\n" for table, name in merger.tables.items()) + merged
     assert [calls(merged, rank) for rank in range(ranks)] == [
         calls(text(own), None) for own in by_rank

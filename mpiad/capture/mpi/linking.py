@@ -13,7 +13,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,10 +73,10 @@ class _Notice(NamedTuple):
     terms: Hashable  # Of a collective: what the two ranks must agree on.
 
 
-def link(group: Group, log: Log, nodes: Sequence[Node]) -> None:
+def link(group: Group, log: Log, nodes: Sequence[Node]) -> dict[UsedComm, Label]:
     """Mark the active nodes, and give those that communicate their private communicator.
 
-    Every rank of the group must call this.
+    Every rank of the group must call this. It returns the communicators' labels.
     """
     for message in log.messages:
         message.used.needs_label |= bool(message.parts)
@@ -112,6 +112,24 @@ def link(group: Group, log: Log, nodes: Sequence[Node]) -> None:
         if message.id:  # An input and not a parameter, so that equal iterations stay one block.
             post = part.nodes[0]
             post.inputs = (*post.inputs, log.tape.integers((-message.id,)))
+    return labels
+
+
+def numbered(log: Log, labels: dict[UsedComm, Label]) -> Iterator[tuple[Message, Hashable, int]]:
+    """Each message with its channel and its ordinal on that, which are the same at all its ends."""
+    totals = defaultdict[tuple[str, Hashable], int](int)
+    for message in log.messages:
+        used = message.used
+        if message.kind == "collective":
+            channel: Hashable = (labels.get(used),)
+        elif message.peer is None:
+            continue
+        elif message.kind == "send":
+            channel = labels.get(used), used.rank, message.peer, message.tag
+        else:
+            channel = labels.get(used), message.peer, used.rank, message.tag
+        yield message, channel, totals[message.kind, channel]
+        totals[message.kind, channel] += 1
 
 
 def _choose_collective_tags(
@@ -151,18 +169,8 @@ class _Exchange:
         self._told: set[MessagePart] = set()
         self._includes = functools.cache(lambda used: group.includes(used.members))
         self._unseen = {(status.source, status.tag) for status in log.unseen}
-        for message in log.messages:
-            used = message.used
-            if message.kind == "collective":
-                channel: Hashable = (labels.get(used),)
-            elif message.peer is None:
-                continue
-            elif message.kind == "send":
-                channel = labels.get(used), used.rank, message.peer, message.tag
-            else:
-                channel = labels.get(used), message.peer, used.rank, message.tag
-            ordinal = self._totals[message.kind, channel]
-            self._totals[message.kind, channel] += 1
+        for message, channel, ordinal in numbered(log, labels):
+            self._totals[message.kind, channel] = ordinal + 1
             if message.kind != "send":
                 self._arrivals[channel, ordinal] = message
             if message.kind != "receive":

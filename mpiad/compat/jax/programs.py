@@ -126,6 +126,21 @@ def site_of(eqn: core.JaxprEqn) -> Site | None:
     return None
 
 
+def user_frames(eqn: core.JaxprEqn) -> list[tuple[str, Site]]:
+    """The innermost run of the user's frames when the equation was traced, from outside to inside.
+
+    Each is its function's name and its line.
+    """
+    found: list[tuple[str, Site]] = []
+    for frame in _frames(eqn):
+        if not frame.file_name.startswith((_JAX, _MPIAD)):
+            name = frame.function_name.rpartition(".")[2]
+            found.insert(0, (name, Site(frame.file_name, frame.line_num)))
+        elif found:
+            break
+    return found
+
+
 def is_from_softmax(eqn: core.JaxprEqn) -> bool:
     """Whether the equation was traced within the files that hold JAX's softmax and logsumexp."""
     return any(frame.file_name.endswith(SOFTMAX_FILES) for frame in _frames(eqn))

@@ -49,6 +49,12 @@ def _from_table(b: Builder, table: GraphValue, index: Index) -> GraphValue | Non
     first, *others = index.items
     if not isinstance(first, At) or first.length:
         return None
+    lookup = first.value.made_by("get")
+    positions = lookup.args[0].data if lookup and len(lookup.args) == 2 else None
+    if lookup and positions is not None and positions.ndim == 1 and table.data[0].size == 1:
+        # One table of numbers is plainer than a table of positions in another.
+        joined = b.constant(table.data[positions], name=table.name)
+        return get(b, joined, Index((*lookup.detail.items, *others)))
     within = (slice(i.start, i.stop, i.step) if isinstance(i, range) else i for i in others)
     rows = table.data[:, *within]
     if (rows == rows[0]).all():
@@ -79,14 +85,16 @@ def update(b: Builder, x: GraphValue, index: Index, operator: str, part: GraphVa
         return x
     if operator == "=" and _is_part(part, x, index):
         return x
-    if operator == "=" and index.covers(x.shape):
+    if index.covers(x.shape) and (operator == "=" or (operator == "+=" and x.equals(0))):
         return broadcast(b, part, x.shape)
+    if operator == "+=" and (direct := _added_directly(b, x, index, part)):
+        return direct
     if (negated := part.made_by("neg")) and operator in ADDITIONS and not part.name:
         return update(b, x, index, ADDITIONS[operator], negated.args[0])
     if spread := part.made_by("broadcast"):
         return update(b, x, index, operator, spread.args[0])
     if part.is_uniform:
-        part = b.constant(part.data.flat[0])
+        part = b.constant(part.data.flat[0]) if part.shape else part
         units = {axis for axis, length in enumerate(index.shape) if length == 1}
         if len(x.shape) > 1 or index.operands:
             index = index.without_units(units) or index
@@ -114,6 +122,18 @@ def _is_part(part: GraphValue, x: GraphValue, index: Index) -> bool:
         part = reshaped.args[0]
     read = part.made_by("get")
     return read is not None and read.args[0] is x and read.detail.is_same_region(index)
+
+
+def _added_directly(b: Builder, x: GraphValue, index: Index, part: GraphValue) -> GraphValue | None:
+    """`x[index] += part` without `part`, if that has no name and only collects additions."""
+    is_nameless_bar = b.origin.phase == "reverse" and not part.name
+    additions = as_additions(part) if is_nameless_bar and part.shape == index.shape else None
+    joined = [index.then(op.detail) for op in additions or ()]
+    if not additions or None in joined:
+        return None
+    for op, inner in zip(additions, filter(None, joined)):
+        x = update(b, x, inner, "-=" if op.rule == "-=" else "+=", op.args[-1])
+    return x
 
 
 def _restored(b: Builder, x: GraphValue, index: Index, part: GraphValue) -> GraphValue | None:
@@ -166,6 +186,8 @@ def reshape(b: Builder, x: GraphValue, shape: Shape) -> GraphValue:
         return reshape(b, inner.args[0], shape)
     if (spread := x.made_by("broadcast")) and not spread.args[0].shape:
         return broadcast(b, spread.args[0], shape)
+    if scaled := _scaled_in_shape(b, x, shape):
+        return scaled
     if axes := indices.unit_axes(x.shape, shape):
         return get(b, x, indices.squeezing(x.shape, axes))
     if len(x.shape) == 1 and (unflattened := _through_flat(b, x, shape)):
@@ -181,6 +203,18 @@ def reshape(b: Builder, x: GraphValue, shape: Shape) -> GraphValue:
     result = b.compute(text, [x], type, "reshape", kind="view")
     result.bounds = x.bounds
     return result
+
+
+def _scaled_in_shape(b: Builder, x: GraphValue, shape: Shape) -> GraphValue | None:
+    """`(a * y.ravel()).reshape(y.shape)` as `a * y`, for a number `a`."""
+    op = x.made_by("mul")
+    if not op or x.name or op.args[0].shape:
+        return None
+    flattening = op.args[1].made_by("reshape")
+    if not flattening or flattening.args[0].shape != shape:
+        return None
+    args = [op.args[0], flattening.args[0]]
+    return b.compute(op.text, args, Type(shape, x.dtype), op.rule, op.detail)
 
 
 def _through_flat(b: Builder, x: GraphValue, shape: Shape) -> GraphValue | None:

@@ -20,6 +20,7 @@ Wait = Callable[
     [LoweringStep], GraphValue | None
 ]  # Emits a message's wait, and gives what arrived.
 
+_ONE_NUMBER = Type((1,), np.dtype(float))  # Its sum needs no buffers.
 _WAS_HELD = ". It was held until here, since messages match in posting order"
 
 
@@ -88,6 +89,7 @@ class Calls:
         self._orders: dict[SurveyedMessage, AdjointOrder[SurveyedMessage]] = {}
         self._held: dict[SurveyedMessage, tuple[LoweringStep, Origin]] = {}
         self._collectives: dict[SurveyedMessage, str] = {}
+        self._peers: dict[SurveyedMessage, str] = {}
 
     def lower(self, step: LoweringStep) -> Sequence[GraphValue]:
         """Emit a post or a wait, and return the equation's results.
@@ -147,6 +149,9 @@ class Calls:
         self._envelopes[message] = [
             b.constant(n, np.int32) if isinstance(n, int) else value for n, value in given
         ]
+        if role != "collective" and isinstance(message.peer, int):
+            envelope = self._envelopes[message]
+            envelope[0] = b.spelled(envelope[0], self._peer(message, message.peer, step))
         if role == "collective":
             return self._collective(message, step, why)
         if message.other_half and role == "receive":
@@ -158,6 +163,14 @@ class Calls:
         if message.is_half:
             return lambda waiting: self._receive(message, step, why)(waiting)
         return self._receive(message, step, why)
+
+    def _peer(self, message: SurveyedMessage, peer: int, step: LoweringStep) -> str:
+        """The user's expression for the peer, which the adjoint takes from the message's post."""
+        statement = step.b.origin.place
+        if message not in self._peers and statement and step.passive:
+            keyword = "dest" if message.role == "send" else "source"
+            self._peers[message] = step.passive.peer(statement, keyword, peer)
+        return self._peers.get(message, "")
 
     def _send(self, message: SurveyedMessage, step: LoweringStep, why: str) -> Wait:
         method = "Ssend" if MODES[step.param("mode")] == "synchronous" else "Send"
@@ -197,6 +210,13 @@ class Calls:
         self._collectives.setdefault(message, method.removesuffix("v"))
         note = self._note(message, step, method.removesuffix("v")) + why
         name = _result_name(step)
+        is_sum = method == "Allreduce" and step.param("collective").op == "SUM"
+        if is_sum and result_type(step) == _ONE_NUMBER and self._is_blocking(message):
+            share = arrays.reshape(step.b, step.args[1], ())
+            text = f"{self._comms[message.comm]}.allreduce({{0}})"
+            (total,) = step.b.effect(text, [share], share.type, note=note)
+            total.hint = name
+            return lambda _: total
         if starts_as_operand(step):
             args = [_contiguous(step, note)]
             args[0].name = name

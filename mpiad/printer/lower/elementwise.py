@@ -97,7 +97,7 @@ def apply(
 def _unspread(b: Builder, x: GraphValue) -> GraphValue:
     """The smallest value that NumPy would broadcast to `x`."""
     if x.is_uniform and x.data.size:
-        return b.constant(x.data.flat[0])
+        return b.constant(x.data.flat[0]) if x.shape else x
     if op := x.made_by("broadcast"):
         return op.args[0]
     return arrays.without_leading_units(x) or x
@@ -150,7 +150,7 @@ def _simplified_sum(
         return x if y.equals(0) else y
     if inner := _negated(y):
         return apply(b, "add" if subtracts else "sub", [x, inner], type)
-    if b.origin == (None, "reverse") and x in b.block.params and not x.label:
+    if b.origin[:2] == (None, "reverse") and x in b.block.params and not x.label:
         # A loop's total for a value from outside it takes that cotangent's name.
         x.hint, y.name = y.label, ""
     if x.shape == y.shape and b.origin.phase == "reverse":

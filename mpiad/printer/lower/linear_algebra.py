@@ -15,6 +15,10 @@ def _dot_general(step: LoweringStep) -> GraphValue:
     x, y = (arrays.converted(b, arg, step.type.dtype) for arg in step.args)
     if not x.shape or not y.shape:
         return elementwise.apply(b, "mul", [x, y], step.type)
+    flattened = [op.args[0] for arg in (x, y) if (op := arg.made_by("reshape"))]
+    is_inner_product = len(x.shape) == len(y.shape) == len(x_summed) == 1
+    if is_inner_product and len(flattened) == 2 and step.type.dtype.kind == "f":
+        return step.compute("np.vdot({0}, {1})", flattened)
     if not x_batch and len(x_summed) == 1 and max(len(x.shape), len(y.shape)) <= 2:
         x = arrays.transpose(b, x, (1, 0)) if len(x.shape) == 2 and x_summed[0] == 0 else x
         y = arrays.transpose(b, y, (1, 0)) if y_summed[0] == 1 else y

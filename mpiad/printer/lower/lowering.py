@@ -2,6 +2,10 @@
 
 Calls are inlined. A scan becomes a `for` loop, and its stacked inputs and outputs become arrays
 that the counter indexes. Each operation gets the origin of the marked equation behind it.
+
+The transformer's reverse loop computes each iteration again, from the carries and messages that
+were kept. Here it *mirrors* the forward loop instead: it takes what that loop's body has computed,
+as if it could see it. `residuals` then keeps just the values that are read in this way.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,14 +18,15 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from mpiad import compat
 from mpiad.compat import Cond, Program, Scan, While
 from mpiad.execute.kernel_equations import ADJOINT, CALL
-from mpiad.printer import literals, marks
-from mpiad.printer.graph import GraphValue, Origin, Suite, Type
+from mpiad.printer import graph, literals, marks
+from mpiad.printer.graph import BORDER, GraphOp, GraphValue, Origin, Suite
 from mpiad.printer.kernel_functions import Kernels
-from mpiad.printer.lower import arrays, elementwise, indices, kernel_calls
+from mpiad.printer.lower import arrays, elementwise, indices, kernel_calls, residuals
 from mpiad.printer.lower.builder import Builder
 from mpiad.printer.lower.indices import At
 from mpiad.printer.lower.primitives import PRIMITIVES
 from mpiad.printer.lower.step import LoweringStep, Unprintable, is_of_numpy
+from mpiad.printer.passive import PassiveNames
 from mpiad.rules import RULES
 
 GUARD, FAILING_GUARD = "guard", "failing_guard"  # The recorder's functions.
@@ -38,6 +43,8 @@ UNREPEATABLE = (
 )
 # They only show something. A printed adjoint is silent.
 _DROPPED = ("debug_print", "debug_callback", "inspect_sharding")
+# Their passive operands are printed as the user's expressions.
+_ARITHMETIC = ("add", "sub", "mul", "div", "pow", "max", "min", "lt", "le", "gt", "ge")
 
 
 def _are_one_constant(values: Sequence[GraphValue]) -> bool:
@@ -56,10 +63,16 @@ class Lowering:
         communicate: Callable[[LoweringStep], Sequence[GraphValue]],
         is_recorded: bool,
         kernels: Kernels | None = None,
+        passive: PassiveNames | None = None,
     ) -> None:
         self.b = Builder()
         self.decisions: GraphValue | None = None  # What guards report to.
-        self._places, self._messages = marked.places, marked.messages
+        self._places, self._calls, self._messages = marked.places, marked.calls, marked.messages
+        self._passive = passive
+        self._spellings: dict[tuple[int | None, bytes], str] = {}  # By equation and number.
+
+        # For each stacked output of a loop: that loop, and the row as its body has it.
+        self._rows: dict[GraphValue, tuple[GraphOp, GraphValue]] = {}
         self._communicate, self._is_recorded, self._kernels = communicate, is_recorded, kernels
         self._number: int | None = None
 
@@ -79,7 +92,10 @@ class Lowering:
             number = marks.number_of(eqn)
             self._number = outer_number if number is None else number
             with b.at(self._origin(eqn, outer)):
-                step = LoweringStep(b, eqn, list(map(read, eqn.invars)), self._number)
+                operands = list(map(read, eqn.invars))
+                if eqn.primitive.name in _ARITHMETIC:
+                    operands = list(map(self._spelled, operands))
+                step = LoweringStep(b, eqn, operands, self._number, self._passive)
                 values.update(zip(eqn.outvars, self._equation(step), strict=True))
         self._number = outer_number
         return list(map(read, jaxpr.outvars))
@@ -89,21 +105,35 @@ class Lowering:
             return GraphValue(data.shape, data.dtype, data=data)
         return self.b.constant(data)
 
+    def _spelled(self, x: GraphValue) -> GraphValue:
+        """An operand with the user's expression for it, which its statement's reverse uses too."""
+        if not x.is_uniform or not x.data.size or x.dtype.kind != "f" or not self._passive:
+            return x
+        number = np.asarray(x.data.flat[0])
+        key = self._number, number.tobytes()
+        statement, phase, _ = self.b.origin
+        if key not in self._spellings and statement and phase == "forward":
+            self._spellings[key] = self._passive.operand(statement, number)
+        return self.b.spelled(x, self._spellings.get(key, ""))
+
     def _origin(self, eqn: JaxprEqn, outer: Origin) -> Origin:
         place = None if self._number is None else self._places[self._number]
+        calls = outer.calls if self._number is None else self._calls[self._number]
         if outer.phase != "again":
-            return Origin(place, outer.phase)
+            return Origin(place, outer.phase, calls)
         # Adjoint messages and the sums of cotangents are made by the transformer itself, without
         # JAX's transposition.
         is_message = self._number in self._messages
         is_sum = place is None and eqn.primitive.name == "add"
         is_reverse = is_sum or is_message or "transpose(" in str(eqn.source_info.name_stack)
-        return Origin(place, "reverse" if is_reverse else "again")
+        return Origin(place, "reverse" if is_reverse else "again", calls)
 
     def _equation(self, step: LoweringStep) -> Sequence[GraphValue]:
         eqn, args, params = step.eqn, step.args, step.eqn.params
         name = eqn.primitive.name
         if eqn.primitive is marks.NAMED:
+            if params["is_border"]:
+                return [self._border(step)]
             if not args[0].is_uniform:
                 args[0].name = args[0].name or params["name"]
             return args
@@ -134,6 +164,13 @@ class Lowering:
             return [results] if isinstance(results, GraphValue) else results
         except Unprintable as reason:
             return self._unprintable(step, str(reason))
+
+    def _border(self, step: LoweringStep) -> GraphValue:
+        """A value that no simplification sees through, so that none reaches across calls."""
+        (x,) = step.args
+        if x.data is not None:
+            return x
+        return self.b.compute(f"{{0}} at {step.number}", [x], x.type, BORDER, kind="view")
 
     def _unprintable(self, step: LoweringStep, what: str) -> Sequence[GraphValue]:
         """Refuse an equation, unless JAX can compute it now, as random numbers from a fixed key."""
@@ -194,55 +231,41 @@ class Lowering:
         stacked = step.types[scan.carries :]
         if not scan.length:
             return [*initial, *(b.filled(0, type) for type in stacked)]
+
+        sources = [self._rows[x][0] for x in xs if x in self._rows and b.origin.phase != "forward"]
+        source = sources[-1] if sources else None
+        mirrored = source.blocks[0] if source else None
         counter = GraphValue((), np.dtype(np.int64), bounds=(0, scan.length - 1))
-        ys: dict[int, GraphValue] = {}
-        # The rows that need not be kept: they are all equal, or they count.
-        known: dict[int, GraphValue] = {}
-        with b.inside(
-            Suite([GraphValue(*value.type) for value in initial], counter=counter)
-        ) as body:
-            rows = [arrays.get(b, x, indices.along(x.shape, At(counter))) for x in xs]
+        counter = (mirrored and mirrored.counter) or counter
+        body = Suite([GraphValue(*value.type) for value in initial], counter=counter)
+        with b.inside(body, mirrored):
+            rows = [self._row(x, counter, source) for x in xs]
             results = self.run(scan.body, [*consts, *body.params, *rows])
-            body.outputs = results[: scan.carries]
-            for x, row in zip(xs, rows):
-                x.hint = x.hint or (row.label and f"{row.label}_history")
-            inner = {counter, *body.params, *(value for op in body.ops for value in op.results)}
-            for number, (y, type) in enumerate(zip(results[scan.carries :], stacked)):
-                counting = arrays.as_number(y).made_by("counting")
-                if counting and counting.args[0] is counter:
-                    known[number] = b.constant(counting.detail[: scan.length], type.dtype)
-                elif y in inner:
-                    ys[number] = self._keep(y, type)
-                else:
-                    known[number] = y
-        for history in ys.values():
-            (empty,) = b.add("compute", literals.making("empty", history.type), [], history.type)
-            initial.append(empty)
+        body.outputs = results[: scan.carries]
+        for x, row in zip(xs, rows):
+            x.hint = x.hint or (row.label and f"{row.label}_history")
         steps = f"reversed(range({scan.length}))" if scan.reverse else f"range({scan.length})"
-        final = self._loop(f"for {{0}} in {steps}:", body, initial)
-        for number, history, kept in zip(ys, body.params[scan.carries :], final[scan.carries :]):
-            history.hint = kept.hint = f"{results[scan.carries + number].label or 'term'}_history"
-        ys = dict(zip(ys, final[scan.carries :]))
-        return final[: scan.carries] + [
-            ys.get(number) or arrays.broadcast(b, known[number], type.shape)
-            for number, type in enumerate(stacked)
-        ]
+        loop = self._loop(f"for {{0}} in {steps}:", body, initial)
+        loop.detail = source
+        final = list(loop.results)
+        inner = {counter, *graph.own(body)}
+        for y, type in zip(results[scan.carries :], stacked):
+            counting = arrays.as_number(y).made_by("counting")
+            if counting and counting.args[0] is counter:
+                final.append(b.constant(counting.detail[: scan.length], type.dtype))
+            elif y in inner or (mirrored and y.data is None):
+                final.append(residuals.history(b.block, loop, y, y.label))
+                self._rows[final[-1]] = loop, y
+            else:  # All rows are equal.
+                final.append(arrays.broadcast(b, y, type.shape))
+        return final
 
-    def _keep(self, y: GraphValue, type: Type) -> GraphValue:
-        """One more carry, which takes a row as soon as that exists.
-
-        The row need not outlive an update then.
-        """
-        body, history = self.b.block, GraphValue(*type)
-        assert body.counter
-        with self.b.at(y.op.origin if y.op else Origin()):
-            (written,) = self.b.add(
-                "update", "{0}[{1}] = {2}", [history, body.counter, y], type, rule="keep"
-            )
-        body.ops.insert(body.ops.index(y.op) + 1 if y.op else 0, body.ops.pop())
-        body.params.append(history)
-        body.outputs.append(written)
-        return history
+    def _row(self, x: GraphValue, counter: GraphValue, source: GraphOp | None) -> GraphValue:
+        """An iteration's row of a scanned array, which the loop `source` may have made."""
+        loop, row = self._rows.get(x, (None, x))
+        if source and loop is source:
+            return row
+        return arrays.get(self.b, x, indices.along(x.shape, At(counter)))
 
     def _while(self, loop: While, args: list[GraphValue]) -> list[GraphValue]:
         """Emit a while loop. Its test runs before it and at the end of its body, and is a carry."""
@@ -261,14 +284,13 @@ class Lowering:
             body.outputs = [*self.run(loop.test, tested + results), *results]
         goes_on.hint = "goes_on"
         head = "while {0}.any():" if members else "while {0}:"
-        return self._loop(head, body, initial, rule="while")[1:]
+        return self._loop(head, body, initial, rule="while").results[1:]
 
-    def _loop(
-        self, head: str, body: Suite, initial: list[GraphValue], rule: str = ""
-    ) -> list[GraphValue]:
+    def _loop(self, head: str, body: Suite, initial: list[GraphValue], rule: str = "") -> GraphOp:
+        b = self.b
         types = [value.type for value in initial]
-        with self.b.at(Origin()):
-            final = self.b.add("loop", head, initial, *types, rule=rule, blocks=[body])
+        with b.at(b.origin._replace(place=None)):
+            final = b.add("loop", head, initial, *types, rule=rule, blocks=[body])
         for first, param, output, last in zip(initial, body.params, body.outputs, final):
-            last.hint = param.hint = param.label or output.label or first.label
-        return final
+            last.hint = param.hint = param.name or output.label or param.hint or first.label
+        return b.block.ops[-1]

@@ -168,7 +168,11 @@ def _reduction(function: str) -> Callable[[LoweringStep], GraphValue]:
             raise Unprintable("on integers")
         if not function.startswith("arg") and math.prod(x.shape[axis] for axis in axes) == 1:
             return arrays.reshape(step.b, x, step.type.shape)
-        return _with_dtype(step, f"np.{function}({{0}}{_axis(axes, x)})")
+        text = f"np.{function}({{0}}{_axis(axes, x)})"
+        negation = x.made_by("neg") if function == "sum" and x.dtype.kind in "fc" else None
+        if negation and not x.name:
+            return elementwise.apply(step.b, "neg", [step.compute(text, negation.args)], step.type)
+        return _with_dtype(step, text)
 
     return lower
 

@@ -8,6 +8,7 @@ from jax.extend.core import JaxprEqn
 
 from mpiad.printer.graph import OBJECT, GraphValue, Type
 from mpiad.printer.lower.builder import Builder
+from mpiad.printer.passive import PassiveNames
 
 
 class Unprintable(Exception):
@@ -26,6 +27,7 @@ class LoweringStep(NamedTuple):
     eqn: JaxprEqn
     args: list[GraphValue]
     number: int | None  # Among the marked equations.
+    passive: PassiveNames | None
 
     @property
     def types(self) -> list[Type]:

@@ -104,6 +104,17 @@ def shaped_like(given: Any, gradient: Any) -> Any:
     return record
 
 
+def with_sums(
+    comm: MPI.Intracomm, result: tuple[Any, Any], positions: Sequence[int] | None = None
+) -> tuple[Any, Any]:
+    """The result, with the gradients at these positions, or the only one, summed over the ranks."""
+    value, gradients = result
+    bars = list(gradients) if positions else [gradients]
+    for n in positions or [0]:
+        bars[n] = comm.allreduce(0.0 if bars[n] is None else bars[n])
+    return value, tuple(bars) if positions else bars[0]
+
+
 def agree(comm: MPI.Intracomm, problem: str | None) -> None:
     """Raise on all ranks if any has a problem."""
     for first in filter(None, comm.allgather(problem)):
@@ -142,13 +153,11 @@ def require(condition: object, text: str) -> None:
         raise ValueError(text)
 
 
-def saved(rank: int) -> dict[str, np.ndarray]:
+def saved(rank: int) -> types.SimpleNamespace:
     """The rank's large constants, from the file beside this one."""
     path = Path(__file__).with_suffix(".npz")
     with np.load(path) as file:
         if file["digest"] != DIGEST:
             raise ValueError(f"{path} belongs to another adjoint. Save this one again.")
-        places = (key.partition("@") for key in file)
-        return {
-            name: file[name + at + owner] for name, at, owner in places if owner in ("", str(rank))
-        }
+        mine = [key for key in file if key.endswith(("@", f"@{rank}"))]
+        return types.SimpleNamespace(**{key.partition("@")[0]: file[key] for key in mine})

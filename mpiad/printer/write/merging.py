@@ -41,12 +41,16 @@ class Merger:
         # A name for each table that is too long to stand in a statement.
         self.tables: dict[str, str] = {}
 
-    def merge(self, by_rank: Sequence[list[Line]]) -> list[Line]:
-        """Merge the ranks' statements, the longest first: others are mostly parts of those."""
+    def merge(self, by_rank: Mapping[int, list[Line]]) -> list[Line]:
+        """Merge some ranks' statements, the longest first: others are mostly parts of those."""
         merged: list[_Shared] = []
-        for rank in sorted(range(self._size), key=lambda rank: -_length(by_rank[rank])):
+        for rank in sorted(by_rank, key=lambda rank: -_length(by_rank[rank])):
             merged = _aligned(merged, by_rank[rank], rank)
-        return self._lines(merged, set(range(self._size)))
+        return self._lines(merged, set(by_rank))
+
+    def number(self, by_rank: Mapping[int, str]) -> str:
+        """An expression that gives each of these ranks its own number."""
+        return self._formula(by_rank, is_peer=False)
 
     def _lines(self, shared: list[_Shared], everyone: set[int]) -> list[Line]:
         """The statements as a text that the ranks in `everyone` run."""

@@ -54,13 +54,13 @@ def module(
         _compound(function.text, [body]).with_changes(leading_lines=[_BLANK] * 2)
         for function, body in zip(functions, bodies)
     ]
-    needed = _with_their_helpers(_names(cst.Module(own).code))
+    needed = _with_their_helpers(_names("\n".join([cst.Module(own).code, *constants.values()])))
     assigned = {
         name: repr(value).replace("'", '"') for name, value in settings.items() if name in needed
     }
     assigned |= constants
     groups = [[line for name, line in block.items() if name in needed] for block in _IMPORTS]
-    groups.append([_wrapped(f"{name} = {value}", 0) for name, value in assigned.items()])
+    groups.append([_wrapped(_tidy(f"{name} = {value}"), 0) for name, value in assigned.items()])
     top = [
         cst.parse_statement(line).with_changes(leading_lines=[] if number else [_BLANK])
         for group in groups
@@ -219,12 +219,15 @@ class _WithoutTypes(cst.CSTTransformer):
     def leave_Param(self, original_node: cst.Param, updated_node: cst.Param) -> cst.Param:
         tight = cst.SimpleWhitespace("")
         equal = cst.AssignEqual(tight, tight) if updated_node.default else updated_node.equal
-        return updated_node.with_changes(annotation=None, equal=equal)
+        on_one_line = {"comma": cst.MaybeSentinel.DEFAULT, "whitespace_after_param": tight}
+        return updated_node.with_changes(annotation=None, equal=equal, **on_one_line)
 
     def leave_FunctionDef(
         self, original_node: cst.FunctionDef, updated_node: cst.FunctionDef
     ) -> cst.FunctionDef:
-        return updated_node.with_changes(returns=None)
+        return updated_node.with_changes(
+            returns=None, whitespace_before_params=cst.SimpleWhitespace("")
+        )
 
     def leave_ClassDef(
         self, original_node: cst.ClassDef, updated_node: cst.ClassDef

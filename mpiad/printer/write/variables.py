@@ -14,21 +14,20 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mpiad import request_model
 from mpiad.printer import literals, support
 from mpiad.printer.graph import GraphValue, Origin
 
-_COPIED = support.arguments, support.nearby, request_model, support.requests, support.arrays
 _RESERVED = {
     *keyword.kwlist,
     *vars(builtins),
     # Not the type variables, which are left out of the copies.
-    *(name for module in _COPIED for name in vars(module) if len(name) > 1),
+    *(name for module in support.MODULES for name in vars(module) if len(name) > 1),
     "rank",
     "size",
     "special",
     "constants",
     "sweeps",
+    "value_and_grad",
     "comms",
 }
 

@@ -6,18 +6,22 @@ on a copy. `variables` has the rule that makes this safe: no two variables share
 """
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from mpiad.errors import Error, located
 from mpiad.printer import graph, literals
 from mpiad.printer.graph import GraphOp, GraphValue, Origin, Suite
 from mpiad.printer.lower.arrays import AUGMENTED
+from mpiad.printer.lower.outlining import Callee, owned_operands
 from mpiad.printer.lower.step import is_of_numpy
 from mpiad.printer.write.variables import Expression, Variables, short_form
 
 _COUNTERS = ("step", "i", "j", "k")
 _LONGEST_INLINED = 84
+CALLEE = "__callee__"
 
 
 @dataclass
@@ -29,6 +33,16 @@ class Line:
     note: str = ""
     bodies: list[list["Line"]] = field(default_factory=list)
     is_exact: bool = False  # Whether it is only the same on another rank if its numbers are too.
+    callee: "FunctionText | None" = None  # What it calls. The text has `CALLEE` for the name.
+
+
+class FunctionText(NamedTuple):
+    """One call's function, as one rank has it."""
+
+    callee: Callee
+    params: tuple[str, ...]
+    returned: tuple[str, ...]
+    lines: list[Line]
 
 
 def write(block: Suite, reserved: Sequence[str]) -> tuple[list[Line], dict[str, GraphValue]]:
@@ -36,14 +50,40 @@ def write(block: Suite, reserved: Sequence[str]) -> tuple[list[Line], dict[str, 
 
     The block's parameters are variables already.
     """
-    graph.prune(block)
     _refuse_unprintable(block)
     _spread_names(block)
-    writer = _SuiteWriter(block, reserved)
+    constants = _named_constants(block, reserved)
+    writer = _SuiteWriter(block, [*reserved, *constants.values()], constants)
     for param in block.params:
         writer.variables.live[param] = Expression.of(param.name)
     lines = writer.block(block, [])
-    return lines, {name: value for value, name in writer.variables.constants.items()}
+    return lines, {name: value for value, name in constants.items()}
+
+
+def _named_constants(block: Suite, reserved: Sequence[str]) -> dict[GraphValue, str]:
+    """Name the constants that are too long to spell out. Functions find theirs in `constants`."""
+    labels = _labels(block)
+    variables = Variables(reserved)
+    names: dict[GraphValue, str] = {}
+    in_functions = set()
+    for op, around in graph.walk(block):
+        for value in (*op.args, *(output for inner in op.blocks for output in inner.outputs)):
+            if value.data is None or short_form(value):
+                continue
+            if any(outer.kind == "function" for outer in around):
+                in_functions.add(value)
+            if value not in names:
+                stem = value.label or ("positions" if value.dtype.kind in "iu" else "constant")
+                is_hidden = stem in labels and value not in in_functions
+                names[value] = variables.name(
+                    f"{stem}_given" if is_hidden else stem, names.values()
+                )
+    return {x: f"constants.{name}" if x in in_functions else name for x, name in names.items()}
+
+
+def _labels(block: Suite) -> set[str]:
+    made = {value.label for op, _ in graph.walk(block) for value in op.results}
+    return made | {param.label for param in block.params}
 
 
 def _refuse_unprintable(block: Suite) -> None:
@@ -59,9 +99,11 @@ def _spread_names(block: Suite) -> None:
     """Give an array that becomes a named value by updates that name from the start."""
     for op in reversed(block.ops):
         for inner in op.blocks:
-            for output, result in zip(inner.outputs, op.results):
+            for output, result in zip(inner.outputs if op.kind != "function" else (), op.results):
                 output.hint = output.hint or result.label
             _spread_names(inner)
+        if op.kind == "function":
+            _spread_through_call(op)
         is_sum_of_bars = op.rule in ("add", "sub") and op.origin.phase == "reverse"
         if op.kind not in ("loop", "update", "own") and not is_sum_of_bars:
             continue
@@ -72,6 +114,35 @@ def _spread_names(block: Suite) -> None:
                 earlier.hint = later.label or earlier.hint
             else:
                 earlier.hint = earlier.hint or later.label
+
+
+def _spread_through_call(op: GraphOp) -> None:
+    """Name an argument after the result that it becomes, or else after the parameter."""
+    (body,) = op.blocks
+    for position, result in _updated_params(body).items():
+        op.args[position].hint = op.args[position].hint or op.results[result].label
+    for arg, param in zip(op.args, body.params):
+        arg.hint = arg.hint or param.label
+
+
+def _updated_params(body: Suite) -> dict[int, int]:
+    """For each parameter that updates turn into an output of a function, that output's position."""
+    found: dict[int, int] = {}
+    for position, value in enumerate(body.outputs):
+        while op := value.op:
+            made = op.results.index(value)
+            if op.kind == "function":
+                becomes = {new: old for old, new in _updated_params(op.blocks[0]).items()}
+                if made not in becomes:
+                    break
+                value = op.args[becomes[made]]
+            elif op.kind in ("update", "own", "loop"):
+                value = op.args[made]
+            else:
+                break
+        if value in body.params:
+            found.setdefault(body.params.index(value), position)
+    return found
 
 
 def _with_clearing_last(ops: Sequence[GraphOp]) -> list[GraphOp]:
@@ -92,36 +163,21 @@ def _with_clearing_last(ops: Sequence[GraphOp]) -> list[GraphOp]:
 
 
 class _SuiteWriter:
-    def __init__(self, block: Suite, reserved: Sequence[str]) -> None:
-        ops = [op for op, _ in graph.walk(block)]
-        depth = max(
-            (sum(outer.kind == "loop" for outer in around) for _, around in graph.walk(block)),
-            default=0,
-        )
-        labels = {value.label for op in ops for value in op.results} | {
-            param.name for param in block.params
-        }
+    def __init__(
+        self, block: Suite, reserved: Sequence[str], constants: dict[GraphValue, str]
+    ) -> None:
+        nestings = (sum(op.kind == "loop" for op in around) for _, around in graph.walk(block))
+        depth = max(nestings, default=0)
+        taken = {*_labels(block), *reserved}
         counters = *_COUNTERS, *(f"i_{n}" for n in range(depth))
-        self._counters = [name for name in counters if name not in labels and name not in reserved][
-            :depth
-        ]
-        self.variables = variables = Variables([*reserved, *self._counters])
+        self._counters = [name for name in counters if name not in taken][:depth]
+        self.variables = Variables([*reserved, *self._counters])
+        self.variables.constants = constants
+        self._reserved = reserved
         self._lines: list[Line] = []
         # The variable that an output of a block has to end up in.
         self._wanted: dict[GraphValue, str] = {}
         self._runs: dict[GraphOp, int] = {}  # Equal for consecutive operations of one statement.
-        for op in ops:
-            for value in (*op.args, *(output for inner in op.blocks for output in inner.outputs)):
-                if (
-                    value.data is not None
-                    and value not in variables.constants
-                    and not short_form(value)
-                ):
-                    stem = value.label or ("positions" if value.dtype.kind in "iu" else "constant")
-                    variables.constants[value] = variables.name(
-                        f"{stem}_given" if stem in labels else stem
-                    )
-                    variables.reserved.add(variables.constants[value])
 
     def block(self, block: Suite, targets: Sequence[str]) -> list[Line]:
         """The statements of a suite, which end by assigning its outputs to the targets."""
@@ -181,7 +237,12 @@ class _SuiteWriter:
 
     def _is_inlined(self, op: GraphOp, user: GraphOp | None, text: str) -> bool:
         (result,) = op.results
-        if op.note or user is None or user.blocks or self.variables.uses[result] > 1:
+        if op.note or user is None or self.variables.uses[result] > 1:
+            return False
+        if user.kind == "function":
+            is_short = len(text) <= _LONGEST_INLINED // 2
+            return is_short and not result.name and result not in owned_operands(user)
+        if user.blocks:
             return False
         if result.name and user.rule != "keep":
             return False
@@ -210,9 +271,20 @@ class _SuiteWriter:
 
     def _assign(self, name: str, value: GraphValue, expression: Expression, note: str = "") -> None:
         if expression.augments[0] == name:
-            self._say(" ".join(expression.augments), expression.origin, note)
+            if not self._takes_last_call(name, expression.augments[1]):
+                self._say(" ".join(expression.augments), expression.origin, note)
         else:
             self._say(f"{name} = {_exclusive(value, expression)}", expression.origin, note)
+
+    def _takes_last_call(self, name: str, ending: str) -> bool:
+        """Make `y = f(x)` into `z += f(x)`, if `z += y` would follow as the last use of `y`."""
+        operator, _, operand = ending.partition(" ")
+        last = self._lines[-1] if self._lines else Line("")
+        is_result = last.callee and last.text.startswith(f"{operand} = ") and operand != name
+        if not is_result or self.variables.readers(operand):
+            return False
+        last.text = f"{name} {operator}{last.text.removeprefix(f'{operand} =')}"
+        return True
 
     def _detach(self, value: GraphValue, op: GraphOp) -> bool:
         """Whether `op` may change the value's variable.
@@ -335,6 +407,60 @@ class _SuiteWriter:
         for result, name in zip(op.results, names):
             variables.bind(result, Expression.of(name))
 
+    def _function(self, op: GraphOp) -> None:
+        """Write a call. An array that the function only updates in place is not returned."""
+        variables = self.variables
+        (body,) = op.blocks
+        writer = _SuiteWriter(body, self._reserved, variables.constants)
+        function, in_place = writer.definition(body, op.detail)
+        owned: dict[int, str] = {}
+        for position in itertools.compress(range(len(op.args)), op.detail.changed):
+            becomes = op.results[in_place[position]] if position in in_place else op.args[position]
+            owned[position] = self._owned(op.args[position], becomes, op, owned.values())
+            # Until the call, nothing else may take its name.
+            variables.live[body.params[position]] = Expression.of(owned[position])
+        texts = [owned.get(n) or f"({variables.take(x).text})" for n, x in enumerate(op.args)]
+        for position, name in owned.items():
+            del variables.live[body.params[position]]
+            if position in in_place:
+                variables.bind(op.results[in_place[position]], Expression.of(name))
+        names = []
+        for position, result in enumerate(op.results):
+            if position not in in_place.values():
+                names.append(self._name(result, op.origin))
+                variables.bind(result, Expression.of(names[-1]))
+        call = f"{CALLEE}({', '.join(texts)})"
+        self._say(f"{', '.join(names)} = {call}" if names else call, op.origin)
+        self._lines[-1].callee = function
+
+    def definition(self, body: Suite, callee: Callee) -> tuple[FunctionText, dict[int, int]]:
+        """Write a function. Also returns, by parameter, the outputs that it leaves in those.
+
+        It owns only the parameters that it is known to change. The others count as views.
+        """
+        variables = self.variables
+        params = []
+        for param, is_changed in zip(body.params, callee.changed):
+            params.append(name := variables.name(param.label or "x"))
+            kind: Literal["variable", "view"] = "variable" if is_changed else "view"
+            variables.live[param] = Expression(name, kind, frozenset({name}))
+        becomes = {new: old for old, new in _updated_params(body).items() if callee.changed[old]}
+        targets: list[str] = [
+            params[becomes[n]] if n in becomes else "" for n in range(len(body.outputs))
+        ]
+        for position, output in enumerate(body.outputs):
+            targets[position] = targets[position] or variables.name(
+                output.label or "result", targets
+            )
+        lines = self.block(body, targets)
+        in_place = {old: new for new, old in becomes.items() if not _rebinds(lines, params[old])}
+        returned = [name for n, name in enumerate(targets) if n not in in_place.values()]
+        if len(returned) == 1 and lines and lines[-1].text.startswith(f"{returned[0]} = "):
+            lines[-1].text = "return " + lines[-1].text.partition(" = ")[2]
+        elif returned:
+            lines.append(Line(f"return {', '.join(returned)}"))
+        return FunctionText(callee, tuple(params), tuple(returned), lines), in_place
+
     def _move(self, values: Sequence[GraphValue], targets: Sequence[str]) -> None:
         moves = {}
         for value, target in zip(values, targets):
@@ -366,6 +492,15 @@ def _exclusive(value: GraphValue, expression: Expression) -> str:
     return f"({expression.text}).copy()" if is_shared else expression.text
 
 
+def _rebinds(lines: Sequence[Line], name: str) -> bool:
+    """Whether any of the statements may make the name stand for another array."""
+    assignment = re.compile(rf"(\w+, )*{name}(, \w+)* = ")
+    return any(
+        assignment.match(line.text) or any(_rebinds(body, name) for body in line.bodies)
+        for line in lines
+    )
+
+
 def _as_pythons_number(x: GraphValue, op: GraphOp) -> str:
     """The text of a constant without its dtype, if that makes no difference to the operation.
 
@@ -377,7 +512,7 @@ def _as_pythons_number(x: GraphValue, op: GraphOp) -> str:
     meets_its_dtype = meets_arrays and any(y.dtype == x.dtype for y in op.args if y.data is None)
     if not meets_its_dtype and not (op.has_effect and x.dtype.kind == "i"):
         return ""
-    return "0" if op.rule == "=" and x.equals(0) else literals.bare(x.data)
+    return "0" if op.rule == "=" and x.equals(0) else x.spelling or literals.bare(x.data)
 
 
 def _augmenting(op: GraphOp, args: Sequence[Expression]) -> tuple[str, str]:

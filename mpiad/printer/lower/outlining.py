@@ -1,0 +1,256 @@
+"""Gathering the operations of each call of the user's into a function, in both sweeps.
+
+1. `remove_borders` takes out the identities that kept the calls apart during lowering, and notes
+   what each side of a border calls the value.
+2. What the reverse sweep computes again moves to just before its first use.
+3. The operations of one call then lie nearly side by side. Others among them move before the call
+   or after it where their data allow, and otherwise become part of it.
+4. The stretch becomes a suite that reads only its parameters, and returns what is read after it.
+
+Whatever is gathered, the program stays the same: all values are in single assignment, and
+operations with an effect keep their order.
+"""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mpiad.printer import graph
+from mpiad.printer.graph import BORDER, GraphOp, GraphValue, Suite
+from mpiad.printer.places import parameter_names, place
+from mpiad.printer.write.variables import identifier, short_form
+from mpiad.trace.call_stacks import Calls, UserCall, shared_calls
+
+
+class Borders(NamedTuple):
+    """What is known of the values that pass into or out of calls."""
+
+    names: dict[tuple[Calls, GraphValue], str]  # What a value is called in the calls that read it.
+    returned: set[GraphValue]  # The results of the user's functions.
+    # The constants that several functions read. Any other is no argument, but a function's own.
+    passed: set[GraphValue]
+
+    def label(self, value: GraphValue, calls: Calls) -> str:
+        return self.names.get((calls, value), value.label)
+
+
+class Callee(NamedTuple):
+    """The `detail` of a function's operation."""
+
+    name: str  # The user's.
+    is_adjoint: bool
+    serial: int  # The call's, which its adjoint has too.
+    changed: list[bool]  # For each parameter, whether the function may update it in place.
+
+
+def remove_borders(block: Suite) -> Borders:
+    ops = [op for op, _ in graph.walk(block)]
+    readers: dict[GraphValue, set[str]] = {}
+    for op in ops:
+        for value in op.args:
+            if value.data is not None and not short_form(value):
+                function = op.origin.calls[-1].function if op.origin.calls else ""
+                readers.setdefault(value, set()).add(function)
+    borders = Borders({}, set(), {value for value, names in readers.items() if len(names) > 1})
+    sources: dict[GraphValue, GraphValue] = {}
+    for op in (op for op in ops if op.rule == BORDER):
+        source = sources[op.results[0]] = sources.get(op.args[0], op.args[0])
+        maker = source.op.origin if source.op else op.origin
+        if maker.phase == "forward" and op.origin.calls[: len(maker.calls)] != maker.calls:
+            borders.returned.add(source)
+    for op in ops:
+        outputs = [value for inner in op.blocks for value in inner.outputs]
+        for value in (*op.args, *outputs):
+            if value in sources and value.label:
+                borders.names[op.origin.calls, sources[value]] = value.label
+    for value, source in sources.items():
+        source.hint = source.hint or value.label
+    graph.substitute(block.ops, sources)
+    graph.prune(block)
+    return borders
+
+
+def outline(block: Suite, borders: Borders, calls: Calls = ()) -> None:
+    """Make functions of the calls in a suite, which is itself in these `calls`."""
+    pending = deque(_with_late_recomputation(block, calls))
+    last_ops = {_call_of(op, calls): op for op in pending}
+    uses = graph.uses(block)
+    block.ops = []
+    renamed: dict[GraphValue, GraphValue] = {}
+    while pending:
+        key = _call_of(pending[0], calls)
+        length = _extent(pending, last_ops[key], calls) if key else 1
+        stretch = [pending.popleft() for _ in range(length)]
+        if key is None or all(op.kind == "view" for op in stretch):
+            for inner in (inner for op in stretch for inner in op.blocks):
+                outline(inner, borders, calls)
+            block.ops += stretch
+            continue
+        call, is_adjoint = key
+        before, inside, after = _sorted_out(stretch, calls)
+        function, results = _function(inside, uses, borders, (*calls, call), is_adjoint)
+        renamed |= results
+        block.ops += [*before, function]
+        pending.extendleft(reversed(after))
+    graph.substitute(block.ops, renamed)
+    block.outputs = [renamed.get(value, value) for value in block.outputs]
+
+
+def _call_of(op: GraphOp, calls: Calls) -> tuple[UserCall, bool] | None:
+    """The call that an operation is in, if any within `calls`, and whether it is in its adjoint."""
+    own = op.origin.calls
+    if len(own) > len(calls) and own[: len(calls)] == calls:
+        return own[len(calls)], op.origin.phase != "forward"
+    return None
+
+
+def _is_movable(op: GraphOp) -> bool:
+    return not op.has_effect and op.kind in ("compute", "view", "update")
+
+
+def _with_late_recomputation(block: Suite, calls: Calls) -> list[GraphOp]:
+    """The suite's operations, with those that compute again placed where they are first read.
+
+    Such an operation belongs to a call only if all its readers do.
+    """
+    readers: dict[GraphValue, list[Calls]] = {value: [calls] for value in block.outputs}
+    late = {op for op in block.ops if op.origin.phase == "again" and _is_movable(op)}
+    for op in reversed(block.ops):
+        if op in late:
+            shared = op.origin.calls
+            for theirs in readers.get(op.results[0], ()):
+                shared = shared_calls(shared, theirs)
+            op.origin = op.origin._replace(calls=shared)
+        for value in op.reads():
+            readers.setdefault(value, []).append(op.origin.calls)
+    positions = {op: position for position, op in enumerate(block.ops)}
+    ordered = []
+
+    def put_makers(values: Sequence[GraphValue]) -> None:
+        needed, unseen = [], list(values)
+        while unseen:
+            if (maker := unseen.pop().op) and maker in late:
+                late.remove(maker)
+                needed.append(maker)
+                unseen += maker.args
+        ordered.extend(sorted(needed, key=positions.__getitem__))
+
+    for op in [op for op in block.ops if op not in late]:
+        put_makers(op.reads())
+        ordered.append(op)
+    put_makers(block.outputs)
+    return ordered
+
+
+def _extent(ops: deque[GraphOp], last: GraphOp, calls: Calls) -> int:
+    """How many operations the first one's call spans, up to its `last` or to another's effect."""
+    key = _call_of(ops[0], calls)
+    end = 1
+    for position, op in enumerate(ops):
+        is_own = _call_of(op, calls) == key
+        if is_own:
+            end = position + 1
+        if op is last or not (is_own or _is_movable(op)):
+            break
+    return end
+
+
+def _sorted_out(
+    stretch: Sequence[GraphOp], calls: Calls
+) -> tuple[list[GraphOp], list[GraphOp], list[GraphOp]]:
+    """Divide a stretch into what runs before its call, in it, and after it."""
+    key = _call_of(stretch[0], calls)
+    before: list[GraphOp] = []
+    others: list[GraphOp] = []
+    made: set[GraphValue] = set()
+    for op in stretch:
+        if _call_of(op, calls) == key or not made.isdisjoint(op.reads()):
+            others.append(op)
+            made.update(op.results)
+        else:
+            before.append(op)
+    inside: list[GraphOp] = []
+    after: list[GraphOp] = []
+    read: set[GraphValue] = set()
+    for op in reversed(others):
+        if _call_of(op, calls) == key or not read.isdisjoint(op.results):
+            inside.append(op)
+            read.update(op.reads())
+        else:
+            after.append(op)
+    return before, inside[::-1], after[::-1]
+
+
+def _function(
+    ops: list[GraphOp], uses: Counter[GraphValue], borders: Borders, calls: Calls, is_adjoint: bool
+) -> tuple[GraphOp, dict[GraphValue, GraphValue]]:
+    """A call of a function that has these operations, and its result for each value they pass on.
+
+    `uses` counts the reads in the suite that the operations are taken from.
+    """
+    call, outer = calls[-1], calls[:-1]
+    body = Suite(ops=ops)
+    own_uses = graph.uses(body)
+    passed_on = [value for op in ops for value in op.results if uses[value] > own_uses[value]]
+    # The function's own parameters come first and in its order, and so do their cotangents.
+    order = {name: position - len(call.parameters) for position, name in enumerate(call.parameters)}
+    if is_adjoint:
+        passed_on.sort(key=lambda value: order.get(value.label.removesuffix("_bar"), 0))
+    else:  # Residuals come last.
+        passed_on.sort(key=lambda value: (outer, value) not in borders.names)
+    results = {
+        value: GraphValue(*value.type, hint=borders.label(value, outer)) for value in passed_on
+    }
+    body.outputs = passed_on
+    args = [value for value in graph.free(body) if value.data is None or value in borders.passed]
+    body.params = list(args)
+    outline(body, borders, calls)
+
+    own_names = parameter_names(call)
+    own_names |= {f"{given}_bar": f"{name}_bar" for given, name in own_names.items()}
+    params = {}
+    for value in args:
+        label = borders.label(value, outer)
+        name = own_names.get(label) or borders.names.get((calls, value), label)
+        params[value] = GraphValue(*value.type, hint=name)
+    for loop in (op for op in body.ops if op.kind == "loop"):
+        for value, carry in zip(loop.args, loop.blocks[0].params):
+            if value in params and params[value].hint not in call.parameters:
+                params[value].hint = carry.label or params[value].hint
+    graph.substitute(body.ops, params)
+
+    args.sort(key=lambda x: order.get(params[x].hint, params[x].hint.endswith("_bar")))
+    body.params = [params[value] for value in args]
+    name = identifier(call.function.strip("_"))
+    _rename_results(body, name)
+    changed = {value for op in body.ops for value in owned_operands(op) if value.shape}
+    callee = Callee(name, is_adjoint, call.serial, [param in changed for param in body.params])
+    origin = ops[0].origin._replace(place=place(call.caller)._replace(calls=outer), calls=outer)
+    origin = origin._replace(phase="reverse" if is_adjoint else "forward")
+    function = GraphOp("function", "", args, list(results.values()), origin, detail=callee)
+    function.blocks = [body]
+    function.has_effect = True
+    for result in function.results:
+        result.op = function
+    return function, results
+
+
+def _rename_results(body: Suite, function: str) -> None:
+    """Call the function's own result `result`, and not what its callers call it."""
+    renamed = {f"{function}_result": "result", f"{function}_result_bar": "result_bar"}
+    for value in graph.own(body):
+        value.name = renamed.get(value.name, value.name)
+        value.hint = renamed.get(value.hint, value.hint)
+
+
+def owned_operands(op: GraphOp) -> list[GraphValue]:
+    """The arguments whose memory an operation may change."""
+    match op.kind:
+        case "update" | "own":
+            return op.args[:1]
+        case "loop":
+            return op.args
+        case "function":
+            return list(itertools.compress(op.args, op.detail.changed))
+    return []
