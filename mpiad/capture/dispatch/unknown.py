@@ -35,7 +35,7 @@ from mpiad.capture.dispatch.packages import (
 )
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory import lineage, solver_inputs, storage, wrapped
-from mpiad.capture.memory.buffers import C_DATA, TRACKED_DTYPES
+from mpiad.capture.memory.buffers import C_DATA
 from mpiad.capture.memory.keepers import Addresses, is_own_build
 from mpiad.capture.memory.reach import captured, newness, reachable
 from mpiad.capture.session import ARRAY_TYPES, Call, Session, Unsupported
@@ -71,6 +71,10 @@ _UNCHANGED_BY_METHODS = (
 )
 # The methods of a k-d tree, which holds the points that it is given.
 _QUERIES = ("query", "count_neighbors")
+_COPIED = (
+    "the {} loads it from a file with active data, or copies it together from its columns.\n"
+    "Compute with one column at a time, or with NumPy arrays."
+)
 _KEPT = ", which may have kept the address of an array that now holds active data"
 _KEPT_FIX = (
     "\nIf it reads only its arguments, say so with mpiad.register(..., reads_only=True). "
@@ -99,15 +103,25 @@ _HANDED_TO_JAX = (
 )
 
 
+def numbers_of(session: Session, table: object) -> ndarray:
+    """The plain array of a table or a masked array. It is lost if it had to be copied or loaded."""
+    if not session.touches(table):
+        return np.asarray(table)
+    numbers = wrapped.stored_numbers(table) if wrapped.is_wrapper(table) else None
+    if numbers is None:
+        numbers = np.asarray(table)
+        if not session.shadow.find(numbers):
+            session.lose(numbers, session.causes([table]), _COPIED.format(type(table).__name__))
+    return numbers
+
+
 def table_value(session: Session, table: object) -> Value:
     """The value of a table, such as a column of measurements. Most are passive.
 
     One that holds tracked data must have no NaN, which some of NumPy's functions would let it skip.
     """
-    if not session.touches(table):
-        return session.operand(np.asarray(table))
-    numbers = wrapped.stored_numbers(table) if wrapped.is_wrapper(table) else None
-    if numbers is None or numbers.dtype not in TRACKED_DTYPES or np.isnan(numbers).any():
+    numbers = numbers_of(session, table)
+    if session.touches(numbers) and wrapped.missing(numbers).any():
         raise Unsupported
     return session.operand(numbers)
 

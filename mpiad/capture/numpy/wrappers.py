@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
 
+from mpiad.capture.dispatch import unknown
 from mpiad.capture.dispatch.handler_tools import give_up, give_up_on_new
 from mpiad.capture.dispatch.packages import TABLES, names, package_of
 from mpiad.capture.memory import wrapped
@@ -123,11 +124,9 @@ def _numbers(session: Session, thing: object) -> Any:
     elif type(thing) in (list, tuple):
         value = session.operand(thing)
         numbers = session.assign(np.array(thing), value)
-    elif not is_wrapper(thing):
-        raise Unsupported
-    elif not session.touches(thing):
-        numbers = np.asarray(thing)
-    elif (numbers := wrapped.stored_numbers(thing)) is None:
+    elif is_wrapper(thing):
+        numbers = unknown.numbers_of(session, thing)
+    else:
         raise Unsupported
     dtype = np.asarray(numbers).dtype
     if dtype not in TRACKED_DTYPES and dtype.kind not in "biu":
@@ -335,6 +334,8 @@ def _move(session: Session, call: Call, name: str) -> object:
     if more or not (keyword == "data" or position == (name == "masked_where")):
         raise Unsupported
     source = call.things[position]
+    if is_wrapper(source) and wrapped.stored_numbers(source) is None:
+        raise Unsupported  # A view of one column keeps its derivative without a rule.
     numbers = _numbers(session, source)
     if type(numbers) is not ndarray or numbers.dtype.kind != "f":
         raise Unsupported
