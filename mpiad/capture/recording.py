@@ -31,6 +31,7 @@ from mpiad.capture.memory.aliases import Aliases
 from mpiad.capture.memory.keepers import Addresses
 from mpiad.capture.mpi import unneeded
 from mpiad.capture.mpi.linking import link
+from mpiad.capture.mpi.messages import Message
 from mpiad.capture.mpi.remote import delivery
 from mpiad.capture.outside import Witness
 from mpiad.capture.session import Session, Unsupported, Watch, fresh, type_of
@@ -84,6 +85,8 @@ class Recording:
     as_one_jaxpr: "Callable[[int], Recording | None] | None" = None
     # For a program that is to be printed, and has blocks because of kernels: one jaxpr.
     printable: "Callable[[], Recording] | None" = None
+    # What the program's receives got in the real run, in the order of their posts.
+    arrivals: list[np.ndarray] | None = None
 
 
 class Recorder:
@@ -257,7 +260,11 @@ class Recorder:
             switch = session.decisions.masks.switch
             pruned = _Pruned(entries, self._seeds, [*self._outputs, holds], switch, recording)
             may_last = bool(witness and not witness.testimony.obstacle and not unguardable)
-            return self._recording(pruned, may_last, shown)
+            made = self._recording(pruned, may_last, shown)
+            # A solver sends messages of its own, and a verifier's one sweep stands for replays too.
+            if backend.current.may_replay and not self._has_solvers:
+                made.arrivals = _arrivals(session.log.messages, entries)
+            return made
 
     def _frozen(self, nodes: list[Node]) -> list[Node]:
         """What a replay would take for constant, though it may change with the arguments."""
@@ -356,6 +363,13 @@ class _Rollable:
 def _also_moving_with(seed: jax.Array, earlier: jax.Array) -> jax.Array:
     """The seed's value, with the sum of both derivatives."""
     return seed + jnp.nan_to_num(earlier - jax.lax.stop_gradient(earlier))
+
+
+def _arrivals(messages: Sequence[Message], entries: Sequence[Node | Marker]) -> list[np.ndarray]:
+    """What the receives of a pruned tape have really got, in the order of their posts."""
+    parts = (part for each in messages if each.kind == "receive" for part in each.parts.values())
+    reals: dict[Node | Marker, np.ndarray | None] = {x.nodes[0]: x.nodes[-1].real for x in parts}
+    return [real for real in map(reals.get, entries) if real is not None]
 
 
 def _operands(entries: Sequence[Node | Marker]) -> Iterator[tuple[Site, np.ndarray]]:

@@ -196,6 +196,7 @@ def record(
         kinds=list(map(type, real)),
         guarded=recording.guarded,
         has_guards=recording.has_guards,
+        arrivals=recording.arrivals,
     ).with_program(recording)
 
 
