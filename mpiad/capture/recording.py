@@ -36,6 +36,7 @@ from mpiad.capture.mpi.remote import delivery
 from mpiad.capture.outside import Witness
 from mpiad.capture.session import Session, Unsupported, Watch, fresh, type_of
 from mpiad.capture.solvers import linking as solvers
+from mpiad.capture.solvers.nodes import calls_of
 from mpiad.errors import Error, LostDerivative, Site, located, user_site
 from mpiad.execute import Chain, KernelCall, Staged, kernel_equations
 from mpiad.runtime import backend, progress
@@ -249,6 +250,7 @@ class Recorder:
             if session.is_printed:
                 kept = evening.with_whole_iterations(entries, kept, self._seeds, messages)
             entries = kept
+            lists_operands &= not calls_of(session).has_results_as_constants
             recording = functools.partial(
                 Recording,
                 operands=list(_operands(entries)) if lists_operands else [],

@@ -52,6 +52,10 @@ def test_roots_of_any_size(root):
     assert mpiad.grad(fn)(a) == pytest.approx(scale / a, rel=1e-9)
 
 
+def test_the_check_does_not_take_the_root_for_a_leak():
+    assert "passes" in str(mpiad.check(SCALAR["brentq"], 2.0))
+
+
 def test_forward_mode_and_second_derivatives():
     fn = SCALAR["brentq"]
     assert mpiad.jvp(fn, (2.0,), (1.0,))[1] == pytest.approx(1 / 4)
