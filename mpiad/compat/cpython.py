@@ -23,7 +23,7 @@ from mpiad.compat.versions import Installed
 HEADER_BYTES = object.__basicsize__
 # Later versions may pass an argument without counting it, so a count cannot tell a temporary.
 COUNTS_EVERY_REFERENCE = sys.version_info < (3, 14)
-# Later versions rewrite the code of all threads whenever tracing starts or stops, which takes long.
+# Later versions rewrite the code of all threads when the first starts tracing or the last stops.
 TRACES_BY_THREAD = sys.version_info < (3, 12)
 
 # From a loader and a module's name to the code that is to run. None stands for the usual code.

@@ -43,6 +43,14 @@ def examine(history: History, size: int, ordering: Ordering) -> Conflicts:
     for event in history:
         if isinstance(event, Operation) and (event.access or event.kind == "turn"):
             windows.setdefault(event.context.key, []).append(event)
+    # The locks for which another rank may have waited.
+    in_the_way = {
+        earlier
+        for operations in windows.values()
+        for lock in operations
+        for earlier in lock.predecessors
+        if earlier.rank != lock.rank
+    }
     observed: dict[Operation, list[Operation]] = {}
     unordered = []
     for operations in windows.values():
@@ -60,6 +68,8 @@ def examine(history: History, size: int, ordering: Ordering) -> Conflicts:
             if not is_locked and ordering.precedes(first, second):
                 found.gaps.append(_STILL_UNDER_WAY.format(first.site, first.call))
             found.contested.add(earlier.lock if is_locked else earlier.turn)
+            # Deferring a turn does no good while its rank keeps the other one waiting.
+            found.contested.update(in_the_way.intersection(earlier.held))
             if earlier.writes and later.reads:
                 cause = earlier.lock.release if is_locked and earlier.lock else first
                 observed.setdefault(second, []).append(cause or first)

@@ -102,6 +102,7 @@ class WindowAccess:
     writes: bool
     lock: "Operation | None" = None  # The lock under which it is made.
     turn: "Operation | None" = None  # Only an atomic access has one.
+    held: Sequence["Operation"] = ()  # At that turn, the rank's locks on all windows.
     operator: str = ""
     types: tuple[str, ...] = ()
     completion: "Operation | None" = None  # The access is over once this is posted.

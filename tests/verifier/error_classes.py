@@ -311,6 +311,14 @@ CLASSES = {
         comm.Barrier()
         assert rank or memory[0] == size
         """)),
+    "a ticket that is drawn under a lock on another target": ("exception", on_a_window("""
+        if rank == 1: win.Lock(1), win.Unlock(1)
+        if rank < 2: win.Lock(0, MPI.LOCK_SHARED)
+        if rank == 0: win.Lock(1)
+        if rank < 2: win.Fetch_and_op(a[:1], b[:1], 0), win.Unlock(0)
+        if rank == 0: win.Unlock(1)
+        assert rank != <<1 || 2>> or b[0] == 0
+        """)),
     "the order of tickets": ("exception", on_a_window("""
         win.Lock_all(), win.Fetch_and_op(a[:1], b[:1], 0), win.Unlock_all()
         assert <<list || sorted>>(comm.allgather(b[0])) <<!= [2, 0, 1] || == [0, 1, 2]>>

@@ -23,7 +23,10 @@ class RankProgram:
         self.win = MPI.Win.Create(self.memory, 8, comm=self.comm)
         kinds = [self.message] * 4 + [self.collective, self.fenced, self.locked, self.exposed]
         for number in range(self.rng.randint(3, 5)):
-            self.rng.choice(kinds)(number + 1.0)
+            kind = self.rng.choice(kinds)
+            kind(number + 1.0)
+            # MPICH 5.0 can hang in Start if a later target has called Post too.
+            kinds[-1] = self.message if kind == self.exposed else kinds[-1]
         for mine in self.actions:
             for _ in range(self.rng.randint(0, 2) if len(mine) > 1 else 0):
                 place = self.rng.randrange(len(mine) - 1)

@@ -136,7 +136,11 @@ CORRECT = {
                 comm.isend(value, 0).wait()
                 task = comm.recv(source=0)
         """,
-    "one message from each": """
+    "a sum over a generator": """
+        if rank == 0: assert sum(comm.recv() for _ in range(TASKS)) == sum(range(TASKS))
+        else: [comm.send(task, 0) for task in range(rank - 1, TASKS, size - 1)]
+        """,
+    "several messages from each": """
         if rank == 0: assert sorted([comm.recv() for _ in range(3 * size - 3)])[-1] == size - 1
         else: [comm.send(rank, 0) for _ in range(3)]
         """,

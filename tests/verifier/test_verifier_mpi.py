@@ -46,7 +46,7 @@ def explored(seed):
 @pytest.mark.ranks(3)
 def test_a_random_program_that_is_called_safe_ends_on_real_mpi_as_in_one_of_its_runs():
     """A wrong "no finding" is a hang or an error here, and a wrong model is an unknown outcome."""
-    mine = {seed: explored(seed) for seed in range(comm.rank, 60, 3)}
+    mine = {seed: explored(seed) for seed in [*range(60), 465][comm.rank :: 3]}
     safe = {seed: outcomes for seed, (report, outcomes) in mine.items() if report.ok}
     safe = dict(sorted(item for items in comm.allgather(safe) for item in items.items()))
     assert 15 < len(safe) < 50 and max(map(len, safe.values())) > 2

@@ -75,6 +75,7 @@ class States:
         self._processes = processes
         self._path = path
         self._parts: dict[int, tuple[Hashable, _RankPart]] = {}  # Each rank's latest.
+        self._positions: dict[int, Sequence[object]] = {}  # By the id of the script's code.
 
     def take(self, world: World) -> State:
         outstanding: dict[int, list[Operation]] = {rank: [] for rank in world.ranks}
@@ -109,7 +110,7 @@ class States:
         demands = {demand for frame in frames for demand in self._demands(frame)}
         since = min((operation.posted for operation in outstanding), default=len(state.steps) - 1)
         description = (
-            [(frame.f_code.co_firstlineno, frame.f_lasti) for frame in frames],
+            [self._position(frame) for frame in frames],
             [self._shown(view, frames, demand) for demand in sorted(demands, key=_order)],
             [self._described(view, operation) for operation in outstanding],
             [
@@ -131,6 +132,13 @@ class States:
                 return
             frame = frame.f_back
         raise NotShown(f"the call at {process.site} is not made by the script alone")
+
+    def _position(self, frame: FrameType) -> object:
+        """Where a frame's call is in the source. Its instruction changes as Python warms up."""
+        code = frame.f_code
+        if id(code) not in self._positions:
+            self._positions[id(code)] = list(code.co_positions())
+        return self._positions[id(code)][frame.f_lasti // 2]
 
     def _demands(self, frame: FrameType) -> frozenset[Demand]:
         if frame.f_lineno not in self._analysis.demands:

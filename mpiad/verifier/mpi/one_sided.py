@@ -118,6 +118,7 @@ def _access(
         access.operator = reductions.name_of(arguments.op, is_one_sided=True)
         access.types = region.layout.types
         access.turn = process.take_turn(window.context, rank, "atomic")
+        access.held = [lock for other in process.windows.values() for lock in other.locks.values()]
     if exposed in window.segment.exposed:  # The rank's own stores so far come first.
         process.check_memory()
     old = region.read()

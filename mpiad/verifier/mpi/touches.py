@@ -26,8 +26,10 @@ _PICKLING = {
     for name, method in (TRANSFER_METHODS | COLLECTIVE_METHODS).items()
     if method.is_pickled and method.parameters and method.parameters[0].endswith("obj")
 }
+_ON_BUFFERS = {name for name in TRANSFER_METHODS | COLLECTIVE_METHODS if not name.islower()}
 _READING_BUILTINS = {abs, all, any, bool, bytes, complex, float, int, max, min, print, repr, sorted}
 _READING_BUILTINS |= {format, round, str, sum}
+_COMPLETING = "Wait", "Test", "wait", "test"
 _HARMLESS_BUILTINS = {len, range, isinstance, list, tuple, zip, enumerate}
 # Functions and methods of NumPy's that may return a view, or use only an array's shape and dtype.
 _BLIND = {
@@ -161,13 +163,23 @@ def _of(node: ast.expr, use: Use, guards: Guards) -> Iterator[Event | ast.Name]:
         case ast.Subscript(base, index):
             yield from _of(base, "nothing", guards)
             yield from _of(index, "read", guards)
-            yield Touch(node, use, guards)
+            if use != "nothing" or not isinstance(index, ast.Slice):
+                yield Touch(node, use, guards)
+        case ast.Call(ast.Attribute(_, name), args, keywords) if name in _ON_BUFFERS:
+            # `transfers` compares its buffers with those that are in use.
+            for argument in (*args, *(keyword.value for keyword in keywords)):
+                yield from _of(argument, "nothing", guards)
+            yield Pause(node, guards)
         case ast.Call(function, args, keywords):
             if isinstance(function, ast.Attribute):
-                yield from _of(function.value, node, guards)
-            is_pickled = isinstance(function, ast.Attribute) and function.attr in _PICKLING
+                is_of_arrays = hasattr(np.ndarray, function.attr)
+                yield from _of(function.value, node if is_of_arrays else "nothing", guards)
+            name = function.attr if isinstance(function, ast.Attribute) else ""
+            passed: Use = "nothing" if name.startswith(_COMPLETING) else node
             for place, argument in enumerate(args):
-                yield from _of(argument, "read" if is_pickled and not place else node, guards)
+                yield from _of(
+                    argument, "read" if name in _PICKLING and not place else passed, guards
+                )
             for keyword in keywords:
                 yield from _of(keyword.value, "store" if keyword.arg == "out" else node, guards)
             yield Pause(node, guards)

@@ -11,7 +11,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from numpy.lib.array_utils import byte_bounds
 
@@ -38,6 +38,9 @@ class Watched(NamedTuple):
 class Tracer:
     """One rank's watch on its own lines. It rests during calls of MPI."""
 
+    # Where it takes long to start or stop the only tracer, one rank's never rests.
+    _sleepless: ClassVar["Tracer | None"] = None
+
     def __init__(self) -> None:
         self.watched: dict[object, Watched] = {}  # By owner.
         self._files: dict[str, Mapping[int, Sequence[Event]]] = {}
@@ -46,10 +49,14 @@ class Tracer:
         self._outer: Any = None  # A debugger's or a profiler's trace function.
 
     def rest(self) -> None:
-        if self._is_on and TRACES_BY_THREAD:
+        if self._is_on and not TRACES_BY_THREAD:
+            Tracer._sleepless = Tracer._sleepless or self
+        if Tracer._sleepless is not self:
             self.stop()
 
     def stop(self) -> None:
+        if Tracer._sleepless is self:
+            Tracer._sleepless = None
         if self._is_on:
             self._is_on = False
             sys.settrace(self._outer)
@@ -58,6 +65,8 @@ class Tracer:
         """Watch the rest of the line whose call of MPI is returning, and the lines after it."""
         frame: FrameType | None = caller
         while frame:
+            if frame.f_trace == self._on_event:
+                break  # The frames outside it have been given the same.
             if self._is_traced(frame):
                 frame.f_trace = self._on_event
             frame = frame.f_back
