@@ -103,7 +103,7 @@ def joined_arrays(x):
 def out_of_band(x):
     large, y = pkl5.Intracomm(comm), x**2
     request = large.isend({"x": x, "n": 3}, right)
-    got = large.recv()["x"]
+    got = large.recv(None, left, 0)["x"]
     request.wait()
     got *= x
     shared = large.bcast(y, 1)
@@ -112,7 +112,7 @@ def out_of_band(x):
     later = large.mprobe(right, 4).irecv().wait()
     pkl5.Request.waitall(sends)
     every = large.alltoall([x * n for n in range(size)])
-    return score(later, shared, large.sendrecv(y, left), *large.allgather(x[0]), *every)
+    return score(later, shared, large.sendrecv(y, left, 5, recvtag=5), *large.allgather(x[0]), *every)
 
 
 def between_groups(x):

@@ -332,9 +332,10 @@ def nonblocking_and_split(file, x):
     file.Iwrite_at(32 * rank, x).Wait()
     comm.Barrier()
     file.Iread_at(32 * right, got := np.zeros(4)).Wait()
-    file.Read_at_all_begin(72, beyond := np.ones(4))
-    file.Read_at_all_end(beyond)
-    return got * beyond
+    file.Read_at_all_begin(32 * left, split := np.ones(4))
+    file.Read_at_all_end(split)
+    file.Read_at(72, past_the_end := np.ones(4))
+    return got * split * past_the_end
 
 
 def through_views_in_reverse(file, x):
