@@ -112,7 +112,9 @@ def out_of_band(x):
     later = large.mprobe(right, 4).irecv().wait()
     pkl5.Request.waitall(sends)
     every = large.alltoall([x * n for n in range(size)])
-    return score(later, shared, large.sendrecv(y, left, 5, recvtag=5), *large.allgather(x[0]), *every)
+    return score(
+        later, shared, large.sendrecv(y, left, 5, recvtag=5), *large.allgather(x[0]), *every
+    )
 
 
 def between_groups(x):

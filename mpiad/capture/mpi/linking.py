@@ -25,7 +25,6 @@ from mpiad.errors import Error, LostDerivative, Site, located
 from mpiad.rules import Collective, Context
 from mpiad.runtime.group import Group, Label
 from mpiad.runtime.mpi import MPI
-from mpiad.trace import tape_ops
 from mpiad.trace.activity import Activity
 from mpiad.trace.tape import Node, Op, Tape, Type
 
@@ -84,9 +83,6 @@ def link(group: Group, log: Log, nodes: Sequence[Node]) -> dict[UsedComm, Label]
     pooled = log.pooled()
     exchange = _Exchange(group, log, labels)
     exchange.spread(Activity(nodes), pooled)
-    for node in log.refreshed:
-        if not node.is_active:
-            node.op = Op(tape_ops.lost)  # Which makes it the constant that it really was.
     transit.settle(log.races)
     with group.together():
         exchange.raise_first_fault()

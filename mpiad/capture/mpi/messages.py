@@ -119,8 +119,6 @@ class Log:
         self.shared: list[Node] = []
         self.time = 0
         self.syncs: list[Sync] = []  # Those other than point-to-point messages.
-        # Each stands for a window's memory, which other ranks may have written.
-        self.refreshed: list[Node] = []
         # Each stands for elements that were touched before their receive's wait, or that a read of
         # a window or a file cannot account for.
         self.races: list[Node] = []
