@@ -105,7 +105,7 @@ class PassiveNames:
         return text if _equals(self._evaluated(text), number) else ""
 
     def _expressions(self, statement: UserStatement, use: str) -> list[ast.expr]:
-        """Those of the statement that may be an "operand", a "dest" or a "source"."""
+        """The statement's expressions that may be an "operand", a "dest" or a "source"."""
         node = statement.node
         head = node.test if isinstance(node, ast.If | ast.While) else node
         if head is None or isinstance(getattr(head, "body", None), list):

@@ -158,6 +158,6 @@ def _numbers_in(frame: FrameType, tracked: Container[int]) -> dict[str, float]:
 
 
 def plain_numbers(things: Mapping[str, Any]) -> dict[str, float]:
-    """Those of the things that are real numbers, as Python's own."""
+    """The real numbers among named things, as Python's own."""
     numbers = {name: x for name, x in things.items() if type(x) in _NUMBERS}
     return {name: x.item() if isinstance(x, np.generic) else x for name, x in numbers.items()}

@@ -72,7 +72,7 @@ def _pad(step: LoweringStep) -> GraphValue:
     return arrays.update(b, background, Index(tuple(places)), "+=" if is_cotangent else "=", part)
 
 
-class _Windows:
+class _IndexedWindows:
     """Which elements a gather or a scatter takes, in the terms of `support.windows`."""
 
     def __init__(
@@ -155,7 +155,7 @@ def _gather(step: LoweringStep) -> GraphValue:
     absent = [*numbers.collapsed_slice_dims, *batches]
     layout = _layout(len(step.type.shape), numbers.offset_dims, absent, len(x.shape))
     sizes = tuple(map(int, step.param("slice_sizes")))
-    windows = _Windows(step, numbers.start_index_map, batches, sizes, layout)
+    windows = _IndexedWindows(step, numbers.start_index_map, batches, sizes, layout)
     if index := windows.index():
         return arrays.reshape(b, arrays.get(b, x, index), step.type.shape)
     fill = ""
@@ -180,7 +180,7 @@ def _scatter(step: LoweringStep) -> GraphValue:
     sizes = tuple(
         updates.shape[layout.index(axis)] if axis in layout else 1 for axis in range(len(x.shape))
     )
-    windows = _Windows(step, numbers.scatter_dims_to_operand_dims, batches, sizes, layout)
+    windows = _IndexedWindows(step, numbers.scatter_dims_to_operand_dims, batches, sizes, layout)
     if (index := windows.index()) is None:
         clips = ", clips=True" * (windows.mode == GatherScatterMode.CLIP)
         return step.compute(f"scatter({function}, {{0}}, {{1}}, {{2}}, {windows}{clips})")

@@ -33,7 +33,7 @@ _TABLE = re.compile(r"BY_RANK_\d+")
 
 
 @dataclass
-class _Call:
+class _MergedCall:
     """One call, on all the ranks that make it alike."""
 
     function: FunctionText  # Its lines are merged.
@@ -43,7 +43,7 @@ class _Call:
     roles: list[str] = field(default_factory=list)  # A name for each, should it be a parameter.
 
 
-class _Definition(NamedTuple):
+class _SharedFunction(NamedTuple):
     line: Line
     name: str  # The one that it asks for.
     is_adjoint: bool
@@ -57,7 +57,7 @@ class Functions:
         self, merger: Merger, numbers: NamedNumbers, shared: Sequence[str], taken: Iterable[str]
     ) -> None:
         """`shared` has the variables that all ranks have, and pass to each function that asks."""
-        self._definitions: list[_Definition] = []
+        self._definitions: list[_SharedFunction] = []
         self._merger, self._numbers, self._shared = merger, numbers, shared
         self._taken = set(taken)
 
@@ -71,7 +71,7 @@ class Functions:
                 self._taken.update(line.callee.params, names_in(code(line.callee.lines)))
                 by_height[height].setdefault(key, {})[rank] = line
         for height in sorted(by_height):
-            alike: dict[Hashable, list[_Call]] = defaultdict(list)
+            alike: dict[Hashable, list[_MergedCall]] = defaultdict(list)
             for statements in by_height[height].values():
                 call = self._merged(statements)
                 alike[self._pattern(call)].append(call)
@@ -113,14 +113,14 @@ class Functions:
         self._taken.add(found := _unlike(name, self._taken))
         return found
 
-    def _merged(self, statements: Mapping[int, Line]) -> _Call:
+    def _merged(self, statements: Mapping[int, Line]) -> _MergedCall:
         texts = {rank: line.callee for rank, line in statements.items() if line.callee}
         lines = self._merger.merge({rank: text.lines for rank, text in texts.items()})
         function = next(iter(texts.values()))._replace(lines=lines)
         runs = {(rank, text.callee.serial) for rank, text in texts.items()}
-        return _Call(function, list(statements.values()), runs)
+        return _MergedCall(function, list(statements.values()), runs)
 
-    def _pattern(self, call: _Call) -> Hashable:
+    def _pattern(self, call: _MergedCall) -> Hashable:
         """What calls must have in common to share a definition. The call gets its `holes`."""
         function = call.function
 
@@ -139,7 +139,7 @@ class Functions:
         callee = function.callee.name, function.callee.is_adjoint
         return callee, len(function.params), tuple(map(ast.dump, trees)), _layout(lines)
 
-    def _define(self, calls: Sequence[_Call]) -> None:
+    def _define(self, calls: Sequence[_MergedCall]) -> None:
         first = calls[0]
         name = f"{CALLEE}{len(self._definitions)}"
         columns = list(zip(*(call.holes for call in calls)))
@@ -167,7 +167,7 @@ class Functions:
         definition = Line(f"def {name}({params}):", bodies=[lines])
         callee = first.function.callee
         runs = {run for call in calls for run in call.runs}
-        self._definitions.append(_Definition(definition, callee.name, callee.is_adjoint, runs))
+        self._definitions.append(_SharedFunction(definition, callee.name, callee.is_adjoint, runs))
         for number, call in enumerate(calls):
             further = [column[number] for column in added] + shared
             for line in call.statements:
@@ -258,9 +258,9 @@ def _parsed(text: str) -> ast.Module:
     return ast.parse(re.sub(r":$", ": pass", text, flags=re.MULTILINE))
 
 
-def _with_few_differences(calls: Sequence[_Call]) -> list[list[_Call]]:
+def _with_few_differences(calls: Sequence[_MergedCall]) -> list[list[_MergedCall]]:
     """Divide calls of one pattern into groups whose definitions need few new parameters."""
-    groups: list[list[_Call]] = []
+    groups: list[list[_MergedCall]] = []
     for call in calls:
         for group in groups:
             columns = set(zip(*(other.holes for other in (*group, call))))

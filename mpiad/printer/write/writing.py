@@ -17,7 +17,8 @@ from mpiad.printer.graph import GraphOp, GraphValue, Origin, Suite
 from mpiad.printer.lower.arrays import AUGMENTED
 from mpiad.printer.lower.outlining import Callee, owned_operands
 from mpiad.printer.lower.step import is_of_numpy
-from mpiad.printer.write.variables import Expression, Variables, short_form
+from mpiad.printer.write import naming
+from mpiad.printer.write.variables import Expression, Variables
 
 _COUNTERS = ("step", "i", "j", "k")
 _LONGEST_INLINED = 84
@@ -51,39 +52,13 @@ def write(block: Suite, reserved: Sequence[str]) -> tuple[list[Line], dict[str, 
     The block's parameters are variables already.
     """
     _refuse_unprintable(block)
-    _spread_names(block)
-    constants = _named_constants(block, reserved)
+    naming.spread_names(block)
+    constants = naming.named_constants(block, reserved)
     writer = _SuiteWriter(block, [*reserved, *constants.values()], constants)
     for param in block.params:
         writer.variables.live[param] = Expression.of(param.name)
     lines = writer.block(block, [])
     return lines, {name: value for value, name in constants.items()}
-
-
-def _named_constants(block: Suite, reserved: Sequence[str]) -> dict[GraphValue, str]:
-    """Name the constants that are too long to spell out. Functions find theirs in `constants`."""
-    labels = _labels(block)
-    variables = Variables(reserved)
-    names: dict[GraphValue, str] = {}
-    in_functions = set()
-    for op, around in graph.walk(block):
-        for value in (*op.args, *(output for inner in op.blocks for output in inner.outputs)):
-            if value.data is None or short_form(value):
-                continue
-            if any(outer.kind == "function" for outer in around):
-                in_functions.add(value)
-            if value not in names:
-                stem = value.label or ("positions" if value.dtype.kind in "iu" else "constant")
-                is_hidden = stem in labels and value not in in_functions
-                names[value] = variables.name(
-                    f"{stem}_given" if is_hidden else stem, names.values()
-                )
-    return {x: f"constants.{name}" if x in in_functions else name for x, name in names.items()}
-
-
-def _labels(block: Suite) -> set[str]:
-    made = {value.label for op, _ in graph.walk(block) for value in op.results}
-    return made | {param.label for param in block.params}
 
 
 def _refuse_unprintable(block: Suite) -> None:
@@ -93,56 +68,6 @@ def _refuse_unprintable(block: Suite) -> None:
     for value in (value for op in ops for value in op.reads() if not is_of_numpy(value.dtype)):
         problem = f"mpiad cannot print data of dtype {value.dtype}, which NumPy lacks."
         raise Error(located(f"{problem} Use mpiad.grad."))
-
-
-def _spread_names(block: Suite) -> None:
-    """Give an array that becomes a named value by updates that name from the start."""
-    for op in reversed(block.ops):
-        for inner in op.blocks:
-            for output, result in zip(inner.outputs if op.kind != "function" else (), op.results):
-                output.hint = output.hint or result.label
-            _spread_names(inner)
-        if op.kind == "function":
-            _spread_through_call(op)
-        is_sum_of_bars = op.rule in ("add", "sub") and op.origin.phase == "reverse"
-        if op.kind not in ("loop", "update", "own") and not is_sum_of_bars:
-            continue
-        for earlier, later in zip(op.args, op.results):
-            if earlier.data is not None or earlier.type != later.type:
-                continue
-            if earlier in block.params and op.kind == "update":
-                earlier.hint = later.label or earlier.hint
-            else:
-                earlier.hint = earlier.hint or later.label
-
-
-def _spread_through_call(op: GraphOp) -> None:
-    """Name an argument after the result that it becomes, or else after the parameter."""
-    (body,) = op.blocks
-    for position, result in _updated_params(body).items():
-        op.args[position].hint = op.args[position].hint or op.results[result].label
-    for arg, param in zip(op.args, body.params):
-        arg.hint = arg.hint or param.label
-
-
-def _updated_params(body: Suite) -> dict[int, int]:
-    """For each parameter that updates turn into an output of a function, that output's position."""
-    found: dict[int, int] = {}
-    for position, value in enumerate(body.outputs):
-        while op := value.op:
-            made = op.results.index(value)
-            if op.kind == "function":
-                becomes = {new: old for old, new in _updated_params(op.blocks[0]).items()}
-                if made not in becomes:
-                    break
-                value = op.args[becomes[made]]
-            elif op.kind in ("update", "own", "loop"):
-                value = op.args[made]
-            else:
-                break
-        if value in body.params:
-            found.setdefault(body.params.index(value), position)
-    return found
 
 
 def _with_clearing_last(ops: Sequence[GraphOp]) -> list[GraphOp]:
@@ -168,7 +93,7 @@ class _SuiteWriter:
     ) -> None:
         nestings = (sum(op.kind == "loop" for op in around) for _, around in graph.walk(block))
         depth = max(nestings, default=0)
-        taken = {*_labels(block), *reserved}
+        taken = {*naming.labels_in(block), *reserved}
         counters = *_COUNTERS, *(f"i_{n}" for n in range(depth))
         self._counters = [name for name in counters if name not in taken][:depth]
         self.variables = Variables([*reserved, *self._counters])
@@ -444,7 +369,9 @@ class _SuiteWriter:
             params.append(name := variables.name(param.label or "x"))
             kind: Literal["variable", "view"] = "variable" if is_changed else "view"
             variables.live[param] = Expression(name, kind, frozenset({name}))
-        becomes = {new: old for old, new in _updated_params(body).items() if callee.changed[old]}
+        becomes = {
+            new: old for old, new in naming.updated_params(body).items() if callee.changed[old]
+        }
         targets: list[str] = [
             params[becomes[n]] if n in becomes else "" for n in range(len(body.outputs))
         ]

@@ -1,0 +1,83 @@
+"""Choosing names for a graph's constants and nameless values, before any statement is written."""
+
+from collections.abc import Sequence
+
+from mpiad.printer import graph
+from mpiad.printer.graph import GraphOp, GraphValue, Suite
+from mpiad.printer.write.variables import Variables, short_form
+
+
+def named_constants(block: Suite, reserved: Sequence[str]) -> dict[GraphValue, str]:
+    """Name the constants that are too long to spell out. Functions find theirs in `constants`."""
+    labels = labels_in(block)
+    variables = Variables(reserved)
+    names: dict[GraphValue, str] = {}
+    in_functions = set()
+    for op, around in graph.walk(block):
+        for value in (*op.args, *(output for inner in op.blocks for output in inner.outputs)):
+            if value.data is None or short_form(value):
+                continue
+            if any(outer.kind == "function" for outer in around):
+                in_functions.add(value)
+            if value not in names:
+                stem = value.label or ("positions" if value.dtype.kind in "iu" else "constant")
+                is_hidden = stem in labels and value not in in_functions
+                names[value] = variables.name(
+                    f"{stem}_given" if is_hidden else stem, names.values()
+                )
+    return {x: f"constants.{name}" if x in in_functions else name for x, name in names.items()}
+
+
+def labels_in(block: Suite) -> set[str]:
+    made = {value.label for op, _ in graph.walk(block) for value in op.results}
+    return made | {param.label for param in block.params}
+
+
+def spread_names(block: Suite) -> None:
+    """Give an array that becomes a named value by updates that name from the start."""
+    for op in reversed(block.ops):
+        for inner in op.blocks:
+            for output, result in zip(inner.outputs if op.kind != "function" else (), op.results):
+                output.hint = output.hint or result.label
+            spread_names(inner)
+        if op.kind == "function":
+            _spread_through_call(op)
+        is_sum_of_bars = op.rule in ("add", "sub") and op.origin.phase == "reverse"
+        if op.kind not in ("loop", "update", "own") and not is_sum_of_bars:
+            continue
+        for earlier, later in zip(op.args, op.results):
+            if earlier.data is not None or earlier.type != later.type:
+                continue
+            if earlier in block.params and op.kind == "update":
+                earlier.hint = later.label or earlier.hint
+            else:
+                earlier.hint = earlier.hint or later.label
+
+
+def _spread_through_call(op: GraphOp) -> None:
+    """Name an argument after the result that it becomes, or else after the parameter."""
+    (body,) = op.blocks
+    for position, result in updated_params(body).items():
+        op.args[position].hint = op.args[position].hint or op.results[result].label
+    for arg, param in zip(op.args, body.params):
+        arg.hint = arg.hint or param.label
+
+
+def updated_params(body: Suite) -> dict[int, int]:
+    """The position of the output that updates make of a parameter, by that parameter's position."""
+    found: dict[int, int] = {}
+    for position, value in enumerate(body.outputs):
+        while op := value.op:
+            made = op.results.index(value)
+            if op.kind == "function":
+                becomes = {new: old for old, new in updated_params(op.blocks[0]).items()}
+                if made not in becomes:
+                    break
+                value = op.args[becomes[made]]
+            elif op.kind in ("update", "own", "loop"):
+                value = op.args[made]
+            else:
+                break
+        if value in body.params:
+            found.setdefault(body.params.index(value), position)
+    return found
