@@ -61,7 +61,10 @@ _UNWRITTEN = (
     "it reads a part of a file that may hold active data, and that mpiad cannot trace to a write.\n"
     "Open the file inside the function, and write that part with a form of Write or Write_at."
 )
-_IN_A_RESIDUAL = "This reads active data from a window or a file inside a solver's residual.\nUse messages in the residual."
+_IN_A_RESIDUAL = (
+    "This reads active data from a window or a file inside a solver's residual.\n"
+    "Use messages in the residual."
+)
 
 _Key = tuple[int, int]  # An access's rank and number.
 
