@@ -45,13 +45,16 @@ def kept_apart(folder: str) -> Iterator[None]:
     package = sys.modules[_PACKAGE] = ModuleType(_PACKAGE)
     package.__path__ = [folder]
     try:
-        with replaced(builtins, __import__=importing), finding_modules_first(_Past(folder, names)):
+        with (
+            replaced(builtins, __import__=importing),
+            finding_modules_first(_FinderPastFolder(folder, names)),
+        ):
             yield
     finally:
         del sys.modules[_PACKAGE]
 
 
-class _Past:
+class _FinderPastFolder:
     """Finds some modules on the path without a folder."""
 
     def __init__(self, folder: str, names: set[str]) -> None:

@@ -31,7 +31,7 @@ from mpiad.verifier.mpi.standins import real
 from mpiad.verifier.programs import backend
 from mpiad.verifier.programs.interpreter import UNKNOWN, Interpreter
 from mpiad.verifier.report import Report
-from mpiad.verifier.search import Budget, Search
+from mpiad.verifier.search import Budget, RunSearch
 
 _MOST_DRAWN = 20_000  # Requests in a run that is drawn in case its report is displayed.
 _TAG = 1  # On the group's communicator.
@@ -87,7 +87,7 @@ class _LiveRank:
         self._worlds: list[World] = []
 
     def lead(self, budget: Budget) -> Report:
-        report = Search(self._group.members, budget, "runs=").explore(self._lead_run)
+        report = RunSearch(self._group.members, budget, "runs=").explore(self._lead_run)
         if all(world.posted <= _MOST_DRAWN for world in self._worlds):
             report = dataclasses.replace(report, diagram=drawing.draw(str(report), self._worlds))
         for rank in self._group.members[1:]:

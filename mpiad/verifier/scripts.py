@@ -8,7 +8,7 @@ from mpiad.scripts import Script
 from mpiad.verifier.farms import reduction
 from mpiad.verifier.ranks import Main, Simulation
 from mpiad.verifier.report import Report
-from mpiad.verifier.search import Budget, Search
+from mpiad.verifier.search import Budget, RunSearch
 
 
 def verify(
@@ -31,7 +31,7 @@ def verify(
         start_mpiad: For a process that has put off mpiad's start-up, as the command does.
     """
     code = compile(script.tree, script.path, "exec", dont_inherit=True)
-    search = Search(range(size), budget)
+    search = RunSearch(range(size), budget)
     simulation = Simulation(script, start_mpiad)
 
     def run(world: World, main: Main = main or (lambda namespace: exec(code, namespace))) -> None:

@@ -38,7 +38,7 @@ class _Branching(NamedTuple):
     is_void: bool
 
 
-class Search:
+class RunSearch:
     """The runs so far, and what they have found."""
 
     def __init__(self, ranks: Sequence[int], budget: Budget, option: str = "--runs") -> None:

@@ -319,7 +319,7 @@ def test_what_cannot_be_checked_is_never_called_safe(gap, tmp_path):
 
 
 def test_a_fault_of_mpiads_is_not_the_scripts(tmp_path, monkeypatch):
-    monkeypatch.delattr(transfers.Transfer, "release")
+    monkeypatch.delattr(transfers.ModelTransfer, "release")
     for report in (
         verify(tmp_path, 2, "comm.Barrier()"),
         scripts.verify(Script(__file__), 2, Budget(), getattr),

@@ -6,7 +6,7 @@ piece of code and returns those before it. Code that makes such a call or change
 variable *matters*, and so does the test of any branch or loop around it. The script's functions are
 followed into at each call.
 
-Which receives a send reaches is not in the source, so that is among the `Facts` from the runs.
+Which receives a send reaches is not in the source, so that is among the `LineFacts` from the runs.
 
 Two kinds of expression are left to be *witnessed*, which means that the search checks that they
 have the same values in all runs: the tests that guard a failure, and the keys of a container whose
@@ -25,16 +25,16 @@ from mpiad.verifier.farms.needs import LENGTH, NONE, PEER, TRUTH, VALUE, Demands
 from mpiad.verifier.farms.outline import (
     ANY_ITEM,
     Function,
-    Link,
     NotShown,
-    Outline,
-    Variable,
+    PathLink,
+    ScriptOutline,
+    ScriptVariable,
     is_plain,
     link_for,
 )
 
 # The parts of a message, with which the paths of the needs on one begin.
-DATA, TAG = Link(True, "data"), Link(True, "tag")
+DATA, TAG = PathLink(True, "data"), PathLink(True, "tag")
 
 _MOST_VISITS = 300_000
 _NOTHING: Demands = frozenset()
@@ -56,7 +56,7 @@ _FLIPPED = {"Lt": "Gt", "LtE": "GtE", "Gt": "Lt", "GtE": "LtE"}
 
 
 @dataclass
-class Facts:
+class LineFacts:
     """What the runs have shown of the script's lines."""
 
     links: set[tuple[int, int]] = field(default_factory=set)  # Data goes from one to the other.
@@ -87,7 +87,7 @@ class _Clause(ast.stmt):
 
 
 class Analysis:
-    def __init__(self, outline: Outline, facts: Facts) -> None:
+    def __init__(self, outline: ScriptOutline, facts: LineFacts) -> None:
         self.outline = outline
         self._facts = facts
         self.demands: dict[int, Demands] = {}  # By line, while a call there has not returned.
@@ -238,7 +238,7 @@ class Analysis:
         exhausted: Demands,
         after: Demands,
     ) -> Demands:
-        iterator = Variable(loop, "")
+        iterator = ScriptVariable(loop, "")
         head: Demands = _NOTHING
         while True:
             matters, failures = self._matters, self._failures
@@ -274,7 +274,7 @@ class Analysis:
         return before
 
     def _try(self, node: ast.Try | ast.TryStar, after: Demands) -> Demands:
-        """If a handler lets the program go on, every operation in the body is a test."""
+        """A try statement. If a handler lets the program go on, each operation in it is a test."""
         matters, outer, jumps = self._matters, self._handlers, self._jumps
         final = self._block(node.finalbody, after)
         # A jump out of the body runs the final block first.
@@ -322,13 +322,15 @@ class Analysis:
                     part.value if isinstance(part, ast.Starred) else part, after
                 )
                 if is_regular:
-                    needs |= {need.behind(Link(False, place)) for need in more}
+                    needs |= {need.behind(PathLink(False, place)) for need in more}
                 elif more:
                     needs, after = needs | VALUE, after | of.naming_for(more)
             return needs, after
         assert isinstance(node, ast.Attribute | ast.Subscript)
         index = node.slice if isinstance(node, ast.Subscript) else None
-        link = Link(True, node.attr) if isinstance(node, ast.Attribute) else link_for(node.slice)
+        link = (
+            PathLink(True, node.attr) if isinstance(node, ast.Attribute) else link_for(node.slice)
+        )
         effect, before = self._store(node.value, link, after)
         needs = effect.needs
         if isinstance(index, ast.Slice) and effect:
@@ -337,7 +339,7 @@ class Analysis:
             before = self._key(index, effect._replace(needs=needs), before)
         return needs, before
 
-    def _store(self, base: ast.expr, link: Link, after: Demands) -> tuple[of.Effect, Demands]:
+    def _store(self, base: ast.expr, link: PathLink, after: Demands) -> tuple[of.Effect, Demands]:
         """The effect of a store into an object, and the demands before the object is found."""
         slots = [place.extended(link) for place in self.outline.places(base)]
         effect = of.effect_of_store(self.outline, slots, after)
@@ -372,7 +374,7 @@ class Analysis:
             case ast.Constant(value):
                 return after | of.naming(value) if needs & PEER and value is not None else after
             case ast.Attribute(base, name):
-                return self._expression(base, _behind(needs, Link(True, name)), after)
+                return self._expression(base, _behind(needs, PathLink(True, name)), after)
             case ast.Subscript(base, index) if not isinstance(index, ast.Slice | ast.Tuple):
                 can_fail = self._handlers is not None
                 after = self._expression(index, VALUE if needs or can_fail else NONE, after)
@@ -527,7 +529,7 @@ class Analysis:
             self._failures += 1
             self._matters += _may_end_well(node)
         if isinstance(function, ast.Attribute) and name in _GETTERS:
-            field = Link(True, _GETTERS[name])
+            field = PathLink(True, _GETTERS[name])
             return self._expression(function.value, _behind(needs, field), after)
         if len(arguments) == 1 and builtin in ("len", "bool"):
             return self._all(arguments, needs and (LENGTH if builtin == "len" else TRUTH), after)
@@ -638,7 +640,7 @@ class Analysis:
         """The needs on a message that follow from those on its status."""
         found = {}
         for name in ("source", "tag", "count"):
-            slots = [place.extended(Link(True, name)) for place in self.outline.places(status)]
+            slots = [place.extended(PathLink(True, name)) for place in self.outline.places(status)]
             found[name] = of.effect_of_store(self.outline, slots, after).needs
         if isinstance(status, ast.Name):
             after = of.taken(after, self.outline.variable(status))[1]
@@ -651,11 +653,11 @@ def _lines(node: ast.stmt | ast.expr) -> range:
     return range(node.lineno, (node.end_lineno or node.lineno) + 1)
 
 
-def _behind(needs: Needs, link: Link) -> Needs:
+def _behind(needs: Needs, link: PathLink) -> Needs:
     return frozenset(need.behind(link) for need in needs)
 
 
-def _part(needs: Needs, link: Link) -> Needs:
+def _part(needs: Needs, link: PathLink) -> Needs:
     return frozenset(need._replace(path=need.path[1:]) for need in needs if need.path[0] == link)
 
 

@@ -8,7 +8,14 @@ a need on a variable.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mpiad.verifier.farms.outline import LONGEST_PATH, Link, Outline, Path, Place, Variable
+from mpiad.verifier.farms.outline import (
+    LONGEST_PATH,
+    Path,
+    PathLink,
+    Place,
+    ScriptOutline,
+    ScriptVariable,
+)
 
 
 class Need(NamedTuple):
@@ -16,13 +23,13 @@ class Need(NamedTuple):
     aspect: str  # "value", "length", "truth", "peer", or the name of a comparison, such as "Eq".
     constant: object = None  # For a comparison.
 
-    def behind(self, *links: Link) -> "Need":
+    def behind(self, *links: PathLink) -> "Need":
         """The same need, on a value from which these links lead to the present one."""
         return self._replace(path=(*links, *self.path))
 
 
 class Demand(NamedTuple):
-    variable: Variable
+    variable: ScriptVariable
     need: Need
 
 
@@ -38,8 +45,8 @@ PEER: Needs = frozenset({Need((), "peer")})
 # Variables that stand for a property of the code to come. The constant of a need on NAMES is the
 # number of a rank that the code names outright, or None if it computes one or looks at a sender's.
 # That of a need on UNFOLLOWED says what this analysis cannot follow.
-NAMES = Variable(None, "<names>")
-UNFOLLOWED = Variable(None, "<unfollowed>")
+NAMES = ScriptVariable(None, "<names>")
+UNFOLLOWED = ScriptVariable(None, "<unfollowed>")
 
 
 def naming(rank: object = None) -> Demands:
@@ -55,7 +62,7 @@ def naming_for(needs: Iterable[Need]) -> Demands:
     return naming() if any(need.aspect == "peer" for need in needs) else frozenset()
 
 
-def on(variable: Variable, needs: Iterable[Need]) -> Demands:
+def on(variable: ScriptVariable, needs: Iterable[Need]) -> Demands:
     found: set[Demand] = set()
     for need in needs:
         if len(need.path) > LONGEST_PATH:
@@ -65,7 +72,7 @@ def on(variable: Variable, needs: Iterable[Need]) -> Demands:
     return frozenset(found)
 
 
-def taken(demands: Demands, variable: Variable) -> tuple[Needs, Demands]:
+def taken(demands: Demands, variable: ScriptVariable) -> tuple[Needs, Demands]:
     """The needs on one variable, and the other demands."""
     needs = frozenset(demand.need for demand in demands if demand.variable == variable)
     return needs, frozenset(demand for demand in demands if demand.variable != variable)
@@ -93,7 +100,7 @@ class Effect(NamedTuple):
         return bool(self.needs) or self.changes_a_length
 
 
-def effect_of_store(outline: Outline, slots: Iterable[Place], after: Demands) -> Effect:
+def effect_of_store(outline: ScriptOutline, slots: Iterable[Place], after: Demands) -> Effect:
     """The effect of a store into an attribute or an item, which any alias of its object sees."""
     needs: set[Need] = set()
     changes_a_length = False

@@ -17,13 +17,13 @@ from mpiad.verifier.farms.demands import Analysis
 T = TypeVar("T")
 Position = tuple[int, int, int | None, int | None]
 
-HOOKS = "__mpiad_notes__"  # The global that holds a rank's `Notes`.
+HOOKS = "__mpiad_notes__"  # The global that holds a rank's `RankNotes`.
 _DIGITS, _TINY = 6, 1e-7  # The order of a sum's terms changes its last digits.
 _DEEPEST = 6
 _OVER_OPERANDS = {"all", "any", "allclose", "isclose", "array_equal"}
 
 
-class Notes:
+class RankNotes:
     """What one rank's hooks have seen. The witnessed values are those of all ranks."""
 
     def __init__(self, witnessed: set[tuple[int, Hashable]]) -> None:

@@ -16,44 +16,46 @@ class NotShown(Exception):
     """The reduction cannot be shown to be sound. The text says why, and follows "since"."""
 
 
-class Variable(NamedTuple):
+class ScriptVariable(NamedTuple):
     scope: ast.AST | None  # A function, None for the module, or a loop for its hidden iterator.
     name: str
 
 
-class Link(NamedTuple):
+class PathLink(NamedTuple):
     """One step of a path."""
 
     is_attribute: bool
     key: object  # A name or a constant index. An ellipsis stands for any item.
 
 
-Path = tuple[Link, ...]
-ANY_ITEM = Link(False, ...)
+Path = tuple[PathLink, ...]
+ANY_ITEM = PathLink(False, ...)
 
 
 class Place(NamedTuple):
-    variable: Variable
+    variable: ScriptVariable
     path: Path = ()
 
-    def extended(self, *links: Link) -> "Place":
+    def extended(self, *links: PathLink) -> "Place":
         return Place(self.variable, (*self.path, *links))
 
 
-def link_for(index: ast.expr) -> Link:
-    return Link(False, index.value) if isinstance(index, ast.Constant) else ANY_ITEM
+def link_for(index: ast.expr) -> PathLink:
+    return PathLink(False, index.value) if isinstance(index, ast.Constant) else ANY_ITEM
 
 
-class Outline:
+class ScriptOutline:
     def __init__(self, tree: ast.Module) -> None:
         self.tree = tree
-        self._variables: dict[ast.AST, Variable] = {}  # For names, parameters and definitions.
-        self._bindings = Counter[Variable]()
-        self._imported: set[Variable] = set()
-        self._definitions: dict[Variable, list[Function]] = defaultdict(list)
+        self._variables: dict[
+            ast.AST, ScriptVariable
+        ] = {}  # For names, parameters and definitions.
+        self._bindings = Counter[ScriptVariable]()
+        self._imported: set[ScriptVariable] = set()
+        self._definitions: dict[ScriptVariable, list[Function]] = defaultdict(list)
         self._methods: dict[str, list[Function]] = defaultdict(list)
-        self._constructors: dict[Variable, list[Function]] = defaultdict(list)
-        self._origins: dict[Variable, set[Place]] = defaultdict(set)
+        self._constructors: dict[ScriptVariable, list[Function]] = defaultdict(list)
+        self._origins: dict[ScriptVariable, set[Place]] = defaultdict(set)
         self.functions = [node for node in ast.walk(tree) if isinstance(node, Function)]
         self._resolve(tree, [])
         self._constants = {
@@ -63,7 +65,7 @@ class Outline:
         }
         self._find_origins()
 
-    def variable(self, node: ast.AST) -> Variable:
+    def variable(self, node: ast.AST) -> ScriptVariable:
         return self._variables[node]
 
     def constant(self, node: ast.expr) -> ast.Constant | None:
@@ -98,7 +100,7 @@ class Outline:
             return self._constructors.get(variable, ())
         return ()
 
-    def arguments(self, call: ast.Call, callee: Function) -> dict[Variable, ast.expr] | None:
+    def arguments(self, call: ast.Call, callee: Function) -> dict[ScriptVariable, ast.expr] | None:
         """What each parameter is given, but for a constructor's self. None if that is not plain."""
         signature = callee.args
         if signature.vararg or signature.kwarg or any(k.arg is None for k in call.keywords):
@@ -124,7 +126,7 @@ class Outline:
             case ast.Name():
                 return [] if self.is_imported(node) else [Place(self.variable(node))]
             case ast.Attribute(base, name):
-                return [place.extended(Link(True, name)) for place in self.places(base)]
+                return [place.extended(PathLink(True, name)) for place in self.places(base)]
             case ast.Subscript(base, ast.Slice()):
                 return self.places(base)
             case ast.Subscript(base, index):
@@ -138,10 +140,12 @@ class Outline:
             case ast.Call(ast.Attribute(base, "get" | "setdefault")):
                 return [place.extended(ANY_ITEM) for place in self.places(base)]
             case ast.Call(function):
-                return [Place(Variable(callee, "return")) for callee in self.callees(function)]
+                return [
+                    Place(ScriptVariable(callee, "return")) for callee in self.callees(function)
+                ]
         return []
 
-    def origins(self, variable: Variable) -> set[Place]:
+    def origins(self, variable: ScriptVariable) -> set[Place]:
         """The places from which a variable may have its object, itself among them."""
         return self._origins.get(variable, set()) | {Place(variable)}
 
@@ -161,7 +165,7 @@ class Outline:
                 if is_special or not is_plain(node):
                     yield node
 
-    def _resolve(self, scope: ast.AST, outer: list[dict[str, Variable]]) -> None:
+    def _resolve(self, scope: ast.AST, outer: list[dict[str, ScriptVariable]]) -> None:
         """Find the variable behind each name in a function or the module."""
         nodes = list(own_nodes(scope))
         owner = scope if outer else None
@@ -169,12 +173,12 @@ class Outline:
         nonlocals = {name for n in nodes if isinstance(n, ast.Nonlocal) for name in n.names}
         bound = {node: name for node in nodes if (name := _bound_name(node))}
         visible = {name: variable for names in outer for name, variable in names.items()}
-        visible |= {name: Variable(owner, name) for name in set(bound.values()) - nonlocals}
-        visible |= {name: Variable(None, name) for name in globals_}
+        visible |= {name: ScriptVariable(owner, name) for name in set(bound.values()) - nonlocals}
+        visible |= {name: ScriptVariable(None, name) for name in globals_}
         for node in nodes:
             name = bound.get(node) or (node.id if isinstance(node, ast.Name) else "")
             if name:
-                self._variables[node] = visible.get(name, Variable(None, name))
+                self._variables[node] = visible.get(name, ScriptVariable(None, name))
         classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
         methods = {f: kind for kind in classes for f in kind.body if isinstance(f, Function)}
         for node in bound:
@@ -207,7 +211,7 @@ class Outline:
                 has_grown |= not found <= self._origins[variable]
                 self._origins[variable] |= found
 
-    def _copies(self) -> Iterator[tuple[Variable, Place]]:
+    def _copies(self) -> Iterator[tuple[ScriptVariable, Place]]:
         """Each variable with each place from which it is assigned."""
         for node in ast.walk(self.tree):
             match node:
@@ -218,13 +222,15 @@ class Outline:
                     yield from self._assigned(name, value, ())
                 case ast.For(target, iterable) | ast.comprehension(target, iterable):
                     yield from self._assigned(target, iterable, (ANY_ITEM,))
-                    yield from ((Variable(node, ""), place) for place in self.places(iterable))
+                    yield from (
+                        (ScriptVariable(node, ""), place) for place in self.places(iterable)
+                    )
                 case ast.Call(function):
                     for callee in self.callees(function):
                         for variable, value in (self.arguments(node, callee) or {}).items():
                             yield from ((variable, place) for place in self.places(value))
                 case ast.FunctionDef():
-                    result = Variable(node, "return")
+                    result = ScriptVariable(node, "return")
                     if node.name == "__init__" and node.args.args:
                         yield result, Place(self.variable(node.args.args[0]))
                     for part in own_nodes(node):
@@ -233,7 +239,7 @@ class Outline:
 
     def _assigned(
         self, target: ast.expr, value: ast.expr, path: Path
-    ) -> Iterator[tuple[Variable, Place]]:
+    ) -> Iterator[tuple[ScriptVariable, Place]]:
         if isinstance(target, ast.Name):
             for place in self.places(value):
                 yield self.variable(target), place.extended(*path)

@@ -12,12 +12,12 @@ from mpiad.mpi_model.polling import Success
 from mpiad.mpi_table import COLLECTIVE_METHODS
 from mpiad.scripts import Script
 from mpiad.verifier.farms import notes
-from mpiad.verifier.farms.demands import DATA, Analysis, Facts
-from mpiad.verifier.farms.outline import NotShown, Outline
-from mpiad.verifier.farms.states import State, States
+from mpiad.verifier.farms.demands import DATA, Analysis, LineFacts
+from mpiad.verifier.farms.outline import NotShown, ScriptOutline
+from mpiad.verifier.farms.states import FarmState, States
 from mpiad.verifier.mpi import Process
 from mpiad.verifier.ranks import Main
-from mpiad.verifier.search import Search
+from mpiad.verifier.search import RunSearch
 
 Preference = Callable[[Sequence[int]], int]  # From the senders that have a message, to one of them.
 
@@ -48,7 +48,7 @@ def master_of(first: World, runs: int) -> int | None:
     return choosers.pop() if is_worthwhile and takes_messages and len(choosers) == 1 else None
 
 
-class _Graph:
+class _StateGraph:
     """The states that runs have reached, and where each kind of message has led from them."""
 
     def __init__(self) -> None:
@@ -56,14 +56,14 @@ class _Graph:
         self.paths: dict[bytes, tuple[int, ...]] = {}  # The senders that first led to each.
         self.successors: dict[tuple[bytes, Hashable], bytes] = {}
 
-    def reach(self, state: State, senders: Sequence[int], path: Sequence[int]) -> None:
+    def reach(self, state: FarmState, senders: Sequence[int], path: Sequence[int]) -> None:
         if state.key not in self.paths:
             self.paths[state.key] = tuple(path)
             self.untried[state.key] = {state.kinds[sender] for sender in senders}
         if len(self.paths) > _MOST_STATES:
             raise NotShown(f"the ranks can be in more than {_MOST_STATES:,} states that differ")
 
-    def promising(self, state: State, senders: Sequence[int]) -> Sequence[int]:
+    def promising(self, state: FarmState, senders: Sequence[int]) -> Sequence[int]:
         """The senders whose message leads to something new, at once or after one more."""
         untried = self.untried.get(state.key, ())
         return [s for s in senders if state.kinds[s] in untried] or [
@@ -127,7 +127,7 @@ class _Schedule:
             self._farm.graph.leave(*self.move)
         return senders.index(sender)
 
-    def _state(self, senders: Sequence[int]) -> State | None:
+    def _state(self, senders: Sequence[int]) -> FarmState | None:
         if not self.states or self.doubt:
             return None
         try:
@@ -149,7 +149,7 @@ class Farm:
         self,
         script: Script,
         master: int,
-        search: Search,
+        search: RunSearch,
         run: Callable[[World, Main], None],
         processes: Callable[[int], Process],
     ) -> None:
@@ -160,9 +160,9 @@ class Farm:
         self._run_world = run
         self._processes = processes
         self.random = random.Random(0)
-        self.graph = _Graph()
+        self.graph = _StateGraph()
         self.longest = 0  # Of the choices in a run that is steered.
-        self._facts = Facts()
+        self._facts = LineFacts()
         self._witnessed: set[tuple[int, Hashable]] | None = None
 
     def explore(self, first: World) -> None:
@@ -170,7 +170,7 @@ class Farm:
         self.longest = 4 * len(first.choices) + 100
         try:
             try:
-                outline = Outline(self._script.tree)
+                outline = ScriptOutline(self._script.tree)
                 while not self._covers(Analysis(outline, self._facts)):
                     pass
                 self._search.settle_by_reduction()
@@ -186,7 +186,7 @@ class Farm:
     def _covers(self, analysis: Analysis) -> bool:
         """Explore every state. Returns False if the analysis must be made again first."""
         code = notes.instrumented(self._script, analysis)
-        self.graph = _Graph()
+        self.graph = _StateGraph()
         self._witnessed = None
         try:
             for preference in self._preferences():
@@ -219,7 +219,7 @@ class Farm:
         witnessed: set[tuple[int, Hashable]] = set()
 
         def main(namespace: dict[str, object]) -> None:
-            namespace[notes.HOOKS] = notes.Notes(witnessed)
+            namespace[notes.HOOKS] = notes.RankNotes(witnessed)
             exec(code, namespace)
 
         self._run_world(schedule.world, main)

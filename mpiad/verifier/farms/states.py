@@ -22,7 +22,7 @@ from mpiad.runtime.mpi import MPI
 from mpiad.verifier.farms import notes
 from mpiad.verifier.farms.demands import DATA, Analysis
 from mpiad.verifier.farms.needs import NAMES, UNFOLLOWED, Demand, Need
-from mpiad.verifier.farms.outline import Function, Link, NotShown, Variable
+from mpiad.verifier.farms.outline import Function, NotShown, PathLink, ScriptVariable
 from mpiad.verifier.mpi import Process
 
 _DEEPEST = 12
@@ -53,7 +53,7 @@ _ITERATORS: tuple[type, ...] = (*(type(iter(items)) for items in _ITERABLES), en
 _MISSING = object()
 
 
-class State(NamedTuple):
+class FarmState(NamedTuple):
     key: bytes
     kinds: Mapping[int, Hashable]  # By worker. Those of one kind can stand for each other.
 
@@ -77,7 +77,7 @@ class States:
         self._parts: dict[int, tuple[Hashable, _RankPart]] = {}  # Each rank's latest.
         self._positions: dict[int, Sequence[object]] = {}  # By the id of the script's code.
 
-    def take(self, world: World) -> State:
+    def take(self, world: World) -> FarmState:
         outstanding: dict[int, list[Operation]] = {rank: [] for rank in world.ranks}
         rounds = world.matching.rounds.open.values()
         shares = [operation for round in rounds for operation in round.operations.values()]
@@ -96,7 +96,7 @@ class States:
                 for rank, part in workers.items()
             }
             description = master.text, sorted(map(repr, kinds.values()))
-        return State(hashlib.blake2b(repr(description).encode()).digest(), kinds)
+        return FarmState(hashlib.blake2b(repr(description).encode()).digest(), kinds)
 
     def _part(self, world: World, rank: int, outstanding: list[Operation]) -> _RankPart:
         state = world.ranks[rank]
@@ -187,7 +187,7 @@ def _contents(send: Operation) -> object:
     return np.frombuffer(send.data, send.amount.types[0])
 
 
-def _values(variable: Variable, frames: Sequence[FrameType]) -> list[object]:
+def _values(variable: ScriptVariable, frames: Sequence[FrameType]) -> list[object]:
     """What a variable holds: nothing if it is unbound, and more if a comprehension hides it."""
     scope, name = variable
     if isinstance(scope, ast.For | ast.comprehension):
@@ -259,7 +259,7 @@ class _View:
                 return "an error"
         return self.whole(value)
 
-    def _along(self, value: Any, link: Link, rest: Need) -> object:
+    def _along(self, value: Any, link: PathLink, rest: Need) -> object:
         if link.is_attribute:
             found = self._attribute(value, str(link.key))
         elif link.key is ... and isinstance(value, dict):

@@ -23,7 +23,7 @@ from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.shapes import Grid
 from mpiad.verifier.mpi.standins import stand_in
-from mpiad.verifier.mpi.transfers import Transfer, overlap, overlapping
+from mpiad.verifier.mpi.transfers import ModelTransfer, overlap, overlapping
 
 ByPeer = Mapping[int, Sequence[BufferRegion]]  # By the peer's rank in the world.
 
@@ -318,7 +318,7 @@ def _collective(
     if method.form == "persistent" and not process.is_adopting:
         may_synchronise(process, found.context, Share(name, (), root=root, operator=mine.operator))
 
-    def start() -> Transfer:
+    def start() -> ModelTransfer:
         share = Share(name, mine.sources, mine.payloads(), mine.takes, root, mine.operator)
         operation = process.operation(
             "collective", context, call=name.removesuffix("_init"), share=share
@@ -328,7 +328,7 @@ def _collective(
         if is_written_twice:
             mentions = [Mention.of(operation)]
             process.faults.append(Fault("buffer-race", _WRITTEN_TWICE, mentions, _SPACE_THEM))
-        return Transfer(process, operation, mine.reads, mine.writes, mine.deliver)
+        return ModelTransfer(process, operation, mine.reads, mine.writes, mine.deliver)
 
     if method.form == "persistent":
         return requests.persistent(process, start)

@@ -18,7 +18,7 @@ from mpiad.verifier.mpi import groups, requests, shapes
 from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.standins import integer, real, stand_in
-from mpiad.verifier.mpi.transfers import Transfer
+from mpiad.verifier.mpi.transfers import ModelTransfer
 
 T = TypeVar("T")
 
@@ -133,21 +133,21 @@ def lookup(process: Process, comm: MPI.Comm) -> Comm:
     return lookup(process, comm)
 
 
-def synchronise(process: Process, context: CommContext, name: str) -> Transfer:
+def synchronise(process: Process, context: CommContext, name: str) -> ModelTransfer:
     """Post a collective that moves no data and waits for all ranks."""
     share = Share(name, context.members)
-    return Transfer(process, process.operation("collective", context, share=share))
+    return ModelTransfer(process, process.operation("collective", context, share=share))
 
 
 def may_synchronise(process: Process, context: CommContext, share: Share) -> None:
     """Make a collective that needs no other rank, though an MPI may wait for them all the same."""
-    Transfer(process, process.operation("collective", context, share=share)).wait()
+    ModelTransfer(process, process.operation("collective", context, share=share)).wait()
 
 
 def take_part(process: Process, comm: Comm, share: Share, deliver: Callable[[Shares], T]) -> T:
     """Make a blocking collective without buffers, and return what `deliver` makes of the shares."""
     operation = process.operation("collective", comm.context, share=share)
-    return Transfer(process, operation, deliver=deliver).wait()
+    return ModelTransfer(process, operation, deliver=deliver).wait()
 
 
 def exchange(process: Process, comm: Comm, item: Any, combine: Callable[[list[Any]], T]) -> T:

@@ -13,8 +13,8 @@ from mpiad.verifier.mpi.communicators import exchange
 from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.standins import integer, stand_in
-from mpiad.verifier.mpi.transfers import Transfer
-from mpiad.verifier.mpi.windows import OneSidedCall, Window, window_of
+from mpiad.verifier.mpi.transfers import ModelTransfer
+from mpiad.verifier.mpi.windows import ModelWindow, OneSidedCall, window_of
 
 _POSTED, _COMPLETED = 0, 1  # The tags of the signals.
 _MODES = {MPI.LOCK_EXCLUSIVE: "exclusive", MPI.LOCK_SHARED: "shared"}
@@ -28,7 +28,7 @@ def out_of_order(text: str) -> Invalid:
     return Invalid(MPI.ERR_RMA_SYNC, text)
 
 
-def return_buffers(window: Window, call: OneSidedCall) -> None:
+def return_buffers(window: ModelWindow, call: OneSidedCall) -> None:
     """Complete a call at its origin."""
     if call.origin:
         call.origin.finish()
@@ -39,7 +39,7 @@ def return_buffers(window: Window, call: OneSidedCall) -> None:
     call.leases = ()
 
 
-def complete_locally(window: Window, calls: Sequence[OneSidedCall]) -> None:
+def complete_locally(window: ModelWindow, calls: Sequence[OneSidedCall]) -> None:
     """Complete calls at their origin, which is all there is to one that only reads."""
     marker = window.process.post_local(window.context)
     for call in calls:
@@ -48,7 +48,7 @@ def complete_locally(window: Window, calls: Sequence[OneSidedCall]) -> None:
             call.access.completion = call.access.completion or marker
 
 
-def _complete(window: Window, target: int = ANY) -> None:
+def _complete(window: ModelWindow, target: int = ANY) -> None:
     """Complete the calls on one target, or on all, at both ends."""
     calls = [call for call in window.calls if target in (ANY, call.operation.peer)]
     window.calls = [call for call in window.calls if target not in (ANY, call.operation.peer)]
@@ -66,7 +66,7 @@ def _checked(assertion: int) -> int:
     return assertion
 
 
-def _leave_fences(window: Window) -> None:
+def _leave_fences(window: ModelWindow) -> None:
     """Make way for another kind of epoch."""
     if window.is_fenced and window.calls:
         raise out_of_order("the epoch of a Fence is still open.\nCall Fence again first.")
@@ -93,7 +93,7 @@ def _fence(process: Process, win: MPI.Win, assertion: int = 0) -> None:
 # Locks
 
 
-def _acquire(window: Window, target: int, mode: str) -> None:
+def _acquire(window: ModelWindow, target: int, mode: str) -> None:
     if window.started is not None:
         raise out_of_order("the epoch of a Start is open.\nCall Complete first.")
     if window.lock_on(target) or (target == ANY and window.locks):
@@ -102,7 +102,7 @@ def _acquire(window: Window, target: int, mode: str) -> None:
     window.locks[target] = window.process.take_turn(window.context, target, mode)
 
 
-def _release(window: Window, target: int) -> None:
+def _release(window: ModelWindow, target: int) -> None:
     if target not in window.locks:
         raise out_of_order(
             "this rank holds no such lock.\nPair Lock with Unlock, and likewise _all."
@@ -146,7 +146,7 @@ def _unlock_all(process: Process, win: MPI.Win) -> None:
     _release(window_of(process, win), ANY)
 
 
-def _flush_target(window: Window, target: int) -> None:
+def _flush_target(window: ModelWindow, target: int) -> None:
     if not (window.locks if target == ANY else window.lock_on(target)):
         raise out_of_order("the target is not locked.\nFlush only between Lock and Unlock.")
     if "local" in window.process.call:
@@ -177,14 +177,14 @@ def _sync(process: Process, win: MPI.Win) -> None:
 # Post, start, complete and wait
 
 
-def _peers(window: Window, group: MPI.Group) -> Sequence[int]:
+def _peers(window: ModelWindow, group: MPI.Group) -> Sequence[int]:
     members = groups.members_of(window.process, group)
     if not set(members) <= set(window.context.members):
         raise Invalid(MPI.ERR_GROUP, "the group has ranks that are not in the window.")
     return members
 
 
-def _signal(window: Window, peer: int, tag: int, is_sent: bool) -> Operation:
+def _signal(window: ModelWindow, peer: int, tag: int, is_sent: bool) -> Operation:
     signal = window.process.operation(
         "send" if is_sent else "receive", window.context, peer=peer, tag=tag, is_signal=True
     )
@@ -192,12 +192,12 @@ def _signal(window: Window, peer: int, tag: int, is_sent: bool) -> Operation:
     return signal
 
 
-def _send_signals(window: Window, peers: Sequence[int], tag: int) -> None:
+def _send_signals(window: ModelWindow, peers: Sequence[int], tag: int) -> None:
     for peer in peers:
         window.process.post(_signal(window, peer, tag, is_sent=True))
 
 
-def _senders(signals: Sequence[Transfer]) -> list[int]:
+def _senders(signals: Sequence[ModelTransfer]) -> list[int]:
     return [signal.operation.peer for signal in signals if signal.operation]
 
 
@@ -211,7 +211,7 @@ def _post(process: Process, win: MPI.Win, group: MPI.Group, assertion: int = 0) 
     origins = _peers(window, group)
     _send_signals(window, origins, _POSTED)
     window.posted = [
-        Transfer(process, _signal(window, peer, _COMPLETED, False)) for peer in origins
+        ModelTransfer(process, _signal(window, peer, _COMPLETED, False)) for peer in origins
     ]
 
 
@@ -225,7 +225,7 @@ def _start(process: Process, win: MPI.Win, group: MPI.Group, assertion: int = 0)
     for target in _peers(window, group):
         signal = _signal(window, target, _POSTED, is_sent=False)
         signal.follows_partner = bool(_checked(assertion) & MPI.MODE_NOCHECK)
-        started.append(Transfer(process, signal))
+        started.append(ModelTransfer(process, signal))
     _await(process, started, blocks=True)
     window.started = started
 
@@ -260,7 +260,7 @@ def _end_exposure(process: Process, win: MPI.Win) -> bool:
     return True
 
 
-def _await(process: Process, signals: Sequence[Transfer], blocks: bool) -> bool:
+def _await(process: Process, signals: Sequence[ModelTransfer], blocks: bool) -> bool:
     numbers = [number for signal in signals for number in signal.numbers]
     if numbers and not process.wait(numbers, patience="blocks" if blocks else "polls"):
         return False
@@ -269,7 +269,7 @@ def _await(process: Process, signals: Sequence[Transfer], blocks: bool) -> bool:
     return True
 
 
-def check_access(window: Window, target: int, needs_a_lock: bool) -> None:
+def check_access(window: ModelWindow, target: int, needs_a_lock: bool) -> None:
     """Refuse a one-sided call outside an epoch on its target."""
     if window.lock_on(target):
         return

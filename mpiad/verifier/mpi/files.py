@@ -12,7 +12,7 @@ from mpiad.verifier.mpi.communicators import exchange, lookup, synchronise
 from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.standins import real, stand_in
-from mpiad.verifier.mpi.transfers import Transfer
+from mpiad.verifier.mpi.transfers import ModelTransfer
 
 _ACCESSES = [f"{verb}{at}" for verb in ("Read", "Write") for at in ("", "_at")]
 _COLLECTIVE = ("Close", "Set_size", "Preallocate", "Set_view", "Set_info", "Set_atomicity", "Sync")
@@ -85,7 +85,7 @@ def _start(
 ) -> MPI.Request:
     _call(name, False, process, file, *args, **kwargs)
     operation = process.operation("local", _context(process, file))
-    return requests.started(process, Transfer(process, operation))
+    return requests.started(process, ModelTransfer(process, operation))
 
 
 for _name in (*_ACCESSES, *_LOCAL):

@@ -11,7 +11,7 @@ import numpy as np
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier.mpi.buffers import BufferRegion
 from mpiad.verifier.mpi.process import Monitor, Process
-from mpiad.verifier.mpi.transfers import Transfer
+from mpiad.verifier.mpi.transfers import ModelTransfer
 
 _MOST_FOLLOWED = 16  # Of a rank's latest freed requests.
 
@@ -57,7 +57,7 @@ class _Freed(Monitor):
     The model is told where the program takes the buffer back, and decides if that was too early.
     """
 
-    def __init__(self, process: Process, transfer: Transfer) -> None:
+    def __init__(self, process: Process, transfer: ModelTransfer) -> None:
         self._process = process
         self._transfer = transfer
         self._leases = list(map(Lease, (*transfer.reads, *transfer.writes)))
@@ -84,7 +84,7 @@ class _Freed(Monitor):
         return [region.read() for region in self._transfer.reads]
 
 
-def follow(process: Process, transfer: Transfer) -> None:
+def follow(process: Process, transfer: ModelTransfer) -> None:
     """Look out for the buffer of a request that the program has just freed."""
     operation = transfer.operation
     if operation and operation.kind != "local" and operation.mode != "buffered":

@@ -15,7 +15,7 @@ from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.requests import Start
 from mpiad.verifier.mpi.standins import integer, real, stand_in
-from mpiad.verifier.mpi.transfers import Transfer, overlap, overlapping
+from mpiad.verifier.mpi.transfers import ModelTransfer, overlap, overlapping
 
 _ANY_SOURCE, _ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
 _PORTABLE_TAGS = 32767
@@ -58,7 +58,7 @@ def _tag_bound() -> int:
 
 
 def _nothing(process: Process) -> Start:
-    return lambda: Transfer(process, None)
+    return lambda: ModelTransfer(process, None)
 
 
 def _sending(
@@ -77,7 +77,7 @@ def _sending(
     fields = _envelope(process, found, dest, tag, is_send=True)
     region = None if pickles else buffers.region(given, is_written=False)
 
-    def start() -> Transfer:
+    def start() -> ModelTransfer:
         data = region.read() if region else MPI.pickle.dumps(given)
         amount = region.amount() if region else Amount(len(data), PICKLED)
         operation = process.operation(
@@ -86,7 +86,7 @@ def _sending(
         operation.follows_partner = row.name == "rsend"
         if row.mode == "buffered":
             buffered.reserve(process, found.context, operation)
-        return Transfer(process, operation, [region] if region else ())
+        return ModelTransfer(process, operation, [region] if region else ())
 
     return start
 
@@ -108,11 +108,11 @@ def _receiving(
     fields = _envelope(process, found, source, tag, is_send=False)
     region = _target(spec)
 
-    def start() -> Transfer:
+    def start() -> ModelTransfer:
         operation = process.operation(
             "receive", found.context, call=call, amount=region.amount(), **fields
         )
-        return Transfer(process, operation, (), [region], region.write)
+        return ModelTransfer(process, operation, (), [region], region.write)
 
     return start
 
@@ -123,18 +123,18 @@ def _unpickled(data: bytes) -> object:
 
 def _receive_object(
     process: Process, comm: MPI.Comm, room: Any, source: object, tag: object
-) -> Transfer:
+) -> ModelTransfer:
     """Post a receive for a pickle. `room` is a buffer, a size, or None for any size."""
     found = lookup(process, comm)
     if source == MPI.PROC_NULL:
-        return Transfer(process, None)
+        return ModelTransfer(process, None)
     scratch = []
     if room is not None and not isinstance(room, int):
         scratch = [buffers.region([MPI.buffer(room), MPI.BYTE], is_written=True)]
         room = scratch[0].size
     fields = _envelope(process, found, source, tag, is_send=False)
     operation = process.operation("receive", found.context, amount=Amount(room, PICKLED), **fields)
-    return Transfer(process, operation, deliver=_unpickled, scratch=scratch)
+    return ModelTransfer(process, operation, deliver=_unpickled, scratch=scratch)
 
 
 def _blocking(process: Process, start: Start) -> None:
@@ -232,7 +232,7 @@ def _irecv(
 
 
 def _exchange(
-    process: Process, receive: Transfer, send: Transfer, status: MPI.Status | None
+    process: Process, receive: ModelTransfer, send: ModelTransfer, status: MPI.Status | None
 ) -> object:
     if process.call.startswith("I"):
         return requests.started(process, receive, send)
@@ -302,14 +302,14 @@ def _look(
     tag: int,
     status: MPI.Status | None,
     mode: str = "standard",
-) -> Transfer | None:
+) -> ModelTransfer | None:
     """Make a probe, and return it unless it has failed."""
     found = lookup(process, comm)
     operation = None
     if source != MPI.PROC_NULL:
         fields = _envelope(process, found, source, tag, is_send=False)
         operation = process.operation("probe", found.context, mode=mode, **fields)
-    probe = Transfer(process, operation)
+    probe = ModelTransfer(process, operation)
     is_poll = process.call[0] in "Ii"
     is_found = not operation or process.wait(
         probe.numbers, patience="polls" if is_poll else "blocks"
@@ -355,10 +355,10 @@ def _match_by_class(
     return _match(process, comm, *args, **kwargs)
 
 
-def _taken(process: Process, message: MPI.Message, spec: object) -> Transfer:
+def _taken(process: Process, message: MPI.Message, spec: object) -> ModelTransfer:
     """Post the receive for a matched message."""
     if message == MPI.MESSAGE_NO_PROC:
-        return Transfer(process, None)
+        return ModelTransfer(process, None)
     if not (receive := process.messages.get(message)):
         if message and not handles.is_made_up(message):
             process.lack()
@@ -368,9 +368,9 @@ def _taken(process: Process, message: MPI.Message, spec: object) -> Transfer:
     receive.call, receive.site = process.call, process.site
     if not region:
         receive.amount = Amount(None, PICKLED)
-        return Transfer(process, receive, deliver=_unpickled)
+        return ModelTransfer(process, receive, deliver=_unpickled)
     receive.amount = region.amount()
-    return Transfer(process, receive, (), [region], region.write)
+    return ModelTransfer(process, receive, (), [region], region.write)
 
 
 @stand_in(MPI.Message, "Recv")

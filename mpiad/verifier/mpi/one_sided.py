@@ -19,8 +19,8 @@ from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.leases import Lease
 from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.standins import stand_in
-from mpiad.verifier.mpi.transfers import Transfer
-from mpiad.verifier.mpi.windows import Exposed, OneSidedCall, Window, window_of
+from mpiad.verifier.mpi.transfers import ModelTransfer
+from mpiad.verifier.mpi.windows import Exposed, ModelWindow, OneSidedCall, window_of
 
 # Programs that work pass a temporary of a few numbers, whose memory NumPy keeps for its next array.
 _SMALL_BYTES = 1024
@@ -59,7 +59,7 @@ def _target_spec(target: Any, like: BufferRegion) -> tuple[int, int, Layout]:
 
 
 def _located(
-    window: Window, rank: int, target: object, like: BufferRegion
+    window: ModelWindow, rank: int, target: object, like: BufferRegion
 ) -> tuple[BufferRegion, Exposed | None]:
     """The memory that a call reaches on a rank, and the stretch that has it unless it is empty."""
     displacement, count, layout = _target_spec(target, like)
@@ -102,7 +102,7 @@ def _new_contents(arguments: _Arguments, region: BufferRegion, old: bytes) -> by
 
 
 def _access(
-    window: Window, target_rank: int, target: object, like: BufferRegion, arguments: _Arguments
+    window: ModelWindow, target_rank: int, target: object, like: BufferRegion, arguments: _Arguments
 ) -> OneSidedCall | None:
     process = window.process
     has_request = process.call.startswith("Win.R")
@@ -132,7 +132,7 @@ def _access(
     if any(types_differ(side.amount(), region.amount()) for side in sides):
         process.faults.append(Fault("type-mismatch", _MIXED, [Mention.of(operation)], _ONE_TYPE))
     reads = [side for side in (origin, arguments.compare) if side]
-    transfer = Transfer(process, operation, reads, [result] if result else ()).leave_open()
+    transfer = ModelTransfer(process, operation, reads, [result] if result else ()).leave_open()
     # mpi4py keeps the buffers alive only in a request, and the recorder has its own references.
     is_kept = has_request or process.is_from_mpiad
     leases = [Lease(side) for side in sides if side.size > _SMALL_BYTES and not is_kept]
@@ -141,7 +141,7 @@ def _access(
 
 
 def _call(
-    window: Window, target_rank: int, target: object, like: BufferRegion, arguments: _Arguments
+    window: ModelWindow, target_rank: int, target: object, like: BufferRegion, arguments: _Arguments
 ) -> MPI.Request | None:
     """Make a call, and return its request if it has one."""
     process = window.process
@@ -151,13 +151,15 @@ def _call(
     if not process.call.startswith("Win.R"):
         return None
     operation = process.operation("local", window.context)
-    waited = Transfer(process, operation, deliver=lambda _: epochs.complete_locally(window, calls))
+    waited = ModelTransfer(
+        process, operation, deliver=lambda _: epochs.complete_locally(window, calls)
+    )
     return requests.started(process, waited)
 
 
 def _nothing(process: Process) -> MPI.Request | None:
     is_wanted = process.call.startswith("Win.R")
-    return requests.started(process, Transfer(process, None)) if is_wanted else None
+    return requests.started(process, ModelTransfer(process, None)) if is_wanted else None
 
 
 @stand_in(MPI.Win, "Put", "Rput")

@@ -12,9 +12,9 @@ from mpiad.verifier.mpi import handles, leases, loops
 from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.standins import stand_in
-from mpiad.verifier.mpi.transfers import Transfer, fill
+from mpiad.verifier.mpi.transfers import ModelTransfer, fill
 
-Start = Callable[[], Transfer]
+Start = Callable[[], ModelTransfer]
 Quantity = Literal["all", "any", "some"]
 
 # A loop that posts a receive for each poll is stopped after so many failures in a row: the first
@@ -34,7 +34,7 @@ class RequestState:
     """What a request stands for. One that is null or inactive has no transfers."""
 
     # The first gives the status. There are two for an Isendrecv.
-    transfers: Sequence[Transfer] = ()
+    transfers: Sequence[ModelTransfer] = ()
     start: Start | None = None  # Only a persistent request has one.
 
     def hold(self, request: MPI.Request) -> None:
@@ -43,7 +43,7 @@ class RequestState:
             transfer.holder = weakref.ref(request)
 
 
-def started(process: Process, *transfers: Transfer) -> MPI.Request:
+def started(process: Process, *transfers: ModelTransfer) -> MPI.Request:
     state = RequestState([transfer.leave_open() for transfer in transfers])
     request = process.requests.give(MPI.Request(), state)
     state.hold(request)
@@ -145,7 +145,7 @@ def completed(
 
 def _await(
     process: Process,
-    transfers: Sequence[Transfer],
+    transfers: Sequence[ModelTransfer],
     numbers: Sequence[int],
     wants: Quantity,
     blocks: bool,

@@ -223,7 +223,7 @@ class Selection(NamedTuple):
     is_store: bool
 
     def runs(self) -> ByteRuns | None:
-        """Their bytes, or None if the index is wrong."""
+        """The selected bytes, or None if the index is wrong."""
         try:
             if _is_basic(self.key):
                 return _runs_of(self.array[_keeping_a_view(self.key)])
@@ -233,7 +233,7 @@ class Selection(NamedTuple):
         return ByteRuns.covering(starts, starts + self.array.itemsize)
 
 
-class Scope:
+class FrameValues:
     """Evaluates events in a frame. Its private methods raise one of `_FAILURES` if they cannot."""
 
     def __init__(self, frame: FrameType) -> None:

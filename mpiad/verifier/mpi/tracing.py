@@ -19,7 +19,7 @@ from mpiad.compat.cpython import TRACES_BY_THREAD
 from mpiad.errors import Site
 from mpiad.mpi_model import ByteRuns
 from mpiad.scripts import is_library
-from mpiad.verifier.mpi.touches import Event, Pause, Scope, events_by_line
+from mpiad.verifier.mpi.touches import Event, FrameValues, Pause, events_by_line
 
 # A line that has run so often with no array near the watched memory is not looked at again.
 _MOST_MISSES = 1000
@@ -27,7 +27,7 @@ _MOST_MISSES = 1000
 _OPENINGS = ("LOAD", "PUSH", "NOP", "BUILD")
 
 
-class Watched(NamedTuple):
+class WatchedMemory(NamedTuple):
     """The bounds of some memory. `notify` gets a touch's bytes, if it is a store, and its line."""
 
     low: int
@@ -42,7 +42,7 @@ class Tracer:
     _sleepless: ClassVar["Tracer | None"] = None
 
     def __init__(self) -> None:
-        self.watched: dict[object, Watched] = {}  # By owner.
+        self.watched: dict[object, WatchedMemory] = {}  # By owner.
         self._files: dict[str, Mapping[int, Sequence[Event]]] = {}
         self._misses = Counter[tuple[str, int]]()
         self._is_on = False
@@ -103,7 +103,7 @@ class Tracer:
         """Pass on the touches. Returns whether any was in an array that reaches watched memory."""
         if not events:
             return False
-        scope = Scope(frame)
+        scope = FrameValues(frame)
         is_near = False
         for event in events:
             if isinstance(event, Pause):

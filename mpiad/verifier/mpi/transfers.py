@@ -11,7 +11,7 @@ from mpiad.runtime.mpi import MPI
 from mpiad.verifier.mpi import datatypes
 from mpiad.verifier.mpi.buffers import BufferRegion
 from mpiad.verifier.mpi.process import Process
-from mpiad.verifier.mpi.tracing import Watched
+from mpiad.verifier.mpi.tracing import WatchedMemory
 
 _MOST_COMPARED = 256  # A new buffer is compared with so many of the latest.
 _CHANGED = "A buffer is changed between the post and the wait, when MPI may be using it."
@@ -27,7 +27,7 @@ _SEPARATE = (
 )
 
 
-class Transfer:
+class ModelTransfer:
     """A posted operation and its buffers.
 
     Without an operation it is one with PROC_NULL, which is complete from the start.
@@ -84,7 +84,7 @@ class Transfer:
             self._substitute = self._process.post_local(alone, call="request with PROC_NULL")
         return self._substitute.number
 
-    def leave_open(self) -> "Transfer":
+    def leave_open(self) -> "ModelTransfer":
         """Let the program go on before the transfer is complete."""
         if self.operation:
             self._process.open[self.operation.number] = self
@@ -95,7 +95,7 @@ class Transfer:
             if self.writes and not self._process.is_from_mpiad:
                 low = min(region.low for region in self.writes)
                 high = max(region.high for region in self.writes)
-                self._process.tracer.watched[self] = Watched(low, high, self._on_touch)
+                self._process.tracer.watched[self] = WatchedMemory(low, high, self._on_touch)
         return self
 
     def wait(self, status: MPI.Status | None = None) -> Any:
@@ -168,7 +168,7 @@ class Transfer:
     def _note_reads_of_windows(self, operation: Operation) -> None:
         """What MPI reads of the rank's own windows is a load like any other."""
         for owner, watched in self._process.tracer.watched.items():
-            for region in self.reads if not isinstance(owner, Transfer) else ():
+            for region in self.reads if not isinstance(owner, ModelTransfer) else ():
                 if region.low < watched.high and watched.low < region.high:
                     watched.notify(region.runs(), False, operation.site)
         if not operation.access:

@@ -26,8 +26,8 @@ from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.leases import Lease
 from mpiad.verifier.mpi.process import Monitor, Process
 from mpiad.verifier.mpi.standins import integer, real, stand_in
-from mpiad.verifier.mpi.tracing import Watched
-from mpiad.verifier.mpi.transfers import Transfer
+from mpiad.verifier.mpi.tracing import WatchedMemory
+from mpiad.verifier.mpi.transfers import ModelTransfer
 
 _MOST_UNMERGED = 256  # Of one line's loads or stores.
 _NEVER_CLOSED = "An epoch on a window is never closed, so its data may not have travelled."
@@ -58,7 +58,7 @@ class Exposed:
         return ByteRuns.marked(differs, self.low)
 
 
-class Segment(NamedTuple):
+class RankSegment(NamedTuple):
     """One rank's part of a window."""
 
     address: int
@@ -71,7 +71,7 @@ class Segment(NamedTuple):
 class CommonWindow:
     """What all ranks of a window have in common."""
 
-    segments: dict[int, Segment]  # By rank in the world.
+    segments: dict[int, RankSegment]  # By rank in the world.
     # By origin and target, the writes that are over once the target's Wait returns.
     arriving: dict[tuple[int, int], list[WindowAccess]] = field(default_factory=dict)
 
@@ -82,11 +82,13 @@ class OneSidedCall:
 
     operation: Operation
     access: WindowAccess
-    origin: Transfer | None  # Which has the origin's buffers until they are the program's again.
+    origin: (
+        ModelTransfer | None
+    )  # Which has the origin's buffers until they are the program's again.
     leases: Sequence[Lease]
 
 
-class Window(Monitor):
+class ModelWindow(Monitor):
     """One rank's side of a window, with its epochs."""
 
     def __init__(
@@ -101,8 +103,8 @@ class Window(Monitor):
         self.calls: list[OneSidedCall] = []
         self.is_fenced = False  # Whether a Fence may have opened an epoch.
         self.locks: dict[int, Operation] = {}  # By target, which is ANY after Lock_all.
-        self.started: list[Transfer] | None = None  # A Start's signals, one from each target.
-        self.posted: list[Transfer] | None = None  # Those that a Post awaits from its origins.
+        self.started: list[ModelTransfer] | None = None  # A Start's signals, one from each target.
+        self.posted: list[ModelTransfer] | None = None  # Those that a Post awaits from its origins.
         self._win = win
         self._touched: dict[tuple[Site, bool], list[ByteRuns]] = {}
 
@@ -111,7 +113,7 @@ class Window(Monitor):
 
     def watch(self, exposed: Exposed) -> None:
         notify = functools.partial(self._touch, exposed)
-        self.process.tracer.watched[exposed] = Watched(exposed.low, exposed.high, notify)
+        self.process.tracer.watched[exposed] = WatchedMemory(exposed.low, exposed.high, notify)
 
     def open_epochs(self) -> list[Operation]:
         signals = (*(self.started or ()), *(self.posted or ()))
@@ -164,7 +166,7 @@ class Window(Monitor):
         )
 
 
-def window_of(process: Process, win: MPI.Win) -> Window:
+def window_of(process: Process, win: MPI.Win) -> ModelWindow:
     if found := process.windows.get(win.handle):
         return found
     if win and process.is_live:
@@ -192,7 +194,7 @@ def _make(
         key=f"{parent.context.key}/{process.count(parent.context.key)} window",
         name=f"the window made at {process.site}",
     )
-    window = Window(process, Comm(context, parent.rank), common, flavor, win)
+    window = ModelWindow(process, Comm(context, parent.rank), common, flavor, win)
     process.windows[win.handle] = window
     process.monitors.append(window)
     for exposed in window.segment.exposed:
@@ -215,7 +217,7 @@ def _common(
     segments = {}
     for rank, memory, exposed, (_, unit) in zip(comm.members, memories, exposures, items):
         buffer = MPI.buffer() if memory is None else MPI.buffer(memory)
-        segments[rank] = Segment(buffer.address, len(buffer), unit, exposed)
+        segments[rank] = RankSegment(buffer.address, len(buffer), unit, exposed)
     return CommonWindow(segments), memories
 
 
@@ -262,7 +264,7 @@ def _create_dynamic(
     return _make(process, cls, comm, MPI.WIN_FLAVOR_DYNAMIC, None, 1)
 
 
-def _of_flavor(process: Process, win: MPI.Win, flavor: int, maker: str) -> Window:
+def _of_flavor(process: Process, win: MPI.Win, flavor: int, maker: str) -> ModelWindow:
     window = window_of(process, win)
     if window.flavor != flavor:
         raise Invalid(MPI.ERR_RMA_FLAVOR, f"the window was not made by {maker}.")

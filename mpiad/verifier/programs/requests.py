@@ -24,7 +24,7 @@ from mpiad.typing import Shape
 from mpiad.verifier.mpi import Process, requests
 from mpiad.verifier.mpi.failures import rejection
 from mpiad.verifier.mpi.process import Label
-from mpiad.verifier.mpi.transfers import Transfer
+from mpiad.verifier.mpi.transfers import ModelTransfer
 from mpiad.verifier.programs import collectives
 
 _NEVER_WAITED = "A request is still open at the end of the differentiated function."
@@ -74,7 +74,7 @@ class RankTable(RequestTable[ModelPosted]):
         super().close_tape(tape)
         del self.adjoint_comms[tape]
 
-    def transfer(self, posted: ModelPosted) -> Transfer:
+    def transfer(self, posted: ModelPosted) -> ModelTransfer:
         return requests.state_of(self.process, posted.started).transfers[0]
 
     def linger(self, posted: ModelPosted) -> None:
