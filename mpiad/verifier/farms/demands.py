@@ -27,8 +27,8 @@ from mpiad.verifier.farms.outline import (
     Function,
     NotShown,
     PathLink,
+    ScopedName,
     ScriptOutline,
-    ScriptVariable,
     is_plain,
     link_for,
 )
@@ -238,7 +238,7 @@ class Analysis:
         exhausted: Demands,
         after: Demands,
     ) -> Demands:
-        iterator = ScriptVariable(loop, "")
+        iterator = ScopedName(loop, "")
         head: Demands = _NOTHING
         while True:
             matters, failures = self._matters, self._failures

@@ -13,8 +13,8 @@ from mpiad.verifier.farms.outline import (
     Path,
     PathLink,
     Place,
+    ScopedName,
     ScriptOutline,
-    ScriptVariable,
 )
 
 
@@ -29,7 +29,7 @@ class Need(NamedTuple):
 
 
 class Demand(NamedTuple):
-    variable: ScriptVariable
+    variable: ScopedName
     need: Need
 
 
@@ -45,8 +45,8 @@ PEER: Needs = frozenset({Need((), "peer")})
 # Variables that stand for a property of the code to come. The constant of a need on NAMES is the
 # number of a rank that the code names outright, or None if it computes one or looks at a sender's.
 # That of a need on UNFOLLOWED says what this analysis cannot follow.
-NAMES = ScriptVariable(None, "<names>")
-UNFOLLOWED = ScriptVariable(None, "<unfollowed>")
+NAMES = ScopedName(None, "<names>")
+UNFOLLOWED = ScopedName(None, "<unfollowed>")
 
 
 def naming(rank: object = None) -> Demands:
@@ -62,7 +62,7 @@ def naming_for(needs: Iterable[Need]) -> Demands:
     return naming() if any(need.aspect == "peer" for need in needs) else frozenset()
 
 
-def on(variable: ScriptVariable, needs: Iterable[Need]) -> Demands:
+def on(variable: ScopedName, needs: Iterable[Need]) -> Demands:
     found: set[Demand] = set()
     for need in needs:
         if len(need.path) > LONGEST_PATH:
@@ -72,7 +72,7 @@ def on(variable: ScriptVariable, needs: Iterable[Need]) -> Demands:
     return frozenset(found)
 
 
-def taken(demands: Demands, variable: ScriptVariable) -> tuple[Needs, Demands]:
+def taken(demands: Demands, variable: ScopedName) -> tuple[Needs, Demands]:
     """The needs on one variable, and the other demands."""
     needs = frozenset(demand.need for demand in demands if demand.variable == variable)
     return needs, frozenset(demand for demand in demands if demand.variable != variable)

@@ -16,7 +16,7 @@ class NotShown(Exception):
     """The reduction cannot be shown to be sound. The text says why, and follows "since"."""
 
 
-class ScriptVariable(NamedTuple):
+class ScopedName(NamedTuple):
     scope: ast.AST | None  # A function, None for the module, or a loop for its hidden iterator.
     name: str
 
@@ -33,7 +33,7 @@ ANY_ITEM = PathLink(False, ...)
 
 
 class Place(NamedTuple):
-    variable: ScriptVariable
+    variable: ScopedName
     path: Path = ()
 
     def extended(self, *links: PathLink) -> "Place":
@@ -47,15 +47,13 @@ def link_for(index: ast.expr) -> PathLink:
 class ScriptOutline:
     def __init__(self, tree: ast.Module) -> None:
         self.tree = tree
-        self._variables: dict[
-            ast.AST, ScriptVariable
-        ] = {}  # For names, parameters and definitions.
-        self._bindings = Counter[ScriptVariable]()
-        self._imported: set[ScriptVariable] = set()
-        self._definitions: dict[ScriptVariable, list[Function]] = defaultdict(list)
+        self._variables: dict[ast.AST, ScopedName] = {}  # For names, parameters and definitions.
+        self._bindings = Counter[ScopedName]()
+        self._imported: set[ScopedName] = set()
+        self._definitions: dict[ScopedName, list[Function]] = defaultdict(list)
         self._methods: dict[str, list[Function]] = defaultdict(list)
-        self._constructors: dict[ScriptVariable, list[Function]] = defaultdict(list)
-        self._origins: dict[ScriptVariable, set[Place]] = defaultdict(set)
+        self._constructors: dict[ScopedName, list[Function]] = defaultdict(list)
+        self._origins: dict[ScopedName, set[Place]] = defaultdict(set)
         self.functions = [node for node in ast.walk(tree) if isinstance(node, Function)]
         self._resolve(tree, [])
         self._constants = {
@@ -65,7 +63,7 @@ class ScriptOutline:
         }
         self._find_origins()
 
-    def variable(self, node: ast.AST) -> ScriptVariable:
+    def variable(self, node: ast.AST) -> ScopedName:
         return self._variables[node]
 
     def constant(self, node: ast.expr) -> ast.Constant | None:
@@ -100,7 +98,7 @@ class ScriptOutline:
             return self._constructors.get(variable, ())
         return ()
 
-    def arguments(self, call: ast.Call, callee: Function) -> dict[ScriptVariable, ast.expr] | None:
+    def arguments(self, call: ast.Call, callee: Function) -> dict[ScopedName, ast.expr] | None:
         """What each parameter is given, but for a constructor's self. None if that is not plain."""
         signature = callee.args
         if signature.vararg or signature.kwarg or any(k.arg is None for k in call.keywords):
@@ -140,12 +138,10 @@ class ScriptOutline:
             case ast.Call(ast.Attribute(base, "get" | "setdefault")):
                 return [place.extended(ANY_ITEM) for place in self.places(base)]
             case ast.Call(function):
-                return [
-                    Place(ScriptVariable(callee, "return")) for callee in self.callees(function)
-                ]
+                return [Place(ScopedName(callee, "return")) for callee in self.callees(function)]
         return []
 
-    def origins(self, variable: ScriptVariable) -> set[Place]:
+    def origins(self, variable: ScopedName) -> set[Place]:
         """The places from which a variable may have its object, itself among them."""
         return self._origins.get(variable, set()) | {Place(variable)}
 
@@ -165,7 +161,7 @@ class ScriptOutline:
                 if is_special or not is_plain(node):
                     yield node
 
-    def _resolve(self, scope: ast.AST, outer: list[dict[str, ScriptVariable]]) -> None:
+    def _resolve(self, scope: ast.AST, outer: list[dict[str, ScopedName]]) -> None:
         """Find the variable behind each name in a function or the module."""
         nodes = list(own_nodes(scope))
         owner = scope if outer else None
@@ -173,12 +169,12 @@ class ScriptOutline:
         nonlocals = {name for n in nodes if isinstance(n, ast.Nonlocal) for name in n.names}
         bound = {node: name for node in nodes if (name := _bound_name(node))}
         visible = {name: variable for names in outer for name, variable in names.items()}
-        visible |= {name: ScriptVariable(owner, name) for name in set(bound.values()) - nonlocals}
-        visible |= {name: ScriptVariable(None, name) for name in globals_}
+        visible |= {name: ScopedName(owner, name) for name in set(bound.values()) - nonlocals}
+        visible |= {name: ScopedName(None, name) for name in globals_}
         for node in nodes:
             name = bound.get(node) or (node.id if isinstance(node, ast.Name) else "")
             if name:
-                self._variables[node] = visible.get(name, ScriptVariable(None, name))
+                self._variables[node] = visible.get(name, ScopedName(None, name))
         classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
         methods = {f: kind for kind in classes for f in kind.body if isinstance(f, Function)}
         for node in bound:
@@ -211,7 +207,7 @@ class ScriptOutline:
                 has_grown |= not found <= self._origins[variable]
                 self._origins[variable] |= found
 
-    def _copies(self) -> Iterator[tuple[ScriptVariable, Place]]:
+    def _copies(self) -> Iterator[tuple[ScopedName, Place]]:
         """Each variable with each place from which it is assigned."""
         for node in ast.walk(self.tree):
             match node:
@@ -222,15 +218,13 @@ class ScriptOutline:
                     yield from self._assigned(name, value, ())
                 case ast.For(target, iterable) | ast.comprehension(target, iterable):
                     yield from self._assigned(target, iterable, (ANY_ITEM,))
-                    yield from (
-                        (ScriptVariable(node, ""), place) for place in self.places(iterable)
-                    )
+                    yield from ((ScopedName(node, ""), place) for place in self.places(iterable))
                 case ast.Call(function):
                     for callee in self.callees(function):
                         for variable, value in (self.arguments(node, callee) or {}).items():
                             yield from ((variable, place) for place in self.places(value))
                 case ast.FunctionDef():
-                    result = ScriptVariable(node, "return")
+                    result = ScopedName(node, "return")
                     if node.name == "__init__" and node.args.args:
                         yield result, Place(self.variable(node.args.args[0]))
                     for part in own_nodes(node):
@@ -239,7 +233,7 @@ class ScriptOutline:
 
     def _assigned(
         self, target: ast.expr, value: ast.expr, path: Path
-    ) -> Iterator[tuple[ScriptVariable, Place]]:
+    ) -> Iterator[tuple[ScopedName, Place]]:
         if isinstance(target, ast.Name):
             for place in self.places(value):
                 yield self.variable(target), place.extended(*path)

@@ -22,7 +22,7 @@ from mpiad.runtime.mpi import MPI
 from mpiad.verifier.farms import notes
 from mpiad.verifier.farms.demands import DATA, Analysis
 from mpiad.verifier.farms.needs import NAMES, UNFOLLOWED, Demand, Need
-from mpiad.verifier.farms.outline import Function, NotShown, PathLink, ScriptVariable
+from mpiad.verifier.farms.outline import Function, NotShown, PathLink, ScopedName
 from mpiad.verifier.mpi import Process
 
 _DEEPEST = 12
@@ -187,7 +187,7 @@ def _contents(send: Operation) -> object:
     return np.frombuffer(send.data, send.amount.types[0])
 
 
-def _values(variable: ScriptVariable, frames: Sequence[FrameType]) -> list[object]:
+def _values(variable: ScopedName, frames: Sequence[FrameType]) -> list[object]:
     """What a variable holds: nothing if it is unbound, and more if a comprehension hides it."""
     scope, name = variable
     if isinstance(scope, ast.For | ast.comprehension):
