@@ -1,4 +1,8 @@
-"""What a chain needs from each of its blocks."""
+"""What a chain needs from each of its blocks.
+
+An input is *active* if a cotangent is wanted for it, and a result is *seeded* if one is given. What
+a forward sweep *keeps* is its residuals, in a form that only the block's own backward sweep knows.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -13,26 +17,27 @@ from mpiad.typing import Array, TapeNumber
 
 Flags = tuple[bool, ...]
 
-
-Sweep = Callable[[Any, list[Any]], tuple[Sequence[Any], Any]]
+# (tape, inputs) -> results, kept
+Sweep = Callable[[TapeNumber, list[Any]], tuple[Sequence[Array], Any]]
+# (tape, kept, bars) -> cotangents. `InPlace` says what else `bars` may hold.
+Backward = Callable[[TapeNumber, Any, list[Any]], Sequence[Any]]
 # (tape, inputs, tangents of the active ones) -> results, tangents of the seeded ones
-Tangent = Callable[[Any, list[Any], list[Any]], tuple[Sequence[Any], Sequence[Any]]]
+Tangent = Callable[[TapeNumber, list[Any], list[Any]], tuple[Sequence[Array], Sequence[Array]]]
 
 
 class Repeatable(NamedTuple):
-    """A sweep in two steps, of which only the first communicates."""
+    """A forward sweep in two steps, of which only the first communicates."""
 
     once: Sweep  # (tape, inputs) -> results, received
-    again: Sweep  # (received, inputs) -> results, kept
+    # (received, inputs) -> results, kept
+    again: Callable[[Any, list[Any]], tuple[Sequence[Array], Any]]
     received_bytes: int
 
 
 class InPlace(NamedTuple):
-    """How a block that works in NumPy's memory treats it.
+    """How a block that works in NumPy's memory treats it, by the numbers of inputs and results.
 
-    The numbers are those of inputs and of results.
-
-    Its reverse sweep is given the cotangents of the seeded results and then those that the active
+    Its backward sweep is given the cotangents of the seeded results, and then those that the active
     inputs have so far, all as `cotangents` describes. It returns the latter, with its own share
     added.
     """
@@ -42,32 +47,39 @@ class InPlace(NamedTuple):
     gives: Sequence[int]  # The results whose memory nothing else holds.
 
 
-class Halves(NamedTuple):
-    """Cotangents are passed for the seeded results alone, and returned for the active inputs alone."""
+class ForwardBackward(NamedTuple):
+    """The two sweeps of a block, for one choice of active inputs and seeded results.
 
-    sweep: Sweep  # (tape, inputs) -> results, kept
-    reverse: Callable[[Any, Any, list[Any]], Sequence[Any]]  # (tape, kept, bars) -> cotangents
+    Cotangents are passed for the seeded results alone, and returned for the active inputs alone.
+    """
+
+    forward: Sweep
+    backward: Backward
     reads: Sequence[bool] = ()  # The inputs that are kept.
-    residual_bytes: int = 0  # Those of what else is kept.
-    # Compiles. None if the sweep can simply run twice.
+    residual_bytes: int = 0  # The size of what else is kept.
+    # Calling it may compile. None if the forward sweep can simply run twice.
     in_two_steps: Callable[[], Repeatable] | None = None
     in_place: InPlace | None = None
 
     def repeatable(self) -> Repeatable:
         if self.in_two_steps:
             return self.in_two_steps()
-        return Repeatable(lambda tape, inputs: (self.sweep(tape, inputs)[0], tape), self.sweep, 0)
+        return Repeatable(
+            lambda tape, inputs: (self.forward(tape, inputs)[0], tape), self.forward, 0
+        )
 
 
-def never_reversed(*_: Any) -> NoReturn:
+def never_reversed(*_: object) -> NoReturn:
     raise AssertionError("this sweep has kept nothing")
 
 
 class Block(ABC):
+    """A part of a program that runs forward and backward as one. A chain may call it many times."""
+
     comms: Sequence[Communicator] = ()
     # The rounding error of the least precise dtype that it computes in.
     epsilon = float(np.finfo(float).eps)
-    # As `choosing.overhead`, if it is not just that of a compiled call.
+    # What `choosing.overhead` gives for it, or None if it costs just one compiled call.
     overhead: float | None = None
     # If it can be on a flat tape: how many operations it has there, and about how many of NumPy's
     # calls that saves.
@@ -78,18 +90,18 @@ class Block(ABC):
     def executor(self, care: Care | None, runs: int) -> "Block":
         """The block that stands for this one in a sweep with so many runs of it.
 
-        With no care, none is reversed.
+        `care` is None for a sweep that is never reversed.
         """
         return self
 
     def has_run(self, care: Care | None, runs: int) -> None:  # noqa: B027, RUF100
-        """For the next choice of an executor."""
+        """Count these runs, for the next choice of an executor."""
 
     def shaken(self) -> "Block":
         """Return this block with exaggerated rounding errors, or itself if it cannot have them."""
         return self
 
-    def on_slots(self, writer: Writer) -> Halves:
+    def on_slots(self, writer: Writer) -> ForwardBackward:
         """A sweep that writes the block to a flat tape.
 
         It takes and gives arrays of slots in place of doubles.
@@ -97,7 +109,7 @@ class Block(ABC):
         raise NotImplementedError
 
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent | None:
-        """Forward mode, if the block has one. Compiles, if it has to."""
+        """Forward mode, if the block has one. Asking for it may compile."""
         return None
 
     def tangents(self, active: Flags, seeded: Flags, care: Care, count: int) -> Tangent | None:
@@ -125,25 +137,25 @@ class Block(ABC):
         """The inputs that may reach one of these results, or a message."""
 
     @abstractmethod
-    def sharing(
+    def replication(
         self, inputs: tuple[Replication, ...], members: tuple[int, ...]
     ) -> Sequence[Replication]:
-        """That of each result, given that of each input."""
+        """The replication of each result, given that of each input."""
 
     @abstractmethod
     def tail(self, results: Sequence[int]) -> Tail:
-        """That of these results together."""
+        """The tail of these results together."""
 
     @abstractmethod
-    def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
-        """Compiles, if it has to."""
+    def forward_backward(self, active: Flags, seeded: Flags, care: Care) -> ForwardBackward:
+        """The two sweeps. Asking for them may compile."""
 
-    def forward(self, inputs: int, results: int) -> Halves:
+    def forward_only(self, inputs: int, results: int) -> ForwardBackward:
         """A sweep that is never reversed, for a block with so many inputs and results.
 
-        Compiles, if it has to.
+        Asking for it may compile.
         """
-        return self.halves((False,) * inputs, (False,) * results, Care.PLAIN)
+        return self.forward_backward((False,) * inputs, (False,) * results, Care.PLAIN)
 
 
 class Link(NamedTuple):

@@ -4,7 +4,7 @@ Values live in numbered slots.
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -15,16 +15,18 @@ import numpy as np
 from mpiad import transform
 from mpiad.execute import choosing, flattening, tangents
 from mpiad.execute.block import Block, Flags, Link, Tangent
-from mpiad.execute.running import Forward, Residuals, Run, Step
+from mpiad.execute.running import ForwardRun, PlannedCall, Residuals, ReversibleRun
 from mpiad.execute.staged import Staged
 from mpiad.runtime import progress
-from mpiad.typing import Shape
+from mpiad.typing import Array, Shape, TapeNumber
 
 
 class Chain:
-    """The program's inputs are the first slots.
+    """Links that are called in turn. The program's inputs are the first slots.
 
-    `is_active` says for each slot whether it can have a derivative.
+    `types` has each slot's shape and dtype, and `is_active` whether it can have a derivative. A
+    chain is either one `Staged` block, which the transformer differentiates whole, or many blocks
+    that `running` calls.
     """
 
     # The block that takes all inputs and gives all outputs. It is called with no slots.
@@ -35,30 +37,32 @@ class Chain:
     def __init__(
         self,
         links: list[Link],
-        types: list[tuple[Any, np.dtype]],
+        types: list[tuple[Shape, np.dtype]],
         is_active: list[bool],
         outputs: list[int],
     ) -> None:
-        self._links, self._types, self._is_active, self._outputs = links, types, is_active, outputs
+        self._links = links
+        self._types = types
+        self._is_active = is_active
+        self._outputs = outputs
         # For the analyses, whose answers must not depend on how a rank runs them.
         self._recorded = links
-        self._sharings: dict[tuple[Any, ...], list[transform.Replication]] = {}
-        self._runs: dict[transform.DiffSpec, tuple[dict[Block, Block], Run]] = {}  # For replays.
+        self._replications: dict[Hashable, list[transform.Replication]] = {}
+        self._runs: dict[
+            transform.DiffSpec, tuple[dict[Block, Block], ReversibleRun]
+        ] = {}  # For replays.
         blocks = self._counts = Counter([link.block for link in links])
         self.comms = list(dict.fromkeys(comm for block in blocks for comm in block.comms))
         self.epsilon = max([Block.epsilon, *(block.epsilon for block in blocks)])
 
     @staticmethod
     def of(block: Staged) -> "Chain":
-        """That of a traced function, or of a recording that has been rolled up."""
-        inputs, avals = (
-            len(block.program.in_avals),
-            [*block.program.in_avals, *block.program.out_avals],
-        )
+        """The chain of a traced function, or of a recording that has been rolled up."""
+        inputs = len(block.program.in_avals)
+        avals = [*block.program.in_avals, *block.program.out_avals]
         link = Link(block, tuple(range(inputs)), range(inputs, len(avals)))
-        chain = Chain(
-            [link], [(a.shape, a.dtype) for a in avals], [True] * len(avals), list(link.results)
-        )
+        types = [(aval.shape, aval.dtype) for aval in avals]
+        chain = Chain([link], types, [True] * len(avals), list(link.results))
         chain.only = block
         return chain
 
@@ -85,16 +89,17 @@ class Chain:
         links = [link._replace(block=twins[link.block]) for link in self._recorded]
         return Chain(links, self._types, self._is_active, self._outputs)
 
-    def placed(self, constants: list[Any]) -> list[Any]:
-        """Inputs that are to be given again and again.
+    def placed(self, constants: list[Array]) -> list[Array]:
+        """Prepare inputs that are to be given again and again, by moving them to the device.
 
-        Several blocks move their own, as each sweep needs them.
+        A chain of several blocks moves its own, as each sweep needs them.
         """
         return list(jax.device_put(constants)) if self.only else constants
 
-    def flatten(self, constants: Mapping[int, Any], budget: float) -> None:
-        """For later calls, in which the integers and masks among the `constants` are as they are
-        now.
+    def flatten(self, constants: Mapping[int, Array], budget: float) -> None:
+        """Join runs of small blocks into flat tapes, for later calls.
+
+        In those, the integers and masks among the `constants` must be as they are now.
         """
         if not self.only:
             fixed = {
@@ -105,25 +110,25 @@ class Chain:
             self._links = flattening.flattened(
                 self._recorded, self._types, self._outputs, fixed, budget
             )
-            self._counts, self._runs = Counter([link.block for link in self._links]), {}
+            self._counts = Counter([link.block for link in self._links])
+            self._runs = {}
 
     def repays_as_one(self, operations: int, calls: int) -> bool:
-        """Whether one program of this size is worth compiling in the chain's place, after so many
-        calls.
-        """
+        """Whether one program of this size is worth compiling instead, after so many calls."""
         saving = sum(
             [runs * (block.overhead or choosing.CALLS) for block, runs in self._counts.items()]
         )
         return choosing.repays(saving, operations, calls, 1)
 
-    def sharing(
+    def replication(
         self, local_inputs: Sequence[bool], members: tuple[int, ...]
     ) -> list[transform.Replication]:
-        if (key := (*local_inputs, members)) not in self._sharings:
-            self._sharings[key] = self._sharing(local_inputs, members)
-        return self._sharings[key]
+        """The replication of each output, given which of the leading inputs are local."""
+        if (key := (*local_inputs, members)) not in self._replications:
+            self._replications[key] = self._replication(local_inputs, members)
+        return self._replications[key]
 
-    def _sharing(
+    def _replication(
         self, local_inputs: Sequence[bool], members: tuple[int, ...]
     ) -> list[transform.Replication]:
         facts = [
@@ -131,14 +136,13 @@ class Chain:
             *[None] * (len(self._types) - len(local_inputs)),
         ]
         for block, inputs, results in self._recorded:
-            for slot, fact in zip(
-                results, block.sharing(tuple([facts[slot] for slot in inputs]), members)
-            ):
+            found = block.replication(tuple([facts[slot] for slot in inputs]), members)
+            for slot, fact in zip(results, found):
                 facts[slot] = fact
         return [facts[slot] for slot in self._outputs]
 
-    def tail(self, inputs: Sequence[Any], arguments: int) -> frozenset[str]:
-        """That of the first output."""
+    def tail(self, inputs: Sequence[Array], arguments: int) -> frozenset[str]:
+        """The tail of the first output, with the values of the inputs in it."""
         found: set[str | int] = {self._outputs[0]}
         for block, operands, results in reversed(self._recorded):
             if reached := [number for number, slot in enumerate(results) if slot in found]:
@@ -152,7 +156,7 @@ class Chain:
     def split(
         self, spec: transform.DiffSpec, is_reversed_once: bool = False
     ) -> list[Callable[..., Any]]:
-        """`(tape, inputs) -> (results, kept)` and `(tape, kept, bars) -> cotangents`.
+        """The sweeps `(tape, inputs) -> (results, kept)` and `(tape, kept, bars) -> cotangents`.
 
         Like `joined` and `forward`, it compiles the blocks that have become worth it. So ask again
         for each call.
@@ -161,14 +165,14 @@ class Chain:
             return self.only.split(spec)
         run = self._run(spec)
 
-        def reverse(tape: Any, residuals: Residuals, bars: list[Any]) -> list[Any]:
+        def reverse(tape: TapeNumber, residuals: Residuals, bars: list[Array]) -> list[Array]:
             self._has_run(spec.care)
             return run.backward(tape, residuals, bars, is_reversed_once)
 
         return [run.forward, reverse]
 
     def tangent(self, spec: transform.DiffSpec, batch: Shape = ()) -> Tangent | None:
-        """Forward mode, in which each tangent has the shape `batch` before its value's."""
+        """ForwardRun mode, in which each tangent has the shape `batch` before its value's."""
         if self.only:
             return tangents.of_block(self.only, spec.active, spec.seeded, spec.care, batch)
         return tangents.of_links(
@@ -176,37 +180,32 @@ class Chain:
         )
 
     def joined(self, spec: transform.DiffSpec) -> Callable[..., Any]:
-        """`(tape, inputs, bars) -> (results, cotangents)`."""
+        """Both sweeps as one function: `(tape, inputs, bars) -> (results, cotangents)`."""
         if self.only:
             return self.only.joined(spec)
         sweep, reverse = self.split(spec, is_reversed_once=True)
 
-        def gradient(tape: Any, inputs: list[Any], bars: list[Any]) -> tuple[list[Any], list[Any]]:
+        def gradient(
+            tape: TapeNumber, inputs: list[Array], bars: list[Array]
+        ) -> tuple[list[Array], list[Array]]:
             results, residuals = sweep(tape, inputs)
             return results, reverse(tape, residuals, bars)
 
         return gradient
 
-    def forward(self) -> Callable[[Any, list[Any]], list[Any]]:
-        """`(tape, inputs) -> results`, which keeps nothing for a reverse sweep."""
-        executors, used, steps = self._executors(None), set(self._outputs), []
+    def forward(self) -> Callable[[TapeNumber, list[Array]], list[Array]]:
+        """The function `(tape, inputs) -> results`, which keeps nothing for a backward sweep."""
+        executors = self._executors(None)
+        used = set(self._outputs)
+        steps = []
         for block, inputs, results in progress.counted("compiling", self._links[::-1]):
-            halves = executors[block].forward(len(inputs), len(results))
-            steps.append(
-                Step(
-                    halves,
-                    inputs,
-                    results,
-                    [],
-                    [],
-                    [slot for slot in inputs if slot not in used],
-                    False,
-                )
-            )
+            sweeps = executors[block].forward_only(len(inputs), len(results))
+            dying = [slot for slot in inputs if slot not in used]
+            steps.append(PlannedCall(sweeps, inputs, results, dying))
             used.update(inputs)
-        sweep = Forward(steps[::-1], self._types, self._outputs)
+        sweep = ForwardRun(steps[::-1], self._types, self._outputs)
 
-        def outputs(tape: Any, inputs: list[Any]) -> list[Any]:
+        def outputs(tape: TapeNumber, inputs: list[Array]) -> list[Array]:
             self._has_run(None)
             return sweep.outputs(tape, inputs)
 
@@ -219,7 +218,7 @@ class Chain:
         for block, runs in self._counts.items():
             block.has_run(care, runs)
 
-    def _run(self, spec: transform.DiffSpec) -> Run:
+    def _run(self, spec: transform.DiffSpec) -> ReversibleRun:
         if self.is_on_trial and spec in self._runs:
             return self._runs[spec][1]
         executors = self._executors(spec.care)
@@ -227,38 +226,37 @@ class Chain:
             self._runs[spec] = executors, self._planned(spec, executors)
         return self._runs[spec][1]
 
-    def _planned(self, spec: transform.DiffSpec, executors: dict[Block, Block]) -> Run:
-        is_active, used = self._is_active, set(self._outputs)
+    def _planned(self, spec: transform.DiffSpec, executors: dict[Block, Block]) -> ReversibleRun:
+        """Choose each link's sweeps. Walking backward shows which cotangents can matter."""
+        is_active = self._is_active
+        used = set(self._outputs)
         useful = {slot for slot in compress(self._outputs, spec.seeded) if is_active[slot]}
         planned: list[tuple[Link, Flags, Flags, list[int]]] = []
         for link in reversed(self._links):
             seeded = tuple([slot in useful for slot in link.results])
-            active = tuple(
-                [
-                    flag and is_active[slot]
-                    for flag, slot in zip(link.block.useful(seeded), link.inputs)
-                ]
-            )
+            flags = zip(link.block.useful(seeded), link.inputs)
+            active = tuple([flag and is_active[slot] for flag, slot in flags])
             useful.update(compress(link.inputs, active))
-            planned.append(
-                (link, active, seeded, [slot for slot in link.inputs if slot not in used])
-            )
+            dying = [slot for slot in link.inputs if slot not in used]
+            planned.append((link, active, seeded, dying))
             used.update(link.inputs)
-        halves = dict.fromkeys((link.block, active, seeded) for link, active, seeded, _ in planned)
+        distinct = dict.fromkeys(
+            (link.block, active, seeded) for link, active, seeded, _ in planned
+        )
         made = {
-            key: executors[key[0]].halves(*key[1:], spec.care)
-            for key in progress.counted("compiling", halves)
+            key: executors[key[0]].forward_backward(*key[1:], spec.care)
+            for key in progress.counted("compiling", distinct)
         }
         steps = [
-            Step(
-                made[block, a, s],
+            PlannedCall(
+                made[block, active, seeded],
                 inputs,
                 results,
-                [*compress(inputs, a)],
-                [*compress(results, s)],
                 dying,
+                [*compress(inputs, active)],
+                [*compress(results, seeded)],
                 bool(block.comms),
             )
-            for (block, inputs, results), a, s, dying in reversed(planned)
+            for (block, inputs, results), active, seeded, dying in reversed(planned)
         ]
-        return Run(steps, self._types, self._outputs, spec)
+        return ReversibleRun(steps, self._types, self._outputs, spec)

@@ -15,7 +15,7 @@ import numpy as np
 
 from mpiad.execute import choosing
 from mpiad.execute.block import Link
-from mpiad.execute.running import Forward, Step
+from mpiad.execute.running import ForwardRun, PlannedCall
 from mpiad.execute.scalars import Load, Scalars, Store
 from mpiad.execute.slots import Writer
 from mpiad.typing import Array, Shape
@@ -78,17 +78,17 @@ def _as_one(
     writer = Writer()
     made = [slot for link in run for slot in link.results]
     number = {slot: n for n, slot in enumerate([*taken, *made])}.__getitem__
-    halves = {block: block.on_slots(writer) for block in {link.block for link in run}}
+    sweeps = {block: block.on_slots(writer) for block in {link.block for link in run}}
     steps = []
     used = set(map(number, given))
     for block, operands, results in reversed(run):
         inputs = list(map(number, operands))
         dying = [slot for slot in inputs if slot not in used]
-        steps.append(Step(halves[block], inputs, list(map(number, results)), [], [], dying, False))
+        steps.append(PlannedCall(sweeps[block], inputs, list(map(number, results)), dying))
         used.update(inputs)
     starts = {slot: writer.given(types[slot][0]) for slot in taken if slot not in fixed}
     own_types = [types[slot] for slot in (*taken, *made)]
-    sweep = Forward(steps[::-1], own_types, list(map(number, given)))
+    sweep = ForwardRun(steps[::-1], own_types, list(map(number, given)))
     ends = sweep.outputs(0, [starts[slot] if slot in starts else fixed[slot] for slot in taken])
     code, constants, slots = writer.finish(list(map(np.asarray, ends)))
     loads = []

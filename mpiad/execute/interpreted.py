@@ -1,7 +1,7 @@
-"""A block that NumPy runs, with fused loops once it has run a little, until it is worth compiling."""
+"""A block that NumPy runs at first, then fused loops, and XLA once that is worth compiling."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from mpiad import transform
 from mpiad.execute import choosing
-from mpiad.execute.block import Block, Flags, Halves, Tangent
+from mpiad.execute.block import Block, Flags, ForwardBackward, Tangent
 from mpiad.execute.interpreter import Code, elements, flows, fused, sweeps
 from mpiad.execute.interpreter.code import Instruction
 from mpiad.execute.slots import Writer
@@ -20,30 +20,35 @@ _EPSILONS = {char: float(np.finfo(char).eps) for char in "efdFD"}
 
 
 class Interpreted(Block):
+    """A block of interpreter code, whose instructions run in this `order`.
+
+    `stage` makes the same block as a jaxpr. The analyses never ask that one, so all ranks answer
+    alike.
+    """
+
     def __init__(
         self, code: Code, stage: Callable[[], Block], order: sweeps.Order | None = None
     ) -> None:
-        """`stage` makes the same block as a jaxpr.
-
-        The analyses never ask that one, so all ranks answer alike.
-        """
-        self._code, self._stage, self._order = code, stage, order or code.instructions
+        self._code = code
+        self._stage = stage
+        self._order = order or code.instructions
         messages = [instruction.message for instruction in code.instructions if instruction.message]
         self.comms = list(dict.fromkeys([message.comm for message in messages]))
         chars = {instruction.result.dtype.char for instruction in code.instructions}
         self.epsilon = max([Block.epsilon, *(_EPSILONS.get(char, 0) for char in chars)])
-        self._halves = partial(sweeps.halves, order=self._order)
+        self._forward_backward = partial(sweeps.forward_backward, order=self._order)
         self._forward_only = partial(sweeps.forward_only, order=self._order)
         self._gain = choosing.gain_by_fusing(code)
         self._runs = Counter[Care | None]()
         # A loop asks the same questions for every iteration.
-        self._answers: dict[tuple[Any, ...], Any] = {}
+        self._answers: dict[Hashable, object] = {}
 
     def executor(self, care: Care | None, runs: int) -> Block:
-        size, past = len(self._code.instructions), self._runs[care]
-        if choosing.repays(self._gain, size, past, runs) and choosing.repays(
-            self._saving, size, past, runs
-        ):
+        size = len(self._code.instructions)
+        past = self._runs[care]
+        # The gain is an upper bound that costs nothing to find. The saving takes fusing the code.
+        may_repay = choosing.repays(self._gain, size, past, runs)
+        if may_repay and choosing.repays(self._saving, size, past, runs):
             return self._staged
         return self._fused if choosing.repays_fusing(self._gain, size, past, runs) else self
 
@@ -63,7 +68,7 @@ class Interpreted(Block):
         count = elements.count(self._code)
         return None if count is None else (count, 3 + len(self._code.instructions))
 
-    def on_slots(self, writer: Writer) -> Halves:
+    def on_slots(self, writer: Writer) -> ForwardBackward:
         return elements.on_slots(self._code, writer)
 
     @cached_property
@@ -72,13 +77,14 @@ class Interpreted(Block):
 
     @cached_property
     def _fused(self) -> "Interpreted":
-        return Interpreted(self._code, self._stage, fused.grouped(self._code))
+        return Interpreted(self._code, self._stage, fused.nested(self._code))
 
     @cached_property
     def _staged(self) -> Block:
         return self._stage()
 
     def _asked(self, *question: Any) -> Any:
+        """The answer of a function, given first, for the code and the other arguments."""
         if (answer := self._answers.get(question)) is None:
             answer = self._answers[question] = question[0](self._code, *question[1:])
         return answer
@@ -86,18 +92,18 @@ class Interpreted(Block):
     def useful(self, seeded: Flags) -> Flags:
         return self._asked(flows.useful_inputs, seeded)
 
-    def sharing(
+    def replication(
         self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]
     ) -> list[transform.Replication]:
-        return self._asked(flows.sharing, inputs, members)
+        return self._asked(flows.replication, inputs, members)
 
     def tail(self, results: Sequence[int]) -> transform.Tail:
         return self._asked(flows.tail, tuple(results))
 
-    def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
-        return self._asked(self._halves, active, seeded, care)
+    def forward_backward(self, active: Flags, seeded: Flags, care: Care) -> ForwardBackward:
+        return self._asked(self._forward_backward, active, seeded, care)
 
-    def forward(self, inputs: int, results: int) -> Halves:
+    def forward_only(self, inputs: int, results: int) -> ForwardBackward:
         return self._asked(self._forward_only)
 
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent | None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mpiad import transform
 from mpiad.errors import Error, Site, located
-from mpiad.execute.block import Block, Flags, Halves, InPlace, Tangent
+from mpiad.execute.block import Block, Flags, ForwardBackward, InPlace, Tangent
 from mpiad.execute.cotangents import owned, plus, wide
 from mpiad.runtime.tape import MessageTape
 from mpiad.transform import Care
@@ -86,7 +86,7 @@ class KernelCall(Block):
     def useful(self, seeded: Flags) -> Flags:
         return (any(seeded),) * len(self.inputs)
 
-    def sharing(
+    def replication(
         self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]
     ) -> list[transform.Replication]:
         return [functools.reduce(transform.shared_by_both, inputs)] * self._count
@@ -146,7 +146,7 @@ class KernelCall(Block):
             )
         return notes.is_tied and care is Care.WATCHFUL
 
-    def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
+    def forward_backward(self, active: Flags, seeded: Flags, care: Care) -> ForwardBackward:
         gives = range(self._count)
         if not any(active) or not any(seeded) or not self._active:
 
@@ -154,7 +154,7 @@ class KernelCall(Block):
                 arrays = self._arrays(inputs, ())
                 return self._finished(arrays, self._run(arrays)), None
 
-            return Halves(
+            return ForwardBackward(
                 sweep,
                 lambda tape, kept, given: given[sum(seeded) :],
                 in_place=InPlace(self.written, (), gives),
@@ -189,7 +189,7 @@ class KernelCall(Block):
             return list(compress(totals, active))
 
         in_place = InPlace([number for number in self.written if number not in read], read, gives)
-        return Halves(
+        return ForwardBackward(
             forward, reverse, [number in read for number in range(len(active))], in_place=in_place
         )
 

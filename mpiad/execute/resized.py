@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from mpiad.execute import choosing
-from mpiad.execute.block import Block, Flags, Halves, Repeatable, Tangent
+from mpiad.execute.block import Block, Flags, ForwardBackward, Repeatable, Tangent
 from mpiad.execute.interpreted import Interpreted
 from mpiad.execute.interpreter import Code
 from mpiad.execute.interpreter.lengths import Lengths, plain
@@ -69,15 +69,15 @@ class Resized(Block):
     def has_run(self, care: Care | None, runs: int) -> None:
         self._past.append((care, runs))
 
-    def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
-        shared = self._template.block.halves(active, seeded, care)
-        return self._with_lengths(shared) or self._own.halves(active, seeded, care)
+    def forward_backward(self, active: Flags, seeded: Flags, care: Care) -> ForwardBackward:
+        shared = self._template.block.forward_backward(active, seeded, care)
+        return self._with_lengths(shared) or self._own.forward_backward(active, seeded, care)
 
-    def forward(self, inputs: int, results: int) -> Halves:
-        shared = self._template.block.forward(inputs, results)
-        return self._with_lengths(shared) or self._own.forward(inputs, results)
+    def forward_only(self, inputs: int, results: int) -> ForwardBackward:
+        shared = self._template.block.forward_only(inputs, results)
+        return self._with_lengths(shared) or self._own.forward_only(inputs, results)
 
-    def _with_lengths(self, shared: Halves) -> Halves | None:
+    def _with_lengths(self, shared: ForwardBackward) -> ForwardBackward | None:
         """The template's sweeps for this block, unless planning them has excluded its lengths."""
         bound, repeatable = self._bound, shared.in_two_steps and shared.in_two_steps()
         if not self._template.lengths.admit(self._values):
@@ -89,8 +89,8 @@ class Resized(Block):
             return Repeatable(partial(bound, once), partial(bound, again), bound(plain, size))
 
         return shared._replace(
-            sweep=partial(bound, shared.sweep),
-            reverse=partial(bound, shared.reverse),
+            forward=partial(bound, shared.forward),
+            backward=partial(bound, shared.backward),
             residual_bytes=bound(plain, shared.residual_bytes),
             in_two_steps=in_two_steps if repeatable else None,
         )
@@ -98,10 +98,10 @@ class Resized(Block):
     def useful(self, seeded: Flags) -> Flags:
         return self._template.block.useful(seeded)
 
-    def sharing(
+    def replication(
         self, inputs: tuple[Replication, ...], members: tuple[int, ...]
     ) -> Sequence[Replication]:
-        return self._template.block.sharing(inputs, members)
+        return self._template.block.replication(inputs, members)
 
     def tail(self, results: Sequence[int]) -> Tail:
         return self._own.tail(results)
@@ -117,7 +117,7 @@ class Resized(Block):
     def as_elements(self) -> tuple[int, int] | None:  # type: ignore[override]
         return self._own.as_elements
 
-    def on_slots(self, writer: Writer) -> Halves:
+    def on_slots(self, writer: Writer) -> ForwardBackward:
         return self._own.on_slots(writer)
 
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent | None:

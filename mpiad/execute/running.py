@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from mpiad import transform
-from mpiad.execute.block import Halves, Repeatable, Sweep
+from mpiad.execute.block import ForwardBackward, Repeatable, Sweep
 from mpiad.execute.cotangents import Cotangents
 from mpiad.execute.segments import Segment, divide
 from mpiad.runtime import progress
@@ -27,16 +27,16 @@ _WORTH_ONE_TRANSFER = 4096  # Bytes. JAX copies a NumPy operand for every call t
 State = dict[int, Array]  # The values that are still needed, by slot.
 
 
-class Step(NamedTuple):
+class PlannedCall(NamedTuple):
     """A link of a chain, with its sweeps chosen. The sequences hold slots."""
 
-    halves: Halves
+    sweeps: ForwardBackward
     inputs: Sequence[int]
     results: Sequence[int]
-    active: Sequence[int]
-    seeded: Sequence[int]
     dying: Sequence[int]  # The inputs that no later call reads.
-    communicates: bool
+    active: Sequence[int] = ()
+    seeded: Sequence[int] = ()
+    communicates: bool = False
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Residuals:
     states: list[State]  # At the start of each segment.
 
 
-class Forward:
+class ForwardRun:
     """Runs calls in turn, and decides which arrays they may overwrite.
 
     A block that overwrites an input is given the array itself if nothing else holds or needs it,
@@ -55,7 +55,7 @@ class Forward:
     """
 
     def __init__(
-        self, steps: list[Step], types: list[tuple[Shape, np.dtype]], outputs: list[int]
+        self, steps: list[PlannedCall], types: list[tuple[Shape, np.dtype]], outputs: list[int]
     ) -> None:
         self._steps = steps
         self._types = types
@@ -64,12 +64,12 @@ class Forward:
         self._given_up: set[int] = set()  # The slots that are overwritten.
         own: set[int] = set()  # The slots whose memory nothing else holds.
         passed: list[int] = []  # The inputs of blocks that do not work in place.
-        for number, (halves, inputs, results, _, _, dying, _) in enumerate(steps):
-            if not halves.in_place:
+        for number, (sweeps, inputs, results, dying, _, _, _) in enumerate(steps):
+            if not sweeps.in_place:
                 own.difference_update(inputs)
                 passed += inputs
                 continue
-            overwrites, holds, gives = halves.in_place
+            overwrites, holds, gives = sweeps.in_place
             for n in overwrites:
                 if inputs[n] in own and inputs[n] in dying:
                     self._given_up.add(inputs[n])
@@ -87,7 +87,7 @@ class Forward:
         """Run the calls, and keep nothing for a backward sweep."""
         state = self._entering(inputs)
         for number, step in enumerate(progress.counted("checking nearby arguments", self._steps)):
-            self._advance(state, number, step.halves.sweep, tape)
+            self._advance(state, number, step.sweeps.forward, tape)
         return [state[slot] for slot in self._outputs]
 
     def _entering(self, inputs: list[Array]) -> State:
@@ -106,13 +106,13 @@ class Forward:
 
         `first` is the sweep's first argument: the tape, or what an earlier run received.
         """
-        halves, inputs, slots, _, _, dying, _ = self._steps[number]
+        sweeps, inputs, slots, dying, _, _, _ = self._steps[number]
         operands = [state[slot] for slot in inputs]
         for n in self._copied.get(number, ()):
             operands[n] = np.array(operands[n], order="C")
         results, left = sweep(first, operands)
         state.update(zip(slots, results))
-        if halves.in_place:
+        if sweeps.in_place:
             for slot in self._moved.intersection(slots):
                 state[slot] = jax.device_put(state[slot])
         for slot in dying:
@@ -124,12 +124,12 @@ class Forward:
         return {slot: np.array(x) if slot in self._given_up else x for slot, x in state.items()}
 
 
-class Run(Forward):
+class ReversibleRun(ForwardRun):
     """The forward and the backward sweep of a chain, for one `spec`."""
 
     def __init__(
         self,
-        steps: list[Step],
+        steps: list[PlannedCall],
         types: list[tuple[Shape, np.dtype]],
         outputs: list[int],
         spec: transform.DiffSpec,
@@ -141,11 +141,11 @@ class Run(Forward):
         kept = []
         seen = set(range(len(spec.active)))  # The inputs are there anyway.
         for step in steps:
-            new = set(compress(step.inputs, step.halves.reads)) - seen
-            kept.append(step.halves.residual_bytes + self._bytes(new))
+            new = set(compress(step.inputs, step.sweeps.reads)) - seen
+            kept.append(step.sweeps.residual_bytes + self._bytes(new))
             seen |= new
         if sum(kept) > spec.budget:
-            self._repeatable = [step.halves.repeatable() for step in steps]
+            self._repeatable = [step.sweeps.repeatable() for step in steps]
             changes = [self._bytes(step.results) - self._bytes(set(step.dying)) for step in steps]
             received = sum(repeatable.received_bytes for repeatable in self._repeatable)
             self._whole = divide(kept, np.cumsum([0, *changes]).tolist(), received, spec.budget)
@@ -161,7 +161,7 @@ class Run(Forward):
         for number, step in enumerate(progress.counted("forward sweep", self._steps)):
             if number in starts:
                 residuals.states.append(self._checkpoint(state))
-            sweep: Sweep = self._repeatable[number].once if starts else step.halves.sweep
+            sweep: Sweep = self._repeatable[number].once if starts else step.sweeps.forward
             residuals.left.append(self._advance(state, number, sweep, tape))
         return [state[slot] for slot in self._outputs], residuals
 
@@ -184,11 +184,11 @@ class Run(Forward):
                 own = kept.pop()
                 if not step.active and not step.communicates:
                     continue
-                if step.halves.in_place:
+                if step.sweeps.in_place:
                     taken = [*map(bars.take, step.seeded), *map(bars.take, step.active)]
-                    bars.give_back(step.active, step.halves.reverse(tape, own, taken))
+                    bars.give_back(step.active, step.sweeps.backward(tape, own, taken))
                 else:
-                    backward = step.halves.reverse
+                    backward = step.sweeps.backward
                     bars.add(step.active, backward(tape, own, [*map(bars.pop, step.seeded)]))
 
         def again(state: State, number: int) -> object:

@@ -13,7 +13,7 @@ import numpy as np
 
 from mpiad import transform
 from mpiad.execute import cotangents
-from mpiad.execute.block import Block, Flags, Halves, InPlace, never_reversed
+from mpiad.execute.block import Block, Flags, ForwardBackward, InPlace, never_reversed
 from mpiad.execute.slots import OPERATIONS, Writer
 from mpiad.runtime import native
 from mpiad.transform.special import shaking
@@ -113,7 +113,7 @@ class Scalars(Block):
     def useful(self, seeded: Flags) -> Flags:
         return (any(seeded),) * len(self._loads)
 
-    def sharing(
+    def replication(
         self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]
     ) -> list[transform.Replication]:
         return self.spread(inputs, None, transform.shared_by_both)
@@ -138,10 +138,12 @@ class Scalars(Block):
                 found |= {store.base, f"write {store.positions}"}
         return frozenset(found)
 
-    def halves(self, active: Flags, seeded: Flags, care: transform.Care) -> Halves:
+    def forward_backward(
+        self, active: Flags, seeded: Flags, care: transform.Care
+    ) -> ForwardBackward:
         stores = [store for store, flag in zip(self._stores, seeded) if flag]
         numbers = [number for number, flag in enumerate(active) if flag]
-        return Halves(
+        return ForwardBackward(
             self._forward,
             lambda tape, values, bars: self._backward(numbers, stores, care, values, bars),
             residual_bytes=8 * len(self._code),
@@ -165,7 +167,7 @@ class Scalars(Block):
         """Fill in the slots that are not given."""
         _call("forward", self._code, values)
 
-    def on_slots(self, writer: Writer) -> Halves:
+    def on_slots(self, writer: Writer) -> ForwardBackward:
         def sweep(tape: TapeNumber, inputs: list[Array]) -> tuple[list[np.ndarray], None]:
             arrays = list(map(np.asarray, inputs))
             known = []
@@ -174,7 +176,7 @@ class Scalars(Block):
                 known.append((slots, taken if dtype.kind == "f" else writer.constant(taken)))
             return self._results(writer.copy(self._code, self._constants, known), arrays), None
 
-        return Halves(sweep, never_reversed, in_place=self._in_place())
+        return ForwardBackward(sweep, never_reversed, in_place=self._in_place())
 
     def _in_place(self) -> InPlace:
         return InPlace(list(self._heirs), (), range(len(self._stores)))

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from mpiad import transform
-from mpiad.execute.block import Block, Flags, Halves, Tangent
+from mpiad.execute.block import Block, Flags, ForwardBackward, Tangent
 from mpiad.typing import Array, TapeNumber
 
 
@@ -17,7 +17,7 @@ class Stack(Block):
     def useful(self, seeded: Flags) -> Flags:
         return seeded * len(self._given)
 
-    def sharing(
+    def replication(
         self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]
     ) -> list[transform.Replication]:
         return [reduce(transform.shared_by_both, inputs)]
@@ -37,7 +37,9 @@ class Stack(Block):
     def tail(self, results: Sequence[int]) -> transform.Tail:
         return frozenset(["stack", *range(len(self._given))])
 
-    def halves(self, active: Flags, seeded: Flags, care: transform.Care) -> Halves:
+    def forward_backward(
+        self, active: Flags, seeded: Flags, care: transform.Care
+    ) -> ForwardBackward:
         def sweep(tape: TapeNumber, inputs: list[Array]) -> tuple[list[Array], None]:
             return [np.array([np.asarray(x) for x in inputs], self._dtype)], None
 
@@ -49,4 +51,4 @@ class Stack(Block):
                 if flag
             ]
 
-        return Halves(sweep, reverse)
+        return ForwardBackward(sweep, reverse)

@@ -12,10 +12,10 @@ import jax
 
 from mpiad import compat, transform
 from mpiad.errors import Site, user_site
-from mpiad.execute.block import Block, Flags, Halves, Repeatable, Tangent, never_reversed
+from mpiad.execute.block import Block, Flags, ForwardBackward, Repeatable, Tangent, never_reversed
 from mpiad.runtime import backend, progress
 from mpiad.transform import Care, DiffSpec
-from mpiad.typing import Shape
+from mpiad.typing import PyTree, Shape
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,10 +23,7 @@ _compiling = progress.doing(lambda: "compiling")
 
 
 def _once(method: F) -> F:
-    """Every iteration and every call asks the same questions.
-
-    The answers go at once when the block does.
-    """
+    """Remember a method's answers on its block, since each iteration and call asks again."""
 
     def asked(block: "Staged", *args: Hashable) -> Any:
         if (question := (method, *args)) not in block._answers:
@@ -47,11 +44,14 @@ class Staged(Block):
 
     @staticmethod
     def of(key: Hashable, stage: Callable[[], compat.Program], is_traced: bool = False) -> "Staged":
-        """A whole program. It is kept for as long as calls keep producing its key."""
+        """The block of a whole program, kept for as long as calls keep producing its key."""
         return backend.current.programs().get_or_make(key, lambda: Staged(stage(), is_traced))
 
     def treated(self, care: Care, active: Sequence[bool]) -> compat.Program:
-        """At moved arguments, a traced program runs in single precision at least."""
+        """The program as this care needs it.
+
+        At moved arguments, a traced program runs in single precision at least.
+        """
         program = transform.treated(self.program, care)
         if self._is_traced and care is Care.PINNED:
             program = transform.widened(program, active)
@@ -66,10 +66,10 @@ class Staged(Block):
         return tuple(transform.useful_inputs(self.program, seeded))
 
     @_once
-    def sharing(
+    def replication(
         self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]
     ) -> list[transform.Replication]:
-        return transform.sharing(self.program, inputs, members)
+        return transform.replication(self.program, inputs, members)
 
     def tail(self, results: Sequence[int]) -> transform.Tail:
         return transform.Tail().union(*(self._tails[result] for result in results))
@@ -93,31 +93,29 @@ class Staged(Block):
     @_once
     def shortcut(self, arguments: int) -> Site | None:
         """The line of the first decision that depends on the first inputs, and may skip work."""
-        eqn = transform.first_shortcut(
-            self.program, [n < arguments for n in range(len(self.program.in_avals))]
-        )
+        active = [n < arguments for n in range(len(self.program.in_avals))]
+        eqn = transform.first_shortcut(self.program, active)
         return (compat.site_of(eqn) or user_site()) if eqn else None
 
     @_once
-    def forward(self, inputs: int, results: int) -> Halves:
+    def forward_only(self, inputs: int, results: int) -> ForwardBackward:
         shapes = list(map(compat.shape_of, self.program.in_avals))
         run = _compile(lambda args: compat.run(self.program, *args), (shapes,))
-        return Halves(lambda tape, args: (run(args), None), never_reversed)
+        return ForwardBackward(lambda tape, args: (run(args), None), never_reversed)
 
     @_once
-    def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
+    def forward_backward(self, active: Flags, seeded: Flags, care: Care) -> ForwardBackward:
         split = self._adjoint(active, seeded, care).split()
         reverse = _compile(*split.backward) if any(active) or self.comms else never_reversed
 
         @cache
         def in_two_steps() -> Repeatable:
             size = transform.size_of(jax.tree.leaves(split.again[1][0]))
-            return Repeatable(
-                _compile(*split.once), split.keeping_arguments(_compile(*split.again)), size
-            )
+            once = _compile(*split.once)
+            return Repeatable(once, split.keeping_arguments(_compile(*split.again)), size)
 
         sweep = split.keeping_arguments(_compile(*split.forward))
-        return Halves(
+        return ForwardBackward(
             sweep, reverse, split.reads, split.residual_bytes, in_two_steps if self.comms else None
         )
 
@@ -148,7 +146,7 @@ class Staged(Block):
     @_once
     @_compiling
     def second_order(self, spec: DiffSpec, batch: Shape = ()) -> Callable[..., Any]:
-        """`(tape, inputs, bars, dots) -> the tangents of the cotangents`."""
+        """The function `(tape, inputs, bars, dots) -> the tangents of the cotangents`."""
         if batch:  # The tape holds each value with all of its tangents.
             spec = spec._replace(budget=spec.budget / math.prod(batch))
         return _compile(*self._adjoint(*spec).second_order(batch))
@@ -162,5 +160,5 @@ class Staged(Block):
         )
 
 
-def _compile(function: Callable[..., Any], shapes: tuple[Any, ...]) -> Callable[..., Any]:
+def _compile(function: Callable[..., Any], shapes: tuple[PyTree, ...]) -> Callable[..., Any]:
     return backend.current.compile(function, shapes)

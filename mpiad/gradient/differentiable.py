@@ -208,11 +208,11 @@ class _TracedObjective(_Objective):
 
         def weigh(*arrays: np.ndarray) -> list[int]:
             group, inputs = self.group(), arrays[: len(local)]
-            sharing = None
+            replication = None
             if returns and chosen is None:
-                sharing = chain.sharing(local, everyone.members)[0]
+                replication = chain.replication(local, everyone.members)[0]
             weights = staged.choose(
-                group, self.options, chosen, returns, sharing, chain, inputs, len(local), shared
+                group, self.options, chosen, returns, replication, chain, inputs, len(local), shared
             )
             objective.evaluate(group, weights, arrays[-1] if is_counted else None)
             return [staged.divisor(weights, group)]

@@ -135,10 +135,10 @@ class Evaluation:
             # the same on all ranks.
             may_be_shared = (chosen is None or not captured.is_recorded) and group.size > 1
             local = [not shared for shared in self.invocation.is_replicated]
-            sharing = None
+            replication = None
             if returns and may_be_shared:
-                sharing = self.chain.sharing(local, group.members)[0]
-        self.weights = weights = objective.choose(group, chosen, returns, sharing)
+                replication = self.chain.replication(local, group.members)[0]
+        self.weights = weights = objective.choose(group, chosen, returns, replication)
         self.unsummed = []
         # If the ranks treat a shared result differently, only a second gradient shows whether they
         # compute the same function.
@@ -179,7 +179,7 @@ class Evaluation:
             # This refuses a linear solve that needs an argument to be the same on all ranks.
             local = [not shared for shared in self.invocation.is_replicated]
             with group.together():
-                self.chain.sharing(local, group.members)
+                self.chain.replication(local, group.members)
             # The user may overwrite what the function closes over before calling the pullback.
             captured.inputs[count:] = [
                 np.array(x) if isinstance(x, np.ndarray) else x for x in captured.inputs[count:]

@@ -49,14 +49,14 @@ def check_output(captured: Captured, objective: Objective, rank: int) -> None:
 
 
 def choose(
-    group: Group, objective: Objective, returns: bool, sharing: transform.Replication
+    group: Group, objective: Objective, returns: bool, replication: transform.Replication
 ) -> Weights:
     """The ranks' weights in the objective. Every rank comes to the same answer or error.
 
-    `returns` says whether this rank returned a number, and `sharing` among which ranks that number
-    is known to be one value. Collective.
+    `returns` says whether this rank returned a number, and `replication` among which ranks that
+    number is known to be one value. Collective.
     """
-    reports = group.gather((returns, sharing))
+    reports = group.gather((returns, replication))
     ranks = [rank for rank, (returned, _) in enumerate(reports) if returned]
 
     def weights(chosen: Container[int], weight: float = 1.0) -> list[float]:

@@ -67,7 +67,7 @@ def value_and_grad(
     budget = invocation.budget
     active = [position < count for position in range(len(captured.inputs))]
     local = [not flag for flag in invocation.is_replicated]
-    sharing = None if output is None else chain.sharing(local, everyone.members)[0]
+    replication = None if output is None else chain.replication(local, everyone.members)[0]
     names = invocation.names
     shared = {name: n for n, name in enumerate(names) if invocation.is_replicated[n]}
     # The setting is read here, since a callback's thread may have another.
@@ -80,7 +80,7 @@ def value_and_grad(
     def begin(*inputs: np.ndarray) -> tuple[int, int]:
         group = everyones_group()
         weights = choose(
-            group, options, chosen, output is not None, sharing, chain, inputs, count, shared
+            group, options, chosen, output is not None, replication, chain, inputs, count, shared
         )
         tape = MessageTape(
             group, private_twins(group, list(dict.fromkeys([everyone, *chain.comms]))), budget
@@ -178,7 +178,7 @@ def choose(
     options: Options,
     chosen: Objective,
     returns: bool,
-    sharing: transform.Replication,
+    replication: transform.Replication,
     chain: Chain,
     inputs: Sequence[np.ndarray],
     arguments: int,
@@ -192,7 +192,7 @@ def choose(
         group, options | {"the front end": "traced (JAX), under a transformation"}
     )
     agreement.check_replicated(group, {name: inputs[position] for name, position in shared.items()})
-    weights = objective.choose(group, chosen, returns, sharing)
+    weights = objective.choose(group, chosen, returns, replication)
     if weights.must_be_equal and len(set(group.gather(chain.tail(inputs, arguments)))) > 1:
         raise Error(located(_IN_DOUBT))
     return weights

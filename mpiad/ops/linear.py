@@ -70,7 +70,7 @@ def _total(context: rules.Context, x: jax.Array) -> jax.Array:
     return rules.collect(context, x.ravel(), collective).reshape(x.shape)
 
 
-class _Sum(NamedTuple):
+class _LinearSum(NamedTuple):
     """A summing allreduce of its one operand."""
 
     context: rules.Context
@@ -87,7 +87,7 @@ class _Sum(NamedTuple):
         return [total[:-1].reshape(x.shape).astype(x.dtype)]
 
 
-class _Spread(NamedTuple):
+class _LinearSpread(NamedTuple):
     """The transpose of a sum: a value that all ranks hold becomes each rank's own."""
 
     context: rules.Context
@@ -95,7 +95,7 @@ class _Spread(NamedTuple):
 
     def run(self, x: jax.Array) -> list[jax.Array]:
         mine = jax.lax.stop_gradient(x).astype(jnp.promote_types(x.dtype, np.float32))
-        (mean,) = _Sum(self.context, self.history).run(mine / len(self.context.comm.members))
+        (mean,) = _LinearSum(self.context, self.history).run(mine / len(self.context.comm.members))
         largest = jnp.max(jnp.abs(mean), where=jnp.isfinite(mean), initial=0)
         noise = _ROUNDINGS * jnp.finfo(mine.dtype).eps + jnp.finfo(x.dtype).eps
         # All ranks fail, or none.
@@ -105,7 +105,7 @@ class _Spread(NamedTuple):
         return [x]
 
 
-class _Exchange(NamedTuple):
+class _LinearExchange(NamedTuple):
     """A sendrecv. Its operands are the two buffers, and those of `envelope` that are None."""
 
     context: rules.Context
@@ -116,10 +116,12 @@ class _Exchange(NamedTuple):
     @staticmethod
     def of(
         context: rules.Context, envelope: Sequence[Integer], history: str = ""
-    ) -> tuple["_Exchange", list[jax.Array]]:
+    ) -> tuple["_LinearExchange", list[jax.Array]]:
         """The call, and its operands after the buffers."""
         known = tuple(x if isinstance(x, int) else None for x in envelope)
-        return _Exchange(context, known, history), [x for x in envelope if not isinstance(x, int)]
+        return _LinearExchange(context, known, history), [
+            x for x in envelope if not isinstance(x, int)
+        ]
 
     def filled(self, traced: Sequence[jax.Array]) -> list[Integer]:
         remaining = iter(traced)
@@ -155,19 +157,19 @@ class _Exchange(NamedTuple):
         return received
 
 
-_Call: TypeAlias = _Sum | _Spread | _Exchange
+_Call: TypeAlias = _LinearSum | _LinearSpread | _LinearExchange
 
 
 def summed(context: rules.Context, x: jax.Array) -> jax.Array:
     """The sum of an inexact array over the ranks."""
-    return _bind(_Sum(context), x)[0]
+    return _bind(_LinearSum(context), x)[0]
 
 
 def exchanged(
     context: rules.Context, sendbuf: jax.Array, recvbuf: jax.Array, envelope: Sequence[Integer]
 ) -> jax.Array:
-    """The result of a sendrecv, whose `envelope` has been checked. See `_Exchange`."""
-    call, traced = _Exchange.of(context, envelope)
+    """The result of a sendrecv, whose `envelope` has been checked. See `_LinearExchange`."""
+    call, traced = _LinearExchange.of(context, envelope)
     return _bind(call, sendbuf, recvbuf, *traced)[0]
 
 
@@ -185,7 +187,7 @@ def _check_allowed(call: _Call) -> None:
     """Refuse JAX's rules where mpiad is differentiating, since those are not the true adjoints."""
     if rules.is_in_the_transformer():
         rules.refuse_differentiation(site=call.context.site)
-    if isinstance(call, _Exchange) and call.envelope[0] == MPI.ANY_SOURCE:
+    if isinstance(call, _LinearExchange) and call.envelope[0] == MPI.ANY_SOURCE:
         raise Error(located(_WILDCARD, call.context.site))
 
 
@@ -193,17 +195,17 @@ def _jvp(
     operands: Sequence[jax.Array], dots: Sequence[jax.Array | None], *, call: _Call, **_: object
 ) -> tuple[list[jax.Array], list[object]]:
     _check_allowed(call)
-    count = 2 if isinstance(call, _Exchange) else 1
+    count = 2 if isinstance(call, _LinearExchange) else 1
     if not all(rules.is_differentiable(x.dtype) for x in operands[:count]):
         rules.refuse_differentiation(site=call.context.site)
     tangents = [jnp.zeros_like(x) if dot is None else dot for x, dot in zip(operands[:count], dots)]
     y, *tags = _bind(_derived(call, _VALUE), *operands)
-    if not isinstance(call, _Exchange):
+    if not isinstance(call, _LinearExchange):
         return [y], [*_bind(_derived(call, _TANGENT), *tangents)]
     source, recvtag, dest, sendtag = call.filled(operands[2:])
     is_exact = isinstance(recvtag, int) and recvtag != MPI.ANY_TAG
     envelope = source, recvtag if is_exact else tags[0], dest, sendtag
-    linear, traced = _Exchange.of(call.context, envelope, call.history + _TANGENT)
+    linear, traced = _LinearExchange.of(call.context, envelope, call.history + _TANGENT)
     y_dot = _bind(linear, *tangents, *traced)[0]
     if not call.history:
         return [y], [y_dot]
@@ -217,14 +219,14 @@ def _transposed(
     _check_allowed(call)
     bar = jnp.asarray(compat.instantiated(bars[0]))
     history = call.history + _TRANSPOSE
-    if not isinstance(call, _Exchange):
-        dual = _Spread if isinstance(call, _Sum) else _Sum
+    if not isinstance(call, _LinearExchange):
+        dual = _LinearSpread if isinstance(call, _LinearSum) else _LinearSum
         return [*_bind(dual(call.context, history), bar)]
     source, recvtag, dest, sendtag = call.filled(operands[2:])
     if isinstance(recvtag, int) and recvtag == MPI.ANY_TAG:
         # No message has shown the tag. Order matches the messages, as it would have.
         recvtag, sendtag = sendtag, recvtag
-    reverse, traced = _Exchange.of(call.context, (dest, sendtag, source, recvtag), history)
+    reverse, traced = _LinearExchange.of(call.context, (dest, sendtag, source, recvtag), history)
     sent = operands[0].aval if ad.is_undefined_primal(operands[0]) else jax.typeof(operands[0])
     send_bar = _bind(reverse, bar, jnp.zeros(sent.shape, sent.dtype), *traced)[0]
     old_bar = jnp.where(source == MPI.PROC_NULL, bar, 0)
@@ -246,7 +248,7 @@ def _batched(
     A plain call does so even if this rank's operands are not batched, since its peer's may be. A
     derived one does not: `jax.jacfwd` needs the values to stay as they are.
     """
-    count = 2 if isinstance(call, _Exchange) else 1
+    count = 2 if isinstance(call, _LinearExchange) else 1
     if any(axis is not None for axis in axes[count:]):
         jax.vmap(partial(compat.run, body), tuple(axes))(*operands)  # The messages refuse this.
     if call.history and all(axis is None for axis in axes):
@@ -256,7 +258,7 @@ def _batched(
         jnp.broadcast_to(x, (size, *jnp.shape(x))) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(operands[:count], axes)
     ]
-    if isinstance(call, _Exchange):
+    if isinstance(call, _LinearExchange):
         call = call._replace(batches=call.batches + 1)
     y, *tags = _bind(call, *data, *operands[count:])
     return [y, *tags], [0, *[None] * len(tags)]
@@ -291,9 +293,11 @@ class _Chains(Flow[_Tangent]):
                 raise Error(located(_CHAINED, compat.site_of(eqn)))
             return [_Tangent.AGREED] * len(eqn.outvars)
         self.calls.append(call := eqn.params["call"])
-        if given > _Tangent.OWN and not isinstance(call, _Spread):
+        if given > _Tangent.OWN and not isinstance(call, _LinearSpread):
             raise Error(located(_CHAINED, call.context.site))
-        return [_Tangent.SUMMED if isinstance(call, _Sum) else _Tangent.OWN] * len(eqn.outvars)
+        return [_Tangent.SUMMED if isinstance(call, _LinearSum) else _Tangent.OWN] * len(
+            eqn.outvars
+        )
 
 
 def _check_chains(program: compat.Program, is_linear: Sequence[bool]) -> None:

@@ -13,8 +13,8 @@ from mpiad.errors import Error, located
 from mpiad.gradient import agreement, arguments
 from mpiad.gradient.arguments import Objective
 from mpiad.gradient.replicated import Replicated, flags, items
-from mpiad.optimise.lbfgs import Box, Descent, Point
-from mpiad.optimise.variables import Variables
+from mpiad.optimise.lbfgs import BoundedVector, Descent, Point
+from mpiad.optimise.variables import DesignVariables
 from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
 from mpiad.typing import PyTree, UserFunction
@@ -102,7 +102,7 @@ def minimize(
         both = api.value_and_grad(
             fn, objective=objective, replicated=replicated, comm=comm, jit=jit, memory=memory
         )
-        variables = Variables(x0)
+        variables = DesignVariables(x0)
         named = () if replicated is None else items(replicated)
         is_replicated = flags(named, (x0, *args), [0], variables.structure.paths)
         bounds = variables.bounds(lower, upper)
@@ -152,7 +152,7 @@ class _Problem:
         group: Group,
         both: UserFunction,
         args: Sequence[object],
-        variables: Variables,
+        variables: DesignVariables,
         is_replicated: list[bool],
     ) -> None:
         self.calls = 0
@@ -168,7 +168,7 @@ class _Problem:
     def start(self) -> np.ndarray:
         return self._as_on_rank_0(self._variables.start)
 
-    def box(self, lower: np.ndarray, upper: np.ndarray) -> Box:
+    def box(self, lower: np.ndarray, upper: np.ndarray) -> BoundedVector:
         group = self._group
         agreed = self._as_on_rank_0(lower), self._as_on_rank_0(upper)
         with group.together():
@@ -178,7 +178,7 @@ class _Problem:
                     "Give it the same lower= and upper= on every rank."
                 )
                 raise Error(located(message))
-        return Box(group, *agreed, is_counted=~self._copies | (group.rank == 0))
+        return BoundedVector(group, *agreed, is_counted=~self._copies | (group.rank == 0))
 
     def evaluate(self, x: np.ndarray) -> Point:
         self.calls += 1

@@ -5,7 +5,7 @@ from jax.typing import ArrayLike
 
 from mpiad import api
 from mpiad.gradient.arguments import Objective
-from mpiad.optimise.variables import Variables
+from mpiad.optimise.variables import DesignVariables
 from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
 from mpiad.typing import PyTree, UserFunction
@@ -14,7 +14,9 @@ from mpiad.typing import PyTree, UserFunction
 class FlatObjective:
     """What `for_scipy` returns. Calling it is collective, and its other methods are not."""
 
-    def __init__(self, both: UserFunction, variables: Variables, comm: MPI.Comm | None) -> None:
+    def __init__(
+        self, both: UserFunction, variables: DesignVariables, comm: MPI.Comm | None
+    ) -> None:
         self.x0 = variables.start
         self._both = both
         self._variables = variables
@@ -80,4 +82,4 @@ def for_scipy(
     both = api.value_and_grad(
         fn, objective=objective, replicated=0, comm=comm, jit=jit, memory=memory
     )
-    return FlatObjective(both, Variables(x0), comm)
+    return FlatObjective(both, DesignVariables(x0), comm)

@@ -38,7 +38,7 @@ class Point(NamedTuple):
 
 
 @dataclass
-class Box:
+class BoundedVector:
     """The bounds of this rank's entries, and the reductions over all ranks' entries."""
 
     group: Group
@@ -73,7 +73,11 @@ class Descent:
     """
 
     def __init__(
-        self, evaluate: Callable[[np.ndarray], Point], box: Box, start: Point, epsilon: float
+        self,
+        evaluate: Callable[[np.ndarray], Point],
+        box: BoundedVector,
+        start: Point,
+        epsilon: float,
     ) -> None:
         self.point = start
         self._evaluate = evaluate

@@ -14,7 +14,7 @@ from mpiad.gradient.structure import Path, Structure
 from mpiad.typing import PyTree
 
 
-class Variables:
+class DesignVariables:
     """The layout of one differentiated argument, taken from an example of it. Not collective."""
 
     def __init__(self, example: object) -> None:

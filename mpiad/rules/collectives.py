@@ -6,7 +6,7 @@ parameters says which one it is. Data are rows, along the first axis, packed wit
 A linear collective is reversed by its dual in `mpi_table`, with the counts exchanged. The scans,
 and reductions with another operator than "SUM", have no dual. For those the ranks gather all
 operands and cotangents, and each differentiates the reduction by itself. A caller that can
-block may spare them that memory with `Slices`.
+block may spare them that memory with `SlicedReduction`.
 """
 
 import math
@@ -134,7 +134,7 @@ class Collective(NamedTuple):
         return slice(start, start + sum(self.receive))
 
 
-class Slices(NamedTuple):
+class SlicedReduction(NamedTuple):
     """A reduction as two linear collectives, between which each rank reduces a slice of the rows.
 
     Its derivatives then take memory for one operand, whatever the number of ranks, and have the

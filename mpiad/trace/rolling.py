@@ -27,7 +27,7 @@ from dataclasses import dataclass, field
 
 from mpiad.trace import evening, loops
 from mpiad.trace.call_stacks import SiteInCall, shared_calls
-from mpiad.trace.spans import Body, Span, Step, make_span
+from mpiad.trace.spans import Body, BodyStep, Span, make_span
 from mpiad.trace.stretches import flat
 from mpiad.trace.tape import CUT, Marker, Node, Tape
 from mpiad.trace.whole_blocks import as_block
@@ -91,7 +91,7 @@ def roll(tape: Tape, entries: Sequence[Node | Marker], is_printed: bool = False)
     return top.current
 
 
-def size(steps: Iterable[Node | Step]) -> int:
+def size(steps: Iterable[Node | BodyStep]) -> int:
     """How many operations rolled nodes have, and so roughly how long they take to compile."""
     total = 0
     for step in steps:

@@ -12,7 +12,7 @@ from mpiad.errors import Site
 SITES: list[Site] = []
 
 
-class _Numbers(dict[Site, int]):
+class _SiteNumbers(dict[Site, int]):
     """Gives a site its number on the first lookup."""
 
     def __init__(self) -> None:
@@ -34,6 +34,6 @@ class _Numbers(dict[Site, int]):
         self._free.extend(map(self.pop, self._by_file.pop(file, ())))
 
 
-_numbers = _Numbers()
+_numbers = _SiteNumbers()
 site_number = _numbers.__getitem__  # Handlers ask for each element, so this is no Python function.
 release = _numbers.release

@@ -40,7 +40,7 @@ def site_of(eqn: JaxprEqn) -> Site | None:
     return _sites.get(str(eqn.source_info.name_stack).partition("/")[0])
 
 
-class Step(NamedTuple):
+class BodyStep(NamedTuple):
     """A node of a body."""
 
     op: Op
@@ -58,7 +58,7 @@ class Body:
 
     __slots__ = ("_hash", "inputs", "steps")
 
-    def __init__(self, steps: tuple[Step, ...], inputs: tuple[Hashable, ...]) -> None:
+    def __init__(self, steps: tuple[BodyStep, ...], inputs: tuple[Hashable, ...]) -> None:
         # JAX's elementwise functions are slow to hash, and the sites tell them apart well enough.
         hashed = [step[1:] if step[0].function is tape_ops.elementwise else step for step in steps]
         self.steps, self.inputs, self._hash = steps, inputs, hash((inputs, *hashed))
@@ -125,7 +125,7 @@ def make_span(nodes: list[Node], known: dict[Hashable, Body]) -> Span:
     outline = sites, counts, sources, lengths, types, kinds
     if (body := known.get(outline)) is None or ops != list(map(_OP, body.steps)):
         rows = zip(ops, sites, _divided(sources, counts), _divided(types, lengths))
-        body = Body(tuple(map(tuple.__new__, itertools.repeat(Step), rows)), kinds)
+        body = Body(tuple(map(tuple.__new__, itertools.repeat(BodyStep), rows)), kinds)
         body = known[outline] = known.setdefault(body, body)
     return Span(nodes, body, inputs, results)
 

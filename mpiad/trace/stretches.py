@@ -47,7 +47,7 @@ class Cells(Protocol):
     def dtype(self) -> np.dtype: ...
 
 
-class Test(NamedTuple):
+class DecisionPart(NamedTuple):
     """A part of a decision: NumPy's function of this name, of some slots, and what it gave."""
 
     name: str
@@ -80,7 +80,7 @@ class Stretch:
         # The outputs of its node, once it has been closed flat.
         self._results: list[Value] | None = None
         # Tests and markers, by the last slot before them.
-        self._between: dict[int, list[Test | Marker]] = {}
+        self._between: dict[int, list[DecisionPart | Marker]] = {}
         self._constant_sites: list[int] = []
 
     def add(self, operation: int, first: int, second: int, site: int) -> int:
@@ -109,7 +109,7 @@ class Stretch:
         self._writes[buffer][position] = site
         self.cells[buffer][position] = slot
 
-    def note(self, *events: Test | Marker) -> None:
+    def note(self, *events: DecisionPart | Marker) -> None:
         """Remember tests and markers, which go on the tape here unless the stretch stays flat."""
         self._between.setdefault((len(self.code) >> 2) - 1, []).extend(events)
 

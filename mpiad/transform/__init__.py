@@ -1,4 +1,12 @@
-"""From jaxpr to jaxpr. JAX's own differentiation sees only the stretches between communication."""
+"""The transformer, which differentiates a jaxpr that has MPI calls in it.
+
+JAX's own differentiation reasons about one process, and would drop the adjoint of a send whose
+result is unused. So it sees only the local work between communication.
+
+`plan` cuts a jaxpr into steps, which `forward`, `backward` and `tangent` follow, and `adjoint`
+makes functions of them that can be compiled. `analysis` finds facts about a jaxpr, `optimise` makes
+it faster, and `special` treats kinks and infinite slopes.
+"""
 
 from mpiad.transform.adjoint import Adjoint, DiffSpec
 from mpiad.transform.analysis.activity import useful_inputs
@@ -6,9 +14,9 @@ from mpiad.transform.analysis.dataflow import coarsest_epsilon, communicators, e
 from mpiad.transform.analysis.replication import (
     Replication,
     connects,
+    replication,
     replication_of_inputs,
     shared_by_both,
-    sharing,
 )
 from mpiad.transform.analysis.tail import Tail, describe, tails
 from mpiad.transform.checkpoints import size_of, too_large
@@ -47,10 +55,10 @@ __all__ = [
     "is_a_report",
     "may_be_patched",
     "optimised",
+    "replication",
     "replication_of_inputs",
     "shaken",
     "shared_by_both",
-    "sharing",
     "size_of",
     "tails",
     "too_large",

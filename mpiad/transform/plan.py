@@ -1,10 +1,29 @@
-"""A jaxpr cut into the steps that sweep and reverse both follow."""
+"""A jaxpr cut into the steps that the forward and the backward sweep both follow.
 
+Every equation is either taped or local:
+
+- A *taped* equation leaves an entry in the residuals, and `backward` has a rule for it. These are
+  the MPI calls and other effects, the calls, loops and branches that have one inside, and the loops
+  that JAX would reverse badly or not at all. Each body or branch has a plan of its own.
+- Consecutive other equations are one `LocalWork`. Nothing of it is kept: the backward sweep
+  computes it again under `jax.vjp`.
+
+Invariants:
+
+- Every MPI call is taped, at whatever depth, so none is repeated, dropped or seen by `jax.vjp`.
+  Communication inside a construct that cannot be taped is an error.
+- The residuals have one entry for each taped step, in order. Both sweeps rely on that, and so must
+  follow the same plan.
+- Activity holds for all iterations of a loop, so one plan serves them all.
+"""
+
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
@@ -13,8 +32,9 @@ from mpiad.compat import Program, Scan
 from mpiad.errors import Error, located
 from mpiad.rules import RULES
 from mpiad.transform.analysis.activity import ACTIVITY
-from mpiad.transform.analysis.dataflow import equations
+from mpiad.transform.analysis.dataflow import Atom, Derivative, equations
 from mpiad.transform.loop_totals import has_long_scan
+from mpiad.typing import Array
 
 _CONSTRUCTS = dict.fromkeys(
     ("custom_jvp_call", "call_hi_primitive"), "a jax.custom_jvp function or lax.custom_root"
@@ -24,13 +44,13 @@ _CONSTRUCTS = dict.fromkeys(
 class Care(Enum):
     """How a derivative treats kinks and infinite slopes.
 
-    `kinks` and `singularities` carry it out.
+    `special/kinks.py` and `special/singularities.py` carry it out.
     """
 
     # JAX's conventions at kinks. A zero cotangent wins over the infinite slope of a root or a
     # quotient.
     PLAIN = auto()
-    GUARDED = auto()  # It wins over any infinity, at a cost.
+    GUARDED = auto()  # A zero cotangent wins over any infinity, at a cost.
     # Nothing wins: the derivative is NaN if it has met a kink or a zero times an infinity.
     WATCHFUL = auto()
     # As GUARDED, and a root of zero has no slope. It is for arguments that were moved off any tie.
@@ -45,10 +65,7 @@ class Care(Enum):
 
 @dataclass
 class LocalWork:
-    """Consecutive equations without effects.
-
-    Nothing of them is taped: reverse recomputes them under `jax.vjp`.
-    """
+    """Consecutive equations without effects, which the backward sweep computes again."""
 
     eqns: list[JaxprEqn] = field(default_factory=list)
 
@@ -56,61 +73,69 @@ class LocalWork:
 class Values:
     """The values of one jaxpr's variables."""
 
-    def __init__(self, known: Iterable[tuple[Var, Any]]) -> None:
+    def __init__(self, known: Iterable[tuple[Var, Array]]) -> None:
         self._values = dict(known)
 
     @staticmethod
-    def entering(program: Program, args: Sequence[Any]) -> "Values":
-        return Values(
-            zip((*program.jaxpr.constvars, *program.jaxpr.invars), (*program.consts, *args))
-        )
+    def entering(program: Program, args: Sequence[Array]) -> "Values":
+        variables = *program.jaxpr.constvars, *program.jaxpr.invars
+        return Values(zip(variables, (*program.consts, *args)))
 
-    def read(self, atoms: Iterable[Any]) -> list[Any]:
+    def read(self, atoms: Iterable[Atom]) -> list[Any]:
         return [atom.val if isinstance(atom, Literal) else self._values[atom] for atom in atoms]
 
-    def write(self, variables: Iterable[Var], values: Iterable[Any]) -> None:
+    def write(self, variables: Iterable[Var], values: Iterable[Array]) -> None:
         self._values.update(zip(variables, values))
 
-    def run(self, stretch: LocalWork) -> None:
-        for eqn in stretch.eqns:
+    def run(self, work: LocalWork) -> None:
+        for eqn in work.eqns:
             with compat.origin(eqn):
                 self.write(eqn.outvars, compat.bind(eqn, self.read(eqn.invars)))
 
 
 def exactly(
-    wanted: Sequence[bool], derivatives: Sequence[Any], primals: Sequence[Any]
+    wanted: Sequence[bool], derivatives: Sequence[Derivative], primals: Sequence[Array]
 ) -> list[Any]:
-    """Derivatives in just the wanted places, since all iterations and all branches must return the
-    same ones.
+    """The derivatives with an array in each wanted place, if only of zeros, and None elsewhere.
+
+    All iterations of a loop, and all branches, must return derivatives in the same places.
     """
+
+    def filled(given: Derivative, primal: Array) -> Array:
+        return jnp.zeros(jnp.shape(primal), jax.typeof(primal).dtype) if given is None else given
+
     return [
-        (
-            (jnp.zeros(jnp.shape(primal), jnp.result_type(primal)) if given is None else given)
-            if want
-            else None
-        )
-        for want, given, primal in zip(wanted, derivatives, primals)
+        filled(given, primal) if is_wanted else None
+        for is_wanted, given, primal in zip(wanted, derivatives, primals)
     ]
 
 
 def _has(kind: type, eqn: JaxprEqn) -> bool:
+    """Whether the equation is this kind of structure, or has one inside at any depth."""
     structure = compat.structure(eqn)
+    if structure is None:
+        return False
     inner = (found for program in compat.sub_programs(eqn) for found in program.jaxpr.eqns)
-    return structure is not None and (
-        isinstance(structure, kind) or any(_has(kind, found) for found in inner)
-    )
+    return isinstance(structure, kind) or any(_has(kind, found) for found in inner)
 
 
 def _programs_of(eqn: JaxprEqn) -> list[Program]:
-    """JAX's high-level primitives have none until they are expanded, which only an effect is reason
-    enough for.
+    """The programs inside an equation.
+
+    JAX's high-level primitives have none until they are expanded, which is done only if they have
+    an ordered effect.
     """
     expanded = compat.inlined(eqn) if compat.ORDERED in eqn.effects else None
     return list(compat.sub_programs(eqn)) or ([expanded[0]] if expanded else [])
 
 
 class Plan:
-    """`steps` holds stretches and, between them, the equations whose results the sweep tapes."""
+    """The steps of one jaxpr: local work, and the taped equations in between.
+
+    With `levels` of one or more every loop is taped, and with more than one the long ones are
+    checkpointed. `in_loop` says whether the jaxpr is inside a loop, and `depth` counts the while
+    loops around it. In a plan that `is_printed`, a while loop keeps every iteration.
+    """
 
     def __init__(
         self,
@@ -122,14 +147,12 @@ class Plan:
         depth: int = 0,
         is_printed: bool = False,
     ) -> None:
-        """With any `levels` it tapes every loop, and with more than one it checkpoints the long
-        ones.
-
-        `depth` counts the while loops around the program. One that `is_printed` tapes every loop
-        too, and its while loops keep every iteration.
-        """
-        self.program, self.care, self.levels, self.in_loop = program, care, levels, in_loop
-        self.depth, self.is_printed = depth, is_printed
+        self.program = program
+        self.care = care
+        self.levels = levels
+        self.in_loop = in_loop
+        self.depth = depth
+        self.is_printed = is_printed
         self.is_active = ACTIVITY.variables(program, active_inputs)
         self.steps: list[LocalWork | JaxprEqn] = []
         self._inner: dict[int, list[Plan]] = {}
@@ -159,9 +182,7 @@ class Plan:
             and _has(compat.While, eqn)
         ):
             return True  # JAX cannot reverse one.
-        # An outermost loop keeps only its carries when it is taped. Under `jax.vjp` it would keep
-        # far more.
-        # It would also be out of reach of the guards against infinities, as would a branch.
+        # Under `jax.vjp` a loop or a branch would be out of reach of the guards against infinities.
         if isinstance(structure, Scan | compat.Cond) and self.care.guards_all:
             return True
         if isinstance(structure, Scan) and not self.in_loop:
@@ -170,7 +191,7 @@ class Plan:
             return True
         if has_long_scan(eqn):
             return True
-        # That has no effect if only its rule communicates.
+        # A `custom_vjp` call has no effect if only its rule communicates.
         return bool(eqn.effects) or _has(compat.CustomVjp, eqn)
 
     def _plan_inside(self, eqn: JaxprEqn) -> list["Plan"]:
@@ -194,22 +215,19 @@ class Plan:
             case compat.LinearSolve() as solve:
                 inputs = solve.operator_inputs(active, [True] * len(solve.rhs))
                 return [plan(solve.system.operator, inputs)]
-        if any(active) and any(
-            hasattr(atom.aval, "inner_aval") for atom in (*eqn.invars, *eqn.outvars)
-        ):
-            raise Error(
-                located("mpiad cannot follow active data through a jax.Ref. Use ordinary arrays.")
-            )
+        has_refs = any(hasattr(atom.aval, "inner_aval") for atom in (*eqn.invars, *eqn.outvars))
+        if has_refs and any(active):
+            text = "mpiad cannot follow active data through a jax.Ref. Use ordinary arrays."
+            raise Error(located(text))
         return []
 
     @staticmethod
     def _refuse_communication(eqn: JaxprEqn, inner: list[Program]) -> None:
-        for call in (
-            found for program in inner for found in equations(program) if found.primitive in RULES
-        ):
-            construct = _CONSTRUCTS.get(eqn.primitive.name, eqn.primitive.name)
-            text = (
-                f"mpiad cannot differentiate communication inside {construct}.\nMove it out, or use"
-                " jax.custom_vjp."
-            )
-            raise Error(located(text, call.params["site"]))
+        for call in itertools.chain.from_iterable(map(equations, inner)):
+            if call.primitive in RULES:
+                construct = _CONSTRUCTS.get(eqn.primitive.name, eqn.primitive.name)
+                text = (
+                    f"mpiad cannot differentiate communication inside {construct}.\n"
+                    "Move it out, or use jax.custom_vjp."
+                )
+                raise Error(located(text, call.params["site"]))

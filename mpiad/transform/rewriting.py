@@ -1,8 +1,7 @@
-"""Tracing a program again, one equation after another, so that a pass can put something else in
-their place.
-"""
+"""Tracing a program again, equation by equation, so that a pass can replace some of them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,19 +12,25 @@ from mpiad import compat
 from mpiad.compat import Cond, PlainCall, Program, Scan, While
 from mpiad.transform.analysis.dataflow import equations
 from mpiad.transform.plan import Values
+from mpiad.typing import Array
 
 
 class Rewriter:
-    """Calls are inlined, and what does not change in a loop is closed over, so constants reach the
+    """The base of a pass over a jaxpr, which overrides `equation`. By itself it changes nothing.
+
+    Calls are inlined, and what does not change in a loop is closed over, so constants reach the
     bodies.
 
-    A pass may let values of its own stand for arrays until `concrete` is asked for them.
+    A pass may return objects of its own in the place of arrays. `concrete` turns them into arrays,
+    and `finish` does so at the edge of a loop, a branch or the program, where nothing may be
+    pending.
     """
 
     # Whether a `jax.checkpoint` stays one. Inlined, it would save no memory in a derivative.
     keeps_checkpoints = False
 
     def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        """The results of an equation that is no call, loop or branch."""
         return compat.bind(eqn, self.concrete(operands))
 
     def concrete(self, values: Sequence[Any]) -> list[Any]:
@@ -35,13 +40,14 @@ class Rewriter:
         return scan.unroll
 
     def rewritten(self, program: Program) -> Program:
-        return compat.trace(
-            lambda *args: self.body(program, args), *map(compat.shape_of, program.in_avals)
-        )[0]
+        shapes = map(compat.shape_of, program.in_avals)
+        return compat.trace(lambda *args: self.body(program, args), *shapes)[0]
 
-    def body(self, program: Program, args: Sequence[Any]) -> list[Any]:
-        """Each has a pass of its own, since nothing that is made inside a loop or a branch may be
-        used outside it.
+    def body(self, program: Program, args: Sequence[Array]) -> list[Any]:
+        """Run a program under a new instance of the pass.
+
+        Nothing that is made inside a loop or a branch may be used outside it, so they share no
+        state.
         """
         inner = type(self)()
         return inner.finish(inner._inlined(program, args))
@@ -66,37 +72,35 @@ class Rewriter:
                 return self._inlined(body, operands)
             case Cond(branches):
                 index, *args = self.finish(operands)
-                return list(
-                    lax.switch(
-                        index,
-                        [lambda branch=branch: self.body(branch, args) for branch in branches],
-                    )
-                )
+                bodies = [partial(self.body, branch, args) for branch in branches]
+                return list(lax.switch(index, bodies))
             case Scan() as scan:
                 consts, initial, xs = scan.split(self.finish(operands))
 
-                def iterate(carries: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
+                def iterate(
+                    carries: list[Array], x: list[Array]
+                ) -> tuple[list[Array], list[Array]]:
                     results = self.body(scan.body, consts + carries + x)
                     return results[: scan.carries], results[scan.carries :]
 
-                final, ys = lax.scan(
-                    iterate, initial, xs, scan.length, scan.reverse, self.unrolling(scan)
-                )
+                unroll = self.unrolling(scan)
+                final, ys = lax.scan(iterate, initial, xs, scan.length, scan.reverse, unroll)
                 return [*final, *ys]
             case While() as loop:
                 return self._while(loop, self.finish(operands))
         return self.equation(eqn, operands)
 
-    def _while(self, loop: While, operands: list[Any]) -> list[Any]:
+    def _while(self, loop: While, operands: list[Array]) -> list[Array]:
         consts, initial, _ = loop.loop.split(operands[loop.test_consts :])
 
-        def test(carries: list[Any]) -> Any:
+        def test(carries: list[Array]) -> Array:
             return self.body(loop.test, operands[: loop.test_consts] + carries)[0]
 
-        def step(carries: list[Any]) -> list[Any]:
+        def step(carries: list[Array]) -> list[Array]:
             return self.body(loop.loop.body, consts + carries)
 
-        def step_of_members(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+        def step_of_members(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+            """One iteration for a batch. A member keeps its values once its test fails."""
             flags, carries = state
             axes = tuple(range(flags.ndim))
             carries = [
@@ -107,15 +111,13 @@ class Rewriter:
 
         if not loop.is_batched:
             return list(lax.while_loop(test, step, initial))
-        return list(
-            lax.while_loop(lambda state: state[0].any(), step_of_members, (test(initial), initial))[
-                1
-            ]
-        )
+        start = test(initial), initial
+        _, final = lax.while_loop(lambda state: state[0].any(), step_of_members, start)
+        return list(final)
 
 
 def with_plain_loops(program: Program) -> Program:
-    """Every while loop's test gives one flag."""
+    """The program with one flag as the test of each while loop, where `jax.vmap` made several."""
     loops = (compat.structure(eqn) for eqn in equations(program) if eqn.primitive.name == "while")
     is_plain = not any(isinstance(loop, While) and loop.is_batched for loop in loops)
     return program if is_plain else Rewriter().rewritten(program)

@@ -136,16 +136,16 @@ def test_any_byte_but_zero_is_a_true_flag():
 
 
 def both_ways(code, inputs, care, bars):
-    for order in (code.instructions, fused.grouped(code)):
-        halves = sweeps.halves(
+    for order in (code.instructions, fused.nested(code)):
+        pair = sweeps.forward_backward(
             code, tuple(x.is_inexact for x in code.inputs), (True,) * len(bars), care, order
         )
         with np.errstate(all="ignore"):
-            results, kept = halves.sweep(0, list(map(np.copy, inputs)))
+            results, kept = pair.forward(0, list(map(np.copy, inputs)))
             yield (
                 results,
-                halves.reverse(0, kept, [*map(np.copy, bars), *[None] * len(inputs)]),
-                halves,
+                pair.backward(0, kept, [*map(np.copy, bars), *[None] * len(inputs)]),
+                pair,
             )
 
 
@@ -181,9 +181,9 @@ def test_what_is_kept_is_the_operands_or_else_a_smaller_result():
         code = Code([((100,), np.dtype(float))] * 4 + [((10,), np.dtype(int))])
         code.outputs = [make(code, *code.inputs)]
         inputs = [*random(4, 100), np.arange(10)]
-        *_, halves = list(both_ways(code, inputs, Care.PLAIN, [np.ones(code.outputs[0].shape)]))[1]
-        return halves.residual_bytes + sum(
-            x.nbytes for x in itertools.compress(inputs[:4], halves.reads)
+        *_, pair = list(both_ways(code, inputs, Care.PLAIN, [np.ones(code.outputs[0].shape)]))[1]
+        return pair.residual_bytes + sum(
+            x.nbytes for x in itertools.compress(inputs[:4], pair.reads)
         )
 
     def product(code, a, b, *_):

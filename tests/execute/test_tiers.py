@@ -17,7 +17,7 @@ from mpiad.capture.numpy import ufunc_table, ufuncs
 from mpiad.errors import Site
 from mpiad.execute import Interpreted, Staged, choosing
 from mpiad.execute.interpreter import slopes
-from mpiad.trace.spans import Body, Step
+from mpiad.trace.spans import Body, BodyStep
 from mpiad.trace.tape_ops import numpy_semantics
 from mpiad.transform import Care
 
@@ -276,7 +276,8 @@ def test_slopes_at_special_points_are_those_of_the_compiled_block(care, monkeypa
     functions, type = list(slopes.OF_REAL_NUMBERS), (a.shape, a.dtype)
     ops = [ufuncs.elementwise(ufunc_table.JAX[function], a.dtype) for function in functions]
     steps = tuple(
-        Step(op, Site("", 0), (-1,) * function.nin, (type,)) for op, function in zip(ops, functions)
+        BodyStep(op, Site("", 0), (-1,) * function.nin, (type,))
+        for op, function in zip(ops, functions)
     )
     owners, inputs = zip(
         *[(n, x) for n, function in enumerate(functions) for x in (a, b)[: function.nin]]
@@ -286,9 +287,9 @@ def test_slopes_at_special_points_are_those_of_the_compiled_block(care, monkeypa
     monkeypatch.setattr(choosing, "repays", lambda *_: True)
 
     def derivatives(executor, totals):
-        halves = executor.halves((True,) * len(inputs), (True,) * len(steps), care)
-        results, kept = halves.sweep(np.int32(0), list(inputs))
-        return results, halves.reverse(np.int32(0), kept, [bar.copy() for _ in steps] + totals)
+        pair = executor.forward_backward((True,) * len(inputs), (True,) * len(steps), care)
+        results, kept = pair.forward(np.int32(0), list(inputs))
+        return results, pair.backward(np.int32(0), kept, [bar.copy() for _ in steps] + totals)
 
     with numpy_semantics(), np.errstate(all="ignore"):
         values, found = derivatives(block, [None] * len(inputs))

@@ -176,8 +176,10 @@ def squared_if_large(x):
 @pytest.mark.parametrize("rolling_ranks", [(), (0,)], ids=["blocks", "one rank has one executable"])
 @only_replays
 def test_a_path_that_has_changed_is_not_reversed(rolling_ranks, monkeypatch):
-    sweeps, reverse = [], running.Run.backward
-    monkeypatch.setattr(running.Run, "backward", lambda *args: sweeps.append(1) or reverse(*args))
+    sweeps, reverse = [], running.ReversibleRun.backward
+    monkeypatch.setattr(
+        running.ReversibleRun, "backward", lambda *args: sweeps.append(1) or reverse(*args)
+    )
     monkeypatch.setattr("mpiad.execute.Chain.repays_as_one", lambda *_: rank in rolling_ranks)
     gradient = mpiad.grad(squared_if_large, objective="sum")
     for first in (1.5, 2.5):

@@ -21,7 +21,7 @@ from mpiad.errors import Site
 from mpiad.execute import Chain
 from mpiad.trace.stretches import DOUBLE, Stretch
 from mpiad.trace.tape import Node, Value
-from mpiad.typing import Array
+from mpiad.typing import Array, TapeNumber
 
 _NEAR = 0.03  # A margin is close if it is this small, relative to its line's largest.
 _SHORTEST_SEARCH = 4  # In close tests.
@@ -217,7 +217,7 @@ class Probe:
         forward = self._forward = self._forward or self.chain.forward()
 
         def operands(
-            tape: object, leaves: list[Array], drift: float = 0
+            tape: TapeNumber, leaves: list[Array], drift: float = 0
         ) -> tuple[np.ndarray, list[Array]]:
             constants = list(self.constants)
             for number in self.lost if drift else ():

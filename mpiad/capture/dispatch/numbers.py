@@ -21,7 +21,7 @@ from mpiad.capture.memory.buffers import Buffer
 from mpiad.capture.memory.shadow import Scalar, Shadow
 from mpiad.execute import OPERATIONS, Decision
 from mpiad.trace.addresses import address
-from mpiad.trace.stretches import DOUBLE, SINGLE, Stretch, Test
+from mpiad.trace.stretches import DOUBLE, SINGLE, DecisionPart, Stretch
 from mpiad.trace.tape import CUT
 from mpiad.typing import UserFunction
 
@@ -332,21 +332,21 @@ class Numbers:
 
 def _as_tests(
     function: object, operands: Sequence[Real], slots: list[int], result: Real, site: int
-) -> list[Test] | None:
+) -> list[DecisionPart] | None:
     """What nodes have to find for the decision to come out the same. None if they cannot tell."""
     if float32 in map(type, operands) or any(x != x for x in operands):
         return None
     if function in _TESTS:
-        return [Test(_TESTS[function], slots, bool(result), site)]
+        return [DecisionPart(_TESTS[function], slots, bool(result), site)]
     if function in _ROUNDINGS and len(slots) == 1:
-        return [Test(_ROUNDINGS[function], slots, float(result), site)]
+        return [DecisionPart(_ROUNDINGS[function], slots, float(result), site)]
     if function is not min and function is not max:
         return None
     # Python keeps what it has, unless a later number is strictly better.
     name = "less" if function is min else "greater"
     chosen = [x is result for x in operands].index(True)
-    earlier = [Test(name, (slots[chosen], slot), True, site) for slot in slots[:chosen]]
-    later = [Test(name, (slot, slots[chosen]), False, site) for slot in slots[chosen + 1 :]]
+    earlier = [DecisionPart(name, (slots[chosen], slot), True, site) for slot in slots[:chosen]]
+    later = [DecisionPart(name, (slot, slots[chosen]), False, site) for slot in slots[chosen + 1 :]]
     return earlier + later
 
 

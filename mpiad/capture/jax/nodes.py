@@ -81,7 +81,7 @@ class _Input(NamedTuple):
     data: ndarray
 
 
-class _Trace(NamedTuple):
+class _CallTrace(NamedTuple):
     """A traced call, and how its jaxpr's inputs and results belong to the real call's."""
 
     op: Op
@@ -91,12 +91,12 @@ class _Trace(NamedTuple):
     leaves: int  # How many leaves that has.
 
 
-class _State:
+class _JaxCalls:
     """What one recording knows about its calls of JAX."""
 
     def __init__(self) -> None:
         # By the structure and types of the arguments, for calls that need not be traced again.
-        self.traces = Recent[Hashable, _Trace](_TRACES_KEPT)
+        self.traces = Recent[Hashable, _CallTrace](_TRACES_KEPT)
         self.passive = Recent[Hashable, bool](_TRACES_KEPT)  # Calls with nothing in a closure.
         self.generation = next(_generations)
         # Whether the calls that JAX makes now are part of one that is about to be traced.
@@ -113,7 +113,7 @@ class _State:
 
 def record(session: Session, call: Call) -> Any:
     """The handler of a traceable call."""
-    state = session.kept(_State)
+    state = session.kept(_JaxCalls)
     if compat.is_tracing():
         if not state.is_covered:
             session.refuse(call, session.causes([*call.things, call.function]), _UNSEEN)
@@ -144,7 +144,7 @@ def track(session: Session, array: Any, value: Value) -> None:
 class _Recorded:
     """One call, on its way to the tape."""
 
-    def __init__(self, session: Session, state: _State, call: Call) -> None:
+    def __init__(self, session: Session, state: _JaxCalls, call: Call) -> None:
         self.session, self.state, self.call = session, state, call
         self.leaves, self.structure = _flattened(call)
         self.operands = [n for n, leaf in enumerate(self.leaves) if _is_operand(leaf)]
@@ -234,7 +234,7 @@ class _Recorded:
 
     def _traced(
         self, results: list[Any], values: dict[int, Value], data: dict[int, ndarray]
-    ) -> _Trace:
+    ) -> _CallTrace:
         """Trace with all operands abstract, or else with only the tracked ones.
 
         The first serves for other values too, but the call may need some of them as they are.
@@ -250,7 +250,9 @@ class _Recorded:
             self.state.traces[self.key] = trace
         return trace
 
-    def _attempt(self, operands: list[int], results: list[Any], data: dict[int, ndarray]) -> _Trace:
+    def _attempt(
+        self, operands: list[int], results: list[Any], data: dict[int, ndarray]
+    ) -> _CallTrace:
         computed: list[int] = []
 
         def flat(*tracers: jax.Array) -> list[jax.Array]:
@@ -293,7 +295,7 @@ class _Recorded:
                 raise _Untraceable(_OTHER_RESULT.format(problem))
         elif [aval.shape for aval in program.out_avals] != list(map(np.shape, real)):
             raise _Untraceable(_OTHER_LEAVES)
-        return _Trace(
+        return _CallTrace(
             Op.of(programs.run, traced=traced), operands, constants, computed, len(results)
         )
 

@@ -12,7 +12,7 @@ from mpiad import execute
 from mpiad.capture.lower.translation import Source, translated
 from mpiad.execute.interpreter.lengths import Lengths
 from mpiad.tables import Recent
-from mpiad.trace.spans import Body, Step
+from mpiad.trace.spans import Body, BodyStep
 from mpiad.trace.tape import Op, Type
 from mpiad.typing import Shape
 
@@ -23,7 +23,7 @@ _MOST_TEMPLATES = 4  # For one pattern, whose code may depend on which of two ar
 _SHAPED = frozenset({"shape", "type", "box"})  # The parameters of operations that hold shapes.
 
 
-class _Pattern:
+class _BodyPattern:
     def __init__(self) -> None:
         self.uses = 0
         self.templates: list[execute.Template | None] = []  # None where none could be made.
@@ -33,7 +33,7 @@ class Templates:
     """The templates of recent patterns."""
 
     def __init__(self) -> None:
-        self._patterns = Recent[Hashable, _Pattern](_PATTERNS_KEPT)
+        self._patterns = Recent[Hashable, _BodyPattern](_PATTERNS_KEPT)
 
     def block(
         self,
@@ -47,7 +47,7 @@ class Templates:
         numbers: dict[int, tuple[int]] = {}
         numbering = _Substitution(lambda length: numbers.setdefault(length, (len(numbers),)))
         key = Body(numbering.steps(body), ()), sources, exported, numbering.types(types)
-        pattern, given = self._patterns.get_or_make(key, _Pattern), list(numbers)
+        pattern, given = self._patterns.get_or_make(key, _BodyPattern), list(numbers)
         for template in filter(None, pattern.templates):
             if block := template.resized(given, make_own):
                 return block
@@ -79,7 +79,7 @@ class _Substitution(dict[Type, Type]):
     def types(self, types: Sequence[Type]) -> tuple[Type, ...]:
         return tuple(map(self.__getitem__, types))
 
-    def steps(self, body: Body) -> tuple[Step, ...]:
+    def steps(self, body: Body) -> tuple[BodyStep, ...]:
         steps = []
         for op, site, sources, types in body.steps:
             for name, _ in op.params:
@@ -87,7 +87,7 @@ class _Substitution(dict[Type, Type]):
                     op = Op(op.function, tuple(map(self._parameter, op.params)))
                     break
             steps.append(
-                tuple.__new__(Step, (op, site, sources, tuple(map(self.__getitem__, types))))
+                tuple.__new__(BodyStep, (op, site, sources, tuple(map(self.__getitem__, types))))
             )
         return tuple(steps)
 

@@ -32,7 +32,7 @@ from mpiad.execute.interpreter import (
 )
 from mpiad.rules import Collective, Context
 from mpiad.trace import regions, tape_ops
-from mpiad.trace.spans import Step
+from mpiad.trace.spans import BodyStep
 from mpiad.trace.tape import Op, Type
 from mpiad.typing import Array, Shape
 
@@ -57,7 +57,10 @@ _TESTS = {
 
 
 def translated(
-    steps: Sequence[Step], sources: Sequence[Source], exported: Sequence[int], types: Sequence[Type]
+    steps: Sequence[BodyStep],
+    sources: Sequence[Source],
+    exported: Sequence[int],
+    types: Sequence[Type],
 ) -> tuple[Code, list[int]]:
     """The code of a body's steps, and the numbers of those that the interpreter has no rule for.
 

@@ -24,7 +24,7 @@ from mpiad.mpi_table import (
     MpiMethod,
 )
 from mpiad.rules import Collective
-from mpiad.rules.collectives import Slices
+from mpiad.rules.collectives import SlicedReduction
 from mpiad.runtime import backend, specs
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.specs import BufferPart
@@ -377,7 +377,7 @@ def in_slices(
         return collective, operand
     if size * sum(collective.send) <= MOST_GATHERED or size < 3:
         return collective, operand
-    slices = Slices(collective, comm.Get_rank(), size)
+    slices = SlicedReduction(collective, comm.Get_rank(), size)
     dtype = np.promote_types(operand.type[1], np.float32)
     part = log.post_share(log.start_collective(comm), slices.spreading, operand, dtype)
     # If the call is passive, nothing reads this.
@@ -386,7 +386,7 @@ def in_slices(
     return slices.returning, session.tape.emit(Op.of(_reduced, slices=slices), (rows,), type)
 
 
-def _reduced(rows: jax.Array, *, slices: Slices) -> jax.Array:
+def _reduced(rows: jax.Array, *, slices: SlicedReduction) -> jax.Array:
     return slices.reduced(rows)
 
 

@@ -30,7 +30,7 @@ NOT_ASSOCIATIVE = (
 _UFUNCS = {"SUM": np.add, "PROD": np.multiply, "MAX": np.maximum, "MIN": np.minimum}
 
 
-class _Operands(NamedTuple):
+class _ReductionShare(NamedTuple):
     """This rank's part in a reduction."""
 
     items: ndarray  # The numbers or records behind its operand, or else behind its result.
@@ -92,7 +92,7 @@ def _operands(
     comm: MPI.Comm,
     given: dict[str, Any],
     op: MPI.Op,
-) -> _Operands | None:
+) -> _ReductionShare | None:
     """Parse the call's buffers. None unless they are arrays of floats, or records with floats."""
     row, root = method.row, int(given.get("root", 0))
     buffers = given.get("sendbuf"), given.get("recvbuf")
@@ -121,7 +121,7 @@ def _operands(
         return None
     items = array.ravel(order="K")[start // size : (start + nbytes) // size]
     skipped = sum(x.length for x in sent[: comm.Get_rank()]) if row.sends == "each" else 0
-    return _Operands(items, datatype, received[0] if received else None, skipped, bool(sent))
+    return _ReductionShare(items, datatype, received[0] if received else None, skipped, bool(sent))
 
 
 def _gather_and_apply(
@@ -131,7 +131,7 @@ def _gather_and_apply(
     row: CollectiveRow,
     op: MPI.Op,
     given: dict[str, Any],
-    operands: _Operands | None,
+    operands: _ReductionShare | None,
 ) -> None:
     gathered = _gathered(session, call, comm, row, given, operands)
     with switching.paused():  # MPI calls the user's function on memory of its own.
@@ -164,7 +164,7 @@ def _gathered(
     comm: MPI.Comm,
     row: CollectiveRow,
     given: dict[str, Any],
-    operands: _Operands | None,
+    operands: _ReductionShare | None,
 ) -> ndarray:
     """A row for each rank's operand, on the ranks that get a result."""
     peers = comm.Get_remote_size() if isinstance(comm, MPI.Intercomm) else comm.Get_size()

@@ -64,7 +64,7 @@ class Elements(NamedTuple):
         return Transit(session.shadow, session.log.races, self.flat, self.positions)
 
 
-class Joined(NamedTuple):
+class JoinedArrays(NamedTuple):
     """The elements of several arrays of one dtype, which a datatype joins by their addresses."""
 
     parts: tuple[Elements, ...]
@@ -75,9 +75,9 @@ class Joined(NamedTuple):
         """One of the arrays, for its dtype."""
         return self.parts[0].flat
 
-    def first(self, nbytes: int) -> "Joined":
+    def first(self, nbytes: int) -> "JoinedArrays":
         parts = (x.first(max(0, nbytes - start)) for x, start in zip(self.parts, self.starts))
-        return Joined(tuple(parts), self.starts)
+        return JoinedArrays(tuple(parts), self.starts)
 
     def real(self) -> ndarray:
         return np.concatenate([part.real() for part in self.parts])
@@ -103,7 +103,7 @@ class Joined(NamedTuple):
         return Transits([part.awaited(session) for part in self.parts])
 
 
-Selection = Elements | Joined
+Selection = Elements | JoinedArrays
 Awaited = Transit | Transits
 
 
@@ -331,7 +331,7 @@ def _may_join(block: BufferPart) -> bool:
     return start + block.datatype.true_lb < first or end < start + block.datatype.true_ub
 
 
-def _joined(session: Session, block: BufferPart) -> Joined | None:
+def _joined(session: Session, block: BufferPart) -> JoinedArrays | None:
     """The elements of a block whose datatype names arrays by their addresses.
 
     None unless all those arrays are known, and the inexact ones have one dtype.
@@ -364,7 +364,7 @@ def _joined(session: Session, block: BufferPart) -> Joined | None:
     is_known = add(block.datatype, block.length, base + block.start)
     session.log.datatypes.clear()  # The handles of the members may be used again.
     is_uniform = len({part.flat.dtype for part in parts}) == 1
-    return Joined(tuple(parts), tuple(starts)) if is_known and is_uniform else None
+    return JoinedArrays(tuple(parts), tuple(starts)) if is_known and is_uniform else None
 
 
 @contextlib.contextmanager

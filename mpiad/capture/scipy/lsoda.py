@@ -56,7 +56,7 @@ _GIVES_ORDERS = (
 )
 
 
-class _Problem(NamedTuple):
+class _OdeProblem(NamedTuple):
     """An initial value problem, and how accurately the program has asked for it to be solved."""
 
     rates: Callable[..., object]
@@ -81,7 +81,7 @@ def _rates(
     return rates
 
 
-def _tolerances(problem: _Problem, method: str, real: ndarray) -> tuple[float, ndarray]:
+def _tolerances(problem: _OdeProblem, method: str, real: ndarray) -> tuple[float, ndarray]:
     """The second solution's tolerances. `real` is the first, with a row for each component."""
     asked = max(float(np.min(problem.rtol)), 1e-14)
     rtol = float(np.clip(asked, *_TOLERANCES[method]))
@@ -94,7 +94,7 @@ def _tolerances(problem: _Problem, method: str, real: ndarray) -> tuple[float, n
 def _integrate_again(
     session: Session,
     call: Call,
-    problem: _Problem,
+    problem: _OdeProblem,
     real: ndarray,
     is_stiff: bool,
     **options: object,
@@ -120,7 +120,7 @@ def _integrate_again(
     return again
 
 
-def _confirms(problem: _Problem, again: ndarray, real: ndarray) -> bool:
+def _confirms(problem: _OdeProblem, again: ndarray, real: ndarray) -> bool:
     """Whether two solutions, with a row for each component, agree as well as they should."""
     if np.shape(again) != real.shape:
         return False
@@ -200,7 +200,7 @@ def _odeint(
         return result
     rtol, atol = (_ODEINT_TOLERANCE if x is None else x for x in (rtol, atol))
     span = _element(session, times, 0), _element(session, times, -1)
-    problem = _Problem(_rates(call, func, args, tfirst), y0, span, rtol, atol, hmax)
+    problem = _OdeProblem(_rates(call, func, args, tfirst), y0, span, rtol, atol, hmax)
     distinct = times if is_new.all() else watched(call, np.compress)(is_new, times)
     real = y[is_new].T
     again = _integrate_again(session, call, problem, real, bool(report["nje"][-1]), t_eval=distinct)
@@ -246,7 +246,7 @@ def _solve_ivp(
     span = _element(session, ends, 0), _element(session, ends, 1)
     rtol, atol = options.get("rtol", 1e-3), options.get("atol", 1e-6)
     rates = _rates(call, fun, (), True)
-    problem = _Problem(rates, y0, span, rtol, atol, options.get("max_step", np.inf))
+    problem = _OdeProblem(rates, y0, span, rtol, atol, options.get("max_step", np.inf))
     again = _integrate_again(
         session,
         call,

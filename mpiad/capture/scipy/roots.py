@@ -70,7 +70,7 @@ _GIVES_ORDERS = (
 )
 
 
-class _Equation(NamedTuple):
+class _RootEquation(NamedTuple):
     """What a call solves."""
 
     function: UserFunction
@@ -88,7 +88,7 @@ class _Equation(NamedTuple):
         return value[0] if self.returns_more else value
 
 
-def _solve(session: Session, call: Call, equation: _Equation) -> object:
+def _solve(session: Session, call: Call, equation: _RootEquation) -> object:
     """Make a root finder's call, and give its root a derivative."""
     footprint = Footprint(None, *call.things)
     if not callable(equation.function):
@@ -134,7 +134,7 @@ def _solve(session: Session, call: Call, equation: _Equation) -> object:
     return result
 
 
-def _solve_large(session: Session, call: Call, run: Unrecorded, equation: _Equation) -> object:
+def _solve_large(session: Session, call: Call, run: Unrecorded, equation: _RootEquation) -> object:
     def residual(x: ndarray) -> ndarray:
         return watched(call, np.reshape)(equation.residual(call, x), x.shape)
 
@@ -180,7 +180,7 @@ def _lose_by_products(session: Session, call: Call, result: object, root: object
 
 
 def _inverse(
-    call: Call, equation: _Equation, root: Any, has_failed: bool
+    call: Call, equation: _RootEquation, root: Any, has_failed: bool
 ) -> jacobians.Inverse | str:
     """The inverse Jacobian at the root, or else the reason why the root has no derivative."""
     if np.iscomplexobj(root):
@@ -218,7 +218,7 @@ def _inverse(
 
 
 def _iterate(
-    session: Session, call: Call, equation: _Equation, root: Any, inverse: jacobians.Inverse
+    session: Session, call: Call, equation: _RootEquation, root: Any, inverse: jacobians.Inverse
 ) -> None:
     """Record the iterations, and give the root their derivative. It keeps its own value."""
     count = max(2, math.ceil(math.log(_ACCURACY) / math.log(inverse.error + 1e-16)))
@@ -259,7 +259,7 @@ def _bracketing(
     *rest: object,
     **options: object,
 ) -> object:
-    return _solve(session, call, _Equation(f, args))
+    return _solve(session, call, _RootEquation(f, args))
 
 
 @with_parameters
@@ -273,7 +273,7 @@ def _newton(
     *rest: object,
     **options: object,
 ) -> object:
-    return _solve(session, call, _Equation(func, tuple(args)))
+    return _solve(session, call, _RootEquation(func, tuple(args)))
 
 
 @with_parameters
@@ -290,7 +290,7 @@ def _root_scalar(
     **options: object,
 ) -> object:
     returns_more = any(x and not callable(x) for x in (fprime, fprime2))
-    return _solve(session, call, _Equation(f, args, returns_more=returns_more))
+    return _solve(session, call, _RootEquation(f, args, returns_more=returns_more))
 
 
 @with_parameters
@@ -302,7 +302,7 @@ def _find_root(
     args: tuple[object, ...] = (),
     **options: object,
 ) -> object:
-    return _solve(session, call, _Equation(f, args))
+    return _solve(session, call, _RootEquation(f, args))
 
 
 @with_parameters
@@ -315,7 +315,7 @@ def _fsolve(
     *rest: object,
     **options: object,
 ) -> object:
-    return _solve(session, call, _Equation(func, args, is_coupled=True))
+    return _solve(session, call, _RootEquation(func, args, is_coupled=True))
 
 
 @with_parameters
@@ -331,14 +331,16 @@ def _root(
     **options: object,
 ) -> object:
     returns_more = bool(jac) and not callable(jac)
-    return _solve(session, call, _Equation(fun, args, is_coupled=True, returns_more=returns_more))
+    return _solve(
+        session, call, _RootEquation(fun, args, is_coupled=True, returns_more=returns_more)
+    )
 
 
 @with_parameters
 def _quasi_newton(
     session: Session, call: Call, F: UserFunction, xin: object, *rest: object, **options: object
 ) -> object:
-    return _solve(session, call, _Equation(F, is_coupled=True))
+    return _solve(session, call, _RootEquation(F, is_coupled=True))
 
 
 @with_parameters
@@ -351,7 +353,7 @@ def _fixed_point(
     *rest: object,
     **options: object,
 ) -> object:
-    equation = _Equation(func, tuple(args), is_coupled=np.ndim(x0) > 0, is_fixed_point=True)
+    equation = _RootEquation(func, tuple(args), is_coupled=np.ndim(x0) > 0, is_fixed_point=True)
     return _solve(session, call, equation)
 
 

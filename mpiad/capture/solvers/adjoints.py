@@ -71,8 +71,8 @@ def call_with_adjoint(adjoint: UserFunction, session: Session, call: Call) -> ob
     session.unguardable([active])
 
     skeleton = tuple(tree.unflatten([0] * tree.num_leaves) for _, tree in flat)
-    arguments = _Template(jax.tree.structure(skeleton), leaves)
-    outputs = _Template(structure, results)
+    arguments = _ResultTemplate(jax.tree.structure(skeleton), leaves)
+    outputs = _ResultTemplate(structure, results)
     problem = Error(located(_WRONG_COTANGENTS.format(name, len(flat)), call.site))
     function = call.function
     kwargs = call.kwargs
@@ -107,7 +107,7 @@ def call_with_adjoint(adjoint: UserFunction, session: Session, call: Call) -> ob
     return structure.unflatten(results)
 
 
-class _Template:
+class _ResultTemplate:
     """A pytree with holes for its inexact numbers and arrays."""
 
     def __init__(self, structure: PyTreeDef, leaves: list[Any]) -> None:

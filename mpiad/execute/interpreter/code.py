@@ -72,7 +72,7 @@ class Memory(Enum):
     OVERWRITES = auto()
 
 
-class Message(NamedTuple):
+class PostOrWait(NamedTuple):
     """A post or a wait. Its adjoint is always run, since a peer waits for it."""
 
     comm: Communicator
@@ -102,7 +102,7 @@ class Instruction(NamedTuple):
     pull: Callable[[int, Care], Pull | None] | None
     memory: Memory
     work: int  # In elements.
-    message: Message | None
+    message: PostOrWait | None
     origin: object  # The recorded operation that the instruction is a part of.
     form: Form | None
 
@@ -138,7 +138,7 @@ class Code:
         pull: Callable[[int, Care], Pull | None] | None = None,
         memory: Memory = Memory.NEW,
         work: int | None = None,
-        message: Message | None = None,
+        message: PostOrWait | None = None,
         form: Form | None = None,
     ) -> Variable:
         """Add an instruction, and return its result.

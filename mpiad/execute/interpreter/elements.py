@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mpiad.execute.block import Halves
+from mpiad.execute.block import ForwardBackward
 from mpiad.execute.interpreter import sweeps
 from mpiad.execute.interpreter.code import Code, Form, Instruction, Memory
 from mpiad.execute.slots import OPERATIONS, Writer
@@ -41,7 +41,7 @@ def count(code: Code) -> int | None:
     return None if any(x.slot in code.constants for x in code.outputs) else total
 
 
-def on_slots(code: Code, writer: Writer) -> Halves:
+def on_slots(code: Code, writer: Writer) -> ForwardBackward:
     """A sweep that writes the code to a flat tape.
 
     It takes slots for the inexact inputs, and the others as they are.

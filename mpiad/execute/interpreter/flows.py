@@ -25,7 +25,7 @@ def useful_inputs(code: Code, seeded: Flags) -> Flags:
     return tuple([x.slot in useful and x.is_inexact for x in code.inputs])
 
 
-def sharing(
+def replication(
     code: Code, inputs: Sequence[transform.Replication], members: tuple[int, ...]
 ) -> list[transform.Replication]:
     facts = [None, *inputs, *[None] * (len(code.variables) - len(inputs) - 1)]

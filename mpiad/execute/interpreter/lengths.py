@@ -20,7 +20,7 @@ T = TypeVar("T")
 _Operation = Callable[[Any, Any], Any]
 
 
-class _Binding(threading.local):
+class _LengthBinding(threading.local):
     values: list[Any] | None = None  # Those of all terms, while the code runs on this thread.
 
 
@@ -28,7 +28,7 @@ class Lengths:
     """The terms and the conditions of one code, whose `given` lengths have the sample's values."""
 
     def __init__(self, sample: Sequence[int]) -> None:
-        self.binding = _Binding()
+        self.binding = _LengthBinding()
         self.given = [Length(self, number) for number in range(len(sample))]
         self._sample: list[Any] = list(sample)  # By the number of the term.
         # The terms after the given ones: an operation, a term, and a term or else a number.

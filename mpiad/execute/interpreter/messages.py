@@ -12,7 +12,7 @@ import numpy as np
 
 from mpiad.execute.cotangents import wide
 from mpiad.execute.interpreter import moves, slopes
-from mpiad.execute.interpreter.code import RESULT, TAPE, Code, Message, NoRule, Shape, Variable
+from mpiad.execute.interpreter.code import RESULT, TAPE, Code, PostOrWait, NoRule, Shape, Variable
 from mpiad.rules import Collective, Context
 from mpiad.runtime import backend
 from mpiad.runtime.requests import Requests
@@ -32,7 +32,7 @@ def _without_data(
     code: Code,
     call: Callable[..., Any],
     operands: Sequence[Variable],
-    message: Message,
+    message: PostOrWait,
     replays: Variable | None = None,
 ) -> Variable:
     """Emit a call that takes the tape after its operands, and returns a request or nothing."""
@@ -70,7 +70,7 @@ def isend(
     def adjoint(bar: None, request: Any, tape: int) -> Any:
         return requests.wait_recv(tape, -int(request), x.shape).astype(wide(x.dtype), copy=False)
 
-    message = Message(context.comm, lambda care: adjoint, (RESULT, TAPE), True)
+    message = PostOrWait(context.comm, lambda care: adjoint, (RESULT, TAPE), True)
     return _without_data(code, post, (x, envelope), message, replays)
 
 
@@ -80,7 +80,7 @@ def wait_send(code: Code, request: Variable, dtype: np.dtype, context: Context) 
     def adjoint(bar: None, request: Any, tape: int) -> None:
         requests.irecv(tape, reverses=int(request))
 
-    message = Message(context.comm, lambda care: adjoint, (request.slot, TAPE))
+    message = PostOrWait(context.comm, lambda care: adjoint, (request.slot, TAPE))
     _without_data(
         code, lambda request, tape: requests.wait_send(tape, int(request)), (request,), message
     )
@@ -103,7 +103,7 @@ def irecv(
     def adjoint(bar: None, request: Any, tape: int) -> None:
         requests.wait_send(tape, -int(request))
 
-    message = Message(context.comm, lambda care: adjoint, (RESULT, TAPE))
+    message = PostOrWait(context.comm, lambda care: adjoint, (RESULT, TAPE))
     return _without_data(code, post, (envelope,), message, replays)
 
 
@@ -118,7 +118,7 @@ def wait_recv(
     def adjoint(bar: Any, request: Any, tape: int) -> None:
         requests.isend(tape, np.zeros(shape, dtype) if bar is None else bar, reverses=int(request))
 
-    message = Message(context.comm, lambda care: adjoint, (request.slot, TAPE))
+    message = PostOrWait(context.comm, lambda care: adjoint, (request.slot, TAPE))
     return code.emit(wait, (request, code.tape), shape, dtype, message=message)
 
 
@@ -169,7 +169,7 @@ def icollective(
     def adjoint(care: Care) -> Callable[..., Any]:
         return of_a_sum if collective.dual else functools.partial(of_an_extreme, care)
 
-    message = Message(comm, adjoint, (RESULT, TAPE), True, _shared_at(collective, context))
+    message = PostOrWait(comm, adjoint, (RESULT, TAPE), True, _shared_at(collective, context))
     return _without_data(code, post, (x,), message, replays)
 
 
@@ -203,7 +203,7 @@ def wait_collective(
             requests.icollective(tape, pairs, collective.gathering(comm), int(request))
 
     reads = (request.slot, TAPE) if dual else (request.slot, TAPE, x.slot)
-    message = Message(comm, lambda care: adjoint, reads, False, _shared_at(collective, context))
+    message = PostOrWait(comm, lambda care: adjoint, reads, False, _shared_at(collective, context))
     return code.emit(wait, (request, x, code.tape), (count,), dtype, message=message)
 
 

@@ -24,7 +24,7 @@ from typing import Any
 
 import numpy as np
 
-from mpiad.execute.block import Flags, Halves, InPlace, Repeatable, Sweep, never_reversed
+from mpiad.execute.block import Flags, ForwardBackward, InPlace, Repeatable, Sweep, never_reversed
 from mpiad.execute.cotangents import Cotangent, plus, shared
 from mpiad.execute.interpreter.code import RESULT, TAPE, Code, Gives, Instruction, Memory, Variable
 from mpiad.execute.interpreter.fused import Nest
@@ -51,13 +51,15 @@ _WORTH_FREEING = 512  # Elements.
 _NOTHING = itemgetter(slice(0))
 
 
-def halves(code: Code, active: Flags, seeded: Flags, care: Care, order: Order) -> Halves:
+def forward_backward(
+    code: Code, active: Flags, seeded: Flags, care: Care, order: Order
+) -> ForwardBackward:
     backward = _BackwardSweep(code, order, active, seeded, care)
     forward = _ForwardSweep(code, order, list(backward.kept))
-    return forward.described(forward.with_tape)._replace(reverse=backward.run)
+    return forward.described(forward.with_tape)._replace(backward=backward.run)
 
 
-def forward_only(code: Code, order: Order) -> Halves:
+def forward_only(code: Code, order: Order) -> ForwardBackward:
     """A sweep that keeps nothing, and whose messages go on no tape."""
     forward = _ForwardSweep(code, order, [])
     return forward.described(lambda tape, inputs: forward.run(0, inputs))
@@ -230,7 +232,7 @@ class _ForwardSweep:
             add(value, operands, result)
         return steps[::-1]
 
-    def described(self, sweep: Sweep) -> Halves:
+    def described(self, sweep: Sweep) -> ForwardBackward:
         """A way to run this sweep, with what it keeps and overwrites, and no backward sweep yet."""
         code, owners, count = self._code, self._owners, len(self._code.inputs)
         kept = {owners[slot] for slot in self._kept}
@@ -248,7 +250,7 @@ class _ForwardSweep:
         size = sum([_bytes(code, slot) for slot in kept if slot > count])
         reads = [x.slot in kept for x in code.inputs]
         in_two_steps = self._in_two_steps if self._messages else None
-        return Halves(sweep, never_reversed, reads, size, in_two_steps, in_place)
+        return ForwardBackward(sweep, never_reversed, reads, size, in_two_steps, in_place)
 
     def with_tape(self, tape: TapeNumber, inputs: list[Array]) -> _Swept:
         return self.run(int(tape), inputs)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.errors import Error
-from mpiad.execute.block import Flags, Halves
+from mpiad.execute.block import Flags, ForwardBackward
 from mpiad.execute.solvers.gates import Faults, UnrecordedBlock
 from mpiad.rules import Communicator
 from mpiad.transform import Care
@@ -42,7 +42,7 @@ class Custom(UnrecordedBlock):
     def useful(self, seeded: Flags) -> Flags:
         return (False, *[True] * self._operands)
 
-    def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
+    def forward_backward(self, active: Flags, seeded: Flags, care: Care) -> ForwardBackward:
         def sweep(tape: TapeNumber, inputs: list[Array]) -> tuple[list[ndarray], object]:
             results = self._function(_copies(inputs[1:])) if inputs[0] else self._recorded
             return results, (inputs, results)
@@ -61,7 +61,7 @@ class Custom(UnrecordedBlock):
                 cotangents = list(map(np.zeros_like, inputs[1:]))
             return list(compress(cotangents, active[1:]))
 
-        return Halves(
+        return ForwardBackward(
             sweep, reverse, (True,) * len(active), in_two_steps=lambda: self.repeating(sweep)
         )
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from mpiad import transform
 from mpiad.errors import Error
-from mpiad.execute.block import Block, Flags, Halves, Repeatable, Sweep, Tangent
+from mpiad.execute.block import Block, Flags, ForwardBackward, Repeatable, Sweep, Tangent
 from mpiad.rules import Communicator
 from mpiad.runtime.group import Group
 from mpiad.transform import Care
@@ -43,7 +43,7 @@ class UnrecordedBlock(Block):
         self.comms = [everyone]
         self.results = results
 
-    def sharing(
+    def replication(
         self, inputs: tuple[transform.Replication, ...], members: tuple[int, ...]
     ) -> Sequence[transform.Replication]:
         """The results count as shared, if the ranks' values and gradients turn out to agree."""
@@ -76,11 +76,11 @@ class _Gate(UnrecordedBlock):
     def useful(self, seeded: Flags) -> Flags:
         return (False,) * len(self._arguments)
 
-    def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
+    def forward_backward(self, active: Flags, seeded: Flags, care: Care) -> ForwardBackward:
         def sweep(tape: TapeNumber, inputs: list[Array]) -> tuple[list[Array], None]:
             return self._forward(inputs), None
 
-        return Halves(
+        return ForwardBackward(
             sweep,
             lambda tape, kept, bars: self._backward(),
             in_two_steps=lambda: self.repeating(sweep),

@@ -20,7 +20,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.errors import Error, LostDerivative, located
-from mpiad.execute.block import Flags, Halves, Tangent
+from mpiad.execute.block import Flags, ForwardBackward, Tangent
 from mpiad.execute.solvers import equations, krylov
 from mpiad.execute.solvers.equations import Equations, Peak, Solution
 from mpiad.execute.solvers.gates import Faults, UnrecordedBlock
@@ -99,7 +99,7 @@ class Implicit(UnrecordedBlock):
     def useful(self, seeded: Flags) -> Flags:
         return (*self._residual.is_active, *[True] * self._starts)
 
-    def halves(self, active: Flags, seeded: Flags, care: Care) -> Halves:
+    def forward_backward(self, active: Flags, seeded: Flags, care: Care) -> ForwardBackward:
         runner = Runner(self._residual, care)
 
         def sweep(tape: TapeNumber, inputs: list[Array]) -> tuple[list[ndarray], object]:
@@ -120,7 +120,7 @@ class Implicit(UnrecordedBlock):
             cotangents += unknowns.unpack(start_bar)[: self._starts]
             return list(compress(cotangents, compress(active, self.useful(seeded))))
 
-        return Halves(
+        return ForwardBackward(
             sweep, reverse, (True,) * len(active), in_two_steps=lambda: self.repeating(sweep)
         )
 

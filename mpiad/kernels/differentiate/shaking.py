@@ -46,7 +46,7 @@ def made_up_error(key: complex, salt: int, exact_bits: int) -> float:
 
 
 class Shaker:
-    """Shakes the `varied` numbers of a block. The loops with `open_loops` as index may be solvers."""
+    """Shakes a block's `varied` numbers. Loops with an index in `open_loops` may be solvers."""
 
     def __init__(self, varied: Container[Var], open_loops: Container[Var]) -> None:
         self._varied, self._open_loops = varied, open_loops

@@ -8,7 +8,16 @@ only what `printer/write/module.py` knows how to import.
 from mpiad import request_model
 from mpiad.gradient.special import cancellation
 from mpiad.printer import kernel_support
-from mpiad.printer.support import arguments, arrays, nearby, requests
+from mpiad.printer.support import arguments, arrays, nearby, requests, shaking
 
 # In the order in which a printed module has their definitions.
-MODULES = (arguments, nearby, request_model, requests, arrays, kernel_support, cancellation)
+MODULES = (
+    arguments,
+    nearby,
+    request_model,
+    requests,
+    arrays,
+    kernel_support,
+    shaking,
+    cancellation,
+)

@@ -8,6 +8,7 @@ import numpy as np
 from mpi4py import MPI
 
 from mpiad.gradient.special.cancellation import before_noise
+from mpiad.printer.support.shaking import ShakenSweeps
 
 
 class Nearby:
@@ -55,6 +56,8 @@ class Nearby:
         # The second is for a formula that cancels at the first.
         narrow, wide = self.epsilon**0.57, self.epsilon**0.33
         steps = [narrow, wide]
+        is_kink, is_off = dict(is_open), False
+        closest: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         for step in steps:
             one = self.side(step)
             if isinstance(one, dict) and not self.anywhere(
@@ -81,13 +84,40 @@ class Nearby:
                 self.gradient[path] = np.where(
                     is_open[path] & (agrees | is_outside) & ~stands, mean, bar
                 )
-                is_open[path] &= ~(agrees | stands)
+                is_between = np.abs(bar - mean) <= np.abs(one[path] - other[path]) / 2
+                is_near = self.is_close(bar, one[path]) | self.is_close(bar, other[path])
+                is_off |= bool(np.any(is_open[path] & ~(stands | is_between | is_near)))
+                is_kink[path] = is_kink[path] & ~agrees
+                closest.setdefault(path, (one[path], other[path]))
+                is_open[path] = is_open[path] & ~(agrees | stands)
             if not self.anywhere(is_open.values()):
                 break
+        if self.anywhere([is_off]):
+            self.without_a_mixture(closest, is_kink)
         is_in_doubt = may_be_patched and (
             self.may_be_at_a_tie() or (tests_equality and not self.is_steady())
         )
         return self.beyond_rounding(reach) if is_in_doubt else self
+
+    def without_a_mixture(
+        self, sides: dict[str, tuple[np.ndarray, np.ndarray]], is_kink: dict[str, np.ndarray]
+    ) -> None:
+        """Give the true kinks one side, unless their entries are halves or all of one side.
+
+        The shares of a tie among many would not add up beside entries that have been corrected.
+        """
+        usual = self.leaves(self.first)
+        uneven = {
+            path: is_kink[path] & ~self.is_close(one + usual[path] - (one + other) / 2, one)
+            for path, (one, other) in sides.items()
+        }
+        misses = [
+            self.anywhere(uneven[p] & ~self.is_close(usual[p], sides[p][n]) for p in sides)
+            for n in range(2)
+        ]
+        if all(misses) and self.may_be_at_a_tie():
+            for path, (one, _) in sides.items():
+                self.gradient[path] = np.where(is_kink[path], one, self.gradient[path])
 
     def is_steady(self) -> bool:
         """Return whether the gradients further out, where formulas have digits, lead back here."""
@@ -137,10 +167,28 @@ class Nearby:
 
         found = joined(self.gradient)
         one = before_noise(functools.partial(at, 1), found, self.epsilon, largest)
-        if self.anywhere([np.isinf(one)]):
+
+        def rounding(step: float) -> np.ndarray:
+            """Return what rounding does to each entry. It is infinite if it makes one NaN."""
+            plain, sweeps = at(1, step), self.sweeps
+            self.sweeps = ShakenSweeps(sweeps)
+            shaken = np.array([at(1, step), at(1, step)])  # Each has other errors.
+            self.sweeps = sweeps
+            is_revived = np.isnan(plain) & np.isfinite(shaken).any(0)
+            return np.where(is_revived, np.inf, np.fmax.reduce(np.abs(shaken - plain)) / 32)
+
+        # An entry that has shown no noise may have rounded to a constant all the way out.
+        step = self.epsilon**0.16 / 16
+        bound = (3e-4 if self.epsilon < 1e-10 else 5e-2) * largest(np.append(found, one))
+        with np.errstate(all="ignore"):
+            error = rounding(step)
+            is_lost = np.isnan(one) & (error > bound)
+            if self.anywhere([is_lost]):
+                is_lost &= rounding(step / 16) >= 4 * error
+        if self.anywhere([np.isinf(one), is_lost]):
             raise ValueError(
-                "A formula that is patched here cancels too much for a slope. Start from other"
-                " arguments."
+                "A formula that is patched here cancels too much for a slope. Write it in a form"
+                " that does not cancel, or start from other arguments."
             )
         if self.anywhere([np.isfinite(one)]) and self.side(self.epsilon**0.16 / 16):
             other = before_noise(

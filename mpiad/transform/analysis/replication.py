@@ -39,7 +39,7 @@ def replication_of_inputs(is_local: Sequence[bool]) -> list[Replication]:
     return [frozenset() if local else None for local in is_local]
 
 
-def sharing(
+def replication(
     program: Program, inputs: Sequence[Replication], members: Collection[int]
 ) -> list[Replication]:
     """The replication of each output, given that of the leading inputs."""

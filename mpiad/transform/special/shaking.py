@@ -80,7 +80,7 @@ def factor(xp: ModuleType, name: str, operands: Sequence[Array], y: Array) -> Ar
 def shaken(program: Program, has_switch: bool = False) -> Program:
     """Return the shaken program. If it `has_switch`, a new last input says whether to shake."""
 
-    def run(*args: jax.Array) -> list[jax.Array]:
+    def run(*args: jax.Array) -> list[Array]:
         if has_switch:
             return _Shaking(args[-1]).body(program, args[:-1])
         return _Shaking(True).body(program, args)
@@ -95,7 +95,7 @@ class _Shaking(Rewriter):
     def __init__(self, is_on: jax.Array | bool) -> None:
         self._is_on = is_on
 
-    def body(self, program: Program, args: Sequence[jax.Array]) -> list[jax.Array]:
+    def body(self, program: Program, args: Sequence[Array]) -> list[Array]:
         return self._inlined(program, args)
 
     def equation(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
@@ -149,16 +149,16 @@ class _Shaking(Rewriter):
         call.defjvp(rule)
         return list(call(jnp.asarray(self._is_on), *operands))
 
-    def _while(self, loop: While, operands: list[jax.Array]) -> list[jax.Array]:
+    def _while(self, loop: While, operands: list[Array]) -> list[Array]:
         if loop.is_batched:
             return Rewriter._while(Rewriter(), loop, operands)
         consts, initial, _ = loop.loop.split(operands[loop.test_consts :])
 
-        def test(state: tuple[jax.Array, list[jax.Array]]) -> jax.Array:
+        def test(state: tuple[jax.Array, list[Array]]) -> jax.Array:
             (goes_on,) = Rewriter().body(loop.test, operands[: loop.test_consts] + state[1])
             return jnp.asarray(goes_on)
 
-        def step(state: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
+        def step(state: tuple[jax.Array, list[Array]]) -> tuple[jax.Array, list[Array]]:
             passes, carries = state
             shaking = _Shaking(self._is_on & (passes < SHAKEN_PASSES))
             return passes + 1, shaking.body(loop.loop.body, consts + carries)
@@ -172,7 +172,7 @@ def _moving(eqn: JaxprEqn) -> list[bool]:
     return [n >= closed_over and has_derivative(x) for n, x in enumerate(eqn.invars)]
 
 
-def _shaken_body(eqn: JaxprEqn, is_on: jax.Array, args: Sequence[jax.Array]) -> list[jax.Array]:
+def _shaken_body(eqn: JaxprEqn, is_on: jax.Array, args: Sequence[jax.Array]) -> list[Array]:
     (body,) = compat.sub_programs(eqn)
     return _Shaking(is_on).body(body, args)
 

@@ -25,7 +25,7 @@ NEVER = sys.maxsize  # The end of an access that has not completed.
 STORE = "STORE"  # The operator of a write that is not atomic. The others have MPI's names.
 
 
-class Memory(NamedTuple):
+class RemoteMemory(NamedTuple):
     """A file, a shared window, or one rank's part of another window."""
 
     name: Hashable  # The same on all ranks.
@@ -47,7 +47,7 @@ class Extent(NamedTuple):
 
 @dataclass(eq=False)
 class Access:
-    memory: Memory
+    memory: RemoteMemory
     extent: Extent
     site: Site
     start: int  # In the time of `Log`, as is `end`.
@@ -80,21 +80,21 @@ class Read(Access):
     is_in_residual: bool = False
 
 
-class Accesses:
+class RemoteAccesses:
     """All that a recording knows of this rank's windows and files."""
 
     def __init__(self) -> None:
         self.log: list[Access] = []
         # For each memory whose home this rank is, the bytes in a unit of displacement.
-        self.units: dict[Memory, int] = {}
+        self.units: dict[RemoteMemory, int] = {}
         # Likewise, the ranges of bytes that the program does not hold as floats.
-        self.exact: dict[Memory, list[tuple[int, int]]] = {}
+        self.exact: dict[RemoteMemory, list[tuple[int, int]]] = {}
         # For each memory, a node that is active if any rank has written active data there.
-        self.marks: dict[Memory, Node] = {}
+        self.marks: dict[RemoteMemory, Node] = {}
         self._places = 0
         self._extents: dict[Hashable, Extent] = {}
 
-    def cause(self, session: Session, memory: Memory) -> Value:
+    def cause(self, session: Session, memory: RemoteMemory) -> Value:
         """The cause of whatever reads a memory in a way that is not logged."""
         if memory not in self.marks:
             self.marks[memory] = session.tape.add(Op(tape_ops.dependence), (), ((), np.dtype(bool)))

@@ -20,9 +20,16 @@ from numpy import ndarray
 from mpiad.capture.mpi import payloads
 from mpiad.capture.mpi.linking import OUTSIDE
 from mpiad.capture.mpi.remote import sources, windows
-from mpiad.capture.mpi.remote.accesses import Access, Accesses, Memory, Read, Write, word_type
+from mpiad.capture.mpi.remote.accesses import (
+    Access,
+    Read,
+    RemoteAccesses,
+    RemoteMemory,
+    Write,
+    word_type,
+)
 from mpiad.capture.mpi.remote.ordering import Clocks
-from mpiad.capture.mpi.remote.sources import REPLACING, Source, Summary
+from mpiad.capture.mpi.remote.sources import REPLACING, ReadSource, ReadSummary
 from mpiad.capture.numpy.ufunc_table import JAX
 from mpiad.capture.session import Session
 from mpiad.capture.solvers.nodes import calls_of
@@ -89,7 +96,7 @@ class _Shipment(NamedTuple):
 class _Verdict(NamedTuple):
     """What a home tells one rank."""
 
-    reads: list[tuple[int, int, list[Source]]]  # The number, the start and the sources of each.
+    reads: list[tuple[int, int, list[ReadSource]]]  # The number, the start and the sources of each.
     orders: list[_Order]
     refusals: list[tuple[int, str]]  # For accesses that are an error.
 
@@ -97,7 +104,7 @@ class _Verdict(NamedTuple):
 def link(session: Session, group: Group) -> None:
     """Complete the tape with the messages that stand for all accesses. Collective."""
     windows.finish(session)
-    accesses = session.kept(Accesses)
+    accesses = session.kept(RemoteAccesses)
     # What is only written, as output is, needs no messages.
     used = {x.memory for x in accesses.log if isinstance(x, Read) or not x.memory.is_file}
     filled = {x.memory for x in accesses.log if isinstance(x, Write) and x.is_tracked}
@@ -106,16 +113,16 @@ def link(session: Session, group: Group) -> None:
     for memory, node in accesses.marks.items():
         if any(memory in theirs for _, theirs in reports):
             node.inputs = session.log.exposed.outputs
-    delivery = _Delivery(session, group, accesses)
+    delivery = _RemoteDelivery(session, group, accesses)
     if wanted:
         delivery.exchange(wanted)
     delivery.fill_places()
 
 
-def _summary(rank: int, number: int, access: Access, clocks: Clocks) -> Summary:
+def _summary(rank: int, number: int, access: Access, clocks: Clocks) -> ReadSummary:
     extent = access.extent
     write = access if isinstance(access, Write) else None
-    return Summary(
+    return ReadSummary(
         rank,
         number,
         access.start,
@@ -133,7 +140,7 @@ def _summary(rank: int, number: int, access: Access, clocks: Clocks) -> Summary:
     )
 
 
-def _located(summary: Summary, unit: int) -> Summary:
+def _located(summary: ReadSummary, unit: int) -> ReadSummary:
     """The summary with its displacement turned into bytes."""
     extent = summary.extent
     start = extent.start + extent.displacement * unit
@@ -153,21 +160,21 @@ def _differ(a: ndarray, b: ndarray) -> ndarray:
     return different
 
 
-class _Delivery:
+class _RemoteDelivery:
     """One rank's side of the steps above."""
 
-    def __init__(self, session: Session, group: Group, accesses: Accesses) -> None:
+    def __init__(self, session: Session, group: Group, accesses: RemoteAccesses) -> None:
         self._session, self._tape, self._group = session, session.tape, group
         self._accesses = accesses
         self._comm = session.log.comms.for_accesses(group)
         (self._exposed,) = session.log.exposed.outputs
-        self._reads: dict[int, tuple[int, list[Source]]] = {}
+        self._reads: dict[int, tuple[int, list[ReadSource]]] = {}
         # For each write, the reader, the tag and the indices of the words of each message.
         self._sends: dict[int, list[tuple[int, int, ndarray]]] = defaultdict(list)
         self._shipments: dict[tuple[int, _Key], _Shipment] = {}  # By the read and the write.
         self._own: dict[tuple[int, int], ndarray] = {}  # The indices of those that need no message.
 
-    def exchange(self, wanted: set[Memory]) -> None:
+    def exchange(self, wanted: set[RemoteMemory]) -> None:
         group, log = self._group, self._accesses.log
         calls = calls_of(self._session)
         # A call that ran unrecorded may have written anything.
@@ -175,7 +182,9 @@ class _Delivery:
         self._session.log.expose(value for node in nodes for value in node.outputs)
 
         clocks = Clocks(group, self._session.log)
-        outgoing: list[dict[Memory, list[Summary]]] = [defaultdict(list) for _ in group.members]
+        outgoing: list[dict[RemoteMemory, list[ReadSummary]]] = [
+            defaultdict(list) for _ in group.members
+        ]
         for number, access in enumerate(log):
             if (memory := access.memory) in wanted:
                 home = group.members.index(memory.home)
@@ -196,10 +205,12 @@ class _Delivery:
             for read, write, shipment in shipments:
                 self._shipments[read, (writer, write)] = shipment
 
-    def _verdicts(self, incoming: Sequence[dict[Memory, list[Summary]]]) -> list[_Verdict]:
+    def _verdicts(
+        self, incoming: Sequence[dict[RemoteMemory, list[ReadSummary]]]
+    ) -> list[_Verdict]:
         """Resolve the memories whose home this rank is."""
         members = self._group.members
-        by_memory: dict[Memory, list[Summary]] = defaultdict(list)
+        by_memory: dict[RemoteMemory, list[ReadSummary]] = defaultdict(list)
         for theirs in incoming:
             for memory, summaries in theirs.items():
                 unit = self._accesses.units.get(memory, 1)
@@ -220,7 +231,9 @@ class _Delivery:
                 self._announce(verdicts, read, found)
         return verdicts
 
-    def _announce(self, verdicts: list[_Verdict], read: Summary, found: list[Source]) -> None:
+    def _announce(
+        self, verdicts: list[_Verdict], read: ReadSummary, found: list[ReadSource]
+    ) -> None:
         if read.extent.dtype is None:
             for _, write, _ in found:
                 if write and write.is_tracked:
@@ -326,9 +339,9 @@ class _Delivery:
         if node is None or seen is None:
             return
         everything = np.array([np.iinfo(np.int64).min // 2, np.iinfo(np.int64).max // 2])
-        start, found = self._reads.get(number, (0, [Source("unwritten", None, everything)]))
+        start, found = self._reads.get(number, (0, [ReadSource("unwritten", None, everything)]))
         parts = [(source, _within(read, start, source.runs)) for source in found]
-        plan = _Plan(read, seen)
+        plan = _DeliveryPlan(read, seen)
         arrivals = []
         for (kind, write, _), indices in parts:
             if write is None:
@@ -368,7 +381,7 @@ class _Delivery:
         return self._tape.constant(shipment.data)
 
     def _assembled(
-        self, read: Read, plan: "_Plan", arrivals: list[tuple[str, ndarray, Value]]
+        self, read: Read, plan: "_DeliveryPlan", arrivals: list[tuple[str, ndarray, Value]]
     ) -> Value:
         """The words of the read's result."""
         assert read.node
@@ -413,7 +426,7 @@ def _are_all(positions: ndarray, words: Value) -> bool:
     return positions.shape == words.type[0] and bool((np.diff(positions) > 0).all())
 
 
-class _Plan:
+class _DeliveryPlan:
     """A read's words as its sources would make them, to compare with what it has really seen."""
 
     def __init__(self, read: Read, seen: ndarray) -> None:

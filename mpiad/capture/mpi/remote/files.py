@@ -15,7 +15,7 @@ from mpiad.capture.mpi.messages import ACCESSES, SYNCHRONISES, Sync
 from mpiad.capture.mpi.payloads import Selection
 from mpiad.capture.mpi.persistent import parameters
 from mpiad.capture.mpi.remote import accesses
-from mpiad.capture.mpi.remote.accesses import Accesses, Extent, Memory, Read, Write
+from mpiad.capture.mpi.remote.accesses import Extent, Read, RemoteAccesses, RemoteMemory, Write
 from mpiad.capture.mpi.remote.windows import fetching
 from mpiad.capture.session import Call, Session
 from mpiad.runtime import communicators, specs
@@ -26,11 +26,11 @@ from mpiad.runtime.mpi import MPI
 _MEETINGS = ("Open", "Close", "Sync", "Set_view")
 
 
-class _Files:
+class _OpenFiles:
     """The open files, by their handles."""
 
     def __init__(self) -> None:
-        self.memories: dict[int, Memory] = {}
+        self.memories: dict[int, RemoteMemory] = {}
         self.members: dict[int, tuple[int, ...]] = {}
         self.older = Counter[tuple[int, ...]]()  # Of those that were opened before the function.
         self.split: dict[int, Callable[[], None]] = {}  # What completes a call that has begun.
@@ -43,12 +43,12 @@ class _Files:
         self.older[members] += path is None
         name = path or (members, self.older[members])
         everyone = Group.running().members  # Any of them may open it again.
-        self.memories[file.handle] = Memory(name, everyone, everyone[0], is_file=True)
+        self.memories[file.handle] = RemoteMemory(name, everyone, everyone[0], is_file=True)
 
 
 def file_call(session: Session, call: Call) -> object:
     name = call.function.__name__
-    files = session.kept(_Files)
+    files = session.kept(_OpenFiles)
     given = dict(zip(parameters(call.function), call.args[1:])) | call.kwargs
     if name == "Open":
         file = call.run()
@@ -86,7 +86,11 @@ def _access(session: Session, call: Call, file: MPI.File, given: dict[str, Any])
     name = call.function.__name__.lower()
     spec = given.get("buf")
     things = opaque.behind([spec])
-    files, log, now = session.kept(_Files), session.kept(Accesses), session.log.time + ACCESSES
+    files, log, now = (
+        session.kept(_OpenFiles),
+        session.kept(RemoteAccesses),
+        session.log.time + ACCESSES,
+    )
     memory = files.memories[file.handle]
     paths = storage.files([memory.name])
     elements = payloads.select(session, spec)
@@ -158,7 +162,9 @@ def _before_the_end(
     nbytes = count * extent.dtype.itemsize
     if not count or nbytes % elements.flat.itemsize:
         return None, accesses.of_bytes(extent.start, extent.start + int(extent.runs[-1]), False)
-    shorter = session.kept(Accesses).of_words(extent.start, extent.offsets[:count], extent.dtype)
+    shorter = session.kept(RemoteAccesses).of_words(
+        extent.start, extent.offsets[:count], extent.dtype
+    )
     return elements.first(nbytes), shorter
 
 
@@ -183,7 +189,7 @@ def _extent(
             word = accesses.word_type(elements.flat.dtype)
             offsets = _word_offsets(filetype, tiles, skipped, nbytes, word)
             if offsets is not None:
-                return session.kept(Accesses).of_words(start, offsets, word)
+                return session.kept(RemoteAccesses).of_words(start, offsets, word)
         if accesses.is_dense(filetype):
             return accesses.of_bytes(start, start + nbytes, is_exact=True)
         low, high = accesses.byte_range(filetype, tiles)

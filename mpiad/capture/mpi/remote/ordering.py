@@ -19,7 +19,7 @@ from mpiad.runtime.group import Group
 _Signal = tuple[int, Hashable, int]  # The rank that releases it, its channel and its ordinal there.
 
 
-class _Event(NamedTuple):
+class _ClockEvent(NamedTuple):
     time: int
     is_acquire: bool
     signals: tuple[_Signal, ...]
@@ -55,7 +55,7 @@ def _of_messages(log: Log) -> Iterator[Sync]:
             yield Sync(channel, acquired=time, senders=(used.members[message.peer],))
 
 
-def _events(syncs: Sequence[list[Sync]], members: Sequence[int]) -> list[list[_Event]]:
+def _events(syncs: Sequence[list[Sync]], members: Sequence[int]) -> list[list[_ClockEvent]]:
     """Each rank's releases and acquires, in order.
 
     The n-th use of a channel pairs with the n-th on other ranks, unless their totals differ, as
@@ -63,7 +63,7 @@ def _events(syncs: Sequence[list[Sync]], members: Sequence[int]) -> list[list[_E
     """
     ranks = {member: rank for rank, member in enumerate(members)}
     totals = [Counter(sync.channel for sync in theirs) for theirs in syncs]
-    events: list[list[_Event]] = [[] for _ in syncs]
+    events: list[list[_ClockEvent]] = [[] for _ in syncs]
     locks: dict[Hashable, list[tuple[float, _Signal, Sync]]] = defaultdict(list)
     for rank, theirs in enumerate(syncs):
         ordinals = Counter[Hashable]()
@@ -71,7 +71,7 @@ def _events(syncs: Sequence[list[Sync]], members: Sequence[int]) -> list[list[_E
             channel = sync.channel
             ordinal = ordinals[channel] = ordinals[channel] + 1
             if sync.released is not None:
-                events[rank].append(_Event(sync.released, False, ((rank, channel, ordinal),)))
+                events[rank].append(_ClockEvent(sync.released, False, ((rank, channel, ordinal),)))
             if sync.held_at is not None:
                 locks[channel].append((sync.held_at, (rank, channel, ordinal), sync))
             elif sync.acquired is not None:
@@ -81,14 +81,14 @@ def _events(syncs: Sequence[list[Sync]], members: Sequence[int]) -> list[list[_E
                     for sender in senders
                     if totals[sender][channel] == totals[rank][channel]
                 )
-                events[rank].append(_Event(sync.acquired, True, signals))
+                events[rank].append(_ClockEvent(sync.acquired, True, signals))
     for epochs in locks.values():
         exclusive: tuple[_Signal, ...] = ()  # The last exclusive epoch.
         shared: tuple[_Signal, ...] = ()  # The shared ones since.
         for _, signal, sync in sorted(epochs, key=lambda epoch: epoch[0]):
             assert sync.acquired is not None
             awaited = exclusive + shared if sync.is_exclusive else exclusive
-            events[signal[0]].append(_Event(sync.acquired, True, awaited))
+            events[signal[0]].append(_ClockEvent(sync.acquired, True, awaited))
             if sync.is_exclusive:
                 exclusive, shared = (signal,), ()
             else:
@@ -96,7 +96,7 @@ def _events(syncs: Sequence[list[Sync]], members: Sequence[int]) -> list[list[_E
     return [sorted(theirs, key=lambda event: event[:2]) for theirs in events]
 
 
-def _played(events: Sequence[list[_Event]]) -> Iterator[tuple[int, int, ndarray]]:
+def _played(events: Sequence[list[_ClockEvent]]) -> Iterator[tuple[int, int, ndarray]]:
     """A rank, a time and its new clock, for each acquire.
 
     If all ranks are stuck, some pairing was mistaken. One rank then goes on without what it waits

@@ -16,10 +16,10 @@ from numpy import ndarray
 from mpiad.capture.memory.buffers import Buffer, Index
 from mpiad.capture.mpi.messages import STORES
 from mpiad.capture.mpi.remote.accesses import (
-    Accesses,
     Extent,
-    Memory,
     Read,
+    RemoteAccesses,
+    RemoteMemory,
     Write,
     of_bytes,
     word_type,
@@ -35,7 +35,7 @@ from mpiad.typing import Shape
 class Area:
     """Addresses of this process that show a part of a window, from `offset` bytes into that."""
 
-    def __init__(self, memory: Memory, start: int, nbytes: int, offset: int) -> None:
+    def __init__(self, memory: RemoteMemory, start: int, nbytes: int, offset: int) -> None:
         self.memory, self.start, self.end, self.offset = memory, start, start + nbytes, offset
         self.replica: Replica | None = None
         self.raw: Buffer | None = None  # Stands for its bytes, which cannot be read as floats.
@@ -58,7 +58,7 @@ class Replica:
     def __init__(self, session: Session, area: Area, array: ndarray, buffer: Buffer) -> None:
         """`array` is any array in the buffer, which it keeps alive."""
         self._session, self._area, self.array, self.buffer = session, area, array, buffer
-        self._accesses = session.kept(Accesses)
+        self._accesses = session.kept(RemoteAccesses)
         self._published: Value | None = None
         self._read: Read | None = None
         self._has_loads = self._has_stores = False

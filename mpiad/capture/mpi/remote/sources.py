@@ -20,7 +20,7 @@ REPLACING = (STORE, "REPLACE")
 COMBINING = ("SUM", "PROD", "MAX", "MIN")
 
 
-class Summary(NamedTuple):
+class ReadSummary(NamedTuple):
     """An access, as its memory's home sees it."""
 
     rank: int  # In the group.
@@ -38,13 +38,13 @@ class Summary(NamedTuple):
     is_in_residual: bool
     site: Site
 
-    def precedes(self, other: "Summary") -> bool:
+    def precedes(self, other: "ReadSummary") -> bool:
         if self.rank != other.rank:
             return bool(other.clock[self.rank] > self.end)
         in_order = self.is_atomic and other.is_atomic and self.number < other.number
         return in_order or self.end < other.start
 
-    def fits(self, other: "Summary") -> bool:
+    def fits(self, other: "ReadSummary") -> bool:
         """Whether the two have the same words wherever they overlap."""
         mine, theirs = self.extent.dtype, other.extent.dtype
         return (
@@ -60,35 +60,37 @@ class Summary(NamedTuple):
 #   unfollowed  a write whose words or operator mpiad cannot follow
 # A local read's words that get none of these are right in the replica.
 Kind = Literal["unwritten", "constant", "write", "race", "unfollowed"]
-_Finding = tuple[Kind, Summary | None]
+_Finding = tuple[Kind, ReadSummary | None]
 
 
-class Source(NamedTuple):
+class ReadSource(NamedTuple):
     kind: Kind
-    write: Summary | None
+    write: ReadSummary | None
     runs: ndarray  # The bytes that it accounts for, as in `Extent` but from the memory's start.
 
 
 class Resolution(NamedTuple):
-    sources: list[tuple[Summary, list[Source]]]  # For each read, in the order in which they apply.
-    clashes: list[tuple[Summary, Summary]]  # The pairs of writes that race.
+    sources: list[
+        tuple[ReadSummary, list[ReadSource]]
+    ]  # For each read, in the order in which they apply.
+    clashes: list[tuple[ReadSummary, ReadSummary]]  # The pairs of writes that race.
 
 
 class _History:
     """What has happened to one cell so far."""
 
     def __init__(self) -> None:
-        self.base: Summary | None = None  # The last write that replaced it.
-        self.updates: list[Summary] = []  # The accumulations since.
-        self.clash: Summary | None = None  # One of two writes since then that raced.
-        self.latest: dict[tuple[int, str | None], Summary] = {}  # By rank and operator.
-        self.reads: dict[int, list[Summary]] = defaultdict(list)  # By rank.
+        self.base: ReadSummary | None = None  # The last write that replaced it.
+        self.updates: list[ReadSummary] = []  # The accumulations since.
+        self.clash: ReadSummary | None = None  # One of two writes since then that raced.
+        self.latest: dict[tuple[int, str | None], ReadSummary] = {}  # By rank and operator.
+        self.reads: dict[int, list[ReadSummary]] = defaultdict(list)  # By rank.
         self.findings: dict[tuple[int, int], list[_Finding]] = {}  # By a read's rank and number.
         # For each rank whose replica has the base, how many of the updates it has too.
         self.held: dict[int, int] = {}
         self.spoilt: set[int] = set()  # The ranks whose replicas have had a race.
 
-    def write(self, write: Summary) -> Summary | None:
+    def write(self, write: ReadSummary) -> ReadSummary | None:
         """Visit a write, and return another that races with it."""
         for rank, reads in self.reads.items():
             for read in reversed(reads):
@@ -113,7 +115,7 @@ class _History:
         self.clash = self.clash or rival
         return rival
 
-    def read(self, read: Summary) -> None:
+    def read(self, read: ReadSummary) -> None:
         self.reads[read.rank].append(read)
         rivals = (write for write in self.latest.values() if not write.precedes(read))
         if rival := self.clash or next(rivals, None):
@@ -126,12 +128,12 @@ class _History:
         elif read.is_local:
             self.held[read.rank] = len(self.updates)
 
-    def _spoil(self, read: Summary) -> None:
+    def _spoil(self, read: ReadSummary) -> None:
         if read.is_local:
             self.held.pop(read.rank, None)
             self.spoilt.add(read.rank)
 
-    def _seen_by(self, read: Summary) -> list[_Finding]:
+    def _seen_by(self, read: ReadSummary) -> list[_Finding]:
         base, updates = self.base, self.updates
         found: list[_Finding]
         if read.is_local and read.rank in self.held:
@@ -155,12 +157,12 @@ class _History:
         return [*found, *(("write", update) for update in updates)]
 
 
-def resolve(accesses: Sequence[Summary]) -> Resolution:
+def resolve(accesses: Sequence[ReadSummary]) -> Resolution:
     """The sources of all reads among the accesses to one memory."""
     accesses = sorted(accesses, key=_lateness)
-    cells = _Cells([access.extent for access in accesses])
+    cells = _RemoteCells([access.extent for access in accesses])
     histories = defaultdict[int, _History](_History)
-    clashes: dict[Hashable, tuple[Summary, Summary]] = {}
+    clashes: dict[Hashable, tuple[ReadSummary, ReadSummary]] = {}
     for access in accesses:
         for cell in cells.of(access.extent):
             if access.op is None:
@@ -177,20 +179,20 @@ def resolve(accesses: Sequence[Summary]) -> Resolution:
                 for kind, write in histories[cell].findings[read.rank, read.number]:
                     grouped[turns[write.rank, write.number] if write else -1, kind].append(cell)
             found = [
-                Source(kind, accesses[turn] if turn >= 0 else None, cells.runs(tuple(among)))
+                ReadSource(kind, accesses[turn] if turn >= 0 else None, cells.runs(tuple(among)))
                 for (turn, kind), among in sorted(grouped.items())
             ]
             sources.append((read, found))
     return Resolution(sources, list(clashes.values()))
 
 
-def _lateness(access: Summary) -> tuple[int, int]:
+def _lateness(access: ReadSummary) -> tuple[int, int]:
     """A key that is larger for an access than for any that precedes it."""
     others = int(access.clock.sum() - access.clock[access.rank])
     return others + access.start, access.number
 
 
-class _Cells:
+class _RemoteCells:
     """The coarsest division of a memory's bytes in which each extent is a set of parts."""
 
     def __init__(self, extents: Sequence[Extent]) -> None:

@@ -22,7 +22,14 @@ from mpiad.capture.mpi import opaque, payloads
 from mpiad.capture.mpi.messages import ACCESSES, SYNCHRONISES, TIMES_A_CALL, Sync
 from mpiad.capture.mpi.persistent import parameters
 from mpiad.capture.mpi.remote import accesses
-from mpiad.capture.mpi.remote.accesses import STORE, Accesses, Extent, Memory, Read, Write
+from mpiad.capture.mpi.remote.accesses import (
+    STORE,
+    Extent,
+    Read,
+    RemoteAccesses,
+    RemoteMemory,
+    Write,
+)
 from mpiad.capture.mpi.remote.replicas import Area, Replica, at_address
 from mpiad.capture.mpi.remote.sources import COMBINING
 from mpiad.capture.session import Call, Handler, Session
@@ -61,7 +68,7 @@ class _Transfer:
 
 
 @dataclass(eq=False)
-class _Window:
+class _RecordedWindow:
     name: Hashable
     members: tuple[int, ...]
     rank: int
@@ -74,15 +81,15 @@ class _Window:
     locks: dict[int, Sync] = field(default_factory=dict)  # By the target.
     reached: set[int] = field(default_factory=set)  # The targets of calls since their last Lock.
 
-    def memory(self, rank: int) -> Memory:
-        return Memory(self.name, self.members, self.members[0 if self.parts else rank])
+    def memory(self, rank: int) -> RemoteMemory:
+        return RemoteMemory(self.name, self.members, self.members[0 if self.parts else rank])
 
 
 class _Windows:
     """The windows that have not been freed, by their handles."""
 
     def __init__(self) -> None:
-        self.by_handle: dict[int, _Window] = {}
+        self.by_handle: dict[int, _RecordedWindow] = {}
         self.counts = Counter[Hashable]()
         self.areas: list[Area] = []
         self.lenders: list[object] = []  # Of memory that has outlived its window.
@@ -126,7 +133,7 @@ class _Mapping:
         return area.raw
 
     def _cause(self, area: Area) -> Value:
-        return self._session.kept(Accesses).cause(self._session, area.memory)
+        return self._session.kept(RemoteAccesses).cause(self._session, area.memory)
 
     def _map(self, area: Area, array: ndarray) -> None:
         size = array.itemsize
@@ -204,7 +211,9 @@ def watching(handler: Handler, session: Session, call: Call) -> object:
             windows.length = tape.position()
 
 
-def _window(session: Session, handle: MPI.Win, given: Sequence[object] | None = None) -> _Window:
+def _window(
+    session: Session, handle: MPI.Win, given: Sequence[object] | None = None
+) -> _RecordedWindow:
     """The recording's entry for a window. `given` has the arguments of a call that has made it."""
     windows = session.kept(_Windows)
     if handle.handle in windows.by_handle and given is None:
@@ -213,7 +222,9 @@ def _window(session: Session, handle: MPI.Win, given: Sequence[object] | None = 
     members = _members(handle.Get_group())
     kin = members, given is None
     windows.counts[kin] += 1
-    window = _Window((*kin, windows.counts[kin]), members, members.index(MPI.COMM_WORLD.rank))
+    window = _RecordedWindow(
+        (*kin, windows.counts[kin]), members, members.index(MPI.COMM_WORLD.rank)
+    )
     windows.by_handle[handle.handle] = window
     session.shadow.windows = session.shadow.windows or _Mapping(session)
 
@@ -226,7 +237,7 @@ def _window(session: Session, handle: MPI.Win, given: Sequence[object] | None = 
             _add_area(session, window, *bounds(array), address(array), [array], is_new=False)
     else:
         start, nbytes, unit = handle.attrs
-        session.kept(Accesses).units[window.memory(window.rank)] = unit
+        session.kept(RemoteAccesses).units[window.memory(window.rank)] = unit
         _add_area(session, window, start, start + nbytes, 0, arrays, is_new=given is not None)
     return window
 
@@ -244,7 +255,7 @@ def _arrays(things: Sequence[object]) -> list[ndarray]:
     return list({id(x): x for x in behind if isinstance(x, ndarray) and x.size}.values())
 
 
-def _add_shared(session: Session, window: _Window, handle: MPI.Win) -> None:
+def _add_shared(session: Session, window: _RecordedWindow, handle: MPI.Win) -> None:
     """Add an area for each run of ranks whose parts follow each other, as they usually all do."""
     parts = [handle.Shared_query(rank) for rank in range(len(window.members))]
     offsets = [0, *itertools.accumulate(len(memory) for memory, _ in parts)]
@@ -261,7 +272,7 @@ def _add_shared(session: Session, window: _Window, handle: MPI.Win) -> None:
 
 def _add_area(
     session: Session,
-    window: _Window,
+    window: _RecordedWindow,
     start: int,
     end: int,
     offset: int,
@@ -293,11 +304,11 @@ def _add_area(
 
 def _bar_floats(session: Session, area: Area) -> None:
     """Refuse active data in an area, since the program could read it there unseen."""
-    exact = session.kept(Accesses).exact.setdefault(area.memory, [])
+    exact = session.kept(RemoteAccesses).exact.setdefault(area.memory, [])
     exact.append((area.offset, area.offset + area.end - area.start))
 
 
-def _remove(session: Session, window: _Window, areas: list[Area], stays: bool) -> None:
+def _remove(session: Session, window: _RecordedWindow, areas: list[Area], stays: bool) -> None:
     """Stop watching areas. If their memory `stays`, it gets all that others have written."""
     for area in areas:
         window.areas.remove(area)
@@ -353,7 +364,7 @@ def _create(session: Session, call: Call) -> object:
     return handle
 
 
-def _free(session: Session, call: Call, window: _Window, handle: MPI.Win) -> None:
+def _free(session: Session, call: Call, window: _RecordedWindow, handle: MPI.Win) -> None:
     key = handle.handle
     stays = handle.flavor in (MPI.WIN_FLAVOR_CREATE, MPI.WIN_FLAVOR_DYNAMIC)
     call.run()
@@ -362,13 +373,13 @@ def _free(session: Session, call: Call, window: _Window, handle: MPI.Win) -> Non
     _remove(session, window, list(window.areas), stays)
 
 
-def _meet(session: Session, window: _Window) -> None:
+def _meet(session: Session, window: _RecordedWindow) -> None:
     """Note that no rank has left the call before all had entered it."""
     now = session.log.time + SYNCHRONISES
     session.log.syncs.append(Sync(window.name, now, now, window.members))
 
 
-def _note_lock_order(window: _Window, handle: MPI.Win, target: Any) -> None:
+def _note_lock_order(window: _RecordedWindow, handle: MPI.Win, target: Any) -> None:
     """Note a moment at which a lock is surely held. MPI may put off taking it until a flush."""
     lock = window.locks.get(target)
     if lock and (target in window.reached or target == window.rank):
@@ -377,7 +388,7 @@ def _note_lock_order(window: _Window, handle: MPI.Win, target: Any) -> None:
 
 
 def _synchronise(
-    session: Session, window: _Window, name: str, given: dict[str, Any], result: object
+    session: Session, window: _RecordedWindow, name: str, given: dict[str, Any], result: object
 ) -> None:
     """Log what a call that has returned has completed, and whom it has waited for."""
     syncs, now = session.log.syncs, session.log.time + SYNCHRONISES
@@ -414,7 +425,9 @@ def _synchronise(
             _remove(session, window, [x for x in window.areas if x.start == start], stays=True)
 
 
-def _complete(session: Session, window: _Window, target: int | None, at_targets: bool) -> None:
+def _complete(
+    session: Session, window: _RecordedWindow, target: int | None, at_targets: bool
+) -> None:
     """Complete the open calls to one target or to all, at least on this rank."""
     now = session.log.time + ACCESSES
     ending = [x for x in window.transfers if target in (None, x.target)]
@@ -429,7 +442,9 @@ def _complete(session: Session, window: _Window, target: int | None, at_targets:
         replica.publish(now)
 
 
-def _transfer(session: Session, call: Call, window: _Window, given: dict[str, Any]) -> object:
+def _transfer(
+    session: Session, call: Call, window: _RecordedWindow, given: dict[str, Any]
+) -> object:
     """The handler of the calls that move data."""
     name, target = call.function.__name__.lower(), given["target_rank"]
     if target not in range(len(window.members)):  # It is PROC_NULL, or mpi4py says what is wrong.
@@ -446,7 +461,7 @@ def _transfer(session: Session, call: Call, window: _Window, given: dict[str, An
         return opaque.run(session, call, opaque.behind([sent, filled]), opaque.BUFFER)
     if not located.count or not located.datatype.size:
         return call.run()
-    log, now = session.kept(Accesses), session.log.time + ACCESSES
+    log, now = session.kept(RemoteAccesses), session.log.time + ACCESSES
     memory = window.memory(target)
 
     write = read = fetch = None
@@ -499,7 +514,7 @@ def fetching(
         read.seen = accesses.real_words(elements)
         type = (read.seen.nbytes // elements.flat.itemsize,), elements.flat.dtype
         session.tape.site = read.site
-        value = session.kept(Accesses).result(session, read, type)
+        value = session.kept(RemoteAccesses).result(session, read, type)
         elements.write(session, value)
         if awaited:
             awaited.arrived(value)
@@ -525,14 +540,14 @@ class _Target:
             word = accesses.word_type(elements.flat.dtype)
             offsets = accesses.word_offsets(self.datatype, self.count, word)
             if offsets is not None and elements.real().nbytes == nbytes:
-                extent = session.kept(Accesses).of_words(self.start, offsets, word)
+                extent = session.kept(RemoteAccesses).of_words(self.start, offsets, word)
                 return elements, extent._replace(displacement=self.displacement)
         low, high = accesses.byte_range(self.datatype, self.count)
         extent = accesses.of_bytes(self.start + low, self.start + high, high - low == nbytes)
         return None, extent._replace(displacement=self.displacement)
 
 
-def _target(window: _Window, given: dict[str, Any], spec: object) -> _Target:
+def _target(window: _RecordedWindow, given: dict[str, Any], spec: object) -> _Target:
     """Parse mpi4py's target, whose count and datatype are by default those of the buffer."""
     (block,) = specs.blocks(spec)
     target = given.get("target", given.get("target_disp"))

@@ -7,6 +7,6 @@ through `windows`, and native/fused.cc runs them.
 """
 
 from mpiad.execute.interpreter.fused.nest import Nest
-from mpiad.execute.interpreter.fused.nesting import grouped
+from mpiad.execute.interpreter.fused.nesting import nested
 
-__all__ = ["Nest", "grouped"]
+__all__ = ["Nest", "nested"]

@@ -19,7 +19,7 @@ _MOST_MEMBERS = 100
 _FEWEST_MEMBERS, _LARGE = 3, 4096
 
 
-def grouped(code: Code) -> list[Instruction | Nest]:
+def nested(code: Code) -> list[Instruction | Nest]:
     """An order in which to run all of the code, with nests in the place of their members.
 
     Views stay in it, though nothing may need them any more.

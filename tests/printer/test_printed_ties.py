@@ -1,0 +1,79 @@
+"""Printed adjoints at ties where an entry alone cannot be judged."""
+
+import runpy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import mpiad
+
+
+@pytest.fixture
+def printed(tmp_path):
+    def load(fn, *args):
+        mpiad.adjoint_source(fn, *args, comm=MPI.COMM_SELF).save(tmp_path / "adjoint.py")
+        function = runpy.run_path(str(tmp_path / "adjoint.py"))["value_and_grad"]
+        return lambda *args: function(*args, comm=MPI.COMM_SELF)[1]
+
+    return load
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 2e-3), (np.float32, 0.1)])
+@pytest.mark.parametrize(
+    ("formula", "slope"),
+    [
+        (lambda x: (1 - jnp.cos(x)) / x, 1 / 2),
+        (lambda x: (x - jnp.sin(x)) / x**2, 1 / 6),
+        (lambda x: jnp.log(1 + x * x) / x, 1),
+    ],
+)
+def test_a_formula_that_cancels_beside_a_bend(formula, slope, dtype, tolerance, printed):
+    def fn(x, k):
+        patched = jnp.where(x == 0, 0, formula(k * jnp.where(x == 0, 1, x)) / k)
+        return jnp.sum(patched + jnp.tanh(x))
+
+    with jax.enable_x64(dtype is np.float64):
+        gradient = printed(fn, jnp.ones(20), jnp.ones(()))
+    for k in (10, 1, 0.1, 0.03, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8):
+        try:
+            found = gradient(np.zeros(20, dtype), dtype(k))
+        except ValueError as error:
+            assert "cancels too much" in str(error)
+            assert k < 1
+        else:
+            np.testing.assert_allclose(found, 1 + slope, rtol=tolerance, err_msg=f"{k=}")
+
+
+def test_a_limiter_in_a_loop_at_a_uniform_field_is_not_refused(printed):
+    def fn(u):
+        def step(state):
+            time, u = state
+            left, right = u - jnp.roll(u, 1), jnp.roll(u, -1) - u
+            is_smooth = left * right > 0
+            slope = jnp.where(is_smooth, left * right / jnp.where(is_smooth, left + right, 1), 0)
+            return time + 0.1, u - 0.1 * (u + slope - jnp.roll(u + slope, 1))
+
+        return jnp.sum(
+            jnp.exp(jax.lax.while_loop(lambda state: state[0] < 0.45, step, (0.0, u))[1])
+        )
+
+    gradient = printed(fn, jnp.arange(30.0) / 30)
+    np.testing.assert_allclose(gradient(np.ones(30, np.float32)), np.e, rtol=1e-2)
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_a_maximum_of_many_ties(xp, printed):
+    shares = printed(xp.max, xp.arange(5.0))(np.zeros(5))
+    assert shares.sum() == pytest.approx(1)
+    assert shares.min() >= 0
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_a_true_kink_beside_kinks_that_cancel_is_printed_at_their_tie(xp, printed):
+    def fn(x):
+        return xp.maximum(x[0], 0) + xp.maximum(x[1], 0) + xp.log1p(xp.exp(-abs(x[1])))
+
+    np.testing.assert_allclose(printed(fn, xp.zeros(2))(np.zeros(2)), 0.5, rtol=1e-3)
