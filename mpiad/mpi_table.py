@@ -185,7 +185,7 @@ _TRANSFERS = (
     TransferRow("mprobe", "match", _PROBE, forms=_NOT_PERSISTENT),
 )
 
-_EXCHANGED = "the same, with the counts exchanged; neighbourhood collectives are sparse ones"
+_EXCHANGED = "sends each block's cotangent back to the rank that the block came from"
 # Each starts with its name, the blocks that a rank sends and receives, and its dual.
 # fmt: off
 _COLLECTIVES = (

@@ -86,8 +86,6 @@ def of_collective(operation: Operation) -> str:
     """The sentence that says what a collective's adjoint does."""
     row = kind_of(operation)
     assert row
-    if row.sends == row.receives == "each":
-        return "The adjoint sends each block's cotangent back to the rank that the block came from."
     return f"The adjoint {row.prose if dual_of(operation) else BY_GATHERING}."
 
 

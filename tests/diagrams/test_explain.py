@@ -73,7 +73,7 @@ def test_the_tutorials_pictures_are_current_and_need_no_jax(tmp_path):
         result.stderr
     )
     drawn, kept = (
-        {p.name: p.read_bytes() for p in folder.iterdir()}
+        {p.name: p.read_bytes() for p in folder.glob("*.svg")}
         for folder in (tmp_path, ROOT / "docs/pictures")
     )
     assert drawn == kept, "run `make docs`"

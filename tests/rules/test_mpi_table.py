@@ -195,4 +195,4 @@ def test_the_diagrams_give_each_rows_prose(tmp_path, monkeypatch):
     assert cli.main(["explain", str(simulating.write(tmp_path, body)), "-n", "3"]) == 0
     texts = {reason.forward: reason.text for reason in drawn[-1].reasons}
     for name, row in COLLECTIVES.items():
-        assert texts[name.capitalize()] == row.prose
+        assert texts[name.capitalize()].endswith(f" {row.prose}.")

@@ -12,7 +12,7 @@ import numpy as np
 
 from mpiad.execute.cotangents import wide
 from mpiad.execute.interpreter import moves, slopes
-from mpiad.execute.interpreter.code import RESULT, TAPE, Code, PostOrWait, NoRule, Shape, Variable
+from mpiad.execute.interpreter.code import RESULT, TAPE, Code, NoRule, PostOrWait, Shape, Variable
 from mpiad.rules import Collective, Context
 from mpiad.runtime import backend
 from mpiad.runtime.requests import Requests

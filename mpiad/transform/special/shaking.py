@@ -98,7 +98,7 @@ class _Shaking(Rewriter):
     def body(self, program: Program, args: Sequence[Array]) -> list[Array]:
         return self._inlined(program, args)
 
-    def equation(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
+    def equation(self, eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
         name = eqn.primitive.name
         if name == "custom_vjp_call":
             return self._custom_vjp(eqn, operands)
@@ -114,14 +114,14 @@ class _Shaking(Rewriter):
         shake = factor(jnp, name, lax.stop_gradient(given), lax.stop_gradient(y))
         return [y * jnp.where(self._is_on, shake, 1)]
 
-    def _custom_vjp(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
+    def _custom_vjp(self, eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
         moving = _moving(eqn)
 
-        def forward(is_on: jax.Array, *args: jax.Array) -> tuple[list[jax.Array], PyTree]:
+        def forward(is_on: jax.Array, *args: jax.Array) -> tuple[list[Array], PyTree]:
             results, pullback = _run(is_on, lambda x: compat.pulled_back(eqn, x, moving), args)
             return results, (is_on, pullback)
 
-        def backward(residuals: PyTree, bars: list[jax.Array]) -> tuple[jax.Array | None, ...]:
+        def backward(residuals: PyTree, bars: list[Array]) -> tuple[jax.Array | None, ...]:
             is_on, pullback = residuals
             inexact = [bar for bar, y in zip(bars, eqn.outvars) if has_derivative(y)]
             (shares,) = _run(is_on, pullback, inexact)
@@ -131,12 +131,12 @@ class _Shaking(Rewriter):
         call.defvjp(forward, backward)
         return list(call(jnp.asarray(self._is_on), *operands))
 
-    def _custom_jvp(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
+    def _custom_jvp(self, eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
         """Shake what the rule computes from the operands. Its work on tangents must stay linear."""
         moving = _moving(eqn)
 
-        def linearized(args: Sequence[jax.Array]) -> tuple[list[jax.Array], PyTree]:
-            def apply(given: list[jax.Array | None]) -> list[jax.Array]:
+        def linearized(args: Sequence[jax.Array]) -> tuple[list[Array], PyTree]:
+            def apply(given: list[jax.Array | None]) -> list[Array]:
                 return compat.bind(eqn, [x if y is None else y for x, y in zip(args, given)])
 
             return jax.linearize(apply, [x if flag else None for x, flag in zip(args, moving)])
