@@ -1,13 +1,16 @@
-"""What mpiad reads of numba's objects in memory.
+"""The private parts of numba that mpiad uses.
 
-numba is optional and slow to load, so this imports nothing of it, and checks as it reads.
+numba is optional and slow to load, so nothing here is checked before a kernel is met. Memory is
+checked as it is read, and the private names by `check`.
 """
 
 import ctypes
 import functools
+import gc
+import pickle
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +24,65 @@ _STATE_WORDS = 628
 _ARRAY = re.compile(r'^@"?\.const\.array\.data.*? x i8\] (.*), align', re.MULTILINE)
 _INSTRUCTION = re.compile(r"^  (?:%\S+ = )?([a-z]+)(.*)", re.MULTILINE)
 _OPERAND = re.compile(r"(?<=[ (<])-?(?:0x[0-9A-F]+|\d\.\d+e[-+]\d+|\d{1,9})(?=[,)> ]|$)")
+
+
+def check() -> None:
+    """Raise unless numba has the private names that the functions below use."""
+    import numba
+    from numba.core.compiler import CompileResult
+
+    def copy(x: object, out: object) -> None: ...
+
+    with _installed().expecting("kernels and ufuncs have the attributes of numba 0.61"):
+        kernel, ufunc = numba.njit(copy), numba.vectorize(copy)
+        gufunc = numba.guvectorize("()->()")(copy)
+        _ = CompileResult._rebuild, CompileResult._reduce
+        _ = ufunc._compile_for_argtys, gufunc._get_function_type
+        holds = all(map(may_compile, (kernel, ufunc, gufunc)))
+        holds &= all(dispatcher_of(x).py_func is copy for x in (kernel, ufunc, gufunc))
+    _installed().require("a new kernel or ufunc has its function, and may compile it", holds)
+
+
+def dispatcher_of(kernel: Any) -> Any:
+    """What has the Python function and the compiled versions of a kernel or a ufunc."""
+    return getattr(kernel, "_dispatcher", kernel)
+
+
+def may_compile(kernel: Any) -> bool:
+    """Whether a kernel or a ufunc compiles for new types, as it does if it has no signatures."""
+    return bool(kernel._can_compile if dispatcher_of(kernel) is kernel else not kernel._frozen)
+
+
+def compile_loop(ufunc: Any, types: tuple[object, ...]) -> None:
+    """Give a `vectorize` ufunc a loop for these types."""
+    ufunc._compile_for_argtys(types)
+
+
+def parameter_types(gufunc: Any, arguments: Sequence[object]) -> Any:
+    """The types for which a `guvectorize` kernel without signatures compiles at this call."""
+    return gufunc._get_function_type(*arguments).args
+
+
+def overload_of(template: object) -> Callable[..., object] | None:
+    """The function under the `overload` decorator that has made a typing template, if one has."""
+    return getattr(template, "_overload_func", None)
+
+
+def saved(version: Any) -> bytes:
+    """A compiled version with its machine code, for `loaded`."""
+    return bytes(sys.modules["numba.core.serialize"].dumps(version._reduce()))
+
+
+def loaded(context: object, data: bytes) -> Any:
+    compiler = sys.modules["numba.core.compiler"]
+    return compiler.CompileResult._rebuild(context, *pickle.loads(data))
+
+
+def is_a_parallel_ufunc(function: object) -> bool:
+    """Whether this has `target="parallel"`, which makes a plain ufunc with no Python function."""
+    return isinstance(function, np.ufunc) and any(
+        type(part).__name__ == "_UFuncCleaner" for part in gc.get_referents(function)
+    )
 
 
 def address_of_fields(instance: object) -> int:

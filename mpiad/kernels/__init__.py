@@ -5,6 +5,7 @@ makes its tangent and its adjoint from that, and `write` hands those back to num
 `kernel.Kernel` ties the three together for one set of argument types.
 """
 
+from mpiad.compat import numba as compat_numba
 from mpiad.kernels.checks import FAILURES
 from mpiad.kernels.form import Unknown
 from mpiad.kernels.kernel import CompiledAdjoint, Kernel, Notes, Values
@@ -31,3 +32,5 @@ __all__ = [
     "Values",
     "in_parts",
 ]
+
+compat_numba.check()

@@ -121,7 +121,7 @@ class MessageCall(SideEffect):
     """A call of numba-mpi, whose name is the text."""
 
     arguments: tuple[object, ...] = ()
-    result: Var | None = None  # A request.
+    result: Var | None = None  # A request, or the outcome of a test.
     site: Site = Site("", 0)  # noqa: RUF009, RUF100
 
 

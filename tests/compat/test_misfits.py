@@ -18,6 +18,7 @@ from mpi4py import MPI
 import mpiad
 from mpiad.compat import cpython, versions
 from mpiad.compat import mpi4py as of_mpi4py
+from mpiad.compat import numba as compat_numba
 from mpiad.compat import numpy as of_numpy
 from mpiad.compat.jax import internals
 from mpiad.compat.numba import address_of_fields
@@ -113,3 +114,12 @@ def test_the_oldest_supported_versions_are_those_that_pip_accepts():
     requirements.append("Python" + project["requires-python"])
     lower_bounds = {requirement.partition(",")[0] for requirement in requirements}
     assert {f"{name}>={oldest}" for name, (oldest, _) in versions.SUPPORTED.items()} <= lower_bounds
+
+
+def test_numbas_private_names_are_checked(monkeypatch):
+    from numba.core.compiler import CompileResult
+
+    compat_numba.check()
+    monkeypatch.delattr(CompileResult, "_rebuild")
+    with pytest.raises(mpiad.Error, match="does not fit numba"):
+        compat_numba.check()

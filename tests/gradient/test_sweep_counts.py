@@ -9,7 +9,7 @@ from mpi4py import MPI
 from support import assert_gradient, comm, left, random, right, score
 
 import mpiad
-from mpiad.execute.running import Forward
+from mpiad.execute.running import ForwardRun
 from mpiad.runtime import native
 
 pytestmark = [pytest.mark.ranks(3), pytest.mark.filterwarnings("ignore")]
@@ -18,7 +18,9 @@ pytestmark = [pytest.mark.ranks(3), pytest.mark.filterwarnings("ignore")]
 @pytest.fixture
 def probes():
     """Counts the forward sweeps that only look at nearby arguments."""
-    with mock.patch.object(Forward, "outputs", autospec=True, side_effect=Forward.outputs) as spy:
+    with mock.patch.object(
+        ForwardRun, "outputs", autospec=True, side_effect=ForwardRun.outputs
+    ) as spy:
         yield spy
 
 

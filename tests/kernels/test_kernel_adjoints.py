@@ -157,6 +157,32 @@ def test_numba_mpi(generated):
         )
 
 
+@numba.njit
+def polled(x):
+    other = 1 - numba_mpi.rank()
+    first, second, third = np.empty(1), np.empty(1), np.empty(1)
+    arriving = np.hstack(
+        (numba_mpi.irecv(first, other, 1)[1], numba_mpi.irecv(second, other, 2)[1])
+    )
+    _, last = numba_mpi.irecv(third, other, 3)
+    for tag in range(1, 4):
+        numba_mpi.send(x[tag - 1 : tag], other, tag)
+    indices = numba_mpi.waitany(arriving)[1] + numba_mpi.waitany(arriving)[1]
+    while not numba_mpi.test(last)[1]:
+        pass
+    _, is_complete, index = numba_mpi.testany(arriving)  # None is open any more.
+    return (first[0] * second[0] + x[0] * third[0] ** 2) * (indices + is_complete + (index < 0))
+
+
+@pytest.mark.ranks(2)
+def test_numba_mpi_tests_and_waits_for_any(generated):
+    x = random(3)
+    y = comm.sendrecv(x, 1 - comm.rank)
+    value, gradient = mpiad.value_and_grad(polled, objective="sum")(x)
+    assert value == pytest.approx(comm.allreduce(3 * (y[0] * y[1] + x[0] * y[2] ** 2)))
+    np.testing.assert_allclose(gradient, 3 * np.array([x[1] + y[2] ** 2, x[0], 2 * y[0] * x[2]]))
+
+
 @pytest.mark.ranks(2)
 def test_a_kernel_between_a_post_and_its_wait(generated):
     def fn(x):

@@ -32,6 +32,7 @@ from mpiad.kernels import (
     generators,
     in_parts,
 )
+from mpiad.kernels.read import completions
 from mpiad.kernels.read.building import like
 from mpiad.kernels.read.outline import read
 from mpiad.runtime.mpi import MPI
@@ -66,7 +67,7 @@ class _LoggedReceives(dict[int, tuple[LoggedMessage, ndarray]]):
 class _NumbaMpi:
     """A method for each of numba-mpi's functions, with all its parameters.
 
-    One that posts returns the request.
+    One that posts returns the request, and one that tests returns its outcome.
     """
 
     def __init__(self, session: Session, watch: WatchAt, site: Site) -> None:
@@ -114,6 +115,30 @@ class _NumbaMpi:
         )
 
     wait = waitall
+
+    def waitany(self, requests: ndarray | Sequence[ndarray]) -> ndarray:
+        return self._outcome(requests, lambda open_: (self._call(MPI.Request.Waitany, open_), True))
+
+    def testany(self, requests: ndarray | Sequence[ndarray]) -> ndarray:
+        return self._outcome(requests, lambda open_: self._call(MPI.Request.Testany, open_))
+
+    def testall(self, requests: ndarray | Sequence[ndarray]) -> ndarray:
+        return self._outcome(requests, lambda open_: (0, self._call(MPI.Request.Testall, open_)))
+
+    test = testall
+
+    def _outcome(
+        self,
+        requests: ndarray | Sequence[ndarray],
+        complete: Callable[[list[MPI.Request]], tuple[int, bool]],
+    ) -> ndarray:
+        """Complete some requests, and return the outcome that `completions` describes."""
+        numbers = np.ravel(requests).tolist()
+        index, is_complete = complete([self._requests.get(n, MPI.Request()) for n in numbers])
+        for number in self._requests.keys() & numbers:
+            if not self._requests[number]:
+                del self._requests[number]
+        return np.array([is_complete, index]).astype(form.REQUEST)
 
     def barrier(self) -> None:
         self._call(MPI.COMM_WORLD.Barrier)
@@ -238,8 +263,8 @@ class OutlinedCall:
     def _note_arrivals(self, entry: LoggedMessage, arguments: Sequence[ndarray]) -> None:
         """Copy what a call has received into the entry of the call that posted the receive."""
         receives = self._session.kept(_LoggedReceives)
-        if entry.name in ("wait", "waitall"):
-            for number in receives.keys() & np.ravel(arguments[0]).tolist():
+        if entry.name in completions.NAMES:
+            for number in receives.keys() - self._session.kept(_OpenRequests).keys():
                 posted, array = receives.pop(number)
                 posted.received = array.copy()
         elif entry.name in RECEIVES_INTO:

@@ -23,6 +23,7 @@ from mpiad.capture.numba.kernel_arguments import (
 from mpiad.capture.numba.numba_kinds import with_source
 from mpiad.capture.session import Call, Session, type_of
 from mpiad.capture.solvers import nodes
+from mpiad.compat import numba as compat_numba
 from mpiad.execute import KernelCall, KernelParameter, inputs_among, lenders_of
 from mpiad.kernels import (
     FAILURES,
@@ -227,7 +228,7 @@ def _entry_point(call: Call) -> Callable[..., object] | None:
     """The machine code that a call runs. Unlike its dispatcher, that never compiles anything."""
     dispatcher: Dispatcher = call.function
     versions = dispatcher.overloads
-    if not dispatcher._can_compile and len(versions) == 1:
+    if not compat_numba.may_compile(dispatcher) and len(versions) == 1:
         return next(iter(versions.values())).entry_point
     bound = inspect.signature(dispatcher.py_func).bind(*call.args, **call.kwargs)
     given = set(bound.arguments)

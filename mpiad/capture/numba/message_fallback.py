@@ -30,8 +30,10 @@ from mpiad.capture.numba.kernel_messages import RECEIVES_INTO, OutlinedCall
 from mpiad.capture.numba.numba_kinds import is_kernel, is_of_numba_mpi
 from mpiad.capture.numba.state import KernelState, LoggedMessage
 from mpiad.capture.session import Call, Session
+from mpiad.compat import numba as compat_numba
 from mpiad.errors import Error, located
 from mpiad.kernels.form import REQUEST
+from mpiad.kernels.read import completions
 from mpiad.kernels.read.definitions import outside_of
 from mpiad.kernels.read.frozen import FrozenGlobals
 from mpiad.kernels.read.reading import MESSAGES
@@ -137,7 +139,7 @@ def _copied(thing: object) -> object:
 
 def _sent(name: str, arguments: Sequence[object]) -> list[object]:
     """A call's name, and those of its arguments whose contents matter on this rank."""
-    if name in ("wait", "waitall"):
+    if name in completions.NAMES:
         return [name]
     unread = {RECEIVES_INTO.get(name)}
     if name in ("bcast", "scatter"):
@@ -202,14 +204,17 @@ def _stub(name: str) -> Dispatcher:
     original = getattr(original, "py_func", original)
     parameters = ", ".join(inspect.signature(original).parameters)
     posts = name in ("isend", "irecv")
+    results = "np.intc(0), request" if posts else "np.intc(0)"
+    names: dict[str, Any] = {"np": np, "objmode": numba.objmode, "deliver": _deliver}
+    if results_of := completions.RESULTS.get(name):
+        posts, results, names["results_of"] = True, "results_of(request)", numba.njit(results_of)
     source = _STUB.format(
         name=name,
         parameters=parameters,
         annotation=f"request='{REQUEST.name}[::1]'" if posts else "",
-        passed="" if name in ("wait", "waitall") else parameters,
-        results="np.intc(0), request" if posts else "np.intc(0)",
+        passed="" if name in completions.NAMES else parameters,
+        results=results,
     )
-    names: dict[str, Any] = {"np": np, "objmode": numba.objmode, "deliver": _deliver}
     exec(compile(source, __file__, "exec"), names)
     names[name].__defaults__ = original.__defaults__
     return numba.njit(names[name])
@@ -220,7 +225,7 @@ def _replica(kernel: Dispatcher) -> Dispatcher:
     """The kernel with its globals as numba has frozen them, and with stubs for numba-mpi."""
     function = _silent(kernel, next(iter(kernel.overloads.values()), None))
     options = kernel.targetoptions | {"locals": kernel.locals}
-    if kernel._can_compile:
+    if compat_numba.may_compile(kernel):
         return numba.jit(**options)(function)
     return numba.jit(kernel.nopython_signatures, **options)(function)
 

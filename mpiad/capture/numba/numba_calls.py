@@ -26,6 +26,7 @@ from mpiad.capture.numba import jitclasses, numba_kinds, python_versions, surrou
 from mpiad.capture.numba.state import KernelState, Watch, WatchAt
 from mpiad.capture.python import integers
 from mpiad.capture.session import Call, Session
+from mpiad.compat import numba as compat_numba
 from mpiad.errors import Error, Site, located
 from mpiad.runtime.mpi import MPI
 from mpiad.tables import Recent
@@ -43,7 +44,8 @@ _HAS_CHANGED = (
     "The kernel {} calls numba-mpi, and a global that it reads has changed since it was compiled.\n"
     "Pass it globals that change as arguments."
 )
-_UNTRANSLATED = "The kernel {} is recorded as Python, which is far slower, since it uses {}."
+_UNTRANSLATED = "The kernel {} is recorded as Python, which is far slower, since {}."
+_IN_THIS_MODE = "hvp, hessian and the verifier do not use its compiled derivatives"
 _UNFAITHFUL = "something that a translation would get wrong, such as a global that has changed"
 _NUMPYS_NAMES = {"truediv": "divide", "floordiv": "floor_divide", "pow": "float_power"}
 
@@ -54,7 +56,7 @@ def kernel_of(function: UserFunction, bound: tuple[object, ...]) -> UserFunction
     """The kernel that a call runs, if it runs one. That may be a method of a jitclass."""
     if numba_kinds.is_kernel(function) or numba_kinds.is_of_numba_mpi(function):
         return function
-    if numba_kinds.is_a_parallel_ufunc(function):
+    if compat_numba.is_a_parallel_ufunc(function):
         return function if numba_kinds.source_of_parallel(function) else None
     return jitclasses.methods_of(bound[0]).get(getattr(function, "__name__", "")) if bound else None
 
@@ -189,7 +191,10 @@ def _node(session: Session, call: Call) -> "KernelNode | None":
     from mpiad.kernels import Unknown
 
     state, place = session.kept(KernelState), (id(call.function), call.site)
-    if (session.is_one_jaxpr and not session.is_printed) or place in state.untranslated:
+    if place in state.untranslated:
+        return None
+    if session.is_one_jaxpr and not session.is_printed:
+        _tell(call, _IN_THIS_MODE)
         return None
     try:
         node = KernelNode(session, call)
@@ -207,7 +212,7 @@ def _node(session: Session, call: Call) -> "KernelNode | None":
             state.compared.add((node.kernel, call.site))
     except Unknown as error:
         state.untranslated.add(place)
-        _tell(call, error)
+        _tell_unknown(call, error)
         return None
     return node
 
@@ -223,7 +228,7 @@ def _communicating(session: Session, call: Call, at: WatchAt) -> object:
             reason = _COMMUNICATES.format(error).replace("{", "{{").replace("}", "}}")
             session.refuse(call, session.causes(call.things), reason)
             return call.run()
-        _tell(call, error)
+        _tell_unknown(call, error)
     else:
         if outlined.outline.frozen.differ():
             raise Error(located(_HAS_CHANGED.format(call.function.__name__), call.site))
@@ -234,8 +239,12 @@ def _communicating(session: Session, call: Call, at: WatchAt) -> object:
     return message_fallback.record(session, call, _python_version(session, call, at))
 
 
-def _tell(call: Call, error: "Unknown") -> None:
-    text = located(_UNTRANSLATED.format(call.function.__name__, error), error.site or call.site)
+def _tell_unknown(call: Call, error: "Unknown") -> None:
+    _tell(call, f"it uses {error}", error.site)
+
+
+def _tell(call: Call, reason: str, site: Site | None = None) -> None:
+    text = located(_UNTRANSLATED.format(call.function.__name__, reason), site or call.site)
     if not _told.get(text) and MPI.COMM_WORLD.rank == 0:
         print("mpiad:", text, file=sys.stderr, flush=True)
     _told[text] = True

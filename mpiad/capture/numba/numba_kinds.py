@@ -1,7 +1,6 @@
 """Recognising numba's functions without importing it."""
 
 import functools
-import gc
 import inspect
 import sys
 from contextlib import suppress
@@ -9,6 +8,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+
+from mpiad.compat import numba as compat_numba
 
 
 def is_kernel(function: object) -> bool:
@@ -29,14 +30,7 @@ def source_of(thing: Any) -> FunctionType | None:
     """The Python function of a kernel or a stencil. None for anything else."""
     if type(thing).__name__ == "StencilFunc":
         return thing.kernel_ir.func_id.func
-    return getattr(thing, "_dispatcher", thing).py_func if is_kernel(thing) else None
-
-
-def is_a_parallel_ufunc(function: object) -> bool:
-    """Whether this has `target="parallel"`, which makes a plain ufunc with no Python function."""
-    return isinstance(function, np.ufunc) and any(
-        type(part).__name__ == "_UFuncCleaner" for part in gc.get_referents(function)
-    )
+    return compat_numba.dispatcher_of(thing).py_func if is_kernel(thing) else None
 
 
 @functools.lru_cache(maxsize=64)

@@ -14,6 +14,7 @@ from mpiad.capture.numba.numba_kinds import source_of, with_source
 from mpiad.capture.numba.state import Watch
 from mpiad.capture.numpy import callbacks
 from mpiad.capture.session import Call, Session
+from mpiad.compat import numba as compat_numba
 from mpiad.errors import Site
 from mpiad.typing import UserFunction
 
@@ -74,7 +75,9 @@ class PythonVersion:
         for names, dtype in list(zip([*taken, *made], dtypes))[len(given) :]:
             arrays.append(np.zeros((*shape, *(lengths[name] for name in names)), dtype))
             outer.append(shape)
-        declared = next(iter(self._kernel._dispatcher.overloads.values())).signature.args
+        declared = next(
+            iter(compat_numba.dispatcher_of(self._kernel).overloads.values())
+        ).signature.args
         for index in np.ndindex(shape):
             parts = []
             for array, own, type in zip(arrays, outer, declared):

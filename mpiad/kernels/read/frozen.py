@@ -19,6 +19,7 @@ from numba.core import errors
 from numba.core.compiler_lock import global_compiler_lock
 
 from mpiad import cache
+from mpiad.compat import numba as compat_numba
 from mpiad.compat.numba import constants_in_code
 from mpiad.kernels.read.definitions import frozen_in, outside_of
 
@@ -57,7 +58,7 @@ class FrozenGlobals:
     @contextmanager
     def inside(self, kernel: object) -> Iterator[None]:
         """Note that what is read now is compiled into this kernel or ufunc."""
-        dispatcher: Any = getattr(kernel, "_dispatcher", kernel)
+        dispatcher: Any = compat_numba.dispatcher_of(kernel)
         self._older |= {id(version): version for version in dispatcher.overloads.values()}
         self._callers.append(dispatcher)
         try:

@@ -8,6 +8,7 @@ from numba.np.numpy_support import ufunc_find_matching_loop
 from numba.np.ufunc.gufunc import GUFunc
 from numba.np.ufunc.sigparse import parse_signature
 
+from mpiad.compat import numba as compat_numba
 from mpiad.kernels.form import Unknown, Var
 from mpiad.kernels.read import arrays, functions
 from mpiad.kernels.read.arrays import Indices, Operand
@@ -23,7 +24,7 @@ def call(
 ) -> object:
     """Inline the kernel's function in loops. `inline` is as in `signatures`."""
     taken, made = parse_signature(gufunc.gufunc_builder.signature)
-    dispatcher = gufunc._dispatcher
+    dispatcher = compat_numba.dispatcher_of(gufunc)
     given = [*args, *(() if out is None else out if isinstance(out, tuple) else [out])]
     has_all_outputs_or_none = len(given) in (len(taken), len(taken) + len(made))
     if gufunc.gufunc_builder.targetoptions.get("forceobj") or not has_all_outputs_or_none:
@@ -75,9 +76,9 @@ def _array(builder: FormBuilder, x: object) -> Var:
 
 def _declared(gufunc: GUFunc, given: list[types.Type], count: int) -> Sequence[types.Type]:
     """The types of the function's parameters. `count` of them are inputs."""
-    versions = [x.signature.args for x in gufunc._dispatcher.overloads.values()]
-    if gufunc.is_dynamic and not gufunc._frozen:
-        return gufunc._get_function_type(*given).args
+    versions = [x.signature.args for x in compat_numba.dispatcher_of(gufunc).overloads.values()]
+    if gufunc.is_dynamic and compat_numba.may_compile(gufunc):
+        return compat_numba.parameter_types(gufunc, given)
     loop = ufunc_find_matching_loop(gufunc.ufunc, given[:count])
     return next(
         x

@@ -9,6 +9,7 @@ import numpy as np
 from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 
+from mpiad.compat import numba as compat_numba
 from mpiad.kernels.form import Block, ElementStore, SideEffect, Unknown, Var, sliced
 from mpiad.kernels.read.arrays import stored
 from mpiad.kernels.read.building import leaves, like
@@ -99,7 +100,7 @@ def read(function: object, pattern: Pattern, flat: Sequence[Leaf]) -> Outline:
 
 
 def _parameter_names(function: object, count: int) -> list[str]:
-    python = getattr(getattr(function, "_dispatcher", function), "py_func", None)
+    python = getattr(compat_numba.dispatcher_of(function), "py_func", None)
     return [*(inspect.signature(python).parameters if python else ()), *["x"] * count][:count]
 
 

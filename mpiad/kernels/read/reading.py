@@ -12,6 +12,7 @@ from numba.stencils.stencil import StencilFunc
 from mpiad.kernels.form import Unknown, Var
 from mpiad.kernels.read import (
     arrays,
+    completions,
     definitions,
     draws,
     fields,
@@ -30,11 +31,11 @@ from mpiad.kernels.read.statements import Frame
 from mpiad.runtime.mpi import MPI
 
 _WRITTEN_OUT = library.FUNCTIONS | linear.FUNCTIONS
-_LIBRARIES = library.__name__, linear.__name__
+_LIBRARIES = library.__name__, linear.__name__, completions.__name__
 _DEEPEST = 40  # Calls that nest more deeply are taken for recursion.
 # The functions of numba-mpi that communicate.
 MESSAGES = {
-    *("send", "recv", "sendrecv", "isend", "irecv", "wait", "waitall"),
+    *("send", "recv", "sendrecv", "isend", "irecv", *completions.NAMES),
     *("barrier", "bcast", "allreduce", "reduce", "scatter", "gather", "allgather"),
 }
 _Number = bool | int | float | complex | np.number | np.bool_
@@ -130,6 +131,8 @@ class KernelReader:
         bound = inspect.signature(function).bind(*args, **kwargs)
         bound.apply_defaults()
         given = tuple(self.value(stored(self.builder, x)) for x in bound.arguments.values())
+        if results_of := completions.RESULTS.get(name):
+            return self._inlined(results_of, None, {}, self.builder.send(name, given, posts=True))
         request = self.builder.send(name, given, posts=name in ("isend", "irecv"))
         status = constant(np.intc(0))
         return (status, request) if request else status

@@ -14,6 +14,7 @@ from numba.np.numpy_support import ufunc_find_matching_loop
 from numba.np.ufunc.dufunc import DUFunc
 from numba.np.ufunc.gufunc import GUFunc
 
+from mpiad.compat import numba as compat_numba
 from mpiad.kernels.form import Unknown, Var
 from mpiad.kernels.read import arrays, generalized, numbers
 from mpiad.kernels.read.building import FormBuilder, like
@@ -56,7 +57,7 @@ def _of_a_dispatcher(
 ) -> object:
     given = tuple(_type(x) for x in args)
     compiled = function.overloads.get(given) or next(iter(function.overloads.values()), None)
-    if function._can_compile:
+    if compat_numba.may_compile(function):
         return inline(function.py_func, compiled, function.locals, *args, **kwargs)
     args = inspect.signature(function.py_func).bind(*args, **kwargs).args
     signature, given = function.nopython_signatures[0], tuple(map(_type, args))
@@ -79,8 +80,9 @@ def implementation(
     context.refresh()
     with suppress(ValueError, errors.NumbaError):
         for template in getattr(context.resolve_value_type(function), "templates", ()):
+            overload = compat_numba.overload_of(template)
             with suppress(AttributeError, TypeError, errors.NumbaError):
-                found = template._overload_func(
+                found = overload and overload(
                     *map(_type, args), **{k: _type(x) for k, x in kwargs.items()}
                 )
                 if isinstance(found, FunctionType):
@@ -112,14 +114,15 @@ def _of_a_ufunc(
     (out,) = args[ufunc.nin :] or (out,)
     given = [numba.from_dtype(x.dtype) for x in operands]
     loop = ufunc_find_matching_loop(ufunc, given)
-    if not loop or not (ufunc._frozen or loop.inputs == given):
-        ufunc._compile_for_argtys(tuple(given))
+    if not loop or (compat_numba.may_compile(ufunc) and loop.inputs != given):
+        compat_numba.compile_loop(ufunc, tuple(given))
         loop = ufunc_find_matching_loop(ufunc, given)
 
     def compute(*items: Var) -> Var:
-        compiled = next(iter(ufunc._dispatcher.overloads.values()), None)
+        dispatcher = compat_numba.dispatcher_of(ufunc)
+        compiled = next(iter(dispatcher.overloads.values()), None)
         cast = [_cast(builder, *pair) for pair in zip(items, loop.inputs)]
-        return inline(ufunc._dispatcher.py_func, compiled, {}, *cast)
+        return inline(dispatcher.py_func, compiled, {}, *cast)
 
     result = arrays.mapped(builder, compute, operands, Var("", loop.outputs[0]).dtype)
     if out is None:

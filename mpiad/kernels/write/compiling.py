@@ -4,7 +4,6 @@ import cmath
 import functools
 import hashlib
 import math
-import pickle
 import platform
 import random
 from collections.abc import Callable
@@ -12,11 +11,12 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core import compiler, errors, serialize, types
+from numba.core import errors, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from mpiad import cache
+from mpiad.compat import numba as compat_numba
 from mpiad.kernels.differentiate.shaking import made_up_error
 from mpiad.kernels.form import Unknown
 
@@ -43,7 +43,7 @@ def compiled(source: str, parameters: tuple[types.Type, ...], is_fast: bool) -> 
     key = "kernel", source, repr((parameters, is_fast, surroundings))
     if entry := cache.load(*key):
         context.refresh()
-        return compiler.CompileResult._rebuild(context, *pickle.loads(entry)).entry_point
+        return compat_numba.loaded(context, entry).entry_point
     names: dict[str, Any] = {}
     exec(source, {"__name__": __name__, "made_up_error": made_up_error, **_MODULES}, names)
     (function,) = names.values()
@@ -57,5 +57,5 @@ def compiled(source: str, parameters: tuple[types.Type, ...], is_fast: bool) -> 
         raise Unknown("something whose translation numba cannot compile") from error
     (result,) = kernel.overloads.values()
     if not result.library.has_dynamic_globals:
-        cache.save(serialize.dumps(result._reduce()), *key)
+        cache.save(compat_numba.saved(result), *key)
     return result.entry_point
