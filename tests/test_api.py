@@ -275,9 +275,7 @@ def test_a_fault_on_one_rank_is_raised_on_all():
         (lambda: mpiad.grad(lambda x: (x, x))(1.0), "has_aux=True"),
         (lambda: mpiad.grad(lambda x: 1j * x)(1.0), "complex"),
         (lambda: mpiad.grad(lambda x: None)(1.0), "None on every rank"),
-        (lambda: mpiad.grad(lambda x: jnp.sin(x).item())(1.0), "pass JAX arrays"),
         (lambda: mpiad.grad(mpiad.grad(abs))(1.0), "already recording"),
-        (lambda: mpiad.grad(lambda x: jnp.sin(x))(1.0), "pass JAX arrays"),
         (lambda: jax.jit(mpiad.vjp(abs, 1.0)[1])(1.0), "Under jax.jit"),
         (lambda: jax.jit(lambda: mpiad.grad(abs)(1.0))(), "Under jax.jit"),
         (lambda: mpiad.grad(eval("lambda x: x"))(1.0), "needs the source"),
@@ -288,3 +286,8 @@ def test_bad_input(call, text):
         mpiad.Error, match=rf"(?s)rank 0, test_api.py:{call.__code__.co_firstlineno}\b.*{text}"
     ):
         call()
+
+
+@pytest.mark.parametrize("fn", [lambda x: jnp.sin(x), lambda x: jnp.sin(x).item()])
+def test_a_function_of_a_float_may_call_jax(fn):
+    assert mpiad.grad(fn)(1.0) == pytest.approx(np.cos(1.0))

@@ -12,7 +12,7 @@ from scipy.sparse import linalg as solvers
 from support import assert_gradient, comm, line_of, random, score, weighted
 
 import mpiad
-from mpiad.capture.scipy import scipy_calls, sparse_calls
+from mpiad.capture.scipy import interpolation, lsoda, roots, scipy_calls, sparse_calls, spectral
 
 LAPLACIAN = sparse.diags([-1.0, 2.5, -0.5], [-1, 0, 1], shape=(3, 3), format="csr")
 FACTORS = solvers.splu(sparse.csc_array([[0, 2.0, 1], [3, 0, 1], [0, 1, 4]]))
@@ -157,7 +157,11 @@ OF_DENSE = Cases(
 def test_every_function_of_the_table_has_a_case():
     names = {f"{part}.{name}" for part in scipy_calls.PARTS for name in scipy_calls.by_name(part)}
     elsewhere = {name.replace("scipy", "special") for name in test_slopes.of_modules("scipy")}
-    elsewhere |= {"sparse.linalg.lsqr", "sparse.linalg.lsmr"}
+    elsewhere |= {"sparse.linalg.lsqr", "sparse.linalg.lsmr", "sparse.linalg.spilu"}
+    # These have test files of their own.
+    tables = {"interpolate": interpolation.FUNCTIONS, "sparse.linalg": spectral.FUNCTIONS}
+    tables |= {"integrate": lsoda.FUNCTIONS, **roots.FUNCTIONS}
+    elsewhere |= {f"{part}.{name}" for part, table in tables.items() for name in table}
     assert {*FUNCTIONS, *elsewhere} == {name for name in names if not name.startswith("sparse.is")}
 
 

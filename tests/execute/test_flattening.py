@@ -133,9 +133,9 @@ def test_a_replayed_triangle_takes_as_few_calls_at_any_size(monkeypatch):
         for seed in range(2):
             gradient(random(n, n, seed=seed))
         with monkeypatch.context() as patch:
-            calls, run = [], sweeps._Sweep.run
+            calls, run = [], sweeps._ForwardSweep.run
             patch.setattr(
-                sweeps._Sweep,
+                sweeps._ForwardSweep,
                 "run",
                 lambda *args, calls=calls, run=run: calls.append(0) or run(*args),
             )

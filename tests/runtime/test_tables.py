@@ -87,6 +87,7 @@ def test_new_functions_leave_nothing_in_the_modules():
     after(range(3, 13))
     before, later = after(range(13, 23)), after(range(23, 33))
     assert "mpiad.trace.sites.SITES" in later
+    del later["mpiad.trace.sites._numbers._free"]  # Slots of SITES, so it cannot outgrow that.
     assert {name: size for name, size in later.items() if size > before.get(name, 0) + 2} == {}
 
 

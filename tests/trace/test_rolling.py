@@ -163,7 +163,7 @@ def rolled_with_guards(monkeypatch, fn, x, *rest):
     with monkeypatch.context() as patch:
         patch.setattr(recording.Recorder, "_recording", whole)
         patch.setattr(
-            recording, "Session", lambda in_blocks, **_: Session(in_blocks, keeps_guards=True)
+            recording, "Session", lambda in_blocks, *_, **__: Session(in_blocks, keeps_guards=True)
         )
         captured = capture(Group.of(None), Invocation.of(fn, (x, *rest), {}, [0]), "grad")
     return captured, captured.program.staged.program
