@@ -8,7 +8,6 @@ import ctypes
 import functools
 import gc
 import pickle
-import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,11 +18,6 @@ from mpiad.compat.versions import Installed
 
 # A position, the Mersenne Twister's 624 words, and a flag for the spare normal number that follows.
 _STATE_WORDS = 628
-# In LLVM's text: an array's contents, an instruction, and a number that is an operand. An integer
-# of ten digits or more may be an address.
-_ARRAY = re.compile(r'^@"?\.const\.array\.data.*? x i8\] (.*), align', re.MULTILINE)
-_INSTRUCTION = re.compile(r"^  (?:%\S+ = )?([a-z]+)(.*)", re.MULTILINE)
-_OPERAND = re.compile(r"(?<=[ (<])-?(?:0x[0-9A-F]+|\d\.\d+e[-+]\d+|\d{1,9})(?=[,)> ]|$)")
 
 
 def check() -> None:
@@ -94,17 +88,10 @@ def address_of_fields(instance: object) -> int:
     return ctypes.c_size_t.from_address(id(instance) + offset).value
 
 
-def constants_in_code(version: Any) -> list[tuple[str, str]]:
-    """The arrays and numbers in a kernel's compiled version, each with the instruction that has it.
-
-    Unlike the code's names and order, they are the same whenever the same function is compiled.
-    """
+def llvm_code(version: Any) -> str:
+    """The optimised code of a kernel's compiled version, with that of its callees."""
     with _installed().expecting("a compiled library keeps its LLVM module for linking"):
-        text = str(version.library._get_module_for_linking())
-    found = {("array", contents) for contents in _ARRAY.findall(text)}
-    for operation, rest in _INSTRUCTION.findall(text):
-        found.update((operation, number) for number in _OPERAND.findall(rest))
-    return sorted(found)
+        return str(version.library._get_module_for_linking())
 
 
 def random_state(module: str) -> np.ndarray:

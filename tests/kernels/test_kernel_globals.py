@@ -49,10 +49,30 @@ def by_module(table):
 def test_an_array_that_has_changed(reader):
     kernel = branching(reader(table := np.full(3, 3.0)))
     table[0] = 7
+    assert_lost_beyond_the_first_branch(kernel)
+
+
+def assert_lost_beyond_the_first_branch(kernel):
     gradient = gradient_of(kernel)
     np.testing.assert_allclose(gradient(LOW), 1)
     with pytest.raises(mpiad.LostDerivative, match="globals that change"):
         gradient(HIGH)
+
+
+def test_entries_that_have_changed_places():
+    table = np.array([3.5, 7.5])
+    kernel = branching(numba.njit(inline="always")(lambda i: table[0] if i else table[1]))
+    table[:] = 7.5, 3.5
+    assert_lost_beyond_the_first_branch(kernel)
+
+
+@pytest.mark.parametrize("length", [3, 200_000])
+def test_arrays_that_have_changed_places(length):
+    settings = ModuleType("settings")
+    settings.a, settings.b = np.full(length, 3.5), np.full(length, 7.5)
+    kernel = branching(numba.njit(inline="always")(lambda i: settings.a[i] / settings.b[i]))
+    settings.a, settings.b = settings.b, settings.a
+    assert_lost_beyond_the_first_branch(kernel)
 
 
 def test_an_array_that_has_not_changed_is_translated(generated):

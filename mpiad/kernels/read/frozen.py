@@ -3,7 +3,7 @@
 A compiled version says which numbers it saw. It does not say what its arrays held, nor what it took
 from a module, and one from numba's cache says nothing at all. Running it shows only the branches
 that the inputs take. So where a kernel reads such *unsure* values, it is compiled once more with
-the present ones, and the two must have the same constants in their code.
+the present ones, and the two must have the same code.
 """
 
 import hashlib
@@ -20,8 +20,8 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from mpiad import cache
 from mpiad.compat import numba as compat_numba
-from mpiad.compat.numba import constants_in_code
 from mpiad.kernels.read.definitions import frozen_in, outside_of
+from mpiad.kernels.read.fingerprint import fingerprint
 
 _LIBRARIES = {"numpy", "numba", "numba_mpi", "math", "cmath", "scipy"}
 _LARGEST_FROZEN = 10**6  # In bytes. Compiled code reads a larger or a strided array where it lies.
@@ -109,10 +109,10 @@ class FrozenGlobals:
 
 @global_compiler_lock  # type: ignore[untyped-decorator]
 def _compiles_alike(dispatcher: Any, version: Any, unsure: list[_Global]) -> bool:
-    """Whether the present globals give this version's constants. A yes is kept on disk."""
-    function, constants = dispatcher.py_func, constants_in_code(version)
+    """Whether the present globals give this version's code. A yes is kept on disk."""
+    function, code = dispatcher.py_func, fingerprint(compat_numba.llvm_code(version))
     values = [(x.function.__qualname__, x.path, x.digest) for x in unsure]
-    key = "frozen", repr((constants, sorted(values), version.signature, numba.__version__))
+    key = "frozen", repr((code, sorted(values), version.signature, numba.__version__))
     if cache.load(*key):
         return True
     names = outside_of(function, version)
@@ -124,7 +124,7 @@ def _compiles_alike(dispatcher: Any, version: Any, unsure: list[_Global]) -> boo
     except errors.NumbaError:  # A global has another type by now.
         return False
     (new,) = again.overloads.values()
-    if constants_in_code(new) != constants:
+    if fingerprint(compat_numba.llvm_code(new)) != code:
         return False
     cache.save(b"alike", *key)
     return True
