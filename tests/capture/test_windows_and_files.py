@@ -318,6 +318,23 @@ def test_floats_that_are_read_as_bytes_are_an_error(memory):
         mpiad.grad(fn)(random(2))
 
 
+@pytest.mark.parametrize("allocate", ["Allocate", "Allocate_shared"])
+def test_integers_in_a_window_are_lost_only_where_floats_were_put(allocate):
+    def fn(x, offset):
+        window = getattr(MPI.Win, allocate)(32, 8, comm=comm)
+        np.frombuffer(window, np.int64, 2)[:] = np.array([2.0, 3.0]).view(np.int64)
+        window.Fence()
+        window.Put(x, right, offset)
+        window.Fence()
+        bits = np.frombuffer(window, np.int64, 2).copy()
+        window.Free()
+        return comm.allreduce(x @ bits.view(float))
+
+    np.testing.assert_allclose(mpiad.grad(fn)(random(2), 2), [2, 3])
+    with pytest.raises(mpiad.LostDerivative):
+        mpiad.grad(fn)(random(2), 0)
+
+
 def at_offsets(file, x):
     file.Write_at_all(32 * rank, x)
     file.Write_at(96 + 8 * rank, np.array([rank]))

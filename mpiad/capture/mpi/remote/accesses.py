@@ -89,16 +89,17 @@ class RemoteAccesses:
         self.units: dict[RemoteMemory, int] = {}
         # Likewise, the ranges of bytes that the program does not hold as floats.
         self.exact: dict[RemoteMemory, list[tuple[int, int]]] = {}
-        # For each memory, a node that is active if any rank has written active data there.
-        self.marks: dict[RemoteMemory, Node] = {}
+        # For ranges of a memory's bytes, a node that is active if any rank has written active data
+        # there.
+        self.marks: dict[tuple[RemoteMemory, int, int], Node] = {}
         self._places = 0
         self._extents: dict[Hashable, Extent] = {}
 
-    def cause(self, session: Session, memory: RemoteMemory) -> Value:
-        """The cause of whatever reads a memory in a way that is not logged."""
-        if memory not in self.marks:
-            self.marks[memory] = session.tape.add(Op(tape_ops.dependence), (), ((), np.dtype(bool)))
-        return self.marks[memory].outputs[0]
+    def cause(self, session: Session, memory: RemoteMemory, first: int, end: int) -> Value:
+        """The cause of whatever reads a range of a memory's bytes in a way that is not logged."""
+        if (key := (memory, first, end)) not in self.marks:
+            self.marks[key] = session.tape.add(Op(tape_ops.dependence), (), ((), np.dtype(bool)))
+        return self.marks[key].outputs[0]
 
     def reserve(self, session: Session, access: Access) -> None:
         """Keep the end of the tape for the access's messages."""

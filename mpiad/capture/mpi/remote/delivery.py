@@ -76,6 +76,25 @@ _IN_A_RESIDUAL = (
 _Key = tuple[int, int]  # An access's rank and number.
 
 
+class _Span(NamedTuple):
+    """The bytes from the first to the last of a write, before its displacement."""
+
+    memory: RemoteMemory
+    first: int
+    end: int
+    displacement: int
+
+    @staticmethod
+    def of(write: Write) -> "_Span":
+        start, runs = write.extent.start, write.extent.runs
+        first, end = (start + int(x) for x in (runs[[0, -1]] if runs.size else (0, 0)))
+        return _Span(write.memory, first, end, write.extent.displacement)
+
+    def overlaps(self, first: int, end: int, unit: int) -> bool:
+        shift = self.displacement * unit
+        return self.first + shift < end and first < self.end + shift
+
+
 class _Order(NamedTuple):
     """Asks a writer for some words of a write."""
 
@@ -107,11 +126,13 @@ def link(session: Session, group: Group) -> None:
     accesses = session.kept(RemoteAccesses)
     # What is only written, as output is, needs no messages.
     used = {x.memory for x in accesses.log if isinstance(x, Read) or not x.memory.is_file}
-    filled = {x.memory for x in accesses.log if isinstance(x, Write) and x.is_tracked}
+    writes = (x for x in accesses.log if isinstance(x, Write) and not x.memory.is_file)
+    filled = {_Span.of(write) for write in writes if write.is_tracked}
     reports = group.gather((used, filled))
     wanted = {x for theirs, _ in reports for x in theirs if group.includes(x.members)}
-    for memory, node in accesses.marks.items():
-        if any(memory in theirs for _, theirs in reports):
+    for (memory, first, end), node in accesses.marks.items():
+        spans = (x for _, theirs in reports for x in theirs if x.memory == memory)
+        if any(x.overlaps(first, end, accesses.units.get(memory, 1)) for x in spans):
             node.inputs = session.log.exposed.outputs
     delivery = _RemoteDelivery(session, group, accesses)
     if wanted:

@@ -38,7 +38,8 @@ class Area:
     def __init__(self, memory: RemoteMemory, start: int, nbytes: int, offset: int) -> None:
         self.memory, self.start, self.end, self.offset = memory, start, start + nbytes, offset
         self.replica: Replica | None = None
-        self.raw: Buffer | None = None  # Stands for its bytes, which cannot be read as floats.
+        # For ranges of its addresses, what stands for their bytes. They cannot be read as floats.
+        self.raw: dict[tuple[int, int], Buffer] = {}
         self.lenders: dict[int, object] = {}  # Through which arrays of floats have reached it.
         # The addresses between which the program has been seen to keep floats.
         self.floats = self.end, self.start

@@ -124,16 +124,18 @@ class _Mapping:
             lender = origin(array)[1]
             area.lenders[id(lender)] = lender
             return area.replica.buffer
-        if array.itemsize > 1 and not (start < area.floats[1] and area.floats[0] < end):
-            return None
-        if area.raw is None:
-            whole = at_address(area.start, (area.end - area.start,), np.dtype(np.uint8))
-            area.raw = raw = LentBuffer(whole).cover(whole)
-            raw.owner, raw.value = whole, self._cause(area)
-        return area.raw
+        # Integers beside the floats, such as a counter, are known by their own addresses.
+        if array.itemsize == 1 or (start < area.floats[1] and area.floats[0] < end):
+            start, end = area.start, area.end
+        if (start, end) not in area.raw:
+            owner = at_address(start, (end - start,), np.dtype(np.uint8))
+            area.raw[start, end] = raw = LentBuffer(owner).cover(owner)
+            raw.owner, raw.value = owner, self._cause(area, start, end)
+        return area.raw[start, end]
 
-    def _cause(self, area: Area) -> Value:
-        return self._session.kept(RemoteAccesses).cause(self._session, area.memory)
+    def _cause(self, area: Area, start: int, end: int) -> Value:
+        first, last = (area.offset + x - area.start for x in (start, end))
+        return self._session.kept(RemoteAccesses).cause(self._session, area.memory, first, last)
 
     def _map(self, area: Area, array: ndarray) -> None:
         size = array.itemsize
@@ -155,7 +157,7 @@ class _Mapping:
     def cause(self, start: int, end: int) -> Value | None:
         """What bare addresses in a window may hold."""
         area = next((x for x in self._windows.areas if x.overlaps(start, end)), None)
-        return self._cause(area) if area else None
+        return self._cause(area, area.start, area.end) if area else None
 
 
 def begin(session: Session, found: Sequence[MPI.Win]) -> None:
