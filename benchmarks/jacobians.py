@@ -31,17 +31,22 @@ def plate(p):
     return np.concatenate(comm.allgather(u[1:-1:16, 1:-1:16].ravel()))
 
 
-def steady(p):
+def steady(p, tolerance=1e-20):
     """A loop that runs until it has converged, which has to be checked at moved arguments."""
     u, heating = np.zeros((66, 66)), np.outer(np.linspace(0, 1, 64), np.linspace(1, 2, 64))
     change = 1.0
-    while change > 1e-20:
+    while change > tolerance:
         exchange(u)
         inner = u[1:-1, 1:-1]
         step = p[0] * heating + p[1] * laplacian(u) - (0.1 + p[2]) * inner - p[3] * inner**2
         inner += step
         change = comm.allreduce(np.sum(step**2))
     return np.concatenate(comm.allgather(u[1:-1:16, 1:-1:16].ravel()))
+
+
+def loose(p):
+    """The same loop, stopped so soon that one run cannot vouch for its derivative."""
+    return steady(p, 1e-10)
 
 
 def cost(fn):
@@ -55,5 +60,5 @@ def cost(fn):
     return ratio(lambda: jacobian(p + 1e-4 * comm.bcast(np.random.random(4))), differences)
 
 
-for fn in (channel, plate, steady):
+for fn in (channel, plate, steady, loose):
     report(f"A Jacobian for 4 parameters / finite differences, `{fn.__name__}`", cost(fn), 1)

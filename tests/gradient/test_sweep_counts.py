@@ -45,6 +45,31 @@ def test_a_tight_solver_is_checked_in_one_run(probes, norm, tolerance):
     assert probes.call_count == 1
 
 
+def fitted(p, tolerance=1e-6):
+    """`relaxed` with shared parameters, whose limit is a multiple of `1 / (1 + p.sum())`."""
+    return relaxed(p.sum() + np.zeros(40), np.zeros(40), tolerance=tolerance)
+
+
+def test_the_columns_of_a_loose_solver_are_checked_together(probes):
+    jacobian, p = mpiad.jacobian(fitted, replicated=0), np.linspace(0.1, 0.2, 4)
+    jacobian(p)
+    probes.reset_mock()
+    np.testing.assert_allclose(jacobian(p), -40 * comm.size / (1 + p.sum()) ** 2, rtol=1e-5)
+    assert probes.call_count <= 3
+
+
+def test_a_column_that_has_not_converged_is_found_among_others():
+    def fn(p):
+        source = np.array([p[0] * p[1], p[2]])  # The slow unknown starts at its solution.
+        u, rates = np.zeros(2), np.array([0.5, 0.01])
+        while np.sqrt(comm.allreduce((r := source - u) @ r)) > 1e-6:
+            u = u + rates * r
+        return u
+
+    with pytest.raises(mpiad.Error, match="its derivative had not"):
+        mpiad.jacobian(fn, replicated=0)(np.array([1.0, 2.0, 0.0]))
+
+
 @pytest.mark.parametrize("warmth", [0, 1e-9])
 def test_one_run_does_not_clear_a_warm_start(warmth):
     k = 0.1 + np.abs(random(40)) % 1

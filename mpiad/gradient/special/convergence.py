@@ -114,6 +114,26 @@ def is_cleared_at_once(
     return bool(sharpness <= 1 and excess <= 1)
 
 
+def is_cleared_in_a_few_runs(
+    group: Group, probe: Probe, base: np.ndarray, at: Callable[[float], np.ndarray]
+) -> bool:
+    """Return whether the first steps of `check` and `check_stability` leave no doubt. Collective.
+
+    That is so for most solvers with a loose tolerance, whose derivative lags only a little.
+    """
+    if any(group.gather(bool(probe.searches))):
+        return False
+    probed = {_FIRST: at(_FIRST)}
+    with np.errstate(all="ignore"):
+        loops = [_SolverLoop(series, base, probed) for series in probe.loops]
+        for loop in loops:
+            loop.forget_corrected(loops)
+        if any(group.gather(any(loop.is_in_doubt() for loop in loops))):
+            return False
+        probed[_TINY] = at(_TINY)
+        return all(group.gather(all(loop.sharpness(_TINY)[0] <= 1 for loop in loops)))
+
+
 def check_stability(
     group: Group,
     probe: Probe,

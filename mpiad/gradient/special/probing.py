@@ -84,9 +84,12 @@ class Probing:
         self._check_claim(claim, partial(self._operands, claim.direction), is_at_a_kink)
 
     def clears_every_entry(self) -> bool:
-        """Return whether one run, in which all entries move, leaves no loop in doubt."""
-        at = partial(self._operands, self._near.random(seed=0))
-        return convergence.is_cleared_at_once(self._group, self._probe, self._base, at)
+        """Return whether a run or two, in which all entries move, leave no loop in doubt."""
+        at = cache(partial(self._operands, self._near.random(seed=0)))
+        given = self._group, self._probe, self._base, at
+        if convergence.is_cleared_at_once(*given):
+            return True
+        return convergence.is_cleared_in_a_few_runs(*given)
 
     def outputs(self, leaves: Sequence[Array]) -> list[Array]:
         """Return the function's outputs along the recorded path."""
