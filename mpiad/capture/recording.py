@@ -111,13 +111,23 @@ class Recorder:
         self._aliases = Aliases(self._session)
         self._arguments: dict[Value, np.ndarray] = {}  # What each seed is in this run.
         self._has_solvers = False
+        self._expects_other_paths = False
 
-    def needs_one_jaxpr(self) -> None:
+    def expects_other_paths(self) -> None:
+        """Say that the function's path has changed before, and so may not come back.
+
+        A tape that would be rolled up at once is then cut into jaxprs, which other paths share.
+        """
+        self._expects_other_paths = True
+
+    def needs_one_jaxpr(self, but_for_implicit: bool = False) -> None:
         """Say, before the run, that the program has to be one jaxpr.
 
-        No solver then gets a block of its own, and a tape of any size is rolled up.
+        No solver then gets a block of its own, and a tape of any size is rolled up. If the calls of
+        `mpiad.implicit` are excepted, a tape that has any is cut into jaxprs around them.
         """
         self._session.is_one_jaxpr = True
+        self._session.allows_implicit = but_for_implicit
 
     def seed_in_place(self, variable: object) -> None:
         """Make the program a function of an array or a fresh number too, while it runs.
@@ -290,7 +300,8 @@ class Recorder:
 
         One jaxpr runs faster than blocks, but only pays if it is small and its path is taken again.
         """
-        wants_one_jaxpr = self._session.numbers is None and not self._has_solvers
+        needs_blocks = self._has_solvers or self._expects_other_paths
+        wants_one_jaxpr = self._session.numbers is None and not needs_blocks
         if wants_one_jaxpr and rolling.can_be_staged(pruned.entries):
             if self._session.is_printed:
                 return pruned.for_printing()
@@ -303,7 +314,7 @@ class Recorder:
         recording.watched = None if watched is None else len(watched)
         if self._session.is_printed:
             recording.printable = pruned.for_printing
-        if may_last and self._session.numbers and rolling.can_be_staged(pruned.entries):
+        if may_last and not wants_one_jaxpr and rolling.can_be_staged(pruned.entries):
             recording.as_one_jaxpr = _Rollable(pruned, recording.program)
         return recording
 

@@ -103,8 +103,9 @@ class Session:
         # One jaxpr has no place for a flat stretch.
         self.numbers = Numbers(self.shadow, self.decisions, keeps_guards) if in_blocks else None
         self.log = Log(self.tape)
-        # Whether the program cannot be a chain of blocks, even if a call needs that.
+        # Whether all of the program has to be a jaxpr, even if a call needs a block of its own.
         self.is_one_jaxpr = False
+        self.allows_implicit = True  # Whether `mpiad.implicit` gets its block all the same.
         # Whether the adjoint is to be printed. Its jaxpr may then have equations for kernels.
         self.is_printed = is_printed
         self.thread = threading.get_ident()

@@ -69,6 +69,13 @@ class ForwardBackward(NamedTuple):
         )
 
 
+class Pairing(NamedTuple):
+    """Which inputs and results of a block are values with their tangents. See `pairs`."""
+
+    inputs: Flags
+    results: Flags
+
+
 def never_reversed(*_: object) -> NoReturn:
     raise AssertionError("this sweep has kept nothing")
 
@@ -131,6 +138,15 @@ class Block(ABC):
             return results, list(map(np.stack, zip(*columns)))
 
         return in_turn
+
+    def on_pairs(
+        self, pairing: Pairing, active: Flags, seeded: Flags, care: Care
+    ) -> ForwardBackward:
+        """Forward mode over the two sweeps, for a block that a recording for `hvp` can have.
+
+        All cotangents are pairs. Asking for it may compile.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def useful(self, seeded: Flags) -> Flags:

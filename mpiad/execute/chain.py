@@ -5,7 +5,7 @@ Values live in numbered slots.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import compress
 from typing import Any
 
@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from mpiad import transform
-from mpiad.execute import choosing, flattening, tangents
-from mpiad.execute.block import Block, Flags, Link, Tangent
+from mpiad.execute import choosing, flattening, pairs, tangents
+from mpiad.execute.block import Block, Flags, Link, Pairing, Tangent
 from mpiad.execute.running import ForwardRun, PlannedCall, Residuals, ReversibleRun
 from mpiad.execute.staged import Staged
 from mpiad.runtime import progress
@@ -172,12 +172,54 @@ class Chain:
         return [run.forward, reverse]
 
     def tangent(self, spec: transform.DiffSpec, batch: Shape = ()) -> Tangent | None:
-        """ForwardRun mode, in which each tangent has the shape `batch` before its value's."""
+        """Forward mode, in which each tangent has the shape `batch` before its value's."""
         if self.only:
             return tangents.of_block(self.only, spec.active, spec.seeded, spec.care, batch)
         return tangents.of_links(
             self._recorded, self._types, self._is_active, self._outputs, spec, batch
         )
+
+    def second_order(self, spec: transform.DiffSpec, batch: Shape = ()) -> Callable[..., Any]:
+        """The function `(tape, inputs, bars, dots) -> the tangents of the cotangents`.
+
+        Only a chain of one block takes a batch of directions.
+        """
+        if self.only:
+            return self.only.second_order(spec, batch)
+        assert not batch
+        gradient, moves = self._on_pairs.joined(spec), self._is_active
+        seeded = [moves[slot] for slot in compress(self._outputs, spec.seeded)]
+        active = list(compress(range(len(spec.active)), spec.active))
+
+        def product(
+            tape: TapeNumber, inputs: list[Array], bars: list[Array], dots: list[Array]
+        ) -> list[Array]:
+            given = dict(zip(active, dots))
+            moving = compress(enumerate(inputs), moves)
+            filled = [given[slot] if slot in given else np.zeros_like(x) for slot, x in moving]
+            still = list(map(np.zeros_like, compress(bars, seeded)))
+            _, cotangents = gradient(
+                tape, pairs.joined(inputs, filled, moves), pairs.joined(bars, still, seeded)
+            )
+            # The cotangent of a slot that holds no pair is zero, and so is its tangent.
+            found = zip(active, cotangents)
+            return [np.asarray(bar)[1, ...] if moves[slot] else bar for slot, bar in found]
+
+        return product
+
+    @cached_property
+    def _on_pairs(self) -> "Chain":
+        """The chain in which each active slot holds its value and that one's tangent."""
+        moves, twin = self._is_active, cache(pairs.OnPairs)
+        links = []
+        for block, inputs, results in self._recorded:
+            flags = (tuple([moves[slot] for slot in slots]) for slots in (inputs, results))
+            links.append(Link(twin(block, Pairing(*flags)), inputs, results))
+        types = [
+            ((2, *shape) if flag else shape, dtype)
+            for (shape, dtype), flag in zip(self._types, moves)
+        ]
+        return Chain(links, types, moves, self._outputs)
 
     def joined(self, spec: transform.DiffSpec) -> Callable[..., Any]:
         """Both sweeps as one function: `(tape, inputs, bars) -> (results, cotangents)`."""

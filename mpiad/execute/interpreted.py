@@ -9,7 +9,7 @@ import numpy as np
 
 from mpiad import transform
 from mpiad.execute import choosing
-from mpiad.execute.block import Block, Flags, ForwardBackward, Tangent
+from mpiad.execute.block import Block, Flags, ForwardBackward, Pairing, Tangent
 from mpiad.execute.interpreter import Code, elements, flows, fused, sweeps
 from mpiad.execute.interpreter.code import Instruction
 from mpiad.execute.slots import Writer
@@ -111,6 +111,11 @@ class Interpreted(Block):
 
     def tangents(self, active: Flags, seeded: Flags, care: Care, count: int) -> Tangent | None:
         return self._staged.tangents(active, seeded, care, count)
+
+    def on_pairs(
+        self, pairing: Pairing, active: Flags, seeded: Flags, care: Care
+    ) -> ForwardBackward:
+        return self._staged.on_pairs(pairing, active, seeded, care)
 
 
 class _Shaken(Interpreted):

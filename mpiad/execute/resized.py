@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from mpiad.execute import choosing
-from mpiad.execute.block import Block, Flags, ForwardBackward, Repeatable, Tangent
+from mpiad.execute.block import Block, Flags, ForwardBackward, Pairing, Repeatable, Tangent
 from mpiad.execute.interpreted import Interpreted
 from mpiad.execute.interpreter import Code
 from mpiad.execute.interpreter.lengths import Lengths, plain
@@ -125,3 +125,8 @@ class Resized(Block):
 
     def tangents(self, active: Flags, seeded: Flags, care: Care, count: int) -> Tangent | None:
         return self._own.tangents(active, seeded, care, count)
+
+    def on_pairs(
+        self, pairing: Pairing, active: Flags, seeded: Flags, care: Care
+    ) -> ForwardBackward:
+        return self._own.on_pairs(pairing, active, seeded, care)

@@ -6,7 +6,8 @@ from functools import reduce
 import numpy as np
 
 from mpiad import transform
-from mpiad.execute.block import Block, Flags, ForwardBackward, Tangent
+from mpiad.execute import pairs
+from mpiad.execute.block import Block, Flags, ForwardBackward, Pairing, Tangent
 from mpiad.typing import Array, TapeNumber
 
 
@@ -33,6 +34,11 @@ class Stack(Block):
             return [np.array(inputs, self._dtype)], [np.array(filled, self._dtype)] * any(seeded)
 
         return push
+
+    def on_pairs(
+        self, pairing: Pairing, active: Flags, seeded: Flags, care: transform.Care
+    ) -> ForwardBackward:
+        return pairs.of_linear(self, pairing, active, seeded, care)
 
     def tail(self, results: Sequence[int]) -> transform.Tail:
         return frozenset(["stack", *range(len(self._given))])

@@ -12,9 +12,18 @@ import jax
 
 from mpiad import compat, transform
 from mpiad.errors import Site, user_site
-from mpiad.execute.block import Block, Flags, ForwardBackward, Repeatable, Tangent, never_reversed
+from mpiad.execute.block import (
+    Block,
+    Flags,
+    ForwardBackward,
+    Pairing,
+    Repeatable,
+    Tangent,
+    never_reversed,
+)
 from mpiad.runtime import backend, progress
 from mpiad.transform import Care, DiffSpec
+from mpiad.transform.adjoint import Split
 from mpiad.typing import PyTree, Shape
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -86,10 +95,6 @@ class Staged(Block):
     def reports(self) -> bool:
         return any(map(transform.is_a_report, transform.equations(self.program)))
 
-    def ends_a_while_loop(self, active: Sequence[bool]) -> bool:
-        """Return whether these inputs decide when a while loop ends."""
-        return transform.ends_a_while_loop(self.program, active)
-
     @_once
     def shortcut(self, arguments: int) -> Site | None:
         """The line of the first decision that depends on the first inputs, and may skip work."""
@@ -105,7 +110,15 @@ class Staged(Block):
 
     @_once
     def forward_backward(self, active: Flags, seeded: Flags, care: Care) -> ForwardBackward:
-        split = self._adjoint(active, seeded, care).split()
+        return self._compiled(self._adjoint(active, seeded, care).split(), active)
+
+    @_once
+    def on_pairs(
+        self, pairing: Pairing, active: Flags, seeded: Flags, care: Care
+    ) -> ForwardBackward:
+        return self._compiled(self._adjoint(active, seeded, care).on_pairs(*pairing), active)
+
+    def _compiled(self, split: Split, active: Flags) -> ForwardBackward:
         reverse = _compile(*split.backward) if any(active) or self.comms else never_reversed
 
         @cache

@@ -54,7 +54,7 @@ class Linearised(ABC):
 
     def along_each(self, count: int, directions: Directions) -> Iterator[list[Array]]:
         """The columns for `count` directions, in their order."""
-        if count <= 1:
+        if count <= 1 or not self._takes_batches():
             yield from (self.along(directions(number)) for number in range(count))
             return
         # All batches have one width, and so one executable.
@@ -95,13 +95,17 @@ class Linearised(ABC):
     def _probing(self) -> Probing | None:
         """What checks each column, if a loop may have stopped too early for it.
 
-        The probe for a single entry moves all the others too. So if a tight solver is cleared by
-        one such run, as it is for a gradient, that stands for all of those columns.
+        The probe for a single entry moves all the others too. So if a solver is cleared along
+        one such direction, as it is for a gradient, that stands for all of those columns.
         """
         probing = self.evaluation.probing()
         if probing and self._is_by_entries and probing.clears_every_entry():
             return None
         return probing
+
+    def _takes_batches(self) -> bool:
+        """Whether several directions can run together. Collective."""
+        return True
 
     def _with_lost(self, dots: list[Array], batch: Shape) -> list[Array]:
         return [*dots, *(np.zeros((*batch, *x.shape), x.dtype) for x in self._lost)]
@@ -211,6 +215,9 @@ class Curvature(Linearised):
         if any(evaluation.group.gather(bool(self._lost))):
             self._check_losses()
 
+    def _takes_batches(self) -> bool:
+        return all(self.evaluation.group.gather(bool(self.evaluation.chain.only)))
+
     def _check_losses(self) -> None:
         """A lost value's cotangent is zero here, as at a minimum. It must also stay zero nearby."""
         evaluation, group = self.evaluation, self.evaluation.group
@@ -234,7 +241,7 @@ class Curvature(Linearised):
         seeded, bars = evaluation.seeds
         with evaluation.group.together(), captured.semantics():
             chain, spec = evaluation.chain.serving(evaluation.spec(seeded, care))
-            product = chain.staged.second_order(spec, batch)
+            product = chain.second_order(spec, batch)
         with captured.semantics():
             seeds = evaluation.taken(bars, care), evaluation.taken(dots, care)
             return list(evaluation.new_tape().run(product, inputs, *seeds))

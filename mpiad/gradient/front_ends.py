@@ -158,16 +158,25 @@ def _run(invocation: Invocation, recorder: Recorder | None) -> object:
 
 
 def record(
-    group: Group, invocation: Invocation, purpose: str, witness: Witness | None = None
+    group: Group,
+    invocation: Invocation,
+    purpose: str,
+    witness: Witness | None = None,
+    has_strayed: bool = False,
 ) -> Captured:
-    """Record the call, on all ranks. With a witness, the recording can be replayed."""
+    """Record the call, on all ranks. With a witness, the recording can be replayed.
+
+    The function `has_strayed` if an earlier call has left the path of its recording.
+    """
     variables = list(map(np.array, witness.variables)) if witness else []
     with group.together(communicates=True):
         recorder = Recorder(
             purpose not in _ROLLED_AT_ONCE, witness, is_printed=purpose == "adjoint_source"
         )
         if purpose in _NEED_ONE_JAXPR or not backend.current.runs_solvers:
-            recorder.needs_one_jaxpr()
+            recorder.needs_one_jaxpr(purpose == "hvp" and backend.current.runs_solvers)
+        if has_strayed:
+            recorder.expects_other_paths()
         result = _run(invocation, recorder)
     with group.together():
         output, aux = invocation.split(result)

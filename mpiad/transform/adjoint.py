@@ -10,6 +10,7 @@ import numpy as np
 
 from mpiad import compat
 from mpiad.compat import Program
+from mpiad.rules import is_differentiable
 from mpiad.transform import checkpoints
 from mpiad.transform.backward import backward
 from mpiad.transform.custom_rules import require_formulas, with_forward_rules
@@ -177,6 +178,23 @@ class Adjoint:
 
         return product, (*shapes, self._dots(batch))
 
+    def on_pairs(self, inputs: Sequence[bool], results: Sequence[bool]) -> Split:
+        """Forward mode over each function of `split`, for a caller that acts between the sweeps.
+
+        The flagged inputs and results are stacked with their tangents along a new first axis. So
+        are all cotangents, and whatever is inexact among the residuals.
+        """
+        require_formulas(self._plan.program)
+        split = self.split()
+        earlier = _or_inexact([], split.again[1][0])
+        return split._replace(
+            forward=_on_pairs(split.forward, [False, *inputs], results),
+            backward=_on_pairs(split.backward, [False, *_select(inputs, split.reads)], []),
+            residual_bytes=2 * split.residual_bytes,
+            once=_on_pairs(split.once, [False, *inputs], results),
+            again=_on_pairs(split.again, [*earlier, *inputs], results),
+        )
+
     def _dots(self, batch: Shape) -> list[jax.ShapeDtypeStruct]:
         """The shapes of the active inputs' tangents."""
         active = _select(self._args, self._active)
@@ -189,6 +207,38 @@ class Adjoint:
         arg_bars = backward(self._plan, tape, args, residuals, _spread(bars, self._seeded))
         filled = [jnp.zeros_like(arg) if bar is None else bar for arg, bar in zip(args, arg_bars)]
         return _select(filled, self._active)
+
+
+def _on_pairs(staging: Staging, takes: Sequence[bool], gives: Sequence[bool]) -> Staging:
+    """Forward mode over a function, with each tangent stacked behind its value.
+
+    The flags say which of its first leaves are such pairs. Of the rest, the inexact ones are.
+    """
+    function, shapes = staging
+    moving = _or_inexact(takes, shapes)
+
+    def pushed(*given: PyTree) -> PyTree:
+        program, outputs = compat.trace(function, *shapes)
+        plan = Plan(with_forward_rules(program), moving, Care.PLAIN)
+        leaves = list(zip(jax.tree.leaves(given), moving))
+        values = [x[0] if is_a_pair else x for x, is_a_pair in leaves]
+        dots = [x[1] if is_a_pair else None for x, is_a_pair in leaves]
+        results = ForwardMode(None, ()).filled(plan, _or_inexact(gives, outputs), values, dots)
+        stacked = [y if dot is None else jnp.stack([y, dot]) for y, dot in zip(*results)]
+        return jax.tree.unflatten(jax.tree.structure(outputs), stacked)
+
+    leaves, structure = jax.tree.flatten(shapes)
+    doubled = [
+        jax.ShapeDtypeStruct((2, *x.shape), x.dtype) if is_a_pair else x
+        for x, is_a_pair in zip(leaves, moving)
+    ]
+    return pushed, jax.tree.unflatten(structure, doubled)
+
+
+def _or_inexact(flags: Sequence[bool], shapes: PyTree) -> list[bool]:
+    """The flags of the first leaves, and then whether each further one is inexact."""
+    further = jax.tree.leaves(shapes)[len(flags) :]
+    return [*flags, *(is_differentiable(x.dtype) for x in further)]
 
 
 def _spread(items: Sequence[T], flags: Sequence[bool]) -> list[T | None]:

@@ -71,8 +71,8 @@ def test_a_warm_start_in_every_mode():
         mpiad.vjp(lambda k: solve(k, B, start=u), K)[1](B)[0], expected, rtol=1e-9
     )
     np.testing.assert_allclose(mpiad.jvp(fn, (K,), (B,))[1], total(expected), rtol=1e-9)
-    with pytest.raises(mpiad.Error, match=f"(?s){line_of(fn)}.*none in hvp"):
-        mpiad.hvp(fn, (K,), (B,))
+    with pytest.raises(mpiad.Error, match=f"(?s){line_of(fn)}.*cannot be printed"):
+        mpiad.adjoint_source(fn, K)
 
 
 @pytest.mark.ranks(3)
@@ -97,6 +97,51 @@ def test_a_method_that_steps_in_place_with_ghost_cells():
     np.testing.assert_allclose(
         mpiad.grad(Model().run)(K), late + pullback(K, first, first_bar)[0], rtol=1e-9
     )
+
+
+def assert_hvp(fn, x, direction, **options):
+    """Compare with central differences of the gradient, which the other tests vouch for."""
+    gradient, h = mpiad.grad(fn, **options), 1e-4
+    expected = (gradient(x + h * direction) - gradient(x - h * direction)) / (2 * h)
+    (product,) = mpiad.hvp(fn, (x,), (direction,), **options)
+    np.testing.assert_allclose(product, expected, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.ranks(3)
+def test_second_order_through_ghost_cells_a_loop_and_an_open_request():
+    @mpiad.implicit(lambda padded, k, b: interior_residual(padded, k, b))
+    def step(k, b):
+        padded = np.pad(newton(k, b, B), 1)
+        interior_residual(padded, 0, 0)
+        return padded
+
+    def fn(k):
+        u, theirs = B, np.zeros(N)
+        request = comm.Irecv(theirs, below, 5)
+        for _ in range(2):
+            u = np.sin(step(k * k, u + k)[2:]) + 1
+        comm.Send(u, above, 5)
+        request.Wait()
+        return total(u * theirs * k)
+
+    assert_hvp(fn, K, B)
+
+
+@pytest.mark.ranks(3)
+def test_the_hessian_of_a_fixed_point_that_only_some_ranks_solve():
+    pair = comm.Split(rank < 2)
+    fixed_point = mpiad.implicit(lambda u, k: u - 1 - pair.allreduce(k * u) / 20)(
+        lambda k: 1 / (1 - pair.allreduce(k) / 20)
+    )
+
+    def misfit(p, solver):
+        k = p[0] * K + p[1] ** 2
+        u = solver(k) if rank < 2 else k
+        return total(np.array([u[n % N] ** 2 for n in range(4 * N)])[-N:])
+
+    hessian, p = mpiad.hessian(misfit, replicated=0), np.array([1.2, 0.7])
+    np.testing.assert_allclose(hessian(p, fixed_point), hessian(p, fixed_point.__wrapped__), 1e-8)
+    pair.Free()
 
 
 @pytest.mark.ranks(3)
@@ -180,6 +225,24 @@ def cubed(u, a):
 
 
 cube_root = mpiad.implicit(cubed)(np.cbrt)
+
+
+def test_second_order_through_a_solver_inside_a_residual():
+    ninth_root = mpiad.implicit(lambda u, a: u**3 - cube_root(a))(lambda a: a ** (1 / 9))
+    np.testing.assert_allclose(
+        mpiad.hessian(lambda a: W @ ninth_root(a))(W), np.diag(-8 / 81 * W ** (-8 / 9)), atol=1e-12
+    )
+
+
+def test_second_order_with_checkpoints(monkeypatch):
+    def fn(a):
+        u = np.linspace(1, 2, 3000)
+        for _ in range(12):
+            u = cube_root(a[0] * u + a[1]) ** 2
+        return u.mean()
+
+    monkeypatch.setattr("mpiad.gradient.arguments.memory_share", lambda: 600_000)
+    assert_hvp(fn, W[:2], W[1:])
 
 
 def test_a_replay_solves_again():

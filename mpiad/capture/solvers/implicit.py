@@ -47,9 +47,9 @@ R = TypeVar("R")
 
 _TOLERANCE, _TOLERANCE_IN_SINGLE_PRECISION = 1e-4, 1e-2
 _COLLECTIVES = re.compile(r"(?i)i?(all)?(reduce|gatherv?)$|i?(bcast|scatterv?|alltoallv?|barrier)$")
-NEEDS_BLOCKS = (
-    "{} has a derivative in grad, vjp and jvp, and none in hvp, adjoint_source or the verifier.\n"
-    "For a Hessian's product, take a difference of two gradients."
+_NEEDS_BLOCKS = (
+    "{} has an implicit derivative, which cannot be printed or verified.\n"
+    "To print or verify the adjoint of its iterations, take mpiad.implicit off it."
 )
 _LEFT_BEHIND = (
     "{} runs unrecorded, and may have written to it or made it. "
@@ -236,8 +236,8 @@ def record(session: Session, call: Call, run: Unrecorded, equation: Equation) ->
     node = Node(
         Op(tape_ops.dependence), anchor.outputs, [Value(type_of(leaf)) for leaf in u], call.site
     )
-    if session.is_one_jaxpr:
-        tape.refuse(anchor.outputs[0], NEEDS_BLOCKS.format(name))
+    if not session.allows_implicit:
+        tape.refuse(anchor.outputs[0], _NEEDS_BLOCKS.format(name))
     session.unguardable(anchor.outputs)
 
     def record_residual() -> None:

@@ -66,7 +66,7 @@ def link(
             for value, real in zip(solve.node.outputs, solve.solution.u):
                 value.data = real
     reports = group.gather((bool(live or calls.customs), list(map(_circles, live))))
-    if session.is_one_jaxpr or not any(has_any for has_any, _ in reports):
+    if not session.allows_implicit or not any(has_any for has_any, _ in reports):
         return False
     strays.refuse(group, session.log.messages, has_unrecorded=bool(live or calls.customs))
     with group.together():

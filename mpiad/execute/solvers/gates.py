@@ -11,7 +11,8 @@ import numpy as np
 
 from mpiad import transform
 from mpiad.errors import Error
-from mpiad.execute.block import Block, Flags, ForwardBackward, Repeatable, Sweep, Tangent
+from mpiad.execute import pairs
+from mpiad.execute.block import Block, Flags, ForwardBackward, Pairing, Repeatable, Sweep, Tangent
 from mpiad.rules import Communicator
 from mpiad.runtime.group import Group
 from mpiad.transform import Care
@@ -88,6 +89,12 @@ class _Gate(UnrecordedBlock):
 
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent:
         return lambda tape, inputs, dots: (self._forward(inputs), [])
+
+    def on_pairs(
+        self, pairing: Pairing, active: Flags, seeded: Flags, care: Care
+    ) -> ForwardBackward:
+        sweeps = pairs.of_linear(self, pairing, active, seeded, care)
+        return sweeps._replace(in_two_steps=lambda: self.repeating(sweeps.forward))
 
     def _forward(self, inputs: list[Array]) -> list[Array]:
         self._faults.raise_everywhere(self._group)

@@ -8,6 +8,7 @@ With `J` for the Jacobian of `r` in `u`, and `R` for that in `p`:
               what it was
     tangent   solve `J u' = -R p'`
     backward  solve `Jᵀ x = -ū`, and then `p̄ = Rᵀ x`
+    on pairs  `p̄' = Rᵀ x' + R'ᵀ x`, where `Jᵀ x' = -(ū' + J'ᵀ x)` is one more backward sweep
 
 `equations` says which entries take part in these systems, and `krylov` solves them.
 """
@@ -15,12 +16,14 @@ With `J` for the Jacobian of `r` in `u`, and `R` for that in `p`:
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from mpiad.errors import Error, LostDerivative, located
-from mpiad.execute.block import Flags, ForwardBackward, Tangent
+from mpiad.execute import pairs
+from mpiad.execute.block import Flags, ForwardBackward, Pairing, Tangent
 from mpiad.execute.solvers import equations, krylov
 from mpiad.execute.solvers.equations import Equations, Peak, Solution
 from mpiad.execute.solvers.gates import Faults, UnrecordedBlock
@@ -53,6 +56,16 @@ _FREE = (
     " and the residual neither has an equation for it nor\n"
     "sets it. If it is a boundary value, assign it at the top of the residual, as in u[0] = left."
 )
+
+
+class _Pulled(NamedTuple):
+    """What a backward sweep has found."""
+
+    cotangents: list[Array]  # Of the active parameters.
+    start_bar: ndarray
+    # The cotangents of the residual's two results, whose pullback those are.
+    r_bar: ndarray
+    after_bar: ndarray
 
 
 class Implicit(UnrecordedBlock):
@@ -110,14 +123,10 @@ class Implicit(UnrecordedBlock):
             tape: TapeNumber, kept: tuple[list[Array], list[ndarray]], given: list[Array]
         ) -> list[Array]:
             inputs, results = kept
-            remaining = iter(given)
-            unknowns = self._residual.unknowns
-            bars = [
-                next(remaining) if flag else np.zeros_like(x) for x, flag in zip(results, seeded)
-            ]
-            parameters = inputs[: self._count]
-            cotangents, start_bar = self._backward(runner, parameters, results, unknowns.pack(bars))
-            cotangents += unknowns.unpack(start_bar)[: self._starts]
+            u_bar = self._packed(given, seeded)
+            pulled = self._backward(runner, inputs[: self._count], results, u_bar)
+            start_bars = self._residual.unknowns.unpack(pulled.start_bar)[: self._starts]
+            cotangents = [*pulled.cotangents, *start_bars]
             return list(compress(cotangents, compress(active, self.useful(seeded))))
 
         return ForwardBackward(
@@ -143,6 +152,46 @@ class Implicit(UnrecordedBlock):
             return results, list(compress(unknowns.unpack(u_dot), seeded))
 
         return push if runner.tangent else None
+
+    def on_pairs(
+        self, pairing: Pairing, active: Flags, seeded: Flags, care: Care
+    ) -> ForwardBackward:
+        runner, push = Runner(self._residual, care), self.tangent(*pairing, care)
+        assert not self._starts, "second order records a Krylov solver's iterations"
+
+        def sweep(tape: TapeNumber, inputs: list[Array]) -> tuple[list[Array], object]:
+            assert push
+            found = push(tape, *pairs.parted(inputs, pairing.inputs))
+            results = pairs.joined(*found, pairing.results)
+            return results, (inputs, results)
+
+        def reverse(
+            tape: TapeNumber, kept: tuple[list[Array], list[Array]], given: list[Array]
+        ) -> list[Array]:
+            parameters, dots = pairs.parted(kept[0], pairing.inputs)
+            results, result_dots = pairs.parted(kept[1], pairing.results)
+            halves = pairs.parted(given, [True] * len(given))
+            u_bar, u_bar_dot = (self._packed(half, seeded) for half in halves)
+            u = self._residual.unknowns.pack(results)
+            u_dot = self._packed(result_dots, pairing.results)
+            first = self._backward(runner, parameters, results, u_bar)
+            bend, bends = runner.curvature(u, parameters, u_dot, dots, first.r_bar, first.after_bar)
+            second = self._backward(runner, parameters, results, u_bar_dot + bend)
+            bar_dots = list(map(np.add, second.cotangents, bends))
+            cotangents = pairs.joined(first.cotangents, bar_dots, [True] * len(bar_dots))
+            return list(compress(cotangents, compress(active, self.useful(seeded))))
+
+        return ForwardBackward(
+            sweep, reverse, (True,) * len(active), in_two_steps=lambda: self.repeating(sweep)
+        )
+
+    def _packed(self, given: Sequence[Array], flags: Flags) -> ndarray:
+        """A vector like the unknowns, from the parts that are flagged. The others are zero."""
+        remaining = iter(given)
+        parts = zip(self._solution.u, flags)
+        return self._residual.unknowns.pack(
+            [next(remaining) if flag else np.zeros_like(x) for x, flag in parts]
+        )
 
     @np.errstate(all="ignore")
     def _forward(self, runner: Runner, parameters: list[Array]) -> list[ndarray]:
@@ -225,9 +274,8 @@ class Implicit(UnrecordedBlock):
 
     @np.errstate(all="ignore")
     def _backward(
-        self, runner: Runner, parameters: list[Array], results: list[ndarray], u_bar: ndarray
-    ) -> tuple[list[Array], ndarray]:
-        """The cotangents of the active parameters, and that of the start."""
+        self, runner: Runner, parameters: list[Array], results: Sequence[Array], u_bar: ndarray
+    ) -> _Pulled:
         ranks, found, size = self._ranks, self._found(), self._residual.equations.size
         u = self._residual.unknowns.pack(results)
         here = runner.at(u, parameters)
@@ -255,7 +303,7 @@ class Implicit(UnrecordedBlock):
         if np.isfinite(outcome.residual):
             self._check_objective(r_bar, b, u)
             self._check_entries(here, parameters, u, u_bar, u_bar + through)
-        return list(cotangents), start_bar
+        return _Pulled(list(cotangents), start_bar, r_bar, after_bar)
 
     def _stays_open(
         self, runner: Runner, parameters: list[Array], u: ndarray, null: ndarray

@@ -100,6 +100,25 @@ class Runner:
         given = self._inputs(u, parameters), [*self._unknowns.unpack(u_dot), *dots]
         return self._packed(_settled(self._tape(), self.tangent, *given)[1])
 
+    def curvature(
+        self,
+        u: ndarray,
+        parameters: Sequence[Array],
+        u_dot: ndarray,
+        dots: Sequence[Array],
+        r_bar: ndarray,
+        after_bar: ndarray,
+    ) -> tuple[ndarray, list[Array]]:
+        """The tangents of what the pullback gives for fixed cotangents, as its point moves."""
+        products = _settled(
+            self._tape(),
+            self._residual.chain.second_order(self._spec),
+            self._inputs(u, parameters),
+            [*self._equations.unpack(r_bar), *self._unknowns.unpack(after_bar)],
+            [*self._unknowns.unpack(u_dot), *dots],
+        )
+        return self._unknowns.pack(products[: self._count]), products[self._count :]
+
     def _inputs(self, u: ndarray, parameters: Sequence[Array]) -> list[Array]:
         return [*self._unknowns.unpack(u), *parameters, *self._residual.constants]
 
