@@ -30,6 +30,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _compiling = progress.doing(lambda: "compiling")
 
+# For the recorder, which asks this of a JAX call before any block holds it.
+ends_a_while_loop = transform.ends_a_while_loop
+
 
 def _once(method: F) -> F:
     """Remember a method's answers on its block, since each iteration and call asks again."""

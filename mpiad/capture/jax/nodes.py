@@ -20,13 +20,14 @@ import jax
 import numpy as np
 from numpy import ndarray
 
-from mpiad import compat, transform
+from mpiad import compat
 from mpiad.capture.dispatch.packages import name_of
 from mpiad.capture.jax import libraries, programs
 from mpiad.capture.jax.closures import Closure
 from mpiad.capture.jax.programs import TracedCall
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.session import ARRAY_TYPES, Call, Session, fresh, is_representable, type_of
+from mpiad.execute.staged import ends_a_while_loop
 from mpiad.rules import is_key
 from mpiad.tables import Recent
 from mpiad.trace.tape import Op, Value
@@ -423,4 +424,4 @@ def _stops_by_its_data(program: compat.Program, constants: Sequence[_Input]) -> 
     """Whether a while loop's end depends on a float operand or on a tracked constant."""
     active = [jax.dtypes.issubdtype(aval.dtype, np.inexact) for aval in program.in_avals]
     active += [x.value.data is None for x in constants]
-    return transform.ends_a_while_loop(compat.with_consts_as_inputs(program), active)
+    return ends_a_while_loop(compat.with_consts_as_inputs(program), active)
