@@ -30,7 +30,8 @@ HANDLERS = (*mpi_table.PRIMITIVES, "fused", "require", "store", "load")
 # `Fields`: what is known of a custom call when it is compiled, as 64-bit integers. Looking each up
 # by name would take longer than a small message does.
 CALL_FIELDS = (
-    *("comm", "datatype", "adjoint", "bytes", "mode", "blocks", "kind", "root", "op"),
+    *("comm", "datatype", "itemsize", "adjoint", "bytes", "mode", "blocks"),
+    *("kind", "root", "op", "in_turns"),
     *("terms", "balance"),  # A collective's checksums.
     *("site_start", "site_length"),  # In the attribute `sites`.
     *("operand", "result"),  # Where its own begin, among those of a fused call.
@@ -43,7 +44,7 @@ PASSED = 1 << 32
 # in 64 bits, and then these integers in 32.
 MPI_FUNCTIONS = (
     *("Isend", "Issend", "Irecv", "Iprobe", "Test", "Cancel"),
-    *("Test_cancelled", "Get_count", "Error_string"),
+    *("Test_cancelled", "Get_elements_x", "Error_string"),
     *(row.method("nonblocking", row.packed_variant).name for row in mpi_table.KINDS.values()),
 )
 MPI_HANDLES = ("byte", "uint64", "sum")

@@ -11,15 +11,6 @@ constexpr std::size_t kStatusBytes = 128;
 constexpr std::size_t kErrorBytes =
     4096;  // MPI_MAX_ERROR_STRING is at most 1024 in the known MPIs.
 
-int Count(std::size_t bytes, Datatype type) {
-  const std::size_t count = bytes / type.size;
-  if (count > INT_MAX) {
-    throw Error("a message of " + std::to_string(count) +
-                " elements is more than MPI can count. Send it in parts.");
-  }
-  return static_cast<int>(count);
-}
-
 // `H` is an integer as wide as this MPI's handles.
 template <class H>
 class BindingOf final : public Binding {
@@ -112,11 +103,10 @@ class BindingOf final : public Binding {
 
   Envelope Read(const Status& status) const {
     Envelope envelope;
-    int bytes = 0;
+    std::int64_t bytes = 0;  // An MPI_Count.
     std::memcpy(&envelope.peer, status.bytes + mpi_.source_offset, sizeof(int));
     std::memcpy(&envelope.tag, status.bytes + mpi_.tag_offset, sizeof(int));
-    Call(mpi_.get_count, &status, Narrow(mpi_.byte), &bytes);
-    if (bytes < 0) throw Error("a message of 2 GiB or more arrived. Send it in parts.");
+    Call(mpi_.get_elements_x, &status, Narrow(mpi_.byte), &bytes);
     envelope.bytes = static_cast<std::size_t>(bytes);
     return envelope;
   }
@@ -146,6 +136,15 @@ class BindingOf final : public Binding {
 };
 
 }  // namespace
+
+int Count(std::size_t bytes, Datatype type) {
+  const std::size_t count = bytes / type.size;
+  if (count > INT_MAX) {
+    throw Error("a message of " + std::to_string(count) +
+                " elements is more than MPI can count. Send it in parts.");
+  }
+  return static_cast<int>(count);
+}
 
 void Collective::Counts::Add(std::size_t count) {
   const int end = Count(static_cast<std::size_t>(total) + count, {0, 1});

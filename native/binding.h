@@ -32,6 +32,9 @@ struct Datatype {
   std::size_t size;
 };
 
+// The elements in so many bytes. Throws if they are more than MPI's `int` can count.
+int Count(std::size_t bytes, Datatype type);
+
 // What a message turned out to be.
 struct Envelope {
   int peer = 0;
@@ -55,6 +58,8 @@ struct Collective {
   // This rank's checksums, from mpiad/rules/agreement.py, and their sums.
   // The first is zero if there is no check.
   std::array<std::uint64_t, 2> checksums{}, totals{};
+  // For an adjoint's allgather, whether each wait brings only the next rank's block.
+  bool in_turns = false;
 };
 
 // Every call is nonblocking, returns its request, and throws `Error` when MPI reports one.

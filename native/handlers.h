@@ -12,6 +12,11 @@
 
 namespace mpiad {
 
+// The length of a message, in elements of the call's dtype.
+inline std::int32_t Elements(const Frame& f, Envelope envelope) {
+  return Count(envelope.bytes, {0, Size(f.fields.itemsize)});
+}
+
 // `lent` is memory that stays as it is until the request has been waited for, or is empty.
 inline RequestId PostSend(const Frame& f, Span lent) {
   const auto mode = static_cast<SendMode>(f.fields.mode);
@@ -40,7 +45,7 @@ inline void FinishReceive(const Frame& f, RequestId id) {
       Runtime::Get().WaitRecv(f.memory, f.GetCall(), id, f.Operand(2), f.Result(0));
   f.SetInteger(1, got.peer);
   f.SetInteger(2, got.tag);
-  f.SetInteger(3, static_cast<std::int32_t>(got.bytes));
+  f.SetInteger(3, Elements(f, got));
 }
 
 inline void Isend(const Frame& f) { PostSend(f, {}); }
@@ -77,6 +82,7 @@ inline void Icollective(const Frame& f) {
                   f.Counts("send"), f.Counts("receive")};
   call.checksums = {static_cast<std::uint64_t>(f.fields.terms),
                     static_cast<std::uint64_t>(f.fields.balance)};
+  call.in_turns = f.fields.in_turns != 0;
   const int op = Int(f.fields.op);
   f.SetInteger(0, Runtime::Get().Icollective(f.memory, f.GetCall(), std::move(call), op,
                                              f.Operand(1), f.Integer(2)));
@@ -99,7 +105,7 @@ inline void Probe(const Frame& f) {
   f.SetInteger(0, found.has_value());
   f.SetInteger(1, envelope.peer);
   f.SetInteger(2, envelope.tag);
-  f.SetInteger(3, static_cast<std::int32_t>(envelope.bytes));
+  f.SetInteger(3, Elements(f, envelope));
 }
 
 inline void Drop(const Frame& f) { Runtime::Get().Drop(f.GetCall(), f.Integer(1)); }

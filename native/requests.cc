@@ -12,6 +12,8 @@ constexpr double kSendGraceSeconds = 0.002;
 // Smaller messages are copied in no time.
 constexpr std::size_t kSmallestLoan = 1 << 10;
 constexpr double kRecallSeconds = 1;
+// So many of the highest tags serve, one after another, for the gathers that are made in turns.
+constexpr int kTagsForTurns = 1 << 12;
 
 // Where a collective's operand starts in its buffer:
 // after the result, aligned, and never at the same address.
@@ -45,9 +47,6 @@ void Runtime::CheckEnvelope(Envelope envelope, Role role, int comm) const {
     throw Error("tag " + std::to_string(envelope.tag) + " is not between 0 and " +
                 std::to_string(library_.tag_bound) + ". Only a receive may use ANY_TAG.");
   }
-  if (envelope.bytes > static_cast<std::size_t>(std::numeric_limits<int>::max())) {
-    throw Error("the message has 2 GiB or more. Send it in parts.");
-  }
 }
 
 Runtime::Request Runtime::Prepare(const Call& call, Role role, Envelope envelope,
@@ -60,6 +59,7 @@ Runtime::Request Runtime::Prepare(const Call& call, Role role, Envelope envelope
     return request;
   }
   CheckEnvelope(envelope, role, request.comm);
+  Count(envelope.bytes, datatypes_.at(call.datatype));
   request.envelope = envelope;
   request.is_muted = call.tape && !call.adjoint && FindTape(call.tape).is_muted();
   if (!request.is_muted && envelope.bytes >= kSmallestLoan && envelope.bytes <= lent.bytes) {
@@ -85,6 +85,7 @@ void Runtime::Launch(Request& request) {
   request.ranks = static_cast<std::uint64_t>(on.size);
   char* const data = request.data();
   if (request.role == Role::kCollective) {
+    if (request.collective->in_turns) return Offer(request);
     Departures::Get().Enter(request.group);
     // Waiting for the check before the post would hold up a rank with other work or requests.
     if (request.collective->checksums[0])
@@ -99,6 +100,46 @@ void Runtime::Launch(Request& request) {
     request.handle = mpi_->Irecv(data, bytes, type, peer, tag, comm);
   }
   request.in_flight = true;
+}
+
+Runtime::Request Runtime::PartOf(const Request& gather, Role role, int peer) {
+  Request part;
+  part.call = gather.call;
+  part.site = gather.site;
+  part.adjoint = true;
+  part.role = role;
+  part.comm = gather.comm;
+  part.datatype = gather.datatype;
+  part.tape = gather.tape;
+  part.envelope = {peer, gather.envelope.tag, gather.envelope.bytes};
+  return part;
+}
+
+// Starts a gather in turns, which sends one buffer to every rank. Collectives are launched in one
+// order on all ranks, so those pick the same tag.
+void Runtime::Offer(Request& gather) {
+  Comm& on = comms_.at(gather.comm);
+  on.last_gather = (on.last_gather + 1) % kTagsForTurns;
+  gather.envelope.tag = library_.tag_bound - on.last_gather;
+  for (int peer = 0; peer < on.size; ++peer) {
+    Request send = PartOf(gather, Role::kSend, peer);
+    send.lent = gather.data() + OperandOffset(gather.envelope.bytes);
+    // Lingering sends end in order, so the last one owns the bytes.
+    if (peer == on.size - 1) send.buffer = std::move(gather.buffer);
+    Launch(send);
+    lingering_.push_back(std::move(send));
+  }
+}
+
+// Receives the next rank's block of a gather in turns, which stays open until it has had them all.
+void Runtime::TakeTurn(Lock& lock, Memory& memory, RequestId id, Request&& gather, Span result) {
+  Request receive = PartOf(gather, Role::kReceive, gather.turn++);
+  receive.buffer = pool_.Take(result.bytes);
+  Launch(receive);
+  Complete(lock, receive);
+  memory.Write(result, receive.data());
+  pool_.Return(std::move(receive.buffer));
+  if (gather.turn < FindComm(gather.comm).size) open_.emplace(id, std::move(gather));
 }
 
 RequestId Runtime::Post(const Call& call, Request&& request, RequestId reverses) {
@@ -172,6 +213,11 @@ RequestId Runtime::Icollective(Memory& memory, const Call& call, Collective coll
   const char* const name = kCollectiveNames[static_cast<std::size_t>(collective.kind)];
   return At(call, name, [&](Lock&) {
     Request request = Begin(call, name, Role::kCollective, reverses);
+    if (collective.in_turns &&
+        ReversedTape(call.tape).HighestTag(call.comm) > library_.tag_bound - kTagsForTurns) {
+      throw Error("it needs the " + std::to_string(kTagsForTurns) +
+                  " highest tags, and the program uses one of those. Use lower tags.");
+    }
     const std::size_t bytes =
         static_cast<std::size_t>(collective.receive.total) * datatypes_.at(call.datatype).size;
     request.envelope.bytes = bytes;
@@ -314,6 +360,7 @@ void Runtime::WaitCollective(Memory& memory, const Call& call, RequestId id, Spa
     Complete(lock, request);
     if (request.envelope.bytes != result.bytes)
       throw Error("this request was posted for a result of another size.");
+    if (request.collective->in_turns) return TakeTurn(lock, memory, id, std::move(request), result);
     memory.Write(result, request.buffer.data.get());
     pool_.Return(std::move(request.buffer));
   });

@@ -101,7 +101,8 @@ class Runtime {
     Handle handle;
     int size;
     bool is_private;
-    int group;  // As `Departures` knows it.
+    int group;            // As `Departures` knows it.
+    int last_gather = 0;  // The number of the last one that was made in turns.
   };
 
   struct Request {
@@ -126,6 +127,7 @@ class Runtime {
     std::optional<Handle> checking;  // The sum of a collective's checksums, until it has arrived.
     bool is_held = false;            // An adjoint that waits for its turn on the channel.
     bool is_muted = false;           // A forward send or receive on a muted tape.
+    int turn = 0;                    // For a gather in turns, the rank whose block comes next.
 
     char* data() const { return lent ? lent : buffer.data.get(); }
     std::uint64_t Digest(Memory& device) const {
@@ -161,6 +163,9 @@ class Runtime {
   void CheckEnvelope(Envelope envelope, Role role, int comm) const;
   RequestId Post(const Call& call, Request&& request, RequestId reverses);
   void Launch(Request& request);
+  static Request PartOf(const Request& gather, Role role, int peer);
+  void Offer(Request& gather);
+  void TakeTurn(Lock& lock, Memory& memory, RequestId id, Request&& gather, Span result);
   Request Claim(const Call& call, RequestId id, Role role);
   bool Test(Request& request);
   bool IsAgreed(Request& request);

@@ -264,6 +264,15 @@ void Tape::StartReverse() {
   }
 }
 
+int Tape::HighestTag(int comm) const {
+  int highest = 0;
+  for (const auto& [channel, due] : channels_.value()) {
+    const auto [its_comm, peer, tag, role] = channel;
+    if (its_comm == comm) highest = std::max(highest, tag);
+  }
+  return highest;
+}
+
 std::vector<RequestId> Tape::Release(RequestId id) {
   Message& message = Find(id);
   message.adjoint_ready = true;

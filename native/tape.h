@@ -122,6 +122,9 @@ class Tape {
   void EndReverse() { channels_.reset(); }
   bool reversing() const { return channels_.has_value(); }
 
+  // Of the messages on a communicator, while they are being reversed.
+  int HighestTag(int comm) const;
+
   // Notes that the adjoint of `id` is ready.
   // Returns the messages whose adjoints go out now, in order.
   std::vector<RequestId> Release(RequestId id);

@@ -39,7 +39,10 @@ class Native:
                 lambda *args: self.note("collective", args[5], 0, 0, args[2]),
             ),
             "Test": ([POINTER] * 3, self.test),
-            "Get_count": ([POINTER, INT, POINTER], lambda s, _, out: self.give(out, s[2])),
+            "Get_elements_x": (
+                [POINTER, INT, ctypes.POINTER(ctypes.c_int64)],
+                lambda s, _, out: self.give(out, s[2]),
+            ),
             "Test_cancelled": ([POINTER] * 2, lambda s, out: self.give(out, s[3])),
         }
         mpi = native._Library(handle_size=4, status_size=16, tag_offset=4, tag_bound=TAGS)

@@ -9,6 +9,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, ParamSpec
 
 import jax.numpy as jnp
@@ -25,6 +26,8 @@ from mpiad.runtime.mpi import MPI
 from mpiad.typing import Shape
 
 P = ParamSpec("P")
+
+_is_blocking = ContextVar("is_blocking", default=False)  # Whether a wait will follow the post.
 
 # The kinds of dtype that each operator takes.
 _OPERATORS = {
@@ -114,7 +117,8 @@ class PendingCollective:
     ) -> Request:
         """Post the call. The other arguments are as in `Delivery`; without a shape it gives `x`."""
         data = self.data[: sum(collective.send)]
-        collective = collective._replace(shapes=self.shapes)
+        is_blocking = _is_blocking.get() and collective.dual is None
+        collective = collective._replace(shapes=self.shapes, is_blocking=is_blocking)
         handle = rules.icollective(self.context, data, collective)
         delivery = Delivery(collective, shape, self.x.dtype, blocks, arrays)
         fallback = self.x if shape is None else None
@@ -157,7 +161,12 @@ def blocking(start: Callable[P, Request]) -> Callable[P, Any]:
 
     @functools.wraps(start)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-        return wait(start(*args, **kwargs))
+        token = _is_blocking.set(True)
+        try:
+            request = start(*args, **kwargs)
+        finally:
+            _is_blocking.reset(token)
+        return wait(request)
 
     call.__name__ = call.__qualname__ = start.__name__.removeprefix("i")
     text = (start.__doc__ or "").replace("Returns a request for ", "Returns ")

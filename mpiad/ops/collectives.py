@@ -17,7 +17,7 @@ from mpiad import compat, rules
 from mpiad.ops import linear
 from mpiad.ops.arguments import OptionalComm, as_array, context_of
 from mpiad.ops.collective_call import PendingCollective, blocking, post
-from mpiad.ops.requests import Delivery, Request, wait
+from mpiad.ops.requests import Delivery, Request
 from mpiad.rules import BlockShapes, Collective
 from mpiad.runtime.mpi import MPI
 
@@ -352,11 +352,13 @@ reduce_scatter_block = blocking(ireduce_scatter_block)
 alltoall = blocking(ialltoall)
 alltoallv = blocking(ialltoallv)
 alltoallw = blocking(ialltoallw)
+_allreduce = blocking(iallreduce)
 
 
-@functools.wraps(blocking(iallreduce))
+@functools.wraps(_allreduce)
 def allreduce(x: ArrayLike, op: MPI.Op, *, comm: OptionalComm = None) -> jax.Array:
     is_a_sum = isinstance(op, MPI.Op) and op == MPI.SUM
     if is_a_sum and compat.is_tracing() and rules.is_differentiable(as_array(x).dtype):
         return linear.summed(context_of(comm), as_array(x))
-    return wait(iallreduce(x, op, comm=comm))
+    y: jax.Array = _allreduce(x, op, comm=comm)
+    return y

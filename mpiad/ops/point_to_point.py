@@ -378,5 +378,5 @@ def _probe(
     context = context_of(comm)
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
     source, tag = envelope(context, source, tag, is_send=False)
-    found, source, tag, size = rules.probe(context, dtype, source, tag, blocks)
-    return found != 0, source, tag, size // dtype.itemsize
+    found, source, tag, count = rules.probe(context, dtype, source, tag, blocks)
+    return found != 0, source, tag, count

@@ -82,7 +82,7 @@ def wait(request: Request, *, status: MPI.Status | None = None) -> Any:
         rows = rules.wait_collective(context, request._handle, request._data, delivery.collective)
         return request._fallback if delivery.shape is None else delivery.result(rows)
     received, *envelope = rules.wait_recv(context, request._handle, request._data)
-    _fill(status, envelope)
+    _fill(status, envelope, received.dtype.itemsize)
     if request._sending:
         wait(request._sending)
     return received
@@ -264,13 +264,14 @@ def _first_ready(context: rules.Context, requests: Sequence[Request]) -> jax.Arr
     return rules.ready(context, jnp.stack([request._handle for request in requests]), blocks=True)
 
 
-def _fill(status: MPI.Status | None, envelope: Sequence[jax.Array]) -> None:
-    """Have the source, the tag and the bytes written into `status` when the program runs."""
+def _fill(status: MPI.Status | None, envelope: Sequence[jax.Array], itemsize: int) -> None:
+    """Have the source, the tag and the count written into `status` when the program runs."""
     if status is None:
         return
 
     def write(*numbers: ArrayLike) -> None:
-        status.source, status.tag, status.count = (int(np.asarray(number)) for number in numbers)
+        status.source, status.tag, count = (int(np.asarray(number)) for number in numbers)
+        status.count = count * itemsize
 
     io_callback(write, None, *envelope, ordered=True)
     if not compat.is_tracing():

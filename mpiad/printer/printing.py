@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from mpiad import capture, compat
+from mpiad import capture, compat, transform
 from mpiad.errors import Error, Site, located
 from mpiad.gradient.arguments import Objective
 from mpiad.gradient.evaluation import Evaluation
@@ -62,7 +62,7 @@ def printed(
         if captured.unguardable:
             raise Error(located(UNREPEATABLE, captured.unguardable))
         captured = captured.with_program(captured.printable()) if captured.printable else captured
-        program = captured.program.staged.program
+        program = transform.with_sliced_reductions(captured.program.staged.program)
         is_recorded = captured.real is not None
         constants = captured.inputs[len(evaluation.invocation.leaves) :]
         sites_of = _recorded_sites if is_recorded else traced_sites

@@ -19,6 +19,7 @@ from mpiad.rules.rule import (
     is_key,
     refuse_differentiation,
 )
+from mpiad.rules.slices import SlicedReduction
 from mpiad.rules.storage import NEW_LOOP, append, keep, load, recall, seek
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "FusedStep",
     "Reversal",
     "Rule",
+    "SlicedReduction",
     "append",
     "collect",
     "drop",

@@ -5,10 +5,14 @@ parameters says which one it is. Data are rows, along the first axis, packed wit
 
 A linear collective is reversed by its dual in `mpi_table`, with the counts exchanged. The scans,
 and reductions with another operator than "SUM", have no dual. For those the ranks gather all
-operands and cotangents, and each differentiates the reduction by itself. A caller that can
-block may spare them that memory with `SlicedReduction`.
+operands and cotangents, and each differentiates the reduction by itself.
+
+A reduction is *long* if that would take much memory. A blocking one is then replaced by the linear
+collectives of `slices`, before it is differentiated. The adjoint of a nonblocking one has only one
+post and one wait, so it gathers *in turns*: it takes one rank's block at a time.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -42,6 +46,14 @@ _COMBINE: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "MAX": lambda first, second: jnp.where((first >= second) | jnp.isnan(first), first, second),
     "MIN": lambda first, second: jnp.where((first <= second) | jnp.isnan(first), first, second),
 }
+# The operands that leave the other one as it is.
+_NEUTRAL = {"SUM": 0.0, "PROD": 1.0, "MAX": -math.inf, "MIN": math.inf}
+MOST_GATHERED = 1 << 16  # The elements of all ranks' operands together, unless the call is long.
+
+
+def is_too_much_to_gather(ranks: int, length: int) -> bool:
+    """Whether operands of this length make a reduction long. Two ranks would gain nothing."""
+    return ranks > 2 and ranks * length > MOST_GATHERED
 
 
 class BlockShapes(NamedTuple):
@@ -76,6 +88,9 @@ class Collective(NamedTuple):
     # For MAX and MIN, what the watch for kinks does to a result, given the differences of the
     # operands behind it.
     watch: Callable[[jax.Array, Sequence[jax.Array]], jax.Array] | None = None
+    is_blocking: bool = False  # Set by `mpiad.ops`, on the calls that have no dual.
+    # For an adjoint's allgather: it is waited for once for each rank, and gives that rank's block.
+    in_turns: bool = False
 
     @property
     def row(self) -> CollectiveRow:
@@ -93,6 +108,11 @@ class Collective(NamedTuple):
             return None
         return self._replace(kind=kind, send=self.receive, receive=self.send)
 
+    def is_long(self, ranks: int) -> bool:
+        """Whether it is a reduction whose adjoint must not hold all ranks' operands at once."""
+        needs_operands = self.row.combines is not None and self.dual is None
+        return needs_operands and is_too_much_to_gather(ranks, sum(self.send))
+
     def on_rank(self, rank: int) -> "Collective":
         """The root's view of a call, less the blocks that only the root sends or receives."""
         return self._replace(
@@ -106,6 +126,15 @@ class Collective(NamedTuple):
         shapes = self.shapes and BlockShapes()
         return Collective("allgather", count, count * len(comm.members), shapes=shapes)
 
+    def gathering_in_turns(self) -> "Collective":
+        """The call that gives every rank the operands of this reduction, one for each wait."""
+        count = (sum(self.send),)
+        return Collective("allgather", count, count, in_turns=True)
+
+    def at_once(self, comm: Communicator) -> "Collective":
+        """The call that moves the same data, and has only one wait."""
+        return self.gathering(comm) if self.in_turns else self
+
     def batched(self, size: int) -> "Collective":
         """The same call for the `size` members of a `jax.vmap` together."""
         return self._replace(
@@ -114,14 +143,14 @@ class Collective(NamedTuple):
             shapes=self.shapes and self.shapes._replace(batch=(size, *self.shapes.batch)),
         )
 
+    def combine(self, first: jax.Array, second: jax.Array) -> jax.Array:
+        """Apply the operator to what comes from lower and from higher ranks."""
+        result = _COMBINE[self.op](first, second)
+        return self.watch(result, [first - second]) if self.watch else result
+
     def reduced(self, operands: jax.Array) -> jax.Array:
         """From all ranks' operands to, for each rank, the rows from which its result is `cut`."""
-
-        def combine(first: jax.Array, second: jax.Array) -> jax.Array:
-            result = _COMBINE[self.op](first, second)
-            return self.watch(result, [first - second]) if self.watch else result
-
-        prefixes = lax.associative_scan(combine, operands)
+        prefixes = lax.associative_scan(self.combine, operands)
         if self.row.combines == "inclusive":
             return prefixes
         if self.row.combines == "exclusive":
@@ -132,55 +161,6 @@ class Collective(NamedTuple):
         """The rows of a reduction's whole result that this rank receives."""
         start = sum(self.send[: comm.rank]) if self.row.sends == "each" else 0
         return slice(start, start + sum(self.receive))
-
-
-class SlicedReduction(NamedTuple):
-    """A reduction as two linear collectives, between which each rank reduces a slice of the rows.
-
-    Its derivatives then take memory for one operand, whatever the number of ranks, and have the
-    same arithmetic as those of the reduction itself.
-    """
-
-    reduction: Collective
-    rank: int
-    size: int
-
-    @property
-    def spreading(self) -> Collective:
-        """The call that gives each rank its slice of all operands."""
-        lengths = tuple(len(self._slice(rank)) for rank in range(self.size))
-        return Collective("alltoall", lengths, (lengths[self.rank],) * self.size)
-
-    @property
-    def returning(self) -> Collective:
-        """The call that takes what is `reduced`, and has the reduction's result."""
-        row, lengths = self.reduction.row, self.spreading.send
-        if row.combines == "all" and row.sends == "one":
-            kind = "gather" if row.only_root else "allgather"
-            call = Collective(kind, (lengths[self.rank],), lengths, root=self.reduction.root)
-            return call.on_rank(self.rank)
-        send = tuple(len(self._handed(self.rank, rank)) for rank in range(self.size))
-        receive = tuple(len(self._handed(rank, self.rank)) for rank in range(self.size))
-        return Collective("alltoall", send, receive)
-
-    def reduced(self, rows: jax.Array) -> jax.Array:
-        mine = self._slice(self.rank)
-        results = self.reduction.reduced(rows.reshape(self.size, len(mine)))
-        if self.reduction.row.combines != "all":
-            return results.ravel()
-        return results[0]
-
-    def _slice(self, rank: int) -> range:
-        total = sum(self.reduction.send)
-        return range(total * rank // self.size, total * (rank + 1) // self.size)
-
-    def _handed(self, sender: int, receiver: int) -> range:
-        """The rows of the sender's slice that are in the receiver's result."""
-        rows, counts = self._slice(sender), self.reduction.send
-        if self.reduction.row.sends == "one":
-            return rows
-        start = sum(counts[:receiver])
-        return range(max(rows.start, start), min(rows.stop, start + counts[receiver]))
 
 
 def icollective(
@@ -208,6 +188,15 @@ def _by_rank(gathered: jax.Array, comm: Communicator) -> jax.Array:
     return gathered.reshape(size, len(gathered) // size, *gathered.shape[1:])
 
 
+def _gathering(call: Reversal) -> Collective:
+    """The call by which a reduction's adjoint gets all ranks' operands and cotangents."""
+    collective: Collective = call.params["collective"]
+    comm = call.context.comm
+    if collective.is_long(len(comm.members)) and not call.is_printed:
+        return collective.gathering_in_turns()
+    return collective.gathering(comm)
+
+
 def _wait_adjoint(call: Reversal) -> None:
     context = call.context
     request, x = call.operands
@@ -217,7 +206,7 @@ def _wait_adjoint(call: Reversal) -> None:
         return
     y_bar = jnp.zeros_like(x).at[collective.cut(context.comm)].set(call.data_bar())
     pairs = jnp.stack([x, y_bar], -1)
-    icollective(context, pairs, collective.gathering(context.comm), reverses=request)
+    icollective(context, pairs, _gathering(call), reverses=request)
 
 
 def _post_adjoint(call: Reversal) -> jax.Array:
@@ -228,12 +217,48 @@ def _post_adjoint(call: Reversal) -> jax.Array:
     if dual := collective.dual:
         like = jnp.zeros((sum(dual.send), *x.shape[1:]), x.dtype)
         return wait_collective(context, request, like, dual)
-    like = jnp.zeros((*x.shape, 2), x.dtype)
-    gathered = wait_collective(context, request, like, collective.gathering(context.comm))
-    pairs = _by_rank(gathered, context.comm)
+    like, gathering = jnp.zeros((*x.shape, 2), x.dtype), _gathering(call)
+    wait = functools.partial(wait_collective, context, request, like, gathering)
+    if gathering.in_turns:
+        return _reversed_in_turns(collective, context.comm, x, wait)
+    pairs = _by_rank(wait(), context.comm)
     _, pullback = jax.vjp(collective.reduced, pairs[..., 0])
     (operand_bars,) = pullback(pairs[..., 1])
     return operand_bars[context.comm.rank]
+
+
+def _reversed_in_turns(
+    reduction: Collective, comm: Communicator, x: jax.Array, take: Callable[[], jax.Array]
+) -> jax.Array:
+    """The cotangent of this rank's operand. `take` gives the next rank's operand and cotangent.
+
+    Any result that holds `x` combines three things: the lower ranks' operands, `x`, and the
+    operands of some higher ranks. So the loop keeps the first and the last of those, and a sum.
+    """
+    combines = reduction.row.combines
+
+    def share(lower: jax.Array, higher: jax.Array, y_bar: jax.Array) -> jax.Array:
+        _, pullback = jax.vjp(lambda x: reduction.combine(reduction.combine(lower, x), higher), x)
+        return jnp.asarray(pullback(y_bar)[0])
+
+    def turn(rank: jax.Array, state: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        lower, higher, total = state
+        pairs = take()
+        operand, y_bar = pairs[..., 0], pairs[..., 1]
+        after = (
+            jnp.where(rank < comm.rank, reduction.combine(lower, operand), lower),
+            jnp.where(rank > comm.rank, reduction.combine(higher, operand), higher),
+        )
+        if combines == "inclusive":
+            y_bar = jnp.where(rank >= comm.rank, share(*after, y_bar), 0)
+        elif combines == "exclusive":
+            y_bar = jnp.where(rank > comm.rank, share(lower, higher, y_bar), 0)
+        return *after, total + y_bar
+
+    neutral = jnp.full_like(x, _NEUTRAL[reduction.op])
+    start = neutral, neutral, jnp.zeros_like(x)
+    lower, higher, total = lax.fori_loop(0, len(comm.members), turn, start)
+    return share(lower, higher, total) if combines == "all" else jnp.asarray(total)
 
 
 def _post_tangent(

@@ -50,7 +50,7 @@ def wait_send(context: Context, request: ArrayLike, dtype: DTypeLike) -> None:
 
 
 def wait_recv(context: Context, request: ArrayLike, old: Array) -> tuple[jax.Array, ...]:
-    """The buffer `old` after the message, then the message's source, tag and bytes."""
+    """The buffer `old` after the message, then the message's source, tag and count."""
     return tuple(_WAIT_RECV.bind(context, old.dtype, request, old))
 
 
@@ -65,7 +65,7 @@ def ready(context: Context, requests: Array, blocks: bool) -> jax.Array:
 def probe(
     context: Context, dtype: DTypeLike, source: ArrayLike, tag: ArrayLike, blocks: bool
 ) -> tuple[jax.Array, ...]:
-    """Whether a message is waiting, then its source, tag and bytes."""
+    """Whether a message is waiting, then its source, tag and count."""
     return tuple(_PROBE.bind(context, dtype, integer(source), integer(tag), blocks=blocks))
 
 
@@ -89,14 +89,13 @@ def _wait_send_adjoint(call: Reversal) -> None:
 
 
 def _wait_recv_adjoint(call: Reversal) -> jax.Array | None:
-    _, source, tag, received_bytes = call.results
+    _, source, tag, count = call.results
     y_bar = call.data_bar()
     isend(call.context, y_bar, source, tag, reverses=call.operands[0])
     if call.result_bars[0] is None:
         return None
     places = jnp.arange(y_bar.size, dtype=np.int32).reshape(y_bar.shape)
-    is_overwritten = places < received_bytes // y_bar.dtype.itemsize
-    return jnp.where(is_overwritten, 0, y_bar)
+    return jnp.where(places < count, 0, y_bar)
 
 
 def _wait_recv_batched(rule: Rule, operands: Operands, params: Params) -> list[jax.Array]:
@@ -108,7 +107,7 @@ def _wait_recv_batched(rule: Rule, operands: Operands, params: Params) -> list[j
     packed, *envelope = rule.primitive.bind(tape, request, jnp.zeros(old.size, old.dtype), **params)
     if not old.size:
         return [old, *envelope]
-    arrived = envelope[-1] // old.dtype.itemsize
+    arrived = envelope[-1]
     length = old.size // len(old)
     # A message has no shape, so one that could be fewer whole members must not be taken for shorter
     # ones.
@@ -140,9 +139,9 @@ _WAIT_RECV = Rule(
     adjoint=_wait_recv_adjoint,
     data=1,
     returns_data=True,
-    counts_bytes=True,
+    returns_count=True,
     batched=_wait_recv_batched,
 )
 _READY = Rule("ready", shape=lambda requests, **params: [INTEGER])
-_PROBE = Rule("probe", shape=lambda *avals, **params: [INTEGER] * 4, counts_bytes=True)
+_PROBE = Rule("probe", shape=lambda *avals, **params: [INTEGER] * 4, returns_count=True)
 _DROP = Rule("drop", shape=lambda request, **params: [])

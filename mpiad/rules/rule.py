@@ -76,6 +76,7 @@ class Reversal(NamedTuple):
     results: Sequence[jax.Array]
     result_bars: Derivatives  # None where nothing depends on the result.
     params: Params
+    is_printed: bool = False  # Whether the adjoint will become Python source.
 
     def data_bar(self) -> jax.Array:
         """The cotangent of the first result.
@@ -100,7 +101,7 @@ class Rule:
     # False if that operand only gives a shape, or is there for the adjoint.
     reads_data: bool = True
     returns_data: bool = False  # Whether the first result is data.
-    counts_bytes: bool = False  # Whether the last result is the size of a message.
+    returns_count: bool = False  # Whether the last result is the number of elements in a message.
     # Forward mode, if that is not `paired`.
     tangent: Callable[["Rule", Operands, Derivatives, Params, Shape], Pushed] | None = None
     # Gives the results for operands whose data has the batch as its first axis. Without it, the
@@ -199,8 +200,8 @@ class Rule:
         return self._counted_for_one(size, results), result_axes
 
     def _counted_for_one(self, width: int, results: Sequence[jax.Array]) -> list[jax.Array]:
-        """The results, with a message's size divided among the `width` values that shared it."""
-        return [*results[:-1], results[-1] // width] if self.counts_bytes else list(results)
+        """The results, with a message's count divided among the `width` values that shared it."""
+        return [*results[:-1], results[-1] // width] if self.returns_count else list(results)
 
 
 RULES: dict[Primitive, Rule] = {}

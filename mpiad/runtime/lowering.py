@@ -89,7 +89,7 @@ def _lower(primitive: Primitive, ctx: Any, *values: object, **params: Any) -> Se
         attributes["text"] = params["text"]
     if (collective := params.get("collective")) and rule.data is not None:
         fields |= {"kind": list(KINDS).index(collective.kind), "root": collective.root}
-        fields["op"] = native.operator_number(collective.op)
+        fields |= {"op": native.operator_number(collective.op), "in_turns": collective.in_turns}
         dtype, data = params["dtype"], ctx.avals_in[1 + rule.data]
         fields["terms"], fields["balance"] = checksums(
             collective, params["comm"].rank, (dtype.name, data.shape[1:])
@@ -134,6 +134,7 @@ def _fields(rule: Rule, avals: Sequence[Any], params: dict[str, Any]) -> dict[st
     fields = {
         "comm": params["comm"].number,
         "datatype": native.datatype_number(dtype),
+        "itemsize": dtype.itemsize,
         "site": str(params["site"]),
     }
     fields |= {name: params[name] for name in ("adjoint", "mode", "blocks") if name in params}

@@ -107,8 +107,13 @@ def handle(mpi_object: MPI.Comm | MPI.Datatype | MPI.Op) -> ctypes.c_uint64:
 
 
 def mpi_datatype(dtype: np.dtype) -> MPI.Datatype:
-    """The datatype of a message. One that MPI has no name for, such as bfloat16, is bytes."""
-    return MPI.Datatype.fromcode(dtype.char) if dtype.char in "?bhilqBHILQfdFD" else MPI.BYTE
+    """The datatype of a message.
+
+    One that MPI has no name for, such as bfloat16, is an integer of its size, or else bytes.
+    """
+    if dtype.char in "?bhilqBHILQfdFD":
+        return MPI.Datatype.fromcode(dtype.char)
+    return MPI.UINT16_T if dtype.itemsize == 2 else MPI.BYTE
 
 
 def is_started() -> bool:

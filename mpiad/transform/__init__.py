@@ -20,6 +20,7 @@ from mpiad.transform.analysis.replication import (
 )
 from mpiad.transform.analysis.tail import Tail, describe, tails
 from mpiad.transform.checkpoints import size_of, too_large
+from mpiad.transform.long_reductions import with_sliced_reductions
 from mpiad.transform.optimise.fences import FENCE
 from mpiad.transform.optimise.fusion import Fusion
 from mpiad.transform.optimise.passes import optimised, work
@@ -65,5 +66,6 @@ __all__ = [
     "treated",
     "useful_inputs",
     "widened",
+    "with_sliced_reductions",
     "work",
 ]

@@ -15,6 +15,7 @@ from mpiad.transform import checkpoints
 from mpiad.transform.backward import backward
 from mpiad.transform.custom_rules import require_formulas, with_forward_rules
 from mpiad.transform.forward import Taped, forward, received
+from mpiad.transform.long_reductions import with_sliced_reductions
 from mpiad.transform.plan import Care, Plan
 from mpiad.transform.rewriting import with_plain_loops
 from mpiad.transform.tangent import ForwardMode
@@ -82,7 +83,7 @@ class Adjoint:
         budget: float = math.inf,
         is_printed: bool = False,
     ) -> None:
-        program = with_plain_loops(program)
+        program = with_sliced_reductions(with_plain_loops(program))
         self._active = active
         self._seeded = seeded
         self._args = [compat.shape_of(aval) for aval in program.in_avals]

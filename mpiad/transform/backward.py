@@ -140,7 +140,8 @@ def _backward_equation(
     rule = RULES.get(eqn.primitive)
     if rule and rule.adjoint and rule.is_active(eqn):
         context = Context(eqn.params["comm"], eqn.params["site"], tape, adjoint=True)
-        data_bar = rule.adjoint(Reversal(context, operands[1:], taped.results, bars, eqn.params))
+        call = Reversal(context, operands[1:], taped.results, bars, eqn.params, plan.is_printed)
+        data_bar = rule.adjoint(call)
         if rule.data is not None:
             operand_bars[1 + rule.data] = data_bar
     elif any(bar is not None for bar in bars):

@@ -20,7 +20,7 @@ from support import (
 )
 
 import mpiad
-from mpiad.capture.mpi import messages, mpi_collectives
+from mpiad.capture.mpi import messages
 
 pytestmark = pytest.mark.ranks(3)
 PAIR = np.dtype([("value", float), ("place", np.intc)], align=True)
@@ -167,26 +167,6 @@ def test_an_operator_that_differs_among_the_ranks_is_an_error():
 
     with pytest.raises(mpiad.LostDerivative, match=f"(?s){line_of(fn)}.*associative"):
         mpiad.grad(fn)(random(2))
-
-
-@pytest.mark.parametrize("op", ["MAX", "PROD"])
-def test_long_reductions_are_reversed_in_slices(op, monkeypatch):
-    def fn(x):
-        every, rooted, before, mine = np.zeros(5), np.zeros(5), np.zeros(5), np.zeros(rank + 1)
-        comm.Allreduce(x, every, getattr(MPI, op))
-        comm.Reduce(x, rooted, getattr(MPI, op), 1)
-        comm.Exscan(x, before, getattr(MPI, op))
-        comm.Reduce_scatter(np.append(x, x[0]), mine, [1, 2, 3], getattr(MPI, op))
-        return score(every, rooted, before if rank else 0.0, mine, comm.scan(x))
-
-    special = random(5)
-    special[1:3] = 0.0 if rank else 1.0, 0.0 if rank == 1 else 1.0  # Ties, and one or two zeros.
-    gathered = mpiad.grad(fn)(special)
-    monkeypatch.setenv("MPIAD_REPLAY", "0")
-    monkeypatch.setattr(mpi_collectives, "MOST_GATHERED", 0)
-    monkeypatch.setattr(mpiad.rules.Collective, "gathering", None)
-    assert_gradient(fn, random(5))
-    np.testing.assert_allclose(mpiad.grad(fn)(special), gathered, rtol=1e-6)
 
 
 def test_a_long_message_is_replayed_in_parts(monkeypatch):

@@ -8,7 +8,8 @@ from mpi4py import MPI
 from support import above, below, comm, left, line_of, rank, right, size
 
 import mpiad
-from mpiad import ops
+from mpiad import ops, rules
+from mpiad.ops import arguments
 from mpiad.runtime import failure
 
 both_ways = pytest.mark.parametrize("run", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
@@ -218,6 +219,21 @@ def test_a_request_from_outside_cannot_be_waited_for_in_a_gradient():
 
 
 @pytest.mark.sanitized
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_buffer_may_have_2_gib(dtype):
+    @jax.jit
+    def received():
+        context = arguments.context_of(None)
+        # Only its size is used, so it takes no memory.
+        request = rules.irecv(context, jnp.zeros(1 << 30, dtype), 0, 0)
+        ops.send(jnp.ones(3, dtype), 0)
+        return rules.wait_recv(context, request, jnp.zeros(4, dtype))
+
+    y, _, _, count = received()
+    assert (y.tolist(), count) == ([1, 1, 1, 0], 3)
+
+
+@pytest.mark.sanitized
 def test_what_only_the_running_program_can_refuse():
     def huge():
         ops.irecv(jnp.zeros(1 << 31, jnp.uint8), 0)  # <-
@@ -229,7 +245,7 @@ def test_what_only_the_running_program_can_refuse():
     jax.jit(on_a_freed_communicator)()
     freed.Free()
     for fn, text in (
-        (huge, "2 GiB or more"),
+        (huge, "more than MPI can count"),
         (on_a_freed_communicator, "communicator has been freed"),
     ):
         with (

@@ -23,8 +23,7 @@ from mpiad.mpi_table import (
     CollectiveRow,
     MpiMethod,
 )
-from mpiad.rules import Collective
-from mpiad.rules.collectives import SlicedReduction
+from mpiad.rules import Collective, SlicedReduction
 from mpiad.runtime import backend, specs
 from mpiad.runtime.mpi import MPI
 from mpiad.runtime.specs import BufferPart
@@ -34,8 +33,9 @@ from mpiad.trace.tape import Op, Value
 _OPERATORS = {getattr(MPI, name).handle: name for name in DIFFERENTIABLE_OPERATORS}
 _USER_DEFINED = (
     "mpiad has no derivative for {} with this operator, and active data is involved.\n"
-    "MINLOC, MAXLOC, operators of your own and reductions on an intercommunicator need a blocking "
-    "call on NumPy arrays.\nUse that, or MPI.SUM, MPI.PROD, MPI.MAX or MPI.MIN, "
+    "MINLOC, MAXLOC, operators of your own and reductions on an intercommunicator need NumPy "
+    "arrays, and a call that is not persistent.\n"
+    "Use that, or MPI.SUM, MPI.PROD, MPI.MAX or MPI.MIN, "
     "or wrap data that should count as fixed in mpiad.constant(...)."
 )
 
@@ -159,7 +159,6 @@ _BY_SIZE = frozenset(
     if "recvcounts" not in method.parameters and not method.row.among_neighbours
 )
 _PLANS_KEPT = 256
-MOST_GATHERED = 1 << 16  # Elements of all ranks' operands together. See `in_slices`.
 
 
 class _CollectivePlan(NamedTuple):
@@ -260,7 +259,7 @@ def prepare(
 
         def start_unfollowed(call: Call) -> Completion:
             session.log.start_collective(comm, number)
-            is_operator = op is None or (is_inter and row.combines and not is_blocking)
+            is_operator = op is None or (is_inter and row.combines and method.form == "persistent")
             reason = _USER_DEFINED if is_operator else opaque.BUFFER
             return opaque.settling(session, call, things, reason)
 
@@ -367,15 +366,13 @@ def _starting(
 def in_slices(
     session: Session, comm: MPI.Comm, collective: Collective, operand: Value
 ) -> tuple[Collective, Value]:
-    """Record the start of a blocking reduction whose adjoint would gather too much.
+    """Record the start of a blocking reduction that is long.
 
     Each rank gets one slice of every operand and reduces that, so both collectives are linear. This
     returns the one that hands out the results, and its operand. Any other call stays as it is.
     """
     log, size = session.log, comm.Get_size()
-    if not collective.row.combines or collective.dual:
-        return collective, operand
-    if size * sum(collective.send) <= MOST_GATHERED or size < 3:
+    if not collective.is_long(size):
         return collective, operand
     slices = SlicedReduction(collective, comm.Get_rank(), size)
     dtype = np.promote_types(operand.type[1], np.float32)

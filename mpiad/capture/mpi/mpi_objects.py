@@ -4,6 +4,7 @@ Each array and number in the objects is replayed on its own. The row's `pickled_
 broadcasts if every rank gets the same objects, in a reduction, or else in point-to-point messages.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,11 +41,13 @@ from mpiad.capture.session import (
 from mpiad.capture.solvers import switching
 from mpiad.mpi_table import AS_MESSAGES, COLLECTIVE_METHODS, COLLECTIVES, CollectiveRow
 from mpiad.rules import Collective
+from mpiad.rules.collectives import is_too_much_to_gather
 from mpiad.runtime import backend
 from mpiad.runtime.mpi import MPI
 from mpiad.trace.tape import Type, Value
 
 _Pairs = Sequence[tuple[int, object]]  # Each a peer and an object.
+_Combine = Callable[[Any, Any], object]  # Takes what comes from lower and from higher ranks.
 _SHARED = frozenset(name for name, row in COLLECTIVES.items() if row.shares_result)
 
 
@@ -261,15 +264,58 @@ def _as_array(session: Session, thing: object) -> Value:
         )
 
 
-def _terms(session: Session, call: Call, comm: MPI.Comm, sendobj: object, root: int) -> list[Any]:
-    """Gather copies of the objects that this rank's result combines, if it gets one."""
+def _terms(
+    session: Session, call: Call, comm: MPI.Comm, sendobj: object, root: int, combine: _Combine
+) -> list[Any]:
+    """Copies of objects that are left to combine for this rank's result, if it gets one.
+
+    Those are all the operands, unless they are so long that they are combined on their way.
+    """
     row = COLLECTIVES[call.function.__name__]
+    if comm.Is_intra():
+        length = sum(np.size(replayed_as(leaf)) for leaf in pickles.leaves(sendobj).values())
+        if is_too_much_to_gather(comm.Get_size(), comm.allreduce(length, MPI.MAX)):
+            return _by_doubling(session, call, comm, sendobj, root, combine)
     if row.only_root:
         gathering = Call(MPI.Comm.gather, (comm, sendobj, root), {}, call.site)
         return _moves(session, gathering, comm, sendobj, root) or []
     gathering = Call(MPI.Comm.allgather, (comm, sendobj), {}, call.site)
     objects: list[Any] = _broadcasts(session, gathering, comm, sendobj)
     return objects[row.combined(comm.Get_rank())]
+
+
+def _by_doubling(
+    session: Session, call: Call, comm: MPI.Comm, sendobj: object, root: int, combine: _Combine
+) -> list[Any]:
+    """A list with this rank's result, if it gets one, in as many rounds as the size has bits.
+
+    After the round with distance d, a rank has combined the 2d operands that end in its own. Unless
+    the call is a scan, only the ranks that lead to the last one's result take part.
+    """
+    row, rank, size = COLLECTIVES[call.function.__name__], comm.Get_rank(), comm.Get_size()
+
+    def shifted(thing: object, distance: int, receivers: Sequence[int]) -> list[Any]:
+        """A list with the object of the rank so far below, if this is one of the receivers."""
+        objects: list[object] = [None] * size
+        if rank + distance in receivers:
+            objects[rank + distance] = thing
+        moving = Call(MPI.Comm.alltoall, (comm, objects), {}, call.site)
+        arrived = _moves(session, moving, comm, objects)
+        return [arrived[rank - distance]] if rank in receivers else []
+
+    (partial,) = shifted(sendobj, 0, range(size))  # The operator may change its operands.
+    for distance in (1 << bit for bit in range((size - 1).bit_length())):
+        step = 2 * distance if row.combines == "all" else 1
+        for lower in shifted(partial, distance, range(size - 1, distance - 1, -step)):
+            partial = combine(lower, partial)
+    if row.combines == "inclusive":
+        return [partial]
+    if row.combines == "exclusive":
+        return shifted(partial, 1, range(1, size))
+    if row.only_root:
+        return shifted(partial, root - (size - 1), [root])
+    sharing = Call(MPI.Comm.bcast, (comm, partial, size - 1), {}, call.site)
+    return [_broadcasts(session, sharing, comm, partial, size - 1)]
 
 
 def _fold(
@@ -281,25 +327,23 @@ def _fold(
     root: int,
     result: object,
 ) -> object:
-    """Gather the ranks' objects and combine them here, in rank order.
+    """Combine the ranks' objects as recorded code, in rank order.
 
     That is for Python's operators on whole objects: SUM joins lists, and MAX compares tuples.
     """
-    terms = _terms(session, call, comm, sendobj, root)
-    if result is None:
-        return None
     name = operator_name(op)
-    total, *others = terms
-    for other in others:
+
+    def combine(first: Any, second: Any) -> object:
         if name in ("SUM", "PROD"):
             hook = "add" if name == "SUM" else "mul"
-            total = operators.binary(session, hook, total, other, call.site)
-        elif name is None:
-            total = _with_location(session, call, "gt" if op == MPI.MAXLOC else "lt", total, other)
-        else:
-            session.unguardable(session.causes([total, other]))
-            total = op(total, other)
-    return total
+            return operators.binary(session, hook, first, second, call.site)
+        if name is None:
+            return _with_location(session, call, "gt" if op == MPI.MAXLOC else "lt", first, second)
+        session.unguardable(session.causes([first, second]))
+        return op(first, second)
+
+    terms = _terms(session, call, comm, sendobj, root, combine)
+    return None if result is None else functools.reduce(combine, terms)
 
 
 def _with_location(
@@ -321,20 +365,21 @@ def _apply_function(
 
     The program gets the result of the real call, which may have grouped the terms in another way.
     """
+
+    def combine(first: object, second: object) -> object:
+        if isinstance(op, MPI.Op):
+            return switching.watched(call, function_of(op))(first, second, None)
+        return switching.watched(call, op)(first, second)
+
     with switching.paused():
         result = _run(session, call)
-    terms = _terms(session, call, comm, sendobj, root)
+    terms = _terms(session, call, comm, sendobj, root, combine)
     if not terms:
         return result
     causes = session.causes([terms, function_of(op) if isinstance(op, MPI.Op) else op])
     if not causes:
         return result
-    total, *others = terms
-    for other in others:
-        if isinstance(op, MPI.Op):
-            total = switching.watched(call, function_of(op))(total, other, None)
-        else:
-            total = switching.watched(call, op)(total, other)
+    total = functools.reduce(combine, terms)
     values = pickled_values(session, call, total)
     result = passive_copy(result)
     computed, leaves = pickles.leaves(total), pickles.leaves(result)

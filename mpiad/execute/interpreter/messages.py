@@ -122,11 +122,12 @@ def wait_recv(
     return code.emit(wait, (request, code.tape), shape, dtype, message=message)
 
 
-def _check(collective: Collective, dtype: np.dtype) -> None:
+def _check(collective: Collective, dtype: np.dtype, context: Context) -> None:
     is_extreme = (
         collective.op in _EXTREMES
         and (collective.row.combines, collective.row.sends) == ("all", "one")
         and dtype.kind == "f"
+        and not collective.is_long(len(context.comm.members))
     )
     if not collective.dual and not is_extreme:
         raise NoRule
@@ -140,7 +141,7 @@ def icollective(
     context: Context,
     replays: Variable | None = None,
 ) -> Variable:
-    _check(collective, dtype)
+    _check(collective, dtype, context)
     requests, comm = _requests(context, dtype), context.comm
     x = moves.ravel(code, moves.cast(code, x, dtype))
 
@@ -182,7 +183,7 @@ def wait_collective(
     context: Context,
 ) -> Variable:
     """`x` is what was posted."""
-    _check(collective, dtype)
+    _check(collective, dtype, context)
     requests, comm, dual, count = (
         _requests(context, dtype),
         context.comm,

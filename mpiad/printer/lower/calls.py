@@ -117,7 +117,7 @@ class Calls:
         data = arrays.reshape(b, arrived, step.type.shape)
         if WAITS[name] == "collective":
             return [data]
-        return [data, *envelope, b.constant(message.bytes, np.int32)]
+        return [data, *envelope, b.constant(math.prod(message.type.shape), np.int32)]
 
     def _post_in_turn(self, message: SurveyedMessage, step: LoweringStep) -> None:
         """Emit a post, unless it is an adjoint that must be held, and then those that it frees."""

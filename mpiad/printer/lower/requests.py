@@ -84,7 +84,9 @@ class _MethodArguments:
             case "ready":
                 return [self._term(args[0]), f"blocks={step.param('blocks')}"]
             case "probe":
-                return [comm, self._envelope("source", *args), f"blocks={step.param('blocks')}"]
+                itemsize = f"itemsize={step.param('dtype').itemsize}"
+                blocks = f"blocks={step.param('blocks')}"
+                return [comm, self._envelope("source", *args), itemsize, blocks]
         return [self._term(args[0])]
 
     def _term(self, value: GraphValue, symbols: Mapping[int, str] = {}) -> str:

@@ -92,7 +92,7 @@ class NumberedRequests:
     def wait_recv(
         self, number: int, old: ArrayLike, comm: MPI.Comm = MPI.COMM_NULL
     ) -> tuple[ArrayLike, int, int, int]:
-        """The buffer after the message, and the message's source, tag and bytes."""
+        """The buffer after the message, and the message's source, tag and count."""
         posted = self.claim(number, "receive", comm)
         status = MPI.Status()
         posted.started.Wait(status)
@@ -100,7 +100,7 @@ class NumberedRequests:
         new = np.array(old, order="C")
         new.reshape(-1).view(np.uint8)[: posted.size] = posted.data[: posted.size]
         posted.data = None
-        return new[()], posted.peer, posted.tag, posted.size
+        return new[()], posted.peer, posted.tag, posted.size // new.itemsize
 
     def wait_collective(self, number: int) -> np.ndarray:
         posted = self.claim(number, "collective")
@@ -120,14 +120,14 @@ class NumberedRequests:
                 return -1
 
     def probe(
-        self, comm: MPI.Comm, source: int, tag: int, blocks: bool
+        self, comm: MPI.Comm, source: int, tag: int, itemsize: int, blocks: bool
     ) -> tuple[int, int, int, int]:
-        """Whether a message is waiting, and then its source, tag and bytes."""
+        """Whether a message is waiting, and then its source, tag and count."""
         if source == PROC_NULL:
             return 1, source, tag, 0
         status = MPI.Status()
         found = (comm.Probe if blocks else comm.Iprobe)(self.peer(source), self.tag(tag), status)
-        return (1, status.source, status.tag, status.count) if found else (0, 0, 0, 0)
+        return (1, status.source, status.tag, status.count // itemsize) if found else (0, 0, 0, 0)
 
     def drop(self, number: int) -> None:
         self.table.drop(number)

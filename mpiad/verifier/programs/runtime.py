@@ -26,6 +26,8 @@ class Runtime:
     def __init__(self, process: Process) -> None:
         self.table = RankTable(process)
         self._loops: dict[int, list[_StoredLoop]] = {}  # By tape.
+        # For each gather in turns, by its tape and request, the blocks that are still to be taken.
+        self._turns: dict[tuple[int, int], list[np.ndarray]] = {}
 
     def open_tape(self, tape: int) -> None:
         self.table.open_tape(tape)
@@ -58,7 +60,8 @@ class Runtime:
                 number = requests.irecv(tape, np.size(like), int(source), int(tag), int(reverses))
                 return _request(number, reverses)
             case "icollective", (x, reverses):
-                number = requests.icollective(tape, x, params["collective"], int(reverses))
+                whole = params["collective"].at_once(context.comm)
+                number = requests.icollective(tape, x, whole, int(reverses))
                 return _request(number, reverses)
             case "wait_send", (request,):
                 posted = requests.complete_send(tape, int(request))
@@ -66,13 +69,21 @@ class Runtime:
             case "wait_recv", (request, old):
                 result = np.array(old, params["dtype"], order="C")
                 posted = requests.complete_receive(tape, int(request), result)
-                return [result, posted.peer, posted.tag, posted.size]
+                return [result, posted.peer, posted.tag, posted.size // result.itemsize]
+            case "wait_collective", (request, _) if params["collective"].in_turns:
+                key = tape, int(request)
+                if key not in self._turns:
+                    gathered = requests.wait_collective(*key)
+                    self._turns[key] = np.split(gathered, len(context.comm.members))
+                blocks = self._turns[key]
+                return [blocks.pop(0)] if blocks[1:] else self._turns.pop(key)
             case "wait_collective", (request, _):
                 return [requests.wait_collective(tape, int(request))]
             case "ready", (numbers,):
                 return [requests.ready(tape, np.asarray(numbers).tolist(), params["blocks"])]
             case "probe", (source, tag):
-                return requests.probe(tape, int(source), int(tag), params["blocks"])
+                *found, size = requests.probe(tape, int(source), int(tag), params["blocks"])
+                return [*found, size // params["dtype"].itemsize]
             case "drop", (request,):
                 requests.drop(tape, int(request))
                 return []

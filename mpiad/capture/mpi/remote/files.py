@@ -1,5 +1,6 @@
 """The handler of the methods of MPI's files, which logs reads and writes with their offsets."""
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -95,12 +96,13 @@ def _access(session: Session, call: Call, file: MPI.File, given: dict[str, Any])
     paths = storage.files([memory.name])
     elements = payloads.select(session, spec)
     extent = None
-    if "shared" not in name and "ordered" not in name:  # Those depend on the other ranks' calls.
-        try:
+    with contextlib.suppress(*payloads.UNPARSED):
+        if "shared" in name or "ordered" in name:
+            offset = _shared_position(file, files.members[file.handle], spec, "ordered" in name)
+        else:
             offset = given["offset"] if "offset" in given else file.Get_position()
+        if offset is not None:
             extent = _extent(session, file, int(offset), spec, elements)
-        except payloads.UNPARSED:
-            pass
     if extent is None or extent.dtype is None:
         elements = None
 
@@ -149,6 +151,38 @@ def _access(session: Session, call: Call, file: MPI.File, given: dict[str, Any])
     else:
         complete()
     return result
+
+
+def _shared_position(
+    file: MPI.File, members: tuple[int, ...], spec: object, is_ordered: bool
+) -> int | None:
+    """Where this rank's part of an access at the shared file pointer will start, in the view.
+
+    None if that depends on timing, or on ranks that are not being recorded.
+    """
+    if len(members) == 1:
+        return file.Get_position_shared()
+    group = Group.running()
+    if not is_ordered or not group.includes(members):
+        return None
+    _, etype, filetype, _ = file.Get_view()
+    length = None
+    with contextlib.suppress(*payloads.UNPARSED):
+        (block,) = specs.blocks(spec)
+        length = block.length * block.datatype.size // etype.size
+    ranks = file.Get_group()
+    comm = group.comm.Create_group(ranks)
+    try:
+        # The pointer is at rest between these two calls: all ranks have come, and none has begun.
+        lengths = comm.allgather(length)[: comm.rank]
+        try:
+            start = file.Get_position_shared()
+        finally:
+            comm.Barrier()
+    finally:
+        for handle in (comm, ranks, etype, filetype):
+            handle.free()
+    return None if None in lengths else start + sum(lengths)
 
 
 def _before_the_end(
