@@ -12,7 +12,15 @@ from scipy.sparse import linalg as solvers
 from support import assert_gradient, comm, line_of, random, score, weighted
 
 import mpiad
-from mpiad.capture.scipy import interpolation, lsoda, roots, scipy_calls, sparse_calls, spectral
+from mpiad.capture.scipy import (
+    grid_calls,
+    lsoda,
+    roots,
+    scipy_calls,
+    sparse_calls,
+    spectral,
+    spline_calls,
+)
 
 LAPLACIAN = sparse.diags([-1.0, 2.5, -0.5], [-1, 0, 1], shape=(3, 3), format="csr")
 FACTORS = solvers.splu(sparse.csc_array([[0, 2.0, 1], [3, 0, 1], [0, 1, 4]]))
@@ -159,7 +167,8 @@ def test_every_function_of_the_table_has_a_case():
     elsewhere = {name.replace("scipy", "special") for name in test_slopes.of_modules("scipy")}
     elsewhere |= {"sparse.linalg.lsqr", "sparse.linalg.lsmr", "sparse.linalg.spilu"}
     # These have test files of their own.
-    tables = {"interpolate": interpolation.FUNCTIONS, "sparse.linalg": spectral.FUNCTIONS}
+    interpolators = spline_calls.FUNCTIONS | grid_calls.FUNCTIONS
+    tables = {"interpolate": interpolators, "sparse.linalg": spectral.FUNCTIONS}
     tables |= {"integrate": lsoda.FUNCTIONS, **roots.FUNCTIONS}
     elsewhere |= {f"{part}.{name}" for part, table in tables.items() for name in table}
     assert {*FUNCTIONS, *elsewhere} == {name for name in names if not name.startswith("sparse.is")}

@@ -8,7 +8,7 @@ import sys
 from mpiad.capture.dispatch.signatures import find, handler_of
 from mpiad.capture.numpy import decompositions, numpy_calls
 from mpiad.capture.scipy import (
-    interpolation,
+    grid_calls,
     iterative,
     lsoda,
     quadrature,
@@ -16,6 +16,7 @@ from mpiad.capture.scipy import (
     sparse_calls,
     sparse_solves,
     spectral,
+    spline_calls,
 )
 from mpiad.capture.session import Handler
 
@@ -44,7 +45,7 @@ _handlers: dict[int, Handler] = {}  # By the identity of functions that their mo
 def by_name(part: str) -> dict[str, Handler]:
     """The handlers of the functions in `scipy.<part>`. A method is named with its class."""
     if part == "interpolate":
-        return interpolation.FUNCTIONS
+        return spline_calls.FUNCTIONS | grid_calls.FUNCTIONS
     if part in roots.FUNCTIONS:
         return roots.FUNCTIONS[part]
     if part == "sparse":

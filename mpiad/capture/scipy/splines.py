@@ -1,4 +1,4 @@
-"""B-splines in JAX, on which all of `interpolation`'s rules rest.
+"""B-splines in JAX, on which the rules of `spline_calls` and `grid_calls` rest.
 
 A spline of degree k has its `knots`, and a coefficient for each of its `len(knots) - k - 1` basis
 functions along the first axis. A table is the tensor product of several, and linear interpolation
@@ -93,6 +93,15 @@ def fit(
         return host.solve(jnp.asarray(rows), columns, data, right).reshape(values.shape)
     matrix = jnp.zeros((size, size), data.dtype).at[rows, columns].add(data)
     return jnp.linalg.solve(matrix, right).reshape(values.shape)
+
+
+def fit_table(values: Array, *axes: Array, degrees: tuple[int, ...]) -> Array:
+    """The coefficients of a tensor product. `axes` has the knots and the sites of each in turn."""
+    for axis, degree in enumerate(degrees):
+        knots, sites = axes[2 * axis : 2 * axis + 2]
+        fitted = fit(knots, degree, sites.ravel(), jnp.moveaxis(values, axis, 0))
+        values = jnp.moveaxis(fitted, 0, axis)
+    return values
 
 
 def differentiated(knots: Array, coefficients: Array, degree: int, order: int) -> Array:

@@ -1,35 +1,32 @@
-"""SciPy's tables and B-splines: making them, and evaluating them.
-
-An interpolator needs no shadow of its own, since its knots and coefficients lie in arrays. The
-handler of a constructor notes what those arrays are on the tape, and that of an evaluation reads
-them, also if the object was made before the recording. The arithmetic is in `splines`.
+"""SciPy's B-splines in one and two variables: fitting them, and evaluating them.
 
 The *sites* of a fit are the points at which its values are given. A spline's `outside` says what it
 does beyond its knots, in the words of `UnivariateSpline`: "extrapolate", "zeros", "raise" or
 "const", and also "nan" and "periodic".
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from mpiad.capture.dispatch import unknown
-from mpiad.capture.dispatch.handler_tools import give_up, give_up_on_new, with_parameters
-from mpiad.capture.dispatch.packages import is_table
+from mpiad.capture.dispatch.handler_tools import give_up_on_new, with_parameters
 from mpiad.capture.scipy import splines
-from mpiad.capture.session import Call, Handler, Session, Unsupported, type_of
+from mpiad.capture.scipy.interpolators import (
+    MOVING_KNOTS,
+    define,
+    evaluating,
+    note_held,
+    operand_of,
+)
+from mpiad.capture.session import Call, Handler, Session, Unsupported
 from mpiad.capture.solvers.switching import watched
-from mpiad.capture.solvers.unrecorded import frozen
-from mpiad.trace import tape_ops
-from mpiad.trace.tape import Op, Value
-from mpiad.typing import Shape
+from mpiad.trace.tape import Op
 
 if TYPE_CHECKING:
     from scipy import interpolate
@@ -41,50 +38,6 @@ _SMOOTHING = (
     "Interpolate with s=0, or solve for the coefficients on fixed knots with "
     "BSpline.design_matrix and np.linalg.lstsq."
 )
-_KNOTS = (
-    "mpiad cannot tell how the knots of this spline move with its active sites.\n"
-    "Use make_interp_spline, and pass the knots as t=."
-)
-_METHOD = (
-    "mpiad has no derivative for this method of RegularGridInterpolator.\n"
-    'Give its constructor the method "linear", "nearest", "slinear", "cubic" or "quintic".'
-)
-
-
-def _operand(session: Session, thing: object) -> Value:
-    return unknown.table_value(session, thing) if is_table(thing) else session.operand(thing)
-
-
-def _held(session: Session, stored: ndarray, value: Value) -> None:
-    """Note what an object's array is, unless it shows memory that is tracked already."""
-    if not session.shadow.find(stored):
-        session.assign(stored, session.converted(value, type_of(stored)))
-
-
-def _define(
-    session: Session,
-    result: Any,
-    function: Callable[..., Array],
-    operands: Sequence[Value],
-    **params: object,
-) -> Any:
-    """Note that a result is `function` of the operands in double precision, in its own shape."""
-    shape, dtype = type_of(result)
-    op = Op.of(_in_shape, op=Op.of(function, **params), shape=shape, dtype=dtype)
-    return session.define(result, op, operands) if math.prod(shape) else result
-
-
-def _in_shape(*operands: Array, op: Op, shape: Shape, dtype: np.dtype) -> Array:
-    widened = (tape_ops.cast(x, np.promote_types(x.dtype, float)) for x in operands)
-    return tape_ops.cast(op.function(*widened, **dict(op.params)), dtype).reshape(shape)
-
-
-def _evaluating(function: Callable[..., object]) -> Handler:
-    """Make the handler of a method, which is offered every call, since its object is callable."""
-    handler = with_parameters(function)
-    return lambda session, call: (
-        handler(session, call) if session.touches(*call.things) else call.run()
-    )
 
 
 # Splines in one variable.
@@ -108,7 +61,7 @@ def _curve(
     return jnp.moveaxis(y, 0, axis)
 
 
-@_evaluating
+@evaluating
 def _call_bspline(
     session: Session,
     call: Call,
@@ -117,11 +70,11 @@ def _call_bspline(
     nu: int = 0,
     extrapolate: bool | str | None = None,
 ) -> object:
-    operands = [_operand(session, thing) for thing in (spline.t, spline.c, x)]
+    operands = [operand_of(session, thing) for thing in (spline.t, spline.c, x)]
     mode = spline.extrapolate if extrapolate is None else extrapolate
     outside = "periodic" if mode == "periodic" else ("extrapolate" if mode else "nan")
     form = {"degree": spline.k, "order": int(nu), "outside": outside, "axis": spline.axis}
-    return _define(session, call.run(), _curve, operands, pad=0, **form)
+    return define(session, call.run(), _curve, operands, pad=0, **form)
 
 
 def _fitpack_outside(ext: int | str, order: int) -> str:
@@ -138,15 +91,15 @@ def _splev(
         return call.run()
     knots, coefficients, degree = getattr(tck, "tck", tck)
     curves = list(coefficients) if np.ndim(coefficients) > 1 else [coefficients]
-    operands = [[_operand(session, thing) for thing in (knots, c, x)] for c in curves]
+    operands = [[operand_of(session, thing) for thing in (knots, c, x)] for c in curves]
     result = call.run()
     form = {"degree": int(degree), "order": int(der), "outside": _fitpack_outside(ext, der)}
     for y, each in zip(result if type(result) is list else [result], operands):
-        _define(session, y, _curve, each, axis=0, pad=0, **form)
+        define(session, y, _curve, each, axis=0, pad=0, **form)
     return result
 
 
-@_evaluating
+@evaluating
 def _call_univariate(
     session: Session,
     call: Call,
@@ -157,11 +110,11 @@ def _call_univariate(
 ) -> object:
     knots, coefficients = spline.get_knots(), spline.get_coeffs()
     degree = len(coefficients) - len(knots) + 1
-    operands = [_operand(session, thing) for thing in (knots, coefficients, x)]
+    operands = [operand_of(session, thing) for thing in (knots, coefficients, x)]
     result = call.run()
     outside = _fitpack_outside(spline.ext if ext is None else ext, nu)
     form = {"degree": degree, "order": int(nu), "outside": outside}
-    return _define(session, result, _curve, operands, axis=0, pad=degree, **form)
+    return define(session, result, _curve, operands, axis=0, pad=degree, **form)
 
 
 @with_parameters
@@ -174,23 +127,23 @@ def _bspline(
     extrapolate: bool | str = True,
     axis: int = 0,
 ) -> object:
-    knots, coefficients = _operand(session, t), _operand(session, c)
+    knots, coefficients = operand_of(session, t), operand_of(session, c)
     spline = call.run()
-    _held(session, spline.t, knots)
+    note_held(session, spline.t, knots)
     if not session.shadow.find(spline.c):
-        _define(session, spline.c, jnp.moveaxis, [coefficients], source=spline.axis, destination=0)
+        define(session, spline.c, jnp.moveaxis, [coefficients], source=spline.axis, destination=0)
     return spline
 
 
-@_evaluating
+@evaluating
 def _derivative(session: Session, call: Call, spline: "interpolate.BSpline", nu: int = 1) -> object:
     if nu <= 0:
         raise Unsupported
     operands = [session.operand(spline.t), session.operand(spline.c)]
     result = call.run()
-    _held(session, result.t, session.operand(spline.t[nu:-nu]))
+    note_held(session, result.t, session.operand(spline.t[nu:-nu]))
     coefficients = result.c[: len(result.t) - result.k - 1]
-    _define(session, coefficients, splines.differentiated, operands, degree=spline.k, order=int(nu))
+    define(session, coefficients, splines.differentiated, operands, degree=spline.k, order=int(nu))
     return result
 
 
@@ -211,16 +164,16 @@ def _note_knots(
     """
     if not session.touches(x):
         return
-    sites, value = np.ravel(x), _operand(session, x)
+    sites, value = np.ravel(x), operand_of(session, x)
     halves = np.arange(2 * len(sites) - 1)
     candidates = (sites[halves // 2] + sites[(halves + 1) // 2]) / 2
     chosen = np.searchsorted(candidates, knots).clip(max=halves[-1])
     if are_from_sites and np.array_equal(candidates[chosen], knots):
         positions = [session.tape.constant(x) for x in (chosen // 2, (chosen + 1) // 2)]
         moved = session.tape.emit(Op(_between), [value, *positions], (knots.shape, value.type[1]))
-        _held(session, knots, moved)
+        note_held(session, knots, moved)
     else:
-        session.lose(knots, [value], _KNOTS)
+        session.lose(knots, [value], MOVING_KNOTS)
 
 
 def _fitted(
@@ -264,19 +217,19 @@ def _make_interp_spline(
     axis: int = 0,
     check_finite: bool = True,
 ) -> object:
-    given = [_operand(session, x), _operand(session, y)]
-    knots = None if t is None else _operand(session, t)
+    given = [operand_of(session, x), operand_of(session, y)]
+    knots = None if t is None else operand_of(session, t)
     spline = call.run()
     conditions = _end_conditions(bc_type, spline.k)
     if knots:
-        _held(session, spline.t, knots)
+        note_held(session, spline.t, knots)
     else:
         _note_knots(session, spline.t, x)
     if not session.shadow.find(spline.c) and not np.may_share_memory(spline.c, np.asarray(y)):
         ends = [session.operand(value) for *_, value in conditions]
         operands = [session.operand(spline.t), *given, *ends]
         form = {"degree": spline.k, "conditions": tuple(each[:2] for each in conditions)}
-        _define(session, spline.c, _fitted, operands, axis=spline.axis, **form)
+        define(session, spline.c, _fitted, operands, axis=spline.axis, **form)
     return spline
 
 
@@ -300,11 +253,11 @@ def _splrep(
 ) -> object:
     if s:
         return _smoothed(session, call)
-    given = [_operand(session, x), _operand(session, y)]
+    given = [operand_of(session, x), operand_of(session, y)]
     knots, coefficients, degree = result = call.run()
     _note_knots(session, knots, x)
     operands = [session.operand(knots), *given]
-    _define(session, coefficients[: len(knots) - degree - 1], _fitted, operands, degree=degree)
+    define(session, coefficients[: len(knots) - degree - 1], _fitted, operands, degree=degree)
     return result
 
 
@@ -322,30 +275,15 @@ def _univariate(
 ) -> object:
     if s != 0 and call.function.__name__ == "UnivariateSpline":
         return _smoothed(session, call)
-    given = [_operand(session, x), _operand(session, y)]
+    given = [operand_of(session, x), operand_of(session, y)]
     spline = call.run()
     knots, coefficients = spline.get_knots(), spline.get_coeffs()
     # The object has other copies of the data, from which its other methods compute.
     give_up_on_new(session, call, spline, sparing=[knots, coefficients])
     _note_knots(session, knots, x)
     operands = [session.operand(knots), *given]
-    _define(session, coefficients, _fitted, operands, degree=int(k), pad=int(k))
+    define(session, coefficients, _fitted, operands, degree=int(k), pad=int(k))
     return spline
-
-
-def _fitted_table(values: Array, *axes: Array, degrees: tuple[int, ...]) -> Array:
-    """The coefficients of a tensor product. `axes` has the knots and the sites of each in turn."""
-    for axis, degree in enumerate(degrees):
-        knots, sites = axes[2 * axis : 2 * axis + 2]
-        fitted = splines.fit(knots, degree, sites.ravel(), jnp.moveaxis(values, axis, 0))
-        values = jnp.moveaxis(fitted, 0, axis)
-    return values
-
-
-def _nearly_fitted_table(real: Array, *operands: Array, degrees: tuple[int, ...]) -> Array:
-    """Coefficients from an iterative solver, with the derivative of the exact ones."""
-    exact = _fitted_table(*operands, degrees=degrees)
-    return real + (exact - lax.stop_gradient(exact))
 
 
 # Splines in two variables.
@@ -368,13 +306,13 @@ def _rect_bivariate(
         return _smoothed(session, call)
     if session.touches(bbox):
         raise Unsupported
-    operands = [_operand(session, z)]
-    sites = [_operand(session, x), _operand(session, y)]
+    operands = [operand_of(session, z)]
+    sites = [operand_of(session, x), operand_of(session, y)]
     spline = call.run()
     for knots, real, value in zip(spline.get_knots(), (x, y), sites):
         _note_knots(session, knots, real, not _has_own_ends(bbox))
         operands += session.operand(knots), value
-    _define(session, spline.get_coeffs(), _fitted_table, operands, degrees=tuple(spline.degrees))
+    define(session, spline.get_coeffs(), splines.fit_table, operands, degrees=tuple(spline.degrees))
     return spline
 
 
@@ -390,7 +328,7 @@ def _surface(
     return splines.evaluate(knots, degrees, c[: math.prod(shape)].reshape(shape), points, orders)
 
 
-@_evaluating
+@evaluating
 def _call_bivariate(
     session: Session,
     call: Call,
@@ -401,11 +339,11 @@ def _call_bivariate(
     dy: int = 0,
     grid: bool = True,
 ) -> object:
-    operands = [_operand(session, x) for x in (*spline.get_knots(), spline.get_coeffs(), x, y)]
+    operands = [operand_of(session, x) for x in (*spline.get_knots(), spline.get_coeffs(), x, y)]
     if grid and max(np.size(x), np.size(y)) > 1 and session.touches(x, y):
         session.unguardable(operands[-2:])  # It is an error if they are not sorted.
     form = {"degrees": tuple(map(int, spline.degrees)), "orders": (int(dx), int(dy))}
-    return _define(session, call.run(), _surface, operands, is_grid=bool(grid), **form)
+    return define(session, call.run(), _surface, operands, is_grid=bool(grid), **form)
 
 
 @with_parameters
@@ -413,134 +351,6 @@ def _ev(
     session: Session, call: Call, spline: object, xi: object, yi: object, dx: int = 0, dy: int = 0
 ) -> object:
     return watched(call, spline)(xi, yi, dx, dy, grid=False)
-
-
-# Tables in any number of variables.
-
-
-def _spline_of(table: "interpolate.RegularGridInterpolator") -> "interpolate.NdBSpline | None":
-    """The spline that a table has fitted to its values, if its method needs one."""
-    from scipy.interpolate import NdBSpline
-
-    return next((x for x in vars(table).values() if isinstance(x, NdBSpline)), None)
-
-
-@with_parameters
-def _grid_interpolator(
-    session: Session,
-    call: Call,
-    points: Sequence[ArrayLike],
-    values: ArrayLike,
-    *rest: object,
-    **options: object,
-) -> object:
-    given = [_operand(session, thing) for thing in (*points, values)]
-    table = call.run()
-    descending = tuple(axis for axis, x in enumerate(map(np.asarray, points)) if x[0] > x[-1])
-    flips = [(0,) if axis in descending else () for axis in range(len(points))]
-    for stored, value, axes in zip(
-        (*table.grid, np.asarray(table.values)), given, [*flips, descending]
-    ):
-        if value.data is None and not session.shadow.find(stored):
-            _define(session, stored, jnp.flip, [value], axis=axes)
-    if spline := _spline_of(table):
-        operands = [
-            session.operand(frozen(session, spline.c, given)),
-            _operand(session, table.values),
-        ]
-        for knots, sites in zip(spline.t, table.grid):
-            if session.touches(sites):
-                session.lose(knots, session.causes([sites]), _KNOTS)
-            operands += session.operand(knots), session.operand(sites)
-        _define(session, spline.c, _nearly_fitted_table, operands, degrees=_degrees(spline))
-    return table
-
-
-def _degrees(spline: "interpolate.NdBSpline") -> tuple[int, ...]:
-    return tuple(map(int, spline.k))
-
-
-def _looked_up(
-    values: Array,
-    fill: Array,
-    *rest: Array,
-    rank: int,
-    degrees: tuple[int, ...] | str,
-    orders: tuple[int, ...],
-    is_bounded: bool,
-) -> Array:
-    """A table's values at some points. `degrees` may be the method "linear" or "nearest".
-
-    `rest` has the knots or the grid, and then the points: an array for each axis, or one for all.
-    """
-    knots, given = rest[:rank], rest[rank:]
-    points = list(given[0].reshape(-1, rank).T) if len(given) == 1 else jnp.broadcast_arrays(*given)
-    points = [x.ravel() for x in points]
-    if degrees == "nearest":
-        y = splines.nearest(knots, values, points)
-    elif isinstance(degrees, str):
-        padded = [jnp.pad(nodes, 1, "edge") for nodes in knots]
-        y = splines.evaluate(padded, [1] * rank, values, points, orders)
-    else:
-        y = splines.evaluate(knots, degrees, values, points, orders)
-    if not is_bounded:
-        return y
-    beyond = [(x < nodes[0]) | (x > nodes[-1]) for x, nodes in zip(points, knots)]
-    is_outside = functools.reduce(jnp.logical_or, beyond)
-    return jnp.where(jnp.expand_dims(is_outside, range(1, y.ndim)), fill, y)
-
-
-@_evaluating
-def _call_grid_interpolator(
-    session: Session,
-    call: Call,
-    table: "interpolate.RegularGridInterpolator",
-    xi: ArrayLike,
-    method: str | None = None,
-    *,
-    nu: Sequence[int] | None = None,
-) -> object:
-    method = method or table.method
-    spline = _spline_of(table) if method == table.method else None
-    if not spline and method not in ("linear", "nearest"):
-        return give_up(session, call, call.run(), session.causes(call.things), _METHOD)
-    knots, values = (spline.t, spline.c) if spline else (table.grid, table.values)
-    if min(map(len, knots)) < 2:
-        raise Unsupported
-    # Where the real call would raise an error, a replay gives NaN, and so is not used.
-    is_filled = not table.bounds_error and table.fill_value is not None
-    fill = table.fill_value if is_filled else np.nan
-    points = xi if isinstance(xi, tuple) else (xi,)
-    operands = [_operand(session, thing) for thing in (values, fill, *knots, *points)]
-    return _define(
-        session,
-        call.run(),
-        _looked_up,
-        operands,
-        rank=len(knots),
-        degrees=_degrees(spline) if spline else method,
-        orders=(0,) * len(knots) if nu is None else tuple(map(int, nu)),
-        is_bounded=bool(is_filled or table.bounds_error),
-    )
-
-
-@with_parameters
-def _interpn(
-    session: Session,
-    call: Call,
-    points: Sequence[ArrayLike],
-    values: ArrayLike,
-    xi: ArrayLike,
-    method: str = "linear",
-    bounds_error: bool = True,
-    fill_value: float | None = np.nan,
-) -> object:
-    from scipy.interpolate import RegularGridInterpolator
-
-    if method not in ("linear", "nearest", "slinear", "cubic", "quintic"):
-        raise Unsupported
-    table = watched(call, RegularGridInterpolator)(points, values, method, bounds_error, fill_value)
-    return watched(call, table)(xi)
 
 
 FUNCTIONS: dict[str, Handler] = {
@@ -551,11 +361,8 @@ FUNCTIONS: dict[str, Handler] = {
     "BivariateSpline.ev": _ev,
     "InterpolatedUnivariateSpline": _univariate,
     "RectBivariateSpline": _rect_bivariate,
-    "RegularGridInterpolator": _grid_interpolator,
-    "RegularGridInterpolator.__call__": _call_grid_interpolator,
     "UnivariateSpline": _univariate,
     "UnivariateSpline.__call__": _call_univariate,
-    "interpn": _interpn,
     "make_interp_spline": _make_interp_spline,
     "splev": _splev,
     "splrep": _splrep,
