@@ -8,13 +8,15 @@ as `_EVALUATED`, and returns the gradient times the tangents through `_SLOPE`. J
 transposes that product, and `_SLOPE` into `_AGREED`, where the ranks compare their cotangents.
 
 A function that is written for NumPy and mpi4py cannot be traced. It is recorded or replayed when
-the primitive runs, from a callback if that is inside a compiled program.
+the primitive runs, from a callback if that is inside a compiled program. Under
+mpiad's own recorder there is no primitive: the function and the reduction are recorded.
 """
 
 import functools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +24,10 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from mpiad import compat, ops, rules
+from mpiad.capture.session import Call
+from mpiad.capture.solvers import switching
 from mpiad.errors import Error, Site, blaming, located, user_site
-from mpiad.gradient import dialect, objective, staged
+from mpiad.gradient import containers, dialect, objective, staged
 from mpiad.gradient.agreement import Options
 from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.containers import key_of
@@ -59,6 +63,8 @@ def call(
     closes over.
     """
     found = _dialect(fn, args, kwargs)
+    if found is not Dialect.JAX and switching.current() and not compat.is_tracing():
+        return _recorded(Call(fn, tuple(args), kwargs, user_site()), found, chosen, comm)
     if found is not Dialect.JAX:
         leaves, structure = jax.tree.flatten((list(args), kwargs))
         operands = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
@@ -98,6 +104,27 @@ def call(
     function = _functions.value.get_or_make(key, make)
     # With no operand at all, JAX could take the call for a constant.
     return _OBJECTIVE.bind(*captured.inputs, np.int32(0), function=function, body=function.body)[0]
+
+
+def _recorded(call: Call, found: Dialect, chosen: Objective, comm: MPI.Comm | None) -> jax.Array:
+    """The objective of a call that is made while mpiad records its caller."""
+    follow, everyone = functools.partial(switching.watched, call), communicators.or_world(comm)
+
+    def as_numpy(thing: object) -> object:
+        is_converted = found is Dialect.NUMPY and dialect.as_numpy(thing) is not thing
+        return follow(operator.getitem)(follow(np.array)(thing), ()) if is_converted else thing
+
+    args, kwargs = containers.mapped(as_numpy, (call.args, call.kwargs))
+    output = follow(call.function)(*args, **kwargs)
+    group = Group.during_a_program(everyone)
+    returns = output is not None
+    # If all ranks return a number, the caller's own check shows whether that is one value.
+    weights = objective.choose(group, chosen, returns, None)
+    if not weights.must_be_equal:
+        weight = weights.by_rank[group.rank]
+        share = follow(np.multiply)(follow(np.reshape)(output, ()), weight) if weight else 0.0
+        output = follow(everyone.allreduce)(share)
+    return cast(jax.Array, follow(jnp.array)(follow(np.reshape)(output, ()), float))
 
 
 def _dialect(fn: UserFunction, args: Sequence[object], kwargs: dict[str, object]) -> Dialect:

@@ -90,8 +90,8 @@ def _in_turns(
 
 
 def _refuse(*args: object, **params: object) -> NoReturn:
-    raise Error(
-        located(
-            "JAX cannot differentiate mpiad's gradient. Use mpiad.hvp, or mpiad.differentiable."
-        )
+    message = (
+        "JAX cannot differentiate mpiad's gradient. For second derivatives use mpiad.hessian or"
+        " mpiad.hvp.\nFor JAX's own gradient of the function, wrap that in mpiad.differentiable."
     )
+    raise Error(located(message))

@@ -234,6 +234,30 @@ def test_a_function_that_takes_results_out_of_jax_is_recorded():
         np.testing.assert_allclose(gradient(w), [2 * np.cos(1), np.cos(2)], 1e-5)
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("kind", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize("objective, share", [(None, 3), ("sum", 3), ("mean", 1), (1, 1)])
+def test_mpiad_records_through_a_differentiable_numpy_function(kind, objective, share):
+    def energy(p, scale):
+        u = np.zeros(2)
+        u[:] = scale * p**2
+        total = comm.allreduce(u.sum())
+        return total if objective is None else u.sum()
+
+    safe = mpiad.differentiable(energy, objective=objective, replicated=0)
+    gradient = mpiad.grad(lambda p: 2 * safe(p, scale=comm.rank), replicated=0)
+    for p in np.array([[1.0, 2.0], [3.0, 0.5]]):
+        np.testing.assert_allclose(gradient(kind(p)), 4 * share * p, 1e-6)
+
+
+def test_a_differentiable_function_is_not_replayed_with_stale_data():
+    scale = np.ones(2)
+    gradient = mpiad.grad(mpiad.differentiable(lambda p: comm.allreduce(np.sum(scale * p**2))))
+    for _ in range(3):
+        scale *= 2
+        np.testing.assert_allclose(gradient(np.ones(2)), 2 * scale)
+
+
 STALE = {}
 
 
