@@ -173,4 +173,7 @@ class Descent:
                 step *= float(np.clip(expected / (expected - change) / 2, 0.01, 0.6))
             else:
                 step /= _GROWTH
+            if not self._pairs and not too_short:
+                # The first length was a guess, which may be many times that of all the variables.
+                step = min(step, float(np.sqrt(box.products(here.x, here.x))) / 2 or step)
         return best

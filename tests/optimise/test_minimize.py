@@ -140,3 +140,13 @@ def test_scipy_takes_a_dataclass():
     assert (type(line), line.offset, line.power) == (Line, 2.5, 2)
     rows = np.concatenate(comm.allgather(random(4, 2)))
     assert_allclose(line.slopes, np.linalg.lstsq(rows, rows @ [1, 2] + 0.5)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("unit", [1e-14, 1e8])
+def test_variables_that_are_far_from_one(unit):
+    target = unit * np.linspace(1, 2, 5)
+    result = mpiad.minimize(
+        lambda k: np.sum(np.log(k / target) ** 2), np.full(5, 1.4 * unit), lower=unit / 1000
+    )
+    assert result.success
+    assert_allclose(result.x, target, rtol=1e-5)
