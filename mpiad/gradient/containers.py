@@ -1,12 +1,14 @@
 """The things in which people hold parameters: taking one apart, and making another like it.
 
-A *record* is a dataclass or a namespace. One is made without calling its class, since `__init__`
-may check or convert its arguments, and a gradient is no valid set of parameters.
+A *record* is a dataclass or a namespace. One is made without calling its class, as is a subclass of
+dict, since `__init__` may check or convert its arguments, and a gradient is no valid set of
+parameters.
 """
 
 import argparse
 import dataclasses
 import functools
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
@@ -24,6 +26,7 @@ class Sort(Enum):
     SEQUENCE = auto()
     NAMED_TUPLE = auto()
     DICT = auto()
+    DICT_OF_ATTRIBUTES = auto()  # A subclass that has set `self.__dict__ = self`.
     RECORD = auto()
     REGISTERED = auto()  # With `jax.tree_util`.
 
@@ -49,9 +52,12 @@ class Container(NamedTuple):
         if self.sort is Sort.REGISTERED:
             return jax.tree.unflatten(self.registered, items)
         by_key = dict(zip(self.keys, items))
-        if self.sort is Sort.DICT:
-            return {key: by_key[key] for key in self.order}
         record = self.kind.__new__(self.kind)
+        if self.sort is not Sort.RECORD:
+            dict.update(record, {key: by_key[key] for key in self.order})
+            if self.sort is Sort.DICT_OF_ATTRIBUTES:
+                object.__setattr__(record, "__dict__", record)
+            return record
         for name in self.order:
             set_attribute(record, str(name), by_key[name])
         return record
@@ -78,6 +84,12 @@ def opened(thing: Any) -> tuple[Container, list[object]] | None:
         return container, [item for _, item in flat]
     if dataclasses.is_dataclass(kind) or isinstance(thing, SimpleNamespace | argparse.Namespace):
         return _by_key(Sort.RECORD, kind, attributes(thing), ".{}")
+    if isinstance(thing, dict) and not isinstance(thing, OrderedDict | defaultdict):
+        # A subclass can be made again only if its entries are all that it holds.
+        state = None if hasattr(kind, "__slots__") else vars(thing)
+        if state is thing or state == {}:
+            sort = Sort.DICT_OF_ATTRIBUTES if state is thing else Sort.DICT
+            return _by_key(sort, kind, dict(dict.items(thing)), "[{!r}]")
     return None
 
 

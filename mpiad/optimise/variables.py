@@ -83,7 +83,7 @@ def _entries(
         return
     container, items = found
     # A copy of the parameters with other numbers has all that is fixed too.
-    is_a_copy = container.sort not in (containers.Sort.DICT, containers.Sort.SEQUENCE)
+    is_a_copy = container.kind not in (dict, list, tuple)
     for key, item in zip(container.keys, items):
         inner = (*path, key)
         if any(leaf[: len(inner)] == inner for leaf in leaves):

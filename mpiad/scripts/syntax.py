@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from typing import TypeGuard
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Scope = ast.Module | Function
@@ -66,8 +67,15 @@ def targets(statement: ast.stmt) -> list[ast.expr]:
     ]
 
 
+def is_a_plain_class(statement: ast.stmt) -> TypeGuard[ast.ClassDef]:
+    """Whether this defines a class that may hold settings. A dataclass copies its defaults."""
+    return isinstance(statement, ast.ClassDef) and not statement.decorator_list
+
+
 def bound(statement: ast.stmt) -> list[str]:
-    """The names that a statement itself assigns or imports."""
+    """The names that a statement itself assigns or imports, or gives to a plain class."""
+    if is_a_plain_class(statement):
+        return [statement.name]
     if isinstance(statement, ast.Import | ast.ImportFrom):
         return [alias.asname or alias.name for alias in statement.names]
     return [target.id for target in targets(statement) if isinstance(target, ast.Name)]

@@ -119,7 +119,16 @@ def _check_exists(script: Script, name: str, option: str) -> None:
     imports = (node for node in ast.walk(script.tree) if isinstance(node, ast.Import))
     modules = {name for statement in imports for name in syntax.bound(statement)}
     near = near_matches(name, names - modules - {"*"})
+    if option == "--wrt" and (parts := _parts_called(script, name)):
+        near = f"Did you mean {' or '.join(map(_quoted, parts))}?"
     raise WrongCall(f"{option} {name}: {script.name} has no such variable. {near}")
+
+
+def _parts_called(script: Script, name: str) -> list[str]:
+    """The parts of variables that the script spells with this last key, such as `args.NAME`."""
+    nodes = (x for x in ast.walk(script.tree) if isinstance(x, ast.Attribute | ast.Subscript))
+    parts = (x for x in map(reference_of, nodes) if x and x.steps[-1].key == name)
+    return sorted({part.root + "".join(map(str, part.steps)) for part in parts})
 
 
 def _scopes_of(script: Script, reference: Reference) -> Sequence[Scope]:
@@ -137,8 +146,7 @@ def _assignments(scope: Scope, reference: Reference) -> list[ast.stmt]:
     found: list[ast.stmt] = []
     for statement in syntax.statements(scope):
         assigned = filter(None, map(reference_of, syntax.targets(statement)))
-        is_imported = isinstance(statement, ast.Import | ast.ImportFrom)
-        if is_imported:
+        if isinstance(statement, ast.Import | ast.ImportFrom | ast.ClassDef):
             assigned = filter(None, map(Reference, syntax.bound(statement)))
         if any(target.holds(reference) for target in assigned):
             found.append(statement)
@@ -166,7 +174,8 @@ def _only_assignment(script: Script, name: str, reference: Reference) -> tuple[S
         raise WrongCall(f"{script.name} assigns {name} on {len(found)} lines. {choices}")
     ((scope, statement),) = found
     # The variable would be taken after the body that uses it.
-    if statement is not scope and syntax.is_compound(statement):
+    is_a_block = syntax.is_compound(statement) and not isinstance(statement, syntax.DEFINITIONS)
+    if is_a_block:
         raise WrongCall(
             f"--wrt {name}: {script.name}:{statement.lineno} assigns it in the head of a block. "
             "Assign it on a line of its own, "

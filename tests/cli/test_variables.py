@@ -131,6 +131,7 @@ J = alias.dt**alias.steps * config.length
             "--wrt self.k --wrt s.c",
             {"self.k": 12, "s.c": 9},
         ),
+        ("class C:\n    k = 3.0\nJ = C.k * C().k\n", "--wrt C.k", {"C.k": 6}),
         ("def main(k=3.0):\n    J = k * k\nmain()\n", "--wrt k", {"k": 6}),
         ("k = 3.0\ndef main():\n    x = k\n    J = x * k\nmain()\n", "--wrt k@3", {"k": 3}),
         (
@@ -160,6 +161,7 @@ def test_a_line_chooses_among_functions(totals):
         (TWO, "--of J@1 --wrt a@7", "a is a local variable of f"),
         (TWO + "g()\n", "--of J@4 --wrt a@2", "g runs 2 times"),
         (TWO + "g()\n", "--of J@1 --wrt a@5", "runs more than once"),
+        (MAIN, "--of cost --wrt nu", "Did you mean \"config['nu']\"?"),
         (MAIN, "--of cost --wrt args.kapa", "Did you mean args.kappa?"),
         (MAIN, "--of cost --wrt config[mu]", "Did you mean config['nu']"),
         (MAIN, "--of cost --wrt config --wrt config[nu]", "Give one or the other"),

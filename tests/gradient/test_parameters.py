@@ -304,3 +304,21 @@ def test_the_code_says_whether_jax_arrays_are_traced():
         gradient = mpiad.grad(fn, objective="sum", replicated=())
         np.testing.assert_allclose(gradient(jnp.array([1.0, 2.0])), [2, 4], 1e-6)
         assert mpiad.stats(gradient).traced == is_traced
+
+
+class ByAttribute(dict):
+    __getattr__ = dict.__getitem__
+
+
+class OwnNamespace(dict):
+    def __init__(self, **entries):
+        super().__init__(entries)
+        self.__dict__ = self
+
+
+@pytest.mark.parametrize("kind", [ByAttribute, OwnNamespace])
+def test_a_subclass_of_dict(kind):
+    gradient = mpiad.grad(lambda p: p.k**p.n * p["inner"].c)
+    for k in (2.0, 3.0):
+        found = gradient(kind(k=k, n=2, inner=kind(c=5.0)))
+        assert type(found) is kind and (found.k, found.n, found.inner.c) == (10 * k, None, k**2)
