@@ -39,6 +39,15 @@ CASES = {
         wide(p)
     ),
     "derivative": lambda p, z: si.make_interp_spline(Y, z, axis=1).derivative()(p),
+    "antiderivative": lambda p, z: si.make_interp_spline(stretched(z), z).antiderivative()(p),
+    "integrate": lambda p, z: si.make_interp_spline(stretched(z), z).integrate(p[2], wide(p[0])),
+    "integrate_inside": lambda p, z: si.make_interp_spline(X, z[:, 0]).integrate(-1, p[1], False),
+    "integral": lambda p, z: si.UnivariateSpline(stretched(z), z[:, 0], s=0).integral(p[0], 9),
+    "volume": lambda p, z: si.RectBivariateSpline(X, Y, z, kx=2).integral(p[0], 9, p[2], p[1]),
+    "slope": lambda p, z: si.UnivariateSpline(stretched(z), z[:, 0], s=0).derivative(2)(p),
+    "least_squares": lambda p, z: si.make_lsq_spline(
+        X, z, [0, 0, 0, p[1], 3, 3, 3], 2, 2 + z[:, 0]
+    )(p),
     "splev": lambda p, z: si.splev(wide(p), si.splrep(X, z[:, 2]), ext=3),
     "splev_slope": lambda p, z: si.splev(wide(p), si.splrep(X, z[:, 2], k=4), 1, 3),
     "univariate": lambda p, z: si.InterpolatedUnivariateSpline(stretched(z), z[:, 1], ext=1)(
@@ -90,7 +99,7 @@ def test_a_replay_does_not_leave_the_table():
         ("smoothing", lambda z: si.UnivariateSpline(X, z[:, 0])(1.0)),
         ("smoothing", lambda z: si.RectBivariateSpline(X, Y, z, s=0.1).ev(1.0, 1.0)),
         ("this method", lambda z: si.RegularGridInterpolator((X, Y), z, "pchip")((1.0, 1.0))),
-        ("integral", lambda z: si.UnivariateSpline(X, z[:, 0], s=0).integral(0, 1)),
+        ("roots", lambda z: si.UnivariateSpline(X, z[:, 0] - 0.5, s=0).roots()[0]),
     ],
 )
 def test_what_has_no_rule(text, fn):

@@ -35,8 +35,7 @@ _OUTSIDE = ("extrapolate", "zeros", "raise", "const")  # By FITPACK's number.
 _END_ORDERS = {"clamped": 1, "natural": 2}
 _SMOOTHING = (
     "a smoothing spline chooses its knots from the data, which has no derivative.\n"
-    "Interpolate with s=0, or solve for the coefficients on fixed knots with "
-    "BSpline.design_matrix and np.linalg.lstsq."
+    "Interpolate with s=0, or fit on knots of your own with make_lsq_spline."
 )
 
 
@@ -99,6 +98,12 @@ def _splev(
     return result
 
 
+def _parts_of(spline: "interpolate.UnivariateSpline") -> tuple[ndarray, ndarray, int]:
+    """Its knots, with the outermost only once, its coefficients and its degree."""
+    knots, coefficients = spline.get_knots(), spline.get_coeffs()
+    return knots, coefficients, len(coefficients) - len(knots) + 1
+
+
 @evaluating
 def _call_univariate(
     session: Session,
@@ -108,8 +113,7 @@ def _call_univariate(
     nu: int = 0,
     ext: int | str | None = None,
 ) -> object:
-    knots, coefficients = spline.get_knots(), spline.get_coeffs()
-    degree = len(coefficients) - len(knots) + 1
+    knots, coefficients, degree = _parts_of(spline)
     operands = [operand_of(session, thing) for thing in (knots, coefficients, x)]
     result = call.run()
     outside = _fitpack_outside(spline.ext if ext is None else ext, nu)
@@ -144,6 +148,74 @@ def _derivative(session: Session, call: Call, spline: "interpolate.BSpline", nu:
     note_held(session, result.t, session.operand(spline.t[nu:-nu]))
     coefficients = result.c[: len(result.t) - result.k - 1]
     define(session, coefficients, splines.differentiated, operands, degree=spline.k, order=int(nu))
+    return result
+
+
+@evaluating
+def _antiderivative(
+    session: Session, call: Call, spline: "interpolate.BSpline", nu: int = 1
+) -> object:
+    if nu != 1:
+        raise Unsupported
+    operands = [session.operand(spline.t), session.operand(spline.c)]
+    result = call.run()
+    if session.touches(spline.t):
+        define(session, result.t, jnp.pad, operands[:1], pad_width=1, mode="edge")
+    coefficients = result.c[: len(result.t) - result.k - 1]
+    define(session, coefficients, splines.integrated, operands, degree=spline.k)
+    return result
+
+
+def _area(
+    knots: Array, c: Array, a: Array, b: Array, *, degree: int, pad: int, clips: bool
+) -> Array:
+    return splines.integral(jnp.pad(knots, pad, "edge"), c, degree, jnp.stack([a, b]), clips)
+
+
+@evaluating
+def _integrate(
+    session: Session,
+    call: Call,
+    spline: "interpolate.BSpline",
+    a: float,
+    b: float,
+    extrapolate: bool | str | None = None,
+) -> object:
+    mode = spline.extrapolate if extrapolate is None else extrapolate
+    if mode == "periodic" or np.ndim(a) or np.ndim(b):
+        raise Unsupported
+    operands = list(map(session.operand, (spline.t, spline.c, a, b)))
+    return define(session, call.run(), _area, operands, degree=spline.k, pad=0, clips=not mode)
+
+
+@evaluating
+def _univariate_integral(
+    session: Session, call: Call, spline: "interpolate.UnivariateSpline", a: float, b: float
+) -> object:
+    if np.ndim(a) or np.ndim(b):
+        raise Unsupported
+    knots, coefficients, degree = _parts_of(spline)
+    operands = list(map(session.operand, (knots, coefficients, a, b)))
+    return define(session, call.run(), _area, operands, degree=degree, pad=degree, clips=True)
+
+
+def _slopes(knots: Array, coefficients: Array, *, degree: int, order: int) -> Array:
+    return splines.differentiated(jnp.pad(knots, degree, "edge"), coefficients, degree, order)
+
+
+@evaluating
+def _univariate_derivative(
+    session: Session, call: Call, spline: "interpolate.UnivariateSpline", n: int = 1
+) -> object:
+    if n <= 0:
+        raise Unsupported
+    *arrays, degree = _parts_of(spline)
+    operands = list(map(session.operand, arrays))
+    result = call.run()
+    knots, coefficients, _ = _parts_of(result)
+    give_up_on_new(session, call, result, sparing=[knots, coefficients])
+    note_held(session, knots, operands[0])
+    define(session, coefficients, _slopes, operands, degree=degree, order=int(n))
     return result
 
 
@@ -230,6 +302,32 @@ def _make_interp_spline(
         operands = [session.operand(spline.t), *given, *ends]
         form = {"degree": spline.k, "conditions": tuple(each[:2] for each in conditions)}
         define(session, spline.c, _fitted, operands, axis=spline.axis, **form)
+    return spline
+
+
+def _closest(knots: Array, sites: Array, y: Array, w: Array, *, degree: int, axis: int) -> Array:
+    values = jnp.moveaxis(y, axis, 0).reshape(len(sites), -1)
+    return splines.least_squares(knots, degree, sites, values, jnp.broadcast_to(w, sites.shape))
+
+
+@with_parameters
+def _make_lsq_spline(
+    session: Session,
+    call: Call,
+    x: ArrayLike,
+    y: ArrayLike,
+    t: ArrayLike,
+    k: int = 3,
+    w: ArrayLike | None = None,
+    axis: int = 0,
+    check_finite: bool = True,
+    *,
+    method: str = "qr",
+) -> object:
+    operands = [operand_of(session, thing) for thing in (t, x, y, 1.0 if w is None else w)]
+    spline = call.run()
+    note_held(session, spline.t, operands[0])
+    define(session, spline.c, _closest, operands, degree=spline.k, axis=spline.axis)
     return spline
 
 
@@ -353,17 +451,48 @@ def _ev(
     return watched(call, spline)(xi, yi, dx, dy, grid=False)
 
 
+def _volume(*operands: Array, degrees: tuple[int, int]) -> Array:
+    *knots, c, xa, xb, ya, yb = operands
+    shape = [len(t) - k - 1 for t, k in zip(knots, degrees)]
+    total = c[: math.prod(shape)].reshape(shape)
+    for t, degree, ends in zip(knots, degrees, ([xa, xb], [ya, yb])):
+        total = splines.integral(t, total, degree, jnp.stack(ends), clips=True)
+    return total
+
+
+@evaluating
+def _bivariate_integral(
+    session: Session,
+    call: Call,
+    spline: "interpolate.BivariateSpline",
+    xa: float,
+    xb: float,
+    ya: float,
+    yb: float,
+) -> object:
+    if any(map(np.ndim, ends := (xa, xb, ya, yb))):
+        raise Unsupported
+    operands = list(map(session.operand, (*spline.get_knots(), spline.get_coeffs(), *ends)))
+    return define(session, call.run(), _volume, operands, degrees=tuple(map(int, spline.degrees)))
+
+
 FUNCTIONS: dict[str, Handler] = {
     "BSpline": _bspline,
     "BSpline.__call__": _call_bspline,
+    "BSpline.antiderivative": _antiderivative,
     "BSpline.derivative": _derivative,
+    "BSpline.integrate": _integrate,
     "BivariateSpline.__call__": _call_bivariate,
     "BivariateSpline.ev": _ev,
+    "BivariateSpline.integral": _bivariate_integral,
     "InterpolatedUnivariateSpline": _univariate,
     "RectBivariateSpline": _rect_bivariate,
     "UnivariateSpline": _univariate,
     "UnivariateSpline.__call__": _call_univariate,
+    "UnivariateSpline.derivative": _univariate_derivative,
+    "UnivariateSpline.integral": _univariate_integral,
     "make_interp_spline": _make_interp_spline,
+    "make_lsq_spline": _make_lsq_spline,
     "splev": _splev,
     "splrep": _splrep,
 }

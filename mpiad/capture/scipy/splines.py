@@ -112,3 +112,27 @@ def differentiated(knots: Array, coefficients: Array, degree: int, order: int) -
         widths = jnp.expand_dims(knots[level:] - knots[:-level], range(1, coefficients.ndim))
         coefficients = level * jnp.diff(coefficients, axis=0) / widths
     return coefficients
+
+
+def integrated(knots: Array, coefficients: Array, degree: int) -> Array:
+    """The coefficients of a spline's integral, whose knots have one more at each end."""
+    widths = knots[degree + 1 :] - knots[: -degree - 1]
+    areas = coefficients[: len(widths)] * jnp.expand_dims(widths, range(1, coefficients.ndim))
+    return jnp.cumsum(jnp.concatenate([jnp.zeros_like(areas[:1]), areas]), 0) / (degree + 1)
+
+
+def integral(knots: Array, coefficients: Array, degree: int, ends: Array, clips: bool) -> Array:
+    """A spline's integral between two ends. If it `clips`, the spline is zero beyond its knots."""
+    ends = jnp.clip(ends, knots[degree], knots[-degree - 1]) if clips else ends
+    rising = integrated(knots, coefficients, degree)
+    start, stop = evaluate([jnp.pad(knots, 1, "edge")], [degree + 1], rising, [ends], [0])
+    return stop - start
+
+
+def least_squares(knots: Array, degree: int, sites: Array, values: Array, weights: Array) -> Array:
+    """The coefficients of the spline that comes closest to the values, which are vectors."""
+    columns, data = basis(knots, degree, sites)
+    shape = len(sites), len(knots) - degree - 1
+    matrix = jnp.zeros(shape, data.dtype).at[np.arange(len(sites))[:, None], columns].add(data)
+    q, r = jnp.linalg.qr(weights[:, None] * matrix)
+    return jnp.linalg.solve(r, q.T @ (weights[:, None] * values))
