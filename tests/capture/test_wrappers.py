@@ -14,6 +14,8 @@ MASKED = np.ma.masked_invalid(GAPPY)
 FRAME = pd.DataFrame(GAPPY, index=[3, 1, 4, 2], columns=["u", "v", "w"])
 FIELD = xr.DataArray(GAPPY, {"t": [0.0, 1.0, 2.0, 3.0], "x": [5, 6, 7]}, ("t", "x"))
 WEIGHTS = xr.DataArray([1.0, 2.0], {"x": [7, 5]}, "x")
+SITES = FRAME[["u", "w"]].assign(site=list("abba"))
+STATIONS = {"t": xr.DataArray([0.2, 1.9], dims="n"), "x": xr.DataArray([6.5, 5.1], dims="n")}
 
 
 def updated(x, observed):
@@ -66,6 +68,29 @@ CASES = {
     ),
     "field_in_place": lambda x: updated(x, FIELD),
     "printed": printed,
+    "masked_spread": lambda x: (x - MASKED).std() + np.var(x * MASKED, axis=1, ddof=1).sum(),
+    "masked_extremes": lambda x: np.abs(x - MASKED).max() * np.min(x - MASKED, 1).sum(),
+    "masked_median": lambda x: np.ma.median(x - MASKED),
+    "masked_dot": lambda x: float(np.ma.dot(r := (x - MASKED).ravel(), r) + r.dot(x.ravel())),
+    "masked_average": lambda x: np.ma.average((x - MASKED) ** 2, 0, [1, 2, 3, 4]).sum(),
+    "masked_huber": lambda x: np.ma.where((r := x - MASKED) > 0.7, r, r * r).sum(),
+    "masked_steps": lambda x: (np.ma.diff(x - MASKED) ** 2).sum() + (x * MASKED).cumsum(0).std(),
+    "masked_clip": lambda x: (np.clip(x - MASKED, 0.3, 0.9).astype(float) ** 2).sum(),
+    "series_statistics": lambda x: (r := x[:, 0] - FRAME.w).std() + np.std(r) * r.median(),
+    "series_dot": lambda x: (r := (x[:, 0] - FRAME.w).dropna()) @ r,
+    "series_steps": lambda x: ((r := x[:, 0] * FRAME.u).diff() * r.shift(1) + r.cumsum()).max(),
+    "frame_spread": lambda x: (FRAME - x).clip(upper=-0.5).var().sum(),
+    "series_chosen": lambda x: ((r := x[:, 0] - FRAME.w)[r > 0.5] ** 2).sum() + r[r.notna()].sum(),
+    "field_chosen": lambda x: float((r := x - FIELD).where(r > 0.7).sum()),
+    "rows_dropped": lambda x: ((t := SITES.assign(m=x[:, 0]).dropna()).m * t.w - t.m**2).sum(),
+    "rows_chosen": lambda x: ((t := SITES.assign(m=x[:, 0]))[t.site == "b"].m ** 2).sum(),
+    "field_statistics": lambda x: float((x - FIELD).std("t").sum() + abs(x - FIELD).max()),
+    "field_weighted": lambda x: float(((x - FIELD) ** 2).weighted(FIELD.x - 4).mean("x").sum()),
+    "field_huber": lambda x: float(xr.where((r := x - FIELD) > 0.7, r, r * r).sum()),
+    "field_steps": lambda x: float(((x - FIELD).diff("t") ** 2).cumsum("x").sum()),
+    "field_dot": lambda x: float(xr.dot(r := (x - FIELD).fillna(0.0), r)),
+    "field_between": lambda x: float((FIELD.copy(data=x).interp(t=[0.3, 2.5, 9]) ** 2).sum()),
+    "field_at_stations": lambda x: float((FIELD.copy(data=x).interp(STATIONS) ** 2).sum()),
 }
 
 
@@ -130,10 +155,11 @@ def test_each_rank_has_its_own_observations():
     "fn",
     [
         lambda x: np.square(np.ma.array(x, mask=MASKED.mask)).data.sum(),
-        lambda x: (x - MASKED).std(),
-        lambda x: np.max(x[:, 0] - FRAME.w),
+        lambda x: (x - MASKED).prod(),
+        # Uniform values would hide that the labels are not in order.
+        lambda x: float((x - x + FIELD[[0, 2, 1, 3]].fillna(0) * 0).interp(t=[0.5]).sum()),
         lambda x: (x[:, 0] - FRAME.u).rolling(2).mean().sum(),
-        lambda x: float((x - FIELD).cumsum("t").sum()),
+        lambda x: float((x - FIELD).cumprod("t").sum()),
         lambda x: float((xr.DataArray(x[0], {"x": x[1]}, "x") * 2).x.sum()),
     ],
 )

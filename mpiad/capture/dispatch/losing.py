@@ -22,7 +22,7 @@ from mpiad.trace.tape import Value
 LOADERS = re.compile(r"load|read|open|from(file|txt|regex|buffer)|memmap")
 NO_DERIVATIVE = "mpiad has no derivative for {}."
 _IN_A_TABLE = (
-    "\nThe {} holds active data, and only arithmetic, sums and means of such objects are followed."
+    "\nThe {} holds active data, and only arithmetic and common statistics of it are followed."
     "\nTake the array out with .values, and compute with NumPy."
 )
 _MAY_HAVE_WRITTEN = (

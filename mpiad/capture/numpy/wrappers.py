@@ -11,7 +11,9 @@ again on a *twin* that holds the entries' numbers, as in `moves`.
 `handle` takes the calls that have no other rule, and may raise `Unsupported` in its turn.
 """
 
+import functools
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,12 +27,13 @@ from mpiad.capture.dispatch.packages import TABLES, names, package_of
 from mpiad.capture.memory import wrapped
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.memory.wrapped import is_masked, is_wrapper
+from mpiad.capture.numpy import unwrapped
 from mpiad.capture.numpy.ufuncs import DIRECT, NUMERIC
 from mpiad.capture.session import Call, Handler, Session, Unsupported, fresh, type_of
 from mpiad.capture.solvers.switching import watched
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op, Value
-from mpiad.typing import Shape
+from mpiad.typing import Shape, UserFunction
 
 _PACKAGES = ("numpy", "pandas", "xarray", "builtins", "_operator")
 _UFUNCS = {
@@ -51,17 +54,22 @@ _IN_PLACE = (
     operator.imod,
     operator.ipow,
 )
-_REDUCTIONS = names("sum mean nansum nanmean")
+_STATISTICS = {name: getattr(np, f"nan{name}") for name in names("max median min std var")}
+_REDUCTIONS = names("sum mean nansum nanmean").union(_STATISTICS, (f"nan{x}" for x in _STATISTICS))
 # These only copy, select, rearrange or relabel the entries of one argument.
 _MOVES = names(
     """
-    DataArray DataFrame MaskedArray Series array asarray assign_coords compressed copy dropna
-    filled fillna flatten float getdata getitem isel item masked_array masked_invalid masked_where
-    ravel reindex rename reshape sel squeeze to_numpy transpose where
+    DataArray DataFrame MaskedArray Series array asarray assign_coords astype compressed copy
+    dropna filled fillna flatten float getdata getitem isel item masked_array masked_invalid
+    masked_where ravel reindex rename reshape roll sel shift squeeze to_numpy transpose where
     """
 )
+# These do so for a table whose columns do not lie in one array, and give another.
+_MOVES_OF_ROWS = names("copy dropna fillna getitem reindex")
 # These take a wrapper for the plain array inside it.
 _ON_NUMBERS = (np.where, np.nan_to_num, np.linalg.norm, np.dot, np.vdot)
+# These are named like a function that has a rule, and treat what is missing in another way.
+_NAMESAKES = (max, min, np.average, np.matmul, np.median, np.nanmedian)
 # These lead to nothing that is computed from the numbers.
 _DESCRIPTIONS = names("dims dtype mask ndim shape size sizes")
 _TAG = 0.3183098861837907  # The fraction that tells an entry's number from a fill value.
@@ -88,7 +96,8 @@ def is_transparent(thing: object, name: str) -> bool:
         return False
     if name in ("values", "data"):
         return hasattr(type(thing), name) and wrapped.stored_numbers(thing) is not None
-    is_known = name in _DESCRIPTIONS or name in _REDUCTIONS or name in _MOVES or name in _UFUNCS
+    tables = _DESCRIPTIONS, _REDUCTIONS, _MOVES, _UFUNCS, unwrapped.RULES, ("assign",)
+    is_known = any(name in table for table in tables)
     return is_known and name != "array" and hasattr(type(thing), name)
 
 
@@ -103,6 +112,8 @@ def handle(session: Session, call: Call) -> object:
         raise Unsupported
     if not session.touches(*call.things) or {"out", "inplace"} & call.kwargs.keys():
         raise Unsupported
+    if any(call.function is other for other in _NAMESAKES):
+        raise Unsupported
     ufunc = function if type(function) is np.ufunc else _UFUNCS.get(name)
     if ufunc in DIRECT and len(call.args) == ufunc.nin and not call.kwargs:
         return elementwise(session, call, ufunc)
@@ -111,7 +122,12 @@ def handle(session: Session, call: Call) -> object:
     if call.function in _ON_NUMBERS:
         return _on_numbers(session, call)
     if name == "DataFrame" and call.args and type(call.args[0]) is dict:
-        return _of_columns(session, call)
+        return _of_columns(session, call, call.args[0], call.things[1:])
+    if name == "assign" and _is_a_frame(call.args[0]) and not any(map(callable, call.things)):
+        return _of_columns(session, call, dict(call.args[0].items()) | call.kwargs, ())
+    is_a_method = "." in getattr(function, "__qualname__", "")
+    if name in unwrapped.RULES and not (name == "where" and is_a_method):
+        return _rewritten(session, call, unwrapped.RULES[name])
     if name in _MOVES:
         return _move(session, call, name)
     raise Unsupported
@@ -198,6 +214,8 @@ def _agree(real: ndarray, computed: ndarray, scale: ndarray | float = 0.0) -> bo
 def elementwise(session: Session, call: Call, ufunc: np.ufunc) -> object:
     """Record an operator or a ufunc that has a wrapper among its operands."""
     target = call.args[0]
+    if call.function is operator.matmul and not any(map(is_masked, call.args)):
+        return _rewritten(session, call, unwrapped.RULES["dot"])
     is_in_place = call.function in _IN_PLACE and type(target) not in SCALAR_TYPES
     if ufunc not in DIRECT or ufunc.signature or (is_in_place and type(target) is ndarray):
         raise Unsupported
@@ -276,10 +294,34 @@ def _hidden(
     return session.shadow.lose(place, session.causes(inputs), _HIDDEN)
 
 
+def _rewritten(session: Session, call: Call, rule: UserFunction) -> object:
+    """Record a call by its rule in `unwrapped`."""
+    follow, numbers = functools.partial(watched, call), functools.partial(_numbers, session)
+    tools = unwrapped.PlainTools(follow, numbers, session.touches)
+    try:
+        computed = rule(tools, *call.args, **call.kwargs)
+    except (AttributeError, LookupError, TypeError, ValueError):  # The arguments do not fit it.
+        raise Unsupported from None
+    result = call.run()
+    result = fresh(result) if type(result) in SCALAR_TYPES else result
+    place = _place_of(session, call, result)
+    if place is None or np.shape(place) != np.shape(computed):
+        return _unexplained(session, call, result)
+    is_missing = wrapped.missing(result).ravel()
+    present = np.flatnonzero(~is_missing)
+    scale = np.abs(np.ravel(computed)).max(initial=0)
+    if not _agree(np.ravel(place)[present], np.ravel(computed)[present], scale):
+        return _unexplained(session, call, result)
+    rest = _hidden(session, call, place, is_missing, [computed])
+    _fill(session, place, present, _taken(session, computed, present), rest)
+    return result
+
+
 def _reduce(session: Session, call: Call, name: str) -> object:
-    """Record a sum or a mean of the entries that are not missing."""
+    """Record a sum, a mean or another statistic of the entries that are not missing."""
     wrapper, *others = call.things
-    if session.touches(*others):
+    statistic = _STATISTICS.get(name.removeprefix("nan"))
+    if session.touches(*others) or (statistic and call.args[2:]):
         raise Unsupported
     numbers = _numbers(session, wrapper)
     result = call.run()
@@ -295,12 +337,24 @@ def _reduce(session: Session, call: Call, name: str) -> object:
     if counts.size != np.size(place):
         return _unexplained(session, call, result)
     terms = numbers if is_present.all() else watched(call, np.where)(is_present, numbers, 0.0)
-    total = watched(call, np.sum)(terms, axes)
+    options = {}
+    if statistic in (np.nanstd, np.nanvar):
+        options["ddof"] = call.kwargs.get("ddof", int(package_of(call.function) == "pandas"))
+    least = 1 + options.get("ddof", 0)
+    if statistic:
+        # Where too few entries are left, any distinct numbers keep NaN out of the derivative.
+        is_enough = np.sum(is_present, axes, keepdims=True) >= least
+        spare = np.where(is_enough, np.nan, np.arange(is_present.size).reshape(is_present.shape))
+        kept = watched(call, np.where)(is_present & is_enough, terms, spare)
+        with warnings.catch_warnings(action="ignore"):
+            total = watched(call, statistic)(kept, axes, **options)
+    else:
+        total = watched(call, np.sum)(terms, axes)
     if name.endswith("mean"):
         total = watched(call, np.divide)(total, np.maximum(counts, 1.0))
     session.tape.site = call.site
 
-    is_void = (counts == 0).ravel() & wrapped.missing(result).ravel()
+    is_void = (counts < least).ravel() & wrapped.missing(result).ravel()
     present = np.flatnonzero(~is_void)
     scale = np.sum(np.abs(terms), axes).ravel()[present]
     if not _agree(np.ravel(place)[present], np.ravel(total)[present], scale):
@@ -330,12 +384,18 @@ def _reduced_axes(call: Call, result: Any) -> tuple[int, ...] | int | None:
 def _move(session: Session, call: Call, name: str) -> object:
     """Record a call whose result has only entries of its one tracked argument, and constants."""
     position, *more = (number for number, x in enumerate(call.things) if session.touches(x))
+    if masks := [call.things[number] for number in more if _is_a_mask(call.things[number])]:
+        session.unguardable(session.causes(masks))
     keyword = [*[None] * len(call.args), *call.kwargs][position]
-    if more or not (keyword == "data" or position == (name == "masked_where")):
+    if len(more) > len(masks) or not (keyword == "data" or position == (name == "masked_where")):
         raise Unsupported
     source = call.things[position]
     if is_wrapper(source) and wrapped.stored_numbers(source) is None:
-        raise Unsupported  # A view of one column keeps its derivative without a rule.
+        # A view of one column keeps its derivative without a rule.
+        is_a_column = name == "getitem" and np.isscalar(call.args[1])
+        if _is_a_frame(source) and name in _MOVES_OF_ROWS and not is_a_column:
+            return _move_rows(session, call)
+        raise Unsupported
     numbers = _numbers(session, source)
     if type(numbers) is not ndarray or numbers.dtype.kind != "f":
         raise Unsupported
@@ -350,23 +410,70 @@ def _move(session: Session, call: Call, name: str) -> object:
     if isinstance(place, ndarray) and np.may_share_memory(place, numbers):
         return result
 
-    tags = np.where(is_finite, np.arange(numbers.size).reshape(numbers.shape) + _TAG, numbers)
-    moved = np.array(_with_twin(call, position, wrapped.with_numbers(source, tags)).run()).ravel()
+    moved = _with_twin(call, position, wrapped.with_numbers(source, _tags(numbers))).run()
+    is_noted = _has_noted_move(session, place, numbers, moved)
+    return result if is_noted else _unexplained(session, call, result)
+
+
+def _move_rows(session: Session, call: Call) -> object:
+    """Record a move on a table whose columns lie apart, one column at a time."""
+    source = call.args[0]
+    if not source.columns.is_unique or any(map(callable, call.things)):
+        raise Unsupported
+    floats = {
+        name: _numbers(session, column)
+        for name, column in source.items()
+        if isinstance(column.dtype, np.dtype) and column.dtype.kind == "f"
+    }
+    twin = source.copy()
+    for name, numbers in floats.items():
+        twin[name] = _tags(numbers)
+    table: Any = give_up_on_new(session, call, call.run())
+    if _is_a_frame(table) and table.columns.is_unique:
+        moved = _with_twin(call, 0, twin).run()
+        for name in floats.keys() & set(table.columns):
+            place = wrapped.stored_numbers(table[name])
+            if place is not None and not np.may_share_memory(place, floats[name]):
+                _has_noted_move(session, place, floats[name], moved[name])
+    return table
+
+
+def _is_a_mask(thing: Any) -> bool:
+    return is_wrapper(thing) and not _is_a_frame(thing) and thing.dtype == bool
+
+
+def _is_a_frame(thing: object) -> bool:
+    return is_wrapper(thing) and hasattr(type(thing), "columns")
+
+
+def _tags(numbers: ndarray) -> ndarray:
+    """The entries' numbers, marked as such. Those that are not finite stay as they are."""
+    tags = np.arange(numbers.size).reshape(numbers.shape) + _TAG
+    return np.where(np.isfinite(numbers), tags, numbers)
+
+
+def _has_noted_move(session: Session, place: Any, numbers: ndarray, of_tags: object) -> bool:
+    """Give a result its value, unless it is not what the same move has made of the tags."""
+    moved = np.array(of_tags).ravel()
+    if moved.dtype != float:  # The tags have been rounded.
+        return False
     with np.errstate(invalid="ignore"):
         positions = np.floor(moved).astype(int)
     present = np.flatnonzero((moved == positions + _TAG) & (positions >= 0))
     entries = _taken(session, numbers, positions[present])
     moved[present] = entries
     if moved.size != np.size(place) or not _agree(np.ravel(place), moved):
-        return _unexplained(session, call, result)
+        return False
     _fill(session, place, present, entries, _others(session, place, present))
-    return result
+    return True
 
 
 def _with_twin(call: Call, position: int, twin: object) -> Call:
     things = [twin if number == position else thing for number, thing in enumerate(call.things)]
     count = len(call.args)
     kwargs = {name: x for name, x in zip(call.kwargs, things[count:]) if name != "dtype"}
+    if getattr(call.function, "__name__", "") == "astype":
+        return call._replace(args=(twin, float), kwargs={})
     return call._replace(args=tuple(things[:count]), kwargs=kwargs)
 
 
@@ -387,11 +494,14 @@ def _on_numbers(session: Session, call: Call) -> object:
     return result
 
 
-def _of_columns(session: Session, call: Call) -> object:
-    if session.touches(*call.things[1:]):
+def _of_columns(
+    session: Session, call: Call, columns: dict[str, object], others: Sequence[object]
+) -> object:
+    """Record a call that makes a table of these columns, and takes `others` beside them."""
+    if session.touches(*others):
         raise Unsupported
     table = give_up_on_new(session, call, call.run())
-    for name, column in call.args[0].items():
+    for name, column in columns.items():
         if name in table.columns:
             note_column(session, table, name, column)
     return table
@@ -399,7 +509,7 @@ def _of_columns(session: Session, call: Call) -> object:
 
 def note_column(session: Session, table: Any, name: str, column: Any) -> None:
     """Give its value back to an array or a series that has just become a column of a table."""
-    if not is_wrapper(table) or not hasattr(type(table), "columns"):
+    if not _is_a_frame(table):
         return
     is_series = hasattr(type(column), "index") and is_wrapper(column)
     if is_series and table.index.equals(column.index):
