@@ -20,6 +20,7 @@ from mpiad import rules
 from mpiad.errors import Error, located
 from mpiad.mpi_table import KINDS
 from mpiad.ops.arguments import OptionalComm, as_array, context_of
+from mpiad.ops.operators import OwnReduction, is_the_users
 from mpiad.ops.requests import Delivery, Request, wait
 from mpiad.rules import BlockShapes, Collective
 from mpiad.runtime.mpi import MPI
@@ -74,7 +75,8 @@ class PendingCollective:
         names = (name for name in _OPERATORS if isinstance(op, MPI.Op) and op == getattr(MPI, name))
         name = next(names, None)
         if name is None:
-            raise Error(located(f"op must be one of MPI.{', MPI.'.join(_OPERATORS)}."))
+            text = f"op must be one of MPI.{', MPI.'.join(_OPERATORS)}, or from MPI.Op.Create."
+            raise Error(located(text))
         if self.data.dtype.kind not in _OPERATORS[name]:
             text = f"MPI.{name} does not apply to {self.x.dtype}. Convert the array with astype."
             raise Error(located(text))
@@ -114,18 +116,30 @@ class PendingCollective:
         shape: Shape | None,
         blocks: tuple[tuple[int, int | None], ...] | None = None,
         arrays: tuple[Shape, ...] | None = None,
+        reduction: OwnReduction | None = None,
     ) -> Request:
         """Post the call. The other arguments are as in `Delivery`; without a shape it gives `x`."""
         data = self.data[: sum(collective.send)]
         is_blocking = _is_blocking.get() and collective.dual is None
         collective = collective._replace(shapes=self.shapes, is_blocking=is_blocking)
         handle = rules.icollective(self.context, data, collective)
-        delivery = Delivery(collective, shape, self.x.dtype, blocks, arrays)
+        delivery = Delivery(collective, shape, self.x.dtype, blocks, arrays, reduction)
         fallback = self.x if shape is None else None
         return Request(handle, data, self.context.comm, data.dtype, delivery, fallback)
 
+    def post_gathering(self, call: Collective, shape: Shape | None, op: MPI.Op) -> Request:
+        """Post the gather that stands for a reduction with the user's operator."""
+        combined = len(range(self.size)[call.row.combined(self.rank)])
+        cut = range(sum(call.send))[call.cut(self.context.comm)]
+        reduction = OwnReduction(op, op.handle, self.size, combined, cut, self.context.site)
+        self.shapes = BlockShapes(self.x.shape)
+        gathering = call.gathering(self.context.comm)
+        if call.row.only_root:
+            gathering = gathering._replace(kind="gather", root=call.root).on_rank(self.rank)
+        return self.post(gathering, shape, reduction=reduction)
 
-def post(kind: str, x: ArrayLike, comm: OptionalComm, **given: object) -> Request:
+
+def post(kind: str, x: ArrayLike, comm: OptionalComm, **given: Any) -> Request:
     """Post a collective in which each rank's block has one length, which all ranks know.
 
     `given` has the user's `root` and `op` if the collective takes them, and may have `counts`. With
@@ -142,7 +156,8 @@ def post(kind: str, x: ArrayLike, comm: OptionalComm, **given: object) -> Reques
         call.require_rows(counts[call.rank])
     else:
         call.shapes = BlockShapes(call.x.shape)
-    op = call.op(given["op"]) if row.combines else "SUM"
+    is_own = is_the_users(given.get("op"))
+    op = call.op(given["op"]) if row.combines and not is_own else "SUM"
 
     each = call.elements(counts)
     blocks = {"each": each, "one": (each[call.rank],)}
@@ -152,8 +167,10 @@ def post(kind: str, x: ArrayLike, comm: OptionalComm, **given: object) -> Reques
         shape = (sum(counts), *shape)
     elif has_counts:
         shape = (counts[call.rank], *shape)
-    receives = row.receives_on(call.rank, root)
-    return call.post(collective.on_rank(call.rank), shape if receives else None)
+    delivered = shape if row.receives_on(call.rank, root) else None
+    if is_own:
+        return call.post_gathering(collective, delivered, given["op"])
+    return call.post(collective.on_rank(call.rank), delivered)
 
 
 def blocking(start: Callable[P, Request]) -> Callable[P, Any]:

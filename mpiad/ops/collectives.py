@@ -65,7 +65,7 @@ def ireduce(x: ArrayLike, op: MPI.Op, root: int, *, comm: OptionalComm = None) -
 
     Args:
         x: This rank's array. It has the same shape on every rank.
-        op: One of MPI's predefined operators, such as `MPI.SUM`.
+        op: An operator such as `MPI.SUM`.
         root: The rank that gets the result.
         comm: The communicator, or None for the default one.
 
@@ -83,7 +83,7 @@ def iallreduce(x: ArrayLike, op: MPI.Op, *, comm: OptionalComm = None) -> Reques
 
     Args:
         x: This rank's array. It has the same shape on every rank.
-        op: One of MPI's predefined operators, such as `MPI.SUM`.
+        op: An operator such as `MPI.SUM`.
         comm: The communicator, or None for the default one.
 
     Example:
@@ -100,7 +100,7 @@ def iscan(x: ArrayLike, op: MPI.Op, *, comm: OptionalComm = None) -> Request:
 
     Args:
         x: This rank's array. It has the same shape on every rank.
-        op: One of MPI's predefined operators, such as `MPI.SUM`.
+        op: An operator such as `MPI.SUM`.
         comm: The communicator, or None for the default one.
 
     Example:
@@ -117,7 +117,7 @@ def iexscan(x: ArrayLike, op: MPI.Op, *, comm: OptionalComm = None) -> Request:
 
     Args:
         x: This rank's array. It has the same shape on every rank.
-        op: One of MPI's predefined operators, such as `MPI.SUM`.
+        op: An operator such as `MPI.SUM`.
         comm: The communicator, or None for the default one.
 
     Example:
@@ -246,7 +246,7 @@ def ireduce_scatter(
     Args:
         x: This rank's array, with `sum(counts)` rows.
         counts: The number of rows for each rank.
-        op: One of MPI's predefined operators, such as `MPI.SUM`.
+        op: An operator such as `MPI.SUM`.
         comm: The communicator, or None for the default one.
 
     Example:
@@ -263,7 +263,7 @@ def ireduce_scatter_block(x: ArrayLike, op: MPI.Op, *, comm: OptionalComm = None
 
     Args:
         x: This rank's array, with a row for each rank.
-        op: One of MPI's predefined operators, such as `MPI.SUM`.
+        op: An operator such as `MPI.SUM`.
         comm: The communicator, or None for the default one.
 
     Example:

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from mpiad import compat, rules
 from mpiad.errors import Error, located, user_site
 from mpiad.ops.arguments import check_status
+from mpiad.ops.operators import OwnReduction
 from mpiad.runtime import failure
 from mpiad.runtime.mpi import MPI
 from mpiad.typing import Shape
@@ -29,8 +30,11 @@ class Delivery(NamedTuple):
     # what arrives, or None for a block from PROC_NULL.
     blocks: tuple[tuple[int, int | None], ...] | None = None
     arrays: tuple[Shape, ...] | None = None  # The shapes, if the result is a list of arrays.
+    reduction: OwnReduction | None = None  # If the rows are the operands of a user's operator.
 
     def result(self, rows: jax.Array) -> jax.Array | list[jax.Array]:
+        if self.reduction:
+            rows = self.reduction.apply(rows)
         if self.blocks:
             blocks = [
                 jnp.zeros(size, rows.dtype) if start is None else rows[start : start + size]

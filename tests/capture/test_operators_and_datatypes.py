@@ -41,6 +41,19 @@ def pair_datatypes(x):
     return score(least["value"] * least["place"], most["value"])
 
 
+def pairs_as_tuples(x):
+    first, second = np.array([(x.min(), rank)], PAIR), np.zeros(2, PAIR)
+    second[0], second[1][0] = (x[0], rank), x[1]
+    requests = [
+        comm.Iallreduce(MPI.IN_PLACE, [first, MPI.DOUBLE_INT], MPI.MINLOC),
+        comm.Iscan(MPI.IN_PLACE, [second, MPI.DOUBLE_INT], MPI.MAXLOC),
+    ]
+    while not MPI.Request.Testall(requests):
+        pass
+    least, owner = first[0]
+    return score(least * (1 + owner), second[0][0], second[1].item()[0], second.tolist()[0][0])
+
+
 def python_operators(x):
     def merged(a, b):
         return {"n": a["n"] + b["n"], "m": a["m"] @ b["m"]}
@@ -61,9 +74,12 @@ def created_operators(x):
     comm.Allreduce(MPI.IN_PLACE, [every, matrix], op)
     comm.Scan([x, matrix], [before, matrix], op)
     comm.Reduce_scatter_block([np.outer([1, 2, 3], x), matrix], [mine, matrix], op)
-    op.Free()
+    op.Reduce_local([x, matrix], [before, matrix])
+    request = comm.Ireduce([x, matrix], [rooted := np.zeros(4), matrix], op, 1)
     matrix.Free()
-    return score(every, before, mine)
+    request.Wait()
+    op.Free()
+    return score(every, before, mine, rooted)
 
 
 def records(x):
@@ -130,7 +146,8 @@ def between_groups(x):
     MPI.Request.Waitall(sends)
     bridge.Bcast(shared, pair)
     bridge.Iallgather(shared, every).Wait()
-    bridge.Allreduce(x, total)
+    bridge.Iallreduce(x, total).Wait()
+    bridge.Reduce_scatter_block(x, block := np.zeros(4 // local.size))
     bridge.Reduce(x, top, MPI.MAX, alone)
     bridge.Scatter(np.outer([1, 2], x) if rank == 1 else None, part := np.zeros(4), alone)
     objects = bridge.gather(x[0], pair) or []
@@ -139,14 +156,16 @@ def between_groups(x):
     summed += merged.allreduce(x[3])
     for handle in (merged, bridge, local):
         handle.Free()
-    return score(got, every, total, top, part, summed, *objects)
+    return score(got, every, total, top, part, block, summed, *objects)
 
 
+@pytest.mark.on_each_mpi
 @pytest.mark.parametrize(
     "fn",
     [
         pickled_locations,
         pair_datatypes,
+        pairs_as_tuples,
         python_operators,
         created_operators,
         records,
@@ -161,6 +180,29 @@ def test_the_rest_of_mpi(fn):
     assert_replays(fn, 4, is_recorded_again=fn in (pair_datatypes, records))
 
 
+def test_a_replay_notices_another_winner_and_another_operator():
+    factor = [1.0]
+
+    def scaled_sum(first, second, datatype):
+        b = np.frombuffer(second)
+        b += np.frombuffer(first) * (1 + factor[0] * b)
+
+    def fn(x):
+        pair = np.array([(x[0], rank)], PAIR)
+        comm.Allreduce(MPI.IN_PLACE, [pair, MPI.DOUBLE_INT], MPI.MINLOC)
+        comm.Allreduce(x, total := np.zeros(1), op)
+        least, owner = pair[0]
+        return least * (1 + owner) + total[0]
+
+    op, gradient = MPI.Op.Create(scaled_sum), mpiad.grad(fn, objective=0)
+    for winner, factor[0] in [(0, 0.0), (0, 0.0), (0, 0.0), (2, 0.0), (2, 1.0)]:
+        others = (1 + factor[0]) ** 2 if rank == winner else 1 + factor[0]
+        expected = (1 + winner) * (rank == winner) + others
+        assert gradient(np.array([1.0 * (rank != winner)])) == pytest.approx(expected)
+    assert mpiad.stats(gradient).replayed + mpiad.stats(gradient).replayed_and_run
+    op.Free()
+
+
 def test_an_operator_that_differs_among_the_ranks_is_an_error():
     def fn(x):
         return score(comm.allreduce(x, lambda a, b: a + b * (1 + rank)))  # <-
@@ -169,6 +211,7 @@ def test_an_operator_that_differs_among_the_ranks_is_an_error():
         mpiad.grad(fn)(random(2))
 
 
+@pytest.mark.on_each_mpi
 def test_a_long_message_is_replayed_in_parts(monkeypatch):
     monkeypatch.setattr(messages, "LARGEST_PART", 24)
 

@@ -5,6 +5,7 @@ import time
 import numpy as np
 import pytest
 from mpi4py import MPI
+from mpi4py.util import dtlib
 from support import (
     assert_gradient,
     assert_replays,
@@ -21,6 +22,11 @@ from support import (
 import mpiad
 
 pytestmark = pytest.mark.ranks(3)
+PARTICLE = np.dtype([("id", np.intc), ("x", float, 2), ("alive", bool), ("m", float)], align=True)
+
+
+def particles(x):
+    return np.array([(1 + rank, x[:2], True, x[0] * x[3]), (7, x[2:], False, 2.0)], PARTICLE)
 
 
 def halos_by_put(x):
@@ -192,6 +198,51 @@ def shared_in_parts(x):
     return result
 
 
+def shared_under_a_lock(x):
+    window = MPI.Win.Allocate_shared(32 if rank == 0 else 0, 8, comm=comm)
+    total = np.frombuffer(window.Shared_query(0)[0])
+    if rank == 0:
+        total[:] = 1
+    comm.Barrier()
+    window.Lock(0)
+    total *= x
+    window.Unlock(0)
+    comm.Barrier()
+    result = score(total)
+    window.Free()
+    return result
+
+
+def with_requests(x):
+    memory, old = x**2, np.zeros(1)
+    window = MPI.Win.Create(memory, 8, comm=comm)
+    window.Lock_all()
+    requests = [
+        window.Rput(x[:1], right, 0),
+        window.Raccumulate(x[1:3], right, 1, MPI.PROD),
+        window.Rget_accumulate(x[3:], old, left, 3, MPI.MIN),
+    ]
+    MPI.Request.Waitall(requests)
+    window.Unlock_all()
+    window.Free()
+    return score(memory, old)
+
+
+def records_in_a_window(x):
+    datatype = dtlib.from_numpy_dtype(PARTICLE).Commit()
+    mine, memory, got = particles(x), np.zeros(3, PARTICLE), np.zeros(2, PARTICLE)
+    window = MPI.Win.Create(memory, PARTICLE.itemsize, comm=comm)
+    window.Fence()
+    window.Put([mine, datatype], right, 1)
+    window.Fence()
+    window.Get([got, datatype], right)
+    window.Fence()
+    window.Free()
+    datatype.Free()
+    return score(memory["x"], memory["m"] * memory["id"], got["x"], got["m"])
+
+
+@pytest.mark.on_each_mpi
 @pytest.mark.parametrize(
     "fn",
     [
@@ -206,11 +257,14 @@ def shared_in_parts(x):
         in_memory_of_mpi,
         shared_by_all,
         shared_in_parts,
+        shared_under_a_lock,
+        with_requests,
+        records_in_a_window,
     ],
 )
 def test_one_sided_calls_and_shared_memory(fn):
     assert_gradient(fn, random(4))
-    assert_replays(fn, 4)
+    assert_replays(fn, 4, is_recorded_again=fn is records_in_a_window)
 
 
 def test_tangents_and_second_derivatives_through_a_window():
@@ -372,7 +426,39 @@ def through_views_in_reverse(file, x):
     return x
 
 
-@pytest.mark.parametrize("swap", [at_offsets, nonblocking_and_split, through_views_in_reverse])
+def in_order(file, x):
+    file.Seek_shared(0)
+    file.Write_ordered(np.array([rank]))
+    file.Write_ordered_begin(x[: 2 + rank])
+    file.Write_ordered_end(x[: 2 + rank])
+    file.Sync()
+    file.Seek_shared(8 * size)
+    file.Read_ordered(got := np.zeros(4 - rank))
+    return got
+
+
+def records_without_padding(file, x):
+    datatype = dtlib.from_numpy_dtype(PARTICLE).Commit()
+    file.Write_at_all(2 * rank * datatype.size, [particles(x), datatype])
+    file.Sync()
+    comm.Barrier()
+    file.Sync()
+    file.Read_at((1 + 2 * rank) * datatype.size, [got := np.zeros(2, PARTICLE), datatype])
+    datatype.Free()
+    return got["x"].T * got["m"] * got["id"]
+
+
+@pytest.mark.on_each_mpi
+@pytest.mark.parametrize(
+    "swap",
+    [
+        at_offsets,
+        nonblocking_and_split,
+        through_views_in_reverse,
+        in_order,
+        records_without_padding,
+    ],
+)
 def test_reading_a_file_back(swap, tmp_path):
     path = str(comm.bcast(tmp_path) / "field")
 
@@ -410,7 +496,7 @@ def test_a_restart_from_a_checkpoint(tmp_path):
 
     def fn(x, shared_pointer=False):
         file = MPI.File.Open(comm, path, MPI.MODE_CREATE | MPI.MODE_WRONLY)
-        file.Write_ordered(x**2) if shared_pointer else file.Write_at(32 * rank, x**2)
+        file.Write_shared(x**2) if shared_pointer else file.Write_at(32 * rank, x**2)
         file.Close()
         comm.Barrier()
         state = np.ones(4 * size)

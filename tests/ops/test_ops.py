@@ -218,7 +218,40 @@ def test_a_request_from_outside_cannot_be_waited_for_in_a_gradient():
     assert ops.wait(request) == 2
 
 
+@pytest.mark.ranks(3)
+def test_an_operator_of_the_users():
+    def append_digit(first, second, datatype):
+        a, b = (np.frombuffer(buffer, datatype.typechar) for buffer in (first, second))
+        b += a * 10 ** np.ceil(np.log10(b + 1)).astype(int)
+
+    @jax.jit
+    def every(x):
+        rooted = ops.ireduce(x, op, 1)
+        batch = jax.vmap(lambda x: ops.allreduce(x, op))(x[:, None])
+        scans = ops.scan(x, op), ops.exscan(x, op)
+        return batch[:, 0], ops.wait(rooted), *scans, ops.reduce_scatter(x, [1, 0, 1], op)
+
+    def fn(x):
+        return ops.allreduce(x, op).sum()  # <-
+
+    op, x = MPI.Op.Create(append_digit), jnp.array([1.0, 4.0]) + rank
+    prefixes = [[0, 0], [1, 4], [12, 45], [123, 456]]
+    assert [y.tolist() for y in every(x)] == [
+        prefixes[3],
+        prefixes[3] if rank == 1 else x.tolist(),
+        prefixes[rank + 1],
+        prefixes[rank],
+        [[123], [], [456]][rank],
+    ]
+    with pytest.raises(mpiad.Error, match=f"(?s){line_of(fn)}.*no derivative"):
+        mpiad.grad(fn)(x)
+    scaled = mpiad.grad(lambda x: x.sum() * mpiad.constant(fn(x)), objective="sum")
+    assert scaled(x).tolist() == [579, 579]
+    op.Free()
+
+
 @pytest.mark.sanitized
+@pytest.mark.on_each_mpi
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_buffer_may_have_2_gib(dtype):
     @jax.jit

@@ -138,6 +138,7 @@ def recorded(op, is_blocking):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.on_each_mpi
 @pytest.mark.parametrize("is_blocking", [True, False])
 @pytest.mark.parametrize("op", ["MAX", "PROD", "MINLOC", "own"])
 def test_long_recorded_calls(op, is_blocking, all_long, monkeypatch):

@@ -50,10 +50,8 @@ def get_item(session: Session, call: Call) -> object:
         return _get_elements(session, call)
     if jax_arrays.is_indexed_by_jax(container):
         return jax_arrays.get_item(session, call)
-    if _is_field(session, container, key):
-        field = np.asarray(container)[key]
-        is_number = field.ndim == 0 and field.dtype in TRACKED_DTYPES
-        return iteration.element(session, field, (), call.site) if is_number else call.run()
+    if name := _field_name(session, container, key):
+        return iteration.field(session, container, name, call.site)
     if type(container) in SCALAR_TYPES and session.touches(container):
         result = call.run()
         if np.size(result) != 1:
@@ -224,8 +222,8 @@ def _set_item(session: Session, call: Call) -> None:
         or not session.touches(container, key, value)
     ):
         call.run()
-    elif _is_field(session, container, key):
-        store(session, np.asarray(container)[key], ..., value, call)
+    elif name := _field_name(session, container, key):
+        store(session, np.asarray(container)[name], ..., value, call)
     elif type(container) is ndarray and records.are_records(container):
         _assign_with(records.set_item, session, call)
     elif isinstance(container, np.flatiter):
@@ -336,10 +334,14 @@ def is_basic(key: object) -> bool:
     return all(isinstance(part, _BASIC) and type(part) is not bool for part in parts)
 
 
-def _is_field(session: Session, container: object, key: object) -> bool:
-    """Whether the key names a field of records that can be followed."""
-    is_named = type(key) is str and records.are_records(container)
-    return is_named and id(container) not in session.shadow.tainted
+def _field_name(session: Session, container: Any, key: object) -> str | None:
+    """The field that the key stands for, if the container has records that can be followed."""
+    if type(key) is int and iteration.is_a_record(session, container):
+        names = container.dtype.names
+        return names[key] if -len(names) <= key < len(names) else None
+    if type(key) is not str or not records.are_records(container):
+        return None
+    return None if id(container) in session.shadow.tainted else key
 
 
 def _is_one_object(container: object, key: object) -> bool:

@@ -55,6 +55,8 @@ def elements(session: Session, iterable: Any, site: Site) -> Any:
             and not records.are_records(iterable)
             and session.shadow.find(iterable) is not None
         )
+    elif is_a_record(session, iterable):
+        return [field(session, iterable, name, site) for name in iterable.dtype.names]
     elif isinstance(iterable, np.flatiter) and iterable.base.dtype in TRACKED_DTYPES:
         array = iterable.base
         indices = itertools.islice(np.ndindex(array.shape), iterable.index, None)
@@ -93,6 +95,19 @@ def element(session: Session, array: np.ndarray, index: Any, site: Site) -> Any:
             return number
     key = (*index, ...) if type(index) is tuple else (index, ...)
     return session.assign(array[index], session.shadow.read(array[key]))
+
+
+def is_a_record(session: Session, thing: object) -> bool:
+    """Whether this is an element of a structured array, whose fields can be followed."""
+    is_void = type(thing) is np.void and id(thing) not in session.shadow.tainted
+    return is_void and records.are_records(thing)
+
+
+def field(session: Session, record: Any, name: str, site: Site) -> Any:
+    """`record[name]`, for a structured array or one of its elements."""
+    view = np.asarray(record)[name]
+    is_number = view.ndim == 0 and view.dtype in TRACKED_DTYPES
+    return element(session, view, (), site) if is_number else record[name]
 
 
 def unpack(session: Session, value: object, pattern: Pattern, site: Site) -> Any:

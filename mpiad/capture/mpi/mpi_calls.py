@@ -75,6 +75,8 @@ def _find_handler(function: object) -> Handler | None:
         return mpi_messages.receive_matched
     if owner == "Message" and name.lower().endswith("probe"):
         return mpi_messages.probe_and_match
+    if (owner, name) == ("Op", "Reduce_local"):
+        return mpi_operators.reduce_local
     if owner == "Datatype" and name.lower() == "free":
         return _free_datatype
     if name == "Finalize":  # It was imported by name, and so has escaped `kept_running`.

@@ -7,6 +7,7 @@ order as recorded code. The two results must agree, which they do if the operato
 If a blocking call is long, each rank gathers and reduces only one slice, as in `rules/slices.py`.
 """
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.capture.memory.buffers import TRACKED_DTYPES, words
-from mpiad.capture.mpi import mpi_collectives, payloads
+from mpiad.capture.mpi import mpi_collectives, opaque, payloads
 from mpiad.capture.mpi.mpi_collectives import CollectiveBuffers, operator_name
 from mpiad.capture.mpi.payloads import Selection
 from mpiad.capture.session import Call, Session
@@ -35,6 +36,8 @@ NOT_ASSOCIATIVE = (
 )
 _UFUNCS = {"SUM": np.add, "PROD": np.multiply, "MAX": np.maximum, "MIN": np.minimum}
 _BYTES_AN_ELEMENT = 8  # The ranks agree on an operand's bytes, but maybe not on its dtype.
+
+_Operator = str | Callable[..., object]  # MPI's name for it, or the user's function.
 
 
 class _ReductionShare(NamedTuple):
@@ -154,40 +157,40 @@ def _share(
     buffers = given.get("sendbuf"), given.get("recvbuf")
     try:
         if type(comm) is MPI.Intercomm:
-            if row.sends == "each":
-                return None
             sent = [] if root == MPI.ROOT else specs.blocks(buffers[0])
+            if row.sends == "each":  # The other group's result is divided as this one's is.
+                counts, size = given.get("recvcounts"), comm.Get_size()
+                sent = specs.blocks(buffers[0], size) if counts is None else sent[0].divided(counts)
             received = [] if row.only_root and root != MPI.ROOT else specs.blocks(buffers[1])
         else:
             sides = CollectiveBuffers(method, comm, *buffers, root, given.get("recvcounts")).sides()
             sent, received = ([block for (block,) in side] for side in sides)
         array, start, _, datatype = (sent or received)[0]
-        counts = tuple(block.length for block in sent or received)
-        nbytes = sum(counts) * datatype.extent
-        is_followed = _holds_floats(array, start, nbytes, datatype, op) and all(
-            payloads.gathered(session, [[block]]) for block in (*sent, *received)
-        )
-        if is_followed:
-            items = array.ravel(order="K")[start // array.itemsize :][: nbytes // array.itemsize]
-        else:
-            items = np.zeros(nbytes, np.uint8)
+        lengths = tuple(block.length for block in sent or received)
+        nbytes = sum(lengths) * datatype.extent
+        items = _floats(array, start, nbytes, datatype, op)
+        is_followed = all(payloads.gathered(session, [[block]]) for block in (*sent, *received))
+        if items is None or not is_followed:
+            items, is_followed = np.zeros(nbytes, np.uint8), False
     except payloads.UNPARSED:
         return None
     result = received[0] if received else None
-    return _ReductionShare(items, datatype, counts, result, bool(sent), is_followed)
+    return _ReductionShare(items, datatype, lengths, result, bool(sent), is_followed)
 
 
-def _holds_floats(
+def _floats(
     array: object, start: int, nbytes: int, datatype: MPI.Datatype, op: MPI.Op
-) -> bool:
-    """Whether these bytes of a buffer are whole floats or records, on which `op` can be applied."""
+) -> ndarray | None:
+    """These bytes of a buffer, if they are whole floats or records to which `op` can be applied."""
     if type(array) is not ndarray or words(array).dtype not in TRACKED_DTYPES:
-        return False
+        return None
     size = array.itemsize
     is_whole = not (start % size or nbytes % size) and 0 < nbytes <= array.nbytes - start
     if not is_whole or not 0 <= datatype.true_lb <= datatype.true_ub <= datatype.extent:
-        return False
-    return not is_with_location(op) or bool(array.dtype.names and size == datatype.extent)
+        return None
+    if is_with_location(op) and not (array.dtype.names and size == datatype.extent):
+        return None
+    return array.ravel(order="K")[start // size : (start + nbytes) // size]
 
 
 class _Reduction:
@@ -206,8 +209,8 @@ class _Reduction:
         self._op, self._given, self._share = op, given, share
         self._row = COLLECTIVE_METHODS[call.function.__name__].row
         self._root, self._rank = int(given.get("root", 0)), comm.Get_rank()
-        # The program may free the operator before it waits.
-        self._function, self._name = function_of(op), operator_name(op)
+        self._function = function_of(op)
+        self._operator = operator_name(op) or self._function
         is_defined = not self._row.is_undefined_on(self._rank)
         self._result = share.result if share and is_defined else None
 
@@ -232,7 +235,7 @@ class _Reduction:
         terms, finish = self.start_gathering()
         operators = session.kept(_QuietOperators)
         op = operators.take(self._op, self._function) if self._function else self._op
-        if share and not share.datatype.is_predefined:  # It too may be freed before the wait.
+        if share and not share.datatype.is_predefined:  # It may be freed before the wait.
             self._share = share._replace(datatype=share.datatype.Dup())
         target = self._result and _selected(session, self._result)
         transit = target and target.awaited(session)
@@ -352,15 +355,11 @@ class _Reduction:
 
     def _reduce(self, terms: ndarray) -> None:
         """Leave the reduction of all rows in the last one."""
-        if self._name is None and self._function is None:
+        if self._operator is None:
             _take_extremes(self._call, self._op, terms)
             return
         for first, second in itertools.pairwise(terms):
-            if self._name:
-                switching.watched(self._call, _UFUNCS[self._name])(first, second, out=second)
-            else:
-                buffers = (x.view(np.uint8).data for x in (first, second))
-                switching.watched(self._call, self._function)(*buffers, self._known_share.datatype)
+            _combine(self._call, self._operator, first, second, self._known_share.datatype)
 
     def _deliver(
         self, total: ndarray, skipped: int, scale: float, target: Selection | None
@@ -384,6 +383,38 @@ def _selected(session: Session, block: BufferPart) -> Selection:
     packed = payloads.gathered(session, [[block]])
     assert packed
     return packed.elements
+
+
+def reduce_local(session: Session, call: Call) -> None:
+    """The handler of `Op.Reduce_local`, which applies the operator as recorded code."""
+    given = dict(zip(("op", "inbuf", "inoutbuf"), call.args)) | call.kwargs
+    op, operands = given["op"], []
+    with contextlib.suppress(*payloads.UNPARSED):
+        for name in ("inbuf", "inoutbuf"):
+            ((array, start, count, datatype),) = specs.blocks(given[name])
+            operands.append(_floats(array, start, count * datatype.extent, datatype, op))
+    operator = operator_name(op) or function_of(op)
+    first, second = operands if len(operands) == 2 else (None, None)
+    if operator and first is not None and second is not None:
+        # MPI's own operators go by the datatype, and NumPy's by the dtype.
+        is_typed = callable(operator) or datatype.typestr == first.dtype.str[1:]
+        if is_typed and (first.shape, first.dtype) == (second.shape, second.dtype):
+            _combine(call, operator, first, second, datatype)
+            return
+    with switching.paused():
+        call.run()
+    opaque.settle(session, call, opaque.behind(call.things[1:]), opaque.BUFFER)
+
+
+def _combine(
+    call: Call, operator: _Operator, first: ndarray, second: ndarray, datatype: MPI.Datatype
+) -> None:
+    """Apply the operator, which leaves its result in the second operand."""
+    if isinstance(operator, str):
+        switching.watched(call, _UFUNCS[operator])(first, second, out=second)
+    else:
+        buffers = (x.view(np.uint8).data for x in (first, second))
+        switching.watched(call, operator)(*buffers, datatype)
 
 
 def _take_extremes(call: Call, op: MPI.Op, pairs: ndarray) -> None:

@@ -20,6 +20,8 @@ BUFFER = (
     "{} is given active data in a buffer that mpiad cannot follow.\n"
     "Use NumPy arrays, not addresses, "
     "with one precision on both sides and a datatype that fits it.\n"
+    "A structured array needs np.dtype(..., align=True) and one dtype for its floats, "
+    "and must be no recarray.\n"
     "If the data should count as fixed, wrap it in mpiad.constant(...)."
 )
 

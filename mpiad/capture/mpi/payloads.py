@@ -45,6 +45,12 @@ class Elements(NamedTuple):
             return self if count == self.flat.size else Elements(self.flat[:count])
         return Elements(self.flat, self.positions[:count])
 
+    def offsets(self) -> ndarray:
+        """How many bytes of the message travel before each."""
+        size = self.flat.itemsize
+        count = self.flat.size if self.positions is None else self.positions.size
+        return size * np.arange(count) if self.ends is None else self.ends - size
+
     def real(self) -> ndarray:
         return self.flat if self.positions is None else self.flat[self.positions]
 
@@ -78,6 +84,9 @@ class JoinedArrays(NamedTuple):
     def first(self, nbytes: int) -> "JoinedArrays":
         parts = (x.first(max(0, nbytes - start)) for x, start in zip(self.parts, self.starts))
         return JoinedArrays(tuple(parts), self.starts)
+
+    def offsets(self) -> ndarray:
+        return np.concatenate([start + x.offsets() for x, start in zip(self.parts, self.starts)])
 
     def real(self) -> ndarray:
         return np.concatenate([part.real() for part in self.parts])
@@ -272,7 +281,7 @@ def _of_records(
         counts.append(0)
         for _, start, count, datatype in group:
             firsts = address(array) - address(owner) + start + datatype.extent * np.arange(count)
-            selected = np.add.outer(firsts, _byte_offsets(datatype)).ravel()
+            selected = np.add.outer(firsts, byte_offsets(datatype)).ravel()
             if selected.size and not 0 <= selected.min() <= selected.max() < owner.nbytes:
                 return None
             places = np.flatnonzero(is_float[selected % owner.itemsize])
@@ -288,7 +297,7 @@ def _of_records(
     return Packed(Elements(flat, np.concatenate(found), np.concatenate(ends)), tuple(counts))
 
 
-def _byte_offsets(datatype: MPI.Datatype) -> ndarray:
+def byte_offsets(datatype: MPI.Datatype) -> ndarray:
     """The offset of each byte that a datatype selects. MPI packs one digit of those at a time."""
     low, span = datatype.Get_true_extent()
     if datatype.is_predefined and span == datatype.size:

@@ -4,6 +4,8 @@ Most come straight from `numpy_table`. The rest have code of their own here, whi
 call and then passes it to the table's handler. `FUNCTIONS` and `METHODS` at the end list them all.
 """
 
+import functools
+import operator
 import string
 from collections.abc import Callable
 from typing import Any
@@ -304,6 +306,10 @@ def norm_orders(
 
 def _item(session: Session, call: Call) -> object:
     source, *index = call.args
+    if records.are_records(source) and not index:
+        result = call.run()
+        _track_fields(session, call, result, np.asarray(source).reshape(()))
+        return result
     if not isinstance(source, ndarray):
         return session.copied(call.run(), source)
     if source.dtype not in TRACKED_DTYPES:
@@ -315,10 +321,25 @@ def _item(session: Session, call: Call) -> object:
     return session.copied(result, iteration.element(session, source, key, call.site))
 
 
+def _track_fields(session: Session, call: Call, items: Any, array: ndarray) -> None:
+    """Note that tuples, in a list for each axis, hold the fields of these records."""
+    if id(call.args[0]) in session.shadow.tainted:
+        raise Unsupported
+    for index in np.ndindex(array.shape):
+        record = functools.reduce(operator.getitem, index, items)
+        for item, name in zip(record, array.dtype.names or ()):
+            if type(item) in (float, complex):  # A field that is an array is a view.
+                session.copied(item, iteration.element(session, array[name], index, call.site))
+
+
 def tolist(session: Session, call: Call) -> Any:
     (source,) = call.args
     if not isinstance(source, ndarray) or source.ndim == 0:
         return _item(session, call)
+    if records.are_records(source):
+        result = call.run()
+        _track_fields(session, call, result, source)
+        return result
     if source.dtype not in TRACKED_DTYPES:
         raise Unsupported
     result = call.run()

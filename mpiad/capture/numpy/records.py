@@ -4,6 +4,8 @@ The shadow sees one as a table of floats, so a field is a view like any other. W
 move whole records. The bytes of other fields are carried along, and are never read as floats.
 """
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -68,11 +70,49 @@ def _moved(
     return result
 
 
+def _dtype_to_fill(call: Call) -> np.dtype | None:
+    """The structured dtype of a call such as `np.array([(1.5, 2)], dtype)`, or else None."""
+    given = (*call.args[1:], *call.kwargs.values())
+    if len(given) != 1 or set(call.kwargs) - {"dtype"} or not call.args:
+        return None
+    is_structured = isinstance(given[0], np.dtype | list | dict | str)
+    dtype = np.dtype(given[0]) if is_structured and _holds_tuples(call.args[0]) else None
+    return dtype if dtype is not None and word_dtype(dtype) is not None else None
+
+
+def _holds_tuples(thing: object) -> bool:
+    """Whether this is a tuple, or a list of them at any depth."""
+    while type(thing) is list and thing:
+        thing = thing[0]
+    return isinstance(thing, tuple)
+
+
+def _from_tuples(session: Session, tuples: Any, dtype: np.dtype) -> ndarray:
+    """Make records from a tuple for each, in nested lists."""
+    array = np.array(tuples, dtype)
+    stores = []
+    for index in np.ndindex(array.shape):
+        record = functools.reduce(operator.getitem, index, tuples)
+        if not isinstance(record, tuple):
+            raise Unsupported
+        for name, item in zip(dtype.names or (), record):
+            if session.touches(item):
+                field = array[name][(*index, ...)]
+                if field.dtype.kind not in "fc":
+                    raise Unsupported
+                stores.append((field, session.operand(item)))
+    for field, value in stores:
+        session.shadow.write(field, session.converted(value, (field.shape, field.dtype)))
+    return array
+
+
 def moving(handler: Handler, count: int) -> Handler:
     """Extend the handler of a function in `MOVES` to structured arrays."""
 
     def either(session: Session, call: Call) -> object:
         first = call.args[0] if call.args else None
+        if call.function is np.array and (dtype := _dtype_to_fill(call)):
+            return _from_tuples(session, first, dtype)
         if not are_records(first[0] if type(first) in (list, tuple) and first else first):
             return handler(session, call)
         others = call.args[count:]
@@ -111,6 +151,8 @@ def set_item(session: Session, call: Call) -> object:
     array, key, new = call.args
     if array.dtype != origin(array)[0].dtype:  # A view of some of the fields.
         raise Unsupported
+    if _holds_tuples(new):
+        new = _from_tuples(session, new, array.dtype)
 
     def stored(numbers: list[ndarray]) -> ndarray:
         numbers[0][key] = numbers[1]

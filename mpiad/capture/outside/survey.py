@@ -48,7 +48,7 @@ from mpiad.capture.dispatch import registry
 from mpiad.capture.instrument import sources
 from mpiad.capture.memory.buffers import origin
 from mpiad.capture.memory.reach import filled_cells
-from mpiad.capture.mpi import persistent
+from mpiad.capture.mpi import mpi_operators, persistent
 from mpiad.capture.numba import numba_kinds
 from mpiad.capture.outside import libraries, mentions
 from mpiad.errors import Site
@@ -157,7 +157,7 @@ class Survey:
         self.held: list[object] = []  # What the marks name by identity.
         self.memories: dict[int, Allocation] = {}  # By owner.
         self.functions: list[FunctionType] = []  # The user's.
-        self.comms: list[MPI.Intracomm] = []
+        self.comms: list[MPI.Comm] = []
         self.names = set(self.hints.names)
         self._seen: dict[int, tuple[int, object]] = {}  # Where the marks of each thing begin.
         self._unnamed = defaultdict[str, list[tuple[int, object]]](list)  # With their owners.
@@ -462,9 +462,11 @@ class Survey:
     def _of_mpi(self, thing: object) -> None:
         if isinstance(thing, MPI.Prequest) and (made := persistent.origin(thing)):
             self._inner([made.comm, made.arguments])
-        elif isinstance(thing, MPI.Intracomm):
+        elif isinstance(thing, MPI.Comm):
             if thing:
                 self.comms.append(thing)
+        elif isinstance(thing, MPI.Op) and (function := mpi_operators.function_of(thing)):
+            self._inner([function])
         elif thing and not _is_constant_in_mpi(thing):
             raise _Stop(f"The function can use `{self._name}`, whose state is inside MPI")
         self._identity(thing)

@@ -161,12 +161,42 @@ def real_words(elements: Selection) -> ndarray:
     return np.array(elements.real()).view(word_type(elements.flat.dtype))
 
 
-def word_offsets(datatype: MPI.Datatype, count: int, word: np.dtype) -> ndarray | None:
+def word_offsets(
+    elements: Selection, datatype: MPI.Datatype, nbytes: int, skipped: int = 0
+) -> ndarray | None:
+    """The offset in the memory of each word among the first `nbytes` of a buffer.
+
+    The buffer's bytes go to those that a row of `datatype` selects, less the first `skipped`. The
+    result is None if that splits a word.
+    """
+    word, width = word_type(elements.flat.dtype), elements.flat.itemsize
+    size = word.itemsize
+    if elements.first(nbytes).real().nbytes == nbytes:
+        if is_dense(datatype):
+            return np.arange(skipped, skipped + nbytes, size)
+        count = -(-(skipped + nbytes) // datatype.size)
+        offsets = None if skipped % size else _offsets_of_all(datatype, count, word)
+        return None if offsets is None else offsets[skipped // size : (skipped + nbytes) // size]
+
+    # Other fields of records, or other arrays, travel between the words.
+    starts = elements.offsets()
+    starts = starts[starts < nbytes]
+    if not starts.size or starts[-1] + width > nbytes:
+        return None
+    firsts = skipped + np.add.outer(starts, np.arange(0, width, size)).ravel()
+    pattern = payloads.byte_offsets(datatype)
+
+    def placed(travelled: ndarray) -> ndarray:
+        whole, rest = np.divmod(travelled, datatype.size)
+        return np.asarray(whole * datatype.extent + pattern[rest])
+
+    offsets = placed(firsts)
+    return offsets if (placed(firsts + size - 1) == offsets + size - 1).all() else None
+
+
+def _offsets_of_all(datatype: MPI.Datatype, count: int, word: np.dtype) -> ndarray | None:
     """The offset in bytes of each word in so many of a datatype. None if it splits a word."""
     size = word.itemsize
-    if is_dense(datatype):
-        nbytes = count * datatype.size
-        return None if nbytes % size else np.arange(0, nbytes, size)
     low, high = byte_range(datatype, count)
     shift = max(0, -(low // size)) * size
     room = np.broadcast_to(np.zeros((), word), (-(-(high + shift) // size),))

@@ -165,7 +165,8 @@ def _located(summary: ReadSummary, unit: int) -> ReadSummary:
     """The summary with its displacement turned into bytes."""
     extent = summary.extent
     start = extent.start + extent.displacement * unit
-    phase = 0 if extent.dtype is None else (start + int(extent.runs[0])) % extent.dtype.itemsize
+    phases = (start + extent.runs) % (1 if extent.dtype is None else extent.dtype.itemsize)
+    phase = int(phases[0]) if (phases == phases[0]).all() else None
     return summary._replace(extent=extent._replace(start=start, displacement=0), phase=phase)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
 from mpiad.capture.dispatch import unknown
 from mpiad.capture.memory import storage
@@ -194,7 +193,9 @@ def _before_the_end(
     if count == extent.offsets.size:
         return elements, extent
     nbytes = count * extent.dtype.itemsize
-    if not count or nbytes % elements.flat.itemsize:
+    if isinstance(elements, payloads.Elements):  # From here on only the floats count.
+        elements = elements._replace(ends=None)
+    if not count or elements.first(nbytes).real().nbytes != nbytes:
         return None, accesses.of_bytes(extent.start, extent.start + int(extent.runs[-1]), False)
     shorter = session.kept(RemoteAccesses).of_words(
         extent.start, extent.offsets[:count], extent.dtype
@@ -221,7 +222,7 @@ def _extent(
             start += first_tile * filetype.extent
         if elements is not None:
             word = accesses.word_type(elements.flat.dtype)
-            offsets = _word_offsets(filetype, tiles, skipped, nbytes, word)
+            offsets = accesses.word_offsets(elements, filetype, nbytes, skipped)
             if offsets is not None:
                 return session.kept(RemoteAccesses).of_words(start, offsets, word)
         if accesses.is_dense(filetype):
@@ -231,13 +232,3 @@ def _extent(
     finally:
         etype.free()
         filetype.free()
-
-
-def _word_offsets(
-    filetype: MPI.Datatype, tiles: int, skipped: int, nbytes: int, word: np.dtype
-) -> ndarray | None:
-    size = word.itemsize
-    if accesses.is_dense(filetype):
-        return np.arange(0, nbytes, size)
-    offsets = None if skipped % size else accesses.word_offsets(filetype, tiles, word)
-    return None if offsets is None else offsets[skipped // size : (skipped + nbytes) // size]

@@ -29,7 +29,8 @@ class ReadSummary(NamedTuple):
     end: int
     clock: ndarray  # At its start.
     extent: Extent  # With no offsets, and no displacement once the home has it.
-    phase: int  # How far its words are from being aligned.
+    # How far its words are from being aligned. None if that varies, as among packed records.
+    phase: int | None
     op: str | None  # None for a read.
     is_local: bool
     is_atomic: bool
@@ -45,11 +46,10 @@ class ReadSummary(NamedTuple):
         return in_order or self.end < other.start
 
     def fits(self, other: "ReadSummary") -> bool:
-        """Whether the two have the same words wherever they overlap."""
+        """Whether the two have the same words wherever they overlap, as far as phases tell."""
         mine, theirs = self.extent.dtype, other.extent.dtype
-        return (
-            mine is not None and theirs is not None and (mine, self.phase) == (theirs, other.phase)
-        )
+        is_in_phase = self.phase == other.phase or None in (self.phase, other.phase)
+        return mine is not None and theirs is not None and mine == theirs and is_in_phase
 
 
 # What some of a read's words are made of:

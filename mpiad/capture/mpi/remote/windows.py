@@ -384,7 +384,8 @@ def _meet(session: Session, window: _RecordedWindow) -> None:
 def _note_lock_order(window: _RecordedWindow, handle: MPI.Win, target: Any) -> None:
     """Note a moment at which a lock is surely held. MPI may put off taking it until a flush."""
     lock = window.locks.get(target)
-    if lock and (target in window.reached or target == window.rank):
+    # Where the program may load and store the target's memory, it has had the lock from the start.
+    if lock and (target in window.reached or target == window.rank or window.parts):
         MPI.Win.Flush(handle, target)
         lock.held_at = time.time()
 
@@ -537,13 +538,11 @@ class _Target:
         """The elements of a buffer of the call, if they can be followed, and their extent."""
         nbytes = self.count * self.datatype.size
         elements = payloads.select(session, spec)
-        if elements is not None and not nbytes % elements.flat.itemsize:
-            elements = elements.first(nbytes)
+        offsets = elements and accesses.word_offsets(elements, self.datatype, nbytes)
+        if elements is not None and offsets is not None:
             word = accesses.word_type(elements.flat.dtype)
-            offsets = accesses.word_offsets(self.datatype, self.count, word)
-            if offsets is not None and elements.real().nbytes == nbytes:
-                extent = session.kept(RemoteAccesses).of_words(self.start, offsets, word)
-                return elements, extent._replace(displacement=self.displacement)
+            extent = session.kept(RemoteAccesses).of_words(self.start, offsets, word)
+            return elements.first(nbytes), extent._replace(displacement=self.displacement)
         low, high = accesses.byte_range(self.datatype, self.count)
         extent = accesses.of_bytes(self.start + low, self.start + high, high - low == nbytes)
         return None, extent._replace(displacement=self.displacement)
