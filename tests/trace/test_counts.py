@@ -109,6 +109,24 @@ def test_later_recordings_neither_collect_nor_walk_the_whole_heap(monkeypatch):
     assert (None,) not in generations
 
 
+def test_a_compilation_by_numba_brings_on_no_walk_of_the_heap(monkeypatch):
+    """numba must still get the plain code of an old function, and of one that the run makes."""
+    import numba
+
+    old = numba.njit(lambda n: n + 1)
+
+    def fn(x):
+        return x * numba.njit(lambda n: 2 * old(n))(3)
+
+    generations, get_objects = [], gc.get_objects
+    record(stencil, random(6, 6), 1)
+    monkeypatch.setattr(
+        gc, "get_objects", lambda *asked: generations.append(asked) or get_objects(*asked)
+    )
+    assert mpiad.grad(fn)(1.0) == 8
+    assert (None,) not in generations
+
+
 @pytest.mark.parametrize("generation", [0, 1, 2])
 def test_an_operator_that_is_defined_between_two_calls_is_recorded(generation):
     """No call of it is seen, so it has to be found among the objects, however old it has grown."""

@@ -52,6 +52,15 @@ class _CensusTaker:
         functions, windows = heap.instances_among(survivors, FunctionType, MPI.Win)
         return functions, windows
 
+    def peek(self, patcher: sources.CodePatcher) -> list[FunctionType]:
+        young, _ = heap.on_heap(FunctionType, _Census, generations=(0, 1))
+        functions, censuses = heap.instances_among(young, FunctionType, _Census)
+        for census in self._latest[:]:
+            if census in censuses and census.package == patcher.package:
+                older = list(map(operator.call, census.found))
+                return functions + heap.instances_among(older, FunctionType)[0]
+        return heap.instances(FunctionType)[0]
+
     def _updated(self) -> _Census | None:
         """Take the latest census, with the young objects added. None if it has grown old."""
         if not self._latest:
@@ -86,3 +95,13 @@ def take(patcher: sources.CodePatcher) -> tuple[list[FunctionType], list[MPI.Win
         functions, windows = heap.instances(FunctionType, MPI.Win)
         return patcher.users_among(functions), windows
     return _taker.take(patcher)
+
+
+def peek(patcher: sources.CodePatcher) -> list[FunctionType]:
+    """Functions that include all of the user's, some perhaps twice.
+
+    Unlike `take`, this starts no collection, so it may be called in the middle of a recording.
+    """
+    if backend.current.may_share_process:
+        return heap.instances(FunctionType)[0]
+    return _taker.peek(patcher)

@@ -11,7 +11,7 @@ import itertools
 import linecache
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import SourceFileLoader
 from operator import attrgetter
@@ -56,9 +56,9 @@ def is_users_module(thing: object) -> bool:
 
 
 @contextmanager
-def uninstrumented() -> Iterator[None]:
-    """Give all functions their own code for the length of the block."""
-    codes = [(function, function.__code__) for function in _instrumented_functions()]
+def uninstrumented(functions: Iterable[FunctionType]) -> Iterator[None]:
+    """Give the functions their own code for the length of the block."""
+    codes = [(function, function.__code__) for function in filter(is_instrumented, functions)]
     for function, code in codes:
         function.__code__ = plain_code(code)
     try:
@@ -66,10 +66,6 @@ def uninstrumented() -> Iterator[None]:
     finally:
         for function, code in codes:
             function.__code__ = code
-
-
-def _instrumented_functions() -> Iterator[FunctionType]:
-    return filter(is_instrumented, heap.instances(FunctionType)[0])
 
 
 class CodePatcher:
@@ -131,7 +127,7 @@ class CodePatcher:
         for function, code in self._originals:
             function.__code__ = code
         if self.has_loaded:
-            for function in _instrumented_functions():
+            for function in filter(is_instrumented, heap.instances(FunctionType)[0]):
                 function.__code__ = plain_code(function.__code__)
         # The next recording would find these alive and keep them in its turn, and all that they
         # close over, for ever.

@@ -19,7 +19,7 @@ import numpy as np
 from mpiad.capture.dispatch import unknown
 from mpiad.capture.dispatch.losing import follow
 from mpiad.capture.dispatch.packages import package_of
-from mpiad.capture.instrument import sources
+from mpiad.capture.instrument import census, sources
 from mpiad.capture.memory import variables
 from mpiad.capture.memory.buffers import owned
 from mpiad.capture.numba import jitclasses, numba_kinds, python_versions, surroundings
@@ -67,7 +67,7 @@ def prepare(session: Session, swap: sources.CodePatcher) -> None:
     if event is None or state.is_listening:
         return
     state.is_listening = True
-    listener = _listener_class(event.Listener)()
+    listener = _listener_class(event.Listener)(swap)
     swap.cleanup.enter_context(event.install_listener("numba:compiler_lock", listener))
 
 
@@ -76,12 +76,13 @@ def _listener_class(base: type) -> type:
     class Listener(base):  # type: ignore[misc]
         """Takes the instrumentation away for as long as numba holds its lock, which nests."""
 
-        def __init__(self) -> None:
+        def __init__(self, swap: sources.CodePatcher) -> None:
+            self._swap = swap
             self._depth, self._stack = 0, contextlib.ExitStack()
 
         def on_start(self, _: object) -> None:
             if not self._depth:
-                self._stack.enter_context(sources.uninstrumented())
+                self._stack.enter_context(sources.uninstrumented(census.peek(self._swap)))
             self._depth += 1
 
         def on_end(self, _: object) -> None:
