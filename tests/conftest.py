@@ -8,6 +8,8 @@ new one.
 """
 
 import atexit
+import gc
+import hashlib
 import json
 import os
 import tempfile
@@ -17,6 +19,7 @@ from pathlib import Path
 
 import launching
 import pytest
+from _pytest import main as pytest_main
 
 REPORTS = os.environ.get("MPIAD_TEST_REPORTS")  # Set on the ranks of such a job.
 SECONDS_PER_TEST = 300
@@ -38,18 +41,52 @@ else:  # A cache of this run's own, which its jobs share.
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every", type=int, default=1, metavar="N", help="run only every Nth test")
+    parser.addoption("--every", type=int, default=1, metavar="N", help="run only one test in N")
     parser.addoption(
         "--tier", choices=("mixed", *TIERS), default="mixed", help="what runs the blocks"
     )
 
 
 def pytest_collection_modifyitems(config, items):
-    every = config.getoption("every")
-    config.hook.pytest_deselected(
-        items=[item for number, item in enumerate(items) if number % every]
-    )
-    items[:] = items[::every]
+    """Whether a test is in the sample depends on its name alone, so new tests displace none."""
+
+    def is_sampled(item):
+        digest = hashlib.sha256(item.nodeid.encode()).digest()  # Unrelated to its tier.
+        return int.from_bytes(digest) % config.getoption("every") == 0
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_sampled(item)])
+    items[:] = filter(is_sampled, items)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection():
+    """Keep the garbage collector off what lives for the whole run, or it takes a sixth of that.
+
+    The tests' modules load later. They must not be frozen, since recording has to find their
+    functions.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000)
+    import mpiad  # noqa: F401
+
+    gc.freeze()
+    atexit.register(gc.freeze)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session):
+    """Run the tests with room on CPython's stack of frames.
+
+    Frames lie in chunks of 16 KiB. A call that does not fit maps a new chunk and its return unmaps
+    that, which is costly in the deep recursions of JAX and numba. A frame that is just too large
+    for a power of two gets a chunk of twice the size, and leaves half of it free.
+    """
+
+    def run():
+        return pytest_main.pytest_runtestloop(session)
+
+    run.__code__ = run.__code__.replace(co_stacksize=1 << 15)
+    return run()
 
 
 def pytest_configure(config):
