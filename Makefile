@@ -16,7 +16,7 @@ export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: demo test sanitize lint bench bench-peer leaks docs
+.PHONY: demo test bytecode sanitize lint bench bench-peer leaks docs
 
 # With more ranks than cores, MPICH's waiting ranks would spin while the others need the core.
 demo: $(INSTALLED)
@@ -24,6 +24,12 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -q $(TESTS)
+
+# Under PYTHONDONTWRITEBYTECODE, every process that the tests start would compile mpiad and the tests again.
+# A test that cannot be collected is left for `make test` to report.
+bytecode: $(INSTALLED)
+	$(BIN)/python -m compileall -q mpiad
+	-PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --collect-only >/dev/null
 
 # A second build of the library, and the tests that between them reach all of it. Python never frees everything, and
 # the sanitizer must find C++'s runtime before anything throws.
