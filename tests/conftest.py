@@ -51,6 +51,8 @@ def pytest_collection_modifyitems(config, items):
     """Whether a test is in the sample depends on its name alone, so new tests displace none."""
 
     def is_sampled(item):
+        if item.get_closest_marker("on_each_mpi"):
+            return True
         digest = hashlib.sha256(item.nodeid.encode()).digest()  # Unrelated to its tier.
         return int.from_bytes(digest) % config.getoption("every") == 0
 
@@ -94,6 +96,7 @@ def pytest_configure(config):
         "markers", "ranks(*sizes): run the test under mpiexec, once for each size"
     )
     config.addinivalue_line("markers", "sanitized: `make sanitize` runs the test too")
+    config.addinivalue_line("markers", "on_each_mpi: every sample has the test, as Open MPI's does")
     config.addinivalue_line("markers", "tiers: the test is about which blocks are compiled")
 
 

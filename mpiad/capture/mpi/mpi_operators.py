@@ -31,7 +31,7 @@ from mpiad.runtime.specs import BufferPart
 from mpiad.trace.tape import Value
 
 NOT_ASSOCIATIVE = (
-    "The operator, applied in rank order, does not give what MPI has computed.\n"
+    "the operator, applied in rank order, does not give what MPI has computed.\n"
     "Make it associative, the same on every rank, and free of side effects."
 )
 _UFUNCS = {"SUM": np.add, "PROD": np.multiply, "MAX": np.maximum, "MIN": np.minimum}
