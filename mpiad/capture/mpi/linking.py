@@ -13,7 +13,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,9 +111,10 @@ def link(group: Group, log: Log, nodes: Sequence[Node]) -> dict[UsedComm, Label]
     return labels
 
 
-def numbered(log: Log, labels: dict[UsedComm, Label]) -> Iterator[tuple[Message, Hashable, int]]:
+def numbered(log: Log, labels: dict[UsedComm, Label]) -> list[tuple[Message, Hashable, int]]:
     """Each message with its channel and its ordinal on that, which are the same at all its ends."""
     totals = defaultdict[tuple[str, Hashable], int](int)
+    found = []
     for message in log.messages:
         used = message.used
         if message.kind == "collective":
@@ -124,8 +125,9 @@ def numbered(log: Log, labels: dict[UsedComm, Label]) -> Iterator[tuple[Message,
             channel = labels.get(used), used.rank, message.peer, message.tag
         else:
             channel = labels.get(used), message.peer, used.rank, message.tag
-        yield message, channel, totals[message.kind, channel]
+        found.append((message, channel, totals[message.kind, channel]))
         totals[message.kind, channel] += 1
+    return found
 
 
 def _choose_collective_tags(
