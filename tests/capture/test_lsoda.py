@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from scipy.integrate import ODEintWarning, odeint, solve_ivp
+from scipy.linalg import expm
 from support import assert_gradient, comm, random
 
 import mpiad
@@ -33,6 +34,38 @@ def test_a_stiff_problem():
         return odeint(lambda y, t: 1e6 * (a * math.cos(t) - y), [a], [0, 0.5])[-1, 0] ** 2
 
     assert mpiad.grad(fn)(2.0) == pytest.approx(4 * math.cos(0.5) ** 2, rel=1e-5)
+
+
+def stiff_pair(p):
+    """A linear system, which has a closed form: its matrix, its start, and two times."""
+    matrix = np.array([[-1e5 * p[0], 1e5], [p[1], -3]])
+    return matrix, np.array([p[2], 1.0]), np.array([0.1 * p[0], 0.7, p[1]])
+
+
+def by_odeint(p):
+    matrix, start, times = stiff_pair(p)
+    return odeint(lambda y, t: matrix @ y, start, times)[1:]
+
+
+def exactly(p):
+    matrix, start, times = stiff_pair(p)
+    return np.array([expm(matrix * (t - times[0])) @ start for t in times[1:]])
+
+
+def test_a_stiff_system_in_its_matrix_its_start_and_its_times():
+    p, weights = np.array([1.2, 0.9, 0.0]), random(2, 2)
+    wanted = [np.sum(weights * (exactly(p + h) - exactly(p - h))) / 2e-4 for h in 1e-4 * np.eye(3)]
+    found = mpiad.grad(lambda p: np.sum(weights * by_odeint(p)))(p)
+    np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-7)
+
+
+def test_an_implicit_method_on_too_many_unknowns_for_dense_jacobians():
+    rates = np.linspace(1, 2, 40)
+
+    def fn(k):
+        return solve_ivp(lambda t, y: -k * rates * y, (0, 0.02), rates, "Radau").y[:, -1].sum()
+
+    assert mpiad.grad(fn)(3.0) == pytest.approx(-0.02 * rates**2 @ np.exp(-0.06 * rates), rel=1e-5)
 
 
 @pytest.mark.ranks(2)

@@ -8,7 +8,8 @@ A Runge-Kutta step is recorded as it is, and tried once more, unrecorded, on the
 suits them too. If not, the same interval is crossed again by a *companion*: a recorded solver for
 the solution and the slopes together, which takes the shorter steps that they need. The program
 keeps the values of the first step, with the derivative of the second. Radau and BDF always go that
-way, since their Newton iterations also stop by the solution alone.
+way, since their Newton iterations also stop by the solution alone. On a small system their
+companion runs unrecorded, and `collocation` records its steps.
 
 Step sizes depend on active data, and at first that is differentiated too. The dependence passes
 through *gates*, which are identities on the tape. A surprising error or a second crossing turns the
@@ -26,6 +27,7 @@ import jax
 import numpy as np
 from numpy import ndarray
 
+from mpiad.capture.scipy import collocation
 from mpiad.capture.scipy.slopes import Directions, Peers, unnoticed
 from mpiad.capture.scipy.sparse_entries import Matrix
 from mpiad.capture.session import Call, Session, fresh, type_of
@@ -60,7 +62,7 @@ _FINEST = 1e-6  # No step is taken again for a smaller relative error.
 _COARSEST = 1e-5  # The relative tolerance of the shorter steps.
 _MOST_STEPS = 50_000  # For one of the solver's.
 _BISECTIONS = 40
-_LARGEST_DENSE = 64
+_LARGEST_DENSE, _LARGEST_COLLOCATED = 64, 32  # In entries of `z`, and of `y`.
 _NO_STEPS = "mpiad has found no steps that resolve the derivative of this solution."
 _JUMP = (
     "the right-hand side jumps at a time or a state that moves with active data, "
@@ -310,14 +312,46 @@ class _Control:
         The end of the interval counts as fixed, unless it is the end of the integration.
         """
         solver = self._solver
-        size = len(y)
-        causes = [always_active()]
         self._lenience = 1
-
         self._fix_sizes()
+        end = solver.t_bound if solver.t == solver.t_bound else _fixed(session, solver.t)
+        steps = self._solved_steps(session, t, y, end)
+        with unnoticed(session, Footprint(solver), is_recorded=True):
+            reached = (
+                self._record_steps(session, call, t, y, steps)
+                if steps
+                else self._record_companion(session, call, t, y, end)
+            )
+            session.tape.site = call.site
+            if reached is None:
+                self._give_up(session, call, _NO_STEPS)
+                return
+            solution = with_derivative_of(session, solver.y.copy(), reached)
+            if self._kind in _EXPLICIT:
+                rate = watched(call, np.array)(watched(call, solver.fun_single)(end, solution))
+        solver.t, solver.y = end, solution
+        if self._kind in _EXPLICIT:
+            solver.f = with_derivative_of(session, solver.f.copy(), rate)
+            solver.h_abs = _fixed(session, solver.h_abs)
 
-        def fixed(x: Any) -> Any:
-            return frozen(session, x, causes)
+    def _options(
+        self, session: Session, y: ndarray, length: float, fixed: Callable[[Any], Any]
+    ) -> dict[str, object]:
+        """The options of a companion. Their numbers pass through `fixed`."""
+        factor = min(1, _COARSEST / np.max(self._solver.rtol))
+        rtol, atol = self._tolerances(y, np.full(1 + len(self._slopes), factor))
+        first = min(self._short_step, abs(length))
+        options = {"rtol": rtol.max(), "atol": fixed(atol), "first_step": fixed(first)}
+        return options | (
+            {"jac": self._jacobian(session, fixed)} if self._kind in _IMPLICIT else {}
+        )
+
+    def _record_companion(
+        self, session: Session, call: Call, t: float, y: ndarray, end: float
+    ) -> ndarray | None:
+        """Record a companion through its source, and return its solution if it reaches the end."""
+        solver, size = self._solver, len(y)
+        fixed = functools.partial(_fixed, session)
 
         def rates(t: float, z: ndarray) -> ndarray:
             f = watched(call, solver.fun_single)(t, z[:size])
@@ -327,39 +361,72 @@ class _Control:
             parts = [watched(call, np.broadcast_to)(f, size), fixed(slopes)]
             return watched(call, np.concatenate)(parts)
 
-        end = solver.t_bound if solver.t == solver.t_bound else fixed(solver.t)
-        factor = min(1, _COARSEST / np.max(solver.rtol))
-        rtol, atol = self._tolerances(y, np.full(1 + len(self._slopes), factor))
-        options = {
-            "rtol": rtol.max(),
-            "atol": fixed(atol),
-            "first_step": fixed(min(self._short_step, abs(end - t))),
-        }
-        if self._kind in _IMPLICIT:
-            options["jac"] = self._jacobian(session, fixed)
-        with unnoticed(session, Footprint(solver), is_recorded=True):
-            z = watched(call, np.concatenate)([y, fixed(self._slopes.ravel())])
-            kind = "Radau" if self._kind in _IMPLICIT else self._kind.replace("RK23", "RK45")
-            companion = watched(call, _companion(kind))(rates, t, z, end, **options)
-            companion.finish_norm = lambda norm: fixed(self._agreed(norm))
-            while companion.status == "running" and len(self.interpolants) < _MOST_STEPS:
-                self._short_step = float(companion.h_abs)
-                watched(call, companion.step)()
-                if companion.status != "failed":
-                    self.interpolants.append(watched(call, companion.dense_output)())
-            self._short_step = max(self._short_step, float(companion.h_abs))
-            session.tape.site = call.site
-            solution = solver.y.copy()
-            if companion.status != "finished":
-                self._give_up(session, call, _NO_STEPS)
-                return
-            self._slopes = companion.y[size:].reshape(self._slopes.shape).copy()
-            with_derivative_of(session, solution, companion.y[:size])
-            rate = watched(call, np.array)(watched(call, solver.fun_single)(end, solution))
-        solver.t, solver.y = end, solution
-        if self._kind in _EXPLICIT:
-            solver.f = with_derivative_of(session, solver.f.copy(), rate)
-            solver.h_abs = fixed(solver.h_abs)
+        options = self._options(session, y, end - t, fixed)
+        z = watched(call, np.concatenate)([y, fixed(self._slopes.ravel())])
+        kind = "Radau" if self._kind in _IMPLICIT else self._kind.replace("RK23", "RK45")
+        companion = watched(call, _companion(kind))(rates, t, z, end, **options)
+        companion.finish_norm = lambda norm: fixed(self._agreed(norm))
+        while companion.status == "running" and len(self.interpolants) < _MOST_STEPS:
+            self._short_step = float(companion.h_abs)
+            watched(call, companion.step)()
+            if companion.status != "failed":
+                self.interpolants.append(watched(call, companion.dense_output)())
+        self._short_step = max(self._short_step, float(companion.h_abs))
+        if companion.status != "finished":
+            return None
+        self._slopes = companion.y[size:].reshape(self._slopes.shape).copy()
+        return companion.y[:size]
+
+    def _solved_steps(
+        self, session: Session, t: float, y: ndarray, end: float
+    ) -> list[collocation.SolvedStep]:
+        """The steps of an unrecorded companion, if `collocation` can record all of them."""
+        assert self._peers
+        solver, size = self._solver, len(y)
+        is_small = size <= _LARGEST_COLLOCATED and y.dtype == float
+        if self._kind in _EXPLICIT or self._peers.comm or not is_small:
+            return []
+        steps = list[collocation.SolvedStep]()
+        with unnoticed(session, Footprint(solver)), paused(self._footprint.functions):
+            options = self._options(session, y, end - t, lambda x: x)
+            z = np.concatenate([y, *self._slopes])
+            companion = _companion("Radau")(self._rates, t, z, end, **options)
+            while companion.status == "running" and len(steps) < _MOST_STEPS:
+                longest = float(companion.h_abs)
+                companion.step()
+                step = companion.status != "failed" and self._solved(companion.dense_output())
+                if not step:
+                    return []
+                steps.append(step)
+        if companion.status != "finished":
+            return []
+        self._short_step = max(longest, float(companion.h_abs))
+        self._slopes = companion.y[size:].reshape(self._slopes.shape).copy()
+        return [*steps[:-1], steps[-1]._replace(end=end)]
+
+    def _solved(self, dense: "DenseOutput") -> collocation.SolvedStep | None:
+        solver = self._solver
+        least = np.broadcast_to(solver.atol / solver.rtol, solver.n)
+        try:
+            return collocation.solved(solver.fun_single, dense, least)
+        except Exception:  # A moved point is outside the function's domain.
+            return None
+
+    def _record_steps(
+        self,
+        session: Session,
+        call: Call,
+        t: float,
+        y: ndarray,
+        steps: list[collocation.SolvedStep],
+    ) -> ndarray:
+        """Record the steps of an unrecorded companion, and return their solution."""
+        takes_results_as_constants(session)
+        for step in steps:
+            y, interpolant = collocation.record(session, call, self._solver.fun_single, t, y, step)
+            self.interpolants.append(interpolant)
+            t = step.end
+        return y
 
     def _tolerances(self, y: ndarray, factors: ndarray) -> tuple[ndarray, ndarray]:
         """The relative and absolute tolerances of `z`.
@@ -439,6 +506,10 @@ class _Control:
             return matrix
 
         return jacobian
+
+
+def _fixed(session: Session, x: Any) -> Any:
+    return frozen(session, x, [always_active()])
 
 
 def _identity(x: jax.Array) -> jax.Array:
