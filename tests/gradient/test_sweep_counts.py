@@ -9,6 +9,8 @@ from mpi4py import MPI
 from support import assert_gradient, comm, left, random, right, score
 
 import mpiad
+from mpiad.capture import Recorder
+from mpiad.execute import staged
 from mpiad.execute.running import ForwardRun
 from mpiad.runtime import native
 
@@ -68,6 +70,35 @@ def test_a_column_that_has_not_converged_is_found_among_others():
 
     with pytest.raises(mpiad.Error, match="its derivative had not"):
         mpiad.jacobian(fn, replicated=0)(np.array([1.0, 2.0, 0.0]))
+
+
+@pytest.mark.parametrize("derivative, order", [(mpiad.jacobian, 1), (mpiad.hessian, 2)])
+def test_a_third_trip_count_compiles_nothing(derivative, order):
+    differentiated = derivative(fitted, replicated=0)
+    with mock.patch.object(staged, "_compile", side_effect=staged._compile) as spy:
+        for k in (0.2, 0.3, 0.4):
+            spy.reset_mock()
+            expected = 40 * comm.size * order * (-1) ** order / (1 + 2 * k) ** (order + 1)
+            np.testing.assert_allclose(differentiated(np.full(2, k), 1e-11), expected, rtol=1e-7)
+    assert mpiad.stats(differentiated).recorded == 3 and not spy.called
+
+
+@pytest.mark.parametrize("derivative, order", [(mpiad.jacobian, 1), (mpiad.hessian, 2)])
+def test_blocks_on_one_rank_meet_one_jaxpr_on_the_others(derivative, order, monkeypatch):
+    if comm.rank == 1:
+        finish = Recorder.finish
+
+        def in_blocks(recorder, *args, **kwargs):
+            recorder.expects_other_paths()
+            return finish(recorder, *args, **kwargs)
+
+        monkeypatch.setattr(Recorder, "finish", in_blocks)
+
+    def fn(p):
+        return comm.allreduce(p.sum() * comm.sendrecv(p.sum() * comm.rank, right, source=left))
+
+    found = derivative(fn, replicated=0)(np.array([0.25, 0.75]))
+    np.testing.assert_allclose(found, np.full((2,) * order, comm.size * (comm.size - 1)))
 
 
 @pytest.mark.parametrize("warmth", [0, 1e-9])

@@ -332,7 +332,7 @@ class _ServedCall:
     def _record(self, purpose: str, witness: Witness | None) -> Captured:
         traces, group, start = self.traces, self.group, time.perf_counter()
         with self.statistics.timing("recording"):
-            captured = record(group, self.invocation, purpose, witness)
+            captured = record(group, self.invocation, purpose, witness, traces.has_strayed)
         traces.recording_seconds = time.perf_counter() - start
         if not traces.sends_alike:
             captured.arrivals = None
