@@ -248,7 +248,9 @@ def constructs(rows, a, x):
             break
     else:
         total *= x[0]
-    return total * np.array([value * x[5] for value in found])
+    # In one statement with the product, numba cannot compile this on Python 3.13.
+    weights = np.array([value * x[5] for value in found])
+    return total * weights
 
 
 @njit
