@@ -166,3 +166,9 @@ def test_each_rank_has_its_own_observations():
 def test_what_has_no_rule(fn):
     with pytest.raises(mpiad.LostDerivative):
         mpiad.grad(fn)(random(4, 3))
+
+
+def test_a_model_and_masked_observations_in_single_precision():
+    x, observed = random(4, 3).astype(np.float32), MASKED.astype(np.float32)
+    gradient = mpiad.grad(lambda x: (0.3 * (x - observed) ** 2).sum())(x)
+    np.testing.assert_allclose(gradient, 0.6 * (x - observed).filled(0), 1e-6)

@@ -268,6 +268,10 @@ def _has_noted(
     if (is_missing & ~np.any(inherited, 0)).any():  # The values have decided what is missing.
         session.unguardable(session.causes(inputs))
     operands = [_taken(session, x, positions[present]) for x, positions in zip(inputs, sources)]
+    # A masked array takes Python's numbers for doubles, and so may compute in a wider type.
+    dtype = np.asarray(place).dtype
+    if np.result_type(*operands) != dtype and np.can_cast(np.result_type(*operands), dtype):
+        operands = [watched(call, np.asarray)(x, dtype) for x in operands]
     with np.errstate(all="ignore"):
         entries = watched(call, ufunc)(*operands)
     session.tape.site = call.site
