@@ -64,6 +64,14 @@ def compare_calls(first: Operation, other: Operation) -> Fault | None:
     elif first.share.operator != other.share.operator:
         headline = "The ranks of a reduction name different operators."
         fix = "Pass the same op on every rank."
+    elif first.share.is_in_place != other.share.is_in_place:
+        headline = "Only some ranks of a collective pass IN_PLACE."
+        fix = (
+            "Pass it on every rank or on none. Only in Reduce and Gather is it for the root alone."
+        )
+    elif first.share.counts != other.share.counts:
+        headline = "The ranks of a Reduce_scatter give different counts."
+        fix = "Pass the same counts on every rank, one for each rank."
     else:
         return None
     mentions = [Mention.of(first), Mention.of(other)]

@@ -34,6 +34,7 @@ class Choice:
     has_raced: bool = False
     # The poll turned out to be repeated in a loop, so when it succeeds changes nothing.
     is_void: bool = False
+    repetitions: int = 0  # How often the poll then failed again, with no choice.
     result: Sequence[Operation] = ()
 
     @property
@@ -51,6 +52,13 @@ class Steering(Protocol):
     """Makes one rank's choices in the place of a plan, each once all other ranks are stuck."""
 
     master: int
+
+    @property
+    def sees_polls(self) -> bool:
+        """Whether each of the master's polls is a choice. If not, repeated ones become a wait."""
+
+    def note(self, operation: Operation) -> None:
+        """See an operation of any rank's, while it still has its data."""
 
     def pick(self, subject: Operation | RankStep, options: Sequence[Hashable]) -> int:
         """The place of the option to take."""

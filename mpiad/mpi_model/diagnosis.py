@@ -273,6 +273,10 @@ def _unmatched(world: World) -> Iterator[Fault]:
         headline = "A message is never received. If it is too large to be buffered, its send hangs."
         fix = "Receive it, or do not send it: use MPI.PROC_NULL where there is no neighbour."
         yield _fault_of(messages, "unmatched-message", headline, fix)
+    if freed := [op for op in world.matching.unanswered() if _is_freed(world, op)]:
+        headline = "A receive whose request has been freed never gets a message."
+        fix = "Send it one, or Cancel the request before it is freed."
+        yield _fault_of(freed, "unmatched-message", headline, fix)
     if signals := [send for send in sends if send.is_signal]:
         headline = "An epoch on a window has no counterpart on the other rank."
         yield _fault_of(signals, "unmatched-message", headline, _FIXES["epoch"])
@@ -281,6 +285,11 @@ def _unmatched(world: World) -> Iterator[Fault]:
         headline = f"A collective is never called by {absent}, so the others may hang in it."
         calls = list(round.operations.values())
         yield _fault_of(calls, "collective-mismatch", headline, _FIXES["left out"])
+
+
+def _is_freed(world: World, receive: Operation) -> bool:
+    is_programs = not receive.is_internal and not receive.is_signal
+    return is_programs and receive.number not in world.ranks[receive.rank].steps[-1].unwaited
 
 
 def _fault_of(operations: Sequence[Operation], kind: str, headline: str, fix: str) -> Fault:

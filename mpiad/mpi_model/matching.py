@@ -40,6 +40,11 @@ class Matching:
         queued = [send for box in boxes for queue in box.sends.values() for send in queue]
         return [*queued, *self.claimed.values()]
 
+    def unanswered(self) -> list[Operation]:
+        """The receives that have no message yet."""
+        boxes = [box for boxes in self.mailboxes.values() for box in boxes.values()]
+        return [receive for box in boxes for queue in box.receives.values() for receive in queue]
+
     def post(self, operation: Operation) -> None:
         if operation.kind == "send":
             self._send(operation)

@@ -64,6 +64,9 @@ class Share(NamedTuple):
     takes: Amount | Mapping[int, Amount] | None = None
     root: int | None = None
     operator: str = ""
+    # These two are for the calls in which all ranks must agree on them.
+    is_in_place: bool = False
+    counts: tuple[int, ...] = ()
 
     def payload_for(self, rank: int) -> Payload:
         if isinstance(self.gives, Payload):
@@ -208,6 +211,8 @@ class RankStep:
     patience: Persistence = "blocks"
     drains: bool = False  # Whether it waits until buffered sends have left their buffer.
     is_bounded: bool = False  # For a poll, whether it is certain not to be repeated for ever.
+    # For a poll that follows a failed one, how far its loop has come. See `polling`.
+    progress: Hashable = None
     faults: Sequence[Fault] = ()
     gaps: Sequence[str] = ()  # Why the verdict is incomplete.
     # At the end, whether it came early, so that the others' waiting proves nothing.

@@ -2,6 +2,10 @@
 
 A poll may fail even if its message is there, so it fails first. If the rank then does nothing but
 ask the same again and again, that is a wait, and it is not explored any further.
+
+A loop that makes *progress* between its polls, as by counting its tries or by working through a
+list, may instead end by itself or run out of work. So each line's first poll in a run goes on
+failing while its loop makes progress. If that stops, the poll's early success is explored too.
 """
 
 import time
@@ -13,6 +17,7 @@ from mpiad.mpi_model.choices import Choice
 from mpiad.mpi_model.operations import RankStep
 
 FAILURES_OF_A_LOOP = 10
+_FAILURES_WITH_PROGRESS = 500
 # How often a poll fails although it could succeed, if the rank communicates in between.
 REFUSALS = 3
 
@@ -43,11 +48,25 @@ class Streak:
         self.turn = 0  # How many more are to fail in vain before it is another rank's turn.
         self._latest: dict[Hashable, RankStep] = {}
         self._passed: set[Hashable] = set()
+        self._moved: set[Hashable] = set()  # The polls whose loop has made progress.
 
     def note(self, key: Hashable, step: RankStep) -> None:
+        if key in self._latest and self._has_moved(key, step):
+            self._moved.add(key)
         self.failures[key] += 1
         self._latest.pop(key, None)
         self._latest[key] = step
+
+    def may_end_by_itself(self, key: Hashable, step: RankStep) -> bool:
+        """Whether a poll's loop has made progress since its last failure, and not for too long."""
+        return self._has_moved(key, step) and self.failures[key] < _FAILURES_WITH_PROGRESS
+
+    def has_run_out_of_work(self, key: Hashable) -> bool:
+        """For a poll that is taken for a wait, whether its loop once made progress and no more."""
+        return key in self._moved and self.failures[key] < _FAILURES_WITH_PROGRESS - 1
+
+    def _has_moved(self, key: Hashable, step: RankStep) -> bool:
+        return self._latest[key].progress not in (None, step.progress)
 
     def is_on_the_way(self, key: Hashable) -> bool:
         """Whether this poll comes before the target.

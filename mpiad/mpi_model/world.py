@@ -8,6 +8,7 @@ import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
+from mpiad.errors import Site
 from mpiad.mpi_model import conflicts, hazards, polling
 from mpiad.mpi_model.choices import DEFER, FAILURE, Choice, Plan, Races, Steering
 from mpiad.mpi_model.matching import Matching
@@ -47,7 +48,10 @@ class RankState:
         self.locks: set[Operation] = set()
         self.streak: Streak | None = None
         self.loop: dict[Hashable, RankStep] = {}  # The polls of the loop that it is blocked in.
+        # By poll, since its last success: how often it has failed although it could succeed, and in
+        # how many loops it has been.
         self.refusals = Counter[Hashable]()
+        self.waits = Counter[Hashable]()
 
 
 class World:
@@ -76,6 +80,7 @@ class World:
         # The options that deferred choices have passed up.
         self._excluded: dict[Operation | RankStep, set[Hashable]] = {}
         self._cancels: list[Choice] = []
+        self._first_polls: dict[Site, Choice] = {}
 
     @property
     def faults(self) -> list[Fault]:
@@ -113,7 +118,8 @@ class World:
         if rank.locks and any(map(_waits_for_others, step.operations)):
             for lock in rank.locks:
                 lock.is_held_across_a_wait = True
-        if step.patience == "polls" and rank.streak and step.key in rank.streak.failures:
+        is_a_poll = step.patience == "polls" and not self._are_polls_steered(rank)
+        if is_a_poll and rank.streak and step.key in rank.streak.failures:
             self._poll_again(rank, rank.streak, step)
             return
         rank.steps.append(step)
@@ -156,6 +162,8 @@ class World:
             self._needs_ordering = True
         if self.on_post:
             self.on_post(operation)
+        if self.steering:
+            self.steering.note(operation)
         self.matching.post(operation)
         if operation.releases:
             lock = rank.operations[operation.releases]
@@ -350,11 +358,13 @@ class World:
 
     def _take(self, rank: RankState, step: RankStep, choice: Choice) -> None:
         option = choice.options[choice.taken]
+        if step.patience == "polls":
+            self._first_polls.setdefault(step.site, choice)
         if not isinstance(option, Success):
             rank.streak = rank.streak or Streak()
             rank.streak.choices[step.key] = choice
             rank.streak.note(step.key, step)
-            rank.refusals[step.key] += len(choice.options) > 1
+            rank.refusals[step.key] += len(choice.options) > 1 and not self._are_polls_steered(rank)
             self._finish(rank, ())
         elif rank.streak and rank.loop:
             rank.streak.target = option
@@ -379,7 +389,9 @@ class World:
             if first.mode != "atomic":
                 rank.locks.add(first)
         self._end_streak(rank)
-        rank.refusals.pop(step.key, None)
+        if step.patience == "polls":
+            rank.refusals.pop(step.key, None)
+            rank.waits.pop(step.key, None)
         self._finish(rank, completed)
         return completed
 
@@ -399,6 +411,10 @@ class World:
 
     # Loops that poll
 
+    def _are_polls_steered(self, rank: RankState) -> bool:
+        steering = self.steering
+        return steering is not None and steering.master == rank.number and steering.sees_polls
+
     def _end_streak(self, rank: RankState) -> None:
         if rank.streak:
             rank.streak = self._patience = None
@@ -414,17 +430,30 @@ class World:
             streak.turn
             or streak.failures[key] < polling.FAILURES_OF_A_LOOP
             or streak.is_on_the_way(key)
+            or (self._is_first(streak.choices[key]) and streak.may_end_by_itself(key, step))
         ):
             is_hopeless = bool(streak.turn)
             streak.turn = max(0, streak.turn - 1)
             streak.note(key, step)
+            streak.choices[key].repetitions += 1
             rank.step = None
             self._ready.appendleft((rank.number, Reply((), (), is_hopeless)))
         else:
-            rank.loop = streak.loop(key, step)
-            for repeated in rank.loop:
-                streak.choices[repeated].is_void = True
+            loop = streak.loop(key, step)
+            for repeated in loop:
+                choice = streak.choices[repeated]
+                is_worth_trying = self._is_first(choice) and streak.has_run_out_of_work(repeated)
+                if not choice.is_void and not is_worth_trying:
+                    choice.is_void = True
+                    rank.refusals[repeated] -= len(choice.options) > 1
+                    rank.waits[repeated] += 1
+            # The poll that has waited longest is the first option, so that none starves.
+            rank.loop = dict(sorted(loop.items(), key=lambda poll: -rank.waits[poll[0]]))
             self._looping[rank.number] = self._undecided[rank.number] = None
+
+    def _is_first(self, poll: Choice) -> bool:
+        """Whether a poll is the first on its line, and has not been taken for a wait."""
+        return poll is self._first_polls[poll.subject.site] and not poll.is_void
 
     def _poll_in_vain(self) -> bool:
         self._patience = self._patience or Patience()

@@ -41,10 +41,11 @@ def verify(
         if worlds is not None:
             worlds.append(world)
 
-    def reduce(first: World) -> None:
-        master = reduction.master_of(first, budget.runs)
-        if master is not None and not simulation.uses_mpiad:
-            reduction.Farm(script, master, search, run, simulation.process).explore(first)
+    def reduce(sample: World) -> bool:
+        master = None if simulation.uses_mpiad else reduction.master_of(sample, budget.runs)
+        if master is not None:
+            reduction.Farm(script, master, search, run, simulation.process).explore(sample)
+        return master is not None
 
     with simulation.running():
         return search.explore(run, None if main else reduce)

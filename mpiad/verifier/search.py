@@ -66,12 +66,12 @@ class RunSearch:
         self._is_reduced = True
 
     def explore(
-        self, run: Callable[[World], None], reduce: Callable[[World], None] | None = None
+        self, run: Callable[[World], None], reduce: Callable[[World], bool] | None = None
     ) -> Report:
         """Search until no plan is left or the budget is spent.
 
-        `run` takes a world to its end. `reduce` gets the first run if that is flawless, and may add
-        runs of its own.
+        `run` takes a world to its end. `reduce` gets the runs while all are flawless, until it
+        returns True to say that it has added runs of its own.
         """
         pending: deque[Iterator[Plan]] = deque([iter([{}])])
         deferred: set[Hashable] = set()
@@ -86,8 +86,8 @@ class RunSearch:
             self.add(world)
             choices = [_Branching(len(c.options), c.has_raced, c.is_void) for c in world.choices]
             pending.append(_departures(plan, choices, deferred))
-            if reduce and world.is_first and not self.found and not self.gaps:
-                reduce(world)
+            if reduce and not self.found and not self.gaps and reduce(world):
+                reduce = None
         gaps = list(self.gaps)[:_MOST_GAPS]
         findings = list(self.found.values())
         return Report(findings, gaps, len(self.ranks), self.runs, is_reduced=self._is_reduced)

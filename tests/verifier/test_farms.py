@@ -1,9 +1,15 @@
 """A master and its workers: the reduced search is complete, or finds the fault, or says why not."""
 
+import re
 import textwrap
 
 import pytest
-from simulating import kinds, verify
+from simulating import kinds, verify, write
+
+from mpiad.mpi_model import polling
+from mpiad.scripts import Script
+from mpiad.verifier import scripts, search
+from mpiad.verifier.search import Budget
 
 # Results come back with their task, and each gets the next task or the end as its answer.
 PUSH = """
@@ -147,6 +153,103 @@ CORRECT = {
 }
 
 
+# A loop that gives `worker`, `task` and `result`. SERVE answers, and sets `is_stopped`.
+NONBLOCKING = {
+    "polling any source": """
+        while active:
+            while not comm.Iprobe(status=status): time.sleep(0.01)
+            task, result = comm.recv(source=(worker := status.source))
+            SERVE
+        """,
+    "polling each worker": """
+        while active:
+            for worker in range(1, size):
+                if not comm.iprobe(source=worker): continue
+                task, result = comm.recv(source=worker)
+                SERVE
+        """,
+    "matched probes": """
+        while active:
+            if message := comm.improbe(status=status):
+                (task, result), worker = message.recv(), status.source
+                SERVE
+        """,
+    "one receive at a time, and the last cancelled": """
+        request = comm.irecv()
+        while active:
+            is_done, message = request.test(status)
+            if is_done:
+                (task, result), worker, request = message, status.source, comm.irecv()
+                SERVE
+        request.Cancel()
+        request.wait()
+        """,
+    "waitany on a request for each worker": """
+        requests = [comm.irecv(source=worker) for worker in range(1, size)]
+        while active:
+            place, (task, result) = MPI.Request.waitany(requests)
+            worker = place + 1
+            SERVE
+            if not is_stopped: requests[place] = comm.irecv(source=worker)
+        """,
+    "waitany on lists that change their order": """
+        workers = list(range(1, size))
+        requests = [comm.irecv(source=worker) for worker in workers]
+        while requests:
+            place, (task, result) = MPI.Request.waitany(requests)
+            worker = workers.pop(place)
+            del requests[place]
+            SERVE
+            if not is_stopped:
+                requests.append(comm.irecv(source=worker))
+                workers.append(worker)
+        """,
+    "a test of each request": """
+        pending = {worker: comm.irecv(source=worker) for worker in range(1, size)}
+        while pending:
+            for worker, request in list(pending.items()):
+                is_done, message = request.test()
+                if not is_done: continue
+                task, result = message
+                SERVE
+                if is_stopped: del pending[worker]
+                else: pending[worker] = comm.irecv(source=worker)
+        """,
+    "a master that works between its polls": """
+        while active:
+            if comm.Iprobe(status=status):
+                task, result = comm.recv(source=(worker := status.source))
+                SERVE
+            elif following < TASKS:
+                results[following] = following**2
+                following += 1
+        """,
+}
+SERVE = """\
+results[task] = result
+is_stopped = following == TASKS
+if not (SKIPPED): comm.send(None if is_stopped else following, worker)
+following, active = following + (not is_stopped), active - is_stopped"""
+SERVED = """
+status, results, following, active = MPI.Status(), {}, size - 1, size - 1
+if rank == 0:
+    for worker in range(1, size): comm.send(worker - 1, worker)
+    LOOP
+    assert results == {task: task**2 for task in range(TASKS)}
+else:
+    while (task := comm.irecv(source=0).wait()) is not None:
+        comm.send((task, task**2), 0)
+"""
+
+
+def nonblocking(name, skipped="False"):
+    def filled(text, marker, lines):
+        return re.sub(f"( *){marker}", lambda found: textwrap.indent(lines, found[1]), text)
+
+    loop = filled(textwrap.dedent(NONBLOCKING[name]), "SERVE", SERVE.replace("SKIPPED", skipped))
+    return filled(SERVED, "LOOP", loop)
+
+
 def push(master="pass", worker="pass", afterwards="pass"):
     body = PUSH.replace("MASTER", master).replace("WORKER", worker)
     return body.replace("AFTERWARDS", afterwards)
@@ -165,6 +268,46 @@ def test_seven_workers_and_32_tasks(tmp_path):
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_farm_is_complete(name, tmp_path):
     report = farm(tmp_path, CORRECT[name])
+    assert report.ok and report.is_reduced, str(report)
+
+
+@pytest.mark.parametrize("name", NONBLOCKING)
+def test_a_farm_that_polls_or_waits_for_requests(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(polling, "_POLLS", 100)
+    monkeypatch.setattr(polling, "_ENOUGH_POLLS", 10)
+    monkeypatch.setattr(search, "_SECONDS_AFTER_A_FINDING", 0)
+    report = farm(tmp_path, nonblocking(name), ranks=4, tasks=9)
+    assert report.ok and report.is_reduced and report.runs < 50, str(report)
+    faulty = nonblocking(name, skipped="worker == 2 and following == 6 and task == 1")
+    report = scripts.verify(Script(str(write(tmp_path, f"TASKS = 8{faulty}"))), 4, Budget(100, 1e9))
+    assert kinds(report) == {"deadlock"}, str(report)
+
+
+def test_seven_workers_that_each_have_a_request(tmp_path):
+    report = farm(tmp_path, nonblocking("waitany on a request for each worker"), ranks=8, tasks=32)
+    # The workers can be stopped in 7! orders, and 140 is the fewest that leave each set by each.
+    assert report.ok and 140 <= report.runs < 160, str(report)
+
+
+def test_a_wait_for_a_poll_may_need_buffering(tmp_path):
+    body = nonblocking("polling any source", "task == 6 and comm.recv(source=worker, tag=1)")
+    body = body.replace("Iprobe(status", "Iprobe(tag=0, status").replace(
+        ".source))", ".source), tag=0)"
+    )
+    body = body.replace(
+        "        comm.send((", "        if task == 6: comm.send(0, 0, 1)\n        comm.send(("
+    )
+    assert kinds(farm(tmp_path, body, ranks=4, tasks=7)) == {"needs-buffering"}
+
+
+def test_workers_that_poll(tmp_path):
+    body = push(worker="pass").replace(
+        "while (task := comm.recv(source=0))", "while (task := get())"
+    )
+    polls = (
+        "def get():\n    while not comm.Iprobe(0): time.sleep(1)\n    return comm.recv(source=0)"
+    )
+    report = farm(tmp_path, polls + textwrap.dedent(body), ranks=4, tasks=9)
     assert report.ok and report.is_reduced, str(report)
 
 
@@ -194,6 +337,12 @@ RARE = {
     "a caught error": push(
         master="try: 1 / (served[1:] != [1, 5, 2, 3])\n            except ArithmeticError: continue"
     ),
+    "an alias from enumerate": push(
+        master="for _, same in enumerate([tasks]): order[:5] == [4, 2, 2, 3, 1] and same.pop()"
+    )
+    .replace("enumerate([tasks])", "enumerate(lists)")
+    .replace("len(tasks)", "len(lists[0])")
+    .replace("status, tasks,", "lists = [list(range(TASKS))]; status, tasks,"),
     "a send that needs buffering": push(
         master="if worker == 3 and following == 9: comm.send(0, 1, 7)"
     ).replace("comm.recv(source=0)", "comm.recv(source=0, tag=0)"),

@@ -47,6 +47,21 @@ CORRECT = {
             comm.send(0, 0)
         else: comm.recv(source=1)
         """),
+    "tests between the parts of each step's work": (2, 2, """
+        for _ in range(8):
+            requests = [comm.Irecv(b, left), comm.Isend(a, right)]
+            for part in range(20): MPI.Request.Testall(requests)
+            MPI.Request.Waitall(requests)
+        """),
+    "a loop that polls each sender in turn": (5, 24, """
+        waiting = set() if rank else {1, 2, 3, 4}
+        if rank: comm.send(rank, 0)
+        while waiting:
+            for sender in list(waiting):
+                if comm.Iprobe(sender): waiting.remove(comm.recv(source=sender))
+        """),
+    "an operator that travels": (2, 1,
+        "import copy; assert copy.copy(MPI.Op.Create(max, commute=True)).is_commutative"),
     "a sender that is far ahead": (2, 1,
         "for _ in range(600): comm.Send(a, 1) if rank == 0 else comm.Recv(b, 0)"),
     "columns that interleave": (2, 1, """
@@ -161,6 +176,58 @@ FAULTY = {
         request, polls = comm.Irecv(b, left), 0
         while not request.Test(): polls += 1  # <-
         """),
+    "a poll that gives up": (2, "unmatched-message", ["finds nothing yet"], """
+        if rank: comm.send(0, 0)  # <-
+        for attempt in range(0 if rank else 30):
+            if comm.Iprobe(): comm.recv(); break
+            time.sleep(0.1)
+        """),
+    "a master that may do all the work": (2, "deadlock", ["finds nothing yet"], """
+        if rank: comm.sendrecv(0, 0, source=0)  # <-
+        tasks = [] if rank else list(range(30))
+        while tasks:
+            if comm.Iprobe(): comm.recv(), comm.send(tasks.pop(), 1)
+            else: tasks.pop()
+        """),
+    "a freed receive with no message": (1, "unmatched-message", ["freed never gets"], """
+        comm.Irecv(b).Free()  # <-
+        """),
+    "IN_PLACE on one rank": (2, "collective-mismatch", ["Only some ranks"], """
+        comm.Alltoall(a if rank else MPI.IN_PLACE, b)  # <-
+        """),
+    "counts that differ": (2, "collective-mismatch", ["different counts"], """
+        comm.Reduce_scatter(a, b[:3], [1, 3] if rank else [3, 1])  # <-
+        """),
+    "a communicator before its Idup is over": (2, "invalid-argument", ["Idup"], """
+        other, request = comm.Idup()
+        other.Barrier()  # <-
+        """),
+    "a wrong tag for nobody": (1, "invalid-argument", ["the tag is ANY_TAG"], """
+        comm.send(0, MPI.PROC_NULL, MPI.ANY_TAG)  # <-
+        """),
+    "a fatal error that is caught": (1, "invalid-argument", ["dest is 1"], """
+        comm.Set_errhandler(MPI.ERRORS_ARE_FATAL)
+        try: comm.Send(a, size)  # <-
+        except MPI.Exception: pass
+        """),
+    "a file for each rank": (2, "invalid-argument", ["different files"], """
+        MPI.File.Open(comm, f"{__file__}.{rank}", MPI.MODE_CREATE | MPI.MODE_WRONLY)  # <-
+        """),
+    "a file that must be new": (2, "invalid-argument", ["MODE_EXCL"], """
+        MPI.File.Open(comm, __file__, MPI.MODE_CREATE | MPI.MODE_EXCL | MPI.MODE_WRONLY)  # <-
+        """),
+    "an operator for each step": (1, "resource-leak", ["32 operators"], """
+        for _ in range(33): MPI.Op.Create(max)  # <-
+        """),
+    "a buffer that grows while it is lent": (1, "exception", ["BufferError"], """
+        request = comm.Irecv(room := bytearray(8))
+        room.extend(bytes(1000))  # <-
+        """),
+    "writing to the buffer for Bsend": (1, "buffer-race", ["attached for Bsend"], """
+        MPI.Attach_buffer(room := np.zeros(100))
+        comm.Bsend(a, 0)  # <-
+        comm.Recv(room[:4]), MPI.Detach_buffer()
+        """),
     "sending first": (3, "needs-buffering", ["once the messages are large"], """
         comm.Send(a, right)  # <-
         comm.Recv(b, left)
@@ -256,6 +323,10 @@ INCOMPLETE = {
     "new receive for each poll": """
         requests = []
         while rank == 0: requests.append(comm.irecv(source=1)), requests[-1].test()
+        """,
+    "new send for each poll": """
+        requests = []
+        while rank == 0: requests.append(comm.issend(0, 1)), requests[-1].test()
         """,
     "no model of Intracomm.Spawn": """
         try: comm.Spawn("true") if rank else comm.Barrier()

@@ -36,6 +36,7 @@ class Demand(NamedTuple):
 Needs = frozenset[Need]
 Demands = frozenset[Demand]
 
+NOTHING: Demands = frozenset()
 NONE: Needs = frozenset()
 VALUE: Needs = frozenset({Need((), "value")})
 LENGTH: Needs = frozenset({Need((), "length")})
@@ -62,6 +63,10 @@ def naming_for(needs: Iterable[Need]) -> Demands:
     return naming() if any(need.aspect == "peer" for need in needs) else frozenset()
 
 
+def behind(needs: Needs, link: PathLink) -> Needs:
+    return frozenset(need.behind(link) for need in needs)
+
+
 def on(variable: ScopedName, needs: Iterable[Need]) -> Demands:
     found: set[Demand] = set()
     for need in needs:
@@ -79,11 +84,11 @@ def taken(demands: Demands, variable: ScopedName) -> tuple[Needs, Demands]:
 
 
 def of_item(needs: Iterable[Need], key: object) -> Needs:
-    """The needs on one item of a tuple, a list or a dict that is written out."""
+    """The needs on one item of a tuple, a list or a dict. An ellipsis stands for any item."""
     found = set()
     for need in needs:
         if need.path and not need.path[0].is_attribute:
-            if need.path[0].key in (..., key):
+            if key is ... or need.path[0].key in (..., key):
                 found.add(need._replace(path=need.path[1:]))
         elif need.path or need.aspect in ("value", "peer"):
             found |= VALUE

@@ -35,6 +35,10 @@ class RankNotes:
         self.iterators[position] = iterator = iter(items)
         return iterator
 
+    def loop_over_a_copy(self, position: Position, items: Iterable[T]) -> Iterator[T]:
+        """A list that nothing else can change is as good as a tuple, whose state is smaller."""
+        return self.loop(position, tuple(items) if type(items) is list else items)
+
     def operand(self, line: int, value: T) -> T:
         self._operands.setdefault(line, []).append(_summary(value, _DEEPEST))
         return value
@@ -78,7 +82,7 @@ class _Hooking(ast.NodeTransformer):
         if where in self._tests:
             hooked = _hook("test", node.lineno, hooked)
         if where in self._loops:
-            hooked = _hook("loop", where, hooked)
+            hooked = _hook("loop_over_a_copy" if _is_a_copy(node) else "loop", where, hooked)
         return hooked
 
 
@@ -88,6 +92,15 @@ def _hook(name: str, label: object, node: ast.expr) -> ast.expr:
     for part in (*ast.walk(function), *ast.walk(literal)):
         ast.copy_location(part, node)
     return ast.copy_location(ast.Call(function, [literal, node], []), node)
+
+
+def _is_a_copy(node: ast.expr) -> bool:
+    match node:
+        case ast.Call(ast.Name("list" | "sorted") | ast.Attribute(_, "copy")):
+            return True
+        case ast.Subscript(_, ast.Slice()) | ast.ListComp():
+            return True
+    return False
 
 
 def _operands(test: ast.expr) -> Iterator[ast.expr]:

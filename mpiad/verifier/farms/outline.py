@@ -217,7 +217,7 @@ class ScriptOutline:
                 case ast.NamedExpr(name, value) | ast.AnnAssign(name, _, ast.expr() as value):
                     yield from self._assigned(name, value, ())
                 case ast.For(target, iterable) | ast.comprehension(target, iterable):
-                    yield from self._assigned(target, iterable, (ANY_ITEM,))
+                    yield from self._iterated(target, iterable)
                     yield from ((ScopedName(node, ""), place) for place in self.places(iterable))
                 case ast.Call(function):
                     for callee in self.callees(function):
@@ -230,6 +230,24 @@ class ScriptOutline:
                     for part in own_nodes(node):
                         if isinstance(part, ast.Return) and part.value:
                             yield from ((result, place) for place in self.places(part.value))
+
+    def _iterated(self, target: ast.expr, items: ast.expr) -> Iterator[tuple[ScopedName, Place]]:
+        """The copies that a loop makes, also through the likes of `enumerate`."""
+        match target, items:
+            case _, ast.Call(ast.Name("list" | "tuple" | "sorted" | "reversed"), [inner]):
+                yield from self._iterated(target, inner)
+            case _, ast.Call(ast.Attribute(inner, "values" | "copy")):
+                yield from self._iterated(target, inner)
+            case (ast.Tuple([_, part]), ast.Call(ast.Name("enumerate"), [inner, *_])) | (
+                ast.Tuple([_, part]),
+                ast.Call(ast.Attribute(inner, "items")),
+            ):
+                yield from self._iterated(part, inner)
+            case ast.Tuple(parts), ast.Call(ast.Name("zip"), inners):
+                for part, inner in zip(parts, inners):
+                    yield from self._iterated(part, inner)
+            case _:
+                yield from self._assigned(target, items, (ANY_ITEM,))
 
     def _assigned(
         self, target: ast.expr, value: ast.expr, path: Path

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mpiad.mpi_model import BsendSpace, CommContext, Operation
+from mpiad.mpi_model import BsendSpace, CommContext, Fault, Mention, Operation
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier.mpi.communicators import lookup
 from mpiad.verifier.mpi.failures import Invalid
@@ -14,6 +14,8 @@ _NO_ROOM = (
     "no buffer with room for its {:,} bytes and MPI.BSEND_OVERHEAD is attached.\n"
     "Call MPI.Attach_buffer first, or use Isend."
 )
+_CHANGED = "The buffer that is attached for Bsend is changed while MPI keeps messages in it."
+_SET_IT_ASIDE = "Attach memory that nothing else uses, such as a new bytearray."
 _RANKS_OWN = ""  # In the place of a communicator's key.
 
 
@@ -21,7 +23,8 @@ _RANKS_OWN = ""  # In the place of a communicator's key.
 class _Attachment:
     buffer: Any
     number: int
-    sends: list[int] = field(default_factory=list)  # Since it was last empty.
+    sends: list[Operation] = field(default_factory=list)  # Since it was last empty.
+    contents: bytes | None = None  # At the first of those. The model itself never writes there.
 
 
 def reserve(process: Process, context: CommContext, send: Operation) -> None:
@@ -37,7 +40,9 @@ def reserve(process: Process, context: CommContext, send: Operation) -> None:
         send.space = BsendSpace(attached.number, size + MPI.BSEND_OVERHEAD, room)
         if send.space.needed > room:
             raise Invalid(MPI.ERR_BUFFER, _NO_ROOM.format(size))
-    attached.sends.append(send.number)
+        if not attached.sends:
+            attached.contents = MPI.buffer(attached.buffer).tobytes()
+    attached.sends.append(send)
 
 
 def _attach_to(process: Process, key: str, buffer: object) -> None:
@@ -49,8 +54,11 @@ def _attach_to(process: Process, key: str, buffer: object) -> None:
 
 def _drain(process: Process, key: str) -> None:
     if attached := process.attached.get(key):
+        if attached.contents and attached.contents != MPI.buffer(attached.buffer).tobytes():
+            mentions = [Mention.of(attached.sends[0])]
+            process.faults.append(Fault("buffer-race", _CHANGED, mentions, _SET_IT_ASIDE))
         if attached.sends:
-            process.wait(attached.sends, drains=True)
+            process.wait([send.number for send in attached.sends], drains=True)
         process.attached[key] = _Attachment(attached.buffer, process.count("attachment"))
 
 

@@ -42,6 +42,7 @@ class Contribution(NamedTuple):
     deliver: Callable[[Shares], None] | None = None  # Fills `writes` from all ranks' shares.
     operator: str = ""
     is_in_place: bool = False
+    counts: tuple[int, ...] = ()  # Those of a Reduce_scatter.
 
     @property
     def reads(self) -> list[BufferRegion]:
@@ -264,7 +265,8 @@ def _reducing_own_part(
             "its counts do not fit its buffers.\nGive one for each rank, adding up to what is sent."
         )
     start = sum(counts[:rank]) * operand.layout.size
-    return _reducing(call, operand, buffers.divided(target, [counts[rank]])[0], start)
+    own_part = buffers.divided(target, [counts[rank]])[0]
+    return _reducing(call, operand, own_part, start)._replace(counts=tuple(counts))
 
 
 def neighbours(comm: Comm) -> tuple[dict[int, list[int]], dict[int, list[int]], int, int]:
@@ -315,11 +317,14 @@ def _collective(
     mine = _contribution(call, comm)
     root, name = call.root, method.name
     is_written_twice = buffers.overlap_one_another(mine.writes)
+    # In a call with a root, and in a scan, each rank may choose for itself.
+    is_in_place = mine.is_in_place and root is None and "scan" not in method.row.name
     if method.form == "persistent" and not process.is_adopting:
         may_synchronise(process, found.context, Share(name, (), root=root, operator=mine.operator))
 
     def start() -> ModelTransfer:
-        share = Share(name, mine.sources, mine.payloads(), mine.takes, root, mine.operator)
+        terms = root, mine.operator, is_in_place, mine.counts
+        share = Share(name, mine.sources, mine.payloads(), mine.takes, *terms)
         operation = process.operation(
             "collective", context, call=name.removesuffix("_init"), share=share
         )

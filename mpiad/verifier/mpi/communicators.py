@@ -26,6 +26,7 @@ _NULL = (
     "the communicator is COMM_NULL.\n"
     "Test `comm != MPI.COMM_NULL` on ranks that may not be in it, and free it last."
 )
+_UNFINISHED = "the Idup that makes the communicator is still open.\nWait for its request first."
 _TWINS = (
     "The function uses several older communicators with the same ranks, "
     "which the verifier cannot tell apart."
@@ -60,6 +61,7 @@ class Comm:
     made: MPI.Comm | None = None
     twin: MPI.Comm | None = None  # The duplicate that mpi4py keeps for its own messages.
     attributes: dict[int, Attribute] = field(default_factory=dict)
+    awaited: int = 0  # The number of the Idup that makes it.
 
     @property
     def members(self) -> Sequence[int]:
@@ -112,6 +114,8 @@ def end(process: Process) -> None:
 
 def lookup(process: Process, comm: MPI.Comm) -> Comm:
     if found := process.comms.get(comm.handle):
+        if found.awaited in process.open:
+            raise Invalid(MPI.ERR_COMM, _UNFINISHED)
         return found
     if not comm or not process.is_live or any(comm in spares for spares in _spares.values()):
         raise Invalid(MPI.ERR_COMM, _NULL)
@@ -241,6 +245,7 @@ def _start_duplicate(
 ) -> tuple[MPI.Comm, MPI.Request]:
     copy = _copy(process, comm)
     transfer = synchronise(process, lookup(process, comm).context, "Idup")
+    (lookup(process, copy).awaited,) = transfer.numbers
     return copy, requests.started(process, transfer)
 
 
@@ -317,6 +322,7 @@ def _free(process: Process, comm: MPI.Comm) -> None:
     for keyval in list(found.attributes):
         found.delete_attribute(comm, keyval)
     del process.comms[comm.handle]
+    process.fatal.discard(comm.handle)
     nullify(comm)
 
 
@@ -327,8 +333,12 @@ def _disconnect(process: Process, context: CommContext) -> None:
 
 
 @stand_in(MPI.Comm, "Set_errhandler")
-def _set_errhandler(process: Process, comm: MPI.Comm, errhandler: object) -> None:
-    """Errors stay exceptions, so that they can be reported."""
+@stand_in(MPI.Win, "Set_errhandler")
+def _set_errhandler(process: Process, owner: MPI.Comm | MPI.Win, errhandler: object) -> None:
+    if errhandler in (MPI.ERRORS_ARE_FATAL, MPI.ERRORS_ABORT):
+        process.fatal.add(owner.handle)
+    else:
+        process.fatal.discard(owner.handle)
 
 
 # What mpi4py.util needs.

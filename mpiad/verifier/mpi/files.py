@@ -4,6 +4,7 @@ Each rank really opens the file, alone, and the model sees the calls that are co
 """
 
 import functools
+import os
 
 from mpiad.mpi_model import CommContext
 from mpiad.runtime.mpi import MPI
@@ -20,6 +21,7 @@ _LOCAL = (
     *("Seek", "Get_position", "Get_byte_offset", "Get_size", "Get_amode"),
     *("Get_view", "Get_type_extent", "Get_atomicity"),
 )
+_OTHER_FILES = "the ranks name different files.\nOpen a file of one rank's on MPI.COMM_SELF."
 _OLDER = "The verifier has no model of a file that was opened earlier."
 
 
@@ -34,14 +36,20 @@ def _open(
     process: Process,
     cls: type,
     comm: MPI.Comm,
-    filename: object,
+    filename: str | bytes | os.PathLike[str],
     amode: int = MPI.MODE_RDONLY,
     info: MPI.Info = MPI.INFO_NULL,
 ) -> object:
     found = lookup(process, comm)
     context = found.context
-    if not exchange(process, found, amode, lambda modes: len(set(modes)) == 1):
+    mine = amode, os.path.realpath(os.fsdecode(filename)), os.path.exists(filename)
+    modes, paths, exists = exchange(process, found, mine, lambda items: list(zip(*items)))
+    if len(set(modes)) > 1:
         raise Invalid(MPI.ERR_NOT_SAME, "the ranks pass different modes.\nPass the same on all.")
+    if len(set(paths)) > 1:
+        raise Invalid(MPI.ERR_NOT_SAME, _OTHER_FILES)
+    if amode & MPI.MODE_EXCL and exists[0]:
+        raise Invalid(MPI.ERR_FILE_EXISTS, "the file exists, and the mode has MODE_EXCL.")
     if found.rank:
         amode &= ~MPI.MODE_DELETE_ON_CLOSE
     file = real.File.Open(MPI.COMM_SELF, filename, amode & ~MPI.MODE_EXCL, info)

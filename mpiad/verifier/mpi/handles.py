@@ -29,6 +29,10 @@ class Handles(Generic[S]):
         self._null = null
         self._entries: dict[int, tuple[S, weakref.ref[Handled]]] = {}
 
+    @property
+    def held(self) -> int:
+        return len(self._entries)
+
     def give(self, thing: H, state: S) -> H:
         """Give a null object a handle that stands for this state."""
         handle = _MADE_UP[next(_serial) % len(_MADE_UP)]

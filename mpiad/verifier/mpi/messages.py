@@ -39,6 +39,19 @@ def _envelope(
     process: Process, comm: Comm, peer: object, tag: object, is_send: bool
 ) -> dict[str, int]:
     """A call's peer and tag, as the model has them."""
+    number = _tag(process, tag, is_send)
+    return {"peer": comm.world_rank(peer, "dest" if is_send else "source"), "tag": number}
+
+
+def _is_with_nobody(process: Process, peer: object, tag: object, is_send: bool) -> bool:
+    """Whether a call's peer is PROC_NULL. MPI checks the tag even so."""
+    if peer != MPI.PROC_NULL:
+        return False
+    _tag(process, tag, is_send)
+    return True
+
+
+def _tag(process: Process, tag: object, is_send: bool) -> int:
     number = integer(tag)
     if not 0 <= number <= _tag_bound() and (is_send or number != _ANY_TAG):
         text = "ANY_TAG" if number == _ANY_TAG else number
@@ -48,8 +61,7 @@ def _envelope(
     if number > _PORTABLE_TAGS and is_unchecked and not process.count((process.site, "tag")):
         mention = Mention(process.rank, process.call, process.site, remark=f"the tag is {number}")
         process.faults.append(Fault("invalid-argument", _LARGE_TAG, [mention], _SMALLER_TAGS))
-    peer = comm.world_rank(peer, "dest" if is_send else "source")
-    return {"peer": peer, "tag": ANY if number == _ANY_TAG else number}
+    return ANY if number == _ANY_TAG else number
 
 
 @functools.cache
@@ -71,7 +83,7 @@ def _sending(
     pickles: bool,
 ) -> Start:
     found = lookup(process, comm)
-    if dest == MPI.PROC_NULL:
+    if _is_with_nobody(process, dest, tag, is_send=True):
         return _nothing(process)
     call = process.call.removesuffix("_init")
     fields = _envelope(process, found, dest, tag, is_send=True)
@@ -102,7 +114,7 @@ def _receiving(
     process: Process, comm: MPI.Comm, spec: object, source: object, tag: object
 ) -> Start:
     found = lookup(process, comm)
-    if source == MPI.PROC_NULL:
+    if _is_with_nobody(process, source, tag, is_send=False):
         return _nothing(process)
     call = process.call.removesuffix("_init")
     fields = _envelope(process, found, source, tag, is_send=False)
@@ -126,7 +138,7 @@ def _receive_object(
 ) -> ModelTransfer:
     """Post a receive for a pickle. `room` is a buffer, a size, or None for any size."""
     found = lookup(process, comm)
-    if source == MPI.PROC_NULL:
+    if _is_with_nobody(process, source, tag, is_send=False):
         return ModelTransfer(process, None)
     scratch = []
     if room is not None and not isinstance(room, int):
@@ -306,7 +318,7 @@ def _look(
     """Make a probe, and return it unless it has failed."""
     found = lookup(process, comm)
     operation = None
-    if source != MPI.PROC_NULL:
+    if not _is_with_nobody(process, source, tag, is_send=False):
         fields = _envelope(process, found, source, tag, is_send=False)
         operation = process.operation("probe", found.context, mode=mode, **fields)
     probe = ModelTransfer(process, operation)

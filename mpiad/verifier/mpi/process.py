@@ -24,7 +24,8 @@ from mpiad.verifier.mpi.handles import Handles
 from mpiad.verifier.mpi.tracing import Tracer
 
 _MOST_UNSENT = 1000
-_MOST_UNFREED = 1000  # Of communicators, or of windows. MPICH has about 2,000 contexts for both.
+# MPICH has about 2,000 contexts for communicators and windows, and mpi4py has 32 operators.
+_MOST_UNFREED = {"communicators": 1000, "windows": 1000, "operators": 32}
 _SECONDS_A_HOPELESS_POLL = 0.1  # So that a loop with a time limit reaches it.
 _FEW_SLEEPS, _MOST_SLEEPS = 10, 10_000
 _ASLEEP = (
@@ -89,7 +90,7 @@ class Process:
         self.is_adopting = False  # Whether an older request is being made anew.
         self.knows_tag_bound = False  # Whether the program has asked for TAG_UB.
         self.skipped_seconds = self.ticks = 0.0
-        self.fruitless_polls = 0  # Of receives that were posted only to be polled, in a row.
+        self.fruitless_polls = 0  # Of requests that were posted only to be polled, in a row.
 
         # These are by handle, but for the buffers for Bsend, which are by communicator.
         self.comms: dict[int, Any] = {}
@@ -98,6 +99,7 @@ class Process:
         self.attached: dict[str, Any] = {}
         self.files: dict[int, CommContext] = {}
         self.uncommitted: set[int] = set()  # Datatypes.
+        self.fatal: set[int] = set()  # Communicators and windows whose errors end the job.
         self.requests = Handles[Any](MPI.REQUEST_NULL)
         self.messages = Handles[Operation](MPI.MESSAGE_NULL)  # With their receives.
         self.groups = Handles[Sequence[int]](MPI.GROUP_NULL)
@@ -118,6 +120,7 @@ class Process:
         self._latest: dict[str, int] = {}  # By kind, the number of the program's last operation.
         self._operations = 0
         self._sleeps = 0  # Since it last waited for anything else.
+        self._has_failed_a_poll = False  # In its last step, but for sleeps.
         self._is_polling_in_vain = self._is_checking = self._has_stopped = False
         self._exit = NOWHERE
 
@@ -211,7 +214,10 @@ class Process:
         call = self.label.call if self.label else self.call
         step = self._step(call, user_site(self.frame), numbers)
         step.wants, step.patience, step.drains = wants, patience, drains
-        step.is_bounded = patience == "polls" and self._is_polling_in_vain and loops.are_bounded()
+        if patience == "polls" and self._is_polling_in_vain:
+            step.is_bounded = loops.are_bounded()
+        elif patience == "polls" and self._has_failed_a_poll:
+            step.progress = loops.progress(self.frame)
         return self._hand_over(step)
 
     def _hand_over(self, step: RankStep) -> Sequence[int]:
@@ -225,6 +231,7 @@ class Process:
         if step.patience != "yields":
             self._sleeps = 0
             self._is_polling_in_vain = reply.is_hopeless
+            self._has_failed_a_poll = not reply.completed
         self.skipped_seconds += _SECONDS_A_HOPELESS_POLL * reply.is_hopeless
         for arrival in reply.arrivals:
             if listener := self._listeners.get(arrival.number):
@@ -262,7 +269,7 @@ class Process:
 
     def note_made(self, what: str, held: int) -> None:
         """Report a rank that is about to make one too many of something scarce."""
-        if held >= _MOST_UNFREED:
+        if held >= _MOST_UNFREED[what]:
             mention = Mention(self.rank, self.call, self.site)
             headline = _UNFREED.format(held, what)
             self.faults.append(Fault("resource-leak", headline, [mention], _FREE_THEM))

@@ -32,6 +32,10 @@ class UserOperator(MPI.Op):
     def __call__(self, x: object, y: object, /) -> object:
         return self.function(x, y, None)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """As in mpi4py, the pickle has the function. The recorder finds it there."""
+        return MPI.Op.Create, (self.function, self.commutes)
+
     def Is_commutative(self) -> bool:
         return self.commutes
 
@@ -49,6 +53,7 @@ UserOperator.__module__ = MPI.__name__
 def _create(
     process: Process, cls: type, function: Callable[..., object], commute: bool = False
 ) -> MPI.Op:
+    process.note_made("operators", process.operators.held)
     op = UserOperator()
     op.function = function
     op.commutes = commute

@@ -17,15 +17,15 @@ from mpiad.verifier.mpi.transfers import ModelTransfer, fill
 Start = Callable[[], ModelTransfer]
 Quantity = Literal["all", "any", "some"]
 
-# A loop that posts a receive for each poll is stopped after so many failures in a row: the first
+# A loop that posts a request for each poll is stopped after so many failures in a row: the first
 # if it drops its requests, and else the second.
 _MOST_DROPPED, _MOST_FRUITLESS = 200, 2000
 _PILING_UP = (
-    "A loop posts a new receive for each poll. A forgotten one takes the message, so the loop need "
-    "never end."
+    "A loop posts a new {} for each poll. A forgotten one is the first to complete, so the loop "
+    "need never end."
 )
-_POST_ONCE = "Post the receive once, before the loop, and test that request. Or poll with Iprobe."
-_FRUITLESS = "{}: this loop posts a new receive for each poll, and was stopped after {:,} of them."
+_POST_ONCE = "Post it once, before the loop, and test that request. Iprobe needs no request."
+_FRUITLESS = "{}: this loop posts a new {} for each poll, and was stopped after {:,} of them."
 _STALE = "the request has been completed or freed through a copy.\nUse only one of the objects."
 
 
@@ -155,26 +155,25 @@ def _await(
         if not any(transfer.arrival and transfer.arrival.is_cancelled for transfer in transfers):
             process.fruitless_polls = 0
         return done
-    fresh = [
-        t for t in transfers if t.operation and t.operation.kind == "receive" and not t.is_polled
-    ]
-    for transfer in fresh:
+    fresh = [t.operation for t in transfers if t.operation and not t.is_polled]
+    for transfer in transfers:
         transfer.is_polled = True
     if fresh:
         process.fruitless_polls += 1
-        _stop_if_endless(process)
+        _stop_if_endless(process, "request" if fresh[0].kind == "local" else fresh[0].kind)
     return done
 
 
-def _stop_if_endless(process: Process) -> None:
+def _stop_if_endless(process: Process, kind: str) -> None:
     if process.fruitless_polls == _MOST_DROPPED:
         dropped = [t.operation for t in process.open.values() if t.is_polled and t.is_dropped]
         if len(dropped) >= _MOST_DROPPED // 2:
             mentions = [Mention.of(dropped[0]), Mention(process.rank, process.call, process.site)]
-            process.faults.append(Fault("leaked-request", _PILING_UP, mentions, _POST_ONCE))
+            headline = _PILING_UP.format(kind)
+            process.faults.append(Fault("leaked-request", headline, mentions, _POST_ONCE))
             process.stop()
     if process.fruitless_polls >= _MOST_FRUITLESS and not loops.are_bounded():
-        process.lack(_FRUITLESS.format(process.site, process.fruitless_polls))
+        process.lack(_FRUITLESS.format(process.site, kind, process.fruitless_polls))
 
 
 def _finish(

@@ -19,7 +19,7 @@ from mpiad.compat.mpi4py import replace_methods
 from mpiad.errors import user_site
 from mpiad.runtime.garbage import rare_full_collections
 from mpiad.runtime.mpi import MPI
-from mpiad.verifier.mpi.failures import Invalid, blame
+from mpiad.verifier.mpi.failures import Invalid, blame, rejection
 from mpiad.verifier.mpi.process import Process
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -160,6 +160,10 @@ def _entry(
                 raise Invalid(MPI.ERR_OTHER, _UNSTARTED)
             return function(process, *args, **kwargs) if function else process.lack()
         except _REJECTIONS as error:
+            owner = getattr(args[0], "handle", None) if args else None
+            if isinstance(error, MPI.Exception) and owner in process.fatal:
+                process.faults.append(rejection(process.rank, name, user_site(), str(error)))
+                process.stop()
             blame(error, name, user_site())
             raise
         finally:

@@ -1,5 +1,6 @@
 """An operation as its own rank sees it: with buffers, which are MPI's until the wait."""
 
+import array
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -59,6 +60,7 @@ class ModelTransfer:
         self._contents: list[bytes] | None = None
         self._is_reported = False  # Whether its buffer has a finding already.
         self._substitute: Operation | None = None
+        self._exports: Sequence[memoryview] = ()  # As in mpi4py, these forbid resizing a buffer.
         if operation:
             self._check_overlaps()
             process.faults += datatypes.faults(operation, reads, writes)
@@ -91,6 +93,11 @@ class ModelTransfer:
             if self.reads or self.writes:
                 self._process.in_use[self] = None
                 self._contents = self._read()
+                self._exports = [
+                    memoryview(region.memory)
+                    for region in (*self.reads, *self.writes)
+                    if isinstance(region.memory, bytearray | array.array)
+                ]
             # The recorder follows the buffers of the calls that it makes.
             if self.writes and not self._process.is_from_mpiad:
                 low = min(region.low for region in self.writes)
@@ -117,7 +124,7 @@ class ModelTransfer:
 
     def release(self) -> None:
         """Give the buffers back to the program."""
-        self._contents = None
+        self._contents, self._exports = None, ()
         self._process.in_use.pop(self, None)
         self._process.tracer.watched.pop(self, None)
         if self.operation:

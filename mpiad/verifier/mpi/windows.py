@@ -145,6 +145,7 @@ class ModelWindow(Monitor):
         for exposed in self.segment.exposed:
             self.process.tracer.watched.pop(exposed, None)
         del self.process.windows[self._win.handle]
+        self.process.fatal.discard(self._win.handle)
         self.process.monitors.remove(self)
         real.Win.Free(self._win)
 
@@ -340,11 +341,6 @@ def _flavor(process: Process, win: MPI.Win) -> int:
 def _get_attribute(process: Process, win: MPI.Win, keyval: int) -> object:
     flavor = window_of(process, win).flavor
     return flavor if keyval == MPI.WIN_CREATE_FLAVOR else real.Win.Get_attr(win, keyval)
-
-
-@stand_in(MPI.Win, "Set_errhandler")
-def _set_errhandler(process: Process, win: MPI.Win, errhandler: object) -> None:
-    """Errors stay exceptions, so that they can be reported."""
 
 
 def _locally(name: str, process: Process, owner: object, *args: object, **kwargs: object) -> object:
