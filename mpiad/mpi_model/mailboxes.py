@@ -58,17 +58,15 @@ class Mailbox:
                     yield send, receive
 
     def _first_send(self, receive: Operation, source: int) -> Operation | None:
-        return next((send for send in self.sends.get(source, ()) if receive.accepts(send)), None)
+        return next(filter(receive.accepts, self.sends.get(source, ())), None)
 
     def _first_receive(self, send: Operation) -> Operation | None:
         first = None
         for source in (send.rank, ANY):
-            found = next(
-                (receive for receive in self.receives.get(source, ()) if receive.accepts(send)),
-                None,
-            )
-            if found and (first is None or found.number < first.number):
-                first = found
+            for receive in self.receives.get(source, ()):
+                if receive.accepts(send):
+                    first = receive if first is None or receive.number < first.number else first
+                    break
         return first
 
     def _place(self, operation: Operation) -> tuple[_Queues, int]:

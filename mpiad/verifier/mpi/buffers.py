@@ -137,12 +137,11 @@ def region(spec: object, is_written: bool) -> BufferRegion:
 
     mpi4py itself says whether it would accept the specification.
     """
+    if type(spec) is np.ndarray and spec.flags.forc and (layout := _plain_layout(spec.dtype)):
+        address = MPI.buffer.frombuffer(spec, not is_written).address
+        return BufferRegion(spec, address, spec.size, layout)
     if isinstance(memory := specs.memory(spec), np.ndarray) and not memory.flags.forc:
         raise BufferError(_STRIDED)
-    if type(spec) is np.ndarray and (layout := _plain_layout(spec.dtype)):
-        return BufferRegion(
-            spec, MPI.buffer.frombuffer(spec, not is_written).address, spec.size, layout
-        )
     for item in spec[1:] if isinstance(spec, list | tuple) else ():
         if isinstance(item, MPI.Datatype) and item:
             Layout.of(item)

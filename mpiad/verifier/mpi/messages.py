@@ -57,8 +57,8 @@ def _tag(process: Process, tag: object, is_send: bool) -> int:
         text = "ANY_TAG" if number == _ANY_TAG else number
         fix = "Use a tag from 0 to 32767. Only a receive may use ANY_TAG."
         raise Invalid(MPI.ERR_TAG, f"the tag is {text}.\n{fix}")
-    is_unchecked = not process.knows_tag_bound and not process.is_internal and not process.label
-    if number > _PORTABLE_TAGS and is_unchecked and not process.count((process.site, "tag")):
+    is_unchecked = number > _PORTABLE_TAGS and not process.knows_tag_bound and not process.label
+    if is_unchecked and not process.is_internal and not process.count((process.site, "tag")):
         mention = Mention(process.rank, process.call, process.site, remark=f"the tag is {number}")
         process.faults.append(Fault("invalid-argument", _LARGE_TAG, [mention], _SMALLER_TAGS))
     return ANY if number == _ANY_TAG else number

@@ -10,7 +10,7 @@ import linecache
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, ClassVar, NamedTuple
 
 from numpy.lib.array_utils import byte_bounds
@@ -19,7 +19,7 @@ from mpiad.compat.cpython import TRACES_BY_THREAD
 from mpiad.errors import Site
 from mpiad.mpi_model import ByteRuns
 from mpiad.scripts import is_library
-from mpiad.verifier.mpi.touches import Event, FrameValues, Pause, events_by_line
+from mpiad.verifier.mpi.touches import Event, FrameValues, Pause, Touch, events_by_line
 
 # A line that has run so often with no array near the watched memory is not looked at again.
 _MOST_MISSES = 1000
@@ -44,6 +44,8 @@ class Tracer:
     def __init__(self) -> None:
         self.watched: dict[object, WatchedMemory] = {}  # By owner.
         self._files: dict[str, Mapping[int, Sequence[Event]]] = {}
+        # What follows a call of MPI on its line, by the id of its code and its instruction.
+        self._rests: dict[tuple[int, int], tuple[CodeType, Sequence[Event]]] = {}
         self._misses = Counter[tuple[str, int]]()
         self._is_on = False
         self._outer: Any = None  # A debugger's or a profiler's trace function.
@@ -70,8 +72,12 @@ class Tracer:
             if self._is_traced(frame):
                 frame.f_trace = self._on_event
             frame = frame.f_back
-        if self._is_traced(caller):
-            self._examine(caller, _after_the_call(self._events(caller), caller))
+        place = id(caller.f_code), caller.f_lasti
+        if place not in self._rests:
+            events = self._events(caller) if self._is_traced(caller) else ()
+            self._rests[place] = caller.f_code, _after_the_call(events, caller)
+        if rest := self._rests[place][1]:
+            self._examine(caller, rest)
         if not self._is_on:
             self._is_on = True
             self._outer = sys.gettrace()
@@ -135,5 +141,6 @@ def _after_the_call(events: Sequence[Event], frame: FrameType) -> Sequence[Event
     for place, event in enumerate(events):
         node = event.node
         if isinstance(event, Pause) and (node.end_lineno, node.end_col_offset) == (line, column):
-            return events[place + 1 :]
+            rest = events[place + 1 :]
+            return rest if any(isinstance(later, Touch) for later in rest) else ()
     return ()

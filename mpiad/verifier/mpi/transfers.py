@@ -15,6 +15,7 @@ from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.tracing import WatchedMemory
 
 _MOST_COMPARED = 256  # A new buffer is compared with so many of the latest.
+_RESIZABLE = bytearray, array.array
 _CHANGED = "A buffer is changed between the post and the wait, when MPI may be using it."
 _OVERLAP = "Two requests use the same memory at the same time, and one of them writes to it."
 _READ = "A buffer is read between the post and the wait, when its data may not have arrived."
@@ -61,6 +62,7 @@ class ModelTransfer:
         self._is_reported = False  # Whether its buffer has a finding already.
         self._substitute: Operation | None = None
         self._exports: Sequence[memoryview] = ()  # As in mpi4py, these forbid resizing a buffer.
+        self._low, self._high = _bounds((*reads, *self.writes))
         if operation:
             self._check_overlaps()
             process.faults += datatypes.faults(operation, reads, writes)
@@ -93,16 +95,13 @@ class ModelTransfer:
             if self.reads or self.writes:
                 self._process.in_use[self] = None
                 self._contents = self._read()
-                self._exports = [
-                    memoryview(region.memory)
-                    for region in (*self.reads, *self.writes)
-                    if isinstance(region.memory, bytearray | array.array)
-                ]
+                for region in (*self.reads, *self.writes):
+                    if isinstance(region.memory, _RESIZABLE):
+                        self._exports = (*self._exports, memoryview(region.memory))
             # The recorder follows the buffers of the calls that it makes.
             if self.writes and not self._process.is_from_mpiad:
-                low = min(region.low for region in self.writes)
-                high = max(region.high for region in self.writes)
-                self._process.tracer.watched[self] = WatchedMemory(low, high, self._on_touch)
+                watched = WatchedMemory(self._low, self._high, self._on_touch)
+                self._process.tracer.watched[self] = watched
         return self
 
     def wait(self, status: MPI.Status | None = None) -> Any:
@@ -150,14 +149,14 @@ class ModelTransfer:
                 self._contents = self._read()
 
     def _read(self) -> list[bytes]:
-        return [region.read() for region in (*self.reads, *self.writes)]
+        return list(map(BufferRegion.read, (*self.reads, *self.writes)))
 
     @property
     def _is_checked(self) -> bool:
         return not self._is_reported and not self.is_dropped
 
     def _check_contents(self) -> None:
-        if self._contents is not None and self._is_checked and self._contents != self._read():
+        if self._contents is not None and self._contents != self._read() and self._is_checked:
             assert self.operation
             mentions = [Mention.of(self.operation)]
             self._process.faults.append(Fault("buffer-race", _CHANGED, mentions, _WAIT_TO_WRITE))
@@ -184,6 +183,8 @@ class ModelTransfer:
     def _check_overlaps(self) -> None:
         assert self.operation
         for other in itertools.islice(reversed(self._process.in_use), _MOST_COMPARED):
+            if other._high <= self._low or self._high <= other._low:
+                continue
             if other._is_checked and (
                 overlap(self.writes, (*other.reads, *other.writes))
                 or overlap(self.reads, other.writes)
@@ -192,12 +193,19 @@ class ModelTransfer:
                 other._is_reported = self._is_reported = True
 
 
+def _bounds(regions: Sequence[BufferRegion]) -> tuple[int, int]:
+    if len(regions) == 1:
+        return regions[0].low, regions[0].high
+    low = min((region.low for region in regions), default=0)
+    return low, max((region.high for region in regions), default=0)
+
+
 def overlap(first: Sequence[BufferRegion], second: Sequence[BufferRegion]) -> bool:
     if not first or not second:
         return False
     if len(first) == len(second) == 1:
         return first[0].overlaps(second[0])
-    low, high = min(region.low for region in second), max(region.high for region in second)
+    low, high = _bounds(second)
     return any(a.overlaps(b) for a in first if a.low < high and low < a.high for b in second)
 
 
