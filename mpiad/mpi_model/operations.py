@@ -143,6 +143,7 @@ class Operation:
     follows_partner: bool = False  # Whether its partner must be posted first, as for Rsend.
     space: BsendSpace | None = None
     access: WindowAccess | None = None
+    completes: Sequence[tuple[int, int]] = ()  # Accesses, each by its rank and its number.
     # These three are numbers of the rank's earlier operations.
     claims: int = 0  # The matching probe whose message a receive takes.
     releases: int = 0  # A lock.

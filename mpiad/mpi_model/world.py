@@ -93,7 +93,14 @@ class World:
     @property
     def is_redundant(self) -> bool:
         """Whether a deferred choice never got a new option, so that another run covers this one."""
-        return bool(self._excluded)
+        return not all(map(self._has_been_overtaken, self._excluded))
+
+    def _has_been_overtaken(self, subject: Operation | RankStep) -> bool:
+        """Whether another rank has had a turn since this one was deferred, and may hold it up."""
+        if not isinstance(subject, RankStep) or (turn := subject.operations[0]).kind != "turn":
+            return False
+        grants = self.matching.turns[turn.context.key].grants(turn)
+        return Success(None, grants) not in self._excluded[subject]
 
     def stop(self, gap: str) -> None:
         self.gaps.append(gap)
@@ -160,6 +167,8 @@ class World:
         self.posted += 1
         if operation.kind == "turn" or operation.access or hazards.is_hazardous(operation):
             self._needs_ordering = True
+        if operation.access or operation.completes:
+            self._link_accesses(rank, operation)
         if self.on_post:
             self.on_post(operation)
         if self.steering:
@@ -170,6 +179,16 @@ class World:
             lock.release = operation
             rank.locks.remove(lock)
             self.matching.unlock(lock)
+
+    def _link_accesses(self, rank: RankState, operation: Operation) -> None:
+        if access := operation.access:  # From a live rank, it comes with copies of its turns.
+            access.lock = access.lock and rank.operations[access.lock.number]
+            access.turn = access.turn and rank.operations[access.turn.number]
+            access.held = [rank.operations[lock.number] for lock in access.held]
+        for origin, number in operation.completes:
+            completed = self.ranks[origin].operations[number].access
+            assert completed
+            completed.completion = completed.completion or operation
 
     def _notify(self, number: int, completed: Operation | None) -> None:
         rank = self.ranks[number]

@@ -1,6 +1,7 @@
 """Verifying a function on real ranks.
 
-They take turns, and rank 0 keeps the model: no call of theirs reaches MPI.
+They take turns, and rank 0 keeps the model: no call of theirs reaches MPI. What a rank has changed
+in windows travels with its step, and rank 0 passes it on with the others' next replies.
 """
 
 import dataclasses
@@ -25,9 +26,12 @@ from mpiad.runtime import startup
 from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier import mpi, surroundings
+from mpiad.verifier.mirrors import MemoryNews, Mirror
 from mpiad.verifier.mpi import Abandoned, Process, buffers, communicators
 from mpiad.verifier.mpi.failures import is_rejection
+from mpiad.verifier.mpi.older_windows import OlderWindows
 from mpiad.verifier.mpi.standins import real
+from mpiad.verifier.mpi.stretches import Stretches
 from mpiad.verifier.programs import backend
 from mpiad.verifier.programs.interpreter import UNKNOWN, Interpreter
 from mpiad.verifier.report import Report
@@ -61,7 +65,7 @@ def verify(group: Group, comm: MPI.Intracomm, invocation: Invocation, budget: Bu
     if Process.current:
         Process.current.lack("mpiad.verify cannot run on simulated ranks.")
     rank = _LiveRank(group, comm, _AnyOutput(**vars(invocation)))
-    with mpi.installed(), backend.installed(), surroundings.skipped_sleep():
+    with mpi.installed(), backend.installed(may_share_process=False), surroundings.skipped_sleep():
         return rank.lead(budget) if group.rank == 0 else rank.follow()
 
 
@@ -85,6 +89,7 @@ class _LiveRank:
         # The real ones, before they are replaced.
         self._nap, self._clock = time.sleep, time.monotonic
         self._worlds: list[World] = []
+        self._older = OlderWindows(group)
 
     def lead(self, budget: Budget) -> Report:
         report = RunSearch(self._group.members, budget, "runs=").explore(self._lead_run)
@@ -96,33 +101,55 @@ class _LiveRank:
 
     def follow(self) -> Report:
         leader = self._group.members[0]
+        mirror = Mirror({})
 
         def port(step: RankStep) -> Reply | None:
-            self._send(step, leader)
-            return self._receive(leader)
+            self._send((step, mirror.news()), leader)
+            reply, news = self._receive(leader)
+            mirror.hear(news)
+            return reply
 
         while not isinstance(order := self._receive(leader), Report):
-            if order is not None and (last := self._run(port)):
-                self._send(last, leader)
+            first_turn, news = order
+            if first_turn is not None:
+                mirror = Mirror(self._older.stretches())
+            mirror.hear(news)
+            if first_turn is not None and (last := self._run(port, mirror)):
+                self._send((last, mirror.news()), leader)
         return order
 
     def _lead_run(self, world: World) -> None:
+        mirror = Mirror(self._older.stretches())
+        unheard: dict[int, list[MemoryNews]] = {rank: [] for rank in self._group.members}
+
+        def submit(rank: int, step: RankStep, news: Sequence[MemoryNews]) -> None:
+            world.submit(rank, step)
+            for other in unheard.keys() - {rank} if news else ():
+                unheard[other] += news
+
+        def news_for(rank: int) -> list[MemoryNews]:
+            news, unheard[rank] = unheard[rank], []
+            return news
+
         def port(step: RankStep) -> Reply | None:
-            world.submit(self._me, step)
+            submit(self._me, step, mirror.news())
             while (turn := world.next()) and turn[0] != self._me:
-                self._send(turn[1], turn[0])
-                world.submit(turn[0], self._receive(turn[0]))
+                rank, reply = turn
+                self._send((reply, news_for(rank)), rank)
+                submit(rank, *self._receive(rank))
+            mirror.hear(news_for(self._me))
             return turn and turn[1]
 
         self._worlds.append(world)
         world.next()  # This rank's own turn is the first.
-        if last := self._run(port):
+        if last := self._run(port, mirror):
             port(last)
         for rank in self._group.members[1:]:
-            self._send(None, rank)
+            self._send((None, news_for(rank)), rank)
 
-    def _run(self, port: Callable[[RankStep], Reply | None]) -> RankStep | None:
-        process = _LiveProcess(self._group, port)
+    def _run(self, port: Callable[[RankStep], Reply | None], mirror: Mirror) -> RankStep | None:
+        process = _LiveProcess(self._group, port, mirror.stretches)
+        self._older.adopt(process)
         buffers.forget_datatypes()
         Process.current = process
         try:
@@ -149,7 +176,9 @@ class _LiveProcess(Process):
 
     is_live = True
 
-    def __init__(self, group: Group, port: Callable[[RankStep], Reply | None]) -> None:
+    def __init__(
+        self, group: Group, port: Callable[[RankStep], Reply | None], stretches: Stretches
+    ) -> None:
         """`port` returns None once the run is over."""
 
         def wait(step: RankStep) -> Reply:
@@ -158,7 +187,7 @@ class _LiveProcess(Process):
                 raise Abandoned
             return reply
 
-        super().__init__(group.members[group.rank], wait)
+        super().__init__(group.members[group.rank], wait, stretches)
         self._group = group
         self._adopted: dict[int, MPI.Request] = {}  # By the real request's id.
         size = MPI.COMM_WORLD.size

@@ -17,6 +17,7 @@ from mpiad.scripts import Script, is_library
 from mpiad.verifier import modules, mpi, surroundings
 from mpiad.verifier.modules import Modules
 from mpiad.verifier.mpi import Abandoned, Process, buffers, communicators
+from mpiad.verifier.mpi.stretches import Stretches
 from mpiad.verifier.stdin import TypedInput
 from mpiad.verifier.surroundings import Surroundings
 
@@ -88,6 +89,7 @@ class _Relay:
         self.shows_progress = shows_progress
         self.is_over = threading.Event()
         self.ranks: Sequence[RankThread] = ()
+        self.stretches: Stretches = {}
         self.running: RankThread | None = None
         self.error: BaseException | None = None
 
@@ -138,7 +140,7 @@ class RankThread:
         self._run = run
         self.number = number
         self.reply = Reply((), ())
-        self.process = Process(number, self._wait)
+        self.process = Process(number, self._wait, run.stretches)
         self.process.on_second_thread = run.interrupt
         self._main = simulation.script.new_main()
         own = Modules(self._main, self._import_mpiad, self.process.lack)

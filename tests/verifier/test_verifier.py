@@ -176,6 +176,13 @@ FAULTY = {
         request, polls = comm.Irecv(b, left), 0
         while not request.Test(): polls += 1  # <-
         """),
+    "a lock that only the later rank holds too long": (3, "deadlock", ["Unlock a window"], """
+        win = MPI.Win.Create(b, 8, comm=comm)
+        if rank == 0: win.Lock(2), win.Unlock(2), comm.send(0, 1)  # <-
+        if rank == 1: comm.recv(source=2), win.Lock(2), comm.recv(source=0), win.Unlock(2)  # <-
+        if rank == 2: comm.send(0, 1)
+        win.Free()
+        """),
     "a poll that gives up": (2, "unmatched-message", ["finds nothing yet"], """
         if rank: comm.send(0, 0)  # <-
         for attempt in range(0 if rank else 30):

@@ -1,10 +1,14 @@
 """Opening and closing epochs on a window: fences, locks, and post-start-complete-wait.
 
 Where MPI may block, the model does. A Fence waits for all ranks, a Lock until it is granted, and a
-Start for its targets' Posts. A Post and a Complete each send a *signal*, an empty buffered message.
+Start for its targets' Posts. A Post and a Complete each send a *signal*, a buffered message. That
+of a Complete lists the writes that are over once the target's Wait returns.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+import numpy as np
 
 from mpiad.mpi_model import ANY, Fault, Mention, Operation
 from mpiad.runtime.mpi import MPI
@@ -22,10 +26,22 @@ _COMMON_ASSERTIONS = MPI.MODE_NOPRECEDE | MPI.MODE_NOSUCCEED
 _ASSERTIONS = _COMMON_ASSERTIONS | MPI.MODE_NOCHECK | MPI.MODE_NOSTORE | MPI.MODE_NOPUT
 _RELEASED = "The buffer of a one-sided call is released before the call is complete."
 _KEEP_IT = "Keep it in a variable until the Fence, Unlock, Flush or Complete. mpi4py does not."
+_OLDER_EPOCH = "{}: {} needs an epoch that the function has not opened. Open it in the function."
 
 
 def out_of_order(text: str) -> Invalid:
     return Invalid(MPI.ERR_RMA_SYNC, text)
+
+
+def _without_its_epoch(window: ModelWindow, text: str) -> NoReturn:
+    if window.has_unseen_epoch:
+        window.process.lack(_OLDER_EPOCH.format(window.process.site, window.process.call))
+    raise out_of_order(text)
+
+
+def _mark_as_over(window: ModelWindow, calls: Iterable[OneSidedCall]) -> None:
+    ids = [(call.operation.rank, call.operation.number) for call in calls]
+    window.process.post_local(window.context, completes=ids)
 
 
 def return_buffers(window: ModelWindow, call: OneSidedCall) -> None:
@@ -41,21 +57,18 @@ def return_buffers(window: ModelWindow, call: OneSidedCall) -> None:
 
 def complete_locally(window: ModelWindow, calls: Sequence[OneSidedCall]) -> None:
     """Complete calls at their origin, which is all there is to one that only reads."""
-    marker = window.process.post_local(window.context)
+    _mark_as_over(window, (call for call in calls if not call.access.writes))
     for call in calls:
         return_buffers(window, call)
-        if not call.access.writes:
-            call.access.completion = call.access.completion or marker
 
 
 def _complete(window: ModelWindow, target: int = ANY) -> None:
     """Complete the calls on one target, or on all, at both ends."""
     calls = [call for call in window.calls if target in (ANY, call.operation.peer)]
     window.calls = [call for call in window.calls if target not in (ANY, call.operation.peer)]
-    marker = window.process.post_local(window.context)
+    _mark_as_over(window, calls)
     for call in calls:
         return_buffers(window, call)
-        call.access.completion = call.access.completion or marker
 
 
 def _checked(assertion: int) -> int:
@@ -70,7 +83,7 @@ def _leave_fences(window: ModelWindow) -> None:
     """Make way for another kind of epoch."""
     if window.is_fenced and window.calls:
         raise out_of_order("the epoch of a Fence is still open.\nCall Fence again first.")
-    window.is_fenced = False
+    window.is_fenced = window.has_unseen_epoch = False
 
 
 @stand_in(MPI.Win, "Fence")
@@ -88,6 +101,7 @@ def _fence(process: Process, win: MPI.Win, assertion: int = 0) -> None:
         )
         raise Invalid(MPI.ERR_ASSERT, text)
     window.is_fenced = not assertion & MPI.MODE_NOSUCCEED
+    window.has_unseen_epoch = False
 
 
 # Locks
@@ -104,9 +118,8 @@ def _acquire(window: ModelWindow, target: int, mode: str) -> None:
 
 def _release(window: ModelWindow, target: int) -> None:
     if target not in window.locks:
-        raise out_of_order(
-            "this rank holds no such lock.\nPair Lock with Unlock, and likewise _all."
-        )
+        text = "this rank holds no such lock.\nPair Lock with Unlock, and likewise _all."
+        _without_its_epoch(window, text)
     _complete(window, target)
     window.process.post_local(window.context, releases=window.locks.pop(target).number)
 
@@ -148,7 +161,7 @@ def _unlock_all(process: Process, win: MPI.Win) -> None:
 
 def _flush_target(window: ModelWindow, target: int) -> None:
     if not (window.locks if target == ANY else window.lock_on(target)):
-        raise out_of_order("the target is not locked.\nFlush only between Lock and Unlock.")
+        _without_its_epoch(window, "the target is not locked.\nFlush only between Lock and Unlock.")
     if "local" in window.process.call:
         complete_locally(window, [c for c in window.calls if target in (ANY, c.operation.peer)])
     else:
@@ -192,11 +205,6 @@ def _signal(window: ModelWindow, peer: int, tag: int, is_sent: bool) -> Operatio
     return signal
 
 
-def _send_signals(window: ModelWindow, peers: Sequence[int], tag: int) -> None:
-    for peer in peers:
-        window.process.post(_signal(window, peer, tag, is_sent=True))
-
-
 def _senders(signals: Sequence[ModelTransfer]) -> list[int]:
     return [signal.operation.peer for signal in signals if signal.operation]
 
@@ -209,7 +217,8 @@ def _post(process: Process, win: MPI.Win, group: MPI.Group, assertion: int = 0) 
         raise out_of_order("the epoch of the last Post is open.\nCall Wait first.")
     _leave_fences(window)
     origins = _peers(window, group)
-    _send_signals(window, origins, _POSTED)
+    for origin in origins:
+        process.post(_signal(window, origin, _POSTED, is_sent=True))
     window.posted = [
         ModelTransfer(process, _signal(window, peer, _COMPLETED, False)) for peer in origins
     ]
@@ -234,13 +243,13 @@ def _start(process: Process, win: MPI.Win, group: MPI.Group, assertion: int = 0)
 def _end_access(process: Process, win: MPI.Win) -> None:
     window = window_of(process, win)
     if window.started is None:
-        raise out_of_order("no Start has opened an epoch.")
+        _without_its_epoch(window, "no Start has opened an epoch.")
     complete_locally(window, window.calls)
-    for call in window.calls:
-        if call.access.writes:
-            ends = process.rank, call.operation.peer
-            window.common.arriving.setdefault(ends, []).append(call.access)
-    _send_signals(window, _senders(window.started), _COMPLETED)
+    writes = [call.operation for call in window.calls if call.access.writes]
+    for target in _senders(window.started):
+        signal = _signal(window, target, _COMPLETED, is_sent=True)
+        signal.data = np.array([op.number for op in writes if op.peer == target], int).tobytes()
+        process.post(signal)
     window.calls = []
     window.started = None
 
@@ -249,13 +258,12 @@ def _end_access(process: Process, win: MPI.Win) -> None:
 def _end_exposure(process: Process, win: MPI.Win) -> bool:
     window = window_of(process, win)
     if window.posted is None:
-        raise out_of_order("no Post has opened an epoch.")
+        _without_its_epoch(window, "no Post has opened an epoch.")
     if not _await(process, window.posted, blocks=process.call.endswith("Wait")):
         return False
-    marker = process.post_local(window.context)
-    for origin in _senders(window.posted):
-        for access in window.common.arriving.pop((origin, process.rank), ()):
-            access.completion = marker
+    arrivals = [signal.arrival for signal in window.posted if signal.arrival]
+    ids = [(a.source, number) for a in arrivals for number in np.frombuffer(a.data, int).tolist()]
+    process.post_local(window.context, completes=ids)
     window.posted = None
     return True
 
@@ -274,8 +282,7 @@ def check_access(window: ModelWindow, target: int, needs_a_lock: bool) -> None:
     if window.lock_on(target):
         return
     if needs_a_lock:
-        raise out_of_order(
-            "its target is not locked.\nA call with a request needs Lock or Lock_all."
-        )
+        text = "its target is not locked.\nA call with a request needs Lock or Lock_all."
+        _without_its_epoch(window, text)
     if not window.is_fenced and target not in _senders(window.started or ()):
         raise out_of_order("no epoch on its target is open.\nCall Fence, Lock or Start first.")

@@ -19,8 +19,9 @@ from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.leases import Lease
 from mpiad.verifier.mpi.process import Process
 from mpiad.verifier.mpi.standins import stand_in
+from mpiad.verifier.mpi.stretches import Exposed
 from mpiad.verifier.mpi.transfers import ModelTransfer
-from mpiad.verifier.mpi.windows import Exposed, ModelWindow, OneSidedCall, window_of
+from mpiad.verifier.mpi.windows import ModelWindow, OneSidedCall, window_of
 
 # Programs that work pass a temporary of a few numbers, whose memory NumPy keeps for its next array.
 _SMALL_BYTES = 1024
@@ -63,15 +64,16 @@ def _located(
 ) -> tuple[BufferRegion, Exposed | None]:
     """The memory that a call reaches on a rank, and the stretch that has it unless it is empty."""
     displacement, count, layout = _target_spec(target, like)
-    segment = window.common.segments[rank]
+    segment = window.segments[rank]
     region = BufferRegion(None, segment.address + displacement * segment.unit, count, layout)
     if not region.size:
         return region, None
     low, high = region.low - segment.address, region.high - segment.address
     if window.flavor != MPI.WIN_FLAVOR_DYNAMIC and (low < 0 or high > segment.size):
         raise Invalid(MPI.ERR_RMA_RANGE, _BEYOND.format(low, high, segment.size, rank))
-    for exposed in segment.exposed:
-        if exposed.low <= region.low and region.high <= exposed.high:
+    for exposed in window.stretches_of(rank):
+        if exposed.home <= region.low and region.high <= exposed.home + len(exposed.bytes):
+            region = BufferRegion(None, region.address - exposed.home + exposed.low, count, layout)
             region.dtype = exposed.dtype
             return region, exposed
     raise Invalid(MPI.ERR_RMA_RANGE, f"rank {rank} has attached no memory at that address.")
@@ -113,18 +115,21 @@ def _access(
     if exposed is None:
         return None
     origin, result = arguments.origin, arguments.result
-    access = WindowAccess(region.runs(), bool(result), bool(origin), window.lock_on(rank))
+    runs = region.runs()
+    access = WindowAccess(
+        exposed.for_the_model(runs), bool(result), bool(origin), window.lock_on(rank)
+    )
     if arguments.op is not None:
         access.operator = reductions.name_of(arguments.op, is_one_sided=True)
         access.types = region.layout.types
         access.turn = process.take_turn(window.context, rank, "atomic")
         access.held = [lock for other in process.windows.values() for lock in other.locks.values()]
-    if exposed in window.segment.exposed:  # The rank's own stores so far come first.
+    if exposed in window.exposed:  # The rank's own stores so far come first.
         process.check_memory()
     old = region.read()
     if (new := _new_contents(arguments, region, old)) is not None:
         region.write(new)
-        exposed.accept(access.runs)
+        exposed.accept(runs)
     if result:
         result.write(old)
     operation = process.operation("local", window.context, peer=rank, access=access)

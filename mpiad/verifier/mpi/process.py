@@ -21,6 +21,7 @@ from mpiad.mpi_model.operations import OperationKind, Persistence, Wants
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier.mpi import failures, loops
 from mpiad.verifier.mpi.handles import Handles
+from mpiad.verifier.mpi.stretches import Stretches
 from mpiad.verifier.mpi.tracing import Tracer
 
 _MOST_UNSENT = 1000
@@ -76,10 +77,11 @@ class Process:
     current: ClassVar["Process | None"] = None
     is_live = False
 
-    def __init__(self, rank: int, port: Callable[[RankStep], Reply]) -> None:
+    def __init__(self, rank: int, port: Callable[[RankStep], Reply], stretches: Stretches) -> None:
         """`port` hands a step to the model, and returns once the step does."""
         self.rank = rank
         self._port = port
+        self.stretches = stretches
         self.thread = threading.get_ident()
         self.on_second_thread: Callable[[str], None] = self.lack
 

@@ -1,6 +1,6 @@
 """Windows: making and freeing them, and a rank's own loads and stores in their memory.
 
-Simulated ranks share one address space, so an origin reaches its target's memory directly. The
+Every rank has all of a window's `stretches`, so an origin reaches its target's memory directly. The
 model gets each access with its addresses, and finds the races afterwards. A rank's own stores show
 as differences from a copy of the memory, and its loads through its `Tracer`.
 
@@ -10,11 +10,9 @@ handle, its attributes and its buffer.
 
 import functools
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from mpiad.compat.mpi4py import copy_handle
 from mpiad.errors import Site
@@ -26,54 +24,29 @@ from mpiad.verifier.mpi.failures import Invalid
 from mpiad.verifier.mpi.leases import Lease
 from mpiad.verifier.mpi.process import Monitor, Process
 from mpiad.verifier.mpi.standins import integer, real, stand_in
+from mpiad.verifier.mpi.stretches import Exposed, allocated
 from mpiad.verifier.mpi.tracing import WatchedMemory
 from mpiad.verifier.mpi.transfers import ModelTransfer
+
+SHARED_HOME = 1 << 12  # Where a shared window starts, since each process may map it elsewhere.
 
 _MOST_UNMERGED = 256  # Of one line's loads or stores.
 _NEVER_CLOSED = "An epoch on a window is never closed, so its data may not have travelled."
 _CLOSE_IT = "End it with Fence, Unlock, Complete or Wait, whichever belongs to its start."
-
-
-class Exposed:
-    """A stretch of a window's memory, with a copy of it as the model last knew it."""
-
-    def __init__(self, memory: Any) -> None:
-        buffer = MPI.buffer(memory)
-        self.bytes = np.asarray(buffer, np.uint8)
-        self.low = buffer.address
-        self.high = self.low + len(buffer)
-        self.dtype = "".join(buffers.plain_types(memory.dtype)) if hasattr(memory, "dtype") else ""
-        self._known = self.bytes.copy()
-
-    def accept(self, runs: ByteRuns) -> None:
-        """Note that the model knows of the stores to these bytes."""
-        for start, end in zip(*runs.within(self.low, self.high).shifted(-self.low)):
-            self._known[start:end] = self.bytes[start:end]
-
-    def take_changes(self) -> ByteRuns | None:
-        differs = self.bytes != self._known
-        if not differs.any():
-            return None
-        self._known[:] = self.bytes
-        return ByteRuns.marked(differs, self.low)
+_OUTLASTS = "{}: the epoch of this {} outlasts the function, so its end is unchecked."
+_NOT_ADOPTED = (
+    "{}: this window is older than the function, and is dynamic, has gaps or more than 16 MiB, or "
+    "has ranks that are not in comm=. Make it inside the function."
+)
+_FREES_AN_OLDER = "{}: the function frees a window that is older than itself."
 
 
 class RankSegment(NamedTuple):
-    """One rank's part of a window."""
+    """One rank's part of a window, with its address at home."""
 
     address: int
     size: int
     unit: int
-    exposed: list[Exposed]  # All of a shared window, or what is attached to a dynamic one.
-
-
-@dataclass
-class CommonWindow:
-    """What all ranks of a window have in common."""
-
-    segments: dict[int, RankSegment]  # By rank in the world.
-    # By origin and target, the writes that are over once the target's Wait returns.
-    arriving: dict[tuple[int, int], list[WindowAccess]] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -92,21 +65,45 @@ class ModelWindow(Monitor):
     """One rank's side of a window, with its epochs."""
 
     def __init__(
-        self, process: Process, comm: Comm, common: CommonWindow, flavor: int, win: MPI.Win
+        self,
+        process: Process,
+        comm: Comm,
+        segments: Mapping[int, RankSegment],
+        flavor: int,
+        win: MPI.Win,
     ) -> None:
+        """The rank's own stretches must be among the process's already."""
         self.process = process
         self.comm = comm  # The window's own.
         self.context = comm.context
-        self.common = common
+        self.segments = segments  # By rank in the world.
         self.flavor = flavor
-        self.segment = common.segments[process.rank]
+        self.exposed = self.stretches_of(process.rank)
+        self.made: MPI.Win | None = None  # The program's object, unless it is an older window.
+        self.has_unseen_epoch = False  # Whether one may be open since before the function.
         self.calls: list[OneSidedCall] = []
         self.is_fenced = False  # Whether a Fence may have opened an epoch.
         self.locks: dict[int, Operation] = {}  # By target, which is ANY after Lock_all.
         self.started: list[ModelTransfer] | None = None  # A Start's signals, one from each target.
         self.posted: list[ModelTransfer] | None = None  # Those that a Post awaits from its origins.
         self._win = win
-        self._touched: dict[tuple[Site, bool], list[ByteRuns]] = {}
+        self._touched: dict[tuple[Exposed, Site, bool], list[ByteRuns]] = {}
+        process.windows[win.handle] = self
+        process.monitors.append(self)
+        for exposed in self.exposed:
+            self.watch(exposed)
+
+    def adopt(self) -> None:
+        """Take it for a window that was made before, and on which a Fence may have been called."""
+        self.is_fenced = self.has_unseen_epoch = True
+
+    def key_for(self, rank: int) -> tuple[str, int]:
+        is_shared = self.flavor == MPI.WIN_FLAVOR_SHARED
+        return self.context.key, self.context.members[0] if is_shared else rank
+
+    def stretches_of(self, rank: int) -> list[Exposed]:
+        """All of a shared window, what is attached to a dynamic one, or else the rank's part."""
+        return self.process.stretches.get(self.key_for(rank), [])
 
     def lock_on(self, target: int) -> Operation | None:
         return self.locks.get(target) or self.locks.get(ANY)
@@ -123,18 +120,22 @@ class ModelWindow(Monitor):
     def check(self) -> None:
         """Post the rank's loads and stores since the last check."""
         touched, self._touched = self._touched, {}
-        for (site, is_store), parts in touched.items():
+        for (exposed, site, is_store), parts in touched.items():
             runs = ByteRuns.union(parts)
-            self._post_own("a store" if is_store else "a load", runs, is_store, site)
-            for exposed in self.segment.exposed if is_store else ():
+            self._post_own("a store" if is_store else "a load", exposed, runs, is_store, site)
+            if is_store:
                 exposed.accept(runs)
-        for exposed in self.segment.exposed:
+        for exposed in self.exposed:
             if changes := exposed.take_changes():
-                self._post_own("a store before this call", changes, True, self.process.site)
+                site = self.process.site
+                self._post_own("a store before this call", exposed, changes, True, site)
 
     def end(self) -> None:
         self.check()
-        if unclosed := self.open_epochs():
+        unclosed = self.open_epochs()
+        if unclosed and self.made is None:
+            self.process.gaps.append(_OUTLASTS.format(unclosed[0].site, unclosed[0].call))
+        elif unclosed:
             mentions = list(map(Mention.of, unclosed))
             self.process.faults.append(Fault("leaked-request", _NEVER_CLOSED, mentions, _CLOSE_IT))
         for call in self.calls:
@@ -142,26 +143,30 @@ class ModelWindow(Monitor):
                 call.origin.release()
 
     def close(self) -> None:
-        for exposed in self.segment.exposed:
+        for exposed in self.exposed:
             self.process.tracer.watched.pop(exposed, None)
         del self.process.windows[self._win.handle]
         self.process.fatal.discard(self._win.handle)
         self.process.monitors.remove(self)
-        real.Win.Free(self._win)
+        if self.made is not None:
+            copy_handle(self.made, MPI.WIN_NULL)
+            real.Win.Free(self._win)
 
     def _touch(self, exposed: Exposed, runs: ByteRuns, is_store: bool, site: Site) -> None:
         runs = runs.within(exposed.low, exposed.high)
         if len(runs.starts):
-            parts = self._touched.setdefault((site, is_store), [])
+            parts = self._touched.setdefault((exposed, site, is_store), [])
             parts.append(runs)
             if len(parts) > _MOST_UNMERGED:
                 parts[:] = [ByteRuns.union(parts)]
 
-    def _post_own(self, name: str, runs: ByteRuns, is_store: bool, site: Site) -> None:
+    def _post_own(
+        self, name: str, exposed: Exposed, runs: ByteRuns, is_store: bool, site: Site
+    ) -> None:
         lock = self.lock_on(self.process.rank)
         if self.flavor == MPI.WIN_FLAVOR_SHARED:  # Any rank's lock may guard any of its memory.
             lock = next(iter(self.locks.values()), None)
-        access = WindowAccess(runs, not is_store, is_store, lock)
+        access = WindowAccess(exposed.for_the_model(runs), not is_store, is_store, lock)
         access.completion = self.process.post_local(
             self.context, call=name, site=site, access=access
         )
@@ -171,7 +176,7 @@ def window_of(process: Process, win: MPI.Win) -> ModelWindow:
     if found := process.windows.get(win.handle):
         return found
     if win and process.is_live:
-        process.lack()
+        process.lack(_NOT_ADOPTED.format(process.site))
     raise Invalid(MPI.ERR_WIN, "the window is null.\nFree a window after its last use.")
 
 
@@ -179,47 +184,62 @@ def _make(
     process: Process, cls: type, comm: MPI.Comm, flavor: int, memory: Any, unit: int
 ) -> MPI.Win:
     """Make a window. For a shared one, `memory` is the size of this rank's part."""
-    if process.is_live:
-        process.lack(f"{process.site}: only `mpiad verify SCRIPT` has a model of windows.")
-    if integer(unit) < 1:
+    if (unit := integer(unit)) < 1:
         raise Invalid(MPI.ERR_DISP, f"disp_unit is {unit}.\nPass the size of an element.")
     parent = lookup(process, comm)
     process.note_made("windows", len(process.windows))
-    item = (memory, integer(unit))
-    common, memories = exchange(process, parent, item, functools.partial(_common, parent, flavor))
-    try:
-        win = real.Win.Create(memories[parent.rank], unit, MPI.INFO_NULL, MPI.COMM_SELF)
-    except MPI.Exception as error:
-        process.lack(f"{process.site}: the real MPI has no window for this rank: {error}")
     context = parent.context._replace(
         key=f"{parent.context.key}/{process.count(parent.context.key)} window",
         name=f"the window made at {process.site}",
     )
-    window = ModelWindow(process, Comm(context, parent.rank), common, flavor, win)
-    process.windows[win.handle] = window
-    process.monitors.append(window)
-    for exposed in window.segment.exposed:
-        window.watch(exposed)
-    return MPI.Win.__new__(cls, win)
-
-
-def _common(
-    comm: Comm, flavor: int, items: Sequence[tuple[Any, int]]
-) -> tuple[CommonWindow, list[Any]]:
-    """The window and each rank's memory, from what the ranks have passed."""
-    memories = [memory for memory, _ in items]
     if flavor == MPI.WIN_FLAVOR_SHARED:
-        edges = list(itertools.accumulate(memories, initial=0))
-        block = np.zeros(edges[-1], np.uint8)
-        memories = [block[start:end] for start, end in itertools.pairwise(edges)]
-        exposures = [[Exposed(block)]] * len(items)
+        segments, memory = _share(process, parent, context.key, RankSegment(0, memory, unit))
     else:
-        exposures = [[] if memory is None else [Exposed(memory)] for memory in memories]
-    segments = {}
-    for rank, memory, exposed, (_, unit) in zip(comm.members, memories, exposures, items):
-        buffer = MPI.buffer() if memory is None else MPI.buffer(memory)
-        segments[rank] = RankSegment(buffer.address, len(buffer), unit, exposed)
-    return CommonWindow(segments), memories
+        own = [] if memory is None else [_exposed(process, memory)]
+        process.stretches[context.key, process.rank] = own
+        address, size = (own[0].home, len(own[0].bytes)) if own else (0, 0)
+        segments = _gathered(process, parent, RankSegment(address, size, unit))
+    try:
+        win = real.Win.Create(memory, unit, MPI.INFO_NULL, MPI.COMM_SELF)
+    except MPI.Exception as error:
+        process.lack(f"{process.site}: the real MPI has no window for this rank: {error}")
+    window = ModelWindow(process, Comm(context, parent.rank), segments, flavor, win)
+    made: MPI.Win = MPI.Win.__new__(cls, win)
+    window.made = made
+    return made
+
+
+def _exposed(process: Process, memory: Any) -> Exposed:
+    dtype = "".join(buffers.plain_types(memory.dtype)) if hasattr(memory, "dtype") else ""
+    return Exposed(memory, process.rank, dtype)
+
+
+def _gathered(process: Process, comm: Comm, own: RankSegment) -> dict[int, RankSegment]:
+    return exchange(process, comm, own, lambda segments: dict(zip(comm.members, segments)))
+
+
+def _share(
+    process: Process, comm: Comm, key: str, own: RankSegment
+) -> tuple[dict[int, RankSegment], MPI.buffer]:
+    """The segments of a new shared window, and this rank's memory in it."""
+    segments = shared_segments(_gathered(process, comm, own))
+    first = comm.members[0]
+    if (key, first) not in process.stretches:
+        block = allocated(sum(segment.size for segment in segments.values()))
+        process.stretches[key, first] = [Exposed(block, first, home=SHARED_HOME)]
+    return segments, _bytes_of(segments[process.rank], process.stretches[key, first][0])
+
+
+def shared_segments(segments: Mapping[int, RankSegment]) -> dict[int, RankSegment]:
+    """The same segments, one after the other."""
+    sizes = (segment.size for segment in segments.values())
+    starts = itertools.accumulate(sizes, initial=SHARED_HOME)
+    return {rank: segments[rank]._replace(address=start) for rank, start in zip(segments, starts)}
+
+
+def _bytes_of(segment: RankSegment, block: Exposed) -> MPI.buffer:
+    start = segment.address - block.home if segment.size else 0
+    return block.buffer[start : start + segment.size]
 
 
 def _size(size: int) -> int:
@@ -254,7 +274,7 @@ def _allocate(
 ) -> MPI.Win:
     if process.call.endswith("shared"):
         return _make(process, cls, comm, MPI.WIN_FLAVOR_SHARED, _size(size), disp_unit)
-    memory = np.zeros(_size(size), np.uint8)
+    memory = allocated(_size(size))
     return _make(process, cls, comm, MPI.WIN_FLAVOR_ALLOCATE, memory, disp_unit)
 
 
@@ -275,45 +295,46 @@ def _of_flavor(process: Process, win: MPI.Win, flavor: int, maker: str) -> Model
 @stand_in(MPI.Win, "Attach")
 def _attach(process: Process, win: MPI.Win, memory: object) -> None:
     window = _of_flavor(process, win, MPI.WIN_FLAVOR_DYNAMIC, "Create_dynamic")
-    window.segment.exposed.append(Exposed(memory))
-    window.watch(window.segment.exposed[-1])
+    window.exposed.append(_exposed(process, memory))
+    window.watch(window.exposed[-1])
 
 
 @stand_in(MPI.Win, "Detach")
 def _detach(process: Process, win: MPI.Win, memory: Any) -> None:
     window = _of_flavor(process, win, MPI.WIN_FLAVOR_DYNAMIC, "Create_dynamic")
     address = MPI.buffer(memory).address
-    exposed = next((found for found in window.segment.exposed if found.low == address), None)
+    exposed = next((found for found in window.exposed if found.low == address), None)
     if exposed is None:
         raise Invalid(MPI.ERR_RMA_ATTACH, "the memory is not attached.")
     # As a store to all of it, this races with any access that may not be over.
     watched = process.tracer.watched.pop(exposed)
     watched.notify(ByteRuns.between(exposed.low, exposed.high), True, process.site)
     process.check_memory()
-    window.segment.exposed.remove(exposed)
+    window.exposed.remove(exposed)
 
 
 @stand_in(MPI.Win, "Shared_query")
 def _query(process: Process, win: MPI.Win, rank: int) -> tuple[MPI.buffer, int]:
     window = _of_flavor(process, win, MPI.WIN_FLAVOR_SHARED, "Allocate_shared")
-    segments = window.common.segments
+    segments = window.segments
     if rank == MPI.PROC_NULL:
-        segment = next((found for found in segments.values() if found.size), window.segment)
+        segment = next((found for found in segments.values() if found.size), segments[process.rank])
     else:
         segment = segments[window.comm.world_rank(rank, "rank")]
-    (block,) = segment.exposed
-    start = segment.address - block.low if segment.size else 0
-    return MPI.buffer(block.bytes[start : start + segment.size]), segment.unit
+    return _bytes_of(segment, window.exposed[0]), segment.unit
 
 
 @stand_in(MPI.Win, "Free")
 def _free(process: Process, win: MPI.Win) -> None:
     window = window_of(process, win)
+    if window.made is None:
+        process.lack(_FREES_AN_OLDER.format(process.site))
     if unclosed := window.open_epochs():
         text = f"the epoch of the {unclosed[0].call} at {unclosed[0].site} is open.\n{_CLOSE_IT}"
         raise Invalid(MPI.ERR_RMA_SYNC, text)
     synchronise(process, window.context, process.call).wait()
     window.close()
+    process.stretches.pop(window.key_for(process.rank), None)
     copy_handle(win, MPI.WIN_NULL)
 
 
@@ -341,6 +362,12 @@ def _flavor(process: Process, win: MPI.Win) -> int:
 def _get_attribute(process: Process, win: MPI.Win, keyval: int) -> object:
     flavor = window_of(process, win).flavor
     return flavor if keyval == MPI.WIN_CREATE_FLAVOR else real.Win.Get_attr(win, keyval)
+
+
+@stand_in(MPI.Win, "py2f")
+def _number(process: Process, win: MPI.Win) -> int:
+    """The recorder sorts older windows by this. A program would pass it to Fortran."""
+    return int(real.Win.py2f(win)) if process.is_from_mpiad else process.lack()
 
 
 def _locally(name: str, process: Process, owner: object, *args: object, **kwargs: object) -> object:

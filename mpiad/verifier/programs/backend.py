@@ -64,12 +64,12 @@ class SimulatedBackend(backend.Backend):
     """
 
     refines_derivatives = may_replay = runs_solvers = False
-    may_share_process = True
 
     watchdog = Watchdog()
     _kept = {}  # noqa: RUF012  # One for all instances, so that a run finds the blocks of the last.
 
-    def __init__(self) -> None:
+    def __init__(self, may_share_process: bool) -> None:
+        self.may_share_process = may_share_process
         self._text = ""
         self._tape_owners = weakref.WeakValueDictionary[int, Runtime]()
         self._programs: dict[int, Recent[Hashable, Any]] = {}  # By rank.
@@ -164,10 +164,10 @@ def _run_eagerly(name: str, *operands: Any, **params: Any) -> list[Any]:
 
 
 @contextmanager
-def installed() -> Iterator[None]:
+def installed(may_share_process: bool = True) -> Iterator[None]:
     """Have mpiad run on the model for the length of the block, within `mpi.installed`."""
     with ExitStack() as stack:
-        stack.enter_context(replaced(backend, current=SimulatedBackend()))
+        stack.enter_context(replaced(backend, current=SimulatedBackend(may_share_process)))
         stack.enter_context(compat.interpreting_ordered(_interpret))
         for primitive, rule in RULES.items():
             stack.enter_context(
