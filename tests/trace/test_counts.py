@@ -12,7 +12,7 @@ from support import assert_gradient, comm, random
 
 import mpiad
 from mpiad.capture import Recorder
-from mpiad.capture.dispatch import signatures
+from mpiad.capture.dispatch import registry, signatures
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.front_ends import capture
 from mpiad.gradient.special.probing import Probing
@@ -73,8 +73,9 @@ def elements(u, steps):
 @pytest.mark.parametrize(
     ("fn", "most"), [(halos, 300), (stencil, 120), (functions, 155), (elements, 200)]
 )
-def test_python_calls_a_step(fn, most):
+def test_python_calls_a_step(fn, most, monkeypatch):
     """From the first hook to the chain of blocks."""
+    monkeypatch.setattr(registry, "RULES", {})  # Once a test has registered one, calls cost more.
     record(fn, u := random(6, 6), 20)
     short, long = (python_calls(record, fn, u, steps) for steps in (20, 220))
     assert (long - short) / 200 <= most
