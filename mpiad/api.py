@@ -434,7 +434,7 @@ def adjoint_source(
 
     Returns:
         The module. It defines `value_and_grad(*args)`, for as many ranks and for arguments of the
-        same shapes. `str()` gives its text, and `.save(path)` writes it with its large constants.
+        same shapes. `str()` gives its text, and `.save(path)` writes it with the files it needs.
 
     Example:
         >>> assert "def value_and_grad(" in str(mpiad.adjoint_source(energy, x))

@@ -14,7 +14,7 @@ from mpiad.gradient.agreement import Options
 from mpiad.gradient.evaluation import Evaluation
 from mpiad.gradient.script import ScriptInvocation
 from mpiad.printer import calling
-from mpiad.printer.source import needs_constants
+from mpiad.printer.source import other_files
 from mpiad.runtime import failure, progress, waiting
 from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
@@ -104,10 +104,8 @@ def adjoint(
             if path is not None:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 source.save(path)
-            elif needs_constants(source):
-                print(
-                    "mpiad: this module needs an .npz of constants to run. -o FOLDER saves both.",
-                    file=sys.stderr,
-                )
+            elif needed := " and ".join(other_files(source)):
+                notice = f"mpiad: this module needs {needed} to run. -o FOLDER saves all it needs."
+                print(notice, file=sys.stderr)
             with open(output, "w", encoding="utf-8") as stream:
                 stream.write(str(source) if path is None else f"Wrote {path}\n")

@@ -6,7 +6,7 @@
    transformer. `messages` pairs the posts with their waits.
 2. `lower/` turns the transformer's two sweeps into a `graph` of NumPy operations.
 3. `write/` turns each rank's graph into statements, and merges those into one module. The module
-   gets a copy of what it calls from `support/`.
+   gets a copy of what it calls from `support/`, with the long parts in a file beside it.
 4. `printing` runs the module, and compares its result with the gradient.
 
 The printer has no rule for any derivative.

@@ -11,7 +11,7 @@ from mpiad.gradient.objective import Weights
 from mpiad.printer import literals, parameters
 from mpiad.printer.graph import OBJECT, GraphOp, GraphValue, Kind, Origin, Suite, Type
 from mpiad.printer.kernel_functions import Kernels
-from mpiad.printer.lower import arrays, elementwise, outlining, requests, residuals
+from mpiad.printer.lower import arrays, buffers, elementwise, outlining, requests, residuals
 from mpiad.printer.lower.calls import Calls
 from mpiad.printer.lower.lowering import Lowering
 from mpiad.printer.lower.step import LoweringStep
@@ -50,6 +50,7 @@ class Function:
         block = assembly.block()
         borders = outlining.remove_borders(block)
         residuals.resolve(block, assembly.reverse_start, borders)
+        buffers.share_memory(block)
         outlining.outline(block, borders)
         return block
 
@@ -154,20 +155,24 @@ class _Assembly:
             args.append(b.constant(leaf, name=name))
             return f"{{{len(args) - 1}}}"
 
+        paths = parameters.leaf_paths(example)[: len(numbers)]
+        start = f"comm, {literals.string(name)}, {{0}}"
+        if paths == [""]:
+            shape, dtype = type = self._type(numbers[0])
+            given = "" if dtype == np.float64 else f", {literals.dtype(dtype)}"
+            text = f"checked({start}, {shape}{given})"
+            (array,) = b.add("call", text, args, type, rule="argument", has_effect=True)
+            array.name = name
+            return [(numbers[0], array)]
         terms = parameters.rebuilt(example, like, keeps_tuples=False)
         if role == "fixed":
             terms += ", is_fixed=True"
-        paths = parameters.leaf_paths(example)[: len(numbers)]
-        is_bare = paths == [""]
-        type = self._type(numbers[0]) if is_bare else OBJECT
-        (whole,) = b.effect(f"checked(comm, {literals.string(name)}, {{0}}, {terms})", args, type)
+        (whole,) = b.effect(f"checked_in_depth({start}, {terms})", args, OBJECT)
         whole.name = name
-        if is_bare:
-            return [(numbers[0], whole)]
         leaves = []
         kind: Kind = "view" if role == "data" else "call"
         for number, path in zip(numbers, paths):
-            (leaf,) = b.add(kind, "{0}" + path, [whole], self._type(number))
+            (leaf,) = b.add(kind, "{0}" + path, [whole], self._type(number), rule="argument")
             leaf.name = identifier(name + path)
             leaves.append((number, leaf))
         return leaves

@@ -49,6 +49,7 @@ class GraphValue:
     hint: str = ""  # What to call it if it should need a name.
     bounds: tuple[float, float] = (-math.inf, math.inf)
     spelling: str = ""  # The user's expression for a constant number.
+    role: str = ""  # What it is in an expression, such as "sum_bar". It serves if no label does.
 
     @property
     def type(self) -> Type:
@@ -138,6 +139,11 @@ def walk(
         yield op, around
         for inner in op.blocks:
             yield from walk(inner, (*around, op))
+
+
+def suites(block: Suite) -> list[Suite]:
+    """The suite, and all that are within it."""
+    return [block, *(inner for op, _ in walk(block) for inner in op.blocks)]
 
 
 def substitute(ops: Iterable[GraphOp], values: Mapping[GraphValue, GraphValue]) -> None:

@@ -4,7 +4,9 @@ Both survive the transformer. A number travels in each equation's name stack. A 
 primitive, whose transpose names the cotangent.
 
 The same primitive marks a *border*, where a value enters or leaves a call of the user's. The
-cotangents from within the call are then added up there, apart from the caller's.
+cotangents from within the call are then added up there, apart from the caller's. Its `kind` is
+"name" or "border", or else "role" for a nameless part of an expression, or "alias" for a value that
+a call is given a second time.
 """
 
 import itertools
@@ -22,13 +24,22 @@ from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from mpiad import compat
 from mpiad.compat import Cond, PlainCall, Program, Scan, While
 from mpiad.errors import Site
-from mpiad.printer.places import UserStatement, parameter_names, place, result_name
+from mpiad.printer.places import (
+    UserStatement,
+    parameter_names,
+    place,
+    repeated_parameters,
+    result_name,
+)
 from mpiad.rules import RULES, is_differentiable
 from mpiad.trace.call_stacks import Calls, SiteInCall, shared_calls
 from mpiad.transform.plan import Values
 from mpiad.typing import Array
 
 _NUMBER = re.compile(r"@(\d+)@")
+# What the result of each of these is called, if the program has no name for it.
+_ROLES = {"sub": "difference", "mul": "product", "div": "quotient", "exp": "exponential"}
+_ROLES |= dict.fromkeys(("add", "reduce_sum"), "sum")
 _RESHAPING = ("reshape", "broadcast_in_dim", "convert_element_type", "squeeze")
 
 NAMED = Primitive("mpiad_named")
@@ -39,8 +50,8 @@ compat.set_jvp(
 )
 compat.set_transposition(
     NAMED,
-    lambda bar, x, name, is_border: [
-        NAMED.bind(compat.instantiated(bar), name=name and f"{name}_bar", is_border=is_border)
+    lambda bar, x, name, kind: [
+        NAMED.bind(compat.instantiated(bar), name=name and f"{name}_bar", kind=kind)
     ],
 )
 
@@ -105,12 +116,13 @@ class Marked:
         known |= {(variable, base): name for variable, name in zip(jaxpr.invars, names) if name}
         values = _SeenValues(self, Values.entering(program, args), known, base)
         values.count_results(program, stacks)
+        values.find_aliases(program, stacks)
         values.define(jaxpr.invars, base)
         for eqn, here, calls in zip(jaxpr.eqns, places, stacks):
-            operands = [values.seen(atom, calls) for atom in eqn.invars]
+            operands = [values.read(atom, calls) for atom in eqn.invars]
             outside = [values.name(atom, calls) for atom in eqn.invars]
             values.made.write(eqn.outvars, self._equation(eqn, operands, outside, here, calls))
-            values.define(eqn.outvars, calls)
+            values.define(eqn.outvars, calls, _ROLES.get(eqn.primitive.name, ""))
         return [values.seen(atom, base) for atom in jaxpr.outvars]
 
     def _equation(
@@ -166,6 +178,8 @@ class _SeenValues:
         self._homes: dict[Var, Calls] = {}
         self._seen: dict[tuple[Var, Calls], Array] = {}
         self._results = Counter[Calls]()  # How many values leave each call.
+        # For an argument that a call is given several times, the parameter of each read to come.
+        self._aliases: dict[tuple[Var, Calls], list[str]] = {}
 
     def count_results(self, program: Program, stacks: Sequence[Calls]) -> None:
         jaxpr = program.jaxpr
@@ -180,12 +194,43 @@ class _SeenValues:
         }
         self._results.update(calls for _, calls in leaving)
 
-    def define(self, variables: Sequence[Var], calls: Calls) -> None:
+    def find_aliases(self, program: Program, stacks: Sequence[Calls]) -> None:
+        """Find the calls like `dot(r, r)`, which should share the function of `dot(p, q)`.
+
+        That takes one argument which is read once for each of its parameters.
+        """
+        eqns = list(zip(program.jaxpr.eqns, stacks))
+        homes = {x: calls for eqn, calls in eqns for x in eqn.outvars}
+        reads: dict[Calls, Counter[Var]] = {}
+        for eqn, calls in eqns:
+            for atom in eqn.invars:
+                if isinstance(atom, Var) and homes.get(atom, self._base)[: len(calls)] != calls:
+                    reads.setdefault(calls, Counter())[atom] += _may_cross(atom)
+        for calls, counts in reads.items():
+            names = repeated_parameters(calls[-1])
+            found = [atom for atom, count in counts.items() if names and count == len(names)]
+            if len(found) == 1:
+                self._aliases[found[0], calls] = names
+
+    def read(self, atom: Var | Literal, calls: Calls) -> Array:
+        """The value for one of its reads by an equation in these calls."""
+        names = self._aliases.get((atom, calls)) if isinstance(atom, Var) else None
+        if not names:
+            return self.seen(atom, calls)
+        name, value = names.pop(0), self.seen(atom, calls[:-1])
+        with self._marked.numbered(place(calls[-1].caller)._replace(calls=calls[:-1]), calls[:-1]):
+            value = NAMED.bind(value, name="", kind="alias") if names else value
+            value = NAMED.bind(value, name="", kind="border")
+        return NAMED.bind(value, name=name, kind="name")
+
+    def define(self, variables: Sequence[Var], calls: Calls, role: str = "") -> None:
         """Name the variables that have just been made in these calls."""
         for variable in variables:
             self._homes[variable] = calls
-            if name := self.name(variable, calls):
-                named = NAMED.bind(*self.made.read([variable]), name=name, is_border=False)
+            name = self.name(variable, calls)
+            if name or (role and _may_cross(variable)):
+                kind = "name" if name else "role"
+                named = NAMED.bind(*self.made.read([variable]), name=name or role, kind=kind)
                 self.made.write([variable], [named])
 
     def name(self, atom: Var | Literal, calls: Calls) -> str:
@@ -199,7 +244,7 @@ class _SeenValues:
         if not _may_cross(atom):
             (value,) = self.made.read([atom])
             name = self.name(atom, calls)
-            return NAMED.bind(value, name=name, is_border=False) if name else value
+            return NAMED.bind(value, name=name, kind="name") if name else value
         if (atom, calls) not in self._seen:
             is_leaving = home[: len(calls)] == calls
             inner = home[: len(calls) + 1] if is_leaving else calls
@@ -209,9 +254,9 @@ class _SeenValues:
             with self._marked.numbered(
                 place(inner[-1].caller)._replace(calls=inner[:-1]), inner[:-1]
             ):
-                value = NAMED.bind(value, name="", is_border=True)
+                value = NAMED.bind(value, name="", kind="border")
             if name:
-                value = NAMED.bind(value, name=name, is_border=False)
+                value = NAMED.bind(value, name=name, kind="name")
             self._seen[atom, calls] = value
         return self._seen[atom, calls]
 
@@ -265,6 +310,10 @@ def _names(program: Program, places: Sequence[UserStatement | None]) -> _Names:
         if not isinstance(atom, Literal)
     }
     last_use |= {atom: len(places) for atom in jaxpr.outvars if not isinstance(atom, Literal)}
+    readers: dict[Var, set[Site | None]] = {}
+    for atoms, here in (*zip((eqn.invars for eqn in jaxpr.eqns), places), (jaxpr.outvars, None)):
+        for atom in (atom for atom in atoms if isinstance(atom, Var)):
+            readers.setdefault(atom, set()).add(here.site if here else None)
     # The values that a statement may read by name, each also under its reshaped forms.
     inputs = {variable: variable for variable in jaxpr.invars}
     for here, group in itertools.groupby(range(len(places)), places.__getitem__):
@@ -273,7 +322,12 @@ def _names(program: Program, places: Sequence[UserStatement | None]) -> _Names:
         if here is None:
             continue
         results = [v for eqn in eqns for v in eqn.outvars if last_use.get(v, -1) > numbers[-1]]
-        if len(targets := here.targets()) == len(results):
+        # The statement may only be pausing for a call, with parts of its expression in hand.
+        following = places[numbers[-1] + 1] if numbers[-1] + 1 < len(places) else None
+        inner = following.calls[len(here.calls) :] if following else ()
+        is_calling = bool(inner) and place(inner[0].caller).site == here.site
+        is_paused = is_calling and all(readers[x] == {here.site} for x in results)
+        if len(targets := here.targets()) == len(results) and not is_paused:
             names |= {(x, here.calls): target for x, target in zip(results, targets) if target}
         for eqn in eqns:
             for position, atom in enumerate(eqn.invars):

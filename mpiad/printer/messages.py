@@ -6,13 +6,16 @@ module keeps a table of requests as it runs (`lower/requests.py`).
 
 The survey lowers the forward program once, and in the result it
 
-1. pairs each post with a wait in the same suite, and finds the pairs that are one blocking call;
+1. pairs each post with a wait in the same suite;
 2. resolves each receive against the sends of all ranks, unless a recording has done so;
-3. gathers the posts that are open together on one channel.
+3. hides the messages to and from PROC_NULL, except those that are real on another rank;
+4. finds the pairs that are one blocking call;
+5. gathers the posts that are open together on one channel.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -50,6 +53,18 @@ class SurveyedMessage:
     waited: int = 0  # Its place among the waits.
     other_half: "SurveyedMessage | None" = None  # If the two are one `Sendrecv`.
     is_half: bool = False  # Of a line that is a `Sendrecv` on some ranks, but not on all.
+    # For a message to or from PROC_NULL, the direction that it has where it is real, if anywhere.
+    twin_direction: str | None = None
+
+    @property
+    def is_void(self) -> bool:
+        """Whether it is to or from PROC_NULL."""
+        return self.role != "collective" and self.peer == MPI.PROC_NULL
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether the text leaves it out. One that other ranks have is printed for all alike."""
+        return self.is_void and self.twin_direction is None
 
     @property
     def bytes(self) -> int:
@@ -64,6 +79,8 @@ class SurveyedMessage:
         """The side of a peer that is a neighbour in a chain or a ring: "left" or "right"."""
         if isinstance(self.peer, GraphValue):
             return ""
+        if self.is_void:
+            return self.twin_direction or ""
         size = len(self.comm.members)
         offset = self.peer - self.comm.rank
         directions = {1 - size: "right", size - 1: "left", 1: "right", -1: "left", 0: ""}
@@ -97,10 +114,16 @@ def survey(
         is_known = pairing.pair(marked, constants, is_recorded)
     if not all(group.gather(is_known)):
         return None
-    messages = [m for m in dict.fromkeys(pairing.by_number.values()) if not is_void(m)]
+    messages = list(dict.fromkeys(pairing.by_number.values()))
     try:
         if not is_recorded:  # A recording has the envelopes and lengths that really matched.
-            _resolve_receives(group, messages, labels)
+            _resolve_receives(group, [m for m in messages if not m.is_void], labels)
+    except _NeedsRun:
+        is_known = False
+    _find_twins(group, messages)
+    messages = [message for message in messages if not message.is_hidden]
+    pairing.find_blocking_calls()
+    try:
         pairing.find_channels()
     except _NeedsRun:
         is_known = False
@@ -113,9 +136,23 @@ def survey(
     return MessageSurvey(pairing.by_number, all(blocking), _are_directed(patterns))
 
 
-def is_void(message: SurveyedMessage) -> bool:
-    """Whether the message is to or from PROC_NULL."""
-    return message.role != "collective" and message.peer == MPI.PROC_NULL
+def _find_twins(group: Group, messages: Sequence[SurveyedMessage]) -> None:
+    """Give each void message the tag and direction of the same call where that is real."""
+    counts = Counter[Hashable]()
+    turns: dict[SurveyedMessage, Hashable] = {}
+    for message in messages:
+        counts[key := (message.site[:2], message.role)] += 1
+        turns[message] = key, counts[key]
+    mine = {
+        turns[m]: (m.tag if isinstance(m.tag, int) else None, m.direction)
+        for m in messages
+        if m.role != "collective" and not m.is_void
+    }
+    twins = {turn: twin for theirs in group.gather(mine) for turn, twin in theirs.items()}
+    for message in messages:
+        if message.is_void and turns[message] in twins:
+            tag, message.twin_direction = twins[turns[message]]
+            message.tag = message.tag if tag is None else tag
 
 
 class _Pairing:
@@ -123,6 +160,9 @@ class _Pairing:
         self.by_number: dict[int, SurveyedMessage] = {}
         # A message, one that is posted while it is open, and whether both are in one suite.
         self._overlaps: list[tuple[SurveyedMessage, SurveyedMessage, bool]] = []
+        # For each stretch without a loop or a branch, the message of each post and wait in order,
+        # and whether that is on the line of the post.
+        self._stretches: list[list[tuple[SurveyedMessage, bool]]] = []
 
     def pair(self, marked: Marked, constants: Sequence[np.ndarray], is_recorded: bool) -> bool:
         """Pair posts with waits, and return whether each post has its wait in the same suite."""
@@ -142,12 +182,12 @@ class _Pairing:
 
     def _visit(self, block: Suite, outer: list[SurveyedMessage]) -> None:
         open_: dict[GraphValue, SurveyedMessage] = {}
-        # The messages of the latest posts and waits that come from one line, in order.
-        recent: list[SurveyedMessage] = []
+        stretch: list[tuple[SurveyedMessage, bool]] = []
+        self._stretches.append(stretch)
         for op in block.ops:
             for inner in op.blocks:
                 self._visit(inner, [*outer, *open_.values()])
-                recent = []
+                self._stretches.append(stretch := [])
             if not isinstance(step := op.detail, LoweringStep):
                 continue
             assert step.number is not None
@@ -162,12 +202,18 @@ class _Pairing:
             else:
                 raise _NeedsRun
             self.by_number[step.number] = message
-            if not is_void(message):
-                is_on_line_of_post = step.param("site")[:2] == message.site[:2]
-                recent = [*recent[-3:], message] if is_on_line_of_post else []
-                _find_blocking_call(recent)
+            stretch.append((message, step.param("site")[:2] == message.site[:2]))
         if open_:
             raise _NeedsRun
+
+    def find_blocking_calls(self) -> None:
+        for stretch in self._stretches:
+            # The messages of the latest posts and waits that come from one line, in order.
+            recent: list[SurveyedMessage] = []
+            for message, is_on_line_of_post in stretch:
+                if not message.is_hidden:
+                    recent = [*recent[-3:], message] if is_on_line_of_post else []
+                    _find_blocking_call(recent)
 
     def find_channels(self) -> None:
         """Note which open messages share a channel, so that their adjoints may have to be held.
@@ -177,7 +223,8 @@ class _Pairing:
         for first, second, is_in_one_suite in self._overlaps:
             pairs = (first.peer, second.peer), (first.tag, second.tag)
             differ = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
-            if differ or (first.role, first.comm) != (second.role, second.comm) or is_void(first):
+            differ |= first.is_void or second.is_void
+            if differ or (first.role, first.comm) != (second.role, second.comm):
                 continue
             for half in filter(None, (first, second, first.other_half, second.other_half)):
                 half.other_half = None
@@ -214,7 +261,8 @@ def _find_blocking_call(recent: Sequence[SurveyedMessage]) -> None:
 def _split_uneven_exchanges(group: Group, messages: Sequence[SurveyedMessage]) -> None:
     """Split a `Sendrecv` on all ranks of the group if on some it has only one half.
 
-    That is so at the end of a chain. With the halves apart, one text serves all ranks.
+    That is so if the ends of a chain make other calls. With the halves apart, one text serves all
+    ranks.
     """
     kinds = {(m.site[:2], bool(m.other_half)) for m in messages if m.role != "collective"}
     kinds = set().union(*group.gather(kinds))

@@ -25,12 +25,14 @@ from mpiad.printer.places import Scope, UserStatement
 from mpiad.printer.write.variables import Variables
 from mpiad.runtime.mpi import MPI
 
+NOBODY = "MPI.PROC_NULL"  # Its number differs among MPI libraries, so no text may have that.
+
 _OPERATORS = ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.Pow, ast.USub
 _COMPARISONS = ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq
 _FUNCTION = re.compile(r"(?:np|numpy|math)\.(sqrt|exp|log|sin|cos|tan)")
 _OF_THE_GROUP = re.compile(r"(?i)[\w.]*comm(?:_world)?\.(?:(rank|size)|Get_(rank|size)\(\))")
 _OF_LIBRARIES = {"np.pi": "np.pi", "numpy.pi": "np.pi", "math.pi": "np.pi"}
-_OF_LIBRARIES["MPI.PROC_NULL"] = "MPI.PROC_NULL"
+_OF_LIBRARIES[NOBODY] = NOBODY
 _LARGEST_EXPONENT = 400
 # The position of the peer among the arguments of mpi4py's methods, if it is not 1.
 _SOURCE_POSITIONS = {"sendrecv": 4, "sendrecv_replace": 3}
@@ -85,7 +87,18 @@ class PassiveNames:
         """The statement's expression for a "dest" or a "source" that was this rank, if any."""
         text = self._chosen(statement, keyword, np.asarray(peer))
         is_integer = bool(text) and type(self._evaluated(text)) is int
+        if peer == MPI.PROC_NULL:
+            return text if is_integer and self._names_nobody(text) else NOBODY
         return text if is_integer and not text.isdecimal() else ""
+
+    def _names_nobody(self, text: str) -> bool:
+        """Whether an expression for PROC_NULL is that in every MPI. A bare number is made so."""
+        if text not in self.definitions:
+            return NOBODY in text
+        given, value = self.definitions[text]
+        if given == number_text(value):
+            self.definitions[text] = Definition(NOBODY, value)
+        return self._names_nobody(self.definitions[text].text)
 
     def _chosen(self, statement: UserStatement, use: str, number: np.ndarray) -> str:
         """The text of a candidate. If several fit, as `dx` and `dy` may, they take turns."""
@@ -120,6 +133,8 @@ class PassiveNames:
             yield node
         elif isinstance(node, ast.Subscript):
             yield from self._operands(node.value, statement)
+        elif isinstance(node, ast.BinOp) and _has_a_literal_exponent(node):
+            yield from self._operands(node.left, statement)
         else:
             for child in ast.iter_child_nodes(node):
                 yield from self._operands(child, statement)
@@ -205,6 +220,12 @@ def _leaf(node: ast.expr, statement: UserStatement, leaf: Callable[[ast.expr, fl
     if any(is_in_loop for _, is_in_loop in _bindings(text, statement.scopes)):
         raise _NotPassive
     return leaf(node, statement.numbers[text])
+
+
+def _has_a_literal_exponent(node: ast.BinOp) -> bool:
+    """Whether it is like `u**2`, whose 2 is no operand and must not stand for another's."""
+    is_whole = isinstance(node.right, ast.Constant) and isinstance(node.right.value, int)
+    return isinstance(node.op, ast.Pow) and is_whole
 
 
 def _equals(value: float | None, number: np.ndarray) -> bool:

@@ -107,17 +107,41 @@ def result_name(call: UserCall) -> str:
     return ""
 
 
-def parameter_names(call: UserCall) -> dict[str, str]:
-    """The function's own name for each of the variables that the caller passes to it."""
+def arguments(call: UserCall) -> dict[str, ast.expr]:
+    """The caller's expression for each of the function's parameters, as far as it can be told."""
     statement = place(call.caller).node
     nodes = ast.walk(statement) if statement and not hasattr(statement, "body") else ()
     found = [node for node in nodes if isinstance(node, ast.Call) and _is_call_of(node, call)]
     if len(found) != 1:
         return {}
     is_method = call.parameters[:1] in (("self",), ("cls",))
-    pairs = list(zip(found[0].args, call.parameters[is_method:]))
-    pairs += [(keyword.value, keyword.arg) for keyword in found[0].keywords if keyword.arg]
-    return {given.id: name for given, name in pairs if isinstance(given, ast.Name)}
+    by_keyword = {keyword.arg: keyword.value for keyword in found[0].keywords if keyword.arg}
+    return dict(zip(call.parameters[is_method:], found[0].args)) | by_keyword
+
+
+def _variables(call: UserCall) -> dict[str, list[str]]:
+    """For each variable or attribute that the caller passes, the function's names for it."""
+    names: dict[str, list[str]] = {}
+    for name, given in arguments(call).items():
+        if isinstance(given, ast.Name | ast.Attribute):
+            names.setdefault(_name(given), []).append(name)
+    return names
+
+
+def parameter_names(call: UserCall) -> dict[str, str]:
+    """The function's own name for each of the variables that the caller passes to it once."""
+    return {given: names[0] for given, names in _variables(call).items() if len(names) == 1}
+
+
+def repeated_parameters(call: UserCall) -> list[str]:
+    """The parameters for which the caller passes one and the same variable."""
+    return next((names for names in _variables(call).values() if len(names) > 1), [])
+
+
+def computed_parameters(call: UserCall) -> list[str]:
+    """The parameters for which the caller passes the result of an operation."""
+    operations = ast.BinOp | ast.UnaryOp | ast.Call | ast.Subscript
+    return [name for name, given in arguments(call).items() if isinstance(given, operations)]
 
 
 def _is_call_of(node: ast.expr, call: UserCall) -> bool:

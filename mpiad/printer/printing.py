@@ -2,7 +2,7 @@
 
 import runpy
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -105,7 +105,8 @@ def printed(
     arrays = {name: constant.data for name, constant in named.items()}
     shares = group.gather(RankText(lines, arrays, passive.definitions))
     doubts = kernels.with_theirs(doubts_of(evaluation, program, given))
-    result = _result(doubts, given, returned)
+    lacking = set().union(*group.gather({p.name for p in given if not p.leaves}))
+    result = _result(doubts, given, returned, ["comm", *rank_sets], lacking)
     on_root = None
     with group.together():
         if group.rank == 0:
@@ -124,18 +125,36 @@ def _recorded_sites(eqns: Sequence[JaxprEqn], base: Calls) -> list[Site | None]:
     return list(map(capture.site_of, eqns))
 
 
-def _result(doubts: NearbyChecks, given: Sequence[Parameter], returned: int | Sequence[int]) -> str:
-    """What `value_and_grad` returns. The sweeps know only dicts, lists and tuples."""
+def _result(
+    doubts: NearbyChecks,
+    given: Sequence[Parameter],
+    returned: int | Sequence[int],
+    comms: Sequence[str],
+    lacking: Container[str],
+) -> list[str]:
+    """The last statements of `value_and_grad`. The sweeps know only dicts, lists and tuples.
+
+    Some rank does not have the parameters that are `lacking`, and gets None for their gradients.
+    """
     passed = [f"as_dicts({p.name})" if p.has_classes else p.name for p in given]
-    call = doubts.call(passed, returned)
-    if summed := [position for position, parameter in enumerate(given) if parameter.is_summed]:
-        positions = "" if isinstance(returned, int) else f", {summed}"
-        return f"with_sums(comms[0], {call}{positions})"
+    call = (
+        doubts.call(passed, returned)
+        .replace("*comms", ", ".join(comms))
+        .replace(" comms,", f" [{', '.join(comms)}],")
+    )
+    if any(parameter.is_summed for parameter in given):
+        bars = parameters.usable([f"{parameter.name}_bar" for parameter in given])
+        shares = [f"{bar} or 0.0" if p.name in lacking else bar for p, bar in zip(given, bars)]
+        sums = [
+            f"comm.allreduce({share})" if p.is_summed else bar
+            for p, bar, share in zip(given, bars, shares)
+        ]
+        return [f"value, ({', '.join(bars)}) = {call}", f"return value, ({', '.join(sums)})"]
     if not any(parameter.has_classes for parameter in given):
-        return call
+        return [f"return {call}"]
     if isinstance(returned, int):
-        return f"shaped_like((None, {given[returned].name}), {call})"
-    return f"shaped_like((None, [{', '.join(given[n].name for n in returned)}]), {call})"
+        return [f"return shaped_like((None, {given[returned].name}), {call})"]
+    return [f"return shaped_like((None, [{', '.join(given[n].name for n in returned)}]), {call})"]
 
 
 def _leaf_names(given: Sequence[Parameter]) -> list[str]:

@@ -1,4 +1,4 @@
-"""A printed adjoint: the module's text, and its large constants."""
+"""A printed adjoint: the module's text, and the files that go with it."""
 
 import os
 from collections.abc import Mapping
@@ -13,8 +13,10 @@ from mpiad.errors import Error, WrongCall
 class AdjointSource:
     """A printed adjoint. `str()` gives the module's text, which is the same on all ranks."""
 
-    def __init__(self, text: str, arrays: Mapping[str, np.ndarray]) -> None:
-        self._text, self._arrays = text, arrays
+    def __init__(
+        self, text: str, arrays: Mapping[str, np.ndarray], support: Mapping[str, str]
+    ) -> None:
+        self._text, self._arrays, self._support = text, arrays, support
 
     def __str__(self) -> str:
         return self._text
@@ -22,7 +24,10 @@ class AdjointSource:
     __repr__ = __str__
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the module, and beside it an .npz of the same name if it has large constants.
+        """Write the module, and beside it the files that it needs.
+
+        Those are an .npz of the same name if it has large constants, and an `adjoint_support_*.py`
+        if it checks kinks or keeps a table of requests.
 
         This is not collective. Each file is replaced atomically, so all ranks may save to the same
         path.
@@ -36,12 +41,14 @@ class AdjointSource:
             if self._arrays:
                 with files.replacing(constants) as file:
                     np.savez(file, **self._arrays)  # type: ignore[arg-type]
-            with files.replacing(path) as file:
-                file.write(self._text.encode())
+            texts = {Path(path).with_name(name): text for name, text in self._support.items()}
+            for target, text in (*texts.items(), (Path(path), self._text)):
+                with files.replacing(target) as file:
+                    file.write(text.encode())
         except OSError as error:
             raise Error(f"Cannot write {path}: {error}") from None
 
 
-def needs_constants(source: AdjointSource) -> bool:
-    """Whether the text runs only beside its .npz."""
-    return bool(source._arrays)
+def other_files(source: AdjointSource) -> list[str]:
+    """What the text needs beside it in order to run, in words."""
+    return ["an .npz of constants"] * bool(source._arrays) + [*source._support]

@@ -50,7 +50,7 @@ def printed(tmp_path):
 
 def functions(text):
     """The code of each function that is not one of the module's helpers, without its comments."""
-    own = ast.parse(text.partition("@contextlib.contextmanager")[0]).body
+    own = ast.parse(text.partition("\ndef checked(")[0]).body
     return {node.name: ast.unparse(node) for node in own if isinstance(node, ast.FunctionDef)}
 
 

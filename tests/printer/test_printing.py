@@ -155,7 +155,7 @@ def exchange_between_a_post_and_its_wait(u):
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize(
     ("fn", "calls"),
-    [(ring, 2), (chain, 0), (exchange_between_a_post_and_its_wait, 0)],
+    [(ring, 2), (chain, 2), (exchange_between_a_post_and_its_wait, 0)],
     ids=["ring", "chain", "crossed"],
 )
 def test_sendrecv_stays_one_call_where_it_can(fn, calls, load):
@@ -425,7 +425,7 @@ def test_a_traced_shortcut_at_other_arguments(load):
 
 def test_a_program_with_no_kink_runs_its_sweeps_once():
     source = mpiad.adjoint_source(lambda x: np.sum(x**2) if x[0] > 0 else x[1], W)
-    assert "return sweeps(x, *comms)" in str(source)
+    assert "return sweeps(x, comm)" in str(source)
 
 
 def test_the_attributes_of_a_fixed_object_are_checked(load):

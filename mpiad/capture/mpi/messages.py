@@ -25,7 +25,7 @@ from mpiad.runtime.mpi import MPI
 from mpiad.trace import regions, tape_ops
 from mpiad.trace.tape import Node, Op, Tape, Type, Value
 
-_HANDLE: Type = ((), np.dtype(np.int32))
+HANDLE: Type = ((), np.dtype(np.int32))
 # For the messages that stand for a lower-case collective. No message can have it, and `linking`
 # picks the real one.
 COLLECTIVE_TAG = -(1 << 30)
@@ -74,6 +74,18 @@ class Message:
 
 
 @dataclass(eq=False)
+class VoidMessage:
+    """A message to or from PROC_NULL. Only a recording that is to be printed logs those."""
+
+    kind: Role
+    used: UsedComm
+    site: Site
+    position: int  # How many other messages were posted before it.
+    nodes: list[Node] = field(default_factory=list)  # Its post and its wait, once it has both.
+    is_kept: bool = False
+
+
+@dataclass(eq=False)
 class Sync:
     """One rank's part in a synchronisation, which orders the accesses to windows and files.
 
@@ -100,6 +112,7 @@ class Log:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.messages: list[Message] = []  # In the order of their posts.
+        self.voids: list[VoidMessage] = []
         self.comms = Comms()
         self.requests: dict[int, tuple[MPI.Request, Completion]] = {}  # Those that are open.
         # The call that made each request, for the watchdog to name.
@@ -112,9 +125,9 @@ class Log:
         # The positions that derived datatypes select.
         self.datatypes: dict[Hashable, np.ndarray | None] = {}
         # Active if any rank has saved active data.
-        self.saved = tape.add(Op(tape_ops.dependence), [], _HANDLE)
+        self.saved = tape.add(Op(tape_ops.dependence), [], HANDLE)
         # Likewise, if it has written active data to a window or through MPI-IO.
-        self.exposed = tape.add(Op(tape_ops.dependence), [], _HANDLE)
+        self.exposed = tape.add(Op(tape_ops.dependence), [], HANDLE)
         # Likewise, for each file or text that one rank wrote and another read.
         self.shared: list[Node] = []
         self.time = 0
@@ -134,7 +147,7 @@ class Log:
             for message in self.messages
             for part in message.parts.values()
             for node in part.nodes
-        }
+        } | {node for void in self.voids if void.is_kept for node in void.nodes}
 
     def post_nodes(self) -> set[Node]:
         return {part.nodes[0] for message in self.messages for part in message.parts.values()}
@@ -173,7 +186,7 @@ class Log:
             if payload.data is None:
                 envelope = self.tape.integers((message.peer, int(tag)))
                 for key, chunk in self._chunks(path, payload):
-                    post = self.tape.add(_op(_isend, mode=mode), (chunk, envelope), _HANDLE)
+                    post = self.tape.add(_op(_isend, mode=mode), (chunk, envelope), HANDLE)
                     message.parts[key] = MessagePart(chunk.type, [post])
         return message
 
@@ -234,7 +247,7 @@ class Log:
     def _receive_part(
         self, message: Message, envelope: Value, key: Hashable, data: np.ndarray
     ) -> Value:
-        post = Node(_op(_irecv), (envelope,), (Value(_HANDLE),), message.site)
+        post = Node(_op(_irecv), (envelope,), (Value(HANDLE),), message.site)
         type = data.shape, data.dtype
         wait = self.tape.add(_op(_wait_recv), post.outputs, type)
         wait.real = data
@@ -278,7 +291,7 @@ class Log:
 
         A rank that neither sends nor receives anything may not know its dtype.
         """
-        post = self.tape.add(_op(_icollective, collective=collective), (operand,), _HANDLE)
+        post = self.tape.add(_op(_icollective, collective=collective), (operand,), HANDLE)
         message.parts[path] = MessagePart(
             None if dtype is None else ((), dtype), [post], collective
         )

@@ -12,12 +12,12 @@ from numpy.typing import ArrayLike
 
 from mpiad.capture.dispatch.packages import is_table
 from mpiad.capture.memory.reach import reachable
-from mpiad.capture.mpi import opaque, payloads, pickles
+from mpiad.capture.mpi import opaque, payloads, pickles, voids
 from mpiad.capture.mpi.messages import Completion, Message
 from mpiad.capture.mpi.payloads import Awaited, Selection
 from mpiad.capture.mpi.persistent import parameters
 from mpiad.capture.session import Call, Session
-from mpiad.mpi_table import TRANSFER_METHODS, MpiMethod, TransferRow
+from mpiad.mpi_table import TRANSFER_METHODS, MpiMethod, Role, TransferRow
 from mpiad.runtime.mpi import MPI
 from mpiad.trace.tape import Value
 
@@ -65,6 +65,15 @@ def refuse_opaque(session: Session, call: Call, things: Iterable[object]) -> Non
 
 def _nothing(status: MPI.Status, received: object) -> None:
     """The completion of a message to or from PROC_NULL."""
+
+
+def _post_void(
+    session: Session, call: Call, kind: Role, comm: MPI.Comm, spec: object
+) -> Completion:
+    if not session.is_printed:
+        return _nothing
+    session.tape.site = call.site
+    return voids.post(session, kind, comm, None if _is_pickled(call) else spec) or _nothing
 
 
 def _is_pickled(call: Call) -> bool:
@@ -116,7 +125,7 @@ def _post_send(
 ) -> Completion:
     """Log a send. `method` names the call that made its request, if that is a persistent one."""
     if dest == MPI.PROC_NULL:
-        return _nothing
+        return _post_void(session, call, "send", comm, data)
     session.tape.site = call.site
     values = {}
     if _is_pickled(call):
@@ -143,7 +152,7 @@ def _post_receive(
     session: Session, call: Call, comm: MPI.Comm, buffer: object, source: int
 ) -> Completion:
     if source == MPI.PROC_NULL:
-        return _nothing
+        return _post_void(session, call, "receive", comm, buffer)
     session.tape.site = call.site
     return _receiving(session, call, session.log.post_receive(comm), buffer)
 

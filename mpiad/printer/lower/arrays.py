@@ -83,7 +83,7 @@ def update(b: Builder, x: GraphValue, index: Index, operator: str, part: GraphVa
     keeps_zeros = operator in ADDITIONS or (operator == "=" and x.equals(0))
     if 0 in index.shape or (part.equals(0) and keeps_zeros):
         return x
-    if operator == "=" and _is_part(part, x, index):
+    if operator == "=" and is_part(part, x, index):
         return x
     if index.covers(x.shape) and (operator == "=" or (operator == "+=" and x.equals(0))):
         return broadcast(b, part, x.shape)
@@ -103,7 +103,7 @@ def update(b: Builder, x: GraphValue, index: Index, operator: str, part: GraphVa
         if axes and (shorter := index.without_units(axes)):
             return update(b, x, shorter, operator, reshaped.args[0])
     combined = operator == "=" and part.shape == index.shape and part.made_by(*AUGMENTED)
-    if combined and _is_part(combined.args[0], x, index):
+    if combined and is_part(combined.args[0], x, index):
         return update(b, x, index, AUGMENTED[combined.rule], combined.args[1])
     if operator == "+=" and (restored := _restored(b, x, index, part)):
         return restored
@@ -114,7 +114,7 @@ def update(b: Builder, x: GraphValue, index: Index, operator: str, part: GraphVa
     return b.compute(text, [x, *index.operands, part], x.type, operator, index, "update")
 
 
-def _is_part(part: GraphValue, x: GraphValue, index: Index) -> bool:
+def is_part(part: GraphValue, x: GraphValue, index: Index) -> bool:
     """Whether `part` was read as `x[index]`, apart from axes of length one."""
     while reshaped := part.made_by("reshape"):
         if not indices.unit_axes(part.shape, reshaped.args[0].shape):
@@ -146,7 +146,7 @@ def _restored(b: Builder, x: GraphValue, index: Index, part: GraphValue) -> Grap
     if not cleared or not cleared.args[-1].equals(0) or not cleared.detail.is_same_region(index):
         return None
     before = cleared.args[0]
-    return replayed(b, before, additions) if _is_part(part, before, index) else None
+    return replayed(b, before, additions) if is_part(part, before, index) else None
 
 
 def additions_to(x: GraphValue) -> tuple[GraphValue, list[GraphOp]]:

@@ -10,8 +10,10 @@ from mpiad.mpi_table import MODES, POSTS, WAITS
 from mpiad.printer import literals
 from mpiad.printer.graph import OBJECT, GraphValue, Origin, Type
 from mpiad.printer.lower import arrays
+from mpiad.printer.lower.buffers import ARRIVAL, BRIEFLY, POSTING, UNCHANGED
 from mpiad.printer.lower.step import LoweringStep
-from mpiad.printer.messages import MessageSurvey, SurveyedMessage, is_void
+from mpiad.printer.messages import MessageSurvey, SurveyedMessage
+from mpiad.printer.passive import NOBODY
 from mpiad.request_model import AdjointOrder
 from mpiad.rules import RULES, Collective, Communicator
 from mpiad.runtime.mpi import MPI
@@ -100,10 +102,10 @@ class Calls:
         name = RULES[step.eqn.primitive].name
         message = self._survey.by_number.get(-1 if step.number is None else step.number)
         if name in POSTS:
-            if message and not is_void(message):
+            if message and not message.is_hidden:
                 self._post_in_turn(message, step)
             return [b.constant(0, np.int32)]
-        if message is None or is_void(message):  # None in a branch that is never taken.
+        if message is None or message.is_hidden:  # None in a branch that is never taken.
             envelope = [b.constant(number, np.int32) for number in (MPI.PROC_NULL, 0, 0)]
             old = []
             if WAITS.get(name) != "send":
@@ -114,10 +116,14 @@ class Calls:
         envelope = self._envelopes[message]
         if arrived is None:
             return envelope
+        if message.is_void:
+            both = [arrived, arrays.reshape(b, step.args[2], arrived.shape)]
+            (arrived,) = b.add("view", "{0}", both, arrived.type, rule=UNCHANGED)
         data = arrays.reshape(b, arrived, step.type.shape)
         if WAITS[name] == "collective":
             return [data]
-        return [data, *envelope, b.constant(math.prod(message.type.shape), np.int32)]
+        count = 0 if message.is_void else math.prod(message.type.shape)
+        return [data, *envelope, b.constant(count, np.int32)]
 
     def _post_in_turn(self, message: SurveyedMessage, step: LoweringStep) -> None:
         """Emit a post, unless it is an adjoint that must be held, and then those that it frees."""
@@ -170,15 +176,16 @@ class Calls:
         if message not in self._peers and statement and step.passive:
             keyword = "dest" if message.role == "send" else "source"
             self._peers[message] = step.passive.peer(statement, keyword, peer)
-        return self._peers.get(message, "")
+        return self._peers.get(message, NOBODY if message.is_void else "")
 
     def _send(self, message: SurveyedMessage, step: LoweringStep, why: str) -> Wait:
         method = "Ssend" if MODES[step.param("mode")] == "synchronous" else "Send"
-        x = _contiguous(step)
+        is_blocking = message.is_blocking and not message.is_half
+        x = _contiguous(step, is_brief=is_blocking)
         terms = f"{_spec(x, 0)}, dest={{1}}, tag={{2}}"
         call = _MpiCall(method, terms, [x, *self._envelope(message)])
         note = self._note(message, step, "send") + why
-        if message.is_blocking and not message.is_half:
+        if is_blocking:
             return self._start(message, step, call, note)
         side = self._side(message)
         return self._start(message, step, call, note, f"send_{side}" if side else "sending")
@@ -193,11 +200,8 @@ class Calls:
         return self._start(message, step, call, request=f"receive_{side}" if side else "receiving")
 
     def _sendrecv(self, out: SurveyedMessage, back: SurveyedMessage, step: LoweringStep) -> Wait:
-        note = f", whose receive matched {_tag(back)}"
-        if step.param("adjoint"):
-            note = f", which sent with {_tag(back)} and matched {_tag(out)}, goes the other way"
-        y = self._inbox(back, step, note)
-        x = _contiguous(step)
+        y = self._inbox(back, step, ", goes the other way" if step.param("adjoint") else "")
+        x = _contiguous(step, is_brief=True)
         terms = f"{_spec(x, 1)}, dest={{2}}, sendtag={{3}}, "
         terms += f"recvbuf={_spec(y, 0)}, source={{4}}, recvtag={{5}}"
         args = [y, x, *self._envelope(out), *self._envelope(back)]
@@ -222,7 +226,8 @@ class Calls:
             args[0].name = name
         else:
             operands = [_contiguous(step)] if "{1}" in terms else []
-            args = [_empty(step, result_type(step), name, note), *operands]
+            type = result_type(step)
+            args = [_buffer(step, literals.making("empty", type), type, name, note), *operands]
             for operand in operands:
                 operand.hint = "share"
         request = "" if self._is_blocking(message) else "request"
@@ -243,7 +248,10 @@ class Calls:
             arrived = _completed(step, text, call.args, call.receives, note)
             return lambda _: arrived
         text = f"{comm}.I{call.method.lower()}({call.terms})"
-        (started,) = step.b.effect(text, call.args, OBJECT, note=note)
+        rule = POSTING if message.role != "collective" and call.receives else ""
+        (started,) = step.b.add(
+            "call", text, call.args, OBJECT, rule=rule, has_effect=True, note=note
+        )
         started.name = request
         is_noted = step.param("adjoint") and not message.is_half
         note = f", {self._described(message, is_short=True)}, becomes a wait" if is_noted else ""
@@ -254,13 +262,18 @@ class Calls:
         return lambda step: _completed(step, f"{{{len(buffer)}}}.Wait()", held, call.receives, note)
 
     def _inbox(self, message: SurveyedMessage, step: LoweringStep, note: str) -> GraphValue:
+        """A receive's buffer. It starts as zeros, which is what PROC_NULL sends as an adjoint."""
         name = f"from_{side}" if (side := self._side(message)) else "received"
-        return _empty(step, Type(message.type.shape or (1,), message.type.dtype), name, note)
+        type = Type(message.type.shape or (1,), message.type.dtype)
+        return _buffer(step, literals.making("zeros", type), type, name, note)
 
     def _envelope(self, message: SurveyedMessage) -> list[GraphValue]:
         return list(map(arrays.as_number, self._envelopes[message]))
 
     def _side(self, message: SurveyedMessage) -> str:
+        """The user's name for the peer, or else the direction in which it lies, or nothing."""
+        if (peer := self._peers.get(message, "")).isidentifier():
+            return peer
         return message.direction if self._survey.has_directions else ""
 
     def _is_blocking(self, message: SurveyedMessage) -> bool:
@@ -277,7 +290,7 @@ class Calls:
 
     def _note(self, message: SurveyedMessage, step: LoweringStep, became: str) -> str:
         if not step.param("adjoint"):
-            return f", {self._described(message)}" if message.role == "receive" else ""
+            return ""
         completed = "" if self._is_blocking(message) else "which completed "
         return f", {completed}{self._described(message)}, becomes {_with_article(became)}"
 
@@ -294,20 +307,24 @@ def _completed(
         step.b.effect(text, args, note=note)
         return None
     (arrived,) = step.b.add(
-        "update", text, args, args[0].type, rule="arrival", has_effect=True, note=note
+        "update", text, args, args[0].type, rule=ARRIVAL, has_effect=True, note=note
     )
     arrived.hint = args[0].label
     return arrived
 
 
-def _contiguous(step: LoweringStep, note: str = "") -> GraphValue:
-    """What the step sends, in memory that nothing else holds."""
+def _contiguous(step: LoweringStep, note: str = "", is_brief: bool = False) -> GraphValue:
+    """What the step sends, in memory that nothing else holds. A blocking call's `is_brief`."""
     data = arrays.reshape(step.b, step.args[1], step.args[1].shape or (1,))
-    return step.b.add("compute", "{0}", [data], data.type, rule="contiguous", note=note)[0]
+    is_for_a_peer = POSTS[RULES[step.eqn.primitive].name] == "send"
+    if (flattening := data.made_by("reshape")) and is_for_a_peer and flattening.args[0].shape:
+        data = flattening.args[0]  # A message has no shape.
+    fields = {"rule": "contiguous", "detail": BRIEFLY if is_brief else None, "note": note}
+    return step.b.add("compute", "{0}", [data], data.type, **fields)[0]
 
 
-def _empty(step: LoweringStep, type: Type, name: str, note: str) -> GraphValue:
-    (buffer,) = step.b.add("compute", literals.making("empty", type), [], type, note=note)
+def _buffer(step: LoweringStep, text: str, type: Type, name: str, note: str) -> GraphValue:
+    (buffer,) = step.b.add("compute", text, [], type, rule="allocation", note=note)
     buffer.hint = name
     return buffer
 

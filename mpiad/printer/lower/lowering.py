@@ -132,11 +132,7 @@ class Lowering:
         eqn, args, params = step.eqn, step.args, step.eqn.params
         name = eqn.primitive.name
         if eqn.primitive is marks.NAMED:
-            if params["is_border"]:
-                return [self._border(step)]
-            if not args[0].is_uniform:
-                args[0].name = args[0].name or params["name"]
-            return args
+            return [self._named(step)]
         if eqn.primitive in RULES:
             return self._communicate(step)
         if eqn.primitive in (CALL, ADJOINT):
@@ -165,12 +161,19 @@ class Lowering:
         except Unprintable as reason:
             return self._unprintable(step, str(reason))
 
-    def _border(self, step: LoweringStep) -> GraphValue:
-        """A value that no simplification sees through, so that none reaches across calls."""
-        (x,) = step.args
-        if x.data is not None:
-            return x
-        return self.b.compute(f"{{0}} at {step.number}", [x], x.type, BORDER, kind="view")
+    def _named(self, step: LoweringStep) -> GraphValue:
+        (x,), name = step.args, step.param("name")
+        match step.param("kind"):
+            case "name" if not x.is_uniform:
+                x.name = x.name or name
+            case "role" if x.data is None:
+                x.role = x.role or name
+            case "alias" if x.data is None and self.b.origin.phase != "reverse":
+                return self.b.compute("{0}", [x], x.type, kind="view")
+            case "border" if x.data is None:
+                # No simplification sees through this, so none reaches across calls.
+                return self.b.compute(f"{{0}} at {step.number}", [x], x.type, BORDER, kind="view")
+        return x
 
     def _unprintable(self, step: LoweringStep, what: str) -> Sequence[GraphValue]:
         """Refuse an equation, unless JAX can compute it now, as random numbers from a fixed key."""

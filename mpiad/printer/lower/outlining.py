@@ -13,14 +13,18 @@ operations with an effect keep their order.
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mpiad.printer import graph
-from mpiad.printer.graph import BORDER, GraphOp, GraphValue, Suite
-from mpiad.printer.places import parameter_names, place
+from mpiad.printer.graph import BORDER, GraphOp, GraphValue, Origin, Suite
+from mpiad.printer.lower.arrays import ADDITIONS, additions_to
+from mpiad.printer.lower.buffers import POSTING
+from mpiad.printer.places import computed_parameters, parameter_names, place
 from mpiad.printer.write.variables import identifier, short_form
 from mpiad.trace.call_stacks import Calls, UserCall, shared_calls
+
+_MOST_IN_A_SLIGHT_CALL = 4  # Operations.
 
 
 class Borders(NamedTuple):
@@ -30,6 +34,9 @@ class Borders(NamedTuple):
     returned: set[GraphValue]  # The results of the user's functions.
     # The constants that several functions read. Any other is no argument, but a function's own.
     passed: set[GraphValue]
+    # By a call's serial number, its names for the arrays that it has updated in place.
+    updated: dict[int, set[str]]
+    slight: set[UserCall]  # The calls that are printed as a part of their callers.
 
     def label(self, value: GraphValue, calls: Calls) -> str:
         return self.names.get((calls, value), value.label)
@@ -40,7 +47,7 @@ class Callee(NamedTuple):
 
     name: str  # The user's.
     is_adjoint: bool
-    serial: int  # The call's, which its adjoint has too.
+    call: UserCall  # Its adjoint has the same.
     changed: list[bool]  # For each parameter, whether the function may update it in place.
 
 
@@ -52,7 +59,8 @@ def remove_borders(block: Suite) -> Borders:
             if value.data is not None and not short_form(value):
                 function = op.origin.calls[-1].function if op.origin.calls else ""
                 readers.setdefault(value, set()).add(function)
-    borders = Borders({}, set(), {value for value, names in readers.items() if len(names) > 1})
+    passed = {value for value, names in readers.items() if len(names) > 1}
+    borders = Borders({}, set(), passed, {}, set())
     sources: dict[GraphValue, GraphValue] = {}
     for op in (op for op in ops if op.rule == BORDER):
         source = sources[op.results[0]] = sources.get(op.args[0], op.args[0])
@@ -68,7 +76,27 @@ def remove_borders(block: Suite) -> Borders:
         source.hint = source.hint or value.label
     graph.substitute(block.ops, sources)
     graph.prune(block)
+    borders.slight.update(_slight_calls(block))
     return borders
+
+
+def _slight_calls(block: Suite) -> list[UserCall]:
+    """The calls that do a small part of their function's work, as most of their data is passive.
+
+    A definition of their own would be longer than what they do.
+    """
+    sizes = Counter(
+        call
+        for op, _ in graph.walk(block)
+        if op.origin.phase == "forward" and op.kind != "view"
+        for call in op.origin.calls
+    )
+    largest = {call.function: size for call, size in reversed(sizes.most_common())}
+    return [
+        call
+        for call, size in sizes.items()
+        if size <= _MOST_IN_A_SLIGHT_CALL and 2 * size < largest[call.function]
+    ]
 
 
 def outline(block: Suite, borders: Borders, calls: Calls = ()) -> None:
@@ -82,13 +110,15 @@ def outline(block: Suite, borders: Borders, calls: Calls = ()) -> None:
         key = _call_of(pending[0], calls)
         length = _extent(pending, last_ops[key], calls) if key else 1
         stretch = [pending.popleft() for _ in range(length)]
-        if key is None or all(op.kind == "view" for op in stretch):
+        if key is None or key[0] in borders.slight or all(op.kind == "view" for op in stretch):
             for inner in (inner for op in stretch for inner in op.blocks):
                 outline(inner, borders, calls)
             block.ops += stretch
             continue
         call, is_adjoint = key
         before, inside, after = _sorted_out(stretch, calls)
+        if is_adjoint:
+            before += _take_cotangents(inside, borders, (*calls, call))
         function, results = _function(inside, uses, borders, (*calls, call), is_adjoint)
         renamed |= results
         block.ops += [*before, function]
@@ -218,14 +248,17 @@ def _function(
         for value, carry in zip(loop.args, loop.blocks[0].params):
             if value in params and params[value].hint not in call.parameters:
                 params[value].hint = carry.label or params[value].hint
+    _name_by_use(params, body, call)
     graph.substitute(body.ops, params)
 
     args.sort(key=lambda x: order.get(params[x].hint, params[x].hint.endswith("_bar")))
     body.params = [params[value] for value in args]
+    if not is_adjoint:
+        borders.updated[call.serial] = {body.params[n].hint for n in updated_params(body)}
     name = identifier(call.function.strip("_"))
     _rename_results(body, name)
     changed = {value for op in body.ops for value in owned_operands(op) if value.shape}
-    callee = Callee(name, is_adjoint, call.serial, [param in changed for param in body.params])
+    callee = Callee(name, is_adjoint, call, [param in changed for param in body.params])
     origin = ops[0].origin._replace(place=place(call.caller)._replace(calls=outer), calls=outer)
     origin = origin._replace(phase="reverse" if is_adjoint else "forward")
     function = GraphOp("function", "", args, list(results.values()), origin, detail=callee)
@@ -234,6 +267,71 @@ def _function(
     for result in function.results:
         result.op = function
     return function, results
+
+
+def _name_by_use(params: Mapping[GraphValue, GraphValue], body: Suite, call: UserCall) -> None:
+    """Give the function's own names to parameters that the caller's names have not led to."""
+    unused = [name for name in call.parameters if name not in {x.hint for x in params.values()}]
+    unknown = {x: param for x, param in params.items() if param.hint not in call.parameters}
+    for op in (op for op in body.ops if op.kind == "function"):
+        passed = {own: given for given, own in parameter_names(op.detail.call).items()}
+        for value, inner in zip(op.args, op.blocks[0].params):
+            if value in unknown and (name := passed.get(inner.hint, "")) in unused:
+                unknown.pop(value).hint = name
+                unused.remove(name)
+    nameless = [x for x, param in unknown.items() if not param.hint and _is_forward(x)]
+    computed = [name for name in computed_parameters(call) if name in unused]
+    if len(nameless) == len(computed) == 1:
+        params[nameless[0]].hint = computed[0]
+
+
+def _is_forward(value: GraphValue) -> bool:
+    return value.op is None or value.op.origin.phase != "reverse"
+
+
+def _take_cotangents(ops: Sequence[GraphOp], borders: Borders, calls: Calls) -> list[GraphOp]:
+    """Have an adjoint update in place the cotangent of each array that its function updates.
+
+    That holds even where the cotangent starts as zeros, so that all calls can share one adjoint.
+    This returns the operations that make those zeros, for the caller.
+    """
+    labels = {f"{name}_bar" for name in borders.updated.get(calls[-1].serial, ())}
+    made = []
+    for op in reversed(ops):
+        if op.rule in ADDITIONS and op.results[0].label in labels:
+            start, (first, *_) = additions_to(op.results[0])
+            if start.equals(0) and first in ops:
+                zeros = first.args[0] = GraphValue(*start.type)
+                origin = Origin(place(calls[-1].caller), "reverse", calls[:-1])
+                zeros.op = GraphOp("compute", short_form(start) or "", [], [zeros], origin)
+                borders.names[calls, zeros] = op.results[0].label
+                made.append(zeros.op)
+        elif op.rule == "add" and op.results[0].shape and op.origin.phase == "reverse":
+            for x, other in (op.args, op.args[::-1]):
+                is_given = x.data is None and x.op not in ops and borders.label(x, calls) in labels
+                if is_given and x.type == op.results[0].type:
+                    op.kind, op.text, op.args = "update", "{0} += {1}", [x, other]
+    return made
+
+
+def updated_params(body: Suite) -> dict[int, int]:
+    """The position of the output that updates make of a parameter, by that parameter's position."""
+    found: dict[int, int] = {}
+    for position, value in enumerate(body.outputs):
+        while op := value.op:
+            made = op.results.index(value)
+            if op.kind == "function":
+                becomes = {new: old for old, new in updated_params(op.blocks[0]).items()}
+                if made not in becomes:
+                    break
+                value = op.args[becomes[made]]
+            elif op.kind in ("update", "own", "loop") or (op.rule == POSTING and value.shape):
+                value = op.args[made]
+            else:
+                break
+        if value in body.params:
+            found.setdefault(body.params.index(value), position)
+    return found
 
 
 def _rename_results(body: Suite, function: str) -> None:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Container
 
 from mpiad.printer import graph, literals
 from mpiad.printer.graph import GraphOp, GraphValue, Origin, Suite, Type
+from mpiad.printer.lower.buffers import UNCHANGED
 from mpiad.printer.lower.outlining import Borders
 
 
@@ -46,7 +47,7 @@ def history(around: Suite, loop: GraphOp, row: GraphValue, label: str) -> GraphV
 
 def resolve(block: Suite, reverse_start: GraphOp, borders: Borders) -> None:
     """Make the reverse sweep, which starts with this operation, read only what it can see."""
-    homes = {op: inner for inner in _suites(block) for op in inner.ops}
+    homes = {op: inner for inner in graph.suites(block) for op in inner.ops}
     for op, _ in reversed(list(graph.walk(block))):  # Inner loops come first.
         if op.kind == "loop" and op.detail in homes:
             _resolve_loop(op.blocks[0], op.detail, homes[op.detail], borders)
@@ -54,10 +55,6 @@ def resolve(block: Suite, reverse_start: GraphOp, borders: Borders) -> None:
     in_calls = {value for op in block.ops[:start] if op.origin.calls for value in op.results}
     _Fetching(in_calls, borders.returned, lambda value: value).apply(block, start)
     graph.prune(block)
-
-
-def _suites(block: Suite) -> list[Suite]:
-    return [block, *(inner for op, _ in graph.walk(block) for inner in op.blocks)]
 
 
 def _resolve_loop(body: Suite, source: GraphOp, around: Suite, borders: Borders) -> None:
@@ -106,7 +103,7 @@ class _Fetching:
         if value not in self._fetched:
             op = value.op
             is_cheap = op and (op.kind == "view" or (op.kind == "compute" and not value.name))
-            if op and is_cheap and value not in self._returned:
+            if op and is_cheap and op.rule != UNCHANGED and value not in self._returned:
                 self._fetched[value] = self._again(op, value)
             else:
                 self._fetched[value] = self._kept(value)

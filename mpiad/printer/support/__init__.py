@@ -1,8 +1,8 @@
 """What a printed adjoint may call.
 
-A printed module stands alone, so it gets a copy of each function and class of `MODULES` that it
-uses, without annotations. Those definitions therefore refer to each other by bare names, and import
-only what `printer/write/module.py` knows how to import.
+A printed adjoint runs without mpiad, so it gets a copy of each function and class of `MODULES` that
+it uses, without annotations. Those definitions therefore refer to each other by bare names, and
+import only what `printer/write/module.py` knows how to import.
 """
 
 from mpiad import request_model
@@ -10,14 +10,8 @@ from mpiad.gradient.special import cancellation
 from mpiad.printer import kernel_support
 from mpiad.printer.support import arguments, arrays, nearby, requests, shaking
 
-# In the order in which a printed module has their definitions.
-MODULES = (
-    arguments,
-    nearby,
-    request_model,
-    requests,
-    arrays,
-    kernel_support,
-    shaking,
-    cancellation,
-)
+# These take hundreds of lines and say nothing of the program, so their copies get a file of their
+# own.
+APART = (nearby, request_model, requests, shaking, cancellation)
+# In the order in which a file has their definitions.
+MODULES = (arguments, arrays, kernel_support, *APART)

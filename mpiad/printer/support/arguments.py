@@ -1,42 +1,39 @@
 """What a printed adjoint starts with: its communicators, constants and checked arguments."""
 
 import argparse
-import contextlib
 import dataclasses
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
-from numpy.typing import ArrayLike
-
-DIGEST = ""  # A printed module has that of its own file of constants.
+from numpy.typing import ArrayLike, DTypeLike
 
 
-@contextlib.contextmanager
-def private(
-    comm: MPI.Intracomm, ranks: int, groups: Sequence[Sequence[Sequence[int]]] = ()
-) -> Iterator[list[MPI.Comm]]:
-    """Communicators that no other code uses: a duplicate, and one for each way to split it."""
-    if comm.size != ranks:
-        raise ValueError(
-            f"This adjoint is for {ranks} ranks, not {comm.size}. Print it again on {comm.size}."
-        )
-    comms: list[MPI.Comm] = [comm.Dup()]
-    for among in groups:
-        mine = [(group[0], group.index(comm.rank)) for group in among if comm.rank in group]
-        comms.append(comm.Split(*mine[0]) if mine else comm.Split(MPI.UNDEFINED))
-    try:
-        with np.errstate(all="ignore"):
-            yield comms
-    finally:
-        for own in filter(None, comms):
-            own.Free()
+def split(comm: MPI.Intracomm, groups: Sequence[Sequence[int]]) -> MPI.Comm:
+    """A communicator for the rank's group, which is null if it is in none."""
+    mine = [(group[0], group.index(comm.rank)) for group in groups if comm.rank in group]
+    return comm.Split(*mine[0]) if mine else comm.Split(MPI.UNDEFINED)
 
 
 def checked(
+    comm: MPI.Intracomm, name: str, given: Any, shape: tuple[int, ...], dtype: DTypeLike = float
+) -> Any:
+    """A copy of an argument. All ranks raise an error if on any it has another shape or kind."""
+    try:
+        given = np.asarray(given).astype(dtype, "C", "same_kind")
+        problem = given.shape != shape and f"has shape {given.shape} in place of {shape}"
+    except (TypeError, ValueError) as error:
+        problem = f"does not fit: {error}"
+    for rank, why in enumerate(comm.allgather(problem)):
+        if why:
+            raise ValueError(f"On rank {rank}, {name} {why}. Print the adjoint again.")
+    return given[()]
+
+
+def checked_in_depth(
     comm: MPI.Intracomm, name: str, given: object, like: object, is_fixed: bool = False
 ) -> object:
     """A copy of an argument, in the form that it had when this was printed.
@@ -104,17 +101,6 @@ def shaped_like(given: Any, gradient: Any) -> Any:
     return record
 
 
-def with_sums(
-    comm: MPI.Intracomm, result: tuple[Any, Any], positions: Sequence[int] | None = None
-) -> tuple[Any, Any]:
-    """The result, with the gradients at these positions, or the only one, summed over the ranks."""
-    value, gradients = result
-    bars = list(gradients) if positions else [gradients]
-    for n in positions or [0]:
-        bars[n] = comm.allreduce(0.0 if bars[n] is None else bars[n])
-    return value, tuple(bars) if positions else bars[0]
-
-
 def agree(comm: MPI.Intracomm, problem: str | None) -> None:
     """Raise on all ranks if any has a problem."""
     for first in filter(None, comm.allgather(problem)):
@@ -133,15 +119,11 @@ class RecordedPath:
     """Checks that the program would take the branches that it took when this was printed."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:
-        self.comm = comm
-        self.problem = ""
+        self.comm, self.problem = comm, ""
 
     def expect(self, value: ArrayLike, recorded: ArrayLike, line: str) -> None:
         if not self.problem and not np.array_equal(value, recorded, equal_nan=True):
-            self.problem = (
-                f"On rank {self.comm.rank}, {line} decides otherwise than when this adjoint was"
-                " printed."
-            )
+            self.problem = f"On rank {self.comm.rank}, {line} decides otherwise than when printed."
 
     def confirm(self) -> None:
         if self.comm.name != "unchecked":
@@ -153,11 +135,11 @@ def require(condition: object, text: str) -> None:
         raise ValueError(text)
 
 
-def saved(rank: int) -> types.SimpleNamespace:
+def saved(rank: int, digest: str) -> types.SimpleNamespace:
     """The rank's large constants, from the file beside this one."""
     path = Path(__file__).with_suffix(".npz")
     with np.load(path) as file:
-        if file["digest"] != DIGEST:
+        if file["digest"] != digest:
             raise ValueError(f"{path} belongs to another adjoint. Save this one again.")
         mine = [key for key in file if key.endswith(("@", f"@{rank}"))]
         return types.SimpleNamespace(**{key.partition("@")[0]: file[key] for key in mine})

@@ -7,14 +7,20 @@ from mpiad.printer import passive
 from mpiad.printer.passive import Definition
 from mpiad.printer.write.merging import STRING, Merger
 from mpiad.printer.write.writing import Line
+from mpiad.runtime.mpi import MPI
 
-_NAME = re.compile(rf"{STRING}|(?<![\w.])([^\W\d]\w*)(?!\w*=[^=])")
+NAME = re.compile(rf"{STRING}|(?<![\w.])([^\W\d]\w*)(?!\w*=[^=])")
 _OF_THE_GROUP = ("rank", "size")
 
 
 def names_in(text: str) -> list[str]:
     """The variables that some code mentions, in order. Attributes and keywords are none."""
-    return [name for name in _NAME.findall(text) if name]
+    return [name for name in NAME.findall(text) if name]
+
+
+def _number(definition: Definition) -> str:
+    is_nobody = passive.NOBODY in definition.text and definition.value == MPI.PROC_NULL
+    return passive.NOBODY if is_nobody else passive.number_text(definition.value)
 
 
 class NamedNumbers:
@@ -26,11 +32,12 @@ class NamedNumbers:
         values: list[dict[str, float]] = [{} for _ in by_rank]
         for name in dict.fromkeys(name for theirs in by_rank for name in theirs):
             own = {rank: theirs[name] for rank, theirs in enumerate(by_rank) if name in theirs}
-            numbers = {rank: passive.number_text(x.value) for rank, x in own.items()}
+            numbers = {rank: _number(definition) for rank, definition in own.items()}
             # All ranks evaluate it, so it must not fail on one that has no use for it.
             for text in dict.fromkeys(definition.text for definition in own.values()):
                 found = [passive.evaluated(text, rank, size, values[rank]) for rank in range(size)]
-                if None not in found and all(repr(found[r]) == repr(own[r].value) for r in own):
+                fits = None not in found and all(repr(found[r]) == repr(own[r].value) for r in own)
+                if fits and (passive.NOBODY in text or passive.NOBODY not in numbers.values()):
                     break
             else:
                 text = merger.number(numbers)

@@ -25,7 +25,7 @@ from typing import NamedTuple
 from mpiad.printer.write.constants import NamedNumbers, names_in
 from mpiad.printer.write.merging import STRING, Merger
 from mpiad.printer.write.module import code
-from mpiad.printer.write.writing import CALLEE, FunctionText, Line
+from mpiad.printer.write.writing import CALLEE, FURTHER, FunctionText, Line
 
 _MOST_NEW_PARAMETERS = 4
 _STAND_IN = re.compile(rf"{STRING}|\b{CALLEE}(\d+)")
@@ -117,7 +117,7 @@ class Functions:
         texts = {rank: line.callee for rank, line in statements.items() if line.callee}
         lines = self._merger.merge({rank: text.lines for rank, text in texts.items()})
         function = next(iter(texts.values()))._replace(lines=lines)
-        runs = {(rank, text.callee.serial) for rank, text in texts.items()}
+        runs = {(rank, text.callee.call.serial) for rank, text in texts.items()}
         return _MergedCall(function, list(statements.values()), runs)
 
     def _pattern(self, call: _MergedCall) -> Hashable:
@@ -171,9 +171,8 @@ class Functions:
         for number, call in enumerate(calls):
             further = [column[number] for column in added] + shared
             for line in call.statements:
-                head = line.text.replace(CALLEE, name, 1).removesuffix(")")
-                comma = ", " if further and not head.endswith("(") else ""
-                line.text = f"{head}{comma}{', '.join(further)})"
+                text = line.text.replace(CALLEE, name, 1).replace(FURTHER, ", ".join(further))
+                line.text = text if further else text.replace(", )", ")")
                 line.callee = None
 
     def _rewritten(

@@ -13,12 +13,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from mpiad.printer.passive import NOBODY
 from mpiad.printer.write.writing import Line
 
 T = TypeVar("T")
 
 STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_NUMBER = re.compile(rf"{STRING}|(?<![\w.])(\d+(?:\.\d*)?(?:e[+-]?\d+)?)")
+_NUMBER = re.compile(rf"{STRING}|(?<![\w.])(\d+(?:\.\d*)?(?:e[+-]?\d+)?|{NOBODY})")
 _TAG = re.compile(r"(?<=tag )\d+")
 _PEER = re.compile(r"\bcomm\b.*\b(dest|source)=\(?$")
 _LONGEST_TABLE = 24
@@ -92,6 +93,10 @@ class Merger:
     def _formula(self, found: Mapping[int, str], is_peer: bool) -> str:
         """An expression that gives each of these ranks its own number."""
         texts = list(dict.fromkeys(found.values()))
+        if NOBODY in texts and len(texts) > 1:
+            peers = {rank: text for rank, text in found.items() if text != NOBODY}
+            test = self._test(set(peers), set(found))
+            return f"({self._formula(peers, is_peer=True)} if {test} else {NOBODY})"
         is_neighbour = (
             is_peer and len(found) == 1 and texts[0] in (str(min(found) - 1), str(min(found) + 1))
         )

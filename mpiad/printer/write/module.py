@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import hashlib
 import inspect
 import re
 import textwrap
@@ -13,9 +14,11 @@ import libcst as cst
 from mpiad.printer import support
 from mpiad.printer.write.merging import STRING
 from mpiad.printer.write.writing import Line
+from mpiad.runtime.mpi import MPI
 
 _WIDTH, _INDENT = 120, 4
-_STANDARD = "argparse cmath collections contextlib dataclasses functools itertools math types"
+_TARGETS = r"[\w, ]+ [-+*/]?= (?:\w+\[\w+\] = )*+"
+_STANDARD = "argparse cmath collections contextlib dataclasses functools itertools math runpy types"
 # For each block of imports, the statement behind each name.
 _IMPORTS = (
     {name: f"import {name}" for name in _STANDARD.split()} | {"Path": "from pathlib import Path"},
@@ -26,6 +29,11 @@ _IMPORTS = (
         "special": "from scipy import special",
     },
 )
+# A file gets the numbers that these have where it is printed.
+_OF_THE_LIBRARY = ("PROC_NULL", "ANY_SOURCE", "ANY_TAG")
+_OF_THE_SUPPORT = (
+    "General code for the adjoints in this folder, printed by mpiad. Keep it beside them."
+)
 _BLANK = cst.EmptyLine(indent=False)
 
 _Statement = cst.SimpleStatementLine | cst.BaseCompoundStatement
@@ -34,19 +42,16 @@ _Statement = cst.SimpleStatementLine | cst.BaseCompoundStatement
 class _Helper(NamedTuple):
     definition: cst.FunctionDef | cst.ClassDef
     uses: set[str]
+    is_apart: bool
 
 
 def module(
-    summary: str,
-    about: str,
-    functions: Sequence[Line],
-    constants: Mapping[str, str],
-    settings: Mapping[str, object],
-) -> str:
+    summary: str, about: str, functions: Sequence[Line], constants: Mapping[str, str]
+) -> tuple[str, dict[str, str]]:
     """The text of a module with these functions and constants, and all that they need.
 
-    `summary` is the module's docstring, and `about` the first function's. Of the `settings`, only
-    those that are used appear.
+    `summary` is the module's docstring, and `about` the first function's. If it needs long helpers,
+    their file is returned too, by its name.
     """
     bodies = [list(_Statements().of(function.bodies[0], 1)) for function in functions]
     bodies[0].insert(0, _docstring(about, 1))
@@ -54,10 +59,25 @@ def module(
         _compound(function.text, [body]).with_changes(leading_lines=[_BLANK] * 2)
         for function, body in zip(functions, bodies)
     ]
-    needed = _with_their_helpers(_names("\n".join([cst.Module(own).code, *constants.values()])))
-    assigned = {
-        name: repr(value).replace("'", '"') for name, value in settings.items() if name in needed
-    }
+    helpers = _helpers()
+    used = _names(cst.Module(own).code)
+    apart = [name for name, helper in helpers.items() if name in used and helper.is_apart]
+    if not apart:
+        return _file(summary, own, constants, used), {}
+    text = _file(_OF_THE_SUPPORT, [], {}, set(apart))
+    # By its name, the module cannot meet the file of another version or of another MPI library.
+    name = f"adjoint_support_{hashlib.blake2b(text.encode(), digest_size=4).hexdigest()}.py"
+    loaded = {"SUPPORT": f"runpy.run_path(str(Path(__file__).with_name({name!r})))"}
+    loaded |= {helper: f"SUPPORT[{helper!r}]" for helper in apart}
+    return _file(summary, own, {**loaded, **constants}, used - set(apart)), {name: text}
+
+
+def _file(
+    summary: str, own: Sequence[_Statement], constants: Mapping[str, str], used: set[str]
+) -> str:
+    """A text with its `own` definitions, and the imports and helpers for the `used` names."""
+    needed = _with_their_helpers(used | _names("\n".join(constants.values())))
+    assigned = {name: str(getattr(MPI, name)) for name in _OF_THE_LIBRARY if name in needed}
     assigned |= constants
     groups = [[line for name, line in block.items() if name in needed] for block in _IMPORTS]
     groups.append([_wrapped(_tidy(f"{name} = {value}"), 0) for name, value in assigned.items()])
@@ -83,46 +103,66 @@ def _with_their_helpers(names: set[str]) -> set[str]:
 class _Statements:
     """Turns a function's lines into statements with comments.
 
-    A heading is given once for consecutive statements, whichever ranks they are for.
+    A statement that is reversed heads its block, once for whichever ranks. The line that a
+    statement computes, and a note that the heading has no room for, follow the code if they fit.
     """
 
     def __init__(self) -> None:
         self._heading = ""
+        self._site = ""  # The last that has followed a statement.
 
     def of(self, lines: Sequence[Line], depth: int) -> Iterator[_Statement]:
         comments: list[cst.EmptyLine] = []
         for line in lines:
             if line.text.startswith(("#", "for ", "while ")):
-                self._heading = ""
+                self._heading = self._site = ""
             if line.text.startswith("#"):
                 comments = [_BLANK, cst.EmptyLine(comment=cst.Comment(line.text))]
                 continue
-            for text in self._comment(line, depth):
-                comments.append(cst.EmptyLine(comment=cst.Comment(f"# {text}")))
+            text = "" if line.bodies else _wrapped(_tidy(line.text), depth)
+            room = _WIDTH - _INDENT * depth - 2
+            above, after = self._comments(line, room, room - len(text) - 2 if text else 0)
+            comments += [cst.EmptyLine(comment=cst.Comment(f"# {words}")) for words in above]
             if line.bodies:
                 bodies = [list(self.of(body, depth + 1)) for body in line.bodies]
                 node = _compound(_without_idle_parts(line), bodies)
             else:
-                node = cst.parse_statement(_wrapped(_tidy(line.text), depth))
+                node = cst.parse_statement(f"{text}  # {after}" if after else text)
             yield node.with_changes(leading_lines=comments)
             comments = []
 
-    def _comment(self, line: Line, depth: int) -> list[str]:
-        """The lines of a statement's comment. The user's text cannot end it, or hide anything."""
-        is_new = line.heading not in ("", self._heading)
-        self._heading = line.heading or self._heading
-        heading = "".join(c if c.isprintable() else "?" for c in line.heading)
-        room = _WIDTH - _INDENT * depth - 2
-        if line.note and len(heading + line.note) <= room:
-            return [heading + line.note]
-        texts = []
-        if is_new:
+    def _comments(self, line: Line, room: int, room_after: int) -> tuple[list[str], str]:
+        """The comments above a statement, and the one after it.
+
+        The user's text cannot end them, or hide anything.
+        """
+        heading, note = (
+            "".join(c if c.isprintable() else "?" for c in text)
+            for text in (line.heading, line.note)
+        )
+        site, _, source = heading.partition("  ")
+        above = []
+        if source and heading != self._heading:
+            self._heading, self._site = heading, ""
+            if len(heading + note) <= room:
+                return [heading + note], ""
             shortened = f"{heading[: room - 3].rsplit(' ', 1)[0]} ..."
-            texts.append(heading if len(heading) <= room else shortened)
-        if line.note:
-            site = heading.partition("  ")[0]
-            texts += textwrap.wrap(site + line.note, max(room, 40))
-        return texts
+            above.append(heading if len(heading) <= room else shortened)
+        if source:
+            after = _as_sentence(note)
+        else:
+            is_known = site == self._site or f"{site!r}" in line.text
+            after = site + note if note or not is_known else ""
+            self._site = site or self._site
+        if len(after) <= room_after:
+            return above, after
+        return above + textwrap.wrap(after, max(room, 40)), ""
+
+
+def _as_sentence(note: str) -> str:
+    """A note that was to follow its heading, such as ", a send, becomes a wait", on its own."""
+    text = re.sub(r"^, (which \w+ )?", "", note).replace(", ", " ", 1)
+    return text and f"{text[0].upper()}{text[1:]}."
 
 
 def _without_idle_parts(line: Line) -> str:
@@ -143,8 +183,9 @@ def _compound(heads: str, bodies: Sequence[Sequence[_Statement]]) -> _Statement:
 
     def filled(node: Any, body: Sequence[_Statement], *others: Sequence[_Statement]) -> _Statement:
         changes: dict[str, object] = {"body": cst.IndentedBlock(body)}
-        if getattr(node, "orelse", None):
-            changes["orelse"] = filled(node.orelse, *others)
+        for clause in ("orelse", "finalbody"):
+            if getattr(node, clause, None):
+                changes[clause] = filled(getattr(node, clause), *others)
         changed: _Statement = node.with_changes(**changes)
         return changed
 
@@ -184,7 +225,7 @@ def _wrapped(text: str, depth: int) -> str:
     room = _WIDTH - _INDENT * depth
     if len(text) <= room:
         return text
-    if assignment := re.match(r"([\w, ]+ [-+*/]?= |return )(?![\w.]+\()", text):
+    if assignment := re.match(rf"({_TARGETS}|return )(?![\w.]+\()", text):
         text = f"{assignment[0]}({text[assignment.end() :]})"
         if len(text) - assignment.end() - 2 <= room - _INDENT:
             return f"{assignment[0]}(\n{' ' * _INDENT}{text[assignment.end() + 1 : -1]}\n)"
@@ -244,7 +285,10 @@ class _WithoutTypes(cst.CSTTransformer):
 @functools.cache
 def _helpers() -> dict[str, _Helper]:
     """The definitions of `support.MODULES`, each with the names that it uses."""
-    source = "".join(map(inspect.getsource, support.MODULES))
-    statements = cst.parse_module(source).visit(_WithoutTypes()).body
-    definitions = [node for node in statements if isinstance(node, cst.FunctionDef | cst.ClassDef)]
-    return {node.name.value: _Helper(node, _names(cst.Module([node]).code)) for node in definitions}
+    helpers = {}
+    for source in support.MODULES:
+        for node in cst.parse_module(inspect.getsource(source)).visit(_WithoutTypes()).body:
+            if isinstance(node, cst.FunctionDef | cst.ClassDef):
+                uses = _names(cst.Module([node]).code)
+                helpers[node.name.value] = _Helper(node, uses, source in support.APART)
+    return helpers

@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 
 from mpiad.printer import graph
-from mpiad.printer.graph import GraphOp, GraphValue, Suite
+from mpiad.printer.graph import GraphOp, GraphValue, Origin, Suite
+from mpiad.printer.lower.arrays import ADDITIONS
+from mpiad.printer.lower.buffers import POSTING
+from mpiad.printer.lower.elementwise import TEXTS
+from mpiad.printer.lower.outlining import updated_params
 from mpiad.printer.write.variables import Variables, short_form
 
 
@@ -28,6 +32,21 @@ def named_constants(block: Suite, reserved: Sequence[str]) -> dict[GraphValue, s
     return {x: f"constants.{name}" if x in in_functions else name for x, name in names.items()}
 
 
+def described(value: GraphValue, origin: Origin) -> str:
+    """A name for a value that has no label, which says what it is."""
+    if value.role:
+        return "total" if value.role == "sum" else value.role  # Python has a `sum`.
+    if (read := value.made_by("get")) and read.args[0].label:
+        return f"{read.args[0].label}_part"
+    rule = value.op.rule if value.op else ""
+    if origin.phase == "reverse":
+        return "scaled_bar" if rule in ("mul", "div") else "term_bar"
+    if rule in ("square", "pow", "power"):
+        return "power"
+    is_a_function = TEXTS.get(rule, "").startswith(f"np.{rule}(")
+    return f"{rule}_value" if is_a_function else "term"
+
+
 def labels_in(block: Suite) -> set[str]:
     made = {value.label for op, _ in graph.walk(block) for value in op.results}
     return made | {param.label for param in block.params}
@@ -43,7 +62,10 @@ def spread_names(block: Suite) -> None:
         if op.kind == "function":
             _spread_through_call(op)
         is_sum_of_bars = op.rule in ("add", "sub") and op.origin.phase == "reverse"
-        if op.kind not in ("loop", "update", "own") and not is_sum_of_bars:
+        is_lending = op.rule == POSTING and op.kind == "change"
+        if is_sum_of_bars or op.rule in ADDITIONS:
+            _name_parts(op)
+        if op.kind not in ("loop", "update", "own") and not is_sum_of_bars and not is_lending:
             continue
         for earlier, later in zip(op.args, op.results):
             if earlier.data is not None or earlier.type != later.type:
@@ -54,6 +76,14 @@ def spread_names(block: Suite) -> None:
                 earlier.hint = earlier.hint or later.label
 
 
+def _name_parts(op: GraphOp) -> None:
+    """Name what an operation adds to a cotangent after that: `u_bar_part`."""
+    whole = op.results[0].label or op.results[0].role.removesuffix("_part")
+    for x in op.args if whole.endswith("_bar") else ():
+        is_in_another = x.role.endswith("_part") and x.role != f"{whole}_part"
+        x.role = "shared_bar" if is_in_another else x.role or f"{whole}_part"
+
+
 def _spread_through_call(op: GraphOp) -> None:
     """Name an argument after the result that it becomes, or else after the parameter."""
     (body,) = op.blocks
@@ -61,23 +91,3 @@ def _spread_through_call(op: GraphOp) -> None:
         op.args[position].hint = op.args[position].hint or op.results[result].label
     for arg, param in zip(op.args, body.params):
         arg.hint = arg.hint or param.label
-
-
-def updated_params(body: Suite) -> dict[int, int]:
-    """The position of the output that updates make of a parameter, by that parameter's position."""
-    found: dict[int, int] = {}
-    for position, value in enumerate(body.outputs):
-        while op := value.op:
-            made = op.results.index(value)
-            if op.kind == "function":
-                becomes = {new: old for old, new in updated_params(op.blocks[0]).items()}
-                if made not in becomes:
-                    break
-                value = op.args[becomes[made]]
-            elif op.kind in ("update", "own", "loop"):
-                value = op.args[made]
-            else:
-                break
-        if value in body.params:
-            found.setdefault(body.params.index(value), position)
-    return found

@@ -29,6 +29,9 @@ _RESERVED = {
     "sweeps",
     "value_and_grad",
     "comms",
+    "runpy",
+    "contextlib",
+    "SUPPORT",
 }
 
 

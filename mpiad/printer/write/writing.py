@@ -15,14 +15,17 @@ from mpiad.errors import Error, located
 from mpiad.printer import graph, literals
 from mpiad.printer.graph import GraphOp, GraphValue, Origin, Suite
 from mpiad.printer.lower.arrays import AUGMENTED
-from mpiad.printer.lower.outlining import Callee, owned_operands
+from mpiad.printer.lower.outlining import Callee, owned_operands, updated_params
 from mpiad.printer.lower.step import is_of_numpy
 from mpiad.printer.write import naming
 from mpiad.printer.write.variables import Expression, Variables
 
 _COUNTERS = ("step", "i", "j", "k")
 _LONGEST_INLINED = 84
+_ASSIGNMENT = re.compile(r"(\w+(?:\[[^=]*\])?) ([-+*/]?=) (.*)")
+_WHOLE_OR_SLICE = re.compile(r"\w+(\[[-\d, ]*:[-\d:, ]*\])?")
 CALLEE = "__callee__"
+FURTHER = "__further__"  # Stands for the arguments that a call gets once its function is defined.
 
 
 @dataclass
@@ -30,7 +33,8 @@ class Line:
     """A statement. A compound one has a line of text and a body for each clause."""
 
     text: str
-    heading: str = ""  # The user's statement that it belongs to.
+    # The user's statement that it reverses. For one that it computes, only the file and the line.
+    heading: str = ""
     note: str = ""
     bodies: list[list["Line"]] = field(default_factory=list)
     is_exact: bool = False  # Whether it is only the same on another rank if its numbers are too.
@@ -44,6 +48,14 @@ class FunctionText(NamedTuple):
     params: tuple[str, ...]
     returned: tuple[str, ...]
     lines: list[Line]
+
+
+class _Call(NamedTuple):
+    """A statement that calls one of the user's functions."""
+
+    line: Line
+    results: list[str]
+    changed: list[str]  # The variables that it may update in place.
 
 
 def write(block: Suite, reserved: Sequence[str]) -> tuple[list[Line], dict[str, GraphValue]]:
@@ -102,6 +114,7 @@ class _SuiteWriter:
         self._lines: list[Line] = []
         # The variable that an output of a block has to end up in.
         self._wanted: dict[GraphValue, str] = {}
+        self._last_call: _Call | None = None
         self._runs: dict[GraphOp, int] = {}  # Equal for consecutive operations of one statement.
 
     def block(self, block: Suite, targets: Sequence[str]) -> list[Line]:
@@ -127,8 +140,9 @@ class _SuiteWriter:
         return lines
 
     def _say(self, text: str, origin: Origin, note: str = "") -> None:
-        again = "Recompute " if origin.phase == "again" else ""
-        self._lines.append(Line(text, f"{again}{origin.place}" if origin.place else "", note))
+        line = Line(text, _heading(origin), note)
+        if not self._takes_last_call(line):
+            self._lines.append(line)
 
     def _filled(self, op: GraphOp, first: str | None = None) -> tuple[str, list[Expression]]:
         """The operation's text with its holes filled, and the expressions in those.
@@ -146,7 +160,7 @@ class _SuiteWriter:
     def _compute(self, op: GraphOp, user: GraphOp | None) -> None:
         (result,) = op.results
         text, args = self._filled(op)
-        if op.rule == "contiguous":
+        if op.rule == "contiguous" and op.kind == "compute":
             source = op.args[0].op
             is_plain = len(result.shape) == 1 and not (source and source.kind == "view")
             if args[0].kind != "fresh" or not (is_plain or op.args[0].is_uniform):
@@ -166,7 +180,8 @@ class _SuiteWriter:
             return False
         if user.kind == "function":
             is_short = len(text) <= _LONGEST_INLINED // 2
-            return is_short and not result.name and result not in owned_operands(user)
+            is_named = result.name and not result.name.endswith("result_bar")
+            return is_short and not is_named and result not in owned_operands(user)
         if user.blocks:
             return False
         if result.name and user.rule != "keep":
@@ -191,24 +206,40 @@ class _SuiteWriter:
         wanted = self._wanted.get(value)
         if wanted and wanted not in taken and not self.variables.readers(wanted) and not value.name:
             return wanted
-        nameless = "term_bar" if origin.phase == "reverse" else "term"
-        return self.variables.name(value.label or nameless, taken)
+        return self.variables.name(value.label or naming.described(value, origin), taken)
 
     def _assign(self, name: str, value: GraphValue, expression: Expression, note: str = "") -> None:
         if expression.augments[0] == name:
-            if not self._takes_last_call(name, expression.augments[1]):
-                self._say(" ".join(expression.augments), expression.origin, note)
+            self._say(" ".join(expression.augments), expression.origin, note)
         else:
             self._say(f"{name} = {_exclusive(value, expression)}", expression.origin, note)
 
-    def _takes_last_call(self, name: str, ending: str) -> bool:
-        """Make `y = f(x)` into `z += f(x)`, if `z += y` would follow as the last use of `y`."""
-        operator, _, operand = ending.partition(" ")
-        last = self._lines[-1] if self._lines else Line("")
-        is_result = last.callee and last.text.startswith(f"{operand} = ") and operand != name
-        if not is_result or self.variables.readers(operand):
+    def _takes_last_call(self, line: Line) -> bool:
+        """Make `y = f(x)` into `z += 2 * f(x)`, if `z += 2 * y` is next and the last use of `y`.
+
+        The rest of the statement may then be evaluated first, so it must not read what `f` changes.
+        """
+        call = self._last_call
+        assignment = _ASSIGNMENT.fullmatch(line.text)
+        if not call or not assignment or line.note or not self._lines:
             return False
-        last.text = f"{name} {operator}{last.text.removeprefix(f'{operand} =')}"
+        if self._lines[-1] is not call.line:
+            return False
+        target, operator, value = assignment.groups()
+        name, read = call.results[0] if len(call.results) == 1 else "", re.findall(r"\w+", value)
+        is_a_sum = value == name and operator != "="
+        is_nameless = "result" in name and line.heading in ("", call.line.heading)
+        if not (is_a_sum or is_nameless) or read.count(name) != 1 or "lambda" in read:
+            return False
+        # A slice is a view, so `u[1:-1] += f(u)` sees what `f` has done to `u`.
+        read += [] if _WHOLE_OR_SLICE.fullmatch(target) else re.findall(r"\w+", target)
+        is_target = name in re.findall(r"\w+", target)
+        if is_target or self.variables.readers(name) or not set(call.changed).isdisjoint(read):
+            return False
+        before, after = re.split(rf"\b{name}\b", value)
+        made = call.line.text.removeprefix(f"{name} = ")
+        call.line.text = f"{target} {operator} {before}{made}{after}"
+        self._last_call = None
         return True
 
     def _detach(self, value: GraphValue, op: GraphOp) -> bool:
@@ -222,7 +253,7 @@ class _SuiteWriter:
             return False
         for other in variables.readers(expression.text):
             is_used_up = (
-                not op.blocks
+                (not op.blocks or (op.kind == "function" and variables.live[other].kind == "fresh"))
                 and variables.uses[other] == reads.count(other)
                 and ".flat" not in op.text
             )
@@ -255,7 +286,9 @@ class _SuiteWriter:
 
     def _update(self, op: GraphOp) -> None:
         name = self._owned(op.args[0], op.results[0], op)
-        self._say(self._filled(op, name)[0], op.origin, op.note)
+        text, _ = self._filled(op, name)
+        if not re.fullmatch(r"(.*) = \(\1\)", text):  # As after a receive from PROC_NULL.
+            self._say(text, op.origin, op.note)
         self.variables.bind(op.results[0], Expression.of(name))
 
     def _own(self, op: GraphOp) -> None:
@@ -354,9 +387,10 @@ class _SuiteWriter:
             if position not in in_place.values():
                 names.append(self._name(result, op.origin))
                 variables.bind(result, Expression.of(names[-1]))
-        call = f"{CALLEE}({', '.join(texts)})"
-        self._say(f"{', '.join(names)} = {call}" if names else call, op.origin)
-        self._lines[-1].callee = function
+        call = f"{CALLEE}({', '.join([*texts, FURTHER])})"
+        text = f"{', '.join(names)} = {call}" if names else call
+        self._lines.append(Line(text, _heading(op.origin), callee=function))
+        self._last_call = _Call(self._lines[-1], names, list(owned.values()))
 
     def definition(self, body: Suite, callee: Callee) -> tuple[FunctionText, dict[int, int]]:
         """Write a function. Also returns, by parameter, the outputs that it leaves in those.
@@ -369,9 +403,7 @@ class _SuiteWriter:
             params.append(name := variables.name(param.label or "x"))
             kind: Literal["variable", "view"] = "variable" if is_changed else "view"
             variables.live[param] = Expression(name, kind, frozenset({name}))
-        becomes = {
-            new: old for old, new in naming.updated_params(body).items() if callee.changed[old]
-        }
+        becomes = {new: old for old, new in updated_params(body).items() if callee.changed[old]}
         targets: list[str] = [
             params[becomes[n]] if n in becomes else "" for n in range(len(body.outputs))
         ]
@@ -382,6 +414,11 @@ class _SuiteWriter:
         lines = self.block(body, targets)
         in_place = {old: new for new, old in becomes.items() if not _rebinds(lines, params[old])}
         returned = [name for n, name in enumerate(targets) if n not in in_place.values()]
+        while lines and (renaming := re.fullmatch(r"(\w+) = ([^\W\d]\w*)", lines[-1].text)):
+            if renaming[1] not in returned:
+                break
+            returned = [renaming[2] if name == renaming[1] else name for name in returned]
+            lines.pop()
         if len(returned) == 1 and lines and lines[-1].text.startswith(f"{returned[0]} = "):
             lines[-1].text = "return " + lines[-1].text.partition(" = ")[2]
         elif returned:
@@ -411,6 +448,14 @@ class _SuiteWriter:
         if left:
             values = ", ".join(f"({moved.text})" for moved in left.values())
             self._say(f"{', '.join(left)} = {values}", Origin())
+
+
+def _heading(origin: Origin) -> str:
+    if not origin.place:
+        return ""
+    if origin.phase == "reverse":
+        return str(origin.place)
+    return f"{'Recompute ' if origin.phase == 'again' else ''}{origin.place.site}"
 
 
 def _exclusive(value: GraphValue, expression: Expression) -> str:
