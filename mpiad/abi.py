@@ -40,6 +40,10 @@ CALL_FIELDS = (
 # An entry of the attribute `operands` is an integer operand itself, or this plus a buffer's place.
 PASSED = 1 << 32
 
+# The message that comes before one which JAX's own differentiation has made. Only a receive of
+# bytes may take it. Its length is a multiple of every dtype's size, or MPI itself might abort.
+HERALD = "mpiad:derivative"
+
 # `Library`: the MPI that mpi4py loaded. It has the addresses of these functions, then these handles
 # in 64 bits, and then these integers in 32.
 MPI_FUNCTIONS = (

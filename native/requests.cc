@@ -1,5 +1,6 @@
 // The life of a request: its post, its turn on the channel if it is an adjoint, and its wait.
 
+#include <string_view>
 #include <utility>
 
 #include "runtime.h"
@@ -341,6 +342,13 @@ Envelope Runtime::WaitRecv(Memory& memory, const Call& call, RequestId id, Span 
     if (bytes > result.bytes || bytes % datatypes_.at(call.datatype).size) {
       throw PlacedError(Describe(request) + ": a message of " + std::to_string(bytes) +
                         " bytes does not fit this buffer. Use the same dtype at both ends.");
+    }
+    const bool may_be_herald = !request.lent && datatypes_.at(call.datatype).size > 1;
+    if (may_be_herald && std::string_view(request.data(), bytes) == kHerald) {
+      throw PlacedError(Describe(request) +
+                        ": JAX is differentiating the sender's call, and not this one.\n"
+                        "Use mpiad.grad or mpiad.vjp, or wrap the function in "
+                        "mpiad.differentiable.");
     }
     if (!request.lent) memory.Write(result.First(bytes), request.data());
     memory.Copy(result.From(bytes), old.From(bytes));

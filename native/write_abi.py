@@ -44,6 +44,7 @@ inline constexpr const char* kCollectiveNames[] = {{{collectives}}};
 
 struct Fields {{ {members("std::int64_t", abi.CALL_FIELDS)} }};
 inline constexpr std::int64_t kPassed = {abi.PASSED};
+inline constexpr char kHerald[] = "{abi.HERALD}";
 
 struct Library {{
   {members("void*", abi.MPI_FUNCTIONS)}

@@ -8,7 +8,8 @@ a hang, these checks give an error:
 
 - JAX differentiates a call only where its operand has a tangent. So each derived call has a
   *history* of the rules that made it, which its message carries as one more element. To a call
-  that has no history, that message has the wrong length.
+  that has no history, that message has the wrong length. A receive's buffer may have room for it
+  all the same, so an exchange first sends a *herald*, which the runtime lets no such call take.
 - A sum's result is one value that all ranks hold, and its transpose passes the cotangent on. So
   that cotangent must be the same on all ranks.
 - A cotangent that comes back from a later message is only one rank's share, which would have to be
@@ -28,7 +29,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, mlir
 
-from mpiad import compat, rules, transform
+from mpiad import abi, compat, rules, transform
 from mpiad.errors import Error, located, user_site
 from mpiad.ops.arguments import Integer
 from mpiad.runtime.mpi import MPI
@@ -138,6 +139,8 @@ class _LinearExchange(NamedTuple):
             for _ in range(self.batches):
                 plain = jax.vmap(plain)
             return plain(sendbuf, recvbuf)
+        if _TANGENT not in self.history:  # The call for the value has done this for a tangent.
+            self._exchange_heralds(envelope)
         stamped = _stamped(sendbuf, self.history)
         room = jnp.append(recvbuf, jnp.zeros(1, recvbuf.dtype))
         received, source, tag, _ = self._messages(stamped, room, envelope)
@@ -145,6 +148,12 @@ class _LinearExchange(NamedTuple):
         is_stamped = received[-1] == _stamp(self.history)
         rules.require(self.context, is_null | is_stamped, _OTHER_MESSAGE)
         return [received[:-1].reshape(recvbuf.shape), jnp.where(is_null, 0, tag)]
+
+    def _exchange_heralds(self, envelope: Sequence[Integer]) -> None:
+        herald = jnp.array(list(abi.HERALD.encode()), np.uint8)
+        received, source, _, _ = self._messages(herald, jnp.zeros_like(herald), envelope)
+        is_expected = (source == MPI.PROC_NULL) | jnp.all(received == herald)
+        rules.require(self.context, is_expected, _OTHER_MESSAGE)
 
     def _messages(
         self, sendbuf: jax.Array, recvbuf: jax.Array, envelope: Sequence[Integer]

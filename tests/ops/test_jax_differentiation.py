@@ -123,3 +123,21 @@ def test_what_one_rank_cannot_get_right_is_an_error_on_all(fn, text):
     with pytest.raises(mpiad.Error, match=text), failure.native_errors():
         jax.grad(fn)(1.0)
     assert comm.allreduce(1) == total(1) == size
+
+
+@both_ways
+def test_a_receiver_that_has_no_derivative_is_an_error_whatever_its_buffer(run):
+    """Rank 0 sends to rank 1 alone, so no rank misses a derivative that it should receive."""
+    pair = comm.Dup()
+
+    def fn(x):
+        source, dest = {0: (MPI.PROC_NULL, 1), 1: (0, MPI.PROC_NULL)}[rank]
+        return ops.sendrecv(x, jnp.zeros(8), source, dest, comm=pair)
+
+    if rank == 0:
+        jax.block_until_ready(run(lambda x: jax.jvp(fn, (x,), (x,)))(jnp.ones(2)))
+    elif rank == 1:
+        with pytest.raises(mpiad.Error, match="the sender's call"), failure.native_errors():
+            jax.block_until_ready(run(fn)(jnp.ones(2)))
+        for _ in ("value", "tangent"):
+            pair.Recv(np.empty(8, np.float32), 0)
