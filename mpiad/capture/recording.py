@@ -22,6 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpiad import compat
+from mpiad.capture.decisions import patches
 from mpiad.capture.decisions.probe import Doubts, Probe
 from mpiad.capture.dispatch import hooks
 from mpiad.capture.instrument import sources
@@ -78,6 +79,7 @@ class Recording:
     unguardable: Site | None
     probe: Probe | None  # If any rank has decisions that may hold only at these arguments.
     switches: list[int]  # The constant, if any, that has masks made anew. See `decisions/masks.py`.
+    may_be_patched: bool  # By a test that is not among the decisions. See `decisions/patches.py`.
     guarded: int = 0  # How many entries of masks and indices the guards compare.
     # If the results before the last are all that the probe watches, how many they are.
     watched: int | None = None
@@ -241,7 +243,8 @@ class Recorder:
         watched = doubts.drop_passive()
         if session.is_printed:
             unneeded.drop(group, session.log, labels, nodes, [*self._outputs, *watched])
-        has_ties, has_loops = np.any(group.gather(doubts.kinds()), axis=0).tolist()
+        kinds = *doubts.kinds(), patches.has_unlogged_tests(nodes)
+        has_ties, has_loops, has_other_tests = np.any(group.gather(kinds), axis=0).tolist()
         is_probed = (has_ties or has_loops) and backend.current.refines_derivatives
         with group.together():
             for value, (site, reason) in session.tape.refusals:
@@ -266,6 +269,7 @@ class Recorder:
                 operands=list(_operands(entries)) if lists_operands else [],
                 unguardable=unguardable,
                 probe=probe,
+                may_be_patched=has_other_tests and patches.divides(nodes),
                 guarded=guards.count_guarded(entries) if witness else 0,
                 has_guards=holds.data is None,
             )

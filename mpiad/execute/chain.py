@@ -78,11 +78,14 @@ class Chain:
     def serving(self, spec: transform.DiffSpec) -> tuple["Chain", transform.DiffSpec]:
         """Return the chain that takes this derivative, and what to ask of that chain."""
         if spec.care is transform.Care.SHAKEN:
-            return self._shaken, spec._replace(care=transform.Care.PINNED)
+            return self.shaken, spec._replace(care=transform.Care.PINNED)
+        if spec.care is transform.Care.RELEASED:
+            return Chain.of(self.staged.released()), spec._replace(care=transform.Care.PINNED)
         return self, spec
 
     @cached_property
-    def _shaken(self) -> "Chain":
+    def shaken(self) -> "Chain":
+        """This chain with exaggerated rounding errors."""
         if self.only:
             return Chain.of(self.only.shaken())
         twins = {block: block.shaken() for block in {link.block for link in self._recorded}}

@@ -125,7 +125,9 @@ class _Shaken(Interpreted):
 
 def _shaken(instruction: Instruction) -> Instruction:
     name = instruction.form.kind if instruction.form else ""
-    if not shaking.rounds(name, instruction.result.dtype):
+    dtype, sources = instruction.result.dtype, instruction.operands[:1]
+    is_narrowed = any(shaking.narrows(name, x.dtype, dtype) for x in sources)
+    if not (is_narrowed or shaking.rounds(name, dtype)):
         return instruction
 
     def value(*operands: np.ndarray) -> np.ndarray:

@@ -22,6 +22,9 @@ class OnPairs(Block):
         self._block, self._pairing = block, pairing
         self.comms, self.epsilon = block.comms, block.epsilon
 
+    def shaken(self) -> Block:
+        return OnPairs(self._block.shaken(), self._pairing)
+
     def useful(self, seeded: Flags) -> Flags:
         return self._block.useful(seeded)
 

@@ -232,20 +232,21 @@ class Scalars(Block):
 
 
 class _ShakenScalars(Scalars):
-    """A flat tape with exaggerated rounding errors, whose factors come from a plain sweep."""
+    """A flat tape with exaggerated rounding errors, which come from a plain sweep."""
 
     def _evaluate(self, values: np.ndarray) -> None:
         super()._evaluate(values)
-        # Each row becomes three: the operation, its factor, which is given, and their product.
+        # Each row becomes three: the operation, its error, which is given, and their sum.
         own = 3 * np.arange(len(values))
         code = np.empty((len(values), 3, 3), self._code.dtype)
-        code[:, :, 0] = [0, OPERATIONS.index("given"), OPERATIONS.index("multiply")]
+        code[:, :, 0] = [0, OPERATIONS.index("given"), OPERATIONS.index("add")]
         code[:, 0, 0] = self._code[:, 0]
         is_given = self._code[:, :1] == OPERATIONS.index("given")
         code[:, 0, 1:] = np.where(is_given, own[:, None], 3 * self._code[:, 1:] + 2)
         code[:, 1, 1:] = own[:, None] + 1
         code[:, 2, 1:] = own[:, None] + [0, 1]
-        tripled = np.stack([values, self._factors(values), values], axis=1)
+        errors = np.where(np.isfinite(values), values, 0) * (self._factors(values) - 1)
+        tripled = np.stack([values, errors, values], axis=1)
         _call("forward", code.reshape(-1, 3), tripled)
         values[:] = tripled[:, 2]
 

@@ -30,8 +30,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _compiling = progress.doing(lambda: "compiling")
 
-# For the recorder, which asks this of a JAX call before any block holds it.
+# For the recorder, which asks these of a JAX call before any block holds it.
 ends_a_while_loop = transform.ends_a_while_loop
+has_a_test, divides = transform.has_a_test, transform.divides
 
 
 def _once(method: F) -> F:
@@ -72,6 +73,10 @@ class Staged(Block):
     @_once
     def shaken(self) -> "Staged":
         return Staged(self.program, self._is_traced, is_shaken=True)
+
+    @_once
+    def released(self) -> "Staged":
+        return Staged(transform.released(self.program), self._is_traced)
 
     @_once
     def useful(self, seeded: Flags) -> Flags:

@@ -315,12 +315,15 @@ class Evaluation:
                     with_divisors,
                     self.epsilon,
                     is_of_inputs,
+                    has_a_tolerance=bool(self._shortcuts),
                 )
 
             def again(leaves: Sequence[Array], care: Care) -> Derivatives:
-                return compute(self._inputs_with(leaves), care)
+                # The watched program has the prints, which must not be repeated.
+                is_barred = care is Care.WATCHFUL and self.chain.staged.reports
+                return compute(self._inputs_with(leaves), Care.SHAKEN if is_barred else care)
 
-            doubts = bool(self.shortcut), self.chain.staged.may_be_patched
+            doubts = bool(self.shortcut), self.jaxpr
             return traced.settled(
                 self.group, self._near(), first, again, self.epsilon, *doubts, is_of_inputs
             )
@@ -386,18 +389,16 @@ class Evaluation:
                 results, _ = self._sweep(self._inputs_with(leaves), care, seeded)
                 return list(compress(results, seeded))
 
-            def at(step: float) -> Claim:
+            def at(step: float, care: Care) -> Claim:
                 inputs = self._inputs_with(near.moved(first.direction, step))
-                return claim(near, outputs, compute(inputs, Care.PINNED).arrays)
+                return claim(near, outputs, compute(inputs, care).arrays)
 
             near = self._near()
             first = claim(near, outputs, found)
-            traced.check_shortcut(
-                self.group, self.shortcut, first, self.epsilon, self.is_judged_by_slopes, at
-            )
+            traced.check_shortcut(self.group, self.shortcut, first, self.epsilon, self.judge, at)
 
-    def is_judged_by_slopes(self) -> bool:
-        return traced.is_judged_by_slopes(self.group, self.jaxpr, len(self.invocation.leaves))
+    def judge(self) -> traced.Judge:
+        return traced.judge(self.group, self.jaxpr, len(self.invocation.leaves))
 
     def _outputs_at(self, seeded: list[bool], leaves: Sequence[Array]) -> list[Array]:
         inputs = [*leaves, *self.captured.inputs[len(leaves) :]]
@@ -411,7 +412,7 @@ class Evaluation:
     def taken(self, seeds: list[Array], care: Care) -> list[Array]:
         """Tangents or cotangents, as the program with this care takes them."""
         is_wide = (
-            care in (Care.PINNED, Care.SHAKEN)
+            care in (Care.PINNED, Care.SHAKEN, Care.RELEASED)
             and not self.captured.is_recorded
             and traced.is_widened(self.epsilon)
         )

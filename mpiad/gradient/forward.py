@@ -74,7 +74,7 @@ class Linearised(ABC):
         runs: dict[tuple[object, ...], Derivatives] = {}
 
         def column(batch: Derivatives, number: int) -> Derivatives:
-            return Derivatives(batch.outputs, [np.asarray(x)[number, ...] for x in batch.arrays])
+            return batch._replace(arrays=[np.asarray(x)[number, ...] for x in batch.arrays])
 
         def compute(number: int, inputs: list[Array], care: Care) -> Derivatives:
             key = care, *(x is not old and _digest(x) for x, old in zip(inputs, usual))
@@ -254,7 +254,7 @@ class Curvature(Linearised):
     def _first(self, dots: list[Array], batch: Shape) -> Derivatives:
         evaluation, given = self.evaluation, self._with_lost(dots, batch)
         products = self._products(given, batch, evaluation.captured.inputs, evaluation.care)
-        return Derivatives(evaluation.outputs, products)
+        return Derivatives(evaluation.outputs, products, is_of_second_order=True)
 
     def _run(self, dots: list[Array], batch: Shape, inputs: list[Array], care: Care) -> Derivatives:
         outputs = self._outputs(inputs, care)

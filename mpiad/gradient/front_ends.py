@@ -71,6 +71,7 @@ class Captured:
     replayed_aux: Callable[[list[Array]], object] | None = None
     probe: Probe | None = None  # As in a `Recording`.
     switches: Sequence[int] = ()  # As in a `Recording`, but among the inputs.
+    may_be_patched: bool = False  # As in a `Recording`.
     side: Side = Side()  # noqa: RUF009, RUF100
     # How many of a recording's inputs each call gives: the leaves, and a witness's variables.
     given: int = 0
@@ -200,6 +201,7 @@ def record(
         unguardable=recording.unguardable,
         replayed_aux=replayed_aux,
         probe=recording.probe,
+        may_be_patched=recording.may_be_patched,
         side=side_of(group, invocation, given, recording.probe),
         given=len(given),
         kinds=list(map(type, real)),

@@ -5,6 +5,7 @@ which the ranks agree are ordered callbacks that run on every call. Data still t
 calls only.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import cast
@@ -23,7 +24,7 @@ from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.embedding import INTEGER, callback, collective_step
 from mpiad.gradient.front_ends import private_twins, trace
 from mpiad.gradient.special.limit import can_move
-from mpiad.gradient.special.review import Subject, reviewed
+from mpiad.gradient.special.review import Gradient, Subject, reviewed
 from mpiad.runtime import communicators
 from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
@@ -133,14 +134,27 @@ def value_and_grad(
         forgotten.check(everyones_group(), undeclared, names, compared[:count], compared[count:])
 
     def gradient(*inputs: jax.Array) -> tuple[jax.Array, list[jax.Array], list[jax.Array]]:
-        passes = []
-        for program, care in _programs(chain.staged, active):
+        def pass_of(program: compat.Program, care: Care) -> Gradient:
             flags = active + [False] * (len(program.in_avals) - len(active))
             split = transform.Adjoint(program, flags, seeded, care, budget).split()
-            passes.append(functools.partial(one_pass, split, inputs[count:]))
-        doubts = chain.staged.shortcut(count), chain.staged.may_be_patched, chain.staged.program
+            return functools.partial(one_pass, split, inputs[count:])
+
+        passes = [pass_of(*pair) for pair in _programs(chain.staged, active)]
+        if _needs_releasing(chain.staged.program, active):
+            # What the program holds fixed may have no derivative. Differences then judge it.
+            with contextlib.suppress(Error, NotImplementedError, ValueError):
+                released = chain.staged.released().treated(Care.PINNED, active)
+                passes = [passes[0], passes[-1], pass_of(released, Care.PINNED)]
         subject = Subject(
-            everyones_group, site, names, invocation.is_replicated, chain.epsilon, *doubts
+            everyones_group,
+            site,
+            names,
+            invocation.is_replicated,
+            chain.epsilon,
+            chain.staged.shortcut(count),
+            can_shake=_has_a_switch(chain.staged, active),
+            can_watch=not chain.staged.reports,
+            program=chain.staged.program,
         )
         value, results, gradients = reviewed(
             subject, passes, list(inputs[:count]), jaxpr.out_avals, dtype
@@ -162,15 +176,35 @@ def value_and_grad(
 def _programs(staged: Staged, active: Sequence[bool]) -> list[tuple[compat.Program, Care]]:
     """Return the programs for the first pass and for any other.
 
-    Without kinks, roots and prints, one serves both. If a formula may be patched, the second has
-    one more input, which says whether to shake it.
+    Without kinks, roots and prints, one serves both. The second may have one more input, which
+    says whether to shake it.
     """
     cares = (Care.WATCHFUL, Care.PINNED) if can_move() else ()
     programs = [(staged.treated(care, active), care) for care in cares]
-    if programs and staged.may_be_patched:
+    if programs and _has_a_switch(staged, active):
         programs[1] = transform.shaken(programs[1][0], has_switch=True), Care.PINNED
     is_plain = all(program is staged.program for program, _ in programs)
     return [(staged.program, Care.PLAIN)] if is_plain else programs
+
+
+def _needs_releasing(program: compat.Program, active: Sequence[bool]) -> bool:
+    """Return whether a review may ask for the released program. See `traced.Judge`."""
+    questions = (
+        transform.holds_values_fixed,
+        transform.has_a_shortcut_in_a_loop,
+        transform.may_be_released,
+    )
+    return can_move() and all(question(program, active) for question in questions)
+
+
+def _has_a_switch(staged: Staged, active: Sequence[bool]) -> bool:
+    """Return whether the second program can be shaken, which takes longer to compile.
+
+    It has to stand in for a watched program that prints, since that may run only once.
+    """
+    if staged.may_be_patched or not staged.reports:
+        return staged.may_be_patched
+    return staged.treated(Care.WATCHFUL, active) is not staged.program
 
 
 def choose(

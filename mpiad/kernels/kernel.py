@@ -11,7 +11,7 @@ from numba.core import types
 from mpiad.errors import Site
 from mpiad.kernels import generators
 from mpiad.kernels.checks import PASSES_LEFT, UNLIMITED, PassLimit, with_checks
-from mpiad.kernels.differentiate import twins
+from mpiad.kernels.differentiate import slopes, twins
 from mpiad.kernels.differentiate.flows import Memories, VariableActivity
 from mpiad.kernels.differentiate.reversing import AdjointWriter, Storage
 from mpiad.kernels.differentiate.shaking import Shaker
@@ -20,6 +20,7 @@ from mpiad.kernels.form import (
     Advance,
     Block,
     KernelFunction,
+    Let,
     MessageCall,
     SafetyCheck,
     Unknown,
@@ -108,6 +109,8 @@ class Kernel:
         self.has_derivative = [x in activity.active for x in results]
         self.returns_array = [x.is_array for x in results]
         self.draws = bool(self._states)
+        lets = (statement for statement in walk(body) if isinstance(statement, Let))
+        self.has_tests = any(slopes.doubts(let, activity.varied, 0) for let in lets)
         self.epsilon = _coarsest_epsilon(self._function)
 
         self._names = Names(self._function)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from mpiad import compat, transform
 from mpiad.gradient.evaluation import Evaluation
+from mpiad.gradient.special.traced import Judge
 from mpiad.printer import parameters
 from mpiad.printer.parameters import Parameter
 from mpiad.transform import Care
@@ -63,7 +64,7 @@ def doubts_of(
         if parameter.role == "differentiated" and is_replicated[number]
     ]
     shortcut = str(evaluation.shortcut or "")
-    by_slopes = bool(shortcut) and evaluation.is_judged_by_slopes()
+    by_slopes = bool(shortcut) and evaluation.judge() is Judge.SLOPES
     may_be_patched = not evaluation.captured.is_recorded and transform.may_be_patched(program)
     tests = (
         eqn.invars for eqn in transform.equations(program) if eqn.primitive.name in ("eq", "ne")

@@ -28,11 +28,16 @@ from mpiad.transform.plan import Care
 from mpiad.transform.special.kinks import is_a_report, treated
 from mpiad.transform.special.shaking import shaken
 from mpiad.transform.special.shortcuts import (
+    divides,
     ends_a_while_loop,
     first_shortcut,
     has_a_shortcut_in_a_loop,
+    has_a_test,
+    has_a_tolerance,
     holds_values_fixed,
     may_be_patched,
+    may_be_released,
+    released,
 )
 from mpiad.transform.special.widening import widened
 
@@ -48,14 +53,19 @@ __all__ = [
     "communicators",
     "connects",
     "describe",
+    "divides",
     "ends_a_while_loop",
     "equations",
     "first_shortcut",
     "has_a_shortcut_in_a_loop",
+    "has_a_test",
+    "has_a_tolerance",
     "holds_values_fixed",
     "is_a_report",
     "may_be_patched",
+    "may_be_released",
     "optimised",
+    "released",
     "replication",
     "replication_of_inputs",
     "shaken",

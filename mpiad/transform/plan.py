@@ -57,6 +57,8 @@ class Care(Enum):
     PINNED = auto()
     # As PINNED, with exaggerated rounding errors. A chain runs its shaken twin for it.
     SHAKEN = auto()
+    # As PINNED, of a traced program without its `stop_gradient`. A chain has a twin for that too.
+    RELEASED = auto()
 
     @property
     def guards_all(self) -> bool:

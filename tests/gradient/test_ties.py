@@ -404,6 +404,31 @@ def test_a_guard_beside_a_value_that_is_held_fixed(staged):
         jax.block_until_ready(local(mpiad.grad, skipping)(0 * x))
 
 
+@pytest.mark.parametrize("staged", [lambda f: f, jax.jit])
+def test_a_guard_beside_a_value_that_is_held_fixed_in_a_loop(staged):
+    def decayed(x):
+        def step(state):
+            time, u = state
+            dt = jax.lax.stop_gradient(0.3 / jnp.max(u))
+            return time + dt, jnp.where(u @ u > 100, u / (u @ u), u - dt * u)
+
+        return jax.lax.while_loop(lambda state: state[0] < 0.3, step, (0.0, x))[1].sum()
+
+    # The largest entry falls by 0.3 in each of two steps.
+    found = staged(local(mpiad.grad, decayed))(jnp.array([2.0, 1.0]))
+    np.testing.assert_allclose(found, 1.4 / 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("start", [lambda x: jnp.full(2, 2.0), lambda x: jax.lax.stop_gradient(x)])
+def test_a_value_that_is_held_fixed_does_not_excuse_a_warm_start(start):
+    def fn(x):
+        u = jax.lax.while_loop(lambda u: abs(u - x).max() > 1e-6, lambda u: (u + x) / 2, start(x))
+        return u.sum() + x @ jax.lax.stop_gradient(x)
+
+    with pytest.raises(mpiad.Error, match="after a warm start"):
+        local(mpiad.grad, fn)(jnp.full(2, 2.0))
+
+
 def test_the_names_in_an_unrelated_module_make_no_index(tmp_path):
     (path := tmp_path / "other.py").write_text("def pick(model, x):\n    return x[model.summit]\n")
     pick, model = runpy.run_path(str(path))["pick"], SimpleNamespace(summit=0)
@@ -1061,3 +1086,58 @@ def test_kinks_within_the_resolution_give_the_slope_of_a_point_among_them(bends)
         return np.sum(20 * kinks + beside)
 
     np.testing.assert_allclose(local(mpiad.grad, fn)(np.zeros(1, np.float32)), 20, rtol=1e-5)
+
+
+def through(xp, u):
+    """The identity, as two kinks that cancel."""
+    return xp.where(u > 0, u, 0) + xp.minimum(u, 0)
+
+
+BEYOND_A_TIE = {  # Each has the slope 1 at zero, and another one beyond the distance `c`.
+    "dead zone": lambda xp, u, c: through(xp, u) + xp.maximum(abs(u) - c, 0) * xp.sign(u),
+    "one kink": lambda xp, u, c: through(xp, u) + 3 * xp.maximum(abs(u), c),
+    "bend": lambda xp, u, c: through(xp, u) + 2 * (u - c * xp.tanh(u / c)),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_A_TIE)
+@pytest.mark.parametrize(
+    ("xp", "staged"),
+    [(np, lambda f: f), (jnp, lambda f: f), (jnp, jax.jit)],
+    ids=["recorded", "traced", "jit"],
+)
+def test_a_kink_or_a_bend_close_to_a_tie_is_not_crossed(name, xp, staged):
+    def fn(x, start, c):
+        return xp.sum(BEYOND_A_TIE[name](xp, x - start, c))
+
+    gradient = staged(local(mpiad.grad, fn))
+    with jax.enable_x64():
+        for start, c in ((0.0, 1e-11), (0.0, 1e-30), (1.0, 1e-10)):
+            found = gradient(xp.full(3, start), xp.asarray(start), xp.asarray(c))
+            np.testing.assert_allclose(found, 1, rtol=1e-4, err_msg=f"{start=}, {c=}")
+    if xp is np:
+        zero, c = np.float32(0), np.float32(1e-6)
+        np.testing.assert_allclose(gradient(np.zeros(3, np.float32), zero, c), 1, rtol=1e-4)
+
+
+def test_a_kink_close_to_a_tied_flag_is_not_crossed():
+    gradient = local(mpiad.grad, lambda x: through(jnp, x) + jnp.maximum(x - 1e-6, 0))
+    assert gradient(jnp.zeros(())) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("xp", "staged"),
+    [(np, lambda f: f), (jnp, lambda f: f), (jnp, jax.jit)],
+    ids=["recorded", "traced", "jit"],
+)
+def test_a_point_that_is_too_close_does_not_count(xp, staged):
+    def absorbed(x):
+        return xp.sum(through(xp, xp.exp(x) - 1))
+
+    def underflowing(x):
+        safe = xp.where(x == 0, 1, x) / 64
+        return xp.sum(xp.where(x == 0, 0, 64 * (safe * safe * safe) / (safe * safe)))
+
+    for fn in (absorbed, underflowing):
+        found = staged(local(mpiad.grad, fn))(xp.zeros(3, np.float32))
+        np.testing.assert_allclose(found, 1, rtol=1e-3)

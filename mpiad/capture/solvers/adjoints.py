@@ -101,7 +101,12 @@ def call_with_adjoint(adjoint: UserFunction, session: Session, call: Call) -> ob
         session.assign(leaf, value)
     recorded = list(map(np.array, inexact))
     make = functools.partial(
-        Custom, function=forward, adjoint=backward, operands=len(operands), recorded=recorded
+        Custom,
+        function=forward,
+        adjoint=backward,
+        operands=len(operands),
+        recorded=recorded,
+        site=call.site,
     )
     calls.customs.append((node, make))
     return structure.unflatten(results)

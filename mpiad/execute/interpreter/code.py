@@ -92,6 +92,9 @@ class Form(NamedTuple):
 
 
 MOVE = Form("move")  # Its result has only elements of its inexact operands.
+SUMS = Form(
+    "sums"
+)  # Each element of its result adds up terms, in a way that no loop or flat tape does.
 
 
 class Instruction(NamedTuple):

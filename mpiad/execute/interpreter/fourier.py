@@ -10,7 +10,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.execute.interpreter import moves
-from mpiad.execute.interpreter.code import Code, NoRule, Shape, Variable
+from mpiad.execute.interpreter.code import SUMS, Code, NoRule, Shape, Variable
 
 Norm = Literal["backward", "forward", "ortho"] | None
 Transform = Callable[..., ndarray]  # `np.fft.fft` or `np.fft.ifft`.
@@ -52,7 +52,9 @@ def transform(
         out = bar if bar.flags.carray and bar.dtype.kind == "c" else None
         return function(bar, None, axis, norm, out)
 
-    return code.linear(transformed, moves.cast(code, x, _complex(x)), x.shape, back, work=0)
+    return code.linear(
+        transformed, moves.cast(code, x, _complex(x)), x.shape, back, work=0, form=SUMS
+    )
 
 
 def from_real(
@@ -69,7 +71,7 @@ def from_real(
         return np.fft.rfft(x, None, axis, norm)
 
     shape = _with_length(x, axis, length // 2 + 1)
-    return code.linear(transformed, x, shape, back, dtype=_complex(x), work=0)
+    return code.linear(transformed, x, shape, back, dtype=_complex(x), work=0, form=SUMS)
 
 
 def to_real(
@@ -91,4 +93,6 @@ def to_real(
         return np.fft.irfft(z, length, axis, norm)
 
     shape = _with_length(z, axis, length)
-    return code.linear(transformed, z, shape, back, dtype=np.finfo(z.dtype).dtype, work=0)
+    return code.linear(
+        transformed, z, shape, back, dtype=np.finfo(z.dtype).dtype, work=0, form=SUMS
+    )

@@ -12,7 +12,16 @@ import numpy as np
 
 from mpiad.execute.cotangents import wide
 from mpiad.execute.interpreter import moves, slopes
-from mpiad.execute.interpreter.code import RESULT, TAPE, Code, NoRule, PostOrWait, Shape, Variable
+from mpiad.execute.interpreter.code import (
+    RESULT,
+    SUMS,
+    TAPE,
+    Code,
+    NoRule,
+    PostOrWait,
+    Shape,
+    Variable,
+)
 from mpiad.rules import Collective, Context
 from mpiad.runtime import backend
 from mpiad.runtime.requests import Requests
@@ -205,7 +214,8 @@ def wait_collective(
 
     reads = (request.slot, TAPE) if dual else (request.slot, TAPE, x.slot)
     message = PostOrWait(comm, lambda care: adjoint, reads, False, _shared_at(collective, context))
-    return code.emit(wait, (request, x, code.tape), (count,), dtype, message=message)
+    form = SUMS if dual and collective.row.combines else None
+    return code.emit(wait, (request, x, code.tape), (count,), dtype, message=message, form=form)
 
 
 def _shared_at(collective: Collective, context: Context) -> str:

@@ -1,5 +1,6 @@
 """Instructions for products of vectors and matrices, dense and sparse. No matrix is copied."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -8,7 +9,7 @@ from numpy import ndarray
 
 from mpiad.execute.cotangents import wide
 from mpiad.execute.interpreter import moves
-from mpiad.execute.interpreter.code import Code, Form, NoRule, Pull, Shape, Variable
+from mpiad.execute.interpreter.code import SUMS, Code, Form, NoRule, Pull, Shape, Variable
 from mpiad.transform import Care
 
 _DOT, _MATMUL = Form("sum"), Form("matmul")
@@ -98,7 +99,7 @@ def matmul(code: Code, a: Variable, b: Variable) -> Variable:
         return Pull(_guarded(function, care), (other.slot,))
 
     shape = *batch, *a.shape[-2:-1], *b.shape[1:][-1:]
-    form = None if b.ndim > 2 else _MATMUL
+    form = SUMS if b.ndim > 2 else _MATMUL
     # XLA multiplies no faster, so there is no work to save.
     return code.emit(np.matmul, (a, b), shape, dtype, pull, work=0, form=form)
 
@@ -141,9 +142,8 @@ def einsum(code: Code, subscripts: str, *given: Variable) -> Variable:
     shape = tuple([lengths[index] for index in output])
     work = max(x.size for x in operands)
     dtype = operands[0].dtype
-    return code.emit(
-        lambda *arrays: contracted(formula, *arrays), operands, shape, dtype, pull, work=work
-    )
+    value = functools.partial(contracted, formula)
+    return code.emit(value, operands, shape, dtype, pull, work=work, form=SUMS)
 
 
 def sparse_product(
@@ -174,6 +174,5 @@ def sparse_product(
         function, other = (of_data, x) if number == 2 else (of_dense, data)
         return Pull(_guarded(function, care), (rows.slot, columns.slot, other.slot))
 
-    return code.emit(
-        product, (rows, columns, data, x), (height, *x.shape[1:]), x.dtype, pull, work=data.size
-    )
+    operands, shape = (rows, columns, data, x), (height, *x.shape[1:])
+    return code.emit(product, operands, shape, x.dtype, pull, work=data.size, form=SUMS)

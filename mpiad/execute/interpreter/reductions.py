@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.execute.interpreter import slopes
-from mpiad.execute.interpreter.code import RESULT, Code, Form, NoRule, Pull, Shape, Variable
+from mpiad.execute.interpreter.code import RESULT, SUMS, Code, Form, NoRule, Pull, Shape, Variable
 from mpiad.transform import Care
 
 Axis = int | Sequence[int] | None
@@ -74,4 +74,4 @@ def running_total(code: Code, x: Variable, axis: int) -> Variable:
     def back(bar: ndarray) -> ndarray:
         return np.flip(np.flip(bar, axis).cumsum(axis), axis)
 
-    return code.linear(lambda x: x.cumsum(axis), x, x.shape, back)
+    return code.linear(lambda x: x.cumsum(axis), x, x.shape, back, form=SUMS)

@@ -13,6 +13,7 @@ With `J` for the Jacobian of `r` in `u`, and `R` for that in `p`:
 `equations` says which entries take part in these systems, and `krylov` solves them.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
@@ -23,7 +24,7 @@ from numpy import ndarray
 
 from mpiad.errors import Error, LostDerivative, located
 from mpiad.execute import pairs
-from mpiad.execute.block import Flags, ForwardBackward, Pairing, Tangent
+from mpiad.execute.block import Block, Flags, ForwardBackward, Pairing, Tangent
 from mpiad.execute.solvers import equations, krylov
 from mpiad.execute.solvers.equations import Equations, Peak, Solution
 from mpiad.execute.solvers.gates import Faults, UnrecordedBlock
@@ -108,6 +109,11 @@ class Implicit(UnrecordedBlock):
         self._peak = peak
         self._equations: Equations | None = None
         self._epsilon = self.epsilon  # The largest of all ranks, once the equations are known.
+
+    def shaken(self) -> Block:
+        twin = copy.copy(self)
+        twin._residual = self._residual._replace(chain=self._residual.chain.shaken)
+        return twin
 
     def useful(self, seeded: Flags) -> Flags:
         return (*self._residual.is_active, *[True] * self._starts)

@@ -7,26 +7,28 @@ that of one side if not.
 The derivative is taken at two distances, and at a third unless those agree. If they approach a
 limit as a power of the distance, it is extrapolated. If they grow, there is none. If they merely
 differ, other kinks lie in between, and the closest point's derivative stands. If rounding spoils
-the closest points, `rounding` or `cancellation` finds the limit from further out.
+the closest points, `rounding` finds the limit from further out. Last, `closer` looks for a kink
+or a bend that lies before all those points.
 
 A distance is relative to the arguments' sizes.
 """
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from functools import cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from mpiad.errors import Error, located
 from mpiad.gradient.audit import ROUNDINGS
-from mpiad.gradient.special.cancellation import before_noise
+from mpiad.gradient.special.closer import CloserLook
 from mpiad.gradient.special.nearby import Vicinity, flat
-from mpiad.gradient.special.rounding import Estimate, beyond_rounding
+from mpiad.gradient.special.rounding import RoundingLadder
 from mpiad.runtime import backend
 from mpiad.runtime.group import Group
 from mpiad.transform import Care
+from mpiad.transform.special import shaking
 from mpiad.typing import Array
 
 _SHRINK = 4  # From one distance to the next.
@@ -38,7 +40,7 @@ _SLOWEST = 0.9
 _MISFIT = 0.1  # How far two differences may be from parallel, if they are to follow one power.
 _SAME = 1e-4  # The relative difference below which two derivatives agree.
 _CANCELS = (
-    "A mask patches a formula at these very arguments, and around them the formula cancels, "
+    "A formula is patched or singular at these very arguments, and around them it cancels, "
     "as (1 - cos(x)) / x does\n"
     "around zero. Rounding leaves too few digits for its slope. "
     "Write it in a form that does not cancel, as with\n"
@@ -59,6 +61,8 @@ class Derivatives(NamedTuple):
     # The sum of the binary exponents of the active divisors in numba kernels. A kernel patches a
     # formula without a mask, and shows it by a divisor that vanishes towards the point.
     divisors: int = 0
+    # Whether it is a second derivative, in which even a root that no test guards may cancel.
+    is_of_second_order: bool = False
 
     def completed(self, other: "Derivatives") -> list[Array]:
         """Return the arrays, with the other's entries in place of NaN."""
@@ -72,6 +76,16 @@ class Failure(Enum):
     NOT_A_NUMBER = auto()  # The direction leaves the function's domain.
     JUMP = auto()  # The function's value jumps along it.
     GROWTH = auto()  # The derivative grows without bound.
+
+
+class Approach(NamedTuple):
+    """What is known of the program on the way to the point. It is the same on all ranks."""
+
+    may_be_patched: bool
+    tolerance: float = 0  # Shorter distances do not leave a mask.
+    may_come_closer: bool = True  # Whether distances below the usual ones make sense.
+    moves_zeros_alone: bool = True  # Whether they keep the path if only zeros take them.
+    can_shake: bool = True
 
 
 class _Reading(NamedTuple):
@@ -111,8 +125,10 @@ class Limit:
     ) -> None:
         self._group = group
         self._first = first
+        self._has_zeros = near.has_zeros()
         self._epsilon = epsilon
         self._reach = _REACH if is_confined else np.inf
+        self._shortest = epsilon**3 * is_confined  # A solver's norms may underflow below it.
         self._in_doubt = [np.asarray(~np.isfinite(array) | everywhere) for array in first.arrays]
         units = near.units if is_of_inputs else [1.0] * len(first.arrays)
         self._units = flat([np.full(mask.sum(), unit) for mask, unit in zip(self._in_doubt, units)])
@@ -120,33 +136,51 @@ class Limit:
         self._noise = ROUNDINGS * epsilon * self._largest(self._outputs)
 
     def along(
-        self, at: Callable[[float, Care], Derivatives], may_be_patched: bool, tolerance: float = 0
+        self, at: Callable[[float, Care], Derivatives], approach: Approach
     ) -> list[Array] | Failure:
         """Return the derivative with its limit along one direction, or why there is none.
 
-        `at(distance, care)` runs the program there. Distances below `tolerance` do not leave a
-        mask.
+        `at(distance, care)` runs the program there.
         """
 
-        def read(step: float, care: Care = Care.PINNED) -> _Reading:
+        @lru_cache(8)
+        def run(step: float, care: Care) -> _Reading:
             there = at(step, care)
             move = self._largest(flat(there.outputs) - self._outputs)
             return _Reading(self.entries(there.arrays) * self._units, move, there.divisors)
 
+        def read(step: float) -> _Reading:
+            return run(step, Care.PINNED)
+
+        def entries(step: float, care: Care) -> np.ndarray:
+            is_allowed = self._shortest < step < self._reach
+            return run(step, care).entries if is_allowed else np.nan * self._units
+
+        cares = Care.PINNED, Care.WATCHFUL, Care.SHAKEN
+        plain, watched, shaken = (partial(entries, care=care) for care in cares)
         # Without a tolerance, this is 1e-9 in double precision and a thousand roundings in single.
-        step = min(_WIDE, max(self._epsilon**0.57, tolerance * _SHRINK**2))
-        kept = cache(read)
+        step = min(_WIDE, max(self._epsilon**0.57, approach.tolerance * _SHRINK**2))
         with np.errstate(all="ignore"):
-            found = self._extrapolated(kept, step, may_differ=step < _WIDE)
-            estimate = None
-            if may_be_patched or self._has_a_vanishing_divisor(kept, step, found):
-                estimate = self._by_shaking(read, kept(step).entries, step)
-            if estimate:
-                found = self._corrected(read, found, estimate)
-            elif found is Failure.JUMP or (may_be_patched and found is not Failure.NOT_A_NUMBER):
-                found = self._by_noise(read, found, kept(step / _SHRINK).entries)
+            found = self._extrapolated(read, step, may_differ=step < _WIDE)
+            may_cancel = approach.may_be_patched or self._first.is_of_second_order
+            may_cancel = may_cancel or self._has_a_vanishing_divisor(read, step, found)
+            is_spoiled = np.zeros(len(self._units), bool)
+            ladder = RoundingLadder(
+                plain, shaken, shaking.ROUNDINGS, step, self._epsilon, self._largest
+            )
+            if may_cancel and ladder.cancels():
+                limits, is_spoiled, distance = ladder.estimate()
+                if not isinstance(found, Failure):
+                    limits = np.where(is_spoiled, limits, found)
+                found = self._unless_a_jump(read, found, limits, distance)
             if found is Failure.GROWTH and step < _WIDE:
                 found = self._extrapolated(read, _WIDE, may_differ=False)
+            if not isinstance(found, Failure) and approach.may_come_closer:
+                known = self._largest, step, self._epsilon, may_cancel
+                look = CloserLook(plain, watched, shaken if approach.can_shake else None, *known)
+                has_zeros = self._has_zeros and approach.moves_zeros_alone
+                checked = look.corrected(found, ~is_spoiled, self._noise, has_zeros)
+                found = Failure.GROWTH if checked is None else checked
         return found if isinstance(found, Failure) else self.filled(found / self._units)
 
     def entries(self, arrays: Sequence[Array]) -> np.ndarray:
@@ -177,64 +211,17 @@ class Limit:
             return any(self._group.gather(bool(read(step).divisors)))
         return any(self._group.gather(read(step).divisors != read(step / _SHRINK).divisors))
 
-    def _by_shaking(
-        self, read: Callable[[float, Care], _Reading], closest: np.ndarray, start: float
-    ) -> Estimate | None:
-        """Return what `beyond_rounding` finds. `closest` has the entries at `start`."""
-
-        def entries(step: float, care: Care = Care.PINNED) -> np.ndarray:
-            if step == start and care is Care.PINNED:
-                return closest
-            return read(step, care).entries if step < self._reach else np.nan * closest
-
-        return beyond_rounding(
-            entries, lambda step: entries(step, Care.SHAKEN), start, self._epsilon, self._largest
-        )
-
-    def _corrected(
-        self, read: _Reader, found: np.ndarray | Failure, estimate: Estimate
+    def _unless_a_jump(
+        self, read: _Reader, found: np.ndarray | Failure, limits: np.ndarray, distance: float
     ) -> np.ndarray | Failure:
-        """Return what was found, with the estimate in place of all that rounding has spoiled."""
-        entries = estimate.entries
-        if not isinstance(found, Failure):
-            entries = np.where(estimate.is_spoiled, entries, found)
-        if self._largest(np.isinf(entries)):
+        """Return the limits of a formula that cancels, which has its digits at this distance."""
+        if self._largest(np.isinf(limits)):
             raise Error(located(_CANCELS))
         # Close by, rounding alone may look like a jump.
-        step = min(estimate.distance, self._reach)
+        step = min(distance, self._reach)
         if found is Failure.JUMP and self._jumps(step, read(step), read(step / _SHRINK)):
             return found
-        return entries
-
-    def _by_noise(
-        self, read: _Reader, found: np.ndarray | Failure, closest: np.ndarray
-    ) -> np.ndarray | Failure:
-        """Return what was found, with better entries where `before_noise` sees a formula cancel.
-
-        A failure may be due to those entries alone.
-        """
-        step = self._epsilon**0.16 / _SHRINK
-        bound: np.ndarray | float = np.inf
-        if isinstance(found, Failure):
-            far, near = read(step), read(step / _SHRINK)
-            is_a_jump = self._jumps(step, far, near)
-            if is_a_jump and near.move < far.move / _SLOWEST:  # One that grows may be rounding too.
-                return found
-            size = np.abs(far.entries) if is_a_jump else self._largest(far.entries)
-            bound = 2 * size + self._noise
-        else:
-            closest = found
-
-        def within_reach(step: float) -> np.ndarray:
-            return read(step).entries if step < self._reach else np.full_like(closest, np.nan)
-
-        better = before_noise(within_reach, closest, self._epsilon, self._largest)
-        if self._largest(np.isinf(better)):
-            raise Error(located(_CANCELS))
-        is_kept = np.isnan(better)
-        if not self._largest(~is_kept) or self._largest(is_kept & ~(np.abs(closest) <= bound)):
-            return found
-        return np.where(is_kept, closest, better)
+        return limits
 
     def _jumps(self, step: float, far: _Reading, near: _Reading) -> bool:
         """Return whether the value jumps, from the readings at `step` and the next distance."""

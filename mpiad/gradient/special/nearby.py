@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mpiad.gradient.special.closer import CloserLook
 from mpiad.runtime.group import Group
 from mpiad.typing import Array
 
@@ -42,10 +43,14 @@ class Vicinity:
         ]
         self._sizes = [np.where(size > 0, size, unit) for size, unit in zip(sizes, self.units)]
 
+    def has_zeros(self) -> bool:
+        """Return whether any rank has an entry that is zero. Collective."""
+        return any(self._group.gather(not all(x.all() for x in self._variables)))
+
     def moved(self, direction: Direction, step: float) -> list[np.ndarray]:
         """Return the variables after a step along the direction."""
         return [
-            np.asarray(x + step * change).astype(x.dtype)
+            np.asarray(x + CloserLook.steps(x, step) * change).astype(x.dtype)
             for x, change in zip(self._variables, direction)
         ]
 

@@ -47,7 +47,8 @@ class Subject(NamedTuple):
     is_replicated: Sequence[bool]
     epsilon: float
     shortcut: Site | None  # A decision that may skip work.
-    may_be_patched: bool
+    can_shake: bool
+    can_watch: bool  # Whether the first pass may run again, which it may not if it prints.
     program: Program
 
 
@@ -56,7 +57,7 @@ class _State(NamedTuple):
 
     is_first: jax.Array
     review: jax.Array  # The number of the review that is under way, or zero.
-    is_shaken: jax.Array
+    care: jax.Array  # The value of that for the next pass.
     point: list[jax.Array]  # The leaves for the next pass, and after the last the gradients.
     first: tuple[jax.Array, list[jax.Array]]  # The objective and the results of the first pass.
 
@@ -86,15 +87,18 @@ class _Review:
 
         def at(leaves: list[np.ndarray], care: Care = Care.PINNED) -> Derivatives:
             if not later:
-                raise _Unanswered(leaves, care)
+                is_barred = care is Care.WATCHFUL and not subject.can_watch
+                raise _Unanswered(leaves, Care.SHAKEN if is_barred else care)
             return later.pop(0)
 
         near = Vicinity(group, self.leaves, subject.names, subject.is_replicated)
         is_wide = traced.is_widened(subject.epsilon)
         gradients = first.arrays
         if self.is_unsettled or is_wide:
-            doubts = bool(subject.shortcut), subject.may_be_patched
-            gradients = traced.settled(group, near, first, at, subject.epsilon, *doubts)
+            doubts = bool(subject.shortcut), subject.program
+            gradients = traced.settled(
+                group, near, first, at, subject.epsilon, *doubts, can_shake=subject.can_shake
+            )
         if not subject.shortcut:
             return gradients
 
@@ -103,14 +107,12 @@ class _Review:
             here = None if is_wide else first.outputs
             return Claim.of_gradient(group, near, found, lambda x: at(x).outputs, bars, here)
 
-        def after(step: float) -> Claim:
-            return claim(at(near.moved(own.direction, step)).arrays)
-
-        def by_slopes() -> bool:
-            return traced.is_judged_by_slopes(group, subject.program, len(self.leaves))
+        def after(step: float, care: Care) -> Claim:
+            return claim(at(near.moved(own.direction, step), care).arrays)
 
         own = claim(gradients)
-        traced.check_shortcut(group, subject.shortcut, own, subject.epsilon, by_slopes, after)
+        judge = functools.partial(traced.judge, group, subject.program, len(self.leaves))
+        traced.check_shortcut(group, subject.shortcut, own, subject.epsilon, judge, after)
         return gradients
 
 
@@ -123,8 +125,9 @@ def reviewed(
 ) -> Outcome:
     """Stage the loop that takes a gradient and reviews it.
 
-    The first of the `gradients` is for the first pass, and the last for any other. `results` has
-    the types of the program's results, and `dtype` is the objective's. Only the first pass computes
+    The `gradients` are for the watchful, the pinned and the released program, and the last one
+    stands in for those that are missing. `results` has the types of the program's results, and
+    `dtype` is the objective's. Only the first pass computes
     in half precision.
     """
     reviews: dict[int, _Review] = {}
@@ -154,7 +157,7 @@ def reviewed(
         return [new]
 
     def advance(number: np.ndarray, value: np.ndarray, *arrays: np.ndarray) -> list[Array | int]:
-        """Return the number, whether to shake and the next leaves, or zeros and the gradients."""
+        """Return the number, the next care and the next leaves, or zeros and the gradients."""
         review = reviews.pop(int(number))
         copies = [np.array(x) for x in arrays]
         review.leaves = review.leaves or copies[: len(shapes)]
@@ -163,28 +166,28 @@ def reviewed(
             return [0, 0, *review.gradients()]
         except _Unanswered as unanswered:
             reviews[int(number)] = review
-            return [number, int(unanswered.care is Care.SHAKEN), *unanswered.leaves]
+            return [number, unanswered.care.value, *unanswered.leaves]
 
     def one_pass(state: _State) -> _State:
-        value, outputs, found = lax.switch(
-            1 - state.is_first, passes, state.point, state.is_shaken > 0
-        )
+        which = jnp.int32(state.care != Care.WATCHFUL.value) + (state.care == Care.RELEASED.value)
+        is_shaken = state.care == Care.SHAKEN.value
+        value, outputs, found = lax.switch(which, passes, state.point, is_shaken)
         is_finite = jnp.array([jnp.isfinite(x).all() for x in found], bool).all()
         (number,) = callback(
             begin, subject.site, [INTEGER], [state.review, ~jnp.isnan(value), is_finite]
         )
         given = [number, value, *state.point, *found]
-        number, is_shaken, *point = lax.cond(
+        number, care, *point = lax.cond(
             number > 0,
             lambda: callback(advance, subject.site, [INTEGER, INTEGER, *shapes], given),
             lambda: [number, number, *found],
         )
         first = lax.cond(state.is_first, lambda: (value, outputs), lambda: state.first)
-        return _State(jnp.int32(0), number, is_shaken, point, first)
+        return _State(jnp.int32(0), number, care, point, first)
 
     passes = [
         functools.partial(widely, gradient, types)
-        for gradient, types in zip(gradients, (own, shapes))
+        for gradient, types in zip(gradients, (own, shapes, shapes))
     ]
     start = [lax.convert_element_type(leaf, shape.dtype) for leaf, shape in zip(leaves, shapes)]
     no_results = [lax.full(aval.shape, 0, aval.dtype) for aval in results]
@@ -192,7 +195,7 @@ def reviewed(
     last = lax.while_loop(
         lambda state: state.is_first + state.review > 0,
         one_pass,
-        _State(jnp.int32(1), jnp.int32(0), jnp.int32(0), start, nothing),
+        _State(jnp.int32(1), jnp.int32(0), jnp.int32(Care.WATCHFUL.value), start, nothing),
     )
     value, outputs = last.first
     return value.astype(dtype), outputs, _converted(last.point, own)

@@ -15,7 +15,7 @@ from mpiad.gradient import audit
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.front_ends import Captured
 from mpiad.gradient.special import coarse, ties
-from mpiad.gradient.special.limit import Derivatives, Failure, Limit
+from mpiad.gradient.special.limit import Approach, Derivatives, Failure, Limit
 from mpiad.gradient.special.nearby import Vicinity
 from mpiad.runtime.group import Group
 from mpiad.transform import Care
@@ -33,10 +33,11 @@ def of_a_recording(
     compute: Compute,
     epsilon: float,
     is_of_inputs: bool,
+    has_a_tolerance: bool,
 ) -> list[Array]:
     """Return the settled derivative, which at a true kink is that of one side. Collective.
 
-    `is_of_inputs` is as for a `Limit`.
+    `is_of_inputs` is as for a `Limit`. If a kernel `has_a_tolerance`, the slope beyond it counts.
     """
     count = len(invocation.leaves)
     side = captured.side
@@ -63,11 +64,19 @@ def of_a_recording(
             raise audit.no_derivative()
         return arrays
 
-    has_solvers = any(group.gather(captured.program.has_solvers))
+    mine = captured.program.has_solvers, captured.may_be_patched, has_a_tolerance
+    has_solvers, may_be_patched, has_a_tolerance = np.any(group.gather(mine), axis=0).tolist()
     limit = Limit(group, near, first, is_of_inputs, epsilon, has_solvers, everywhere=side.redecides)
 
     def along(sign: int, redecides: bool) -> list[Array] | Failure:
-        return limit.along(partial(at, sign, redecides), redecides, side.tolerance * redecides)
+        tolerance = side.tolerance * redecides
+        approach = Approach(
+            may_be_patched or redecides,
+            tolerance,
+            may_come_closer=not (tolerance or has_a_tolerance),
+            moves_zeros_alone=side.is_kept_by_zeros,
+        )
+        return limit.along(partial(at, sign, redecides), approach)
 
     failures = set[Failure]()
     for redecides in (True, False) if side.has_masks else (False,):

@@ -27,6 +27,7 @@ from mpiad.runtime.group import Group
 _ROUNDINGS = 16
 # A margin that does not shrink with the step is rounding, or that of two signs.
 _SHORTER, _LEAST_GROWTH = 256, 8
+_ZEROS_ALONE = 1e-24  # A step that is lost in any rounding.
 _MOST_DIRECTIONS = 12
 _RESOLUTION = 1e-3  # Of the angle between the sides that two ties need.
 _MOST_COMPARED = 10_000  # Of such sides, from each rank.
@@ -71,6 +72,8 @@ class Side(NamedTuple):
     needed_at: Site | None = None  # A line whose mask, as recorded, holds on no side.
     # One whose branches, which cannot be taken anew, do not all hold on this side.
     broken_at: Site | None = None
+    # Whether branches keep their sides if zeros move far less than all else.
+    is_kept_by_zeros: bool = True
 
 
 def side(group: Group, probe: Probe, near: Vicinity, operands: Operands, epsilon: float) -> Side:
@@ -97,8 +100,13 @@ def side(group: Group, probe: Probe, near: Vicinity, operands: Operands, epsilon
 
     inward = near.inward()
     ahead = margins(inward, step)
+    is_moving = (ahead != 0) & ~ties.can_be_redecided
+    is_kept = not (anywhere(is_moving) and near.has_zeros()) or not anywhere(
+        is_moving & (np.sign(margins(inward, _ZEROS_ALONE)) == -np.sign(ahead))
+    )
     if not anywhere(ahead < 0):
-        return Side(has_masks=anywhere((ahead > 0) & ties.can_be_redecided))
+        has_masks = anywhere((ahead > 0) & ties.can_be_redecided)
+        return Side(has_masks=has_masks, is_kept_by_zeros=is_kept)
     behind = margins(inward, -step)
     shrinks = np.abs(ahead) > _LEAST_GROWTH * np.abs(margins(inward, step / _SHORTER))
     is_real = _by_line(ties.sites, shrinks | np.isin(np.abs(ahead), (1, 2)), ahead != 0)
@@ -131,7 +139,8 @@ def side(group: Group, probe: Probe, near: Vicinity, operands: Operands, epsilon
         steps = step / 4.0 ** np.arange(10)
         tolerance = steps[bisect_left(steps[1:], True, key=stays_inside)]
     redecides = anywhere(soft)
-    return Side(sign, redecides, anywhere(ties.can_be_redecided), tolerance, needed_at, broken_at)
+    has_masks = anywhere(ties.can_be_redecided)
+    return Side(sign, redecides, has_masks, tolerance, needed_at, broken_at, is_kept)
 
 
 def _refuse_hard_ties(

@@ -7,6 +7,7 @@ derivatives in single precision.
 """
 
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from functools import cache, partial
 
 import numpy as np
@@ -15,7 +16,7 @@ from mpiad import transform
 from mpiad.compat import Program
 from mpiad.errors import Error, Site, located
 from mpiad.gradient.special.differences import Claim
-from mpiad.gradient.special.limit import Derivatives, Failure, Limit
+from mpiad.gradient.special.limit import Approach, Derivatives, Failure, Limit
 from mpiad.gradient.special.nearby import Vicinity
 from mpiad.runtime.group import Group
 from mpiad.transform import Care
@@ -55,8 +56,9 @@ def settled(
     again: Callable[[list[np.ndarray], Care], Derivatives],
     epsilon: float,
     has_shortcut: bool,
-    may_be_patched: bool,
+    program: Program,
     is_of_inputs: bool = True,
+    can_shake: bool = True,
 ) -> list[Array]:
     """Return the settled derivative, from a `first`, watchful one that is not finite.
 
@@ -70,15 +72,20 @@ def settled(
     def at(sign: int, step: float, care: Care) -> Derivatives:
         return again(near.moved(inward, sign * step), care)
 
+    is_coarse = is_widened(epsilon)
     here = cache(partial(at, 1, 0, Care.PINNED))
     watchful = wide(first.arrays)
-    if is_widened(epsilon):
+    if is_coarse:
         arrays = (np.where(has_shortcut & np.isfinite(x), np.nan, x) for x in watchful)
-        first = Derivatives(here().outputs, list(arrays))
+        first = first._replace(outputs=here().outputs, arrays=list(arrays))
         epsilon = _SINGLE
     limit = Limit(group, near, first, is_of_inputs, epsilon, is_confined=has_shortcut)
-    may_be_patched = any(group.gather(may_be_patched))
-    found = [limit.along(partial(at, sign), may_be_patched) for sign in (1, -1)]
+    mine = transform.may_be_patched(program), transform.has_a_tolerance(program), can_shake
+    patches, tolerances, shakes = zip(*group.gather(mine))
+    # The slope that counts is the one beyond a tolerance.
+    may_come_closer = not (is_coarse or any(tolerances))
+    approach = Approach(any(patches), may_come_closer=may_come_closer, can_shake=all(shakes))
+    found = [limit.along(partial(at, sign), approach) for sign in (1, -1)]
     sides = [arrays for arrays in found if not isinstance(arrays, Failure)]
     if not sides and Failure.JUMP not in found:
         return list(watchful)
@@ -103,16 +110,29 @@ def settled(
         return limit.filled(np.where(np.abs(chosen - found_here) <= tolerance, chosen, found_here))
 
 
-def is_judged_by_slopes(group: Group, program: Program, arguments: int) -> bool:
-    """Return whether derivatives nearby have to stand in for differences.
+class Judge(Enum):
+    """What has the last word on a derivative that differs from central differences.
 
-    Differences would move what the program holds fixed with `lax.stop_gradient`.
+    Differences move what a program holds fixed with `lax.stop_gradient`.
     """
+
+    DIFFERENCES = auto()
+    SLOPES = auto()  # The derivatives nearby.
+    # Those, which a solver spoils too. So the released program's must also match the differences.
+    RELEASED = auto()
+
+
+def judge(group: Group, program: Program, arguments: int) -> Judge:
     active = [n < arguments for n in range(len(program.in_avals))]
-    holds_fixed = transform.holds_values_fixed(program, active)
-    has_a_loop = transform.has_a_shortcut_in_a_loop(program, active)
-    holds, loops = zip(*group.gather((holds_fixed, has_a_loop)))
-    return any(holds) and not any(loops)
+    mine = (
+        transform.holds_values_fixed(program, active),
+        transform.has_a_shortcut_in_a_loop(program, active),
+        transform.may_be_released(program, active),
+    )
+    holds, loops, may_release = zip(*group.gather(mine))
+    if any(holds) and not any(loops):
+        return Judge.SLOPES
+    return Judge.RELEASED if any(holds) and all(may_release) else Judge.DIFFERENCES
 
 
 def check_shortcut(
@@ -120,24 +140,29 @@ def check_shortcut(
     site: Site,
     claim: Claim,
     epsilon: float,
-    by_slopes: Callable[[], bool],
-    at: Callable[[float], Claim],
+    find_judge: Callable[[], Judge],
+    at: Callable[[float, Care], Claim],
 ) -> None:
     """Raise if a decision of the kinds in `transform/special/shortcuts.py` has spoiled the claim.
 
-    `at` makes the claim after a step.
+    `at` makes the claim after a step, with a care.
     """
     epsilon = _WIDENED if is_widened(epsilon) else epsilon
 
     def by_the_slope_there(step: float) -> np.ndarray:
-        return step * (at(step) if step else claim).slopes
+        return step * (at(step, Care.PINNED) if step else claim).slopes
 
     def error_of(claim: Claim) -> float:
         return claim.error(group, epsilon, is_at_a_kink=False, may_jump=True)
 
     with np.errstate(all="ignore"):
         error = error_of(claim)
-        if error and by_slopes():
+        chosen = find_judge() if error else Judge.DIFFERENCES
+        if chosen is Judge.RELEASED:
+            released = at(0, Care.RELEASED)._replace(values=claim.values)
+            if not np.isfinite(released.size) or error_of(released):
+                chosen = Judge.DIFFERENCES
+        if chosen is not Judge.DIFFERENCES:
             error = error_of(claim._replace(values=by_the_slope_there))
     if error:
         raise Error(located(_SKIPS.format(error), site))

@@ -1,6 +1,6 @@
 """A kernel's form with exaggerated rounding errors, as `transform/special/shaking.py` describes.
 
-Each varied number that was rounded is multiplied by a factor near 1, which has no slope. The factor
+Each varied number that was rounded gets a small relative error, which has no slope. The error
 follows from a *key*: what a sum or a cast has dropped, a product itself, or a function's operands.
 """
 
@@ -73,7 +73,7 @@ class Shaker:
             case ElementStore(array, _, x) if x in self._varied and _narrows(x, array):
                 result = self._variable(x.type)
                 factor = self._factor(_dropped_by(array), [x], array, is_on)
-                return [factor, _product(result, x, factor), replace(statement, value=result)]
+                return [*self._with_error(result, x, factor), replace(statement, value=result)]
             case Let(result, Kind.NUMBER) if result in self._varied:
                 return self._let(statement, is_on)
         return [statement]
@@ -106,13 +106,19 @@ class Shaker:
             total = " + ".join(f"{{{number}}}" for number in range(len(operands)))
             key = f"{total}, {zlib.crc32(name.encode())}, 0"
             factor = self._factor(key, operands, result, is_on)
-        return [replace(let, result=raw), factor, _product(result, raw, factor)]
+        return [replace(let, result=raw), *self._with_error(result, raw, factor)]
+
+    def _with_error(self, result: Var, x: Var, factor: Let) -> Block:
+        """The definition of `result` as `x` with the relative error `factor`."""
+        error = self._fixed("({0} if np.isfinite({0}) else {1}) * {1}", [x, factor.result], x.type)
+        total = Let(result, Kind.NUMBER, "{} + {}", [x, error.result], factor.site, "add")
+        return [factor, error, total]
 
     def _factor(self, arguments: str, operands: Sequence[Var], like: Var, is_on: Var) -> Let:
-        """The factor for a number of the precision of `like`, from those of `made_up_error`."""
+        """A relative error in the precision of `like`, from the arguments of `made_up_error`."""
         info = np.finfo(like.dtype)
         size = f"{shaking.ROUNDINGS * float(info.eps)!r} * {{{len(operands)}}}"
-        text = f"{spelled(info.dtype)}(1 + {size} * made_up_error({arguments}))"
+        text = f"{spelled(info.dtype)}({size} * made_up_error({arguments}))"
         return self._fixed(text, [*operands, is_on], getattr(types, info.dtype.name))
 
 
@@ -124,7 +130,3 @@ def _narrows(x: Var, target: Var) -> bool:
 
 def _dropped_by(target: Var) -> str:
     return f"{{0}} - {spelled(target.dtype)}({{0}}), 0, 0"
-
-
-def _product(result: Var, x: Var, factor: Let) -> Let:
-    return Let(result, Kind.NUMBER, "{} * {}", [x, factor.result], factor.site, "multiply")

@@ -2,8 +2,11 @@
 
 Near zero, `1 - cos(x)` rounds to a constant. The derivative of a formula that divides it by `x`
 then looks steady and is wrong, and no choice of arguments shows that. So in the *shaken* program
-each elementwise result that was rounded gets a made-up relative error of up to `ROUNDINGS` times
+each result that was rounded gets a made-up relative error of up to `ROUNDINGS` times
 epsilon. The change in the derivative, scaled back to one rounding, estimates each entry's error.
+
+An error has no slope. So it also shows a derivative that cancels where the value does not, as that
+of `expm1(x) / x` does.
 
 The made-up errors keep the ties that a program may rely on. An exact result stays as it is, and
 the error of any other is a hash of the numbers at hand, so equal computations stay equal, on all
@@ -37,6 +40,12 @@ _FUNCTIONS = re.compile(
     r"exp(2|m1)?|log(2|10|1p|istic|addexp)?|(a|arc)?(sin|cos|tan)[h2]?|r?sqrt|cbrt|pow(er)?|hypot"
     r"|erfc?|[a-z]*gamma|bessel_\w+|custom_jvp_call"
 )
+# Those that add up many terms. Their operands have other shapes, so their own result is hashed.
+_TOTALS = re.compile(
+    r"sums?|matmul|dot_general|conv_general_dilated|(reduce_|cum)(sum|prod)|scatter[-_]add|fft"
+    r"|lu|qr|svd|eigh?|cholesky|(triangular|tridiagonal|custom_linear)_solve"
+)
+_CASTS = re.compile(r"cast|convert_element_type")
 EXACT_BITS = 12  # A product counts as exact if this many of its last bits are zero.
 MIXERS = {4: 0x9E3779B1, 8: 0x9E3779B97F4A7C15}  # Odd multipliers for the hash, by item size.
 # Later passes of a while loop are not shaken, since a solver might never reach its tolerance.
@@ -46,8 +55,13 @@ SHAKEN_PASSES = 100
 def rounds(name: str, dtype: np.dtype) -> bool:
     """Return whether an operation of this name and result type is one that gets shaken."""
     return dtype.char in "fdFD" and any(
-        kind.fullmatch(name) for kind in (SUMS, PRODUCTS, _FUNCTIONS)
+        kind.fullmatch(name) for kind in (SUMS, PRODUCTS, _FUNCTIONS, _TOTALS)
     )
+
+
+def narrows(name: str, source: np.dtype, target: np.dtype) -> bool:
+    """Return whether an operation is a cast that rounds, and so gets shaken too."""
+    return bool(_CASTS.fullmatch(name)) and source.char + target.char in ("df", "DF")
 
 
 def factor(xp: ModuleType, name: str, operands: Sequence[Array], y: Array) -> Array:
@@ -58,8 +72,10 @@ def factor(xp: ModuleType, name: str, operands: Sequence[Array], y: Array) -> Ar
         a, b = operands[0], operands[1] if name == "add" else -operands[1]
         y = xp.where(xp.isnan(y), 0, y)  # Or XLA would fold `(1 + b) - 1` into `b`.
         key = (a - (y - b)) + (b - (y - a))  # About what rounding has dropped.
-    elif PRODUCTS.fullmatch(name):
+    elif PRODUCTS.fullmatch(name) or _TOTALS.fullmatch(name):
         key = y
+    elif _CASTS.fullmatch(name):
+        key = operands[0] - y
     else:
         # Results that have rounded to one number, as cos(x) and cosh(x) do, must come apart.
         key = sum(operands[1:], operands[0])
@@ -105,14 +121,22 @@ class _Shaking(Rewriter):
         if name == "custom_jvp_call" and not compat.library_function(eqn):
             return self._custom_jvp(eqn, operands)
         results = super().equation(eqn, operands)
-        if len(results) != 1 or not has_derivative(eqn.outvars[0]):
+        if eqn.effects and not _sums_over_ranks(eqn):
             return results
-        y = jnp.asarray(results[0])
-        if eqn.effects or not rounds(name, y.dtype):
-            return results
+        pairs = zip(results, eqn.outvars)
+        return [self._result(eqn, operands, y) if has_derivative(v) else y for y, v in pairs]
+
+    def _result(self, eqn: JaxprEqn, operands: list[Array], result: Array) -> jax.Array:
+        name, y = "sum" if eqn.effects else eqn.primitive.name, jnp.asarray(result)
+        sources = (compat.shape_of(x.aval) for x in eqn.invars[:1] if has_derivative(x))
+        # A weak type is that of a number in the source, which rounds alike at all arguments.
+        is_narrowed = any(not x.weak_type and narrows(name, x.dtype, y.dtype) for x in sources)
+        if not (is_narrowed or rounds(name, y.dtype)):
+            return y
         given = [y] if name == "custom_jvp_call" else [jnp.asarray(x) for x in operands]
         shake = factor(jnp, name, lax.stop_gradient(given), lax.stop_gradient(y))
-        return [y * jnp.where(self._is_on, shake, 1)]
+        fixed = lax.stop_gradient(y)
+        return y + jnp.where(self._is_on & jnp.isfinite(fixed), fixed * (shake - 1), 0)
 
     def _custom_vjp(self, eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
         moving = _moving(eqn)
@@ -164,6 +188,12 @@ class _Shaking(Rewriter):
             return passes + 1, shaking.body(loop.loop.body, consts + carries)
 
         return list(lax.while_loop(test, step, (jnp.int32(0), initial))[1])
+
+
+def _sums_over_ranks(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name != "mpi_wait_collective":
+        return False
+    return bool(eqn.params["collective"].row.combines) and eqn.params["collective"].op == "SUM"
 
 
 def _moving(eqn: JaxprEqn) -> list[bool]:

@@ -16,6 +16,8 @@ from mpiad import compat
 from mpiad.compat import CustomVjp, LinearSolve, PlainCall, Program, Scan, While
 from mpiad.rules import RULES
 from mpiad.transform.analysis.dataflow import Flow, equations, has_derivative
+from mpiad.transform.rewriting import Rewriter
+from mpiad.typing import Array
 
 _WIDEST_TOLERANCE = 1e-4
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -71,10 +73,18 @@ def _decides(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
     if name not in _COMPARISONS or eqn.invars[0] is eqn.invars[1]:
         return name in ("reduce_or", "reduce_and")
-    tolerances = (abs(atom.val) for atom in eqn.invars if isinstance(atom, Literal))
-    return not getattr(eqn.outvars[0].aval, "shape", ()) or any(
-        0 < x <= _WIDEST_TOLERANCE for x in tolerances
-    )
+    return not getattr(eqn.outvars[0].aval, "shape", ()) or _is_a_tolerance(eqn)
+
+
+def _is_a_tolerance(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name not in _COMPARISONS:
+        return eqn.params.get("name") == "isclose"
+    bounds = (abs(atom.val) for atom in eqn.invars if isinstance(atom, Literal))
+    return any(0 < x <= _WIDEST_TOLERANCE for x in bounds)
+
+
+def has_a_tolerance(program: Program) -> bool:
+    return any(map(_is_a_tolerance, equations(program)))
 
 
 def first_shortcut(program: Program, active: Sequence[bool]) -> JaxprEqn | None:
@@ -88,15 +98,25 @@ def ends_a_while_loop(program: Program, active: Sequence[bool]) -> bool:
 
 def has_a_shortcut_in_a_loop(program: Program, active: Sequence[bool]) -> bool:
     """Return whether a shortcut may end a solver, which spoils the derivatives nearby too."""
-    loops = [eqn for eqn in equations(program) if isinstance(compat.structure(eqn), While | Scan)]
-    inside = [
-        eqn for loop in loops for body in compat.sub_programs(loop) for eqn in equations(body)
-    ]
-    return not set(map(id, loops + inside)).isdisjoint(map(id, _shortcuts(program, active)))
+    return bool(_loops_with_shortcuts(program, active))
 
 
-def _shortcuts(program: Program, active: Sequence[bool]) -> list[JaxprEqn]:
-    dependence = _Dependence(
+def _loops_with_shortcuts(program: Program, active: Sequence[bool]) -> set[int]:
+    """Return the identities of the loops that are shortcuts, or have one inside."""
+    found = set(map(id, _shortcuts(program, active)))
+
+    def has_one(loop: JaxprEqn) -> bool:
+        inside = (eqn for body in compat.sub_programs(loop) for eqn in equations(body))
+        return not found.isdisjoint(map(id, (loop, *inside)))
+
+    loops = (eqn for eqn in equations(program) if isinstance(compat.structure(eqn), While | Scan))
+    return {id(loop) for loop in loops if has_one(loop)}
+
+
+def _shortcuts(
+    program: Program, active: Sequence[bool], kind: type[_Dependence] = _Dependence
+) -> list[JaxprEqn]:
+    dependence = kind(
         passive=_Fact.PASSIVE, join=max, communicated=lambda eqn, operands: _Fact.ACTIVE
     )
     dependence.variables(program, list(map(_Fact, active)))
@@ -123,9 +143,66 @@ def holds_values_fixed(program: Program, active: Sequence[bool]) -> bool:
 class _Holding(Flow[_Fact]):
     """Here a value counts as decided if it depends on an active one that is held fixed."""
 
+    # The identities of the loops that start from such a value, and of those that give one.
+    starting: set[int] = field(default_factory=set)
+    giving: set[int] = field(default_factory=set)
+
+    def _results(self, eqn: JaxprEqn, operands: list[_Fact]) -> list[_Fact]:
+        facts = super()._results(eqn, operands)
+        match compat.structure(eqn):
+            case While(_, consts, loop):
+                initial = loop.split(operands[consts:])[1]
+            case Scan() as scan:
+                initial = scan.split(operands)[1]
+            case _:
+                return facts
+        for loops, among in ((self.starting, initial), (self.giving, facts)):
+            if _Fact.DECIDED in among:
+                loops.add(id(eqn))
+        return facts
+
     def computed(self, eqn: JaxprEqn, operands: _Fact) -> _Fact:
         is_held = operands and eqn.primitive.name == "stop_gradient" and not _is_only_a_shift(eqn)
         return _Fact.DECIDED if is_held else operands
+
+
+@dataclass(frozen=True)
+class _Unheld(_Dependence):
+    """Here a decision counts only if it tests something that has a derivative."""
+
+    def computed(self, eqn: JaxprEqn, operands: _Fact) -> _Fact:
+        is_held = eqn.primitive.name == "stop_gradient"
+        return _Fact.PASSIVE if is_held else super().computed(eqn, operands)
+
+
+def may_be_released(program: Program, active: Sequence[bool]) -> bool:
+    """Return whether the program's loops are sound if those of its `released` form are.
+
+    That is not so for a solver that starts from a held value, or iterates with one: its derivative
+    may converge only once that is released.
+    """
+    holding = _Holding(
+        passive=_Fact.PASSIVE,
+        join=max,
+        communicated=lambda eqn, operands: max(operands, _Fact.ACTIVE),
+    )
+    holding.outputs(program, [*map(_Fact, active)])
+    solvers = map(id, _shortcuts(program, active, _Unheld))
+    starts_one = holding.starting & _loops_with_shortcuts(program, active)
+    return not starts_one and holding.giving.isdisjoint(solvers)
+
+
+def released(program: Program) -> Program:
+    """Return the program without its `stop_gradient`, whose derivative differences can check."""
+    return _Released().rewritten(program)
+
+
+class _Released(Rewriter):
+    keeps_checkpoints = True
+
+    def equation(self, eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
+        is_held = eqn.primitive.name == "stop_gradient"
+        return operands if is_held else super().equation(eqn, operands)
 
 
 def _is_only_a_shift(eqn: JaxprEqn) -> bool:
@@ -139,9 +216,19 @@ def may_be_patched(program: Program) -> bool:
     A patched formula, such as `where(x == 0, 1, sin(x) / x)`, does both. One may also be patched
     where it gives NaN.
     """
+    return has_a_test(program) and divides(program)
+
+
+def has_a_test(program: Program) -> bool:
+    return any(map(_compares_floats, equations(program))) or _looks_for_nans(program)
+
+
+def divides(program: Program) -> bool:
+    """Return whether the program or its derivative divides by something that may cancel."""
     eqns = list(equations(program))
-    has_a_test = any(map(_compares_floats, eqns)) or _looks_for_nans(program)
-    return has_a_test and any(map(_divides, eqns))
+    differences = {id(eqn.outvars[0]) for eqn in eqns if eqn.primitive.name == "sub"}
+    roots = (eqn for eqn in eqns if eqn.primitive.name == "sqrt")
+    return any(map(_divides, eqns)) or any(id(eqn.invars[0]) in differences for eqn in roots)
 
 
 def _looks_for_nans(program: Program) -> bool:
@@ -160,7 +247,7 @@ def _looks_for_nans(program: Program) -> bool:
 
 def _compares_floats(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name not in _COMPARISONS:
-        return False
+        return eqn.primitive.name == "sign" and has_derivative(eqn.invars[0])
     a, b = eqn.invars
     return has_derivative(a) and a is not b
 
@@ -168,4 +255,4 @@ def _compares_floats(eqn: JaxprEqn) -> bool:
 def _divides(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name == "div":
         return not isinstance(eqn.invars[1], Literal)
-    return eqn.primitive.name in ("pow", "rsqrt") or eqn.params.get("y", 0) < 0
+    return eqn.primitive.name in ("pow", "rsqrt", "acos", "acosh") or eqn.params.get("y", 0) < 0
