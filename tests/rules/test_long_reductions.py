@@ -184,3 +184,23 @@ def test_the_verifier_runs_long_calls(is_blocking, all_long):
 
     assert not simulating.call(3, run).findings
     assert found == {0: [16, 16], 1: [10, 10], 2: [6, 6]}
+
+
+@pytest.mark.parametrize("is_blocking", [True, False])
+def test_the_verifier_runs_the_users_operator(is_blocking, all_long):
+    def fn(x):
+        world, op, y = MPI.COMM_WORLD, MPI.Op.Create(hypotenuse), np.zeros(2)
+        world.Allreduce(x, y, op) if is_blocking else world.Iallreduce(x, y, op).Wait()
+        op.Free()
+        return y.sum()
+
+    found = {}
+
+    def run():
+        importlib.import_module("mpiad")
+        me = MPI.COMM_WORLD.rank
+        found[me] = mpiad.grad(fn, objective=0)(np.full(2, (2.0, 3.0, 6.0)[me]))[0]
+
+    report = simulating.call(3, run)
+    assert report.ok, str(report)
+    assert found == pytest.approx({0: 2 / 7, 1: 3 / 7, 2: 6 / 7})
